@@ -1,0 +1,1 @@
+//! Empty on purpose: see this crate's manifest.
