@@ -1,0 +1,75 @@
+#!/usr/bin/env bash
+# Installs pinned tools inside the checkout. A set that is up to date is left alone.
+#
+#   python   cfn-lint, sam and moto_server in .tools/venv/bin
+#   node     the packages of infra/cdk
+#   lint     actionlint and shellcheck in .tools/lint/bin
+#   package  cargo-lambda and zig in .tools/package/bin
+#
+# With no argument: python, node and lint, which is all that the tests need.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+LINTERS="actionlint=1.7.12 shellcheck=0.11.0"
+CARGO_LAMBDA="cargo-lambda==1.9.2"
+
+die() {
+  echo "install-tools: $*" >&2
+  exit 1
+}
+
+has() { command -v "$1" >/dev/null; }
+
+# once DIR PINS COMMAND...: runs COMMAND unless DIR was already built from PINS.
+# The stamp holds the checkout's path too, since a moved virtual environment is broken.
+once() {
+  local dir=$1 stamp
+  stamp="$(pwd -P) $2"
+  shift 2
+  if [ "$(cat "$dir/.installed" 2>/dev/null)" = "$stamp" ]; then return; fi
+  echo "Installing $dir" >&2
+  rm -rf "$dir"
+  "$@"
+  echo "$stamp" >"$dir/.installed"
+}
+
+make_venv() {
+  local dir=$1 python=${PYTHON:-python3}
+  shift
+  "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null ||
+    die "Python 3.10 or later is needed. Install it, or name it in PYTHON."
+  "$python" -m venv "$dir"
+  "$dir/bin/pip" install --quiet --no-compile --disable-pip-version-check "$@"
+}
+
+install_node_packages() {
+  has npm || die "Node.js 20.19 or later is needed, with npm."
+  (cd infra/cdk && npm ci --ignore-scripts --no-audit --no-fund --loglevel=error)
+}
+
+install_linters() {
+  local tool
+  for tool in micromamba mamba conda; do
+    if has "$tool"; then
+      # shellcheck disable=SC2086 # one argument for each package
+      "$tool" create --yes --quiet --prefix "$PWD/.tools/lint" --override-channels -c conda-forge $LINTERS >/dev/null
+      return
+    fi
+  done
+  mkdir -p .tools/lint/bin
+  for tool in actionlint shellcheck; do
+    has "$tool" || die "$tool is missing. Install it (brew install $tool), or install micromamba."
+    ln -s "$(command -v "$tool")" .tools/lint/bin/
+  done
+}
+
+[ $# -gt 0 ] || set -- python node lint
+for name in "$@"; do
+  case $name in
+  python) once .tools/venv "$(cksum <scripts/test-tools.txt)" make_venv .tools/venv -r scripts/test-tools.txt ;;
+  node) once infra/cdk/node_modules "$(cksum <infra/cdk/package-lock.json)" install_node_packages ;;
+  lint) once .tools/lint "$LINTERS" install_linters ;;
+  package) once .tools/package "$CARGO_LAMBDA" make_venv .tools/package "$CARGO_LAMBDA" ;;
+  *) die "unknown set '$name'. Choose from python, node, lint and package." ;;
+  esac
+done
