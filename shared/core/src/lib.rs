@@ -1,0 +1,32 @@
+//! What Offramp knows and decides. Nothing here does I/O, reads a clock or uses an SDK.
+
+pub mod account;
+pub mod blocker;
+pub mod marks;
+pub mod notice;
+pub mod notification;
+pub mod objects;
+pub mod ownership;
+pub mod policy;
+pub mod record;
+pub mod roll;
+pub mod summary;
+pub mod text;
+pub mod wake;
+
+mod instance_id;
+mod time;
+
+pub use instance_id::{InstanceId, InvalidInstanceId};
+pub use jiff::{SignedDuration, Timestamp};
+pub use time::{Period, minutes, seconds};
+
+/// Labels, annotations or tags.
+pub type Labels = std::collections::BTreeMap<String, String>;
+
+/// The API group of the custom resources.
+pub const API_GROUP: &str = "offramp.internal";
+/// The version of the custom resources.
+pub const API_VERSION: &str = "v1";
+/// The namespace that holds the Leases.
+pub const NAMESPACE: &str = "offramp";

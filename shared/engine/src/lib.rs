@@ -1,0 +1,7 @@
+//! Passes and sweeps, over two traits: the [`Cluster`] and the [`Cloud`].
+
+mod clock;
+mod ports;
+
+pub use clock::Clock;
+pub use ports::*;

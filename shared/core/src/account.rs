@@ -1,0 +1,223 @@
+//! What Offramp reads from AWS, reduced to the fields that it uses.
+
+use jiff::{SignedDuration, Timestamp};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{InstanceId, Labels, notice::Transition};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Instance {
+    pub id: InstanceId,
+    pub state: InstanceState,
+    /// The latest start: EC2 resets it when a stopped instance starts again.
+    pub launched_at: Timestamp,
+    pub zone: String,
+    pub private_dns_name: Option<String>,
+    pub tags: Labels,
+    /// An AWS service such as EKS Auto Mode operates it (`Operator.Managed`).
+    pub operated_by_aws: bool,
+}
+
+impl Instance {
+    pub const GROUP_TAG: &str = "aws:autoscaling:groupName";
+
+    pub fn group(&self) -> Option<&str> {
+        self.tags.get(Self::GROUP_TAG).map(String::as_str)
+    }
+
+    pub fn karpenter_pool(&self) -> Option<&str> {
+        self.tags.get(crate::objects::KARPENTER_POOL).map(String::as_str)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum InstanceState {
+    Pending,
+    Running,
+    Stopping,
+    Stopped,
+    ShuttingDown,
+    Terminated,
+}
+
+impl InstanceState {
+    pub fn is_up(self) -> bool {
+        matches!(self, Self::Pending | Self::Running)
+    }
+
+    /// It can no longer write to a volume. A machine that is still shutting down can.
+    pub fn is_down(self) -> bool {
+        matches!(self, Self::Stopped | Self::Terminated)
+    }
+}
+
+/// An Auto Scaling group.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Group {
+    pub name: String,
+    pub min: u32,
+    pub max: u32,
+    pub desired: u32,
+    pub tags: Labels,
+    /// Its status says that deletion is in progress.
+    pub deleting: bool,
+    pub capacity_rebalancing: bool,
+    /// Its lifecycle policy keeps an instance whose terminate hook is abandoned.
+    pub retains_on_abandon: bool,
+    /// Process names such as `Launch`.
+    pub suspended: Vec<String>,
+    /// ARNs of the target groups in which the group itself registers its instances.
+    pub target_groups: Vec<String>,
+    /// What it launches from. A template's version is as configured, so it may be `$Latest` or `$Default`.
+    pub launch: Option<LaunchSource>,
+    /// Mixed-instance overrides that have a template of their own, by instance type.
+    pub launch_overrides: Vec<(Option<String>, LaunchSource)>,
+    /// Empty unless the members were asked for.
+    pub members: Vec<Member>,
+}
+
+impl Group {
+    /// The EKS managed node group that this group backs.
+    pub fn node_group(&self) -> Option<&str> {
+        self.tags.get("eks:nodegroup-name").map(String::as_str)
+    }
+
+    /// A desired capacity of 0 alone does not count: the pods may have somewhere else to go.
+    pub fn is_torn_down(&self) -> bool {
+        self.deleting || self.max == 0
+    }
+
+    pub fn suspends(&self, process: &str) -> bool {
+        self.suspended.iter().any(|suspended| suspended == process)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum LaunchSource {
+    Template { id: String, name: String, version: String },
+    Configuration(String),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct LaunchTemplate {
+    pub id: String,
+    pub name: String,
+    pub default_version: u64,
+    pub latest_version: u64,
+}
+
+/// An instance as its Auto Scaling group sees it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Member {
+    pub id: InstanceId,
+    pub group: String,
+    pub lifecycle: Lifecycle,
+    pub protected_from_scale_in: bool,
+    pub instance_type: String,
+    /// Absent once its launch configuration is no longer the group's.
+    pub launch: Option<LaunchSource>,
+}
+
+/// Auto Scaling's own word, such as `Terminating:Wait`. Kept as text because AWS adds new ones.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Lifecycle(pub String);
+
+impl Lifecycle {
+    pub fn in_service(&self) -> bool {
+        self.0 == "InService"
+    }
+
+    pub fn is_pending(&self) -> bool {
+        self.0.starts_with("Pending")
+    }
+
+    pub fn is_terminating(&self) -> bool {
+        self.0.contains("Terminat")
+    }
+
+    /// It counts toward the desired capacity.
+    pub fn is_capacity(&self) -> bool {
+        self.in_service() || self.is_pending() || self.0.starts_with("ReplacingRootVolume")
+    }
+
+    /// The kinds of hook that may be holding it. The state does not say which hook does.
+    pub fn waits_for(&self) -> &'static [Transition] {
+        match self.0.as_str() {
+            "Pending:Wait" => &[Transition::Launch],
+            "Terminating:Wait" | "Warmed:Terminating:Wait" => &[Transition::Terminate],
+            "Warmed:Pending:Wait" | "ReplacingRootVolume:Wait" => {
+                &[Transition::Terminate, Transition::Launch]
+            }
+            _ => &[],
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct LifecycleHook {
+    pub name: String,
+    pub transition: Transition,
+    pub heartbeat_timeout: SignedDuration,
+    pub global_timeout: SignedDuration,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum HookResult {
+    Continue,
+    Abandon,
+}
+
+/// One of a group's recent scaling activities.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Activity {
+    pub started_at: Timestamp,
+    /// Such as `Terminating EC2 instance: i-…`.
+    pub description: String,
+    /// The status message, if it failed or was cancelled.
+    pub failure: Option<String>,
+}
+
+/// What EC2 has against an instance.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct InstanceTrouble {
+    pub id: InstanceId,
+    /// Without those that are completed or cancelled.
+    pub events: Vec<ScheduledEvent>,
+    /// A system or instance status check is failing.
+    pub impaired: bool,
+    pub impaired_since: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ScheduledEvent {
+    pub id: String,
+    /// EC2's code, such as `instance-retirement`.
+    pub code: String,
+    pub not_before: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Target {
+    pub instance: InstanceId,
+    pub state: TargetState,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum TargetState {
+    Healthy,
+    /// Registered but initial, unhealthy or unchecked. A balancer with no healthy target still sends to it.
+    Unhealthy,
+    Draining,
+    Unused,
+}
+
+/// The cluster's state according to EKS.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ClusterState {
+    Active,
+    Deleting,
+    Gone,
+}

@@ -1,0 +1,158 @@
+//! Typed reasons why a retirement waits. They become sentences last, in `wording`.
+
+mod wording;
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::objects::{ObjectName, Owner, Pdb, Pod};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Blocker {
+    pub reason: Reason,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<ObjectName>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<Owner>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pdbs: Vec<PdbFacts>,
+    /// The annotation, volume, limit or message at issue. It may be outside text.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub detail: Option<String>,
+    /// What happens if nothing changes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next: Option<Next>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub enum Reason {
+    // These need a person.
+    ClusterUnreadable,
+    CloudUnreadable,
+    PdbNeverAllows,
+    PdbsOverlap,
+    PdbHeldByUnreadyPods,
+    ReplacementUnschedulable,
+    EvictionForbidden,
+    WebhookRefuses,
+    Finalizer,
+    KubeletDead,
+    DoNotDisrupt,
+    NoNodeInZone,
+    LastHealthyTarget,
+    GroupSuspended,
+    CallRefused,
+    // These pass by themselves.
+    PdbProgressing,
+    EvictionFailed,
+    Throttled,
+    NamespaceTerminating,
+    PodStopping,
+    CriticalGoesLast,
+    NodeJoining,
+    ReplacementJoining,
+    CapacityBusy,
+    TrafficStopping,
+    TargetDraining,
+    VolumeAttached,
+    FlushDelay,
+    RepairSettling,
+    EmptyRecheck,
+    InstanceLeaving,
+    // These keep a retirement in the queue.
+    ReportOnly,
+    SwitchedOff,
+    NotDue,
+    Paused,
+    Teardown,
+    OutsideWindow,
+    BudgetFull,
+    PoolBudget,
+    Brake,
+    GroupUpdating,
+    LeftToGroup,
+    NotInService,
+    MinimumSize,
+    ScaleInProtected,
+    TooYoung,
+    PendingPods,
+    SweepLimit,
+    NoGroup,
+}
+
+impl Reason {
+    /// Waiting is unlikely to clear it.
+    pub fn needs_attention(self) -> bool {
+        self <= Self::CallRefused
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PdbFacts {
+    pub name: String,
+    /// Such as `minAvailable: 1`.
+    pub rule: String,
+    pub expected: u32,
+    pub healthy: u32,
+    pub desired_healthy: u32,
+    pub allowed: u32,
+}
+
+impl From<&Pdb> for PdbFacts {
+    fn from(pdb: &Pdb) -> Self {
+        let rule = match (pdb.min_available, pdb.max_unavailable) {
+            (Some(amount), _) => format!("minAvailable: {amount}"),
+            (None, Some(amount)) => format!("maxUnavailable: {amount}"),
+            (None, None) => "no limit set".to_owned(),
+        };
+        Self {
+            name: pdb.name.name.clone(),
+            rule,
+            expected: pdb.expected,
+            healthy: pdb.healthy,
+            desired_healthy: pdb.desired_healthy,
+            allowed: pdb.allowed,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Next {
+    pub step: Step,
+    pub at: Timestamp,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Step {
+    LastCall,
+    DeleteUnready,
+    InstanceGoes,
+    AnswerHook,
+    GiveUp,
+    GoOn,
+    Start,
+}
+
+impl Blocker {
+    pub fn new(reason: Reason) -> Self {
+        Self { reason, pod: None, owner: None, pdbs: Vec::new(), detail: None, next: None }
+    }
+
+    pub fn on(pod: &Pod, reason: Reason) -> Self {
+        Self { pod: Some(pod.name.clone()), owner: pod.owner.clone(), ..Self::new(reason) }
+    }
+
+    #[must_use]
+    pub fn about(self, detail: impl AsRef<str>) -> Self {
+        Self { detail: Some(crate::text::clip(detail.as_ref(), 400)), ..self }
+    }
+
+    #[must_use]
+    pub fn then(self, step: Step, at: Timestamp) -> Self {
+        Self { next: Some(Next { step, at }), ..self }
+    }
+}

@@ -1,0 +1,183 @@
+//! The sentences for each blocker: what is wrong, what happens next, and the fix.
+
+use std::fmt;
+
+use super::{Blocker, Next, PdbFacts, Reason, Step};
+use crate::text::{moment, printable};
+
+impl Blocker {
+    /// What is in the way. Like every sentence here, it is one line and safe to print.
+    pub fn problem(&self) -> String {
+        let pod = match (&self.pod, &self.owner) {
+            (Some(pod), Some(owner)) => format!("pod {pod} ({owner})"),
+            (Some(pod), None) => format!("pod {pod}"),
+            (None, _) => "the node".to_owned(),
+        };
+        let pdbs = self.pdbs.iter().map(PdbFacts::to_string).collect::<Vec<_>>().join(" and ");
+        let pdbs = if pdbs.is_empty() { "its PDB" } else { &pdbs };
+        let detail = self.detail.as_deref().unwrap_or("no detail");
+        let aside = self.detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default();
+        printable(&match self.reason {
+            Reason::ClusterUnreadable => format!("the cluster cannot be read or changed{aside}"),
+            Reason::CloudUnreadable => format!("AWS cannot be read{aside}"),
+            Reason::PdbNeverAllows => {
+                format!("{pod} is held by {pdbs}, which can never allow an eviction{aside}")
+            }
+            Reason::PdbsOverlap => format!("{pod} cannot be evicted because several PDBs select it: {pdbs}"),
+            Reason::PdbHeldByUnreadyPods => {
+                format!("{pod} is held by {pdbs}, whose pods are not Ready{aside}")
+            }
+            Reason::ReplacementUnschedulable => {
+                format!("{pod} is held by {pdbs} while a replacement cannot be scheduled{aside}")
+            }
+            Reason::EvictionForbidden => format!("Offramp may not evict {pod}{aside}"),
+            Reason::WebhookRefuses => format!("an admission webhook stops the eviction of {pod}{aside}"),
+            Reason::Finalizer => format!("{pod} is held by the finalizer {detail}"),
+            Reason::KubeletDead => {
+                format!("{pod} cannot be seen to stop because the node's kubelet is silent")
+            }
+            Reason::DoNotDisrupt => format!("{pod} is marked {detail}"),
+            Reason::NoNodeInZone => {
+                format!("{pod} has a volume in {detail}, where no other node could run it")
+            }
+            Reason::LastHealthyTarget => format!("the instance is the last healthy target of {detail}"),
+            Reason::GroupSuspended => format!("the group's {detail} process is suspended"),
+            Reason::CallRefused => format!("a call was refused{aside}"),
+            Reason::PdbProgressing => format!("{pod} waits its turn under {pdbs}"),
+            Reason::EvictionFailed => format!("the eviction of {pod} failed and will be tried again{aside}"),
+            Reason::Throttled => format!("the API server is throttling the eviction of {pod}"),
+            Reason::NamespaceTerminating => format!("{pod} goes with its namespace, which is being deleted"),
+            Reason::PodStopping => format!("{pod} is stopping"),
+            Reason::CriticalGoesLast => format!("{pod} is critical and goes after the other pods"),
+            Reason::NodeJoining => "the instance is not a Ready node yet".to_owned(),
+            Reason::ReplacementJoining => format!("waiting for a replacement node{aside}"),
+            Reason::CapacityBusy => format!("waiting to change the group's capacity{aside}"),
+            Reason::TrafficStopping => {
+                format!("waiting for load balancers to stop sending new traffic{aside}")
+            }
+            Reason::TargetDraining => format!("waiting for load balancers to deregister the instance{aside}"),
+            Reason::VolumeAttached => format!("waiting for volumes to detach{aside}"),
+            Reason::FlushDelay => "giving the node's agents time to flush".to_owned(),
+            Reason::RepairSettling => format!("waiting to see whether the node recovers after {detail}"),
+            Reason::EmptyRecheck => "cordoned, and about to look again that it is empty".to_owned(),
+            Reason::InstanceLeaving => "waiting for the instance to go".to_owned(),
+            Reason::ReportOnly => format!("only reported, because {detail} is Report"),
+            Reason::SwitchedOff => format!("not acted on, because {detail} is Ignore"),
+            Reason::NotDue => format!("not due yet{aside}"),
+            Reason::Paused => format!("{detail} is paused"),
+            Reason::Teardown => "chosen retirements are stopped for teardown".to_owned(),
+            Reason::OutsideWindow => "outside the maintenance windows".to_owned(),
+            Reason::BudgetFull => format!("the budget of {detail} is in use"),
+            Reason::PoolBudget => format!("the disruption budget of NodePool {detail} allows no more"),
+            Reason::Brake => format!("a brake is on{aside}"),
+            Reason::GroupUpdating => format!("the group is busy with {detail}"),
+            Reason::LeftToGroup => format!("the replacement is left to {detail}"),
+            Reason::NotInService => format!("the instance is {detail}, not in service"),
+            Reason::MinimumSize => format!("group {detail} would fall below its minimum size"),
+            Reason::ScaleInProtected => "the instance is protected from scale-in".to_owned(),
+            Reason::TooYoung => "the node is younger than empty.minAge".to_owned(),
+            Reason::PendingPods => format!("pending {pod} could run here"),
+            Reason::SweepLimit => "this sweep has reached empty.maxPerSweep".to_owned(),
+            Reason::NoGroup => "the instance is in no group".to_owned(),
+        })
+    }
+
+    /// What a person can do, where there is anything.
+    pub fn fix(&self) -> Option<String> {
+        let detail = self.detail.as_deref().unwrap_or_default();
+        let pod = self.pod.as_ref().map(|pod| format!("-n {} {}", pod.namespace, pod.name));
+        let namespace = self.pod.as_ref().map_or("NAMESPACE", |pod| &pod.namespace);
+        Some(printable(&match self.reason {
+            Reason::ClusterUnreadable
+            | Reason::CloudUnreadable
+            | Reason::EvictionForbidden
+            | Reason::CallRefused => "run `offramp doctor`".to_owned(),
+            Reason::PdbNeverAllows => self.fix_for_pinned_pod(),
+            Reason::PdbsOverlap => "narrow the selectors so that one PDB covers each pod".to_owned(),
+            Reason::PdbHeldByUnreadyPods => {
+                "fix the unready pods, set `unhealthyPodEvictionPolicy: AlwaysAllow` on the PDB, or set \
+                 remedies.deleteUnreadyAfter in the policy"
+                    .to_owned()
+            }
+            Reason::ReplacementUnschedulable => {
+                format!("add capacity that the pending pod fits; see `kubectl get pods -n {namespace}`")
+            }
+            Reason::WebhookRefuses => "check that the webhook is up, and what it requires".to_owned(),
+            Reason::Finalizer => "check the controller that owns the finalizer".to_owned(),
+            Reason::KubeletDead => "restart the kubelet, or retire the node with `offramp retire`".to_owned(),
+            Reason::DoNotDisrupt => match pod {
+                Some(pod) => format!("let it finish, or run `kubectl annotate pod {pod} {detail}-`"),
+                None => format!("remove the annotation {detail} from the node"),
+            },
+            Reason::NoNodeInZone => format!("add a node in {detail}"),
+            Reason::LastHealthyTarget => {
+                "make another target healthy, for example with a second replica".to_owned()
+            }
+            Reason::GroupSuspended => {
+                format!("resume it: `aws autoscaling resume-processes --scaling-processes {detail}`")
+            }
+            Reason::ReportOnly | Reason::SwitchedOff => format!("set {detail} to Act in the policy"),
+            Reason::Paused if detail.starts_with("roll") => "run `offramp roll GROUP --resume`".to_owned(),
+            Reason::Paused => "run `offramp resume`".to_owned(),
+            Reason::BudgetFull => "wait, or raise budget.nodes in the policy".to_owned(),
+            Reason::Brake => {
+                "find the common cause; `offramp retire NODE` replaces one node by hand".to_owned()
+            }
+            Reason::MinimumSize => "lower the group's minimum size".to_owned(),
+            Reason::ScaleInProtected => "remove the instance's scale-in protection".to_owned(),
+            Reason::NoGroup => "set replace.terminateUngrouped in the policy".to_owned(),
+            _ => return None,
+        }))
+    }
+
+    /// More replicas help only against a `minAvailable` that they can exceed.
+    fn fix_for_pinned_pod(&self) -> String {
+        let replicas_help =
+            self.pdbs.iter().all(|pdb| pdb.rule.starts_with("minAvailable") && !pdb.rule.ends_with("100%"));
+        let is_deployment = self.owner.as_ref().is_some_and(|owner| owner.kind == "Deployment");
+        match (replicas_help, is_deployment) {
+            (true, true) => "run more replicas, give the PDB `maxUnavailable: 1`, or set remedies.extraReplica in the policy",
+            (true, false) => "run more replicas, or give the PDB `maxUnavailable: 1`",
+            (false, _) => "give the PDB `maxUnavailable: 1`",
+        }
+        .to_owned()
+    }
+}
+
+/// The problem, what happens next and the fix, on one line.
+impl fmt::Display for Blocker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.problem())?;
+        if let Some(next) = self.next {
+            write!(f, ". Next: {next}")?;
+        }
+        self.fix().map_or(Ok(()), |fix| write!(f, ". Fix: {fix}"))
+    }
+}
+
+impl fmt::Display for Next {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at {}", self.step, moment(self.at))
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::LastCall => "last call deletes the pod gracefully",
+            Self::DeleteUnready => "the unready pod is deleted gracefully",
+            Self::InstanceGoes => "the instance goes",
+            Self::AnswerHook => "the hook gets its final answer",
+            Self::GiveUp => "Offramp gives up and undoes its changes",
+            Self::GoOn => "Offramp goes on",
+            Self::Start => "it can start",
+        })
+    }
+}
+
+impl fmt::Display for PdbFacts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, rule, expected, healthy, desired_healthy, .. } = self;
+        write!(f, "PDB {name} ({rule}; {healthy} of {expected} healthy, needs {desired_healthy})")
+    }
+}

@@ -1,0 +1,195 @@
+//! Everything that Offramp does to a Node object, and how it is undone.
+//!
+//! Each change is written together with an annotation that lists it. The node itself thus says what is ours
+//! to undo, whatever crashed or was deleted meanwhile, and a mark that someone else had set is never listed.
+
+use std::collections::BTreeSet;
+
+use crate::objects::{Node, Taint};
+
+/// Lists the marks that Offramp put on a node.
+pub const MARKS_ANNOTATION: &str = "offramp/marks";
+/// A person sets this on a node to ask for its retirement. The value is the reason.
+pub const RETIRE_ANNOTATION: &str = "offramp/retire";
+pub const RETIRING_TAINT: &str = "offramp/retiring";
+pub const NEXT_TAINT: &str = "offramp/next";
+pub const OUT_OF_SERVICE_TAINT: &str = "node.kubernetes.io/out-of-service";
+pub const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+pub const NO_SCALE_DOWN_ANNOTATION: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Mark {
+    Cordon,
+    Retiring,
+    /// Out of the load balancers.
+    Excluded,
+    OutOfService,
+    /// A soft taint on a node that waits its turn.
+    Next,
+    /// Cluster Autoscaler leaves both nodes of a replacement alone.
+    NoScaleDown,
+    NthSpot,
+    NthRebalance,
+    NthMaintenance,
+    NthLifecycle,
+}
+
+pub type Marks = BTreeSet<Mark>;
+
+enum Form {
+    Cordon,
+    Label(&'static str),
+    Annotation(&'static str),
+    Taint { key: &'static str, value: Option<&'static str>, effect: &'static str },
+}
+
+const fn taint(key: &'static str, effect: &'static str) -> Form {
+    Form::Taint { key, value: None, effect }
+}
+
+/// The names are stored on nodes and must stay as they are.
+const FORMS: [(Mark, &str, Form); 10] = [
+    (Mark::Cordon, "cordon", Form::Cordon),
+    (Mark::Retiring, "retiring", taint(RETIRING_TAINT, "NoSchedule")),
+    (Mark::Excluded, "excluded", Form::Label(EXCLUDE_LABEL)),
+    (
+        Mark::OutOfService,
+        "out-of-service",
+        Form::Taint { key: OUT_OF_SERVICE_TAINT, value: Some("nodeshutdown"), effect: "NoExecute" },
+    ),
+    (Mark::Next, "next", taint(NEXT_TAINT, "PreferNoSchedule")),
+    (Mark::NoScaleDown, "no-scale-down", Form::Annotation(NO_SCALE_DOWN_ANNOTATION)),
+    (Mark::NthSpot, "nth-spot", taint("aws-node-termination-handler/spot-itn", "NoSchedule")),
+    (
+        Mark::NthRebalance,
+        "nth-rebalance",
+        taint("aws-node-termination-handler/rebalance-recommendation", "NoSchedule"),
+    ),
+    (
+        Mark::NthMaintenance,
+        "nth-maintenance",
+        taint("aws-node-termination-handler/scheduled-maintenance", "NoSchedule"),
+    ),
+    (
+        Mark::NthLifecycle,
+        "nth-lifecycle",
+        taint("aws-node-termination-handler/asg-lifecycle-termination", "NoSchedule"),
+    ),
+];
+
+impl Form {
+    fn is_on(&self, node: &Node) -> bool {
+        match *self {
+            Self::Cordon => node.unschedulable,
+            Self::Label(key) => node.labels.contains_key(key),
+            Self::Annotation(key) => node.annotations.contains_key(key),
+            Self::Taint { key, .. } => node.has_taint(key),
+        }
+    }
+
+    fn set(&self, node: &mut Node, on: bool) {
+        let set_entry = |entries: &mut crate::Labels, key: &str| {
+            if on {
+                entries.insert(key.into(), "true".into())
+            } else {
+                entries.remove(key)
+            };
+        };
+        match *self {
+            Self::Cordon => node.unschedulable = on,
+            Self::Label(key) => set_entry(&mut node.labels, key),
+            Self::Annotation(key) => set_entry(&mut node.annotations, key),
+            Self::Taint { key, value, effect } if on => node.taints.push(Taint {
+                key: key.into(),
+                value: value.map(Into::into),
+                effect: effect.into(),
+                time_added: None,
+            }),
+            Self::Taint { key, .. } => node.taints.retain(|taint| taint.key != key),
+        }
+    }
+}
+
+/// The marks that Offramp put on this node.
+pub fn ours(node: &Node) -> Marks {
+    let listed = node.annotations.get(MARKS_ANNOTATION).map_or("", String::as_str);
+    FORMS
+        .iter()
+        .filter(|(_, name, _)| listed.split(',').any(|l| l == *name))
+        .map(|(mark, ..)| *mark)
+        .collect()
+}
+
+/// The node with exactly these marks of ours, or `None` if it is that way already.
+pub fn with_marks(node: &Node, wanted: &Marks) -> Option<Node> {
+    let held = ours(node);
+    if held.is_empty() && wanted.is_empty() {
+        return None;
+    }
+    let mut changed = node.clone();
+    let mut names = Vec::new();
+    for (mark, name, form) in &FORMS {
+        match (wanted.contains(mark), held.contains(mark), form.is_on(node)) {
+            (true, _, false) => {
+                form.set(&mut changed, true);
+                names.push(*name);
+            }
+            (true, true, true) => names.push(*name),
+            (false, true, _) => form.set(&mut changed, false),
+            (_, false, _) => {}
+        }
+    }
+    if names.is_empty() {
+        changed.annotations.remove(MARKS_ANNOTATION);
+    } else {
+        changed.annotations.insert(MARKS_ANNOTATION.into(), names.join(","));
+    }
+    (changed != *node).then_some(changed)
+}
+
+pub fn cordoned_by_another(node: &Node) -> bool {
+    node.unschedulable && !ours(node).contains(&Mark::Cordon)
+}
+
+/// The key of the annotation with which someone asks to leave this node be.
+pub fn do_not_disrupt(node: &Node) -> Option<&'static str> {
+    ["offramp/do-not-disrupt", "karpenter.sh/do-not-disrupt", NO_SCALE_DOWN_ANNOTATION]
+        .into_iter()
+        .filter(|key| node.annotations.get(*key).is_some_and(|value| value.eq_ignore_ascii_case("true")))
+        .find(|key| *key != NO_SCALE_DOWN_ANNOTATION || !ours(node).contains(&Mark::NoScaleDown))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn every_mark() -> Marks {
+        FORMS.iter().map(|(mark, ..)| *mark).collect()
+    }
+
+    #[test]
+    fn undoing_restores_the_node_exactly() {
+        let node = Node::default();
+        let marked = with_marks(&node, &every_mark()).unwrap();
+        assert_eq!(ours(&marked), every_mark());
+        assert_eq!(with_marks(&marked, &every_mark()), None);
+        assert_eq!(with_marks(&marked, &Marks::new()), Some(node));
+    }
+
+    #[test]
+    fn what_someone_else_had_set_stays() {
+        let mut node = Node { unschedulable: true, ..Node::default() };
+        node.labels.insert(EXCLUDE_LABEL.into(), "theirs".into());
+        node.annotations.insert(NO_SCALE_DOWN_ANNOTATION.into(), "true".into());
+        let marked = with_marks(&node, &every_mark()).unwrap();
+        assert!(cordoned_by_another(&marked));
+        assert_eq!(do_not_disrupt(&marked), Some(NO_SCALE_DOWN_ANNOTATION));
+        assert_eq!(with_marks(&marked, &Marks::new()), Some(node));
+    }
+
+    #[test]
+    fn our_own_scale_down_mark_is_no_request_to_leave_the_node_be() {
+        let marked = with_marks(&Node::default(), &Marks::from([Mark::NoScaleDown])).unwrap();
+        assert_eq!(do_not_disrupt(&marked), None);
+    }
+}

@@ -1,0 +1,90 @@
+//! Kubernetes objects, reduced to the fields that Offramp uses.
+
+mod node;
+mod pod;
+mod selector;
+mod workload;
+
+use std::fmt;
+
+pub use node::{KARPENTER_POOL, Node, NodeCondition, NodePool, PoolBudget, Taint, ZONE_LABEL};
+pub use pod::{Owner, Placement, Pod, PodBrief, PodPhase, Toleration, marked_do_not_disrupt};
+use schemars::JsonSchema;
+pub use selector::{Operator, Requirement, Selector};
+use serde::{Deserialize, Serialize};
+pub use workload::{Deployment, Pdb, Volume};
+
+use crate::Timestamp;
+
+/// The name of a namespaced object.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct ObjectName {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl ObjectName {
+    pub fn new(namespace: impl Into<String>, name: impl Into<String>) -> Self {
+        Self { namespace: namespace.into(), name: name.into() }
+    }
+}
+
+impl fmt::Display for ObjectName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
+/// Amounts by resource name, in thousandths of the resource's unit.
+pub type Resources = std::collections::BTreeMap<String, i64>;
+
+/// Why the API server did not take an eviction.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Refusal {
+    /// 429 with the cause `DisruptionBudget`.
+    Pdb,
+    /// 500: more than one PDB selects the pod.
+    SeveralPdbs,
+    /// Any other 429: the request was not looked at.
+    Throttled { retry_after: Option<crate::SignedDuration> },
+    /// 403 with the cause `NamespaceTerminating`.
+    NamespaceTerminating,
+    /// 403 from RBAC.
+    Forbidden(String),
+    /// An admission webhook said no or failed, with any status.
+    Webhook(String),
+    /// Any other failure, a timeout included.
+    Failed(String),
+}
+
+/// A Lease in Offramp's namespace, with room for a note from its last holder.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Lease {
+    pub name: String,
+    /// Absent until it is first stored.
+    pub version: Option<String>,
+    pub holder: Option<String>,
+    /// `renewTime` plus `leaseDurationSeconds`.
+    pub until: Option<Timestamp>,
+    /// The annotation `offramp/note`.
+    pub note: Option<String>,
+}
+
+/// A Kubernetes Event.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Event {
+    pub about: Subject,
+    /// Tells this event from others about the same object. It is part of the Event's name, so writing the
+    /// same one twice has no effect. Lower-case letters, digits and dashes.
+    pub key: String,
+    pub warning: bool,
+    pub reason: String,
+    pub message: String,
+    pub at: Timestamp,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Subject {
+    Node { name: String, uid: String },
+    Pod { name: ObjectName, uid: String },
+}

@@ -1,0 +1,120 @@
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use super::Resources;
+use crate::{InstanceId, Labels};
+
+pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+/// Both a node label and an instance tag.
+pub const KARPENTER_POOL: &str = "karpenter.sh/nodepool";
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Node {
+    pub name: String,
+    pub uid: String,
+    /// Its `resourceVersion`.
+    pub version: String,
+    /// From `spec.providerID`, the only thing that ties a node to an instance.
+    pub instance: Option<InstanceId>,
+    pub created_at: Timestamp,
+    pub deleting: bool,
+    pub labels: Labels,
+    pub annotations: Labels,
+    pub unschedulable: bool,
+    pub taints: Vec<Taint>,
+    pub conditions: Vec<NodeCondition>,
+    pub boot_id: Option<String>,
+    pub allocatable: Resources,
+}
+
+/// Taints are written back as a whole list, so every field of another party's taint is kept.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Taint {
+    pub key: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub value: Option<String>,
+    pub effect: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub time_added: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct NodeCondition {
+    pub kind: String,
+    /// `True`, `False` or `Unknown`.
+    pub status: String,
+    pub since: Option<Timestamp>,
+}
+
+impl Node {
+    pub fn condition(&self, kind: &str) -> Option<&NodeCondition> {
+        self.conditions.iter().find(|condition| condition.kind == kind)
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.condition("Ready").is_some_and(|ready| ready.status == "True")
+    }
+
+    pub fn unready_since(&self) -> Option<Timestamp> {
+        let since = self.condition("Ready").and_then(|ready| ready.since);
+        (!self.is_ready()).then(|| since.unwrap_or(self.created_at))
+    }
+
+    /// Since when its kubelet has not reported, and so confirms no pod's end.
+    pub fn silent_since(&self) -> Option<Timestamp> {
+        self.condition("Ready").filter(|ready| ready.status == "Unknown").and(self.unready_since())
+    }
+
+    pub fn zone(&self) -> Option<&str> {
+        self.labels.get(ZONE_LABEL).map(String::as_str)
+    }
+
+    pub fn has_taint(&self, key: &str) -> bool {
+        self.taints.iter().any(|taint| taint.key == key)
+    }
+
+    /// Taints that keep new pods away.
+    pub fn hard_taints(&self) -> impl Iterator<Item = &Taint> {
+        self.taints.iter().filter(|taint| taint.effect != "PreferNoSchedule")
+    }
+
+    /// Ready, uncordoned and with no hard taint that `other` lacks, so that `other`'s pods can move here.
+    /// Taints that Kubernetes or a drainer puts on a troubled node excuse nothing.
+    pub fn can_stand_in_for(&self, other: Option<&Node>) -> bool {
+        let transient = |key: &str| {
+            key.contains("node.kubernetes.io/")
+                || key.starts_with("node.cloudprovider.kubernetes.io/")
+                || key.starts_with("offramp/")
+                || key.contains("not-ready")
+        };
+        let shared =
+            |taint: &Taint| !transient(&taint.key) && other.is_none_or(|other| other.has_taint(&taint.key));
+        self.is_ready() && !self.unschedulable && !self.deleting && self.hard_taints().all(shared)
+    }
+
+    /// Auto Mode, Fargate and hybrid nodes are AWS's or the user's to manage.
+    pub fn is_out_of_scope(&self) -> bool {
+        let compute = self.labels.get("eks.amazonaws.com/compute-type");
+        self.instance.is_none()
+            || compute.is_some_and(|kind| matches!(kind.as_str(), "auto" | "fargate" | "hybrid"))
+    }
+}
+
+/// A Karpenter NodePool.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct NodePool {
+    pub name: String,
+    pub budgets: Vec<PoolBudget>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct PoolBudget {
+    /// A count or a percentage, as written.
+    pub nodes: String,
+    /// `Empty`, `Drifted` or `Underutilized`; none means all.
+    pub reasons: Vec<String>,
+    /// A cron line in UTC. With `duration`, it says when the budget applies.
+    pub schedule: Option<String>,
+    pub duration: Option<SignedDuration>,
+}

@@ -1,0 +1,166 @@
+use std::fmt;
+
+use jiff::{SignedDuration, Timestamp};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Node, ObjectName, Resources, Selector, Taint};
+use crate::Labels;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Pod {
+    pub name: ObjectName,
+    pub uid: String,
+    pub node: Option<String>,
+    pub labels: Labels,
+    /// Its controller. A ReplicaSet that a Deployment made stands as that Deployment.
+    pub owner: Option<Owner>,
+    pub mirror: bool,
+    pub phase: PodPhase,
+    pub ready: bool,
+    /// When its Ready condition last changed.
+    pub ready_changed_at: Option<Timestamp>,
+    /// Why a container is waiting, such as `CrashLoopBackOff`.
+    pub waiting_reason: Option<String>,
+    /// The scheduler's message, if it found no node for the pod.
+    pub unschedulable: Option<String>,
+    pub created_at: Timestamp,
+    /// Its `deletionTimestamp`: the end of its grace period, once it is terminating.
+    pub stops_by: Option<Timestamp>,
+    /// When its last container ended, if it is finished.
+    pub finished_at: Option<Timestamp>,
+    pub grace: SignedDuration,
+    pub finalizers: Vec<String>,
+    pub priority: i32,
+    /// The annotation that asks not to disrupt it; see [`marked_do_not_disrupt`].
+    pub do_not_disrupt: Option<String>,
+    /// PersistentVolumeClaims in its namespace, those of ephemeral volumes included.
+    pub claims: Vec<String>,
+    /// It has an emptyDir volume on disk.
+    pub local_data: bool,
+    pub placement: Placement,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+pub enum PodPhase {
+    #[default]
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub struct Owner {
+    pub kind: String,
+    pub name: String,
+}
+
+impl fmt::Display for Owner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.kind, self.name)
+    }
+}
+
+/// What a pod asks of a node.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Placement {
+    pub node_selector: Labels,
+    /// The terms of its required node affinity, of which one must match.
+    pub affinity: Vec<Selector>,
+    pub tolerations: Vec<Toleration>,
+    pub requests: Resources,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Toleration {
+    /// Absent: every key.
+    pub key: Option<String>,
+    /// Absent: the operator is `Exists`.
+    pub value: Option<String>,
+    /// Absent: every effect.
+    pub effect: Option<String>,
+}
+
+/// The little that a sweep keeps of each unfinished pod that has a node.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct PodBrief {
+    pub name: ObjectName,
+    pub node: String,
+    /// A DaemonSet or mirror pod.
+    pub belongs_to_node: bool,
+    pub do_not_disrupt: Option<String>,
+}
+
+/// The key of the annotation, ours, Karpenter's or Cluster Autoscaler's, that asks to leave a pod be.
+pub fn marked_do_not_disrupt(annotations: &Labels) -> Option<String> {
+    const MARKS: [(&str, &str); 4] = [
+        ("offramp/do-not-disrupt", "true"),
+        ("karpenter.sh/do-not-disrupt", "true"),
+        ("karpenter.sh/do-not-evict", "true"),
+        ("cluster-autoscaler.kubernetes.io/safe-to-evict", "false"),
+    ];
+    let set =
+        |(key, value): &(&str, &str)| annotations.get(*key).is_some_and(|v| v.eq_ignore_ascii_case(value));
+    MARKS.into_iter().find(set).map(|(key, _)| key.to_owned())
+}
+
+impl Pod {
+    pub fn is_finished(&self) -> bool {
+        matches!(self.phase, PodPhase::Succeeded | PodPhase::Failed)
+    }
+
+    pub fn is_terminating(&self) -> bool {
+        self.stops_by.is_some()
+    }
+
+    pub fn belongs_to_node(&self) -> bool {
+        self.mirror || self.owner.as_ref().is_some_and(|owner| owner.kind == "DaemonSet")
+    }
+
+    /// A drain is not over while this pod is there.
+    pub fn must_leave(&self) -> bool {
+        !self.belongs_to_node() && !self.is_finished()
+    }
+
+    /// `system-cluster-critical` or above.
+    pub fn is_critical(&self) -> bool {
+        self.priority >= 2_000_000_000
+    }
+
+    pub fn claim_names(&self) -> impl Iterator<Item = ObjectName> {
+        self.claims.iter().map(|claim| ObjectName::new(&self.name.namespace, claim))
+    }
+
+    pub fn brief(&self) -> Option<PodBrief> {
+        Some(PodBrief {
+            name: self.name.clone(),
+            node: self.node.clone().filter(|_| !self.is_finished())?,
+            belongs_to_node: self.belongs_to_node(),
+            do_not_disrupt: self.do_not_disrupt.clone(),
+        })
+    }
+}
+
+impl Placement {
+    pub fn tolerates(&self, taint: &Taint) -> bool {
+        self.tolerations.iter().any(|toleration| {
+            toleration.key.as_ref().is_none_or(|key| *key == taint.key)
+                && toleration.effect.as_ref().is_none_or(|effect| *effect == taint.effect)
+                && toleration.value.as_ref().is_none_or(|value| value == taint.value.as_deref().unwrap_or(""))
+        })
+    }
+
+    /// Whether the node, if empty, could take the pod. Constraints that are not modelled count as met.
+    pub fn fits(&self, node: &Node) -> bool {
+        let has_room = |(resource, wanted): (&String, &i64)| {
+            *wanted <= node.allocatable.get(resource).copied().unwrap_or(0)
+        };
+        self.node_selector.iter().all(|(key, value)| node.labels.get(key) == Some(value))
+            && (self.affinity.is_empty() || self.affinity.iter().any(|term| term.matches(&node.labels)))
+            && node.hard_taints().all(|taint| self.tolerates(taint))
+            && self.requests.iter().all(has_room)
+    }
+}

@@ -1,0 +1,60 @@
+use super::{ObjectName, Pod, Selector};
+use crate::policy::Amount;
+
+/// A PodDisruptionBudget.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Pdb {
+    pub name: ObjectName,
+    pub version: String,
+    /// An absent selector matches no pod; an empty one, every pod in the namespace.
+    pub selector: Option<Selector>,
+    pub min_available: Option<Amount>,
+    pub max_unavailable: Option<Amount>,
+    /// `unhealthyPodEvictionPolicy: AlwaysAllow`.
+    pub always_allows_unready: bool,
+    /// Its status describes its current spec (`observedGeneration`).
+    pub observed: bool,
+    pub expected: u32,
+    pub healthy: u32,
+    pub desired_healthy: u32,
+    pub allowed: u32,
+}
+
+impl Pdb {
+    pub fn covers(&self, pod: &Pod) -> bool {
+        self.name.namespace == pod.name.namespace
+            && self.selector.as_ref().is_some_and(|selector| selector.matches(&pod.labels))
+    }
+}
+
+/// A bound PersistentVolumeClaim and its volume.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Volume {
+    pub claim: ObjectName,
+    /// The PersistentVolume's name.
+    pub name: String,
+    /// The zones that its node affinity allows; none means any.
+    pub zones: Vec<String>,
+    /// Only `ReadWriteOnce` or `ReadWriteOncePod`.
+    pub single_writer: bool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Deployment {
+    pub name: ObjectName,
+    pub version: String,
+    pub replicas: u32,
+    /// Its strategy is `Recreate`, so two copies must not run.
+    pub recreate: bool,
+    /// A HorizontalPodAutoscaler targets it.
+    pub autoscaled: bool,
+    /// It is paused, or some replica is not of the current revision.
+    pub rolling_out: bool,
+    /// The annotation [`Deployment::SURGE_ANNOTATION`].
+    pub surge_note: Option<String>,
+}
+
+impl Deployment {
+    /// Written together with an extra replica, so that the replica can be taken back after any crash.
+    pub const SURGE_ANNOTATION: &str = "offramp/extra-replica";
+}

@@ -1,0 +1,154 @@
+//! The RetirementPolicy resource. Doc comments here become its schema's descriptions and the policy reference.
+
+mod amount;
+mod rules;
+mod window;
+
+pub use amount::Amount;
+use jiff::Timestamp;
+pub use rules::{
+    Budget, ConditionPreset, ConditionRule, DrainRules, EmptyRules, HealthRules, HealthTiming, Mode,
+    RebalanceRules, Remedies, RepairAction, RepairRules, ReplaceRules, Rules, Strategy, TrafficRules,
+};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+pub use window::{Day, Window};
+
+use crate::Labels;
+
+/// The name of the one policy that counts.
+pub const POLICY_NAME: &str = "default";
+
+/// How Offramp retires the nodes of this cluster. Every field is optional.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Policy {
+    /// Stops chosen retirements. Spot interruptions and lifecycle hooks go on.
+    pub paused: bool,
+    /// Until this time, chosen retirements stop and drains delete pods gracefully, past their PDBs.
+    pub teardown_until: Option<Timestamp>,
+    /// Also sets aws-node-termination-handler's taint keys and uses its Event reasons.
+    pub nth_compatibility: bool,
+    #[serde(flatten)]
+    pub rules: Rules,
+    /// Other rules for some groups. Each changes only the fields that it sets; later ones win.
+    pub overrides: Vec<Override>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Override {
+    /// Auto Scaling groups, managed node groups or Karpenter NodePools, by name. Empty: any.
+    #[serde(default)]
+    pub groups: Vec<String>,
+    /// Tags that the group or instance must all have.
+    #[serde(default)]
+    pub tags: Labels,
+    #[serde(flatten)]
+    #[schemars(with = "Rules")]
+    pub changes: Map<String, Value>,
+}
+
+impl Policy {
+    /// Reads a policy's `spec`. The error names the field that is wrong.
+    pub fn from_spec(spec: &Value) -> Result<Self, String> {
+        if spec.is_null() {
+            return Ok(Self::default());
+        }
+        // Flattening hides the path of a fault, so the rules are first read on their own.
+        read::<Rules>(spec, "spec")?;
+        let policy: Self = read(spec, "spec")?;
+        for (index, changed) in policy.overrides.iter().enumerate() {
+            read::<Rules>(&Value::Object(changed.changes.clone()), &format!("spec.overrides[{index}]"))?;
+        }
+        Ok(policy)
+    }
+
+    pub fn in_teardown(&self, now: Timestamp) -> bool {
+        self.teardown_until.is_some_and(|until| now < until)
+    }
+
+    /// The rules for a group that goes by these names and has these sets of tags.
+    pub fn rules_for(&self, names: &[&str], tag_sets: &[&Labels]) -> Rules {
+        let applies = |changed: &&Override| {
+            (changed.groups.is_empty() || changed.groups.iter().any(|group| names.contains(&group.as_str())))
+                && changed
+                    .tags
+                    .iter()
+                    .all(|(key, value)| tag_sets.iter().any(|tags| tags.get(key) == Some(value)))
+        };
+        self.overrides.iter().filter(applies).fold(self.rules.clone(), |rules, changed| {
+            let merged = serde_json::to_value(&rules).and_then(|mut merged| {
+                merge(&mut merged, &changed.changes);
+                serde_json::from_value(merged)
+            });
+            // `from_spec` has checked every override.
+            merged.unwrap_or(rules)
+        })
+    }
+
+    /// The rules for an instance, given what is known of it and of its group.
+    pub fn rules_of(
+        &self,
+        instance: Option<&crate::account::Instance>,
+        group: Option<&crate::account::Group>,
+    ) -> Rules {
+        let names = [
+            group.map(|group| group.name.as_str()),
+            group.and_then(|group| group.node_group()),
+            instance.and_then(|instance| instance.group()),
+            instance.and_then(|instance| instance.karpenter_pool()),
+        ];
+        let tag_sets = [group.map(|group| &group.tags), instance.map(|instance| &instance.tags)];
+        self.rules_for(
+            &names.into_iter().flatten().collect::<Vec<_>>(),
+            &tag_sets.into_iter().flatten().collect::<Vec<_>>(),
+        )
+    }
+}
+
+fn read<T: serde::de::DeserializeOwned>(value: &Value, place: &str) -> Result<T, String> {
+    serde_path_to_error::deserialize(value)
+        .map_err(|error| format!("{place}.{}: {}", error.path(), error.inner()))
+}
+
+fn merge(base: &mut Value, changes: &Map<String, Value>) {
+    let Value::Object(base) = base else { return };
+    for (key, change) in changes {
+        match (base.get_mut(key), change) {
+            (Some(inner @ Value::Object(_)), Value::Object(change)) => merge(inner, change),
+            _ => drop(base.insert(key.clone(), change.clone())),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_override_changes_only_its_fields_and_only_its_groups() {
+        let policy = Policy::from_spec(&json!({
+            "repair": {"after": "5m"},
+            "overrides": [
+                {"groups": ["gpu"], "repair": {"mode": "Act"}},
+                {"tags": {"team": "db"}, "budget": {"nodes": 2}},
+            ],
+        }))
+        .unwrap();
+        let gpu = policy.rules_for(&["gpu"], &[]);
+        assert_eq!((gpu.repair.mode, gpu.repair.after.to_string().as_str()), (Mode::Act, "5m"));
+        assert_eq!(gpu.budget.nodes, Amount::Percent(10));
+        let db = policy.rules_for(&["db"], &[&Labels::from([("team".into(), "db".into())])]);
+        assert_eq!((db.repair.mode, db.budget.nodes), (Mode::Report, Amount::Count(2)));
+    }
+
+    #[test]
+    fn a_wrong_value_is_named_by_its_path() {
+        let error = Policy::from_spec(&json!({"overrides": [{"empty": {"after": "soon"}}]})).unwrap_err();
+        assert!(error.starts_with("spec.overrides[0].empty.after: \"soon\""), "{error}");
+    }
+}

@@ -1,0 +1,287 @@
+//! The part of the policy that can differ from group to group.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Amount, Window};
+use crate::{Period, minutes, seconds};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Rules {
+    /// How many nodes may be out at once by Offramp's choice.
+    pub budget: Budget,
+    /// Maintenance windows. A cause that any window lists starts only inside one that lists it.
+    pub windows: Vec<Window>,
+    /// Limits of a drain.
+    pub drain: DrainRules,
+    /// Ways past a PDB that blocks a drain. None of them edits or deletes a PDB.
+    pub remedies: Remedies,
+    /// Waits for load balancers in which the instance is a target.
+    pub traffic: TrafficRules,
+    /// How a node that Offramp chose to retire is replaced.
+    pub replace: ReplaceRules,
+    /// Scheduled maintenance and degraded hardware.
+    pub health: HealthRules,
+    /// Spot rebalance recommendations.
+    pub rebalance: RebalanceRules,
+    /// Nodes that are not Ready, never joined or otherwise unhealthy.
+    pub repair: RepairRules,
+    /// Nodes that hold only DaemonSet, mirror and finished pods.
+    pub empty: EmptyRules,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub enum Mode {
+    Ignore,
+    Report,
+    Act,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Budget {
+    /// A count or a percentage, applied to the cluster and to each group. Never less than one node.
+    pub nodes: Amount,
+    /// An upper limit on `nodes`.
+    #[schemars(range(min = 1, max = 1_000_000))]
+    pub max_nodes: u32,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self { nodes: Amount::Percent(10), max_nodes: 10 }
+    }
+}
+
+impl Budget {
+    pub fn of(&self, nodes: usize) -> usize {
+        self.nodes.rounded_down(nodes).min(self.max_nodes as usize).max(1)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct DrainRules {
+    /// How long a terminate hook is held, counted from its event. The hook's own limit applies if sooner.
+    pub hook_deadline: Period,
+    /// A chosen retirement backs out after this long without progress.
+    pub give_up_after: Period,
+    /// How long to wait for the pods of a node whose kubelet is dead.
+    pub dead_node_timeout: Period,
+    /// How long to wait for the evicted pods' volumes to detach.
+    pub volume_timeout: Period,
+    /// A pause after the last pod has left, for log and metric agents to flush.
+    pub flush_delay: Period,
+}
+
+impl Default for DrainRules {
+    fn default() -> Self {
+        Self {
+            hook_deadline: Period(minutes(60)),
+            give_up_after: Period(minutes(60)),
+            dead_node_timeout: Period(minutes(2)),
+            volume_timeout: Period(minutes(2)),
+            flush_delay: Period(seconds(0)),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Remedies {
+    /// Just before a forced deadline, gracefully delete the pods that are still held.
+    pub last_call: bool,
+    /// Give a Deployment that its PDB pins an extra replica, evict, and take the replica back.
+    /// Needs the RBAC from `offramp manifest --extra-replica`.
+    pub extra_replica: bool,
+    /// Gracefully delete unready pods that a PDB has held for this long. Unset: never.
+    pub delete_unready_after: Option<Period>,
+    /// Also use `extraReplica` and `deleteUnreadyAfter` on nodes that someone else has cordoned.
+    pub assist_other_drains: bool,
+}
+
+impl Default for Remedies {
+    fn default() -> Self {
+        Self { last_call: true, extra_replica: false, delete_unready_after: None, assist_other_drains: false }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct TrafficRules {
+    /// How long to wait for new traffic to stop before evicting. A near deadline shortens it.
+    pub stop_timeout: Period,
+    /// How long to wait for deregistration before the instance goes, counted from its exclusion.
+    pub deregister_timeout: Period,
+}
+
+impl Default for TrafficRules {
+    fn default() -> Self {
+        Self { stop_timeout: Period(minutes(2)), deregister_timeout: Period(minutes(10)) }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct ReplaceRules {
+    /// `ReplaceFirst` drains once a new node is Ready. `DrainFirst` lets the group replace it afterwards.
+    pub strategy: Strategy,
+    /// How long a new instance has to become a Ready node: for replacements, the launch hook and repair.
+    pub join_timeout: Period,
+    /// Terminate a drained instance that is in no group. Otherwise it is left running and cordoned.
+    pub terminate_ungrouped: bool,
+}
+
+impl Default for ReplaceRules {
+    fn default() -> Self {
+        Self {
+            strategy: Strategy::ReplaceFirst,
+            join_timeout: Period(minutes(15)),
+            terminate_ungrouped: false,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Strategy {
+    ReplaceFirst,
+    DrainFirst,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct HealthRules {
+    /// What to do about a notice.
+    pub mode: Mode,
+    /// Start this long before the maintenance window. Unset: as soon as the notice arrives.
+    pub before: Option<Period>,
+    /// Other timing for some event codes.
+    pub events: Vec<HealthTiming>,
+}
+
+impl Default for HealthRules {
+    fn default() -> Self {
+        Self { mode: Mode::Act, before: None, events: Vec::new() }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct HealthTiming {
+    /// An AWS Health event code, such as `AWS_EC2_INSTANCE_REBOOT_MAINTENANCE_SCHEDULED`.
+    pub code: String,
+    /// Replaces `health.mode`.
+    pub mode: Option<Mode>,
+    /// Replaces `health.before`.
+    pub before: Option<Period>,
+}
+
+impl HealthRules {
+    pub fn for_code(&self, code: &str) -> (Mode, Option<Period>) {
+        let timing = self.events.iter().rfind(|timing| timing.code == code);
+        (timing.and_then(|t| t.mode).unwrap_or(self.mode), timing.and_then(|t| t.before).or(self.before))
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct RebalanceRules {
+    /// What to do about a recommendation.
+    pub mode: Mode,
+    /// Replacements per group and hour. Further recommendations are only reported.
+    #[schemars(range(max = 1_000_000))]
+    pub max_per_hour: u32,
+}
+
+impl Default for RebalanceRules {
+    fn default() -> Self {
+        Self { mode: Mode::Act, max_per_hour: 5 }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct RepairRules {
+    /// What to do about an unhealthy node.
+    pub mode: Mode,
+    /// How long a node may be not Ready or fail EC2's status checks, and how long each action has to work.
+    pub after: Period,
+    /// What to try, in order, until the node is healthy or gone.
+    #[schemars(length(min = 1))]
+    pub actions: Vec<RepairAction>,
+    /// Further node conditions that count as unhealthy.
+    pub conditions: Vec<ConditionRule>,
+    /// Ready-made lists of such conditions.
+    pub presets: Vec<ConditionPreset>,
+    /// Repair stops when more of a group or of the cluster is unhealthy. A single node never stops it.
+    pub max_unhealthy: Amount,
+    /// Repairs per hour, in the cluster and in each group.
+    #[schemars(range(max = 1_000_000))]
+    pub max_per_hour: u32,
+}
+
+impl Default for RepairRules {
+    fn default() -> Self {
+        Self {
+            mode: Mode::Report,
+            after: Period(minutes(10)),
+            actions: vec![RepairAction::Replace],
+            conditions: Vec::new(),
+            presets: Vec::new(),
+            max_unhealthy: Amount::Percent(20),
+            max_per_hour: 10,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum RepairAction {
+    Notify,
+    Reboot,
+    Replace,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ConditionRule {
+    /// The condition's type, such as `KernelDeadlock`.
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// The status that means unhealthy: `"True"`, `"False"` or `"Unknown"`.
+    #[schemars(regex(pattern = "^(True|False|Unknown)$"))]
+    pub status: String,
+    /// How long it is tolerated. Unset: `repair.after`.
+    pub after: Option<Period>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum ConditionPreset {
+    NodeProblemDetector,
+    EksNodeMonitoringAgent,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct EmptyRules {
+    /// What to do about an empty node. With `Ignore`, sweeps do not look for any.
+    pub mode: Mode,
+    /// How long a node must have been empty.
+    pub after: Period,
+    /// Younger nodes stay.
+    pub min_age: Period,
+    /// How many start on their way out in one sweep. Empty nodes do not use the budget.
+    #[schemars(range(min = 1, max = 1_000_000))]
+    pub max_per_sweep: u32,
+}
+
+impl Default for EmptyRules {
+    fn default() -> Self {
+        Self {
+            mode: Mode::Ignore,
+            after: Period(minutes(10)),
+            min_age: Period(minutes(15)),
+            max_per_sweep: 100,
+        }
+    }
+}

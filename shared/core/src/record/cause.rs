@@ -1,0 +1,153 @@
+use std::fmt;
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Period, account::HookResult, notice::Destination};
+
+/// Listed from the most pressing to the least.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+pub enum CauseKind {
+    Spot,
+    CapacityReservation,
+    TerminateHook,
+    InstanceDown,
+    Surplus,
+    Repair,
+    Manual,
+    Health,
+    Rebalance,
+    Roll,
+    Empty,
+    LaunchHook,
+    OtherDrain,
+}
+
+impl CauseKind {
+    /// The instance goes whatever we do.
+    pub fn is_forced(self) -> bool {
+        self <= Self::InstanceDown
+    }
+
+    /// We decided, and may wait or back out. The launch hook and another party's drain are neither.
+    pub fn is_chosen(self) -> bool {
+        (Self::Surplus..=Self::Empty).contains(&self)
+    }
+}
+
+impl fmt::Display for CauseKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Spot => "spot interruption",
+            Self::CapacityReservation => "capacity reservation interruption",
+            Self::TerminateHook => "terminate hook",
+            Self::InstanceDown => "instance going down",
+            Self::Surplus => "unused replacement",
+            Self::Repair => "repair",
+            Self::Manual => "manual request",
+            Self::Health => "AWS Health notice",
+            Self::Rebalance => "rebalance recommendation",
+            Self::Roll => "roll",
+            Self::Empty => "empty node",
+            Self::LaunchHook => "launch hook",
+            Self::OtherDrain => "someone else's drain",
+        })
+    }
+}
+
+/// A reason for an instance to leave.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Cause {
+    pub kind: CauseKind,
+    /// Tells causes of one kind apart: a hook's name, a Health event, a Roll's name, a fault.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub key: String,
+    /// When it arose.
+    pub at: Timestamp,
+    /// When the instance goes, when a hook gets its answer, or when a maintenance window opens.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deadline: Option<Timestamp>,
+    /// A Health event's code, a person's reason, or what is wrong with the node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub detail: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hook: Option<Hook>,
+}
+
+/// A lifecycle action that waits for Offramp.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Hook {
+    pub group: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub token: Option<String>,
+    pub destination: Destination,
+    /// Absent until the hook could be described.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub terms: Option<HookTerms>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub heartbeat_at: Option<Timestamp>,
+    /// Stored before it is sent.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub result: Option<HookResult>,
+    /// When Auto Scaling took the answer, or said that it no longer waits.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub settled_at: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct HookTerms {
+    pub heartbeat_timeout: Period,
+    /// The longest that heartbeats can hold the instance.
+    pub global_timeout: Period,
+    /// ABANDON keeps the instance running.
+    pub retains: bool,
+    /// Another party has a hook on the same transition, which ABANDON would cut short.
+    pub shared: bool,
+}
+
+impl Cause {
+    pub fn new(kind: CauseKind, key: impl Into<String>, at: Timestamp) -> Self {
+        Self { kind, key: key.into(), at, deadline: None, detail: None, hook: None }
+    }
+
+    #[must_use]
+    pub fn with_detail(self, detail: &str) -> Self {
+        Self { detail: Some(crate::text::clip(detail, 200)), ..self }
+    }
+
+    /// Its hook, while that still waits for an answer.
+    pub fn open_hook(&self) -> Option<&Hook> {
+        self.hook.as_ref().filter(|hook| hook.settled_at.is_none())
+    }
+
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.kind == other.kind && self.key == other.key
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.kind)?;
+        if self.hook.is_some() || self.kind == CauseKind::Roll {
+            write!(f, " {}", self.key)?;
+        }
+        self.detail.as_ref().map_or(Ok(()), |detail| write!(f, " ({detail})"))
+    }
+}
+
+/// A cause that has ended, kept so that a late copy of its notice changes nothing.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ClosedCause {
+    pub kind: CauseKind,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub key: String,
+    pub closed_at: Timestamp,
+    /// Sweeps do not raise it again before this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retry_at: Option<Timestamp>,
+}

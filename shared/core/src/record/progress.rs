@@ -1,0 +1,120 @@
+//! What a retirement has done so far. Each intent is stored before the call that carries it out.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{InstanceId, objects::ObjectName};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Drain {
+    /// When the node was cordoned and taken out of the load balancers.
+    pub started_at: Timestamp,
+    /// When a pod was last evicted or left.
+    pub progress_at: Timestamp,
+    /// The most pods that had to leave at any one time.
+    #[serde(default)]
+    pub pods: u32,
+    /// Those still there.
+    #[serde(default)]
+    pub remaining: u32,
+    /// Those deleted past their PDB.
+    #[serde(default)]
+    pub forced: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub first_eviction_at: Option<Timestamp>,
+    /// When a fresh read showed that the last pod had left.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub drained_at: Option<Timestamp>,
+    /// The machine went, or its hook was released, while pods were still there.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub cut_short: bool,
+    /// Its kubelet was dead, so its pods could not be waited for.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub dead_node: bool,
+    /// Claims of the pods that had to leave, whose volumes are waited for.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    #[schemars(with = "Vec<ObjectName>")]
+    pub claims: BTreeSet<ObjectName>,
+    /// Evictions of pods that came after the cordon, by owner.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub returns: BTreeMap<String, u32>,
+}
+
+/// The instance that was added to a group to take over from this one.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Capacity {
+    pub group: String,
+    pub raise: Raise,
+    /// When `raise` last changed.
+    pub changed_at: Timestamp,
+    /// The desired capacity just before the latest write. It is evidence, and never written back.
+    pub desired_before: u32,
+    /// The maximum just before the latest write to it.
+    pub max_before: u32,
+    pub lift: Lift,
+    /// Members that were there before, and so are no replacement.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub known: Vec<InstanceId>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replacement: Option<InstanceId>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replacement_node: Option<String>,
+    /// The unused instance whose own retirement gives the capacity back.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub handed_to: Option<InstanceId>,
+}
+
+/// The fate of one raise of the desired capacity.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Raise {
+    Intended,
+    Confirmed,
+    Unconfirmed,
+    Returning,
+    Returned,
+}
+
+/// The fate of one lift of the maximum.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Lift {
+    None,
+    Lifted,
+    Lowering,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Termination {
+    pub at: Timestamp,
+    pub decrement: bool,
+    pub confirmed: bool,
+}
+
+/// The rung of the repair ladder that is being tried.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Rung {
+    pub index: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tried_at: Option<Timestamp>,
+}
+
+/// Names the one wake-up that may carry a retirement on.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Token {
+    pub sequence: u64,
+    pub id: String,
+}
+
+impl Token {
+    /// A later link takes the chain over. Of two links with one number, the first to be stored wins.
+    pub fn may_follow(&self, stored: Option<&Self>) -> bool {
+        stored.is_none_or(|stored| self.sequence > stored.sequence || self == stored)
+    }
+}

@@ -1,0 +1,41 @@
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// One thing that happened to a retirement. Logs, Events, metrics and notifications all come from these.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Entry {
+    /// Counts up over the life of the record.
+    pub number: u32,
+    pub at: Timestamp,
+    pub kind: EntryKind,
+    pub message: String,
+    /// How many pods it concerns, for `Evicting` and `Forced`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pods: Option<u32>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum EntryKind {
+    CauseAdded,
+    CauseEnded,
+    Finding,
+    Waiting,
+    Started,
+    CapacityRaised,
+    ReplacementReady,
+    Rebooted,
+    Cordoned,
+    Evicting,
+    Blocked,
+    Remedy,
+    Forced,
+    Drained,
+    HookAnswered,
+    Terminating,
+    OutOfService,
+    Undone,
+    Warning,
+    Finished,
+}

@@ -1,0 +1,106 @@
+//! The Roll resource: replacing the outdated instances of one group.
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{InstanceId, Period, record::Condition};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Roll {
+    pub name: String,
+    /// Its `resourceVersion`. Absent until it is first stored.
+    pub version: Option<String>,
+    pub created_at: Timestamp,
+    pub spec: RollSpec,
+    pub status: RollStatus,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct RollSpec {
+    /// The Auto Scaling group. Its instances that differ from its launch template or configuration are replaced.
+    #[schemars(length(min = 1, max = 255))]
+    pub group: String,
+    /// Replace every instance, outdated or not.
+    #[serde(default)]
+    pub all: bool,
+    /// Also replace instances that are older than this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub older_than: Option<Period>,
+    /// Start no further instance. Those under way finish.
+    #[serde(default)]
+    pub paused: bool,
+    /// End the roll, and undo what it did to the instances that are still there.
+    #[serde(default)]
+    pub aborted: bool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct RollStatus {
+    pub phase: RollPhase,
+    /// What it waits for, or its result.
+    pub message: String,
+    /// `Finished` and `Succeeded`, for `kubectl wait`.
+    pub conditions: Vec<Condition>,
+    /// What the group launched from when the roll began.
+    pub target: String,
+    /// Set if the group's launch settings changed after that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub changed_target: Option<String>,
+    /// Why it is stopping, once replacements have failed to join.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub halted: Option<String>,
+    pub total: u32,
+    pub replaced: u32,
+    pub set_aside: u32,
+    /// Chosen once, when the roll begins.
+    pub instances: Vec<RollInstance>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub started_at: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub finished_at: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum RollPhase {
+    #[default]
+    Pending,
+    Running,
+    Paused,
+    // Aborted or halted, and still undoing.
+    Stopping,
+    Succeeded,
+    // Over, with instances set aside.
+    Incomplete,
+    Halted,
+    Aborted,
+    Refused,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct RollInstance {
+    pub id: InstanceId,
+    /// Why it is outdated.
+    pub reason: String,
+    pub state: RollState,
+    /// Why it was set aside.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub blocker: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum RollState {
+    Waiting,
+    Retiring,
+    Replaced,
+    SetAside,
+}
+
+impl Roll {
+    pub fn is_finished(&self) -> bool {
+        self.status.finished_at.is_some()
+    }
+}

@@ -1,0 +1,47 @@
+//! What a sweep saw. It is the note on the fleet Lease, where `offramp status` reads it.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+/// Held to admit chosen retirements and to change a group's capacity.
+pub const FLEET_LEASE: &str = "fleet";
+/// Held to read the load balancers for everyone. Its note is the reading.
+pub const TRAFFIC_LEASE: &str = "traffic";
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct FleetSummary {
+    pub swept_at: Timestamp,
+    /// Managed instances that are in service.
+    pub nodes: usize,
+    pub budget: usize,
+    pub budget_used: usize,
+    pub active_retirements: usize,
+    pub queued_retirements: usize,
+    pub blocked_drains: usize,
+    /// Blocked for 15 minutes or more.
+    pub stuck_drains: usize,
+    pub unhealthy_nodes: usize,
+    /// Due for repair for 30 minutes and not being repaired.
+    pub unrepaired_nodes: usize,
+    pub empty_nodes: usize,
+    pub brakes: Vec<Brake>,
+}
+
+/// A reason why repair has stopped.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Brake {
+    pub kind: BrakeKind,
+    /// The group or zone. Absent: the whole cluster.
+    pub scope: Option<String>,
+    pub message: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum BrakeKind {
+    TooManyUnhealthy,
+    ZoneUnhealthy,
+    HourlyLimit,
+    FailedJoins,
+}

@@ -1,0 +1,65 @@
+//! Messages on the wake queue. They outlive an upgrade, so every version must stay readable.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    InstanceId,
+    notice::Notice,
+    record::{RetirementStatus, Token},
+};
+
+const VERSION: u32 = 1;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "camelCase", rename_all_fields = "camelCase")]
+pub enum WakeUp {
+    /// Shows that both queues and both functions work.
+    Canary,
+    /// A notice that is not yet known to be ours, or that a sweep recovered.
+    Notice { notice: Notice },
+    /// The next look at a retirement.
+    Pass {
+        instance: InstanceId,
+        token: Token,
+        /// A copy to work from while the record cannot be read, so that hooks are held through an outage.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        copy: Option<Box<RetirementStatus>>,
+        /// Notices that the copy has and the record may not.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        unstored: Vec<Notice>,
+    },
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum WakeUpError {
+    #[error("not a wake-up: {0}")]
+    Malformed(#[from] serde_json::Error),
+    #[error("wake-up version {0} comes from a newer Offramp; upgrade, then redrive the dead-letter queue")]
+    TooNew(u32),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    #[serde(flatten)]
+    body: T,
+}
+
+impl WakeUp {
+    pub fn encode(&self) -> Result<String, WakeUpError> {
+        Ok(serde_json::to_string(&Versioned { version: VERSION, body: self })?)
+    }
+
+    pub fn decode(body: &str) -> Result<Self, WakeUpError> {
+        let Versioned { version, body } = serde_json::from_str::<Versioned<serde_json::Value>>(body)?;
+        if version > VERSION { Err(WakeUpError::TooNew(version)) } else { Ok(serde_json::from_value(body)?) }
+    }
+
+    pub fn instance(&self) -> Option<&InstanceId> {
+        match self {
+            Self::Canary => None,
+            Self::Notice { notice } => Some(&notice.instance),
+            Self::Pass { instance, .. } => Some(instance),
+        }
+    }
+}

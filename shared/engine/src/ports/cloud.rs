@@ -1,0 +1,103 @@
+use async_trait::async_trait;
+use offramp_core::{
+    InstanceId, SignedDuration,
+    account::{
+        Activity, ClusterState, Group, HookResult, Instance, InstanceTrouble, LaunchTemplate, LifecycleHook,
+        Member, Target,
+    },
+    ownership::TagMatch,
+    wake::WakeUp,
+};
+
+use super::Result;
+
+/// Whether to read a group's members too, which is most of the answer for a large group.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Members {
+    With,
+    Without,
+}
+
+/// Names a lifecycle action: by its token if there is one, else by its instance.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct HookCall {
+    pub instance: InstanceId,
+    pub group: String,
+    pub name: String,
+    pub token: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum HookState {
+    /// The action was waiting, and took the call.
+    Waiting,
+    /// No such action is pending: a `ValidationError`.
+    Over,
+}
+
+/// Only the fields that are set are written.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Resize {
+    pub desired: Option<u32>,
+    pub max: Option<u32>,
+}
+
+/// The AWS account. Calls that take ids or names accept any number, leave out those that do not exist, and
+/// make no request for none. `resize`, `terminate_member` and `reboot` are sent once, with no SDK retry.
+#[async_trait]
+pub trait Cloud: Send + Sync {
+    async fn cluster_state(&self) -> Result<ClusterState>;
+
+    async fn instances(&self, ids: &[InstanceId]) -> Result<Vec<Instance>>;
+
+    /// In any state.
+    async fn instances_tagged(&self, tag: &TagMatch) -> Result<Vec<Instance>>;
+
+    /// Instances with a scheduled event or a failing status check: this one, or all in the region.
+    async fn troubles(&self, only: Option<&InstanceId>) -> Result<Vec<InstanceTrouble>>;
+
+    async fn members(&self, ids: &[InstanceId]) -> Result<Vec<Member>>;
+
+    async fn groups(&self, names: &[String], members: Members) -> Result<Vec<Group>>;
+
+    /// With their members.
+    async fn groups_tagged(&self, tag: &TagMatch) -> Result<Vec<Group>>;
+
+    /// Empty if the group is gone.
+    async fn hooks(&self, group: &str) -> Result<Vec<LifecycleHook>>;
+
+    /// The latest page only, newest first.
+    async fn activities(&self, group: &str) -> Result<Vec<Activity>>;
+
+    /// The templates that this group launches from.
+    async fn launch_templates(&self, group: &Group) -> Result<Vec<LaunchTemplate>>;
+
+    /// An instance refresh is pending, under way, or being cancelled or rolled back.
+    async fn is_refreshing(&self, group: &str) -> Result<bool>;
+
+    /// EKS is creating, updating or deleting this managed node group.
+    async fn is_node_group_busy(&self, node_group: &str) -> Result<bool>;
+
+    /// ARNs of the target groups in the cluster's VPC whose targets are instances.
+    async fn target_groups(&self) -> Result<Vec<String>>;
+
+    /// Empty if the target group is gone.
+    async fn targets(&self, target_group: &str) -> Result<Vec<Target>>;
+
+    async fn heartbeat(&self, hook: &HookCall) -> Result<HookState>;
+
+    async fn complete(&self, hook: &HookCall, result: HookResult) -> Result<HookState>;
+
+    async fn resize(&self, group: &str, size: Resize) -> Result<()>;
+
+    /// Through Auto Scaling, which fires the terminate hooks.
+    async fn terminate_member(&self, instance: &InstanceId, decrement: bool) -> Result<()>;
+
+    /// Through EC2, for an instance in no group.
+    async fn terminate_instance(&self, instance: &InstanceId) -> Result<()>;
+
+    async fn reboot(&self, instance: &InstanceId) -> Result<()>;
+
+    /// Puts a message on the wake queue. The delay is whole seconds, at most 900.
+    async fn wake(&self, wake_up: &WakeUp, delay: SignedDuration) -> Result<()>;
+}

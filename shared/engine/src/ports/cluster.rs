@@ -1,0 +1,128 @@
+use async_trait::async_trait;
+use futures::stream::BoxStream;
+use offramp_core::{
+    InstanceId, SignedDuration,
+    objects::{Deployment, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Refusal, Volume},
+    policy::Policy,
+    record::Retirement,
+    roll::Roll,
+};
+
+use super::Result;
+
+/// A list, and the version from which to watch it.
+#[derive(Debug, Clone, Default)]
+pub struct Listing<T> {
+    pub items: Vec<T>,
+    pub version: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Feed {
+    Pods { node: String, since: String },
+    Pdbs { namespace: Option<String>, since: String },
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Change {
+    Pod(Box<Pod>),
+    PodGone { uid: String },
+    Pdb(Pdb),
+    PdbGone(ObjectName),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Eviction {
+    Accepted,
+    /// 404, or another pod has its name.
+    Gone,
+    Refused(Refusal),
+}
+
+/// The Kubernetes API. Reads are consistent, not served from a stale cache. A write that is given an object
+/// succeeds only while that object's version is current, and otherwise fails with a conflict.
+#[async_trait]
+pub trait Cluster: Send + Sync {
+    async fn node(&self, name: &str) -> Result<Option<Node>>;
+
+    /// The node whose provider id names this instance. `guesses` are names to try first. `None` takes a
+    /// complete, fresh list.
+    async fn find_node(&self, instance: &InstanceId, guesses: &[String]) -> Result<Option<Node>>;
+
+    /// All nodes, or those of one zone.
+    async fn nodes(&self, zone: Option<&str>) -> Result<Vec<Node>>;
+
+    /// Writes what differs in `unschedulable`, taints, labels and annotations, and returns the new node.
+    async fn change_node(&self, from: &Node, to: &Node) -> Result<Node>;
+
+    /// By UID. A node that is already gone is no error.
+    async fn delete_node(&self, node: &Node) -> Result<()>;
+
+    async fn pods_on(&self, node: &str) -> Result<Listing<Pod>>;
+
+    async fn pods_in(&self, namespace: &str) -> Result<Vec<Pod>>;
+
+    /// Unfinished pods that have no node.
+    async fn pending_pods(&self) -> Result<Vec<Pod>>;
+
+    /// Streams every unfinished pod that has a node, a page at a time. A pod may be seen twice.
+    async fn survey_pods(&self, visit: &mut (dyn FnMut(PodBrief) + Send)) -> Result<()>;
+
+    /// The PDBs of one namespace, or of all.
+    async fn pdbs(&self, namespace: Option<&str>) -> Result<Listing<Pdb>>;
+
+    /// Changes after a listing. The stream may end or fail at any time; the caller then lists again.
+    async fn watch(&self, feed: Feed) -> Result<BoxStream<'static, Result<Change>>>;
+
+    /// By UID, with the pod's own grace period, and never retried here.
+    async fn evict(&self, pod: &Pod) -> Result<Eviction>;
+
+    /// By UID, past any PDB. A pod that is already gone is no error.
+    async fn delete_pod(&self, pod: &Pod, grace: SignedDuration) -> Result<()>;
+
+    /// The volumes of those claims that exist and are bound.
+    async fn volumes(&self, claims: &[ObjectName]) -> Result<Vec<Volume>>;
+
+    /// The PersistentVolumes that have a VolumeAttachment to this node.
+    async fn attached_volumes(&self, node: &str) -> Result<Vec<String>>;
+
+    async fn deployment(&self, name: &ObjectName) -> Result<Option<Deployment>>;
+
+    /// Sets the replicas and sets or removes the surge note, in one write.
+    async fn scale_deployment(
+        &self,
+        from: &Deployment,
+        replicas: u32,
+        surge_note: Option<&str>,
+    ) -> Result<()>;
+
+    /// Empty if Karpenter is not installed.
+    async fn node_pools(&self) -> Result<Vec<NodePool>>;
+
+    /// The defaults if there is no policy or its resource type is not installed. An invalid one is an error.
+    async fn policy(&self) -> Result<Policy>;
+
+    async fn retirement(&self, instance: &InstanceId) -> Result<Option<Retirement>>;
+
+    async fn retirements(&self) -> Result<Vec<Retirement>>;
+
+    /// Writes the status, first creating the resource if it has no version. Returns it as stored.
+    async fn store_retirement(&self, retirement: &Retirement) -> Result<Retirement>;
+
+    async fn delete_retirement(&self, retirement: &Retirement) -> Result<()>;
+
+    async fn rolls(&self) -> Result<Vec<Roll>>;
+
+    /// Writes the status.
+    async fn store_roll(&self, roll: &Roll) -> Result<Roll>;
+
+    async fn delete_roll(&self, roll: &Roll) -> Result<()>;
+
+    async fn lease(&self, name: &str) -> Result<Option<Lease>>;
+
+    /// Creates it if it has no version. Returns it as stored.
+    async fn store_lease(&self, lease: &Lease) -> Result<Lease>;
+
+    /// An event that exists already is no error.
+    async fn record_event(&self, event: &Event) -> Result<()>;
+}
