@@ -1,1 +1,19 @@
+//! An AWS account and a Kubernetes cluster in memory, behind the engine's two traits.
 
+pub mod account;
+
+mod journal;
+mod live;
+mod queue;
+
+pub use account::Account;
+pub use journal::{Actor, Journal, Line};
+pub use live::{Calls, Live};
+pub use queue::{Message, Queue};
+
+use offramp_core::Labels;
+
+/// Labels, annotations or tags from pairs.
+pub fn labels(pairs: &[(&str, &str)]) -> Labels {
+    pairs.iter().map(|(key, value)| ((*key).to_owned(), (*value).to_owned())).collect()
+}

@@ -1,0 +1,300 @@
+//! How a group reaches its desired capacity and replaces its members.
+
+use std::cmp::Reverse;
+
+use offramp_core::{
+    InstanceId,
+    account::{Activity, Group, Instance, InstanceState, LaunchSource, LaunchTemplate},
+    notice::Destination,
+};
+use offramp_engine::{Members, Resize};
+
+use super::{AccountState, AwsError, Machine, Membership, ScalingGroup, Stage, ZONES};
+use crate::Actor;
+
+enum Move {
+    Launch(usize),
+    Remove(InstanceId, Destination, &'static str),
+    EndRefresh,
+    Vanish,
+}
+
+impl AccountState {
+    /// Adds a group with its launch template, and members in service up to its desired capacity.
+    pub fn add_group(&mut self, group: ScalingGroup) -> Vec<InstanceId> {
+        let ids: Vec<_> = (0..group.group.desired).map(|_| self.unused_id()).collect();
+        self.add_group_of(group, &ids);
+        ids
+    }
+
+    /// The same with given members, whose number becomes its desired capacity.
+    pub fn add_group_of(&mut self, mut group: ScalingGroup, ids: &[InstanceId]) {
+        if let Some(LaunchSource::Template { id, name, .. }) = &group.group.launch {
+            let template =
+                LaunchTemplate { id: id.clone(), name: name.clone(), default_version: 1, latest_version: 1 };
+            self.templates.entry(id.clone()).or_insert(template);
+        }
+        group.group.desired = 0;
+        let (name, zones) = (group.group.name.clone(), group.zones.clone());
+        self.groups.insert(name.clone(), group);
+        for (id, zone) in ids.iter().zip(zones.iter().cycle()) {
+            self.add_member(&name, id, zone);
+        }
+    }
+
+    /// One more member in service that has run for a day. The desired capacity grows with it.
+    pub fn add_member(&mut self, group: &str, id: &InstanceId, zone: &str) {
+        let Some(scaling) = self.groups.get_mut(group) else { return };
+        scaling.group.desired += 1;
+        scaling.group.max = scaling.group.max.max(scaling.group.desired);
+        self.add_instance(id, zone, Default::default());
+        self.enrol(group, id, Stage::InService);
+        for arn in self.groups[group].group.target_groups.clone() {
+            self.target_groups.entry(arn).and_modify(|targets| targets.add_healthy(id));
+        }
+    }
+
+    fn enrol(&mut self, name: &str, id: &InstanceId, stage: Stage) {
+        let launch = self.current_launch(name);
+        let (Some(group), Some(machine)) = (self.groups.get(name), self.machines.get_mut(id)) else { return };
+        machine.instance.tags = group.group.tags.clone();
+        machine.instance.tags.insert(Instance::GROUP_TAG.into(), name.into());
+        machine.membership = Some(Membership {
+            group: name.into(),
+            stage,
+            protected: false,
+            launch,
+            actions: Vec::new(),
+            superseded: false,
+            from_warm_pool: false,
+        });
+    }
+
+    /// What a new member would be launched from, with `$Latest` or `$Default` resolved.
+    pub fn current_launch(&self, group: &str) -> Option<LaunchSource> {
+        let mut launch = self.groups.get(group)?.group.launch.clone()?;
+        if let LaunchSource::Template { id, version, .. } = &mut launch {
+            match (version.as_str(), self.templates.get(id)) {
+                ("$Latest", Some(template)) => *version = template.latest_version.to_string(),
+                ("$Default", Some(template)) => *version = template.default_version.to_string(),
+                _ => {}
+            }
+        }
+        Some(launch)
+    }
+
+    /// Adds a version to the group's launch template.
+    pub fn publish_template_version(&mut self, group: &str) {
+        if let Some(LaunchSource::Template { id, .. }) = self.current_launch(group) {
+            self.templates.entry(id).and_modify(|template| template.latest_version += 1);
+        }
+    }
+
+    pub fn members_of<'a>(&'a self, group: &'a str) -> impl Iterator<Item = &'a Machine> {
+        self.machines
+            .values()
+            .filter(move |machine| machine.membership.as_ref().is_some_and(|m| m.group == group))
+    }
+
+    /// As `DescribeAutoScalingGroups` shows it, which is without the warm pool.
+    pub fn describe_group(&self, name: &str, members: Members) -> Option<Group> {
+        let mut group = self.groups.get(name)?.group.clone();
+        if members == Members::With {
+            let shown = |machine: &&Machine| machine.stage().is_some_and(|s| !s.word().starts_with("Warmed"));
+            group.members = self.members_of(name).filter(shown).filter_map(Machine::member).collect();
+        }
+        Some(group)
+    }
+
+    /// `UpdateAutoScalingGroup`. A maximum below the desired capacity pulls that down with it.
+    pub fn resize(&mut self, name: &str, size: Resize) -> Result<(), AwsError> {
+        let group = self.groups.get_mut(name).map(|group| &mut group.group).filter(|group| !group.deleting);
+        let group =
+            group.ok_or_else(|| AwsError::validation(format!("AutoScalingGroup name not found: {name}")))?;
+        let max = size.max.unwrap_or(group.max);
+        let desired = size.desired.unwrap_or(group.desired.min(max));
+        if !(group.min..=max).contains(&desired) {
+            return Err(AwsError::validation(format!(
+                "Desired capacity:{desired} must be between the specified min size:{} and max size:{max}",
+                group.min
+            )));
+        }
+        (group.desired, group.max) = (desired, max);
+        let text = format_args!("group {name} now has desired capacity {desired}, maximum {max}");
+        self.journal.note(self.now(), Actor::AutoScaling, None, text);
+        Ok(())
+    }
+
+    /// `SetDesiredCapacity`.
+    pub fn set_desired(&mut self, group: &str, desired: u32) -> Result<(), AwsError> {
+        self.resize(group, Resize { desired: Some(desired), max: None })
+    }
+
+    /// Its members leave through their hooks, and then the group is gone.
+    pub fn delete_group(&mut self, name: &str) {
+        if let Some(ScalingGroup { group, .. }) = self.groups.get_mut(name) {
+            (group.deleting, group.min, group.max, group.desired) = (true, 0, 0, 0);
+            self.journal.note(
+                self.now(),
+                Actor::AutoScaling,
+                None,
+                format_args!("group {name} is being deleted"),
+            );
+        }
+    }
+
+    /// Launches a successor and then terminates this member, as AZRebalance and Capacity Rebalancing do.
+    pub fn supersede(&mut self, id: &InstanceId) {
+        if let Some(membership) = self.membership(id) {
+            membership.superseded = true;
+        }
+    }
+
+    pub(super) fn record_activity(&mut self, group: &str, description: String, failure: Option<String>) {
+        let started_at = self.now();
+        if let Some(group) = self.groups.get_mut(group) {
+            group.activities.push(Activity { started_at, description, failure });
+        }
+    }
+
+    fn launch(&mut self, name: &str, count: usize) {
+        if let Some(failure) = self.groups[name].launch_failure.clone() {
+            let retry_at = self.now() + self.timings.launch_retry;
+            self.groups.entry(name.into()).and_modify(|group| group.acts_at = Some(retry_at));
+            self.journal.note(
+                self.now(),
+                Actor::AutoScaling,
+                None,
+                format_args!("{name} cannot launch: {failure}"),
+            );
+            let description = format!("Launching a new EC2 instance.  Status Reason: {failure}");
+            return self.record_activity(name, description, Some(failure));
+        }
+        for _ in 0..count {
+            let is_warm =
+                |m: &&Machine| m.stage() == Some(Stage::Warmed) && m.instance.state == InstanceState::Stopped;
+            let warm = self.members_of(name).find(is_warm).map(|machine| machine.instance.id.clone());
+            let id = warm.clone().unwrap_or_else(|| self.unused_id());
+            self.note(Actor::AutoScaling, &id, format_args!("group {name} launches an instance"));
+            if let Some(membership) = self.membership(&id) {
+                (membership.stage, membership.from_warm_pool, membership.superseded) =
+                    (Stage::Pending, true, false);
+                self.set_state(&id, InstanceState::Pending);
+            } else {
+                let group = &self.groups[name];
+                let zone = group.zones.iter().min_by_key(|zone| self.crowding(name, zone));
+                let (zone, joins) = (zone.map_or(ZONES[0], String::as_str).to_owned(), !group.broken_image);
+                self.run_instance(&id, &zone, Default::default());
+                self.enrol(name, &id, Stage::Pending);
+                self.machines.entry(id.clone()).and_modify(|machine| machine.joins = joins);
+            }
+            self.groups.entry(name.into()).and_modify(|group| group.launches += 1);
+            self.record_activity(name, format!("Launching a new EC2 instance: {id}"), None);
+        }
+    }
+
+    fn crowding(&self, group: &str, zone: &str) -> usize {
+        self.members_of(group)
+            .filter(|m| m.instance.zone == zone && m.stage().is_some_and(Stage::is_capacity))
+            .count()
+    }
+
+    /// A move that the group makes without delay.
+    fn urgent_move(&self, name: &str, group: &ScalingGroup) -> Option<Move> {
+        let remove =
+            |machine: &Machine, why| Move::Remove(machine.instance.id.clone(), Destination::Ec2, why);
+        let in_stage = |stage| self.members_of(name).filter(move |machine| machine.stage() == Some(stage));
+        if group.group.deleting {
+            let mut staying = self.members_of(name).filter(|machine| {
+                machine.stage().is_some_and(|stage| !stage.word().starts_with("Terminating"))
+            });
+            let gone = self.members_of(name).next().is_none();
+            return staying
+                .next()
+                .map(|m| remove(m, "the group is being deleted"))
+                .or(gone.then_some(Move::Vanish));
+        }
+        if group.group.suspends("Terminate") {
+            return None;
+        }
+        let failed = |machine: &&Machine| {
+            !machine.instance.state.is_up()
+                && machine.stage().is_some_and(Stage::is_capacity)
+                && self.timer.reached(machine.changed_at + self.timings.health_check)
+        };
+        let checks_health = !group.group.suspends("HealthCheck") && !group.group.suspends("ReplaceUnhealthy");
+        if let Some(machine) = self.members_of(name).find(failed).filter(|_| checks_health) {
+            return Some(remove(machine, "it failed its health check"));
+        }
+        let superseded = |machine: &&Machine| machine.membership.as_ref().is_some_and(|m| m.superseded);
+        let full =
+            || in_stage(Stage::InService).filter(|m| !superseded(m)).count() >= group.group.desired as usize;
+        if let Some(machine) = in_stage(Stage::InService).find(superseded).filter(|_| full()) {
+            return Some(remove(machine, "its successor is in service"));
+        }
+        if group.refreshing && full() && !self.members_of(name).any(|machine| !machine.actions().is_empty()) {
+            let current = self.current_launch(name);
+            let outdated =
+                |machine: &&Machine| machine.membership.as_ref().is_some_and(|m| m.launch != current);
+            let next = in_stage(Stage::InService).find(outdated);
+            return Some(next.map_or(Move::EndRefresh, |machine| remove(machine, "an instance refresh")));
+        }
+        None
+    }
+
+    /// A move toward the desired capacity. Scale-in takes the oldest member of the fullest zone.
+    fn scaling_move(&self, name: &str, group: &ScalingGroup) -> Option<Move> {
+        let counted = || {
+            self.members_of(name).filter(|machine| {
+                machine.membership.as_ref().is_some_and(|m| m.stage.is_capacity() && !m.superseded)
+            })
+        };
+        let (have, want) = (counted().count(), group.group.desired as usize);
+        if have < want && !group.group.suspends("Launch") {
+            return Some(Move::Launch(want - have));
+        }
+        if have <= want || group.group.suspends("Terminate") {
+            return None;
+        }
+        let crowding: Vec<_> = group.zones.iter().map(|zone| (zone, self.crowding(name, zone))).collect();
+        let crowding =
+            |zone: &String| crowding.iter().find(|(other, _)| *other == zone).map(|(_, count)| *count);
+        let victim = counted()
+            .filter(|machine| {
+                machine.membership.as_ref().is_some_and(|m| m.stage == Stage::InService && !m.protected)
+            })
+            .min_by_key(|machine| {
+                (Reverse(crowding(&machine.instance.zone)), machine.instance.launched_at)
+            })?;
+        let to = if group.reuses_instances { Destination::WarmPool } else { Destination::Ec2 };
+        Some(Move::Remove(victim.instance.id.clone(), to, "scale-in"))
+    }
+
+    fn due_move(&mut self, name: &str) -> Option<Move> {
+        let group = self.groups.get(name)?;
+        if let Some(urgent) = self.urgent_move(name, group) {
+            return Some(urgent);
+        }
+        let wanted = self.scaling_move(name, group);
+        let acts_at = wanted.is_some().then(|| group.acts_at.unwrap_or(self.now() + self.timings.reaction));
+        self.groups.get_mut(name)?.acts_at = acts_at;
+        wanted.filter(|_| acts_at.is_some_and(|at| self.timer.reached(at)))
+    }
+
+    pub(super) fn step_groups(&mut self) -> bool {
+        let mut moved = false;
+        for name in self.groups.keys().cloned().collect::<Vec<_>>() {
+            let Some(due) = self.due_move(&name) else { continue };
+            moved = true;
+            match due {
+                Move::Launch(count) => self.launch(&name, count),
+                Move::Remove(id, to, why) => self.send_away(&id, to, why),
+                Move::EndRefresh => {
+                    drop(self.groups.entry(name).and_modify(|group| group.refreshing = false))
+                }
+                Move::Vanish => drop(self.groups.remove(&name)),
+            }
+        }
+        moved
+    }
+}
