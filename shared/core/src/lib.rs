@@ -8,6 +8,7 @@ pub mod notification;
 pub mod objects;
 pub mod ownership;
 pub mod policy;
+pub mod rbac;
 pub mod record;
 pub mod roll;
 pub mod summary;

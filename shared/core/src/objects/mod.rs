@@ -1,5 +1,7 @@
 //! Kubernetes objects, reduced to the fields that Offramp uses.
 
+pub mod json;
+
 mod node;
 mod pod;
 mod selector;

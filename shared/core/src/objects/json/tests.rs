@@ -1,0 +1,153 @@
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::{Json, PersistentVolume, quantity::thousandths};
+use crate::{
+    Labels, minutes,
+    objects::{Deployment, Node, NodePool, ObjectName, Pdb, Pod, Taint},
+    policy::Amount,
+    record::Retirement,
+    seconds,
+};
+
+fn read<T>(value: Value) -> T
+where
+    Json<T>: DeserializeOwned,
+{
+    serde_json::from_value::<Json<T>>(value).unwrap().0
+}
+
+#[test]
+fn quantities_are_read_in_every_notation() {
+    for (text, amount) in
+        [("2", 2_000), ("500m", 500), ("1.5Ki", 1_536_000), ("1e3", 1_000_000), ("9Ei", i64::MAX)]
+    {
+        assert_eq!(thousandths(text), Some(amount), "{text}");
+    }
+    assert_eq!((thousandths("lots"), thousandths("inf")), (None, None));
+}
+
+#[test]
+fn a_node_keeps_what_is_used_and_drops_other_annotations() {
+    let node: Node = read(json!({
+        "metadata": {"name": "a", "creationTimestamp": null, "annotations": {"offramp/retire": "why", "x": "y"}},
+        "spec": {"providerID": "aws:///eu-west-1a/i-0aaaa1111bbbb2222", "taints": null},
+        "status": {
+            "conditions": [{"type": "Ready", "status": "Unknown", "lastTransitionTime": "2026-01-02T03:04:05Z"}],
+            "allocatable": {"cpu": 2, "hugepages-1Gi": "0"},
+            "nodeInfo": {"bootID": ""},
+        },
+    }));
+    assert_eq!(node.instance.as_ref().unwrap().as_str(), "i-0aaaa1111bbbb2222");
+    assert_eq!(node.annotations, Labels::from([("offramp/retire".into(), "why".into())]));
+    assert_eq!(node.silent_since(), "2026-01-02T03:04:05Z".parse().ok());
+    assert_eq!((node.allocatable, node.boot_id), ([("cpu".into(), 2_000)].into(), None));
+}
+
+#[test]
+fn a_pod_is_read_with_its_deployment_claims_and_requests() {
+    let cpu = |amount: &str| json!({"requests": {"cpu": amount}});
+    let pod: Pod = read(json!({
+        "metadata": {
+            "name": "web-5d8-x", "namespace": "shop", "labels": {"pod-template-hash": "5d8"},
+            "ownerReferences": [{"kind": "ReplicaSet", "name": "web-5d8", "controller": true}],
+        },
+        "spec": {
+            "volumes": [
+                {"name": "data", "persistentVolumeClaim": {"claimName": "db"}},
+                {"name": "scratch", "ephemeral": {}},
+                {"name": "shm", "emptyDir": {"medium": "Memory"}},
+            ],
+            "tolerations": [{"key": "gpu", "operator": "Exists"}, {"key": "team", "value": "a"}],
+            "containers": [{"resources": cpu("1")}],
+            "initContainers": [{"resources": cpu("200m"), "restartPolicy": "Always"}, {"resources": cpu("1100m")}],
+        },
+        "status": {"phase": "Running", "containerStatuses": [{"state": {"waiting": {"reason": "CrashLoopBackOff"}}}]},
+    }));
+    assert_eq!(pod.owner.unwrap().to_string(), "Deployment web");
+    assert_eq!((pod.claims, pod.local_data), (vec!["db".into(), "web-5d8-x-scratch".into()], false));
+    assert_eq!((pod.grace, pod.waiting_reason.as_deref()), (seconds(30), Some("CrashLoopBackOff")));
+    assert_eq!(pod.placement.requests["cpu"], 1_200);
+    let tolerates = |key: &str, value: &str| {
+        pod.placement.tolerates(&Taint { key: key.into(), value: Some(value.into()), ..Taint::default() })
+    };
+    assert_eq!([tolerates("gpu", "x"), tolerates("team", "a"), tolerates("team", "b")], [true, true, false]);
+}
+
+#[test]
+fn an_absurd_grace_period_leaves_the_pod_terminating_and_dates_in_range() {
+    let pod: Pod = read(json!({
+        "metadata": {"name": "p", "deletionTimestamp": "318857-05-20T17:46:39Z"},
+        "spec": {"terminationGracePeriodSeconds": i64::MAX},
+    }));
+    assert!(pod.stops_by.unwrap().checked_add(pod.grace).is_ok());
+}
+
+#[test]
+fn a_pdb_selector_is_absent_empty_or_read_as_widely_as_it_can_be() {
+    let pod: Pod = read(json!({"metadata": {"name": "p"}}));
+    let pdb = |spec: Value| {
+        read::<Pdb>(json!({"metadata": {"name": "b"}, "spec": spec, "status": {"disruptionsAllowed": -1}}))
+    };
+    assert!(!pdb(json!({})).covers(&pod));
+    assert!(pdb(json!({"selector": {}})).covers(&pod));
+    assert!(
+        !pdb(json!({"selector": {"matchExpressions": [{"key": "a", "operator": "Exists"}]}})).covers(&pod)
+    );
+    assert!(pdb(json!({"selector": {"matchExpressions": [{"key": "a", "operator": "Novel"}]}})).covers(&pod));
+    let strict = pdb(json!({"maxUnavailable": 0, "minAvailable": "100%"}));
+    assert_eq!(
+        (strict.max_unavailable, strict.min_available),
+        (Some(Amount::Count(0)), Some(Amount::Percent(100)))
+    );
+    assert_eq!(strict.allowed, 0);
+}
+
+#[test]
+fn a_volume_is_tied_to_zones_only_if_every_term_names_one() {
+    let zone = json!({"matchExpressions": [{"key": "topology.ebs.csi.aws.com/zone", "operator": "In", "values": ["a"]}]});
+    let volume = |terms: Value| {
+        let spec = json!({"accessModes": ["ReadWriteOnce"], "nodeAffinity": {"required": {"nodeSelectorTerms": terms}}});
+        read::<PersistentVolume>(json!({"metadata": {"name": "v"}, "spec": spec}))
+            .bound_to(ObjectName::default())
+    };
+    assert_eq!((volume(json!([zone])).zones, volume(json!([zone])).single_writer), (vec!["a".into()], true));
+    assert!(volume(json!([zone, {}])).zones.is_empty());
+}
+
+#[test]
+fn a_deployment_rolls_out_while_an_old_replica_is_left_but_not_while_it_grows() {
+    let rolling = |status: Value| {
+        read::<Deployment>(json!({"metadata": {"name": "d"}, "spec": {"replicas": 2}, "status": status}))
+            .rolling_out
+    };
+    assert!(rolling(json!({"replicas": 2, "updatedReplicas": 1})));
+    assert!(!rolling(json!({"replicas": 1, "updatedReplicas": 1})));
+}
+
+#[test]
+fn a_pool_budget_with_an_unreadable_duration_always_applies() {
+    let budgets = json!([{"nodes": "0", "schedule": "@daily", "duration": "1h30m0s"}, {"schedule": "@daily", "duration": "?"}]);
+    let pool: NodePool =
+        read(json!({"metadata": {"name": "p"}, "spec": {"disruption": {"budgets": budgets}}}));
+    assert_eq!(pool.budgets[0].duration, Some(minutes(90)));
+    assert_eq!((pool.budgets[1].nodes.as_str(), &pool.budgets[1].schedule), ("10%", &None));
+}
+
+#[test]
+fn a_retirement_survives_an_odd_request_and_a_newer_blocker_but_not_an_unknown_cause() {
+    assert_eq!(read::<Option<Retirement>>(json!({"metadata": {"name": "my-node"}})), None);
+    let metadata = json!({"name": "i-0aaaa1111bbbb2222"});
+    let record: Option<Retirement> = read(json!({
+        "metadata": metadata,
+        "spec": {"requestedAt": "9999-12-31T23:59:59Z"},
+        "status": {"blockers": [{"reason": "Novel"}, {"reason": "Paused"}]},
+    }));
+    assert_eq!(
+        record.map(|record| (record.spec.requested_at, record.status.blockers.len())),
+        Some((None, 1))
+    );
+    let unknown = json!({"metadata": metadata, "status": {"causes": [{"kind": "Novel"}]}});
+    let error = serde_json::from_value::<Json<Option<Retirement>>>(unknown).unwrap_err().to_string();
+    assert!(error.starts_with("Retirement i-0aaaa1111bbbb2222: status.causes[0].kind"), "{error}");
+}

@@ -1,0 +1,44 @@
+//! What the functions may do in the cluster. The manifest grants this list, and the preflight checks it.
+
+use crate::API_GROUP;
+
+/// The Kubernetes group that the functions' access entry names.
+pub const GROUP: &str = "offramp";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Grant {
+    pub api_group: &'static str,
+    /// With its subresource, if any: `pods/eviction`.
+    pub resource: &'static str,
+    pub verbs: &'static [&'static str],
+}
+
+pub const fn grant(api_group: &'static str, resource: &'static str, verbs: &'static [&'static str]) -> Grant {
+    Grant { api_group, resource, verbs }
+}
+
+pub const CLUSTER_WIDE: &[Grant] = &[
+    grant("", "nodes", &["get", "list", "patch", "delete"]),
+    grant("", "pods", &["list", "watch", "delete"]),
+    grant("", "pods/eviction", &["create"]),
+    grant("", "events", &["create"]),
+    grant("", "persistentvolumeclaims", &["get"]),
+    grant("", "persistentvolumes", &["get"]),
+    grant("policy", "poddisruptionbudgets", &["list", "watch"]),
+    grant("storage.k8s.io", "volumeattachments", &["list"]),
+    grant("karpenter.sh", "nodepools", &["list"]),
+    grant(API_GROUP, "retirementpolicies", &["get"]),
+    grant(API_GROUP, "retirements", &["get", "list", "create", "delete"]),
+    grant(API_GROUP, "retirements/status", &["update"]),
+    grant(API_GROUP, "rolls", &["list", "delete"]),
+    grant(API_GROUP, "rolls/status", &["update"]),
+];
+
+/// In Offramp's own namespace only.
+pub const IN_NAMESPACE: &[Grant] = &[grant("coordination.k8s.io", "leases", &["get", "create", "patch"])];
+
+/// Only for `remedies.extraReplica`.
+pub const EXTRA_REPLICA: &[Grant] = &[
+    grant("apps", "deployments", &["get", "patch"]),
+    grant("autoscaling", "horizontalpodautoscalers", &["list"]),
+];
