@@ -1,10 +1,13 @@
 //! Notices: parsed events, each about one instance.
 
+mod parse;
+
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{InstanceId, account::InstanceState};
+pub use parse::{Malformed, Parsed, parse};
 
 /// Wake-ups carry notices whole, so this is a stored format.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
