@@ -1,0 +1,30 @@
+# Packages and infrastructure. docs/install.md describes the variables.
+
+ARCH ?= x86_64
+CDK := npm --prefix infra/cdk run --silent
+SAM_TEMPLATE := infra/sam/template.yaml
+
+.PHONY: package deploy test-infra test-iam lint-infra
+
+package: ## Build the Lambda zips (ARCH=x86_64 or arm64)
+	scripts/package.sh $(ARCH)
+
+deploy: ## Package, then create or update the stack (CLUSTER=name, PARAMETERS='Key=value ...')
+	@test -n "$(CLUSTER)" || { echo "Name the cluster: make deploy CLUSTER=NAME" >&2; exit 2; }
+	scripts/package.sh $(ARCH)
+	scripts/deploy.sh $(CLUSTER) $(ARCH) $(PARAMETERS)
+
+test-infra: ## Test the SAM template and the CDK construct
+	scripts/install-tools.sh python node
+	$(CDK) test
+
+test-iam: ## Hold the roles against the AWS calls that the end-to-end tests recorded
+	scripts/install-tools.sh node
+	$(CDK) test:iam
+
+lint-infra: ## Lint the template, the TypeScript, the scripts and the workflows
+	scripts/install-tools.sh
+	.tools/venv/bin/cfn-lint $(SAM_TEMPLATE)
+	$(CDK) lint
+	.tools/lint/bin/shellcheck scripts/*.sh
+	.tools/lint/bin/actionlint -shellcheck .tools/lint/bin/shellcheck

@@ -1,0 +1,2 @@
+export { Offramp } from "./offramp";
+export type { AttachOptions, Network, OfframpProps, Webhook } from "./props";

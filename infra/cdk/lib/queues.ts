@@ -1,0 +1,25 @@
+import { Duration } from "aws-cdk-lib";
+import * as sqs from "aws-cdk-lib/aws-sqs";
+import type { Construct } from "constructs";
+
+export interface QueuePair {
+  readonly queue: sqs.Queue;
+  readonly deadLetters: sqs.Queue;
+}
+
+const RETRY_FOR = Duration.minutes(15);
+
+/**
+ * A queue and its dead letters. `visibility` must outlast the reader's timeout, yet bring a failed
+ * message back inside a spot notice's two minutes.
+ */
+export function addQueuePair(scope: Construct, name: string, visibility: Duration): QueuePair {
+  const secure = { encryption: sqs.QueueEncryption.SQS_MANAGED, enforceSSL: true };
+  const deadLetters = new sqs.Queue(scope, `${name}DeadLetters`, { ...secure, retentionPeriod: Duration.days(14) });
+  const queue = new sqs.Queue(scope, `${name}Queue`, {
+    ...secure,
+    visibilityTimeout: visibility,
+    deadLetterQueue: { queue: deadLetters, maxReceiveCount: Math.ceil(RETRY_FOR.toSeconds() / visibility.toSeconds()) },
+  });
+  return { queue, deadLetters };
+}

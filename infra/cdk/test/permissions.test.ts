@@ -1,0 +1,101 @@
+import assert from "node:assert/strict";
+import { test } from "node:test";
+import { arn, type Deployed } from "./support/cloudformation";
+import { allows, grantedActions, MANAGED, type Tags } from "./support/iam";
+import { FUNCTIONS } from "./support/paths";
+import { CLUSTER, deploySam, EVERY_OPTION, WEBHOOK_SECRET } from "./support/sam";
+
+const GROUP_CHANGES = [
+  "autoscaling:CompleteLifecycleAction",
+  "autoscaling:RecordLifecycleActionHeartbeat",
+  "autoscaling:TerminateInstanceInAutoScalingGroup",
+  "autoscaling:UpdateAutoScalingGroup",
+];
+const INSTANCE_CHANGES = ["ec2:RebootInstances", "ec2:TerminateInstances"];
+const CHANGES = [...GROUP_CHANGES, ...INSTANCE_CHANGES];
+const NTH: Tags = { "aws-node-termination-handler/managed": "" };
+
+const plain = deploySam();
+const full = deploySam(EVERY_OPTION);
+
+async function allowedChanges(stack: Deployed, tags: Tags): Promise<string[]> {
+  const verdicts = await Promise.all(CHANGES.map((action) => allows(stack, "worker", action, { tags })));
+  return CHANGES.filter((_, index) => verdicts[index]);
+}
+
+test("groups and instances tagged for our cluster can be changed", async () => {
+  assert.deepEqual(await allowedChanges(plain, MANAGED), CHANGES);
+});
+
+test("an untagged group or instance, or another cluster's, cannot be changed", async () => {
+  const strangers: Tags[] = [
+    {},
+    { "offramp/managed": "other" },
+    { "offramp/managed": `${CLUSTER}-2` },
+    NTH,
+    { ...NTH, "kubernetes.io/cluster/other": "owned", "eks:cluster-name": "other" },
+  ];
+  for (const stack of [plain, full]) {
+    for (const tags of strangers) assert.deepEqual(await allowedChanges(stack, tags), [], JSON.stringify(tags));
+  }
+});
+
+test("the cluster's own tag opens a group only when extra tags are set", async () => {
+  const ours: Tags[] = [{ [`kubernetes.io/cluster/${CLUSTER}`]: "owned" }, { "eks:cluster-name": CLUSTER }];
+  for (const tags of ours) {
+    assert.deepEqual(await allowedChanges(plain, tags), []);
+    assert.deepEqual(await allowedChanges(full, tags), CHANGES);
+    assert.deepEqual(await allowedChanges(full, { ...tags, "offramp/managed": "other" }), []);
+  }
+});
+
+test("with extra tags, the tags that EKS and Karpenter put on an instance open it", async () => {
+  for (const key of ["aws:eks:cluster-name", "eks:eks-cluster-name"]) {
+    assert.deepEqual(await allowedChanges(full, { [key]: CLUSTER }), INSTANCE_CHANGES);
+    assert.deepEqual(await allowedChanges(full, { [key]: "other" }), []);
+  }
+});
+
+test("the sweeper changes no group or instance", async () => {
+  for (const action of CHANGES) assert.equal(await allows(full, "sweeper", action, { tags: MANAGED }), false, action);
+});
+
+test("no function can look up another cluster or write to the events queue", async () => {
+  for (const name of FUNCTIONS) {
+    assert.equal(await allows(full, name, "eks:DescribeCluster"), true);
+    assert.equal(await allows(full, name, "eks:DescribeCluster", { resource: arn("eks", "cluster/other") }), false);
+    assert.equal(await allows(full, name, "sqs:SendMessage"), true);
+    assert.equal(await allows(full, name, "sqs:SendMessage", { resource: arn("sqs", "EventsQueue") }), false);
+  }
+});
+
+test("only the sweeper reads the webhook's URL, and only from where it is kept", async () => {
+  const inSecret = deploySam({ WebhookUrlFrom: WEBHOOK_SECRET });
+  assert.equal(await allows(full, "sweeper", "ssm:GetParameter"), true);
+  assert.equal(await allows(full, "sweeper", "ssm:GetParameter", { resource: arn("ssm", "parameter/other") }), false);
+  assert.equal(await allows(full, "worker", "ssm:GetParameter"), false);
+  assert.equal(await allows(inSecret, "sweeper", "secretsmanager:GetSecretValue"), true);
+  assert.ok(!grantedActions(inSecret, "sweeper").includes("ssm:GetParameter"));
+  assert.ok(!grantedActions(full, "sweeper").includes("secretsmanager:GetSecretValue"));
+});
+
+test("network interfaces are for Lambda to manage, not for the code", async () => {
+  const resource = arn("ec2", "network-interface/eni-0aaaa1111bbbb2222");
+  for (const name of FUNCTIONS) {
+    assert.equal(await allows(full, name, "ec2:DeleteNetworkInterface", { resource, byLambda: true }), true);
+    assert.equal(await allows(full, name, "ec2:DeleteNetworkInterface", { resource }), false);
+    assert.equal(await allows(plain, name, "ec2:DeleteNetworkInterface", { resource, byLambda: true }), false);
+  }
+});
+
+test("shadow mode can write only logs, and take messages off the events queue", async () => {
+  const shadow = deploySam({ ...EVERY_OPTION, Shadow: "true", SubnetIds: "", SecurityGroupIds: "" });
+  const writes = (actions: string[]): string[] => actions.filter((action) => !/:(Describe|Get)/.test(action));
+  const log = ["logs:CreateLogStream", "logs:PutLogEvents"];
+  assert.deepEqual(writes(grantedActions(shadow, "sweeper")), log);
+  for (const name of ["intake", "worker"] as const) {
+    assert.deepEqual(writes(grantedActions(shadow, name)), [...log, "sqs:DeleteMessage", "sqs:ReceiveMessage"]);
+    assert.equal(await allows(shadow, name, "sqs:DeleteMessage", { resource: arn("sqs", "EventsQueue") }), true);
+    assert.equal(await allows(shadow, name, "sqs:DeleteMessage", { resource: arn("sqs", "WakeQueue") }), false);
+  }
+});

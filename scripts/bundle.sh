@@ -1,0 +1,48 @@
+#!/usr/bin/env bash
+# Wraps built zips into release files that deploy without Rust:
+#   offramp-lambda-ARCH.tar.gz   the zips and the SAM template
+#   offramp-cdk-VERSION.tgz      the construct with the zips inside (x86_64 only)
+# Usage: scripts/bundle.sh x86_64|arm64 [ZIP_DIR [OUT_DIR]]
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+architecture=${1:-} zips=${2:-target/lambda} out=${3:-dist}
+case $architecture in
+x86_64 | arm64) ;;
+*)
+  echo "bundle: the architecture must be x86_64 or arm64, not '$architecture'" >&2
+  exit 2
+  ;;
+esac
+
+stage=$(mktemp -d)
+trap 'rm -rf "$stage"' EXIT
+mkdir -p "$out"
+
+copy_zips() {
+  local name
+  for name in offramp-intake offramp-worker offramp-sweeper; do
+    mkdir -p "$1/$name"
+    cp "$zips/$name/bootstrap.zip" "$1/$name/"
+  done
+}
+
+bundle=offramp-lambda-$architecture
+copy_zips "$stage/$bundle"
+cp LICENSE "$stage/$bundle/"
+# The template allows only the zips' architecture, so an upgrade cannot keep another by mistake.
+sed -e 's|CodeUri: ../../target/lambda/|CodeUri: |' \
+  -e "s|Default: x86_64|Default: $architecture|" \
+  -e "s|AllowedValues: \[x86_64, arm64\]|AllowedValues: [$architecture]|" \
+  infra/sam/template.yaml >"$stage/$bundle/template.yaml"
+tar -czf "$out/$bundle.tar.gz" -C "$stage" "$bundle"
+
+if [ "$architecture" = x86_64 ]; then
+  scripts/install-tools.sh node
+  npm --prefix infra/cdk run --silent build
+  copy_zips "$stage/cdk/lambda/$architecture"
+  mkdir "$stage/cdk/dist"
+  cp -R infra/cdk/dist/lib "$stage/cdk/dist/"
+  cp LICENSE infra/cdk/package.json "$stage/cdk/"
+  npm pack --silent --ignore-scripts --pack-destination "$out" "$stage/cdk" >/dev/null
+fi

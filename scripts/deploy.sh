@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# Creates or updates the stack offramp-CLUSTER from the zips in target/lambda.
+# Usage: scripts/deploy.sh CLUSTER x86_64|arm64 [Parameter=value | file://FILE]...
+# SAM_FLAGS adds options for `sam deploy`.
+set -euo pipefail
+
+if [ $# -lt 2 ]; then
+  echo "usage: $0 CLUSTER x86_64|arm64 [Parameter=value | file://FILE]..." >&2
+  exit 2
+fi
+root=$(cd "$(dirname "$0")/.." && pwd)
+cluster=$1 architecture=$2
+shift 2
+
+if ! command -v sam >/dev/null; then
+  "$root/scripts/install-tools.sh" python
+  PATH=$root/.tools/venv/bin:$PATH
+fi
+
+# A stack's name cannot hold the underscores that a cluster's can.
+# shellcheck disable=SC2086 # SAM_FLAGS holds several options
+SAM_CLI_TELEMETRY=${SAM_CLI_TELEMETRY:-0} exec sam deploy \
+  --template-file "$root/infra/sam/template.yaml" \
+  --stack-name "offramp-${cluster//_/-}" \
+  --capabilities CAPABILITY_IAM \
+  --resolve-s3 \
+  --confirm-changeset \
+  --no-fail-on-empty-changeset \
+  ${SAM_FLAGS:-} \
+  --parameter-overrides "ClusterName=$cluster" "Architecture=$architecture" "$@"
