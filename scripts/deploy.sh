@@ -17,6 +17,9 @@ if ! command -v sam >/dev/null; then
   PATH=$root/.tools/venv/bin:$PATH
 fi
 
+# The offramp CLI reads AWS_REGION. SAM does not, and would fall back to the profile's region.
+if [ -n "${AWS_REGION:-}" ]; then export AWS_DEFAULT_REGION=$AWS_REGION; fi
+
 # A stack's name cannot hold the underscores that a cluster's can.
 # shellcheck disable=SC2086 # SAM_FLAGS holds several options
 SAM_CLI_TELEMETRY=${SAM_CLI_TELEMETRY:-0} exec sam deploy \
