@@ -8,6 +8,9 @@ mod account;
 #[cfg(feature = "cluster")]
 mod cluster;
 mod exit;
+mod input;
+mod replay;
+mod snapshot;
 mod terminal;
 
 use std::process::ExitCode;

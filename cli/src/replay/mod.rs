@@ -1,0 +1,6 @@
+//! `offramp replay`.
+
+pub mod events;
+mod samples;
+
+pub use events::Event;
