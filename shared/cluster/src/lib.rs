@@ -1,1 +1,30 @@
+//! The engine's `Cluster`, on a real Kubernetes API server.
 
+mod adapter;
+mod answer;
+mod bodies;
+mod connect;
+mod lists;
+mod node_index;
+mod paths;
+mod preflight;
+mod requests;
+mod transport;
+mod watch;
+
+use std::sync::Arc;
+
+pub use connect::{Connector, KubeconfigConnector, client_for};
+pub use preflight::PreflightFault;
+
+pub struct KubeCluster {
+    api: transport::Transport,
+    index: node_index::NodeIndex,
+}
+
+impl KubeCluster {
+    /// Keep one per process: it holds the limits on concurrency and the index of nodes.
+    pub fn new(connector: Arc<dyn Connector>) -> Self {
+        Self { api: transport::Transport::new(connector), index: node_index::NodeIndex::default() }
+    }
+}

@@ -1,0 +1,267 @@
+use async_trait::async_trait;
+use futures::{future::try_join_all, stream::BoxStream};
+use http::{Method, StatusCode};
+use offramp_core::{
+    InstanceId, SignedDuration, Timestamp,
+    objects::{
+        Deployment, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Refusal, Volume,
+        ZONE_LABEL,
+        json::{Attachment, Autoscaler, Claim, PersistentVolume},
+    },
+    policy::{POLICY_NAME, Policy},
+    record::Retirement,
+    roll::Roll,
+};
+use offramp_engine::{Change, Cluster, Eviction, Fault, FaultKind, Feed, Listing, Result};
+use serde_json::{Value, json};
+
+use crate::{
+    KubeCluster,
+    answer::Answer,
+    bodies,
+    lists::UNFINISHED,
+    node_index::sighting,
+    paths::{self, Custom, NODES, PODS, POLICIES, RETIREMENTS, ROLLS, named},
+    transport::Call,
+};
+
+#[async_trait]
+impl Cluster for KubeCluster {
+    async fn node(&self, name: &str) -> Result<Option<Node>> {
+        if paths::is_name(name) { self.api.get(named(NODES, name)).await } else { Ok(None) }
+    }
+
+    async fn find_node(&self, instance: &InstanceId, guesses: &[String]) -> Result<Option<Node>> {
+        self.search(instance, guesses).await
+    }
+
+    async fn nodes(&self, zone: Option<&str>) -> Result<Vec<Node>> {
+        let call = match zone {
+            Some(zone) => Call::get(NODES).with("labelSelector", format!("{ZONE_LABEL}={zone}")),
+            None => Call::get(NODES),
+        };
+        let nodes = self.api.list(call).await?.items;
+        self.index.learn(nodes.iter().filter_map(sighting).collect());
+        Ok(nodes)
+    }
+
+    async fn change_node(&self, from: &Node, to: &Node) -> Result<Node> {
+        self.write(Method::PATCH, named(NODES, &from.name), bodies::node_patch(from, to)).await?.object()
+    }
+
+    async fn delete_node(&self, node: &Node) -> Result<()> {
+        let options = bodies::deletion(json!({"uid": node.uid}));
+        self.write(Method::DELETE, named(NODES, &node.name), options).await?.deleted()
+    }
+
+    async fn pods_on(&self, node: &str) -> Result<Listing<Pod>> {
+        self.api.list(Call::get(PODS).with("fieldSelector", paths::on_node(node))).await
+    }
+
+    async fn pods_in(&self, namespace: &str) -> Result<Vec<Pod>> {
+        Ok(self.api.list(Call::get(paths::core(namespace, "pods"))).await?.items)
+    }
+
+    async fn pending_pods(&self) -> Result<Vec<Pod>> {
+        Ok(self
+            .api
+            .list(Call::get(PODS).with("fieldSelector", format!("spec.nodeName=,{UNFINISHED}")))
+            .await?
+            .items)
+    }
+
+    async fn survey_pods(&self, visit: &mut (dyn FnMut(PodBrief) + Send)) -> Result<()> {
+        self.api.survey_pods(visit).await
+    }
+
+    async fn pdbs(&self, namespace: Option<&str>) -> Result<Listing<Pdb>> {
+        self.api.list(Call::get(paths::pdbs(namespace))).await
+    }
+
+    async fn watch(&self, feed: Feed) -> Result<BoxStream<'static, Result<Change>>> {
+        self.api.watch(feed).await
+    }
+
+    async fn evict(&self, pod: &Pod) -> Result<Eviction> {
+        let call = Call::write(Method::POST, format!("{}/eviction", pod_path(pod)), &bodies::eviction(pod));
+        match self.api.evict(&call).await {
+            Ok(answer) => answer.eviction(),
+            Err(fault) => match fault.kind {
+                FaultKind::Unknown => Ok(Eviction::Refused(Refusal::Failed(fault.message))),
+                FaultKind::Busy => Ok(Eviction::Refused(Refusal::Throttled { retry_after: None })),
+                FaultKind::Refused | FaultKind::Conflict => Err(fault),
+            },
+        }
+    }
+
+    async fn delete_pod(&self, pod: &Pod, grace: SignedDuration) -> Result<()> {
+        let mut options = bodies::deletion(json!({"uid": pod.uid}));
+        // With 0 the API server would drop the pod without waiting for its containers to stop.
+        options["gracePeriodSeconds"] = grace.as_secs().max(1).into();
+        self.write(Method::DELETE, pod_path(pod), options).await?.deleted()
+    }
+
+    async fn volumes(&self, claims: &[ObjectName]) -> Result<Vec<Volume>> {
+        let volumes = try_join_all(claims.iter().map(|claim| self.volume(claim))).await?;
+        Ok(volumes.into_iter().flatten().collect())
+    }
+
+    async fn attached_volumes(&self, node: &str) -> Result<Vec<String>> {
+        let here = |attachment: Attachment| attachment.volume.filter(|_| attachment.node == node);
+        Ok(self.api.list_some(Call::get("/apis/storage.k8s.io/v1/volumeattachments"), here).await?.items)
+    }
+
+    async fn deployment(&self, name: &ObjectName) -> Result<Option<Deployment>> {
+        let Some(deployment) = self.api.get::<Deployment>(deployment_path(name)).await? else {
+            return Ok(None);
+        };
+        let path = paths::namespaced("/apis/autoscaling/v2", &name.namespace, "horizontalpodautoscalers");
+        let targets =
+            self.api.list_some(Call::get(path), |autoscaler: Autoscaler| autoscaler.deployment).await?;
+        Ok(Some(Deployment { autoscaled: targets.items.contains(name), ..deployment }))
+    }
+
+    async fn scale_deployment(
+        &self,
+        from: &Deployment,
+        replicas: u32,
+        surge_note: Option<&str>,
+    ) -> Result<()> {
+        let patch = json!({
+            "metadata": {"resourceVersion": from.version, "annotations": {Deployment::SURGE_ANNOTATION: surge_note}},
+            "spec": {"replicas": replicas},
+        });
+        self.write(Method::PATCH, deployment_path(&from.name), patch).await?.succeeded()
+    }
+
+    async fn node_pools(&self) -> Result<Vec<NodePool>> {
+        for version in ["v1", "v1beta1"] {
+            let call = Call::get(format!("/apis/karpenter.sh/{version}/nodepools"));
+            if !self.api.send(&call.clone().with("limit", "1")).await?.is_not_installed() {
+                return Ok(self.api.list(call).await?.items);
+            }
+        }
+        Ok(Vec::new())
+    }
+
+    async fn policy(&self) -> Result<Policy> {
+        let answer = self.api.send(&Call::get(POLICIES.one(POLICY_NAME))).await?;
+        if answer.code == StatusCode::NOT_FOUND { Ok(Policy::default()) } else { answer.object() }
+    }
+
+    async fn retirement(&self, instance: &InstanceId) -> Result<Option<Retirement>> {
+        Ok(self.api.get::<Option<Retirement>>(RETIREMENTS.one(instance.as_str())).await?.flatten())
+    }
+
+    async fn retirements(&self) -> Result<Vec<Retirement>> {
+        Ok(self.api.list_some(Call::get(RETIREMENTS.all()), |record: Option<Retirement>| record).await?.items)
+    }
+
+    async fn store_retirement(&self, retirement: &Retirement) -> Result<Retirement> {
+        let name = retirement.instance.as_str();
+        let version = match &retirement.version {
+            Some(version) => Some(version.clone()),
+            None => retirement_in(&self.create(RETIREMENTS, name, json!(retirement.spec)).await?)?.version,
+        };
+        retirement_in(
+            &self.store_status(RETIREMENTS, name, version.as_deref(), json!(retirement.status)).await?,
+        )
+    }
+
+    async fn delete_retirement(&self, retirement: &Retirement) -> Result<()> {
+        self.delete(RETIREMENTS, retirement.instance.as_str(), retirement.version.as_deref()).await
+    }
+
+    async fn rolls(&self) -> Result<Vec<Roll>> {
+        Ok(self.api.list(Call::get(ROLLS.all())).await?.items)
+    }
+
+    async fn store_roll(&self, roll: &Roll) -> Result<Roll> {
+        self.store_status(ROLLS, &roll.name, roll.version.as_deref(), json!(roll.status)).await?.object()
+    }
+
+    async fn delete_roll(&self, roll: &Roll) -> Result<()> {
+        self.delete(ROLLS, &roll.name, roll.version.as_deref()).await
+    }
+
+    async fn lease(&self, name: &str) -> Result<Option<Lease>> {
+        self.api.get(named(&paths::leases(), name)).await
+    }
+
+    async fn store_lease(&self, lease: &Lease) -> Result<Lease> {
+        // A patch, because an update would bring back a Lease that was deleted meanwhile.
+        let (method, path) = match lease.version {
+            Some(_) => (Method::PATCH, named(&paths::leases(), &lease.name)),
+            None => (Method::POST, paths::leases()),
+        };
+        self.write(method, path, bodies::lease(lease, Timestamp::now())).await?.object()
+    }
+
+    async fn record_event(&self, event: &Event) -> Result<()> {
+        let (namespace, body) = bodies::event(event);
+        let answer = self.write(Method::POST, paths::core(namespace, "events"), body).await?;
+        let needless = answer.code == StatusCode::CONFLICT
+            || answer.lacks_namespace()
+            || answer.namespace_is_terminating();
+        if needless { Ok(()) } else { answer.succeeded() }
+    }
+}
+
+impl KubeCluster {
+    pub(crate) async fn write(&self, method: Method, path: String, body: Value) -> Result<Answer> {
+        self.api.send(&Call::write(method, path, &body)).await
+    }
+
+    pub(crate) async fn create(&self, resource: Custom, name: &str, spec: Value) -> Result<Answer> {
+        self.write(
+            Method::POST,
+            resource.all(),
+            bodies::custom(resource, json!({"name": name}), "spec", spec),
+        )
+        .await
+    }
+
+    async fn store_status(
+        &self,
+        resource: Custom,
+        name: &str,
+        version: Option<&str>,
+        status: Value,
+    ) -> Result<Answer> {
+        let body =
+            bodies::custom(resource, json!({"name": name, "resourceVersion": version}), "status", status);
+        self.write(Method::PUT, resource.status(name), body).await
+    }
+
+    async fn delete(&self, resource: Custom, name: &str, version: Option<&str>) -> Result<()> {
+        let options = bodies::deletion(json!({"resourceVersion": version.unwrap_or_default()}));
+        let answer = self.write(Method::DELETE, resource.one(name), options).await?;
+        if answer.is_absent() { Ok(()) } else { answer.succeeded() }
+    }
+
+    async fn volume(&self, claim: &ObjectName) -> Result<Option<Volume>> {
+        // Kubernetes does not check the claim names in a pod.
+        if !paths::is_name(&claim.name) {
+            return Ok(None);
+        }
+        let path = named(&paths::core(&claim.namespace, "persistentvolumeclaims"), &claim.name);
+        let bound = self.api.get::<Claim>(path).await?.and_then(|claim| claim.volume);
+        let Some(name) = bound.filter(|name| paths::is_name(name)) else { return Ok(None) };
+        let volume = self.api.get::<PersistentVolume>(named("/api/v1/persistentvolumes", &name)).await?;
+        Ok(volume.map(|volume| volume.bound_to(claim.clone())))
+    }
+}
+
+pub(crate) fn retirement_in(answer: &Answer) -> Result<Retirement> {
+    let nameless =
+        || Fault::cluster(FaultKind::Unknown, "the stored Retirement is not named by an instance id");
+    answer.object::<Option<Retirement>>()?.ok_or_else(nameless)
+}
+
+fn pod_path(pod: &Pod) -> String {
+    named(&paths::core(&pod.name.namespace, "pods"), &pod.name.name)
+}
+
+fn deployment_path(name: &ObjectName) -> String {
+    named(&paths::namespaced("/apis/apps/v1", &name.namespace, "deployments"), &name.name)
+}

@@ -1,0 +1,154 @@
+//! What the API server's answers mean.
+
+use std::time::Duration;
+
+use http::{StatusCode, header, response::Parts};
+use offramp_core::{
+    API_GROUP,
+    objects::{Refusal, json::Json},
+    text::clip,
+};
+use offramp_engine::{Eviction, Fault, FaultKind, Result};
+use serde::{Deserialize, de::DeserializeOwned};
+
+pub struct Answer {
+    call: String,
+    pub code: StatusCode,
+    pub retry_after: Option<Duration>,
+    body: Vec<u8>,
+    /// Empty for a success.
+    failure: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Status {
+    message: String,
+    details: Details,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Details {
+    name: String,
+    kind: String,
+    causes: Vec<StatusCause>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct StatusCause {
+    reason: String,
+}
+
+impl Answer {
+    pub fn new(call: String, head: &Parts, body: Vec<u8>) -> Self {
+        let seconds = |value: &http::HeaderValue| value.to_str().ok()?.parse::<u16>().ok();
+        let retry_after = head.headers.get(header::RETRY_AFTER).and_then(seconds);
+        let plain =
+            |_| Status { message: String::from_utf8_lossy(&body).trim().to_owned(), ..Status::default() };
+        let failure = if head.status.is_success() {
+            Status::default()
+        } else {
+            serde_json::from_slice(&body).unwrap_or_else(plain)
+        };
+        let retry_after = retry_after.map(|seconds| Duration::from_secs(seconds.into()));
+        Self { call, code: head.status, retry_after, body, failure }
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+        self.succeeded()?;
+        serde_json::from_slice(&self.body).map_err(|error| {
+            let why = clip(&error.to_string(), 400);
+            Fault::cluster(FaultKind::Unknown, format!("{}: cannot read the answer: {why}", self.call))
+        })
+    }
+
+    pub fn object<T>(&self) -> Result<T>
+    where
+        Json<T>: DeserializeOwned,
+    {
+        self.parse().map(|Json(object)| object)
+    }
+
+    pub fn succeeded(&self) -> Result<()> {
+        if self.code.is_success() { Ok(()) } else { Err(self.fault()) }
+    }
+
+    /// For a delete by UID: the object may have gone, or another may have its name.
+    pub fn deleted(&self) -> Result<()> {
+        if self.is_absent() || self.is_another_uid() { Ok(()) } else { self.succeeded() }
+    }
+
+    /// A 404 that names an object. One that names none is about the resource type, or comes from a proxy.
+    pub fn is_absent(&self) -> bool {
+        self.code == StatusCode::NOT_FOUND && !self.failure.details.name.is_empty() && !self.is_from_webhook()
+    }
+
+    pub fn is_not_installed(&self) -> bool {
+        self.code == StatusCode::NOT_FOUND && self.failure.details.name.is_empty() && !self.is_from_webhook()
+    }
+
+    pub fn lacks_namespace(&self) -> bool {
+        self.is_absent() && self.failure.details.kind == "namespaces"
+    }
+
+    pub fn namespace_is_terminating(&self) -> bool {
+        self.has_cause("NamespaceTerminating")
+    }
+
+    fn has_cause(&self, reason: &str) -> bool {
+        self.failure.details.causes.iter().any(|cause| cause.reason == reason)
+    }
+
+    fn is_another_uid(&self) -> bool {
+        self.code == StatusCode::CONFLICT && self.failure.message.contains("UID") && !self.is_from_webhook()
+    }
+
+    /// A webhook picks its own status, so only the API server's wording gives it away.
+    fn is_from_webhook(&self) -> bool {
+        ["admission webhook \"", "failed calling webhook \"", "ValidatingAdmissionPolicy '"]
+            .iter()
+            .any(|wording| self.failure.message.contains(wording))
+    }
+
+    fn message(&self) -> String {
+        clip(&self.failure.message, 600)
+    }
+
+    pub fn fault(&self) -> Fault {
+        const INSTALL: &str = "run `offramp manifest | kubectl apply -f -`";
+        let said = || format!("{} ({})", self.message(), self.code.as_u16());
+        let (kind, why) = match self.code.as_u16() {
+            _ if self.is_from_webhook() => (FaultKind::Refused, said()),
+            404 if self.lacks_namespace() => (FaultKind::Refused, format!("{}; {INSTALL}", self.message())),
+            404 if self.is_absent() => (FaultKind::Conflict, said()),
+            404 if self.call.contains(&format!("/apis/{API_GROUP}/")) => {
+                (FaultKind::Refused, format!("Offramp's resources are not installed; {INSTALL}"))
+            }
+            401 => (FaultKind::Refused, "the cluster does not accept these credentials (401)".to_owned()),
+            409 => (FaultKind::Conflict, said()),
+            410 | 429 => (FaultKind::Busy, said()),
+            408 => (FaultKind::Unknown, said()),
+            400..500 => (FaultKind::Refused, said()),
+            _ => (FaultKind::Unknown, said()),
+        };
+        Fault::cluster(kind, format!("{}: {why}", self.call))
+    }
+
+    pub fn eviction(&self) -> Result<Eviction> {
+        let about_budget = self.failure.details.kind.starts_with("poddisruptionbudget");
+        Ok(Eviction::Refused(match self.code.as_u16() {
+            200..300 => return Ok(Eviction::Accepted),
+            _ if self.is_from_webhook() => Refusal::Webhook(self.message()),
+            _ if !about_budget && (self.is_absent() || self.is_another_uid()) => return Ok(Eviction::Gone),
+            401 => return Err(self.fault()),
+            403 if self.namespace_is_terminating() => Refusal::NamespaceTerminating,
+            403 if !about_budget => Refusal::Forbidden(self.message()),
+            429 if self.has_cause("DisruptionBudget") => Refusal::Pdb,
+            429 => Refusal::Throttled { retry_after: self.retry_after.and_then(|wait| wait.try_into().ok()) },
+            500 if self.failure.message.contains("more than one PodDisruptionBudget") => Refusal::SeveralPdbs,
+            code => Refusal::Failed(format!("{} ({code})", self.message())),
+        }))
+    }
+}

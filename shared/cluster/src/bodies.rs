@@ -1,0 +1,109 @@
+//! What Offramp sends to the API server.
+
+use offramp_core::{
+    API_GROUP, API_VERSION, Labels, Timestamp,
+    objects::{Event, Lease, Node, Pod, Subject},
+    seconds,
+    text::clip,
+};
+use serde_json::{Map, Value, json};
+
+use crate::paths::Custom;
+
+/// The version makes it conditional, which matters most for taints: a patch replaces the whole list.
+pub fn node_patch(from: &Node, to: &Node) -> Value {
+    let mut patch = json!({"metadata": {"resourceVersion": from.version}, "spec": {}});
+    for (field, from, to) in
+        [("labels", &from.labels, &to.labels), ("annotations", &from.annotations, &to.annotations)]
+    {
+        if from != to {
+            patch["metadata"][field] = differences(from, to).into();
+        }
+    }
+    if from.unschedulable != to.unschedulable {
+        patch["spec"]["unschedulable"] = to.unschedulable.into();
+    }
+    if from.taints != to.taints {
+        patch["spec"]["taints"] = json!(to.taints);
+    }
+    patch
+}
+
+fn differences(from: &Labels, to: &Labels) -> Map<String, Value> {
+    let keys = from.keys().chain(to.keys());
+    keys.filter(|key| from.get(*key) != to.get(*key)).map(|key| (key.clone(), json!(to.get(key)))).collect()
+}
+
+pub fn eviction(pod: &Pod) -> Value {
+    json!({
+        "apiVersion": "policy/v1",
+        "kind": "Eviction",
+        "metadata": {"name": pod.name.name, "namespace": pod.name.namespace},
+        "deleteOptions": {"preconditions": {"uid": pod.uid}},
+    })
+}
+
+pub fn deletion(preconditions: Value) -> Value {
+    json!({"apiVersion": "v1", "kind": "DeleteOptions", "preconditions": preconditions})
+}
+
+/// One of Offramp's resources, with its `spec` or its `status`.
+pub fn custom(resource: Custom, metadata: Value, part: &str, content: Value) -> Value {
+    json!({
+        "apiVersion": format!("{API_GROUP}/{API_VERSION}"),
+        "kind": resource.kind,
+        "metadata": metadata,
+        part: content,
+    })
+}
+
+/// Serves both to create and, since `null` removes a field, as a merge patch.
+pub fn lease(lease: &Lease, now: Timestamp) -> Value {
+    // The duration is in whole seconds, so the renewal is dated to make the sum exact.
+    let term = lease.until.map(|until| {
+        let duration = until.duration_since(now).as_secs().clamp(0, i64::from(i32::MAX) - 1) + 1;
+        (format!("{:.6}", until - seconds(duration)), duration)
+    });
+    let (renewed, duration) = term.unzip();
+    let mut body = json!({
+        "apiVersion": "coordination.k8s.io/v1",
+        "kind": "Lease",
+        "metadata": {"name": lease.name},
+        "spec": {"holderIdentity": lease.holder, "renewTime": renewed, "leaseDurationSeconds": duration},
+    });
+    if let Some(version) = &lease.version {
+        body["metadata"]["resourceVersion"] = json!(version);
+    }
+    if lease.version.is_some() || lease.note.is_some() {
+        body["metadata"]["annotations"] = json!({Lease::NOTE_ANNOTATION: lease.note});
+    }
+    body
+}
+
+/// The Event, and the namespace in which `kubectl describe` finds it.
+pub fn event(event: &Event) -> (&str, Value) {
+    let (kind, namespace, name, uid) = match &event.about {
+        Subject::Node { name, uid } => ("Node", None, name, uid),
+        Subject::Pod { name, uid } => ("Pod", Some(name.namespace.as_str()), &name.name, uid),
+    };
+    let start = |text: &str, length| text.chars().take(length).collect::<String>();
+    // With the UID, since another pod of the same name needs its own.
+    let parts = [start(name, 140), start(uid, 8), start(&event.key, 100)];
+    let event_name = parts.iter().map(|part| part.trim_matches(['.', '-'])).collect::<Vec<_>>().join(".");
+    let at = format!("{:.0}", event.at);
+    let body = json!({
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"name": event_name},
+        "involvedObject": {"apiVersion": "v1", "kind": kind, "namespace": namespace, "name": name, "uid": uid},
+        "type": if event.warning { "Warning" } else { "Normal" },
+        "reason": event.reason,
+        "message": clip(&event.message, 1000),
+        "source": {"component": "offramp"},
+        "reportingComponent": "offramp",
+        "firstTimestamp": at,
+        "lastTimestamp": at,
+        "count": 1,
+    });
+    (namespace.unwrap_or("default"), body)
+}

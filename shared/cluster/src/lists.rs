@@ -1,0 +1,132 @@
+//! Paged lists.
+
+use http::StatusCode;
+use offramp_core::objects::{
+    PodBrief,
+    json::{Json, Metadata, nullable},
+};
+use offramp_engine::{Fault, FaultKind, Listing, Result};
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::value::RawValue;
+
+use crate::{
+    paths,
+    transport::{Call, Transport},
+};
+
+/// Whole objects run to 20 KiB each.
+const OBJECTS_A_PAGE: &str = "500";
+const ROWS_A_PAGE: &str = "2000";
+const RESTARTS: usize = 2;
+pub const UNFINISHED: &str = "status.phase!=Succeeded,status.phase!=Failed";
+
+/// `metadata` and `items` must be there, so that no other answer passes for an empty list.
+#[derive(Deserialize)]
+#[serde(bound = "T: DeserializeOwned")]
+struct Page<T> {
+    metadata: PageMetadata,
+    #[serde(alias = "rows", deserialize_with = "nullable")]
+    items: Vec<T>,
+    #[serde(default, rename = "columnDefinitions", deserialize_with = "nullable")]
+    columns: Vec<Column>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct PageMetadata {
+    resource_version: String,
+    r#continue: String,
+}
+
+#[derive(Deserialize)]
+struct Column {
+    name: String,
+}
+
+#[derive(Deserialize)]
+struct Row {
+    cells: Vec<Box<RawValue>>,
+    object: RowObject,
+}
+
+#[derive(Deserialize)]
+struct RowObject {
+    metadata: Metadata,
+}
+
+impl Transport {
+    pub async fn list<T: Send>(&self, call: Call) -> Result<Listing<T>>
+    where
+        Json<T>: DeserializeOwned,
+    {
+        self.list_some(call, Some).await
+    }
+
+    /// Keeps only what `pick` makes of each object, so that a large list need not be held.
+    pub async fn list_some<T: Send, U: Send>(
+        &self,
+        call: Call,
+        mut pick: impl FnMut(T) -> Option<U> + Send,
+    ) -> Result<Listing<U>>
+    where
+        Json<T>: DeserializeOwned,
+    {
+        let mut listing = Listing { items: Vec::new(), version: String::new() };
+        self.pages(call.with("limit", OBJECTS_A_PAGE), |page: Page<Json<T>>, first| {
+            if first {
+                listing = Listing { items: Vec::new(), version: page.metadata.resource_version };
+            }
+            listing.items.extend(page.items.into_iter().filter_map(|Json(item)| pick(item)));
+            Ok(())
+        })
+        .await?;
+        Ok(listing)
+    }
+
+    /// Asks for a Table, which has the node and the metadata and leaves out the bulk of each pod.
+    pub async fn survey_pods(&self, visit: &mut (dyn FnMut(PodBrief) + Send)) -> Result<()> {
+        let call =
+            Call::get(paths::PODS).as_table().with("fieldSelector", format!("spec.nodeName!=,{UNFINISHED}"));
+        self.pages(call.with("limit", ROWS_A_PAGE), |page: Page<Row>, _| {
+            let column = page.columns.iter().position(|column| column.name == "Node");
+            for row in page.items {
+                let cell = column.and_then(|column| row.cells.get(column));
+                let node = cell.and_then(|cell| serde_json::from_str(cell.get()).ok()).ok_or_else(|| {
+                    Fault::cluster(
+                        FaultKind::Unknown,
+                        "GET /api/v1/pods: the table does not name each pod's node",
+                    )
+                })?;
+                visit(row.object.metadata.pod_brief(node));
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    /// Hands over each page, and whether it is a first one: a list that expires midway starts again.
+    async fn pages<T: DeserializeOwned + Send>(
+        &self,
+        call: Call,
+        mut take: impl FnMut(Page<T>, bool) -> Result<()> + Send,
+    ) -> Result<()> {
+        let (mut token, mut restarts) = (String::new(), 0);
+        loop {
+            let first = token.is_empty();
+            let next =
+                if first { call.clone() } else { call.clone().with("continue", std::mem::take(&mut token)) };
+            let answer = self.send(&next).await?;
+            if answer.code == StatusCode::GONE && restarts < RESTARTS {
+                restarts += 1;
+                continue;
+            }
+            let mut page: Page<T> = answer.parse()?;
+            drop(answer);
+            token = std::mem::take(&mut page.metadata.r#continue);
+            take(page, first)?;
+            if token.is_empty() {
+                return Ok(());
+            }
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! From an instance to its node, which the API server cannot select by provider id.
+
+use std::{
+    collections::HashMap,
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::Instant,
+};
+
+use offramp_core::{InstanceId, objects::Node};
+use offramp_engine::{Cluster, Result};
+
+use crate::{KubeCluster, paths, transport::Call};
+
+#[derive(Default)]
+pub struct NodeIndex {
+    /// Only ever a guess: names recur when an address is reused.
+    names: Mutex<HashMap<InstanceId, String>>,
+    /// Locked while a search lists the nodes. It says when the last such list began, and how it ended.
+    last_search: tokio::sync::Mutex<Option<(Instant, Result<()>)>>,
+}
+
+/// Should two Nodes name one instance, the live one sorts last and wins.
+pub type Sighting = (bool, offramp_core::Timestamp, InstanceId, String);
+
+pub fn sighting(node: &Node) -> Option<Sighting> {
+    Some((node.is_ready(), node.created_at, node.instance.clone()?, node.name.clone()))
+}
+
+impl NodeIndex {
+    fn names(&self) -> MutexGuard<'_, HashMap<InstanceId, String>> {
+        self.names.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Adds and never removes, so that an older list that ends late hides no newer node.
+    pub fn learn(&self, mut seen: Vec<Sighting>) {
+        seen.sort();
+        self.names().extend(seen.into_iter().map(|(_, _, instance, name)| (instance, name)));
+    }
+
+    fn name_of(&self, instance: &InstanceId) -> Option<String> {
+        self.names().get(instance).cloned()
+    }
+}
+
+impl KubeCluster {
+    pub(crate) async fn search(&self, instance: &InstanceId, guesses: &[String]) -> Result<Option<Node>> {
+        let known = self.index.name_of(instance);
+        let others = guesses.iter().filter(|guess| Some(*guess) != known.as_ref());
+        for name in known.iter().chain(others) {
+            if let Some(node) = self.confirmed(instance, name).await? {
+                return Ok(Some(node));
+            }
+        }
+        self.refresh_index().await?;
+        match self.index.name_of(instance) {
+            Some(name) => self.confirmed(instance, &name).await,
+            None => Ok(None),
+        }
+    }
+
+    async fn confirmed(&self, instance: &InstanceId, name: &str) -> Result<Option<Node>> {
+        let node = self.node(name).await?.filter(|node| node.instance.as_ref() == Some(instance));
+        self.index.learn(node.iter().filter_map(sighting).collect());
+        Ok(node)
+    }
+
+    /// Searches that wait together share one list, as long as it began after they did.
+    async fn refresh_index(&self) -> Result<()> {
+        let asked_at = Instant::now();
+        let mut last = self.index.last_search.lock().await;
+        if let Some((_, result)) = last.as_ref().filter(|(began, _)| *began > asked_at) {
+            return result.clone();
+        }
+        let began = Instant::now();
+        let seen = self.api.list_some(Call::get(paths::NODES), |node: Node| sighting(&node)).await;
+        let result = seen.map(|seen| self.index.learn(seen.items));
+        *last = Some((began, result.clone()));
+        result
+    }
+}

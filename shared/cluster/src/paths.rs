@@ -1,0 +1,73 @@
+//! Where each resource lives.
+
+use offramp_core::{API_GROUP, API_VERSION, NAMESPACE};
+
+pub const NODES: &str = "/api/v1/nodes";
+pub const PODS: &str = "/api/v1/pods";
+
+/// A name as one segment of a path, whatever it holds.
+fn escaped(name: &str) -> String {
+    form_urlencoded::byte_serialize(name.as_bytes()).collect()
+}
+
+/// Whether an object could have this name. Asking for any other is an error, or worse, a list.
+pub fn is_name(name: &str) -> bool {
+    !matches!(name, "" | "." | "..") && !name.contains(['/', '%'])
+}
+
+pub fn named(collection: &str, name: &str) -> String {
+    format!("{collection}/{}", escaped(name))
+}
+
+pub fn namespaced(api: &str, namespace: &str, resource: &str) -> String {
+    format!("{api}/namespaces/{}/{resource}", escaped(namespace))
+}
+
+pub fn core(namespace: &str, resource: &str) -> String {
+    namespaced("/api/v1", namespace, resource)
+}
+
+pub fn pdbs(namespace: Option<&str>) -> String {
+    match namespace {
+        Some(namespace) => namespaced("/apis/policy/v1", namespace, "poddisruptionbudgets"),
+        None => "/apis/policy/v1/poddisruptionbudgets".to_owned(),
+    }
+}
+
+pub fn leases() -> String {
+    namespaced("/apis/coordination.k8s.io/v1", NAMESPACE, "leases")
+}
+
+/// The selector for the pods of one node.
+pub fn on_node(node: &str) -> String {
+    format!("spec.nodeName={node}")
+}
+
+/// One of Offramp's own resource types.
+#[derive(Clone, Copy)]
+pub struct Custom {
+    pub kind: &'static str,
+    pub plural: &'static str,
+}
+
+pub const RETIREMENTS: Custom = Custom { kind: "Retirement", plural: "retirements" };
+pub const ROLLS: Custom = Custom { kind: "Roll", plural: "rolls" };
+pub const POLICIES: Custom = Custom { kind: "RetirementPolicy", plural: "retirementpolicies" };
+
+pub fn our_api() -> String {
+    format!("/apis/{API_GROUP}/{API_VERSION}")
+}
+
+impl Custom {
+    pub fn all(self) -> String {
+        format!("{}/{}", our_api(), self.plural)
+    }
+
+    pub fn one(self, name: &str) -> String {
+        named(&self.all(), name)
+    }
+
+    pub fn status(self, name: &str) -> String {
+        format!("{}/status", self.one(name))
+    }
+}

@@ -1,0 +1,122 @@
+//! Finds what would stop the functions from working in this cluster, before a drain does.
+
+use futures::future::try_join_all;
+use http::{Method, StatusCode};
+use offramp_core::{
+    NAMESPACE,
+    policy::Policy,
+    rbac::{self, Grant},
+};
+use offramp_engine::{Cluster, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::{
+    KubeCluster,
+    paths::{self, POLICIES, RETIREMENTS, ROLLS},
+    transport::Call,
+};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PreflightFault {
+    pub problem: String,
+    pub fix: String,
+}
+
+const INSTALL: &str = "run `offramp manifest | kubectl apply -f -`";
+const INSTALL_EXTRA: &str = "run `offramp manifest --extra-replica | kubectl apply -f -`";
+const REACH: &str = "let the functions reach the cluster's endpoint: for a private one, put them in the cluster's \
+                     VPC and allow port 443 from their security group";
+
+fn fault(problem: impl ToString, fix: impl Into<String>) -> PreflightFault {
+    PreflightFault { problem: problem.to_string(), fix: fix.into() }
+}
+
+impl KubeCluster {
+    /// Checks the connection, the resources, the policy and each permission. Empty if all is well.
+    pub async fn preflight(&self) -> Vec<PreflightFault> {
+        self.inspect().await.unwrap_or_else(|error| vec![fault(error, REACH)])
+    }
+
+    async fn inspect(&self) -> Result<Vec<PreflightFault>> {
+        let group = rbac::GROUP;
+        let discovery = self.api.send(&Call::get(paths::our_api())).await?;
+        let served = match discovery.code {
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
+                let fix = format!(
+                    "give the functions' role an EKS access entry with the Kubernetes group `{group}`"
+                );
+                return Ok(vec![fault("the cluster does not accept the functions' role", fix)]);
+            }
+            StatusCode::NOT_FOUND => Value::Null,
+            _ => discovery.parse()?,
+        };
+        let is_served = |plural| {
+            served["resources"].as_array().is_some_and(|all| all.iter().any(|r| r["name"] == plural))
+        };
+        let missing: Vec<_> =
+            [RETIREMENTS, ROLLS, POLICIES].iter().filter(|r| !is_served(r.plural)).map(|r| r.kind).collect();
+        let mut faults = Vec::new();
+        if !missing.is_empty() {
+            faults.push(fault(format!("these resources are not installed: {}", missing.join(", ")), INSTALL));
+        }
+
+        let mut denied = self.denied(rbac::CLUSTER_WIDE, None).await?;
+        denied.extend(self.denied(rbac::IN_NAMESPACE, Some(NAMESPACE)).await?);
+        let verbs: usize =
+            rbac::CLUSTER_WIDE.iter().chain(rbac::IN_NAMESPACE).map(|grant| grant.verbs.len()).sum();
+        if denied.len() == verbs {
+            let fix = format!("{INSTALL}, and give their access entry the Kubernetes group `{group}`");
+            faults.push(fault("the functions have none of the permissions that they need", fix));
+        } else {
+            faults.extend(
+                denied.iter().map(|action| fault(format!("the functions may not {action}"), INSTALL)),
+            );
+        }
+
+        match self.policy().await {
+            Ok(policy) if uses_extra_replica(&policy) => {
+                for action in self.denied(rbac::EXTRA_REPLICA, None).await? {
+                    let problem = format!("remedies.extraReplica is on, but the functions may not {action}");
+                    faults.push(fault(problem, INSTALL_EXTRA));
+                }
+            }
+            Err(error) if denied.is_empty() => {
+                faults.push(fault(error, "see `kubectl edit retirementpolicy default`"))
+            }
+            _ => {}
+        }
+        Ok(faults)
+    }
+
+    /// Each action that is not allowed, such as `create pods/eviction`.
+    async fn denied(&self, grants: &[Grant], namespace: Option<&str>) -> Result<Vec<String>> {
+        let mut reviews = Vec::new();
+        for grant in grants {
+            reviews.extend(grant.verbs.iter().map(|verb| self.review(grant, verb, namespace)));
+        }
+        Ok(try_join_all(reviews).await?.into_iter().flatten().collect())
+    }
+
+    async fn review(&self, grant: &Grant, verb: &str, namespace: Option<&str>) -> Result<Option<String>> {
+        let (resource, subresource) = grant.resource.split_once('/').unwrap_or((grant.resource, ""));
+        let review = json!({
+            "apiVersion": "authorization.k8s.io/v1",
+            "kind": "SelfSubjectAccessReview",
+            "spec": {"resourceAttributes": {
+                "group": grant.api_group, "resource": resource, "subresource": subresource,
+                "verb": verb, "namespace": namespace,
+            }},
+        });
+        let path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews".to_owned();
+        let answer: Value = self.write(Method::POST, path, review).await?.parse()?;
+        Ok((answer["status"]["allowed"] != true).then(|| format!("{verb} {}", grant.resource)))
+    }
+}
+
+fn uses_extra_replica(policy: &Policy) -> bool {
+    let switches_on = |changes: &serde_json::Map<_, _>| {
+        changes.get("remedies").is_some_and(|r: &Value| r["extraReplica"] == true)
+    };
+    policy.rules.remedies.extra_replica || policy.overrides.iter().any(|o| switches_on(&o.changes))
+}
