@@ -9,6 +9,7 @@ mod account;
 mod cluster;
 mod exit;
 mod input;
+mod migrate_nth;
 mod replay;
 mod snapshot;
 mod terminal;
@@ -44,6 +45,9 @@ enum Command {
     #[command(flatten)]
     Account(account::Command),
 
+    /// Turn aws-node-termination-handler's settings into a policy and stack parameters
+    MigrateNth(migrate_nth::Args),
+
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -63,6 +67,7 @@ fn run(command: Command, terminal: &Terminal) -> Result<Exit> {
         Command::Cluster(command) => block_on(cluster::run(command, terminal)),
         #[cfg(feature = "aws")]
         Command::Account(command) => block_on(account::run(command, terminal)),
+        Command::MigrateNth(args) => migrate_nth::run(&args, terminal),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "offramp", &mut script);

@@ -54,6 +54,12 @@ impl Page {
         self
     }
 
+    /// The lines of a narrower page, each behind a margin.
+    pub fn nest(&mut self, margin: &Line, inner: Page) -> &mut Self {
+        self.lines.extend(inner.lines.into_iter().map(|line| margin.clone().join(line)));
+        self
+    }
+
     /// Aligned columns, under headers unless there are none. No cell is ever cut: the last column wraps,
     /// and moves below its row when the others leave it too little room.
     pub fn table(&mut self, headers: &[&str], rows: impl IntoIterator<Item = Vec<Line>>) -> &mut Self {

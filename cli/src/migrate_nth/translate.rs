@@ -1,0 +1,332 @@
+//! Decides what each of NTH's settings becomes. No value is repeated unless a rule here has checked it, so
+//! that no URL, header or key can reach the output.
+
+use std::collections::BTreeMap;
+
+use offramp_core::{Period, ownership::TagMatch, seconds, text::clip};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{
+    catalog::{self, Fate},
+    source::{Setting, Source},
+    template,
+};
+
+const DEFAULT_TAG: &str = "aws-node-termination-handler/managed";
+/// The longest that Auto Scaling holds a hook, and so NTH's default for `HEARTBEAT_UNTIL`.
+const LONGEST_HOLD: i64 = 172_800;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub enum Status {
+    Translated,
+    /// Offramp will behave differently.
+    NoEquivalent,
+    /// It has no equivalent either, but nothing is lost.
+    NotNeeded,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Verdict {
+    pub setting: String,
+    pub status: Status,
+    pub note: String,
+}
+
+pub struct Translation {
+    pub spec: Value,
+    pub parameters: BTreeMap<&'static str, String>,
+    /// One for each setting, in the file's order.
+    pub verdicts: Vec<Verdict>,
+    pub to_do: Vec<String>,
+}
+
+/// Fails, with the reason, on a value that NTH would refuse too.
+pub fn translate(source: &Source) -> Result<Translation, String> {
+    let mut counting = BTreeMap::new();
+    let mut ranked: Vec<_> = source.settings.iter().collect();
+    ranked.sort_by_key(|setting| setting.rank);
+    counting.extend(ranked.into_iter().filter_map(|setting| Some((setting.known?.variable, setting))));
+    let out = Translation { spec: json!({}), parameters: BTreeMap::new(), verdicts: vec![], to_do: vec![] };
+    let mut work = Work { counting, ruled: BTreeMap::new(), out };
+    let has_queue = work.switch("ENABLE_SQS_TERMINATION_DRAINING")?.unwrap_or(work.is_set("QUEUE_URL"));
+    work.ownership(has_queue)?;
+    work.kinds_of_event(has_queue)?;
+    work.drain()?;
+    work.marks()?;
+    work.operation()?;
+    work.webhook();
+    for setting in &source.settings {
+        let (status, note) = work.verdict(setting)?;
+        work.out.verdicts.push(Verdict { setting: clip(&setting.name, 80), status, note });
+    }
+    let unread = source.unread.iter();
+    work.out
+        .to_do
+        .extend(unread.map(|place| format!("Look for more settings in {place}, which was not read.")));
+    Ok(work.out)
+}
+
+struct Work<'a> {
+    /// By variable: the one that NTH would use.
+    counting: BTreeMap<&'static str, &'a Setting>,
+    ruled: BTreeMap<&'static str, (Status, String)>,
+    out: Translation,
+}
+
+use Status::{NoEquivalent, NotNeeded, Translated};
+
+impl<'a> Work<'a> {
+    fn ownership(&mut self, has_queue: bool) -> Result<(), String> {
+        let tag = self.text("MANAGED_TAG").unwrap_or(DEFAULT_TAG);
+        let is_usable = !tag.contains([',', '=']) && tag.len() <= 128 && tag.parse::<TagMatch>().is_ok();
+        let checks = self.switch("CHECK_TAG_BEFORE_DRAINING")?.unwrap_or(true);
+        let note = "Offramp touches only tagged groups and instances.";
+        self.rule("CHECK_TAG_BEFORE_DRAINING", if checks { NotNeeded } else { NoEquivalent }, note);
+        if !(has_queue && checks) {
+            self.rule("MANAGED_TAG", NotNeeded, "NTH did not check it.");
+        } else if !is_usable {
+            self.rule(
+                "MANAGED_TAG",
+                NoEquivalent,
+                "ExtraTags takes no key with a comma, = or a wildcard in it.",
+            );
+        } else if !self.is_hidden("MANAGED_TAG") {
+            self.parameter("MANAGED_TAG", "ExtraTags", tag);
+            return Ok(());
+        }
+        self.out.to_do.push("Tag the groups and give them a hook: offramp attach --all".into());
+        Ok(())
+    }
+
+    fn kinds_of_event(&mut self, has_queue: bool) -> Result<(), String> {
+        const SPOT: &str = "ENABLE_SPOT_INTERRUPTION_DRAINING";
+        const SCHEDULED: &str = "ENABLE_SCHEDULED_EVENT_DRAINING";
+        const MONITOR: &str = "ENABLE_REBALANCE_MONITORING";
+        const DRAIN: &str = "ENABLE_REBALANCE_DRAINING";
+        if has_queue {
+            for variable in [SPOT, SCHEDULED, MONITOR, DRAIN] {
+                self.rule(variable, NotNeeded, "NTH itself ignores this when it reads a queue.");
+            }
+            return Ok(());
+        }
+        let drains_spot = self.switch(SPOT)?.unwrap_or(true);
+        self.rule(
+            SPOT,
+            if drains_spot { NotNeeded } else { NoEquivalent },
+            "A spot interruption always drains.",
+        );
+        let health = if self.switch(SCHEDULED)?.unwrap_or(true) { "Act" } else { "Ignore" };
+        self.field(&[SCHEDULED], "health.mode", json!(health));
+        let rebalance = match (self.switch(DRAIN)?, self.switch(MONITOR)?) {
+            (Some(true), _) => "Act",
+            (_, Some(true)) => "Report",
+            _ => "Ignore",
+        };
+        self.field(&[DRAIN, MONITOR], "rebalance.mode", json!(rebalance));
+        if rebalance == "Report" {
+            self.rule(MONITOR, Translated, "rebalance.mode: Report, which does not cordon the node.");
+        }
+        Ok(())
+    }
+
+    fn drain(&mut self) -> Result<(), String> {
+        const DELAY: &str = "COMPLETE_LIFECYCLE_ACTION_DELAY_SECONDS";
+        const GRACE: &str = "POD_TERMINATION_GRACE_PERIOD";
+        let period = |length: i64| json!(Period(seconds(length.min(LONGEST_HOLD))));
+        if let Some(delay) = self.seconds(DELAY)?.filter(|delay| *delay > 0) {
+            self.field(&[DELAY], "drain.flushDelay", period(delay));
+        }
+        let has_heartbeats = self.seconds("HEARTBEAT_INTERVAL")?.is_some_and(|interval| interval > 0);
+        self.rule(
+            "HEARTBEAT_INTERVAL",
+            NotNeeded,
+            "Heartbeats are always sent, paced by the hook's own timeout.",
+        );
+        match self.seconds("HEARTBEAT_UNTIL")?.filter(|until| *until > 0) {
+            Some(until) => self.field(&["HEARTBEAT_UNTIL"], "drain.hookDeadline", period(until)),
+            None if has_heartbeats && !self.is_hidden("HEARTBEAT_UNTIL") => {
+                self.field(&["HEARTBEAT_INTERVAL"], "drain.hookDeadline", period(LONGEST_HOLD));
+            }
+            None => {}
+        }
+        let status = if self.seconds(GRACE)?.is_some() { NoEquivalent } else { NotNeeded };
+        self.rule(GRACE, status, "Each pod gets its own grace period, cut only to fit a deadline.");
+        Ok(())
+    }
+
+    fn marks(&mut self) -> Result<(), String> {
+        for (variable, note) in [
+            ("TAINT_NODE", "Offramp always sets a taint of its own."),
+            ("EMIT_KUBERNETES_EVENTS", "Offramp always writes Events of its own."),
+        ] {
+            self.rule(variable, NotNeeded, note);
+            if self.switch(variable)? == Some(true) {
+                self.field(&[variable], "nthCompatibility", json!(true));
+            }
+        }
+        let differs = matches!(self.text("TAINT_EFFECT"), Some("NoExecute" | "PreferNoSchedule"));
+        self.rule(
+            "TAINT_EFFECT",
+            if differs { NoEquivalent } else { NotNeeded },
+            "The effect is always NoSchedule.",
+        );
+        Ok(())
+    }
+
+    fn operation(&mut self) -> Result<(), String> {
+        if self.switch("DRY_RUN")? == Some(true) {
+            self.parameter("DRY_RUN", "Shadow", "true");
+            self.rule("DRY_RUN", Translated, "Shadow=true. Unlike NTH's dry run, it answers no hook.");
+        }
+        if let Some(level) = self.text("LOG_LEVEL").map(str::to_lowercase) {
+            if !["info", "debug", "error"].contains(&level.as_str()) {
+                return Err(self.invalid("LOG_LEVEL", "info, debug or error"));
+            }
+            self.parameter("LOG_LEVEL", "LogLevel", &level);
+        }
+        Ok(())
+    }
+
+    fn webhook(&mut self) {
+        const URL: &str = "WEBHOOK_URL";
+        const HEADERS: &str = "WEBHOOK_HEADERS";
+        const TEMPLATE: &str = "WEBHOOK_TEMPLATE";
+        const FILE: &str = "WEBHOOK_TEMPLATE_FILE";
+        if !self.is_set(URL) || self.text(URL) == Some("") {
+            for variable in [URL, HEADERS, TEMPLATE, FILE] {
+                self.rule(variable, NotNeeded, "There is no webhook URL.");
+            }
+            return;
+        }
+        self.rule(URL, Translated, "WebhookUrlFrom, once you have stored the URL.");
+        self.out.to_do.push(
+            "Store the webhook's URL in SSM Parameter Store or Secrets Manager, and give that ARN as WebhookUrlFrom."
+                .into(),
+        );
+        let headers =
+            self.text(HEADERS).and_then(|json| serde_json::from_str::<BTreeMap<String, String>>(json).ok());
+        let extra_headers = headers.as_ref().map(|headers| {
+            let extra = headers.iter().filter(|(name, _)| !name.eq_ignore_ascii_case("content-type"));
+            extra.map(|(_, value)| value.as_str()).collect::<Vec<_>>()
+        });
+        let status = if extra_headers.as_ref().is_some_and(Vec::is_empty) { NotNeeded } else { NoEquivalent };
+        self.rule(HEADERS, status, "Only Content-Type is sent. For more, notify through NotifyTopicArn.");
+
+        // The default of both is a JSON object whose `text` is the message.
+        self.out.parameters.insert("WebhookFormat", "slack".into());
+        let by_hand = "Slack's format stands in until you write a WebhookTemplate (docs/notifications.md).";
+        self.rule(FILE, NoEquivalent, &format!("The template is not in this file. {by_hand}"));
+        let Some(go) = self.text(TEMPLATE).filter(|_| !self.is_set(FILE)) else {
+            return self.rule(TEMPLATE, NotNeeded, "The template file overrides it.");
+        };
+        let mut secrets = extra_headers.into_iter().flatten().chain(self.text(URL));
+        let has_secret =
+            secrets.any(|secret| secret.split_whitespace().last().is_some_and(|s| go.contains(s)));
+        match template::rewrite(go) {
+            _ if has_secret => {
+                self.rule(TEMPLATE, NoEquivalent, &format!("It repeats the URL or a header. {by_hand}"))
+            }
+            None => {
+                self.rule(TEMPLATE, NoEquivalent, &format!("It does more than fill in fields. {by_hand}"))
+            }
+            Some(rewritten) => {
+                self.out
+                    .parameters
+                    .extend([("WebhookFormat", "template".into()), ("WebhookTemplate", rewritten.template)]);
+                let note = match rewritten.left_empty.join(", ") {
+                    missing if missing.is_empty() => "WebhookTemplate".to_owned(),
+                    missing => {
+                        format!("WebhookTemplate, without {}, which notifications lack.", clip(&missing, 200))
+                    }
+                };
+                self.rule(TEMPLATE, Translated, &note);
+            }
+        }
+    }
+
+    fn verdict(&self, setting: &Setting) -> Result<(Status, String), String> {
+        let Some(known) = setting.known else {
+            return Ok(match catalog::is_about_the_pod(&setting.name) {
+                true => (NotNeeded, catalog::NO_POD.into()),
+                false => {
+                    (NoEquivalent, "Not known as a setting of NTH. Check whether you rely on it.".into())
+                }
+            });
+        };
+        if let Some(winner) =
+            self.counting.get(known.variable).filter(|winner| !std::ptr::eq(**winner, setting))
+        {
+            return Ok((NotNeeded, format!("Overridden by {}.", clip(&winner.name, 80))));
+        }
+        let needs_its_value =
+            !matches!(known.variable, "WEBHOOK_URL" | "WEBHOOK_HEADERS" | "WEBHOOK_TEMPLATE_FILE");
+        let (status, note) = match known.fate {
+            Fate::Needless(note) => (NotNeeded, note),
+            Fate::Lost(note) => (NoEquivalent, note),
+            _ if setting.value.is_none() && needs_its_value => {
+                (NoEquivalent, "Its value is not in this file. Write it in, and run this again.")
+            }
+            Fate::Fixed(position, note) if self.switch(known.variable)? == Some(position) => {
+                (NotNeeded, note)
+            }
+            Fate::Fixed(_, note) => (NoEquivalent, note),
+            Fate::Ruled | Fate::Renamed(_) => match self.ruled.get(known.variable) {
+                Some((status, note)) => (*status, note.as_str()),
+                None => (NotNeeded, "Switched off."),
+            },
+        };
+        Ok((status, note.to_owned()))
+    }
+
+    fn rule(&mut self, variable: &'static str, status: Status, note: &str) {
+        self.ruled.insert(variable, (status, note.to_owned()));
+    }
+
+    fn field(&mut self, variables: &[&'static str], path: &str, value: Value) {
+        let note = format!("{path}: {}", value.to_string().trim_matches('"'));
+        variables.iter().for_each(|variable| self.rule(variable, Translated, &note));
+        *path.split('.').fold(&mut self.out.spec, |parent, key| &mut parent[key]) = value;
+    }
+
+    fn parameter(&mut self, variable: &'static str, name: &'static str, value: &str) {
+        self.rule(variable, Translated, name);
+        self.out.parameters.insert(name, value.to_owned());
+    }
+
+    fn is_set(&self, variable: &str) -> bool {
+        self.counting.contains_key(variable)
+    }
+
+    fn is_hidden(&self, variable: &str) -> bool {
+        self.is_set(variable) && self.text(variable).is_none()
+    }
+
+    fn text(&self, variable: &str) -> Option<&'a str> {
+        self.counting.get(variable)?.value.as_deref()
+    }
+
+    /// Go's spellings, and those that Helm's YAML adds.
+    fn switch(&self, variable: &str) -> Result<Option<bool>, String> {
+        match self.text(variable).map(str::to_lowercase).as_deref() {
+            None => Ok(None),
+            Some("1" | "t" | "true" | "y" | "yes" | "on") => Ok(Some(true)),
+            Some("0" | "f" | "false" | "n" | "no" | "off") => Ok(Some(false)),
+            Some(_) => Err(self.invalid(variable, "true or false")),
+        }
+    }
+
+    /// A negative number means unset.
+    fn seconds(&self, variable: &str) -> Result<Option<i64>, String> {
+        let Some(text) = self.text(variable) else { return Ok(None) };
+        let number = text.strip_suffix(".0").unwrap_or(text).parse::<i64>();
+        Ok(Some(number.map_err(|_| self.invalid(variable, "a whole number of seconds"))?).filter(|n| *n >= 0))
+    }
+
+    fn invalid(&self, variable: &str, expected: &str) -> String {
+        format!(
+            "{} must be {expected}",
+            self.counting.get(variable).map_or(variable, |setting| &setting.name)
+        )
+    }
+}
