@@ -1,12 +1,14 @@
 //! An AWS account and a Kubernetes cluster in memory, behind the engine's two traits.
 
 pub mod account;
+pub mod cluster;
 
 mod journal;
 mod live;
 mod queue;
 
 pub use account::Account;
+pub use cluster::Kube;
 pub use journal::{Actor, Journal, Line};
 pub use live::{Calls, Live};
 pub use queue::{Message, Queue};

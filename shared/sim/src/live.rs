@@ -23,6 +23,7 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub struct Timer {
     pub(crate) now: Timestamp,
     next: Cell<Option<Timestamp>>,
+    revision: u64,
 }
 
 impl Timer {
@@ -43,6 +44,7 @@ pub trait Evolving {
 }
 
 fn settle(state: &mut impl Evolving) {
+    state.timer().revision += 1;
     loop {
         state.timer().next.set(None);
         if !state.step() {
@@ -94,6 +96,11 @@ impl<S: Evolving> Live<S> {
     /// For a change to which nothing reacts.
     pub(crate) fn edit_aside<T>(&self, change: impl FnOnce(&mut S) -> T) -> T {
         change(&mut self.current())
+    }
+
+    /// Counts up whenever the state may have changed in a way that something reacts to.
+    pub(crate) fn revision(&self) -> u64 {
+        self.current().timer().revision
     }
 
     pub(crate) fn announce(&self) {

@@ -1,0 +1,207 @@
+//! The cluster behind the engine's trait. Calls take no time, and fail only by conflict.
+
+use async_trait::async_trait;
+use futures::{StreamExt, stream::BoxStream};
+use offramp_core::{
+    InstanceId, SignedDuration,
+    objects::{Deployment, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Volume},
+    policy::Policy,
+    record::Retirement,
+    roll::Roll,
+};
+use offramp_engine::{Change, Cluster, Eviction, Feed, Listing, Result};
+
+use super::{Kube, KubeState, Way, store::require_version};
+
+impl KubeState {
+    fn listing<'a, T: Clone + 'a>(&self, items: impl Iterator<Item = &'a T>) -> Listing<T> {
+        Listing { items: items.cloned().collect(), version: self.version.to_string() }
+    }
+
+    fn change_node(&mut self, from: &Node, to: &Node) -> Result<Node> {
+        require_version(self.host(&from.name).map(|host| &host.node.version), Some(&from.version), "Node")?;
+        self.edit_node(&from.name, |node| {
+            node.unschedulable = to.unschedulable;
+            node.taints.clone_from(&to.taints);
+            node.labels.clone_from(&to.labels);
+            node.annotations.clone_from(&to.annotations);
+        });
+        Ok(self.hosts[&from.name].node.clone())
+    }
+}
+
+impl Kube {
+    /// For resources that no controller here looks at.
+    fn store<T>(&self, call: &'static str, write: impl FnOnce(&mut KubeState) -> T) -> T {
+        let result = self.called(call).edit_aside(write);
+        self.announce();
+        result
+    }
+}
+
+#[async_trait]
+impl Cluster for Kube {
+    async fn node(&self, name: &str) -> Result<Option<Node>> {
+        Ok(self.called("node").read(|cluster| cluster.host(name).map(|host| host.node.clone())))
+    }
+
+    async fn find_node(&self, instance: &InstanceId, _guesses: &[String]) -> Result<Option<Node>> {
+        Ok(self.called("find_node").read(|cluster| cluster.node_of(instance).cloned()))
+    }
+
+    async fn nodes(&self, zone: Option<&str>) -> Result<Vec<Node>> {
+        let wanted = |node: &&Node| zone.is_none() || node.zone() == zone;
+        Ok(self.called("nodes").read(|cluster| cluster.nodes().filter(wanted).cloned().collect()))
+    }
+
+    async fn change_node(&self, from: &Node, to: &Node) -> Result<Node> {
+        self.called("change_node").edit(|cluster| cluster.change_node(from, to))
+    }
+
+    async fn delete_node(&self, node: &Node) -> Result<()> {
+        self.called("delete_node").edit(|cluster| {
+            if cluster.host(&node.name).is_some_and(|host| host.node.uid == node.uid) {
+                cluster.delete_node(&node.name);
+            }
+        });
+        Ok(())
+    }
+
+    async fn pods_on(&self, node: &str) -> Result<Listing<Pod>> {
+        Ok(self.called("pods_on").read(|cluster| cluster.listing(cluster.pods_on(node))))
+    }
+
+    async fn pods_in(&self, namespace: &str) -> Result<Vec<Pod>> {
+        Ok(self.called("pods_in").read(|cluster| cluster.pods_in(namespace).cloned().collect()))
+    }
+
+    async fn pending_pods(&self) -> Result<Vec<Pod>> {
+        let pending = |pod: &&Pod| pod.node.is_none() && !pod.is_finished();
+        Ok(self.called("pending_pods").read(|cluster| cluster.pods().filter(pending).cloned().collect()))
+    }
+
+    async fn survey_pods(&self, visit: &mut (dyn FnMut(PodBrief) + Send)) -> Result<()> {
+        self.called("survey_pods").read(|cluster| cluster.pods().filter_map(Pod::brief).for_each(visit));
+        Ok(())
+    }
+
+    async fn pdbs(&self, namespace: Option<&str>) -> Result<Listing<Pdb>> {
+        let wanted = |pdb: &&Pdb| namespace.is_none_or(|only| only == pdb.name.namespace);
+        Ok(self.called("pdbs").read(|cluster| cluster.listing(cluster.pdbs().filter(wanted))))
+    }
+
+    async fn watch(&self, feed: Feed) -> Result<BoxStream<'static, Result<Change>>> {
+        Ok(self.called("watch").edit_aside(|cluster| cluster.watch(feed)).map(Ok).boxed())
+    }
+
+    async fn evict(&self, pod: &Pod) -> Result<Eviction> {
+        Ok(match self.called("evict").read(|cluster| cluster.refusal(&pod.name)) {
+            Some(refusal) => Eviction::Refused(refusal),
+            None => self.edit(|cluster| cluster.evict(pod)),
+        })
+    }
+
+    async fn delete_pod(&self, pod: &Pod, grace: SignedDuration) -> Result<()> {
+        self.called("delete_pod").edit(|cluster| {
+            if cluster.pod(&pod.name).is_some_and(|current| current.uid == pod.uid) {
+                cluster.remove_pod(&pod.name, grace, Way::Deleted(grace));
+            }
+        });
+        Ok(())
+    }
+
+    async fn volumes(&self, claims: &[ObjectName]) -> Result<Vec<Volume>> {
+        Ok(self
+            .called("volumes")
+            .read(|cluster| claims.iter().filter_map(|claim| cluster.volumes.get(claim)).cloned().collect()))
+    }
+
+    async fn attached_volumes(&self, node: &str) -> Result<Vec<String>> {
+        Ok(self
+            .called("attached_volumes")
+            .read(|cluster| cluster.attached_to(node).map(Into::into).collect()))
+    }
+
+    async fn deployment(&self, name: &ObjectName) -> Result<Option<Deployment>> {
+        Ok(self.called("deployment").read(|cluster| cluster.deployment(name).cloned()))
+    }
+
+    async fn scale_deployment(
+        &self,
+        from: &Deployment,
+        replicas: u32,
+        surge_note: Option<&str>,
+    ) -> Result<()> {
+        self.called("scale_deployment").edit(|cluster| {
+            let stored = cluster.deployment(&from.name).map(|stored| &stored.version);
+            require_version(stored, Some(&from.version), "Deployment")?;
+            cluster.edit_workload(&from.name, |workload| {
+                (workload.scale.replicas, workload.scale.surge_note) = (replicas, surge_note.map(Into::into));
+            });
+            Ok(())
+        })
+    }
+
+    async fn node_pools(&self) -> Result<Vec<NodePool>> {
+        Ok(self.called("node_pools").read(|cluster| cluster.node_pools.clone()))
+    }
+
+    async fn policy(&self) -> Result<Policy> {
+        Ok(self.called("policy").read(|cluster| cluster.policy.clone()))
+    }
+
+    async fn retirement(&self, instance: &InstanceId) -> Result<Option<Retirement>> {
+        Ok(self.called("retirement").read(|cluster| cluster.retirement(instance).cloned()))
+    }
+
+    async fn retirements(&self) -> Result<Vec<Retirement>> {
+        Ok(self.called("retirements").read(|cluster| cluster.retirements().cloned().collect()))
+    }
+
+    async fn store_retirement(&self, retirement: &Retirement) -> Result<Retirement> {
+        self.store("store_retirement", |cluster| cluster.store_retirement(retirement))
+    }
+
+    async fn delete_retirement(&self, retirement: &Retirement) -> Result<()> {
+        self.store("delete_retirement", |cluster| {
+            let Some(stored) = cluster.retirement(&retirement.instance) else { return Ok(()) };
+            require_version(stored.version.as_ref(), retirement.version.as_ref(), "Retirement")?;
+            cluster.remove_retirement(&retirement.instance);
+            Ok(())
+        })
+    }
+
+    async fn rolls(&self) -> Result<Vec<Roll>> {
+        Ok(self.called("rolls").read(|cluster| cluster.rolls().cloned().collect()))
+    }
+
+    async fn store_roll(&self, roll: &Roll) -> Result<Roll> {
+        self.store("store_roll", |cluster| cluster.store_roll(roll))
+    }
+
+    async fn delete_roll(&self, roll: &Roll) -> Result<()> {
+        self.store("delete_roll", |cluster| {
+            let Some(stored) = cluster.rolls.get(&roll.name) else { return Ok(()) };
+            require_version(stored.version.as_ref(), roll.version.as_ref(), "Roll")?;
+            cluster.remove_roll(&roll.name);
+            Ok(())
+        })
+    }
+
+    async fn lease(&self, name: &str) -> Result<Option<Lease>> {
+        Ok(self.called("lease").read(|cluster| cluster.lease(name).cloned()))
+    }
+
+    async fn store_lease(&self, lease: &Lease) -> Result<Lease> {
+        self.called("store_lease").edit_aside(|cluster| cluster.store_lease(lease))
+    }
+
+    async fn record_event(&self, event: &Event) -> Result<()> {
+        self.called("record_event").edit_aside(|cluster| {
+            if !cluster.events.iter().any(|other| other.key == event.key && other.about == event.about) {
+                cluster.events.push(event.clone());
+            }
+        });
+        Ok(())
+    }
+}

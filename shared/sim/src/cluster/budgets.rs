@@ -1,0 +1,125 @@
+//! The disruption controller, and the API server's rules for an eviction.
+
+use offramp_core::{
+    objects::{ObjectName, Pdb, Pod, PodPhase, Refusal, Selector},
+    policy::Amount,
+};
+use offramp_engine::Eviction;
+
+use super::{KubeState, Way};
+use crate::labels;
+
+#[derive(Debug)]
+pub(super) struct Budget {
+    pub(super) pdb: Pdb,
+    pub(super) version: u64,
+    /// Expected and healthy pods that a dump's status counts although the dump lacks them.
+    unseen: (u32, u32),
+}
+
+/// A PDB, named after the workload whose pods it covers.
+pub fn pdb(
+    namespace: &str,
+    app: &str,
+    min_available: Option<Amount>,
+    max_unavailable: Option<Amount>,
+) -> Pdb {
+    let selector = Some(Selector::of(&labels(&[("app", app)])));
+    Pdb { name: ObjectName::new(namespace, app), selector, min_available, max_unavailable, ..Pdb::default() }
+}
+
+impl KubeState {
+    pub fn pdbs(&self) -> impl Iterator<Item = &Pdb> {
+        self.budgets.values().map(|budget| &budget.pdb)
+    }
+
+    /// Adds or replaces a PDB. Its status is worked out here.
+    pub fn add_pdb(&mut self, mut pdb: Pdb) {
+        let (expected, healthy) = self.count(&pdb);
+        let unseen = (pdb.expected.saturating_sub(expected), pdb.healthy.saturating_sub(healthy));
+        let unseen = (unseen.0, unseen.1.min(unseen.0));
+        pdb.observed = false;
+        self.budgets.insert(pdb.name.clone(), Budget { pdb, version: 0, unseen });
+    }
+
+    pub fn delete_pdb(&mut self, name: &ObjectName) {
+        let version = self.next_version();
+        if self.budgets.remove(name).is_some() {
+            self.feeds.pdb_gone(name, version);
+        }
+    }
+
+    /// The expected and the healthy pods. Only a whole `minAvailable` counts pods; the rest count replicas.
+    fn count(&self, pdb: &Pdb) -> (u32, u32) {
+        let (mut pods, mut healthy, mut replicas, mut owners) = (0, 0, 0, Vec::new());
+        for pod in self.pods_in(&pdb.name.namespace).filter(|pod| pdb.covers(pod)) {
+            pods += 1;
+            healthy += u32::from(pod.ready && !pod.is_terminating());
+            if !owners.contains(&&pod.owner) {
+                owners.push(&pod.owner);
+                replicas += self.workload_of(pod).map_or(0, |workload| workload.scale.replicas);
+            }
+        }
+        (if matches!(pdb.min_available, Some(Amount::Count(_))) { pods } else { replicas }, healthy)
+    }
+
+    pub(super) fn step_budgets(&mut self) {
+        let restated = |Budget { pdb, unseen, .. }: &Budget| {
+            let (expected, healthy) = self.count(pdb);
+            let (expected, healthy) = (expected + unseen.0, healthy + unseen.1);
+            if pdb.observed && (pdb.expected, pdb.healthy) == (expected, healthy) {
+                return None;
+            }
+            let of_expected = |amount: Amount| amount.rounded_up(expected as usize) as u32;
+            let desired_healthy = match (pdb.min_available, pdb.max_unavailable) {
+                (Some(amount), _) => of_expected(amount),
+                (None, Some(amount)) => expected.saturating_sub(of_expected(amount)),
+                (None, None) => 0,
+            };
+            let allowed = if expected == 0 { 0 } else { healthy.saturating_sub(desired_healthy) };
+            Some(Pdb { observed: true, expected, healthy, desired_healthy, allowed, ..pdb.clone() })
+        };
+        for mut pdb in self.budgets.values().filter_map(restated).collect::<Vec<_>>() {
+            let version = self.next_version();
+            pdb.version = version.to_string();
+            self.feeds.pdb_changed(&pdb);
+            self.budgets
+                .entry(pdb.name.clone())
+                .and_modify(|budget| (budget.pdb, budget.version) = (pdb, version));
+        }
+    }
+
+    /// Why an eviction of the pod of this name would be refused now.
+    pub fn refusal(&self, name: &ObjectName) -> Option<Refusal> {
+        let resident = self.residents.get(name)?;
+        let pod = &resident.pod;
+        if resident.behaviour.refusal.is_some() {
+            return resident.behaviour.refusal.clone();
+        }
+        if pod.phase == PodPhase::Pending || pod.is_finished() || pod.is_terminating() {
+            return None;
+        }
+        let mut covering = self.pdbs().filter(|pdb| pdb.covers(pod));
+        let pdb = covering.next()?;
+        if covering.next().is_some() {
+            return Some(Refusal::SeveralPdbs);
+        }
+        let healthy_budget = pdb.healthy >= pdb.desired_healthy && pdb.desired_healthy > 0;
+        let free = !pod.ready && (pdb.always_allows_unready || healthy_budget);
+        (!free && pdb.allowed == 0).then_some(Refusal::Pdb)
+    }
+
+    /// As on a real server, the budget is consulted before the UID.
+    pub(super) fn evict(&mut self, pod: &Pod) -> Eviction {
+        if let Some(refusal) = self.refusal(&pod.name) {
+            return Eviction::Refused(refusal);
+        }
+        match self.pod(&pod.name).filter(|current| current.uid == pod.uid).map(|current| current.grace) {
+            Some(grace) => {
+                self.remove_pod(&pod.name, grace, Way::Evicted);
+                Eviction::Accepted
+            }
+            None => Eviction::Gone,
+        }
+    }
+}

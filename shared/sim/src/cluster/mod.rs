@@ -1,0 +1,109 @@
+//! A Kubernetes cluster: the API server's rules, and the controllers and kubelets that a drain depends on. It
+//! knows nothing of AWS.
+
+mod api;
+mod budgets;
+mod nodes;
+mod pods;
+mod scheduler;
+mod store;
+mod watch;
+mod workloads;
+
+use std::{collections::BTreeMap, fmt};
+
+pub use budgets::pdb;
+pub use nodes::{Host, ready_node};
+use offramp_core::{
+    InstanceId, SignedDuration, Timestamp,
+    objects::{Event, Lease, NodePool, ObjectName, Owner, Volume},
+    policy::Policy,
+    record::Retirement,
+    roll::Roll,
+    seconds,
+};
+use offramp_engine::Clock;
+pub use pods::{Behaviour, Removal, Resident, Way};
+pub use workloads::Workload;
+
+use crate::{
+    Actor, Journal, Live,
+    live::{Evolving, Timer},
+};
+
+/// Implements [`offramp_engine::Cluster`]. Everything else goes through `read` and `edit`.
+pub type Kube = Live<KubeState>;
+
+impl Kube {
+    pub fn new(clock: Clock, journal: Journal) -> Self {
+        Self::around(clock, KubeState { journal, detach_time: seconds(10), ..KubeState::default() })
+    }
+}
+
+/// Nodes, pods and stored resources have versions and watchers, so they change only through methods.
+#[derive(Debug, Default)]
+pub struct KubeState {
+    pub policy: Policy,
+    pub node_pools: Vec<NodePool>,
+    /// By claim.
+    pub volumes: BTreeMap<ObjectName, Volume>,
+    /// How long a volume stays attached after its pod has gone.
+    pub detach_time: SignedDuration,
+    /// Every Kubernetes Event that was recorded.
+    pub events: Vec<Event>,
+    /// Every pod that was told to go or died with its node, in order.
+    pub removals: Vec<Removal>,
+    hosts: BTreeMap<String, Host>,
+    residents: BTreeMap<ObjectName, Resident>,
+    workloads: BTreeMap<(String, Owner), Workload>,
+    budgets: BTreeMap<ObjectName, budgets::Budget>,
+    /// By node and claim, with the time at which it detaches once no pod uses it.
+    attachments: BTreeMap<(String, ObjectName), Option<Timestamp>>,
+    retirements: BTreeMap<InstanceId, Retirement>,
+    rolls: BTreeMap<String, Roll>,
+    leases: BTreeMap<String, Lease>,
+    feeds: watch::Feeds,
+    version: u64,
+    timer: Timer,
+    journal: Journal,
+}
+
+impl KubeState {
+    pub fn now(&self) -> Timestamp {
+        self.timer.now
+    }
+
+    /// The API server keeps its timestamps in whole seconds.
+    fn stamp(&self) -> Timestamp {
+        self.now() - SignedDuration::from_nanos(self.now().subsec_nanosecond().into())
+    }
+
+    fn next_version(&mut self) -> u64 {
+        self.version += 1;
+        self.version
+    }
+
+    fn next_uid(&mut self) -> String {
+        format!("uid-{}", self.next_version())
+    }
+
+    fn note(&self, actor: Actor, node: Option<&str>, text: impl fmt::Display) {
+        let instance = node.and_then(|node| self.hosts.get(node)?.node.instance.as_ref());
+        self.journal.note(self.now(), actor, instance, text);
+    }
+}
+
+impl Evolving for KubeState {
+    fn timer(&mut self) -> &mut Timer {
+        &mut self.timer
+    }
+
+    fn step(&mut self) -> bool {
+        // Whoever drains a node must see budgets that are up to date.
+        (self.step_nodes() | self.step_pods() | self.step_workloads() | self.step_scheduler()) || {
+            self.step_budgets();
+            self.step_attachments();
+            self.step_other_drains()
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! Nodes, their kubelets' health, and the node controller.
+
+use offramp_core::{
+    InstanceId, SignedDuration, Timestamp,
+    marks::EXCLUDE_LABEL,
+    objects::{KARPENTER_POOL, Node, NodeCondition, Taint, ZONE_LABEL},
+    seconds,
+};
+
+use super::{KubeState, Way};
+use crate::{Actor, labels};
+
+const UNREACHABLE_AFTER: SignedDuration = seconds(40);
+const READY_AFTER: SignedDuration = seconds(10);
+const BALANCER_LAG: SignedDuration = seconds(5);
+pub(super) const UNSCHEDULABLE_TAINT: &str = "node.kubernetes.io/unschedulable";
+const UNREACHABLE_TAINT: &str = "node.kubernetes.io/unreachable";
+const NOT_READY_TAINT: &str = "node.kubernetes.io/not-ready";
+const KARPENTER_TAINT: &str = "karpenter.sh/disrupted";
+
+/// A node, and what only the simulation knows of it.
+#[derive(Debug, Clone)]
+pub struct Host {
+    pub node: Node,
+    /// When its kubelet stopped.
+    pub silent_since: Option<Timestamp>,
+    /// Another party that evicts its pods, within their PDBs.
+    pub drained_by: Option<Actor>,
+    /// The load balancer controller wants it as a target.
+    pub balanced: bool,
+    excluded_since: Option<Timestamp>,
+    ready_at: Option<Timestamp>,
+}
+
+/// A Ready node with room for 110 pods.
+pub fn ready_node(name: &str, instance: &InstanceId, zone: &str, created_at: Timestamp) -> Node {
+    let gibibyte = 1_000 << 30;
+    Node {
+        name: name.into(),
+        instance: Some(instance.clone()),
+        created_at,
+        labels: labels(&[
+            (ZONE_LABEL, zone),
+            ("kubernetes.io/hostname", name),
+            ("kubernetes.io/os", "linux"),
+        ]),
+        conditions: vec![NodeCondition {
+            kind: "Ready".into(),
+            status: "True".into(),
+            since: Some(created_at),
+        }],
+        allocatable: [("cpu", 8_000), ("memory", 32 * gibibyte), ("pods", 110_000)]
+            .map(|(name, amount)| (name.into(), amount))
+            .into(),
+        ..Node::default()
+    }
+}
+
+/// The taints that the node controller derives from a node's state.
+fn derived_taints(node: &Node) -> [(&'static str, bool); 3] {
+    let unreachable = node.silent_since().is_some();
+    [
+        (UNSCHEDULABLE_TAINT, node.unschedulable),
+        (UNREACHABLE_TAINT, unreachable),
+        (NOT_READY_TAINT, !unreachable && !node.is_ready()),
+    ]
+}
+
+fn set_taint(node: &mut Node, key: &str, on: bool) {
+    if !on {
+        node.taints.retain(|taint| taint.key != key);
+    } else if !node.has_taint(key) {
+        node.taints.push(Taint { key: key.into(), effect: "NoSchedule".into(), ..Taint::default() });
+    }
+}
+
+impl KubeState {
+    pub fn hosts(&self) -> impl Iterator<Item = &Host> {
+        self.hosts.values()
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.hosts().map(|host| &host.node)
+    }
+
+    pub fn host(&self, name: &str) -> Option<&Host> {
+        self.hosts.get(name)
+    }
+
+    pub fn node_of(&self, instance: &InstanceId) -> Option<&Node> {
+        self.nodes().find(|node| node.instance.as_ref() == Some(instance))
+    }
+
+    /// Adds a node as it is. It gets a version, and a UID if it has none.
+    pub fn add_node(&mut self, mut node: Node) {
+        if node.uid.is_empty() {
+            node.uid = self.next_uid();
+        }
+        node.version = self.next_version().to_string();
+        let host = Host {
+            silent_since: node.silent_since(),
+            drained_by: None,
+            balanced: !node.labels.contains_key(EXCLUDE_LABEL),
+            excluded_since: None,
+            ready_at: None,
+            node,
+        };
+        self.hosts.insert(host.node.name.clone(), host);
+    }
+
+    pub fn edit_node(&mut self, name: &str, change: impl FnOnce(&mut Node)) {
+        let version = self.next_version();
+        if let Some(Host { node, .. }) = self.hosts.get_mut(name) {
+            change(node);
+            node.version = version.to_string();
+        }
+    }
+
+    pub fn set_condition(&mut self, name: &str, kind: &str, status: &str) {
+        let current = self.hosts.get(name).map(|host| host.node.condition(kind));
+        if current.is_none_or(|current| current.is_some_and(|condition| condition.status == status)) {
+            return;
+        }
+        let condition = NodeCondition { kind: kind.into(), status: status.into(), since: Some(self.stamp()) };
+        self.edit_node(name, |node| {
+            node.conditions.retain(|other| other.kind != kind);
+            node.conditions.push(condition);
+        });
+        self.note(Actor::Kubernetes, Some(name), format_args!("node {name} has {kind}={status}"));
+    }
+
+    /// The node goes on looking Ready for 40 seconds, and confirms no pod's end.
+    pub fn stop_kubelet(&mut self, name: &str) {
+        let now = self.now();
+        if let Some(host) = self.hosts.get_mut(name) {
+            host.silent_since.get_or_insert(now);
+            host.ready_at = None;
+        }
+    }
+
+    pub fn start_kubelet(&mut self, name: &str) {
+        let ready_at = self.now() + READY_AFTER;
+        if let Some(host) = self.hosts.get_mut(name) {
+            (host.silent_since, host.ready_at) = (None, Some(ready_at));
+        }
+    }
+
+    /// The machine went off, and its running pods with it.
+    pub fn power_off(&mut self, name: &str) {
+        self.stop_kubelet(name);
+        self.kill_pods_on(name);
+    }
+
+    /// `kubectl drain`, or its like: cordons the node and keeps evicting until the node is uncordoned.
+    pub fn drain_by(&mut self, name: &str, actor: Actor) {
+        self.edit_node(name, |node| match actor {
+            Actor::Karpenter => set_taint(node, KARPENTER_TAINT, true),
+            _ => node.unschedulable = true,
+        });
+        self.hosts.entry(name.into()).and_modify(|host| host.drained_by = Some(actor));
+        self.note(actor, Some(name), format_args!("drains node {name}"));
+    }
+
+    /// Karpenter's finalizer keeps its nodes until it has drained and terminated them.
+    pub fn delete_node(&mut self, name: &str) {
+        match self.hosts.get(name).map(|host| &host.node) {
+            Some(node) if node.deleting => {}
+            Some(node) if node.labels.contains_key(KARPENTER_POOL) => {
+                self.edit_node(name, |node| node.deleting = true);
+            }
+            _ => self.remove_node(name),
+        }
+    }
+
+    pub fn remove_node(&mut self, name: &str) {
+        self.note(Actor::Kubernetes, Some(name), format_args!("node {name} is deleted"));
+        self.hosts.remove(name);
+        self.orphan_pods_on(name);
+    }
+
+    pub(super) fn step_nodes(&mut self) -> bool {
+        let (now, mut readiness, mut retainted) = (self.now(), Vec::new(), Vec::new());
+        for (name, host) in &mut self.hosts {
+            let overdue = |since| self.timer.reached(since + UNREACHABLE_AFTER);
+            if host.ready_at.take_if(|at| self.timer.reached(*at)).is_some() {
+                readiness.push((name.clone(), "True"));
+            } else if host.silent_since.is_some_and(overdue) && host.node.silent_since().is_none() {
+                readiness.push((name.clone(), "Unknown"));
+            } else if derived_taints(&host.node).iter().any(|(key, on)| host.node.has_taint(key) != *on) {
+                retainted.push(name.clone());
+            }
+            let excluded = host.node.labels.contains_key(EXCLUDE_LABEL);
+            host.excluded_since = excluded.then(|| host.excluded_since.unwrap_or(now));
+            host.balanced = host
+                .excluded_since
+                .is_none_or(|since| host.balanced && !self.timer.reached(since + BALANCER_LAG));
+            host.drained_by.take_if(|_| !host.node.unschedulable && !host.node.deleting);
+        }
+        for (name, status) in &readiness {
+            self.set_condition(name, "Ready", status);
+        }
+        for name in &retainted {
+            self.edit_node(name, |node| {
+                derived_taints(node).into_iter().for_each(|(key, on)| set_taint(node, key, on));
+            });
+        }
+        !readiness.is_empty() || !retainted.is_empty()
+    }
+
+    /// Evicts one pod for another party. Pods that tolerate the cordon would only come back.
+    pub(super) fn step_other_drains(&mut self) -> bool {
+        let draining = self.hosts.values().filter(|host| host.drained_by.is_some());
+        let next = draining.flat_map(|host| self.pods_on(&host.node.name)).find(|pod| {
+            pod.must_leave()
+                && !pod.is_terminating()
+                && pod.placement.tolerations.iter().all(|toleration| toleration.key.is_some())
+                && self.refusal(&pod.name).is_none()
+        });
+        let Some(pod) = next.cloned() else { return false };
+        self.remove_pod(&pod.name, pod.grace, Way::ByAnother);
+        true
+    }
+}

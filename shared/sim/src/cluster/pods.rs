@@ -1,0 +1,245 @@
+//! A pod's life on its node.
+
+use offramp_core::{
+    SignedDuration, Timestamp,
+    marks::OUT_OF_SERVICE_TAINT,
+    minutes,
+    objects::{ObjectName, Pod, PodPhase, Refusal},
+    seconds,
+};
+
+use super::KubeState;
+use crate::Actor;
+
+/// The default toleration of a node that is not Ready.
+const TOLERATED: SignedDuration = minutes(5);
+const ORPHAN_COLLECTED_AFTER: SignedDuration = seconds(40);
+
+/// How a pod's containers act.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Behaviour {
+    /// From being bound to being Ready.
+    pub starts_in: SignedDuration,
+    /// From SIGTERM to its end, unless its grace period is shorter.
+    pub stops_in: SignedDuration,
+    /// It runs but never becomes Ready.
+    pub crashing: bool,
+    /// A Job's pod succeeds this long after it was bound.
+    pub runs_for: Option<SignedDuration>,
+    /// The answer to every eviction, whatever the PDBs say.
+    pub refusal: Option<Refusal>,
+}
+
+impl Default for Behaviour {
+    fn default() -> Self {
+        Self { starts_in: seconds(10), stops_in: seconds(5), crashing: false, runs_for: None, refusal: None }
+    }
+}
+
+/// A pod, and what only the simulation knows of it.
+#[derive(Debug, Clone)]
+pub struct Resident {
+    pub pod: Pod,
+    pub behaviour: Behaviour,
+    pub(super) version: u64,
+    /// When it was bound, or its machine last went off.
+    pub(super) started_at: Timestamp,
+    told_at: Option<Timestamp>,
+    orphaned_at: Option<Timestamp>,
+    /// Its containers died with the machine and have not started again.
+    killed: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Removal {
+    pub at: Timestamp,
+    /// As it was just before.
+    pub pod: Pod,
+    pub way: Way,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Way {
+    /// Through the `Cluster` trait.
+    Evicted,
+    /// Through the `Cluster` trait, past any PDB, with this grace period.
+    Deleted(SignedDuration),
+    /// By a controller, a person or another drainer.
+    ByAnother,
+    /// It was still running when its machine went off.
+    Killed,
+}
+
+enum Turn {
+    Runs { ready: bool },
+    Succeeds,
+    Expelled,
+    Goes,
+}
+
+impl KubeState {
+    pub fn pods(&self) -> impl Iterator<Item = &Pod> {
+        self.residents.values().map(|resident| &resident.pod)
+    }
+
+    pub fn pod(&self, name: &ObjectName) -> Option<&Pod> {
+        self.residents.get(name).map(|resident| &resident.pod)
+    }
+
+    pub fn pods_on<'a>(&'a self, node: &'a str) -> impl Iterator<Item = &'a Pod> {
+        self.pods().filter(move |pod| pod.node.as_deref() == Some(node))
+    }
+
+    pub fn pods_in<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = &'a Pod> {
+        let from = self.residents.range(ObjectName::new(namespace, "")..);
+        from.take_while(move |(name, _)| name.namespace == namespace).map(|(_, resident)| &resident.pod)
+    }
+
+    /// Adds a pod as it is, with a UID if it has none. Nothing replaces it unless its owner is a workload here.
+    pub fn add_pod(&mut self, mut pod: Pod, behaviour: Behaviour) {
+        if pod.uid.is_empty() {
+            pod.uid = self.next_uid();
+        }
+        let (name, now) = (pod.name.clone(), self.now());
+        let told_at = pod.is_terminating().then_some(now);
+        let resident = Resident {
+            pod,
+            behaviour,
+            version: 0,
+            started_at: now,
+            told_at,
+            orphaned_at: None,
+            killed: false,
+        };
+        self.residents.insert(name.clone(), resident);
+        self.edit_pod(&name, |_| {});
+    }
+
+    pub fn edit_pod(&mut self, name: &ObjectName, change: impl FnOnce(&mut Resident)) {
+        let version = self.next_version();
+        if let Some(resident) = self.residents.get_mut(name) {
+            change(resident);
+            resident.version = version;
+            self.feeds.pod_changed(&resident.pod);
+        }
+    }
+
+    /// Begins a graceful deletion. A second one can only bring the end nearer.
+    pub fn remove_pod(&mut self, name: &ObjectName, grace: SignedDuration, way: Way) {
+        let Some(pod) = self.pod(name).cloned() else { return };
+        let (now, stops_by) = (self.now(), self.stamp() + grace);
+        if pod.stops_by.is_some_and(|earlier| earlier <= stops_by || way == Way::Evicted) {
+            return;
+        }
+        self.edit_pod(name, |resident| {
+            resident.told_at.get_or_insert(now);
+            resident.pod.stops_by = Some(stops_by);
+        });
+        let how = if way == Way::Evicted { "evicted" } else { "deleted" };
+        self.note(Actor::Kubernetes, pod.node.as_deref(), format_args!("pod {name} is {how}"));
+        self.removals.push(Removal { at: now, pod, way });
+        if grace.is_zero() {
+            self.drop_pod(name);
+        }
+    }
+
+    fn drop_pod(&mut self, name: &ObjectName) {
+        let version = self.next_version();
+        if let Some(Resident { pod, .. }) = self.residents.remove(name) {
+            self.note(Actor::Kubernetes, pod.node.as_deref(), format_args!("pod {name} is gone"));
+            self.feeds.pod_gone(pod, version);
+        }
+    }
+
+    pub(super) fn kill_pods_on(&mut self, node: &str) {
+        let (at, mut killed) = (self.now(), Vec::new());
+        for resident in self.residents.values_mut().filter(|r| r.pod.node.as_deref() == Some(node)) {
+            let runs = resident.pod.must_leave() && resident.pod.phase == PodPhase::Running;
+            if runs && !std::mem::replace(&mut resident.killed, true) {
+                killed.push(resident.pod.clone());
+            }
+        }
+        for pod in killed {
+            self.note(Actor::Kubernetes, Some(node), format_args!("pod {} dies with its machine", pod.name));
+            self.removals.push(Removal { at, pod, way: Way::Killed });
+        }
+    }
+
+    pub(super) fn orphan_pods_on(&mut self, node: &str) {
+        let now = self.now();
+        let orphans =
+            self.residents.values_mut().filter(|resident| resident.pod.node.as_deref() == Some(node));
+        orphans.for_each(|resident| resident.orphaned_at = Some(now));
+    }
+
+    fn due_turn(&self, resident: &Resident) -> Option<Turn> {
+        let Resident { pod, behaviour, .. } = resident;
+        let after = |since: Timestamp, wait| self.timer.reached(since + wait);
+        let ends = || match (pod.finalizers.is_empty(), pod.is_finished()) {
+            (true, _) => Some(Turn::Goes),
+            (false, finished) => (!finished).then_some(Turn::Succeeds),
+        };
+        if let Some(since) = resident.orphaned_at {
+            return after(since, ORPHAN_COLLECTED_AFTER).then_some(Turn::Goes);
+        }
+        if pod.is_terminating() && (pod.node.is_none() || pod.is_finished()) {
+            return ends();
+        }
+        let host = self.hosts.get(pod.node.as_ref()?).filter(|_| !pod.is_finished())?;
+        if let Some(since) = host.node.unready_since() {
+            if pod.ready {
+                return Some(Turn::Runs { ready: false });
+            }
+            if !pod.belongs_to_node() && host.node.has_taint(OUT_OF_SERVICE_TAINT) {
+                return Some(Turn::Goes);
+            }
+            if pod.must_leave() && !pod.is_terminating() && after(since, TOLERATED) {
+                return Some(Turn::Expelled);
+            }
+        }
+        if host.silent_since.is_some() {
+            return None;
+        }
+        if let (Some(told_at), Some(stops_by)) = (resident.told_at, pod.stops_by) {
+            return self.timer.reached(stops_by.min(told_at + behaviour.stops_in)).then(ends).flatten();
+        }
+        if behaviour.runs_for.is_some_and(|wait| after(resident.started_at, wait)) {
+            return Some(Turn::Succeeds);
+        }
+        let ready = !behaviour.crashing && host.node.is_ready();
+        let starts = pod.phase != PodPhase::Running || pod.ready != ready || resident.killed;
+        let may_start =
+            || !self.is_attached_elsewhere(pod) && after(resident.started_at, behaviour.starts_in);
+        (starts && (pod.ready || may_start())).then_some(Turn::Runs { ready })
+    }
+
+    pub(super) fn step_pods(&mut self) -> bool {
+        let due = |resident: &Resident| self.due_turn(resident).map(|turn| (resident.pod.name.clone(), turn));
+        let turns: Vec<_> = self.residents.values().filter_map(due).collect();
+        let (moved, stamp) = (!turns.is_empty(), self.stamp());
+        for (name, turn) in turns {
+            match turn {
+                Turn::Runs { ready } => self.run_pod(&name, ready),
+                Turn::Succeeds => self.edit_pod(&name, |Resident { pod, .. }| {
+                    (pod.phase, pod.ready, pod.finished_at) = (PodPhase::Succeeded, false, Some(stamp));
+                }),
+                Turn::Expelled => self.remove_pod(&name, self.residents[&name].pod.grace, Way::ByAnother),
+                Turn::Goes => self.drop_pod(&name),
+            }
+        }
+        moved
+    }
+
+    fn run_pod(&mut self, name: &ObjectName, ready: bool) {
+        let (stamp, node) = (self.stamp(), self.residents[name].pod.node.clone().unwrap_or_default());
+        let alive = self.hosts.get(&node).is_some_and(|host| host.silent_since.is_none());
+        self.edit_pod(name, |Resident { pod, behaviour, killed, .. }| {
+            *killed &= !alive;
+            (pod.phase, pod.ready, pod.ready_changed_at) = (PodPhase::Running, ready, Some(stamp));
+            pod.waiting_reason = behaviour.crashing.then(|| "CrashLoopBackOff".into());
+        });
+        if ready && !self.residents[name].pod.belongs_to_node() {
+            self.note(Actor::Kubernetes, Some(&node), format_args!("pod {name} is Ready on {node}"));
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Where pods go, and where their volumes are attached.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use offramp_core::objects::{Node, ObjectName, Pod, Taint};
+
+use super::{KubeState, nodes::UNSCHEDULABLE_TAINT};
+use crate::Actor;
+
+const NO_NODE: &str = "no node is available: each is cordoned, tainted, full or in another zone";
+
+impl KubeState {
+    fn has_room(node: &Node, pod: &Pod, neighbours: &[&Pod]) -> bool {
+        let fits = |resource: &str, amount| node.allocatable.get(resource).is_none_or(|have| amount <= *have);
+        let used =
+            |resource| neighbours.iter().filter_map(|pod| pod.placement.requests.get(resource)).sum::<i64>();
+        fits("pods", (neighbours.len() as i64 + 1) * 1_000)
+            && pod.placement.requests.iter().all(|(resource, wanted)| fits(resource, used(resource) + wanted))
+    }
+
+    /// Prefers a node with no soft taint, then with the fewest pods of the same owner, then the fewest of all.
+    pub(super) fn best_node(&self, pod: &Pod) -> Option<String> {
+        let mut by_node = BTreeMap::<&str, Vec<&Pod>>::new();
+        for other in self.pods().filter(|other| !other.is_finished()) {
+            by_node.entry(other.node.as_deref().unwrap_or_default()).or_default().push(other);
+        }
+        let neighbours = |node: &Node| by_node.get(node.name.as_str()).map_or(&[][..], Vec::as_slice);
+        let cordon =
+            Taint { key: UNSCHEDULABLE_TAINT.into(), effect: "NoSchedule".into(), ..Taint::default() };
+        let volumes: Vec<_> = pod.claim_names().filter_map(|claim| self.volumes.get(&claim)).collect();
+        let suits = |node: &&Node| {
+            let in_zone =
+                |zones: &[String]| zones.is_empty() || zones.iter().any(|z| Some(&**z) == node.zone());
+            node.is_ready()
+                && (!node.unschedulable || pod.placement.tolerates(&cordon))
+                && pod.placement.fits(node)
+                && volumes.iter().all(|volume| in_zone(&volume.zones))
+                && Self::has_room(node, pod, neighbours(node))
+        };
+        let rank = |node: &&Node| {
+            let shunned = node.taints.iter().any(|taint| !pod.placement.tolerates(taint));
+            let siblings = neighbours(node).iter().filter(|other| other.owner == pod.owner).count();
+            (shunned, siblings, neighbours(node).len())
+        };
+        self.nodes().filter(suits).min_by_key(rank).map(|node| node.name.clone())
+    }
+
+    pub(super) fn step_scheduler(&mut self) -> bool {
+        let waiting = |pod: &&Pod| pod.node.is_none() && !pod.is_terminating() && !pod.is_finished();
+        let (now, mut bound) = (self.now(), false);
+        for name in self.pods().filter(waiting).map(|pod| pod.name.clone()).collect::<Vec<_>>() {
+            let pod = &self.residents[&name].pod;
+            match self.best_node(pod) {
+                Some(node) => {
+                    self.edit_pod(&name, |resident| {
+                        (resident.pod.node, resident.pod.unschedulable) = (Some(node), None);
+                        resident.started_at = now;
+                    });
+                    bound = true;
+                }
+                None if pod.unschedulable.is_none() => {
+                    self.edit_pod(&name, |resident| resident.pod.unschedulable = Some(NO_NODE.into()));
+                    self.note(Actor::Kubernetes, None, format_args!("pod {name} cannot be scheduled"));
+                }
+                None => {}
+            }
+        }
+        bound
+    }
+
+    /// The PersistentVolumes that are attached to a node.
+    pub fn attached_to<'a>(&'a self, node: &'a str) -> impl Iterator<Item = &'a str> {
+        let claims = self.attachments.keys().filter(move |(host, _)| host == node);
+        claims.filter_map(|(_, claim)| Some(self.volumes.get(claim)?.name.as_str()))
+    }
+
+    /// A volume with one writer holds its next pod back until it has left the old node.
+    pub(super) fn is_attached_elsewhere(&self, pod: &Pod) -> bool {
+        pod.claim_names().filter(|claim| self.volumes.get(claim).is_some_and(|v| v.single_writer)).any(
+            |claim| {
+                self.attachments.iter().any(|((node, held), detaches_at)| {
+                    *held == claim
+                        && Some(node) != pod.node.as_ref()
+                        && detaches_at.is_none_or(|at| !self.timer.reached(at))
+                })
+            },
+        )
+    }
+
+    pub(super) fn step_attachments(&mut self) {
+        let users = self.pods().filter(|pod| !pod.claims.is_empty() && !pod.is_finished());
+        let used: BTreeSet<(String, ObjectName)> = users
+            .filter(|pod| pod.ready || !self.is_attached_elsewhere(pod))
+            .flat_map(|pod| pod.claim_names().filter_map(|claim| Some((pod.node.clone()?, claim))))
+            .collect();
+        let detaches_at = self.now() + self.detach_time;
+        self.attachments
+            .retain(|key, at| used.contains(key) || !self.timer.reached(*at.get_or_insert(detaches_at)));
+        self.attachments.extend(used.into_iter().map(|key| (key, None)));
+    }
+}

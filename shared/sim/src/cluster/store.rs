@@ -1,0 +1,96 @@
+//! Offramp's own resources, under optimistic concurrency.
+
+use offramp_core::{
+    InstanceId,
+    objects::Lease,
+    record::{Retirement, RetirementSpec},
+    roll::{Roll, RollSpec},
+};
+use offramp_engine::{Fault, FaultKind, Result};
+
+use super::KubeState;
+
+/// A write is taken only if it knows the stored version, or that there is none.
+pub(super) fn require_version(stored: Option<&String>, known: Option<&String>, what: &str) -> Result<()> {
+    if stored == known {
+        return Ok(());
+    }
+    Err(Fault::cluster(FaultKind::Conflict, format!("the {what} has changed since it was read")))
+}
+
+impl KubeState {
+    pub fn retirements(&self) -> impl Iterator<Item = &Retirement> {
+        self.retirements.values()
+    }
+
+    pub fn retirement(&self, instance: &InstanceId) -> Option<&Retirement> {
+        self.retirements.get(instance)
+    }
+
+    pub fn rolls(&self) -> impl Iterator<Item = &Roll> {
+        self.rolls.values()
+    }
+
+    pub fn lease(&self, name: &str) -> Option<&Lease> {
+        self.leases.get(name)
+    }
+
+    /// What a person does: creates the Retirement if need be, and changes its spec.
+    pub fn edit_retirement(&mut self, instance: &InstanceId, change: impl FnOnce(&mut RetirementSpec)) {
+        let (version, created_at) = (self.next_version(), Some(self.stamp()));
+        let fresh = || Retirement { created_at, ..Retirement::new(instance.clone()) };
+        let record = self.retirements.entry(instance.clone()).or_insert_with(fresh);
+        change(&mut record.spec);
+        record.version = Some(version.to_string());
+    }
+
+    pub fn remove_retirement(&mut self, instance: &InstanceId) {
+        self.retirements.remove(instance);
+    }
+
+    /// Creates the Roll if need be, and changes its spec.
+    pub fn edit_roll(&mut self, name: &str, change: impl FnOnce(&mut RollSpec)) {
+        let (version, created_at) = (self.next_version(), self.stamp());
+        let fresh = || Roll { name: name.into(), created_at, ..Roll::default() };
+        let roll = self.rolls.entry(name.into()).or_insert_with(fresh);
+        change(&mut roll.spec);
+        roll.version = Some(version.to_string());
+    }
+
+    pub fn remove_roll(&mut self, name: &str) {
+        self.rolls.remove(name);
+    }
+
+    pub(super) fn store_retirement(&mut self, given: &Retirement) -> Result<Retirement> {
+        let stored = self.retirements.get(&given.instance).and_then(|stored| stored.version.as_ref());
+        require_version(stored, given.version.as_ref(), "Retirement")?;
+        let (version, created_at) = (Some(self.next_version().to_string()), Some(self.stamp()));
+        let fresh = || Retirement { version: version.clone(), created_at, ..given.clone() };
+        let record = self.retirements.entry(given.instance.clone()).or_insert_with(fresh);
+        // A write that changes nothing keeps the version.
+        if record.status != given.status {
+            (record.status, record.version) = (given.status.clone(), version);
+        }
+        Ok(record.clone())
+    }
+
+    pub(super) fn store_roll(&mut self, given: &Roll) -> Result<Roll> {
+        let stored = self.rolls.get(&given.name).and_then(|stored| stored.version.as_ref());
+        require_version(stored, given.version.as_ref(), "Roll")?;
+        let version = Some(self.next_version().to_string());
+        let fresh = || Roll { version: version.clone(), ..given.clone() };
+        let roll = self.rolls.entry(given.name.clone()).or_insert_with(fresh);
+        if roll.status != given.status {
+            (roll.status, roll.version) = (given.status.clone(), version);
+        }
+        Ok(roll.clone())
+    }
+
+    pub(super) fn store_lease(&mut self, given: &Lease) -> Result<Lease> {
+        let stored = self.leases.get(&given.name).and_then(|stored| stored.version.as_ref());
+        require_version(stored, given.version.as_ref(), "Lease")?;
+        let lease = Lease { version: Some(self.next_version().to_string()), ..given.clone() };
+        self.leases.insert(lease.name.clone(), lease.clone());
+        Ok(lease)
+    }
+}

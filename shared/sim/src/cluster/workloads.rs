@@ -1,0 +1,268 @@
+//! The controllers that replace pods.
+
+use std::collections::BTreeMap;
+
+use offramp_core::{
+    objects::{Deployment, Node, ObjectName, Owner, Pdb, Pod, PodPhase, Toleration, Volume},
+    seconds,
+};
+
+use super::{Behaviour, KubeState, Way};
+use crate::labels;
+
+/// A Deployment, StatefulSet, DaemonSet or Job. Any other kind of owner acts as a Deployment does.
+#[derive(Debug, Clone)]
+pub struct Workload {
+    pub owner: Owner,
+    /// Its pods are copies of this one.
+    pub template: Pod,
+    pub behaviour: Behaviour,
+    /// Its name and replicas, whatever its kind.
+    pub scale: Deployment,
+    /// Each pod of a StatefulSet gets a volume in the zone where it first runs.
+    pub volumes: bool,
+}
+
+impl Workload {
+    /// Its pods have the label `app=NAME`.
+    pub fn new(kind: &str, namespace: &str, name: &str, replicas: u32) -> Self {
+        let owner = Owner { kind: kind.into(), name: name.into() };
+        let name = ObjectName::new(namespace, name);
+        let template = Pod {
+            name: name.clone(),
+            labels: labels(&[("app", &name.name)]),
+            owner: Some(owner.clone()),
+            grace: seconds(30),
+            ..Pod::default()
+        };
+        let scale = Deployment { name, replicas, ..Deployment::default() };
+        Self { owner, template, behaviour: Behaviour::default(), scale, volumes: false }
+    }
+
+    pub fn deployment(namespace: &str, name: &str, replicas: u32) -> Self {
+        Self::new("Deployment", namespace, name, replicas)
+    }
+
+    pub fn stateful_set(namespace: &str, name: &str, replicas: u32) -> Self {
+        Self { volumes: true, ..Self::new("StatefulSet", namespace, name, replicas) }
+    }
+
+    pub fn daemon_set(namespace: &str, name: &str) -> Self {
+        Self::new("DaemonSet", namespace, name, 0).with(|set| {
+            set.template.placement.tolerations.push(Toleration::default());
+        })
+    }
+
+    #[must_use]
+    pub fn with(mut self, change: impl FnOnce(&mut Self)) -> Self {
+        change(&mut self);
+        self
+    }
+
+    fn key(&self) -> (String, Owner) {
+        (self.scale.name.namespace.clone(), self.owner.clone())
+    }
+
+    fn is(&self, kind: &str) -> bool {
+        self.owner.kind == kind
+    }
+
+    fn wants(&self, node: &Node) -> bool {
+        let placement = &self.template.placement;
+        placement.node_selector.iter().all(|(key, value)| node.labels.get(key) == Some(value))
+            && (placement.affinity.is_empty()
+                || placement.affinity.iter().any(|term| term.matches(&node.labels)))
+    }
+
+    fn ordinal_name(&self, ordinal: u32) -> ObjectName {
+        ObjectName::new(&self.scale.name.namespace, format!("{}-{ordinal}", self.owner.name))
+    }
+}
+
+enum Want {
+    Named(ObjectName),
+    Any { node: Option<String> },
+    Fewer(ObjectName),
+}
+
+/// Five characters that look like the ones Kubernetes picks.
+fn suffix(serial: u64) -> String {
+    const LETTERS: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
+    let spread = serial.wrapping_mul(2_654_435_761);
+    (0..5).map(|place| char::from(LETTERS[(spread / 27_u64.pow(place) % 27) as usize])).collect()
+}
+
+impl KubeState {
+    pub fn workloads(&self) -> impl Iterator<Item = &Workload> {
+        self.workloads.values()
+    }
+
+    pub(super) fn workload_of(&self, pod: &Pod) -> Option<&Workload> {
+        self.workloads.get(&(pod.name.namespace.clone(), pod.owner.clone()?))
+    }
+
+    pub fn deployment(&self, name: &ObjectName) -> Option<&Deployment> {
+        let found =
+            self.workloads().find(|workload| workload.is("Deployment") && workload.scale.name == *name);
+        found.map(|workload| &workload.scale)
+    }
+
+    /// A changed behaviour also applies to the pods that it has.
+    pub fn edit_workload(&mut self, name: &ObjectName, change: impl FnOnce(&mut Workload)) {
+        let version = self.next_version();
+        let Some(workload) = self.workloads.values_mut().find(|workload| workload.scale.name == *name) else {
+            return;
+        };
+        change(workload);
+        workload.scale.version = version.to_string();
+        for resident in self.residents.values_mut() {
+            if resident.pod.name.namespace == name.namespace
+                && resident.pod.owner.as_ref() == Some(&workload.owner)
+            {
+                resident.behaviour = workload.behaviour.clone();
+            }
+        }
+    }
+
+    /// Adds a workload whose pods have run for an hour: the first ones on the nodes named, the others wherever
+    /// the scheduler puts them.
+    pub fn add_workload(&mut self, mut workload: Workload, nodes: &[&str]) {
+        workload.scale.version = self.next_version().to_string();
+        self.workloads.insert(workload.key(), workload.clone());
+        let mut named = nodes.iter().map(|node| (*node).to_owned());
+        let since = self.stamp() - seconds(3_600);
+        for want in self.wants_of(&workload, &[]) {
+            let Some(mut pod) = self.pod_for(&workload, want) else { continue };
+            pod.node = pod.node.take().or_else(|| named.next()).or_else(|| self.best_node(&pod));
+            pod.created_at = since;
+            if let Some(node) = pod.node.as_ref().and_then(|node| self.hosts.get(node)) {
+                for claim in pod.claim_names() {
+                    let zones = node.node.zone().map(Into::into).into_iter().collect();
+                    let name = format!("pv-{}-{}", claim.namespace, claim.name);
+                    self.volumes.entry(claim.clone()).or_insert(Volume {
+                        claim,
+                        name,
+                        zones,
+                        single_writer: true,
+                    });
+                }
+                let crashing = workload.behaviour.crashing;
+                (pod.phase, pod.ready, pod.ready_changed_at) = (PodPhase::Running, !crashing, Some(since));
+                pod.waiting_reason = crashing.then(|| "CrashLoopBackOff".into());
+            }
+            self.add_pod(pod, workload.behaviour.clone());
+        }
+    }
+
+    /// Takes over a dump of a real cluster. Each owner becomes a workload that keeps as many pods as it has now,
+    /// and pods that are not Ready stay so.
+    pub fn import(&mut self, nodes: Vec<Node>, pods: Vec<Pod>, pdbs: Vec<Pdb>) {
+        nodes.into_iter().for_each(|node| self.add_node(node));
+        for pod in pods {
+            let running_unready = pod.phase == PodPhase::Running && !pod.ready;
+            let crashing = !pod.is_terminating() && (running_unready || pod.waiting_reason.is_some());
+            let behaviour = Behaviour { crashing, ..Behaviour::default() };
+            if let Some(owner) = pod.owner.as_ref().filter(|_| pod.must_leave() && !pod.is_terminating()) {
+                let fresh = Workload::new(&owner.kind, &pod.name.namespace, &owner.name, 0);
+                let workload = self.workloads.entry(fresh.key()).or_insert_with(|| Workload {
+                    template: pod.clone(),
+                    behaviour: behaviour.clone(),
+                    ..fresh
+                });
+                workload.scale.replicas += 1;
+                workload.behaviour.crashing &= crashing;
+            }
+            self.add_pod(pod, behaviour);
+        }
+        pdbs.into_iter().for_each(|pdb| self.add_pdb(pdb));
+    }
+
+    fn wants_of(&self, workload: &Workload, pods: &[&Pod]) -> Vec<Want> {
+        let replicas = workload.scale.replicas as usize;
+        if workload.is("DaemonSet") {
+            let bare = |node: &&Node| {
+                workload.wants(node) && !pods.iter().any(|pod| pod.node.as_ref() == Some(&node.name))
+            };
+            return self
+                .nodes()
+                .filter(bare)
+                .map(|node| Want::Any { node: Some(node.name.clone()) })
+                .collect();
+        }
+        if workload.is("StatefulSet") {
+            let missing =
+                (0..).map(|ordinal| workload.ordinal_name(ordinal)).filter(|name| self.pod(name).is_none());
+            return missing.take(replicas.saturating_sub(pods.len())).map(Want::Named).collect();
+        }
+        let counts = |pod: &&&Pod| !pod.is_terminating() && (!pod.is_finished() || workload.is("Job"));
+        let count = pods.iter().filter(counts).count();
+        let surplus = pods.iter().filter(counts).filter(|_| count > replicas);
+        match surplus.max_by_key(|pod| (pod.node.is_none(), !pod.ready, pod.created_at)) {
+            Some(pod) => vec![Want::Fewer(pod.name.clone())],
+            None => (count..replicas).map(|_| Want::Any { node: None }).collect(),
+        }
+    }
+
+    fn pod_for(&mut self, workload: &Workload, want: Want) -> Option<Pod> {
+        let template = &workload.template;
+        let (name, node) = match want {
+            Want::Fewer(name) => {
+                self.remove_pod(&name, template.grace, Way::ByAnother);
+                return None;
+            }
+            Want::Named(name) => (name, None),
+            Want::Any { node } => {
+                let name = format!("{}-{}", workload.owner.name, suffix(self.next_version()));
+                (ObjectName::new(&template.name.namespace, name), node)
+            }
+        };
+        // A StatefulSet's claims end in the name of their pod.
+        let own_claim = |claim: &String| {
+            claim.strip_suffix(&template.name.name).map(|start| format!("{start}{}", name.name))
+        };
+        let claims = match (workload.volumes, workload.is("StatefulSet")) {
+            (true, _) => vec![format!("data-{}", name.name)],
+            (false, true) => template
+                .claims
+                .iter()
+                .map(|claim| own_claim(claim).unwrap_or_else(|| claim.clone()))
+                .collect(),
+            (false, false) => template.claims.clone(),
+        };
+        Some(Pod {
+            name,
+            node,
+            claims,
+            uid: String::new(),
+            phase: PodPhase::Pending,
+            ready: false,
+            ready_changed_at: None,
+            waiting_reason: None,
+            unschedulable: None,
+            created_at: self.stamp(),
+            ..template.clone()
+        })
+    }
+
+    pub(super) fn step_workloads(&mut self) -> bool {
+        let mut owned = BTreeMap::<(&str, &Owner), Vec<&Pod>>::new();
+        for (pod, owner) in self.pods().filter_map(|pod| Some((pod, pod.owner.as_ref()?))) {
+            owned.entry((&pod.name.namespace, owner)).or_default().push(pod);
+        }
+        let wanting = |((namespace, owner), workload): (&(String, Owner), &Workload)| {
+            let pods = owned.get(&(namespace.as_str(), owner)).map_or(&[][..], Vec::as_slice);
+            let wants = self.wants_of(workload, pods);
+            (!wants.is_empty()).then(|| (workload.clone(), wants))
+        };
+        let wanted: Vec<_> = self.workloads.iter().filter_map(wanting).collect();
+        let moved = !wanted.is_empty();
+        for (workload, wants) in wanted {
+            for want in wants {
+                if let Some(pod) = self.pod_for(&workload, want) {
+                    self.add_pod(pod, workload.behaviour.clone());
+                }
+            }
+        }
+        moved
+    }
+}

@@ -1,0 +1,188 @@
+//! What joins the account to the cluster: kubelets that register, the cloud controller, the load balancer
+//! controller, Karpenter, and EKS's own drain of a managed node group.
+
+use std::collections::BTreeMap;
+
+use offramp_core::{
+    InstanceId, Timestamp,
+    account::{HookResult, InstanceState, TargetState},
+    marks,
+    objects::{KARPENTER_POOL, Node, Pod, ZONE_LABEL},
+    ownership::Scope,
+};
+use offramp_engine::HookCall;
+
+use crate::{
+    Account, Actor, Kube,
+    account::{AccountState, EKS_TERMINATE_HOOK, Machine},
+    cluster::{Host, KubeState, ready_node},
+};
+
+#[derive(Debug, Default)]
+pub(super) struct Bridge {
+    /// The target groups that the load balancer controller fills with nodes.
+    pub(super) balanced: Vec<String>,
+    /// The boot that each kubelet last ran in, and whether the machine is still on. A kubelet registers only
+    /// when it starts.
+    kubelets: BTreeMap<InstanceId, (u32, bool)>,
+    /// The first node seen of each group, which later ones resemble.
+    models: BTreeMap<String, Node>,
+}
+
+enum Link {
+    Join { node: Box<Node>, fresh: bool },
+    Restart { node: String, boot_id: String },
+    PowerOff(String),
+    RemoveNode(String),
+    Drain(String, Actor),
+    Provision(InstanceId),
+    Terminate(InstanceId),
+    Release(HookCall),
+    Register(String, InstanceId),
+    Deregister(String, InstanceId),
+}
+
+fn boot_id(machine: &Machine) -> String {
+    format!("boot-{}", machine.boots)
+}
+
+fn family(machine: &Machine) -> Option<&str> {
+    machine.instance.group().or(machine.instance.karpenter_pool())
+}
+
+impl Bridge {
+    pub(super) fn sync(&mut self, account: &Account, cluster: &Kube, scope: &Scope) {
+        loop {
+            let links = account.read(|account| cluster.read(|cluster| self.links(account, cluster, scope)));
+            if links.is_empty() {
+                return;
+            }
+            links.into_iter().for_each(|link| apply(link, account, cluster));
+        }
+    }
+
+    fn links(&mut self, account: &AccountState, cluster: &KubeState, scope: &Scope) -> Vec<Link> {
+        let hosts: BTreeMap<_, _> =
+            cluster.hosts().filter_map(|h| Some((h.node.instance.as_ref()?, h))).collect();
+        let mut links = Vec::new();
+        for (id, machine) in &account.machines {
+            let host = hosts.get(id).copied();
+            links.extend(self.kubelet_link(machine, host, scope, account.now()));
+            links.extend(drain_links(machine, host, cluster));
+            for (arn, targets) in
+                self.balanced.iter().filter_map(|arn| account.target_groups.get_key_value(arn))
+            {
+                let registered = targets.state(id).is_some_and(|state| state != TargetState::Draining);
+                match (host.is_some_and(|host| host.balanced), registered) {
+                    (true, false) => links.push(Link::Register(arn.clone(), id.clone())),
+                    (false, true) => links.push(Link::Deregister(arn.clone(), id.clone())),
+                    _ => {}
+                }
+            }
+        }
+        links
+    }
+
+    fn kubelet_link(
+        &mut self,
+        machine: &Machine,
+        host: Option<&Host>,
+        scope: &Scope,
+        now: Timestamp,
+    ) -> Option<Link> {
+        let (id, state) = (&machine.instance.id, (machine.boots, machine.booted));
+        let seen = self.kubelets.get(id).copied();
+        if seen == Some(state) {
+            let gone =
+                |host: &&Host| machine.instance.state == InstanceState::Terminated && !host.node.is_ready();
+            return host.filter(gone).map(|host| Link::RemoveNode(host.node.name.clone()));
+        }
+        self.kubelets.insert(id.clone(), state);
+        if let (Some(host), Some(family)) = (host, family(machine)) {
+            self.models.entry(family.into()).or_insert_with(|| host.node.clone());
+        }
+        match host.map(|host| host.node.name.clone()) {
+            Some(node) if !machine.booted => Some(Link::PowerOff(node)),
+            Some(node) => {
+                (seen.is_some() && machine.joins).then(|| Link::Restart { node, boot_id: boot_id(machine) })
+            }
+            None if machine.booted && machine.joins && scope.is_of_cluster(&machine.instance.tags) => {
+                let created_at = if seen.is_some() { now } else { machine.instance.launched_at };
+                Some(Link::Join { node: Box::new(self.node_for(machine, created_at)), fresh: seen.is_some() })
+            }
+            None => None,
+        }
+    }
+
+    fn node_for(&self, machine: &Machine, created_at: Timestamp) -> Node {
+        let instance = &machine.instance;
+        let name = instance.private_dns_name.clone().unwrap_or_else(|| instance.id.to_string());
+        let mut node = ready_node(&name, &instance.id, &instance.zone, created_at);
+        node.boot_id = Some(boot_id(machine));
+        node.labels.extend(instance.karpenter_pool().map(|pool| (KARPENTER_POOL.into(), pool.into())));
+        if let Some(model) = family(machine).and_then(|family| self.models.get(family)) {
+            let model = marks::with_marks(model, &marks::Marks::new()).unwrap_or_else(|| model.clone());
+            let own = |key: &str| [ZONE_LABEL, marks::EXCLUDE_LABEL, "kubernetes.io/hostname"].contains(&key);
+            let passing =
+                |key: &str| ["kubernetes.io/", "karpenter.sh/", "Autoscaler"].iter().any(|p| key.contains(p));
+            node.labels.extend(model.labels.into_iter().filter(|(key, _)| !own(key)));
+            node.taints = model.taints.into_iter().filter(|taint| !passing(&taint.key)).collect();
+            node.allocatable = model.allocatable;
+        }
+        node
+    }
+}
+
+fn drain_links(machine: &Machine, host: Option<&Host>, cluster: &KubeState) -> Vec<Link> {
+    let id = &machine.instance.id;
+    let drained = || host.is_none_or(|host| !cluster.pods_on(&host.node.name).any(Pod::must_leave));
+    if let Some(action) = machine.actions().iter().find(|action| action.hook.name == EKS_TERMINATE_HOOK) {
+        let (group, name) = (action.group.clone(), action.hook.name.clone());
+        return match host.filter(|host| host.drained_by.is_none()) {
+            Some(host) => vec![Link::Drain(host.node.name.clone(), Actor::Eks)],
+            None if drained() => {
+                vec![Link::Release(HookCall { instance: id.clone(), group, name, token: None })]
+            }
+            None => Vec::new(),
+        };
+    }
+    let Some(host) = host.filter(|host| host.node.deleting) else { return Vec::new() };
+    if host.drained_by != Some(Actor::Karpenter) {
+        let successor = (!drained()).then(|| Link::Provision(id.clone()));
+        return [Link::Drain(host.node.name.clone(), Actor::Karpenter)]
+            .into_iter()
+            .chain(successor)
+            .collect();
+    }
+    let leaving = matches!(machine.instance.state, InstanceState::ShuttingDown | InstanceState::Terminated);
+    let done = !leaving && (host.node.silent_since().is_some() || drained());
+    done.then(|| Link::Terminate(id.clone())).into_iter().collect()
+}
+
+fn apply(link: Link, account: &Account, cluster: &Kube) {
+    match link {
+        Link::Join { node, fresh } => cluster.edit(|cluster| {
+            let name = node.name.clone();
+            cluster.add_node(*node);
+            if fresh {
+                cluster.set_condition(&name, "Ready", "False");
+                cluster.start_kubelet(&name);
+            }
+        }),
+        Link::Restart { node, boot_id } => cluster.edit(|cluster| {
+            cluster.edit_node(&node, |node| node.boot_id = Some(boot_id));
+            cluster.start_kubelet(&node);
+        }),
+        Link::PowerOff(node) => cluster.edit(|cluster| cluster.power_off(&node)),
+        Link::RemoveNode(node) => cluster.edit(|cluster| cluster.remove_node(&node)),
+        Link::Drain(node, actor) => cluster.edit(|cluster| cluster.drain_by(&node, actor)),
+        Link::Provision(like) => account.edit(|account| {
+            let (id, model) = (account.unused_id(), account.machines[&like].instance.clone());
+            account.run_instance(&id, &model.zone, model.tags);
+        }),
+        Link::Terminate(id) => account.edit(|account| account.set_state(&id, InstanceState::ShuttingDown)),
+        Link::Release(hook) => drop(account.edit(|account| account.complete(&hook, HookResult::Continue))),
+        Link::Register(arn, id) => account.edit(|account| account.register(&arn, &id)),
+        Link::Deregister(arn, id) => account.edit(|account| account.deregister(&arn, &id)),
+    }
+}

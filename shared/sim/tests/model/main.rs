@@ -1,0 +1,8 @@
+//! The models behave as AWS and Kubernetes document. No engine takes part.
+
+mod account;
+mod cluster;
+
+async fn wait(seconds: u64) {
+    tokio::time::sleep(std::time::Duration::from_secs(seconds)).await;
+}
