@@ -9,6 +9,7 @@ mod account;
 mod cluster;
 mod exit;
 mod input;
+mod manifest;
 mod migrate_nth;
 mod replay;
 mod snapshot;
@@ -47,6 +48,8 @@ enum Command {
 
     /// Turn aws-node-termination-handler's settings into a policy and stack parameters
     MigrateNth(migrate_nth::Args),
+    /// Print the resources and roles that Offramp needs in a cluster
+    Manifest(manifest::Args),
 
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
@@ -68,6 +71,7 @@ fn run(command: Command, terminal: &Terminal) -> Result<Exit> {
         #[cfg(feature = "aws")]
         Command::Account(command) => block_on(account::run(command, terminal)),
         Command::MigrateNth(args) => migrate_nth::run(&args, terminal),
+        Command::Manifest(args) => manifest::run(&args, terminal),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "offramp", &mut script);

@@ -1,0 +1,66 @@
+//! Roles: the functions' own, and two that an administrator may bind to people.
+
+use offramp_core::{
+    API_GROUP, NAMESPACE,
+    rbac::{self, Grant, grant},
+    summary::FLEET_LEASE,
+};
+use serde_json::{Value, json};
+
+const RBAC: &str = "rbac.authorization.k8s.io";
+const READ: &[&str] = &["get", "list", "watch"];
+
+/// Enough for `status`, `explain`, `check` and `empty`.
+const VIEW: &[Grant] = &[
+    grant(API_GROUP, "retirements", READ),
+    grant(API_GROUP, "rolls", READ),
+    grant(API_GROUP, "retirementpolicies", READ),
+    grant("", "nodes", &["get", "list"]),
+    grant("", "pods", &["list"]),
+    grant("policy", "poddisruptionbudgets", &["list"]),
+];
+
+/// No status, with which one could claim a forced cause, and no deletion, which would lose what is to be undone.
+const REQUEST: &[Grant] = &[
+    grant(API_GROUP, "retirements", &["create", "patch", "update"]),
+    grant(API_GROUP, "rolls", &["create", "patch", "update"]),
+];
+
+pub fn roles() -> Vec<Value> {
+    let mut in_namespace = for_functions("Role", "offramp", rbac::IN_NAMESPACE);
+    for object in &mut in_namespace {
+        object["metadata"]["namespace"] = json!(NAMESPACE);
+    }
+    let mut objects = [for_functions("ClusterRole", "offramp", rbac::CLUSTER_WIDE), in_namespace].concat();
+    objects.push(for_people("offramp-viewer", VIEW));
+    objects.push(for_people("offramp-requester", &[VIEW, REQUEST].concat()));
+    objects
+}
+
+pub fn extra_replica() -> [Value; 2] {
+    for_functions("ClusterRole", "offramp-extra-replica", rbac::EXTRA_REPLICA)
+}
+
+fn for_functions(kind: &str, name: &str, grants: &[Grant]) -> [Value; 2] {
+    let binding = json!({
+        "roleRef": {"apiGroup": RBAC, "kind": kind, "name": name},
+        "subjects": [{"apiGroup": RBAC, "kind": "Group", "name": rbac::GROUP}],
+    });
+    let rules: Vec<_> = grants.iter().map(rule).collect();
+    [object(kind, name, json!({"rules": rules})), object(&format!("{kind}Binding"), name, binding)]
+}
+
+fn for_people(name: &str, grants: &[Grant]) -> Value {
+    let mut summary = rule(&grant("coordination.k8s.io", "leases", &["get"]));
+    summary["resourceNames"] = json!([FLEET_LEASE]);
+    let rules: Vec<_> = grants.iter().map(rule).chain([summary]).collect();
+    object("ClusterRole", name, json!({"rules": rules}))
+}
+
+fn rule(grant: &Grant) -> Value {
+    json!({"apiGroups": [grant.api_group], "resources": [grant.resource], "verbs": grant.verbs})
+}
+
+fn object(kind: &str, name: &str, rest: Value) -> Value {
+    super::object(&format!("{RBAC}/v1"), kind, name, rest)
+}

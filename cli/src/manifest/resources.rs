@@ -1,0 +1,151 @@
+//! The CustomResourceDefinitions.
+
+use offramp_core::{
+    API_GROUP, API_VERSION,
+    policy::{POLICY_NAME, Policy},
+    record::{CauseKind, RetirementSpec, RetirementStatus},
+    roll::{RollSpec, RollStatus},
+};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{object, schema};
+
+/// Narrower than Kubernetes' `date-time`, which lets through times that cannot be read or computed with.
+const TIME: &str =
+    r"^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9:]{8}(\.[0-9]{1,9})?(Z|[+-](0[0-9]|1[0-4]):[0-5][0-9])$";
+
+pub fn definitions() -> [Value; 3] {
+    [retirement(), roll(), policy()]
+}
+
+fn retirement() -> Value {
+    let root = json!({
+        "description": "One EC2 instance's way out of the cluster. It is named by the instance's id.",
+        "properties": {
+            "spec": spec_of::<RetirementSpec>(),
+            "status": schema::without_defaults(schema::of::<RetirementStatus>()),
+        },
+        "x-kubernetes-validations": [{
+            "rule": "self.metadata.name.matches('^i-[0-9a-f]{8,32}$')",
+            "message": "a Retirement is named by its instance id, such as i-0123456789abcdef0",
+        }],
+    });
+    let columns = [
+        column("Node", "string", ".status.node"),
+        column("Cause", "string", ".status.cause"),
+        column("Phase", "string", ".status.phase"),
+        column("Pods", "integer", ".status.drain.remaining"),
+        column("Blocker", "string", ".status.blockers[0].reason"),
+        wide(column("Group", "string", ".status.group")),
+        // As a date, kubectl would show a time to come as invalid.
+        wide(column("Deadline", "string", ".status.deadline")),
+        wide(column("Outcome", "string", ".status.outcome")),
+        age(),
+        column("Message", "string", ".status.message"),
+    ];
+    definition("Retirement", "retirements", root, &columns)
+}
+
+fn roll() -> Value {
+    let mut spec = spec_of::<RollSpec>();
+    spec["x-kubernetes-validations"] = json!([
+        {"rule": "self.group == oldSelf.group", "message": "a Roll's group cannot change; create another Roll"},
+        {"rule": "self.aborted || !oldSelf.aborted", "message": "an aborted Roll stays so; create another Roll"},
+    ]);
+    let root = json!({
+        "description": "Replaces the outdated instances of one Auto Scaling group.",
+        "required": ["spec"],
+        "properties": {"spec": spec, "status": schema::without_defaults(schema::of::<RollStatus>())},
+    });
+    let columns = [
+        column("Group", "string", ".spec.group"),
+        column("Phase", "string", ".status.phase"),
+        column("Replaced", "integer", ".status.replaced"),
+        column("Total", "integer", ".status.total"),
+        column("Aside", "integer", ".status.setAside"),
+        wide(column("Target", "string", ".status.target")),
+        age(),
+        column("Message", "string", ".status.message"),
+    ];
+    definition("Roll", "rolls", root, &columns)
+}
+
+fn policy() -> Value {
+    let root = json!({
+        "description": "How Offramp retires the nodes of this cluster. Without one, the defaults apply.",
+        "properties": {"spec": policy_spec()},
+        "x-kubernetes-validations": [{
+            "rule": format!("self.metadata.name == '{POLICY_NAME}'"),
+            "message": format!("the policy must be named {POLICY_NAME}; use spec.overrides for single groups"),
+        }],
+    });
+    let columns = [
+        column("Paused", "boolean", ".spec.paused"),
+        column("Budget", "string", ".spec.budget.nodes"),
+        column("Repair", "string", ".spec.repair.mode"),
+        column("Empty", "string", ".spec.empty.mode"),
+        column("Teardown", "string", ".spec.teardownUntil"),
+        age(),
+    ];
+    definition("RetirementPolicy", "retirementpolicies", root, &columns)
+}
+
+pub fn policy_spec() -> Value {
+    let mut spec = spec_of::<Policy>();
+    schema::each(&mut spec, &|fields| {
+        let causes = fields.get_mut("properties").and_then(|all| all.pointer_mut("/causes/items/enum"));
+        if let Some(Value::Array(kinds)) = causes {
+            kinds.retain(|kind| CauseKind::deserialize(kind).is_ok_and(CauseKind::is_chosen));
+        }
+    });
+    // A default here would put back every field that the policy itself had changed.
+    let each_override = &mut spec["properties"]["overrides"]["items"];
+    *each_override = schema::without_defaults(each_override.take());
+    // Some tools drop a misspelt field in silence, which would widen the override to every group.
+    each_override["x-kubernetes-validations"] = json!([{"rule": "has(self.groups) || has(self.tags)", "message": "an override needs groups or tags"}]);
+    spec
+}
+
+fn spec_of<T: JsonSchema>() -> Value {
+    let mut spec = schema::of::<T>();
+    schema::each(&mut spec, &|fields| {
+        if fields.get("format").is_some_and(|format| format == "date-time") {
+            fields.insert("pattern".into(), json!(TIME));
+        }
+    });
+    spec
+}
+
+fn definition(kind: &str, plural: &str, mut root: Value, columns: &[Value]) -> Value {
+    root["type"] = json!("object");
+    let mut version = json!({"name": API_VERSION, "served": true, "storage": true});
+    if root["properties"].get("status").is_some() {
+        version["subresources"] = json!({"status": {}});
+    }
+    schema::add(
+        &mut version,
+        json!({"additionalPrinterColumns": columns, "schema": {"openAPIV3Schema": root}}),
+    );
+    let spec = json!({"spec": {
+        "group": API_GROUP,
+        "scope": "Cluster",
+        "names": {"kind": kind, "plural": plural, "singular": kind.to_lowercase(), "categories": ["offramp"]},
+        "versions": [version],
+    }});
+    object("apiextensions.k8s.io/v1", "CustomResourceDefinition", &format!("{plural}.{API_GROUP}"), spec)
+}
+
+fn column(name: &str, kind: &str, path: &str) -> Value {
+    json!({"name": name, "type": kind, "jsonPath": path})
+}
+
+fn wide(mut column: Value) -> Value {
+    column["priority"] = json!(1);
+    column
+}
+
+fn age() -> Value {
+    column("Age", "date", ".metadata.creationTimestamp")
+}
