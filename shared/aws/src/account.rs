@@ -1,0 +1,87 @@
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use aws_config::{Region, SdkConfig, retry::RetryConfig, timeout::TimeoutConfig};
+use offramp_engine::{Fault, FaultKind, Result};
+
+/// A missing route or VPC endpoint shows as a connection that never opens.
+const CONNECT_LIMIT: Duration = Duration::from_secs(2);
+
+/// One account and region. A client is built on first use, since building one reads the root certificates.
+///
+/// The clients never retry. Send their requests through [`crate::call`], which knows what may be repeated.
+pub struct Account {
+    config: SdkConfig,
+    region: String,
+    autoscaling: OnceLock<aws_sdk_autoscaling::Client>,
+    balancing: OnceLock<aws_sdk_elasticloadbalancingv2::Client>,
+    ec2: OnceLock<aws_sdk_ec2::Client>,
+    eks: OnceLock<aws_sdk_eks::Client>,
+    sqs: OnceLock<aws_sdk_sqs::Client>,
+}
+
+impl Account {
+    /// Reads the SDK's usual variables and files. No credentials are fetched yet.
+    pub async fn load(region: Option<String>, profile: Option<String>) -> Result<Arc<Self>> {
+        let mut loader = aws_config::from_env();
+        if let Some(region) = region {
+            loader = loader.region(Region::new(region));
+        }
+        if let Some(profile) = profile {
+            loader = loader.profile_name(profile);
+        }
+        Self::new(&loader.load().await)
+    }
+
+    pub fn new(config: &SdkConfig) -> Result<Arc<Self>> {
+        let region = config.region().map(ToString::to_string).filter(|region| !region.is_empty());
+        let region = region.ok_or_else(|| {
+            Fault::cloud(FaultKind::Refused, "no AWS region is set; set AWS_REGION, or a region in the profile")
+        })?;
+        let config = config
+            .to_builder()
+            .retry_config(RetryConfig::disabled())
+            .timeout_config(TimeoutConfig::builder().connect_timeout(CONNECT_LIMIT).build())
+            .build();
+        Ok(Arc::new(Self {
+            config,
+            region,
+            autoscaling: OnceLock::new(),
+            balancing: OnceLock::new(),
+            ec2: OnceLock::new(),
+            eks: OnceLock::new(),
+            sqs: OnceLock::new(),
+        }))
+    }
+
+    /// For the clients of other services.
+    pub fn config(&self) -> &SdkConfig {
+        &self.config
+    }
+
+    pub fn region(&self) -> &str {
+        &self.region
+    }
+
+    pub fn autoscaling(&self) -> &aws_sdk_autoscaling::Client {
+        self.autoscaling.get_or_init(|| aws_sdk_autoscaling::Client::new(&self.config))
+    }
+
+    pub fn ec2(&self) -> &aws_sdk_ec2::Client {
+        self.ec2.get_or_init(|| aws_sdk_ec2::Client::new(&self.config))
+    }
+
+    pub fn eks(&self) -> &aws_sdk_eks::Client {
+        self.eks.get_or_init(|| aws_sdk_eks::Client::new(&self.config))
+    }
+
+    pub fn sqs(&self) -> &aws_sdk_sqs::Client {
+        self.sqs.get_or_init(|| aws_sdk_sqs::Client::new(&self.config))
+    }
+
+    pub(crate) fn balancing(&self) -> &aws_sdk_elasticloadbalancingv2::Client {
+        self.balancing.get_or_init(|| aws_sdk_elasticloadbalancingv2::Client::new(&self.config))
+    }
+}

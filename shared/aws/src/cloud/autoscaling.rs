@@ -1,0 +1,187 @@
+use aws_sdk_autoscaling::types::{self, InstanceRefreshStatus, ScalingActivityStatusCode};
+use offramp_core::{
+    InstanceId,
+    account::{Activity, HookResult, Lifecycle, LifecycleHook, Member},
+    notice::Transition,
+    seconds,
+};
+use offramp_engine::{Fault, FaultKind, HookCall, HookState, Members, Resize, Result};
+
+use super::{group::launch_source, in_batches, instance_id, non_empty, timestamp};
+use crate::{
+    Account,
+    call::{Call, Failure},
+};
+
+const IDS_IN_A_CALL: usize = 50;
+const TOKEN_LENGTH: usize = 36;
+/// Auto Scaling's one code for anything that is missing or wrong.
+const INVALID: &str = "ValidationError";
+
+pub async fn members(account: &Account, ids: &[InstanceId]) -> Result<Vec<Member>> {
+    let call = Call::repeatable("autoscaling:DescribeAutoScalingInstances");
+    in_batches(ids, IDS_IN_A_CALL, |ids| async move {
+        let request = account.autoscaling().describe_auto_scaling_instances().set_instance_ids(Some(ids));
+        let found = call.pages(
+            |token| request.clone().set_next_token(token).send(),
+            |page| (page.auto_scaling_instances.unwrap_or_default(), page.next_token),
+        );
+        found.await?.into_iter().map(|found| member(call, found)).collect()
+    })
+    .await
+}
+
+fn member(call: Call, found: types::AutoScalingInstanceDetails) -> Result<Member> {
+    Ok(Member {
+        id: instance_id(call, found.instance_id.as_deref())?,
+        group: found.auto_scaling_group_name.ok_or_else(|| call.lacks("group name"))?,
+        lifecycle: Lifecycle(found.lifecycle_state.ok_or_else(|| call.lacks("lifecycle state"))?),
+        protected_from_scale_in: found.protected_from_scale_in.unwrap_or(false),
+        instance_type: found.instance_type.unwrap_or_default(),
+        launch: launch_source(found.launch_template, found.launch_configuration_name),
+    })
+}
+
+/// `None` if the group is gone. The error's wording is no contract, so a second read confirms that.
+async fn unless_gone<T>(account: &Account, group: &str, answer: Result<T, Failure>) -> Result<Option<T>> {
+    match answer {
+        Err(failure) if failure.is(INVALID) => {
+            let is_gone = account.groups_named(&[group.to_owned()], Members::Without).await?.is_empty();
+            if is_gone { Ok(None) } else { Err(failure.fault) }
+        }
+        answer => Ok(Some(answer?)),
+    }
+}
+
+const DESCRIBE_HOOKS: Call = Call::repeatable("autoscaling:DescribeLifecycleHooks");
+
+impl Account {
+    /// A group's hooks with all their fields. Empty if the group is gone.
+    pub async fn hook_details(&self, group: &str) -> Result<Vec<types::LifecycleHook>> {
+        let request = self.autoscaling().describe_lifecycle_hooks().auto_scaling_group_name(group);
+        let answer = unless_gone(self, group, DESCRIBE_HOOKS.send(|| request.clone().send()).await).await?;
+        Ok(answer.and_then(|answer| answer.lifecycle_hooks).unwrap_or_default())
+    }
+}
+
+pub async fn hooks(account: &Account, group: &str) -> Result<Vec<LifecycleHook>> {
+    account.hook_details(group).await?.into_iter().filter_map(|found| hook(found).transpose()).collect()
+}
+
+fn hook(found: types::LifecycleHook) -> Result<Option<LifecycleHook>> {
+    let transition = match found.lifecycle_transition() {
+        Some("autoscaling:EC2_INSTANCE_LAUNCHING") => Transition::Launch,
+        Some("autoscaling:EC2_INSTANCE_TERMINATING") => Transition::Terminate,
+        Some(_) => return Ok(None),
+        None => return Err(DESCRIBE_HOOKS.lacks("transition")),
+    };
+    let heartbeat = i64::from(found.heartbeat_timeout.ok_or_else(|| DESCRIBE_HOOKS.lacks("heartbeat timeout"))?);
+    let documented_limit = (100 * heartbeat).min(48 * 3600);
+    Ok(Some(LifecycleHook {
+        name: found.lifecycle_hook_name.ok_or_else(|| DESCRIBE_HOOKS.lacks("hook name"))?,
+        transition,
+        heartbeat_timeout: seconds(heartbeat),
+        global_timeout: seconds(found.global_timeout.map_or(documented_limit, i64::from)),
+    }))
+}
+
+pub async fn activities(account: &Account, group: &str) -> Result<Vec<Activity>> {
+    use ScalingActivityStatusCode::{Cancelled, Failed};
+    let call = Call::repeatable("autoscaling:DescribeScalingActivities");
+    let request = account.autoscaling().describe_scaling_activities().auto_scaling_group_name(group);
+    let answer = unless_gone(account, group, call.send(|| request.clone().send()).await).await?;
+    let activity = |found: types::Activity| {
+        let failed = found.status_code.filter(|status| matches!(status, Failed | Cancelled));
+        Ok(Activity {
+            started_at: timestamp(found.start_time).ok_or_else(|| call.lacks("start time"))?,
+            description: found.description.unwrap_or_default(),
+            failure: failed.map(|status| non_empty(found.status_message).unwrap_or(status.to_string())),
+        })
+    };
+    let found = answer.and_then(|answer| answer.activities).unwrap_or_default();
+    let mut activities = found.into_iter().map(activity).collect::<Result<Vec<_>>>()?;
+    // AWS lists those in progress first, whenever they began.
+    activities.sort_by_key(|activity| std::cmp::Reverse(activity.started_at));
+    Ok(activities)
+}
+
+/// Only one refresh runs at a time and the newest come first, so the first page is enough.
+pub async fn is_refreshing(account: &Account, group: &str) -> Result<bool> {
+    use InstanceRefreshStatus::{Cancelled, Failed, RollbackFailed, RollbackSuccessful, Successful};
+    let call = Call::repeatable("autoscaling:DescribeInstanceRefreshes");
+    let request = account.autoscaling().describe_instance_refreshes().auto_scaling_group_name(group);
+    let answer = unless_gone(account, group, call.send(|| request.clone().send()).await).await?;
+    Ok(answer.and_then(|answer| answer.instance_refreshes).into_iter().flatten().any(|refresh| {
+        !matches!(refresh.status, Some(Successful | Failed | Cancelled | RollbackFailed | RollbackSuccessful))
+    }))
+}
+
+/// The token or else the instance id. A malformed token would earn the same error as an action that is over.
+fn action_of(hook: &HookCall) -> (Option<String>, Option<String>) {
+    match hook.token.clone().filter(|token| token.len() == TOKEN_LENGTH) {
+        Some(token) => (Some(token), None),
+        None => (None, Some(hook.instance.to_string())),
+    }
+}
+
+fn hook_state<T>(answer: Result<T, Failure>) -> Result<HookState> {
+    match answer {
+        Ok(_) => Ok(HookState::Waiting),
+        Err(failure) if failure.is(INVALID) => Ok(HookState::Over),
+        Err(failure) => Err(failure.fault),
+    }
+}
+
+pub async fn heartbeat(account: &Account, hook: &HookCall) -> Result<HookState> {
+    let (token, instance) = action_of(hook);
+    let request = account
+        .autoscaling()
+        .record_lifecycle_action_heartbeat()
+        .auto_scaling_group_name(&hook.group)
+        .lifecycle_hook_name(&hook.name)
+        .set_lifecycle_action_token(token)
+        .set_instance_id(instance);
+    let call = Call::repeatable("autoscaling:RecordLifecycleActionHeartbeat");
+    hook_state(call.send(|| request.clone().send()).await)
+}
+
+pub async fn complete(account: &Account, hook: &HookCall, result: HookResult) -> Result<HookState> {
+    let (token, instance) = action_of(hook);
+    let request = account
+        .autoscaling()
+        .complete_lifecycle_action()
+        .auto_scaling_group_name(&hook.group)
+        .lifecycle_hook_name(&hook.name)
+        .set_lifecycle_action_token(token)
+        .set_instance_id(instance)
+        .lifecycle_action_result(match result {
+            HookResult::Continue => "CONTINUE",
+            HookResult::Abandon => "ABANDON",
+        });
+    hook_state(Call::repeatable("autoscaling:CompleteLifecycleAction").send(|| request.clone().send()).await)
+}
+
+pub async fn resize(account: &Account, group: &str, size: Resize) -> Result<()> {
+    let fit = |size: Option<u32>| {
+        let too_large = |_| Fault::cloud(FaultKind::Refused, format!("group {group} cannot be that large"));
+        size.map(i32::try_from).transpose().map_err(too_large)
+    };
+    let request = account
+        .autoscaling()
+        .update_auto_scaling_group()
+        .auto_scaling_group_name(group)
+        .set_desired_capacity(fit(size.desired)?)
+        .set_max_size(fit(size.max)?);
+    Call::once("autoscaling:UpdateAutoScalingGroup").send(|| request.clone().send()).await?;
+    Ok(())
+}
+
+pub async fn terminate(account: &Account, instance: &InstanceId, decrement: bool) -> Result<()> {
+    let request = account
+        .autoscaling()
+        .terminate_instance_in_auto_scaling_group()
+        .instance_id(instance.as_str())
+        .should_decrement_desired_capacity(decrement);
+    Call::once("autoscaling:TerminateInstanceInAutoScalingGroup").send(|| request.clone().send()).await?;
+    Ok(())
+}

@@ -1,0 +1,159 @@
+use aws_sdk_ec2::types::{self, Filter, InstanceStateName, SummaryStatus};
+use offramp_core::{
+    InstanceId,
+    account::{Group, Instance, InstanceState, InstanceTrouble, LaunchSource, LaunchTemplate, ScheduledEvent},
+    ownership::TagMatch,
+};
+use offramp_engine::Result;
+
+use super::{in_batches, instance_id, non_empty, tag_filter, timestamp};
+use crate::{Account, call::Call};
+
+const VALUES_IN_A_FILTER: usize = 200;
+const PAGE: i32 = 1000;
+/// A request for more instances than this may take a while to answer.
+const FEW: usize = 20;
+
+/// By filter: one unknown id in `InstanceIds` would fail the whole call.
+pub async fn instances(account: &Account, ids: &[InstanceId]) -> Result<Vec<Instance>> {
+    in_batches(ids, VALUES_IN_A_FILTER, |ids| {
+        let patience = if ids.len() <= FEW { Call::repeatable } else { Call::listing };
+        describe(account, patience, Filter::builder().name("instance-id").set_values(Some(ids)).build())
+    })
+    .await
+}
+
+pub async fn instances_tagged(account: &Account, tag: &TagMatch) -> Result<Vec<Instance>> {
+    let (name, value) = tag_filter(tag);
+    let mut found = describe(account, Call::listing, Filter::builder().name(name).values(value).build()).await?;
+    // EC2 reads `*` and `?` in a filter as wildcards.
+    found.retain(|instance| tag.matches(&instance.tags));
+    Ok(found)
+}
+
+async fn describe(account: &Account, patience: fn(&'static str) -> Call, filter: Filter) -> Result<Vec<Instance>> {
+    let call = patience("ec2:DescribeInstances");
+    let request = account.ec2().describe_instances().filters(filter).max_results(PAGE);
+    let found = call.pages(
+        |token| request.clone().set_next_token(token).send(),
+        |page| {
+            let all = page.reservations.into_iter().flatten().flat_map(|r| r.instances.unwrap_or_default());
+            (all.map(|found| instance(call, found)).collect(), page.next_token)
+        },
+    );
+    found.await?.into_iter().collect()
+}
+
+fn instance(call: Call, found: types::Instance) -> Result<Instance> {
+    let state = match found.state.and_then(|state| state.name) {
+        Some(InstanceStateName::Pending) => InstanceState::Pending,
+        Some(InstanceStateName::Running) => InstanceState::Running,
+        Some(InstanceStateName::Stopping) => InstanceState::Stopping,
+        Some(InstanceStateName::Stopped) => InstanceState::Stopped,
+        Some(InstanceStateName::ShuttingDown) => InstanceState::ShuttingDown,
+        Some(InstanceStateName::Terminated) => InstanceState::Terminated,
+        _ => return Err(call.lacks("instance state")),
+    };
+    let tags = found.tags.into_iter().flatten();
+    Ok(Instance {
+        id: instance_id(call, found.instance_id.as_deref())?,
+        state,
+        launched_at: timestamp(found.launch_time).ok_or_else(|| call.lacks("launch time"))?,
+        zone: found.placement.and_then(|placement| placement.availability_zone).unwrap_or_default(),
+        private_dns_name: non_empty(found.private_dns_name),
+        tags: tags.filter_map(|tag| Some((tag.key?, tag.value.unwrap_or_default()))).collect(),
+        operated_by_aws: found.operator.and_then(|operator| operator.managed).unwrap_or(false),
+    })
+}
+
+pub async fn troubles(account: &Account, only: Option<&InstanceId>) -> Result<Vec<InstanceTrouble>> {
+    const ACTION: &str = "ec2:DescribeInstanceStatus";
+    let request = account.ec2().describe_instance_status();
+    // This call has no filter for ids, and takes either ids or a page size.
+    let (call, request) = match only {
+        Some(id) => (Call::repeatable(ACTION), request.instance_ids(id.as_str())),
+        None => (Call::listing(ACTION), request.max_results(PAGE)),
+    };
+    let found = call.pages(
+        |token| request.clone().set_next_token(token).send(),
+        |page| {
+            let statuses = page.instance_statuses.into_iter().flatten();
+            (statuses.filter_map(|status| trouble(call, status)).collect(), page.next_token)
+        },
+    );
+    match found.await {
+        Err(failure) if only.is_some() && failure.is("InvalidInstanceID.NotFound") => Ok(Vec::new()),
+        found => found?.into_iter().collect(),
+    }
+}
+
+fn trouble(call: Call, status: types::InstanceStatus) -> Option<Result<InstanceTrouble>> {
+    let failing: Vec<_> = [status.system_status, status.instance_status]
+        .into_iter()
+        .flatten()
+        .filter(|check| check.status == Some(SummaryStatus::Impaired))
+        .collect();
+    let events: Vec<_> = status.events.into_iter().flatten().filter_map(scheduled_event).collect();
+    let impaired = !failing.is_empty();
+    let details = failing.iter().flat_map(|check| check.details());
+    let impaired_since = details.filter_map(|detail| timestamp(detail.impaired_since)).min();
+    (impaired || !events.is_empty()).then(|| {
+        let id = instance_id(call, status.instance_id.as_deref())?;
+        Ok(InstanceTrouble { id, events, impaired, impaired_since })
+    })
+}
+
+/// A finished event stays listed for up to a week, marked only in its description.
+fn scheduled_event(event: types::InstanceStatusEvent) -> Option<ScheduledEvent> {
+    let description = event.description().unwrap_or_default().trim_start().to_ascii_lowercase();
+    if description.starts_with("[completed]") || description.starts_with("[cancel") {
+        return None;
+    }
+    let code = event.code?.as_str().to_owned();
+    let id = non_empty(event.instance_event_id).unwrap_or_else(|| code.clone());
+    Some(ScheduledEvent { id, code, not_before: timestamp(event.not_before) })
+}
+
+/// One at a time, because a deleted template fails any call that names it.
+pub async fn launch_templates(account: &Account, group: &Group) -> Result<Vec<LaunchTemplate>> {
+    let call = Call::repeatable("ec2:DescribeLaunchTemplates");
+    let mut templates: Vec<LaunchTemplate> = Vec::new();
+    for source in group.launch.iter().chain(group.launch_overrides.iter().map(|(_, source)| source)) {
+        let LaunchSource::Template { id, name, .. } = source else { continue };
+        if templates.iter().any(|known| known.id == *id || (id.is_empty() && known.name == *name)) {
+            continue;
+        }
+        let request = account.ec2().describe_launch_templates();
+        let request =
+            if id.is_empty() { request.launch_template_names(name) } else { request.launch_template_ids(id) };
+        let answer = match call.send(|| request.clone().send()).await {
+            Err(failure) if failure.is("InvalidLaunchTemplateId.NotFound") => continue,
+            Err(failure) if failure.is("InvalidLaunchTemplateName.NotFoundException") => continue,
+            answer => answer?,
+        };
+        let version = |number: Option<i64>| {
+            number.and_then(|number| u64::try_from(number).ok()).ok_or_else(|| call.lacks("version"))
+        };
+        for found in answer.launch_templates.unwrap_or_default() {
+            templates.push(LaunchTemplate {
+                id: found.launch_template_id.unwrap_or_default(),
+                name: found.launch_template_name.unwrap_or_default(),
+                default_version: version(found.default_version_number)?,
+                latest_version: version(found.latest_version_number)?,
+            });
+        }
+    }
+    Ok(templates)
+}
+
+pub async fn terminate(account: &Account, instance: &InstanceId) -> Result<()> {
+    let request = account.ec2().terminate_instances().instance_ids(instance.as_str());
+    Call::repeatable("ec2:TerminateInstances").send(|| request.clone().send()).await?;
+    Ok(())
+}
+
+pub async fn reboot(account: &Account, instance: &InstanceId) -> Result<()> {
+    let request = account.ec2().reboot_instances().instance_ids(instance.as_str());
+    Call::once("ec2:RebootInstances").send(|| request.clone().send()).await?;
+    Ok(())
+}

@@ -1,0 +1,194 @@
+//! [`Cloud`], one file for each service.
+
+mod autoscaling;
+mod balancing;
+mod ec2;
+mod group;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use aws_sdk_eks::types::{ClusterStatus, NodegroupStatus};
+use futures::{StreamExt, TryStreamExt, stream};
+use offramp_core::{
+    InstanceId, SignedDuration, Timestamp,
+    account::{
+        Activity, ClusterState, Group, HookResult, Instance, InstanceTrouble, LaunchTemplate, LifecycleHook,
+        Member, Target,
+    },
+    ownership::TagMatch,
+    wake::WakeUp,
+};
+use offramp_engine::{Cloud, Fault, FaultKind, HookCall, HookState, Members, Resize, Result};
+use tokio::sync::OnceCell;
+
+use crate::{
+    Account,
+    call::Call,
+    eks::{DESCRIBE_CLUSTER, no_such_cluster},
+};
+
+const BATCHES_AT_ONCE: usize = 4;
+const LONGEST_DELAY: i32 = 900;
+
+/// The account, as one cluster's installation sees it.
+pub struct AwsCloud {
+    account: Arc<Account>,
+    cluster: String,
+    wake_queue: Option<String>,
+    /// A cluster never moves to another VPC.
+    vpc: OnceCell<String>,
+}
+
+impl AwsCloud {
+    pub fn new(account: Arc<Account>, cluster: &str) -> Self {
+        Self { account, cluster: cluster.to_owned(), wake_queue: None, vpc: OnceCell::new() }
+    }
+
+    #[must_use]
+    pub fn with_wake_queue(self, url: &str) -> Self {
+        Self { wake_queue: Some(url.to_owned()), ..self }
+    }
+
+    /// Puts any text on the wake queue.
+    pub async fn enqueue(&self, body: &str, delay: SignedDuration) -> Result<()> {
+        let url = self.wake_queue.as_ref();
+        let url = url.ok_or_else(|| Fault::cloud(FaultKind::Refused, "sqs:SendMessage: no wake queue is set"))?;
+        let delay = (delay.as_secs_f64().ceil() as i32).clamp(0, LONGEST_DELAY);
+        let request = self.account.sqs().send_message().queue_url(url).message_body(body).delay_seconds(delay);
+        Call::repeatable("sqs:SendMessage").send(|| request.clone().send()).await?;
+        Ok(())
+    }
+
+    async fn read_vpc(&self) -> Result<String> {
+        let cluster = self.account.cluster(&self.cluster).await?;
+        let cluster = cluster.ok_or_else(|| no_such_cluster(&self.account, &self.cluster))?;
+        cluster.resources_vpc_config.and_then(|vpc| vpc.vpc_id).ok_or_else(|| DESCRIBE_CLUSTER.lacks("VPC"))
+    }
+}
+
+#[async_trait]
+impl Cloud for AwsCloud {
+    async fn cluster_state(&self) -> Result<ClusterState> {
+        Ok(match self.account.cluster(&self.cluster).await? {
+            None => ClusterState::Gone,
+            Some(cluster) if cluster.status == Some(ClusterStatus::Deleting) => ClusterState::Deleting,
+            Some(_) => ClusterState::Active,
+        })
+    }
+
+    async fn instances(&self, ids: &[InstanceId]) -> Result<Vec<Instance>> {
+        ec2::instances(&self.account, ids).await
+    }
+
+    async fn instances_tagged(&self, tag: &TagMatch) -> Result<Vec<Instance>> {
+        ec2::instances_tagged(&self.account, tag).await
+    }
+
+    async fn troubles(&self, only: Option<&InstanceId>) -> Result<Vec<InstanceTrouble>> {
+        ec2::troubles(&self.account, only).await
+    }
+
+    async fn members(&self, ids: &[InstanceId]) -> Result<Vec<Member>> {
+        autoscaling::members(&self.account, ids).await
+    }
+
+    async fn groups(&self, names: &[String], members: Members) -> Result<Vec<Group>> {
+        self.account.groups_named(names, members).await
+    }
+
+    async fn groups_tagged(&self, tag: &TagMatch) -> Result<Vec<Group>> {
+        self.account.groups_tagged(tag).await
+    }
+
+    async fn hooks(&self, group: &str) -> Result<Vec<LifecycleHook>> {
+        autoscaling::hooks(&self.account, group).await
+    }
+
+    async fn activities(&self, group: &str) -> Result<Vec<Activity>> {
+        autoscaling::activities(&self.account, group).await
+    }
+
+    async fn launch_templates(&self, group: &Group) -> Result<Vec<LaunchTemplate>> {
+        ec2::launch_templates(&self.account, group).await
+    }
+
+    async fn is_refreshing(&self, group: &str) -> Result<bool> {
+        autoscaling::is_refreshing(&self.account, group).await
+    }
+
+    async fn is_node_group_busy(&self, node_group: &str) -> Result<bool> {
+        use NodegroupStatus::{Creating, Deleting, Updating};
+        let found = self.account.node_group(&self.cluster, node_group).await?;
+        Ok(matches!(found.and_then(|found| found.status), Some(Creating | Updating | Deleting)))
+    }
+
+    async fn target_groups(&self) -> Result<Vec<String>> {
+        balancing::target_groups(&self.account, self.vpc.get_or_try_init(|| self.read_vpc()).await?).await
+    }
+
+    async fn targets(&self, target_group: &str) -> Result<Vec<Target>> {
+        balancing::targets(&self.account, target_group).await
+    }
+
+    async fn heartbeat(&self, hook: &HookCall) -> Result<HookState> {
+        autoscaling::heartbeat(&self.account, hook).await
+    }
+
+    async fn complete(&self, hook: &HookCall, result: HookResult) -> Result<HookState> {
+        autoscaling::complete(&self.account, hook, result).await
+    }
+
+    async fn resize(&self, group: &str, size: Resize) -> Result<()> {
+        autoscaling::resize(&self.account, group, size).await
+    }
+
+    async fn terminate_member(&self, instance: &InstanceId, decrement: bool) -> Result<()> {
+        autoscaling::terminate(&self.account, instance, decrement).await
+    }
+
+    async fn terminate_instance(&self, instance: &InstanceId) -> Result<()> {
+        ec2::terminate(&self.account, instance).await
+    }
+
+    async fn reboot(&self, instance: &InstanceId) -> Result<()> {
+        ec2::reboot(&self.account, instance).await
+    }
+
+    async fn wake(&self, wake_up: &WakeUp, delay: SignedDuration) -> Result<()> {
+        let body = wake_up.encode().map_err(|error| Fault::cloud(FaultKind::Refused, error.to_string()))?;
+        self.enqueue(&body, delay).await
+    }
+}
+
+/// Reads distinct keys a batch at a time. No key means no request, which to AWS would mean "everything".
+async fn in_batches<T, F>(keys: &[impl ToString], size: usize, read: impl FnMut(Vec<String>) -> F) -> Result<Vec<T>>
+where
+    F: Future<Output = Result<Vec<T>>>,
+{
+    let mut keys: Vec<_> = keys.iter().map(ToString::to_string).filter(|key| !key.is_empty()).collect();
+    keys.sort();
+    keys.dedup();
+    let reads: Vec<F> = keys.chunks(size).map(<[String]>::to_vec).map(read).collect();
+    stream::iter(reads).buffered(BATCHES_AT_ONCE).try_concat().await
+}
+
+/// The name and value of the filter for a tag, which EC2 and Auto Scaling spell alike.
+fn tag_filter(tag: &TagMatch) -> (String, &str) {
+    match &tag.value {
+        Some(value) => (format!("tag:{}", tag.key), value),
+        None => ("tag-key".to_owned(), &tag.key),
+    }
+}
+
+fn timestamp(time: Option<aws_smithy_types::DateTime>) -> Option<Timestamp> {
+    Timestamp::from_nanosecond(time?.as_nanos()).ok()
+}
+
+fn instance_id(call: Call, id: Option<&str>) -> Result<InstanceId> {
+    id.and_then(|id| id.parse().ok()).ok_or_else(|| call.lacks("instance id"))
+}
+
+fn non_empty(text: Option<String>) -> Option<String> {
+    text.filter(|text| !text.is_empty())
+}
