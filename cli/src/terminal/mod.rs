@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use offramp_core::text::printable;
+use offramp_core::text::{escape_controls, printable};
 use serde::Serialize;
 use terminal_size::{Width, terminal_size_of};
 
@@ -133,30 +133,4 @@ impl Terminal {
 fn columns<Height>(size: Option<(Width, Height)>) -> Option<usize> {
     let asked = std::env::var("COLUMNS").ok().and_then(|columns| columns.parse().ok());
     asked.or(size.map(|(Width(width), _)| width.into())).map(|width: usize| width.clamp(40, 160))
-}
-
-/// JSON lets some characters through that a terminal would act on. Escaped, they mean the same.
-pub fn escape_controls(json: &str) -> String {
-    let mut out = String::with_capacity(json.len());
-    for c in json.chars() {
-        if c < '\u{7f}' || printable(c.encode_utf8(&mut [0; 4])).starts_with(c) {
-            out.push(c);
-        } else {
-            out.push_str(&format!("\\u{:04x}", u32::from(c)));
-        }
-    }
-    out
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn json_keeps_its_value_but_no_raw_control_character() {
-        let text = "é\u{9b}2J\u{202e}\u{7f}";
-        let json = escape_controls(&serde_json::to_string(text).unwrap());
-        assert_eq!(json, r#""é\u009b2J\u202e\u007f""#);
-        assert_eq!(serde_json::from_str::<String>(&json).unwrap(), text);
-    }
 }

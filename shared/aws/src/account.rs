@@ -38,7 +38,10 @@ impl Account {
     pub fn new(config: &SdkConfig) -> Result<Arc<Self>> {
         let region = config.region().map(ToString::to_string).filter(|region| !region.is_empty());
         let region = region.ok_or_else(|| {
-            Fault::cloud(FaultKind::Refused, "no AWS region is set; set AWS_REGION, or a region in the profile")
+            Fault::cloud(
+                FaultKind::Refused,
+                "no AWS region is set; set AWS_REGION, or a region in the profile",
+            )
         })?;
         let config = config
             .to_builder()

@@ -142,7 +142,10 @@ impl Call {
         Failure { code: code.map(str::to_owned), fault: Fault::cloud(kind, message) }
     }
 
-    fn failure_of<E: ProvideErrorMetadata + Error + 'static>(self, error: &SdkError<E, HttpResponse>) -> Failure {
+    fn failure_of<E: ProvideErrorMetadata + Error + 'static>(
+        self,
+        error: &SdkError<E, HttpResponse>,
+    ) -> Failure {
         match error {
             SdkError::ServiceError(answer) => {
                 let status = answer.raw().status().as_u16();

@@ -1,11 +1,14 @@
 //! The cloud, through the AWS SDKs, and the way into an EKS cluster.
 
 pub mod call;
+pub mod preflight;
 
 mod account;
 mod cloud;
 mod eks;
 mod groups;
+#[cfg(test)]
+mod tests;
 
 pub use account::Account;
 pub use cloud::AwsCloud;

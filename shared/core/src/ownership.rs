@@ -47,6 +47,11 @@ impl fmt::Display for TagMatch {
     }
 }
 
+/// The items of a setting that lists tags or hooks.
+pub fn split_list(list: &str) -> impl Iterator<Item = &str> {
+    list.split(',').map(str::trim).filter(|item| !item.is_empty())
+}
+
 /// What one installation may touch.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Scope {

@@ -16,6 +16,19 @@ pub fn printable(text: &str) -> String {
     out
 }
 
+/// JSON lets some characters through that a terminal would act on. Escaped, they mean the same.
+pub fn escape_controls(json: &str) -> String {
+    let mut out = String::with_capacity(json.len());
+    for c in json.chars() {
+        if c < '\u{7f}' || printable(c.encode_utf8(&mut [0; 4])).starts_with(c) {
+            out.push(c);
+        } else {
+            out.push_str(&format!("\\u{:04x}", u32::from(c)));
+        }
+    }
+    out
+}
+
 /// At most `limit` characters, with a mark where the rest was.
 pub fn clip(text: &str, limit: usize) -> String {
     if text.chars().nth(limit).is_none() {
@@ -59,5 +72,13 @@ mod tests {
         assert_eq!(some_of(1..=5), "1, 2, 3 and 2 more");
         assert_eq!(clip("äöüß", 4), "äöüß");
         assert_eq!(clip("äöüßx", 4), "äöü…");
+    }
+
+    #[test]
+    fn json_keeps_its_value_but_no_raw_control_character() {
+        let text = "é\u{9b}2J\u{202e}\u{7f}";
+        let json = escape_controls(&serde_json::to_string(text).unwrap());
+        assert_eq!(json, r#""é\u009b2J\u202e\u007f""#);
+        assert_eq!(serde_json::from_str::<String>(&json).unwrap(), text);
     }
 }

@@ -34,8 +34,8 @@ pub async fn members(account: &Account, ids: &[InstanceId]) -> Result<Vec<Member
 fn member(call: Call, found: types::AutoScalingInstanceDetails) -> Result<Member> {
     Ok(Member {
         id: instance_id(call, found.instance_id.as_deref())?,
-        group: found.auto_scaling_group_name.ok_or_else(|| call.lacks("group name"))?,
-        lifecycle: Lifecycle(found.lifecycle_state.ok_or_else(|| call.lacks("lifecycle state"))?),
+        group: non_empty(found.auto_scaling_group_name).ok_or_else(|| call.lacks("group name"))?,
+        lifecycle: Lifecycle(non_empty(found.lifecycle_state).ok_or_else(|| call.lacks("lifecycle state"))?),
         protected_from_scale_in: found.protected_from_scale_in.unwrap_or(false),
         instance_type: found.instance_type.unwrap_or_default(),
         launch: launch_source(found.launch_template, found.launch_configuration_name),
@@ -75,7 +75,8 @@ fn hook(found: types::LifecycleHook) -> Result<Option<LifecycleHook>> {
         Some(_) => return Ok(None),
         None => return Err(DESCRIBE_HOOKS.lacks("transition")),
     };
-    let heartbeat = i64::from(found.heartbeat_timeout.ok_or_else(|| DESCRIBE_HOOKS.lacks("heartbeat timeout"))?);
+    let heartbeat =
+        i64::from(found.heartbeat_timeout.ok_or_else(|| DESCRIBE_HOOKS.lacks("heartbeat timeout"))?);
     let documented_limit = (100 * heartbeat).min(48 * 3600);
     Ok(Some(LifecycleHook {
         name: found.lifecycle_hook_name.ok_or_else(|| DESCRIBE_HOOKS.lacks("hook name"))?,

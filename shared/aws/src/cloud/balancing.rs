@@ -12,7 +12,8 @@ pub async fn target_groups(account: &Account, vpc: &str) -> Result<Vec<String>> 
         |marker| request.clone().set_marker(marker).send(),
         |page| {
             let ours = page.target_groups.into_iter().flatten().filter(|group| {
-                group.vpc_id() == Some(vpc) && matches!(group.target_type, None | Some(TargetTypeEnum::Instance))
+                group.vpc_id() == Some(vpc)
+                    && matches!(group.target_type, None | Some(TargetTypeEnum::Instance))
             });
             (ours.filter_map(|group| group.target_group_arn).collect(), page.next_marker)
         },
@@ -22,7 +23,8 @@ pub async fn target_groups(account: &Account, vpc: &str) -> Result<Vec<String>> 
 
 pub async fn targets(account: &Account, target_group: &str) -> Result<Vec<Target>> {
     let request = account.balancing().describe_target_health().target_group_arn(target_group);
-    match Call::repeatable("elasticloadbalancing:DescribeTargetHealth").send(|| request.clone().send()).await {
+    match Call::repeatable("elasticloadbalancing:DescribeTargetHealth").send(|| request.clone().send()).await
+    {
         Err(failure) if failure.is("TargetGroupNotFound") => Ok(Vec::new()),
         answer => Ok(answer?.target_health_descriptions.into_iter().flatten().filter_map(target).collect()),
     }
@@ -32,7 +34,9 @@ pub async fn targets(account: &Account, target_group: &str) -> Result<Vec<Target
 fn target(found: TargetHealthDescription) -> Option<Target> {
     let state = match found.target_health.and_then(|health| health.state) {
         Some(TargetHealthStateEnum::Healthy) => TargetState::Healthy,
-        Some(TargetHealthStateEnum::Draining | TargetHealthStateEnum::UnhealthyDraining) => TargetState::Draining,
+        Some(TargetHealthStateEnum::Draining | TargetHealthStateEnum::UnhealthyDraining) => {
+            TargetState::Draining
+        }
         Some(TargetHealthStateEnum::Unused) => TargetState::Unused,
         _ => TargetState::Unhealthy,
     };

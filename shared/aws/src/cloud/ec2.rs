@@ -1,7 +1,9 @@
 use aws_sdk_ec2::types::{self, Filter, InstanceStateName, SummaryStatus};
 use offramp_core::{
     InstanceId,
-    account::{Group, Instance, InstanceState, InstanceTrouble, LaunchSource, LaunchTemplate, ScheduledEvent},
+    account::{
+        Group, Instance, InstanceState, InstanceTrouble, LaunchSource, LaunchTemplate, ScheduledEvent,
+    },
     ownership::TagMatch,
 };
 use offramp_engine::Result;
@@ -25,13 +27,18 @@ pub async fn instances(account: &Account, ids: &[InstanceId]) -> Result<Vec<Inst
 
 pub async fn instances_tagged(account: &Account, tag: &TagMatch) -> Result<Vec<Instance>> {
     let (name, value) = tag_filter(tag);
-    let mut found = describe(account, Call::listing, Filter::builder().name(name).values(value).build()).await?;
+    let mut found =
+        describe(account, Call::listing, Filter::builder().name(name).values(value).build()).await?;
     // EC2 reads `*` and `?` in a filter as wildcards.
     found.retain(|instance| tag.matches(&instance.tags));
     Ok(found)
 }
 
-async fn describe(account: &Account, patience: fn(&'static str) -> Call, filter: Filter) -> Result<Vec<Instance>> {
+async fn describe(
+    account: &Account,
+    patience: fn(&'static str) -> Call,
+    filter: Filter,
+) -> Result<Vec<Instance>> {
     let call = patience("ec2:DescribeInstances");
     let request = account.ec2().describe_instances().filters(filter).max_results(PAGE);
     let found = call.pages(

@@ -41,12 +41,14 @@ impl Account {
 
     /// Every group of the region, with its members.
     pub async fn all_groups(&self) -> Result<Vec<Group>> {
-        describe(Call::listing(ACTION), self.autoscaling().describe_auto_scaling_groups(), Members::With).await
+        describe(Call::listing(ACTION), self.autoscaling().describe_auto_scaling_groups(), Members::With)
+            .await
     }
 }
 
 async fn describe(call: Call, request: Request, members: Members) -> Result<Vec<Group>> {
-    let request = request.max_records(PAGE).set_include_instances((members == Members::Without).then_some(false));
+    let request =
+        request.max_records(PAGE).set_include_instances((members == Members::Without).then_some(false));
     let found = call.pages(
         |token| request.clone().set_next_token(token).send(),
         |page| {
@@ -58,13 +60,18 @@ async fn describe(call: Call, request: Request, members: Members) -> Result<Vec<
 }
 
 fn group(call: Call, found: types::AutoScalingGroup, members: Members) -> Result<Group> {
-    // A missing maximum must not read as 0, which means teardown.
-    let size = |size: Option<i32>| size.and_then(|size| u32::try_from(size).ok()).ok_or_else(|| call.lacks("size"));
-    let name = found.auto_scaling_group_name.ok_or_else(|| call.lacks("group name"))?;
-    let (mixed_template, overrides) = match found.mixed_instances_policy.and_then(|mixed| mixed.launch_template) {
-        Some(mixed) => (mixed.launch_template_specification, mixed.overrides.unwrap_or_default()),
-        None => (None, Vec::new()),
-    };
+    // The SDK reads a missing number as 0, and a maximum of 0 means teardown.
+    if found.max_size < found.min_size {
+        return Err(call.lacks("size"));
+    }
+    let size =
+        |size: Option<i32>| size.and_then(|size| u32::try_from(size).ok()).ok_or_else(|| call.lacks("size"));
+    let name = non_empty(found.auto_scaling_group_name).ok_or_else(|| call.lacks("group name"))?;
+    let (mixed_template, overrides) =
+        match found.mixed_instances_policy.and_then(|mixed| mixed.launch_template) {
+            Some(mixed) => (mixed.launch_template_specification, mixed.overrides.unwrap_or_default()),
+            None => (None, Vec::new()),
+        };
     let launch_overrides = overrides.into_iter().filter_map(|changed| {
         Some((changed.instance_type, launch_source(changed.launch_template_specification, None)?))
     });
@@ -73,7 +80,8 @@ fn group(call: Call, found: types::AutoScalingGroup, members: Members) -> Result
     target_groups.extend(traffic_sources.filter(|arn| arn.contains(":elasticloadbalancing:")));
     target_groups.sort();
     target_groups.dedup();
-    let on_abandon = found.instance_lifecycle_policy.and_then(|p| p.retention_triggers?.terminate_hook_abandon);
+    let on_abandon =
+        found.instance_lifecycle_policy.and_then(|p| p.retention_triggers?.terminate_hook_abandon);
     let tags = found.tags.into_iter().flatten();
     let instances = found.instances.filter(|_| members == Members::With).unwrap_or_default();
     Ok(Group {
@@ -111,7 +119,11 @@ pub(super) fn launch_source(
 ) -> Option<LaunchSource> {
     let template = template.map(|template| {
         let version = non_empty(template.version).unwrap_or_else(|| "$Default".to_owned());
-        (template.launch_template_id.unwrap_or_default(), template.launch_template_name.unwrap_or_default(), version)
+        (
+            template.launch_template_id.unwrap_or_default(),
+            template.launch_template_name.unwrap_or_default(),
+            version,
+        )
     });
     match template.filter(|(id, name, _)| !id.is_empty() || !name.is_empty()) {
         Some((id, name, version)) => Some(LaunchSource::Template { id, name, version }),

@@ -33,7 +33,7 @@ const LONGEST_DELAY: i32 = 900;
 
 /// The account, as one cluster's installation sees it.
 pub struct AwsCloud {
-    account: Arc<Account>,
+    pub(crate) account: Arc<Account>,
     cluster: String,
     wake_queue: Option<String>,
     /// A cluster never moves to another VPC.
@@ -51,11 +51,13 @@ impl AwsCloud {
     }
 
     /// Puts any text on the wake queue.
-    pub async fn enqueue(&self, body: &str, delay: SignedDuration) -> Result<()> {
+    pub(crate) async fn enqueue(&self, body: &str, delay: SignedDuration) -> Result<()> {
         let url = self.wake_queue.as_ref();
-        let url = url.ok_or_else(|| Fault::cloud(FaultKind::Refused, "sqs:SendMessage: no wake queue is set"))?;
+        let url =
+            url.ok_or_else(|| Fault::cloud(FaultKind::Refused, "sqs:SendMessage: no wake queue is set"))?;
         let delay = (delay.as_secs_f64().ceil() as i32).clamp(0, LONGEST_DELAY);
-        let request = self.account.sqs().send_message().queue_url(url).message_body(body).delay_seconds(delay);
+        let request =
+            self.account.sqs().send_message().queue_url(url).message_body(body).delay_seconds(delay);
         Call::repeatable("sqs:SendMessage").send(|| request.clone().send()).await?;
         Ok(())
     }
@@ -162,7 +164,11 @@ impl Cloud for AwsCloud {
 }
 
 /// Reads distinct keys a batch at a time. No key means no request, which to AWS would mean "everything".
-async fn in_batches<T, F>(keys: &[impl ToString], size: usize, read: impl FnMut(Vec<String>) -> F) -> Result<Vec<T>>
+async fn in_batches<T, F>(
+    keys: &[impl ToString],
+    size: usize,
+    read: impl FnMut(Vec<String>) -> F,
+) -> Result<Vec<T>>
 where
     F: Future<Output = Result<Vec<T>>>,
 {

@@ -117,7 +117,8 @@ impl EksConnector {
     }
 
     async fn token(&self) -> Result<Token> {
-        let fault = |why: &str| Fault::cluster(FaultKind::Refused, format!("cannot sign an EKS token: {why}"));
+        let fault =
+            |why: &str| Fault::cluster(FaultKind::Refused, format!("cannot sign an EKS token: {why}"));
         let provider = self.account.config().credentials_provider();
         let provider = provider.ok_or_else(|| fault("no AWS credentials are set"))?;
         let credentials = timeout(CREDENTIALS_LIMIT, provider.provide_credentials())
@@ -132,11 +133,13 @@ impl EksConnector {
 impl Connector for EksConnector {
     async fn client(&self) -> Result<Client> {
         let mut state = self.state.lock().await;
-        if let Some((fault, _)) = state.failed.as_ref().filter(|(_, at)| self.clock.now() < *at + FAULT_KEPT) {
+        if let Some((fault, _)) = state.failed.as_ref().filter(|(_, at)| self.clock.now() < *at + FAULT_KEPT)
+        {
             return Err(fault.clone());
         }
         // Whichever step failed, what the caller cannot reach is the cluster.
-        let client = self.connect(&mut state).await.map_err(|fault| Fault::cluster(fault.kind, fault.message));
+        let client =
+            self.connect(&mut state).await.map_err(|fault| Fault::cluster(fault.kind, fault.message));
         state.failed = client.as_ref().err().map(|fault| (fault.clone(), self.clock.now()));
         client
     }
@@ -157,7 +160,9 @@ impl Link {
         let service = tower::service_fn(move |mut request: Request<Body>| {
             request.headers_mut().insert(AUTHORIZATION, authorization.clone());
             let link = self.clone();
-            async move { link.client.send(request).await.inspect_err(|_| link.broke.store(true, Ordering::Relaxed)) }
+            async move {
+                link.client.send(request).await.inspect_err(|_| link.broke.store(true, Ordering::Relaxed))
+            }
         });
         Client::new(service, "default")
     }
@@ -166,6 +171,7 @@ impl Link {
 /// Every certificate of the bundle, which holds two during a rotation.
 fn certificates(bundle: &str) -> Option<Vec<Vec<u8>>> {
     let pem = STANDARD.decode(bundle.split_whitespace().collect::<String>()).ok()?;
-    let all: Option<Vec<_>> = CertificateDer::pem_slice_iter(&pem).map(|der| Some(der.ok()?.to_vec())).collect();
+    let all: Option<Vec<_>> =
+        CertificateDer::pem_slice_iter(&pem).map(|der| Some(der.ok()?.to_vec())).collect();
     all.filter(|all| !all.is_empty())
 }

@@ -34,7 +34,12 @@ pub struct Token {
 
 impl Token {
     /// Makes no request. The error says which step failed and holds no part of the token.
-    pub fn sign(credentials: Credentials, region: &str, cluster: &str, now: Timestamp) -> Result<Self, &'static str> {
+    pub fn sign(
+        credentials: Credentials,
+        region: &str,
+        cluster: &str,
+        now: Timestamp,
+    ) -> Result<Self, &'static str> {
         let credentials_end = credentials.expiry().and_then(|expiry| Timestamp::try_from(expiry).ok());
         let end = credentials_end.map_or(now + LIFETIME, |end| end.min(now + LIFETIME));
         // Credentials near their end are used for half of what is left, not fetched again for each request.
@@ -47,8 +52,14 @@ impl Token {
     }
 }
 
-fn presign(credentials: Credentials, region: &str, cluster: &str, now: Timestamp) -> Result<String, &'static str> {
-    let domain = DOMAINS.iter().find(|(prefix, _)| region.starts_with(prefix)).map_or("amazonaws.com", |d| d.1);
+fn presign(
+    credentials: Credentials,
+    region: &str,
+    cluster: &str,
+    now: Timestamp,
+) -> Result<String, &'static str> {
+    let domain =
+        DOMAINS.iter().find(|(prefix, _)| region.starts_with(prefix)).map_or("amazonaws.com", |d| d.1);
     let url = format!("https://sts.{region}.{domain}/?Action=GetCallerIdentity&Version=2011-06-15");
     let mut request = http::Request::get(&url).body(()).map_err(|_| "the region is not valid")?;
     let mut settings = SigningSettings::default();
@@ -57,9 +68,10 @@ fn presign(credentials: Credentials, region: &str, cluster: &str, now: Timestamp
     let identity = credentials.into();
     let params = SigningParams::builder().identity(&identity).region(region).name("sts");
     let params = params.time(now.into()).settings(settings).build().map_err(|_| "a parameter is missing")?;
-    let signed = SignableRequest::new("GET", &url, [("x-k8s-aws-id", cluster)].into_iter(), SignableBody::empty())
-        .and_then(|signable| sign(signable, &params.into()))
-        .map_err(|_| "the cluster's name or the credentials are not valid")?;
+    let signed =
+        SignableRequest::new("GET", &url, [("x-k8s-aws-id", cluster)].into_iter(), SignableBody::empty())
+            .and_then(|signable| sign(signable, &params.into()))
+            .map_err(|_| "the cluster's name or the credentials are not valid")?;
     signed.into_parts().0.apply_to_request_http1x(&mut request);
     Ok(request.uri().to_string())
 }
@@ -77,8 +89,13 @@ mod tests {
     fn token(region: &str, credentials_last: Option<SignedDuration>) -> Token {
         let expiry = credentials_last.map(|left| (now() + left).into());
         let session = Some("made/up+session==".to_owned());
-        Token::sign(Credentials::new("AKIDEXAMPLE", "made-up-secret", session, expiry, "test"), region, "demo", now())
-            .unwrap()
+        Token::sign(
+            Credentials::new("AKIDEXAMPLE", "made-up-secret", session, expiry, "test"),
+            region,
+            "demo",
+            now(),
+        )
+        .unwrap()
     }
 
     fn url(token: &Token) -> String {

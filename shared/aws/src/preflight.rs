@@ -1,0 +1,147 @@
+//! What a function finds when it tries its own permissions and routes, as `offramp doctor` reads it.
+
+use futures::future::{BoxFuture, FutureExt, TryFutureExt, join_all};
+use offramp_cluster::KubeCluster;
+use offramp_core::{InstanceId, SignedDuration};
+use offramp_engine::{Cloud, FaultKind, Members, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{AwsCloud, call::Call};
+
+/// The payload that asks a function for its [`Report`].
+pub const REQUEST: &str = r#"{"offramp":"preflight"}"#;
+/// The version of the [`Report`] format.
+pub const VERSION: u32 = 1;
+
+pub fn is_request(payload: &Value) -> bool {
+    payload["offramp"] == "preflight"
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Role {
+    Intake,
+    Worker,
+    Sweeper,
+}
+
+impl Role {
+    pub const ALL: [Self; 3] = [Self::Intake, Self::Worker, Self::Sweeper];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Intake => "intake",
+            Self::Worker => "worker",
+            Self::Sweeper => "sweeper",
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    pub version: u32,
+    pub function: Role,
+    /// Offramp's own version.
+    pub release: String,
+    pub checks: Vec<Check>,
+}
+
+impl Report {
+    pub fn new(function: Role, checks: Vec<Check>) -> Self {
+        Self { version: VERSION, function, release: env!("CARGO_PKG_VERSION").to_owned(), checks }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Check {
+    /// Stays the same from release to release. Several checks may share one.
+    pub name: String,
+    pub status: Status,
+    pub detail: String,
+    pub fix: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Status {
+    Passed,
+    Warning,
+    Failed,
+}
+
+impl Check {
+    pub fn passed(name: &str, detail: impl Into<String>) -> Self {
+        Self { name: name.to_owned(), status: Status::Passed, detail: detail.into(), fix: None }
+    }
+
+    pub fn warning(name: &str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { status: Status::Warning, fix: Some(fix.into()), ..Self::passed(name, detail) }
+    }
+
+    pub fn failed(name: &str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { status: Status::Failed, ..Self::warning(name, detail, fix) }
+    }
+}
+
+/// Makes one harmless call to each service that this function uses.
+pub async fn aws_checks(cloud: &AwsCloud, role: Role, shadow: bool) -> Vec<Check> {
+    let (nobody, no_group) = ([InstanceId::numbered(0)], ["offramp-preflight".to_owned()]);
+    let mut probes: Vec<(&str, BoxFuture<'_, Result<()>>)> = vec![
+        ("eks", cloud.cluster_state().map_ok(drop).boxed()),
+        ("ec2", cloud.instances(&nobody).map_ok(drop).boxed()),
+        ("autoscaling", cloud.groups(&no_group, Members::Without).map_ok(drop).boxed()),
+    ];
+    if role != Role::Sweeper {
+        probes.push(("elasticloadbalancing", one_target_group(cloud).boxed()));
+    }
+    if !shadow {
+        probes.push(("sqs", cloud.enqueue(REQUEST, SignedDuration::ZERO).boxed()));
+    }
+    let region = cloud.account.region();
+    join_all(probes.into_iter().map(|(service, probe)| probe.map(move |end| judge(service, region, end))))
+        .await
+}
+
+async fn one_target_group(cloud: &AwsCloud) -> Result<()> {
+    let request = cloud.account.balancing().describe_target_groups().page_size(1);
+    Call::repeatable("elasticloadbalancing:DescribeTargetGroups").send(|| request.clone().send()).await?;
+    Ok(())
+}
+
+fn judge(service: &str, region: &str, answer: Result<()>) -> Check {
+    let name = format!("aws/{service}");
+    let Err(fault) = answer else { return Check::passed(&name, "it answers") };
+    match fault.kind {
+        FaultKind::Busy => {
+            Check::warning(&name, fault.message, "find what else in the account calls it so often")
+        }
+        FaultKind::Unknown => Check::failed(
+            &name,
+            fault.message,
+            format!(
+                "give the functions' subnets a NAT gateway, or the VPC endpoint com.amazonaws.{region}.{service} \
+                 with port 443 open to them"
+            ),
+        ),
+        FaultKind::Refused | FaultKind::Conflict => Check::failed(
+            &name,
+            fault.message,
+            "deploy the stack again to restore the function's role and settings, and look for a permissions \
+             boundary, SCP or endpoint policy that denies the call",
+        ),
+    }
+}
+
+/// The connection, the access entry, the resources, the policy and each RBAC verb.
+pub async fn cluster_checks(cluster: &KubeCluster) -> Vec<Check> {
+    const NAME: &str = "kubernetes";
+    let faults = cluster.preflight().await;
+    if faults.is_empty() {
+        return vec![Check::passed(
+            NAME,
+            "the endpoint, access entry, resources, policy and RBAC are in order",
+        )];
+    }
+    faults.into_iter().map(|fault| Check::failed(NAME, fault.problem, fault.fix)).collect()
+}

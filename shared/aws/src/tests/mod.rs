@@ -1,0 +1,17 @@
+//! The real SDKs against scripted answers.
+
+mod failures;
+mod reads;
+mod signing_in;
+#[path = "../../tests/support/stub.rs"]
+mod stub;
+
+use stub::{Asked, Reply, Stub};
+
+use crate::{Account, AwsCloud};
+
+async fn cloud(script: impl Fn(&Asked, usize) -> Reply + Send + Sync + 'static) -> (AwsCloud, Stub) {
+    let stub = Stub::start(script).await;
+    let cloud = AwsCloud::new(Account::new(&stub::config(&stub.url)).unwrap(), "demo");
+    (cloud.with_wake_queue(&format!("{}/1/wake", stub.url)), stub)
+}
