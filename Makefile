@@ -28,3 +28,10 @@ lint-infra: ## Lint the template, the TypeScript, the scripts and the workflows
 	$(CDK) lint
 	.tools/lint/bin/shellcheck scripts/*.sh
 	.tools/lint/bin/actionlint -shellcheck .tools/lint/bin/shellcheck
+
+.PHONY: fuzz
+
+FUZZ_SECONDS ?= 30
+
+fuzz: ## Fuzz each parser for FUZZ_SECONDS (needs a C++ compiler)
+	scripts/fuzz.sh $(FUZZ_SECONDS)

@@ -93,7 +93,7 @@ impl Page {
     }
 
     /// The page as a pipe gets it.
-    #[cfg(test)]
+    #[cfg_attr(not(test), allow(dead_code, reason = "for tests and the fuzzer"))]
     pub fn plain(&self) -> String {
         anstream::adapter::strip_str(&self.styled()).to_string()
     }
