@@ -1,1 +1,19 @@
+//! The deployed system on loopback: a real Kubernetes control plane, the real function binaries behind the
+//! Lambda Runtime API, and the real SDKs talking to an account in memory.
 
+pub mod aws;
+pub mod identity;
+pub mod kubernetes;
+pub mod lambda;
+pub mod programs;
+pub mod sync;
+pub mod workloads;
+
+mod commands;
+mod janitor;
+mod observing;
+mod sandbox;
+
+pub use commands::Output;
+pub use observing::RETIREMENTS;
+pub use sandbox::{Pace, Sandbox};

@@ -1,0 +1,121 @@
+use offramp_core::InstanceId;
+use offramp_sim::{
+    Account,
+    account::{AccountState, Machine},
+};
+use serde_json::{Value, json};
+
+use super::wire::{Answer, Form, Refusal, instance_id, passes};
+
+pub fn answer(account: &Account, action: &str, form: &Form) -> Answer {
+    match action {
+        "DescribeInstances" => account.read(|state| describe_instances(state, form)),
+        "DescribeInstanceStatus" => account.read(|state| describe_statuses(state, form)),
+        "DescribeLaunchTemplates" => account.read(|state| describe_templates(state, form)),
+        _ => account.edit(|state| change(state, action, form)).map(|()| json!({"return": true})),
+    }
+}
+
+/// One id that does not exist fails the whole call.
+fn existing(state: &AccountState, form: &Form, prefix: &str) -> Result<Vec<InstanceId>, Refusal> {
+    let check = |text: &String| match instance_id(text)? {
+        id if state.machines.contains_key(&id) => Ok(id),
+        id => Err(Refusal::new("InvalidInstanceID.NotFound", format!("The instance ID '{id}' does not exist"))),
+    };
+    form.list(prefix, 1000)?.iter().map(check).collect()
+}
+
+fn select<'a>(state: &'a AccountState, form: &Form) -> Result<(Vec<&'a Machine>, Option<String>), Refusal> {
+    let ids = existing(state, form, "InstanceId")?;
+    if !ids.is_empty() && form.get("MaxResults").is_some() {
+        let message = "The parameter instancesSet cannot be used with the parameter maxResults";
+        return Err(Refusal::new("InvalidParameterCombination", message));
+    }
+    let mut machines: Vec<_> = state.listed().filter(|m| ids.is_empty() || ids.contains(&m.instance.id)).collect();
+    for filter @ (name, values) in &form.filters("Filter", "Value")? {
+        match &**name {
+            "instance-id" => machines.retain(|m| values.iter().any(|id| id == m.instance.id.as_str())),
+            "instance-state-name" => machines.retain(|m| values.iter().any(|v| json!(m.instance.state) == **v)),
+            _ if name.starts_with("tag") => machines.retain(|m| passes(&m.instance.tags, filter) == Some(true)),
+            _ => return Err(Refusal::new("InvalidParameterValue", format!("The filter '{name}' is invalid"))),
+        }
+    }
+    form.page(machines.into_iter(), "MaxResults", 1000, 1000)
+}
+
+fn describe_instances(state: &AccountState, form: &Form) -> Answer {
+    let (page, next) = select(state, form)?;
+    let reservations = page.iter().map(|Machine { instance, .. }| {
+        let tags = instance.tags.iter().map(|(key, value)| json!({"key": key, "value": value}));
+        json!({"instancesSet": [{
+            "instanceId": instance.id,
+            "instanceState": {"name": instance.state},
+            "instanceType": "m7i.large",
+            "launchTime": instance.launched_at,
+            "placement": {"availabilityZone": instance.zone},
+            "privateDnsName": instance.private_dns_name.as_deref().filter(|_| instance.state.is_up()).unwrap_or_default(),
+            "operator": {"managed": instance.operated_by_aws},
+            "tagSet": Value::from_iter(tags),
+        }]})
+    });
+    Ok(Value::from_iter([("reservationSet", reservations.collect()), ("nextToken", json!(next))]))
+}
+
+fn describe_statuses(state: &AccountState, form: &Form) -> Answer {
+    let (page, next) = select(state, form)?;
+    let statuses = page.iter().filter(|machine| machine.instance.state.is_up()).map(|machine| {
+        let events = machine.scheduled.iter().map(|event| {
+            json!({"instanceEventId": event.id, "code": event.code, "notBefore": event.not_before, "description": "Scheduled"})
+        });
+        let check = machine.impaired_since.map_or(json!({"status": "ok"}), |since| {
+            json!({"status": "impaired", "details": [{"name": "reachability", "status": "failed", "impairedSince": since}]})
+        });
+        json!({
+            "instanceId": machine.instance.id,
+            "eventsSet": Value::from_iter(events),
+            "systemStatus": {"status": "ok"},
+            "instanceStatus": check,
+        })
+    });
+    Ok(Value::from_iter([("instanceStatusSet", statuses.collect()), ("nextToken", json!(next))]))
+}
+
+fn describe_templates(state: &AccountState, form: &Form) -> Answer {
+    let (id, name) = (form.get("LaunchTemplateId.1"), form.get("LaunchTemplateName.1"));
+    let found = state.templates.values().find(|found| Some(&*found.id) == id || Some(&*found.name) == name);
+    let code = match id {
+        Some(_) => "InvalidLaunchTemplateId.NotFound",
+        None => "InvalidLaunchTemplateName.NotFoundException",
+    };
+    let found = found.ok_or_else(|| Refusal::new(code, "The specified launch template does not exist"))?;
+    Ok(json!({"launchTemplates": [{
+        "launchTemplateId": found.id,
+        "launchTemplateName": found.name,
+        "defaultVersionNumber": found.default_version,
+        "latestVersionNumber": found.latest_version,
+    }]}))
+}
+
+fn change(state: &mut AccountState, action: &str, form: &Form) -> Result<(), Refusal> {
+    let instances = existing(state, form, "InstanceId")?;
+    match action {
+        "TerminateInstances" => instances.iter().try_for_each(|id| state.terminate_instance(id))?,
+        "RebootInstances" => instances.iter().try_for_each(|id| state.reboot(id))?,
+        "CreateTags" | "DeleteTags" => {
+            let ids = existing(state, form, "ResourceId")?;
+            for tag in form.structures("Tag") {
+                let (key, value) = (tag.need("Key")?, tag.get("Value"));
+                for (_, machine) in state.machines.iter_mut().filter(|(id, _)| ids.contains(id)) {
+                    let tags = &mut machine.instance.tags;
+                    if action == "CreateTags" {
+                        tags.insert(key.into(), value.unwrap_or_default().into());
+                    } else {
+                        tags.retain(|k, v| k != key || value.is_some_and(|value| value != v));
+                    }
+                }
+            }
+        }
+        _ => return Err(Refusal::unknown(action)),
+    }
+    Ok(())
+}

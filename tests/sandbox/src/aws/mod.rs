@@ -1,0 +1,203 @@
+//! One HTTP endpoint that speaks each AWS service's protocol in front of the in-memory account.
+//!
+//! The access key says who calls. Neither signatures nor IAM policies are checked here.
+
+mod autoscaling;
+mod balancing;
+mod ec2;
+mod eks;
+mod wire;
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+    time::Instant,
+};
+
+use anyhow::Result;
+use axum::{Router, body::Bytes, extract::State, response::Response};
+use http::{HeaderMap, StatusCode, Uri};
+use offramp_core::{Timestamp, seconds};
+use offramp_sim::Account;
+use serde_json::{Value, json};
+use wire::{Answer, Form, Protocol, Refusal};
+
+use crate::{
+    identity::{ACCOUNT_ID, Principal},
+    kubernetes::ControlPlane,
+    lambda::Queue,
+    sync::{Task, lock, serve},
+};
+
+const VPC: &str = "vpc-0123456789abcdef0";
+
+#[derive(Debug, Clone)]
+pub struct Call {
+    pub at: Timestamp,
+    pub by: Principal,
+    /// As IAM names it, such as `ec2:DescribeInstances`.
+    pub action: String,
+    /// The error's code.
+    pub refused: Option<&'static str>,
+}
+
+impl Call {
+    pub fn is_write(&self) -> bool {
+        !self.action.contains(":Describe") && !self.action.contains(":Get")
+    }
+}
+
+/// A token bucket, which is how EC2 and Auto Scaling throttle.
+struct Bucket {
+    size: f64,
+    per_second: f64,
+    tokens: f64,
+    filled_at: Instant,
+}
+
+impl Bucket {
+    fn take(&mut self) -> bool {
+        let elapsed = std::mem::replace(&mut self.filled_at, Instant::now()).elapsed();
+        self.tokens = self.size.min(self.tokens + elapsed.as_secs_f64() * self.per_second);
+        let granted = self.tokens >= 1.0;
+        self.tokens -= f64::from(u8::from(granted));
+        granted
+    }
+}
+
+pub struct Aws {
+    account: Arc<Account>,
+    plane: Arc<ControlPlane>,
+    queues: [Arc<Queue>; 2],
+    secrets: Mutex<BTreeMap<String, String>>,
+    published: Mutex<Vec<String>>,
+    calls: Mutex<Vec<Call>>,
+    buckets: Mutex<BTreeMap<String, Bucket>>,
+}
+
+impl Aws {
+    pub(crate) fn new(account: Arc<Account>, plane: Arc<ControlPlane>, queues: [Arc<Queue>; 2]) -> Arc<Self> {
+        Arc::new(Self {
+            account,
+            plane,
+            queues,
+            secrets: Mutex::default(),
+            published: Mutex::default(),
+            calls: Mutex::default(),
+            buckets: Mutex::default(),
+        })
+    }
+
+    /// Returns the endpoint's URL.
+    pub(crate) async fn serve(self: &Arc<Self>) -> Result<(String, Task)> {
+        let (address, task) = serve(Router::new().fallback(handle).with_state(self.clone())).await?;
+        Ok((format!("http://{address}"), task))
+    }
+
+    pub fn calls(&self) -> Vec<Call> {
+        lock(&self.calls).clone()
+    }
+
+    /// The messages that went to SNS.
+    pub fn published(&self) -> Vec<String> {
+        lock(&self.published).clone()
+    }
+
+    /// Stores an SSM parameter or a Secrets Manager secret.
+    pub fn put_secret(&self, arn: &str, value: &str) {
+        lock(&self.secrets).insert(arn.into(), value.into());
+    }
+
+    /// Limits all of a service's actions together.
+    pub fn throttle(&self, service: &str, burst: u32, per_second: u32) {
+        let (size, per_second) = (burst.into(), per_second.into());
+        lock(&self.buckets).insert(service.into(), Bucket { size, per_second, tokens: size, filled_at: Instant::now() });
+    }
+
+    fn admit(&self, service: &str) -> Result<(), Refusal> {
+        match (lock(&self.buckets).get_mut(service).is_none_or(Bucket::take), service) {
+            (true, _) => Ok(()),
+            (false, "ec2") => {
+                Err(Refusal::new("RequestLimitExceeded", "Request limit exceeded.").with(StatusCode::SERVICE_UNAVAILABLE))
+            }
+            (false, _) => Err(Refusal::new("Throttling", "Rate exceeded")),
+        }
+    }
+
+    fn answer_form(&self, by: Principal, service: &str, action: &str, form: &Form) -> Answer {
+        match (service, action) {
+            ("autoscaling", _) => autoscaling::answer(&self.account, action, form),
+            ("ec2", _) => ec2::answer(&self.account, action, form),
+            ("elasticloadbalancing", _) => self.account.read(|state| balancing::answer(state, action, form)),
+            ("sns", "Publish") => {
+                let fits = |subject: &str| subject.len() < 100 && !subject.contains(char::is_control);
+                if !form.get("Subject").is_none_or(fits) {
+                    return Err(Refusal::new("InvalidParameter", "Invalid parameter: Subject"));
+                }
+                lock(&self.published).push(form.need("Message")?.into());
+                Ok(json!({"MessageId": "1"}))
+            }
+            ("sts", "GetCallerIdentity") => {
+                Ok(json!({"Account": ACCOUNT_ID, "Arn": format!("arn:aws:iam::{ACCOUNT_ID}:user/{}", by.name())}))
+            }
+            _ => Err(Refusal::unknown(action)),
+        }
+    }
+
+    fn answer_json(&self, service: &str, action: &str, body: &Value) -> Answer {
+        let text = |field: &str| body[field].as_str().unwrap_or_default();
+        let secret = |field, code| {
+            lock(&self.secrets).get(text(field)).cloned().ok_or_else(|| Refusal::new(code, "It does not exist"))
+        };
+        match (service, action) {
+            ("sqs", "SendMessage") => {
+                let queue = self.queues.iter().find(|queue| text("QueueUrl").ends_with(queue.name));
+                let queue = queue.ok_or_else(|| Refusal::new("QueueDoesNotExist", "The queue does not exist"))?;
+                let delay = body["DelaySeconds"].as_i64().unwrap_or(0);
+                if !(0..=900).contains(&delay) || !(1..=1 << 20).contains(&text("MessageBody").len()) {
+                    return Err(Refusal::new("InvalidParameterValue", "The delay or the body is out of range"));
+                }
+                queue.send([text("MessageBody").into()], seconds(delay));
+                Ok(json!({"MessageId": queue.sent().to_string()}))
+            }
+            ("ssm", "GetParameter") => {
+                let value = secret("Name", "ParameterNotFound")?;
+                let value = if body["WithDecryption"] == true { value } else { hex::encode(value) };
+                Ok(json!({"Parameter": {"Type": "SecureString", "Value": value}}))
+            }
+            ("secretsmanager", "GetSecretValue") => {
+                Ok(json!({"SecretString": secret("SecretId", "ResourceNotFoundException")?}))
+            }
+            _ => Err(Refusal::unknown(action)),
+        }
+    }
+}
+
+async fn handle(State(aws): State<Arc<Aws>>, uri: Uri, headers: HeaderMap, body: Bytes) -> Response {
+    let at = Timestamp::now();
+    let header = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+    // Credential=KEY/DATE/REGION/SERVICE/aws4_request
+    let mut scope = header("authorization").split("Credential=").nth(1).unwrap_or_default().split('/');
+    let (by, service) = (scope.next().and_then(Principal::with_access_key), scope.nth(2).unwrap_or_default());
+    let protocol = Protocol::of(service);
+    let Some(by) = by else {
+        let refusal = Refusal::new("InvalidClientTokenId", "The security token included in the request is invalid");
+        return protocol.respond("", Err(refusal.with(StatusCode::FORBIDDEN)));
+    };
+
+    let path: Vec<_> = uri.path().split('/').skip(1).collect();
+    let form = Form::parse(if protocol == Protocol::Json { b"" } else { &body });
+    let action = match (service, protocol) {
+        ("eks", _) => eks::action(&path),
+        (_, Protocol::Json) => header("x-amz-target").rsplit('.').next().unwrap_or_default(),
+        _ => form.get("Action").unwrap_or_default(),
+    };
+    let answer = aws.admit(service).and_then(|()| match (service, protocol) {
+        ("eks", _) => aws.account.read(|state| eks::answer(state, &aws.plane, &path)),
+        (_, Protocol::Json) => aws.answer_json(service, action, &serde_json::from_slice(&body).unwrap_or_default()),
+        _ => aws.answer_form(by, service, action, &form),
+    });
+    let refused = answer.as_ref().err().map(|refusal| refusal.code);
+    lock(&aws.calls).push(Call { at, by, action: format!("{service}:{action}"), refused });
+    protocol.respond(action, answer)
+}

@@ -1,0 +1,76 @@
+//! Running `offramp` and `kubectl` against a sandbox, as a person would.
+
+use std::{path::Path, process::Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use tokio::io::AsyncWriteExt;
+
+use crate::{
+    Sandbox,
+    identity::Principal,
+    kubernetes::User,
+    programs,
+    sync::{PATIENCE, until},
+};
+
+#[derive(Debug)]
+pub struct Output {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Output {
+    /// What it printed, if it exited with this code.
+    pub fn exiting(self, code: i32) -> Result<String> {
+        ensure!(self.code == Some(code), "exit code {:?}, not {code}:\n{}{}", self.code, self.stdout, self.stderr);
+        Ok(self.stdout)
+    }
+
+    pub fn json(self) -> Result<Value> {
+        Ok(serde_json::from_str(&self.exiting(0)?)?)
+    }
+}
+
+impl Sandbox {
+    /// With an administrator's kubeconfig and AWS credentials. Arguments are split at spaces.
+    pub async fn offramp(&self, arguments: &str) -> Result<Output> {
+        self.offramp_as(User::Administrator, arguments).await
+    }
+
+    /// A developer has a kubeconfig and nothing of AWS.
+    pub async fn offramp_as(&self, user: User, arguments: &str) -> Result<Output> {
+        self.run(&programs::built("offramp")?, user, arguments, "").await
+    }
+
+    pub async fn kubectl(&self, arguments: &str) -> Result<Output> {
+        self.run(&programs::kubernetes("kubectl")?, User::Administrator, arguments, "").await
+    }
+
+    /// `offramp manifest FLAGS | kubectl apply -f -`
+    pub async fn install(&self, flags: &str) -> Result<()> {
+        let manifest = self.offramp_as(User::System, &format!("manifest {flags}")).await?.exiting(0)?;
+        self.run(&programs::kubernetes("kubectl")?, User::System, "apply -f -", &manifest).await?.exiting(0)?;
+        for resource in ["retirements", "retirementpolicies", "rolls"] {
+            let path = format!("/apis/offramp.internal/v1/{resource}");
+            until(&path, async || Ok(self.api.find(&path).await.ok().flatten())).await?;
+        }
+        Ok(())
+    }
+
+    async fn run(&self, program: &Path, user: User, arguments: &str, input: &str) -> Result<Output> {
+        let mut command = tokio::process::Command::from(self.plane.janitor.command(program));
+        command.args(arguments.split_whitespace()).env("KUBECONFIG", self.plane.kubeconfig(user));
+        command.envs(Principal::Operator.environment(&self.endpoint).into_iter().filter(|(name, _)| {
+            user != User::Developer || ["AWS_ENDPOINT_URL", "AWS_EC2_METADATA_DISABLED"].contains(&&**name)
+        }));
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+        let mut process = command.spawn()?;
+        process.stdin.take().context("no standard input")?.write_all(input.as_bytes()).await?;
+        let output = tokio::time::timeout(PATIENCE, process.wait_with_output()).await;
+        let output = output.with_context(|| format!("{} {arguments} did not end", program.display()))??;
+        let (stdout, stderr) = (String::from_utf8(output.stdout)?, String::from_utf8(output.stderr)?);
+        Ok(Output { code: output.status.code(), stdout, stderr })
+    }
+}

@@ -1,0 +1,86 @@
+//! A process group and a scratch folder that cannot outlive their owner.
+//!
+//! A shell waits on a pipe from this process. However we end, by a drop, a panic, Ctrl-C or SIGKILL, the pipe
+//! closes, and the shell kills the group and removes the folder.
+
+use std::{
+    ffi::OsStr,
+    net::TcpListener,
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+};
+
+use anyhow::{Context, Result};
+
+const CLEAN_UP: &str = r#"read -r _; kill -s KILL -- "-$1"; rm -rf "$2" || { sleep 1; rm -rf "$2"; }"#;
+
+pub struct Janitor {
+    folder: PathBuf,
+    /// Keeps the group's id taken for as long as it is not reaped.
+    leader: Child,
+    shell: Child,
+}
+
+impl Janitor {
+    pub fn new() -> Result<Self> {
+        let folder = tempfile::Builder::new().prefix("offramp-sandbox-").tempdir()?;
+        let leader = waiting_on_pipe("cat").spawn()?;
+        let shell = waiting_on_pipe("sh")
+            .args(["-c", CLEAN_UP, "janitor", &leader.id().to_string()])
+            .arg(folder.path())
+            .spawn()?;
+        Ok(Self { folder: folder.keep(), leader, shell })
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// A command in the group. It inherits no variable, and so no credentials, proxy or kubeconfig.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.process_group(self.leader.id().cast_signed()).stdin(Stdio::null());
+        command.env_clear().env("HOME", &self.folder).current_dir(&self.folder);
+        command
+    }
+}
+
+fn waiting_on_pipe(program: &str) -> Command {
+    let mut command = Command::new(program);
+    // A group of its own keeps the terminal's Ctrl-C away from it.
+    command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+    command
+}
+
+impl Drop for Janitor {
+    fn drop(&mut self) {
+        // Waiting closes the pipe first.
+        let _ = self.shell.wait();
+        let _ = self.leader.wait();
+    }
+}
+
+/// For servers that must be told their port. It lies below the range that outgoing connections take theirs
+/// from, so it stays free while its server restarts.
+pub fn free_port() -> Result<u16> {
+    std::iter::repeat_with(|| fastrand::u16(15_000..32_000))
+        .take(200)
+        .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
+        .context("no loopback port is free")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_processes_and_its_folder_end_with_it() {
+        let janitor = Janitor::new().unwrap();
+        let folder = janitor.folder().to_owned();
+        let mut sleeper = janitor.command("/bin/sleep").arg("600").spawn().unwrap();
+        drop(janitor);
+        assert!(!sleeper.wait().unwrap().success());
+        assert!(!folder.exists());
+    }
+}

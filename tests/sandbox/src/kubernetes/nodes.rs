@@ -1,0 +1,159 @@
+//! Keeps a Node for each of the cluster's booted instances, as the kubelet and the node controllers would.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use anyhow::Result;
+use futures::{StreamExt, stream};
+use offramp_core::{InstanceId, Timestamp, account::{Instance, InstanceState}, ownership::Scope};
+use offramp_sim::{Account, account::Machine};
+use serde_json::{Value, json};
+use tokio::sync::Notify;
+
+use super::{Api, Kubelet};
+use crate::{
+    identity::CLUSTER,
+    sync::{Task, lock},
+};
+
+/// A node label: the instance's Auto Scaling group.
+pub const GROUP_LABEL: &str = "sandbox/group";
+
+const UNREACHABLE: &str = "node.kubernetes.io/unreachable";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Presence {
+    Ready { boot: u32 },
+    Silent,
+    Deleted,
+}
+
+#[derive(Default)]
+struct State {
+    written: BTreeMap<InstanceId, Presence>,
+    /// The boot in which each of these kubelets died.
+    crashed: BTreeMap<InstanceId, u32>,
+}
+
+pub struct Nodes {
+    api: Api,
+    account: Arc<Account>,
+    kubelet: Arc<Kubelet>,
+    state: Mutex<State>,
+    changed: Notify,
+}
+
+impl Nodes {
+    pub(crate) fn new(api: Api, account: Arc<Account>, kubelet: Arc<Kubelet>) -> Arc<Self> {
+        Arc::new(Self { api, account, kubelet, state: Mutex::default(), changed: Notify::new() })
+    }
+
+    pub(crate) fn run(self: &Arc<Self>) -> Task {
+        let nodes = self.clone();
+        Task::spawn(async move {
+            loop {
+                nodes.changed.notified().await;
+                let writes = nodes.differences().into_iter().map(|(instance, to)| nodes.write(instance, to));
+                let results: Vec<_> = stream::iter(writes).buffer_unordered(16).collect().await;
+                if results.iter().any(Result::is_err) {
+                    nodes.look_again();
+                }
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        })
+    }
+
+    pub(crate) fn look_again(&self) {
+        self.changed.notify_one();
+    }
+
+    /// Its node turns `Ready=Unknown` until the instance reboots.
+    pub fn kill_kubelet(&self, id: &InstanceId) {
+        let boot = self.account.read(|account| account.machines.get(id).map_or(0, |machine| machine.boots));
+        lock(&self.state).crashed.insert(id.clone(), boot);
+        self.look_again();
+    }
+
+    /// Every Node is as its instance says.
+    pub fn are_settled(&self) -> bool {
+        self.differences().is_empty()
+    }
+
+    fn differences(&self) -> Vec<(Instance, Presence)> {
+        let (state, scope) = (lock(&self.state), Scope::of(CLUSTER));
+        let difference = |machine: &Machine| {
+            let Machine { instance, boots, .. } = machine;
+            let written = state.written.get(&instance.id).copied();
+            let runs = machine.booted && machine.joins && state.crashed.get(&instance.id) != Some(boots);
+            let wanted = match (instance.state, runs) {
+                (_, true) => Presence::Ready { boot: *boots },
+                (InstanceState::Terminated, _) => written.map(|_| Presence::Deleted)?,
+                _ => written.map(|_| Presence::Silent)?,
+            };
+            (written != Some(wanted) && scope.is_of_cluster(&instance.tags)).then(|| (instance.clone(), wanted))
+        };
+        self.account.read(|account| account.machines.values().filter_map(difference).collect())
+    }
+
+    async fn write(&self, instance: Instance, presence: Presence) -> Result<()> {
+        let name = node_name(&instance);
+        let path = format!("/api/v1/nodes/{name}");
+        self.kubelet.set_alive(name, matches!(presence, Presence::Ready { .. }));
+        if presence == Presence::Deleted {
+            self.api.delete(&path).await?;
+            self.kubelet.forget(name);
+        } else if let Some(mut node) = self.api.find(&path).await? {
+            let mut taints = node["spec"]["taints"].as_array_mut().map(std::mem::take).unwrap_or_default();
+            taints.retain(|taint| taint["key"] != UNREACHABLE);
+            taints.extend((presence == Presence::Silent).then(|| json!({"key": UNREACHABLE, "effect": "NoSchedule"})));
+            let version = &node["metadata"]["resourceVersion"];
+            self.api.patch(&path, json!({"metadata": {"resourceVersion": version}, "spec": {"taints": taints}})).await?;
+            self.api.patch(&format!("{path}/status"), json!({"status": status(presence)})).await?;
+        } else if presence != Presence::Silent {
+            self.api.create(node(&instance, presence)).await?;
+        }
+        lock(&self.state).written.insert(instance.id, presence);
+        Ok(())
+    }
+}
+
+pub fn node_name(instance: &Instance) -> &str {
+    instance.private_dns_name.as_deref().unwrap_or(instance.id.as_str())
+}
+
+fn node(instance: &Instance, presence: Presence) -> Value {
+    let name = node_name(instance);
+    json!({
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": name, "labels": {
+            "kubernetes.io/hostname": name,
+            "kubernetes.io/os": "linux",
+            "node.kubernetes.io/instance-type": "m7i.large",
+            "topology.kubernetes.io/zone": instance.zone,
+            GROUP_LABEL: instance.group().unwrap_or("none"),
+        }},
+        "spec": {"providerID": format!("aws:///{}/{}", instance.zone, instance.id)},
+        "status": status(presence),
+    })
+}
+
+fn status(presence: Presence) -> Value {
+    let ready = |status, reason| {
+        let now = Timestamp::now();
+        json!([{"type": "Ready", "status": status, "reason": reason, "lastHeartbeatTime": now, "lastTransitionTime": now}])
+    };
+    let Presence::Ready { boot } = presence else {
+        return json!({"conditions": ready("Unknown", "NodeStatusUnknown")});
+    };
+    let room = json!({"cpu": "64", "memory": "256Gi", "pods": "250"});
+    json!({
+        "conditions": ready("True", "KubeletReady"),
+        "capacity": room,
+        "allocatable": room,
+        "nodeInfo": {"bootID": format!("boot-{boot}")},
+    })
+}

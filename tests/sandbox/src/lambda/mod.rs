@@ -1,0 +1,10 @@
+//! Lambda and SQS: real binaries behind the Runtime API, fed from queues by event source mappings.
+
+mod environment;
+mod function;
+mod mapping;
+mod queue;
+
+pub use function::{Function, Usage};
+pub use mapping::map;
+pub use queue::Queue;

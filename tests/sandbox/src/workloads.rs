@@ -1,0 +1,105 @@
+//! Things to run in the cluster, as JSON that a test may adjust before it creates them.
+
+use serde_json::{Value, json};
+
+use crate::kubernetes::GROUP_LABEL;
+
+pub const PODS: &str = "/api/v1/namespaces/default/pods";
+pub const DEPLOYMENTS: &str = "/apis/apps/v1/namespaces/default/deployments";
+pub const PDBS: &str = "/apis/policy/v1/namespaces/default/poddisruptionbudgets";
+
+/// What the pods of one application look like. They have the label `app`.
+#[derive(Clone)]
+pub struct App {
+    name: String,
+    namespace: String,
+    pub template: Value,
+}
+
+impl App {
+    pub fn new(name: &str) -> Self {
+        let template = json!({
+            "metadata": {"labels": {"app": name}},
+            "spec": {"containers": [{"name": "main", "image": "app"}]},
+        });
+        Self { name: name.into(), namespace: "default".into(), template }
+    }
+
+    #[must_use]
+    pub fn in_namespace(self, namespace: &str) -> Self {
+        Self { namespace: namespace.into(), ..self }
+    }
+
+    #[must_use]
+    pub fn annotated(mut self, key: &str, value: &str) -> Self {
+        self.template["metadata"]["annotations"][key] = value.into();
+        self
+    }
+
+    #[must_use]
+    pub fn with_grace(mut self, seconds: u32) -> Self {
+        self.template["spec"]["terminationGracePeriodSeconds"] = seconds.into();
+        self
+    }
+
+    #[must_use]
+    pub fn only_in(mut self, group: &str) -> Self {
+        self.template["spec"]["nodeSelector"] = json!({GROUP_LABEL: group});
+        self
+    }
+
+    /// Its pods go to this node for as long as it takes them.
+    #[must_use]
+    pub fn preferring(mut self, node: &str) -> Self {
+        let term = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": [node]});
+        self.template["spec"]["affinity"] = json!({"nodeAffinity": {
+            "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": {"matchExpressions": [term]}}],
+        }});
+        // The default constraints would spread the pods whatever they prefer.
+        self.template["spec"]["topologySpreadConstraints"] = json!([{
+            "maxSkew": 1, "topologyKey": "kubernetes.io/os", "whenUnsatisfiable": "ScheduleAnyway",
+        }]);
+        self
+    }
+
+    fn object(&self, version: &str, kind: &str, mut spec: Value) -> Value {
+        spec["selector"] = json!({"matchLabels": {"app": self.name}});
+        let metadata = json!({"name": self.name, "namespace": self.namespace});
+        json!({"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec})
+    }
+
+    /// One pod with no controller, already bound.
+    pub fn pod(&self, name: &str, node: &str) -> Value {
+        let mut pod = self.template.clone();
+        (pod["apiVersion"], pod["kind"]) = ("v1".into(), "Pod".into());
+        (pod["metadata"]["name"], pod["metadata"]["namespace"]) = (name.into(), json!(self.namespace));
+        pod["spec"]["nodeName"] = node.into();
+        pod
+    }
+
+    pub fn deployment(&self, replicas: usize) -> Value {
+        self.object("apps/v1", "Deployment", json!({"replicas": replicas, "template": self.template}))
+    }
+
+    pub fn daemon_set(&self) -> Value {
+        self.object("apps/v1", "DaemonSet", json!({"template": self.template}))
+    }
+
+    /// `rule` is such as `{"minAvailable": 1}`.
+    pub fn pdb(&self, rule: Value) -> Value {
+        self.object("policy/v1", "PodDisruptionBudget", rule)
+    }
+}
+
+pub fn is_ready(pod: &Value) -> bool {
+    let mut conditions = pod["status"]["conditions"].as_array().into_iter().flatten();
+    conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
+}
+
+pub fn is_stopping(pod: &Value) -> bool {
+    pod["metadata"]["deletionTimestamp"].is_string()
+}
+
+pub fn name_of(object: &Value) -> &str {
+    object["metadata"]["name"].as_str().unwrap_or_default()
+}
