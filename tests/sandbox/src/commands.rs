@@ -24,7 +24,13 @@ pub struct Output {
 impl Output {
     /// What it printed, if it exited with this code.
     pub fn exiting(self, code: i32) -> Result<String> {
-        ensure!(self.code == Some(code), "exit code {:?}, not {code}:\n{}{}", self.code, self.stdout, self.stderr);
+        ensure!(
+            self.code == Some(code),
+            "exit code {:?}, not {code}:\n{}{}",
+            self.code,
+            self.stdout,
+            self.stderr
+        );
         Ok(self.stdout)
     }
 
@@ -51,7 +57,9 @@ impl Sandbox {
     /// `offramp manifest FLAGS | kubectl apply -f -`
     pub async fn install(&self, flags: &str) -> Result<()> {
         let manifest = self.offramp_as(User::System, &format!("manifest {flags}")).await?.exiting(0)?;
-        self.run(&programs::kubernetes("kubectl")?, User::System, "apply -f -", &manifest).await?.exiting(0)?;
+        self.run(&programs::kubernetes("kubectl")?, User::System, "apply -f -", &manifest)
+            .await?
+            .exiting(0)?;
         for resource in ["retirements", "retirementpolicies", "rolls"] {
             let path = format!("/apis/offramp.internal/v1/{resource}");
             until(&path, async || Ok(self.api.find(&path).await.ok().flatten())).await?;

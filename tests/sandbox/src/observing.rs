@@ -7,11 +7,11 @@ use offramp_core::{
     record::{Outcome, RetirementStatus},
 };
 use offramp_sim::account::{Ending, Machine};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
     Sandbox,
-    kubernetes::{Request, node_name},
+    kubernetes::{HOLD, Request, node_name},
     sync::until,
     workloads::{PDBS, PODS, is_ready, is_stopping},
 };
@@ -49,7 +49,9 @@ impl Sandbox {
         nodes.retain(|node| {
             let marks = [&node["metadata"]["annotations"], &node["metadata"]["labels"], &node["spec"]];
             let marks = marks.map(Value::to_string).concat();
-            ["offramp/", "unschedulable", "exclude-from", "scale-down"].iter().any(|mark| marks.contains(mark))
+            ["offramp/", "unschedulable", "exclude-from", "scale-down"]
+                .iter()
+                .any(|mark| marks.contains(mark))
         });
         Ok(nodes)
     }
@@ -66,9 +68,27 @@ impl Sandbox {
     pub async fn ready_pods(&self, app: &str, count: usize) -> Result<Vec<Value>> {
         until(&format!("{count} Ready pods of {app}"), async || {
             let pods = self.pods_of(app).await?;
-            Ok((pods.len() == count && pods.iter().all(|pod| is_ready(pod) && !is_stopping(pod))).then_some(pods))
+            Ok((pods.len() == count && pods.iter().all(|pod| is_ready(pod) && !is_stopping(pod)))
+                .then_some(pods))
         })
         .await
+    }
+
+    /// Waits until a pod of the default namespace has been told to stop.
+    pub async fn stopping_pod(&self, name: &str) -> Result<Value> {
+        let path = format!("{PODS}/{name}");
+        until(&format!("{name} to be told to stop"), async || {
+            Ok(Some(self.api.get(&path).await?).filter(is_stopping))
+        })
+        .await
+    }
+
+    /// Lets a pod with the `HOLD` annotation stop.
+    pub async fn release(&self, name: &str) -> Result<()> {
+        self.api
+            .patch(&format!("{PODS}/{name}"), json!({"metadata": {"annotations": {HOLD: null}}}))
+            .await
+            .map(drop)
     }
 
     /// Creates a PDB in the default namespace, and waits until it has counted this many healthy pods.
@@ -104,13 +124,20 @@ impl Sandbox {
 
     /// Waits until the retirement is over.
     pub async fn outcome(&self, id: &InstanceId) -> Result<Outcome> {
-        self.retirement_where(id, "the end", RetirementStatus::is_finished).await?.outcome.context("no outcome")
+        self.retirement_where(id, "the end", RetirementStatus::is_finished)
+            .await?
+            .outcome
+            .context("no outcome")
     }
 
     /// How the instance's latest lifecycle action ended, if one has.
     pub fn hook_ending(&self, id: &InstanceId) -> Option<Ending> {
         self.account.read(|account| {
-            account.ended_actions.iter().rfind(|(action, _)| action.instance == *id).map(|(_, ending)| *ending)
+            account
+                .ended_actions
+                .iter()
+                .rfind(|(action, _)| action.instance == *id)
+                .map(|(_, ending)| *ending)
         })
     }
 
@@ -124,13 +151,15 @@ impl Sandbox {
 
     /// Waits until both queues are empty.
     pub async fn idle(&self) -> Result<()> {
-        until("empty queues", async || Ok((self.events.is_empty() && self.wake_ups.is_empty()).then_some(()))).await
+        until("empty queues", async || Ok((self.events.is_empty() && self.wake_ups.is_empty()).then_some(())))
+            .await
     }
 
     /// What a person needs to see when something has gone wrong.
     pub fn report(&self) -> String {
         let last = |lines: Vec<String>| lines[lines.len().saturating_sub(60)..].join("\n");
-        let logs = self.functions().map(|function| format!("--- {}\n{}\n", function.name(), last(function.log())));
+        let logs =
+            self.functions().map(|function| format!("--- {}\n{}\n", function.name(), last(function.log())));
         let account = last(self.journal.lines().iter().map(ToString::to_string).collect());
         let servers = self.plane.check().err().map(|error| error.to_string()).unwrap_or_default();
         format!("--- the account\n{account}\n{}{servers}", logs.concat())

@@ -30,7 +30,8 @@ pub async fn run() -> Result<()> {
     sandbox.install("").await?;
     let instances = sandbox.add_attached_group(GROUP, 4).await?;
     let web = App::new("web").annotated(READY_AFTER_MS, "3000");
-    for object in [web.deployment(12), web.pdb(json!({"maxUnavailable": 1})), App::new("agent").daemon_set()] {
+    for object in [web.deployment(12), web.pdb(json!({"maxUnavailable": 1})), App::new("agent").daemon_set()]
+    {
         sandbox.api.create(object).await?;
     }
     sandbox.keep_sweeping(Duration::from_secs(5));
@@ -76,15 +77,23 @@ async fn converse(sandbox: &Sandbox) -> Result<()> {
 fn obey(sandbox: &Sandbox, line: &str) -> Result<()> {
     let instance = |text: &str| {
         let id = text.parse()?;
-        anyhow::ensure!(sandbox.account.read(|account| account.machines.contains_key(&id)), "There is no {id}.");
+        anyhow::ensure!(
+            sandbox.account.read(|account| account.machines.contains_key(&id)),
+            "There is no {id}."
+        );
         Ok(id)
     };
     let account = &sandbox.account;
     match line.split_whitespace().collect::<Vec<_>>()[..] {
-        ["scale", count] => count.parse().map(|n| account.edit(|account| account.set_desired(GROUP, n)))??,
-        ["spot", id] => instance(id).map(|id| account.edit(|account| account.interrupt(&id, Interruption::Spot)))?,
+        ["scale", count] => {
+            count.parse().map(|n| account.edit(|account| account.set_desired(GROUP, n)))??
+        }
+        ["spot", id] => {
+            instance(id).map(|id| account.edit(|account| account.interrupt(&id, Interruption::Spot)))?
+        }
         ["degrade", id] => {
-            let (ids, at) = ([instance(id)?], jiff::Timestamp::now() + jiff::SignedDuration::from_hours(14 * 24));
+            let (ids, at) =
+                ([instance(id)?], jiff::Timestamp::now() + jiff::SignedDuration::from_hours(14 * 24));
             account.edit(|account| account.schedule_event(&ids, "instance-retirement", at));
         }
         ["crash", id] => sandbox.nodes.kill_kubelet(&instance(id)?),

@@ -66,7 +66,11 @@ pub fn function(name: &str, scratch: &Path) -> Result<PathBuf> {
     // The zip is what gets deployed, so it wins over a loose binary that may be older.
     if !zip.is_file() {
         let loose = package.join("bootstrap");
-        ensure!(loose.is_file(), "{} has no bootstrap or bootstrap.zip. Run make package.", package.display());
+        ensure!(
+            loose.is_file(),
+            "{} has no bootstrap or bootstrap.zip. Run make package.",
+            package.display()
+        );
         return Ok(loose);
     }
     let folder = scratch.join(name);

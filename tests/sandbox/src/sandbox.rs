@@ -92,10 +92,28 @@ impl Sandbox {
             lambda::map(events.clone(), intake.clone()),
             lambda::map(wake_ups.clone(), worker.clone()),
         ];
-        let tasks = tasks.into_iter().chain(plane.has_controllers().then(|| kubelet.run())).collect::<Vec<_>>().into();
+        let tasks = tasks
+            .into_iter()
+            .chain(plane.has_controllers().then(|| kubelet.run()))
+            .collect::<Vec<_>>()
+            .into();
         let audit = plane.audit();
         Ok(Self {
-            plane, api, audit, kubelet, nodes, account, journal, aws, endpoint, events, wake_ups, intake, worker, sweeper, tasks,
+            plane,
+            api,
+            audit,
+            kubelet,
+            nodes,
+            account,
+            journal,
+            aws,
+            endpoint,
+            events,
+            wake_ups,
+            intake,
+            worker,
+            sweeper,
+            tasks,
         })
     }
 
@@ -146,7 +164,8 @@ impl Sandbox {
     }
 
     pub async fn nodes_settled(&self) -> Result<()> {
-        until("the nodes to follow their instances", async || Ok(self.nodes.are_settled().then_some(()))).await
+        until("the nodes to follow their instances", async || Ok(self.nodes.are_settled().then_some(())))
+            .await
     }
 
     /// Creates the policy, or merges `spec` into it.

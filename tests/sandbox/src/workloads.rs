@@ -25,6 +25,10 @@ impl App {
         Self { name: name.into(), namespace: "default".into(), template }
     }
 
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     #[must_use]
     pub fn in_namespace(self, namespace: &str) -> Self {
         Self { namespace: namespace.into(), ..self }

@@ -45,13 +45,15 @@ fn named_mut<'a>(state: &'a mut AccountState, name: &str) -> Result<&'a mut Scal
 fn describe_groups(state: &AccountState, form: &Form) -> Answer {
     let names = form.list("AutoScalingGroupNames.member", 100)?;
     let filters = form.filters("Filters.member", "Values.member")?;
-    let members = if form.get("IncludeInstances") == Some("false") { Members::Without } else { Members::With };
+    let members =
+        if form.get("IncludeInstances") == Some("false") { Members::Without } else { Members::With };
     let wanted = state.groups.values().map(|group| &group.group).filter(|group| {
         (names.is_empty() || names.contains(&group.name))
             && filters.iter().all(|filter| passes(&group.tags, filter) == Some(true))
     });
     let (page, next) = form.page(wanted, "MaxRecords", 50, 100)?;
-    let groups: Vec<_> = page.iter().filter_map(|g| state.describe_group(&g.name, members)).map(group).collect();
+    let groups: Vec<_> =
+        page.iter().filter_map(|g| state.describe_group(&g.name, members)).map(group).collect();
     Ok(json!({"AutoScalingGroups": groups, "NextToken": next}))
 }
 
@@ -102,13 +104,16 @@ fn add_launch(described: &mut Value, launch: Option<&LaunchSource>) {
 
 fn describe_members(state: &AccountState, form: &Form) -> Answer {
     let ids = form.list("InstanceIds.member", 50)?;
-    let wanted = |machine: &&Machine| ids.is_empty() || ids.iter().any(|id| id == machine.instance.id.as_str());
-    let (page, next) = form.page(state.listed().filter(wanted).filter_map(Machine::member), "MaxRecords", 50, 50)?;
+    let wanted =
+        |machine: &&Machine| ids.is_empty() || ids.iter().any(|id| id == machine.instance.id.as_str());
+    let (page, next) =
+        form.page(state.listed().filter(wanted).filter_map(Machine::member), "MaxRecords", 50, 50)?;
     Ok(json!({"AutoScalingInstances": Value::from_iter(page.iter().map(member)), "NextToken": next}))
 }
 
 fn describe_refreshes(state: &AccountState, form: &Form) -> Answer {
-    let refresh = named(state, form)?.refreshing.then(|| json!({"InstanceRefreshId": "1", "Status": "InProgress"}));
+    let refresh =
+        named(state, form)?.refreshing.then(|| json!({"InstanceRefreshId": "1", "Status": "InProgress"}));
     Ok(json!({"InstanceRefreshes": Value::from_iter(refresh)}))
 }
 
@@ -158,13 +163,18 @@ fn change(state: &mut AccountState, action: &str, form: &Form) -> Result<(), Ref
         }
         "PutLifecycleHook" => put_hook(named_mut(state, form.need(GROUP)?)?, form)?,
         "DeleteLifecycleHook" => {
-            let (hooks, name) = (&mut named_mut(state, form.need(GROUP)?)?.hooks, form.need("LifecycleHookName")?);
+            let (hooks, name) =
+                (&mut named_mut(state, form.need(GROUP)?)?.hooks, form.need("LifecycleHookName")?);
             let place = hooks.iter().position(|hook| hook.name == name);
-            hooks.remove(place.ok_or_else(|| Refusal::invalid(format!("No Lifecycle Hook found with name '{name}'")))?);
+            hooks
+                .remove(place.ok_or_else(|| {
+                    Refusal::invalid(format!("No Lifecycle Hook found with name '{name}'"))
+                })?);
         }
         "CreateOrUpdateTags" | "DeleteTags" => {
             for tag in form.structures("Tags.member") {
-                let (tags, key) = (&mut named_mut(state, tag.need("ResourceId")?)?.group.tags, tag.need("Key")?);
+                let (tags, key) =
+                    (&mut named_mut(state, tag.need("ResourceId")?)?.group.tags, tag.need("Key")?);
                 match action {
                     "DeleteTags" => tags.remove(key),
                     _ => tags.insert(key.into(), tag.get("Value").unwrap_or_default().into()),
@@ -177,7 +187,8 @@ fn change(state: &mut AccountState, action: &str, form: &Form) -> Result<(), Ref
 }
 
 fn hook_result(text: &str) -> Result<HookResult, Refusal> {
-    serde_json::from_value(json!(text)).map_err(|_| Refusal::invalid("The result must be CONTINUE or ABANDON"))
+    serde_json::from_value(json!(text))
+        .map_err(|_| Refusal::invalid("The result must be CONTINUE or ABANDON"))
 }
 
 /// Finds the lifecycle action that a request names by token or by instance.
@@ -188,7 +199,9 @@ fn reach_action(
 ) -> Result<(), Refusal> {
     let token = form.get("LifecycleActionToken");
     let (instance, naming) = match token {
-        Some(token) if token.len() != 36 => return Err(Refusal::invalid("The token must have 36 characters")),
+        Some(token) if token.len() != 36 => {
+            return Err(Refusal::invalid("The token must have 36 characters"));
+        }
         Some(token) => {
             let action = state.actions().find(|action| action.token == token);
             (action.map(|action| action.instance.clone()), format!("token {token}"))

@@ -20,7 +20,9 @@ pub fn answer(account: &Account, action: &str, form: &Form) -> Answer {
 fn existing(state: &AccountState, form: &Form, prefix: &str) -> Result<Vec<InstanceId>, Refusal> {
     let check = |text: &String| match instance_id(text)? {
         id if state.machines.contains_key(&id) => Ok(id),
-        id => Err(Refusal::new("InvalidInstanceID.NotFound", format!("The instance ID '{id}' does not exist"))),
+        id => {
+            Err(Refusal::new("InvalidInstanceID.NotFound", format!("The instance ID '{id}' does not exist")))
+        }
     };
     form.list(prefix, 1000)?.iter().map(check).collect()
 }
@@ -31,13 +33,20 @@ fn select<'a>(state: &'a AccountState, form: &Form) -> Result<(Vec<&'a Machine>,
         let message = "The parameter instancesSet cannot be used with the parameter maxResults";
         return Err(Refusal::new("InvalidParameterCombination", message));
     }
-    let mut machines: Vec<_> = state.listed().filter(|m| ids.is_empty() || ids.contains(&m.instance.id)).collect();
+    let mut machines: Vec<_> =
+        state.listed().filter(|m| ids.is_empty() || ids.contains(&m.instance.id)).collect();
     for filter @ (name, values) in &form.filters("Filter", "Value")? {
         match &**name {
             "instance-id" => machines.retain(|m| values.iter().any(|id| id == m.instance.id.as_str())),
-            "instance-state-name" => machines.retain(|m| values.iter().any(|v| json!(m.instance.state) == **v)),
-            _ if name.starts_with("tag") => machines.retain(|m| passes(&m.instance.tags, filter) == Some(true)),
-            _ => return Err(Refusal::new("InvalidParameterValue", format!("The filter '{name}' is invalid"))),
+            "instance-state-name" => {
+                machines.retain(|m| values.iter().any(|v| json!(m.instance.state) == **v))
+            }
+            _ if name.starts_with("tag") => {
+                machines.retain(|m| passes(&m.instance.tags, filter) == Some(true))
+            }
+            _ => {
+                return Err(Refusal::new("InvalidParameterValue", format!("The filter '{name}' is invalid")));
+            }
         }
     }
     form.page(machines.into_iter(), "MaxResults", 1000, 1000)

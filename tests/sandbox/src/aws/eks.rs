@@ -37,7 +37,8 @@ pub fn answer(state: &AccountState, plane: &ControlPlane, path: &[&str]) -> Answ
         }})),
         ["clusters", _, "node-groups", name] => {
             let group = state.groups.values().find(|group| group.group.node_group() == Some(name));
-            let group = group.ok_or_else(|| Refusal::not_found(format!("No node group found for name: {name}.")))?;
+            let group =
+                group.ok_or_else(|| Refusal::not_found(format!("No node group found for name: {name}.")))?;
             let status = match (group.group.deleting, group.updating) {
                 (true, _) => "DELETING",
                 (_, true) => "UPDATING",

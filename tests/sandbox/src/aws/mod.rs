@@ -111,15 +111,15 @@ impl Aws {
     /// Limits all of a service's actions together.
     pub fn throttle(&self, service: &str, burst: u32, per_second: u32) {
         let (size, per_second) = (burst.into(), per_second.into());
-        lock(&self.buckets).insert(service.into(), Bucket { size, per_second, tokens: size, filled_at: Instant::now() });
+        lock(&self.buckets)
+            .insert(service.into(), Bucket { size, per_second, tokens: size, filled_at: Instant::now() });
     }
 
     fn admit(&self, service: &str) -> Result<(), Refusal> {
         match (lock(&self.buckets).get_mut(service).is_none_or(Bucket::take), service) {
             (true, _) => Ok(()),
-            (false, "ec2") => {
-                Err(Refusal::new("RequestLimitExceeded", "Request limit exceeded.").with(StatusCode::SERVICE_UNAVAILABLE))
-            }
+            (false, "ec2") => Err(Refusal::new("RequestLimitExceeded", "Request limit exceeded.")
+                .with(StatusCode::SERVICE_UNAVAILABLE)),
             (false, _) => Err(Refusal::new("Throttling", "Rate exceeded")),
         }
     }
@@ -137,9 +137,9 @@ impl Aws {
                 lock(&self.published).push(form.need("Message")?.into());
                 Ok(json!({"MessageId": "1"}))
             }
-            ("sts", "GetCallerIdentity") => {
-                Ok(json!({"Account": ACCOUNT_ID, "Arn": format!("arn:aws:iam::{ACCOUNT_ID}:user/{}", by.name())}))
-            }
+            ("sts", "GetCallerIdentity") => Ok(
+                json!({"Account": ACCOUNT_ID, "Arn": format!("arn:aws:iam::{ACCOUNT_ID}:user/{}", by.name())}),
+            ),
             _ => Err(Refusal::unknown(action)),
         }
     }
@@ -147,15 +147,22 @@ impl Aws {
     fn answer_json(&self, service: &str, action: &str, body: &Value) -> Answer {
         let text = |field: &str| body[field].as_str().unwrap_or_default();
         let secret = |field, code| {
-            lock(&self.secrets).get(text(field)).cloned().ok_or_else(|| Refusal::new(code, "It does not exist"))
+            lock(&self.secrets)
+                .get(text(field))
+                .cloned()
+                .ok_or_else(|| Refusal::new(code, "It does not exist"))
         };
         match (service, action) {
             ("sqs", "SendMessage") => {
                 let queue = self.queues.iter().find(|queue| text("QueueUrl").ends_with(queue.name));
-                let queue = queue.ok_or_else(|| Refusal::new("QueueDoesNotExist", "The queue does not exist"))?;
+                let queue =
+                    queue.ok_or_else(|| Refusal::new("QueueDoesNotExist", "The queue does not exist"))?;
                 let delay = body["DelaySeconds"].as_i64().unwrap_or(0);
                 if !(0..=900).contains(&delay) || !(1..=1 << 20).contains(&text("MessageBody").len()) {
-                    return Err(Refusal::new("InvalidParameterValue", "The delay or the body is out of range"));
+                    return Err(Refusal::new(
+                        "InvalidParameterValue",
+                        "The delay or the body is out of range",
+                    ));
                 }
                 queue.send([text("MessageBody").into()], seconds(delay));
                 Ok(json!({"MessageId": queue.sent().to_string()}))
@@ -181,7 +188,8 @@ async fn handle(State(aws): State<Arc<Aws>>, uri: Uri, headers: HeaderMap, body:
     let (by, service) = (scope.next().and_then(Principal::with_access_key), scope.nth(2).unwrap_or_default());
     let protocol = Protocol::of(service);
     let Some(by) = by else {
-        let refusal = Refusal::new("InvalidClientTokenId", "The security token included in the request is invalid");
+        let refusal =
+            Refusal::new("InvalidClientTokenId", "The security token included in the request is invalid");
         return protocol.respond("", Err(refusal.with(StatusCode::FORBIDDEN)));
     };
 
@@ -194,7 +202,9 @@ async fn handle(State(aws): State<Arc<Aws>>, uri: Uri, headers: HeaderMap, body:
     };
     let answer = aws.admit(service).and_then(|()| match (service, protocol) {
         ("eks", _) => aws.account.read(|state| eks::answer(state, &aws.plane, &path)),
-        (_, Protocol::Json) => aws.answer_json(service, action, &serde_json::from_slice(&body).unwrap_or_default()),
+        (_, Protocol::Json) => {
+            aws.answer_json(service, action, &serde_json::from_slice(&body).unwrap_or_default())
+        }
         _ => aws.answer_form(by, service, action, &form),
     });
     let refused = answer.as_ref().err().map(|refusal| refusal.code);

@@ -87,7 +87,9 @@ impl Protocol {
         }
         xml.extend(["<", name, ">"]);
         match value {
-            Value::Object(fields) => fields.iter().for_each(|(name, value)| self.write_element(xml, name, value)),
+            Value::Object(fields) => {
+                fields.iter().for_each(|(name, value)| self.write_element(xml, name, value))
+            }
             Value::Array(items) => {
                 let name = if self == Self::Ec2 { "item" } else { "member" };
                 items.iter().for_each(|item| self.write_element(xml, name, item));
@@ -128,7 +130,8 @@ impl Form {
 
     /// The values of `prefix.1`, `prefix.2` and so on, of which AWS takes no more than `most`.
     pub fn list(&self, prefix: &str, most: usize) -> Result<Vec<String>, Refusal> {
-        let values: Vec<_> = (1..).map_while(|index| self.0.get(&format!("{prefix}.{index}")).cloned()).collect();
+        let values: Vec<_> =
+            (1..).map_while(|index| self.0.get(&format!("{prefix}.{index}")).cloned()).collect();
         if values.len() > most {
             return Err(Refusal::invalid(format!("{prefix} must have a length of at most {most}")));
         }
@@ -139,7 +142,8 @@ impl Form {
     pub fn structures(&self, prefix: &str) -> Vec<Self> {
         let structure = |index| {
             let prefix = format!("{prefix}.{index}.");
-            let field = |(name, value): (&String, &String)| Some((name.strip_prefix(&prefix)?.into(), value.clone()));
+            let field =
+                |(name, value): (&String, &String)| Some((name.strip_prefix(&prefix)?.into(), value.clone()));
             Some(Self(self.0.iter().filter_map(field).collect())).filter(|form| !form.0.is_empty())
         };
         (1..).map_while(structure).collect()

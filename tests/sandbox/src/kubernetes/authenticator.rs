@@ -40,7 +40,10 @@ pub struct Authenticator {
 
 impl Authenticator {
     pub fn start(certificates: &Certificates) -> Result<Self> {
-        let tls = rustls::ServerConfig::builder().with_no_client_auth().with_single_cert(
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        let tls =
+            rustls::ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
+        let tls = tls.with_no_client_auth().with_single_cert(
             vec![CertificateDer::from_pem_slice(certificates.certificate.as_bytes())?],
             PrivateKeyDer::from_pem_slice(certificates.key.as_bytes())?,
         )?;

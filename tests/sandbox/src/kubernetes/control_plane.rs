@@ -9,15 +9,11 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use aws_lc_rs::hmac;
-use rustls::pki_types::{CertificateDer, pem::PemObject};
 use base64::{Engine, prelude::BASE64_STANDARD};
+use rustls::pki_types::{CertificateDer, pem::PemObject};
 use serde_json::{Value, json};
 
-use super::{
-    Api, Audit, audit,
-    authenticator::Authenticator,
-    certificates::Certificates,
-};
+use super::{Api, Audit, audit, authenticator::Authenticator, certificates::Certificates};
 use crate::{
     janitor::{Janitor, free_port},
     programs,
@@ -114,13 +110,15 @@ impl ControlPlane {
         if controllers == Controllers::On {
             plane.start_controllers()?;
         }
-        plane.api(User::System)?.create(json!({
-            "apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRoleBinding",
-            "metadata": {"name": "administrators"},
-            "roleRef": {"kind": "ClusterRole", "name": "cluster-admin"},
-            "subjects": [{"kind": "Group", "name": User::Administrator.group()}],
-        }))
-        .await?;
+        plane
+            .api(User::System)?
+            .create(json!({
+                "apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRoleBinding",
+                "metadata": {"name": "administrators"},
+                "roleRef": {"kind": "ClusterRole", "name": "cluster-admin"},
+                "subjects": [{"kind": "Group", "name": User::Administrator.group()}],
+            }))
+            .await?;
         Ok(plane)
     }
 
@@ -250,7 +248,8 @@ impl ControlPlane {
         let api = self.api(User::System)?;
         until("the API server", async || {
             self.check()?;
-            let ready = api.client().request_text(http::Request::get("/readyz").body(Vec::new())?).await.is_ok();
+            let ready =
+                api.client().request_text(http::Request::get("/readyz").body(Vec::new())?).await.is_ok();
             Ok((ready && api.get("/api/v1/namespaces/default").await.is_ok()).then_some(()))
         })
         .await
@@ -268,7 +267,8 @@ impl ControlPlane {
     fn start_controllers(&self) -> Result<()> {
         let common = "--kubeconfig=system.kubeconfig --secure-port=0 --leader-elect=false
                       --kube-api-qps=2000 --kube-api-burst=4000";
-        let controllers = "deployment,replicaset,statefulset,daemonset,job,disruption,garbagecollector,namespace";
+        let controllers =
+            "deployment,replicaset,statefulset,daemonset,job,disruption,garbagecollector,namespace";
         self.spawn("kube-controller-manager", &format!("{common} --controllers={controllers}"))?;
         self.spawn("kube-scheduler", common)
     }
@@ -280,7 +280,8 @@ impl ControlPlane {
         until("an empty cluster", async || {
             let mut was_empty = true;
             for path in COLLECTIONS {
-                if api.find(&format!("{path}?limit=1")).await?.is_some_and(|list| list["items"] != json!([])) {
+                if api.find(&format!("{path}?limit=1")).await?.is_some_and(|list| list["items"] != json!([]))
+                {
                     was_empty = false;
                     api.delete_with(path, at_once.clone()).await?;
                 }

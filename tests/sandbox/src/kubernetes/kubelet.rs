@@ -202,9 +202,7 @@ impl Kubelet {
             true => json!({"running": {"startedAt": now}}),
             false => json!({"waiting": {"reason": "CrashLoopBackOff"}}),
         };
-        let condition = |kind: &str, holds: bool| {
-            json!({"type": kind, "status": if holds { "True" } else { "False" }, "lastTransitionTime": now})
-        };
+        let condition = |kind: &str, holds: bool| json!({"type": kind, "status": if holds { "True" } else { "False" }, "lastTransitionTime": now});
         let status = json!({
             "phase": "Running",
             "startTime": now,

@@ -8,7 +8,11 @@ use std::{
 
 use anyhow::Result;
 use futures::{StreamExt, stream};
-use offramp_core::{InstanceId, Timestamp, account::{Instance, InstanceState}, ownership::Scope};
+use offramp_core::{
+    InstanceId, Timestamp,
+    account::{Instance, InstanceState},
+    ownership::Scope,
+};
 use offramp_sim::{Account, account::Machine};
 use serde_json::{Value, json};
 use tokio::sync::Notify;
@@ -93,7 +97,8 @@ impl Nodes {
                 (InstanceState::Terminated, _) => written.map(|_| Presence::Deleted)?,
                 _ => written.map(|_| Presence::Silent)?,
             };
-            (written != Some(wanted) && scope.is_of_cluster(&instance.tags)).then(|| (instance.clone(), wanted))
+            (written != Some(wanted) && scope.is_of_cluster(&instance.tags))
+                .then(|| (instance.clone(), wanted))
         };
         self.account.read(|account| account.machines.values().filter_map(difference).collect())
     }
@@ -108,9 +113,13 @@ impl Nodes {
         } else if let Some(mut node) = self.api.find(&path).await? {
             let mut taints = node["spec"]["taints"].as_array_mut().map(std::mem::take).unwrap_or_default();
             taints.retain(|taint| taint["key"] != UNREACHABLE);
-            taints.extend((presence == Presence::Silent).then(|| json!({"key": UNREACHABLE, "effect": "NoSchedule"})));
+            taints.extend(
+                (presence == Presence::Silent).then(|| json!({"key": UNREACHABLE, "effect": "NoSchedule"})),
+            );
             let version = &node["metadata"]["resourceVersion"];
-            self.api.patch(&path, json!({"metadata": {"resourceVersion": version}, "spec": {"taints": taints}})).await?;
+            self.api
+                .patch(&path, json!({"metadata": {"resourceVersion": version}, "spec": {"taints": taints}}))
+                .await?;
             self.api.patch(&format!("{path}/status"), json!({"status": status(presence)})).await?;
         } else if presence != Presence::Silent {
             self.api.create(node(&instance, presence)).await?;

@@ -136,7 +136,8 @@ impl Function {
             ("AWS_LAMBDA_LOG_STREAM_NAME", &format!("{:032x}", fastrand::u128(..))),
         ]);
         let start = Instant::now();
-        let environment = tokio::time::timeout(PATIENCE, Environment::start(&name, command.into(), &self.log));
+        let environment =
+            tokio::time::timeout(PATIENCE, Environment::start(&name, command.into(), &self.log));
         let environment = environment.await??;
         lock(&self.usage).starts.push(start.elapsed());
         Ok(environment)

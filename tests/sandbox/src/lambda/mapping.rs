@@ -68,7 +68,9 @@ async fn deliver(queue: Arc<Queue>, function: Arc<Function>, batch: Vec<Message>
 /// `None` if the answer names something that is not in the batch, which fails all of it.
 fn failures(answer: &Value, ids: &[u64]) -> Option<Vec<u64>> {
     let named = answer["batchItemFailures"].as_array().into_iter().flatten();
-    named.map(|failure| failure["itemIdentifier"].as_str()?.parse().ok().filter(|id| ids.contains(id))).collect()
+    named
+        .map(|failure| failure["itemIdentifier"].as_str()?.parse().ok().filter(|id| ids.contains(id)))
+        .collect()
 }
 
 #[cfg(test)]

@@ -25,6 +25,10 @@ impl Queue {
         Arc::new(Self { name, haste, state, changed: Notify::new() })
     }
 
+    pub fn set_max_receives(&self, count: u32) {
+        lock(&self.state).max_receives = count;
+    }
+
     /// The messages arrive together.
     pub fn send(&self, bodies: impl IntoIterator<Item = String>, delay: SignedDuration) {
         let mut state = lock(&self.state);

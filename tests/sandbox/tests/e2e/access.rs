@@ -1,0 +1,79 @@
+//! Signing in to the cluster, and what happens without access.
+
+use offramp_core::{account::HookResult, notice::Transition, ownership::TERMINATE_HOOK, seconds};
+use offramp_sandbox::{
+    identity::{CLUSTER, Principal},
+    sync::until,
+    workloads::App,
+};
+use offramp_sim::account::{Hook, ScalingGroup};
+use serde_json::{Value, json};
+
+use crate::harness::{assert_names, deploy_on, scale_in, scenario};
+
+fn failed_checks(report: &Value) -> Vec<String> {
+    let checks = report["checks"].as_array().expect("a preflight report lists its checks");
+    checks.iter().filter(|check| check["status"] == "failed").map(Value::to_string).collect()
+}
+
+#[test]
+fn with_a_badly_signed_token_the_hook_is_held_until_access_returns() {
+    scenario(async |s| {
+        let hook =
+            Hook { heartbeat_timeout: seconds(60), ..Hook::new(TERMINATE_HOOK, Transition::Terminate) };
+        let id = &s.add_group(ScalingGroup::attached("workers", CLUSTER, 2).with_hook(hook)).await?[0];
+        deploy_on(s, id, App::new("web"), 1).await?;
+        s.set("AWS_SECRET_ACCESS_KEY", "not the secret");
+
+        scale_in(s, id)?;
+        let heartbeats =
+            || s.machine(id).actions().iter().map(|action| action.heartbeats.len()).sum::<usize>();
+        until("a chain of wake-ups", async || {
+            Ok((s.worker.usage().invocations >= 3 && heartbeats() > 0).then_some(()))
+        })
+        .await?;
+        let requests = s.audit.requests()?;
+        assert!(!requests.is_empty() && requests.iter().all(|request| request.code() == 401), "{requests:?}");
+        assert_eq!(s.hook_ending(id), None);
+
+        for function in s.functions() {
+            function.set("AWS_SECRET_ACCESS_KEY", &function.principal.secret_key());
+        }
+        assert_eq!(s.hook_answer(id).await?.0, HookResult::Continue);
+        assert_eq!(s.evictions()?.len(), 1);
+        Ok(())
+    });
+}
+
+#[test]
+fn the_preflight_names_a_missing_rbac_verb_and_a_missing_access_entry() {
+    scenario(async |s| {
+        let preflight = json!({"offramp": "preflight"});
+        for function in s.functions() {
+            assert_eq!(failed_checks(&function.invoke(&preflight).await?), [""; 0]);
+        }
+
+        let path = "/apis/rbac.authorization.k8s.io/v1/clusterroles/offramp";
+        let shipped = s.api.get(path).await?["rules"].take();
+        let rules = shipped
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter(|rule| rule["resources"] != json!(["pods/eviction"]));
+        s.api.patch(path, json!({"rules": rules.collect::<Vec<_>>()})).await?;
+        let failures = async || Ok(failed_checks(&s.worker.invoke(&preflight).await?));
+        let failed =
+            until("a failed check", async || Ok(Some(failures().await?).filter(|all| !all.is_empty())))
+                .await?;
+        assert_eq!(failed.len(), 1);
+        assert_names(&failed[0], &["create pods/eviction", "offramp manifest"]);
+
+        s.api.patch(path, json!({"rules": shipped})).await?;
+        until("the verb to be back", async || anyhow::Ok(failures().await?.is_empty().then_some(()))).await?;
+
+        s.worker.set("AWS_ACCESS_KEY_ID", &Principal::Stranger.access_key());
+        s.worker.set("AWS_SECRET_ACCESS_KEY", &Principal::Stranger.secret_key());
+        assert_names(&failures().await?.concat(), &["access entry"]);
+        Ok(())
+    });
+}

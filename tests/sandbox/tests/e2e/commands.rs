@@ -1,0 +1,114 @@
+//! The `offramp` command against a live cluster and account.
+
+use offramp_core::{
+    blocker::Reason,
+    ownership::{LAUNCH_HOOK, MANAGED_TAG, TERMINATE_HOOK},
+    record::Outcome,
+};
+use offramp_sandbox::{
+    identity::CLUSTER,
+    kubernetes::{CRASH_LOOP, User},
+    sync::until,
+    workloads::App,
+};
+use offramp_sim::account::ScalingGroup;
+use serde_json::json;
+
+use crate::harness::{SWEEP_PAUSE, assert_names, blocker, deploy_on, pin_on, scenario};
+
+#[test]
+fn check_names_a_pinned_replica_and_a_crash_loop_and_changes_nothing() {
+    scenario(async |s| {
+        let ids = s.add_attached_group("workers", 2).await?;
+        pin_on(s, &ids[0], App::new("ledger")).await?;
+        let broken = App::new("broken").annotated(CRASH_LOOP, "");
+        for name in ["broken-1", "broken-2"] {
+            s.api.create(broken.pod(name, &s.node_name(&ids[0]))).await?;
+        }
+        until("all to run", async || {
+            Ok(s.pods_of("broken").await?.iter().all(|pod| pod["status"]["phase"] == "Running").then_some(()))
+        })
+        .await?;
+        s.add_pdb(broken.pdb(json!({"minAvailable": 1})), 0).await?;
+
+        let facts = ["default/ledger-", "minAvailable: 1", "default/broken-", "unhealthyPodEvictionPolicy"];
+        assert_names(&s.offramp("check").await?.exiting(1)?, &facts);
+        // Through EKS, as someone with no kubeconfig would.
+        assert_names(
+            &s.offramp(&format!("check --cluster {CLUSTER} --group workers")).await?.exiting(1)?,
+            &facts,
+        );
+        s.offramp(&format!("check {}", s.node_name(&ids[1]))).await?.exiting(0)?;
+        let requests = s.audit.requests()?;
+        assert!(requests.iter().any(|request| request.user() == "operator"));
+        assert!(requests.iter().all(|request| !request.is_write()));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_requester_with_only_a_kubeconfig_can_retire_and_cancel() {
+    scenario(async |s| {
+        let ids = s.add_attached_group("workers", 2).await?;
+        let (id, node) = (&ids[0], s.node_name(&ids[0]));
+        deploy_on(s, id, App::new("web"), 1).await?;
+        let developer = async |arguments: &str| s.offramp_as(User::Developer, arguments).await;
+        assert_ne!(developer(&format!("retire {node} --yes")).await?.code, Some(0));
+        s.kubectl("create clusterrolebinding developer --clusterrole=offramp-requester --user=developer")
+            .await?
+            .exiting(0)?;
+        until("the binding", async || Ok((developer("status").await?.code == Some(0)).then_some(()))).await?;
+
+        s.offramp("pause").await?.exiting(0)?;
+        s.keep_sweeping(SWEEP_PAUSE);
+        developer(&format!("retire {node} --yes --no-wait")).await?.exiting(0)?;
+        blocker(s, id, Reason::Paused).await?;
+        developer(&format!("cancel {node} --yes")).await?.exiting(0)?;
+        assert_eq!(s.outcome(id).await?, Outcome::Cancelled);
+        assert_eq!(s.capacity("workers"), (2, 4, 0));
+
+        s.offramp("resume").await?.exiting(0)?;
+        developer(&format!("retire {id} --yes")).await?.exiting(0)?;
+        assert_eq!(s.outcome(id).await?, Outcome::Drained);
+        assert_eq!(s.capacity("workers"), (2, 4, 1));
+        assert_names(&developer(&format!("explain {id}")).await?.exiting(0)?, &["manual request", "Drained"]);
+        s.kubectl("delete clusterrolebinding developer").await?.exiting(0).map(drop)
+    });
+}
+
+#[test]
+fn attach_and_detach_can_be_repeated_and_leave_no_trace() {
+    scenario(async |s| {
+        let group =
+            ScalingGroup::plain("workers", 2).tagged(&format!("kubernetes.io/cluster/{CLUSTER}"), "owned");
+        let ids = s.add_group(group).await?;
+        s.add_group(ScalingGroup::plain("unrelated", 1)).await?;
+        let state = || {
+            s.account.read(|account| {
+                let groups =
+                    account.groups.values().map(|group| (group.group.tags.clone(), group.hooks.clone()));
+                let machines = account.machines.values().map(|machine| machine.instance.tags.clone());
+                (groups.collect::<Vec<_>>(), machines.collect::<Vec<_>>())
+            })
+        };
+        let before = state();
+
+        s.offramp(&format!("attach --cluster {CLUSTER} --all --dry-run")).await?.exiting(0)?;
+        assert_eq!(state(), before);
+        for _ in 0..2 {
+            s.offramp(&format!("attach --cluster {CLUSTER} --all --launch-hook --yes")).await?.exiting(0)?;
+            let (groups, _) = state();
+            let mut hooks: Vec<_> =
+                groups[1].1.iter().map(|hook| (&*hook.name, hook.heartbeat_timeout.as_secs())).collect();
+            hooks.sort_unstable();
+            assert_eq!(hooks, [(LAUNCH_HOOK, 300), (TERMINATE_HOOK, 300)]);
+            assert_eq!((&*groups[1].0[MANAGED_TAG], &groups[0]), (CLUSTER, &before.0[0]));
+            assert!(ids.iter().all(|id| s.machine(id).instance.tags[MANAGED_TAG] == CLUSTER));
+        }
+        for _ in 0..2 {
+            s.offramp(&format!("detach --cluster {CLUSTER} workers --yes")).await?.exiting(0)?;
+            assert_eq!(state(), before);
+        }
+        Ok(())
+    });
+}

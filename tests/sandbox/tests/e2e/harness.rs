@@ -1,0 +1,138 @@
+//! Gives each test a fresh account and functions, and an emptied control plane to itself.
+
+use std::{
+    fs,
+    panic::AssertUnwindSafe,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use anyhow::{Result, anyhow};
+use futures::FutureExt;
+use offramp_core::{
+    InstanceId,
+    blocker::{Blocker, Reason},
+};
+use offramp_sandbox::{
+    Pace, RETIREMENTS, Sandbox,
+    kubernetes::{ControlPlane, Controllers},
+    programs,
+    sync::lock,
+    workloads::App,
+};
+use serde_json::json;
+use tokio::sync::Semaphore;
+
+pub const SWEEP_PAUSE: Duration = Duration::from_millis(700);
+
+/// However many tests cargo starts at once.
+static PLANES_AT_ONCE: Semaphore = Semaphore::const_new(2);
+static IDLE_PLANES: Mutex<Vec<Arc<ControlPlane>>> = Mutex::new(Vec::new());
+
+/// The test must put back whatever it changes beyond what `ControlPlane::reset` removes.
+pub fn scenario(test: impl AsyncFnOnce(&Sandbox) -> Result<()>) {
+    run(test, true);
+}
+
+/// For a test that leaves its control plane unfit for others.
+pub fn spoiling_scenario(test: impl AsyncFnOnce(&Sandbox) -> Result<()>) {
+    run(test, false);
+}
+
+fn run(test: impl AsyncFnOnce(&Sandbox) -> Result<()>, reuse: bool) {
+    let waiting = tokio::runtime::Builder::new_current_thread().build();
+    let _turn = waiting.map(|runtime| runtime.block_on(PLANES_AT_ONCE.acquire()));
+    // The runtime's end stops the functions, and comes before anyone else gets the control plane.
+    let result =
+        tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| runtime.block_on(play(test)));
+    match result {
+        Ok(plane) => lock(&IDLE_PLANES).extend(reuse.then_some(plane)),
+        Err(error) => panic!("{error:#}"),
+    }
+}
+
+async fn play(test: impl AsyncFnOnce(&Sandbox) -> Result<()>) -> Result<Arc<ControlPlane>> {
+    let sandbox = start().await?;
+    let result = AssertUnwindSafe(test(&sandbox)).catch_unwind().await;
+    if let Err(error) = result.unwrap_or_else(|_| Err(anyhow!("an assertion failed"))) {
+        println!("{}", sandbox.report());
+        for record in sandbox.api.list(RETIREMENTS).await.unwrap_or_default() {
+            println!("--- {}\n{}", record["metadata"]["name"], record["status"]);
+        }
+        return Err(error);
+    }
+    for line in sandbox.functions().iter().flat_map(|function| function.log()) {
+        assert!(
+            !line.contains("k8s-aws-v1.") && !line.contains("made/up+session"),
+            "a token is in the log: {line}"
+        );
+    }
+    record_calls(&sandbox)?;
+    Ok(sandbox.plane.clone())
+}
+
+async fn start() -> Result<Sandbox> {
+    let idle = lock(&IDLE_PLANES).pop();
+    if let Some(plane) = idle {
+        plane.reset().await?;
+        return Sandbox::start(plane, Pace::Quick).await;
+    }
+    let sandbox = Sandbox::start(Arc::new(ControlPlane::start(Controllers::On).await?), Pace::Quick).await?;
+    sandbox.install("").await?;
+    Ok(sandbox)
+}
+
+/// For `make test-iam`, which holds the shipped roles against them.
+fn record_calls(sandbox: &Sandbox) -> Result<()> {
+    let folder = programs::repository().join("target/sandbox-calls");
+    fs::create_dir_all(&folder)?;
+    let calls = sandbox.aws.calls().into_iter().filter(|call| call.by.is_function());
+    let lines =
+        calls.map(|call| json!({"function": call.by.name(), "action": call.action}).to_string() + "\n");
+    let test = std::thread::current().name().unwrap_or("test").replace("::", "-");
+    Ok(fs::write(folder.join(format!("{test}.jsonl")), lines.collect::<String>())?)
+}
+
+/// Runs a Deployment whose pods all start on this instance, and move elsewhere when they must.
+pub async fn deploy_on(s: &Sandbox, id: &InstanceId, app: App, replicas: usize) -> Result<App> {
+    let app = app.preferring(&s.node_name(id));
+    // The scheduler may not have heard of the node yet, and would then settle for another.
+    let mut scout = App::new("scout").pod(&format!("scout-{}", fastrand::u32(..)), "");
+    scout["spec"]["nodeSelector"] = json!({"kubernetes.io/hostname": s.node_name(id)});
+    s.api.create(scout).await?;
+    s.ready_pods("scout", 1).await?;
+    let scouts = format!("{}?labelSelector=app%3Dscout", offramp_sandbox::workloads::PODS);
+    s.api.delete_with(&scouts, json!({"gracePeriodSeconds": 0})).await?;
+
+    s.api.create(app.deployment(replicas)).await?;
+    let pods = s.ready_pods(app.name(), replicas).await?;
+    assert!(pods.iter().all(|pod| pod["spec"]["nodeName"] == s.node_name(id)));
+    Ok(app)
+}
+
+/// One replica under `minAvailable: 1`.
+pub async fn pin_on(s: &Sandbox, id: &InstanceId, app: App) -> Result<()> {
+    let app = deploy_on(s, id, app, 1).await?;
+    s.add_pdb(app.pdb(json!({"minAvailable": 1})), 1).await
+}
+
+/// Waits until the instance's record has a blocker with this reason.
+pub async fn blocker(s: &Sandbox, id: &InstanceId, reason: Reason) -> Result<Blocker> {
+    let find = |blockers: &[Blocker]| blockers.iter().find(|blocker| blocker.reason == reason).cloned();
+    let status =
+        s.retirement_where(id, &format!("{reason:?}"), |status| find(&status.blockers).is_some()).await?;
+    find(&status.blockers).ok_or_else(|| anyhow!("no such blocker"))
+}
+
+/// Scales in by naming the instance, as Cluster Autoscaler does. That fires its terminate hook.
+pub fn scale_in(s: &Sandbox, id: &InstanceId) -> Result<()> {
+    Ok(s.account.edit(|account| account.terminate_member(id, true))?)
+}
+
+#[track_caller]
+pub fn assert_names(text: &str, parts: &[&str]) {
+    let unwrapped = text.split_whitespace().collect::<Vec<_>>().join(" ");
+    for part in parts {
+        assert!(unwrapped.contains(part), "{part:?} is not in:\n{text}");
+    }
+}

@@ -1,0 +1,13 @@
+//! The real binaries against a real control plane. Each test waits for states, never for a length of time.
+
+mod access;
+mod commands;
+mod drains;
+mod harness;
+mod messages;
+mod pdbs;
+mod refusals;
+mod replacement;
+mod rolls;
+mod teardown;
+mod visibility;

@@ -1,0 +1,76 @@
+//! Rolling one group.
+
+use std::time::Duration;
+
+use offramp_sandbox::{identity::CLUSTER, sync::until, workloads::App};
+use offramp_sim::account::ScalingGroup;
+use serde_json::json;
+
+use crate::harness::{SWEEP_PAUSE, assert_names, scenario};
+
+const ROLLS: &str = "/apis/offramp.internal/v1/rolls";
+
+#[test]
+fn a_group_rolls_while_another_grows_and_shrinks() {
+    scenario(async |s| {
+        let old = s.add_group(ScalingGroup::attached("workers", CLUSTER, 3).limited(3, 3)).await?;
+        s.add_group(ScalingGroup::attached("busy", CLUSTER, 1).limited(0, 10)).await?;
+        let web = App::new("web").only_in("workers");
+        s.api.create(web.deployment(6)).await?;
+        s.add_pdb(web.pdb(json!({"maxUnavailable": 1})), 6).await?;
+        s.account.edit(|account| account.publish_template_version("workers"));
+
+        let account = s.account.clone();
+        s.in_background(async move {
+            for size in [3, 1].into_iter().cycle() {
+                account
+                    .edit(|account| account.set_desired("busy", size))
+                    .expect("the size is within the limits");
+                tokio::time::sleep(Duration::from_secs(3)).await;
+            }
+        });
+        s.keep_sweeping(SWEEP_PAUSE);
+        let plan = s.offramp("roll workers --dry-run").await?.exiting(0)?;
+        assert_names(&plan, &old.iter().map(|id| id.as_str()).collect::<Vec<_>>());
+        assert_eq!(s.api.list(ROLLS).await?.len(), 0);
+        s.offramp("roll workers --yes").await?.exiting(0)?;
+
+        let status = &s.api.list(ROLLS).await?[0]["status"];
+        assert_eq!((&status["phase"], &status["replaced"]), (&json!("Succeeded"), &json!(3)));
+        assert!(old.iter().all(|id| !s.is_running(id)));
+        assert_eq!(s.capacity("workers"), (3, 3, 3));
+        assert!(s.capacity("busy").2 >= 2);
+        s.ready_pods("web", 6).await?;
+        until("no marks in the rolled group", async || {
+            let marked = s.marked_nodes().await?;
+            Ok(marked.iter().all(|node| node["metadata"]["labels"]["sandbox/group"] == "busy").then_some(()))
+        })
+        .await?;
+
+        s.offramp("roll workers --yes").await?.exiting(0)?;
+        assert_eq!(s.capacity("workers"), (3, 3, 3));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_roll_is_refused_during_an_instance_refresh() {
+    scenario(async |s| {
+        // With terminations suspended, the refresh cannot end.
+        let mut group = ScalingGroup::attached("workers", CLUSTER, 1);
+        group.group.suspended = vec!["Terminate".into()];
+        group.refreshing = true;
+        s.add_group(group).await?;
+        s.api
+            .create(json!({
+                "apiVersion": "offramp.internal/v1", "kind": "Roll",
+                "metadata": {"name": "by-hand"}, "spec": {"group": "workers", "all": true},
+            }))
+            .await?;
+        s.sweep().await?;
+        let status = &s.api.get(&format!("{ROLLS}/by-hand")).await?["status"];
+        assert_eq!(status["phase"], "Refused");
+        assert_names(&status["message"].to_string(), &["refresh"]);
+        Ok(())
+    });
+}
