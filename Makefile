@@ -35,3 +35,19 @@ FUZZ_SECONDS ?= 30
 
 fuzz: ## Fuzz each parser for FUZZ_SECONDS (needs a C++ compiler)
 	scripts/fuzz.sh $(FUZZ_SECONDS)
+
+# The sandbox. docs/sandbox.md and docs/performance.md describe these.
+
+.PHONY: sandbox bench soak-sandbox
+
+sandbox: ## Run the whole system on loopback until Ctrl-C
+	cargo build --locked --workspace
+	target/debug/offramp-sandbox run
+
+bench: package ## Measure the packaged functions (BENCH='pods pdb' picks some)
+	cargo build --locked --release -p offramp-sandbox
+	OFFRAMP_FUNCTIONS_DIR=target/lambda target/release/offramp-sandbox bench $(BENCH)
+
+soak-sandbox: ## Retire 200 nodes while functions are killed and the API server restarts (SEED=1)
+	cargo build --locked --workspace
+	target/debug/offramp-sandbox soak --seed $(or $(SEED),1)

@@ -1,7 +1,33 @@
 //! Runs a sandbox to play with, the benchmarks or the soak.
 
+mod bench;
 mod playground;
+mod soak;
+
+use clap::Parser;
+
+/// Offramp's deployed system, on loopback.
+#[derive(Parser)]
+enum Command {
+    /// Leave a sandbox running until Ctrl-C
+    Run,
+    /// Measure the functions beside kubectl drain and a tight loop
+    Bench(bench::Options),
+    /// Retire many nodes while functions are killed and the API server restarts
+    Soak(soak::Options),
+}
 
 fn main() -> anyhow::Result<()> {
-    tokio::runtime::Runtime::new()?.block_on(playground::run())
+    let command = Command::parse();
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(async {
+        match command {
+            Command::Run => playground::run().await,
+            Command::Bench(options) => bench::run(options).await,
+            Command::Soak(options) => soak::run(options).await,
+        }
+    });
+    // Otherwise it would wait for a pending read of standard input.
+    runtime.shutdown_background();
+    result
 }

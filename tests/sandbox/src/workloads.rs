@@ -1,8 +1,10 @@
 //! Things to run in the cluster, as JSON that a test may adjust before it creates them.
 
+use anyhow::{Result, ensure};
+use offramp_core::InstanceId;
 use serde_json::{Value, json};
 
-use crate::kubernetes::GROUP_LABEL;
+use crate::{Sandbox, kubernetes::GROUP_LABEL};
 
 pub const PODS: &str = "/api/v1/namespaces/default/pods";
 pub const DEPLOYMENTS: &str = "/apis/apps/v1/namespaces/default/deployments";
@@ -54,7 +56,7 @@ impl App {
 
     /// Its pods go to this node for as long as it takes them.
     #[must_use]
-    pub fn preferring(mut self, node: &str) -> Self {
+    fn preferring(mut self, node: &str) -> Self {
         let term = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": [node]});
         self.template["spec"]["affinity"] = json!({"nodeAffinity": {
             "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": {"matchExpressions": [term]}}],
@@ -92,6 +94,29 @@ impl App {
     /// `rule` is such as `{"minAvailable": 1}`.
     pub fn pdb(&self, rule: Value) -> Value {
         self.object("policy/v1", "PodDisruptionBudget", rule)
+    }
+}
+
+impl Sandbox {
+    /// Runs a Deployment whose pods all start on this instance, and move elsewhere when they must.
+    pub async fn deploy_on(&self, id: &InstanceId, app: App, replicas: usize) -> Result<App> {
+        let node = self.node_name(id);
+        // The scheduler may not have heard of the node yet, and would then settle for another.
+        let mut scout = App::new("scout").pod("scout", "");
+        scout["spec"]["nodeSelector"] = json!({"kubernetes.io/hostname": node});
+        self.api.create(scout).await?;
+        self.ready_pods("scout", 1).await?;
+        self.api.delete_with(&format!("{PODS}/scout"), json!({"gracePeriodSeconds": 0})).await?;
+
+        let app = app.preferring(&node);
+        self.api.create(app.deployment(replicas)).await?;
+        let pods = self.ready_pods(&app.name, replicas).await?;
+        ensure!(
+            pods.iter().all(|pod| pod["spec"]["nodeName"] == node),
+            "a pod of {} is not on {node}",
+            app.name
+        );
+        Ok(app)
     }
 }
 

@@ -1,7 +1,7 @@
 //! Every node's kubelet, as far as the API server can tell: it makes bound pods Ready and finishes deletions.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     pin::pin,
     sync::{Arc, Mutex},
     time::Duration,
@@ -20,6 +20,8 @@ use crate::sync::{Task, lock};
 
 /// A pod annotation: how many milliseconds the pod takes to become Ready.
 pub const READY_AFTER_MS: &str = "sandbox/ready-after-ms";
+/// A pod annotation: how many milliseconds the pod takes to stop.
+pub const STOP_AFTER_MS: &str = "sandbox/stop-after-ms";
 /// A pod annotation: the pod runs and never becomes Ready.
 pub const CRASH_LOOP: &str = "sandbox/crash-loop";
 /// A pod annotation: once deleted, the pod does not stop until the annotation is removed.
@@ -57,6 +59,12 @@ struct Status {
     phase: String,
 }
 
+impl Pod {
+    fn is_on(&self, node: &str) -> bool {
+        self.spec.node_name.as_deref() == Some(node)
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Step {
     Start,
@@ -77,6 +85,8 @@ struct State {
     dead_nodes: HashSet<String>,
     removed_nodes: HashSet<String>,
     departures: Vec<Departure>,
+    stopped: HashSet<String>,
+    casualties: BTreeSet<String>,
 }
 
 pub struct Kubelet {
@@ -107,13 +117,21 @@ impl Kubelet {
         lock(&self.state).departures.clone()
     }
 
+    /// The pods that had not stopped when their node went silent.
+    pub fn casualties(&self) -> BTreeSet<String> {
+        lock(&self.state).casualties.clone()
+    }
+
     /// A dead kubelet neither starts pods nor confirms that they have stopped.
     pub(super) fn set_alive(self: &Arc<Self>, node: &str, alive: bool) {
         if alive {
             lock(&self.state).dead_nodes.remove(node);
             self.revisit(node);
         } else {
-            lock(&self.state).dead_nodes.insert(node.into());
+            let State { pods, dead_nodes, stopped, casualties, .. } = &mut *lock(&self.state);
+            dead_nodes.insert(node.into());
+            let running = pods.values().filter(|pod| pod.is_on(node) && !stopped.contains(&pod.metadata.uid));
+            casualties.extend(running.map(|pod| format!("{} on {node}", pod.metadata.name)));
         }
     }
 
@@ -124,8 +142,7 @@ impl Kubelet {
     }
 
     fn revisit(self: &Arc<Self>, node: &str) {
-        let on_node = |pod: &&Pod| pod.spec.node_name.as_deref() == Some(node);
-        let pods: Vec<_> = lock(&self.state).pods.values().filter(on_node).cloned().collect();
+        let pods: Vec<_> = lock(&self.state).pods.values().filter(|pod| pod.is_on(node)).cloned().collect();
         pods.into_iter().for_each(|pod| self.see(pod));
     }
 
@@ -174,9 +191,12 @@ impl Kubelet {
     async fn take(self: Arc<Self>, step: Step, pod: Pod) {
         let Metadata { name, namespace, uid, annotations, .. } = &pod.metadata;
         let path = format!("/api/v1/namespaces/{namespace}/pods/{name}");
-        let delay = annotations.get(READY_AFTER_MS).and_then(|text| text.parse().ok());
-        if let (Step::Start, Some(delay)) = (step, delay) {
+        let delay = annotations.get(if step == Step::Start { READY_AFTER_MS } else { STOP_AFTER_MS });
+        if let Some(delay) = delay.and_then(|text| text.parse().ok()) {
             tokio::time::sleep(Duration::from_millis(delay)).await;
+        }
+        if step == Step::Stop {
+            lock(&self.state).stopped.insert(uid.clone());
         }
         loop {
             let permit = self.calls.acquire().await;

@@ -26,7 +26,9 @@ pub struct Usage {
     pub billed: Duration,
     /// From each process's start until it asked for work.
     pub starts: Vec<Duration>,
+    /// In bytes resident: the peak of any process, and that of the one that ran last.
     pub peak_memory: u64,
+    pub latest_memory: u64,
 }
 
 /// A Lambda function: as many warm processes as it has had invocations at once.
@@ -121,7 +123,8 @@ impl Function {
         };
         let answer = environment.invoke(payload.to_string(), self.timeout).await?;
         let mut usage = lock(&self.usage);
-        usage.peak_memory = usage.peak_memory.max(environment.peak_memory().unwrap_or_default());
+        usage.latest_memory = environment.peak_memory().unwrap_or_default();
+        usage.peak_memory = usage.peak_memory.max(usage.latest_memory);
         lock(&self.idle).push(environment);
         Ok(serde_json::from_str(&answer?)?)
     }

@@ -9,7 +9,7 @@ use offramp_sandbox::{
 use offramp_sim::account::{Hook, ScalingGroup};
 use serde_json::{Value, json};
 
-use crate::harness::{assert_names, deploy_on, scale_in, scenario};
+use crate::harness::{assert_names, scale_in, scenario};
 
 fn failed_checks(report: &Value) -> Vec<String> {
     let checks = report["checks"].as_array().expect("a preflight report lists its checks");
@@ -22,7 +22,7 @@ fn with_a_badly_signed_token_the_hook_is_held_until_access_returns() {
         let hook =
             Hook { heartbeat_timeout: seconds(60), ..Hook::new(TERMINATE_HOOK, Transition::Terminate) };
         let id = &s.add_group(ScalingGroup::attached("workers", CLUSTER, 2).with_hook(hook)).await?[0];
-        deploy_on(s, id, App::new("web"), 1).await?;
+        s.deploy_on(id, App::new("web"), 1).await?;
         s.set("AWS_SECRET_ACCESS_KEY", "not the secret");
 
         scale_in(s, id)?;

@@ -14,7 +14,7 @@ use offramp_sandbox::{
 use offramp_sim::account::ScalingGroup;
 use serde_json::json;
 
-use crate::harness::{SWEEP_PAUSE, assert_names, blocker, deploy_on, pin_on, scenario};
+use crate::harness::{SWEEP_PAUSE, assert_names, blocker, pin_on, scenario};
 
 #[test]
 fn check_names_a_pinned_replica_and_a_crash_loop_and_changes_nothing() {
@@ -51,7 +51,7 @@ fn a_requester_with_only_a_kubeconfig_can_retire_and_cancel() {
     scenario(async |s| {
         let ids = s.add_attached_group("workers", 2).await?;
         let (id, node) = (&ids[0], s.node_name(&ids[0]));
-        deploy_on(s, id, App::new("web"), 1).await?;
+        s.deploy_on(id, App::new("web"), 1).await?;
         let developer = async |arguments: &str| s.offramp_as(User::Developer, arguments).await;
         assert_ne!(developer(&format!("retire {node} --yes")).await?.code, Some(0));
         s.kubectl("create clusterrolebinding developer --clusterrole=offramp-requester --user=developer")

@@ -19,13 +19,13 @@ use offramp_sandbox::{
 use offramp_sim::account::{Hook, Interruption, ScalingGroup};
 use serde_json::json;
 
-use crate::harness::{SWEEP_PAUSE, blocker, deploy_on, scale_in, scenario};
+use crate::harness::{SWEEP_PAUSE, blocker, scale_in, scenario};
 
 #[test]
 fn a_terminate_hook_is_continued_only_after_the_last_pod_is_gone() {
     scenario(async |s| {
         let id = &s.add_attached_group("workers", 2).await?[0];
-        let web = deploy_on(s, id, App::new("web").annotated(READY_AFTER_MS, "200"), 3).await?;
+        let web = s.deploy_on(id, App::new("web").annotated(READY_AFTER_MS, "200"), 3).await?;
         s.add_pdb(web.pdb(json!({"maxUnavailable": 1})), 3).await?;
         s.api.create(App::new("agent").daemon_set()).await?;
         s.ready_pods("agent", 2).await?;
@@ -120,7 +120,7 @@ fn a_launch_hook_waits_for_the_node_to_be_ready() {
 fn a_sweep_finds_a_hook_whose_event_was_lost() {
     scenario(async |s| {
         let id = &s.add_attached_group("workers", 2).await?[0];
-        deploy_on(s, id, App::new("web"), 1).await?;
+        s.deploy_on(id, App::new("web"), 1).await?;
         let hook = Hook::new(TERMINATE_HOOK, Transition::Terminate);
         s.account.edit(|account| account.hold(id, hook, None, Destination::Ec2));
 
@@ -145,7 +145,7 @@ fn traffic_stops_before_evictions_and_the_target_leaves_before_the_instance() {
                 .for_each(|group| ids.iter().for_each(|id| group.add_healthy(id)));
             arn
         });
-        deploy_on(s, id, App::new("ingress"), 1).await?;
+        s.deploy_on(id, App::new("ingress"), 1).await?;
 
         scale_in(s, id)?;
         blocker(s, id, Reason::TrafficStopping).await?;

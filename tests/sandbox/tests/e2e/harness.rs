@@ -93,26 +93,9 @@ fn record_calls(sandbox: &Sandbox) -> Result<()> {
     Ok(fs::write(folder.join(format!("{test}.jsonl")), lines.collect::<String>())?)
 }
 
-/// Runs a Deployment whose pods all start on this instance, and move elsewhere when they must.
-pub async fn deploy_on(s: &Sandbox, id: &InstanceId, app: App, replicas: usize) -> Result<App> {
-    let app = app.preferring(&s.node_name(id));
-    // The scheduler may not have heard of the node yet, and would then settle for another.
-    let mut scout = App::new("scout").pod(&format!("scout-{}", fastrand::u32(..)), "");
-    scout["spec"]["nodeSelector"] = json!({"kubernetes.io/hostname": s.node_name(id)});
-    s.api.create(scout).await?;
-    s.ready_pods("scout", 1).await?;
-    let scouts = format!("{}?labelSelector=app%3Dscout", offramp_sandbox::workloads::PODS);
-    s.api.delete_with(&scouts, json!({"gracePeriodSeconds": 0})).await?;
-
-    s.api.create(app.deployment(replicas)).await?;
-    let pods = s.ready_pods(app.name(), replicas).await?;
-    assert!(pods.iter().all(|pod| pod["spec"]["nodeName"] == s.node_name(id)));
-    Ok(app)
-}
-
 /// One replica under `minAvailable: 1`.
 pub async fn pin_on(s: &Sandbox, id: &InstanceId, app: App) -> Result<()> {
-    let app = deploy_on(s, id, app, 1).await?;
+    let app = s.deploy_on(id, app, 1).await?;
     s.add_pdb(app.pdb(json!({"minAvailable": 1})), 1).await
 }
 

@@ -1,9 +1,9 @@
 //! The API server's many ways of saying no to an eviction.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Context, Result};
-use offramp_cluster::KubeCluster;
+use offramp_cluster::{KubeCluster, KubeconfigConnector};
 use offramp_core::blocker::Reason;
 use offramp_engine::{Cluster, Eviction};
 use offramp_sandbox::{
@@ -21,7 +21,9 @@ use crate::harness::{scale_in, scenario, spoiling_scenario};
 fn a_stale_uid_evicts_and_deletes_nothing() {
     scenario(async |s| {
         let node = s.node_name(&s.add_attached_group("workers", 1).await?[0]);
-        let cluster = KubeCluster::new(std::sync::Arc::new(s.api.client()));
+        let connector =
+            KubeconfigConnector::load(Some(&s.plane.kubeconfig(User::Administrator)), None).await?;
+        let cluster = KubeCluster::new(Arc::new(connector));
         s.api.create(App::new("db").pod("db-0", &node)).await?;
         let stale = cluster.pods_on(&node).await?.items.pop().context("no pod")?;
         s.api.delete_with(&format!("{PODS}/db-0"), json!({"gracePeriodSeconds": 0})).await?;

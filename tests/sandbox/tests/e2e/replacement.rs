@@ -20,7 +20,7 @@ use offramp_sim::{
 };
 use serde_json::json;
 
-use crate::harness::{SWEEP_PAUSE, blocker, deploy_on, scenario};
+use crate::harness::{SWEEP_PAUSE, blocker, scenario};
 
 fn schedule_retirement(s: &Sandbox, id: &InstanceId) {
     let in_two_weeks = Timestamp::now() + SignedDuration::from_hours(14 * 24);
@@ -43,7 +43,7 @@ async fn whole_again(s: &Sandbox, count: usize) -> Result<()> {
 fn degraded_hardware_is_replaced_now_and_nothing_is_evicted_before_the_new_node_is_ready() {
     scenario(async |s| {
         let id = &s.add_attached_group("workers", 2).await?[0];
-        deploy_on(s, id, App::new("web"), 2).await?;
+        s.deploy_on(id, App::new("web"), 2).await?;
         s.account.edit(|account| account.groups.values_mut().for_each(|group| group.broken_image = true));
 
         schedule_retirement(s, id);
@@ -72,7 +72,7 @@ fn a_dead_kubelet_is_replaced_in_a_group_that_cannot_grow() {
         s.set_policy(json!({"repair": {"mode": "Act", "after": "2s"}, "drain": {"deadNodeTimeout": "2s"}}))
             .await?;
         let id = &s.add_group(ScalingGroup::attached("workers", CLUSTER, 3).limited(3, 3)).await?[0];
-        deploy_on(s, id, App::new("web"), 2).await?;
+        s.deploy_on(id, App::new("web"), 2).await?;
 
         s.nodes.kill_kubelet(id);
         s.keep_sweeping(SWEEP_PAUSE);
@@ -158,7 +158,7 @@ fn an_instance_in_no_group_is_terminated_if_the_policy_says_so() {
         let tags = labels(&[(MANAGED_TAG, CLUSTER), ("aws:eks:cluster-name", CLUSTER)]);
         s.account.edit(|account| account.add_instance(id, ZONES[0], tags).joins = true);
         s.nodes_settled().await?;
-        deploy_on(s, id, App::new("web"), 1).await?;
+        s.deploy_on(id, App::new("web"), 1).await?;
 
         schedule_retirement(s, id);
         s.keep_sweeping(SWEEP_PAUSE);
@@ -192,7 +192,7 @@ fn a_managed_node_group_is_left_alone_while_eks_updates_it() {
 fn empty_nodes_go_down_to_the_minimum_and_busy_ones_stay() {
     scenario(async |s| {
         let ids = s.add_group(ScalingGroup::attached("workers", CLUSTER, 4).limited(2, 4)).await?;
-        deploy_on(s, &ids[0], App::new("web"), 1).await?;
+        s.deploy_on(&ids[0], App::new("web"), 1).await?;
         s.api.create(App::new("agent").daemon_set()).await?;
         s.ready_pods("agent", 4).await?;
         let listed = s.offramp("empty").await?.stdout;

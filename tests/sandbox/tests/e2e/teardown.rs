@@ -11,7 +11,7 @@ use offramp_core::{
 use offramp_sandbox::{RETIREMENTS, Sandbox, sync::until, workloads::App};
 use serde_json::json;
 
-use crate::harness::{blocker, deploy_on, pin_on, scenario};
+use crate::harness::{blocker, pin_on, scenario};
 
 /// Rewrites the record as if its drain had stood still for six minutes.
 async fn age(s: &Sandbox, id: &InstanceId) -> Result<()> {
@@ -28,7 +28,7 @@ fn groups_deleted_one_after_another_release_their_hooks() {
     scenario(async |s| {
         let first = &s.add_attached_group("first", 1).await?[0];
         let last = &s.add_attached_group("last", 1).await?[0];
-        let web = deploy_on(s, first, App::new("web"), 2).await?;
+        let web = s.deploy_on(first, App::new("web"), 2).await?;
         s.add_pdb(web.pdb(json!({"minAvailable": 1})), 2).await?;
 
         // While the pods have somewhere to go, they go under their PDB.

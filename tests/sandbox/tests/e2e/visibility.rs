@@ -15,7 +15,7 @@ use offramp_sandbox::{
 use offramp_sim::account::ScalingGroup;
 use serde_json::{Value, json};
 
-use crate::harness::{SWEEP_PAUSE, assert_names, blocker, deploy_on, pin_on, scale_in, scenario};
+use crate::harness::{SWEEP_PAUSE, assert_names, blocker, pin_on, scale_in, scenario};
 
 const SECRET_PATH: &str = "/secret-path";
 
@@ -138,7 +138,7 @@ fn a_shadow_run_of_every_sample_writes_nothing() {
             (1..=5).map(|n| format!("i-0a1b2c3d4e5f6000{n}").parse()).collect::<Result<_, _>>()?;
         s.account.edit(|account| account.add_group_of(ScalingGroup::attached("workers", CLUSTER, 5), &ids));
         s.nodes_settled().await?;
-        deploy_on(s, &ids[0], App::new("web"), 2).await?;
+        s.deploy_on(&ids[0], App::new("web"), 2).await?;
         s.nodes.kill_kubelet(&ids[4]);
 
         let now = Timestamp::now().strftime("%FT%T").to_string();

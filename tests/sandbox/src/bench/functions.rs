@@ -1,0 +1,52 @@
+//! What the functions cost.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use offramp_sandbox::{Sandbox, programs, sync::until, workloads::App};
+use serde_json::json;
+
+use super::figures::{MIB, at_most, heading, show};
+
+const LOOKS: usize = 3;
+
+pub async fn start(s: &Sandbox, runs: usize) -> Result<()> {
+    heading("start: from a process's start until it asks for work");
+    for function in s.functions() {
+        for _ in 0..runs {
+            function.go_cold();
+            function.invoke(&json!({"Records": []})).await?;
+        }
+        let starts = function.usage().starts.into_iter().map(|start| start.as_secs_f64() * 1000.0);
+        at_most("milliseconds", show(&function.name(), "ms", starts), 50.0);
+        at_most("binary, MiB", function.program.metadata()?.len() as f64 / MIB, 25.0);
+        if let Some(package) = programs::package_folder(function.principal.name()) {
+            at_most("zip, MiB", package.join("bootstrap.zip").metadata()?.len() as f64 / MIB, 10.0);
+        }
+    }
+    Ok(())
+}
+
+/// The opening is measured whole. The rest of the hour is worked out from the next few looks.
+pub async fn blocked_hour(s: &Sandbox) -> Result<()> {
+    heading("blocked: billed time of a drain that is blocked for an hour");
+    let id = &s.add_attached_group("workers", 2).await?[0];
+    let app = s.deploy_on(id, App::new("pinned"), 1).await?;
+    s.add_pdb(app.pdb(json!({"minAvailable": 1})), 1).await?;
+
+    let start = Instant::now();
+    s.account.edit(|account| account.terminate_member(id, true))?;
+    let after = async |invocations: usize| {
+        until("the worker", async || Ok((s.worker.usage().invocations >= invocations).then_some(()))).await?;
+        anyhow::Ok((start.elapsed(), s.intake.usage().billed + s.worker.usage().billed))
+    };
+    let (opened, opening) = after(1).await?;
+    let (ended, billed) = after(1 + LOOKS).await?;
+    let share = (billed - opening).div_duration_f64(ended - opened);
+    let hour = opening + Duration::from_secs(3600).saturating_sub(opened).mul_f64(share);
+    show("the opening watch", "s", [opening.as_secs_f64()]);
+    show("each later look", "ms", [(billed - opening).as_secs_f64() * 1000.0 / LOOKS as f64]);
+    show("between looks", "s", [(ended - opened).as_secs_f64() / LOOKS as f64]);
+    at_most("seconds billed in an hour", hour.as_secs_f64(), 180.0);
+    Ok(())
+}
