@@ -61,7 +61,7 @@ fn the_preflight_names_a_missing_rbac_verb_and_a_missing_access_entry() {
             .flatten()
             .filter(|rule| rule["resources"] != json!(["pods/eviction"]));
         s.api.patch(path, json!({"rules": rules.collect::<Vec<_>>()})).await?;
-        let failures = async || Ok(failed_checks(&s.worker.invoke(&preflight).await?));
+        let failures = async || anyhow::Ok(failed_checks(&s.worker.invoke(&preflight).await?));
         let failed =
             until("a failed check", async || Ok(Some(failures().await?).filter(|all| !all.is_empty())))
                 .await?;
