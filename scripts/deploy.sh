@@ -12,6 +12,13 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 cluster=$1 architecture=$2
 shift 2
 
+overrides=("ClusterName=$cluster" "Architecture=$architecture")
+for override in "$@"; do
+  # SAM reads an empty value only between quotes.
+  if [[ $override =~ ^[A-Za-z]+=$ ]]; then override=$override'""'; fi
+  overrides+=("$override")
+done
+
 if ! command -v sam >/dev/null; then
   "$root/scripts/install-tools.sh" python
   PATH=$root/.tools/venv/bin:$PATH
@@ -30,4 +37,4 @@ SAM_CLI_TELEMETRY=${SAM_CLI_TELEMETRY:-0} exec sam deploy \
   --confirm-changeset \
   --no-fail-on-empty-changeset \
   ${SAM_FLAGS:-} \
-  --parameter-overrides "ClusterName=$cluster" "Architecture=$architecture" "$@"
+  --parameter-overrides "${overrides[@]}"
