@@ -53,7 +53,9 @@ impl Wire<PdbSpec, PdbStatus> {
             min_available: amount(spec.min_available),
             max_unavailable: amount(spec.max_unavailable),
             always_allows_unready: spec.unhealthy_pod_eviction_policy.as_deref() == Some("AlwaysAllow"),
-            observed: status.observed_generation >= metadata.generation,
+            // A file written by hand may have neither a generation nor a status.
+            observed: status.observed_generation >= metadata.generation
+                && (status.observed_generation > 0 || status.expected_pods > 0),
             expected: count(status.expected_pods),
             healthy: count(status.current_healthy),
             desired_healthy: count(status.desired_healthy),
