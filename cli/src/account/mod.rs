@@ -1,12 +1,104 @@
 //! Commands that need an AWS account.
 
-use anyhow::Result;
+mod attach;
+mod doctor;
+mod fleet;
+mod installation;
 
-use crate::{exit::Exit, terminal::Terminal};
+use std::sync::Arc;
+
+use anyhow::Result;
+use offramp_aws::{Account, AwsCloud, EksConnector};
+use offramp_cluster::KubeCluster;
+use offramp_core::ownership::Scope;
+
+use crate::{
+    exit::{Exit, Problem},
+    terminal::Terminal,
+};
 
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Put Auto Scaling groups in Offramp's care: tag them and add the terminate hook
+    Attach(attach::AttachArgs),
+    /// Take Offramp's tags and hooks off Auto Scaling groups
+    Detach(attach::DetachArgs),
+    /// Check the installation, partly from inside the functions, and name each fault with its fix
+    Doctor(Target),
+}
 
-pub async fn run(command: Command, _terminal: &Terminal) -> Result<Exit> {
-    match command {}
+pub async fn run(command: Command, terminal: &Terminal) -> Result<Exit> {
+    match command {
+        Command::Attach(args) => attach::attach(args, terminal).await,
+        Command::Detach(args) => attach::detach(args, terminal).await,
+        Command::Doctor(target) => doctor::run(&target.open().await?, terminal).await,
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Target {
+    /// The EKS cluster
+    #[arg(long, value_name = "NAME", value_parser = cluster_name)]
+    cluster: String,
+    #[command(flatten)]
+    credentials: Credentials,
+}
+
+#[derive(clap::Args)]
+struct Credentials {
+    /// The AWS region, in place of AWS_REGION or the profile's
+    #[arg(long)]
+    region: Option<String>,
+    /// The AWS profile, in place of AWS_PROFILE
+    #[arg(long)]
+    profile: Option<String>,
+}
+
+fn cluster_name(text: &str) -> Result<String, &'static str> {
+    if Scope::is_cluster_name(text) {
+        Ok(text.to_owned())
+    } else {
+        Err("give the cluster's name, not its ARN")
+    }
+}
+
+impl Target {
+    async fn open(self) -> Result<Site> {
+        Site::open(self.cluster, self.credentials).await
+    }
+}
+
+/// One cluster and its account, reached as the user's own AWS identity.
+struct Site {
+    name: String,
+    account: Arc<Account>,
+}
+
+impl Site {
+    async fn open(name: String, credentials: Credentials) -> Result<Self> {
+        let account = Account::load(credentials.region, credentials.profile).await;
+        let account = account
+            .map_err(|_| Problem::misuse("no AWS region is set", "add --region, or set AWS_REGION"))?;
+        Ok(Self { name, account })
+    }
+
+    fn cloud(&self) -> AwsCloud {
+        AwsCloud::new(self.account.clone(), &self.name)
+    }
+
+    /// Through EKS and never a kubeconfig, whose context could be another cluster than the one that was named.
+    fn cluster(&self) -> KubeCluster {
+        KubeCluster::new(Arc::new(EksConnector::new(self.account.clone(), &self.name)))
+    }
+
+    /// Fails unless EKS knows the cluster.
+    async fn describe(&self) -> Result<aws_sdk_eks::types::Cluster, Problem> {
+        let found = self.account.cluster(&self.name).await.map_err(|fault| {
+            Problem::failure(fault.message, "check your AWS credentials, their permissions and the network")
+        })?;
+        found.ok_or_else(|| {
+            let cause = format!("EKS has no cluster named {} in {}", self.name, self.account.region());
+            Problem::failure(cause, "check --cluster, --region and --profile")
+        })
+    }
 }

@@ -110,14 +110,14 @@ async fn one_target_group(cloud: &AwsCloud) -> Result<()> {
 }
 
 fn judge(service: &str, region: &str, answer: Result<()>) -> Check {
-    let name = format!("aws/{service}");
-    let Err(fault) = answer else { return Check::passed(&name, "it answers") };
+    const NAME: &str = "aws";
+    let Err(fault) = answer else { return Check::passed(NAME, format!("{service} answers")) };
     match fault.kind {
         FaultKind::Busy => {
-            Check::warning(&name, fault.message, "find what else in the account calls it so often")
+            Check::warning(NAME, fault.message, "find what else in the account calls it so often")
         }
         FaultKind::Unknown => Check::failed(
-            &name,
+            NAME,
             fault.message,
             format!(
                 "give the functions' subnets a NAT gateway, or the VPC endpoint com.amazonaws.{region}.{service} \
@@ -125,7 +125,7 @@ fn judge(service: &str, region: &str, answer: Result<()>) -> Check {
             ),
         ),
         FaultKind::Refused | FaultKind::Conflict => Check::failed(
-            &name,
+            NAME,
             fault.message,
             "deploy the stack again to restore the function's role and settings, and look for a permissions \
              boundary, SCP or endpoint policy that denies the call",

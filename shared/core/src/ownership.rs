@@ -78,6 +78,12 @@ impl Scope {
         }
     }
 
+    /// Whether EKS would take this as a cluster's name.
+    pub fn is_cluster_name(text: &str) -> bool {
+        let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
+        is_plain && text.len() <= 100 && text.starts_with(|c: char| c.is_ascii_alphanumeric())
+    }
+
     pub fn owns_hook(&self, name: &str) -> bool {
         self.hooks.iter().any(|hook| hook == name)
     }
@@ -86,6 +92,21 @@ impl Scope {
     pub fn search_tags(&self) -> Vec<TagMatch> {
         let managed = TagMatch { key: MANAGED_TAG.into(), value: Some(self.cluster.clone()) };
         [managed].into_iter().chain(self.extra_tags.iter().cloned()).collect()
+    }
+
+    /// The tags by which to look for everything of the cluster, ours or not.
+    pub fn cluster_tags(&self) -> Vec<TagMatch> {
+        let named = |key: &&str| TagMatch { key: (*key).into(), value: Some(self.cluster.clone()) };
+        let keyed = TagMatch { key: format!("{CLUSTER_KEY_PREFIX}{}", self.cluster), value: None };
+        CLUSTER_NAME_TAGS.iter().chain(&[MANAGED_TAG]).map(named).chain([keyed]).collect()
+    }
+
+    /// Another cluster that these tags name. One named only in a key counts unless ours is named too.
+    pub fn other_cluster<'a>(&self, tags: &'a Labels) -> Option<&'a str> {
+        let values = CLUSTER_NAME_TAGS.iter().chain(&[MANAGED_TAG]).filter_map(|key| tags.get(*key));
+        let keys = tags.keys().filter_map(|key| key.strip_prefix(CLUSTER_KEY_PREFIX));
+        let keys = keys.filter(|_| !self.is_of_cluster(tags));
+        values.map(String::as_str).chain(keys).find(|name| *name != self.cluster)
     }
 
     /// Whether these tags name our cluster, in any of the usual ways.
@@ -97,12 +118,7 @@ impl Scope {
     /// Judges by tags. Any sign that it belongs to another cluster outweighs every sign that it is ours.
     pub fn judge(&self, instance: Option<&Instance>, group: Option<&Group>) -> Ownership {
         let tag_sets = || instance.map(|i| &i.tags).into_iter().chain(group.map(|g| &g.tags));
-        let names_another = |tags: &Labels| {
-            CLUSTER_NAME_TAGS
-                .iter()
-                .chain(&[MANAGED_TAG])
-                .any(|key| tags.get(*key).is_some_and(|v| *v != self.cluster))
-        };
+        let names_another = |tags: &Labels| self.other_cluster(tags).is_some();
         if instance.is_some_and(|i| i.operated_by_aws) || tag_sets().any(names_another) {
             Ownership::Foreign
         } else if tag_sets().any(|tags| tags.contains_key(MANAGED_TAG)) {
@@ -133,6 +149,10 @@ mod tests {
         assert_eq!(judge(&[(MANAGED_TAG, "other"), ("nth", "")]), Ownership::Foreign);
         assert_eq!(judge(&[(MANAGED_TAG, "demo"), ("eks:cluster-name", "other")]), Ownership::Foreign);
         assert_eq!(judge(&[("kubernetes.io/cluster/demo", "owned")]), Ownership::Foreign);
+        let (ours, other) =
+            (("kubernetes.io/cluster/demo", "shared"), ("kubernetes.io/cluster/other", "owned"));
+        assert_eq!(judge(&[(MANAGED_TAG, "demo"), other]), Ownership::Foreign);
+        assert_eq!(judge(&[(MANAGED_TAG, "demo"), other, ours]), Ownership::Ours);
     }
 
     #[test]
