@@ -17,6 +17,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use aws_sdk_sqs::config as sdk;
 use moto::Moto;
 use serde_json::{Value, json};
 use stub::Stub;

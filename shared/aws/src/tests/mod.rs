@@ -6,6 +6,7 @@ mod signing_in;
 #[path = "../../tests/support/stub.rs"]
 mod stub;
 
+use aws_sdk_sqs::config as sdk;
 use stub::{Asked, Reply, Stub};
 
 use crate::{Account, AwsCloud};

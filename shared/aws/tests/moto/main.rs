@@ -10,6 +10,7 @@ mod moto;
 mod stub;
 
 use aws_sdk_elasticloadbalancingv2::types::{ProtocolEnum, TargetDescription};
+use aws_sdk_sqs::config as sdk;
 use moto::{Moto, ROLE};
 use offramp_aws::AwsCloud;
 use offramp_core::{

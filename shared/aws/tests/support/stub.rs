@@ -6,12 +6,14 @@ use std::{
 };
 
 use aws_config::{BehaviorVersion, Region, SdkConfig};
-use aws_credential_types::{Credentials, provider::SharedCredentialsProvider};
 use axum::{
     Router,
     http::{HeaderMap, StatusCode, Uri},
     response::IntoResponse,
 };
+
+// The `config` module of whichever SDK the including crate has.
+use super::sdk::{Credentials, SharedCredentialsProvider};
 
 #[derive(Debug, Clone)]
 pub struct Asked {
