@@ -4,12 +4,12 @@
 #   install-kubernetes.sh [VERSION]     such as 1.34.3; a conda tool also takes 1.29
 #
 # They come from conda-forge if micromamba, mamba or conda is present, and else from the official releases.
+# KUBERNETES_RELEASES and ETCD_RELEASES name mirrors of those.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
 VERSION=${1:-1.34.3}
 ETCD_VERSION=3.5.21
-KUBERNETES_RELEASES=${KUBERNETES_RELEASES:-https://dl.k8s.io/release}
 ETCD_RELEASES=${ETCD_RELEASES:-https://github.com/etcd-io/etcd/releases/download}
 PREFIX=${TOOLS_DIR:-$PWD/.tools}/kubernetes-$VERSION
 
@@ -39,7 +39,7 @@ from_releases() {
   esac
   mkdir -p "$PREFIX/bin"
   for name in kube-apiserver kube-controller-manager kube-scheduler kubectl; do
-    url=$KUBERNETES_RELEASES/v$VERSION/bin/linux/$arch/$name
+    url=${KUBERNETES_RELEASES:-https://dl.k8s.io/release}/v$VERSION/bin/linux/$arch/$name
     sum=$(published "$url.sha256" | cut -d' ' -f1)
     fetch "$url" "$PREFIX/bin/$name" "$sum"
     chmod +x "$PREFIX/bin/$name"
@@ -54,7 +54,7 @@ from_releases() {
 install() {
   local tool
   for tool in micromamba mamba conda; do
-    if has "$tool"; then
+    if [ -z "${KUBERNETES_RELEASES:-}" ] && has "$tool"; then
       "$tool" create --yes --quiet --prefix "$PREFIX" --override-channels -c conda-forge \
         "kubernetes-server=$VERSION" "kubernetes-client=$VERSION" etcd >&2
       return

@@ -57,7 +57,11 @@ impl Sandbox {
     /// `offramp manifest FLAGS | kubectl apply -f -`
     pub async fn install(&self, flags: &str) -> Result<()> {
         let manifest = self.offramp_as(User::System, &format!("manifest {flags}")).await?.exiting(0)?;
-        self.run(&programs::kubernetes("kubectl")?, User::System, "apply -f -", &manifest)
+        self.apply_manifest(&manifest).await
+    }
+
+    pub async fn apply_manifest(&self, manifest: &str) -> Result<()> {
+        self.run(&programs::kubernetes("kubectl")?, User::System, "apply -f -", manifest)
             .await?
             .exiting(0)?;
         for resource in ["retirements", "retirementpolicies", "rolls"] {

@@ -85,7 +85,8 @@ pub async fn run(options: Options) -> Result<()> {
 
 async fn installed(plane: Arc<ControlPlane>) -> Result<Sandbox> {
     let sandbox = Sandbox::start(plane, Pace::Real).await?;
-    sandbox.install("").await?;
+    // What `offramp manifest` prints, without a release build of the command.
+    sandbox.apply_manifest(include_str!("../../../../infra/kubernetes/offramp.yaml")).await?;
     Ok(sandbox)
 }
 

@@ -4,6 +4,8 @@ mod access;
 mod commands;
 mod drains;
 mod harness;
+#[cfg(target_os = "linux")]
+mod installer;
 mod messages;
 mod pdbs;
 mod refusals;
