@@ -2,6 +2,11 @@
 
 pub mod account;
 pub mod blocker;
+pub mod diagnosis;
+pub mod drain;
+pub mod fleet;
+pub mod hook;
+pub mod intake;
 pub mod marks;
 pub mod notice;
 pub mod notification;
@@ -10,9 +15,11 @@ pub mod ownership;
 pub mod policy;
 pub mod rbac;
 pub mod record;
+pub mod repair;
 pub mod roll;
 pub mod summary;
 pub mod text;
+pub mod traffic;
 pub mod wake;
 
 mod instance_id;

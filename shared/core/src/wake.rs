@@ -45,6 +45,27 @@ struct Versioned<T> {
     body: T,
 }
 
+impl RetirementStatus {
+    /// What a wake-up needs to hold hooks and drain while the record cannot be read. It leaves out all that
+    /// concerns capacity, so that a stale copy can never change any.
+    pub fn copy(&self) -> Option<Self> {
+        let causes: Vec<_> = self.causes.iter().filter(|cause| !cause.kind.queues()).cloned().collect();
+        (self.is_active() && !causes.is_empty()).then(|| Self {
+            phase: self.phase,
+            node: self.node.clone(),
+            group: self.group.clone(),
+            causes,
+            blockers: self.blockers.iter().take(1).cloned().collect(),
+            blocked_since: self.blocked_since,
+            started_at: self.started_at,
+            drain: self.drain.clone(),
+            timeline: self.timeline.iter().rev().take(3).rev().cloned().collect(),
+            looked_at: self.looked_at,
+            ..Self::default()
+        })
+    }
+}
+
 impl WakeUp {
     pub fn encode(&self) -> Result<String, WakeUpError> {
         Ok(serde_json::to_string(&Versioned { version: VERSION, body: self })?)

@@ -1,7 +1,98 @@
 //! Passes and sweeps, over two traits: the [`Cluster`] and the [`Cloud`].
+//!
+//! The engine spawns nothing and waits only through tokio's clock. Any await may be its last: each intent is
+//! stored before the call that carries it out, and each step is safe to repeat.
 
+mod batch;
 mod clock;
+mod events;
+mod intake;
+mod lease;
+mod messages;
+mod pass;
 mod ports;
+mod shadow;
+mod sweep;
+mod traffic;
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
 
 pub use clock::Clock;
+pub use intake::Disposition;
+use jiff::{SignedDuration, Timestamp};
+pub use messages::{Handled, MessageError};
+use offramp_core::{Period, ownership::Scope, record::Token};
 pub use ports::*;
+pub use shadow::Shadow;
+pub use sweep::Sweep;
+
+pub struct Parts {
+    pub cluster: Arc<dyn Cluster>,
+    pub cloud: Arc<dyn Cloud>,
+    pub observer: Arc<dyn Observer>,
+    pub scope: Scope,
+    pub clock: Clock,
+    /// Unique to this process. It names the holder of a Lease and makes tokens unique.
+    pub identity: String,
+}
+
+/// One per process. Messages that are handled on it side by side share their AWS reads.
+pub struct Engine {
+    cluster: Arc<dyn Cluster>,
+    cloud: Arc<dyn Cloud>,
+    observer: Arc<dyn Observer>,
+    scope: Scope,
+    clock: Clock,
+    identity: String,
+    tokens: AtomicU64,
+    reads: batch::Reads,
+    target_groups: traffic::TargetGroups,
+    /// Lines this process's passes up for the fleet Lease, so that only one of them asks the API server.
+    fleet_turn: tokio::sync::Mutex<()>,
+}
+
+impl Engine {
+    pub fn new(Parts { cluster, cloud, observer, scope, clock, identity }: Parts) -> Self {
+        Self {
+            reads: batch::Reads::over(&cloud),
+            cluster,
+            cloud,
+            observer,
+            scope,
+            clock,
+            identity,
+            tokens: AtomicU64::new(0),
+            target_groups: traffic::TargetGroups::default(),
+            fleet_turn: tokio::sync::Mutex::new(()),
+        }
+    }
+
+    fn now(&self) -> Timestamp {
+        self.clock.now()
+    }
+
+    fn token_after(&self, earlier: Option<&Token>) -> Token {
+        let id = format!("{}-{}", self.identity, self.tokens.fetch_add(1, Ordering::Relaxed));
+        Token { sequence: earlier.map_or(0, |token| token.sequence).saturating_add(1), id }
+    }
+
+    /// Gives a call less time than its adapter would, where something more pressing must follow.
+    async fn within<T>(
+        &self,
+        api: Api,
+        limit: SignedDuration,
+        call: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let limit = limit.max(SignedDuration::ZERO);
+        tokio::time::timeout(limit.unsigned_abs(), call).await.unwrap_or_else(|_| {
+            Err(Fault {
+                api,
+                kind: FaultKind::Unknown,
+                message: format!("no answer within {}", Period(limit)),
+            })
+        })
+    }
+}

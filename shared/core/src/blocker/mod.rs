@@ -87,6 +87,26 @@ impl Reason {
     pub fn needs_attention(self) -> bool {
         self <= Self::CallRefused
     }
+
+    /// The wait has a limit of its own, so a chosen retirement does not give up during it.
+    pub fn limits_itself(self) -> bool {
+        matches!(
+            self,
+            Self::PodStopping
+                | Self::ReplacementJoining
+                | Self::TrafficStopping
+                | Self::TargetDraining
+                | Self::VolumeAttached
+                | Self::FlushDelay
+                | Self::RepairSettling
+                | Self::EmptyRecheck
+                | Self::InstanceLeaving
+        )
+    }
+
+    pub fn is_outage(self) -> bool {
+        matches!(self, Self::ClusterUnreadable | Self::CloudUnreadable)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -34,7 +34,7 @@ impl Blocker {
             Reason::WebhookRefuses => format!("an admission webhook stops the eviction of {pod}{aside}"),
             Reason::Finalizer => format!("{pod} is held by the finalizer {detail}"),
             Reason::KubeletDead => {
-                format!("{pod} cannot be seen to stop because the node's kubelet is silent")
+                format!("the node's kubelet does not confirm the end of {pod}")
             }
             Reason::DoNotDisrupt => format!("{pod} is marked {detail}"),
             Reason::NoNodeInZone => {

@@ -15,7 +15,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 pub use window::{Day, Window};
 
-use crate::Labels;
+use crate::{
+    Labels,
+    account::{Group, Instance},
+};
 
 /// The name of the one policy that counts.
 pub const POLICY_NAME: &str = "default";
@@ -71,40 +74,48 @@ impl Policy {
 
     /// The rules for a group that goes by these names and has these sets of tags.
     pub fn rules_for(&self, names: &[&str], tag_sets: &[&Labels]) -> Rules {
-        let applies = |changed: &&Override| {
+        self.rules_with(&self.overrides_for(names, tag_sets))
+    }
+
+    /// The rules for an instance, given what is known of it and of its group.
+    pub fn rules_of(&self, instance: Option<&Instance>, group: Option<&Group>) -> Rules {
+        self.rules_with(&self.overrides_of(instance, group))
+    }
+
+    pub(crate) fn overrides_of(&self, instance: Option<&Instance>, group: Option<&Group>) -> Vec<usize> {
+        let names = [
+            group.map(|group| group.name.as_str()),
+            group.and_then(Group::node_group),
+            instance.and_then(Instance::group),
+            instance.and_then(Instance::karpenter_pool),
+        ];
+        let tag_sets = [group.map(|group| &group.tags), instance.map(|instance| &instance.tags)];
+        self.overrides_for(
+            &names.into_iter().flatten().collect::<Vec<_>>(),
+            &tag_sets.into_iter().flatten().collect::<Vec<_>>(),
+        )
+    }
+
+    fn overrides_for(&self, names: &[&str], tag_sets: &[&Labels]) -> Vec<usize> {
+        let applies = |changed: &Override| {
             (changed.groups.is_empty() || changed.groups.iter().any(|group| names.contains(&group.as_str())))
                 && changed
                     .tags
                     .iter()
                     .all(|(key, value)| tag_sets.iter().any(|tags| tags.get(key) == Some(value)))
         };
-        self.overrides.iter().filter(applies).fold(self.rules.clone(), |rules, changed| {
+        (0..self.overrides.len()).filter(|index| applies(&self.overrides[*index])).collect()
+    }
+
+    fn rules_with(&self, overrides: &[usize]) -> Rules {
+        overrides.iter().fold(self.rules.clone(), |rules, index| {
             let merged = serde_json::to_value(&rules).and_then(|mut merged| {
-                merge(&mut merged, &changed.changes);
+                merge(&mut merged, &self.overrides[*index].changes);
                 serde_json::from_value(merged)
             });
             // `from_spec` has checked every override.
             merged.unwrap_or(rules)
         })
-    }
-
-    /// The rules for an instance, given what is known of it and of its group.
-    pub fn rules_of(
-        &self,
-        instance: Option<&crate::account::Instance>,
-        group: Option<&crate::account::Group>,
-    ) -> Rules {
-        let names = [
-            group.map(|group| group.name.as_str()),
-            group.and_then(|group| group.node_group()),
-            instance.and_then(|instance| instance.group()),
-            instance.and_then(|instance| instance.karpenter_pool()),
-        ];
-        let tag_sets = [group.map(|group| &group.tags), instance.map(|instance| &instance.tags)];
-        self.rules_for(
-            &names.into_iter().flatten().collect::<Vec<_>>(),
-            &tag_sets.into_iter().flatten().collect::<Vec<_>>(),
-        )
     }
 }
 

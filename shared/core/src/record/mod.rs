@@ -1,7 +1,9 @@
 //! The Retirement resource: the stored record of one instance's way out.
 
 mod cause;
+mod episode;
 mod progress;
+mod report;
 mod timeline;
 
 use std::fmt;
@@ -91,6 +93,9 @@ pub struct RetirementStatus {
     pub extra_replicas: Vec<ObjectName>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub termination: Option<Termination>,
+    /// The instance, or the replacement launched for it, never became a Ready node.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub join_failed: bool,
     /// How it ends. Decided first; `finishedAt` follows once everything is put back.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub outcome: Option<Outcome>,

@@ -15,7 +15,7 @@ pub struct Drain {
     pub started_at: Timestamp,
     /// When a pod was last evicted or left.
     pub progress_at: Timestamp,
-    /// The most pods that had to leave at any one time.
+    /// The pods that have had to leave.
     #[serde(default)]
     pub pods: u32,
     /// Those still there.
@@ -32,9 +32,15 @@ pub struct Drain {
     /// The machine went, or its hook was released, while pods were still there.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub cut_short: bool,
+    /// Last call has begun. What leaves after that is no progress, so it cannot put a deadline off.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub last_call: bool,
     /// Its kubelet was dead, so its pods could not be waited for.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub dead_node: bool,
+    /// No load balancer has the instance as a target, or none any more.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub deregistered: bool,
     /// Claims of the pods that had to leave, whose volumes are waited for.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     #[schemars(with = "Vec<ObjectName>")]
@@ -50,12 +56,14 @@ pub struct Drain {
 pub struct Capacity {
     pub group: String,
     pub raise: Raise,
-    /// When `raise` last changed.
+    /// When any of this last changed.
     pub changed_at: Timestamp,
     /// The desired capacity just before the latest write. It is evidence, and never written back.
     pub desired_before: u32,
     /// The maximum just before the latest write to it.
     pub max_before: u32,
+    /// The maximum without any lift of ours, below which it is never lowered.
+    pub max_unlifted: u32,
     pub lift: Lift,
     /// Members that were there before, and so are no replacement.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -64,7 +72,7 @@ pub struct Capacity {
     pub replacement: Option<InstanceId>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replacement_node: Option<String>,
-    /// The unused instance whose own retirement gives the capacity back.
+    /// The instance by whose termination the capacity is given back, if not the one that was to be replaced.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub handed_to: Option<InstanceId>,
 }

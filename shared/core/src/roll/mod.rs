@@ -1,6 +1,9 @@
 //! The Roll resource: replacing the outdated instances of one group.
 
+mod outdated;
+
 use jiff::Timestamp;
+pub use outdated::{outdated, refusal, target};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

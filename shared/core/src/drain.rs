@@ -1,0 +1,359 @@
+//! The planner for one node: which pods to evict now, which to delete, and which to leave for later.
+
+use std::collections::BTreeMap;
+
+use jiff::{SignedDuration, Timestamp};
+
+use crate::{
+    blocker::{Blocker, Reason, Step},
+    diagnosis::Surroundings,
+    hook::Deadline,
+    objects::{Deployment, ObjectName, Pdb, Pod, PodPhase, Refusal, Volume},
+    policy::Amount,
+    record::{CauseKind, Drain},
+    seconds,
+};
+
+/// Room for a late wake-up between last call and the grace period that must follow it.
+const LAST_CALL_MARGIN: SignedDuration = seconds(10);
+/// A pod that is deleted at last call stops this long before the deadline, so that its end is seen.
+const STOP_MARGIN: SignedDuration = seconds(3);
+/// How often one owner's pods are evicted for coming back to the cordoned node.
+const MAX_RETURNS: u32 = 3;
+
+/// The rules of one drain at one moment.
+#[derive(Debug, Clone, Copy)]
+pub struct Terms {
+    pub now: Timestamp,
+    pub started_at: Timestamp,
+    pub deadline: Option<Deadline>,
+    pub last_call: bool,
+    pub teardown: bool,
+    pub honours_marks: bool,
+    pub delete_unready_after: Option<SignedDuration>,
+}
+
+/// The latest refusal of a pod's eviction.
+#[derive(Debug, Clone)]
+pub struct Attempt {
+    pub refusal: Refusal,
+    pub at: Timestamp,
+    /// The version of its PDB then. A new version is worth a new try at once.
+    pub pdb_version: Option<String>,
+}
+
+/// The only ways past a PDB.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Bypass {
+    LastCall,
+    Teardown,
+    Unready,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Deletion {
+    pub pod: Pod,
+    pub grace: SignedDuration,
+    pub bypass: Bypass,
+}
+
+#[derive(Debug, Default)]
+pub struct Round {
+    /// Lanes run side by side. Pods under one PDB share a lane, since parallel evictions contend for it.
+    pub lanes: Vec<Vec<Pod>>,
+    pub deletions: Vec<Deletion>,
+    /// When time alone will change this plan.
+    pub replan_at: Option<Timestamp>,
+}
+
+pub struct Planner<'a> {
+    /// The pods that are still waited for.
+    pub pods: &'a [&'a Pod],
+    pub pdbs: &'a [Pdb],
+    pub attempts: &'a BTreeMap<String, Attempt>,
+    pub terms: Terms,
+}
+
+impl Planner<'_> {
+    pub fn round(&self) -> Round {
+        let mut round = Round::default();
+        let mut lanes_by_pdb: BTreeMap<&ObjectName, Vec<Pod>> = BTreeMap::new();
+        let mut later = Vec::new();
+        for &pod in self.pods.iter().filter(|pod| !pod.is_terminating()) {
+            later.extend([self.last_call_at(pod), self.critical_goes_at(pod), self.delete_unready_at(pod)]);
+            if self.held_back(pod).is_some() {
+                continue;
+            }
+            let pdb = sole_pdb(pod, self.pdbs);
+            let is_closed = pdb.filter(|_| counts_as_healthy(pod)).is_some_and(|pdb| {
+                let taken =
+                    lanes_by_pdb.get(&pdb.name).map_or(0, |lane| lane.iter().filter(|p| p.ready).count());
+                !pdb.observed || pdb.allowed as usize <= taken
+            });
+            let retry_at = self.attempts.get(&pod.uid).and_then(|attempt| attempt.retry_at(pdb));
+            later.push(retry_at);
+            if is_closed || retry_at.is_some_and(|at| self.terms.now < at) {
+                round.deletions.extend(self.deletion(pod));
+            } else if let Some(pdb) = pdb {
+                lanes_by_pdb.entry(&pdb.name).or_default().push(pod.clone());
+            } else {
+                round.lanes.push(vec![pod.clone()]);
+            }
+        }
+        round.lanes.splice(..0, lanes_by_pdb.into_values());
+        round.replan_at = later.into_iter().flatten().filter(|at| *at > self.terms.now).min();
+        round
+    }
+
+    /// Why each pod is still there, and what happens to it next.
+    pub fn blockers(&self, surroundings: &Surroundings<'_>) -> Vec<Blocker> {
+        let blocker = |pod: &Pod| {
+            let refusal = self.attempts.get(&pod.uid).map(|attempt| &attempt.refusal);
+            let held_back = self.held_back(pod).filter(|_| !pod.is_terminating());
+            let mut blocker = held_back.or_else(|| surroundings.obstacle(pod, refusal))?;
+            let by_deadline = self.terms.deadline.map(|deadline| match deadline.cause {
+                CauseKind::TerminateHook => (Step::AnswerHook, deadline.at),
+                _ => (Step::InstanceGoes, deadline.at),
+            });
+            let remedies = [
+                self.last_call_at(pod).filter(|_| self.has_last_call()).map(|at| (Step::LastCall, at)),
+                self.delete_unready_at(pod).map(|at| (Step::DeleteUnready, at)),
+            ];
+            let remedies = remedies.into_iter().flatten().filter(|_| !pod.is_terminating());
+            if let Some((step, at)) = remedies.chain(by_deadline).min_by_key(|(_, at)| *at) {
+                blocker = blocker.then(step, at);
+            }
+            Some(blocker)
+        };
+        self.pods.iter().filter_map(|pod| blocker(pod)).collect()
+    }
+
+    /// Why we ourselves do not evict this pod yet.
+    fn held_back(&self, pod: &Pod) -> Option<Blocker> {
+        let has_come = |at: Option<Timestamp>| at.is_some_and(|at| self.terms.now >= at);
+        if has_come(self.last_call_at(pod)) {
+            return None;
+        }
+        if let Some(key) =
+            pod.do_not_disrupt.as_ref().filter(|_| self.terms.honours_marks && !self.terms.teardown)
+        {
+            return Some(Blocker::on(pod, Reason::DoNotDisrupt).about(key));
+        }
+        let waits = pod.is_critical()
+            && !has_come(self.critical_goes_at(pod))
+            && self.pods.iter().any(|other| !other.is_critical());
+        waits.then(|| Blocker::on(pod, Reason::CriticalGoesLast))
+    }
+
+    /// When a pod only just has time for its grace period, and never before half the notice has run.
+    fn last_call_at(&self, pod: &Pod) -> Option<Timestamp> {
+        let deadline = self.terms.deadline?;
+        let halfway = deadline.noticed_at + deadline.at.duration_since(deadline.noticed_at) / 2;
+        Some(halfway.max(deadline.at - bounded(pod.grace) - LAST_CALL_MARGIN))
+    }
+
+    /// Early enough for a critical pod to be evicted in order, and not need last call.
+    fn critical_goes_at(&self, pod: &Pod) -> Option<Timestamp> {
+        let deadline = self.terms.deadline.filter(|_| pod.is_critical())?;
+        Some(deadline.at - bounded(pod.grace) - LAST_CALL_MARGIN * 4)
+    }
+
+    fn delete_unready_at(&self, pod: &Pod) -> Option<Timestamp> {
+        let after = self.terms.delete_unready_after.filter(|_| !pod.ready)?;
+        Some(pod.ready_changed_at.map_or(self.terms.started_at, |at| at.max(self.terms.started_at)) + after)
+    }
+
+    fn has_last_call(&self) -> bool {
+        self.terms.last_call && self.terms.deadline.is_some_and(|d| d.is_fatal && self.terms.now < d.at)
+    }
+
+    /// The way past whatever holds this pod, if one is open now. A grace period of 0 would skip the
+    /// kubelet's confirmation, and could let two copies of a stateful pod run.
+    fn deletion(&self, pod: &Pod) -> Option<Deletion> {
+        let now = self.terms.now;
+        let refusal = self.attempts.get(&pod.uid).map(|attempt| &attempt.refusal);
+        let is_held_by_pdb = matches!(refusal, Some(Refusal::Pdb | Refusal::SeveralPdbs));
+        let (bypass, grace) = match self.terms.deadline {
+            Some(deadline) if self.has_last_call() && self.last_call_at(pod).is_some_and(|at| now >= at) => {
+                let left = deadline.at.duration_since(now) - STOP_MARGIN;
+                (Bypass::LastCall, pod.grace.min(seconds(left.as_secs())))
+            }
+            _ if self.terms.teardown => (Bypass::Teardown, pod.grace),
+            _ if is_held_by_pdb && self.delete_unready_at(pod).is_some_and(|at| now >= at) => {
+                (Bypass::Unready, pod.grace)
+            }
+            _ => return None,
+        };
+        Some(Deletion { pod: pod.clone(), grace: grace.max(seconds(1)), bypass })
+    }
+}
+
+/// Kubernetes accepts grace periods that no date could hold.
+pub fn bounded(grace: SignedDuration) -> SignedDuration {
+    grace.clamp(SignedDuration::ZERO, SignedDuration::from_hours(24 * 365))
+}
+
+/// Evicting it spends one of its PDB's allowed disruptions.
+pub fn counts_as_healthy(pod: &Pod) -> bool {
+    pod.ready && pod.phase != PodPhase::Pending
+}
+
+/// The pod's PDB, unless it has none or several.
+pub fn sole_pdb<'a>(pod: &Pod, pdbs: &'a [Pdb]) -> Option<&'a Pdb> {
+    let mut covering = pdbs.iter().filter(|pdb| pdb.covers(pod));
+    covering.next().filter(|_| covering.next().is_none())
+}
+
+impl Attempt {
+    /// `None`: at once.
+    fn retry_at(&self, pdb: Option<&Pdb>) -> Option<Timestamp> {
+        match self.refusal {
+            Refusal::Pdb if pdb.map(|pdb| &pdb.version) != self.pdb_version.as_ref() => None,
+            Refusal::Throttled { retry_after } => {
+                Some(self.at + retry_after.unwrap_or(seconds(1)).clamp(seconds(1), seconds(60)))
+            }
+            Refusal::Failed(_) => Some(self.at + seconds(2)),
+            _ => Some(self.at + seconds(5)),
+        }
+    }
+
+    pub fn throttled_until(&self) -> Option<Timestamp> {
+        self.retry_at(None).filter(|_| matches!(self.refusal, Refusal::Throttled { .. }))
+    }
+}
+
+impl Drain {
+    pub fn begin(now: Timestamp) -> Self {
+        Self { started_at: now, progress_at: now, ..Self::default() }
+    }
+
+    pub fn advance(&mut self, now: Timestamp) {
+        if !self.last_call {
+            self.progress_at = now;
+        }
+    }
+
+    /// The owner under which a pod counts if it was made after the cordon and came here all the same.
+    fn returning_owner(&self, pod: &Pod) -> Option<String> {
+        let tolerations = &pod.placement.tolerations;
+        let ignores_cordon =
+            tolerations.iter().any(|t| t.key.as_ref().is_none_or(|key| key.ends_with("/unschedulable")));
+        // An ordinary pod can still land just after the cordon. Later, only one that names its node can.
+        let late_from = self.started_at + if ignores_cordon { seconds(0) } else { seconds(60) };
+        let owner = pod.owner.as_ref().filter(|_| pod.created_at > late_from)?;
+        Some(format!("{owner} in {}", pod.name.namespace))
+    }
+
+    pub fn count_eviction(&mut self, pod: &Pod) {
+        if let Some(owner) = self.returning_owner(pod) {
+            *self.returns.entry(owner).or_default() += 1;
+        }
+    }
+
+    /// The owner of a pod that is left where it is, because evicting it only brings another.
+    pub fn keeps_returning(&self, pod: &Pod) -> Option<String> {
+        let is_spent = |owner: &String| self.returns.get(owner).is_some_and(|count| *count >= MAX_RETURNS);
+        self.returning_owner(pod).filter(is_spent).filter(|_| !pod.is_terminating())
+    }
+
+    pub fn waits_for(&self, pod: &Pod) -> bool {
+        pod.must_leave() && self.keeps_returning(pod).is_none()
+    }
+}
+
+/// Why an extra replica would be unsafe or of no use for a pod that this PDB pins.
+pub fn extra_replica_objection(
+    deployment: &Deployment,
+    pdb: &Pdb,
+    volumes: &[Volume],
+) -> Option<&'static str> {
+    let raised = deployment.replicas as usize + 1;
+    let would_open = pdb.min_available.is_some_and(|needed| match needed {
+        Amount::Count(_) => needed.rounded_up(raised) <= pdb.expected as usize,
+        Amount::Percent(_) => needed.rounded_up(pdb.expected as usize + 1) <= pdb.expected as usize,
+    });
+    [
+        (!would_open, "one more replica would not open the PDB"),
+        (deployment.autoscaled, "a HorizontalPodAutoscaler owns its replica count"),
+        (deployment.recreate, "its strategy is Recreate, so two copies must not run"),
+        (volumes.iter().any(|volume| volume.single_writer), "it has a single-writer volume"),
+        (deployment.rolling_out, "it is paused or in the middle of a rollout"),
+        (deployment.surge_note.is_some(), "it has an extra replica for another node already"),
+    ]
+    .into_iter()
+    .find_map(|(applies, objection)| applies.then_some(objection))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::diagnosis::tests::{NOW, pdb, pod};
+
+    fn spot(second: i64) -> Terms {
+        Terms {
+            now: NOW + seconds(second),
+            started_at: NOW,
+            deadline: Some(Deadline {
+                cause: CauseKind::Spot,
+                noticed_at: NOW,
+                at: NOW + seconds(120),
+                is_fatal: true,
+            }),
+            last_call: true,
+            teardown: false,
+            honours_marks: false,
+            delete_unready_after: None,
+        }
+    }
+
+    fn round(pods: &[Pod], pdbs: &[Pdb], terms: Terms) -> Round {
+        Planner { pods: &pods.iter().collect::<Vec<_>>(), pdbs, attempts: &BTreeMap::new(), terms }.round()
+    }
+
+    fn lane_sizes(round: &Round) -> Vec<usize> {
+        round.lanes.iter().map(Vec::len).collect()
+    }
+
+    #[test]
+    fn free_pods_go_side_by_side_and_a_pdb_takes_only_what_it_allows() {
+        let pods = [pod("a"), pod("b"), pod("c")];
+        assert_eq!(lane_sizes(&round(&pods, &[], spot(0))), [1, 1, 1]);
+        assert_eq!(lane_sizes(&round(&pods, &[pdb(5, 5, 3)], spot(0))), [2]);
+    }
+
+    #[test]
+    fn last_call_waits_for_half_time_and_cuts_the_grace_period_to_fit() {
+        let slow = [Pod { grace: seconds(600), ..pod("a") }];
+        let early = round(&slow, &[pdb(1, 1, 1)], spot(59));
+        assert_eq!((early.deletions.len(), early.replan_at), (0, Some(NOW + seconds(60))));
+        assert_eq!(round(&slow, &[pdb(1, 1, 1)], spot(60)).deletions[0].grace, seconds(57));
+        assert_eq!(round(&slow, &[pdb(1, 1, 1)], spot(119)).deletions[0].grace, seconds(1));
+    }
+
+    #[test]
+    fn no_pdb_is_bypassed_when_last_call_is_off_or_the_instance_would_be_kept() {
+        let retained = spot(110).deadline.map(|deadline| Deadline { is_fatal: false, ..deadline });
+        for terms in
+            [Terms { last_call: false, ..spot(110) }, Terms { deadline: retained, ..spot(110) }, spot(120)]
+        {
+            assert_eq!(round(&[pod("a")], &[pdb(1, 1, 1)], terms).deletions, []);
+        }
+    }
+
+    #[test]
+    fn critical_pods_wait_for_the_rest_only_while_time_allows() {
+        let pods = [Pod { priority: 2_000_000_000, ..pod("dns") }, Pod { stops_by: Some(NOW), ..pod("app") }];
+        assert_eq!(lane_sizes(&round(&pods, &[], spot(49))), [0; 0]);
+        assert_eq!(lane_sizes(&round(&pods, &[], spot(50))), [1]);
+        assert_eq!(lane_sizes(&round(&pods[..1], &[], spot(0))), [1]);
+    }
+
+    #[test]
+    fn a_pod_that_was_there_before_the_cordon_is_never_left_behind() {
+        let mut drain = Drain::begin(NOW);
+        let late = Pod { created_at: NOW + seconds(90), ..pod("late") };
+        (0..MAX_RETURNS).for_each(|_| drain.count_eviction(&late));
+        assert!(!drain.waits_for(&late));
+        assert!(drain.waits_for(&pod("early")));
+    }
+}

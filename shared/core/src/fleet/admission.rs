@@ -1,0 +1,380 @@
+//! Decides which queued retirements start, and gives each of the others its reason.
+
+use std::collections::BTreeSet;
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{Fleet, Machine, Records, brakes::Health, budget::Ledger, empty};
+use crate::{
+    InstanceId,
+    blocker::{Blocker, Reason, Step},
+    marks, minutes,
+    objects::Pod,
+    policy::Mode,
+    record::{Cause, CauseKind, EntryKind, Outcome, RetirementStatus},
+    repair::NO_NODE,
+    roll::Roll,
+    summary::{Brake, FleetSummary},
+};
+
+/// Advice that no interruption has followed by then is out of date.
+const ADVICE_LIFETIME: SignedDuration = minutes(60);
+
+enum Verdict {
+    Start,
+    Wait(Vec<Blocker>),
+    /// Something that the decision needs could not be read.
+    Unknown,
+    OnlyReport(String),
+}
+
+impl From<Blocker> for Verdict {
+    fn from(blocker: Blocker) -> Self {
+        Self::Wait(vec![blocker])
+    }
+}
+
+/// The state of one round of admissions.
+struct Gate<'a> {
+    fleet: &'a Fleet<'a>,
+    rolls: &'a [Roll],
+    ledger: Ledger,
+    health: Health,
+    history_brakes: Vec<Brake>,
+    /// Each pending pod keeps one empty node, and is then taken off this list.
+    pending_pods: Option<Vec<Pod>>,
+    replacements: BTreeSet<InstanceId>,
+    emptied: u32,
+}
+
+impl Fleet<'_> {
+    pub(super) fn admit(&self, records: &mut Records, rolls: &[Roll]) -> FleetSummary {
+        let active = records.all.values().map(|record| &record.status).filter(|status| status.is_active());
+        let mut gate = Gate {
+            fleet: self,
+            rolls,
+            ledger: self.ledger(records),
+            health: self.health(records),
+            history_brakes: Vec::new(),
+            pending_pods: self.readings.pending_pods.clone(),
+            replacements: active.filter_map(|status| status.capacity.as_ref()?.replacement.clone()).collect(),
+            emptied: 0,
+        };
+        let mut queue: Vec<_> = (records.all.iter())
+            .filter(|(_, record)| !record.status.is_finished() && !record.status.is_active())
+            .filter_map(|(id, record)| {
+                let first = record.status.causes.iter().map(|cause| self.rank(cause)).min()?;
+                let machine = self.machines.get(id)?;
+                Some((first, machine.instance.launched_at, id.clone(), machine))
+            })
+            .collect();
+        queue.sort_by(|a, b| (a.0, a.1, &a.2).cmp(&(b.0, b.1, &b.2)));
+        for (_, _, id, machine) in queue {
+            gate.consider(records, &id, machine);
+        }
+
+        let Gate { ledger: Ledger { cluster, .. }, health, history_brakes, .. } = gate;
+        FleetSummary {
+            swept_at: self.now,
+            nodes: cluster.nodes,
+            budget: self.policy.rules.budget.of(cluster.nodes),
+            budget_used: cluster.retiring + cluster.unavailable,
+            unhealthy_nodes: health.unhealthy,
+            brakes: health
+                .brakes
+                .into_iter()
+                .filter(|_| self.watches_health())
+                .chain(history_brakes)
+                .collect(),
+            ..FleetSummary::default()
+        }
+    }
+
+    fn rank(&self, cause: &Cause) -> (bool, CauseKind, Timestamp) {
+        (!cause.is_urgent(self.now), cause.kind, cause.deadline.unwrap_or(cause.at))
+    }
+}
+
+impl Gate<'_> {
+    /// Starts the record for the first of its causes that may, or else gives it the first one's blockers.
+    fn consider(&mut self, records: &mut Records, id: &InstanceId, machine: &Machine<'_>) {
+        let now = self.fleet.now;
+        let mut causes = records.status_mut(id).causes.clone();
+        causes.sort_by_key(|cause| self.fleet.rank(cause));
+        let mut waits: Option<(Cause, Vec<Blocker>)> = None;
+        for cause in causes {
+            let retry_at = records.status_mut(id).retry_at(&cause, now);
+            match self.judge(records, machine, &cause, retry_at) {
+                Verdict::Start => {
+                    self.ledger.admit(machine, cause.kind);
+                    self.emptied += u32::from(cause.kind == CauseKind::Empty);
+                    let status = records.status_mut(id);
+                    status.identify(Some(machine.instance), machine.node);
+                    status.admit(&cause, now);
+                    status.join_failed = cause.kind == CauseKind::Repair && cause.key == NO_NODE;
+                    records.admitted.insert(id.clone());
+                    return;
+                }
+                Verdict::OnlyReport(why) => {
+                    records.status_mut(id).withdraw(
+                        |other| other.is_same(&cause),
+                        Outcome::Reported,
+                        &why,
+                        now,
+                    );
+                }
+                Verdict::Wait(blockers) => {
+                    if blockers.iter().any(|blocker| blocker.reason == Reason::ReportOnly) {
+                        let finding = format!("{cause}. To act on it: offramp retire {}", machine.name());
+                        records.status_mut(id).note_once(EntryKind::Finding, finding, now);
+                    }
+                    // A cause that is only reported must not hide why another does not start.
+                    let is_idle = |blockers: &[Blocker]| {
+                        blockers
+                            .iter()
+                            .all(|blocker| matches!(blocker.reason, Reason::ReportOnly | Reason::NotDue))
+                    };
+                    if waits.as_ref().is_none_or(|(_, first)| is_idle(first) && !is_idle(&blockers)) {
+                        waits = Some((cause, blockers));
+                    }
+                }
+                Verdict::Unknown => {}
+            }
+        }
+        if let Some((cause, blockers)) = waits {
+            keep_waiting(records.status_mut(id), &cause, blockers, now);
+        }
+    }
+
+    fn judge(
+        &mut self,
+        records: &Records,
+        machine: &Machine<'_>,
+        cause: &Cause,
+        retry_at: Option<Timestamp>,
+    ) -> Verdict {
+        if cause.kind == CauseKind::OtherDrain {
+            return self.judge_other_drain(machine, retry_at);
+        }
+        if let Some(verdict) = self.by_cause(records, machine, cause) {
+            return verdict;
+        }
+        if let Some(at) = retry_at {
+            return Blocker::new(Reason::NotDue)
+                .about("the last attempt gave up")
+                .then(Step::Start, at)
+                .into();
+        }
+        (self.by_switches(machine, cause).map(Verdict::from))
+            .or_else(|| self.by_marks(machine, cause))
+            .or_else(|| self.by_brakes(records, machine, cause).map(Verdict::from))
+            .or_else(|| self.by_limits(machine, cause))
+            .unwrap_or(Verdict::Start)
+    }
+
+    /// What the policy says of this kind of cause.
+    fn by_cause(&mut self, records: &Records, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
+        let (now, rules) = (self.fleet.now, &machine.rules);
+        let by_mode = |mode, setting| match mode {
+            Mode::Ignore => Some(Blocker::new(Reason::SwitchedOff).about(setting)),
+            Mode::Report => Some(Blocker::new(Reason::ReportOnly).about(setting)),
+            Mode::Act => None,
+        };
+        let not_before = |at: Option<Timestamp>| {
+            at.filter(|at| now < *at).map(|at| Blocker::new(Reason::NotDue).then(Step::Start, at))
+        };
+        match cause.kind {
+            CauseKind::Repair => {
+                not_before(cause.deadline).or(by_mode(rules.repair.mode, "repair.mode")).map(Into::into)
+            }
+            CauseKind::Health => {
+                let (mode, before) = rules.health.for_code(cause.detail.as_deref().unwrap_or_default());
+                let due_at = cause.deadline.zip(before).map(|(opens, before)| opens - before.0);
+                by_mode(mode, "health.mode").or(not_before(due_at)).map(Into::into)
+            }
+            CauseKind::Rebalance => {
+                self.advice_is_only_reported(records, machine, cause).map(Verdict::OnlyReport)
+            }
+            CauseKind::Empty => {
+                let (Some(node), Some(pending), Some(_)) =
+                    (machine.node, &mut self.pending_pods, &self.fleet.readings.pods)
+                else {
+                    return Some(Verdict::Unknown);
+                };
+                let blocker = empty::node_blocker(node, &rules.empty, cause.at, pending, now)?;
+                pending.retain(|pod| blocker.pod.as_ref() != Some(&pod.name));
+                Some(blocker.into())
+            }
+            _ => None,
+        }
+    }
+
+    fn advice_is_only_reported(
+        &self,
+        records: &Records,
+        machine: &Machine<'_>,
+        cause: &Cause,
+    ) -> Option<String> {
+        let rules = &machine.rules.rebalance;
+        let replaced = self.fleet.started_this_hour(records, CauseKind::Rebalance, machine.pool());
+        let why = if rules.mode != Mode::Act {
+            format!("rebalance.mode is {:?}. To act on it: offramp retire {}", rules.mode, machine.name())
+        } else if machine
+            .group
+            .is_some_and(|group| group.capacity_rebalancing || group.node_group().is_some())
+        {
+            "the group replaces the instance by itself".to_owned()
+        } else if machine.pool().is_none() {
+            "the instance is in no group, so nothing would replace it".to_owned()
+        } else if replaced >= rules.max_per_hour as usize {
+            format!("the group has reached its limit of {} such replacements an hour", rules.max_per_hour)
+        } else if self.fleet.now > cause.at + ADVICE_LIFETIME {
+            "it is over an hour old".to_owned()
+        } else {
+            return None;
+        };
+        Some(format!("the rebalance recommendation is not acted on: {why}"))
+    }
+
+    fn by_switches(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Blocker> {
+        let fleet = self.fleet;
+        if !machine.in_service() {
+            let state = machine.member.map_or("not running in its group", |member| &member.lifecycle.0);
+            return Some(Blocker::new(Reason::NotInService).about(state));
+        }
+        // Taking back an unused replacement is undoing, which neither a pause nor a window holds up.
+        if cause.kind == CauseKind::Surplus {
+            return None;
+        }
+        if let Some(stop) = self.stop_switch(machine) {
+            return Some(stop);
+        }
+        if cause.kind == CauseKind::Roll
+            && self.rolls.iter().any(|roll| roll.name == cause.key && roll.spec.paused)
+        {
+            return Some(Blocker::new(Reason::Paused).about(format!("roll {}", cause.key)));
+        }
+        if let Some(work) = machine.group.and_then(|group| fleet.readings.busy_groups.get(&group.name)) {
+            return Some(Blocker::new(Reason::GroupUpdating).about(work));
+        }
+        if cause.kind != CauseKind::Empty && machine.group.is_some_and(|group| group.suspends("Launch")) {
+            return Some(Blocker::new(Reason::GroupSuspended).about("Launch"));
+        }
+        let windows = machine.rules.windows.iter().filter(|window| window.causes.contains(&cause.kind));
+        let opens_at = windows.filter_map(|window| window.next_open(fleet.now)).min()?;
+        (fleet.now < opens_at && !cause.is_urgent(fleet.now))
+            .then(|| Blocker::new(Reason::OutsideWindow).then(Step::Start, opens_at))
+    }
+
+    fn stop_switch(&self, machine: &Machine<'_>) -> Option<Blocker> {
+        if self.fleet.teardown || machine.group.is_some_and(|group| group.is_torn_down()) {
+            Some(Blocker::new(Reason::Teardown))
+        } else {
+            self.fleet.policy.paused.then(|| Blocker::new(Reason::Paused).about("Offramp"))
+        }
+    }
+
+    fn by_marks(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
+        let node = machine.node.filter(|_| !cause.is_urgent(self.fleet.now))?;
+        let marked = match marks::do_not_disrupt(node) {
+            Some(key) => Blocker::new(Reason::DoNotDisrupt).about(key),
+            // The pods of a dead node are disrupted already.
+            None if !node.is_ready() => return None,
+            None => {
+                let Some(pods) = &self.fleet.readings.pods else { return Some(Verdict::Unknown) };
+                let (pod, key) = pods.marked_pod(&node.name)?;
+                Blocker { pod: Some(pod.clone()), ..Blocker::new(Reason::DoNotDisrupt).about(key) }
+            }
+        };
+        let overridden_at =
+            cause.deadline.filter(|opens| cause.kind == CauseKind::Health && *opens > cause.at);
+        Some(
+            overridden_at
+                .map_or(marked.clone(), |opens| marked.then(Step::Start, opens - minutes(60)))
+                .into(),
+        )
+    }
+
+    /// In a mass failure, no cause but a person's request takes an unhealthy node.
+    fn by_brakes(&mut self, records: &Records, machine: &Machine<'_>, cause: &Cause) -> Option<Blocker> {
+        let is_repair = cause.kind == CauseKind::Repair;
+        let is_braked = is_repair
+            || (!machine.is_ready() && !matches!(cause.kind, CauseKind::Manual | CauseKind::Surplus));
+        if let Some(brake) = self.health.brake_on(machine).filter(|_| is_braked) {
+            return Some(Blocker::new(Reason::Brake).about(&brake.message));
+        }
+        let brake = is_repair.then(|| self.fleet.brake_by_history(records, machine))??;
+        let blocker = Blocker::new(Reason::Brake).about(&brake.message);
+        if !self.history_brakes.contains(&brake) {
+            self.history_brakes.push(brake);
+        }
+        Some(blocker)
+    }
+
+    fn by_limits(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
+        let usage = self.ledger.of(machine);
+        if let Some(name) = machine.instance.karpenter_pool() {
+            let Some(pools) = &self.fleet.readings.pools else { return Some(Verdict::Unknown) };
+            let deleting = self
+                .fleet
+                .machines
+                .values()
+                .filter(|m| m.pool() == Some(name) && m.node.is_some_and(|n| n.deleting));
+            let others_out = if machine.is_ready() { usage.unavailable + deleting.count() } else { 0 };
+            let pool = pools.iter().find(|pool| pool.name == name);
+            let allowed = pool.map_or(0, |pool| pool.allowance(usage.nodes, cause.kind, self.fleet.now));
+            if usage.retiring + usage.emptying + others_out >= allowed {
+                return Some(Blocker::new(Reason::PoolBudget).about(name).into());
+            }
+        }
+        if cause.kind != CauseKind::Empty {
+            return self.fleet.budget_blocker(&self.ledger, machine, cause.kind).map(Into::into);
+        }
+        let at_minimum =
+            machine.group.filter(|g| g.desired as usize <= g.min as usize + usage.emptying + usage.retiring);
+        let blocker = if self.replacements.contains(&machine.instance.id) {
+            Blocker::new(Reason::NotDue).about("it is about to take over another node's pods")
+        } else if machine.member.is_some_and(|member| member.protected_from_scale_in) {
+            Blocker::new(Reason::ScaleInProtected)
+        } else if let Some(group) = at_minimum {
+            Blocker::new(Reason::MinimumSize).about(&group.name)
+        } else if machine.pool().is_none() && !machine.rules.replace.terminate_ungrouped {
+            Blocker::new(Reason::NoGroup)
+        } else if self.emptied >= machine.rules.empty.max_per_sweep {
+            Blocker::new(Reason::SweepLimit)
+        } else {
+            return None;
+        };
+        Some(blocker.into())
+    }
+
+    /// Someone else's drain is always reported, and assisted only where a remedy that is switched on fits.
+    fn judge_other_drain(&self, machine: &Machine<'_>, retry_at: Option<Timestamp>) -> Verdict {
+        let held_pods = self.fleet.readings.held_pods.as_ref().zip(machine.node);
+        let Some(held) = held_pods.and_then(|(held, node)| held.get(&node.name)) else {
+            return Verdict::Unknown;
+        };
+        let remedies = &machine.rules.remedies;
+        let has_remedy = |blocker: &Blocker| match blocker.reason {
+            Reason::PdbNeverAllows => {
+                remedies.extra_replica && blocker.owner.as_ref().is_some_and(|o| o.kind == "Deployment")
+            }
+            Reason::PdbHeldByUnreadyPods => remedies.delete_unready_after.is_some(),
+            _ => false,
+        };
+        let may_assist =
+            remedies.assist_other_drains && retry_at.is_none() && self.stop_switch(machine).is_none();
+        if may_assist && held.iter().any(has_remedy) { Verdict::Start } else { Verdict::Wait(held.clone()) }
+    }
+}
+
+/// Says why on the timeline, and so in an Event, only when the reason changes.
+fn keep_waiting(status: &mut RetirementStatus, cause: &Cause, blockers: Vec<Blocker>, now: Timestamp) {
+    let first = blockers
+        .first()
+        .filter(|first| !first.reason.needs_attention() && first.reason != Reason::ReportOnly);
+    if let Some(first) = first.filter(|first| !status.is_blocked_by(first.reason)) {
+        status.note(EntryKind::Waiting, format!("{} waits: {first}", cause.kind), now);
+    }
+    status.set_blockers(blockers, now);
+}

@@ -1,0 +1,122 @@
+//! The budget, counted afresh from the records and the unready nodes in each sweep.
+
+use std::collections::BTreeMap;
+
+use super::{Fleet, Machine, Records};
+use crate::{
+    blocker::{Blocker, Reason},
+    policy::Strategy,
+    record::CauseKind,
+    repair,
+    text::count,
+};
+
+#[derive(Debug, Default, Clone, Copy)]
+pub(super) struct Usage {
+    pub nodes: usize,
+    /// Chosen retirements under way.
+    pub retiring: usize,
+    /// Other nodes that are out of action.
+    pub unavailable: usize,
+    booting: usize,
+    /// Empty nodes on their way out, whose group has not shrunk yet.
+    pub emptying: usize,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Ledger {
+    pub cluster: Usage,
+    pools: BTreeMap<String, Usage>,
+}
+
+impl Fleet<'_> {
+    /// Nodes that are booting or being taken away count only in their own group: in a busy cluster there are
+    /// always some, and they must not stall the work on another group.
+    pub(super) fn ledger(&self, records: &Records) -> Ledger {
+        let mut ledger = Ledger::default();
+        for status in records.all.values().map(|record| &record.status) {
+            let is_emptying = status.is_active() && status.admitted_for == Some(CauseKind::Empty);
+            ledger.cluster.retiring += usize::from(status.holds_budget());
+            if let Some(pool) = status.group.as_ref().filter(|_| status.is_active()) {
+                let usage = ledger.pools.entry(pool.clone()).or_default();
+                usage.retiring += usize::from(status.holds_budget());
+                usage.emptying += usize::from(is_emptying && status.termination.is_none());
+            }
+        }
+        for (id, machine) in self.machines {
+            let is_launching = machine.member.is_some_and(|member| member.lifecycle.is_pending());
+            if !machine.in_service() && !is_launching {
+                continue;
+            }
+            let status = records.status(id).filter(|status| status.is_active());
+            let is_counted =
+                status.is_some_and(|status| status.admitted_for.is_some_and(CauseKind::is_chosen));
+            let is_leaving = status.is_some_and(|status| status.is_forced());
+            let is_booting =
+                is_launching || repair::is_booting(machine.instance, machine.node, &machine.rules, self.now);
+            let is_unready = !is_counted && !is_booting && !is_leaving && !machine.is_ready();
+            ledger.cluster.nodes += usize::from(!is_launching);
+            ledger.cluster.unavailable += usize::from(is_unready);
+            if let Some(pool) = machine.pool() {
+                let usage = ledger.pools.entry(pool.to_owned()).or_default();
+                usage.nodes += usize::from(!is_launching);
+                usage.unavailable += usize::from(is_unready || (is_leaving && !is_counted));
+                usage.booting += usize::from(is_booting && !is_leaving);
+            }
+        }
+        ledger
+    }
+
+    /// Retiring a node that is out of action already, or one that was extra, takes nothing more from the
+    /// cluster, so only other retirements stand in its way. Two dead nodes would otherwise block each other.
+    pub(super) fn budget_blocker(
+        &self,
+        ledger: &Ledger,
+        machine: &Machine<'_>,
+        kind: CauseKind,
+    ) -> Option<Blocker> {
+        let takes_capacity = machine.is_ready() && kind != CauseKind::Surplus;
+        let used = |usage: Usage, more: usize| {
+            usage.retiring + if takes_capacity { usage.unavailable + more } else { 0 }
+        };
+        let full = |place: &str, limit| {
+            Blocker::new(Reason::BudgetFull).about(format!("{place} ({})", count(limit, "node")))
+        };
+        if let Some(pool) = machine.pool() {
+            let usage = ledger.of(machine);
+            let limit = machine.rules.budget.of(usage.nodes);
+            // Where the replacement comes after the drain, the place is free only once it has joined.
+            let drains_first = machine.rules.replace.strategy == Strategy::DrainFirst
+                || machine
+                    .group
+                    .is_some_and(|group| group.node_group().is_some() && group.desired >= group.max);
+            let unlaunched = machine.group.map_or(0, |group| {
+                (group.desired as usize)
+                    .saturating_sub(group.members.iter().filter(|m| m.lifecycle.is_capacity()).count())
+            });
+            if used(usage, if drains_first { usage.booting + unlaunched } else { 0 }) >= limit {
+                return Some(full(&format!("group {pool}"), limit));
+            }
+        }
+        let limit = self.policy.rules.budget.of(ledger.cluster.nodes);
+        (used(ledger.cluster, 0) >= limit).then(|| full("the cluster", limit))
+    }
+}
+
+impl Ledger {
+    pub fn of(&self, machine: &Machine<'_>) -> Usage {
+        machine.pool().and_then(|pool| self.pools.get(pool)).copied().unwrap_or_default()
+    }
+
+    pub fn admit(&mut self, machine: &Machine<'_>, kind: CauseKind) {
+        let pool = machine.pool().map(|pool| self.pools.entry(pool.to_owned()).or_default());
+        for usage in pool.into_iter().chain([&mut self.cluster]) {
+            if kind == CauseKind::Empty {
+                usage.emptying += 1;
+            } else if kind.is_chosen() {
+                usage.retiring += 1;
+                usage.unavailable = usage.unavailable.saturating_sub(usize::from(!machine.is_ready()));
+            }
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Empty nodes: finding them, and why one stays.
+
+use jiff::Timestamp;
+
+use super::{Fleet, Machine};
+use crate::{
+    blocker::{Blocker, Reason, Step},
+    marks,
+    objects::{Node, Pod},
+    policy::{EmptyRules, Mode},
+    record::{Cause, CauseKind, EntryKind, Outcome, RetirementStatus},
+};
+
+/// Why a node that has been empty since then stays, as far as the cluster alone can tell.
+pub fn node_blocker(
+    node: &Node,
+    rules: &EmptyRules,
+    since: Timestamp,
+    pending: &[Pod],
+    now: Timestamp,
+) -> Option<Blocker> {
+    let (due_at, old_enough_at) = (since + rules.after.0, node.created_at + rules.min_age.0);
+    if rules.mode == Mode::Ignore {
+        Some(Blocker::new(Reason::SwitchedOff).about("empty.mode"))
+    } else if now < due_at && due_at >= old_enough_at {
+        let detail = format!("it must be empty for {}", rules.after);
+        Some(Blocker::new(Reason::NotDue).about(detail).then(Step::Start, due_at))
+    } else if now < old_enough_at {
+        Some(Blocker::new(Reason::TooYoung).then(Step::Start, old_enough_at))
+    } else if rules.mode == Mode::Report {
+        Some(Blocker::new(Reason::ReportOnly).about("empty.mode"))
+    } else if let Some(key) = marks::do_not_disrupt(node) {
+        Some(Blocker::new(Reason::DoNotDisrupt).about(key))
+    } else {
+        let could_run_here = |pod: &&Pod| !node.unschedulable && pod.must_leave() && pod.placement.fits(node);
+        pending.iter().find(could_run_here).map(|pod| Blocker::on(pod, Reason::PendingPods))
+    }
+}
+
+impl Fleet<'_> {
+    /// Returns whether the record can simply go: nodes fill and empty all day, and that is no history.
+    pub(super) fn find_emptiness(&self, status: &mut RetirementStatus, machine: &Machine<'_>) -> bool {
+        if status.is_active() {
+            return false;
+        }
+        let is_empty = match (machine.node, &self.readings.pods) {
+            _ if machine.rules.empty.mode == Mode::Ignore || !machine.is_ready() => false,
+            (Some(node), Some(pods)) => pods.is_empty(&node.name),
+            _ => return false,
+        };
+        if is_empty {
+            status.add_cause(Cause::new(CauseKind::Empty, "", self.now), self.now);
+        } else if status.has(CauseKind::Empty) {
+            let is_all_it_knew = status.causes.len() == 1
+                && status.closed_causes.is_empty()
+                && !status.timeline.iter().any(|entry| entry.kind == EntryKind::Finished);
+            let why = "the node no longer counts as empty";
+            status.withdraw(|cause| cause.kind == CauseKind::Empty, Outcome::Cancelled, why, self.now);
+            return is_all_it_knew;
+        }
+        false
+    }
+}

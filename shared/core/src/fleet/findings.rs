@@ -1,0 +1,189 @@
+//! Raises the causes that no event brings, and withdraws those that no longer hold.
+
+use jiff::SignedDuration;
+
+use super::{Fleet, Machine, Records};
+use crate::{
+    account::ScheduledEvent,
+    marks::{self, RETIRE_ANNOTATION},
+    minutes,
+    policy::Mode,
+    record::{Cause, CauseKind, Outcome, RetirementStatus},
+    repair::{self, Ailment, NO_NODE, STATUS_CHECK},
+};
+
+/// Health causes that come from EC2's scheduled events have keys that start like this.
+const FROM_EC2: &str = "ec2:";
+/// Health and EC2 do not close an event at the same moment.
+const CLOSURE_LAG: SignedDuration = minutes(10);
+/// Maintenance is over this long after its window opened, even if its closure was lost.
+const MAINTENANCE_OVER_AFTER: SignedDuration = minutes(3 * 24 * 60);
+/// An instance that is first missed within this time of its join timeout never joined.
+const SWEEP_GAP: SignedDuration = minutes(3);
+
+impl Fleet<'_> {
+    pub(super) fn find_causes(&self, records: &mut Records) {
+        for record in records.all.values_mut() {
+            self.review(&mut record.status, self.machines.get(&record.instance));
+        }
+        for (id, machine) in self.machines.iter().filter(|(_, machine)| machine.in_service()) {
+            let status = records.status_mut(id);
+            let is_leaving = status.is_active() && (status.is_forced() || status.termination.is_some());
+            // The inventory is older than the records, and a drained node may be left cordoned for good.
+            let has_left = status.outcome.is_some_and(|outcome| !outcome.stays())
+                && (machine.node.is_some_and(|node| marks::ours(node).contains(&marks::Mark::Retiring))
+                    || status.finished_at.is_none_or(|at| self.now < at + SWEEP_GAP));
+            if !is_leaving && !has_left {
+                self.find_request(status, machine);
+                self.find_scheduled_events(status, machine);
+                self.find_ailment(status, machine);
+                self.find_other_drain(status, machine);
+                if self.find_emptiness(status, machine) {
+                    records.expired.insert((*id).clone());
+                }
+            }
+            if records.all.get(*id).is_some_and(|r| r.version.is_none() && r.status.timeline.is_empty()) {
+                records.all.remove(*id);
+            }
+        }
+    }
+
+    /// Checks a record that no pass is looking after against its instance.
+    fn review(&self, status: &mut RetirementStatus, machine: Option<&Machine<'_>>) {
+        let machine = machine.filter(|machine| machine.instance.state.is_up());
+        if status.is_finished() && machine.is_some() && status.standing_causes().next().is_some() {
+            status.begin_episode();
+        }
+        if status.is_finished() || status.is_active() || status.causes.is_empty() {
+            return;
+        }
+        match machine {
+            Some(machine) => status.drop_overtaken_causes(machine.instance, machine.node, self.now),
+            // Only a pass can give the capacity back.
+            None if status.owes_capacity() => status.started_at = Some(self.now),
+            // A record that is newer than the inventory may be of an instance that the inventory missed.
+            None if status
+                .causes
+                .iter()
+                .any(|c| c.kind != CauseKind::Manual && self.now < c.at + minutes(1)) => {}
+            None => {
+                let why = "the instance is gone, or Offramp does not manage it (see `offramp attach`)";
+                status.withdraw(|_| true, Outcome::Cancelled, why, self.now);
+            }
+        }
+    }
+
+    fn find_request(&self, status: &mut RetirementStatus, machine: &Machine<'_>) {
+        let cause = Cause::new(CauseKind::Manual, RETIRE_ANNOTATION, self.now);
+        match machine
+            .node
+            .map(|node| node.annotations.get(RETIRE_ANNOTATION).filter(|value| *value != "false"))
+        {
+            Some(Some(reason)) => {
+                let has_reason = !matches!(reason.as_str(), "" | "true");
+                status.add_cause(if has_reason { cause.with_detail(reason) } else { cause }, self.now);
+            }
+            Some(None) => {
+                status.withdraw(
+                    |c| c.is_same(&cause),
+                    Outcome::Cancelled,
+                    "the annotation was removed",
+                    self.now,
+                );
+                status.closed_causes.retain(|closed| closed.key != RETIRE_ANNOTATION);
+            }
+            None => {}
+        }
+    }
+
+    fn find_scheduled_events(&self, status: &mut RetirementStatus, machine: &Machine<'_>) {
+        let Some(troubles) = &self.readings.troubles else { return };
+        let events = troubles.get(&machine.instance.id).map_or(&[][..], |trouble| &trouble.events);
+        let causes: Vec<_> = events.iter().map(|event| self.health_cause(event)).collect();
+        let is_over = |cause: &Cause| match cause.deadline {
+            _ if cause.kind != CauseKind::Health => false,
+            _ if cause.key.starts_with(FROM_EC2) => !causes.iter().any(|listed| listed.is_same(cause)),
+            opens => {
+                causes.is_empty()
+                    && opens.is_some_and(|at| at > cause.at && self.now > at + MAINTENANCE_OVER_AFTER)
+            }
+        };
+        status.withdraw(is_over, Outcome::Cancelled, "EC2 no longer lists the scheduled event", self.now);
+
+        let came_as_notice =
+            status.causes.iter().any(|c| c.kind == CauseKind::Health && !c.key.starts_with(FROM_EC2));
+        let just_closed = status.closed_causes.iter().any(|closed| {
+            closed.kind == CauseKind::Health
+                && self.now < closed.retry_at.unwrap_or(closed.closed_at + CLOSURE_LAG)
+        });
+        if (came_as_notice && !status.is_finished()) || just_closed {
+            return;
+        }
+        for cause in causes {
+            if machine.rules.health.for_code(cause.detail.as_deref().unwrap_or_default()).0 != Mode::Ignore {
+                status.add_cause(cause, self.now);
+            }
+        }
+    }
+
+    /// Uses Health's codes, so that one timing in the policy serves both sources.
+    fn health_cause(&self, event: &ScheduledEvent) -> Cause {
+        let code = match event.code.as_str() {
+            "instance-retirement" => "AWS_EC2_INSTANCE_RETIREMENT_SCHEDULED",
+            "instance-stop" => "AWS_EC2_INSTANCE_STOP_SCHEDULED",
+            "instance-reboot" => "AWS_EC2_INSTANCE_REBOOT_MAINTENANCE_SCHEDULED",
+            "system-reboot" => "AWS_EC2_SYSTEM_REBOOT_MAINTENANCE_SCHEDULED",
+            "system-maintenance" => "AWS_EC2_INSTANCE_NETWORK_MAINTENANCE_SCHEDULED",
+            other => other,
+        };
+        let cause =
+            Cause::new(CauseKind::Health, format!("{FROM_EC2}{}", event.id), self.now).with_detail(code);
+        Cause { deadline: event.not_before, ..cause }
+    }
+
+    pub(super) fn ailment(&self, machine: &Machine<'_>) -> Option<Ailment> {
+        let trouble = self.readings.troubles.as_ref().and_then(|troubles| troubles.get(&machine.instance.id));
+        repair::ailment(machine.instance, machine.node, trouble, &machine.rules, self.now)
+    }
+
+    fn find_ailment(&self, status: &mut RetirementStatus, machine: &Machine<'_>) {
+        let is_repair = |cause: &Cause| cause.kind == CauseKind::Repair;
+        if machine.rules.repair.mode == Mode::Ignore {
+            return status.withdraw(is_repair, Outcome::Cancelled, "repair.mode is Ignore", self.now);
+        }
+        let known = status
+            .cause_of(CauseKind::Repair)
+            .filter(|_| !status.is_finished())
+            .map(|cause| cause.key.clone());
+        let is_being_repaired = status.is_active() && status.admitted_for == Some(CauseKind::Repair);
+        if is_being_repaired || (known.as_deref() == Some(STATUS_CHECK) && self.readings.troubles.is_none()) {
+            return;
+        }
+        match (self.ailment(machine).filter(|ailment| ailment.due_at <= self.now), known) {
+            (None, _) => {
+                status.withdraw(is_repair, Outcome::Recovered, "the node is healthy again", self.now)
+            }
+            (Some(_), Some(_)) => {}
+            (Some(Ailment { key, detail, mut due_at }), None) => {
+                // Nothing records when a Node was deleted, so its time counts from now.
+                if key == NO_NODE && self.now > due_at + SWEEP_GAP {
+                    due_at = self.now + machine.rules.replace.join_timeout.0;
+                }
+                let cause = Cause::new(CauseKind::Repair, key, self.now).with_detail(&detail);
+                status.add_cause(Cause { deadline: Some(due_at), ..cause }, self.now);
+            }
+        }
+    }
+
+    fn find_other_drain(&self, status: &mut RetirementStatus, machine: &Machine<'_>) {
+        let Some(held_pods) = self.readings.held_pods.as_ref().filter(|_| !status.is_active()) else {
+            return;
+        };
+        if machine.node.is_some_and(|node| held_pods.contains_key(&node.name)) {
+            status.add_cause(Cause::new(CauseKind::OtherDrain, "", self.now), self.now);
+        } else {
+            let why = "no pod holds up a drain of this node any more";
+            status.withdraw(|cause| cause.kind == CauseKind::OtherDrain, Outcome::Recovered, why, self.now);
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Joins instances, groups and nodes into the machines that are ours.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
+
+use crate::{
+    InstanceId,
+    account::{Group, Instance, InstanceState, Member},
+    objects::{Node, ObjectName, PodBrief},
+    ownership::{Ownership, Scope},
+    policy::{Policy, Rules},
+};
+
+/// The instances and groups that may be ours, and all nodes.
+#[derive(Debug, Default)]
+pub struct Inventory {
+    pub instances: BTreeMap<InstanceId, Instance>,
+    pub groups: BTreeMap<String, Group>,
+    pub nodes: Vec<Node>,
+}
+
+/// An instance that is proven ours.
+#[derive(Debug)]
+pub struct Machine<'a> {
+    pub instance: &'a Instance,
+    pub group: Option<&'a Group>,
+    pub member: Option<&'a Member>,
+    pub node: Option<&'a Node>,
+    pub rules: Arc<Rules>,
+}
+
+pub type Machines<'a> = BTreeMap<&'a InstanceId, Machine<'a>>;
+
+impl Inventory {
+    pub fn machines(&self, scope: &Scope, policy: &Policy) -> Machines<'_> {
+        let nodes: HashMap<_, _> =
+            self.nodes.iter().filter_map(|node| Some((node.instance.as_ref()?, node))).collect();
+        let members: HashMap<_, _> = self
+            .groups
+            .values()
+            .flat_map(|group| group.members.iter().map(move |m| (&m.id, (group, m))))
+            .collect();
+        // Merging overrides is slow, and thousands of instances share a few sets of them.
+        let mut rules_by_overrides: HashMap<Vec<usize>, Arc<Rules>> = HashMap::new();
+        let mut machines = Machines::new();
+        for (id, instance) in &self.instances {
+            let (group, member) = members.get(id).copied().unzip();
+            let group = group.or(instance.group().and_then(|name| self.groups.get(name)));
+            let node = nodes.get(id).copied();
+            let is_ours = match scope.judge(Some(instance), group) {
+                Ownership::Ours => true,
+                Ownership::OursIfItHasOurNode => node.is_some(),
+                Ownership::Foreign => false,
+            };
+            if is_ours && !node.is_some_and(Node::is_out_of_scope) {
+                let rules = rules_by_overrides.entry(policy.overrides_of(Some(instance), group));
+                let rules = rules.or_insert_with(|| Arc::new(policy.rules_of(Some(instance), group))).clone();
+                machines.insert(id, Machine { instance, group, member, node, rules });
+            }
+        }
+        machines
+    }
+}
+
+impl Machine<'_> {
+    /// Running, and neither launching, leaving, in Standby nor in a warm pool.
+    pub fn in_service(&self) -> bool {
+        self.instance.state == InstanceState::Running
+            && self.member.map_or(self.instance.group().is_none(), |member| member.lifecycle.in_service())
+            && !self.node.is_some_and(|node| node.deleting)
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.node.is_some_and(Node::is_ready)
+    }
+
+    /// Its Auto Scaling group or Karpenter NodePool.
+    pub fn pool(&self) -> Option<&str> {
+        self.group.map(|group| group.name.as_str()).or(self.instance.karpenter_pool())
+    }
+
+    /// What to call it in a command.
+    pub fn name(&self) -> &str {
+        self.node.map_or(self.instance.id.as_str(), |node| &node.name)
+    }
+}
+
+/// What a sweep keeps of all pods: for each node that has any that would have to leave, one that is marked.
+#[derive(Debug, Default)]
+pub struct PodCensus(HashMap<String, Option<(ObjectName, String)>>);
+
+impl PodCensus {
+    pub fn count(&mut self, pod: PodBrief) {
+        if !pod.belongs_to_node {
+            let marked = self.0.entry(pod.node).or_default();
+            *marked = marked.take().or(pod.do_not_disrupt.map(|key| (pod.name, key)));
+        }
+    }
+
+    pub fn is_empty(&self, node: &str) -> bool {
+        !self.0.contains_key(node)
+    }
+
+    /// A pod that asks not to be disrupted, and the annotation with which it does.
+    pub fn marked_pod(&self, node: &str) -> Option<&(ObjectName, String)> {
+        self.0.get(node)?.as_ref()
+    }
+}

@@ -1,0 +1,145 @@
+//! The planner for the fleet. From one look at everything it finds causes, steps rolls, admits chosen
+//! retirements and tidies up. Planning twice on unchanged input changes nothing the second time.
+
+mod admission;
+mod brakes;
+mod budget;
+pub mod empty;
+mod findings;
+mod machine;
+mod pools;
+mod rolls;
+mod tidy;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::{SignedDuration, Timestamp};
+pub use machine::{Inventory, Machine, Machines, PodCensus};
+
+use crate::{
+    InstanceId,
+    account::InstanceTrouble,
+    blocker::Blocker,
+    minutes,
+    objects::{Node, NodePool, Pod},
+    policy::Policy,
+    record::{CauseKind, Retirement, RetirementStatus},
+    roll::Roll,
+    summary::FleetSummary,
+};
+
+const STUCK_AFTER: SignedDuration = minutes(15);
+const UNREPAIRED_AFTER: SignedDuration = minutes(30);
+
+pub struct Fleet<'a> {
+    pub now: Timestamp,
+    pub policy: &'a Policy,
+    /// EKS reports the cluster as deleting, or the policy says so.
+    pub teardown: bool,
+    pub inventory: &'a Inventory,
+    pub machines: &'a Machines<'a>,
+    pub readings: &'a Readings,
+}
+
+/// What a sweep reads only when some feature needs it. `None` is "not read", and proves nothing.
+#[derive(Debug, Default)]
+pub struct Readings {
+    pub troubles: Option<BTreeMap<InstanceId, InstanceTrouble>>,
+    pub pods: Option<PodCensus>,
+    pub pending_pods: Option<Vec<Pod>>,
+    pub pools: Option<Vec<NodePool>>,
+    /// The pods that hold up someone else's drain, by node.
+    pub held_pods: Option<BTreeMap<String, Vec<Blocker>>>,
+    /// What else is replacing a group's instances.
+    pub busy_groups: BTreeMap<String, String>,
+    /// What the groups being rolled launch from now.
+    pub roll_targets: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Default)]
+pub struct FleetPlan {
+    /// Records that start work. They must be stored while the Lease is held.
+    pub admitted: Vec<Retirement>,
+    pub changed: Vec<Retirement>,
+    pub expired: Vec<Retirement>,
+    pub changed_rolls: Vec<Roll>,
+    pub expired_rolls: Vec<Roll>,
+    /// Nodes as they are, and as they should be.
+    pub nodes: Vec<(Node, Node)>,
+    pub summary: FleetSummary,
+}
+
+/// The records while they are being planned.
+#[derive(Default)]
+struct Records {
+    all: BTreeMap<InstanceId, Retirement>,
+    admitted: BTreeSet<InstanceId>,
+    expired: BTreeSet<InstanceId>,
+}
+
+impl Records {
+    fn status(&self, id: &InstanceId) -> Option<&RetirementStatus> {
+        self.all.get(id).map(|record| &record.status)
+    }
+
+    /// A record that gains no cause is not stored.
+    fn status_mut(&mut self, id: &InstanceId) -> &mut RetirementStatus {
+        &mut self.all.entry(id.clone()).or_insert_with(|| Retirement::new(id.clone())).status
+    }
+}
+
+impl Fleet<'_> {
+    pub fn plan(&self, stored: &[Retirement], stored_rolls: &[Roll]) -> FleetPlan {
+        let all = stored.iter().map(|record| (record.instance.clone(), record.clone())).collect();
+        let mut records = Records { all, ..Records::default() };
+        let mut rolls = stored_rolls.to_vec();
+
+        records.all.values_mut().for_each(|record| record.observe_spec(self.now));
+        self.step_rolls(&mut rolls, &mut records);
+        self.find_causes(&mut records);
+        let mut summary = self.admit(&mut records, &rolls);
+        self.expire(&mut records);
+        self.count(&records, &mut summary);
+
+        let mut plan = FleetPlan { nodes: self.node_changes(&records), summary, ..FleetPlan::default() };
+        let stored: BTreeMap<_, _> = stored.iter().map(|record| (&record.instance, record)).collect();
+        for (id, mut record) in records.all {
+            let before = stored.get(&id).map(|record| &record.status);
+            if records.expired.contains(&id) {
+                plan.expired.extend(before.map(|_| record));
+            } else if before.map_or(!record.status.timeline.is_empty(), |before| *before != record.status) {
+                let machine = self.machines.get(&id);
+                record.status.identify(machine.map(|m| m.instance), machine.and_then(|m| m.node));
+                record.status.summarise(self.now);
+                if records.admitted.contains(&id) { &mut plan.admitted } else { &mut plan.changed }
+                    .push(record);
+            }
+        }
+        for (roll, before) in rolls.into_iter().zip(stored_rolls) {
+            if self.is_expired(roll.status.finished_at) {
+                plan.expired_rolls.push(roll);
+            } else if roll != *before {
+                plan.changed_rolls.push(roll);
+            }
+        }
+        plan
+    }
+
+    fn count(&self, records: &Records, summary: &mut FleetSummary) {
+        let live = records.all.values().filter(|record| !records.expired.contains(&record.instance));
+        for status in live.map(|record| &record.status).filter(|s| !s.is_finished() && !s.causes.is_empty()) {
+            let is_drain = status.is_active() || status.has(CauseKind::OtherDrain);
+            let blocked_since = status.blocked_since.filter(|_| is_drain);
+            let due_at = status.cause_of(CauseKind::Repair).and_then(|cause| cause.deadline);
+            let is_unrepaired =
+                !status.is_active() && due_at.is_some_and(|at| self.now >= at + UNREPAIRED_AFTER);
+            summary.active_retirements += usize::from(status.is_active());
+            summary.queued_retirements += usize::from(!status.is_active());
+            summary.blocked_drains += usize::from(blocked_since.is_some());
+            summary.stuck_drains +=
+                usize::from(blocked_since.is_some_and(|since| self.now >= since + STUCK_AFTER));
+            summary.unrepaired_nodes += usize::from(is_unrepaired);
+            summary.empty_nodes += usize::from(status.has(CauseKind::Empty));
+        }
+    }
+}

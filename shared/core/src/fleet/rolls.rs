@@ -1,0 +1,207 @@
+//! Steps each roll. A roll only hands out causes and keeps score, by instance and never by a count of nodes.
+
+use super::{Fleet, Machine, Records};
+use crate::{
+    blocker::Reason,
+    marks::{self, Mark},
+    record::{Cause, CauseKind, Condition, Outcome, RetirementStatus},
+    repair::NO_NODE,
+    roll::{Roll, RollInstance, RollPhase, RollState},
+    text::{count, some_of},
+};
+
+impl Fleet<'_> {
+    pub(super) fn step_rolls(&self, rolls: &mut [Roll], records: &mut Records) {
+        for roll in rolls.iter_mut().filter(|roll| roll.is_running()) {
+            self.step_roll(roll, records);
+        }
+        let has_no_roll = |cause: &Cause| {
+            cause.kind == CauseKind::Roll
+                && !rolls.iter().any(|roll| roll.name == cause.key && roll.is_running())
+        };
+        for record in records.all.values_mut() {
+            record.status.withdraw(has_no_roll, Outcome::Cancelled, "its roll is gone", self.now);
+        }
+    }
+
+    fn step_roll(&self, roll: &mut Roll, records: &mut Records) {
+        let cause = Cause::new(CauseKind::Roll, &roll.name, self.now);
+        let mut instances = std::mem::take(&mut roll.status.instances);
+        for instance in instances.iter_mut().filter(|instance| instance.is_open()) {
+            self.score(roll, instance, &cause, records);
+        }
+        roll.status.halted = roll.status.halted.take().or_else(|| self.failed_launch(roll, &instances));
+        let stop = roll.status.halted.as_ref().map(|_| "halted").or(roll.spec.aborted.then_some("aborted"));
+
+        let mut is_tidy = !records.all.values().any(|record| {
+            record.status.group.as_ref() == Some(&roll.spec.group) && record.status.owes_capacity()
+        });
+        for instance in &instances {
+            let node =
+                self.machines.get(&instance.id).filter(|machine| machine.in_service()).and_then(|m| m.node);
+            let status = records.status(&instance.id).filter(|status| !status.is_finished());
+            is_tidy &= match status {
+                Some(status) => {
+                    status.admitted_for != Some(CauseKind::Roll)
+                        && !status.causes.iter().any(|c| c.is_same(&cause))
+                }
+                None => !node.is_some_and(|node| marks::ours(node).contains(&Mark::Next)),
+            };
+            let is_there = self.machines.contains_key(&instance.id);
+            match stop {
+                Some(how) => records.all.get_mut(&instance.id).into_iter().for_each(|record| {
+                    let why = format!("the roll was {how}");
+                    record.status.withdraw(|other| other.is_same(&cause), Outcome::Cancelled, &why, self.now);
+                }),
+                None if instance.state == RollState::Waiting && is_there => {
+                    records
+                        .status_mut(&instance.id)
+                        .add_cause(cause.clone().with_detail(&instance.reason), self.now);
+                }
+                None => {}
+            }
+        }
+        roll.status.instances = instances;
+        if let Some(target) = self.readings.roll_targets.get(&roll.spec.group) {
+            roll.status.changed_target = (*target != roll.status.target).then(|| target.clone());
+        }
+        self.report(roll, records, is_tidy);
+    }
+
+    fn score(&self, roll: &mut Roll, instance: &mut RollInstance, cause: &Cause, records: &mut Records) {
+        let machine = self.machines.get(&instance.id);
+        let group = self.inventory.groups.get(&roll.spec.group);
+        let member = machine
+            .and_then(|machine| machine.member)
+            .or_else(|| group?.members.iter().find(|m| m.id == instance.id));
+        let status = records.all.get_mut(&instance.id).map(|record| &mut record.status);
+        let since_start = |at| Some(at) >= roll.status.started_at;
+        let has_left = |status: &RetirementStatus| {
+            status.outcome.is_some_and(Outcome::left) && status.finished_at.is_some_and(since_start)
+        };
+        if status.as_ref().is_some_and(|s| {
+            s.is_active() && (s.is_forced() || s.admitted_for.is_some_and(CauseKind::is_chosen))
+        }) {
+            instance.state = RollState::Retiring;
+            return;
+        }
+        if member.is_none_or(|member| member.lifecycle.is_terminating())
+            || status.as_deref().is_some_and(has_left)
+        {
+            instance.state = RollState::Replaced;
+            return;
+        }
+        instance.state = RollState::Waiting;
+        let was_given_up = |status: &RetirementStatus| {
+            status
+                .closed(cause.kind, &cause.key)
+                .is_some_and(|closed| closed.retry_at.is_some() && since_start(closed.closed_at))
+        };
+        instance.blocker = match (machine, member) {
+            _ if status.as_deref().is_some_and(was_given_up) => status.as_ref().map(|status| {
+                let why = status.outcome_reason.clone().unwrap_or("cancelled by request".into());
+                if status.join_failed {
+                    roll.status.halted = Some(why.clone());
+                }
+                why
+            }),
+            (_, Some(member)) if !member.lifecycle.is_capacity() => {
+                Some(format!("the instance is {}", member.lifecycle.0))
+            }
+            (Some(machine), _) => status.as_deref().and_then(|status| self.lasting_mark(status, machine)),
+            (None, Some(member)) if member.lifecycle.is_pending() => None,
+            (None, _) => Some("Offramp does not manage the instance".into()),
+        };
+        if let Some(why) = &instance.blocker {
+            instance.state = RollState::SetAside;
+            if let Some(status) = status {
+                status.withdraw(|other| other.is_same(cause), Outcome::GaveUp, why, self.now);
+            }
+        }
+    }
+
+    fn lasting_mark(&self, status: &RetirementStatus, machine: &Machine<'_>) -> Option<String> {
+        let has_lasted =
+            status.blocked_since.is_some_and(|since| self.now >= since + machine.rules.drain.give_up_after.0);
+        let mark = status.blockers.iter().find(|blocker| blocker.reason == Reason::DoNotDisrupt);
+        mark.filter(|_| has_lasted).map(ToString::to_string)
+    }
+
+    /// A new instance that never joined, which is how a bad launch shows where the policy drains first.
+    fn failed_launch(&self, roll: &Roll, instances: &[RollInstance]) -> Option<String> {
+        let group = self.inventory.groups.get(&roll.spec.group)?;
+        let new = group.members.iter().filter_map(|member| self.machines.get(&member.id));
+        let mut new = new.filter(|machine| {
+            machine.in_service() && Some(machine.instance.launched_at) > roll.status.started_at
+        });
+        let failed =
+            new.find(|machine| self.ailment(machine).is_some_and(|ailment| ailment.key == NO_NODE))?;
+        let is_needed = instances.iter().any(RollInstance::is_open);
+        is_needed.then(|| format!("the new instance {} never joined the cluster", failed.instance.id))
+    }
+
+    fn report(&self, roll: &mut Roll, records: &Records, is_tidy: bool) {
+        let status = &mut roll.status;
+        let in_state = |state| status.instances.iter().filter(move |instance| instance.state == state);
+        let (replaced, set_aside) =
+            (in_state(RollState::Replaced).count(), in_state(RollState::SetAside).count());
+        let score = format!("{replaced} of {} replaced", count(status.instances.len(), "instance"));
+        let is_done = !status.instances.iter().any(RollInstance::is_open);
+        let (phase, mut message) = match &status.halted {
+            Some(why) if is_tidy => (RollPhase::Halted, format!("halted with {score}: {why}")),
+            None if is_tidy && is_done && set_aside == 0 => (RollPhase::Succeeded, score),
+            None if is_tidy && is_done => {
+                let ids = some_of(in_state(RollState::SetAside).map(|instance| &instance.id));
+                (RollPhase::Incomplete, format!("{score}; set aside: {ids}"))
+            }
+            None if is_tidy && roll.spec.aborted => (RollPhase::Aborted, format!("aborted with {score}")),
+            None if roll.spec.paused && !roll.spec.aborted => (RollPhase::Paused, score),
+            None if !roll.spec.aborted => {
+                let next = in_state(RollState::Retiring).chain(in_state(RollState::Waiting));
+                let blocker =
+                    next.filter_map(|instance| records.status(&instance.id)?.blockers.first()).next();
+                (
+                    RollPhase::Running,
+                    blocker.map_or(score.clone(), |blocker| format!("{score}; {}", blocker.problem())),
+                )
+            }
+            _ => (RollPhase::Stopping, format!("{score}; undoing the rest")),
+        };
+        if let Some(target) = &status.changed_target {
+            message += &format!(". The group has changed to {target} meanwhile; roll again for that");
+        }
+        (status.replaced, status.set_aside) = (replaced as u32, set_aside as u32);
+        roll.set_phase(phase, message, self.now);
+    }
+}
+
+impl RollInstance {
+    fn is_open(&self) -> bool {
+        matches!(self.state, RollState::Waiting | RollState::Retiring)
+    }
+}
+
+impl Roll {
+    pub fn is_running(&self) -> bool {
+        self.status.started_at.is_some() && !self.is_finished()
+    }
+
+    pub fn set_phase(&mut self, phase: RollPhase, message: String, now: jiff::Timestamp) {
+        let status = &mut self.status;
+        let is_over = !matches!(
+            phase,
+            RollPhase::Pending | RollPhase::Running | RollPhase::Paused | RollPhase::Stopping
+        );
+        let (reason, result) = (format!("{phase:?}"), if is_over { message.as_str() } else { "" });
+        Condition::set(&mut status.conditions, "Finished", is_over, &reason, result, now);
+        Condition::set(
+            &mut status.conditions,
+            "Succeeded",
+            phase == RollPhase::Succeeded,
+            &reason,
+            result,
+            now,
+        );
+        (status.phase, status.message, status.finished_at) = (phase, message, is_over.then_some(now));
+    }
+}

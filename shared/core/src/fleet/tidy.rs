@@ -1,0 +1,95 @@
+//! Looks after the marks on nodes that no pass is working on, and clears old records.
+
+use std::collections::BTreeSet;
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{Fleet, Records};
+use crate::{
+    blocker::Reason,
+    marks::{self, Mark, Marks},
+    minutes,
+    objects::Node,
+    record::{CauseKind, Outcome, RetirementStatus},
+};
+
+const KEPT_FOR: SignedDuration = minutes(24 * 60);
+/// A record with no status was left by a crash between its two writes.
+const BLANK_KEPT_FOR: SignedDuration = minutes(10);
+/// How long the inventory may go on showing an instance in service after it has left.
+const INVENTORY_LAG: SignedDuration = minutes(2);
+
+impl Fleet<'_> {
+    pub(super) fn is_expired(&self, finished_at: Option<Timestamp>) -> bool {
+        finished_at.is_some_and(|at| self.now >= at + KEPT_FOR)
+    }
+
+    pub(super) fn expire(&self, records: &mut Records) {
+        for (id, record) in &records.all {
+            let status = &record.status;
+            let node = self.machines.get(id).and_then(|machine| machine.node);
+            let explains_a_cordon = status.outcome == Some(Outcome::LeftCordoned)
+                && node.is_some_and(|node| !marks::ours(node).is_empty());
+            let holds_a_cause_off =
+                status.closed_causes.iter().any(|closed| closed.retry_at.is_some_and(|at| self.now < at));
+            let is_blank = status.timeline.is_empty()
+                && record.created_at.is_some_and(|at| self.now >= at + BLANK_KEPT_FOR);
+            if is_blank || (self.is_expired(status.finished_at) && !explains_a_cordon && !holds_a_cause_off) {
+                records.expired.insert(id.clone());
+            }
+        }
+    }
+
+    /// The nodes were read before the records, and a pass stores its record before it marks a node. So a
+    /// mark that no record here accounts for is truly left over.
+    pub(super) fn node_changes(&self, records: &Records) -> Vec<(Node, Node)> {
+        let statuses = records.all.values().map(|record| &record.status);
+        let replacing = statuses.filter(|status| status.is_active() && status.outcome.is_none());
+        let replacements: BTreeSet<_> =
+            replacing.filter_map(|status| status.capacity.as_ref()?.replacement.as_ref()).collect();
+        let change = |node: &Node| {
+            let id = node.instance.as_ref()?;
+            let status = records.status(id);
+            let is_out = marks::ours(node).iter().any(|mark| !matches!(mark, Mark::Next | Mark::NoScaleDown));
+            if status.is_some_and(RetirementStatus::is_active) || (is_out && !self.is_back(node, status)) {
+                return None;
+            }
+            let waits_its_turn = status.is_some_and(|status| {
+                let is_next = status.has(CauseKind::Roll) || status.is_blocked_by(Reason::BudgetFull);
+                !status.is_finished() && is_next && !status.is_blocked_by(Reason::DoNotDisrupt)
+            });
+            let wanted = [
+                waits_its_turn.then_some(Mark::Next),
+                replacements.contains(id).then_some(Mark::NoScaleDown),
+            ];
+            let wanted: Marks = wanted.into_iter().flatten().collect();
+            Some((node.clone(), marks::with_marks(node, &wanted)?))
+        };
+        let worth_a_look = |node: &&Node| {
+            node.annotations.contains_key(marks::MARKS_ANNOTATION)
+                || node
+                    .instance
+                    .as_ref()
+                    .is_some_and(|id| records.all.contains_key(id) || replacements.contains(id))
+        };
+        self.inventory.nodes.iter().filter(worth_a_look).filter_map(change).collect()
+    }
+
+    /// Whether a node that we took out of service has come back into it.
+    fn is_back(&self, node: &Node, status: Option<&RetirementStatus>) -> bool {
+        let machine = node.instance.as_ref().and_then(|id| self.machines.get(id));
+        let ending = status.and_then(|status| Some((status, status.outcome?, status.finished_at?)));
+        match (machine, ending) {
+            (Some(machine), _) if !machine.in_service() => false,
+            (_, Some((status, Outcome::LeftCordoned, _))) => status.has_rebooted(node),
+            (Some(machine), Some((_, outcome, at))) if outcome.left() => {
+                machine.instance.launched_at > at || self.now >= at + INVENTORY_LAG
+            }
+            (Some(_), _) => true,
+            // It is no longer ours, or no longer there. Its kubelet tells which.
+            (None, _) => {
+                node.is_ready() && !node.deleting && ending.is_none_or(|(_, outcome, _)| outcome.stays())
+            }
+        }
+    }
+}

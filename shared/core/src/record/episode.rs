@@ -1,0 +1,367 @@
+//! How causes join and leave a record, and how its episodes begin and end.
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{
+    Capacity, Cause, CauseKind, ClosedCause, EntryKind, Episode, Lift, Outcome, Phase, Raise, Retirement,
+    RetirementStatus,
+};
+use crate::minutes;
+
+/// After giving up, long enough for someone to act on the reason.
+const RETRY_AFTER_GIVING_UP: SignedDuration = minutes(60);
+/// A person's "no" holds for as long as the record is kept.
+const RETRY_AFTER_CANCELLING: SignedDuration = minutes(24 * 60);
+const KEPT_CLOSED_CAUSES: usize = 20;
+const KEPT_EPISODES: usize = 10;
+
+impl RetirementStatus {
+    pub fn closed(&self, kind: CauseKind, key: &str) -> Option<&ClosedCause> {
+        self.closed_causes.iter().find(|closed| closed.kind == kind && closed.key == key)
+    }
+
+    /// Until when a cause that was given up or cancelled stays out.
+    pub fn retry_at(&self, cause: &Cause, now: Timestamp) -> Option<Timestamp> {
+        // A roll keeps its own account of the instances that it has set aside.
+        let closed = self.closed(cause.kind, &cause.key).filter(|_| cause.kind != CauseKind::Roll)?;
+        closed.retry_at.filter(|retry_at| now < *retry_at)
+    }
+
+    /// Adds a cause to the set, beginning a new episode if the last is over. Returns whether the record now
+    /// has it: a late copy of a cause that has ended is dropped.
+    ///
+    /// A hook is never dropped by its date, because the caller has just seen that it still waits.
+    pub fn add_cause(&mut self, cause: Cause, now: Timestamp) -> bool {
+        if !self.is_finished()
+            && let Some(known) = self.causes.iter_mut().find(|known| known.is_same(&cause))
+            && known.merge(&cause)
+        {
+            return true;
+        }
+        let is_late = self.closed(cause.kind, &cause.key).is_some_and(|closed| cause.at <= closed.closed_at);
+        if cause.hook.is_none() && (is_late || self.retry_at(&cause, now).is_some()) {
+            return false;
+        }
+        if self.is_finished() {
+            self.begin_episode();
+        }
+        self.causes.retain(|known| !known.is_same(&cause));
+        self.note(EntryKind::CauseAdded, cause.to_string(), now).cause = Some(cause.kind);
+        let starts_work = cause.kind.is_forced() || cause.hook.is_some();
+        self.causes.push(cause);
+        self.causes.sort_by(|a, b| (a.kind, &a.key).cmp(&(b.kind, &b.key)));
+        if starts_work {
+            (self.outcome, self.outcome_reason) = (None, None);
+            self.start(now);
+        }
+        true
+    }
+
+    /// Work begins. Only a forced cause is announced here; admission announces a chosen one.
+    fn start(&mut self, now: Timestamp) {
+        if self.started_at.is_none() {
+            self.blockers.clear();
+            self.blocked_since = None;
+        }
+        self.started_at.get_or_insert(now);
+        self.looked_at = Some(now);
+        let first = self.causes.first().filter(|cause| cause.kind.is_forced()).map(Cause::to_string);
+        if let Some(cause) =
+            first.filter(|_| !self.this_episode().any(|entry| entry.kind == EntryKind::Started))
+        {
+            self.note(EntryKind::Started, format!("retiring: {cause}"), now);
+        }
+    }
+
+    /// Starts work on a cause that has waited in the queue.
+    pub fn admit(&mut self, cause: &Cause, now: Timestamp) {
+        self.admitted_for = Some(cause.kind);
+        self.start(now);
+        let verb = if cause.kind == CauseKind::OtherDrain { "assisting" } else { "retiring" };
+        self.note(EntryKind::Started, format!("{verb}: {cause}"), now);
+    }
+
+    /// Clears all that belonged to the finished episode. Causes that still stand wait in the queue again.
+    pub fn begin_episode(&mut self) {
+        let causes = self.standing_causes().cloned().collect();
+        let mut earlier = std::mem::take(self);
+        earlier.earlier_episodes.push(earlier.episode());
+        keep_last(&mut earlier.earlier_episodes, KEPT_EPISODES);
+        *self = Self {
+            causes,
+            node: earlier.node,
+            group: earlier.group,
+            timeline: earlier.timeline,
+            notified: earlier.notified,
+            closed_causes: earlier.closed_causes,
+            earlier_episodes: earlier.earlier_episodes,
+            observed_spec: earlier.observed_spec,
+            token: earlier.token,
+            ..Self::default()
+        };
+    }
+
+    /// The causes of a finished episode that still apply, because its instance stayed.
+    pub fn standing_causes(&self) -> impl Iterator<Item = &Cause> {
+        let stayed = self.outcome.is_some_and(Outcome::stays);
+        self.causes.iter().filter(move |cause| stayed && cause.kind.queues())
+    }
+
+    fn episode(&self) -> Episode {
+        Episode {
+            admitted_for: self.admitted_for,
+            started_at: self.started_at,
+            finished_at: self.finished_at,
+            outcome: self.outcome,
+            join_failed: self.join_failed,
+        }
+    }
+
+    /// The earlier episodes and this one.
+    pub fn episodes(&self) -> impl Iterator<Item = Episode> {
+        self.earlier_episodes.iter().cloned().chain([self.episode()])
+    }
+
+    pub fn close(&mut self, cause: &Cause, closed_at: Timestamp, retry_at: Option<Timestamp>) {
+        let closed_at =
+            self.closed(cause.kind, &cause.key).map_or(closed_at, |old| old.closed_at.max(closed_at));
+        self.closed_causes.retain(|closed| closed.kind != cause.kind || closed.key != cause.key);
+        self.closed_causes.push(ClosedCause {
+            kind: cause.kind,
+            key: cause.key.clone(),
+            closed_at,
+            retry_at,
+        });
+        keep_last(&mut self.closed_causes, KEPT_CLOSED_CAUSES);
+    }
+
+    /// Takes causes out of the set. If the retirement ran for them alone, it ends with this outcome.
+    pub fn withdraw(&mut self, which: impl Fn(&Cause) -> bool, outcome: Outcome, why: &str, now: Timestamp) {
+        self.withdraw_until(which, outcome, why, now, None);
+    }
+
+    fn withdraw_until(
+        &mut self,
+        which: impl Fn(&Cause) -> bool,
+        outcome: Outcome,
+        why: &str,
+        now: Timestamp,
+        retry_at: Option<Timestamp>,
+    ) {
+        let (gone, kept): (Vec<_>, Vec<_>) = self.causes.iter().cloned().partition(|cause| which(cause));
+        let Some(first) = gone.first() else { return };
+        self.cause.get_or_insert(first.kind);
+        self.causes = kept;
+        for cause in &gone {
+            self.close(cause, now, retry_at);
+        }
+        if self.is_finished() {
+            return;
+        }
+        let goes_on = self.is_forced()
+            || self.termination.is_some()
+            || self.causes.iter().any(|cause| cause.open_hook().is_some())
+            || (self.started_at.is_none() && !self.causes.is_empty())
+            || (!first.kind.is_forced() && self.admitted_for.is_some_and(|kind| self.has(kind)));
+        if goes_on {
+            self.note(EntryKind::CauseEnded, format!("{first} no longer applies: {why}"), now).cause =
+                Some(first.kind);
+        } else {
+            self.conclude(outcome, why);
+            if self.started_at.is_none() {
+                self.finish(now);
+            }
+        }
+    }
+
+    /// Backs out of all chosen work for a while. Causes that nothing would raise again stay, and wait.
+    pub fn give_up(&mut self, why: &str, now: Timestamp) {
+        for cause in self.causes.clone().iter().filter(|cause| cause.kind.queues()) {
+            self.close(cause, now, Some(now + RETRY_AFTER_GIVING_UP));
+        }
+        self.causes.retain(|cause| {
+            !cause.kind.queues()
+                || matches!(cause.kind, CauseKind::Health | CauseKind::Repair | CauseKind::OtherDrain)
+        });
+        self.conclude(Outcome::GaveUp, why);
+    }
+
+    /// Decides how the episode ends. The first decision holds.
+    pub fn conclude(&mut self, outcome: Outcome, why: &str) {
+        if self.outcome.is_none() {
+            self.outcome = Some(outcome);
+            self.outcome_reason = Some(crate::text::clip(why, 1_000));
+        }
+    }
+
+    pub fn finish(&mut self, now: Timestamp) {
+        let outcome = *self.outcome.get_or_insert(Outcome::Cancelled);
+        for cause in self.causes.clone().iter().filter(|cause| !outcome.stays() || !cause.kind.queues()) {
+            self.close(cause, now, None);
+        }
+        self.phase = Phase::Finished;
+        self.finished_at = Some(now);
+        self.blockers.clear();
+        self.blocked_since = None;
+        if let Some(capacity) = &mut self.capacity {
+            capacity.known.clear();
+        }
+        let message =
+            format!("{outcome}: {}", self.outcome_reason.as_deref().unwrap_or("nothing is left to do"));
+        self.note(EntryKind::Finished, message, now).outcome = Some(outcome);
+    }
+
+    /// It holds a place in the budget.
+    pub fn holds_budget(&self) -> bool {
+        self.is_active() && self.admitted_for.is_some_and(|kind| kind.is_chosen() && kind != CauseKind::Empty)
+    }
+
+    /// The group is still larger, or may be, because of this record.
+    pub fn owes_capacity(&self) -> bool {
+        !self.is_finished() && self.capacity.as_ref().is_some_and(Capacity::is_owed)
+    }
+}
+
+impl Retirement {
+    /// Acts on what people have changed in the spec. Values are compared, not clocks, as theirs may be wrong.
+    pub fn observe_spec(&mut self, now: Timestamp) {
+        let (spec, status) = (&self.spec, &mut self.status);
+        let requested = spec.requested_at.filter(|_| spec.requested_at != status.observed_spec.requested_at);
+        let cancelled = spec.cancelled_at.filter(|_| spec.cancelled_at != status.observed_spec.cancelled_at);
+        if cancelled.is_some() && status.outcome == Some(Outcome::LeftCordoned) {
+            status.causes.retain(|cause| cause.kind.queues());
+            status.outcome = Some(Outcome::Cancelled);
+            status.outcome_reason = Some("cancelled by request".into());
+        }
+        if cancelled.is_some() {
+            let cancellable = |cause: &Cause| cause.kind.queues() && cause.kind != CauseKind::Surplus;
+            let retry_at = Some(now + RETRY_AFTER_CANCELLING);
+            status.withdraw_until(cancellable, Outcome::Cancelled, "cancelled by request", now, retry_at);
+        }
+        if requested > cancelled {
+            status.closed_causes.retain(|closed| closed.kind != CauseKind::Manual || !closed.key.is_empty());
+            let cause = Cause::new(CauseKind::Manual, "", now);
+            status.add_cause(
+                spec.reason.as_deref().map_or(cause.clone(), |reason| cause.with_detail(reason)),
+                now,
+            );
+        }
+        status.observed_spec = spec.clone();
+    }
+}
+
+impl Cause {
+    /// Folds another copy of this cause into it. `false` if the other is a new lifecycle action instead.
+    fn merge(&mut self, other: &Self) -> bool {
+        match (&mut self.hook, &other.hook) {
+            (Some(known), Some(new)) => {
+                let is_same_action = match (&known.token, &new.token) {
+                    (Some(known), Some(new)) => known == new,
+                    _ => known.settled_at.is_none(),
+                };
+                if is_same_action && known.token.is_none() && new.token.is_some() {
+                    (known.token, known.destination) = (new.token.clone(), new.destination);
+                    self.at = self.at.min(other.at);
+                }
+                return is_same_action;
+            }
+            // Maintenance can be rescheduled, so the latest word holds.
+            _ if self.kind == CauseKind::Health => {
+                if other.at > self.at && other.deadline != self.deadline {
+                    (self.at, self.deadline) = (other.at, other.deadline);
+                }
+            }
+            _ => {
+                self.at = self.at.min(other.at);
+                self.deadline = self.deadline.into_iter().chain(other.deadline).min();
+            }
+        }
+        true
+    }
+
+    /// A Health cause in the last hour before a window that was announced ahead of time.
+    pub fn is_urgent(&self, now: Timestamp) -> bool {
+        self.kind == CauseKind::Health
+            && self.deadline.is_some_and(|opens| opens > self.at && now >= opens - minutes(60))
+    }
+}
+
+impl CauseKind {
+    /// It waits for a sweep to admit it.
+    pub fn queues(self) -> bool {
+        self.is_chosen() || self == Self::OtherDrain
+    }
+}
+
+impl Outcome {
+    /// The instance stays in service, so all that was done to its node is undone.
+    pub fn stays(self) -> bool {
+        !self.left() && self != Self::LeftCordoned
+    }
+}
+
+impl Capacity {
+    pub fn is_owed(&self) -> bool {
+        !matches!(self.raise, Raise::Returned | Raise::Unconfirmed) || self.lift != Lift::None
+    }
+
+    /// A write was sent whose fate only the group's size can tell, so no other may change that size yet.
+    pub fn is_in_doubt(&self) -> bool {
+        matches!(self.raise, Raise::Intended | Raise::Returning) || self.lift == Lift::Lowering
+    }
+}
+
+pub(super) fn keep_last<T>(items: &mut Vec<T>, count: usize) {
+    items.drain(..items.len().saturating_sub(count));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{InstanceId, seconds};
+
+    fn at(second: i64) -> Timestamp {
+        Timestamp::UNIX_EPOCH + seconds(second)
+    }
+
+    fn spot(second: i64) -> Cause {
+        Cause { deadline: Some(at(second + 120)), ..Cause::new(CauseKind::Spot, "", at(second)) }
+    }
+
+    #[test]
+    fn order_and_duplicates_do_not_matter() {
+        let causes = [spot(5), Cause::new(CauseKind::Rebalance, "", at(0)), spot(1), spot(5)];
+        let (mut forward, mut backward) = (RetirementStatus::default(), RetirementStatus::default());
+        for (first, last) in causes.iter().zip(causes.iter().rev()) {
+            forward.add_cause(first.clone(), at(9));
+            backward.add_cause(last.clone(), at(9));
+        }
+        assert_eq!(forward.causes, backward.causes);
+        assert_eq!(forward.causes[0].deadline, Some(at(121)));
+        assert_eq!(forward.timeline.iter().filter(|entry| entry.kind == EntryKind::Started).count(), 1);
+    }
+
+    #[test]
+    fn a_late_copy_is_dropped_and_a_new_notice_begins_a_new_episode() {
+        let mut status = RetirementStatus::default();
+        status.add_cause(spot(0), at(0));
+        status.withdraw(|_| true, Outcome::Survived, "outlived", at(500));
+        status.finish(at(501));
+        assert!(!status.add_cause(spot(0), at(600)));
+        assert!(status.add_cause(spot(700), at(700)));
+        assert!(status.is_active() && status.outcome.is_none());
+        assert_eq!(status.earlier_episodes[0].outcome, Some(Outcome::Survived));
+    }
+
+    #[test]
+    fn cancelling_leaves_a_forced_cause_alone() {
+        let mut record = Retirement::new(InstanceId::numbered(1));
+        record.spec.requested_at = Some(at(0));
+        record.observe_spec(at(1));
+        record.status.add_cause(spot(2), at(2));
+        record.spec.cancelled_at = Some(at(3));
+        record.observe_spec(at(4));
+        assert_eq!(record.status.causes, [spot(2)]);
+        assert_eq!(record.status.outcome, None);
+    }
+}

@@ -1,0 +1,203 @@
+//! What a record tells people: its timeline, blockers, summary fields and notifications.
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{
+    CauseKind, Condition, Entry, EntryKind, Outcome, Retirement, RetirementStatus, episode::keep_last,
+};
+use crate::{
+    blocker::{Blocker, Reason},
+    minutes,
+    notification::{Notification, NotificationKind},
+    text::{clip, count, printable},
+};
+
+const KEPT_ENTRIES: usize = 60;
+const KEPT_BLOCKERS: usize = 20;
+/// A shorter outage is retried without telling anyone.
+const OUTAGE_WORTH_TELLING: SignedDuration = minutes(1);
+
+impl RetirementStatus {
+    pub fn note(&mut self, kind: EntryKind, message: impl AsRef<str>, now: Timestamp) -> &mut Entry {
+        keep_last(&mut self.timeline, KEPT_ENTRIES - 1);
+        let entry = Entry {
+            number: self.last_entry() + 1,
+            at: now,
+            kind,
+            message: clip(&printable(message.as_ref()), 1_000),
+            pods: None,
+            cause: self.main_cause(),
+            outcome: None,
+        };
+        self.timeline.push_mut(entry)
+    }
+
+    /// Notes it unless this episode has said the same before.
+    pub fn note_once(&mut self, kind: EntryKind, message: impl AsRef<str>, now: Timestamp) {
+        let stored = clip(&printable(message.as_ref()), 1_000);
+        if !self.this_episode().any(|entry| entry.kind == kind && entry.message == stored) {
+            self.note(kind, message, now);
+        }
+    }
+
+    pub fn last_entry(&self) -> u32 {
+        self.timeline.last().map_or(self.notified, |entry| entry.number)
+    }
+
+    /// Newest first.
+    pub fn this_episode(&self) -> impl Iterator<Item = &Entry> {
+        self.timeline.iter().rev().take_while(|entry| entry.kind != EntryKind::Finished)
+    }
+
+    /// The hook and the state change that follow our own termination are not why the instance left.
+    fn main_cause(&self) -> Option<CauseKind> {
+        let first = self.causes.first().map(|cause| cause.kind);
+        let is_interrupted = matches!(first, Some(CauseKind::Spot | CauseKind::CapacityReservation));
+        let is_our_doing = !is_interrupted && (self.termination.is_some() || !self.is_forced());
+        let ended_alone = self.cause.filter(|_| self.outcome.is_some() && !self.is_forced());
+        self.admitted_for.filter(|_| is_our_doing).or(ended_alone).or(first).or(self.cause)
+    }
+
+    /// Replaces the blockers, and notes the first that needs a person and was not there before.
+    pub fn set_blockers(&mut self, mut blockers: Vec<Blocker>, now: Timestamp) {
+        blockers.sort_by(|a, b| (a.reason, &a.pod).cmp(&(b.reason, &b.pod)));
+        let serious = blockers.iter().filter(|blocker| blocker.reason.needs_attention()).count();
+        blockers.truncate(KEPT_BLOCKERS);
+        let since = self.blocked_since.unwrap_or(now);
+        self.blocked_since = (serious > 0).then_some(since);
+        let is_new = |blocker: &&Blocker| !self.blockers.iter().any(|old| old.is_same(blocker));
+        if let Some(outage) = blockers.first().filter(|blocker| blocker.reason.is_outage()) {
+            if now >= since + OUTAGE_WORTH_TELLING {
+                self.note_once(EntryKind::Blocked, Blocker::new(outage.reason).to_string(), now);
+            }
+        } else if let Some(blocker) = blockers.iter().take(serious).find(is_new) {
+            let others = if serious > 1 {
+                format!(". Also held: {}", count(serious - 1, "pod"))
+            } else {
+                String::new()
+            };
+            self.note_once(EntryKind::Blocked, format!("{blocker}{others}"), now);
+        }
+        self.blockers = blockers;
+    }
+
+    pub fn is_blocked_by(&self, reason: Reason) -> bool {
+        self.blockers.iter().any(|blocker| blocker.reason == reason)
+    }
+
+    /// Brings the fields that kubectl shows in line with the rest. Call it before storing.
+    pub fn summarise(&mut self, now: Timestamp) {
+        self.cause = self.main_cause();
+        self.deadline = self.forced_deadline().map(|deadline| deadline.at);
+        self.message = match (self.blockers.first(), &self.outcome_reason) {
+            (Some(blocker), _) => blocker.problem(),
+            (None, Some(reason)) => printable(reason),
+            (None, None) => String::new(),
+        };
+        let is_drained =
+            self.drain.as_ref().is_some_and(|drain| drain.drained_at.is_some() && drain.remaining == 0)
+                && !self.outcome.is_some_and(Outcome::stays);
+        let blocker = self.blockers.first().filter(|_| self.blocked_since.is_some());
+        let phase = self.phase.to_string();
+        let blocked_by = blocker.map_or(phase.clone(), |blocker| format!("{:?}", blocker.reason));
+        let ending = self.outcome.filter(|_| self.is_finished()).map(|outcome| outcome.to_string());
+        let finished_message = ending.as_ref().map_or("", |_| &self.message);
+        let conditions = &mut self.conditions;
+        Condition::set(conditions, "Drained", is_drained, &phase, "", now);
+        Condition::set(
+            conditions,
+            "Blocked",
+            blocker.is_some(),
+            &blocked_by,
+            blocker.map_or("", |_| &self.message),
+            now,
+        );
+        Condition::set(
+            conditions,
+            "Finished",
+            ending.is_some(),
+            ending.as_ref().unwrap_or(&phase),
+            finished_message,
+            now,
+        );
+    }
+}
+
+impl Blocker {
+    /// The same thing is in the way, though its numbers may have changed.
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.reason == other.reason && self.pod == other.pod
+    }
+}
+
+impl Condition {
+    pub fn set(
+        conditions: &mut Vec<Self>,
+        kind: &str,
+        holds: bool,
+        reason: &str,
+        message: &str,
+        now: Timestamp,
+    ) {
+        let mut new = Self {
+            kind: kind.into(),
+            status: if holds { "True" } else { "False" }.into(),
+            reason: reason.into(),
+            message: message.into(),
+            last_transition_time: Timestamp::from_second(now.as_second()).unwrap_or(now),
+        };
+        match conditions.iter_mut().find(|condition| condition.kind == kind) {
+            Some(old) => {
+                if old.status == new.status {
+                    new.last_transition_time = old.last_transition_time;
+                }
+                *old = new;
+            }
+            None => conditions.push(new),
+        }
+    }
+}
+
+impl Entry {
+    fn notification_kind(&self) -> Option<NotificationKind> {
+        match (self.kind, self.outcome) {
+            (EntryKind::Started, _) => Some(NotificationKind::Started),
+            (EntryKind::Blocked, _) => Some(NotificationKind::Blocked),
+            (EntryKind::Forced, _) => Some(NotificationKind::Forced),
+            (EntryKind::Finding | EntryKind::Warning, _) | (_, Some(Outcome::Reported)) => {
+                Some(NotificationKind::Finding)
+            }
+            (_, Some(Outcome::GaveUp | Outcome::NeverJoined)) => Some(NotificationKind::GaveUp),
+            // Every launch would otherwise be announced.
+            (_, Some(Outcome::Joined) | None) => None,
+            (_, Some(_)) => Some(NotificationKind::Finished),
+        }
+    }
+}
+
+impl Retirement {
+    /// What has happened that people have not been told yet.
+    pub fn untold(&self) -> Vec<Notification> {
+        let status = &self.status;
+        let told = |entry: &Entry| {
+            let kind = entry.notification_kind()?;
+            Some(Notification {
+                kind,
+                at: entry.at,
+                message: entry.message.clone(),
+                instance: Some(self.instance.clone()),
+                node: status.node.clone(),
+                group: status.group.clone(),
+                cause: entry.cause,
+                deadline: status.deadline,
+                outcome: entry.outcome,
+                blockers: if kind == NotificationKind::Blocked {
+                    status.blockers.clone()
+                } else {
+                    Vec::new()
+                },
+            })
+        };
+        status.timeline.iter().filter(|entry| entry.number > status.notified).filter_map(told).collect()
+    }
+}

@@ -1,0 +1,115 @@
+//! What counts as an unhealthy node. The sweep finds by it, and a pass checks by it again before acting.
+
+use jiff::Timestamp;
+
+use crate::{
+    account::{Instance, InstanceTrouble},
+    objects::Node,
+    policy::{ConditionPreset, Rules},
+    record::{Outcome, Retirement},
+    seconds,
+};
+
+/// Keys of repair causes.
+pub const NO_NODE: &str = "no-node";
+pub const STATUS_CHECK: &str = "status-check";
+const NOT_READY: &str = "not-ready";
+const CONDITION: &str = "condition";
+
+/// So many launches in a row that never join mean that the next would not either.
+pub const MAX_FAILED_JOINS: usize = 3;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Ailment {
+    pub key: &'static str,
+    pub detail: String,
+    /// When its toleration ends.
+    pub due_at: Timestamp,
+}
+
+impl ConditionPreset {
+    /// Condition types, and the status at which they are unhealthy.
+    fn conditions(self) -> (&'static [&'static str], &'static str) {
+        match self {
+            Self::NodeProblemDetector => (
+                &["KernelDeadlock", "ReadonlyFilesystem", "ContainerRuntimeUnhealthy", "KubeletUnhealthy"],
+                "True",
+            ),
+            Self::EksNodeMonitoringAgent => (
+                &[
+                    "KernelReady",
+                    "ContainerRuntimeReady",
+                    "NetworkingReady",
+                    "StorageReady",
+                    "AcceleratedHardwareReady",
+                ],
+                "False",
+            ),
+        }
+    }
+}
+
+/// It has not been Ready yet, and still has time.
+pub fn is_booting(instance: &Instance, node: Option<&Node>, rules: &Rules, now: Timestamp) -> bool {
+    let never_ready = |node: &Node| {
+        node.silent_since().is_none()
+            && node.unready_since().is_some_and(|since| since <= node.created_at + seconds(2))
+    };
+    now < instance.launched_at + rules.replace.join_timeout.0 && node.is_none_or(never_ready)
+}
+
+/// The fault that falls due first, whether or not it has yet.
+pub fn ailment(
+    instance: &Instance,
+    node: Option<&Node>,
+    trouble: Option<&InstanceTrouble>,
+    rules: &Rules,
+    now: Timestamp,
+) -> Option<Ailment> {
+    if is_booting(instance, node, rules, now) {
+        return None;
+    }
+    let Some(node) = node else {
+        let due_at = instance.launched_at + rules.replace.join_timeout.0;
+        return Some(Ailment {
+            key: NO_NODE,
+            detail: "it never joined, or its Node was deleted".into(),
+            due_at,
+        });
+    };
+    let repair = &rules.repair;
+    let not_ready = node.unready_since().map(|since| Ailment {
+        key: NOT_READY,
+        detail: format!("Ready is {}", node.condition("Ready").map_or("not reported", |ready| &ready.status)),
+        // A restarted instance's Node has been unready since it stopped, which says nothing of this boot.
+        due_at: since.max(instance.launched_at) + repair.after.0,
+    });
+    let impaired = trouble.filter(|trouble| trouble.impaired).map(|trouble| Ailment {
+        key: STATUS_CHECK,
+        detail: "EC2's status checks fail".into(),
+        due_at: trouble.impaired_since.unwrap_or(now) + repair.after.0,
+    });
+    let listed = repair.conditions.iter().map(|rule| (rule.kind.as_str(), rule.status.as_str(), rule.after));
+    let preset = repair.presets.iter().map(|preset| preset.conditions());
+    let preset = preset.flat_map(|(kinds, status)| kinds.iter().map(move |kind| (*kind, status, None)));
+    let preset = preset.filter(|(kind, ..)| !repair.conditions.iter().any(|rule| rule.kind == *kind));
+    let conditions = listed.chain(preset).filter_map(|(kind, status, after)| {
+        let condition = node.condition(kind).filter(|condition| condition.status == status)?;
+        let due_at = condition.since.unwrap_or(now) + after.unwrap_or(repair.after).0;
+        Some(Ailment { key: CONDITION, detail: format!("{kind} is {status}"), due_at })
+    });
+    not_ready.into_iter().chain(impaired).chain(conditions).min_by_key(|ailment| ailment.due_at)
+}
+
+/// How many of a group's instances have failed to join since one last did.
+pub fn failed_joins<'a>(
+    records: impl Iterator<Item = &'a Retirement>,
+    group: &str,
+    last_join: Option<Timestamp>,
+) -> usize {
+    let in_group = records.filter(|record| record.status.group.as_deref() == Some(group));
+    let episodes: Vec<_> = in_group.flat_map(|record| record.status.episodes()).collect();
+    let joined = episodes.iter().filter(|episode| episode.outcome == Some(Outcome::Joined));
+    let last_join = joined.filter_map(|episode| episode.finished_at).chain(last_join).max();
+    episodes.iter().filter(|episode| episode.join_failed && episode.started_at > last_join).count()
+}

@@ -1,0 +1,69 @@
+//! One reading of the load balancers, shared by all retirements so that calls do not grow with their number.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    InstanceId,
+    account::{Target, TargetState},
+    seconds,
+};
+
+/// The note on the traffic Lease.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct TrafficReading {
+    /// When the reading was complete.
+    pub at: Timestamp,
+    /// Every instance that was retiring then.
+    pub instances: BTreeMap<InstanceId, Standing>,
+}
+
+/// An instance's place in the load balancers. Each field names one target group of which it holds.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Standing {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub serving: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub draining: Option<String>,
+    /// No healthy target would be left if the retiring instances went.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_healthy: Option<String>,
+}
+
+/// The pause between two readings, which keeps within the API's rate however many groups there are.
+pub fn pause_between_readings(target_groups: usize) -> SignedDuration {
+    SignedDuration::from_millis(target_groups as i64 * 60).max(seconds(1))
+}
+
+impl TrafficReading {
+    /// Adds one target group. `leaving` are the instances that will stop serving. `registered_by_group` says
+    /// that an instance's Auto Scaling group put it there, and so ignores the exclusion label and takes it
+    /// out on termination.
+    pub fn add(
+        &mut self,
+        arn: &str,
+        targets: &[Target],
+        leaving: &BTreeSet<InstanceId>,
+        registered_by_group: impl Fn(&InstanceId) -> bool,
+    ) {
+        let name = || Some(format!("target group {}", arn.split('/').nth(1).unwrap_or(arn)));
+        let one_stays =
+            targets.iter().any(|t| t.state == TargetState::Healthy && !leaving.contains(&t.instance));
+        for target in targets {
+            let Some(standing) = self.instances.get_mut(&target.instance) else { continue };
+            match target.state {
+                TargetState::Draining => standing.draining = name(),
+                TargetState::Unused => {}
+                _ if registered_by_group(&target.instance) => {}
+                TargetState::Healthy | TargetState::Unhealthy => standing.serving = name(),
+            }
+            if target.state == TargetState::Healthy && !one_stays {
+                standing.last_healthy = name();
+            }
+        }
+    }
+}

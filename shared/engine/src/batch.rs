@@ -1,0 +1,122 @@
+//! Merges the AWS reads of passes that run side by side, so that calls do not grow with the batch.
+
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
+
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Shared, WeakShared},
+};
+use offramp_core::{
+    InstanceId,
+    account::{ClusterState, Group, Instance, LifecycleHook, Member},
+};
+
+use crate::{Cloud, Members, Result};
+
+/// How long a read waits for company.
+const GATHER_FOR: Duration = Duration::from_millis(2);
+
+type Answer<V> = BoxFuture<'static, Result<Arc<Vec<V>>>>;
+type Fetch<K, V> = Arc<dyn Fn(Vec<K>) -> BoxFuture<'static, Result<Vec<V>>> + Send + Sync>;
+/// Held weakly, so that a read whose callers have all gone is dropped and not resumed much later.
+type Gathering<K, V> = Arc<Mutex<Option<(BTreeSet<K>, WeakShared<Answer<V>>)>>>;
+
+/// A call is sent only after all who share it have asked, so each gets a fresh answer.
+struct Batcher<K, V> {
+    gathering: Gathering<K, V>,
+    fetch: Fetch<K, V>,
+}
+
+impl<K: Ord + Send + 'static, V: Clone + Send + Sync + 'static> Batcher<K, V> {
+    fn new<F>(cloud: &Arc<dyn Cloud>, fetch: fn(Arc<dyn Cloud>, Vec<K>) -> F) -> Self
+    where
+        F: Future<Output = Result<Vec<V>>> + Send + 'static,
+    {
+        let cloud = cloud.clone();
+        Self {
+            gathering: Gathering::default(),
+            fetch: Arc::new(move |keys| fetch(cloud.clone(), keys).boxed()),
+        }
+    }
+
+    fn join(&self, key: K) -> Shared<Answer<V>> {
+        let mut gathering = self.gathering.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((keys, answer)) = &mut *gathering
+            && let Some(answer) = answer.upgrade()
+        {
+            keys.insert(key);
+            return answer;
+        }
+        let (slot, fetch) = (self.gathering.clone(), self.fetch.clone());
+        let answer = async move {
+            tokio::time::sleep(GATHER_FOR).await;
+            let gathered = slot.lock().unwrap_or_else(PoisonError::into_inner).take();
+            fetch(gathered.into_iter().flat_map(|(keys, _)| keys).collect()).await.map(Arc::new)
+        };
+        let answer = answer.boxed().shared();
+        *gathering = answer.downgrade().map(|weak| (BTreeSet::from([key]), weak));
+        answer
+    }
+
+    async fn find(&self, key: K, is_it: impl Fn(&V) -> bool) -> Result<Option<V>> {
+        Ok(self.join(key).await?.iter().find(|value| is_it(value)).cloned())
+    }
+}
+
+pub(crate) struct Reads {
+    instances: Batcher<InstanceId, Instance>,
+    members: Batcher<InstanceId, Member>,
+    groups: Batcher<String, Group>,
+    hooks: Batcher<String, (String, Result<Vec<LifecycleHook>>)>,
+    cluster_state: Batcher<(), ClusterState>,
+}
+
+impl Reads {
+    pub fn over(cloud: &Arc<dyn Cloud>) -> Self {
+        Self {
+            instances: Batcher::new(cloud, |cloud, ids| async move { cloud.instances(&ids).await }),
+            members: Batcher::new(cloud, |cloud, ids| async move { cloud.members(&ids).await }),
+            groups: Batcher::new(cloud, |cloud, names| async move {
+                cloud.groups(&names, Members::Without).await
+            }),
+            hooks: Batcher::new(cloud, |cloud, groups: Vec<String>| async move {
+                let each = groups.iter().map(|group| cloud.hooks(group).map(|hooks| (group.clone(), hooks)));
+                Ok(futures::future::join_all(each).await)
+            }),
+            cluster_state: Batcher::new(
+                cloud,
+                |cloud, _| async move { Ok(vec![cloud.cluster_state().await?]) },
+            ),
+        }
+    }
+
+    pub async fn instance(&self, id: &InstanceId) -> Result<Option<Instance>> {
+        self.instances.find(id.clone(), |instance| instance.id == *id).await
+    }
+
+    pub async fn member(&self, id: &InstanceId) -> Result<Option<Member>> {
+        self.members.find(id.clone(), |member| member.id == *id).await
+    }
+
+    /// Without its members.
+    pub async fn group(&self, name: &str) -> Result<Option<Group>> {
+        self.groups.find(name.to_owned(), |group| group.name == name).await
+    }
+
+    pub async fn hooks(&self, group: &str) -> Result<Vec<LifecycleHook>> {
+        let found = self.hooks.find(group.to_owned(), |(name, _)| name == group).await?;
+        found.map_or(Ok(Vec::new()), |(_, hooks)| hooks)
+    }
+
+    /// `false` if EKS cannot be asked.
+    pub async fn cluster_is_going(&self) -> bool {
+        matches!(
+            self.cluster_state.find((), |_| true).await,
+            Ok(Some(ClusterState::Deleting | ClusterState::Gone))
+        )
+    }
+}

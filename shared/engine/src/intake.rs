@@ -1,0 +1,242 @@
+//! Takes in one notice: proves it ours and current, stores its cause, and makes the first pass.
+
+use jiff::{SignedDuration, Timestamp};
+use offramp_core::{
+    intake::STATE_LAG,
+    marks::{self, Mark},
+    minutes,
+    notice::{Notice, NoticeKind},
+    objects::Node,
+    ownership::Ownership,
+    policy::Mode,
+    record::{Cause, CauseKind, Outcome},
+    seconds,
+    wake::WakeUp,
+};
+use tracing::Instrument;
+
+use crate::{
+    Api, Engine, Fault, FaultKind, HookState, Result,
+    pass::{Pace, Pass},
+};
+
+/// A notice that still cannot be judged after this long goes to the dead-letter queue.
+const DEFER_FOR: SignedDuration = minutes(24 * 60);
+/// EC2 and Auto Scaling may not know a new instance, or its tags, for a moment.
+const NEW_INSTANCE_LAG: SignedDuration = minutes(1);
+
+/// What became of a notice. In each case its message is done with.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Disposition {
+    Taken,
+    /// It could not be judged or stored yet, and was passed on in a wake-up.
+    Deferred(String),
+    /// It is foreign, out of date or switched off.
+    Ignored(String),
+}
+
+/// Why a notice goes no further now.
+enum Stop {
+    Ignore(String),
+    Defer(Fault),
+}
+
+impl From<Fault> for Stop {
+    fn from(fault: Fault) -> Self {
+        Self::Defer(fault)
+    }
+}
+
+fn ignore<T>(why: impl Into<String>) -> Result<T, Stop> {
+    Err(Stop::Ignore(why.into()))
+}
+
+fn not_yet<T>(why: &str) -> Result<T, Stop> {
+    Err(Stop::Defer(Fault::cloud(FaultKind::Busy, why)))
+}
+
+impl Engine {
+    /// Never waits for a drain. An error means that the notice is neither stored nor passed on.
+    pub async fn take_notice(&self, notice: Notice, until: Timestamp) -> Result<Disposition> {
+        let span = tracing::error_span!("notice", instance = %notice.instance);
+        let mut pass = Pass::new(self, notice.instance.clone(), Pace::Hurried, until);
+        let handle = async {
+            match pass.accept(&notice).await {
+                Ok(()) => pass.run_if_active().await.map(|()| Disposition::Taken),
+                Err(Stop::Ignore(why)) => Ok(Disposition::Ignored(why)),
+                Err(Stop::Defer(fault)) => self.defer(notice.clone(), fault).await,
+            }
+        };
+        handle.instrument(span).await
+    }
+
+    /// Waiting in the wake queue uses up none of a message's tries.
+    async fn defer(&self, notice: Notice, fault: Fault) -> Result<Disposition> {
+        let age = self.now().duration_since(notice.at);
+        if age > DEFER_FOR {
+            return Err(fault);
+        }
+        let longest = if notice.cause().kind.is_chosen() { seconds(60) } else { seconds(10) };
+        self.cloud
+            .wake(&WakeUp::Notice { notice }, seconds(age.as_secs() / 4).clamp(seconds(2), longest))
+            .await?;
+        Ok(Disposition::Deferred(fault.message))
+    }
+}
+
+impl Pass<'_> {
+    async fn accept(&mut self, notice: &Notice) -> Result<(), Stop> {
+        let mut cause = notice.cause();
+        if let NoticeKind::Hook(hook) = &notice.kind {
+            if !self.engine.scope.owns_hook(&hook.name) {
+                return ignore(format!("the hook {} is not in OFFRAMP_HOOKS", hook.name));
+            }
+            self.group_hint = Some(hook.group.clone());
+        }
+        self.read_record_and_account().await;
+        if self.ownership() == Some(Ownership::Foreign) && !self.status().is_active() {
+            return self.foreign(notice);
+        }
+        self.read_node().await;
+        self.prove_ours(&cause)?;
+        self.check_current(notice, &cause)?;
+        if let Some(hook) = &mut cause.hook {
+            let call = self.hook_call(&cause.key, hook);
+            match self.limited(Api::Cloud, self.engine.cloud.heartbeat(&call)).await {
+                Ok(HookState::Over) => return ignore("the lifecycle action is no longer waiting"),
+                Ok(HookState::Waiting) => hook.heartbeat_at = Some(self.now()),
+                // Draining on an old copy would be wrong, so the group has to vouch for this one.
+                Err(_)
+                    if self.lifecycle().is_some_and(|state| !state.waits_for().is_empty())
+                        && hook.token.is_some() => {}
+                Err(fault) => return Err(fault.into()),
+            }
+        }
+        self.store_cause(notice, cause).await
+    }
+
+    fn foreign(&self, notice: &Notice) -> Result<(), Stop> {
+        let is_new =
+            |instance: &offramp_core::account::Instance| self.now() < instance.launched_at + NEW_INSTANCE_LAG;
+        let lacks_tags = self.instance().is_some_and(|instance| is_new(instance) && instance.tags.is_empty());
+        if lacks_tags && !matches!(notice.kind, NoticeKind::Hook(_)) {
+            return not_yet("the instance is new, and has no tags yet");
+        }
+        ignore(format!("the instance is not tagged as managed for cluster {}", self.engine.scope.cluster))
+    }
+
+    fn prove_ours(&self, cause: &Cause) -> Result<(), Stop> {
+        if self.node().is_ok_and(|node| node.is_some_and(Node::is_out_of_scope)) {
+            return ignore("AWS manages this node");
+        }
+        let is_interruption = matches!(cause.kind, CauseKind::Spot | CauseKind::CapacityReservation);
+        match (self.ownership(), self.account.fault()) {
+            (Some(Ownership::Ours), _) => Ok(()),
+            (Some(Ownership::Foreign), _) => ignore("the instance is no longer tagged as managed"),
+            (Some(Ownership::OursIfItHasOurNode), _) if self.node()?.is_some() => Ok(()),
+            (Some(Ownership::OursIfItHasOurNode), _) => {
+                ignore("nothing shows that the instance belongs to this cluster")
+            }
+            // The one exception: there is no time to wait for EC2, and the Node is in our cluster.
+            (None, _) if is_interruption && self.node()?.is_some() => Ok(()),
+            (None, Some(fault)) => Err(fault.into()),
+            (None, None) => ignore("the instance no longer exists"),
+        }
+    }
+
+    /// Drops a notice that belongs to an episode that has ended, or that the policy ignores.
+    fn check_current(&self, notice: &Notice, cause: &Cause) -> Result<(), Stop> {
+        let now = self.now();
+        if let NoticeKind::Hook(hook) = &notice.kind {
+            let is_of_another_group =
+                self.instance().and_then(|i| i.group()).is_some_and(|group| group != hook.group);
+            return if is_of_another_group {
+                ignore("the hook's group is not the instance's")
+            } else {
+                Ok(())
+            };
+        }
+        let is_interruption = matches!(cause.kind, CauseKind::Spot | CauseKind::CapacityReservation);
+        let instance = match &self.account.instance {
+            Ok(Some(instance)) => instance,
+            // Without EC2's word, a notice is trusted only while its two minutes run.
+            Err(_) | Ok(None) if is_interruption && cause.deadline.is_some_and(|at| now < at + STATE_LAG) => {
+                return Ok(());
+            }
+            Err(fault) => return Err(fault.clone().into()),
+            Ok(None) => return ignore("the instance no longer exists"),
+        };
+        if let Some(why) = cause.overtaken_by(instance, now) {
+            return ignore(why);
+        }
+        if instance.state.is_up() {
+            let mode = match &notice.kind {
+                NoticeKind::StateChange { .. } => return not_yet("EC2 still shows the instance as up"),
+                NoticeKind::Health { code, closed: false, .. } => self.rules()?.health.for_code(code).0,
+                NoticeKind::Rebalance => self.rules()?.rebalance.mode,
+                _ => Mode::Act,
+            };
+            return if mode == Mode::Ignore {
+                ignore("the policy ignores this kind of notice")
+            } else {
+                Ok(())
+            };
+        }
+        if cause.kind.is_chosen() {
+            return ignore("the instance is already down");
+        }
+        let has_left =
+            self.status().is_finished() && self.status().outcome.is_some_and(|outcome| !outcome.stays());
+        let is_settled = |node: Option<&Node>| {
+            node.is_none_or(|node| has_left && marks::ours(node).contains(&Mark::Retiring))
+        };
+        if !self.status().is_active() && self.node().is_ok_and(is_settled) {
+            return ignore("the instance is down, and nothing of it is left to drain");
+        }
+        Ok(())
+    }
+
+    async fn store_cause(&mut self, notice: &Notice, cause: Cause) -> Result<(), Stop> {
+        loop {
+            let now = self.now();
+            if matches!(notice.kind, NoticeKind::Health { closed: true, .. }) {
+                self.close_health_cause(&cause);
+            } else if !self.status_mut().add_cause(cause.clone(), now) {
+                return ignore("it is a late copy of a notice that has been dealt with");
+            }
+            if cause.kind.is_chosen() {
+                match self.commit().await {
+                    Err(fault) if fault.kind == FaultKind::Conflict => self.reload().await?,
+                    stored => return Ok(stored?),
+                }
+                continue;
+            }
+            // The first step stores it, together with what it is about to do.
+            self.unstored.push(notice.clone());
+            let is_recovered = matches!(&notice.kind, NoticeKind::Hook(hook) if hook.token.is_none());
+            if is_recovered && self.records.is_err() && !self.is_torn_down() {
+                // Each sweep would start one more chain, with a deadline of its own. The heartbeat is enough.
+                return ignore("the hook got a heartbeat, and the next sweep looks again");
+            }
+            return Ok(());
+        }
+    }
+
+    /// A closure may overtake the notice that it closes, so it is remembered even if nothing is open.
+    fn close_health_cause(&mut self, closure: &Cause) {
+        let (now, status) = (self.now(), self.status_mut());
+        let why = "AWS has closed the Health event";
+        if status.causes.iter().any(|cause| cause.is_same(closure) && cause.at > closure.at) {
+            return;
+        }
+        status.withdraw(|cause| cause.is_same(closure), Outcome::Cancelled, why, now);
+        if status.closed(closure.kind, &closure.key).is_none() {
+            status.close(closure, closure.at, None);
+        }
+        if status.timeline.is_empty() {
+            status.conclude(Outcome::Cancelled, why);
+            status.finish(now);
+            status.notified = status.last_entry();
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! One message from either queue. `Ok` means that it may be acknowledged.
+
+use futures::{StreamExt, stream};
+use jiff::{SignedDuration, Timestamp};
+use offramp_core::{
+    InstanceId,
+    notice::{self, Notice, Parsed},
+    wake::WakeUp,
+};
+use tracing::Instrument;
+
+use crate::{Disposition, Engine, Fault, pass::Pass};
+
+/// A Health event can name hundreds of instances.
+const PARALLEL_NOTICES: usize = 50;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Handled {
+    Canary,
+    /// Not an event that Offramp acts on, and why.
+    Irrelevant(String),
+    Notices(Vec<(InstanceId, Disposition)>),
+    Pass,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum MessageError {
+    #[error("{0}")]
+    Malformed(String),
+    #[error(transparent)]
+    Retry(#[from] Fault),
+}
+
+impl Engine {
+    /// Handles a message from the events queue, and is done by `until`.
+    pub async fn take_event(&self, body: &str, until: Timestamp) -> Result<Handled, MessageError> {
+        match notice::parse(body, self.now()).map_err(|reason| MessageError::Malformed(reason.to_string()))? {
+            Parsed::Canary => {
+                Ok(self.cloud.wake(&WakeUp::Canary, SignedDuration::ZERO).await.map(|()| Handled::Canary)?)
+            }
+            Parsed::Irrelevant(why) => Ok(Handled::Irrelevant(why)),
+            Parsed::Notices(notices) => self.take_notices(notices, until).await,
+        }
+    }
+
+    /// Handles a message from the wake queue, and is done by `until`.
+    pub async fn take_wake_up(&self, body: &str, until: Timestamp) -> Result<Handled, MessageError> {
+        match WakeUp::decode(body).map_err(|reason| MessageError::Malformed(reason.to_string()))? {
+            WakeUp::Canary => Ok(Handled::Canary),
+            WakeUp::Notice { notice } => self.take_notices(vec![notice], until).await,
+            WakeUp::Pass { instance, token, copy, unstored } => {
+                let span = tracing::error_span!("pass", %instance);
+                Pass::resume(self, instance, token, copy.map(|copy| *copy), unstored, until)
+                    .instrument(span)
+                    .await?;
+                Ok(Handled::Pass)
+            }
+        }
+    }
+
+    /// Each notice succeeds or fails alone. If one fails the message comes again, which the others can bear.
+    async fn take_notices(&self, notices: Vec<Notice>, until: Timestamp) -> Result<Handled, MessageError> {
+        let take = |notice: Notice| async move {
+            Ok((notice.instance.clone(), self.take_notice(notice, until).await?))
+        };
+        let taken: Vec<Result<_, Fault>> =
+            stream::iter(notices).map(take).buffered(PARALLEL_NOTICES).collect().await;
+        Ok(Handled::Notices(taken.into_iter().collect::<Result<_, _>>()?))
+    }
+}

@@ -1,0 +1,282 @@
+//! A retirement that we chose: replace, drain, terminate, and back out if any of that cannot be done.
+
+use jiff::Timestamp;
+use offramp_core::{
+    blocker::{Blocker, Reason, Step},
+    marks::{self, Mark},
+    objects::{Node, Pod},
+    policy::{Rules, Strategy},
+    record::{CauseKind, Outcome, Phase},
+    seconds,
+};
+
+use super::{Pace, Pass, Wait, drain::Purpose};
+use crate::{FaultKind, Result};
+
+/// A pod that the scheduler placed just before the cordon shows up within this time.
+const EMPTY_RECHECK_AFTER: jiff::SignedDuration = seconds(5);
+
+impl Pass<'_> {
+    pub(super) async fn carry_on_by_choice(&mut self) -> Result<Wait> {
+        if self.pace == Pace::Hurried {
+            return Ok(Wait::Again);
+        }
+        // Nothing is chosen on a partial view.
+        self.records.clone()?;
+        let rules = self.rules()?;
+        let wait = match self.account.fault() {
+            Some(fault) => Err(fault),
+            None => self.act_by_choice(&rules).await,
+        };
+        let wait = match wait {
+            Err(fault) if fault.kind != FaultKind::Conflict => self.wait_out(&fault),
+            wait => wait?,
+        };
+        Ok(self.give_up_if_stuck(&rules, wait))
+    }
+
+    async fn act_by_choice(&mut self, rules: &Rules) -> Result<Wait> {
+        let kind = self.status().admitted_for;
+        if self.status().termination.is_some() {
+            return Ok(self.wait_for_in(
+                Blocker::new(Reason::CapacityBusy).about("a call's answer was lost"),
+                seconds(5),
+            ));
+        }
+        if kind != Some(CauseKind::Surplus) {
+            if self.in_teardown() || self.is_torn_down() {
+                return self.conclude(Outcome::Cancelled, "chosen retirements are stopped for teardown");
+            }
+            if self.policy.as_ref().is_ok_and(|policy| policy.paused) {
+                return Ok(self.wait_for(Blocker::new(Reason::Paused).about("Offramp")));
+            }
+        }
+        if let Some(state) = self.lifecycle().filter(|state| !state.in_service()) {
+            let why = format!("the instance is {}", state.0);
+            return self.conclude(Outcome::Cancelled, &why);
+        }
+        match kind {
+            Some(CauseKind::OtherDrain) => self.assist().await,
+            Some(CauseKind::Empty) => self.remove_empty().await,
+            Some(CauseKind::Repair) => self.repair(rules).await,
+            _ => self.replace(rules).await,
+        }
+    }
+
+    pub(super) async fn replace(&mut self, rules: &Rules) -> Result<Wait> {
+        if self.needs_replacement(rules)
+            && let Some(wait) = self.get_replacement(rules).await?
+        {
+            return Ok(wait);
+        }
+        if let Some(wait) = self.drain_by_choice().await? {
+            return Ok(wait);
+        }
+        if self.status().admitted_for == Some(CauseKind::Repair) && self.has_recovered(rules).await? {
+            return Ok(Wait::Again);
+        }
+        self.terminate().await
+    }
+
+    fn needs_replacement(&self, rules: &Rules) -> bool {
+        let status = self.status();
+        let is_dead = status.admitted_for == Some(CauseKind::Repair)
+            && !self.node().is_ok_and(|n| n.is_some_and(Node::is_ready));
+        let Some(group) = self.group().filter(|_| self.lifecycle().is_some()) else { return false };
+        // EKS owns a managed group's maximum.
+        let has_room = group.node_group().is_none() || group.desired < group.max;
+        let wants_one = rules.replace.strategy == Strategy::ReplaceFirst && has_room && !is_dead;
+        status.admitted_for != Some(CauseKind::Surplus) && (status.capacity.is_some() || wants_one)
+    }
+
+    /// `None` once the node is drained. Before the cordon, it makes sure that the pods have somewhere to go.
+    pub(super) async fn drain_by_choice(&mut self) -> Result<Option<Wait>> {
+        let Some(node) = self.node()?.cloned() else { return Ok(None) };
+        if self.status().drain.is_none()
+            && node.is_ready()
+            && let Some(blocker) = self.reason_not_to_drain(&node).await?
+        {
+            let look_in = seconds(if blocker.reason == Reason::TrafficStopping { 2 } else { 15 });
+            return Ok(Some(self.wait_for_in(blocker, look_in)));
+        }
+        self.drain(Purpose::Release).await
+    }
+
+    async fn reason_not_to_drain(&self, node: &Node) -> Result<Option<Blocker>> {
+        let cluster = &self.engine.cluster;
+        let mut pods = cluster.pods_on(&node.name).await?.items;
+        pods.retain(Pod::must_leave);
+        if self.honours_marks() {
+            let on_pod = pods.iter().find_map(|pod| {
+                Some(Blocker::on(pod, Reason::DoNotDisrupt).about(pod.do_not_disrupt.as_ref()?))
+            });
+            let on_node =
+                marks::do_not_disrupt(node).map(|key| Blocker::new(Reason::DoNotDisrupt).about(key));
+            if let Some(marked) = on_node.or(on_pod) {
+                return Ok(Some(marked));
+            }
+        }
+        if let Some(blocker) = self.stranded_by_its_volume(node, &pods).await? {
+            return Ok(Some(blocker));
+        }
+        Ok(match self.engine.standing(self.id(), false).await? {
+            Some(standing) => {
+                standing.last_healthy.map(|group| Blocker::new(Reason::LastHealthyTarget).about(group))
+            }
+            None => Some(Blocker::new(Reason::TrafficStopping).about("they have not been read yet")),
+        })
+    }
+
+    /// Karpenter launches a node for a pending pod, in the zone that it needs.
+    async fn stranded_by_its_volume(&self, node: &Node, pods: &[Pod]) -> Result<Option<Blocker>> {
+        let claims: Vec<_> = pods.iter().flat_map(Pod::claim_names).collect();
+        let is_karpenters = self.instance().is_some_and(|instance| instance.karpenter_pool().is_some());
+        if claims.is_empty() || is_karpenters {
+            return Ok(None);
+        }
+        let cluster = &self.engine.cluster;
+        let mut nodes_by_zone = std::collections::BTreeMap::new();
+        for volume in cluster.volumes(&claims).await?.iter().filter(|volume| !volume.zones.is_empty()) {
+            let Some(pod) = pods.iter().find(|pod| pod.claim_names().any(|claim| claim == volume.claim))
+            else {
+                continue;
+            };
+            let mut has_a_place = false;
+            for zone in &volume.zones {
+                if !nodes_by_zone.contains_key(zone) {
+                    nodes_by_zone.insert(zone.clone(), cluster.nodes(Some(zone)).await?);
+                }
+                let mut others =
+                    nodes_by_zone.get(zone).into_iter().flatten().filter(|other| other.name != node.name);
+                has_a_place |=
+                    others.any(|other| other.is_ready() && !other.unschedulable && pod.placement.fits(other));
+            }
+            if !has_a_place {
+                return Ok(Some(Blocker::on(pod, Reason::NoNodeInZone).about(volume.zones.join(" or "))));
+            }
+        }
+        Ok(None)
+    }
+
+    /// An interruption, a dead machine and imminent maintenance take the pod whatever it asks.
+    pub(super) fn honours_marks(&self) -> bool {
+        let overrides = |cause: &offramp_core::record::Cause| {
+            cause.is_urgent(self.now()) || (cause.kind.is_forced() && cause.kind != CauseKind::TerminateHook)
+        };
+        !self.status().causes.iter().any(overrides)
+            && !self.node().is_ok_and(|node| node.is_some_and(|node| !node.is_ready()))
+    }
+
+    async fn remove_empty(&mut self) -> Result<Wait> {
+        let Some(node) = self.node()? else { return self.conclude(Outcome::Cancelled, "the node is gone") };
+        let is_protected =
+            self.account.member.as_ref().is_ok_and(|m| m.as_ref().is_some_and(|m| m.protected_from_scale_in));
+        if is_protected || marks::do_not_disrupt(node).is_some() {
+            return self.withdraw(CauseKind::Empty, Outcome::Cancelled, "the node has been marked to stay");
+        }
+        if let Some(wait) = self.drain(Purpose::VerifyEmpty).await? {
+            return Ok(wait);
+        }
+        let cordoned_at = self
+            .status()
+            .this_episode()
+            .find(|entry| entry.kind == offramp_core::record::EntryKind::Cordoned);
+        let since =
+            cordoned_at.map(|entry| entry.at).or(self.status().drain.as_ref().map(|drain| drain.started_at));
+        let recheck_at = since.unwrap_or(self.now()) + EMPTY_RECHECK_AFTER;
+        if self.now() < recheck_at {
+            return Ok(self.wait_for(Blocker::new(Reason::EmptyRecheck).then(Step::GoOn, recheck_at)));
+        }
+        self.terminate().await
+    }
+
+    /// Applies the opt-in remedies to someone else's drain. The cordon and the instance stay theirs.
+    async fn assist(&mut self) -> Result<Wait> {
+        self.status_mut().phase = Phase::Assisting;
+        if self.node()?.is_some_and(marks::cordoned_by_another)
+            && let Some(wait) = self.drain(Purpose::Assist).await?
+        {
+            return Ok(wait);
+        }
+        self.withdraw(
+            CauseKind::OtherDrain,
+            Outcome::Recovered,
+            "no pod that a remedy could free is held any more",
+        )
+    }
+
+    pub(super) fn withdraw(&mut self, kind: CauseKind, outcome: Outcome, why: &str) -> Result<Wait> {
+        let now = self.now();
+        self.status_mut().withdraw(|cause| cause.kind == kind, outcome, why, now);
+        Ok(Wait::Again)
+    }
+
+    pub(super) fn give_up(&mut self, why: &str) -> Wait {
+        let now = self.now();
+        self.status_mut().give_up(why, now);
+        Wait::Again
+    }
+
+    pub(super) async fn keep_from_scale_down(&mut self) -> Result<()> {
+        self.mark_node(|marks| marks.extend([Mark::NoScaleDown, Mark::Next])).await.map(drop)
+    }
+
+    /// The limit counts from this node's last progress.
+    fn gives_up_at(&self, rules: &Rules) -> Option<Timestamp> {
+        let status = self.status();
+        let progress = [
+            status.started_at,
+            status
+                .capacity
+                .as_ref()
+                .filter(|capacity| capacity.replacement.is_some())
+                .map(|capacity| capacity.changed_at),
+            status.rung.as_ref().and_then(|rung| rung.tried_at).map(|at| at + rules.repair.after.0),
+            status.drain.as_ref().map(|drain| drain.progress_at),
+        ];
+        Some(progress.into_iter().flatten().max()? + rules.drain.give_up_after.0)
+    }
+
+    fn give_up_if_stuck(&mut self, rules: &Rules, wait: Wait) -> Wait {
+        let status = self.status();
+        let is_stuck = status.outcome.is_none()
+            && status.termination.is_none()
+            && !status.blockers.iter().any(|blocker| blocker.reason.limits_itself());
+        let Some((blocker, limit)) =
+            status.blockers.first().zip(self.gives_up_at(rules)).filter(|_| is_stuck)
+        else {
+            return wait;
+        };
+        if self.now() >= limit {
+            let why = format!(
+                "no progress for {}: {}",
+                rules.drain.give_up_after,
+                Blocker { next: None, ..blocker.clone() }
+            );
+            // A pause is no fault of this node's, so its causes go back to the queue.
+            return if blocker.reason == Reason::Paused {
+                self.status_mut().conclude(Outcome::Cancelled, &why);
+                Wait::Again
+            } else {
+                self.give_up(&why)
+            };
+        }
+        for blocker in self
+            .status_mut()
+            .blockers
+            .iter_mut()
+            .filter(|blocker| blocker.next.is_none_or(|next| next.at > limit))
+        {
+            *blocker = blocker.clone().then(Step::GiveUp, limit);
+        }
+        match wait {
+            Wait::Until(at) => Wait::Until(at.min(limit)),
+            Wait::Again => Wait::Again,
+        }
+    }
+
+    /// The limit that a drain's blockers name when nothing forces it.
+    pub(super) fn chosen_limit(&self) -> Option<Timestamp> {
+        self.gives_up_at(&self.rules().ok()?).filter(|_| !self.is_going())
+    }
+}

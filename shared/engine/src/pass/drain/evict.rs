@@ -1,0 +1,137 @@
+//! Carries out one round of evictions and deletions.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use futures::{StreamExt, stream};
+use offramp_core::{
+    Period,
+    drain::{Bypass, Deletion, Round},
+    objects::{Node, Pod, Refusal},
+    record::{Drain, EntryKind},
+    seconds,
+    text::{count, some_of},
+};
+
+use super::{Pace, Pass, View};
+use crate::{Api, Eviction, Result, events};
+
+/// Per node. The adapter bounds all nodes of a process together.
+const PARALLEL_EVICTIONS: usize = 24;
+
+impl Pass<'_> {
+    pub(super) async fn carry_out(&mut self, round: Round, view: &mut View, node: &Node) -> Result<()> {
+        self.delete(round.deletions, view).await?;
+        let answers = self.evict(round.lanes).await;
+        let (now, dialect) = (self.now(), self.dialect());
+        for (pod, answer) in answers {
+            match answer {
+                Eviction::Refused(refusal) => view.now_refused(&pod, refusal, now),
+                Eviction::Gone => view.now_stopping(&Pod { ready: false, ..pod }, seconds(0), now),
+                Eviction::Accepted => {
+                    view.now_stopping(&pod, pod.grace, now);
+                    self.events.push(dialect.evicted(&pod, node, now));
+                    self.record_eviction(&pod);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Stops at the first sign of throttling. A lane stops at its first refusal, which holds for the rest of it.
+    async fn evict(&self, lanes: Vec<Vec<Pod>>) -> Vec<(Pod, Eviction)> {
+        let engine = self.engine;
+        // A slow answer for one pod must not keep the others' PDBs waiting for long.
+        let round_ends = (self.now() + seconds(if self.pace == Pace::Hurried { 3 } else { 12 }))
+            .min(self.until - super::RESERVE - seconds(1));
+        let is_throttled = &AtomicBool::new(false);
+        let run = |lane: Vec<Pod>| async move {
+            let mut answers = Vec::new();
+            for pod in lane {
+                let time_left = round_ends.duration_since(engine.now());
+                if is_throttled.load(Ordering::Relaxed) || !time_left.is_positive() {
+                    break;
+                }
+                let answer = engine.within(Api::Cluster, time_left, engine.cluster.evict(&pod)).await;
+                let answer = answer.unwrap_or_else(|fault| Eviction::Refused(Refusal::Failed(fault.message)));
+                is_throttled.fetch_or(
+                    matches!(answer, Eviction::Refused(Refusal::Throttled { .. })),
+                    Ordering::Relaxed,
+                );
+                let ends_lane = answer == Eviction::Refused(Refusal::Pdb) && pod.ready;
+                answers.push((pod, answer));
+                if ends_lane {
+                    break;
+                }
+            }
+            stream::iter(answers)
+        };
+        stream::iter(lanes).map(run).buffer_unordered(PARALLEL_EVICTIONS).flatten().collect().await
+    }
+
+    fn record_eviction(&mut self, pod: &Pod) {
+        let now = self.now();
+        let Some(drain) = &mut self.status_mut().drain else { return };
+        drain.count_eviction(pod);
+        drain.advance(now);
+        if drain.first_eviction_at.is_none() {
+            drain.first_eviction_at = Some(now);
+            let pods = drain.pods;
+            self.status_mut()
+                .note(EntryKind::Evicting, format!("evicting {}", count(pods as usize, "pod")), now)
+                .pods = Some(pods);
+        }
+    }
+
+    /// The bypass is recorded first, so that no crash leaves one unrecorded.
+    async fn delete(&mut self, deletions: Vec<Deletion>, view: &mut View) -> Result<()> {
+        let (engine, now) = (self.engine, self.now());
+        for bypass in [Bypass::LastCall, Bypass::Teardown, Bypass::Unready] {
+            let names: Vec<_> =
+                deletions.iter().filter(|d| d.bypass == bypass).map(|d| &d.pod.name).collect();
+            let message = format!(
+                "{}: deleting {} gracefully: {}",
+                title(bypass),
+                count(names.len(), "held pod"),
+                some_of(&names)
+            );
+            let status = self.status_mut();
+            if !names.is_empty() && !status.this_episode().any(|entry| entry.message == message) {
+                status.note(EntryKind::Forced, message, now).pods = Some(names.len() as u32);
+                let drain = status.drain.get_or_insert(Drain::begin(now));
+                drain.forced += names.len() as u32;
+                drain.last_call |= bypass == Bypass::LastCall;
+                drain.advance(now);
+                self.save().await?;
+            }
+        }
+        let delete = |deletion: Deletion| async move {
+            (engine.cluster.delete_pod(&deletion.pod, deletion.grace).await, deletion)
+        };
+        let results: Vec<_> =
+            stream::iter(deletions).map(delete).buffer_unordered(PARALLEL_EVICTIONS).collect().await;
+        let mut first_fault = None;
+        for (deleted, Deletion { pod, grace, bypass }) in results {
+            match deleted {
+                Ok(()) => {
+                    view.now_stopping(&pod, grace, now);
+                    let message = format!(
+                        "{}: Offramp deleted the pod with a grace period of {}",
+                        title(bypass),
+                        Period(grace)
+                    );
+                    self.events.push(events::deleted(&pod, message, now));
+                }
+                Err(fault) => first_fault = first_fault.or(Some(fault)),
+            }
+        }
+        first_fault.map_or(Ok(()), Err)
+    }
+}
+
+fn title(bypass: Bypass) -> &'static str {
+    match bypass {
+        Bypass::LastCall => "last call",
+        Bypass::Teardown => "teardown",
+        Bypass::Unready => "unready for too long",
+    }
+}

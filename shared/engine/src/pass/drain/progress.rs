@@ -1,0 +1,154 @@
+//! Keeps the record's account of a drain: counts, blockers and its end.
+
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+use offramp_core::{
+    Period,
+    blocker::{Blocker, Reason, Step},
+    drain::Planner,
+    objects::{Node, Pod},
+    record::EntryKind,
+    seconds,
+    text::count,
+};
+
+use super::{Pass, Purpose, View};
+use crate::{Result, events};
+
+impl Pass<'_> {
+    pub(super) fn count_pods(&mut self, view: &View, purpose: Purpose) {
+        let now = self.now();
+        let pods = self.waited_for(view, purpose);
+        let machine_is_going = self.instance().is_some_and(|instance| !instance.state.is_up());
+        let Some(drain) = &mut self.status_mut().drain else { return };
+        let remaining = pods.len() as u32;
+        if remaining < drain.remaining {
+            drain.advance(now);
+        }
+        drain.pods += remaining.saturating_sub(drain.remaining);
+        drain.remaining = remaining;
+        drain.claims.extend(pods.iter().flat_map(|pod| pod.claim_names()));
+        if remaining > 0 && !drain.dead_node {
+            drain.drained_at = None;
+            drain.cut_short |= machine_is_going;
+        }
+    }
+
+    /// Once a pod is gone, only the record knows which volumes to wait for.
+    pub(super) async fn save_claims(&mut self) -> Result<()> {
+        let claims = |status: &offramp_core::record::RetirementStatus| {
+            status.drain.as_ref().map_or(0, |drain| drain.claims.len())
+        };
+        if claims(self.status()) != claims(&self.stored) {
+            self.save().await?;
+        }
+        Ok(())
+    }
+
+    /// Sets a blocker for each pod that is still there. Only a thorough look reads the PDBs' other pods.
+    pub(super) async fn explain(
+        &mut self,
+        view: &View,
+        node: &Node,
+        purpose: Purpose,
+        written_off_at: Option<Timestamp>,
+        is_thorough: bool,
+    ) {
+        let (now, pods) = (self.now(), self.waited_for(view, purpose));
+        let is_stalled =
+            self.status().drain.as_ref().is_some_and(|drain| now > drain.progress_at + seconds(5));
+        let peers = if is_thorough && is_stalled { self.read_peers(view, &pods).await } else { None };
+        let planner =
+            Planner { pods: &pods, pdbs: view.pdbs(), attempts: &view.attempts, terms: self.terms(purpose) };
+        let mut blockers =
+            planner.blockers(&view.surroundings(Some(node), peers.as_deref().unwrap_or_default(), now));
+        let limit =
+            written_off_at.map(|at| (Step::GoOn, at)).or(self.chosen_limit().map(|at| (Step::GiveUp, at)));
+        let earlier = &self.status().blockers;
+        for blocker in &mut blockers {
+            let before = earlier.iter().find(|before| before.pod == blocker.pod);
+            let needed_peers = |before: &&Blocker| {
+                matches!(before.reason, Reason::PdbHeldByUnreadyPods | Reason::ReplacementUnschedulable)
+            };
+            if let Some(before) = before
+                .filter(needed_peers)
+                .filter(|_| peers.is_none() && blocker.reason == Reason::PdbProgressing)
+            {
+                (blocker.reason, blocker.detail) = (before.reason, before.detail.clone());
+            }
+            if let Some((step, at)) = limit.filter(|(_, at)| {
+                blocker.next.is_none_or(|next| *at < next.at) && blocker.reason != Reason::PodStopping
+            }) {
+                *blocker = blocker.clone().then(step, at);
+            }
+        }
+        let is_news = |blocker: &&Blocker| {
+            blocker.reason.needs_attention() && !earlier.iter().any(|before| before.is_same(blocker))
+        };
+        let on_its_pod = |blocker: &Blocker| {
+            Some(events::held(pods.iter().find(|pod| Some(&pod.name) == blocker.pod.as_ref())?, blocker, now))
+        };
+        let new_events: Vec<_> = blockers.iter().take(20).filter(is_news).filter_map(on_its_pod).collect();
+        self.events.extend(new_events);
+        self.status_mut().set_blockers(blockers, now);
+    }
+
+    /// The pods of the namespaces in which a PDB is short of healthy pods.
+    async fn read_peers(&self, view: &View, pods: &[&Pod]) -> Option<Vec<Pod>> {
+        let unwell = view.pdbs().iter().filter(|pdb| pdb.allowed == 0 && pdb.healthy < pdb.expected);
+        let unwell = unwell.filter(|pdb| pods.iter().any(|pod| pdb.covers(pod) && !pod.is_terminating()));
+        let mut peers = Vec::new();
+        for namespace in unwell.map(|pdb| &pdb.name.namespace).collect::<BTreeSet<_>>() {
+            peers.extend(
+                self.limited(crate::Api::Cluster, self.engine.cluster.pods_in(namespace)).await.ok()?,
+            );
+        }
+        Some(peers)
+    }
+
+    /// Other Events wait for the end of the pass, so as not to compete with evictions.
+    pub(super) async fn flush_warnings(&mut self) {
+        let warnings = self.events.extract_if(.., |event| event.warning).collect();
+        self.engine.write_events(warnings, self.now() + seconds(1)).await;
+    }
+
+    pub(super) fn write_pods_off(&mut self) {
+        let now = self.now();
+        let Some(drain) = self.status_mut().drain.as_mut().filter(|drain| !drain.dead_node) else { return };
+        (drain.dead_node, drain.drained_at) = (true, Some(now));
+        let left = drain.remaining;
+        let message = format!("the kubelet is dead, so {} cannot be waited for", count(left as usize, "pod"));
+        self.status_mut().note(EntryKind::Forced, message, now).pods = Some(left);
+    }
+
+    pub(super) fn declare_drained(&mut self, view: &View, node: &Node, purpose: Purpose) {
+        let now = self.now();
+        let machine_is_up = self.instance().is_some_and(|instance| instance.state.is_up());
+        self.status_mut().set_blockers(Vec::new(), now);
+        let Some(drain) = self.status_mut().drain.as_mut().filter(|_| purpose != Purpose::Assist) else {
+            return;
+        };
+        let returning: BTreeSet<_> =
+            view.pods().filter(|pod| pod.must_leave()).filter_map(|pod| drain.keeps_returning(pod)).collect();
+        if drain.remaining == 0 && machine_is_up {
+            (drain.cut_short, drain.dead_node) = (false, false);
+        }
+        if drain.drained_at.is_none() {
+            drain.drained_at = Some(now);
+            let message = match drain.pods {
+                0 => format!("{} has no pods to move", node.name),
+                pods => format!(
+                    "{} left {} in {}",
+                    count(pods as usize, "pod"),
+                    node.name,
+                    Period(now.duration_since(drain.started_at))
+                ),
+            };
+            self.status_mut().note(EntryKind::Drained, message, now);
+        }
+        for owner in returning {
+            self.note(EntryKind::Warning, format!("pods of {owner} keep coming back to the cordoned node, and are left there; narrow their tolerations"));
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! A node's pods and their PDBs, listed once and then kept current by watches.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures::{
+    FutureExt, StreamExt,
+    future::{join_all, try_join_all},
+    stream::{self, BoxStream, SelectAll},
+};
+use jiff::{SignedDuration, Timestamp};
+use offramp_core::{
+    diagnosis::Surroundings,
+    drain::{Attempt, bounded, counts_as_healthy, sole_pdb},
+    objects::{Node, Pdb, Pod, Refusal},
+};
+
+use crate::{Change, Clock, Cluster, Feed, Result};
+
+/// With pods in more namespaces, one list of all PDBs is cheaper than one each.
+const NAMESPACES_READ_APART: usize = 6;
+/// Without watches, how often to list.
+const POLL_EVERY: SignedDuration = SignedDuration::from_secs(1);
+
+/// `None` marks the end of one of the watches.
+type Changes = SelectAll<BoxStream<'static, Option<Change>>>;
+
+pub(super) struct View {
+    node: String,
+    pods: BTreeMap<String, Pod>,
+    /// Empty if they cannot be read. Evictions then go ahead blind, and the API server still judges each.
+    pdbs: Vec<Pdb>,
+    pub attempts: BTreeMap<String, Attempt>,
+    feeds: Vec<Feed>,
+    /// Behind a lock only because streams are not `Sync`.
+    changes: Option<tokio::sync::Mutex<Changes>>,
+    is_fresh: bool,
+}
+
+impl View {
+    pub async fn read(cluster: &dyn Cluster, node: &str) -> Result<Self> {
+        let mut view = Self {
+            node: node.to_owned(),
+            pods: BTreeMap::new(),
+            pdbs: Vec::new(),
+            attempts: BTreeMap::new(),
+            feeds: Vec::new(),
+            changes: None,
+            is_fresh: false,
+        };
+        view.list_again(cluster).await?;
+        Ok(view)
+    }
+
+    pub async fn list_again(&mut self, cluster: &dyn Cluster) -> Result<()> {
+        let listing = cluster.pods_on(&self.node).await?;
+        self.pods = listing.items.into_iter().map(|pod| (pod.uid.clone(), pod)).collect();
+        self.feeds = vec![Feed::Pods { node: self.node.clone(), since: listing.version }];
+        (self.changes, self.is_fresh) = (None, true);
+
+        let to_evict = self.pods().filter(|pod| pod.must_leave() && !pod.is_terminating());
+        let namespaces: BTreeSet<_> = to_evict.map(|pod| Some(pod.name.namespace.clone())).collect();
+        let scopes =
+            if namespaces.len() > NAMESPACES_READ_APART { vec![None] } else { Vec::from_iter(namespaces) };
+        let listings = join_all(scopes.iter().map(|namespace| cluster.pdbs(namespace.as_deref()))).await;
+        self.pdbs.clear();
+        for (namespace, listing) in scopes.into_iter().zip(listings) {
+            match listing {
+                Ok(listing) => {
+                    self.pdbs.extend(listing.items);
+                    self.feeds.push(Feed::Pdbs { namespace, since: listing.version });
+                }
+                Err(fault) => tracing::warn!(%fault, "could not list PDBs"),
+            }
+        }
+        Ok(())
+    }
+
+    /// Nothing but a list has told us of these pods, and nothing has been done or awaited since.
+    pub fn is_fresh(&self) -> bool {
+        self.is_fresh
+    }
+
+    pub fn pods(&self) -> impl Iterator<Item = &Pod> {
+        self.pods.values()
+    }
+
+    pub fn pdbs(&self) -> &[Pdb] {
+        &self.pdbs
+    }
+
+    pub fn surroundings<'a>(
+        &'a self,
+        node: Option<&'a Node>,
+        peers: &'a [Pod],
+        now: Timestamp,
+    ) -> Surroundings<'a> {
+        Surroundings { node, pdbs: &self.pdbs, peers, now }
+    }
+
+    pub fn throttled_until(&self) -> Option<Timestamp> {
+        self.attempts.values().filter_map(Attempt::throttled_until).max()
+    }
+
+    /// Assumes what the watches are about to say, so that the next round does not ask again.
+    pub fn now_stopping(&mut self, pod: &Pod, grace: SignedDuration, now: Timestamp) {
+        self.is_fresh = false;
+        self.attempts.remove(&pod.uid);
+        if let Some(known) = self.pods.get_mut(&pod.uid) {
+            known.stops_by = Some(now + bounded(grace));
+        }
+        for pdb in self.pdbs.iter_mut().filter(|pdb| pdb.covers(pod) && counts_as_healthy(pod)) {
+            pdb.allowed = pdb.allowed.saturating_sub(1);
+        }
+    }
+
+    pub fn now_refused(&mut self, pod: &Pod, refusal: Refusal, now: Timestamp) {
+        let pdb_version = sole_pdb(pod, &self.pdbs).map(|pdb| pdb.version.clone());
+        self.attempts.insert(pod.uid.clone(), Attempt { refusal, at: now, pdb_version });
+    }
+
+    /// Returns after the next changes, or at the given time.
+    pub async fn await_change(
+        &mut self,
+        cluster: &dyn Cluster,
+        clock: &Clock,
+        until: Timestamp,
+    ) -> Result<()> {
+        self.is_fresh = false;
+        if self.changes.is_none() {
+            let watches = try_join_all(self.feeds.iter().map(|feed| cluster.watch(feed.clone()))).await;
+            let marked = |watch: BoxStream<'static, Result<Change>>| {
+                watch.map(Result::ok).chain(stream::iter([None])).boxed()
+            };
+            self.changes =
+                watches.ok().map(|watches| stream::select_all(watches.into_iter().map(marked)).into());
+        }
+        let mut received = Vec::new();
+        if let Some(changes) = self.changes.as_mut().map(tokio::sync::Mutex::get_mut) {
+            let Ok(first) = tokio::time::timeout(clock.time_until(until), changes.next()).await else {
+                return Ok(());
+            };
+            received.push(first.flatten());
+            while let Some(Some(change)) = changes.next().now_or_never() {
+                received.push(change);
+            }
+        }
+        match received.into_iter().collect::<Option<Vec<_>>>().filter(|changes| !changes.is_empty()) {
+            Some(changes) => changes.into_iter().for_each(|change| self.apply(change)),
+            None => {
+                clock.sleep_until(until.min(clock.now() + POLL_EVERY)).await;
+                self.list_again(cluster).await?;
+            }
+        }
+        Ok(())
+    }
+
+    fn apply(&mut self, change: Change) {
+        match change {
+            Change::Pod(mut pod) => {
+                // The watch may still be behind an eviction that was accepted.
+                pod.stops_by = pod.stops_by.or(self.pods.get(&pod.uid).and_then(|known| known.stops_by));
+                self.pods.insert(pod.uid.clone(), *pod);
+            }
+            Change::PodGone { uid } => {
+                self.pods.remove(&uid);
+                self.attempts.remove(&uid);
+            }
+            Change::Pdb(pdb) => {
+                self.pdbs.retain(|known| known.name != pdb.name);
+                self.pdbs.push(pdb);
+            }
+            Change::PdbGone(name) => self.pdbs.retain(|known| known.name != name),
+        }
+    }
+}

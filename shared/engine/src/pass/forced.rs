@@ -1,0 +1,192 @@
+//! An instance that goes whatever we do: drain it, release its hooks, and see it off.
+
+use jiff::SignedDuration;
+use offramp_core::{
+    account::InstanceState,
+    blocker::{Blocker, Reason, Step},
+    marks::Mark,
+    minutes,
+    notice::Destination,
+    objects::Pod,
+    record::{Cause, CauseKind, Drain, EntryKind, Outcome, Phase, Raise},
+    seconds,
+    text::count,
+};
+
+use super::{Pace, Pass, Wait, drain::Purpose};
+use crate::Result;
+
+/// A running instance that is younger than this may still join, so its hook is held.
+const JOIN_WINDOW: SignedDuration = minutes(3);
+/// How long to watch an instance that has been let go.
+const DEPARTURE_LIMIT: SignedDuration = minutes(30);
+/// Auto Scaling may show the earlier state for a moment after a call.
+const LIFECYCLE_LAG: SignedDuration = seconds(30);
+
+impl Pass<'_> {
+    pub(super) async fn leave(&mut self) -> Result<Wait> {
+        if let Some((outcome, why)) = self.other_ending() {
+            return self.conclude(outcome, &why);
+        }
+        let has_hook = self.status().has_open_hook(CauseKind::TerminateHook);
+        if self.node()?.is_none() {
+            if let Some(joins_by) = self.join_window().filter(|_| has_hook) {
+                self.status_mut().phase = Phase::Joining;
+                return Ok(self
+                    .wait_for_in(Blocker::new(Reason::NodeJoining).then(Step::GoOn, joins_by), seconds(5)));
+            }
+            self.release_hooks(CauseKind::TerminateHook, "the instance has no node in the cluster").await?;
+        } else {
+            let purpose = if has_hook { Purpose::Release } else { Purpose::Evacuate };
+            if let Some(wait) = self.drain(purpose).await? {
+                return Ok(wait);
+            }
+            let is_dead = self.status().drain.as_ref().is_some_and(|drain| drain.dead_node);
+            let why = if is_dead {
+                "the kubelet is dead, so its pods cannot be waited for"
+            } else {
+                "the node is drained"
+            };
+            self.release_hooks(CauseKind::TerminateHook, why).await?;
+        }
+
+        // Left to be reclaimed, it would be replaced a second time.
+        let has_replacement =
+            self.status().capacity.as_ref().is_some_and(|capacity| capacity.raise == Raise::Confirmed);
+        let can_be_named = self.lifecycle().is_some_and(|state| state.in_service())
+            && !self.status().has(CauseKind::TerminateHook);
+        if has_replacement && can_be_named && self.status().termination.is_none() && self.records.is_ok() {
+            return self.terminate().await;
+        }
+        self.status_mut().phase = Phase::Terminating;
+        if self.status().termination.is_some()
+            && self.pace == Pace::Patient
+            && self.records.is_ok()
+            && let Some(wait) = self.give_capacity_back().await?
+        {
+            return Ok(wait);
+        }
+        Ok(self.wait_for(Blocker::new(Reason::InstanceLeaving)))
+    }
+
+    /// Without EC2's word on its age, the instance is taken to be as young as its hook.
+    fn join_window(&self) -> Option<jiff::Timestamp> {
+        let born_at = match self.instance() {
+            Some(instance) => instance.state.is_up().then_some(instance.launched_at)?,
+            None => self.status().cause_of(CauseKind::TerminateHook)?.at,
+        };
+        let is_pooled = self.lifecycle().is_some_and(|state| state.0.starts_with("Warmed"));
+        Some(born_at + JOIN_WINDOW)
+            .filter(|until| self.now() < *until && !is_pooled && self.status().node.is_none())
+    }
+
+    /// The ways in which a retirement ends while its machine is still up.
+    fn other_ending(&self) -> Option<(Outcome, String)> {
+        let (now, status) = (self.now(), self.status());
+        if status.has_open_hook(CauseKind::TerminateHook) || self.account.fault().is_some() {
+            return None;
+        }
+        let hooks = || {
+            status
+                .causes
+                .iter()
+                .filter(|c| c.kind == CauseKind::TerminateHook)
+                .filter_map(|c| c.hook.as_ref())
+        };
+        let let_go_at = (hooks().filter_map(|hook| hook.settled_at))
+            .chain(status.termination.as_ref().map(|termination| termination.at))
+            .chain(status.causes.iter().filter(|cause| cause.kind.is_forced()).map(|cause| cause.at))
+            .chain(status.started_at)
+            .max()?;
+        let is_only_hooked = hooks().next().is_some()
+            && !status.causes.iter().any(|cause| cause.kind.is_forced() && cause.hook.is_none())
+            && status.termination.is_none();
+        let is_running = self.instance().is_some_and(|instance| instance.state == InstanceState::Running);
+        match self.lifecycle() {
+            Some(state) if state.0.ends_with(":Retained") => Some((
+                Outcome::LeftCordoned,
+                "the group has retained the instance; terminate it to try again".into(),
+            )),
+            Some(state)
+                if state.0.starts_with("Warmed:")
+                    && !state.0.contains("Pending")
+                    && !state.is_terminating() =>
+            {
+                Some(self.departure("the instance returned to the warm pool"))
+            }
+            Some(state)
+                if state.in_service() && is_running && is_only_hooked && now > let_go_at + LIFECYCLE_LAG =>
+            {
+                let by_design = hooks().any(|hook| hook.destination != Destination::Ec2);
+                Some((
+                    Outcome::Survived,
+                    format!("the instance is {} in service", if by_design { "back" } else { "still" }),
+                ))
+            }
+            _ if now > let_go_at + DEPARTURE_LIMIT => {
+                Some(self.departure("the instance was let go, and is slow to leave"))
+            }
+            _ => None,
+        }
+    }
+
+    fn departure(&self, how: &str) -> (Outcome, String) {
+        match &self.status().drain {
+            Some(drain) if drain.dead_node => (Outcome::Forced, format!("{how}; its kubelet was dead")),
+            Some(drain) if drain.cut_short || drain.drained_at.is_none() => {
+                let left =
+                    if drain.remaining > 0 { count(drain.remaining as usize, "pod") } else { "pods".into() };
+                (Outcome::Undrained, format!("{how} before {left} had been moved"))
+            }
+            Some(drain) if drain.forced > 0 => (
+                Outcome::Forced,
+                format!("{how}; {} had to be deleted past a PDB", count(drain.forced as usize, "pod")),
+            ),
+            Some(drain) => (
+                Outcome::Drained,
+                format!("{how} after {} had been moved", count(drain.pods as usize, "pod")),
+            ),
+            None if self.status().node.is_none() => {
+                (Outcome::Drained, format!("{how}; it had no node in the cluster"))
+            }
+            None => (Outcome::Undrained, format!("{how} before its node was drained")),
+        }
+    }
+
+    /// The machine is off. What is still bound to it is freed, so that it can start elsewhere.
+    pub(super) async fn after_the_machine_went(&mut self) -> Result<Wait> {
+        let now = self.now();
+        if let Some(name) = self.node()?.map(|node| node.name.clone()) {
+            let pods = self.engine.cluster.pods_on(&name).await?.items;
+            if !self.status().is_forced() && self.status().termination.is_none() {
+                self.status_mut().add_cause(Cause::new(CauseKind::InstanceDown, "", now), now);
+            }
+            let drain = self.status_mut().drain.get_or_insert(Drain::begin(now));
+            let stranded = pods.iter().filter(|pod| drain.waits_for(pod)).count();
+            let has_volumes = !drain.claims.is_empty();
+            drain.pods = drain.pods.max(stranded as u32);
+            drain.remaining = stranded as u32;
+            drain.cut_short |= stranded > 0;
+            drain.drained_at = drain.drained_at.or(Some(now)).filter(|_| stranded == 0);
+            self.save().await?;
+            let needs_taint = self.is_confirmed_down() && (has_volumes || pods.iter().any(Pod::must_leave));
+            let marks = [Mark::Cordon, Mark::Retiring, Mark::Excluded]
+                .into_iter()
+                .chain(needs_taint.then_some(Mark::OutOfService));
+            self.mark_node(|ours| ours.extend(marks.clone())).await?;
+            if needs_taint {
+                self.note(
+                    EntryKind::OutOfService,
+                    "EC2 confirms that the instance is down: freed its pods and volumes",
+                );
+            }
+        }
+        for kind in [CauseKind::TerminateHook, CauseKind::LaunchHook] {
+            self.release_hooks(kind, "the instance is down").await?;
+        }
+        let has_stopped = self.instance().is_some_and(|instance| instance.state == InstanceState::Stopped);
+        let (outcome, why) =
+            self.departure(if has_stopped { "the instance stopped" } else { "the instance was terminated" });
+        self.conclude(outcome, &why)
+    }
+}

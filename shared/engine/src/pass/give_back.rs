@@ -1,0 +1,303 @@
+//! Takes back a raise that no termination of ours has used up, and a lifted maximum.
+//!
+//! A group shrinks only by a named instance, or while it wants more instances than it has. Simply lowering
+//! the desired capacity would let Auto Scaling pick any node to terminate.
+
+use jiff::SignedDuration;
+use offramp_core::{
+    InstanceId,
+    account::Group,
+    blocker::{Blocker, Reason, Step},
+    minutes,
+    record::{Capacity, Cause, CauseKind, EntryKind, Lift, Outcome, Raise, Retirement},
+    seconds,
+};
+
+use super::{
+    Pass, Wait,
+    capacity::{Turn, claimed_or_leaving},
+};
+use crate::{FaultKind, Members, Resize, Result};
+
+/// How long to wait for a chance to give capacity back.
+const PATIENCE: SignedDuration = minutes(30);
+/// How long to wait for room to lower the maximum, which an autoscaler may have taken.
+const PATIENCE_FOR_MAXIMUM: SignedDuration = minutes(10);
+
+impl Pass<'_> {
+    /// `None` once nothing is owed.
+    pub(super) async fn give_capacity_back(&mut self) -> Result<Option<Wait>> {
+        let has_sent = self.status().termination.as_ref().is_some_and(|termination| !termination.confirmed);
+        let Some(capacity) = self.status().capacity.clone().filter(Capacity::is_owed) else {
+            return Ok(None);
+        };
+        if capacity.is_in_doubt() || has_sent {
+            return Ok(Some(self.wait_for_in(
+                Blocker::new(Reason::CapacityBusy).about("a call's answer was lost"),
+                seconds(5),
+            )));
+        }
+        if capacity.raise == Raise::Confirmed && self.status().outcome.is_none() {
+            return Ok(None);
+        }
+        let turn = match self.take_turn(&capacity.group).await? {
+            Ok(turn) => turn,
+            Err(wait) => return Ok(Some(wait)),
+        };
+        let given = match self.give_back(&turn, &capacity).await {
+            Err(fault) if fault.kind == FaultKind::Refused => {
+                self.write_off(&format!("the call was refused: {fault}"));
+                Ok(None)
+            }
+            given => given,
+        };
+        let blocker = self.end_turn(turn, given).await?;
+        Ok(blocker
+            .map(|blocker| self.wait_for(blocker))
+            .or(self.status().owes_capacity().then_some(Wait::Again)))
+    }
+
+    async fn give_back(&mut self, turn: &Turn<'_>, capacity: &Capacity) -> Result<Option<Blocker>> {
+        let Some(group) =
+            self.read_group(&capacity.group, Members::With).await?.filter(|group| !group.is_torn_down())
+        else {
+            self.change_capacity(|capacity| (capacity.raise, capacity.lift) = (Raise::Returned, Lift::None));
+            return Ok(None);
+        };
+        let (obstacle, patience) = match capacity.raise {
+            Raise::Confirmed => (self.return_raise(turn, &group, capacity).await?, PATIENCE),
+            _ => (self.lower_maximum(turn).await?, PATIENCE_FOR_MAXIMUM),
+        };
+        let since = self
+            .status()
+            .this_episode()
+            .map(|entry| entry.at)
+            .next()
+            .map_or(capacity.changed_at, |at| at.max(capacity.changed_at));
+        match obstacle {
+            Some(obstacle) if self.now() >= since + patience => {
+                self.write_off(obstacle);
+                Ok(None)
+            }
+            obstacle => Ok(obstacle
+                .map(|why| Blocker::new(Reason::CapacityBusy).about(why).then(Step::GoOn, since + patience))),
+        }
+    }
+
+    fn write_off(&mut self, why: &str) {
+        let Some(Capacity { group, raise, lift, .. }) = self.status().capacity.clone() else { return };
+        let what = match (raise, lift) {
+            (Raise::Confirmed, Lift::None) => "desired capacity stays",
+            (Raise::Confirmed, _) => "desired capacity and maximum stay",
+            _ => "maximum stays",
+        };
+        self.note(
+            EntryKind::Warning,
+            format!("group {group}'s {what} one higher than before, because {why}"),
+        );
+        self.change_capacity(|capacity| (capacity.raise, capacity.lift) = (Raise::Returned, Lift::None));
+    }
+
+    /// Returns what is in the way, if anything is.
+    async fn return_raise(
+        &mut self,
+        turn: &Turn<'_>,
+        group: &Group,
+        capacity: &Capacity,
+    ) -> Result<Option<&'static str>> {
+        if let Some(heir) = &capacity.handed_to {
+            return self.hand_over(turn, heir, capacity).await.map(|()| None);
+        }
+        let has_left = self.status().outcome.is_some_and(Outcome::left);
+        let counted: Vec<_> = group.members.iter().filter(|member| member.lifecycle.is_capacity()).collect();
+        if group.desired <= group.min {
+            self.change_capacity(|capacity| capacity.raise = Raise::Returned);
+            return Ok(None);
+        }
+        if has_left && self.is_down() && counted.iter().any(|member| member.id == *self.id()) {
+            return self.shrink(turn, group, Some(self.id().clone())).await.map(|()| None);
+        }
+        if group.desired as usize > counted.len() {
+            return self.shrink(turn, group, None).await.map(|()| None);
+        }
+        if !has_left && self.status().admitted_for == Some(CauseKind::Surplus) {
+            self.write_off("the unused replacement could not be retired");
+            return Ok(None);
+        }
+
+        let taken = claimed_or_leaving(&turn.others);
+        let mut new = self.new_members(group, capacity).await?;
+        // If the old instance has left, its pods have moved to the replacement.
+        let in_use = capacity.replacement.as_ref().filter(|_| has_left);
+        new.retain(|(id, _)| !taken.contains(id) && in_use != Some(id));
+        new.sort_by_key(|(id, node)| (node.is_some(), capacity.replacement.as_ref() != Some(id)));
+        let is_waiting = |other: &&Retirement| {
+            let waits = other
+                .status
+                .capacity
+                .as_ref()
+                .is_some_and(|c| c.raise == Raise::Confirmed && c.replacement.is_none());
+            waits
+                && other.status.holds_budget()
+                && other.status.outcome.is_none()
+                && other.status.admitted_for != Some(CauseKind::Surplus)
+        };
+        let is_busy = |id: &InstanceId| {
+            turn.others.iter().any(|other| other.instance == *id && other.status.is_active())
+        };
+        match new.first() {
+            None => self.change_capacity(|capacity| capacity.raise = Raise::Returned),
+            Some(_) if new.len() <= turn.others.iter().filter(is_waiting).count() => {
+                return Ok(Some("another retirement may need the new instance"));
+            }
+            Some((id, None)) => self.shrink(turn, group, Some(id.clone())).await?,
+            Some((id, Some(_))) if is_busy(id) => return Ok(Some("the new instance is still joining")),
+            Some((id, Some(_))) => {
+                self.change_capacity(|capacity| capacity.handed_to = Some(id.clone()));
+                self.commit().await?;
+            }
+        }
+        Ok(None)
+    }
+
+    /// Lowers the desired capacity by one: with an instance that has no pods to lose, or with none at all.
+    async fn shrink(&mut self, turn: &Turn<'_>, group: &Group, by: Option<InstanceId>) -> Result<()> {
+        self.change_capacity(|c| {
+            (c.raise, c.desired_before, c.handed_to) = (Raise::Returning, group.desired, by.clone())
+        });
+        let sent = async {
+            self.commit().await.map_err(|fault| (fault, false))?;
+            let fresh = self.read_group(&group.name, Members::With).await.map_err(|fault| (fault, false))?;
+            turn.lease.check().map_err(|fault| (fault, false))?;
+            if !fresh.is_some_and(|fresh| fresh.desired == group.desired && fresh.members == group.members) {
+                return Ok(false);
+            }
+            let cloud = &self.engine.cloud;
+            let sent = match &by {
+                Some(id) => cloud.terminate_member(id, true).await,
+                None => {
+                    cloud.resize(&group.name, Resize { desired: Some(group.desired - 1), max: None }).await
+                }
+            };
+            sent.map(|()| true).map_err(|fault| (fault.clone(), fault.kind == FaultKind::Unknown))
+        };
+        match sent.await {
+            Ok(true) => {
+                self.confirm_return();
+                self.await_new_size(group).await;
+                Ok(())
+            }
+            Err((fault, true)) => Err(fault),
+            unsent => {
+                self.change_capacity(|capacity| {
+                    (capacity.raise, capacity.handed_to) = (Raise::Confirmed, None)
+                });
+                unsent.map(drop).map_err(|(fault, _)| fault)
+            }
+        }
+    }
+
+    fn confirm_return(&mut self) {
+        let mut message = String::new();
+        self.change_capacity(|capacity| {
+            capacity.raise = Raise::Returned;
+            let by =
+                capacity.handed_to.as_ref().map(|id| format!(" by terminating {id}")).unwrap_or_default();
+            message = format!("lowered group {} by one again{by}", capacity.group);
+        });
+        self.note(EntryKind::Undone, message);
+    }
+
+    /// A replacement that has joined may have pods by now, so it gets a retirement of its own, and the debt.
+    async fn hand_over(&mut self, turn: &Turn<'_>, heir: &InstanceId, capacity: &Capacity) -> Result<()> {
+        let now = self.now();
+        let key = format!("{}/{}", self.id(), capacity.changed_at.as_millisecond());
+        let cause =
+            Cause::new(CauseKind::Surplus, key, now).with_detail(&format!("launched for {}", self.id()));
+        let stored = self.engine.cluster.retirement(heir).await?;
+        let mut record = stored.unwrap_or_else(|| Retirement::new(heir.clone()));
+        let has_it = record.status.causes.iter().any(|c| c.is_same(&cause))
+            || record.status.closed(cause.kind, &cause.key).is_some();
+        if !has_it {
+            if record.status.is_active() || record.status.owes_capacity() {
+                self.change_capacity(|capacity| capacity.handed_to = None);
+                return Ok(());
+            }
+            record.status.add_cause(cause, now);
+            record.status.group = Some(capacity.group.clone());
+            record.status.capacity = Some(Capacity {
+                replacement: None,
+                replacement_node: None,
+                handed_to: None,
+                ..capacity.clone()
+            });
+            record.status.summarise(now);
+            turn.lease.check()?;
+            self.engine.cluster.store_retirement(&record).await?;
+        }
+        self.change_capacity(|capacity| (capacity.raise, capacity.lift) = (Raise::Returned, Lift::None));
+        self.note(EntryKind::Undone, format!("the unused replacement {heir} will be retired in its turn"));
+        Ok(())
+    }
+
+    /// Returns what is in the way, if anything is.
+    pub(super) async fn lower_maximum(&mut self, turn: &Turn<'_>) -> Result<Option<&'static str>> {
+        let Some(capacity) = self.status().capacity.clone().filter(|capacity| capacity.lift == Lift::Lifted)
+        else {
+            return Ok(None);
+        };
+        let group = self.read_group(&capacity.group, Members::Without).await?;
+        let Some(group) = group.filter(|group| group.max > capacity.max_unlifted) else {
+            self.change_capacity(|capacity| capacity.lift = Lift::None);
+            return Ok(None);
+        };
+        if group.desired >= group.max {
+            return Ok(Some("the group now uses the room that was added"));
+        }
+        self.change_capacity(|capacity| (capacity.lift, capacity.max_before) = (Lift::Lowering, group.max));
+        if let Err(fault) = self.commit().await.and_then(|()| turn.lease.check()) {
+            self.change_capacity(|capacity| capacity.lift = Lift::Lifted);
+            return Err(fault);
+        }
+        let lowered =
+            self.engine.cloud.resize(&group.name, Resize { desired: None, max: Some(group.max - 1) }).await;
+        match &lowered {
+            Ok(()) => {
+                self.change_capacity(|capacity| capacity.lift = Lift::None);
+                self.note(
+                    EntryKind::Undone,
+                    format!("lowered group {}'s maximum to {} again", group.name, group.max - 1),
+                );
+                self.await_new_size(&group).await;
+            }
+            Err(fault) if fault.kind != FaultKind::Unknown => {
+                self.change_capacity(|capacity| capacity.lift = Lift::Lifted)
+            }
+            Err(_) => {}
+        }
+        lowered.map(|()| None)
+    }
+
+    /// Settles a shrink or a lowering whose answer was lost. Any change counts as ours, so none is repeated.
+    pub(super) fn resolve_return(&mut self, capacity: &Capacity, group: &Group, has_settled: bool) {
+        if capacity.raise == Raise::Returning {
+            let has_landed = match &capacity.handed_to {
+                Some(id) => {
+                    !group.members.iter().any(|member| member.id == *id && member.lifecycle.is_capacity())
+                }
+                None => group.desired != capacity.desired_before,
+            };
+            if has_landed {
+                self.confirm_return();
+            } else if has_settled {
+                self.change_capacity(|capacity| {
+                    (capacity.raise, capacity.handed_to) = (Raise::Confirmed, None)
+                });
+            }
+        } else if group.max != capacity.max_before {
+            self.change_capacity(|capacity| capacity.lift = Lift::None);
+        } else if has_settled {
+            self.change_capacity(|capacity| capacity.lift = Lift::Lifted);
+        }
+    }
+}

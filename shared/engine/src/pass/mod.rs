@@ -1,0 +1,333 @@
+//! A pass over one retirement: observe, plan, store the intent, act, and again, until there is something
+//! to wait for. It then hands the retirement to the next wake-up.
+
+mod capacity;
+mod chosen;
+mod drain;
+mod forced;
+mod give_back;
+mod hooks;
+mod node;
+mod observe;
+mod repair;
+mod store;
+mod terminate;
+
+use jiff::{SignedDuration, Timestamp};
+use offramp_core::{
+    InstanceId,
+    blocker::{Blocker, Reason},
+    minutes,
+    notice::Notice,
+    objects::{Event, Node},
+    ownership::Ownership,
+    policy::Policy,
+    record::{CauseKind, Outcome, Phase, Retirement, RetirementStatus, Token},
+    seconds,
+    wake::WakeUp,
+};
+
+use self::observe::Account;
+use crate::{Api, Engine, Fault, FaultKind, Result};
+
+/// How often a retirement that is waiting is looked at.
+const LOOK_EVERY: SignedDuration = seconds(15);
+/// A shorter wait is spent here rather than in the queue.
+const WAIT_HERE_UP_TO: SignedDuration = seconds(3);
+/// Kept back from each invocation for answering hooks, storing and the next wake-up.
+const RESERVE: SignedDuration = seconds(5);
+/// The least time in which a step is worth starting.
+const SHORTEST_STEP: SignedDuration = seconds(8);
+const MAX_CONFLICTS: u32 = 8;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Pace {
+    /// The first pass: one round, no waiting, and nothing that needs the fleet Lease.
+    Hurried,
+    Patient,
+}
+
+/// How a step ends.
+#[derive(Debug)]
+enum Wait {
+    /// Something changed: look again at once.
+    Again,
+    Until(Timestamp),
+}
+
+pub(crate) struct Pass<'e> {
+    pub engine: &'e Engine,
+    pace: Pace,
+    until: Timestamp,
+    /// The wake-up that this pass serves. The first pass has none.
+    token: Option<Token>,
+    record: Retirement,
+    /// The status as the API server last had it.
+    stored: RetirementStatus,
+    /// An error while the record cannot be read or written. Only forced work goes on then, from a copy.
+    pub records: Result<()>,
+    /// Notices that `record` has and the stored one may not.
+    pub unstored: Vec<Notice>,
+    /// The number of the last timeline entry that the observer has heard of.
+    reported: u32,
+    pub group_hint: Option<String>,
+    pub account: Account,
+    policy: Result<Policy>,
+    node: Result<Option<Node>>,
+    events: Vec<Event>,
+}
+
+impl<'e> Pass<'e> {
+    pub fn new(engine: &'e Engine, instance: InstanceId, pace: Pace, until: Timestamp) -> Self {
+        let unread = Fault::cluster(FaultKind::Unknown, "not read yet");
+        Self {
+            engine,
+            pace,
+            until,
+            token: None,
+            record: Retirement::new(instance),
+            stored: RetirementStatus::default(),
+            records: Ok(()),
+            unstored: Vec::new(),
+            reported: 0,
+            group_hint: None,
+            account: Account::unread(),
+            policy: Err(unread.clone()),
+            node: Err(unread),
+            events: Vec::new(),
+        }
+    }
+
+    /// Carries a retirement on from a wake-up, unless another wake-up already does.
+    pub async fn resume(
+        engine: &'e Engine,
+        instance: InstanceId,
+        token: Token,
+        copy: Option<RetirementStatus>,
+        unstored: Vec<Notice>,
+        until: Timestamp,
+    ) -> Result<()> {
+        let mut pass = Self::new(engine, instance, Pace::Patient, until);
+        pass.token = Some(token);
+        pass.unstored = unstored;
+        if let Some(copy) = copy {
+            pass.reported = copy.last_entry();
+            pass.record.status = copy;
+        }
+        pass.read_record_and_account().await;
+        if pass.is_superseded() || !pass.status().is_active() {
+            // Without a record or a copy there is nothing to go on, and a sweep will revive it.
+            return Ok(());
+        }
+        pass.read_node().await;
+        pass.run().await
+    }
+
+    pub async fn run_if_active(&mut self) -> Result<()> {
+        if self.status().is_active() {
+            return self.run().await;
+        }
+        self.engine.write_events(std::mem::take(&mut self.events), self.until).await;
+        Ok(())
+    }
+
+    async fn run(&mut self) -> Result<()> {
+        let mut conflicts = 0;
+        let look_at = loop {
+            let look_at = match self.step().await {
+                Ok(Wait::Again) => self.now(),
+                Ok(Wait::Until(at)) => {
+                    at.min(self.next_hook_duty()).max(self.now() + SignedDuration::from_millis(200))
+                }
+                Err(_conflict) => {
+                    conflicts += 1;
+                    let _ = self.reload().await;
+                    self.now()
+                }
+            };
+            let has_time = look_at + SHORTEST_STEP + RESERVE < self.until && conflicts < MAX_CONFLICTS;
+            let stays = match self.pace {
+                Pace::Hurried => conflicts > 0 && look_at <= self.now() && !self.unstored.is_empty(),
+                Pace::Patient => look_at <= self.now() + WAIT_HERE_UP_TO,
+            };
+            if self.is_superseded() || !self.status().is_active() || !has_time || !stays {
+                break look_at;
+            }
+            self.engine.clock.sleep_until(look_at).await;
+            self.read_record_and_account().await;
+            if self.is_superseded() || !self.status().is_active() {
+                break look_at;
+            }
+            self.read_node().await;
+        };
+        let handed_on = self.hand_on(look_at).await;
+        self.engine.write_events(std::mem::take(&mut self.events), self.until).await;
+        handed_on
+    }
+
+    /// One look. Hooks are looked after whatever else fails. The only error is a conflict.
+    async fn step(&mut self) -> Result<Wait> {
+        self.review();
+        self.keep_hooks_alive().await;
+        let time = self.until.duration_since(self.now()) - RESERVE;
+        let advanced = self.engine.within(Api::Cluster, time, self.advance()).await;
+        let wait = match advanced {
+            Ok(wait) => wait,
+            Err(fault) if fault.kind == FaultKind::Conflict => return Err(fault),
+            Err(fault) => self.wait_out(&fault),
+        };
+        let answered = self.answer_overdue_hooks().await?;
+        self.save().await?;
+        Ok(if answered { Wait::Again } else { wait })
+    }
+
+    /// Brings the causes up to date with what was just observed.
+    fn review(&mut self) {
+        let now = self.now();
+        self.record.observe_spec(now);
+        let node = self.node.as_ref().ok().and_then(Option::as_ref);
+        if let Ok(Some(instance)) = &self.account.instance {
+            self.record.status.drop_overtaken_causes(instance, node, now);
+        }
+        if self.ownership() == Some(Ownership::Foreign) && self.instance().is_some_and(|i| i.state.is_up()) {
+            let why = "the instance is not tagged as managed";
+            self.status_mut().withdraw(|_| true, Outcome::Cancelled, why, now);
+        }
+    }
+
+    async fn advance(&mut self) -> Result<Wait> {
+        self.node()?;
+        if self.records.is_ok() && self.pace == Pace::Patient {
+            self.resolve_doubts().await?;
+        }
+        let status = self.status();
+        let is_admitted = status.admitted_for.is_some_and(|kind| status.has(kind));
+        if status.outcome.is_some() {
+            self.wind_up().await
+        } else if self.is_down() {
+            self.after_the_machine_went().await
+        } else if self.is_going() {
+            self.leave().await
+        } else if status.has(CauseKind::LaunchHook) {
+            self.gate_launch().await
+        } else if is_admitted {
+            self.carry_on_by_choice().await
+        } else {
+            self.conclude(Outcome::Cancelled, "its cause no longer applies")
+        }
+    }
+
+    /// Undoes what must be undone, and only then calls the retirement finished.
+    async fn wind_up(&mut self) -> Result<Wait> {
+        self.records.clone()?;
+        if self.status().open_hooks().next().is_some() {
+            // Whatever ended it, a hook that still waits must be seen to.
+            (self.status_mut().outcome, self.status_mut().outcome_reason) = (None, None);
+            return Ok(Wait::Until(self.now() + seconds(1)));
+        }
+        // Stored first, so that a cause that has arrived meanwhile stops the undoing.
+        self.commit().await?;
+        self.return_extra_replicas(&[]).await?;
+        if self.status().outcome.is_some_and(Outcome::stays) {
+            self.status_mut().phase = Phase::Undoing;
+            self.unmark_node().await?;
+        }
+        self.unmark_replacement().await?;
+        if let Some(wait) = self.give_capacity_back().await? {
+            return Ok(wait);
+        }
+        let now = self.now();
+        self.status_mut().finish(now);
+        Ok(Wait::Again)
+    }
+
+    fn conclude(&mut self, outcome: Outcome, why: &str) -> Result<Wait> {
+        self.status_mut().conclude(outcome, why);
+        Ok(Wait::Again)
+    }
+
+    /// Waits for one thing, and looks again by its limit at the latest.
+    fn wait_for(&mut self, blocker: Blocker) -> Wait {
+        self.wait_for_in(blocker, LOOK_EVERY)
+    }
+
+    fn wait_for_in(&mut self, blocker: Blocker, look_in: SignedDuration) -> Wait {
+        let now = self.now();
+        let limit = blocker.next.map(|next| next.at).filter(|at| *at > now);
+        self.status_mut().set_blockers(vec![blocker], now);
+        Wait::Until(limit.map_or(now + look_in, |limit| limit.min(now + look_in)))
+    }
+
+    /// A failed call is only ever a reason to wait.
+    fn wait_out(&mut self, fault: &Fault) -> Wait {
+        tracing::warn!(%fault, "a step failed and will be tried again");
+        let reason = match (fault.kind, fault.api) {
+            (FaultKind::Refused, _) => Reason::CallRefused,
+            (_, Api::Cluster) => Reason::ClusterUnreadable,
+            (_, Api::Cloud) => Reason::CloudUnreadable,
+        };
+        let (now, mut blocker) = (self.now(), Blocker::new(reason).about(&fault.message));
+        if let Some((step, at)) = self.next_limit() {
+            blocker = blocker.then(step, at);
+        }
+        // Soon at first, and less often the longer it lasts.
+        let lasted =
+            self.status().blocked_since.map_or(SignedDuration::ZERO, |since| now.duration_since(since));
+        let is_pressing =
+            self.status().forced_deadline().is_some_and(|d| now < d.at && d.at < now + minutes(3));
+        self.wait_for_in(blocker, lasted.clamp(seconds(2), if is_pressing { seconds(5) } else { LOOK_EVERY }))
+    }
+
+    /// Sends the next wake-up. The message that brought us here is acknowledged only after that.
+    async fn hand_on(&mut self, look_at: Timestamp) -> Result<()> {
+        let (now, status) = (self.now(), self.status());
+        // While records cannot be kept, only hooks and fresh forced causes need a chain. A sweep revives the rest.
+        let is_needed = self.records.is_ok()
+            || status.open_hooks().next().is_some()
+            || status
+                .causes
+                .iter()
+                .any(|cause| cause.kind.is_forced() && cause.hook.is_none() && now < cause.at + minutes(60));
+        if self.is_superseded() || !status.is_active() || !is_needed {
+            return Ok(());
+        }
+        let latest = [self.token.as_ref(), self.stored.token.as_ref()]
+            .into_iter()
+            .flatten()
+            .max_by_key(|t| t.sequence);
+        let wake_up = WakeUp::Pass {
+            instance: self.id().clone(),
+            token: self.engine.token_after(latest),
+            copy: status.copy().map(Box::new),
+            unstored: self.unstored.clone(),
+        };
+        self.engine.cloud.wake(&wake_up, seconds(look_at.duration_since(now).as_secs().max(0))).await
+    }
+
+    pub fn now(&self) -> Timestamp {
+        self.engine.now()
+    }
+
+    fn id(&self) -> &InstanceId {
+        &self.record.instance
+    }
+
+    pub fn status(&self) -> &RetirementStatus {
+        &self.record.status
+    }
+
+    pub fn status_mut(&mut self) -> &mut RetirementStatus {
+        &mut self.record.status
+    }
+
+    fn note(&mut self, kind: offramp_core::record::EntryKind, message: impl AsRef<str>) {
+        let now = self.now();
+        self.status_mut().note_once(kind, message, now);
+    }
+
+    /// For calls outside `advance`: a few of them in a row must leave time for the wake-up.
+    pub async fn limited<T>(&self, api: Api, call: impl Future<Output = Result<T>>) -> Result<T> {
+        let left = self.until.duration_since(self.now());
+        self.engine.within(api, (left / 4).min(seconds(10)), call).await
+    }
+}

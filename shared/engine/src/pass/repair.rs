@@ -1,0 +1,90 @@
+//! The repair ladder. Health is read again before each act, and a node that has recovered is let be.
+
+use offramp_core::{
+    blocker::{Blocker, Reason, Step},
+    objects::Node,
+    policy::{Mode, RepairAction, Rules},
+    record::{CauseKind, EntryKind, Outcome, Phase, Rung},
+    repair::{self, STATUS_CHECK},
+};
+
+use super::{Pass, Wait};
+use crate::{FaultKind, Result};
+
+impl Pass<'_> {
+    pub(super) async fn repair(&mut self, rules: &Rules) -> Result<Wait> {
+        if rules.repair.mode != Mode::Act {
+            return self.conclude(Outcome::Cancelled, "repair has been switched off");
+        }
+        if self.has_recovered(rules).await? {
+            return Ok(Wait::Again);
+        }
+        let now = self.now();
+        let rung = self.status().rung.clone().unwrap_or_default();
+        let Some(&action) = rules.repair.actions.get(rung.index as usize) else {
+            return Ok(self.give_up("the node is still unhealthy after every action in repair.actions"));
+        };
+        if let Some(settled_at) = rung.tried_at.map(|at| at + rules.repair.after.0) {
+            if now >= settled_at {
+                self.status_mut().rung = Some(Rung { index: rung.index + 1, tried_at: None });
+                return Ok(Wait::Again);
+            }
+            self.status_mut().phase = Phase::Repairing;
+            let tried = if action == RepairAction::Reboot { "its reboot" } else { "the notification" };
+            return Ok(
+                self.wait_for(Blocker::new(Reason::RepairSettling).about(tried).then(Step::GoOn, settled_at))
+            );
+        }
+        match action {
+            RepairAction::Replace => return self.replace(rules).await,
+            RepairAction::Notify => {
+                let cause =
+                    self.status().cause_of(CauseKind::Repair).map(ToString::to_string).unwrap_or_default();
+                self.note(EntryKind::Finding, format!("the node needs attention: {cause}"));
+                self.status_mut().rung = Some(Rung { tried_at: Some(now), ..rung });
+            }
+            RepairAction::Reboot => {
+                // Pods that still run are moved first. A dead kubelet can stop none.
+                if self.node()?.is_some_and(Node::is_ready)
+                    && let Some(wait) = self.drain_by_choice().await?
+                {
+                    return Ok(wait);
+                }
+                self.reboot(rung).await?;
+            }
+        }
+        Ok(Wait::Again)
+    }
+
+    /// At most once: a reboot that may have been sent counts as tried.
+    async fn reboot(&mut self, rung: Rung) -> Result<()> {
+        self.status_mut().rung = Some(Rung { tried_at: Some(self.now()), ..rung.clone() });
+        self.confirm().await?;
+        let rebooted = self.engine.cloud.reboot(self.id()).await;
+        match &rebooted {
+            Ok(()) => self.note(EntryKind::Rebooted, "rebooted the instance"),
+            Err(fault) if fault.kind != FaultKind::Unknown => self.status_mut().rung = Some(rung),
+            Err(_) => {}
+        }
+        rebooted
+    }
+
+    /// Reads the node afresh, and withdraws the cause if nothing is wrong any more.
+    pub(super) async fn has_recovered(&mut self, rules: &Rules) -> Result<bool> {
+        let by_status_check =
+            self.status().cause_of(CauseKind::Repair).is_some_and(|cause| cause.key == STATUS_CHECK);
+        let trouble =
+            if by_status_check { self.engine.cloud.troubles(Some(self.id())).await?.pop() } else { None };
+        self.read_node().await;
+        let (now, Some(instance)) = (self.now(), self.instance()) else { return Ok(false) };
+        let ailment = repair::ailment(instance, self.node()?, trouble.as_ref(), rules, now);
+        // A reboot restarts the clocks of the node's conditions.
+        let was_tried = self.status().rung.is_some();
+        if ailment.is_some_and(|ailment| was_tried || ailment.due_at <= now) {
+            return Ok(false);
+        }
+        self.status_mut().join_failed = false;
+        self.withdraw(CauseKind::Repair, Outcome::Recovered, "the node is healthy again")?;
+        Ok(true)
+    }
+}

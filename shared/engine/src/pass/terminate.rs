@@ -1,0 +1,163 @@
+//! Ends a drained instance, by the way that suits its owner.
+
+use offramp_core::{
+    blocker::{Blocker, Reason},
+    record::{CauseKind, EntryKind, Outcome, Phase, Raise, Termination},
+    seconds,
+};
+
+use super::{
+    Pass, Wait,
+    capacity::{SETTLES_WITHIN, Turn},
+};
+use crate::{FaultKind, Members, Result};
+
+impl Pass<'_> {
+    pub(super) async fn terminate(&mut self) -> Result<Wait> {
+        let status = self.status();
+        if status.capacity.as_ref().is_some_and(|capacity| capacity.is_in_doubt()) {
+            return Ok(self.wait_for_in(
+                Blocker::new(Reason::CapacityBusy).about("a call's answer was lost"),
+                seconds(5),
+            ));
+        }
+        let has_raised = status.capacity.as_ref().is_some_and(|capacity| capacity.raise == Raise::Confirmed);
+        let shrinks = has_raised || status.admitted_for == Some(CauseKind::Empty);
+        let is_karpenters = self.instance().is_some_and(|instance| instance.karpenter_pool().is_some());
+        match self.account.member.clone()? {
+            Some(member) if shrinks => {
+                let turn = match self.take_turn(&member.group).await? {
+                    Ok(turn) => turn,
+                    Err(wait) => return Ok(wait),
+                };
+                let terminated = self.terminate_and_shrink(&turn, &member.group).await;
+                self.end_turn(turn, terminated).await
+            }
+            Some(_) => self.send_termination(None).await,
+            None if is_karpenters && self.node()?.is_some() => self.send_termination(None).await,
+            None if self.instance().is_some_and(|i| i.group().is_none())
+                && self.rules()?.replace.terminate_ungrouped =>
+            {
+                self.send_termination(None).await
+            }
+            None if self.node()?.is_none() => {
+                Ok(self.give_up("the instance has no node and is in no group, so it is left running"))
+            }
+            None => self.conclude(
+                Outcome::LeftCordoned,
+                "the node is drained; its instance is in no group, so it is left running",
+            ),
+        }
+    }
+
+    async fn terminate_and_shrink(&mut self, turn: &Turn<'_>, name: &str) -> Result<Wait> {
+        let Some(group) = self.read_group(name, Members::With).await? else { return Ok(Wait::Again) };
+        if !group.members.iter().any(|member| member.id == *self.id() && member.lifecycle.in_service()) {
+            return Ok(Wait::Until(self.now() + seconds(2)));
+        }
+        if self.status().admitted_for == Some(CauseKind::Empty) && self.status().capacity.is_none() {
+            // The Lease may have been long in coming, and the scheduler is not bound by it.
+            if self.node_has_pods().await? {
+                return self.withdraw(CauseKind::Empty, Outcome::Cancelled, "a pod arrived");
+            }
+            if group.desired <= group.min {
+                return self.withdraw(
+                    CauseKind::Empty,
+                    Outcome::Cancelled,
+                    "the group is at its minimum size",
+                );
+            }
+        } else if group.desired <= group.min {
+            // Someone has taken our raise back, or raised the minimum to it.
+            self.change_capacity(|capacity| capacity.raise = Raise::Returned);
+            return Ok(Wait::Again);
+        }
+        let wait = self.send_termination(Some(turn)).await?;
+        if self.status().termination.is_some() {
+            self.await_new_size(&group).await;
+            self.commit().await?;
+            self.lower_maximum(turn).await?;
+        }
+        Ok(wait)
+    }
+
+    /// With a turn, the desired capacity goes down with the instance.
+    async fn send_termination(&mut self, turn: Option<&Turn<'_>>) -> Result<Wait> {
+        let (cloud, id) = (&self.engine.cloud, self.id().clone());
+        self.status_mut().termination =
+            Some(Termination { at: self.now(), decrement: turn.is_some(), confirmed: false });
+        if let Err(fault) = self.confirm().await.and_then(|()| turn.map_or(Ok(()), |turn| turn.lease.check()))
+        {
+            self.status_mut().termination = None;
+            return Err(fault);
+        }
+        let is_karpenters = self.instance().is_some_and(|instance| instance.karpenter_pool().is_some());
+        let sent = match (self.lifecycle(), self.node()?) {
+            (Some(_), _) => cloud.terminate_member(&id, turn.is_some()).await,
+            (None, Some(node)) if is_karpenters => self.engine.cluster.delete_node(node).await,
+            (None, _) => cloud.terminate_instance(&id).await,
+        };
+        match sent {
+            Ok(()) => {
+                self.confirm_termination();
+                Ok(self.wait_for(Blocker::new(Reason::InstanceLeaving)))
+            }
+            Err(fault) if fault.kind == FaultKind::Unknown => Err(fault),
+            Err(fault) => {
+                self.status_mut().termination = None;
+                match fault.kind {
+                    FaultKind::Refused if !self.status().is_forced() => {
+                        Ok(self.give_up(&format!("the instance could not be terminated: {fault}")))
+                    }
+                    _ => Err(fault),
+                }
+            }
+        }
+    }
+
+    fn confirm_termination(&mut self) {
+        let Some(termination) = &mut self.status_mut().termination else { return };
+        termination.confirmed = true;
+        let shrunk = termination.decrement;
+        if shrunk {
+            self.change_capacity(|capacity| capacity.raise = Raise::Returned);
+        }
+        self.status_mut().phase = Phase::Terminating;
+        let is_karpenters = self.instance().is_some_and(|instance| instance.karpenter_pool().is_some());
+        let message = match (self.group(), shrunk) {
+            (Some(group), true) => {
+                format!("terminating the instance, and lowering group {} by one", group.name)
+            }
+            (Some(group), false) => format!("terminating the instance; group {} replaces it", group.name),
+            (None, _) if is_karpenters => "deleted the Node; Karpenter terminates the instance".to_owned(),
+            (None, _) => "terminating the instance".to_owned(),
+        };
+        self.note(EntryKind::Terminating, message);
+    }
+
+    /// If the instance is going, our call is taken to have landed: at worst the group keeps one instance too
+    /// many, where the opposite mistake would shrink it twice.
+    pub(super) fn resolve_termination(&mut self) {
+        let Some(termination) =
+            self.status().termination.as_ref().filter(|termination| !termination.confirmed)
+        else {
+            return;
+        };
+        if self.account.fault().is_some() {
+            return;
+        }
+        let is_karpenters = self.instance().is_some_and(|instance| instance.karpenter_pool().is_some());
+        let has_landed = match self.lifecycle() {
+            Some(state) => state.is_terminating() || self.status().has(CauseKind::TerminateHook),
+            None if is_karpenters => self.node().is_ok_and(|node| node.is_none_or(|node| node.deleting)),
+            None => {
+                self.instance().is_none_or(|instance| !instance.state.is_up() || instance.group().is_some())
+            }
+        };
+        if has_landed {
+            self.confirm_termination();
+        } else if self.now() >= termination.at + SETTLES_WITHIN {
+            self.status_mut().termination = None;
+        }
+    }
+}

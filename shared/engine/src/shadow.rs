@@ -1,0 +1,282 @@
+//! The one place that keeps a shadow run or a preview from writing: it stands between the engine and both APIs.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use async_trait::async_trait;
+use futures::stream::BoxStream;
+use offramp_core::{
+    InstanceId, Period, SignedDuration,
+    account::{
+        Activity, ClusterState, Group, HookResult, Instance, InstanceTrouble, LaunchTemplate, LifecycleHook,
+        Member, Target,
+    },
+    marks::MARKS_ANNOTATION,
+    objects::{Deployment, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Volume},
+    ownership::TagMatch,
+    policy::Policy,
+    record::Retirement,
+    roll::Roll,
+    text::printable,
+    wake::WakeUp,
+};
+
+use crate::{Change, Cloud, Cluster, Eviction, Feed, HookCall, HookState, Listing, Members, Resize, Result};
+
+/// Passes reads on, and answers every write as if it had worked.
+pub struct Shadow {
+    cluster: Arc<dyn Cluster>,
+    cloud: Arc<dyn Cloud>,
+    withheld: Mutex<Vec<String>>,
+}
+
+impl Shadow {
+    pub fn over(cluster: Arc<dyn Cluster>, cloud: Arc<dyn Cloud>) -> Arc<Self> {
+        Arc::new(Self { cluster, cloud, withheld: Mutex::default() })
+    }
+
+    /// What would have been done, in order. Leases, Events, heartbeats and wake-ups are left out.
+    pub fn withheld(&self) -> Vec<String> {
+        self.withheld.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    fn withhold(&self, write: String) {
+        let (write, mut withheld) =
+            (printable(&write), self.withheld.lock().unwrap_or_else(PoisonError::into_inner));
+        if !withheld.contains(&write) {
+            withheld.push(write);
+        }
+    }
+}
+
+#[async_trait]
+impl Cluster for Shadow {
+    async fn node(&self, name: &str) -> Result<Option<Node>> {
+        self.cluster.node(name).await
+    }
+
+    async fn find_node(&self, instance: &InstanceId, guesses: &[String]) -> Result<Option<Node>> {
+        self.cluster.find_node(instance, guesses).await
+    }
+
+    async fn nodes(&self, zone: Option<&str>) -> Result<Vec<Node>> {
+        self.cluster.nodes(zone).await
+    }
+
+    async fn change_node(&self, from: &Node, to: &Node) -> Result<Node> {
+        self.withhold(format!(
+            "mark node {}: {}",
+            from.name,
+            to.annotations.get(MARKS_ANNOTATION).map_or("no marks", String::as_str)
+        ));
+        Ok(to.clone())
+    }
+
+    async fn delete_node(&self, node: &Node) -> Result<()> {
+        self.withhold(format!("delete node {}", node.name));
+        Ok(())
+    }
+
+    async fn pods_on(&self, node: &str) -> Result<Listing<Pod>> {
+        self.cluster.pods_on(node).await
+    }
+
+    async fn pods_in(&self, namespace: &str) -> Result<Vec<Pod>> {
+        self.cluster.pods_in(namespace).await
+    }
+
+    async fn pending_pods(&self) -> Result<Vec<Pod>> {
+        self.cluster.pending_pods().await
+    }
+
+    async fn survey_pods(&self, visit: &mut (dyn FnMut(PodBrief) + Send)) -> Result<()> {
+        self.cluster.survey_pods(visit).await
+    }
+
+    async fn pdbs(&self, namespace: Option<&str>) -> Result<Listing<Pdb>> {
+        self.cluster.pdbs(namespace).await
+    }
+
+    async fn watch(&self, feed: Feed) -> Result<BoxStream<'static, Result<Change>>> {
+        self.cluster.watch(feed).await
+    }
+
+    async fn evict(&self, pod: &Pod) -> Result<Eviction> {
+        self.withhold(format!("evict pod {}", pod.name));
+        Ok(Eviction::Accepted)
+    }
+
+    async fn delete_pod(&self, pod: &Pod, grace: SignedDuration) -> Result<()> {
+        self.withhold(format!("delete pod {} with a grace period of {}", pod.name, Period(grace)));
+        Ok(())
+    }
+
+    async fn volumes(&self, claims: &[ObjectName]) -> Result<Vec<Volume>> {
+        self.cluster.volumes(claims).await
+    }
+
+    async fn attached_volumes(&self, node: &str) -> Result<Vec<String>> {
+        self.cluster.attached_volumes(node).await
+    }
+
+    async fn deployment(&self, name: &ObjectName) -> Result<Option<Deployment>> {
+        self.cluster.deployment(name).await
+    }
+
+    async fn scale_deployment(&self, from: &Deployment, replicas: u32, _: Option<&str>) -> Result<()> {
+        self.withhold(format!("scale Deployment {} to {replicas}", from.name));
+        Ok(())
+    }
+
+    async fn node_pools(&self) -> Result<Vec<NodePool>> {
+        self.cluster.node_pools().await
+    }
+
+    async fn policy(&self) -> Result<Policy> {
+        self.cluster.policy().await
+    }
+
+    async fn retirement(&self, instance: &InstanceId) -> Result<Option<Retirement>> {
+        self.cluster.retirement(instance).await
+    }
+
+    async fn retirements(&self) -> Result<Vec<Retirement>> {
+        self.cluster.retirements().await
+    }
+
+    async fn store_retirement(&self, retirement: &Retirement) -> Result<Retirement> {
+        if let Some(cause) = retirement.status.causes.first() {
+            let state = if retirement.status.is_active() { "retire" } else { "queue" };
+            self.withhold(format!("{state} {}: {cause}", retirement.instance));
+        }
+        for blocker in retirement.status.blockers.iter().filter(|blocker| blocker.reason.needs_attention()) {
+            self.withhold(format!("wait: {blocker}"));
+        }
+        Ok(retirement.clone())
+    }
+
+    async fn delete_retirement(&self, retirement: &Retirement) -> Result<()> {
+        self.withhold(format!("delete the record of {}", retirement.instance));
+        Ok(())
+    }
+
+    async fn rolls(&self) -> Result<Vec<Roll>> {
+        self.cluster.rolls().await
+    }
+
+    async fn store_roll(&self, roll: &Roll) -> Result<Roll> {
+        self.withhold(format!("update roll {}: {}", roll.name, roll.status.message));
+        Ok(roll.clone())
+    }
+
+    async fn delete_roll(&self, roll: &Roll) -> Result<()> {
+        self.withhold(format!("delete roll {}", roll.name));
+        Ok(())
+    }
+
+    async fn lease(&self, name: &str) -> Result<Option<Lease>> {
+        self.cluster.lease(name).await
+    }
+
+    async fn store_lease(&self, lease: &Lease) -> Result<Lease> {
+        Ok(lease.clone())
+    }
+
+    async fn record_event(&self, _: &Event) -> Result<()> {
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Cloud for Shadow {
+    async fn cluster_state(&self) -> Result<ClusterState> {
+        self.cloud.cluster_state().await
+    }
+
+    async fn instances(&self, ids: &[InstanceId]) -> Result<Vec<Instance>> {
+        self.cloud.instances(ids).await
+    }
+
+    async fn instances_tagged(&self, tag: &TagMatch) -> Result<Vec<Instance>> {
+        self.cloud.instances_tagged(tag).await
+    }
+
+    async fn troubles(&self, only: Option<&InstanceId>) -> Result<Vec<InstanceTrouble>> {
+        self.cloud.troubles(only).await
+    }
+
+    async fn members(&self, ids: &[InstanceId]) -> Result<Vec<Member>> {
+        self.cloud.members(ids).await
+    }
+
+    async fn groups(&self, names: &[String], members: Members) -> Result<Vec<Group>> {
+        self.cloud.groups(names, members).await
+    }
+
+    async fn groups_tagged(&self, tag: &TagMatch) -> Result<Vec<Group>> {
+        self.cloud.groups_tagged(tag).await
+    }
+
+    async fn hooks(&self, group: &str) -> Result<Vec<LifecycleHook>> {
+        self.cloud.hooks(group).await
+    }
+
+    async fn activities(&self, group: &str) -> Result<Vec<Activity>> {
+        self.cloud.activities(group).await
+    }
+
+    async fn launch_templates(&self, group: &Group) -> Result<Vec<LaunchTemplate>> {
+        self.cloud.launch_templates(group).await
+    }
+
+    async fn is_refreshing(&self, group: &str) -> Result<bool> {
+        self.cloud.is_refreshing(group).await
+    }
+
+    async fn is_node_group_busy(&self, node_group: &str) -> Result<bool> {
+        self.cloud.is_node_group_busy(node_group).await
+    }
+
+    async fn target_groups(&self) -> Result<Vec<String>> {
+        self.cloud.target_groups().await
+    }
+
+    async fn targets(&self, target_group: &str) -> Result<Vec<Target>> {
+        self.cloud.targets(target_group).await
+    }
+
+    async fn heartbeat(&self, _: &HookCall) -> Result<HookState> {
+        Ok(HookState::Waiting)
+    }
+
+    async fn complete(&self, hook: &HookCall, result: HookResult) -> Result<HookState> {
+        self.withhold(format!("answer {} to hook {}", format!("{result:?}").to_uppercase(), hook.name));
+        Ok(HookState::Waiting)
+    }
+
+    async fn resize(&self, group: &str, size: Resize) -> Result<()> {
+        self.withhold(format!("resize group {group}: {size:?}"));
+        Ok(())
+    }
+
+    async fn terminate_member(&self, instance: &InstanceId, decrement: bool) -> Result<()> {
+        self.withhold(format!(
+            "terminate {instance}{}",
+            if decrement { " and shrink its group" } else { "" }
+        ));
+        Ok(())
+    }
+
+    async fn terminate_instance(&self, instance: &InstanceId) -> Result<()> {
+        self.withhold(format!("terminate {instance}"));
+        Ok(())
+    }
+
+    async fn reboot(&self, instance: &InstanceId) -> Result<()> {
+        self.withhold(format!("reboot {instance}"));
+        Ok(())
+    }
+
+    async fn wake(&self, _: &WakeUp, _: SignedDuration) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,110 @@
+//! One look at the whole fleet: read, plan under the Lease, and write what has changed.
+
+mod read;
+mod recover;
+mod rolls;
+mod write;
+
+use futures::join;
+use jiff::Timestamp;
+use offramp_core::{
+    fleet::Fleet,
+    notification::{Notification, NotificationKind},
+    seconds,
+    summary::{Brake, FleetSummary},
+};
+
+use crate::{Api, Engine, Result};
+
+#[derive(Debug, Clone, Default)]
+pub struct Sweep {
+    pub summary: FleetSummary,
+    /// For the caller to send. Each is handed out once.
+    pub notifications: Vec<Notification>,
+}
+
+impl Engine {
+    /// Lost hooks are recovered even if the cluster cannot be read, and overdue retirements are revived even
+    /// if AWS cannot. An error says which it was.
+    pub async fn sweep(&self, until: Timestamp) -> Result<Sweep> {
+        let reading_time = until.duration_since(self.now()) / 2;
+        // The nodes come before the records: see `Fleet::node_changes`.
+        let cluster = self.within(Api::Cluster, reading_time, async {
+            let nodes = self.cluster.nodes(None).await?;
+            Ok((nodes, self.cluster.retirements().await?))
+        });
+        let (cluster, (mut inventory, inventory_fault)) = join!(cluster, self.read_account(reading_time));
+        let records = cluster.as_ref().map_or(&[][..], |(_, records)| records);
+        join!(self.recover_hooks(&inventory, records), self.revive(records));
+        let (nodes, records) = cluster?;
+        inventory.nodes = nodes;
+        inventory_fault.map_or(Ok(()), Err)?;
+
+        let (policy, rolls, cluster_is_going) =
+            join!(self.cluster.policy(), self.cluster.rolls(), self.reads.cluster_is_going());
+        let (policy, mut rolls) = (policy?, rolls?);
+        let machines = inventory.machines(&self.scope, &policy);
+        self.start_rolls(&mut rolls, &inventory).await;
+        let time = until.duration_since(self.now()) / 2;
+        let readings = self.read_what_is_needed(&machines, &records, &rolls, time).await;
+        drop(records);
+
+        let lease = self.take_fleet_lease((self.now() + seconds(20)).min(until - seconds(12))).await?;
+        let records = match (self.cluster.retirements().await, lease) {
+            (Ok(records), lease) => (records, lease),
+            (Err(fault), lease) => {
+                if let Some(lease) = lease {
+                    lease.release(None).await;
+                }
+                return Err(fault);
+            }
+        };
+        let (records, lease) = records;
+        let now = self.now();
+        let teardown = cluster_is_going || policy.in_teardown(now);
+        let fleet = Fleet {
+            now,
+            policy: &policy,
+            teardown,
+            inventory: &inventory,
+            machines: &machines,
+            readings: &readings,
+        };
+        let plan = fleet.plan(&records, &rolls);
+
+        let mut sweep = Sweep { summary: plan.summary.clone(), notifications: Vec::new() };
+        let last = lease
+            .as_ref()
+            .map(|lease| lease.note().and_then(|note| serde_json::from_str::<FleetSummary>(note).ok()));
+        let mut writer = write::Writer::new(self, &fleet, records, until - seconds(5));
+        let is_noted = writer.write(plan, lease).await;
+        sweep.notifications = writer.tell().await;
+        if let Some(last) = last.filter(|_| is_noted) {
+            let was_on = |brake: &&Brake| {
+                last.iter()
+                    .flat_map(|last| &last.brakes)
+                    .any(|old| (old.kind, &old.scope) == (brake.kind, &brake.scope))
+            };
+            sweep.notifications.extend(
+                sweep.summary.brakes.iter().filter(|brake| !was_on(brake)).map(|brake| tripped(brake, now)),
+            );
+        }
+        writer.finish().await;
+        Ok(sweep)
+    }
+}
+
+fn tripped(brake: &Brake, at: Timestamp) -> Notification {
+    Notification {
+        kind: NotificationKind::Brake,
+        at,
+        message: format!("repair has stopped: {}", offramp_core::text::printable(&brake.message)),
+        instance: None,
+        node: None,
+        group: brake.scope.clone().filter(|_| brake.kind != offramp_core::summary::BrakeKind::ZoneUnhealthy),
+        cause: Some(offramp_core::record::CauseKind::Repair),
+        deadline: None,
+        outcome: None,
+        blockers: Vec::new(),
+    }
+}

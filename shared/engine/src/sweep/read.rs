@@ -1,0 +1,191 @@
+//! What a sweep reads. No request is made per node, and pods are listed only if something needs them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures::join;
+use jiff::SignedDuration;
+use offramp_core::{
+    blocker::{Blocker, Reason},
+    diagnosis::Surroundings,
+    fleet::{Inventory, Machines, PodCensus, Readings},
+    marks::{self, RETIRE_ANNOTATION},
+    policy::Mode,
+    record::{CauseKind, Retirement},
+    roll::{self, Roll},
+};
+
+use crate::{Api, Engine, Fault, Members, Result};
+
+impl Engine {
+    /// Returns what it could read even on a fault, since the groups alone are enough to recover hooks.
+    pub(super) async fn read_account(&self, limit: SignedDuration) -> (Inventory, Option<Fault>) {
+        let mut inventory = Inventory::default();
+        let read = async {
+            let mut first_fault = None;
+            for tag in self.scope.search_tags() {
+                let (groups, instances) =
+                    join!(self.cloud.groups_tagged(&tag), self.cloud.instances_tagged(&tag));
+                first_fault = first_fault.or(groups.as_ref().err().or(instances.as_ref().err()).cloned());
+                inventory
+                    .groups
+                    .extend(groups.into_iter().flatten().map(|group| (group.name.clone(), group)));
+                inventory
+                    .instances
+                    .extend(instances.into_iter().flatten().map(|instance| (instance.id.clone(), instance)));
+            }
+            first_fault.map_or(Ok(()), Err)?;
+            // The tag may be on a group and not on its instances, or the other way round.
+            let members = inventory.groups.values().flat_map(|group| &group.members);
+            let untagged: Vec<_> =
+                members.map(|m| m.id.clone()).filter(|id| !inventory.instances.contains_key(id)).collect();
+            let names = inventory
+                .instances
+                .values()
+                .filter(|i| i.state.is_up())
+                .filter_map(|instance| instance.group());
+            let names: BTreeSet<_> =
+                names.filter(|name| !inventory.groups.contains_key(*name)).map(str::to_owned).collect();
+            let names = Vec::from_iter(names);
+            let (instances, groups) =
+                join!(self.cloud.instances(&untagged), self.cloud.groups(&names, Members::With));
+            inventory.groups.extend(groups?.into_iter().map(|group| (group.name.clone(), group)));
+            inventory
+                .instances
+                .extend(instances?.into_iter().map(|instance| (instance.id.clone(), instance)));
+            Ok(())
+        };
+        let fault = self.within(Api::Cloud, limit, read).await.err();
+        (inventory, fault)
+    }
+
+    /// A reading that fails holds up only the decisions that depend on it.
+    async fn optional<T>(
+        &self,
+        what: &str,
+        limit: SignedDuration,
+        is_needed: bool,
+        read: impl Future<Output = Result<T>>,
+    ) -> Option<T> {
+        if !is_needed {
+            return None;
+        }
+        let read = self.within(Api::Cluster, limit, read).await;
+        read.inspect_err(|fault| tracing::warn!(%fault, "the sweep goes on without {what}")).ok()
+    }
+
+    pub(super) async fn read_what_is_needed(
+        &self,
+        machines: &Machines<'_>,
+        records: &[Retirement],
+        rolls: &[Roll],
+        limit: SignedDuration,
+    ) -> Readings {
+        let minds_health = machines
+            .values()
+            .any(|m| m.rules.repair.mode != Mode::Ignore || m.rules.health.mode != Mode::Ignore);
+        let troubles = self
+            .optional("EC2's status checks and events", limit / 3, minds_health, self.cloud.troubles(None))
+            .await;
+        let troubles: Option<BTreeMap<_, _>> =
+            troubles.map(|all| all.into_iter().map(|trouble| (trouble.id.clone(), trouble)).collect());
+
+        // The machines that this sweep may admit. A finding that is only reported needs nothing more.
+        let waiting: BTreeMap<_, _> =
+            records.iter().filter(|r| !r.status.is_active()).map(|r| (&r.instance, r)).collect();
+        let is_rolled = |name: &str| rolls.iter().any(|roll| roll.is_running() && roll.spec.group == name);
+        let may_start = |machine: &&offramp_core::fleet::Machine<'_>| {
+            let record = waiting.get(&machine.instance.id);
+            let acts_on = |kind| match kind {
+                CauseKind::Repair => machine.rules.repair.mode == Mode::Act,
+                kind => kind.is_chosen(),
+            };
+            let is_ailing = machine.rules.repair.mode == Mode::Act
+                && (!machine.is_ready() || record.is_some_and(|r| r.status.has(CauseKind::Repair)));
+            record.is_some_and(|Retirement { spec, status, .. }| {
+                let stands = !status.is_finished() || status.standing_causes().next().is_some();
+                *spec != status.observed_spec
+                    || (stands && status.causes.iter().any(|cause| acts_on(cause.kind)))
+            }) || is_ailing
+                || machine.pool().is_some_and(is_rolled)
+                || machine.node.is_some_and(|node| node.annotations.contains_key(RETIRE_ANNOTATION))
+                || troubles.as_ref().is_some_and(|troubles| troubles.contains_key(&machine.instance.id))
+        };
+        let candidates: Vec<_> =
+            machines.values().filter(|machine| machine.in_service()).filter(may_start).collect();
+        let minds_empty = machines.values().any(|machine| machine.rules.empty.mode != Mode::Ignore);
+        let needs_pods = minds_empty || candidates.iter().any(|machine| machine.is_ready());
+        let needs_pools = machines.values().any(|machine| machine.instance.karpenter_pool().is_some());
+        let groups: BTreeMap<_, _> =
+            candidates.iter().filter_map(|machine| machine.group).map(|g| (&g.name, g)).collect();
+
+        let census = async {
+            let mut census = PodCensus::default();
+            self.cluster.survey_pods(&mut |pod| census.count(pod)).await.map(|()| census)
+        };
+        let of_groups = async {
+            let (mut busy_groups, mut roll_targets) = (BTreeMap::new(), BTreeMap::new());
+            for (name, group) in groups {
+                let is_busy = match group.node_group() {
+                    Some(node_group) => self
+                        .cloud
+                        .is_node_group_busy(node_group)
+                        .await
+                        .map(|busy| busy.then_some("an EKS update")),
+                    None => {
+                        self.cloud.is_refreshing(name).await.map(|busy| busy.then_some("an instance refresh"))
+                    }
+                };
+                let work = is_busy.unwrap_or(Some("an update, for all that could be read"));
+                busy_groups.extend(work.map(|work| (name.clone(), work.to_owned())));
+                if is_rolled(name)
+                    && let Ok(templates) = self.cloud.launch_templates(group).await
+                {
+                    roll_targets.insert(name.clone(), roll::target(group, &templates));
+                }
+            }
+            (busy_groups, roll_targets)
+        };
+        let (pods, pending_pods, pools, held_pods, (busy_groups, roll_targets)) = join!(
+            self.optional("the pods", limit, needs_pods, census),
+            self.optional("the pending pods", limit, minds_empty, self.cluster.pending_pods()),
+            self.optional("Karpenter's NodePools", limit, needs_pools, self.cluster.node_pools()),
+            self.optional("other drains", limit, true, self.read_held_pods(machines)),
+            of_groups,
+        );
+        Readings { troubles, pods, pending_pods, pools, held_pods, busy_groups, roll_targets }
+    }
+
+    /// Pods that can never be evicted from nodes that someone else has cordoned.
+    async fn read_held_pods(&self, machines: &Machines<'_>) -> Result<BTreeMap<String, Vec<Blocker>>> {
+        let nodes =
+            machines.values().filter(|machine| machine.in_service()).filter_map(|machine| machine.node);
+        let cordoned: BTreeMap<_, _> =
+            nodes.filter(|node| marks::cordoned_by_another(node)).map(|node| (&node.name, node)).collect();
+        let mut held: BTreeMap<String, Vec<Blocker>> = BTreeMap::new();
+        if cordoned.is_empty() {
+            return Ok(held);
+        }
+        let pdbs = self.cluster.pdbs(None).await?.items;
+        let may_overlap =
+            |namespace: &String| pdbs.iter().filter(|pdb| pdb.name.namespace == *namespace).count() > 1;
+        let suspects = pdbs.iter().filter(|pdb| pdb.allowed == 0 || may_overlap(&pdb.name.namespace));
+        for namespace in suspects.map(|pdb| &pdb.name.namespace).collect::<BTreeSet<_>>() {
+            let peers = self.cluster.pods_in(namespace).await?;
+            for pod in peers.iter().filter(|pod| pod.must_leave() && !pod.is_terminating()) {
+                let Some(node) = pod.node.as_ref().and_then(|name| cordoned.get(name)) else { continue };
+                let obstacle = Surroundings { node: Some(node), pdbs: &pdbs, peers: &peers, now: self.now() }
+                    .obstacle(pod, None);
+                let is_for_good = |blocker: &Blocker| {
+                    matches!(
+                        blocker.reason,
+                        Reason::PdbNeverAllows | Reason::PdbsOverlap | Reason::PdbHeldByUnreadyPods
+                    )
+                };
+                if let Some(blocker) = obstacle.filter(is_for_good) {
+                    held.entry(node.name.clone()).or_default().push(blocker);
+                }
+            }
+        }
+        Ok(held)
+    }
+}

@@ -1,0 +1,115 @@
+//! Makes up for lost messages: hooks whose event never came, and retirements whose wake-up never did.
+
+use futures::{StreamExt, stream};
+use jiff::SignedDuration;
+use offramp_core::{
+    account::{Group, Member},
+    fleet::Inventory,
+    notice::{Destination, HookNotice, Notice, NoticeKind, Transition},
+    ownership::Ownership,
+    record::Retirement,
+    seconds,
+    wake::WakeUp,
+};
+
+use crate::Engine;
+
+/// Longer than a worker's run and the longest wait between two looks.
+const OVERDUE_AFTER: SignedDuration = seconds(100);
+/// The group may still show an instance as waiting after our answer.
+const ANSWER_LAG: SignedDuration = seconds(30);
+const PARALLEL_CALLS: usize = 8;
+
+impl Engine {
+    pub(super) async fn revive(&self, records: &[Retirement]) {
+        let is_overdue = |record: &&Retirement| {
+            record.status.is_active()
+                && record.status.looked_at.is_none_or(|at| self.now() > at + OVERDUE_AFTER)
+        };
+        self.wake_all(records.iter().filter(is_overdue).map(|record| self.wake_up_for(record)).collect())
+            .await;
+    }
+
+    pub(super) fn wake_up_for(&self, record: &Retirement) -> WakeUp {
+        let token = self.token_after(record.status.token.as_ref());
+        WakeUp::Pass {
+            instance: record.instance.clone(),
+            token,
+            copy: record.status.copy().map(Box::new),
+            unstored: Vec::new(),
+        }
+    }
+
+    /// A wake-up that cannot be sent is sent by a later sweep.
+    pub(super) async fn wake_all(&self, wake_ups: Vec<WakeUp>) {
+        let send = |wake_up: WakeUp| async move {
+            if let Err(fault) = self.cloud.wake(&wake_up, SignedDuration::ZERO).await {
+                tracing::warn!(%fault, instance = wake_up.instance().map(|id| id.as_str()), "could not send a wake-up");
+            }
+        };
+        stream::iter(wake_ups).for_each_concurrent(PARALLEL_CALLS, send).await;
+    }
+
+    /// The state does not say which hook waits, so each of ours that could is passed on as a notice. Its
+    /// heartbeat then shows whether it does.
+    pub(super) async fn recover_hooks(&self, inventory: &Inventory, records: &[Retirement]) {
+        for group in inventory.groups.values() {
+            let may_be_ours = |member: &&Member| {
+                self.scope.judge(inventory.instances.get(&member.id), Some(group)) != Ownership::Foreign
+            };
+            let waiting: Vec<_> = group
+                .members
+                .iter()
+                .filter(|m| !m.lifecycle.waits_for().is_empty())
+                .filter(may_be_ours)
+                .collect();
+            if waiting.is_empty() {
+                continue;
+            }
+            let hooks = match self.cloud.hooks(&group.name).await {
+                Ok(hooks) => hooks,
+                Err(fault) => {
+                    tracing::warn!(%fault, group = group.name, "could not look for lost hooks");
+                    continue;
+                }
+            };
+            let mut wake_ups = Vec::new();
+            for member in waiting {
+                let status =
+                    records.iter().find(|record| record.instance == member.id).map(|record| &record.status);
+                let is_seen_to = |name: &str| {
+                    let known =
+                        status.iter().flat_map(|status| &status.causes).filter(|cause| cause.key == name);
+                    known
+                        .filter_map(|cause| cause.hook.as_ref())
+                        .any(|hook| hook.settled_at.is_none_or(|at| self.now() < at + ANSWER_LAG))
+                };
+                let ours =
+                    hooks.iter().filter(|hook| self.scope.owns_hook(&hook.name) && !is_seen_to(&hook.name));
+                let possible = ours.filter(|hook| member.lifecycle.waits_for().contains(&hook.transition));
+                wake_ups.extend(
+                    possible.map(|hook| self.lost_notice(group, member, &hook.name, hook.transition)),
+                );
+            }
+            self.wake_all(wake_ups).await;
+        }
+    }
+
+    fn lost_notice(&self, group: &Group, member: &Member, name: &str, transition: Transition) -> WakeUp {
+        let destination = match member.lifecycle.0.as_str() {
+            state if state.contains("Terminating") => Destination::Ec2,
+            state if state.starts_with("Warmed") => Destination::WarmPool,
+            _ => Destination::Group,
+        };
+        let hook = HookNotice {
+            transition,
+            group: group.name.clone(),
+            name: name.to_owned(),
+            token: None,
+            destination,
+        };
+        WakeUp::Notice {
+            notice: Notice { instance: member.id.clone(), at: self.now(), kind: NoticeKind::Hook(hook) },
+        }
+    }
+}

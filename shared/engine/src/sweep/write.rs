@@ -1,0 +1,130 @@
+//! Writes a sweep's plan. Each write is conditional, and whatever fails is planned again a minute later.
+
+use std::collections::BTreeMap;
+
+use futures::{StreamExt, stream};
+use jiff::Timestamp;
+use offramp_core::{
+    InstanceId,
+    fleet::{Fleet, FleetPlan},
+    notification::Notification,
+    objects::Event,
+    record::Retirement,
+};
+
+use crate::{Engine, FaultKind, Result, events::Dialect, lease::Held};
+
+const PARALLEL_WRITES: usize = 12;
+
+pub(super) struct Writer<'a> {
+    engine: &'a Engine,
+    fleet: &'a Fleet<'a>,
+    /// As last read or stored.
+    records: BTreeMap<InstanceId, Retirement>,
+    events: Vec<Event>,
+    /// No write starts after this.
+    until: Timestamp,
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(engine: &'a Engine, fleet: &'a Fleet<'a>, records: Vec<Retirement>, until: Timestamp) -> Self {
+        let records = records.into_iter().map(|record| (record.instance.clone(), record)).collect();
+        Self { engine, fleet, records, events: Vec::new(), until }
+    }
+
+    /// Returns whether the summary was stored on the Lease. Without the Lease, nothing is admitted.
+    pub async fn write(&mut self, plan: FleetPlan, lease: Option<Held<'_>>) -> bool {
+        let cluster = &self.engine.cluster;
+        let mut is_noted = false;
+        if let Some(lease) = lease {
+            let may_still_land =
+                self.store_records(plan.admitted, self.engine.now() + lease.time_left()).await;
+            // The next holder must count an admission that is still on its way.
+            is_noted = !may_still_land && lease.release(serde_json::to_string(&plan.summary).ok()).await;
+        }
+        // The rolls come first: a record forgets why it gave up once its next episode begins.
+        self.each(plan.changed_rolls, self.until, |roll| async move { cluster.store_roll(&roll).await })
+            .await;
+        self.store_records(plan.changed, self.until).await;
+        self.each(plan.nodes, self.until, |(from, to)| async move { cluster.change_node(&from, &to).await })
+            .await;
+        self.records.retain(|id, _| !plan.expired.iter().any(|record| record.instance == *id));
+        self.each(plan.expired, self.until, |record| async move { cluster.delete_retirement(&record).await })
+            .await;
+        self.each(plan.expired_rolls, self.until, |roll| async move { cluster.delete_roll(&roll).await })
+            .await;
+        is_noted
+    }
+
+    async fn each<I, T, F>(&self, items: Vec<I>, until: Timestamp, write: impl Fn(I) -> F) -> Vec<Result<T>>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let (engine, until) = (self.engine, until.min(self.until));
+        let in_time = stream::iter(items).take_while(|_| std::future::ready(engine.now() < until));
+        let results: Vec<_> = in_time.map(write).buffer_unordered(PARALLEL_WRITES).collect().await;
+        let mut faults = results
+            .iter()
+            .filter_map(|result| result.as_ref().err())
+            .filter(|f| f.kind != FaultKind::Conflict);
+        if let Some(fault) = faults.next() {
+            tracing::warn!(%fault, more = faults.count(), "a write of the sweep failed");
+        }
+        results
+    }
+
+    /// Wakes each record that now has work. Returns whether a write's fate is unknown.
+    async fn store_records(&mut self, records: Vec<Retirement>, until: Timestamp) -> bool {
+        let engine = self.engine;
+        let results = self
+            .each(records, until, |record| async move { engine.cluster.store_retirement(&record).await })
+            .await;
+        let is_in_doubt =
+            results.iter().any(|result| result.as_ref().is_err_and(|fault| fault.kind == FaultKind::Unknown));
+        let mut wake_ups = Vec::new();
+        for record in results.into_iter().flatten() {
+            let reported = self.records.get(&record.instance).map_or(0, |before| before.status.last_entry());
+            let node = self.fleet.machines.get(&record.instance).and_then(|machine| machine.node);
+            for entry in record.status.timeline.iter().filter(|entry| entry.number > reported) {
+                tracing::error_span!("sweep", instance = %record.instance)
+                    .in_scope(|| engine.observer.happened(&record, entry));
+                self.events.extend(node.and_then(|node| Dialect::of(self.fleet.policy).on_node(node, entry)));
+            }
+            wake_ups.extend(record.status.is_active().then(|| engine.wake_up_for(&record)));
+            self.records.insert(record.instance.clone(), record);
+        }
+        engine.wake_all(wake_ups).await;
+        is_in_doubt
+    }
+
+    /// Claims what people have not been told yet. The claim is stored first, so nothing is told twice.
+    pub async fn tell(&mut self) -> Vec<Notification> {
+        let cluster = &self.engine.cluster;
+        let untold = std::mem::take(&mut self.records)
+            .into_values()
+            .filter(|record| !record.untold().is_empty())
+            .collect();
+        let claim = |mut record: Retirement| async move {
+            // A busy drain writes its record every few seconds.
+            for _ in 0..3 {
+                let notifications = record.untold();
+                record.status.notified = record.status.last_entry();
+                match cluster.store_retirement(&record).await {
+                    Err(fault) if fault.kind == FaultKind::Conflict => {}
+                    stored => return stored.map(|_| notifications),
+                }
+                let Some(fresh) = cluster.retirement(&record.instance).await? else { break };
+                record = fresh;
+            }
+            Ok(Vec::new())
+        };
+        let mut notifications: Vec<_> =
+            self.each(untold, self.until, claim).await.into_iter().flatten().flatten().collect();
+        notifications.sort_by(|a, b| (a.at, &a.instance).cmp(&(b.at, &b.instance)));
+        notifications
+    }
+
+    pub async fn finish(self) {
+        self.engine.write_events(self.events, self.until).await;
+    }
+}

@@ -1,0 +1,88 @@
+//! Reads the load balancers once for everyone, and shares the reading through a Lease's note.
+
+use std::collections::BTreeSet;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use jiff::{SignedDuration, Timestamp};
+use offramp_core::{
+    InstanceId,
+    record::Retirement,
+    seconds,
+    summary::TRAFFIC_LEASE,
+    traffic::{Standing, TrafficReading, pause_between_readings},
+};
+
+use crate::{Api, Engine, Members, Result};
+
+const LIST_KEPT_FOR: SignedDuration = seconds(60);
+const READING_KEPT_FOR: SignedDuration = seconds(4);
+const PARALLEL_READS: usize = 8;
+/// With more target groups, a reading is too slow for a function that must not wait.
+const QUICK_TO_READ: usize = 16;
+
+/// The list of target groups, and when it was read.
+#[derive(Default)]
+pub(crate) struct TargetGroups(tokio::sync::Mutex<Option<(Timestamp, Vec<String>)>>);
+
+impl Engine {
+    /// The instance's place in the load balancers. `None`: no recent reading covers it, and none can be
+    /// taken just now.
+    pub(crate) async fn standing(&self, id: &InstanceId, is_hurried: bool) -> Result<Option<Standing>> {
+        let target_groups = self.within(Api::Cloud, seconds(2), self.list_target_groups()).await?;
+        if target_groups.is_empty() {
+            return Ok(Some(Standing::default()));
+        }
+        let lease = self.cluster.lease(TRAFFIC_LEASE).await?;
+        let note = lease.as_ref().and_then(|lease| lease.note.as_deref());
+        let mut last: TrafficReading =
+            note.and_then(|note| serde_json::from_str(note).ok()).unwrap_or_default();
+        let (age, pause) = (self.now().duration_since(last.at), pause_between_readings(target_groups.len()));
+        if let Some(standing) = last.instances.remove(id).filter(|_| age < pause.max(READING_KEPT_FOR)) {
+            return Ok(Some(standing));
+        }
+        if age < pause || (is_hurried && target_groups.len() > QUICK_TO_READ) {
+            return Ok(None);
+        }
+        let Some(held) = self.take_lease(TRAFFIC_LEASE, lease).await? else { return Ok(None) };
+        let limit = if is_hurried { seconds(2) } else { held.time_left() };
+        let reading = self.within(Api::Cloud, limit, self.read_targets(id, &target_groups)).await;
+        // A failed reading is noted as an empty one, so that the next waits its turn all the same.
+        let mut note = TrafficReading { at: self.now(), ..reading.clone().unwrap_or_default() };
+        held.release(serde_json::to_string(&note).ok()).await;
+        reading.map(|_| note.instances.remove(id))
+    }
+
+    async fn list_target_groups(&self) -> Result<Vec<String>> {
+        let mut cache = self.target_groups.0.lock().await;
+        match &*cache {
+            Some((read_at, list)) if self.now() < *read_at + LIST_KEPT_FOR => Ok(list.clone()),
+            _ => Ok(cache.insert((self.now(), self.cloud.target_groups().await?)).1.clone()),
+        }
+    }
+
+    async fn read_targets(&self, id: &InstanceId, target_groups: &[String]) -> Result<TrafficReading> {
+        let mut records: Vec<Retirement> = self.cluster.retirements().await?;
+        records.retain(|record| record.status.is_active());
+        let is_leaving =
+            |record: &&Retirement| record.status.is_forced() || record.status.admitted_for.is_some();
+        let leaving: BTreeSet<_> =
+            records.iter().filter(is_leaving).map(|r| r.instance.clone()).chain([id.clone()]).collect();
+        let names: BTreeSet<_> = records.iter().filter_map(|record| record.status.group.clone()).collect();
+        let groups = self.cloud.groups(&Vec::from_iter(names), Members::Without).await?;
+        let group_of = |id: &InstanceId| {
+            let name = records.iter().find(|record| record.instance == *id)?.status.group.as_ref()?;
+            groups.iter().find(|group| group.name == *name)
+        };
+
+        let instances = leaving.iter().map(|id| (id.clone(), Standing::default())).collect();
+        let mut reading = TrafficReading { at: self.now(), instances };
+        let reads = target_groups.iter().map(|arn| async move { Ok((arn, self.cloud.targets(arn).await?)) });
+        let mut reads = stream::iter(reads.collect::<Vec<_>>()).buffered(PARALLEL_READS);
+        while let Some((arn, targets)) = reads.try_next().await? {
+            reading.add(arn, &targets, &leaving, |id| {
+                group_of(id).is_some_and(|group| group.target_groups.contains(arn))
+            });
+        }
+        Ok(reading)
+    }
+}
