@@ -74,10 +74,12 @@ impl Sandbox {
         let function = |principal: Principal, timeout| {
             let settings = [
                 ("OFFRAMP_CLUSTER".into(), CLUSTER.into()),
+                ("OFFRAMP_FUNCTION".into(), principal.name().into()),
                 ("OFFRAMP_WAKE_QUEUE_URL".into(), format!("{endpoint}/{ACCOUNT_ID}/{}", wake_ups.name)),
             ];
             let variables = principal.environment(&endpoint).into_iter().chain(settings);
             Function::new(principal, Duration::from_secs(timeout), plane.clone(), variables)
+                .inspect(|function| aws.deploy(function.clone()))
         };
         let (intake, worker) = (function(Principal::Intake, 20)?, function(Principal::Worker, 60)?);
         let sweeper = function(Principal::Sweeper, 55)?;

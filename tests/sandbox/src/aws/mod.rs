@@ -6,6 +6,7 @@ mod autoscaling;
 mod balancing;
 mod ec2;
 mod eks;
+mod lambda;
 mod wire;
 
 use std::{
@@ -25,7 +26,7 @@ use wire::{Answer, Form, Protocol, Refusal};
 use crate::{
     identity::{ACCOUNT_ID, Principal},
     kubernetes::ControlPlane,
-    lambda::Queue,
+    lambda::{Function, Queue},
     sync::{Task, lock, serve},
 };
 
@@ -69,6 +70,7 @@ pub struct Aws {
     account: Arc<Account>,
     plane: Arc<ControlPlane>,
     queues: [Arc<Queue>; 2],
+    functions: Mutex<Vec<Arc<Function>>>,
     secrets: Mutex<BTreeMap<String, String>>,
     published: Mutex<Vec<String>>,
     calls: Mutex<Vec<Call>>,
@@ -81,6 +83,7 @@ impl Aws {
             account,
             plane,
             queues,
+            functions: Mutex::default(),
             secrets: Mutex::default(),
             published: Mutex::default(),
             calls: Mutex::default(),
@@ -92,6 +95,10 @@ impl Aws {
     pub(crate) async fn serve(self: &Arc<Self>) -> Result<(String, Task)> {
         let (address, task) = serve(Router::new().fallback(handle).with_state(self.clone())).await?;
         Ok((format!("http://{address}"), task))
+    }
+
+    pub(crate) fn deploy(&self, function: Arc<Function>) {
+        lock(&self.functions).push(function);
     }
 
     pub fn calls(&self) -> Vec<Call> {
@@ -197,16 +204,19 @@ async fn handle(State(aws): State<Arc<Aws>>, uri: Uri, headers: HeaderMap, body:
     let form = Form::parse(if protocol == Protocol::Json { b"" } else { &body });
     let action = match (service, protocol) {
         ("eks", _) => eks::action(&path),
+        ("lambda", _) => lambda::action(&path),
         (_, Protocol::Json) => header("x-amz-target").rsplit('.').next().unwrap_or_default(),
         _ => form.get("Action").unwrap_or_default(),
     };
-    let answer = aws.admit(service).and_then(|()| match (service, protocol) {
-        ("eks", _) => aws.account.read(|state| eks::answer(state, &aws.plane, &path)),
-        (_, Protocol::Json) => {
-            aws.answer_json(service, action, &serde_json::from_slice(&body).unwrap_or_default())
-        }
+    let json = || serde_json::from_slice(&body).unwrap_or_default();
+    let functions = lock(&aws.functions).clone();
+    let answer = match (aws.admit(service), service, protocol) {
+        (Err(throttled), ..) => Err(throttled),
+        (_, "eks", _) => aws.account.read(|state| eks::answer(state, &aws.plane, &path)),
+        (_, "lambda", _) => lambda::answer(&functions, &path, &json()).await,
+        (_, _, Protocol::Json) => aws.answer_json(service, action, &json()),
         _ => aws.answer_form(by, service, action, &form),
-    });
+    };
     let refused = answer.as_ref().err().map(|refusal| refusal.code);
     lock(&aws.calls).push(Call { at, by, action: format!("{service}:{action}"), refused });
     protocol.respond(action, answer)

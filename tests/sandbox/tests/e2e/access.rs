@@ -67,6 +67,8 @@ fn the_preflight_names_a_missing_rbac_verb_and_a_missing_access_entry() {
                 .await?;
         assert_eq!(failed.len(), 1);
         assert_names(&failed[0], &["create pods/eviction", "offramp manifest"]);
+        let diagnosis = s.offramp(&format!("doctor --cluster {CLUSTER}")).await?.exiting(1)?;
+        assert_names(&diagnosis, &["may not create pods/eviction"]);
 
         s.api.patch(path, json!({"rules": shipped})).await?;
         until("the verb to be back", async || anyhow::Ok(failures().await?.is_empty().then_some(()))).await?;
