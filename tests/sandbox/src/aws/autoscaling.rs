@@ -25,6 +25,7 @@ pub fn answer(account: &Account, action: &str, form: &Form) -> Answer {
         "DescribeInstanceRefreshes" => read(describe_refreshes),
         "DescribeLifecycleHooks" => read(describe_hooks),
         "DescribeScalingActivities" => read(describe_activities),
+        "DescribeTags" => read(describe_tags),
         _ => account.edit(|state| change(state, action, form)).map(|()| json!({})),
     }
 }
@@ -58,7 +59,6 @@ fn describe_groups(state: &AccountState, form: &Form) -> Answer {
 }
 
 fn group(group: Group) -> Value {
-    let tag = |(key, value)| json!({"Key": key, "Value": value, "ResourceId": group.name, "PropagateAtLaunch": true});
     let on_abandon = if group.retains_on_abandon { "retain" } else { "terminate" };
     let mut described = json!({
         GROUP: group.name,
@@ -71,11 +71,32 @@ fn group(group: Group) -> Value {
         "InstanceLifecyclePolicy": {"RetentionTriggers": {"TerminateHookAbandon": on_abandon}},
         "SuspendedProcesses": Value::from_iter(group.suspended.iter().map(|name| json!({"ProcessName": name}))),
         "TargetGroupARNs": group.target_groups,
-        "Tags": Value::from_iter(group.tags.iter().map(tag)),
+        "Tags": Value::from_iter(tags(&group)),
     });
     described["Instances"] = group.members.iter().map(member).collect();
     add_launch(&mut described, group.launch.as_ref());
     described
+}
+
+fn tags(group: &Group) -> impl Iterator<Item = Value> {
+    let tag = |(key, value)| json!({"Key": key, "Value": value, "ResourceId": group.name, "PropagateAtLaunch": true});
+    group.tags.iter().map(tag)
+}
+
+fn describe_tags(state: &AccountState, form: &Form) -> Answer {
+    let filters = form.filters("Filters.member", "Values.member")?;
+    let wanted = state.groups.values().flat_map(|group| tags(&group.group)).filter(|tag| {
+        filters.iter().all(|(name, values)| {
+            let field = match &**name {
+                "key" => "Key",
+                "value" => "Value",
+                _ => "ResourceId",
+            };
+            values.iter().any(|value| tag[field] == **value)
+        })
+    });
+    let (page, next) = form.page(wanted, "MaxRecords", 50, 100)?;
+    Ok(json!({"Tags": page, "NextToken": next}))
 }
 
 fn member(member: &Member) -> Value {
