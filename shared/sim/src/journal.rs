@@ -70,6 +70,10 @@ impl Journal {
         Self(Some(Arc::default()))
     }
 
+    pub fn is_recording(&self) -> bool {
+        self.0.is_some()
+    }
+
     pub fn note(&self, at: Timestamp, actor: Actor, instance: Option<&InstanceId>, text: impl fmt::Display) {
         self.push(|| Line { at, actor, instance: instance.cloned(), entry: None, text: text.to_string() });
     }

@@ -2,6 +2,7 @@
 
 pub mod account;
 pub mod cluster;
+pub mod world;
 
 mod journal;
 mod live;
@@ -12,6 +13,7 @@ pub use cluster::Kube;
 pub use journal::{Actor, Journal, Line};
 pub use live::{Calls, Live};
 pub use queue::{Message, Queue};
+pub use world::World;
 
 use offramp_core::Labels;
 

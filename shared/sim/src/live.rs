@@ -64,6 +64,11 @@ pub struct Live<S> {
 impl<S: Evolving> Live<S> {
     pub(crate) fn around(clock: Clock, mut state: S) -> Self {
         state.timer().now = clock.now();
+        Self { clock, ..Self::stopped(state) }
+    }
+
+    pub(crate) fn stopped(state: S) -> Self {
+        let clock = Clock::starting_at(Timestamp::MIN);
         Self { clock, state: Mutex::new(state), calls: Mutex::default(), edited: Notify::new() }
     }
 
@@ -99,7 +104,7 @@ impl<S: Evolving> Live<S> {
     }
 
     /// Counts up whenever the state may have changed in a way that something reacts to.
-    pub(crate) fn revision(&self) -> u64 {
+    pub fn revision(&self) -> u64 {
         self.current().timer().revision
     }
 

@@ -1,1 +1,12 @@
+//! The real engine in a simulated world, with faults on the wires and a referee who knows the truth.
 
+pub mod history;
+
+mod faults;
+mod referee;
+mod simulation;
+mod wire;
+
+pub use faults::{Call, Mishap, Rule};
+pub use referee::{Safety, Violation};
+pub use simulation::Simulation;

@@ -98,9 +98,20 @@ impl AccountState {
         self.machines.entry(id.clone()).insert_entry(machine).into_mut()
     }
 
+    fn freed_address(&mut self) -> Option<String> {
+        let long_ago = self.now() - seconds(30);
+        let gone =
+            |m: &&mut Machine| m.instance.state == InstanceState::Terminated && m.changed_at < long_ago;
+        let donors = self.machines.values_mut().filter(|_| self.reuses_addresses);
+        donors.filter(gone).find_map(|machine| machine.instance.private_dns_name.take())
+    }
+
     /// `RunInstances`.
     pub fn run_instance(&mut self, id: &InstanceId, zone: &str, tags: Labels) {
-        self.add_instance(id, zone, tags).boots = 0;
+        let freed = self.freed_address();
+        let machine = self.add_instance(id, zone, tags);
+        machine.boots = 0;
+        machine.instance.private_dns_name = freed.or(machine.instance.private_dns_name.take());
         self.set_state(id, InstanceState::Pending);
     }
 

@@ -40,6 +40,7 @@ impl Account {
         let state = AccountState {
             timings: Timings::default(),
             cluster_state: ClusterState::Active,
+            reuses_addresses: false,
             machines: BTreeMap::new(),
             groups: BTreeMap::new(),
             templates: BTreeMap::new(),
@@ -53,6 +54,13 @@ impl Account {
             journal,
         };
         Self::around(clock, state)
+    }
+
+    /// A copy in which no time passes, to serve stale reads from.
+    pub fn frozen(&self) -> Self {
+        let mut state = self.read(AccountState::clone);
+        state.journal = Journal::default();
+        Self::stopped(state)
     }
 
     /// The events emitted since the last call, as EventBridge delivers them. The caller puts them on a queue.
@@ -116,6 +124,8 @@ impl std::error::Error for AwsError {}
 pub struct AccountState {
     pub timings: Timings,
     pub cluster_state: ClusterState,
+    /// A new instance gets the address, and so the node name, of one that was terminated.
+    pub reuses_addresses: bool,
     /// Terminated ones stay here, although EC2 stops listing them after an hour.
     pub machines: BTreeMap<InstanceId, Machine>,
     pub groups: BTreeMap<String, ScalingGroup>,

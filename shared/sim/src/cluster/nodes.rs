@@ -28,6 +28,7 @@ pub struct Host {
     pub drained_by: Option<Actor>,
     /// The load balancer controller wants it as a target.
     pub balanced: bool,
+    powered: bool,
     excluded_since: Option<Timestamp>,
     ready_at: Option<Timestamp>,
 }
@@ -101,6 +102,7 @@ impl KubeState {
             silent_since: node.silent_since(),
             drained_by: None,
             balanced: !node.labels.contains_key(EXCLUDE_LABEL),
+            powered: true,
             excluded_since: None,
             ready_at: None,
             node,
@@ -141,13 +143,21 @@ impl KubeState {
     pub fn start_kubelet(&mut self, name: &str) {
         let ready_at = self.now() + READY_AFTER;
         if let Some(host) = self.hosts.get_mut(name) {
-            (host.silent_since, host.ready_at) = (None, Some(ready_at));
+            (host.silent_since, host.ready_at, host.powered) = (None, Some(ready_at), true);
+        }
+    }
+
+    /// Starts a kubelet that has stopped, if its machine is on.
+    pub fn revive_kubelet(&mut self, name: &str) {
+        if self.hosts.get(name).is_some_and(|host| host.powered && host.silent_since.is_some()) {
+            self.start_kubelet(name);
         }
     }
 
     /// The machine went off, and its running pods with it.
     pub fn power_off(&mut self, name: &str) {
         self.stop_kubelet(name);
+        self.hosts.entry(name.into()).and_modify(|host| host.powered = false);
         self.kill_pods_on(name);
     }
 

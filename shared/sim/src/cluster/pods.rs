@@ -42,8 +42,8 @@ pub struct Resident {
     pub pod: Pod,
     pub behaviour: Behaviour,
     pub(super) version: u64,
-    /// When it was bound, or its machine last went off.
-    pub(super) started_at: Timestamp,
+    /// When it was bound to its node.
+    pub started_at: Timestamp,
     told_at: Option<Timestamp>,
     orphaned_at: Option<Timestamp>,
     /// Its containers died with the machine and have not started again.
@@ -80,6 +80,10 @@ enum Turn {
 impl KubeState {
     pub fn pods(&self) -> impl Iterator<Item = &Pod> {
         self.residents.values().map(|resident| &resident.pod)
+    }
+
+    pub fn resident(&self, name: &ObjectName) -> Option<&Resident> {
+        self.residents.get(name)
     }
 
     pub fn pod(&self, name: &ObjectName) -> Option<&Pod> {

@@ -2,6 +2,7 @@
 
 mod account;
 mod cluster;
+mod world;
 
 async fn wait(seconds: u64) {
     tokio::time::sleep(std::time::Duration::from_secs(seconds)).await;

@@ -1,0 +1,92 @@
+//! Runs many histories, or prints one.
+
+use std::{
+    process::ExitCode,
+    sync::{
+        Mutex, PoisonError,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::Instant,
+};
+
+use clap::Parser;
+use offramp_simulation::history::{Failure, History, STORIES, Tally};
+
+/// Checks the safety rules: each cause with a crash or a lost reply at each write, and then seeded histories.
+#[derive(Parser)]
+struct Options {
+    /// How many seeded histories to run.
+    #[arg(long, default_value_t = 100_000)]
+    histories: u64,
+    #[arg(long, default_value_t = 0)]
+    first_seed: u64,
+    /// Leave out the mishap at each write.
+    #[arg(long)]
+    no_stories: bool,
+    /// Stop after this many failures. The first one's history is printed.
+    #[arg(long, default_value_t = 1)]
+    failures: usize,
+    #[arg(long, default_value_t = 1)]
+    threads: usize,
+    /// Only print this history, named as in a failure: "seed 7", or "story spot, LostReply at write 3".
+    #[arg(long)]
+    show: Option<String>,
+}
+
+fn stories() -> Vec<History> {
+    let told = |story| [History::Told(story, None)].into_iter().chain(story.variations().unwrap_or_default());
+    STORIES.iter().flat_map(told).collect()
+}
+
+fn run(count: usize, history: impl Fn(usize) -> History + Sync, options: &Options) -> Vec<Failure> {
+    let (started, next) = (Instant::now(), AtomicUsize::new(0));
+    let results = Mutex::new((Tally::default(), Vec::new()));
+    let work = || {
+        while let Some(index) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|index| *index < count) {
+            let result = history(index).run();
+            let (tally, failures) = &mut *results.lock().unwrap_or_else(PoisonError::into_inner);
+            match result {
+                Ok(passed) => *tally += passed,
+                Err(failure) => failures.push(failure),
+            }
+            if failures.len() >= options.failures {
+                return;
+            }
+        }
+    };
+    std::thread::scope(|scope| (0..options.threads.max(1)).for_each(|_| drop(scope.spawn(work))));
+    let (tally, failures) = results.into_inner().unwrap_or_else(PoisonError::into_inner);
+    println!("{tally}\n  in {:.1?}", started.elapsed());
+    failures
+}
+
+fn show(name: &str) -> ExitCode {
+    let seeded = name.trim_start_matches("seed ").parse().ok().map(History::Seeded);
+    let Some(history) = seeded.or_else(|| stories().into_iter().find(|story| story.to_string() == name))
+    else {
+        eprintln!("there is no history {name:?}; name it as a failure does, such as \"seed 7\"");
+        return ExitCode::from(2);
+    };
+    print!("{}", history.journal());
+    ExitCode::SUCCESS
+}
+
+fn main() -> ExitCode {
+    let options = Options::parse();
+    if let Some(name) = &options.show {
+        return show(name);
+    }
+    let mut failures = Vec::new();
+    if !options.no_stories {
+        let stories = stories();
+        failures = run(stories.len(), |index| stories[index], &options);
+    }
+    if failures.len() < options.failures {
+        let seeded = |index| History::Seeded(options.first_seed.wrapping_add(index as u64));
+        failures.extend(run(options.histories as usize, seeded, &options));
+    }
+    let Some(first) = failures.first() else { return ExitCode::SUCCESS };
+    eprint!("{}", first.history.journal());
+    failures.iter().for_each(|failure| println!("FAILED {failure}"));
+    ExitCode::FAILURE
+}

@@ -1,0 +1,122 @@
+//! Histories: a random world, a storm of happenings and faults, and then a calm in which it all has to end.
+
+mod happenings;
+mod stage;
+mod stories;
+mod tally;
+mod weather;
+
+use std::{
+    fmt,
+    panic::{AssertUnwindSafe, catch_unwind},
+};
+
+use fastrand::Rng;
+use offramp_core::{minutes, seconds};
+use offramp_sim::{Journal, world::block_on};
+pub use stories::{STORIES, Story};
+pub use tally::Tally;
+
+use crate::{Mishap, Rule, Safety, Simulation};
+
+/// One run, which is the same every time.
+#[derive(Debug, Clone, Copy)]
+pub enum History {
+    Seeded(u64),
+    /// One cause in a fixed world. Nothing goes wrong but one mishap, at the write of this number.
+    Told(&'static Story, Option<(usize, Mishap)>),
+}
+
+#[derive(Debug)]
+pub struct Failure {
+    pub history: History,
+    /// Absent after a panic.
+    pub rule: Option<Safety>,
+    pub what: String,
+}
+
+impl fmt::Display for History {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Seeded(seed) => write!(f, "seed {seed}"),
+            Self::Told(story, None) => write!(f, "story {}", story.name),
+            Self::Told(story, Some((write, mishap))) => {
+                write!(f, "story {}, {mishap:?} at write {write}", story.name)
+            }
+        }
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.history, self.what)
+    }
+}
+
+impl History {
+    pub fn run(self) -> Result<Tally, Failure> {
+        self.run_with(Journal::default())
+    }
+
+    /// Runs it again, this time writing down what happens.
+    pub fn journal(self) -> Journal {
+        let journal = Journal::recording();
+        let _ = self.run_with(journal.clone());
+        journal
+    }
+
+    fn run_with(self, journal: Journal) -> Result<Tally, Failure> {
+        let failure = |rule, what| Failure { history: self, rule, what };
+        let play = async {
+            let mut simulation = match self {
+                Self::Seeded(seed) => storm(seed, journal).await,
+                Self::Told(story, mishap) => {
+                    let simulation = Simulation::new(0, journal);
+                    mishap.iter().for_each(|(write, m)| {
+                        simulation.inject(Rule::new(*m).writes().skip(*write).times(1))
+                    });
+                    story.tell(simulation).await
+                }
+            };
+            let tally = Tally::of(&simulation);
+            simulation.settle().await;
+            match simulation.violations().first() {
+                Some(violation) => Err(failure(Some(violation.rule), violation.to_string())),
+                None => Ok(Tally { writes_before_calm: tally.writes, ..Tally::of(&simulation) }),
+            }
+        };
+        match catch_unwind(AssertUnwindSafe(|| block_on(play))) {
+            Ok(Ok(result)) => result,
+            Ok(Err(error)) => Err(failure(None, format!("no runtime: {error}"))),
+            Err(_) => Err(failure(None, "a panic".into())),
+        }
+    }
+}
+
+async fn storm(seed: u64, journal: Journal) -> Simulation {
+    let mut random = Rng::with_seed(seed);
+    let mut simulation = Simulation::new(random.u64(..), journal);
+    let mut storm = happenings::Storm::new(stage::build(&mut simulation, &mut random), random.fork());
+    let rough = random.u8(..10) != 0;
+    if rough {
+        weather::set_climate(&mut simulation, &mut random);
+    }
+    let broken = |simulation: &Simulation| !simulation.violations().is_empty();
+    for _ in 0..random.usize(2..=8) {
+        storm.strike(&mut simulation);
+        if rough && random.u8(..4) == 0 {
+            weather::squall(&mut simulation, &mut random);
+        }
+        let longest = [2, 20, 90, 200][random.usize(..4)];
+        simulation.run_for(seconds(random.i64(0..=longest))).await;
+        if broken(&simulation) {
+            return simulation;
+        }
+    }
+    // Some storms outlast the limits, so that deadlines and giving up get their turn.
+    simulation.run_for(minutes([0, 1, 3, 12][random.usize(..4)])).await;
+    simulation.clear_faults();
+    simulation.courier = Box::new(|_| vec![seconds(0)]);
+    happenings::clear_up(&mut simulation);
+    simulation
+}

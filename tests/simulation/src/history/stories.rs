@@ -1,0 +1,111 @@
+//! Each cause by itself, to be told once cleanly and then once for each mishap at each of its writes.
+
+use fastrand::Rng;
+use offramp_core::{
+    account::InstanceState,
+    minutes,
+    notice::Transition,
+    ownership::LAUNCH_HOOK,
+    policy::{Amount, Mode},
+    record::Outcome,
+    seconds,
+};
+use offramp_sim::{
+    account::{Hook, Interruption, ScalingGroup},
+    cluster::{Workload, pdb},
+    world::CLUSTER,
+};
+
+use super::{
+    Failure, History,
+    happenings::Happening::{self, *},
+    stage::{SHOP, WORKERS, short_limits},
+};
+use crate::{Mishap, Safety, Simulation};
+
+#[derive(Debug)]
+pub struct Story {
+    pub name: &'static str,
+    /// Each befalls the first instance, this many seconds after the one before.
+    happenings: &'static [(i64, Happening)],
+    /// The group is at its maximum.
+    full: bool,
+    /// The instance holds a single replica under `minAvailable: 1`.
+    pinned: bool,
+    /// The instance is terminated in the end, whatever the mishap.
+    leaves: bool,
+}
+
+const fn story(name: &'static str, happenings: &'static [(i64, Happening)]) -> Story {
+    Story { name, happenings, full: false, pinned: false, leaves: true }
+}
+
+pub static STORIES: [Story; 14] = [
+    Story { pinned: true, ..story("spot", &[(0, Reclaim(Interruption::Spot))]) },
+    story("capacity-reservation", &[(0, Reclaim(Interruption::CapacityReservation))]),
+    story("terminate-hook", &[(0, RemoveByName)]),
+    Story { leaves: false, ..story("launch-hook", &[(0, ScaleOut)]) },
+    story("stopped", &[(0, StopOrStart)]),
+    Story { full: true, ..story("health", &[(0, Retirement)]) },
+    story("rebalance-then-spot", &[(0, Rebalance), (45, Reclaim(Interruption::Spot))]),
+    Story { full: true, ..story("repair", &[(0, KubeletDies)]) },
+    Story { pinned: true, ..story("extra-replica", &[(0, Retire)]) },
+    Story { full: true, leaves: false, ..story("cancel", &[(0, Retire), (50, Cancel)]) },
+    Story { full: true, leaves: false, ..story("no-capacity", &[(0, FailLaunches), (0, Retire)]) },
+    story("roll", &[(0, Roll)]),
+    Story { leaves: false, ..story("empty", &[(0, Empty)]) },
+    Story { pinned: true, leaves: false, ..story("other-drain", &[(0, Drain)]) },
+];
+
+impl Story {
+    /// The clean run, and then each mishap at each write that it made.
+    pub fn variations(&'static self) -> Result<Vec<History>, Failure> {
+        let writes = History::Told(self, None).run()?.writes_before_calm;
+        let at = |write| {
+            [Mishap::CrashBefore, Mishap::CrashAfter, Mishap::LostReply].map(|mishap| (write, mishap))
+        };
+        Ok((0..writes).flat_map(at).map(|mishap| History::Told(self, Some(mishap))).collect())
+    }
+
+    pub(super) async fn tell(&self, mut simulation: Simulation) -> Simulation {
+        let group = ScalingGroup::attached(WORKERS, CLUSTER, 2).limited(1, if self.full { 2 } else { 4 });
+        let ids = simulation.add_group(group.with_hook(Hook::new(LAUNCH_HOOK, Transition::Launch)));
+        let (id, one) = (&ids[0], Some(Amount::Count(1)));
+        simulation.cluster.edit(|cluster| {
+            cluster.policy = short_limits();
+            let rules = &mut cluster.policy.rules;
+            (rules.repair.mode, rules.remedies.extra_replica, rules.remedies.assist_other_drains) =
+                (Mode::Act, true, true);
+        });
+        simulation.add_workload(Workload::deployment(SHOP, "web", 2), &[id, id]);
+        simulation.add_pdb(pdb(SHOP, "web", None, one));
+        if self.pinned {
+            simulation.add_workload(Workload::deployment(SHOP, "pinned", 1), &[id]);
+            simulation.add_pdb(pdb(SHOP, "pinned", one, None));
+        }
+        for (after, happening) in self.happenings {
+            simulation.run_for(seconds(*after)).await;
+            happening.befall(&mut simulation, id, &mut Rng::with_seed(1));
+        }
+        let ended = |world: &offramp_sim::World| {
+            let finished = world.cluster.read(|cluster| {
+                let ended = |outcome| outcome != Outcome::Joined || !self.leaves;
+                cluster.retirements().any(|record| record.status.outcome.is_some_and(ended))
+                    && cluster.rolls().all(|roll| roll.is_finished())
+            });
+            finished && world.is_idle()
+        };
+        let ended = simulation.run_until(minutes(60), ended).await;
+        let state = simulation.account.read(|account| account.machines[id].instance.state);
+        if !ended
+            || (self.leaves && !matches!(state, InstanceState::ShuttingDown | InstanceState::Terminated))
+        {
+            simulation.report(
+                Safety::EverythingEnds,
+                &format!("the story did not reach its end: {id} is {state:?}"),
+            );
+        }
+        super::happenings::clear_up(&mut simulation);
+        simulation
+    }
+}

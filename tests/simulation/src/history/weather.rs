@@ -1,0 +1,80 @@
+//! The faults of a storm.
+
+use fastrand::Rng;
+use offramp_core::seconds;
+use offramp_engine::{Api, FaultKind};
+
+use crate::{Mishap, Rule, Simulation};
+
+/// Faults that last the whole storm. Each history has only some kinds, so that no kind hides another's work.
+pub(super) fn set_climate(simulation: &mut Simulation, random: &mut Rng) {
+    const RARE_WRITES: &[&str] = &[
+        "resize",
+        "terminate_member",
+        "terminate_instance",
+        "reboot",
+        "complete",
+        "change_node",
+        "scale_deployment",
+    ];
+    let rules = [
+        (Rule::new(Mishap::CrashBefore).writes(), 0.02),
+        (Rule::new(Mishap::CrashAfter).writes(), 0.02),
+        (Rule::new(Mishap::LostReply).writes(), 0.05),
+        (Rule::new(Mishap::CrashBefore).calls(RARE_WRITES), 0.25),
+        (Rule::new(Mishap::CrashAfter).calls(RARE_WRITES), 0.25),
+        (Rule::new(Mishap::LostReply).calls(RARE_WRITES), 0.4),
+        (Rule::new(Mishap::Fail(FaultKind::Unknown)).calls(RARE_WRITES), 0.4),
+        (Rule::new(Mishap::Fail(FaultKind::Busy)).api(Api::Cloud), 0.15),
+        (Rule::new(Mishap::Fail(FaultKind::Busy)).api(Api::Cluster), 0.05),
+        (Rule::new(Mishap::Fail(FaultKind::Unknown)), 0.03),
+        (Rule::new(Mishap::Timeout), 0.01),
+        (Rule::new(Mishap::Slow(seconds(random.i64(1..=3)))), 0.05),
+        (Rule::new(Mishap::Stale(seconds(random.i64(1..=5)))), 0.5),
+        (Rule::new(Mishap::Duplicate), 0.3),
+    ];
+    for (rule, chance) in rules {
+        if random.u8(..4) == 0 {
+            simulation.inject(rule.chance(chance * (0.25 + random.f64())));
+        }
+    }
+    if random.bool() {
+        let mut random = random.fork();
+        simulation.courier = Box::new(move |_| {
+            let copies = [0, 1, 1, 1, 2, 3][random.usize(..6)];
+            let delay = |_| {
+                let longest = [0, 2, 30, 400][random.usize(..4)];
+                seconds(random.i64(0..=longest))
+            };
+            (0..copies).map(delay).collect()
+        });
+    }
+}
+
+/// An outage, or a restart.
+pub(super) fn squall(simulation: &mut Simulation, random: &mut Rng) {
+    const READS: [&str; 9] = [
+        "pods_on",
+        "find_node",
+        "node",
+        "nodes",
+        "pdbs",
+        "policy",
+        "retirement",
+        "store_retirement",
+        "store_lease",
+    ];
+    let failure = [Mishap::Timeout, Mishap::Fail(FaultKind::Unknown), Mishap::Fail(FaultKind::Refused)];
+    let outage = Rule::new(failure[random.usize(..3)]).lasting(seconds(random.i64(5..400)));
+    match random.u8(..8) {
+        0..3 => {
+            simulation.cluster.edit(|cluster| cluster.end_watches());
+            simulation.inject(outage.api(Api::Cluster));
+        }
+        3 => simulation.inject(outage.calls(&[READS[random.usize(..READS.len())]])),
+        4 => simulation.inject(outage.api(Api::Cloud)),
+        5 => simulation.inject(outage.calls(&["instances", "instances_tagged", "troubles"])),
+        6 => simulation.inject(outage.calls(&["groups", "groups_tagged", "members", "hooks", "activities"])),
+        _ => simulation.busy().iter().for_each(|process| process.kill()),
+    }
+}

@@ -1,0 +1,117 @@
+//! What the engine did to nodes and Deployments, and whether it undoes exactly that.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use offramp_core::{
+    InstanceId,
+    objects::{Deployment, Node, ObjectName},
+    record::Outcome,
+};
+use offramp_sim::account::Stage;
+
+use super::{Referee, Safety, Truth};
+
+const CORDON: &str = "the cordon";
+const OUT_OF_SERVICE: &str = "taint node.kubernetes.io/out-of-service";
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    /// By node UID.
+    added: BTreeMap<String, BTreeSet<String>>,
+    /// The replicas that were added, and the number that this made.
+    replicas: BTreeMap<ObjectName, (i64, u32)>,
+}
+
+fn features(node: &Node) -> BTreeSet<String> {
+    let taints = node.taints.iter().map(|taint| format!("taint {}", taint.key));
+    let labels = node.labels.keys().map(|key| format!("label {key}"));
+    let annotations = node.annotations.keys().map(|key| format!("annotation {key}"));
+    taints.chain(labels).chain(annotations).chain(node.unschedulable.then(|| CORDON.into())).collect()
+}
+
+impl Referee {
+    pub(super) fn change_node(&mut self, from: &Node, to: &Node, truth: &Truth) {
+        let Some((node, Some(id))) = truth.current(from).map(|node| (node, &node.instance)) else { return };
+        let (before, after) = (features(node), features(to));
+        let mut ours = self.marks.added.remove(&node.uid).unwrap_or_default();
+        for removed in before.difference(&after) {
+            if !ours.contains(removed) && !removed.starts_with("annotation offramp/") {
+                self.report(
+                    Safety::ExactUndo,
+                    format_args!("removed {removed} from {id}, which was not ours"),
+                );
+            }
+        }
+        for added in after.difference(&before) {
+            self.require_our_node(id, "marked the node of", truth);
+            if added == CORDON && !self.is_on_its_way(id, truth) {
+                let rule = if truth.status(id).is_some() { Safety::Budget } else { Safety::Identity };
+                self.report(rule, format_args!("cordoned {id}, which is neither leaving nor admitted"));
+            }
+            if added == OUT_OF_SERVICE && !self.lately(id).down.is_recent(self.now) {
+                self.report(
+                    Safety::PdbsHold,
+                    format_args!("put {id} out of service while it could still write"),
+                );
+            }
+            ours.insert(added.clone());
+        }
+        ours.retain(|feature| after.contains(feature));
+        self.marks.added.insert(node.uid.clone(), ours);
+    }
+
+    pub(super) fn scale(&mut self, from: &Deployment, replicas: u32, truth: &Truth) {
+        let Some(current) = truth.cluster.deployment(&from.name).filter(|d| d.version == from.version) else {
+            return;
+        };
+        let (added, made) = self.marks.replicas.get(&from.name).copied().unwrap_or((0, current.replicas));
+        // Whoever sets the replicas in between takes ours over.
+        let added = if made == current.replicas { added } else { 0 };
+        let added = added + i64::from(replicas) - i64::from(current.replicas);
+        self.marks.replicas.insert(from.name.clone(), (added, replicas));
+        match added {
+            ..0 => self.report(
+                Safety::ExactUndo,
+                format_args!("took a replica from {} that was not ours", from.name),
+            ),
+            2.. => {
+                self.report(Safety::NothingTwice, format_args!("gave {} a second extra replica", from.name))
+            }
+            _ => {}
+        }
+    }
+
+    /// The instance is off, retained, or in no group and so left drained on purpose.
+    fn stays_marked(id: &InstanceId, truth: &Truth) -> bool {
+        let out = truth
+            .account
+            .machines
+            .get(id)
+            .is_some_and(|m| !m.instance.state.is_up() || m.stage() == Some(Stage::Retained));
+        let grouped = truth.account.group_of(id).is_some();
+        out || (!grouped
+            && truth.status(id).is_some_and(|status| status.outcome == Some(Outcome::LeftCordoned)))
+    }
+
+    pub(super) fn leftover_marks(&mut self, truth: &Truth) {
+        for node in truth.cluster.nodes() {
+            let Some(id) = node.instance.as_ref().filter(|id| !Self::stays_marked(id, truth)) else {
+                continue;
+            };
+            let waits = truth.status(id).is_some_and(|status| !status.is_finished());
+            let soft =
+                |feature: &str| waits && matches!(feature, "taint offramp/next" | "annotation offramp/marks");
+            let ours = self.marks.added.remove(&node.uid).unwrap_or_default();
+            if let Some(left) = ours.intersection(&features(node)).find(|feature| !soft(feature)) {
+                self.report(Safety::ExactUndo, format_args!("left {left} on {id}"));
+            }
+            self.marks.added.insert(node.uid.clone(), ours);
+        }
+        for scale in truth.cluster.workloads().map(|workload| &workload.scale) {
+            let kept = |(added, made): &(i64, u32)| *added != 0 && *made == scale.replicas;
+            if scale.surge_note.is_some() || self.marks.replicas.get(&scale.name).is_some_and(kept) {
+                self.report(Safety::ExactUndo, format_args!("left an extra replica of {}", scale.name));
+            }
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! No message is acknowledged before its work is done, stored or passed on, and no good one is set aside.
+
+use offramp_core::{
+    notice::{self, Notice, NoticeKind, Parsed, Transition},
+    policy::Mode,
+    record::{CauseKind, RetirementStatus},
+    wake::WakeUp,
+};
+use offramp_engine::{HookCall, MessageError};
+use offramp_sim::{
+    Message,
+    account::Stage,
+    world::{Function, Receipt},
+};
+
+use super::{Referee, Safety, Truth};
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    events_read: u64,
+    /// By message id.
+    parsed: std::collections::BTreeMap<u64, Vec<Notice>>,
+    dead_letters: usize,
+}
+
+fn notices_in(message: &Message) -> Option<Vec<Notice>> {
+    match notice::parse(&message.body, message.sent_at).ok()? {
+        Parsed::Notices(notices) => Some(notices),
+        _ => Some(Vec::new()),
+    }
+}
+
+fn knows(status: &RetirementStatus, kind: CauseKind) -> bool {
+    status.has(kind) || status.closed_causes.iter().any(|closed| closed.kind == kind)
+}
+
+impl Referee {
+    pub(super) fn read_queues(&mut self, truth: &Truth) {
+        let (events, wake) = (&truth.account.event_queue, &truth.account.wake_queue);
+        let read = std::mem::replace(&mut self.messages.events_read, events.sent);
+        for message in events.messages.iter().filter(|message| message.id > read) {
+            let notices = notices_in(message).unwrap_or_default();
+            self.messages.parsed.insert(message.id, notices.clone());
+            self.notices.extend(notices);
+        }
+        let dead = events.dead_letters.len() + wake.dead_letters.len();
+        if std::mem::replace(&mut self.messages.dead_letters, dead) != dead {
+            let good_events = events.dead_letters.iter().filter(|message| notices_in(message).is_some());
+            let good_wake_ups =
+                wake.dead_letters.iter().filter(|message| WakeUp::decode(&message.body).is_ok());
+            for message in good_events.chain(good_wake_ups) {
+                self.report(
+                    Safety::NoMessageLost,
+                    format_args!("a good message is a dead letter: {}", message.body),
+                );
+            }
+        }
+    }
+
+    /// The cause that a notice still calls for.
+    fn owed(&self, notice: &Notice, truth: &Truth) -> Option<CauseKind> {
+        let id = &notice.instance;
+        let machine = truth.account.machines.get(id).filter(|_| self.is_ours(id, truth))?;
+        let serving = machine.booted && machine.stage().is_none_or(|stage| stage == Stage::InService);
+        let serving = serving && machine.instance.launched_at < notice.at && !self.lately(id).leaving.ever();
+        let owed = |kind, still: bool| still.then_some(kind);
+        match &notice.kind {
+            NoticeKind::Spot { deadline } => {
+                owed(CauseKind::Spot, machine.instance.state.is_up() && self.now < *deadline)
+            }
+            NoticeKind::CapacityReservation { deadline } => {
+                owed(CauseKind::CapacityReservation, machine.instance.state.is_up() && self.now < *deadline)
+            }
+            NoticeKind::Hook(hook) => {
+                let (group, name, token) = (hook.group.clone(), hook.name.clone(), hook.token.clone());
+                let waits =
+                    truth.account.action(&HookCall { instance: id.clone(), group, name, token }).is_some();
+                let kind = if hook.transition == Transition::Launch {
+                    CauseKind::LaunchHook
+                } else {
+                    CauseKind::TerminateHook
+                };
+                owed(kind, waits && self.scope.hooks.contains(&hook.name))
+            }
+            NoticeKind::Health { closed: false, code, .. } => {
+                let heeded = truth.rules(id).health.for_code(code).0 != Mode::Ignore;
+                owed(CauseKind::Health, serving && heeded && !machine.scheduled.is_empty())
+            }
+            NoticeKind::Rebalance => {
+                owed(CauseKind::Rebalance, serving && truth.rules(id).rebalance.mode != Mode::Ignore)
+            }
+            _ => None,
+        }
+    }
+
+    pub fn judge_receipt(&mut self, receipt: &Receipt, truth: &Truth) {
+        let Receipt { function, message, result, .. } = receipt;
+        let notices = match (function, result) {
+            (Function::Intake, Err(MessageError::Malformed(why))) if notices_in(message).is_some() => {
+                return self.report(Safety::NoMessageLost, format_args!("refused a good message: {why}"));
+            }
+            (Function::Intake, Ok(_)) => self.messages.parsed.remove(&message.id).unwrap_or_default(),
+            (Function::Worker, Ok(_)) if !message.body.contains(r#""type":"pass""#) => {
+                match WakeUp::decode(&message.body) {
+                    Ok(WakeUp::Notice { notice }) => vec![notice],
+                    _ => return,
+                }
+            }
+            _ => return,
+        };
+        for notice in notices {
+            let (id, Some(kind)) = (&notice.instance, self.owed(&notice, truth)) else { continue };
+            let stored = truth
+                .status(id)
+                .is_some_and(|status| knows(status, kind) || (kind.is_chosen() && status.is_finished()));
+            let passed_on =
+                truth.account.wake_queue.messages.iter().any(|wake_up| wake_up.body.contains(id.as_str()));
+            if !stored && !passed_on {
+                self.report(
+                    Safety::NoMessageLost,
+                    format_args!("acknowledged and dropped the {kind} of {id}"),
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! The safety rules, checked against what is true in the world. Nothing here calls a planner of the engine's.
+
+mod capacity;
+mod drains;
+mod marks;
+mod messages;
+mod progress;
+mod truth;
+mod write;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
+
+use offramp_core::{InstanceId, SignedDuration, Timestamp, notice::Notice, ownership::Scope, seconds};
+use offramp_engine::Api;
+use offramp_sim::{Actor, Journal};
+pub(crate) use truth::Truth;
+pub(crate) use write::Write;
+
+use crate::{Mishap, faults::Request};
+
+/// The longest that can lie between a fresh read and the write that rests on it: a stale answer, then slow calls.
+const FRESH: SignedDuration = seconds(20);
+
+/// The rules, numbered as in the architecture page.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Safety {
+    OnlyOurs = 1,
+    UnreadableIsNotAbsent,
+    DrainedBeforeRelease,
+    Identity,
+    PdbsHold,
+    Budget,
+    NothingTwice,
+    ExactUndo,
+    NoMessageLost,
+    EverythingEnds,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Violation {
+    pub at: Timestamp,
+    pub rule: Safety,
+    pub what: String,
+}
+
+impl fmt::Display for Violation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "rule {} ({:?}) at {}: {}",
+            self.rule as u8,
+            self.rule,
+            self.at.strftime("%T%.3f"),
+            self.what
+        )
+    }
+}
+
+pub(crate) struct Referee {
+    pub scope: Scope,
+    pub violations: Vec<Violation>,
+    /// When anything but a Lease was last written.
+    pub written_at: Timestamp,
+    pub capacity: capacity::Ledger,
+    marks: marks::Ledger,
+    messages: messages::Ledger,
+    progress: progress::Ledger,
+    /// Every notice that reached the events queue.
+    notices: Vec<Notice>,
+    /// When each of these was last seen to be so.
+    lately: BTreeMap<InstanceId, truth::Lately>,
+    teardown_at: Option<Timestamp>,
+    unpaused_at: Timestamp,
+    /// Calls that went unanswered.
+    failures: Vec<(Timestamp, Api, Mishap)>,
+    journal: Journal,
+    now: Timestamp,
+    reported: BTreeSet<String>,
+}
+
+impl Referee {
+    pub fn new(scope: Scope, journal: Journal, now: Timestamp) -> Self {
+        Self {
+            scope,
+            violations: Vec::new(),
+            written_at: now,
+            capacity: Default::default(),
+            marks: Default::default(),
+            messages: Default::default(),
+            progress: Default::default(),
+            notices: Vec::new(),
+            lately: BTreeMap::new(),
+            teardown_at: None,
+            unpaused_at: now,
+            failures: Vec::new(),
+            journal,
+            now,
+            reported: BTreeSet::new(),
+        }
+    }
+
+    pub fn report(&mut self, rule: Safety, what: impl fmt::Display) {
+        let violation = Violation { at: self.now, rule, what: what.to_string() };
+        if self.reported.insert(violation.what.clone()) {
+            self.journal.note(self.now, Actor::Outside, None, format_args!("BROKEN: {violation}"));
+            self.violations.push(violation);
+        }
+    }
+
+    pub fn saw_mishap(&mut self, request: Request, mishap: Mishap, at: Timestamp) {
+        if mishap.is_failure() {
+            self.failures.push((at, request.api, mishap));
+        }
+    }
+
+    fn failures_since(&self, since: Timestamp) -> impl Iterator<Item = (Api, Mishap)> {
+        self.failures
+            .iter()
+            .rev()
+            .take_while(move |(at, ..)| *at >= since)
+            .map(|(_, api, mishap)| (*api, *mishap))
+    }
+
+    fn is_recent(&self, at: Option<Timestamp>) -> bool {
+        at.is_some_and(|at| self.now <= at + FRESH)
+    }
+
+    /// Judges a write that is about to take effect.
+    pub fn judge(&mut self, write: Write, process: &str, truth: &Truth) {
+        self.now = truth.account.now();
+        if !matches!(write, Write::StoreLease(_)) {
+            self.written_at = self.now;
+        }
+        match write {
+            Write::ChangeNode(from, to) => self.change_node(from, to, truth),
+            Write::DeleteNode(node) => self.delete_node(node, truth),
+            Write::Evict(pod) => drop(self.disturb(pod, truth)),
+            Write::DeletePod(pod, grace) => self.delete_pod(pod, grace, truth),
+            Write::Scale(from, replicas) => self.scale(from, replicas, truth),
+            Write::StoreRetirement(record) => self.store(record, process, truth),
+            Write::DeleteRetirement(record) => self.forget(record, truth),
+            Write::Heartbeat(hook) => self.touch_hook(hook, truth),
+            Write::Complete(hook, result) => self.complete(hook, result, truth),
+            Write::Resize(group, size) => self.resize(group, size, process, truth),
+            Write::TerminateMember(id, decrement) => self.terminate(id, decrement, process, truth),
+            Write::TerminateInstance(id) => self.terminate(id, false, process, truth),
+            Write::Reboot(id) => self.reboot(id, truth),
+            Write::StoreRoll(_)
+            | Write::DeleteRoll(_)
+            | Write::StoreLease(_)
+            | Write::RecordEvent(_)
+            | Write::Wake(..) => {}
+        }
+    }
+
+    /// Looks at the world. Unless its machines, nodes or pods have `changed`, only messages and records have.
+    pub fn observe(&mut self, truth: &Truth, changed: bool) {
+        self.now = truth.account.now();
+        if changed {
+            self.note_conditions(truth);
+            self.note_sizes(truth);
+        }
+        self.note_policy(truth);
+        self.read_queues(truth);
+        self.watch_hooks(truth);
+        self.watch_waits(truth);
+    }
+
+    /// Once all is quiet, nothing of ours may be left.
+    pub fn inspect_leftovers(&mut self, truth: &Truth) {
+        self.leftover_marks(truth);
+        self.leftover_capacity(truth);
+    }
+}

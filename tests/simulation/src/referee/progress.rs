@@ -1,0 +1,74 @@
+//! Every wait has a blocker, and in the end only those remain that a person or the calendar has to lift.
+
+use std::collections::BTreeMap;
+
+use offramp_core::{InstanceId, SignedDuration, Timestamp, blocker::Reason, minutes, record::Retirement};
+
+use super::{Referee, Safety, Truth};
+
+/// A sweep that revives a retirement, and then a pass, fit into this.
+const UNEXPLAINED: SignedDuration = minutes(5);
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    pub hooks_seen: usize,
+    unexplained_since: BTreeMap<InstanceId, Timestamp>,
+}
+
+fn may_wait_for_ever(reason: Reason) -> bool {
+    use Reason::*;
+    matches!(
+        reason,
+        ReportOnly
+            | SwitchedOff
+            | NotDue
+            | Paused
+            | Teardown
+            | OutsideWindow
+            | PoolBudget
+            | Brake
+            | LeftToGroup
+            | NotInService
+            | MinimumSize
+            | ScaleInProtected
+            | PendingPods
+            | NoGroup
+            | DoNotDisrupt
+            | GroupSuspended
+    )
+}
+
+impl Referee {
+    pub(super) fn watch_waits(&mut self, truth: &Truth) {
+        for Retirement { instance, status, .. } in truth.cluster.retirements() {
+            if status.is_finished() || !status.blockers.is_empty() {
+                self.progress.unexplained_since.remove(instance);
+                continue;
+            }
+            let since = *self.progress.unexplained_since.entry(instance.clone()).or_insert(self.now);
+            if self.now > since + UNEXPLAINED && self.failures_since(self.now - UNEXPLAINED).next().is_none()
+            {
+                self.report(
+                    Safety::EverythingEnds,
+                    format_args!("{instance} waits in {} with no blocker", status.phase),
+                );
+            }
+        }
+    }
+
+    /// Something that has yet to end.
+    pub fn unsettled(truth: &Truth) -> Option<String> {
+        let open = |record: &&Retirement| {
+            let rests = record.status.blockers.iter().any(|blocker| may_wait_for_ever(blocker.reason));
+            record.status.is_active() || !(record.status.is_finished() || rests)
+        };
+        let record = truth.cluster.retirements().find(open).map(|Retirement { instance, status, .. }| {
+            format!("{instance} is {}: {}", status.phase, status.message)
+        });
+        let roll = || truth.cluster.rolls().find(|roll| !roll.is_finished() && !roll.spec.paused);
+        record.or_else(|| {
+            roll()
+                .map(|roll| format!("roll {} is {:?}: {}", roll.name, roll.status.phase, roll.status.message))
+        })
+    }
+}

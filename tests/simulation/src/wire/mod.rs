@@ -1,0 +1,206 @@
+//! What lies between one process and the world. It delays calls, puts faults into them, and shows each write to
+//! the referee at the instant before it takes effect.
+
+mod ports;
+
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use offramp_core::{SignedDuration, Timestamp, minutes, seconds};
+use offramp_engine::{Api, Clock, Fault, FaultKind, Result};
+use offramp_sim::{Account, Actor, Journal, Kube, world::Process};
+
+use crate::{
+    Call, Mishap, Rule,
+    faults::Request,
+    referee::{Referee, Truth, Write},
+};
+
+const CALL_TIME_LIMIT: SignedDuration = seconds(5);
+
+/// What all wires of one simulation share.
+pub(crate) struct Exchange {
+    pub clock: Clock,
+    pub journal: Journal,
+    pub account: Arc<Account>,
+    pub cluster: Arc<Kube>,
+    pub state: Mutex<ExchangeState>,
+}
+
+pub(crate) struct ExchangeState {
+    pub rules: Vec<Rule>,
+    pub random: fastrand::Rng,
+    pub referee: Referee,
+    /// Kept only along with the journal.
+    pub log: Vec<Call>,
+    pub calls: usize,
+    pub writes: usize,
+    pub mishaps: usize,
+    /// Copies of the account, each with its revision and the time from which it was true.
+    pub past: VecDeque<(Timestamp, u64, Arc<Account>)>,
+}
+
+impl Exchange {
+    pub fn state(&self) -> MutexGuard<'_, ExchangeState> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn with_truth<T>(&self, look: impl FnOnce(&mut Referee, &Truth) -> T) -> T {
+        self.account.read(|account| {
+            self.cluster.read(|cluster| look(&mut self.state().referee, &Truth { account, cluster }))
+        })
+    }
+
+    /// Keeps a copy of the account as it is, if any read may be stale.
+    pub fn remember(&self) {
+        let (state, now, revision) = (&mut *self.state(), self.clock.now(), self.account.revision());
+        let wanted = state.rules.iter().any(|rule| matches!(rule.mishap, Mishap::Stale(_)));
+        if wanted && state.past.back().is_none_or(|(_, last, _)| *last != revision) {
+            state.past.push_back((now, revision, Arc::new(self.account.frozen())));
+            while state.past.get(1).is_some_and(|(since, ..)| *since < now - minutes(1)) {
+                state.past.pop_front();
+            }
+        }
+    }
+
+    fn account_at(&self, at: Timestamp) -> Arc<Account> {
+        let past = &self.state().past;
+        let then = past.iter().rfind(|(since, ..)| *since <= at).or(past.front());
+        then.map_or_else(|| self.account.clone(), |(.., account)| account.clone())
+    }
+}
+
+pub(crate) struct Wire {
+    exchange: Arc<Exchange>,
+    process: Arc<Process>,
+    /// Calls that run beside the one that crashed must not get through either.
+    dead: AtomicBool,
+}
+
+impl Wire {
+    pub fn new(exchange: Arc<Exchange>, process: Arc<Process>) -> Self {
+        Self { exchange, process, dead: AtomicBool::new(false) }
+    }
+
+    /// Decides the call's fate, and how long it takes to reach the server.
+    fn draw(&self, request: Request) -> (Option<Mishap>, Duration) {
+        let (state, at) = (&mut *self.exchange.state(), self.exchange.clock.now());
+        let strike = |rule: &mut Rule| rule.strikes(request, at, &mut state.random).then_some(rule.mishap);
+        let mishap = state.rules.iter_mut().find_map(strike);
+        let Request { api, name, subject, is_write } = request;
+        state.calls += 1;
+        state.writes += usize::from(is_write);
+        if self.exchange.journal.is_recording() {
+            state.log.push(Call { at, api, name, subject: subject.into(), is_write, mishap });
+        }
+        if let Some(mishap) = mishap {
+            state.mishaps += 1;
+            state.referee.saw_mishap(request, mishap, at);
+            self.note(format_args!("{name} {subject} meets {mishap:?}"));
+        }
+        // Waiting is most of what a simulated call costs, and a race needs only the write to be late.
+        let waits = is_write || state.random.u8(..8) == 0;
+        let delay = match mishap {
+            Some(Mishap::Slow(delay)) => delay.unsigned_abs(),
+            Some(Mishap::Timeout) => CALL_TIME_LIMIT.unsigned_abs(),
+            _ => Duration::from_millis(if waits { state.random.u64(1..30) } else { 0 }),
+        };
+        (mishap, delay)
+    }
+
+    fn note(&self, text: std::fmt::Arguments) {
+        let Exchange { journal, clock, .. } = &*self.exchange;
+        if journal.is_recording() {
+            journal.note(clock.now(), Actor::Call, None, format_args!("{}: {text}", self.process.name));
+        }
+    }
+
+    async fn die_if(&self, dies: bool) {
+        if dies || self.dead.load(Ordering::Relaxed) {
+            self.dead.store(true, Ordering::Relaxed);
+            self.process.kill();
+            std::future::pending::<()>().await;
+        }
+    }
+
+    async fn pass<T, F>(&self, request: Request<'_>, call: impl FnOnce(Option<Mishap>) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        self.die_if(false).await;
+        let (mishap, delay) = self.draw(request);
+        if !delay.is_zero() {
+            tokio::time::sleep(delay).await;
+        }
+        self.die_if(mishap == Some(Mishap::CrashBefore)).await;
+        let fault =
+            |kind, what| Fault { api: request.api, kind, message: format!("{}: {what}", request.name) };
+        match mishap {
+            Some(Mishap::Fail(kind)) => return Err(fault(kind, "an injected failure")),
+            Some(Mishap::Timeout) => return Err(fault(FaultKind::Unknown, "timed out")),
+            _ => {}
+        }
+        let result = call(mishap).await;
+        self.die_if(mishap == Some(Mishap::CrashAfter)).await;
+        if mishap == Some(Mishap::LostReply) {
+            Err(fault(FaultKind::Unknown, "the connection broke"))
+        } else {
+            result
+        }
+    }
+
+    async fn read_cluster<T>(
+        &self,
+        name: &'static str,
+        subject: &str,
+        call: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        self.pass(Request { api: Api::Cluster, name, subject, is_write: false }, |_| call).await
+    }
+
+    async fn read_cloud<T, F>(
+        &self,
+        name: &'static str,
+        subject: &str,
+        call: impl FnOnce(Arc<Account>) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let account = |mishap| match mishap {
+            Some(Mishap::Stale(age)) => self.exchange.account_at(self.exchange.clock.now() - age),
+            _ => self.exchange.account.clone(),
+        };
+        self.pass(Request { api: Api::Cloud, name, subject, is_write: false }, |mishap| call(account(mishap)))
+            .await
+    }
+
+    async fn write<T, F>(&self, write: Write<'_>, call: impl Fn() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let request = write.request();
+        let judged = |mishap| async move {
+            self.exchange.with_truth(|referee, truth| referee.judge(write, &self.process.name, truth));
+            if !matches!(write, Write::StoreLease(_) | Write::RecordEvent(_)) {
+                self.note(format_args!("{write}"));
+            }
+            if mishap == Some(Mishap::Duplicate) {
+                call().await?;
+            }
+            let result = call().await;
+            if let Err(fault) = &result {
+                self.note(format_args!("{} is refused: {fault}", request.name));
+            }
+            self.exchange.remember();
+            result
+        };
+        self.pass(request, judged).await
+    }
+}

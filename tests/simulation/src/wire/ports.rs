@@ -1,0 +1,254 @@
+//! The two traits, each call sent over the wire.
+
+use async_trait::async_trait;
+use futures::stream::BoxStream;
+use offramp_core::{
+    InstanceId, SignedDuration,
+    account::{
+        Activity, ClusterState, Group, HookResult, Instance, InstanceTrouble, LaunchTemplate, LifecycleHook,
+        Member, Target,
+    },
+    objects::{Deployment, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Refusal, Volume},
+    ownership::TagMatch,
+    policy::Policy,
+    record::Retirement,
+    roll::Roll,
+    wake::WakeUp,
+};
+use offramp_engine::{
+    Change, Cloud, Cluster, Eviction, FaultKind, Feed, HookCall, HookState, Listing, Members, Resize, Result,
+};
+
+use super::Wire;
+use crate::referee::Write;
+
+fn first(ids: &[InstanceId]) -> &str {
+    ids.first().map_or("", InstanceId::as_str)
+}
+
+#[async_trait]
+impl Cluster for Wire {
+    async fn node(&self, name: &str) -> Result<Option<Node>> {
+        self.read_cluster("node", name, self.exchange.cluster.node(name)).await
+    }
+
+    async fn find_node(&self, instance: &InstanceId, guesses: &[String]) -> Result<Option<Node>> {
+        self.read_cluster("find_node", instance.as_str(), self.exchange.cluster.find_node(instance, guesses))
+            .await
+    }
+
+    async fn nodes(&self, zone: Option<&str>) -> Result<Vec<Node>> {
+        self.read_cluster("nodes", "", self.exchange.cluster.nodes(zone)).await
+    }
+
+    async fn pods_on(&self, node: &str) -> Result<Listing<Pod>> {
+        self.read_cluster("pods_on", node, self.exchange.cluster.pods_on(node)).await
+    }
+
+    async fn pods_in(&self, namespace: &str) -> Result<Vec<Pod>> {
+        self.read_cluster("pods_in", namespace, self.exchange.cluster.pods_in(namespace)).await
+    }
+
+    async fn pending_pods(&self) -> Result<Vec<Pod>> {
+        self.read_cluster("pending_pods", "", self.exchange.cluster.pending_pods()).await
+    }
+
+    async fn survey_pods(&self, visit: &mut (dyn FnMut(PodBrief) + Send)) -> Result<()> {
+        self.read_cluster("survey_pods", "", self.exchange.cluster.survey_pods(visit)).await
+    }
+
+    async fn pdbs(&self, namespace: Option<&str>) -> Result<Listing<Pdb>> {
+        self.read_cluster("pdbs", "", self.exchange.cluster.pdbs(namespace)).await
+    }
+
+    async fn watch(&self, feed: Feed) -> Result<BoxStream<'static, Result<Change>>> {
+        self.read_cluster("watch", "", self.exchange.cluster.watch(feed)).await
+    }
+
+    async fn volumes(&self, claims: &[ObjectName]) -> Result<Vec<Volume>> {
+        self.read_cluster("volumes", "", self.exchange.cluster.volumes(claims)).await
+    }
+
+    async fn attached_volumes(&self, node: &str) -> Result<Vec<String>> {
+        self.read_cluster("attached_volumes", node, self.exchange.cluster.attached_volumes(node)).await
+    }
+
+    async fn deployment(&self, name: &ObjectName) -> Result<Option<Deployment>> {
+        self.read_cluster("deployment", &name.name, self.exchange.cluster.deployment(name)).await
+    }
+
+    async fn node_pools(&self) -> Result<Vec<NodePool>> {
+        self.read_cluster("node_pools", "", self.exchange.cluster.node_pools()).await
+    }
+
+    async fn policy(&self) -> Result<Policy> {
+        self.read_cluster("policy", "", self.exchange.cluster.policy()).await
+    }
+
+    async fn retirement(&self, instance: &InstanceId) -> Result<Option<Retirement>> {
+        self.read_cluster("retirement", instance.as_str(), self.exchange.cluster.retirement(instance)).await
+    }
+
+    async fn retirements(&self) -> Result<Vec<Retirement>> {
+        self.read_cluster("retirements", "", self.exchange.cluster.retirements()).await
+    }
+
+    async fn rolls(&self) -> Result<Vec<Roll>> {
+        self.read_cluster("rolls", "", self.exchange.cluster.rolls()).await
+    }
+
+    async fn lease(&self, name: &str) -> Result<Option<Lease>> {
+        self.read_cluster("lease", name, self.exchange.cluster.lease(name)).await
+    }
+
+    async fn change_node(&self, from: &Node, to: &Node) -> Result<Node> {
+        self.write(Write::ChangeNode(from, to), || self.exchange.cluster.change_node(from, to)).await
+    }
+
+    async fn delete_node(&self, node: &Node) -> Result<()> {
+        self.write(Write::DeleteNode(node), || self.exchange.cluster.delete_node(node)).await
+    }
+
+    async fn evict(&self, pod: &Pod) -> Result<Eviction> {
+        self.write(Write::Evict(pod), || self.exchange.cluster.evict(pod)).await.or_else(|fault| match fault
+            .kind
+        {
+            FaultKind::Busy => Ok(Eviction::Refused(Refusal::Throttled { retry_after: None })),
+            FaultKind::Refused => Ok(Eviction::Refused(Refusal::Forbidden(fault.message))),
+            _ => Err(fault),
+        })
+    }
+
+    async fn delete_pod(&self, pod: &Pod, grace: SignedDuration) -> Result<()> {
+        self.write(Write::DeletePod(pod, grace), || self.exchange.cluster.delete_pod(pod, grace)).await
+    }
+
+    async fn scale_deployment(&self, from: &Deployment, replicas: u32, note: Option<&str>) -> Result<()> {
+        self.write(Write::Scale(from, replicas), || {
+            self.exchange.cluster.scale_deployment(from, replicas, note)
+        })
+        .await
+    }
+
+    async fn store_retirement(&self, record: &Retirement) -> Result<Retirement> {
+        self.write(Write::StoreRetirement(record), || self.exchange.cluster.store_retirement(record)).await
+    }
+
+    async fn delete_retirement(&self, record: &Retirement) -> Result<()> {
+        self.write(Write::DeleteRetirement(record), || self.exchange.cluster.delete_retirement(record)).await
+    }
+
+    async fn store_roll(&self, roll: &Roll) -> Result<Roll> {
+        self.write(Write::StoreRoll(roll), || self.exchange.cluster.store_roll(roll)).await
+    }
+
+    async fn delete_roll(&self, roll: &Roll) -> Result<()> {
+        self.write(Write::DeleteRoll(roll), || self.exchange.cluster.delete_roll(roll)).await
+    }
+
+    async fn store_lease(&self, lease: &Lease) -> Result<Lease> {
+        self.write(Write::StoreLease(lease), || self.exchange.cluster.store_lease(lease)).await
+    }
+
+    async fn record_event(&self, event: &Event) -> Result<()> {
+        self.write(Write::RecordEvent(event), || self.exchange.cluster.record_event(event)).await
+    }
+}
+
+#[async_trait]
+impl Cloud for Wire {
+    async fn cluster_state(&self) -> Result<ClusterState> {
+        self.read_cloud("cluster_state", "", async |account| account.cluster_state().await).await
+    }
+
+    async fn instances(&self, ids: &[InstanceId]) -> Result<Vec<Instance>> {
+        self.read_cloud("instances", first(ids), async |account| account.instances(ids).await).await
+    }
+
+    async fn instances_tagged(&self, tag: &TagMatch) -> Result<Vec<Instance>> {
+        self.read_cloud("instances_tagged", "", async |account| account.instances_tagged(tag).await).await
+    }
+
+    async fn troubles(&self, only: Option<&InstanceId>) -> Result<Vec<InstanceTrouble>> {
+        self.read_cloud("troubles", "", async |account| account.troubles(only).await).await
+    }
+
+    async fn members(&self, ids: &[InstanceId]) -> Result<Vec<Member>> {
+        self.read_cloud("members", first(ids), async |account| account.members(ids).await).await
+    }
+
+    async fn groups(&self, names: &[String], members: Members) -> Result<Vec<Group>> {
+        self.read_cloud("groups", names.first().map_or("", String::as_str), async |account| {
+            account.groups(names, members).await
+        })
+        .await
+    }
+
+    async fn groups_tagged(&self, tag: &TagMatch) -> Result<Vec<Group>> {
+        self.read_cloud("groups_tagged", "", async |account| account.groups_tagged(tag).await).await
+    }
+
+    async fn hooks(&self, group: &str) -> Result<Vec<LifecycleHook>> {
+        self.read_cloud("hooks", group, async |account| account.hooks(group).await).await
+    }
+
+    async fn activities(&self, group: &str) -> Result<Vec<Activity>> {
+        self.read_cloud("activities", group, async |account| account.activities(group).await).await
+    }
+
+    async fn launch_templates(&self, group: &Group) -> Result<Vec<LaunchTemplate>> {
+        self.read_cloud("launch_templates", &group.name, async |account| {
+            account.launch_templates(group).await
+        })
+        .await
+    }
+
+    async fn is_refreshing(&self, group: &str) -> Result<bool> {
+        self.read_cloud("is_refreshing", group, async |account| account.is_refreshing(group).await).await
+    }
+
+    async fn is_node_group_busy(&self, group: &str) -> Result<bool> {
+        self.read_cloud("is_node_group_busy", group, async |account| account.is_node_group_busy(group).await)
+            .await
+    }
+
+    async fn target_groups(&self) -> Result<Vec<String>> {
+        self.read_cloud("target_groups", "", async |account| account.target_groups().await).await
+    }
+
+    async fn targets(&self, arn: &str) -> Result<Vec<Target>> {
+        self.read_cloud("targets", arn, async |account| account.targets(arn).await).await
+    }
+
+    async fn heartbeat(&self, hook: &HookCall) -> Result<HookState> {
+        self.write(Write::Heartbeat(hook), || self.exchange.account.heartbeat(hook)).await
+    }
+
+    async fn complete(&self, hook: &HookCall, result: HookResult) -> Result<HookState> {
+        self.write(Write::Complete(hook, result), || self.exchange.account.complete(hook, result)).await
+    }
+
+    async fn resize(&self, group: &str, size: Resize) -> Result<()> {
+        self.write(Write::Resize(group, size), || self.exchange.account.resize(group, size)).await
+    }
+
+    async fn terminate_member(&self, instance: &InstanceId, decrement: bool) -> Result<()> {
+        self.write(Write::TerminateMember(instance, decrement), || {
+            self.exchange.account.terminate_member(instance, decrement)
+        })
+        .await
+    }
+
+    async fn terminate_instance(&self, instance: &InstanceId) -> Result<()> {
+        self.write(Write::TerminateInstance(instance), || self.exchange.account.terminate_instance(instance))
+            .await
+    }
+
+    async fn reboot(&self, instance: &InstanceId) -> Result<()> {
+        self.write(Write::Reboot(instance), || self.exchange.account.reboot(instance)).await
+    }
+
+    async fn wake(&self, wake_up: &WakeUp, delay: SignedDuration) -> Result<()> {
+        self.write(Write::Wake(wake_up, delay), || self.exchange.account.wake(wake_up, delay)).await
+    }
+}
