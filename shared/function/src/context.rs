@@ -1,0 +1,129 @@
+//! What a function keeps between invocations.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use offramp_aws::{
+    Account, AwsCloud, EksConnector,
+    preflight::{self, Check, Role},
+};
+use offramp_cluster::KubeCluster;
+use offramp_core::record::{Entry, EntryKind, Retirement};
+use offramp_engine::{Clock, Cloud, Cluster, Engine, Observer, Parts, Shadow};
+use serde_json::{Value, json};
+
+use crate::{
+    metrics::{self, Metric},
+    settings::Settings,
+};
+
+pub struct Context {
+    pub settings: Settings,
+    pub account: Arc<Account>,
+    cluster: Arc<KubeCluster>,
+    cloud: Arc<AwsCloud>,
+    /// Absent in shadow mode, so that no engine there can reach the real ports.
+    acting: Option<Arc<Engine>>,
+}
+
+/// An engine for one piece of work.
+pub struct Run {
+    pub engine: Arc<Engine>,
+    shadowed: Option<(Arc<Shadow>, Arc<Rehearsal>)>,
+}
+
+impl Context {
+    pub fn new(settings: Settings, account: Arc<Account>) -> Self {
+        let name = &settings.scope.cluster;
+        let cluster = Arc::new(KubeCluster::new(Arc::new(EksConnector::new(account.clone(), name))));
+        let cloud = Arc::new(AwsCloud::new(account.clone(), name).with_wake_queue(&settings.wake_queue_url));
+        let reporter = Arc::new(Reporter { cluster: name.clone() });
+        let acting = (!settings.shadow).then(|| engine(&settings, cluster.clone(), cloud.clone(), reporter));
+        Self { settings, account, cluster, cloud, acting }
+    }
+
+    /// The only way to an engine.
+    pub fn run(&self) -> Run {
+        if let Some(engine) = &self.acting {
+            return Run { engine: engine.clone(), shadowed: None };
+        }
+        let shadow = Shadow::over(self.cluster.clone(), self.cloud.clone());
+        let rehearsal = Arc::new(Rehearsal::default());
+        let engine = engine(&self.settings, shadow.clone(), shadow.clone(), rehearsal.clone());
+        Run { engine, shadowed: Some((shadow, rehearsal)) }
+    }
+
+    pub fn emit(&self, metrics: &[Metric]) {
+        metrics::emit(&self.settings.scope.cluster, metrics);
+    }
+
+    pub async fn checks(&self, role: Role) -> Vec<Check> {
+        let (mut checks, cluster) = tokio::join!(
+            preflight::aws_checks(&self.cloud, role, self.settings.shadow),
+            self.cluster_checks()
+        );
+        checks.extend(cluster);
+        checks
+    }
+
+    pub async fn cluster_checks(&self) -> Vec<Check> {
+        preflight::cluster_checks(&self.cluster).await
+    }
+}
+
+impl Run {
+    /// In shadow mode, what the engine would have done and written.
+    pub fn plan(&self) -> Option<Value> {
+        let (shadow, rehearsal) = self.shadowed.as_ref()?;
+        let steps = rehearsal.0.lock().unwrap_or_else(PoisonError::into_inner);
+        Some(json!({"steps": *steps, "withheld": shadow.withheld()}))
+    }
+}
+
+fn engine(
+    settings: &Settings,
+    cluster: Arc<dyn Cluster>,
+    cloud: Arc<dyn Cloud>,
+    observer: Arc<dyn Observer>,
+) -> Arc<Engine> {
+    let (scope, identity) = (settings.scope.clone(), format!("{:016x}", fastrand::u64(..)));
+    Arc::new(Engine::new(Parts { cluster, cloud, observer, scope, clock: Clock::System, identity }))
+}
+
+/// Logs and measures what happens.
+struct Reporter {
+    cluster: String,
+}
+
+impl Observer for Reporter {
+    fn happened(&self, retirement: &Retirement, entry: &Entry) {
+        let status = &retirement.status;
+        let _fields = tracing::info_span!(
+            "entry",
+            instance = %retirement.instance,
+            node = status.node,
+            group = status.group,
+            cause = entry.cause.or(status.cause).map(tracing::field::debug),
+            outcome = entry.outcome.map(tracing::field::display),
+            event = ?entry.kind,
+            pods = entry.pods,
+        )
+        .entered();
+        match entry.kind {
+            EntryKind::Blocked | EntryKind::Forced | EntryKind::Finding | EntryKind::Warning => {
+                tracing::warn!("{}", entry.message);
+            }
+            _ => tracing::info!("{}", entry.message),
+        }
+        metrics::emit(&self.cluster, &metrics::of_entry(retirement, entry));
+    }
+}
+
+/// Keeps what only seems to happen out of the log and the metrics.
+#[derive(Default)]
+struct Rehearsal(Mutex<Vec<String>>);
+
+impl Observer for Rehearsal {
+    fn happened(&self, _: &Retirement, entry: &Entry) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).push(entry.message.clone());
+    }
+}

@@ -1,0 +1,77 @@
+use futures::future::join_all;
+use lambda_runtime::Diagnostic;
+use offramp_aws::preflight::Role;
+use offramp_core::{
+    Timestamp,
+    notice::{self, Notice, Parsed},
+};
+use offramp_engine::{Disposition, Fault, Handled, MessageError};
+use serde_json::{Value, json};
+
+use crate::{
+    batch,
+    context::Context,
+    metrics::Metric,
+    runtime::{Deadline, Function},
+    settings::{BadSetting, Variables},
+};
+
+pub struct Intake(Context);
+
+impl Function for Intake {
+    const ROLE: Role = Role::Intake;
+
+    fn new(context: Context, _: &Variables) -> Result<Self, BadSetting> {
+        Ok(Self(context))
+    }
+
+    fn context(&self) -> &Context {
+        &self.0
+    }
+
+    async fn invoke(&self, payload: Value, deadline: Deadline) -> Result<Value, Diagnostic> {
+        batch::work(payload, deadline, async |body, until| {
+            if self.0.settings.shadow {
+                self.rehearse(body, until).await
+            } else {
+                self.0.run().engine.take_event(body, until).await
+            }
+        })
+        .await
+    }
+}
+
+impl Intake {
+    async fn rehearse(&self, body: &str, until: Timestamp) -> Result<Handled, MessageError> {
+        match notice::parse(body, Timestamp::now())
+            .map_err(|error| MessageError::Malformed(error.to_string()))?
+        {
+            Parsed::Irrelevant(reason) => Ok(Handled::Irrelevant(reason)),
+            // No wake-up may be sent, so the canary ends here.
+            Parsed::Canary => {
+                self.0.emit(&[Metric::count("Canary", 1)]);
+                Ok(Handled::Canary)
+            }
+            Parsed::Notices(notices) => {
+                let planned = join_all(notices.into_iter().map(|notice| self.log_plan(notice, until))).await;
+                planned.into_iter().collect::<Result<(), _>>().map_err(MessageError::Retry)?;
+                Ok(Handled::Pass)
+            }
+        }
+    }
+
+    async fn log_plan(&self, notice: Notice, until: Timestamp) -> Result<(), Fault> {
+        let (run, instance, shown) = (self.0.run(), notice.instance.clone(), json!(notice));
+        let reason = match run.engine.take_notice(notice, until).await? {
+            Disposition::Ignored(reason) => {
+                tracing::info!(%instance, reason, shadow = true, "ignored a notice");
+                return Ok(());
+            }
+            Disposition::Deferred(reason) => Some(reason),
+            Disposition::Taken => None,
+        };
+        let plan = run.plan().unwrap_or_default();
+        tracing::info!(%instance, reason, shadow = true, json.notice = %shown, json.plan = %plan, "plan");
+        Ok(())
+    }
+}

@@ -1,0 +1,96 @@
+//! The body of a webhook's request.
+
+use minijinja::{Environment, UndefinedBehavior, value::ValueKind};
+use offramp_core::text;
+use serde_json::{Value, json};
+
+use super::message;
+
+const NAME: &str = "template";
+/// Ends a runaway loop. A digest that lists all it can takes a small part of this.
+const FUEL: u64 = 500_000;
+
+#[derive(Debug)]
+pub enum Format {
+    Json,
+    Slack,
+    Template(Template),
+}
+
+impl Format {
+    pub fn body(&self, message: &Value) -> Result<String, String> {
+        match self {
+            Self::Json => Ok(message.to_string()),
+            Self::Slack => Ok(slack(message).to_string()),
+            Self::Template(template) => {
+                template.render(message).map_err(|error| format!("the template {error}"))
+            }
+        }
+    }
+}
+
+/// Plain-text blocks, in which nothing is markup. `text` serves push messages and Slack's imitators.
+fn slack(message: &Value) -> Value {
+    let field = |name: &str, limit| {
+        let escaped = message[name].as_str().unwrap_or_default().replace('&', "&amp;");
+        // The zero-width space keeps a name after @ from becoming a mention.
+        text::clip(&escaped.replace('<', "&lt;").replace('>', "&gt;").replace('@', "@\u{200b}"), limit)
+    };
+    let (title, body) = (field("title", 150), field("text", 3000));
+    let block =
+        |kind, text| json!({"type": kind, "text": {"type": "plain_text", "text": text, "emoji": false}});
+    json!({
+        "text": format!("{title}\n{body}"),
+        "mrkdwn": false,
+        "unfurl_links": false,
+        "blocks": [block("header", &title), block("section", &body)],
+    })
+}
+
+#[derive(Debug)]
+pub struct Template(Box<Environment<'static>>);
+
+impl Template {
+    /// Tries it on samples, so that a mistake shows at deployment and not on the night it is needed.
+    pub fn new(source: &str) -> Result<Self, String> {
+        let mut environment = Environment::new();
+        environment.set_undefined_behavior(UndefinedBehavior::SemiStrict);
+        environment.set_fuel(Some(FUEL));
+        environment.set_formatter(|out, _, value| {
+            let shown = match value.kind() {
+                ValueKind::None | ValueKind::Undefined => String::new(),
+                _ if value.is_safe() => value.to_string(),
+                ValueKind::String => inside_json_string(&value.to_string()),
+                _ => inside_json_string(&serde_json::to_string(value).unwrap_or_default()),
+            };
+            Ok(out.write_str(&shown)?)
+        });
+        environment
+            .add_template_owned(NAME, source.to_owned())
+            .map_err(|error| format!("is not valid: {error}"))?;
+        let template = Self(Box::new(environment));
+        for sample in message::samples() {
+            let body = template.render(&sample)?;
+            if let (true, Err(error)) =
+                (body.trim_start().starts_with('{'), serde_json::from_str::<Value>(&body))
+            {
+                return Err(format!(
+                    "does not give valid JSON ({error}); write \"{{{{ text }}}}\" in quotes, or {{{{ text | tojson }}}}"
+                ));
+            }
+        }
+        Ok(template)
+    }
+
+    fn render(&self, message: &Value) -> Result<String, String> {
+        self.0.get_template(NAME).and_then(|template| template.render(message)).map_err(|error| {
+            let kind = message["kind"].as_str().unwrap_or_default();
+            format!("fails on a {kind} notification: {error}; docs/notifications.md lists the fields")
+        })
+    }
+}
+
+fn inside_json_string(text: &str) -> String {
+    let quoted = json!(text).to_string();
+    quoted[1..quoted.len() - 1].to_owned()
+}

@@ -1,0 +1,171 @@
+//! The JSON form of a notification. Receivers depend on it: add fields, and change none within a version.
+
+use std::collections::BTreeMap;
+
+use offramp_core::{
+    InstanceId, Timestamp,
+    blocker::{Blocker, Reason},
+    notification::{Notification, NotificationKind},
+    record::{CauseKind, Outcome},
+    text,
+};
+use serde_json::{Value, json};
+
+const VERSION: u32 = 1;
+/// More than this in one sweep become a digest.
+const HANDFUL: usize = 5;
+const BLOCKERS_SHOWN: usize = 10;
+const BLOCKERS_IN_TEXT: usize = 3;
+const DIGEST_LINES: usize = 15;
+/// Leaves room for the rest within SNS's 256 KiB.
+const DIGEST_BYTES: usize = 200_000;
+
+pub fn messages(cluster: &str, notifications: &[Notification]) -> Vec<Value> {
+    if notifications.len() > HANDFUL {
+        return vec![digest(cluster, notifications)];
+    }
+    notifications.iter().map(|notification| single(cluster, notification)).collect()
+}
+
+fn single(cluster: &str, notification: &Notification) -> Value {
+    let mut message = json!({"version": VERSION, "cluster": cluster});
+    if let (Some(message), Value::Object(fields)) = (message.as_object_mut(), json!(notification)) {
+        message.extend(fields);
+    }
+    message["blockers"] = notification.blockers.iter().take(BLOCKERS_SHOWN).map(blocker).collect();
+    message["title"] = json!(format!("{cluster}: {}", headline(notification)));
+    message["text"] = json!(lines(notification).iter().map(|line| tidy(line)).collect::<Vec<_>>().join("\n"));
+    message["counts"] = json!(BTreeMap::from([(notification.kind, 1)]));
+    message["notifications"] = json!([]);
+    message
+}
+
+fn blocker(blocker: &Blocker) -> Value {
+    let mut shown = json!(blocker);
+    shown["problem"] = json!(blocker.problem());
+    shown["fix"] = json!(blocker.fix());
+    shown
+}
+
+/// It has every field of a single message, so that one template serves both.
+fn digest(cluster: &str, all: &[Notification]) -> Value {
+    let mut all: Vec<_> = all.iter().collect();
+    all.sort_by_key(|notification| (urgency(notification), notification.at));
+    let mut counts = BTreeMap::new();
+    for notification in &all {
+        *counts.entry(notification.kind).or_insert(0) += 1;
+    }
+    let summary: Vec<_> = counts.iter().map(|(kind, count)| format!("{count} {}", word(*kind))).collect();
+    let summary = summary.join(", ");
+    let mut lines = vec![summary.clone()];
+    lines.extend(
+        all.iter()
+            .take(DIGEST_LINES)
+            .map(|n| text::clip(&tidy(&format!("{}: {}", headline(n), n.message)), 190)),
+    );
+    if all.len() > DIGEST_LINES {
+        lines.push(format!("and {} more; `offramp status` lists them", all.len() - DIGEST_LINES));
+    }
+    let mut bytes = 0;
+    let listed = all.iter().map(|notification| single(cluster, notification)).take_while(|message| {
+        bytes += message.to_string().len();
+        bytes <= DIGEST_BYTES
+    });
+    json!({
+        "version": VERSION,
+        "cluster": cluster,
+        "kind": "Digest",
+        "at": all.iter().map(|notification| notification.at).max(),
+        "message": summary,
+        "instance": null, "node": null, "group": null, "cause": null, "deadline": null, "outcome": null,
+        "blockers": [],
+        "title": format!("{cluster}: {} notifications", all.len()),
+        "text": lines.join("\n"),
+        "counts": counts,
+        "notifications": listed.collect::<Vec<_>>(),
+    })
+}
+
+/// What needs a person comes first, and so survives when a digest is cut short.
+fn urgency(notification: &Notification) -> u8 {
+    match notification.kind {
+        NotificationKind::Brake => 0,
+        _ if notification.outcome == Some(Outcome::Undrained) => 1,
+        NotificationKind::GaveUp | NotificationKind::Blocked | NotificationKind::Forced => 2,
+        NotificationKind::Finding => 3,
+        NotificationKind::Started | NotificationKind::Finished => 4,
+    }
+}
+
+fn word(kind: NotificationKind) -> &'static str {
+    match kind {
+        NotificationKind::Started => "started",
+        NotificationKind::Blocked => "blocked",
+        NotificationKind::Forced => "forced",
+        NotificationKind::Finished => "finished",
+        NotificationKind::GaveUp => "given up",
+        NotificationKind::Finding => "reported",
+        NotificationKind::Brake => "stopped by a brake",
+    }
+}
+
+fn headline(notification: &Notification) -> String {
+    let subject = match (&notification.node, &notification.instance) {
+        (Some(node), Some(instance)) => format!("{node} ({instance})"),
+        (None, Some(instance)) => instance.to_string(),
+        _ => "repair".to_owned(),
+    };
+    tidy(&format!("{subject} {}", word(notification.kind)))
+}
+
+fn lines(notification: &Notification) -> Vec<String> {
+    let facts = [
+        notification.cause.map(|cause| format!("Cause: {cause}")),
+        notification.group.as_ref().map(|group| format!("Group: {group}")),
+        notification.deadline.map(|deadline| format!("Deadline: {}", text::moment(deadline))),
+        notification.outcome.map(|outcome| format!("Outcome: {outcome}")),
+    ];
+    let mut lines = vec![notification.message.clone()];
+    lines.extend(facts.into_iter().flatten());
+    for blocker in notification.blockers.iter().take(BLOCKERS_IN_TEXT) {
+        let problem = blocker.problem();
+        lines.extend((!notification.message.contains(&problem)).then_some(problem));
+        lines.extend(blocker.fix().map(|fix| format!("Fix: {fix}")));
+    }
+    if notification.blockers.len() > BLOCKERS_IN_TEXT {
+        lines.push(format!("and {} more", notification.blockers.len() - BLOCKERS_IN_TEXT));
+    }
+    lines
+}
+
+/// Outside text cannot add a line of its own.
+fn tidy(line: &str) -> String {
+    text::clip(&text::printable(line), 600)
+}
+
+/// One of each shape that a template must cope with.
+pub fn samples() -> Vec<Value> {
+    let brake = Notification {
+        kind: NotificationKind::Brake,
+        at: Timestamp::UNIX_EPOCH,
+        message: "a \"sample\"".into(),
+        instance: None,
+        node: None,
+        group: None,
+        cause: None,
+        deadline: None,
+        outcome: None,
+        blockers: Vec::new(),
+    };
+    let blocked = Notification {
+        kind: NotificationKind::Blocked,
+        instance: Some(InstanceId::numbered(1)),
+        node: Some("node".into()),
+        group: Some("group".into()),
+        cause: Some(CauseKind::Spot),
+        deadline: Some(brake.at),
+        blockers: vec![Blocker::new(Reason::PdbNeverAllows)],
+        ..brake.clone()
+    };
+    vec![single("sample", &blocked), single("sample", &brake), digest("sample", &[blocked])]
+}

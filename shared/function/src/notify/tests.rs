@@ -1,0 +1,235 @@
+#[allow(dead_code)]
+#[path = "../../../aws/tests/support/stub.rs"]
+mod stub;
+
+use aws_sdk_sns::config as sdk;
+use offramp_aws::preflight::Status;
+use offramp_core::{
+    InstanceId, Timestamp,
+    blocker::{Blocker, PdbFacts, Reason},
+    minutes,
+    notification::NotificationKind,
+    objects::ObjectName,
+    record::CauseKind,
+};
+use serde_json::json;
+use stub::{Asked, HANG, Stub};
+
+use super::*;
+use crate::logs::tests::Captured;
+
+const TOPIC: (&str, &str) = ("OFFRAMP_NOTIFY_TOPIC_ARN", "arn:aws:sns:us-east-2:111122223333:nodes");
+const PARAMETER: (&str, &str) =
+    ("OFFRAMP_WEBHOOK_URL_FROM", "arn:aws:ssm:eu-west-1:111122223333:parameter/hook");
+const SECRET: (&str, &str) =
+    (PARAMETER.0, "arn:aws:secretsmanager:eu-west-1:111122223333:secret:hook-AbCdEf");
+const FORMAT: &str = "OFFRAMP_WEBHOOK_FORMAT";
+const TEMPLATE: &str = "OFFRAMP_WEBHOOK_TEMPLATE";
+const HOSTILE: &str = "\"x\"\n\u{1b}[2J <!channel> @here & {{ 7 }}\\";
+
+fn blocked(number: u64) -> Notification {
+    let pdb = PdbFacts {
+        name: "db".into(),
+        rule: "minAvailable: 1".into(),
+        expected: 1,
+        healthy: 1,
+        desired_healthy: 1,
+        allowed: 0,
+    };
+    let pod = ObjectName { namespace: "shop".into(), name: "db-0".into() };
+    Notification {
+        kind: NotificationKind::Blocked,
+        at: "2026-03-02T10:00:00Z".parse().unwrap(),
+        message: HOSTILE.into(),
+        instance: Some(InstanceId::numbered(number)),
+        node: Some("node-a".into()),
+        group: Some("workers".into()),
+        cause: Some(CauseKind::Spot),
+        deadline: "2026-03-02T10:02:00Z".parse().ok(),
+        outcome: None,
+        blockers: vec![Blocker { pod: Some(pod), pdbs: vec![pdb], ..Blocker::new(Reason::PdbNeverAllows) }],
+    }
+}
+
+struct Rig {
+    notifier: Notifier,
+    aws: Stub,
+    hook: Stub,
+}
+
+impl Rig {
+    /// The webhook answers with these statuses, and then with 200.
+    async fn start(settings: &[(&str, &str)], statuses: &'static [u16]) -> Self {
+        let hook =
+            Stub::start(|asked, earlier| (*statuses.get(earlier).unwrap_or(&200), asked.path.clone())).await;
+        let url = format!("{}/s3cret", hook.url);
+        let aws = Stub::start(move |asked, _| match asked.header("x-amz-target") {
+            "" => stub::query_answer(asked, ""),
+            _ if asked.body.contains("missing") => stub::error(asked, 400, "ParameterNotFound", "none"),
+            _ => (
+                200,
+                json!({"Parameter": {"Value": url}, "SecretString": json!({"url": url}).to_string()})
+                    .to_string(),
+            ),
+        })
+        .await;
+        let settings = NotifySettings::read(&settings.iter().copied().collect()).unwrap();
+        Self {
+            notifier: Notifier::new(settings, Account::new(&stub::config(&aws.url)).unwrap(), "demo"),
+            aws,
+            hook,
+        }
+    }
+
+    async fn send(&self, notifications: &[Notification]) -> usize {
+        self.notifier.send(notifications, Deadline(Timestamp::now() + minutes(5))).await
+    }
+
+    fn posted(&self) -> Vec<Value> {
+        self.hook.asked().iter().map(|asked| serde_json::from_str(&asked.body).unwrap()).collect()
+    }
+
+    fn published(&self) -> Vec<Asked> {
+        self.aws.asked().into_iter().filter(|asked| asked.field("Action") == "Publish").collect()
+    }
+}
+
+#[tokio::test]
+async fn both_channels_get_the_same_versioned_json() {
+    let rig = Rig::start(&[TOPIC, PARAMETER], &[]).await;
+    assert_eq!(rig.send(&[]).await, 0);
+    assert_eq!(rig.aws.asked().len(), 0);
+    assert_eq!(rig.send(&[blocked(1)]).await, 0);
+    let [message] = &rig.posted()[..] else { panic!("not one message") };
+    let fields = ["version", "cluster", "kind", "instance", "node", "cause", "deadline", "message"]
+        .map(|name| &message[name]);
+    assert_eq!(
+        json!(fields),
+        json!([
+            1,
+            "demo",
+            "Blocked",
+            "i-00000000000000001",
+            "node-a",
+            "Spot",
+            "2026-03-02T10:02:00Z",
+            HOSTILE
+        ])
+    );
+    assert_eq!(message["blockers"][0]["pdbs"][0]["name"], "db");
+    let text = message["text"].as_str().unwrap();
+    assert!(
+        ["shop/db-0", "minAvailable: 1", "10:02:00", "Fix: "].iter().all(|part| text.contains(part)),
+        "{text}"
+    );
+    assert!(!text.contains('\u{1b}') && text.lines().nth(1) == Some("Cause: spot interruption"), "{text}");
+
+    let [published] = &rig.published()[..] else { panic!("not one publication") };
+    assert_eq!(published.field("Message"), message.to_string());
+    assert_eq!(published.field("Subject"), "Offramp demo: node-a (i-00000000000000001) blocked");
+    assert!(published.header("authorization").contains("/us-east-2/sns/"));
+}
+
+#[tokio::test]
+async fn slack_gets_no_markup_and_no_mention() {
+    let rig = Rig::start(&[SECRET, (FORMAT, "slack")], &[]).await;
+    assert_eq!(rig.send(&[blocked(1)]).await, 0);
+    let message = rig.posted().remove(0);
+    assert_eq!(message["blocks"][1]["text"]["type"], "plain_text");
+    for text in [&message["text"], &message["blocks"][1]["text"]["text"]] {
+        assert!(text.as_str().unwrap().contains("&lt;!channel&gt; @\u{200b}here &amp;"), "{text}");
+    }
+}
+
+#[tokio::test]
+async fn a_template_escapes_for_json_and_may_leave_a_kind_out() {
+    let template = r#"{% if kind != "Started" %}{"a": "{{ message }}!{{ outcome }}", "b": {{ message | tojson }}, "n": {{ version }}}{% endif %}"#;
+    let rig = Rig::start(&[PARAMETER, (TEMPLATE, template)], &[]).await;
+    assert_eq!(
+        rig.send(&[Notification { kind: NotificationKind::Started, ..blocked(1) }, blocked(1)]).await,
+        0
+    );
+    assert_eq!(rig.posted(), [json!({"a": format!("{HOSTILE}!"), "b": HOSTILE, "n": 1})]);
+    assert_eq!(rig.hook.asked()[0].header("content-type"), "application/json");
+}
+
+#[tokio::test]
+async fn a_storm_becomes_one_digest_that_fits_and_leads_with_what_matters() {
+    let rig = Rig::start(&[TOPIC, PARAMETER], &[]).await;
+    let started = (0..2000).map(|number| Notification { kind: NotificationKind::Started, ..blocked(number) });
+    assert_eq!(rig.send(&started.chain([blocked(7)]).collect::<Vec<_>>()).await, 0);
+    let [digest] = &rig.posted()[..] else { panic!("not one message") };
+    assert_eq!(
+        (&digest["kind"], &digest["counts"]),
+        (&json!("Digest"), &json!({"Started": 2000, "Blocked": 1}))
+    );
+    assert_eq!(digest["notifications"][0]["kind"], "Blocked");
+    assert!(digest["text"].as_str().unwrap().ends_with("and 1986 more; `offramp status` lists them"));
+    assert!(rig.published().len() == 1 && rig.published()[0].field("Message").len() < 256 * 1024);
+}
+
+#[tokio::test]
+async fn failures_are_retried_if_they_may_pass_and_never_show_the_url() {
+    let log = Captured::start();
+    let rig = Rig::start(&[TOPIC, PARAMETER], &[503, 200, 404, 302, HANG, 500]).await;
+    assert_eq!(rig.send(&[1, 2, 3, 4].map(blocked)).await, 3);
+    assert!(rig.hook.asked().len() == 6 && rig.hook.asked().iter().all(|asked| asked.path == "/s3cret"));
+    assert_eq!(rig.published().len(), 4);
+    let errors: Vec<_> = log
+        .lines()
+        .into_iter()
+        .filter(|line| line["channel"] == "webhook")
+        .map(|line| line["error"].clone())
+        .collect();
+    assert_eq!(
+        errors,
+        ["HTTP 404 Not Found", "HTTP 302 Found; store the final URL", "HTTP 500 Internal Server Error"]
+    );
+    assert!(!json!(log.lines()).to_string().contains("s3cret"));
+}
+
+#[tokio::test]
+async fn a_dead_endpoint_is_left_at_the_deadline() {
+    let rig = Rig::start(&[PARAMETER], &[HANG; 10]).await;
+    let deadline = Deadline(Timestamp::now() + offramp_core::seconds(1));
+    assert_eq!(rig.notifier.send(&[1, 2, 3].map(blocked), deadline).await, 3);
+    assert!(rig.hook.asked().len() <= 3);
+}
+
+#[tokio::test]
+async fn an_unreadable_url_fails_the_preflight_and_spares_the_topic() {
+    let rig =
+        Rig::start(&[TOPIC, (PARAMETER.0, "arn:aws:ssm:eu-west-1:111122223333:parameter/missing")], &[])
+            .await;
+    let check = rig.notifier.checks().await.remove(0);
+    assert_eq!(
+        (check.status, check.detail.as_str()),
+        (Status::Failed, "ssm:GetParameter: ParameterNotFound: none")
+    );
+    assert_eq!((rig.send(&[blocked(1)]).await, rig.published().len()), (1, 1));
+}
+
+#[test]
+fn a_bad_setting_is_named_and_its_value_is_not() {
+    for (settings, name, fix) in [
+        (&[(PARAMETER.0, "https://hooks.example/s3cret")][..], PARAMETER.0, "set this to its ARN"),
+        (&[(TOPIC.0, "arn:aws:sns:eu-west-1:111122223333:a.fifo")], TOPIC.0, "standard SNS topic"),
+        (&[(FORMAT, "xml")], FORMAT, "json, slack or template"),
+        (&[(FORMAT, "template")], TEMPLATE, "is not set"),
+        (&[(FORMAT, "json"), (TEMPLATE, "x")], TEMPLATE, "would not be used"),
+        (&[(TEMPLATE, "s3cret {{ .Kind }}")], TEMPLATE, "syntax error"),
+        (&[(TEMPLATE, "s3cret {{ nod }}")], TEMPLATE, "undefined value"),
+        (&[(TEMPLATE, r#"{"s3cret": {{ text }}}"#)], TEMPLATE, "tojson"),
+        (
+            &[(TEMPLATE, "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}")],
+            TEMPLATE,
+            "fuel",
+        ),
+    ] {
+        let error = NotifySettings::read(&settings.iter().copied().collect()).unwrap_err();
+        assert!(
+            error.name == name && error.problem.contains(fix) && !error.problem.contains("s3cret"),
+            "{error}"
+        );
+    }
+}

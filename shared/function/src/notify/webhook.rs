@@ -1,0 +1,140 @@
+//! Posts to a URL that is itself a secret. No error here holds the URL, its host or the server's answer.
+
+use std::{net::IpAddr, sync::Arc, time::Duration};
+
+use offramp_aws::{Account, call::Call};
+use reqwest::{Client, StatusCode, Url, header::CONTENT_TYPE, redirect};
+use serde::de::IgnoredAny;
+use serde_json::Value;
+
+use super::{format::Format, settings::UrlSource};
+
+const TRIES: u32 = 2;
+const TRY_LIMIT: Duration = Duration::from_secs(3);
+/// Slack takes one message a second.
+const PAUSE: Duration = Duration::from_secs(1);
+
+pub struct Webhook {
+    pub account: Arc<Account>,
+    pub source: UrlSource,
+    pub format: Format,
+}
+
+pub struct Endpoint<'a> {
+    client: Client,
+    url: Url,
+    format: &'a Format,
+}
+
+impl Webhook {
+    /// Reads the URL afresh, so a rotated one counts from the next sweep.
+    pub async fn open(&self) -> Result<Endpoint<'_>, String> {
+        let url = read_url(&self.stored().await?)?;
+        let client = Client::builder().redirect(redirect::Policy::none()).timeout(TRY_LIMIT);
+        let client = if is_loopback(&url) { client.no_proxy() } else { client };
+        let client = client.user_agent(concat!("offramp/", env!("CARGO_PKG_VERSION"))).build();
+        let client = client.map_err(|error| format!("cannot set up HTTPS: {error}"))?;
+        Ok(Endpoint { client, url, format: &self.format })
+    }
+
+    async fn stored(&self) -> Result<String, String> {
+        let stored = match &self.source {
+            UrlSource::Parameter(arn) => {
+                let client = aws_sdk_ssm::Client::new(&arn.config(self.account.config()));
+                let request = client.get_parameter().name(&arn.text).with_decryption(true);
+                let answer = Call::repeatable("ssm:GetParameter").send(|| request.clone().send()).await;
+                answer.map(|answer| answer.parameter.and_then(|parameter| parameter.value))
+            }
+            UrlSource::Secret(arn) => {
+                let client = aws_sdk_secretsmanager::Client::new(&arn.config(self.account.config()));
+                let request = client.get_secret_value().secret_id(&arn.text);
+                let answer =
+                    Call::repeatable("secretsmanager:GetSecretValue").send(|| request.clone().send()).await;
+                answer.map(|answer| answer.secret_string)
+            }
+        };
+        stored.map(Option::unwrap_or_default).map_err(|failure| failure.fault.message)
+    }
+}
+
+impl Endpoint<'_> {
+    pub async fn post(&self, message: &Value) -> Result<(), String> {
+        let body = self.format.body(message)?;
+        // A template leaves a notification out by giving nothing for it.
+        if body.trim().is_empty() {
+            return Ok(());
+        }
+        let is_json = serde_json::from_str::<IgnoredAny>(&body).is_ok();
+        let content_type = if is_json { "application/json" } else { "text/plain; charset=utf-8" };
+        let mut tried = 0;
+        loop {
+            let request =
+                self.client.post(self.url.clone()).header(CONTENT_TYPE, content_type).body(body.clone());
+            let (why, may_pass) = match request.send().await.map(|answer| answer.status()) {
+                Ok(status) if status.is_success() => return Ok(()),
+                Ok(status) if status.is_redirection() => {
+                    (format!("HTTP {status}; store the final URL"), false)
+                }
+                Ok(status) => (
+                    format!("HTTP {status}"),
+                    status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS,
+                ),
+                Err(error) if error.is_timeout() => {
+                    (format!("no answer within {} s", TRY_LIMIT.as_secs()), true)
+                }
+                Err(error) if error.is_connect() => {
+                    ("cannot connect: check DNS, route and certificate".into(), true)
+                }
+                Err(_) => ("the connection broke".into(), true),
+            };
+            tried += 1;
+            if !may_pass || tried == TRIES {
+                return Err(why);
+            }
+            tokio::time::sleep(PAUSE).await;
+        }
+    }
+}
+
+/// The URL alone, or under `url` in the JSON object that the Secrets Manager console makes.
+fn read_url(stored: &str) -> Result<Url, String> {
+    let object = serde_json::from_str::<Value>(stored).unwrap_or_default();
+    let url = Url::parse(object["url"].as_str().unwrap_or(stored).trim());
+    let url = url.map_err(|_| r#"the stored value is not a URL; store the URL alone, or {"url": "..."}"#)?;
+    if url.scheme() == "https" || (url.scheme() == "http" && is_loopback(&url)) {
+        Ok(url)
+    } else {
+        Err("the stored URL does not begin with https://".into())
+    }
+}
+
+fn is_loopback(url: &Url) -> bool {
+    let host = url.host_str().unwrap_or_default();
+    host == "localhost" || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn plain_http_is_for_loopback_only() {
+        for good in [
+            "https://a.example/x\n",
+            r#"{"url": "https://a.example/x"}"#,
+            "http://127.0.0.1:1/",
+            "http://[::1]/",
+        ] {
+            assert!(read_url(good).is_ok(), "{good}");
+        }
+        for bad in [
+            "http://a.example/s3cret",
+            "http://127.0.0.1.example/s3cret",
+            "ftp://localhost/s3cret",
+            "s3cret",
+            "",
+        ] {
+            assert!(!read_url(bad).unwrap_err().contains("s3cret"), "{bad}");
+        }
+    }
+}
