@@ -435,7 +435,7 @@ spec:
                   changedAt:
                     type: string
                     format: date-time
-                    description: When `raise` last changed.
+                    description: When any of this last changed.
                   desiredBefore:
                     type: integer
                     format: int64
@@ -448,6 +448,11 @@ spec:
                     format: int64
                     minimum: 0
                     description: The maximum just before the latest write to it.
+                  maxUnlifted:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                    description: The maximum without any lift of ours, below which it is never lowered.
                   lift:
                     type: string
                     enum:
@@ -472,13 +477,16 @@ spec:
                     type: string
                   handedTo:
                     type: string
-                    description: The unused instance whose own retirement gives the capacity back.
+                    description: >-
+                      The instance by whose termination the capacity is given back, if not the one
+                      that was to be replaced.
                 required:
                 - group
                 - raise
                 - changedAt
                 - desiredBefore
                 - maxBefore
+                - maxUnlifted
                 - lift
                 description: The instance that was added to a group to take over from this one.
               rung:
@@ -509,7 +517,7 @@ spec:
                     type: integer
                     format: int64
                     minimum: 0
-                    description: The most pods that had to leave at any one time.
+                    description: The pods that have had to leave.
                   remaining:
                     type: integer
                     format: int64
@@ -530,9 +538,17 @@ spec:
                   cutShort:
                     type: boolean
                     description: The machine went, or its hook was released, while pods were still there.
+                  lastCall:
+                    type: boolean
+                    description: >-
+                      Last call has begun. What leaves after that is no progress, so it cannot put a
+                      deadline off.
                   deadNode:
                     type: boolean
                     description: Its kubelet was dead, so its pods could not be waited for.
+                  deregistered:
+                    type: boolean
+                    description: No load balancer has the instance as a target, or none any more.
                   claims:
                     type: array
                     items:
@@ -585,6 +601,9 @@ spec:
                 - at
                 - decrement
                 - confirmed
+              joinFailed:
+                type: boolean
+                description: The instance, or the replacement launched for it, never became a Ready node.
               outcome:
                 type: string
                 enum:
@@ -652,6 +671,40 @@ spec:
                       type: integer
                       format: int64
                       minimum: 0
+                    cause:
+                      description: >-
+                        The cause that it is about, or else the retirement's most pressing one at the
+                        time.
+                      type: string
+                      enum:
+                      - Spot
+                      - CapacityReservation
+                      - TerminateHook
+                      - InstanceDown
+                      - Surplus
+                      - Repair
+                      - Manual
+                      - Health
+                      - Rebalance
+                      - Roll
+                      - Empty
+                      - LaunchHook
+                      - OtherDrain
+                    outcome:
+                      description: For `Finished`.
+                      type: string
+                      enum:
+                      - Drained
+                      - Forced
+                      - Undrained
+                      - LeftCordoned
+                      - Joined
+                      - NeverJoined
+                      - Survived
+                      - Recovered
+                      - Cancelled
+                      - GaveUp
+                      - Reported
                   required:
                   - number
                   - at
