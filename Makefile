@@ -29,7 +29,13 @@ lint-infra: ## Lint the template, the TypeScript, the scripts and the workflows
 	.tools/lint/bin/shellcheck scripts/*.sh
 	.tools/lint/bin/actionlint -shellcheck .tools/lint/bin/shellcheck
 
-.PHONY: fuzz
+.PHONY: demo fuzz
+
+REPLAY := cargo run --quiet --locked -p offramp --no-default-features -- replay
+
+demo: ## Replay a scale-in under a PDB, then a spot interruption (needs only Rust)
+	@cargo build --locked -p offramp --no-default-features
+	@for sample in scale-in spot-interruption; do printf '\n$$ offramp replay %s\n' $$sample; $(REPLAY) $$sample || exit; done
 
 FUZZ_SECONDS ?= 30
 

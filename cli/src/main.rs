@@ -38,6 +38,9 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Show what Offramp does with events, on a simulated cluster
+    Replay(replay::Args),
+
     #[cfg(feature = "cluster")]
     #[command(flatten)]
     Cluster(cluster::Command),
@@ -66,6 +69,7 @@ fn main() -> ExitCode {
 
 fn run(command: Command, terminal: &Terminal) -> Result<Exit> {
     match command {
+        Command::Replay(args) => replay::run(args, terminal),
         #[cfg(feature = "cluster")]
         Command::Cluster(command) => block_on(cluster::run(command, terminal)),
         #[cfg(feature = "aws")]

@@ -1,6 +1,67 @@
-//! `offramp replay`.
+//! `offramp replay`: the real engine on a simulated cluster and account, and a virtual clock.
 
+mod drawing;
 pub mod events;
+mod run;
 mod samples;
+mod script;
+mod stage;
+mod story;
+mod timeline;
 
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
 pub use events::Event;
+
+use crate::{
+    exit::Exit,
+    input::{self, Input, USUAL_MIB},
+    snapshot,
+    terminal::Terminal,
+};
+use script::Script;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  offramp replay spot-interruption
+  aws sqs receive-message --queue-url URL | offramp replay -
+  offramp replay scale-in --snapshot dump.json --node NAME --policy policy.yaml")]
+pub struct Args {
+    /// Files of events, - for standard input, or the names of built-in samples
+    #[arg(value_name = "FILE", required_unless_present = "list")]
+    sources: Vec<PathBuf>,
+
+    /// List the built-in samples
+    #[arg(long, conflicts_with_all = ["sources", "policy", "snapshot"])]
+    list: bool,
+
+    /// Use this RetirementPolicy, as YAML or JSON
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+
+    /// Simulate the cluster in this `kubectl get -o json` or `-o yaml` dump (can be repeated)
+    #[arg(long, value_name = "FILE")]
+    snapshot: Vec<PathBuf>,
+
+    /// Aim the events at this node of the snapshot, by name or instance id
+    #[arg(long, value_name = "NAME", requires = "snapshot")]
+    node: Option<String>,
+}
+
+pub fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
+    if args.list {
+        samples::list(terminal)?;
+        return Ok(Exit::Fine);
+    }
+    let mut script = Script::of(events::read(&args.sources)?)?;
+    let policy = args.policy.map(|path| input::policy::read(&Input::read(&path, USUAL_MIB)?)).transpose()?;
+    let snapshot = (!args.snapshot.is_empty()).then(|| snapshot::read(&args.snapshot)).transpose()?;
+    if let Some(snapshot) = &snapshot {
+        script = script.aimed_at(snapshot, args.node.as_deref())?;
+    }
+    let story = offramp_sim::world::block_on(run::play(&script, snapshot, policy))
+        .context("cannot start the simulation")?;
+    terminal.show(&story, |page| drawing::draw(&story, page))?;
+    Ok(if story.has_malformed_events() { Exit::Finding } else { Exit::Fine })
+}

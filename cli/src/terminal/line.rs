@@ -84,7 +84,7 @@ impl Line {
     /// Breaks at spaces into at least one line. A word that is too long stays whole, so it can be copied.
     pub(super) fn wrap(&self, columns: usize) -> Vec<Line> {
         let (mut lines, mut line, mut used) = (Vec::new(), Vec::new(), 0);
-        for word in self.0.split_inclusive(|(c, _)| *c == ' ') {
+        for word in self.pieces(columns) {
             let visible = width(trimmed(word));
             if used > 0 && visible > 0 && used + visible > columns {
                 lines.push(Line(trimmed(&line).to_vec()));
@@ -96,6 +96,24 @@ impl Line {
         }
         lines.push(Line(trimmed(&line).to_vec()));
         lines
+    }
+
+    /// Words with their spaces. A command in backticks is one piece if a line can hold it.
+    fn pieces(&self, columns: usize) -> impl Iterator<Item = &[(char, Tone)]> {
+        let mut rest = &self.0[..];
+        std::iter::from_fn(move || {
+            let mut quoted = false;
+            let outside_quotes = rest.iter().take(columns.saturating_add(1)).position(|(c, _)| {
+                quoted ^= *c == '`';
+                *c == ' ' && !quoted
+            });
+            let whole =
+                outside_quotes.map(|space| space + 1).or((rest.len() <= columns).then_some(rest.len()));
+            let word = || rest.iter().position(|(c, _)| *c == ' ').map_or(rest.len(), |space| space + 1);
+            let piece;
+            (piece, rest) = rest.split_at(whole.unwrap_or_else(word));
+            (!piece.is_empty()).then_some(piece)
+        })
     }
 
     pub(super) fn write(&self, out: &mut String) {

@@ -118,6 +118,13 @@ mod tests {
     }
 
     #[test]
+    fn a_command_in_backticks_is_broken_only_if_no_line_can_hold_it() {
+        let wrapped = |text| Page::new(20).text(text).plain();
+        assert_eq!(wrapped("Then run `offramp status`, or wait."), "Then run\n`offramp status`, or\nwait.\n");
+        assert_eq!(wrapped("Run `offramp replay --list --long`"), "Run `offramp replay\n--list --long`\n");
+    }
+
+    #[test]
     fn outside_text_cannot_move_the_cursor_or_start_a_line() {
         assert_eq!(Page::new(80).text("a\u{1b}[2J\nb").styled(), "a\\u{1b}[2J\\nb\n");
     }

@@ -2,6 +2,7 @@
 
 mod habits;
 mod migrate_nth;
+mod replay;
 
 use std::{
     fs,

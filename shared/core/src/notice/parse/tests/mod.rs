@@ -19,13 +19,13 @@ fn time(text: &str) -> Timestamp {
     text.parse().unwrap()
 }
 
-/// The time of every sample.
+/// The time of every sample but the closure, which follows by a minute.
 fn sent() -> Timestamp {
     time("2026-05-12T09:30:00Z")
 }
 
 fn received() -> Timestamp {
-    sent() + seconds(7)
+    sent() + seconds(70)
 }
 
 fn samples() -> BTreeMap<String, Value> {

@@ -32,7 +32,10 @@ fn every_sample_gives_its_exact_values() {
         ("direct-canary", Ok(Parsed::Canary)),
         ("direct-scale-in", hook(Terminate, Destination::Ec2)),
         ("direct-scale-in-through-sns", hook(Terminate, Destination::Ec2)),
-        ("health-closed", one(retirement(true))),
+        (
+            "health-closed",
+            Ok(Parsed::Notices(vec![Notice { at: sent() + seconds(60), ..notice(FIRST, retirement(true)) }])),
+        ),
         ("health-degraded-drive", one(health("STORE_DRIVE_PERFORMANCE_DEGRADED", None, false))),
         ("health-retirement", one(retirement(false))),
         (

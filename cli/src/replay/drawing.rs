@@ -1,0 +1,167 @@
+//! A story as text: the setting, the timeline and a summary.
+
+use offramp_core::{
+    InstanceId,
+    objects::Pdb,
+    record::{EntryKind, Outcome},
+    seconds,
+    text::{count, some_of},
+};
+
+use super::{
+    story::{Fate, Reception, Story},
+    timeline::Moment,
+};
+use crate::terminal::{Line, Page, Tone, words};
+
+const ACTOR_WIDTH: usize = 13;
+/// How much of an instance's id tells it from the others in the timeline.
+const SHORT_ID: usize = 6;
+
+pub fn draw(story: &Story, page: &mut Page) {
+    let cluster = if story.from_snapshot { "a simulation of the snapshot" } else { "a simulated cluster" };
+    page.heading(format!("Replaying {} on {cluster}", count(story.events.len(), "event")));
+    if let [only] = &story.instances[..] {
+        setting(only, page.gap());
+    }
+    timeline(story, page.gap());
+    summary(story, page.heading("Summary"));
+}
+
+fn setting(fate: &Fate, page: &mut Page) {
+    let label = |text| Line::toned(Tone::Faint, text).padded(10);
+    let group = fate.group.as_ref().map(|group| format!(" in group {group}")).unwrap_or_default();
+    page.hang(label("Instance"), format!("{}{group}", fate.instance));
+    if let Some(node) = &fate.node {
+        page.hang(label("Node"), format!("{node}, with {} to move", count(fate.pods.total, "pod")));
+    }
+    match &fate.pdbs[..] {
+        [] => {}
+        [only] => drop(page.hang(label("PDB"), terms(only))),
+        several => drop(page.hang(label("PDBs"), some_of(several.iter().map(|pdb| &pdb.name)))),
+    }
+}
+
+fn terms(pdb: &Pdb) -> String {
+    let pods = count(pdb.expected as usize, "pod");
+    format!("{} keeps {} of {pods} Ready", pdb.name, pdb.desired_healthy)
+}
+
+fn timeline(story: &Story, page: &mut Page) {
+    let day = |at: jiff::Timestamp| at.strftime("%Y-%m-%d").to_string();
+    let (mut last_day, mut last_time, mut last_actor) = (day(story.started_at), String::new(), "");
+    // The line before has told of the cause, or of the answer.
+    let repeats =
+        |m: &&Moment| m.kind == Some(EntryKind::CauseAdded) || m.is_effect_of(EntryKind::HookAnswered);
+    let shown: Vec<_> = story.timeline.iter().filter(|moment| !repeats(moment)).collect();
+    for (moment, text) in folded(&shown) {
+        if day(moment.at) != last_day {
+            last_day = day(moment.at);
+            last_time.clear();
+            page.gap().line(Line::toned(Tone::Faint, &last_day));
+        }
+        let time = words::clock(moment.at);
+        let (is_new_time, is_new_actor) = (time != last_time, moment.actor != last_actor);
+        let (actor_tone, tone) = tones(moment);
+        let mut label = Line::toned(Tone::Faint, if is_new_time { &time } else { "" }).padded(10);
+        let actor = if is_new_time || is_new_actor { moment.actor.as_str() } else { "" };
+        label = label.join(Line::toned(actor_tone, actor).padded(ACTOR_WIDTH));
+        if story.instances.len() > 1 {
+            let id = moment.instance.as_ref().map(short).unwrap_or_default();
+            label = label.join(Line::toned(Tone::Faint, id).padded(SHORT_ID + 3));
+        }
+        page.hang(label, Line::toned(tone, without_domains(moment, text)));
+        (last_time, last_actor) = (time, &moment.actor);
+    }
+}
+
+fn short(instance: &InstanceId) -> String {
+    let id = instance.as_str();
+    format!("…{}", &id[id.len() - SHORT_ID..])
+}
+
+/// The tones of who acted and of what they did.
+fn tones(moment: &Moment) -> (Tone, Tone) {
+    use EntryKind::{Blocked, Drained, Finding, Forced, OutOfService, Warning};
+    match moment.kind {
+        Some(Drained) => (Tone::Accent, Tone::Good),
+        Some(Blocked | Finding | Forced | OutOfService | Warning) => (Tone::Accent, Tone::Warning),
+        Some(_) => (Tone::Accent, Tone::Plain),
+        None if moment.actor == Moment::EVENT => (Tone::Strong, Tone::Strong),
+        None => (Tone::Faint, Tone::Faint),
+    }
+}
+
+/// `ip-10-0-0-11` for `ip-10-0-0-11.eu-west-1.compute.internal`, except where it may be part of a command.
+fn without_domains(moment: &Moment, text: String) -> String {
+    if matches!(moment.kind, Some(EntryKind::Finding | EntryKind::Blocked)) {
+        return text;
+    }
+    let is_node = |word: &str| word.starts_with("ip-") && word.ends_with(".internal");
+    let words = text.split(' ').map(|word| word.split('.').next().filter(|_| is_node(word)).unwrap_or(word));
+    words.collect::<Vec<_>>().join(" ")
+}
+
+/// Tells in one line of pods to which the same thing happens at the same time.
+fn folded<'a>(timeline: &'a [&'a Moment]) -> impl Iterator<Item = (&'a Moment, String)> {
+    fn gist(moment: &Moment) -> Option<(&str, jiff::Timestamp, Option<&InstanceId>)> {
+        let (_, what) = moment.about_a_pod()?;
+        let what = if what.starts_with("is Ready on ") { "is Ready" } else { what };
+        Some((what, moment.at, moment.instance.as_ref()))
+    }
+    timeline.chunk_by(|a, b| gist(a).is_some() && gist(a) == gist(b)).map(|run| {
+        let pods = some_of(run.iter().filter_map(|moment| moment.about_a_pod()).map(|(pod, _)| pod));
+        let text = match gist(run[0]) {
+            None => run[0].message.clone(),
+            Some((what, ..)) if run.len() == 1 => format!("{pods} {what}"),
+            Some((what, ..)) => {
+                format!("{pods} {}", what.replace("is ", "are ").replace("dies with its", "die with their"))
+            }
+        };
+        (run[0], text)
+    })
+}
+
+fn summary(story: &Story, page: &mut Page) {
+    page.table(
+        &[],
+        story.instances.iter().map(|fate| vec![Line::from(format!("  {}", fate.instance)), ending(fate)]),
+    );
+    let with = |result| story.events.iter().filter(move |event| event.result == result);
+    for (result, word) in [(Reception::Handled, "handled"), (Reception::Ignored, "ignored")] {
+        let number = with(result).count();
+        if number > 0 && (result == Reception::Ignored || story.instances.is_empty()) {
+            page.hang("  ", format!("{} {word}.", count(number, "event")));
+        }
+    }
+    if story.has_malformed_events() {
+        let number = count(with(Reception::Malformed).count(), "malformed event");
+        let places = some_of(with(Reception::Malformed).map(|event| &event.source));
+        page.hang("  ", Line::toned(Tone::Bad, number).join(format!(": {places}")));
+    }
+}
+
+fn ending(fate: &Fate) -> Line {
+    let (word, tone) = match (fate.outcome, fate.phase) {
+        (Some(outcome @ (Outcome::Drained | Outcome::Joined)), _) => (outcome.to_string(), Tone::Good),
+        (Some(outcome @ (Outcome::Undrained | Outcome::NeverJoined)), _) => (outcome.to_string(), Tone::Bad),
+        (Some(outcome @ (Outcome::Forced | Outcome::GaveUp)), _) => (outcome.to_string(), Tone::Warning),
+        (Some(outcome), _) => (outcome.to_string(), Tone::Strong),
+        (None, Some(phase)) => (format!("Still {phase}"), Tone::Warning),
+        (None, None) => return Line::from("Left alone."),
+    };
+    let pods = &fate.pods;
+    let ways = [
+        (pods.evicted, "evicted"),
+        (pods.deleted, "deleted past a PDB"),
+        (pods.lost, "lost with the machine"),
+    ];
+    let ways: Vec<_> =
+        ways.iter().filter(|(n, _)| *n > 0).map(|(n, way)| format!("{} {way}", count(*n, "pod"))).collect();
+    let took = fate.drain_seconds.filter(|_| fate.outcome == Some(Outcome::Drained));
+    let took = took.map(|length| format!(" in {}", words::duration(seconds(length)))).unwrap_or_default();
+    let why = fate.message.clone().filter(|_| ways.is_empty() || !fate.outcome.is_some_and(Outcome::left));
+    let facts: Vec<_> = why.into_iter().chain((!ways.is_empty()).then(|| ways.join(", "))).collect();
+    let colon = if facts.is_empty() { "" } else { ": " };
+    Line::toned(tone, word).join(format!("{took}{colon}{}.", facts.join("; ")))
+}

@@ -1,0 +1,120 @@
+use serde_json::{Value, json};
+
+use super::*;
+
+#[cfg(test)]
+fn sample(name: &str) -> Value {
+    serde_json::from_slice(&fs::read(Path::new(HERE).join(format!("../../../events/{name}.json"))).unwrap())
+        .unwrap()
+}
+
+fn piped(options: &str, events: &Value) -> Run {
+    run(&mut command(&format!("replay - -o json {options}")), events.to_string().as_bytes())
+}
+
+/// Each instance's outcome, or its phase if it has none.
+fn ends(story: &Value) -> Vec<&str> {
+    let instances = story["instances"].as_array().into_iter().flatten();
+    instances.map(|it| it["outcome"].as_str().or(it["phase"].as_str()).unwrap_or("left alone")).collect()
+}
+
+#[test]
+fn a_scale_in_is_told_from_its_event_to_the_end_of_the_instance() {
+    offramp("replay scale-in").assert_prints("replay-scale-in.txt");
+}
+
+#[test]
+fn a_spot_interruption_is_drained_before_its_deadline() {
+    offramp("replay spot-interruption").assert_prints("replay-spot-interruption.txt");
+}
+
+#[test]
+fn a_later_event_arrives_in_the_middle_whatever_the_order_of_the_files() {
+    offramp("replay health-closed health-retirement").assert_prints("replay-called-off.txt");
+}
+
+#[test]
+fn a_snapshot_shows_the_pod_that_its_pdb_pins() {
+    offramp("replay spot-interruption --snapshot snapshot.yaml").assert_prints("replay-snapshot.txt");
+}
+
+#[test]
+fn junk_in_a_batch_is_set_aside_and_the_rest_is_handled() {
+    let replay = offramp("replay batch.json");
+    assert_eq!(replay.status, 1);
+    replay.assert_prints("replay-batch.txt");
+}
+
+#[test]
+fn every_sample_comes_to_its_end_within_80_columns_and_the_same_way_twice() {
+    for listed in offramp("replay --list -o json").json().as_array().unwrap() {
+        let name = listed["name"].as_str().unwrap();
+        let expected: &[&str] = match name {
+            "spot-hibernation" | "instance-stopping" | "instance-terminated" => &["Undrained"],
+            "root-volume-swap" => &["Survived"],
+            "launch" | "launch-from-warm-pool" => &["Joined"],
+            "health-closed" => &["Cancelled"],
+            "health-several-instances" => &["Drained", "Drained", "Cancelled"],
+            "direct-canary" | "malformed" => &[],
+            _ if name.starts_with("ignored-") => &[],
+            _ => &["Drained"],
+        };
+        let replay = offramp(&format!("replay {name} -o json"));
+        assert_eq!(ends(&replay.json()), expected, "{name}");
+        assert_eq!(replay.status, i32::from(name == "malformed"), "{name}");
+        assert_eq!(offramp(&format!("replay {name} -o json")), replay, "{name}");
+        let text = offramp(&format!("replay {name}")).stdout;
+        assert!(text.lines().all(|line| line.chars().count() <= 80), "{text}");
+    }
+}
+
+#[test]
+fn a_hook_plays_the_same_with_or_without_its_envelope_and_twice_is_once() {
+    let story = |samples| offramp(&format!("replay {samples} -o json")).json();
+    let wrapped = story("scale-in");
+    assert_eq!(wrapped["instances"][0]["pods"], json!({"total": 3, "evicted": 3, "deleted": 0, "lost": 0}));
+    assert_eq!(story("direct-scale-in")["timeline"], wrapped["timeline"]);
+    assert_eq!(story("direct-scale-in-through-sns")["timeline"], wrapped["timeline"]);
+    assert_eq!(story("scale-in direct-scale-in")["instances"], wrapped["instances"]);
+}
+
+#[test]
+fn a_policy_changes_the_end() {
+    let story = offramp("replay health-retirement --policy policy.yaml -o json").json();
+    assert_eq!(ends(&story), ["Queued"]);
+    assert_eq!(story["instances"][0]["pods"]["evicted"], 0);
+}
+
+#[test]
+fn events_years_apart_and_under_any_names_are_all_played() {
+    let mut later = sample("scale-in");
+    later["time"] = json!("2031-01-01T00:00:00Z");
+    later["detail"]["EC2InstanceId"] = json!("i-0fedcba9876543210");
+    later["detail"]["LifecycleHookName"] = json!("my-own-hook");
+    later["detail"]["AutoScalingGroupName"] = json!("a\u{1b}[2J\nb");
+    let events = json!([later, sample("spot-interruption")]);
+    assert_eq!(ends(&piped("", &events).json()), ["Drained", "Drained"]);
+    let text = run(command("replay -").env("CLICOLOR_FORCE", "1"), events.to_string().as_bytes()).stdout;
+    assert!(
+        text.contains(r"a\u{1b}[2J\nb") && text.contains("2031-01-01") && !text.contains("\u{1b}[2J"),
+        "{text}"
+    );
+}
+
+#[test]
+fn ones_own_event_must_name_a_node_of_the_snapshot_or_be_aimed_at_one() {
+    let refused = piped("--snapshot snapshot.yaml", &sample("spot-interruption"));
+    let stderr =
+        "error: the snapshot has no node of i-0a1b2c3d4e5f60001\n  fix: give --node one of node-a, node-b\n";
+    assert_eq!((refused.status, refused.stderr.as_str()), (2, stderr));
+    let story = piped("--snapshot snapshot.yaml --node node-a", &sample("spot-interruption")).json();
+    assert_eq!((&story["instances"][0]["node"], ends(&story)), (&json!("node-a"), vec!["Drained"]));
+}
+
+#[test]
+fn an_unknown_name_points_to_the_list() {
+    let refused = offramp("replay spot");
+    assert_eq!(refused.status, 2);
+    assert!(refused.stderr.contains("spot is neither a file nor a built-in sample"));
+    assert!(refused.stderr.contains("offramp replay --list"));
+}
