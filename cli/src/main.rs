@@ -5,9 +5,12 @@
 
 #[cfg(feature = "aws")]
 mod account;
+mod check;
 #[cfg(feature = "cluster")]
 mod cluster;
 mod exit;
+#[cfg(test)]
+mod generated;
 mod input;
 mod manifest;
 mod migrate_nth;
@@ -41,6 +44,9 @@ enum Command {
     /// Show what Offramp does with events, on a simulated cluster
     Replay(replay::Args),
 
+    /// Find what would block a drain, before there is one
+    Check(check::Args),
+
     #[cfg(feature = "cluster")]
     #[command(flatten)]
     Cluster(cluster::Command),
@@ -51,6 +57,7 @@ enum Command {
 
     /// Turn aws-node-termination-handler's settings into a policy and stack parameters
     MigrateNth(migrate_nth::Args),
+
     /// Print the resources and roles that Offramp needs in a cluster
     Manifest(manifest::Args),
 
@@ -70,6 +77,7 @@ fn main() -> ExitCode {
 fn run(command: Command, terminal: &Terminal) -> Result<Exit> {
     match command {
         Command::Replay(args) => replay::run(args, terminal),
+        Command::Check(args) => check::run(&args, terminal),
         #[cfg(feature = "cluster")]
         Command::Cluster(command) => block_on(cluster::run(command, terminal)),
         #[cfg(feature = "aws")]

@@ -57,21 +57,8 @@ fn yaml(objects: &[Value]) -> Result<String> {
 
 #[cfg(test)]
 mod tests {
-    use std::{fs, path::Path};
-
     use super::*;
-
-    /// Compares a file of the repository with what `generate` makes of its present text.
-    fn assert_current(path: &str, generate: impl FnOnce(&str) -> String) {
-        let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path);
-        let present = fs::read_to_string(&file).unwrap_or_default();
-        let expected = generate(&present);
-        if std::env::var_os("UPDATE_GENERATED").is_some() {
-            return fs::write(file, expected).unwrap();
-        }
-        let update = "UPDATE_GENERATED=1 cargo test -p offramp --no-default-features manifest";
-        assert!(present == expected, "{path} is out of date; run `{update}`");
-    }
+    use crate::generated::assert_current;
 
     #[test]
     fn the_shipped_manifests_are_current() {

@@ -1,5 +1,6 @@
 //! Runs the built command as a user would.
 
+mod check;
 mod habits;
 mod migrate_nth;
 mod replay;

@@ -1,0 +1,222 @@
+//! Looks at each pod as a drain would, and groups what it finds by workload.
+
+use std::collections::BTreeMap;
+
+use offramp_core::{
+    Period, SignedDuration, Timestamp,
+    blocker::{Blocker, Reason},
+    diagnosis::Surroundings,
+    marks,
+    objects::{Node, Owner, Pdb, Pod},
+    policy::Policy,
+    seconds,
+};
+use serde::Serialize;
+
+use super::groups;
+
+const SPOT_NOTICE: SignedDuration = seconds(120);
+
+pub struct Scene<'a> {
+    /// Those on the nodes to check, and all others of their namespaces.
+    pub pods: &'a [Pod],
+    pub pdbs: &'a [Pdb],
+    pub policy: &'a Policy,
+    /// The nodes' group, where their labels may not name it.
+    pub group: Option<&'a str>,
+    pub now: Timestamp,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Report {
+    pub nodes: usize,
+    /// The pods that a drain would move.
+    pub pods: usize,
+    /// What would block a drain, worst first.
+    pub findings: Vec<Finding>,
+    pub warnings: Vec<Finding>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub reason: Kind,
+    /// Absent if the node itself is at issue.
+    pub namespace: Option<String>,
+    pub workload: Owner,
+    pub problem: String,
+    pub next: String,
+    pub fix: Option<String>,
+    pub pdbs: Vec<offramp_core::blocker::PdbFacts>,
+    pub pods: Vec<PlacedPod>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct PlacedPod {
+    pub name: String,
+    pub node: String,
+}
+
+/// Ordered from the worst.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub enum Risk {
+    NoController,
+    SlowToStop,
+    LocalData,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(untagged)]
+pub enum Kind {
+    Blocker(Reason),
+    Risk(Risk),
+}
+
+impl Scene<'_> {
+    pub fn check(&self, nodes: &[&Node]) -> Report {
+        let by_name: BTreeMap<_, _> = nodes.iter().map(|node| (node.name.as_str(), *node)).collect();
+        let mut sorted: Vec<Pod> = self.pods.to_vec();
+        sorted.sort_by(|a, b| a.name.cmp(&b.name));
+        let mut report = Report { nodes: nodes.len(), ..Report::default() };
+        let mut found = BTreeMap::new();
+        let mut add = |finding: Finding, pod: Option<PlacedPod>| {
+            let key = (finding.reason, finding.namespace.clone(), finding.workload.clone());
+            found.entry(key).or_insert(finding).pods.extend(pod);
+        };
+        for peers in sorted.chunk_by(|a, b| a.name.namespace == b.name.namespace) {
+            let in_namespace = |pdb: &&Pdb| pdb.name.namespace == peers[0].name.namespace;
+            let pdbs: Vec<Pdb> =
+                self.pdbs.iter().filter(in_namespace).map(|pdb| with_status(pdb, peers)).collect();
+            for pod in peers.iter().filter(|pod| pod.must_leave()) {
+                let Some(node) = pod.node.as_deref().and_then(|name| by_name.get(name)) else { continue };
+                report.pods += 1;
+                let blocker =
+                    Surroundings { node: Some(node), pdbs: &pdbs, peers, now: self.now }.blocker(pod, None);
+                let blocker = blocker.filter(|blocker| blocker.reason.needs_attention());
+                for finding in blocker.map(|b| self.blocked(&b, node)).into_iter().chain(risks(pod, node)) {
+                    add(finding, Some(PlacedPod { name: pod.name.name.clone(), node: node.name.clone() }));
+                }
+            }
+        }
+        for node in nodes {
+            if let Some(mark) = marks::do_not_disrupt(node) {
+                add(self.blocked(&Blocker::new(Reason::DoNotDisrupt).about(mark), node), None);
+            }
+        }
+        (report.findings, report.warnings) =
+            found.into_values().partition(|finding| matches!(finding.reason, Kind::Blocker(_)));
+        report
+    }
+
+    fn blocked(&self, blocker: &Blocker, node: &Node) -> Finding {
+        let itself = |kind: &str, name: &str| Owner { kind: kind.to_owned(), name: name.to_owned() };
+        let subject =
+            blocker.pod.as_ref().map_or_else(|| itself("Node", &node.name), |pod| itself("Pod", &pod.name));
+        Finding {
+            reason: Kind::Blocker(blocker.reason),
+            namespace: blocker.pod.as_ref().map(|pod| pod.namespace.clone()),
+            workload: blocker.owner.clone().unwrap_or(subject),
+            // The workload heads the finding, so the sentence need not name it again.
+            problem: Blocker { owner: None, ..blocker.clone() }.problem(),
+            next: self.next(blocker, node),
+            fix: blocker.fix(),
+            pdbs: blocker.pdbs.clone(),
+            pods: Vec::new(),
+        }
+    }
+
+    /// What the policy makes of this blocker in a drain.
+    fn next(&self, blocker: &Blocker, node: &Node) -> String {
+        let rules = groups::rules(self.policy, Some(node), self.group);
+        let (remedies, give_up) = (&rules.remedies, rules.drain.give_up_after);
+        let of_deployment = blocker.owner.as_ref().is_some_and(|owner| owner.kind == "Deployment");
+        let at_deadline = if remedies.last_call {
+            "deletes the pod gracefully just before that"
+        } else {
+            "loses the pod with the machine"
+        };
+        let waits = format!("Offramp gives up after {give_up} or, if the instance must go, {at_deadline}");
+        match (blocker.reason, remedies.delete_unready_after) {
+            (Reason::KubeletDead, _) => {
+                format!("Offramp waits {} for the node, then goes on", rules.drain.dead_node_timeout)
+            }
+            (Reason::Finalizer, _) => {
+                format!("a drain waits for it, and a replacement gives up after {give_up}")
+            }
+            (Reason::DoNotDisrupt, _) => {
+                "a replacement waits; a scale-in or spot interruption goes ahead".to_owned()
+            }
+            _ if self.policy.in_teardown(self.now) => {
+                "teardown is on, so a drain deletes the pod gracefully".to_owned()
+            }
+            (Reason::PdbNeverAllows, _) if remedies.extra_replica && of_deployment => {
+                format!("Offramp tries an extra replica, where that is safe. Failing that, {waits}")
+            }
+            (Reason::PdbHeldByUnreadyPods, Some(after)) => {
+                format!("Offramp deletes the node's unready pods after {after}. Failing that, {waits}")
+            }
+            _ => format!("a drain hangs. {waits}"),
+        }
+    }
+}
+
+/// A PDB that its controller has not counted yet is counted here, so that it cannot pass unseen.
+fn with_status(pdb: &Pdb, peers: &[Pod]) -> Pdb {
+    if pdb.observed {
+        return pdb.clone();
+    }
+    let covered =
+        || peers.iter().filter(|pod| pdb.covers(pod) && !pod.is_finished() && !pod.is_terminating());
+    let (expected, healthy) = (covered().count(), covered().filter(|pod| pod.ready).count());
+    let desired = match (pdb.min_available, pdb.max_unavailable) {
+        (Some(least), _) => least.rounded_up(expected),
+        (None, Some(most)) => expected.saturating_sub(most.rounded_up(expected)),
+        (None, None) => 0,
+    };
+    let [expected, healthy, desired_healthy] = [expected, healthy, desired].map(|count| count as u32);
+    let allowed = healthy.saturating_sub(desired_healthy);
+    Pdb { observed: true, expected, healthy, desired_healthy, allowed, ..pdb.clone() }
+}
+
+fn risks(pod: &Pod, node: &Node) -> Vec<Finding> {
+    let warning = |risk, problem: &str, next: &str, fix: &str| Finding {
+        reason: Kind::Risk(risk),
+        namespace: Some(pod.name.namespace.clone()),
+        workload: pod
+            .owner
+            .clone()
+            .unwrap_or_else(|| Owner { kind: "Pod".to_owned(), name: pod.name.name.clone() }),
+        problem: problem.to_owned(),
+        next: next.to_owned(),
+        fix: Some(fix.to_owned()),
+        pdbs: Vec::new(),
+        pods: Vec::new(),
+    };
+    let mut risks = Vec::new();
+    if pod.owner.is_none() {
+        let fix = "run them under a Deployment, StatefulSet or Job";
+        risks.push(warning(
+            Risk::NoController,
+            "no controller",
+            "nothing starts them again after a drain",
+            fix,
+        ));
+    }
+    if pod.grace >= SPOT_NOTICE && may_be_spot(node) {
+        let problem = format!("a grace period of {}", Period(pod.grace));
+        let fix = "shorten terminationGracePeriodSeconds, or keep them off spot nodes";
+        risks.push(warning(Risk::SlowToStop, &problem, "a spot notice leaves under 2m to stop", fix));
+    }
+    if pod.local_data {
+        let fix = "use a PersistentVolume for data that must last";
+        risks.push(warning(Risk::LocalData, "an emptyDir volume", "a drain loses its contents", fix));
+    }
+    risks
+}
+
+/// Self-managed nodes often have no label that tells.
+fn may_be_spot(node: &Node) -> bool {
+    ["eks.amazonaws.com/capacityType", "karpenter.sh/capacity-type"]
+        .iter()
+        .filter_map(|label| node.labels.get(*label))
+        .all(|capacity| capacity.eq_ignore_ascii_case("spot"))
+}

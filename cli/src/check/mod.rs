@@ -1,0 +1,99 @@
+//! `offramp check`: what would hold up a drain, found before there is one.
+
+mod findings;
+pub mod groups;
+#[cfg(test)]
+pub mod samples;
+#[cfg(test)]
+mod tests;
+mod view;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use offramp_core::objects::Node;
+
+pub use findings::{Report, Scene};
+
+use crate::{
+    exit::{Exit, Problem},
+    snapshot,
+    terminal::Terminal,
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "Changes nothing. Exits 1 if a drain would be blocked; warnings alone exit 0.")]
+pub struct Args {
+    /// Node names or instance ids [default: every node]
+    #[arg(value_name = "NODE")]
+    pub nodes: Vec<String>,
+
+    /// Only the nodes of this Auto Scaling group, managed node group or Karpenter NodePool
+    #[arg(long, conflicts_with = "nodes")]
+    pub group: Option<String>,
+
+    /// Read a dump from `kubectl get -o json` or `-o yaml` in place of a cluster (- for standard input)
+    #[arg(long, value_name = "FILE")]
+    #[cfg_attr(feature = "cluster", arg(conflicts_with = "Connection"))]
+    #[cfg_attr(not(feature = "cluster"), arg(required = true))]
+    snapshot: Vec<PathBuf>,
+
+    #[cfg(feature = "cluster")]
+    #[command(flatten)]
+    pub connection: crate::cluster::Connection,
+}
+
+pub fn run(args: &Args, terminal: &Terminal) -> Result<Exit> {
+    #[cfg(feature = "cluster")]
+    if args.snapshot.is_empty() {
+        return crate::block_on(crate::cluster::check(args, terminal));
+    }
+    let dump = snapshot::read(&args.snapshot)?;
+    if dump.pods.is_empty() {
+        let fix = format!("make it with: {}", snapshot::COMMAND);
+        return Err(Problem::misuse("the snapshot has no pods, so there is nothing to check", fix).into());
+    }
+    if dump.pdbs.is_empty() {
+        terminal.warn(format!(
+            "the snapshot has no PDBs; if the cluster has, make it with: {}",
+            snapshot::COMMAND
+        ));
+    }
+    let now = dump.latest_change();
+    let mut nodes = dump.nodes;
+    // A dump of pods and PDBs alone still says which nodes there are.
+    let listed: std::collections::BTreeSet<_> = nodes.iter().map(|node| node.name.clone()).collect();
+    let named: std::collections::BTreeSet<_> = dump.pods.iter().filter_map(|pod| pod.node.clone()).collect();
+    nodes.extend(named.difference(&listed).map(|name| Node { name: name.clone(), ..Node::default() }));
+    let chosen = match &args.group {
+        Some(group) => groups::require_members(group, &nodes, groups::labelled(group, &nodes))?,
+        None => by_name(&args.nodes, &nodes)?,
+    };
+    let policy = dump.policy.unwrap_or_default();
+    let scene =
+        Scene { pods: &dump.pods, pdbs: &dump.pdbs, policy: &policy, group: args.group.as_deref(), now };
+    show(&scene.check(&chosen), terminal)
+}
+
+/// All nodes if no name is given.
+pub fn by_name<'a>(names: &[String], nodes: &'a [Node]) -> Result<Vec<&'a Node>, Problem> {
+    let goes_by = |node: &Node, name: &String| {
+        node.name == *name || node.instance.as_ref().is_some_and(|id| id.as_str() == name)
+    };
+    if let Some(name) = names.iter().find(|name| !nodes.iter().any(|node| goes_by(node, name))) {
+        return Err(no_such_node(name));
+    }
+    Ok(nodes.iter().filter(|node| names.is_empty() || names.iter().any(|name| goes_by(node, name))).collect())
+}
+
+pub fn no_such_node(name: &str) -> Problem {
+    Problem::misuse(
+        format!("there is no node {name}"),
+        "give a name from `kubectl get nodes`, or an instance id",
+    )
+}
+
+pub fn show(report: &Report, terminal: &Terminal) -> Result<Exit> {
+    terminal.show(report, |page| report.draw(page))?;
+    Ok(if report.findings.is_empty() { Exit::Fine } else { Exit::Finding })
+}

@@ -1,0 +1,98 @@
+use offramp_core::{
+    blocker::Reason,
+    minutes,
+    objects::{Node, Owner, Pdb, Pod, PodPhase},
+    policy::Policy,
+};
+use serde_json::json;
+
+use super::{
+    Report, Scene, by_name,
+    findings::Kind,
+    groups,
+    samples::{node, now, pdb, pod},
+};
+use crate::generated::assert_draws;
+
+fn check(nodes: &[Node], pods: &[Pod], pdbs: &[Pdb], policy: &Policy) -> Report {
+    Scene { pods, pdbs, policy, group: None, now: now() }.check(&nodes.iter().collect::<Vec<_>>())
+}
+
+fn reasons(report: &Report) -> Vec<Kind> {
+    report.findings.iter().map(|finding| finding.reason).collect()
+}
+
+#[test]
+fn findings_come_by_workload_and_worst_first_and_then_the_warnings() {
+    let crashing =
+        |on| Pod { ready: false, waiting_reason: Some("CrashLoopBackOff".into()), ..pod("cart", on) };
+    let pods = [
+        Pod { do_not_disrupt: Some("karpenter.sh/do-not-disrupt".into()), ..pod("backup", 1) },
+        crashing(1),
+        crashing(2),
+        pod("ledger", 2),
+        Pod { owner: None, local_data: true, ..pod("debug\u{1b}[2J", 1) },
+        Pod { grace: minutes(10), ..pod("queue", 2) },
+    ];
+    let report = check(
+        &[node(1), node(2)],
+        &pods,
+        &[pdb("cart", 1, 0, 2), pdb("ledger", 1, 1, 1)],
+        &Policy::default(),
+    );
+    assert_draws("check-findings.txt", |page| report.draw(page));
+}
+
+#[test]
+fn pods_that_can_go_stay_behind_or_run_elsewhere_are_no_finding() {
+    let pods = [
+        pod("web", 1),
+        pod("ledger", 2),
+        Pod {
+            owner: Some(Owner { kind: "DaemonSet".into(), name: "agent".into() }),
+            local_data: true,
+            ..pod("agent", 1)
+        },
+        Pod { phase: PodPhase::Succeeded, owner: None, ..pod("job", 1) },
+    ];
+    let pdbs = [pdb("web", 1, 1, 2), pdb("ledger", 1, 1, 1), pdb("agent", 1, 1, 1)];
+    let report = check(&[node(1)], &pods, &pdbs, &Policy::default());
+    assert_eq!((report.pods, report.findings.len(), report.warnings.len()), (1, 0, 0));
+}
+
+#[test]
+fn a_pdb_without_a_status_is_judged_by_its_pods() {
+    let uncounted = [Pdb { observed: false, ..pdb("web", 1, 0, 0) }];
+    let of = |pods: &[Pod]| reasons(&check(&[node(1)], pods, &uncounted, &Policy::default()));
+    assert_eq!(of(&[pod("web", 1)]), [Kind::Blocker(Reason::PdbNeverAllows)]);
+    assert_eq!(of(&[pod("web", 1), pod("web", 2)]), []);
+}
+
+#[test]
+fn what_happens_next_follows_the_rules_of_the_nodes_group() {
+    let policy =
+        Policy::from_spec(&json!({"overrides": [{"groups": ["db"], "remedies": {"extraReplica": true}}]}))
+            .unwrap();
+    let next =
+        |node| check(&[node], &[pod("web", 1)], &[pdb("web", 1, 1, 1)], &policy).findings.remove(0).next;
+    let labels = [("eks.amazonaws.com/nodegroup".into(), "db".into())].into();
+    assert!(next(Node { labels, ..node(1) }).starts_with("Offramp tries an extra replica"));
+    assert!(next(node(1)).starts_with("a drain hangs"));
+}
+
+#[test]
+fn a_long_grace_period_is_no_risk_on_a_node_known_to_be_on_demand() {
+    let on_demand =
+        Node { labels: [("karpenter.sh/capacity-type".into(), "on-demand".into())].into(), ..node(1) };
+    let slow = [Pod { grace: minutes(5), ..pod("queue", 1) }];
+    assert!(check(&[on_demand], &slow, &[], &Policy::default()).warnings.is_empty());
+}
+
+#[test]
+fn a_misspelt_node_or_group_never_passes() {
+    let nodes = [node(1), node(2)];
+    let id = nodes[1].instance.as_ref().unwrap().to_string();
+    assert_eq!(by_name(&[id.clone(), nodes[1].name.clone()], &nodes).unwrap(), [&nodes[1]]);
+    assert_eq!(by_name(&[id, "typo".into()], &nodes).unwrap_err().cause, "there is no node typo");
+    assert!(groups::require_members("typo", &nodes, groups::labelled("typo", &nodes)).is_err());
+}

@@ -1,0 +1,32 @@
+//! Looks at the cluster again and again, for commands that follow work which the functions do.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use offramp_engine::FaultKind;
+use tokio::time::{Instant, sleep};
+
+use crate::terminal::Terminal;
+
+pub const INTERVAL: Duration = Duration::from_secs(2);
+/// Long enough for an API server to restart, or a laptop to find its network again.
+const PATIENCE: Duration = Duration::from_secs(300);
+
+/// The next reading, after a pause and through an outage.
+pub async fn next<T>(terminal: &Terminal, read: impl AsyncFn() -> offramp_engine::Result<T>) -> Result<T> {
+    let mut failing_since: Option<Instant> = None;
+    loop {
+        sleep(INTERVAL).await;
+        let fault = match read().await {
+            Ok(reading) => return Ok(reading),
+            Err(fault) => fault,
+        };
+        if fault.kind == FaultKind::Refused || failing_since.is_some_and(|since| since.elapsed() > PATIENCE) {
+            return Err(fault).context("stopped following; the functions go on");
+        }
+        if failing_since.is_none() {
+            terminal.warn(format!("still trying: {fault}"));
+            failing_since = Some(Instant::now());
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! `offramp check` on a cluster.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use futures::future::try_join_all;
+use offramp_core::{
+    InstanceId, Timestamp,
+    objects::{Node, Pod},
+    policy::Policy,
+};
+use offramp_engine::Cluster;
+
+use super::connection::Session;
+use crate::{
+    check::{self, Args, Report, Scene, groups},
+    exit::Exit,
+    terminal::Terminal,
+};
+
+/// For more nodes, one list of all pods is the lighter load.
+const FEW_NODES: usize = 20;
+
+pub async fn run(args: &Args, terminal: &Terminal) -> Result<Exit> {
+    let session = args.connection.open().await?;
+    let nodes = session.cluster.nodes(None).await?;
+    let chosen = match &args.group {
+        Some(group) => {
+            groups::require_members(group, &nodes, members(&session, group, &nodes, terminal).await?)?
+        }
+        None => check::by_name(&args.nodes, &nodes)?,
+    };
+    let policy = session.policy_or_defaults(terminal).await?;
+    check::show(&report(&session, &chosen, &policy, args.group.as_deref()).await?, terminal)
+}
+
+pub async fn report(
+    session: &Session,
+    nodes: &[&Node],
+    policy: &Policy,
+    group: Option<&str>,
+) -> Result<Report> {
+    let (pods, pdbs) = futures::try_join!(pods_around(session, nodes), session.cluster.pdbs(None))?;
+    Ok(Scene { pods: &pods, pdbs: &pdbs.items, policy, group, now: Timestamp::now() }.check(nodes))
+}
+
+/// At least the pods of each namespace that has a pod to move from these nodes.
+async fn pods_around(session: &Session, nodes: &[&Node]) -> offramp_engine::Result<Vec<Pod>> {
+    let cluster = &session.cluster;
+    if nodes.len() > FEW_NODES {
+        return cluster.unfinished_pods().await;
+    }
+    let on_nodes = try_join_all(nodes.iter().map(|node| cluster.pods_on(&node.name))).await?;
+    let to_move = on_nodes.iter().flat_map(|listing| &listing.items).filter(|pod| pod.must_leave());
+    let namespaces: BTreeSet<_> = to_move.map(|pod| &pod.name.namespace).collect();
+    let pods = try_join_all(namespaces.into_iter().map(|namespace| cluster.pods_in(namespace))).await?;
+    Ok(pods.into_iter().flatten().collect())
+}
+
+/// By the nodes' labels, else by AWS, else by Offramp's records.
+async fn members<'a>(
+    session: &Session,
+    group: &str,
+    nodes: &'a [Node],
+    terminal: &Terminal,
+) -> Result<Vec<&'a Node>> {
+    let labelled = groups::labelled(group, nodes);
+    if !labelled.is_empty() {
+        return Ok(labelled);
+    }
+    let ids = match members_in_aws(session, group).await {
+        Ok(ids) => ids,
+        Err(why) => {
+            terminal.warn(format!("going by Offramp's records, which may not cover all of {group}: {why}"));
+            members_on_record(session, group).await?
+        }
+    };
+    Ok(nodes.iter().filter(|node| node.instance.as_ref().is_some_and(|id| ids.contains(id))).collect())
+}
+
+#[cfg(feature = "aws")]
+async fn members_in_aws(session: &Session, group: &str) -> Result<BTreeSet<InstanceId>> {
+    let (account, cluster) = session.account().await?;
+    Ok(account.find_group(group, cluster).await?.members.into_iter().map(|member| member.id).collect())
+}
+
+#[cfg(not(feature = "aws"))]
+async fn members_in_aws(_: &Session, _: &str) -> Result<BTreeSet<InstanceId>> {
+    anyhow::bail!("this build cannot ask AWS")
+}
+
+async fn members_on_record(session: &Session, group: &str) -> Result<BTreeSet<InstanceId>> {
+    let mut ids = BTreeSet::new();
+    if !session.cluster.is_installed().await? {
+        return Ok(ids);
+    }
+    let (records, rolls) = futures::try_join!(session.cluster.retirements(), session.cluster.rolls())?;
+    for record in records.into_iter().filter(|record| record.status.group.as_deref() == Some(group)) {
+        ids.extend(record.status.capacity.and_then(|capacity| capacity.replacement));
+        ids.insert(record.instance);
+    }
+    let rolled =
+        rolls.into_iter().filter(|roll| roll.spec.group == group).flat_map(|roll| roll.status.instances);
+    ids.extend(rolled.map(|instance| instance.id));
+    Ok(ids)
+}

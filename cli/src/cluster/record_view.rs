@@ -1,0 +1,203 @@
+//! A retirement as the commands show it.
+
+use offramp_core::{
+    InstanceId, Timestamp,
+    blocker::Blocker,
+    record::{Cause, CauseKind, Entry, EntryKind, Outcome, Phase, Retirement},
+    text::count,
+};
+use serde::Serialize;
+
+use crate::terminal::{
+    Line, Page, Tone,
+    words::{clock, relative},
+};
+
+/// Without the functions' bookkeeping, which may change.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RecordView {
+    pub instance: InstanceId,
+    pub node: Option<String>,
+    pub group: Option<String>,
+    pub phase: Phase,
+    pub cause: Option<CauseKind>,
+    /// Each cause in words.
+    pub causes: Vec<String>,
+    pub pods: Option<Pods>,
+    pub blockers: Vec<BlockerView>,
+    pub deadline: Option<Timestamp>,
+    pub started_at: Option<Timestamp>,
+    pub finished_at: Option<Timestamp>,
+    pub outcome: Option<Outcome>,
+    pub outcome_reason: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+pub struct Pods {
+    pub total: u32,
+    pub remaining: u32,
+    pub forced: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct BlockerView {
+    #[serde(flatten)]
+    pub blocker: Blocker,
+    pub problem: String,
+    pub fix: Option<String>,
+}
+
+impl From<&Blocker> for BlockerView {
+    fn from(blocker: &Blocker) -> Self {
+        Self { blocker: blocker.clone(), problem: blocker.problem(), fix: blocker.fix() }
+    }
+}
+
+/// Someone has asked for it, and no sweep has seen that yet.
+pub fn has_new_request(record: &Retirement) -> bool {
+    record.spec.requested_at.is_some() && record.spec.requested_at != record.status.observed_spec.requested_at
+}
+
+impl From<&Retirement> for RecordView {
+    fn from(record: &Retirement) -> Self {
+        let earlier = &record.status;
+        // A new request would otherwise show as the end of the episode before it.
+        let fresh = has_new_request(record) && (earlier.is_finished() || earlier.causes.is_empty());
+        let status = if fresh { &Default::default() } else { earlier };
+        let mut causes: Vec<_> = status.causes.iter().map(Cause::to_string).collect();
+        causes.extend(fresh.then(|| CauseKind::Manual.to_string()));
+        Self {
+            instance: record.instance.clone(),
+            node: earlier.node.clone(),
+            group: earlier.group.clone(),
+            phase: status.phase,
+            cause: status.cause.or(fresh.then_some(CauseKind::Manual)),
+            causes,
+            pods: status.drain.as_ref().map(|d| Pods {
+                total: d.pods,
+                remaining: d.remaining,
+                forced: d.forced,
+            }),
+            blockers: status.blockers.iter().map(BlockerView::from).collect(),
+            deadline: status.deadline,
+            started_at: status.started_at,
+            finished_at: status.finished_at,
+            outcome: status.outcome,
+            outcome_reason: status.outcome_reason.clone(),
+        }
+    }
+}
+
+impl RecordView {
+    pub fn name(&self) -> &str {
+        self.node.as_deref().unwrap_or(self.instance.as_str())
+    }
+
+    pub fn is_blocked(&self) -> bool {
+        self.blockers.iter().any(|view| view.blocker.reason.needs_attention())
+    }
+
+    pub fn main_cause(&self) -> String {
+        self.cause.map_or_else(|| "no cause".to_owned(), |cause| cause.to_string())
+    }
+
+    /// `Draining  ████░░░░░░ 2/5 pods  spot interruption, deadline in 1m 30s`
+    pub fn progress(&self, now: Timestamp) -> Line {
+        let tone = if self.is_blocked() { Tone::Bad } else { Tone::Accent };
+        let mut line = Line::toned(tone, format!("{}  ", self.phase));
+        if let Some(Pods { total, remaining, .. }) = self.pods.filter(|pods| pods.total > 0) {
+            line = line
+                .join(Line::progress(total.saturating_sub(remaining) as usize, total as usize))
+                .join(" pods  ");
+        }
+        let time = match (self.deadline, self.started_at) {
+            (Some(deadline), _) => format!(", deadline {}", relative(deadline, now)),
+            (None, Some(started)) => format!(", began {}", relative(started, now)),
+            (None, None) => String::new(),
+        };
+        line.join(self.main_cause() + &time)
+    }
+
+    pub fn result(&self) -> Line {
+        let tone = match self.outcome {
+            Some(Outcome::Undrained | Outcome::GaveUp | Outcome::NeverJoined) => Tone::Bad,
+            Some(Outcome::Forced) => Tone::Warning,
+            _ => Tone::Good,
+        };
+        Line::toned(tone, self.outcome.map_or_else(|| self.phase.to_string(), |outcome| outcome.to_string()))
+    }
+
+    /// The first few blockers. Pods of one owner that are held alike count as one.
+    pub fn draw_blockers(&self, page: &mut Page, limit: usize, now: Timestamp) {
+        let mut distinct: Vec<(&Blocker, usize)> = Vec::new();
+        for BlockerView { blocker, .. } in &self.blockers {
+            let alike = |other: &Blocker| {
+                blocker.owner.is_some()
+                    && (other.reason, &other.owner, &other.pdbs)
+                        == (blocker.reason, &blocker.owner, &blocker.pdbs)
+            };
+            match distinct.iter_mut().find(|(other, _)| alike(other)) {
+                Some((_, others)) => *others += 1,
+                None => distinct.push((blocker, 0)),
+            }
+        }
+        for (blocker, others) in distinct.iter().take(limit) {
+            draw_blocker(page, blocker, *others, now);
+        }
+        if distinct.len() > limit {
+            let more =
+                format!("and {} more; see `offramp explain {}`", distinct.len() - limit, self.instance);
+            page.hang(label(""), Line::toned(Tone::Faint, more));
+        }
+    }
+}
+
+pub fn draw_blocker(page: &mut Page, blocker: &Blocker, others: usize, now: Timestamp) {
+    let heading =
+        if blocker.reason.needs_attention() { toned_label(Tone::Bad, "Blocked") } else { label("Waiting") };
+    let also = if others == 0 { String::new() } else { format!(" (and {} like it)", count(others, "pod")) };
+    page.hang(heading, blocker.problem() + &also);
+    if let Some(next) = blocker.next {
+        let when = if next.at > now {
+            format!("{}, at {} UTC", relative(next.at, now), clock(next.at))
+        } else {
+            "shortly".to_owned()
+        };
+        page.hang(label("Next"), format!("{} {when}", next.step));
+    }
+    if let Some(fix) = blocker.fix() {
+        page.hang(label("Fix"), Line::toned(Tone::Accent, fix));
+    }
+}
+
+pub fn draw_entry(page: &mut Page, entry: &Entry) {
+    let (mark, tone) = match entry.kind {
+        EntryKind::Blocked => ("✗", Tone::Bad),
+        EntryKind::Forced | EntryKind::Warning | EntryKind::Finding | EntryKind::Remedy => {
+            ("!", Tone::Warning)
+        }
+        EntryKind::Drained | EntryKind::ReplacementReady => ("✓", Tone::Good),
+        EntryKind::Finished => ("■", Tone::Strong),
+        EntryKind::Waiting => ("○", Tone::Faint),
+        _ => ("●", Tone::Accent),
+    };
+    page.hang(
+        Line::toned(Tone::Faint, format!("  {} ", clock(entry.at))).and(tone, format!("{mark} ")),
+        &entry.message,
+    );
+}
+
+/// A node's name, then its instance and group.
+pub fn title(name: &str, instance: Option<&InstanceId>, group: Option<&str>) -> Line {
+    let asides = instance.map(InstanceId::as_str).filter(|id| *id != name).into_iter().chain(group);
+    asides.fold(Line::toned(Tone::Strong, name), |line, aside| line.and(Tone::Faint, format!("  {aside}")))
+}
+
+pub fn label(text: &str) -> Line {
+    toned_label(Tone::Faint, text)
+}
+
+pub fn toned_label(tone: Tone, text: &str) -> Line {
+    Line::toned(tone, format!("  {text:<9}"))
+}
