@@ -1,0 +1,94 @@
+//! What one version stored, the next must read: records outlive an upgrade, and so do messages on the queue.
+//!
+//! The files in `v1/` have every field set. Once released they never change; a new format gets a new folder.
+
+#![allow(clippy::unwrap_used)]
+
+use std::collections::BTreeMap;
+
+use offramp_core::{
+    objects::json::Json, policy::Policy, record::Retirement, roll::Roll, summary::FleetSummary,
+    traffic::TrafficReading, wake::WakeUp,
+};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+
+fn fixture(file: &str) -> Value {
+    let path = format!("{}/tests/formats/v1/{file}", env!("CARGO_MANIFEST_DIR"));
+    serde_json::from_str(&std::fs::read_to_string(path).unwrap()).unwrap()
+}
+
+fn read<T: DeserializeOwned>(stored: &Value) -> T {
+    T::deserialize(stored).unwrap()
+}
+
+/// Each value that was stored is written back. Fields that were added since may appear beside them.
+fn assert_kept(stored: &Value, written: &Value, path: &str) {
+    match stored {
+        Value::Object(fields) => {
+            fields.iter().for_each(|(key, value)| assert_kept(value, &written[key], &format!("{path}/{key}")));
+        }
+        Value::Array(items) => {
+            items.iter().zip(0..).for_each(|(item, at)| assert_kept(item, &written[at], &format!("{path}/{at}")));
+        }
+        _ => assert_eq!(written, stored, "at {path}"),
+    }
+}
+
+fn assert_resource_opens_whole(mut stored: Value) {
+    let written = match stored["kind"].as_str().unwrap() {
+        "Retirement" => {
+            let record = read::<Json<Option<Retirement>>>(&stored).0.unwrap();
+            json!({"spec": record.spec, "status": record.status})
+        }
+        "Roll" => {
+            let Json::<Roll>(roll) = read(&stored);
+            json!({"spec": roll.spec, "status": roll.status})
+        }
+        _ => {
+            let Json::<Policy>(policy) = read(&stored);
+            // A time of day is written with its seconds.
+            let start = &mut stored["spec"]["windows"][0]["start"];
+            *start = json!(format!("{}:00", start.as_str().unwrap()));
+            json!({"spec": policy})
+        }
+    };
+    for part in ["spec", "status"] {
+        assert_kept(&stored[part], &written[part], part);
+    }
+}
+
+#[test]
+fn each_resource_opens_whole() {
+    ["retirement.json", "roll.json", "policy.json"].map(fixture).into_iter().for_each(assert_resource_opens_whole);
+}
+
+#[test]
+fn every_stored_name_of_a_phase_cause_or_reason_is_still_known() {
+    let names: BTreeMap<String, BTreeMap<String, Vec<Value>>> = read(&fixture("names.json"));
+    for (file, fields) in names {
+        for (pointer, name) in fields.iter().flat_map(|(pointer, names)| names.iter().map(move |name| (pointer, name))) {
+            let mut stored = fixture(&file);
+            *stored.pointer_mut(pointer).unwrap() = name.clone();
+            assert_resource_opens_whole(stored);
+        }
+    }
+}
+
+#[test]
+fn each_form_of_wake_up_opens_whole() {
+    for stored in read::<Vec<Value>>(&fixture("wake-ups.json")) {
+        let written = WakeUp::decode(&stored.to_string()).unwrap().encode().unwrap();
+        assert_kept(&stored, &serde_json::from_str(&written).unwrap(), "");
+    }
+}
+
+#[test]
+fn the_notes_on_the_leases_open_whole() {
+    fn assert_note_opens_whole<T: Serialize + DeserializeOwned>(file: &str) {
+        let stored = fixture(file);
+        assert_kept(&stored, &json!(read::<T>(&stored)), file);
+    }
+    assert_note_opens_whole::<FleetSummary>("fleet-note.json");
+    assert_note_opens_whole::<TrafficReading>("traffic-note.json");
+}
