@@ -15,6 +15,7 @@ use offramp_sim::{
     Journal, World,
     account::{AccountState, Action, EKS_TERMINATE_HOOK, Hook, Machine, ScalingGroup, Stage, ZONES},
     cluster::{Workload, pdb},
+    labels,
 };
 
 use super::script::Script;
@@ -37,7 +38,7 @@ pub fn build(script: &Script, snapshot: Option<Snapshot>) -> World {
     world
 }
 
-/// Each instance runs a small shop, and its group has two more nodes for the pods to move to.
+/// Each instance runs a small shop, and its group has spare nodes for the pods to move to.
 fn invent(world: &mut World, script: &Script) {
     let mut running = Vec::new();
     let mut groups = BTreeMap::<&str, Vec<InstanceId>>::new();
@@ -54,17 +55,30 @@ fn invent(world: &mut World, script: &Script) {
         for (name, members) in &groups {
             account.add_group_of(group(script, name, &world.scope.cluster, members.len() + 2), members);
         }
-        for (name, zone) in groups.keys().flat_map(|name| ZONES[1..].iter().map(move |zone| (name, zone))) {
-            let id = account.unused_id();
-            account.add_member(name, &id, zone);
-            spares.push(id);
+        for (name, members) in &groups {
+            for zone in ZONES.iter().cycle().skip(1).take(2 + members.len() / 10) {
+                let id = account.unused_id();
+                account.add_member(name, &id, zone);
+                spares.push(id);
+            }
         }
     });
     world.add_workload(Workload::daemon_set("kube-system", "aws-node"), &[]);
+    // Pods that moved to the next instance to go would tangle the instances' stories.
+    let spare_label = labels(&[("spare", "true")]);
+    for node in spares.iter().filter_map(|id| world.node(id)) {
+        world
+            .cluster
+            .edit(|cluster| cluster.edit_node(&node.name, |node| node.labels.extend(spare_label.clone())));
+    }
+    let deployment = |namespace: &str, name, replicas| {
+        Workload::deployment(namespace, name, replicas)
+            .with(|it| it.template.placement.node_selector = spare_label.clone())
+    };
     for (index, (id, spare)) in running.iter().zip(spares.iter().cycle()).enumerate() {
         let namespace = if running.len() == 1 { "shop".to_owned() } else { format!("shop-{}", index + 1) };
-        world.add_workload(Workload::deployment(&namespace, "web", 3), &[id, id, spare]);
-        world.add_workload(Workload::deployment(&namespace, "mailer", 1), &[id]);
+        world.add_workload(deployment(&namespace, "web", 3), &[id, id, spare]);
+        world.add_workload(deployment(&namespace, "mailer", 1), &[id]);
         world.add_pdb(pdb(&namespace, "web", None, Some(Amount::Count(1))));
     }
 }

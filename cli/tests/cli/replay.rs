@@ -79,6 +79,20 @@ fn a_hook_plays_the_same_with_or_without_its_envelope_and_twice_is_once() {
 }
 
 #[test]
+fn in_a_storm_each_instance_keeps_its_own_story() {
+    let notice = |number: u32| {
+        let mut event = sample("spot-interruption");
+        event["detail"]["instance-id"] = json!(format!("i-0abc{number:013}"));
+        event
+    };
+    let story = piped("", &(0..12).map(notice).collect()).json();
+    assert_eq!(ends(&story), ["Drained"; 12]);
+    assert!(story["instances"].as_array().unwrap().iter().all(|it| it["pods"]["evicted"] == 3), "{story}");
+    let refused = piped("", &(0..201).map(notice).collect());
+    assert!(refused.stderr.starts_with("error: the events name 201 instances, and the limit is 200"));
+}
+
+#[test]
 fn a_policy_changes_the_end() {
     let story = offramp("replay health-retirement --policy policy.yaml -o json").json();
     assert_eq!(ends(&story), ["Queued"]);
