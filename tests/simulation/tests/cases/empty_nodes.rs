@@ -1,0 +1,90 @@
+//! Removing nodes that hold nothing.
+
+use offramp_core::objects::{NodePool, PoolBudget, Taint};
+
+use crate::scene::*;
+
+fn emptying(group: ScalingGroup) -> Scene {
+    let mut scene = Scene::of(group);
+    scene.add_workload(Workload::daemon_set("kube-system", "logs"), &[]);
+    scene.set_policy(json!({"empty": {"mode": "Act"}}));
+    scene
+}
+
+#[tokio::test(start_paused = true)]
+async fn empty_nodes_go_together_down_to_the_groups_minimum() {
+    let mut scene = emptying(workers(20).limited(3, 20));
+    scene.put(web(1));
+    scene.run_for(minutes(10)).await;
+    assert_eq!(scene.still_up(), 20);
+    scene.run_for(minutes(4)).await;
+    assert_eq!((scene.still_up(), scene.size(), scene.is_up(&scene.first)), (3, (3, 20), true));
+    let staying = scene.ids[1..].iter().filter(|id| scene.is_up(id));
+    assert!(staying.into_iter().all(|id| scene.reasons(id) == [Reason::MinimumSize]));
+    scene.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pod_that_binds_around_the_cordon_makes_it_back_out() {
+    let mut scene = emptying(workers(1));
+    let id = scene.first.clone();
+    scene.run_until(minutes(20), |world| world.node(&id).unwrap().unschedulable).await;
+    scene.run_for(seconds(2)).await;
+    scene.put(web(1));
+    scene.finish().await;
+    assert_eq!((scene.status().outcome, scene.ways("web")), (Some(Outcome::Cancelled), vec![]));
+    assert!(scene.is_up(&id) && scene.is_unmarked(&id));
+}
+
+#[tokio::test(start_paused = true)]
+async fn protection_marks_and_youth_each_keep_a_node_and_say_so_once() {
+    let mut scene = emptying(workers(3));
+    let ids = scene.ids.clone();
+    scene.account.edit(|account| account.membership(&ids[0]).unwrap().protected = true);
+    scene.annotate(&ids[1], "cluster-autoscaler.kubernetes.io/scale-down-disabled");
+    let young = scene.node_name(&ids[2]);
+    let startup = Taint { key: "example.com/starting".into(), effect: "NoSchedule".into(), ..Taint::default() };
+    scene.cluster.edit(|c| c.edit_node(&young, |node| (node.created_at, node.taints) = (START, vec![startup])));
+    scene.run_for(minutes(14)).await;
+    let reasons: Vec<_> = ids.iter().flat_map(|id| scene.reasons(id)).collect();
+    assert_eq!(reasons, [Reason::ScaleInProtected, Reason::DoNotDisrupt, Reason::TooYoung]);
+
+    scene.finish().await;
+    let told = scene.cluster.read(|c| c.events.iter().filter(|event| event.message.contains("protected")).count());
+    assert_eq!((told, scene.still_up()), (1, 2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_sweep_that_finds_nothing_new_writes_only_its_lease_and_lists_no_pods() {
+    let mut scene = Scene::running(web(3));
+    scene.run_for(minutes(30)).await;
+    assert_eq!(scene.writes(), [""; 0]);
+    assert!(scene.all_calls().iter().all(|call| !call.name.contains("pods")));
+
+    scene.set_policy(json!({"empty": {"mode": "Report"}}));
+    scene.run_for(minutes(15)).await;
+    let writes = scene.writes().len();
+    scene.run_for(minutes(60)).await;
+    assert_eq!((scene.writes().len(), scene.still_up()), (writes, 3));
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_more_start_in_one_sweep_than_the_limit() {
+    let mut scene = emptying(workers(12));
+    scene.set_policy(json!({"empty": {"mode": "Act", "maxPerSweep": 5}}));
+    scene.run_for(minutes(10)).await;
+    for started in [5, 10, 12] {
+        scene.run_for(minutes(1)).await;
+        assert_eq!(scene.ids.iter().filter(|id| scene.status_of(id).started_at.is_some()).count(), started);
+    }
+    scene.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn karpenters_empty_nodes_are_deleted() {
+    let mut scene = emptying(workers(1).limited(1, 1));
+    let budgets = vec![PoolBudget { nodes: "50%".into(), ..PoolBudget::default() }];
+    scene.ids = scene.add_node_pool(NodePool { name: "pool".into(), budgets }, 4);
+    scene.run_for(minutes(20)).await;
+    assert_eq!((scene.calls("delete_node").len(), scene.still_up()), (4, 0));
+}

@@ -1,0 +1,253 @@
+//! Holding, releasing and abandoning lifecycle hooks.
+
+use crate::scene::*;
+
+fn with_launch_hook(group: ScalingGroup) -> ScalingGroup {
+    group.with_hook(Hook::new("offramp-launch", Transition::Launch))
+}
+
+/// Grows the group by one, and returns the new instance.
+async fn launch(scene: &mut Scene) -> InstanceId {
+    let before: Vec<_> = scene.account.read(|account| account.machines.keys().cloned().collect());
+    scene.account.edit(|account| account.set_desired(GROUP, account.groups[GROUP].group.desired + 1)).unwrap();
+    scene.run_for(seconds(6)).await;
+    scene.account.read(|account| account.machines.keys().find(|id| !before.contains(id)).cloned().unwrap())
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unreadable_cluster_releases_nothing_and_draining_resumes_when_it_is_back() {
+    for mishap in [Mishap::Timeout, Mishap::Fail(FaultKind::Unknown), Mishap::Fail(FaultKind::Refused)] {
+        let mut scene = Scene::of(workers(7));
+        let leaving = scene.ids[..5].to_vec();
+        scene.add_workload(web(5), &leaving.iter().collect::<Vec<_>>());
+        scene.inject(Rule::new(mishap).api(Api::Cluster).lasting(minutes(10)));
+        leaving.iter().for_each(|id| scene.account.edit(|account| account.terminate_member(id, true)).unwrap());
+        scene.run_for(minutes(10)).await;
+        assert_eq!(scene.calls("complete"), []);
+        assert_eq!(scene.account.read(|account| account.actions().count()), 5);
+
+        scene.finish().await;
+        assert!(leaving.iter().all(|id| scene.answers(id)[0].0 == HookResult::Continue));
+        assert_eq!(scene.ways("web"), [Way::Evicted; 5]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hook_gets_its_answer_at_the_deadline_even_if_the_cluster_never_comes_back() {
+    let mut scene = Scene::pinned();
+    scene.set_policy(json!({"drain": {"hookDeadline": "90m"}}));
+    scene.scale_in();
+    scene.run_for(minutes(1)).await;
+    scene.inject(Rule::new(Mishap::Timeout).api(Api::Cluster));
+    scene.run_for(minutes(100)).await;
+    assert_eq!(scene.answer().0, HookResult::Abandon);
+    assert_near(scene.answer().1, START + minutes(90), minutes(1));
+    scene.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn continue_waits_for_a_terminating_pod_through_a_refused_read() {
+    let mut scene = Scene::running(web(1).with(|web| (web.template.grace, web.behaviour.stops_in) = (seconds(120), seconds(90))));
+    scene.inject(Rule::new(Mishap::Fail(FaultKind::Refused)).calls(&["pods_on"]).skip(3).times(1));
+    scene.scale_in();
+    scene.finish().await;
+    assert_eq!((scene.ways("web"), scene.answer().0), (vec![Way::Evicted], HookResult::Continue));
+    assert_near(scene.answer().1, scene.removals("web")[0].at + seconds(90), seconds(16));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_drain_goes_on_when_its_pdb_opens_after_minutes() {
+    let mut scene = Scene::pinned();
+    scene.scale_in();
+    scene.run_for(minutes(8)).await;
+    scene.cluster.edit(|cluster| cluster.edit_workload(&shop("web"), |web| web.scale.replicas = 2));
+    scene.finish().await;
+    assert_eq!((scene.ways("web"), scene.answer().0), (vec![Way::Evicted], HookResult::Continue));
+    assert_near(scene.answer().1, scene.removals("web")[0].at + seconds(5), seconds(1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_moving_drain_goes_again_the_moment_its_pdb_opens() {
+    let mut scene = Scene::running(web(5).with(|web| web.behaviour.starts_in = seconds(7)));
+    scene.protect("web", 4);
+    scene.scale_in();
+    scene.finish().await;
+    let removals = scene.removals("web");
+    assert_eq!((removals.len(), scene.calls("evict").len()), (5, 5));
+    removals.windows(2).for_each(|pair| assert_near(pair[1].at, pair[0].at + seconds(7), seconds(1)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pdb_that_never_opens_gets_last_call_and_names_the_pod() {
+    let mut scene = Scene::pinned();
+    scene.scale_in();
+    scene.finish().await;
+    assert_eq!((scene.ways("web"), scene.answer().0), (vec![Way::Deleted(seconds(30))], HookResult::Continue));
+    assert_near(scene.removals("web")[0].at, START + minutes(59) + seconds(20), seconds(3));
+    assert!(scene.entries(EntryKind::Forced)[0].1.contains(&scene.removals("web")[0].pod.name.to_string()));
+    assert_eq!(scene.status().outcome, Some(Outcome::Forced));
+}
+
+#[tokio::test(start_paused = true)]
+async fn without_last_call_the_hook_is_abandoned_once_at_a_deadline_counted_from_the_event() {
+    let mut scene = Scene::pinned();
+    scene.set_policy(json!({"remedies": {"lastCall": false}}));
+    scene.next_sweep = None;
+    scene.courier = Box::new(|_| vec![minutes(4)]);
+    scene.scale_in();
+    scene.run_for(minutes(70)).await;
+    assert_eq!((scene.answer().0, scene.calls("complete").len()), (HookResult::Abandon, 1));
+    assert_near(scene.answer().1, START + minutes(60), seconds(3));
+    assert!(scene.entries(EntryKind::HookAnswered)[0].1.contains("1 pod left: shop/web-"));
+    assert_eq!(scene.status().outcome, Some(Outcome::Undrained));
+    scene.assert_safe();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retaining_group_gets_abandon_and_no_last_call() {
+    let mut scene = Scene::pinned();
+    scene.edit_group(|group| group.group.retains_on_abandon = true);
+    scene.scale_in();
+    scene.finish().await;
+    assert_eq!((scene.ways("web"), scene.answer().0), (vec![], HookResult::Abandon));
+    assert_eq!(scene.status().outcome, Some(Outcome::LeftCordoned));
+}
+
+#[tokio::test(start_paused = true)]
+async fn heartbeats_survive_a_crash_after_every_few_calls_for_hours() {
+    let long = |web: &mut Workload| (web.template.grace, web.behaviour.stops_in) = (minutes(180), minutes(180));
+    let mut scene = Scene::running(web(1).with(long));
+    scene.set_policy(json!({"drain": {"hookDeadline": "24h"}}));
+    scene.scale_in();
+    for round in 0..58 {
+        scene.clear_faults();
+        scene.inject(Rule::new(Mishap::CrashAfter).skip(round % 20).times(1));
+        scene.run_for(minutes(3)).await;
+    }
+    assert!(scene.status().deadline.unwrap() < START + minutes(500));
+    scene.finish().await;
+
+    let (result, answered_at) = scene.answer();
+    assert_eq!((result, scene.ways("web")), (HookResult::Continue, vec![Way::Evicted]));
+    let beats = scene.account.read(|account| account.ended_actions[0].0.heartbeats.clone());
+    assert!(beats.windows(2).all(|pair| pair[1].duration_since(pair[0]) <= seconds(150)));
+    assert!(scene.calls("heartbeat").iter().all(|call| call.at <= answered_at));
+    assert!(scene.calls("wake").len() > 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_old_instance_with_no_node_is_released_in_the_first_invocation() {
+    let mut scene = Scene::of(workers(2));
+    let name = scene.node_name(&scene.first);
+    scene.account.edit(|account| account.machines.get_mut(&scene.first).unwrap().joins = false);
+    scene.cluster.edit(|cluster| cluster.remove_node(&name));
+    scene.scale_in();
+    scene.run_until(minutes(1), |world| !world.receipts.is_empty()).await;
+    assert_eq!(scene.answer().0, HookResult::Continue);
+    assert!(scene.entries(EntryKind::HookAnswered)[0].1.ends_with("the instance has no node in the cluster"));
+    scene.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_young_instances_hook_is_held_and_its_node_cordoned_on_sight() {
+    let mut scene = Scene::of(workers(1));
+    scene.account.edit(|account| account.timings.boot = seconds(50));
+    scene.first = launch(&mut scene).await;
+    scene.run_for(seconds(12)).await;
+    scene.scale_in();
+    scene.run_for(seconds(30)).await;
+    assert_eq!((scene.node(&scene.first), scene.answers(&scene.first)), (None, vec![]));
+
+    scene.finish().await;
+    assert_eq!(scene.entries(EntryKind::Cordoned).len(), 1);
+    assert_near(scene.answer().1, START + seconds(65), seconds(10));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_launch_hook_continues_soon_after_the_node_is_ready() {
+    let mut scene = Scene::of(with_launch_hook(workers(1)));
+    scene.account.edit(|account| account.timings.boot = seconds(170));
+    scene.first = launch(&mut scene).await;
+    let id = scene.first.clone();
+    scene.run_until(minutes(10), |world| world.node(&id).is_some_and(|node| node.is_ready())).await;
+    let ready_at = scene.now();
+    scene.finish().await;
+    assert_eq!((scene.answer().0, scene.status().outcome), (HookResult::Continue, Some(Outcome::Joined)));
+    assert_near(scene.answer().1, ready_at, seconds(15));
+    assert_eq!(scene.notifications, []);
+}
+
+#[tokio::test(start_paused = true)]
+async fn launches_that_never_join_are_abandoned_until_three_have_failed() {
+    let mut scene = Scene::of(with_launch_hook(workers(1)));
+    scene.edit_group(|group| group.broken_image = true);
+    scene.first = launch(&mut scene).await;
+    scene.run_for(minutes(120)).await;
+    assert_near(scene.answers(&scene.first)[0].1, START + minutes(15), seconds(30));
+
+    let results = scene.account.read(|account| {
+        let launches = account.ended_actions.iter().filter(|(action, _)| action.hook.transition == Transition::Launch);
+        launches.map(|(_, ending)| matches!(ending, Ending::Answered(HookResult::Abandon, _))).collect::<Vec<_>>()
+    });
+    assert_eq!((results, scene.launches()), (vec![true, true, true, false], 4));
+    scene.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_launch_into_the_warm_pool_is_not_expected_to_join() {
+    let mut scene = Scene::of(with_launch_hook(workers(2)));
+    let hook = Hook::new("offramp-launch", Transition::Launch);
+    scene.kill_kubelet(&scene.first);
+    let action = scene.account.edit(|account| account.hold(&scene.first, hook, None, Destination::WarmPool)).unwrap();
+    let event = json!({
+        "LifecycleActionToken": action.token, "AutoScalingGroupName": GROUP, "LifecycleHookName": "offramp-launch",
+        "EC2InstanceId": scene.first, "LifecycleTransition": "autoscaling:EC2_INSTANCE_LAUNCHING", "Destination": "WarmPool",
+    });
+    scene.send_event(event.to_string());
+    scene.run_for(minutes(2)).await;
+    assert_eq!(scene.answer().0, HookResult::Continue);
+    assert_near(scene.answer().1, START, seconds(2));
+    assert_eq!(scene.notifications, []);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_that_returns_from_the_warm_pool_is_uncordoned_and_drained_afresh() {
+    for group in [workers(2), with_launch_hook(workers(2))] {
+        let mut scene = Scene::of(changed(group, |group| group.reuses_instances = true));
+        let id = scene.first.clone();
+        scene.put(web(1));
+        scene.account.edit(|account| account.send_away(&id, Destination::WarmPool, "scale-in"));
+        scene.account.edit(|account| account.set_desired(GROUP, 1)).unwrap();
+        scene.finish().await;
+        assert_eq!(scene.status().outcome, Some(Outcome::Drained));
+
+        scene.account.edit(|account| account.set_desired(GROUP, 2)).unwrap();
+        scene.finish().await;
+        assert!(scene.is_unmarked(&id));
+        scene.put(Workload::deployment("shop", "api", 1));
+        scene.scale_in();
+        scene.finish().await;
+        assert_eq!(scene.ways("api"), [Way::Evicted]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_sweep_finds_a_hook_whose_event_was_lost_even_while_the_cluster_is_unreadable() {
+    let mut scene = Scene::running(web(2));
+    scene.courier = Box::new(|_| Vec::new());
+    scene.inject(Rule::new(Mishap::Timeout).api(Api::Cluster).lasting(minutes(12)));
+    scene.scale_in();
+    scene.run_for(minutes(12)).await;
+    scene.finish().await;
+    assert_eq!((scene.answer().0, scene.ways("web")), (HookResult::Continue, vec![Way::Evicted; 2]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_drain_that_is_blocked_for_an_hour_waits_in_the_queue() {
+    let mut scene = Scene::pinned();
+    scene.next_sweep = None;
+    scene.scale_in();
+    scene.run_for(minutes(58)).await;
+    let billed: SignedDuration = scene.billed.values().sum();
+    assert!(billed < minutes(3), "{billed:#} of virtual time");
+}

@@ -1,0 +1,165 @@
+//! Dead and unhealthy nodes, and the brakes.
+
+use offramp_core::summary::BrakeKind;
+
+use crate::scene::*;
+
+fn repairing(group: ScalingGroup) -> Scene {
+    let scene = Scene::of(group);
+    scene.set_policy(json!({"repair": {"mode": "Act"}}));
+    scene
+}
+
+fn brakes(scene: &Scene) -> Vec<BrakeKind> {
+    scene.summary.iter().flat_map(|summary| &summary.brakes).map(|brake| brake.kind).collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn by_default_a_dead_node_is_only_reported_with_the_command_that_acts() {
+    let mut scene = Scene::of(workers(3));
+    scene.kill_kubelet(&scene.first);
+    scene.run_for(minutes(60)).await;
+    let finding = format!("repair (Ready is Unknown). To act on it: offramp retire {}", scene.node_name(&scene.first));
+    assert_eq!((scene.told(NotificationKind::Finding), scene.still_up()), (vec![finding], 3));
+    assert_eq!(scene.summary.as_ref().unwrap().unrepaired_nodes, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_dead_node_is_replaced_however_small_its_group() {
+    for size in [1, 3] {
+        let mut scene = repairing(workers(size).limited(size, size));
+        scene.put(web(1));
+        scene.kill_kubelet(&scene.first);
+        scene.run_for(minutes(10)).await;
+        assert!(scene.is_up(&scene.first));
+        scene.run_for(minutes(6)).await;
+        assert!(!scene.is_up(&scene.first));
+        assert!(scene.calls("evict")[0].at < scene.calls("terminate_member")[0].at);
+        scene.finish().await;
+        assert_eq!((scene.calls("resize"), scene.size(), scene.launches()), (vec![], (size, size), 1));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn two_dead_nodes_do_not_use_up_the_budget_that_they_need() {
+    let mut scene = repairing(workers(12));
+    scene.ids[..2].iter().for_each(|id| scene.kill_kubelet(id));
+    scene.run_for(minutes(30)).await;
+    assert_eq!(scene.still_up(), 10);
+    scene.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_mass_or_zonal_failure_only_alarms() {
+    let mut scene = repairing(workers(100));
+    scene.ids[..40].iter().for_each(|id| scene.kill_kubelet(id));
+    scene.run_for(minutes(40)).await;
+    assert_eq!((scene.still_up(), brakes(&scene)), (100, vec![BrakeKind::TooManyUnhealthy; 2]));
+    assert_eq!(scene.told(NotificationKind::Brake).len(), 2);
+
+    let mut scene = repairing(changed(workers(2), |group| group.zones = vec!["eu-west-1a".into()]));
+    scene.add_group(changed(ScalingGroup::attached("b", CLUSTER, 20), |group| group.zones = vec!["eu-west-1b".into()]));
+    scene.set_policy(json!({"repair": {"mode": "Act", "maxUnhealthy": 5}}));
+    scene.ids.iter().for_each(|id| scene.kill_kubelet(id));
+    scene.run_for(minutes(40)).await;
+    assert_eq!((scene.still_up(), brakes(&scene)), (2, vec![BrakeKind::ZoneUnhealthy]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn repairs_are_limited_per_hour() {
+    let mut scene = Scene::of(workers(30));
+    scene.set_policy(json!({"repair": {"mode": "Act", "maxPerHour": 2}}));
+    scene.ids[..3].iter().for_each(|id| scene.kill_kubelet(id));
+    scene.run_for(minutes(60)).await;
+    assert_eq!((scene.still_up(), brakes(&scene)), (28, vec![BrakeKind::HourlyLimit]));
+    scene.run_for(minutes(20)).await;
+    assert_eq!((scene.still_up(), brakes(&scene)), (27, vec![]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_that_recovers_just_in_time_is_spared() {
+    let mut scene = repairing(workers(3));
+    scene.put(web(1));
+    scene.protect("web", 1);
+    let name = scene.node_name(&scene.first);
+    scene.kill_kubelet(&scene.first);
+    scene.run_to_phase(Phase::Draining).await;
+    scene.run_for(seconds(118)).await;
+    scene.cluster.edit(|cluster| cluster.start_kubelet(&name));
+    scene.finish().await;
+    assert_eq!((scene.status().outcome, scene.still_up()), (Some(Outcome::Recovered), 3));
+    assert!(scene.is_unmarked(&scene.first));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_group_scaled_from_zero_stops_repairing_after_three_failed_joins_and_keeps_its_size() {
+    let mut scene = repairing(changed(workers(0), |group| group.broken_image = true));
+    scene.account.edit(|account| account.set_desired(GROUP, 1)).unwrap();
+    let has_shrunk = |world: &World| world.account.read(|account| account.groups[GROUP].group.desired < 1);
+    assert!(!scene.run_until(minutes(180), has_shrunk).await);
+    assert_eq!((scene.launches(), brakes(&scene)), (4, vec![BrakeKind::FailedJoins]));
+    assert_eq!(scene.told(NotificationKind::Brake).len(), 1);
+    scene.assert_safe();
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_instance_whose_node_was_deleted_is_replaced_after_a_grace_period() {
+    let mut scene = repairing(workers(3));
+    let name = scene.node_name(&scene.first);
+    scene.account.edit(|account| account.machines.get_mut(&scene.first).unwrap().joins = false);
+    scene.cluster.edit(|cluster| cluster.remove_node(&name));
+    scene.run_for(minutes(15)).await;
+    assert_eq!(scene.still_up(), 3);
+    scene.run_for(minutes(3)).await;
+    assert_eq!(scene.still_up(), 2);
+    scene.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn standby_and_warm_pool_instances_are_left_alone() {
+    let mut scene = repairing(workers(12));
+    for (id, stage) in scene.ids.iter().zip([Stage::Standby, Stage::Warmed]) {
+        scene.kill_kubelet(id);
+        scene.account.edit(|account| account.set_stage(id, stage));
+    }
+    scene.run_for(minutes(60)).await;
+    assert_eq!(scene.calls("terminate_member"), []);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_ladder_notifies_then_reboots_then_replaces() {
+    let mut scene = Scene::of(workers(3));
+    scene.set_policy(json!({"repair": {
+        "mode": "Act", "actions": ["Notify", "Reboot", "Replace"], "presets": ["NodeProblemDetector"],
+    }}));
+    scene.put(web(1));
+    let name = scene.node_name(&scene.first);
+    scene.cluster.edit(|cluster| cluster.set_condition(&name, "KernelDeadlock", "True"));
+    scene.run_for(minutes(25)).await;
+    scene.cluster.edit(|cluster| cluster.set_condition(&name, "KernelDeadlock", "True"));
+    scene.finish().await;
+
+    assert_near(scene.entries(EntryKind::Finding)[0].0, START + minutes(10), minutes(1));
+    let reboots = scene.calls("reboot");
+    assert!(reboots.len() == 1 && scene.removals("web")[0].at < reboots[0].at);
+    assert!(scene.calls("terminate_member")[0].at > reboots[0].at + minutes(10));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reboot_that_heals_the_node_ends_the_repair() {
+    let mut scene = Scene::of(workers(3));
+    scene.set_policy(json!({"repair": {"mode": "Act", "actions": ["Reboot", "Replace"]}}));
+    scene.kill_kubelet(&scene.first);
+    scene.run_for(minutes(40)).await;
+    assert_eq!((scene.status().outcome, scene.calls("reboot").len(), scene.still_up()), (Some(Outcome::Recovered), 1, 3));
+}
+
+#[tokio::test(start_paused = true)]
+async fn failed_status_checks_are_repaired_with_a_replacement_first() {
+    let mut scene = repairing(workers(3));
+    scene.put(web(1));
+    scene.account.edit(|account| account.machines.get_mut(&scene.first).unwrap().impaired_since = Some(START));
+    scene.run_for(minutes(20)).await;
+    assert!(scene.entries(EntryKind::ReplacementReady)[0].0 <= scene.removals("web")[0].at && !scene.is_up(&scene.first));
+    scene.finish().await;
+}

@@ -1,0 +1,152 @@
+//! Capacity around a chosen retirement, and who owns the node.
+
+use offramp_core::objects::{NodePool, PoolBudget};
+
+use crate::scene::*;
+
+#[tokio::test(start_paused = true)]
+async fn a_group_at_its_maximum_is_lifted_and_lowered_again() {
+    let mut scene = Scene::of(workers(2).limited(2, 2));
+    scene.put(web(1));
+    scene.request(&scene.first);
+    scene.run_to_phase(Phase::Draining).await;
+    assert_eq!(scene.size(), (3, 3));
+    let replacement = scene.status().capacity.unwrap().replacement.unwrap();
+    let is_kept = |id| scene.node(id).unwrap().annotations.contains_key(marks::NO_SCALE_DOWN_ANNOTATION);
+    assert!(is_kept(&replacement) && is_kept(&scene.first));
+    scene.finish().await;
+    assert_eq!((scene.size(), scene.launches(), scene.status().outcome), ((2, 2), 1, Some(Outcome::Drained)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn with_no_replacement_nothing_is_evicted_and_the_reason_is_given() {
+    let faults: [(fn(&mut ScalingGroup), &str); 2] = [
+        (|group| group.broken_image = true, "no Ready, schedulable node"),
+        (|group| group.launch_failure = Some("InsufficientInstanceCapacity".into()), "InsufficientInstanceCapacity"),
+    ];
+    for (fault, words) in faults {
+        let mut scene = Scene::of(workers(2).limited(2, 2));
+        scene.put(web(1));
+        scene.edit_group(fault);
+        scene.request(&scene.first);
+        scene.finish().await;
+        assert_eq!((scene.status().outcome, scene.ways("web"), scene.size()), (Some(Outcome::GaveUp), vec![], (2, 2)));
+        assert!(scene.status().message.contains(words), "{}", scene.status().message);
+        assert!(scene.is_unmarked(&scene.first) && scene.still_up() == 2);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pod_is_not_evicted_from_the_only_node_of_its_volumes_zone() {
+    let mut scene = Scene::of(workers(3));
+    scene.put(Workload::stateful_set("shop", "db", 1).with(|db| db.volumes = true));
+    scene.edit_group(|group| drop(group.zones.remove(0)));
+    scene.request(&scene.first);
+    scene.run_for(minutes(10)).await;
+    assert_eq!(scene.reasons(&scene.first), [Reason::NoNodeInZone]);
+    scene.finish().await;
+    assert_eq!((scene.status().outcome, scene.ways("db")), (Some(Outcome::GaveUp), vec![]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_policy_can_drain_first() {
+    let mut scene = Scene::running(web(1));
+    scene.set_policy(json!({"replace": {"strategy": "DrainFirst"}}));
+    scene.request(&scene.first);
+    scene.finish().await;
+    assert_eq!((scene.calls("resize"), scene.launches(), scene.ways("web")), (vec![], 1, vec![Way::Evicted]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_spot_reclaim_in_mid_replacement_leaks_no_capacity() {
+    for is_pinned in [false, true] {
+        let mut scene = Scene::of(workers(2).limited(2, 2));
+        scene.put(web(1));
+        scene.protect("web", u32::from(is_pinned));
+        scene.set_policy(json!({"remedies": {"lastCall": false}}));
+        scene.request(&scene.first);
+        scene.run_to(&scene.first.clone(), minutes(5), |status| status.capacity.is_some()).await;
+        scene.run_for(seconds(5)).await;
+        scene.interrupt(&scene.first);
+        scene.finish().await;
+        assert_eq!(scene.size(), (2, 2));
+        assert_eq!(scene.cluster.read(|cluster| cluster.nodes().count()), 2);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn cancelling_undoes_the_cordon_and_the_capacity() {
+    let mut scene = Scene::pinned();
+    scene.request(&scene.first);
+    scene.run_to_phase(Phase::Draining).await;
+    scene.cancel(&scene.first);
+    scene.finish().await;
+    assert_eq!((scene.status().outcome, scene.size(), scene.still_up()), (Some(Outcome::Cancelled), (3, 6), 3));
+    assert!(scene.is_unmarked(&scene.first));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_annotation_requests_a_retirement() {
+    let mut scene = Scene::running(web(1));
+    scene.annotate(&scene.first, "offramp/retire");
+    scene.finish().await;
+    assert_eq!((scene.status().cause, scene.is_up(&scene.first)), (Some(CauseKind::Manual), false));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pause_stops_chosen_work_while_hooks_go_on() {
+    let mut scene = Scene::running(web(1));
+    scene.set_policy(json!({"paused": true}));
+    let waiting = scene.ids[1].clone();
+    scene.request(&waiting);
+    scene.scale_in();
+    scene.run_for(minutes(30)).await;
+    assert_eq!((scene.answer().0, scene.reasons(&waiting)), (HookResult::Continue, vec![Reason::Paused]));
+    scene.set_policy(json!({}));
+    scene.finish().await;
+    assert!(!scene.is_up(&waiting));
+}
+
+#[tokio::test(start_paused = true)]
+async fn planned_work_waits_for_its_window() {
+    let mut scene = Scene::of(workers(2));
+    scene.set_policy(json!({"windows": [{"days": ["Mon"], "start": "12:00", "duration": "1h", "causes": ["Manual"]}]}));
+    scene.request(&scene.first);
+    scene.run_for(minutes(119)).await;
+    assert_eq!(scene.reasons(&scene.first), [Reason::OutsideWindow]);
+    scene.run_for(minutes(10)).await;
+    assert!(!scene.is_up(&scene.first));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_managed_node_group_keeps_its_maximum_and_nothing_is_replaced_twice() {
+    for (max, raises) in [(4, 1), (2, 0)] {
+        let mut scene = Scene::of(ScalingGroup::managed_by_eks(GROUP, CLUSTER, 2).limited(1, max));
+        scene.put(web(1));
+        scene.edit_group(|group| group.updating = true);
+        scene.request(&scene.first);
+        scene.run_for(minutes(10)).await;
+        assert_eq!(scene.reasons(&scene.first), [Reason::GroupUpdating]);
+
+        scene.edit_group(|group| group.updating = false);
+        scene.finish().await;
+        assert_eq!((scene.calls("resize").len(), scene.launches(), scene.size()), (raises, 1, (2, max)));
+        assert_eq!((scene.calls("complete"), scene.ways("web")), (vec![], vec![Way::Evicted]));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_karpenter_node_is_deleted_within_its_pools_budget() {
+    let mut scene = Scene::of(workers(1));
+    let budget = |nodes: &str| vec![PoolBudget { nodes: nodes.into(), ..PoolBudget::default() }];
+    scene.first = scene.add_node_pool(NodePool { name: "pool".into(), budgets: budget("0") }, 2).remove(0);
+    scene.put(web(1));
+    scene.request(&scene.first);
+    scene.run_for(minutes(10)).await;
+    assert_eq!(scene.reasons(&scene.first), [Reason::PoolBudget]);
+
+    scene.cluster.edit(|cluster| cluster.node_pools[0].budgets = budget("1"));
+    scene.finish().await;
+    assert_eq!((scene.calls("delete_node").len(), scene.calls("terminate_instance")), (1, vec![]));
+    assert_eq!((scene.is_up(&scene.first), scene.status().outcome), (false, Some(Outcome::Drained)));
+}

@@ -1,0 +1,163 @@
+//! Rolling one group.
+
+use offramp_core::roll::{RollPhase, RollSpec, RollState, RollStatus};
+
+use crate::scene::*;
+
+impl Scene {
+    fn edit_roll(&self, name: &str, change: impl FnOnce(&mut RollSpec)) {
+        self.cluster.edit(|cluster| {
+            cluster.edit_roll(name, |spec| {
+                spec.group = GROUP.into();
+                change(spec);
+            });
+        });
+    }
+
+    fn publish_and_roll(&self) {
+        self.account.edit(|account| account.publish_template_version(GROUP));
+        self.edit_roll("roll", |_| {});
+    }
+
+    fn roll(&self, name: &str) -> RollStatus {
+        self.cluster.read(|cluster| cluster.rolls().find(|roll| roll.name == name).unwrap().status.clone())
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_roll_killed_after_any_write_resumes_with_no_second_surge() {
+    for write in 0..90 {
+        let mut scene = Scene::of(workers(2).limited(2, 2));
+        scene.put(web(2));
+        scene.inject(Rule::new(Mishap::CrashAfter).writes().except(&["record_event"]).skip(write).times(1));
+        scene.publish_and_roll();
+        scene.run_for(minutes(20)).await;
+        scene.finish().await;
+        assert_eq!((scene.roll("roll").phase, scene.launches(), scene.size()), (RollPhase::Succeeded, 2, (2, 2)), "{write}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_abort_at_any_time_leaves_nothing_behind() {
+    for after in (40..280).step_by(20) {
+        let mut scene = Scene::of(workers(4).limited(4, 4));
+        scene.put(web(2));
+        scene.publish_and_roll();
+        scene.run_for(seconds(after)).await;
+        scene.edit_roll("roll", |spec| spec.aborted = true);
+        let is_over = |world: &World| world.cluster.read(|cluster| cluster.rolls().all(|roll| roll.is_finished()));
+        assert!(scene.run_until(minutes(60), is_over).await);
+        assert_eq!((scene.roll("roll").phase, scene.size()), (RollPhase::Aborted, (4, 4)), "{after}");
+        assert!(scene.ids.iter().all(|id| !scene.is_up(id) || scene.is_unmarked(id)), "{after}");
+        scene.finish().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_roll_can_be_paused_and_a_second_one_is_refused() {
+    let mut scene = Scene::of(workers(3));
+    scene.publish_and_roll();
+    scene.run_for(minutes(1)).await;
+    scene.edit_roll("roll", |spec| spec.paused = true);
+    scene.edit_roll("second", |spec| spec.all = true);
+    scene.run_for(minutes(30)).await;
+    assert_eq!((scene.roll("roll").phase, scene.roll("second").phase, scene.still_up()), (RollPhase::Paused, RollPhase::Refused, 2));
+    scene.edit_roll("roll", |spec| spec.paused = false);
+    scene.finish().await;
+    assert_eq!((scene.roll("roll").phase, scene.launches()), (RollPhase::Succeeded, 3));
+}
+
+#[tokio::test(start_paused = true)]
+async fn nodes_that_an_autoscaler_adds_in_mid_roll_stay() {
+    let mut scene = Scene::of(workers(3).limited(3, 3));
+    scene.publish_and_roll();
+    scene.run_for(seconds(45)).await;
+    let grown = offramp_engine::Resize { desired: Some(13), max: Some(13) };
+    assert_eq!(scene.size(), (4, 4));
+    scene.account.edit(|account| account.resize(GROUP, grown)).unwrap();
+    scene.run_for(minutes(2)).await;
+    let rebalanced = scene.ids[2].clone();
+    scene.account.edit(|account| account.supersede(&rebalanced));
+    scene.finish().await;
+    assert_eq!((scene.roll("roll").phase, scene.size(), scene.still_up()), (RollPhase::Succeeded, (12, 12), 0));
+    assert_eq!(scene.cluster.read(|cluster| cluster.nodes().count()), 12);
+}
+
+#[tokio::test(start_paused = true)]
+async fn other_groups_booting_and_interrupted_nodes_do_not_stall_it() {
+    let mut scene = Scene::of(workers(3));
+    scene.add_group(ScalingGroup::attached("spot", CLUSTER, 10));
+    scene.publish_and_roll();
+    for _ in 0..16 {
+        scene.account.edit(|account| {
+            let serving = account.members_of("spot").filter(|m| m.stage() == Some(Stage::InService) && m.reclaim.is_none());
+            let ids: Vec<_> = serving.take(3).map(|machine| machine.instance.id.clone()).collect();
+            ids.iter().for_each(|id| account.interrupt(id, Interruption::Spot));
+        });
+        scene.run_for(minutes(1)).await;
+    }
+    assert_eq!(scene.roll("roll").phase, RollPhase::Succeeded);
+    scene.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_template_change_in_mid_roll_is_reported_and_an_up_to_date_group_is_left_alone() {
+    let mut scene = Scene::of(workers(2));
+    scene.publish_and_roll();
+    scene.run_for(minutes(2)).await;
+    assert_eq!(
+        scene.roll("roll").instances[0].reason,
+        "has launch template workers version 1; the group uses launch template workers version 2"
+    );
+    scene.account.edit(|account| account.publish_template_version(GROUP));
+    scene.finish().await;
+    assert!(scene.roll("roll").message.contains("changed to launch template workers version 3"));
+
+    for (name, total) in [("catch-up", 1), ("again", 0)] {
+        scene.edit_roll(name, |_| {});
+        scene.finish().await;
+        assert_eq!((scene.roll(name).phase, scene.roll(name).total), (RollPhase::Succeeded, total));
+    }
+    assert_eq!(scene.launches(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_that_cannot_be_drained_is_set_aside_and_the_roll_goes_on() {
+    let mut scene = Scene::pinned();
+    scene.publish_and_roll();
+    scene.finish().await;
+    let roll = scene.roll("roll");
+    let set_aside = roll.instances.iter().find(|instance| instance.state == RollState::SetAside).unwrap();
+    assert_eq!((roll.phase, roll.replaced, &set_aside.id), (RollPhase::Incomplete, 2, &scene.first));
+    assert!(set_aside.blocker.as_ref().unwrap().contains("PDB web"));
+    assert!(scene.is_unmarked(&scene.first) && scene.size() == (3, 6));
+}
+
+#[tokio::test(start_paused = true)]
+async fn replacements_that_fail_to_join_halt_the_roll() {
+    for (strategy, survivors) in [("ReplaceFirst", 3), ("DrainFirst", 2)] {
+        let mut scene = Scene::of(changed(workers(3), |group| group.broken_image = true));
+        scene.set_policy(json!({"replace": {"strategy": strategy}}));
+        scene.publish_and_roll();
+        scene.run_for(minutes(40)).await;
+        scene.finish().await;
+        assert_eq!((scene.roll("roll").phase, scene.still_up(), scene.size()), (RollPhase::Halted, survivors, (3, 6)));
+        assert!(scene.ids.iter().all(|id| !scene.is_up(id) || scene.is_unmarked(id)));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_roll_is_refused_during_an_instance_refresh_and_for_a_managed_group() {
+    let groups = [
+        (changed(workers(3), |group| group.refreshing = true), "instance refresh"),
+        (ScalingGroup::managed_by_eks(GROUP, CLUSTER, 2), "update-nodegroup-version"),
+    ];
+    for (group, words) in groups {
+        let mut scene = Scene::of(workers(3));
+        scene.publish_and_roll();
+        scene.edit_group(|ours| (ours.refreshing, ours.group.tags) = (group.refreshing, group.group.tags));
+        scene.run_for(minutes(1)).await;
+        assert_eq!(scene.roll("roll").phase, RollPhase::Refused);
+        assert!(scene.roll("roll").message.contains(words));
+    }
+}

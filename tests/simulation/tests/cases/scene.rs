@@ -1,0 +1,235 @@
+//! A cluster with one attached group, and short ways to act on it and to ask about it.
+#![allow(clippy::unwrap_used)]
+
+use std::ops::{Deref, DerefMut};
+
+pub use offramp_core::{
+    InstanceId, SignedDuration, Timestamp,
+    account::{HookResult, InstanceState},
+    blocker::Reason,
+    marks, minutes,
+    notice::{Destination, Transition},
+    notification::NotificationKind,
+    objects::{ObjectName, Refusal},
+    policy::{Amount, Policy},
+    record::{CauseKind, EntryKind, Outcome, Phase, RetirementStatus},
+    seconds,
+};
+pub use offramp_engine::{Api, FaultKind};
+pub use offramp_sim::{
+    World,
+    account::{Ending, Hook, Interruption, ScalingGroup, Stage},
+    cluster::{Removal, Way, Workload, pdb},
+    world::{CLUSTER, START},
+};
+use offramp_simulation::Simulation;
+pub use offramp_simulation::{Mishap, Rule};
+pub use serde_json::json;
+
+pub const GROUP: &str = "workers";
+
+pub struct Scene {
+    sim: Simulation,
+    pub ids: Vec<InstanceId>,
+    /// The instance that the test is about.
+    pub first: InstanceId,
+}
+
+pub fn workers(size: u32) -> ScalingGroup {
+    ScalingGroup::attached(GROUP, CLUSTER, size)
+}
+
+pub fn changed(mut group: ScalingGroup, change: impl FnOnce(&mut ScalingGroup)) -> ScalingGroup {
+    change(&mut group);
+    group
+}
+
+pub fn web(replicas: u32) -> Workload {
+    Workload::deployment("shop", "web", replicas)
+}
+
+pub fn shop(name: &str) -> ObjectName {
+    ObjectName::new("shop", name)
+}
+
+impl Scene {
+    pub fn of(group: ScalingGroup) -> Self {
+        let mut sim = Simulation::default();
+        let ids = sim.add_group(group);
+        Self { sim, first: ids.first().cloned().unwrap_or(InstanceId::numbered(0)), ids }
+    }
+
+    /// Three nodes, with this workload on the first.
+    pub fn running(workload: Workload) -> Self {
+        let mut scene = Self::of(workers(3));
+        scene.put(workload);
+        scene
+    }
+
+    /// One replica on the first node, under a PDB that can never let it go.
+    pub fn pinned() -> Self {
+        let mut scene = Self::running(web(1));
+        scene.protect("web", 1);
+        scene
+    }
+
+    /// Puts all its replicas on the first node.
+    pub fn put(&mut self, workload: Workload) {
+        let on = vec![&self.first; workload.scale.replicas as usize];
+        self.sim.add_workload(workload, &on);
+    }
+
+    pub fn protect(&mut self, app: &str, min_available: u32) {
+        self.add_pdb(pdb("shop", app, Some(Amount::Count(min_available)), None));
+    }
+
+    pub fn set_policy(&self, spec: serde_json::Value) {
+        self.cluster.edit(|cluster| cluster.policy = Policy::from_spec(&spec).unwrap());
+    }
+
+    pub fn edit_group(&self, change: impl FnOnce(&mut ScalingGroup)) {
+        self.account.edit(|account| change(account.groups.get_mut(GROUP).unwrap()));
+    }
+
+    pub fn scale_in(&self) {
+        self.account.edit(|account| account.terminate_member(&self.first, true)).unwrap();
+    }
+
+    pub fn interrupt(&self, id: &InstanceId) {
+        self.account.edit(|account| account.interrupt(id, Interruption::Spot));
+    }
+
+    pub fn request(&self, id: &InstanceId) {
+        let now = self.now();
+        self.cluster.edit(|cluster| cluster.edit_retirement(id, |spec| spec.requested_at = Some(now)));
+    }
+
+    pub fn cancel(&self, id: &InstanceId) {
+        let now = self.now();
+        self.cluster.edit(|cluster| cluster.edit_retirement(id, |spec| spec.cancelled_at = Some(now)));
+    }
+
+    pub fn node_name(&self, id: &InstanceId) -> String {
+        self.node(id).unwrap().name
+    }
+
+    pub fn kill_kubelet(&self, id: &InstanceId) {
+        let name = self.node_name(id);
+        self.cluster.edit(|cluster| cluster.stop_kubelet(&name));
+    }
+
+    pub fn annotate(&self, id: &InstanceId, key: &str) {
+        let name = self.node_name(id);
+        self.cluster.edit(|c| c.edit_node(&name, |node| drop(node.annotations.insert(key.into(), "true".into()))));
+    }
+
+    pub fn status(&self) -> RetirementStatus {
+        self.status_of(&self.first)
+    }
+
+    pub fn status_of(&self, id: &InstanceId) -> RetirementStatus {
+        self.retirement(id).unwrap().status
+    }
+
+    pub fn reasons(&self, id: &InstanceId) -> Vec<Reason> {
+        self.status_of(id).blockers.iter().map(|blocker| blocker.reason).collect()
+    }
+
+    /// The first record's timeline entries of one kind.
+    pub fn entries(&self, kind: EntryKind) -> Vec<(Timestamp, String)> {
+        let timeline = self.status().timeline.into_iter();
+        timeline.filter(|entry| entry.kind == kind).map(|entry| (entry.at, entry.message)).collect()
+    }
+
+    pub fn told(&self, kind: NotificationKind) -> Vec<String> {
+        self.notifications.iter().filter(|told| told.kind == kind).map(|told| told.message.clone()).collect()
+    }
+
+    /// How this instance's hooks of ours ended.
+    pub fn answers(&self, id: &InstanceId) -> Vec<(HookResult, Timestamp)> {
+        self.account.read(|account| {
+            let ours = account.ended_actions.iter().filter(|(a, _)| a.instance == *id && a.hook.name.starts_with("offramp"));
+            ours.map(|(_, ending)| match ending {
+                Ending::Answered(result, at) => (*result, *at),
+                other => panic!("a hook was not answered: {other:?}"),
+            })
+            .collect()
+        })
+    }
+
+    /// The one answer that the first instance's hook got.
+    pub fn answer(&self) -> (HookResult, Timestamp) {
+        let answers = self.answers(&self.first);
+        assert_eq!(answers.len(), 1, "{answers:?}");
+        answers[0]
+    }
+
+    pub fn removals(&self, app: &str) -> Vec<Removal> {
+        let of_app = |removal: &&Removal| removal.pod.labels.get("app").is_some_and(|label| label == app);
+        self.cluster.read(|cluster| cluster.removals.iter().filter(of_app).cloned().collect())
+    }
+
+    pub fn ways(&self, app: &str) -> Vec<Way> {
+        self.removals(app).iter().map(|removal| removal.way).collect()
+    }
+
+    pub fn is_up(&self, id: &InstanceId) -> bool {
+        self.account.read(|account| account.machines[id].instance.state.is_up())
+    }
+
+    pub fn still_up(&self) -> usize {
+        self.ids.iter().filter(|id| self.is_up(id)).count()
+    }
+
+    /// The group's desired capacity and maximum.
+    pub fn size(&self) -> (u32, u32) {
+        self.account.read(|account| (account.groups[GROUP].group.desired, account.groups[GROUP].group.max))
+    }
+
+    pub fn launches(&self) -> usize {
+        self.account.read(|account| account.groups[GROUP].launches)
+    }
+
+    pub fn is_unmarked(&self, id: &InstanceId) -> bool {
+        self.node(id).is_some_and(|node| !node.unschedulable && marks::ours(&node).is_empty())
+    }
+
+    pub fn writes(&self) -> Vec<&'static str> {
+        let writes = self.all_calls().into_iter().filter(|call| call.is_write && call.name != "store_lease");
+        writes.map(|call| call.name).collect()
+    }
+
+    pub async fn run_to(&mut self, id: &InstanceId, limit: SignedDuration, is_there: impl Fn(&RetirementStatus) -> bool) {
+        let reached = self.run_until(limit, |world| world.retirement(id).is_some_and(|record| is_there(&record.status)));
+        assert!(reached.await, "the retirement did not get there in time");
+    }
+
+    pub async fn run_to_phase(&mut self, phase: Phase) {
+        self.run_to(&self.first.clone(), minutes(180), |status| status.phase == phase).await;
+    }
+
+    /// Runs until all is quiet, and checks that no rule was broken and nothing is left over.
+    pub async fn finish(&mut self) {
+        self.settle().await;
+        self.assert_safe();
+    }
+}
+
+#[track_caller]
+pub fn assert_near(at: Timestamp, expected: Timestamp, slack: SignedDuration) {
+    assert!(at >= expected - seconds(1) && at <= expected + slack, "{at} is not within {slack:#} after {expected}");
+}
+
+impl Deref for Scene {
+    type Target = Simulation;
+
+    fn deref(&self) -> &Simulation {
+        &self.sim
+    }
+}
+
+impl DerefMut for Scene {
+    fn deref_mut(&mut self) -> &mut Simulation {
+        &mut self.sim
+    }
+}
