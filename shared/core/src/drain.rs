@@ -92,6 +92,15 @@ impl Planner<'_> {
             });
             let retry_at = self.attempts.get(&pod.uid).and_then(|attempt| attempt.retry_at(pdb));
             later.push(retry_at);
+            // Creation times are whole seconds, so until the next one a pod that came back looks like an old one.
+            let told_apart_at = pod.created_at + seconds(1);
+            if ignores_cordon(pod)
+                && pod.created_at <= self.terms.started_at
+                && self.terms.now < told_apart_at
+            {
+                later.push(Some(told_apart_at));
+                continue;
+            }
             if is_closed || retry_at.is_some_and(|at| self.terms.now < at) {
                 round.deletions.extend(self.deletion(pod));
             } else if let Some(pdb) = pdb {
@@ -188,6 +197,11 @@ impl Planner<'_> {
     }
 }
 
+fn ignores_cordon(pod: &Pod) -> bool {
+    let mut keys = pod.placement.tolerations.iter().map(|toleration| toleration.key.as_ref());
+    keys.any(|key| key.is_none_or(|key| key.ends_with("/unschedulable")))
+}
+
 /// Kubernetes accepts grace periods that no date could hold.
 pub fn bounded(grace: SignedDuration) -> SignedDuration {
     grace.clamp(SignedDuration::ZERO, SignedDuration::from_hours(24 * 365))
@@ -235,11 +249,8 @@ impl Drain {
 
     /// The owner under which a pod counts if it was made after the cordon and came here all the same.
     fn returning_owner(&self, pod: &Pod) -> Option<String> {
-        let tolerations = &pod.placement.tolerations;
-        let ignores_cordon =
-            tolerations.iter().any(|t| t.key.as_ref().is_none_or(|key| key.ends_with("/unschedulable")));
         // An ordinary pod can still land just after the cordon. Later, only one that names its node can.
-        let late_from = self.started_at + if ignores_cordon { seconds(0) } else { seconds(60) };
+        let late_from = self.started_at + if ignores_cordon(pod) { seconds(0) } else { seconds(60) };
         let owner = pod.owner.as_ref().filter(|_| pod.created_at > late_from)?;
         Some(format!("{owner} in {}", pod.name.namespace))
     }

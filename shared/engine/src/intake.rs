@@ -100,6 +100,14 @@ impl Pass<'_> {
         self.read_node().await;
         self.prove_ours(&cause)?;
         self.check_current(notice, &cause)?;
+        let is_pooled = self.lifecycle().is_some_and(|state| state.0.starts_with("Warmed"));
+        if cause.kind == CauseKind::InstanceDown
+            && is_pooled
+            && !self.status().is_active()
+            && !self.node_has_pods().await?
+        {
+            return ignore("the instance is stopping in its warm pool");
+        }
         if let Some(hook) = &mut cause.hook {
             let call = self.hook_call(&cause.key, hook);
             match self.limited(Api::Cloud, self.engine.cloud.heartbeat(&call)).await {

@@ -40,6 +40,29 @@ impl RetirementStatus {
         }
     }
 
+    /// Takes over, from a status that lost a write conflict, the deeds that no later look could infer.
+    pub fn keep_deeds(&mut self, lost: &Self, after_entry: u32) {
+        use EntryKind::{Cordoned, Evicting, OutOfService, Rebooted, Remedy, Undone};
+        if self.started_at != lost.started_at {
+            return;
+        }
+        for entry in lost.timeline.iter().filter(|entry| entry.number > after_entry) {
+            match (entry.kind, &mut self.drain) {
+                (Evicting, Some(drain)) if drain.first_eviction_at.is_none() => {
+                    drain.first_eviction_at = Some(entry.at);
+                    if let Some(lost) = lost.drain.as_ref().filter(|lost| lost.pods > drain.pods) {
+                        (drain.pods, drain.remaining) = (lost.pods, lost.remaining);
+                    }
+                    self.note(Evicting, &entry.message, entry.at).pods = entry.pods;
+                }
+                (Cordoned | OutOfService | Rebooted | Remedy | Undone, _) => {
+                    self.note_once(entry.kind, &entry.message, entry.at);
+                }
+                _ => {}
+            }
+        }
+    }
+
     pub fn last_entry(&self) -> u32 {
         self.timeline.last().map_or(self.notified, |entry| entry.number)
     }
@@ -170,6 +193,7 @@ impl Entry {
             (_, Some(Outcome::GaveUp | Outcome::NeverJoined)) => Some(NotificationKind::GaveUp),
             // Every launch would otherwise be announced.
             (_, Some(Outcome::Joined) | None) => None,
+            (_, Some(Outcome::Survived)) if self.cause == Some(CauseKind::LaunchHook) => None,
             (_, Some(_)) => Some(NotificationKind::Finished),
         }
     }

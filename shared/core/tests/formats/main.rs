@@ -26,10 +26,15 @@ fn read<T: DeserializeOwned>(stored: &Value) -> T {
 fn assert_kept(stored: &Value, written: &Value, path: &str) {
     match stored {
         Value::Object(fields) => {
-            fields.iter().for_each(|(key, value)| assert_kept(value, &written[key], &format!("{path}/{key}")));
+            fields
+                .iter()
+                .for_each(|(key, value)| assert_kept(value, &written[key], &format!("{path}/{key}")));
         }
         Value::Array(items) => {
-            items.iter().zip(0..).for_each(|(item, at)| assert_kept(item, &written[at], &format!("{path}/{at}")));
+            items
+                .iter()
+                .zip(0..)
+                .for_each(|(item, at)| assert_kept(item, &written[at], &format!("{path}/{at}")));
         }
         _ => assert_eq!(written, stored, "at {path}"),
     }
@@ -60,14 +65,19 @@ fn assert_resource_opens_whole(mut stored: Value) {
 
 #[test]
 fn each_resource_opens_whole() {
-    ["retirement.json", "roll.json", "policy.json"].map(fixture).into_iter().for_each(assert_resource_opens_whole);
+    ["retirement.json", "roll.json", "policy.json"]
+        .map(fixture)
+        .into_iter()
+        .for_each(assert_resource_opens_whole);
 }
 
 #[test]
 fn every_stored_name_of_a_phase_cause_or_reason_is_still_known() {
     let names: BTreeMap<String, BTreeMap<String, Vec<Value>>> = read(&fixture("names.json"));
     for (file, fields) in names {
-        for (pointer, name) in fields.iter().flat_map(|(pointer, names)| names.iter().map(move |name| (pointer, name))) {
+        for (pointer, name) in
+            fields.iter().flat_map(|(pointer, names)| names.iter().map(move |name| (pointer, name)))
+        {
             let mut stored = fixture(&file);
             *stored.pointer_mut(pointer).unwrap() = name.clone();
             assert_resource_opens_whole(stored);

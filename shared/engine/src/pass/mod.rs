@@ -301,7 +301,10 @@ impl<'e> Pass<'e> {
             copy: status.copy().map(Box::new),
             unstored: self.unstored.clone(),
         };
-        self.engine.cloud.wake(&wake_up, seconds(look_at.duration_since(now).as_secs().max(0))).await
+        self.engine
+            .cloud
+            .wake(&wake_up, seconds((look_at.duration_since(now).as_secs_f64().ceil() as i64).max(0)))
+            .await
     }
 
     pub fn now(&self) -> Timestamp {

@@ -1,6 +1,9 @@
 //! Keeps the pass's record and the stored one in step.
 
-use offramp_core::{minutes, record::Retirement};
+use offramp_core::{
+    minutes,
+    record::{Retirement, RetirementStatus},
+};
 
 use super::Pass;
 use crate::{Api, FaultKind, Result, events::Dialect};
@@ -9,7 +12,11 @@ impl Pass<'_> {
     /// Reads the record again, keeping only what the stored one cannot know yet.
     pub async fn reload(&mut self) -> Result<()> {
         let read = self.limited(Api::Cluster, self.engine.cluster.retirement(self.id())).await;
+        let (ours, reported) = (self.status().clone(), self.reported);
         self.adopt(read);
+        if self.records.is_ok() && self.status().is_active() {
+            self.status_mut().keep_deeds(&ours, reported);
+        }
         self.records.clone()
     }
 
@@ -60,11 +67,34 @@ impl Pass<'_> {
         if self.record.status == self.stored {
             return Ok(());
         }
-        self.record = self.limited(Api::Cluster, self.engine.cluster.store_retirement(&self.record)).await?;
+        let stored = match self.store().await {
+            Err(fault) if fault.kind == FaultKind::Conflict && self.was_only_told().await => {
+                self.store().await
+            }
+            stored => stored,
+        };
+        self.record = stored?;
         self.stored = self.record.status.clone();
         self.unstored.clear();
         self.report();
         Ok(())
+    }
+
+    async fn store(&self) -> Result<Retirement> {
+        self.limited(Api::Cluster, self.engine.cluster.store_retirement(&self.record)).await
+    }
+
+    /// A sweep that claims notifications changes nothing that a plan rests on, so the plan stands.
+    async fn was_only_told(&mut self) -> bool {
+        let read = self.limited(Api::Cluster, self.engine.cluster.retirement(self.id())).await;
+        let Ok(Some(Retirement { version, spec, status, .. })) = read else { return false };
+        let (notified, looked_at) = (status.notified, status.looked_at);
+        let is_same = spec == self.record.spec
+            && status == RetirementStatus { notified, looked_at, ..self.stored.clone() };
+        if is_same {
+            (self.record.version, self.record.status.notified) = (version, notified);
+        }
+        is_same
     }
 
     /// Like `commit`, but forced work goes on without a record. A conflict is still an error.

@@ -43,14 +43,18 @@ async fn protection_marks_and_youth_each_keep_a_node_and_say_so_once() {
     scene.account.edit(|account| account.membership(&ids[0]).unwrap().protected = true);
     scene.annotate(&ids[1], "cluster-autoscaler.kubernetes.io/scale-down-disabled");
     let young = scene.node_name(&ids[2]);
-    let startup = Taint { key: "example.com/starting".into(), effect: "NoSchedule".into(), ..Taint::default() };
-    scene.cluster.edit(|c| c.edit_node(&young, |node| (node.created_at, node.taints) = (START, vec![startup])));
+    let startup =
+        Taint { key: "example.com/starting".into(), effect: "NoSchedule".into(), ..Taint::default() };
+    scene
+        .cluster
+        .edit(|c| c.edit_node(&young, |node| (node.created_at, node.taints) = (START, vec![startup])));
     scene.run_for(minutes(14)).await;
     let reasons: Vec<_> = ids.iter().flat_map(|id| scene.reasons(id)).collect();
     assert_eq!(reasons, [Reason::ScaleInProtected, Reason::DoNotDisrupt, Reason::TooYoung]);
 
     scene.finish().await;
-    let told = scene.cluster.read(|c| c.events.iter().filter(|event| event.message.contains("protected")).count());
+    let told =
+        scene.cluster.read(|c| c.events.iter().filter(|event| event.message.contains("protected")).count());
     assert_eq!((told, scene.still_up()), (1, 2));
 }
 

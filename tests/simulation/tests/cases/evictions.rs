@@ -11,7 +11,8 @@ fn app(name: &str) -> Workload {
 
 #[tokio::test(start_paused = true)]
 async fn a_successor_with_the_same_name_is_untouched() {
-    let mut scene = Scene::running(Workload::stateful_set("shop", "db", 1).with(|db| db.behaviour.stops_in = seconds(0)));
+    let mut scene =
+        Scene::running(Workload::stateful_set("shop", "db", 1).with(|db| db.behaviour.stops_in = seconds(0)));
     scene.inject(Rule::new(Mishap::Slow(seconds(2))).calls(&["evict"]));
     scene.scale_in();
     let id = scene.first.clone();
@@ -37,7 +38,10 @@ async fn each_refusal_gets_its_own_reason_and_other_pods_proceed() {
         scene.put(app(name));
         scene.protect(name, 1);
     }
-    scene.add_pdb(offramp_core::objects::Pdb { name: shop("again"), ..pdb("shop", "twice", None, Some(Amount::Count(1))) });
+    scene.add_pdb(offramp_core::objects::Pdb {
+        name: shop("again"),
+        ..pdb("shop", "twice", None, Some(Amount::Count(1)))
+    });
     scene.scale_in();
     scene.run_for(minutes(1)).await;
 
@@ -63,7 +67,10 @@ async fn throttling_is_honoured_and_is_no_pdb_block() {
     scene.run_for(minutes(2)).await;
     assert_eq!((scene.reasons(&scene.first), scene.status().blocked_since), (vec![Reason::Throttled], None));
     let calls = scene.calls("evict");
-    assert!(calls.len() > 4 && calls[1..].windows(2).all(|pair| pair[1].at >= pair[0].at + seconds(11)), "{calls:?}");
+    assert!(
+        calls.len() > 4 && calls.windows(2).all(|pair| pair[1].at >= pair[0].at + seconds(12)),
+        "{calls:?}"
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -80,7 +87,9 @@ async fn a_workload_that_tolerates_everything_is_evicted_a_few_times_and_then_na
 
 #[tokio::test(start_paused = true)]
 async fn agents_outlive_the_app_and_critical_pods_go_last() {
-    let mut scene = Scene::running(web(1).with(|web| (web.template.grace, web.behaviour.stops_in) = (seconds(150), seconds(120))));
+    let mut scene = Scene::running(
+        web(1).with(|web| (web.template.grace, web.behaviour.stops_in) = (seconds(150), seconds(120))),
+    );
     scene.put(app("dns").with(|dns| dns.template.priority = 2_000_000_000));
     scene.add_workload(Workload::daemon_set("kube-system", "logs"), &[]);
     let node = Some(scene.node_name(&scene.first));
@@ -123,9 +132,14 @@ fn marked_job(mark: &str) -> Scene {
 async fn a_marked_job_defers_a_choice_holds_a_hook_and_yields_to_spot() {
     for mark in ["cluster-autoscaler.kubernetes.io/safe-to-evict", "karpenter.sh/do-not-disrupt"] {
         let mut chosen = marked_job(mark);
-        chosen.cluster.edit(|cluster| cluster.edit_roll(GROUP, |spec| (spec.group, spec.all) = (GROUP.into(), true)));
+        chosen
+            .cluster
+            .edit(|cluster| cluster.edit_roll(GROUP, |spec| (spec.group, spec.all) = (GROUP.into(), true)));
         chosen.run_for(minutes(9)).await;
-        assert_eq!((chosen.reasons(&chosen.first), chosen.status().phase), (vec![Reason::DoNotDisrupt], Phase::Queued));
+        assert_eq!(
+            (chosen.reasons(&chosen.first), chosen.status().phase),
+            (vec![Reason::DoNotDisrupt], Phase::Queued)
+        );
         chosen.finish().await;
         assert!(!chosen.ways("report").contains(&Way::Evicted) && !chosen.is_up(&chosen.first));
 

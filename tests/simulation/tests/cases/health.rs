@@ -4,7 +4,12 @@ use crate::scene::*;
 
 const DAY: SignedDuration = minutes(24 * 60);
 
-fn schedule(scene: &Scene, ids: &[InstanceId], code: &str, after: SignedDuration) -> offramp_core::account::ScheduledEvent {
+fn schedule(
+    scene: &Scene,
+    ids: &[InstanceId],
+    code: &str,
+    after: SignedDuration,
+) -> offramp_core::account::ScheduledEvent {
     scene.account.edit(|account| account.schedule_event(ids, code, account.now() + after))
 }
 
@@ -16,7 +21,10 @@ async fn a_retirement_weeks_off_replaces_the_node_now_even_if_its_notice_was_los
         schedule(&scene, &scene.ids[..1], "instance-retirement", DAY * 14);
         scene.run_for(minutes(10)).await;
         assert!(scene.removals("web")[0].at >= scene.entries(EntryKind::ReplacementReady)[0].0);
-        assert_eq!((scene.status().outcome, scene.status().cause), (Some(Outcome::Drained), Some(CauseKind::Health)));
+        assert_eq!(
+            (scene.status().outcome, scene.status().cause),
+            (Some(Outcome::Drained), Some(CauseKind::Health))
+        );
         assert_eq!((scene.size(), scene.launches()), ((3, 6), 1));
         scene.finish().await;
     }
@@ -73,6 +81,7 @@ async fn a_closure_undoes_only_our_marks_and_a_replay_does_nothing() {
     let node = scene.node(&theirs).unwrap();
     assert!(scene.is_unmarked(&ours) && node.unschedulable && marks::ours(&node).is_empty());
     assert_eq!((scene.size(), scene.launches(), scene.still_up()), ((3, 6), 2, 3));
+    scene.cluster.edit(|cluster| cluster.edit_node(&name, |node| node.unschedulable = false));
     scene.finish().await;
 }
 
@@ -86,7 +95,10 @@ async fn an_instance_in_no_group_is_drained_left_running_and_uncordoned_after_it
     scene.put(web(1));
     schedule(&scene, std::slice::from_ref(&id), "system-reboot", minutes(120));
     scene.run_for(minutes(100)).await;
-    assert_eq!((scene.status().outcome, scene.ways("web")), (Some(Outcome::LeftCordoned), vec![Way::Evicted]));
+    assert_eq!(
+        (scene.status().outcome, scene.ways("web")),
+        (Some(Outcome::LeftCordoned), vec![Way::Evicted])
+    );
     assert!(scene.node(&id).unwrap().unschedulable);
     scene.run_for(minutes(40)).await;
     assert!(scene.is_up(&id) && scene.is_unmarked(&id));
@@ -103,7 +115,8 @@ async fn one_notice_for_fifty_nodes_stays_inside_a_budget_of_one_while_spot_skip
     scene.set_policy(json!({"budget": {"nodes": 1}}));
     scene.inject(Rule::new(Mishap::CrashAfter).calls(&["store_lease"]).skip(6).times(1));
     schedule(&scene, &all, "instance-retirement", DAY * 14);
-    let holders = |world: &World| world.cluster.read(|c| c.retirements().filter(|r| r.status.holds_budget()).count());
+    let holders =
+        |world: &World| world.cluster.read(|c| c.retirements().filter(|r| r.status.holds_budget()).count());
     assert!(!scene.run_until(minutes(20), |world| holders(world) > 1).await);
 
     let last = all.iter().rfind(|id| scene.status_of(id).phase == Phase::Queued).unwrap().clone();

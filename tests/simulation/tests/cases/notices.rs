@@ -9,12 +9,16 @@ fn ec2_event(kind: &str, detail: serde_json::Value) -> String {
 }
 
 fn spot(id: &InstanceId) -> String {
-    ec2_event("EC2 Spot Instance Interruption Warning", json!({"instance-id": id, "instance-action": "terminate"}))
+    ec2_event(
+        "EC2 Spot Instance Interruption Warning",
+        json!({"instance-id": id, "instance-action": "terminate"}),
+    )
 }
 
 fn bare_hook(scene: &Scene) -> serde_json::Value {
     let hook = Hook::new("offramp-terminate", Transition::Terminate);
-    let action = scene.account.edit(|account| account.hold(&scene.first, hook, None, Destination::Ec2)).unwrap();
+    let action =
+        scene.account.edit(|account| account.hold(&scene.first, hook, None, Destination::Ec2)).unwrap();
     json!({
         "LifecycleActionToken": action.token, "AutoScalingGroupName": GROUP, "LifecycleHookName": action.hook.name,
         "EC2InstanceId": scene.first, "LifecycleTransition": "autoscaling:EC2_INSTANCE_TERMINATING", "Time": START,
@@ -25,15 +29,27 @@ fn bare_hook(scene: &Scene) -> serde_json::Value {
 async fn junk_and_a_test_message_in_the_batch_do_not_hold_up_a_good_event() {
     let mut scene = Scene::running(web(2));
     let hook = bare_hook(&scene).to_string();
-    scene.send_event(json!({"Service": "AWS Auto Scaling", "Event": "autoscaling:TEST_NOTIFICATION"}).to_string());
+    scene.send_event(
+        json!({"Service": "AWS Auto Scaling", "Event": "autoscaling:TEST_NOTIFICATION"}).to_string(),
+    );
     let junk = scene.send_event("not JSON");
     scene.send_event(hook);
     scene.run_for(minutes(30)).await;
 
     assert_eq!(scene.answer().0, HookResult::Continue);
     let failed = scene.receipts.iter().filter(|receipt| receipt.result.is_err());
-    assert!(failed.clone().all(|r| r.message.id == junk && matches!(r.result, Err(MessageError::Malformed(_)))));
-    assert_eq!(scene.account.read(|account| account.event_queue.dead_letters.iter().map(|m| m.id).collect::<Vec<_>>()), [junk]);
+    assert!(
+        failed.clone().all(|r| r.message.id == junk && matches!(r.result, Err(MessageError::Malformed(_))))
+    );
+    assert_eq!(
+        scene.account.read(|account| account
+            .event_queue
+            .dead_letters
+            .iter()
+            .map(|m| m.id)
+            .collect::<Vec<_>>()),
+        [junk]
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -67,12 +83,16 @@ async fn each_health_entity_and_page_stands_alone() {
             "eventArn": "arn:shared", "service": "EC2", "eventTypeCategory": "scheduledChange", "page": page,
             "eventTypeCode": "AWS_EC2_INSTANCE_RETIREMENT_SCHEDULED", "affectedEntities": entities,
         });
-        json!({"source": "aws.health", "detail-type": "AWS Health Event", "time": START, "detail": detail}).to_string()
+        json!({"source": "aws.health", "detail-type": "AWS Health Event", "time": START, "detail": detail})
+            .to_string()
     };
     let ids = scene.ids.clone();
     scene.send_event(page("2", vec![ids[2].to_string()]));
     let arn = format!("arn:aws:ec2:eu-west-1:111122223333:instance/{}", ids[1]);
-    scene.send_event(page("1", vec![ids[0].to_string(), arn, "vol-0123456789abcdef0".into(), foreign.to_string()]));
+    scene.send_event(page(
+        "1",
+        vec![ids[0].to_string(), arn, "vol-0123456789abcdef0".into(), foreign.to_string()],
+    ));
     scene.run_for(minutes(2)).await;
 
     assert!(ids.iter().all(|id| scene.status_of(id).has(CauseKind::Health)));
@@ -108,16 +128,25 @@ async fn events_of_other_clusters_and_groups_are_acknowledged_without_a_write() 
     scene.run_for(minutes(10)).await;
 
     assert_eq!(scene.writes(), [""; 0]);
-    assert!(scene.receipts.len() >= 4 && scene.receipts.iter().all(|r| r.result.is_ok() && r.message.receives == 1));
+    assert!(
+        scene.receipts.len() >= 4
+            && scene.receipts.iter().all(|r| r.result.is_ok() && r.message.receives == 1)
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_failed_ownership_lookup_is_retried_and_never_read_as_foreign() {
     let mut scene = Scene::running(web(2));
-    scene.inject(Rule::new(Mishap::Fail(FaultKind::Busy)).calls(&["instances", "groups", "members"]).lasting(minutes(2)));
+    scene.inject(
+        Rule::new(Mishap::Fail(FaultKind::Busy))
+            .calls(&["instances", "groups", "members"])
+            .lasting(minutes(2)),
+    );
     scene.scale_in();
     scene.run_for(minutes(1)).await;
-    assert!(matches!(&scene.receipts[0].result, Ok(Handled::Notices(n)) if matches!(n[0].1, Disposition::Deferred(_))));
+    assert!(
+        matches!(&scene.receipts[0].result, Ok(Handled::Notices(n)) if matches!(n[0].1, Disposition::Deferred(_)))
+    );
     assert_eq!(scene.calls("heartbeat"), []);
 
     scene.finish().await;
@@ -163,7 +192,9 @@ async fn an_event_for_a_vanished_instance_is_acknowledged() {
     let mut scene = Scene::of(workers(1));
     scene.send_event(spot(&InstanceId::numbered(404)));
     scene.finish().await;
-    assert!(matches!(&scene.receipts[0].result, Ok(Handled::Notices(n)) if matches!(n[0].1, Disposition::Ignored(_))));
+    assert!(
+        matches!(&scene.receipts[0].result, Ok(Handled::Notices(n)) if matches!(n[0].1, Disposition::Ignored(_)))
+    );
     assert_eq!(scene.writes(), [""; 0]);
 }
 
@@ -172,8 +203,11 @@ async fn a_refused_patch_and_a_slow_drain_delay_no_other_node_of_the_batch() {
     let mut scene = Scene::of(workers(12));
     let ids = scene.ids[..10].to_vec();
     scene.add_workload(web(10), &ids.iter().collect::<Vec<_>>());
-    let slow_pod = scene.cluster.read(|c| c.pods_on(&c.node_of(&ids[1]).unwrap().name).next().unwrap().name.name.clone());
-    let refused = Rule::new(Mishap::Fail(FaultKind::Refused)).calls(&["change_node"]).about(scene.node_name(&ids[0]));
+    let slow_pod = scene
+        .cluster
+        .read(|c| c.pods_on(&c.node_of(&ids[1]).unwrap().name).next().unwrap().name.name.clone());
+    let refused =
+        Rule::new(Mishap::Fail(FaultKind::Refused)).calls(&["change_node"]).about(scene.node_name(&ids[0]));
     scene.inject(refused.lasting(seconds(30)));
     scene.inject(Rule::new(Mishap::Slow(seconds(8))).calls(&["evict"]).about(slow_pod).times(1));
     ids.iter().for_each(|id| scene.interrupt(id));
@@ -188,8 +222,11 @@ async fn a_refused_patch_and_a_slow_drain_delay_no_other_node_of_the_batch() {
 #[tokio::test(start_paused = true)]
 async fn a_message_comes_again_if_its_work_could_be_neither_stored_nor_passed_on() {
     let mut scene = Scene::running(web(1));
-    scene.inject(Rule::new(Mishap::Fail(FaultKind::Unknown)).calls(&["wake", "store_retirement"]).lasting(seconds(10)));
+    scene.inject(
+        Rule::new(Mishap::Fail(FaultKind::Unknown)).calls(&["wake", "store_retirement"]).lasting(seconds(10)),
+    );
     scene.scale_in();
+    scene.run_for(seconds(10)).await;
     scene.finish().await;
     assert!(matches!(scene.receipts[0].result, Err(MessageError::Retry(_))));
     assert_eq!(scene.answer().0, HookResult::Continue);
@@ -198,7 +235,12 @@ async fn a_message_comes_again_if_its_work_could_be_neither_stored_nor_passed_on
 #[tokio::test(start_paused = true)]
 async fn a_spot_drain_goes_ahead_while_ec2_throttles_every_call() {
     let mut scene = Scene::running(web(3));
-    scene.inject(Rule::new(Mishap::Fail(FaultKind::Busy)).calls(&["instances", "instances_tagged", "members", "groups"]));
+    scene.inject(Rule::new(Mishap::Fail(FaultKind::Busy)).calls(&[
+        "instances",
+        "instances_tagged",
+        "members",
+        "groups",
+    ]));
     scene.interrupt(&scene.first);
     scene.run_for(seconds(3)).await;
     assert_eq!(scene.ways("web"), [Way::Evicted; 3]);

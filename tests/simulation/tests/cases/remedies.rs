@@ -3,7 +3,9 @@
 use crate::scene::*;
 
 fn replicas(scene: &Scene) -> (u32, Option<String>) {
-    scene.cluster.read(|cluster| cluster.deployment(&shop("web")).map(|web| (web.replicas, web.surge_note.clone())).unwrap())
+    scene.cluster.read(|cluster| {
+        cluster.deployment(&shop("web")).map(|web| (web.replicas, web.surge_note.clone())).unwrap()
+    })
 }
 
 fn crash_looping() -> Scene {
@@ -24,14 +26,17 @@ async fn a_pinned_replica_is_reported_at_once_and_nothing_is_edited() {
 
 #[tokio::test(start_paused = true)]
 async fn an_extra_replica_frees_a_pinned_pod_and_is_taken_back_even_after_a_crash() {
-    for crash in [None, Some((Mishap::CrashAfter, 0)), Some((Mishap::LostReply, 0)), Some((Mishap::CrashBefore, 1))] {
+    for crash in
+        [None, Some((Mishap::CrashAfter, 0)), Some((Mishap::LostReply, 0)), Some((Mishap::CrashBefore, 1))]
+    {
         let mut scene = Scene::pinned();
         scene.set_policy(json!({"remedies": {"extraReplica": true}}));
         if let Some((mishap, skip)) = crash {
             scene.inject(Rule::new(mishap).calls(&["scale_deployment"]).skip(skip).times(1));
         }
         scene.scale_in();
-        let has_ready_pod = |world: &World| world.cluster.read(|c| c.pods().any(|pod| pod.ready && !pod.is_terminating()));
+        let has_ready_pod =
+            |world: &World| world.cluster.read(|c| c.pods().any(|pod| pod.ready && !pod.is_terminating()));
         assert!(!scene.run_until(minutes(10), |world| !has_ready_pod(world)).await);
         scene.finish().await;
         assert_eq!((scene.ways("web")[0], replicas(&scene)), (Way::Evicted, (1, None)));
@@ -48,7 +53,12 @@ async fn an_extra_replica_is_refused_where_it_is_unsafe() {
     ];
     for (variant, word) in variants {
         let mut scene = Scene::running(web(1).with(variant));
-        let volume = offramp_core::objects::Volume { claim: shop("data"), name: "pv".into(), zones: vec![], single_writer: true };
+        let volume = offramp_core::objects::Volume {
+            claim: shop("data"),
+            name: "pv".into(),
+            zones: vec![],
+            single_writer: true,
+        };
         scene.cluster.edit(|cluster| cluster.volumes.insert(shop("data"), volume));
         scene.protect("web", 1);
         scene.set_policy(json!({"remedies": {"extraReplica": true}}));
@@ -64,7 +74,10 @@ async fn a_crash_looping_app_is_named_with_the_setting_that_frees_it() {
     let mut scene = crash_looping();
     scene.scale_in();
     scene.run_for(minutes(20)).await;
-    assert_eq!((scene.reasons(&scene.first), scene.ways("web")), (vec![Reason::PdbHeldByUnreadyPods; 2], vec![]));
+    assert_eq!(
+        (scene.reasons(&scene.first), scene.ways("web")),
+        (vec![Reason::PdbHeldByUnreadyPods; 2], vec![])
+    );
     assert!(scene.status().blockers[0].to_string().contains("unhealthyPodEvictionPolicy: AlwaysAllow"));
 }
 
@@ -101,13 +114,17 @@ async fn a_dead_node_gets_a_short_deadline_and_its_pods_are_not_forced_while_it_
     scene.finish().await;
     assert_near(scene.answer().1, START + minutes(3), seconds(10));
     assert_eq!((scene.calls("delete_pod"), scene.status().outcome), (vec![], Some(Outcome::Forced)));
-    assert!(scene.entries(EntryKind::OutOfService).iter().all(|(at, _)| *at >= scene.answer().1 + seconds(20)));
+    assert!(
+        scene.entries(EntryKind::OutOfService).iter().all(|(at, _)| *at >= scene.answer().1 + seconds(20))
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn last_call_fits_a_late_spot_notice_and_a_hook_does_not_extend_it() {
     for last_call in [true, false] {
-        let mut scene = Scene::running(web(1).with(|web| (web.template.grace, web.behaviour.stops_in) = (seconds(60), seconds(60))));
+        let mut scene = Scene::running(
+            web(1).with(|web| (web.template.grace, web.behaviour.stops_in) = (seconds(60), seconds(60))),
+        );
         scene.protect("web", 1);
         scene.set_policy(json!({"remedies": {"lastCall": last_call}}));
         scene.courier = Box::new(|_| vec![seconds(30)]);
@@ -118,10 +135,20 @@ async fn last_call_fits_a_late_spot_notice_and_a_hook_does_not_extend_it() {
         let removal = scene.removals("web").remove(0);
         match removal.way {
             Way::Deleted(grace) if last_call => {
-                assert!(removal.at >= START + seconds(60) && removal.at + grace < START + seconds(120) && grace > seconds(50));
-                assert_eq!((scene.told(NotificationKind::Forced).len(), scene.status().outcome), (1, Some(Outcome::Forced)));
+                assert!(
+                    removal.at >= START + seconds(60)
+                        && removal.at + grace < START + seconds(120)
+                        && grace > seconds(50)
+                );
+                assert_eq!(
+                    (scene.told(NotificationKind::Forced).len(), scene.status().outcome),
+                    (1, Some(Outcome::Forced))
+                );
             }
-            way => assert_eq!((way, last_call, scene.status().outcome), (Way::Killed, false, Some(Outcome::Undrained))),
+            way => assert_eq!(
+                (way, last_call, scene.status().outcome),
+                (Way::Killed, false, Some(Outcome::Undrained))
+            ),
         }
     }
 }

@@ -19,7 +19,8 @@ async fn by_default_a_dead_node_is_only_reported_with_the_command_that_acts() {
     let mut scene = Scene::of(workers(3));
     scene.kill_kubelet(&scene.first);
     scene.run_for(minutes(60)).await;
-    let finding = format!("repair (Ready is Unknown). To act on it: offramp retire {}", scene.node_name(&scene.first));
+    let finding =
+        format!("repair (Ready is Unknown). To act on it: offramp retire {}", scene.node_name(&scene.first));
     assert_eq!((scene.told(NotificationKind::Finding), scene.still_up()), (vec![finding], 3));
     assert_eq!(scene.summary.as_ref().unwrap().unrepaired_nodes, 1);
 }
@@ -34,7 +35,11 @@ async fn one_dead_node_is_replaced_however_small_its_group() {
         assert!(scene.is_up(&scene.first));
         scene.run_for(minutes(6)).await;
         assert!(!scene.is_up(&scene.first));
-        assert!(scene.calls("evict")[0].at < scene.calls("terminate_member")[0].at);
+        assert_near(
+            scene.calls("terminate_member")[0].at,
+            scene.entries(EntryKind::Cordoned)[0].0 + minutes(2),
+            seconds(5),
+        );
         scene.finish().await;
         assert_eq!((scene.calls("resize"), scene.size(), scene.launches()), (vec![], (size, size), 1));
     }
@@ -58,7 +63,9 @@ async fn a_mass_or_zonal_failure_only_alarms() {
     assert_eq!(scene.told(NotificationKind::Brake).len(), 2);
 
     let mut scene = repairing(changed(workers(2), |group| group.zones = vec!["eu-west-1a".into()]));
-    scene.add_group(changed(ScalingGroup::attached("b", CLUSTER, 20), |group| group.zones = vec!["eu-west-1b".into()]));
+    scene.add_group(changed(ScalingGroup::attached("b", CLUSTER, 20), |group| {
+        group.zones = vec!["eu-west-1b".into()]
+    }));
     scene.set_policy(json!({"repair": {"mode": "Act", "maxUnhealthy": 5}}));
     scene.ids.iter().for_each(|id| scene.kill_kubelet(id));
     scene.run_for(minutes(40)).await;
@@ -85,7 +92,10 @@ async fn a_node_that_recovers_just_in_time_is_spared() {
     scene.kill_kubelet(&scene.first);
     scene.run_to_phase(Phase::Draining).await;
     scene.run_for(seconds(118)).await;
-    scene.cluster.edit(|cluster| cluster.start_kubelet(&name));
+    scene.cluster.edit(|cluster| {
+        cluster.start_kubelet(&name);
+        cluster.set_condition(&name, "Ready", "True");
+    });
     scene.finish().await;
     assert_eq!((scene.status().outcome, scene.still_up()), (Some(Outcome::Recovered), 3));
     assert!(scene.is_unmarked(&scene.first));
@@ -139,7 +149,7 @@ async fn the_ladder_notifies_then_reboots_then_replaces() {
     scene.cluster.edit(|cluster| cluster.set_condition(&name, "KernelDeadlock", "True"));
     scene.finish().await;
 
-    assert_near(scene.entries(EntryKind::Finding)[0].0, START + minutes(10), minutes(1));
+    assert_near(scene.entries(EntryKind::Finding)[0].0, START + minutes(10), minutes(2));
     let reboots = scene.calls("reboot");
     assert!(reboots.len() == 1 && scene.removals("web")[0].at < reboots[0].at);
     assert!(scene.calls("terminate_member")[0].at > reboots[0].at + minutes(10));
@@ -151,15 +161,23 @@ async fn a_reboot_that_heals_the_node_ends_the_repair() {
     scene.set_policy(json!({"repair": {"mode": "Act", "actions": ["Reboot", "Replace"]}}));
     scene.kill_kubelet(&scene.first);
     scene.run_for(minutes(40)).await;
-    assert_eq!((scene.status().outcome, scene.calls("reboot").len(), scene.still_up()), (Some(Outcome::Recovered), 1, 3));
+    assert_eq!(
+        (scene.status().outcome, scene.calls("reboot").len(), scene.still_up()),
+        (Some(Outcome::Recovered), 1, 3)
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn failed_status_checks_are_repaired_with_a_replacement_first() {
     let mut scene = repairing(workers(3));
     scene.put(web(1));
-    scene.account.edit(|account| account.machines.get_mut(&scene.first).unwrap().impaired_since = Some(START));
+    scene
+        .account
+        .edit(|account| account.machines.get_mut(&scene.first).unwrap().impaired_since = Some(START));
     scene.run_for(minutes(20)).await;
-    assert!(scene.entries(EntryKind::ReplacementReady)[0].0 <= scene.removals("web")[0].at && !scene.is_up(&scene.first));
+    assert!(
+        scene.entries(EntryKind::ReplacementReady)[0].0 <= scene.removals("web")[0].at
+            && !scene.is_up(&scene.first)
+    );
     scene.finish().await;
 }

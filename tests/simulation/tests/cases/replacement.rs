@@ -22,7 +22,10 @@ async fn a_group_at_its_maximum_is_lifted_and_lowered_again() {
 async fn with_no_replacement_nothing_is_evicted_and_the_reason_is_given() {
     let faults: [(fn(&mut ScalingGroup), &str); 2] = [
         (|group| group.broken_image = true, "no Ready, schedulable node"),
-        (|group| group.launch_failure = Some("InsufficientInstanceCapacity".into()), "InsufficientInstanceCapacity"),
+        (
+            |group| group.launch_failure = Some("InsufficientInstanceCapacity".into()),
+            "InsufficientInstanceCapacity",
+        ),
     ];
     for (fault, words) in faults {
         let mut scene = Scene::of(workers(2).limited(2, 2));
@@ -30,7 +33,10 @@ async fn with_no_replacement_nothing_is_evicted_and_the_reason_is_given() {
         scene.edit_group(fault);
         scene.request(&scene.first);
         scene.finish().await;
-        assert_eq!((scene.status().outcome, scene.ways("web"), scene.size()), (Some(Outcome::GaveUp), vec![], (2, 2)));
+        assert_eq!(
+            (scene.status().outcome, scene.ways("web"), scene.size()),
+            (Some(Outcome::GaveUp), vec![], (2, 2))
+        );
         assert!(scene.status().message.contains(words), "{}", scene.status().message);
         assert!(scene.is_unmarked(&scene.first) && scene.still_up() == 2);
     }
@@ -81,7 +87,10 @@ async fn cancelling_undoes_the_cordon_and_the_capacity() {
     scene.run_to_phase(Phase::Draining).await;
     scene.cancel(&scene.first);
     scene.finish().await;
-    assert_eq!((scene.status().outcome, scene.size(), scene.still_up()), (Some(Outcome::Cancelled), (3, 6), 3));
+    assert_eq!(
+        (scene.status().outcome, scene.size(), scene.still_up()),
+        (Some(Outcome::Cancelled), (3, 6), 3)
+    );
     assert!(scene.is_unmarked(&scene.first));
 }
 
@@ -110,7 +119,9 @@ async fn a_pause_stops_chosen_work_while_hooks_go_on() {
 #[tokio::test(start_paused = true)]
 async fn planned_work_waits_for_its_window() {
     let mut scene = Scene::of(workers(2));
-    scene.set_policy(json!({"windows": [{"days": ["Mon"], "start": "12:00", "duration": "1h", "causes": ["Manual"]}]}));
+    scene.set_policy(
+        json!({"windows": [{"days": ["Mon"], "start": "12:00", "duration": "1h", "causes": ["Manual"]}]}),
+    );
     scene.request(&scene.first);
     scene.run_for(minutes(119)).await;
     assert_eq!(scene.reasons(&scene.first), [Reason::OutsideWindow]);

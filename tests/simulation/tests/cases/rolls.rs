@@ -33,7 +33,11 @@ async fn a_roll_killed_after_any_write_resumes_with_no_second_surge() {
         scene.publish_and_roll();
         scene.run_for(minutes(20)).await;
         scene.finish().await;
-        assert_eq!((scene.roll("roll").phase, scene.launches(), scene.size()), (RollPhase::Succeeded, 2, (2, 2)), "{write}");
+        assert_eq!(
+            (scene.roll("roll").phase, scene.launches(), scene.size()),
+            (RollPhase::Succeeded, 2, (2, 2)),
+            "{write}"
+        );
     }
 }
 
@@ -45,7 +49,8 @@ async fn an_abort_at_any_time_leaves_nothing_behind() {
         scene.publish_and_roll();
         scene.run_for(seconds(after)).await;
         scene.edit_roll("roll", |spec| spec.aborted = true);
-        let is_over = |world: &World| world.cluster.read(|cluster| cluster.rolls().all(|roll| roll.is_finished()));
+        let is_over =
+            |world: &World| world.cluster.read(|cluster| cluster.rolls().all(|roll| roll.is_finished()));
         assert!(scene.run_until(minutes(60), is_over).await);
         assert_eq!((scene.roll("roll").phase, scene.size()), (RollPhase::Aborted, (4, 4)), "{after}");
         assert!(scene.ids.iter().all(|id| !scene.is_up(id) || scene.is_unmarked(id)), "{after}");
@@ -61,7 +66,10 @@ async fn a_roll_can_be_paused_and_a_second_one_is_refused() {
     scene.edit_roll("roll", |spec| spec.paused = true);
     scene.edit_roll("second", |spec| spec.all = true);
     scene.run_for(minutes(30)).await;
-    assert_eq!((scene.roll("roll").phase, scene.roll("second").phase, scene.still_up()), (RollPhase::Paused, RollPhase::Refused, 2));
+    assert_eq!(
+        (scene.roll("roll").phase, scene.roll("second").phase, scene.still_up()),
+        (RollPhase::Paused, RollPhase::Refused, 2)
+    );
     scene.edit_roll("roll", |spec| spec.paused = false);
     scene.finish().await;
     assert_eq!((scene.roll("roll").phase, scene.launches()), (RollPhase::Succeeded, 3));
@@ -79,7 +87,10 @@ async fn nodes_that_an_autoscaler_adds_in_mid_roll_stay() {
     let rebalanced = scene.ids[2].clone();
     scene.account.edit(|account| account.supersede(&rebalanced));
     scene.finish().await;
-    assert_eq!((scene.roll("roll").phase, scene.size(), scene.still_up()), (RollPhase::Succeeded, (12, 12), 0));
+    assert_eq!(
+        (scene.roll("roll").phase, scene.size(), scene.still_up()),
+        (RollPhase::Succeeded, (12, 12), 0)
+    );
     assert_eq!(scene.cluster.read(|cluster| cluster.nodes().count()), 12);
 }
 
@@ -90,7 +101,9 @@ async fn other_groups_booting_and_interrupted_nodes_do_not_stall_it() {
     scene.publish_and_roll();
     for _ in 0..16 {
         scene.account.edit(|account| {
-            let serving = account.members_of("spot").filter(|m| m.stage() == Some(Stage::InService) && m.reclaim.is_none());
+            let serving = account
+                .members_of("spot")
+                .filter(|m| m.stage() == Some(Stage::InService) && m.reclaim.is_none());
             let ids: Vec<_> = serving.take(3).map(|machine| machine.instance.id.clone()).collect();
             ids.iter().for_each(|id| account.interrupt(id, Interruption::Spot));
         });
@@ -141,7 +154,10 @@ async fn replacements_that_fail_to_join_halt_the_roll() {
         scene.publish_and_roll();
         scene.run_for(minutes(40)).await;
         scene.finish().await;
-        assert_eq!((scene.roll("roll").phase, scene.still_up(), scene.size()), (RollPhase::Halted, survivors, (3, 6)));
+        assert_eq!(
+            (scene.roll("roll").phase, scene.still_up(), scene.size()),
+            (RollPhase::Halted, survivors, (3, 6))
+        );
         assert!(scene.ids.iter().all(|id| !scene.is_up(id) || scene.is_unmarked(id)));
     }
 }

@@ -120,7 +120,8 @@ impl Scene {
 
     pub fn annotate(&self, id: &InstanceId, key: &str) {
         let name = self.node_name(id);
-        self.cluster.edit(|c| c.edit_node(&name, |node| drop(node.annotations.insert(key.into(), "true".into()))));
+        self.cluster
+            .edit(|c| c.edit_node(&name, |node| drop(node.annotations.insert(key.into(), "true".into()))));
     }
 
     pub fn status(&self) -> RetirementStatus {
@@ -148,7 +149,10 @@ impl Scene {
     /// How this instance's hooks of ours ended.
     pub fn answers(&self, id: &InstanceId) -> Vec<(HookResult, Timestamp)> {
         self.account.read(|account| {
-            let ours = account.ended_actions.iter().filter(|(a, _)| a.instance == *id && a.hook.name.starts_with("offramp"));
+            let ours = account
+                .ended_actions
+                .iter()
+                .filter(|(a, _)| a.instance == *id && a.hook.name.starts_with("offramp"));
             ours.map(|(_, ending)| match ending {
                 Ending::Answered(result, at) => (*result, *at),
                 other => panic!("a hook was not answered: {other:?}"),
@@ -199,8 +203,14 @@ impl Scene {
         writes.map(|call| call.name).collect()
     }
 
-    pub async fn run_to(&mut self, id: &InstanceId, limit: SignedDuration, is_there: impl Fn(&RetirementStatus) -> bool) {
-        let reached = self.run_until(limit, |world| world.retirement(id).is_some_and(|record| is_there(&record.status)));
+    pub async fn run_to(
+        &mut self,
+        id: &InstanceId,
+        limit: SignedDuration,
+        is_there: impl Fn(&RetirementStatus) -> bool,
+    ) {
+        let reached = self
+            .run_until(limit, |world| world.retirement(id).is_some_and(|record| is_there(&record.status)));
         assert!(reached.await, "the retirement did not get there in time");
     }
 
@@ -217,7 +227,10 @@ impl Scene {
 
 #[track_caller]
 pub fn assert_near(at: Timestamp, expected: Timestamp, slack: SignedDuration) {
-    assert!(at >= expected - seconds(1) && at <= expected + slack, "{at} is not within {slack:#} after {expected}");
+    assert!(
+        at >= expected - seconds(1) && at <= expected + slack,
+        "{at} is not within {slack:#} after {expected}"
+    );
 }
 
 impl Deref for Scene {

@@ -15,7 +15,10 @@ async fn continue_waits_until_the_target_has_finished_draining() {
     scene.scale_in();
     scene.run_for(minutes(2)).await;
     assert!(scene.node(&id).unwrap().labels.contains_key(marks::EXCLUDE_LABEL));
-    assert_eq!((scene.reasons(&id), scene.ways("web")), (vec![Reason::TargetDraining], vec![Way::Evicted; 2]));
+    assert_eq!(
+        (scene.reasons(&id), scene.ways("web")),
+        (vec![Reason::TargetDraining], vec![Way::Evicted; 2])
+    );
     scene.run_until(minutes(10), |world| state(world, &arn, &id).is_none()).await;
     let deregistered_at = scene.now();
     scene.finish().await;
@@ -59,10 +62,15 @@ async fn a_roll_never_takes_out_the_last_healthy_target() {
     let mut scene = Scene::of(workers(2));
     let arn = scene.add_load_balancer("web", seconds(30));
     scene.account.edit(|account| account.target_groups.get_mut(&arn).unwrap().healthy_after = minutes(20));
-    scene.cluster.edit(|cluster| cluster.edit_roll(GROUP, |spec| (spec.group, spec.all) = (GROUP.into(), true)));
+    scene
+        .cluster
+        .edit(|cluster| cluster.edit_roll(GROUP, |spec| (spec.group, spec.all) = (GROUP.into(), true)));
     let is_wrong = |world: &World| {
-        let healthy = world.account.read(|a| a.target_groups[&arn].targets().iter().any(|t| t.state == TargetState::Healthy));
-        !healthy || world.cluster.read(|cluster| cluster.nodes().filter(|node| node.unschedulable).count()) > 1
+        let healthy = world
+            .account
+            .read(|a| a.target_groups[&arn].targets().iter().any(|t| t.state == TargetState::Healthy));
+        !healthy
+            || world.cluster.read(|cluster| cluster.nodes().filter(|node| node.unschedulable).count()) > 1
     };
     assert!(!scene.run_until(minutes(60), is_wrong).await);
     assert!(scene.told(NotificationKind::Blocked)[0].contains("last healthy target"));
@@ -78,7 +86,9 @@ async fn calls_do_not_grow_as_nodes_times_target_groups() {
         scene.batch_size = 1;
         scene.concurrency = 20;
         scene.add_load_balancer("web", seconds(60));
-        scene.account.edit(|account| (1..500).for_each(|n| drop(account.add_target_group(&format!("other-{n}"), minutes(5)))));
+        scene.account.edit(|account| {
+            (1..500).for_each(|n| drop(account.add_target_group(&format!("other-{n}"), minutes(5))))
+        });
         for id in &scene.ids[..leaving] {
             scene.account.edit(|account| account.terminate_member(id, true)).unwrap();
         }

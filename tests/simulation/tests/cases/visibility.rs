@@ -17,20 +17,37 @@ async fn a_blocked_drain_is_announced_once_with_all_that_an_operator_needs() {
     scene.courier = Box::new(|_| vec![seconds(0); 3]);
     scene.scale_in();
     scene.run_for(minutes(20)).await;
-    assert_eq!(scene.summary.as_ref().map(|summary| (summary.blocked_drains, summary.stuck_drains)), Some((1, 1)));
+    assert_eq!(
+        scene.summary.as_ref().map(|summary| (summary.blocked_drains, summary.stuck_drains)),
+        Some((1, 1))
+    );
     let node = scene.node_name(&scene.first);
     scene.finish().await;
 
     let kinds: Vec<_> = scene.notifications.iter().map(|told| told.kind).collect();
-    assert_eq!(kinds, [NotificationKind::Started, NotificationKind::Blocked, NotificationKind::Forced, NotificationKind::Finished]);
+    assert_eq!(
+        kinds,
+        [
+            NotificationKind::Started,
+            NotificationKind::Blocked,
+            NotificationKind::Forced,
+            NotificationKind::Finished
+        ]
+    );
     for told in &scene.notifications {
         assert_eq!((told.instance.as_ref(), told.node.as_ref()), (Some(&scene.first), Some(&node)));
         assert_eq!((told.cause, told.deadline), (Some(CauseKind::TerminateHook), Some(START + minutes(60))));
     }
-    assert!(scene.notifications[1].message.contains("pod shop/web-") && scene.notifications[1].message.contains("PDB web"));
+    assert!(
+        scene.notifications[1].message.contains("pod shop/web-")
+            && scene.notifications[1].message.contains("PDB web")
+    );
     let warnings = scene.cluster.read(|cluster| {
-        let blocked = cluster.events.iter().filter(|event| event.warning && event.message.contains("PDB web"));
-        blocked.map(|event| matches!(event.about, Subject::Pod { .. })).collect::<std::collections::BTreeSet<_>>()
+        let blocked =
+            cluster.events.iter().filter(|event| event.warning && event.message.contains("PDB web"));
+        blocked
+            .map(|event| matches!(event.about, Subject::Pod { .. }))
+            .collect::<std::collections::BTreeSet<_>>()
     });
     assert_eq!(warnings.len(), 2, "one on the node and one on the pod");
     assert_eq!(scene.summary.as_ref().unwrap().stuck_drains, 0);
@@ -52,7 +69,8 @@ async fn nth_compatibility_sets_its_taint_and_event_reasons() {
     scene.interrupt(&scene.first);
     scene.run_for(minutes(1)).await;
     assert!(scene.node(&scene.first).unwrap().has_taint("aws-node-termination-handler/spot-itn"));
-    let reasons: Vec<_> = scene.cluster.read(|cluster| cluster.events.iter().map(|event| event.reason.clone()).collect());
+    let reasons: Vec<_> =
+        scene.cluster.read(|cluster| cluster.events.iter().map(|event| event.reason.clone()).collect());
     for reason in ["SpotInterruption", "PodEviction", "CordonAndDrain"] {
         assert!(reasons.iter().any(|written| written == reason), "{reasons:?}");
     }
@@ -88,11 +106,16 @@ async fn a_shadow_run_lists_its_plan_and_changes_nothing() {
         clock: scene.clock,
         identity: "shadow".into(),
     });
-    let notice = Notice { instance: scene.first.clone(), at: START, kind: NoticeKind::Spot { deadline: START + minutes(2) } };
+    let notice = Notice {
+        instance: scene.first.clone(),
+        at: START,
+        kind: NoticeKind::Spot { deadline: START + minutes(2) },
+    };
     engine.take_notice(notice, START + seconds(20)).await.unwrap();
     engine.sweep(START + seconds(55)).await.unwrap();
 
-    let verbs: Vec<_> = shadow.withheld().iter().map(|write| write.split(' ').next().unwrap().to_owned()).collect();
+    let verbs: Vec<_> =
+        shadow.withheld().iter().map(|write| write.split(' ').next().unwrap().to_owned()).collect();
     assert_eq!(verbs, ["retire", "mark", "evict", "retire"]);
     assert_eq!((scene.account.revision(), scene.cluster.revision()), revisions);
 }

@@ -37,7 +37,10 @@ async fn volumes_of_daemon_sets_and_released_claims_are_not_waited_for() {
     let mut scene = with_database(minutes(60));
     let volume = Volume { claim: shop("cache"), name: "cache".into(), ..Volume::default() };
     scene.cluster.edit(|cluster| cluster.volumes.insert(shop("cache"), volume));
-    scene.add_workload(Workload::daemon_set("shop", "agent").with(|agent| agent.template.claims = vec!["cache".into()]), &[]);
+    scene.add_workload(
+        Workload::daemon_set("shop", "agent").with(|agent| agent.template.claims = vec!["cache".into()]),
+        &[],
+    );
     scene.scale_in();
     scene.run_for(seconds(3)).await;
     scene.cluster.edit(|cluster| cluster.volumes.retain(|claim, _| *claim == shop("cache")));
@@ -50,7 +53,8 @@ async fn the_out_of_service_taint_comes_once_the_machine_is_off_and_goes_when_it
     let mut scene = with_database(seconds(10));
     let id = scene.first.clone();
     scene.edit_group(|group| group.group.suspended = vec!["HealthCheck".into(), "ReplaceUnhealthy".into()]);
-    let is_tainted = |world: &World| world.node(&id).is_some_and(|node| node.has_taint(marks::OUT_OF_SERVICE_TAINT));
+    let is_tainted =
+        |world: &World| world.node(&id).is_some_and(|node| node.has_taint(marks::OUT_OF_SERVICE_TAINT));
     scene.kill_kubelet(&id);
     assert!(!scene.run_until(minutes(30), is_tainted).await);
 

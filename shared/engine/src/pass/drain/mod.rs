@@ -131,10 +131,9 @@ impl Pass<'_> {
             if self.pace == Pace::Hurried || now >= slice_end || is_idle || throttled_until.is_some() {
                 self.explain(view, node, purpose, written_off_at, self.pace == Pace::Patient).await;
                 let by_time = [self.next_turn_of_events(view, purpose), written_off_at].into_iter().flatten();
-                let look_at = by_time.fold(now + LOOK_EVERY, Timestamp::min);
-                return Ok(Some(throttled_until.map(Wait::Until).unwrap_or(
-                    if is_idle && self.pace == Pace::Patient { Wait::Until(look_at) } else { Wait::Again },
-                )));
+                let look_at = by_time.fold(throttled_until.unwrap_or(now + LOOK_EVERY), Timestamp::min);
+                let rests = throttled_until.is_some() || (is_idle && self.pace == Pace::Patient);
+                return Ok(Some(if rests { Wait::Until(look_at) } else { Wait::Again }));
             }
             if now >= save_at {
                 self.explain(view, node, purpose, written_off_at, false).await;
@@ -219,7 +218,7 @@ impl Pass<'_> {
         Some(dead_since.max(drain.started_at) + rules.drain.dead_node_timeout.0)
     }
 
-    pub(super) async fn node_has_pods(&self) -> Result<bool> {
+    pub async fn node_has_pods(&self) -> Result<bool> {
         let Some(node) = self.node()? else { return Ok(false) };
         Ok(self.engine.cluster.pods_on(&node.name).await?.items.iter().any(Pod::must_leave))
     }
