@@ -4,6 +4,7 @@ mod attach;
 mod doctor;
 mod fleet;
 mod installation;
+pub mod live;
 
 use std::sync::Arc;
 

@@ -47,12 +47,20 @@ pub struct Args {
     /// Aim the events at this node of the snapshot, by name or instance id
     #[arg(long, value_name = "NAME", requires = "snapshot")]
     node: Option<String>,
+
+    #[cfg(feature = "aws")]
+    #[command(flatten)]
+    live: crate::account::live::Args,
 }
 
 pub fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     if args.list {
         samples::list(terminal)?;
         return Ok(Exit::Fine);
+    }
+    #[cfg(feature = "aws")]
+    if args.live.is_live() {
+        return crate::block_on(crate::account::live::run(args.live, events::read(&args.sources)?, terminal));
     }
     let mut script = Script::of(events::read(&args.sources)?)?;
     let policy = args.policy.map(|path| input::policy::read(&Input::read(&path, USUAL_MIB)?)).transpose()?;

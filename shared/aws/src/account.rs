@@ -9,7 +9,7 @@ use offramp_engine::{Fault, FaultKind, Result};
 /// A missing route or VPC endpoint shows as a connection that never opens.
 const CONNECT_LIMIT: Duration = Duration::from_secs(2);
 
-/// One account and region. A client is built on first use, since building one reads the root certificates.
+/// One account and region. A client is built on first use, since each sets up TLS for itself.
 ///
 /// The clients never retry. Send their requests through [`crate::call`], which knows what may be repeated.
 pub struct Account {

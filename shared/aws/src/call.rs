@@ -101,7 +101,7 @@ impl Call {
                 }
                 return Err(failure);
             }
-            tracing::debug!(error = %failure.fault, "trying again");
+            tracing::debug!(fault = %failure.fault, "trying again");
             sleep(pause).await;
         }
     }

@@ -70,7 +70,7 @@ fn is_done(message: &SqsMessage, taken: Option<Result<Handled, MessageError>>) -
             );
         }
         Some(Err(MessageError::Retry(fault))) => {
-            tracing::warn!(error = %fault, receives, "a message failed and will be delivered again");
+            tracing::warn!(%fault, receives, "a message failed and will be delivered again");
         }
         None => tracing::warn!(receives, "a message ran out of time and will be delivered again"),
     }

@@ -93,5 +93,5 @@ async fn invoke<F: Function>(function: &F, event: LambdaEvent<Value>) -> Result<
         Ok(deadline) => function.invoke(event.payload, Deadline(deadline)).await,
         Err(error) => Err(failure("BadInvocation", format!("its deadline is not a time: {error}"))),
     };
-    answer.inspect_err(|failed| tracing::error!(error = failed.error_message, "the invocation failed"))
+    answer.inspect_err(|failed| tracing::error!(fault = failed.error_message, "the invocation failed"))
 }

@@ -44,7 +44,7 @@ impl Function for Sweeper {
             Ok(sweep) => sweep,
             // That has an alarm of its own, so the function has not failed.
             Err(fault) if unreachable => {
-                tracing::error!(error = %fault, "cannot read the cluster; `offramp doctor` says why");
+                tracing::error!(%fault, "cannot read the cluster; `offramp doctor` says why");
                 return Ok(Value::Null);
             }
             Err(fault) => return Err(failure("SweepFailed", fault.message)),
@@ -57,7 +57,9 @@ impl Function for Sweeper {
         tracing::info!(json.summary = %shown, "sweep");
         self.context.emit(&metrics::of_summary(&summary));
         let failures = self.notifier.send(&notifications, cut_off).await;
-        self.context.emit(&[Metric::count("NotificationFailures", failures)]);
+        if failures > 0 {
+            self.context.emit(&[Metric::count("NotificationFailures", failures)]);
+        }
         Ok(shown)
     }
 

@@ -43,7 +43,7 @@ impl Worker {
             for check in checks.iter().filter(|check| check.status == Status::Failed) {
                 tracing::error!(
                     check = check.name,
-                    error = check.detail,
+                    fault = check.detail,
                     fix = check.fix,
                     "a preflight check failed"
                 );

@@ -10,7 +10,7 @@ use offramp_core::{
     text,
 };
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::account::fleet::{GroupState, LAUNCHING, TERMINATING, is_tagged};
 
@@ -168,10 +168,16 @@ fn repair_override(group: &str) -> Override {
 }
 
 /// The policy's overrides with repair switched on for a group, or with that taken back. The last one wins.
-pub fn overrides(policy: &Policy, group: &str, repair: bool) -> Vec<Override> {
+pub fn overrides(policy: &Policy, group: &str, repair: bool) -> Vec<Value> {
     let ours = repair_override(group);
-    let others = policy.overrides.iter().filter(|other| **other != ours).cloned();
-    others.chain(repair.then(|| ours.clone())).collect()
+    let others = policy.overrides.iter().filter(|other| **other != ours);
+    // Without the empty fields that reading filled in, so that people's entries stay as they wrote them.
+    let written = |entry: &Override| {
+        let groups = (!entry.groups.is_empty()).then(|| ("groups".to_owned(), json!(entry.groups)));
+        let tags = (!entry.tags.is_empty()).then(|| ("tags".to_owned(), json!(entry.tags)));
+        Value::Object(groups.into_iter().chain(tags).chain(entry.changes.clone()).collect())
+    };
+    others.chain(repair.then_some(&ours)).map(written).collect()
 }
 
 #[cfg(test)]
@@ -256,7 +262,7 @@ mod tests {
                 .changes
                 .contains(&Change::RemoveRepairOverride)
         );
-        assert_eq!(overrides(&after, "workers", false), before.overrides);
+        assert_eq!(json!(overrides(&after, "workers", false)), theirs["overrides"]);
     }
 
     #[test]

@@ -83,7 +83,14 @@ async fn deliver(
         if let Err(error) = deadline.limit(send(message)).await.unwrap_or_else(out_of_time) {
             let (instance, title) = (message["instance"].as_str(), message["title"].as_str());
             let text = message["text"].as_str();
-            tracing::error!(channel, instance, title, text, error, "could not deliver a notification");
+            tracing::error!(
+                channel,
+                instance,
+                title,
+                text,
+                fault = error,
+                "could not deliver a notification"
+            );
             failures += 1;
         }
     }

@@ -179,7 +179,7 @@ async fn failures_are_retried_if_they_may_pass_and_never_show_the_url() {
         .lines()
         .into_iter()
         .filter(|line| line["channel"] == "webhook")
-        .map(|line| line["error"].clone())
+        .map(|line| line["fault"].clone())
         .collect();
     assert_eq!(
         errors,

@@ -44,7 +44,7 @@ pub struct Call {
 
 impl Call {
     pub fn is_write(&self) -> bool {
-        !self.action.contains(":Describe") && !self.action.contains(":Get")
+        ![":Describe", ":Get", ":List"].iter().any(|read| self.action.contains(read))
     }
 }
 

@@ -1,6 +1,7 @@
 //! The real binaries against a real control plane. Each test waits for states, never for a length of time.
 
 mod access;
+mod account;
 mod commands;
 mod drains;
 mod harness;
