@@ -2,6 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
+    account::HookResult,
     intake::STATE_LAG,
     marks::{self, Mark},
     minutes,
@@ -110,6 +111,11 @@ impl Pass<'_> {
         }
         if let Some(hook) = &mut cause.hook {
             let call = self.hook_call(&cause.key, hook);
+            // A group notices a reclaim late. A second episode would count the machine again, as undrained.
+            if cause.kind == CauseKind::TerminateHook && self.was_seen_off() {
+                self.limited(Api::Cloud, self.engine.cloud.complete(&call, HookResult::Continue)).await?;
+                return ignore("the instance is down and its retirement is over, so the hook was released");
+            }
             match self.limited(Api::Cloud, self.engine.cloud.heartbeat(&call)).await {
                 Ok(HookState::Over) => return ignore("the lifecycle action is no longer waiting"),
                 Ok(HookState::Waiting) => hook.heartbeat_at = Some(self.now()),
@@ -121,6 +127,13 @@ impl Pass<'_> {
             }
         }
         self.store_cause(notice, cause).await
+    }
+
+    /// Its retirement ended with the machine gone, and it has not started since.
+    fn was_seen_off(&self) -> bool {
+        let (status, instance) = (self.status(), self.instance());
+        status.outcome.is_some_and(Outcome::left)
+            && instance.is_some_and(|i| i.state.is_down() && status.finished_at > Some(i.launched_at))
     }
 
     fn foreign(&self, notice: &Notice) -> Result<(), Stop> {

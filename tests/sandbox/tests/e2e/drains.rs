@@ -85,9 +85,15 @@ fn a_spot_drain_outlives_a_killed_worker() {
         };
         assert_eq!(s.retirement_where(id, "drained", drained).await?.cause, Some(CauseKind::Spot));
 
-        // The group then finds the instance gone, and fires a hook that must not be left waiting.
-        s.account.edit(|account| account.terminate_instance(id))?;
+        // The group finds the instance gone only later. Its hook is released, and the outcome stands.
+        s.account.edit(|account| {
+            account.timings.health_check = seconds(3600);
+            account.terminate_instance(id)
+        })?;
+        assert_eq!(s.outcome(id).await?, Outcome::Drained);
+        s.account.edit(|account| account.timings.health_check = seconds(0));
         assert_eq!(s.hook_answer(id).await?.0, HookResult::Continue);
+        s.idle().await?;
         assert_eq!(s.outcome(id).await?, Outcome::Drained);
         Ok(())
     });

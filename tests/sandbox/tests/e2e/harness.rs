@@ -10,17 +10,17 @@ use std::{
 use anyhow::{Result, anyhow};
 use futures::FutureExt;
 use offramp_core::{
-    InstanceId,
+    InstanceId, SignedDuration, Timestamp,
     blocker::{Blocker, Reason},
 };
 use offramp_sandbox::{
     Pace, RETIREMENTS, Sandbox,
     kubernetes::{ControlPlane, Controllers},
     programs,
-    sync::lock,
+    sync::{lock, until},
     workloads::App,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
 pub const SWEEP_PAUSE: Duration = Duration::from_millis(700);
@@ -105,6 +105,27 @@ pub async fn blocker(s: &Sandbox, id: &InstanceId, reason: Reason) -> Result<Blo
     let status =
         s.retirement_where(id, &format!("{reason:?}"), |status| find(&status.blockers).is_some()).await?;
     find(&status.blockers).ok_or_else(|| anyhow!("no such blocker"))
+}
+
+/// Moves every time in the instance's record back, in place of a wait too long for a test.
+pub async fn age(s: &Sandbox, id: &InstanceId, by: SignedDuration) -> Result<()> {
+    fn shift(value: &mut Value, by: SignedDuration) {
+        match value {
+            Value::Array(items) => items.iter_mut().for_each(|item| shift(item, by)),
+            Value::Object(fields) => fields.values_mut().for_each(|field| shift(field, by)),
+            Value::String(text) => {
+                *text = text.parse().map_or(text.clone(), |at: Timestamp| (at - by).to_string())
+            }
+            _ => {}
+        }
+    }
+    let path = format!("{RETIREMENTS}/{id}/status");
+    until("a write that meets no conflict", async || {
+        let mut record = s.api.get(&path).await?;
+        shift(&mut record["status"], by);
+        Ok(s.api.patch(&path, record).await.ok().map(drop))
+    })
+    .await
 }
 
 /// Scales in by naming the instance, as Cluster Autoscaler does. That fires its terminate hook.

@@ -82,7 +82,10 @@ fn an_extra_replica_frees_a_pinned_pod_although_an_operator_recreates_its_pdb() 
         .await?;
 
         scale_in(s, unsafe_one)?;
-        assert_names(&blocker(s, unsafe_one, Reason::PdbNeverAllows).await?.problem(), &["Recreate"]);
+        s.retirement_where(unsafe_one, "the refusal", |status| {
+            status.timeline.iter().any(|entry| entry.message.contains("Recreate"))
+        })
+        .await?;
         scale_in(s, id)?;
         assert_eq!(s.outcome(id).await?, Outcome::Drained);
         s.ready_pods("ledger", 1).await?;

@@ -20,7 +20,7 @@ use offramp_sim::{
 };
 use serde_json::json;
 
-use crate::harness::{SWEEP_PAUSE, blocker, scenario};
+use crate::harness::{SWEEP_PAUSE, age, blocker, scenario};
 
 fn schedule_retirement(s: &Sandbox, id: &InstanceId) {
     let in_two_weeks = Timestamp::now() + SignedDuration::from_hours(14 * 24);
@@ -94,6 +94,8 @@ fn an_instance_that_never_joined_is_replaced() {
             id
         });
         s.keep_sweeping(SWEEP_PAUSE);
+        blocker(s, id, Reason::NotDue).await?;
+        age(s, id, SignedDuration::from_mins(15)).await?;
         assert!(s.outcome(id).await?.left());
         whole_again(s, 1).await?;
         assert_eq!(s.capacity("workers"), (1, 2, 1));

@@ -1,27 +1,16 @@
 //! Taking a cluster down needs no manual step, while emptying one group still honours PDBs.
 
-use anyhow::{Context, Result};
 use offramp_core::{
-    InstanceId, Timestamp,
+    Timestamp,
     account::{ClusterState, HookResult},
     blocker::Reason,
     minutes,
     record::Outcome,
 };
-use offramp_sandbox::{RETIREMENTS, Sandbox, sync::until, workloads::App};
+use offramp_sandbox::{sync::until, workloads::App};
 use serde_json::json;
 
-use crate::harness::{blocker, pin_on, scenario};
-
-/// Rewrites the record as if its drain had stood still for six minutes.
-async fn age(s: &Sandbox, id: &InstanceId) -> Result<()> {
-    let mut status = s.retirement(id).await?.context("no record")?;
-    let then = Timestamp::now() - minutes(6);
-    status.causes.iter_mut().for_each(|cause| cause.at = then);
-    let drain = json!({"startedAt": then, "progressAt": then});
-    let patch = json!({"status": {"startedAt": then, "causes": status.causes, "drain": drain}});
-    s.api.patch(&format!("{RETIREMENTS}/{id}/status"), patch).await.map(drop)
-}
+use crate::harness::{age, blocker, pin_on, scenario};
 
 #[test]
 fn groups_deleted_one_after_another_release_their_hooks() {
@@ -41,7 +30,7 @@ fn groups_deleted_one_after_another_release_their_hooks() {
         let deadline = s.retirement(last).await?.and_then(|status| status.deadline);
         assert!(deadline.is_some_and(|deadline| deadline <= Timestamp::now() + minutes(5)), "{deadline:?}");
 
-        age(s, last).await?;
+        age(s, last, minutes(6)).await?;
         s.hook_answer(last).await?;
         until("both groups to be gone", async || {
             Ok(s.account.read(|account| account.groups.is_empty()).then_some(()))
