@@ -1,3 +1,35 @@
+# `make help` lists the targets. Everything here works with macOS's make and bash.
+
+.DEFAULT_GOAL := help
+.PHONY: help test test-unit lint lint-rust
+
+# Tests and demos talk to loopback only, whatever the caller's environment holds.
+OFFLINE := env -u AWS_PROFILE -u AWS_SESSION_TOKEN AWS_EC2_METADATA_DISABLED=true AWS_ACCESS_KEY_ID=made-up \
+	AWS_SECRET_ACCESS_KEY=made-up AWS_ENDPOINT_URL=http://127.0.0.1:9 KUBECONFIG=/dev/null
+# The integration tests that need no other program.
+RUST_ONLY_TESTS := $(filter-out moto,$(notdir $(patsubst %/main.rs,%,\
+	$(wildcard cli/tests/*/main.rs shared/*/tests/*/main.rs tests/simulation/tests/*/main.rs))))
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' Makefile
+
+test: ## Run every test, installing what they need into .tools/
+	scripts/install-tools.sh python node
+	cargo build --locked --workspace
+	rm -rf target/sandbox-calls
+	$(OFFLINE) cargo test --locked --workspace --no-fail-fast
+	$(MAKE) test-infra test-iam
+
+test-unit: ## Run the tests that need only Rust
+	$(OFFLINE) cargo test --locked --workspace --exclude offramp-sandbox --lib --bins $(addprefix --test ,$(RUST_ONLY_TESTS))
+
+lint: lint-rust lint-infra ## Run every formatter's check, linter and type checker
+
+lint-rust: ## Run rustfmt and clippy
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked -p offramp --no-default-features --all-targets -- -D warnings
+
 # Packages and infrastructure. docs/install.md describes the variables.
 
 ARCH ?= x86_64

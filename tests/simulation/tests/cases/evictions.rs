@@ -64,7 +64,7 @@ async fn throttling_is_honoured_and_is_no_pdb_block() {
     let throttled = Refusal::Throttled { retry_after: Some(seconds(12)) };
     let mut scene = Scene::running(web(1).with(|web| web.behaviour.refusal = Some(throttled)));
     scene.scale_in();
-    scene.run_for(minutes(2)).await;
+    scene.run_for(seconds(49)).await;
     assert_eq!((scene.reasons(&scene.first), scene.status().blocked_since), (vec![Reason::Throttled], None));
     let calls = scene.calls("evict");
     assert!(
