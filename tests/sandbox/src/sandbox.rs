@@ -1,4 +1,7 @@
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use offramp_core::{InstanceId, SignedDuration, seconds};
@@ -23,7 +26,8 @@ const POLICY: &str = "/apis/offramp.internal/v1/retirementpolicies/default";
 pub enum Pace {
     /// Messages wait as long as they would in SQS.
     Real,
-    /// They wait a fifteenth of that. No message comes back while its invocation still runs.
+    /// They wait a fifteenth of that. No message comes back while its invocation still runs. Few
+    /// processes run at once, so that a slow machine is not made slower.
     Quick,
 }
 
@@ -51,7 +55,7 @@ pub struct Sandbox {
 impl Sandbox {
     /// Sweeps happen only on request. The queues' and functions' limits are those of infra/sam.
     pub async fn start(plane: Arc<ControlPlane>, pace: Pace) -> Result<Self> {
-        let haste = if pace == Pace::Quick { 15 } else { 1 };
+        let (haste, concurrency) = if pace == Pace::Quick { (15, 8) } else { (1, 1250) };
         let events = Queue::new("offramp-events", seconds(30), 30, haste);
         let wake_ups = Queue::new("offramp-wake", seconds(70), 13, haste);
 
@@ -84,6 +88,12 @@ impl Sandbox {
         let (intake, worker) = (function(Principal::Intake, 20)?, function(Principal::Worker, 60)?);
         let sweeper = function(Principal::Sweeper, 55)?;
 
+        if pace == Pace::Quick {
+            // An unoptimised build spends most of a cold start on the machine's root certificates.
+            let roots = plane.janitor.folder().join("server.crt").display().to_string();
+            [&intake, &worker, &sweeper].iter().for_each(|function| function.set("SSL_CERT_FILE", &roots));
+        }
+
         let api = plane.api(User::System)?;
         let kubelet = Kubelet::new(api.clone());
         let nodes = Nodes::new(api.clone(), account.clone(), kubelet.clone());
@@ -91,8 +101,8 @@ impl Sandbox {
             server,
             nodes.run(),
             Task::spawn(relay_changes(account.clone(), events.clone(), nodes.clone())),
-            lambda::map(events.clone(), intake.clone()),
-            lambda::map(wake_ups.clone(), worker.clone()),
+            lambda::map(events.clone(), intake.clone(), concurrency),
+            lambda::map(wake_ups.clone(), worker.clone(), concurrency),
         ];
         let tasks = tasks
             .into_iter()
@@ -142,8 +152,10 @@ impl Sandbox {
         let sweeper = self.sweeper.clone();
         self.in_background(async move {
             loop {
+                let start = Instant::now();
                 let _ = sweeper.invoke(&scheduled_event()).await;
-                tokio::time::sleep(pause).await;
+                // On a busy machine, sweeps must still leave the fleet Lease free most of the time.
+                tokio::time::sleep(pause.max(start.elapsed() * 2)).await;
             }
         });
     }

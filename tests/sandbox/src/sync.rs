@@ -11,7 +11,7 @@ use axum::{Router, serve::ListenerExt};
 use tokio::{net::TcpListener, task::AbortHandle, time::Instant};
 
 /// Long enough for a machine that is busy with other work. It only bounds how long a failure takes to show.
-pub const PATIENCE: Duration = Duration::from_secs(180);
+pub const PATIENCE: Duration = Duration::from_secs(300);
 
 /// Looks until `look` finds something.
 pub async fn until<T>(what: &str, look: impl AsyncFnMut() -> Result<Option<T>>) -> Result<T> {

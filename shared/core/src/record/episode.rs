@@ -199,6 +199,10 @@ impl RetirementStatus {
         for cause in self.causes.clone().iter().filter(|cause| !outcome.stays() || !cause.kind.queues()) {
             self.close(cause, now, None);
         }
+        if outcome.left() {
+            // EC2's word that it went may still be on its way, and must not begin another episode.
+            self.close(&Cause::new(CauseKind::InstanceDown, "", now), now, None);
+        }
         self.phase = Phase::Finished;
         self.finished_at = Some(now);
         self.blockers.clear();
@@ -322,6 +326,16 @@ mod tests {
 
     fn at(second: i64) -> Timestamp {
         Timestamp::UNIX_EPOCH + seconds(second)
+    }
+
+    #[test]
+    fn late_news_that_a_departed_instance_is_down_begins_no_episode() {
+        let mut status = RetirementStatus::default();
+        status.add_cause(spot(0), at(0));
+        status.conclude(Outcome::Drained, "it went");
+        status.finish(at(130));
+        assert!(!status.add_cause(Cause::new(CauseKind::InstanceDown, "", at(120)), at(131)));
+        assert!(status.is_finished());
     }
 
     fn spot(second: i64) -> Cause {

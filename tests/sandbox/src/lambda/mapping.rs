@@ -18,14 +18,14 @@ const BATCH_SIZE: usize = 10;
 const FIRST_CONCURRENCY: usize = 5;
 const GROWTH: Duration = Duration::from_millis(200);
 
-pub fn map(queue: Arc<Queue>, function: Arc<Function>) -> Task {
+pub fn map(queue: Arc<Queue>, function: Arc<Function>, most_at_once: usize) -> Task {
     Task::spawn(async move {
         let mut running = JoinSet::new();
         let mut concurrency = FIRST_CONCURRENCY;
         let mut growth = tokio::time::interval(GROWTH);
         growth.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
-            let has_room = running.len() < concurrency;
+            let has_room = running.len() < concurrency.min(most_at_once);
             tokio::select! {
                 batch = queue.receive(BATCH_SIZE), if has_room => {
                     if running.is_empty() {

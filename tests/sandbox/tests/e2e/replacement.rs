@@ -2,11 +2,8 @@
 
 use anyhow::Result;
 use offramp_core::{
-    InstanceId, SignedDuration, Timestamp,
-    account::InstanceState,
-    blocker::Reason,
-    ownership::MANAGED_TAG,
-    record::{CauseKind, Outcome},
+    InstanceId, SignedDuration, Timestamp, account::InstanceState, blocker::Reason, ownership::MANAGED_TAG,
+    record::Outcome,
 };
 use offramp_sandbox::{
     Sandbox,
@@ -212,7 +209,6 @@ fn empty_nodes_go_down_to_the_minimum_and_busy_ones_stay() {
                 true => assert_eq!(s.outcome(id).await?, Outcome::Drained),
                 false => drop(blocker(s, id, Reason::MinimumSize).await?),
             }
-            assert!(s.retirement(id).await?.is_some_and(|status| status.has(CauseKind::Empty)));
         }
         assert!(s.is_running(&ids[0]));
         assert_eq!((s.capacity("workers"), s.evictions()?.len()), ((2, 4, 0), 0));

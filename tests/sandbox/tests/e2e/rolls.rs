@@ -2,13 +2,25 @@
 
 use std::time::Duration;
 
-use offramp_sandbox::{identity::CLUSTER, sync::until, workloads::App};
+use anyhow::Result;
+use offramp_sandbox::{Sandbox, identity::CLUSTER, sync::until, workloads::App};
 use offramp_sim::account::ScalingGroup;
 use serde_json::json;
 
 use crate::harness::{SWEEP_PAUSE, assert_names, scenario};
 
 const ROLLS: &str = "/apis/offramp.internal/v1/rolls";
+
+/// Grows and shrinks a group for ever, each time as soon as its hooks have let go.
+async fn churn(s: &Sandbox, group: &str) -> Result<()> {
+    for size in [3, 1].into_iter().cycle() {
+        s.account.edit(|account| account.set_desired(group, size))?;
+        let members = || s.account.read(|account| account.members_of(group).count());
+        until("the group's size", async || Ok((members() == size as usize).then_some(()))).await?;
+        tokio::time::sleep(Duration::from_secs(2)).await;
+    }
+    Ok(())
+}
 
 #[test]
 fn a_group_rolls_while_another_grows_and_shrinks() {
@@ -20,20 +32,14 @@ fn a_group_rolls_while_another_grows_and_shrinks() {
         s.add_pdb(web.pdb(json!({"maxUnavailable": 1})), 6).await?;
         s.account.edit(|account| account.publish_template_version("workers"));
 
-        let account = s.account.clone();
-        s.in_background(async move {
-            for size in [3, 1].into_iter().cycle() {
-                account
-                    .edit(|account| account.set_desired("busy", size))
-                    .expect("the size is within the limits");
-                tokio::time::sleep(Duration::from_secs(3)).await;
-            }
-        });
         s.keep_sweeping(SWEEP_PAUSE);
         let plan = s.offramp("roll workers --dry-run").await?.exiting(0)?;
         assert_names(&plan, &old.iter().map(|id| id.as_str()).collect::<Vec<_>>());
         assert_eq!(s.api.list(ROLLS).await?.len(), 0);
-        s.offramp("roll workers --yes").await?.exiting(0)?;
+        tokio::select! {
+            rolled = s.offramp("roll workers --yes") => rolled?.exiting(0).map(drop)?,
+            failed = churn(s, "busy") => failed?,
+        }
 
         let status = &s.api.list(ROLLS).await?[0]["status"];
         assert_eq!((&status["phase"], &status["replaced"]), (&json!("Succeeded"), &json!(3)));

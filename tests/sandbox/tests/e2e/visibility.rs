@@ -67,7 +67,7 @@ fn a_blocked_drain_is_named_wherever_an_operator_looks() {
 
         scale_in(s, id)?;
         blocker(s, id, Reason::PdbNeverAllows).await?;
-        s.kubectl(&format!("wait --for=condition=Blocked retirement/{id} --timeout=170s"))
+        s.kubectl(&format!("wait --for=condition=Blocked retirement/{id} --timeout=280s"))
             .await?
             .exiting(0)?;
         let facts = [&*pod, "minAvailable: 1"];
