@@ -250,6 +250,11 @@ impl Retirement {
                 now,
             );
         }
+        if cancelled.is_some() && status.timeline.is_empty() {
+            // It was withdrawn before any sweep saw it, and whoever asked still waits for an end.
+            status.conclude(Outcome::Cancelled, "cancelled by request");
+            status.finish(now);
+        }
         status.observed_spec = spec.clone();
     }
 }

@@ -1,9 +1,11 @@
 //! Makes up for lost messages: hooks whose event never came, and retirements whose wake-up never did.
 
+use std::collections::BTreeSet;
+
 use futures::{StreamExt, stream};
 use jiff::SignedDuration;
 use offramp_core::{
-    account::{Group, Member},
+    account::{Group, InstanceState, Member},
     fleet::Inventory,
     notice::{Destination, HookNotice, Notice, NoticeKind, Transition},
     ownership::Ownership,
@@ -53,6 +55,7 @@ impl Engine {
     /// The state does not say which hook waits, so each of ours that could is passed on as a notice. Its
     /// heartbeat then shows whether it does.
     pub(super) async fn recover_hooks(&self, inventory: &Inventory, records: &[Retirement]) {
+        let pooled = self.pooled_members(inventory).await;
         for group in inventory.groups.values() {
             let may_be_ours = |member: &&Member| {
                 self.scope.judge(inventory.instances.get(&member.id), Some(group)) != Ownership::Foreign
@@ -60,6 +63,7 @@ impl Engine {
             let waiting: Vec<_> = group
                 .members
                 .iter()
+                .chain(pooled.iter().filter(|member| member.group == group.name))
                 .filter(|m| !m.lifecycle.waits_for().is_empty())
                 .filter(may_be_ours)
                 .collect();
@@ -93,6 +97,21 @@ impl Engine {
             }
             self.wake_all(wake_ups).await;
         }
+    }
+
+    /// A group does not list its warm pool, nor an instance that waits in a hook on its way there.
+    async fn pooled_members(&self, inventory: &Inventory) -> Vec<Member> {
+        let members = inventory.groups.values().flat_map(|group| &group.members);
+        let listed: BTreeSet<_> = members.map(|member| &member.id).collect();
+        let running =
+            inventory.instances.values().filter(|instance| instance.state == InstanceState::Running);
+        let unlisted =
+            running.filter(|instance| instance.group().is_some() && !listed.contains(&instance.id));
+        let ids: Vec<_> = unlisted.map(|instance| instance.id.clone()).collect();
+        self.cloud.members(&ids).await.unwrap_or_else(|fault| {
+            tracing::warn!(%fault, "could not look for lost hooks in warm pools");
+            Vec::new()
+        })
     }
 
     fn lost_notice(&self, group: &Group, member: &Member, name: &str, transition: Transition) -> WakeUp {

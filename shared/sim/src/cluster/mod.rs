@@ -64,6 +64,7 @@ pub struct KubeState {
     leases: BTreeMap<String, Lease>,
     feeds: watch::Feeds,
     version: u64,
+    pods_named: u64,
     timer: Timer,
     journal: Journal,
 }

@@ -212,7 +212,8 @@ impl KubeState {
             }
             Want::Named(name) => (name, None),
             Want::Any { node } => {
-                let name = format!("{}-{}", workload.owner.name, suffix(self.next_version()));
+                self.pods_named += 1;
+                let name = format!("{}-{}", workload.owner.name, suffix(self.pods_named));
                 (ObjectName::new(&template.name.namespace, name), node)
             }
         };

@@ -28,6 +28,9 @@ struct Options {
     failures: usize,
     #[arg(long, default_value_t = 1)]
     threads: usize,
+    /// Count only failures that break the safety rule of this number.
+    #[arg(long)]
+    rule: Option<u8>,
     /// Only print this history, named as in a failure: "seed 7", or "story spot, LostReply at write 3".
     #[arg(long)]
     show: Option<String>,
@@ -47,6 +50,9 @@ fn run(count: usize, history: impl Fn(usize) -> History + Sync, options: &Option
             let (tally, failures) = &mut *results.lock().unwrap_or_else(PoisonError::into_inner);
             match result {
                 Ok(passed) => *tally += passed,
+                Err(failure)
+                    if options.rule.is_some_and(|only| failure.rule.map(|rule| rule as u8) != Some(only)) => {
+                }
                 Err(failure) => failures.push(failure),
             }
             if failures.len() >= options.failures {

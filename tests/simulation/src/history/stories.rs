@@ -45,7 +45,7 @@ pub static STORIES: [Story; 14] = [
     story("capacity-reservation", &[(0, Reclaim(Interruption::CapacityReservation))]),
     story("terminate-hook", &[(0, RemoveByName)]),
     Story { leaves: false, ..story("launch-hook", &[(0, ScaleOut)]) },
-    story("stopped", &[(0, StopOrStart)]),
+    Story { leaves: false, ..story("stopped", &[(0, StopOrStart)]) },
     Story { full: true, ..story("health", &[(0, Retirement)]) },
     story("rebalance-then-spot", &[(0, Rebalance), (45, Reclaim(Interruption::Spot))]),
     Story { full: true, ..story("repair", &[(0, KubeletDies)]) },

@@ -31,7 +31,7 @@ pub(super) fn set_climate(simulation: &mut Simulation, random: &mut Rng) {
         (Rule::new(Mishap::Timeout), 0.01),
         (Rule::new(Mishap::Slow(seconds(random.i64(1..=3)))), 0.05),
         (Rule::new(Mishap::Stale(seconds(random.i64(1..=5)))), 0.5),
-        (Rule::new(Mishap::Duplicate), 0.3),
+        (Rule::new(Mishap::Duplicate).times(8), 0.3),
     ];
     for (rule, chance) in rules {
         if random.u8(..4) == 0 {

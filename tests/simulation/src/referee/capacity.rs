@@ -36,7 +36,10 @@ struct Book {
     raised: i64,
     lifted: i64,
     changed_by_another_at: Option<Timestamp>,
-    written_at: Option<Timestamp>,
+    /// Whoever shrinks a group that we have raised takes our raise back for us.
+    taken_back: i64,
+    /// The group has needed the room that we added to its maximum.
+    room_used: bool,
     /// Another party's write came so near to one of ours that neither could know of the other.
     raced: bool,
 }
@@ -70,6 +73,9 @@ impl Referee {
                     })
                 };
                 book.raced |= truth.cluster.retirements().any(in_doubt);
+                let shrunk = i64::from(book.size.0.saturating_sub(size.0));
+                book.taken_back += shrunk.min(book.raised.max(0));
+                book.room_used |= book.lifted > 0 && size.0 > book.size.0;
                 (book.size, book.changed_by_another_at) = (size, Some(self.now));
             }
         }
@@ -174,7 +180,7 @@ impl Referee {
             (i64::from(desired) - i64::from(group.desired), i64::from(max) - i64::from(group.max));
         let book = self.capacity.books.entry(name.into()).or_default();
         book.raced |= book.changed_by_another_at.is_some_and(|at| self.now <= at + FRESH);
-        (book.size, book.written_at) = ((desired, max), Some(self.now));
+        book.size = (desired, max);
         (book.raised, book.lifted) = (book.raised + raise, book.lifted + lift);
         if book.raced {
             return;
@@ -272,10 +278,10 @@ impl Referee {
 
     pub(super) fn leftover_capacity(&mut self, truth: &Truth) {
         for (name, scaling) in &truth.account.groups {
-            let Some(&Book { raised, lifted, raced: false, .. }) = self.capacity.books.get(name) else {
-                continue;
-            };
-            if (raised, lifted) != (0, 0) && !scaling.group.is_torn_down() {
+            let Some(book) = self.capacity.books.get(name).filter(|book| !book.raced) else { continue };
+            let (raised, lifted) = (book.raised, book.lifted);
+            let is_left = raised > book.taken_back || (lifted > 0 && !book.room_used);
+            if is_left && !scaling.group.is_torn_down() {
                 let what =
                     format_args!("left {name} with its capacity {raised:+} and its maximum {lifted:+}");
                 self.report(Safety::ExactUndo, what);

@@ -80,7 +80,8 @@ impl Referee {
                 } else {
                     CauseKind::TerminateHook
                 };
-                owed(kind, waits && self.scope.hooks.contains(&hook.name))
+                // One with no token comes from a sweep, and every sweep sends it again.
+                owed(kind, waits && hook.token.is_some() && self.scope.hooks.contains(&hook.name))
             }
             NoticeKind::Health { closed: false, code, .. } => {
                 let heeded = truth.rules(id).health.for_code(code).0 != Mode::Ignore;

@@ -9,9 +9,14 @@ use super::{Referee, Safety, Truth};
 /// A sweep that revives a retirement, and then a pass, fit into this.
 const UNEXPLAINED: SignedDuration = minutes(5);
 
+/// Several times what the busiest small world needs.
+const CALLS_A_MINUTE_PER_INSTANCE: usize = 1_500;
+
 #[derive(Default)]
 pub(super) struct Ledger {
     pub hooks_seen: usize,
+    /// When this minute began, and the calls made in it.
+    rate: (Timestamp, usize),
     unexplained_since: BTreeMap<InstanceId, Timestamp>,
 }
 
@@ -39,9 +44,21 @@ fn may_wait_for_ever(reason: Reason) -> bool {
 }
 
 impl Referee {
+    /// A loop that never waits, or wake-ups that multiply.
+    pub fn count_call(&mut self, at: Timestamp) {
+        let (since, calls) = self.progress.rate;
+        self.progress.rate = if at < since + minutes(1) { (since, calls + 1) } else { (at, 1) };
+        if calls == CALLS_A_MINUTE_PER_INSTANCE * self.lately.len().max(1) {
+            self.report(Safety::EverythingEnds, "the engine floods its APIs");
+        }
+    }
+
     pub(super) fn watch_waits(&mut self, truth: &Truth) {
-        for Retirement { instance, status, .. } in truth.cluster.retirements() {
-            if status.is_finished() || !status.blockers.is_empty() {
+        for Retirement { instance, spec, status, .. } in truth.cluster.retirements() {
+            if status.is_finished()
+                || !status.blockers.is_empty()
+                || (status.timeline.is_empty() && spec.requested_at.is_none())
+            {
                 self.progress.unexplained_since.remove(instance);
                 continue;
             }

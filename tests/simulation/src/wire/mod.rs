@@ -95,6 +95,7 @@ impl Wire {
         let mishap = state.rules.iter_mut().find_map(strike);
         let Request { api, name, subject, is_write } = request;
         state.calls += 1;
+        state.referee.count_call(at);
         state.writes += usize::from(is_write);
         if self.exchange.journal.is_recording() {
             state.log.push(Call { at, api, name, subject: subject.into(), is_write, mishap });

@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# Shows that the simulation's checks can fail. Each patch in safeguards/ takes one safeguard out of a scratch
+# copy of the source, and is named after the rule that must then be reported as broken.
+set -euo pipefail
+
+cd "$(dirname "$0")/../.."
+root=$PWD
+scratch=$root/target/safeguards
+rm -rf "$scratch/source"
+mkdir -p "$scratch/source"
+git ls-files -z --cached --others --exclude-standard | tar -c --null -T - -f - | tar -x -m -f - -C "$scratch/source"
+cd "$scratch/source"
+export CARGO_TARGET_DIR=$scratch/target
+
+[ $# -gt 0 ] || set -- tests/simulation/safeguards/*.patch
+missed=0
+for file in "$@"; do
+  name=$(basename "$file" .patch)
+  rule=$((10#${name%%-*}))
+  if ! patch -p1 -s -f < "$file"; then
+    echo "$name no longer applies: the code has moved, so move the patch with it" >&2
+    exit 2
+  fi
+  cargo build --quiet -p offramp-simulation --bin soak 2> "$scratch/build.log" || { cat "$scratch/build.log" >&2; exit 2; }
+  caught=$("$CARGO_TARGET_DIR/debug/soak" --histories 3000 --no-stories --rule "$rule" 2> /dev/null | grep '^FAILED' || true)
+  if [ -n "$caught" ]; then
+    echo "caught $name: ${caught#FAILED }"
+  else
+    echo "MISSED $name"
+    missed=1
+  fi
+  patch -p1 -s -f -R < "$file"
+done
+exit $missed
