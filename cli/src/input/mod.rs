@@ -12,6 +12,7 @@ use std::{
 };
 
 use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::Value;
 
 use crate::exit::Problem;
 
@@ -156,6 +157,14 @@ impl Input {
         let column = before.chars().rev().take_while(|c| *c != '\n').count() + 1;
         Problem::misuse(format!("{}:{line}:{column}: {cause}", self.name), fix)
     }
+}
+
+/// The documents, with each Kubernetes list replaced by its items.
+pub fn objects(documents: &[Value]) -> impl Iterator<Item = &Value> {
+    documents.iter().flat_map(|document| match document["items"].as_array() {
+        Some(items) => items.as_slice(),
+        None => std::slice::from_ref(document),
+    })
 }
 
 const CORRECT_IT: &str = "correct the file at that place, or write it anew";

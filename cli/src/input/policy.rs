@@ -3,7 +3,7 @@
 use offramp_core::policy::{POLICY_NAME, Policy, Rules};
 use serde_json::Value;
 
-use super::Input;
+use super::{Input, objects};
 use crate::exit::Problem;
 
 const FIX: &str = "docs/policy.md lists the fields and their values";
@@ -11,11 +11,8 @@ const FIX: &str = "docs/policy.md lists the fields and their values";
 pub fn read(input: &Input) -> Result<Policy, Problem> {
     let problem = |cause: &str, fix: &str| Problem::misuse(format!("{}: {cause}", input.name()), fix);
     let documents: Vec<Value> = input.documents()?;
-    let objects = documents.iter().flat_map(|document| match document["items"].as_array() {
-        Some(items) => items.as_slice(),
-        None => std::slice::from_ref(document),
-    });
-    let policies: Vec<_> = objects.filter(|object| object["kind"] == "RetirementPolicy").collect();
+    let policies: Vec<_> =
+        objects(&documents).filter(|object| object["kind"] == "RetirementPolicy").collect();
     let counts =
         |policy: &&&Value| policy["metadata"]["name"].as_str().is_none_or(|name| name == POLICY_NAME);
     let spec = match (policies.iter().rfind(counts), &documents[..]) {

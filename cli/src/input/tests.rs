@@ -1,5 +1,5 @@
 use offramp_core::policy::Mode;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::*;
 

@@ -3,7 +3,10 @@
 use serde_json::{Map, Value};
 
 use super::catalog::{self, Fate, KNOWN, Known};
-use crate::{exit::Problem, input::Input};
+use crate::{
+    exit::Problem,
+    input::{Input, objects},
+};
 
 const CHART: &str = "aws-node-termination-handler";
 
@@ -29,11 +32,8 @@ pub struct Source {
 pub fn read(input: &Input) -> Result<Source, Problem> {
     let problem = |cause, fix| Problem::misuse(format!("{}: {cause}", input.name()), fix);
     let documents: Vec<Value> = input.documents()?;
-    let objects = documents.iter().flat_map(|document| match document["items"].as_array() {
-        Some(items) => items.as_slice(),
-        None => std::slice::from_ref(document),
-    });
-    let mut sources: Vec<Source> = objects.flat_map(sources_in).filter(Source::is_of_nth).collect();
+    let mut sources: Vec<Source> =
+        objects(&documents).flat_map(sources_in).filter(Source::is_of_nth).collect();
     match (sources.pop(), sources.len()) {
         (Some(source), 0) => Ok(source),
         (Some(_), _) => Err(problem("it sets NTH up more than once", "give one installation at a time")),
