@@ -130,7 +130,7 @@ impl Scene<'_> {
         let (remedies, give_up) = (&rules.remedies, rules.drain.give_up_after);
         let of_deployment = blocker.owner.as_ref().is_some_and(|owner| owner.kind == "Deployment");
         let at_deadline = if remedies.last_call {
-            "deletes the pod gracefully just before that"
+            "deletes the pod gracefully just before its deadline"
         } else {
             "loses the pod with the machine"
         };

@@ -2,7 +2,7 @@
 
 use offramp_core::{
     InstanceId, Timestamp,
-    blocker::Blocker,
+    blocker::{Blocker, Reason},
     record::{Cause, CauseKind, Entry, EntryKind, Outcome, Phase, Retirement},
     text::count,
 };
@@ -38,6 +38,12 @@ pub struct Pods {
     pub total: u32,
     pub remaining: u32,
     pub forced: u32,
+}
+
+impl Pods {
+    fn bar(self) -> Line {
+        Line::progress(self.total.saturating_sub(self.remaining) as usize, self.total as usize).join(" pods")
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -106,10 +112,8 @@ impl RecordView {
     pub fn progress(&self, now: Timestamp) -> Line {
         let tone = if self.is_blocked() { Tone::Bad } else { Tone::Accent };
         let mut line = Line::toned(tone, format!("{}  ", self.phase));
-        if let Some(Pods { total, remaining, .. }) = self.pods.filter(|pods| pods.total > 0) {
-            line = line
-                .join(Line::progress(total.saturating_sub(remaining) as usize, total as usize))
-                .join(" pods  ");
+        if let Some(pods) = self.pods.filter(|pods| pods.total > 0) {
+            line = line.join(pods.bar()).join("  ");
         }
         let time = match (self.deadline, self.started_at) {
             (Some(deadline), _) => format!(", deadline {}", relative(deadline, now)),
@@ -168,6 +172,39 @@ pub fn draw_blocker(page: &mut Page, blocker: &Blocker, others: usize, now: Time
     }
     if let Some(fix) = blocker.fix() {
         page.hang(label("Fix"), Line::toned(Tone::Accent, fix));
+    }
+}
+
+/// Prints only what has changed, so that it reads well in a pipeline's log too.
+pub struct Commentary {
+    last_entry: u32,
+    pods: Option<Pods>,
+    waits_for: Option<Reason>,
+}
+
+impl Commentary {
+    pub fn after(record: &Retirement) -> Self {
+        Self { last_entry: record.status.last_entry(), pods: None, waits_for: None }
+    }
+
+    pub fn draw_news(&mut self, page: &mut Page, record: &Retirement) {
+        const INDENT: &str = "             ";
+        let mut told_of_blocker = false;
+        for entry in record.status.timeline.iter().filter(|entry| entry.number > self.last_entry) {
+            told_of_blocker |= matches!(entry.kind, EntryKind::Blocked | EntryKind::Waiting);
+            draw_entry(page, entry);
+        }
+        self.last_entry = record.status.last_entry();
+        let view = RecordView::from(record);
+        if let Some(pods) = view.pods.filter(|pods| pods.remaining > 0 && self.pods != Some(*pods)) {
+            page.hang(INDENT, pods.bar());
+        }
+        let first = view.blockers.first();
+        let waits_for = first.map(|first| first.blocker.reason);
+        if let Some(first) = first.filter(|_| waits_for != self.waits_for && !told_of_blocker) {
+            page.hang(INDENT, Line::toned(Tone::Faint, first.blocker.to_string()));
+        }
+        (self.pods, self.waits_for) = (view.pods, waits_for);
     }
 }
 

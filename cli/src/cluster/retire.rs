@@ -18,13 +18,13 @@ use super::{
     connection::{Session, Target},
     consent::Consent,
     follow, live_check,
-    record_view::{RecordView, draw_entry, has_new_request, title},
+    record_view::{Commentary, RecordView, has_new_request, title},
     status,
 };
 use crate::{
     check::{Report, groups},
     exit::{Exit, Problem},
-    terminal::{Line, Page, Terminal, Tone},
+    terminal::{Line, Page, Terminal},
 };
 
 #[derive(clap::Args)]
@@ -204,27 +204,15 @@ impl Plan {
 
 async fn follow_to_end(session: &Session, mut record: Retirement, terminal: &Terminal) -> Result<Exit> {
     let instance = record.instance.clone();
-    let mut shown = record.status.timeline.last().map(|entry| entry.number);
-    let mut last_progress = None;
+    let mut commentary = Commentary::after(&record);
     loop {
-        let view = RecordView::from(&record);
         let mut page = terminal.page();
-        for entry in record.status.timeline.iter().filter(|entry| Some(entry.number) > shown) {
-            draw_entry(&mut page, entry);
-        }
-        shown = record.status.timeline.last().map(|entry| entry.number);
-        let progress = Some((view.pods, view.blockers.first().map(|first| first.blocker.reason)));
-        if view.finished_at.is_none() && std::mem::replace(&mut last_progress, progress) != progress {
-            // One that needs a person is in the timeline already.
-            let passing = view.blockers.first().filter(|_| !view.is_blocked());
-            let waiting = passing.map_or_else(String::new, |first| format!("; {}", first.problem));
-            page.hang(" ".repeat(13), view.progress(Timestamp::now()).and(Tone::Faint, waiting));
-        }
+        commentary.draw_news(&mut page, &record);
         if !terminal.wants_json() {
             terminal.print(&page)?;
         }
         if let Some(outcome) = ending(&record) {
-            terminal.show(&view, |_| {})?;
+            terminal.show(&RecordView::from(&record), |_| {})?;
             let as_asked = matches!(outcome, Outcome::Drained | Outcome::Forced | Outcome::LeftCordoned);
             return Ok(if as_asked { Exit::Fine } else { Exit::Finding });
         }

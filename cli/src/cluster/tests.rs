@@ -174,6 +174,21 @@ fn a_new_request_is_not_taken_for_the_end_of_the_episode_before() {
 }
 
 #[test]
+fn following_a_retirement_prints_only_news() {
+    let mut record = blocked(1);
+    record.status.blockers.truncate(1);
+    let mut commentary = super::record_view::Commentary::after(&record);
+    assert_draws("retire-following.txt", |page| {
+        commentary.draw_news(page, &record);
+        commentary.draw_news(page, &record);
+        record.status.note(EntryKind::Drained, "5 pods left", now());
+        record.status.drain = Some(Drain { pods: 5, ..Drain::default() });
+        record.status.blockers = vec![Blocker::new(Reason::FlushDelay)];
+        commentary.draw_news(page, &record);
+    });
+}
+
+#[test]
 fn a_forced_retirement_cannot_be_cancelled() {
     assert!(retire::too_late(&blocked(1).status).unwrap().contains("terminate hook"));
     assert_eq!(retire::too_late(&record(1, CauseKind::Health).status), None);
