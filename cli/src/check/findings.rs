@@ -32,6 +32,8 @@ pub struct Report {
     pub nodes: usize,
     /// The pods that a drain would move.
     pub pods: usize,
+    /// The group may have further nodes, which were not checked.
+    pub partial: bool,
     /// What would block a drain, worst first.
     pub findings: Vec<Finding>,
     pub warnings: Vec<Finding>,

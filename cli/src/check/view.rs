@@ -18,7 +18,8 @@ impl Report {
                 Line::toned(Tone::Bad, format!("{} would block a drain.", count(blockers, "finding")))
             }
         };
-        page.gap().text(verdict.and(Tone::Plain, format!(" Checked {checked}.")));
+        let caveat = if self.partial { " The group may have more nodes." } else { "" };
+        page.gap().text(verdict.join(format!(" Checked {checked}.")).and(Tone::Warning, caveat));
     }
 
     pub fn draw_details(&self, page: &mut Page) {

@@ -24,14 +24,16 @@ const FEW_NODES: usize = 20;
 pub async fn run(args: &Args, terminal: &Terminal) -> Result<Exit> {
     let session = args.connection.open().await?;
     let nodes = session.cluster.nodes(None).await?;
-    let chosen = match &args.group {
+    let (chosen, partial) = match &args.group {
         Some(group) => {
-            groups::require_members(group, &nodes, members(&session, group, &nodes, terminal).await?)?
+            let (members, partial) = members(&session, group, &nodes, terminal).await?;
+            (groups::require_members(group, &nodes, members)?, partial)
         }
-        None => check::by_name(&args.nodes, &nodes)?,
+        None => (check::by_name(&args.nodes, &nodes)?, false),
     };
     let policy = session.policy_or_defaults(terminal).await?;
-    check::show(&report(&session, &chosen, &policy, args.group.as_deref()).await?, terminal)
+    let report = report(&session, &chosen, &policy, args.group.as_deref()).await?;
+    check::show(&Report { partial, ..report }, terminal)
 }
 
 pub async fn report(
@@ -57,25 +59,26 @@ async fn pods_around(session: &Session, nodes: &[&Node]) -> offramp_engine::Resu
     Ok(pods.into_iter().flatten().collect())
 }
 
-/// By the nodes' labels, else by AWS, else by Offramp's records.
+/// By the nodes' labels, else by AWS, else by Offramp's records; and whether some may be missing.
 async fn members<'a>(
     session: &Session,
     group: &str,
     nodes: &'a [Node],
     terminal: &Terminal,
-) -> Result<Vec<&'a Node>> {
+) -> Result<(Vec<&'a Node>, bool)> {
     let labelled = groups::labelled(group, nodes);
     if !labelled.is_empty() {
-        return Ok(labelled);
+        return Ok((labelled, false));
     }
-    let ids = match members_in_aws(session, group).await {
-        Ok(ids) => ids,
+    let (ids, partial) = match members_in_aws(session, group).await {
+        Ok(ids) => (ids, false),
         Err(why) => {
             terminal.warn(format!("going by Offramp's records, which may not cover all of {group}: {why}"));
-            members_on_record(session, group).await?
+            (members_on_record(session, group).await?, true)
         }
     };
-    Ok(nodes.iter().filter(|node| node.instance.as_ref().is_some_and(|id| ids.contains(id))).collect())
+    let is_member = |node: &&Node| node.instance.as_ref().is_some_and(|id| ids.contains(id));
+    Ok((nodes.iter().filter(is_member).collect(), partial))
 }
 
 #[cfg(feature = "aws")]

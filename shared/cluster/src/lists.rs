@@ -85,8 +85,9 @@ impl Transport {
 
     /// Asks for a Table, which has the node and the metadata and leaves out the bulk of each pod.
     pub async fn survey_pods(&self, visit: &mut (dyn FnMut(PodBrief) + Send)) -> Result<()> {
-        let call =
-            Call::get(paths::PODS).as_table().with("fieldSelector", format!("spec.nodeName!=,{UNFINISHED}"));
+        let call = Call::get(paths::PODS)
+            .into_table()
+            .with("fieldSelector", format!("spec.nodeName!=,{UNFINISHED}"));
         self.pages(call.with("limit", ROWS_A_PAGE), |page: Page<Row>, _| {
             let column = page.columns.iter().position(|column| column.name == "Node");
             for row in page.items {

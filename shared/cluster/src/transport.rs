@@ -53,7 +53,7 @@ impl Call {
     }
 
     #[must_use]
-    pub fn as_table(self) -> Self {
+    pub fn into_table(self) -> Self {
         Self { accept: "application/json;as=Table;v=v1;g=meta.k8s.io", ..self }
             .with("includeObject", "Metadata")
     }
