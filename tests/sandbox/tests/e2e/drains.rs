@@ -19,7 +19,7 @@ use offramp_sandbox::{
 use offramp_sim::account::{Hook, Interruption, ScalingGroup};
 use serde_json::json;
 
-use crate::harness::{SWEEP_PAUSE, blocker, scale_in, scenario};
+use crate::harness::{SWEEP_PAUSE, assert_names, blocker, scale_in, scenario};
 
 #[test]
 fn a_terminate_hook_is_continued_only_after_the_last_pod_is_gone() {
@@ -164,6 +164,41 @@ fn traffic_stops_before_evictions_and_the_target_leaves_before_the_instance() {
         let (result, answered_at) = s.hook_answer(id).await?;
         assert_eq!((result, s.evictions()?.len()), (HookResult::Continue, 1));
         assert!(answered_at >= deregistered_at + seconds(3));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_hook_waits_for_the_evicted_pods_volume_to_detach() {
+    scenario(async |s| {
+        let id = &s.add_attached_group("workers", 1).await?[0];
+        let (node, size, modes) = (s.node_name(id), json!({"storage": "1Gi"}), json!(["ReadWriteOnce"]));
+        let mut db = App::new("db");
+        db.template["spec"]["volumes"] =
+            json!([{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]);
+        for object in [
+            json!({
+                "apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "disk"},
+                "spec": {"capacity": size, "accessModes": modes, "csi": {"driver": "ebs", "volumeHandle": "vol-1"}},
+            }),
+            json!({
+                "apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "data", "namespace": "default"},
+                "spec": {"volumeName": "disk", "accessModes": modes, "resources": {"requests": size}},
+            }),
+            json!({
+                "apiVersion": "storage.k8s.io/v1", "kind": "VolumeAttachment", "metadata": {"name": "disk"},
+                "spec": {"attacher": "ebs", "nodeName": node, "source": {"persistentVolumeName": "disk"}},
+            }),
+            db.pod("db-0", &node),
+        ] {
+            s.api.create(object).await?;
+        }
+
+        scale_in(s, id)?;
+        assert_names(&blocker(s, id, Reason::VolumeAttached).await?.problem(), &["disk", "default/data"]);
+        assert_eq!((s.pods_on(id).await?.len(), s.hook_ending(id)), (0, None));
+        s.api.delete("/apis/storage.k8s.io/v1/volumeattachments/disk").await?;
+        assert_eq!(s.hook_answer(id).await?.0, HookResult::Continue);
         Ok(())
     });
 }

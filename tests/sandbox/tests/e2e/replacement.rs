@@ -2,8 +2,11 @@
 
 use anyhow::Result;
 use offramp_core::{
-    InstanceId, SignedDuration, Timestamp, account::InstanceState, blocker::Reason, ownership::MANAGED_TAG,
-    record::Outcome,
+    InstanceId, SignedDuration, Timestamp,
+    account::InstanceState,
+    blocker::Reason,
+    ownership::MANAGED_TAG,
+    record::{Entry, Outcome},
 };
 use offramp_sandbox::{
     Sandbox,
@@ -17,7 +20,7 @@ use offramp_sim::{
 };
 use serde_json::json;
 
-use crate::harness::{SWEEP_PAUSE, age, blocker, scenario};
+use crate::harness::{SWEEP_PAUSE, age, assert_names, blocker, scenario};
 
 fn schedule_retirement(s: &Sandbox, id: &InstanceId) {
     let in_two_weeks = Timestamp::now() + SignedDuration::from_hours(14 * 24);
@@ -212,6 +215,52 @@ fn empty_nodes_go_down_to_the_minimum_and_busy_ones_stay() {
         }
         assert!(s.is_running(&ids[0]));
         assert_eq!((s.capacity("workers"), s.evictions()?.len()), ((2, 4, 0), 0));
+        Ok(())
+    });
+}
+
+#[test]
+fn with_no_capacity_to_be_had_a_replacement_backs_out_and_says_why() {
+    scenario(async |s| {
+        s.set_policy(json!({"replace": {"joinTimeout": "5m"}})).await?;
+        let mut group = ScalingGroup::attached("workers", CLUSTER, 2).limited(2, 2);
+        group.launch_failure = Some("InsufficientInstanceCapacity".into());
+        let id = &s.add_group(group).await?[0];
+        s.deploy_on(id, App::new("web"), 1).await?;
+
+        schedule_retirement(s, id);
+        s.keep_sweeping(SWEEP_PAUSE);
+        blocker(s, id, Reason::ReplacementJoining).await?;
+        let has_failed = || s.account.read(|account| !account.groups["workers"].activities.is_empty());
+        until("a launch to fail", async || Ok(has_failed().then_some(()))).await?;
+        age(s, id, SignedDuration::from_mins(6)).await?;
+
+        // The notice still stands, so the record goes back to the queue and only its timeline keeps the end.
+        let gave_up = |entry: &&Entry| entry.outcome == Some(Outcome::GaveUp);
+        let status =
+            s.retirement_where(id, "the end", |status| status.timeline.iter().any(|e| gave_up(&e))).await?;
+        assert_names(
+            &status.timeline.iter().find(gave_up).unwrap().message,
+            &["InsufficientInstanceCapacity"],
+        );
+        whole_again(s, 2).await?;
+        assert_eq!((s.capacity("workers"), s.evictions()?.len()), ((2, 2, 0), 0));
+        Ok(())
+    });
+}
+
+#[test]
+fn an_instance_that_fails_its_status_checks_is_replaced() {
+    scenario(async |s| {
+        s.set_policy(json!({"repair": {"mode": "Act"}})).await?;
+        let id = &s.add_attached_group("workers", 2).await?[0];
+        let since = Timestamp::now() - SignedDuration::from_mins(11);
+        s.account.edit(|account| account.machines.get_mut(id).unwrap().impaired_since = Some(since));
+
+        s.keep_sweeping(SWEEP_PAUSE);
+        assert_eq!(s.outcome(id).await?, Outcome::Drained);
+        whole_again(s, 2).await?;
+        assert_eq!(s.capacity("workers"), (2, 4, 1));
         Ok(())
     });
 }
