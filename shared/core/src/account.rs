@@ -64,6 +64,8 @@ pub struct Group {
     /// Its status says that deletion is in progress.
     pub deleting: bool,
     pub capacity_rebalancing: bool,
+    /// Its capacity is counted in weights, vCPUs or memory, and not in instances.
+    pub weighted: bool,
     /// Its lifecycle policy keeps an instance whose terminate hook is abandoned.
     pub retains_on_abandon: bool,
     /// Process names such as `Launch`.
@@ -87,6 +89,17 @@ impl Group {
     /// A desired capacity of 0 alone does not count: the pods may have somewhere else to go.
     pub fn is_torn_down(&self) -> bool {
         self.deleting || self.max == 0
+    }
+
+    /// It answers a rebalance recommendation with a launch of its own.
+    pub fn rebalances_itself(&self) -> bool {
+        self.capacity_rebalancing || self.node_group().is_some()
+    }
+
+    /// One more of desired capacity is one more instance, and the maximum is ours to lift or has room.
+    /// EKS owns a managed group's maximum.
+    pub fn can_add_one(&self) -> bool {
+        !self.weighted && (self.node_group().is_none() || self.desired < self.max)
     }
 
     pub fn suspends(&self, process: &str) -> bool {

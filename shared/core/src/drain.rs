@@ -40,6 +40,8 @@ pub struct Attempt {
     pub at: Timestamp,
     /// The version of its PDB then. A new version is worth a new try at once.
     pub pdb_version: Option<String>,
+    /// It was a deletion that failed, so the next one waits as an eviction would.
+    pub was_deletion: bool,
 }
 
 /// The only ways past a PDB.
@@ -102,7 +104,9 @@ impl Planner<'_> {
                 continue;
             }
             if is_closed || retry_at.is_some_and(|at| self.terms.now < at) {
-                round.deletions.extend(self.deletion(pod));
+                let has_just_failed = self.attempts.get(&pod.uid).is_some_and(|attempt| attempt.was_deletion)
+                    && retry_at.is_some_and(|at| self.terms.now < at);
+                round.deletions.extend(self.deletion(pod).filter(|_| !has_just_failed));
             } else if let Some(pdb) = pdb {
                 lanes_by_pdb.entry(&pdb.name).or_default().push(pod.clone());
             } else {

@@ -18,6 +18,7 @@ const TEARDOWN_PATIENCE: SignedDuration = minutes(5);
 const LIMIT_MARGIN: SignedDuration = seconds(30);
 /// The least that Auto Scaling allows, assumed until the hook is described.
 const SHORTEST_TIMEOUT: SignedDuration = seconds(30);
+const LONGEST_TIMEOUT: SignedDuration = minutes(120);
 
 /// When a forced cause stops waiting for pods.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -48,6 +49,12 @@ impl Hook {
     pub fn heartbeat_due_at(&self) -> Timestamp {
         let timeout = self.terms.map_or(SHORTEST_TIMEOUT, |terms| terms.heartbeat_timeout.0);
         self.heartbeat_at.map_or(Timestamp::MIN, |last| last + (timeout / 6).max(seconds(8)))
+    }
+
+    /// When Auto Scaling has ended it at the latest, if no further heartbeat gets through.
+    pub fn expires_by(&self, began_at: Timestamp) -> Timestamp {
+        let timeout = self.terms.map_or(LONGEST_TIMEOUT, |terms| terms.heartbeat_timeout.0);
+        self.heartbeat_at.unwrap_or(began_at) + timeout + LIMIT_MARGIN
     }
 
     /// The answer to a terminate hook at its deadline, when pods may remain.

@@ -52,8 +52,9 @@ impl ConditionPreset {
 /// It has not been Ready yet, and still has time.
 pub fn is_booting(instance: &Instance, node: Option<&Node>, rules: &Rules, now: Timestamp) -> bool {
     let never_ready = |node: &Node| {
-        node.silent_since().is_none()
-            && node.unready_since().is_some_and(|since| since <= node.created_at + seconds(2))
+        let is_new = |since| node.silent_since().is_none() && since <= node.created_at + seconds(2);
+        // An instance that starts again, as from a warm pool, finds its old Node.
+        node.unready_since().is_some_and(|since| is_new(since) || since <= instance.launched_at)
     };
     now < instance.launched_at + rules.replace.join_timeout.0 && node.is_none_or(never_ready)
 }

@@ -38,6 +38,17 @@ pub struct Brake {
     pub message: String,
 }
 
+impl Brake {
+    /// Whether it says that a node of this zone and group is caught in a wider failure.
+    pub fn stops(&self, zone: &str, group: Option<&str>) -> bool {
+        match (self.kind, self.scope.as_deref()) {
+            (BrakeKind::ZoneUnhealthy, scope) => scope == Some(zone),
+            (BrakeKind::TooManyUnhealthy, scope) => scope.is_none() || scope == group,
+            (BrakeKind::HourlyLimit | BrakeKind::FailedJoins, _) => false,
+        }
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum BrakeKind {
     TooManyUnhealthy,

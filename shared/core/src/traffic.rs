@@ -34,6 +34,12 @@ pub struct Standing {
     pub last_healthy: Option<String>,
 }
 
+impl Standing {
+    pub fn registered_in(&self) -> Option<&str> {
+        self.serving.as_deref().or(self.draining.as_deref())
+    }
+}
+
 /// The pause between two readings, which keeps within the API's rate however many groups there are.
 pub fn pause_between_readings(target_groups: usize) -> SignedDuration {
     SignedDuration::from_millis(target_groups as i64 * 60).max(seconds(1))

@@ -2,13 +2,14 @@
 
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
+    account::Group,
     account::HookResult,
     intake::STATE_LAG,
     marks::{self, Mark},
     minutes,
     notice::{Notice, NoticeKind},
     objects::Node,
-    ownership::Ownership,
+    ownership::{MANAGED_TAG, Ownership},
     policy::Mode,
     record::{Cause, CauseKind, Outcome},
     seconds,
@@ -96,18 +97,14 @@ impl Pass<'_> {
         }
         self.read_record_and_account().await;
         if self.ownership() == Some(Ownership::Foreign) && !self.status().is_active() {
+            self.warn_of_lost_tag(notice);
             return self.foreign(notice);
         }
         self.read_node().await;
         self.prove_ours(&cause)?;
         self.check_current(notice, &cause)?;
-        let is_pooled = self.lifecycle().is_some_and(|state| state.0.starts_with("Warmed"));
-        if cause.kind == CauseKind::InstanceDown
-            && is_pooled
-            && !self.status().is_active()
-            && !self.node_has_pods().await?
-        {
-            return ignore("the instance is stopping in its warm pool");
+        if cause.kind == CauseKind::InstanceDown && self.went_down_in_good_order().await {
+            return ignore("the instance is going down with nothing on it to move");
         }
         if let Some(hook) = &mut cause.hook {
             let call = self.hook_call(&cause.key, hook);
@@ -134,6 +131,28 @@ impl Pass<'_> {
         let (status, instance) = (self.status(), self.instance());
         status.outcome.is_some_and(Outcome::left)
             && instance.is_some_and(|i| i.state.is_down() && status.finished_at > Some(i.launched_at))
+    }
+
+    /// Karpenter, EKS or a warm pool has done its routine work, which is no retirement of ours.
+    async fn went_down_in_good_order(&self) -> bool {
+        let is_pooled = self.lifecycle().is_some_and(|state| state.0.starts_with("Warmed"));
+        let is_news = !self.status().is_active() || (is_pooled && !self.status().is_forced());
+        is_news
+            && self.records.is_ok()
+            && (self.node().is_ok_and(|node| node.is_some_and(|node| node.deleting))
+                || self.limited(Api::Cluster, self.node_has_pods()).await == Ok(false))
+    }
+
+    /// Our hook on an untagged node of our cluster means that something, often Terraform, removed the tag.
+    fn warn_of_lost_tag(&self, notice: &Notice) {
+        let scope = &self.engine.scope;
+        let is_of_our_cluster = self.instance().is_some_and(|instance| {
+            scope.is_of_cluster(&instance.tags) && !instance.tags.contains_key(MANAGED_TAG)
+        });
+        if notice.cause().kind == CauseKind::TerminateHook && is_of_our_cluster {
+            let fix = "run `offramp attach`, and keep the tag in the group's definition";
+            tracing::warn!(fix, "the instance will NOT be drained: it has our hook and not our tag");
+        }
     }
 
     fn foreign(&self, notice: &Notice) -> Result<(), Stop> {
@@ -194,6 +213,9 @@ impl Pass<'_> {
             let mode = match &notice.kind {
                 NoticeKind::StateChange { .. } => return not_yet("EC2 still shows the instance as up"),
                 NoticeKind::Health { code, closed: false, .. } => self.rules()?.health.for_code(code).0,
+                NoticeKind::Rebalance if self.group().is_some_and(Group::rebalances_itself) => {
+                    return ignore("the group replaces the instance by itself");
+                }
                 NoticeKind::Rebalance => self.rules()?.rebalance.mode,
                 _ => Mode::Act,
             };

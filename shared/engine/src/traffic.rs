@@ -28,7 +28,7 @@ impl Engine {
     /// The instance's place in the load balancers. `None`: no recent reading covers it, and none can be
     /// taken just now.
     pub(crate) async fn standing(&self, id: &InstanceId, is_hurried: bool) -> Result<Option<Standing>> {
-        let target_groups = self.within(Api::Cloud, seconds(2), self.list_target_groups()).await?;
+        let target_groups = self.list_target_groups(seconds(if is_hurried { 2 } else { 15 })).await?;
         if target_groups.is_empty() {
             return Ok(Some(Standing::default()));
         }
@@ -52,12 +52,17 @@ impl Engine {
         reading.map(|_| note.instances.remove(id))
     }
 
-    async fn list_target_groups(&self) -> Result<Vec<String>> {
-        let mut cache = self.target_groups.0.lock().await;
-        match &*cache {
-            Some((read_at, list)) if self.now() < *read_at + LIST_KEPT_FOR => Ok(list.clone()),
-            _ => Ok(cache.insert((self.now(), self.cloud.target_groups().await?)).1.clone()),
-        }
+    /// Target groups seldom change, so an old list serves if a new one cannot be had.
+    async fn list_target_groups(&self, limit: SignedDuration) -> Result<Vec<String>> {
+        let refreshed = self.within(Api::Cloud, limit, async {
+            let mut cache = self.target_groups.0.lock().await;
+            match &*cache {
+                Some((read_at, list)) if self.now() < *read_at + LIST_KEPT_FOR => Ok(list.clone()),
+                _ => Ok(cache.insert((self.now(), self.cloud.target_groups().await?)).1.clone()),
+            }
+        });
+        let old = || Some(self.target_groups.0.try_lock().ok()?.as_ref()?.1.clone());
+        refreshed.await.or_else(|fault| old().ok_or(fault))
     }
 
     async fn read_targets(&self, id: &InstanceId, target_groups: &[String]) -> Result<TrafficReading> {

@@ -72,6 +72,10 @@ fn group(call: Call, found: types::AutoScalingGroup, members: Members) -> Result
             Some(mixed) => (mixed.launch_template_specification, mixed.overrides.unwrap_or_default()),
             None => (None, Vec::new()),
         };
+    let weighted = overrides
+        .iter()
+        .any(|changed| changed.weighted_capacity.as_deref().is_some_and(|weight| weight != "1"))
+        || found.desired_capacity_type.is_some_and(|unit| !matches!(unit.as_str(), "" | "units"));
     let launch_overrides = overrides.into_iter().filter_map(|changed| {
         Some((changed.instance_type, launch_source(changed.launch_template_specification, None)?))
     });
@@ -91,6 +95,7 @@ fn group(call: Call, found: types::AutoScalingGroup, members: Members) -> Result
         tags: tags.filter_map(|tag| Some((tag.key?, tag.value.unwrap_or_default()))).collect(),
         deleting: found.status.is_some_and(|status| status.to_ascii_lowercase().contains("delet")),
         capacity_rebalancing: found.capacity_rebalance.unwrap_or(false),
+        weighted,
         retains_on_abandon: on_abandon == Some(RetentionAction::Retain),
         suspended: found.suspended_processes.into_iter().flatten().filter_map(|p| p.process_name).collect(),
         target_groups,

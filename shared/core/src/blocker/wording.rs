@@ -109,7 +109,7 @@ impl Blocker {
                 Some(pod) => format!("let it finish, or run `kubectl annotate pod {pod} {detail}-`"),
                 None => format!("remove the annotation {detail} from the node"),
             },
-            Reason::NoNodeInZone => format!("add a node in {detail}"),
+            Reason::NoNodeInZone => format!("add a node in {detail}, or give the group that one zone"),
             Reason::LastHealthyTarget => {
                 "make another target healthy, for example with a second replica".to_owned()
             }
@@ -117,7 +117,9 @@ impl Blocker {
                 format!("resume it: `aws autoscaling resume-processes --scaling-processes {detail}`")
             }
             Reason::ReportOnly | Reason::SwitchedOff => format!("set {detail} to Act in the policy"),
-            Reason::Paused if detail.starts_with("roll") => "run `offramp roll GROUP --resume`".to_owned(),
+            Reason::Paused if detail.starts_with("roll") => {
+                "run `offramp roll --resume` for its group".to_owned()
+            }
             Reason::Paused => "run `offramp resume`".to_owned(),
             Reason::BudgetFull => "wait, or raise budget.nodes in the policy".to_owned(),
             Reason::Brake => {

@@ -7,11 +7,12 @@ use jiff::{SignedDuration, Timestamp};
 use super::{Fleet, Machine, Records, brakes::Health, budget::Ledger, empty};
 use crate::{
     InstanceId,
+    account::Group,
     blocker::{Blocker, Reason, Step},
     marks, minutes,
     objects::Pod,
     policy::Mode,
-    record::{Cause, CauseKind, EntryKind, Outcome, RetirementStatus},
+    record::{Cause, CauseKind, EntryKind, Outcome, RetirementStatus, URGENT_FOR},
     repair::NO_NODE,
     roll::Roll,
     summary::{Brake, FleetSummary},
@@ -125,7 +126,12 @@ impl Gate<'_> {
                 }
                 Verdict::Wait(blockers) => {
                     if blockers.iter().any(|blocker| blocker.reason == Reason::ReportOnly) {
-                        let finding = format!("{cause}. To act on it: offramp retire {}", machine.name());
+                        let finding = match cause.kind {
+                            CauseKind::Empty => {
+                                format!("{cause}. To act on it: set empty.mode to Act in the policy")
+                            }
+                            _ => format!("{cause}. To act on it: offramp retire {}", machine.name()),
+                        };
                         records.status_mut(id).note_once(EntryKind::Finding, finding, now);
                     }
                     // A cause that is only reported must not hide why another does not start.
@@ -219,10 +225,7 @@ impl Gate<'_> {
         let replaced = self.fleet.started_this_hour(records, CauseKind::Rebalance, machine.pool());
         let why = if rules.mode != Mode::Act {
             format!("rebalance.mode is {:?}. To act on it: offramp retire {}", rules.mode, machine.name())
-        } else if machine
-            .group
-            .is_some_and(|group| group.capacity_rebalancing || group.node_group().is_some())
-        {
+        } else if machine.group.is_some_and(Group::rebalances_itself) {
             "the group replaces the instance by itself".to_owned()
         } else if machine.pool().is_none() {
             "the instance is in no group, so nothing would replace it".to_owned()
@@ -289,9 +292,7 @@ impl Gate<'_> {
         let overridden_at =
             cause.deadline.filter(|opens| cause.kind == CauseKind::Health && *opens > cause.at);
         Some(
-            overridden_at
-                .map_or(marked.clone(), |opens| marked.then(Step::Start, opens - minutes(60)))
-                .into(),
+            overridden_at.map_or(marked.clone(), |opens| marked.then(Step::Start, opens - URGENT_FOR)).into(),
         )
     }
 

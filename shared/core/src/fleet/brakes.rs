@@ -25,10 +25,7 @@ pub(super) struct Health {
 
 impl Health {
     pub fn brake_on(&self, machine: &Machine<'_>) -> Option<&Brake> {
-        self.brakes.iter().find(|brake| match (brake.kind, brake.scope.as_deref()) {
-            (BrakeKind::ZoneUnhealthy, zone) => zone == Some(&machine.instance.zone),
-            (_, group) => group.is_none() || group == machine.pool(),
-        })
+        self.brakes.iter().find(|brake| brake.stops(&machine.instance.zone, machine.pool()))
     }
 }
 

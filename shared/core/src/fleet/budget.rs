@@ -87,10 +87,8 @@ impl Fleet<'_> {
             let limit = machine.rules.budget.of(usage.nodes);
             // Where the replacement comes after the drain, the place is free only once it has joined.
             let drains_first = machine.rules.replace.strategy == Strategy::DrainFirst
-                || machine
-                    .group
-                    .is_some_and(|group| group.node_group().is_some() && group.desired >= group.max);
-            let unlaunched = machine.group.map_or(0, |group| {
+                || machine.group.is_some_and(|group| !group.can_add_one());
+            let unlaunched = machine.group.filter(|group| !group.weighted).map_or(0, |group| {
                 (group.desired as usize)
                     .saturating_sub(group.members.iter().filter(|m| m.lifecycle.is_capacity()).count())
             });

@@ -1,7 +1,7 @@
 //! Joins instances, groups and nodes into the machines that are ours.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
 };
 
@@ -42,6 +42,8 @@ impl Inventory {
             .values()
             .flat_map(|group| group.members.iter().map(move |m| (&m.id, (group, m))))
             .collect();
+        let unproven = self.nodes.iter().filter(|node| node.instance.is_none() && node.is_ready());
+        let unproven: HashSet<_> = unproven.map(|node| &node.name).collect();
         // Merging overrides is slow, and thousands of instances share a few sets of them.
         let mut rules_by_overrides: HashMap<Vec<usize>, Arc<Rules>> = HashMap::new();
         let mut machines = Machines::new();
@@ -54,7 +56,10 @@ impl Inventory {
                 Ownership::OursIfItHasOurNode => node.is_some(),
                 Ownership::Foreign => false,
             };
-            if is_ours && !node.is_some_and(Node::is_out_of_scope) {
+            // With a Node that cannot be proven its own, it would be taken for one that never joined.
+            let is_in_doubt = node.is_none()
+                && instance.private_dns_name.as_ref().is_some_and(|name| unproven.contains(name));
+            if is_ours && !is_in_doubt && !node.is_some_and(Node::is_out_of_scope) {
                 let rules = rules_by_overrides.entry(policy.overrides_of(Some(instance), group));
                 let rules = rules.or_insert_with(|| Arc::new(policy.rules_of(Some(instance), group))).clone();
                 machines.insert(id, Machine { instance, group, member, node, rules });

@@ -12,6 +12,8 @@ use crate::minutes;
 const RETRY_AFTER_GIVING_UP: SignedDuration = minutes(60);
 /// A person's "no" holds for as long as the record is kept.
 const RETRY_AFTER_CANCELLING: SignedDuration = minutes(24 * 60);
+/// How long before its maintenance window a Health cause overrides marks and windows.
+pub(crate) const URGENT_FOR: SignedDuration = minutes(60);
 const KEPT_CLOSED_CAUSES: usize = 20;
 const KEPT_EPISODES: usize = 10;
 
@@ -176,8 +178,15 @@ impl RetirementStatus {
 
     /// Backs out of all chosen work for a while. Causes that nothing would raise again stay, and wait.
     pub fn give_up(&mut self, why: &str, now: Timestamp) {
+        // Each attempt launches a node and moves the other pods, so they come ever more rarely.
+        let attempts =
+            self.earlier_episodes.iter().filter(|episode| episode.outcome == Some(Outcome::GaveUp)).count();
+        let pause = (RETRY_AFTER_GIVING_UP * 4_i32.pow(attempts.min(3) as u32)).min(RETRY_AFTER_CANCELLING);
         for cause in self.causes.clone().iter().filter(|cause| cause.kind.queues()) {
-            self.close(cause, now, Some(now + RETRY_AFTER_GIVING_UP));
+            let last_chance =
+                cause.deadline.filter(|_| cause.kind == CauseKind::Health).map(|opens| opens - URGENT_FOR);
+            let retry_at = last_chance.filter(|at| *at > now).map_or(now + pause, |at| at.min(now + pause));
+            self.close(cause, now, Some(retry_at));
         }
         self.causes.retain(|cause| {
             !cause.kind.queues()
@@ -291,7 +300,7 @@ impl Cause {
     /// A Health cause in the last hour before a window that was announced ahead of time.
     pub fn is_urgent(&self, now: Timestamp) -> bool {
         self.kind == CauseKind::Health
-            && self.deadline.is_some_and(|opens| opens > self.at && now >= opens - minutes(60))
+            && self.deadline.is_some_and(|opens| opens > self.at && now >= opens - URGENT_FOR)
     }
 }
 

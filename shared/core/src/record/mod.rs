@@ -9,6 +9,7 @@ mod timeline;
 use std::fmt;
 
 pub use cause::{Cause, CauseKind, ClosedCause, Hook, HookTerms};
+pub(crate) use episode::URGENT_FOR;
 use jiff::Timestamp;
 pub use progress::{Capacity, Drain, Lift, Raise, Rung, Termination, Token};
 use schemars::JsonSchema;

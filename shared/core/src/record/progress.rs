@@ -45,6 +45,9 @@ pub struct Drain {
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     #[schemars(with = "Vec<ObjectName>")]
     pub claims: BTreeSet<ObjectName>,
+    /// In teardown, the versions of the PDBs that were making progress at the last look.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pdb_versions: Vec<String>,
     /// Evictions of pods that came after the cordon, by owner.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub returns: BTreeMap<String, u32>,

@@ -222,6 +222,14 @@ impl Retirement {
                 },
             })
         };
-        status.timeline.iter().filter(|entry| entry.number > status.notified).filter_map(told).collect()
+        // The quiet end of something that nobody was told of is no news.
+        let is_news = |(index, entry): &(usize, &Entry)| {
+            let mut episode =
+                status.timeline[..*index].iter().rev().take_while(|e| e.kind != EntryKind::Finished);
+            !matches!(entry.outcome, Some(Outcome::Cancelled | Outcome::Recovered))
+                || episode.any(|earlier| earlier.notification_kind().is_some())
+        };
+        let new = status.timeline.iter().enumerate().filter(|(_, entry)| entry.number > status.notified);
+        new.filter(is_news).filter_map(|(_, entry)| told(entry)).collect()
     }
 }

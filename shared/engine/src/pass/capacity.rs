@@ -18,7 +18,7 @@ use offramp_core::{
     seconds,
 };
 
-use super::{Pace, Pass, RESERVE, Wait, node::change_marks};
+use super::{Pace, Pass, RESERVE, Wait, node::change_marks, observe::usual_node_names};
 use crate::{FaultKind, Members, Resize, Result, lease::Held};
 
 /// A call whose answer was lost has landed, and shows, within this time or never.
@@ -141,7 +141,7 @@ impl<'e> Pass<'e> {
     async fn raise(&mut self, turn: &Turn<'_>, name: &str) -> Result<Wait> {
         let Some(group) = self.read_group(name, Members::With).await? else { return Ok(Wait::Again) };
         let needs_lift = group.desired >= group.max;
-        if group.is_torn_down() || (needs_lift && group.node_group().is_some()) {
+        if group.is_torn_down() || !group.can_add_one() {
             return Ok(Wait::Until(self.now() + seconds(1)));
         }
         let under_way = || {
@@ -275,7 +275,9 @@ impl<'e> Pass<'e> {
         let Some(group) = self.read_group(&capacity.group, Members::With).await? else {
             return Ok(Some(Wait::Again));
         };
-        let mut ready = self.new_members(&group, capacity).await?;
+        let limit = capacity.changed_at + rules.replace.join_timeout.0;
+        let may_list = self.is_first_look_this_minute() || self.now() >= limit;
+        let mut ready = self.new_members(&group, capacity, may_list).await?;
         let has_launched = !ready.is_empty();
         ready.retain(|(id, node)| {
             let in_service =
@@ -302,7 +304,6 @@ impl<'e> Pass<'e> {
                 return Ok(Some(Wait::Again));
             }
         }
-        let limit = capacity.changed_at + rules.replace.join_timeout.0;
         let state = if has_launched {
             "an instance has launched, but is no Ready, schedulable node"
         } else {
@@ -326,11 +327,13 @@ impl<'e> Pass<'e> {
         ))
     }
 
-    /// The members that came after the raise, each with its node if it has one.
+    /// The members that came after the raise, each with its node. Without `may_list`, a node that has an
+    /// unusual name is missed.
     pub(super) async fn new_members(
         &self,
         group: &Group,
         capacity: &Capacity,
+        may_list: bool,
     ) -> Result<Vec<(InstanceId, Option<Node>)>> {
         let known: BTreeSet<_> = capacity.known.iter().chain([self.id()]).collect();
         let new = group
@@ -340,26 +343,16 @@ impl<'e> Pass<'e> {
         let ids: Vec<_> = new.map(|member| member.id.clone()).collect();
         let instances = self.engine.cloud.instances(&ids).await?;
         let mut members = Vec::new();
-        let mut all_nodes = None;
         for id in ids {
-            let guess = instances
-                .iter()
-                .find(|instance| instance.id == id)
-                .and_then(|i| i.private_dns_name.as_deref());
-            let mut node = match guess.filter(|guess| !guess.is_empty() && all_nodes.is_none()) {
-                Some(guess) => {
-                    self.engine.cluster.node(guess).await?.filter(|node| node.instance.as_ref() == Some(&id))
-                }
-                None => None,
-            };
-            if node.is_none() {
-                // One list serves for all that a guess does not find.
-                if all_nodes.is_none() {
-                    all_nodes = Some(self.engine.cluster.nodes(None).await?);
-                }
-                node = all_nodes.iter().flatten().find(|node| node.instance.as_ref() == Some(&id)).cloned();
-            }
+            let names = usual_node_names(&id, instances.iter().find(|instance| instance.id == id));
+            let node = self.node_by_name(&id, &names).await?;
             members.push((id, node));
+        }
+        if may_list && members.iter().any(|(_, node)| node.is_none()) {
+            let nodes = self.engine.cluster.nodes(None).await?;
+            for (id, node) in &mut members {
+                *node = nodes.iter().find(|node| node.instance.as_ref() == Some(id)).cloned();
+            }
         }
         Ok(members)
     }

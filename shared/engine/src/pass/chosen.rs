@@ -55,6 +55,9 @@ impl Pass<'_> {
             let why = format!("the instance is {}", state.0);
             return self.conclude(Outcome::Cancelled, &why);
         }
+        if let Some(brake) = self.brake().await? {
+            return Ok(self.wait_for(Blocker::new(Reason::Brake).about(brake.message)));
+        }
         match kind {
             Some(CauseKind::OtherDrain) => self.assist().await,
             Some(CauseKind::Empty) => self.remove_empty().await,
@@ -83,9 +86,7 @@ impl Pass<'_> {
         let is_dead = status.admitted_for == Some(CauseKind::Repair)
             && !self.node().is_ok_and(|n| n.is_some_and(Node::is_ready));
         let Some(group) = self.group().filter(|_| self.lifecycle().is_some()) else { return false };
-        // EKS owns a managed group's maximum.
-        let has_room = group.node_group().is_none() || group.desired < group.max;
-        let wants_one = rules.replace.strategy == Strategy::ReplaceFirst && has_room && !is_dead;
+        let wants_one = rules.replace.strategy == Strategy::ReplaceFirst && group.can_add_one() && !is_dead;
         status.admitted_for != Some(CauseKind::Surplus) && (status.capacity.is_some() || wants_one)
     }
 
@@ -94,12 +95,18 @@ impl Pass<'_> {
         let Some(node) = self.node()?.cloned() else { return Ok(None) };
         if self.status().drain.is_none()
             && node.is_ready()
+            // With maintenance an hour away, a drain that leaves a pod pending beats none.
+            && !self.status().causes.iter().any(|cause| cause.is_urgent(self.now()))
             && let Some(blocker) = self.reason_not_to_drain(&node).await?
         {
-            let look_in = seconds(if blocker.reason == Reason::TrafficStopping { 2 } else { 15 });
-            return Ok(Some(self.wait_for_in(blocker, look_in)));
+            return Ok(Some(self.wait_before_draining(blocker)));
         }
         self.drain(Purpose::Release).await
+    }
+
+    fn wait_before_draining(&mut self, blocker: Blocker) -> Wait {
+        let look_in = seconds(if blocker.reason == Reason::TrafficStopping { 2 } else { 15 });
+        self.wait_for_in(blocker, look_in)
     }
 
     async fn reason_not_to_drain(&self, node: &Node) -> Result<Option<Blocker>> {
@@ -119,6 +126,10 @@ impl Pass<'_> {
         if let Some(blocker) = self.stranded_by_its_volume(node, &pods).await? {
             return Ok(Some(blocker));
         }
+        self.needed_by_load_balancers().await
+    }
+
+    async fn needed_by_load_balancers(&self) -> Result<Option<Blocker>> {
         Ok(match self.engine.standing(self.id(), false).await? {
             Some(standing) => {
                 standing.last_healthy.map(|group| Blocker::new(Reason::LastHealthyTarget).about(group))
@@ -174,16 +185,17 @@ impl Pass<'_> {
         if is_protected || marks::do_not_disrupt(node).is_some() {
             return self.withdraw(CauseKind::Empty, Outcome::Cancelled, "the node has been marked to stay");
         }
+        // A node that runs only an ingress DaemonSet is empty too.
+        if self.status().drain.is_none()
+            && let Some(blocker) = self.needed_by_load_balancers().await?
+        {
+            return Ok(self.wait_before_draining(blocker));
+        }
         if let Some(wait) = self.drain(Purpose::VerifyEmpty).await? {
             return Ok(wait);
         }
-        let cordoned_at = self
-            .status()
-            .this_episode()
-            .find(|entry| entry.kind == offramp_core::record::EntryKind::Cordoned);
-        let since =
-            cordoned_at.map(|entry| entry.at).or(self.status().drain.as_ref().map(|drain| drain.started_at));
-        let recheck_at = since.unwrap_or(self.now()) + EMPTY_RECHECK_AFTER;
+        let recheck_at =
+            self.status().drain.as_ref().map_or(self.now(), |drain| drain.started_at) + EMPTY_RECHECK_AFTER;
         if self.now() < recheck_at {
             return Ok(self.wait_for(Blocker::new(Reason::EmptyRecheck).then(Step::GoOn, recheck_at)));
         }

@@ -25,6 +25,9 @@ const LIFECYCLE_LAG: SignedDuration = seconds(30);
 
 impl Pass<'_> {
     pub(super) async fn leave(&mut self) -> Result<Wait> {
+        if !self.status().is_forced() && self.status().termination.is_none() {
+            self.note(EntryKind::Terminating, "something else is terminating the instance");
+        }
         if let Some((outcome, why)) = self.other_ending() {
             return self.conclude(outcome, &why);
         }
@@ -34,6 +37,12 @@ impl Pass<'_> {
                 self.status_mut().phase = Phase::Joining;
                 return Ok(self
                     .wait_for_in(Blocker::new(Reason::NodeJoining).then(Step::GoOn, joins_by), seconds(5)));
+            }
+            if self.instance().is_some_and(|instance| instance.state.is_up()) && self.status().node.is_some()
+            {
+                // Someone has removed its Node ahead of it, so no pod goes down with the machine.
+                let now = self.now();
+                self.status_mut().drain.get_or_insert(Drain { drained_at: Some(now), ..Drain::begin(now) });
             }
             self.release_hooks(CauseKind::TerminateHook, "the instance has no node in the cluster").await?;
         } else {
@@ -96,7 +105,19 @@ impl Pass<'_> {
         let let_go_at = (hooks().filter_map(|hook| hook.settled_at))
             .chain(status.termination.as_ref().map(|termination| termination.at))
             .chain(status.causes.iter().filter(|cause| cause.kind.is_forced()).map(|cause| cause.at))
-            .chain(status.started_at)
+            .chain(
+                status
+                    .causes
+                    .iter()
+                    .filter(|c| c.kind.is_forced() && c.hook.is_none())
+                    .filter_map(|c| c.deadline),
+            )
+            .chain(
+                status
+                    .this_episode()
+                    .filter(|entry| entry.kind == EntryKind::Terminating)
+                    .map(|entry| entry.at),
+            )
             .max()?;
         let is_only_hooked = hooks().next().is_some()
             && !status.causes.iter().any(|cause| cause.kind.is_forced() && cause.hook.is_none())
@@ -142,6 +163,7 @@ impl Pass<'_> {
                 Outcome::Forced,
                 format!("{how}; {} had to be deleted past a PDB", count(drain.forced as usize, "pod")),
             ),
+            Some(drain) if drain.pods == 0 => (Outcome::Drained, format!("{how} with no pods to move")),
             Some(drain) => (
                 Outcome::Drained,
                 format!("{how} after {} had been moved", count(drain.pods as usize, "pod")),

@@ -110,7 +110,11 @@ impl Pass<'_> {
         }
         let has_left = self.status().outcome.is_some_and(Outcome::left);
         let counted: Vec<_> = group.members.iter().filter(|member| member.lifecycle.is_capacity()).collect();
-        if group.desired <= group.min {
+        // A scale-in that took the old instance and brought the group back to its size has undone our raise.
+        let was_scaled_in = has_left
+            && self.status().cause == Some(CauseKind::TerminateHook)
+            && group.desired <= capacity.desired_before;
+        if group.desired <= group.min || was_scaled_in {
             self.change_capacity(|capacity| capacity.raise = Raise::Returned);
             return Ok(None);
         }
@@ -126,7 +130,7 @@ impl Pass<'_> {
         }
 
         let taken = claimed_or_leaving(&turn.others);
-        let mut new = self.new_members(group, capacity).await?;
+        let mut new = self.new_members(group, capacity, true).await?;
         // If the old instance has left, its pods have moved to the replacement.
         let in_use = capacity.replacement.as_ref().filter(|_| has_left);
         new.retain(|(id, _)| !taken.contains(id) && in_use != Some(id));

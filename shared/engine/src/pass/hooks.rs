@@ -51,11 +51,19 @@ impl Pass<'_> {
             match self.limited(Api::Cloud, self.engine.cloud.heartbeat(&self.hook_call(&name, &hook))).await {
                 Ok(HookState::Waiting) => self.change_hook(&name, |hook| hook.heartbeat_at = Some(now)),
                 Ok(HookState::Over) => self.settle(&name, hook.result.map(|result| (result, "")), now),
+                Err(fault) if fault.kind == crate::FaultKind::Refused && self.has_expired(&name, now) => {
+                    self.note(EntryKind::Warning, format!("hook {name} has timed out, because {fault}"));
+                    self.settle(&name, None, now);
+                }
                 Err(fault) => tracing::warn!(%fault, hook = name, "a heartbeat failed"),
             }
         }
         let (rules, in_teardown) = (self.certain_rules(), self.is_torn_down());
         self.status_mut().update_hook_deadlines(rules.as_ref(), in_teardown);
+    }
+
+    fn has_expired(&self, name: &str, now: Timestamp) -> bool {
+        self.status().open_hooks().any(|(cause, hook)| cause.key == name && now > hook.expires_by(cause.at))
     }
 
     /// When the next heartbeat or answer is due. One that has just failed is tried again in a moment.
@@ -67,7 +75,7 @@ impl Pass<'_> {
         let now = self.now();
         duties
             .flatten()
-            .map(|at| if at > now { at } else { now + seconds(4) })
+            .map(|at| if at > now { at } else { now + seconds(if at + seconds(60) > now { 4 } else { 15 }) })
             .min()
             .unwrap_or(Timestamp::MAX)
     }

@@ -70,6 +70,8 @@ pub(crate) struct Pass<'e> {
     pub unstored: Vec<Notice>,
     /// The number of the last timeline entry that the observer has heard of.
     reported: u32,
+    /// When the pass before this one took the retirement up.
+    previous_look: Option<Timestamp>,
     pub group_hint: Option<String>,
     pub account: Account,
     policy: Result<Policy>,
@@ -90,6 +92,7 @@ impl<'e> Pass<'e> {
             records: Ok(()),
             unstored: Vec::new(),
             reported: 0,
+            previous_look: None,
             group_hint: None,
             account: Account::unread(),
             policy: Err(unread.clone()),

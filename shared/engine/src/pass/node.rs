@@ -69,10 +69,20 @@ impl Pass<'_> {
             marks.remove(&Mark::Next);
             marks.extend(&wanted);
         };
-        if self.mark_node(change).await?
-            && let Some(name) = self.node()?.map(|node| node.name.clone())
-        {
-            self.note(EntryKind::Cordoned, format!("cordoned {name} and took it out of the load balancers"));
+        let marked = match self.mark_node(change).await {
+            // An admission policy may guard taints or labels, and the cordon is what matters.
+            Err(fault) if fault.kind == FaultKind::Refused => {
+                let cordoned = self.mark_node(|marks| marks.extend([Mark::Cordon])).await?;
+                self.note(
+                    EntryKind::Warning,
+                    format!("the node is cordoned, but its taint and label were refused: {fault}"),
+                );
+                cordoned
+            }
+            marked => marked?,
+        };
+        if marked && let Some(name) = self.node()?.map(|node| node.name.clone()) {
+            self.note(EntryKind::Cordoned, format!("cordoned {name} and excluded it from load balancers"));
         }
         Ok(())
     }

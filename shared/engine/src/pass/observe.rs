@@ -2,12 +2,13 @@
 
 use futures::join;
 use offramp_core::{
+    InstanceId,
     account::{Group, Instance, Lifecycle, Member},
     minutes,
     objects::Node,
     ownership::Ownership,
     policy::Rules,
-    record::CauseKind,
+    record::{Cause, CauseKind, Phase},
     seconds,
 };
 
@@ -39,6 +40,16 @@ impl Account {
     }
 }
 
+pub(super) fn usual_node_names(id: &InstanceId, instance: Option<&Instance>) -> Vec<String> {
+    let dns_name =
+        instance.and_then(|instance| instance.private_dns_name.as_deref()).filter(|name| !name.is_empty());
+    let short_name = dns_name.and_then(|name| name.split_once('.')).map(|(short, _)| short);
+    let mut names: Vec<_> =
+        [dns_name, Some(id.as_str()), short_name].into_iter().flatten().map(str::to_owned).collect();
+    names.dedup();
+    names
+}
+
 impl Pass<'_> {
     pub async fn read_record_and_account(&mut self) {
         let (engine, id) = (self.engine, self.id());
@@ -49,6 +60,7 @@ impl Pass<'_> {
         );
         (self.policy, self.account) = (policy, account);
         self.adopt(record);
+        self.previous_look = self.previous_look.or(self.stored.looked_at);
     }
 
     /// AWS gets little time, because a spot drain can go ahead without it.
@@ -75,21 +87,62 @@ impl Pass<'_> {
     }
 
     pub async fn read_node(&mut self) {
-        let dns_name = self.instance().and_then(|instance| instance.private_dns_name.as_deref());
-        let short_name = dns_name.and_then(|name| name.split('.').next());
-        let mut guesses: Vec<String> = Vec::new();
-        for guess in [self.status().node.as_deref(), dns_name, Some(self.id().as_str()), short_name]
-            .into_iter()
-            .flatten()
-        {
-            if !guess.is_empty() && !guesses.iter().any(|known| known == guess) {
-                guesses.push(guess.to_owned());
-            }
+        let mut guesses = usual_node_names(self.id(), self.instance());
+        if let Some(known) = &self.status().node {
+            guesses.retain(|guess| guess != known);
+            guesses.insert(0, known.clone());
         }
         // Listing a large cluster takes longer than one read.
         let limit = (self.until.duration_since(self.now()) / 3).min(seconds(15));
-        let find = self.engine.cluster.find_node(self.id(), &guesses);
-        self.node = self.engine.within(Api::Cluster, limit, find).await;
+        self.node = self.engine.within(Api::Cluster, limit, self.find_node(&guesses)).await;
+    }
+
+    async fn find_node(&self, guesses: &[String]) -> Result<Option<Node>> {
+        let cluster = &self.engine.cluster;
+        if self.absence_only_means_wait() && !self.is_first_look_this_minute() {
+            return self.node_by_name(self.id(), guesses).await;
+        }
+        let found = cluster.find_node(self.id(), guesses).await?;
+        let running = self.instance().filter(|instance| found.is_none() && instance.state.is_up());
+        if let Some(name) =
+            running.and_then(|instance| instance.private_dns_name.as_deref()).filter(|name| !name.is_empty())
+            && cluster.node(name).await?.is_some_and(|node| node.instance.is_none() && node.is_ready())
+        {
+            let doubt = format!("node {name} may be this instance, but has no spec.providerID to prove it");
+            return Err(Fault::cluster(FaultKind::Refused, doubt));
+        }
+        Ok(found)
+    }
+
+    /// A name is only a guess, which the provider id must confirm.
+    pub(super) async fn node_by_name(&self, id: &InstanceId, names: &[String]) -> Result<Option<Node>> {
+        for name in names {
+            let node = self.engine.cluster.node(name).await?;
+            if node.as_ref().is_some_and(|node| node.instance.as_ref() == Some(id)) {
+                return Ok(node);
+            }
+        }
+        Ok(None)
+    }
+
+    /// Only a full list shows that an instance has no node. That is not worth having at every look while a
+    /// launch hook waits, or after an instance has been let go.
+    fn absence_only_means_wait(&self) -> bool {
+        let status = self.status();
+        let has_time = |(cause, _): (&Cause, _)| {
+            cause.kind == CauseKind::LaunchHook
+                && cause.deadline.is_some_and(|at| self.now() + seconds(30) < at)
+        };
+        let is_gated =
+            status.phase == Phase::Joining && !status.is_forced() && status.open_hooks().all(has_time);
+        let is_let_go = status.phase == Phase::Terminating
+            && status.node.is_some()
+            && status.open_hooks().next().is_none();
+        self.pace == super::Pace::Patient && (is_gated || is_let_go)
+    }
+
+    pub(super) fn is_first_look_this_minute(&self) -> bool {
+        self.previous_look.is_none_or(|at| at.as_second() / 60 != self.now().as_second() / 60)
     }
 
     pub fn node(&self) -> Result<Option<&Node>> {
@@ -102,7 +155,7 @@ impl Pass<'_> {
     }
 
     /// `None` also if it could not be read.
-    pub(super) fn group(&self) -> Option<&Group> {
+    pub fn group(&self) -> Option<&Group> {
         self.account.group.as_ref().ok()?.as_ref()
     }
 

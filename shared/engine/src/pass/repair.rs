@@ -6,6 +6,7 @@ use offramp_core::{
     policy::{Mode, RepairAction, Rules},
     record::{CauseKind, EntryKind, Outcome, Phase, Rung},
     repair::{self, STATUS_CHECK},
+    summary::{Brake, FLEET_LEASE, FleetSummary},
 };
 
 use super::{Pass, Wait};
@@ -54,6 +55,24 @@ impl Pass<'_> {
             }
         }
         Ok(Wait::Again)
+    }
+
+    /// A brake that has tripped since admission. In a wider failure an unready node's pods may well be
+    /// running, so it must not be taken for dead.
+    pub(super) async fn brake(&self) -> Result<Option<Brake>> {
+        let is_braked = match self.status().admitted_for {
+            Some(CauseKind::Repair) => true,
+            Some(CauseKind::Manual | CauseKind::OtherDrain) => false,
+            _ => self.node()?.is_some_and(|node| !node.is_ready()),
+        };
+        let Some(instance) = self.instance().filter(|_| is_braked) else { return Ok(None) };
+        let note = self.engine.cluster.lease(FLEET_LEASE).await?.and_then(|lease| lease.note);
+        let summary: FleetSummary =
+            note.and_then(|note| serde_json::from_str(&note).ok()).unwrap_or_default();
+        Ok(summary
+            .brakes
+            .into_iter()
+            .find(|brake| brake.stops(&instance.zone, self.status().group.as_deref())))
     }
 
     /// At most once: a reboot that may have been sent counts as tried.

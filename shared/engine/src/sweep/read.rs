@@ -9,12 +9,15 @@ use offramp_core::{
     diagnosis::Surroundings,
     fleet::{Inventory, Machines, PodCensus, Readings},
     marks::{self, RETIRE_ANNOTATION},
+    objects::Pod,
     policy::Mode,
     record::{CauseKind, Retirement},
     roll::{self, Roll},
 };
 
 use crate::{Api, Engine, Fault, Members, Result};
+
+const NODES_READ_APART: usize = 20;
 
 impl Engine {
     /// Returns what it could read even on a fault, since the groups alone are enough to recover hooks.
@@ -169,21 +172,42 @@ impl Engine {
         let may_overlap =
             |namespace: &String| pdbs.iter().filter(|pdb| pdb.name.namespace == *namespace).count() > 1;
         let suspects = pdbs.iter().filter(|pdb| pdb.allowed == 0 || may_overlap(&pdb.name.namespace));
-        for namespace in suspects.map(|pdb| &pdb.name.namespace).collect::<BTreeSet<_>>() {
-            let peers = self.cluster.pods_in(namespace).await?;
-            for pod in peers.iter().filter(|pod| pod.must_leave() && !pod.is_terminating()) {
-                let Some(node) = pod.node.as_ref().and_then(|name| cordoned.get(name)) else { continue };
-                let obstacle = Surroundings { node: Some(node), pdbs: &pdbs, peers: &peers, now: self.now() }
-                    .obstacle(pod, None);
-                let is_for_good = |blocker: &Blocker| {
-                    matches!(
-                        blocker.reason,
-                        Reason::PdbNeverAllows | Reason::PdbsOverlap | Reason::PdbHeldByUnreadyPods
-                    )
-                };
-                if let Some(blocker) = obstacle.filter(is_for_good) {
-                    held.entry(node.name.clone()).or_default().push(blocker);
-                }
+        let namespaces: BTreeSet<_> = suspects.map(|pdb| &pdb.name.namespace).collect();
+        let mut pods = Vec::new();
+        // A namespace can hold a DaemonSet's pod for every node, so a few nodes are cheaper to ask about.
+        if cordoned.len() <= NODES_READ_APART && !namespaces.is_empty() {
+            for name in cordoned.keys() {
+                pods.extend(self.cluster.pods_on(name).await?.items);
+            }
+        } else {
+            for namespace in namespaces {
+                let is_on_cordoned =
+                    |pod: &Pod| pod.node.as_ref().is_some_and(|node| cordoned.contains_key(node));
+                pods.extend(self.cluster.pods_in(namespace).await?.into_iter().filter(is_on_cordoned));
+            }
+        }
+        let mut peers_by_namespace = BTreeMap::new();
+        for pod in pods.iter().filter(|pod| pod.must_leave() && !pod.is_terminating()) {
+            let obstacle = |peers: &[Pod]| {
+                Surroundings { node: None, pdbs: &pdbs, peers, now: self.now() }.obstacle(pod, None)
+            };
+            let namespace = &pod.name.namespace;
+            let needs_peers = obstacle(&[]).is_some_and(|blocker| blocker.reason == Reason::PdbProgressing);
+            if needs_peers && !peers_by_namespace.contains_key(namespace) {
+                let mut peers = self.cluster.pods_in(namespace).await?;
+                peers.retain(|peer| !peer.ready);
+                peers_by_namespace.insert(namespace, peers);
+            }
+            let peers = peers_by_namespace.get(namespace).map_or(&[][..], Vec::as_slice);
+
+            let is_for_good = |blocker: &Blocker| {
+                matches!(
+                    blocker.reason,
+                    Reason::PdbNeverAllows | Reason::PdbsOverlap | Reason::PdbHeldByUnreadyPods
+                )
+            };
+            if let Some((node, blocker)) = pod.node.clone().zip(obstacle(peers).filter(is_for_good)) {
+                held.entry(node).or_default().push(blocker);
             }
         }
         Ok(held)

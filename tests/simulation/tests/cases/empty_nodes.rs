@@ -92,3 +92,13 @@ async fn karpenters_empty_nodes_are_deleted() {
     scene.run_for(minutes(20)).await;
     assert_eq!((scene.calls("delete_node").len(), scene.still_up()), (4, 0));
 }
+
+#[tokio::test(start_paused = true)]
+async fn empty_nodes_that_are_all_of_a_balancers_targets_stay_in_it() {
+    let mut scene = emptying(workers(2));
+    scene.add_load_balancer("ingress", seconds(30));
+    scene.run_for(minutes(30)).await;
+    assert!(
+        scene.ids.iter().all(|id| scene.is_unmarked(id) && scene.reasons(id) == [Reason::LastHealthyTarget])
+    );
+}

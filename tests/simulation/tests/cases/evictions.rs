@@ -155,3 +155,41 @@ async fn a_marked_job_defers_a_choice_holds_a_hook_and_yields_to_spot() {
         assert_eq!(interrupted.ways("report"), [Way::Evicted]);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_spot_node_that_cannot_be_cordoned_still_loses_its_pods_once() {
+    let mut scene = Scene::running(web(2));
+    scene.inject(Rule::new(Mishap::Fail(FaultKind::Refused)).calls(&["change_node"]));
+    scene.run_for(seconds(2)).await;
+    scene.interrupt(&scene.first);
+    scene.run_for(minutes(1)).await;
+    assert!((2..=4).contains(&scene.calls("evict").len()));
+    assert_eq!(scene.reasons(&scene.first), [Reason::CallRefused]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn pods_that_land_while_the_cordon_fails_are_not_left_behind() {
+    let mut scene = Scene::of(workers(3));
+    scene.inject(Rule::new(Mishap::Fail(FaultKind::Unknown)).calls(&["change_node"]).lasting(minutes(3)));
+    scene.scale_in();
+    scene.run_for(minutes(2)).await;
+    scene.put(web(6));
+    scene.protect("web", 5);
+    scene.finish().await;
+    assert_eq!(scene.ways("web"), [Way::Evicted; 6]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refused_deletion_holds_up_no_other_pod() {
+    let mut scene = Scene::pinned();
+    scene.put(app("free"));
+    scene.set_policy(json!({"teardownUntil": START + minutes(60)}));
+    scene.inject(Rule::new(Mishap::Fail(FaultKind::Refused)).calls(&["delete_pod"]));
+    scene.scale_in();
+    scene.run_for(minutes(1)).await;
+    assert_eq!(
+        (scene.ways("free"), scene.reasons(&scene.first)),
+        (vec![Way::Evicted], vec![Reason::EvictionForbidden])
+    );
+    assert!(scene.calls("delete_pod").len() < 15);
+}

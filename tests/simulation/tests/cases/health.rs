@@ -161,3 +161,14 @@ async fn a_group_with_capacity_rebalancing_launches_for_itself() {
     scene.finish().await;
     assert_eq!((scene.launches(), scene.calls("resize"), scene.ways("web")), (1, vec![], vec![Way::Evicted]));
 }
+
+#[tokio::test(start_paused = true)]
+async fn attempts_on_a_node_that_cannot_be_drained_grow_rare_and_resume_in_the_last_hour() {
+    let mut scene = Scene::pinned();
+    scene.set_policy(json!({"drain": {"giveUpAfter": "5m"}}));
+    schedule(&scene, &scene.ids[..1], "instance-retirement", DAY);
+    scene.run_for(DAY - minutes(65)).await;
+    assert_eq!(scene.launches(), 4);
+    scene.run_for(minutes(10)).await;
+    assert_eq!(scene.launches(), 5);
+}

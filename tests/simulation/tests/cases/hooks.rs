@@ -268,3 +268,33 @@ async fn a_drain_that_is_blocked_for_an_hour_waits_in_the_queue() {
     let billed: SignedDuration = scene.billed.values().sum();
     assert!(billed < minutes(3), "{billed:#} of virtual time");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_hook_that_iam_does_not_let_us_answer_ends_its_retirement_all_the_same() {
+    let mut scene = Scene::running(web(1));
+    scene.inject(Rule::new(Mishap::Fail(FaultKind::Refused)).calls(&["heartbeat", "complete"]));
+    scene.scale_in();
+    scene.run_for(minutes(15)).await;
+    assert!(scene.is_idle() && scene.status().is_finished());
+    assert!(scene.entries(EntryKind::Warning)[0].1.contains("has timed out"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_with_no_provider_id_is_neither_touched_nor_taken_for_absent() {
+    let mut scene = Scene::running(web(1));
+    let name = scene.node_name(&scene.first);
+    scene.account.edit(|account| account.machines.get_mut(&scene.first).unwrap().joins = false);
+    scene.cluster.edit(|cluster| cluster.edit_node(&name, |node| node.instance = None));
+    scene.scale_in();
+    scene.run_for(minutes(30)).await;
+    assert_eq!((scene.answers(&scene.first), scene.calls("change_node")), (vec![], vec![]));
+    assert!(scene.status().message.contains("has no spec.providerID"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiting_launch_hook_lists_the_nodes_about_once_a_minute() {
+    let mut scene = Scene::of(changed(with_launch_hook(workers(1)), |group| group.broken_image = true));
+    launch(&mut scene).await;
+    scene.run_for(minutes(10)).await;
+    assert!(scene.calls("find_node").len() <= 14, "{}", scene.calls("find_node").len());
+}

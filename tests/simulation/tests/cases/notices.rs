@@ -214,6 +214,7 @@ async fn a_refused_patch_and_a_slow_drain_delay_no_other_node_of_the_batch() {
     scene.run_for(seconds(2)).await;
 
     assert!(ids[2..].iter().all(|id| scene.status_of(id).drain.unwrap().first_eviction_at.is_some()));
+    scene.run_for(seconds(15)).await;
     assert_eq!(scene.reasons(&ids[0]), [Reason::CallRefused]);
     scene.finish().await;
     assert!(scene.ways("web").iter().all(|way| *way == Way::Evicted));

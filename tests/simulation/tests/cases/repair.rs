@@ -181,3 +181,27 @@ async fn failed_status_checks_are_repaired_with_a_replacement_first() {
     );
     scene.finish().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_brake_that_trips_after_admission_stops_a_dead_node_from_being_written_off() {
+    let mut scene = Scene::pinned();
+    scene
+        .cluster
+        .edit(|cluster| cluster.edit_roll(GROUP, |spec| (spec.group, spec.all) = (GROUP.into(), true)));
+    scene.run_to_phase(Phase::Draining).await;
+    scene.ids.iter().for_each(|id| scene.kill_kubelet(id));
+    scene.run_for(minutes(30)).await;
+    assert_eq!((scene.reasons(&scene.first), scene.calls("terminate_member")), (vec![Reason::Brake], vec![]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn instances_that_start_again_from_a_warm_pool_trip_no_brake() {
+    let mut scene = Scene::of(changed(workers(4), |group| group.reuses_instances = true));
+    scene.account.edit(|account| account.timings.boot = minutes(4));
+    for desired in [1, 4] {
+        scene.account.edit(|account| account.set_desired(GROUP, desired)).unwrap();
+        scene.finish().await;
+        scene.run_for(minutes(10)).await;
+    }
+    assert_eq!(scene.told(NotificationKind::Brake), [""; 0]);
+}

@@ -161,3 +161,26 @@ async fn a_karpenter_node_is_deleted_within_its_pools_budget() {
     assert_eq!((scene.calls("delete_node").len(), scene.calls("terminate_instance")), (1, vec![]));
     assert_eq!((scene.is_up(&scene.first), scene.status().outcome), (false, Some(Outcome::Drained)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_group_with_weights_drains_first_and_keeps_its_capacity() {
+    let mut scene = Scene::of(changed(workers(2), |group| group.group.weighted = true));
+    scene.put(web(1));
+    scene.request(&scene.first);
+    scene.finish().await;
+    assert_eq!(
+        (scene.calls("resize"), scene.size(), scene.ways("web")),
+        (vec![], (2, 4), vec![Way::Evicted])
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_scale_in_that_undoes_our_raise_is_not_followed_by_another_decrement() {
+    let mut scene = Scene::running(web(1));
+    scene.request(&scene.first);
+    scene.run_to(&scene.first.clone(), minutes(5), |status| status.capacity.is_some()).await;
+    scene.run_for(seconds(20)).await;
+    scene.scale_in();
+    scene.run_for(minutes(30)).await;
+    assert_eq!(scene.size(), (3, 6));
+}

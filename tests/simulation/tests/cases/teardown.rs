@@ -81,3 +81,18 @@ async fn a_teardown_that_has_run_out_bypasses_nothing() {
     scene.run_for(minutes(20)).await;
     assert_eq!(scene.ways("web"), []);
 }
+
+#[tokio::test(start_paused = true)]
+async fn nodes_that_take_turns_under_one_pdb_are_not_cut_short() {
+    let mut scene = Scene::of(workers(12));
+    let ids = scene.ids.clone();
+    scene.add_workload(
+        web(12).with(|web| web.behaviour.starts_in = minutes(1)),
+        &ids.iter().collect::<Vec<_>>(),
+    );
+    scene.protect("web", 11);
+    scene.add_group(ScalingGroup::attached("green", CLUSTER, 3));
+    scene.account.edit(|account| account.delete_group(GROUP));
+    scene.finish().await;
+    assert!(scene.ways("web").iter().all(|way| *way == Way::Evicted), "{:?}", scene.ways("web"));
+}

@@ -13,7 +13,7 @@ async fn continue_waits_until_the_target_has_finished_draining() {
     let mut scene = Scene::running(web(2));
     let (arn, id) = (scene.add_load_balancer("web", minutes(5)), scene.first.clone());
     scene.scale_in();
-    scene.run_for(minutes(2)).await;
+    scene.run_for(minutes(3)).await;
     assert!(scene.node(&id).unwrap().labels.contains_key(marks::EXCLUDE_LABEL));
     assert_eq!(
         (scene.reasons(&id), scene.ways("web")),
@@ -38,11 +38,16 @@ async fn the_target_is_taken_out_even_if_the_drain_fails() {
 #[tokio::test(start_paused = true)]
 async fn no_pod_is_evicted_while_new_traffic_still_comes() {
     let mut scene = Scene::running(web(2));
-    let (arn, id) = (scene.add_load_balancer("web", seconds(30)), scene.first.clone());
+    let (arn, id) = (scene.add_load_balancer("web", minutes(5)), scene.first.clone());
     scene.request(&id);
     scene.run_until(minutes(30), |world| world.cluster.read(|cluster| !cluster.removals.is_empty())).await;
     assert_eq!(state(&scene, &arn, &id), Some(TargetState::Draining));
     scene.finish().await;
+    assert_near(
+        scene.removals("web")[0].at,
+        scene.entries(EntryKind::Cordoned)[0].0 + minutes(2),
+        seconds(3),
+    );
 }
 
 #[tokio::test(start_paused = true)]

@@ -119,3 +119,14 @@ async fn a_shadow_run_lists_its_plan_and_changes_nothing() {
     assert_eq!(verbs, ["retire", "mark", "evict", "retire"]);
     assert_eq!((scene.account.revision(), scene.cluster.revision()), revisions);
 }
+
+#[tokio::test(start_paused = true)]
+async fn routine_work_that_moves_no_pod_is_not_announced() {
+    let mut scene = Scene::of(workers(3));
+    scene.edit_group(|group| group.hooks.clear());
+    scene.set_policy(json!({"empty": {"mode": "Report"}}));
+    scene.run_for(minutes(3)).await;
+    scene.scale_in();
+    scene.run_for(minutes(5)).await;
+    assert_eq!(scene.notifications, []);
+}

@@ -109,7 +109,7 @@ impl Pass<'_> {
         };
         let results: Vec<_> =
             stream::iter(deletions).map(delete).buffer_unordered(PARALLEL_EVICTIONS).collect().await;
-        let mut first_fault = None;
+
         for (deleted, Deletion { pod, grace, bypass }) in results {
             match deleted {
                 Ok(()) => {
@@ -121,10 +121,10 @@ impl Pass<'_> {
                     );
                     self.events.push(events::deleted(&pod, message, now));
                 }
-                Err(fault) => first_fault = first_fault.or(Some(fault)),
+                Err(fault) => view.now_undeleted(&pod, fault, self.now()),
             }
         }
-        first_fault.map_or(Ok(()), Err)
+        Ok(())
     }
 }
 

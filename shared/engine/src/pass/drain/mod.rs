@@ -19,7 +19,7 @@ use offramp_core::{
 
 use self::view::View;
 use super::{LOOK_EVERY, Pace, Pass, RESERVE, Wait};
-use crate::Result;
+use crate::{FaultKind, Result};
 
 /// How long to watch before reading the record, the node and the account again.
 const SLICE: SignedDuration = seconds(10);
@@ -46,22 +46,12 @@ impl Pass<'_> {
         let now = self.now();
         // With the policy unreadable the defaults give the limits, and allow no way past a PDB.
         let rules = self.rules().unwrap_or_default();
-        let status = self.status_mut();
-        let drain = status.drain.get_or_insert(Drain::begin(now));
-        if purpose != Purpose::Assist {
-            status.phase = if drain.drained_at.is_some() && status.phase == Phase::Terminating {
-                Phase::Terminating
-            } else {
-                Phase::Draining
-            };
-            // Stored before the cordon, so that a sweep never finds a mark that no record accounts for.
-            if !self
-                .node()?
-                .is_some_and(|node| node.unschedulable && marks::ours(node).contains(&Mark::Retiring))
-            {
-                self.save().await?;
-            }
-            self.cordon().await?;
+        self.status_mut().drain.get_or_insert(Drain::begin(now));
+        let cordoned = if purpose == Purpose::Assist { Ok(()) } else { self.close_node().await };
+        if let Err(fault) = &cordoned
+            && (fault.kind == FaultKind::Conflict || !self.is_interrupted())
+        {
+            return Err(fault.clone());
         }
         let Some(node) = self.node()?.cloned() else { return Ok(None) };
         let standing = self.read_standing(purpose).await;
@@ -81,12 +71,40 @@ impl Pass<'_> {
                 return Ok(Some(wait));
             }
         }
+        cordoned?;
         self.return_extra_replicas(&[]).await?;
         self.declare_drained(&view, &node, purpose);
         if matches!(purpose, Purpose::Evacuate | Purpose::Assist) {
             return Ok(None);
         }
         self.wait_for_volumes_and_targets(&view, standing.as_ref(), &node, &rules).await
+    }
+
+    async fn close_node(&mut self) -> Result<()> {
+        let now = self.now();
+        let is_open = self.node()?.is_some_and(|node| !node.unschedulable);
+        let is_marked = self.node()?.is_some_and(|node| marks::ours(node).contains(&Mark::Retiring));
+        let status = self.status_mut();
+        if let Some(drain) = status.drain.as_mut().filter(|_| is_open) {
+            // Whatever came while the node was open came in good faith.
+            drain.started_at = now;
+            drain.returns.clear();
+        }
+        let is_over = status.drain.as_ref().is_some_and(|drain| drain.drained_at.is_some());
+        if status.phase != Phase::Draining && !(is_over && status.phase == Phase::Terminating) {
+            status.phase = Phase::Draining;
+            status.set_blockers(Vec::new(), now);
+        }
+        // Stored before the cordon, so that a sweep never finds a mark that no record accounts for.
+        if is_open || !is_marked {
+            self.save().await?;
+        }
+        self.cordon().await
+    }
+
+    /// The machine goes in minutes, so its pods are evicted even if the node cannot be cordoned.
+    fn is_interrupted(&self) -> bool {
+        self.status().has(CauseKind::Spot) || self.status().has(CauseKind::CapacityReservation)
     }
 
     /// Evicts and watches for one slice. `None`: no pod is left to wait for, by a fresh list.
@@ -98,8 +116,9 @@ impl Pass<'_> {
         rules: &Rules,
     ) -> Result<Option<Wait>> {
         let cluster = self.engine.cluster.clone();
+        let slice_start = self.now();
         let slice_end =
-            (self.now() + SLICE).min(self.until - RESERVE - seconds(3)).min(self.next_hook_duty());
+            (slice_start + SLICE).min(self.until - RESERVE - seconds(3)).min(self.next_hook_duty());
         let written_off_at = self.dead_node_limit(node, rules);
         let mut save_at = self.now() + SAVE_EVERY;
         self.tend_extra_replicas(view, node, purpose).await?;
@@ -122,7 +141,11 @@ impl Pass<'_> {
                 self.carry_out(round, view, node).await?;
             }
             let now = self.now();
-            if written_off_at.is_some_and(|at| now >= at) {
+            if let Some(at) = written_off_at.filter(|at| now >= *at) {
+                // Only a node that was read after its time ran out is written off.
+                if at > slice_start {
+                    return Ok(Some(Wait::Again));
+                }
                 self.write_pods_off();
                 return Ok(None);
             }
@@ -171,7 +194,12 @@ impl Pass<'_> {
 
     fn waited_for<'v>(&self, view: &'v View, purpose: Purpose) -> Vec<&'v Pod> {
         let drain = self.status().drain.as_ref();
-        let pods = view.pods().filter(|pod| drain.is_none_or(|drain| drain.waits_for(pod)));
+        // Evicting what comes to a node that could not be cordoned would only bring more.
+        let is_open = self.node().is_ok_and(|node| node.is_some_and(|node| !node.unschedulable));
+        let noticed_at =
+            self.status().forced_deadline().map(|deadline| deadline.noticed_at).filter(|_| is_open);
+        let pods = view.pods().filter(|pod| noticed_at.is_none_or(|at| pod.created_at <= at));
+        let pods = pods.filter(|pod| drain.is_none_or(|drain| drain.waits_for(pod)));
         pods.filter(|pod| purpose != Purpose::Assist || self.has_remedy_for(pod, view)).collect()
     }
 

@@ -91,7 +91,29 @@ impl Pass<'_> {
         };
         let new_events: Vec<_> = blockers.iter().take(20).filter(is_news).filter_map(on_its_pod).collect();
         self.events.extend(new_events);
+        if self.is_torn_down() {
+            self.count_other_nodes_progress(view, &blockers);
+        }
         self.status_mut().set_blockers(blockers, now);
+    }
+
+    /// The nodes of a group that is being deleted take turns under one PDB. While its pods move on any of
+    /// them, none has stalled.
+    fn count_other_nodes_progress(&mut self, view: &View, blockers: &[Blocker]) {
+        let is_progressing = |pod: &&Pod| {
+            blockers.iter().any(|b| b.reason == Reason::PdbProgressing && b.pod.as_ref() == Some(&pod.name))
+        };
+        let moving =
+            view.pdbs().iter().filter(|pdb| view.pods().filter(is_progressing).any(|pod| pdb.covers(pod)));
+        let mut versions: Vec<_> = moving.map(|pdb| pdb.version.clone()).collect();
+        versions.sort();
+        let now = self.now();
+        if let Some(drain) = self.status_mut().drain.as_mut().filter(|_| !versions.is_empty()) {
+            if drain.pdb_versions != versions {
+                drain.advance(now);
+            }
+            drain.pdb_versions = versions;
+        }
     }
 
     /// The pods of the namespaces in which a PDB is short of healthy pods.

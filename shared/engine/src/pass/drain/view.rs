@@ -14,7 +14,7 @@ use offramp_core::{
     objects::{Node, Pdb, Pod, Refusal},
 };
 
-use crate::{Change, Clock, Cluster, Feed, Result};
+use crate::{Change, Clock, Cluster, Fault, FaultKind, Feed, Result};
 
 /// With pods in more namespaces, one list of all PDBs is cheaper than one each.
 const NAMESPACES_READ_APART: usize = 6;
@@ -115,7 +115,16 @@ impl View {
 
     pub fn now_refused(&mut self, pod: &Pod, refusal: Refusal, now: Timestamp) {
         let pdb_version = sole_pdb(pod, &self.pdbs).map(|pdb| pdb.version.clone());
-        self.attempts.insert(pod.uid.clone(), Attempt { refusal, at: now, pdb_version });
+        self.attempts.insert(pod.uid.clone(), Attempt { refusal, at: now, pdb_version, was_deletion: false });
+    }
+
+    pub fn now_undeleted(&mut self, pod: &Pod, fault: Fault, now: Timestamp) {
+        let refusal = match fault.kind {
+            FaultKind::Refused => Refusal::Forbidden(fault.message),
+            _ => Refusal::Failed(fault.message),
+        };
+        self.attempts
+            .insert(pod.uid.clone(), Attempt { refusal, at: now, pdb_version: None, was_deletion: true });
     }
 
     /// Returns after the next changes, or at the given time.

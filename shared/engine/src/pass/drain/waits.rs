@@ -27,12 +27,12 @@ impl Pass<'_> {
         let read = self.engine.standing(self.id(), self.pace == Pace::Hurried || is_pressing).await;
         let standing =
             read.inspect_err(|fault| tracing::warn!(%fault, "could not read the load balancers")).ok()??;
-        self.status_mut().drain.as_mut()?.deregistered =
-            standing.serving.is_none() && standing.draining.is_none();
+        self.status_mut().drain.as_mut()?.deregistered = standing.registered_in().is_none();
         Some(standing)
     }
 
-    /// Evicting first would fail the requests that are still being sent to this node's pods.
+    /// Evicting first would fail the requests that are still being sent to this node's pods. A Network
+    /// Load Balancer goes on sending new connections for a while after a target reads as draining.
     pub(super) fn wait_for_traffic_to_stop(
         &mut self,
         standing: Option<&Standing>,
@@ -40,8 +40,13 @@ impl Pass<'_> {
         rules: &Rules,
     ) -> Option<Wait> {
         let drain = self.status().drain.as_ref().filter(|drain| drain.first_eviction_at.is_none())?;
-        let can_serve = node.is_ready() && self.instance().is_none_or(|instance| instance.state.is_up());
-        if !can_serve || self.in_teardown() || standing.is_some_and(|standing| standing.serving.is_none()) {
+        let can_serve = node.unschedulable
+            && node.is_ready()
+            && self.instance().is_none_or(|instance| instance.state.is_up());
+        if !can_serve
+            || self.in_teardown()
+            || standing.is_some_and(|standing| standing.registered_in().is_none())
+        {
             return None;
         }
         // The pods need most of a short notice.
@@ -49,9 +54,7 @@ impl Pass<'_> {
             self.status().forced_deadline().map(|deadline| deadline.at.duration_since(drain.started_at) / 8);
         let limit = drain.started_at
             + by_deadline.map_or(rules.traffic.stop_timeout.0, |time| time.min(rules.traffic.stop_timeout.0));
-        let detail = standing
-            .and_then(|standing| standing.serving.as_deref())
-            .unwrap_or("they have not been read yet");
+        let detail = standing.and_then(Standing::registered_in).unwrap_or("they have not been read yet");
         let blocker = Blocker::new(Reason::TrafficStopping).about(detail).then(Step::GoOn, limit);
         let look_in = seconds(if self.now() < drain.started_at + seconds(20) { 2 } else { 5 });
         (self.now() < limit).then(|| self.wait_for_in(blocker, look_in))
@@ -116,7 +119,7 @@ impl Pass<'_> {
             }
         }
         let registered = match standing {
-            Some(standing) => standing.draining.clone().or(standing.serving.clone()),
+            Some(standing) => standing.registered_in().map(str::to_owned),
             None => Some("they have not been read yet".to_owned()),
         };
         let target_limit = drain.started_at + rules.traffic.deregister_timeout.0;
