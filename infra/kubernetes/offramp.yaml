@@ -563,6 +563,13 @@ spec:
                       - namespace
                       - name
                     description: Claims of the pods that had to leave, whose volumes are waited for.
+                  pdbVersions:
+                    type: array
+                    items:
+                      type: string
+                    description: >-
+                      In teardown, the versions of the PDBs that were making progress at the last
+                      look.
                   returns:
                     type: object
                     additionalProperties:

@@ -88,7 +88,12 @@ impl Referee {
                 owed(CauseKind::Health, serving && heeded && !machine.scheduled.is_empty())
             }
             NoticeKind::Rebalance => {
-                owed(CauseKind::Rebalance, serving && truth.rules(id).rebalance.mode != Mode::Ignore)
+                let is_groups =
+                    truth.account.group_of(id).is_some_and(|group| group.group.rebalances_itself());
+                owed(
+                    CauseKind::Rebalance,
+                    serving && !is_groups && truth.rules(id).rebalance.mode != Mode::Ignore,
+                )
             }
             _ => None,
         }
