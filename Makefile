@@ -29,6 +29,8 @@ lint-rust: ## Run rustfmt and clippy
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy --locked -p offramp --no-default-features --all-targets -- -D warnings
+	cargo fmt --manifest-path tests/fuzz/Cargo.toml --check
+	cargo clippy --locked --manifest-path tests/fuzz/Cargo.toml --target-dir target --all-targets -- -D warnings
 
 # Packages and infrastructure. docs/install.md describes the variables.
 
@@ -58,7 +60,9 @@ lint-infra: ## Lint the template, the TypeScript, the scripts and the workflows
 	scripts/install-tools.sh
 	.tools/venv/bin/cfn-lint $(SAM_TEMPLATE)
 	$(CDK) lint
-	.tools/lint/bin/shellcheck scripts/*.sh
+	.tools/venv/bin/ruff check --no-cache scripts
+	.tools/venv/bin/mypy --strict --cache-dir /dev/null scripts
+	.tools/lint/bin/shellcheck scripts/*.sh .ci/run
 	.tools/lint/bin/actionlint -shellcheck .tools/lint/bin/shellcheck
 
 .PHONY: demo fuzz

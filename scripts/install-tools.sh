@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs pinned tools inside the checkout. A set that is up to date is left alone.
 #
-#   python   cfn-lint, sam and moto_server in .tools/venv/bin
+#   python   cfn-lint, sam, moto_server, ruff and mypy in .tools/venv/bin
 #   node     the packages of infra/cdk
 #   lint     actionlint and shellcheck in .tools/lint/bin
 #   package  cargo-lambda and zig in .tools/package/bin

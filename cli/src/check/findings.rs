@@ -145,7 +145,7 @@ impl Scene<'_> {
                 format!("a drain waits for it, and a replacement gives up after {give_up}")
             }
             (Reason::DoNotDisrupt, _) => {
-                "a replacement waits; a scale-in or spot interruption goes ahead".to_owned()
+                "replacements and scale-ins wait; a spot interruption does not".to_owned()
             }
             _ if self.policy.in_teardown(self.now) => {
                 "teardown is on, so a drain deletes the pod gracefully".to_owned()

@@ -51,7 +51,7 @@ fn every_sample_comes_to_its_end_within_80_columns_and_the_same_way_twice() {
         let name = listed["name"].as_str().unwrap();
         let expected: &[&str] = match name {
             "spot-hibernation" | "instance-stopping" | "instance-terminated" => &["Undrained"],
-            "root-volume-swap" => &["Survived"],
+            "root-volume-swap" | "launch-into-warm-pool" => &["Survived"],
             "launch" | "launch-from-warm-pool" => &["Joined"],
             "health-closed" => &["Cancelled"],
             "health-several-instances" => &["Drained", "Drained", "Cancelled"],
