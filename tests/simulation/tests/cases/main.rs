@@ -1,4 +1,5 @@
 //! Situations in which drainers have failed, each played out on the real engine with the safety rules checked.
+#![allow(clippy::unwrap_used)]
 
 mod empty_nodes;
 mod evictions;

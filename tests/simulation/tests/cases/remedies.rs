@@ -46,7 +46,7 @@ async fn an_extra_replica_frees_a_pinned_pod_and_is_taken_back_even_after_a_cras
 
 #[tokio::test(start_paused = true)]
 async fn an_extra_replica_is_refused_where_it_is_unsafe() {
-    let variants: [(fn(&mut Workload), &str); 3] = [
+    let variants: [(Change<Workload>, &str); 3] = [
         (|web| web.scale.autoscaled = true, "HorizontalPodAutoscaler"),
         (|web| web.scale.recreate = true, "Recreate"),
         (|web| web.template.claims = vec!["data".into()], "single-writer"),

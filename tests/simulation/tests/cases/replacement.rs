@@ -20,7 +20,7 @@ async fn a_group_at_its_maximum_is_lifted_and_lowered_again() {
 
 #[tokio::test(start_paused = true)]
 async fn with_no_replacement_nothing_is_evicted_and_the_reason_is_given() {
-    let faults: [(fn(&mut ScalingGroup), &str); 2] = [
+    let faults: [(Change<ScalingGroup>, &str); 2] = [
         (|group| group.broken_image = true, "no Ready, schedulable node"),
         (
             |group| group.launch_failure = Some("InsufficientInstanceCapacity".into()),

@@ -1,5 +1,4 @@
 //! A cluster with one attached group, and short ways to act on it and to ask about it.
-#![allow(clippy::unwrap_used)]
 
 use std::ops::{Deref, DerefMut};
 
@@ -27,6 +26,8 @@ pub use offramp_simulation::{Mishap, Rule};
 pub use serde_json::json;
 
 pub const GROUP: &str = "workers";
+
+pub type Change<T> = fn(&mut T);
 
 pub struct Scene {
     sim: Simulation,
