@@ -1,4 +1,5 @@
 //! The models behave as AWS and Kubernetes document. No engine takes part.
+#![allow(clippy::unwrap_used)]
 
 mod account;
 mod cluster;
