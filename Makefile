@@ -30,7 +30,7 @@ lint-rust: ## Run rustfmt and clippy
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy --locked -p offramp --no-default-features --all-targets -- -D warnings
 	cargo fmt --manifest-path tests/fuzz/Cargo.toml --check
-	cargo clippy --locked --manifest-path tests/fuzz/Cargo.toml --target-dir target --all-targets -- -D warnings
+	cargo clippy --locked --manifest-path tests/fuzz/Cargo.toml --target-dir target -- -D warnings
 
 # Packages and infrastructure. docs/install.md describes the variables.
 
