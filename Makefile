@@ -62,8 +62,14 @@ lint-infra: ## Lint the template, the TypeScript, the scripts and the workflows
 	$(CDK) lint
 	.tools/venv/bin/ruff check --no-cache scripts
 	.tools/venv/bin/mypy --strict --cache-dir /dev/null scripts
-	.tools/lint/bin/shellcheck scripts/*.sh .ci/run
+	.tools/lint/bin/shellcheck scripts/*.sh tests/simulation/safeguards.sh .ci/run
 	.tools/lint/bin/actionlint -shellcheck .tools/lint/bin/shellcheck
+
+.PHONY: soak-simulation
+
+soak-simulation: ## Check the safety rules on seeded histories, then the checks (HISTORIES=100000)
+	cargo run --locked --profile soak -p offramp-simulation -- --histories $(or $(HISTORIES),100000)
+	tests/simulation/safeguards.sh
 
 .PHONY: demo fuzz
 

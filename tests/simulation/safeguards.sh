@@ -22,7 +22,7 @@ for file in "$@"; do
     exit 2
   fi
   cargo build --quiet -p offramp-simulation --bin soak 2> "$scratch/build.log" || { cat "$scratch/build.log" >&2; exit 2; }
-  caught=$("$CARGO_TARGET_DIR/debug/soak" --histories 3000 --no-stories --rule "$rule" 2> /dev/null | grep '^FAILED' || true)
+  caught=$("$CARGO_TARGET_DIR/debug/soak" --histories 3000 --no-stories --threads 1 --rule "$rule" 2> /dev/null | grep '^FAILED' || true)
   if [ -n "$caught" ]; then
     echo "caught $name: ${caught#FAILED }"
   else

@@ -1,7 +1,5 @@
 //! Decides which queued retirements start, and gives each of the others its reason.
 
-use std::collections::BTreeSet;
-
 use jiff::{SignedDuration, Timestamp};
 
 use super::{Fleet, Machine, Records, brakes::Health, budget::Ledger, empty};
@@ -12,7 +10,7 @@ use crate::{
     marks, minutes,
     objects::Pod,
     policy::Mode,
-    record::{Cause, CauseKind, EntryKind, Outcome, RetirementStatus, URGENT_FOR},
+    record::{Capacity, Cause, CauseKind, EntryKind, Outcome, Raise, RetirementStatus, URGENT_FOR},
     repair::NO_NODE,
     roll::Roll,
     summary::{Brake, FleetSummary},
@@ -44,7 +42,8 @@ struct Gate<'a> {
     history_brakes: Vec<Brake>,
     /// Each pending pod keeps one empty node, and is then taken off this list.
     pending_pods: Option<Vec<Pod>>,
-    replacements: BTreeSet<InstanceId>,
+    /// Of the retirements under way.
+    raises: Vec<Capacity>,
     emptied: u32,
 }
 
@@ -58,7 +57,7 @@ impl Fleet<'_> {
             health: self.health(records),
             history_brakes: Vec::new(),
             pending_pods: self.readings.pending_pods.clone(),
-            replacements: active.filter_map(|status| status.capacity.as_ref()?.replacement.clone()).collect(),
+            raises: active.filter_map(|status| status.capacity.clone()).collect(),
             emptied: 0,
         };
         let mut queue: Vec<_> = (records.all.iter())
@@ -174,6 +173,7 @@ impl Gate<'_> {
         (self.by_switches(machine, cause).map(Verdict::from))
             .or_else(|| self.by_marks(machine, cause))
             .or_else(|| self.by_brakes(records, machine, cause).map(Verdict::from))
+            .or_else(|| self.by_other_retirements(machine, cause).map(Verdict::from))
             .or_else(|| self.by_limits(machine, cause))
             .unwrap_or(Verdict::Start)
     }
@@ -312,6 +312,25 @@ impl Gate<'_> {
         Some(blocker)
     }
 
+    /// An instance that was launched for another retirement is left to it, or both would count on one launch.
+    fn by_other_retirements(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Blocker> {
+        let id = &machine.instance.id;
+        let cannot_wait = cause.kind == CauseKind::Repair || cause.is_urgent(self.fleet.now);
+        let counts_on_it = |raise: &Capacity| match &raise.replacement {
+            _ if cause.kind == CauseKind::Surplus => false,
+            _ if raise.raise == Raise::Returning => raise.handed_to.as_ref() == Some(id),
+            _ if cannot_wait => false,
+            Some(replacement) => replacement == id,
+            None => {
+                raise.raise != Raise::Returned
+                    && machine.pool() == Some(&raise.group)
+                    && !raise.known.contains(id)
+            }
+        };
+        let why = "it may be about to take over another node's pods";
+        self.raises.iter().any(counts_on_it).then(|| Blocker::new(Reason::NotDue).about(why))
+    }
+
     fn by_limits(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
         let usage = self.ledger.of(machine);
         if let Some(name) = machine.instance.karpenter_pool() {
@@ -333,9 +352,7 @@ impl Gate<'_> {
         }
         let at_minimum =
             machine.group.filter(|g| g.desired as usize <= g.min as usize + usage.emptying + usage.retiring);
-        let blocker = if self.replacements.contains(&machine.instance.id) {
-            Blocker::new(Reason::NotDue).about("it is about to take over another node's pods")
-        } else if machine.member.is_some_and(|member| member.protected_from_scale_in) {
+        let blocker = if machine.member.is_some_and(|member| member.protected_from_scale_in) {
             Blocker::new(Reason::ScaleInProtected)
         } else if let Some(group) = at_minimum {
             Blocker::new(Reason::MinimumSize).about(&group.name)

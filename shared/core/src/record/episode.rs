@@ -86,11 +86,13 @@ impl RetirementStatus {
     /// Clears all that belonged to the finished episode. Causes that still stand wait in the queue again.
     pub fn begin_episode(&mut self) {
         let causes = self.standing_causes().cloned().collect();
+        let capacity = self.capacity.clone().filter(|_| self.is_still_surplus());
         let mut earlier = std::mem::take(self);
         earlier.earlier_episodes.push(earlier.episode());
         keep_last(&mut earlier.earlier_episodes, KEPT_EPISODES);
         *self = Self {
             causes,
+            capacity,
             node: earlier.node,
             group: earlier.group,
             timeline: earlier.timeline,
@@ -107,6 +109,11 @@ impl RetirementStatus {
     pub fn standing_causes(&self) -> impl Iterator<Item = &Cause> {
         let stayed = self.outcome.is_some_and(Outcome::stays);
         self.causes.iter().filter(move |cause| stayed && cause.kind.queues())
+    }
+
+    /// An unused replacement that outlived some other episode, such as its launch, keeps the group's debt.
+    pub fn is_still_surplus(&self) -> bool {
+        self.admitted_for.is_none() && self.standing_causes().any(|cause| cause.kind == CauseKind::Surplus)
     }
 
     fn episode(&self) -> Episode {

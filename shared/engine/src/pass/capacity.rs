@@ -18,11 +18,13 @@ use offramp_core::{
     seconds,
 };
 
-use super::{Pace, Pass, RESERVE, Wait, node::change_marks, observe::usual_node_names};
+use super::{Pace, Pass, RESERVE, Wait, claims::Claims, node::change_marks, observe::usual_node_names};
 use crate::{FaultKind, Members, Resize, Result, lease::Held};
 
 /// A call whose answer was lost has landed, and shows, within this time or never.
 pub(super) const SETTLES_WITHIN: SignedDuration = seconds(45);
+/// How long any read may still show a group as it was before a write.
+const READ_LAG: SignedDuration = seconds(6);
 /// Time enough for a guarded write and what follows it.
 const TIME_FOR_A_WRITE: SignedDuration = seconds(20);
 
@@ -85,6 +87,31 @@ impl<'e> Pass<'e> {
         Ok(self.engine.cloud.groups(&[name.to_owned()], members).await?.pop())
     }
 
+    /// For a write that sets a number. One read that showed the last holder's change does not make the next one
+    /// show it, so this waits until the answer does, or until all must.
+    pub(super) async fn read_current_group(
+        &self,
+        turn: &Turn<'_>,
+        name: &str,
+        members: Members,
+    ) -> Result<Option<Group>> {
+        let Some(group) = self.read_group(name, members).await? else { return Ok(None) };
+        let unseen_write = |Retirement { status, .. }: &Retirement| match &status.capacity {
+            Some(c) if c.raise == Raise::Confirmed && group.desired > c.desired_before => None,
+            Some(capacity) => Some(capacity.changed_at),
+            None => status.termination.as_ref().filter(|call| call.decrement).map(|call| call.at),
+        };
+        let has_raised = self.status().capacity.as_ref().is_some_and(|own| own.raise == Raise::Confirmed);
+        let writers = turn.others.iter().chain(has_raised.then_some(&self.record));
+        match writers.filter_map(unseen_write).max().filter(|at| self.now() < *at + READ_LAG) {
+            Some(at) => {
+                self.engine.clock.sleep_until(at.min(self.now()) + READ_LAG).await;
+                self.read_group(name, members).await
+            }
+            None => Ok(Some(group)),
+        }
+    }
+
     /// Holds on until reads show our write, so that whoever has the Lease next does not work from the old size.
     pub(super) async fn await_new_size(&self, old: &Group) {
         for pause in [0, 1, 2, 4] {
@@ -139,10 +166,19 @@ impl<'e> Pass<'e> {
     }
 
     async fn raise(&mut self, turn: &Turn<'_>, name: &str) -> Result<Wait> {
-        let Some(group) = self.read_group(name, Members::With).await? else { return Ok(Wait::Again) };
+        let Some(group) = self.read_current_group(turn, name, Members::With).await? else {
+            return Ok(Wait::Again);
+        };
         let needs_lift = group.desired >= group.max;
         if group.is_torn_down() || !group.can_add_one() {
             return Ok(Wait::Until(self.now() + seconds(1)));
+        }
+        if group.members.iter().filter(|member| member.lifecycle.is_capacity()).count()
+            > group.desired as usize
+        {
+            // A raise would only call a scale-in off, and launch nothing.
+            let why = "it has more instances than its desired capacity";
+            return Ok(self.wait_for(Blocker::new(Reason::CapacityBusy).about(why)));
         }
         let under_way = || {
             turn.others
@@ -151,9 +187,11 @@ impl<'e> Pass<'e> {
                 .filter_map(|o| o.status.capacity.as_ref())
         };
         // Launches are interchangeable, so one that another retirement still waits for may serve this one.
-        let waiting: Vec<_> =
-            under_way().filter(|c| c.replacement.is_none() && !c.known.is_empty()).collect();
-        let is_known = |id: &&InstanceId| waiting.iter().all(|other| other.known.contains(id));
+        let waiting = under_way().filter(|c| c.replacement.is_none() && !c.known.is_empty());
+        let known = waiting.map(|other| other.known.clone()).reduce(|mut known, other| {
+            known.retain(|id| other.contains(id));
+            known
+        });
         let lifted = under_way().filter(|other| other.lift != Lift::None);
         self.status_mut().capacity = Some(Capacity {
             group: group.name.clone(),
@@ -163,7 +201,7 @@ impl<'e> Pass<'e> {
             max_before: group.max,
             max_unlifted: lifted.map(|other| other.max_unlifted).fold(group.max, u32::min),
             lift: Lift::None,
-            known: group.members.iter().map(|member| &member.id).filter(is_known).cloned().collect(),
+            known: known.unwrap_or_else(|| group.members.iter().map(|member| member.id.clone()).collect()),
             replacement: None,
             replacement_node: None,
             handed_to: None,
@@ -289,10 +327,10 @@ impl<'e> Pass<'e> {
                 Ok(turn) => turn,
                 Err(wait) => return Ok(Some(wait)),
             };
-            let taken = claimed_or_leaving(&turn.others);
+            let claims = Claims::against(capacity, None, &turn.others);
             let free = ready
                 .into_iter()
-                .find(|(id, _)| !taken.contains(id))
+                .find(|(id, _)| claims.is_free(id))
                 .and_then(|(id, node)| Some((id, node?.name)));
             if let Some((id, name)) = &free {
                 self.change_capacity(|c| {
@@ -356,19 +394,4 @@ impl<'e> Pass<'e> {
         }
         Ok(members)
     }
-}
-
-/// Instances that stand in for another, or are on their way out themselves.
-pub(super) fn claimed_or_leaving(others: &[Retirement]) -> BTreeSet<&InstanceId> {
-    let mut taken = BTreeSet::new();
-    for Retirement { instance, status, .. } in others {
-        let is_leaving = status.is_forced() || status.admitted_for.is_some() || status.owes_capacity();
-        taken.extend((!status.is_finished() && is_leaving).then_some(instance));
-        let capacity = status.capacity.as_ref();
-        let keeps_it = status.is_active() || status.outcome.is_some_and(|outcome| !outcome.stays());
-        taken.extend(capacity.and_then(|capacity| capacity.replacement.as_ref()).filter(|_| keeps_it));
-        taken
-            .extend(capacity.and_then(|capacity| capacity.handed_to.as_ref()).filter(|_| status.is_active()));
-    }
-    taken
 }

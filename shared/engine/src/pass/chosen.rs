@@ -87,7 +87,7 @@ impl Pass<'_> {
             && !self.node().is_ok_and(|n| n.is_some_and(Node::is_ready));
         let Some(group) = self.group().filter(|_| self.lifecycle().is_some()) else { return false };
         let wants_one = rules.replace.strategy == Strategy::ReplaceFirst && group.can_add_one() && !is_dead;
-        status.admitted_for != Some(CauseKind::Surplus) && (status.capacity.is_some() || wants_one)
+        !status.has(CauseKind::Surplus) && (status.capacity.is_some() || wants_one)
     }
 
     /// `None` once the node is drained. Before the cordon, it makes sure that the pods have somewhere to go.

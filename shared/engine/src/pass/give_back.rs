@@ -13,10 +13,7 @@ use offramp_core::{
     seconds,
 };
 
-use super::{
-    Pass, Wait,
-    capacity::{Turn, claimed_or_leaving},
-};
+use super::{Pass, Wait, capacity::Turn, claims::Claims};
 use crate::{FaultKind, Members, Resize, Result};
 
 /// How long to wait for a chance to give capacity back.
@@ -37,7 +34,9 @@ impl Pass<'_> {
                 seconds(5),
             )));
         }
-        if capacity.raise == Raise::Confirmed && self.status().outcome.is_none() {
+        if (capacity.raise == Raise::Confirmed && self.status().outcome.is_none())
+            || self.status().is_still_surplus()
+        {
             return Ok(None);
         }
         let turn = match self.take_turn(&capacity.group).await? {
@@ -45,7 +44,10 @@ impl Pass<'_> {
             Err(wait) => return Ok(Some(wait)),
         };
         let given = match self.give_back(&turn, &capacity).await {
-            Err(fault) if fault.kind == FaultKind::Refused => {
+            // Credentials and permissions that are broken for a moment must not cost an instance for good.
+            Err(fault)
+                if fault.kind == FaultKind::Refused && self.now() >= capacity.changed_at + PATIENCE =>
+            {
                 self.write_off(&format!("the call was refused: {fault}"));
                 Ok(None)
             }
@@ -58,8 +60,10 @@ impl Pass<'_> {
     }
 
     async fn give_back(&mut self, turn: &Turn<'_>, capacity: &Capacity) -> Result<Option<Blocker>> {
-        let Some(group) =
-            self.read_group(&capacity.group, Members::With).await?.filter(|group| !group.is_torn_down())
+        let Some(group) = self
+            .read_current_group(turn, &capacity.group, Members::With)
+            .await?
+            .filter(|group| !group.is_torn_down())
         else {
             self.change_capacity(|capacity| (capacity.raise, capacity.lift) = (Raise::Returned, Lift::None));
             return Ok(None);
@@ -129,11 +133,13 @@ impl Pass<'_> {
             return Ok(None);
         }
 
-        let taken = claimed_or_leaving(&turn.others);
         let mut new = self.new_members(group, capacity, true).await?;
         // If the old instance has left, its pods have moved to the replacement.
         let in_use = capacity.replacement.as_ref().filter(|_| has_left);
-        new.retain(|(id, _)| !taken.contains(id) && in_use != Some(id));
+        let claims = Claims::against(capacity, in_use, &turn.others);
+        new.retain(|(id, _)| !claims.is_claimed(id));
+        let has_candidates = !new.is_empty();
+        new.retain(|(id, _)| claims.is_free(id));
         new.sort_by_key(|(id, node)| (node.is_some(), capacity.replacement.as_ref() != Some(id)));
         let is_waiting = |other: &&Retirement| {
             let waits = other
@@ -150,6 +156,9 @@ impl Pass<'_> {
             turn.others.iter().any(|other| other.instance == *id && other.status.is_active())
         };
         match new.first() {
+            // It may stay after all, or be replaced in its turn.
+            None if has_candidates => return Ok(Some("the new instance is on its own way out")),
+            // Whoever removed the new instance has shrunk the group by it.
             None => self.change_capacity(|capacity| capacity.raise = Raise::Returned),
             Some(_) if new.len() <= turn.others.iter().filter(is_waiting).count() => {
                 return Ok(Some("another retirement may need the new instance"));
@@ -250,7 +259,7 @@ impl Pass<'_> {
         else {
             return Ok(None);
         };
-        let group = self.read_group(&capacity.group, Members::Without).await?;
+        let group = self.read_current_group(turn, &capacity.group, Members::Without).await?;
         let Some(group) = group.filter(|group| group.max > capacity.max_unlifted) else {
             self.change_capacity(|capacity| capacity.lift = Lift::None);
             return Ok(None);

@@ -3,6 +3,7 @@
 
 mod capacity;
 mod chosen;
+mod claims;
 mod drain;
 mod forced;
 mod give_back;
@@ -181,7 +182,16 @@ impl<'e> Pass<'e> {
         };
         let answered = self.answer_overdue_hooks().await?;
         self.save().await?;
-        Ok(if answered { Wait::Again } else { wait })
+        Ok(match if answered { Wait::Again } else { wait } {
+            // What could not be stored is lost at the next read, and would be done over and over.
+            Wait::Again if self.records.is_err() && self.status().outcome.is_some() => {
+                Wait::Until(self.now() + LOOK_EVERY)
+            }
+            Wait::Again if self.records.is_err() && self.pace == Pace::Patient => {
+                Wait::Until(self.now() + seconds(1))
+            }
+            wait => wait,
+        })
     }
 
     /// Brings the causes up to date with what was just observed.

@@ -125,7 +125,7 @@ impl AccountState {
         machine.instance.state = state;
         machine.changed_at = now;
         machine.booted = false;
-        machine.reclaim = None;
+        machine.reclaim.take_if(|_| !state.is_up());
         if state == InstanceState::Pending {
             machine.instance.launched_at = now;
         }

@@ -13,6 +13,7 @@ mod workloads;
 use std::{collections::BTreeMap, fmt};
 
 pub use budgets::pdb;
+pub(crate) use nodes::others_evict;
 pub use nodes::{Host, ready_node};
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,

@@ -3,7 +3,7 @@
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
     marks::EXCLUDE_LABEL,
-    objects::{KARPENTER_POOL, Node, NodeCondition, Taint, ZONE_LABEL},
+    objects::{KARPENTER_POOL, Node, NodeCondition, Pod, Taint, ZONE_LABEL},
     seconds,
 };
 
@@ -65,6 +65,11 @@ fn derived_taints(node: &Node) -> [(&'static str, bool); 3] {
         (UNREACHABLE_TAINT, unreachable),
         (NOT_READY_TAINT, !unreachable && !node.is_ready()),
     ]
+}
+
+/// Other drainers leave the pods that tolerate everything, which would only come back.
+pub(crate) fn others_evict(pod: &Pod) -> bool {
+    pod.must_leave() && pod.placement.tolerations.iter().all(|toleration| toleration.key.is_some())
 }
 
 fn set_taint(node: &mut Node, key: &str, on: bool) {
@@ -217,15 +222,12 @@ impl KubeState {
         !readiness.is_empty() || !retainted.is_empty()
     }
 
-    /// Evicts one pod for another party. Pods that tolerate the cordon would only come back.
+    /// Evicts one pod for another party.
     pub(super) fn step_other_drains(&mut self) -> bool {
         let draining = self.hosts.values().filter(|host| host.drained_by.is_some());
-        let next = draining.flat_map(|host| self.pods_on(&host.node.name)).find(|pod| {
-            pod.must_leave()
-                && !pod.is_terminating()
-                && pod.placement.tolerations.iter().all(|toleration| toleration.key.is_some())
-                && self.refusal(&pod.name).is_none()
-        });
+        let next = draining
+            .flat_map(|host| self.pods_on(&host.node.name))
+            .find(|pod| others_evict(pod) && !pod.is_terminating() && self.refusal(&pod.name).is_none());
         let Some(pod) = next.cloned() else { return false };
         self.remove_pod(&pod.name, pod.grace, Way::ByAnother);
         true

@@ -7,7 +7,7 @@ use offramp_core::{
     InstanceId, Timestamp,
     account::{HookResult, InstanceState, TargetState},
     marks,
-    objects::{KARPENTER_POOL, Node, Pod, ZONE_LABEL},
+    objects::{KARPENTER_POOL, Node, ZONE_LABEL},
     ownership::Scope,
 };
 use offramp_engine::HookCall;
@@ -15,7 +15,7 @@ use offramp_engine::HookCall;
 use crate::{
     Account, Actor, Kube,
     account::{AccountState, EKS_TERMINATE_HOOK, Machine},
-    cluster::{Host, KubeState, ready_node},
+    cluster::{Host, KubeState, others_evict, ready_node},
 };
 
 #[derive(Debug, Default)]
@@ -135,7 +135,7 @@ impl Bridge {
 
 fn drain_links(machine: &Machine, host: Option<&Host>, cluster: &KubeState) -> Vec<Link> {
     let id = &machine.instance.id;
-    let drained = || host.is_none_or(|host| !cluster.pods_on(&host.node.name).any(Pod::must_leave));
+    let drained = || host.is_none_or(|host| !cluster.pods_on(&host.node.name).any(others_evict));
     if let Some(action) = machine.actions().iter().find(|action| action.hook.name == EKS_TERMINATE_HOOK) {
         let (group, name) = (action.group.clone(), action.hook.name.clone());
         return match host.filter(|host| host.drained_by.is_none()) {

@@ -1,6 +1,8 @@
 //! Runs many histories, or prints one.
 
 use std::{
+    io::Write,
+    num::NonZero,
     process::ExitCode,
     sync::{
         Mutex, PoisonError,
@@ -26,8 +28,9 @@ struct Options {
     /// Stop after this many failures. The first one's history is printed.
     #[arg(long, default_value_t = 1)]
     failures: usize,
-    #[arg(long, default_value_t = 1)]
-    threads: usize,
+    /// By default, one for each core.
+    #[arg(long)]
+    threads: Option<NonZero<usize>>,
     /// Count only failures that break the safety rule of this number.
     #[arg(long)]
     rule: Option<u8>,
@@ -60,7 +63,8 @@ fn run(count: usize, history: impl Fn(usize) -> History + Sync, options: &Option
             }
         }
     };
-    std::thread::scope(|scope| (0..options.threads.max(1)).for_each(|_| drop(scope.spawn(work))));
+    let threads = options.threads.or(std::thread::available_parallelism().ok()).map_or(1, NonZero::get);
+    std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
     let (tally, failures) = results.into_inner().unwrap_or_else(PoisonError::into_inner);
     println!("{tally}\n  in {:.1?}", started.elapsed());
     failures
@@ -73,7 +77,8 @@ fn show(name: &str) -> ExitCode {
         eprintln!("there is no history {name:?}; name it as a failure does, such as \"seed 7\"");
         return ExitCode::from(2);
     };
-    print!("{}", history.journal());
+    // A reader such as `head` may leave early.
+    let _ = write!(std::io::stdout(), "{}", history.journal());
     ExitCode::SUCCESS
 }
 

@@ -23,6 +23,8 @@ use super::stage::{SHOP, WORKERS};
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Happening {
     Reclaim(Interruption),
+    /// A spot warning that nothing follows.
+    FalseAlarm,
     Rebalance,
     Retirement,
     Maintenance,
@@ -67,9 +69,9 @@ pub(super) enum Happening {
 use Happening::*;
 
 #[rustfmt::skip]
-const WEIGHTS: [(Happening, u32); 40] = [
+const WEIGHTS: [(Happening, u32); 41] = [
     (Reclaim(Interruption::Spot), 8), (Reclaim(Interruption::SpotStop), 1), (Reclaim(Interruption::CapacityReservation), 1),
-    (Rebalance, 4), (Retirement, 6), (Maintenance, 2), (EventClosed, 3), (ScaleIn, 6), (ScaleOut, 5), (RemoveByName, 4),
+    (FalseAlarm, 1), (Rebalance, 4), (Retirement, 6), (Maintenance, 2), (EventClosed, 3), (ScaleIn, 6), (ScaleOut, 5), (RemoveByName, 4),
     (TerminateThroughEc2, 2), (StopOrStart, 2), (Reboot, 1), (RootVolumeSwap, 1), (ZoneRebalance, 1), (Refresh, 1),
     (DeleteGroup, 1), (Suspend, 1), (BreakImage, 2), (FailLaunches, 2), (KubeletDies, 5), (KubeletRecovers, 2), (Impair, 1),
     (DeleteNode, 1), (Retire, 8), (Annotate, 2), (Cancel, 6), (Roll, 4), (PauseRoll, 1), (AbortRoll, 2), (Empty, 2),
@@ -145,6 +147,10 @@ impl Happening {
             }
             Roll => account.publish_template_version(name),
             Reclaim(how) => account.interrupt(id, how),
+            FalseAlarm if machine.reclaim.is_none() => {
+                account.interrupt(id, Interruption::Spot);
+                account.machines.insert(id.clone(), machine);
+            }
             Rebalance if running => account.recommend_rebalance(id),
             Retirement if running => {
                 drop(account.schedule_event(ids, "instance-retirement", now + minutes(20_000)))

@@ -114,7 +114,7 @@ async fn storm(seed: u64, journal: Journal) -> Simulation {
         }
     }
     // Some storms outlast the limits, so that deadlines and giving up get their turn.
-    simulation.run_for(minutes([0, 1, 3, 12][random.usize(..4)])).await;
+    simulation.run_for(minutes([0, 2, 4, 12][random.usize(..4)])).await;
     simulation.clear_faults();
     simulation.courier = Box::new(|_| vec![seconds(0)]);
     happenings::clear_up(&mut simulation);

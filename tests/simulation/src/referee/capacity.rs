@@ -7,7 +7,7 @@ use offramp_core::{
     account::InstanceState,
     minutes,
     policy::{Mode, RepairAction},
-    record::{CauseKind, Raise, Retirement, RetirementStatus},
+    record::{CauseKind, Lift, Outcome, Raise, Retirement, RetirementStatus},
     summary::FLEET_LEASE,
 };
 use offramp_engine::Resize;
@@ -51,7 +51,7 @@ impl Ledger {
 }
 
 fn holds_a_place(status: &RetirementStatus) -> bool {
-    let counted = |kind| !matches!(kind, CauseKind::Empty | CauseKind::Surplus);
+    let counted = |kind| !matches!(kind, CauseKind::Empty | CauseKind::Surplus | CauseKind::OtherDrain);
     status.admitted_for.is_some_and(counted) && !status.is_finished()
 }
 
@@ -69,7 +69,7 @@ impl Referee {
                     record.status.capacity.as_ref().is_some_and(|capacity| {
                         capacity.group == *name
                             && (matches!(capacity.raise, Raise::Intended | Raise::Returning)
-                                || capacity.lift == offramp_core::record::Lift::Lowering)
+                                || capacity.lift == Lift::Lowering)
                     })
                 };
                 book.raced |= truth.cluster.retirements().any(in_doubt);
@@ -102,6 +102,7 @@ impl Referee {
             (false, true) => self.admit(record, process, truth),
             _ => {}
         }
+        self.note_excuses(record, stored, truth);
         let left =
             |status: &RetirementStatus| status.is_finished() && status.outcome.is_some_and(|o| o.left());
         if left(&record.status) && !stored.is_some_and(|s| left(&s.status)) && !self.lately(id).leaving.ever()
@@ -113,6 +114,35 @@ impl Referee {
                     format_args!("took {id} for gone, and it is in service"),
                 );
             }
+        }
+    }
+
+    /// The two ways in which a group may keep an instance without anyone having resized it.
+    fn note_excuses(&mut self, record: &Retirement, stored: Option<&Retirement>, truth: &Truth) {
+        let (id, status) = (&record.instance, &record.status);
+        let Some(capacity) = &status.capacity else { return };
+        let book = self.capacity.books.entry(capacity.group.clone()).or_default();
+        // Something else took the instance while the fate of our own call was in doubt.
+        let was_returning = stored
+            .and_then(|stored| stored.status.capacity.as_ref())
+            .is_some_and(|c| c.raise == Raise::Returning);
+        let believed_ended = match &status.termination {
+            Some(call) if call.decrement && call.confirmed => Some(id),
+            _ => capacity.handed_to.as_ref().filter(|_| was_returning && capacity.raise == Raise::Returned),
+        };
+        book.raced |= believed_ended.is_some_and(|id| {
+            let is_going = truth
+                .account
+                .machines
+                .get(id)
+                .is_none_or(|machine| !machine.stage().is_some_and(Stage::is_capacity));
+            is_going && !self.capacity.terminated.iter().any(|(ended, _)| ended == id)
+        });
+        // The unused replacement has taken on pods that cannot be moved.
+        let ends = status.is_finished() && stored.is_some_and(|stored| !stored.status.is_finished());
+        if ends && status.admitted_for == Some(CauseKind::Surplus) && status.outcome == Some(Outcome::GaveUp)
+        {
+            (book.taken_back, book.room_used) = (book.taken_back + 1, true);
         }
     }
 
@@ -216,11 +246,15 @@ impl Referee {
     fn act_on(&mut self, id: &InstanceId, deed: &str, truth: &Truth) -> Episode {
         self.require_ours(id, deed, truth);
         let status = truth.status(id);
-        if !self.is_on_its_way(id, truth) {
+        let gives_it_back = |other: &Retirement| {
+            other.status.capacity.as_ref().is_some_and(|capacity| capacity.handed_to.as_ref() == Some(id))
+        };
+        let is_spare = truth.cluster.retirements().any(gives_it_back);
+        if !is_spare && !self.is_on_its_way(id, truth) {
             self.report(Safety::Budget, format_args!("{deed} {id}, which was not admitted"));
         }
-        let only_repair =
-            status.is_some_and(|status| status.causes.iter().all(|c| c.kind == CauseKind::Repair));
+        let only_repair = !is_spare
+            && status.is_some_and(|status| status.causes.iter().all(|c| c.kind == CauseKind::Repair));
         let (lately, acts) = (self.lately(id), truth.rules(id).repair.mode == Mode::Act);
         if only_repair
             && !(acts && lately.unhealthy.is_recent(self.now))
@@ -251,13 +285,13 @@ impl Referee {
         self.capacity.terminated.push(episode);
         let Some(group) = group.filter(|_| decrement) else { return };
         self.require_lease(process, "decremented a group", truth);
-        let empty = truth.status(id).is_some_and(|status| status.has(CauseKind::Empty))
-            && truth
-                .status(id)
-                .is_some_and(|status| status.capacity.is_none() && !status.has(CauseKind::Surplus));
+        let empty = truth.status(id).is_some_and(|status| {
+            status.admitted_for == Some(CauseKind::Empty) && status.capacity.is_none() && status.is_active()
+        });
         let book = self.capacity.books.entry(group.name.clone()).or_default();
         book.size.0 = group.desired - 1;
         book.raised -= i64::from(!empty);
+        book.taken_back += i64::from(empty && book.raised > 0);
         if book.raised < 0 && !book.raced {
             self.report(
                 Safety::NothingTwice,

@@ -101,8 +101,10 @@ impl Referee {
             };
             let (node, state) = (truth.cluster.node_of(id), machine.instance.state);
             let ailing = |node: &Node| !node.is_ready() || node.conditions.len() > 1;
-            let stays =
-                machine.stage().is_none_or(|stage| matches!(stage, Stage::InService | Stage::Standby));
+            let serves = |stage| {
+                matches!(stage, Stage::Pending | Stage::LaunchWait | Stage::InService | Stage::Standby)
+            };
+            let stays = machine.stage().is_none_or(serves) && !node.is_some_and(|node| node.deleting);
             lately.dead.note(node.is_none_or(|node| node.silent_since().is_some()), now);
             lately.unhealthy.note(node.is_none_or(ailing) || machine.impaired_since.is_some(), now);
             lately.down.note(matches!(state, InstanceState::Stopped | InstanceState::Terminated), now);
