@@ -21,6 +21,9 @@ const PATIENCE: SignedDuration = minutes(30);
 /// How long to wait for room to lower the maximum, which an autoscaler may have taken.
 const PATIENCE_FOR_MAXIMUM: SignedDuration = minutes(10);
 
+/// Lowering the desired capacity just as a launch lands would have the group scale in.
+const LAUNCH_SHOWS_WITHIN: SignedDuration = seconds(30);
+
 impl Pass<'_> {
     /// `None` once nothing is owed.
     pub(super) async fn give_capacity_back(&mut self) -> Result<Option<Wait>> {
@@ -115,9 +118,17 @@ impl Pass<'_> {
         let has_left = self.status().outcome.is_some_and(Outcome::left);
         let counted: Vec<_> = group.members.iter().filter(|member| member.lifecycle.is_capacity()).collect();
         // A scale-in that took the old instance and brought the group back to its size has undone our raise.
+        let has_shrunk_it = |other: &&Retirement| {
+            let returned_at =
+                other.status.capacity.as_ref().filter(|c| c.raise == Raise::Returned).map(|c| c.changed_at);
+            let decremented_at =
+                other.status.termination.as_ref().filter(|call| call.decrement).map(|call| call.at);
+            returned_at.or(decremented_at) > self.status().started_at
+        };
         let was_scaled_in = has_left
             && self.status().cause == Some(CauseKind::TerminateHook)
-            && group.desired <= capacity.desired_before;
+            && group.desired as usize + turn.others.iter().filter(has_shrunk_it).count()
+                <= capacity.desired_before as usize;
         if group.desired <= group.min || was_scaled_in {
             self.change_capacity(|capacity| capacity.raise = Raise::Returned);
             return Ok(None);
@@ -126,6 +137,9 @@ impl Pass<'_> {
             return self.shrink(turn, group, Some(self.id().clone())).await.map(|()| None);
         }
         if group.desired as usize > counted.len() {
+            if self.now() < capacity.changed_at + LAUNCH_SHOWS_WITHIN {
+                return Ok(Some("its launch may be under way"));
+            }
             return self.shrink(turn, group, None).await.map(|()| None);
         }
         if !has_left && self.status().admitted_for == Some(CauseKind::Surplus) {
@@ -202,12 +216,18 @@ impl Pass<'_> {
             }
             Err((fault, true)) => Err(fault),
             unsent => {
-                self.change_capacity(|capacity| {
-                    (capacity.raise, capacity.handed_to) = (Raise::Confirmed, None)
-                });
+                self.shrink_failed();
                 unsent.map(drop).map_err(|(fault, _)| fault)
             }
         }
+    }
+
+    /// The raise stands again, and `desired_before` is once more the size without it.
+    fn shrink_failed(&mut self) {
+        self.change_capacity(|capacity| {
+            (capacity.raise, capacity.handed_to) = (Raise::Confirmed, None);
+            capacity.desired_before = capacity.desired_before.saturating_sub(1);
+        });
     }
 
     fn confirm_return(&mut self) {
@@ -303,9 +323,7 @@ impl Pass<'_> {
             if has_landed {
                 self.confirm_return();
             } else if has_settled {
-                self.change_capacity(|capacity| {
-                    (capacity.raise, capacity.handed_to) = (Raise::Confirmed, None)
-                });
+                self.shrink_failed();
             }
         } else if group.max != capacity.max_before {
             self.change_capacity(|capacity| capacity.lift = Lift::None);

@@ -11,7 +11,7 @@ use offramp_core::{
     summary::FLEET_LEASE,
 };
 use offramp_engine::Resize;
-use offramp_sim::account::Stage;
+use offramp_sim::account::{Machine, Stage};
 
 use super::{FRESH, Referee, Safety, Truth};
 
@@ -221,8 +221,11 @@ impl Referee {
         } else if raise == 1 {
             self.attribute_raise(name, truth);
         } else if raise == -1 {
-            let instances =
-                truth.account.members_of(name).filter(|m| m.stage().is_some_and(Stage::is_capacity));
+            // No read can rule out a launch that lands just before the write.
+            let counts = |m: &&Machine| {
+                m.stage().is_some_and(Stage::is_capacity) && m.instance.launched_at + FRESH < self.now
+            };
+            let instances = truth.account.members_of(name).filter(counts);
             if instances.count() > desired as usize {
                 self.report(Safety::NothingTwice, format_args!("shrank {name} without naming the instance"));
             }

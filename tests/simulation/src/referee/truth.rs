@@ -1,5 +1,7 @@
 //! Facts about the world that several rules ask for.
 
+use std::collections::BTreeMap;
+
 use offramp_core::{
     InstanceId, Labels, Timestamp,
     account::{ClusterState, InstanceState},
@@ -94,12 +96,14 @@ impl Referee {
 
     pub(super) fn note_conditions(&mut self, truth: &Truth) {
         let now = self.now;
+        let nodes: BTreeMap<_, _> =
+            truth.cluster.nodes().filter_map(|node| Some((node.instance.as_ref()?, node))).collect();
         for (id, machine) in &truth.account.machines {
             let lately = match self.lately.get_mut(id) {
                 Some(lately) => lately,
                 None => self.lately.entry(id.clone()).or_default(),
             };
-            let (node, state) = (truth.cluster.node_of(id), machine.instance.state);
+            let (node, state) = (nodes.get(id).copied(), machine.instance.state);
             let ailing = |node: &Node| !node.is_ready() || node.conditions.len() > 1;
             let serves = |stage| {
                 matches!(stage, Stage::Pending | Stage::LaunchWait | Stage::InService | Stage::Standby)

@@ -161,3 +161,17 @@ async fn a_record_that_can_be_read_but_not_written_makes_no_pass_spin() {
     sim.settle().await;
     sim.assert_safe();
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_shrink_that_is_throttled_is_tried_again() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    replacement_of(&mut sim, &ids[0]).await;
+    sim.inject(Rule::new(Mishap::Fail(FaultKind::Busy)).calls(&["terminate_member", "resize"]).times(1));
+    sim.account.edit(|account| {
+        account.groups.get_mut("workers").unwrap().broken_image = true;
+        account.terminate_member(&ids[0], false).unwrap();
+    });
+    sim.run_for(minutes(10)).await;
+    assert_eq!(sim.calls("terminate_member").len(), 2);
+    ends_at_its_old_size(sim).await;
+}
