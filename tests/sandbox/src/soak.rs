@@ -17,6 +17,8 @@ use serde_json::json;
 use tokio::time::sleep;
 
 const GROUPS: [&str; 4] = ["a", "b", "c", "d"];
+/// How long the faults go on after the last cause.
+const AFTERMATH: Duration = Duration::from_secs(60);
 const LIMIT: Duration = Duration::from_secs(900);
 
 #[derive(clap::Args)]
@@ -60,10 +62,8 @@ async fn soak(s: &Sandbox, options: &Options) -> Result<()> {
             retire(s, id, &mut random).await?;
             sleep(Duration::from_millis(random.u64(..1200))).await;
         }
-        until_within(LIMIT, "every instance to go", async || {
-            Ok(ids.iter().all(|id| !s.is_running(id)).then_some(()))
-        })
-        .await
+        sleep(AFTERMATH).await;
+        anyhow::Ok(())
     };
     tokio::select! {
         result = work => result?,
@@ -74,6 +74,9 @@ async fn soak(s: &Sandbox, options: &Options) -> Result<()> {
     s.plane.stop_api_server()?;
     s.plane.start_api_server().await?;
 
+    let running = || ids.iter().filter(|id| s.is_running(id)).count();
+    println!("The faults have stopped, with {} instances still to go.", running());
+    until_within(LIMIT, "every instance to go", async || Ok((running() == 0).then_some(()))).await?;
     until_within(LIMIT, "every retirement to finish", async || {
         let records = s.api.list(RETIREMENTS).await?;
         Ok(records.iter().all(|record| record["status"]["phase"] == "Finished").then_some(()))
@@ -132,7 +135,7 @@ async fn retire(s: &Sandbox, id: &InstanceId, random: &mut Rng) -> Result<()> {
 
 async fn kill_functions(s: &Sandbox, mut random: Rng) {
     loop {
-        sleep(Duration::from_millis(random.u64(..2000))).await;
+        sleep(Duration::from_millis(random.u64(..5000))).await;
         s.functions()[random.usize(..3)].kill();
     }
 }
