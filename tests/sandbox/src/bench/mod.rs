@@ -33,7 +33,7 @@ enum Benchmark {
     Storm,
     /// From the message to the first eviction, among 3,000 nodes
     FirstEviction,
-    /// Sweeps of 500 and of 5,000 nodes
+    /// Sweeps of 500 and of 5,000 nodes, and the first eviction among 50,000 pods
     Sweep,
     /// 500 empty nodes among 3,000, under throttling
     Empty,
@@ -76,9 +76,15 @@ pub async fn run(options: Options) -> Result<()> {
             result.inspect_err(|_| println!("{}", s.report()))?;
         }
     }
-    if !large.is_empty() {
-        let s = &installed(Arc::new(ControlPlane::start(Controllers::Off).await?)).await?;
-        fleet::run(s, large, runs, shrink).await.inspect_err(|_| println!("{}", s.report()))?;
+    let without_controllers =
+        async || installed(Arc::new(ControlPlane::start(Controllers::Off).await?)).await;
+    if large.iter().any(|name| *name != Benchmark::Sweep) {
+        let s = &without_controllers().await?;
+        fleet::among_3000(s, large, runs, shrink).await.inspect_err(|_| println!("{}", s.report()))?;
+    }
+    if large.contains(&Benchmark::Sweep) {
+        let s = &without_controllers().await?;
+        fleet::sweeps(s, runs, shrink).await.inspect_err(|_| println!("{}", s.report()))?;
     }
     Ok(())
 }

@@ -43,6 +43,7 @@ struct Metadata {
     name: String,
     namespace: String,
     uid: String,
+    resource_version: String,
     deletion_timestamp: Option<Timestamp>,
     #[serde(default)]
     annotations: BTreeMap<String, String>,
@@ -149,23 +150,35 @@ impl Kubelet {
     async fn follow_pods(self: &Arc<Self>) -> Result<()> {
         let mut list = self.api.get("/api/v1/pods").await?;
         let pods: Vec<Pod> = serde_json::from_value(list["items"].take())?;
-        lock(&self.state).pods.clear();
+        let listed: HashSet<_> = pods.iter().map(|pod| &pod.metadata.uid).collect();
+        let missed: Vec<_> =
+            lock(&self.state).pods.keys().filter(|uid| !listed.contains(uid)).cloned().collect();
+        missed.iter().for_each(|uid| self.see_gone(uid));
         pods.into_iter().for_each(|pod| self.see(pod));
-        let version = list["metadata"]["resourceVersion"].as_str().unwrap_or_default();
-        let mut changes = pin!(self.api.watch::<Pod>("/api/v1/pods", version).await?);
-        while let Some(change) = changes.next().await {
-            match change {
-                WatchEvent::Added(pod) | WatchEvent::Modified(pod) => self.see(pod),
-                WatchEvent::Deleted(pod) => {
-                    let mut state = lock(&self.state);
-                    state.pods.remove(&pod.metadata.uid);
-                    let departure = |node| Departure { node, gone_at: Timestamp::now() };
-                    state.departures.extend(pod.spec.node_name.map(departure));
+
+        // The API server ends a watch that falls behind, which then goes on from where it was.
+        let mut next = list["metadata"]["resourceVersion"].as_str().map(str::to_owned);
+        while let Some(version) = next.take() {
+            let mut changes = pin!(self.api.watch::<Pod>("/api/v1/pods", &version).await?);
+            while let Some(change) = changes.next().await {
+                let (WatchEvent::Added(pod) | WatchEvent::Modified(pod) | WatchEvent::Deleted(pod)) = &change
+                else {
+                    continue;
+                };
+                next = Some(pod.metadata.resource_version.clone());
+                match change {
+                    WatchEvent::Deleted(_) => self.see_gone(&pod.metadata.uid),
+                    _ => self.see(pod.clone()),
                 }
-                _ => {}
             }
         }
         Ok(())
+    }
+
+    fn see_gone(&self, uid: &str) {
+        let mut state = lock(&self.state);
+        let node = state.pods.remove(uid).and_then(|pod| pod.spec.node_name);
+        state.departures.extend(node.map(|node| Departure { node, gone_at: Timestamp::now() }));
     }
 
     fn see(self: &Arc<Self>, pod: Pod) {
