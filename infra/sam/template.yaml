@@ -114,6 +114,11 @@ Rules:
     Assertions:
       - Assert: !Not [!Equals [!Ref WebhookTemplate, ""]]
         AssertDescription: WebhookFormat=template needs WebhookTemplate.
+  TemplateNeedsTemplateFormat:
+    RuleCondition: !Not [!Equals [!Ref WebhookTemplate, ""]]
+    Assertions:
+      - Assert: !Equals [!Ref WebhookFormat, template]
+        AssertDescription: WebhookTemplate needs WebhookFormat=template. For another format, clear it with WebhookTemplate=
 
 Conditions:
   Acts: !Equals [!Ref Shadow, "false"]
@@ -629,6 +634,7 @@ Resources:
                 Effect: Allow
                 Action:
                   - autoscaling:DescribeAutoScalingGroups
+                  - autoscaling:DescribeAutoScalingInstances
                   - autoscaling:DescribeInstanceRefreshes
                   - autoscaling:DescribeLifecycleHooks
                   - ec2:DescribeInstances

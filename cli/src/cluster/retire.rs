@@ -29,7 +29,7 @@ use crate::{
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Exits 0 once the node is drained and gone, and 1 if it ends otherwise. Run it again to follow on."
+    after_help = "Exits 0 once the node is drained and its instance is gone, and 1 if it ends otherwise. Run it again to follow on."
 )]
 pub struct Args {
     /// A node's name or an instance id
@@ -177,13 +177,17 @@ pub fn steps(
             "Terminate the instance, if Offramp manages it. It is no node of this cluster, so nothing is drained.",
         ],
         Some(node) if node.labels.contains_key(KARPENTER_POOL) => {
-            &[wait, "Delete the Node, so that Karpenter drains it and terminates the instance."]
+            &[wait, &drain, "Delete the Node, so that Karpenter terminates the instance."]
         }
-        Some(node) if node.is_ready() && rules.replace.strategy == Strategy::ReplaceFirst => &[
+        Some(_) if rules.replace.strategy == Strategy::ReplaceFirst => &[
             wait,
-            "Add an instance to its group, and wait until that is a Ready node.",
+            "If its group can grow by one instance, add one and wait until that is a Ready node.",
             &drain,
-            "Terminate the instance.",
+            if rules.replace.terminate_ungrouped {
+                "Terminate the instance."
+            } else {
+                "Terminate the instance, unless it is in no group."
+            },
         ],
         Some(_) => &[wait, &drain, "Terminate the instance, so that its group replaces it."],
     };
@@ -213,7 +217,7 @@ async fn follow_to_end(session: &Session, mut record: Retirement, terminal: &Ter
         }
         if let Some(outcome) = ending(&record) {
             terminal.show(&RecordView::from(&record), |_| {})?;
-            let as_asked = matches!(outcome, Outcome::Drained | Outcome::Forced | Outcome::LeftCordoned);
+            let as_asked = matches!(outcome, Outcome::Drained | Outcome::Forced);
             return Ok(if as_asked { Exit::Fine } else { Exit::Finding });
         }
         let latest = follow::next(terminal, async || session.cluster.retirement(&instance).await).await?;

@@ -110,7 +110,9 @@ fn silence(fleet: Option<&FleetSummary>, now: Timestamp) -> Option<String> {
         }
         Some(_) => return None,
     };
-    Some(format!("{problem}, so the functions may not be reaching this cluster; run `offramp doctor`"))
+    Some(format!(
+        "{problem}, so the functions may not be reaching this cluster; run `offramp doctor --cluster NAME`"
+    ))
 }
 
 impl Status {

@@ -58,6 +58,7 @@ pub async fn set_paused(args: PauseArgs, paused: bool, terminal: &Terminal) -> R
         (false, _, true) => format!("This would resume Offramp in {name}."),
         (true, ..) => format!(
             "Paused Offramp in {name}. It starts no replacement, repair or removal until `offramp resume`. \
+             Those under way stop where they are, cordon and all; `offramp cancel NODE` undoes one. \
              Spot interruptions and lifecycle hooks are still handled."
         ),
         (false, ..) => format!("Resumed Offramp in {name}. The next sweep starts what has been waiting."),

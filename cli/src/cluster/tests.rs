@@ -271,7 +271,10 @@ fn the_plan_of_a_roll_says_which_instances_and_why() {
         ..Preview::default()
     };
     let groups = vec![
-        group("web", Some(Preview { instances: [1, 2].map(outdated).into(), ..current() })),
+        group(
+            "web",
+            Some(Preview { instances: [1, 2].map(outdated).into(), lifts_maximum: Some(5), ..current() }),
+        ),
         group("db", Some(current())),
         GroupPlan { waits_for: Some("a maintenance window"), ..group("batch", None) },
     ];

@@ -95,7 +95,9 @@ impl<'a> Work<'a> {
             self.parameter("MANAGED_TAG", "ExtraTags", tag);
             return Ok(());
         }
-        self.out.to_do.push("Tag the groups and give them a hook: offramp attach --all".into());
+        self.out
+            .to_do
+            .push("Tag the groups and give them a hook: offramp attach --cluster NAME --all".into());
         Ok(())
     }
 

@@ -61,7 +61,9 @@ async fn groups_are_attached_only_when_safe_and_detached_without_a_trace() {
     assert_eq!([&changes[0]["hook"], &changes[1]["hook"]], ["offramp-terminate", "offramp-launch"]);
 
     rig.offramp("detach --cluster other workers").await.ends(1, &["name the cluster demo"]);
-    rig.offramp("detach --cluster demo --all").await.ends(0, &["Changed 2 groups.", "were not looked at"]);
+    rig.offramp("detach --cluster other --all").await.ends(1, &["no group was found"]);
+    rig.offramp("detach --cluster demo --all").await.ends(2, &["could not be looked for", "--yes"]);
+    rig.offramp("detach --cluster demo --all --yes").await.ends(0, &["Changed 2 groups."]);
     assert_eq!(state(&rig).await, before);
     rig.offramp("detach --cluster demo workers").await.ends(0, &["nothing to change"]);
 }

@@ -61,6 +61,7 @@ export function addSweepRole(scope: Construct, inputs: RoleInputs): iam.Role {
       "ReadFleet",
       [
         "autoscaling:DescribeAutoScalingGroups",
+        "autoscaling:DescribeAutoScalingInstances",
         "autoscaling:DescribeInstanceRefreshes",
         "autoscaling:DescribeLifecycleHooks",
         "ec2:DescribeInstances",

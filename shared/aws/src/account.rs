@@ -3,6 +3,7 @@ use std::{
     time::Duration,
 };
 
+use aws_config::profile::ProfileFileCredentialsProvider;
 use aws_config::{Region, SdkConfig, retry::RetryConfig, timeout::TimeoutConfig};
 use offramp_engine::{Fault, FaultKind, Result};
 
@@ -30,7 +31,9 @@ impl Account {
             loader = loader.region(Region::new(region));
         }
         if let Some(profile) = profile {
-            loader = loader.profile_name(profile);
+            // As in the AWS CLI, a profile that is asked for by name beats keys in the environment.
+            let credentials = ProfileFileCredentialsProvider::builder().profile_name(&profile).build();
+            loader = loader.profile_name(profile).credentials_provider(credentials);
         }
         Self::new(&loader.load().await)
     }

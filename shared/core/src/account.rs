@@ -1,10 +1,12 @@
 //! What Offramp reads from AWS, reduced to the fields that it uses.
 
+use std::collections::BTreeSet;
+
 use jiff::{SignedDuration, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{InstanceId, Labels, notice::Transition};
+use crate::{InstanceId, Labels, notice::Transition, objects::Node};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Instance {
@@ -100,6 +102,14 @@ impl Group {
     /// EKS owns a managed group's maximum.
     pub fn can_add_one(&self) -> bool {
         !self.weighted && (self.node_group().is_none() || self.desired < self.max)
+    }
+
+    /// It has instances in service, and none of them is one of these nodes.
+    pub fn is_foreign_to(&self, nodes: &[Node]) -> bool {
+        let serving: BTreeSet<_> =
+            self.members.iter().filter(|m| m.lifecycle.in_service()).map(|m| &m.id).collect();
+        !serving.is_empty()
+            && !nodes.iter().filter_map(|node| node.instance.as_ref()).any(|id| serving.contains(id))
     }
 
     pub fn suspends(&self, process: &str) -> bool {
@@ -233,4 +243,25 @@ pub enum ClusterState {
     Active,
     Deleting,
     Gone,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_group_is_foreign_only_if_it_has_instances_and_none_is_a_node() {
+        let member = Member {
+            id: InstanceId::numbered(1),
+            group: String::new(),
+            lifecycle: Lifecycle("InService".into()),
+            protected_from_scale_in: false,
+            instance_type: String::new(),
+            launch: None,
+        };
+        let group = Group { members: vec![member], ..Group::default() };
+        let node = |number| [Node { instance: Some(InstanceId::numbered(number)), ..Node::default() }];
+        assert!(group.is_foreign_to(&node(2)));
+        assert!(!group.is_foreign_to(&node(1)) && !Group::default().is_foreign_to(&node(2)));
+    }
 }

@@ -4,9 +4,16 @@ mod calls;
 mod plan;
 
 use anyhow::{Context, Result};
+use offramp_aws::AwsCloud;
 use offramp_cluster::KubeCluster;
-use offramp_core::{account::Group, ownership::Scope, policy::Policy, record::Retirement, text};
-use offramp_engine::Cluster;
+use offramp_core::{
+    account::{ClusterState, Group},
+    ownership::Scope,
+    policy::Policy,
+    record::Retirement,
+    text,
+};
+use offramp_engine::{Cloud, Cluster};
 pub use plan::HEARTBEAT_TIMEOUT;
 use plan::{Change, Plan, Wanted};
 use serde_json::json;
@@ -80,7 +87,16 @@ pub async fn attach(args: AttachArgs, terminal: &Terminal) -> Result<Exit> {
     let propagating = calls::propagating_groups(&site).await?;
     let plan =
         |state: &GroupState| plan::attach(state, propagating.contains(&state.group.name), &scope, wanted);
-    let plans: Vec<_> = states.iter().map(plan).collect();
+    let mut plans: Vec<_> = states.iter().map(plan).collect();
+    if args.repair {
+        let nodes = cluster
+            .nodes(None)
+            .await
+            .context("nothing was changed, as --repair needs the cluster's nodes")?;
+        for (plan, state) in plans.iter_mut().zip(&states) {
+            plan.doubt = plan.doubt.take().or(plan::doubt_about_repair(&state.group, &nodes));
+        }
+    }
     warn_of_unanswered_hooks(&site, &plans, terminal).await;
     args.selection.carry_out(&site, &cluster, plans, terminal).await
 }
@@ -90,11 +106,26 @@ pub async fn detach(args: DetachArgs, terminal: &Terminal) -> Result<Exit> {
     let site = args.target.open().await?;
     let (scope, cluster) = (Scope::of(&site.name), site.cluster());
     let states = args.selection.read(&site).await?;
-    let (policy, retirements) = records(&cluster).await.unwrap_or_else(|fault| {
-        terminal.warn(format!("the policy and any retirements under way were not looked at: {fault}"));
-        Default::default()
-    });
-    let plans = states.iter().map(|state| plan::detach(state, &scope, &policy, &retirements)).collect();
+    if states.is_empty() {
+        // A mistyped name or region must not pass for a cluster with nothing left to detach.
+        site.describe().await.context("no group was found")?;
+    }
+    let read = records(&cluster).await;
+    let unread = read
+        .as_ref()
+        .err()
+        .map(|fault| format!("retirements that are under way could not be looked for: {fault}"));
+    let (policy, retirements) = read.unwrap_or_default();
+    let mut plans: Vec<_> =
+        states.iter().map(|state| plan::detach(state, &scope, &policy, &retirements)).collect();
+    if let Some(unread) = unread {
+        let cloud = AwsCloud::new(site.account.clone(), &site.name);
+        if cloud.cluster_state().await != Ok(ClusterState::Gone) {
+            for plan in plans.iter_mut().filter(|plan| !plan.changes.is_empty()) {
+                plan.doubt.get_or_insert(unread.clone());
+            }
+        }
+    }
     args.selection.carry_out(&site, &cluster, plans, terminal).await
 }
 

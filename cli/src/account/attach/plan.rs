@@ -4,6 +4,8 @@ use std::fmt;
 
 use offramp_core::{
     InstanceId,
+    account::Group,
+    objects::Node,
     ownership::{LAUNCH_HOOK, MANAGED_TAG, Scope, TERMINATE_HOOK},
     policy::{Mode, Override, Policy},
     record::Retirement,
@@ -78,6 +80,13 @@ pub struct Wanted<'a> {
     pub node_group_hook: bool,
     /// The current policy, if repair is to be switched on.
     pub repair: Option<&'a Policy>,
+}
+
+/// A bastion or a runner can share the cluster's tags, and repair would replace it for never joining.
+pub fn doubt_about_repair(group: &Group, nodes: &[Node]) -> Option<String> {
+    group
+        .is_foreign_to(nodes)
+        .then(|| "none of its instances is a node, so repair would replace them all".to_owned())
 }
 
 /// The tag comes first, because without it IAM lets nobody answer the hook.

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use offramp_core::{InstanceId, Timestamp, policy::Policy, record::CauseKind, roll::RollSpec, text::count};
+use offramp_core::{
+    InstanceId, Timestamp, objects::Node, policy::Policy, record::CauseKind, roll::RollSpec, text::count,
+};
 use offramp_engine::Cluster;
 use serde::Serialize;
 
@@ -37,6 +39,8 @@ pub struct Preview {
     pub target: String,
     pub size: usize,
     pub at_once: usize,
+    /// The group's maximum, if the roll has to lift it.
+    pub lifts_maximum: Option<u32>,
     pub instances: Vec<Outdated>,
     pub check: Report,
 }
@@ -54,7 +58,7 @@ pub async fn make(session: &Session, specs: Vec<RollSpec>, terminal: &Terminal) 
         nodes.iter().filter_map(|node| Some((node.instance.as_ref()?, node))).collect();
     let mut plans = Vec::new();
     for spec in specs {
-        let mut preview = ask_aws(session, &spec, &policy, terminal).await?;
+        let mut preview = ask_aws(session, &spec, &policy, &nodes, terminal).await?;
         if let Some(preview) = &mut preview {
             let mut leaving = Vec::new();
             for instance in &mut preview.instances {
@@ -87,37 +91,38 @@ async fn ask_aws(
     session: &Session,
     spec: &RollSpec,
     policy: &Policy,
+    nodes: &[Node],
     terminal: &Terminal,
 ) -> Result<Option<Preview>> {
-    use offramp_core::{ownership::MANAGED_TAG, roll};
+    use offramp_core::{ownership::MANAGED_TAG, policy::Strategy, roll};
     use offramp_engine::{Cloud, Members};
 
     use crate::exit::Problem;
 
     let name = &spec.group;
-    let reach = async {
+    let read = async {
         let (account, cluster) = session.account().await?;
         let cloud = offramp_aws::AwsCloud::new(account.clone(), cluster.unwrap_or_default());
-        let named = cloud.groups(std::slice::from_ref(name), Members::With).await?.pop();
-        Ok::<_, offramp_engine::Fault>((account, cluster, cloud, named))
+        let group = match cloud.groups(std::slice::from_ref(name), Members::With).await?.pop() {
+            Some(group) => group,
+            None => account.find_group(name, cluster).await?,
+        };
+        let ids: Vec<_> = group.members.iter().map(|member| member.id.clone()).collect();
+        let details = futures::try_join!(
+            cloud.is_refreshing(&group.name),
+            cloud.launch_templates(&group),
+            cloud.instances(&ids)
+        )?;
+        Ok::<_, offramp_engine::Fault>((cluster, group, details))
     };
-    let (account, cluster, cloud, named) = match reach.await {
-        Ok(reached) => reached,
+    // The credentials at hand may be another account's than the kubeconfig's. The functions have the last word.
+    let (cluster, group, (refreshing, templates, instances)) = match read.await {
+        Ok(read) => read,
         Err(fault) => {
             terminal.warn(format!("cannot ask AWS about {name}: {fault}"));
             return Ok(None);
         }
     };
-    let group = match named {
-        Some(group) => group,
-        None => account.find_group(name, cluster).await?,
-    };
-    let ids: Vec<_> = group.members.iter().map(|member| member.id.clone()).collect();
-    let (refreshing, templates, instances) = futures::try_join!(
-        cloud.is_refreshing(&group.name),
-        cloud.launch_templates(&group),
-        cloud.instances(&ids)
-    )?;
     if let Some(refusal) = roll::refusal(&group, refreshing) {
         anyhow::bail!(refusal);
     }
@@ -127,12 +132,22 @@ async fn ask_aws(
         let cause = format!("{name} is attached to the cluster {theirs}, not to {ours}");
         return Err(Problem::failure(cause, "choose its cluster with --context or --cluster").into());
     }
+    if group.is_foreign_to(nodes) {
+        terminal.warn(format!("no instance of {name} in this AWS account is a node of {}", session.name));
+        return Ok(None);
+    }
     let outdated = roll::outdated(&group, &templates, &instances, spec, Timestamp::now());
+    let rules = policy.rules_of(None, Some(&group));
     let size = group.members.iter().filter(|member| member.lifecycle.is_capacity()).count();
+    let at_once = rules.budget.of(size);
+    let adds_first = rules.replace.strategy == Strategy::ReplaceFirst && group.can_add_one();
     Ok(Some(Preview {
         target: roll::target(&group, &templates),
         size,
-        at_once: policy.rules_of(None, Some(&group)).budget.of(size),
+        at_once,
+        lifts_maximum: (adds_first
+            && group.desired as usize + at_once.min(outdated.len()) > group.max as usize)
+            .then_some(group.max),
         instances: outdated
             .into_iter()
             .map(|found| Outdated { id: found.id, node: None, reason: found.reason })
@@ -142,7 +157,7 @@ async fn ask_aws(
 }
 
 #[cfg(not(feature = "aws"))]
-async fn ask_aws(_: &Session, _: &RollSpec, _: &Policy, _: &Terminal) -> Result<Option<Preview>> {
+async fn ask_aws(_: &Session, _: &RollSpec, _: &Policy, _: &[Node], _: &Terminal) -> Result<Option<Preview>> {
     Ok(None)
 }
 
@@ -190,6 +205,12 @@ impl Preview {
             self.instances.len(),
             self.at_once
         )));
+        if let Some(max) = self.lifts_maximum {
+            page.hang(
+                "  ",
+                format!("Its maximum of {max} is lifted for each replacement, and lowered again."),
+            );
+        }
         let mut by_reason = BTreeMap::<_, Vec<_>>::new();
         for instance in &self.instances {
             by_reason.entry(&instance.reason).or_default().push(instance);

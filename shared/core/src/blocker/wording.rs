@@ -91,7 +91,7 @@ impl Blocker {
             Reason::ClusterUnreadable
             | Reason::CloudUnreadable
             | Reason::EvictionForbidden
-            | Reason::CallRefused => "run `offramp doctor`".to_owned(),
+            | Reason::CallRefused => "run `offramp doctor --cluster NAME`".to_owned(),
             Reason::PdbNeverAllows => self.fix_for_pinned_pod(),
             Reason::PdbsOverlap => "narrow the selectors so that one PDB covers each pod".to_owned(),
             Reason::PdbHeldByUnreadyPods => {

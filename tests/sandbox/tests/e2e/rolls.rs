@@ -80,3 +80,24 @@ fn a_roll_is_refused_during_an_instance_refresh() {
         Ok(())
     });
 }
+
+#[test]
+fn a_roll_is_paused_resumed_and_aborted_from_the_command_line() {
+    scenario(async |s| {
+        s.add_group(ScalingGroup::attached("workers", CLUSTER, 2).limited(2, 2)).await?;
+        // With Offramp paused the roll runs and starts nothing, so each switch meets the same state.
+        s.set_policy(json!({"paused": true})).await?;
+        let plan = s.offramp("roll workers --all --yes --no-wait").await?.exiting(0)?;
+        assert_names(&plan, &["maximum of 2 is lifted"]);
+        for (flag, phase) in [("--pause", "Paused"), ("--resume", "Running"), ("--abort", "Aborted")] {
+            s.offramp(&format!("roll workers {flag} --yes --no-wait")).await?.exiting(0)?;
+            until(phase, async || {
+                s.sweep().await?;
+                Ok((s.api.list(ROLLS).await?[0]["status"]["phase"] == phase).then_some(()))
+            })
+            .await?;
+        }
+        assert_eq!((s.capacity("workers"), s.marked_nodes().await?.len()), ((2, 2, 0), 0));
+        Ok(())
+    });
+}

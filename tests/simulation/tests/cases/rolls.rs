@@ -177,3 +177,29 @@ async fn a_roll_is_refused_during_an_instance_refresh_and_for_a_managed_group() 
         assert!(scene.roll("roll").message.contains(words));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn older_than_takes_only_the_instances_past_that_age() {
+    let mut scene = Scene::of(workers(2));
+    scene.account.edit(|account| account.set_desired(GROUP, 3)).unwrap();
+    scene.run_for(minutes(5)).await;
+    scene.edit_roll("roll", |spec| spec.older_than = "12h".parse().ok());
+    scene.finish().await;
+    let roll = scene.roll("roll");
+    assert_eq!(
+        (roll.phase, roll.total, roll.instances[0].reason.as_str()),
+        (RollPhase::Succeeded, 2, "older than 12h")
+    );
+    assert_eq!((scene.still_up(), scene.launches()), (0, 3));
+}
+
+#[tokio::test(start_paused = true)]
+async fn spot_notices_in_mid_roll_leave_the_group_at_its_size() {
+    let mut scene = Scene::of(workers(4).limited(4, 4));
+    scene.put(web(2));
+    scene.publish_and_roll();
+    scene.run_for(seconds(50)).await;
+    [0, 3].iter().for_each(|index| scene.interrupt(&scene.ids[*index]));
+    scene.finish().await;
+    assert_eq!((scene.roll("roll").phase, scene.size(), scene.launches()), (RollPhase::Succeeded, (4, 4), 4));
+}
