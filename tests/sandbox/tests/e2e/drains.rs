@@ -205,13 +205,10 @@ fn a_hook_waits_for_the_evicted_pods_volume_to_detach() {
 
 #[test]
 fn a_sweep_finds_a_lost_hook_on_the_way_to_a_warm_pool() {
-    use offramp_core::notice::{Destination, Transition};
-    use offramp_sim::account::Hook;
-
     scenario(async |s| {
         let ids = s.add_attached_group("workers", 2).await?;
         s.account.edit(|account| {
-            let hook = Hook::new("offramp-terminate", Transition::Terminate);
+            let hook = Hook::new(TERMINATE_HOOK, Transition::Terminate);
             account.hold(&ids[0], hook, None, Destination::WarmPool);
             account.set_desired("workers", 1)
         })?;
