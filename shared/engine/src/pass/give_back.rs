@@ -154,7 +154,18 @@ impl Pass<'_> {
         new.retain(|(id, _)| !claims.is_claimed(id));
         let has_candidates = !new.is_empty();
         new.retain(|(id, _)| claims.is_free(id));
-        new.sort_by_key(|(id, node)| (node.is_some(), capacity.replacement.as_ref() != Some(id)));
+        // Only we can use an instance that is older than the others' raises, so it goes first.
+        let could_serve_another = |id: &InstanceId| {
+            let theirs = turn
+                .others
+                .iter()
+                .filter(|other| other.status.is_active())
+                .filter_map(|other| other.status.capacity.as_ref());
+            theirs.filter(|c| c.raise == Raise::Confirmed).any(|c| !c.known.contains(id))
+        };
+        new.sort_by_key(|(id, node)| {
+            (could_serve_another(id), node.is_some(), capacity.replacement.as_ref() != Some(id))
+        });
         let is_waiting = |other: &&Retirement| {
             let waits = other
                 .status
@@ -174,7 +185,9 @@ impl Pass<'_> {
             None if has_candidates => return Ok(Some("the new instance is on its own way out")),
             // Whoever removed the new instance has shrunk the group by it.
             None => self.change_capacity(|capacity| capacity.raise = Raise::Returned),
-            Some(_) if new.len() <= turn.others.iter().filter(is_waiting).count() => {
+            Some((id, _))
+                if could_serve_another(id) && new.len() <= turn.others.iter().filter(is_waiting).count() =>
+            {
                 return Ok(Some("another retirement may need the new instance"));
             }
             Some((id, None)) => self.shrink(turn, group, Some(id.clone())).await?,

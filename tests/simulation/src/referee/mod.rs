@@ -76,6 +76,8 @@ pub(crate) struct Referee {
     unpaused_at: Timestamp,
     /// Calls that went unanswered.
     failures: Vec<(Timestamp, Api, Mishap)>,
+    /// When AWS last failed a call or was slow with one.
+    cloud_troubled_at: Option<Timestamp>,
     journal: Journal,
     now: Timestamp,
     reported: BTreeSet<String>,
@@ -96,6 +98,7 @@ impl Referee {
             teardown_at: None,
             unpaused_at: now,
             failures: Vec::new(),
+            cloud_troubled_at: None,
             journal,
             now,
             reported: BTreeSet::new(),
@@ -111,6 +114,9 @@ impl Referee {
     }
 
     pub fn saw_mishap(&mut self, request: Request, mishap: Mishap, at: Timestamp) {
+        if request.api == Api::Cloud && (mishap.is_failure() || matches!(mishap, Mishap::Slow(_))) {
+            self.cloud_troubled_at = Some(at);
+        }
         if mishap.is_failure() {
             self.failures.push((at, request.api, mishap));
         }

@@ -10,7 +10,7 @@ use offramp_core::{
     policy::Rules,
     record::RetirementStatus,
 };
-use offramp_engine::Api;
+
 use offramp_sim::{
     account::{AccountState, Stage},
     cluster::KubeState,
@@ -166,9 +166,9 @@ impl Referee {
         }
     }
 
-    /// A spot notice for one of the cluster's nodes goes ahead if EC2 cannot be asked.
+    /// A spot notice for one of the cluster's nodes goes ahead if EC2 cannot be asked in time.
     pub(super) fn require_our_node(&mut self, id: &InstanceId, deed: &str, truth: &Truth) {
-        let unasked = |(at, _)| self.failures_since(at).any(|(api, _)| api == Api::Cloud);
+        let unasked = |(at, _)| self.cloud_troubled_at >= Some(at);
         if !self.reclaims(id).any(unasked) {
             self.require_ours(id, deed, truth);
         }

@@ -3,6 +3,7 @@
 use offramp_core::{
     InstanceId, minutes,
     notice::Transition,
+    objects::{ObjectName, Refusal},
     ownership::LAUNCH_HOOK,
     policy::Amount,
     record::{Outcome, Raise},
@@ -174,4 +175,24 @@ async fn a_shrink_that_is_throttled_is_tried_again() {
     sim.run_for(minutes(10)).await;
     assert_eq!(sim.calls("terminate_member").len(), 2);
     ends_at_its_old_size(sim).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cancelled_retirement_does_not_take_back_anothers_launch() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    sim.cluster.edit(|cluster| {
+        cluster.edit_workload(&ObjectName::new("shop", "web"), |web| {
+            web.behaviour.refusal = Some(Refusal::Webhook("no".into()));
+        });
+    });
+    let first = replacement_of(&mut sim, &ids[0]).await;
+    sim.run_for(minutes(2)).await;
+    retire(&sim, &ids[1]);
+    assert!(
+        sim.run_until(minutes(2), |world| world.account.read(|account| account.machines.len() == 4)).await
+    );
+    cancel(&sim, &ids[0]);
+    sim.run_for(seconds(30)).await;
+    assert_eq!(sim.retirement(&ids[0]).unwrap().status.capacity.unwrap().handed_to, Some(first));
+    sim.assert_safe();
 }
