@@ -58,6 +58,11 @@ impl Cluster for KubeCluster {
         self.api.list(Call::get(PODS).with("fieldSelector", paths::on_node(node))).await
     }
 
+    async fn cached_pods_on(&self, node: &str) -> Result<Listing<Pod>> {
+        let call = Call::get(PODS).with("fieldSelector", paths::on_node(node)).with("resourceVersion", "0");
+        self.api.list(call).await
+    }
+
     async fn pods_in(&self, namespace: &str) -> Result<Vec<Pod>> {
         Ok(self.api.list(Call::get(paths::core(namespace, "pods"))).await?.items)
     }

@@ -60,6 +60,12 @@ pub trait Cluster: Send + Sync {
 
     async fn pods_on(&self, node: &str) -> Result<Listing<Pod>>;
 
+    /// The one read that may be stale, so it never shows that a node is drained. It comes from the API
+    /// server's cache, where a consistent list may have to read every pod of the cluster from etcd.
+    async fn cached_pods_on(&self, node: &str) -> Result<Listing<Pod>> {
+        self.pods_on(node).await
+    }
+
     async fn pods_in(&self, namespace: &str) -> Result<Vec<Pod>>;
 
     /// Unfinished pods that have no node.

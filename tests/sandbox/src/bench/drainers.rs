@@ -88,7 +88,10 @@ impl<'a> Race<'a> {
     async fn drain(&self, node: String) -> Result<()> {
         let connection = self.connections.acquire().await?;
         self.api.patch(&format!("/api/v1/nodes/{node}"), json!({"spec": {"unschedulable": true}})).await?;
-        let pods = self.api.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{node}")).await?;
+        let pods = self
+            .api
+            .list(&format!("/api/v1/pods?resourceVersion=0&fieldSelector=spec.nodeName%3D{node}"))
+            .await?;
         drop(connection);
         try_join_all(pods.iter().map(|pod| self.evict(name_of(pod)))).await.map(drop)
     }

@@ -57,6 +57,8 @@ fn a_terminate_hook_is_continued_only_after_the_last_pod_is_gone() {
             requests.iter().filter(|request| request.evicts().is_some() && request.code() == 201).count(),
             4
         );
+        let from_cache = requests.iter().filter(|request| request.uri.contains("resourceVersion=0"));
+        assert!(from_cache.count() <= 1, "only the first round may work from a stale list");
         for request in &requests {
             assert!(["intake", "worker"].contains(&request.user()), "{request:?}");
             assert!(request.code() != 403 && request.verb != "delete", "{request:?}");

@@ -46,6 +46,8 @@ impl Pass<'_> {
         let now = self.now();
         // With the policy unreadable the defaults give the limits, and allow no way past a PDB.
         let rules = self.rules().unwrap_or_default();
+        // Evictions go by UID, so a stale list does them no harm.
+        let is_first_round = self.pace == Pace::Hurried && self.status().drain.is_none() && self.is_going();
         self.status_mut().drain.get_or_insert(Drain::begin(now));
         let cordoned = if purpose == Purpose::Assist { Ok(()) } else { self.close_node().await };
         if let Err(fault) = &cordoned
@@ -55,7 +57,7 @@ impl Pass<'_> {
         }
         let Some(node) = self.node()?.cloned() else { return Ok(None) };
         let standing = self.read_standing(purpose).await;
-        let mut view = View::read(&*self.engine.cluster, &node.name).await?;
+        let mut view = View::read(&*self.engine.cluster, &node.name, is_first_round).await?;
         self.count_pods(&view, purpose);
         if let Some(pod) =
             view.pods().find(|pod| pod.must_leave()).filter(|_| purpose == Purpose::VerifyEmpty)
@@ -63,7 +65,7 @@ impl Pass<'_> {
             let why = format!("pod {} arrived", pod.name);
             return self.withdraw(CauseKind::Empty, Outcome::Cancelled, &why).map(Some);
         }
-        if !self.waited_for(&view, purpose).is_empty() {
+        if !view.is_fresh() || !self.waited_for(&view, purpose).is_empty() {
             if let Some(wait) = self.wait_for_traffic_to_stop(standing.as_ref(), &node, &rules) {
                 return Ok(Some(wait));
             }

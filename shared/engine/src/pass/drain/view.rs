@@ -14,7 +14,7 @@ use offramp_core::{
     objects::{Node, Pdb, Pod, Refusal},
 };
 
-use crate::{Change, Clock, Cluster, Fault, FaultKind, Feed, Result};
+use crate::{Change, Clock, Cluster, Fault, FaultKind, Feed, Listing, Result};
 
 /// With pods in more namespaces, one list of all PDBs is cheaper than one each.
 const NAMESPACES_READ_APART: usize = 6;
@@ -37,7 +37,8 @@ pub(super) struct View {
 }
 
 impl View {
-    pub async fn read(cluster: &dyn Cluster, node: &str) -> Result<Self> {
+    /// With `may_be_stale`, a cached list will do if it has pods to evict. The view is then not fresh.
+    pub async fn read(cluster: &dyn Cluster, node: &str, may_be_stale: bool) -> Result<Self> {
         let mut view = Self {
             node: node.to_owned(),
             pods: BTreeMap::new(),
@@ -47,15 +48,25 @@ impl View {
             changes: None,
             is_fresh: false,
         };
-        view.list_again(cluster).await?;
+        let cached = if may_be_stale { cluster.cached_pods_on(node).await.ok() } else { None };
+        let has_work = |pod: &Pod| pod.must_leave() && !pod.is_terminating();
+        match cached.filter(|listing| listing.items.iter().any(has_work)) {
+            Some(listing) => view.start_from(listing, cluster).await,
+            None => view.list_again(cluster).await?,
+        }
         Ok(view)
     }
 
     pub async fn list_again(&mut self, cluster: &dyn Cluster) -> Result<()> {
-        let listing = cluster.pods_on(&self.node).await?;
+        self.start_from(cluster.pods_on(&self.node).await?, cluster).await;
+        self.is_fresh = true;
+        Ok(())
+    }
+
+    async fn start_from(&mut self, listing: Listing<Pod>, cluster: &dyn Cluster) {
         self.pods = listing.items.into_iter().map(|pod| (pod.uid.clone(), pod)).collect();
         self.feeds = vec![Feed::Pods { node: self.node.clone(), since: listing.version }];
-        (self.changes, self.is_fresh) = (None, true);
+        self.changes = None;
 
         let to_evict = self.pods().filter(|pod| pod.must_leave() && !pod.is_terminating());
         let namespaces: BTreeSet<_> = to_evict.map(|pod| Some(pod.name.namespace.clone())).collect();
@@ -72,7 +83,6 @@ impl View {
                 Err(fault) => tracing::warn!(%fault, "could not list PDBs"),
             }
         }
-        Ok(())
     }
 
     /// Nothing but a list has told us of these pods, and nothing has been done or awaited since.
