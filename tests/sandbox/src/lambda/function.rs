@@ -116,6 +116,7 @@ impl Function {
     }
 
     async fn run(&self, payload: &Value) -> Result<Value> {
+        let variables = self.variables();
         let warm = lock(&self.idle).pop();
         let mut environment = match warm {
             Some(environment) => environment,
@@ -125,7 +126,10 @@ impl Function {
         let mut usage = lock(&self.usage);
         usage.latest_memory = environment.peak_memory().unwrap_or_default();
         usage.peak_memory = usage.peak_memory.max(usage.latest_memory);
-        lock(&self.idle).push(environment);
+        // A process that was busy when a setting changed must not serve again.
+        if *lock(&self.variables) == variables {
+            lock(&self.idle).push(environment);
+        }
         Ok(serde_json::from_str(&answer?)?)
     }
 
