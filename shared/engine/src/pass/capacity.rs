@@ -24,7 +24,7 @@ use crate::{FaultKind, Members, Resize, Result, lease::Held};
 /// A call whose answer was lost has landed, and shows, within this time or never.
 pub(super) const SETTLES_WITHIN: SignedDuration = seconds(45);
 /// How long any read may still show a group as it was before a write.
-const READ_LAG: SignedDuration = seconds(6);
+pub(super) const READ_LAG: SignedDuration = seconds(6);
 /// Time enough for a guarded write and what follows it.
 const TIME_FOR_A_WRITE: SignedDuration = seconds(20);
 

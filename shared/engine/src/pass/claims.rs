@@ -29,7 +29,9 @@ impl<'a> Claims<'a> {
                 status.outcome.is_some_and(|outcome| !outcome.stays()) || status.termination.is_some();
             if has_left && theirs.raise == Raise::Returned && !capacity.known.contains(instance) {
                 successors.push((instance, replacement));
-            } else if has_left || status.is_active() {
+            } else if has_left
+                || (status.is_active() && (theirs.raise != Raise::Returned || status.outcome.is_none()))
+            {
                 claims.claimed.insert(replacement);
             }
         }

@@ -13,7 +13,11 @@ use offramp_core::{
     seconds,
 };
 
-use super::{Pass, Wait, capacity::Turn, claims::Claims};
+use super::{
+    Pass, Wait,
+    capacity::{READ_LAG, Turn},
+    claims::Claims,
+};
 use crate::{FaultKind, Members, Resize, Result};
 
 /// How long to wait for a chance to give capacity back.
@@ -136,17 +140,6 @@ impl Pass<'_> {
         if has_left && self.is_down() && counted.iter().any(|member| member.id == *self.id()) {
             return self.shrink(turn, group, Some(self.id().clone())).await.map(|()| None);
         }
-        if group.desired as usize > counted.len() {
-            if self.now() < capacity.changed_at + LAUNCH_SHOWS_WITHIN {
-                return Ok(Some("its launch may be under way"));
-            }
-            return self.shrink(turn, group, None).await.map(|()| None);
-        }
-        if !has_left && self.status().admitted_for == Some(CauseKind::Surplus) {
-            self.write_off("the unused replacement could not be retired");
-            return Ok(None);
-        }
-
         let mut new = self.new_members(group, capacity, true).await?;
         // If the old instance has left, its pods have moved to the replacement.
         let in_use = capacity.replacement.as_ref().filter(|_| has_left);
@@ -166,6 +159,20 @@ impl Pass<'_> {
         new.sort_by_key(|(id, node)| {
             (could_serve_another(id), node.is_some(), capacity.replacement.as_ref() != Some(id))
         });
+        let is_shared =
+            turn.others.iter().any(|other| other.status.is_active() && other.status.owes_capacity());
+        let has_own_spare = is_shared && new.first().is_some_and(|(id, _)| !could_serve_another(id));
+        if group.desired as usize > counted.len() && !has_own_spare {
+            if self.now() < capacity.changed_at + LAUNCH_SHOWS_WITHIN {
+                return Ok(Some("its launch may be under way"));
+            }
+            return self.shrink(turn, group, None).await.map(|()| None);
+        }
+        if !has_left && self.status().admitted_for == Some(CauseKind::Surplus) {
+            self.write_off("the unused replacement could not be retired");
+            return Ok(None);
+        }
+
         let is_waiting = |other: &&Retirement| {
             let waits = other
                 .status
@@ -294,6 +301,9 @@ impl Pass<'_> {
         };
         let group = self.read_current_group(turn, &capacity.group, Members::Without).await?;
         let Some(group) = group.filter(|group| group.max > capacity.max_unlifted) else {
+            if self.now() < capacity.changed_at + READ_LAG {
+                return Ok(Some("the lift does not show yet"));
+            }
             self.change_capacity(|capacity| capacity.lift = Lift::None);
             return Ok(None);
         };

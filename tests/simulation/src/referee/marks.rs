@@ -81,13 +81,11 @@ impl Referee {
         }
     }
 
-    /// The instance is off, retained, or in no group and so left drained on purpose.
+    /// The instance is off, retained, in a warm pool, or in no group and so left drained on purpose.
     fn stays_marked(id: &InstanceId, truth: &Truth) -> bool {
-        let out = truth
-            .account
-            .machines
-            .get(id)
-            .is_some_and(|m| !m.instance.state.is_up() || m.stage() == Some(Stage::Retained));
+        let out = truth.account.machines.get(id).is_some_and(|m| {
+            !m.instance.state.is_up() || matches!(m.stage(), Some(Stage::Retained | Stage::Warmed))
+        });
         let grouped = truth.account.group_of(id).is_some();
         out || (!grouped
             && truth.status(id).is_some_and(|status| status.outcome == Some(Outcome::LeftCordoned)))
