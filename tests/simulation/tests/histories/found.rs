@@ -48,7 +48,7 @@ async fn replacement_of(sim: &mut Simulation, id: &InstanceId) -> InstanceId {
     retire(sim, id);
     let newest = |world: &World| world.account.read(|account| account.machines.keys().nth(2).cloned());
     assert!(sim.run_until(minutes(2), |world| newest(world).is_some()).await);
-    newest(sim).unwrap()
+    newest(sim).expect("an instance was launched")
 }
 
 async fn ends_at_its_old_size(mut sim: Simulation) {
