@@ -62,7 +62,7 @@ lint-infra: ## Lint the template, the TypeScript, the scripts and the workflows
 	$(CDK) lint
 	.tools/venv/bin/ruff check --no-cache scripts
 	.tools/venv/bin/mypy --strict --cache-dir /dev/null scripts
-	.tools/lint/bin/shellcheck scripts/*.sh tests/simulation/safeguards.sh .ci/run
+	.tools/lint/bin/shellcheck scripts/*.sh tests/*/*.sh .ci/run
 	.tools/lint/bin/actionlint -shellcheck .tools/lint/bin/shellcheck
 
 .PHONY: soak-simulation
@@ -86,7 +86,7 @@ fuzz: ## Fuzz each parser for FUZZ_SECONDS (needs a C++ compiler)
 
 # The sandbox. docs/sandbox.md and docs/performance.md describe these.
 
-.PHONY: sandbox bench soak-sandbox
+.PHONY: sandbox bench soak soak-sandbox
 
 sandbox: ## Run the whole system on loopback until Ctrl-C
 	cargo build --locked --workspace
@@ -95,6 +95,8 @@ sandbox: ## Run the whole system on loopback until Ctrl-C
 bench: package ## Measure the packaged functions (BENCH='pods pdb' picks some)
 	cargo build --locked --release -p offramp-sandbox
 	OFFRAMP_FUNCTIONS_DIR=target/lambda target/release/offramp-sandbox bench $(BENCH)
+
+soak: soak-simulation soak-sandbox ## Run both soaks
 
 soak-sandbox: ## Retire 200 nodes while functions are killed and the API server restarts (SEED=1)
 	cargo build --locked --workspace

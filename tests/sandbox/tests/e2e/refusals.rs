@@ -66,13 +66,13 @@ fn trial_eviction(namespace: &str) -> (String, Value) {
     (format!("/api/v1/namespaces/{namespace}/pods/{namespace}/eviction?dryRun=All"), eviction)
 }
 
-/// Gives this namespace's evictions a priority level of one seat, and keeps that seat taken.
+/// Gives this namespace's evictions a priority level of few seats, and keeps them all taken.
 async fn throttle(s: &Sandbox, namespace: &str) -> Result<()> {
     let version = "flowcontrol.apiserver.k8s.io/v1";
-    let limited = json!({"nominalConcurrencyShares": 0, "borrowingLimitPercent": 0, "limitResponse": {"type": "Reject"}});
+    let limited = json!({"nominalConcurrencyShares": 1, "borrowingLimitPercent": 0, "limitResponse": {"type": "Reject"}});
     let level = json!({"type": "Limited", "limited": limited});
     let schema = json!({
-        "priorityLevelConfiguration": {"name": "one-seat"},
+        "priorityLevelConfiguration": {"name": "few-seats"},
         "matchingPrecedence": 2,
         "rules": [{
             "subjects": [{"kind": "Group", "group": {"name": "system:authenticated"}}],
@@ -82,7 +82,7 @@ async fn throttle(s: &Sandbox, namespace: &str) -> Result<()> {
     for (kind, spec) in [("PriorityLevelConfiguration", level), ("FlowSchema", schema)] {
         s.api
             .create(
-                json!({"apiVersion": version, "kind": kind, "metadata": {"name": "one-seat"}, "spec": spec}),
+                json!({"apiVersion": version, "kind": kind, "metadata": {"name": "few-seats"}, "spec": spec}),
             )
             .await?;
     }
