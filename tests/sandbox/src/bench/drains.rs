@@ -170,7 +170,7 @@ pub async fn storm(s: &Sandbox, runs: usize, shrink: usize) -> Result<()> {
 /// A node is cordoned before its first eviction, so this covers both.
 fn all_evicting_after(run: &Run, ids: &[InstanceId]) -> Result<f64> {
     let mut first = BTreeMap::new();
-    for request in run.requests.iter().filter(|request| request.code() == 201) {
+    for request in run.requests.iter().filter(|request| request.code() != 429) {
         if let Some((instance, _)) = request.evicts().and_then(|pod| pod.rsplit_once('-')) {
             first.entry(instance).or_insert(request.at);
         }

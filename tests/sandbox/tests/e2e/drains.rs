@@ -12,7 +12,7 @@ use offramp_core::{
 };
 use offramp_sandbox::{
     identity::CLUSTER,
-    kubernetes::{HOLD, READY_AFTER_MS},
+    kubernetes::{HOLD, READY_AFTER_MS, Request},
     sync::until,
     workloads::{App, is_stopping, name_of},
 };
@@ -57,8 +57,14 @@ fn a_terminate_hook_is_continued_only_after_the_last_pod_is_gone() {
             requests.iter().filter(|request| request.evicts().is_some() && request.code() == 201).count(),
             4
         );
-        let from_cache = requests.iter().filter(|request| request.uri.contains("resourceVersion=0"));
-        assert!(from_cache.count() <= 1, "only the first round may work from a stale list");
+        let is_fresh_list = |request: &&Request| {
+            request.verb == "list"
+                && request.uri.contains("/pods?")
+                && !request.uri.contains("resourceVersion")
+        };
+        assert!(
+            requests.iter().filter(is_fresh_list).any(|list| (released_at..answered_at).contains(&list.at))
+        );
         for request in &requests {
             assert!(["intake", "worker"].contains(&request.user()), "{request:?}");
             assert!(request.code() != 403 && request.verb != "delete", "{request:?}");

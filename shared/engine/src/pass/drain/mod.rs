@@ -46,8 +46,9 @@ impl Pass<'_> {
         let now = self.now();
         // With the policy unreadable the defaults give the limits, and allow no way past a PDB.
         let rules = self.rules().unwrap_or_default();
-        // Evictions go by UID, so a stale list does them no harm.
-        let is_first_round = self.pace == Pace::Hurried && self.status().drain.is_none() && self.is_going();
+        // Evictions go by UID, and a watch brings a stale list up to date.
+        let may_be_stale = matches!(purpose, Purpose::Release | Purpose::Evacuate)
+            && self.status().drain.as_ref().is_none_or(|drain| drain.drained_at.is_none());
         self.status_mut().drain.get_or_insert(Drain::begin(now));
         let cordoned = if purpose == Purpose::Assist { Ok(()) } else { self.close_node().await };
         if let Err(fault) = &cordoned
@@ -57,7 +58,7 @@ impl Pass<'_> {
         }
         let Some(node) = self.node()?.cloned() else { return Ok(None) };
         let standing = self.read_standing(purpose).await;
-        let mut view = View::read(&*self.engine.cluster, &node.name, is_first_round).await?;
+        let mut view = View::read(&*self.engine.cluster, &node.name, may_be_stale).await?;
         self.count_pods(&view, purpose);
         if let Some(pod) =
             view.pods().find(|pod| pod.must_leave()).filter(|_| purpose == Purpose::VerifyEmpty)

@@ -37,7 +37,7 @@ pub(super) struct View {
 }
 
 impl View {
-    /// With `may_be_stale`, a cached list will do if it has pods to evict. The view is then not fresh.
+    /// With `may_be_stale`, a cached list will do if it has pods that must leave. The view is then not fresh.
     pub async fn read(cluster: &dyn Cluster, node: &str, may_be_stale: bool) -> Result<Self> {
         let mut view = Self {
             node: node.to_owned(),
@@ -49,8 +49,7 @@ impl View {
             is_fresh: false,
         };
         let cached = if may_be_stale { cluster.cached_pods_on(node).await.ok() } else { None };
-        let has_work = |pod: &Pod| pod.must_leave() && !pod.is_terminating();
-        match cached.filter(|listing| listing.items.iter().any(has_work)) {
+        match cached.filter(|listing| listing.items.iter().any(Pod::must_leave)) {
             Some(listing) => view.start_from(listing, cluster).await,
             None => view.list_again(cluster).await?,
         }
