@@ -141,6 +141,9 @@ pub async fn storm(s: &Sandbox, runs: usize, shrink: usize) -> Result<()> {
             }
             begun.push(all_evicting_after(&run, &ids)?);
             offramp.push(run);
+            if round + 1 == runs {
+                break;
+            }
             // Their wake-ups would otherwise load the next round.
             s.account.edit(|account| ids.iter().try_for_each(|id| account.terminate_member(id, true)))?;
             until("the retirements to end", async || {
