@@ -21,7 +21,7 @@ use crate::{
     bodies,
     lists::UNFINISHED,
     node_index::sighting,
-    paths::{self, Custom, NODES, PODS, POLICIES, RETIREMENTS, ROLLS, named},
+    paths::{self, Custom, NODES, PODS, POLICIES, RETIREMENTS, ROLLS, VOLUMES, named},
     transport::Call,
 };
 
@@ -109,6 +109,11 @@ impl Cluster for KubeCluster {
     async fn volumes(&self, claims: &[ObjectName]) -> Result<Vec<Volume>> {
         let volumes = try_join_all(claims.iter().map(|claim| self.volume(claim))).await?;
         Ok(volumes.into_iter().flatten().collect())
+    }
+
+    async fn pinned_volumes(&self) -> Result<Vec<Volume>> {
+        let pinned = |volume: PersistentVolume| volume.bound().filter(Volume::is_pinned);
+        Ok(self.api.list_some(Call::get(VOLUMES), pinned).await?.items)
     }
 
     async fn attached_volumes(&self, node: &str) -> Result<Vec<String>> {
@@ -252,7 +257,7 @@ impl KubeCluster {
         let path = named(&paths::core(&claim.namespace, "persistentvolumeclaims"), &claim.name);
         let bound = self.api.get::<Claim>(path).await?.and_then(|claim| claim.volume);
         let Some(name) = bound.filter(|name| paths::is_name(name)) else { return Ok(None) };
-        let volume = self.api.get::<PersistentVolume>(named("/api/v1/persistentvolumes", &name)).await?;
+        let volume = self.api.get::<PersistentVolume>(named(VOLUMES, &name)).await?;
         Ok(volume.map(|volume| volume.bound_to(claim.clone())))
     }
 }

@@ -4,6 +4,7 @@ use offramp_core::{API_GROUP, API_VERSION, NAMESPACE};
 
 pub const NODES: &str = "/api/v1/nodes";
 pub const PODS: &str = "/api/v1/pods";
+pub const VOLUMES: &str = "/api/v1/persistentvolumes";
 
 /// A name as one segment of a path, whatever it holds.
 fn escaped(name: &str) -> String {

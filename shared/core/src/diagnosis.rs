@@ -49,6 +49,7 @@ impl Surroundings<'_> {
             Some(Refusal::NamespaceTerminating) => Some(on(Reason::NamespaceTerminating)),
             Some(Refusal::Forbidden(message)) => Some(on(Reason::EvictionForbidden).about(message)),
             Some(Refusal::Webhook(message)) => Some(on(Reason::WebhookRefuses).about(message)),
+            Some(Refusal::Unanswered) => Some(on(Reason::EvictionUnanswered)),
             Some(Refusal::Failed(message)) => Some(on(Reason::EvictionFailed).about(message)),
         }
     }

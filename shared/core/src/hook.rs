@@ -126,6 +126,7 @@ mod tests {
             group: "workers".into(),
             token: None,
             destination: Destination::Ec2,
+            seen_at: None,
             terms,
             heartbeat_at: None,
             result: None,

@@ -47,6 +47,7 @@ impl Notice {
                     group: notice.group.clone(),
                     token: notice.token.clone(),
                     destination: notice.destination,
+                    seen_at: None,
                     terms: None,
                     heartbeat_at: None,
                     result: None,

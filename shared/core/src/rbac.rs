@@ -23,7 +23,7 @@ pub const CLUSTER_WIDE: &[Grant] = &[
     grant("", "pods/eviction", &["create"]),
     grant("", "events", &["create"]),
     grant("", "persistentvolumeclaims", &["get"]),
-    grant("", "persistentvolumes", &["get"]),
+    grant("", "persistentvolumes", &["get", "list"]),
     grant("policy", "poddisruptionbudgets", &["list", "watch"]),
     grant("storage.k8s.io", "volumeattachments", &["list"]),
     grant("karpenter.sh", "nodepools", &["list"]),

@@ -24,6 +24,9 @@ pub struct FleetSummary {
     pub unrepaired_nodes: usize,
     pub empty_nodes: usize,
     pub brakes: Vec<Brake>,
+    /// The Retirements and Rolls that cannot be decoded, each with the reason and the fix.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unreadable: Vec<String>,
 }
 
 /// A reason why repair has stopped.

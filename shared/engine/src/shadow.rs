@@ -116,6 +116,10 @@ impl Cluster for Shadow {
         self.cluster.volumes(claims).await
     }
 
+    async fn pinned_volumes(&self) -> Result<Vec<Volume>> {
+        self.cluster.pinned_volumes().await
+    }
+
     async fn attached_volumes(&self, node: &str) -> Result<Vec<String>> {
         self.cluster.attached_volumes(node).await
     }

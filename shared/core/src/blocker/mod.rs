@@ -37,9 +37,12 @@ pub enum Reason {
     ReplacementUnschedulable,
     EvictionForbidden,
     WebhookRefuses,
+    EvictionUnanswered,
     Finalizer,
     KubeletDead,
     DoNotDisrupt,
+    LocalVolume,
+    PodsKeepReturning,
     NoNodeInZone,
     LastHealthyTarget,
     GroupSuspended,
@@ -159,6 +162,11 @@ pub enum Step {
 impl Blocker {
     pub fn new(reason: Reason) -> Self {
         Self { reason, pod: None, owner: None, pdbs: Vec::new(), detail: None, next: None }
+    }
+
+    /// Names the claims whose volumes exist only on the node. `None` if there are none.
+    pub fn by_local_volumes(claims: &[ObjectName]) -> Option<Self> {
+        (!claims.is_empty()).then(|| Self::new(Reason::LocalVolume).about(crate::text::some_of(claims)))
     }
 
     pub fn on(pod: &Pod, reason: Reason) -> Self {

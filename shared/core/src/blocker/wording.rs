@@ -32,6 +32,9 @@ impl Blocker {
             }
             Reason::EvictionForbidden => format!("Offramp may not evict {pod}{aside}"),
             Reason::WebhookRefuses => format!("an admission webhook stops the eviction of {pod}{aside}"),
+            Reason::EvictionUnanswered => format!("the API server does not answer the eviction of {pod}"),
+            Reason::LocalVolume => format!("the node has the only copy of the data of claim {detail}"),
+            Reason::PodsKeepReturning => format!("{pod} came to the node during the drain{aside}"),
             Reason::Finalizer => format!("{pod} is held by the finalizer {detail}"),
             Reason::KubeletDead => {
                 format!("the node's kubelet does not confirm the end of {pod}")
@@ -102,6 +105,17 @@ impl Blocker {
                 format!("add capacity that the pending pod fits; see `kubectl get pods -n {namespace}`")
             }
             Reason::WebhookRefuses => "check that the webhook is up, and what it requires".to_owned(),
+            Reason::EvictionUnanswered => {
+                "look for an admission webhook on pods/eviction that hangs".to_owned()
+            }
+            Reason::LocalVolume => {
+                "move the data and delete the claim, or set drain.localVolumes to Discard in the policy"
+                    .to_owned()
+            }
+            Reason::PodsKeepReturning => {
+                "keep its owner's pods off cordoned nodes: narrow their tolerations, or drop their nodeName"
+                    .to_owned()
+            }
             Reason::Finalizer => "check the controller that owns the finalizer".to_owned(),
             Reason::KubeletDead => "restart the kubelet, or retire the node with `offramp retire`".to_owned(),
             Reason::DoNotDisrupt => match pod {

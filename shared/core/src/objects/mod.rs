@@ -5,6 +5,7 @@ pub mod json;
 mod node;
 mod pod;
 mod selector;
+mod volume;
 mod workload;
 
 use std::fmt;
@@ -16,7 +17,8 @@ pub use pod::{Owner, Placement, Pod, PodBrief, PodPhase, Toleration, marked_do_n
 use schemars::JsonSchema;
 pub use selector::{Operator, Requirement, Selector};
 use serde::{Deserialize, Serialize};
-pub use workload::{Deployment, Pdb, Volume};
+pub use volume::{Host, Volume};
+pub use workload::{Deployment, Pdb};
 
 use crate::Timestamp;
 
@@ -57,7 +59,9 @@ pub enum Refusal {
     Forbidden(String),
     /// An admission webhook said no or failed, with any status.
     Webhook(String),
-    /// Any other failure, a timeout included.
+    /// No answer came within the call's time limit, as when an admission webhook hangs.
+    Unanswered,
+    /// Any other failure.
     Failed(String),
 }
 
@@ -72,6 +76,8 @@ pub struct Lease {
     pub until: Option<Timestamp>,
     /// The annotation `offramp/note`.
     pub note: Option<String>,
+    /// The annotation `offramp/surges`.
+    pub surges: Option<String>,
 }
 
 /// A Kubernetes Event.

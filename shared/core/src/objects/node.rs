@@ -57,6 +57,12 @@ impl Node {
         self.condition("Ready").is_some_and(|ready| ready.status == "True")
     }
 
+    /// Of an instance's Nodes, the greatest by this is the one that its kubelet serves. An instance has several
+    /// when it has registered again under another name.
+    pub fn liveness(&self) -> (bool, bool, Timestamp, &str) {
+        (self.is_ready(), self.silent_since().is_none(), self.created_at, &self.name)
+    }
+
     pub fn unready_since(&self) -> Option<Timestamp> {
         let since = self.condition("Ready").and_then(|ready| ready.since);
         (!self.is_ready()).then(|| since.unwrap_or(self.created_at))

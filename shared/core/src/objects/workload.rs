@@ -27,18 +27,6 @@ impl Pdb {
     }
 }
 
-/// A bound PersistentVolumeClaim and its volume.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Volume {
-    pub claim: ObjectName,
-    /// The PersistentVolume's name.
-    pub name: String,
-    /// The zones that its node affinity allows; none means any.
-    pub zones: Vec<String>,
-    /// Only `ReadWriteOnce` or `ReadWriteOncePod`.
-    pub single_writer: bool,
-}
-
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Deployment {
     pub name: ObjectName,

@@ -7,8 +7,8 @@ mod window;
 pub use amount::Amount;
 use jiff::Timestamp;
 pub use rules::{
-    Budget, ConditionPreset, ConditionRule, DrainRules, EmptyRules, HealthRules, HealthTiming, Mode,
-    RebalanceRules, Remedies, RepairAction, RepairRules, ReplaceRules, Rules, Strategy, TrafficRules,
+    Budget, ConditionPreset, ConditionRule, DrainRules, EmptyRules, HealthRules, HealthTiming, LocalVolumes,
+    Mode, RebalanceRules, Remedies, RepairAction, RepairRules, ReplaceRules, Rules, Strategy, TrafficRules,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

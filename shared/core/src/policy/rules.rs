@@ -63,7 +63,7 @@ impl Budget {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct DrainRules {
-    /// How long a terminate hook is held, counted from its event. The hook's own limit applies if sooner.
+    /// How long a terminate hook is held, counted from when it is first seen. The hook's own limit applies if sooner.
     pub hook_deadline: Period,
     /// A chosen retirement backs out after this long without progress.
     pub give_up_after: Period,
@@ -73,6 +73,14 @@ pub struct DrainRules {
     pub volume_timeout: Period,
     /// A pause after the last pod has left, for log and metric agents to flush.
     pub flush_delay: Period,
+    /// `Hold` keeps a node that has the only copy of a bound volume from being retired by choice. `Discard` lets it go.
+    pub local_volumes: LocalVolumes,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum LocalVolumes {
+    Hold,
+    Discard,
 }
 
 impl Default for DrainRules {
@@ -83,6 +91,7 @@ impl Default for DrainRules {
             dead_node_timeout: Period(minutes(2)),
             volume_timeout: Period(minutes(2)),
             flush_delay: Period(seconds(0)),
+            local_volumes: LocalVolumes::Hold,
         }
     }
 }

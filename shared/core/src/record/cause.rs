@@ -89,6 +89,9 @@ pub struct Hook {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub token: Option<String>,
     pub destination: Destination,
+    /// When Offramp first saw it waiting. The time for a drain counts from then.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seen_at: Option<Timestamp>,
     /// Absent until the hook could be described.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub terms: Option<HookTerms>,

@@ -11,7 +11,7 @@ use std::fmt;
 pub use cause::{Cause, CauseKind, ClosedCause, Hook, HookTerms};
 pub(crate) use episode::URGENT_FOR;
 use jiff::Timestamp;
-pub use progress::{Capacity, Drain, Lift, Raise, Rung, Termination, Token};
+pub use progress::{Capacity, Drain, Failing, FailingCall, Lift, Raise, Rung, Termination, Token};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 pub use timeline::{Entry, EntryKind};
@@ -28,6 +28,8 @@ pub struct Retirement {
     pub created_at: Option<Timestamp>,
     pub spec: RetirementSpec,
     pub status: RetirementStatus,
+    /// Why the stored status cannot be decoded. `status` is then empty, and must not be acted on or stored.
+    pub unreadable: Option<String>,
 }
 
 /// What people ask for. Only the functions may write the status, so nobody else can claim a forced cause.
@@ -94,6 +96,9 @@ pub struct RetirementStatus {
     pub extra_replicas: Vec<ObjectName>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub termination: Option<Termination>,
+    /// Calls that keep failing. Each is tried for 30 minutes.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub failing: Vec<Failing>,
     /// The instance, or the replacement launched for it, never became a Ready node.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub join_failed: bool,
@@ -214,6 +219,7 @@ impl Retirement {
             created_at: None,
             spec: RetirementSpec::default(),
             status: RetirementStatus::default(),
+            unreadable: None,
         }
     }
 }

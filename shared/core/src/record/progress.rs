@@ -21,9 +21,30 @@ pub struct Drain {
     /// Those still there.
     #[serde(default)]
     pub remaining: u32,
-    /// Those deleted past their PDB.
+    /// The first few of those.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub remaining_pods: Vec<ObjectName>,
+    /// How many of those came after the cordon. Their going is no progress.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub latecomers: Option<u32>,
+    /// How many were deleted past their PDB.
     #[serde(default)]
     pub forced: u32,
+    /// The pods that were deleted past their PDB.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    #[schemars(with = "Vec<ObjectName>")]
+    pub deleted_pods: BTreeSet<ObjectName>,
+    /// The pods that were stopped although they are annotated do-not-disrupt.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    #[schemars(with = "Vec<ObjectName>")]
+    pub disrupted_pods: BTreeSet<ObjectName>,
+    /// The pods that were still on the machine when it went or was let go.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    #[schemars(with = "Vec<ObjectName>")]
+    pub lost_pods: BTreeSet<ObjectName>,
+    /// The claims whose volumes exist only on this machine. Absent until that could be read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub local_volumes: Option<Vec<ObjectName>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub first_eviction_at: Option<Timestamp>,
     /// When a fresh read showed that the last pod had left.
@@ -108,6 +129,23 @@ pub struct Termination {
     pub at: Timestamp,
     pub decrement: bool,
     pub confirmed: bool,
+}
+
+/// A call that has failed each time since then.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Failing {
+    pub call: FailingCall,
+    pub since: Timestamp,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum FailingCall {
+    Terminate,
+    ScaleDownGroup,
+    ScaleDownDeployment,
+    RestoreNode,
+    RestoreReplacementNode,
 }
 
 /// The rung of the repair ladder that is being tried.

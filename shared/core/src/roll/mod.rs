@@ -17,6 +17,8 @@ pub struct Roll {
     pub created_at: Timestamp,
     pub spec: RollSpec,
     pub status: RollStatus,
+    /// Why its spec or status cannot be decoded. Both are then empty, and must not be acted on or stored.
+    pub unreadable: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -37,6 +39,9 @@ pub struct RollSpec {
     /// End the roll, and undo what it did to the instances that are still there.
     #[serde(default)]
     pub aborted: bool,
+    /// Delete the Roll this long after it has finished. Unset: it stays, so that a GitOps sync never runs it again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ttl_after_finished: Option<Period>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -75,7 +80,7 @@ pub enum RollPhase {
     // Aborted or halted, and still undoing.
     Stopping,
     Succeeded,
-    // Over, with instances set aside.
+    // Over, with instances set aside or replaced without a clean drain.
     Incomplete,
     Halted,
     Aborted,
@@ -92,6 +97,9 @@ pub struct RollInstance {
     /// Why it was set aside.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub blocker: Option<String>,
+    /// What happened to its pods or volumes, if it left without a clean drain.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub harm: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

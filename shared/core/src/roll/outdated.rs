@@ -53,7 +53,13 @@ pub fn outdated(
         let reason = drift(group, member, templates)
             .or(too_old.map(|age| format!("older than {age}")))
             .or(spec.all.then(|| "all instances were asked for".to_owned()))?;
-        Some(RollInstance { id: member.id.clone(), reason, state: RollState::Waiting, blocker: None })
+        Some(RollInstance {
+            id: member.id.clone(),
+            reason,
+            state: RollState::Waiting,
+            blocker: None,
+            harm: None,
+        })
     };
     members.into_iter().filter_map(to_replace).collect()
 }

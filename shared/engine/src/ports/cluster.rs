@@ -89,6 +89,9 @@ pub trait Cluster: Send + Sync {
     /// The volumes of those claims that exist and are bound.
     async fn volumes(&self, claims: &[ObjectName]) -> Result<Vec<Volume>>;
 
+    /// Every bound volume of the cluster that [`Volume::is_pinned`].
+    async fn pinned_volumes(&self) -> Result<Vec<Volume>>;
+
     /// The PersistentVolumes that have a VolumeAttachment to this node.
     async fn attached_volumes(&self, node: &str) -> Result<Vec<String>>;
 

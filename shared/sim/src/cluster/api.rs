@@ -116,6 +116,12 @@ impl Cluster for Kube {
             .read(|cluster| claims.iter().filter_map(|claim| cluster.volumes.get(claim)).cloned().collect()))
     }
 
+    async fn pinned_volumes(&self) -> Result<Vec<Volume>> {
+        let pinned =
+            |cluster: &KubeState| cluster.volumes.values().filter(|v| v.is_pinned()).cloned().collect();
+        Ok(self.called("pinned_volumes").read(pinned))
+    }
+
     async fn attached_volumes(&self, node: &str) -> Result<Vec<String>> {
         Ok(self
             .called("attached_volumes")

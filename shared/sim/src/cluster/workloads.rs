@@ -144,6 +144,7 @@ impl KubeState {
                         name,
                         zones,
                         single_writer: true,
+                        ..Volume::default()
                     });
                 }
                 let crashing = workload.behaviour.crashing;

@@ -84,6 +84,10 @@ impl Cluster for Wire {
         self.read_cluster("volumes", "", self.exchange.cluster.volumes(claims)).await
     }
 
+    async fn pinned_volumes(&self) -> Result<Vec<Volume>> {
+        self.read_cluster("pinned_volumes", "", self.exchange.cluster.pinned_volumes()).await
+    }
+
     async fn attached_volumes(&self, node: &str) -> Result<Vec<String>> {
         self.read_cluster("attached_volumes", node, self.exchange.cluster.attached_volumes(node)).await
     }

@@ -70,6 +70,7 @@ async fn an_extra_replica_is_refused_where_it_is_unsafe() {
             name: "pv".into(),
             zones: vec![],
             single_writer: true,
+            ..Default::default()
         };
         scene.cluster.edit(|cluster| cluster.volumes.insert(shop("data"), volume));
         scene.protect("web", 1);

@@ -136,6 +136,8 @@ struct WireSelector {
     match_labels: Labels,
     #[serde(deserialize_with = "nullable")]
     match_expressions: Vec<Expression>,
+    #[serde(deserialize_with = "nullable")]
+    match_fields: Vec<Expression>,
 }
 
 #[derive(Default, Deserialize)]

@@ -50,6 +50,7 @@ impl WireRetirement {
                 cancelled_at: spec.cancelled_at.0,
             },
             status: part(status, "Retirement", &metadata, "status")?,
+            unreadable: None,
         }))
     }
 }
@@ -92,6 +93,7 @@ impl WireRoll {
             spec: part(spec, "Roll", &metadata, "spec")?,
             status: part(status, "Roll", &metadata, "status")?,
             name: metadata.name,
+            unreadable: None,
         })
     }
 }
@@ -136,6 +138,7 @@ impl WireLease {
             holder: spec.holder_identity.filter(|holder| !holder.is_empty()),
             until: spec.renew_time.0.map(|renewed| renewed + duration),
             note: metadata.annotations.remove(Lease::NOTE_ANNOTATION),
+            surges: metadata.annotations.remove(Lease::SURGES_ANNOTATION),
             name: metadata.name,
         })
     }
@@ -143,4 +146,5 @@ impl WireLease {
 
 impl Lease {
     pub const NOTE_ANNOTATION: &str = "offramp/note";
+    pub const SURGES_ANNOTATION: &str = "offramp/surges";
 }

@@ -1,4 +1,4 @@
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 
 use super::{Metadata, NodeSelector, NumberOrText, WireSelector, nullable, read_through};
 use crate::objects::{Deployment, ObjectName, Pdb, Volume};
@@ -161,13 +161,19 @@ impl Wire<ClaimSpec> {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct PersistentVolume {
     pub name: String,
-    zones: Vec<String>,
-    single_writer: bool,
+    /// The claim that its `claimRef` names, while it is bound.
+    claim: Option<ObjectName>,
+    volume: Volume,
 }
 
 impl PersistentVolume {
     pub fn bound_to(self, claim: ObjectName) -> Volume {
-        Volume { claim, name: self.name, zones: self.zones, single_writer: self.single_writer }
+        Volume { claim, name: self.name, ..self.volume }
+    }
+
+    /// `None` if no claim is bound to it.
+    pub fn bound(self) -> Option<Volume> {
+        self.claim.clone().map(|claim| self.bound_to(claim))
     }
 }
 
@@ -177,6 +183,16 @@ struct VolumeSpec {
     #[serde(deserialize_with = "nullable")]
     access_modes: Vec<String>,
     node_affinity: VolumeAffinity,
+    claim_ref: Option<ClaimReference>,
+    local: Option<IgnoredAny>,
+    host_path: Option<IgnoredAny>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct ClaimReference {
+    namespace: String,
+    name: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -186,23 +202,42 @@ struct VolumeAffinity {
     required: NodeSelector,
 }
 
-read_through!(Wire<VolumeSpec> => PersistentVolume);
+#[derive(Default, Deserialize)]
+struct VolumeStatus {
+    phase: Option<String>,
+}
 
-impl Wire<VolumeSpec> {
+read_through!(Wire<VolumeSpec, VolumeStatus> => PersistentVolume);
+
+impl Wire<VolumeSpec, VolumeStatus> {
     fn read(self) -> Result<PersistentVolume, String> {
+        let Self { metadata, spec, status } = self;
         // The standard key, its beta form and the EBS driver's own all end alike.
-        let zones_of = |term: WireSelector| {
+        let zones_of = |term: &WireSelector| {
             let on_zone =
-                term.match_expressions.into_iter().find(|e| e.key.ends_with("/zone") && e.operator == "In");
-            on_zone.map(|expression| expression.values)
+                term.match_expressions.iter().find(|e| e.key.ends_with("/zone") && e.operator == "In");
+            on_zone.map(|expression| expression.values.clone())
+        };
+        let with_fields = |mut term: WireSelector| {
+            term.match_expressions.append(&mut term.match_fields);
+            term.read()
         };
         // One term without a zone allows every zone.
-        let terms = self.spec.node_affinity.required.node_selector_terms;
-        let zones = terms.into_iter().map(zones_of).collect::<Option<Vec<_>>>();
+        let terms = spec.node_affinity.required.node_selector_terms;
+        let zones = terms.iter().map(zones_of).collect::<Option<Vec<_>>>();
+        // `claimRef` stays when the claim is deleted, and is set before the phase says `Bound`.
+        let is_unclaimed = matches!(status.phase.as_deref(), Some("Released" | "Failed" | "Available"));
+        let claim = spec.claim_ref.filter(|_| !is_unclaimed);
         Ok(PersistentVolume {
-            name: self.metadata.name,
-            zones: zones.unwrap_or_default().concat(),
-            single_writer: !self.spec.access_modes.iter().any(|mode| mode.ends_with("Many")),
+            name: metadata.name,
+            claim: claim.map(|claim| ObjectName::new(claim.namespace, claim.name)),
+            volume: Volume {
+                zones: zones.unwrap_or_default().concat(),
+                single_writer: !spec.access_modes.iter().any(|mode| mode.ends_with("Many")),
+                node_affinity: terms.into_iter().map(with_fields).collect(),
+                on_host: spec.local.is_some() || spec.host_path.is_some(),
+                ..Volume::default()
+            },
         })
     }
 }
