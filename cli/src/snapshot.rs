@@ -208,7 +208,7 @@ mod tests {
         let claim = ObjectName::new("x", "data");
         assert_eq!(
             snapshot.volumes,
-            [Volume { claim, name: "pv-1".into(), zones: vec![], single_writer: true }]
+            [Volume { claim, name: "pv-1".into(), single_writer: true, ..Volume::default() }]
         );
         assert!(snapshot.deployments[0].autoscaled);
     }

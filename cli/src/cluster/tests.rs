@@ -77,6 +77,7 @@ fn roll(states: [RollState; 4]) -> Roll {
         reason: String::new(),
         state,
         blocker: (state == RollState::SetAside).then(|| "a PDB held it for 1h".to_owned()),
+        harm: None,
     };
     let in_state = |wanted| states.iter().filter(|state| **state == wanted).count() as u32;
     let status = RollStatus {
