@@ -1,17 +1,21 @@
-//! The cluster behind the engine's trait. Calls take no time, and fail only by conflict.
+//! The cluster behind the engine's trait. Only admission webhooks make a call take time.
 
 use async_trait::async_trait;
 use futures::{StreamExt, stream::BoxStream};
 use offramp_core::{
     InstanceId, SignedDuration,
-    objects::{Deployment, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Volume},
+    objects::{Deployment, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Refusal, Volume},
     policy::Policy,
     record::Retirement,
     roll::Roll,
+    seconds,
 };
-use offramp_engine::{Change, Cluster, Eviction, Feed, Listing, Result};
+use offramp_engine::{Change, Cluster, Eviction, Fault, FaultKind, Feed, Listing, Result};
 
-use super::{Kube, KubeState, Way, store::require_version};
+use super::{Behaviour, Kube, KubeState, Way, store::require_version};
+
+/// How long the adapter waits for the answer to an eviction or a deletion.
+pub const CALL_LIMIT: SignedDuration = seconds(12);
 
 impl KubeState {
     fn listing<'a, T: Clone + 'a>(&self, items: impl Iterator<Item = &'a T>) -> Listing<T> {
@@ -31,6 +35,37 @@ impl KubeState {
 }
 
 impl Kube {
+    /// Waits for the pod's admission webhook, and says whether it answered.
+    pub async fn admits(&self, pod: &Pod, takes: fn(&Behaviour) -> SignedDuration) -> bool {
+        let takes =
+            self.read(|cluster| cluster.resident(&pod.name).map(|resident| takes(&resident.behaviour)));
+        let Some(takes) = takes.filter(|takes| takes.is_positive()) else { return true };
+        tokio::time::sleep(takes.min(CALL_LIMIT).unsigned_abs()).await;
+        takes < CALL_LIMIT
+    }
+
+    /// The rest of an eviction, once [`Self::admits`] is over.
+    pub fn evict_admitted(&self, pod: &Pod, admitted: bool) -> Eviction {
+        match self.called("evict").read(|cluster| cluster.refusal(&pod.name)) {
+            _ if !admitted => Eviction::Refused(Refusal::Unanswered),
+            Some(refusal) => Eviction::Refused(refusal),
+            None => self.edit(|cluster| cluster.evict(pod)),
+        }
+    }
+
+    /// The rest of a deletion, once [`Self::admits`] is over.
+    pub fn delete_admitted(&self, pod: &Pod, grace: SignedDuration, admitted: bool) -> Result<()> {
+        self.called("delete_pod").edit(|cluster| {
+            if !admitted {
+                return Err(Fault::cluster(FaultKind::Unknown, format!("deleting {} timed out", pod.name)));
+            }
+            if cluster.pod(&pod.name).is_some_and(|current| current.uid == pod.uid) {
+                cluster.remove_pod(&pod.name, grace, Way::Deleted(grace));
+            }
+            Ok(())
+        })
+    }
+
     /// For resources that no controller here looks at.
     fn store<T>(&self, call: &'static str, write: impl FnOnce(&mut KubeState) -> T) -> T {
         let result = self.called(call).edit_aside(write);
@@ -45,8 +80,12 @@ impl Cluster for Kube {
         Ok(self.called("node").read(|cluster| cluster.host(name).map(|host| host.node.clone())))
     }
 
-    async fn find_node(&self, instance: &InstanceId, _guesses: &[String]) -> Result<Option<Node>> {
-        Ok(self.called("find_node").read(|cluster| cluster.node_of(instance).cloned()))
+    async fn find_node(&self, instance: &InstanceId, guesses: &[String]) -> Result<Option<Node>> {
+        Ok(self.called("find_node").read(|cluster| {
+            let mut guessed = guesses.iter().filter_map(|name| cluster.host(name)).map(|host| &host.node);
+            let fits = |node: &&Node| node.instance.as_ref() == Some(instance) && node.is_ready();
+            guessed.find(fits).or_else(|| cluster.node_of(instance)).cloned()
+        }))
     }
 
     async fn nodes(&self, zone: Option<&str>) -> Result<Vec<Node>> {
@@ -95,19 +134,11 @@ impl Cluster for Kube {
     }
 
     async fn evict(&self, pod: &Pod) -> Result<Eviction> {
-        Ok(match self.called("evict").read(|cluster| cluster.refusal(&pod.name)) {
-            Some(refusal) => Eviction::Refused(refusal),
-            None => self.edit(|cluster| cluster.evict(pod)),
-        })
+        Ok(self.evict_admitted(pod, self.admits(pod, |it| it.eviction_takes).await))
     }
 
     async fn delete_pod(&self, pod: &Pod, grace: SignedDuration) -> Result<()> {
-        self.called("delete_pod").edit(|cluster| {
-            if cluster.pod(&pod.name).is_some_and(|current| current.uid == pod.uid) {
-                cluster.remove_pod(&pod.name, grace, Way::Deleted(grace));
-            }
-        });
-        Ok(())
+        self.delete_admitted(pod, grace, self.admits(pod, |it| it.deletion_takes).await)
     }
 
     async fn volumes(&self, claims: &[ObjectName]) -> Result<Vec<Volume>> {
@@ -158,7 +189,13 @@ impl Cluster for Kube {
     }
 
     async fn retirement(&self, instance: &InstanceId) -> Result<Option<Retirement>> {
-        Ok(self.called("retirement").read(|cluster| cluster.retirement(instance).cloned()))
+        match self.called("retirement").read(|cluster| cluster.retirement(instance).cloned()) {
+            Some(Retirement { unreadable: Some(why), .. }) => Err(Fault::cluster(
+                FaultKind::Refused,
+                format!("cannot decode the Retirement {instance}: {why}"),
+            )),
+            record => Ok(record),
+        }
     }
 
     async fn retirements(&self) -> Result<Vec<Retirement>> {

@@ -6,7 +6,7 @@ use offramp_core::{
 };
 use offramp_engine::Eviction;
 
-use super::{KubeState, Way};
+use super::{CALL_LIMIT, KubeState, Way};
 use crate::labels;
 
 #[derive(Debug)]
@@ -93,6 +93,9 @@ impl KubeState {
     pub fn refusal(&self, name: &ObjectName) -> Option<Refusal> {
         let resident = self.residents.get(name)?;
         let pod = &resident.pod;
+        if resident.behaviour.eviction_takes >= CALL_LIMIT {
+            return Some(Refusal::Unanswered);
+        }
         if resident.behaviour.refusal.is_some() {
             return resident.behaviour.refusal.clone();
         }

@@ -3,6 +3,8 @@
 
 mod api;
 mod budgets;
+mod cron;
+mod disks;
 mod nodes;
 mod pods;
 mod scheduler;
@@ -12,9 +14,11 @@ mod workloads;
 
 use std::{collections::BTreeMap, fmt};
 
+pub use api::CALL_LIMIT;
 pub use budgets::pdb;
+pub use disks::LostVolume;
 pub(crate) use nodes::others_evict;
-pub use nodes::{Host, ready_node};
+pub use nodes::{Host, Startup, ready_node};
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
     objects::{Event, Lease, NodePool, ObjectName, Owner, Volume},
@@ -54,6 +58,13 @@ pub struct KubeState {
     pub events: Vec<Event>,
     /// Every pod that was told to go or died with its node, in order.
     pub removals: Vec<Removal>,
+    /// Every local volume whose machine was terminated, in order.
+    pub lost_volumes: Vec<LostVolume>,
+    /// What holds back each node that joins from here on.
+    pub startup: Startup,
+    /// By claim, the machine that holds a local volume's data, and since when.
+    disks: BTreeMap<ObjectName, (InstanceId, Timestamp)>,
+    cron_jobs: Vec<cron::CronJob>,
     hosts: BTreeMap<String, Host>,
     residents: BTreeMap<ObjectName, Resident>,
     workloads: BTreeMap<(String, Owner), Workload>,
@@ -102,7 +113,8 @@ impl Evolving for KubeState {
 
     fn step(&mut self) -> bool {
         // Whoever drains a node must see budgets that are up to date.
-        (self.step_nodes() | self.step_pods() | self.step_workloads() | self.step_scheduler()) || {
+        let moved = self.step_nodes() | self.step_pods() | self.step_cron_jobs();
+        (moved | self.step_workloads() | self.step_scheduler()) || {
             self.step_budgets();
             self.step_attachments();
             self.step_other_drains()

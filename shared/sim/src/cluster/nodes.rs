@@ -3,7 +3,7 @@
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
     marks::EXCLUDE_LABEL,
-    objects::{KARPENTER_POOL, Node, NodeCondition, Pod, Taint, ZONE_LABEL},
+    objects::{KARPENTER_POOL, Node, NodeCondition, Pod, Resources, Taint, ZONE_LABEL},
     seconds,
 };
 
@@ -31,6 +31,19 @@ pub struct Host {
     powered: bool,
     excluded_since: Option<Timestamp>,
     ready_at: Option<Timestamp>,
+    /// When its agents finish starting.
+    started_at: Option<Timestamp>,
+}
+
+/// What a new node lacks until its agents have started.
+#[derive(Debug, Clone, Default)]
+pub struct Startup {
+    /// The key of a `NoSchedule` taint that it registers with.
+    pub taint: Option<String>,
+    /// What its device plugins then offer, such as `nvidia.com/gpu`.
+    pub resources: Resources,
+    /// Counted from when it registers.
+    pub takes: SignedDuration,
 }
 
 /// A Ready node with room for 110 pods.
@@ -93,8 +106,54 @@ impl KubeState {
         self.hosts.get(name)
     }
 
+    /// The one that its kubelet serves, if it has several.
     pub fn node_of(&self, instance: &InstanceId) -> Option<&Node> {
-        self.nodes().find(|node| node.instance.as_ref() == Some(instance))
+        let its = self.nodes().filter(|node| node.instance.as_ref() == Some(instance));
+        its.max_by(|one, other| one.liveness().cmp(&other.liveness()))
+    }
+
+    /// The instance comes back under another host name. Its old Node stays, silent, and the pods on that are dead.
+    pub fn register_again(&mut self, instance: &InstanceId, name: &str) {
+        let Some(old) = self.node_of(instance).filter(|_| !self.hosts.contains_key(name)).cloned() else {
+            return;
+        };
+        self.power_off(&old.name);
+        self.set_condition(&old.name, "Ready", "Unknown");
+        let created_at = self.stamp().max(old.created_at + seconds(1));
+        let mut node = ready_node(name, instance, old.zone().unwrap_or_default(), created_at);
+        for (key, value) in old.labels.into_iter().filter(|(key, _)| key != EXCLUDE_LABEL) {
+            node.labels.entry(key).or_insert(value);
+        }
+        self.add_node(Node { boot_id: old.boot_id, allocatable: old.allocatable, ..node });
+        self.note(Actor::Kubernetes, Some(name), format_args!("node {} registers again as {name}", old.name));
+    }
+
+    /// Adds the node of a machine that has just booted.
+    pub(crate) fn join(&mut self, mut node: Node) {
+        let (name, Startup { taint, resources, takes }) = (node.name.clone(), &self.startup);
+        let started_at = (taint.is_some() || !resources.is_empty()).then(|| self.now() + *takes);
+        taint.iter().for_each(|key| set_taint(&mut node, key, true));
+        node.allocatable.retain(|resource, _| !resources.contains_key(resource));
+        self.add_node(node);
+        self.hosts.entry(name.clone()).and_modify(|host| host.started_at = started_at);
+        self.set_condition(&name, "Ready", "False");
+        self.start_kubelet(&name);
+    }
+
+    fn finish_startups(&mut self) -> bool {
+        let due = |host: &mut Host| {
+            host.started_at.take_if(|at| self.timer.reached(*at)).map(|_| host.node.name.clone())
+        };
+        let names: Vec<_> = self.hosts.values_mut().filter_map(due).collect();
+        for name in &names {
+            let Startup { taint, resources, .. } = self.startup.clone();
+            self.edit_node(name, |node| {
+                taint.iter().for_each(|key| set_taint(node, key, false));
+                node.allocatable.extend(resources);
+            });
+            self.note(Actor::Kubernetes, Some(name), format_args!("the agents of node {name} have started"));
+        }
+        !names.is_empty()
     }
 
     /// Adds a node as it is. It gets a version, and a UID if it has none.
@@ -110,6 +169,7 @@ impl KubeState {
             powered: true,
             excluded_since: None,
             ready_at: None,
+            started_at: None,
             node,
         };
         self.hosts.insert(host.node.name.clone(), host);
@@ -219,7 +279,7 @@ impl KubeState {
                 derived_taints(node).into_iter().for_each(|(key, on)| set_taint(node, key, on));
             });
         }
-        !readiness.is_empty() || !retainted.is_empty()
+        self.finish_startups() || !readiness.is_empty() || !retainted.is_empty()
     }
 
     /// Evicts one pod for another party.

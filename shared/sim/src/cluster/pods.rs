@@ -1,7 +1,7 @@
 //! A pod's life on its node.
 
 use offramp_core::{
-    SignedDuration, Timestamp,
+    InstanceId, SignedDuration, Timestamp,
     marks::OUT_OF_SERVICE_TAINT,
     minutes,
     objects::{ObjectName, Pod, PodPhase, Refusal},
@@ -28,11 +28,24 @@ pub struct Behaviour {
     pub runs_for: Option<SignedDuration>,
     /// The answer to every eviction, whatever the PDBs say.
     pub refusal: Option<Refusal>,
+    /// How long an admission webhook takes over each eviction. From [`CALL_LIMIT`](super::CALL_LIMIT) on it
+    /// hangs: the call gets no answer and has no effect.
+    pub eviction_takes: SignedDuration,
+    /// The same for a deletion through the `Cluster` trait.
+    pub deletion_takes: SignedDuration,
 }
 
 impl Default for Behaviour {
     fn default() -> Self {
-        Self { starts_in: seconds(10), stops_in: seconds(5), crashing: false, runs_for: None, refusal: None }
+        Self {
+            starts_in: seconds(10),
+            stops_in: seconds(5),
+            crashing: false,
+            runs_for: None,
+            refusal: None,
+            eviction_takes: SignedDuration::ZERO,
+            deletion_takes: SignedDuration::ZERO,
+        }
     }
 }
 
@@ -50,12 +63,27 @@ pub struct Resident {
     killed: bool,
 }
 
+impl Resident {
+    /// It has to leave before its machine goes, and has not died already.
+    pub fn is_exposed(&self) -> bool {
+        self.pod.must_leave() && !self.killed
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Removal {
     pub at: Timestamp,
     /// As it was just before.
     pub pod: Pod,
     pub way: Way,
+    /// The instance of its node.
+    pub instance: Option<InstanceId>,
+    /// When it was bound to its node.
+    pub bound_at: Timestamp,
+    /// Why an eviction would have been refused at that moment.
+    pub refusal: Option<Refusal>,
+    /// The other pods of its owner that were Ready.
+    pub ready_siblings: usize,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -80,6 +108,28 @@ enum Turn {
 impl KubeState {
     pub fn pods(&self) -> impl Iterator<Item = &Pod> {
         self.residents.values().map(|resident| &resident.pod)
+    }
+
+    /// The pods of this workload that are Ready and have not been told to stop.
+    pub fn ready_replicas(&self, workload: &ObjectName) -> usize {
+        let is_its = |pod: &&Pod| pod.owner.as_ref().is_some_and(|owner| owner.name == workload.name);
+        let serves = |pod: &&Pod| pod.ready && !pod.is_terminating() && !self.residents[&pod.name].killed;
+        self.pods_in(&workload.namespace).filter(is_its).filter(serves).count()
+    }
+
+    fn removal(&self, resident: &Resident, way: Way) -> Removal {
+        let pod = resident.pod.clone();
+        let owner = pod.owner.as_ref().map(|owner| ObjectName::new(&pod.name.namespace, &owner.name));
+        let counted = pod.ready && !pod.is_terminating() && !resident.killed;
+        Removal {
+            at: self.now(),
+            way,
+            instance: pod.node.as_ref().and_then(|node| self.hosts.get(node)?.node.instance.clone()),
+            bound_at: resident.started_at,
+            refusal: self.refusal(&pod.name),
+            ready_siblings: owner.map_or(0, |owner| self.ready_replicas(&owner) - usize::from(counted)),
+            pod,
+        }
     }
 
     pub fn resident(&self, name: &ObjectName) -> Option<&Resident> {
@@ -115,6 +165,7 @@ impl KubeState {
             orphaned_at: None,
             killed: false,
         };
+        self.bind_local_volumes(&resident.pod);
         self.residents.insert(name.clone(), resident);
         self.edit_pod(&name, |_| {});
     }
@@ -135,13 +186,14 @@ impl KubeState {
         if pod.stops_by.is_some_and(|earlier| earlier <= stops_by || way == Way::Evicted) {
             return;
         }
+        let removal = self.removal(&self.residents[name], way);
         self.edit_pod(name, |resident| {
             resident.told_at.get_or_insert(now);
             resident.pod.stops_by = Some(stops_by);
         });
         let how = if way == Way::Evicted { "evicted" } else { "deleted" };
         self.note(Actor::Kubernetes, pod.node.as_deref(), format_args!("pod {name} is {how}"));
-        self.removals.push(Removal { at: now, pod, way });
+        self.removals.push(removal);
         if grace.is_zero() {
             self.drop_pod(name);
         }
@@ -156,7 +208,7 @@ impl KubeState {
     }
 
     pub(super) fn kill_pods_on(&mut self, node: &str) {
-        let (at, mut killed) = (self.now(), Vec::new());
+        let mut killed = Vec::new();
         for resident in self.residents.values_mut().filter(|r| r.pod.node.as_deref() == Some(node)) {
             let runs = resident.pod.must_leave() && resident.pod.phase == PodPhase::Running;
             if runs && !std::mem::replace(&mut resident.killed, true) {
@@ -165,7 +217,7 @@ impl KubeState {
         }
         for pod in killed {
             self.note(Actor::Kubernetes, Some(node), format_args!("pod {} dies with its machine", pod.name));
-            self.removals.push(Removal { at, pod, way: Way::Killed });
+            self.removals.push(self.removal(&self.residents[&pod.name], Way::Killed));
         }
     }
 

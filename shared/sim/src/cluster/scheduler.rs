@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use offramp_core::objects::{Node, ObjectName, Pod, Taint};
+use offramp_core::objects::{Node, ObjectName, Pod, Selector, Taint};
 
 use super::{KubeState, nodes::UNSCHEDULABLE_TAINT};
 use crate::Actor;
@@ -31,10 +31,13 @@ impl KubeState {
         let suits = |node: &&Node| {
             let in_zone =
                 |zones: &[String]| zones.is_empty() || zones.iter().any(|z| Some(&**z) == node.zone());
+            let admits =
+                |terms: &[Selector]| terms.is_empty() || terms.iter().any(|t| t.matches(&node.labels));
             node.is_ready()
                 && (!node.unschedulable || pod.placement.tolerates(&cordon))
                 && pod.placement.fits(node)
                 && volumes.iter().all(|volume| in_zone(&volume.zones))
+                && volumes.iter().all(|volume| admits(&volume.node_affinity))
                 && Self::has_room(node, pod, neighbours(node))
         };
         let rank = |node: &&Node| {
@@ -56,6 +59,7 @@ impl KubeState {
                         (resident.pod.node, resident.pod.unschedulable) = (Some(node), None);
                         resident.started_at = now;
                     });
+                    self.bind_local_volumes(&self.residents[&name].pod.clone());
                     bound = true;
                 }
                 None if pod.unschedulable.is_none() => {
@@ -92,6 +96,7 @@ impl KubeState {
         let used: BTreeSet<(String, ObjectName)> = users
             .filter(|pod| pod.ready || !self.is_attached_elsewhere(pod))
             .flat_map(|pod| pod.claim_names().filter_map(|claim| Some((pod.node.clone()?, claim))))
+            .filter(|(_, claim)| self.volumes.get(claim).is_none_or(|volume| !volume.on_host))
             .collect();
         let detaches_at = self.now() + self.detach_time;
         self.attachments

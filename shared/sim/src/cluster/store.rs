@@ -44,6 +44,41 @@ impl KubeState {
         record.version = Some(version.to_string());
     }
 
+    /// What a hand edit or a restore does to a stored record. Setting `unreadable` also empties the status.
+    pub fn damage_retirement(&mut self, instance: &InstanceId, change: impl FnOnce(&mut Retirement)) {
+        self.edit_retirement(instance, |_| {});
+        if let Some(record) = self.retirements.get_mut(instance) {
+            change(record);
+            if record.unreadable.is_some() {
+                record.status = Default::default();
+            }
+        }
+    }
+
+    /// As [`Self::damage_retirement`]. Setting `unreadable` also empties the spec and the status.
+    pub fn damage_roll(&mut self, name: &str, change: impl FnOnce(&mut Roll)) {
+        self.edit_roll(name, |_| {});
+        if let Some(roll) = self.rolls.get_mut(name) {
+            change(roll);
+            if roll.unreadable.is_some() {
+                (roll.spec, roll.status) = Default::default();
+            }
+        }
+    }
+
+    /// Creates the Lease if need be, and changes it.
+    pub fn damage_lease(&mut self, name: &str, change: impl FnOnce(&mut Lease)) {
+        let version = self.next_version();
+        let lease =
+            self.leases.entry(name.into()).or_insert_with(|| Lease { name: name.into(), ..Lease::default() });
+        change(lease);
+        lease.version = Some(version.to_string());
+    }
+
+    pub fn remove_lease(&mut self, name: &str) {
+        self.leases.remove(name);
+    }
+
     pub fn remove_retirement(&mut self, instance: &InstanceId) {
         self.retirements.remove(instance);
     }
@@ -69,7 +104,7 @@ impl KubeState {
         let record = self.retirements.entry(given.instance.clone()).or_insert_with(fresh);
         // A write that changes nothing keeps the version.
         if record.status != given.status {
-            (record.status, record.version) = (given.status.clone(), version);
+            (record.status, record.version, record.unreadable) = (given.status.clone(), version, None);
         }
         Ok(record.clone())
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use offramp_core::{
+    SignedDuration,
     objects::{Deployment, Node, ObjectName, Owner, Pdb, Pod, PodPhase, Toleration, Volume},
     seconds,
 };
@@ -21,6 +22,8 @@ pub struct Workload {
     pub scale: Deployment,
     /// Each pod of a StatefulSet gets a volume in the zone where it first runs.
     pub volumes: bool,
+    /// Those volumes are local: each is on the node where its pod first runs.
+    pub local_volumes: bool,
 }
 
 impl Workload {
@@ -36,7 +39,7 @@ impl Workload {
             ..Pod::default()
         };
         let scale = Deployment { name, replicas, ..Deployment::default() };
-        Self { owner, template, behaviour: Behaviour::default(), scale, volumes: false }
+        Self { owner, template, behaviour: Behaviour::default(), scale, volumes: false, local_volumes: false }
     }
 
     pub fn deployment(namespace: &str, name: &str, replicas: u32) -> Self {
@@ -47,10 +50,30 @@ impl Workload {
         Self { volumes: true, ..Self::new("StatefulSet", namespace, name, replicas) }
     }
 
+    /// Its pod `NAME-0` has the claim `data-NAME-0`, and so on.
+    pub fn local_stateful_set(namespace: &str, name: &str, replicas: u32) -> Self {
+        Self { local_volumes: true, ..Self::stateful_set(namespace, name, replicas) }
+    }
+
+    /// Its pods have only the tolerations that Kubernetes adds.
     pub fn daemon_set(namespace: &str, name: &str) -> Self {
-        Self::new("DaemonSet", namespace, name, 0).with(|set| {
-            set.template.placement.tolerations.push(Toleration::default());
-        })
+        let tolerated =
+            ["not-ready", "unreachable", "disk-pressure", "memory-pressure", "pid-pressure", "unschedulable"];
+        let toleration =
+            |name| Toleration { key: Some(format!("node.kubernetes.io/{name}")), ..Toleration::default() };
+        Self::new("DaemonSet", namespace, name, 0)
+            .with(|set| set.template.placement.tolerations = tolerated.map(toleration).into())
+    }
+
+    /// One pod, which succeeds this long after it was bound.
+    pub fn job(namespace: &str, name: &str, runs_for: SignedDuration) -> Self {
+        Self::new("Job", namespace, name, 1).with(|job| job.behaviour.runs_for = Some(runs_for))
+    }
+
+    /// Its pods tolerate every taint, and so a cordon.
+    #[must_use]
+    pub fn tolerating_all(self) -> Self {
+        self.with(|it| it.template.placement.tolerations.push(Toleration::default()))
     }
 
     #[must_use]
@@ -72,6 +95,7 @@ impl Workload {
         placement.node_selector.iter().all(|(key, value)| node.labels.get(key) == Some(value))
             && (placement.affinity.is_empty()
                 || placement.affinity.iter().any(|term| term.matches(&node.labels)))
+            && node.hard_taints().all(|taint| placement.tolerates(taint))
     }
 
     fn ordinal_name(&self, ordinal: u32) -> ObjectName {
@@ -136,7 +160,7 @@ impl KubeState {
             pod.node = pod.node.take().or_else(|| named.next()).or_else(|| self.best_node(&pod));
             pod.created_at = since;
             if let Some(node) = pod.node.as_ref().and_then(|node| self.hosts.get(node)) {
-                for claim in pod.claim_names() {
+                for claim in pod.claim_names().filter(|_| !workload.local_volumes) {
                     let zones = node.node.zone().map(Into::into).into_iter().collect();
                     let name = format!("pv-{}-{}", claim.namespace, claim.name);
                     self.volumes.entry(claim.clone()).or_insert(Volume {

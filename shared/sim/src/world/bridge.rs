@@ -34,6 +34,7 @@ enum Link {
     Restart { node: String, boot_id: String },
     PowerOff(String),
     RemoveNode(String),
+    LoseVolumes(InstanceId),
     Drain(String, Actor),
     Provision(InstanceId),
     Terminate(InstanceId),
@@ -62,13 +63,23 @@ impl Bridge {
     }
 
     fn links(&mut self, account: &AccountState, cluster: &KubeState, scope: &Scope) -> Vec<Link> {
-        let hosts: BTreeMap<_, _> =
-            cluster.hosts().filter_map(|h| Some((h.node.instance.as_ref()?, h))).collect();
+        let mut hosts = BTreeMap::<&InstanceId, &Host>::new();
+        for (id, host) in cluster.hosts().filter_map(|host| Some((host.node.instance.as_ref()?, host))) {
+            let live = hosts.entry(id).or_insert(host);
+            if live.node.name != host.node.name && live.node.liveness() < host.node.liveness() {
+                *live = host;
+            }
+        }
         let mut links = Vec::new();
         for (id, machine) in &account.machines {
             let host = hosts.get(id).copied();
             links.extend(self.kubelet_link(machine, host, scope, account.now()));
             links.extend(drain_links(machine, host, cluster));
+            let is_gone =
+                matches!(machine.instance.state, InstanceState::ShuttingDown | InstanceState::Terminated);
+            if is_gone && cluster.local_volumes_on(id).next().is_some() {
+                links.push(Link::LoseVolumes(id.clone()));
+            }
             for (arn, targets) in
                 self.balanced.iter().filter_map(|arn| account.target_groups.get_key_value(arn))
             {
@@ -161,14 +172,9 @@ fn drain_links(machine: &Machine, host: Option<&Host>, cluster: &KubeState) -> V
 
 fn apply(link: Link, account: &Account, cluster: &Kube) {
     match link {
-        Link::Join { node, fresh } => cluster.edit(|cluster| {
-            let name = node.name.clone();
-            cluster.add_node(*node);
-            if fresh {
-                cluster.set_condition(&name, "Ready", "False");
-                cluster.start_kubelet(&name);
-            }
-        }),
+        Link::Join { node, fresh: true } => cluster.edit(|cluster| cluster.join(*node)),
+        Link::Join { node, fresh: false } => cluster.edit(|cluster| cluster.add_node(*node)),
+        Link::LoseVolumes(id) => cluster.edit(|cluster| cluster.lose_volumes_of(&id)),
         Link::Restart { node, boot_id } => cluster.edit(|cluster| {
             cluster.edit_node(&node, |node| node.boot_id = Some(boot_id));
             cluster.start_kubelet(&node);

@@ -65,6 +65,7 @@ impl Process {
 pub(super) struct Environment {
     pub(super) process: Arc<Process>,
     pub(super) engine: Engine,
+    pub(super) skew: SignedDuration,
 }
 
 /// What became of one delivery of one message.
@@ -96,7 +97,7 @@ impl Environment {
         let output = tokio::select! {
             biased;
             () = self.process.killed.notified() => Output::Killed,
-            output = self.work(batch, limit - MARGIN, clock) => output,
+            output = self.work(batch, limit + self.skew - MARGIN, clock) => output,
             () = clock.sleep_until(limit) => Output::TimedOut,
         };
         Invocation { environment: self, took: clock.now().duration_since(started_at), output }

@@ -46,6 +46,8 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> std::io::Result<T> {
 pub type Wiring = Box<dyn FnMut(&Arc<Process>) -> (Arc<dyn Cluster>, Arc<dyn Cloud>)>;
 /// Says after how long each copy of an emitted event reaches the queue. With none, it is lost.
 pub type Courier = Box<dyn FnMut(&Value) -> Vec<SignedDuration>>;
+/// Says how far each new process's clock is ahead of the true time.
+pub type Skew = Box<dyn FnMut(&Process) -> SignedDuration>;
 
 pub struct World {
     pub clock: Clock,
@@ -56,6 +58,7 @@ pub struct World {
     pub scope: Scope,
     pub wiring: Wiring,
     pub courier: Courier,
+    pub skew: Skew,
     /// Concurrent batches of each function that a queue feeds.
     pub concurrency: usize,
     pub batch_size: usize,
@@ -97,6 +100,7 @@ impl World {
             scope: Scope::of(CLUSTER),
             wiring: Box::new(move |_| ports.clone()),
             courier: Box::new(|_| vec![SignedDuration::ZERO]),
+            skew: Box::new(|_| SignedDuration::ZERO),
             concurrency: 5,
             batch_size: 10,
             next_sweep: Some(start + SignedDuration::from_secs(30)),
@@ -158,6 +162,13 @@ impl World {
         let nodes: Vec<_> = on.iter().filter_map(|id| self.node(id)).collect();
         let names: Vec<_> = nodes.iter().map(|node| node.name.as_str()).collect();
         self.cluster.edit(|cluster| cluster.add_workload(workload, &names));
+    }
+
+    /// See [`KubeState::register_again`](crate::cluster::KubeState::register_again). Other Nodes' names begin
+    /// with `ip-`, so `a-…` sorts before them and `z-…` after.
+    pub fn register_again(&mut self, instance: &InstanceId, name: &str) {
+        self.sync();
+        self.cluster.edit(|cluster| cluster.register_again(instance, name));
     }
 
     pub fn add_pdb(&mut self, pdb: Pdb) {

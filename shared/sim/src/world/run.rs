@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures::{FutureExt, StreamExt};
 use offramp_core::{SignedDuration, Timestamp, minutes};
-use offramp_engine::{Disposition, Engine, Handled, MessageError, Parts};
+use offramp_engine::{Clock, Disposition, Engine, Handled, MessageError, Parts};
 
 use super::{
     Function, Process, Receipt, World,
@@ -94,15 +94,19 @@ impl World {
         self.started += 1;
         let process = Arc::new(Process::new(function, self.started));
         let (cluster, cloud) = (self.wiring)(&process);
+        let skew = (self.skew)(&process);
         let engine = Engine::new(Parts {
             cluster,
             cloud,
             observer: Arc::new(Scribe { journal: self.journal.clone(), clock: self.clock }),
             scope: self.scope.clone(),
-            clock: self.clock,
+            clock: match self.clock {
+                Clock::Virtual { date, origin } => Clock::Virtual { date: date + skew, origin },
+                Clock::System => Clock::System,
+            },
             identity: process.name.clone(),
         });
-        Environment { process, engine }
+        Environment { process, engine, skew }
     }
 
     fn conclude(&mut self, Invocation { environment, took, output }: Invocation) {

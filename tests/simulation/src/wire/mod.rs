@@ -188,8 +188,26 @@ impl Wire {
     where
         F: Future<Output = Result<T>>,
     {
+        self.write_after(write, async { true }, |_| call()).await
+    }
+
+    /// A write that first waits for an admission webhook, which says whether it answered.
+    async fn write_after<T, F>(
+        &self,
+        write: Write<'_>,
+        webhook: impl Future<Output = bool>,
+        call: impl Fn(bool) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
         let request = write.request();
         let judged = |mishap| async move {
+            if !webhook.await {
+                self.note(format_args!("{write} hangs"));
+                return call(false).await;
+            }
+            let call = || call(true);
             self.exchange.with_truth(|referee, truth| referee.judge(write, &self.process.name, truth));
             if !matches!(write, Write::StoreLease(_) | Write::RecordEvent(_)) {
                 self.note(format_args!("{write}"));

@@ -129,17 +129,22 @@ impl Cluster for Wire {
     }
 
     async fn evict(&self, pod: &Pod) -> Result<Eviction> {
-        self.write(Write::Evict(pod), || self.exchange.cluster.evict(pod)).await.or_else(|fault| match fault
-            .kind
-        {
-            FaultKind::Busy => Ok(Eviction::Refused(Refusal::Throttled { retry_after: None })),
-            FaultKind::Refused => Ok(Eviction::Refused(Refusal::Forbidden(fault.message))),
-            _ => Err(fault),
-        })
+        let cluster = &self.exchange.cluster;
+        let evict = |admitted| async move { Ok(cluster.evict_admitted(pod, admitted)) };
+        self.write_after(Write::Evict(pod), cluster.admits(pod, |it| it.eviction_takes), evict).await.or_else(
+            |fault| match fault.kind {
+                FaultKind::Busy => Ok(Eviction::Refused(Refusal::Throttled { retry_after: None })),
+                FaultKind::Refused => Ok(Eviction::Refused(Refusal::Forbidden(fault.message))),
+                _ => Err(fault),
+            },
+        )
     }
 
     async fn delete_pod(&self, pod: &Pod, grace: SignedDuration) -> Result<()> {
-        self.write(Write::DeletePod(pod, grace), || self.exchange.cluster.delete_pod(pod, grace)).await
+        let cluster = &self.exchange.cluster;
+        let delete = |admitted| async move { cluster.delete_admitted(pod, grace, admitted) };
+        self.write_after(Write::DeletePod(pod, grace), cluster.admits(pod, |it| it.deletion_takes), delete)
+            .await
     }
 
     async fn scale_deployment(&self, from: &Deployment, replicas: u32, note: Option<&str>) -> Result<()> {
