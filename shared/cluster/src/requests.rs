@@ -31,6 +31,12 @@ impl KubeCluster {
         if answer.code == StatusCode::NOT_FOUND { Ok(false) } else { answer.succeeded().map(|()| true) }
     }
 
+    /// Any object as it is stored. `None` if it, or its kind, does not exist.
+    pub async fn object_at(&self, path: String) -> Result<Option<Value>> {
+        let answer = self.api.send(&Call::get(path)).await?;
+        if answer.code == StatusCode::NOT_FOUND { Ok(None) } else { answer.parse().map(Some) }
+    }
+
     pub async fn unfinished_pods(&self) -> Result<Vec<Pod>> {
         Ok(self.api.list(Call::get(paths::PODS).with("fieldSelector", UNFINISHED)).await?.items)
     }
