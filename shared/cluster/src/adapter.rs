@@ -89,7 +89,7 @@ impl Cluster for KubeCluster {
 
     async fn evict(&self, pod: &Pod) -> Result<Eviction> {
         let call = Call::write(Method::POST, format!("{}/eviction", pod_path(pod)), &bodies::eviction(pod));
-        match self.api.evict(&call).await {
+        match self.api.remove_pod(&call).await {
             Ok(answer) => answer.eviction(),
             Err(fault) => match fault.kind {
                 FaultKind::Unknown => Ok(Eviction::Refused(Refusal::Failed(fault.message))),
@@ -103,7 +103,7 @@ impl Cluster for KubeCluster {
         let mut options = bodies::deletion(json!({"uid": pod.uid}));
         // With 0 the API server would drop the pod without waiting for its containers to stop.
         options["gracePeriodSeconds"] = grace.as_secs().max(1).into();
-        self.write(Method::DELETE, pod_path(pod), options).await?.deleted()
+        self.api.remove_pod(&Call::write(Method::DELETE, pod_path(pod), &options)).await?.deleted()
     }
 
     async fn volumes(&self, claims: &[ObjectName]) -> Result<Vec<Volume>> {
@@ -160,7 +160,10 @@ impl Cluster for KubeCluster {
     }
 
     async fn retirement(&self, instance: &InstanceId) -> Result<Option<Retirement>> {
-        Ok(self.api.get::<Option<Retirement>>(RETIREMENTS.one(instance.as_str())).await?.flatten())
+        match self.api.get::<Option<Retirement>>(RETIREMENTS.one(instance.as_str())).await?.flatten() {
+            Some(Retirement { unreadable: Some(why), .. }) => Err(Fault::cluster(FaultKind::Refused, why)),
+            record => Ok(record),
+        }
     }
 
     async fn retirements(&self) -> Result<Vec<Retirement>> {

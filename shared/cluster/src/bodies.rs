@@ -74,8 +74,10 @@ pub fn lease(lease: &Lease, now: Timestamp) -> Value {
     if let Some(version) = &lease.version {
         body["metadata"]["resourceVersion"] = json!(version);
     }
-    if lease.version.is_some() || lease.note.is_some() {
-        body["metadata"]["annotations"] = json!({Lease::NOTE_ANNOTATION: lease.note});
+    for (key, text) in [(Lease::NOTE_ANNOTATION, &lease.note), (Lease::SURGES_ANNOTATION, &lease.surges)] {
+        if lease.version.is_some() || text.is_some() {
+            body["metadata"]["annotations"][key] = json!(text);
+        }
     }
     body
 }

@@ -20,10 +20,11 @@ pub struct NodeIndex {
 }
 
 /// Should two Nodes name one instance, the live one sorts last and wins.
-pub type Sighting = (bool, offramp_core::Timestamp, InstanceId, String);
+pub type Sighting = (bool, bool, offramp_core::Timestamp, String, InstanceId);
 
 pub fn sighting(node: &Node) -> Option<Sighting> {
-    Some((node.is_ready(), node.created_at, node.instance.clone()?, node.name.clone()))
+    let (is_ready, reports, created_at, name) = node.liveness();
+    Some((is_ready, reports, created_at, name.to_owned(), node.instance.clone()?))
 }
 
 impl NodeIndex {
@@ -34,7 +35,7 @@ impl NodeIndex {
     /// Adds and never removes, so that an older list that ends late hides no newer node.
     pub fn learn(&self, mut seen: Vec<Sighting>) {
         seen.sort();
-        self.names().extend(seen.into_iter().map(|(_, _, instance, name)| (instance, name)));
+        self.names().extend(seen.into_iter().map(|(.., name, instance)| (instance, name)));
     }
 
     fn name_of(&self, instance: &InstanceId) -> Option<String> {
@@ -44,13 +45,15 @@ impl NodeIndex {
 
 impl KubeCluster {
     pub(crate) async fn search(&self, instance: &InstanceId, guesses: &[String]) -> Result<Option<Node>> {
-        let known = self.index.name_of(instance);
+        let known = self.index.name_of(instance).filter(|_| !guesses.is_empty());
         let others = guesses.iter().filter(|guess| Some(*guess) != known.as_ref());
         for name in known.iter().chain(others) {
-            if let Some(node) = self.confirmed(instance, name).await? {
+            if let Some(node) = self.confirmed(instance, name).await?.filter(Node::is_ready) {
+                self.index.learn(sighting(&node).into_iter().collect());
                 return Ok(Some(node));
             }
         }
+        // A Node that is not Ready may be what an instance left behind when it registered under another name.
         self.refresh_index().await?;
         match self.index.name_of(instance) {
             Some(name) => self.confirmed(instance, &name).await,
@@ -59,9 +62,7 @@ impl KubeCluster {
     }
 
     async fn confirmed(&self, instance: &InstanceId, name: &str) -> Result<Option<Node>> {
-        let node = self.node(name).await?.filter(|node| node.instance.as_ref() == Some(instance));
-        self.index.learn(node.iter().filter_map(sighting).collect());
-        Ok(node)
+        Ok(self.node(name).await?.filter(|node| node.instance.as_ref() == Some(instance)))
     }
 
     /// Searches that wait together share one list, as long as it began after they did.

@@ -22,7 +22,8 @@ const EVICTION_LIMIT: Duration = Duration::from_secs(15);
 const QUEUE_LIMIT: Duration = Duration::from_secs(15);
 /// Evictions have their own share, so that slow ones never hold up the reads that release a hook.
 const CALLS_AT_ONCE: usize = 24;
-const EVICTIONS_AT_ONCE: usize = 32;
+/// The engine paces evictions. This leaves room for a node's worth that hang.
+const EVICTIONS_AT_ONCE: usize = 256;
 /// How long a read may wait in all when it is throttled.
 const PATIENCE: Duration = Duration::from_secs(3);
 
@@ -117,7 +118,8 @@ impl Transport {
         }
     }
 
-    pub async fn evict(&self, call: &Call) -> Result<Answer> {
+    /// For an eviction or a deletion, either of which may hang on an admission webhook.
+    pub async fn remove_pod(&self, call: &Call) -> Result<Answer> {
         self.exchange(call, &self.evictions, EVICTION_LIMIT).await
     }
 

@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{InstanceId, Labels, notice::Transition, objects::Node};
 
+const NODE_GROUP_TAG: &str = "eks:nodegroup-name";
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Instance {
     pub id: InstanceId,
@@ -85,7 +87,14 @@ pub struct Group {
 impl Group {
     /// The EKS managed node group that this group backs.
     pub fn node_group(&self) -> Option<&str> {
-        self.tags.get("eks:nodegroup-name").map(String::as_str)
+        self.tags.get(NODE_GROUP_TAG).map(String::as_str)
+    }
+
+    /// AWS does not promise the tag by which a managed node group is known, so a member's Node may supply it.
+    pub fn learn_node_group(&mut self, member: &Node) {
+        if let Some(name) = member.labels.get(crate::objects::NODE_GROUP_LABEL) {
+            self.tags.entry(NODE_GROUP_TAG.to_owned()).or_insert_with(|| name.clone());
+        }
     }
 
     /// A desired capacity of 0 alone does not count: the pods may have somewhere else to go.

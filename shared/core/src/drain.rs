@@ -20,12 +20,15 @@ const LAST_CALL_MARGIN: SignedDuration = seconds(10);
 const STOP_MARGIN: SignedDuration = seconds(3);
 /// How often one owner's pods are evicted for coming back to the cordoned node.
 const MAX_RETURNS: u32 = 3;
+const KEPT_OWNERS: usize = 100;
+const NAMED_PODS: usize = 10;
 
 /// The rules of one drain at one moment.
 #[derive(Debug, Clone, Copy)]
 pub struct Terms {
     pub now: Timestamp,
-    pub started_at: Timestamp,
+    /// New pods can still land on the node, because the cordon failed.
+    pub is_uncordoned: bool,
     pub deadline: Option<Deadline>,
     pub last_call: bool,
     pub teardown: bool,
@@ -42,6 +45,8 @@ pub struct Attempt {
     pub pdb_version: Option<String>,
     /// It was a deletion that failed, so the next one waits as an eviction would.
     pub was_deletion: bool,
+    /// The call is slow and has not ended yet, so it is not sent again.
+    pub in_flight: bool,
 }
 
 /// The only ways past a PDB.
@@ -73,6 +78,7 @@ pub struct Planner<'a> {
     pub pods: &'a [&'a Pod],
     pub pdbs: &'a [Pdb],
     pub attempts: &'a BTreeMap<String, Attempt>,
+    pub drain: &'a Drain,
     pub terms: Terms,
 }
 
@@ -97,7 +103,7 @@ impl Planner<'_> {
             // Creation times are whole seconds, so until the next one a pod that came back looks like an old one.
             let told_apart_at = pod.created_at + seconds(1);
             if ignores_cordon(pod)
-                && pod.created_at <= self.terms.started_at
+                && pod.created_at <= self.drain.started_at
                 && self.terms.now < told_apart_at
             {
                 later.push(Some(told_apart_at));
@@ -144,13 +150,28 @@ impl Planner<'_> {
     /// Why we ourselves do not evict this pod yet.
     fn held_back(&self, pod: &Pod) -> Option<Blocker> {
         let has_come = |at: Option<Timestamp>| at.is_some_and(|at| self.terms.now >= at);
-        if has_come(self.last_call_at(pod)) {
+        let last_call_at = self.last_call_at(pod).filter(|at| self.terms.now >= *at);
+        let honours_mark = self.terms.honours_marks
+            && !self.terms.teardown
+            && !(last_call_at.is_some() && self.has_last_call());
+        if let Some(key) = pod.do_not_disrupt.as_ref().filter(|_| honours_mark) {
+            return Some(Blocker::on(pod, Reason::DoNotDisrupt).about(key));
+        }
+        // Evicting a pod that will be replaced right here is worth it once more, so that it stops cleanly.
+        if last_call_at.is_some_and(|at| pod.created_at + seconds(1) <= at) {
             return None;
         }
-        if let Some(key) =
-            pod.do_not_disrupt.as_ref().filter(|_| self.terms.honours_marks && !self.terms.teardown)
+        if self.drain.keeps_returning(pod).is_some() {
+            return Some(Blocker::on(pod, Reason::PodsKeepReturning).about("each eviction brings another"));
+        }
+        if self.terms.is_uncordoned
+            && self.drain.first_eviction_at.is_some_and(|at| pod.created_at + seconds(1) > at)
         {
-            return Some(Blocker::on(pod, Reason::DoNotDisrupt).about(key));
+            let why = format!("the node could not be cordoned, and pod {} has landed on it", pod.name);
+            return Some(Blocker::on(pod, Reason::CallRefused).about(why));
+        }
+        if last_call_at.is_some() {
+            return None;
         }
         let waits = pod.is_critical()
             && !has_come(self.critical_goes_at(pod))
@@ -173,7 +194,7 @@ impl Planner<'_> {
 
     fn delete_unready_at(&self, pod: &Pod) -> Option<Timestamp> {
         let after = self.terms.delete_unready_after.filter(|_| !pod.ready)?;
-        Some(pod.ready_changed_at.map_or(self.terms.started_at, |at| at.max(self.terms.started_at)) + after)
+        Some(pod.ready_changed_at.map_or(self.drain.started_at, |at| at.max(self.drain.started_at)) + after)
     }
 
     fn has_last_call(&self) -> bool {
@@ -226,17 +247,18 @@ impl Attempt {
     /// `None`: at once.
     fn retry_at(&self, pdb: Option<&Pdb>) -> Option<Timestamp> {
         match self.refusal {
+            _ if self.in_flight => Some(self.at + seconds(60)),
             Refusal::Pdb if pdb.map(|pdb| &pdb.version) != self.pdb_version.as_ref() => None,
             Refusal::Throttled { retry_after } => {
                 Some(self.at + retry_after.unwrap_or(seconds(1)).clamp(seconds(1), seconds(60)))
             }
-            Refusal::Failed(_) => Some(self.at + seconds(2)),
+            Refusal::Failed(_) | Refusal::Unanswered => Some(self.at + seconds(2)),
             _ => Some(self.at + seconds(5)),
         }
     }
 
     pub fn throttled_until(&self) -> Option<Timestamp> {
-        self.retry_at(None).filter(|_| matches!(self.refusal, Refusal::Throttled { .. }))
+        self.retry_at(None).filter(|_| !self.in_flight && matches!(self.refusal, Refusal::Throttled { .. }))
     }
 }
 
@@ -251,28 +273,46 @@ impl Drain {
         }
     }
 
-    /// The owner under which a pod counts if it was made after the cordon and came here all the same.
-    fn returning_owner(&self, pod: &Pod) -> Option<String> {
+    /// It was made after the cordon, and came here all the same.
+    pub fn is_latecomer(&self, pod: &Pod) -> bool {
         // An ordinary pod can still land just after the cordon. Later, only one that names its node can.
-        let late_from = self.started_at + if ignores_cordon(pod) { seconds(0) } else { seconds(60) };
-        let owner = pod.owner.as_ref().filter(|_| pod.created_at > late_from)?;
+        pod.created_at > self.started_at + if ignores_cordon(pod) { seconds(0) } else { seconds(60) }
+    }
+
+    fn returning_owner(&self, pod: &Pod) -> Option<String> {
+        let owner = pod.owner.as_ref().filter(|_| self.is_latecomer(pod))?;
         Some(format!("{owner} in {}", pod.name.namespace))
     }
 
-    pub fn count_eviction(&mut self, pod: &Pod) {
-        if let Some(owner) = self.returning_owner(pod) {
-            *self.returns.entry(owner).or_default() += 1;
+    /// Latecomers are no progress: a stream of them would keep a stuck drain alive for ever.
+    pub fn count_eviction(&mut self, pod: &Pod, now: Timestamp) {
+        if !self.is_latecomer(pod) {
+            self.advance(now);
+        } else if let Some(owner) = self.returning_owner(pod) {
+            // Each Job of a CronJob is a new owner.
+            if self.returns.len() < KEPT_OWNERS || self.returns.contains_key(&owner) {
+                *self.returns.entry(owner).or_default() += 1;
+            }
         }
     }
 
-    /// The owner of a pod that is left where it is, because evicting it only brings another.
+    /// Takes stock of the pods that are still waited for.
+    pub fn count(&mut self, pods: &[&Pod], now: Timestamp) {
+        let (remaining, latecomers) =
+            (pods.len() as u32, pods.iter().filter(|pod| self.is_latecomer(pod)).count() as u32);
+        if remaining - latecomers < self.remaining.saturating_sub(self.latecomers.unwrap_or(0)) {
+            self.advance(now);
+        }
+        self.pods += remaining.saturating_sub(self.remaining);
+        (self.remaining, self.latecomers) = (remaining, Some(latecomers).filter(|count| *count > 0));
+        self.remaining_pods = pods.iter().take(NAMED_PODS).map(|pod| pod.name.clone()).collect();
+        self.claims.extend(pods.iter().flat_map(|pod| pod.claim_names()));
+    }
+
+    /// The owner of a pod that is not evicted, because that would only bring another.
     pub fn keeps_returning(&self, pod: &Pod) -> Option<String> {
         let is_spent = |owner: &String| self.returns.get(owner).is_some_and(|count| *count >= MAX_RETURNS);
         self.returning_owner(pod).filter(is_spent).filter(|_| !pod.is_terminating())
-    }
-
-    pub fn waits_for(&self, pod: &Pod) -> bool {
-        pod.must_leave() && self.keeps_returning(pod).is_none()
     }
 }
 
@@ -307,7 +347,7 @@ mod tests {
     fn spot(second: i64) -> Terms {
         Terms {
             now: NOW + seconds(second),
-            started_at: NOW,
+            is_uncordoned: false,
             deadline: Some(Deadline {
                 cause: CauseKind::Spot,
                 noticed_at: NOW,
@@ -322,7 +362,14 @@ mod tests {
     }
 
     fn round(pods: &[Pod], pdbs: &[Pdb], terms: Terms) -> Round {
-        Planner { pods: &pods.iter().collect::<Vec<_>>(), pdbs, attempts: &BTreeMap::new(), terms }.round()
+        Planner {
+            pods: &pods.iter().collect::<Vec<_>>(),
+            pdbs,
+            attempts: &BTreeMap::new(),
+            drain: &Drain::begin(NOW),
+            terms,
+        }
+        .round()
     }
 
     fn lane_sizes(round: &Round) -> Vec<usize> {
@@ -367,8 +414,8 @@ mod tests {
     fn a_pod_that_was_there_before_the_cordon_is_never_left_behind() {
         let mut drain = Drain::begin(NOW);
         let late = Pod { created_at: NOW + seconds(90), ..pod("late") };
-        (0..MAX_RETURNS).for_each(|_| drain.count_eviction(&late));
-        assert!(!drain.waits_for(&late));
-        assert!(drain.waits_for(&pod("early")));
+        (0..MAX_RETURNS).for_each(|_| drain.count_eviction(&late, NOW));
+        assert!(drain.keeps_returning(&late).is_some());
+        assert_eq!(drain.keeps_returning(&pod("early")), None);
     }
 }

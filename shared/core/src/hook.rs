@@ -64,6 +64,13 @@ impl Hook {
     }
 }
 
+impl Cause {
+    /// When the time for a drain begins. A hook still waits however late its event is; an interruption does not.
+    fn noticed_at(&self) -> Timestamp {
+        self.hook.as_ref().and_then(|hook| hook.seen_at).map_or(self.at, |seen_at| seen_at.max(self.at))
+    }
+}
+
 impl RetirementStatus {
     pub fn open_hooks(&self) -> impl Iterator<Item = (&Cause, &Hook)> {
         self.causes.iter().filter_map(|cause| Some((cause, cause.open_hook()?)))
@@ -83,12 +90,12 @@ impl RetirementStatus {
             let Some(hook) = cause.open_hook() else { continue };
             let by_policy = |rules: &Rules| match cause.kind {
                 CauseKind::LaunchHook => cause.at + rules.replace.join_timeout.0,
-                _ => cause.at + rules.drain.hook_deadline.0,
+                _ => cause.noticed_at() + rules.drain.hook_deadline.0,
             };
             let wanted = rules.map(by_policy).or(cause.deadline).unwrap_or_else(|| by_policy(&defaults));
             let by_limit = hook.terms.map(|terms| cause.at + terms.global_timeout.0 - LIMIT_MARGIN);
-            let by_teardown =
-                in_teardown.then(|| progress_at.map_or(cause.at, |at| at.max(cause.at)) + TEARDOWN_PATIENCE);
+            let by_teardown = in_teardown
+                .then(|| progress_at.unwrap_or_default().max(cause.noticed_at()) + TEARDOWN_PATIENCE);
             cause.deadline = [Some(wanted), by_limit, by_teardown].into_iter().flatten().min();
         }
     }
@@ -98,7 +105,7 @@ impl RetirementStatus {
         let deadline = |cause: &Cause| {
             Some(Deadline {
                 cause: cause.kind,
-                noticed_at: cause.at,
+                noticed_at: cause.noticed_at(),
                 at: cause.deadline?,
                 is_fatal: cause
                     .hook

@@ -14,6 +14,18 @@ pub struct InstanceId(String);
 pub struct InvalidInstanceId(String);
 
 impl InstanceId {
+    /// The names that this instance's Node usually has. Only `spec.providerID` proves one.
+    pub fn usual_node_names(&self, instance: Option<&crate::account::Instance>) -> Vec<String> {
+        let dns_name = instance
+            .and_then(|instance| instance.private_dns_name.as_deref())
+            .filter(|name| !name.is_empty());
+        let short_name = dns_name.and_then(|name| name.split_once('.')).map(|(short, _)| short);
+        let mut names: Vec<_> =
+            [dns_name, Some(self.as_str()), short_name].into_iter().flatten().map(str::to_owned).collect();
+        names.dedup();
+        names
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

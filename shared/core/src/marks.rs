@@ -43,38 +43,28 @@ enum Form {
     Taint { key: &'static str, value: Option<&'static str>, effect: &'static str },
 }
 
-const fn taint(key: &'static str, effect: &'static str) -> Form {
-    Form::Taint { key, value: None, effect }
+/// The cordon keeps pods away. A hard taint would also keep out DaemonSet pods, such as a CSI node plugin
+/// that is replaced during the drain.
+const fn taint(key: &'static str) -> Form {
+    Form::Taint { key, value: None, effect: "PreferNoSchedule" }
 }
 
 /// The names are stored on nodes and must stay as they are.
 const FORMS: [(Mark, &str, Form); 10] = [
     (Mark::Cordon, "cordon", Form::Cordon),
-    (Mark::Retiring, "retiring", taint(RETIRING_TAINT, "NoSchedule")),
+    (Mark::Retiring, "retiring", taint(RETIRING_TAINT)),
     (Mark::Excluded, "excluded", Form::Label(EXCLUDE_LABEL)),
     (
         Mark::OutOfService,
         "out-of-service",
         Form::Taint { key: OUT_OF_SERVICE_TAINT, value: Some("nodeshutdown"), effect: "NoExecute" },
     ),
-    (Mark::Next, "next", taint(NEXT_TAINT, "PreferNoSchedule")),
+    (Mark::Next, "next", taint(NEXT_TAINT)),
     (Mark::NoScaleDown, "no-scale-down", Form::Annotation(NO_SCALE_DOWN_ANNOTATION)),
-    (Mark::NthSpot, "nth-spot", taint("aws-node-termination-handler/spot-itn", "NoSchedule")),
-    (
-        Mark::NthRebalance,
-        "nth-rebalance",
-        taint("aws-node-termination-handler/rebalance-recommendation", "NoSchedule"),
-    ),
-    (
-        Mark::NthMaintenance,
-        "nth-maintenance",
-        taint("aws-node-termination-handler/scheduled-maintenance", "NoSchedule"),
-    ),
-    (
-        Mark::NthLifecycle,
-        "nth-lifecycle",
-        taint("aws-node-termination-handler/asg-lifecycle-termination", "NoSchedule"),
-    ),
+    (Mark::NthSpot, "nth-spot", taint("aws-node-termination-handler/spot-itn")),
+    (Mark::NthRebalance, "nth-rebalance", taint("aws-node-termination-handler/rebalance-recommendation")),
+    (Mark::NthMaintenance, "nth-maintenance", taint("aws-node-termination-handler/scheduled-maintenance")),
+    (Mark::NthLifecycle, "nth-lifecycle", taint("aws-node-termination-handler/asg-lifecycle-termination")),
 ];
 
 impl Form {

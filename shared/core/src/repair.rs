@@ -1,6 +1,6 @@
 //! What counts as an unhealthy node. The sweep finds by it, and a pass checks by it again before acting.
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use crate::{
     account::{Instance, InstanceTrouble},
@@ -25,6 +25,7 @@ pub struct Ailment {
     pub detail: String,
     /// When its toleration ends.
     pub due_at: Timestamp,
+    pub tolerated_for: SignedDuration,
 }
 
 impl ConditionPreset {
@@ -59,24 +60,31 @@ pub fn is_booting(instance: &Instance, node: Option<&Node>, rules: &Rules, now: 
     now < instance.launched_at + rules.replace.join_timeout.0 && node.is_none_or(never_ready)
 }
 
-/// The fault that falls due first, whether or not it has yet.
-pub fn ailment(
+/// Whether a repair with this key is for a node that still runs its pods. Its fault may well clear as they leave.
+pub fn is_of_working_node(key: &str) -> bool {
+    matches!(key, CONDITION | STATUS_CHECK)
+}
+
+/// What is wrong with the node, due or not. The fault that falls due first comes first.
+pub fn ailments(
     instance: &Instance,
     node: Option<&Node>,
     trouble: Option<&InstanceTrouble>,
     rules: &Rules,
     now: Timestamp,
-) -> Option<Ailment> {
+) -> Vec<Ailment> {
     if is_booting(instance, node, rules, now) {
-        return None;
+        return Vec::new();
     }
     let Some(node) = node else {
-        let due_at = instance.launched_at + rules.replace.join_timeout.0;
-        return Some(Ailment {
+        let (detail, tolerated_for) =
+            ("it never joined, or its Node was deleted".into(), rules.replace.join_timeout.0);
+        return vec![Ailment {
             key: NO_NODE,
-            detail: "it never joined, or its Node was deleted".into(),
-            due_at,
-        });
+            detail,
+            due_at: instance.launched_at + tolerated_for,
+            tolerated_for,
+        }];
     };
     let repair = &rules.repair;
     let not_ready = node.unready_since().map(|since| Ailment {
@@ -84,11 +92,13 @@ pub fn ailment(
         detail: format!("Ready is {}", node.condition("Ready").map_or("not reported", |ready| &ready.status)),
         // A restarted instance's Node has been unready since it stopped, which says nothing of this boot.
         due_at: since.max(instance.launched_at) + repair.after.0,
+        tolerated_for: repair.after.0,
     });
     let impaired = trouble.filter(|trouble| trouble.impaired).map(|trouble| Ailment {
         key: STATUS_CHECK,
         detail: "EC2's status checks fail".into(),
         due_at: trouble.impaired_since.unwrap_or(now) + repair.after.0,
+        tolerated_for: repair.after.0,
     });
     let listed = repair.conditions.iter().map(|rule| (rule.kind.as_str(), rule.status.as_str(), rule.after));
     let preset = repair.presets.iter().map(|preset| preset.conditions());
@@ -96,10 +106,13 @@ pub fn ailment(
     let preset = preset.filter(|(kind, ..)| !repair.conditions.iter().any(|rule| rule.kind == *kind));
     let conditions = listed.chain(preset).filter_map(|(kind, status, after)| {
         let condition = node.condition(kind).filter(|condition| condition.status == status)?;
-        let due_at = condition.since.unwrap_or(now) + after.unwrap_or(repair.after).0;
-        Some(Ailment { key: CONDITION, detail: format!("{kind} is {status}"), due_at })
+        let tolerated_for = after.unwrap_or(repair.after).0;
+        let due_at = condition.since.unwrap_or(now) + tolerated_for;
+        Some(Ailment { key: CONDITION, detail: format!("{kind} is {status}"), due_at, tolerated_for })
     });
-    not_ready.into_iter().chain(impaired).chain(conditions).min_by_key(|ailment| ailment.due_at)
+    let mut ailments: Vec<_> = not_ready.into_iter().chain(impaired).chain(conditions).collect();
+    ailments.sort_by_key(|ailment| ailment.due_at);
+    ailments
 }
 
 /// How many of a group's instances have failed to join since one last did.

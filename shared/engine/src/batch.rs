@@ -13,6 +13,7 @@ use futures::{
 use offramp_core::{
     InstanceId,
     account::{ClusterState, Group, Instance, LifecycleHook, Member},
+    objects::Volume,
     policy::Policy,
 };
 
@@ -76,12 +77,14 @@ pub(crate) struct Reads {
     hooks: Batcher<String, (String, Result<Vec<LifecycleHook>>)>,
     cluster_state: Batcher<(), ClusterState>,
     policy: Batcher<(), Policy>,
+    pinned_volumes: Batcher<(), Volume>,
 }
 
 impl Reads {
     pub fn over(cloud: &Arc<dyn Cloud>, cluster: &Arc<dyn Cluster>) -> Self {
         Self {
             policy: Batcher::new(cluster, |cluster, _| async move { Ok(vec![cluster.policy().await?]) }),
+            pinned_volumes: Batcher::new(cluster, |cluster, _| async move { cluster.pinned_volumes().await }),
             instances: Batcher::new(cloud, |cloud, ids| async move { cloud.instances(&ids).await }),
             members: Batcher::new(cloud, |cloud, ids| async move { cloud.members(&ids).await }),
             groups: Batcher::new(cloud, |cloud, names| async move {
@@ -118,6 +121,10 @@ impl Reads {
 
     pub async fn policy(&self) -> Result<Policy> {
         Ok(self.policy.find((), |_| true).await?.unwrap_or_default())
+    }
+
+    pub async fn pinned_volumes(&self) -> Result<Arc<Vec<Volume>>> {
+        self.pinned_volumes.join(()).await
     }
 
     /// `false` if EKS cannot be asked.

@@ -118,6 +118,7 @@ impl Pass<'_> {
         }
         if let Some(hook) = &mut cause.hook {
             let call = self.hook_call(&cause.key, hook);
+            hook.seen_at = Some(self.now());
             // A group notices a reclaim late. A second episode would count the machine again, as undrained.
             if cause.kind == CauseKind::TerminateHook && self.was_seen_off() {
                 self.limited(Api::Cloud, self.engine.cloud.complete(&call, HookResult::Continue)).await?;

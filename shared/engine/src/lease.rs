@@ -1,9 +1,17 @@
 //! Leases. The API server neither expires nor enforces one: exclusion comes from the conflict on writing it.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc, Mutex, MutexGuard, PoisonError,
+    atomic::{AtomicBool, Ordering},
+};
 
 use jiff::{SignedDuration, Timestamp};
-use offramp_core::{objects::Lease, record::Retirement, seconds, summary::FLEET_LEASE};
+use offramp_core::{
+    objects::Lease,
+    record::{Retirement, Surges},
+    seconds,
+    summary::FLEET_LEASE,
+};
 use tokio::sync::OwnedMutexGuard;
 
 use crate::{Clock, Cluster, Engine, Fault, FaultKind, Result};
@@ -11,6 +19,8 @@ use crate::{Clock, Cluster, Engine, Fault, FaultKind, Result};
 const LEASE_LENGTH: SignedDuration = seconds(40);
 /// No guarded write starts later than this before the Lease runs out, so that it has landed or failed by then.
 const WRITE_MARGIN: SignedDuration = seconds(20);
+/// More than the functions' clocks differ by.
+pub(crate) const CLOCK_SKEW: SignedDuration = seconds(10);
 
 /// Who wants the fleet Lease. A sweep comes once a minute, so it must not lose to passes that try again soon.
 #[derive(Clone, Copy)]
@@ -23,7 +33,11 @@ pub(crate) enum Urgency {
 pub(crate) struct Held {
     cluster: Arc<dyn Cluster>,
     clock: Clock,
-    lease: Lease,
+    /// As last stored.
+    lease: Mutex<Lease>,
+    /// As it is to be stored.
+    surges: Mutex<Surges>,
+    has_written_ahead: AtomicBool,
     writable_until: Timestamp,
     _turn: Option<OwnedMutexGuard<()>>,
 }
@@ -34,6 +48,18 @@ impl Engine {
         let lease = read.unwrap_or_else(|| Lease { name: name.to_owned(), ..Lease::default() });
         let now = self.now();
         if lease.holder.is_some() && lease.until.is_some_and(|until| now < until) {
+            if lease.until > Some(now + LEASE_LENGTH + CLOCK_SKEW) {
+                // Its holder may be at work, so it gets one more term from now.
+                tracing::warn!(
+                    lease = name,
+                    "the Lease is dated in the future, and is taken over in 40 seconds"
+                );
+                let redated =
+                    self.cluster.store_lease(&Lease { until: Some(now + LEASE_LENGTH), ..lease }).await;
+                return redated
+                    .map(|_| None)
+                    .or_else(|fault| if fault.kind == FaultKind::Conflict { Ok(None) } else { Err(fault) });
+            }
             return Ok(None);
         }
         let wanted = Lease { holder: Some(self.identity.clone()), until: Some(now + LEASE_LENGTH), ..lease };
@@ -41,7 +67,9 @@ impl Engine {
             Ok(lease) => Ok(Some(Held {
                 cluster: self.cluster.clone(),
                 clock: self.clock,
-                lease,
+                surges: Surges::decode(lease.surges.as_deref()).into(),
+                lease: lease.into(),
+                has_written_ahead: false.into(),
                 writable_until: now + LEASE_LENGTH - WRITE_MARGIN,
                 _turn: None,
             })),
@@ -57,8 +85,11 @@ impl Engine {
         urgency: Urgency,
     ) -> Result<Option<(Held, Vec<Retirement>)>> {
         let Some(lease) = self.take_fleet_lease(patience, urgency).await? else { return Ok(None) };
-        match self.cluster.retirements().await {
-            Ok(records) => Ok(Some((lease, records))),
+        match self.retirements().await {
+            Ok(mut records) => {
+                self.restore_deleted_records(&lease, &mut records).await;
+                Ok(Some((lease, records)))
+            }
             Err(fault) => {
                 lease.release(None).await;
                 Err(fault)
@@ -90,9 +121,45 @@ impl Engine {
     }
 }
 
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 impl Held {
-    pub fn note(&self) -> Option<&str> {
-        self.lease.note.as_deref()
+    pub fn note(&self) -> Option<String> {
+        lock(&self.lease).note.clone()
+    }
+
+    /// Changes are stored with the release, or by `store_surges`.
+    pub fn surges(&self) -> MutexGuard<'_, Surges> {
+        lock(&self.surges)
+    }
+
+    pub async fn store_surges(&self) -> Result<()> {
+        let (lease, surges) = (lock(&self.lease).clone(), self.surges().encode());
+        if lease.surges != surges {
+            let stored = self.cluster.store_lease(&Lease { surges, ..lease }).await;
+            // A conflict here is not the Retirement's, which callers would read again.
+            *lock(&self.lease) = stored.map_err(|fault| Fault { kind: FaultKind::Busy, ..fault })?;
+        }
+        Ok(())
+    }
+
+    /// Stores the record's intent on the Lease too, so that it outlives the record's deletion.
+    pub async fn write_ahead(&self, record: &Retirement) -> Result<()> {
+        if self.surges().awaits_restoring(record) {
+            return Err(Fault::cluster(
+                FaultKind::Busy,
+                "the instance's earlier Retirement has yet to be restored",
+            ));
+        }
+        self.surges().note(record);
+        self.has_written_ahead.store(true, Ordering::Relaxed);
+        self.store_surges().await
+    }
+
+    pub fn has_written_ahead(&self) -> bool {
+        self.has_written_ahead.load(Ordering::Relaxed)
     }
 
     pub fn time_left(&self) -> SignedDuration {
@@ -104,13 +171,17 @@ impl Held {
         if self.time_left().is_positive() {
             Ok(())
         } else {
-            Err(Fault::cluster(FaultKind::Busy, format!("the Lease {} is about to run out", self.lease.name)))
+            Err(Fault::cluster(
+                FaultKind::Busy,
+                format!("the Lease {} is about to run out", lock(&self.lease).name),
+            ))
         }
     }
 
     /// Returns whether the release, and so the note, was stored. If not, the Lease runs out by itself.
     pub async fn release(self, note: Option<String>) -> bool {
-        let released = Lease { holder: None, until: None, note: note.or(self.lease.note), ..self.lease };
+        let (lease, surges) = (lock(&self.lease).clone(), self.surges().encode());
+        let released = Lease { holder: None, until: None, note: note.or(lease.note), surges, ..lease };
         let stored = self.cluster.store_lease(&released).await;
         stored
             .inspect_err(|fault| tracing::warn!(%fault, lease = released.name, "could not release a Lease"))

@@ -12,7 +12,9 @@ mod messages;
 mod pacer;
 mod pass;
 mod ports;
+mod removals;
 mod shadow;
+mod surges;
 mod sweep;
 mod traffic;
 
@@ -25,7 +27,11 @@ pub use clock::Clock;
 pub use intake::Disposition;
 use jiff::{SignedDuration, Timestamp};
 pub use messages::{Handled, MessageError};
-use offramp_core::{Period, ownership::Scope, record::Token};
+use offramp_core::{
+    Period,
+    ownership::Scope,
+    record::{Retirement, Token},
+};
 pub use ports::*;
 pub use shadow::{Rehearsal, Shadow};
 pub use sweep::Sweep;
@@ -77,6 +83,22 @@ impl Engine {
 
     fn now(&self) -> Timestamp {
         self.clock.now()
+    }
+
+    /// All Retirements, with impossible values corrected. Whoever stores one next stores the correction.
+    async fn retirements(&self) -> Result<Vec<Retirement>> {
+        Ok(self.cluster.retirements().await?.into_iter().map(|record| self.corrected(record)).collect())
+    }
+
+    async fn retirement(&self, instance: &offramp_core::InstanceId) -> Result<Option<Retirement>> {
+        Ok(self.cluster.retirement(instance).await?.map(|record| self.corrected(record)))
+    }
+
+    fn corrected(&self, mut record: Retirement) -> Retirement {
+        if record.status.correct(self.now()) {
+            tracing::warn!(instance = %record.instance, "the Retirement has an impossible date or count");
+        }
+        record
     }
 
     fn token_after(&self, earlier: Option<&Token>) -> Token {

@@ -82,6 +82,10 @@ impl Cluster for Shadow {
         self.cluster.pods_on(node).await
     }
 
+    async fn cached_pods_on(&self, node: &str) -> Result<Listing<Pod>> {
+        self.cluster.cached_pods_on(node).await
+    }
+
     async fn pods_in(&self, namespace: &str) -> Result<Vec<Pod>> {
         self.cluster.pods_in(namespace).await
     }

@@ -11,7 +11,7 @@ use offramp_core::{
     traffic::{Standing, TRAFFIC_LEASE, TrafficReading, pause_between_readings},
 };
 
-use crate::{Api, Engine, Members, Result};
+use crate::{Api, Engine, Members, Result, lease::CLOCK_SKEW};
 
 const LIST_KEPT_FOR: SignedDuration = seconds(60);
 const READING_KEPT_FOR: SignedDuration = seconds(4);
@@ -35,6 +35,9 @@ impl Engine {
         let note = lease.as_ref().and_then(|lease| lease.note.as_deref());
         let mut last: TrafficReading =
             note.and_then(|note| serde_json::from_str(note).ok()).unwrap_or_default();
+        if last.at > self.now() + CLOCK_SKEW {
+            last = TrafficReading::default();
+        }
         let (age, pause) = (self.now().duration_since(last.at), pause_between_readings(target_groups.len()));
         if let Some(standing) = last.instances.remove(id).filter(|_| age < pause.max(READING_KEPT_FOR)) {
             return Ok(Some(standing));
@@ -65,7 +68,7 @@ impl Engine {
     }
 
     async fn read_targets(&self, id: &InstanceId, target_groups: &[String]) -> Result<TrafficReading> {
-        let mut records: Vec<Retirement> = self.cluster.retirements().await?;
+        let mut records: Vec<Retirement> = self.retirements().await?;
         records.retain(|record| record.status.is_active());
         let is_leaving =
             |record: &&Retirement| record.status.is_forced() || record.status.admitted_for.is_some();

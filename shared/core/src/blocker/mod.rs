@@ -155,6 +155,7 @@ pub enum Step {
     InstanceGoes,
     AnswerHook,
     GiveUp,
+    LeaveCordoned,
     GoOn,
     Start,
 }

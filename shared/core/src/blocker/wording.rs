@@ -183,6 +183,7 @@ impl fmt::Display for Step {
             Self::InstanceGoes => "the instance goes",
             Self::AnswerHook => "the hook gets its final answer",
             Self::GiveUp => "Offramp gives up and undoes its changes",
+            Self::LeaveCordoned => "Offramp stops trying and leaves the node cordoned",
             Self::GoOn => "Offramp goes on",
             Self::Start => "it can start",
         })

@@ -8,8 +8,8 @@ use crate::{
     account::Group,
     blocker::{Blocker, Reason, Step},
     marks, minutes,
-    objects::Pod,
-    policy::Mode,
+    objects::{Host, Pod},
+    policy::{LocalVolumes, Mode, RepairAction},
     record::{Capacity, Cause, CauseKind, EntryKind, Outcome, Raise, RetirementStatus, URGENT_FOR},
     repair::NO_NODE,
     roll::Roll,
@@ -171,6 +171,7 @@ impl Gate<'_> {
                 .into();
         }
         (self.by_switches(machine, cause).map(Verdict::from))
+            .or_else(|| self.by_local_volumes(machine, cause))
             .or_else(|| self.by_marks(machine, cause))
             .or_else(|| self.by_brakes(records, machine, cause).map(Verdict::from))
             .or_else(|| self.by_other_retirements(machine, cause).map(Verdict::from))
@@ -260,7 +261,10 @@ impl Gate<'_> {
             return Some(stop);
         }
         if cause.kind == CauseKind::Roll
-            && self.rolls.iter().any(|roll| roll.name == cause.key && roll.spec.paused)
+            && self
+                .rolls
+                .iter()
+                .any(|roll| roll.name == cause.key && (roll.spec.paused || roll.unreadable.is_some()))
         {
             return Some(Blocker::new(Reason::Paused).about(format!("roll {}", cause.key)));
         }
@@ -282,6 +286,31 @@ impl Gate<'_> {
         } else {
             self.fleet.policy.paused.then(|| Blocker::new(Reason::Paused).about("Offramp"))
         }
+    }
+
+    fn by_local_volumes(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
+        let keeps_pods_and_disks = match machine.rules.repair.actions.first() {
+            Some(RepairAction::Notify) => true,
+            Some(RepairAction::Reboot) => !machine.is_ready(),
+            _ => false,
+        };
+        if machine.rules.drain.local_volumes == LocalVolumes::Discard
+            || (cause.kind == CauseKind::Repair && keeps_pods_and_disks)
+        {
+            return None;
+        }
+        let pinned = match &self.fleet.readings.volumes {
+            Some(Ok(pinned)) => pinned,
+            Some(Err(why)) => return Some(Blocker::new(Reason::ClusterUnreadable).about(why).into()),
+            None => return Some(Verdict::Unknown),
+        };
+        let host = Host {
+            node: machine.node,
+            names: machine.instance.id.usual_node_names(Some(machine.instance)),
+            claims: pinned.claims.get(machine.name()).cloned().unwrap_or_default(),
+        };
+        Blocker::by_local_volumes(&host.local_claims(&pinned.volumes, &self.fleet.inventory.nodes))
+            .map(Into::into)
     }
 
     fn by_marks(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {

@@ -39,7 +39,7 @@ impl Fleet<'_> {
             if is_leaving || repair::is_booting(machine.instance, machine.node, &machine.rules, self.now) {
                 continue;
             }
-            let is_unhealthy = self.ailment(machine).is_some();
+            let is_unhealthy = !self.ailments(machine).is_empty();
             let scopes = [
                 Some(((false, None), self.policy.rules.repair.max_unhealthy)),
                 machine.pool().map(|pool| ((false, Some(pool)), machine.rules.repair.max_unhealthy)),

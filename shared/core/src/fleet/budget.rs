@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use super::{Fleet, Machine, Records};
 use crate::{
     blocker::{Blocker, Reason},
+    minutes,
     policy::Strategy,
-    record::CauseKind,
+    record::{CauseKind, Outcome, Retirement, RetirementStatus},
     repair,
     text::count,
 };
@@ -16,6 +17,8 @@ pub(super) struct Usage {
     pub nodes: usize,
     /// Chosen retirements under way.
     pub retiring: usize,
+    /// Those among them whose node is not Ready, and that are not stuck.
+    retiring_unready: usize,
     /// Other nodes that are out of action.
     pub unavailable: usize,
     booting: usize,
@@ -34,12 +37,21 @@ impl Fleet<'_> {
     /// always some, and they must not stall the work on another group.
     pub(super) fn ledger(&self, records: &Records) -> Ledger {
         let mut ledger = Ledger::default();
-        for status in records.all.values().map(|record| &record.status) {
+        for Retirement { instance, status, .. } in records.all.values() {
             let is_emptying = status.is_active() && status.admitted_for == Some(CauseKind::Empty);
-            ledger.cluster.retiring += usize::from(status.holds_budget());
-            if let Some(pool) = status.group.as_ref().filter(|_| status.is_active()) {
-                let usage = ledger.pools.entry(pool.clone()).or_default();
+            let machine = self.machines.get(instance);
+            let is_unready = machine.is_none_or(|machine| !machine.is_ready());
+            // A dead node's pods are blockers until they are written off.
+            let patience =
+                machine.map_or(&self.policy.rules, |machine| &machine.rules).drain.dead_node_timeout.0;
+            let is_stuck =
+                status.blocked_since.is_some_and(|since| self.now >= since + patience + minutes(1))
+                    && !status.blockers.iter().any(|blocker| blocker.reason.is_outage());
+            let pool = status.group.as_ref().filter(|_| status.is_active());
+            let pool = pool.map(|pool| ledger.pools.entry(pool.clone()).or_default());
+            for usage in pool.into_iter().chain([&mut ledger.cluster]) {
                 usage.retiring += usize::from(status.holds_budget());
+                usage.retiring_unready += usize::from(status.holds_budget() && is_unready && !is_stuck);
                 usage.emptying += usize::from(is_emptying && status.termination.is_none());
             }
         }
@@ -54,7 +66,8 @@ impl Fleet<'_> {
             let is_leaving = status.is_some_and(|status| status.is_forced());
             let is_booting =
                 is_launching || repair::is_booting(machine.instance, machine.node, &machine.rules, self.now);
-            let is_unready = !is_counted && !is_booting && !is_leaving && !machine.is_ready();
+            let is_out = !machine.is_ready() || is_stranded(machine, records);
+            let is_unready = !is_counted && !is_booting && !is_leaving && is_out;
             ledger.cluster.nodes += usize::from(!is_launching);
             ledger.cluster.unavailable += usize::from(is_unready);
             if let Some(pool) = machine.pool() {
@@ -67,17 +80,18 @@ impl Fleet<'_> {
         ledger
     }
 
-    /// Retiring a node that is out of action already, or one that was extra, takes nothing more from the
-    /// cluster, so only other retirements stand in its way. Two dead nodes would otherwise block each other.
+    /// Retiring a node that is out of action already takes nothing more from the cluster, so it waits only for
+    /// others of its kind. Two dead nodes would otherwise block each other, and a slow drain both.
     pub(super) fn budget_blocker(
         &self,
         ledger: &Ledger,
         machine: &Machine<'_>,
         kind: CauseKind,
     ) -> Option<Blocker> {
-        let takes_capacity = machine.is_ready() && kind != CauseKind::Surplus;
-        let used = |usage: Usage, more: usize| {
-            usage.retiring + if takes_capacity { usage.unavailable + more } else { 0 }
+        let used = |usage: Usage, more: usize| match (machine.is_ready(), kind) {
+            (false, _) => usage.retiring_unready,
+            (true, CauseKind::Surplus) => usage.retiring,
+            (true, _) => usage.retiring + usage.unavailable + more,
         };
         let full = |place: &str, limit| {
             Blocker::new(Reason::BudgetFull).about(format!("{place} ({})", count(limit, "node")))
@@ -101,6 +115,18 @@ impl Fleet<'_> {
     }
 }
 
+/// A group's member that we have cordoned, with no replacement and no retirement that carries it on.
+fn is_stranded(machine: &Machine<'_>, records: &Records) -> bool {
+    let id = &machine.instance.id;
+    let was_left = |status: &RetirementStatus| {
+        status.outcome == Some(Outcome::LeftCordoned)
+            && status.capacity.as_ref().is_none_or(|c| c.replacement.is_none())
+    };
+    machine.member.is_some()
+        && machine.node.is_some_and(|node| node.unschedulable)
+        && (records.unreadable.contains(id) || records.status(id).is_some_and(was_left))
+}
+
 impl Ledger {
     pub fn of(&self, machine: &Machine<'_>) -> Usage {
         machine.pool().and_then(|pool| self.pools.get(pool)).copied().unwrap_or_default()
@@ -113,6 +139,7 @@ impl Ledger {
                 usage.emptying += 1;
             } else if kind.is_chosen() {
                 usage.retiring += 1;
+                usage.retiring_unready += usize::from(!machine.is_ready());
                 usage.unavailable = usage.unavailable.saturating_sub(usize::from(!machine.is_ready()));
             }
         }

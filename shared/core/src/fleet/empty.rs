@@ -8,7 +8,7 @@ use crate::{
     marks,
     objects::{Node, Pod},
     policy::{EmptyRules, Mode},
-    record::{Cause, CauseKind, EntryKind, Outcome, RetirementStatus},
+    record::{Cause, CauseKind, Outcome, RetirementStatus},
 };
 
 /// Why a node that has been empty since then stays, as far as the cluster alone can tell.
@@ -51,9 +51,7 @@ impl Fleet<'_> {
         if is_empty {
             status.add_cause(Cause::new(CauseKind::Empty, "", self.now), self.now);
         } else if status.has(CauseKind::Empty) {
-            let is_all_it_knew = status.causes.len() == 1
-                && status.closed_causes.is_empty()
-                && !status.timeline.iter().any(|entry| entry.kind == EntryKind::Finished);
+            let is_all_it_knew = status.knows_only_one_cause();
             let why = "the node no longer counts as empty";
             status.withdraw(|cause| cause.kind == CauseKind::Empty, Outcome::Cancelled, why, self.now);
             return is_all_it_knew;

@@ -1,6 +1,6 @@
 //! Raises the causes that no event brings, and withdraws those that no longer hold.
 
-use jiff::SignedDuration;
+use jiff::{SignedDuration, Timestamp};
 
 use super::{Fleet, Machine, Records};
 use crate::{
@@ -27,6 +27,9 @@ impl Fleet<'_> {
             self.review(&mut record.status, self.machines.get(&record.instance));
         }
         for (id, machine) in self.machines.iter().filter(|(_, machine)| machine.in_service()) {
+            if records.unreadable.contains(*id) {
+                continue;
+            }
             let status = records.status_mut(id);
             let is_leaving = status.is_active() && (status.is_forced() || status.termination.is_some());
             // The inventory is older than the records, and a drained node may be left cordoned for good.
@@ -36,9 +39,9 @@ impl Fleet<'_> {
             if !is_leaving && !has_left {
                 self.find_request(status, machine);
                 self.find_scheduled_events(status, machine);
-                self.find_ailment(status, machine);
+                let was_a_blip = self.find_ailment(status, machine);
                 self.find_other_drain(status, machine);
-                if self.find_emptiness(status, machine) {
+                if (self.find_emptiness(status, machine) || was_a_blip) && status.is_finished() {
                     records.expired.insert((*id).clone());
                 }
             }
@@ -142,38 +145,74 @@ impl Fleet<'_> {
         Cause { deadline: event.not_before, ..cause }
     }
 
-    pub(super) fn ailment(&self, machine: &Machine<'_>) -> Option<Ailment> {
+    pub(super) fn ailments(&self, machine: &Machine<'_>) -> Vec<Ailment> {
         let trouble = self.readings.troubles.as_ref().and_then(|troubles| troubles.get(&machine.instance.id));
-        repair::ailment(machine.instance, machine.node, trouble, &machine.rules, self.now)
+        repair::ailments(machine.instance, machine.node, trouble, &machine.rules, self.now)
     }
 
-    fn find_ailment(&self, status: &mut RetirementStatus, machine: &Machine<'_>) {
+    /// The cause is raised when a fault is first seen, and keeps the time: a condition's own restarts whenever it
+    /// flaps between False and Unknown. Returns whether the record can simply go, since a blip is no history.
+    fn find_ailment(&self, status: &mut RetirementStatus, machine: &Machine<'_>) -> bool {
         let is_repair = |cause: &Cause| cause.kind == CauseKind::Repair;
         if machine.rules.repair.mode == Mode::Ignore {
-            return status.withdraw(is_repair, Outcome::Cancelled, "repair.mode is Ignore", self.now);
+            status.withdraw(is_repair, Outcome::Cancelled, "repair.mode is Ignore", self.now);
+            return false;
         }
-        let known = status
-            .cause_of(CauseKind::Repair)
-            .filter(|_| !status.is_finished())
-            .map(|cause| cause.key.clone());
+        let known = status.cause_of(CauseKind::Repair).filter(|_| !status.is_finished()).cloned();
         let is_being_repaired = status.is_active() && status.admitted_for == Some(CauseKind::Repair);
-        if is_being_repaired || (known.as_deref() == Some(STATUS_CHECK) && self.readings.troubles.is_none()) {
-            return;
+        let is_unread =
+            known.as_ref().is_some_and(|cause| cause.key == STATUS_CHECK) && self.readings.troubles.is_none();
+        if is_being_repaired || is_unread {
+            return false;
         }
-        match (self.ailment(machine).filter(|ailment| ailment.due_at <= self.now), known) {
-            (None, _) => {
-                status.withdraw(is_repair, Outcome::Recovered, "the node is healthy again", self.now)
-            }
-            (Some(_), Some(_)) => {}
-            (Some(Ailment { key, detail, mut due_at }), None) => {
-                // Nothing records when a Node was deleted, so its time counts from now.
-                if key == NO_NODE && self.now > due_at + SWEEP_GAP {
-                    due_at = self.now + machine.rules.replace.join_timeout.0;
+        let ailments = self.ailments(machine);
+        if let Some(known) = &known {
+            let same = ailments.iter().find(|ailment| ailment.key == known.key);
+            let due_at = match same {
+                Some(ailment) if ailment.key == NO_NODE => known.deadline,
+                same => same.map(|ailment| ailment.due_at.min(known.at + ailment.tolerated_for)),
+            };
+            let by_another = ailments.iter().find(|other| other.key != known.key && other.key != NO_NODE);
+            if let Some(due_at) = due_at
+                .into_iter()
+                .chain(by_another.map(|other| other.due_at))
+                .min()
+                .filter(|_| same.is_some())
+            {
+                let is_due = |at: Timestamp| at <= self.now;
+                if !(is_due(due_at) && known.deadline.is_some_and(is_due)) {
+                    status
+                        .causes
+                        .iter_mut()
+                        .filter(|cause| is_repair(cause))
+                        .for_each(|cause| cause.deadline = Some(due_at));
                 }
-                let cause = Cause::new(CauseKind::Repair, key, self.now).with_detail(&detail);
-                status.add_cause(Cause { deadline: Some(due_at), ..cause }, self.now);
+                return false;
             }
+            if ailments.first().is_some_and(|other| other.due_at <= self.now)
+                && known.deadline <= Some(self.now)
+            {
+                return false;
+            }
+            let was_a_blip = known.deadline > Some(self.now) && status.knows_only_one_cause();
+            let why =
+                if ailments.is_empty() { "the node is healthy again" } else { "the node has another fault" };
+            status.withdraw(is_repair, Outcome::Recovered, why, self.now);
+            return was_a_blip;
         }
+        let is_worth_noting = |ailment: &Ailment| ailment.due_at <= self.now || !status.is_active();
+        if let Some(Ailment { key, detail, mut due_at, tolerated_for }) =
+            ailments.into_iter().next().filter(is_worth_noting)
+        {
+            // Nothing records when a Node was deleted, so its time counts from now.
+            if key == NO_NODE && self.now > due_at + SWEEP_GAP {
+                due_at = self.now + tolerated_for;
+            }
+            let cause = Cause::new(CauseKind::Repair, key, self.now).with_detail(&detail);
+            status
+                .add_cause(Cause { deadline: Some(due_at.min(self.now + tolerated_for)), ..cause }, self.now);
+        }
+        false
     }
 
     fn find_other_drain(&self, status: &mut RetirementStatus, machine: &Machine<'_>) {

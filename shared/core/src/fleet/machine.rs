@@ -33,10 +33,29 @@ pub struct Machine<'a> {
 
 pub type Machines<'a> = BTreeMap<&'a InstanceId, Machine<'a>>;
 
+fn live_nodes(nodes: &[Node]) -> HashMap<&InstanceId, &Node> {
+    let mut live: HashMap<_, &Node> = HashMap::new();
+    for (id, node) in nodes.iter().filter_map(|node| Some((node.instance.as_ref()?, node))) {
+        let best = live.entry(id).or_insert(node);
+        if node.liveness() > best.liveness() {
+            *best = node;
+        }
+    }
+    live
+}
+
 impl Inventory {
+    pub fn set_nodes(&mut self, nodes: Vec<Node>) {
+        let live = live_nodes(&nodes);
+        for group in self.groups.values_mut() {
+            let members: Vec<_> = group.members.iter().filter_map(|member| live.get(&member.id)).collect();
+            members.into_iter().for_each(|node| group.learn_node_group(node));
+        }
+        self.nodes = nodes;
+    }
+
     pub fn machines(&self, scope: &Scope, policy: &Policy) -> Machines<'_> {
-        let nodes: HashMap<_, _> =
-            self.nodes.iter().filter_map(|node| Some((node.instance.as_ref()?, node))).collect();
+        let nodes = live_nodes(&self.nodes);
         let members: HashMap<_, _> = self
             .groups
             .values()

@@ -21,11 +21,12 @@ use crate::{
     account::InstanceTrouble,
     blocker::Blocker,
     minutes,
-    objects::{Node, NodePool, Pod},
+    objects::{Node, NodePool, ObjectName, Pod, Volume},
     policy::Policy,
     record::{CauseKind, Retirement, RetirementStatus},
     roll::Roll,
     summary::FleetSummary,
+    text,
 };
 
 const STUCK_AFTER: SignedDuration = minutes(15);
@@ -48,12 +49,22 @@ pub struct Readings {
     pub pods: Option<PodCensus>,
     pub pending_pods: Option<Vec<Pod>>,
     pub pools: Option<Vec<NodePool>>,
+    /// `Err` says why they could not be read.
+    pub volumes: Option<Result<PinnedVolumes, String>>,
     /// The pods that hold up someone else's drain, by node.
     pub held_pods: Option<BTreeMap<String, Vec<Blocker>>>,
     /// What else, if anything, is replacing the instances of each group that was asked about.
     pub other_work: BTreeMap<String, Option<&'static str>>,
     /// What the groups being rolled launch from now.
     pub roll_targets: BTreeMap<String, String>,
+}
+
+/// The bound volumes that may exist on one machine only.
+#[derive(Debug, Default)]
+pub struct PinnedVolumes {
+    pub volumes: Vec<Volume>,
+    /// By node, the claims of pods in the namespaces where a volume follows its pod.
+    pub claims: BTreeMap<String, BTreeSet<ObjectName>>,
 }
 
 #[derive(Debug, Default)]
@@ -75,6 +86,8 @@ struct Records {
     all: BTreeMap<InstanceId, Retirement>,
     admitted: BTreeSet<InstanceId>,
     expired: BTreeSet<InstanceId>,
+    /// These are not in `all`, and their instances are left alone.
+    unreadable: BTreeSet<InstanceId>,
 }
 
 impl Records {
@@ -90,8 +103,13 @@ impl Records {
 
 impl Fleet<'_> {
     pub fn plan(&self, stored: &[Retirement], stored_rolls: &[Roll]) -> FleetPlan {
-        let all = stored.iter().map(|record| (record.instance.clone(), record.clone())).collect();
-        let mut records = Records { all, ..Records::default() };
+        let (unreadable, readable): (Vec<_>, Vec<_>) =
+            stored.iter().partition(|record| record.unreadable.is_some());
+        let mut records = Records {
+            all: readable.into_iter().map(|record| (record.instance.clone(), record.clone())).collect(),
+            unreadable: unreadable.into_iter().map(|record| record.instance.clone()).collect(),
+            ..Records::default()
+        };
         let mut rolls = stored_rolls.to_vec();
 
         records.all.values_mut().for_each(|record| record.observe_spec(self.now));
@@ -100,6 +118,7 @@ impl Fleet<'_> {
         let mut summary = self.admit(&mut records, &rolls);
         self.expire(&mut records);
         self.count(&records, &mut summary);
+        summary.unreadable = name_unreadable(stored, stored_rolls);
 
         let mut plan = FleetPlan { nodes: self.node_changes(&records), summary, ..FleetPlan::default() };
         let stored: BTreeMap<_, _> = stored.iter().map(|record| (&record.instance, record)).collect();
@@ -116,7 +135,11 @@ impl Fleet<'_> {
             }
         }
         for (roll, before) in rolls.into_iter().zip(stored_rolls) {
-            if self.is_expired(roll.status.finished_at) {
+            if roll
+                .spec
+                .ttl_after_finished
+                .is_some_and(|ttl| self.has_outlived(roll.status.finished_at, ttl.0))
+            {
                 plan.expired_rolls.push(roll);
             } else if roll != *before {
                 plan.changed_rolls.push(roll);
@@ -142,4 +165,18 @@ impl Fleet<'_> {
             summary.empty_nodes += usize::from(status.has(CauseKind::Empty));
         }
     }
+}
+
+/// The Lease that carries the summary has room for only so many.
+fn name_unreadable(records: &[Retirement], rolls: &[Roll]) -> Vec<String> {
+    const NAMED: usize = 20;
+    let records = records.iter().map(|record| ("retirement", record.instance.as_str(), &record.unreadable));
+    let rolls = rolls.iter().map(|roll| ("roll", roll.name.as_str(), &roll.unreadable));
+    let sentence = |(kind, name, why): (&str, &str, &Option<String>)| {
+        let why = text::printable(&text::clip(why.as_ref()?, 300));
+        Some(format!(
+            "{kind} {name} cannot be read, and is left alone: {why}. Fix: correct it, or run `kubectl delete {kind} {name}`"
+        ))
+    };
+    records.chain(rolls).filter_map(sentence).take(NAMED).collect()
 }

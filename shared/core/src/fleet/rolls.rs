@@ -7,7 +7,7 @@ use crate::{
     record::{Cause, CauseKind, Outcome, RetirementStatus},
     repair::NO_NODE,
     roll::{Roll, RollInstance, RollPhase, RollState},
-    text::{count, some_of},
+    text::{clip, count, some_of},
 };
 
 impl Fleet<'_> {
@@ -17,7 +17,9 @@ impl Fleet<'_> {
         }
         let has_no_roll = |cause: &Cause| {
             cause.kind == CauseKind::Roll
-                && !rolls.iter().any(|roll| roll.name == cause.key && roll.is_running())
+                && !rolls
+                    .iter()
+                    .any(|roll| roll.name == cause.key && (roll.is_running() || roll.unreadable.is_some()))
         };
         for record in records.all.values_mut() {
             record.status.withdraw(has_no_roll, Outcome::Cancelled, "its roll is gone", self.now);
@@ -27,8 +29,16 @@ impl Fleet<'_> {
     fn step_roll(&self, roll: &mut Roll, records: &mut Records) {
         let cause = Cause::new(CauseKind::Roll, &roll.name, self.now);
         let mut instances = std::mem::take(&mut roll.status.instances);
+        // With a start in the future, nothing would count as having happened since.
+        roll.status.started_at = roll.status.started_at.min(Some(self.now));
         for instance in instances.iter_mut().filter(|instance| instance.is_open()) {
             self.score(roll, instance, &cause, records);
+        }
+        // The record of an instance that something else took may come after the group has let it go.
+        for instance in instances.iter_mut().filter(|instance| instance.state == RollState::Replaced) {
+            let status =
+                records.status(&instance.id).filter(|status| status.finished_at >= roll.status.started_at);
+            instance.harm = instance.harm.take().or_else(|| status.and_then(harm_in));
         }
         roll.status.halted = roll.status.halted.take().or_else(|| self.failed_launch(roll, &instances));
         let stop = roll.status.halted.as_ref().map(|_| "halted").or(roll.spec.aborted.then_some("aborted"));
@@ -43,6 +53,7 @@ impl Fleet<'_> {
             is_tidy &= match status {
                 Some(status) => {
                     status.admitted_for != Some(CauseKind::Roll)
+                        && !(status.is_forced() && instance.state == RollState::Replaced)
                         && !status.causes.iter().any(|c| c.is_same(&cause))
                 }
                 None => !node.is_some_and(|node| marks::ours(node).contains(&Mark::Next)),
@@ -74,14 +85,24 @@ impl Fleet<'_> {
         let member = machine
             .and_then(|machine| machine.member)
             .or_else(|| group?.members.iter().find(|m| m.id == instance.id));
+        if records.unreadable.contains(&instance.id) {
+            (instance.state, instance.blocker) =
+                (RollState::SetAside, Some("its Retirement cannot be read".into()));
+            return;
+        }
         let status = records.all.get_mut(&instance.id).map(|record| &mut record.status);
         let since_start = |at| Some(at) >= roll.status.started_at;
         let has_left = |status: &RetirementStatus| {
             status.outcome.is_some_and(Outcome::left) && status.finished_at.is_some_and(since_start)
         };
-        if status.as_ref().is_some_and(|s| {
-            s.is_active() && (s.is_forced() || s.admitted_for.is_some_and(CauseKind::is_chosen))
-        }) {
+        let is_hooked = member.is_some_and(|member| {
+            member.lifecycle.is_terminating() && !member.lifecycle.waits_for().is_empty()
+        });
+        if is_hooked
+            || status.as_ref().is_some_and(|s| {
+                s.is_active() && (s.is_forced() || s.admitted_for.is_some_and(CauseKind::is_chosen))
+            })
+        {
             instance.state = RollState::Retiring;
             return;
         }
@@ -97,7 +118,15 @@ impl Fleet<'_> {
                 .closed(cause.kind, &cause.key)
                 .is_some_and(|closed| closed.retry_at.is_some() && since_start(closed.closed_at))
         };
+        let is_left_cordoned = |status: &RetirementStatus| {
+            status.outcome == Some(Outcome::LeftCordoned) && status.finished_at.is_some_and(since_start)
+        };
         instance.blocker = match (machine, member) {
+            // The next instance would most likely be left cordoned too.
+            _ if status.as_deref().is_some_and(is_left_cordoned) => status.as_ref().map(|status| {
+                let why = format!("{} is left cordoned: {}", instance.id, status.message);
+                roll.status.halted.insert(why).clone()
+            }),
             _ if status.as_deref().is_some_and(was_given_up) => status.as_ref().map(|status| {
                 let why = status.outcome_reason.clone().unwrap_or("cancelled by request".into());
                 if status.join_failed {
@@ -123,7 +152,10 @@ impl Fleet<'_> {
     fn lasting_mark(&self, status: &RetirementStatus, machine: &Machine<'_>) -> Option<String> {
         let has_lasted =
             status.blocked_since.is_some_and(|since| self.now >= since + machine.rules.drain.give_up_after.0);
-        let mark = status.blockers.iter().find(|blocker| blocker.reason == Reason::DoNotDisrupt);
+        let mark = status
+            .blockers
+            .iter()
+            .find(|blocker| matches!(blocker.reason, Reason::DoNotDisrupt | Reason::LocalVolume));
         mark.filter(|_| has_lasted).map(ToString::to_string)
     }
 
@@ -135,7 +167,7 @@ impl Fleet<'_> {
             machine.in_service() && Some(machine.instance.launched_at) > roll.status.started_at
         });
         let failed =
-            new.find(|machine| self.ailment(machine).is_some_and(|ailment| ailment.key == NO_NODE))?;
+            new.find(|machine| self.ailments(machine).iter().any(|ailment| ailment.key == NO_NODE))?;
         let is_needed = instances.iter().any(RollInstance::is_open);
         is_needed.then(|| format!("the new instance {} never joined the cluster", failed.instance.id))
     }
@@ -145,11 +177,21 @@ impl Fleet<'_> {
         let in_state = |state| status.instances.iter().filter(move |instance| instance.state == state);
         let (replaced, set_aside) =
             (in_state(RollState::Replaced).count(), in_state(RollState::SetAside).count());
-        let score = format!("{replaced} of {} replaced", count(status.instances.len(), "instance"));
+        let mut score = format!("{replaced} of {} replaced", count(status.instances.len(), "instance"));
+        let harmed = status
+            .instances
+            .iter()
+            .filter_map(|instance| Some(format!("{} ({})", instance.id, instance.harm.as_ref()?)));
+        let harmed = some_of(harmed);
+        if !harmed.is_empty() {
+            score += &format!("; not drained cleanly: {harmed}");
+        }
         let is_done = !status.instances.iter().any(RollInstance::is_open);
         let (phase, mut message) = match &status.halted {
             Some(why) if is_tidy => (RollPhase::Halted, format!("halted with {score}: {why}")),
-            None if is_tidy && is_done && set_aside == 0 => (RollPhase::Succeeded, score),
+            None if is_tidy && is_done && set_aside == 0 => {
+                (if harmed.is_empty() { RollPhase::Succeeded } else { RollPhase::Incomplete }, score)
+            }
             None if is_tidy && is_done => {
                 let ids = some_of(in_state(RollState::SetAside).map(|instance| &instance.id));
                 (RollPhase::Incomplete, format!("{score}; set aside: {ids}"))
@@ -173,6 +215,11 @@ impl Fleet<'_> {
         (status.replaced, status.set_aside) = (replaced as u32, set_aside as u32);
         roll.set_phase(phase, message, self.now);
     }
+}
+
+fn harm_in(status: &RetirementStatus) -> Option<String> {
+    let outcome = status.outcome.filter(|outcome| !outcome.stays() && *outcome != Outcome::Drained)?;
+    Some(clip(&format!("{outcome}: {}", status.message), 400))
 }
 
 impl RollInstance {

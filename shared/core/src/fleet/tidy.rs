@@ -20,8 +20,8 @@ const BLANK_KEPT_FOR: SignedDuration = minutes(10);
 const INVENTORY_LAG: SignedDuration = minutes(2);
 
 impl Fleet<'_> {
-    pub(super) fn is_expired(&self, finished_at: Option<Timestamp>) -> bool {
-        finished_at.is_some_and(|at| self.now >= at + KEPT_FOR)
+    pub(super) fn has_outlived(&self, finished_at: Option<Timestamp>, kept_for: SignedDuration) -> bool {
+        finished_at.is_some_and(|at| self.now.duration_since(at) >= kept_for)
     }
 
     pub(super) fn expire(&self, records: &mut Records) {
@@ -34,7 +34,11 @@ impl Fleet<'_> {
                 status.closed_causes.iter().any(|closed| closed.retry_at.is_some_and(|at| self.now < at));
             let is_blank = status.timeline.is_empty()
                 && record.created_at.is_some_and(|at| self.now >= at + BLANK_KEPT_FOR);
-            if is_blank || (self.is_expired(status.finished_at) && !explains_a_cordon && !holds_a_cause_off) {
+            if is_blank
+                || (self.has_outlived(status.finished_at, KEPT_FOR)
+                    && !explains_a_cordon
+                    && !holds_a_cause_off)
+            {
                 records.expired.insert(id.clone());
             }
         }
@@ -48,15 +52,17 @@ impl Fleet<'_> {
         let replacements: BTreeSet<_> =
             replacing.filter_map(|status| status.capacity.as_ref()?.replacement.as_ref()).collect();
         let change = |node: &Node| {
-            let id = node.instance.as_ref()?;
+            let id = node.instance.as_ref().filter(|id| !records.unreadable.contains(id))?;
             let status = records.status(id);
             let is_out = marks::ours(node).iter().any(|mark| !matches!(mark, Mark::Next | Mark::NoScaleDown));
             if status.is_some_and(RetirementStatus::is_active) || (is_out && !self.is_back(node, status)) {
                 return None;
             }
             let waits_its_turn = status.is_some_and(|status| {
+                let mark = status.blockers.iter().find(|blocker| blocker.reason == Reason::DoNotDisrupt);
                 let is_next = status.has(CauseKind::Roll) || status.is_blocked_by(Reason::BudgetFull);
-                !status.is_finished() && is_next && !status.is_blocked_by(Reason::DoNotDisrupt)
+                // A node that a pod holds comes free only if no more such pods land on it.
+                !status.is_finished() && mark.map_or(is_next, |mark| mark.pod.is_some())
             });
             let wanted = [
                 waits_its_turn.then_some(Mark::Next),

@@ -94,10 +94,27 @@ impl Node {
                 || key.starts_with("node.cloudprovider.kubernetes.io/")
                 || key.starts_with("offramp/")
                 || key.contains("not-ready")
+                || key == "karpenter.sh/unregistered"
+                || key.starts_with("startup-taint.cluster-autoscaler.kubernetes.io/")
+                || key.starts_with("ignore-taint.cluster-autoscaler.kubernetes.io/")
         };
         let shared =
             |taint: &Taint| !transient(&taint.key) && other.is_none_or(|other| other.has_taint(&taint.key));
-        self.is_ready() && !self.unschedulable && !self.deleting && self.hard_taints().all(shared)
+        // The cordon's own taint follows `unschedulable` with a lag.
+        let mut taints = self.hard_taints().filter(|taint| taint.key != "node.kubernetes.io/unschedulable");
+        self.is_ready() && !self.unschedulable && !self.deleting && taints.all(shared)
+    }
+
+    /// Its extended resources, such as GPUs, which a device plugin adds some time after the node is Ready.
+    pub fn extended_resources(&self) -> impl Iterator<Item = &String> {
+        self.allocatable.keys().filter(|name| name.contains('/') && !name.contains("kubernetes.io/"))
+    }
+
+    /// The first of these resources of which it does not offer that much.
+    pub fn lacks<'a>(&self, wanted: &'a Resources) -> Option<&'a str> {
+        let is_short =
+            |(name, amount): &(&String, &i64)| self.allocatable.get(*name).is_none_or(|has| has < amount);
+        wanted.iter().find(is_short).map(|(name, _)| name.as_str())
     }
 
     /// Auto Mode, Fargate and hybrid nodes are AWS's or the user's to manage.

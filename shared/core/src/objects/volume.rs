@@ -42,6 +42,12 @@ impl Requirement {
 }
 
 impl Host<'_> {
+    /// The claims whose data is lost with this machine. `nodes` are the cluster's.
+    pub fn local_claims(&self, volumes: &[Volume], nodes: &[Node]) -> Vec<ObjectName> {
+        let local = volumes.iter().filter(|volume| volume.is_only_on(self, nodes));
+        local.map(|volume| volume.claim.clone()).collect()
+    }
+
     fn is_called(&self, name: &str) -> bool {
         self.node.is_some_and(|node| node.name == name) || self.names.iter().any(|own| own == name)
     }

@@ -6,7 +6,10 @@ use super::{
     Capacity, Cause, CauseKind, ClosedCause, EntryKind, Episode, Lift, Outcome, Phase, Raise, Retirement,
     RetirementStatus,
 };
-use crate::minutes;
+use crate::{
+    minutes,
+    policy::{Mode, Rules},
+};
 
 /// After giving up, long enough for someone to act on the reason.
 const RETRY_AFTER_GIVING_UP: SignedDuration = minutes(60);
@@ -206,7 +209,9 @@ impl RetirementStatus {
     pub fn conclude(&mut self, outcome: Outcome, why: &str) {
         if self.outcome.is_none() {
             self.outcome = Some(outcome);
-            self.outcome_reason = Some(crate::text::clip(why, 1_000));
+            // However it ends, the pods that it has stopped by force are named.
+            let forced_stops = self.drain.as_ref().map(super::Drain::forced_stops).unwrap_or_default();
+            self.outcome_reason = Some(crate::text::clip(&format!("{why}{forced_stops}"), 1_000));
         }
     }
 
@@ -223,6 +228,7 @@ impl RetirementStatus {
         self.finished_at = Some(now);
         self.blockers.clear();
         self.blocked_since = None;
+        self.failing.clear();
         if !self.is_still_surplus()
             && let Some(capacity) = &mut self.capacity
         {
@@ -231,6 +237,29 @@ impl RetirementStatus {
         let message =
             format!("{outcome}: {}", self.outcome_reason.as_deref().unwrap_or("nothing is left to do"));
         self.note(EntryKind::Finished, message, now).outcome = Some(outcome);
+    }
+
+    /// The setting that no longer lets Offramp act on the cause for which it was admitted.
+    pub fn switched_off_by(&self, rules: &Rules) -> Option<&'static str> {
+        let causes = self.causes.iter().filter(|cause| Some(cause.kind) == self.admitted_for);
+        let switches = causes.map(|cause| match cause.kind {
+            CauseKind::Repair => (rules.repair.mode, "repair.mode"),
+            CauseKind::Empty => (rules.empty.mode, "empty.mode"),
+            CauseKind::Rebalance => (rules.rebalance.mode, "rebalance.mode"),
+            CauseKind::Health => {
+                (rules.health.for_code(cause.detail.as_deref().unwrap_or_default()).0, "health.mode")
+            }
+            _ => (Mode::Act, ""),
+        });
+        switches.max().filter(|(mode, _)| *mode != Mode::Act).map(|(_, setting)| setting)
+    }
+
+    /// It waits for the one cause that it has ever had.
+    pub(crate) fn knows_only_one_cause(&self) -> bool {
+        self.causes.len() == 1
+            && self.started_at.is_none()
+            && self.closed_causes.is_empty()
+            && self.earlier_episodes.is_empty()
     }
 
     /// It holds a place in the budget.

@@ -1,9 +1,12 @@
 //! The Retirement resource: the stored record of one instance's way out.
 
 mod cause;
+mod correction;
 mod episode;
+mod harm;
 mod progress;
 mod report;
+mod surges;
 mod timeline;
 
 use std::fmt;
@@ -14,6 +17,7 @@ use jiff::Timestamp;
 pub use progress::{Capacity, Drain, Failing, FailingCall, Lift, Raise, Rung, Termination, Token};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+pub use surges::{Surge, Surges};
 pub use timeline::{Entry, EntryKind};
 
 use crate::{InstanceId, blocker::Blocker, objects::ObjectName};
@@ -144,12 +148,12 @@ pub enum Phase {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Outcome {
-    // The instance left: after a clean drain; after pods were deleted past their PDB or lost with a dead
-    // kubelet; with pods still running.
+    // The instance left: after a clean drain; after pods were stopped against their PDB or annotation, or
+    // pods or local volumes were lost; with pods still running.
     Drained,
     Forced,
     Undrained,
-    // Left running: it is in no group, or its group retained it.
+    // Left running: it is in no group, its group retained it, or it could not be drained or terminated.
     LeftCordoned,
     // The launch hook's results.
     Joined,
@@ -240,6 +244,21 @@ impl RetirementStatus {
 
     pub fn has(&self, kind: CauseKind) -> bool {
         self.cause_of(kind).is_some()
+    }
+
+    pub fn is_interrupted(&self) -> bool {
+        self.causes.iter().any(|cause| cause.kind.is_interruption())
+    }
+
+    /// Notes that a call has failed, and returns until when it is tried.
+    pub fn fail(&mut self, call: FailingCall, now: Timestamp) -> Timestamp {
+        let known = self.failing.iter().find(|failing| failing.call == call).map(|failing| failing.since);
+        known.unwrap_or_else(|| self.failing.push_mut(Failing { call, since: now }).since)
+            + crate::minutes(30)
+    }
+
+    pub fn stop_failing(&mut self, call: FailingCall) {
+        self.failing.retain(|failing| failing.call != call);
     }
 
     pub fn is_forced(&self) -> bool {

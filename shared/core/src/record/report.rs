@@ -46,6 +46,9 @@ impl RetirementStatus {
         if self.started_at != lost.started_at {
             return;
         }
+        if let Some((drain, lost)) = self.drain.as_mut().zip(lost.drain.as_ref()) {
+            drain.keep_harm(lost);
+        }
         for entry in lost.timeline.iter().filter(|entry| entry.number > after_entry) {
             match (entry.kind, &mut self.drain) {
                 (Evicting, Some(drain)) if drain.first_eviction_at.is_none() => {
@@ -117,9 +120,11 @@ impl RetirementStatus {
             (None, Some(reason)) => printable(reason),
             (None, None) => String::new(),
         };
-        let is_drained =
-            self.drain.as_ref().is_some_and(|drain| drain.drained_at.is_some() && drain.remaining == 0)
-                && !self.outcome.is_some_and(Outcome::stays);
+        let is_drained = self
+            .drain
+            .as_ref()
+            .is_some_and(|drain| drain.drained_at.is_some() && drain.remaining == 0 && drain.is_clean())
+            && self.outcome.is_none_or(|outcome| matches!(outcome, Outcome::Drained | Outcome::LeftCordoned));
         let blocker = self.blockers.first().filter(|_| self.blocked_since.is_some());
         let phase = self.phase.to_string();
         let blocked_by = blocker.map_or(phase.clone(), |blocker| format!("{:?}", blocker.reason));

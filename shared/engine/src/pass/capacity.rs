@@ -61,7 +61,7 @@ impl Pass<'_> {
             return Ok(Wait::Again);
         };
         let needs_lift = group.desired >= group.max;
-        if group.is_torn_down() || !self.can_add_one(&group) {
+        if group.is_torn_down() || !group.can_add_one() {
             return Ok(Wait::Until(self.now() + seconds(1)));
         }
         if group.members.iter().filter(|member| member.lifecycle.is_capacity()).count()
@@ -100,6 +100,7 @@ impl Pass<'_> {
         });
         let ready_to_write = async {
             self.commit().await?;
+            turn.lease.write_ahead(&self.record).await?;
             let fresh = self.read_group(name, Members::Without).await?;
             turn.lease.check()?;
             Ok(fresh.is_some_and(|fresh| (fresh.desired, fresh.max) == (group.desired, group.max)))

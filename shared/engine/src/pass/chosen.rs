@@ -6,12 +6,12 @@ use offramp_core::{
     marks::{self, Mark},
     objects::{Node, Pod},
     policy::{Rules, Strategy},
-    record::{Capacity, CauseKind, Outcome, Phase},
+    record::{Capacity, CauseKind, FailingCall, Outcome, Phase},
     seconds,
 };
 
-use super::{Pace, Pass, Wait, drain::Purpose};
-use crate::{FaultKind, Result};
+use super::{LOOK_EVERY, Pace, Pass, Wait, blocker_for, drain::Purpose};
+use crate::{Fault, FaultKind, Result};
 
 impl Pass<'_> {
     pub(super) async fn carry_on_by_choice(&mut self) -> Result<Wait> {
@@ -26,6 +26,9 @@ impl Pass<'_> {
             None => self.act_by_choice(&rules).await,
         };
         let wait = match wait {
+            Err(fault) if fault.kind == FaultKind::Refused && self.stays_drained() => {
+                return Ok(self.retry_refused(&fault));
+            }
             Err(fault) if fault.kind != FaultKind::Conflict => self.wait_out(&fault),
             wait => wait?,
         };
@@ -44,6 +47,9 @@ impl Pass<'_> {
             if self.policy.as_ref().is_ok_and(|policy| policy.paused) {
                 return Ok(self.wait_for(Blocker::new(Reason::Paused).about("Offramp")));
             }
+        }
+        if let Some(setting) = self.status().switched_off_by(rules) {
+            return self.conclude(Outcome::Cancelled, &format!("{setting} is no longer Act"));
         }
         if let Some(state) = self.lifecycle().filter(|state| !state.in_service()) {
             let why = format!("the instance is {}", state.0);
@@ -89,8 +95,7 @@ impl Pass<'_> {
         let is_dead = status.admitted_for == Some(CauseKind::Repair)
             && !self.node().is_ok_and(|n| n.is_some_and(Node::is_ready));
         let Some(group) = self.group().filter(|_| self.lifecycle().is_some()) else { return false };
-        let wants_one =
-            rules.replace.strategy == Strategy::ReplaceFirst && self.can_add_one(group) && !is_dead;
+        let wants_one = rules.replace.strategy == Strategy::ReplaceFirst && group.can_add_one() && !is_dead;
         !status.has(CauseKind::Surplus) && (status.capacity.is_some() || wants_one)
     }
 
@@ -104,6 +109,11 @@ impl Pass<'_> {
             && let Some(blocker) = self.reason_not_to_drain(&node).await?
         {
             return Ok(Some(self.wait_before_draining(blocker)));
+        }
+        if self.status().drain.is_none()
+            && let Some(wait) = self.back_out_for_local_volumes(&self.rules()?).await?
+        {
+            return Ok(Some(wait));
         }
         self.drain(Purpose::Release).await
     }
@@ -208,6 +218,46 @@ impl Pass<'_> {
         Wait::Again
     }
 
+    /// Its pods have moved. Backing out would reopen the node, and move them again to retire its replacement.
+    fn stays_drained(&self) -> bool {
+        let status = self.status();
+        status.drain.as_ref().is_some_and(|drain| drain.drained_at.is_some())
+            && status.outcome.is_none()
+            && status.termination.is_none()
+            && !matches!(
+                status.admitted_for,
+                Some(CauseKind::Empty | CauseKind::Surplus | CauseKind::OtherDrain)
+            )
+    }
+
+    fn retry_refused(&mut self, fault: &Fault) -> Wait {
+        let now = self.now();
+        let limit = self.status_mut().fail(FailingCall::Terminate, now);
+        if now >= limit {
+            return self.leave_cordoned(&format!(
+                "the node is drained, but a call to finish with it was refused: {fault}"
+            ));
+        }
+        let lasted = self.status().blocked_since.map(|since| now.duration_since(since)).unwrap_or_default();
+        self.wait_for_in(
+            blocker_for(fault).then(Step::LeaveCordoned, limit),
+            lasted.clamp(seconds(2), LOOK_EVERY),
+        )
+    }
+
+    /// The replacement runs the node's pods, so it stays.
+    fn leave_cordoned(&mut self, why: &str) -> Wait {
+        if self.status().capacity.as_ref().is_some_and(Capacity::is_spendable) {
+            let command = "aws autoscaling terminate-instance-in-auto-scaling-group --should-decrement-desired-capacity";
+            self.write_off(&format!(
+                "the old instance is left running. Fix: once it may go, run `{command} --instance-id {}`",
+                self.id()
+            ));
+        }
+        self.status_mut().conclude(Outcome::LeftCordoned, why);
+        Wait::Again
+    }
+
     pub(super) async fn keep_from_scale_down(&mut self) -> Result<()> {
         self.mark_node(|marks| marks.extend([Mark::NoScaleDown, Mark::Next])).await.map(drop)
     }
@@ -232,7 +282,11 @@ impl Pass<'_> {
         let status = self.status();
         let is_stuck = status.outcome.is_none()
             && status.termination.is_none()
-            && !status.blockers.iter().any(|blocker| blocker.reason.limits_itself());
+            && !status.blockers.iter().any(|blocker| blocker.reason.limits_itself())
+            && !(self.stays_drained()
+                && !status.is_blocked_by(Reason::Paused)
+                && !status.is_blocked_by(Reason::Brake));
+        let keeps_cordon = status.drain.is_some() && self.repairs_working_node();
         let Some((blocker, limit)) =
             status.blockers.first().zip(self.gives_up_at(rules)).filter(|_| is_stuck)
         else {
@@ -248,17 +302,19 @@ impl Pass<'_> {
             return if blocker.reason == Reason::Paused {
                 self.status_mut().conclude(Outcome::Cancelled, &why);
                 Wait::Again
+            } else if keeps_cordon {
+                self.leave_cordoned(&format!("the unhealthy node could not be drained; {why}"))
             } else {
                 self.give_up(&why)
             };
         }
-        for blocker in self
-            .status_mut()
-            .blockers
-            .iter_mut()
-            .filter(|blocker| blocker.next.is_none_or(|next| next.at > limit))
+        for blocker in
+            self.status_mut().blockers.iter_mut().filter(|blocker| {
+                blocker.next.is_none_or(|next| next.at > limit || next.step == Step::GiveUp)
+            })
         {
-            *blocker = blocker.clone().then(Step::GiveUp, limit);
+            *blocker =
+                blocker.clone().then(if keeps_cordon { Step::LeaveCordoned } else { Step::GiveUp }, limit);
         }
         match wait {
             Wait::Until(at) => Wait::Until(at.min(limit)),

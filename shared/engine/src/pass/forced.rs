@@ -8,13 +8,12 @@ use offramp_core::{
     minutes,
     notice::Destination,
     objects::Pod,
-    record::{Capacity, Cause, CauseKind, Drain, EntryKind, Outcome, Phase},
+    record::{Capacity, Cause, CauseKind, Drain, EntryKind, FailingCall, Outcome, Phase},
     seconds,
-    text::count,
 };
 
 use super::{Pace, Pass, Wait, drain::Purpose};
-use crate::Result;
+use crate::{FaultKind, Result};
 
 /// A running instance that is younger than this may still join, so its hook is held.
 const JOIN_WINDOW: SignedDuration = minutes(3);
@@ -43,6 +42,7 @@ impl Pass<'_> {
                 let now = self.now();
                 self.status_mut().drain.get_or_insert(Drain { drained_at: Some(now), ..Drain::begin(now) });
             }
+            self.note_local_volumes([].into_iter()).await;
             self.release_hooks(CauseKind::TerminateHook, "the instance has no node in the cluster").await?;
         } else {
             let purpose = if has_hook { Purpose::Release } else { Purpose::Evacuate };
@@ -146,40 +146,23 @@ impl Pass<'_> {
     }
 
     fn departure(&self, how: &str) -> (Outcome, String) {
-        let nodeless = format!("{how}; it had no node in the cluster");
-        match &self.status().drain {
-            Some(drain) if drain.dead_node => (Outcome::Forced, format!("{how}; its kubelet was dead")),
-            Some(drain) if drain.cut_short || drain.drained_at.is_none() => {
-                let left =
-                    if drain.remaining > 0 { count(drain.remaining as usize, "pod") } else { "pods".into() };
-                (Outcome::Undrained, format!("{how} before {left} had been moved"))
-            }
-            Some(drain) if drain.forced > 0 => (
-                Outcome::Forced,
-                format!("{how}; {} had to be deleted past a PDB", count(drain.forced as usize, "pod")),
-            ),
-            Some(_) if self.status().node.is_none() => (Outcome::Drained, nodeless),
-            Some(drain) if drain.pods == 0 => (Outcome::Drained, format!("{how} with no pods to move")),
-            Some(drain) => (
-                Outcome::Drained,
-                format!("{how} after {} had been moved", count(drain.pods as usize, "pod")),
-            ),
-            // A Node goes soon after its machine, so finding none only then proves no drain.
-            None if self.status().node.is_none() && !self.is_interrupted() => (Outcome::Drained, nodeless),
-            None => (Outcome::Undrained, format!("{how} before its node was drained")),
-        }
+        let local_volumes = self.rules().unwrap_or_default().drain.local_volumes;
+        self.status().departure(how, local_volumes, self.lifecycle().is_some_and(Lifecycle::is_pooled))
     }
 
     /// The machine is off. What is still bound to it is freed, so that it can start elsewhere.
     pub(super) async fn after_the_machine_went(&mut self) -> Result<Wait> {
         let now = self.now();
         if let Some(name) = self.node()?.map(|node| node.name.clone()) {
-            let pods = self.pods_left_on(&name).await?;
+            let pods = self.engine.cluster.pods_on(&name).await?.items;
             if !self.status().is_forced() && self.status().termination.is_none() {
                 self.status_mut().add_cause(Cause::new(CauseKind::InstanceDown, "", now), now);
             }
             let drain = self.status_mut().drain.get_or_insert(Drain::begin(now));
-            let stranded = pods.iter().filter(|pod| drain.waits_for(pod)).count();
+            let stranded: Vec<_> =
+                pods.iter().filter(|pod| pod.must_leave()).map(|pod| pod.name.clone()).collect();
+            drain.lose(stranded.iter().cloned());
+            let stranded = stranded.len();
             let has_volumes = !drain.claims.is_empty();
             drain.pods = drain.pods.max(stranded as u32);
             drain.remaining = stranded as u32;
@@ -190,16 +173,35 @@ impl Pass<'_> {
             let marks = [Mark::Cordon, Mark::Retiring, Mark::Excluded]
                 .into_iter()
                 .chain(needs_taint.then_some(Mark::OutOfService));
-            self.mark_node(|ours| ours.extend(marks.clone())).await?;
-            if needs_taint {
-                self.note(
-                    EntryKind::OutOfService,
-                    "EC2 confirms that the instance is down: freed its pods and volumes",
-                );
+            match self.mark_node(|ours| ours.extend(marks.clone())).await {
+                Ok(_) if needs_taint => {
+                    self.note(
+                        EntryKind::OutOfService,
+                        "EC2 confirms that the instance is down: freed its pods and volumes",
+                    );
+                }
+                Err(fault)
+                    if fault.kind != FaultKind::Refused
+                        || now < self.status_mut().fail(FailingCall::Terminate, now) =>
+                {
+                    // With nothing to free, the outcome need not wait for the Node.
+                    if needs_taint || fault.kind == FaultKind::Conflict {
+                        return Err(fault);
+                    }
+                }
+                Err(fault) => {
+                    self.note(EntryKind::Warning, format!("could not free the pods and volumes: {fault}"))
+                }
+                Ok(_) => {}
             }
         }
         for kind in [CauseKind::TerminateHook, CauseKind::LaunchHook] {
             self.release_hooks(kind, "the instance is down").await?;
+        }
+        // An older role may not list volumes, and the outcome then says that they could not be checked.
+        match self.try_noting_local_volumes([].into_iter()).await {
+            Err(fault) if fault.kind != FaultKind::Refused => return Err(fault),
+            _ => {}
         }
         let has_stopped = self.instance().is_some_and(|instance| instance.state == InstanceState::Stopped);
         let (outcome, why) =

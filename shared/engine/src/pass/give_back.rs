@@ -3,13 +3,13 @@
 //! A group shrinks only by a named instance, or while it wants more instances than it has. Simply lowering
 //! the desired capacity would let Auto Scaling pick any node to terminate.
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 use offramp_core::{
     InstanceId,
     account::Group,
     blocker::{Blocker, Reason, Step},
     minutes,
-    record::{Capacity, CauseKind, EntryKind, Lift, Outcome, Raise, Retirement},
+    record::{Capacity, CauseKind, EntryKind, FailingCall, Lift, Outcome, Raise, Retirement},
     seconds,
 };
 
@@ -50,7 +50,8 @@ impl Pass<'_> {
         let given = match self.give_back(&turn, &capacity).await {
             // Credentials and permissions that are broken for a moment must not cost an instance for good.
             Err(fault) if fault.kind == FaultKind::Refused => {
-                if self.now() < self.first_refused_at() + PATIENCE {
+                let now = self.now();
+                if now < self.status_mut().fail(FailingCall::ScaleDownGroup, now) {
                     Err(fault)
                 } else {
                     self.write_off(&format!("the call was refused: {fault}"));
@@ -94,15 +95,7 @@ impl Pass<'_> {
         }
     }
 
-    /// The timeline keeps the time, since each attempt changes that of the capacity.
-    fn first_refused_at(&mut self) -> Timestamp {
-        const REFUSED: &str = "a call to give capacity back was refused; it is tried for 30 minutes";
-        self.note(EntryKind::Warning, REFUSED);
-        let first = self.status().this_episode().find(|entry| entry.message == REFUSED);
-        first.map_or(self.now(), |entry| entry.at)
-    }
-
-    fn write_off(&mut self, why: &str) {
+    pub(super) fn write_off(&mut self, why: &str) {
         let Some(Capacity { group, raise, lift, .. }) = self.status().capacity.clone() else { return };
         let what = match (raise, lift) {
             (Raise::Confirmed, Lift::None) => "desired capacity stays",
@@ -230,6 +223,7 @@ impl Pass<'_> {
         });
         let sent = async {
             self.commit().await.map_err(|fault| (fault, false))?;
+            turn.lease.write_ahead(&self.record).await.map_err(|fault| (fault, false))?;
             let fresh = self.read_group(&group.name, Members::With).await.map_err(|fault| (fault, false))?;
             turn.lease.check().map_err(|fault| (fault, false))?;
             if !fresh.is_some_and(|fresh| fresh.desired == group.desired && fresh.members == group.members) {
@@ -295,7 +289,12 @@ impl Pass<'_> {
             return Ok(Some("the group now uses the room that was added"));
         }
         self.change_capacity(|capacity| (capacity.lift, capacity.max_before) = (Lift::Lowering, group.max));
-        if let Err(fault) = self.commit().await.and_then(|()| turn.lease.check()) {
+        let stored = async {
+            self.commit().await?;
+            turn.lease.write_ahead(&self.record).await?;
+            turn.lease.check()
+        };
+        if let Err(fault) = stored.await {
             self.change_capacity(|capacity| capacity.lift = Lift::Lifted);
             return Err(fault);
         }

@@ -159,7 +159,9 @@ impl Pass<'_> {
                 )
             };
             if !is_drained {
-                self.status_mut().drain.get_or_insert(Drain::begin(now)).cut_short = true;
+                let drain = self.status_mut().drain.get_or_insert(Drain::begin(now));
+                drain.cut_short = true;
+                drain.lose(drain.remaining_pods.clone());
             }
             answers.push((name, hook, result, why));
         }
@@ -199,7 +201,12 @@ impl Pass<'_> {
             self.status_mut().drain = None;
         }
         self.unmark_returning_node().await?;
-        if self.node()?.is_some_and(Node::is_ready) {
+        // A node that someone has cordoned is no failed launch.
+        let is_usable = |node: &Node| {
+            Node { unschedulable: node.unschedulable && now < deadline, ..node.clone() }
+                .can_stand_in_for(None)
+        };
+        if self.node()?.is_some_and(is_usable) {
             self.release_hooks(CauseKind::LaunchHook, "the node is Ready").await?;
         } else if now < deadline {
             return Ok(self.wait_for_in(
@@ -208,7 +215,7 @@ impl Pass<'_> {
             ));
         } else {
             // Abandoning launches another, and where none joins that would go on for ever.
-            let records = self.engine.cluster.retirements().await?;
+            let records = self.engine.retirements().await?;
             let others = records.iter().filter(|record| record.instance != *self.id());
             let (result, why) = match repair::failed_joins(others, &hook.group, None) {
                 ..MAX_FAILED_JOINS => (HookResult::Abandon, "the node did not become Ready in time"),
@@ -224,10 +231,10 @@ impl Pass<'_> {
         let hook = self.status().cause_of(CauseKind::LaunchHook).and_then(|cause| cause.hook.as_ref());
         if hook.is_some_and(|hook| hook.destination == Destination::WarmPool) {
             self.conclude(Outcome::Survived, "the instance went into the warm pool")
-        } else if self.node()?.is_some_and(Node::is_ready) {
-            self.conclude(Outcome::Joined, "the node is Ready")
         } else if self.status().join_failed {
             self.conclude(Outcome::NeverJoined, "the node did not become Ready in time")
+        } else if self.node()?.is_some_and(Node::is_ready) {
+            self.conclude(Outcome::Joined, "the node is Ready")
         } else {
             self.conclude(Outcome::Cancelled, "the launch hook ended before the node was Ready")
         }

@@ -4,11 +4,13 @@
 mod capacity;
 mod chosen;
 mod claims;
+mod cleanup;
 mod drain;
 mod empty;
 mod forced;
 mod give_back;
 mod hooks;
+mod local_volumes;
 mod node;
 mod observe;
 mod repair;
@@ -18,23 +20,25 @@ mod surplus;
 mod terminate;
 mod turn;
 
+use std::collections::BTreeSet;
+
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
     InstanceId,
     blocker::{Blocker, Reason},
     minutes,
     notice::Notice,
-    objects::{Event, Node},
+    objects::{Event, Node, ObjectName},
     ownership::Ownership,
     policy::Policy,
-    record::{CauseKind, Outcome, Phase, Retirement, RetirementStatus, Token},
+    record::{CauseKind, Outcome, Retirement, RetirementStatus, Token},
     seconds,
     wake::WakeUp,
 };
 
 pub(crate) use self::empty::SharedTurns;
 use self::observe::Account;
-use crate::{Api, Engine, Fault, FaultKind, Result, pacer::Line};
+use crate::{Api, Engine, Fault, FaultKind, Result, removals::Removals};
 
 /// How often a retirement that is waiting is looked at.
 const LOOK_EVERY: SignedDuration = seconds(15);
@@ -85,7 +89,11 @@ pub(crate) struct Pass<'e> {
     policy: Result<Policy>,
     node: Result<Option<Node>>,
     events: Vec<Event>,
-    line: Line,
+    removals: Removals<'e>,
+    /// The claims that have been found not to be of local volumes.
+    movable_claims: BTreeSet<ObjectName>,
+    /// When a cordon last got no answer.
+    slow_cordon: Option<(Timestamp, Fault)>,
     /// The API server has been slow to answer, so what can wait does.
     is_strained: bool,
 }
@@ -109,7 +117,9 @@ impl<'e> Pass<'e> {
             policy: Err(unread.clone()),
             node: Err(unread),
             events: Vec::new(),
-            line: engine.pacer.line(),
+            removals: Removals::new(engine),
+            movable_claims: BTreeSet::new(),
+            slow_cordon: None,
             is_strained: false,
         }
     }
@@ -240,7 +250,9 @@ impl<'e> Pass<'e> {
     }
 
     async fn advance(&mut self) -> Result<Wait> {
-        self.node()?;
+        if self.status().outcome.is_none() {
+            self.node()?;
+        }
         if self.records.is_ok() && self.pace == Pace::Patient {
             self.resolve_doubts().await?;
         }
@@ -268,30 +280,6 @@ impl<'e> Pass<'e> {
         }
     }
 
-    /// Undoes what must be undone, and only then calls the retirement finished.
-    async fn wind_up(&mut self) -> Result<Wait> {
-        self.records.clone()?;
-        if self.status().open_hooks().next().is_some() {
-            // Whatever ended it, a hook that still waits must be seen to.
-            (self.status_mut().outcome, self.status_mut().outcome_reason) = (None, None);
-            return Ok(Wait::Until(self.now() + seconds(1)));
-        }
-        // Stored first, so that a cause that has arrived meanwhile stops the undoing.
-        self.commit().await?;
-        self.return_extra_replicas(&[]).await?;
-        if self.status().outcome.is_some_and(Outcome::stays) {
-            self.status_mut().phase = Phase::Undoing;
-            self.unmark_node().await?;
-        }
-        self.unmark_replacement().await?;
-        if let Some(wait) = self.give_capacity_back().await? {
-            return Ok(wait);
-        }
-        let now = self.now();
-        self.status_mut().finish(now);
-        Ok(Wait::Again)
-    }
-
     fn conclude(&mut self, outcome: Outcome, why: &str) -> Result<Wait> {
         self.status_mut().conclude(outcome, why);
         Ok(Wait::Again)
@@ -312,12 +300,7 @@ impl<'e> Pass<'e> {
     /// A failed call is only ever a reason to wait.
     fn wait_out(&mut self, fault: &Fault) -> Wait {
         tracing::warn!(%fault, "a step failed and will be tried again");
-        let reason = match (fault.kind, fault.api) {
-            (FaultKind::Refused, _) => Reason::CallRefused,
-            (_, Api::Cluster) => Reason::ClusterUnreadable,
-            (_, Api::Cloud) => Reason::CloudUnreadable,
-        };
-        let (now, mut blocker) = (self.now(), Blocker::new(reason).about(&fault.message));
+        let (now, mut blocker) = (self.now(), blocker_for(fault));
         if let Some((step, at)) = self.next_limit() {
             blocker = blocker.then(step, at);
         }
@@ -387,4 +370,13 @@ impl<'e> Pass<'e> {
         let left = self.until.duration_since(self.now());
         self.engine.within(api, (left / 4).min(seconds(10)), call).await
     }
+}
+
+fn blocker_for(fault: &Fault) -> Blocker {
+    let reason = match (fault.kind, fault.api) {
+        (FaultKind::Refused, _) => Reason::CallRefused,
+        (_, Api::Cluster) => Reason::ClusterUnreadable,
+        (_, Api::Cloud) => Reason::CloudUnreadable,
+    };
+    Blocker::new(reason).about(&fault.message)
 }

@@ -7,7 +7,7 @@ use offramp_core::{
     InstanceId,
     account::{Group, Instance, Lifecycle, Member},
     minutes,
-    objects::{NODE_GROUP_LABEL, Node},
+    objects::Node,
     ownership::Ownership,
     policy::Rules,
     record::{Cause, CauseKind, Phase},
@@ -46,20 +46,10 @@ impl Account {
     }
 }
 
-pub(super) fn usual_node_names(id: &InstanceId, instance: Option<&Instance>) -> Vec<String> {
-    let dns_name =
-        instance.and_then(|instance| instance.private_dns_name.as_deref()).filter(|name| !name.is_empty());
-    let short_name = dns_name.and_then(|name| name.split_once('.')).map(|(short, _)| short);
-    let mut names: Vec<_> =
-        [dns_name, Some(id.as_str()), short_name].into_iter().flatten().map(str::to_owned).collect();
-    names.dedup();
-    names
-}
-
 impl Pass<'_> {
     pub async fn read_record_and_account(&mut self) {
         let (engine, id) = (self.engine, self.id());
-        let record = self.limited(Api::Cluster, engine.cluster.retirement(id)).shared();
+        let record = self.limited(Api::Cluster, engine.retirement(id)).shared();
         let the_rest = async {
             // Many wake-ups have been overtaken, and AWS rations its calls.
             if self.token.is_some()
@@ -103,7 +93,7 @@ impl Pass<'_> {
     }
 
     pub async fn read_node(&mut self) {
-        let mut guesses = usual_node_names(self.id(), self.instance());
+        let mut guesses = self.id().usual_node_names(self.instance());
         if let Some(known) = &self.status().node {
             guesses.retain(|guess| guess != known);
             guesses.insert(0, known.clone());
@@ -111,6 +101,9 @@ impl Pass<'_> {
         // Listing a large cluster takes longer than one read.
         let limit = (self.until.duration_since(self.now()) / 3).min(seconds(15));
         self.node = self.engine.within(Api::Cluster, limit, self.find_node(&guesses)).await;
+        if let (Ok(Some(group)), Ok(Some(node))) = (&mut self.account.group, &self.node) {
+            group.learn_node_group(node);
+        }
     }
 
     async fn find_node(&self, guesses: &[String]) -> Result<Option<Node>> {
@@ -119,7 +112,11 @@ impl Pass<'_> {
         let has_final_name =
             self.instance().is_some_and(|instance| !instance.state.is_up()) && self.status().node.is_some();
         if has_final_name || (self.absence_only_means_wait() && !self.is_first_look_this_minute()) {
-            return self.node_by_name(self.id(), guesses).await;
+            let node = self.node_by_name(self.id(), guesses).await?;
+            // While it drains, an instance whose Node has gone quiet may have registered again.
+            if has_final_name || self.status().drain.is_none() || node.as_ref().is_none_or(Node::is_ready) {
+                return Ok(node);
+            }
         }
         let found = cluster.find_node(self.id(), guesses).await?;
         if let Some(instance) = self.instance().filter(|_| found.is_none())
@@ -210,18 +207,11 @@ impl Pass<'_> {
     }
 
     pub(super) fn is_interrupted(&self) -> bool {
-        self.status().causes.iter().any(|cause| cause.kind.is_interruption())
+        self.status().is_interrupted()
     }
 
     pub(super) fn is_karpenters(&self) -> bool {
         self.instance().is_some_and(|instance| instance.karpenter_pool().is_some())
-    }
-
-    /// AWS does not promise the tag by which a managed node group is known, so the node's label counts too.
-    pub(super) fn can_add_one(&self, group: &Group) -> bool {
-        let is_managed =
-            self.node().is_ok_and(|node| node.is_some_and(|node| node.labels.contains_key(NODE_GROUP_LABEL)));
-        group.can_add_one() && !(is_managed && group.desired >= group.max)
     }
 
     /// The cluster, or this instance's group, is being taken down.

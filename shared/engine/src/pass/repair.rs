@@ -3,7 +3,7 @@
 use offramp_core::{
     blocker::{Blocker, Reason, Step},
     objects::Node,
-    policy::{Mode, RepairAction, Rules},
+    policy::{RepairAction, Rules},
     record::{CauseKind, EntryKind, Outcome, Phase, Rung},
     repair::{self, STATUS_CHECK},
     summary::{Brake, FLEET_LEASE, FleetSummary},
@@ -14,9 +14,6 @@ use crate::{FaultKind, Result};
 
 impl Pass<'_> {
     pub(super) async fn repair(&mut self, rules: &Rules) -> Result<Wait> {
-        if rules.repair.mode != Mode::Act {
-            return self.conclude(Outcome::Cancelled, "repair has been switched off");
-        }
         if self.has_recovered(rules).await? {
             return Ok(Wait::Again);
         }
@@ -78,7 +75,10 @@ impl Pass<'_> {
     /// At most once: a reboot that may have been sent counts as tried.
     async fn reboot(&mut self, rung: Rung) -> Result<()> {
         self.status_mut().rung = Some(Rung { tried_at: Some(self.now()), ..rung.clone() });
-        self.confirm().await?;
+        if let Err(fault) = self.confirm().await {
+            self.status_mut().rung = Some(rung);
+            return Err(fault);
+        }
         let rebooted = self.engine.cloud.reboot(self.id()).await;
         match &rebooted {
             Ok(()) => self.note(EntryKind::Rebooted, "rebooted the instance"),
@@ -88,18 +88,39 @@ impl Pass<'_> {
         rebooted
     }
 
+    pub(super) fn repairs_working_node(&self) -> bool {
+        let cause = self
+            .status()
+            .cause_of(CauseKind::Repair)
+            .filter(|_| self.status().admitted_for == Some(CauseKind::Repair));
+        cause.is_some_and(|cause| repair::is_of_working_node(&cause.key))
+    }
+
     /// Reads the node afresh, and withdraws the cause if nothing is wrong any more.
     pub(super) async fn has_recovered(&mut self, rules: &Rules) -> Result<bool> {
+        // A fault that clears as the load leaves would come back with it. Only a reboot may have cured it.
+        let status = self.status();
+        let has_evicted = status
+            .drain
+            .as_ref()
+            .is_some_and(|drain| drain.first_eviction_at.is_some() || drain.remaining < drain.pods);
+        if has_evicted
+            && self.repairs_working_node()
+            && status.rung.as_ref().is_none_or(|rung| rung.tried_at.is_none())
+        {
+            return Ok(false);
+        }
         let by_status_check =
             self.status().cause_of(CauseKind::Repair).is_some_and(|cause| cause.key == STATUS_CHECK);
         let trouble =
             if by_status_check { self.engine.cloud.troubles(Some(self.id())).await?.pop() } else { None };
         self.read_node().await;
         let (now, Some(instance)) = (self.now(), self.instance()) else { return Ok(false) };
-        let ailment = repair::ailment(instance, self.node()?, trouble.as_ref(), rules, now);
-        // A reboot restarts the clocks of the node's conditions.
+        let ailments = repair::ailments(instance, self.node()?, trouble.as_ref(), rules, now);
+        // A reboot restarts the clocks of the node's conditions, and so does each flap.
         let was_tried = self.status().rung.is_some();
-        if ailment.is_some_and(|ailment| was_tried || ailment.due_at <= now) {
+        let key = self.status().cause_of(CauseKind::Repair).map(|cause| cause.key.as_str());
+        if ailments.iter().any(|ailment| was_tried || key == Some(ailment.key) || ailment.due_at <= now) {
             return Ok(false);
         }
         self.status_mut().join_failed = false;

@@ -7,13 +7,13 @@ use offramp_core::{
     account::Group,
     blocker::{Blocker, Reason, Step},
     marks::Mark,
-    objects::Node,
+    objects::{Node, Resources},
     policy::Rules,
     record::{Capacity, EntryKind},
     seconds,
 };
 
-use super::{Pass, Wait, claims::Claims, node::change_marks, observe::usual_node_names};
+use super::{Pass, Wait, claims::Claims, node::change_marks};
 use crate::{Members, Result};
 
 impl Pass<'_> {
@@ -54,6 +54,9 @@ impl Pass<'_> {
                 group.members.iter().any(|member| member.id == *id && member.lifecycle.in_service());
             in_service && node.as_ref().is_some_and(|node| node.can_stand_in_for(old.as_ref()))
         });
+        let wanted = if ready.is_empty() { Resources::new() } else { self.extended_requests().await? };
+        let lacking = ready.iter().find_map(|(_, node)| node.as_ref()?.lacks(&wanted));
+        ready.retain(|(_, node)| node.as_ref().is_some_and(|node| node.lacks(&wanted).is_none()));
         if !ready.is_empty() {
             let turn = match self.take_turn(&capacity.group).await? {
                 Ok(turn) => turn,
@@ -74,10 +77,10 @@ impl Pass<'_> {
                 return Ok(Some(Wait::Again));
             }
         }
-        let state = if has_launched {
-            "an instance has launched, but is no Ready, schedulable node"
-        } else {
-            "no instance has launched"
+        let state = match lacking {
+            Some(resource) => format!("the new node does not offer {resource}"),
+            None if has_launched => "an instance has launched, but is no Ready, schedulable node".to_owned(),
+            None => "no instance has launched".to_owned(),
         };
         if self.now() < limit {
             return Ok(Some(self.wait_for_in(
@@ -97,6 +100,20 @@ impl Pass<'_> {
         ))
     }
 
+    /// The most of each extended resource that one of this node's pods asks for.
+    async fn extended_requests(&self) -> Result<Resources> {
+        let Some(node) = self.node()?.filter(|node| node.extended_resources().next().is_some()) else {
+            return Ok(Resources::new());
+        };
+        let pods = self.engine.cluster.pods_on(&node.name).await?.items;
+        let most = |name: &String| {
+            let requests =
+                pods.iter().filter(|pod| pod.must_leave()).filter_map(|pod| pod.placement.requests.get(name));
+            Some((name.clone(), *requests.max()?))
+        };
+        Ok(node.extended_resources().filter_map(most).collect())
+    }
+
     /// The members that came after the raise, each with its node. Without `may_list`, a node that has an
     /// unusual name is missed.
     pub(super) async fn new_members(
@@ -114,14 +131,18 @@ impl Pass<'_> {
         let instances = self.engine.cloud.instances(&ids).await?;
         let mut members = Vec::new();
         for id in ids {
-            let names = usual_node_names(&id, instances.iter().find(|instance| instance.id == id));
+            let names = id.usual_node_names(instances.iter().find(|instance| instance.id == id));
             let node = self.node_by_name(&id, &names).await?;
             members.push((id, node));
         }
-        if may_list && members.iter().any(|(_, node)| node.is_none()) {
+        if may_list && members.iter().any(|(_, node)| !node.as_ref().is_some_and(Node::is_ready)) {
             let nodes = self.engine.cluster.nodes(None).await?;
             for (id, node) in &mut members {
-                *node = nodes.iter().find(|node| node.instance.as_ref() == Some(id)).cloned();
+                *node = nodes
+                    .iter()
+                    .filter(|node| node.instance.as_ref() == Some(id))
+                    .max_by_key(|node| node.liveness())
+                    .cloned();
             }
         }
         Ok(members)

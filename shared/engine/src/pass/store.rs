@@ -11,7 +11,7 @@ use crate::{Api, FaultKind, Result, events::Dialect};
 impl Pass<'_> {
     /// Reads the record again, keeping only what the stored one cannot know yet.
     pub async fn reload(&mut self) -> Result<()> {
-        let read = self.limited(Api::Cluster, self.engine.cluster.retirement(self.id())).await;
+        let read = self.limited(Api::Cluster, self.engine.retirement(self.id())).await;
         let (ours, reported) = (self.status().clone(), self.reported);
         self.adopt(read);
         if self.records.is_ok() && self.status().is_active() {
@@ -34,6 +34,8 @@ impl Pass<'_> {
         self.records = Ok(());
         let Some(copy) = copy else { return };
 
+        // What was done to pods while the record could not be stored is known only from the copy.
+        let harm = copy.drain.clone().filter(|drain| !drain.is_clean());
         let is_recent = copy.looked_at.is_some_and(|at| now < at + minutes(60));
         let unstored: Vec<_> = self.unstored.iter().map(|notice| notice.cause()).collect();
         let mut is_behind = false;
@@ -48,6 +50,9 @@ impl Pass<'_> {
         }
         if is_behind && self.record.status.drain.is_none() && self.record.status.is_forced() {
             self.record.status.drain = copy.drain;
+        }
+        if let Some(harm) = harm.filter(|_| is_behind || self.record.status.started_at == copy.started_at) {
+            self.record.status.drain.get_or_insert_with(|| harm.clone()).keep_harm(&harm);
         }
         if self.record.status.causes == self.stored.causes {
             self.unstored.clear();
@@ -100,7 +105,7 @@ impl Pass<'_> {
 
     /// A sweep that claims notifications changes nothing that a plan rests on, so the plan stands.
     async fn was_only_told(&mut self) -> bool {
-        let read = self.limited(Api::Cluster, self.engine.cluster.retirement(self.id())).await;
+        let read = self.limited(Api::Cluster, self.engine.retirement(self.id())).await;
         let Ok(Some(Retirement { version, spec, status, .. })) = read else { return false };
         let (notified, looked_at) = (status.notified, status.looked_at);
         let is_same = spec == self.record.spec

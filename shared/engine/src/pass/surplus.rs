@@ -8,7 +8,7 @@ use offramp_core::{
     seconds,
 };
 
-use super::{Pass, claims::Claims, observe::usual_node_names, turn::Turn};
+use super::{Pass, claims::Claims, turn::Turn};
 use crate::Result;
 
 impl Pass<'_> {
@@ -23,7 +23,7 @@ impl Pass<'_> {
         let key = format!("{}/{}", self.id(), capacity.changed_at.as_millisecond());
         let cause =
             Cause::new(CauseKind::Surplus, key, now).with_detail(&format!("launched for {}", self.id()));
-        let stored = self.engine.cluster.retirement(heir).await?;
+        let stored = self.engine.retirement(heir).await?;
         let mut record = stored.unwrap_or_else(|| Retirement::new(heir.clone()));
         let has_it = record.status.causes.iter().any(|c| c.is_same(&cause))
             || record.status.closed(cause.kind, &cause.key).is_some();
@@ -42,7 +42,8 @@ impl Pass<'_> {
             });
             record.status.summarise(now);
             turn.lease.check()?;
-            self.engine.cluster.store_retirement(&record).await?;
+            let stored = self.engine.cluster.store_retirement(&record).await?;
+            turn.lease.surges().note(&stored);
         }
         self.change_capacity(|capacity| (capacity.raise, capacity.lift) = (Raise::Returned, Lift::None));
         self.note(EntryKind::Undone, format!("the unused replacement {heir} will be retired in its turn"));
@@ -72,7 +73,7 @@ impl Pass<'_> {
         let youngest =
             instances.iter().max_by_key(|instance| (claims.is_free(&instance.id), instance.launched_at));
         let Some(instance) = youngest else { return Ok(None) };
-        let names = usual_node_names(&instance.id, Some(instance));
+        let names = instance.id.usual_node_names(Some(instance));
         Ok(Some((instance.id.clone(), self.engine.cluster.find_node(&instance.id, &names).await?)))
     }
 

@@ -16,6 +16,10 @@ impl Pass<'_> {
         if status.capacity.as_ref().is_some_and(|capacity| capacity.is_in_doubt()) {
             return Ok(self.wait_for_lost_answer());
         }
+        if let Some(wait) = self.back_out_for_local_volumes(&self.rules().unwrap_or_default()).await? {
+            return Ok(wait);
+        }
+        let status = self.status();
         let has_raised = status.capacity.as_ref().is_some_and(Capacity::is_spendable);
         let is_empty = status.admitted_for == Some(CauseKind::Empty);
         match self.account.member.clone()? {
@@ -71,7 +75,15 @@ impl Pass<'_> {
         let (cloud, id) = (&self.engine.cloud, self.id().clone());
         self.status_mut().termination =
             Some(Termination { at: self.now(), decrement: lease.is_some(), confirmed: false });
-        if let Err(fault) = self.confirm().await.and_then(|()| lease.map_or(Ok(()), Held::check)) {
+        let stored = async {
+            self.confirm().await?;
+            let Some(lease) = lease else { return Ok(()) };
+            if self.status().capacity.is_some() {
+                lease.write_ahead(&self.record).await?;
+            }
+            lease.check()
+        };
+        if let Err(fault) = stored.await {
             self.status_mut().termination = None;
             return Err(fault);
         }
@@ -91,12 +103,7 @@ impl Pass<'_> {
             Err(fault) if fault.kind == FaultKind::Unknown => Err(fault),
             Err(fault) => {
                 self.status_mut().termination = None;
-                match fault.kind {
-                    FaultKind::Refused if !self.status().is_forced() => {
-                        Ok(self.give_up(&format!("the instance could not be terminated: {fault}")))
-                    }
-                    _ => Err(fault),
-                }
+                Err(fault)
             }
         }
     }

@@ -106,6 +106,16 @@ impl Pass<'_> {
             Err(fault) if fault.kind == FaultKind::Conflict => Ok(()),
             _ => self.commit().await,
         };
+        // After a conflict, the record in hand may be out of date.
+        let is_current = ![result.as_ref().err(), stored.as_ref().err()]
+            .into_iter()
+            .flatten()
+            .any(|f| f.kind == FaultKind::Conflict);
+        if (is_current || turn.lease.has_written_ahead())
+            && !turn.lease.surges().awaits_restoring(&self.record)
+        {
+            turn.lease.surges().note(&self.record);
+        }
         // A read that timed out leaves no intent open, and must not cost everyone the Lease.
         if !(may_still_land(&result) && holds_up_its_group(&self.record)) {
             turn.lease.release(None).await;
@@ -114,7 +124,11 @@ impl Pass<'_> {
     }
 
     pub(super) async fn read_group(&self, name: &str, members: Members) -> Result<Option<Group>> {
-        Ok(self.engine.cloud.groups(&[name.to_owned()], members).await?.pop())
+        let mut group = self.engine.cloud.groups(&[name.to_owned()], members).await?.pop();
+        if let Some((group, node)) = group.as_mut().zip(self.node().ok().flatten()) {
+            group.learn_node_group(node);
+        }
+        Ok(group)
     }
 
     /// For a write that sets a number. One read that showed the last holder's change does not make the next one

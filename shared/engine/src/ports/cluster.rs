@@ -45,8 +45,8 @@ pub enum Eviction {
 pub trait Cluster: Send + Sync {
     async fn node(&self, name: &str) -> Result<Option<Node>>;
 
-    /// The node whose provider id names this instance. `guesses` are names to try first. `None` takes a
-    /// complete, fresh list.
+    /// The node whose provider id names this instance. `guesses` are names to try first. Unless one of them
+    /// is a Ready Node, the answer is the greatest by [`Node::liveness`] in a complete, fresh list.
     async fn find_node(&self, instance: &InstanceId, guesses: &[String]) -> Result<Option<Node>>;
 
     /// All nodes, or those of one zone.
@@ -62,9 +62,7 @@ pub trait Cluster: Send + Sync {
 
     /// The one read that may be stale, so no instance is let go on its word. It comes from the API
     /// server's cache, where a consistent list may have to read every pod of the cluster from etcd.
-    async fn cached_pods_on(&self, node: &str) -> Result<Listing<Pod>> {
-        self.pods_on(node).await
-    }
+    async fn cached_pods_on(&self, node: &str) -> Result<Listing<Pod>>;
 
     async fn pods_in(&self, namespace: &str) -> Result<Vec<Pod>>;
 
@@ -111,8 +109,10 @@ pub trait Cluster: Send + Sync {
     /// The defaults if there is no policy or its resource type is not installed. An invalid one is an error.
     async fn policy(&self) -> Result<Policy>;
 
+    /// One that cannot be decoded is an error.
     async fn retirement(&self, instance: &InstanceId) -> Result<Option<Retirement>>;
 
+    /// One that cannot be decoded is listed as `unreadable`, like a Roll.
     async fn retirements(&self) -> Result<Vec<Retirement>>;
 
     /// Writes the status, first creating the resource if it has no version. Returns it as stored.

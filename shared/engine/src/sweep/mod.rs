@@ -16,6 +16,9 @@ use offramp_core::{
 
 use crate::{Api, Engine, Result, lease::Urgency};
 
+/// Groups are asked about side by side, so that a slow one delays only itself.
+const GROUPS_AT_ONCE: usize = 8;
+
 #[derive(Debug, Clone, Default)]
 pub struct Sweep {
     pub summary: FleetSummary,
@@ -31,20 +34,20 @@ impl Engine {
         // The nodes come before the records: see `Fleet::node_changes`.
         let cluster = self.within(Api::Cluster, reading_time, async {
             let nodes = self.cluster.nodes(None).await?;
-            Ok((nodes, self.cluster.retirements().await?))
+            Ok((nodes, self.retirements().await?))
         });
         let (cluster, (mut inventory, inventory_fault)) = join!(cluster, self.read_account(reading_time));
         let records = cluster.as_ref().map_or(&[][..], |(_, records)| records);
         join!(self.recover_hooks(&inventory, records), self.revive(records));
         let (nodes, records) = cluster?;
-        inventory.nodes = nodes;
+        inventory.set_nodes(nodes);
         inventory_fault.map_or(Ok(()), Err)?;
 
         let (policy, rolls, cluster_is_going) =
             join!(self.cluster.policy(), self.cluster.rolls(), self.reads.cluster_is_going());
         let (policy, mut rolls) = (policy?, rolls?);
         let machines = inventory.machines(&self.scope, &policy);
-        self.start_rolls(&mut rolls, &inventory).await;
+        self.start_rolls(&mut rolls, &inventory, until.duration_since(self.now()) / 4).await;
         let time = until.duration_since(self.now()) / 2;
         let readings = self.read_what_is_needed(&machines, &records, &rolls, time).await;
         drop(records);
@@ -52,7 +55,10 @@ impl Engine {
         let patience = (self.now() + seconds(20)).min(until - seconds(12));
         let (lease, records) = match self.lease_and_records(patience, Urgency::Sweep).await? {
             Some((lease, records)) => (Some(lease), records),
-            None => (None, self.cluster.retirements().await?),
+            None => {
+                tracing::warn!("the Lease fleet is held, so this sweep starts no retirement");
+                (None, self.retirements().await?)
+            }
         };
         let now = self.now();
         let teardown = cluster_is_going || policy.in_teardown(now);
@@ -69,7 +75,7 @@ impl Engine {
         let mut sweep = Sweep { summary: plan.summary.clone(), notifications: Vec::new() };
         let last = lease
             .as_ref()
-            .map(|lease| lease.note().and_then(|note| serde_json::from_str::<FleetSummary>(note).ok()));
+            .map(|lease| lease.note().and_then(|note| serde_json::from_str::<FleetSummary>(&note).ok()));
         let mut writer = write::Writer::new(self, &fleet, records, until - seconds(5));
         let is_noted = writer.write(plan, lease).await;
         sweep.notifications = writer.tell().await;
@@ -82,23 +88,29 @@ impl Engine {
             sweep.notifications.extend(
                 sweep.summary.brakes.iter().filter(|brake| !was_on(brake)).map(|brake| tripped(brake, now)),
             );
+            let is_news =
+                |object: &&String| last.as_ref().is_none_or(|last| !last.unreadable.contains(object));
+            let unreadable = sweep.summary.unreadable.iter().filter(is_news);
+            sweep
+                .notifications
+                .extend(unreadable.map(|object| of_fleet(NotificationKind::Finding, object.clone(), now)));
         }
+        sweep.summary.unreadable.iter().for_each(|object| tracing::error!("{object}"));
         writer.finish().await;
         Ok(sweep)
     }
 }
 
 fn tripped(brake: &Brake, at: Timestamp) -> Notification {
+    let message = format!("repair has stopped: {}", offramp_core::text::printable(&brake.message));
     Notification {
-        kind: NotificationKind::Brake,
-        at,
-        message: format!("repair has stopped: {}", offramp_core::text::printable(&brake.message)),
-        instance: None,
-        node: None,
         group: brake.scope.clone().filter(|_| brake.kind != offramp_core::summary::BrakeKind::ZoneUnhealthy),
         cause: Some(offramp_core::record::CauseKind::Repair),
-        deadline: None,
-        outcome: None,
-        blockers: Vec::new(),
+        ..of_fleet(NotificationKind::Brake, message, at)
     }
+}
+
+fn of_fleet(kind: NotificationKind, message: String, at: Timestamp) -> Notification {
+    let (instance, node, group, cause, deadline, outcome, blockers) = Default::default();
+    Notification { kind, at, message, instance, node, group, cause, deadline, outcome, blockers }
 }

@@ -2,23 +2,25 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use futures::join;
+use futures::{StreamExt, future::OptionFuture, join, stream};
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
     account::Group,
     blocker::{Blocker, Reason},
     diagnosis::Surroundings,
-    fleet::{Inventory, Machines, PodCensus, Readings},
+    fleet::{Inventory, Machines, PinnedVolumes, PodCensus, Readings},
     marks::{self, RETIRE_ANNOTATION},
     objects::Pod,
-    policy::Mode,
+    policy::{LocalVolumes, Mode},
     record::{CauseKind, Retirement},
     roll::{self, Roll},
     seconds,
 };
 
+use super::GROUPS_AT_ONCE;
 use crate::{Api, Engine, Fault, FaultKind, Members, Result};
 
+const UNKNOWN_WORK: &str = "an update, for all that could be read";
 const NODES_READ_APART: usize = 20;
 /// How long a sweep waits out AWS's throttling, for all groups together.
 const THROTTLED_FOR: SignedDuration = seconds(6);
@@ -129,27 +131,59 @@ impl Engine {
             let mut census = PodCensus::default();
             self.cluster.survey_pods(&mut |pod| census.count(pod)).await.map(|()| census)
         };
-        let of_groups = async {
-            let (mut other_work, mut roll_targets) = (BTreeMap::new(), BTreeMap::new());
-            let patience = self.now() + (limit / 3).min(THROTTLED_FOR);
-            for (name, group) in groups {
-                other_work.insert(name.clone(), self.other_work_on(group, patience).await);
-                if is_rolled(name)
-                    && let Ok(templates) = self.cloud.launch_templates(group).await
-                {
-                    roll_targets.insert(name.clone(), roll::target(group, &templates));
-                }
-            }
-            (other_work, roll_targets)
+        let (until, patience) = (self.now() + limit, self.now() + (limit / 3).min(THROTTLED_FOR));
+        let of_group = |group| async move {
+            let group: &Group = group;
+            let read = async {
+                let other_work = self.other_work_on(group, patience).await;
+                let templates =
+                    if is_rolled(&group.name) { self.cloud.launch_templates(group).await.ok() } else { None };
+                Ok((
+                    group.name.clone(),
+                    other_work,
+                    templates.map(|templates| roll::target(group, &templates)),
+                ))
+            };
+            let what = format!("group {}", group.name);
+            let read = self.optional(&what, until.duration_since(self.now()), true, read).await;
+            read.unwrap_or((group.name.clone(), Some(UNKNOWN_WORK), None))
         };
-        let (pods, pending_pods, pools, held_pods, (other_work, roll_targets)) = join!(
+        let of_groups: Vec<_> = groups.into_values().map(of_group).collect();
+        let needs_volumes =
+            candidates.iter().any(|machine| machine.rules.drain.local_volumes == LocalVolumes::Hold);
+        let volumes = needs_volumes.then(|| self.within(Api::Cluster, limit, self.read_pinned_volumes()));
+        let (pods, pending_pods, pools, held_pods, volumes, of_groups) = join!(
             self.optional("the pods", limit, needs_pods, census),
             self.optional("the pending pods", limit, minds_empty, self.cluster.pending_pods()),
             self.optional("Karpenter's NodePools", limit, needs_pools, self.cluster.node_pools()),
             self.optional("other drains", limit, true, self.read_held_pods(machines)),
-            of_groups,
+            OptionFuture::from(volumes),
+            stream::iter(of_groups).buffer_unordered(GROUPS_AT_ONCE).collect::<Vec<_>>(),
         );
-        Readings { troubles, pods, pending_pods, pools, held_pods, other_work, roll_targets }
+        let volumes = volumes.map(|read| read.map_err(|fault| fault.message));
+        let mut readings =
+            Readings { troubles, pods, pending_pods, pools, volumes, held_pods, ..Readings::default() };
+        for (name, other_work, roll_target) in of_groups {
+            readings.roll_targets.extend(roll_target.map(|target| (name.clone(), target)));
+            readings.other_work.insert(name, other_work);
+        }
+        readings
+    }
+
+    async fn read_pinned_volumes(&self) -> Result<PinnedVolumes> {
+        let mut pinned =
+            PinnedVolumes { volumes: self.cluster.pinned_volumes().await?, claims: BTreeMap::new() };
+        let following = pinned.volumes.iter().filter(|volume| volume.follows_its_pod());
+        for namespace in following.map(|volume| &volume.claim.namespace).collect::<BTreeSet<_>>() {
+            for pod in self.cluster.pods_in(namespace).await?.iter().filter(|pod| !pod.belongs_to_node()) {
+                pinned
+                    .claims
+                    .entry(pod.node.clone().unwrap_or_default())
+                    .or_default()
+                    .extend(pod.claim_names());
+            }
+        }
+        Ok(pinned)
     }
 
     /// What else is replacing the group's instances. No answer holds the whole group back until the next sweep,
@@ -167,7 +201,7 @@ impl Engine {
                 }
                 Err(fault) => {
                     tracing::warn!(%fault, group = group.name, "the sweep starts nothing in this group");
-                    return Some("an update, for all that could be read");
+                    return Some(UNKNOWN_WORK);
                 }
             }
         }

@@ -32,7 +32,7 @@ impl Engine {
             .await;
     }
 
-    pub(super) fn wake_up_for(&self, record: &Retirement) -> WakeUp {
+    pub(crate) fn wake_up_for(&self, record: &Retirement) -> WakeUp {
         let token = self.token_after(record.status.token.as_ref());
         WakeUp::Pass {
             instance: record.instance.clone(),
@@ -43,7 +43,7 @@ impl Engine {
     }
 
     /// A wake-up that cannot be sent is sent by a later sweep.
-    pub(super) async fn wake_all(&self, wake_ups: Vec<WakeUp>) {
+    pub(crate) async fn wake_all(&self, wake_ups: Vec<WakeUp>) {
         self.wake_after(wake_ups.into_iter().map(|wake_up| (wake_up, SignedDuration::ZERO)).collect()).await;
     }
 
@@ -60,7 +60,9 @@ impl Engine {
     /// heartbeat then shows whether it does.
     pub(super) async fn recover_hooks(&self, inventory: &Inventory, records: &[Retirement]) {
         let pooled = self.pooled_members(inventory).await;
-        for group in inventory.groups.values() {
+        let pooled = &pooled;
+        let recover = |group| async move {
+            let group: &Group = group;
             let may_be_ours = |member: &&Member| {
                 self.scope.judge(inventory.instances.get(&member.id), Some(group)) != Ownership::Foreign
             };
@@ -72,13 +74,13 @@ impl Engine {
                 .filter(may_be_ours)
                 .collect();
             if waiting.is_empty() {
-                continue;
+                return;
             }
             let hooks = match self.cloud.hooks(&group.name).await {
                 Ok(hooks) => hooks,
                 Err(fault) => {
                     tracing::warn!(%fault, group = group.name, "could not look for lost hooks");
-                    continue;
+                    return;
                 }
             };
             let mut wake_ups = Vec::new();
@@ -100,7 +102,9 @@ impl Engine {
                 );
             }
             self.wake_all(wake_ups).await;
-        }
+        };
+        let groups: Vec<_> = inventory.groups.values().map(recover).collect();
+        stream::iter(groups).for_each_concurrent(PARALLEL_CALLS, |group| group).await;
     }
 
     /// A group does not list its warm pool, nor an instance that waits in a hook on its way there, even one

@@ -1,30 +1,47 @@
 //! Begins new rolls: resolves the group's launch settings afresh, and fixes the list of instances.
 
+use std::collections::BTreeSet;
+
+use futures::{StreamExt, stream};
 use offramp_core::{
+    SignedDuration,
     fleet::Inventory,
     ownership::Ownership,
     roll::{self, Roll, RollPhase},
     text::{count, printable},
 };
 
-use crate::{Engine, Result};
+use super::GROUPS_AT_ONCE;
+use crate::{Api, Engine, Result};
 
 impl Engine {
     /// The list is stored before any instance gets a cause, so a crash resumes the same roll.
-    pub(super) async fn start_rolls(&self, rolls: &mut [Roll], inventory: &Inventory) {
+    pub(super) async fn start_rolls(&self, rolls: &mut [Roll], inventory: &Inventory, limit: SignedDuration) {
         rolls.sort_by(|a, b| (a.created_at, &a.name).cmp(&(b.created_at, &b.name)));
-        for index in 0..rolls.len() {
-            let roll = &rolls[index];
-            if roll.status.started_at.is_some() || roll.is_finished() {
-                continue;
-            }
-            let started = match self.start_roll(roll.clone(), rolls, inventory).await {
-                Ok(started) => self.cluster.store_roll(&started).await,
-                Err(fault) => Err(fault),
+        let is_new = |roll: &Roll| {
+            roll.status.started_at.is_none() && !roll.is_finished() && roll.unreadable.is_none()
+        };
+        let mut waiting: Vec<_> = (0..rolls.len()).filter(|index| is_new(&rolls[*index])).collect();
+        let until = self.now() + limit;
+        while !waiting.is_empty() {
+            // A group's second roll has to see its first one running.
+            let (mut groups, all) = (BTreeSet::new(), &*rolls);
+            let start = |index: usize| async move {
+                let resolved = self.start_roll(all[index].clone(), all, inventory);
+                match self.within(Api::Cloud, until.duration_since(self.now()), resolved).await {
+                    Ok(started) => (index, self.cluster.store_roll(&started).await),
+                    Err(fault) => (index, Err(fault)),
+                }
             };
-            match started {
-                Ok(started) => rolls[index] = started,
-                Err(fault) => tracing::warn!(%fault, roll = roll.name, "could not start a roll"),
+            let firsts: Vec<_> =
+                waiting.extract_if(.., |index| groups.insert(&all[*index].spec.group)).collect();
+            let started: Vec<_> =
+                stream::iter(firsts).map(start).buffer_unordered(GROUPS_AT_ONCE).collect().await;
+            for (index, started) in started {
+                match started {
+                    Ok(started) => rolls[index] = started,
+                    Err(fault) => tracing::warn!(%fault, roll = rolls[index].name, "could not start a roll"),
+                }
             }
         }
     }

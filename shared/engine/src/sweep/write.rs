@@ -114,7 +114,7 @@ impl<'a> Writer<'a> {
 
     /// Claims what people have not been told yet. The claim is stored first, so nothing is told twice.
     pub async fn tell(&mut self) -> Vec<Notification> {
-        let cluster = &self.engine.cluster;
+        let (engine, cluster) = (self.engine, &self.engine.cluster);
         let untold = std::mem::take(&mut self.records)
             .into_values()
             .filter(|record| !record.untold().is_empty())
@@ -128,7 +128,7 @@ impl<'a> Writer<'a> {
                     Err(fault) if fault.kind == FaultKind::Conflict => {}
                     stored => return stored.map(|_| notifications),
                 }
-                let Some(fresh) = cluster.retirement(&record.instance).await? else { break };
+                let Some(fresh) = engine.retirement(&record.instance).await? else { break };
                 record = fresh;
             }
             Ok(Vec::new())

@@ -110,6 +110,10 @@ impl Cluster for Kube {
         Ok(self.called("pods_on").read(|cluster| cluster.listing(cluster.pods_on(node))))
     }
 
+    async fn cached_pods_on(&self, node: &str) -> Result<Listing<Pod>> {
+        self.pods_on(node).await
+    }
+
     async fn pods_in(&self, namespace: &str) -> Result<Vec<Pod>> {
         Ok(self.called("pods_in").read(|cluster| cluster.pods_in(namespace).cloned().collect()))
     }

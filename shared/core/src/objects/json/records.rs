@@ -34,12 +34,13 @@ struct Request {
 read_through!(WireRetirement => Option<Retirement>);
 
 impl WireRetirement {
-    /// An unreadable status is an error, since it may hold a hook or a group's extra capacity.
+    /// An unreadable status is flagged, and never taken for an empty one: it may hold a hook or extra capacity.
     fn read(self) -> Result<Option<Retirement>, String> {
         let Self { metadata, spec, mut status } = self;
         let Ok(instance) = metadata.name.parse() else { return Ok(None) };
         keep_readable::<Blocker>(&mut status, "blockers");
         keep_readable::<Entry>(&mut status, "timeline");
+        let status = part(status, "Retirement", &metadata, "status");
         Ok(Some(Retirement {
             instance,
             version: metadata.version(),
@@ -49,8 +50,8 @@ impl WireRetirement {
                 reason: spec.reason,
                 cancelled_at: spec.cancelled_at.0,
             },
-            status: part(status, "Retirement", &metadata, "status")?,
-            unreadable: None,
+            unreadable: status.as_ref().err().cloned(),
+            status: status.unwrap_or_default(),
         }))
     }
 }
@@ -87,13 +88,17 @@ read_through!(WireRoll => Roll);
 impl WireRoll {
     fn read(self) -> Result<Roll, String> {
         let Self { metadata, spec, status } = self;
+        let parts = part(spec, "Roll", &metadata, "spec")
+            .and_then(|spec| Ok((spec, part(status, "Roll", &metadata, "status")?)));
+        let unreadable = parts.as_ref().err().cloned();
+        let (spec, status) = parts.unwrap_or_default();
         Ok(Roll {
             version: metadata.version(),
             created_at: metadata.creation_timestamp.0.unwrap_or_default(),
-            spec: part(spec, "Roll", &metadata, "spec")?,
-            status: part(status, "Roll", &metadata, "status")?,
+            spec,
+            status,
             name: metadata.name,
-            unreadable: None,
+            unreadable,
         })
     }
 }

@@ -1,8 +1,5 @@
-//! Carries out one round of evictions and deletions.
+//! Carries out one round of evictions and deletions, and records what it does to the pods.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-
-use futures::{StreamExt, stream};
 use offramp_core::{
     Period, SignedDuration,
     drain::{Bypass, Deletion, Round},
@@ -11,77 +8,67 @@ use offramp_core::{
     seconds,
     text::{count, some_of},
 };
-use tokio::time::timeout;
 
-use super::{Pace, Pass, View};
-use crate::{Api, Eviction, Result, events};
+use super::{Pace, Pass, RESERVE, View};
+use crate::{
+    Eviction, Result, events,
+    removals::{Answer, Removal, Sending},
+};
 
-/// Per node. The pacer and the adapter bound all nodes of a process together.
-const PARALLEL_EVICTIONS: usize = 32;
 const SLOW_ROUND: SignedDuration = seconds(2);
 
 impl Pass<'_> {
     pub(super) async fn carry_out(&mut self, round: Round, view: &mut View, node: &Node) -> Result<()> {
-        self.delete(round.deletions, view).await?;
+        self.record_harm(&round).await?;
         let (asked_at, lanes) = (self.now(), round.lanes.len());
-        let answers = self.evict(round.lanes).await;
+        // An eviction that is cut off has to be sent again.
+        let last_start = self.until - RESERVE - seconds(if self.is_strained { 3 } else { 2 });
+        let sending =
+            Sending { until: last_start.min(asked_at + seconds(12)), is_intake: self.pace == Pace::Hurried };
+        let answers = self.removals.send(round, sending, view.pdbs()).await;
         self.is_strained |= lanes > 1 && self.now() > asked_at + SLOW_ROUND;
-        let (now, dialect) = (self.now(), self.dialect());
-        for (pod, answer) in answers {
-            match answer {
-                Eviction::Refused(refusal) => view.now_refused(&pod, refusal, now),
-                Eviction::Gone => view.now_stopping(&Pod { ready: false, ..pod }, seconds(0), now),
-                Eviction::Accepted => {
-                    view.now_stopping(&pod, pod.grace, now);
-                    self.events.push(dialect.evicted(&pod, node, now));
-                    self.record_eviction(&pod);
-                }
-            }
-        }
+        answers.into_iter().for_each(|answer| self.take_answer(answer, view, node));
         Ok(())
     }
 
-    /// Stops at the first sign of throttling. A lane stops at its first refusal, which holds for the rest of it.
-    async fn evict(&self, lanes: Vec<Vec<Pod>>) -> Vec<(Pod, Eviction)> {
-        let (engine, is_hurried) = (self.engine, self.pace == Pace::Hurried);
-        // A slow answer for one pod must not keep the others' PDBs waiting for long.
-        let round_ends = (self.now() + seconds(12)).min(self.until - super::RESERVE - seconds(1));
-        let call_limit = seconds(if is_hurried { 4 } else { 12 });
-        // An eviction that is cut off has to be sent again.
-        let least_time = seconds(if self.is_strained { 1 } else { 0 });
-        let (stops, line) = (&AtomicBool::new(false), &self.line);
-        let run = |lane: Vec<Pod>| async move {
-            let mut answers = Vec::new();
-            for pod in lane {
-                let place = timeout(engine.clock.time_until(round_ends), line.place()).await;
-                let Ok(place) = place else { break };
-                let time_left = round_ends.duration_since(engine.now());
-                if stops.load(Ordering::Relaxed) || time_left <= least_time {
-                    break;
-                }
-                let call = engine.within(Api::Cluster, time_left.min(call_limit), engine.cluster.evict(&pod));
-                let answer = place.hold_during(call).await;
-                // Intake leaves an API server that does not answer to the worker.
-                let gives_up = answer.is_err() && is_hurried;
-                let answer = answer.unwrap_or_else(|fault| Eviction::Refused(Refusal::Failed(fault.message)));
-                let is_throttled = matches!(answer, Eviction::Refused(Refusal::Throttled { .. }));
-                stops.fetch_or(is_throttled || gives_up, Ordering::Relaxed);
-                let ends_lane = answer == Eviction::Refused(Refusal::Pdb) && pod.ready;
-                answers.push((pod, answer));
-                if ends_lane {
-                    break;
+    pub(super) fn take_answer(&mut self, (removal, answer): Answer, view: &mut View, node: &Node) {
+        let now = self.now();
+        match (removal, answer) {
+            (_, Eviction::Refused(Refusal::Failed(_) | Refusal::Unanswered))
+            | (Removal::Delete(_), Eviction::Refused(_)) => {}
+            (Removal::Evict(pod), Eviction::Refused(_)) => {
+                // Unless an earlier call has stopped it, the pod may yet finish in its own time.
+                if view.pods().any(|known| known.uid == pod.uid && !known.is_terminating()) {
+                    self.status_mut()
+                        .drain
+                        .iter_mut()
+                        .for_each(|drain| drain.disrupted_pods.retain(|name| *name != pod.name));
                 }
             }
-            stream::iter(answers)
-        };
-        stream::iter(lanes).map(run).buffer_unordered(PARALLEL_EVICTIONS).flatten().collect().await
+            (Removal::Evict(pod), Eviction::Gone) => {
+                view.now_stopping(&Pod { ready: false, ..pod }, seconds(0), now)
+            }
+            (Removal::Evict(pod), Eviction::Accepted) => {
+                view.now_stopping(&pod, pod.grace, now);
+                self.events.push(self.dialect().evicted(&pod, node, now));
+                self.record_eviction(&pod);
+            }
+            (Removal::Delete(Deletion { pod, grace, bypass }), _) => {
+                view.now_stopping(&pod, grace, now);
+                let message = format!(
+                    "{}: Offramp deleted the pod with a grace period of {}",
+                    title(bypass),
+                    Period(grace)
+                );
+                self.events.push(events::deleted(&pod, message, now));
+            }
+        }
     }
 
     fn record_eviction(&mut self, pod: &Pod) {
         let now = self.now();
         let Some(drain) = &mut self.status_mut().drain else { return };
-        drain.count_eviction(pod);
-        drain.advance(now);
+        drain.count_eviction(pod, now);
         if drain.first_eviction_at.is_none() {
             drain.first_eviction_at = Some(now);
             let pods = drain.pods;
@@ -89,51 +76,39 @@ impl Pass<'_> {
                 .note(EntryKind::Evicting, format!("evicting {}", count(pods as usize, "pod")), now)
                 .pods = Some(pods);
         }
+        if let Some(key) = &pod.do_not_disrupt {
+            let message = format!("evicted {} although it is annotated {key}", pod.name);
+            self.status_mut().note(EntryKind::Forced, message, now).pods = Some(1);
+        }
     }
 
-    /// The bypass is recorded first, so that no crash leaves one unrecorded.
-    async fn delete(&mut self, deletions: Vec<Deletion>, view: &mut View) -> Result<()> {
-        let (engine, now) = (self.engine, self.now());
+    /// Stored before the calls, so that no crash leaves harm unrecorded.
+    async fn record_harm(&mut self, round: &Round) -> Result<()> {
+        let (now, before) = (self.now(), self.status().drain.clone());
+        let status = self.status_mut();
         for bypass in [Bypass::LastCall, Bypass::Teardown, Bypass::Unready] {
-            let names: Vec<_> =
-                deletions.iter().filter(|d| d.bypass == bypass).map(|d| &d.pod.name).collect();
-            let message = format!(
-                "{}: deleting {} gracefully: {}",
-                title(bypass),
-                count(names.len(), "held pod"),
-                some_of(&names)
-            );
-            let status = self.status_mut();
-            if !names.is_empty() && !status.this_episode().any(|entry| entry.message == message) {
-                status.note(EntryKind::Forced, message, now).pods = Some(names.len() as u32);
-                let drain = status.drain.get_or_insert(Drain::begin(now));
-                drain.forced += names.len() as u32;
-                drain.last_call |= bypass == Bypass::LastCall;
+            let drain = status.drain.get_or_insert(Drain::begin(now));
+            let pods = round
+                .deletions
+                .iter()
+                .filter(|deletion| deletion.bypass == bypass)
+                .map(|deletion| &deletion.pod);
+            let pods: Vec<_> = pods.filter(|pod| drain.delete_past_pdb(&pod.name)).collect();
+            if pods.is_empty() {
+                continue;
+            }
+            drain.last_call |= bypass == Bypass::LastCall;
+            if pods.iter().any(|pod| !drain.is_latecomer(pod)) {
                 drain.advance(now);
-                self.save().await?;
             }
+            let (held, names) = (count(pods.len(), "held pod"), some_of(pods.iter().map(|pod| &pod.name)));
+            let message = format!("{}: deleting {held} gracefully: {names}", title(bypass));
+            status.note(EntryKind::Forced, message, now).pods = Some(pods.len() as u32);
         }
-        let delete = |deletion: Deletion| async move {
-            (engine.cluster.delete_pod(&deletion.pod, deletion.grace).await, deletion)
-        };
-        let results: Vec<_> =
-            stream::iter(deletions).map(delete).buffer_unordered(PARALLEL_EVICTIONS).collect().await;
-
-        for (deleted, Deletion { pod, grace, bypass }) in results {
-            match deleted {
-                Ok(()) => {
-                    view.now_stopping(&pod, grace, now);
-                    let message = format!(
-                        "{}: Offramp deleted the pod with a grace period of {}",
-                        title(bypass),
-                        Period(grace)
-                    );
-                    self.events.push(events::deleted(&pod, message, now));
-                }
-                Err(fault) => view.now_undeleted(&pod, fault, self.now()),
-            }
-        }
-        Ok(())
+        let protected = round.lanes.iter().flatten().filter(|pod| pod.do_not_disrupt.is_some());
+        let drain = status.drain.get_or_insert(Drain::begin(now));
+        drain.disrupted_pods.extend(protected.map(|pod| pod.name.clone()));
+        if self.status().drain != before { self.save().await } else { Ok(()) }
     }
 }
 

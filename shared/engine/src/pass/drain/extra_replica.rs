@@ -100,6 +100,7 @@ impl Pass<'_> {
     /// A count that someone has set since is theirs, and stays.
     pub(in crate::pass) async fn return_extra_replicas(&mut self, except: &[ObjectName]) -> Result<()> {
         let cluster = self.engine.cluster.clone();
+        let mut first_fault = None;
         for name in self.status().extra_replicas.clone().into_iter().filter(|name| !except.contains(name)) {
             let returned = async {
                 let Some(deployment) = cluster.deployment(&name).await? else { return Ok(false) };
@@ -115,16 +116,13 @@ impl Pass<'_> {
                     self.note(EntryKind::Undone, format!("took back the extra replica of Deployment {name}"))
                 }
                 Ok(false) => {}
-                Err(fault) if fault.kind == FaultKind::Refused => {
-                    self.note(
-                        EntryKind::Warning,
-                        format!("Deployment {name} may keep an extra replica: {fault}"),
-                    );
+                Err(fault) => {
+                    first_fault.get_or_insert(fault);
+                    continue;
                 }
-                Err(fault) => return Err(fault),
             }
             self.status_mut().extra_replicas.retain(|other| *other != name);
         }
-        Ok(())
+        first_fault.map_or(Ok(()), Err)
     }
 }

@@ -10,16 +10,18 @@ use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
     blocker::Reason,
     drain::{Planner, Terms},
+    hook::Deadline,
     marks::{self, Mark},
+    minutes,
     objects::{Node, Pod},
     policy::Rules,
-    record::{Capacity, CauseKind, Drain, Outcome, Phase},
+    record::{Capacity, CauseKind, Drain, EntryKind, Outcome, Phase},
     seconds,
 };
 
 use self::view::{Cache, View};
 use super::{LOOK_EVERY, Pace, Pass, RESERVE, Wait};
-use crate::{FaultKind, Result};
+use crate::{Api, FaultKind, Result};
 
 /// How long to watch before reading the record, the node and the account again.
 const SLICE: SignedDuration = seconds(10);
@@ -27,6 +29,10 @@ const SLICE: SignedDuration = seconds(10);
 const IDLE_AFTER: SignedDuration = seconds(20);
 /// How often progress alone is worth a write.
 const SAVE_EVERY: SignedDuration = seconds(2);
+/// How long a hook's drain waits for a cordon that fails.
+const CORDON_PATIENCE: SignedDuration = seconds(20);
+/// An admission webhook that hangs on the cordon must not use up a short notice.
+const FORCED_CORDON_LIMIT: SignedDuration = seconds(4);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Purpose {
@@ -51,11 +57,11 @@ impl Pass<'_> {
         let cache = self.use_of_cache(purpose);
         self.status_mut().drain.get_or_insert(Drain::begin(now));
         let cordoned = if purpose == Purpose::Assist { Ok(()) } else { self.close_node().await };
-        // An interrupted machine goes in minutes, so its pods are evicted even if it cannot be cordoned.
-        if let Err(fault) = &cordoned
-            && (fault.kind == FaultKind::Conflict || !self.is_interrupted())
-        {
-            return Err(fault.clone());
+        if let Err(fault) = &cordoned {
+            if fault.kind == FaultKind::Conflict || !self.cannot_wait_for_cordon() {
+                return Err(fault.clone());
+            }
+            self.note(EntryKind::Warning, "the node cannot be cordoned, and is drained all the same");
         }
         let Some(node) = self.node()?.cloned() else { return Ok(None) };
         let standing = self.read_standing(purpose).await;
@@ -79,13 +85,50 @@ impl Pass<'_> {
                 return Ok(Some(wait));
             }
         }
-        cordoned?;
-        self.return_extra_replicas(&[]).await?;
-        self.declare_drained(&view, &node, purpose);
-        if matches!(purpose, Purpose::Evacuate | Purpose::Assist) {
-            return Ok(None);
+        if let Err(fault) = self.return_extra_replicas(&[]).await {
+            tracing::warn!(%fault, "could not take an extra replica back yet");
         }
-        self.wait_for_volumes_and_targets(&view, standing.as_ref(), &node, &rules).await
+        let was_drained = self.was_drained();
+        self.note_local_volumes(view.pods()).await;
+        self.declare_drained(&view, &node, purpose);
+        // Pods could still land on it, so it is let go no sooner than it has to be.
+        if purpose != Purpose::Evacuate {
+            cordoned?;
+        }
+        if !matches!(purpose, Purpose::Evacuate | Purpose::Assist)
+            && let Some(wait) =
+                self.wait_for_volumes_and_targets(&view, standing.as_ref(), &node, &rules).await?
+        {
+            return Ok(Some(wait));
+        }
+        let is_decisive = purpose == Purpose::Release || (purpose == Purpose::Evacuate && !was_drained);
+        Ok((is_decisive && self.finds_livelier_node(&node).await?).then_some(Wait::Again))
+    }
+
+    /// A Node looks Ready for a while after its instance has registered under another name. If it had pods, they
+    /// could not have stopped without a kubelet. If it had none, only a list of all Nodes can tell.
+    async fn finds_livelier_node(&mut self, node: &Node) -> Result<bool> {
+        let status = self.status();
+        if status.termination.is_some() || status.drain.as_ref().is_some_and(|drain| drain.pods > 0) {
+            return Ok(false);
+        }
+        let live = self.engine.cluster.find_node(self.id(), &[]).await;
+        let is_another =
+            live.as_ref().is_ok_and(|live| live.as_ref().is_some_and(|live| live.name != node.name));
+        if is_another || live.is_err() {
+            self.status_mut().drain.iter_mut().for_each(|drain| drain.drained_at = None);
+            self.node = live;
+        }
+        self.node().map(|_| is_another)
+    }
+
+    /// The machine goes whether or not it is cordoned, so its pods must be told to stop.
+    fn cannot_wait_for_cordon(&self) -> bool {
+        let has_waited = |deadline: Deadline| {
+            let patience = (deadline.at.duration_since(deadline.noticed_at) / 4).min(CORDON_PATIENCE);
+            deadline.cause != CauseKind::TerminateHook || self.now() >= deadline.noticed_at + patience
+        };
+        self.is_interrupted() || self.status().forced_deadline().is_some_and(has_waited)
     }
 
     fn use_of_cache(&self, purpose: Purpose) -> Cache {
@@ -102,22 +145,14 @@ impl Pass<'_> {
         self.status().drain.as_ref().is_some_and(|drain| drain.drained_at.is_some())
     }
 
-    /// What is still bound to a machine that is off.
-    pub(super) async fn pods_left_on(&self, node: &str) -> Result<Vec<Pod>> {
-        let cache = if self.was_drained() { Cache::IfVacant } else { Cache::Never };
-        Ok(View::list(&*self.engine.cluster, node, cache).await?.0.items)
-    }
-
     async fn close_node(&mut self) -> Result<()> {
         let now = self.now();
         let is_open = self.node()?.is_some_and(|node| !node.unschedulable);
         let is_marked = self.node()?.is_some_and(|node| marks::ours(node).contains(&Mark::Retiring));
+        // Whatever came while the node was open came in good faith.
+        let restart = |drain: &mut Drain| (drain.started_at, drain.returns) = (now, Default::default());
         let status = self.status_mut();
-        if let Some(drain) = status.drain.as_mut().filter(|_| is_open) {
-            // Whatever came while the node was open came in good faith.
-            drain.started_at = now;
-            drain.returns.clear();
-        }
+        status.drain.iter_mut().filter(|drain| is_open && (is_marked || drain.pods == 0)).for_each(restart);
         let is_over = status.drain.as_ref().is_some_and(|drain| drain.drained_at.is_some());
         if status.phase != Phase::Draining && !(is_over && status.phase == Phase::Terminating) {
             status.phase = Phase::Draining;
@@ -127,7 +162,20 @@ impl Pass<'_> {
         if is_open || !is_marked {
             self.save().await?;
         }
-        self.cordon().await
+        if let Some((_, fault)) =
+            self.slow_cordon.as_ref().filter(|(at, _)| is_open && now < *at + seconds(30))
+        {
+            return Err(fault.clone());
+        }
+        let limit = if self.status().is_forced() { FORCED_CORDON_LIMIT } else { seconds(60) };
+        let (engine, asked_at) = (self.engine, self.now());
+        let cordoned = engine.within(Api::Cluster, limit, self.cordon()).await;
+        match &cordoned {
+            Ok(()) => self.status_mut().drain.iter_mut().filter(|_| is_open).for_each(restart),
+            Err(fault) if self.now() >= asked_at + limit => self.slow_cordon = Some((now, fault.clone())),
+            Err(_) => {}
+        }
+        cordoned
     }
 
     /// Evicts and watches for one slice. `None`: no pod is left to wait for, by a fresh list.
@@ -143,7 +191,7 @@ impl Pass<'_> {
         let slice_end =
             (slice_start + SLICE).min(self.until - RESERVE - seconds(3)).min(self.next_hook_duty());
         let written_off_at = self.dead_node_limit(node, rules);
-        let mut save_at = self.now() + SAVE_EVERY;
+        let (mut save_at, mut has_noted_volumes) = (self.now() + SAVE_EVERY, false);
         self.tend_extra_replicas(view, node, purpose).await?;
         loop {
             let pods = self.waited_for(view, purpose);
@@ -155,13 +203,20 @@ impl Pass<'_> {
                 self.count_pods(view, purpose);
                 continue;
             }
-            let terms = self.terms(purpose);
-            let round = Planner { pods: &pods, pdbs: view.pdbs(), attempts: &view.attempts, terms }.round();
+            let round = self.with_planner(&pods, view, purpose, |planner| planner.round());
             let replan_at = round.replan_at;
             let has_work = !round.lanes.is_empty() || !round.deletions.is_empty();
             if has_work {
+                if purpose != Purpose::Assist
+                    && let Some(wait) = self.back_out_for_claims_of(&pods, rules).await?
+                {
+                    return Ok(Some(wait));
+                }
                 self.save_claims().await?;
                 self.carry_out(round, view, node).await?;
+            }
+            if self.pace == Pace::Patient && !std::mem::replace(&mut has_noted_volumes, true) {
+                self.note_local_volumes(view.pods()).await;
             }
             let now = self.now();
             if let Some(at) = written_off_at.filter(|at| now >= *at) {
@@ -176,9 +231,12 @@ impl Pass<'_> {
             let can_wait = self.is_strained
                 && purpose == Purpose::Evacuate
                 && self.waited_for(view, purpose).iter().all(|pod| pod.is_terminating());
-            let rests_until =
-                view.throttled_until().filter(|at| *at > now).or(can_wait.then_some(now + LOOK_EVERY));
-            let is_idle = !has_work && !self.is_moving(view, purpose);
+            let rests_until = self
+                .removals
+                .throttled_until()
+                .filter(|at| *at > now)
+                .or(can_wait.then_some(now + LOOK_EVERY));
+            let is_idle = !has_work && !self.is_moving(view, purpose) && !self.removals.has_calls_in_flight();
             if self.pace == Pace::Hurried || now >= slice_end || is_idle || rests_until.is_some() {
                 self.explain(view, node, purpose, written_off_at, self.pace == Pace::Patient).await;
                 let by_time = [self.next_turn_of_events(view, purpose), written_off_at].into_iter().flatten();
@@ -197,10 +255,28 @@ impl Pass<'_> {
                     .into_iter()
                     .flatten()
                     .fold(slice_end, Timestamp::min);
-                view.await_change(&*cluster, &self.engine.clock, wake_at).await?;
+                let change = view.await_change(&*cluster, &self.engine.clock, wake_at);
+                let (changed, answers) = self.removals.while_waiting(change).await;
+                for answer in answers {
+                    self.removals.note(&answer, view.pdbs());
+                    self.take_answer(answer, view, node);
+                }
+                changed?;
                 self.count_pods(view, purpose);
             }
         }
+    }
+
+    fn with_planner<T>(
+        &self,
+        pods: &[&Pod],
+        view: &View,
+        purpose: Purpose,
+        ask: impl FnOnce(Planner<'_>) -> T,
+    ) -> T {
+        let (unbegun, attempts) = (Drain::begin(self.now()), &self.removals.attempts);
+        let drain = self.status().drain.as_ref().unwrap_or(&unbegun);
+        ask(Planner { pods, pdbs: view.pdbs(), attempts, drain, terms: self.terms(purpose) })
     }
 
     fn terms(&self, purpose: Purpose) -> Terms {
@@ -209,7 +285,7 @@ impl Pass<'_> {
         let is_assisting = purpose == Purpose::Assist;
         Terms {
             now,
-            started_at: self.status().drain.as_ref().map_or(now, |drain| drain.started_at),
+            is_uncordoned: self.node().is_ok_and(|node| node.is_some_and(|node| !node.unschedulable)),
             deadline: self.status().forced_deadline(),
             last_call: remedies.is_some_and(|remedies| remedies.last_call),
             teardown: self.in_teardown() && !is_assisting,
@@ -221,13 +297,13 @@ impl Pass<'_> {
     }
 
     fn waited_for<'v>(&self, view: &'v View, purpose: Purpose) -> Vec<&'v Pod> {
-        let drain = self.status().drain.as_ref();
-        // Evicting what comes to a node that could not be cordoned would only bring more.
-        let is_open = self.node().is_ok_and(|node| node.is_some_and(|node| !node.unschedulable));
-        let noticed_at =
-            self.status().forced_deadline().map(|deadline| deadline.noticed_at).filter(|_| is_open);
-        let pods = view.pods().filter(|pod| noticed_at.is_none_or(|at| pod.created_at <= at));
-        let pods = pods.filter(|pod| drain.is_none_or(|drain| drain.waits_for(pod)));
+        // Holding a hook would not save pods that only come back. Their PDB is the one reason to try.
+        let is_hooked = self.status().has(CauseKind::TerminateHook) && !self.is_interrupted();
+        let drain = self.status().drain.as_ref().filter(|_| is_hooked);
+        let is_left = |pod: &Pod| {
+            drain.is_some_and(|drain| drain.keeps_returning(pod).is_some()) && !view.may_have_pdb(pod)
+        };
+        let pods = view.pods().filter(|pod| pod.must_leave() && !is_left(pod));
         pods.filter(|pod| purpose != Purpose::Assist || self.has_remedy_for(pod, view)).collect()
     }
 
@@ -256,10 +332,10 @@ impl Pass<'_> {
 
     /// The next moment at which the plan changes by time alone. Plain retries can wait for the next look.
     fn next_turn_of_events(&self, view: &View, purpose: Purpose) -> Option<Timestamp> {
-        let (pods, attempts) = (self.waited_for(view, purpose), Default::default());
-        Planner { pods: &pods, pdbs: view.pdbs(), attempts: &attempts, terms: self.terms(purpose) }
-            .round()
-            .replan_at
+        let attempts = &Default::default();
+        self.with_planner(&self.waited_for(view, purpose), view, purpose, |planner| {
+            Planner { attempts, ..planner }.round().replan_at
+        })
     }
 
     /// When to stop waiting for pods whose end no kubelet will confirm.
@@ -271,6 +347,9 @@ impl Pass<'_> {
             .drain
             .as_ref()
             .filter(|_| self.status().admitted_for != Some(CauseKind::OtherDrain))?;
+        // The node's own clock may be anywhere.
+        let dead_since =
+            Some(dead_since).filter(|since| *since < self.now() + minutes(1)).unwrap_or_default();
         Some(dead_since.max(drain.started_at) + rules.drain.dead_node_timeout.0)
     }
 

@@ -6,11 +6,10 @@ use jiff::Timestamp;
 use offramp_core::{
     Period,
     blocker::{Blocker, Reason, Step},
-    drain::Planner,
     objects::{Node, Pod},
     record::EntryKind,
     seconds,
-    text::count,
+    text::{count, some_of},
 };
 
 use super::{Pass, Purpose, View};
@@ -21,15 +20,14 @@ impl Pass<'_> {
         let now = self.now();
         let pods = self.waited_for(view, purpose);
         let machine_is_going = self.instance().is_some_and(|instance| !instance.state.is_up());
+        let kubelet_is_dead =
+            self.node().is_ok_and(|node| node.is_some_and(|node| node.silent_since().is_some()));
         let Some(drain) = &mut self.status_mut().drain else { return };
-        let remaining = pods.len() as u32;
-        if remaining < drain.remaining {
-            drain.advance(now);
+        drain.count(&pods, now);
+        if machine_is_going || kubelet_is_dead {
+            drain.lose(pods.iter().map(|pod| pod.name.clone()));
         }
-        drain.pods += remaining.saturating_sub(drain.remaining);
-        drain.remaining = remaining;
-        drain.claims.extend(pods.iter().flat_map(|pod| pod.claim_names()));
-        if remaining > 0 && !drain.dead_node {
+        if !pods.is_empty() && !drain.dead_node {
             drain.drained_at = None;
             drain.cut_short |= machine_is_going;
         }
@@ -59,10 +57,17 @@ impl Pass<'_> {
         let is_stalled =
             self.status().drain.as_ref().is_some_and(|drain| now > drain.progress_at + seconds(5));
         let peers = if is_thorough && is_stalled { self.read_peers(view, &pods).await } else { None };
-        let planner =
-            Planner { pods: &pods, pdbs: view.pdbs(), attempts: &view.attempts, terms: self.terms(purpose) };
-        let mut blockers =
-            planner.blockers(&view.surroundings(Some(node), peers.as_deref().unwrap_or_default(), now));
+        let surroundings = view.surroundings(Some(node), peers.as_deref().unwrap_or_default(), now);
+        let mut blockers = self.with_planner(&pods, view, purpose, |planner| planner.blockers(&surroundings));
+        // A pod that is stopping has a limit of its own, but a stream of them has none.
+        let is_overdue = self.chosen_limit().is_some_and(|at| now >= at);
+        let is_late = |pod: &&&Pod| {
+            is_overdue && self.status().drain.as_ref().is_some_and(|drain| drain.is_latecomer(pod))
+        };
+        for pod in pods.iter().filter(is_late) {
+            blockers.retain(|blocker| blocker.pod.as_ref() != Some(&pod.name));
+            blockers.push(Blocker::on(pod, Reason::PodsKeepReturning));
+        }
         let limit =
             written_off_at.map(|at| (Step::GoOn, at)).or(self.chosen_limit().map(|at| (Step::GiveUp, at)));
         let earlier = &self.status().blockers;
@@ -143,8 +148,10 @@ impl Pass<'_> {
         let now = self.now();
         let Some(drain) = self.status_mut().drain.as_mut().filter(|drain| !drain.dead_node) else { return };
         (drain.dead_node, drain.drained_at) = (true, Some(now));
-        let left = drain.remaining;
-        let message = format!("the kubelet is dead, so {} cannot be waited for", count(left as usize, "pod"));
+        drain.lose(drain.remaining_pods.clone());
+        let (left, names) = (drain.remaining, some_of(&drain.lost_pods));
+        let message =
+            format!("the kubelet is dead, so {} cannot be waited for: {names}", count(left as usize, "pod"));
         self.status_mut().note(EntryKind::Forced, message, now).pods = Some(left);
     }
 
@@ -155,13 +162,16 @@ impl Pass<'_> {
         let Some(drain) = self.status_mut().drain.as_mut().filter(|_| purpose != Purpose::Assist) else {
             return;
         };
-        let returning: BTreeSet<_> =
-            view.pods().filter(|pod| pod.must_leave()).filter_map(|pod| drain.keeps_returning(pod)).collect();
-        if drain.remaining == 0 && machine_is_up {
-            (drain.cut_short, drain.dead_node) = (false, false);
+        let left: Vec<_> = view.pods().filter(|pod| pod.must_leave()).collect();
+        let returning: BTreeSet<_> = left.iter().filter_map(|pod| drain.keeps_returning(pod)).collect();
+        if drain.remaining == 0 && machine_is_up && node.silent_since().is_none() {
+            (drain.cut_short, drain.dead_node, drain.lost_pods) = (false, false, BTreeSet::new());
         }
-        if drain.drained_at.is_none() {
-            drain.drained_at = Some(now);
+        drain.cut_short |= !returning.is_empty();
+        drain.lose(left.iter().map(|pod| pod.name.clone()));
+        let is_news = drain.drained_at.is_none();
+        drain.drained_at.get_or_insert(now);
+        if is_news && returning.is_empty() {
             let message = match drain.pods {
                 0 => format!("{} has no pods to move", node.name),
                 pods => format!(

@@ -10,11 +10,11 @@ use futures::{
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
     diagnosis::Surroundings,
-    drain::{Attempt, bounded, counts_as_healthy, sole_pdb},
-    objects::{Node, Pdb, Pod, Refusal},
+    drain::{bounded, counts_as_healthy},
+    objects::{Node, Pdb, Pod},
 };
 
-use crate::{Change, Clock, Cluster, Fault, FaultKind, Feed, Listing, Result};
+use crate::{Change, Clock, Cluster, Feed, Listing, Result};
 
 /// With pods in more namespaces, one list of all PDBs is cheaper than one each.
 const NAMESPACES_READ_APART: usize = 6;
@@ -40,7 +40,7 @@ pub(super) struct View {
     pods: BTreeMap<String, Pod>,
     /// Empty if they cannot be read. Evictions then go ahead blind, and the API server still judges each.
     pdbs: Vec<Pdb>,
-    pub attempts: BTreeMap<String, Attempt>,
+    knows_pdbs: bool,
     feeds: Vec<Feed>,
     /// Behind a lock only because streams are not `Sync`.
     changes: Option<tokio::sync::Mutex<Changes>>,
@@ -53,7 +53,7 @@ impl View {
             node: node.to_owned(),
             pods: BTreeMap::new(),
             pdbs: Vec::new(),
-            attempts: BTreeMap::new(),
+            knows_pdbs: false,
             feeds: Vec::new(),
             changes: None,
             is_fresh: false,
@@ -91,6 +91,7 @@ impl View {
             if namespaces.len() > NAMESPACES_READ_APART { vec![None] } else { Vec::from_iter(namespaces) };
         let listings = join_all(scopes.iter().map(|namespace| cluster.pdbs(namespace.as_deref()))).await;
         self.pdbs.clear();
+        self.knows_pdbs = listings.iter().all(Result::is_ok);
         for (namespace, listing) in scopes.into_iter().zip(listings) {
             match listing {
                 Ok(listing) => {
@@ -124,34 +125,19 @@ impl View {
         Surroundings { node, pdbs: &self.pdbs, peers, now }
     }
 
-    pub fn throttled_until(&self) -> Option<Timestamp> {
-        self.attempts.values().filter_map(Attempt::throttled_until).max()
+    pub fn may_have_pdb(&self, pod: &Pod) -> bool {
+        !self.knows_pdbs || self.pdbs.iter().any(|pdb| pdb.covers(pod))
     }
 
     /// Assumes what the watches are about to say, so that the next round does not ask again.
     pub fn now_stopping(&mut self, pod: &Pod, grace: SignedDuration, now: Timestamp) {
         self.is_fresh = false;
-        self.attempts.remove(&pod.uid);
         if let Some(known) = self.pods.get_mut(&pod.uid) {
             known.stops_by = Some(now + bounded(grace));
         }
         for pdb in self.pdbs.iter_mut().filter(|pdb| pdb.covers(pod) && counts_as_healthy(pod)) {
             pdb.allowed = pdb.allowed.saturating_sub(1);
         }
-    }
-
-    pub fn now_refused(&mut self, pod: &Pod, refusal: Refusal, now: Timestamp) {
-        let pdb_version = sole_pdb(pod, &self.pdbs).map(|pdb| pdb.version.clone());
-        self.attempts.insert(pod.uid.clone(), Attempt { refusal, at: now, pdb_version, was_deletion: false });
-    }
-
-    pub fn now_undeleted(&mut self, pod: &Pod, fault: Fault, now: Timestamp) {
-        let refusal = match fault.kind {
-            FaultKind::Refused => Refusal::Forbidden(fault.message),
-            _ => Refusal::Failed(fault.message),
-        };
-        self.attempts
-            .insert(pod.uid.clone(), Attempt { refusal, at: now, pdb_version: None, was_deletion: true });
     }
 
     /// Returns after the next changes, or at the given time.
@@ -197,10 +183,7 @@ impl View {
                 pod.stops_by = pod.stops_by.or(self.pods.get(&pod.uid).and_then(|known| known.stops_by));
                 self.pods.insert(pod.uid.clone(), *pod);
             }
-            Change::PodGone { uid } => {
-                self.pods.remove(&uid);
-                self.attempts.remove(&uid);
-            }
+            Change::PodGone { uid } => drop(self.pods.remove(&uid)),
             Change::Pdb(pdb) => {
                 self.pdbs.retain(|known| known.name != pdb.name);
                 self.pdbs.push(pdb);

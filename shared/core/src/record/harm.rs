@@ -1,0 +1,120 @@
+//! What a retirement cost the pods and their data, and the outcome that says so.
+
+use super::{CauseKind, Drain, Outcome, RetirementStatus};
+use crate::{
+    objects::ObjectName,
+    policy::LocalVolumes,
+    text::{count, some_of},
+};
+
+/// More than most nodes run, and well within the size of a wake-up.
+const KEPT_NAMES: usize = 250;
+
+impl Drain {
+    /// Every pod that left did so within its PDB and its annotations, and none went down with the machine.
+    pub fn is_clean(&self) -> bool {
+        self.forced == 0
+            && self.disrupted_pods.is_empty()
+            && self.lost_pods.is_empty()
+            && !self.cut_short
+            && !self.dead_node
+    }
+
+    pub fn lose(&mut self, pods: impl IntoIterator<Item = ObjectName>) {
+        let room = KEPT_NAMES.saturating_sub(self.lost_pods.len());
+        self.lost_pods.extend(pods.into_iter().take(room));
+    }
+
+    /// Returns whether it is news.
+    pub fn delete_past_pdb(&mut self, pod: &ObjectName) -> bool {
+        let is_news = !self.deleted_pods.contains(pod);
+        self.forced += u32::from(is_news);
+        if self.deleted_pods.len() < KEPT_NAMES {
+            self.deleted_pods.insert(pod.clone());
+        }
+        is_news
+    }
+
+    /// Takes over what another copy of this drain has done to pods, which no later look could infer.
+    pub fn keep_harm(&mut self, other: &Self) {
+        for pod in &other.deleted_pods {
+            self.delete_past_pdb(pod);
+        }
+        self.disrupted_pods.extend(other.disrupted_pods.iter().cloned());
+        self.lose(other.lost_pods.iter().cloned());
+        self.cut_short |= other.cut_short;
+        self.local_volumes = self.local_volumes.take().or_else(|| other.local_volumes.clone());
+    }
+
+    /// The pods that were stopped against their protection, as clauses that each begin with a semicolon.
+    pub(super) fn forced_stops(&self) -> String {
+        let deleted = (self.forced > 0).then(|| {
+            format!(
+                "; {} had to be deleted past a PDB{}",
+                count(self.forced as usize, "pod"),
+                named(&self.deleted_pods)
+            )
+        });
+        let disrupted = (!self.disrupted_pods.is_empty()).then(|| {
+            let pods = count(self.disrupted_pods.len(), "pod");
+            format!("; {pods} had to be stopped despite do-not-disrupt{}", named(&self.disrupted_pods))
+        });
+        deleted.into_iter().chain(disrupted).collect()
+    }
+}
+
+fn named<'a>(objects: impl IntoIterator<Item = &'a ObjectName>) -> String {
+    Some(some_of(objects))
+        .filter(|names| !names.is_empty())
+        .map(|names| format!(": {names}"))
+        .unwrap_or_default()
+}
+
+impl RetirementStatus {
+    /// The outcome of an instance that has left in the way that `how` says, and its reason.
+    pub fn departure(&self, how: &str, local_volumes: LocalVolumes, is_pooled: bool) -> (Outcome, String) {
+        let nodeless = format!("{how}; it had no node in the cluster");
+        let Some(drain) = &self.drain else {
+            // A Node goes soon after its machine, so finding none only then proves no drain.
+            let never_served = is_pooled || self.has(CauseKind::LaunchHook) || self.termination.is_some();
+            return match self.node {
+                None if never_served && !self.is_interrupted() => (Outcome::Drained, nodeless),
+                _ => (Outcome::Undrained, format!("{how} before its node was drained")),
+            };
+        };
+        let lost =
+            if drain.lost_pods.is_empty() { named(&drain.remaining_pods) } else { named(&drain.lost_pods) };
+        let is_undrained = drain.cut_short || drain.drained_at.is_none();
+        let (outcome, why) = if drain.dead_node || !(is_undrained || drain.lost_pods.is_empty()) {
+            (Outcome::Forced, format!("{how}; its kubelet was dead, and its pods were lost{lost}"))
+        } else if is_undrained {
+            let left = drain.lost_pods.len().max(drain.remaining as usize);
+            let left = if left > 0 { count(left, "pod") } else { "pods".into() };
+            (Outcome::Undrained, format!("{how} before {left} had been moved{lost}"))
+        } else if !drain.is_clean() {
+            (Outcome::Forced, how.to_owned())
+        } else if self.node.is_none() {
+            (Outcome::Drained, nodeless)
+        } else if drain.pods == 0 {
+            (Outcome::Drained, format!("{how} with no pods to move"))
+        } else {
+            (Outcome::Drained, format!("{how} after {} had been moved", count(drain.pods as usize, "pod")))
+        };
+        match (drain.local_volumes.as_deref(), local_volumes) {
+            (Some([]), _) => (outcome, why),
+            (None, _) => (outcome, format!("{why}; its local volumes could not be checked")),
+            (Some(claims), LocalVolumes::Discard) => (
+                outcome,
+                format!(
+                    "{why}; the policy discards {}{}",
+                    count(claims.len(), "local volume"),
+                    named(claims)
+                ),
+            ),
+            (Some(claims), LocalVolumes::Hold) => (
+                if outcome == Outcome::Drained { Outcome::Forced } else { outcome },
+                format!("{why}; {} went down with it{}", count(claims.len(), "local volume"), named(claims)),
+            ),
+        }
+    }
+}

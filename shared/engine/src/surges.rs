@@ -1,0 +1,50 @@
+//! Restores Retirements that were deleted while their group was still larger because of them.
+
+use offramp_core::{
+    InstanceId,
+    record::{Retirement, Surge},
+};
+
+use crate::{Engine, Members, Result, lease::Held};
+
+impl Engine {
+    /// One that cannot be restored stays on the Lease for its next holder.
+    pub(crate) async fn restore_deleted_records(&self, lease: &Held, records: &mut Vec<Retirement>) {
+        let orphaned = lease.surges().compare(records);
+        for (instance, surge) in orphaned {
+            let successor = records.iter().find(|record| record.instance == instance).cloned();
+            match self.restore(&instance, successor, surge).await {
+                Ok(record) => {
+                    tracing::warn!(%instance, "restored a deleted Retirement, to give its capacity back");
+                    lease.surges().note(&record);
+                    if let Err(fault) = lease.store_surges().await {
+                        tracing::warn!(%fault, %instance, "could not note the restored Retirement on the Lease");
+                    }
+                    self.wake_all(
+                        record.status.is_active().then(|| self.wake_up_for(&record)).into_iter().collect(),
+                    )
+                    .await;
+                    records.retain(|other| other.instance != instance);
+                    records.push(record);
+                }
+                Err(fault) => tracing::warn!(%fault, %instance, "could not restore a deleted Retirement"),
+            }
+        }
+    }
+
+    async fn restore(
+        &self,
+        instance: &InstanceId,
+        successor: Option<Retirement>,
+        surge: Surge,
+    ) -> Result<Retirement> {
+        let names: Vec<_> = surge.group().map(str::to_owned).into_iter().collect();
+        let group = self.cloud.groups(&names, Members::With).await?.pop();
+        let members: Vec<_> =
+            group.iter().flat_map(|group| &group.members).map(|member| member.id.clone()).collect();
+        let instances = self.cloud.instances(&members).await?;
+        let mut record = successor.unwrap_or_else(|| Retirement::new(instance.clone()));
+        surge.restore(&mut record, group.as_ref(), &instances, self.now());
+        self.cluster.store_retirement(&record).await
+    }
+}
