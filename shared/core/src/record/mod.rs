@@ -168,6 +168,10 @@ pub enum Outcome {
 }
 
 impl Outcome {
+    /// The reason of the one `LeftCordoned` that is as the policy means it.
+    pub const LEFT_UNGROUPED: &str =
+        "the node is drained; its instance is in no group, so it is left running";
+
     /// The instance left service.
     pub fn left(self) -> bool {
         matches!(self, Self::Drained | Self::Forced | Self::Undrained)

@@ -44,10 +44,7 @@ impl Pass<'_> {
             None if self.node()?.is_none() => {
                 Ok(self.give_up("the instance has no node and is in no group, so it is left running"))
             }
-            None => self.conclude(
-                Outcome::LeftCordoned,
-                "the node is drained; its instance is in no group, so it is left running",
-            ),
+            None => self.conclude(Outcome::LeftCordoned, Outcome::LEFT_UNGROUPED),
         }
     }
 
