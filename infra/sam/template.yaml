@@ -859,6 +859,40 @@ Resources:
       Threshold: 1
       TreatMissingData: notBreaching
 
+  ForcedTerminationAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmName: !Sub offramp-${ClusterName}-ForcedTermination
+      AlarmDescription: "An instance went away after pods were forced off it, or with a local volume. Runbook: docs/alarms.md#forcedtermination"
+      AlarmActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      OKActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      Namespace: Offramp
+      MetricName: ForcedTerminations
+      Dimensions: [{ Name: Cluster, Value: !Ref ClusterName }]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanOrEqualToThreshold
+      Threshold: 1
+      TreatMissingData: notBreaching
+
+  UnreadableObjectAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmName: !Sub offramp-${ClusterName}-UnreadableObject
+      AlarmDescription: "A Retirement or Roll cannot be decoded, so its work has stopped. Runbook: docs/alarms.md#unreadableobject"
+      AlarmActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      OKActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      Namespace: Offramp
+      MetricName: UnreadableObjects
+      Dimensions: [{ Name: Cluster, Value: !Ref ClusterName }]
+      Statistic: Maximum
+      Period: 60
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanOrEqualToThreshold
+      Threshold: 1
+      TreatMissingData: ignore
+
   BrakeTrippedAlarm:
     Type: AWS::CloudWatch::Alarm
     Properties:
@@ -922,10 +956,13 @@ Resources:
           {"type": "metric", "width": 8, "height": 6, "properties": {
             "title": "Forced and undrained", "region": "${AWS::Region}", "stat": "Sum", "period": 300, "metrics": [
               ["Offramp", "PodsForced", "Cluster", "${ClusterName}"],
-              ["Offramp", "UndrainedTerminations", "Cluster", "${ClusterName}"]]}},
+              ["Offramp", "ForcedTerminations", "Cluster", "${ClusterName}"],
+              ["Offramp", "UndrainedTerminations", "Cluster", "${ClusterName}"],
+              ["Offramp", "LocalVolumesLost", "Cluster", "${ClusterName}"]]}},
           {"type": "metric", "width": 8, "height": 6, "properties": {
             "title": "Brakes and reach", "region": "${AWS::Region}", "stat": "Maximum", "period": 300, "metrics": [
               ["Offramp", "BrakesTripped", "Cluster", "${ClusterName}"],
+              ["Offramp", "UnreadableObjects", "Cluster", "${ClusterName}"],
               ["Offramp", "ClusterUnreachable", "Cluster", "${ClusterName}"]]}},
           {"type": "metric", "width": 8, "height": 6, "properties": {
             "title": "Canaries and failed notifications", "region": "${AWS::Region}", "stat": "Sum", "period": 300, "metrics": [

@@ -110,6 +110,16 @@ function specs({ clusterName, events, wake, intake, worker, sweeper }: Monitored
       kind: "count",
       metric: own("UndrainedTerminations", "Sum", 5),
     },
+    ForcedTermination: {
+      meaning: "An instance went away after pods were forced off it, or with a local volume.",
+      kind: "count",
+      metric: own("ForcedTerminations", "Sum", 5),
+    },
+    UnreadableObject: {
+      meaning: "A Retirement or Roll cannot be decoded, so its work has stopped.",
+      kind: "gauge",
+      metric: own("UnreadableObjects", "Maximum", 1),
+    },
     BrakeTripped: {
       meaning: "A brake has stopped repairs or replacements.",
       kind: "gauge",
