@@ -12,6 +12,7 @@ mod exit;
 #[cfg(test)]
 mod golden;
 mod input;
+mod instances;
 mod manifest;
 mod migrate_nth;
 mod names;

@@ -8,7 +8,7 @@ use std::{
 use offramp_core::{
     Timestamp,
     objects::{
-        Deployment, Node, ObjectName, Pdb, Pod, Volume,
+        Deployment, Node, ObjectName, Pdb, Pod, PodPhase, Volume,
         json::{Autoscaler, Claim, Json, PersistentVolume},
     },
     policy::{POLICY_NAME, Policy},
@@ -78,7 +78,18 @@ impl Snapshot {
         }
         let bound = |claim: Claim| Some(volumes.remove(&claim.volume?)?.bound_to(claim.name));
         snapshot.volumes = claims.into_iter().filter_map(bound).collect();
+        snapshot.volumes.extend(volumes.into_values().filter_map(PersistentVolume::bound));
         snapshot
+    }
+
+    /// The kind of object without which it cannot be told which volumes exist only on one node.
+    pub fn lacks_for_volumes(&self) -> Option<&'static str> {
+        if self.volumes.is_empty() {
+            let has_claims =
+                self.pods.iter().any(|pod| pod.phase == PodPhase::Running && !pod.claims.is_empty());
+            return has_claims.then_some("PersistentVolumes");
+        }
+        (self.nodes.is_empty() && self.volumes.iter().any(Volume::is_pinned)).then_some("Nodes")
     }
 
     /// The latest change of a node or pod. The dump was taken no earlier.

@@ -208,6 +208,10 @@ spec:
                           - WarmPool
                           - Ec2
                           - Group
+                        seenAt:
+                          description: When Offramp first saw it waiting. The time for a drain counts from then.
+                          type: string
+                          format: date-time
                         terms:
                           description: Absent until the hook could be described.
                           type: object
@@ -267,9 +271,12 @@ spec:
                       - ReplacementUnschedulable
                       - EvictionForbidden
                       - WebhookRefuses
+                      - EvictionUnanswered
                       - Finalizer
                       - KubeletDead
                       - DoNotDisrupt
+                      - LocalVolume
+                      - PodsKeepReturning
                       - NoNodeInZone
                       - LastHealthyTarget
                       - GroupSuspended
@@ -376,6 +383,7 @@ spec:
                           - InstanceGoes
                           - AnswerHook
                           - GiveUp
+                          - LeaveCordoned
                           - GoOn
                           - Start
                         at:
@@ -529,11 +537,88 @@ spec:
                     format: int64
                     minimum: 0
                     description: Those still there.
+                  remainingPods:
+                    type: array
+                    items:
+                      description: The name of a namespaced object.
+                      type: object
+                      properties:
+                        namespace:
+                          type: string
+                        name:
+                          type: string
+                      required:
+                      - namespace
+                      - name
+                    description: The first few of those.
+                  latecomers:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                    description: How many of those came after the cordon. Their going is no progress.
                   forced:
                     type: integer
                     format: int64
                     minimum: 0
-                    description: Those deleted past their PDB.
+                    description: How many were deleted past their PDB.
+                  deletedPods:
+                    type: array
+                    items:
+                      description: The name of a namespaced object.
+                      type: object
+                      properties:
+                        namespace:
+                          type: string
+                        name:
+                          type: string
+                      required:
+                      - namespace
+                      - name
+                    description: The pods that were deleted past their PDB.
+                  disruptedPods:
+                    type: array
+                    items:
+                      description: The name of a namespaced object.
+                      type: object
+                      properties:
+                        namespace:
+                          type: string
+                        name:
+                          type: string
+                      required:
+                      - namespace
+                      - name
+                    description: The pods that were stopped although they are annotated do-not-disrupt.
+                  lostPods:
+                    type: array
+                    items:
+                      description: The name of a namespaced object.
+                      type: object
+                      properties:
+                        namespace:
+                          type: string
+                        name:
+                          type: string
+                      required:
+                      - namespace
+                      - name
+                    description: The pods that were still on the machine when it went or was let go.
+                  localVolumes:
+                    type: array
+                    items:
+                      description: The name of a namespaced object.
+                      type: object
+                      properties:
+                        namespace:
+                          type: string
+                        name:
+                          type: string
+                      required:
+                      - namespace
+                      - name
+                    description: >-
+                      The claims whose volumes exist only on this machine. Absent until that could be
+                      read.
                   firstEvictionAt:
                     type: string
                     format: date-time
@@ -614,6 +699,27 @@ spec:
                 - at
                 - decrement
                 - confirmed
+              failing:
+                type: array
+                items:
+                  description: A call that has failed each time since then.
+                  type: object
+                  properties:
+                    call:
+                      type: string
+                      enum:
+                      - Terminate
+                      - ScaleDownGroup
+                      - ScaleDownDeployment
+                      - RestoreNode
+                      - RestoreReplacementNode
+                    since:
+                      type: string
+                      format: date-time
+                  required:
+                  - call
+                  - since
+                description: Calls that keep failing. Each is tried for 30 minutes.
               joinFailed:
                 type: boolean
                 description: The instance, or the replacement launched for it, never became a Ready node.
@@ -928,6 +1034,11 @@ spec:
                 type: boolean
                 description: End the roll, and undo what it did to the instances that are still there.
                 default: false
+              ttlAfterFinished:
+                type: string
+                minLength: 2
+                pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                description: "Delete the Roll this long after it has finished. Unset: it stays, so that a GitOps sync never runs it again."
             required:
             - group
             x-kubernetes-validations:
@@ -1020,6 +1131,9 @@ spec:
                       - SetAside
                     blocker:
                       description: Why it was set aside.
+                      type: string
+                    harm:
+                      description: What happened to its pods or volumes, if it left without a clean drain.
                       type: string
                   required:
                   - id
@@ -1175,8 +1289,8 @@ spec:
                     minLength: 2
                     pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                     description: >-
-                      How long a terminate hook is held, counted from its event. The hook's own limit
-                      applies if sooner.
+                      How long a terminate hook is held, counted from when it is first seen. The
+                      hook's own limit applies if sooner.
                     default: 1h
                   giveUpAfter:
                     type: string
@@ -1202,6 +1316,13 @@ spec:
                     pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                     description: A pause after the last pod has left, for log and metric agents to flush.
                     default: 0s
+                  localVolumes:
+                    type: string
+                    enum:
+                    - Hold
+                    - Discard
+                    description: "`Hold` keeps a node that has the only copy of a bound volume from being retired by choice. `Discard` lets it go."
+                    default: Hold
                 description: Limits of a drain.
                 default: {}
               remedies:
@@ -1536,8 +1657,8 @@ spec:
                       properties:
                         hookDeadline:
                           description: >-
-                            How long a terminate hook is held, counted from its event. The hook's own limit
-                            applies if sooner.
+                            How long a terminate hook is held, counted from when it is first seen. The
+                            hook's own limit applies if sooner.
                           type: string
                           minLength: 2
                           pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
@@ -1561,6 +1682,12 @@ spec:
                           type: string
                           minLength: 2
                           pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                        localVolumes:
+                          description: "`Hold` keeps a node that has the only copy of a bound volume from being retired by choice. `Discard` lets it go."
+                          type: string
+                          enum:
+                          - Hold
+                          - Discard
                     remedies:
                       description: Ways past a PDB that blocks a drain. None of them edits or deletes a PDB.
                       type: object
@@ -1838,6 +1965,7 @@ rules:
   - persistentvolumes
   verbs:
   - get
+  - list
 - apiGroups:
   - policy
   resources:
@@ -1985,6 +2113,12 @@ rules:
   verbs:
   - list
 - apiGroups:
+  - ""
+  resources:
+  - persistentvolumes
+  verbs:
+  - list
+- apiGroups:
   - policy
   resources:
   - poddisruptionbudgets
@@ -2044,6 +2178,12 @@ rules:
   verbs:
   - list
 - apiGroups:
+  - ""
+  resources:
+  - persistentvolumes
+  verbs:
+  - list
+- apiGroups:
   - policy
   resources:
   - poddisruptionbudgets
@@ -2073,3 +2213,45 @@ rules:
   - get
   resourceNames:
   - fleet
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: offramp-records
+  labels:
+    app.kubernetes.io/name: offramp
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - offramp.internal
+      apiVersions:
+      - v1
+      operations:
+      - CREATE
+      - UPDATE
+      resources:
+      - retirements
+      - rolls
+  validations:
+  - expression: "!(dyn(object.metadata).?ownerReferences.orValue([]) != (oldObject == null ? [] : dyn(oldObject.metadata).?ownerReferences.orValue([]))) || authorizer.requestResource.check('delete').allowed()"
+    message: only those who may delete this object may change its metadata.ownerReferences
+    reason: Forbidden
+  - expression: "!(dyn(object.metadata).?finalizers.orValue([]) != (oldObject == null ? [] : dyn(oldObject.metadata).?finalizers.orValue([]))) || authorizer.requestResource.check('delete').allowed()"
+    message: only those who may delete this object may change its metadata.finalizers
+    reason: Forbidden
+  - expression: "!(request.kind.kind == 'Roll' && oldObject != null && dyn(object.spec).?ttlAfterFinished.orValue('') != (oldObject == null ? '' : dyn(oldObject.spec).?ttlAfterFinished.orValue(''))) || authorizer.requestResource.check('delete').allowed()"
+    message: only those who may delete this object may change its spec.ttlAfterFinished
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: offramp-records
+  labels:
+    app.kubernetes.io/name: offramp
+spec:
+  policyName: offramp-records
+  validationActions:
+  - Deny

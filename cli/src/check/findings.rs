@@ -7,13 +7,13 @@ use offramp_core::{
     blocker::{Blocker, Reason},
     diagnosis::Surroundings,
     marks,
-    objects::{Node, Owner, Pdb, Pod},
-    policy::Policy,
+    objects::{Node, ObjectName, Owner, Pdb, Pod},
+    policy::{LocalVolumes, Policy},
     seconds,
 };
 use serde::Serialize;
 
-use super::groups;
+use super::{Storage, groups};
 
 const SPOT_NOTICE: SignedDuration = seconds(120);
 
@@ -21,6 +21,7 @@ pub struct Scene<'a> {
     /// Those on the nodes to check, and all others of their namespaces.
     pub pods: &'a [Pod],
     pub pdbs: &'a [Pdb],
+    pub storage: Storage<'a>,
     pub policy: &'a Policy,
     /// The nodes' group, where their labels may not name it.
     pub group: Option<&'a str>,
@@ -34,6 +35,8 @@ pub struct Report {
     pub pods: usize,
     /// The group may have further nodes, which were not checked.
     pub partial: bool,
+    /// What could not be checked, each with its remedy.
+    pub unchecked: Vec<String>,
     /// What would block a drain, worst first.
     pub findings: Vec<Finding>,
     pub warnings: Vec<Finding>,
@@ -50,6 +53,9 @@ pub struct Finding {
     pub fix: Option<String>,
     pub pdbs: Vec<offramp_core::blocker::PdbFacts>,
     pub pods: Vec<PlacedPod>,
+    /// The node that has a claim's volume.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -61,6 +67,7 @@ pub struct PlacedPod {
 /// Ordered from the worst.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub enum Risk {
+    LocalVolumeDiscarded,
     NoController,
     SlowToStop,
     LocalData,
@@ -99,7 +106,22 @@ impl Scene<'_> {
                 }
             }
         }
+        let mut pods_on = BTreeMap::<_, Vec<&Pod>>::new();
+        for pod in sorted.iter().filter(|pod| !pod.is_finished()) {
+            pods_on.entry(pod.node.as_deref()).or_default().push(pod);
+        }
+        // Of an instance's Nodes, the live one is named for its volumes.
+        let mut nodes = nodes.to_vec();
+        nodes.sort_by(|a, b| b.liveness().cmp(&a.liveness()));
         for node in nodes {
+            let pods = pods_on.remove(&Some(node.name.as_str())).unwrap_or_default();
+            for claim in self.storage.claims_only_on(node, &pods) {
+                add(self.local_volume(&claim, node), None);
+                for pod in pods.iter().filter(|pod| pod.claim_names().any(|name| name == claim)) {
+                    let placed = PlacedPod { name: pod.name.name.clone(), node: node.name.clone() };
+                    add(self.local_volume(&claim, node), Some(placed));
+                }
+            }
             if let Some(mark) = marks::do_not_disrupt(node) {
                 add(self.blocked(&Blocker::new(Reason::DoNotDisrupt).about(mark), node), None);
             }
@@ -123,6 +145,27 @@ impl Scene<'_> {
             fix: blocker.fix(),
             pdbs: blocker.pdbs.clone(),
             pods: Vec::new(),
+            node: None,
+        }
+    }
+
+    fn local_volume(&self, claim: &ObjectName, node: &Node) -> Finding {
+        let blocker = Blocker::new(Reason::LocalVolume).about(claim.to_string());
+        let held = Finding {
+            namespace: Some(claim.namespace.clone()),
+            workload: Owner { kind: "PersistentVolumeClaim".to_owned(), name: claim.name.clone() },
+            node: Some(node.name.clone()),
+            ..self.blocked(&blocker, node)
+        };
+        match groups::rules(self.policy, Some(node), self.group).drain.local_volumes {
+            LocalVolumes::Hold => held,
+            LocalVolumes::Discard => Finding {
+                reason: Kind::Risk(Risk::LocalVolumeDiscarded),
+                problem: "a volume that exists only on one node".to_owned(),
+                next: "drain.localVolumes is Discard, so a retirement loses the data".to_owned(),
+                fix: Some("set drain.localVolumes to Hold where the data must last".to_owned()),
+                ..held
+            },
         }
     }
 
@@ -147,6 +190,9 @@ impl Scene<'_> {
             (Reason::DoNotDisrupt, _) => {
                 "replacements and scale-ins wait; a spot interruption does not".to_owned()
             }
+            (Reason::LocalVolume, _) => "Offramp does not retire the node by choice; a scale-in or a spot \
+                                         interruption loses the data"
+                .to_owned(),
             _ if self.policy.in_teardown(self.now) => {
                 "teardown is on, so a drain deletes the pod gracefully".to_owned()
             }
@@ -192,6 +238,7 @@ fn risks(pod: &Pod, node: &Node) -> Vec<Finding> {
         fix: Some(fix.to_owned()),
         pdbs: Vec::new(),
         pods: Vec::new(),
+        node: None,
     };
     let mut risks = Vec::new();
     if pod.owner.is_none() {

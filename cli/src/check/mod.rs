@@ -7,6 +7,7 @@ pub mod groups;
 #[cfg(test)]
 mod tests;
 mod view;
+mod volumes;
 
 use std::path::PathBuf;
 
@@ -14,9 +15,11 @@ use anyhow::Result;
 use offramp_core::objects::Node;
 
 pub use findings::{Report, Scene};
+pub use volumes::Storage;
 
 use crate::{
     exit::{Exit, Problem},
+    instances::live_nodes,
     snapshot,
     terminal::Terminal,
 };
@@ -49,7 +52,7 @@ pub fn run(args: &Args, terminal: &Terminal) -> Result<Exit> {
         return crate::block_on(crate::cluster::check(args, terminal));
     }
     let dump = snapshot::read(&args.snapshot)?;
-    if dump.pods.is_empty() {
+    if dump.pods.is_empty() && (dump.volumes.is_empty() || dump.nodes.is_empty()) {
         let fix = format!("make it with: {}", snapshot::COMMAND);
         return Err(Problem::misuse("the snapshot has no pods, so there is nothing to check", fix).into());
     }
@@ -60,6 +63,12 @@ pub fn run(args: &Args, terminal: &Terminal) -> Result<Exit> {
         ));
     }
     let now = dump.latest_change();
+    let unchecked = dump.lacks_for_volumes().map(|lacking| {
+        format!(
+            "volumes could not be checked, as the snapshot has no {lacking}; make it with: {}",
+            snapshot::COMMAND
+        )
+    });
     let mut nodes = dump.nodes;
     // A dump of pods and PDBs alone still says which nodes there are.
     let listed: std::collections::BTreeSet<_> = nodes.iter().map(|node| node.name.clone()).collect();
@@ -70,15 +79,23 @@ pub fn run(args: &Args, terminal: &Terminal) -> Result<Exit> {
         None => by_name(&args.nodes, &nodes)?,
     };
     let policy = dump.policy.unwrap_or_default();
-    let scene =
-        Scene { pods: &dump.pods, pdbs: &dump.pdbs, policy: &policy, group: args.group.as_deref(), now };
-    show(&scene.check(&chosen), terminal)
+    let scene = Scene {
+        pods: &dump.pods,
+        pdbs: &dump.pdbs,
+        storage: Storage::new(&dump.volumes, &nodes),
+        policy: &policy,
+        group: args.group.as_deref(),
+        now,
+    };
+    show(&Report { unchecked: unchecked.into_iter().collect(), ..scene.check(&chosen) }, terminal)
 }
 
 /// All nodes if no name is given.
 pub fn by_name<'a>(names: &[String], nodes: &'a [Node]) -> Result<Vec<&'a Node>, Problem> {
+    let live = live_nodes(nodes);
     let goes_by = |node: &Node, name: &String| {
-        node.name == *name || node.instance.as_ref().is_some_and(|id| id.as_str() == name)
+        let serves = |id: &offramp_core::InstanceId| id.as_str() == name && live[id].name == node.name;
+        node.name == *name || node.instance.as_ref().is_some_and(serves)
     };
     if let Some(name) = names.iter().find(|name| !nodes.iter().any(|node| goes_by(node, name))) {
         return Err(no_such_node(name));

@@ -7,7 +7,7 @@ use offramp_core::{
 use serde_json::json;
 
 use super::{
-    Report, Scene, by_name,
+    Report, Scene, Storage, by_name,
     findings::Kind,
     fixtures::{node, now, pdb, pod},
     groups,
@@ -15,7 +15,8 @@ use super::{
 use crate::golden::assert_draws;
 
 fn check(nodes: &[Node], pods: &[Pod], pdbs: &[Pdb], policy: &Policy) -> Report {
-    Scene { pods, pdbs, policy, group: None, now: now() }.check(&nodes.iter().collect::<Vec<_>>())
+    Scene { pods, pdbs, storage: Storage::default(), policy, group: None, now: now() }
+        .check(&nodes.iter().collect::<Vec<_>>())
 }
 
 fn reasons(report: &Report) -> Vec<Kind> {
@@ -95,4 +96,13 @@ fn a_misspelt_node_or_group_never_passes() {
     assert_eq!(by_name(&[id.clone(), nodes[1].name.clone()], &nodes).unwrap(), [&nodes[1]]);
     assert_eq!(by_name(&[id, "typo".into()], &nodes).unwrap_err().cause, "there is no node typo");
     assert!(groups::require_members("typo", &nodes, groups::labelled("typo", &nodes)).is_err());
+}
+
+#[test]
+fn an_instance_id_means_its_live_node_whatever_the_order() {
+    let former = Node { name: "former".into(), conditions: Vec::new(), ..node(1) };
+    let id = [former.instance.as_ref().unwrap().to_string()];
+    for nodes in [[former.clone(), node(1)], [node(1), former]] {
+        assert_eq!(by_name(&id, &nodes).unwrap(), [&node(1)]);
+    }
 }

@@ -13,6 +13,9 @@ impl Report {
         self.draw_details(page);
         let checked = format!("{} on {}", count(self.pods, "pod"), count(self.nodes, "node"));
         let verdict = match self.findings.len() {
+            0 if !self.unchecked.is_empty() => {
+                Line::toned(Tone::Warning, "Nothing that could be checked would block a drain.")
+            }
             0 => Line::toned(Tone::Good, "Nothing would block a drain."),
             blockers => {
                 Line::toned(Tone::Bad, format!("{} would block a drain.", count(blockers, "finding")))
@@ -32,6 +35,8 @@ impl Report {
                     label("Where"),
                     format!("{} on {}", count(finding.pods.len(), "pod"), some_of(nodes)),
                 );
+            } else if let Some(node) = &finding.node {
+                page.hang(label("Where"), format!("on {node}, with no pod"));
             }
             page.hang(label("Next"), &finding.next);
             draw_fix(page, finding);
@@ -40,7 +45,8 @@ impl Report {
             let first = &alike[0];
             let varies = first.reason == Kind::Risk(Risk::SlowToStop);
             let problem = if varies { "a long grace period" } else { &first.problem };
-            let title = format!("Pods with {problem}: {}", first.next);
+            let subjects = if first.node.is_some() { "Claims" } else { "Pods" };
+            let title = format!("{subjects} with {problem}: {}", first.next);
             page.gap().hang(Line::toned(Tone::Warning, "WARNS   "), Line::toned(Tone::Strong, title));
             for warning in alike.iter().take(WARNINGS_OF_A_KIND) {
                 let aside = if varies { format!(", with {}", warning.problem) } else { String::new() };
@@ -56,6 +62,9 @@ impl Report {
                 );
             }
             draw_fix(page, first);
+        }
+        for gap in &self.unchecked {
+            page.gap().hang(Line::toned(Tone::Warning, "UNSEEN  "), gap);
         }
     }
 }

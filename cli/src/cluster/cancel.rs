@@ -24,7 +24,7 @@ pub struct Args {
 
 pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     let session = args.connection.open().await?;
-    let target = session.target(&args.target).await?;
+    let target = session.readable_target(&args.target).await?;
     let (name, dry_run) = (target.name(), args.consent.dry_run);
     let open = target.record.as_ref().filter(|record| {
         has_new_request(record)

@@ -7,6 +7,7 @@ use offramp_cluster::{KubeCluster, KubeconfigConnector};
 use offramp_core::{InstanceId, objects::Node, policy::Policy, record::Retirement};
 use offramp_engine::{Cluster, FaultKind};
 
+use super::unreadable::Unreadable;
 use crate::{check::no_such_node, exit::Problem, terminal::Terminal};
 
 #[derive(Clone, clap::Args)]
@@ -109,11 +110,37 @@ impl Session {
         .into())
     }
 
+    /// For commands that write to the record, and so must know what it says.
+    pub async fn readable_target(&self, name: &str) -> Result<Target> {
+        let target = self.target(name).await?;
+        match target.record.as_ref().and_then(Unreadable::retirement) {
+            Some(unreadable) => Err(Problem::from(unreadable).into()),
+            None => Ok(target),
+        }
+    }
+
+    /// Gives an unreadable record too, which only a list can tell from a failed read.
+    pub async fn record(&self, instance: &InstanceId) -> offramp_engine::Result<Option<Retirement>> {
+        let fault = match self.cluster.retirement(instance).await {
+            Err(fault) => fault,
+            record => return record,
+        };
+        let mut listed = self.cluster.retirements().await.into_iter().flatten();
+        listed.find(|record| record.instance == *instance).map(Some).ok_or(fault)
+    }
+
     /// Finds a node or instance, also one that is gone and has only its record left.
     pub async fn target(&self, name: &str) -> Result<Target> {
         self.require_installed().await?;
         let (instance, node) = match (name.parse::<InstanceId>(), self.cluster.node(name).await?) {
-            (_, Some(node)) => (node.instance.clone(), Some(node)),
+            (_, Some(named)) => match named.instance.clone() {
+                // The instance is what retires, and it may have registered again under another name.
+                Some(instance) => {
+                    let live = self.cluster.find_node(&instance, &[]).await?;
+                    (Some(instance), live.or(Some(named)))
+                }
+                None => (None, Some(named)),
+            },
             (Ok(instance), None) => (Some(instance.clone()), self.cluster.find_node(&instance, &[]).await?),
             (Err(_), None) => {
                 let records = self.cluster.retirements().await?.into_iter();
@@ -124,7 +151,7 @@ impl Session {
             }
         };
         let record = match &instance {
-            Some(instance) => self.cluster.retirement(instance).await?,
+            Some(instance) => self.record(instance).await?,
             None => None,
         };
         Ok(Target { instance, node, record })

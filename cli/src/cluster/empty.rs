@@ -8,17 +8,18 @@ use offramp_core::{
     blocker::{Blocker, Reason},
     fleet::empty::node_blocker,
     objects::{Node, Pod, PodBrief},
-    policy::{EmptyRules, Mode, Policy},
+    policy::{EmptyRules, LocalVolumes, Mode, Policy},
     record::{CauseKind, Phase, Retirement},
     text::count,
 };
 use offramp_engine::Cluster;
 use serde::Serialize;
 
-use super::{Connection, record_view::BlockerView, status};
+use super::{Connection, live_check, record_view::BlockerView, status, unreadable::Unreadable};
 use crate::{
-    check::groups,
+    check::{Storage, groups},
     exit::Exit,
+    instances::live_nodes,
     terminal::{
         Line, Page, Terminal, Tone,
         words::{duration, relative},
@@ -61,6 +62,7 @@ pub struct Sight<'a> {
     pub nodes: &'a [Node],
     pub occupied: &'a BTreeSet<String>,
     pub pending: &'a [Pod],
+    pub storage: Storage<'a>,
     /// Absent if Offramp is not installed.
     pub records: Option<&'a [Retirement]>,
     pub policy: &'a Policy,
@@ -72,10 +74,11 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     let cluster = &session.cluster;
     let mut occupied = BTreeSet::new();
     let mut visit = |pod: PodBrief| occupied.extend((!pod.belongs_to_node).then_some(pod.node));
-    let (nodes, (), pending, installed) = futures::try_join!(
+    let (nodes, (), pending, volumes, installed) = futures::try_join!(
         cluster.nodes(None),
         cluster.survey_pods(&mut visit),
         cluster.pending_pods(),
+        live_check::pinned_volumes(&session),
         cluster.is_installed()
     )?;
     let policy = session.policy_or_defaults(terminal).await?;
@@ -84,11 +87,18 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
         records = Some(cluster.retirements().await?);
         status::warn_of_silence(&session, terminal).await?;
     }
+    for unreadable in records.iter().flatten().filter_map(Unreadable::retirement) {
+        terminal.warn(unreadable.warning());
+    }
+    if volumes.is_none() {
+        terminal.warn(live_check::VOLUMES_UNCHECKED);
+    }
     let now = Timestamp::now();
     let sight = Sight {
         nodes: &nodes,
         occupied: &occupied,
         pending: &pending,
+        storage: Storage::new(volumes.as_deref().unwrap_or_default(), &nodes),
         records: records.as_deref(),
         policy: &policy,
         now,
@@ -105,7 +115,7 @@ impl Sight<'_> {
         let is_empty = |node: &&Node| !node.is_out_of_scope() && !self.occupied.contains(&node.name);
         let describe =
             |node: &Node| self.describe(node, node.instance.as_ref().and_then(|id| records.get(id).copied()));
-        let mut empty: Vec<_> = self.nodes.iter().filter(is_empty).map(describe).collect();
+        let mut empty: Vec<_> = live_nodes(self.nodes).into_values().filter(is_empty).map(describe).collect();
         empty.sort_by_key(|node| (node.since.unwrap_or(Timestamp::MAX), node.created_at));
         Empties { nodes: self.nodes.len(), switches_off: self.switches_off(&empty), empty }
     }
@@ -118,8 +128,10 @@ impl Sight<'_> {
             Some(status) => status.blockers.clone(),
             None if !node.is_ready() => vec![Blocker::new(Reason::NotInService).about("not Ready")],
             None => {
-                let rules =
-                    groups::rules(self.policy, Some(node), status.and_then(|s| s.group.as_deref())).empty;
+                let rules = groups::rules(self.policy, Some(node), status.and_then(|s| s.group.as_deref()));
+                let volumes = Blocker::by_local_volumes(&self.storage.claims_only_on(node, &[]))
+                    .filter(|_| rules.drain.local_volumes == LocalVolumes::Hold);
+                let rules = rules.empty;
                 let first = node_blocker(node, &rules, self.now, self.pending, self.now);
                 let acting = EmptyRules { mode: Mode::Act, ..rules };
                 let even_then = node_blocker(node, &acting, Timestamp::UNIX_EPOCH, self.pending, self.now);
@@ -127,6 +139,7 @@ impl Sight<'_> {
                     .clone()
                     .into_iter()
                     .chain(even_then.filter(|other| Some(other) != first.as_ref()))
+                    .chain(volumes)
                     .collect()
             }
         };

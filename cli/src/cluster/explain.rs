@@ -17,6 +17,7 @@ use super::{
     Connection, live_check,
     record_view::{RecordView, draw_entry, label, title},
     status,
+    unreadable::Unreadable,
 };
 use crate::{
     check::{Report, groups, no_such_node},
@@ -46,6 +47,8 @@ pub struct Explanation {
     pub stays_because: Vec<String>,
     /// What a drain of such a node would meet.
     pub check: Option<Report>,
+    /// Its own record if that cannot be read, and every such Roll, since any may be its group's.
+    pub unreadable: Vec<Unreadable>,
 }
 
 pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
@@ -54,11 +57,13 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     if target.node.is_none() && target.record.is_none() {
         return Err(no_such_node(&args.target).into());
     }
+    let readable = target.record.as_ref().filter(|record| record.unreadable.is_none());
     let mut explanation = Explanation {
+        unreadable: Unreadable::among(target.record.as_slice(), &session.cluster.rolls().await?),
         node: target.node_name().map(str::to_owned),
         instance: target.instance.clone(),
         group: target.group().map(str::to_owned),
-        retirement: target.record.as_ref().map(RecordView::from),
+        retirement: readable.map(RecordView::from),
         timeline: target.record.iter().flat_map(|record| record.status.timeline.clone()).collect(),
         ..Explanation::default()
     };
@@ -69,7 +74,10 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
         let policy = session.cluster.policy().await?;
         let check = live_check::report(&session, &[node], &policy, target.group()).await?;
         let rules = groups::rules(&policy, Some(node), target.group());
-        explanation.stays_because = reasons_to_stay(node, check.pods, &rules, Timestamp::now());
+        explanation.stays_because = match (&target.record, readable) {
+            (Some(_), None) => vec!["No retirement is chosen for it while its record cannot be read.".into()],
+            _ => reasons_to_stay(node, &check, &rules, Timestamp::now()),
+        };
         explanation.check = Some(check);
     }
     status::warn_of_silence(&session, terminal).await?;
@@ -77,8 +85,7 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     Ok(Exit::Fine)
 }
 
-/// `pods` counts those that a drain would move.
-pub fn reasons_to_stay(node: &Node, pods: usize, rules: &Rules, now: Timestamp) -> Vec<String> {
+pub fn reasons_to_stay(node: &Node, check: &Report, rules: &Rules, now: Timestamp) -> Vec<String> {
     if node.is_out_of_scope() {
         return vec![
             "Offramp leaves it alone: it is an Auto Mode, Fargate or hybrid node, or names no EC2 instance."
@@ -106,10 +113,14 @@ pub fn reasons_to_stay(node: &Node, pods: usize, rules: &Rules, now: Timestamp) 
             format!("It stopped being Ready {since}. It is {what} {when}, {IF_MANAGED}.")
         }
     });
+    let (pods, volume) = (check.pods, check.findings.iter().find(|finding| finding.node.is_some()));
     reasons.push(match node_blocker(node, &rules.empty, now, &[], now) {
         _ if pods > 0 => format!("It runs {}, so it is not empty.", count(pods, "pod")),
         Some(blocker) => format!("It is empty, but {}. See `offramp empty`.", blocker.problem()),
-        None => format!("It is empty, which a sweep takes up {IF_MANAGED}."),
+        None => match volume {
+            Some(finding) => format!("It is empty, but {}.", finding.problem),
+            None => format!("It is empty, which a sweep takes up {IF_MANAGED}."),
+        },
     });
     if marks::cordoned_by_another(node) {
         reasons.push("Someone else has cordoned it. Offramp leaves that cordon alone.".to_owned());
@@ -138,6 +149,8 @@ impl Explanation {
             }
             (None, _) => {}
         }
+        self.retirement.iter().for_each(|record| record.harm.draw(page));
+        self.unreadable.iter().for_each(|object| object.draw(page));
 
         let date = |entry: &Entry| entry.at.strftime("%Y-%m-%d").to_string();
         for day in self.timeline.chunk_by(|a, b| date(a) == date(b)) {
@@ -171,7 +184,7 @@ impl Explanation {
         if let Some(check) = &self.check {
             page.heading("If it were drained now");
             check.draw_details(page);
-            if check.findings.is_empty() {
+            if check.findings.is_empty() && check.unchecked.is_empty() {
                 page.hang("  ", Line::toned(Tone::Good, "Nothing would block the drain."));
             }
         }

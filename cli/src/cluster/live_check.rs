@@ -6,20 +6,22 @@ use anyhow::Result;
 use futures::future::try_join_all;
 use offramp_core::{
     InstanceId, Timestamp,
-    objects::{Node, Pod},
+    objects::{Node, Pod, Volume},
     policy::Policy,
 };
-use offramp_engine::Cluster;
+use offramp_engine::{Cluster, FaultKind};
 
 use super::connection::Session;
 use crate::{
-    check::{self, Args, Report, Scene, groups},
+    check::{self, Args, Report, Scene, Storage, groups},
     exit::Exit,
     terminal::Terminal,
 };
 
 /// For more nodes, one list of all pods is the lighter load.
 const FEW_NODES: usize = 20;
+pub const VOLUMES_UNCHECKED: &str = "volumes could not be checked, as you may not list persistentvolumes; \
+                                     `offramp manifest | kubectl apply -f -` adds that to offramp-viewer";
 
 pub async fn run(args: &Args, terminal: &Terminal) -> Result<Exit> {
     let session = args.connection.open().await?;
@@ -42,8 +44,22 @@ pub async fn report(
     policy: &Policy,
     group: Option<&str>,
 ) -> Result<Report> {
-    let (pods, pdbs) = futures::try_join!(pods_around(session, nodes), session.cluster.pdbs(None))?;
-    Ok(Scene { pods: &pods, pdbs: &pdbs.items, policy, group, now: Timestamp::now() }.check(nodes))
+    let (pods, pdbs, volumes) =
+        futures::try_join!(pods_around(session, nodes), session.cluster.pdbs(None), pinned_volumes(session))?;
+    let unchecked = volumes.is_none().then(|| VOLUMES_UNCHECKED.to_owned()).into_iter().collect();
+    let volumes = volumes.unwrap_or_default();
+    let all_nodes = if volumes.is_empty() { Vec::new() } else { session.cluster.nodes(None).await? };
+    let storage = Storage::new(&volumes, &all_nodes);
+    let scene = Scene { pods: &pods, pdbs: &pdbs.items, storage, policy, group, now: Timestamp::now() };
+    Ok(Report { unchecked, ..scene.check(nodes) })
+}
+
+/// `None` if the caller may not list them, as with the roles of an earlier release.
+pub async fn pinned_volumes(session: &Session) -> offramp_engine::Result<Option<Vec<Volume>>> {
+    match session.cluster.pinned_volumes().await {
+        Err(fault) if fault.kind == FaultKind::Refused && fault.message.contains("(403)") => Ok(None),
+        volumes => volumes.map(Some),
+    }
 }
 
 /// At least the pods of each namespace that has a pod to move from these nodes.

@@ -6,6 +6,7 @@ mod consent;
 mod empty;
 mod explain;
 mod follow;
+mod harm;
 mod live_check;
 mod record_view;
 mod retire;
@@ -14,6 +15,7 @@ mod status;
 mod switches;
 #[cfg(test)]
 mod tests;
+mod unreadable;
 
 use anyhow::Result;
 pub use connection::Connection;

@@ -8,6 +8,7 @@ use offramp_core::{
 };
 use serde::Serialize;
 
+use super::harm::Harm;
 use crate::terminal::{
     Line, Page, Tone,
     words::{clock, relative},
@@ -31,6 +32,7 @@ pub struct RecordView {
     pub finished_at: Option<Timestamp>,
     pub outcome: Option<Outcome>,
     pub outcome_reason: Option<String>,
+    pub harm: Harm,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
@@ -91,6 +93,7 @@ impl From<&Retirement> for RecordView {
             finished_at: status.finished_at,
             outcome: status.outcome,
             outcome_reason: status.outcome_reason.clone(),
+            harm: Harm::of(status),
         }
     }
 }
@@ -126,7 +129,7 @@ impl RecordView {
     pub fn result(&self) -> Line {
         let tone = match self.outcome {
             Some(Outcome::Undrained | Outcome::GaveUp | Outcome::NeverJoined) => Tone::Bad,
-            Some(Outcome::Forced) => Tone::Warning,
+            Some(Outcome::Forced | Outcome::LeftCordoned) => Tone::Warning,
             _ => Tone::Good,
         };
         Line::toned(tone, self.outcome.map_or_else(|| self.phase.to_string(), |outcome| outcome.to_string()))

@@ -6,7 +6,7 @@ use offramp_core::{
     InstanceId, Timestamp,
     objects::{KARPENTER_POOL, Node},
     policy::{Policy, Strategy},
-    record::{CauseKind, Outcome, Retirement},
+    record::{CauseKind, Outcome, Retirement, RetirementStatus},
     text::{clip, count},
 };
 use offramp_engine::Cluster;
@@ -19,6 +19,7 @@ use super::{
     follow, live_check,
     record_view::{Commentary, RecordView, has_new_request, title},
     status,
+    unreadable::Unreadable,
 };
 use crate::{
     check::{Report, groups},
@@ -28,7 +29,7 @@ use crate::{
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Exits 0 once the node is drained and its instance is gone, and 1 if it ends otherwise. Run it again to follow on."
+    after_help = "Exits 0 after a clean drain, and 1 if pods were forced or lost, or if it ends otherwise. Run it again to follow on."
 )]
 pub struct Args {
     /// A node's name or an instance id
@@ -61,7 +62,7 @@ pub struct Plan {
 
 pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     let session = args.connection.open().await?;
-    let target = session.target(&args.target).await?;
+    let target = session.readable_target(&args.target).await?;
     let instance = retirable(&target)?;
     status::warn_of_silence(&session, terminal).await?;
     let is_asked_for = |record: &&Retirement| {
@@ -202,15 +203,31 @@ async fn follow_to_end(session: &Session, mut record: Retirement, terminal: &Ter
         if !terminal.wants_json() {
             terminal.print(&page)?;
         }
-        if let Some(outcome) = ending(&record) {
-            terminal.show(&RecordView::from(&record), |_| {})?;
-            let as_asked = matches!(outcome, Outcome::Drained | Outcome::Forced);
-            return Ok(if as_asked { Exit::Fine } else { Exit::Finding });
+        if let Some(unreadable) = Unreadable::retirement(&record) {
+            return Err(Problem::from(unreadable).into());
         }
-        let latest = follow::next(terminal, async || session.cluster.retirement(&instance).await).await?;
+        if ending(&record).is_some() {
+            let view = RecordView::from(&record);
+            terminal.show(&view, |page| view.harm.draw(page))?;
+            return Ok(if ended_cleanly(&record.status) { Exit::Fine } else { Exit::Finding });
+        }
+        let latest = follow::next(terminal, async || session.record(&instance).await).await?;
         record = latest.ok_or_else(|| {
             Problem::failure(format!("the record of {instance} was deleted"), "run it again")
         })?;
+    }
+}
+
+/// An instance in no group is meant to be left running. Any other that is left so was meant to go.
+pub fn ended_cleanly(status: &RetirementStatus) -> bool {
+    match status.outcome {
+        Some(Outcome::Drained) => true,
+        Some(Outcome::LeftCordoned) => {
+            let is_drained = status.conditions.iter().any(|it| it.kind == "Drained" && it.status == "True");
+            is_drained
+                && status.outcome_reason.as_ref().is_some_and(|why| why.starts_with(Outcome::LEFT_UNGROUPED))
+        }
+        _ => false,
     }
 }
 

@@ -17,6 +17,7 @@ use super::{
     follow,
     record_view::{RecordView, draw_blocker, label, title, toned_label},
     roll::RollView,
+    unreadable::Unreadable,
 };
 use crate::{
     exit::Exit,
@@ -52,6 +53,8 @@ pub struct Status {
     pub fleet: Option<FleetSummary>,
     pub rolls: Vec<RollView>,
     pub retirements: Vec<RecordView>,
+    /// These are in neither list above.
+    pub unreadable: Vec<Unreadable>,
 }
 
 pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
@@ -84,8 +87,13 @@ async fn read(session: &Session) -> offramp_engine::Result<Status> {
         paused: policy.paused,
         teardown_until: policy.teardown_until.filter(|_| policy.in_teardown(Timestamp::now())),
         fleet,
-        rolls: rolls.iter().map(RollView::from).collect(),
-        retirements: records.iter().map(RecordView::from).collect(),
+        rolls: rolls.iter().filter(|roll| roll.unreadable.is_none()).map(RollView::from).collect(),
+        retirements: records
+            .iter()
+            .filter(|record| record.unreadable.is_none())
+            .map(RecordView::from)
+            .collect(),
+        unreadable: Unreadable::among(&records, &rolls),
     })
 }
 
@@ -118,6 +126,7 @@ fn silence(fleet: Option<&FleetSummary>, now: Timestamp) -> Option<String> {
 impl Status {
     pub fn draw(&self, page: &mut Page, all: bool, now: Timestamp) {
         self.draw_fleet(page, now);
+        self.unreadable.iter().for_each(|object| object.draw(page));
         let limit = if all { usize::MAX } else { SHOWN };
         let is_shown =
             |finished: Option<Timestamp>| all || finished.is_none_or(|at| now.duration_since(at) <= RECENT);
@@ -139,6 +148,7 @@ impl Status {
             page.gap().text(title(record.name(), Some(&record.instance), record.group.as_deref()));
             page.hang("  ", record.progress(now));
             record.draw_blockers(page, 1, now);
+            record.harm.draw(page);
         }
         if active.len() > limit {
             left_out(page.gap(), active.len() - limit, "under way");

@@ -17,10 +17,12 @@ const VIEW: &[Grant] = &[
     grant(API_GROUP, "retirementpolicies", READ),
     grant("", "nodes", &["get", "list"]),
     grant("", "pods", &["list"]),
+    grant("", "persistentvolumes", &["list"]),
     grant("policy", "poddisruptionbudgets", &["list"]),
 ];
 
 /// No status, with which one could claim a forced cause, and no deletion, which would lose what is to be undone.
+/// The admission policy closes the indirect routes to a deletion.
 const REQUEST: &[Grant] = &[
     grant(API_GROUP, "retirements", &["create", "patch", "update"]),
     grant(API_GROUP, "rolls", &["create", "patch", "update"]),

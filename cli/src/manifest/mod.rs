@@ -1,6 +1,7 @@
 //! `offramp manifest`: all that Offramp needs inside a cluster.
 
 mod access;
+pub mod admission;
 #[cfg(test)]
 mod reference;
 mod resources;
@@ -18,10 +19,17 @@ pub struct Args {
     /// Also let the functions scale Deployments, for the policy's remedies.extraReplica
     #[arg(long)]
     extra_replica: bool,
+
+    /// Leave out the ValidatingAdmissionPolicy, which Kubernetes 1.29 does not have
+    #[arg(long)]
+    no_admission_policy: bool,
 }
 
 pub fn run(args: &Args, terminal: &Terminal) -> Result<Exit> {
     let mut objects = required();
+    if !args.no_admission_policy {
+        objects.extend(admission::objects());
+    }
     if args.extra_replica {
         objects.extend(access::extra_replica());
     }
@@ -60,9 +68,13 @@ mod tests {
     use super::*;
     use crate::golden::assert_current;
 
+    fn usual() -> Vec<Value> {
+        [required(), admission::objects().into()].concat()
+    }
+
     #[test]
     fn the_shipped_manifests_are_current() {
-        assert_current("infra/kubernetes/offramp.yaml", |_| yaml(&required()).unwrap());
+        assert_current("infra/kubernetes/offramp.yaml", |_| yaml(&usual()).unwrap());
         assert_current("infra/kubernetes/extra-replica.yaml", |_| yaml(&access::extra_replica()).unwrap());
     }
 
@@ -76,8 +88,8 @@ mod tests {
 
     #[test]
     fn the_yaml_reads_back_as_the_same_objects() {
-        let read: Vec<Value> = serde_saphyr::from_multiple(&yaml(&required()).unwrap()).unwrap();
-        assert_eq!(read, required());
+        let read: Vec<Value> = serde_saphyr::from_multiple(&yaml(&usual()).unwrap()).unwrap();
+        assert_eq!(read, usual());
     }
 
     #[test]

@@ -160,7 +160,7 @@ fn ending(fate: &Fate) -> Line {
         ways.iter().filter(|(n, _)| *n > 0).map(|(n, way)| format!("{} {way}", count(*n, "pod"))).collect();
     let took = fate.drain_seconds.filter(|_| fate.outcome == Some(Outcome::Drained));
     let took = took.map(|length| format!(" in {}", words::duration(seconds(length)))).unwrap_or_default();
-    let why = fate.message.clone().filter(|_| ways.is_empty() || !fate.outcome.is_some_and(Outcome::left));
+    let why = fate.message.clone().filter(|_| ways.is_empty() || fate.outcome != Some(Outcome::Drained));
     let facts: Vec<_> = why.into_iter().chain((!ways.is_empty()).then(|| ways.join(", "))).collect();
     let colon = if facts.is_empty() { "" } else { ": " };
     Line::toned(tone, word).join(format!("{took}{colon}{}.", facts.join("; ")))

@@ -19,7 +19,7 @@ use offramp_sim::{
 };
 
 use super::script::Script;
-use crate::{check::groups, snapshot::Snapshot};
+use crate::{check::groups, instances::live_nodes, snapshot::Snapshot};
 
 const USUAL_GROUP: &str = "workers";
 
@@ -84,8 +84,8 @@ fn invent(world: &mut World, script: &Script) {
 fn import(world: &mut World, script: &Script, mut snapshot: Snapshot) {
     rewind(&mut snapshot, script.start);
     let label = |node: &Node| groups::names(node).next().map(str::to_owned);
-    let on_ec2 = || snapshot.nodes.iter().filter(|node| !node.is_out_of_scope());
-    let on_ec2 = || on_ec2().filter_map(|node| Some((node.instance.as_ref()?, node)));
+    let live = live_nodes(snapshot.nodes.iter().filter(|node| !node.is_out_of_scope()));
+    let on_ec2 = || live.iter().map(|(id, node)| (*id, *node));
     let renamed: BTreeMap<_, _> =
         on_ec2().filter_map(|(id, node)| Some((label(node), group_named_for(script, id)?))).collect();
     let mut groups = BTreeMap::<String, BTreeMap<_, _>>::new();

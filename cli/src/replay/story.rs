@@ -19,6 +19,7 @@ use super::{
     script::{Cue, Script},
     timeline::{self, Moment},
 };
+use crate::instances::live_nodes;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -155,7 +156,8 @@ impl Story {
 
 impl Fate {
     fn before(id: &InstanceId, world: &World) -> Self {
-        let node = world.node(id).map(|node| node.name);
+        let node =
+            world.cluster.read(|cluster| live_nodes(cluster.nodes()).get(id).map(|node| node.name.clone()));
         let (total, pdbs) = world.cluster.read(|cluster| {
             let pods: Vec<&Pod> =
                 node.iter().flat_map(|node| cluster.pods_on(node)).filter(|p| p.must_leave()).collect();

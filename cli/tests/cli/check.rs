@@ -22,3 +22,34 @@ fn a_check_that_would_look_at_nothing_is_misuse() {
     let podless = run(&mut command("check --snapshot -"), br#"{"kind": "Node", "metadata": {"name": "a"}}"#);
     assert!(podless.status == 2 && podless.stderr.contains("no pods"), "{podless:?}");
 }
+
+#[test]
+fn a_claim_on_a_local_volume_is_a_finding_with_or_without_a_pod() {
+    let text = offramp("check --snapshot local-volumes.yaml");
+    assert_eq!(text.status, 1);
+    text.assert_prints("check-local-volumes.txt");
+    let by_id = offramp("check --snapshot local-volumes.yaml i-0f00000000000000b -o json").json();
+    let [finding] = &by_id["findings"].as_array().unwrap()[..] else { panic!("{by_id}") };
+    let facts = [&finding["reason"], &finding["workload"]["name"], &finding["node"]];
+    assert_eq!(facts, ["LocalVolume", "archive", "node-b"]);
+    assert_eq!(offramp("check --snapshot local-volumes.yaml node-c").status, 0);
+}
+
+#[test]
+fn a_local_volume_that_the_policy_discards_is_only_a_warning() {
+    let policy = b"kind: RetirementPolicy\nmetadata: {name: default}\nspec: {drain: {localVolumes: Discard}}";
+    let check = run(&mut command("check --snapshot local-volumes.yaml --snapshot - -o json"), policy);
+    let report = check.json();
+    let reasons: Vec<_> = report["warnings"].as_array().unwrap().iter().map(|it| &it["reason"]).collect();
+    assert_eq!(check.status, 0);
+    assert_eq!(reasons, ["LocalVolumeDiscarded"; 2]);
+}
+
+#[test]
+fn a_snapshot_with_claims_and_no_volumes_says_that_they_were_not_checked() {
+    let pod = b"kind: Pod\nmetadata: {name: a}\nstatus: {phase: Running}\n\
+                spec: {nodeName: n, volumes: [{name: data, persistentVolumeClaim: {claimName: data}}]}";
+    let check = run(&mut command("check --snapshot -"), pod);
+    assert!(check.stdout.contains("volumes could not be checked"), "{check:?}");
+    assert!(!check.stdout.contains("Nothing would block"), "{check:?}");
+}

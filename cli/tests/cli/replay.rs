@@ -132,3 +132,12 @@ fn an_unknown_name_points_to_the_list() {
     assert!(refused.stderr.contains("spot is neither a file nor a built-in sample"));
     assert!(refused.stderr.contains("offramp replay --list"));
 }
+
+#[test]
+fn a_local_volume_holds_a_rebalance_and_is_named_when_a_scale_in_loses_it() {
+    for (sample, ending) in [("rebalance", "Still Queued"), ("scale-in", "Forced")] {
+        let replay = offramp(&format!("replay {sample} --snapshot local-volumes.yaml --node node-a"));
+        let summary = replay.stdout.rsplit_once(ending).map(|(_, summary)| summary);
+        assert!(summary.is_some_and(|text| text.contains("shop/data-ledger-0")), "{}", replay.stdout);
+    }
+}

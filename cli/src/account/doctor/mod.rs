@@ -1,5 +1,6 @@
 //! `offramp doctor`. Each part reads first and then judges what it read, without further calls.
 
+mod admission;
 mod eks;
 mod functions;
 mod groups;
@@ -23,12 +24,13 @@ pub async fn run(site: &Site, terminal: &Terminal) -> Result<Exit> {
     let cluster = site.describe().await?;
     let checks = match Installation::find(site).await {
         Ok(Some(found)) => {
-            let (functions, routes, groups) = futures::join!(
+            let (functions, admission, routes, groups) = futures::join!(
                 functions::check(site, &found),
+                admission::check(site),
                 routes::check(site, &found),
                 groups::check(site, &found)
             );
-            [eks::judge(&cluster, Some(&found)), functions, routes, groups].concat()
+            [eks::judge(&cluster, Some(&found)), functions, vec![admission], routes, groups].concat()
         }
         Ok(None) => [eks::judge(&cluster, None), vec![groups::check_undeployed(site).await]].concat(),
         Err(fault) => [eks::judge(&cluster, None), vec![unread("functions", &fault)]].concat(),

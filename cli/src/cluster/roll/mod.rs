@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use offramp_core::{
-    Period, Timestamp,
+    Period, Timestamp, minutes,
     roll::{Roll, RollPhase, RollSpec},
     text::count,
 };
@@ -16,16 +16,19 @@ use serde_json::json;
 use view::Commentary;
 pub use view::RollView;
 
-use super::{Connection, connection::Session, consent::Consent, follow, status};
+use super::{Connection, connection::Session, consent::Consent, follow, status, unreadable::Unreadable};
 use crate::{
     exit::{Exit, Problem},
     terminal::{Page, Terminal},
 };
 
+/// How long a finished Roll stays. Nothing would create it again, as a GitOps sync would one of its own.
+const KEPT_FOR: Period = Period(minutes(24 * 60));
+
 #[derive(clap::Args)]
 #[command(
     after_help = "The functions do the work: leaving changes nothing, and the same command follows on.\n\
-                        Exits 0 once every instance is replaced, and 1 if a roll ends otherwise."
+                        Exits 0 once every instance is replaced after a clean drain, and 1 if a roll ends otherwise."
 )]
 pub struct Args {
     /// Auto Scaling groups
@@ -67,6 +70,7 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     session.require_installed().await?;
     status::warn_of_silence(&session, terminal).await?;
     let mut open = session.cluster.rolls().await?;
+    open.iter().filter_map(Unreadable::roll).for_each(|unreadable| terminal.warn(unreadable.warning()));
     open.retain(|roll| !roll.is_finished());
     open.sort_by_key(|roll| roll.created_at);
     let (mut rolls, mut without_roll) = (Vec::new(), Vec::new());
@@ -93,6 +97,7 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
             group: (*group).clone(),
             all: args.all,
             older_than: args.older_than,
+            ttl_after_finished: Some(KEPT_FOR),
             ..RollSpec::default()
         };
         let plan = plan::make(&session, without_roll.iter().map(spec).collect(), terminal).await?;
@@ -189,6 +194,9 @@ async fn follow_to_end(session: &Session, mut rolls: Vec<Roll>, terminal: &Termi
                 )
             };
             *roll = latest.iter().find(|other| other.name == roll.name).ok_or_else(deleted)?.clone();
+            if let Some(unreadable) = Unreadable::roll(roll) {
+                return Err(Problem::from(unreadable).into());
+            }
         }
     }
     terminal.show(&as_json(&rolls), |page| draw_all(page.line(""), &rolls))?;

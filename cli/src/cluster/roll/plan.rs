@@ -12,6 +12,7 @@ use serde::Serialize;
 use crate::{
     check::{Report, groups},
     cluster::{connection::Session, live_check},
+    instances::live_nodes,
     terminal::{Line, Page, Terminal, Tone},
 };
 
@@ -54,8 +55,7 @@ pub struct Outdated {
 
 pub async fn make(session: &Session, specs: Vec<RollSpec>, terminal: &Terminal) -> Result<Plan> {
     let (policy, nodes) = futures::try_join!(session.cluster.policy(), session.cluster.nodes(None))?;
-    let by_instance: BTreeMap<_, _> =
-        nodes.iter().filter_map(|node| Some((node.instance.as_ref()?, node))).collect();
+    let by_instance = live_nodes(&nodes);
     let mut plans = Vec::new();
     for spec in specs {
         let mut preview = ask_aws(session, &spec, &policy, &nodes, terminal).await?;

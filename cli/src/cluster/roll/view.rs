@@ -73,6 +73,11 @@ impl RollView {
             let why = instance.blocker.as_deref().unwrap_or("no reason is recorded");
             page.hang(toned_label(Tone::Bad, "Aside"), format!("{}: {why}", instance.id));
         }
+        for RollInstance { id, harm, .. } in &self.instances {
+            if let Some(harm) = harm {
+                page.hang(toned_label(Tone::Bad, "Harmed"), format!("{id}: {harm}"));
+            }
+        }
     }
 
     /// The message, less the score that the bar shows.
@@ -110,7 +115,7 @@ impl RollView {
         let left = i64::from(self.total) - done;
         let elapsed = now.duration_since(self.started_at?).as_secs();
         (self.phase == RollPhase::Running && done > 0 && left > 0)
-            .then(|| minutes((elapsed * left / done / 60).max(1)))
+            .then(|| minutes((elapsed.saturating_mul(left) / done / 60).max(1)))
     }
 }
 
@@ -126,10 +131,14 @@ impl Commentary {
         let label = || Line::toned(Tone::Faint, format!("{} ", clock(now)));
         let score = (roll.phase, roll.message.clone());
         let before = self.scores.insert(roll.name.clone(), score.clone());
-        for RollInstance { id, state, blocker, .. } in &roll.instances {
+        for RollInstance { id, state, blocker, harm, .. } in &roll.instances {
             let was = self.states.insert(id.clone(), *state).unwrap_or(RollState::Waiting);
             let news = match state {
                 _ if was == *state => continue,
+                RollState::Replaced if harm.is_some() => {
+                    Line::toned(Tone::Bad, "is replaced without a clean drain: ")
+                        .join(harm.as_deref().unwrap_or_default())
+                }
                 // One who joins late gets the score, not the history.
                 RollState::Replaced if before.is_none() => continue,
                 RollState::Waiting => Line::from("waits again"),

@@ -1,5 +1,7 @@
 //! What the commands draw, whole.
 
+mod harm;
+
 use offramp_core::{
     InstanceId,
     blocker::{Blocker, Reason, Step},
@@ -28,7 +30,7 @@ use super::{
 };
 use crate::{
     check::{
-        Report,
+        Report, Storage,
         fixtures::{ago, node, now, pdb, pod},
     },
     golden::assert_draws,
@@ -125,6 +127,7 @@ fn status_puts_blocked_drains_first_and_folds_a_queue() {
         }),
         rolls: vec![RollView::from(&roll([Replaced, SetAside, Retiring, Waiting]))],
         retirements: records.map(|record| RecordView::from(&record)).collect(),
+        unreadable: Vec::new(),
     };
     assert_draws("status-busy.txt", |page| status.draw(page, false, now()));
 }
@@ -155,7 +158,7 @@ fn explain_says_why_a_node_stays() {
     let mut node = Node { unschedulable: true, ..node(1) };
     (node.conditions[0].status, node.conditions[0].since) = ("Unknown".into(), Some(ago(4)));
     let explanation = Explanation {
-        stays_because: reasons_to_stay(&node, 0, &Rules::default(), now()),
+        stays_because: reasons_to_stay(&node, &Report::default(), &Rules::default(), now()),
         node: Some(node.name),
         check: Some(Report::default()),
         ..Explanation::default()
@@ -224,6 +227,7 @@ fn empty_names_every_switch_that_is_off_and_what_else_would_hold_a_node() {
         nodes: &nodes,
         occupied: &occupied,
         pending: &[],
+        storage: Storage::default(),
         records: None,
         policy: &Policy::default(),
         now: now(),
@@ -246,6 +250,7 @@ fn empty_goes_by_the_sweeps_records() {
         nodes: &nodes,
         occupied: &[].into(),
         pending: &[],
+        storage: Storage::default(),
         records: Some(&records),
         policy: &policy,
         now: now(),
