@@ -66,7 +66,8 @@ pub fn of_entry(retirement: &Retirement, entry: &Entry) -> Vec<Metric> {
             since("FirstEvictionSeconds", forced_at.or(status.started_at)).into_iter().collect()
         }
         EntryKind::Drained => {
-            since("DrainSeconds", status.drain.as_ref().map(|d| d.started_at)).into_iter().collect()
+            let clean = status.drain.as_ref().filter(|drain| drain.is_clean());
+            since("DrainSeconds", clean.map(|drain| drain.started_at)).into_iter().collect()
         }
         EntryKind::Forced => vec![Metric::count("PodsForced", entry.pods.unwrap_or(1) as usize)],
         EntryKind::Finished => {
@@ -75,19 +76,24 @@ pub fn of_entry(retirement: &Retirement, entry: &Entry) -> Vec<Metric> {
             let dimensions = [("Cause", cause), ("Outcome", outcome)]
                 .map(|(name, value)| (name, value.unwrap_or_else(|| "None".to_owned())))
                 .into();
-            let undrained = entry.outcome == Some(Outcome::Undrained);
             let retirements = Metric { dimensions, ..Metric::count("Retirements", 1) };
-            [retirements]
-                .into_iter()
-                .chain(undrained.then(|| Metric::count("UndrainedTerminations", 1)))
-                .collect()
+            let harmed = match entry.outcome {
+                Some(Outcome::Forced) => Some(Metric::count("ForcedTerminations", 1)),
+                Some(Outcome::Undrained) => Some(Metric::count("UndrainedTerminations", 1)),
+                _ => None,
+            };
+            let volumes = status.drain.as_ref().and_then(|drain| drain.local_volumes.as_ref());
+            let lost =
+                volumes.filter(|claims| !claims.is_empty() && entry.outcome.is_some_and(Outcome::left));
+            let lost = lost.map(|claims| Metric::count("LocalVolumesLost", claims.len()));
+            [Some(retirements), harmed, lost].into_iter().flatten().collect()
         }
         _ => Vec::new(),
     }
 }
 
 /// Zeros too, so that an alarm clears.
-pub fn of_summary(summary: &FleetSummary) -> [Metric; 7] {
+pub fn of_summary(summary: &FleetSummary) -> [Metric; 8] {
     [
         Metric::count("ActiveRetirements", summary.active_retirements),
         Metric::count("BlockedDrains", summary.blocked_drains),
@@ -96,6 +102,7 @@ pub fn of_summary(summary: &FleetSummary) -> [Metric; 7] {
         Metric::count("UnrepairedNodes", summary.unrepaired_nodes),
         Metric::count("EmptyNodes", summary.empty_nodes),
         Metric::count("BrakesTripped", summary.brakes.len()),
+        Metric::count("UnreadableObjects", summary.unreadable.len()),
     ]
 }
 
@@ -103,7 +110,8 @@ pub fn of_summary(summary: &FleetSummary) -> [Metric; 7] {
 mod tests {
     use offramp_core::{
         InstanceId,
-        record::{Cause, CauseKind},
+        objects::ObjectName,
+        record::{Cause, CauseKind, Drain},
         seconds,
     };
 
@@ -142,6 +150,36 @@ mod tests {
     fn forced_pods_are_counted_and_other_entries_are_not() {
         assert_eq!(metrics(EntryKind::Forced, |_| ()), [Metric::count("PodsForced", 4)]);
         assert_eq!(metrics(EntryKind::Cordoned, |_| ()), []);
+    }
+
+    #[test]
+    fn only_a_drain_that_harmed_no_pod_is_timed() {
+        let timed = |drain| metrics(EntryKind::Drained, |retirement| retirement.status.drain = Some(drain));
+        let clean = Drain::begin(at(70));
+        assert_eq!(timed(clean.clone()), [Metric::seconds("DrainSeconds", at(70), at(100))]);
+        assert_eq!(timed(Drain { forced: 1, ..clean.clone() }), []);
+        assert_eq!(timed(Drain { disrupted_pods: [ObjectName::new("shop", "backup")].into(), ..clean }), []);
+    }
+
+    #[test]
+    fn a_forced_end_is_counted_and_a_local_volume_only_if_its_machine_went() {
+        let mut retirement = Retirement::new(InstanceId::numbered(1));
+        let local_volumes = Some(["a", "b"].map(|name| ObjectName::new("shop", name)).into());
+        retirement.status.drain = Some(Drain { local_volumes, ..Drain::default() });
+        let entry = retirement.status.note(EntryKind::Finished, "", at(100)).clone();
+        let besides_the_count =
+            |outcome| of_entry(&retirement, &Entry { outcome: Some(outcome), ..entry.clone() }).split_off(1);
+        assert_eq!(
+            besides_the_count(Outcome::Forced),
+            [Metric::count("ForcedTerminations", 1), Metric::count("LocalVolumesLost", 2)]
+        );
+        assert_eq!(besides_the_count(Outcome::Survived), []);
+    }
+
+    #[test]
+    fn a_sweep_counts_what_it_cannot_read() {
+        let summary = FleetSummary { unreadable: vec!["a Roll".into()], ..FleetSummary::default() };
+        assert!(of_summary(&summary).contains(&Metric::count("UnreadableObjects", 1)));
     }
 
     #[test]

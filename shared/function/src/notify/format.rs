@@ -9,6 +9,8 @@ use super::message;
 const NAME: &str = "template";
 /// Ends a runaway loop. A digest that lists all it can takes a small part of this.
 const FUEL: u64 = 500_000;
+/// The most characters that Slack takes in one block.
+const SLACK_SECTION: usize = 3000;
 
 #[derive(Debug)]
 pub enum Format {
@@ -36,14 +38,22 @@ fn slack(message: &Value) -> Value {
         // The zero-width space keeps a name after @ from becoming a mention.
         text::clip(&escaped.replace('<', "&lt;").replace('>', "&gt;").replace('@', "@\u{200b}"), limit)
     };
-    let (title, body) = (field("title", 150), field("text", 3000));
+    let (title, body) = (field("title", 150), field("text", usize::MAX));
+    let mut sections: Vec<String> = Vec::new();
+    for line in body.lines() {
+        match sections.last_mut().filter(|last| last.len() + line.len() < SLACK_SECTION) {
+            Some(last) => *last += &format!("\n{line}"),
+            None => sections.push(text::clip(line, SLACK_SECTION)),
+        }
+    }
     let block =
         |kind, text| json!({"type": kind, "text": {"type": "plain_text", "text": text, "emoji": false}});
+    let sections = sections.iter().map(|section| block("section", section));
     json!({
-        "text": format!("{title}\n{body}"),
+        "text": format!("{title}\n{}", text::clip(&body, SLACK_SECTION)),
         "mrkdwn": false,
         "unfurl_links": false,
-        "blocks": [block("header", &title), block("section", &body)],
+        "blocks": std::iter::once(block("header", &title)).chain(sections).collect::<Vec<_>>(),
     })
 }
 

@@ -17,6 +17,8 @@ const HANDFUL: usize = 5;
 const BLOCKERS_SHOWN: usize = 10;
 const BLOCKERS_IN_TEXT: usize = 3;
 const DIGEST_LINES: usize = 15;
+/// Harm gets more lines, and whole ones, since they name the pods and claims.
+const DIGEST_HARM_LINES: usize = 30;
 /// Leaves room for the rest within SNS's 256 KiB.
 const DIGEST_BYTES: usize = 200_000;
 
@@ -55,18 +57,27 @@ fn digest(cluster: &str, all: &[Notification]) -> Value {
     for notification in &all {
         *counts.entry(notification.kind).or_insert(0) += 1;
     }
-    let summary: Vec<_> = counts.iter().map(|(kind, count)| format!("{count} {}", word(*kind))).collect();
-    let summary = summary.join(", ");
-    let mut lines = vec![summary.clone()];
-    lines.extend(
-        all.iter()
-            .take(DIGEST_LINES)
-            .map(|n| text::clip(&tidy(&format!("{}: {}", headline(n), n.message)), 190)),
-    );
-    if all.len() > DIGEST_LINES {
-        lines.push(format!("and {} more; `offramp status` lists them", all.len() - DIGEST_LINES));
+    let mut words = BTreeMap::new();
+    for notification in &all {
+        *words.entry((!left_harmed(notification), notification.kind, word(notification))).or_insert(0) += 1;
     }
-    let mut bytes = 0;
+    let summary: Vec<_> = words.iter().map(|((.., word), count)| format!("{count} {word}")).collect();
+    let summary = summary.join(", ");
+    let limit = |n: &Notification| if names_harm(n) { DIGEST_HARM_LINES } else { DIGEST_LINES };
+    let mut lines = vec![summary.clone()];
+    for (_, n) in all.iter().enumerate().take_while(|(index, n)| *index < limit(n)) {
+        let line = tidy(&format!("{}: {}", headline(n), n.message));
+        lines.push(if names_harm(n) { line } else { text::clip(&line, 190) });
+    }
+    let left_out = all.len() + 1 - lines.len();
+    if left_out > 0 {
+        lines.push(format!("and {left_out} more; `offramp status` lists them"));
+    }
+    let harmed = match all.iter().filter(|notification| left_harmed(notification)).count() {
+        0 => String::new(),
+        number => format!(", {} not drained cleanly", text::count(number, "node")),
+    };
+    let mut bytes = json!(lines).to_string().len();
     let listed = all.iter().map(|notification| single(cluster, notification)).take_while(|message| {
         bytes += message.to_string().len();
         bytes <= DIGEST_BYTES
@@ -79,7 +90,7 @@ fn digest(cluster: &str, all: &[Notification]) -> Value {
         "message": summary,
         "instance": null, "node": null, "group": null, "cause": null, "deadline": null, "outcome": null,
         "blockers": [],
-        "title": format!("{cluster}: {} notifications", all.len()),
+        "title": format!("{cluster}: {} notifications{harmed}", all.len()),
         "text": lines.join("\n"),
         "counts": counts,
         "notifications": listed.collect::<Vec<_>>(),
@@ -90,15 +101,26 @@ fn digest(cluster: &str, all: &[Notification]) -> Value {
 fn urgency(notification: &Notification) -> u8 {
     match notification.kind {
         NotificationKind::Brake => 0,
-        _ if notification.outcome == Some(Outcome::Undrained) => 1,
-        NotificationKind::GaveUp | NotificationKind::Blocked | NotificationKind::Forced => 2,
-        NotificationKind::Finding => 3,
-        NotificationKind::Started | NotificationKind::Finished => 4,
+        _ if left_harmed(notification) => 1,
+        NotificationKind::Forced => 2,
+        NotificationKind::GaveUp | NotificationKind::Blocked => 3,
+        NotificationKind::Finding => 4,
+        NotificationKind::Started | NotificationKind::Finished => 5,
     }
 }
 
-fn word(kind: NotificationKind) -> &'static str {
-    match kind {
+fn left_harmed(notification: &Notification) -> bool {
+    matches!(notification.outcome, Some(Outcome::Forced | Outcome::Undrained))
+}
+
+fn names_harm(notification: &Notification) -> bool {
+    left_harmed(notification) || notification.kind == NotificationKind::Forced
+}
+
+fn word(notification: &Notification) -> &'static str {
+    match notification.kind {
+        _ if left_harmed(notification) => "not drained cleanly",
+        _ if notification.outcome == Some(Outcome::LeftCordoned) => "left cordoned",
         NotificationKind::Started => "started",
         NotificationKind::Blocked => "blocked",
         NotificationKind::Forced => "forced",
@@ -113,9 +135,13 @@ fn headline(notification: &Notification) -> String {
     let subject = match (&notification.node, &notification.instance) {
         (Some(node), Some(instance)) => format!("{node} ({instance})"),
         (None, Some(instance)) => instance.to_string(),
-        _ => "repair".to_owned(),
+        _ if notification.kind == NotificationKind::Brake => "repair".to_owned(),
+        _ => "a problem".to_owned(),
     };
-    tidy(&format!("{subject} {}", word(notification.kind)))
+    // An email's subject is cut short, so this comes first.
+    let outcome = notification.outcome.filter(|_| left_harmed(notification));
+    let lead = outcome.map(|outcome| format!("{outcome}: ")).unwrap_or_default();
+    tidy(&format!("{lead}{subject} {}", word(notification)))
 }
 
 fn lines(notification: &Notification) -> Vec<String> {
@@ -138,9 +164,9 @@ fn lines(notification: &Notification) -> Vec<String> {
     lines
 }
 
-/// Outside text cannot add a line of its own.
+/// Outside text cannot add a line of its own. A headline and a whole timeline entry fit.
 fn tidy(line: &str) -> String {
-    text::clip(&text::printable(line), 600)
+    text::clip(&text::printable(line), 1_400)
 }
 
 /// One of each shape that a template must cope with.

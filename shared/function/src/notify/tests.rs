@@ -10,7 +10,7 @@ use offramp_core::{
     minutes,
     notification::NotificationKind,
     objects::ObjectName,
-    record::CauseKind,
+    record::{CauseKind, Outcome},
 };
 use serde_json::json;
 use stub::{Asked, HANG, Stub};
@@ -166,6 +166,61 @@ async fn a_storm_becomes_one_digest_that_fits_and_leads_with_what_matters() {
     assert_eq!(digest["notifications"][0]["kind"], "Blocked");
     assert!(digest["text"].as_str().unwrap().ends_with("and 1986 more; `offramp status` lists them"));
     assert!(rig.published().len() == 1 && rig.published()[0].field("Message").len() < 256 * 1024);
+}
+
+fn ended(number: u64, outcome: Outcome) -> Notification {
+    let message =
+        format!("{} shop/ledger-{number} and the claim shop/data-{number}.", "It lost ".repeat(100));
+    let (kind, outcome) = (NotificationKind::Finished, Some(outcome));
+    Notification { kind, outcome, message, blockers: Vec::new(), ..blocked(number) }
+}
+
+#[tokio::test]
+async fn harm_leads_the_subject_and_is_not_called_finished() {
+    let rig = Rig::start(&[TOPIC], &[]).await;
+    let endings = [Outcome::Forced, Outcome::Undrained, Outcome::Drained].map(|outcome| ended(1, outcome));
+    assert_eq!(rig.send(&endings).await, 0);
+    let subjects: Vec<_> = rig.published().iter().map(|asked| asked.field("Subject")).collect();
+    assert_eq!(
+        subjects,
+        [
+            "Offramp demo: Forced: node-a (i-00000000000000001) not drained cleanly",
+            "Offramp demo: Undrained: node-a (i-00000000000000001) not drained cleanly",
+            "Offramp demo: node-a (i-00000000000000001) finished",
+        ]
+    );
+}
+
+#[tokio::test]
+async fn a_digest_keeps_the_names_of_harmed_pods_and_claims() {
+    let rig = Rig::start(&[PARAMETER, (FORMAT, "slack")], &[]).await;
+    let clean = (100..200).map(|number| ended(number, Outcome::Drained));
+    let all: Vec<_> = clean.chain((0..20).map(|number| ended(number, Outcome::Forced))).collect();
+    assert_eq!(rig.send(&all).await, 0);
+    let message = rig.posted().remove(0);
+    let blocks = message["blocks"].as_array().unwrap();
+    let texts: Vec<_> = blocks.iter().map(|block| block["text"]["text"].as_str().unwrap()).collect();
+    assert_eq!(texts[0], "demo: 120 notifications, 20 nodes not drained cleanly");
+    assert!(texts[1].starts_with("20 not drained cleanly, 100 finished\n"));
+    assert!(texts.iter().all(|text| text.chars().count() <= 3000));
+    for number in 0..20 {
+        assert!(texts.concat().contains(&format!("shop/ledger-{number} and the claim shop/data-{number}.")));
+    }
+}
+
+#[tokio::test]
+async fn the_topic_gets_everything_while_the_webhook_hangs_on_its_first_message() {
+    let rig = Rig::start(&[TOPIC, PARAMETER], &[HANG; 10]).await;
+    let notifications = [1, 2, 3].map(blocked);
+    let published = async {
+        while rig.published().len() < 3 || rig.posted().is_empty() {
+            tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+        }
+    };
+    tokio::select! {
+        _ = rig.send(&notifications) => panic!("the topic waited for the webhook"),
+        () = published => assert!(rig.posted().iter().all(|it| it["instance"] == "i-00000000000000001")),
+    }
 }
 
 #[tokio::test]
