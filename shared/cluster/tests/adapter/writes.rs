@@ -43,6 +43,7 @@ async fn a_lease_reads_back_with_the_end_that_it_was_given() {
             holder: Some("me".into()),
             until: Some(until),
             note: Some("{}".into()),
+            surges: Some("{}".into()),
         };
         assert_eq!(cluster.store_lease(&lease).await, Ok(lease));
     }
