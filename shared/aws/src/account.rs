@@ -7,6 +7,8 @@ use aws_config::profile::ProfileFileCredentialsProvider;
 use aws_config::{Region, SdkConfig, retry::RetryConfig, timeout::TimeoutConfig};
 use offramp_engine::{Fault, FaultKind, Result};
 
+use crate::cloud::UnsizedGroups;
+
 /// A missing route or VPC endpoint shows as a connection that never opens.
 const CONNECT_LIMIT: Duration = Duration::from_secs(2);
 
@@ -21,6 +23,7 @@ pub struct Account {
     ec2: OnceLock<aws_sdk_ec2::Client>,
     eks: OnceLock<aws_sdk_eks::Client>,
     sqs: OnceLock<aws_sdk_sqs::Client>,
+    pub(crate) unsized_groups: UnsizedGroups,
 }
 
 impl Account {
@@ -59,6 +62,7 @@ impl Account {
             ec2: OnceLock::new(),
             eks: OnceLock::new(),
             sqs: OnceLock::new(),
+            unsized_groups: UnsizedGroups::default(),
         }))
     }
 

@@ -1,13 +1,19 @@
 use aws_sdk_autoscaling::types::{self, InstanceRefreshStatus, ScalingActivityStatusCode};
 use offramp_core::{
     InstanceId,
-    account::{Activity, HookResult, Lifecycle, LifecycleHook, Member},
+    account::{Activity, HookResult, Instance, LifecycleHook, Member},
     notice::Transition,
+    ownership::LAUNCH_HOOK,
     seconds,
 };
 use offramp_engine::{Fault, FaultKind, HookCall, HookState, Members, Resize, Result};
 
-use super::{group::launch_source, in_batches, instance_id, non_empty, timestamp};
+use super::{
+    ec2,
+    group::{launch_source, lifecycle},
+    in_batches, non_empty,
+    oddities::{self, timestamp},
+};
 use crate::{
     Account,
     call::{Call, Failure},
@@ -21,21 +27,31 @@ const INVALID: &str = "ValidationError";
 pub async fn members(account: &Account, ids: &[InstanceId]) -> Result<Vec<Member>> {
     let call = Call::repeatable("autoscaling:DescribeAutoScalingInstances");
     in_batches(ids, IDS_IN_A_CALL, |ids| async move {
+        let asked_for = ids.len();
         let request = account.autoscaling().describe_auto_scaling_instances().set_instance_ids(Some(ids));
         let found = call.pages(
             |token| request.clone().set_next_token(token).send(),
             |page| (page.auto_scaling_instances.unwrap_or_default(), page.next_token),
         );
-        found.await?.into_iter().map(|found| member(call, found)).collect()
+        let found = found.await?.into_iter().map(|found| member(call, found)).collect();
+        let mut members = oddities::identified(call, found, asked_for)?;
+        for member in members.iter_mut().filter(|member| member.group.is_empty()) {
+            oddities::report(call, member.id.as_str(), "group name");
+            let instance = ec2::instances(account, std::slice::from_ref(&member.id)).await?.pop();
+            let tagged = instance.as_ref().and_then(Instance::group);
+            member.group = tagged.ok_or_else(|| call.lacks("group name"))?.to_owned();
+        }
+        Ok(members)
     })
     .await
 }
 
-fn member(call: Call, found: types::AutoScalingInstanceDetails) -> Result<Member> {
-    Ok(Member {
-        id: instance_id(call, found.instance_id.as_deref())?,
-        group: non_empty(found.auto_scaling_group_name).ok_or_else(|| call.lacks("group name"))?,
-        lifecycle: Lifecycle(non_empty(found.lifecycle_state).ok_or_else(|| call.lacks("lifecycle state"))?),
+fn member(call: Call, found: types::AutoScalingInstanceDetails) -> Option<Member> {
+    let id = oddities::instance_id(call, found.instance_id.as_deref())?;
+    Some(Member {
+        lifecycle: lifecycle(call, &id, found.lifecycle_state),
+        id,
+        group: found.auto_scaling_group_name.unwrap_or_default(),
         protected_from_scale_in: found.protected_from_scale_in.unwrap_or(false),
         instance_type: found.instance_type.unwrap_or_default(),
         launch: launch_source(found.launch_template, found.launch_configuration_name),
@@ -65,25 +81,36 @@ impl Account {
 }
 
 pub async fn hooks(account: &Account, group: &str) -> Result<Vec<LifecycleHook>> {
-    account.hook_details(group).await?.into_iter().filter_map(|found| hook(found).transpose()).collect()
+    Ok(account.hook_details(group).await?.into_iter().filter_map(|found| hook(group, found)).collect())
 }
 
-fn hook(found: types::LifecycleHook) -> Result<Option<LifecycleHook>> {
-    let transition = match found.lifecycle_transition() {
+fn hook(group: &str, found: types::LifecycleHook) -> Option<LifecycleHook> {
+    const LONGEST_HOLD: i64 = 48 * 3600;
+    let odd = |field| oddities::report(DESCRIBE_HOOKS, group, field);
+    let Some(name) = non_empty(found.lifecycle_hook_name) else {
+        odd("hook name");
+        return None;
+    };
+    let transition = match found.lifecycle_transition.as_deref() {
         Some(Transition::LAUNCHING) => Transition::Launch,
         Some(Transition::TERMINATING) => Transition::Terminate,
-        Some(_) => return Ok(None),
-        None => return Err(DESCRIBE_HOOKS.lacks("transition")),
+        Some(_) => return None,
+        None => {
+            odd("transition");
+            if name == LAUNCH_HOOK { Transition::Launch } else { Transition::Terminate }
+        }
     };
+    // With the shortest timeout that AWS allows, no heartbeat comes too late.
     let heartbeat =
-        i64::from(found.heartbeat_timeout.ok_or_else(|| DESCRIBE_HOOKS.lacks("heartbeat timeout"))?);
-    let documented_limit = (100 * heartbeat).min(48 * 3600);
-    Ok(Some(LifecycleHook {
-        name: found.lifecycle_hook_name.ok_or_else(|| DESCRIBE_HOOKS.lacks("hook name"))?,
+        found.heartbeat_timeout.map(i64::from).filter(|timeout| (1..=LONGEST_HOLD).contains(timeout));
+    let heartbeat = oddities::or_else(heartbeat, 30, DESCRIBE_HOOKS, group, "heartbeat timeout");
+    let global = found.global_timeout.map(i64::from).filter(|timeout| *timeout > 0);
+    Some(LifecycleHook {
+        name,
         transition,
         heartbeat_timeout: seconds(heartbeat),
-        global_timeout: seconds(found.global_timeout.map_or(documented_limit, i64::from)),
-    }))
+        global_timeout: seconds(global.unwrap_or(100 * heartbeat).min(LONGEST_HOLD)),
+    })
 }
 
 pub async fn activities(account: &Account, group: &str) -> Result<Vec<Activity>> {
@@ -93,14 +120,20 @@ pub async fn activities(account: &Account, group: &str) -> Result<Vec<Activity>>
     let answer = unless_gone(account, group, call.send(|| request.clone().send()).await).await?;
     let activity = |found: types::Activity| {
         let failed = found.status_code.filter(|status| matches!(status, Failed | Cancelled));
-        Ok(Activity {
-            started_at: timestamp(found.start_time).ok_or_else(|| call.lacks("start time"))?,
+        Activity {
+            started_at: oddities::or_else(
+                timestamp(found.start_time),
+                Default::default(),
+                call,
+                group,
+                "start time",
+            ),
             description: found.description.unwrap_or_default(),
             failure: failed.map(|status| non_empty(found.status_message).unwrap_or(status.to_string())),
-        })
+        }
     };
     let found = answer.and_then(|answer| answer.activities).unwrap_or_default();
-    let mut activities = found.into_iter().map(activity).collect::<Result<Vec<_>>>()?;
+    let mut activities: Vec<_> = found.into_iter().map(activity).collect();
     // AWS lists those in progress first, whenever they began.
     activities.sort_by_key(|activity| std::cmp::Reverse(activity.started_at));
     Ok(activities)
@@ -163,6 +196,9 @@ pub async fn complete(account: &Account, hook: &HookCall, result: HookResult) ->
 }
 
 pub async fn resize(account: &Account, group: &str, size: Resize) -> Result<()> {
+    if account.unsized_groups.contains(group) {
+        return Err(Fault::cloud(FaultKind::Refused, format!("group {group} has no valid size to change")));
+    }
     let fit = |size: Option<u32>| {
         let too_large = |_| Fault::cloud(FaultKind::Refused, format!("group {group} cannot be that large"));
         size.map(i32::try_from).transpose().map_err(too_large)

@@ -1,6 +1,6 @@
 use aws_sdk_ec2::types::{self, Filter, InstanceStateName, SummaryStatus};
 use offramp_core::{
-    InstanceId,
+    InstanceId, Timestamp,
     account::{
         Group, Instance, InstanceState, InstanceTrouble, LaunchSource, LaunchTemplate, ScheduledEvent,
     },
@@ -8,7 +8,11 @@ use offramp_core::{
 };
 use offramp_engine::Result;
 
-use super::{in_batches, instance_id, non_empty, tag_filter, timestamp};
+use super::{
+    in_batches, non_empty,
+    oddities::{self, instance_id, timestamp},
+    tag_filter,
+};
 use crate::{Account, call::Call};
 
 const VALUES_IN_A_FILTER: usize = 200;
@@ -20,7 +24,13 @@ const FEW: usize = 20;
 pub async fn instances(account: &Account, ids: &[InstanceId]) -> Result<Vec<Instance>> {
     in_batches(ids, VALUES_IN_A_FILTER, |ids| {
         let patience = if ids.len() <= FEW { Call::repeatable } else { Call::patient };
-        describe(account, patience, Filter::builder().name("instance-id").set_values(Some(ids)).build())
+        let asked_for = ids.len();
+        describe(
+            account,
+            patience,
+            Filter::builder().name("instance-id").set_values(Some(ids)).build(),
+            asked_for,
+        )
     })
     .await
 }
@@ -28,7 +38,7 @@ pub async fn instances(account: &Account, ids: &[InstanceId]) -> Result<Vec<Inst
 pub async fn instances_tagged(account: &Account, tag: &TagMatch) -> Result<Vec<Instance>> {
     let (name, value) = tag_filter(tag);
     let mut found =
-        describe(account, Call::patient, Filter::builder().name(name).values(value).build()).await?;
+        describe(account, Call::patient, Filter::builder().name(name).values(value).build(), 0).await?;
     // EC2 reads `*` and `?` in a filter as wildcards.
     found.retain(|instance| tag.matches(&instance.tags));
     Ok(found)
@@ -38,6 +48,7 @@ async fn describe(
     account: &Account,
     patience: fn(&'static str) -> Call,
     filter: Filter,
+    asked_for: usize,
 ) -> Result<Vec<Instance>> {
     let call = patience("ec2:DescribeInstances");
     let request = account.ec2().describe_instances().filters(filter).max_results(PAGE);
@@ -48,10 +59,12 @@ async fn describe(
             (all.map(|found| instance(call, found)).collect(), page.next_token)
         },
     );
-    found.await?.into_iter().collect()
+    oddities::identified(call, found.await?, asked_for)
 }
 
-fn instance(call: Call, found: types::Instance) -> Result<Instance> {
+/// With no state or launch time it reads as just starting: neither gone nor overdue.
+fn instance(call: Call, found: types::Instance) -> Option<Instance> {
+    let id = instance_id(call, found.instance_id.as_deref())?;
     let state = match found.state.and_then(|state| state.name) {
         Some(InstanceStateName::Pending) => InstanceState::Pending,
         Some(InstanceStateName::Running) => InstanceState::Running,
@@ -59,13 +72,22 @@ fn instance(call: Call, found: types::Instance) -> Result<Instance> {
         Some(InstanceStateName::Stopped) => InstanceState::Stopped,
         Some(InstanceStateName::ShuttingDown) => InstanceState::ShuttingDown,
         Some(InstanceStateName::Terminated) => InstanceState::Terminated,
-        _ => return Err(call.lacks("instance state")),
+        _ => {
+            oddities::report(call, id.as_str(), "instance state");
+            InstanceState::Pending
+        }
     };
     let tags = found.tags.into_iter().flatten();
-    Ok(Instance {
-        id: instance_id(call, found.instance_id.as_deref())?,
+    Some(Instance {
+        launched_at: oddities::or_else(
+            timestamp(found.launch_time),
+            Timestamp::now(),
+            call,
+            id.as_str(),
+            "launch time",
+        ),
+        id,
         state,
-        launched_at: timestamp(found.launch_time).ok_or_else(|| call.lacks("launch time"))?,
         zone: found.placement.and_then(|placement| placement.availability_zone).unwrap_or_default(),
         private_dns_name: non_empty(found.private_dns_name),
         tags: tags.filter_map(|tag| Some((tag.key?, tag.value.unwrap_or_default()))).collect(),
@@ -90,11 +112,11 @@ pub async fn troubles(account: &Account, only: Option<&InstanceId>) -> Result<Ve
     );
     match found.await {
         Err(failure) if only.is_some() && failure.is("InvalidInstanceID.NotFound") => Ok(Vec::new()),
-        found => found?.into_iter().collect(),
+        found => Ok(found?),
     }
 }
 
-fn trouble(call: Call, status: types::InstanceStatus) -> Option<Result<InstanceTrouble>> {
+fn trouble(call: Call, status: types::InstanceStatus) -> Option<InstanceTrouble> {
     let failing: Vec<_> = [status.system_status, status.instance_status]
         .into_iter()
         .flatten()
@@ -104,9 +126,14 @@ fn trouble(call: Call, status: types::InstanceStatus) -> Option<Result<InstanceT
     let impaired = !failing.is_empty();
     let details = failing.iter().flat_map(|check| check.details());
     let impaired_since = details.filter_map(|detail| timestamp(detail.impaired_since)).min();
-    (impaired || !events.is_empty()).then(|| {
-        let id = instance_id(call, status.instance_id.as_deref())?;
-        Ok(InstanceTrouble { id, events, impaired, impaired_since })
+    if !impaired && events.is_empty() {
+        return None;
+    }
+    Some(InstanceTrouble {
+        id: instance_id(call, status.instance_id.as_deref())?,
+        events,
+        impaired,
+        impaired_since,
     })
 }
 

@@ -5,12 +5,13 @@ use aws_sdk_autoscaling::{
     types::{self, Filter, LaunchTemplateSpecification, RetentionAction},
 };
 use offramp_core::{
+    InstanceId,
     account::{Group, LaunchSource, Lifecycle, Member},
     ownership::TagMatch,
 };
 use offramp_engine::{Members, Result};
 
-use super::{in_batches, instance_id, non_empty, tag_filter};
+use super::{in_batches, non_empty, oddities, tag_filter};
 use crate::{Account, call::Call};
 
 const ACTION: &str = "autoscaling:DescribeAutoScalingGroups";
@@ -25,7 +26,8 @@ impl Account {
         };
         let request = self.autoscaling().describe_auto_scaling_groups();
         in_batches(names, NAMES_IN_A_CALL, |names| {
-            describe(call, request.clone().set_auto_scaling_group_names(Some(names)), members)
+            let asked_for = names.len();
+            self.describe(call, request.clone().set_auto_scaling_group_names(Some(names)), members, asked_for)
         })
         .await
     }
@@ -34,39 +36,67 @@ impl Account {
         let (name, value) = tag_filter(tag);
         let filter = Filter::builder().name(name).values(value).build();
         let request = self.autoscaling().describe_auto_scaling_groups().filters(filter);
-        let mut found = describe(Call::patient(ACTION), request, Members::With).await?;
+        let mut found = self.describe(Call::patient(ACTION), request, Members::With, 0).await?;
         found.retain(|group| tag.matches(&group.tags));
         Ok(found)
     }
 
     /// Every group of the region, with its members.
     pub async fn all_groups(&self) -> Result<Vec<Group>> {
-        describe(Call::patient(ACTION), self.autoscaling().describe_auto_scaling_groups(), Members::With)
-            .await
+        let request = self.autoscaling().describe_auto_scaling_groups();
+        self.describe(Call::patient(ACTION), request, Members::With, 0).await
+    }
+
+    async fn describe(
+        &self,
+        call: Call,
+        request: Request,
+        members: Members,
+        asked_for: usize,
+    ) -> Result<Vec<Group>> {
+        let request =
+            request.max_records(PAGE).set_include_instances((members == Members::Without).then_some(false));
+        let found = call.pages(
+            |token| request.clone().set_next_token(token).send(),
+            |page| {
+                let groups = page.auto_scaling_groups.into_iter().flatten();
+                (groups.map(|found| self.checked(call, found, members)).collect(), page.next_token)
+            },
+        );
+        oddities::identified(call, found.await?, asked_for)
+    }
+
+    /// A group whose sizes or members make no sense reads as one that neither launches nor terminates.
+    /// That holds its chosen retirements, and leaves its hooks and notices to be handled.
+    fn checked(&self, call: Call, found: types::AutoScalingGroup, members: Members) -> Option<Group> {
+        let Some(name) = non_empty(found.auto_scaling_group_name.clone()) else {
+            oddities::report(call, found.auto_scaling_group_arn().unwrap_or_default(), "group name");
+            return None;
+        };
+        let (sizes, listed) = (sizes(&found), found.instances().len());
+        self.unsized_groups.set(&name, sizes.is_none());
+        // A maximum of 0 would mean teardown.
+        let stand_in = [u32::try_from(listed).unwrap_or(1).max(1); 3];
+        let [min, desired, max] = oddities::or_else(sizes, stand_in, call, &name, "size");
+        let mut group = Group { min, desired, max, ..group(call, name, found, members) };
+        if sizes.is_none() || (members == Members::With && group.members.len() < listed) {
+            group.weighted = true;
+            group.suspended.extend(["Launch", "Terminate"].map(str::to_owned));
+        }
+        Some(group)
     }
 }
 
-async fn describe(call: Call, request: Request, members: Members) -> Result<Vec<Group>> {
-    let request =
-        request.max_records(PAGE).set_include_instances((members == Members::Without).then_some(false));
-    let found = call.pages(
-        |token| request.clone().set_next_token(token).send(),
-        |page| {
-            let groups = page.auto_scaling_groups.into_iter().flatten();
-            (groups.map(|found| group(call, found, members)).collect(), page.next_token)
-        },
-    );
-    found.await?.into_iter().collect()
+/// The minimum, the desired capacity and the maximum.
+fn sizes(found: &types::AutoScalingGroup) -> Option<[u32; 3]> {
+    let size = |size: Option<i32>| u32::try_from(size?).ok();
+    let [min, desired, max] = [size(found.min_size)?, size(found.desired_capacity)?, size(found.max_size)?];
+    // The SDK reads a missing number as 0.
+    (min <= max && (max > 0 || desired == 0)).then_some([min, desired, max])
 }
 
-fn group(call: Call, found: types::AutoScalingGroup, members: Members) -> Result<Group> {
-    // The SDK reads a missing number as 0, and a maximum of 0 means teardown.
-    if found.max_size < found.min_size {
-        return Err(call.lacks("size"));
-    }
-    let size =
-        |size: Option<i32>| size.and_then(|size| u32::try_from(size).ok()).ok_or_else(|| call.lacks("size"));
-    let name = non_empty(found.auto_scaling_group_name).ok_or_else(|| call.lacks("group name"))?;
+/// Without its sizes.
+fn group(call: Call, name: String, found: types::AutoScalingGroup, members: Members) -> Group {
     let (mixed_template, overrides) =
         match found.mixed_instances_policy.and_then(|mixed| mixed.launch_template) {
             Some(mixed) => (mixed.launch_template_specification, mixed.overrides.unwrap_or_default()),
@@ -88,10 +118,7 @@ fn group(call: Call, found: types::AutoScalingGroup, members: Members) -> Result
         found.instance_lifecycle_policy.and_then(|p| p.retention_triggers?.terminate_hook_abandon);
     let tags = found.tags.into_iter().flatten();
     let instances = found.instances.filter(|_| members == Members::With).unwrap_or_default();
-    Ok(Group {
-        min: size(found.min_size)?,
-        max: size(found.max_size)?,
-        desired: size(found.desired_capacity)?,
+    Group {
         tags: tags.filter_map(|tag| Some((tag.key?, tag.value.unwrap_or_default()))).collect(),
         deleting: found.status.is_some_and(|status| status.to_ascii_lowercase().contains("delet")),
         capacity_rebalancing: found.capacity_rebalance.unwrap_or(false),
@@ -101,17 +128,23 @@ fn group(call: Call, found: types::AutoScalingGroup, members: Members) -> Result
         target_groups,
         launch: launch_source(mixed_template.or(found.launch_template), found.launch_configuration_name),
         launch_overrides: launch_overrides.collect(),
-        members: instances.into_iter().map(|found| member(call, &name, found)).collect::<Result<_>>()?,
+        members: instances.into_iter().filter_map(|found| member(call, &name, found)).collect(),
         name,
-    })
+        ..Group::default()
+    }
 }
 
-fn member(call: Call, group: &str, found: types::Instance) -> Result<Member> {
-    let state = found.lifecycle_state.ok_or_else(|| call.lacks("lifecycle state"))?;
-    Ok(Member {
-        id: instance_id(call, found.instance_id.as_deref())?,
+/// A state that is missing is neither in service nor on its way out.
+pub(super) fn lifecycle(call: Call, id: &InstanceId, state: Option<String>) -> Lifecycle {
+    Lifecycle(oddities::or_else(non_empty(state), "Unknown".to_owned(), call, id.as_str(), "lifecycle state"))
+}
+
+fn member(call: Call, group: &str, found: types::Instance) -> Option<Member> {
+    let id = oddities::instance_id(call, found.instance_id.as_deref())?;
+    Some(Member {
+        lifecycle: lifecycle(call, &id, found.lifecycle_state.map(|state| state.as_str().to_owned())),
+        id,
         group: group.to_owned(),
-        lifecycle: Lifecycle(state.as_str().to_owned()),
         protected_from_scale_in: found.protected_from_scale_in.unwrap_or(false),
         instance_type: found.instance_type.unwrap_or_default(),
         launch: launch_source(found.launch_template, found.launch_configuration_name),

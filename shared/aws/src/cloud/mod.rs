@@ -4,14 +4,16 @@ mod autoscaling;
 mod balancing;
 mod ec2;
 mod group;
+mod oddities;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use aws_sdk_eks::types::{ClusterStatus, NodegroupStatus};
 use futures::{StreamExt, TryStreamExt, stream};
+pub(crate) use oddities::UnsizedGroups;
 use offramp_core::{
-    InstanceId, SignedDuration, Timestamp,
+    InstanceId, SignedDuration,
     account::{
         Activity, ClusterState, Group, HookResult, Instance, InstanceTrouble, LaunchTemplate, LifecycleHook,
         Member, Target,
@@ -185,14 +187,6 @@ fn tag_filter(tag: &TagMatch) -> (String, &str) {
         Some(value) => (format!("tag:{}", tag.key), value),
         None => ("tag-key".to_owned(), &tag.key),
     }
-}
-
-fn timestamp(time: Option<aws_smithy_types::DateTime>) -> Option<Timestamp> {
-    Timestamp::from_nanosecond(time?.as_nanos()).ok()
-}
-
-fn instance_id(call: Call, id: Option<&str>) -> Result<InstanceId> {
-    id.and_then(|id| id.parse().ok()).ok_or_else(|| call.lacks("instance id"))
 }
 
 fn non_empty(text: Option<String>) -> Option<String> {

@@ -1,6 +1,7 @@
 //! The real SDKs against scripted answers.
 
 mod failures;
+mod oddities;
 mod reads;
 mod signing_in;
 #[path = "../../tests/support/stub.rs"]

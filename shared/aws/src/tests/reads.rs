@@ -10,7 +10,7 @@ use super::{
     stub::{Asked, Reply, error, query_answer},
 };
 
-fn ec2_answer(asked: &Asked, result: &str) -> Reply {
+pub fn ec2_answer(asked: &Asked, result: &str) -> Reply {
     let action = asked.field("Action");
     (200, format!("<{action}Response>{result}</{action}Response>"))
 }
@@ -23,8 +23,8 @@ fn instance(number: u64, more: &str) -> String {
     )
 }
 
-const RUNNING: &str = "<instanceState><name>running</name></instanceState>";
-const SIZES: &str = "<MinSize>1</MinSize><MaxSize>5</MaxSize><DesiredCapacity>2</DesiredCapacity>";
+pub const RUNNING: &str = "<instanceState><name>running</name></instanceState>";
+pub const SIZES: &str = "<MinSize>1</MinSize><MaxSize>5</MaxSize><DesiredCapacity>2</DesiredCapacity>";
 
 fn group(fields: &str) -> String {
     format!(
@@ -79,19 +79,9 @@ async fn every_page_is_read_past_an_empty_one_and_a_throttled_one() {
 }
 
 #[tokio::test]
-async fn an_answer_that_lacks_a_field_or_never_ends_is_a_fault() {
-    let (cloud, _stub) = cloud(|asked, _| match asked.field("Action").as_str() {
-        "DescribeInstances" => ec2_answer(asked, &instance(1, "")),
-        "DescribeAutoScalingGroups" => query_answer(asked, &group("<MinSize>1</MinSize>")),
-        _ => query_answer(asked, "<NextToken>again</NextToken>"),
-    })
-    .await;
-    let ids = [InstanceId::numbered(1)];
-    assert!(cloud.instances(&ids).await.unwrap_err().message.contains("no valid instance state"));
-    assert!(
-        cloud.groups(&["workers".into()], Members::With).await.unwrap_err().message.contains("no valid size")
-    );
-    assert!(cloud.members(&ids).await.unwrap_err().message.contains("same page"));
+async fn an_answer_that_never_ends_is_a_fault() {
+    let (cloud, _stub) = cloud(|asked, _| query_answer(asked, "<NextToken>again</NextToken>")).await;
+    assert!(cloud.members(&[InstanceId::numbered(1)]).await.unwrap_err().message.contains("same page"));
 }
 
 #[tokio::test]
