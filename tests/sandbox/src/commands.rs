@@ -56,8 +56,19 @@ impl Sandbox {
 
     /// `offramp manifest FLAGS | kubectl apply -f -`
     pub async fn install(&self, flags: &str) -> Result<()> {
-        let manifest = self.offramp_as(User::System, &format!("manifest {flags}")).await?.exiting(0)?;
+        let older = if self.has_admission_policies().await? { "" } else { "--no-admission-policy" };
+        let manifest =
+            self.offramp_as(User::System, &format!("manifest {flags} {older}")).await?.exiting(0)?;
         self.apply_manifest(&manifest).await
+    }
+
+    /// Kubernetes 1.29 has none.
+    pub async fn has_admission_policies(&self) -> Result<bool> {
+        Ok(self
+            .api
+            .find("/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies")
+            .await?
+            .is_some())
     }
 
     pub async fn apply_manifest(&self, manifest: &str) -> Result<()> {

@@ -91,6 +91,10 @@ impl App {
         self.object("apps/v1", "DaemonSet", json!({"template": self.template}))
     }
 
+    pub fn stateful_set(&self) -> Value {
+        self.object("apps/v1", "StatefulSet", json!({"serviceName": self.name, "template": self.template}))
+    }
+
     /// `rule` is such as `{"minAvailable": 1}`.
     pub fn pdb(&self, rule: Value) -> Value {
         self.object("policy/v1", "PodDisruptionBudget", rule)
@@ -98,6 +102,35 @@ impl App {
 }
 
 impl Sandbox {
+    /// A claim of the default namespace, bound to a disk of this instance.
+    pub async fn add_local_claim(&self, id: &InstanceId, name: &str) -> Result<()> {
+        let (size, modes) = (json!({"storage": "1Gi"}), ["ReadWriteOnce"]);
+        let here = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": [self.node_name(id)]});
+        let volume = json!({
+            "apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name},
+            "spec": {
+                "capacity": size, "accessModes": modes, "local": {"path": "/mnt/disk"},
+                "claimRef": {"namespace": "default", "name": name},
+                "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [here]}]}},
+            },
+        });
+        // No volume controller runs, so the binding is written out.
+        let claim = json!({
+            "apiVersion": "v1", "kind": "PersistentVolumeClaim",
+            "metadata": {"name": name, "namespace": "default", "annotations": {"pv.kubernetes.io/bind-completed": "yes"}},
+            "spec": {"volumeName": name, "accessModes": modes, "resources": {"requests": size}},
+        });
+        for (object, path) in
+            [(volume, "persistentvolumes"), (claim, "namespaces/default/persistentvolumeclaims")]
+        {
+            self.api.create(object).await?;
+            self.api
+                .patch(&format!("/api/v1/{path}/{name}/status"), json!({"status": {"phase": "Bound"}}))
+                .await?;
+        }
+        Ok(())
+    }
+
     /// Runs a Deployment whose pods all start on this instance, and move elsewhere when they must.
     pub async fn deploy_on(&self, id: &InstanceId, app: App, replicas: usize) -> Result<App> {
         let node = self.node_name(id);

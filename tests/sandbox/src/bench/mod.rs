@@ -96,7 +96,12 @@ pub async fn run(options: Options) -> Result<()> {
 async fn installed(plane: Arc<ControlPlane>) -> Result<Sandbox> {
     let sandbox = Sandbox::start(plane, Pace::Real).await?;
     // What `offramp manifest` prints, without a release build of the command.
-    sandbox.apply_manifest(include_str!("../../../../infra/kubernetes/offramp.yaml")).await?;
+    let mut objects: Vec<_> =
+        include_str!("../../../../infra/kubernetes/offramp.yaml").split("\n---\n").collect();
+    if !sandbox.has_admission_policies().await? {
+        objects.retain(|object| !object.contains("\nkind: ValidatingAdmissionPolicy"));
+    }
+    sandbox.apply_manifest(&objects.join("\n---\n")).await?;
     Ok(sandbox)
 }
 

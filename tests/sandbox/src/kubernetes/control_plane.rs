@@ -23,7 +23,7 @@ use crate::{
 const API_SERVER: &str = "kube-apiserver";
 
 /// What `reset` empties, owners first.
-const COLLECTIONS: [&str; 12] = [
+const COLLECTIONS: [&str; 15] = [
     "/apis/offramp.internal/v1/retirementpolicies",
     "/apis/offramp.internal/v1/rolls",
     "/apis/offramp.internal/v1/retirements",
@@ -31,9 +31,12 @@ const COLLECTIONS: [&str; 12] = [
     "/apis/apps/v1/namespaces/default/deployments",
     "/apis/apps/v1/namespaces/default/replicasets",
     "/apis/apps/v1/namespaces/default/daemonsets",
+    "/apis/apps/v1/namespaces/default/statefulsets",
     "/apis/batch/v1/namespaces/default/jobs",
     "/apis/policy/v1/namespaces/default/poddisruptionbudgets",
     "/api/v1/namespaces/default/pods",
+    "/api/v1/namespaces/default/persistentvolumeclaims",
+    "/api/v1/persistentvolumes",
     "/api/v1/nodes",
     "/api/v1/namespaces/default/events",
 ];
@@ -240,7 +243,7 @@ impl ControlPlane {
                  --service-account-key-file=server.pub --service-account-signing-key-file=server.key
                  --anonymous-auth=false --token-auth-file=tokens.csv --authorization-mode=RBAC
                  --authentication-token-webhook-config-file=webhook.kubeconfig --authentication-token-webhook-version=v1
-                 --disable-admission-plugins=ServiceAccount,TaintNodesByCondition
+                 --disable-admission-plugins=ServiceAccount,TaintNodesByCondition,StorageObjectInUseProtection
                  --audit-policy-file=audit.yaml --audit-log-path=audit.log --audit-log-maxsize=10000",
                 self.etcd_port, self.port
             ),
@@ -273,7 +276,7 @@ impl ControlPlane {
         self.spawn("kube-scheduler", common)
     }
 
-    /// Removes the nodes, Offramp's records and the workloads of the default namespace.
+    /// Removes the nodes, the volumes, Offramp's records and the workloads of the default namespace.
     pub async fn reset(&self) -> Result<()> {
         let api = self.api(User::System)?;
         let at_once = json!({"gracePeriodSeconds": 0, "propagationPolicy": "Background"});

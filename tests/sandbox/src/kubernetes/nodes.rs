@@ -81,6 +81,15 @@ impl Nodes {
         self.look_again();
     }
 
+    /// Its kubelet registers under another name, and its first Node falls silent.
+    pub async fn register_again(&self, id: &InstanceId, name: &str) -> Result<()> {
+        self.kill_kubelet(id);
+        let instance = self.account.read(|account| account.machines[id].instance.clone());
+        let renamed = Instance { private_dns_name: Some(name.to_owned()), ..instance };
+        self.kubelet.set_alive(name, true);
+        self.api.create(node(&renamed, Presence::Ready { boot: 1 })).await.map(drop)
+    }
+
     /// Every Node is as its instance says.
     pub fn are_settled(&self) -> bool {
         self.differences().is_empty()

@@ -12,6 +12,7 @@ use futures::FutureExt;
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
     blocker::{Blocker, Reason},
+    marks::RETIRE_ANNOTATION,
 };
 use offramp_sandbox::{
     Pace, RETIREMENTS, Sandbox,
@@ -131,6 +132,12 @@ pub async fn age(s: &Sandbox, id: &InstanceId, by: SignedDuration) -> Result<()>
 /// Scales in by naming the instance, as Cluster Autoscaler does. That fires its terminate hook.
 pub fn scale_in(s: &Sandbox, id: &InstanceId) -> Result<()> {
     Ok(s.account.edit(|account| account.terminate_member(id, true))?)
+}
+
+/// Asks for a retirement as `kubectl annotate` would.
+pub async fn request_retirement(s: &Sandbox, id: &InstanceId) -> Result<()> {
+    let annotation = json!({"metadata": {"annotations": {RETIRE_ANNOTATION: "a test"}}});
+    s.api.patch(&format!("/api/v1/nodes/{}", s.node_name(id)), annotation).await.map(drop)
 }
 
 #[track_caller]

@@ -4,13 +4,16 @@ mod access;
 mod account;
 mod commands;
 mod drains;
+mod harm;
 mod harness;
 #[cfg(target_os = "linux")]
 mod installer;
+mod isolation;
 mod messages;
 mod pdbs;
 mod refusals;
 mod replacement;
+mod requesters;
 mod rolls;
 mod teardown;
 mod visibility;
