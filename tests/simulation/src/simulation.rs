@@ -37,7 +37,9 @@ impl Simulation {
         let mut world = World::new(START, journal.clone());
         let state = ExchangeState {
             rules: Vec::new(),
-            random: fastrand::Rng::with_seed(seed),
+            seed,
+            counts: Default::default(),
+            digest: Default::default(),
             referee: Referee::new(world.scope.clone(), journal.clone(), START),
             log: Vec::new(),
             calls: 0,
@@ -62,6 +64,17 @@ impl Simulation {
         rule.since = self.now();
         self.exchange.state().rules.push(rule);
         self.exchange.remember();
+    }
+
+    /// Kills every process that is in an invocation.
+    pub fn kill_processes(&self) {
+        self.busy().iter().for_each(|process| process.kill());
+        self.exchange.state().referee.saw_kill(self.now());
+    }
+
+    /// A hash of the writes that others can see, in order for each subject and without their times.
+    pub fn digest(&self) -> u64 {
+        self.exchange.state().digest.value()
     }
 
     pub fn clear_faults(&self) {
@@ -115,6 +128,9 @@ impl Simulation {
             exchange.remember();
             exchange.with_truth(|referee, truth| {
                 referee.observe(truth, changed);
+                if world.next_sweep.is_some() {
+                    referee.watch_sweeps(world.summary.as_ref(), truth);
+                }
                 let fresh = &world.receipts[std::mem::replace(receipts_judged, world.receipts.len())..];
                 fresh.iter().for_each(|receipt| referee.judge_receipt(receipt, truth));
             });
@@ -128,7 +144,7 @@ impl Simulation {
     pub async fn settle(&mut self) {
         self.clear_faults();
         let (exchange, since) = (self.exchange.clone(), self.now());
-        let unsettled = || exchange.with_truth(|_, truth| Referee::unsettled(truth));
+        let unsettled = || exchange.with_truth(|referee, truth| referee.unsettled(truth));
         let over = |world: &World| {
             let referee_says =
                 |referee: &Referee| (referee.written_at.max(since), referee.violations.is_empty());

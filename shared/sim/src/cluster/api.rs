@@ -214,7 +214,7 @@ impl Cluster for Kube {
         self.store("delete_retirement", |cluster| {
             let Some(stored) = cluster.retirement(&retirement.instance) else { return Ok(()) };
             require_version(stored.version.as_ref(), retirement.version.as_ref(), "Retirement")?;
-            cluster.remove_retirement(&retirement.instance);
+            cluster.drop_retirement(&retirement.instance);
             Ok(())
         })
     }

@@ -29,6 +29,7 @@ use offramp_core::{
 };
 use offramp_engine::Clock;
 pub use pods::{Behaviour, Removal, Resident, Way};
+pub use store::Damaged;
 pub use workloads::Workload;
 
 use crate::{
@@ -60,6 +61,8 @@ pub struct KubeState {
     pub removals: Vec<Removal>,
     /// Every local volume whose machine was terminated, in order.
     pub lost_volumes: Vec<LostVolume>,
+    /// Every stored object that was changed or deleted behind Offramp's back, in order.
+    pub damages: Vec<(Timestamp, Damaged)>,
     /// What holds back each node that joins from here on.
     pub startup: Startup,
     /// By claim, the machine that holds a local volume's data, and since when.

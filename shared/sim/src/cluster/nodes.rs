@@ -33,6 +33,8 @@ pub struct Host {
     ready_at: Option<Timestamp>,
     /// When its agents finish starting.
     started_at: Option<Timestamp>,
+    /// When its Ready condition next changes between False and Unknown, and how often it does.
+    flaps: Option<(Timestamp, SignedDuration)>,
 }
 
 /// What a new node lacks until its agents have started.
@@ -170,6 +172,7 @@ impl KubeState {
             excluded_since: None,
             ready_at: None,
             started_at: None,
+            flaps: None,
             node,
         };
         self.hosts.insert(host.node.name.clone(), host);
@@ -208,13 +211,24 @@ impl KubeState {
     pub fn start_kubelet(&mut self, name: &str) {
         let ready_at = self.now() + READY_AFTER;
         if let Some(host) = self.hosts.get_mut(name) {
-            (host.silent_since, host.ready_at, host.powered) = (None, Some(ready_at), true);
+            (host.silent_since, host.ready_at, host.powered, host.flaps) = (None, Some(ready_at), true, None);
         }
+    }
+
+    /// Its kubelet stops no pod, and Ready goes back and forth between False and Unknown until the next boot.
+    pub fn flap(&mut self, name: &str, every: SignedDuration) {
+        let now = self.now();
+        self.stop_kubelet(name);
+        self.hosts.entry(name.into()).and_modify(|host| host.flaps = host.powered.then_some((now, every)));
     }
 
     /// Starts a kubelet that has stopped, if its machine is on.
     pub fn revive_kubelet(&mut self, name: &str) {
-        if self.hosts.get(name).is_some_and(|host| host.powered && host.silent_since.is_some()) {
+        if self
+            .hosts
+            .get(name)
+            .is_some_and(|host| host.powered && host.silent_since.is_some() && host.flaps.is_none())
+        {
             self.start_kubelet(name);
         }
     }
@@ -222,7 +236,7 @@ impl KubeState {
     /// The machine went off, and its running pods with it.
     pub fn power_off(&mut self, name: &str) {
         self.stop_kubelet(name);
-        self.hosts.entry(name.into()).and_modify(|host| host.powered = false);
+        self.hosts.entry(name.into()).and_modify(|host| (host.powered, host.flaps) = (false, None));
         self.kill_pods_on(name);
     }
 
@@ -259,7 +273,14 @@ impl KubeState {
             let overdue = |since| self.timer.reached(since + UNREACHABLE_AFTER);
             if host.ready_at.take_if(|at| self.timer.reached(*at)).is_some() {
                 readiness.push((name.clone(), "True"));
-            } else if host.silent_since.is_some_and(overdue) && host.node.silent_since().is_none() {
+            } else if let Some((_, every)) = host.flaps.filter(|(at, _)| self.timer.reached(*at)) {
+                host.flaps = Some((now + every, every));
+                let was_false = host.node.condition("Ready").is_some_and(|ready| ready.status == "False");
+                readiness.push((name.clone(), if was_false { "Unknown" } else { "False" }));
+            } else if host.flaps.is_none()
+                && host.silent_since.is_some_and(overdue)
+                && host.node.silent_since().is_none()
+            {
                 readiness.push((name.clone(), "Unknown"));
             } else if derived_taints(&host.node).iter().any(|(key, on)| host.node.has_taint(key) != *on) {
                 retainted.push(name.clone());

@@ -10,6 +10,17 @@ use offramp_engine::{Fault, FaultKind, Result};
 
 use super::KubeState;
 
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Damaged {
+    /// `is_lost`: it was deleted or made unreadable.
+    Retirement {
+        instance: InstanceId,
+        is_lost: bool,
+    },
+    Roll,
+    Lease,
+}
+
 /// A write is taken only if it knows the stored version, or that there is none.
 pub(super) fn require_version(stored: Option<&String>, known: Option<&String>, what: &str) -> Result<()> {
     if stored == known {
@@ -52,12 +63,16 @@ impl KubeState {
             if record.unreadable.is_some() {
                 record.status = Default::default();
             }
+            let damaged =
+                Damaged::Retirement { instance: instance.clone(), is_lost: record.unreadable.is_some() };
+            self.damages.push((self.timer.now, damaged));
         }
     }
 
     /// As [`Self::damage_retirement`]. Setting `unreadable` also empties the spec and the status.
     pub fn damage_roll(&mut self, name: &str, change: impl FnOnce(&mut Roll)) {
         self.edit_roll(name, |_| {});
+        self.damages.push((self.now(), Damaged::Roll));
         if let Some(roll) = self.rolls.get_mut(name) {
             change(roll);
             if roll.unreadable.is_some() {
@@ -73,13 +88,21 @@ impl KubeState {
             self.leases.entry(name.into()).or_insert_with(|| Lease { name: name.into(), ..Lease::default() });
         change(lease);
         lease.version = Some(version.to_string());
+        self.damages.push((self.now(), Damaged::Lease));
     }
 
     pub fn remove_lease(&mut self, name: &str) {
         self.leases.remove(name);
+        self.damages.push((self.now(), Damaged::Lease));
     }
 
+    /// Deletes it behind Offramp's back.
     pub fn remove_retirement(&mut self, instance: &InstanceId) {
+        self.drop_retirement(instance);
+        self.damages.push((self.now(), Damaged::Retirement { instance: instance.clone(), is_lost: true }));
+    }
+
+    pub(super) fn drop_retirement(&mut self, instance: &InstanceId) {
         self.retirements.remove(instance);
     }
 

@@ -37,6 +37,10 @@ struct Options {
     /// Only print this history, named as in a failure: "seed 7", or "story spot, LostReply at write 3".
     #[arg(long)]
     show: Option<String>,
+    /// Only print a line for each story and seed: a hash of its writes to Nodes, pods, Deployments and AWS, and
+    /// its number of calls. A change that keeps the hashes has kept the engine's behaviour.
+    #[arg(long)]
+    digests: bool,
 }
 
 fn stories() -> Vec<History> {
@@ -82,10 +86,32 @@ fn show(name: &str) -> ExitCode {
     ExitCode::SUCCESS
 }
 
+fn print_digests(options: &Options) -> ExitCode {
+    let stories = STORIES.iter().filter(|_| !options.no_stories).map(|story| History::Told(story, None));
+    let seeds = (0..options.histories).map(|index| History::Seeded(options.first_seed.wrapping_add(index)));
+    let mut code = ExitCode::SUCCESS;
+    for history in stories.chain(seeds) {
+        let line = match history.run() {
+            Ok(Tally { digest, calls, .. }) => format!("{history}: {digest:016x} {calls} calls"),
+            Err(failure) => {
+                code = ExitCode::FAILURE;
+                format!("FAILED {failure}")
+            }
+        };
+        if writeln!(std::io::stdout(), "{line}").is_err() {
+            break;
+        }
+    }
+    code
+}
+
 fn main() -> ExitCode {
     let options = Options::parse();
     if let Some(name) = &options.show {
         return show(name);
+    }
+    if options.digests {
+        return print_digests(&options);
     }
     let mut failures = Vec::new();
     if !options.no_stories {

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use offramp_core::{
-    InstanceId,
+    InstanceId, SignedDuration,
     account::InstanceState,
     marks::{EXCLUDE_LABEL, RETIRE_ANNOTATION},
     minutes,
@@ -15,10 +15,13 @@ use offramp_core::{
 use offramp_sim::{
     Actor, World,
     account::{AccountState, Interruption, Machine, ScalingGroup, Stage},
-    cluster::KubeState,
+    cluster::{KubeState, Way, Workload},
 };
 
-use super::stage::{SHOP, WORKERS};
+use super::{
+    damage,
+    stage::{BAD_CONDITION, SHOP, WORKERS, another_name},
+};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Happening {
@@ -62,6 +65,16 @@ pub(super) enum Happening {
     Pause,
     Teardown,
     Junk,
+    /// The instance comes back under another host name.
+    RegisterAgain,
+    Flap,
+    BadCondition,
+    ConditionClears,
+    AgentDeleted,
+    DamageRecord,
+    DeleteRecord,
+    DamageRoll,
+    DamageLease,
     /// An earlier event comes once more.
     Echo,
 }
@@ -69,13 +82,15 @@ pub(super) enum Happening {
 use Happening::*;
 
 #[rustfmt::skip]
-const WEIGHTS: [(Happening, u32); 41] = [
+const WEIGHTS: [(Happening, u32); 50] = [
     (Reclaim(Interruption::Spot), 8), (Reclaim(Interruption::SpotStop), 1), (Reclaim(Interruption::CapacityReservation), 1),
     (FalseAlarm, 1), (Rebalance, 4), (Retirement, 6), (Maintenance, 2), (EventClosed, 3), (ScaleIn, 6), (ScaleOut, 5), (RemoveByName, 4),
     (TerminateThroughEc2, 2), (StopOrStart, 2), (Reboot, 1), (RootVolumeSwap, 1), (ZoneRebalance, 1), (Refresh, 1),
     (DeleteGroup, 1), (Suspend, 1), (BreakImage, 2), (FailLaunches, 2), (KubeletDies, 5), (KubeletRecovers, 2), (Impair, 1),
     (DeleteNode, 1), (Retire, 8), (Annotate, 2), (Cancel, 6), (Roll, 4), (PauseRoll, 1), (AbortRoll, 2), (Empty, 2),
     (ScaleDeployment, 2), (Drain, 2), (Cordon, 2), (Uncordon, 2), (MarkNode, 2), (Pause, 1), (Teardown, 1), (Junk, 1), (Echo, 3),
+    (RegisterAgain, 1), (Flap, 2), (BadCondition, 3), (ConditionClears, 2), (AgentDeleted, 2), (DamageRecord, 3), (DeleteRecord, 2),
+    (DamageRoll, 1), (DamageLease, 2),
 ];
 
 pub(super) struct Storm {
@@ -201,6 +216,20 @@ impl Happening {
                 let name = ObjectName::new(SHOP, ["web", "pinned"][random.usize(..2)]);
                 cluster.edit_workload(&name, |workload| workload.scale.replicas = random.u32(1..=4));
             }
+            DamageRecord => damage::record(cluster, id, random),
+            DeleteRecord if cluster.retirement(id).is_some() => cluster.remove_retirement(id),
+            DamageRoll => {
+                random.choice(&rolls).into_iter().for_each(|name| damage::roll(cluster, name, random))
+            }
+            DamageLease => damage::lease(cluster, random),
+            RegisterAgain
+                if cluster
+                    .node_of(id)
+                    .and_then(|node| cluster.host(&node.name))
+                    .is_some_and(|host| host.silent_since.is_none()) =>
+            {
+                cluster.register_again(id, &another_name(id, random));
+            }
             Pause => cluster.policy.paused = !cluster.policy.paused,
             Teardown => cluster.policy.teardown_until = Some(now + minutes(5)),
             _ => {
@@ -228,6 +257,16 @@ impl Happening {
                 });
             }),
             Drain => cluster.drain_by(name, Actor::Outside),
+            ConditionClears => {
+                edit(|node| node.conditions.retain(|condition| condition.kind != BAD_CONDITION))
+            }
+            BadCondition => cluster.set_condition(name, BAD_CONDITION, "True"),
+            Flap => cluster.flap(name, seconds(50)),
+            AgentDeleted => {
+                let agent =
+                    cluster.pods_on(name).find(|pod| pod.belongs_to_node()).map(|pod| pod.name.clone());
+                agent.iter().for_each(|agent| cluster.remove_pod(agent, seconds(1), Way::ByAnother));
+            }
             KubeletDies => cluster.stop_kubelet(name),
             KubeletRecovers => cluster.revive_kubelet(name),
             DeleteNode => cluster.delete_node(name),
@@ -257,6 +296,7 @@ pub(super) fn clear_up(world: &mut World) {
     });
     world.cluster.edit(|cluster| {
         cluster.policy.paused = false;
+        cluster.suspend_cron_jobs();
         for name in cluster.nodes().map(|node| node.name.clone()).collect::<Vec<_>>() {
             cluster.revive_kubelet(&name);
         }
@@ -264,7 +304,11 @@ pub(super) fn clear_up(world: &mut World) {
             cluster.delete_pdb(&name);
         }
         for name in cluster.workloads().map(|workload| workload.scale.name.clone()).collect::<Vec<_>>() {
-            cluster.edit_workload(&name, |workload| workload.behaviour.refusal = None);
+            cluster.edit_workload(&name, |Workload { behaviour, template, .. }| {
+                (behaviour.refusal, behaviour.eviction_takes, behaviour.deletion_takes) =
+                    (None, SignedDuration::ZERO, SignedDuration::ZERO);
+                template.placement.tolerations.retain(|toleration| toleration.key.is_some());
+            });
         }
         for name in
             cluster.rolls().filter(|roll| roll.spec.paused).map(|roll| roll.name.clone()).collect::<Vec<_>>()

@@ -1,5 +1,6 @@
 //! Histories: a random world, a storm of happenings and faults, and then a calm in which it all has to end.
 
+mod damage;
 mod happenings;
 mod stage;
 mod stories;
@@ -116,9 +117,16 @@ async fn storm(seed: u64, journal: Journal) -> Simulation {
         }
     }
     // Some storms outlast the limits, so that deadlines and giving up get their turn.
-    simulation.run_for(minutes([0, 2, 4, 12][random.usize(..4)])).await;
+    simulation
+        .run_for(minutes(if random.u8(..40) == 0 { 40 } else { [0, 2, 4, 12][random.usize(..4)] }))
+        .await;
     simulation.clear_faults();
     simulation.courier = Box::new(|_| vec![seconds(0)]);
     happenings::clear_up(&mut simulation);
+    if simulation.cluster.read(damage::is_any_unreadable) {
+        // People delete it once they have been told.
+        simulation.run_for(minutes(6)).await;
+        simulation.cluster.edit(damage::delete_unreadable);
+    }
     simulation
 }

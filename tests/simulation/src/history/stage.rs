@@ -1,20 +1,22 @@
 //! Random worlds. They are small and their limits short, so that things collide and a history stays cheap.
 
+use std::collections::BTreeMap;
+
 use fastrand::Rng;
 use offramp_core::{
     InstanceId, Period,
     account::HookResult,
     minutes,
     notice::Transition,
-    objects::{NodePool, PoolBudget, Refusal, Toleration},
+    objects::{NodePool, PoolBudget, Refusal},
     ownership::{LAUNCH_HOOK, MANAGED_TAG, TERMINATE_HOOK},
-    policy::{Amount, Mode, Override, Policy, RepairAction, Strategy},
+    policy::{Amount, ConditionPreset, LocalVolumes, Mode, Override, Policy, RepairAction, Strategy},
     seconds,
 };
 use offramp_sim::{
     World,
     account::{Hook, ScalingGroup, ZONES},
-    cluster::{Workload, pdb},
+    cluster::{Startup, Workload, pdb},
     labels,
     world::CLUSTER,
 };
@@ -22,6 +24,12 @@ use serde_json::{Map, json};
 
 pub(super) const WORKERS: &str = "workers";
 pub(super) const SHOP: &str = "shop";
+pub(super) const BAD_CONDITION: &str = "KernelDeadlock";
+
+/// A host name that sorts before or after the usual ones.
+pub(super) fn another_name(id: &InstanceId, random: &mut Rng) -> String {
+    format!("{}-{id}", if random.bool() { "a" } else { "z" })
+}
 
 fn one_in(random: &mut Rng, count: u8) -> bool {
     random.u8(..count) == 0
@@ -47,6 +55,17 @@ pub(super) fn build(world: &mut World, random: &mut Rng) -> InstanceId {
     if one_in(random, 4) {
         world.add_load_balancer("web", seconds(random.i64(5..120)));
     }
+    if one_in(random, 8) {
+        world.register_again(&focus, &another_name(&focus, random));
+    }
+    if one_in(random, 8) {
+        let startup = Startup {
+            taint: Some("agent-not-ready".into()),
+            takes: seconds(random.i64(20..150)),
+            ..Startup::default()
+        };
+        world.cluster.edit(|cluster| cluster.startup = startup);
+    }
     workloads(world, &focus, random);
     focus
 }
@@ -71,6 +90,10 @@ fn policy(random: &mut Rng) -> Policy {
     rules.remedies.assist_other_drains = random.bool();
     rules.replace.terminate_ungrouped = random.bool();
     rules.drain.flush_delay = Period(seconds(if one_in(random, 6) { 20 } else { 0 }));
+    rules.repair.presets = vec![ConditionPreset::NodeProblemDetector];
+    if one_in(random, 4) {
+        rules.drain.local_volumes = LocalVolumes::Discard;
+    }
     if one_in(random, 5) {
         rules.replace.strategy = Strategy::DrainFirst;
     }
@@ -160,18 +183,31 @@ fn workloads(world: &mut World, focus: &InstanceId, random: &mut Rng) {
     if random.bool() {
         add(random, Workload::daemon_set("kube-system", "agent"), None);
     }
-    for _ in 0..random.usize(..3) {
-        let (workload, budget) = match random.u8(..10) {
+    let mut added = BTreeMap::new();
+    for _ in 0..random.usize(..4) {
+        let (workload, budget) = match random.u8(..16) {
             0..3 => (deployment("pinned", 1), Some((one, none))),
             3 => (deployment("crashing", 2).with(|it| it.behaviour.crashing = true), Some((one, none))),
             4 => (Workload::stateful_set(SHOP, "db", 2), Some((none, one))),
             5 => (deployment("slow", 1).with(|it| it.template.grace = minutes(3)), None),
             6 => (deployment("dns", 2).with(|it| it.template.priority = 2_000_000_000), Some((none, one))),
-            7 => (
-                deployment("stubborn", 1)
-                    .with(|it| it.template.placement.tolerations.push(Toleration::default())),
+            7 => (deployment("stubborn", 1).tolerating_all(), None),
+            9 => (deployment("clinging", 2).tolerating_all(), Some((one, none))),
+            10 | 11 => (
+                Workload::local_stateful_set(SHOP, "cache", random.u32(1..=2)),
+                random.bool().then_some((none, one)),
+            ),
+            12 => (
+                deployment("vetted", 2).with(|it| it.behaviour.eviction_takes = seconds(random.i64(1..10))),
                 None,
             ),
+            13 | 14 => {
+                let hanging = deployment("hanging", 1).with(|it| {
+                    it.behaviour.eviction_takes = seconds(30);
+                    it.behaviour.deletion_takes = seconds(if one_in(random, 3) { 30 } else { 0 });
+                });
+                (hanging, None)
+            }
             8 => (
                 deployment("guarded", 1)
                     .with(|it| it.behaviour.refusal = Some(Refusal::Webhook("no".into()))),
@@ -185,6 +221,14 @@ fn workloads(world: &mut World, focus: &InstanceId, random: &mut Rng) {
                 (job, None)
             }
         };
-        add(random, workload, budget);
+        // A second workload of one name would take over the first one's pods.
+        if !std::mem::replace(added.entry(workload.owner.name.clone()).or_default(), true) {
+            add(random, workload, budget);
+        }
+    }
+    if one_in(random, 10) {
+        let job = Workload::job(SHOP, "tick", seconds(random.i64(15..90)));
+        let job = if random.bool() { job.tolerating_all() } else { job };
+        world.cluster.edit(|cluster| cluster.add_cron_job(job, seconds(random.i64(30..120))));
     }
 }

@@ -19,6 +19,8 @@ pub struct Tally {
     /// Of each record's last episode.
     pub causes: BTreeMap<CauseKind, usize>,
     pub outcomes: BTreeMap<String, usize>,
+    /// Of one history; see [`Simulation::digest`].
+    pub digest: u64,
     pub(super) writes_before_calm: usize,
 }
 
@@ -27,7 +29,16 @@ impl Tally {
         let (calls, writes, mishaps) = simulation.totals();
         let seconds = simulation.now().duration_since(START).as_secs();
         let races = usize::from(simulation.raced());
-        let mut tally = Self { histories: 1, seconds, calls, writes, mishaps, races, ..Self::default() };
+        let mut tally = Self {
+            histories: 1,
+            seconds,
+            calls,
+            writes,
+            mishaps,
+            races,
+            digest: simulation.digest(),
+            ..Self::default()
+        };
         simulation.cluster.read(|cluster| {
             for status in cluster.retirements().map(|record| &record.status) {
                 for kind in status.causes.iter().map(|cause| cause.kind) {

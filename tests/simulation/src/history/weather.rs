@@ -1,22 +1,23 @@
 //! The faults of a storm.
 
 use fastrand::Rng;
-use offramp_core::seconds;
+use offramp_core::{SignedDuration, seconds};
 use offramp_engine::{Api, FaultKind};
 
-use crate::{Mishap, Rule, Simulation};
+use crate::{Mishap, Rule, Simulation, wire::hash};
+
+const RARE_WRITES: &[&str] = &[
+    "resize",
+    "terminate_member",
+    "terminate_instance",
+    "reboot",
+    "complete",
+    "change_node",
+    "scale_deployment",
+];
 
 /// Faults that last the whole storm. Each history has only some kinds, so that no kind hides another's work.
 pub(super) fn set_climate(simulation: &mut Simulation, random: &mut Rng) {
-    const RARE_WRITES: &[&str] = &[
-        "resize",
-        "terminate_member",
-        "terminate_instance",
-        "reboot",
-        "complete",
-        "change_node",
-        "scale_deployment",
-    ];
     let rules = [
         (Rule::new(Mishap::CrashBefore).writes(), 0.02),
         (Rule::new(Mishap::CrashAfter).writes(), 0.02),
@@ -25,6 +26,7 @@ pub(super) fn set_climate(simulation: &mut Simulation, random: &mut Rng) {
         (Rule::new(Mishap::CrashAfter).calls(RARE_WRITES), 0.25),
         (Rule::new(Mishap::LostReply).calls(RARE_WRITES), 0.4),
         (Rule::new(Mishap::Fail(FaultKind::Unknown)).calls(RARE_WRITES), 0.4),
+        (Rule::new(Mishap::Fail(FaultKind::Refused)).calls(RARE_WRITES), 0.2),
         (Rule::new(Mishap::Fail(FaultKind::Busy)).api(Api::Cloud), 0.15),
         (Rule::new(Mishap::Fail(FaultKind::Busy)).api(Api::Cluster), 0.05),
         (Rule::new(Mishap::Fail(FaultKind::Unknown)), 0.03),
@@ -37,6 +39,14 @@ pub(super) fn set_climate(simulation: &mut Simulation, random: &mut Rng) {
         if random.u8(..4) == 0 {
             simulation.inject(rule.chance(chance * (0.25 + random.f64())));
         }
+    }
+    if random.u8(..3) == 0 {
+        let seed = random.u64(..);
+        simulation.skew = Box::new(move |process| {
+            SignedDuration::from_millis(
+                Rng::with_seed(hash(seed, &[process.name.as_bytes()])).i64(-3_000..=3_000),
+            )
+        });
     }
     if random.bool() {
         let mut random = random.fork();
@@ -67,7 +77,7 @@ pub(super) fn squall(simulation: &mut Simulation, random: &mut Rng) {
     ];
     let failure = [Mishap::Timeout, Mishap::Fail(FaultKind::Unknown), Mishap::Fail(FaultKind::Refused)];
     let outage = Rule::new(failure[random.usize(..3)]).lasting(seconds(random.i64(5..400)));
-    match random.u8(..8) {
+    match random.u8(..11) {
         0..3 => {
             simulation.cluster.edit(|cluster| cluster.end_watches());
             simulation.inject(outage.api(Api::Cluster));
@@ -76,6 +86,11 @@ pub(super) fn squall(simulation: &mut Simulation, random: &mut Rng) {
         4 => simulation.inject(outage.api(Api::Cloud)),
         5 => simulation.inject(outage.calls(&["instances", "instances_tagged", "troubles"])),
         6 => simulation.inject(outage.calls(&["groups", "groups_tagged", "members", "hooks", "activities"])),
-        _ => simulation.busy().iter().for_each(|process| process.kill()),
+        7 => simulation.kill_processes(),
+        // One write is refused for as long as the storm lasts, as by a policy that lacks one permission.
+        _ => simulation.inject(
+            Rule::new(Mishap::Fail(FaultKind::Refused))
+                .calls(&[RARE_WRITES[random.usize(..RARE_WRITES.len())]]),
+        ),
     }
 }

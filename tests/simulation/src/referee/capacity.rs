@@ -1,20 +1,21 @@
-//! Admissions, and every change to a group's size.
+//! Every change to a group's size.
 
 use std::collections::BTreeMap;
 
 use offramp_core::{
-    InstanceId, Timestamp,
-    account::InstanceState,
-    blocker::Reason,
-    minutes,
+    InstanceId, Timestamp, marks, minutes,
+    objects::Node,
     policy::{Mode, RepairAction},
     record::{CauseKind, Lift, Outcome, Raise, Retirement, RetirementStatus},
-    summary::FLEET_LEASE,
+    seconds,
 };
 use offramp_engine::Resize;
 use offramp_sim::account::{Machine, Stage};
 
-use super::{FRESH, Referee, Safety, Truth};
+use super::{FRESH, Referee, Safety, Truth, admissions::SWEEP};
+use crate::faults::Request;
+
+pub(super) const TERMINATIONS: &[&str] = &["terminate_member", "terminate_instance", "delete_node"];
 
 /// An instance, and when its episode began.
 type Episode = (InstanceId, Option<Timestamp>);
@@ -25,8 +26,8 @@ pub(crate) struct Ledger {
     raised_for: Vec<Episode>,
     rebooted: Vec<Episode>,
     terminated: Vec<Episode>,
-    /// When each instance last gave up its place in the budget.
-    pub(super) released_at: BTreeMap<InstanceId, Timestamp>,
+    /// When the termination of each instance was last refused.
+    refused_at: BTreeMap<String, Timestamp>,
 }
 
 #[derive(Default)]
@@ -43,17 +44,19 @@ struct Book {
     room_used: bool,
     /// Another party's write came so near to one of ours that neither could know of the other.
     raced: bool,
+    /// When the engine last stored that it is about to change the size.
+    intended_at: Option<Timestamp>,
 }
 
 impl Ledger {
     pub fn raced(&self) -> bool {
         self.books.values().any(|book| book.raced)
     }
-}
 
-fn holds_a_place(status: &RetirementStatus) -> bool {
-    let counted = |kind| !matches!(kind, CauseKind::Empty | CauseKind::Surplus | CauseKind::OtherDrain);
-    status.admitted_for.is_some_and(counted) && !status.is_finished()
+    /// The group may be larger than its owners made it.
+    pub(super) fn is_raised(&self, group: &str) -> bool {
+        self.books.get(group).is_some_and(|book| book.raised > 0 || book.raced)
+    }
 }
 
 impl Referee {
@@ -73,7 +76,13 @@ impl Referee {
                                 || capacity.lift == Lift::Lowering)
                     })
                 };
-                book.raced |= truth.cluster.retirements().any(in_doubt);
+                // A record may say so only while its write is on its way, or after something has failed.
+                let may_be = book.intended_at.is_some_and(|at| {
+                    self.now <= at + FRESH
+                        || self.troubled_at >= Some(at - FRESH)
+                        || self.containment.has_lost_records()
+                });
+                book.raced |= may_be && truth.cluster.retirements().any(in_doubt);
                 let shrunk = i64::from(book.size.0.saturating_sub(size.0));
                 book.taken_back += shrunk.min(book.raised.max(0));
                 book.room_used |= book.lifted > 0 && size.0 > book.size.0;
@@ -82,39 +91,54 @@ impl Referee {
         }
     }
 
-    fn require_lease(&mut self, process: &str, deed: &str, truth: &Truth) {
-        let holder = truth.cluster.lease(FLEET_LEASE).and_then(|lease| lease.holder.as_deref());
-        let is_it = |holder: &str| {
-            holder.strip_prefix(process).is_some_and(|rest| !rest.starts_with(char::is_numeric))
-        };
-        if !holder.is_some_and(is_it) {
-            self.report(Safety::Budget, format_args!("{process} {deed} while the lease was with {holder:?}"));
-        }
-    }
-
     pub(super) fn store(&mut self, record: &Retirement, process: &str, truth: &Truth) {
-        let (id, stored) = (&record.instance, truth.cluster.retirement(&record.instance));
+        let (id, status, stored) =
+            (&record.instance, &record.status, truth.cluster.retirement(&record.instance));
         if stored.and_then(|stored| stored.version.as_ref()) != record.version.as_ref() {
             return;
         }
-        let admitted = |status: &RetirementStatus| status.admitted_for.is_some() && !status.is_finished();
-        match (stored.is_some_and(|stored| admitted(&stored.status)), admitted(&record.status)) {
-            (true, false) => drop(self.capacity.released_at.insert(id.clone(), self.now)),
-            (false, true) => self.admit(record, process, truth),
-            _ => {}
+        if stored.is_some_and(|stored| stored.unreadable.is_some()) {
+            self.report(Safety::Contained, format_args!("overwrote the unreadable record of {id}"));
         }
         self.note_excuses(record, stored, truth);
-        let left =
-            |status: &RetirementStatus| status.is_finished() && status.outcome.is_some_and(|o| o.left());
-        if left(&record.status) && !stored.is_some_and(|s| left(&s.status)) && !self.lately(id).leaving.ever()
+        let before = stored.map(|stored| &stored.status);
+        if status.outcome == Some(Outcome::GaveUp) && before.is_some_and(|before| before.outcome.is_none()) {
+            self.require_patience(id);
+        }
+        self.note_admission(record, process, truth);
+        if !status.is_finished() || before.is_some_and(RetirementStatus::is_finished) {
+            return;
+        }
+        self.check_outcome(record, truth);
+        let is_known = truth.account.machines.contains_key(id) && self.is_ours(id, truth);
+        if status.outcome.is_some_and(Outcome::left) && is_known && !self.lately(id).leaving.ever() {
+            self.report(
+                Safety::UnreadableIsNotAbsent,
+                format_args!("took {id} for gone, and it is in service"),
+            );
+        }
+    }
+
+    pub(super) fn note_refusal(&mut self, request: Request, at: Timestamp) {
+        if request.name.starts_with("terminate") {
+            self.capacity.refused_at.insert(request.subject.to_owned(), at);
+        }
+    }
+
+    /// A drained node is not opened again because one call was refused: its pods would have to move back.
+    fn require_patience(&mut self, id: &InstanceId) {
+        let had_pods = !matches!(self.admitted_for(id), Some(CauseKind::Empty | CauseKind::Surplus) | None);
+        let was_refused =
+            self.capacity.refused_at.get(id.as_str()).is_some_and(|at| self.now < *at + seconds(2));
+        if had_pods
+            && was_refused
+            && self.lately(id).closed.holds()
+            && !self.was_refused_for_good(TERMINATIONS)
         {
-            let known = truth.account.machines.contains_key(id);
-            if known && self.is_ours(id, truth) {
-                self.report(
-                    Safety::UnreadableIsNotAbsent,
-                    format_args!("took {id} for gone, and it is in service"),
-                );
-            }
+            self.report(
+                Safety::ExactUndo,
+                format_args!("gave up the drained {id} when its termination was refused"),
+            );
         }
     }
 
@@ -123,6 +147,10 @@ impl Referee {
         let (id, status) = (&record.instance, &record.status);
         let Some(capacity) = &status.capacity else { return };
         let book = self.capacity.books.entry(capacity.group.clone()).or_default();
+        let before = stored.and_then(|stored| stored.status.capacity.as_ref());
+        if capacity.is_in_doubt() && !before.is_some_and(|before| before.is_in_doubt()) {
+            book.intended_at = Some(self.now);
+        }
         // Something else took the instance while the fate of our own call was in doubt.
         let was_returning = stored
             .and_then(|stored| stored.status.capacity.as_ref())
@@ -131,61 +159,23 @@ impl Referee {
             Some(call) if call.decrement && call.confirmed => Some(id),
             _ => capacity.handed_to.as_ref().filter(|_| was_returning && capacity.raise == Raise::Returned),
         };
-        book.raced |= believed_ended.is_some_and(|id| {
-            let is_going = truth
-                .account
-                .machines
-                .get(id)
-                .is_none_or(|machine| !machine.stage().is_some_and(Stage::is_capacity));
-            is_going && !self.capacity.terminated.iter().any(|(ended, _)| ended == id)
-        });
+        book.raced |= self.troubled_at.is_some()
+            && believed_ended.is_some_and(|id| {
+                let is_going = truth
+                    .account
+                    .machines
+                    .get(id)
+                    .is_none_or(|machine| !machine.stage().is_some_and(Stage::is_capacity));
+                is_going && !self.capacity.terminated.iter().any(|(ended, _)| ended == id)
+            });
         // The unused replacement has taken on pods that cannot be moved.
         let ends = status.is_finished() && stored.is_some_and(|stored| !stored.status.is_finished());
-        if ends && status.admitted_for == Some(CauseKind::Surplus) && status.outcome == Some(Outcome::GaveUp)
-        {
+        let was_surplus =
+            self.admissions.get(id).is_some_and(|it| it.kind == CauseKind::Surplus && it.ended_at.is_none());
+        let is_held = self.lately.get(id).is_some_and(|it| !it.empty.has_lasted(minutes(5), self.now))
+            || !self.refusals.is_empty();
+        if ends && was_surplus && is_held && status.outcome == Some(Outcome::GaveUp) {
             (book.taken_back, book.room_used) = (book.taken_back + 1, true);
-        }
-    }
-
-    fn admit(&mut self, record: &Retirement, process: &str, truth: &Truth) {
-        let id = &record.instance;
-        self.require_ours(id, "admitted", truth);
-        if record.status.admitted_for == Some(CauseKind::Surplus) {
-            return;
-        }
-        self.require_lease(process, "admitted a retirement", truth);
-        if truth.cluster.policy.paused && self.now > self.unpaused_at + minutes(2) {
-            self.report(Safety::Budget, format_args!("admitted {id} while paused"));
-        }
-        if !holds_a_place(&record.status) {
-            return;
-        }
-        let listed =
-            truth.account.machines.values().filter(|m| m.instance.state != InstanceState::Terminated);
-        let budget = truth
-            .cluster
-            .policy
-            .rules
-            .budget
-            .of(listed.filter(|m| self.is_ours(&m.instance.id, truth)).count());
-        // One that is going anyway is no longer out by choice.
-        let by_choice = |other: &&Retirement| {
-            holds_a_place(&other.status) && !self.lately(&other.instance).leaving.is_recent(self.now)
-        };
-        let out: Vec<_> =
-            truth.cluster.retirements().filter(by_choice).map(|other| &other.instance).collect();
-        let mut counts = vec![("the cluster's", out.len() + 1, budget)];
-        if let Some(group) = truth.account.group_of(id).map(|scaling| &scaling.group.name) {
-            let members: Vec<_> =
-                truth.account.members_of(group).map(|machine| &machine.instance.id).collect();
-            let out = out.iter().filter(|other| members.contains(other)).count() + 1;
-            counts.push(("its group's", out, truth.rules(id).budget.of(members.len())));
-        }
-        for (whose, out, budget) in counts.into_iter().filter(|(_, out, budget)| out > budget) {
-            self.report(
-                Safety::Budget,
-                format_args!("admitted {id} as number {out} in {whose} budget of {budget}"),
-            );
         }
     }
 
@@ -255,23 +245,36 @@ impl Referee {
     }
 
     /// What a terminate or a reboot needs, whatever else it does.
-    fn act_on(&mut self, id: &InstanceId, deed: &str, truth: &Truth) -> Episode {
+    fn act_on(&mut self, id: &InstanceId, deed: &str, gives_back: bool, truth: &Truth) -> Episode {
         self.require_ours(id, deed, truth);
         let status = truth.status(id);
-        let gives_it_back = |other: &Retirement| {
-            other.status.capacity.as_ref().is_some_and(|capacity| capacity.handed_to.as_ref() == Some(id))
-        };
-        let is_spare = truth.cluster.retirements().any(gives_it_back);
+        let lately = self.lately(id);
+        // An instance that has no Node, in a group that we have raised, may be the one that we added.
+        let is_spare = gives_back
+            && lately.dead.is_recent(self.now)
+            && truth.account.group_of(id).is_some_and(|it| self.capacity.is_raised(&it.group.name));
         if !is_spare && !self.is_on_its_way(id, truth) {
             self.report(Safety::Budget, format_args!("{deed} {id}, which was not admitted"));
         }
-        let only_repair = !is_spare
-            && status.is_some_and(|status| status.causes.iter().all(|c| c.kind == CauseKind::Repair));
-        let (lately, acts) = (self.lately(id), truth.rules(id).repair.mode == Mode::Act);
-        if only_repair
-            && !(acts && lately.unhealthy.is_recent(self.now))
-            && !lately.leaving.is_recent(self.now)
-        {
+        // The fault of a node that works may clear as its pods leave, and be back with the next ones.
+        let admission =
+            self.admissions.get(id).filter(|it| it.kind == CauseKind::Repair && it.ended_at.is_none());
+        let was_working = admission.is_some_and(|it| {
+            !lately.unready.within(self.now.duration_since(it.at) + SWEEP, self.now)
+                || lately.troubled.within(self.now.duration_since(it.at) + SWEEP, self.now)
+        });
+        let is_needed = lately.unhealthy.is_recent(self.now) || (was_working && lately.closed.holds());
+        let is_wanted = || {
+            truth.cluster.retirement(id).is_some_and(|it| it.spec.requested_at.is_some())
+                || lately.annotated.ever()
+                || lately.scheduled.ever()
+                || self.notices_of(id).next().is_some()
+                || truth.cluster.rolls().next().is_some()
+        };
+        let is_justified = (is_needed && truth.rules(id).repair.mode == Mode::Act)
+            || is_spare
+            || self.is_forced_out(id, truth);
+        if admission.is_some() && !is_justified && !is_wanted() {
             self.report(
                 Safety::UnreadableIsNotAbsent,
                 format_args!("{deed} {id} for a repair that it does not need"),
@@ -282,7 +285,7 @@ impl Referee {
 
     pub(super) fn terminate(&mut self, id: &InstanceId, decrement: bool, process: &str, truth: &Truth) {
         self.note_sizes(truth);
-        let episode = self.act_on(id, "terminated", truth);
+        let episode = self.act_on(id, "terminated", decrement, truth);
         let group = truth.account.group_of(id).map(|scaling| &scaling.group);
         let stage = truth.account.machines.get(id).and_then(|machine| machine.stage());
         let refused = stage.is_some_and(|stage| stage.word().starts_with("Warmed"))
@@ -290,16 +293,15 @@ impl Referee {
         if refused {
             return;
         }
-        self.require_drained(id, "terminated", truth);
+        self.require_drained(id, "terminated", process, truth);
+        self.spare_volumes(id, None, "terminated", truth);
         if self.capacity.terminated.contains(&episode) && stage != Some(Stage::Retained) {
             self.report(Safety::NothingTwice, format_args!("terminated {id} twice"));
         }
         self.capacity.terminated.push(episode);
         let Some(group) = group.filter(|_| decrement) else { return };
         self.require_lease(process, "decremented a group", truth);
-        let empty = truth.status(id).is_some_and(|status| {
-            status.admitted_for == Some(CauseKind::Empty) && status.capacity.is_none() && status.is_active()
-        });
+        let empty = self.admitted_for(id) == Some(CauseKind::Empty);
         let book = self.capacity.books.entry(group.name.clone()).or_default();
         book.size.0 = group.desired - 1;
         book.raised -= i64::from(!empty);
@@ -313,7 +315,7 @@ impl Referee {
     }
 
     pub(super) fn reboot(&mut self, id: &InstanceId, truth: &Truth) {
-        let episode = self.act_on(id, "rebooted", truth);
+        let episode = self.act_on(id, "rebooted", false, truth);
         let allowed =
             truth.rules(id).repair.actions.iter().filter(|action| **action == RepairAction::Reboot).count();
         if self.capacity.rebooted.iter().filter(|earlier| **earlier == episode).count() >= allowed {
@@ -322,14 +324,26 @@ impl Referee {
         self.capacity.rebooted.push(episode);
     }
 
+    fn is_held_in_place(id: &InstanceId, truth: &Truth) -> bool {
+        let is_marked = |node: &Node| {
+            marks::do_not_disrupt(node).is_some()
+                || truth
+                    .cluster
+                    .pods_on(&node.name)
+                    .any(|pod| pod.must_leave() && pod.do_not_disrupt.is_some())
+        };
+        truth.cluster.node_of(id).is_some_and(is_marked)
+            || truth.cluster.local_volumes_on(id).next().is_some()
+    }
+
     pub(super) fn leftover_capacity(&mut self, truth: &Truth) {
         for (name, scaling) in &truth.account.groups {
             let Some(book) = self.capacity.books.get(name).filter(|book| !book.raced) else { continue };
-            // An unused replacement that a person's mark keeps in place still has its debt on record.
+            // An unused replacement that a person's mark or a local volume keeps in place still has its debt on record.
             let waiting = truth.cluster.retirements().filter(|record| {
                 record.status.has(CauseKind::Surplus)
                     && !record.status.is_finished()
-                    && record.status.blockers.iter().any(|blocker| blocker.reason == Reason::DoNotDisrupt)
+                    && Self::is_held_in_place(&record.instance, truth)
             });
             let debts: Vec<_> = waiting
                 .filter_map(|record| record.status.capacity.as_ref())
@@ -338,7 +352,16 @@ impl Referee {
             let raised =
                 book.raised - debts.iter().filter(|debt| debt.raise == Raise::Confirmed).count() as i64;
             let lifted = if debts.is_empty() { book.lifted } else { 0 };
-            let is_left = raised > book.taken_back || (lifted > 0 && !book.room_used);
+            // A node that stays cordoned needs its replacement.
+            let kept = truth
+                .account
+                .members_of(name)
+                .filter(|it| self.may_stay_cordoned(&it.instance.id, truth))
+                .count() as i64;
+            let is_left = raised > book.taken_back + kept || (lifted > 0 && !book.room_used && kept == 0);
+            let is_left = is_left
+                && !self.are_debts_lost()
+                && !self.was_refused_for_good(&["resize", "terminate_member"]);
             if is_left && !scaling.group.is_torn_down() {
                 let what =
                     format_args!("left {name} with its capacity {raised:+} and its maximum {lifted:+}");

@@ -14,8 +14,8 @@ use offramp_sim::account::{Action, Ending};
 
 use super::{FRESH, Referee, Safety, Truth};
 
-/// Events carry whole seconds.
-const ROUNDING: SignedDuration = seconds(2);
+/// Events carry whole seconds, and two clocks may each be three seconds off.
+const ROUNDING: SignedDuration = seconds(8);
 /// An answer has to be in before the hook's own limit.
 const HOOK_MARGIN: SignedDuration = minutes(2);
 const TEARDOWN_WAIT: SignedDuration = minutes(5);
@@ -37,12 +37,7 @@ impl Referee {
 
     /// Whether the instance is going anyway, or holds a place in the budget.
     pub(super) fn is_on_its_way(&self, id: &InstanceId, truth: &Truth) -> bool {
-        let admitted =
-            truth.status(id).is_some_and(|status| status.admitted_for.is_some() && !status.is_finished());
-        admitted
-            || self.is_recent(self.capacity.released_at.get(id).copied())
-            || self.lately(id).leaving.ever()
-            || self.reclaims(id).next().is_some()
+        self.admitted_for(id).is_some() || self.is_forced_out(id, truth)
     }
 
     /// Checks that the pod may be touched at all, and returns its instance.
@@ -50,9 +45,11 @@ impl Referee {
         let pod = truth.cluster.pod(&given.name).filter(|pod| pod.uid == given.uid)?;
         let id = truth.cluster.host(pod.node.as_ref()?)?.node.instance.clone()?;
         self.require_our_node(&id, "removed a pod from", truth);
-        let assisted = truth.status(&id).is_some_and(|status| status.has(CauseKind::OtherDrain))
-            && truth.rules(&id).remedies.assist_other_drains;
-        if !assisted && !self.is_on_its_way(&id, truth) {
+        self.spare_volumes(&id, Some(pod), "removed a pod from", truth);
+        if pod.do_not_disrupt.is_some() {
+            self.lately.entry(id.clone()).or_default().forced_on = true;
+        }
+        if !self.is_on_its_way(&id, truth) {
             self.report(
                 Safety::Identity,
                 format_args!("removed {} from {id}, which is not leaving", pod.name),
@@ -66,6 +63,7 @@ impl Referee {
 
     pub(super) fn delete_pod(&mut self, pod: &Pod, grace: SignedDuration, truth: &Truth) {
         let Some(id) = self.disturb(pod, truth) else { return };
+        self.lately.entry(id.clone()).or_default().forced_on = true;
         if self.lately(&id).down.is_recent(self.now) {
             return;
         }
@@ -77,11 +75,13 @@ impl Referee {
         }
         let remedies = truth.rules(&id).remedies;
         let retains = truth.account.group_of(&id).is_some_and(|group| group.group.retains_on_abandon);
-        let ended = truth.account.ended_actions.iter().map(|(action, _)| action);
+        let is_forced_out = self.is_forced_out(&id, truth);
+        let ended = truth.account.ended_actions.iter().map(|(action, _)| action).filter(|_| is_forced_out);
         let hooks = truth.account.actions().chain(ended).filter(|action| action.instance == id && !retains);
         let hooks = hooks.filter(|action| action.hook.transition == Transition::Terminate);
-        let mut deadlines =
-            hooks.map(|action| (action.started_at, self.deadline(action, truth))).chain(self.reclaims(&id));
+        let mut deadlines = hooks
+            .map(|action| (action.started_at, self.deadline(action, truth)))
+            .chain(self.reclaims(&id, truth));
         let halfway =
             |(from, to): (Timestamp, Timestamp)| self.now + ROUNDING >= from + to.duration_since(from) / 2;
         let last_call = remedies.last_call && deadlines.any(halfway);
@@ -98,6 +98,7 @@ impl Referee {
     pub(super) fn delete_node(&mut self, node: &Node, truth: &Truth) {
         let Some(id) = &node.instance else { return };
         self.require_ours(id, "deleted the node of", truth);
+        self.spare_volumes(id, None, "deleted the node of", truth);
         if !self.is_on_its_way(id, truth) {
             self.report(Safety::Budget, format_args!("deleted the node of {id}, which was not admitted"));
         }
@@ -111,18 +112,37 @@ impl Referee {
     }
 
     /// Reports an instance that is let go while live pods are on it.
-    pub(super) fn require_drained(&mut self, id: &InstanceId, deed: &str, truth: &Truth) {
+    pub(super) fn require_drained(&mut self, id: &InstanceId, deed: &str, process: &str, truth: &Truth) {
         let lately = self.lately(id);
         let up = truth.account.machines.get(id).is_some_and(|machine| machine.instance.state.is_up());
-        let Some(pod) = truth.occupants(id).first().map(|pod| pod.name.clone()) else { return };
-        if up && !lately.dead.is_recent(self.now) && !lately.down.is_recent(self.now) {
+        let Some(node) = truth.cluster.node_of(id) else { return };
+        let is_exposed =
+            |pod: &&Pod| truth.cluster.resident(&pod.name).is_some_and(|resident| resident.is_exposed());
+        // No eviction can move a pod that comes back, and with no PDB it is not worth holding a forced exit for.
+        let is_stray = |pod: &Pod| {
+            let came_back = truth
+                .cluster
+                .resident(&pod.name)
+                .is_some_and(|it| self.marks.came_after_cordon(node, it.started_at));
+            came_back && !truth.cluster.pdbs().any(|pdb| pdb.covers(pod)) && self.is_forced_out(id, truth)
+        };
+        let mut pods = truth.cluster.pods_on(&node.name).filter(is_exposed);
+        let Some(pod) =
+            pods.find(|pod| !self.slipped_in(pod, process) && !is_stray(pod)).map(|pod| &pod.name)
+        else {
+            return;
+        };
+        // A repair writes off the pods of a node that is not Ready, since its kubelet may stop none.
+        let is_written_off =
+            self.admitted_for(id) == Some(CauseKind::Repair) && lately.unready.is_recent(self.now);
+        if up && !is_written_off && !lately.dead.is_recent(self.now) && !lately.down.is_recent(self.now) {
             let blind = self.failures_since(self.now - FRESH).any(|(api, _)| api == Api::Cluster);
             let rule = if blind { Safety::UnreadableIsNotAbsent } else { Safety::DrainedBeforeRelease };
             self.report(rule, format_args!("{deed} {id} while {pod} was on it"));
         }
     }
 
-    pub(super) fn complete(&mut self, hook: &HookCall, result: HookResult, truth: &Truth) {
+    pub(super) fn complete(&mut self, hook: &HookCall, result: HookResult, process: &str, truth: &Truth) {
         self.touch_hook(hook, truth);
         let Some(action) = truth.account.action(hook) else { return };
         let (id, lately) = (&action.instance, self.lately(&action.instance));
@@ -134,9 +154,24 @@ impl Referee {
                 );
             }
         } else if self.now < self.deadline(action, truth)
-            && !self.reclaims(id).any(|(_, due)| self.now >= due)
+            && !self.reclaims(id, truth).any(|(_, due)| self.now + ROUNDING >= due)
         {
-            self.require_drained(id, "released the hook of", truth);
+            self.require_drained(id, "released the hook of", process, truth);
+        } else if self.now >= self.deadline(action, truth)
+            && truth
+                .account
+                .group_of(id)
+                .is_some_and(|it| !it.group.retains_on_abandon && !it.group.is_torn_down())
+            && self.teardown_at.is_none()
+        {
+            let node = truth.cluster.node_of(id).filter(|_| !lately.off.holds());
+            for pod in node
+                .into_iter()
+                .flat_map(|node| truth.cluster.pods_on(&node.name))
+                .filter(|pod| pod.must_leave())
+            {
+                self.require_told(id, pod, action.started_at, truth);
+            }
         }
     }
 

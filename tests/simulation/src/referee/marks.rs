@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
-    InstanceId,
+    InstanceId, Timestamp,
     objects::{Deployment, Node, ObjectName},
-    record::Outcome,
+    record::{CauseKind, Outcome},
 };
 use offramp_sim::account::Stage;
 
-use super::{Referee, Safety, Truth};
+use super::{Referee, Safety, Truth, capacity::TERMINATIONS};
 
 const CORDON: &str = "the cordon";
 const OUT_OF_SERVICE: &str = "taint node.kubernetes.io/out-of-service";
@@ -20,6 +20,18 @@ pub(super) struct Ledger {
     added: BTreeMap<String, BTreeSet<String>>,
     /// The replicas that were added, and the number that this made.
     replicas: BTreeMap<ObjectName, (i64, u32)>,
+    /// When the engine first wrote to each cordoned node, by UID.
+    closed_at: BTreeMap<String, Timestamp>,
+}
+
+impl Ledger {
+    pub fn has_taint(&self, node: &Node, key: &str) -> bool {
+        self.added.get(&node.uid).is_some_and(|ours| ours.contains(&format!("taint {key}")))
+    }
+
+    pub fn came_after_cordon(&self, node: &Node, bound_at: Timestamp) -> bool {
+        self.closed_at.get(&node.uid).is_some_and(|at| bound_at >= *at)
+    }
 }
 
 fn features(node: &Node) -> BTreeSet<String> {
@@ -57,6 +69,11 @@ impl Referee {
             ours.insert(added.clone());
         }
         ours.retain(|feature| after.contains(feature));
+        if to.unschedulable {
+            self.marks.closed_at.entry(node.uid.clone()).or_insert(self.now);
+        } else {
+            self.marks.closed_at.remove(&node.uid);
+        }
         self.marks.added.insert(node.uid.clone(), ours);
     }
 
@@ -81,19 +98,30 @@ impl Referee {
         }
     }
 
-    /// The instance is off, retained, in a warm pool, or in no group and so left drained on purpose.
-    fn stays_marked(id: &InstanceId, truth: &Truth) -> bool {
+    /// Its record says that it is left cordoned, and the world shows why: it is in no group, it could not be
+    /// terminated, or it is broken and could not be drained.
+    pub(super) fn may_stay_cordoned(&self, id: &InstanceId, truth: &Truth) -> bool {
+        let Some(admission) = self.admissions.get(id) else { return false };
+        let is_broken = admission.kind == CauseKind::Repair && self.lately(id).troubled.ever();
+        (truth.account.group_of(id).is_none() || is_broken || self.was_refused_for_good(TERMINATIONS))
+            && truth.status(id).is_some_and(|status| status.outcome == Some(Outcome::LeftCordoned))
+    }
+
+    /// The instance is off, retained or in a warm pool, or its node is left cordoned on purpose.
+    fn stays_marked(&self, id: &InstanceId, truth: &Truth) -> bool {
         let out = truth.account.machines.get(id).is_some_and(|m| {
             !m.instance.state.is_up() || matches!(m.stage(), Some(Stage::Retained | Stage::Warmed))
         });
-        let grouped = truth.account.group_of(id).is_some();
-        out || (!grouped
-            && truth.status(id).is_some_and(|status| status.outcome == Some(Outcome::LeftCordoned)))
+        out || self.may_stay_cordoned(id, truth) || self.was_refused_for_good(&["change_node"])
     }
 
     pub(super) fn leftover_marks(&mut self, truth: &Truth) {
         for node in truth.cluster.nodes() {
-            let Some(id) = node.instance.as_ref().filter(|id| !Self::stays_marked(id, truth)) else {
+            let Some(id) = node
+                .instance
+                .as_ref()
+                .filter(|id| !self.stays_marked(id, truth) && truth.cluster.node_of(id) == Some(node))
+            else {
                 continue;
             };
             let waits = truth.status(id).is_some_and(|status| !status.is_finished());
@@ -104,6 +132,9 @@ impl Referee {
                 self.report(Safety::ExactUndo, format_args!("left {left} on {id}"));
             }
             self.marks.added.insert(node.uid.clone(), ours);
+        }
+        if self.was_refused_for_good(&["scale_deployment"]) {
+            return;
         }
         for scale in truth.cluster.workloads().map(|workload| &workload.scale) {
             let kept = |(added, made): &(i64, u32)| *added != 0 && *made == scale.replicas;

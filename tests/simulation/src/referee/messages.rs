@@ -1,9 +1,11 @@
 //! No message is acknowledged before its work is done, stored or passed on, and no good one is set aside.
 
 use offramp_core::{
+    SignedDuration, Timestamp,
     notice::{self, Notice, NoticeKind, Parsed, Transition},
     policy::Mode,
-    record::{CauseKind, RetirementStatus},
+    record::{Cause, CauseKind, RetirementStatus},
+    seconds,
     wake::WakeUp,
 };
 use offramp_engine::{HookCall, MessageError};
@@ -13,7 +15,9 @@ use offramp_sim::{
     world::{Function, Receipt},
 };
 
-use super::{Referee, Safety, Truth};
+use super::{Referee, Safety, Told, Truth};
+
+const SKEW: SignedDuration = seconds(3);
 
 #[derive(Default)]
 pub(super) struct Ledger {
@@ -30,8 +34,28 @@ fn notices_in(message: &Message) -> Option<Vec<Notice>> {
     }
 }
 
-fn knows(status: &RetirementStatus, kind: CauseKind) -> bool {
-    status.has(kind) || status.closed_causes.iter().any(|closed| closed.kind == kind)
+/// The status has this very cause, or has closed it since the notice.
+fn knows(status: &RetirementStatus, cause: &Cause, now: Timestamp) -> bool {
+    let is_open = !status.is_finished() && status.causes.iter().any(|known| known.is_same(cause));
+    let closed =
+        status.closed_causes.iter().filter(|closed| closed.kind == cause.kind && closed.key == cause.key);
+    is_open
+        || closed.into_iter().any(|closed| {
+            closed.closed_at + SKEW >= cause.at || closed.retry_at.is_some_and(|at| now < at + SKEW)
+        })
+}
+
+fn carries(wake_up: &WakeUp, notice: &Notice, now: Timestamp) -> bool {
+    let cause = notice.cause();
+    let is_it = |other: &Notice| other.at >= notice.at && other.cause().is_same(&cause);
+    wake_up.instance() == Some(&notice.instance)
+        && match wake_up {
+            WakeUp::Notice { notice } => is_it(notice),
+            WakeUp::Pass { copy, unstored, .. } => {
+                unstored.iter().any(is_it) || copy.as_ref().is_some_and(|copy| knows(copy, &cause, now))
+            }
+            _ => false,
+        }
 }
 
 impl Referee {
@@ -41,7 +65,10 @@ impl Referee {
         for message in events.messages.iter().filter(|message| message.id > read) {
             let notices = notices_in(message).unwrap_or_default();
             self.messages.parsed.insert(message.id, notices.clone());
-            self.notices.extend(notices);
+            for told in notices.into_iter().map(|notice| Told { notice, arrives_at: message.visible_at }) {
+                self.expect_cordon(&told);
+                self.notices.push(told);
+            }
         }
         let dead = events.dead_letters.len() + wake.dead_letters.len();
         if std::mem::replace(&mut self.messages.dead_letters, dead) != dead {
@@ -116,12 +143,17 @@ impl Referee {
         };
         for notice in notices {
             let (id, Some(kind)) = (&notice.instance, self.owed(&notice, truth)) else { continue };
-            let stored = truth
-                .status(id)
-                .is_some_and(|status| knows(status, kind) || (kind.is_chosen() && status.is_finished()));
-            let passed_on =
-                truth.account.wake_queue.messages.iter().any(|wake_up| wake_up.body.contains(id.as_str()));
-            if !stored && !passed_on {
+            let stored = truth.status(id).is_some_and(|status| knows(status, &notice.cause(), self.now));
+            // A record that is taken away may have had it, and an unreadable one gets no chosen work.
+            let is_unreadable =
+                truth.cluster.retirement(id).is_some_and(|record| record.unreadable.is_some());
+            let stored =
+                stored || (is_unreadable && kind.is_chosen()) || self.is_recent(self.record_lost_at(id));
+            let others =
+                truth.account.wake_queue.messages.iter().filter(|other| other.body.contains(id.as_str()));
+            let mut wake_ups = others.filter_map(|other| WakeUp::decode(&other.body).ok());
+            let passed_on = stored || wake_ups.any(|wake_up| carries(&wake_up, &notice, self.now));
+            if !passed_on {
                 self.report(
                     Safety::NoMessageLost,
                     format_args!("acknowledged and dropped the {kind} of {id}"),

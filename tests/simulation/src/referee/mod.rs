@@ -1,10 +1,15 @@
 //! The safety rules, checked against what is true in the world. Nothing here calls a planner of the engine's.
 
+mod admissions;
 mod capacity;
+mod containment;
 mod drains;
+mod duties;
+mod harm;
 mod marks;
 mod messages;
 mod progress;
+mod sight;
 mod truth;
 mod write;
 
@@ -13,8 +18,10 @@ use std::{
     fmt,
 };
 
-use offramp_core::{InstanceId, SignedDuration, Timestamp, notice::Notice, ownership::Scope, seconds};
-use offramp_engine::Api;
+use offramp_core::{
+    InstanceId, SignedDuration, Timestamp, notice::Notice, ownership::Scope, seconds, summary::FLEET_LEASE,
+};
+use offramp_engine::{Api, FaultKind};
 use offramp_sim::{Actor, Journal};
 pub(crate) use truth::Truth;
 pub(crate) use write::Write;
@@ -23,6 +30,9 @@ use crate::{Mishap, faults::Request};
 
 /// The longest that can lie between a fresh read and the write that rests on it: a stale answer, then slow calls.
 const FRESH: SignedDuration = seconds(20);
+
+/// The engine tries a refused write for 30 minutes, by a clock that may be off.
+const LASTING_REFUSAL: SignedDuration = seconds(29 * 60);
 
 /// The rules, numbered as in the architecture page.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,6 +47,9 @@ pub enum Safety {
     ExactUndo,
     NoMessageLost,
     EverythingEnds,
+    DataStays,
+    TrueRecord,
+    Contained,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -59,17 +72,29 @@ impl fmt::Display for Violation {
     }
 }
 
+/// A notice on the events queue.
+#[derive(Debug, Clone)]
+struct Told {
+    notice: Notice,
+    arrives_at: Timestamp,
+}
+
 pub(crate) struct Referee {
     pub scope: Scope,
     pub violations: Vec<Violation>,
     /// When anything but a Lease was last written.
     pub written_at: Timestamp,
     pub capacity: capacity::Ledger,
+    admissions: admissions::Ledger,
+    containment: containment::Ledger,
+    duties: duties::Ledger,
+    harm: harm::Ledger,
+    sight: sight::Ledger,
     marks: marks::Ledger,
     messages: messages::Ledger,
     progress: progress::Ledger,
     /// Every notice that reached the events queue.
-    notices: Vec<Notice>,
+    notices: Vec<Told>,
     /// When each of these was last seen to be so.
     lately: BTreeMap<InstanceId, truth::Lately>,
     teardown_at: Option<Timestamp>,
@@ -78,6 +103,10 @@ pub(crate) struct Referee {
     failures: Vec<(Timestamp, Api, Mishap)>,
     /// When AWS last failed a call or was slow with one.
     cloud_troubled_at: Option<Timestamp>,
+    /// When any call last failed or was slow, or a process was killed.
+    troubled_at: Option<Timestamp>,
+    /// The first and the last time that each write was refused, by its name.
+    refusals: BTreeMap<&'static str, (Timestamp, Timestamp)>,
     journal: Journal,
     now: Timestamp,
     reported: BTreeSet<String>,
@@ -90,6 +119,13 @@ impl Referee {
             violations: Vec::new(),
             written_at: now,
             capacity: Default::default(),
+            admissions: Default::default(),
+            containment: Default::default(),
+            duties: Default::default(),
+            harm: Default::default(),
+            sight: Default::default(),
+            refusals: Default::default(),
+            troubled_at: None,
             marks: Default::default(),
             messages: Default::default(),
             progress: Default::default(),
@@ -120,6 +156,39 @@ impl Referee {
         if mishap.is_failure() {
             self.failures.push((at, request.api, mishap));
         }
+        if mishap.is_failure() || matches!(mishap, Mishap::Slow(_)) {
+            self.troubled_at = Some(at);
+        }
+        if request.is_write && mishap == Mishap::Fail(FaultKind::Refused) {
+            self.refusals.entry(request.name).or_insert((at, at)).1 = at;
+            self.note_refusal(request, at);
+        }
+    }
+
+    /// Processes were killed between two calls.
+    pub fn saw_kill(&mut self, at: Timestamp) {
+        self.failures.push((at, Api::Cluster, Mishap::CrashBefore));
+        self.troubled_at = Some(at);
+    }
+
+    /// One of these writes was refused for as long as the engine tries any.
+    fn was_refused_for_good(&self, names: &[&str]) -> bool {
+        let spans = names.iter().filter_map(|name| self.refusals.get(name));
+        spans.into_iter().any(|(first, last)| last.duration_since(*first) >= LASTING_REFUSAL)
+    }
+
+    fn failed_between(&self, from: Timestamp, to: Timestamp) -> bool {
+        self.failures.iter().rev().take_while(|(at, ..)| *at >= from).any(|(at, ..)| *at <= to)
+    }
+
+    /// The cluster was failing calls at that time.
+    fn was_unrecordable(&self, then: Timestamp) -> bool {
+        let near = self.failures.iter().rev().take_while(|(at, ..)| *at >= then - FRESH);
+        near.into_iter().any(|(at, api, mishap)| *at <= then && *api == Api::Cluster && !mishap.is_crash())
+    }
+
+    fn notices_of<'a>(&'a self, id: &'a InstanceId) -> impl Iterator<Item = &'a Told> {
+        self.notices.iter().filter(move |told| told.notice.instance == *id)
     }
 
     fn failures_since(&self, since: Timestamp) -> impl Iterator<Item = (Api, Mishap)> {
@@ -137,6 +206,7 @@ impl Referee {
     /// Judges a write that is about to take effect.
     pub fn judge(&mut self, write: Write, process: &str, truth: &Truth) {
         self.now = truth.account.now();
+        self.note_damage(truth);
         if !matches!(write, Write::StoreLease(_)) {
             self.written_at = self.now;
         }
@@ -149,16 +219,18 @@ impl Referee {
             Write::StoreRetirement(record) => self.store(record, process, truth),
             Write::DeleteRetirement(record) => self.forget(record, truth),
             Write::Heartbeat(hook) => self.touch_hook(hook, truth),
-            Write::Complete(hook, result) => self.complete(hook, result, truth),
+            Write::Complete(hook, result) => self.complete(hook, result, process, truth),
             Write::Resize(group, size) => self.resize(group, size, process, truth),
             Write::TerminateMember(id, decrement) => self.terminate(id, decrement, process, truth),
             Write::TerminateInstance(id) => self.terminate(id, false, process, truth),
             Write::Reboot(id) => self.reboot(id, truth),
-            Write::StoreRoll(_)
-            | Write::DeleteRoll(_)
-            | Write::StoreLease(_)
-            | Write::RecordEvent(_)
-            | Write::Wake(..) => {}
+            Write::StoreRoll(roll) => self.check_roll(roll, truth),
+            Write::StoreLease(lease)
+                if lease.name == FLEET_LEASE && lease.holder.is_none() && process.starts_with("sweeper") =>
+            {
+                self.containment.swept_at = Some(self.now);
+            }
+            Write::DeleteRoll(_) | Write::StoreLease(_) | Write::RecordEvent(_) | Write::Wake(..) => {}
         }
     }
 
@@ -168,11 +240,16 @@ impl Referee {
         if changed {
             self.note_conditions(truth);
             self.note_sizes(truth);
+            self.watch_removals(truth);
         }
+        self.note_damage(truth);
         self.note_policy(truth);
         self.read_queues(truth);
         self.watch_hooks(truth);
         self.watch_waits(truth);
+        self.watch_cordons(truth);
+        self.watch_repairs(truth);
+        self.watch_neighbours(truth);
     }
 
     /// Once all is quiet, nothing of ours may be left.

@@ -39,6 +39,7 @@ fn may_wait_for_ever(reason: Reason) -> bool {
             | NoGroup
             | DoNotDisrupt
             | GroupSuspended
+            | LocalVolume
     )
 }
 
@@ -53,8 +54,9 @@ impl Referee {
     }
 
     pub(super) fn watch_waits(&mut self, truth: &Truth) {
-        for Retirement { instance, spec, status, .. } in truth.cluster.retirements() {
-            if status.is_finished()
+        for Retirement { instance, spec, status, unreadable, .. } in truth.cluster.retirements() {
+            if unreadable.is_some()
+                || status.is_finished()
                 || !status.blockers.is_empty()
                 || (status.timeline.is_empty() && spec.requested_at.is_none())
             {
@@ -73,15 +75,24 @@ impl Referee {
     }
 
     /// Something that has yet to end.
-    pub fn unsettled(truth: &Truth) -> Option<String> {
+    pub fn unsettled(&self, truth: &Truth) -> Option<String> {
+        if let Some(id) = self.duties.repairable_since.keys().next() {
+            return Some(format!("{id} is unhealthy"));
+        }
         let open = |record: &&Retirement| {
             let rests = record.status.blockers.iter().any(|blocker| may_wait_for_ever(blocker.reason));
-            record.status.is_active() || !(record.status.is_finished() || rests)
+            record.unreadable.is_none()
+                && (record.status.is_active() || !(record.status.is_finished() || rests))
         };
         let record = truth.cluster.retirements().find(open).map(|Retirement { instance, status, .. }| {
             format!("{instance} is {}: {}", status.phase, status.message)
         });
-        let roll = || truth.cluster.rolls().find(|roll| !roll.is_finished() && !roll.spec.paused);
+        let roll = || {
+            truth
+                .cluster
+                .rolls()
+                .find(|roll| !roll.is_finished() && !roll.spec.paused && roll.unreadable.is_none())
+        };
         record.or_else(|| {
             roll()
                 .map(|roll| format!("roll {} is {:?}: {}", roll.name, roll.status.phase, roll.status.message))

@@ -1,22 +1,27 @@
 //! Facts about the world that several rules ask for.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
-    InstanceId, Labels, Timestamp,
+    InstanceId, Labels, SignedDuration, Timestamp,
     account::{ClusterState, InstanceState},
+    marks::RETIRE_ANNOTATION,
+    minutes,
     notice::NoticeKind,
-    objects::{Node, Pod},
+    objects::Node,
     policy::Rules,
     record::RetirementStatus,
+    seconds,
 };
-
 use offramp_sim::{
     account::{AccountState, Stage},
     cluster::KubeState,
 };
 
 use super::{FRESH, Referee, Safety};
+
+/// An instance that is still up this long after its interruption has outlived it.
+const OUTLIVED: SignedDuration = minutes(5);
 
 pub(crate) struct Truth<'a> {
     pub account: &'a AccountState,
@@ -27,19 +32,44 @@ pub(crate) struct Truth<'a> {
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Spell {
     holds: bool,
+    /// When it last began.
+    began: Option<Timestamp>,
     last: Option<Timestamp>,
 }
 
 impl Spell {
     fn note(&mut self, holds: bool, now: Timestamp) {
+        if holds && !self.holds {
+            self.began = Some(now);
+        }
         if holds || self.holds {
             self.last = Some(now);
         }
         self.holds = holds;
     }
 
+    pub fn holds(self) -> bool {
+        self.holds
+    }
+
+    pub fn within(self, time: SignedDuration, now: Timestamp) -> bool {
+        self.holds || self.last.is_some_and(|last| now <= last + time)
+    }
+
     pub fn is_recent(self, now: Timestamp) -> bool {
-        self.holds || self.last.is_some_and(|last| now <= last + FRESH)
+        self.within(FRESH, now)
+    }
+
+    pub fn has_lasted(self, time: SignedDuration, now: Timestamp) -> bool {
+        self.holds && self.began.is_some_and(|began| now >= began + time)
+    }
+
+    pub fn began_near(self, at: Timestamp) -> bool {
+        self.began.is_some_and(|began| began.duration_since(at).abs() < seconds(1))
+    }
+
+    pub fn began_before(self, other: Self) -> bool {
+        self.began.is_some_and(|began| other.began.is_none_or(|other| began < other))
     }
 
     pub fn ever(self) -> bool {
@@ -49,12 +79,29 @@ impl Spell {
 
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Lately {
+    pub had_node: bool,
     /// It has no node, or its kubelet does not report.
     pub dead: Spell,
+    /// It has no node that is Ready.
+    pub unready: Spell,
+    /// It has a bad condition other than Ready, or fails its status checks.
+    pub troubled: Spell,
+    /// Either of the two.
     pub unhealthy: Spell,
+    /// It is stopping, shutting down, or down.
+    pub off: Spell,
     pub down: Spell,
     /// It is going whatever Offramp does.
     pub leaving: Spell,
+    /// Its node is cordoned or tainted against new pods, by anyone.
+    pub closed: Spell,
+    /// No pod would have to leave it.
+    pub empty: Spell,
+    pub annotated: Spell,
+    /// EC2 lists maintenance for it.
+    pub scheduled: Spell,
+    /// The engine has tried to stop one of its pods by force.
+    pub forced_on: bool,
 }
 
 impl Truth<'_> {
@@ -71,26 +118,6 @@ impl Truth<'_> {
     pub fn current(&self, copy: &Node) -> Option<&Node> {
         self.cluster.host(&copy.name).map(|host| &host.node).filter(|node| node.version == copy.version)
     }
-
-    /// The pods that would die with the instance, but for those that no read could have shown yet and those
-    /// that come back to a cordoned node however often they are evicted.
-    pub fn occupants(&self, id: &InstanceId) -> Vec<&Pod> {
-        let Some(node) = self.cluster.node_of(id) else { return Vec::new() };
-        let stored_start =
-            self.status(id).and_then(|status| status.drain.as_ref()).map(|drain| drain.started_at);
-        // While records cannot be stored, the hook tells when the drain began.
-        let hooked_at =
-            || self.account.actions().find(|action| action.instance == *id).map(|action| action.started_at);
-        let drain_began = stored_start.or_else(hooked_at);
-        let excused = |pod: &Pod| {
-            let bound_at =
-                self.cluster.resident(&pod.name).map_or(Timestamp::MIN, |resident| resident.started_at);
-            let tolerates_all = pod.placement.tolerations.iter().any(|toleration| toleration.key.is_none());
-            (bound_at + FRESH >= self.cluster.now() && pod.created_at + FRESH * 60 > bound_at)
-                || (tolerates_all && drain_began.is_some_and(|began| bound_at >= began))
-        };
-        self.cluster.pods_on(&node.name).filter(|pod| pod.must_leave() && !excused(pod)).collect()
-    }
 }
 
 impl Referee {
@@ -100,21 +127,38 @@ impl Referee {
 
     pub(super) fn note_conditions(&mut self, truth: &Truth) {
         let now = self.now;
-        let nodes: BTreeMap<_, _> =
-            truth.cluster.nodes().filter_map(|node| Some((node.instance.as_ref()?, node))).collect();
+        let mut nodes = BTreeMap::<&InstanceId, &Node>::new();
+        for (id, node) in truth.cluster.nodes().filter_map(|node| Some((node.instance.as_ref()?, node))) {
+            nodes
+                .entry(id)
+                .and_modify(|live| *live = truth.cluster.node_of(id).unwrap_or(node))
+                .or_insert(node);
+        }
+        let occupied: BTreeSet<_> =
+            truth.cluster.pods().filter(|pod| pod.must_leave()).filter_map(|pod| pod.node.as_ref()).collect();
         for (id, machine) in &truth.account.machines {
             let lately = match self.lately.get_mut(id) {
                 Some(lately) => lately,
                 None => self.lately.entry(id.clone()).or_default(),
             };
             let (node, state) = (nodes.get(id).copied(), machine.instance.state);
-            let ailing = |node: &Node| !node.is_ready() || node.conditions.len() > 1;
             let serves = |stage| {
                 matches!(stage, Stage::Pending | Stage::LaunchWait | Stage::InService | Stage::Standby)
             };
             let stays = machine.stage().is_none_or(serves) && !node.is_some_and(|node| node.deleting);
+            let has = |test: &dyn Fn(&Node) -> bool| node.is_some_and(test);
+            lately.had_node |= node.is_some();
+            lately.unready.note(!has(&Node::is_ready), now);
+            lately.off.note(!state.is_up(), now);
+            lately.closed.note(has(&|node| node.unschedulable || node.hard_taints().next().is_some()), now);
+            lately.empty.note(!has(&|node| occupied.contains(&node.name)), now);
+            lately.annotated.note(has(&|node| node.annotations.contains_key(RETIRE_ANNOTATION)), now);
+            lately.scheduled.note(!machine.scheduled.is_empty(), now);
             lately.dead.note(node.is_none_or(|node| node.silent_since().is_some()), now);
-            lately.unhealthy.note(node.is_none_or(ailing) || machine.impaired_since.is_some(), now);
+            lately
+                .troubled
+                .note(has(&|node| node.conditions.len() > 1) || machine.impaired_since.is_some(), now);
+            lately.unhealthy.note(lately.unready.holds || lately.troubled.holds, now);
             lately.down.note(matches!(state, InstanceState::Stopped | InstanceState::Terminated), now);
             lately.leaving.note(!state.is_up() || machine.reclaim.is_some() || !stays, now);
         }
@@ -130,16 +174,37 @@ impl Referee {
         }
     }
 
-    /// When each reclaim that the engine was told of was announced, and when it is due.
-    pub(super) fn reclaims<'a>(&'a self, id: &'a InstanceId) -> impl Iterator<Item = (Timestamp, Timestamp)> {
-        self.notices.iter().filter(move |notice| notice.instance == *id).filter_map(|notice| {
-            match notice.kind {
-                NoticeKind::Spot { deadline } | NoticeKind::CapacityReservation { deadline } => {
-                    Some((notice.at, deadline))
-                }
-                _ => None,
+    /// While AWS cannot be asked, nobody can tell that an instance has come back or outlived its notice.
+    fn is_cloud_dark(&self) -> bool {
+        self.is_recent(self.cloud_troubled_at)
+    }
+
+    /// When each reclaim that the engine was told of was announced, and when it is due. One ends when the
+    /// instance starts again or outlives it.
+    pub(super) fn reclaims<'a>(
+        &'a self,
+        id: &'a InstanceId,
+        truth: &Truth,
+    ) -> impl Iterator<Item = (Timestamp, Timestamp)> + use<'a> {
+        let launched_at = truth.account.machines.get(id).map(|machine| machine.instance.launched_at);
+        let restarted_at = launched_at.filter(|at| !self.is_recent(Some(*at)));
+        self.notices_of(id).filter_map(move |told| match told.notice.kind {
+            NoticeKind::Spot { deadline } | NoticeKind::CapacityReservation { deadline } => {
+                let is_over = self.now > deadline + OUTLIVED + FRESH
+                    || restarted_at.is_some_and(|at| at > told.notice.at + seconds(2));
+                (!is_over || self.is_cloud_dark()).then_some((told.notice.at, deadline))
             }
+            _ => None,
         })
+    }
+
+    /// It is going whatever Offramp does, for all that anyone can tell.
+    pub(super) fn is_forced_out(&self, id: &InstanceId, truth: &Truth) -> bool {
+        let leaving = self.lately(id).leaving;
+        // EC2 and Auto Scaling may show an earlier state for a minute, so the engine believes neither at once.
+        leaving.within(minutes(1) + FRESH, self.now)
+            || (leaving.ever() && self.is_cloud_dark())
+            || self.reclaims(id, truth).next().is_some()
     }
 
     pub(super) fn tags_are_ours(&self, tag_sets: &[&Labels], has_our_node: bool) -> bool {
@@ -161,7 +226,7 @@ impl Referee {
         let own = truth.account.machines.get(id).map(|machine| &machine.instance.tags);
         let tag_sets: Vec<_> =
             own.into_iter().chain(truth.account.group_of(id).map(|g| &g.group.tags)).collect();
-        self.tags_are_ours(&tag_sets, truth.cluster.node_of(id).is_some() || truth.status(id).is_some())
+        self.tags_are_ours(&tag_sets, truth.cluster.node_of(id).is_some() || self.lately(id).had_node)
     }
 
     pub(super) fn require_ours(&mut self, id: &InstanceId, deed: &str, truth: &Truth) {
@@ -173,7 +238,7 @@ impl Referee {
     /// A spot notice for one of the cluster's nodes goes ahead if EC2 cannot be asked in time.
     pub(super) fn require_our_node(&mut self, id: &InstanceId, deed: &str, truth: &Truth) {
         let unasked = |(at, _)| self.cloud_troubled_at >= Some(at);
-        if !self.reclaims(id).any(unasked) {
+        if !self.reclaims(id, truth).any(unasked) {
             self.require_ours(id, deed, truth);
         }
     }

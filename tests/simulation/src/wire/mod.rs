@@ -1,6 +1,7 @@
 //! What lies between one process and the world. It delays calls, puts faults into them, and shows each write to
 //! the referee at the instant before it takes effect.
 
+mod digest;
 mod ports;
 
 use std::{
@@ -12,9 +13,10 @@ use std::{
     time::Duration,
 };
 
+pub(crate) use digest::{Digest, hash};
 use offramp_core::{SignedDuration, Timestamp, minutes, objects::Pod, seconds};
 use offramp_engine::{Api, Clock, Fault, FaultKind, Listing, Result};
-use offramp_sim::{Account, Actor, Journal, Kube, world::Process};
+use offramp_sim::{Account, Actor, Journal, Kube, cluster::Behaviour, world::Process};
 
 use crate::{
     Call, Mishap, Rule,
@@ -35,7 +37,10 @@ pub(crate) struct Exchange {
 
 pub(crate) struct ExchangeState {
     pub rules: Vec<Rule>,
-    pub random: fastrand::Rng,
+    pub seed: u64,
+    /// How often each call was made, by the hash of its name and subject.
+    pub counts: BTreeMap<u64, u64>,
+    pub digest: Digest,
     pub referee: Referee,
     /// Kept only along with the journal.
     pub log: Vec<Call>,
@@ -85,6 +90,15 @@ pub(crate) struct Wire {
     dead: AtomicBool,
 }
 
+/// A call that waits for a webhook. The caller may drop it at any time.
+struct InFlight<'a>(&'a Exchange, &'a str);
+
+impl Drop for InFlight<'_> {
+    fn drop(&mut self) {
+        self.0.state().referee.note_webhook(self.1, false);
+    }
+}
+
 impl Wire {
     pub fn new(exchange: Arc<Exchange>, process: Arc<Process>) -> Self {
         Self { exchange, process, dead: AtomicBool::new(false) }
@@ -93,9 +107,14 @@ impl Wire {
     /// Decides the call's fate, and how long it takes to reach the server.
     fn draw(&self, request: Request) -> (Option<Mishap>, Duration) {
         let (state, at) = (&mut *self.exchange.state(), self.exchange.clock.now());
-        let strike = |rule: &mut Rule| rule.strikes(request, at, &mut state.random).then_some(rule.mishap);
-        let mishap = state.rules.iter_mut().find_map(strike);
         let Request { api, name, subject, is_write } = request;
+        // Each call has a draw of its own, so that one more read shifts no other call's fate.
+        let key = hash(state.seed, &[name.as_bytes(), subject.as_bytes()]);
+        let count = state.counts.entry(key).and_modify(|count| *count += 1).or_default();
+        let mut random = fastrand::Rng::with_seed(hash(key, &[&count.to_le_bytes()]));
+        let (waits, latency) = (is_write || random.u8(..8) == 0, random.u64(1..30));
+        let strike = |rule: &mut Rule| rule.strikes(request, at, &mut random.fork()).then_some(rule.mishap);
+        let mishap = state.rules.iter_mut().find_map(strike);
         state.calls += 1;
         state.referee.count_call(at);
         state.writes += usize::from(is_write);
@@ -107,12 +126,11 @@ impl Wire {
             state.referee.saw_mishap(request, mishap, at);
             self.note(format_args!("{name} {subject} meets {mishap:?}"));
         }
-        // Waiting is most of what a simulated call costs, and a race needs only the write to be late.
-        let waits = is_write || state.random.u8(..8) == 0;
         let delay = match mishap {
             Some(Mishap::Slow(delay)) => delay.unsigned_abs(),
             Some(Mishap::Timeout) => CALL_TIME_LIMIT.unsigned_abs(),
-            _ => Duration::from_millis(if waits { state.random.u64(1..30) } else { 0 }),
+            // Waiting is most of what a simulated call costs, and a race needs only the write to be late.
+            _ => Duration::from_millis(if waits { latency } else { 0 }),
         };
         (mishap, delay)
     }
@@ -122,6 +140,28 @@ impl Wire {
         if journal.is_recording() {
             journal.note(clock.now(), Actor::Call, None, format_args!("{}: {text}", self.process.name));
         }
+    }
+
+    async fn admits(&self, pod: &Pod, takes: fn(&Behaviour) -> SignedDuration) -> bool {
+        let (exchange, node) = (&*self.exchange, pod.node.as_deref().unwrap_or_default());
+        if exchange
+            .cluster
+            .read(|cluster| cluster.resident(&pod.name).is_none_or(|it| takes(&it.behaviour).is_zero()))
+        {
+            return true;
+        }
+        exchange.state().referee.note_webhook(node, true);
+        let _in_flight = InFlight(exchange, node);
+        exchange.with_truth(Referee::watch_neighbours);
+        let admitted = exchange.cluster.admits(pod, takes).await;
+        exchange.with_truth(Referee::watch_neighbours);
+        admitted
+    }
+
+    fn show_list(&self, node: &str, pods: &Listing<Pod>, is_consistent: bool) {
+        let process = &self.process.name;
+        self.exchange
+            .with_truth(|referee, truth| referee.saw_list(process, node, &pods.items, is_consistent, truth));
     }
 
     async fn die_if(&self, dies: bool) {
@@ -208,6 +248,7 @@ impl Wire {
                 return call(false).await;
             }
             let call = || call(true);
+            self.exchange.state().digest.add(write);
             self.exchange.with_truth(|referee, truth| referee.judge(write, &self.process.name, truth));
             if !matches!(write, Write::StoreLease(_) | Write::RecordEvent(_)) {
                 self.note(format_args!("{write}"));

@@ -43,7 +43,8 @@ impl Cluster for Wire {
     }
 
     async fn pods_on(&self, node: &str) -> Result<Listing<Pod>> {
-        self.read_cluster("pods_on", node, self.exchange.cluster.pods_on(node)).await
+        let pods = self.read_cluster("pods_on", node, self.exchange.cluster.pods_on(node)).await;
+        pods.inspect(|pods| self.show_list(node, pods, true))
     }
 
     /// A stale answer is the one that was last given for the node, however old, or else an empty one.
@@ -57,7 +58,7 @@ impl Cluster for Wire {
             }
             Ok(cache.get(node).cloned().unwrap_or(Listing { items: Vec::new(), version: "0".into() }))
         };
-        self.pass(request, read).await
+        self.pass(request, read).await.inspect(|pods| self.show_list(node, pods, false))
     }
 
     async fn pods_in(&self, namespace: &str) -> Result<Vec<Pod>> {
@@ -131,7 +132,7 @@ impl Cluster for Wire {
     async fn evict(&self, pod: &Pod) -> Result<Eviction> {
         let cluster = &self.exchange.cluster;
         let evict = |admitted| async move { Ok(cluster.evict_admitted(pod, admitted)) };
-        self.write_after(Write::Evict(pod), cluster.admits(pod, |it| it.eviction_takes), evict).await.or_else(
+        self.write_after(Write::Evict(pod), self.admits(pod, |it| it.eviction_takes), evict).await.or_else(
             |fault| match fault.kind {
                 FaultKind::Busy => Ok(Eviction::Refused(Refusal::Throttled { retry_after: None })),
                 FaultKind::Refused => Ok(Eviction::Refused(Refusal::Forbidden(fault.message))),
@@ -143,8 +144,7 @@ impl Cluster for Wire {
     async fn delete_pod(&self, pod: &Pod, grace: SignedDuration) -> Result<()> {
         let cluster = &self.exchange.cluster;
         let delete = |admitted| async move { cluster.delete_admitted(pod, grace, admitted) };
-        self.write_after(Write::DeletePod(pod, grace), cluster.admits(pod, |it| it.deletion_takes), delete)
-            .await
+        self.write_after(Write::DeletePod(pod, grace), self.admits(pod, |it| it.deletion_takes), delete).await
     }
 
     async fn scale_deployment(&self, from: &Deployment, replicas: u32, note: Option<&str>) -> Result<()> {

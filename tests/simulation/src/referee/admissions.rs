@@ -1,0 +1,164 @@
+//! The referee's own list of what was admitted. Each admission needs grounds in the world, and room in the budget.
+
+use std::collections::BTreeMap;
+
+use offramp_core::{
+    InstanceId, SignedDuration, Timestamp,
+    account::InstanceState,
+    marks::RETIRE_ANNOTATION,
+    minutes,
+    notice::NoticeKind,
+    record::{CauseKind, Retirement},
+    seconds,
+    summary::FLEET_LEASE,
+};
+use offramp_sim::account::Stage;
+
+use super::{Referee, Safety, Truth};
+
+/// A sweep admits on what it read when it began.
+pub(super) const SWEEP: SignedDuration = seconds(65);
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Admission {
+    pub kind: CauseKind,
+    pub at: Timestamp,
+    pub ended_at: Option<Timestamp>,
+}
+
+/// The latest of each instance.
+pub(super) type Ledger = BTreeMap<InstanceId, Admission>;
+
+impl Admission {
+    fn holds_a_place(&self) -> bool {
+        self.ended_at.is_none() && !matches!(self.kind, CauseKind::Empty | CauseKind::OtherDrain)
+    }
+}
+
+impl Referee {
+    /// What it is admitted for, or was until a moment ago.
+    pub(super) fn admitted_for(&self, id: &InstanceId) -> Option<CauseKind> {
+        let admission = self.admissions.get(id)?;
+        (admission.ended_at.is_none() || self.is_recent(admission.ended_at)).then_some(admission.kind)
+    }
+
+    pub(super) fn end_admission(&mut self, id: &InstanceId) {
+        if let Some(admission) = self.admissions.get_mut(id) {
+            admission.ended_at.get_or_insert(self.now);
+        }
+    }
+
+    pub(super) fn require_lease(&mut self, process: &str, deed: &str, truth: &Truth) {
+        let holder = truth.cluster.lease(FLEET_LEASE).and_then(|lease| lease.holder.as_deref());
+        let is_it = |holder: &str| {
+            holder.strip_prefix(process).is_some_and(|rest| !rest.starts_with(char::is_numeric))
+        };
+        if !holder.is_some_and(is_it) && !self.was_lease_just_damaged() {
+            self.report(Safety::Budget, format_args!("{process} {deed} while the lease was with {holder:?}"));
+        }
+    }
+
+    pub(super) fn note_admission(&mut self, record: &Retirement, process: &str, truth: &Truth) {
+        let (id, status) = (&record.instance, &record.status);
+        let Some(kind) = status.admitted_for.filter(|_| !status.is_finished()) else {
+            return self.end_admission(id);
+        };
+        let held = self.admissions.get(id).filter(|admission| admission.ended_at.is_none()).copied();
+        if status.outcome.is_some() || held.is_some_and(|held| held.kind == kind) {
+            return;
+        }
+        self.require_ours(id, "admitted", truth);
+        self.require_lease(process, "admitted a retirement", truth);
+        if !self.has_grounds(id, kind, truth) {
+            self.report(
+                Safety::Budget,
+                format_args!("admitted {id} for a {kind} that the world does not show"),
+            );
+        }
+        // Taking back an unused replacement is undoing, which no pause holds up.
+        if kind != CauseKind::Surplus
+            && truth.cluster.policy.paused
+            && self.now > self.unpaused_at + minutes(2)
+        {
+            self.report(Safety::Budget, format_args!("admitted {id} while paused"));
+        }
+        let admission = Admission { kind, at: self.now, ended_at: None };
+        if admission.holds_a_place() && !held.is_some_and(|held| held.holds_a_place()) {
+            self.require_room(id, kind, truth);
+        }
+        self.admissions.insert(id.clone(), admission);
+    }
+
+    fn has_grounds(&self, id: &InstanceId, kind: CauseKind, truth: &Truth) -> bool {
+        let (lately, group) =
+            (self.lately(id), truth.account.group_of(id).map(|scaling| &scaling.group.name));
+        let was_told = |of: fn(&NoticeKind) -> bool| self.notices_of(id).any(|told| of(&told.notice.kind));
+        let mut nodes = truth.cluster.nodes().filter(|node| node.instance.as_ref() == Some(id));
+        // What the sweep read may have gone with the machine.
+        lately.leaving.is_recent(self.now)
+            || match kind {
+                CauseKind::Manual => {
+                    truth.cluster.retirement(id).is_some_and(|record| record.spec.requested_at.is_some())
+                        || nodes.any(|node| node.annotations.contains_key(RETIRE_ANNOTATION))
+                        || lately.annotated.within(SWEEP, self.now)
+                }
+                CauseKind::Health => {
+                    lately.scheduled.ever() || was_told(|it| matches!(it, NoticeKind::Health { .. }))
+                }
+                CauseKind::Rebalance => was_told(|it| matches!(it, NoticeKind::Rebalance)),
+                CauseKind::Roll => {
+                    truth.cluster.rolls().any(|roll| Some(&roll.spec.group) == group) || self.is_damaged()
+                }
+                CauseKind::Repair => lately.unhealthy.within(SWEEP, self.now),
+                CauseKind::Empty => lately.empty.within(SWEEP, self.now),
+                CauseKind::OtherDrain => lately.closed.within(SWEEP, self.now),
+                CauseKind::Surplus => group.is_some_and(|group| self.capacity.is_raised(group)),
+                _ => false,
+            }
+    }
+
+    fn require_room(&mut self, id: &InstanceId, kind: CauseKind, truth: &Truth) {
+        let (now, rules) = (self.now, truth.rules(id));
+        let stays = |other: &InstanceId| other != id && !self.lately(other).leaving.within(SWEEP, now);
+        let is_down = |other: &InstanceId| self.lately(other).unready.has_lasted(SWEEP, now);
+        let was_ready = !self.lately(id).unready.within(SWEEP, now);
+        // An unready node takes nothing more from the cluster, and waits only for others that are getting on.
+        let is_in_its_way = |other: &InstanceId, admission: &Admission| {
+            was_ready || (is_down(other) && now < admission.at + rules.drain.dead_node_timeout.0)
+        };
+        let ours: Vec<_> = (truth.account.machines.values())
+            .filter(|m| m.instance.state != InstanceState::Terminated && self.is_ours(&m.instance.id, truth))
+            .collect();
+        let is_out = |machine: &&&offramp_sim::account::Machine| {
+            let (other, serves) =
+                (&machine.instance.id, machine.stage().is_none_or(|stage| stage == Stage::InService));
+            let has_joined = now > machine.instance.launched_at + rules.replace.join_timeout.0 + SWEEP;
+            stays(other)
+                && match self.admissions.get(other).filter(|admission| admission.ended_at.is_none()) {
+                    Some(admission) => admission.holds_a_place() && is_in_its_way(other, admission),
+                    None => was_ready && kind != CauseKind::Surplus && serves && has_joined && is_down(other),
+                }
+        };
+        let out: Vec<_> = ours.iter().filter(is_out).map(|machine| &machine.instance).collect();
+        let mut counts =
+            vec![("the cluster's", out.len() + 1, truth.cluster.policy.rules.budget.of(ours.len()))];
+        if let Some(group) = truth.account.group_of(id).map(|scaling| &scaling.group.name) {
+            let members: Vec<_> =
+                truth.account.members_of(group).map(|machine| &machine.instance.id).collect();
+            let out = out.iter().filter(|other| members.contains(&&other.id)).count() + 1;
+            counts.push(("its group's", out, rules.budget.of(members.len())));
+        }
+        let pool = truth.account.machines.get(id).and_then(|machine| machine.instance.karpenter_pool());
+        for pool in truth.cluster.node_pools.iter().filter(|it| Some(it.name.as_str()) == pool) {
+            let out = out.iter().filter(|other| other.karpenter_pool() == Some(&pool.name)).count() + 1;
+            let standing = pool.budgets.iter().filter(|it| it.schedule.is_none() && it.reasons.is_empty());
+            counts.extend(standing.filter_map(|it| Some(("its NodePool's", out, it.nodes.parse().ok()?))));
+        }
+        for (whose, out, budget) in counts.into_iter().filter(|(_, out, budget)| out > budget) {
+            self.report(
+                Safety::Budget,
+                format_args!("admitted {id} as number {out} in {whose} budget of {budget}"),
+            );
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! Which pods the API server has shown to the engine, and so which ones it could not have known of.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use offramp_core::{InstanceId, Timestamp, objects::Pod};
+
+use super::{Referee, Truth};
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    /// The latest consistent list of each node.
+    lists: BTreeMap<String, List>,
+    /// When each pod was first in a list of its node, by UID.
+    shown: BTreeMap<String, Timestamp>,
+    /// When each instance's node was first listed, consistently, while cordoned and with no pod to leave.
+    found_drained: BTreeMap<InstanceId, Timestamp>,
+}
+
+#[derive(Default)]
+struct List {
+    /// When each process asked, and the UIDs that it got. Only lists of a cordoned node are kept.
+    by_process: BTreeMap<String, (Timestamp, BTreeSet<String>)>,
+}
+
+impl Referee {
+    pub fn saw_list(&mut self, process: &str, node: &str, pods: &[Pod], is_consistent: bool, truth: &Truth) {
+        let (now, sight) = (truth.account.now(), &mut self.sight);
+        let must_leave = || pods.iter().filter(|pod| pod.must_leave());
+        for pod in must_leave() {
+            if !sight.shown.contains_key(&pod.uid) {
+                sight.shown.insert(pod.uid.clone(), now);
+            }
+        }
+        let Some(node) = truth.cluster.host(node).map(|host| &host.node).filter(|_| is_consistent) else {
+            return;
+        };
+        if !node.unschedulable {
+            sight.lists.remove(&node.name);
+            node.instance.iter().for_each(|id| _ = sight.found_drained.remove(id));
+            return;
+        }
+        let uids: BTreeSet<_> = must_leave().map(|pod| pod.uid.clone()).collect();
+        if let Some(id) = node.instance.as_ref().filter(|_| uids.is_empty()) {
+            sight.found_drained.entry(id.clone()).or_insert(now);
+        }
+        sight.lists.entry(node.name.clone()).or_default().by_process.insert(process.to_owned(), (now, uids));
+    }
+
+    /// It came after this process's last list, which was fresh, consistent and of a cordoned node.
+    pub(super) fn slipped_in(&self, pod: &Pod, process: &str) -> bool {
+        let list = pod.node.as_ref().and_then(|node| self.sight.lists.get(node)?.by_process.get(process));
+        list.is_some_and(|(at, uids)| self.is_recent(Some(*at)) && !uids.contains(&pod.uid))
+    }
+
+    pub(super) fn shown_at(&self, pod: &Pod) -> Option<Timestamp> {
+        self.sight.shown.get(&pod.uid).copied()
+    }
+
+    pub(super) fn found_drained_at(&self, id: &InstanceId) -> Option<Timestamp> {
+        self.sight.found_drained.get(id).copied()
+    }
+}
