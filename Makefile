@@ -13,7 +13,7 @@ RUST_ONLY_TESTS := $(filter-out moto,$(notdir $(patsubst %/main.rs,%,\
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' Makefile
 
-test: ## Run every test, installing what they need into .tools/
+test: test-safeguards ## Run every test, installing what they need into .tools/
 	scripts/install-tools.sh python node
 	cargo build --locked --workspace
 	rm -rf target/sandbox-calls
@@ -65,7 +65,10 @@ lint-infra: ## Lint the template, the TypeScript, the scripts and the workflows
 	.tools/lint/bin/shellcheck scripts/*.sh tests/*/*.sh .ci/run
 	.tools/lint/bin/actionlint -shellcheck .tools/lint/bin/shellcheck
 
-.PHONY: soak-simulation
+.PHONY: soak-simulation test-safeguards
+
+test-safeguards: ## Check that each patch that removes a safeguard still applies
+	tests/simulation/safeguards.sh --check
 
 soak-simulation: ## Check the safety rules on seeded histories, then the checks (HISTORIES=100000)
 	cargo run --locked --profile soak -p offramp-simulation -- --histories $(or $(HISTORIES),100000)
