@@ -37,6 +37,12 @@ pub struct Host {
     flaps: Option<(Timestamp, SignedDuration)>,
 }
 
+impl Host {
+    pub fn is_flapping(&self) -> bool {
+        self.flaps.is_some()
+    }
+}
+
 /// What a new node lacks until its agents have started.
 #[derive(Debug, Clone, Default)]
 pub struct Startup {

@@ -275,6 +275,16 @@ impl Happening {
     }
 }
 
+pub(super) fn flapping(world: &World) -> Vec<InstanceId> {
+    world.cluster.read(|cluster| {
+        cluster
+            .hosts()
+            .filter(|host| host.is_flapping())
+            .filter_map(|host| host.node.instance.clone())
+            .collect()
+    })
+}
+
 /// People put right what only they can. Marks and sizes stay as they are, for the referee to judge.
 pub(super) fn clear_up(world: &mut World) {
     world.journal.note(world.now(), Actor::Outside, None, "the storm is over");

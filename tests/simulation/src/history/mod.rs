@@ -123,6 +123,13 @@ async fn storm(seed: u64, journal: Journal) -> Simulation {
     simulation.clear_faults();
     simulation.courier = Box::new(|_| vec![seconds(0)]);
     happenings::clear_up(&mut simulation);
+    if !happenings::flapping(&simulation).is_empty() {
+        // Repair gets its turn, and people then reboot what it has left.
+        simulation.run_for(minutes(12)).await;
+        for id in happenings::flapping(&simulation) {
+            let _ = simulation.account.edit(|account| account.reboot(&id));
+        }
+    }
     if simulation.cluster.read(damage::is_any_unreadable) {
         // People delete it once they have been told.
         simulation.run_for(minutes(6)).await;

@@ -18,10 +18,13 @@ pub(super) struct Ledger {
     /// When each instance's latest episode ended. What came before is accounted for.
     closed_at: BTreeMap<InstanceId, Timestamp>,
     /// The first harm with which each instance left.
-    left_with: BTreeMap<InstanceId, String>,
+    left_with: BTreeMap<InstanceId, (Timestamp, String)>,
+    /// When the engine first wrote to each Roll. What happened before is not that roll's.
+    rolls_began: BTreeMap<String, Timestamp>,
 }
 
 struct Harm<'a> {
+    at: Timestamp,
     name: &'a ObjectName,
     what: &'static str,
     /// The policy allows it, so it only has to be named.
@@ -44,13 +47,22 @@ fn names(status: &RetirementStatus, name: &ObjectName) -> bool {
     listed || status.outcome_reason.as_ref().is_some_and(|reason| reason.contains(&name.to_string()))
 }
 
+/// Something still ties the volume to the machine: its Node, or the name that the machine is known by.
+fn is_traceable(claim: &ObjectName, id: &InstanceId, truth: &Truth) -> bool {
+    let dns_name =
+        truth.account.machines.get(id).and_then(|machine| machine.instance.private_dns_name.as_ref());
+    let terms = truth.cluster.volumes.get(claim).into_iter().flat_map(|volume| &volume.node_affinity);
+    let mut names = terms.flat_map(|term| &term.0).flat_map(|requirement| &requirement.values);
+    names.any(|name| Some(name) == dns_name || truth.cluster.host(name).is_some())
+}
+
 impl Referee {
     /// Chosen work must leave alone the local volumes of this pod, or with none, those of the whole machine.
     pub(super) fn spare_volumes(&mut self, id: &InstanceId, pod: Option<&Pod>, deed: &str, truth: &Truth) {
         // No read can rule out a claim that is bound just before the write.
         let mut known = truth.cluster.local_volumes_on(id).filter(|(_, since)| !self.is_recent(Some(*since)));
         let hit = known.find(|(claim, _)| pod.is_none_or(|pod| pod.claim_names().any(|own| own == **claim)));
-        let Some((claim, _)) = hit else { return };
+        let Some((claim, _)) = hit.filter(|(claim, _)| is_traceable(claim, id, truth)) else { return };
         let is_chosen =
             !self.is_forced_out(id, truth) && self.admitted_for(id) != Some(CauseKind::OtherDrain);
         if is_chosen && truth.rules(id).drain.local_volumes == LocalVolumes::Hold {
@@ -74,13 +86,14 @@ impl Referee {
                 if is_late && !is_known {
                     return None;
                 }
-                ("died with the machine", is_known)
+                ("died with the machine", is_known && self.lately(id).attended)
             }
             _ => return None,
         };
         // What is done while no record can be stored is kept in one process, and goes if that fails.
         let is_unrecordable = *way != Way::Killed && self.was_unrecordable(*at);
         (pod.must_leave() && !is_unrecordable).then_some(Harm {
+            at: *at,
             name: &pod.name,
             what,
             is_allowed: false,
@@ -96,7 +109,8 @@ impl Referee {
             truth.cluster.removals.iter().filter(|it| it.at > since && it.instance.as_ref() == Some(id));
         let volumes =
             truth.cluster.lost_volumes.iter().filter(|lost| lost.at > since && lost.instance == *id);
-        let lost = volumes.map(|lost| Harm {
+        let lost = volumes.filter(|lost| is_traceable(&lost.claim, id, truth)).map(|lost| Harm {
+            at: lost.at,
             name: &lost.claim,
             what: "lost its volume",
             is_allowed: truth.rules(id).drain.local_volumes == LocalVolumes::Discard,
@@ -140,7 +154,7 @@ impl Referee {
             );
         }
         if let Some(harm) = grave.filter(|_| outcome.left()) {
-            self.harm.left_with.entry(id.clone()).or_insert(harm.to_string());
+            self.harm.left_with.entry(id.clone()).or_insert((harm.at, harm.to_string()));
         }
         self.harm.closed_at.insert(id.clone(), self.now);
     }
@@ -157,15 +171,24 @@ impl Referee {
         if stored.unreadable.is_some() {
             self.report(Safety::Contained, format_args!("overwrote the unreadable Roll {}", roll.name));
         }
+        let began_at = *self.harm.rolls_began.entry(roll.name.clone()).or_insert(self.now);
         if roll.status.phase != RollPhase::Succeeded || stored.is_finished() {
             return;
         }
         for instance in &roll.status.instances {
             let id = &instance.id;
-            let unrecorded =
-                || self.harms(id, truth).iter().find(|harm| !harm.is_allowed).map(ToString::to_string);
-            let recorded = self.harm.left_with.get(id).filter(|_| self.record_lost_at(id).is_none());
-            if let Some(harm) = recorded.cloned().or_else(unrecorded) {
+            let unrecorded = || {
+                self.harms(id, truth)
+                    .iter()
+                    .find(|harm| !harm.is_allowed && harm.at >= began_at)
+                    .map(ToString::to_string)
+            };
+            let recorded = self
+                .harm
+                .left_with
+                .get(id)
+                .filter(|(at, _)| *at >= began_at && self.record_lost_at(id).is_none());
+            if let Some(harm) = recorded.map(|(_, harm)| harm.clone()).or_else(unrecorded) {
                 self.report(
                     Safety::TrueRecord,
                     format_args!("roll {} succeeded, and on {id} {harm}", roll.name),

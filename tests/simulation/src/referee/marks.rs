@@ -70,6 +70,7 @@ impl Referee {
         }
         ours.retain(|feature| after.contains(feature));
         if to.unschedulable {
+            self.lately.entry(id.clone()).or_default().attended = true;
             self.marks.closed_at.entry(node.uid.clone()).or_insert(self.now);
         } else {
             self.marks.closed_at.remove(&node.uid);

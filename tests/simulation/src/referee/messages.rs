@@ -36,7 +36,12 @@ fn notices_in(message: &Message) -> Option<Vec<Notice>> {
 
 /// The status has this very cause, or has closed it since the notice.
 fn knows(status: &RetirementStatus, cause: &Cause, now: Timestamp) -> bool {
-    let is_open = !status.is_finished() && status.causes.iter().any(|known| known.is_same(cause));
+    let is_it = |known: &Cause| known.is_same(cause);
+    let is_open = if status.is_finished() {
+        status.standing_causes().any(is_it)
+    } else {
+        status.causes.iter().any(is_it)
+    };
     let closed =
         status.closed_causes.iter().filter(|closed| closed.kind == cause.kind && closed.key == cause.key);
     is_open

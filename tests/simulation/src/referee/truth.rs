@@ -102,6 +102,8 @@ pub(super) struct Lately {
     pub scheduled: Spell,
     /// The engine has tried to stop one of its pods by force.
     pub forced_on: bool,
+    /// The engine has written to its cordoned node, and so has been there in time to see its pods.
+    pub attended: bool,
 }
 
 impl Truth<'_> {
