@@ -4,7 +4,7 @@ use jiff::SignedDuration;
 use offramp_core::{
     account::{InstanceState, Lifecycle},
     blocker::{Blocker, Reason, Step},
-    marks::Mark,
+    marks::{self, Mark},
     minutes,
     notice::Destination,
     objects::Pod,
@@ -147,7 +147,23 @@ impl Pass<'_> {
 
     fn departure(&self, how: &str) -> (Outcome, String) {
         let local_volumes = self.rules().unwrap_or_default().drain.local_volumes;
-        self.status().departure(how, local_volumes, self.lifecycle().is_some_and(Lifecycle::is_pooled))
+        let is_pooled = self.lifecycle().is_some_and(Lifecycle::is_pooled);
+        match (self.status().departure(how, local_volumes, is_pooled), self.earlier_departure()) {
+            // A stopped instance's termination finds no pods, because they went when it stopped.
+            ((Outcome::Drained, _), Some(earlier)) if earlier != Outcome::Drained => (
+                earlier,
+                format!("{how}; it had gone down earlier without a clean drain, as the timeline says"),
+            ),
+            (departure, _) => departure,
+        }
+    }
+
+    /// How the instance left in an earlier episode, if it has not been started since.
+    fn earlier_departure(&self) -> Option<Outcome> {
+        let launched_at = self.instance().map(|instance| instance.launched_at);
+        let episodes =
+            self.status().earlier_episodes.iter().filter(|episode| episode.finished_at >= launched_at);
+        episodes.filter_map(|episode| episode.outcome).find(|outcome| outcome.left())
     }
 
     /// The machine is off. What is still bound to it is freed, so that it can start elsewhere.
@@ -158,7 +174,12 @@ impl Pass<'_> {
             if !self.status().is_forced() && self.status().termination.is_none() {
                 self.status_mut().add_cause(Cause::new(CauseKind::InstanceDown, "", now), now);
             }
+            // The taint has cleared pods away that no record could be kept of.
+            let was_freed_unrecorded = self.status().drain.is_none()
+                && self.earlier_departure().is_none()
+                && self.node()?.is_some_and(|node| marks::ours(node).contains(&Mark::OutOfService));
             let drain = self.status_mut().drain.get_or_insert(Drain::begin(now));
+            drain.cut_short |= was_freed_unrecorded;
             let stranded: Vec<_> =
                 pods.iter().filter(|pod| pod.must_leave()).map(|pod| pod.name.clone()).collect();
             drain.lose(stranded.iter().cloned());

@@ -198,7 +198,15 @@ impl Pass<'_> {
                 "the instance is returning",
                 now,
             );
-            self.status_mut().drain = None;
+            // The pods that were stopped by force are still to be named.
+            let forced = self
+                .status_mut()
+                .drain
+                .take()
+                .filter(|drain| drain.forced > 0 || !drain.disrupted_pods.is_empty());
+            self.status_mut().drain = forced.map(|Drain { forced, deleted_pods, disrupted_pods, .. }| {
+                Drain { forced, deleted_pods, disrupted_pods, ..Drain::begin(now) }
+            });
         }
         self.unmark_returning_node().await?;
         // A node that someone has cordoned is no failed launch.

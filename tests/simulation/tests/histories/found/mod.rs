@@ -1,6 +1,7 @@
 //! Faults that seeded histories have found, each told by hand, since a seed's history changes with the engine.
 
 mod capacity;
+mod harm;
 mod messages;
 
 use offramp_core::{

@@ -1,0 +1,55 @@
+use offramp_core::{marks::OUT_OF_SERVICE_TAINT, objects::Node};
+use offramp_sim::cluster::pdb;
+
+use super::*;
+
+fn outcome(world: &World, id: &InstanceId) -> Option<Outcome> {
+    world.retirement(id).and_then(|record| record.status.outcome)
+}
+
+#[tokio::test(start_paused = true)]
+async fn terminating_a_stopped_instance_does_not_turn_its_lost_pods_into_a_clean_drain() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    sim.account.edit(|account| account.timings.health_check = minutes(3));
+    sim.account.edit(|account| account.stop_instance(&ids[0])).unwrap();
+    sim.run_for(seconds(25)).await;
+    // The roll's cause begins a second episode, which the termination ends.
+    sim.cluster
+        .edit(|cluster| cluster.edit_roll("all", |spec| (spec.group, spec.all) = ("workers".into(), true)));
+    sim.settle().await;
+    sim.assert_safe();
+    assert!(!sim.retirement(&ids[0]).unwrap().status.earlier_episodes.is_empty());
+    assert_eq!(outcome(&sim, &ids[0]), Some(Outcome::Undrained));
+}
+
+#[tokio::test(start_paused = true)]
+async fn pods_that_were_freed_while_no_record_could_be_stored_are_no_clean_drain() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    let id = &ids[0];
+    sim.account.edit(|account| account.timings.health_check = minutes(10));
+    sim.inject(Rule::new(Mishap::Fail(FaultKind::Unknown)).calls(&["store_retirement"]));
+    sim.account.edit(|account| account.stop_instance(id)).unwrap();
+    let is_tainted = |node: Node| node.has_taint(OUT_OF_SERVICE_TAINT);
+    assert!(sim.run_until(minutes(2), |world| world.node(id).is_some_and(is_tainted)).await);
+    // The wake-ups' copies are the only other account of those pods.
+    sim.run_for(minutes(1)).await;
+    sim.kill_processes();
+    sim.account.edit(|account| account.wake_queue.messages.clear());
+    sim.clear_faults();
+    sim.run_for(minutes(15)).await;
+    sim.assert_safe();
+    assert_eq!(outcome(&sim, id), Some(Outcome::Undrained));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_instance_that_returns_from_a_root_volume_swap_names_the_pods_that_last_call_stopped() {
+    let group = workers().with_hook(Hook::new(LAUNCH_HOOK, Transition::Launch));
+    let (mut sim, ids) = with(Simulation::default(), group);
+    sim.add_pdb(pdb("shop", "web", Some(Amount::Count(2)), None));
+    sim.cluster.edit(|cluster| cluster.policy.rules.drain.hook_deadline.0 = minutes(3));
+    sim.account.edit(|account| account.send_away(&ids[0], Destination::Group, "a new root volume"));
+    sim.settle().await;
+    sim.assert_safe();
+    let pod = sim.cluster.read(|cluster| cluster.removals[0].pod.name.to_string());
+    assert!(sim.retirement(&ids[0]).unwrap().status.outcome_reason.unwrap().contains(&pod));
+}
