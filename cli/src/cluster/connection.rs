@@ -5,7 +5,7 @@ use std::{path::PathBuf, sync::Arc};
 use anyhow::Result;
 use offramp_cluster::{KubeCluster, KubeconfigConnector};
 use offramp_core::{InstanceId, objects::Node, policy::Policy, record::Retirement};
-use offramp_engine::{Cluster, FaultKind};
+use offramp_engine::{ApiErrorKind, Cluster};
 
 use super::unreadable::Unreadable;
 use crate::{check::no_such_node, exit::Problem, terminal::Terminal};
@@ -88,7 +88,7 @@ impl Session {
     /// For commands that also work before Offramp is installed, or without the right to read its policy.
     pub async fn policy_or_defaults(&self, terminal: &Terminal) -> Result<Policy> {
         match self.cluster.policy().await {
-            Err(fault) if fault.kind == FaultKind::Refused => {
+            Err(fault) if fault.kind == ApiErrorKind::Refused => {
                 if self.cluster.is_installed().await? {
                     terminal.warn(format!("going by the default policy: {fault}"));
                 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use offramp_engine::FaultKind;
+use offramp_engine::ApiErrorKind;
 use tokio::time::{Instant, sleep};
 
 use crate::terminal::Terminal;
@@ -21,7 +21,9 @@ pub async fn next<T>(terminal: &Terminal, read: impl AsyncFn() -> offramp_engine
             Ok(reading) => return Ok(reading),
             Err(fault) => fault,
         };
-        if fault.kind == FaultKind::Refused || failing_since.is_some_and(|since| since.elapsed() > PATIENCE) {
+        if fault.kind == ApiErrorKind::Refused
+            || failing_since.is_some_and(|since| since.elapsed() > PATIENCE)
+        {
             return Err(fault).context("stopped following; the functions go on");
         }
         if failing_since.is_none() {

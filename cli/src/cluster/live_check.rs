@@ -9,7 +9,7 @@ use offramp_core::{
     objects::{Node, Pod, Volume},
     policy::Policy,
 };
-use offramp_engine::{Cluster, FaultKind};
+use offramp_engine::{ApiErrorKind, Cluster};
 
 use super::connection::Session;
 use crate::{
@@ -57,7 +57,7 @@ pub async fn report(
 /// `None` if the caller may not list them, as with the roles of an earlier release.
 pub async fn pinned_volumes(session: &Session) -> offramp_engine::Result<Option<Vec<Volume>>> {
     match session.cluster.pinned_volumes().await {
-        Err(fault) if fault.kind == FaultKind::Refused && fault.message.contains("(403)") => Ok(None),
+        Err(fault) if fault.kind == ApiErrorKind::Refused && fault.message.contains("(403)") => Ok(None),
         volumes => volumes.map(Some),
     }
 }

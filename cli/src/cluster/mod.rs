@@ -19,7 +19,7 @@ mod unreadable;
 
 use anyhow::Result;
 pub use connection::Connection;
-use offramp_engine::{Api, Fault, FaultKind};
+use offramp_engine::{Api, ApiError, ApiErrorKind};
 
 use crate::{
     exit::{Exit, Problem},
@@ -68,21 +68,21 @@ pub async fn check(args: &crate::check::Args, terminal: &Terminal) -> Result<Exi
 }
 
 fn with_fix(error: anyhow::Error) -> anyhow::Error {
-    let Some(fault) = error.downcast_ref::<Fault>().filter(|fault| fault.api == Api::Cluster) else {
+    let Some(fault) = error.downcast_ref::<ApiError>().filter(|fault| fault.api == Api::Cluster) else {
         return error;
     };
     let says = |text| fault.message.contains(text);
     let fix = match fault.kind {
-        FaultKind::Refused if says("(401)") => "renew your credentials, for example with `aws sso login`",
-        FaultKind::Refused if says("(403)") && says("retirementpolicies") && !says("GET ") => {
+        ApiErrorKind::Refused if says("(401)") => "renew your credentials, for example with `aws sso login`",
+        ApiErrorKind::Refused if says("(403)") && says("retirementpolicies") && !says("GET ") => {
             "ask for a role that may create and patch retirementpolicies"
         }
-        FaultKind::Refused if says("(403)") => {
+        ApiErrorKind::Refused if says("(403)") => {
             "ask for the ClusterRole offramp-viewer, or offramp-requester to retire and roll"
         }
-        FaultKind::Refused => return error,
-        FaultKind::Unknown => "check that `kubectl get nodes` works, or choose another --context",
-        FaultKind::Busy | FaultKind::Conflict => "try again",
+        ApiErrorKind::Refused => return error,
+        ApiErrorKind::Unknown => "check that `kubectl get nodes` works, or choose another --context",
+        ApiErrorKind::Busy | ApiErrorKind::Conflict => "try again",
     };
     Problem::failure(format!("{error:#}"), fix).into()
 }

@@ -98,7 +98,7 @@ pub fn policy_spec() -> Value {
         let causes = fields.get_mut("properties").and_then(|all| all.pointer_mut("/causes/items/enum"));
         if let Some(Value::Array(kinds)) = causes {
             // No window holds up the return of an unused replacement.
-            let can_wait = |kind: CauseKind| kind.is_chosen() && kind != CauseKind::Surplus;
+            let can_wait = |kind: CauseKind| kind.is_voluntary() && kind != CauseKind::Surplus;
             kinds.retain(|kind| CauseKind::deserialize(kind).is_ok_and(can_wait));
         }
     });

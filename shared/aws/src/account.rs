@@ -5,7 +5,7 @@ use std::{
 
 use aws_config::profile::ProfileFileCredentialsProvider;
 use aws_config::{Region, SdkConfig, retry::RetryConfig, timeout::TimeoutConfig};
-use offramp_engine::{Fault, FaultKind, Result};
+use offramp_engine::{ApiError, ApiErrorKind, Result};
 
 use crate::cloud::UnsizedGroups;
 
@@ -44,8 +44,8 @@ impl Account {
     pub fn new(config: &SdkConfig) -> Result<Arc<Self>> {
         let region = config.region().map(ToString::to_string).filter(|region| !region.is_empty());
         let region = region.ok_or_else(|| {
-            Fault::cloud(
-                FaultKind::Refused,
+            ApiError::cloud(
+                ApiErrorKind::Refused,
                 "no AWS region is set; set AWS_REGION, or a region in the profile",
             )
         })?;

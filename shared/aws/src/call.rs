@@ -8,7 +8,7 @@ use std::{error::Error, time::Duration};
 use aws_smithy_runtime_api::client::{orchestrator::HttpResponse, result::SdkError};
 use aws_smithy_types::error::metadata::ProvideErrorMetadata;
 use offramp_core::text;
-use offramp_engine::{Fault, FaultKind};
+use offramp_engine::{ApiError, ApiErrorKind};
 use tokio::time::{Instant, sleep, timeout};
 
 /// Answers that mean "not now", whatever their HTTP status.
@@ -41,7 +41,7 @@ pub struct Call {
 pub struct Failure {
     /// AWS's error code, if it answered.
     pub code: Option<String>,
-    pub fault: Fault,
+    pub fault: ApiError,
 }
 
 impl Failure {
@@ -50,7 +50,7 @@ impl Failure {
     }
 }
 
-impl From<Failure> for Fault {
+impl From<Failure> for ApiError {
     fn from(failure: Failure) -> Self {
         failure.fault
     }
@@ -92,12 +92,12 @@ impl Call {
                 Err(_) => self.unknown(&format!("no answer within {} s", self.try_limit.as_secs())),
             };
             tried += 1;
-            may_have_landed |= failure.fault.kind == FaultKind::Unknown;
+            may_have_landed |= failure.fault.kind == ApiErrorKind::Unknown;
             let pause = (FIRST_PAUSE * (1 << (tried - 1))).mul_f64(0.25 + 0.75 * fastrand::f64());
-            let is_final = failure.fault.kind == FaultKind::Refused;
+            let is_final = failure.fault.kind == ApiErrorKind::Refused;
             if is_final || tried >= self.tries || started.elapsed() + pause > self.retry_within {
                 if may_have_landed {
-                    failure.fault.kind = FaultKind::Unknown;
+                    failure.fault.kind = ApiErrorKind::Unknown;
                 }
                 return Err(failure);
             }
@@ -129,17 +129,17 @@ impl Call {
     }
 
     /// For an answer that lacks something. Leaving the item out would make unreadable look like absent.
-    pub(crate) fn lacks(self, field: &str) -> Fault {
+    pub(crate) fn lacks(self, field: &str) -> ApiError {
         self.unknown(&format!("the answer has no valid {field}")).fault
     }
 
     fn unknown(self, why: &str) -> Failure {
-        self.failure(None, FaultKind::Unknown, why)
+        self.failure(None, ApiErrorKind::Unknown, why)
     }
 
-    fn failure(self, code: Option<&str>, kind: FaultKind, why: &str) -> Failure {
+    fn failure(self, code: Option<&str>, kind: ApiErrorKind, why: &str) -> Failure {
         let message = format!("{}: {}", self.action, text::clip(why, 600));
-        Failure { code: code.map(str::to_owned), fault: Fault::cloud(kind, message) }
+        Failure { code: code.map(str::to_owned), fault: ApiError::cloud(kind, message) }
     }
 
     fn failure_of<E: ProvideErrorMetadata + Error + 'static>(
@@ -155,19 +155,19 @@ impl Call {
                 let why = message.map_or_else(|| code.to_owned(), |message| format!("{code}: {message}"));
                 self.failure(Some(code), kind_of(status, code), &why)
             }
-            SdkError::ConstructionFailure(_) => self.failure(None, FaultKind::Refused, &causes(error)),
+            SdkError::ConstructionFailure(_) => self.failure(None, ApiErrorKind::Refused, &causes(error)),
             _ => self.unknown(&causes(error)),
         }
     }
 }
 
-fn kind_of(status: u16, code: &str) -> FaultKind {
+fn kind_of(status: u16, code: &str) -> ApiErrorKind {
     if BUSY_CODES.contains(&code) || status == 429 {
-        FaultKind::Busy
+        ApiErrorKind::Busy
     } else if (400..500).contains(&status) && status != 408 && !code.starts_with("RequestTimeout") {
-        FaultKind::Refused
+        ApiErrorKind::Refused
     } else {
-        FaultKind::Unknown
+        ApiErrorKind::Unknown
     }
 }
 

@@ -5,7 +5,7 @@ use offramp_core::{
     ownership::{Scope, TagMatch},
     text,
 };
-use offramp_engine::{Fault, FaultKind, Members, Result};
+use offramp_engine::{ApiError, ApiErrorKind, Members, Result};
 
 use crate::Account;
 
@@ -19,7 +19,7 @@ impl Account {
         if found.len() > 1 {
             let names = text::some_of(found.iter().map(|group| &group.name));
             let message = format!("{name:?} could mean {names}; give the Auto Scaling group's name");
-            return Err(Fault::cloud(FaultKind::Refused, message));
+            return Err(ApiError::cloud(ApiErrorKind::Refused, message));
         }
         found.pop().ok_or_else(|| {
             let of_cluster = cluster.map(|cluster| format!(" of {cluster}")).unwrap_or_default();
@@ -28,7 +28,7 @@ impl Account {
                  check the name, the region and the account",
                 self.region()
             );
-            Fault::cloud(FaultKind::Refused, message)
+            ApiError::cloud(ApiErrorKind::Refused, message)
         })
     }
 

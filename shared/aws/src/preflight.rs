@@ -3,7 +3,7 @@
 use futures::future::{BoxFuture, FutureExt, TryFutureExt, join_all};
 use offramp_cluster::KubeCluster;
 use offramp_core::{InstanceId, SignedDuration};
-use offramp_engine::{Cloud, FaultKind, Members, Result};
+use offramp_engine::{ApiErrorKind, Cloud, Members, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -113,10 +113,10 @@ fn judge(service: &str, region: &str, answer: Result<()>) -> Check {
     const NAME: &str = "aws";
     let Err(fault) = answer else { return Check::passed(NAME, format!("{service} answers")) };
     match fault.kind {
-        FaultKind::Busy => {
+        ApiErrorKind::Busy => {
             Check::warning(NAME, fault.message, "find what else in the account calls it so often")
         }
-        FaultKind::Unknown => Check::failed(
+        ApiErrorKind::Unknown => Check::failed(
             NAME,
             fault.message,
             format!(
@@ -124,7 +124,7 @@ fn judge(service: &str, region: &str, answer: Result<()>) -> Check {
                  with port 443 open to them"
             ),
         ),
-        FaultKind::Refused | FaultKind::Conflict => Check::failed(
+        ApiErrorKind::Refused | ApiErrorKind::Conflict => Check::failed(
             NAME,
             fault.message,
             "deploy the stack again to restore the function's role and settings, and look for a permissions \

@@ -12,7 +12,7 @@ use offramp_core::{
     record::Retirement,
     roll::Roll,
 };
-use offramp_engine::{Change, Cluster, Eviction, Fault, FaultKind, Feed, Listing, Result};
+use offramp_engine::{ApiError, ApiErrorKind, Change, Cluster, Eviction, Feed, Listing, Result};
 use serde_json::{Value, json};
 
 use crate::{
@@ -92,9 +92,9 @@ impl Cluster for KubeCluster {
         match self.api.remove_pod(&call).await {
             Ok(answer) => answer.eviction(),
             Err(fault) => match fault.kind {
-                FaultKind::Unknown => Ok(Eviction::Refused(Refusal::Failed(fault.message))),
-                FaultKind::Busy => Ok(Eviction::Refused(Refusal::Throttled { retry_after: None })),
-                FaultKind::Refused | FaultKind::Conflict => Err(fault),
+                ApiErrorKind::Unknown => Ok(Eviction::Refused(Refusal::Failed(fault.message))),
+                ApiErrorKind::Busy => Ok(Eviction::Refused(Refusal::Throttled { retry_after: None })),
+                ApiErrorKind::Refused | ApiErrorKind::Conflict => Err(fault),
             },
         }
     }
@@ -161,7 +161,9 @@ impl Cluster for KubeCluster {
 
     async fn retirement(&self, instance: &InstanceId) -> Result<Option<Retirement>> {
         match self.api.get::<Option<Retirement>>(RETIREMENTS.one(instance.as_str())).await?.flatten() {
-            Some(Retirement { unreadable: Some(why), .. }) => Err(Fault::cluster(FaultKind::Refused, why)),
+            Some(Retirement { unreadable: Some(why), .. }) => {
+                Err(ApiError::cluster(ApiErrorKind::Refused, why))
+            }
             record => Ok(record),
         }
     }
@@ -267,7 +269,7 @@ impl KubeCluster {
 
 pub(crate) fn retirement_in(answer: &Answer) -> Result<Retirement> {
     let nameless =
-        || Fault::cluster(FaultKind::Unknown, "the stored Retirement is not named by an instance id");
+        || ApiError::cluster(ApiErrorKind::Unknown, "the stored Retirement is not named by an instance id");
     answer.object::<Option<Retirement>>()?.ok_or_else(nameless)
 }
 

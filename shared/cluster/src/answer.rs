@@ -8,7 +8,7 @@ use offramp_core::{
     objects::{Refusal, json::Json},
     text::clip,
 };
-use offramp_engine::{Eviction, Fault, FaultKind, Result};
+use offramp_engine::{ApiError, ApiErrorKind, Eviction, Result};
 use serde::{Deserialize, de::DeserializeOwned};
 
 use crate::preflight::INSTALL;
@@ -62,7 +62,7 @@ impl Answer {
         self.succeeded()?;
         serde_json::from_slice(&self.body).map_err(|error| {
             let why = clip(&error.to_string(), 400);
-            Fault::cluster(FaultKind::Unknown, format!("{}: cannot read the answer: {why}", self.call))
+            ApiError::cluster(ApiErrorKind::Unknown, format!("{}: cannot read the answer: {why}", self.call))
         })
     }
 
@@ -118,23 +118,25 @@ impl Answer {
         clip(&self.failure.message, 600)
     }
 
-    pub fn fault(&self) -> Fault {
+    pub fn fault(&self) -> ApiError {
         let said = || format!("{} ({})", self.message(), self.code.as_u16());
         let (kind, why) = match self.code.as_u16() {
-            _ if self.is_from_webhook() => (FaultKind::Refused, said()),
-            404 if self.lacks_namespace() => (FaultKind::Refused, format!("{}; {INSTALL}", self.message())),
-            404 if self.is_absent() => (FaultKind::Conflict, said()),
-            404 if self.call.contains(&format!("/apis/{API_GROUP}/")) => {
-                (FaultKind::Refused, format!("Offramp's resources are not installed; {INSTALL}"))
+            _ if self.is_from_webhook() => (ApiErrorKind::Refused, said()),
+            404 if self.lacks_namespace() => {
+                (ApiErrorKind::Refused, format!("{}; {INSTALL}", self.message()))
             }
-            401 => (FaultKind::Refused, "the cluster does not accept these credentials (401)".to_owned()),
-            409 => (FaultKind::Conflict, said()),
-            410 | 429 => (FaultKind::Busy, said()),
-            408 => (FaultKind::Unknown, said()),
-            400..500 => (FaultKind::Refused, said()),
-            _ => (FaultKind::Unknown, said()),
+            404 if self.is_absent() => (ApiErrorKind::Conflict, said()),
+            404 if self.call.contains(&format!("/apis/{API_GROUP}/")) => {
+                (ApiErrorKind::Refused, format!("Offramp's resources are not installed; {INSTALL}"))
+            }
+            401 => (ApiErrorKind::Refused, "the cluster does not accept these credentials (401)".to_owned()),
+            409 => (ApiErrorKind::Conflict, said()),
+            410 | 429 => (ApiErrorKind::Busy, said()),
+            408 => (ApiErrorKind::Unknown, said()),
+            400..500 => (ApiErrorKind::Refused, said()),
+            _ => (ApiErrorKind::Unknown, said()),
         };
-        Fault::cluster(kind, format!("{}: {why}", self.call))
+        ApiError::cluster(kind, format!("{}: {why}", self.call))
     }
 
     pub fn eviction(&self) -> Result<Eviction> {

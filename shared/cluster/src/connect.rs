@@ -5,21 +5,21 @@ use std::{error::Error, path::Path, time::Duration};
 use async_trait::async_trait;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use offramp_core::text::clip;
-use offramp_engine::{Fault, FaultKind};
+use offramp_engine::{ApiError, ApiErrorKind};
 use tokio::sync::Mutex;
 
 /// Hands out a client with working credentials.
 #[async_trait]
 pub trait Connector: Send + Sync {
     /// Called before every request, so it keeps its client.
-    async fn client(&self) -> Result<kube::Client, Fault>;
+    async fn client(&self) -> Result<kube::Client, ApiError>;
 
     /// The client's credentials were refused or its connection failed: the next one is to be made afresh.
     async fn invalidate(&self);
 }
 
 /// A client that gives up on a connection in seconds and never repeats a request by itself.
-pub fn client_for(mut config: kube::Config) -> Result<kube::Client, Fault> {
+pub fn client_for(mut config: kube::Config) -> Result<kube::Client, ApiError> {
     // kube would repeat an eviction that a PDB refuses for several minutes.
     config.default_retry = false;
     config.connect_timeout = Some(Duration::from_secs(4));
@@ -39,7 +39,7 @@ pub struct KubeconfigConnector {
 
 impl KubeconfigConnector {
     /// Reads `path`, or else `KUBECONFIG` or `~/.kube/config`. With none of them, a pod's own account is used.
-    pub async fn load(path: Option<&Path>, context: Option<&str>) -> Result<Self, Fault> {
+    pub async fn load(path: Option<&Path>, context: Option<&str>) -> Result<Self, ApiError> {
         let (config, context) = match path.map_or_else(Kubeconfig::read, Kubeconfig::read_from) {
             Ok(file) => {
                 let name = context.map(str::to_owned).or_else(|| file.current_context.clone());
@@ -70,7 +70,7 @@ impl KubeconfigConnector {
 
 #[async_trait]
 impl Connector for KubeconfigConnector {
-    async fn client(&self) -> Result<kube::Client, Fault> {
+    async fn client(&self) -> Result<kube::Client, ApiError> {
         let mut kept = self.client.lock().await;
         match &*kept {
             Some(client) => Ok(client.clone()),
@@ -83,8 +83,8 @@ impl Connector for KubeconfigConnector {
     }
 }
 
-fn unusable(what: &str, error: &(dyn Error + 'static)) -> Fault {
-    Fault::cluster(FaultKind::Refused, format!("{what}: {}", describe(error)))
+fn unusable(what: &str, error: &(dyn Error + 'static)) -> ApiError {
+    ApiError::cluster(ApiErrorKind::Refused, format!("{what}: {}", describe(error)))
 }
 
 /// An error with its causes, on one line.

@@ -5,7 +5,7 @@ use offramp_core::objects::{
     PodBrief,
     json::{Json, Metadata, nullable},
 };
-use offramp_engine::{Fault, FaultKind, Listing, Result};
+use offramp_engine::{ApiError, ApiErrorKind, Listing, Result};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 
@@ -93,8 +93,8 @@ impl Transport {
             for row in page.items {
                 let cell = column.and_then(|column| row.cells.get(column));
                 let node = cell.and_then(|cell| serde_json::from_str(cell.get()).ok()).ok_or_else(|| {
-                    Fault::cluster(
-                        FaultKind::Unknown,
+                    ApiError::cluster(
+                        ApiErrorKind::Unknown,
                         "GET /api/v1/pods: the table does not name each pod's node",
                     )
                 })?;

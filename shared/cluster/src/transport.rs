@@ -6,7 +6,7 @@ use http::{Method, Request, Response, StatusCode, header};
 use http_body_util::BodyExt;
 use kube::client::Body;
 use offramp_core::objects::json::Json;
-use offramp_engine::{Fault, FaultKind, Result};
+use offramp_engine::{ApiError, ApiErrorKind, Result};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::{
@@ -63,8 +63,8 @@ impl Call {
         format!("{} {}", self.method, self.path)
     }
 
-    fn failed(&self, kind: FaultKind, why: impl std::fmt::Display) -> Fault {
-        Fault::cluster(kind, format!("{}: {why}", self.name()))
+    fn failed(&self, kind: ApiErrorKind, why: impl std::fmt::Display) -> ApiError {
+        ApiError::cluster(kind, format!("{}: {why}", self.name()))
     }
 
     fn request(&self) -> Result<Request<Body>> {
@@ -80,7 +80,7 @@ impl Call {
             // The API server also names the field manager after it.
             .header(header::USER_AGENT, concat!("offramp/", env!("CARGO_PKG_VERSION")))
             .body(Body::from(self.body.clone()))
-            .map_err(|error| self.failed(FaultKind::Refused, error))
+            .map_err(|error| self.failed(ApiErrorKind::Refused, error))
     }
 }
 
@@ -136,7 +136,7 @@ impl Transport {
 
     async fn exchange(&self, call: &Call, share: &Semaphore, limit: Duration) -> Result<Answer> {
         let Ok(_place) = timeout(QUEUE_LIMIT, share.acquire()).await else {
-            return Err(call.failed(FaultKind::Busy, "too many calls are waiting for the API server"));
+            return Err(call.failed(ApiErrorKind::Busy, "too many calls are waiting for the API server"));
         };
         let deadline = Instant::now() + limit;
         let response = self.open(call, deadline).await?;
@@ -151,7 +151,7 @@ impl Transport {
         loop {
             let Ok(client) = timeout_at(deadline, self.connector.client()).await else {
                 return Err(call.failed(
-                    FaultKind::Unknown,
+                    ApiErrorKind::Unknown,
                     "the cluster's address or credentials did not come in time",
                 ));
             };
@@ -188,6 +188,6 @@ impl Transport {
     }
 }
 
-fn unreachable(call: &Call, why: &str) -> Fault {
-    call.failed(FaultKind::Unknown, format_args!("cannot reach the API server: {why}"))
+fn unreachable(call: &Call, why: &str) -> ApiError {
+    call.failed(ApiErrorKind::Unknown, format_args!("cannot reach the API server: {why}"))
 }

@@ -6,7 +6,7 @@ use futures::{StreamExt, stream::BoxStream};
 use http_body_util::BodyExt;
 use kube::client::Body;
 use offramp_core::objects::{Pdb, Pod, json::Json};
-use offramp_engine::{Change, Fault, FaultKind, Feed, Result};
+use offramp_engine::{ApiError, ApiErrorKind, Change, Feed, Result};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 use tokio::time::{Instant, timeout_at};
@@ -90,6 +90,6 @@ where
     serde_json::from_str(object.get()).map(|Json(object)| object).map_err(|error| broken(&error.to_string()))
 }
 
-fn broken(why: &str) -> Fault {
-    Fault::cluster(FaultKind::Unknown, format!("a watch broke: {}", offramp_core::text::clip(why, 400)))
+fn broken(why: &str) -> ApiError {
+    ApiError::cluster(ApiErrorKind::Unknown, format!("a watch broke: {}", offramp_core::text::clip(why, 400)))
 }

@@ -219,7 +219,7 @@ pub struct Activity {
 
 /// What EC2 has against an instance.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct InstanceTrouble {
+pub struct InstanceStatus {
     pub id: InstanceId,
     /// Without those that are completed or cancelled.
     pub events: Vec<ScheduledEvent>,

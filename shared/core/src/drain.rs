@@ -38,7 +38,7 @@ pub struct Terms {
 
 /// The latest refusal of a pod's eviction.
 #[derive(Debug, Clone)]
-pub struct Attempt {
+pub struct FailedEviction {
     pub refusal: Refusal,
     pub at: Timestamp,
     /// The version of its PDB then. A new version is worth a new try at once.
@@ -77,7 +77,7 @@ pub struct Planner<'a> {
     /// The pods that are still waited for.
     pub pods: &'a [&'a Pod],
     pub pdbs: &'a [Pdb],
-    pub attempts: &'a BTreeMap<String, Attempt>,
+    pub attempts: &'a BTreeMap<String, FailedEviction>,
     pub drain: &'a Drain,
     pub terms: Terms,
 }
@@ -243,7 +243,7 @@ pub fn sole_pdb<'a>(pod: &Pod, pdbs: &'a [Pdb]) -> Option<&'a Pdb> {
     covering.next().filter(|_| covering.next().is_none())
 }
 
-impl Attempt {
+impl FailedEviction {
     /// `None`: at once.
     fn retry_at(&self, pdb: Option<&Pdb>) -> Option<Timestamp> {
         match self.refusal {

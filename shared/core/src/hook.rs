@@ -101,7 +101,7 @@ impl RetirementStatus {
     }
 
     /// The earliest deadline among the forced causes.
-    pub fn forced_deadline(&self) -> Option<Deadline> {
+    pub fn involuntary_deadline(&self) -> Option<Deadline> {
         let deadline = |cause: &Cause| {
             Some(Deadline {
                 cause: cause.kind,
@@ -115,7 +115,7 @@ impl RetirementStatus {
         };
         self.causes
             .iter()
-            .filter(|cause| cause.kind.is_forced())
+            .filter(|cause| cause.kind.is_involuntary())
             .filter_map(deadline)
             .min_by_key(|deadline| deadline.at)
     }
@@ -157,7 +157,7 @@ mod tests {
         let deadline = |terms, in_teardown| {
             let mut status = held(terms);
             status.update_hook_deadlines(Some(&Rules::default()), in_teardown);
-            status.forced_deadline().unwrap().at.duration_since(START)
+            status.involuntary_deadline().unwrap().at.duration_since(START)
         };
         assert_eq!(deadline(terms(500, false, false), false), minutes(60));
         assert_eq!(deadline(terms(50, false, false), false), minutes(50) - LIMIT_MARGIN);

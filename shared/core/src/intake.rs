@@ -93,7 +93,7 @@ impl RetirementStatus {
         while let Some((cause, why)) =
             self.causes.iter().find_map(|cause| Some((cause.clone(), cause.overtaken_by(instance, now)?)))
         {
-            let outcome = if cause.kind.is_forced() { Outcome::Survived } else { Outcome::Cancelled };
+            let outcome = if cause.kind.is_involuntary() { Outcome::Survived } else { Outcome::Cancelled };
             self.withdraw(|known| known.is_same(&cause), outcome, why, now);
         }
         if node.is_some_and(|node| self.has_rebooted(node)) {

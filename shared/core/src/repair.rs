@@ -3,7 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 
 use crate::{
-    account::{Instance, InstanceTrouble},
+    account::{Instance, InstanceStatus},
     objects::Node,
     policy::{ConditionPreset, Rules},
     record::{Outcome, Retirement},
@@ -20,7 +20,7 @@ const CONDITION: &str = "condition";
 pub const MAX_FAILED_JOINS: usize = 3;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Ailment {
+pub struct UnhealthyCondition {
     pub key: &'static str,
     pub detail: String,
     /// When its toleration ends.
@@ -66,20 +66,20 @@ pub fn is_of_working_node(key: &str) -> bool {
 }
 
 /// What is wrong with the node, due or not. The fault that falls due first comes first.
-pub fn ailments(
+pub fn unhealthy_conditions(
     instance: &Instance,
     node: Option<&Node>,
-    trouble: Option<&InstanceTrouble>,
+    instance_status: Option<&InstanceStatus>,
     rules: &Rules,
     now: Timestamp,
-) -> Vec<Ailment> {
+) -> Vec<UnhealthyCondition> {
     if is_booting(instance, node, rules, now) {
         return Vec::new();
     }
     let Some(node) = node else {
         let (detail, tolerated_for) =
             ("it never joined, or its Node was deleted".into(), rules.replace.join_timeout.0);
-        return vec![Ailment {
+        return vec![UnhealthyCondition {
             key: NO_NODE,
             detail,
             due_at: instance.launched_at + tolerated_for,
@@ -87,19 +87,22 @@ pub fn ailments(
         }];
     };
     let repair = &rules.repair;
-    let not_ready = node.unready_since().map(|since| Ailment {
+    let not_ready = node.unready_since().map(|since| UnhealthyCondition {
         key: NOT_READY,
         detail: format!("Ready is {}", node.condition("Ready").map_or("not reported", |ready| &ready.status)),
         // A restarted instance's Node has been unready since it stopped, which says nothing of this boot.
         due_at: since.max(instance.launched_at) + repair.after.0,
         tolerated_for: repair.after.0,
     });
-    let impaired = trouble.filter(|trouble| trouble.impaired).map(|trouble| Ailment {
-        key: STATUS_CHECK,
-        detail: "EC2's status checks fail".into(),
-        due_at: trouble.impaired_since.unwrap_or(now) + repair.after.0,
-        tolerated_for: repair.after.0,
-    });
+    let impaired =
+        instance_status.filter(|instance_status| instance_status.impaired).map(|instance_status| {
+            UnhealthyCondition {
+                key: STATUS_CHECK,
+                detail: "EC2's status checks fail".into(),
+                due_at: instance_status.impaired_since.unwrap_or(now) + repair.after.0,
+                tolerated_for: repair.after.0,
+            }
+        });
     let listed = repair.conditions.iter().map(|rule| (rule.kind.as_str(), rule.status.as_str(), rule.after));
     let preset = repair.presets.iter().map(|preset| preset.conditions());
     let preset = preset.flat_map(|(kinds, status)| kinds.iter().map(move |kind| (*kind, status, None)));
@@ -108,11 +111,16 @@ pub fn ailments(
         let condition = node.condition(kind).filter(|condition| condition.status == status)?;
         let tolerated_for = after.unwrap_or(repair.after).0;
         let due_at = condition.since.unwrap_or(now) + tolerated_for;
-        Some(Ailment { key: CONDITION, detail: format!("{kind} is {status}"), due_at, tolerated_for })
+        Some(UnhealthyCondition {
+            key: CONDITION,
+            detail: format!("{kind} is {status}"),
+            due_at,
+            tolerated_for,
+        })
     });
-    let mut ailments: Vec<_> = not_ready.into_iter().chain(impaired).chain(conditions).collect();
-    ailments.sort_by_key(|ailment| ailment.due_at);
-    ailments
+    let mut unhealthy_conditions: Vec<_> = not_ready.into_iter().chain(impaired).chain(conditions).collect();
+    unhealthy_conditions.sort_by_key(|unhealthy| unhealthy.due_at);
+    unhealthy_conditions
 }
 
 /// How many of a group's instances have failed to join since one last did.
@@ -122,7 +130,7 @@ pub fn failed_joins<'a>(
     last_join: Option<Timestamp>,
 ) -> usize {
     let in_group = records.filter(|record| record.status.group.as_deref() == Some(group));
-    let episodes: Vec<_> = in_group.flat_map(|record| record.status.episodes()).collect();
+    let episodes: Vec<_> = in_group.flat_map(|record| record.status.attempts()).collect();
     let joined = episodes.iter().filter(|episode| episode.outcome == Some(Outcome::Joined));
     let last_join = joined.filter_map(|episode| episode.finished_at).chain(last_join).max();
     episodes.iter().filter(|episode| episode.join_failed && episode.started_at > last_join).count()

@@ -23,7 +23,7 @@ pub struct FleetSummary {
     /// Due for repair for 30 minutes and not being repaired.
     pub unrepaired_nodes: usize,
     pub empty_nodes: usize,
-    pub brakes: Vec<Brake>,
+    pub brakes: Vec<CircuitBreaker>,
     /// The Retirements and Rolls that cannot be decoded, each with the reason and the fix.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub unreadable: Vec<String>,
@@ -32,26 +32,26 @@ pub struct FleetSummary {
 /// A reason why repair has stopped.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Brake {
-    pub kind: BrakeKind,
+pub struct CircuitBreaker {
+    pub kind: CircuitBreakerKind,
     /// The group or zone. Absent: the whole cluster.
     pub scope: Option<String>,
     pub message: String,
 }
 
-impl Brake {
+impl CircuitBreaker {
     /// Whether it says that a node of this zone and group is caught in a wider failure.
     pub fn stops(&self, zone: &str, group: Option<&str>) -> bool {
         match (self.kind, self.scope.as_deref()) {
-            (BrakeKind::ZoneUnhealthy, scope) => scope == Some(zone),
-            (BrakeKind::TooManyUnhealthy, scope) => scope.is_none() || scope == group,
-            (BrakeKind::HourlyLimit | BrakeKind::FailedJoins, _) => false,
+            (CircuitBreakerKind::ZoneUnhealthy, scope) => scope == Some(zone),
+            (CircuitBreakerKind::TooManyUnhealthy, scope) => scope.is_none() || scope == group,
+            (CircuitBreakerKind::HourlyLimit | CircuitBreakerKind::FailedJoins, _) => false,
         }
     }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum BrakeKind {
+pub enum CircuitBreakerKind {
     TooManyUnhealthy,
     ZoneUnhealthy,
     HourlyLimit,

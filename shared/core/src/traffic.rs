@@ -21,13 +21,13 @@ pub struct TrafficReading {
     /// When the reading was complete.
     pub at: Timestamp,
     /// Every instance that was retiring then.
-    pub instances: BTreeMap<InstanceId, Standing>,
+    pub instances: BTreeMap<InstanceId, TargetHealth>,
 }
 
 /// An instance's place in the load balancers. Each field names one target group of which it holds.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Standing {
+pub struct TargetHealth {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub serving: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -37,7 +37,7 @@ pub struct Standing {
     pub last_healthy: Option<String>,
 }
 
-impl Standing {
+impl TargetHealth {
     pub fn registered_in(&self) -> Option<&str> {
         self.serving.as_deref().or(self.draining.as_deref())
     }

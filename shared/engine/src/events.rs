@@ -34,7 +34,7 @@ impl Dialect {
             match entry.kind {
                 // Another entry says the same at the same moment.
                 EntryKind::Evicting => None,
-                EntryKind::Started if entry.cause.is_some_and(CauseKind::is_forced) => None,
+                EntryKind::Started if entry.cause.is_some_and(CauseKind::is_involuntary) => None,
                 kind => Some(format!("Retirement{kind:?}")),
             }
         })?;

@@ -17,7 +17,7 @@ use offramp_core::{
 use tracing::Instrument;
 
 use crate::{
-    Api, Engine, Fault, FaultKind, HookState, Result,
+    Api, ApiError, ApiErrorKind, Engine, HookState, Result,
     pass::{Pace, Pass},
 };
 
@@ -44,11 +44,11 @@ pub enum Disposition {
 enum Stop {
     Ignore(String),
     LostTag,
-    Defer(Fault),
+    Defer(ApiError),
 }
 
-impl From<Fault> for Stop {
-    fn from(fault: Fault) -> Self {
+impl From<ApiError> for Stop {
+    fn from(fault: ApiError) -> Self {
         Self::Defer(fault)
     }
 }
@@ -58,7 +58,7 @@ fn ignore<T>(why: impl Into<String>) -> Result<T, Stop> {
 }
 
 fn not_yet<T>(why: &str) -> Result<T, Stop> {
-    Err(Stop::Defer(Fault::cloud(FaultKind::Busy, why)))
+    Err(Stop::Defer(ApiError::cloud(ApiErrorKind::Busy, why)))
 }
 
 impl Engine {
@@ -81,7 +81,7 @@ impl Engine {
     }
 
     /// Waiting in the wake queue uses up none of a message's tries.
-    async fn defer(&self, notice: Notice, fault: Fault) -> Result<Disposition> {
+    async fn defer(&self, notice: Notice, fault: ApiError) -> Result<Disposition> {
         let age = self.now().duration_since(notice.at);
         if notice.is_recovered() && age > SWEEP_INTERVAL {
             return Ok(Disposition::Ignored(format!("the next sweep looks again: {fault}")));
@@ -89,7 +89,7 @@ impl Engine {
         if age > DEFER_FOR {
             return Err(fault);
         }
-        let longest = if notice.cause().kind.is_chosen() { seconds(60) } else { seconds(10) };
+        let longest = if notice.cause().kind.is_voluntary() { seconds(60) } else { seconds(10) };
         self.cloud
             .wake(&WakeUp::Notice { notice }, seconds(age.as_secs() / 4).clamp(seconds(2), longest))
             .await?;
@@ -147,7 +147,7 @@ impl Pass<'_> {
     /// Karpenter, EKS or a warm pool has done its routine work, which is no retirement of ours.
     async fn went_down_in_good_order(&self) -> bool {
         let is_pooled = self.lifecycle().is_some_and(Lifecycle::is_pooled);
-        let is_news = !self.status().is_active() || (is_pooled && !self.status().is_forced());
+        let is_news = !self.status().is_active() || (is_pooled && !self.status().is_involuntary());
         is_news
             && self.records.is_ok()
             && (self.node().is_ok_and(|node| node.is_some_and(|node| node.deleting))
@@ -241,7 +241,7 @@ impl Pass<'_> {
                 Ok(())
             };
         }
-        if cause.kind.is_chosen() {
+        if cause.kind.is_voluntary() {
             return ignore("the instance is already down");
         }
         let has_left =
@@ -263,9 +263,9 @@ impl Pass<'_> {
             } else if !self.status_mut().add_cause(cause.clone(), now) {
                 return ignore("it is a late copy of a notice that has been dealt with");
             }
-            if cause.kind.is_chosen() {
+            if cause.kind.is_voluntary() {
                 match self.commit().await {
-                    Err(fault) if fault.kind == FaultKind::Conflict => self.reload().await?,
+                    Err(fault) if fault.kind == ApiErrorKind::Conflict => self.reload().await?,
                     stored => return Ok(stored?),
                 }
                 continue;

@@ -14,7 +14,7 @@ use offramp_core::{
 };
 use tokio::sync::OwnedMutexGuard;
 
-use crate::{Clock, Cluster, Engine, Fault, FaultKind, Result};
+use crate::{ApiError, ApiErrorKind, Clock, Cluster, Engine, Result};
 
 const LEASE_LENGTH: SignedDuration = seconds(40);
 /// No guarded write starts later than this before the Lease runs out, so that it has landed or failed by then.
@@ -56,9 +56,9 @@ impl Engine {
                 );
                 let redated =
                     self.cluster.store_lease(&Lease { until: Some(now + LEASE_LENGTH), ..lease }).await;
-                return redated
-                    .map(|_| None)
-                    .or_else(|fault| if fault.kind == FaultKind::Conflict { Ok(None) } else { Err(fault) });
+                return redated.map(|_| None).or_else(|fault| {
+                    if fault.kind == ApiErrorKind::Conflict { Ok(None) } else { Err(fault) }
+                });
             }
             return Ok(None);
         }
@@ -73,7 +73,7 @@ impl Engine {
                 writable_until: now + LEASE_LENGTH - WRITE_MARGIN,
                 _turn: None,
             })),
-            Err(fault) if fault.kind == FaultKind::Conflict => Ok(None),
+            Err(fault) if fault.kind == ApiErrorKind::Conflict => Ok(None),
             Err(fault) => Err(fault),
         }
     }
@@ -140,7 +140,7 @@ impl Held {
         if lease.surges != surges {
             let stored = self.cluster.store_lease(&Lease { surges, ..lease }).await;
             // A conflict here is not the Retirement's, which callers would read again.
-            *lock(&self.lease) = stored.map_err(|fault| Fault { kind: FaultKind::Busy, ..fault })?;
+            *lock(&self.lease) = stored.map_err(|fault| ApiError { kind: ApiErrorKind::Busy, ..fault })?;
         }
         Ok(())
     }
@@ -148,8 +148,8 @@ impl Held {
     /// Stores the record's intent on the Lease too, so that it outlives the record's deletion.
     pub async fn write_ahead(&self, record: &Retirement) -> Result<()> {
         if self.surges().awaits_restoring(record) {
-            return Err(Fault::cluster(
-                FaultKind::Busy,
+            return Err(ApiError::cluster(
+                ApiErrorKind::Busy,
                 "the instance's earlier Retirement has yet to be restored",
             ));
         }
@@ -171,8 +171,8 @@ impl Held {
         if self.time_left().is_positive() {
             Ok(())
         } else {
-            Err(Fault::cluster(
-                FaultKind::Busy,
+            Err(ApiError::cluster(
+                ApiErrorKind::Busy,
                 format!("the Lease {} is about to run out", lock(&self.lease).name),
             ))
         }

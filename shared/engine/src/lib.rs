@@ -115,9 +115,9 @@ impl Engine {
     ) -> Result<T> {
         let limit = limit.max(SignedDuration::ZERO);
         tokio::time::timeout(limit.unsigned_abs(), call).await.unwrap_or_else(|_| {
-            Err(Fault {
+            Err(ApiError {
                 api,
-                kind: FaultKind::Unknown,
+                kind: ApiErrorKind::Unknown,
                 message: format!("no answer within {}", Period(limit)),
             })
         })

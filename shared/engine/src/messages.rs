@@ -9,7 +9,7 @@ use offramp_core::{
 };
 use tracing::Instrument;
 
-use crate::{Disposition, Engine, Fault, pass::Pass};
+use crate::{ApiError, Disposition, Engine, pass::Pass};
 
 /// A Health event can name hundreds of instances.
 const PARALLEL_NOTICES: usize = 50;
@@ -28,7 +28,7 @@ pub enum MessageError {
     #[error("{0}")]
     Malformed(String),
     #[error(transparent)]
-    Retry(#[from] Fault),
+    Retry(#[from] ApiError),
 }
 
 impl Engine {
@@ -75,7 +75,7 @@ impl Engine {
         let take = |notice: Notice| async move {
             Ok((notice.instance.clone(), self.take_notice(notice, until).await?))
         };
-        let taken: Vec<Result<_, Fault>> =
+        let taken: Vec<Result<_, ApiError>> =
             stream::iter(notices).map(take).buffered(PARALLEL_NOTICES).collect().await;
         Ok(Handled::Notices(taken.into_iter().collect::<Result<_, _>>()?))
     }

@@ -15,13 +15,13 @@ use futures::{
 };
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
-    drain::{Attempt, Deletion, Round, sole_pdb},
+    drain::{Deletion, FailedEviction, Round, sole_pdb},
     objects::{Pdb, Pod, Refusal},
     seconds,
 };
 use tokio::{sync::Mutex, time::timeout};
 
-use crate::{Engine, Eviction, FaultKind, pacer::Line};
+use crate::{ApiErrorKind, Engine, Eviction, pacer::Line};
 
 /// Per node. The pacer bounds all nodes of a process together.
 const PARALLEL_CALLS: usize = 32;
@@ -53,7 +53,7 @@ pub(crate) struct Removals<'e> {
     engine: &'e Engine,
     line: Line,
     /// By UID, the latest call that did not remove the pod.
-    pub attempts: BTreeMap<String, Attempt>,
+    pub attempts: BTreeMap<String, FailedEviction>,
     /// The UIDs of the pods for which a call has been slow.
     slow_pods: BTreeSet<String>,
     /// Behind a lock only because futures are not `Sync`.
@@ -78,7 +78,7 @@ impl Removal {
         };
         let refusal = match timeout(limit.unsigned_abs(), call).await {
             Ok(Ok(answer)) => return (self, answer),
-            Ok(Err(fault)) if fault.kind == FaultKind::Refused && matches!(self, Self::Delete(_)) => {
+            Ok(Err(fault)) if fault.kind == ApiErrorKind::Refused && matches!(self, Self::Delete(_)) => {
                 Refusal::Forbidden(fault.message)
             }
             Ok(Err(fault)) => Refusal::Failed(fault.message),
@@ -96,7 +96,7 @@ impl<'e> Removals<'e> {
     }
 
     pub fn throttled_until(&self) -> Option<Timestamp> {
-        self.attempts.values().filter_map(Attempt::throttled_until).max()
+        self.attempts.values().filter_map(FailedEviction::throttled_until).max()
     }
 
     pub fn has_calls_in_flight(&self) -> bool {
@@ -159,7 +159,7 @@ impl<'e> Removals<'e> {
                     let uid = &removal.pod().uid;
                     let earlier = self.attempts.get(uid).map(|attempt| attempt.refusal.clone());
                     let refusal = earlier.unwrap_or(Refusal::Failed("no answer yet".into()));
-                    let attempt = Attempt { in_flight: true, ..self.attempt(&removal, refusal, pdbs) };
+                    let attempt = FailedEviction { in_flight: true, ..self.attempt(&removal, refusal, pdbs) };
                     self.attempts.insert(uid.clone(), attempt);
                     self.slow_pods.insert(uid.clone());
                     self.in_flight.get_mut().push(call);
@@ -184,10 +184,10 @@ impl<'e> Removals<'e> {
         };
     }
 
-    fn attempt(&self, removal: &Removal, refusal: Refusal, pdbs: &[Pdb]) -> Attempt {
+    fn attempt(&self, removal: &Removal, refusal: Refusal, pdbs: &[Pdb]) -> FailedEviction {
         let was_deletion = matches!(removal, Removal::Delete(_));
         let pdb_version = sole_pdb(removal.pod(), pdbs).map(|pdb| pdb.version.clone());
-        Attempt { refusal, at: self.engine.now(), pdb_version, was_deletion, in_flight: false }
+        FailedEviction { refusal, at: self.engine.now(), pdb_version, was_deletion, in_flight: false }
     }
 }
 

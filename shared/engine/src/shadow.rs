@@ -7,7 +7,7 @@ use futures::stream::BoxStream;
 use offramp_core::{
     InstanceId, Period, SignedDuration,
     account::{
-        Activity, ClusterState, Group, HookResult, Instance, InstanceTrouble, LaunchTemplate, LifecycleHook,
+        Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, LaunchTemplate, LifecycleHook,
         Member, Target,
     },
     marks::MARKS_ANNOTATION,
@@ -210,8 +210,8 @@ impl Cloud for Shadow {
         self.cloud.instances_tagged(tag).await
     }
 
-    async fn troubles(&self, only: Option<&InstanceId>) -> Result<Vec<InstanceTrouble>> {
-        self.cloud.troubles(only).await
+    async fn instance_statuses(&self, only: Option<&InstanceId>) -> Result<Vec<InstanceStatus>> {
+        self.cloud.instance_statuses(only).await
     }
 
     async fn members(&self, ids: &[InstanceId]) -> Result<Vec<Member>> {

@@ -8,7 +8,7 @@ use offramp_core::{
     InstanceId,
     record::Retirement,
     seconds,
-    traffic::{Standing, TRAFFIC_LEASE, TrafficReading, pause_between_readings},
+    traffic::{TRAFFIC_LEASE, TargetHealth, TrafficReading, pause_between_readings},
 };
 
 use crate::{Api, Engine, Members, Result, lease::CLOCK_SKEW};
@@ -26,10 +26,10 @@ pub(crate) struct TargetGroups(tokio::sync::Mutex<Option<(Timestamp, Vec<String>
 impl Engine {
     /// The instance's place in the load balancers. `None`: no recent reading covers it, and none can be
     /// taken just now.
-    pub(crate) async fn standing(&self, id: &InstanceId, is_hurried: bool) -> Result<Option<Standing>> {
+    pub(crate) async fn standing(&self, id: &InstanceId, is_hurried: bool) -> Result<Option<TargetHealth>> {
         let target_groups = self.list_target_groups(seconds(if is_hurried { 2 } else { 15 })).await?;
         if target_groups.is_empty() {
-            return Ok(Some(Standing::default()));
+            return Ok(Some(TargetHealth::default()));
         }
         let lease = self.cluster.lease(TRAFFIC_LEASE).await?;
         let note = lease.as_ref().and_then(|lease| lease.note.as_deref());
@@ -71,7 +71,7 @@ impl Engine {
         let mut records: Vec<Retirement> = self.retirements().await?;
         records.retain(|record| record.status.is_active());
         let is_leaving =
-            |record: &&Retirement| record.status.is_forced() || record.status.admitted_for.is_some();
+            |record: &&Retirement| record.status.is_involuntary() || record.status.admitted_for.is_some();
         let leaving: BTreeSet<_> =
             records.iter().filter(is_leaving).map(|r| r.instance.clone()).chain([id.clone()]).collect();
         let names: BTreeSet<_> = records.iter().filter_map(|record| record.status.group.clone()).collect();
@@ -81,7 +81,7 @@ impl Engine {
             groups.iter().find(|group| group.name == *name)
         };
 
-        let instances = leaving.iter().map(|id| (id.clone(), Standing::default())).collect();
+        let instances = leaving.iter().map(|id| (id.clone(), TargetHealth::default())).collect();
         let mut reading = TrafficReading { at: self.now(), instances };
         let reads = target_groups.iter().map(|arn| async move { Ok((arn, self.cloud.targets(arn).await?)) });
         let mut reads = stream::iter(reads.collect::<Vec<_>>()).buffered(PARALLEL_READS);

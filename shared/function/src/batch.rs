@@ -90,7 +90,7 @@ fn log_notice(instance: &InstanceId, disposition: &Disposition) {
 
 #[cfg(test)]
 mod tests {
-    use offramp_engine::{Fault, FaultKind};
+    use offramp_engine::{ApiError, ApiErrorKind};
     use tokio::sync::Barrier;
 
     use super::*;
@@ -113,7 +113,9 @@ mod tests {
             "foreign" => {
                 Ok(Handled::Notices(vec![(InstanceId::numbered(7), Disposition::Ignored("not ours".into()))]))
             }
-            "refused" => Err(MessageError::Retry(Fault::cluster(FaultKind::Refused, "patch: forbidden"))),
+            "refused" => {
+                Err(MessageError::Retry(ApiError::cluster(ApiErrorKind::Refused, "patch: forbidden")))
+            }
             "hangs" => std::future::pending().await,
             _ => Err(MessageError::Malformed("not JSON".into())),
         }

@@ -5,7 +5,7 @@ use offramp_core::{
     Timestamp,
     notice::{self, Notice, Parsed},
 };
-use offramp_engine::{Disposition, Fault, Handled, MessageError};
+use offramp_engine::{ApiError, Disposition, Handled, MessageError};
 use serde_json::{Value, json};
 
 use crate::{
@@ -74,7 +74,7 @@ impl Intake {
         }
     }
 
-    async fn log_plan(&self, notice: Notice, until: Timestamp) -> Result<(), Fault> {
+    async fn log_plan(&self, notice: Notice, until: Timestamp) -> Result<(), ApiError> {
         let (run, instance, shown) = (self.0.run(), notice.instance.clone(), json!(notice));
         let reason = match run.engine.take_notice(notice, until).await? {
             Disposition::Ignored(reason) | Disposition::Unprotected(reason) => {

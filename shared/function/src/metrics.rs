@@ -62,7 +62,7 @@ pub fn of_entry(retirement: &Retirement, entry: &Entry) -> Vec<Metric> {
     match entry.kind {
         EntryKind::Evicting => {
             let forced_at =
-                status.causes.iter().filter(|cause| cause.kind.is_forced()).map(|cause| cause.at).min();
+                status.causes.iter().filter(|cause| cause.kind.is_involuntary()).map(|cause| cause.at).min();
             since("FirstEvictionSeconds", forced_at.or(status.started_at)).into_iter().collect()
         }
         EntryKind::Drained => {

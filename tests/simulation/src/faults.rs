@@ -1,12 +1,12 @@
 //! What can go wrong with a call, and the rules that say when it does.
 
 use offramp_core::{SignedDuration, Timestamp};
-use offramp_engine::{Api, FaultKind};
+use offramp_engine::{Api, ApiErrorKind};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Mishap {
+pub enum InjectedFault {
     /// Fails at once, and changes nothing.
-    Fail(FaultKind),
+    Fail(ApiErrorKind),
     /// No answer within the call's time limit, and nothing changes.
     Timeout,
     /// Takes effect, but the caller hears only of a broken connection.
@@ -24,7 +24,7 @@ pub enum Mishap {
     Duplicate,
 }
 
-impl Mishap {
+impl InjectedFault {
     pub(crate) fn is_crash(self) -> bool {
         matches!(self, Self::CrashBefore | Self::CrashAfter)
     }
@@ -45,7 +45,7 @@ pub struct Call {
     /// The instance, node, pod, group or other object that it names, if it names one.
     pub subject: String,
     pub is_write: bool,
-    pub mishap: Option<Mishap>,
+    pub mishap: Option<InjectedFault>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -59,13 +59,13 @@ pub(crate) struct Request<'a> {
 /// A mishap and the calls that it befalls: all of them, for ever, until narrowed.
 ///
 /// ```
-/// # use {offramp_core::minutes, offramp_engine::{Api, FaultKind}, offramp_simulation::{Mishap, Rule}};
-/// Rule::new(Mishap::Timeout).api(Api::Cluster).lasting(minutes(10));
-/// Rule::new(Mishap::Fail(FaultKind::Refused)).calls(&["pods_on"]).skip(2).times(1);
+/// # use {offramp_core::minutes, offramp_engine::{Api, ApiErrorKind}, offramp_simulation::{InjectedFault, Rule}};
+/// Rule::new(InjectedFault::Timeout).api(Api::Cluster).lasting(minutes(10));
+/// Rule::new(InjectedFault::Fail(ApiErrorKind::Refused)).calls(&["pods_on"]).skip(2).times(1);
 /// ```
 #[derive(Debug, Clone)]
 pub struct Rule {
-    pub(crate) mishap: Mishap,
+    pub(crate) mishap: InjectedFault,
     api: Option<Api>,
     names: Vec<&'static str>,
     spared: Vec<&'static str>,
@@ -79,7 +79,7 @@ pub struct Rule {
 }
 
 impl Rule {
-    pub fn new(mishap: Mishap) -> Self {
+    pub fn new(mishap: InjectedFault) -> Self {
         let rule = Self {
             mishap,
             api: None,
@@ -94,8 +94,8 @@ impl Rule {
             since: Timestamp::MIN,
         };
         match mishap {
-            Mishap::Stale(_) => Self { is_write: Some(false), ..rule },
-            Mishap::Duplicate => rule.calls(&["wake"]),
+            InjectedFault::Stale(_) => Self { is_write: Some(false), ..rule },
+            InjectedFault::Duplicate => rule.calls(&["wake"]),
             _ => rule,
         }
     }
@@ -152,7 +152,7 @@ impl Rule {
     pub(crate) fn strikes(&mut self, request: Request, now: Timestamp, random: &mut fastrand::Rng) -> bool {
         let can_be_stale = request.api == Api::Cloud || request.name == "cached_pods_on";
         let matches = self.times > 0
-            && (can_be_stale || !matches!(self.mishap, Mishap::Stale(_)))
+            && (can_be_stale || !matches!(self.mishap, InjectedFault::Stale(_)))
             && self.api.is_none_or(|api| api == request.api)
             && self.is_write.is_none_or(|is_write| is_write == request.is_write)
             && self.lasting.is_none_or(|lasting| now < self.since + lasting)

@@ -7,6 +7,6 @@ mod referee;
 mod simulation;
 mod wire;
 
-pub use faults::{Call, Mishap, Rule};
+pub use faults::{Call, InjectedFault, Rule};
 pub use referee::{Safety, Violation};
 pub use simulation::Simulation;

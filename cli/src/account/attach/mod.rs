@@ -136,7 +136,7 @@ async fn records(cluster: &KubeCluster) -> offramp_engine::Result<(Policy, Vec<R
 
 async fn policy_to_change(cluster: &KubeCluster) -> Result<Policy> {
     const CONTEXT: &str = "nothing was changed, as --repair needs the cluster's policy";
-    let unreadable = |fault: offramp_engine::Fault| {
+    let unreadable = |fault: offramp_engine::ApiError| {
         Problem::failure(
             fault.message,
             "use an AWS identity that has access to the cluster, or leave out --repair",

@@ -9,7 +9,7 @@ mod routes;
 use anyhow::Result;
 use offramp_aws::preflight::{Check, Status};
 use offramp_core::text;
-use offramp_engine::Fault;
+use offramp_engine::ApiError;
 use serde_json::json;
 
 use super::{Site, installation::Installation};
@@ -45,7 +45,7 @@ pub async fn run(site: &Site, terminal: &Terminal) -> Result<Exit> {
 }
 
 /// What could not be read is not known to be in order.
-fn unread(name: &str, fault: &Fault) -> Check {
+fn unread(name: &str, fault: &ApiError) -> Check {
     let fix = "run it again, as an identity that may make this call; docs/doctor.md lists them all";
     Check::failed(name, format!("not checked: {fault}"), fix)
 }

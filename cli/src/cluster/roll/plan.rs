@@ -112,7 +112,7 @@ async fn ask_aws(
             cloud.launch_templates(&group),
             cloud.instances(&ids)
         )?;
-        Ok::<_, offramp_engine::Fault>((cluster, group, details))
+        Ok::<_, offramp_engine::ApiError>((cluster, group, details))
     };
     // The credentials at hand may be another account's than the kubeconfig's. The functions have the last word.
     let (cluster, group, (refreshing, templates, instances)) = match read.await {

@@ -11,7 +11,7 @@ use offramp_core::{
     record::{Cause, CauseKind, Drain, EntryKind, Outcome, Phase, Retirement},
     roll::{Roll, RollInstance, RollPhase, RollSpec, RollState, RollStatus},
     seconds,
-    summary::{Brake, BrakeKind, FleetSummary},
+    summary::{CircuitBreaker, CircuitBreakerKind, FleetSummary},
 };
 use serde_json::json;
 
@@ -111,8 +111,11 @@ fn status_puts_blocked_drains_first_and_folds_a_queue() {
     let mut spot = record(2, CauseKind::Spot);
     spot.status.phase = Phase::Terminating;
     let records = [spot, blocked(1), finished(3, 4), finished(4, 90)].into_iter().chain((5..10).map(waiting));
-    let brake =
-        Brake { kind: BrakeKind::HourlyLimit, scope: None, message: "10 repairs in the last hour".into() };
+    let brake = CircuitBreaker {
+        kind: CircuitBreakerKind::HourlyLimit,
+        scope: None,
+        message: "10 repairs in the last hour".into(),
+    };
     let status = Status {
         cluster: "prod".into(),
         paused: true,

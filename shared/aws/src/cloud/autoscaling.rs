@@ -6,7 +6,7 @@ use offramp_core::{
     ownership::LAUNCH_HOOK,
     seconds,
 };
-use offramp_engine::{Fault, FaultKind, HookCall, HookState, Members, Resize, Result};
+use offramp_engine::{ApiError, ApiErrorKind, HookCall, HookState, Members, Resize, Result};
 
 use super::{
     ec2,
@@ -197,10 +197,14 @@ pub async fn complete(account: &Account, hook: &HookCall, result: HookResult) ->
 
 pub async fn resize(account: &Account, group: &str, size: Resize) -> Result<()> {
     if account.unsized_groups.contains(group) {
-        return Err(Fault::cloud(FaultKind::Refused, format!("group {group} has no valid size to change")));
+        return Err(ApiError::cloud(
+            ApiErrorKind::Refused,
+            format!("group {group} has no valid size to change"),
+        ));
     }
     let fit = |size: Option<u32>| {
-        let too_large = |_| Fault::cloud(FaultKind::Refused, format!("group {group} cannot be that large"));
+        let too_large =
+            |_| ApiError::cloud(ApiErrorKind::Refused, format!("group {group} cannot be that large"));
         size.map(i32::try_from).transpose().map_err(too_large)
     };
     // An update may be checked against the launch template's permissions, which this call is not.

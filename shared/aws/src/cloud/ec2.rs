@@ -1,9 +1,7 @@
 use aws_sdk_ec2::types::{self, Filter, InstanceStateName, SummaryStatus};
 use offramp_core::{
     InstanceId, Timestamp,
-    account::{
-        Group, Instance, InstanceState, InstanceTrouble, LaunchSource, LaunchTemplate, ScheduledEvent,
-    },
+    account::{Group, Instance, InstanceState, InstanceStatus, LaunchSource, LaunchTemplate, ScheduledEvent},
     ownership::TagMatch,
 };
 use offramp_engine::Result;
@@ -95,7 +93,7 @@ fn instance(call: Call, found: types::Instance) -> Option<Instance> {
     })
 }
 
-pub async fn troubles(account: &Account, only: Option<&InstanceId>) -> Result<Vec<InstanceTrouble>> {
+pub async fn instance_statuses(account: &Account, only: Option<&InstanceId>) -> Result<Vec<InstanceStatus>> {
     const ACTION: &str = "ec2:DescribeInstanceStatus";
     let request = account.ec2().describe_instance_status();
     // This call has no filter for ids, and takes either ids or a page size.
@@ -107,7 +105,7 @@ pub async fn troubles(account: &Account, only: Option<&InstanceId>) -> Result<Ve
         |token| request.clone().set_next_token(token).send(),
         |page| {
             let statuses = page.instance_statuses.into_iter().flatten();
-            (statuses.filter_map(|status| trouble(call, status)).collect(), page.next_token)
+            (statuses.filter_map(|status| instance_status(call, status)).collect(), page.next_token)
         },
     );
     match found.await {
@@ -116,7 +114,7 @@ pub async fn troubles(account: &Account, only: Option<&InstanceId>) -> Result<Ve
     }
 }
 
-fn trouble(call: Call, status: types::InstanceStatus) -> Option<InstanceTrouble> {
+fn instance_status(call: Call, status: types::InstanceStatus) -> Option<InstanceStatus> {
     let failing: Vec<_> = [status.system_status, status.instance_status]
         .into_iter()
         .flatten()
@@ -129,7 +127,7 @@ fn trouble(call: Call, status: types::InstanceStatus) -> Option<InstanceTrouble>
     if !impaired && events.is_empty() {
         return None;
     }
-    Some(InstanceTrouble {
+    Some(InstanceStatus {
         id: instance_id(call, status.instance_id.as_deref())?,
         events,
         impaired,

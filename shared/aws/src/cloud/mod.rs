@@ -15,13 +15,13 @@ pub(crate) use oddities::UnsizedGroups;
 use offramp_core::{
     InstanceId, SignedDuration,
     account::{
-        Activity, ClusterState, Group, HookResult, Instance, InstanceTrouble, LaunchTemplate, LifecycleHook,
+        Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, LaunchTemplate, LifecycleHook,
         Member, Target,
     },
     ownership::TagMatch,
     wake::WakeUp,
 };
-use offramp_engine::{Cloud, Fault, FaultKind, HookCall, HookState, Members, Resize, Result};
+use offramp_engine::{ApiError, ApiErrorKind, Cloud, HookCall, HookState, Members, Resize, Result};
 use tokio::sync::OnceCell;
 
 use crate::{
@@ -55,8 +55,8 @@ impl AwsCloud {
     /// Puts any text on the wake queue.
     pub(crate) async fn enqueue(&self, body: &str, delay: SignedDuration) -> Result<()> {
         let url = self.wake_queue.as_ref();
-        let url =
-            url.ok_or_else(|| Fault::cloud(FaultKind::Refused, "sqs:SendMessage: no wake queue is set"))?;
+        let url = url
+            .ok_or_else(|| ApiError::cloud(ApiErrorKind::Refused, "sqs:SendMessage: no wake queue is set"))?;
         let delay = (delay.as_secs_f64().ceil() as i32).clamp(0, LONGEST_DELAY);
         let request =
             self.account.sqs().send_message().queue_url(url).message_body(body).delay_seconds(delay);
@@ -89,8 +89,8 @@ impl Cloud for AwsCloud {
         ec2::instances_tagged(&self.account, tag).await
     }
 
-    async fn troubles(&self, only: Option<&InstanceId>) -> Result<Vec<InstanceTrouble>> {
-        ec2::troubles(&self.account, only).await
+    async fn instance_statuses(&self, only: Option<&InstanceId>) -> Result<Vec<InstanceStatus>> {
+        ec2::instance_statuses(&self.account, only).await
     }
 
     async fn members(&self, ids: &[InstanceId]) -> Result<Vec<Member>> {
@@ -160,7 +160,8 @@ impl Cloud for AwsCloud {
     }
 
     async fn wake(&self, wake_up: &WakeUp, delay: SignedDuration) -> Result<()> {
-        let body = wake_up.encode().map_err(|error| Fault::cloud(FaultKind::Refused, error.to_string()))?;
+        let body =
+            wake_up.encode().map_err(|error| ApiError::cloud(ApiErrorKind::Refused, error.to_string()))?;
         self.enqueue(&body, delay).await
     }
 }

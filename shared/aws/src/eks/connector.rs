@@ -13,7 +13,7 @@ use http::{HeaderValue, Request, Uri, header::AUTHORIZATION};
 use kube::{Client, client::Body};
 use offramp_cluster::{Connector, client_for};
 use offramp_core::{SignedDuration, Timestamp, minutes, seconds};
-use offramp_engine::{Clock, Fault, FaultKind, Result};
+use offramp_engine::{ApiError, ApiErrorKind, Clock, Result};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use tokio::{sync::Mutex, time::timeout};
 
@@ -43,7 +43,7 @@ struct State {
     link: Option<Link>,
     /// A client that adds the token to the link's requests, and when to renew that.
     signed_in: Option<(Client, Timestamp)>,
-    failed: Option<(Fault, Timestamp)>,
+    failed: Option<(ApiError, Timestamp)>,
 }
 
 /// The pool of connections. It knows no token, and so outlives them.
@@ -118,7 +118,7 @@ impl EksConnector {
 
     async fn token(&self) -> Result<Token> {
         let fault =
-            |why: &str| Fault::cluster(FaultKind::Refused, format!("cannot sign an EKS token: {why}"));
+            |why: &str| ApiError::cluster(ApiErrorKind::Refused, format!("cannot sign an EKS token: {why}"));
         let provider = self.account.config().credentials_provider();
         let provider = provider.ok_or_else(|| fault("no AWS credentials are set"))?;
         let credentials = timeout(CREDENTIALS_LIMIT, provider.provide_credentials())
@@ -139,7 +139,7 @@ impl Connector for EksConnector {
         }
         // Whichever step failed, what the caller cannot reach is the cluster.
         let client =
-            self.connect(&mut state).await.map_err(|fault| Fault::cluster(fault.kind, fault.message));
+            self.connect(&mut state).await.map_err(|fault| ApiError::cluster(fault.kind, fault.message));
         state.failed = client.as_ref().err().map(|fault| (fault.clone(), self.clock.now()));
         client
     }

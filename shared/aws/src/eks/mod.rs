@@ -5,7 +5,7 @@ mod token;
 
 use aws_sdk_eks::types::{Cluster, Nodegroup};
 pub use connector::EksConnector;
-use offramp_engine::{Fault, FaultKind, Result};
+use offramp_engine::{ApiError, ApiErrorKind, Result};
 
 use crate::{Account, call::Call};
 
@@ -32,6 +32,9 @@ impl Account {
     }
 }
 
-pub(crate) fn no_such_cluster(account: &Account, name: &str) -> Fault {
-    Fault::cloud(FaultKind::Refused, format!("EKS has no cluster named {name:?} in {}", account.region()))
+pub(crate) fn no_such_cluster(account: &Account, name: &str) -> ApiError {
+    ApiError::cloud(
+        ApiErrorKind::Refused,
+        format!("EKS has no cluster named {name:?} in {}", account.region()),
+    )
 }

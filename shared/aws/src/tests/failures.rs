@@ -1,5 +1,5 @@
 use offramp_core::{InstanceId, account::HookResult};
-use offramp_engine::{Cloud, FaultKind, HookCall, HookState, Resize};
+use offramp_engine::{ApiErrorKind, Cloud, HookCall, HookState, Resize};
 
 use super::{
     cloud,
@@ -21,16 +21,16 @@ fn hook(token: Option<&str>) -> HookCall {
 #[tokio::test]
 async fn unrepeatable_writes_are_sent_once_and_only_a_clear_answer_proves_nothing_was_written() {
     for (status, code, kind) in [
-        (400, "Throttling", FaultKind::Busy),
-        (503, "RequestLimitExceeded", FaultKind::Busy),
-        (400, "ScalingActivityInProgress", FaultKind::Busy),
-        (500, "ResourceContention", FaultKind::Busy),
-        (400, "ValidationError", FaultKind::Refused),
-        (403, "AccessDenied", FaultKind::Refused),
-        (400, "RequestTimeout", FaultKind::Unknown),
-        (500, "InternalFailure", FaultKind::Unknown),
-        (503, "ServiceUnavailable", FaultKind::Unknown),
-        (403, "", FaultKind::Unknown),
+        (400, "Throttling", ApiErrorKind::Busy),
+        (503, "RequestLimitExceeded", ApiErrorKind::Busy),
+        (400, "ScalingActivityInProgress", ApiErrorKind::Busy),
+        (500, "ResourceContention", ApiErrorKind::Busy),
+        (400, "ValidationError", ApiErrorKind::Refused),
+        (403, "AccessDenied", ApiErrorKind::Refused),
+        (400, "RequestTimeout", ApiErrorKind::Unknown),
+        (500, "InternalFailure", ApiErrorKind::Unknown),
+        (503, "ServiceUnavailable", ApiErrorKind::Unknown),
+        (403, "", ApiErrorKind::Unknown),
     ] {
         let (cloud, stub) = cloud(move |asked, _| match code {
             "" => (status, "<html>a proxy's page</html>".into()),
@@ -59,7 +59,7 @@ async fn a_later_refusal_does_not_hide_an_attempt_that_may_have_landed() {
     .await;
     assert_eq!(
         cloud.terminate_instance(&InstanceId::numbered(1)).await.unwrap_err().kind,
-        FaultKind::Unknown
+        ApiErrorKind::Unknown
     );
     assert_eq!(stub.asked().len(), 2);
 }
@@ -69,7 +69,7 @@ async fn a_throttled_read_is_tried_a_few_times_and_never_reads_as_empty() {
     let (cloud, stub) = cloud(|asked, _| error(asked, 503, "RequestLimitExceeded", "slow down")).await;
     let fault = cloud.instances(&[InstanceId::numbered(1)]).await.unwrap_err();
     assert_eq!(fault.message, "ec2:DescribeInstances: RequestLimitExceeded: slow down");
-    assert_eq!((fault.kind, stub.asked().len()), (FaultKind::Busy, 3));
+    assert_eq!((fault.kind, stub.asked().len()), (ApiErrorKind::Busy, 3));
 }
 
 #[tokio::test(start_paused = true)]
@@ -77,9 +77,9 @@ async fn a_silent_server_ends_in_an_unknown_result() {
     let (cloud, _stub) = cloud(|_, _| (HANG, String::new())).await;
     assert_eq!(
         cloud.terminate_member(&InstanceId::numbered(1), true).await.unwrap_err().kind,
-        FaultKind::Unknown
+        ApiErrorKind::Unknown
     );
-    assert_eq!(cloud.cluster_state().await.unwrap_err().kind, FaultKind::Unknown);
+    assert_eq!(cloud.cluster_state().await.unwrap_err().kind, ApiErrorKind::Unknown);
 }
 
 #[tokio::test]
@@ -110,7 +110,7 @@ async fn only_a_validation_error_means_that_a_hook_is_over() {
     })
     .await;
     assert_eq!(cloud.heartbeat(&hook(None)).await, Ok(HookState::Over));
-    assert_eq!(cloud.heartbeat(&hook(None)).await.unwrap_err().kind, FaultKind::Refused);
+    assert_eq!(cloud.heartbeat(&hook(None)).await.unwrap_err().kind, ApiErrorKind::Refused);
 }
 
 #[tokio::test]

@@ -1,7 +1,7 @@
 //! One absurd entry beside sound ones.
 
 use offramp_core::{InstanceId, minutes, notice::Transition, ownership::TagMatch};
-use offramp_engine::{Cloud, FaultKind, Members, Resize};
+use offramp_engine::{ApiErrorKind, Cloud, Members, Resize};
 
 use super::{
     cloud,
@@ -46,7 +46,7 @@ async fn an_absurd_group_is_listed_as_one_that_cannot_scale() {
     assert!(found.iter().all(|group| !group.is_torn_down()) && found[2].members.len() == 1);
 
     let resize = Resize { desired: Some(2), max: None };
-    assert_eq!(cloud.resize("negative", resize).await.unwrap_err().kind, FaultKind::Refused);
+    assert_eq!(cloud.resize("negative", resize).await.unwrap_err().kind, ApiErrorKind::Refused);
     assert_eq!(stub.asked().len(), 1);
     assert_eq!(cloud.resize("sound", resize).await, Ok(()));
 

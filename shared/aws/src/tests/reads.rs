@@ -102,7 +102,9 @@ async fn finished_scheduled_events_are_left_out() {
     ];
     let answer = format!("<instanceStatusSet>{}</instanceStatusSet>", statuses.concat());
     let (cloud, _stub) = cloud(move |asked, _| ec2_answer(asked, &answer)).await;
-    let [scheduled, impaired] = &cloud.troubles(None).await.unwrap()[..] else { panic!("not two troubles") };
+    let [scheduled, impaired] = &cloud.instance_statuses(None).await.unwrap()[..] else {
+        panic!("not two instance_statuses")
+    };
     assert_eq!(
         (scheduled.events.len(), scheduled.events[0].id.as_str(), scheduled.impaired),
         (1, "d", false)

@@ -21,7 +21,7 @@ use offramp_core::{
     seconds,
     wake::WakeUp,
 };
-use offramp_engine::{Cloud, FaultKind, Members, Resize};
+use offramp_engine::{ApiErrorKind, Cloud, Members, Resize};
 
 /// moto takes seconds to start, so one server serves all of these, each on resources of its own.
 #[tokio::test]
@@ -64,8 +64,8 @@ async fn groups_and_instances_are_read(moto: &Moto, cloud: &AwsCloud) {
     assert_eq!(cloud.instances_tagged(&managed).await.unwrap().len(), 3);
     let members = cloud.members(&ids).await.unwrap();
     assert!(members.len() == 3 && members.iter().all(|m| m.group == "ours" && m.lifecycle.in_service()));
-    assert_eq!(cloud.troubles(None).await.unwrap(), []);
-    assert_eq!(cloud.troubles(ids.last()).await.unwrap(), []);
+    assert_eq!(cloud.instance_statuses(None).await.unwrap(), []);
+    assert_eq!(cloud.instance_statuses(ids.last()).await.unwrap(), []);
 
     let version = moto.account.ec2().create_launch_template_version().launch_template_name("ours");
     let data = aws_sdk_ec2::types::RequestLaunchTemplateData::builder().image_id("ami-87654321").build();
@@ -91,7 +91,7 @@ async fn groups_are_resized_and_shrunk_by_name(moto: &Moto, cloud: &AwsCloud) {
     cloud.reboot(&other).await.unwrap();
     cloud.terminate_instance(&other).await.unwrap();
     assert!(!cloud.instances(&[other]).await.unwrap()[0].state.is_up());
-    assert_eq!(cloud.reboot(&InstanceId::numbered(404)).await.unwrap_err().kind, FaultKind::Refused);
+    assert_eq!(cloud.reboot(&InstanceId::numbered(404)).await.unwrap_err().kind, ApiErrorKind::Refused);
 }
 
 async fn hooks_are_read(moto: &Moto, cloud: &AwsCloud) {

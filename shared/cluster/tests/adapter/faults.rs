@@ -1,5 +1,5 @@
 use offramp_core::{InstanceId, objects::Node, policy::Policy};
-use offramp_engine::{Cluster, FaultKind};
+use offramp_engine::{ApiErrorKind, Cluster};
 use serde_json::json;
 
 use crate::server::{Reply, Server, absent, node, ok, plain, status, throttled};
@@ -8,16 +8,16 @@ use crate::server::{Reply, Server, absent, node, ok, plain, status, throttled};
 async fn a_failed_write_says_whether_it_may_have_landed_and_is_not_repeated() {
     let failure = |code| status(code, "no", json!({}));
     for (reply, kind) in [
-        (failure(409), FaultKind::Conflict),
-        (absent(), FaultKind::Conflict),
-        (throttled(1), FaultKind::Busy),
-        (failure(403), FaultKind::Refused),
-        (failure(422), FaultKind::Refused),
-        (failure(500), FaultKind::Unknown),
-        (plain(502, "<html>"), FaultKind::Unknown),
-        (plain(200, "{\"metadata\":"), FaultKind::Unknown),
-        (Reply::Reset, FaultKind::Unknown),
-        (Reply::Silence, FaultKind::Unknown),
+        (failure(409), ApiErrorKind::Conflict),
+        (absent(), ApiErrorKind::Conflict),
+        (throttled(1), ApiErrorKind::Busy),
+        (failure(403), ApiErrorKind::Refused),
+        (failure(422), ApiErrorKind::Refused),
+        (failure(500), ApiErrorKind::Unknown),
+        (plain(502, "<html>"), ApiErrorKind::Unknown),
+        (plain(200, "{\"metadata\":"), ApiErrorKind::Unknown),
+        (Reply::Reset, ApiErrorKind::Unknown),
+        (Reply::Silence, ApiErrorKind::Unknown),
     ] {
         let (server, cluster) = Server::replying([reply]);
         let node = Node { name: "a".into(), ..Node::default() };
@@ -34,7 +34,7 @@ async fn a_401_renews_the_client_and_is_retried_once() {
     assert_eq!(server.invalidations(), 1);
 
     let (server, cluster) = Server::replying([plain(401, "")]);
-    assert_eq!(cluster.node("a").await.unwrap_err().kind, FaultKind::Refused);
+    assert_eq!(cluster.node("a").await.unwrap_err().kind, ApiErrorKind::Refused);
     assert_eq!(server.requests().len(), 2);
 }
 
@@ -45,7 +45,7 @@ async fn a_read_outlives_one_broken_connection_and_brief_throttling() {
     assert_eq!(server.invalidations(), 1);
 
     let (server, cluster) = Server::replying([throttled(2)]);
-    assert_eq!(cluster.node("a").await.unwrap_err().kind, FaultKind::Busy);
+    assert_eq!(cluster.node("a").await.unwrap_err().kind, ApiErrorKind::Busy);
     assert_eq!(server.requests().len(), 2);
 }
 
@@ -58,9 +58,9 @@ async fn a_missing_resource_type_is_not_a_missing_record() {
     {
         let (_, cluster) = Server::replying([reply]);
         let fault = cluster.retirement(&instance).await.unwrap_err();
-        assert!(fault.kind == FaultKind::Refused && fault.message.contains("offramp manifest"), "{fault}");
-        assert_eq!(cluster.retirements().await.unwrap_err().kind, FaultKind::Refused);
-        assert_eq!(cluster.node("a").await.unwrap_err().kind, FaultKind::Refused);
+        assert!(fault.kind == ApiErrorKind::Refused && fault.message.contains("offramp manifest"), "{fault}");
+        assert_eq!(cluster.retirements().await.unwrap_err().kind, ApiErrorKind::Refused);
+        assert_eq!(cluster.node("a").await.unwrap_err().kind, ApiErrorKind::Refused);
         assert_eq!(cluster.policy().await, Ok(Policy::default()));
         assert_eq!(cluster.node_pools().await, Ok(Vec::new()));
     }

@@ -10,7 +10,7 @@ use offramp_core::{
     InstanceId,
     objects::{ObjectName, Pod},
 };
-use offramp_engine::Fault;
+use offramp_engine::ApiError;
 use serde_json::{Value, json};
 
 #[derive(Debug, Clone)]
@@ -126,7 +126,7 @@ impl Server {
 
 #[async_trait]
 impl Connector for Server {
-    async fn client(&self) -> Result<kube::Client, Fault> {
+    async fn client(&self) -> Result<kube::Client, ApiError> {
         let server = self.clone();
         Ok(kube::Client::new(tower::service_fn(move |request| server.clone().serve(request)), "default"))
     }

@@ -13,7 +13,7 @@ use crate::{
     record::{Capacity, Cause, CauseKind, EntryKind, Outcome, Raise, RetirementStatus, URGENT_FOR},
     repair::NO_NODE,
     roll::Roll,
-    summary::{Brake, FleetSummary},
+    summary::{CircuitBreaker, FleetSummary},
 };
 
 /// Advice that no interruption has followed by then is out of date.
@@ -39,7 +39,7 @@ struct Gate<'a> {
     rolls: &'a [Roll],
     ledger: Ledger,
     health: Health,
-    history_brakes: Vec<Brake>,
+    history_brakes: Vec<CircuitBreaker>,
     /// Each pending pod keeps one empty node, and is then taken off this list.
     pending_pods: Option<Vec<Pod>>,
     /// Of the retirements under way.

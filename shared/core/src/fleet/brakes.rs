@@ -8,7 +8,7 @@ use crate::{
     policy::{Amount, Mode},
     record::CauseKind,
     repair::{self, MAX_FAILED_JOINS},
-    summary::{Brake, BrakeKind},
+    summary::{CircuitBreaker, CircuitBreakerKind},
 };
 
 #[derive(Default)]
@@ -20,11 +20,11 @@ struct Tally {
 
 pub(super) struct Health {
     pub unhealthy: usize,
-    pub brakes: Vec<Brake>,
+    pub brakes: Vec<CircuitBreaker>,
 }
 
 impl Health {
-    pub fn brake_on(&self, machine: &Machine<'_>) -> Option<&Brake> {
+    pub fn brake_on(&self, machine: &Machine<'_>) -> Option<&CircuitBreaker> {
         self.brakes.iter().find(|brake| brake.stops(&machine.instance.zone, machine.pool()))
     }
 }
@@ -35,11 +35,11 @@ impl Fleet<'_> {
         let mut tallies: BTreeMap<(bool, Option<&str>), Tally> = BTreeMap::new();
         for (id, machine) in self.machines.iter().filter(|(_, machine)| machine.in_service()) {
             let is_leaving =
-                records.status(id).is_some_and(|status| status.is_active() && status.is_forced());
+                records.status(id).is_some_and(|status| status.is_active() && status.is_involuntary());
             if is_leaving || repair::is_booting(machine.instance, machine.node, &machine.rules, self.now) {
                 continue;
             }
-            let is_unhealthy = !self.ailments(machine).is_empty();
+            let is_unhealthy = !self.unhealthy_conditions(machine).is_empty();
             let scopes = [
                 Some(((false, None), self.policy.rules.repair.max_unhealthy)),
                 machine.pool().map(|pool| ((false, Some(pool)), machine.rules.repair.max_unhealthy)),
@@ -57,15 +57,19 @@ impl Fleet<'_> {
             let limit = limit?;
             let (kind, is_tripped, message) = if is_zone {
                 let message = format!("all {nodes} nodes in zone {} are unhealthy", scope?);
-                (BrakeKind::ZoneUnhealthy, unhealthy == nodes, message)
+                (CircuitBreakerKind::ZoneUnhealthy, unhealthy == nodes, message)
             } else {
                 let message = format!(
                     "{unhealthy} of {nodes} nodes in {} are unhealthy, more than {limit}",
                     place(scope)
                 );
-                (BrakeKind::TooManyUnhealthy, unhealthy > limit.rounded_down(nodes), message)
+                (CircuitBreakerKind::TooManyUnhealthy, unhealthy > limit.rounded_down(nodes), message)
             };
-            (is_tripped && unhealthy > 1).then(|| Brake { kind, scope: scope.map(Into::into), message })
+            (is_tripped && unhealthy > 1).then(|| CircuitBreaker {
+                kind,
+                scope: scope.map(Into::into),
+                message,
+            })
         };
         Health { unhealthy, brakes: tallies.into_iter().filter_map(brake).collect() }
     }
@@ -79,7 +83,7 @@ impl Fleet<'_> {
         let statuses = records.all.values().map(|record| &record.status);
         statuses
             .filter(|status| pool.is_none() || status.group.as_deref() == pool)
-            .flat_map(|status| status.episodes())
+            .flat_map(|status| status.attempts())
             .filter(|e| {
                 e.admitted_for == Some(kind) && e.started_at.is_some_and(|at| self.now < at + minutes(60))
             })
@@ -87,22 +91,32 @@ impl Fleet<'_> {
     }
 
     /// The brakes that count what repair has done lately.
-    pub(super) fn brake_by_history(&self, records: &Records, machine: &Machine<'_>) -> Option<Brake> {
+    pub(super) fn brake_by_history(
+        &self,
+        records: &Records,
+        machine: &Machine<'_>,
+    ) -> Option<CircuitBreaker> {
         let pool = machine.pool();
         let limits =
             [(None, self.policy.rules.repair.max_per_hour), (pool, machine.rules.repair.max_per_hour)];
         for (scope, limit) in limits {
             if self.started_this_hour(records, CauseKind::Repair, scope) >= limit as usize {
                 let message = format!("{} has reached its limit of {limit} repairs an hour", place(scope));
-                return Some(Brake { kind: BrakeKind::HourlyLimit, scope: scope.map(Into::into), message });
+                return Some(CircuitBreaker {
+                    kind: CircuitBreakerKind::HourlyLimit,
+                    scope: scope.map(Into::into),
+                    message,
+                });
             }
         }
         let joined = self.machines.values().filter(|other| other.pool() == pool && other.is_ready());
         let last_join = joined.filter_map(|other| other.node).map(|node| node.created_at).max();
-        (repair::failed_joins(records.all.values(), pool?, last_join) >= MAX_FAILED_JOINS).then(|| Brake {
-            kind: BrakeKind::FailedJoins,
-            scope: pool.map(Into::into),
-            message: format!("{MAX_FAILED_JOINS} instances in a row failed to join in {}", place(pool)),
+        (repair::failed_joins(records.all.values(), pool?, last_join) >= MAX_FAILED_JOINS).then(|| {
+            CircuitBreaker {
+                kind: CircuitBreakerKind::FailedJoins,
+                scope: pool.map(Into::into),
+                message: format!("{MAX_FAILED_JOINS} instances in a row failed to join in {}", place(pool)),
+            }
         })
     }
 }

@@ -62,8 +62,8 @@ impl Fleet<'_> {
             }
             let status = records.status(id).filter(|status| status.is_active());
             let is_counted =
-                status.is_some_and(|status| status.admitted_for.is_some_and(CauseKind::is_chosen));
-            let is_leaving = status.is_some_and(|status| status.is_forced());
+                status.is_some_and(|status| status.admitted_for.is_some_and(CauseKind::is_voluntary));
+            let is_leaving = status.is_some_and(|status| status.is_involuntary());
             let is_booting =
                 is_launching || repair::is_booting(machine.instance, machine.node, &machine.rules, self.now);
             let is_out = !machine.is_ready() || is_stranded(machine, records);
@@ -137,7 +137,7 @@ impl Ledger {
         for usage in pool.into_iter().chain([&mut self.cluster]) {
             if kind == CauseKind::Empty {
                 usage.emptying += 1;
-            } else if kind.is_chosen() {
+            } else if kind.is_voluntary() {
                 usage.retiring += 1;
                 usage.retiring_unready += usize::from(!machine.is_ready());
                 usage.unavailable = usage.unavailable.saturating_sub(usize::from(!machine.is_ready()));

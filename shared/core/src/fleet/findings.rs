@@ -9,7 +9,7 @@ use crate::{
     minutes,
     policy::Mode,
     record::{Cause, CauseKind, Outcome, RetirementStatus},
-    repair::{self, Ailment, NO_NODE, STATUS_CHECK},
+    repair::{self, NO_NODE, STATUS_CHECK, UnhealthyCondition},
 };
 
 /// Health causes that come from EC2's scheduled events have keys that start like this.
@@ -31,7 +31,7 @@ impl Fleet<'_> {
                 continue;
             }
             let status = records.status_mut(id);
-            let is_leaving = status.is_active() && (status.is_forced() || status.termination.is_some());
+            let is_leaving = status.is_active() && (status.is_involuntary() || status.termination.is_some());
             // The inventory is older than the records, and a drained node may be left cordoned for good.
             let has_left = status.outcome.is_some_and(|outcome| !outcome.stays())
                 && (machine.node.is_some_and(|node| marks::ours(node).contains(&marks::Mark::Retiring))
@@ -39,7 +39,7 @@ impl Fleet<'_> {
             if !is_leaving && !has_left {
                 self.find_request(status, machine);
                 self.find_scheduled_events(status, machine);
-                let was_a_blip = self.find_ailment(status, machine);
+                let was_a_blip = self.find_unhealthy(status, machine);
                 self.find_other_drain(status, machine);
                 if (self.find_emptiness(status, machine) || was_a_blip) && status.is_finished() {
                     records.expired.insert((*id).clone());
@@ -56,7 +56,7 @@ impl Fleet<'_> {
         let machine = machine.filter(|machine| machine.instance.state.is_up());
         let has_a_future = machine.is_some() || status.owes_capacity();
         if status.is_finished() && has_a_future && status.standing_causes().next().is_some() {
-            status.begin_episode();
+            status.begin_attempt();
         }
         if status.is_finished() || status.is_active() || status.causes.is_empty() {
             return;
@@ -101,8 +101,10 @@ impl Fleet<'_> {
     }
 
     fn find_scheduled_events(&self, status: &mut RetirementStatus, machine: &Machine<'_>) {
-        let Some(troubles) = &self.readings.troubles else { return };
-        let events = troubles.get(&machine.instance.id).map_or(&[][..], |trouble| &trouble.events);
+        let Some(instance_statuses) = &self.readings.instance_statuses else { return };
+        let events = instance_statuses
+            .get(&machine.instance.id)
+            .map_or(&[][..], |instance_status| &instance_status.events);
         let causes: Vec<_> = events.iter().map(|event| self.health_cause(event)).collect();
         let is_over = |cause: &Cause| match cause.deadline {
             _ if cause.kind != CauseKind::Health => false,
@@ -145,14 +147,24 @@ impl Fleet<'_> {
         Cause { deadline: event.not_before, ..cause }
     }
 
-    pub(super) fn ailments(&self, machine: &Machine<'_>) -> Vec<Ailment> {
-        let trouble = self.readings.troubles.as_ref().and_then(|troubles| troubles.get(&machine.instance.id));
-        repair::ailments(machine.instance, machine.node, trouble, &machine.rules, self.now)
+    pub(super) fn unhealthy_conditions(&self, machine: &Machine<'_>) -> Vec<UnhealthyCondition> {
+        let instance_status = self
+            .readings
+            .instance_statuses
+            .as_ref()
+            .and_then(|instance_statuses| instance_statuses.get(&machine.instance.id));
+        repair::unhealthy_conditions(
+            machine.instance,
+            machine.node,
+            instance_status,
+            &machine.rules,
+            self.now,
+        )
     }
 
     /// The cause is raised when a fault is first seen, and keeps the time: a condition's own restarts whenever it
     /// flaps between False and Unknown. Returns whether the record can simply go, since a blip is no history.
-    fn find_ailment(&self, status: &mut RetirementStatus, machine: &Machine<'_>) -> bool {
+    fn find_unhealthy(&self, status: &mut RetirementStatus, machine: &Machine<'_>) -> bool {
         let is_repair = |cause: &Cause| cause.kind == CauseKind::Repair;
         if machine.rules.repair.mode == Mode::Ignore {
             status.withdraw(is_repair, Outcome::Cancelled, "repair.mode is Ignore", self.now);
@@ -160,19 +172,20 @@ impl Fleet<'_> {
         }
         let known = status.cause_of(CauseKind::Repair).filter(|_| !status.is_finished()).cloned();
         let is_being_repaired = status.is_active() && status.admitted_for == Some(CauseKind::Repair);
-        let is_unread =
-            known.as_ref().is_some_and(|cause| cause.key == STATUS_CHECK) && self.readings.troubles.is_none();
+        let is_unread = known.as_ref().is_some_and(|cause| cause.key == STATUS_CHECK)
+            && self.readings.instance_statuses.is_none();
         if is_being_repaired || is_unread {
             return false;
         }
-        let ailments = self.ailments(machine);
+        let unhealthy_conditions = self.unhealthy_conditions(machine);
         if let Some(known) = &known {
-            let same = ailments.iter().find(|ailment| ailment.key == known.key);
+            let same = unhealthy_conditions.iter().find(|unhealthy| unhealthy.key == known.key);
             let due_at = match same {
-                Some(ailment) if ailment.key == NO_NODE => known.deadline,
-                same => same.map(|ailment| ailment.due_at.min(known.at + ailment.tolerated_for)),
+                Some(unhealthy) if unhealthy.key == NO_NODE => known.deadline,
+                same => same.map(|unhealthy| unhealthy.due_at.min(known.at + unhealthy.tolerated_for)),
             };
-            let by_another = ailments.iter().find(|other| other.key != known.key && other.key != NO_NODE);
+            let by_another =
+                unhealthy_conditions.iter().find(|other| other.key != known.key && other.key != NO_NODE);
             if let Some(due_at) = due_at
                 .into_iter()
                 .chain(by_another.map(|other| other.due_at))
@@ -189,20 +202,24 @@ impl Fleet<'_> {
                 }
                 return false;
             }
-            if ailments.first().is_some_and(|other| other.due_at <= self.now)
+            if unhealthy_conditions.first().is_some_and(|other| other.due_at <= self.now)
                 && known.deadline <= Some(self.now)
             {
                 return false;
             }
             let was_a_blip = known.deadline > Some(self.now) && status.knows_only_one_cause();
-            let why =
-                if ailments.is_empty() { "the node is healthy again" } else { "the node has another fault" };
+            let why = if unhealthy_conditions.is_empty() {
+                "the node is healthy again"
+            } else {
+                "the node has another fault"
+            };
             status.withdraw(is_repair, Outcome::Recovered, why, self.now);
             return was_a_blip;
         }
-        let is_worth_noting = |ailment: &Ailment| ailment.due_at <= self.now || !status.is_active();
-        if let Some(Ailment { key, detail, mut due_at, tolerated_for }) =
-            ailments.into_iter().next().filter(is_worth_noting)
+        let is_worth_noting =
+            |unhealthy: &UnhealthyCondition| unhealthy.due_at <= self.now || !status.is_active();
+        if let Some(UnhealthyCondition { key, detail, mut due_at, tolerated_for }) =
+            unhealthy_conditions.into_iter().next().filter(is_worth_noting)
         {
             // Nothing records when a Node was deleted, so its time counts from now.
             if key == NO_NODE && self.now > due_at + SWEEP_GAP {

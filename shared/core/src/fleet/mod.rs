@@ -18,7 +18,7 @@ pub use machine::{Inventory, Machine, Machines, PodCensus};
 
 use crate::{
     InstanceId,
-    account::InstanceTrouble,
+    account::InstanceStatus,
     blocker::Blocker,
     minutes,
     objects::{Node, NodePool, ObjectName, Pod, Volume},
@@ -45,7 +45,7 @@ pub struct Fleet<'a> {
 /// What a sweep reads only when some feature needs it. `None` is "not read", and proves nothing.
 #[derive(Debug, Default)]
 pub struct Readings {
-    pub troubles: Option<BTreeMap<InstanceId, InstanceTrouble>>,
+    pub instance_statuses: Option<BTreeMap<InstanceId, InstanceStatus>>,
     pub pods: Option<PodCensus>,
     pub pending_pods: Option<Vec<Pod>>,
     pub pools: Option<Vec<NodePool>>,

@@ -53,7 +53,7 @@ impl Fleet<'_> {
             is_tidy &= match status {
                 Some(status) => {
                     status.admitted_for != Some(CauseKind::Roll)
-                        && !(status.is_forced() && instance.state == RollState::Replaced)
+                        && !(status.is_involuntary() && instance.state == RollState::Replaced)
                         && !status.causes.iter().any(|c| c.is_same(&cause))
                 }
                 None => !node.is_some_and(|node| marks::ours(node).contains(&Mark::Next)),
@@ -100,7 +100,7 @@ impl Fleet<'_> {
         });
         if is_hooked
             || status.as_ref().is_some_and(|s| {
-                s.is_active() && (s.is_forced() || s.admitted_for.is_some_and(CauseKind::is_chosen))
+                s.is_active() && (s.is_involuntary() || s.admitted_for.is_some_and(CauseKind::is_voluntary))
             })
         {
             instance.state = RollState::Retiring;
@@ -166,8 +166,9 @@ impl Fleet<'_> {
         let mut new = new.filter(|machine| {
             machine.in_service() && Some(machine.instance.launched_at) > roll.status.started_at
         });
-        let failed =
-            new.find(|machine| self.ailments(machine).iter().any(|ailment| ailment.key == NO_NODE))?;
+        let failed = new.find(|machine| {
+            self.unhealthy_conditions(machine).iter().any(|unhealthy| unhealthy.key == NO_NODE)
+        })?;
         let is_needed = instances.iter().any(RollInstance::is_open);
         is_needed.then(|| format!("the new instance {} never joined the cluster", failed.instance.id))
     }

@@ -88,7 +88,7 @@ impl Node {
 
     /// Ready, uncordoned and with no hard taint that `other` lacks, so that `other`'s pods can move here.
     /// Taints that Kubernetes or a drainer puts on a troubled node excuse nothing.
-    pub fn can_stand_in_for(&self, other: Option<&Node>) -> bool {
+    pub fn is_initialized_like(&self, other: Option<&Node>) -> bool {
         let transient = |key: &str| {
             key.contains("node.kubernetes.io/")
                 || key.starts_with("node.cloudprovider.kubernetes.io/")

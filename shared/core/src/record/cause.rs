@@ -26,7 +26,7 @@ pub enum CauseKind {
 
 impl CauseKind {
     /// The instance goes whatever we do.
-    pub fn is_forced(self) -> bool {
+    pub fn is_involuntary(self) -> bool {
         self <= Self::InstanceDown
     }
 
@@ -36,7 +36,7 @@ impl CauseKind {
     }
 
     /// We decided, and may wait or back out. The launch hook and another party's drain are neither.
-    pub fn is_chosen(self) -> bool {
+    pub fn is_voluntary(self) -> bool {
         (Self::Surplus..=Self::Empty).contains(&self)
     }
 }

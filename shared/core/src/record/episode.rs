@@ -3,7 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    Capacity, Cause, CauseKind, ClosedCause, EntryKind, Episode, Lift, Outcome, Phase, Raise, Retirement,
+    Attempt, Capacity, Cause, CauseKind, ClosedCause, EntryKind, Lift, Outcome, Phase, Raise, Retirement,
     RetirementStatus,
 };
 use crate::{
@@ -48,11 +48,11 @@ impl RetirementStatus {
             return false;
         }
         if self.is_finished() {
-            self.begin_episode();
+            self.begin_attempt();
         }
         self.causes.retain(|known| !known.is_same(&cause));
         self.note(EntryKind::CauseAdded, cause.to_string(), now).cause = Some(cause.kind);
-        let starts_work = cause.kind.is_forced() || cause.hook.is_some();
+        let starts_work = cause.kind.is_involuntary() || cause.hook.is_some();
         self.causes.push(cause);
         self.causes.sort_by(|a, b| (a.kind, &a.key).cmp(&(b.kind, &b.key)));
         if starts_work {
@@ -70,9 +70,9 @@ impl RetirementStatus {
         }
         self.started_at.get_or_insert(now);
         self.looked_at = Some(now);
-        let first = self.causes.first().filter(|cause| cause.kind.is_forced()).map(Cause::to_string);
+        let first = self.causes.first().filter(|cause| cause.kind.is_involuntary()).map(Cause::to_string);
         if let Some(cause) =
-            first.filter(|_| !self.this_episode().any(|entry| entry.kind == EntryKind::Started))
+            first.filter(|_| !self.this_attempt().any(|entry| entry.kind == EntryKind::Started))
         {
             self.note(EntryKind::Started, format!("retiring: {cause}"), now);
         }
@@ -87,7 +87,7 @@ impl RetirementStatus {
     }
 
     /// Clears all that belonged to the finished episode. Causes that still stand wait in the queue again.
-    pub fn begin_episode(&mut self) {
+    pub fn begin_attempt(&mut self) {
         let causes = self.standing_causes().cloned().collect();
         let capacity = self.capacity.clone().filter(|_| self.is_still_surplus());
         let mut earlier = std::mem::take(self);
@@ -119,8 +119,8 @@ impl RetirementStatus {
         self.standing_causes().any(|cause| cause.kind == CauseKind::Surplus)
     }
 
-    fn episode(&self) -> Episode {
-        Episode {
+    fn episode(&self) -> Attempt {
+        Attempt {
             admitted_for: self.admitted_for,
             started_at: self.started_at,
             finished_at: self.finished_at,
@@ -130,7 +130,7 @@ impl RetirementStatus {
     }
 
     /// The earlier episodes and this one.
-    pub fn episodes(&self) -> impl Iterator<Item = Episode> {
+    pub fn attempts(&self) -> impl Iterator<Item = Attempt> {
         self.earlier_episodes.iter().cloned().chain([self.episode()])
     }
 
@@ -170,11 +170,11 @@ impl RetirementStatus {
         if self.is_finished() {
             return;
         }
-        let goes_on = self.is_forced()
+        let goes_on = self.is_involuntary()
             || self.termination.is_some()
             || self.causes.iter().any(|cause| cause.open_hook().is_some())
             || (self.started_at.is_none() && !self.causes.is_empty())
-            || (!first.kind.is_forced() && self.admitted_for.is_some_and(|kind| self.has(kind)));
+            || (!first.kind.is_involuntary() && self.admitted_for.is_some_and(|kind| self.has(kind)));
         if goes_on {
             self.note(EntryKind::CauseEnded, format!("{first} no longer applies: {why}"), now).cause =
                 Some(first.kind);
@@ -264,7 +264,8 @@ impl RetirementStatus {
 
     /// It holds a place in the budget.
     pub fn holds_budget(&self) -> bool {
-        self.is_active() && self.admitted_for.is_some_and(|kind| kind.is_chosen() && kind != CauseKind::Empty)
+        self.is_active()
+            && self.admitted_for.is_some_and(|kind| kind.is_voluntary() && kind != CauseKind::Empty)
     }
 
     /// The group is still larger, or may be, because of this record.
@@ -346,7 +347,7 @@ impl Cause {
 impl CauseKind {
     /// It waits for a sweep to admit it.
     pub fn queues(self) -> bool {
-        self.is_chosen() || self == Self::OtherDrain
+        self.is_voluntary() || self == Self::OtherDrain
     }
 }
 

@@ -14,7 +14,7 @@ use std::fmt;
 pub use cause::{Cause, CauseKind, ClosedCause, Hook, HookTerms};
 pub(crate) use episode::URGENT_FOR;
 use jiff::Timestamp;
-pub use progress::{Capacity, Drain, Failing, FailingCall, Lift, Raise, Rung, Termination, Token};
+pub use progress::{Capacity, Drain, Failing, FailingCall, Lift, Raise, RepairStep, Termination, Token};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 pub use surges::{Surge, Surges};
@@ -92,7 +92,7 @@ pub struct RetirementStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub capacity: Option<Capacity>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub rung: Option<Rung>,
+    pub rung: Option<RepairStep>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub drain: Option<Drain>,
     /// Deployments that may have an extra replica of ours.
@@ -122,7 +122,7 @@ pub struct RetirementStatus {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub closed_causes: Vec<ClosedCause>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub earlier_episodes: Vec<Episode>,
+    pub earlier_episodes: Vec<Attempt>,
     /// The spec as it was last acted on.
     pub observed_spec: RetirementSpec,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -193,7 +193,7 @@ impl fmt::Display for Phase {
 /// What the hourly limits and the brakes need to know of an episode.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Episode {
+pub struct Attempt {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub admitted_for: Option<CauseKind>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -265,7 +265,7 @@ impl RetirementStatus {
         self.failing.retain(|failing| failing.call != call);
     }
 
-    pub fn is_forced(&self) -> bool {
-        self.causes.iter().any(|cause| cause.kind.is_forced())
+    pub fn is_involuntary(&self) -> bool {
+        self.causes.iter().any(|cause| cause.kind.is_involuntary())
     }
 }

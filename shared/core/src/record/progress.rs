@@ -151,7 +151,7 @@ pub enum FailingCall {
 /// The rung of the repair ladder that is being tried.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Rung {
+pub struct RepairStep {
     pub index: u32,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tried_at: Option<Timestamp>,

@@ -35,7 +35,7 @@ impl RetirementStatus {
     /// Notes it unless this episode has said the same before.
     pub fn note_once(&mut self, kind: EntryKind, message: impl AsRef<str>, now: Timestamp) {
         let stored = clip(&printable(message.as_ref()), 1_000);
-        if !self.this_episode().any(|entry| entry.kind == kind && entry.message == stored) {
+        if !self.this_attempt().any(|entry| entry.kind == kind && entry.message == stored) {
             self.note(kind, message, now);
         }
     }
@@ -71,7 +71,7 @@ impl RetirementStatus {
     }
 
     /// Newest first.
-    pub fn this_episode(&self) -> impl Iterator<Item = &Entry> {
+    pub fn this_attempt(&self) -> impl Iterator<Item = &Entry> {
         self.timeline.iter().rev().take_while(|entry| entry.kind != EntryKind::Finished)
     }
 
@@ -79,8 +79,8 @@ impl RetirementStatus {
     fn main_cause(&self) -> Option<CauseKind> {
         let first = self.causes.first().map(|cause| cause.kind);
         let is_interrupted = first.is_some_and(CauseKind::is_interruption);
-        let is_our_doing = !is_interrupted && (self.termination.is_some() || !self.is_forced());
-        let ended_alone = self.cause.filter(|_| self.outcome.is_some() && !self.is_forced());
+        let is_our_doing = !is_interrupted && (self.termination.is_some() || !self.is_involuntary());
+        let ended_alone = self.cause.filter(|_| self.outcome.is_some() && !self.is_involuntary());
         self.admitted_for.filter(|_| is_our_doing).or(ended_alone).or(first).or(self.cause)
     }
 
@@ -114,7 +114,7 @@ impl RetirementStatus {
     /// Brings the fields that kubectl shows in line with the rest. Call it before storing.
     pub fn summarise(&mut self, now: Timestamp) {
         self.cause = self.main_cause();
-        self.deadline = self.forced_deadline().map(|deadline| deadline.at);
+        self.deadline = self.involuntary_deadline().map(|deadline| deadline.at);
         self.message = match (self.blockers.first(), &self.outcome_reason) {
             (Some(blocker), _) => blocker.problem(),
             (None, Some(reason)) => printable(reason),

@@ -104,7 +104,7 @@ impl Surge {
             "the Retirement was deleted, and has been restored to give back the capacity that it added";
         let status = &mut record.status;
         if status.is_finished() {
-            status.begin_episode();
+            status.begin_attempt();
         }
         let was_there =
             |instance: &&Instance| self.started_at.is_none_or(|at| instance.launched_at + seconds(2) < at);

@@ -13,7 +13,7 @@ use offramp_core::{
 };
 
 use super::{Pass, Wait, turn::Turn};
-use crate::{FaultKind, Members, Resize, Result};
+use crate::{ApiErrorKind, Members, Resize, Result};
 
 /// A call whose answer was lost has landed, and shows, within this time or never.
 pub(super) const SETTLES_WITHIN: SignedDuration = seconds(45);
@@ -117,11 +117,11 @@ impl Pass<'_> {
                 self.await_new_size(&group).await;
                 Ok(Wait::Again)
             }
-            Err(fault) if fault.kind == FaultKind::Unknown => Err(fault),
+            Err(fault) if fault.kind == ApiErrorKind::Unknown => Err(fault),
             Err(fault) => {
                 self.status_mut().capacity = None;
                 match fault.kind {
-                    FaultKind::Refused => {
+                    ApiErrorKind::Refused => {
                         let fix = if needs_lift {
                             "; give the group a maximum above its desired capacity"
                         } else {

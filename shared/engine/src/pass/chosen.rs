@@ -11,7 +11,7 @@ use offramp_core::{
 };
 
 use super::{LOOK_EVERY, Pace, Pass, Wait, blocker_for, drain::Purpose};
-use crate::{Fault, FaultKind, Result};
+use crate::{ApiError, ApiErrorKind, Result};
 
 impl Pass<'_> {
     pub(super) async fn carry_on_by_choice(&mut self) -> Result<Wait> {
@@ -26,10 +26,10 @@ impl Pass<'_> {
             None => self.act_by_choice(&rules).await,
         };
         let wait = match wait {
-            Err(fault) if fault.kind == FaultKind::Refused && self.stays_drained() => {
+            Err(fault) if fault.kind == ApiErrorKind::Refused && self.stays_drained() => {
                 return Ok(self.retry_refused(&fault));
             }
-            Err(fault) if fault.kind != FaultKind::Conflict => self.wait_out(&fault),
+            Err(fault) if fault.kind != ApiErrorKind::Conflict => self.wait_out(&fault),
             wait => wait?,
         };
         Ok(self.give_up_if_stuck(&rules, wait))
@@ -185,7 +185,8 @@ impl Pass<'_> {
     /// An interruption, a dead machine and imminent maintenance take the pod whatever it asks.
     pub(super) fn honours_marks(&self) -> bool {
         let overrides = |cause: &offramp_core::record::Cause| {
-            cause.is_urgent(self.now()) || (cause.kind.is_forced() && cause.kind != CauseKind::TerminateHook)
+            cause.is_urgent(self.now())
+                || (cause.kind.is_involuntary() && cause.kind != CauseKind::TerminateHook)
         };
         !self.status().causes.iter().any(overrides)
             && !self.node().is_ok_and(|node| node.is_some_and(|node| !node.is_ready()))
@@ -230,7 +231,7 @@ impl Pass<'_> {
             )
     }
 
-    fn retry_refused(&mut self, fault: &Fault) -> Wait {
+    fn retry_refused(&mut self, fault: &ApiError) -> Wait {
         let now = self.now();
         let limit = self.status_mut().fail(FailingCall::Terminate, now);
         if now >= limit {

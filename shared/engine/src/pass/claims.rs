@@ -20,7 +20,8 @@ impl<'a> Claims<'a> {
         let mut claims = Self { claimed: in_use.into_iter().collect(), leaving: BTreeSet::new() };
         let mut successors = Vec::new();
         for Retirement { instance, status, .. } in others {
-            let is_leaving = !status.is_finished() && (status.is_forced() || status.admitted_for.is_some());
+            let is_leaving =
+                !status.is_finished() && (status.is_involuntary() || status.admitted_for.is_some());
             claims.leaving.extend((is_leaving || status.owes_capacity()).then_some(instance));
             let Some(theirs) = &status.capacity else { continue };
             claims.claimed.extend(theirs.handed_to.as_ref().filter(|_| status.is_active()));

@@ -8,7 +8,7 @@ use offramp_core::{
 };
 
 use super::{LOOK_EVERY, Pass, Wait, blocker_for};
-use crate::{FaultKind, Result, removals::Removals};
+use crate::{ApiErrorKind, Result, removals::Removals};
 
 impl Pass<'_> {
     /// Only once all is undone, or has been tried for long enough, is the retirement finished.
@@ -33,7 +33,7 @@ impl Pass<'_> {
         let unmarked = self.unmark_replacement().await;
         blockers.extend(self.keep_trying(FailingCall::RestoreReplacementNode, unmarked));
         let wait = match self.give_capacity_back().await {
-            Err(fault) if fault.kind != FaultKind::Conflict => Some(self.wait_out(&fault)),
+            Err(fault) if fault.kind != ApiErrorKind::Conflict => Some(self.wait_out(&fault)),
             wait => wait?,
         };
         let now = self.now();

@@ -23,7 +23,7 @@ use super::{
     turn::{holds_up_its_group, may_still_land},
 };
 use crate::{
-    Api, FaultKind, Members, Result,
+    Api, ApiErrorKind, Members, Result,
     lease::{Held, Urgency},
 };
 
@@ -170,7 +170,8 @@ impl Pass<'_> {
         tally.may_still_land = true;
         let mut sent = self.send_termination(Some(&turn.lease)).await;
         for pause in PAUSES_WHEN_THROTTLED_MS {
-            if !sent.as_ref().is_err_and(|fault| (fault.api, fault.kind) == (Api::Cloud, FaultKind::Busy)) {
+            if !sent.as_ref().is_err_and(|fault| (fault.api, fault.kind) == (Api::Cloud, ApiErrorKind::Busy))
+            {
                 break;
             }
             self.engine.clock.sleep_until(self.now() + SignedDuration::from_millis(pause)).await;

@@ -13,7 +13,7 @@ use offramp_core::{
 };
 
 use super::{Pace, Pass, Wait, drain::Purpose};
-use crate::{FaultKind, Result};
+use crate::{ApiErrorKind, Result};
 
 /// A running instance that is younger than this may still join, so its hook is held.
 const JOIN_WINDOW: SignedDuration = minutes(3);
@@ -24,7 +24,7 @@ const LIFECYCLE_LAG: SignedDuration = seconds(30);
 
 impl Pass<'_> {
     pub(super) async fn leave(&mut self) -> Result<Wait> {
-        if !self.status().is_forced() && self.status().termination.is_none() {
+        if !self.status().is_involuntary() && self.status().termination.is_none() {
             self.note(EntryKind::Terminating, "something else is terminating the instance");
         }
         if let Some((outcome, why)) = self.other_ending() {
@@ -102,23 +102,23 @@ impl Pass<'_> {
         };
         let let_go_at = (hooks().filter_map(|hook| hook.settled_at))
             .chain(status.termination.as_ref().map(|termination| termination.at))
-            .chain(status.causes.iter().filter(|cause| cause.kind.is_forced()).map(|cause| cause.at))
+            .chain(status.causes.iter().filter(|cause| cause.kind.is_involuntary()).map(|cause| cause.at))
             .chain(
                 status
                     .causes
                     .iter()
-                    .filter(|c| c.kind.is_forced() && c.hook.is_none())
+                    .filter(|c| c.kind.is_involuntary() && c.hook.is_none())
                     .filter_map(|c| c.deadline),
             )
             .chain(
                 status
-                    .this_episode()
+                    .this_attempt()
                     .filter(|entry| entry.kind == EntryKind::Terminating)
                     .map(|entry| entry.at),
             )
             .max()?;
         let is_only_hooked = hooks().next().is_some()
-            && !status.causes.iter().any(|cause| cause.kind.is_forced() && cause.hook.is_none())
+            && !status.causes.iter().any(|cause| cause.kind.is_involuntary() && cause.hook.is_none())
             && status.termination.is_none();
         let is_running = self.instance().is_some_and(|instance| instance.state == InstanceState::Running);
         match self.lifecycle() {
@@ -171,7 +171,7 @@ impl Pass<'_> {
         let now = self.now();
         if let Some(name) = self.node()?.map(|node| node.name.clone()) {
             let pods = self.engine.cluster.pods_on(&name).await?.items;
-            if !self.status().is_forced() && self.status().termination.is_none() {
+            if !self.status().is_involuntary() && self.status().termination.is_none() {
                 self.status_mut().add_cause(Cause::new(CauseKind::InstanceDown, "", now), now);
             }
             // The taint has cleared pods away that no record could be kept of.
@@ -202,11 +202,11 @@ impl Pass<'_> {
                     );
                 }
                 Err(fault)
-                    if fault.kind != FaultKind::Refused
+                    if fault.kind != ApiErrorKind::Refused
                         || now < self.status_mut().fail(FailingCall::Terminate, now) =>
                 {
                     // With nothing to free, the outcome need not wait for the Node.
-                    if needs_taint || fault.kind == FaultKind::Conflict {
+                    if needs_taint || fault.kind == ApiErrorKind::Conflict {
                         return Err(fault);
                     }
                 }
@@ -221,7 +221,7 @@ impl Pass<'_> {
         }
         // An older role may not list volumes, and the outcome then says that they could not be checked.
         match self.try_noting_local_volumes([].into_iter()).await {
-            Err(fault) if fault.kind != FaultKind::Refused => return Err(fault),
+            Err(fault) if fault.kind != ApiErrorKind::Refused => return Err(fault),
             _ => {}
         }
         let has_stopped = self.instance().is_some_and(|instance| instance.state == InstanceState::Stopped);

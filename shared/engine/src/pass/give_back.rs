@@ -18,7 +18,7 @@ use super::{
     claims::Claims,
     turn::{READ_LAG, Turn},
 };
-use crate::{FaultKind, Members, Resize, Result};
+use crate::{ApiErrorKind, Members, Resize, Result};
 
 /// How long to wait for a chance to give capacity back.
 const PATIENCE: SignedDuration = minutes(30);
@@ -49,7 +49,7 @@ impl Pass<'_> {
         };
         let given = match self.give_back(&turn, &capacity).await {
             // Credentials and permissions that are broken for a moment must not cost an instance for good.
-            Err(fault) if fault.kind == FaultKind::Refused => {
+            Err(fault) if fault.kind == ApiErrorKind::Refused => {
                 let now = self.now();
                 if now < self.status_mut().fail(FailingCall::ScaleDownGroup, now) {
                     Err(fault)
@@ -81,7 +81,7 @@ impl Pass<'_> {
         };
         let since = self
             .status()
-            .this_episode()
+            .this_attempt()
             .map(|entry| entry.at)
             .next()
             .map_or(capacity.changed_at, |at| at.max(capacity.changed_at));
@@ -236,7 +236,7 @@ impl Pass<'_> {
                     cloud.resize(&group.name, Resize { desired: Some(group.desired - 1), max: None }).await
                 }
             };
-            sent.map(|()| true).map_err(|fault| (fault.clone(), fault.kind == FaultKind::Unknown))
+            sent.map(|()| true).map_err(|fault| (fault.clone(), fault.kind == ApiErrorKind::Unknown))
         };
         match sent.await {
             Ok(true) => {
@@ -309,7 +309,7 @@ impl Pass<'_> {
                 );
                 self.await_new_size(&group).await;
             }
-            Err(fault) if fault.kind != FaultKind::Unknown => {
+            Err(fault) if fault.kind != ApiErrorKind::Unknown => {
                 self.change_capacity(|capacity| capacity.lift = Lift::Lifted)
             }
             Err(_) => {}

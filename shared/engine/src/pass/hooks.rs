@@ -51,7 +51,7 @@ impl Pass<'_> {
             match self.limited(Api::Cloud, self.engine.cloud.heartbeat(&self.hook_call(&name, &hook))).await {
                 Ok(HookState::Waiting) => self.change_hook(&name, |hook| hook.heartbeat_at = Some(now)),
                 Ok(HookState::Over) => self.settle(&name, hook.result.map(|result| (result, "")), now),
-                Err(fault) if fault.kind == crate::FaultKind::Refused && self.has_expired(&name, now) => {
+                Err(fault) if fault.kind == crate::ApiErrorKind::Refused && self.has_expired(&name, now) => {
                     self.note(EntryKind::Warning, format!("hook {name} has timed out, because {fault}"));
                     self.settle(&name, None, now);
                 }
@@ -169,7 +169,7 @@ impl Pass<'_> {
         for (name, hook, result, why) in answers {
             match self.answer(&name, &hook, result, &why).await {
                 Ok(()) => answered = true,
-                Err(fault) if fault.kind == crate::FaultKind::Conflict => return Err(fault),
+                Err(fault) if fault.kind == crate::ApiErrorKind::Conflict => return Err(fault),
                 Err(fault) => tracing::warn!(%fault, hook = name, "could not answer a hook"),
             }
         }
@@ -190,10 +190,10 @@ impl Pass<'_> {
             return self.end_launch();
         }
         self.status_mut().phase = Phase::Joining;
-        if self.status().is_forced() {
+        if self.status().is_involuntary() {
             // It has come back, from the warm pool or with a new root volume, before we saw it go.
             self.status_mut().withdraw(
-                |cause| cause.kind.is_forced(),
+                |cause| cause.kind.is_involuntary(),
                 Outcome::Survived,
                 "the instance is returning",
                 now,
@@ -212,7 +212,7 @@ impl Pass<'_> {
         // A node that someone has cordoned is no failed launch.
         let is_usable = |node: &Node| {
             Node { unschedulable: node.unschedulable && now < deadline, ..node.clone() }
-                .can_stand_in_for(None)
+                .is_initialized_like(None)
         };
         if self.node()?.is_some_and(is_usable) {
             self.release_hooks(CauseKind::LaunchHook, "the node is Ready").await?;

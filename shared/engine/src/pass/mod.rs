@@ -38,7 +38,7 @@ use offramp_core::{
 
 pub(crate) use self::empty::SharedTurns;
 use self::observe::Account;
-use crate::{Api, Engine, Fault, FaultKind, Result, removals::Removals};
+use crate::{Api, ApiError, ApiErrorKind, Engine, Result, removals::Removals};
 
 /// How often a retirement that is waiting is looked at.
 const LOOK_EVERY: SignedDuration = seconds(15);
@@ -93,14 +93,14 @@ pub(crate) struct Pass<'e> {
     /// The claims that have been found not to be of local volumes.
     movable_claims: BTreeSet<ObjectName>,
     /// When a cordon last got no answer.
-    slow_cordon: Option<(Timestamp, Fault)>,
+    slow_cordon: Option<(Timestamp, ApiError)>,
     /// The API server has been slow to answer, so what can wait does.
     is_strained: bool,
 }
 
 impl<'e> Pass<'e> {
     pub fn new(engine: &'e Engine, instance: InstanceId, pace: Pace, until: Timestamp) -> Self {
-        let unread = Fault::cluster(FaultKind::Unknown, "not read yet");
+        let unread = ApiError::cluster(ApiErrorKind::Unknown, "not read yet");
         Self {
             engine,
             pace,
@@ -218,7 +218,7 @@ impl<'e> Pass<'e> {
         let advanced = self.engine.within(Api::Cluster, time, self.advance()).await;
         let wait = match advanced {
             Ok(wait) => wait,
-            Err(fault) if fault.kind == FaultKind::Conflict => return Err(fault),
+            Err(fault) if fault.kind == ApiErrorKind::Conflict => return Err(fault),
             Err(fault) => self.wait_out(&fault),
         };
         let answered = self.answer_overdue_hooks().await?;
@@ -298,20 +298,20 @@ impl<'e> Pass<'e> {
     }
 
     /// A failed call is only ever a reason to wait.
-    fn wait_out(&mut self, fault: &Fault) -> Wait {
+    fn wait_out(&mut self, fault: &ApiError) -> Wait {
         tracing::warn!(%fault, "a step failed and will be tried again");
         let (now, mut blocker) = (self.now(), blocker_for(fault));
         if let Some((step, at)) = self.next_limit() {
             blocker = blocker.then(step, at);
         }
-        if fault.kind == FaultKind::Busy && self.is_one_of_a_crowd() {
+        if fault.kind == ApiErrorKind::Busy && self.is_one_of_a_crowd() {
             return self.stand_back(blocker);
         }
         // Soon at first, and less often the longer it lasts.
         let lasted =
             self.status().blocked_since.map_or(SignedDuration::ZERO, |since| now.duration_since(since));
         let is_pressing =
-            self.status().forced_deadline().is_some_and(|d| now < d.at && d.at < now + minutes(3));
+            self.status().involuntary_deadline().is_some_and(|d| now < d.at && d.at < now + minutes(3));
         self.wait_for_in(blocker, lasted.clamp(seconds(2), if is_pressing { seconds(5) } else { LOOK_EVERY }))
     }
 
@@ -321,10 +321,9 @@ impl<'e> Pass<'e> {
         // While records cannot be kept, only hooks and fresh forced causes need a chain. A sweep revives the rest.
         let is_needed = self.records.is_ok()
             || status.open_hooks().next().is_some()
-            || status
-                .causes
-                .iter()
-                .any(|cause| cause.kind.is_forced() && cause.hook.is_none() && now < cause.at + minutes(60));
+            || status.causes.iter().any(|cause| {
+                cause.kind.is_involuntary() && cause.hook.is_none() && now < cause.at + minutes(60)
+            });
         if self.is_superseded() || !status.is_active() || !is_needed {
             return Ok(());
         }
@@ -372,9 +371,9 @@ impl<'e> Pass<'e> {
     }
 }
 
-fn blocker_for(fault: &Fault) -> Blocker {
+fn blocker_for(fault: &ApiError) -> Blocker {
     let reason = match (fault.kind, fault.api) {
-        (FaultKind::Refused, _) => Reason::CallRefused,
+        (ApiErrorKind::Refused, _) => Reason::CallRefused,
         (_, Api::Cluster) => Reason::ClusterUnreadable,
         (_, Api::Cloud) => Reason::CloudUnreadable,
     };

@@ -7,7 +7,7 @@ use offramp_core::{
 };
 
 use super::Pass;
-use crate::{Cluster, FaultKind, Result};
+use crate::{ApiErrorKind, Cluster, Result};
 
 /// A kubelet writes its Node every so often, so one conflict says nothing.
 const TRIES: usize = 4;
@@ -24,7 +24,7 @@ pub(super) async fn change_marks(
         change(&mut wanted);
         let Some(changed) = marks::with_marks(&node, &wanted) else { return Ok(Some(node)) };
         match cluster.change_node(&node, &changed).await {
-            Err(fault) if fault.kind == FaultKind::Conflict && tries < TRIES => tries += 1,
+            Err(fault) if fault.kind == ApiErrorKind::Conflict && tries < TRIES => tries += 1,
             changed => return changed.map(Some),
         }
         match cluster.node(&node.name).await? {
@@ -46,9 +46,10 @@ impl Pass<'_> {
                 Ok(has_changed)
             }
             // Only a search by provider id can say that the instance has no node.
-            None => {
-                Err(crate::Fault::cluster(FaultKind::Conflict, "the node went while it was being marked"))
-            }
+            None => Err(crate::ApiError::cluster(
+                ApiErrorKind::Conflict,
+                "the node went while it was being marked",
+            )),
         }
     }
 
@@ -71,7 +72,7 @@ impl Pass<'_> {
         };
         let marked = match self.mark_node(change).await {
             // An admission policy may guard taints or labels, and the cordon is what matters.
-            Err(fault) if fault.kind == FaultKind::Refused => {
+            Err(fault) if fault.kind == ApiErrorKind::Refused => {
                 let cordoned = self.mark_node(|marks| marks.extend([Mark::Cordon])).await?;
                 self.note(
                     EntryKind::Warning,

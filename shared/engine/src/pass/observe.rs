@@ -16,7 +16,7 @@ use offramp_core::{
 use tokio::time::timeout;
 
 use super::Pass;
-use crate::{Api, Fault, FaultKind, Result};
+use crate::{Api, ApiError, ApiErrorKind, Result};
 
 /// How long the other reads of a wake-up wait to see whether its record still needs them.
 const HEAD_START: Duration = Duration::from_millis(300);
@@ -32,7 +32,7 @@ pub(crate) struct Account {
 
 impl Account {
     pub fn unread() -> Self {
-        let unread = Fault::cloud(FaultKind::Unknown, "not read yet");
+        let unread = ApiError::cloud(ApiErrorKind::Unknown, "not read yet");
         Self {
             instance: Err(unread.clone()),
             member: Err(unread.clone()),
@@ -41,7 +41,7 @@ impl Account {
         }
     }
 
-    pub fn fault(&self) -> Option<Fault> {
+    pub fn fault(&self) -> Option<ApiError> {
         self.instance.as_ref().err().or(self.member.as_ref().err()).or(self.group.as_ref().err()).cloned()
     }
 }
@@ -123,7 +123,7 @@ impl Pass<'_> {
             && let Some(name) = self.unproven_node(instance).await?
         {
             let doubt = format!("node {name} may be this instance, but has no spec.providerID to prove it");
-            return Err(Fault::cluster(FaultKind::Refused, doubt));
+            return Err(ApiError::cluster(ApiErrorKind::Refused, doubt));
         }
         Ok(found)
     }
@@ -157,7 +157,7 @@ impl Pass<'_> {
                 && cause.deadline.is_some_and(|at| self.now() + seconds(30) < at)
         };
         let is_gated =
-            status.phase == Phase::Joining && !status.is_forced() && status.open_hooks().all(has_time);
+            status.phase == Phase::Joining && !status.is_involuntary() && status.open_hooks().all(has_time);
         let is_let_go = status.phase == Phase::Terminating
             && status.node.is_some()
             && status.open_hooks().next().is_none();
@@ -244,11 +244,11 @@ impl Pass<'_> {
             && status
                 .causes
                 .iter()
-                .filter(|cause| cause.kind.is_forced())
+                .filter(|cause| cause.kind.is_involuntary())
                 .all(|cause| cause.hook.is_some() && cause.open_hook().is_none());
         let is_taken_by_others = self.lifecycle().is_some_and(Lifecycle::is_terminating)
             || self.instance().is_some_and(|instance| !instance.state.is_up());
-        (status.is_forced() && !is_back)
+        (status.is_involuntary() && !is_back)
             || status.termination.as_ref().is_some_and(|termination| termination.confirmed)
             || (is_taken_by_others && status.admitted_for.is_some())
     }

@@ -4,13 +4,13 @@ use offramp_core::{
     blocker::{Blocker, Reason, Step},
     objects::Node,
     policy::{RepairAction, Rules},
-    record::{CauseKind, EntryKind, Outcome, Phase, Rung},
+    record::{CauseKind, EntryKind, Outcome, Phase, RepairStep},
     repair::{self, STATUS_CHECK},
-    summary::{Brake, FLEET_LEASE, FleetSummary},
+    summary::{CircuitBreaker, FLEET_LEASE, FleetSummary},
 };
 
 use super::{Pass, Wait};
-use crate::{FaultKind, Result};
+use crate::{ApiErrorKind, Result};
 
 impl Pass<'_> {
     pub(super) async fn repair(&mut self, rules: &Rules) -> Result<Wait> {
@@ -24,7 +24,7 @@ impl Pass<'_> {
         };
         if let Some(settled_at) = rung.tried_at.map(|at| at + rules.repair.after.0) {
             if now >= settled_at {
-                self.status_mut().rung = Some(Rung { index: rung.index + 1, tried_at: None });
+                self.status_mut().rung = Some(RepairStep { index: rung.index + 1, tried_at: None });
                 return Ok(Wait::Again);
             }
             self.status_mut().phase = Phase::Repairing;
@@ -39,7 +39,7 @@ impl Pass<'_> {
                 let cause =
                     self.status().cause_of(CauseKind::Repair).map(ToString::to_string).unwrap_or_default();
                 self.note(EntryKind::Finding, format!("the node needs attention: {cause}"));
-                self.status_mut().rung = Some(Rung { tried_at: Some(now), ..rung });
+                self.status_mut().rung = Some(RepairStep { tried_at: Some(now), ..rung });
             }
             RepairAction::Reboot => {
                 // Pods that still run are moved first. A dead kubelet can stop none.
@@ -56,7 +56,7 @@ impl Pass<'_> {
 
     /// A brake that has tripped since admission. In a wider failure an unready node's pods may well be
     /// running, so it must not be taken for dead.
-    pub(super) async fn brake(&self) -> Result<Option<Brake>> {
+    pub(super) async fn brake(&self) -> Result<Option<CircuitBreaker>> {
         let is_braked = match self.status().admitted_for {
             Some(CauseKind::Repair) => true,
             Some(CauseKind::Manual | CauseKind::OtherDrain) => false,
@@ -73,8 +73,8 @@ impl Pass<'_> {
     }
 
     /// At most once: a reboot that may have been sent counts as tried.
-    async fn reboot(&mut self, rung: Rung) -> Result<()> {
-        self.status_mut().rung = Some(Rung { tried_at: Some(self.now()), ..rung.clone() });
+    async fn reboot(&mut self, rung: RepairStep) -> Result<()> {
+        self.status_mut().rung = Some(RepairStep { tried_at: Some(self.now()), ..rung.clone() });
         if let Err(fault) = self.confirm().await {
             self.status_mut().rung = Some(rung);
             return Err(fault);
@@ -82,7 +82,7 @@ impl Pass<'_> {
         let rebooted = self.engine.cloud.reboot(self.id()).await;
         match &rebooted {
             Ok(()) => self.note(EntryKind::Rebooted, "rebooted the instance"),
-            Err(fault) if fault.kind != FaultKind::Unknown => self.status_mut().rung = Some(rung),
+            Err(fault) if fault.kind != ApiErrorKind::Unknown => self.status_mut().rung = Some(rung),
             Err(_) => {}
         }
         rebooted
@@ -112,15 +112,22 @@ impl Pass<'_> {
         }
         let by_status_check =
             self.status().cause_of(CauseKind::Repair).is_some_and(|cause| cause.key == STATUS_CHECK);
-        let trouble =
-            if by_status_check { self.engine.cloud.troubles(Some(self.id())).await?.pop() } else { None };
+        let instance_status = if by_status_check {
+            self.engine.cloud.instance_statuses(Some(self.id())).await?.pop()
+        } else {
+            None
+        };
         self.read_node().await;
         let (now, Some(instance)) = (self.now(), self.instance()) else { return Ok(false) };
-        let ailments = repair::ailments(instance, self.node()?, trouble.as_ref(), rules, now);
+        let unhealthy_conditions =
+            repair::unhealthy_conditions(instance, self.node()?, instance_status.as_ref(), rules, now);
         // A reboot restarts the clocks of the node's conditions, and so does each flap.
         let was_tried = self.status().rung.is_some();
         let key = self.status().cause_of(CauseKind::Repair).map(|cause| cause.key.as_str());
-        if ailments.iter().any(|ailment| was_tried || key == Some(ailment.key) || ailment.due_at <= now) {
+        if unhealthy_conditions
+            .iter()
+            .any(|unhealthy| was_tried || key == Some(unhealthy.key) || unhealthy.due_at <= now)
+        {
             return Ok(false);
         }
         self.status_mut().join_failed = false;

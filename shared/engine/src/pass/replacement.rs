@@ -25,9 +25,9 @@ impl Pass<'_> {
         let old = self.node()?.cloned();
         if let Some(name) = &capacity.replacement_node {
             let node = self.engine.cluster.node(name).await?;
-            match node
-                .filter(|node| node.instance == capacity.replacement && node.can_stand_in_for(old.as_ref()))
-            {
+            match node.filter(|node| {
+                node.instance == capacity.replacement && node.is_initialized_like(old.as_ref())
+            }) {
                 Some(node) => {
                     change_marks(&*self.engine.cluster, node, |marks| marks.extend([Mark::NoScaleDown]))
                         .await?;
@@ -52,7 +52,7 @@ impl Pass<'_> {
         ready.retain(|(id, node)| {
             let in_service =
                 group.members.iter().any(|member| member.id == *id && member.lifecycle.in_service());
-            in_service && node.as_ref().is_some_and(|node| node.can_stand_in_for(old.as_ref()))
+            in_service && node.as_ref().is_some_and(|node| node.is_initialized_like(old.as_ref()))
         });
         let wanted = if ready.is_empty() { Resources::new() } else { self.extended_requests().await? };
         let lacking = ready.iter().find_map(|(_, node)| node.as_ref()?.lacks(&wanted));

@@ -6,7 +6,7 @@ use offramp_core::{
 };
 
 use super::Pass;
-use crate::{Api, FaultKind, Result, events::Dialect};
+use crate::{Api, ApiErrorKind, Result, events::Dialect};
 
 impl Pass<'_> {
     /// Reads the record again, keeping only what the stored one cannot know yet.
@@ -48,7 +48,7 @@ impl Pass<'_> {
                 is_behind |= self.record.status.add_cause(cause, now);
             }
         }
-        if is_behind && self.record.status.drain.is_none() && self.record.status.is_forced() {
+        if is_behind && self.record.status.drain.is_none() && self.record.status.is_involuntary() {
             self.record.status.drain = copy.drain;
         }
         if let Some(harm) = harm.filter(|_| is_behind || self.record.status.started_at == copy.started_at) {
@@ -82,7 +82,7 @@ impl Pass<'_> {
             return Ok(());
         }
         let stored = match self.store().await {
-            Err(fault) if fault.kind == FaultKind::Conflict && self.was_only_told().await => {
+            Err(fault) if fault.kind == ApiErrorKind::Conflict && self.was_only_told().await => {
                 self.store().await
             }
             stored => stored,
@@ -119,7 +119,7 @@ impl Pass<'_> {
     /// Like `commit`, but forced work goes on without a record. A conflict is still an error.
     pub(super) async fn save(&mut self) -> Result<()> {
         match self.commit().await {
-            Err(fault) if fault.kind != FaultKind::Conflict => {
+            Err(fault) if fault.kind != ApiErrorKind::Conflict => {
                 tracing::warn!(%fault, "could not store the record");
                 self.records = Err(fault);
                 self.prepare();

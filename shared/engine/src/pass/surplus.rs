@@ -58,7 +58,7 @@ impl Pass<'_> {
         claims: &Claims<'_>,
     ) -> Result<Option<(InstanceId, Option<Node>)>> {
         let records = turn.others.iter().chain([&self.record]);
-        let episodes = records.flat_map(|record| record.status.episodes());
+        let episodes = records.flat_map(|record| record.status.attempts());
         let first_raise = episodes
             .filter(|episode| episode.admitted_for.is_some())
             .filter_map(|episode| episode.started_at)

@@ -8,7 +8,7 @@ use offramp_core::{
 };
 
 use super::{Pass, Wait, capacity::SETTLES_WITHIN, turn::Turn};
-use crate::{FaultKind, Members, Result, lease::Held};
+use crate::{ApiErrorKind, Members, Result, lease::Held};
 
 impl Pass<'_> {
     pub(super) async fn terminate(&mut self) -> Result<Wait> {
@@ -97,7 +97,7 @@ impl Pass<'_> {
                 self.confirm_termination();
                 Ok(self.wait_for(Blocker::new(Reason::InstanceLeaving)))
             }
-            Err(fault) if fault.kind == FaultKind::Unknown => Err(fault),
+            Err(fault) if fault.kind == ApiErrorKind::Unknown => Err(fault),
             Err(fault) => {
                 self.status_mut().termination = None;
                 Err(fault)

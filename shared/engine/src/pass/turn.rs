@@ -10,7 +10,7 @@ use offramp_core::{
 
 use super::{Pace, Pass, RESERVE, Wait};
 use crate::{
-    Api, FaultKind, Members, Result,
+    Api, ApiErrorKind, Members, Result,
     lease::{Held, Urgency},
 };
 
@@ -103,14 +103,14 @@ impl Pass<'_> {
     /// Gives the Lease back, unless a write may still be on its way.
     pub(super) async fn end_turn<T>(&mut self, turn: Turn, result: Result<T>) -> Result<T> {
         let stored = match &result {
-            Err(fault) if fault.kind == FaultKind::Conflict => Ok(()),
+            Err(fault) if fault.kind == ApiErrorKind::Conflict => Ok(()),
             _ => self.commit().await,
         };
         // After a conflict, the record in hand may be out of date.
         let is_current = ![result.as_ref().err(), stored.as_ref().err()]
             .into_iter()
             .flatten()
-            .any(|f| f.kind == FaultKind::Conflict);
+            .any(|f| f.kind == ApiErrorKind::Conflict);
         if (is_current || turn.lease.has_written_ahead())
             && !turn.lease.surges().awaits_restoring(&self.record)
         {
@@ -173,5 +173,5 @@ impl Pass<'_> {
 }
 
 pub(super) fn may_still_land<T>(result: &Result<T>) -> bool {
-    result.as_ref().is_err_and(|fault| fault.kind == FaultKind::Unknown && fault.api == Api::Cloud)
+    result.as_ref().is_err_and(|fault| fault.kind == ApiErrorKind::Unknown && fault.api == Api::Cloud)
 }

@@ -2,7 +2,7 @@ use async_trait::async_trait;
 use offramp_core::{
     InstanceId, SignedDuration,
     account::{
-        Activity, ClusterState, Group, HookResult, Instance, InstanceTrouble, LaunchTemplate, LifecycleHook,
+        Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, LaunchTemplate, LifecycleHook,
         Member, Target,
     },
     ownership::TagMatch,
@@ -54,7 +54,7 @@ pub trait Cloud: Send + Sync {
     async fn instances_tagged(&self, tag: &TagMatch) -> Result<Vec<Instance>>;
 
     /// Instances with a scheduled event or a failing status check: this one, or all in the region.
-    async fn troubles(&self, only: Option<&InstanceId>) -> Result<Vec<InstanceTrouble>>;
+    async fn instance_statuses(&self, only: Option<&InstanceId>) -> Result<Vec<InstanceStatus>>;
 
     async fn members(&self, ids: &[InstanceId]) -> Result<Vec<Member>>;
 

@@ -10,14 +10,14 @@ pub use cloud::{Cloud, HookCall, HookState, Members, Resize};
 pub use cluster::{Change, Cluster, Eviction, Feed, Listing};
 use offramp_core::record::{Entry, Retirement};
 
-pub type Result<T, E = Fault> = std::result::Result<T, E>;
+pub type Result<T, E = ApiError> = std::result::Result<T, E>;
 
 /// A call that failed. The message names the call and never holds a token.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
-pub struct Fault {
+pub struct ApiError {
     pub api: Api,
-    pub kind: FaultKind,
+    pub kind: ApiErrorKind,
     pub message: String,
 }
 
@@ -28,7 +28,7 @@ pub enum Api {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum FaultKind {
+pub enum ApiErrorKind {
     /// The object changed, appeared or went since it was read. Nothing was written.
     Conflict,
     /// Throttled, or told to come back later. Nothing was written.
@@ -39,12 +39,12 @@ pub enum FaultKind {
     Unknown,
 }
 
-impl Fault {
-    pub fn cluster(kind: FaultKind, message: impl Into<String>) -> Self {
+impl ApiError {
+    pub fn cluster(kind: ApiErrorKind, message: impl Into<String>) -> Self {
         Self { api: Api::Cluster, kind, message: message.into() }
     }
 
-    pub fn cloud(kind: FaultKind, message: impl Into<String>) -> Self {
+    pub fn cloud(kind: ApiErrorKind, message: impl Into<String>) -> Self {
         Self { api: Api::Cloud, kind, message: message.into() }
     }
 }

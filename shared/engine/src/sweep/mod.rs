@@ -11,7 +11,7 @@ use offramp_core::{
     fleet::Fleet,
     notification::{Notification, NotificationKind},
     seconds,
-    summary::{Brake, FleetSummary},
+    summary::{CircuitBreaker, FleetSummary},
 };
 
 use crate::{Api, Engine, Result, lease::Urgency};
@@ -80,7 +80,7 @@ impl Engine {
         let is_noted = writer.write(plan, lease).await;
         sweep.notifications = writer.tell().await;
         if let Some(last) = last.filter(|_| is_noted) {
-            let was_on = |brake: &&Brake| {
+            let was_on = |brake: &&CircuitBreaker| {
                 last.iter()
                     .flat_map(|last| &last.brakes)
                     .any(|old| (old.kind, &old.scope) == (brake.kind, &brake.scope))
@@ -101,10 +101,13 @@ impl Engine {
     }
 }
 
-fn tripped(brake: &Brake, at: Timestamp) -> Notification {
+fn tripped(brake: &CircuitBreaker, at: Timestamp) -> Notification {
     let message = format!("repair has stopped: {}", offramp_core::text::printable(&brake.message));
     Notification {
-        group: brake.scope.clone().filter(|_| brake.kind != offramp_core::summary::BrakeKind::ZoneUnhealthy),
+        group: brake
+            .scope
+            .clone()
+            .filter(|_| brake.kind != offramp_core::summary::CircuitBreakerKind::ZoneUnhealthy),
         cause: Some(offramp_core::record::CauseKind::Repair),
         ..of_fleet(NotificationKind::Brake, message, at)
     }

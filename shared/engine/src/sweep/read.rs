@@ -18,7 +18,7 @@ use offramp_core::{
 };
 
 use super::GROUPS_AT_ONCE;
-use crate::{Api, Engine, Fault, FaultKind, Members, Result};
+use crate::{Api, ApiError, ApiErrorKind, Engine, Members, Result};
 
 const UNKNOWN_WORK: &str = "an update, for all that could be read";
 const NODES_READ_APART: usize = 20;
@@ -27,7 +27,7 @@ const THROTTLED_FOR: SignedDuration = seconds(6);
 
 impl Engine {
     /// Returns what it could read even on a fault, since the groups alone are enough to recover hooks.
-    pub(super) async fn read_account(&self, limit: SignedDuration) -> (Inventory, Option<Fault>) {
+    pub(super) async fn read_account(&self, limit: SignedDuration) -> (Inventory, Option<ApiError>) {
         let mut inventory = Inventory::default();
         let read = async {
             let mut first_fault = None;
@@ -89,11 +89,17 @@ impl Engine {
         let minds_health = machines
             .values()
             .any(|m| m.rules.repair.mode != Mode::Ignore || m.rules.health.mode != Mode::Ignore);
-        let troubles = self
-            .optional("EC2's status checks and events", limit / 3, minds_health, self.cloud.troubles(None))
+        let instance_statuses = self
+            .optional(
+                "EC2's status checks and events",
+                limit / 3,
+                minds_health,
+                self.cloud.instance_statuses(None),
+            )
             .await;
-        let troubles: Option<BTreeMap<_, _>> =
-            troubles.map(|all| all.into_iter().map(|trouble| (trouble.id.clone(), trouble)).collect());
+        let instance_statuses: Option<BTreeMap<_, _>> = instance_statuses.map(|all| {
+            all.into_iter().map(|instance_status| (instance_status.id.clone(), instance_status)).collect()
+        });
 
         // The machines that this sweep may admit. A finding that is only reported needs nothing more.
         let waiting: BTreeMap<_, _> =
@@ -103,7 +109,7 @@ impl Engine {
             let record = waiting.get(&machine.instance.id);
             let acts_on = |kind| match kind {
                 CauseKind::Repair => machine.rules.repair.mode == Mode::Act,
-                kind => kind.is_chosen(),
+                kind => kind.is_voluntary(),
             };
             let is_ailing = machine.rules.repair.mode == Mode::Act
                 && (!machine.is_ready() || record.is_some_and(|r| r.status.has(CauseKind::Repair)));
@@ -117,7 +123,9 @@ impl Engine {
                 || is_due_when_found
                 || machine.pool().is_some_and(is_rolled)
                 || machine.node.is_some_and(|node| node.annotations.contains_key(RETIRE_ANNOTATION))
-                || troubles.as_ref().is_some_and(|troubles| troubles.contains_key(&machine.instance.id))
+                || instance_statuses
+                    .as_ref()
+                    .is_some_and(|instance_statuses| instance_statuses.contains_key(&machine.instance.id))
         };
         let candidates: Vec<_> =
             machines.values().filter(|machine| machine.in_service()).filter(may_start).collect();
@@ -161,8 +169,15 @@ impl Engine {
             stream::iter(of_groups).buffer_unordered(GROUPS_AT_ONCE).collect::<Vec<_>>(),
         );
         let volumes = volumes.map(|read| read.map_err(|fault| fault.message));
-        let mut readings =
-            Readings { troubles, pods, pending_pods, pools, volumes, held_pods, ..Readings::default() };
+        let mut readings = Readings {
+            instance_statuses,
+            pods,
+            pending_pods,
+            pools,
+            volumes,
+            held_pods,
+            ..Readings::default()
+        };
         for (name, other_work, roll_target) in of_groups {
             readings.roll_targets.extend(roll_target.map(|target| (name.clone(), target)));
             readings.other_work.insert(name, other_work);
@@ -196,7 +211,7 @@ impl Engine {
             };
             match is_busy {
                 Ok(is_busy) => return is_busy.then_some(work),
-                Err(fault) if fault.kind == FaultKind::Busy && self.now() < patience => {
+                Err(fault) if fault.kind == ApiErrorKind::Busy && self.now() < patience => {
                     self.clock.sleep_until(self.now() + seconds(1)).await;
                 }
                 Err(fault) => {

@@ -14,7 +14,7 @@ use offramp_core::{
     wake::WakeUp,
 };
 
-use crate::{Engine, FaultKind, Result, events::Dialect, lease::Held};
+use crate::{ApiErrorKind, Engine, Result, events::Dialect, lease::Held};
 
 const PARALLEL_WRITES: usize = 12;
 /// Empty nodes are woken in waves, which share their reads and their turn, and spread AWS's calls over the minute.
@@ -72,7 +72,7 @@ impl<'a> Writer<'a> {
         let mut faults = results
             .iter()
             .filter_map(|result| result.as_ref().err())
-            .filter(|f| f.kind != FaultKind::Conflict);
+            .filter(|f| f.kind != ApiErrorKind::Conflict);
         if let Some(fault) = faults.next() {
             tracing::warn!(%fault, more = faults.count(), "a write of the sweep failed");
         }
@@ -85,8 +85,9 @@ impl<'a> Writer<'a> {
         let results = self
             .each(records, until, |record| async move { engine.cluster.store_retirement(&record).await })
             .await;
-        let is_in_doubt =
-            results.iter().any(|result| result.as_ref().is_err_and(|fault| fault.kind == FaultKind::Unknown));
+        let is_in_doubt = results
+            .iter()
+            .any(|result| result.as_ref().is_err_and(|fault| fault.kind == ApiErrorKind::Unknown));
         let (mut wake_ups, mut empty) = (Vec::new(), Vec::new());
         for record in results.into_iter().flatten() {
             let reported = self.records.get(&record.instance).map_or(0, |before| before.status.last_entry());
@@ -97,7 +98,8 @@ impl<'a> Writer<'a> {
                 self.events.extend(node.and_then(|node| Dialect::of(self.fleet.policy).on_node(node, entry)));
             }
             let status = &record.status;
-            if status.is_active() && status.admitted_for == Some(CauseKind::Empty) && !status.is_forced() {
+            if status.is_active() && status.admitted_for == Some(CauseKind::Empty) && !status.is_involuntary()
+            {
                 empty.push((record.instance.clone(), engine.token_after(status.token.as_ref())));
             } else if status.is_active() {
                 wake_ups.push(engine.wake_up_for(&record));
@@ -125,7 +127,7 @@ impl<'a> Writer<'a> {
                 let notifications = record.untold();
                 record.status.notified = record.status.last_entry();
                 match cluster.store_retirement(&record).await {
-                    Err(fault) if fault.kind == FaultKind::Conflict => {}
+                    Err(fault) if fault.kind == ApiErrorKind::Conflict => {}
                     stored => return stored.map(|_| notifications),
                 }
                 let Some(fresh) = engine.retirement(&record.instance).await? else { break };

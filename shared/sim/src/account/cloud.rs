@@ -4,22 +4,22 @@ use async_trait::async_trait;
 use offramp_core::{
     InstanceId, SignedDuration,
     account::{
-        Activity, ClusterState, Group, HookResult, Instance, InstanceTrouble, LaunchSource, LaunchTemplate,
+        Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, LaunchSource, LaunchTemplate,
         LifecycleHook, Member, Target,
     },
     ownership::TagMatch,
     seconds,
     wake::WakeUp,
 };
-use offramp_engine::{Cloud, Fault, FaultKind, HookCall, HookState, Members, Resize, Result};
+use offramp_engine::{ApiError, ApiErrorKind, Cloud, HookCall, HookState, Members, Resize, Result};
 
 use super::{Account, AccountState, AwsError, Hook, Machine, ScalingGroup, TargetGroup};
 
 const ACTIVITY_PAGE: usize = 100;
 
-impl From<AwsError> for Fault {
+impl From<AwsError> for ApiError {
     fn from(error: AwsError) -> Self {
-        Self::cloud(FaultKind::Refused, error.to_string())
+        Self::cloud(ApiErrorKind::Refused, error.to_string())
     }
 }
 
@@ -56,10 +56,10 @@ impl Cloud for Account {
         }))
     }
 
-    async fn troubles(&self, only: Option<&InstanceId>) -> Result<Vec<InstanceTrouble>> {
-        Ok(self.called("troubles").read(|account| {
+    async fn instance_statuses(&self, only: Option<&InstanceId>) -> Result<Vec<InstanceStatus>> {
+        Ok(self.called("instance_statuses").read(|account| {
             let asked = |machine: &&Machine| only.is_none_or(|id| *id == machine.instance.id);
-            account.listed().filter(asked).filter_map(Machine::trouble).collect()
+            account.listed().filter(asked).filter_map(Machine::instance_status).collect()
         }))
     }
 
@@ -147,7 +147,7 @@ impl Cloud for Account {
     }
 
     async fn wake(&self, wake_up: &WakeUp, delay: SignedDuration) -> Result<()> {
-        let refused = |message: String| Fault::cloud(FaultKind::Refused, message);
+        let refused = |message: String| ApiError::cloud(ApiErrorKind::Refused, message);
         if !(0..=900).contains(&delay.as_secs()) {
             return Err(refused(format!("InvalidParameterValue: DelaySeconds is {}", delay.as_secs())));
         }

@@ -2,7 +2,7 @@
 
 use offramp_core::{
     InstanceId, Labels, SignedDuration, Timestamp,
-    account::{Instance, InstanceState, InstanceTrouble, ScheduledEvent},
+    account::{Instance, InstanceState, InstanceStatus, ScheduledEvent},
     minutes, seconds,
 };
 
@@ -37,9 +37,9 @@ pub enum Interruption {
 }
 
 impl Machine {
-    pub fn trouble(&self) -> Option<InstanceTrouble> {
+    pub fn instance_status(&self) -> Option<InstanceStatus> {
         let troubled = !self.scheduled.is_empty() || self.impaired_since.is_some();
-        (troubled && self.instance.state == InstanceState::Running).then(|| InstanceTrouble {
+        (troubled && self.instance.state == InstanceState::Running).then(|| InstanceStatus {
             id: self.instance.id.clone(),
             events: self.scheduled.clone(),
             impaired: self.impaired_since.is_some(),

@@ -10,7 +10,7 @@ use offramp_core::{
     roll::Roll,
     seconds,
 };
-use offramp_engine::{Change, Cluster, Eviction, Fault, FaultKind, Feed, Listing, Result};
+use offramp_engine::{ApiError, ApiErrorKind, Change, Cluster, Eviction, Feed, Listing, Result};
 
 use super::{Behaviour, Kube, KubeState, Way, store::require_version};
 
@@ -57,7 +57,10 @@ impl Kube {
     pub fn delete_admitted(&self, pod: &Pod, grace: SignedDuration, admitted: bool) -> Result<()> {
         self.called("delete_pod").edit(|cluster| {
             if !admitted {
-                return Err(Fault::cluster(FaultKind::Unknown, format!("deleting {} timed out", pod.name)));
+                return Err(ApiError::cluster(
+                    ApiErrorKind::Unknown,
+                    format!("deleting {} timed out", pod.name),
+                ));
             }
             if cluster.pod(&pod.name).is_some_and(|current| current.uid == pod.uid) {
                 cluster.remove_pod(&pod.name, grace, Way::Deleted(grace));
@@ -194,8 +197,8 @@ impl Cluster for Kube {
 
     async fn retirement(&self, instance: &InstanceId) -> Result<Option<Retirement>> {
         match self.called("retirement").read(|cluster| cluster.retirement(instance).cloned()) {
-            Some(Retirement { unreadable: Some(why), .. }) => Err(Fault::cluster(
-                FaultKind::Refused,
+            Some(Retirement { unreadable: Some(why), .. }) => Err(ApiError::cluster(
+                ApiErrorKind::Refused,
                 format!("cannot decode the Retirement {instance}: {why}"),
             )),
             record => Ok(record),

@@ -6,7 +6,7 @@ use offramp_core::{
     record::{Retirement, RetirementSpec},
     roll::{Roll, RollSpec},
 };
-use offramp_engine::{Fault, FaultKind, Result};
+use offramp_engine::{ApiError, ApiErrorKind, Result};
 
 use super::KubeState;
 
@@ -26,7 +26,7 @@ pub(super) fn require_version(stored: Option<&String>, known: Option<&String>, w
     if stored == known {
         return Ok(());
     }
-    Err(Fault::cluster(FaultKind::Conflict, format!("the {what} has changed since it was read")))
+    Err(ApiError::cluster(ApiErrorKind::Conflict, format!("the {what} has changed since it was read")))
 }
 
 impl KubeState {

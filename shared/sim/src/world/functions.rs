@@ -8,7 +8,7 @@ use offramp_core::{
     record::{Entry, Retirement},
     seconds,
 };
-use offramp_engine::{Clock, Engine, Fault, Handled, MessageError, Observer, Sweep};
+use offramp_engine::{ApiError, Clock, Engine, Handled, MessageError, Observer, Sweep};
 use tokio::sync::Notify;
 
 use crate::{Actor, Journal, Line, Message};
@@ -79,7 +79,7 @@ pub struct Receipt {
 
 pub(super) enum Output {
     Batch(Vec<Receipt>),
-    Sweep(Result<Sweep, Fault>),
+    Sweep(Result<Sweep, ApiError>),
     Killed,
     TimedOut,
 }

@@ -5,7 +5,7 @@ use offramp_core::{
     policy::Amount,
     record::Retirement,
 };
-use offramp_engine::{Change, Clock, Cluster, Eviction, FaultKind, Feed};
+use offramp_engine::{ApiErrorKind, Change, Clock, Cluster, Eviction, Feed};
 use offramp_sim::{
     Journal, Kube,
     cluster::{Workload, pdb, ready_node},
@@ -102,8 +102,8 @@ async fn a_write_from_an_old_version_conflicts() {
     let (cluster, _) = cluster_with(Workload::deployment("shop", "web", 1)).await;
     let node = cluster.node("b").await.unwrap().unwrap();
     cluster.edit(|cluster| cluster.set_condition("b", "KernelDeadlock", "True"));
-    assert_eq!(cluster.change_node(&node, &node).await.unwrap_err().kind, FaultKind::Conflict);
+    assert_eq!(cluster.change_node(&node, &node).await.unwrap_err().kind, ApiErrorKind::Conflict);
     let record = Retirement::new(InstanceId::numbered(1));
     cluster.store_retirement(&record).await.unwrap();
-    assert_eq!(cluster.store_retirement(&record).await.unwrap_err().kind, FaultKind::Conflict);
+    assert_eq!(cluster.store_retirement(&record).await.unwrap_err().kind, ApiErrorKind::Conflict);
 }

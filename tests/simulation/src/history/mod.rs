@@ -18,14 +18,14 @@ use offramp_sim::{Journal, world::block_on};
 pub use stories::{STORIES, Story};
 pub use tally::Tally;
 
-use crate::{Mishap, Rule, Safety, Simulation};
+use crate::{InjectedFault, Rule, Safety, Simulation};
 
 /// One run, which is the same every time.
 #[derive(Debug, Clone, Copy)]
 pub enum History {
     Seeded(u64),
     /// One cause in a fixed world. Nothing goes wrong but one mishap, at the write of this number.
-    Told(&'static Story, Option<(usize, Mishap)>),
+    Told(&'static Story, Option<(usize, InjectedFault)>),
 }
 
 #[derive(Debug)]

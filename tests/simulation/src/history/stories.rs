@@ -21,7 +21,7 @@ use super::{
     happenings::Happening::{self, *},
     stage::{SHOP, WORKERS, short_limits},
 };
-use crate::{Mishap, Safety, Simulation};
+use crate::{InjectedFault, Safety, Simulation};
 
 #[derive(Debug)]
 pub struct Story {
@@ -62,7 +62,8 @@ impl Story {
     pub fn variations(&'static self) -> Result<Vec<History>, Failure> {
         let writes = History::Told(self, None).run()?.writes_before_calm;
         let at = |write| {
-            [Mishap::CrashBefore, Mishap::CrashAfter, Mishap::LostReply].map(|mishap| (write, mishap))
+            [InjectedFault::CrashBefore, InjectedFault::CrashAfter, InjectedFault::LostReply]
+                .map(|mishap| (write, mishap))
         };
         Ok((0..writes).flat_map(at).map(|mishap| History::Told(self, Some(mishap))).collect())
     }

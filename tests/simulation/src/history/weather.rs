@@ -2,9 +2,9 @@
 
 use fastrand::Rng;
 use offramp_core::{SignedDuration, seconds};
-use offramp_engine::{Api, FaultKind};
+use offramp_engine::{Api, ApiErrorKind};
 
-use crate::{Mishap, Rule, Simulation, wire::hash};
+use crate::{InjectedFault, Rule, Simulation, wire::hash};
 
 const RARE_WRITES: &[&str] = &[
     "resize",
@@ -19,21 +19,21 @@ const RARE_WRITES: &[&str] = &[
 /// Faults that last the whole storm. Each history has only some kinds, so that no kind hides another's work.
 pub(super) fn set_climate(simulation: &mut Simulation, random: &mut Rng) {
     let rules = [
-        (Rule::new(Mishap::CrashBefore).writes(), 0.02),
-        (Rule::new(Mishap::CrashAfter).writes(), 0.02),
-        (Rule::new(Mishap::LostReply).writes(), 0.05),
-        (Rule::new(Mishap::CrashBefore).calls(RARE_WRITES), 0.25),
-        (Rule::new(Mishap::CrashAfter).calls(RARE_WRITES), 0.25),
-        (Rule::new(Mishap::LostReply).calls(RARE_WRITES), 0.4),
-        (Rule::new(Mishap::Fail(FaultKind::Unknown)).calls(RARE_WRITES), 0.4),
-        (Rule::new(Mishap::Fail(FaultKind::Refused)).calls(RARE_WRITES), 0.2),
-        (Rule::new(Mishap::Fail(FaultKind::Busy)).api(Api::Cloud), 0.15),
-        (Rule::new(Mishap::Fail(FaultKind::Busy)).api(Api::Cluster), 0.05),
-        (Rule::new(Mishap::Fail(FaultKind::Unknown)), 0.03),
-        (Rule::new(Mishap::Timeout), 0.01),
-        (Rule::new(Mishap::Slow(seconds(random.i64(1..=3)))), 0.05),
-        (Rule::new(Mishap::Stale(seconds(random.i64(1..=5)))), 0.5),
-        (Rule::new(Mishap::Duplicate).times(8), 0.3),
+        (Rule::new(InjectedFault::CrashBefore).writes(), 0.02),
+        (Rule::new(InjectedFault::CrashAfter).writes(), 0.02),
+        (Rule::new(InjectedFault::LostReply).writes(), 0.05),
+        (Rule::new(InjectedFault::CrashBefore).calls(RARE_WRITES), 0.25),
+        (Rule::new(InjectedFault::CrashAfter).calls(RARE_WRITES), 0.25),
+        (Rule::new(InjectedFault::LostReply).calls(RARE_WRITES), 0.4),
+        (Rule::new(InjectedFault::Fail(ApiErrorKind::Unknown)).calls(RARE_WRITES), 0.4),
+        (Rule::new(InjectedFault::Fail(ApiErrorKind::Refused)).calls(RARE_WRITES), 0.2),
+        (Rule::new(InjectedFault::Fail(ApiErrorKind::Busy)).api(Api::Cloud), 0.15),
+        (Rule::new(InjectedFault::Fail(ApiErrorKind::Busy)).api(Api::Cluster), 0.05),
+        (Rule::new(InjectedFault::Fail(ApiErrorKind::Unknown)), 0.03),
+        (Rule::new(InjectedFault::Timeout), 0.01),
+        (Rule::new(InjectedFault::Slow(seconds(random.i64(1..=3)))), 0.05),
+        (Rule::new(InjectedFault::Stale(seconds(random.i64(1..=5)))), 0.5),
+        (Rule::new(InjectedFault::Duplicate).times(8), 0.3),
     ];
     for (rule, chance) in rules {
         if random.u8(..4) == 0 {
@@ -75,7 +75,11 @@ pub(super) fn squall(simulation: &mut Simulation, random: &mut Rng) {
         "store_retirement",
         "store_lease",
     ];
-    let failure = [Mishap::Timeout, Mishap::Fail(FaultKind::Unknown), Mishap::Fail(FaultKind::Refused)];
+    let failure = [
+        InjectedFault::Timeout,
+        InjectedFault::Fail(ApiErrorKind::Unknown),
+        InjectedFault::Fail(ApiErrorKind::Refused),
+    ];
     let outage = Rule::new(failure[random.usize(..3)]).lasting(seconds(random.i64(5..400)));
     match random.u8(..11) {
         0..3 => {
@@ -84,12 +88,12 @@ pub(super) fn squall(simulation: &mut Simulation, random: &mut Rng) {
         }
         3 => simulation.inject(outage.calls(&[READS[random.usize(..READS.len())]])),
         4 => simulation.inject(outage.api(Api::Cloud)),
-        5 => simulation.inject(outage.calls(&["instances", "instances_tagged", "troubles"])),
+        5 => simulation.inject(outage.calls(&["instances", "instances_tagged", "instance_statuses"])),
         6 => simulation.inject(outage.calls(&["groups", "groups_tagged", "members", "hooks", "activities"])),
         7 => simulation.kill_processes(),
         // One write is refused for as long as the storm lasts, as by a policy that lacks one permission.
         _ => simulation.inject(
-            Rule::new(Mishap::Fail(FaultKind::Refused))
+            Rule::new(InjectedFault::Fail(ApiErrorKind::Refused))
                 .calls(&[RARE_WRITES[random.usize(..RARE_WRITES.len())]]),
         ),
     }

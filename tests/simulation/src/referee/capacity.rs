@@ -18,14 +18,14 @@ use crate::faults::Request;
 pub(super) const TERMINATIONS: &[&str] = &["terminate_member", "terminate_instance", "delete_node"];
 
 /// An instance, and when its episode began.
-type Episode = (InstanceId, Option<Timestamp>);
+type Attempt = (InstanceId, Option<Timestamp>);
 
 #[derive(Default)]
 pub(crate) struct Ledger {
     books: BTreeMap<String, Book>,
-    raised_for: Vec<Episode>,
-    rebooted: Vec<Episode>,
-    terminated: Vec<Episode>,
+    raised_for: Vec<Attempt>,
+    rebooted: Vec<Attempt>,
+    terminated: Vec<Attempt>,
     /// When the termination of each instance was last refused.
     refused_at: BTreeMap<String, Timestamp>,
 }
@@ -245,7 +245,7 @@ impl Referee {
     }
 
     /// What a terminate or a reboot needs, whatever else it does.
-    fn act_on(&mut self, id: &InstanceId, deed: &str, gives_back: bool, truth: &Truth) -> Episode {
+    fn act_on(&mut self, id: &InstanceId, deed: &str, gives_back: bool, truth: &Truth) -> Attempt {
         self.require_ours(id, deed, truth);
         let status = truth.status(id);
         let lately = self.lately(id);

@@ -39,7 +39,7 @@ impl Referee {
     }
 
     pub(super) fn expect_cordon(&mut self, Told { notice, arrives_at }: &Told) {
-        let is_forced = match &notice.kind {
+        let is_involuntary = match &notice.kind {
             NoticeKind::Spot { deadline } | NoticeKind::CapacityReservation { deadline } => {
                 *arrives_at < *deadline
             }
@@ -48,7 +48,7 @@ impl Referee {
             }
             _ => false,
         };
-        if is_forced {
+        if is_involuntary {
             self.duties.cordons.push((notice.instance.clone(), *arrives_at));
         }
     }

@@ -63,9 +63,9 @@ impl Referee {
         let mut known = truth.cluster.local_volumes_on(id).filter(|(_, since)| !self.is_recent(Some(*since)));
         let hit = known.find(|(claim, _)| pod.is_none_or(|pod| pod.claim_names().any(|own| own == **claim)));
         let Some((claim, _)) = hit.filter(|(claim, _)| is_traceable(claim, id, truth)) else { return };
-        let is_chosen =
+        let is_voluntary =
             !self.is_forced_out(id, truth) && self.admitted_for(id) != Some(CauseKind::OtherDrain);
-        if is_chosen && truth.rules(id).drain.local_volumes == LocalVolumes::Hold {
+        if is_voluntary && truth.rules(id).drain.local_volumes == LocalVolumes::Hold {
             self.report(
                 Safety::DataStays,
                 format_args!("{deed} {id} by choice, which has the only copy of {claim}"),

@@ -153,7 +153,7 @@ impl Referee {
             let is_unreadable =
                 truth.cluster.retirement(id).is_some_and(|record| record.unreadable.is_some());
             let stored =
-                stored || (is_unreadable && kind.is_chosen()) || self.is_recent(self.record_lost_at(id));
+                stored || (is_unreadable && kind.is_voluntary()) || self.is_recent(self.record_lost_at(id));
             let others =
                 truth.account.wake_queue.messages.iter().filter(|other| other.body.contains(id.as_str()));
             let mut wake_ups = others.filter_map(|other| WakeUp::decode(&other.body).ok());

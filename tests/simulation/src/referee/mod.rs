@@ -21,12 +21,12 @@ use std::{
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp, notice::Notice, ownership::Scope, seconds, summary::FLEET_LEASE,
 };
-use offramp_engine::{Api, FaultKind};
+use offramp_engine::{Api, ApiErrorKind};
 use offramp_sim::{Actor, Journal};
 pub(crate) use truth::Truth;
 pub(crate) use write::Write;
 
-use crate::{Mishap, faults::Request};
+use crate::{InjectedFault, faults::Request};
 
 /// The longest that can lie between a fresh read and the write that rests on it: a stale answer, then slow calls.
 const FRESH: SignedDuration = seconds(20);
@@ -100,7 +100,7 @@ pub(crate) struct Referee {
     teardown_at: Option<Timestamp>,
     unpaused_at: Timestamp,
     /// Calls that went unanswered.
-    failures: Vec<(Timestamp, Api, Mishap)>,
+    failures: Vec<(Timestamp, Api, InjectedFault)>,
     /// When AWS last failed a call or was slow with one.
     cloud_troubled_at: Option<Timestamp>,
     /// When any call last failed or was slow, or a process was killed.
@@ -149,17 +149,17 @@ impl Referee {
         }
     }
 
-    pub fn saw_mishap(&mut self, request: Request, mishap: Mishap, at: Timestamp) {
-        if request.api == Api::Cloud && (mishap.is_failure() || matches!(mishap, Mishap::Slow(_))) {
+    pub fn saw_mishap(&mut self, request: Request, mishap: InjectedFault, at: Timestamp) {
+        if request.api == Api::Cloud && (mishap.is_failure() || matches!(mishap, InjectedFault::Slow(_))) {
             self.cloud_troubled_at = Some(at);
         }
         if mishap.is_failure() {
             self.failures.push((at, request.api, mishap));
         }
-        if mishap.is_failure() || matches!(mishap, Mishap::Slow(_)) {
+        if mishap.is_failure() || matches!(mishap, InjectedFault::Slow(_)) {
             self.troubled_at = Some(at);
         }
-        if request.is_write && mishap == Mishap::Fail(FaultKind::Refused) {
+        if request.is_write && mishap == InjectedFault::Fail(ApiErrorKind::Refused) {
             self.refusals.entry(request.name).or_insert((at, at)).1 = at;
             self.note_refusal(request, at);
         }
@@ -167,7 +167,7 @@ impl Referee {
 
     /// Processes were killed between two calls.
     pub fn saw_kill(&mut self, at: Timestamp) {
-        self.failures.push((at, Api::Cluster, Mishap::CrashBefore));
+        self.failures.push((at, Api::Cluster, InjectedFault::CrashBefore));
         self.troubled_at = Some(at);
     }
 
@@ -191,7 +191,7 @@ impl Referee {
         self.notices.iter().filter(move |told| told.notice.instance == *id)
     }
 
-    fn failures_since(&self, since: Timestamp) -> impl Iterator<Item = (Api, Mishap)> {
+    fn failures_since(&self, since: Timestamp) -> impl Iterator<Item = (Api, InjectedFault)> {
         self.failures
             .iter()
             .rev()

@@ -15,11 +15,11 @@ use std::{
 
 pub(crate) use digest::{Digest, hash};
 use offramp_core::{SignedDuration, Timestamp, minutes, objects::Pod, seconds};
-use offramp_engine::{Api, Clock, Fault, FaultKind, Listing, Result};
+use offramp_engine::{Api, ApiError, ApiErrorKind, Clock, Listing, Result};
 use offramp_sim::{Account, Actor, Journal, Kube, cluster::Behaviour, world::Process};
 
 use crate::{
-    Call, Mishap, Rule,
+    Call, InjectedFault, Rule,
     faults::Request,
     referee::{Referee, Truth, Write},
 };
@@ -67,7 +67,7 @@ impl Exchange {
     /// Keeps a copy of the account as it is, if any read may be stale.
     pub fn remember(&self) {
         let (state, now, revision) = (&mut *self.state(), self.clock.now(), self.account.revision());
-        let wanted = state.rules.iter().any(|rule| matches!(rule.mishap, Mishap::Stale(_)));
+        let wanted = state.rules.iter().any(|rule| matches!(rule.mishap, InjectedFault::Stale(_)));
         if wanted && state.past.back().is_none_or(|(_, last, _)| *last != revision) {
             state.past.push_back((now, revision, Arc::new(self.account.frozen())));
             while state.past.get(1).is_some_and(|(since, ..)| *since < now - minutes(1)) {
@@ -105,7 +105,7 @@ impl Wire {
     }
 
     /// Decides the call's fate, and how long it takes to reach the server.
-    fn draw(&self, request: Request) -> (Option<Mishap>, Duration) {
+    fn draw(&self, request: Request) -> (Option<InjectedFault>, Duration) {
         let (state, at) = (&mut *self.exchange.state(), self.exchange.clock.now());
         let Request { api, name, subject, is_write } = request;
         // Each call has a draw of its own, so that one more read shifts no other call's fate.
@@ -127,8 +127,8 @@ impl Wire {
             self.note(format_args!("{name} {subject} meets {mishap:?}"));
         }
         let delay = match mishap {
-            Some(Mishap::Slow(delay)) => delay.unsigned_abs(),
-            Some(Mishap::Timeout) => CALL_TIME_LIMIT.unsigned_abs(),
+            Some(InjectedFault::Slow(delay)) => delay.unsigned_abs(),
+            Some(InjectedFault::Timeout) => CALL_TIME_LIMIT.unsigned_abs(),
             // Waiting is most of what a simulated call costs, and a race needs only the write to be late.
             _ => Duration::from_millis(if waits { latency } else { 0 }),
         };
@@ -172,7 +172,11 @@ impl Wire {
         }
     }
 
-    async fn pass<T, F>(&self, request: Request<'_>, call: impl FnOnce(Option<Mishap>) -> F) -> Result<T>
+    async fn pass<T, F>(
+        &self,
+        request: Request<'_>,
+        call: impl FnOnce(Option<InjectedFault>) -> F,
+    ) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
@@ -181,18 +185,18 @@ impl Wire {
         if !delay.is_zero() {
             tokio::time::sleep(delay).await;
         }
-        self.die_if(mishap == Some(Mishap::CrashBefore)).await;
+        self.die_if(mishap == Some(InjectedFault::CrashBefore)).await;
         let fault =
-            |kind, what| Fault { api: request.api, kind, message: format!("{}: {what}", request.name) };
+            |kind, what| ApiError { api: request.api, kind, message: format!("{}: {what}", request.name) };
         match mishap {
-            Some(Mishap::Fail(kind)) => return Err(fault(kind, "an injected failure")),
-            Some(Mishap::Timeout) => return Err(fault(FaultKind::Unknown, "timed out")),
+            Some(InjectedFault::Fail(kind)) => return Err(fault(kind, "an injected failure")),
+            Some(InjectedFault::Timeout) => return Err(fault(ApiErrorKind::Unknown, "timed out")),
             _ => {}
         }
         let result = call(mishap).await;
-        self.die_if(mishap == Some(Mishap::CrashAfter)).await;
-        if mishap == Some(Mishap::LostReply) {
-            Err(fault(FaultKind::Unknown, "the connection broke"))
+        self.die_if(mishap == Some(InjectedFault::CrashAfter)).await;
+        if mishap == Some(InjectedFault::LostReply) {
+            Err(fault(ApiErrorKind::Unknown, "the connection broke"))
         } else {
             result
         }
@@ -217,7 +221,7 @@ impl Wire {
         F: Future<Output = Result<T>>,
     {
         let account = |mishap| match mishap {
-            Some(Mishap::Stale(age)) => self.exchange.account_at(self.exchange.clock.now() - age),
+            Some(InjectedFault::Stale(age)) => self.exchange.account_at(self.exchange.clock.now() - age),
             _ => self.exchange.account.clone(),
         };
         self.pass(Request { api: Api::Cloud, name, subject, is_write: false }, |mishap| call(account(mishap)))
@@ -253,7 +257,7 @@ impl Wire {
             if !matches!(write, Write::StoreLease(_) | Write::RecordEvent(_)) {
                 self.note(format_args!("{write}"));
             }
-            if mishap == Some(Mishap::Duplicate) {
+            if mishap == Some(InjectedFault::Duplicate) {
                 call().await?;
             }
             let result = call().await;

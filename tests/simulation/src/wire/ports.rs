@@ -5,7 +5,7 @@ use futures::stream::BoxStream;
 use offramp_core::{
     InstanceId, SignedDuration,
     account::{
-        Activity, ClusterState, Group, HookResult, Instance, InstanceTrouble, LaunchTemplate, LifecycleHook,
+        Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, LaunchTemplate, LifecycleHook,
         Member, Target,
     },
     objects::{Deployment, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Refusal, Volume},
@@ -16,12 +16,12 @@ use offramp_core::{
     wake::WakeUp,
 };
 use offramp_engine::{
-    Api, Change, Cloud, Cluster, Eviction, FaultKind, Feed, HookCall, HookState, Listing, Members, Resize,
+    Api, ApiErrorKind, Change, Cloud, Cluster, Eviction, Feed, HookCall, HookState, Listing, Members, Resize,
     Result,
 };
 
 use super::Wire;
-use crate::{Mishap, faults::Request, referee::Write};
+use crate::{InjectedFault, faults::Request, referee::Write};
 
 fn first(ids: &[InstanceId]) -> &str {
     ids.first().map_or("", InstanceId::as_str)
@@ -53,7 +53,7 @@ impl Cluster for Wire {
         let read = |mishap| async move {
             let current = self.exchange.cluster.pods_on(node).await?;
             let cache = &mut self.exchange.state().cached_pods;
-            if !matches!(mishap, Some(Mishap::Stale(_))) {
+            if !matches!(mishap, Some(InjectedFault::Stale(_))) {
                 cache.insert(node.to_owned(), current);
             }
             Ok(cache.get(node).cloned().unwrap_or(Listing { items: Vec::new(), version: "0".into() }))
@@ -134,8 +134,8 @@ impl Cluster for Wire {
         let evict = |admitted| async move { Ok(cluster.evict_admitted(pod, admitted)) };
         self.write_after(Write::Evict(pod), self.admits(pod, |it| it.eviction_takes), evict).await.or_else(
             |fault| match fault.kind {
-                FaultKind::Busy => Ok(Eviction::Refused(Refusal::Throttled { retry_after: None })),
-                FaultKind::Refused => Ok(Eviction::Refused(Refusal::Forbidden(fault.message))),
+                ApiErrorKind::Busy => Ok(Eviction::Refused(Refusal::Throttled { retry_after: None })),
+                ApiErrorKind::Refused => Ok(Eviction::Refused(Refusal::Forbidden(fault.message))),
                 _ => Err(fault),
             },
         )
@@ -193,8 +193,8 @@ impl Cloud for Wire {
         self.read_cloud("instances_tagged", "", async |account| account.instances_tagged(tag).await).await
     }
 
-    async fn troubles(&self, only: Option<&InstanceId>) -> Result<Vec<InstanceTrouble>> {
-        self.read_cloud("troubles", "", async |account| account.troubles(only).await).await
+    async fn instance_statuses(&self, only: Option<&InstanceId>) -> Result<Vec<InstanceStatus>> {
+        self.read_cloud("instance_statuses", "", async |account| account.instance_statuses(only).await).await
     }
 
     async fn members(&self, ids: &[InstanceId]) -> Result<Vec<Member>> {

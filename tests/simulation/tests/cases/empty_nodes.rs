@@ -31,7 +31,9 @@ async fn brief_throttling_costs_a_group_no_sweep_but_without_an_answer_nothing_s
         scene.set_policy(json!({"empty": {"mode": "Act", "after": "0s", "minAge": "0s"}}));
         scene.run_for(seconds(1)).await;
         scene.inject(
-            Rule::new(Mishap::Fail(FaultKind::Busy)).calls(&["is_refreshing"]).times(throttled_calls),
+            Rule::new(InjectedFault::Fail(ApiErrorKind::Busy))
+                .calls(&["is_refreshing"])
+                .times(throttled_calls),
         );
         scene.run_for(minutes(5)).await;
         scene.status().started_at
@@ -133,7 +135,7 @@ async fn empty_nodes_that_are_all_of_a_balancers_targets_stay_in_it() {
 async fn hundreds_go_within_minutes_under_throttling_and_share_their_turns() {
     let mut scene = emptying(workers(300).limited(0, 300));
     scene.run_for(minutes(10)).await;
-    scene.inject(Rule::new(Mishap::Fail(FaultKind::Busy)).calls(&["terminate_member"]).chance(0.2));
+    scene.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Busy)).calls(&["terminate_member"]).chance(0.2));
     scene.run_for(minutes(5)).await;
     assert_eq!(scene.size(), (0, 300));
     let lists = scene.calls("retirements").len();
@@ -147,7 +149,7 @@ async fn a_pod_that_the_cache_does_not_show_still_makes_it_back_out() {
     let id = scene.first.clone();
     scene.run_until(minutes(20), |world| world.node(&id).unwrap().unschedulable).await;
     scene.run_for(seconds(2)).await;
-    scene.inject(Rule::new(Mishap::Stale(seconds(5))).calls(&["cached_pods_on"]));
+    scene.inject(Rule::new(InjectedFault::Stale(seconds(5))).calls(&["cached_pods_on"]));
     scene.put(web(1));
     scene.run_for(seconds(30)).await;
     assert_eq!(scene.status().outcome_reason.as_deref(), Some("a pod arrived"));
@@ -168,7 +170,7 @@ async fn a_minimum_that_was_raised_meanwhile_stops_a_shared_turn() {
 async fn a_lost_answer_ends_a_shared_turn_and_costs_no_second_decrement() {
     let mut scene = emptying(workers(8).limited(0, 8));
     scene.put(web(1));
-    scene.inject(Rule::new(Mishap::LostReply).calls(&["terminate_member"]).skip(2).times(1));
+    scene.inject(Rule::new(InjectedFault::LostReply).calls(&["terminate_member"]).skip(2).times(1));
     scene.run_for(minutes(15)).await;
     let calls = scene.calls("terminate_member");
     assert!(calls[3].at >= calls[2].at + seconds(20), "the Lease must run out first");

@@ -13,7 +13,7 @@ fn app(name: &str) -> Workload {
 async fn a_successor_with_the_same_name_is_untouched() {
     let mut scene =
         Scene::running(Workload::stateful_set("shop", "db", 1).with(|db| db.behaviour.stops_in = seconds(0)));
-    scene.inject(Rule::new(Mishap::Slow(seconds(2))).calls(&["evict"]));
+    scene.inject(Rule::new(InjectedFault::Slow(seconds(2))).calls(&["evict"]));
     scene.scale_in();
     let id = scene.first.clone();
     scene.run_until(minutes(1), |world| world.node(&id).unwrap().unschedulable).await;
@@ -159,7 +159,7 @@ async fn a_marked_job_defers_a_choice_holds_a_hook_and_yields_to_spot() {
 #[tokio::test(start_paused = true)]
 async fn a_spot_node_that_cannot_be_cordoned_still_loses_its_pods_once() {
     let mut scene = Scene::running(web(2));
-    scene.inject(Rule::new(Mishap::Fail(FaultKind::Refused)).calls(&["change_node"]));
+    scene.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Refused)).calls(&["change_node"]));
     scene.run_for(seconds(2)).await;
     scene.interrupt(&scene.first);
     scene.run_for(minutes(1)).await;
@@ -170,7 +170,9 @@ async fn a_spot_node_that_cannot_be_cordoned_still_loses_its_pods_once() {
 #[tokio::test(start_paused = true)]
 async fn pods_that_land_while_the_cordon_fails_are_not_left_behind() {
     let mut scene = Scene::of(workers(3));
-    scene.inject(Rule::new(Mishap::Fail(FaultKind::Unknown)).calls(&["change_node"]).lasting(minutes(3)));
+    scene.inject(
+        Rule::new(InjectedFault::Fail(ApiErrorKind::Unknown)).calls(&["change_node"]).lasting(minutes(3)),
+    );
     scene.scale_in();
     scene.run_for(minutes(2)).await;
     scene.put(web(6));
@@ -184,7 +186,7 @@ async fn a_refused_deletion_holds_up_no_other_pod() {
     let mut scene = Scene::pinned();
     scene.put(app("free"));
     scene.set_policy(json!({"teardownUntil": START + minutes(60)}));
-    scene.inject(Rule::new(Mishap::Fail(FaultKind::Refused)).calls(&["delete_pod"]));
+    scene.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Refused)).calls(&["delete_pod"]));
     scene.scale_in();
     scene.run_for(minutes(1)).await;
     assert_eq!(

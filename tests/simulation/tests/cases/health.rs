@@ -113,7 +113,7 @@ async fn one_notice_for_fifty_nodes_stays_inside_a_budget_of_one_while_spot_skip
         all.extend(scene.add_group(ScalingGroup::attached(name, CLUSTER, 16)));
     }
     scene.set_policy(json!({"budget": {"nodes": 1}}));
-    scene.inject(Rule::new(Mishap::CrashAfter).calls(&["store_lease"]).skip(6).times(1));
+    scene.inject(Rule::new(InjectedFault::CrashAfter).calls(&["store_lease"]).skip(6).times(1));
     schedule(&scene, &all, "instance-retirement", DAY * 14);
     let holders =
         |world: &World| world.cluster.read(|c| c.retirements().filter(|r| r.status.holds_budget()).count());

@@ -19,7 +19,11 @@ async fn launch(scene: &mut Scene) -> InstanceId {
 
 #[tokio::test(start_paused = true)]
 async fn an_unreadable_cluster_releases_nothing_and_draining_resumes_when_it_is_back() {
-    for mishap in [Mishap::Timeout, Mishap::Fail(FaultKind::Unknown), Mishap::Fail(FaultKind::Refused)] {
+    for mishap in [
+        InjectedFault::Timeout,
+        InjectedFault::Fail(ApiErrorKind::Unknown),
+        InjectedFault::Fail(ApiErrorKind::Refused),
+    ] {
         let mut scene = Scene::of(workers(7));
         let leaving = scene.ids[..5].to_vec();
         scene.add_workload(web(5), &leaving.iter().collect::<Vec<_>>());
@@ -43,7 +47,7 @@ async fn a_hook_gets_its_answer_at_the_deadline_even_if_the_cluster_never_comes_
     scene.set_policy(json!({"drain": {"hookDeadline": "90m"}}));
     scene.scale_in();
     scene.run_for(minutes(1)).await;
-    scene.inject(Rule::new(Mishap::Timeout).api(Api::Cluster));
+    scene.inject(Rule::new(InjectedFault::Timeout).api(Api::Cluster));
     scene.run_for(minutes(100)).await;
     assert_eq!(scene.answer().0, HookResult::Abandon);
     assert_near(scene.answer().1, START + minutes(90), minutes(1));
@@ -55,7 +59,7 @@ async fn continue_waits_for_a_terminating_pod_through_a_refused_read() {
     let mut scene = Scene::running(
         web(1).with(|web| (web.template.grace, web.behaviour.stops_in) = (seconds(120), seconds(90))),
     );
-    scene.inject(Rule::new(Mishap::Fail(FaultKind::Refused)).calls(&["pods_on"]).times(1));
+    scene.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Refused)).calls(&["pods_on"]).times(1));
     scene.scale_in();
     scene.run_for(minutes(2)).await;
     assert!(scene.calls("pods_on").iter().any(|call| call.mishap.is_some()));
@@ -134,7 +138,7 @@ async fn heartbeats_survive_a_crash_after_every_few_calls_for_hours() {
     scene.scale_in();
     for round in 0..58 {
         scene.clear_faults();
-        scene.inject(Rule::new(Mishap::CrashAfter).skip(round % 20).times(1));
+        scene.inject(Rule::new(InjectedFault::CrashAfter).skip(round % 20).times(1));
         scene.run_for(minutes(3)).await;
     }
     assert!(scene.status().deadline.unwrap() < START + minutes(500));
@@ -252,7 +256,7 @@ async fn a_node_that_returns_from_the_warm_pool_is_uncordoned_and_drained_afresh
 async fn a_sweep_finds_a_hook_whose_event_was_lost_even_while_the_cluster_is_unreadable() {
     let mut scene = Scene::running(web(2));
     scene.courier = Box::new(|_| Vec::new());
-    scene.inject(Rule::new(Mishap::Timeout).api(Api::Cluster).lasting(minutes(12)));
+    scene.inject(Rule::new(InjectedFault::Timeout).api(Api::Cluster).lasting(minutes(12)));
     scene.scale_in();
     scene.run_for(minutes(12)).await;
     scene.finish().await;
@@ -272,7 +276,7 @@ async fn a_drain_that_is_blocked_for_an_hour_waits_in_the_queue() {
 #[tokio::test(start_paused = true)]
 async fn a_hook_that_iam_does_not_let_us_answer_ends_its_retirement_all_the_same() {
     let mut scene = Scene::running(web(1));
-    scene.inject(Rule::new(Mishap::Fail(FaultKind::Refused)).calls(&["heartbeat", "complete"]));
+    scene.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Refused)).calls(&["heartbeat", "complete"]));
     scene.scale_in();
     scene.run_for(minutes(15)).await;
     assert!(scene.is_idle() && scene.status().is_finished());

@@ -159,7 +159,7 @@ async fn only_our_hook_on_an_untagged_node_of_our_cluster_is_called_unprotected(
 async fn a_failed_ownership_lookup_is_retried_and_never_read_as_foreign() {
     let mut scene = Scene::running(web(2));
     scene.inject(
-        Rule::new(Mishap::Fail(FaultKind::Busy))
+        Rule::new(InjectedFault::Fail(ApiErrorKind::Busy))
             .calls(&["instances", "groups", "members"])
             .lasting(minutes(2)),
     );
@@ -228,10 +228,11 @@ async fn a_refused_patch_and_a_slow_drain_delay_no_other_node_of_the_batch() {
     let slow_pod = scene
         .cluster
         .read(|c| c.pods_on(&c.node_of(&ids[1]).unwrap().name).next().unwrap().name.name.clone());
-    let refused =
-        Rule::new(Mishap::Fail(FaultKind::Refused)).calls(&["change_node"]).about(scene.node_name(&ids[0]));
+    let refused = Rule::new(InjectedFault::Fail(ApiErrorKind::Refused))
+        .calls(&["change_node"])
+        .about(scene.node_name(&ids[0]));
     scene.inject(refused.lasting(seconds(30)));
-    scene.inject(Rule::new(Mishap::Slow(seconds(8))).calls(&["evict"]).about(slow_pod).times(1));
+    scene.inject(Rule::new(InjectedFault::Slow(seconds(8))).calls(&["evict"]).about(slow_pod).times(1));
     ids.iter().for_each(|id| scene.interrupt(id));
     scene.run_for(seconds(2)).await;
 
@@ -246,7 +247,9 @@ async fn a_refused_patch_and_a_slow_drain_delay_no_other_node_of_the_batch() {
 async fn a_message_comes_again_if_its_work_could_be_neither_stored_nor_passed_on() {
     let mut scene = Scene::running(web(1));
     scene.inject(
-        Rule::new(Mishap::Fail(FaultKind::Unknown)).calls(&["wake", "store_retirement"]).lasting(seconds(10)),
+        Rule::new(InjectedFault::Fail(ApiErrorKind::Unknown))
+            .calls(&["wake", "store_retirement"])
+            .lasting(seconds(10)),
     );
     scene.scale_in();
     scene.run_for(seconds(10)).await;
@@ -258,7 +261,7 @@ async fn a_message_comes_again_if_its_work_could_be_neither_stored_nor_passed_on
 #[tokio::test(start_paused = true)]
 async fn a_spot_drain_goes_ahead_while_ec2_throttles_every_call() {
     let mut scene = Scene::running(web(3));
-    scene.inject(Rule::new(Mishap::Fail(FaultKind::Busy)).calls(&[
+    scene.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Busy)).calls(&[
         "instances",
         "instances_tagged",
         "members",

@@ -26,9 +26,12 @@ async fn a_pinned_replica_is_reported_at_once_and_nothing_is_edited() {
 
 #[tokio::test(start_paused = true)]
 async fn an_extra_replica_frees_a_pinned_pod_and_is_taken_back_even_after_a_crash() {
-    for crash in
-        [None, Some((Mishap::CrashAfter, 0)), Some((Mishap::LostReply, 0)), Some((Mishap::CrashBefore, 1))]
-    {
+    for crash in [
+        None,
+        Some((InjectedFault::CrashAfter, 0)),
+        Some((InjectedFault::LostReply, 0)),
+        Some((InjectedFault::CrashBefore, 1)),
+    ] {
         let mut scene = Scene::pinned();
         scene.set_policy(json!({"remedies": {"extraReplica": true}}));
         if let Some((mishap, skip)) = crash {

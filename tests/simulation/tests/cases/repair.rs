@@ -1,6 +1,6 @@
 //! Dead and unhealthy nodes, and the brakes.
 
-use offramp_core::summary::BrakeKind;
+use offramp_core::summary::CircuitBreakerKind;
 
 use crate::scene::*;
 
@@ -10,7 +10,7 @@ fn repairing(group: ScalingGroup) -> Scene {
     scene
 }
 
-fn brakes(scene: &Scene) -> Vec<BrakeKind> {
+fn brakes(scene: &Scene) -> Vec<CircuitBreakerKind> {
     scene.summary.iter().flat_map(|summary| &summary.brakes).map(|brake| brake.kind).collect()
 }
 
@@ -59,7 +59,7 @@ async fn a_mass_or_zonal_failure_only_alarms() {
     let mut scene = repairing(workers(100));
     scene.ids[..40].iter().for_each(|id| scene.kill_kubelet(id));
     scene.run_for(minutes(40)).await;
-    assert_eq!((scene.still_up(), brakes(&scene)), (100, vec![BrakeKind::TooManyUnhealthy; 2]));
+    assert_eq!((scene.still_up(), brakes(&scene)), (100, vec![CircuitBreakerKind::TooManyUnhealthy; 2]));
     assert_eq!(scene.told(NotificationKind::Brake).len(), 2);
 
     let mut scene = repairing(changed(workers(2), |group| group.zones = vec!["eu-west-1a".into()]));
@@ -69,7 +69,7 @@ async fn a_mass_or_zonal_failure_only_alarms() {
     scene.set_policy(json!({"repair": {"mode": "Act", "maxUnhealthy": 5}}));
     scene.ids.iter().for_each(|id| scene.kill_kubelet(id));
     scene.run_for(minutes(40)).await;
-    assert_eq!((scene.still_up(), brakes(&scene)), (2, vec![BrakeKind::ZoneUnhealthy]));
+    assert_eq!((scene.still_up(), brakes(&scene)), (2, vec![CircuitBreakerKind::ZoneUnhealthy]));
 }
 
 #[tokio::test(start_paused = true)]
@@ -78,7 +78,7 @@ async fn repairs_are_limited_per_hour() {
     scene.set_policy(json!({"repair": {"mode": "Act", "maxPerHour": 2}}));
     scene.ids[..3].iter().for_each(|id| scene.kill_kubelet(id));
     scene.run_for(minutes(60)).await;
-    assert_eq!((scene.still_up(), brakes(&scene)), (28, vec![BrakeKind::HourlyLimit]));
+    assert_eq!((scene.still_up(), brakes(&scene)), (28, vec![CircuitBreakerKind::HourlyLimit]));
     scene.run_for(minutes(20)).await;
     assert_eq!((scene.still_up(), brakes(&scene)), (27, vec![]));
 }
@@ -107,7 +107,7 @@ async fn a_group_scaled_from_zero_stops_repairing_after_three_failed_joins_and_k
     scene.account.edit(|account| account.set_desired(GROUP, 1)).unwrap();
     let has_shrunk = |world: &World| world.account.read(|account| account.groups[GROUP].group.desired < 1);
     assert!(!scene.run_until(minutes(180), has_shrunk).await);
-    assert_eq!((scene.launches(), brakes(&scene)), (4, vec![BrakeKind::FailedJoins]));
+    assert_eq!((scene.launches(), brakes(&scene)), (4, vec![CircuitBreakerKind::FailedJoins]));
     assert_eq!(scene.told(NotificationKind::Brake).len(), 1);
     scene.assert_safe();
 }

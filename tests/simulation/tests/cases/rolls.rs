@@ -29,7 +29,9 @@ async fn a_roll_killed_after_any_write_resumes_with_no_second_surge() {
     for write in 0..90 {
         let mut scene = Scene::of(workers(2).limited(2, 2));
         scene.put(web(2));
-        scene.inject(Rule::new(Mishap::CrashAfter).writes().except(&["record_event"]).skip(write).times(1));
+        scene.inject(
+            Rule::new(InjectedFault::CrashAfter).writes().except(&["record_event"]).skip(write).times(1),
+        );
         scene.publish_and_roll();
         scene.run_for(minutes(20)).await;
         scene.finish().await;

@@ -14,7 +14,7 @@ pub use offramp_core::{
     record::{CauseKind, EntryKind, Outcome, Phase, RetirementStatus},
     seconds,
 };
-pub use offramp_engine::{Api, FaultKind};
+pub use offramp_engine::{Api, ApiErrorKind};
 pub use offramp_sim::{
     World,
     account::{Ending, Hook, Interruption, ScalingGroup, Stage},
@@ -22,7 +22,7 @@ pub use offramp_sim::{
     world::{CLUSTER, START},
 };
 use offramp_simulation::Simulation;
-pub use offramp_simulation::{Mishap, Rule};
+pub use offramp_simulation::{InjectedFault, Rule};
 pub use serde_json::json;
 
 pub const GROUP: &str = "workers";

@@ -19,7 +19,7 @@ fn told_of_evictions(scene: &Scene) -> usize {
 #[tokio::test(start_paused = true)]
 async fn the_nodes_of_a_batch_take_turns_at_a_bounded_number_of_evictions() {
     let mut scene = interrupted(10);
-    scene.inject(Rule::new(Mishap::Slow(seconds(1))).calls(&["evict"]));
+    scene.inject(Rule::new(InjectedFault::Slow(seconds(1))).calls(&["evict"]));
     scene.run_for(SignedDuration::from_millis(900)).await;
     assert_eq!(scene.calls("evict").len(), 12);
     scene.run_for(seconds(1)).await;
@@ -33,7 +33,7 @@ async fn the_nodes_of_a_batch_take_turns_at_a_bounded_number_of_evictions() {
 #[tokio::test(start_paused = true)]
 async fn a_node_that_has_its_process_to_itself_gets_more_evictions_at_once() {
     let mut scene = Scene::running(web(40));
-    scene.inject(Rule::new(Mishap::Slow(seconds(1))).calls(&["evict"]));
+    scene.inject(Rule::new(InjectedFault::Slow(seconds(1))).calls(&["evict"]));
     scene.scale_in();
     scene.run_for(SignedDuration::from_millis(900)).await;
     assert_eq!(scene.calls("evict").len(), 32);
@@ -45,8 +45,8 @@ async fn evictions_that_hang_on_one_node_do_not_hold_up_another() {
     let ids = scene.ids.clone();
     scene.add_workload(Workload::deployment("shop", "guarded", 24), &[&ids[0]]);
     scene.add_workload(web(1), &[&ids[1]]);
-    scene.inject(Rule::new(Mishap::Slow(seconds(10))).calls(&["evict"]).times(12));
-    scene.inject(Rule::new(Mishap::Slow(seconds(1))).calls(&["retirement"]).about(&ids[1]).times(1));
+    scene.inject(Rule::new(InjectedFault::Slow(seconds(10))).calls(&["evict"]).times(12));
+    scene.inject(Rule::new(InjectedFault::Slow(seconds(1))).calls(&["retirement"]).about(&ids[1]).times(1));
     ids.iter().for_each(|id| scene.interrupt(id));
     scene.run_for(seconds(3)).await;
     assert_eq!(scene.ways("web"), [Way::Evicted]);
@@ -55,7 +55,7 @@ async fn evictions_that_hang_on_one_node_do_not_hold_up_another() {
 #[tokio::test(start_paused = true)]
 async fn a_slow_api_server_gets_the_evictions_now_and_the_events_later() {
     let mut scene = interrupted(1);
-    scene.inject(Rule::new(Mishap::Slow(seconds(1))).calls(&["store_retirement", "cached_pods_on"]));
+    scene.inject(Rule::new(InjectedFault::Slow(seconds(1))).calls(&["store_retirement", "cached_pods_on"]));
     scene.run_for(seconds(12)).await;
     assert_eq!((scene.ways("app0").len(), told_of_evictions(&scene), scene.calls("watch").len()), (10, 0, 0));
     scene.run_for(seconds(30)).await;
@@ -67,8 +67,8 @@ async fn a_slow_api_server_gets_the_evictions_now_and_the_events_later() {
 #[tokio::test(start_paused = true)]
 async fn events_that_cannot_be_put_off_are_written_at_once() {
     let mut scene = interrupted(1);
-    scene.inject(Rule::new(Mishap::Slow(seconds(1))).calls(&["store_retirement"]));
-    scene.inject(Rule::new(Mishap::Fail(FaultKind::Busy)).calls(&["wake"]).skip(1).times(1));
+    scene.inject(Rule::new(InjectedFault::Slow(seconds(1))).calls(&["store_retirement"]));
+    scene.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Busy)).calls(&["wake"]).skip(1).times(1));
     scene.run_for(seconds(10)).await;
     assert_eq!(told_of_evictions(&scene), 10);
 }
@@ -76,7 +76,7 @@ async fn events_that_cannot_be_put_off_are_written_at_once() {
 #[tokio::test(start_paused = true)]
 async fn a_hook_is_answered_without_delay_however_slow_the_api_server() {
     let mut scene = Scene::running(web(2));
-    scene.inject(Rule::new(Mishap::Slow(seconds(1))).calls(&["store_retirement", "cached_pods_on"]));
+    scene.inject(Rule::new(InjectedFault::Slow(seconds(1))).calls(&["store_retirement", "cached_pods_on"]));
     scene.scale_in();
     let name = scene.node_name(&scene.first);
     assert!(scene.run_until(minutes(2), |world| world.cluster.read(|c| c.pods_on(&name).count() == 0)).await);

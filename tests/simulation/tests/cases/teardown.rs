@@ -34,7 +34,7 @@ async fn groups_deleted_one_after_another_keep_pdbs_while_pods_can_move_and_then
 #[tokio::test(start_paused = true)]
 async fn hooks_are_released_in_minutes_even_if_our_access_went_first() {
     let mut scene = Scene::pinned();
-    scene.inject(Rule::new(Mishap::Fail(FaultKind::Refused)).api(Api::Cluster));
+    scene.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Refused)).api(Api::Cluster));
     scene.account.edit(|account| account.resize(GROUP, Resize { desired: Some(0), max: Some(0) })).unwrap();
     scene.run_for(minutes(10)).await;
     assert_eq!((scene.answer().0, scene.still_up()), (HookResult::Continue, 0));
@@ -46,7 +46,7 @@ async fn hooks_are_released_in_minutes_even_if_our_access_went_first() {
 async fn a_node_is_still_drained_if_only_our_resources_are_gone() {
     let mut scene = Scene::running(web(2));
     let ours = ["retirement", "retirements", "store_retirement", "rolls", "lease", "store_lease"];
-    scene.inject(Rule::new(Mishap::Fail(FaultKind::Refused)).calls(&ours));
+    scene.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Refused)).calls(&ours));
     scene.scale_in();
     scene.run_for(minutes(2)).await;
     assert_eq!((scene.answer().0, scene.ways("web")), (HookResult::Continue, vec![Way::Evicted; 2]));

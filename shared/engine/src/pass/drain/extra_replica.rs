@@ -8,7 +8,7 @@ use offramp_core::{
 };
 
 use super::{Pace, Pass, Purpose, View};
-use crate::{FaultKind, Result};
+use crate::{ApiErrorKind, Result};
 
 pub(super) fn deployment_of(pod: &Pod) -> Option<ObjectName> {
     let owner = pod.owner.as_ref().filter(|owner| owner.kind == "Deployment")?;
@@ -43,7 +43,7 @@ impl Pass<'_> {
             }
         }
         match tended {
-            Err(fault) if fault.kind == FaultKind::Refused => {
+            Err(fault) if fault.kind == ApiErrorKind::Refused => {
                 let fix = "apply `offramp manifest --extra-replica`";
                 self.note(EntryKind::Warning, format!("an extra replica was refused: {fault}. Fix: {fix}"));
             }

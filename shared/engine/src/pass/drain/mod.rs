@@ -21,7 +21,7 @@ use offramp_core::{
 
 use self::view::{Cache, View};
 use super::{LOOK_EVERY, Pace, Pass, RESERVE, Wait};
-use crate::{Api, FaultKind, Result};
+use crate::{Api, ApiErrorKind, Result};
 
 /// How long to watch before reading the record, the node and the account again.
 const SLICE: SignedDuration = seconds(10);
@@ -58,7 +58,7 @@ impl Pass<'_> {
         self.status_mut().drain.get_or_insert(Drain::begin(now));
         let cordoned = if purpose == Purpose::Assist { Ok(()) } else { self.close_node().await };
         if let Err(fault) = &cordoned {
-            if fault.kind == FaultKind::Conflict || !self.cannot_wait_for_cordon() {
+            if fault.kind == ApiErrorKind::Conflict || !self.cannot_wait_for_cordon() {
                 return Err(fault.clone());
             }
             self.note(EntryKind::Warning, "the node cannot be cordoned, and is drained all the same");
@@ -128,7 +128,7 @@ impl Pass<'_> {
             let patience = (deadline.at.duration_since(deadline.noticed_at) / 4).min(CORDON_PATIENCE);
             deadline.cause != CauseKind::TerminateHook || self.now() >= deadline.noticed_at + patience
         };
-        self.is_interrupted() || self.status().forced_deadline().is_some_and(has_waited)
+        self.is_interrupted() || self.status().involuntary_deadline().is_some_and(has_waited)
     }
 
     fn use_of_cache(&self, purpose: Purpose) -> Cache {
@@ -167,7 +167,7 @@ impl Pass<'_> {
         {
             return Err(fault.clone());
         }
-        let limit = if self.status().is_forced() { FORCED_CORDON_LIMIT } else { seconds(60) };
+        let limit = if self.status().is_involuntary() { FORCED_CORDON_LIMIT } else { seconds(60) };
         let (engine, asked_at) = (self.engine, self.now());
         let cordoned = engine.within(Api::Cluster, limit, self.cordon()).await;
         match &cordoned {
@@ -286,7 +286,7 @@ impl Pass<'_> {
         Terms {
             now,
             is_uncordoned: self.node().is_ok_and(|node| node.is_some_and(|node| !node.unschedulable)),
-            deadline: self.status().forced_deadline(),
+            deadline: self.status().involuntary_deadline(),
             last_call: remedies.is_some_and(|remedies| remedies.last_call),
             teardown: self.in_teardown() && !is_assisting,
             honours_marks: self.honours_marks(),

@@ -8,7 +8,7 @@ use offramp_core::{
     record::EntryKind,
     seconds,
     text::some_of,
-    traffic::Standing,
+    traffic::TargetHealth,
 };
 
 use super::{Pace, Pass, Purpose, View, Wait};
@@ -16,14 +16,16 @@ use crate::Result;
 
 impl Pass<'_> {
     /// `None`: not known, so each wait for traffic runs to its limit.
-    pub(super) async fn read_standing(&mut self, purpose: Purpose) -> Option<Standing> {
+    pub(super) async fn read_standing(&mut self, purpose: Purpose) -> Option<TargetHealth> {
         let drain = self.status().drain.as_ref()?;
         let is_past_use = purpose == Purpose::Evacuate && drain.first_eviction_at.is_some();
         if drain.deregistered || is_past_use || purpose == Purpose::Assist {
-            return Some(Standing::default());
+            return Some(TargetHealth::default());
         }
-        let is_pressing =
-            self.status().forced_deadline().is_some_and(|deadline| deadline.at < self.now() + seconds(150));
+        let is_pressing = self
+            .status()
+            .involuntary_deadline()
+            .is_some_and(|deadline| deadline.at < self.now() + seconds(150));
         let read = self.engine.standing(self.id(), self.pace == Pace::Hurried || is_pressing).await;
         let standing =
             read.inspect_err(|fault| tracing::warn!(%fault, "could not read the load balancers")).ok()??;
@@ -35,7 +37,7 @@ impl Pass<'_> {
     /// Load Balancer goes on sending new connections for a while after a target reads as draining.
     pub(super) fn wait_for_traffic_to_stop(
         &mut self,
-        standing: Option<&Standing>,
+        standing: Option<&TargetHealth>,
         node: &Node,
         rules: &Rules,
     ) -> Option<Wait> {
@@ -50,11 +52,13 @@ impl Pass<'_> {
             return None;
         }
         // The pods need most of a short notice.
-        let by_deadline =
-            self.status().forced_deadline().map(|deadline| deadline.at.duration_since(drain.started_at) / 8);
+        let by_deadline = self
+            .status()
+            .involuntary_deadline()
+            .map(|deadline| deadline.at.duration_since(drain.started_at) / 8);
         let limit = drain.started_at
             + by_deadline.map_or(rules.traffic.stop_timeout.0, |time| time.min(rules.traffic.stop_timeout.0));
-        let detail = standing.and_then(Standing::registered_in).unwrap_or("they have not been read yet");
+        let detail = standing.and_then(TargetHealth::registered_in).unwrap_or("they have not been read yet");
         let blocker = Blocker::new(Reason::TrafficStopping).about(detail).then(Step::GoOn, limit);
         let look_in = seconds(if self.now() < drain.started_at + seconds(20) { 2 } else { 5 });
         (self.now() < limit).then(|| self.wait_for_in(blocker, look_in))
@@ -63,7 +67,7 @@ impl Pass<'_> {
     pub(super) async fn wait_for_volumes_and_targets(
         &mut self,
         view: &View,
-        standing: Option<&Standing>,
+        standing: Option<&TargetHealth>,
         node: &Node,
         rules: &Rules,
     ) -> Result<Option<Wait>> {
@@ -74,7 +78,7 @@ impl Pass<'_> {
         };
         let (now, drained_at) = (self.now(), drain.drained_at.unwrap_or(self.now()));
         let by_deadline =
-            self.status().forced_deadline().map_or(Timestamp::MAX, |deadline| deadline.at - seconds(2));
+            self.status().involuntary_deadline().map_or(Timestamp::MAX, |deadline| deadline.at - seconds(2));
         let wait = |pass: &mut Self, reason, detail: Option<String>, limit: Timestamp, look_in| {
             let blocker = Blocker { detail, ..Blocker::new(reason) }.then(Step::GoOn, limit.min(by_deadline));
             if now < limit.min(by_deadline) {

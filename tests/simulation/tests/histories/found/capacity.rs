@@ -28,7 +28,7 @@ async fn a_raise_is_taken_back_although_its_instance_is_being_reclaimed() {
 async fn a_brief_refusal_does_not_write_a_raise_off() {
     let (mut sim, ids) = with(Simulation::default(), workers());
     replacement_of(&mut sim, &ids[0]).await;
-    sim.inject(Rule::new(Mishap::Fail(FaultKind::Refused)).calls(&["groups", "instances"]));
+    sim.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Refused)).calls(&["groups", "instances"]));
     cancel(&sim, &ids[0]);
     sim.run_for(minutes(3)).await;
     assert_eq!(sim.retirement(&ids[0]).unwrap().status.capacity.unwrap().raise, Raise::Confirmed);
@@ -64,7 +64,7 @@ async fn nothing_is_raised_while_a_scale_in_is_pending() {
 async fn two_raises_add_two_although_reads_are_stale() {
     for seed in 0..20 {
         let (mut sim, ids) = with(Simulation::new(seed, Journal::default()), workers());
-        sim.inject(Rule::new(Mishap::Stale(seconds(5))).chance(0.6));
+        sim.inject(Rule::new(InjectedFault::Stale(seconds(5))).chance(0.6));
         ids.iter().for_each(|id| retire(&sim, id));
         sim.run_for(seconds(80)).await;
         sim.assert_safe();
@@ -76,7 +76,9 @@ async fn two_raises_add_two_although_reads_are_stale() {
 async fn a_shrink_that_is_throttled_is_tried_again() {
     let (mut sim, ids) = with(Simulation::default(), workers());
     replacement_of(&mut sim, &ids[0]).await;
-    sim.inject(Rule::new(Mishap::Fail(FaultKind::Busy)).calls(&["terminate_member", "resize"]).times(1));
+    sim.inject(
+        Rule::new(InjectedFault::Fail(ApiErrorKind::Busy)).calls(&["terminate_member", "resize"]).times(1),
+    );
     sim.account.edit(|account| {
         account.groups.get_mut("workers").unwrap().broken_image = true;
         account.terminate_member(&ids[0], false).unwrap();
@@ -184,7 +186,7 @@ async fn a_raise_is_taken_back_although_another_retirement_has_used_its_launch()
         let capacity = world.retirement(&ids[0]).unwrap().status.capacity.unwrap();
         capacity.replacement.is_some_and(|id| id != first)
     };
-    sim.inject(Rule::new(Mishap::Slow(seconds(3))).calls(&["retirement"]).about(&first));
+    sim.inject(Rule::new(InjectedFault::Slow(seconds(3))).calls(&["retirement"]).about(&first));
     assert!(sim.run_until(minutes(5), has_another).await);
     cancel(&sim, &first);
     ends_at_its_old_size(sim).await;
@@ -199,7 +201,7 @@ async fn a_raise_is_not_written_off_while_ec2_is_silent_about_the_old_instance()
     sim.account.edit(|account| account.stop_instance(&ids[0])).unwrap();
     let has_ended = |world: &World| world.retirement(&ids[0]).unwrap().status.outcome.is_some();
     assert!(sim.run_until(minutes(1), has_ended).await);
-    sim.inject(Rule::new(Mishap::Fail(FaultKind::Busy)).calls(&["instances"]).about(&ids[0]));
+    sim.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Busy)).calls(&["instances"]).about(&ids[0]));
     sim.run_for(seconds(10)).await;
     ends_at_its_old_size(sim).await;
 }
@@ -218,7 +220,7 @@ async fn a_lasting_refusal_to_give_capacity_back_ends_with_a_warning() {
     let (mut sim, ids) = with(Simulation::default(), workers());
     sim.account.edit(|account| account.groups.get_mut("workers").unwrap().broken_image = true);
     replacement_of(&mut sim, &ids[0]).await;
-    sim.inject(Rule::new(Mishap::Fail(FaultKind::Refused)).calls(&["terminate_member"]));
+    sim.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Refused)).calls(&["terminate_member"]));
     cancel(&sim, &ids[0]);
     sim.run_for(minutes(29)).await;
     assert!(sim.retirement(&ids[0]).unwrap().status.is_active());
@@ -231,7 +233,7 @@ async fn a_lasting_refusal_to_give_capacity_back_ends_with_a_warning() {
 async fn reads_that_time_out_under_the_lease_do_not_keep_it_from_others() {
     let (mut sim, ids) = with(Simulation::default(), workers());
     let new = replacement_of(&mut sim, &ids[0]).await;
-    sim.inject(Rule::new(Mishap::Fail(FaultKind::Unknown)).calls(&["instances"]).about(&new));
+    sim.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Unknown)).calls(&["instances"]).about(&new));
     cancel(&sim, &ids[0]);
     sim.run_for(minutes(1)).await;
     let is_free =
@@ -270,7 +272,7 @@ async fn a_managed_node_groups_maximum_is_left_alone_even_without_its_tag() {
 #[tokio::test(start_paused = true)]
 async fn a_new_root_volume_is_not_taken_for_a_termination_whose_answer_was_lost() {
     let (mut sim, ids) = with(Simulation::default(), workers());
-    sim.inject(Rule::new(Mishap::Fail(FaultKind::Unknown)).calls(&["terminate_member"]).times(1));
+    sim.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Unknown)).calls(&["terminate_member"]).times(1));
     retire(&sim, &ids[0]);
     let has_tried = |world: &World| world.retirement(&ids[0]).unwrap().status.termination.is_some();
     assert!(sim.run_until(minutes(5), has_tried).await);

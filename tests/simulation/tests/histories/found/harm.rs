@@ -27,7 +27,7 @@ async fn pods_that_were_freed_while_no_record_could_be_stored_are_no_clean_drain
     let (mut sim, ids) = with(Simulation::default(), workers());
     let id = &ids[0];
     sim.account.edit(|account| account.timings.health_check = minutes(10));
-    sim.inject(Rule::new(Mishap::Fail(FaultKind::Unknown)).calls(&["store_retirement"]));
+    sim.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Unknown)).calls(&["store_retirement"]));
     sim.account.edit(|account| account.stop_instance(id)).unwrap();
     let is_tainted = |node: Node| node.has_taint(OUT_OF_SERVICE_TAINT);
     assert!(sim.run_until(minutes(2), |world| world.node(id).is_some_and(is_tainted)).await);

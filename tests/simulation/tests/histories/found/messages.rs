@@ -30,7 +30,7 @@ async fn a_record_that_can_be_read_but_not_written_makes_no_pass_spin() {
     let (mut sim, ids) = with(Simulation::default(), workers());
     sim.account.edit(|account| account.stop_instance(&ids[0])).unwrap();
     sim.run_for(seconds(10)).await;
-    sim.inject(Rule::new(Mishap::Fail(FaultKind::Refused)).calls(&["store_retirement"]));
+    sim.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Refused)).calls(&["store_retirement"]));
     sim.run_for(minutes(3)).await;
     let tries = sim.calls("store_retirement").len();
     assert!(tries < 200, "{tries} writes were tried");
@@ -57,7 +57,7 @@ async fn a_lost_hook_is_recovered_although_the_machine_went_down_on_its_way_to_a
 #[tokio::test(start_paused = true)]
 async fn a_spot_notice_waits_for_ec2_to_list_a_new_instance() {
     let (mut sim, _) = with(Simulation::default(), workers());
-    sim.inject(Rule::new(Mishap::Stale(seconds(20))).lasting(seconds(15)));
+    sim.inject(Rule::new(InjectedFault::Stale(seconds(20))).lasting(seconds(15)));
     sim.run_for(seconds(1)).await;
     sim.account.edit(|account| account.set_desired("workers", 3)).unwrap();
     let newest = |world: &World| world.account.read(|account| account.machines.keys().nth(2).cloned());
@@ -71,7 +71,7 @@ async fn a_spot_notice_waits_for_ec2_to_list_a_new_instance() {
 #[tokio::test(start_paused = true)]
 async fn an_interruption_that_ran_its_course_during_an_outage_is_not_reported_as_drained() {
     let (mut sim, ids) = with(Simulation::default(), workers());
-    sim.inject(Rule::new(Mishap::Fail(FaultKind::Unknown)).api(Api::Cluster));
+    sim.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Unknown)).api(Api::Cluster));
     sim.account.edit(|account| account.interrupt(&ids[0], Interruption::Spot));
     sim.run_for(minutes(4)).await;
     assert!(sim.node(&ids[0]).is_none());
@@ -85,7 +85,7 @@ async fn a_lost_hook_whose_heartbeats_are_denied_does_not_gather_wake_ups() {
     group.hooks[0].heartbeat_timeout = minutes(60);
     let (mut sim, _) = with(Simulation::default(), group);
     sim.courier = Box::new(|_| Vec::new());
-    sim.inject(Rule::new(Mishap::Fail(FaultKind::Refused)).calls(&["heartbeat"]));
+    sim.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Refused)).calls(&["heartbeat"]));
     sim.account.edit(|account| account.set_desired("workers", 1)).unwrap();
     sim.run_for(minutes(20)).await;
     assert!(sim.account.read(|account| account.wake_queue.messages.len()) <= 2);

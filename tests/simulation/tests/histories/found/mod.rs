@@ -13,14 +13,14 @@ use offramp_core::{
     record::{Capacity, Cause, CauseKind, Outcome, Raise},
     seconds,
 };
-use offramp_engine::{Api, Cluster, FaultKind};
+use offramp_engine::{Api, ApiErrorKind, Cluster};
 use offramp_sim::{
     Journal, World,
     account::{Ending, Hook, Interruption, ScalingGroup},
     cluster::Workload,
     world::CLUSTER,
 };
-use offramp_simulation::{Mishap, Rule, Simulation};
+use offramp_simulation::{InjectedFault, Rule, Simulation};
 
 fn workers() -> ScalingGroup {
     ScalingGroup::attached("workers", CLUSTER, 2).limited(1, 6)
