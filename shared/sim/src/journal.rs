@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use offramp_core::{InstanceId, Timestamp, record::EntryKind};
+use offramp_core::{InstanceId, Timestamp, objects::ObjectName, record::EntryKind};
 use serde::Serialize;
 
 use crate::live::lock;
@@ -44,6 +44,25 @@ impl fmt::Display for Actor {
     }
 }
 
+/// What a line reports, for readers that sort or fold lines.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Effect {
+    Pod(ObjectName, PodChange),
+    HookAnswered,
+    /// `TerminateInstanceInAutoScalingGroup` took the instance out of service.
+    TerminationAccepted,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum PodChange {
+    Evicted,
+    Deleted,
+    Gone,
+    /// Its machine went off.
+    Killed,
+    Ready,
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Line {
     pub at: Timestamp,
@@ -51,6 +70,8 @@ pub struct Line {
     pub instance: Option<InstanceId>,
     /// Set for an entry of a retirement's timeline.
     pub entry: Option<EntryKind>,
+    #[serde(skip)]
+    pub effect: Option<Effect>,
     pub text: String,
 }
 
@@ -75,7 +96,23 @@ impl Journal {
     }
 
     pub fn note(&self, at: Timestamp, actor: Actor, instance: Option<&InstanceId>, text: impl fmt::Display) {
-        self.push(|| Line { at, actor, instance: instance.cloned(), entry: None, text: text.to_string() });
+        self.push(|| Line {
+            at,
+            actor,
+            instance: instance.cloned(),
+            entry: None,
+            effect: None,
+            text: text.to_string(),
+        });
+    }
+
+    /// Sets the effect of the line that was just noted.
+    pub(crate) fn tag(&self, effect: impl FnOnce() -> Effect) {
+        if let Some(lines) = &self.0
+            && let Some(line) = lock(lines).last_mut()
+        {
+            line.effect = Some(effect());
+        }
     }
 
     pub(crate) fn push(&self, line: impl FnOnce() -> Line) {

@@ -10,7 +10,7 @@ mod queue;
 
 pub use account::Account;
 pub use cluster::Kube;
-pub use journal::{Actor, Journal, Line};
+pub use journal::{Actor, Effect, Journal, Line, PodChange};
 pub use live::{Calls, Live};
 pub use queue::{Message, Queue};
 pub use world::World;

@@ -8,7 +8,7 @@ use offramp_core::{
 use offramp_engine::{HookCall, HookState};
 
 use super::{AccountState, AwsError, Hook, Machine, ScalingGroup};
-use crate::Actor;
+use crate::{Actor, Effect};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
@@ -193,6 +193,7 @@ impl AccountState {
             let why =
                 if decrement { "terminated by request, with a decrement" } else { "terminated by request" };
             self.send_away(id, Destination::Ec2, why);
+            self.journal.tag(|| Effect::TerminationAccepted);
         }
         Ok(())
     }
@@ -244,6 +245,9 @@ impl AccountState {
         };
         let word = if result == HookResult::Continue { "CONTINUE" } else { "ABANDON" };
         self.note(Actor::AutoScaling, &id, format_args!("hook {} {how} {word}", action.hook.name));
+        if matches!(ending, Ending::Answered(..)) {
+            self.journal.tag(|| Effect::HookAnswered);
+        }
         if let Some(membership) = self.membership(&id) {
             membership.actions.retain(|other| *other != action);
         }

@@ -9,7 +9,7 @@ use offramp_core::{
 };
 
 use super::KubeState;
-use crate::Actor;
+use crate::{Actor, Effect, PodChange};
 
 /// The default toleration of a node that is not Ready.
 const TOLERATED: SignedDuration = minutes(5);
@@ -191,8 +191,13 @@ impl KubeState {
             resident.told_at.get_or_insert(now);
             resident.pod.stops_by = Some(stops_by);
         });
-        let how = if way == Way::Evicted { "evicted" } else { "deleted" };
+        let (how, change) = if way == Way::Evicted {
+            ("evicted", PodChange::Evicted)
+        } else {
+            ("deleted", PodChange::Deleted)
+        };
         self.note(Actor::Kubernetes, pod.node.as_deref(), format_args!("pod {name} is {how}"));
+        self.journal.tag(|| Effect::Pod(name.clone(), change));
         self.removals.push(removal);
         if grace.is_zero() {
             self.drop_pod(name);
@@ -203,6 +208,7 @@ impl KubeState {
         let version = self.next_version();
         if let Some(Resident { pod, .. }) = self.residents.remove(name) {
             self.note(Actor::Kubernetes, pod.node.as_deref(), format_args!("pod {name} is gone"));
+            self.journal.tag(|| Effect::Pod(name.clone(), PodChange::Gone));
             self.feeds.pod_gone(pod, version);
         }
     }
@@ -217,6 +223,7 @@ impl KubeState {
         }
         for pod in killed {
             self.note(Actor::Kubernetes, Some(node), format_args!("pod {} dies with its machine", pod.name));
+            self.journal.tag(|| Effect::Pod(pod.name.clone(), PodChange::Killed));
             self.removals.push(self.removal(&self.residents[&pod.name], Way::Killed));
         }
     }
@@ -296,6 +303,7 @@ impl KubeState {
         });
         if ready && !self.residents[name].pod.belongs_to_node() {
             self.note(Actor::Kubernetes, Some(&node), format_args!("pod {name} is Ready on {node}"));
+            self.journal.tag(|| Effect::Pod(name.clone(), PodChange::Ready));
         }
     }
 }

@@ -132,6 +132,7 @@ impl Observer for Scribe {
             actor: Actor::Offramp,
             instance: Some(retirement.instance.clone()),
             entry: Some(entry.kind),
+            effect: None,
             text: entry.message.clone(),
         });
     }
