@@ -1,6 +1,6 @@
 //! Removing nodes that hold nothing.
 
-use offramp_core::objects::{NodePool, PoolBudget, Taint};
+use offramp_core::objects::{NodePool, PoolBudget};
 
 use crate::scene::*;
 
@@ -176,4 +176,17 @@ async fn a_lost_answer_ends_a_shared_turn_and_costs_no_second_decrement() {
     assert!(calls[3].at >= calls[2].at + seconds(20), "the Lease must run out first");
     assert_eq!((calls.len(), scene.size(), scene.is_up(&scene.first)), (7, (1, 8), true));
     scene.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn switching_removal_off_saves_the_nodes_that_are_already_admitted() {
+    for mode in ["Ignore", "Report"] {
+        let mut scene = emptying(workers(5));
+        let id = scene.first.clone();
+        scene.run_until(minutes(20), |world| world.node(&id).unwrap().unschedulable).await;
+        scene.set_policy(json!({"empty": {"mode": mode}}));
+        scene.finish().await;
+        assert_eq!(scene.still_up(), 5, "{mode}");
+        assert!(scene.ids.iter().all(|id| scene.is_unmarked(id)), "{mode}");
+    }
 }

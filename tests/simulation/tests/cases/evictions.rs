@@ -1,8 +1,5 @@
 //! Which pods are evicted, in what order, and what each refusal means.
 
-use offramp_core::objects::{Owner, Pod, PodPhase, Toleration};
-use offramp_sim::cluster::Behaviour;
-
 use crate::scene::*;
 
 fn app(name: &str) -> Workload {
@@ -121,17 +118,14 @@ async fn a_pod_that_lands_late_is_caught() {
     assert_eq!(scene.ways("late"), [Way::Evicted]);
 }
 
-fn marked_job(mark: &str) -> Scene {
-    Scene::running(Workload::new("Job", "shop", "report", 1).with(|job| {
-        job.template.do_not_disrupt = Some(mark.into());
-        job.behaviour.runs_for = Some(minutes(10));
-    }))
+fn with_job_marked(mark: &str) -> Scene {
+    Scene::running(marked_job(minutes(10)).with(|job| job.template.do_not_disrupt = Some(mark.into())))
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_marked_job_defers_a_choice_holds_a_hook_and_yields_to_spot() {
     for mark in ["cluster-autoscaler.kubernetes.io/safe-to-evict", "karpenter.sh/do-not-disrupt"] {
-        let mut chosen = marked_job(mark);
+        let mut chosen = with_job_marked(mark);
         chosen
             .cluster
             .edit(|cluster| cluster.edit_roll(GROUP, |spec| (spec.group, spec.all) = (GROUP.into(), true)));
@@ -143,13 +137,13 @@ async fn a_marked_job_defers_a_choice_holds_a_hook_and_yields_to_spot() {
         chosen.finish().await;
         assert!(!chosen.ways("report").contains(&Way::Evicted) && !chosen.is_up(&chosen.first));
 
-        let mut hooked = marked_job(mark);
+        let mut hooked = with_job_marked(mark);
         hooked.scale_in();
         hooked.finish().await;
         assert_eq!((hooked.calls("evict").len(), hooked.answer().0), (0, HookResult::Continue));
         assert_near(hooked.answer().1, START + minutes(10), seconds(16));
 
-        let mut interrupted = marked_job(mark);
+        let mut interrupted = with_job_marked(mark);
         interrupted.interrupt(&interrupted.first);
         interrupted.run_for(seconds(3)).await;
         assert_eq!(interrupted.ways("report"), [Way::Evicted]);
@@ -164,7 +158,7 @@ async fn a_spot_node_that_cannot_be_cordoned_still_loses_its_pods_once() {
     scene.interrupt(&scene.first);
     scene.run_for(minutes(1)).await;
     assert!((2..=4).contains(&scene.calls("evict").len()));
-    assert_eq!(scene.reasons(&scene.first), [Reason::CallRefused]);
+    assert!(scene.entries(EntryKind::Warning)[0].1.contains("cannot be cordoned"));
 }
 
 #[tokio::test(start_paused = true)]

@@ -2,8 +2,6 @@
 
 use crate::scene::*;
 
-const DAY: SignedDuration = minutes(24 * 60);
-
 fn schedule(
     scene: &Scene,
     ids: &[InstanceId],
@@ -171,4 +169,25 @@ async fn attempts_on_a_node_that_cannot_be_drained_grow_rare_and_resume_in_the_l
     assert_eq!(scene.launches(), 4);
     scene.run_for(minutes(10)).await;
     assert_eq!(scene.launches(), 5);
+}
+
+#[tokio::test(start_paused = true)]
+async fn switching_a_cause_off_stops_a_replacement_that_is_under_way() {
+    let causes: [(&str, Change<Scene>); 2] = [
+        ("health", |scene| scene.schedule_retirement(DAY * 14)),
+        ("rebalance", |scene| scene.advise_rebalance()),
+    ];
+    for (section, cause) in causes {
+        for (mode, phase) in [("Ignore", Phase::Replacing), ("Report", Phase::Draining)] {
+            let mut scene = Scene::running(web(2).with(|web| web.behaviour.starts_in = minutes(2)));
+            scene.protect("web", 1);
+            cause(&mut scene);
+            scene.run_to_phase(phase).await;
+            scene.set_policy(json!({section: {"mode": mode}}));
+            scene.run_for(minutes(20)).await;
+            assert!(scene.is_up(&scene.first) && scene.is_unmarked(&scene.first), "{section} {mode}");
+            assert_eq!(scene.size(), (3, 6), "{section} {mode}");
+            scene.assert_safe();
+        }
+    }
 }

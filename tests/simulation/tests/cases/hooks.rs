@@ -105,7 +105,7 @@ async fn a_pdb_that_never_opens_gets_last_call_and_names_the_pod() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn without_last_call_the_hook_is_abandoned_once_at_a_deadline_counted_from_the_event() {
+async fn without_last_call_the_hook_is_abandoned_once_at_a_deadline_counted_from_when_it_was_seen() {
     let mut scene = Scene::pinned();
     scene.set_policy(json!({"remedies": {"lastCall": false}}));
     scene.next_sweep = None;
@@ -113,7 +113,7 @@ async fn without_last_call_the_hook_is_abandoned_once_at_a_deadline_counted_from
     scene.scale_in();
     scene.run_for(minutes(70)).await;
     assert_eq!((scene.answer().0, scene.calls("complete").len()), (HookResult::Abandon, 1));
-    assert_near(scene.answer().1, START + minutes(60), seconds(3));
+    assert_near(scene.answer().1, START + minutes(64), seconds(3));
     assert!(scene.entries(EntryKind::HookAnswered)[0].1.contains("1 pod left: shop/web-"));
     assert_eq!(scene.status().outcome, Some(Outcome::Undrained));
     scene.assert_safe();
@@ -301,4 +301,85 @@ async fn a_waiting_launch_hook_lists_the_nodes_about_once_a_minute() {
     launch(&mut scene).await;
     scene.run_for(minutes(10)).await;
     assert!(scene.calls("find_node").len() <= 14, "{}", scene.calls("find_node").len());
+}
+
+/// A hook that waits for two hours, and an event that takes this long to arrive.
+fn with_late_event(delay: SignedDuration) -> Scene {
+    let hook =
+        Hook { heartbeat_timeout: minutes(120), ..Hook::new("offramp-terminate", Transition::Terminate) };
+    let mut scene = Scene::of(changed(workers(3), |group| group.hooks = vec![hook]));
+    scene.next_sweep = None;
+    scene.courier = Box::new(move |_| vec![delay]);
+    scene
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hook_whose_event_comes_an_hour_late_still_gets_its_drain() {
+    let mut scene = with_late_event(minutes(62));
+    scene.put(web(3).with(|web| web.behaviour.stops_in = seconds(2)));
+    scene.add_pdb(pdb("shop", "web", None, Some(Amount::Count(1))));
+    scene.scale_in();
+    scene.run_for(minutes(70)).await;
+    assert_eq!((scene.ways("web"), scene.answer().0), (vec![Way::Evicted; 3], HookResult::Continue));
+    assert_eq!(scene.status().outcome, Some(Outcome::Drained));
+    scene.assert_safe();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_repeated_event_does_not_put_a_hooks_deadline_off() {
+    let mut scene = Scene::pinned();
+    scene.courier = Box::new(|_| vec![seconds(0), minutes(30), minutes(55)]);
+    scene.scale_in();
+    scene.finish().await;
+    assert_near(scene.answer().1, START + minutes(59), minutes(1));
+}
+
+async fn launch_node_that_takes_no_pods(change: Change<Node>) -> Scene {
+    let mut scene = Scene::of(with_launch_hook(workers(1)));
+    scene.first = launch(&mut scene).await;
+    scene.run_to_new_node().await;
+    scene.edit_node(&scene.first, change);
+    scene.run_for(minutes(5)).await;
+    assert!(scene.node(&scene.first).is_some_and(|node| node.is_ready()));
+    assert_eq!(scene.answers(&scene.first), []);
+    scene
+}
+
+fn add_startup_taint(node: &mut Node) {
+    let key = "node.cilium.io/agent-not-ready".into();
+    node.taints.push(Taint { key, effect: "NoSchedule".into(), ..Taint::default() });
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_launch_hook_waits_until_the_startup_taint_is_gone() {
+    let mut scene = launch_node_that_takes_no_pods(add_startup_taint).await;
+    scene.edit_node(&scene.first, |node| node.taints.clear());
+    let cleared_at = scene.now();
+    scene.finish().await;
+    assert_eq!(scene.answer().0, HookResult::Continue);
+    assert_near(scene.answer().1, cleared_at, seconds(20));
+}
+
+#[tokio::test(start_paused = true)]
+async fn at_its_deadline_a_launch_hook_abandons_a_node_that_never_started_and_keeps_a_cordoned_one() {
+    let nodes: [(Change<Node>, HookResult); 2] =
+        [(add_startup_taint, HookResult::Abandon), (|node| node.unschedulable = true, HookResult::Continue)];
+    for (change, result) in nodes {
+        let mut scene = launch_node_that_takes_no_pods(change).await;
+        scene.run_for(minutes(15)).await;
+        let (answer, at) = scene.answers(&scene.first)[0];
+        assert_eq!(answer, result);
+        assert_near(at, START + minutes(15), seconds(30));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_groups_own_taint_does_not_hold_its_launch_hook() {
+    let mut scene = Scene::of(with_launch_hook(workers(0)));
+    scene.first = launch(&mut scene).await;
+    scene.run_to_new_node().await;
+    let dedicated = Taint { key: "nvidia.com/gpu".into(), effect: "NoSchedule".into(), ..Taint::default() };
+    scene.edit_node(&scene.first, |node| node.taints.push(dedicated));
+    scene.run_for(minutes(1)).await;
+    assert_eq!(scene.answer().0, HookResult::Continue);
 }

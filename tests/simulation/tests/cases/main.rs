@@ -1,11 +1,17 @@
 //! Situations in which drainers have failed, each played out on the real engine with the safety rules checked.
 #![allow(clippy::unwrap_used)]
 
+mod damaged_records;
 mod empty_nodes;
 mod evictions;
+mod hanging_calls;
 mod health;
 mod hooks;
+mod latecomers;
+mod local_volumes;
 mod notices;
+mod outcomes;
+mod refused_calls;
 mod remedies;
 mod repair;
 mod replacement;
@@ -14,5 +20,7 @@ mod scene;
 mod storms;
 mod teardown;
 mod traffic;
+mod two_nodes;
+mod vanished_records;
 mod visibility;
 mod volumes;

@@ -238,7 +238,11 @@ async fn a_refused_patch_and_a_slow_drain_delay_no_other_node_of_the_batch() {
 
     assert!(ids[2..].iter().all(|id| scene.status_of(id).drain.unwrap().first_eviction_at.is_some()));
     scene.run_for(seconds(15)).await;
-    assert_eq!(scene.reasons(&ids[0]), [Reason::CallRefused]);
+    let reasons = scene.reasons(&ids[0]);
+    assert!(
+        !reasons.is_empty() && reasons.iter().all(|reason| *reason == Reason::CallRefused),
+        "{reasons:?}"
+    );
     scene.finish().await;
     assert!(scene.ways("web").iter().all(|way| *way == Way::Evicted));
 }

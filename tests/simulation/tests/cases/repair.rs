@@ -218,9 +218,113 @@ async fn a_listed_condition_has_its_own_toleration_and_beats_a_preset() {
     }
     scene.run_for(minutes(29)).await;
     assert_eq!(
-        (scene.retirement(&scene.first), scene.reasons(&scene.ids[1])),
-        (None, vec![Reason::ReportOnly])
+        (scene.reasons(&scene.first), scene.reasons(&scene.ids[1])),
+        (vec![Reason::NotDue], vec![Reason::ReportOnly])
     );
     scene.run_for(minutes(2)).await;
     assert_eq!(scene.reasons(&scene.first), [Reason::ReportOnly]);
+}
+
+/// A Ready node with a bad condition, whose repair has begun to drain it.
+async fn draining_for_a_deadlock(min_available: u32) -> (Scene, InstanceId) {
+    let mut scene = Scene::running(web(2).with(|web| web.behaviour.starts_in = minutes(1)));
+    scene.protect("web", min_available);
+    scene.set_policy(json!({
+        "repair": {"mode": "Act", "presets": ["NodeProblemDetector"]}, "drain": {"giveUpAfter": "10m"},
+    }));
+    scene.set_condition("KernelDeadlock", "True");
+    scene.run_to_phase(Phase::Draining).await;
+    scene.run_for(seconds(10)).await;
+    let replacement = scene.replacement();
+    (scene, replacement)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_condition_that_clears_or_restarts_once_pods_have_left_does_not_end_the_repair() {
+    for statuses in [&["False"][..], &["False", "True"]] {
+        let (mut scene, replacement) = draining_for_a_deadlock(1).await;
+        assert_eq!(scene.ways("web"), [Way::Evicted]);
+        statuses.iter().for_each(|status| scene.set_condition("KernelDeadlock", status));
+        scene.run_for(minutes(8)).await;
+        assert_eq!((scene.is_up(&scene.first), scene.is_up(&replacement)), (false, true), "{statuses:?}");
+        scene.finish().await;
+        assert_eq!((scene.size(), scene.status().outcome), ((3, 6), Some(Outcome::Drained)));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_condition_that_clears_before_any_eviction_ends_the_repair() {
+    let (mut scene, replacement) = draining_for_a_deadlock(2).await;
+    scene.set_condition("KernelDeadlock", "False");
+    scene.finish().await;
+    assert!(scene.is_unmarked(&scene.first) && !scene.is_up(&replacement));
+    assert_eq!((scene.ways("web"), scene.status().outcome), (vec![], Some(Outcome::Recovered)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_repair_whose_drain_stalls_keeps_the_cordon_and_the_replacement_and_says_so() {
+    let (mut scene, replacement) = draining_for_a_deadlock(2).await;
+    let id = scene.first.clone();
+    let is_reopened = |world: &World| !world.node(&id).unwrap().unschedulable;
+    assert!(!scene.run_until(minutes(180), is_reopened).await);
+    assert_eq!((scene.is_up(&replacement), scene.launches(), scene.ways("web")), (true, 1, vec![]));
+    assert!(scene.notifications.iter().any(|told| told.outcome == Some(Outcome::LeftCordoned)));
+    scene.assert_safe();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_that_flaps_between_false_and_unknown_is_repaired() {
+    let mut scene = repairing(workers(3));
+    for status in ["False", "Unknown"].repeat(3) {
+        if scene.is_up(&scene.first) {
+            scene.set_condition("Ready", status);
+        }
+        scene.run_for(minutes(3)).await;
+    }
+    assert_eq!((scene.is_up(&scene.first), scene.launches()), (false, 1));
+    scene.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_that_is_ready_in_between_starts_its_toleration_afresh() {
+    let mut scene = repairing(workers(3));
+    for _ in 0..4 {
+        scene.set_condition("Ready", "False");
+        scene.run_for(minutes(7)).await;
+        scene.set_condition("Ready", "True");
+        scene.run_for(minutes(2)).await;
+    }
+    scene.finish().await;
+    assert!(scene.is_unmarked(&scene.first) && scene.launches() == 0);
+    assert_eq!(scene.notifications, []);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_drain_that_can_never_end_does_not_keep_a_dead_node_from_repair() {
+    let mut scene = repairing(workers(10));
+    scene.put(web(1));
+    scene.protect("web", 1);
+    scene.request(&scene.first);
+    scene.run_to_phase(Phase::Draining).await;
+    let (dead, waiting) = (scene.ids[1].clone(), scene.ids[2].clone());
+    scene.kill_kubelet(&dead);
+    scene.request(&waiting);
+    scene.run_for(minutes(16)).await;
+    assert_eq!((scene.is_up(&dead), scene.is_cordoned(&waiting)), (false, false));
+    assert_eq!(scene.status().phase, Phase::Draining);
+    scene.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reboot_is_sent_whichever_write_of_the_record_fails() {
+    for mishap in [InjectedFault::Fail(ApiErrorKind::Busy), InjectedFault::Timeout] {
+        for write in 0..8 {
+            let mut scene = Scene::of(workers(3));
+            scene.set_policy(json!({"repair": {"mode": "Act", "actions": ["Reboot", "Replace"]}}));
+            scene.inject(Rule::new(mishap).calls(&["store_retirement"]).skip(write).times(1));
+            scene.kill_kubelet(&scene.first);
+            scene.run_for(minutes(40)).await;
+            assert_eq!((scene.calls("reboot").len(), scene.still_up()), (1, 3), "{mishap:?} {write}");
+        }
+    }
 }

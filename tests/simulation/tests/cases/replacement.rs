@@ -1,6 +1,6 @@
 //! Capacity around a chosen retirement, and who owns the node.
 
-use offramp_core::objects::{NodePool, PoolBudget};
+use offramp_core::objects::{NODE_GROUP_LABEL, NodePool, PoolBudget};
 
 use crate::scene::*;
 
@@ -183,4 +183,55 @@ async fn a_scale_in_that_undoes_our_raise_is_not_followed_by_another_decrement()
     scene.scale_in();
     scene.run_for(minutes(30)).await;
     assert_eq!(scene.size(), (3, 6));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replacement_counts_only_once_it_offers_the_gpus_that_the_pods_need() {
+    const GPU: &str = "nvidia.com/gpu";
+    for is_requested in [true, false] {
+        let mut scene = Scene::of(workers(1));
+        scene.edit_node(&scene.first, |node| node.allocatable.extend([(GPU.into(), 1_000)]));
+        let requests = is_requested.then(|| (GPU.to_owned(), 1_000));
+        scene.put(web(1).with(|web| web.template.placement.requests.extend(requests)));
+        scene.request(&scene.first);
+        let replacement = scene.run_to_new_node().await;
+        scene.edit_node(&replacement, |node| node.allocatable.retain(|resource, _| resource != GPU));
+        scene.run_for(minutes(5)).await;
+        assert_eq!(scene.ways("web").is_empty(), is_requested);
+        scene.edit_node(&replacement, |node| node.allocatable.extend([(GPU.into(), 1_000)]));
+        scene.finish().await;
+        assert_eq!((scene.ways("web"), scene.is_up(&scene.first)), (vec![Way::Evicted], false));
+    }
+}
+
+/// A managed node group that only its Nodes' label gives away.
+fn known_by_its_label(size: u32) -> Scene {
+    let mut group = ScalingGroup::managed_by_eks(GROUP, CLUSTER, size).limited(1, size);
+    group.group.tags.remove("eks:nodegroup-name");
+    let scene = Scene::of(group);
+    for id in &scene.ids {
+        scene.edit_node(id, |node| node.labels.extend([(NODE_GROUP_LABEL.into(), GROUP.into())]));
+    }
+    scene
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_managed_node_group_without_its_tag_still_waits_for_its_update() {
+    let mut scene = known_by_its_label(2);
+    scene.edit_group(|group| group.updating = true);
+    scene.request(&scene.first);
+    scene.run_for(minutes(10)).await;
+    assert!(scene.is_up(&scene.first) && !scene.is_cordoned(&scene.first));
+    assert_eq!(scene.reasons(&scene.first), [Reason::GroupUpdating]);
+    scene.edit_group(|group| group.updating = false);
+    scene.finish().await;
+    assert_eq!((scene.is_up(&scene.first), scene.size(), scene.calls("resize")), (false, (2, 2), vec![]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_managed_node_group_without_its_tag_is_not_rolled() {
+    let mut scene = known_by_its_label(2);
+    scene.publish_and_roll();
+    scene.run_for(minutes(20)).await;
+    assert_eq!((scene.still_up(), scene.roll("roll").phase), (2, RollPhase::Refused));
 }

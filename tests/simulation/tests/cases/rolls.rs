@@ -1,28 +1,6 @@
 //! Rolling one group.
 
-use offramp_core::roll::{RollPhase, RollSpec, RollState, RollStatus};
-
 use crate::scene::*;
-
-impl Scene {
-    fn edit_roll(&self, name: &str, change: impl FnOnce(&mut RollSpec)) {
-        self.cluster.edit(|cluster| {
-            cluster.edit_roll(name, |spec| {
-                spec.group = GROUP.into();
-                change(spec);
-            });
-        });
-    }
-
-    fn publish_and_roll(&self) {
-        self.account.edit(|account| account.publish_template_version(GROUP));
-        self.edit_roll("roll", |_| {});
-    }
-
-    fn roll(&self, name: &str) -> RollStatus {
-        self.cluster.read(|cluster| cluster.rolls().find(|roll| roll.name == name).unwrap().status.clone())
-    }
-}
 
 #[tokio::test(start_paused = true)]
 async fn a_roll_killed_after_any_write_resumes_with_no_second_surge() {
@@ -204,4 +182,37 @@ async fn spot_notices_in_mid_roll_leave_the_group_at_its_size() {
     [0, 3].iter().for_each(|index| scene.interrupt(&scene.ids[*index]));
     scene.finish().await;
     assert_eq!((scene.roll("roll").phase, scene.size(), scene.launches()), (RollPhase::Succeeded, (4, 4), 4));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_roll_that_is_applied_again_every_hour_runs_once() {
+    let mut scene = Scene::of(workers(2));
+    for _ in 0..27 {
+        scene.edit_roll("roll", |spec| spec.all = true);
+        scene.run_for(minutes(60)).await;
+    }
+    assert_eq!((scene.launches(), scene.roll("roll").phase), (2, RollPhase::Succeeded));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_finished_roll_is_deleted_after_the_time_that_it_asks_for() {
+    let mut scene = Scene::of(workers(2));
+    scene.edit_roll("roll", |spec| spec.ttl_after_finished = "2h".parse().ok());
+    for left in [1, 0] {
+        scene.run_for(minutes(65)).await;
+        assert_eq!(scene.cluster.read(|cluster| cluster.rolls().count()), left);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn new_pods_shun_a_node_that_a_marked_pod_holds_in_the_queue() {
+    let mut scene = Scene::running(marked_job(minutes(30)));
+    scene.publish_and_roll();
+    scene.run_for(minutes(20)).await;
+    scene.add_workload(Workload::deployment("shop", "batch", 6), &[]);
+    let node = scene.node(&scene.first).unwrap();
+    assert_eq!(scene.cluster.read(|cluster| cluster.pods_on(&node.name).count()), 1);
+    assert!(node.has_taint(marks::NEXT_TAINT) && !node.unschedulable);
+    scene.finish().await;
+    assert_eq!((scene.ways("report"), scene.roll("roll").phase), (vec![], RollPhase::Succeeded));
 }

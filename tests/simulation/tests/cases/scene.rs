@@ -8,17 +8,18 @@ pub use offramp_core::{
     blocker::Reason,
     marks, minutes,
     notice::{Destination, Transition},
-    notification::NotificationKind,
-    objects::{ObjectName, Refusal},
+    notification::{Notification, NotificationKind},
+    objects::{Node, ObjectName, Owner, Pod, PodPhase, Refusal, Taint, Toleration},
     policy::{Amount, Policy},
     record::{CauseKind, EntryKind, Outcome, Phase, RetirementStatus},
+    roll::{RollPhase, RollSpec, RollState, RollStatus},
     seconds,
 };
 pub use offramp_engine::{Api, ApiErrorKind};
 pub use offramp_sim::{
     World,
     account::{Ending, Hook, Interruption, ScalingGroup, Stage},
-    cluster::{Removal, Way, Workload, pdb},
+    cluster::{Behaviour, Removal, Way, Workload, pdb},
     world::{CLUSTER, START},
 };
 use offramp_simulation::Simulation;
@@ -26,6 +27,8 @@ pub use offramp_simulation::{InjectedFault, Rule};
 pub use serde_json::json;
 
 pub const GROUP: &str = "workers";
+
+pub const DAY: SignedDuration = minutes(24 * 60);
 
 pub type Change<T> = fn(&mut T);
 
@@ -47,6 +50,18 @@ pub fn changed(mut group: ScalingGroup, change: impl FnOnce(&mut ScalingGroup)) 
 
 pub fn web(replicas: u32) -> Workload {
     Workload::deployment("shop", "web", replicas)
+}
+
+pub fn refusing(call: &'static str) -> Rule {
+    Rule::new(InjectedFault::Fail(ApiErrorKind::Refused)).calls(&[call])
+}
+
+/// A Job whose pod is annotated do-not-disrupt.
+pub fn marked_job(runs_for: SignedDuration) -> Workload {
+    Workload::new("Job", "shop", "report", 1).with(|job| {
+        job.template.do_not_disrupt = Some("karpenter.sh/do-not-disrupt".into());
+        job.behaviour.runs_for = Some(runs_for);
+    })
 }
 
 pub fn shop(name: &str) -> ObjectName {
@@ -108,6 +123,95 @@ impl Scene {
     pub fn cancel(&self, id: &InstanceId) {
         let now = self.now();
         self.cluster.edit(|cluster| cluster.edit_retirement(id, |spec| spec.cancelled_at = Some(now)));
+    }
+
+    pub fn edit_roll(&self, name: &str, change: impl FnOnce(&mut RollSpec)) {
+        self.cluster.edit(|cluster| {
+            cluster.edit_roll(name, |spec| {
+                spec.group = GROUP.into();
+                change(spec);
+            });
+        });
+    }
+
+    pub fn publish_and_roll(&self) {
+        self.account.edit(|account| account.publish_template_version(GROUP));
+        self.edit_roll("roll", |_| {});
+    }
+
+    pub fn roll(&self, name: &str) -> RollStatus {
+        self.cluster.read(|cluster| cluster.rolls().find(|roll| roll.name == name).unwrap().status.clone())
+    }
+
+    /// Announces an event for the first instance.
+    pub fn schedule_retirement(&self, after: SignedDuration) {
+        let ids = std::slice::from_ref(&self.first);
+        self.account
+            .edit(|account| account.schedule_event(ids, "instance-retirement", account.now() + after));
+    }
+
+    pub fn advise_rebalance(&self) {
+        self.account.edit(|account| account.recommend_rebalance(&self.first));
+    }
+
+    pub fn set_condition(&self, kind: &str, status: &str) {
+        let name = self.node_name(&self.first);
+        self.cluster.edit(|cluster| cluster.set_condition(&name, kind, status));
+    }
+
+    pub fn edit_node(&self, id: &InstanceId, change: impl FnOnce(&mut Node)) {
+        let name = self.node_name(id);
+        self.cluster.edit(|cluster| cluster.edit_node(&name, change));
+    }
+
+    /// Starts a pod on the first node, which nothing replaces. It has the label `app=APP`.
+    pub fn start_pod(&self, app: &str, name: &str, change: impl FnOnce(&mut Pod)) {
+        let mut pod = Pod {
+            name: shop(name),
+            node: Some(self.node_name(&self.first)),
+            owner: None,
+            phase: PodPhase::Running,
+            ready: true,
+            created_at: self.now(),
+            ..Workload::deployment("shop", app, 1).template
+        };
+        change(&mut pod);
+        self.cluster.edit(|cluster| cluster.add_pod(pod, Behaviour::default()));
+    }
+
+    pub fn pod_of(&self, app: &str) -> ObjectName {
+        let of_app = |pod: &&Pod| pod.labels.get("app").is_some_and(|label| label == app);
+        self.cluster.read(|cluster| cluster.pods().find(of_app).unwrap().name.clone())
+    }
+
+    pub fn is_cordoned(&self, id: &InstanceId) -> bool {
+        self.node(id).is_some_and(|node| node.unschedulable)
+    }
+
+    /// The instance that was launched to take over from the first.
+    pub fn replacement(&self) -> InstanceId {
+        self.status().capacity.unwrap().replacement.unwrap()
+    }
+
+    pub fn was_told(&self, words: &str) -> bool {
+        self.notifications.iter().any(|told| told.message.contains(words))
+    }
+
+    /// The record and its last notification both give this outcome, and name what was harmed.
+    #[track_caller]
+    pub fn assert_harm(&self, outcome: Outcome, name: &impl ToString) {
+        let (status, name) = (self.status(), name.to_string());
+        assert_eq!(status.outcome, Some(outcome), "{}", status.message);
+        assert!(status.outcome_reason.as_ref().unwrap().contains(&name), "{:?}", status.outcome_reason);
+        assert!(!status.conditions.iter().any(|is| is.kind == "Drained" && is.status == "True"));
+        let is_the_end = |told: &&Notification| {
+            told.kind == NotificationKind::Finished && told.instance.as_ref() == Some(&self.first)
+        };
+        let told = self.notifications.iter().rfind(is_the_end);
+        assert!(
+            told.is_some_and(|told| told.outcome == Some(outcome) && told.message.contains(&name)),
+            "{told:?}"
+        );
     }
 
     pub fn node_name(&self, id: &InstanceId) -> String {
@@ -217,6 +321,23 @@ impl Scene {
 
     pub async fn run_to_phase(&mut self, phase: Phase) {
         self.run_to(&self.first.clone(), minutes(180), |status| status.phase == phase).await;
+    }
+
+    /// Runs until a Node that was not there at the start has registered, and returns its instance.
+    pub async fn run_to_new_node(&mut self) -> InstanceId {
+        let known = self.ids.clone();
+        let newcomer = |world: &World| {
+            world
+                .cluster
+                .read(|c| c.nodes().filter_map(|node| node.instance.clone()).find(|id| !known.contains(id)))
+        };
+        assert!(self.run_until(minutes(20), |world| newcomer(world).is_some()).await, "no node joined");
+        newcomer(self).unwrap()
+    }
+
+    pub async fn run_to_first_removal(&mut self) {
+        let has_begun = |world: &World| world.cluster.read(|cluster| !cluster.removals.is_empty());
+        assert!(self.run_until(minutes(60), has_begun).await, "no pod was told to stop");
     }
 
     /// Runs until all is quiet, and checks that no rule was broken and nothing is left over.

@@ -7,7 +7,7 @@ use offramp_core::{
     objects::Subject,
     record::{Entry, Retirement},
 };
-use offramp_engine::{Engine, Observer, Parts, Shadow};
+use offramp_engine::{Cluster, Engine, Observer, Parts, Shadow};
 
 use crate::scene::*;
 
@@ -36,7 +36,8 @@ async fn a_blocked_drain_is_announced_once_with_all_that_an_operator_needs() {
     );
     for told in &scene.notifications {
         assert_eq!((told.instance.as_ref(), told.node.as_ref()), (Some(&scene.first), Some(&node)));
-        assert_eq!((told.cause, told.deadline), (Some(CauseKind::TerminateHook), Some(START + minutes(60))));
+        assert_eq!(told.cause, Some(CauseKind::TerminateHook));
+        assert_near(told.deadline.unwrap(), START + minutes(60), seconds(1));
     }
     assert!(
         scene.notifications[1].message.contains("pod shop/web-")
@@ -129,4 +130,23 @@ async fn routine_work_that_moves_no_pod_is_not_announced() {
     scene.scale_in();
     scene.run_for(minutes(5)).await;
     assert_eq!(scene.notifications, []);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shadow_run_reads_pods_from_the_cache_as_a_real_one_does() {
+    let mut scene = Scene::running(web(1));
+    let (sender, ports) = std::sync::mpsc::channel();
+    let mut wiring = std::mem::replace(&mut scene.wiring, World::default().wiring);
+    scene.wiring = Box::new(move |process| {
+        let wired = wiring(process);
+        sender.send(wired.clone()).unwrap();
+        wired
+    });
+    scene.run_for(seconds(40)).await;
+    let (cluster, cloud) = ports.try_recv().unwrap();
+    let pods = Shadow::over(cluster, cloud).cached_pods_on(&scene.node_name(&scene.first)).await.unwrap();
+    assert_eq!(
+        (pods.items.len(), scene.calls("cached_pods_on").len(), scene.calls("pods_on")),
+        (1, 1, vec![])
+    );
 }

@@ -67,3 +67,27 @@ async fn the_out_of_service_taint_comes_once_the_machine_is_off_and_goes_when_it
     assert!(scene.is_unmarked(&id) && !is_tainted(&scene));
     scene.assert_safe();
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_csi_pod_that_is_deleted_during_a_drain_comes_back() {
+    for is_compatible in [false, true] {
+        let mut scene = Scene::pinned();
+        scene.set_policy(json!({"nthCompatibility": is_compatible}));
+        scene.add_workload(Workload::daemon_set("kube-system", "csi"), &[]);
+        let node = scene.node_name(&scene.first);
+        let agent = |world: &World| {
+            world.cluster.read(|cluster| cluster.pods_on(&node).find(|pod| pod.belongs_to_node()).cloned())
+        };
+        scene.scale_in();
+        scene.run_for(minutes(1)).await;
+        let old = agent(&scene).unwrap();
+        scene.cluster.edit(|cluster| cluster.remove_pod(&old.name, seconds(1), Way::ByAnother));
+        scene.run_for(minutes(1)).await;
+        assert!(agent(&scene).is_some_and(|pod| pod.ready && pod.uid != old.uid));
+        assert!(
+            scene
+                .node(&scene.first)
+                .is_some_and(|node| node.unschedulable && node.has_taint(marks::RETIRING_TAINT))
+        );
+    }
+}
