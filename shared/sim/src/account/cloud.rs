@@ -106,7 +106,8 @@ impl Cloud for Account {
 
     async fn is_node_group_busy(&self, node_group: &str) -> Result<bool> {
         let busy = |group: &ScalingGroup| {
-            group.group.node_group() == Some(node_group) && (group.updating || group.group.deleting)
+            group.node_group.as_deref().or(group.group.node_group()) == Some(node_group)
+                && (group.updating || group.group.deleting)
         };
         Ok(self.called("is_node_group_busy").read(|account| account.groups.values().any(busy)))
     }

@@ -61,6 +61,8 @@ pub struct ScalingGroup {
     pub reuses_instances: bool,
     /// An instance refresh replaces the outdated members, one at a time, and then clears this.
     pub refreshing: bool,
+    /// The managed node group that EKS knows it as, whatever its tags say.
+    pub node_group: Option<String>,
     /// EKS is updating the managed node group.
     pub updating: bool,
     /// Oldest first.
@@ -104,7 +106,8 @@ impl ScalingGroup {
             answered_after: Some(minutes(15)),
             ..Hook::new(EKS_TERMINATE_HOOK, Transition::Terminate)
         };
-        let group = Self { hooks: vec![hook], ..Self::attached(name, cluster, size) };
+        let group =
+            Self { hooks: vec![hook], node_group: Some(name.into()), ..Self::attached(name, cluster, size) };
         group.tagged("eks:cluster-name", cluster).tagged("eks:nodegroup-name", name)
     }
 

@@ -104,10 +104,12 @@ async fn a_sweep_that_finds_nothing_new_writes_only_its_lease_and_lists_no_pods(
 async fn no_more_start_in_one_sweep_than_the_limit() {
     let mut scene = emptying(workers(12));
     scene.set_policy(json!({"empty": {"mode": "Act", "maxPerSweep": 5}}));
-    scene.run_for(minutes(10)).await;
+    let first = scene.first.clone();
+    scene.run_to(&first, minutes(12), |status| status.started_at.is_some()).await;
+    scene.run_for(seconds(30)).await;
     for started in [5, 10, 12] {
-        scene.run_for(minutes(1)).await;
         assert_eq!(scene.ids.iter().filter(|id| scene.status_of(id).started_at.is_some()).count(), started);
+        scene.run_for(minutes(1)).await;
     }
     scene.finish().await;
 }
