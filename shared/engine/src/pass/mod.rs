@@ -226,13 +226,21 @@ impl<'e> Pass<'e> {
         Ok(match if answered { Wait::Again } else { wait } {
             // What could not be stored is lost at the next read, and would be done over and over.
             Wait::Again if self.records.is_err() && self.status().outcome.is_some() => {
-                Wait::Until(self.now() + LOOK_EVERY)
+                Wait::Until(self.now() + self.pause_before_storing())
             }
             Wait::Again if self.records.is_err() && self.pace == Pace::Patient => {
                 Wait::Until(self.now() + seconds(1))
             }
             wait => wait,
         })
+    }
+
+    /// A refusal lasts until a person acts. Meanwhile no stored token ends duplicate wake-ups, and each one that is
+    /// sent may be duplicated again, so few are.
+    fn pause_before_storing(&self) -> SignedDuration {
+        let is_refused = self.records.as_ref().is_err_and(|fault| fault.kind == ApiErrorKind::Refused);
+        let latest = self.status().causes.iter().map(|cause| cause.at).max().filter(|_| is_refused);
+        latest.map_or(LOOK_EVERY, |at| self.now().duration_since(at).clamp(LOOK_EVERY, minutes(10)))
     }
 
     /// Brings the causes up to date with what was just observed.

@@ -145,8 +145,10 @@ async fn an_unreadable_record_stops_no_forced_drain() {
         cause(&mut scene);
         scene.run_for(minutes(4)).await;
         assert_eq!((scene.ways("web"), scene.is_up(&scene.first)), (vec![Way::Evicted; 2], false));
-        scene.run_for(minutes(30)).await;
-        assert!(scene.is_idle());
+        // The wake-ups carry the outcome for an hour, in case the record is put right.
+        let sent = scene.calls("wake").len();
+        scene.run_for(minutes(75)).await;
+        assert!(scene.is_idle() && scene.calls("wake").len() < sent + 40);
         scene.assert_safe();
     }
 }
