@@ -121,8 +121,9 @@ async fn an_empty_node_that_may_not_be_terminated_is_put_back_in_service() {
     let mut scene = Scene::of(workers(1));
     scene.set_policy(json!({"empty": {"mode": "Act"}}));
     scene.inject(refusing("terminate_member"));
-    scene.run_for(minutes(50)).await;
-    assert!(scene.is_unmarked(&scene.first) && !scene.calls("terminate_member").is_empty());
+    scene.run_for(minutes(75)).await;
+    assert!(scene.is_unmarked(&scene.first));
+    assert!((1..=250).contains(&scene.calls("terminate_member").len()), "one try every 15 s");
     assert!(scene.notifications.iter().any(|told| told.kind == NotificationKind::GaveUp));
 }
 

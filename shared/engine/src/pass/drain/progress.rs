@@ -158,7 +158,10 @@ impl Pass<'_> {
     pub(super) fn declare_drained(&mut self, view: &View, node: &Node, purpose: Purpose) {
         let now = self.now();
         let machine_is_up = self.instance().is_some_and(|instance| instance.state.is_up());
-        self.status_mut().set_blockers(Vec::new(), now);
+        // A refusal of the step after the drain keeps its age, by which its retries slow down.
+        if !(self.was_drained() && self.status().is_blocked_by(Reason::CallRefused)) {
+            self.status_mut().set_blockers(Vec::new(), now);
+        }
         let Some(drain) = self.status_mut().drain.as_mut().filter(|_| purpose != Purpose::Assist) else {
             return;
         };
