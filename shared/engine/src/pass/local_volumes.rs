@@ -6,7 +6,7 @@ use offramp_core::{
     blocker::Blocker,
     objects::{Host, ObjectName, Pod, Volume},
     policy::{LocalVolumes, Rules},
-    record::{EntryKind, Outcome},
+    record::{Drain, EntryKind, Outcome},
     text::{count, some_of},
 };
 
@@ -92,13 +92,16 @@ impl Pass<'_> {
         &mut self,
         pods: impl Iterator<Item = &'p Pod>,
     ) -> Result<()> {
-        let is_unread = self.status().drain.as_ref().is_some_and(|drain| drain.local_volumes.is_none());
+        let is_unread = self.status().drain.as_ref().is_none_or(|drain| drain.local_volumes.is_none());
         if !is_unread || self.may_hold_for_volumes(&self.rules().unwrap_or_default()) {
             return Ok(());
         }
         let read = self.local_claims(self.host(pods));
         let claims = self.engine.within(Api::Cluster, offramp_core::seconds(3), read).await?;
         if !claims.is_empty() {
+            // The Node may have gone before any drain began.
+            let now = self.now();
+            self.status_mut().drain.get_or_insert(Drain::begin(now));
             let (volumes, names) = (count(claims.len(), "local volume"), some_of(&claims));
             self.note(
                 EntryKind::Warning,

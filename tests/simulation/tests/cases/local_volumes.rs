@@ -354,6 +354,19 @@ async fn a_termination_through_ec2_names_the_data_that_it_lost() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn lost_data_is_named_even_if_the_node_went_before_any_notice_came() {
+    let mut scene = with_database();
+    scene.courier = Box::new(|_| vec![]);
+    scene.account.edit(|account| account.terminate_instance(&scene.first)).unwrap();
+    let first = scene.first.clone();
+    assert!(scene.run_until(minutes(1), |world| world.node(&first).is_none()).await);
+    scene.courier = Box::new(|_| vec![seconds(0)]);
+    scene.run_for(minutes(5)).await;
+    scene.finish().await;
+    scene.assert_harm(Outcome::Undrained, &CLAIM);
+}
+
+#[tokio::test(start_paused = true)]
 async fn unreadable_volumes_do_not_hold_up_a_spot_drain() {
     let mut scene = with_database();
     scene.inject(Rule::new(InjectedFault::Timeout).calls(&["volumes", "pinned_volumes"]));
