@@ -328,3 +328,21 @@ async fn a_reboot_is_sent_whichever_write_of_the_record_fails() {
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_node_in_no_group_that_a_reboot_does_not_heal_stays_cordoned() {
+    let mut scene = Scene::of(workers(3));
+    let tags = offramp_sim::labels(&[("offramp/managed", CLUSTER), ("eks:cluster-name", CLUSTER)]);
+    scene.first = InstanceId::numbered(77);
+    let id = scene.first.clone();
+    scene.account.edit(|account| account.add_instance(&id, "eu-west-1a", tags).joins = true);
+    scene.put(web(1));
+    scene.set_policy(json!({"repair": {
+        "mode": "Act", "actions": ["Reboot", "Replace"], "presets": ["NodeProblemDetector"],
+    }}));
+    scene.set_condition("KernelDeadlock", "True");
+    scene.run_for(minutes(90)).await;
+    assert_eq!((scene.status().outcome, scene.calls("reboot").len()), (Some(Outcome::LeftCordoned), 1));
+    assert!(scene.is_cordoned(&id));
+    scene.finish().await;
+}
