@@ -10,6 +10,9 @@ use crate::{
     text::{clip, count, some_of},
 };
 
+/// The harm of an instance that has gone, until a record says how.
+const UNSEEN: &str = "it left before Offramp could drain it";
+
 impl Fleet<'_> {
     pub(super) fn step_rolls(&self, rolls: &mut [Roll], records: &mut Records) {
         for roll in rolls.iter_mut().filter(|roll| roll.is_running()) {
@@ -38,6 +41,9 @@ impl Fleet<'_> {
         for instance in instances.iter_mut().filter(|instance| instance.state == RollState::Replaced) {
             let status =
                 records.status(&instance.id).filter(|status| status.finished_at >= roll.status.started_at);
+            if status.is_some_and(|status| status.outcome.is_some_and(Outcome::left)) {
+                instance.harm.take_if(|harm| harm == UNSEEN);
+            }
             instance.harm = instance.harm.take().or_else(|| status.and_then(harm_in));
         }
         roll.status.halted = roll.status.halted.take().or_else(|| self.failed_launch(roll, &instances));
@@ -109,7 +115,7 @@ impl Fleet<'_> {
         if member.is_none_or(|member| member.lifecycle.is_terminating())
             || status.as_deref().is_some_and(has_left)
         {
-            instance.state = RollState::Replaced;
+            (instance.state, instance.harm) = (RollState::Replaced, Some(UNSEEN.into()));
             return;
         }
         instance.state = RollState::Waiting;

@@ -216,3 +216,16 @@ async fn new_pods_shun_a_node_that_a_marked_pod_holds_in_the_queue() {
     scene.finish().await;
     assert_eq!((scene.ways("report"), scene.roll("roll").phase), (vec![], RollPhase::Succeeded));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_roll_whose_instance_went_unseen_is_incomplete() {
+    let mut scene = Scene::of(changed(workers(2), |group| group.hooks.clear()));
+    scene.publish_and_roll();
+    scene.run_for(seconds(40)).await;
+    scene.courier = Box::new(|_| vec![]);
+    scene.account.edit(|account| account.terminate_instance(&scene.ids[1])).unwrap();
+    scene.finish().await;
+    let roll = scene.roll("roll");
+    let harmed: Vec<_> = roll.instances.iter().filter(|it| it.harm.is_some()).map(|it| &it.id).collect();
+    assert_eq!((roll.phase, harmed), (RollPhase::Incomplete, vec![&scene.ids[1]]));
+}
