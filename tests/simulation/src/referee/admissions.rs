@@ -133,8 +133,14 @@ impl Referee {
             let (other, serves) =
                 (&machine.instance.id, machine.stage().is_none_or(|stage| stage == Stage::InService));
             let has_joined = now > machine.instance.launched_at + rules.replace.join_timeout.0 + SWEEP;
+            // One sweep's writes land in any order, and an unready node may have been admitted last.
+            let may_be_later = |admission: &Admission| {
+                was_ready
+                    && self.is_recent(Some(admission.at))
+                    && self.lately(other).unready.within(SWEEP, now)
+            };
             stays(other)
-                && match self.admissions.get(other).filter(|admission| admission.ended_at.is_none()) {
+                && match self.admissions.get(other).filter(|it| it.ended_at.is_none() && !may_be_later(it)) {
                     Some(admission) => admission.holds_a_place() && is_in_its_way(other, admission),
                     None => was_ready && kind != CauseKind::Surplus && serves && has_joined && is_down(other),
                 }

@@ -151,6 +151,14 @@ impl Referee {
         if capacity.is_in_doubt() && !before.is_some_and(|before| before.is_in_doubt()) {
             book.intended_at = Some(self.now);
         }
+        // Another party's raise came between the reading and an intent that could not be withdrawn.
+        let is_settled =
+            before.is_some_and(|before| before.raise == Raise::Intended) && capacity.raise != Raise::Intended;
+        let read_at = book.intended_at.map(|at| at - FRESH).filter(|_| is_settled);
+        book.raced |= read_at.is_some()
+            && !self.capacity.raised_for.contains(&(id.clone(), status.started_at))
+            && book.changed_by_another_at >= read_at
+            && self.troubled_at >= read_at;
         // Something else took the instance while the fate of our own call was in doubt.
         let was_returning = stored
             .and_then(|stored| stored.status.capacity.as_ref())

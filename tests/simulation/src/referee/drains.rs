@@ -16,6 +16,8 @@ use super::{FRESH, Referee, Safety, Truth};
 
 /// Events carry whole seconds, and two clocks may each be three seconds off.
 const ROUNDING: SignedDuration = seconds(8);
+/// The engine compares its own clock with a time that the cluster wrote.
+const CLOCK_SKEW: SignedDuration = seconds(3);
 /// An answer has to be in before the hook's own limit.
 const HOOK_MARGIN: SignedDuration = minutes(2);
 const TEARDOWN_WAIT: SignedDuration = minutes(5);
@@ -88,7 +90,9 @@ impl Referee {
         drop(deadlines);
         let unready_since = pod.ready_changed_at.unwrap_or(pod.created_at);
         let unready = !pod.ready
-            && remedies.delete_unready_after.is_some_and(|after| self.now >= unready_since + after.0);
+            && remedies
+                .delete_unready_after
+                .is_some_and(|after| self.now + CLOCK_SKEW >= unready_since + after.0);
         let teardown = self.teardown_at.is_some_and(|at| self.now <= at + FRESH + minutes(1));
         if !(last_call || unready || teardown) {
             self.report(Safety::PdbsHold, format_args!("deleted {} on {id} with no right to", pod.name));

@@ -86,7 +86,9 @@ impl Referee {
                 if is_late && !is_known {
                     return None;
                 }
-                ("died with the machine", is_known && self.lately(id).attended)
+                // A list that could not be stored is in one wake-up only, and another may finish first.
+                let is_kept = is_known && !shown_at.is_some_and(|shown_at| self.was_unrecordable(shown_at));
+                ("died with the machine", is_kept && self.lately(id).attended)
             }
             _ => return None,
         };
