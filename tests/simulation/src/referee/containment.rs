@@ -24,8 +24,8 @@ pub(super) struct Ledger {
     records_lost: BTreeMap<InstanceId, Timestamp>,
     /// When a sweep last gave the fleet Lease back.
     pub swept_at: Option<Timestamp>,
-    /// The calls that wait for a webhook, by node.
-    calls_in_flight: BTreeMap<String, usize>,
+    /// The UIDs of the pods whose calls wait for a webhook, by node.
+    calls_in_flight: BTreeMap<String, Vec<String>>,
     /// Since when each pod on those nodes could have been evicted, by UID.
     free_since: BTreeMap<String, Timestamp>,
 }
@@ -91,11 +91,15 @@ impl Referee {
         }
     }
 
-    /// A call about a pod on this node begins or ends its wait for a webhook.
-    pub fn note_webhook(&mut self, node: &str, begins: bool) {
-        let calls = self.containment.calls_in_flight.entry(node.to_owned()).or_default();
-        *calls = if begins { *calls + 1 } else { calls.saturating_sub(1) };
-        self.containment.calls_in_flight.retain(|_, calls| *calls > 0);
+    /// A call about this pod begins or ends its wait for a webhook.
+    pub fn note_webhook(&mut self, pod: &Pod, begins: bool) {
+        let calls = self.containment.calls_in_flight.entry(pod.node.clone().unwrap_or_default()).or_default();
+        if begins {
+            calls.push(pod.uid.clone());
+        } else if let Some(index) = calls.iter().position(|uid| *uid == pod.uid) {
+            calls.swap_remove(index);
+        }
+        self.containment.calls_in_flight.retain(|_, calls| !calls.is_empty());
         if self.containment.calls_in_flight.is_empty() {
             self.containment.free_since.clear();
         }
@@ -113,7 +117,10 @@ impl Referee {
             // Latecomers, marked pods and critical ones are held back on purpose.
             let is_plain =
                 pod.placement.tolerations.is_empty() && pod.do_not_disrupt.is_none() && !pod.is_critical();
+            // Its webhook may have been repaired while its own call still hangs.
+            let is_asked = self.containment.calls_in_flight.values().flatten().any(|uid| *uid == pod.uid);
             is_prompt
+                && !is_asked
                 && is_plain
                 && pod.must_leave()
                 && !pod.is_terminating()

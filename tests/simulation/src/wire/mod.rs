@@ -91,7 +91,7 @@ pub(crate) struct Wire {
 }
 
 /// A call that waits for a webhook. The caller may drop it at any time.
-struct InFlight<'a>(&'a Exchange, &'a str);
+struct InFlight<'a>(&'a Exchange, &'a Pod);
 
 impl Drop for InFlight<'_> {
     fn drop(&mut self) {
@@ -143,15 +143,15 @@ impl Wire {
     }
 
     async fn admits(&self, pod: &Pod, takes: fn(&Behaviour) -> SignedDuration) -> bool {
-        let (exchange, node) = (&*self.exchange, pod.node.as_deref().unwrap_or_default());
+        let exchange = &*self.exchange;
         if exchange
             .cluster
             .read(|cluster| cluster.resident(&pod.name).is_none_or(|it| takes(&it.behaviour).is_zero()))
         {
             return true;
         }
-        exchange.state().referee.note_webhook(node, true);
-        let _in_flight = InFlight(exchange, node);
+        exchange.state().referee.note_webhook(pod, true);
+        let _in_flight = InFlight(exchange, pod);
         exchange.with_truth(Referee::watch_neighbours);
         let admitted = exchange.cluster.admits(pod, takes).await;
         exchange.with_truth(Referee::watch_neighbours);
