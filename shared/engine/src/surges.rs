@@ -3,11 +3,25 @@
 use offramp_core::{
     InstanceId,
     record::{Retirement, Surge},
+    seconds,
 };
 
-use crate::{Engine, Members, Result, lease::Held};
+use crate::{
+    ApiError, ApiErrorKind, Engine, Members, Result,
+    lease::{Held, Urgency},
+};
 
 impl Engine {
+    /// Notes on the Lease what a stored record is about to add, if the Lease can be had at once.
+    pub(crate) async fn back_up(&self, record: &Retirement) -> Result<()> {
+        let Some((lease, _)) = self.lease_and_records(self.now() + seconds(1), Urgency::Pass).await? else {
+            return Err(ApiError::cluster(ApiErrorKind::Busy, "the fleet Lease is held"));
+        };
+        let written = lease.write_ahead(record).await;
+        lease.release(None).await;
+        written
+    }
+
     /// One that cannot be restored stays on the Lease for its next holder.
     pub(crate) async fn restore_deleted_records(&self, lease: &Held, records: &mut Vec<Retirement>) {
         let orphaned = lease.surges().compare(records);

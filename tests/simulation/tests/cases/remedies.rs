@@ -208,3 +208,18 @@ async fn someone_elses_stuck_drain_is_reported_and_assisted_only_if_the_policy_s
     assert!(scene.node(&scene.first).unwrap().unschedulable && scene.is_up(&scene.first));
     assert_eq!(scene.calls("change_node"), []);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_extra_replica_is_taken_back_though_its_record_is_deleted_at_once() {
+    let mut scene = Scene::pinned();
+    scene.set_policy(json!({"remedies": {"extraReplica": true}}));
+    scene.request(&scene.first);
+    let is_raised = |world: &World| {
+        world.cluster.read(|cluster| cluster.deployment(&shop("web")).is_some_and(|web| web.replicas == 2))
+    };
+    assert!(scene.run_until(minutes(10), is_raised).await);
+    scene.cluster.edit(|cluster| cluster.remove_retirement(&scene.first));
+    scene.run_for(minutes(5)).await;
+    scene.finish().await;
+    assert_eq!(replicas(&scene), (1, None));
+}

@@ -81,6 +81,11 @@ impl Pass<'_> {
             self.status_mut().extra_replicas.push(name.clone());
         }
         self.confirm().await?;
+        // A forced drain does not wait for the Lease.
+        let backed_up = self.engine.back_up(&self.record).await;
+        if !self.status().is_involuntary() {
+            backed_up?;
+        }
         let replicas = deployment.replicas + 1;
         cluster.scale_deployment(&deployment, replicas, Some(&format!("{}={replicas}", self.id()))).await?;
         self.note(
