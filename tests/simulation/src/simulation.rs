@@ -16,6 +16,7 @@ use crate::{
 
 /// How long nothing must be written before a world counts as settled. Sweeps go on meanwhile.
 const QUIET: SignedDuration = minutes(4);
+const PEOPLE_ACT_AFTER: SignedDuration = minutes(3 * 60);
 const SETTLE_LIMIT: SignedDuration = minutes(6 * 60);
 
 /// Dereferences to its [`World`]. A test that panics while it holds one prints the journal.
@@ -142,6 +143,11 @@ impl Simulation {
     /// Stops the faults, runs until every retirement has ended and nothing more is written, and looks for what
     /// was left behind.
     pub async fn settle(&mut self) {
+        self.settle_with(|_| {}).await;
+    }
+
+    /// As [`Self::settle`]. If the world is not at rest after a while, `people` get one turn.
+    pub(crate) async fn settle_with(&mut self, people: impl FnOnce(&World)) {
         self.clear_faults();
         let (exchange, since) = (self.exchange.clone(), self.now());
         let unsettled = || exchange.with_truth(|referee, truth| referee.unsettled(truth));
@@ -151,7 +157,10 @@ impl Simulation {
             let (written_at, clean) = referee_says(&exchange.state().referee);
             !clean || (world.now() >= written_at + QUIET && world.is_idle() && unsettled().is_none())
         };
-        let settled = self.run_until(SETTLE_LIMIT, over).await;
+        let settled = self.run_until(PEOPLE_ACT_AFTER, over).await || {
+            people(self);
+            self.run_until(SETTLE_LIMIT - PEOPLE_ACT_AFTER, over).await
+        };
         let what = unsettled().unwrap_or_else(|| "writes or messages go on".into());
         exchange.with_truth(|referee, truth| match settled {
             true if referee.violations.is_empty() => referee.inspect_leftovers(truth),

@@ -9,6 +9,7 @@ use offramp_core::{
     notice::Destination,
     objects::{Node, ObjectName, Taint},
     policy::Mode,
+    record::Outcome,
     roll::RollSpec,
     seconds,
 };
@@ -326,4 +327,19 @@ pub(super) fn clear_up(world: &mut World) {
             cluster.edit_roll(&name, |spec| spec.paused = false);
         }
     });
+}
+
+/// A member that was left cordoned with no replacement counts against the budget until a person sees to it.
+pub(super) fn terminate_left_cordoned(world: &World) {
+    let left: Vec<_> = world.cluster.read(|cluster| {
+        let left = cluster.retirements().filter(|record| {
+            record.status.outcome == Some(Outcome::LeftCordoned)
+                && record.status.capacity.as_ref().is_none_or(|capacity| capacity.replacement.is_none())
+        });
+        left.map(|record| record.instance.clone()).collect()
+    });
+    for id in &left {
+        // It is refused for an instance in no group.
+        let _ = world.account.edit(|account| account.terminate_member(id, false));
+    }
 }

@@ -80,7 +80,7 @@ impl History {
                 }
             };
             let tally = Tally::of(&simulation);
-            simulation.settle().await;
+            simulation.settle_with(happenings::terminate_left_cordoned).await;
             match simulation.violations().first() {
                 Some(violation) => Err(failure(Some(violation.rule), violation.to_string())),
                 None => Ok(Tally { writes_before_calm: tally.writes, ..Tally::of(&simulation) }),

@@ -134,7 +134,7 @@ impl Referee {
             }
             self.marks.added.insert(node.uid.clone(), ours);
         }
-        if self.was_refused_for_good(&["scale_deployment"]) {
+        if self.was_refused_for_good(&["scale_deployment"]) || self.are_debts_lost() {
             return;
         }
         for scale in truth.cluster.workloads().map(|workload| &workload.scale) {
