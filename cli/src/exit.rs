@@ -2,8 +2,6 @@
 
 use std::process::ExitCode;
 
-use crate::terminal::{Line, Terminal, Tone};
-
 /// The end of a command that ran its course.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Exit {
@@ -27,7 +25,7 @@ impl From<Exit> for ExitCode {
 pub struct Problem {
     pub cause: String,
     pub fix: String,
-    status: u8,
+    pub status: u8,
 }
 
 impl Problem {
@@ -40,16 +38,4 @@ impl Problem {
     pub fn misuse(cause: impl Into<String>, fix: impl Into<String>) -> Self {
         Self { cause: cause.into(), fix: fix.into(), status: 2 }
     }
-}
-
-/// Prints an error to standard error and gives its exit status.
-pub fn report(error: &anyhow::Error, terminal: &Terminal) -> ExitCode {
-    let problem = error.downcast_ref::<Problem>().or_else(|| error.chain().find_map(|e| e.downcast_ref()));
-    let mut page = terminal.notes();
-    page.hang(Line::toned(Tone::Bad, "error: "), format!("{error:#}"));
-    if let Some(problem) = problem {
-        page.hang(Line::toned(Tone::Strong, "  fix: "), &problem.fix);
-    }
-    terminal.note(&page);
-    ExitCode::from(problem.map_or(1, |problem| problem.status))
 }

@@ -13,7 +13,7 @@ use offramp_core::{
 };
 use serde::Serialize;
 
-use super::{Storage, groups};
+use super::{groups, volumes::Storage};
 
 const SPOT_NOTICE: SignedDuration = seconds(120);
 

@@ -1,7 +1,11 @@
 //! The one reader of what users hand to a command: a file or `-`, as JSON or YAML.
 
 mod encoding;
+pub mod events;
+pub mod names;
 pub mod policy;
+pub mod samples;
+pub mod snapshot;
 #[cfg(test)]
 mod tests;
 

@@ -64,5 +64,5 @@ fn rule(grant: &Grant) -> Value {
 }
 
 fn object(kind: &str, name: &str, rest: Value) -> Value {
-    super::object(&format!("{RBAC}/v1"), kind, name, rest)
+    super::object::object(&format!("{RBAC}/v1"), kind, name, rest)
 }

@@ -3,7 +3,7 @@
 use offramp_core::{API_GROUP, API_VERSION};
 use serde_json::{Value, json};
 
-use super::object;
+use super::object::object;
 
 pub const NAME: &str = "offramp-records";
 pub const API: &str = "admissionregistration.k8s.io/v1";

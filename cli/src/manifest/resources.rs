@@ -10,7 +10,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{object, schema};
+use super::{object::object, schema};
 
 /// Narrower than Kubernetes' `date-time`, which lets through times that cannot be read or computed with.
 const TIME: &str =

@@ -1,6 +1,6 @@
 //! Lays lines out for a width: paragraphs, hanging indents and tables.
 
-use super::{Line, Tone};
+use super::line::{Line, Tone};
 
 const GAP: usize = 2;
 /// Text is never wrapped narrower than this.

@@ -2,6 +2,7 @@
 
 mod check;
 mod habits;
+mod layers;
 mod migrate_nth;
 mod replay;
 

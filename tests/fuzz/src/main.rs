@@ -2,24 +2,15 @@
 //! be safe to use.
 
 #![no_main]
-// The command is not a library, so its readers are compiled in here, and only partly used.
+// The CLI does not export its readers, so they are compiled in here, and only partly used.
 #![allow(dead_code, unused_imports)]
 
 #[path = "../../../cli/src/exit.rs"]
 mod exit;
 #[path = "../../../cli/src/input/mod.rs"]
 mod input;
-#[path = "../../../cli/src/migrate_nth/mod.rs"]
+#[path = "../../../cli/src/commands/migrate_nth/mod.rs"]
 mod migrate_nth;
-#[path = "../../../cli/src/names.rs"]
-mod names;
-#[path = "../../../cli/src/replay"]
-mod replay {
-    pub mod events;
-    mod samples;
-}
-#[path = "../../../cli/src/snapshot.rs"]
-mod snapshot;
 #[path = "../../../cli/src/terminal/mod.rs"]
 mod terminal;
 
@@ -78,11 +69,11 @@ fn survives_the_queue(wake_up: &WakeUp) {
 fn events(bytes: &[u8]) -> Option<()> {
     let input = Input::from_bytes("f", bytes).ok()?;
     let _ = input.documents::<serde_json::Value>();
-    replay::events::extract(&input, &mut Vec::new()).ok()
+    input::events::extract(&input, &mut Vec::new()).ok()
 }
 
 fn snapshot(bytes: &[u8]) -> Option<()> {
-    let snapshot = snapshot::Snapshot::of([Input::from_bytes("f", bytes)]).ok()?;
+    let snapshot = input::snapshot::Snapshot::of([Input::from_bytes("f", bytes)]).ok()?;
     for pod in &snapshot.pods {
         let _ = pod.stops_by.unwrap_or(snapshot.latest_change()) + pod.grace;
         snapshot.nodes.iter().for_each(|node| _ = pod.placement.fits(node));

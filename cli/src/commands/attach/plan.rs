@@ -1,0 +1,298 @@
+//! What attaching or detaching a group changes. Each plan holds only what is still to do, in a safe order.
+
+use std::fmt;
+
+use offramp_core::{
+    InstanceId,
+    account::Group,
+    objects::Node,
+    ownership::{LAUNCH_HOOK, MANAGED_TAG, Scope, TERMINATE_HOOK},
+    policy::{Mode, Override, Policy},
+    record::Retirement,
+    text,
+};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::connection::fleet::{GroupState, LAUNCHING, TERMINATING, is_tagged};
+
+/// With these, a hook that nobody answers costs five minutes and does no harm.
+pub const HEARTBEAT_TIMEOUT: i32 = 300;
+pub const DEFAULT_RESULT: &str = "CONTINUE";
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[serde(tag = "action", rename_all = "camelCase")]
+pub enum Change {
+    TagGroup,
+    TagInstances { instances: Vec<InstanceId> },
+    PutHook { hook: &'static str, transition: &'static str },
+    SwitchRepairOn,
+    RemoveRepairOverride,
+    DeleteHook { hook: &'static str },
+    UntagInstances { instances: Vec<InstanceId> },
+    UntagGroup,
+}
+
+impl fmt::Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::TagGroup => write!(f, "tag the group and its future instances {MANAGED_TAG}"),
+            Self::TagInstances { instances } => write!(f, "tag {}", text::count(instances.len(), "instance")),
+            Self::PutHook { hook, .. } => {
+                write!(f, "set the hook {hook} ({HEARTBEAT_TIMEOUT} s, then {DEFAULT_RESULT})")
+            }
+            Self::SwitchRepairOn => write!(f, "set repair.mode to Act for it in the policy"),
+            Self::RemoveRepairOverride => write!(f, "remove its repair.mode from the policy"),
+            Self::DeleteHook { hook } => write!(f, "delete the hook {hook}"),
+            Self::UntagInstances { instances } => {
+                write!(f, "untag {}", text::count(instances.len(), "instance"))
+            }
+            Self::UntagGroup => write!(f, "remove the group's tag {MANAGED_TAG}"),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+pub struct Plan {
+    pub group: String,
+    pub changes: Vec<Change>,
+    pub notes: Vec<String>,
+    /// A reason to ask before going ahead.
+    pub doubt: Option<String>,
+    /// Why it is not changed, or not fully.
+    pub error: Option<String>,
+}
+
+impl Plan {
+    fn new(state: &GroupState, scope: &Scope) -> Self {
+        let error = state.other_cluster(scope).map(|other| {
+            format!(
+                "its tags, or an instance's, name the cluster {other}; check --cluster, or correct the tags"
+            )
+        });
+        Self { group: state.group.name.clone(), error, ..Self::default() }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Wanted<'a> {
+    pub launch_hook: bool,
+    pub node_group_hook: bool,
+    /// The current policy, if repair is to be switched on.
+    pub repair: Option<&'a Policy>,
+}
+
+/// A bastion or a runner can share the cluster's tags, and repair would replace it for never joining.
+pub fn doubt_about_repair(group: &Group, nodes: &[Node]) -> Option<String> {
+    group
+        .is_foreign_to(nodes)
+        .then(|| "none of its instances is a node, so repair would replace them all".to_owned())
+}
+
+/// The tag comes first, because without it IAM lets nobody answer the hook.
+pub fn attach(state: &GroupState, propagates: bool, scope: &Scope, wanted: Wanted<'_>) -> Plan {
+    let mut plan = Plan::new(state, scope);
+    if state.group.deleting {
+        plan.notes.push("it is being deleted".into());
+    }
+    if plan.error.is_some() || state.group.deleting {
+        return plan;
+    }
+    if !state.tag_sets().any(|tags| scope.is_of_cluster(tags) || is_tagged(tags, scope)) {
+        plan.doubt = Some(format!(
+            "no tag shows that it belongs to {}, and repair replaces instances that never join",
+            scope.cluster
+        ));
+    }
+    if !(is_tagged(&state.group.tags, scope) && propagates) {
+        plan.changes.push(Change::TagGroup);
+    }
+    let instances = instances_where(state, scope, false);
+    plan.changes.extend((!instances.is_empty()).then_some(Change::TagInstances { instances }));
+
+    let left_to_eks = state.group.node_group().is_some() && !wanted.node_group_hook;
+    let terminate_hook = !left_to_eks || state.hook(TERMINATE_HOOK).is_some();
+    if !terminate_hook {
+        let note = "EKS drains a managed node group on scale-in, for 15 minutes at most; --node-group-hook adds ours";
+        plan.notes.push(note.into());
+    }
+    for (hook, transition, is_wanted) in
+        [(TERMINATE_HOOK, TERMINATING, terminate_hook), (LAUNCH_HOOK, LAUNCHING, wanted.launch_hook)]
+    {
+        let is_set = state.hook(hook).is_some_and(|found| {
+            (found.lifecycle_transition(), found.heartbeat_timeout(), found.default_result())
+                == (Some(transition), Some(HEARTBEAT_TIMEOUT), Some(DEFAULT_RESULT))
+        });
+        plan.changes.extend((is_wanted && !is_set).then_some(Change::PutHook { hook, transition }));
+    }
+    if wanted.repair.is_some_and(|policy| policy.rules_of(None, Some(&state.group)).repair.mode != Mode::Act)
+    {
+        plan.changes.push(Change::SwitchRepairOn);
+    }
+    plan
+}
+
+/// The group's tag goes last, so that `--all` still finds a group that was left half done.
+pub fn detach(state: &GroupState, scope: &Scope, policy: &Policy, retirements: &[Retirement]) -> Plan {
+    let mut plan = Plan::new(state, scope);
+    // Our own tag on another cluster's group is a mistake that detaching puts right.
+    if is_tagged(&state.group.tags, scope) {
+        plan.error = None;
+    }
+    if plan.error.is_some() {
+        return plan;
+    }
+    let hooks = [TERMINATE_HOOK, LAUNCH_HOOK].into_iter().filter(|hook| state.hook(hook).is_some());
+    plan.changes.extend(hooks.map(|hook| Change::DeleteHook { hook }));
+    let has_hooks = !plan.changes.is_empty();
+    if policy.overrides.contains(&repair_override(&plan.group)) {
+        plan.changes.push(Change::RemoveRepairOverride);
+    }
+    let instances = instances_where(state, scope, true);
+    plan.changes.extend((!instances.is_empty()).then_some(Change::UntagInstances { instances }));
+    plan.changes.extend(is_tagged(&state.group.tags, scope).then_some(Change::UntagGroup));
+
+    let waiting = state.group.members.iter().filter(|member| !member.lifecycle.waits_for().is_empty());
+    let waiting = text::some_of(waiting.map(|member| &member.id));
+    let retiring =
+        retirements.iter().filter(|r| r.status.is_active() && r.status.group.as_ref() == Some(&plan.group));
+    let retiring = text::some_of(retiring.map(|retirement| &retirement.instance));
+    if has_hooks && !waiting.is_empty() {
+        plan.doubt = Some(format!("a hook holds {waiting}, which deleting the hook would terminate at once"));
+    } else if !plan.changes.is_empty() && !retiring.is_empty() {
+        plan.doubt = Some(format!("Offramp is retiring {retiring}, and could no longer finish or undo that"));
+    }
+    plan
+}
+
+fn instances_where(state: &GroupState, scope: &Scope, tagged: bool) -> Vec<InstanceId> {
+    let instances = state.instances.iter().filter(|instance| is_tagged(&instance.tags, scope) == tagged);
+    instances.map(|instance| instance.id.clone()).collect()
+}
+
+/// One to a group, so that `detach` can tell it from what people wrote.
+fn repair_override(group: &str) -> Override {
+    let changes = [("repair".to_owned(), json!({"mode": Mode::Act}))].into_iter().collect();
+    Override { groups: vec![group.to_owned()], changes, ..Override::default() }
+}
+
+/// The policy's overrides with repair switched on for a group, or with that taken back. The last one wins.
+pub fn overrides(policy: &Policy, group: &str, repair: bool) -> Vec<Value> {
+    let ours = repair_override(group);
+    let others = policy.overrides.iter().filter(|other| **other != ours);
+    // Without the empty fields that reading filled in, so that people's entries stay as they wrote them.
+    let written = |entry: &Override| {
+        let groups = (!entry.groups.is_empty()).then(|| ("groups".to_owned(), json!(entry.groups)));
+        let tags = (!entry.tags.is_empty()).then(|| ("tags".to_owned(), json!(entry.tags)));
+        Value::Object(groups.into_iter().chain(tags).chain(entry.changes.clone()).collect())
+    };
+    others.chain(repair.then_some(&ours)).map(written).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use offramp_core::account::{Lifecycle, Member};
+
+    use super::*;
+    use crate::connection::fleet::tests::{MANAGED, OF_DEMO, hook, workers};
+
+    const PUT_TERMINATE: Change = Change::PutHook { hook: TERMINATE_HOOK, transition: TERMINATING };
+
+    fn attaching(state: &GroupState, wanted: Wanted<'_>) -> Plan {
+        attach(state, true, &Scope::of("demo"), wanted)
+    }
+
+    fn attached() -> GroupState {
+        workers(&[OF_DEMO, MANAGED], &[MANAGED], &[hook(TERMINATE_HOOK, TERMINATING, 300, "CONTINUE")])
+    }
+
+    #[test]
+    fn tags_come_before_the_hook_and_nothing_is_done_twice() {
+        let plan = attaching(&workers(&[], &[OF_DEMO], &[]), Wanted::default());
+        let instances = vec![InstanceId::numbered(1)];
+        assert_eq!(plan.changes, [Change::TagGroup, Change::TagInstances { instances }, PUT_TERMINATE]);
+        assert_eq!(plan.doubt, None);
+        assert_eq!(attaching(&attached(), Wanted::default()).changes, []);
+    }
+
+    #[test]
+    fn a_hook_or_tag_that_has_drifted_is_set_again() {
+        let state =
+            GroupState { hooks: vec![hook(TERMINATE_HOOK, TERMINATING, 300, "ABANDON")], ..attached() };
+        assert_eq!(
+            attach(&state, false, &Scope::of("demo"), Wanted::default()).changes,
+            [Change::TagGroup, PUT_TERMINATE]
+        );
+    }
+
+    #[test]
+    fn another_clusters_group_is_refused_and_an_unmarked_one_is_doubted() {
+        for tag in
+            [(MANAGED_TAG, "prod"), ("eks:cluster-name", "prod"), ("kubernetes.io/cluster/prod", "owned")]
+        {
+            for state in [workers(&[tag], &[], &attached().hooks), workers(&[], &[tag], &attached().hooks)] {
+                for plan in [
+                    attaching(&state, Wanted::default()),
+                    detach(&state, &Scope::of("demo"), &Policy::default(), &[]),
+                ] {
+                    assert!(
+                        plan.changes.is_empty() && plan.error.unwrap().contains("cluster prod"),
+                        "{tag:?}"
+                    );
+                }
+            }
+        }
+        assert!(attaching(&workers(&[], &[], &[]), Wanted::default()).doubt.is_some());
+    }
+
+    #[test]
+    fn a_managed_node_group_gets_the_hook_only_on_request() {
+        let state = workers(&[MANAGED, ("eks:nodegroup-name", "apps")], &[MANAGED], &[]);
+        assert_eq!(attaching(&state, Wanted::default()).changes, []);
+        assert_eq!(
+            attaching(&state, Wanted { node_group_hook: true, ..Wanted::default() }).changes,
+            [PUT_TERMINATE]
+        );
+    }
+
+    #[test]
+    fn repair_is_switched_on_and_off_without_touching_other_overrides() {
+        let theirs =
+            json!({"overrides": [{"groups": ["workers"], "repair": {"mode": "Ignore", "after": "5m"}}]});
+        let before = Policy::from_spec(&theirs).unwrap();
+        let changes =
+            |policy| attaching(&attached(), Wanted { repair: Some(policy), ..Wanted::default() }).changes;
+        assert_eq!(changes(&before), [Change::SwitchRepairOn]);
+        let after = Policy::from_spec(&json!({"overrides": overrides(&before, "workers", true)})).unwrap();
+        assert_eq!(changes(&after), []);
+        assert_eq!(after.rules_for(&["other"], &[]).repair.mode, Mode::Report);
+        assert!(
+            detach(&attached(), &Scope::of("demo"), &after, &[])
+                .changes
+                .contains(&Change::RemoveRepairOverride)
+        );
+        assert_eq!(json!(overrides(&after, "workers", false)), theirs["overrides"]);
+    }
+
+    #[test]
+    fn detaching_is_doubted_while_a_node_is_on_its_way_out() {
+        let doubt = |state: &GroupState, retirements| {
+            detach(state, &Scope::of("demo"), &Policy::default(), retirements).doubt
+        };
+        let mut state = attached();
+        assert_eq!(doubt(&state, &[]), None);
+        let mut retirement = [Retirement::new(InstanceId::numbered(1))];
+        retirement[0].status.group = Some("workers".into());
+        retirement[0].status.started_at = Some(jiff::Timestamp::UNIX_EPOCH);
+        assert!(doubt(&state, &retirement).unwrap().contains("is retiring"));
+        state.group.members.push(Member {
+            id: InstanceId::numbered(1),
+            group: "workers".into(),
+            lifecycle: Lifecycle("Terminating:Wait".into()),
+            protected_from_scale_in: false,
+            instance_type: String::new(),
+            launch: None,
+        });
+        assert!(doubt(&state, &[]).unwrap().contains("a hook holds"));
+    }
+}

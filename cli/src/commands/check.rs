@@ -1,0 +1,107 @@
+//! `offramp check`: what would hold up a drain, found before there is one.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use offramp_core::objects::Node;
+
+#[cfg(feature = "aws")]
+use crate::connection::{Connection, live_check};
+use crate::{
+    check::{Report, Scene, Storage, by_name, groups},
+    exit::{Exit, Problem},
+    input::snapshot,
+    terminal::Terminal,
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "Changes nothing. Exits 1 if a drain would be blocked; warnings alone exit 0.")]
+pub struct Args {
+    /// Node names or instance ids [default: every node]
+    #[arg(value_name = "NODE")]
+    nodes: Vec<String>,
+
+    /// Only the nodes of this Auto Scaling group, managed node group or Karpenter NodePool
+    #[arg(long, conflicts_with = "nodes")]
+    group: Option<String>,
+
+    /// Read a dump from `kubectl get -o json` or `-o yaml` in place of a cluster (- for standard input)
+    #[arg(long, value_name = "FILE")]
+    #[cfg_attr(feature = "aws", arg(conflicts_with = "Connection"))]
+    #[cfg_attr(not(feature = "aws"), arg(required = true))]
+    snapshot: Vec<PathBuf>,
+
+    #[cfg(feature = "aws")]
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[cfg(feature = "aws")]
+impl Args {
+    pub fn is_live(&self) -> bool {
+        self.snapshot.is_empty()
+    }
+}
+
+#[cfg(feature = "aws")]
+pub async fn run_live(args: &Args, terminal: &Terminal) -> Result<Exit> {
+    use offramp_engine::Cluster;
+
+    let session = args.connection.open().await?;
+    let nodes = session.cluster.nodes(None).await?;
+    let (chosen, partial) = match &args.group {
+        Some(group) => {
+            let (members, partial) = live_check::members(&session, group, &nodes, terminal).await?;
+            (groups::require_members(group, &nodes, members)?, partial)
+        }
+        None => (by_name(&args.nodes, &nodes)?, false),
+    };
+    let policy = session.policy_or_defaults(terminal).await?;
+    let report = live_check::report(&session, &chosen, &policy, args.group.as_deref()).await?;
+    show(&Report { partial, ..report }, terminal)
+}
+
+pub fn run(args: &Args, terminal: &Terminal) -> Result<Exit> {
+    let dump = snapshot::read(&args.snapshot)?;
+    if dump.pods.is_empty() && (dump.volumes.is_empty() || dump.nodes.is_empty()) {
+        let fix = format!("make it with: {}", snapshot::COMMAND);
+        return Err(Problem::misuse("the snapshot has no pods, so there is nothing to check", fix).into());
+    }
+    if dump.pdbs.is_empty() {
+        terminal.warn(format!(
+            "the snapshot has no PDBs; if the cluster has, make it with: {}",
+            snapshot::COMMAND
+        ));
+    }
+    let now = dump.latest_change();
+    let unchecked = dump.lacks_for_volumes().map(|lacking| {
+        format!(
+            "volumes could not be checked, as the snapshot has no {lacking}; make it with: {}",
+            snapshot::COMMAND
+        )
+    });
+    let mut nodes = dump.nodes;
+    // A dump of pods and PDBs alone still says which nodes there are.
+    let listed: std::collections::BTreeSet<_> = nodes.iter().map(|node| node.name.clone()).collect();
+    let named: std::collections::BTreeSet<_> = dump.pods.iter().filter_map(|pod| pod.node.clone()).collect();
+    nodes.extend(named.difference(&listed).map(|name| Node { name: name.clone(), ..Node::default() }));
+    let chosen = match &args.group {
+        Some(group) => groups::require_members(group, &nodes, groups::labelled(group, &nodes))?,
+        None => by_name(&args.nodes, &nodes)?,
+    };
+    let policy = dump.policy.unwrap_or_default();
+    let scene = Scene {
+        pods: &dump.pods,
+        pdbs: &dump.pdbs,
+        storage: Storage::new(&dump.volumes, &nodes),
+        policy: &policy,
+        group: args.group.as_deref(),
+        now,
+    };
+    show(&Report { unchecked: unchecked.into_iter().collect(), ..scene.check(&chosen) }, terminal)
+}
+
+fn show(report: &Report, terminal: &Terminal) -> Result<Exit> {
+    terminal.show(report, |page| report.draw(page))?;
+    Ok(if report.findings.is_empty() { Exit::Fine } else { Exit::Finding })
+}

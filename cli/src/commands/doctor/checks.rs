@@ -1,0 +1,31 @@
+//! What the parts of `doctor` share.
+
+use offramp_aws::preflight::Check;
+#[cfg(test)]
+use offramp_aws::preflight::Status;
+use offramp_engine::ApiError;
+
+pub const REDEPLOY: &str =
+    "deploy the stack again; if that changes nothing, look for drift in CloudFormation";
+
+/// What could not be read is not known to be in order.
+pub fn unread(name: &str, fault: &ApiError) -> Check {
+    let fix = "run it again, as an identity that may make this call; docs/doctor.md lists them all";
+    Check::failed(name, format!("not checked: {fault}"), fix)
+}
+
+/// The findings, or else one line to say that there are none.
+pub fn or_passed(findings: Vec<Check>, name: &str, detail: impl Into<String>) -> Vec<Check> {
+    if findings.is_empty() { vec![Check::passed(name, detail)] } else { findings }
+}
+
+/// Asserts that the checks which did not pass have these statuses and mention these words.
+#[cfg(test)]
+#[track_caller]
+pub fn assert_findings(checks: &[Check], wanted: &[(Status, &str)]) {
+    let findings: Vec<_> = checks.iter().filter(|check| check.status != Status::Passed).collect();
+    let fits = |(check, (status, words)): (&&Check, &(Status, &str))| {
+        check.status == *status && format!("{} {}", check.detail, check.fix.as_ref().unwrap()).contains(words)
+    };
+    assert!(findings.len() == wanted.len() && findings.iter().zip(wanted).all(fits), "{findings:#?}");
+}

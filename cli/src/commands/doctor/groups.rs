@@ -1,0 +1,303 @@
+//! Tags, hooks, and the nodes that nothing protects.
+
+use std::collections::BTreeMap;
+
+use aws_sdk_autoscaling::types::LifecycleHook;
+use offramp_aws::preflight::Check;
+use offramp_core::{
+    InstanceId,
+    account::Instance,
+    ownership::{EKS_HOOKS, LAUNCH_HOOK, Ownership, Scope, TERMINATE_HOOK},
+    text,
+};
+use offramp_engine::Cluster;
+
+use super::checks::{or_passed, unread};
+use crate::commands::attach::HEARTBEAT_TIMEOUT;
+use crate::connection::{
+    Site,
+    fleet::{self, GroupState, LAUNCHING, TERMINATING, is_tagged},
+    installation::Installation,
+};
+
+/// After a crash, a retirement can go this long before a sweep revives it.
+const SHORTEST_TIMEOUT: i32 = 180;
+const LONGEST_TIMEOUT: i32 = 3600;
+
+pub async fn check(site: &Site, found: &Installation) -> Vec<Check> {
+    let nodes = site.cluster().nodes(None).await;
+    let ids: Vec<_> = nodes.iter().flatten().filter_map(|node| node.instance.clone()).collect();
+    let read = async {
+        let (groups, instances) = fleet::survey(site, &found.scope, &ids).await?;
+        Ok((fleet::states(site, groups).await?, instances))
+    };
+    let (groups, instances) = match read.await {
+        Ok(fleet) => fleet,
+        Err(fault) => return vec![unread("groups", &fault)],
+    };
+    let mut checks =
+        [judge_groups(found, &groups), judge_nodes(&found.scope, &groups, &instances, &ids)].concat();
+    checks.extend(nodes.err().map(|fault| {
+        let detail = format!("they were found by their tags alone, as you cannot list them: {fault}");
+        Check::warning(
+            "nodes",
+            detail,
+            "run this as an identity, and from a network, that can reach the cluster",
+        )
+    }));
+    checks
+}
+
+pub async fn check_undeployed(site: &Site) -> Check {
+    const NAME: &str = "functions";
+    let scope = Scope::of(&site.name);
+    let deploy = format!("run `make deploy CLUSTER={}`, or see docs/install.md", site.name);
+    match site.account.all_groups().await {
+        Ok(groups) => {
+            match text::some_of(groups.iter().filter(|g| is_tagged(&g.tags, &scope)).map(|g| &g.name)) {
+                attached if attached.is_empty() => {
+                    Check::warning(NAME, "Offramp is not deployed for this cluster", deploy)
+                }
+                attached => Check::failed(
+                    NAME,
+                    format!("Offramp is not deployed, yet it is attached to {attached}"),
+                    deploy,
+                ),
+            }
+        }
+        Err(fault) => unread("groups", &fault),
+    }
+}
+
+fn attach(scope: &Scope, group: &str) -> String {
+    let is_plain = group.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c));
+    let group = if is_plain { group.to_owned() } else { format!("'{}'", group.replace('\'', r"'\''")) };
+    format!("run `offramp attach --cluster {} {group}`", scope.cluster)
+}
+
+fn is_ours(scope: &Scope, state: &GroupState) -> bool {
+    let mut instances = state.instances.iter().map(Some).chain([None]);
+    instances.any(|instance| scope.judge(instance, Some(&state.group)) != Ownership::Foreign)
+}
+
+fn judge_groups(found: &Installation, groups: &[GroupState]) -> Vec<Check> {
+    let scope = &found.scope;
+    let groups = || groups.iter().filter(|state| !state.group.deleting);
+    let summary = match groups().filter(|state| is_ours(scope, state)).count() {
+        0 => "no group is attached".to_owned(),
+        ours => format!("in order on {}", text::count(ours, "group")),
+    };
+    let mut hooks: Vec<_> = groups().flat_map(|state| judge_hooks(found, state)).collect();
+    hooks.extend(EKS_HOOKS.into_iter().filter(|hook| scope.owns_hook(hook)).map(|hook| {
+        Check::failed(
+            "hooks",
+            format!("Offramp answers {hook}, and so cuts EKS's own work short"),
+            "take it out of the stack's Hooks",
+        )
+    }));
+    let tags = groups().filter_map(|state| judge_tags(scope, state)).collect();
+    [or_passed(tags, "tags", &summary), or_passed(hooks, "hooks", &summary)].concat()
+}
+
+fn judge_tags(scope: &Scope, state: &GroupState) -> Option<Check> {
+    const NAME: &str = "tags";
+    let (name, tags) = (&state.group.name, &state.group.tags);
+    if let Some(other) = state.other_cluster(scope) {
+        let detail = format!("{name}, or an instance of it, has tags of both {} and {other}", scope.cluster);
+        return Some(Check::failed(NAME, detail, "remove the tag that is wrong"));
+    }
+    // The stack's IAM policy looks at the group's tags, not its instances'.
+    let iam_takes_cluster_tag = !scope.extra_tags.is_empty()
+        && (tags.contains_key(&format!("kubernetes.io/cluster/{}", scope.cluster))
+            || tags.get("eks:cluster-name") == Some(&scope.cluster));
+    if is_ours(scope, state) && !is_tagged(tags, scope) && !iam_takes_cluster_tag {
+        let detail =
+            format!("{name} lacks a tag that IAM accepts, so its hooks cannot be held or its size changed");
+        return Some(Check::failed(NAME, detail, attach(scope, name)));
+    }
+    let untagged = state.instances.iter().filter(|instance| !is_tagged(&instance.tags, scope)).count();
+    (is_tagged(tags, scope) && untagged > 0).then(|| {
+        let detail = format!(
+            "{name} has {} without the tag, which IAM needs for a reboot",
+            text::count(untagged, "instance")
+        );
+        Check::warning(NAME, detail, attach(scope, name))
+    })
+}
+
+fn judge_hooks(found: &Installation, state: &GroupState) -> Vec<Check> {
+    const NAME: &str = "hooks";
+    let (scope, group) = (&found.scope, &state.group.name);
+    let mut findings = Vec::new();
+    let is_ours = is_ours(scope, state);
+    for hook in [TERMINATE_HOOK, LAUNCH_HOOK].into_iter().filter(|hook| state.hook(hook).is_some()) {
+        let detail = |why| format!("nothing answers {hook} on {group}, as {why}");
+        if !scope.owns_hook(hook) {
+            findings.push(Check::failed(
+                NAME,
+                detail("the stack does not list it"),
+                "add it to the stack's Hooks",
+            ));
+        } else if !is_ours {
+            findings.push(Check::failed(NAME, detail("the group is not tagged"), attach(scope, group)));
+        }
+    }
+    if !is_ours {
+        return findings;
+    }
+    let answered =
+        || state.hooks.iter().filter(|hook| hook.lifecycle_hook_name().is_some_and(|n| scope.owns_hook(n)));
+    let holds_scale_in = answered().any(|hook| hook.lifecycle_transition() == Some(TERMINATING));
+    if !holds_scale_in && findings.is_empty() && state.group.node_group().is_none() && !found.shadow {
+        let detail =
+            format!("{group} has no terminate hook that Offramp answers, so a scale-in is not drained");
+        findings.push(Check::failed(NAME, detail, attach(scope, group)));
+    }
+    findings.extend(answered().filter_map(|hook| {
+        let detail = format!("{} on {group} {}", hook.lifecycle_hook_name()?, weakness(hook, state)?);
+        let fix =
+            format!("give it a heartbeat timeout of {HEARTBEAT_TIMEOUT} s and the default result CONTINUE");
+        Some(Check::warning(NAME, detail, fix))
+    }));
+    findings
+}
+
+fn weakness(hook: &LifecycleHook, state: &GroupState) -> Option<String> {
+    let abandons = hook.default_result() == Some("ABANDON");
+    Some(match hook.heartbeat_timeout()? {
+        short if short < SHORTEST_TIMEOUT => {
+            format!("times out after {short} s, so one crash can end a drain early")
+        }
+        long if long > LONGEST_TIMEOUT => format!("would hold an instance for {long} s if Offramp were down"),
+        _ if abandons && hook.lifecycle_transition() == Some(LAUNCHING) => {
+            "would terminate every new instance if Offramp were down".to_owned()
+        }
+        _ if abandons && state.group.retains_on_abandon => {
+            "would leave terminating instances running if Offramp were down".to_owned()
+        }
+        _ => return None,
+    })
+}
+
+fn judge_nodes(
+    scope: &Scope,
+    groups: &[GroupState],
+    instances: &[Instance],
+    nodes: &[InstanceId],
+) -> Vec<Check> {
+    const NAME: &str = "nodes";
+    let (mut ours, mut left_to_others) = (0, 0);
+    let mut exposed: BTreeMap<Option<&str>, Vec<&InstanceId>> = BTreeMap::new();
+    // With the nodes known, an instance that merely bears the cluster's tag, such as a bastion, does not count.
+    for instance in
+        instances.iter().filter(|i| i.state.is_up() && (nodes.is_empty() || nodes.contains(&i.id)))
+    {
+        let group =
+            groups.iter().map(|state| &state.group).find(|group| instance.group() == Some(&group.name));
+        if scope.judge(Some(instance), group) != Ownership::Foreign {
+            ours += 1;
+        } else if instance.operated_by_aws
+            || instance.karpenter_pool().is_some()
+            || group.is_some_and(|group| group.node_group().is_some())
+        {
+            left_to_others += 1;
+        } else {
+            exposed.entry(instance.group()).or_default().push(&instance.id);
+        }
+    }
+    // Some may be left out on purpose, as during a move from another drainer. All of them is a mistake.
+    let finding = if ours == 0 { Check::failed } else { Check::warning };
+    let findings = exposed.into_iter().map(|(group, ids)| match group {
+        Some(group) => finding(
+            NAME,
+            format!("nothing protects {} of {group}", text::count(ids.len(), "node")),
+            attach(scope, group),
+        ),
+        None => finding(
+            NAME,
+            format!("nothing protects {}, in no group", text::some_of(ids)),
+            format!("tag each instance offramp/managed={}", scope.cluster),
+        ),
+    });
+    let others = if left_to_others > 0 {
+        format!(", and EKS or Karpenter after {left_to_others}")
+    } else {
+        String::new()
+    };
+    or_passed(findings.collect(), NAME, format!("Offramp looks after {}{others}", text::count(ours, "node")))
+}
+
+#[cfg(test)]
+mod tests {
+    use offramp_aws::preflight::Status::{self, Failed, Warning};
+
+    use super::*;
+    use crate::commands::doctor::checks::assert_findings;
+    use crate::connection::{
+        fleet::tests::{MANAGED, OF_DEMO, hook, instance, workers},
+        installation::tests::installation,
+    };
+
+    #[track_caller]
+    fn finds(settings: &[(&str, &str)], state: GroupState, wanted: &[(Status, &str)]) {
+        assert_findings(&judge_groups(&installation(settings), &[state]), wanted);
+    }
+
+    fn sound() -> [LifecycleHook; 1] {
+        [hook(TERMINATE_HOOK, TERMINATING, 300, "CONTINUE")]
+    }
+
+    #[test]
+    fn tags_that_iam_would_refuse_or_that_conflict_are_named() {
+        finds(&[], workers(&[MANAGED], &[MANAGED], &sound()), &[]);
+        finds(&[], workers(&[MANAGED], &[], &sound()), &[(Warning, "1 instance without the tag")]);
+        finds(&[], workers(&[OF_DEMO], &[MANAGED], &sound()), &[(Failed, "IAM")]);
+        finds(
+            &[],
+            workers(&[MANAGED], &[("aws:eks:cluster-name", "prod")], &sound()),
+            &[(Failed, "demo and prod")],
+        );
+        let nth = [("OFFRAMP_EXTRA_TAGS", "nth")];
+        finds(&nth, workers(&[OF_DEMO], &[("nth", "")], &sound()), &[]);
+        finds(
+            &nth,
+            workers(&[], &[OF_DEMO, ("nth", "")], &sound()),
+            &[(Failed, "attach --cluster demo workers")],
+        );
+    }
+
+    #[test]
+    fn missing_unanswered_and_fragile_hooks_are_named() {
+        let with = |hooks: &[LifecycleHook]| workers(&[MANAGED], &[MANAGED], hooks);
+        finds(&[], with(&[hook("theirs", TERMINATING, 30, "ABANDON")]), &[(Failed, "no terminate hook")]);
+        finds(&[("OFFRAMP_SHADOW", "true")], with(&[]), &[]);
+        finds(&[], workers(&[MANAGED, ("eks:nodegroup-name", "apps")], &[MANAGED], &[]), &[]);
+        finds(&[], workers(&[OF_DEMO], &[], &sound()), &[(Failed, "not tagged")]);
+        let listed = [("OFFRAMP_HOOKS", "Terminate-LC-Hook")];
+        finds(&listed, with(&sound()), &[(Failed, "does not list it"), (Failed, "EKS's own work")]);
+        let fragile =
+            [hook(TERMINATE_HOOK, TERMINATING, 30, "CONTINUE"), hook(LAUNCH_HOOK, LAUNCHING, 300, "ABANDON")];
+        finds(&[], with(&fragile), &[(Warning, "after 30 s"), (Warning, "every new instance")]);
+    }
+
+    #[test]
+    fn nodes_that_nothing_protects_are_named_by_group() {
+        let (scope, group) = (Scope::of("demo"), workers(&[OF_DEMO], &[], &[]));
+        let mut instances = [
+            group.instances[0].clone(),
+            instance(2, &[("karpenter.sh/nodepool", "a")]),
+            instance(3, &[OF_DEMO]),
+        ];
+        let groups = [group];
+        let wanted = [(Failed, "i-00000000000000003, in no group"), (Failed, "1 node of workers")];
+        assert_findings(&judge_nodes(&scope, &groups, &instances, &[]), &wanted);
+        assert_findings(&judge_nodes(&scope, &groups, &instances, &[InstanceId::numbered(2)]), &[]);
+        instances[2] = instance(3, &[MANAGED]);
+        assert_findings(&judge_nodes(&scope, &groups, &instances, &[]), &[(Warning, "1 node of workers")]);
+    }
+
+    #[test]
+    fn a_name_in_a_suggested_command_is_quoted_for_the_shell() {
+        assert!(attach(&Scope::of("demo"), "a b'$(c)").contains(r"'a b'\''$(c)'"));
+    }
+}

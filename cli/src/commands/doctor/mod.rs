@@ -1,0 +1,82 @@
+//! `offramp doctor`. Each part reads first and then judges what it read, without further calls.
+
+mod admission;
+mod checks;
+mod eks;
+mod functions;
+mod groups;
+mod routes;
+
+use anyhow::Result;
+use offramp_aws::preflight::{Check, Status};
+use offramp_core::text;
+use serde_json::json;
+
+use crate::{
+    connection::{SiteArgs, installation::Installation},
+    exit::Exit,
+    terminal::{Line, Page, Terminal, Tone},
+};
+use checks::unread;
+
+pub async fn run(args: SiteArgs, terminal: &Terminal) -> Result<Exit> {
+    let site = &args.open().await?;
+    let cluster = site.describe().await?;
+    let checks = match Installation::find(site).await {
+        Ok(Some(found)) => {
+            let (functions, admission, routes, groups) = futures::join!(
+                functions::check(site, &found),
+                admission::check(site),
+                routes::check(site, &found),
+                groups::check(site, &found)
+            );
+            [eks::judge(&cluster, Some(&found)), functions, vec![admission], routes, groups].concat()
+        }
+        Ok(None) => [eks::judge(&cluster, None), vec![groups::check_undeployed(site).await]].concat(),
+        Err(fault) => [eks::judge(&cluster, None), vec![unread("functions", &fault)]].concat(),
+    };
+    let is_fine = checks.iter().all(|check| check.status != Status::Failed);
+    let result =
+        json!({"cluster": site.name, "region": site.account.region(), "ok": is_fine, "checks": checks});
+    terminal.show(&result, |page| {
+        draw(page.heading(format!("{} in {}", site.name, site.account.region())), &checks)
+    })?;
+    Ok(if is_fine { Exit::Fine } else { Exit::Finding })
+}
+
+fn draw(page: &mut Page, checks: &[Check]) {
+    const NAME_WIDTH: usize = 17;
+    page.gap();
+    for check in checks {
+        let (tone, word) = match check.status {
+            Status::Passed => (Tone::Good, "ok    "),
+            Status::Warning => (Tone::Warning, "warn  "),
+            Status::Failed => (Tone::Bad, "FAIL  "),
+        };
+        let label = Line::toned(tone, word).and(Tone::Plain, format!("{:<NAME_WIDTH$}", check.name));
+        let indent = label.width();
+        page.hang(label, &check.detail);
+        if let Some(fix) = &check.fix {
+            draw_fix(page, Line::default().padded(indent).and(Tone::Strong, "fix: "), fix);
+        }
+    }
+    let count =
+        |status, noun| text::count(checks.iter().filter(|check| check.status == status).count(), noun);
+    page.gap().text(format!("{}, {}.", count(Status::Failed, "fault"), count(Status::Warning, "warning")));
+}
+
+/// A command that would wrap gets a line of its own, so that it can be copied.
+fn draw_fix(page: &mut Page, mut label: Line, fix: &str) {
+    let indent = label.width();
+    if indent + fix.len() <= page.width() {
+        page.hang(label, fix);
+        return;
+    }
+    for (index, part) in fix.split('`').enumerate().filter(|(_, part)| !part.is_empty()) {
+        let label = std::mem::take(&mut label).padded(indent);
+        match index % 2 {
+            0 => page.hang(label, part.trim_start_matches([',', ';', ':', ' '])),
+            _ => page.line(label.and(Tone::Accent, part)),
+        };
+    }
+}

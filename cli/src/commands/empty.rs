@@ -1,0 +1,243 @@
+//! `offramp empty`: each empty node, and when it goes or why it stays.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use offramp_core::{
+    InstanceId, Timestamp,
+    blocker::{Blocker, Reason},
+    fleet::empty::node_blocker,
+    objects::{Node, Pod, PodBrief},
+    policy::{EmptyRules, LocalVolumes, Mode, Policy},
+    record::{CauseKind, Phase, Retirement},
+    text::count,
+};
+use offramp_engine::Cluster;
+use serde::Serialize;
+
+use crate::{
+    check::{Storage, groups},
+    connection::{Connection, live_check, sweeps},
+    exit::Exit,
+    instances::live_nodes,
+    terminal::{
+        Line, Page, Terminal, Tone,
+        words::{duration, relative},
+    },
+    views::{record::BlockerView, unreadable::Unreadable},
+};
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "A node is empty if it holds only DaemonSet, mirror and finished pods. This changes nothing, \
+                        and works before Offramp is installed."
+)]
+pub struct Args {
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Empties {
+    pub nodes: usize,
+    pub empty: Vec<EmptyNode>,
+    /// What keeps Offramp from removing them, each with its remedy.
+    pub switches_off: Vec<String>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct EmptyNode {
+    node: String,
+    instance: Option<InstanceId>,
+    created_at: Timestamp,
+    /// Kubernetes keeps no such time, so it is known only once a sweep has seen the node empty.
+    since: Option<Timestamp>,
+    /// Set once it is on its way out.
+    phase: Option<Phase>,
+    blockers: Vec<BlockerView>,
+}
+
+pub struct Sight<'a> {
+    pub nodes: &'a [Node],
+    pub occupied: &'a BTreeSet<String>,
+    pub pending: &'a [Pod],
+    pub storage: Storage<'a>,
+    /// Absent if Offramp is not installed.
+    pub records: Option<&'a [Retirement]>,
+    pub policy: &'a Policy,
+    pub now: Timestamp,
+}
+
+pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
+    let session = args.connection.open().await?;
+    let cluster = &session.cluster;
+    let mut occupied = BTreeSet::new();
+    let mut visit = |pod: PodBrief| occupied.extend((!pod.belongs_to_node).then_some(pod.node));
+    let (nodes, (), pending, volumes, installed) = futures::try_join!(
+        cluster.nodes(None),
+        cluster.survey_pods(&mut visit),
+        cluster.pending_pods(),
+        live_check::pinned_volumes(&session),
+        cluster.is_installed()
+    )?;
+    let policy = session.policy_or_defaults(terminal).await?;
+    let mut records = None;
+    if installed {
+        records = Some(cluster.retirements().await?);
+        sweeps::warn_of_silence(&session, terminal).await?;
+    }
+    for unreadable in records.iter().flatten().filter_map(Unreadable::retirement) {
+        terminal.warn(unreadable.warning());
+    }
+    if volumes.is_none() {
+        terminal.warn(live_check::VOLUMES_UNCHECKED);
+    }
+    let now = Timestamp::now();
+    let sight = Sight {
+        nodes: &nodes,
+        occupied: &occupied,
+        pending: &pending,
+        storage: Storage::new(volumes.as_deref().unwrap_or_default(), &nodes),
+        records: records.as_deref(),
+        policy: &policy,
+        now,
+    };
+    let empties = sight.empties();
+    terminal.show(&empties, |page| empties.draw(page, now))?;
+    Ok(Exit::Fine)
+}
+
+impl Sight<'_> {
+    pub fn empties(&self) -> Empties {
+        let open = self.records.into_iter().flatten().filter(|record| !record.status.is_finished());
+        let records: BTreeMap<_, _> = open.map(|record| (&record.instance, record)).collect();
+        let is_empty = |node: &&Node| !node.is_out_of_scope() && !self.occupied.contains(&node.name);
+        let describe =
+            |node: &Node| self.describe(node, node.instance.as_ref().and_then(|id| records.get(id).copied()));
+        let mut empty: Vec<_> = live_nodes(self.nodes).into_values().filter(is_empty).map(describe).collect();
+        empty.sort_by_key(|node| (node.since.unwrap_or(Timestamp::MAX), node.created_at));
+        Empties { nodes: self.nodes.len(), switches_off: self.switches_off(&empty), empty }
+    }
+
+    fn describe(&self, node: &Node, record: Option<&Retirement>) -> EmptyNode {
+        let status = record.map(|record| &record.status);
+        let since = status.and_then(|status| status.cause_of(CauseKind::Empty)).map(|cause| cause.at);
+        let blockers = match status.filter(|status| since.is_some() || status.is_active()) {
+            // A sweep also knows what AWS has against it.
+            Some(status) => status.blockers.clone(),
+            None if !node.is_ready() => vec![Blocker::new(Reason::NotInService).about("not Ready")],
+            None => {
+                let rules = groups::rules(self.policy, Some(node), status.and_then(|s| s.group.as_deref()));
+                let volumes = Blocker::by_local_volumes(&self.storage.claims_only_on(node, &[]))
+                    .filter(|_| rules.drain.local_volumes == LocalVolumes::Hold);
+                let rules = rules.empty;
+                let first = node_blocker(node, &rules, self.now, self.pending, self.now);
+                let acting = EmptyRules { mode: Mode::Act, ..rules };
+                let even_then = node_blocker(node, &acting, Timestamp::UNIX_EPOCH, self.pending, self.now);
+                first
+                    .clone()
+                    .into_iter()
+                    .chain(even_then.filter(|other| Some(other) != first.as_ref()))
+                    .chain(volumes)
+                    .collect()
+            }
+        };
+        EmptyNode {
+            node: node.name.clone(),
+            instance: node.instance.clone(),
+            created_at: node.created_at,
+            since,
+            phase: status.filter(|status| status.is_active()).map(|status| status.phase),
+            blockers: blockers.iter().map(BlockerView::from).collect(),
+        }
+    }
+
+    fn switches_off(&self, empty: &[EmptyNode]) -> Vec<String> {
+        let mode = self.policy.rules.empty.mode;
+        let mut blockers = empty.iter().flat_map(|node| &node.blockers);
+        let mode_holds = blockers.any(|view| is_switch(view.blocker.reason));
+        let switches = [
+            (self.records.is_none(), "Offramp is not installed here: deploy its stack, apply `offramp manifest`, and run `offramp attach`.".to_owned()),
+            (mode != Mode::Act && mode_holds, format!("empty.mode is {mode:?}: set `spec.empty.mode: Act` in the RetirementPolicy named default.")),
+            (mode == Mode::Act && mode_holds, "An override in the RetirementPolicy keeps empty.mode from Act for some groups.".to_owned()),
+            (self.policy.paused, "Offramp is paused: run `offramp resume`.".to_owned()),
+            (self.policy.in_teardown(self.now), "Teardown is on: run `offramp teardown --end`.".to_owned()),
+        ];
+        switches.into_iter().filter_map(|(off, text)| off.then_some(text)).collect()
+    }
+}
+
+fn is_switch(reason: Reason) -> bool {
+    matches!(reason, Reason::SwitchedOff | Reason::ReportOnly)
+}
+
+impl Empties {
+    pub fn draw(&self, page: &mut Page, now: Timestamp) {
+        let verb = if self.empty.len() == 1 { "is" } else { "are" };
+        page.heading(format!("{} of {} {verb} empty", self.empty.len(), count(self.nodes, "node")));
+        if self.empty.is_empty() {
+            return;
+        }
+        // Hundreds may stay for one reason, so each reason is given once.
+        let mut by_fate = BTreeMap::<_, Vec<_>>::new();
+        for node in &self.empty {
+            by_fate.entry(node.fate()).or_default().push(node);
+        }
+        for (fate, nodes) in by_fate {
+            page.gap().text(match &fate {
+                Fate::Leaves => Line::toned(Tone::Good, "Leaving now"),
+                Fate::Due => Line::toned(Tone::Good, "Going, if still empty"),
+                Fate::Stays(why) => Line::toned(Tone::Warning, "Staying: ").join(why),
+            });
+            page.table(&[], nodes.iter().map(|node| node.row(&fate, now)));
+        }
+        if self.empty.iter().any(|node| node.since.is_none()) {
+            let note = "Known once a sweep has seen the node empty. Sweeps look at the groups that Offramp manages, \
+                        unless empty.mode is Ignore.";
+            page.gap().hang("? ", Line::toned(Tone::Faint, note));
+        }
+        if !self.switches_off.is_empty() {
+            page.heading("Still switched off");
+            for switch in &self.switches_off {
+                page.hang("  - ", switch);
+            }
+        }
+    }
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Fate {
+    Leaves,
+    Due,
+    Stays(String),
+}
+
+impl EmptyNode {
+    fn fate(&self) -> Fate {
+        let why = |view: &BlockerView| match view.blocker.reason {
+            Reason::SwitchedOff => "empty.mode is Ignore".to_owned(),
+            Reason::ReportOnly => "empty.mode is Report".to_owned(),
+            _ => view.problem.clone(),
+        };
+        let lasting: Vec<_> =
+            self.blockers.iter().filter(|view| view.blocker.next.is_none()).map(why).collect();
+        match self.phase {
+            Some(_) => Fate::Leaves,
+            None if lasting.is_empty() => Fate::Due,
+            None => Fate::Stays(lasting.join("; ")),
+        }
+    }
+
+    fn row(&self, fate: &Fate, now: Timestamp) -> Vec<Line> {
+        let empty_for = self.since.map_or("?".to_owned(), |since| duration(now.duration_since(since)));
+        let due = self.blockers.iter().filter_map(|view| view.blocker.next).map(|next| next.at).max();
+        let last = match (fate, due.filter(|due| *due > now)) {
+            (Fate::Due, Some(due)) => format!("goes {}", relative(due, now)),
+            (Fate::Due, None) => "due now".to_owned(),
+            _ => format!("{} old", duration(now.duration_since(self.created_at))),
+        };
+        vec![format!("  {}", self.node).into(), format!("empty for {empty_for}, {last}").into()]
+    }
+}

@@ -1,0 +1,139 @@
+//! `offramp migrate-nth`: from aws-node-termination-handler's settings to a policy and stack parameters.
+
+mod catalog;
+mod source;
+mod template;
+#[cfg(test)]
+mod tests;
+mod translate;
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use anyhow::Result;
+use offramp_core::{
+    API_GROUP, API_VERSION,
+    ownership::{LAUNCH_HOOK, TERMINATE_HOOK},
+    policy::POLICY_NAME,
+};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::{
+    exit::{Exit, Problem},
+    input::{Input, USUAL_MIB},
+    terminal::{Line, Page, Terminal, Tone},
+};
+use translate::{Status, Verdict};
+
+#[derive(clap::Args, Default)]
+pub struct Args {
+    /// NTH's Helm values, or its Deployment or DaemonSet, as YAML or JSON; - for standard input
+    file: PathBuf,
+
+    /// The EKS cluster's name, for the ClusterName parameter
+    #[arg(long, value_name = "NAME", value_parser = crate::input::names::cluster_name)]
+    cluster: Option<String>,
+
+    /// A lifecycle hook that NTH answers today and Offramp is to answer (can be repeated)
+    #[arg(long = "hook", value_name = "NAME", value_delimiter = ',', value_parser = hook_name)]
+    hooks: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Migration {
+    pub policy: Value,
+    parameters: BTreeMap<&'static str, String>,
+    settings: Vec<Verdict>,
+    to_do: Vec<String>,
+}
+
+pub fn run(args: &Args, terminal: &Terminal) -> Result<Exit> {
+    let migration = Migration::of(&Input::read(&args.file, USUAL_MIB)?, args)?;
+    terminal.show(&migration, |page| migration.draw(page))?;
+    Ok(Exit::Fine)
+}
+
+fn hook_name(name: &str) -> Result<String, &'static str> {
+    let is_valid = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-/".contains(c));
+    is_valid.then(|| name.to_owned()).ok_or("a hook's name has only letters, digits, _, - and /")
+}
+
+impl Migration {
+    pub fn of(input: &Input, args: &Args) -> Result<Self, Problem> {
+        let translation = translate::translate(&source::read(input)?)
+            .map_err(|cause| Problem::misuse(format!("{}: {cause}", input.name()), "correct that setting"))?;
+        let (mut parameters, mut to_do) = (translation.parameters, translation.to_do);
+        match &args.cluster {
+            Some(cluster) => drop(parameters.insert("ClusterName", cluster.clone())),
+            None => to_do.push("Give the cluster's name as ClusterName (--cluster adds it here).".into()),
+        }
+        if args.hooks.is_empty() {
+            to_do.push(
+                "To keep your lifecycle hooks, add their names to Hooks (--hook adds them here).".into(),
+            );
+        }
+        let hooks =
+            args.hooks.iter().map(String::as_str).filter(|h| ![TERMINATE_HOOK, LAUNCH_HOOK].contains(h));
+        parameters.insert(
+            "Hooks",
+            [TERMINATE_HOOK, LAUNCH_HOOK].into_iter().chain(hooks).collect::<Vec<_>>().join(","),
+        );
+        to_do.extend([
+            "Decide on last call: just before a deadline Offramp deletes the pods that a PDB still holds, which \
+             NTH never does. remedies.lastCall: false turns it off."
+                .into(),
+            "Deploy with Shadow=true while NTH still runs. docs/nth.md has the steps.".into(),
+        ]);
+        let policy = json!({
+            "apiVersion": format!("{API_GROUP}/{API_VERSION}"),
+            "kind": "RetirementPolicy",
+            "metadata": {"name": POLICY_NAME},
+            "spec": translation.spec,
+        });
+        Ok(Self { policy, parameters, settings: translation.verdicts, to_do })
+    }
+
+    /// The policy as YAML, and all else as its comments, so that the output can go to `kubectl apply`.
+    pub fn draw(&self, page: &mut Page) {
+        serde_saphyr::to_string(&self.policy).unwrap_or_default().lines().for_each(|line| {
+            page.line(line);
+        });
+        let mut notes = Page::new(page.width() - 2);
+        notes.heading("Stack parameters");
+        for (name, value) in &self.parameters {
+            // A template keeps its lines, to be copied as it is.
+            for (index, line) in format!("{name}={value}").lines().enumerate() {
+                notes.line(Line::from(if index == 0 { "  " } else { "    " }).join(line));
+            }
+        }
+        for (status, title, tone) in [
+            (Status::Translated, "Carried over", Tone::Good),
+            (Status::NoEquivalent, "No equivalent: Offramp behaves differently", Tone::Warning),
+            (Status::NotNeeded, "No equivalent, and none needed", Tone::Accent),
+        ] {
+            let mut by_note: Vec<(&str, Vec<&str>)> = Vec::new();
+            for verdict in self.settings.iter().filter(|verdict| verdict.status == status) {
+                match by_note.iter_mut().find(|(note, _)| *note == verdict.note) {
+                    Some((_, names)) => names.push(&verdict.setting),
+                    None => by_note.push((&verdict.note, vec![&verdict.setting])),
+                }
+            }
+            if !by_note.is_empty() {
+                notes.heading(title);
+            }
+            for (note, names) in by_note {
+                let names = Line::toned(tone, names.join(", "));
+                match status {
+                    Status::Translated => notes.hang("  ", names.and(Tone::Faint, " → ").join(note)),
+                    _ => notes.hang("  ", names).hang("      ", note),
+                };
+            }
+        }
+        notes.heading("Left to you");
+        for step in &self.to_do {
+            notes.hang("  - ", step);
+        }
+        page.gap().nest(&Line::toned(Tone::Faint, "# "), notes);
+    }
+}

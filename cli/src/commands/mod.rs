@@ -1,0 +1,134 @@
+//! The subcommands, and their dispatch.
+
+#[cfg(feature = "aws")]
+mod attach;
+#[cfg(feature = "aws")]
+mod cancel;
+mod check;
+#[cfg(feature = "aws")]
+mod consent;
+#[cfg(feature = "aws")]
+mod doctor;
+#[cfg(feature = "aws")]
+mod empty;
+#[cfg(feature = "aws")]
+mod explain;
+mod manifest;
+mod migrate_nth;
+mod replay;
+#[cfg(feature = "aws")]
+mod retire;
+#[cfg(feature = "aws")]
+mod roll;
+#[cfg(feature = "aws")]
+mod status;
+#[cfg(feature = "aws")]
+mod switches;
+#[cfg(all(test, feature = "aws"))]
+mod tests;
+
+use anyhow::{Context, Result};
+use clap::Subcommand;
+
+#[cfg(feature = "aws")]
+use crate::connection::{SiteArgs, with_fix};
+use crate::{exit::Exit, terminal::Terminal};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Show what Offramp does with events, on a simulated cluster
+    Replay(replay::Args),
+
+    /// Find what would block a drain, before there is one
+    Check(check::Args),
+
+    #[cfg(feature = "aws")]
+    #[command(flatten)]
+    Online(Online),
+
+    /// Turn aws-node-termination-handler's settings into a policy and stack parameters
+    MigrateNth(migrate_nth::Args),
+
+    /// Print the resources and roles that Offramp needs in a cluster
+    Manifest(manifest::Args),
+
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+/// The commands that need a cluster or an AWS account.
+#[cfg(feature = "aws")]
+#[derive(Subcommand)]
+pub enum Online {
+    /// Show each retirement and roll, and what holds it up
+    Status(status::Args),
+    /// Show one node's timeline: what it waits for, or why it stays
+    Explain(explain::Args),
+    /// List the empty nodes, and when each goes or why it stays
+    Empty(empty::Args),
+    /// Replace one node
+    Retire(retire::Args),
+    /// Call off a node's retirement and undo what it did
+    Cancel(cancel::Args),
+    /// Replace the outdated instances of Auto Scaling groups
+    Roll(roll::Args),
+    /// Hold all chosen work, even in mid-drain; spot interruptions and hooks go on
+    Pause(switches::PauseArgs),
+    /// Let chosen work go on
+    Resume(switches::PauseArgs),
+    /// Let drains bypass PDBs for a while, to delete a cluster
+    Teardown(switches::TeardownArgs),
+    /// Put Auto Scaling groups in Offramp's care: tag them and add the terminate hook
+    Attach(attach::AttachArgs),
+    /// Take Offramp's tags and hooks off Auto Scaling groups
+    Detach(attach::DetachArgs),
+    /// Check the installation, partly from inside the functions, and name each fault with its fix
+    Doctor(SiteArgs),
+}
+
+/// `definition` gives the whole command line, for completion scripts.
+pub fn run(command: Command, definition: fn() -> clap::Command, terminal: &Terminal) -> Result<Exit> {
+    match command {
+        #[cfg(feature = "aws")]
+        Command::Replay(args) if args.is_live() => block_on(replay::run_live(args, terminal)),
+        Command::Replay(args) => replay::run(args, terminal),
+        #[cfg(feature = "aws")]
+        Command::Check(args) if args.is_live() => on_cluster(check::run_live(&args, terminal)),
+        Command::Check(args) => check::run(&args, terminal),
+        #[cfg(feature = "aws")]
+        Command::Online(command) => match command {
+            Online::Status(args) => on_cluster(status::run(args, terminal)),
+            Online::Explain(args) => on_cluster(explain::run(args, terminal)),
+            Online::Empty(args) => on_cluster(empty::run(args, terminal)),
+            Online::Retire(args) => on_cluster(retire::run(args, terminal)),
+            Online::Cancel(args) => on_cluster(cancel::run(args, terminal)),
+            Online::Roll(args) => on_cluster(roll::run(args, terminal)),
+            Online::Pause(args) => on_cluster(switches::set_paused(args, true, terminal)),
+            Online::Resume(args) => on_cluster(switches::set_paused(args, false, terminal)),
+            Online::Teardown(args) => on_cluster(switches::teardown(args, terminal)),
+            Online::Attach(args) => block_on(attach::attach(args, terminal)),
+            Online::Detach(args) => block_on(attach::detach(args, terminal)),
+            Online::Doctor(args) => block_on(doctor::run(args, terminal)),
+        },
+        Command::MigrateNth(args) => migrate_nth::run(&args, terminal),
+        Command::Manifest(args) => manifest::run(&args, terminal),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut definition(), "offramp", &mut script);
+            terminal.document(&String::from_utf8_lossy(&script))?;
+            Ok(Exit::Fine)
+        }
+    }
+}
+
+/// Runs a command that uses a kubeconfig, and adds a fix to the API server's errors.
+#[cfg(feature = "aws")]
+fn on_cluster(command: impl Future<Output = Result<Exit>>) -> Result<Exit> {
+    block_on(command).map_err(with_fix)
+}
+
+/// Runs a command that talks to the network, on the real clock.
+fn block_on(command: impl Future<Output = Result<Exit>>) -> Result<Exit> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    runtime.context("cannot start the async runtime")?.block_on(command)
+}

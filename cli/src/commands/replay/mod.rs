@@ -1,0 +1,92 @@
+//! `offramp replay`: the real engine on a simulated cluster and account, and a virtual clock.
+
+mod drawing;
+#[cfg(feature = "aws")]
+mod live;
+mod run;
+mod script;
+mod stage;
+mod story;
+mod timeline;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use crate::{
+    exit::Exit,
+    input::{
+        self, Input, USUAL_MIB, events,
+        samples::{SAMPLES, Sample},
+        snapshot,
+    },
+    terminal::{Line, Terminal, Tone},
+};
+use script::Script;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  offramp replay spot-interruption
+  aws sqs receive-message --queue-url URL | offramp replay -
+  offramp replay scale-in --snapshot dump.json --node NAME --policy policy.yaml")]
+pub struct Args {
+    /// Files of events, - for standard input, or the names of built-in samples
+    #[arg(value_name = "FILE", required_unless_present = "list")]
+    sources: Vec<PathBuf>,
+
+    /// List the built-in samples
+    #[arg(long, conflicts_with_all = ["sources", "policy", "snapshot"])]
+    list: bool,
+
+    /// Use this RetirementPolicy, as YAML or JSON
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+
+    /// Simulate the cluster in this `kubectl get -o json` or `-o yaml` dump (can be repeated)
+    #[arg(long, value_name = "FILE")]
+    snapshot: Vec<PathBuf>,
+
+    /// Aim the events at this node of the snapshot, by name or instance id
+    #[arg(long, value_name = "NAME", requires = "snapshot")]
+    node: Option<String>,
+
+    #[cfg(feature = "aws")]
+    #[command(flatten)]
+    live: live::Args,
+}
+
+#[cfg(feature = "aws")]
+impl Args {
+    pub fn is_live(&self) -> bool {
+        self.live.live
+    }
+}
+
+#[cfg(feature = "aws")]
+pub async fn run_live(args: Args, terminal: &Terminal) -> Result<Exit> {
+    live::run(args.live, events::read(&args.sources)?, terminal).await
+}
+
+pub fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
+    if args.list {
+        list_samples(terminal)?;
+        return Ok(Exit::Fine);
+    }
+    let mut script = Script::of(events::read(&args.sources)?)?;
+    let policy = args.policy.map(|path| input::policy::read(&Input::read(&path, USUAL_MIB)?)).transpose()?;
+    let snapshot = (!args.snapshot.is_empty()).then(|| snapshot::read(&args.snapshot)).transpose()?;
+    if let Some(snapshot) = &snapshot {
+        script = script.aimed_at(snapshot, args.node.as_deref())?;
+    }
+    let story = offramp_sim::world::block_on(run::play(&script, snapshot, policy))
+        .context("cannot start the simulation")?;
+    terminal.show(&story, |page| drawing::draw(&story, page))?;
+    Ok(if story.has_malformed_events() { Exit::Finding } else { Exit::Fine })
+}
+
+fn list_samples(terminal: &Terminal) -> Result<()> {
+    terminal.show(&SAMPLES, |page| {
+        let row = |sample: &Sample| vec![Line::toned(Tone::Accent, sample.name), sample.description.into()];
+        page.table(&["SAMPLE", "WHAT HAPPENS"], SAMPLES.iter().map(row));
+    })
+}

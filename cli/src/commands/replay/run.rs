@@ -1,0 +1,96 @@
+//! Plays a script in a world, until nothing more happens.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use offramp_core::{
+    InstanceId, SignedDuration, Timestamp, blocker::Reason, minutes, policy::Policy, record::RetirementStatus,
+};
+use offramp_sim::{Actor, World};
+
+use super::{
+    script::Script,
+    stage,
+    story::{Delivery, Story},
+};
+use crate::input::snapshot::Snapshot;
+
+/// How long a replay goes on after an event while there is work.
+const LONGEST: SignedDuration = minutes(4 * 60);
+/// A retirement that is still queued after this long with no other work waits for something far off.
+const PATIENCE: SignedDuration = minutes(2);
+/// Tokio's timers reach about two years ahead.
+const LONGEST_SLEEP: SignedDuration = minutes(365 * 24 * 60);
+
+pub async fn play(script: &Script, snapshot: Option<Snapshot>, policy: Option<Policy>) -> Story {
+    let from_snapshot = snapshot.is_some();
+    let mut world = stage::build(script, snapshot);
+    if let Some(policy) = policy {
+        world.cluster.edit(|cluster| cluster.policy = policy);
+    }
+    let mut story = Story::opening(script, &world, from_snapshot);
+    // Sweeps delete day-old records, and the script may span longer.
+    let mut records = BTreeMap::<InstanceId, RetirementStatus>::new();
+    let mut remember = |world: &World| {
+        world.cluster.read(|cluster| {
+            records.extend(cluster.retirements().map(|r| (r.instance.clone(), r.status.clone())))
+        });
+    };
+    let (mut deliveries, mut told) = (Vec::new(), BTreeSet::new());
+    for cue in &script.cues {
+        settle(&mut world, cue.at, &mut told).await;
+        remember(&world);
+        skip_to(&mut world, cue.at).await;
+        let place = world.journal.lines().len();
+        world.account.edit(|account| cue.notices().iter().for_each(|notice| stage::enact(account, notice)));
+        // The queue would only bring a malformed one back until it is a dead letter.
+        let message = cue.parsed.is_ok().then(|| world.send_event(cue.event.body.clone()));
+        deliveries.push(Delivery { place, message });
+    }
+    settle(&mut world, Timestamp::MAX, &mut told).await;
+    remember(&world);
+    story.complete(script, &deliveries, &world, records);
+    story
+}
+
+async fn settle(world: &mut World, until: Timestamp, told: &mut BTreeSet<InstanceId>) {
+    let end = until.min(world.now() + LONGEST);
+    let left = |world: &World| end.duration_since(world.now());
+    let has_queued =
+        |world: &World| world.cluster.read(|c| c.retirements().any(|record| !record.status.is_finished()));
+    let is_starting =
+        |world: &World| world.cluster.read(|c| c.retirements().any(|record| record.status.is_active()));
+    while world.now() < end {
+        world
+            .run_until(left(world), |world| {
+                note_turns(world, told);
+                world.is_idle()
+            })
+            .await;
+        if !has_queued(world) || !world.run_until(PATIENCE.min(left(world)), is_starting).await {
+            return;
+        }
+    }
+}
+
+/// A PDB that works as meant gets no entry in a record's timeline, but explains the pauses in a replay.
+fn note_turns(world: &World, told: &mut BTreeSet<InstanceId>) {
+    world.cluster.read(|cluster| {
+        for record in cluster.retirements() {
+            let waiting =
+                record.status.blockers.iter().find(|blocker| blocker.reason == Reason::PdbProgressing);
+            let held = waiting.and_then(|blocker| blocker.pod.as_ref().zip(blocker.pdbs.first()));
+            if let Some((pod, pdb)) = held.filter(|_| told.insert(record.instance.clone())) {
+                let text = format_args!("{pod} waits its turn under PDB {}", pdb.name);
+                world.journal.note(world.now(), Actor::Offramp, Some(&record.instance), text);
+            }
+        }
+    });
+}
+
+/// Lets a quiet time pass without a sweep each minute.
+async fn skip_to(world: &mut World, at: Timestamp) {
+    world.next_sweep = world.next_sweep.map(|next| next.max(at));
+    while world.now() < at {
+        world.run_for(at.duration_since(world.now()).min(LONGEST_SLEEP)).await;
+    }
+}

@@ -1,0 +1,267 @@
+//! What a replay has to tell. Its JSON form is the output of `-o json`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use offramp_core::{
+    InstanceId, Timestamp,
+    account::InstanceState,
+    notice::{Destination, Notice, NoticeKind, Parsed, Transition},
+    objects::{ObjectName, Pdb, Pod},
+    record::{EntryKind, Outcome, Phase, RetirementStatus},
+    text::moment,
+};
+use offramp_engine::{Disposition, Handled};
+use offramp_sim::{Actor, Line, World, cluster::Way, world::Function};
+use serde::Serialize;
+
+use super::{
+    script::{Cue, Script},
+    timeline::{self, Moment},
+};
+use crate::instances::live_nodes;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Story {
+    pub started_at: Timestamp,
+    #[serde(skip)]
+    pub from_snapshot: bool,
+    pub events: Vec<Verdict>,
+    pub instances: Vec<Fate>,
+    pub timeline: Vec<Moment>,
+}
+
+/// What intake made of one event.
+#[derive(Serialize)]
+pub struct Verdict {
+    pub source: String,
+    pub result: Reception,
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+pub enum Reception {
+    Handled,
+    Ignored,
+    Malformed,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Fate {
+    pub instance: InstanceId,
+    pub node: Option<String>,
+    pub group: Option<String>,
+    /// Absent, like the rest, if it never had a retirement.
+    pub phase: Option<Phase>,
+    pub outcome: Option<Outcome>,
+    pub message: Option<String>,
+    /// From its first event until the last pod had left.
+    pub drain_seconds: Option<i64>,
+    pub pods: Pods,
+    /// The budgets that covered its pods at the start.
+    #[serde(skip)]
+    pub pdbs: Vec<Pdb>,
+}
+
+#[derive(Default, Serialize)]
+pub struct Pods {
+    /// Those that had to leave at the start.
+    pub total: usize,
+    pub evicted: usize,
+    /// Past their PDB.
+    pub deleted: usize,
+    /// Still running when the machine went off.
+    pub lost: usize,
+}
+
+/// What became of a cue.
+pub struct Delivery {
+    /// How many lines the journal had before it.
+    pub place: usize,
+    pub message: Option<u64>,
+}
+
+impl Story {
+    pub fn opening(script: &Script, world: &World, from_snapshot: bool) -> Self {
+        let instances = script.instances().into_iter().map(|id| Fate::before(id, world)).collect();
+        Self { started_at: script.start, from_snapshot, events: Vec::new(), instances, timeline: Vec::new() }
+    }
+
+    pub fn has_malformed_events(&self) -> bool {
+        self.events.iter().any(|event| event.result == Reception::Malformed)
+    }
+
+    pub fn complete(
+        &mut self,
+        script: &Script,
+        deliveries: &[Delivery],
+        world: &World,
+        records: BTreeMap<InstanceId, RetirementStatus>,
+    ) {
+        let named = script.instances();
+        let journal = world.journal.lines();
+        let pod_is_ready =
+            |line: &Line| line.actor == Actor::Kubernetes && line.text.contains(" is Ready on ");
+        let matters = |line: &&Line| match line.actor {
+            Actor::Lambda | Actor::Call => false,
+            _ => line.instance.as_ref().is_some_and(|id| named.contains(id)) || pod_is_ready(line),
+        };
+        let ends = deliveries.iter().skip(1).map(|delivery| delivery.place).chain([journal.len()]);
+        for ((cue, delivery), end) in script.cues.iter().zip(deliveries).zip(ends) {
+            self.receive(cue, delivery.message.and_then(|id| handled(world, id)));
+            for line in journal[delivery.place..end].iter().filter(matters) {
+                let instance = line.instance.clone().filter(|id| named.contains(id));
+                let (actor, message) = (line.actor.to_string(), line.text.clone());
+                timeline::insert(
+                    &mut self.timeline,
+                    Moment { at: line.at, actor, instance, kind: line.entry, message },
+                );
+            }
+        }
+        for fate in &mut self.instances {
+            fate.conclude(records.get(&fate.instance), &self.timeline, world);
+        }
+    }
+
+    fn receive(&mut self, cue: &Cue, handled: Option<&Handled>) {
+        let mut tell = |instance: Option<&InstanceId>, message| {
+            let (actor, instance) = (Moment::EVENT.to_owned(), instance.cloned());
+            self.timeline.push(Moment { at: cue.at, actor, instance, kind: None, message });
+        };
+        let source = cue.event.label.clone();
+        let (result, reason) = match &cue.parsed {
+            Err(why) => {
+                tell(None, format!("{source} is malformed, and would become a dead letter: {why}"));
+                (Reception::Malformed, Some(why.to_string()))
+            }
+            Ok(Parsed::Irrelevant(why)) => {
+                tell(None, format!("{source} is ignored: {why}"));
+                (Reception::Ignored, Some(why.clone()))
+            }
+            Ok(Parsed::Canary) => {
+                tell(None, "a canary passes through both queues".to_owned());
+                (Reception::Handled, None)
+            }
+            Ok(Parsed::Notices(notices)) => {
+                let reasons: Vec<_> =
+                    notices.iter().map(|notice| why_ignored(handled, &notice.instance)).collect();
+                for (notice, reason) in notices.iter().zip(&reasons) {
+                    let ignored = reason.map(|why| format!(" (ignored: {why})")).unwrap_or_default();
+                    tell(Some(&notice.instance), describe(notice) + &ignored);
+                }
+                match reasons.into_iter().collect::<Option<Vec<_>>>() {
+                    Some(all) => (Reception::Ignored, all.first().map(|why| (*why).to_owned())),
+                    None => (Reception::Handled, None),
+                }
+            }
+        };
+        self.events.push(Verdict { source, result, reason });
+    }
+}
+
+impl Fate {
+    fn before(id: &InstanceId, world: &World) -> Self {
+        let node =
+            world.cluster.read(|cluster| live_nodes(cluster.nodes()).get(id).map(|node| node.name.clone()));
+        let (total, pdbs) = world.cluster.read(|cluster| {
+            let pods: Vec<&Pod> =
+                node.iter().flat_map(|node| cluster.pods_on(node)).filter(|p| p.must_leave()).collect();
+            (
+                pods.len(),
+                cluster.pdbs().filter(|pdb| pods.iter().any(|pod| pdb.covers(pod))).cloned().collect(),
+            )
+        });
+        let group =
+            world.account.read(|account| Some(account.machines.get(id)?.instance.group()?.to_owned()));
+        let pods = Pods { total, ..Pods::default() };
+        let instance = id.clone();
+        Self {
+            instance,
+            node,
+            group,
+            phase: None,
+            outcome: None,
+            message: None,
+            drain_seconds: None,
+            pods,
+            pdbs,
+        }
+    }
+
+    fn conclude(&mut self, record: Option<&RetirementStatus>, timeline: &[Moment], world: &World) {
+        if let Some(record) = record {
+            (self.phase, self.outcome) = (Some(record.phase), record.outcome);
+            self.message = Some(record.message.clone()).filter(|message| !message.is_empty());
+            self.node = self.node.take().or(record.node.clone());
+            self.group = self.group.take().or(record.group.clone());
+        }
+        let mut own = timeline.iter().filter(|moment| moment.instance.as_ref() == Some(&self.instance));
+        let (first, drained) = (own.next(), own.find(|moment| moment.kind == Some(EntryKind::Drained)));
+        self.drain_seconds =
+            first.zip(drained).map(|(first, drained)| drained.at.duration_since(first.at).as_secs());
+        world.cluster.read(|cluster| {
+            let here = cluster
+                .removals
+                .iter()
+                .filter(|removal| self.node.is_some() && removal.pod.node == self.node);
+            let (mut ways, mut lost) = (BTreeMap::<&ObjectName, Way>::new(), BTreeSet::new());
+            for removal in here {
+                match removal.way {
+                    Way::Killed => drop(lost.insert(&removal.pod.name)),
+                    way => drop(ways.entry(&removal.pod.name).or_insert(way)),
+                }
+            }
+            ways.retain(|name, _| !lost.contains(name));
+            self.pods.evicted = ways.values().filter(|way| **way == Way::Evicted).count();
+            self.pods.deleted = ways.values().filter(|way| matches!(way, Way::Deleted(_))).count();
+            self.pods.lost = lost.len();
+        });
+    }
+}
+
+fn handled(world: &World, message: u64) -> Option<&Handled> {
+    let mut receipts = world.receipts.iter().filter(|receipt| receipt.function == Function::Intake);
+    receipts.rfind(|receipt| receipt.message.id == message)?.result.as_ref().ok()
+}
+
+fn why_ignored<'a>(handled: Option<&'a Handled>, instance: &InstanceId) -> Option<&'a str> {
+    let Handled::Notices(dispositions) = handled? else { return None };
+    match &dispositions.iter().find(|(id, _)| id == instance)?.1 {
+        Disposition::Ignored(why) | Disposition::Unprotected(why) => Some(why),
+        Disposition::Taken | Disposition::Deferred(_) => None,
+    }
+}
+
+fn describe(notice: &Notice) -> String {
+    let left = |deadline: &Timestamp| crate::terminal::words::duration(deadline.duration_since(notice.at));
+    match &notice.kind {
+        NoticeKind::Spot { deadline } if *deadline == notice.at => {
+            "the spot instance hibernates now".to_owned()
+        }
+        NoticeKind::Spot { deadline } => format!("EC2 takes the spot instance back in {}", left(deadline)),
+        NoticeKind::CapacityReservation { deadline } => {
+            format!("EC2 takes the reserved capacity back in {}", left(deadline))
+        }
+        NoticeKind::Rebalance => "EC2 says that an interruption is likely".to_owned(),
+        NoticeKind::StateChange { state: InstanceState::Stopping | InstanceState::Stopped } => {
+            "EC2 reports a stop".to_owned()
+        }
+        NoticeKind::StateChange { .. } => "EC2 reports a termination".to_owned(),
+        NoticeKind::Health { code, closed: true, .. } => format!("AWS Health closes {code}"),
+        NoticeKind::Health { code, starts_at: Some(at), .. } => {
+            format!("AWS Health announces {code} for {}", moment(*at))
+        }
+        NoticeKind::Health { code, .. } => format!("AWS Health reports {code}"),
+        NoticeKind::Hook(hook) => {
+            let what = match (hook.transition, hook.destination) {
+                (Transition::Launch, Destination::WarmPool) => "launches the instance into its warm pool",
+                (Transition::Launch, _) => "launches the instance",
+                (Transition::Terminate, Destination::Ec2) => "wants to terminate the instance",
+                (Transition::Terminate, Destination::WarmPool) => "returns the instance to its warm pool",
+                (Transition::Terminate, Destination::Group) => "swaps the instance's root volume",
+            };
+            format!("group {} {what}", hook.group)
+        }
+    }
+}

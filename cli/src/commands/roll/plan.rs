@@ -1,0 +1,220 @@
+//! Which instances a roll would replace, and why.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use offramp_core::{
+    InstanceId, Timestamp, objects::Node, policy::Policy, record::CauseKind, roll::RollSpec, text::count,
+};
+use offramp_engine::Cluster;
+use serde::Serialize;
+
+use crate::{
+    check::{Report, groups},
+    connection::{Session, live_check},
+    instances::live_nodes,
+    terminal::{Line, Page, Terminal, Tone},
+};
+
+#[derive(Serialize)]
+pub struct Plan {
+    pub cluster: String,
+    pub groups: Vec<GroupPlan>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct GroupPlan {
+    #[serde(flatten)]
+    pub spec: RollSpec,
+    /// Absent if AWS could not be asked.
+    #[serde(flatten)]
+    pub preview: Option<Preview>,
+    /// What the policy has against starting now.
+    pub waits_for: Option<&'static str>,
+}
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Preview {
+    pub target: String,
+    pub size: usize,
+    pub at_once: usize,
+    /// The group's maximum, if the roll has to lift it.
+    pub lifts_maximum: Option<u32>,
+    pub instances: Vec<Outdated>,
+    pub check: Report,
+}
+
+#[derive(Serialize)]
+pub struct Outdated {
+    pub id: InstanceId,
+    pub node: Option<String>,
+    pub reason: String,
+}
+
+pub async fn make(session: &Session, specs: Vec<RollSpec>, terminal: &Terminal) -> Result<Plan> {
+    let (policy, nodes) = futures::try_join!(session.cluster.policy(), session.cluster.nodes(None))?;
+    let by_instance = live_nodes(&nodes);
+    let mut plans = Vec::new();
+    for spec in specs {
+        let mut preview = ask_aws(session, &spec, &policy, &nodes, terminal).await?;
+        if let Some(preview) = &mut preview {
+            let mut leaving = Vec::new();
+            for instance in &mut preview.instances {
+                let node = by_instance.get(&instance.id).copied();
+                instance.node = node.map(|node| node.name.clone());
+                leaving.extend(node);
+            }
+            preview.check = live_check::report(session, &leaving, &policy, Some(&spec.group)).await?;
+        }
+        plans.push(GroupPlan { waits_for: waits_for(&policy, &spec.group, Timestamp::now()), spec, preview });
+    }
+    Ok(Plan { cluster: session.name.clone(), groups: plans })
+}
+
+fn waits_for(policy: &Policy, group: &str, now: Timestamp) -> Option<&'static str> {
+    let mut windows = groups::rules(policy, None, Some(group)).windows;
+    windows.retain(|window| window.causes.contains(&CauseKind::Roll));
+    let is_closed = !windows.is_empty() && windows.iter().all(|window| window.next_open(now) != Some(now));
+    let waits = [
+        (policy.paused, "`offramp resume`"),
+        (policy.in_teardown(now), "the end of teardown"),
+        (is_closed, "a maintenance window"),
+    ];
+    waits.into_iter().find_map(|(holds, what)| holds.then_some(what))
+}
+
+/// Many people have no AWS access. They can still roll, without seeing the instances first.
+async fn ask_aws(
+    session: &Session,
+    spec: &RollSpec,
+    policy: &Policy,
+    nodes: &[Node],
+    terminal: &Terminal,
+) -> Result<Option<Preview>> {
+    use offramp_core::{ownership::MANAGED_TAG, policy::Strategy, roll};
+    use offramp_engine::{Cloud, Members};
+
+    use crate::exit::Problem;
+
+    let name = &spec.group;
+    let read = async {
+        let (account, cluster) = session.account().await?;
+        let cloud = offramp_aws::AwsCloud::new(account.clone(), cluster.unwrap_or_default());
+        let group = match cloud.groups(std::slice::from_ref(name), Members::With).await?.pop() {
+            Some(group) => group,
+            None => account.find_group(name, cluster).await?,
+        };
+        let ids: Vec<_> = group.members.iter().map(|member| member.id.clone()).collect();
+        let details = futures::try_join!(
+            cloud.is_refreshing(&group.name),
+            cloud.launch_templates(&group),
+            cloud.instances(&ids)
+        )?;
+        Ok::<_, offramp_engine::ApiError>((cluster, group, details))
+    };
+    // The credentials at hand may be another account's than the kubeconfig's. The functions have the last word.
+    let (cluster, group, (refreshing, templates, instances)) = match read.await {
+        Ok(read) => read,
+        Err(fault) => {
+            terminal.warn(format!("cannot ask AWS about {name}: {fault}"));
+            return Ok(None);
+        }
+    };
+    if let Some(refusal) = roll::refusal(&group, refreshing) {
+        anyhow::bail!(refusal);
+    }
+    if let Some((ours, theirs)) =
+        cluster.zip(group.tags.get(MANAGED_TAG)).filter(|(ours, theirs)| ours != theirs)
+    {
+        let cause = format!("{name} is attached to the cluster {theirs}, not to {ours}");
+        return Err(Problem::failure(cause, "choose its cluster with --context or --cluster").into());
+    }
+    if group.is_foreign_to(nodes) {
+        terminal.warn(format!("no instance of {name} in this AWS account is a node of {}", session.name));
+        return Ok(None);
+    }
+    let outdated = roll::outdated(&group, &templates, &instances, spec, Timestamp::now());
+    let rules = policy.rules_of(None, Some(&group));
+    let size = group.members.iter().filter(|member| member.lifecycle.is_capacity()).count();
+    let at_once = rules.budget.of(size);
+    let adds_first = rules.replace.strategy == Strategy::ReplaceFirst && group.can_add_one();
+    Ok(Some(Preview {
+        target: roll::target(&group, &templates),
+        size,
+        at_once,
+        lifts_maximum: (adds_first
+            && group.desired as usize + at_once.min(outdated.len()) > group.max as usize)
+            .then_some(group.max),
+        instances: outdated
+            .into_iter()
+            .map(|found| Outdated { id: found.id, node: None, reason: found.reason })
+            .collect(),
+        check: Report::default(),
+    }))
+}
+
+impl GroupPlan {
+    pub fn has_work(&self) -> bool {
+        self.preview.as_ref().is_none_or(|preview| !preview.instances.is_empty())
+    }
+}
+
+impl Plan {
+    pub fn draw(&self, page: &mut Page) {
+        for plan in &self.groups {
+            let name = Line::toned(Tone::Strong, &plan.spec.group).join("  ");
+            match &plan.preview {
+                Some(preview) => preview.draw(page.gap(), name),
+                None => {
+                    let which = match (plan.spec.all, plan.spec.older_than) {
+                        (true, _) => "every instance".to_owned(),
+                        (_, Some(age)) => format!("the instances that are outdated or older than {age}"),
+                        _ => "the instances that differ from what it now launches".to_owned(),
+                    };
+                    page.gap().text(name.join(format!("replace {which}")));
+                    page.hang(
+                        "  ",
+                        "Without AWS access they cannot be listed here. The functions pick them.",
+                    );
+                }
+            }
+            if let Some(what) = plan.waits_for.filter(|_| plan.has_work()) {
+                page.gap().text(Line::toned(Tone::Warning, format!("It will wait for {what}.")));
+            }
+        }
+    }
+}
+
+impl Preview {
+    fn draw(&self, page: &mut Page, name: Line) {
+        let size = count(self.size, "instance");
+        if self.instances.is_empty() {
+            page.text(name.join(format!("nothing to replace among {size} on {}", self.target)));
+            return;
+        }
+        page.text(name.join(format!(
+            "replace {} of {size}, up to {} at a time",
+            self.instances.len(),
+            self.at_once
+        )));
+        if let Some(max) = self.lifts_maximum {
+            page.hang(
+                "  ",
+                format!("Its maximum of {max} is lifted for each replacement, and lowered again."),
+            );
+        }
+        let mut by_reason = BTreeMap::<_, Vec<_>>::new();
+        for instance in &self.instances {
+            by_reason.entry(&instance.reason).or_default().push(instance);
+        }
+        for (reason, instances) in by_reason {
+            page.gap().hang(Line::toned(Tone::Faint, "  Why   "), reason);
+            for Outdated { id, node, .. } in instances {
+                page.line(format!("        {id}  {}", node.as_deref().unwrap_or("no node of this cluster")));
+            }
+        }
+        self.check.draw_details(page);
+    }
+}

@@ -1,0 +1,116 @@
+//! Harm, local volumes and damaged records.
+
+use offramp_core::{
+    Timestamp,
+    objects::{ObjectName, Selector, Volume},
+};
+
+use super::*;
+use crate::views::unreadable::Unreadable;
+
+fn ended(outcome: Outcome, why: &str, drain: Drain) -> Retirement {
+    let mut record = record(1, CauseKind::Manual);
+    record.status.drain = Some(Drain { drained_at: Some(ago(2)), ..drain });
+    record.status.conclude(outcome, why);
+    record.status.finish(ago(1));
+    record.status.summarise(ago(1));
+    record
+}
+
+fn harmful() -> Drain {
+    let named = |name| ObjectName::new("shop", name);
+    Drain {
+        forced: 1,
+        deleted_pods: [named("ledger-0")].into(),
+        disrupted_pods: [named("backup-x2")].into(),
+        local_volumes: Some(vec![named("data-ledger-0")]),
+        ..Drain::default()
+    }
+}
+
+#[test]
+fn retire_succeeds_only_after_a_clean_drain() {
+    let (gone, refused) = ("the instance went", "the instance could not be terminated");
+    for (outcome, why, drain, succeeds) in [
+        (Outcome::Drained, gone, Drain::default(), true),
+        (Outcome::Forced, gone, harmful(), false),
+        (Outcome::Undrained, gone, Drain::default(), false),
+        (Outcome::LeftCordoned, Outcome::LEFT_UNGROUPED, Drain::default(), true),
+        (Outcome::LeftCordoned, Outcome::LEFT_UNGROUPED, harmful(), false),
+        (Outcome::LeftCordoned, refused, Drain::default(), false),
+    ] {
+        let status = ended(outcome, why, drain).status;
+        assert_eq!(retire::ended_cleanly(&status), succeeds, "{status:?}");
+    }
+}
+
+#[test]
+fn explain_names_the_pods_and_claims_that_came_to_harm() {
+    let record = ended(Outcome::Forced, "the instance went", harmful());
+    let explanation = Explanation {
+        instance: Some(record.instance.clone()),
+        retirement: Some(RecordView::from(&record)),
+        ..Explanation::default()
+    };
+    assert_draws("explain-harm.txt", |page| explanation.draw(page, now()));
+}
+
+#[test]
+fn status_names_unreadable_objects_and_the_harm_of_a_roll() {
+    let why = || Some("its status has a date that is out of range".to_owned());
+    let records = [Retirement { unreadable: why(), ..Retirement::new(InstanceId::numbered(1)) }];
+    let rolls = [Roll { name: "web-4q8zt".into(), unreadable: why(), ..Roll::default() }];
+    let mut harmed = roll([RollState::Replaced; 4]);
+    harmed.status.instances[1].harm = Some("shop/ledger-0 was deleted past its PDB".into());
+    harmed.set_phase(RollPhase::Incomplete, "4 of 4 instances replaced".into(), now());
+    let status = Status {
+        cluster: "prod".into(),
+        fleet: Some(FleetSummary { swept_at: now(), ..FleetSummary::default() }),
+        rolls: vec![RollView::from(&harmed)],
+        unreadable: Unreadable::among(&records, &rolls),
+        ..Status::default()
+    };
+    assert_draws("status-damaged.txt", |page| status.draw(page, false, now()));
+}
+
+#[test]
+fn the_farthest_dates_and_largest_counts_can_be_drawn() {
+    let (mut record, mut roll) = (blocked(1), roll([RollState::Replaced; 4]));
+    (record.status.started_at, record.status.deadline) = (Some(Timestamp::MIN), Some(Timestamp::MAX));
+    record.status.drain = Some(Drain { pods: 1, remaining: u32::MAX, ..Drain::default() });
+    record.status.blockers = vec![Blocker::new(Reason::NotDue).then(Step::Start, Timestamp::MAX)];
+    (roll.status.started_at, roll.status.total) = (Some(Timestamp::MIN), u32::MAX);
+    let status = Status {
+        fleet: Some(FleetSummary { swept_at: Timestamp::MIN, ..FleetSummary::default() }),
+        rolls: vec![RollView::from(&roll)],
+        retirements: vec![RecordView::from(&record)],
+        ..Status::default()
+    };
+    assert_draws("status-absurd.txt", |page| status.draw(page, true, now()));
+}
+
+#[test]
+fn empty_names_a_local_volume_and_leaves_out_the_former_node_of_a_busy_instance() {
+    let labels = offramp_core::Labels::from([("kubernetes.io/hostname".into(), node(1).name)]);
+    let volumes = [Volume {
+        claim: ObjectName::new("shop", "archive"),
+        node_affinity: vec![Selector::of(&labels)],
+        on_host: true,
+        ..Volume::default()
+    }];
+    let nodes = [
+        Node { labels, ..node(1) },
+        node(2),
+        Node { name: "former".into(), conditions: Vec::new(), ..node(2) },
+    ];
+    let sight = Sight {
+        nodes: &nodes,
+        occupied: &[node(2).name].into(),
+        pending: &[],
+        storage: Storage::new(&volumes, &nodes),
+        records: Some(&[]),
+        policy: &Policy::from_spec(&json!({"empty": {"mode": "Act"}})).unwrap(),
+        now: now(),
+    };
+    assert_draws("empty-local-volume.txt", |page| sight.empties().draw(page, now()));
+}

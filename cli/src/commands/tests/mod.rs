@@ -1,0 +1,308 @@
+//! What the commands draw, whole.
+
+mod harm;
+
+use offramp_core::{
+    InstanceId,
+    blocker::{Blocker, Reason, Step},
+    minutes,
+    objects::Node,
+    policy::{Policy, Rules},
+    record::{Cause, CauseKind, Drain, EntryKind, Outcome, Phase, Retirement},
+    roll::{Roll, RollInstance, RollPhase, RollSpec, RollState, RollStatus},
+    seconds,
+    summary::{CircuitBreaker, CircuitBreakerKind, FleetSummary},
+};
+use serde_json::json;
+
+use super::{
+    cancel,
+    empty::Sight,
+    explain::{Explanation, reasons_to_stay},
+    retire,
+    roll::plan::{GroupPlan, Outdated, Plan, Preview},
+    status::Status,
+};
+use crate::{
+    check::{
+        Report, Storage,
+        fixtures::{ago, node, now, pdb, pod},
+    },
+    golden::assert_draws,
+    views::{
+        record::RecordView,
+        roll::{Commentary, RollView},
+    },
+};
+
+fn record(number: u64, cause: CauseKind) -> Retirement {
+    let mut record = Retirement::new(InstanceId::numbered(number));
+    record.status.add_cause(Cause::new(cause, "", ago(6)), ago(6));
+    (record.status.node, record.status.group) = (Some(node(number).name), Some("workers".into()));
+    record.status.cause = Some(cause);
+    record
+}
+
+fn queued(number: u64, cause: CauseKind, blocker: Blocker) -> Retirement {
+    let mut record = record(number, cause);
+    record.status.blockers.push(blocker);
+    record
+}
+
+fn blocked(number: u64) -> Retirement {
+    let held = |on| Blocker {
+        pdbs: vec![(&pdb("ledger", 2, 2, 2)).into()],
+        ..Blocker::on(&pod("ledger", on), Reason::PdbNeverAllows)
+    };
+    let mut record = record(number, CauseKind::TerminateHook);
+    let status = &mut record.status;
+    status.phase = Phase::Draining;
+    status.deadline = Some(now() + minutes(54));
+    status.drain = Some(Drain { pods: 5, remaining: 3, ..Drain::default() });
+    status.blockers = [1, 2].map(|on| held(on).then(Step::LastCall, now() + minutes(53))).into();
+    status.blockers.push(Blocker::on(&pod("web", 1), Reason::WebhookRefuses).about("no\n\u{1b}[2J\"way\""));
+    status.note(EntryKind::Blocked, "a PDB holds 2 pods. Next: last call. Fix: change it", ago(5));
+    record
+}
+
+fn finished(number: u64, minutes_ago: i64) -> Retirement {
+    let mut record = record(number, CauseKind::Spot);
+    record.status.conclude(Outcome::Drained, "the instance went");
+    record.status.finish(ago(minutes_ago));
+    record
+}
+
+fn roll(states: [RollState; 4]) -> Roll {
+    let instance = |(state, number)| RollInstance {
+        id: InstanceId::numbered(number),
+        reason: String::new(),
+        state,
+        blocker: (state == RollState::SetAside).then(|| "a PDB held it for 1h".to_owned()),
+        harm: None,
+    };
+    let in_state = |wanted| states.iter().filter(|state| **state == wanted).count() as u32;
+    let status = RollStatus {
+        phase: RollPhase::Running,
+        message: format!(
+            "{} of 4 instances replaced; waiting for a replacement node",
+            in_state(RollState::Replaced)
+        ),
+        total: 4,
+        replaced: in_state(RollState::Replaced),
+        set_aside: in_state(RollState::SetAside),
+        instances: states.into_iter().zip(21..).map(instance).collect(),
+        started_at: Some(ago(12)),
+        ..RollStatus::default()
+    };
+    Roll {
+        name: "batch-x7k2p".into(),
+        spec: RollSpec { group: "batch".into(), ..RollSpec::default() },
+        status,
+        ..Roll::default()
+    }
+}
+
+#[test]
+fn status_puts_blocked_drains_first_and_folds_a_queue() {
+    use RollState::*;
+    let waiting =
+        |number| queued(number, CauseKind::Health, Blocker::new(Reason::BudgetFull).about("the cluster"));
+    let mut spot = record(2, CauseKind::Spot);
+    spot.status.phase = Phase::Terminating;
+    let records = [spot, blocked(1), finished(3, 4), finished(4, 90)].into_iter().chain((5..10).map(waiting));
+    let brake = CircuitBreaker {
+        kind: CircuitBreakerKind::HourlyLimit,
+        scope: None,
+        message: "10 repairs in the last hour".into(),
+    };
+    let status = Status {
+        cluster: "prod".into(),
+        paused: true,
+        teardown_until: None,
+        fleet: Some(FleetSummary {
+            swept_at: now() - seconds(20),
+            nodes: 40,
+            budget: 4,
+            budget_used: 4,
+            brakes: vec![brake],
+            ..FleetSummary::default()
+        }),
+        rolls: vec![RollView::from(&roll([Replaced, SetAside, Retiring, Waiting]))],
+        retirements: records.map(|record| RecordView::from(&record)).collect(),
+        unreadable: Vec::new(),
+    };
+    assert_draws("status-busy.txt", |page| status.draw(page, false, now()));
+}
+
+#[test]
+fn status_does_not_pass_off_silent_functions_as_a_quiet_cluster() {
+    let fleet = Some(FleetSummary { swept_at: ago(45), nodes: 3, budget: 1, ..FleetSummary::default() });
+    let status =
+        Status { cluster: "prod".into(), fleet, teardown_until: Some(ago(-30)), ..Status::default() };
+    assert_draws("status-silent.txt", |page| status.draw(page, false, now()));
+}
+
+#[test]
+fn explain_draws_the_timeline_and_every_blocker() {
+    let record = blocked(1);
+    let explanation = Explanation {
+        node: record.status.node.clone(),
+        instance: Some(record.instance.clone()),
+        retirement: Some(RecordView::from(&record)),
+        timeline: record.status.timeline,
+        ..Explanation::default()
+    };
+    assert_draws("explain-blocked.txt", |page| explanation.draw(page, now()));
+}
+
+#[test]
+fn explain_says_why_a_node_stays() {
+    let mut node = Node { unschedulable: true, ..node(1) };
+    (node.conditions[0].status, node.conditions[0].since) = ("Unknown".into(), Some(ago(4)));
+    let explanation = Explanation {
+        stays_because: reasons_to_stay(&node, &Report::default(), &Rules::default(), now()),
+        node: Some(node.name),
+        check: Some(Report::default()),
+        ..Explanation::default()
+    };
+    assert_draws("explain-staying.txt", |page| explanation.draw(page, now()));
+}
+
+#[test]
+fn a_new_request_is_not_taken_for_the_end_of_the_episode_before() {
+    let mut record = finished(1, 4);
+    assert_eq!(retire::ending(&record), Some(Outcome::Drained));
+    record.spec.requested_at = Some(now());
+    let view = RecordView::from(&record);
+    assert_eq!((view.phase, view.cause, view.outcome), (Phase::Queued, Some(CauseKind::Manual), None));
+    assert_eq!(retire::ending(&record), None);
+    record.observe_spec(now());
+    assert_eq!(retire::ending(&record), None);
+}
+
+#[test]
+fn following_a_retirement_prints_only_news() {
+    let mut record = blocked(1);
+    record.status.blockers.truncate(1);
+    let mut commentary = crate::views::record::Commentary::after(&record);
+    assert_draws("retire-following.txt", |page| {
+        commentary.draw_news(page, &record);
+        commentary.draw_news(page, &record);
+        record.status.note(EntryKind::Drained, "5 pods left", now());
+        record.status.drain = Some(Drain { pods: 5, ..Drain::default() });
+        record.status.blockers = vec![Blocker::new(Reason::FlushDelay)];
+        commentary.draw_news(page, &record);
+    });
+}
+
+#[test]
+fn a_forced_retirement_cannot_be_cancelled() {
+    assert!(cancel::too_late(&blocked(1).status).unwrap().contains("terminate hook"));
+    assert_eq!(cancel::too_late(&record(1, CauseKind::Health).status), None);
+}
+
+#[test]
+fn the_plan_of_a_retirement_follows_the_policy() {
+    let steps = |policy| {
+        retire::steps(Some(&node(1)), Some("workers"), 3, &Policy::from_spec(&policy).unwrap(), now())
+    };
+    let plan = retire::Plan {
+        cluster: "prod".into(),
+        instance: InstanceId::numbered(1),
+        node: Some(node(1).name),
+        group: Some("workers".into()),
+        steps: steps(json!({"paused": true})),
+        check: Report::default(),
+    };
+    assert_draws("retire-plan.txt", |page| plan.draw(page));
+    let drain_first =
+        steps(json!({"overrides": [{"groups": ["workers"], "replace": {"strategy": "DrainFirst"}}]}));
+    assert!(drain_first[1].contains("evict 3 pods"), "{drain_first:?}");
+}
+
+#[test]
+fn empty_names_every_switch_that_is_off_and_what_else_would_hold_a_node() {
+    let marked = Node { annotations: [("offramp/do-not-disrupt".into(), "true".into())].into(), ..node(2) };
+    let nodes = [node(1), marked, node(3), Node { instance: None, ..node(4) }];
+    let occupied = [node(3).name].into();
+    let sight = Sight {
+        nodes: &nodes,
+        occupied: &occupied,
+        pending: &[],
+        storage: Storage::default(),
+        records: None,
+        policy: &Policy::default(),
+        now: now(),
+    };
+    assert_draws("empty-uninstalled.txt", |page| sight.empties().draw(page, now()));
+}
+
+#[test]
+fn empty_goes_by_the_sweeps_records() {
+    let mut leaving = record(3, CauseKind::Empty);
+    (leaving.status.started_at, leaving.status.phase) = (Some(now()), Phase::Draining);
+    let records = [
+        queued(1, CauseKind::Empty, Blocker::new(Reason::NotDue).then(Step::Start, now() + minutes(4))),
+        queued(2, CauseKind::Empty, Blocker::new(Reason::MinimumSize).about("workers")),
+        leaving,
+    ];
+    let (nodes, policy) =
+        ([1, 2, 3].map(node), Policy::from_spec(&json!({"empty": {"mode": "Act"}})).unwrap());
+    let sight = Sight {
+        nodes: &nodes,
+        occupied: &[].into(),
+        pending: &[],
+        storage: Storage::default(),
+        records: Some(&records),
+        policy: &policy,
+        now: now(),
+    };
+    assert_draws("empty-acting.txt", |page| sight.empties().draw(page, now()));
+}
+
+#[test]
+fn the_plan_of_a_roll_says_which_instances_and_why() {
+    let reason = "has launch template web version 2; the group uses launch template web version 3";
+    let outdated = |number| Outdated {
+        id: InstanceId::numbered(number),
+        node: Some(node(number).name),
+        reason: reason.into(),
+    };
+    let group = |name: &str, preview| GroupPlan {
+        spec: RollSpec { group: name.into(), ..RollSpec::default() },
+        preview,
+        waits_for: None,
+    };
+    let current = || Preview {
+        target: "launch template db version 1".into(),
+        size: 5,
+        at_once: 1,
+        ..Preview::default()
+    };
+    let groups = vec![
+        group(
+            "web",
+            Some(Preview { instances: [1, 2].map(outdated).into(), lifts_maximum: Some(5), ..current() }),
+        ),
+        group("db", Some(current())),
+        GroupPlan { waits_for: Some("a maintenance window"), ..group("batch", None) },
+    ];
+    assert_eq!(groups.iter().map(GroupPlan::has_work).collect::<Vec<_>>(), [true, false, true]);
+    assert_draws("roll-plan.txt", |page| Plan { cluster: "prod".into(), groups }.draw(page));
+}
+
+#[test]
+fn following_a_roll_prints_only_news_with_an_estimate() {
+    use RollState::*;
+    let looks = [
+        [Replaced, Retiring, Waiting, Waiting],
+        [Replaced, Retiring, Waiting, Waiting],
+        [Replaced, Replaced, SetAside, Retiring],
+    ];
+    let mut commentary = Commentary::default();
+    assert_draws("roll-following.txt", |page| {
+        for (states, minute) in looks.into_iter().zip(0..) {
+            commentary.draw_news(page, &RollView::from(&roll(states)), now() + minutes(minute * 5));
+        }
+    });
+}

@@ -1,0 +1,103 @@
+//! Reads from a cluster what a check of its nodes needs.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use futures::future::try_join_all;
+use offramp_core::{
+    InstanceId, Timestamp,
+    objects::{Node, Pod, Volume},
+    policy::Policy,
+};
+use offramp_engine::{ApiErrorKind, Cluster};
+
+use super::session::Session;
+use crate::{
+    check::{Report, Scene, Storage, groups},
+    terminal::Terminal,
+};
+
+/// For more nodes, one list of all pods is the lighter load.
+const FEW_NODES: usize = 20;
+pub const VOLUMES_UNCHECKED: &str = "volumes could not be checked, as you may not list persistentvolumes; \
+                                     `offramp manifest | kubectl apply -f -` adds that to offramp-viewer";
+
+pub async fn report(
+    session: &Session,
+    nodes: &[&Node],
+    policy: &Policy,
+    group: Option<&str>,
+) -> Result<Report> {
+    let (pods, pdbs, volumes) =
+        futures::try_join!(pods_around(session, nodes), session.cluster.pdbs(None), pinned_volumes(session))?;
+    let unchecked = volumes.is_none().then(|| VOLUMES_UNCHECKED.to_owned()).into_iter().collect();
+    let volumes = volumes.unwrap_or_default();
+    let all_nodes = if volumes.is_empty() { Vec::new() } else { session.cluster.nodes(None).await? };
+    let storage = Storage::new(&volumes, &all_nodes);
+    let scene = Scene { pods: &pods, pdbs: &pdbs.items, storage, policy, group, now: Timestamp::now() };
+    Ok(Report { unchecked, ..scene.check(nodes) })
+}
+
+/// `None` if the caller may not list them, as with the roles of an earlier release.
+pub async fn pinned_volumes(session: &Session) -> offramp_engine::Result<Option<Vec<Volume>>> {
+    match session.cluster.pinned_volumes().await {
+        Err(fault) if fault.kind == ApiErrorKind::Refused && fault.message.contains("(403)") => Ok(None),
+        volumes => volumes.map(Some),
+    }
+}
+
+/// At least the pods of each namespace that has a pod to move from these nodes.
+async fn pods_around(session: &Session, nodes: &[&Node]) -> offramp_engine::Result<Vec<Pod>> {
+    let cluster = &session.cluster;
+    if nodes.len() > FEW_NODES {
+        return cluster.unfinished_pods().await;
+    }
+    let on_nodes = try_join_all(nodes.iter().map(|node| cluster.pods_on(&node.name))).await?;
+    let to_move = on_nodes.iter().flat_map(|listing| &listing.items).filter(|pod| pod.must_leave());
+    let namespaces: BTreeSet<_> = to_move.map(|pod| &pod.name.namespace).collect();
+    let pods = try_join_all(namespaces.into_iter().map(|namespace| cluster.pods_in(namespace))).await?;
+    Ok(pods.into_iter().flatten().collect())
+}
+
+/// By the nodes' labels, else by AWS, else by Offramp's records; and whether some may be missing.
+pub async fn members<'a>(
+    session: &Session,
+    group: &str,
+    nodes: &'a [Node],
+    terminal: &Terminal,
+) -> Result<(Vec<&'a Node>, bool)> {
+    let labelled = groups::labelled(group, nodes);
+    if !labelled.is_empty() {
+        return Ok((labelled, false));
+    }
+    let (ids, partial) = match members_in_aws(session, group).await {
+        Ok(ids) => (ids, false),
+        Err(why) => {
+            terminal.warn(format!("going by Offramp's records, which may not cover all of {group}: {why}"));
+            (members_on_record(session, group).await?, true)
+        }
+    };
+    let is_member = |node: &&Node| node.instance.as_ref().is_some_and(|id| ids.contains(id));
+    Ok((nodes.iter().filter(is_member).collect(), partial))
+}
+
+async fn members_in_aws(session: &Session, group: &str) -> Result<BTreeSet<InstanceId>> {
+    let (account, cluster) = session.account().await?;
+    Ok(account.find_group(group, cluster).await?.members.into_iter().map(|member| member.id).collect())
+}
+
+async fn members_on_record(session: &Session, group: &str) -> Result<BTreeSet<InstanceId>> {
+    let mut ids = BTreeSet::new();
+    if !session.cluster.is_installed().await? {
+        return Ok(ids);
+    }
+    let (records, rolls) = futures::try_join!(session.cluster.retirements(), session.cluster.rolls())?;
+    for record in records.into_iter().filter(|record| record.status.group.as_deref() == Some(group)) {
+        ids.extend(record.status.capacity.and_then(|capacity| capacity.replacement));
+        ids.insert(record.instance);
+    }
+    let rolled =
+        rolls.into_iter().filter(|roll| roll.spec.group == group).flat_map(|roll| roll.status.instances);
+    ids.extend(rolled.map(|instance| instance.id));
+    Ok(ids)
+}

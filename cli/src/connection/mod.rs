@@ -1,0 +1,14 @@
+//! Reading from a cluster and its AWS account.
+
+mod errors;
+pub mod fleet;
+pub mod follow;
+pub mod installation;
+pub mod live_check;
+mod session;
+mod site;
+pub mod sweeps;
+
+pub use errors::with_fix;
+pub use session::{Connection, Session, Target, request_time};
+pub use site::{Credentials, Site, SiteArgs};

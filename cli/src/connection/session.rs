@@ -1,0 +1,179 @@
+//! Which cluster a command talks to.
+
+use std::{path::PathBuf, sync::Arc};
+
+use anyhow::Result;
+use offramp_cluster::{KubeCluster, KubeconfigConnector};
+use offramp_core::{InstanceId, objects::Node, policy::Policy, record::Retirement};
+use offramp_engine::{ApiErrorKind, Cluster};
+
+use crate::{check::no_such_node, exit::Problem, terminal::Terminal, views::unreadable::Unreadable};
+
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "Connection")]
+pub struct Connection {
+    /// The kubeconfig file [default: $KUBECONFIG or ~/.kube/config]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+
+    /// The kubeconfig's context [default: the current one]
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
+
+    /// Reach this EKS cluster with your AWS credentials, in place of a kubeconfig
+    #[arg(long, value_name = "NAME", value_parser = crate::input::names::cluster_name, conflicts_with_all = ["kubeconfig", "context"])]
+    cluster: Option<String>,
+
+    /// The AWS region [default: the context's, or as for the AWS CLI]
+    #[arg(long)]
+    region: Option<String>,
+
+    /// The AWS profile [default: as for the AWS CLI]
+    #[arg(long, value_name = "NAME")]
+    profile: Option<String>,
+}
+
+pub struct Session {
+    pub cluster: KubeCluster,
+    /// The context or the EKS cluster, so that people see where a change goes.
+    pub name: String,
+    connection: Connection,
+}
+
+/// What a person named on the command line.
+pub struct Target {
+    /// Absent for a node that is no EC2 instance.
+    pub instance: Option<InstanceId>,
+    pub node: Option<Node>,
+    pub record: Option<Retirement>,
+}
+
+impl Connection {
+    pub async fn open(&self) -> Result<Session> {
+        if let Some(name) = &self.cluster {
+            let account = offramp_aws::Account::load(self.region.clone(), self.profile.clone()).await?;
+            return Ok(self.session(name.clone(), Arc::new(offramp_aws::EksConnector::new(account, name))));
+        }
+        let connector = KubeconfigConnector::load(self.kubeconfig.as_deref(), self.context.as_deref())
+            .await
+            .map_err(|fault| {
+                Problem::misuse(
+                    fault.message,
+                    "choose a cluster with --kubeconfig and --context, as for kubectl",
+                )
+            })?;
+        Ok(self.session(connector.context().to_owned(), Arc::new(connector)))
+    }
+
+    fn session(&self, name: String, connector: Arc<dyn offramp_cluster::Connector>) -> Session {
+        Session { cluster: KubeCluster::new(connector), name, connection: self.clone() }
+    }
+}
+
+impl Session {
+    /// The AWS account and, where it is known, the cluster's name in EKS.
+    pub async fn account(&self) -> offramp_engine::Result<(Arc<offramp_aws::Account>, Option<&str>)> {
+        // `aws eks update-kubeconfig` names a context after the cluster's ARN.
+        let (region, cluster) = match self.name.split(':').collect::<Vec<_>>()[..] {
+            ["arn", _, "eks", region, _, resource] => {
+                (Some(region.to_owned()), resource.strip_prefix("cluster/"))
+            }
+            _ => (None, self.connection.cluster.as_deref()),
+        };
+        let Connection { region: chosen, profile, .. } = self.connection.clone();
+        Ok((offramp_aws::Account::load(chosen.or(region), profile).await?, cluster))
+    }
+
+    /// For commands that also work before Offramp is installed, or without the right to read its policy.
+    pub async fn policy_or_defaults(&self, terminal: &Terminal) -> Result<Policy> {
+        match self.cluster.policy().await {
+            Err(fault) if fault.kind == ApiErrorKind::Refused => {
+                if self.cluster.is_installed().await? {
+                    terminal.warn(format!("going by the default policy: {fault}"));
+                }
+                Ok(Policy::default())
+            }
+            result => Ok(result?),
+        }
+    }
+
+    pub async fn require_installed(&self) -> Result<()> {
+        if self.cluster.is_installed().await? {
+            return Ok(());
+        }
+        let cause = format!("Offramp is not installed in {}", self.name);
+        Err(Problem::failure(
+            cause,
+            "run `offramp manifest | kubectl apply -f -`, or choose another --context",
+        )
+        .into())
+    }
+
+    /// For commands that write to the record, and so must know what it says.
+    pub async fn readable_target(&self, name: &str) -> Result<Target> {
+        let target = self.target(name).await?;
+        match target.record.as_ref().and_then(Unreadable::retirement) {
+            Some(unreadable) => Err(Problem::from(unreadable).into()),
+            None => Ok(target),
+        }
+    }
+
+    /// Gives an unreadable record too, which only a list can tell from a failed read.
+    pub async fn record(&self, instance: &InstanceId) -> offramp_engine::Result<Option<Retirement>> {
+        let fault = match self.cluster.retirement(instance).await {
+            Err(fault) => fault,
+            record => return record,
+        };
+        let mut listed = self.cluster.retirements().await.into_iter().flatten();
+        listed.find(|record| record.instance == *instance).map(Some).ok_or(fault)
+    }
+
+    /// Finds a node or instance, also one that is gone and has only its record left.
+    pub async fn target(&self, name: &str) -> Result<Target> {
+        self.require_installed().await?;
+        let (instance, node) = match (name.parse::<InstanceId>(), self.cluster.node(name).await?) {
+            (_, Some(named)) => match named.instance.clone() {
+                // The instance is what retires, and it may have registered again under another name.
+                Some(instance) => {
+                    let live = self.cluster.find_node(&instance, &[]).await?;
+                    (Some(instance), live.or(Some(named)))
+                }
+                None => (None, Some(named)),
+            },
+            (Ok(instance), None) => (Some(instance.clone()), self.cluster.find_node(&instance, &[]).await?),
+            (Err(_), None) => {
+                let records = self.cluster.retirements().await?.into_iter();
+                let had_it = records.filter(|record| record.status.node.as_deref() == Some(name));
+                let latest =
+                    had_it.max_by_key(|record| record.created_at).ok_or_else(|| no_such_node(name))?;
+                (Some(latest.instance), None)
+            }
+        };
+        let record = match &instance {
+            Some(instance) => self.record(instance).await?,
+            None => None,
+        };
+        Ok(Target { instance, node, record })
+    }
+}
+
+impl Target {
+    pub fn node_name(&self) -> Option<&str> {
+        let recorded = || self.record.as_ref()?.status.node.as_deref();
+        self.node.as_ref().map(|node| node.name.as_str()).or_else(recorded)
+    }
+
+    pub fn name(&self) -> &str {
+        self.node_name().or(self.instance.as_ref().map(InstanceId::as_str)).unwrap_or_default()
+    }
+
+    pub fn group(&self) -> Option<&str> {
+        let recorded = self.record.as_ref().and_then(|record| record.status.group.as_deref());
+        recorded.or_else(|| crate::check::groups::names(self.node.as_ref()?).next())
+    }
+}
+
+/// To the millisecond, so that two requests differ.
+pub fn request_time() -> Result<jiff::Timestamp> {
+    Ok(jiff::Timestamp::now().round(jiff::Unit::Millisecond)?)
+}

@@ -1,0 +1,40 @@
+//! Whether the functions are running, going by the last sweep's summary.
+
+use anyhow::Result;
+use offramp_core::{
+    SignedDuration, Timestamp, minutes,
+    summary::{FLEET_LEASE, FleetSummary},
+};
+use offramp_engine::Cluster;
+
+use super::session::Session;
+use crate::terminal::{Terminal, words::relative};
+
+/// Sweeps come each minute.
+const SWEEP_OVERDUE: SignedDuration = minutes(3);
+
+pub async fn last_sweep(session: &Session) -> offramp_engine::Result<Option<FleetSummary>> {
+    let note = session.cluster.lease(FLEET_LEASE).await?.and_then(|lease| lease.note);
+    Ok(note.and_then(|note| serde_json::from_str(&note).ok()))
+}
+
+pub async fn warn_of_silence(session: &Session, terminal: &Terminal) -> Result<()> {
+    if let Some(silence) = silence(last_sweep(session).await?.as_ref(), Timestamp::now()) {
+        terminal.warn(silence);
+    }
+    Ok(())
+}
+
+/// Says so if the functions do not seem to be running.
+pub fn silence(fleet: Option<&FleetSummary>, now: Timestamp) -> Option<String> {
+    let problem = match fleet {
+        None => "no sweep has run yet".to_owned(),
+        Some(fleet) if now.duration_since(fleet.swept_at) > SWEEP_OVERDUE => {
+            format!("the last sweep was {}", relative(fleet.swept_at, now))
+        }
+        Some(_) => return None,
+    };
+    Some(format!(
+        "{problem}, so the functions may not be reaching this cluster; run `offramp doctor --cluster NAME`"
+    ))
+}

@@ -1,0 +1,8 @@
+//! How records, rolls and checks are shown, as text and as JSON.
+
+mod harm;
+pub mod labels;
+pub mod record;
+mod report;
+pub mod roll;
+pub mod unreadable;

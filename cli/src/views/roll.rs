@@ -1,0 +1,157 @@
+//! A roll's progress.
+
+use std::collections::BTreeMap;
+
+use offramp_core::{
+    InstanceId, SignedDuration, Timestamp, minutes,
+    roll::{Roll, RollInstance, RollPhase, RollState},
+};
+use serde::Serialize;
+
+use super::labels::toned_label;
+use crate::terminal::{
+    Line, Page, Tone,
+    words::{clock, duration},
+};
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RollView {
+    pub name: String,
+    pub group: String,
+    pub phase: RollPhase,
+    pub message: String,
+    pub target: String,
+    pub total: u32,
+    pub replaced: u32,
+    pub set_aside: u32,
+    pub instances: Vec<RollInstance>,
+    pub started_at: Option<Timestamp>,
+    pub finished_at: Option<Timestamp>,
+}
+
+impl From<&Roll> for RollView {
+    fn from(roll: &Roll) -> Self {
+        let status = roll.status.clone();
+        // What was just asked for shows at once, not a sweep later.
+        let phase = match status.phase {
+            phase if roll.is_finished() => phase,
+            _ if roll.spec.aborted => RollPhase::Stopping,
+            RollPhase::Running | RollPhase::Pending if roll.spec.paused => RollPhase::Paused,
+            RollPhase::Paused if !roll.spec.paused => RollPhase::Running,
+            phase => phase,
+        };
+        Self {
+            name: roll.name.clone(),
+            group: roll.spec.group.clone(),
+            phase,
+            message: status.message,
+            target: status.target,
+            total: status.total,
+            replaced: status.replaced,
+            set_aside: status.set_aside,
+            instances: status.instances,
+            started_at: status.started_at,
+            finished_at: status.finished_at,
+        }
+    }
+}
+
+impl RollView {
+    pub fn draw(&self, page: &mut Page, now: Timestamp) {
+        page.text(
+            Line::toned(Tone::Strong, format!("Roll of {}", self.group))
+                .and(Tone::Faint, format!("  {}", self.name)),
+        );
+        page.hang("  ", self.progress(now));
+        if let Some(remark) = self.remark() {
+            page.hang("  ", remark);
+        }
+        for instance in self.instances.iter().filter(|instance| instance.state == RollState::SetAside) {
+            let why = instance.blocker.as_deref().unwrap_or("no reason is recorded");
+            page.hang(toned_label(Tone::Bad, "Aside"), format!("{}: {why}", instance.id));
+        }
+        for RollInstance { id, harm, .. } in &self.instances {
+            if let Some(harm) = harm {
+                page.hang(toned_label(Tone::Bad, "Harmed"), format!("{id}: {harm}"));
+            }
+        }
+    }
+
+    /// The message, less the score that the bar shows.
+    fn remark(&self) -> Option<&str> {
+        let after_score =
+            self.message.split_once(" replaced").filter(|_| self.message.starts_with(char::is_numeric));
+        let remark =
+            after_score.map_or(self.message.as_str(), |(_, rest)| rest.trim_start_matches([';', '.', ' ']));
+        Some(remark).filter(|remark| !remark.is_empty())
+    }
+
+    fn progress(&self, now: Timestamp) -> Line {
+        let tone = match self.phase {
+            RollPhase::Pending | RollPhase::Running => Tone::Accent,
+            RollPhase::Succeeded => Tone::Good,
+            RollPhase::Paused | RollPhase::Stopping | RollPhase::Aborted => Tone::Warning,
+            RollPhase::Incomplete | RollPhase::Halted | RollPhase::Refused => Tone::Bad,
+        };
+        let line = Line::toned(tone, format!("{:?}  ", self.phase));
+        let Some(started) = self.started_at else {
+            return if self.finished_at.is_some() { line } else { line.join("waiting for the next sweep") };
+        };
+        let time = match (self.finished_at, self.time_left(now)) {
+            (Some(finished), _) => format!(", took {}", duration(finished.duration_since(started))),
+            (None, Some(left)) => format!(", about {} left", duration(left)),
+            (None, None) => String::new(),
+        };
+        line.join(Line::progress(self.replaced as usize, self.total as usize))
+            .join(format!(" replaced{time}"))
+    }
+
+    /// At the pace so far, in whole minutes.
+    fn time_left(&self, now: Timestamp) -> Option<SignedDuration> {
+        let done = i64::from(self.replaced) + i64::from(self.set_aside);
+        let left = i64::from(self.total) - done;
+        let elapsed = now.duration_since(self.started_at?).as_secs();
+        (self.phase == RollPhase::Running && done > 0 && left > 0)
+            .then(|| minutes((elapsed.saturating_mul(left) / done / 60).max(1)))
+    }
+}
+
+/// Prints only what has changed, so that it reads well in a pipeline's log too.
+#[derive(Default)]
+pub struct Commentary {
+    states: BTreeMap<InstanceId, RollState>,
+    scores: BTreeMap<String, (RollPhase, String)>,
+}
+
+impl Commentary {
+    pub fn draw_news(&mut self, page: &mut Page, roll: &RollView, now: Timestamp) {
+        let label = || Line::toned(Tone::Faint, format!("{} ", clock(now)));
+        let score = (roll.phase, roll.message.clone());
+        let before = self.scores.insert(roll.name.clone(), score.clone());
+        for RollInstance { id, state, blocker, harm, .. } in &roll.instances {
+            let was = self.states.insert(id.clone(), *state).unwrap_or(RollState::Waiting);
+            let news = match state {
+                _ if was == *state => continue,
+                RollState::Replaced if harm.is_some() => {
+                    Line::toned(Tone::Bad, "is replaced without a clean drain: ")
+                        .join(harm.as_deref().unwrap_or_default())
+                }
+                // One who joins late gets the score, not the history.
+                RollState::Replaced if before.is_none() => continue,
+                RollState::Waiting => Line::from("waits again"),
+                RollState::Retiring => Line::toned(Tone::Accent, "is being replaced"),
+                RollState::Replaced => Line::toned(Tone::Good, "is replaced"),
+                RollState::SetAside => {
+                    Line::toned(Tone::Bad, "is set aside: ").join(blocker.as_deref().unwrap_or_default())
+                }
+            };
+            page.hang(label(), Line::from(format!("{id} ")).join(news));
+        }
+        if before != Some(score) {
+            let remark = roll.remark().map_or_else(String::new, |remark| format!("; {remark}"));
+            let line = Line::toned(Tone::Strong, format!("{}  ", roll.group)).join(roll.progress(now));
+            page.hang(label(), line.and(Tone::Faint, remark));
+        }
+    }
+}
