@@ -2,9 +2,9 @@
 
 use jiff::Timestamp;
 use offramp_core::{
-    account::HookResult,
+    account::{HookResult, Lifecycle},
     blocker::{Blocker, Reason, Step},
-    notice::Destination,
+    notice::{Destination, Transition},
     objects::Node,
     record::{CauseKind, Drain, EntryKind, Hook, HookTerms, Outcome, Phase},
     repair::{self, MAX_FAILED_JOINS},
@@ -45,7 +45,7 @@ impl Pass<'_> {
                 self.change_hook(&name, |hook| hook.terms = terms);
             }
             let now = self.now();
-            if now < hook.heartbeat_due_at() {
+            if now < hook.heartbeat_due_at() && !self.is_back_from(&name) {
                 continue;
             }
             match self.limited(Api::Cloud, self.engine.cloud.heartbeat(&self.hook_call(&name, &hook))).await {
@@ -60,6 +60,16 @@ impl Pass<'_> {
         }
         let (rules, in_teardown) = (self.certain_rules(), self.is_torn_down());
         self.status_mut().update_hook_deadlines(rules.as_ref(), in_teardown);
+    }
+
+    /// The group shows that this terminate hook has ended without this record, which a heartbeat can confirm.
+    fn is_back_from(&self, name: &str) -> bool {
+        let is_back = |state: &Lifecycle| state.in_service() || state.waits_for() == [Transition::Launch];
+        self.lifecycle().is_some_and(is_back)
+            && self
+                .status()
+                .open_hooks()
+                .any(|(cause, _)| cause.key == name && cause.kind == CauseKind::TerminateHook)
     }
 
     fn has_expired(&self, name: &str, now: Timestamp) -> bool {

@@ -1,5 +1,9 @@
 //! Messages that were lost or came at a bad time.
 
+use offramp_core::{account::HookResult, ownership::TERMINATE_HOOK};
+use offramp_engine::HookCall;
+use offramp_sim::cluster::pdb;
+
 use super::*;
 
 #[tokio::test(start_paused = true)]
@@ -91,4 +95,24 @@ async fn a_lost_hook_whose_heartbeats_are_denied_does_not_gather_wake_ups() {
     assert!(sim.account.read(|account| account.wake_queue.messages.len()) <= 2);
     sim.settle().await;
     assert!(matches!(sim.account.read(|account| account.ended_actions[0].1), Ending::Answered(..)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_drain_ends_when_its_hook_was_answered_elsewhere_and_the_instance_is_back() {
+    let hook = Hook { heartbeat_timeout: minutes(60), ..Hook::new(TERMINATE_HOOK, Transition::Terminate) };
+    let (mut sim, ids) = with(Simulation::default(), workers().with_hook(hook));
+    sim.add_pdb(pdb("shop", "web", Some(Amount::Count(2)), None));
+    sim.account.edit(|account| account.send_away(&ids[0], Destination::Group, "a new root volume"));
+    sim.run_for(minutes(1)).await;
+    let call = HookCall {
+        instance: ids[0].clone(),
+        group: "workers".into(),
+        name: TERMINATE_HOOK.into(),
+        token: None,
+    };
+    sim.account.edit(|account| account.complete(&call, HookResult::Continue));
+    sim.run_for(minutes(3)).await;
+    assert!(!sim.node(&ids[0]).unwrap().unschedulable);
+    sim.settle().await;
+    sim.assert_safe();
 }
