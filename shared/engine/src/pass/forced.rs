@@ -175,11 +175,15 @@ impl Pass<'_> {
                 self.status_mut().add_cause(Cause::new(CauseKind::InstanceDown, "", now), now);
             }
             // The taint has cleared pods away that no record could be kept of.
-            let was_freed_unrecorded = self.status().drain.is_none()
+            let is_open = |drain: &Drain| drain.drained_at.is_none() && !drain.cut_short;
+            let was_freed_unrecorded = self.status().drain.as_ref().is_none_or(is_open)
                 && self.earlier_departure().is_none()
                 && self.node()?.is_some_and(|node| marks::ours(node).contains(&Mark::OutOfService));
             let drain = self.status_mut().drain.get_or_insert(Drain::begin(now));
-            drain.cut_short |= was_freed_unrecorded;
+            if was_freed_unrecorded {
+                drain.cut_short = true;
+                drain.lose(drain.remaining_pods.clone());
+            }
             let stranded: Vec<_> =
                 pods.iter().filter(|pod| pod.must_leave()).map(|pod| pod.name.clone()).collect();
             drain.lose(stranded.iter().cloned());

@@ -53,3 +53,23 @@ async fn an_instance_that_returns_from_a_root_volume_swap_names_the_pods_that_la
     let pod = sim.cluster.read(|cluster| cluster.removals[0].pod.name.to_string());
     assert!(sim.retirement(&ids[0]).unwrap().status.outcome_reason.unwrap().contains(&pod));
 }
+
+#[tokio::test(start_paused = true)]
+async fn pods_that_a_drain_still_waited_for_are_no_clean_drain_when_they_were_freed_unrecorded() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    let id = &ids[0];
+    sim.add_pdb(pdb("shop", "web", Some(Amount::Count(2)), None));
+    sim.account.edit(|account| account.timings.health_check = minutes(10));
+    sim.account.edit(|account| account.interrupt(id, Interruption::SpotStop));
+    sim.run_for(seconds(20)).await;
+    sim.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Unknown)).calls(&["store_retirement"]));
+    sim.account.edit(|account| account.stop_instance(id)).unwrap();
+    let is_tainted = |node: Node| node.has_taint(OUT_OF_SERVICE_TAINT);
+    assert!(sim.run_until(minutes(2), |world| world.node(id).is_some_and(is_tainted)).await);
+    sim.kill_processes();
+    sim.account.edit(|account| account.wake_queue.messages.clear());
+    sim.clear_faults();
+    sim.run_for(minutes(15)).await;
+    sim.assert_safe();
+    assert_eq!(outcome(&sim, id), Some(Outcome::Undrained));
+}
