@@ -4,7 +4,7 @@ use super::{Fleet, Machine, Records};
 use crate::{
     blocker::Reason,
     marks::{self, Mark},
-    record::{Cause, CauseKind, Outcome, RetirementStatus},
+    record::{Cause, CauseKind, Outcome, Retirement, RetirementStatus},
     repair::NO_NODE,
     roll::{Roll, RollInstance, RollPhase, RollState},
     text::{clip, count, some_of},
@@ -49,8 +49,12 @@ impl Fleet<'_> {
         roll.status.halted = roll.status.halted.take().or_else(|| self.failed_launch(roll, &instances));
         let stop = roll.status.halted.as_ref().map(|_| "halted").or(roll.spec.aborted.then_some("aborted"));
 
-        let mut is_tidy = !records.all.values().any(|record| {
-            record.status.group.as_ref() == Some(&roll.spec.group) && record.status.owes_capacity()
+        let mut is_tidy = !records.all.iter().any(|(id, Retirement { status, .. })| {
+            // An unused replacement that is held for good says so itself.
+            let is_held = |machine| !status.is_active() && self.lasting_mark(status, machine).is_some();
+            status.group.as_ref() == Some(&roll.spec.group)
+                && status.owes_capacity()
+                && !self.machines.get(id).is_some_and(is_held)
         });
         for instance in &instances {
             let node =

@@ -300,6 +300,21 @@ async fn nothing_is_chosen_while_the_volumes_cannot_be_read() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_roll_ends_though_its_unused_replacement_has_taken_on_data() {
+    let mut scene = Scene::pinned();
+    scene.publish_and_roll();
+    let unused = scene.run_to_new_node().await;
+    scene.bind_spare_disk(&unused);
+    scene.edit_roll("roll", |spec| spec.aborted = true);
+    scene.run_for(minutes(75)).await;
+    assert_eq!(
+        (scene.roll("roll").phase, scene.reasons(&unused)),
+        (RollPhase::Aborted, vec![Reason::LocalVolume])
+    );
+    scene.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn discard_lets_every_choice_go_and_names_the_claim() {
     for (what, choose) in CHOICES {
         let mut scene = Scene::of(workers(3));
