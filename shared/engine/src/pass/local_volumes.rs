@@ -98,6 +98,10 @@ impl Pass<'_> {
         }
         let read = self.local_claims(self.host(pods));
         let claims = self.engine.within(Api::Cluster, offramp_core::seconds(3), read).await?;
+        // A volume may be tied to the name of an earlier Node, which only EC2 can tell.
+        if claims.is_empty() && self.account.instance.is_err() {
+            return Ok(());
+        }
         if !claims.is_empty() {
             // The Node may have gone before any drain began.
             let now = self.now();

@@ -382,6 +382,19 @@ async fn lost_data_is_named_even_if_the_node_went_before_any_notice_came() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn data_under_an_earlier_node_name_is_named_though_ec2_was_unreadable_at_first() {
+    let mut scene = Scene::of(workers(3));
+    scene.bind_disk(&scene.first, |_| {});
+    scene.cluster.edit(|cluster| cluster.register_again(&scene.first, "renamed"));
+    scene.run_for(minutes(1)).await;
+    scene.inject(refusing("instances").lasting(seconds(30)));
+    scene.interrupt(&scene.first);
+    scene.run_for(minutes(5)).await;
+    scene.finish().await;
+    scene.assert_harm(Outcome::Forced, &CLAIM);
+}
+
+#[tokio::test(start_paused = true)]
 async fn unreadable_volumes_do_not_hold_up_a_spot_drain() {
     let mut scene = with_database();
     scene.inject(Rule::new(InjectedFault::Timeout).calls(&["volumes", "pinned_volumes"]));
