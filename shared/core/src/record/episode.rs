@@ -209,6 +209,8 @@ impl RetirementStatus {
     pub fn conclude(&mut self, outcome: Outcome, why: &str) {
         if self.outcome.is_none() {
             self.outcome = Some(outcome);
+            // It is read again, because only a reboot from now on puts the node back in service.
+            self.boot_id.take_if(|_| outcome == Outcome::LeftCordoned);
             // However it ends, the pods that it has stopped by force are named.
             let forced_stops = self.drain.as_ref().map(super::Drain::forced_stops).unwrap_or_default();
             self.outcome_reason = Some(crate::text::clip(&format!("{why}{forced_stops}"), 1_000));

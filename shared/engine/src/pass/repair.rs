@@ -25,8 +25,6 @@ impl Pass<'_> {
         if let Some(settled_at) = rung.tried_at.map(|at| at + rules.repair.after.0) {
             if now >= settled_at {
                 self.status_mut().rung = Some(RepairStep { index: rung.index + 1, tried_at: None });
-                // Our own reboot has not helped, and must not pass for the one that ends `LeftCordoned`.
-                self.status_mut().boot_id = None;
                 return Ok(Wait::Again);
             }
             self.status_mut().phase = Phase::Repairing;
