@@ -119,7 +119,11 @@ impl Referee {
 
     fn require_room(&mut self, id: &InstanceId, kind: CauseKind, truth: &Truth) {
         let (now, rules) = (self.now, truth.rules(id));
-        let stays = |other: &InstanceId| other != id && !self.lately(other).leaving.within(SWEEP, now);
+        let stays = |other: &InstanceId| {
+            other != id
+                && !self.lately(other).leaving.within(SWEEP, now)
+                && self.reclaims(other, truth).next().is_none()
+        };
         let is_down = |other: &InstanceId| self.lately(other).unready.has_lasted(SWEEP, now);
         let was_ready = !self.lately(id).unready.within(SWEEP, now);
         // An unready node takes nothing more from the cluster, and waits only for others that are getting on.

@@ -1,6 +1,6 @@
 //! Every change to a group's size.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
     InstanceId, Timestamp, marks, minutes,
@@ -26,6 +26,8 @@ pub(crate) struct Ledger {
     raised_for: Vec<Attempt>,
     rebooted: Vec<Attempt>,
     terminated: Vec<Attempt>,
+    /// The instances that were rightly left cordoned. Their replacements stay, even if a reboot brings them back.
+    left_cordoned: BTreeSet<InstanceId>,
     /// When the termination of each instance was last refused.
     refused_at: BTreeMap<String, Timestamp>,
 }
@@ -110,6 +112,9 @@ impl Referee {
             return;
         }
         self.check_outcome(record, truth);
+        if self.may_stay_cordoned(id, truth) {
+            self.capacity.left_cordoned.insert(id.clone());
+        }
         let is_known = truth.account.machines.contains_key(id) && self.is_ours(id, truth);
         if status.outcome.is_some_and(Outcome::left) && is_known && !self.lately(id).leaving.ever() {
             self.report(
@@ -364,7 +369,8 @@ impl Referee {
             let kept = truth
                 .account
                 .members_of(name)
-                .filter(|it| self.may_stay_cordoned(&it.instance.id, truth))
+                .map(|it| &it.instance.id)
+                .filter(|id| self.capacity.left_cordoned.contains(id) || self.may_stay_cordoned(id, truth))
                 .count() as i64;
             let is_left = raised > book.taken_back + kept || (lifted > 0 && !book.room_used && kept == 0);
             let is_left = is_left

@@ -151,7 +151,8 @@ impl Referee {
         let Some(action) = truth.account.action(hook) else { return };
         let (id, lately) = (&action.instance, self.lately(&action.instance));
         if action.hook.transition == Transition::Launch {
-            if result == HookResult::Abandon && !lately.unhealthy.is_recent(self.now) {
+            let is_useless = lately.unhealthy.is_recent(self.now) || lately.starting.is_recent(self.now);
+            if result == HookResult::Abandon && !is_useless {
                 self.report(
                     Safety::UnreadableIsNotAbsent,
                     format_args!("abandoned {id}, whose node is Ready"),

@@ -88,6 +88,8 @@ pub(super) struct Lately {
     pub troubled: Spell,
     /// Either of the two.
     pub unhealthy: Spell,
+    /// Its node still has the startup taint.
+    pub starting: Spell,
     /// It is stopping, shutting down, or down.
     pub off: Spell,
     pub down: Spell,
@@ -151,6 +153,9 @@ impl Referee {
             let has = |test: &dyn Fn(&Node) -> bool| node.is_some_and(test);
             lately.had_node |= node.is_some();
             lately.unready.note(!has(&Node::is_ready), now);
+            lately
+                .starting
+                .note(has(&|node| truth.cluster.startup.taint.iter().any(|key| node.has_taint(key))), now);
             lately.off.note(!state.is_up(), now);
             lately.closed.note(has(&|node| node.unschedulable || node.hard_taints().next().is_some()), now);
             lately.empty.note(!has(&|node| occupied.contains(&node.name)), now);
