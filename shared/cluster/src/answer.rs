@@ -136,7 +136,8 @@ impl Answer {
             400..500 => (ApiErrorKind::Refused, said()),
             _ => (ApiErrorKind::Unknown, said()),
         };
-        ApiError::cluster(kind, format!("{}: {why}", self.call))
+        let error = ApiError::cluster(kind, format!("{}: {why}", self.call));
+        ApiError { status: Some(self.code.as_u16()), ..error }
     }
 
     pub fn eviction(&self) -> Result<Eviction> {

@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{InstanceId, Labels, notice::Transition, objects::Node};
+use crate::{InstanceId, Labels, notice::Transition, objects::Node, owner::NodeOwner};
 
 const NODE_GROUP_TAG: &str = "eks:nodegroup-name";
 
@@ -102,15 +102,8 @@ impl Group {
         self.deleting || self.max == 0
     }
 
-    /// It answers a rebalance recommendation with a launch of its own.
-    pub fn rebalances_itself(&self) -> bool {
-        self.capacity_rebalancing || self.node_group().is_some()
-    }
-
-    /// One more of desired capacity is one more instance, and the maximum is ours to lift or has room.
-    /// EKS owns a managed group's maximum.
-    pub fn can_add_one(&self) -> bool {
-        !self.weighted && (self.node_group().is_none() || self.desired < self.max)
+    pub fn owner(&self) -> NodeOwner<'_> {
+        NodeOwner::of(None, Some(self))
     }
 
     /// It has instances in service, and none of them is one of these nodes.
@@ -257,6 +250,37 @@ pub enum ClusterState {
     Active,
     Deleting,
     Gone,
+}
+
+/// Whether to read a group's members too, which is most of the answer for a large group.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Members {
+    With,
+    Without,
+}
+
+/// Names a lifecycle action: by its token if there is one, else by its instance.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct HookCall {
+    pub instance: InstanceId,
+    pub group: String,
+    pub name: String,
+    pub token: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum HookState {
+    /// The action was waiting, and took the call.
+    Waiting,
+    /// No such action is pending: a `ValidationError`.
+    Over,
+}
+
+/// Only the fields that are set are written.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Resize {
+    pub desired: Option<u32>,
+    pub max: Option<u32>,
 }
 
 #[cfg(test)]

@@ -64,7 +64,22 @@ pub struct Deletion {
     pub bypass: Bypass,
 }
 
-#[derive(Debug, Default)]
+/// One call that tells a pod to stop.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Removal {
+    Evict(Pod),
+    Delete(Deletion),
+}
+
+impl Removal {
+    pub fn pod(&self) -> &Pod {
+        match self {
+            Self::Evict(pod) | Self::Delete(Deletion { pod, .. }) => pod,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Round {
     /// Lanes run side by side. Pods under one PDB share a lane, since parallel evictions contend for it.
     pub lanes: Vec<Vec<Pod>>,
@@ -73,7 +88,7 @@ pub struct Round {
     pub replan_at: Option<Timestamp>,
 }
 
-pub struct Planner<'a> {
+pub struct EvictionPlanner<'a> {
     /// The pods that are still waited for.
     pub pods: &'a [&'a Pod],
     pub pdbs: &'a [Pdb],
@@ -82,7 +97,7 @@ pub struct Planner<'a> {
     pub terms: Terms,
 }
 
-impl Planner<'_> {
+impl EvictionPlanner<'_> {
     pub fn round(&self) -> Round {
         let mut round = Round::default();
         let mut lanes_by_pdb: BTreeMap<&ObjectName, Vec<Pod>> = BTreeMap::new();
@@ -267,6 +282,12 @@ impl Drain {
         Self { started_at: now, progress_at: now, ..Self::default() }
     }
 
+    /// The node is being cordoned. Whatever came while it was open came in good faith.
+    pub(crate) fn restart(&mut self, now: Timestamp) {
+        self.started_at = now;
+        self.returns.clear();
+    }
+
     pub fn advance(&mut self, now: Timestamp) {
         if !self.last_call {
             self.progress_at = now;
@@ -362,7 +383,7 @@ mod tests {
     }
 
     fn round(pods: &[Pod], pdbs: &[Pdb], terms: Terms) -> Round {
-        Planner {
+        EvictionPlanner {
             pods: &pods.iter().collect::<Vec<_>>(),
             pdbs,
             attempts: &BTreeMap::new(),

@@ -8,7 +8,7 @@ use crate::{
     minutes,
     ownership::Scope,
     policy::Rules,
-    record::{Cause, CauseKind, Hook, HookTerms, RetirementStatus},
+    record::{Cause, CauseKind, Hook, HookTerms, Status},
     seconds,
 };
 
@@ -71,9 +71,17 @@ impl Cause {
     }
 }
 
-impl RetirementStatus {
+impl Status {
     pub fn open_hooks(&self) -> impl Iterator<Item = (&Cause, &Hook)> {
         self.causes.iter().filter_map(|cause| Some((cause, cause.open_hook()?)))
+    }
+
+    pub(crate) fn change_hook(&mut self, name: &str, change: impl Fn(&mut Hook)) {
+        self.causes
+            .iter_mut()
+            .filter(|cause| cause.key == name)
+            .filter_map(|cause| cause.hook.as_mut())
+            .for_each(change);
     }
 
     pub fn has_open_hook(&self, kind: CauseKind) -> bool {
@@ -128,7 +136,7 @@ mod tests {
 
     const START: Timestamp = Timestamp::UNIX_EPOCH;
 
-    fn held(terms: Option<HookTerms>) -> RetirementStatus {
+    fn held(terms: Option<HookTerms>) -> Status {
         let hook = Hook {
             group: "workers".into(),
             token: None,
@@ -140,7 +148,9 @@ mod tests {
             settled_at: None,
         };
         let cause = Cause { hook: Some(hook), ..Cause::new(CauseKind::TerminateHook, "drain", START) };
-        RetirementStatus { causes: vec![cause], ..RetirementStatus::default() }
+        let mut status = Status::default();
+        status.causes.push(cause);
+        status
     }
 
     fn terms(global_minutes: i64, retains: bool, shared: bool) -> Option<HookTerms> {

@@ -7,7 +7,7 @@ use crate::{
     minutes,
     notice::{Notice, NoticeKind, Transition},
     objects::Node,
-    record::{Cause, CauseKind, Hook, Outcome, RetirementStatus},
+    record::{Cause, CauseKind, Hook, Outcome, Status},
     seconds,
 };
 
@@ -87,7 +87,27 @@ impl Cause {
     }
 }
 
-impl RetirementStatus {
+impl Status {
+    /// Enters the cause of a notice that has been accepted. `false`: it is a late copy of one that has been dealt with.
+    pub fn take_notice(&mut self, notice: &Notice, cause: &Cause, now: Timestamp) -> bool {
+        if !matches!(notice.kind, NoticeKind::Health { closed: true, .. }) {
+            return self.add_cause(cause.clone(), now);
+        }
+        // A closure may overtake the notice that it closes, so it is remembered even if nothing is open.
+        let (why, was_blank) = ("AWS has closed the Health event", self.is_blank());
+        if !self.causes.iter().any(|known| known.is_same(cause) && known.at > cause.at) {
+            self.withdraw(|known| known.is_same(cause), Outcome::Cancelled, why, now);
+            if self.closed(cause.kind, &cause.key).is_none() {
+                self.close(cause, cause.at, None);
+            }
+        }
+        if was_blank {
+            self.conclude(Outcome::Cancelled, why, now);
+            self.mark_notified();
+        }
+        true
+    }
+
     /// Withdraws the causes that events have overtaken.
     pub fn drop_overtaken_causes(&mut self, instance: &Instance, node: Option<&Node>, now: Timestamp) {
         while let Some((cause, why)) =

@@ -100,6 +100,10 @@ impl Form {
     }
 }
 
+pub fn all() -> impl Iterator<Item = Mark> {
+    FORMS.iter().map(|(mark, ..)| *mark)
+}
+
 /// The marks that Offramp put on this node.
 pub fn ours(node: &Node) -> Marks {
     let listed = node.annotations.get(MARKS_ANNOTATION).map_or("", String::as_str);
@@ -154,7 +158,7 @@ mod tests {
     use super::*;
 
     fn every_mark() -> Marks {
-        FORMS.iter().map(|(mark, ..)| *mark).collect()
+        all().collect()
     }
 
     #[test]

@@ -6,7 +6,7 @@ use crate::{
     account::{Instance, InstanceStatus},
     objects::Node,
     policy::{ConditionPreset, Rules},
-    record::{Outcome, Retirement},
+    record::{Outcome, Record},
     seconds,
 };
 
@@ -125,13 +125,13 @@ pub fn unhealthy_conditions(
 
 /// How many of a group's instances have failed to join since one last did.
 pub fn failed_joins<'a>(
-    records: impl Iterator<Item = &'a Retirement>,
+    records: impl Iterator<Item = &'a Record>,
     group: &str,
     last_join: Option<Timestamp>,
 ) -> usize {
     let in_group = records.filter(|record| record.status.group.as_deref() == Some(group));
-    let episodes: Vec<_> = in_group.flat_map(|record| record.status.attempts()).collect();
-    let joined = episodes.iter().filter(|episode| episode.outcome == Some(Outcome::Joined));
-    let last_join = joined.filter_map(|episode| episode.finished_at).chain(last_join).max();
-    episodes.iter().filter(|episode| episode.join_failed && episode.started_at > last_join).count()
+    let attempts: Vec<_> = in_group.flat_map(|record| record.status.attempts()).collect();
+    let joined = attempts.iter().filter(|attempt| attempt.outcome == Some(Outcome::Joined));
+    let last_join = joined.filter_map(|attempt| attempt.finished_at).chain(last_join).max();
+    attempts.iter().filter(|attempt| attempt.join_failed && attempt.started_at > last_join).count()
 }

@@ -8,7 +8,7 @@ use crate::{
     InstanceId,
     notice::Notice,
     objects::Event,
-    record::{RetirementStatus, Token},
+    record::{Record, RetirementStatus, Token},
 };
 
 const VERSION: u32 = 1;
@@ -22,10 +22,11 @@ pub enum WakeUp {
     Notice { notice: Notice },
     /// Kubernetes Events that were put off while the API server was slow.
     Events { events: Vec<Event> },
-    /// The first look at several empty nodes, which one process can give them together.
+    /// The first reconcile of several empty nodes, which one process can give them together.
     Wave { tokens: BTreeMap<InstanceId, Token> },
-    /// The next look at a retirement.
-    Pass {
+    /// The next reconcile of a retirement.
+    #[serde(rename = "pass")]
+    Reconcile {
         instance: InstanceId,
         token: Token,
         /// A copy to work from while the record cannot be read, so that hooks are held through an outage.
@@ -52,28 +53,12 @@ struct Versioned<T> {
     body: T,
 }
 
-impl RetirementStatus {
-    /// What a wake-up needs to hold hooks and drain while the record cannot be read. It leaves out all that
-    /// concerns capacity, so that a stale copy can never change any.
-    pub fn copy(&self) -> Option<Self> {
-        let causes: Vec<_> = self.causes.iter().filter(|cause| !cause.kind.queues()).cloned().collect();
-        (self.is_active() && !causes.is_empty()).then(|| Self {
-            phase: self.phase,
-            node: self.node.clone(),
-            group: self.group.clone(),
-            causes,
-            blockers: self.blockers.iter().take(1).cloned().collect(),
-            blocked_since: self.blocked_since,
-            started_at: self.started_at,
-            drain: self.drain.clone(),
-            timeline: self.timeline.iter().rev().take(3).rev().cloned().collect(),
-            looked_at: self.looked_at,
-            ..Self::default()
-        })
-    }
-}
-
 impl WakeUp {
+    pub fn reconcile(record: &Record, token: Token, unstored: Vec<Notice>) -> Self {
+        let copy = record.status.copy().map(|copy| Box::new(copy.into()));
+        Self::Reconcile { instance: record.instance.clone(), token, copy, unstored }
+    }
+
     pub fn encode(&self) -> Result<String, WakeUpError> {
         Ok(serde_json::to_string(&Versioned { version: VERSION, body: self })?)
     }
@@ -87,7 +72,7 @@ impl WakeUp {
         match self {
             Self::Canary | Self::Events { .. } | Self::Wave { .. } => None,
             Self::Notice { notice } => Some(&notice.instance),
-            Self::Pass { instance, .. } => Some(instance),
+            Self::Reconcile { instance, .. } => Some(instance),
         }
     }
 }

@@ -128,7 +128,7 @@ impl Reads {
     }
 
     /// `false` if EKS cannot be asked.
-    pub async fn cluster_is_going(&self) -> bool {
+    pub async fn cluster_is_deleting(&self) -> bool {
         matches!(
             self.cluster_state.find((), |_| true).await,
             Ok(Some(ClusterState::Deleting | ClusterState::Gone))

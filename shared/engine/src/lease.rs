@@ -8,7 +8,7 @@ use std::sync::{
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
     objects::Lease,
-    record::{Retirement, Surges},
+    record::{Record, SurgeBackups},
     seconds,
     summary::FLEET_LEASE,
 };
@@ -22,10 +22,10 @@ const WRITE_MARGIN: SignedDuration = seconds(20);
 /// More than the functions' clocks differ by.
 pub(crate) const CLOCK_SKEW: SignedDuration = seconds(10);
 
-/// Who wants the fleet Lease. A sweep comes once a minute, so it must not lose to passes that try again soon.
+/// Who wants the fleet Lease. A sweep comes once a minute, so it must not lose to reconciles that try again soon.
 #[derive(Clone, Copy)]
 pub(crate) enum Urgency {
-    Pass,
+    Reconcile,
     Sweep,
 }
 
@@ -36,10 +36,10 @@ pub(crate) struct Held {
     /// As last stored.
     lease: Mutex<Lease>,
     /// As it is to be stored.
-    surges: Mutex<Surges>,
+    surges: Mutex<SurgeBackups>,
     has_written_ahead: AtomicBool,
     writable_until: Timestamp,
-    _turn: Option<OwnedMutexGuard<()>>,
+    _place_in_line: Option<OwnedMutexGuard<()>>,
 }
 
 impl Engine {
@@ -67,11 +67,11 @@ impl Engine {
             Ok(lease) => Ok(Some(Held {
                 cluster: self.cluster.clone(),
                 clock: self.clock,
-                surges: Surges::decode(lease.surges.as_deref()).into(),
+                surges: SurgeBackups::decode(lease.surges.as_deref()).into(),
                 lease: lease.into(),
                 has_written_ahead: false.into(),
                 writable_until: now + LEASE_LENGTH - WRITE_MARGIN,
-                _turn: None,
+                _place_in_line: None,
             })),
             Err(fault) if fault.kind == ApiErrorKind::Conflict => Ok(None),
             Err(fault) => Err(fault),
@@ -83,9 +83,9 @@ impl Engine {
         &self,
         patience: Timestamp,
         urgency: Urgency,
-    ) -> Result<Option<(Held, Vec<Retirement>)>> {
+    ) -> Result<Option<(Held, Vec<Record>)>> {
         let Some(lease) = self.take_fleet_lease(patience, urgency).await? else { return Ok(None) };
-        match self.retirements().await {
+        match self.records().await {
             Ok(mut records) => {
                 self.restore_deleted_records(&lease, &mut records).await;
                 Ok(Some((lease, records)))
@@ -98,8 +98,8 @@ impl Engine {
     }
 
     async fn take_fleet_lease(&self, patience: Timestamp, urgency: Urgency) -> Result<Option<Held>> {
-        let Ok(turn) =
-            tokio::time::timeout(self.clock.time_until(patience), self.fleet_turn.clone().lock_owned()).await
+        let Ok(place) =
+            tokio::time::timeout(self.clock.time_until(patience), self.fleet_line.clone().lock_owned()).await
         else {
             return Ok(None);
         };
@@ -108,13 +108,13 @@ impl Engine {
         let mut pause = SignedDuration::from_millis(50 + jitter);
         loop {
             if let Some(held) = self.take_lease(FLEET_LEASE, self.cluster.lease(FLEET_LEASE).await?).await? {
-                return Ok(Some(Held { _turn: Some(turn), ..held }));
+                return Ok(Some(Held { _place_in_line: Some(place), ..held }));
             }
             if self.now() + pause > patience {
                 return Ok(None);
             }
             self.clock.sleep_until(self.now() + pause).await;
-            if let Urgency::Pass = urgency {
+            if let Urgency::Reconcile = urgency {
                 pause = (pause * 3 / 2).min(seconds(1));
             }
         }
@@ -131,7 +131,7 @@ impl Held {
     }
 
     /// Changes are stored with the release, or by `store_surges`.
-    pub fn surges(&self) -> MutexGuard<'_, Surges> {
+    pub fn surges(&self) -> MutexGuard<'_, SurgeBackups> {
         lock(&self.surges)
     }
 
@@ -146,7 +146,7 @@ impl Held {
     }
 
     /// Stores the record's intent on the Lease too, so that it outlives the record's deletion.
-    pub async fn write_ahead(&self, record: &Retirement) -> Result<()> {
+    pub async fn write_ahead(&self, record: &Record) -> Result<()> {
         if self.surges().awaits_restoring(record) {
             return Err(ApiError::cluster(
                 ApiErrorKind::Busy,

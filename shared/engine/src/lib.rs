@@ -1,4 +1,4 @@
-//! Passes and sweeps, over two traits: the [`Cluster`] and the [`Cloud`].
+//! Reconciles and sweeps, over two traits: the [`Cluster`] and the [`Cloud`].
 //!
 //! The engine spawns nothing and waits only through tokio's clock. Any await may be its last: each intent is
 //! stored before the call that carries it out, and each step is safe to repeat.
@@ -10,9 +10,8 @@ mod intake;
 mod lease;
 mod messages;
 mod pacer;
-mod pass;
 mod ports;
-mod removals;
+mod reconcile;
 mod shadow;
 mod surges;
 mod sweep;
@@ -28,9 +27,12 @@ pub use intake::Disposition;
 use jiff::{SignedDuration, Timestamp};
 pub use messages::{Handled, MessageError};
 use offramp_core::{
-    Period,
+    InstanceId, Period,
+    events::Dialect,
+    objects::{Event, Node},
     ownership::Scope,
-    record::{Retirement, Token},
+    record::{Record, Retirement, Token},
+    seconds,
 };
 pub use ports::*;
 pub use shadow::{Rehearsal, Shadow};
@@ -57,9 +59,9 @@ pub struct Engine {
     tokens: AtomicU64,
     reads: batch::Reads,
     target_groups: traffic::TargetGroups,
-    /// Lines this process's passes up for the fleet Lease, so that only one of them asks the API server.
-    fleet_turn: Arc<tokio::sync::Mutex<()>>,
-    shared_turns: pass::SharedTurns,
+    /// Lines this process's reconciles up for the fleet Lease, so that only one of them asks the API server.
+    fleet_line: Arc<tokio::sync::Mutex<()>>,
+    shared_locks: reconcile::SharedLocks,
     pacer: pacer::Pacer,
 }
 
@@ -75,8 +77,8 @@ impl Engine {
             identity,
             tokens: AtomicU64::new(0),
             target_groups: traffic::TargetGroups::default(),
-            fleet_turn: Arc::default(),
-            shared_turns: pass::SharedTurns::default(),
+            fleet_line: Arc::default(),
+            shared_locks: reconcile::SharedLocks::default(),
             pacer: pacer::Pacer::default(),
         }
     }
@@ -86,24 +88,46 @@ impl Engine {
     }
 
     /// All Retirements, with impossible values corrected. Whoever stores one next stores the correction.
-    async fn retirements(&self) -> Result<Vec<Retirement>> {
-        Ok(self.cluster.retirements().await?.into_iter().map(|record| self.corrected(record)).collect())
+    async fn records(&self) -> Result<Vec<Record>> {
+        Ok(self.cluster.retirements().await?.into_iter().map(|stored| self.corrected(stored)).collect())
     }
 
-    async fn retirement(&self, instance: &offramp_core::InstanceId) -> Result<Option<Retirement>> {
-        Ok(self.cluster.retirement(instance).await?.map(|record| self.corrected(record)))
+    async fn record(&self, instance: &InstanceId) -> Result<Option<Record>> {
+        Ok(self.cluster.retirement(instance).await?.map(|stored| self.corrected(stored)))
     }
 
-    fn corrected(&self, mut record: Retirement) -> Retirement {
-        if record.status.correct(self.now()) {
-            tracing::warn!(instance = %record.instance, "the Retirement has an impossible date or count");
+    fn corrected(&self, mut stored: Retirement) -> Record {
+        if stored.status.correct(self.now()) {
+            tracing::warn!(instance = %stored.instance, "the Retirement has an impossible date or count");
         }
-        record
+        stored.convert()
+    }
+
+    async fn store_record(&self, record: Record) -> Result<Record> {
+        Ok(self.cluster.store_retirement(&record.convert()).await?.convert())
+    }
+
+    /// Tells the observer of the entries after this number, and returns the Node's Events for them.
+    fn report(&self, record: &Record, after: u32, node: Option<&Node>, dialect: Dialect) -> Vec<Event> {
+        let stored = std::cell::LazyCell::new(|| record.clone().convert());
+        let entries =
+            record.status.entries_after(after).inspect(|entry| self.observer.happened(&stored, entry));
+        entries.filter_map(|entry| dialect.on_node(node?, entry)).collect()
     }
 
     fn token_after(&self, earlier: Option<&Token>) -> Token {
         let id = format!("{}-{}", self.identity, self.tokens.fetch_add(1, Ordering::Relaxed));
         Token { sequence: earlier.map_or(0, |token| token.sequence).saturating_add(1), id }
+    }
+
+    /// Gives a call a quarter of the time that is left, so that a few in a row leave time for the next wake-up.
+    async fn briefly<T>(
+        &self,
+        api: Api,
+        until: Timestamp,
+        call: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        self.within(api, (until.duration_since(self.now()) / 4).min(seconds(10)), call).await
     }
 
     /// Gives a call less time than its adapter would, where something more pressing must follow.
@@ -117,6 +141,7 @@ impl Engine {
         tokio::time::timeout(limit.unsigned_abs(), call).await.unwrap_or_else(|_| {
             Err(ApiError {
                 api,
+                status: None,
                 kind: ApiErrorKind::Unknown,
                 message: format!("no answer within {}", Period(limit)),
             })

@@ -9,7 +9,7 @@ use offramp_core::{
 };
 use tracing::Instrument;
 
-use crate::{ApiError, Disposition, Engine, pass::Pass};
+use crate::{ApiError, Disposition, Engine, reconcile::Reconciler};
 
 /// A Health event can name hundreds of instances.
 const PARALLEL_NOTICES: usize = 50;
@@ -20,7 +20,7 @@ pub enum Handled {
     /// Not an event that Offramp acts on, and why.
     Irrelevant(String),
     Notices(Vec<(InstanceId, Disposition)>),
-    Pass,
+    Reconciled,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -46,26 +46,26 @@ impl Engine {
     /// Handles a message from the wake queue, and is done by `until`.
     pub async fn take_wake_up(&self, body: &str, until: Timestamp) -> Result<Handled, MessageError> {
         let resume = |instance: InstanceId, token, copy, unstored| {
-            let span = tracing::error_span!("pass", %instance);
-            Pass::resume(self, instance, token, copy, unstored, until).instrument(span)
+            let span = tracing::error_span!("reconcile", %instance);
+            Reconciler::resume(self, instance, token, copy, unstored, until).instrument(span)
         };
         match WakeUp::decode(body).map_err(|reason| MessageError::Malformed(reason.to_string()))? {
             WakeUp::Canary => Ok(Handled::Canary),
             WakeUp::Events { events } => {
                 self.write_events(events, until).await;
-                Ok(Handled::Pass)
+                Ok(Handled::Reconciled)
             }
             WakeUp::Notice { notice } => self.take_notices(vec![notice], until).await,
             WakeUp::Wave { tokens } => {
-                let passes =
+                let reconciles =
                     tokens.into_iter().map(|(instance, token)| resume(instance, token, None, Vec::new()));
                 // If one fails the wave comes again, and those that went on have newer tokens.
-                join_all(passes).await.into_iter().collect::<Result<(), _>>()?;
-                Ok(Handled::Pass)
+                join_all(reconciles).await.into_iter().collect::<Result<(), _>>()?;
+                Ok(Handled::Reconciled)
             }
-            WakeUp::Pass { instance, token, copy, unstored } => {
-                resume(instance, token, copy.map(|copy| *copy), unstored).await?;
-                Ok(Handled::Pass)
+            WakeUp::Reconcile { instance, token, copy, unstored } => {
+                resume(instance, token, copy.map(|copy| (*copy).into()), unstored).await?;
+                Ok(Handled::Reconciled)
             }
         }
     }

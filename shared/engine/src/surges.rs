@@ -2,7 +2,7 @@
 
 use offramp_core::{
     InstanceId,
-    record::{Retirement, Surge},
+    record::{Record, SurgeBackup},
     seconds,
 };
 
@@ -13,8 +13,9 @@ use crate::{
 
 impl Engine {
     /// Notes on the Lease what a stored record is about to add, if the Lease can be had at once.
-    pub(crate) async fn back_up(&self, record: &Retirement) -> Result<()> {
-        let Some((lease, _)) = self.lease_and_records(self.now() + seconds(1), Urgency::Pass).await? else {
+    pub(crate) async fn back_up(&self, record: &Record) -> Result<()> {
+        let Some((lease, _)) = self.lease_and_records(self.now() + seconds(1), Urgency::Reconcile).await?
+        else {
             return Err(ApiError::cluster(ApiErrorKind::Busy, "the fleet Lease is held"));
         };
         let written = lease.write_ahead(record).await;
@@ -23,13 +24,13 @@ impl Engine {
     }
 
     /// One that cannot be restored stays on the Lease for its next holder.
-    pub(crate) async fn restore_deleted_records(&self, lease: &Held, records: &mut Vec<Retirement>) {
+    pub(crate) async fn restore_deleted_records(&self, lease: &Held, records: &mut Vec<Record>) {
         let orphaned = lease.surges().compare(records);
         for (instance, surge) in orphaned {
             let successor = records.iter().find(|record| record.instance == instance).cloned();
             match self.restore(&instance, successor, surge).await {
                 Ok(record) => {
-                    tracing::warn!(%instance, "restored a deleted Retirement, to give its capacity back");
+                    tracing::warn!(%instance, "restored a deleted Retirement, to release its surge");
                     lease.surges().note(&record);
                     if let Err(fault) = lease.store_surges().await {
                         tracing::warn!(%fault, %instance, "could not note the restored Retirement on the Lease");
@@ -49,16 +50,16 @@ impl Engine {
     async fn restore(
         &self,
         instance: &InstanceId,
-        successor: Option<Retirement>,
-        surge: Surge,
-    ) -> Result<Retirement> {
+        successor: Option<Record>,
+        surge: SurgeBackup,
+    ) -> Result<Record> {
         let names: Vec<_> = surge.group().map(str::to_owned).into_iter().collect();
         let group = self.cloud.groups(&names, Members::With).await?.pop();
         let members: Vec<_> =
             group.iter().flat_map(|group| &group.members).map(|member| member.id.clone()).collect();
         let instances = self.cloud.instances(&members).await?;
-        let mut record = successor.unwrap_or_else(|| Retirement::new(instance.clone()));
+        let mut record = successor.unwrap_or_else(|| Record::blank(instance.clone()));
         surge.restore(&mut record, group.as_ref(), &instances, self.now());
-        self.cluster.store_retirement(&record).await
+        self.store_record(record).await
     }
 }

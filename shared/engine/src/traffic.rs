@@ -6,7 +6,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
     InstanceId,
-    record::Retirement,
+    record::Record,
     seconds,
     traffic::{TRAFFIC_LEASE, TargetHealth, TrafficReading, pause_between_readings},
 };
@@ -26,7 +26,11 @@ pub(crate) struct TargetGroups(tokio::sync::Mutex<Option<(Timestamp, Vec<String>
 impl Engine {
     /// The instance's place in the load balancers. `None`: no recent reading covers it, and none can be
     /// taken just now.
-    pub(crate) async fn standing(&self, id: &InstanceId, is_hurried: bool) -> Result<Option<TargetHealth>> {
+    pub(crate) async fn target_health(
+        &self,
+        id: &InstanceId,
+        is_hurried: bool,
+    ) -> Result<Option<TargetHealth>> {
         let target_groups = self.list_target_groups(seconds(if is_hurried { 2 } else { 15 })).await?;
         if target_groups.is_empty() {
             return Ok(Some(TargetHealth::default()));
@@ -39,8 +43,8 @@ impl Engine {
             last = TrafficReading::default();
         }
         let (age, pause) = (self.now().duration_since(last.at), pause_between_readings(target_groups.len()));
-        if let Some(standing) = last.instances.remove(id).filter(|_| age < pause.max(READING_KEPT_FOR)) {
-            return Ok(Some(standing));
+        if let Some(health) = last.instances.remove(id).filter(|_| age < pause.max(READING_KEPT_FOR)) {
+            return Ok(Some(health));
         }
         if age < pause || (is_hurried && target_groups.len() > QUICK_TO_READ) {
             return Ok(None);
@@ -68,17 +72,18 @@ impl Engine {
     }
 
     async fn read_targets(&self, id: &InstanceId, target_groups: &[String]) -> Result<TrafficReading> {
-        let mut records: Vec<Retirement> = self.retirements().await?;
+        let mut records: Vec<Record> = self.records().await?;
         records.retain(|record| record.status.is_active());
         let is_leaving =
-            |record: &&Retirement| record.status.is_involuntary() || record.status.admitted_for.is_some();
+            |record: &&Record| record.status.is_involuntary() || record.status.admitted_for().is_some();
         let leaving: BTreeSet<_> =
             records.iter().filter(is_leaving).map(|r| r.instance.clone()).chain([id.clone()]).collect();
-        let names: BTreeSet<_> = records.iter().filter_map(|record| record.status.group.clone()).collect();
+        let names: BTreeSet<_> =
+            records.iter().filter_map(|record| record.status.group().map(str::to_owned)).collect();
         let groups = self.cloud.groups(&Vec::from_iter(names), Members::Without).await?;
         let group_of = |id: &InstanceId| {
-            let name = records.iter().find(|record| record.instance == *id)?.status.group.as_ref()?;
-            groups.iter().find(|group| group.name == *name)
+            let name = records.iter().find(|record| record.instance == *id)?.status.group()?;
+            groups.iter().find(|group| group.name == name)
         };
 
         let instances = leaving.iter().map(|id| (id.clone(), TargetHealth::default())).collect();

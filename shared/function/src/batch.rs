@@ -58,7 +58,7 @@ fn is_done(message: &SqsMessage, taken: Option<Result<Handled, MessageError>>) -
         Some(Ok(Handled::Notices(notices))) => {
             notices.iter().for_each(|(instance, end)| log_notice(instance, end))
         }
-        Some(Ok(Handled::Canary | Handled::Pass)) => {}
+        Some(Ok(Handled::Canary | Handled::Reconciled)) => {}
         Some(Err(MessageError::Malformed(reason))) => {
             let bytes = body(message).len();
             let reason = text::clip(reason, 500);
@@ -108,7 +108,7 @@ mod tests {
 
     async fn take(body: &str, _: Timestamp) -> Result<Handled, MessageError> {
         match body {
-            "good" => Ok(Handled::Pass),
+            "good" => Ok(Handled::Reconciled),
             "noise" => Ok(Handled::Irrelevant("another service".into())),
             "foreign" => {
                 Ok(Handled::Notices(vec![(InstanceId::numbered(7), Disposition::Ignored("not ours".into()))]))

@@ -69,7 +69,7 @@ impl Intake {
             Parsed::Notices(notices) => {
                 let planned = join_all(notices.into_iter().map(|notice| self.log_plan(notice, until))).await;
                 planned.into_iter().collect::<Result<(), _>>().map_err(MessageError::Retry)?;
-                Ok(Handled::Pass)
+                Ok(Handled::Reconciled)
             }
         }
     }

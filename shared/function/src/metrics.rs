@@ -166,7 +166,7 @@ mod tests {
         let mut retirement = Retirement::new(InstanceId::numbered(1));
         let local_volumes = Some(["a", "b"].map(|name| ObjectName::new("shop", name)).into());
         retirement.status.drain = Some(Drain { local_volumes, ..Drain::default() });
-        let entry = retirement.status.note(EntryKind::Finished, "", at(100)).clone();
+        let entry = retirement.status.edit(|status| status.note(EntryKind::Finished, "", at(100)).clone());
         let besides_the_count =
             |outcome| of_entry(&retirement, &Entry { outcome: Some(outcome), ..entry.clone() }).split_off(1);
         assert_eq!(

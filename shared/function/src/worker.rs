@@ -34,7 +34,7 @@ impl Worker {
     async fn take(&self, body: &str, until: Timestamp) -> Result<Handled, MessageError> {
         // A preflight sends this to prove that it can. It is no canary: it skipped the events queue.
         if body == preflight::REQUEST {
-            return Ok(Handled::Pass);
+            return Ok(Handled::Reconciled);
         }
         let handled = self.0.run().engine.take_wake_up(body, until).await?;
         if matches!(handled, Handled::Canary) {

@@ -10,7 +10,7 @@ use crate::{
     marks, minutes,
     objects::{Host, Pod},
     policy::{LocalVolumes, Mode, RepairAction},
-    record::{Capacity, Cause, CauseKind, EntryKind, Outcome, Raise, RetirementStatus, URGENT_FOR},
+    record::{Cause, CauseKind, EntryKind, Outcome, Status, Surge, SurgeState, URGENT_FOR},
     repair::NO_NODE,
     roll::Roll,
     summary::{CircuitBreaker, FleetSummary},
@@ -43,7 +43,7 @@ struct Gate<'a> {
     /// Each pending pod keeps one empty node, and is then taken off this list.
     pending_pods: Option<Vec<Pod>>,
     /// Of the retirements under way.
-    raises: Vec<Capacity>,
+    surges: Vec<Surge>,
     emptied: u32,
 }
 
@@ -57,7 +57,7 @@ impl Fleet<'_> {
             health: self.health(records),
             history_brakes: Vec::new(),
             pending_pods: self.readings.pending_pods.clone(),
-            raises: active.filter_map(|status| status.capacity.clone()).collect(),
+            surges: active.filter_map(|status| status.surge.clone()).collect(),
             emptied: 0,
         };
         let mut queue: Vec<_> = (records.all.iter())
@@ -233,7 +233,7 @@ impl Gate<'_> {
         let replaced = self.fleet.started_this_hour(records, CauseKind::Rebalance, machine.pool());
         let why = if rules.mode != Mode::Act {
             format!("rebalance.mode is {:?}. To act on it: offramp retire {}", rules.mode, machine.name())
-        } else if machine.group.is_some_and(Group::rebalances_itself) {
+        } else if machine.owner().rebalances_itself() {
             "the group replaces the instance by itself".to_owned()
         } else if machine.pool().is_none() {
             "the instance is in no group, so nothing would replace it".to_owned()
@@ -352,24 +352,24 @@ impl Gate<'_> {
     fn by_other_retirements(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Blocker> {
         let id = &machine.instance.id;
         let cannot_wait = cause.kind == CauseKind::Repair || cause.is_urgent(self.fleet.now);
-        let counts_on_it = |raise: &Capacity| match &raise.replacement {
+        let counts_on_it = |surge: &Surge| match (&surge.state, surge.replacement()) {
             _ if cause.kind == CauseKind::Surplus => false,
-            _ if raise.raise == Raise::Returning => raise.handed_to.as_ref() == Some(id),
+            (SurgeState::Releasing { by, .. }, _) => by.as_ref() == Some(id),
             _ if cannot_wait => false,
-            Some(replacement) => replacement == id,
-            None => {
-                raise.raise != Raise::Returned
-                    && machine.pool() == Some(&raise.group)
-                    && !raise.known.contains(id)
+            (_, Some(replacement)) => replacement.instance == *id,
+            (_, None) => {
+                !surge.is_released()
+                    && machine.pool() == Some(&surge.group)
+                    && !surge.earlier_members.contains(id)
             }
         };
         let why = "it may be about to take over another node's pods";
-        self.raises.iter().any(counts_on_it).then(|| Blocker::new(Reason::NotDue).about(why))
+        self.surges.iter().any(counts_on_it).then(|| Blocker::new(Reason::NotDue).about(why))
     }
 
     fn by_limits(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
         let usage = self.ledger.of(machine);
-        if let Some(name) = machine.instance.karpenter_pool() {
+        if let Some(name) = machine.owner().node_pool() {
             let Some(pools) = &self.fleet.readings.pools else { return Some(Verdict::Unknown) };
             let deleting = self
                 .fleet
@@ -421,7 +421,7 @@ impl Gate<'_> {
 }
 
 /// Says why on the timeline, and so in an Event, only when the reason changes.
-fn keep_waiting(status: &mut RetirementStatus, cause: &Cause, blockers: Vec<Blocker>, now: Timestamp) {
+fn keep_waiting(status: &mut Status, cause: &Cause, blockers: Vec<Blocker>, now: Timestamp) {
     let first = blockers
         .first()
         .filter(|first| !first.reason.needs_attention() && first.reason != Reason::ReportOnly);

@@ -7,7 +7,7 @@ use crate::{
     blocker::{Blocker, Reason},
     minutes,
     policy::Strategy,
-    record::{CauseKind, Outcome, Retirement, RetirementStatus},
+    record::{CauseKind, Outcome, Record, Status},
     repair,
     text::count,
 };
@@ -37,8 +37,8 @@ impl Fleet<'_> {
     /// always some, and they must not stall the work on another group.
     pub(super) fn ledger(&self, records: &Records) -> Ledger {
         let mut ledger = Ledger::default();
-        for Retirement { instance, status, .. } in records.all.values() {
-            let is_emptying = status.is_active() && status.admitted_for == Some(CauseKind::Empty);
+        for Record { instance, status, .. } in records.all.values() {
+            let is_emptying = status.is_active() && status.admitted_for() == Some(CauseKind::Empty);
             let machine = self.machines.get(instance);
             let is_unready = machine.is_none_or(|machine| !machine.is_ready());
             // A dead node's pods are blockers until they are written off.
@@ -62,7 +62,7 @@ impl Fleet<'_> {
             }
             let status = records.status(id).filter(|status| status.is_active());
             let is_counted =
-                status.is_some_and(|status| status.admitted_for.is_some_and(CauseKind::is_voluntary));
+                status.is_some_and(|status| status.admitted_for().is_some_and(CauseKind::is_voluntary));
             let is_leaving = status.is_some_and(|status| status.is_involuntary());
             let is_booting =
                 is_launching || repair::is_booting(machine.instance, machine.node, &machine.rules, self.now);
@@ -101,7 +101,7 @@ impl Fleet<'_> {
             let limit = machine.rules.budget.of(usage.nodes);
             // Where the replacement comes after the drain, the place is free only once it has joined.
             let drains_first = machine.rules.replace.strategy == Strategy::DrainFirst
-                || machine.group.is_some_and(|group| !group.can_add_one());
+                || (machine.group.is_some() && !machine.owner().can_surge());
             let unlaunched = machine.group.filter(|group| !group.weighted).map_or(0, |group| {
                 (group.desired as usize)
                     .saturating_sub(group.members.iter().filter(|m| m.lifecycle.is_capacity()).count())
@@ -118,9 +118,9 @@ impl Fleet<'_> {
 /// A group's member that we have cordoned, with no replacement and no retirement that carries it on.
 fn is_stranded(machine: &Machine<'_>, records: &Records) -> bool {
     let id = &machine.instance.id;
-    let was_left = |status: &RetirementStatus| {
-        status.outcome == Some(Outcome::LeftCordoned)
-            && status.capacity.as_ref().is_none_or(|c| c.replacement.is_none())
+    let was_left = |status: &Status| {
+        status.outcome() == Some(Outcome::LeftCordoned)
+            && status.surge.as_ref().is_none_or(|c| c.replacement().is_none())
     };
     machine.member.is_some()
         && machine.node.is_some_and(|node| node.unschedulable)

@@ -8,7 +8,7 @@ use crate::{
     marks,
     objects::{Node, Pod},
     policy::{EmptyRules, Mode},
-    record::{Cause, CauseKind, Outcome, RetirementStatus},
+    record::{Cause, CauseKind, Outcome, Status},
 };
 
 /// Why a node that has been empty since then stays, as far as the cluster alone can tell.
@@ -39,7 +39,7 @@ pub fn node_blocker(
 
 impl Fleet<'_> {
     /// Returns whether the record can simply go: nodes fill and empty all day, and that is no history.
-    pub(super) fn find_emptiness(&self, status: &mut RetirementStatus, machine: &Machine<'_>) -> bool {
+    pub(super) fn find_emptiness(&self, status: &mut Status, machine: &Machine<'_>) -> bool {
         if status.is_active() {
             return false;
         }

@@ -8,7 +8,7 @@ use crate::{
     marks::{self, RETIRE_ANNOTATION},
     minutes,
     policy::Mode,
-    record::{Cause, CauseKind, Outcome, RetirementStatus},
+    record::{Cause, CauseKind, Outcome, Status},
     repair::{self, NO_NODE, STATUS_CHECK, UnhealthyCondition},
 };
 
@@ -33,9 +33,9 @@ impl Fleet<'_> {
             let status = records.status_mut(id);
             let is_leaving = status.is_active() && (status.is_involuntary() || status.termination.is_some());
             // The inventory is older than the records, and a drained node may be left cordoned for good.
-            let has_left = status.outcome.is_some_and(|outcome| !outcome.stays())
+            let has_left = status.outcome().is_some_and(|outcome| !outcome.stays())
                 && (machine.node.is_some_and(|node| marks::ours(node).contains(&marks::Mark::Retiring))
-                    || status.finished_at.is_none_or(|at| self.now < at + SWEEP_GAP));
+                    || status.finished_at().is_none_or(|at| self.now < at + SWEEP_GAP));
             if !is_leaving && !has_left {
                 self.find_request(status, machine);
                 self.find_scheduled_events(status, machine);
@@ -45,16 +45,16 @@ impl Fleet<'_> {
                     records.expired.insert((*id).clone());
                 }
             }
-            if records.all.get(*id).is_some_and(|r| r.version.is_none() && r.status.timeline.is_empty()) {
+            if records.all.get(*id).is_some_and(|r| r.version.is_none() && r.status.is_blank()) {
                 records.all.remove(*id);
             }
         }
     }
 
     /// Checks a record that no pass is looking after against its instance.
-    fn review(&self, status: &mut RetirementStatus, machine: Option<&Machine<'_>>) {
+    fn review(&self, status: &mut Status, machine: Option<&Machine<'_>>) {
         let machine = machine.filter(|machine| machine.instance.state.is_up());
-        let has_a_future = machine.is_some() || status.owes_capacity();
+        let has_a_future = machine.is_some() || status.outstanding_surge().is_some();
         if status.is_finished() && has_a_future && status.standing_causes().next().is_some() {
             status.begin_attempt();
         }
@@ -64,7 +64,7 @@ impl Fleet<'_> {
         match machine {
             Some(machine) => status.drop_overtaken_causes(machine.instance, machine.node, self.now),
             // Only a pass can give the capacity back.
-            None if status.owes_capacity() => status.started_at = Some(self.now),
+            None if status.outstanding_surge().is_some() => status.start_unadmitted(self.now),
             // A record that is newer than the inventory may be of an instance that the inventory missed.
             None if status
                 .causes
@@ -77,7 +77,7 @@ impl Fleet<'_> {
         }
     }
 
-    fn find_request(&self, status: &mut RetirementStatus, machine: &Machine<'_>) {
+    fn find_request(&self, status: &mut Status, machine: &Machine<'_>) {
         let cause = Cause::new(CauseKind::Manual, RETIRE_ANNOTATION, self.now);
         match machine
             .node
@@ -100,7 +100,7 @@ impl Fleet<'_> {
         }
     }
 
-    fn find_scheduled_events(&self, status: &mut RetirementStatus, machine: &Machine<'_>) {
+    fn find_scheduled_events(&self, status: &mut Status, machine: &Machine<'_>) {
         let Some(instance_statuses) = &self.readings.instance_statuses else { return };
         let events = instance_statuses
             .get(&machine.instance.id)
@@ -164,14 +164,14 @@ impl Fleet<'_> {
 
     /// The cause is raised when a fault is first seen, and keeps the time: a condition's own restarts whenever it
     /// flaps between False and Unknown. Returns whether the record can simply go, since a blip is no history.
-    fn find_unhealthy(&self, status: &mut RetirementStatus, machine: &Machine<'_>) -> bool {
+    fn find_unhealthy(&self, status: &mut Status, machine: &Machine<'_>) -> bool {
         let is_repair = |cause: &Cause| cause.kind == CauseKind::Repair;
         if machine.rules.repair.mode == Mode::Ignore {
             status.withdraw(is_repair, Outcome::Cancelled, "repair.mode is Ignore", self.now);
             return false;
         }
         let known = status.cause_of(CauseKind::Repair).filter(|_| !status.is_finished()).cloned();
-        let is_being_repaired = status.is_active() && status.admitted_for == Some(CauseKind::Repair);
+        let is_being_repaired = status.is_active() && status.admitted_for() == Some(CauseKind::Repair);
         let is_unread = known.as_ref().is_some_and(|cause| cause.key == STATUS_CHECK)
             && self.readings.instance_statuses.is_none();
         if is_being_repaired || is_unread {
@@ -232,7 +232,7 @@ impl Fleet<'_> {
         false
     }
 
-    fn find_other_drain(&self, status: &mut RetirementStatus, machine: &Machine<'_>) {
+    fn find_other_drain(&self, status: &mut Status, machine: &Machine<'_>) {
         let Some(held_pods) = self.readings.held_pods.as_ref().filter(|_| !status.is_active()) else {
             return;
         };

@@ -9,6 +9,7 @@ use crate::{
     InstanceId,
     account::{Group, Instance, InstanceState, Member},
     objects::{Node, ObjectName, PodBrief},
+    owner::NodeOwner,
     ownership::{Ownership, Scope},
     policy::{Policy, Rules},
 };
@@ -100,9 +101,13 @@ impl Machine<'_> {
         self.node.is_some_and(Node::is_ready)
     }
 
+    pub fn owner(&self) -> NodeOwner<'_> {
+        NodeOwner::of(Some(self.instance), self.group)
+    }
+
     /// Its Auto Scaling group or Karpenter NodePool.
     pub fn pool(&self) -> Option<&str> {
-        self.group.map(|group| group.name.as_str()).or(self.instance.karpenter_pool())
+        self.owner().name()
     }
 
     /// What to call it in a command.

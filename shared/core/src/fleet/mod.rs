@@ -23,7 +23,7 @@ use crate::{
     minutes,
     objects::{Node, NodePool, ObjectName, Pod, Volume},
     policy::Policy,
-    record::{CauseKind, Retirement, RetirementStatus},
+    record::{CauseKind, Record, Status},
     roll::Roll,
     summary::FleetSummary,
     text,
@@ -70,9 +70,9 @@ pub struct PinnedVolumes {
 #[derive(Debug, Default)]
 pub struct FleetPlan {
     /// Records that start work. They must be stored while the Lease is held.
-    pub admitted: Vec<Retirement>,
-    pub changed: Vec<Retirement>,
-    pub expired: Vec<Retirement>,
+    pub admitted: Vec<Record>,
+    pub changed: Vec<Record>,
+    pub expired: Vec<Record>,
     pub changed_rolls: Vec<Roll>,
     pub expired_rolls: Vec<Roll>,
     /// Nodes as they are, and as they should be.
@@ -83,7 +83,7 @@ pub struct FleetPlan {
 /// The records while they are being planned.
 #[derive(Default)]
 struct Records {
-    all: BTreeMap<InstanceId, Retirement>,
+    all: BTreeMap<InstanceId, Record>,
     admitted: BTreeSet<InstanceId>,
     expired: BTreeSet<InstanceId>,
     /// These are not in `all`, and their instances are left alone.
@@ -91,18 +91,18 @@ struct Records {
 }
 
 impl Records {
-    fn status(&self, id: &InstanceId) -> Option<&RetirementStatus> {
+    fn status(&self, id: &InstanceId) -> Option<&Status> {
         self.all.get(id).map(|record| &record.status)
     }
 
     /// A record that gains no cause is not stored.
-    fn status_mut(&mut self, id: &InstanceId) -> &mut RetirementStatus {
-        &mut self.all.entry(id.clone()).or_insert_with(|| Retirement::new(id.clone())).status
+    fn status_mut(&mut self, id: &InstanceId) -> &mut Status {
+        &mut self.all.entry(id.clone()).or_insert_with(|| Record::blank(id.clone())).status
     }
 }
 
 impl Fleet<'_> {
-    pub fn plan(&self, stored: &[Retirement], stored_rolls: &[Roll]) -> FleetPlan {
+    pub fn plan(&self, stored: &[Record], stored_rolls: &[Roll]) -> FleetPlan {
         let (unreadable, readable): (Vec<_>, Vec<_>) =
             stored.iter().partition(|record| record.unreadable.is_some());
         let mut records = Records {
@@ -126,7 +126,7 @@ impl Fleet<'_> {
             let before = stored.get(&id).map(|record| &record.status);
             if records.expired.contains(&id) {
                 plan.expired.extend(before.map(|_| record));
-            } else if before.map_or(!record.status.timeline.is_empty(), |before| *before != record.status) {
+            } else if before.map_or(!record.status.is_blank(), |before| *before != record.status) {
                 let machine = self.machines.get(&id);
                 record.status.identify(machine.map(|m| m.instance), machine.and_then(|m| m.node));
                 record.status.summarise(self.now);
@@ -168,7 +168,7 @@ impl Fleet<'_> {
 }
 
 /// The Lease that carries the summary has room for only so many.
-fn name_unreadable(records: &[Retirement], rolls: &[Roll]) -> Vec<String> {
+fn name_unreadable(records: &[Record], rolls: &[Roll]) -> Vec<String> {
     const NAMED: usize = 20;
     let records = records.iter().map(|record| ("retirement", record.instance.as_str(), &record.unreadable));
     let rolls = rolls.iter().map(|roll| ("roll", roll.name.as_str(), &roll.unreadable));

@@ -4,7 +4,7 @@ use super::{Fleet, Machine, Records};
 use crate::{
     blocker::Reason,
     marks::{self, Mark},
-    record::{Cause, CauseKind, Outcome, Retirement, RetirementStatus},
+    record::{Cause, CauseKind, Outcome, Status},
     repair::NO_NODE,
     roll::{Roll, RollInstance, RollPhase, RollState},
     text::{clip, count, some_of},
@@ -40,8 +40,8 @@ impl Fleet<'_> {
         // The record of an instance that something else took may come after the group has let it go.
         for instance in instances.iter_mut().filter(|instance| instance.state == RollState::Replaced) {
             let status =
-                records.status(&instance.id).filter(|status| status.finished_at >= roll.status.started_at);
-            if status.is_some_and(|status| status.outcome.is_some_and(Outcome::left)) {
+                records.status(&instance.id).filter(|status| status.finished_at() >= roll.status.started_at);
+            if status.is_some_and(|status| status.outcome().is_some_and(Outcome::left)) {
                 instance.harm.take_if(|harm| harm == UNSEEN);
             }
             instance.harm = instance.harm.take().or_else(|| status.and_then(harm_in));
@@ -49,11 +49,12 @@ impl Fleet<'_> {
         roll.status.halted = roll.status.halted.take().or_else(|| self.failed_launch(roll, &instances));
         let stop = roll.status.halted.as_ref().map(|_| "halted").or(roll.spec.aborted.then_some("aborted"));
 
-        let mut is_tidy = !records.all.iter().any(|(id, Retirement { status, .. })| {
+        let mut is_tidy = !records.all.iter().any(|(id, record)| {
+            let status = &record.status;
             // An unused replacement that is held for good says so itself.
             let is_held = |machine| !status.is_active() && self.lasting_mark(status, machine).is_some();
             status.group.as_ref() == Some(&roll.spec.group)
-                && status.owes_capacity()
+                && status.outstanding_surge().is_some()
                 && !self.machines.get(id).is_some_and(is_held)
         });
         for instance in &instances {
@@ -62,7 +63,7 @@ impl Fleet<'_> {
             let status = records.status(&instance.id).filter(|status| !status.is_finished());
             is_tidy &= match status {
                 Some(status) => {
-                    status.admitted_for != Some(CauseKind::Roll)
+                    status.admitted_for() != Some(CauseKind::Roll)
                         && !(status.is_involuntary() && instance.state == RollState::Replaced)
                         && !status.causes.iter().any(|c| c.is_same(&cause))
                 }
@@ -102,15 +103,15 @@ impl Fleet<'_> {
         }
         let status = records.all.get_mut(&instance.id).map(|record| &mut record.status);
         let since_start = |at| Some(at) >= roll.status.started_at;
-        let has_left = |status: &RetirementStatus| {
-            status.outcome.is_some_and(Outcome::left) && status.finished_at.is_some_and(since_start)
+        let has_left = |status: &Status| {
+            status.outcome().is_some_and(Outcome::left) && status.finished_at().is_some_and(since_start)
         };
         let is_hooked = member.is_some_and(|member| {
             member.lifecycle.is_terminating() && !member.lifecycle.waits_for().is_empty()
         });
         if is_hooked
             || status.as_ref().is_some_and(|s| {
-                s.is_active() && (s.is_involuntary() || s.admitted_for.is_some_and(CauseKind::is_voluntary))
+                s.is_active() && (s.is_involuntary() || s.admitted_for().is_some_and(CauseKind::is_voluntary))
             })
         {
             instance.state = RollState::Retiring;
@@ -123,13 +124,13 @@ impl Fleet<'_> {
             return;
         }
         instance.state = RollState::Waiting;
-        let was_given_up = |status: &RetirementStatus| {
+        let was_given_up = |status: &Status| {
             status
                 .closed(cause.kind, &cause.key)
                 .is_some_and(|closed| closed.retry_at.is_some() && since_start(closed.closed_at))
         };
-        let is_left_cordoned = |status: &RetirementStatus| {
-            status.outcome == Some(Outcome::LeftCordoned) && status.finished_at.is_some_and(since_start)
+        let is_left_cordoned = |status: &Status| {
+            status.outcome() == Some(Outcome::LeftCordoned) && status.finished_at().is_some_and(since_start)
         };
         instance.blocker = match (machine, member) {
             // The next instance would most likely be left cordoned too.
@@ -138,7 +139,7 @@ impl Fleet<'_> {
                 roll.status.halted.insert(why).clone()
             }),
             _ if status.as_deref().is_some_and(was_given_up) => status.as_ref().map(|status| {
-                let why = status.outcome_reason.clone().unwrap_or("cancelled by request".into());
+                let why = status.outcome_reason().unwrap_or("cancelled by request").to_owned();
                 if status.join_failed {
                     roll.status.halted = Some(why.clone());
                 }
@@ -159,7 +160,7 @@ impl Fleet<'_> {
         }
     }
 
-    fn lasting_mark(&self, status: &RetirementStatus, machine: &Machine<'_>) -> Option<String> {
+    fn lasting_mark(&self, status: &Status, machine: &Machine<'_>) -> Option<String> {
         let has_lasted =
             status.blocked_since.is_some_and(|since| self.now >= since + machine.rules.drain.give_up_after.0);
         let mark = status
@@ -228,8 +229,8 @@ impl Fleet<'_> {
     }
 }
 
-fn harm_in(status: &RetirementStatus) -> Option<String> {
-    let outcome = status.outcome.filter(|outcome| !outcome.stays() && *outcome != Outcome::Drained)?;
+fn harm_in(status: &Status) -> Option<String> {
+    let outcome = status.outcome().filter(|outcome| !outcome.stays() && *outcome != Outcome::Drained)?;
     Some(clip(&format!("{outcome}: {}", status.message), 400))
 }
 

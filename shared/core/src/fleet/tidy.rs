@@ -10,7 +10,7 @@ use crate::{
     marks::{self, Mark, Marks},
     minutes,
     objects::Node,
-    record::{CauseKind, Outcome, RetirementStatus},
+    record::{CauseKind, Outcome, Status},
 };
 
 const KEPT_FOR: SignedDuration = minutes(24 * 60);
@@ -28,14 +28,14 @@ impl Fleet<'_> {
         for (id, record) in &records.all {
             let status = &record.status;
             let node = self.machines.get(id).and_then(|machine| machine.node);
-            let explains_a_cordon = status.outcome == Some(Outcome::LeftCordoned)
+            let explains_a_cordon = status.outcome() == Some(Outcome::LeftCordoned)
                 && node.is_some_and(|node| !marks::ours(node).is_empty());
             let holds_a_cause_off =
                 status.closed_causes.iter().any(|closed| closed.retry_at.is_some_and(|at| self.now < at));
-            let is_blank = status.timeline.is_empty()
-                && record.created_at.is_some_and(|at| self.now >= at + BLANK_KEPT_FOR);
+            let is_blank =
+                status.is_blank() && record.created_at.is_some_and(|at| self.now >= at + BLANK_KEPT_FOR);
             if is_blank
-                || (self.has_outlived(status.finished_at, KEPT_FOR)
+                || (self.has_outlived(status.finished_at(), KEPT_FOR)
                     && !explains_a_cordon
                     && !holds_a_cause_off)
             {
@@ -48,14 +48,14 @@ impl Fleet<'_> {
     /// mark that no record here accounts for is truly left over.
     pub(super) fn node_changes(&self, records: &Records) -> Vec<(Node, Node)> {
         let statuses = records.all.values().map(|record| &record.status);
-        let replacing = statuses.filter(|status| status.is_active() && status.outcome.is_none());
+        let replacing = statuses.filter(|status| status.is_active() && status.outcome().is_none());
         let replacements: BTreeSet<_> =
-            replacing.filter_map(|status| status.capacity.as_ref()?.replacement.as_ref()).collect();
+            replacing.filter_map(|status| Some(&status.surge.as_ref()?.replacement()?.instance)).collect();
         let change = |node: &Node| {
             let id = node.instance.as_ref().filter(|id| !records.unreadable.contains(id))?;
             let status = records.status(id);
             let is_out = marks::ours(node).iter().any(|mark| !matches!(mark, Mark::Next | Mark::NoScaleDown));
-            if status.is_some_and(RetirementStatus::is_active) || (is_out && !self.is_back(node, status)) {
+            if status.is_some_and(Status::is_active) || (is_out && !self.is_back(node, status)) {
                 return None;
             }
             let waits_its_turn = status.is_some_and(|status| {
@@ -82,9 +82,9 @@ impl Fleet<'_> {
     }
 
     /// Whether a node that we took out of service has come back into it.
-    fn is_back(&self, node: &Node, status: Option<&RetirementStatus>) -> bool {
+    fn is_back(&self, node: &Node, status: Option<&Status>) -> bool {
         let machine = node.instance.as_ref().and_then(|id| self.machines.get(id));
-        let ending = status.and_then(|status| Some((status, status.outcome?, status.finished_at?)));
+        let ending = status.and_then(|status| Some((status, status.outcome()?, status.finished_at()?)));
         match (machine, ending) {
             (Some(machine), _) if !machine.in_service() => false,
             (_, Some((status, Outcome::LeftCordoned, _))) => status.has_rebooted(node),

@@ -44,6 +44,15 @@ impl fmt::Display for ObjectName {
 /// Amounts by resource name, in thousandths of the resource's unit.
 pub type Resources = std::collections::BTreeMap<String, i64>;
 
+/// The API server's answer to an eviction.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Eviction {
+    Accepted,
+    /// 404, or another pod has its name.
+    Gone,
+    Refused(Refusal),
+}
+
 /// Why the API server did not take an eviction.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Refusal {

@@ -55,6 +55,8 @@ impl RetirementStatus {
         let mut fix = Corrections { now, fields: BTreeSet::new() };
         fix.past("startedAt", &mut self.started_at);
         fix.past("finishedAt", &mut self.finished_at);
+        fix.past("outcomeAt", &mut self.outcome_at);
+        fix.past("terminatingAt", &mut self.terminating_at);
         fix.past("lookedAt", &mut self.looked_at);
         fix.past("blockedSince", &mut self.blocked_since);
         fix.times("deadline", &mut self.deadline, DAY * 3_650);
@@ -114,11 +116,8 @@ impl RetirementStatus {
         }
         if !fix.fields.is_empty() {
             let fields = some_of(fix.fields.iter().map(|field| format!("status.{field}")));
-            self.note(
-                EntryKind::Warning,
-                format!("corrected an impossible date or count in the Retirement: {fields}"),
-                now,
-            );
+            let message = format!("corrected an impossible date or count in the Retirement: {fields}");
+            self.edit(|status| status.note(EntryKind::Warning, message, now).number);
         }
         !fix.fields.is_empty()
     }

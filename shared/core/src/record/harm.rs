@@ -1,6 +1,6 @@
 //! What a retirement cost the pods and their data, and the outcome that says so.
 
-use super::{CauseKind, Drain, Outcome, RetirementStatus};
+use super::{CauseKind, Drain, Outcome, Status};
 use crate::{
     objects::ObjectName,
     policy::LocalVolumes,
@@ -70,7 +70,7 @@ fn named<'a>(objects: impl IntoIterator<Item = &'a ObjectName>) -> String {
         .unwrap_or_default()
 }
 
-impl RetirementStatus {
+impl Status {
     /// The outcome of an instance that has left in the way that `how` says, and its reason.
     pub fn departure(&self, how: &str, local_volumes: LocalVolumes, is_pooled: bool) -> (Outcome, String) {
         let nodeless = format!("{how}; it had no node in the cluster");

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{InstanceId, objects::ObjectName};
+use crate::objects::ObjectName;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -72,55 +72,6 @@ pub struct Drain {
     /// Evictions of pods that came after the cordon, by owner.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub returns: BTreeMap<String, u32>,
-}
-
-/// The instance that was added to a group to take over from this one.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Capacity {
-    pub group: String,
-    pub raise: Raise,
-    /// When any of this last changed.
-    pub changed_at: Timestamp,
-    /// The desired capacity just before the latest write. It is evidence, and never written back.
-    pub desired_before: u32,
-    /// The desired capacity without any raise of ours, when this one was made. If that has fallen, someone
-    /// else has shrunk the group.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub desired_unraised: Option<u32>,
-    /// The maximum just before the latest write to it.
-    pub max_before: u32,
-    /// The maximum without any lift of ours, below which it is never lowered.
-    pub max_unlifted: u32,
-    pub lift: Lift,
-    /// Members that were there before, and so are no replacement.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub known: Vec<InstanceId>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub replacement: Option<InstanceId>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub replacement_node: Option<String>,
-    /// The instance by whose termination the capacity is given back, if not the one that was to be replaced.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub handed_to: Option<InstanceId>,
-}
-
-/// The fate of one raise of the desired capacity.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum Raise {
-    Intended,
-    Confirmed,
-    Unconfirmed,
-    Returning,
-    Returned,
-}
-
-/// The fate of one lift of the maximum.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum Lift {
-    None,
-    Lifted,
-    Lowering,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

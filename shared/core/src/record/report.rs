@@ -2,9 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{
-    CauseKind, Condition, Entry, EntryKind, Outcome, Retirement, RetirementStatus, episode::keep_last,
-};
+use super::{CauseKind, Condition, Entry, EntryKind, Outcome, Record, Status, attempt::keep_last};
 use crate::{
     blocker::{Blocker, Reason},
     minutes,
@@ -17,7 +15,7 @@ const KEPT_BLOCKERS: usize = 20;
 /// A shorter outage is retried without telling anyone.
 const OUTAGE_WORTH_TELLING: SignedDuration = minutes(1);
 
-impl RetirementStatus {
+impl Status {
     pub fn note(&mut self, kind: EntryKind, message: impl AsRef<str>, now: Timestamp) -> &mut Entry {
         keep_last(&mut self.timeline, KEPT_ENTRIES - 1);
         let entry = Entry {
@@ -40,30 +38,52 @@ impl RetirementStatus {
         }
     }
 
-    /// Takes over, from a status that lost a write conflict, the deeds that no later look could infer.
+    /// Takes over, from a status that lost a write conflict, what was done and no later reconcile could infer.
     pub fn keep_deeds(&mut self, lost: &Self, after_entry: u32) {
         use EntryKind::{Cordoned, Evicting, OutOfService, Rebooted, Remedy, Undone};
-        if self.started_at != lost.started_at {
+        if self.started_at() != lost.started_at() {
             return;
         }
+        let mut is_first_eviction = false;
         if let Some((drain, lost)) = self.drain.as_mut().zip(lost.drain.as_ref()) {
             drain.keep_harm(lost);
+            is_first_eviction = drain.first_eviction_at.is_none() && lost.first_eviction_at.is_some();
+            drain.first_eviction_at = drain.first_eviction_at.or(lost.first_eviction_at);
+            if is_first_eviction && lost.pods > drain.pods {
+                (drain.pods, drain.remaining) = (lost.pods, lost.remaining);
+            }
         }
-        for entry in lost.timeline.iter().filter(|entry| entry.number > after_entry) {
-            match (entry.kind, &mut self.drain) {
-                (Evicting, Some(drain)) if drain.first_eviction_at.is_none() => {
-                    drain.first_eviction_at = Some(entry.at);
-                    if let Some(lost) = lost.drain.as_ref().filter(|lost| lost.pods > drain.pods) {
-                        (drain.pods, drain.remaining) = (lost.pods, lost.remaining);
-                    }
-                    self.note(Evicting, &entry.message, entry.at).pods = entry.pods;
+        for entry in lost.entries_after(after_entry) {
+            match entry.kind {
+                Evicting if is_first_eviction => {
+                    self.note(Evicting, &entry.message, entry.at).pods = entry.pods
                 }
-                (Cordoned | OutOfService | Rebooted | Remedy | Undone, _) => {
-                    self.note_once(entry.kind, &entry.message, entry.at);
+                Cordoned | OutOfService | Rebooted | Remedy | Undone => {
+                    self.note_once(entry.kind, &entry.message, entry.at)
                 }
                 _ => {}
             }
         }
+    }
+
+    /// For logs, Events and metrics.
+    pub fn entries_after(&self, number: u32) -> impl Iterator<Item = &Entry> {
+        self.timeline.iter().filter(move |entry| entry.number > number)
+    }
+
+    /// Notes that all entries so far have been considered for a notification.
+    pub fn mark_notified(&mut self) {
+        self.notified = self.last_entry();
+    }
+
+    /// If `fresh` differs from `self` only in what has been notified, `ours` takes that over and can be stored.
+    pub fn rebase_on_notified(&self, fresh: &Self, ours: &mut Self) -> bool {
+        let is_same =
+            *fresh == Self { notified: fresh.notified, reconciled_at: fresh.reconciled_at, ..self.clone() };
+        if is_same {
+            ours.notified = fresh.notified;
+        }
+        is_same
     }
 
     pub fn last_entry(&self) -> u32 {
@@ -71,7 +91,7 @@ impl RetirementStatus {
     }
 
     /// Newest first.
-    pub fn this_attempt(&self) -> impl Iterator<Item = &Entry> {
+    pub(super) fn this_attempt(&self) -> impl Iterator<Item = &Entry> {
         self.timeline.iter().rev().take_while(|entry| entry.kind != EntryKind::Finished)
     }
 
@@ -80,8 +100,8 @@ impl RetirementStatus {
         let first = self.causes.first().map(|cause| cause.kind);
         let is_interrupted = first.is_some_and(CauseKind::is_interruption);
         let is_our_doing = !is_interrupted && (self.termination.is_some() || !self.is_involuntary());
-        let ended_alone = self.cause.filter(|_| self.outcome.is_some() && !self.is_involuntary());
-        self.admitted_for.filter(|_| is_our_doing).or(ended_alone).or(first).or(self.cause)
+        let ended_alone = self.cause.filter(|_| self.outcome().is_some() && !self.is_involuntary());
+        self.admitted_for().filter(|_| is_our_doing).or(ended_alone).or(first).or(self.cause)
     }
 
     /// Replaces the blockers, and notes the first that needs a person and was not there before.
@@ -115,7 +135,7 @@ impl RetirementStatus {
     pub fn summarise(&mut self, now: Timestamp) {
         self.cause = self.main_cause();
         self.deadline = self.involuntary_deadline().map(|deadline| deadline.at);
-        self.message = match (self.blockers.first(), &self.outcome_reason) {
+        self.message = match (self.blockers.first(), self.outcome_reason()) {
             (Some(blocker), _) => blocker.problem(),
             (None, Some(reason)) => printable(reason),
             (None, None) => String::new(),
@@ -124,11 +144,13 @@ impl RetirementStatus {
             .drain
             .as_ref()
             .is_some_and(|drain| drain.drained_at.is_some() && drain.remaining == 0 && drain.is_clean())
-            && self.outcome.is_none_or(|outcome| matches!(outcome, Outcome::Drained | Outcome::LeftCordoned));
+            && self
+                .outcome()
+                .is_none_or(|outcome| matches!(outcome, Outcome::Drained | Outcome::LeftCordoned));
         let blocker = self.blockers.first().filter(|_| self.blocked_since.is_some());
         let phase = self.phase.to_string();
         let blocked_by = blocker.map_or(phase.clone(), |blocker| format!("{:?}", blocker.reason));
-        let ending = self.outcome.filter(|_| self.is_finished()).map(|outcome| outcome.to_string());
+        let ending = self.outcome().filter(|_| self.is_finished()).map(|outcome| outcome.to_string());
         let finished_message = ending.as_ref().map_or("", |_| &self.message);
         let conditions = &mut self.conditions;
         Condition::set(conditions, "Drained", is_drained, &phase, "", now);
@@ -204,7 +226,7 @@ impl Entry {
     }
 }
 
-impl Retirement {
+impl Record {
     /// What has happened that people have not been told yet.
     pub fn untold(&self) -> Vec<Notification> {
         let status = &self.status;

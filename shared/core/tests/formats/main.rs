@@ -7,8 +7,13 @@
 use std::collections::BTreeMap;
 
 use offramp_core::{
-    objects::json::Json, policy::Policy, record::Retirement, roll::Roll, summary::FleetSummary,
-    traffic::TrafficReading, wake::WakeUp,
+    objects::json::Json,
+    policy::Policy,
+    record::{Retirement, RetirementStatus, Status},
+    roll::Roll,
+    summary::FleetSummary,
+    traffic::TrafficReading,
+    wake::WakeUp,
 };
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
@@ -69,6 +74,41 @@ fn each_resource_opens_whole() {
         .map(fixture)
         .into_iter()
         .for_each(assert_resource_opens_whole);
+}
+
+#[test]
+fn a_retirement_comes_back_whole_from_the_planners_form() {
+    let mut stored = fixture("retirement.json")["status"].take();
+    for (raise, has_replacement, is_handed_on) in [
+        ("Intended", false, false),
+        ("Unconfirmed", true, false),
+        ("Confirmed", false, false),
+        ("Confirmed", true, false),
+        ("Confirmed", true, true),
+        ("Returning", true, true),
+        ("Returned", true, true),
+    ] {
+        let mut status = stored.clone();
+        let capacity = status["capacity"].as_object_mut().unwrap();
+        capacity.insert("raise".into(), raise.into());
+        capacity.retain(|key, _| {
+            (has_replacement || !key.starts_with("replacement")) && (is_handed_on || key != "handedTo")
+        });
+        assert_converts_whole(&status);
+    }
+    // Back through its life: cleaning up, running, queued.
+    for later_fields in [&["finishedAt"][..], &["outcome", "outcomeReason"], &["startedAt", "admittedFor"]] {
+        stored
+            .as_object_mut()
+            .unwrap()
+            .retain(|key, _| key != "capacity" && !later_fields.contains(&key.as_str()));
+        assert_converts_whole(&stored);
+    }
+}
+
+fn assert_converts_whole(stored: &Value) {
+    let converted = RetirementStatus::from(Status::from(read::<RetirementStatus>(stored)));
+    assert_kept(stored, &json!(converted), "status");
 }
 
 #[test]

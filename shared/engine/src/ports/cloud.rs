@@ -9,38 +9,7 @@ use offramp_core::{
     wake::WakeUp,
 };
 
-use super::Result;
-
-/// Whether to read a group's members too, which is most of the answer for a large group.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Members {
-    With,
-    Without,
-}
-
-/// Names a lifecycle action: by its token if there is one, else by its instance.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct HookCall {
-    pub instance: InstanceId,
-    pub group: String,
-    pub name: String,
-    pub token: Option<String>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum HookState {
-    /// The action was waiting, and took the call.
-    Waiting,
-    /// No such action is pending: a `ValidationError`.
-    Over,
-}
-
-/// Only the fields that are set are written.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Resize {
-    pub desired: Option<u32>,
-    pub max: Option<u32>,
-}
+use super::{HookCall, HookState, Members, Resize, Result};
 
 /// The AWS account. Calls that take ids or names accept any number, leave out those that do not exist, and
 /// make no request for none. `resize`, `terminate_member` and `reboot` are sent once, with no SDK retry.

@@ -2,13 +2,13 @@ use async_trait::async_trait;
 use futures::stream::BoxStream;
 use offramp_core::{
     InstanceId, SignedDuration,
-    objects::{Deployment, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Refusal, Volume},
+    objects::{Deployment, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Volume},
     policy::Policy,
     record::Retirement,
     roll::Roll,
 };
 
-use super::Result;
+use super::{Eviction, Result};
 
 /// A list, and the version from which to watch it.
 #[derive(Debug, Clone, Default)]
@@ -29,14 +29,6 @@ pub enum Change {
     PodGone { uid: String },
     Pdb(Pdb),
     PdbGone(ObjectName),
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Eviction {
-    Accepted,
-    /// 404, or another pod has its name.
-    Gone,
-    Refused(Refusal),
 }
 
 /// The Kubernetes API. Reads are consistent, not served from a stale cache. A write that is given an object

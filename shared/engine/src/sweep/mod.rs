@@ -34,7 +34,7 @@ impl Engine {
         // The nodes come before the records: see `Fleet::node_changes`.
         let cluster = self.within(Api::Cluster, reading_time, async {
             let nodes = self.cluster.nodes(None).await?;
-            Ok((nodes, self.retirements().await?))
+            Ok((nodes, self.records().await?))
         });
         let (cluster, (mut inventory, inventory_fault)) = join!(cluster, self.read_account(reading_time));
         let records = cluster.as_ref().map_or(&[][..], |(_, records)| records);
@@ -43,8 +43,8 @@ impl Engine {
         inventory.set_nodes(nodes);
         inventory_fault.map_or(Ok(()), Err)?;
 
-        let (policy, rolls, cluster_is_going) =
-            join!(self.cluster.policy(), self.cluster.rolls(), self.reads.cluster_is_going());
+        let (policy, rolls, cluster_is_deleting) =
+            join!(self.cluster.policy(), self.cluster.rolls(), self.reads.cluster_is_deleting());
         let (policy, mut rolls) = (policy?, rolls?);
         let machines = inventory.machines(&self.scope, &policy);
         self.start_rolls(&mut rolls, &inventory, until.duration_since(self.now()) / 4).await;
@@ -57,11 +57,11 @@ impl Engine {
             Some((lease, records)) => (Some(lease), records),
             None => {
                 tracing::warn!("the Lease fleet is held, so this sweep starts no retirement");
-                (None, self.retirements().await?)
+                (None, self.records().await?)
             }
         };
         let now = self.now();
-        let teardown = cluster_is_going || policy.in_teardown(now);
+        let teardown = cluster_is_deleting || policy.in_teardown(now);
         let fleet = Fleet {
             now,
             policy: &policy,

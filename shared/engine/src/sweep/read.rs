@@ -12,7 +12,7 @@ use offramp_core::{
     marks::{self, RETIRE_ANNOTATION},
     objects::Pod,
     policy::{LocalVolumes, Mode},
-    record::{CauseKind, Retirement},
+    record::{CauseKind, Record},
     roll::{self, Roll},
     seconds,
 };
@@ -82,7 +82,7 @@ impl Engine {
     pub(super) async fn read_what_is_needed(
         &self,
         machines: &Machines<'_>,
-        records: &[Retirement],
+        records: &[Record],
         rolls: &[Roll],
         limit: SignedDuration,
     ) -> Readings {
@@ -115,10 +115,10 @@ impl Engine {
                 && (!machine.is_ready() || record.is_some_and(|r| r.status.has(CauseKind::Repair)));
             let empty = &machine.rules.empty;
             let is_due_when_found = empty.mode == Mode::Act && empty.after.0.is_zero();
-            record.is_some_and(|Retirement { spec, status, .. }| {
+            record.is_some_and(|Record { spec, status, .. }| {
                 let stands = !status.is_finished() || status.standing_causes().next().is_some();
-                *spec != status.observed_spec
-                    || (stands && status.causes.iter().any(|cause| acts_on(cause.kind)))
+                *spec != *status.observed_spec()
+                    || (stands && status.causes().iter().any(|cause| acts_on(cause.kind)))
             }) || is_ailing
                 || is_due_when_found
                 || machine.pool().is_some_and(is_rolled)

@@ -9,7 +9,7 @@ use offramp_core::{
     fleet::Inventory,
     notice::{Destination, HookNotice, Notice, NoticeKind, Transition},
     ownership::Ownership,
-    record::Retirement,
+    record::Record,
     seconds,
     wake::WakeUp,
 };
@@ -23,23 +23,17 @@ const ANSWER_LAG: SignedDuration = seconds(30);
 const PARALLEL_CALLS: usize = 8;
 
 impl Engine {
-    pub(super) async fn revive(&self, records: &[Retirement]) {
-        let is_overdue = |record: &&Retirement| {
+    pub(super) async fn revive(&self, records: &[Record]) {
+        let is_overdue = |record: &&Record| {
             record.status.is_active()
-                && record.status.looked_at.is_none_or(|at| self.now() > at + OVERDUE_AFTER)
+                && record.status.reconciled_at().is_none_or(|at| self.now() > at + OVERDUE_AFTER)
         };
         self.wake_all(records.iter().filter(is_overdue).map(|record| self.wake_up_for(record)).collect())
             .await;
     }
 
-    pub(crate) fn wake_up_for(&self, record: &Retirement) -> WakeUp {
-        let token = self.token_after(record.status.token.as_ref());
-        WakeUp::Pass {
-            instance: record.instance.clone(),
-            token,
-            copy: record.status.copy().map(Box::new),
-            unstored: Vec::new(),
-        }
+    pub(crate) fn wake_up_for(&self, record: &Record) -> WakeUp {
+        WakeUp::reconcile(record, self.token_after(record.status.token()), Vec::new())
     }
 
     /// A wake-up that cannot be sent is sent by a later sweep.
@@ -58,7 +52,7 @@ impl Engine {
 
     /// The state does not say which hook waits, so each of ours that could is passed on as a notice. Its
     /// heartbeat then shows whether it does.
-    pub(super) async fn recover_hooks(&self, inventory: &Inventory, records: &[Retirement]) {
+    pub(super) async fn recover_hooks(&self, inventory: &Inventory, records: &[Record]) {
         let pooled = self.pooled_members(inventory).await;
         let pooled = &pooled;
         let recover = |group| async move {
@@ -89,7 +83,7 @@ impl Engine {
                     records.iter().find(|record| record.instance == member.id).map(|record| &record.status);
                 let is_seen_to = |name: &str| {
                     let known =
-                        status.iter().flat_map(|status| &status.causes).filter(|cause| cause.key == name);
+                        status.iter().flat_map(|status| status.causes()).filter(|cause| cause.key == name);
                     known
                         .filter_map(|cause| cause.hook.as_ref())
                         .any(|hook| hook.settled_at.is_none_or(|at| self.now() < at + ANSWER_LAG))

@@ -6,15 +6,16 @@ use futures::{StreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
     InstanceId,
+    events::Dialect,
     fleet::{Fleet, FleetPlan},
     notification::Notification,
     objects::Event,
-    record::{CauseKind, Retirement},
+    record::{CauseKind, Record},
     seconds,
     wake::WakeUp,
 };
 
-use crate::{ApiErrorKind, Engine, Result, events::Dialect, lease::Held};
+use crate::{ApiErrorKind, Engine, Result, lease::Held};
 
 const PARALLEL_WRITES: usize = 12;
 /// Empty nodes are woken in waves, which share their reads and their turn, and spread AWS's calls over the minute.
@@ -26,14 +27,14 @@ pub(super) struct Writer<'a> {
     engine: &'a Engine,
     fleet: &'a Fleet<'a>,
     /// As last read or stored.
-    records: BTreeMap<InstanceId, Retirement>,
+    records: BTreeMap<InstanceId, Record>,
     events: Vec<Event>,
     /// No write starts after this.
     until: Timestamp,
 }
 
 impl<'a> Writer<'a> {
-    pub fn new(engine: &'a Engine, fleet: &'a Fleet<'a>, records: Vec<Retirement>, until: Timestamp) -> Self {
+    pub fn new(engine: &'a Engine, fleet: &'a Fleet<'a>, records: Vec<Record>, until: Timestamp) -> Self {
         let records = records.into_iter().map(|record| (record.instance.clone(), record)).collect();
         Self { engine, fleet, records, events: Vec::new(), until }
     }
@@ -55,8 +56,10 @@ impl<'a> Writer<'a> {
         self.each(plan.nodes, self.until, |(from, to)| async move { cluster.change_node(&from, &to).await })
             .await;
         self.records.retain(|id, _| !plan.expired.iter().any(|record| record.instance == *id));
-        self.each(plan.expired, self.until, |record| async move { cluster.delete_retirement(&record).await })
-            .await;
+        self.each(plan.expired, self.until, |record| async move {
+            cluster.delete_retirement(&record.convert()).await
+        })
+        .await;
         self.each(plan.expired_rolls, self.until, |roll| async move { cluster.delete_roll(&roll).await })
             .await;
         is_noted
@@ -80,11 +83,10 @@ impl<'a> Writer<'a> {
     }
 
     /// Wakes each record that now has work. Returns whether a write's fate is unknown.
-    async fn store_records(&mut self, records: Vec<Retirement>, until: Timestamp) -> bool {
+    async fn store_records(&mut self, records: Vec<Record>, until: Timestamp) -> bool {
         let engine = self.engine;
-        let results = self
-            .each(records, until, |record| async move { engine.cluster.store_retirement(&record).await })
-            .await;
+        let results =
+            self.each(records, until, |record| async move { engine.store_record(record).await }).await;
         let is_in_doubt = results
             .iter()
             .any(|result| result.as_ref().is_err_and(|fault| fault.kind == ApiErrorKind::Unknown));
@@ -92,15 +94,16 @@ impl<'a> Writer<'a> {
         for record in results.into_iter().flatten() {
             let reported = self.records.get(&record.instance).map_or(0, |before| before.status.last_entry());
             let node = self.fleet.machines.get(&record.instance).and_then(|machine| machine.node);
-            for entry in record.status.timeline.iter().filter(|entry| entry.number > reported) {
-                tracing::error_span!("sweep", instance = %record.instance)
-                    .in_scope(|| engine.observer.happened(&record, entry));
-                self.events.extend(node.and_then(|node| Dialect::of(self.fleet.policy).on_node(node, entry)));
-            }
+            let span = tracing::error_span!("sweep", instance = %record.instance);
+            self.events.extend(
+                span.in_scope(|| engine.report(&record, reported, node, Dialect::of(self.fleet.policy))),
+            );
             let status = &record.status;
-            if status.is_active() && status.admitted_for == Some(CauseKind::Empty) && !status.is_involuntary()
+            if status.is_active()
+                && status.admitted_for() == Some(CauseKind::Empty)
+                && !status.is_involuntary()
             {
-                empty.push((record.instance.clone(), engine.token_after(status.token.as_ref())));
+                empty.push((record.instance.clone(), engine.token_after(status.token())));
             } else if status.is_active() {
                 wake_ups.push(engine.wake_up_for(&record));
             }
@@ -116,21 +119,21 @@ impl<'a> Writer<'a> {
 
     /// Claims what people have not been told yet. The claim is stored first, so nothing is told twice.
     pub async fn tell(&mut self) -> Vec<Notification> {
-        let (engine, cluster) = (self.engine, &self.engine.cluster);
+        let engine = self.engine;
         let untold = std::mem::take(&mut self.records)
             .into_values()
             .filter(|record| !record.untold().is_empty())
             .collect();
-        let claim = |mut record: Retirement| async move {
+        let claim = |mut record: Record| async move {
             // A busy drain writes its record every few seconds.
             for _ in 0..3 {
                 let notifications = record.untold();
-                record.status.notified = record.status.last_entry();
-                match cluster.store_retirement(&record).await {
+                record.status.mark_notified();
+                match engine.store_record(record.clone()).await {
                     Err(fault) if fault.kind == ApiErrorKind::Conflict => {}
                     stored => return stored.map(|_| notifications),
                 }
-                let Some(fresh) = engine.retirement(&record.instance).await? else { break };
+                let Some(fresh) = engine.record(&record.instance).await? else { break };
                 record = fresh;
             }
             Ok(Vec::new())

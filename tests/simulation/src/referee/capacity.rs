@@ -6,7 +6,7 @@ use offramp_core::{
     InstanceId, Timestamp, marks, minutes,
     objects::Node,
     policy::{Mode, RepairAction},
-    record::{CauseKind, Lift, Outcome, Raise, Retirement, RetirementStatus},
+    record::{Capacity, CauseKind, Lift, Outcome, Raise, Retirement, RetirementStatus},
     seconds,
 };
 use offramp_engine::Resize;
@@ -153,7 +153,10 @@ impl Referee {
         let Some(capacity) = &status.capacity else { return };
         let book = self.capacity.books.entry(capacity.group.clone()).or_default();
         let before = stored.and_then(|stored| stored.status.capacity.as_ref());
-        if capacity.is_in_doubt() && !before.is_some_and(|before| before.is_in_doubt()) {
+        let has_intent = |it: &Capacity| {
+            matches!(it.raise, Raise::Intended | Raise::Returning) || it.lift == Lift::Lowering
+        };
+        if has_intent(capacity) && !before.is_some_and(has_intent) {
             book.intended_at = Some(self.now);
         }
         // Another party's raise came between the reading and an intent that could not be withdrawn.

@@ -4,7 +4,7 @@ use offramp_core::{
     SignedDuration, Timestamp,
     notice::{self, Notice, NoticeKind, Parsed, Transition},
     policy::Mode,
-    record::{Cause, CauseKind, RetirementStatus},
+    record::{Cause, CauseKind, RetirementStatus, Status},
     seconds,
     wake::WakeUp,
 };
@@ -38,7 +38,7 @@ fn notices_in(message: &Message) -> Option<Vec<Notice>> {
 fn knows(status: &RetirementStatus, cause: &Cause, now: Timestamp) -> bool {
     let is_it = |known: &Cause| known.is_same(cause);
     let is_open = if status.is_finished() {
-        status.standing_causes().any(is_it)
+        Status::from(status.clone()).standing_causes().any(is_it)
     } else {
         status.causes.iter().any(is_it)
     };
@@ -56,7 +56,7 @@ fn carries(wake_up: &WakeUp, notice: &Notice, now: Timestamp) -> bool {
     wake_up.instance() == Some(&notice.instance)
         && match wake_up {
             WakeUp::Notice { notice } => is_it(notice),
-            WakeUp::Pass { copy, unstored, .. } => {
+            WakeUp::Reconcile { copy, unstored, .. } => {
                 unstored.iter().any(is_it) || copy.as_ref().is_some_and(|copy| knows(copy, &cause, now))
             }
             _ => false,
@@ -121,7 +121,7 @@ impl Referee {
             }
             NoticeKind::Rebalance => {
                 let is_groups =
-                    truth.account.group_of(id).is_some_and(|group| group.group.rebalances_itself());
+                    truth.account.group_of(id).is_some_and(|group| group.group.owner().rebalances_itself());
                 owed(
                     CauseKind::Rebalance,
                     serving && !is_groups && truth.rules(id).rebalance.mode != Mode::Ignore,

@@ -87,7 +87,7 @@ impl fmt::Display for Write<'_> {
             Self::Complete(hook, result) => write!(f, " {} {result:?}", hook.name),
             Self::Resize(_, size) => write!(f, " desired={:?} max={:?}", size.desired, size.max),
             Self::TerminateMember(_, decrement) => write!(f, " decrement={decrement}"),
-            Self::Wake(WakeUp::Pass { token, .. }, delay) => {
+            Self::Wake(WakeUp::Reconcile { token, .. }, delay) => {
                 write!(f, " link {} in {delay:#}", token.sequence)
             }
             _ => Ok(()),

@@ -186,8 +186,12 @@ impl Wire {
             tokio::time::sleep(delay).await;
         }
         self.die_if(mishap == Some(InjectedFault::CrashBefore)).await;
-        let fault =
-            |kind, what| ApiError { api: request.api, kind, message: format!("{}: {what}", request.name) };
+        let fault = |kind, what| ApiError {
+            api: request.api,
+            kind,
+            status: None,
+            message: format!("{}: {what}", request.name),
+        };
         match mishap {
             Some(InjectedFault::Fail(kind)) => return Err(fault(kind, "an injected failure")),
             Some(InjectedFault::Timeout) => return Err(fault(ApiErrorKind::Unknown, "timed out")),

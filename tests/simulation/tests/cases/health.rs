@@ -113,8 +113,11 @@ async fn one_notice_for_fifty_nodes_stays_inside_a_budget_of_one_while_spot_skip
     scene.set_policy(json!({"budget": {"nodes": 1}}));
     scene.inject(Rule::new(InjectedFault::CrashAfter).calls(&["store_lease"]).skip(6).times(1));
     schedule(&scene, &all, "instance-retirement", DAY * 14);
-    let holders =
-        |world: &World| world.cluster.read(|c| c.retirements().filter(|r| r.status.holds_budget()).count());
+    let holders = |world: &World| {
+        world.cluster.read(|c| {
+            c.retirements().filter(|r| r.status.clone().edit(|status| status.holds_budget())).count()
+        })
+    };
     assert!(!scene.run_until(minutes(20), |world| holders(world) > 1).await);
 
     let last = all.iter().rfind(|id| scene.status_of(id).phase == Phase::Queued).unwrap().clone();

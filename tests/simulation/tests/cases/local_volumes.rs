@@ -58,7 +58,11 @@ impl Scene {
             (Phase::Queued, vec![Reason::LocalVolume]),
             "{what}"
         );
-        assert!(status.message.contains(CLAIM) && !status.holds_budget(), "{what}: {}", status.message);
+        assert!(
+            status.message.contains(CLAIM) && !status.clone().edit(|status| status.holds_budget()),
+            "{what}: {}",
+            status.message
+        );
     }
 }
 

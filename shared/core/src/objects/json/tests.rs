@@ -148,6 +148,7 @@ fn a_retirement_survives_an_odd_request_and_a_newer_blocker_but_not_an_unknown_c
         Some((None, 1))
     );
     let unknown = json!({"metadata": metadata, "status": {"causes": [{"kind": "Novel"}]}});
-    let error = serde_json::from_value::<Json<Option<Retirement>>>(unknown).unwrap_err().to_string();
+    let error =
+        serde_json::from_value::<Json<Option<Retirement>>>(unknown).unwrap().0.unwrap().unreadable.unwrap();
     assert!(error.starts_with("Retirement i-0aaaa1111bbbb2222: status.causes[0].kind"), "{error}");
 }

@@ -133,7 +133,7 @@ async fn a_raise_that_was_handed_over_is_not_spent_by_its_first_owner_too() {
     // As if a spot notice had been stored just ahead of the write that ends the hand-over.
     let mut record = sim.retirement(&ids[0]).unwrap();
     let debt = sim.retirement(&heir).unwrap().status.capacity.unwrap();
-    record.status.add_cause(Cause::new(CauseKind::Spot, "", sim.now()), sim.now());
+    record.status.edit(|status| status.add_cause(Cause::new(CauseKind::Spot, "", sim.now()), sim.now()));
     record.status.capacity = Some(Capacity { handed_to: Some(heir), ..debt });
     sim.cluster.store_retirement(&record).await.unwrap();
     refuse_evictions(&sim, false);
@@ -149,7 +149,7 @@ async fn an_unused_replacement_keeps_its_debt_through_an_episode_that_ends_for_a
     assert!(sim.run_until(minutes(2), |world| world.node(&new).unwrap().unschedulable).await);
     // As a launch hook's event does that comes late.
     let mut record = sim.retirement(&new).unwrap();
-    record.status.conclude(Outcome::Joined, "the node is Ready");
+    record.status.edit(|status| status.conclude(Outcome::Joined, "the node is Ready", sim.now()));
     sim.cluster.store_retirement(&record).await.unwrap();
     ends_at_its_old_size(sim).await;
 }

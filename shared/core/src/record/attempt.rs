@@ -1,0 +1,436 @@
+//! How causes join and leave a record, and how its episodes begin and end.
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{
+    Attempt, Cause, CauseKind, ClosedCause, Ending, EntryKind, Outcome, Phase, Record, Start, State, Status,
+};
+use crate::{
+    minutes,
+    policy::{Mode, Rules},
+};
+
+/// After giving up, long enough for someone to act on the reason.
+const RETRY_AFTER_GIVING_UP: SignedDuration = minutes(60);
+/// A person's "no" holds for as long as the record is kept.
+const RETRY_AFTER_CANCELLING: SignedDuration = minutes(24 * 60);
+/// How long before its maintenance window a Health cause overrides marks and windows.
+pub(crate) const URGENT_FOR: SignedDuration = minutes(60);
+const KEPT_CLOSED_CAUSES: usize = 20;
+const KEPT_ATTEMPTS: usize = 10;
+
+impl Status {
+    pub fn closed(&self, kind: CauseKind, key: &str) -> Option<&ClosedCause> {
+        self.closed_causes.iter().find(|closed| closed.kind == kind && closed.key == key)
+    }
+
+    /// Until when a cause that was given up or cancelled stays out.
+    pub fn retry_at(&self, cause: &Cause, now: Timestamp) -> Option<Timestamp> {
+        // A roll keeps its own account of the instances that it has set aside.
+        let closed = self.closed(cause.kind, &cause.key).filter(|_| cause.kind != CauseKind::Roll)?;
+        closed.retry_at.filter(|retry_at| now < *retry_at)
+    }
+
+    /// Adds a cause to the set, beginning a new episode if the last is over. Returns whether the record now
+    /// has it: a late copy of a cause that has ended is dropped.
+    ///
+    /// A hook is never dropped by its date, because the caller has just seen that it still waits.
+    pub fn add_cause(&mut self, cause: Cause, now: Timestamp) -> bool {
+        if !self.is_finished()
+            && let Some(known) = self.causes.iter_mut().find(|known| known.is_same(&cause))
+            && known.merge(&cause)
+        {
+            return true;
+        }
+        let is_late = self.closed(cause.kind, &cause.key).is_some_and(|closed| cause.at <= closed.closed_at);
+        if cause.hook.is_none() && (is_late || self.retry_at(&cause, now).is_some()) {
+            return false;
+        }
+        if self.is_finished() {
+            self.begin_attempt();
+        }
+        self.causes.retain(|known| !known.is_same(&cause));
+        self.note(EntryKind::CauseAdded, cause.to_string(), now).cause = Some(cause.kind);
+        let starts_work = cause.kind.is_involuntary() || cause.hook.is_some();
+        self.causes.push(cause);
+        self.causes.sort_by(|a, b| (a.kind, &a.key).cmp(&(b.kind, &b.key)));
+        if starts_work {
+            self.reopen();
+            self.start(now);
+        }
+        true
+    }
+
+    /// Takes the outcome back, because there is more to do.
+    pub(crate) fn reopen(&mut self) {
+        if let State::CleaningUp(start, _) = self.state {
+            self.state = State::Running(start);
+        }
+    }
+
+    /// Starts work that needs no admission.
+    pub(crate) fn start_unadmitted(&mut self, now: Timestamp) {
+        if self.state == State::Queued {
+            self.state = State::Running(Start { at: now, admitted_for: None });
+        }
+    }
+
+    /// Work begins. Only an involuntary cause is announced here; admission announces a voluntary one.
+    fn start(&mut self, now: Timestamp) {
+        if self.state == State::Queued {
+            (self.blockers, self.blocked_since) = (Vec::new(), None);
+        }
+        self.start_unadmitted(now);
+        self.reconciled_at = Some(now);
+        let first = self.causes.first().filter(|cause| cause.kind.is_involuntary()).map(Cause::to_string);
+        if let Some(cause) =
+            first.filter(|_| !self.this_attempt().any(|entry| entry.kind == EntryKind::Started))
+        {
+            self.note(EntryKind::Started, format!("retiring: {cause}"), now);
+        }
+    }
+
+    /// Starts work on a cause that has waited in the queue.
+    pub fn admit(&mut self, cause: &Cause, now: Timestamp) {
+        self.start(now);
+        self.state = State::Running(Start { at: now, admitted_for: Some(cause.kind) });
+        let verb = if cause.kind == CauseKind::OtherDrain { "assisting" } else { "retiring" };
+        self.note(EntryKind::Started, format!("{verb}: {cause}"), now);
+    }
+
+    /// Clears all that belonged to the finished episode. Causes that still stand wait in the queue again.
+    pub fn begin_attempt(&mut self) {
+        let causes = self.standing_causes().cloned().collect();
+        let surge = self.surge.clone().filter(|_| self.is_still_unused_replacement());
+        let mut earlier = std::mem::take(self);
+        earlier.earlier_attempts.push(earlier.attempt());
+        keep_last(&mut earlier.earlier_attempts, KEPT_ATTEMPTS);
+        *self = Self {
+            causes,
+            surge,
+            node: earlier.node,
+            group: earlier.group,
+            timeline: earlier.timeline,
+            notified: earlier.notified,
+            closed_causes: earlier.closed_causes,
+            earlier_attempts: earlier.earlier_attempts,
+            observed_spec: earlier.observed_spec,
+            token: earlier.token,
+            ..Self::default()
+        };
+    }
+
+    /// The causes of a finished episode that still apply, because its instance stayed.
+    pub fn standing_causes(&self) -> impl Iterator<Item = &Cause> {
+        let stayed = self.outcome().is_some_and(Outcome::stays);
+        self.causes.iter().filter(move |cause| stayed && cause.kind.queues())
+    }
+
+    fn attempt(&self) -> Attempt {
+        Attempt {
+            admitted_for: self.admitted_for(),
+            started_at: self.started_at(),
+            finished_at: self.finished_at(),
+            outcome: self.outcome(),
+            join_failed: self.join_failed,
+        }
+    }
+
+    /// The earlier episodes and this one.
+    pub fn attempts(&self) -> impl Iterator<Item = Attempt> {
+        self.earlier_attempts.iter().cloned().chain([self.attempt()])
+    }
+
+    pub fn close(&mut self, cause: &Cause, closed_at: Timestamp, retry_at: Option<Timestamp>) {
+        let closed_at =
+            self.closed(cause.kind, &cause.key).map_or(closed_at, |old| old.closed_at.max(closed_at));
+        self.closed_causes.retain(|closed| closed.kind != cause.kind || closed.key != cause.key);
+        self.closed_causes.push(ClosedCause {
+            kind: cause.kind,
+            key: cause.key.clone(),
+            closed_at,
+            retry_at,
+        });
+        keep_last(&mut self.closed_causes, KEPT_CLOSED_CAUSES);
+    }
+
+    /// Takes causes out of the set. If the retirement ran for them alone, it ends with this outcome.
+    pub fn withdraw(&mut self, which: impl Fn(&Cause) -> bool, outcome: Outcome, why: &str, now: Timestamp) {
+        self.withdraw_until(which, outcome, why, now, None);
+    }
+
+    fn withdraw_until(
+        &mut self,
+        which: impl Fn(&Cause) -> bool,
+        outcome: Outcome,
+        why: &str,
+        now: Timestamp,
+        retry_at: Option<Timestamp>,
+    ) {
+        let (gone, kept): (Vec<_>, Vec<_>) = self.causes.iter().cloned().partition(|cause| which(cause));
+        let Some(first) = gone.first() else { return };
+        self.cause.get_or_insert(first.kind);
+        self.causes = kept;
+        for cause in &gone {
+            self.close(cause, now, retry_at);
+        }
+        if self.is_finished() {
+            return;
+        }
+        let goes_on = self.is_involuntary()
+            || self.termination.is_some()
+            || self.causes.iter().any(|cause| cause.open_hook().is_some())
+            || (self.started_at().is_none() && !self.causes.is_empty())
+            || (!first.kind.is_involuntary() && self.admitted_for().is_some_and(|kind| self.has(kind)));
+        if goes_on {
+            self.note(EntryKind::CauseEnded, format!("{first} no longer applies: {why}"), now).cause =
+                Some(first.kind);
+        } else {
+            self.conclude(outcome, why, now);
+        }
+    }
+
+    /// Backs out of all chosen work for a while. Causes that nothing would raise again stay, and wait.
+    pub fn give_up(&mut self, why: &str, now: Timestamp) {
+        // Each attempt launches a node and moves the other pods, so they come ever more rarely.
+        let attempts =
+            self.earlier_attempts.iter().filter(|attempt| attempt.outcome == Some(Outcome::GaveUp)).count();
+        let pause = (RETRY_AFTER_GIVING_UP * 4_i32.pow(attempts.min(3) as u32)).min(RETRY_AFTER_CANCELLING);
+        for cause in self.causes.clone().iter().filter(|cause| cause.kind.queues()) {
+            let last_chance =
+                cause.deadline.filter(|_| cause.kind == CauseKind::Health).map(|opens| opens - URGENT_FOR);
+            let retry_at = last_chance.filter(|at| *at > now).map_or(now + pause, |at| at.min(now + pause));
+            self.close(cause, now, Some(retry_at));
+        }
+        self.causes.retain(|cause| {
+            !cause.kind.queues()
+                || matches!(cause.kind, CauseKind::Health | CauseKind::Repair | CauseKind::OtherDrain)
+        });
+        self.conclude(Outcome::GaveUp, why, now);
+    }
+
+    /// Decides the outcome. The first decision holds. A queued retirement has nothing to undo, and so finishes.
+    pub fn conclude(&mut self, outcome: Outcome, why: &str, now: Timestamp) {
+        // However it ends, the pods that it has stopped by force are named.
+        let forced_stops = self.drain.as_ref().map(super::Drain::forced_stops).unwrap_or_default();
+        let reason = Some(crate::text::clip(&format!("{why}{forced_stops}"), 1_000));
+        let ending = Ending { outcome, reason, at: Some(now) };
+        match self.state {
+            State::Queued => self.finish_as(ending, now),
+            State::Running(start) => {
+                self.state = State::CleaningUp(start, ending);
+                // It is read again, because only a reboot from now on puts the node back in service.
+                self.boot_id.take_if(|_| outcome == Outcome::LeftCordoned);
+            }
+            State::CleaningUp(..) | State::Finished { .. } => {}
+        }
+    }
+
+    /// Ends the cleanup.
+    pub fn finish(&mut self, now: Timestamp) {
+        if let State::CleaningUp(_, ending) = &self.state {
+            self.finish_as(ending.clone(), now);
+        }
+    }
+
+    fn finish_as(&mut self, ending: Ending, now: Timestamp) {
+        let outcome = ending.outcome;
+        self.state = State::Finished { start: self.state.start(), ending, at: now };
+        for cause in self.causes.clone().iter().filter(|cause| !outcome.stays() || !cause.kind.queues()) {
+            self.close(cause, now, None);
+        }
+        if outcome.left() {
+            // EC2's word that it went may still be on its way, and must not begin another episode.
+            self.close(&Cause::new(CauseKind::InstanceDown, "", now), now, None);
+        }
+        self.phase = Phase::Finished;
+        self.blockers.clear();
+        self.blocked_since = None;
+        self.failing.clear();
+        if !self.is_still_unused_replacement()
+            && let Some(surge) = &mut self.surge
+        {
+            surge.earlier_members.clear();
+        }
+        let message = format!("{outcome}: {}", self.outcome_reason().unwrap_or("nothing is left to do"));
+        self.note(EntryKind::Finished, message, now).outcome = Some(outcome);
+    }
+
+    /// The setting that no longer lets Offramp act on the cause for which it was admitted.
+    pub fn switched_off_by(&self, rules: &Rules) -> Option<&'static str> {
+        let causes = self.causes.iter().filter(|cause| Some(cause.kind) == self.admitted_for());
+        let switches = causes.map(|cause| match cause.kind {
+            CauseKind::Repair => (rules.repair.mode, "repair.mode"),
+            CauseKind::Empty => (rules.empty.mode, "empty.mode"),
+            CauseKind::Rebalance => (rules.rebalance.mode, "rebalance.mode"),
+            CauseKind::Health => {
+                (rules.health.for_code(cause.detail.as_deref().unwrap_or_default()).0, "health.mode")
+            }
+            _ => (Mode::Act, ""),
+        });
+        switches.max().filter(|(mode, _)| *mode != Mode::Act).map(|(_, setting)| setting)
+    }
+
+    /// It waits for the one cause that it has ever had.
+    pub(crate) fn knows_only_one_cause(&self) -> bool {
+        self.causes.len() == 1
+            && self.started_at().is_none()
+            && self.closed_causes.is_empty()
+            && self.earlier_attempts.is_empty()
+    }
+
+    /// It holds a place in the budget.
+    pub fn holds_budget(&self) -> bool {
+        self.is_active()
+            && self.admitted_for().is_some_and(|kind| kind.is_voluntary() && kind != CauseKind::Empty)
+    }
+}
+
+impl Record {
+    /// Acts on what people have changed in the spec. Values are compared, not clocks, as theirs may be wrong.
+    pub fn observe_spec(&mut self, now: Timestamp) {
+        let (spec, status) = (&self.spec, &mut self.status);
+        let requested = spec.requested_at.filter(|_| spec.requested_at != status.observed_spec.requested_at);
+        let cancelled = spec.cancelled_at.filter(|_| spec.cancelled_at != status.observed_spec.cancelled_at);
+        if let State::CleaningUp(_, ending) | State::Finished { ending, .. } = &mut status.state
+            && cancelled.is_some()
+            && ending.outcome == Outcome::LeftCordoned
+        {
+            (ending.outcome, ending.reason) = (Outcome::Cancelled, Some("cancelled by request".into()));
+            status.causes.retain(|cause| cause.kind.queues());
+        }
+        if cancelled.is_some() {
+            let cancellable = |cause: &Cause| cause.kind.queues() && cause.kind != CauseKind::Surplus;
+            let retry_at = Some(now + RETRY_AFTER_CANCELLING);
+            status.withdraw_until(cancellable, Outcome::Cancelled, "cancelled by request", now, retry_at);
+        }
+        if requested > cancelled {
+            status.closed_causes.retain(|closed| closed.kind != CauseKind::Manual || !closed.key.is_empty());
+            let cause = Cause::new(CauseKind::Manual, "", now);
+            status.add_cause(
+                spec.reason.as_deref().map_or(cause.clone(), |reason| cause.with_detail(reason)),
+                now,
+            );
+        }
+        if cancelled.is_some() && status.is_blank() {
+            // It was withdrawn before any sweep saw it, and whoever asked still waits for an end.
+            status.conclude(Outcome::Cancelled, "cancelled by request", now);
+        }
+        status.observed_spec = spec.clone();
+    }
+}
+
+impl Cause {
+    /// Folds another copy of this cause into it. `false` if the other is a new lifecycle action instead.
+    fn merge(&mut self, other: &Self) -> bool {
+        match (&mut self.hook, &other.hook) {
+            (Some(known), Some(new)) => {
+                let is_same_action = match (&known.token, &new.token) {
+                    (Some(known), Some(new)) => known == new,
+                    _ => known.settled_at.is_none(),
+                };
+                if is_same_action && known.token.is_none() && new.token.is_some() {
+                    (known.token, known.destination) = (new.token.clone(), new.destination);
+                    self.at = self.at.min(other.at);
+                }
+                return is_same_action;
+            }
+            // Maintenance can be rescheduled, so the latest word holds.
+            _ if self.kind == CauseKind::Health => {
+                if other.at > self.at && other.deadline != self.deadline {
+                    (self.at, self.deadline) = (other.at, other.deadline);
+                }
+            }
+            _ => {
+                self.at = self.at.min(other.at);
+                self.deadline = self.deadline.into_iter().chain(other.deadline).min();
+            }
+        }
+        true
+    }
+
+    /// A Health cause in the last hour before a window that was announced ahead of time.
+    pub fn is_urgent(&self, now: Timestamp) -> bool {
+        self.kind == CauseKind::Health
+            && self.deadline.is_some_and(|opens| opens > self.at && now >= opens - URGENT_FOR)
+    }
+}
+
+impl CauseKind {
+    /// It waits for a sweep to admit it.
+    pub fn queues(self) -> bool {
+        self.is_voluntary() || self == Self::OtherDrain
+    }
+}
+
+impl Outcome {
+    /// The instance stays in service, so all that was done to its node is undone.
+    pub fn stays(self) -> bool {
+        !self.left() && self != Self::LeftCordoned
+    }
+}
+
+pub(super) fn keep_last<T>(items: &mut Vec<T>, count: usize) {
+    items.drain(..items.len().saturating_sub(count));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{InstanceId, seconds};
+
+    fn at(second: i64) -> Timestamp {
+        Timestamp::UNIX_EPOCH + seconds(second)
+    }
+
+    #[test]
+    fn late_news_that_a_departed_instance_is_down_begins_no_episode() {
+        let mut status = Status::default();
+        status.add_cause(spot(0), at(0));
+        status.conclude(Outcome::Drained, "it went", at(130));
+        status.finish(at(130));
+        assert!(!status.add_cause(Cause::new(CauseKind::InstanceDown, "", at(120)), at(131)));
+        assert!(status.is_finished());
+    }
+
+    fn spot(second: i64) -> Cause {
+        Cause { deadline: Some(at(second + 120)), ..Cause::new(CauseKind::Spot, "", at(second)) }
+    }
+
+    #[test]
+    fn order_and_duplicates_do_not_matter() {
+        let causes = [spot(5), Cause::new(CauseKind::Rebalance, "", at(0)), spot(1), spot(5)];
+        let (mut forward, mut backward) = (Status::default(), Status::default());
+        for (first, last) in causes.iter().zip(causes.iter().rev()) {
+            forward.add_cause(first.clone(), at(9));
+            backward.add_cause(last.clone(), at(9));
+        }
+        assert_eq!(forward.causes, backward.causes);
+        assert_eq!(forward.causes[0].deadline, Some(at(121)));
+        assert_eq!(forward.timeline.iter().filter(|entry| entry.kind == EntryKind::Started).count(), 1);
+    }
+
+    #[test]
+    fn a_late_copy_is_dropped_and_a_new_notice_begins_a_new_episode() {
+        let mut status = Status::default();
+        status.add_cause(spot(0), at(0));
+        status.withdraw(|_| true, Outcome::Survived, "outlived", at(500));
+        status.finish(at(501));
+        assert!(!status.add_cause(spot(0), at(600)));
+        assert!(status.add_cause(spot(700), at(700)));
+        assert!(status.is_active() && status.outcome().is_none());
+        assert_eq!(status.earlier_attempts[0].outcome, Some(Outcome::Survived));
+    }
+
+    #[test]
+    fn cancelling_leaves_a_forced_cause_alone() {
+        let mut record = Record::blank(InstanceId::numbered(1));
+        record.spec.requested_at = Some(at(0));
+        record.observe_spec(at(1));
+        record.status.add_cause(spot(2), at(2));
+        record.spec.cancelled_at = Some(at(3));
+        record.observe_spec(at(4));
+        assert_eq!(record.status.causes, [spot(2)]);
+        assert_eq!(record.status.outcome(), None);
+    }
+}

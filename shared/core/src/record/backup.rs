@@ -1,0 +1,140 @@
+//! A second account of the capacity that retirements have added, kept on the fleet Lease. A Retirement that is
+//! deleted is restored from it, so that the capacity is given back.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Capacity, Cause, CauseKind, Drain, EntryKind, Outcome, Raise, Record, Termination};
+use crate::{
+    InstanceId,
+    account::{Group, Instance},
+    objects::ObjectName,
+    seconds,
+};
+
+/// An object's annotations may have 256 KiB in all.
+const KEPT_SURGES: usize = 300;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SurgeBackups(BTreeMap<InstanceId, SurgeBackup>);
+
+/// The part of a Retirement that says what is to be given back.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct SurgeBackup {
+    /// Tells the Retirement from a later one of the same name.
+    record_created_at: Option<Timestamp>,
+    started_at: Option<Timestamp>,
+    /// Without `known`, which is long for a large group.
+    capacity: Option<Capacity>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    termination: Option<Termination>,
+    /// The instance is itself an unused replacement.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    is_surplus: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    extra_replicas: Vec<ObjectName>,
+}
+
+impl SurgeBackups {
+    /// The Retirements fill an account that cannot be read again.
+    pub fn decode(text: Option<&str>) -> Self {
+        text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+    }
+
+    pub fn encode(&self) -> Option<String> {
+        serde_json::to_string(self).ok().filter(|_| !self.0.is_empty())
+    }
+
+    /// Whether an earlier Retirement of this name has yet to be restored into this one.
+    pub fn awaits_restoring(&self, record: &Record) -> bool {
+        let is_of_another = |surge: &SurgeBackup| surge.record_created_at != record.created_at;
+        self.0.get(&record.instance).is_some_and(is_of_another)
+    }
+
+    /// Brings the account in line with the stored Retirements, and returns the surges whose own is gone.
+    pub fn compare(&mut self, records: &[Record]) -> Vec<(InstanceId, SurgeBackup)> {
+        let mut orphaned = self.0.clone();
+        for record in records {
+            let has_its_own = record.status.surge.is_some() || !record.status.extra_replicas.is_empty();
+            if record.unreadable.is_some() {
+                orphaned.remove(&record.instance);
+            } else if has_its_own || !self.awaits_restoring(record) {
+                orphaned.remove(&record.instance);
+                self.note(record);
+            }
+        }
+        orphaned.into_iter().collect()
+    }
+
+    pub fn note(&mut self, record: &Record) {
+        let status = &record.status;
+        let capacity = status.outstanding_surge();
+        self.0.remove(&record.instance);
+        if (capacity.is_some() || !status.extra_replicas.is_empty()) && self.0.len() < KEPT_SURGES {
+            let surge = SurgeBackup {
+                record_created_at: record.created_at,
+                started_at: status.started_at(),
+                capacity: capacity.map(|capacity| Capacity { known: Vec::new(), ..capacity.clone().into() }),
+                termination: status.termination.clone(),
+                is_surplus: status.has(CauseKind::Surplus),
+                extra_replicas: status.extra_replicas.clone(),
+            };
+            self.0.insert(record.instance.clone(), surge);
+        }
+    }
+}
+
+impl SurgeBackup {
+    pub fn group(&self) -> Option<&str> {
+        self.capacity.as_ref().map(|capacity| capacity.group.as_str())
+    }
+
+    /// Gives `record` what the deleted one had to give back. `instances` are the group's members.
+    pub fn restore(self, record: &mut Record, group: Option<&Group>, instances: &[Instance], now: Timestamp) {
+        const WHY: &str =
+            "the Retirement was deleted, and has been restored to give back the capacity that it added";
+        let status = &mut record.status;
+        if status.is_finished() {
+            status.begin_attempt();
+        }
+        let was_there =
+            |instance: &&Instance| self.started_at.is_none_or(|at| instance.launched_at + seconds(2) < at);
+        let capacity = self.capacity.map(|capacity| {
+            let is_taken_back = capacity.raise == Raise::Confirmed
+                && self.termination.is_none()
+                && group.is_none_or(|group| {
+                    capacity.desired_unraised.is_some_and(|before| group.desired <= before)
+                });
+            Capacity {
+                raise: if is_taken_back { Raise::Returned } else { capacity.raise },
+                known: instances.iter().filter(was_there).map(|instance| instance.id.clone()).collect(),
+                ..capacity
+            }
+        });
+        status.surge = capacity.map(Into::into);
+        status.group = status.group.take().or(group.map(|group| group.name.clone()));
+        status.extra_replicas = self.extra_replicas;
+        status.note(EntryKind::Warning, WHY, now);
+        if self.is_surplus && self.termination.is_none() {
+            status.add_cause(Cause::new(CauseKind::Surplus, now.as_millisecond().to_string(), now), now);
+        } else if !status.is_active() {
+            status.start_unadmitted(now);
+            match &self.termination {
+                // Only a drained node is terminated.
+                Some(call) => {
+                    status.drain = Some(Drain { drained_at: Some(call.at), ..Drain::begin(call.at) })
+                }
+                None => status.conclude(Outcome::Cancelled, WHY, now),
+            }
+        }
+        status.termination = status.termination.take().or(self.termination);
+        // The Lease's annotation can be edited by hand too.
+        let mut stored = super::RetirementStatus::from(std::mem::take(status));
+        stored.correct(now);
+        *status = stored.into();
+        status.summarise(now);
+    }
+}

@@ -1,0 +1,68 @@
+//! The copy of a status that a wake-up carries, to hold hooks and drain while the record cannot be read.
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{Start, State, Status};
+use crate::{minutes, notice::Notice};
+
+/// How long a copy stands in for a record that cannot be read or has been deleted.
+const COPY_LIFETIME: SignedDuration = minutes(60);
+
+impl Status {
+    /// It leaves out all that concerns capacity, so that a stale copy can never change any.
+    pub fn copy(&self) -> Option<Self> {
+        let causes: Vec<_> = self.causes.iter().filter(|cause| !cause.kind.queues()).cloned().collect();
+        let at = self.started_at().filter(|_| self.is_active() && !causes.is_empty())?;
+        Some(Self {
+            state: State::Running(Start { at, admitted_for: None }),
+            phase: self.phase,
+            node: self.node.clone(),
+            group: self.group.clone(),
+            causes,
+            blockers: self.blockers.iter().take(1).cloned().collect(),
+            blocked_since: self.blocked_since,
+            drain: self.drain.clone(),
+            terminating_at: self.terminating_at,
+            timeline: self.timeline.iter().rev().take(3).rev().cloned().collect(),
+            reconciled_at: self.reconciled_at,
+            ..Self::default()
+        })
+    }
+
+    /// Takes over what only the copy knows. `unstored` are the notices that it has and this status may lack.
+    pub fn catch_up_with(&mut self, copy: Self, unstored: &[Notice], was_deleted: bool, now: Timestamp) {
+        let is_recent = copy.reconciled_at.is_some_and(|at| now < at + COPY_LIFETIME);
+        let (unstored, started_at): (Vec<_>, _) =
+            (unstored.iter().map(Notice::cause).collect(), copy.started_at());
+        let mut is_behind = false;
+        for cause in copy.causes {
+            // Deleting a record does not stop the machine from going.
+            let is_missing =
+                (was_deleted && is_recent) || unstored.iter().any(|notice| notice.is_same(&cause));
+            let is_over = cause.hook.is_some() && cause.open_hook().is_none();
+            if is_missing && !is_over {
+                is_behind |= self.add_cause(cause, now);
+            }
+        }
+        let Some(copied) = copy.drain else { return };
+        let has_harm = !copied.is_clean() && (is_behind || self.started_at() == started_at);
+        match &mut self.drain {
+            Some(drain) if has_harm => drain.keep_harm(&copied),
+            None if has_harm
+                || (is_behind && self.causes.iter().any(|cause| cause.kind.is_involuntary())) =>
+            {
+                self.drain = Some(copied);
+            }
+            _ => {}
+        }
+    }
+
+    /// While records cannot be stored, only hooks and recent involuntary causes need a chain of wake-ups. A sweep
+    /// revives the rest.
+    pub fn needs_wake_ups_without_record(&self, now: Timestamp) -> bool {
+        let is_recent = |cause: &super::Cause| {
+            cause.kind.is_involuntary() && cause.hook.is_none() && now < cause.at + COPY_LIFETIME
+        };
+        self.open_hooks().next().is_some() || self.causes.iter().any(is_recent)
+    }
+}

@@ -1,0 +1,220 @@
+//! A retirement's status as the planners see it. Only the core can change one.
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{
+    Attempt, Cause, CauseKind, ClosedCause, Condition, Drain, Entry, Failing, FailingCall, Outcome, Phase,
+    RepairStep, RetirementSpec, Surge, Termination, Token,
+};
+use crate::{blocker::Blocker, minutes, objects::ObjectName};
+
+/// Permissions that are broken for a moment must not cost an instance for good.
+const FAILING_CALL_LIMIT: SignedDuration = minutes(30);
+/// How often a reconcile that changes nothing else still shows that the retirement is looked after.
+const RECONCILE_NOTED_EVERY: SignedDuration = SignedDuration::from_secs(30);
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Status {
+    pub(crate) state: State,
+    pub(crate) causes: Vec<Cause>,
+    pub(crate) blockers: Vec<Blocker>,
+    pub(crate) blocked_since: Option<Timestamp>,
+    pub(crate) node: Option<String>,
+    pub(crate) group: Option<String>,
+    pub(crate) boot_id: Option<String>,
+
+    // What this attempt has done.
+    pub(crate) surge: Option<Surge>,
+    pub(crate) repair_step: Option<RepairStep>,
+    pub(crate) drain: Option<Drain>,
+    pub(crate) extra_replicas: Vec<ObjectName>,
+    pub(crate) termination: Option<Termination>,
+    pub(crate) terminating_at: Option<Timestamp>,
+    pub(crate) failing: Vec<Failing>,
+    pub(crate) join_failed: bool,
+
+    // What outlasts an attempt.
+    pub(crate) closed_causes: Vec<ClosedCause>,
+    pub(crate) earlier_attempts: Vec<Attempt>,
+    pub(crate) observed_spec: RetirementSpec,
+    pub(crate) token: Option<Token>,
+    pub(crate) reconciled_at: Option<Timestamp>,
+
+    // What people see.
+    pub(crate) phase: Phase,
+    pub(crate) cause: Option<CauseKind>,
+    pub(crate) message: String,
+    pub(crate) conditions: Vec<Condition>,
+    pub(crate) deadline: Option<Timestamp>,
+    /// No decision reads it, so nothing outside this module can.
+    pub(super) timeline: Vec<Entry>,
+    pub(super) notified: u32,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) enum State {
+    #[default]
+    Queued,
+    Running(Start),
+    /// The outcome is decided, and what was changed is being undone.
+    CleaningUp(Start, Ending),
+    /// `start` is absent if it ended while it was queued.
+    Finished {
+        start: Option<Start>,
+        ending: Ending,
+        at: Timestamp,
+    },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Start {
+    pub at: Timestamp,
+    /// Absent if an involuntary cause or a hook started it, which need no admission.
+    pub admitted_for: Option<CauseKind>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Ending {
+    pub outcome: Outcome,
+    pub reason: Option<String>,
+    pub at: Option<Timestamp>,
+}
+
+impl State {
+    pub fn start(&self) -> Option<Start> {
+        match self {
+            Self::Queued => None,
+            Self::Running(start) | Self::CleaningUp(start, _) => Some(*start),
+            Self::Finished { start, .. } => *start,
+        }
+    }
+
+    pub fn ending(&self) -> Option<&Ending> {
+        match self {
+            Self::Queued | Self::Running(_) => None,
+            Self::CleaningUp(_, ending) | Self::Finished { ending, .. } => Some(ending),
+        }
+    }
+}
+
+impl Status {
+    pub fn started_at(&self) -> Option<Timestamp> {
+        self.state.start().map(|start| start.at)
+    }
+
+    pub fn admitted_for(&self) -> Option<CauseKind> {
+        self.state.start()?.admitted_for
+    }
+
+    pub fn outcome(&self) -> Option<Outcome> {
+        self.state.ending().map(|ending| ending.outcome)
+    }
+
+    pub(crate) fn outcome_reason(&self) -> Option<&str> {
+        self.state.ending()?.reason.as_deref()
+    }
+
+    pub fn finished_at(&self) -> Option<Timestamp> {
+        if let State::Finished { at, .. } = self.state { Some(at) } else { None }
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.finished_at().is_some()
+    }
+
+    /// Work has begun and is not over, so a chain of wake-ups carries it.
+    pub fn is_active(&self) -> bool {
+        matches!(self.state, State::Running(_) | State::CleaningUp(..))
+    }
+
+    /// It has never had a cause.
+    pub(crate) fn is_blank(&self) -> bool {
+        self.state == State::Queued
+            && self.causes.is_empty()
+            && self.closed_causes.is_empty()
+            && self.earlier_attempts.is_empty()
+    }
+
+    pub fn causes(&self) -> &[Cause] {
+        &self.causes
+    }
+
+    pub fn cause_of(&self, kind: CauseKind) -> Option<&Cause> {
+        self.causes.iter().find(|cause| cause.kind == kind)
+    }
+
+    pub fn has(&self, kind: CauseKind) -> bool {
+        self.cause_of(kind).is_some()
+    }
+
+    pub fn is_interrupted(&self) -> bool {
+        self.causes.iter().any(|cause| cause.kind.is_interruption())
+    }
+
+    pub fn is_involuntary(&self) -> bool {
+        self.causes.iter().any(|cause| cause.kind.is_involuntary())
+    }
+
+    pub fn blockers(&self) -> &[Blocker] {
+        &self.blockers
+    }
+
+    pub fn node(&self) -> Option<&str> {
+        self.node.as_deref()
+    }
+
+    pub fn group(&self) -> Option<&str> {
+        self.group.as_deref()
+    }
+
+    pub fn observed_spec(&self) -> &RetirementSpec {
+        &self.observed_spec
+    }
+
+    pub fn token(&self) -> Option<&Token> {
+        self.token.as_ref()
+    }
+
+    pub fn reconciled_at(&self) -> Option<Timestamp> {
+        self.reconciled_at
+    }
+
+    pub fn has_surge(&self) -> bool {
+        self.surge.is_some()
+    }
+
+    pub fn has_termination(&self) -> bool {
+        self.termination.is_some()
+    }
+
+    /// How many claims the drain has noted.
+    pub fn claim_count(&self) -> usize {
+        self.drain.as_ref().map_or(0, |drain| drain.claims.len())
+    }
+
+    /// Notes that this wake-up carries the retirement, unless a later one does.
+    pub fn take_token(&mut self, token: &Token, now: Timestamp) {
+        if token.may_follow(self.token.as_ref()) {
+            let is_due = self.reconciled_at.is_none_or(|at| now > at + RECONCILE_NOTED_EVERY);
+            if is_due || self.token.as_ref() != Some(token) {
+                self.reconciled_at = Some(now);
+            }
+            self.token = Some(token.clone());
+        }
+    }
+
+    pub fn note_reconciled(&mut self, now: Timestamp) {
+        self.reconciled_at = Some(now);
+    }
+
+    /// Notes that a call has failed, and returns until when it is tried.
+    pub(crate) fn fail(&mut self, call: FailingCall, now: Timestamp) -> Timestamp {
+        let known = self.failing.iter().find(|failing| failing.call == call).map(|failing| failing.since);
+        known.unwrap_or_else(|| self.failing.push_mut(Failing { call, since: now }).since)
+            + FAILING_CALL_LIMIT
+    }
+
+    pub(crate) fn stop_failing(&mut self, call: FailingCall) {
+        self.failing.retain(|failing| failing.call != call);
+    }
+}

@@ -1,0 +1,180 @@
+//! The surge: the one instance by which a retirement has scaled its group up, to take over from the old one.
+
+use jiff::Timestamp;
+
+use super::{CauseKind, Lift, Status};
+use crate::InstanceId;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Surge {
+    pub group: String,
+    pub state: SurgeState,
+    /// When any of this last changed.
+    pub changed_at: Timestamp,
+    /// The desired capacity just before the latest write. It is evidence, and never written back.
+    pub desired_before: u32,
+    /// The desired capacity without any surge, when this one began. If that has fallen, someone else has scaled in.
+    pub desired_without_surges: Option<u32>,
+    /// Members that were there before, and so are no replacement.
+    pub earlier_members: Vec<InstanceId>,
+    pub max_size: MaxSize,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum SurgeState {
+    /// The scale-up may have been sent, and its outcome is unknown.
+    Requested,
+    /// Someone else resized the group while that was unknown, so nothing is ever scaled down on its account.
+    Unconfirmed {
+        replacement: Option<Replacement>,
+    },
+    Launching,
+    Ready(Replacement),
+    /// An unused replacement is getting a retirement of its own, which takes the surge over.
+    Transferring {
+        to: InstanceId,
+        replacement: Option<Replacement>,
+    },
+    /// A scale-down may have been sent, and its outcome is unknown. `by` is the instance that it terminates.
+    Releasing {
+        by: Option<InstanceId>,
+        replacement: Option<Replacement>,
+    },
+    Released {
+        by: Option<InstanceId>,
+        replacement: Option<Replacement>,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Replacement {
+    pub instance: InstanceId,
+    pub node: String,
+}
+
+/// What has been done to the group's `MaxSize`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct MaxSize {
+    pub state: Lift,
+    /// Its value without any surge, below which it is never lowered.
+    pub original: u32,
+    /// Its value just before the latest write.
+    pub before: u32,
+}
+
+impl SurgeState {
+    pub fn standing(replacement: Option<Replacement>) -> Self {
+        replacement.map_or(Self::Launching, Self::Ready)
+    }
+}
+
+impl Surge {
+    pub fn replacement(&self) -> Option<&Replacement> {
+        match &self.state {
+            SurgeState::Requested | SurgeState::Launching => None,
+            SurgeState::Ready(replacement) => Some(replacement),
+            SurgeState::Unconfirmed { replacement }
+            | SurgeState::Transferring { replacement, .. }
+            | SurgeState::Releasing { replacement, .. }
+            | SurgeState::Released { replacement, .. } => replacement.as_ref(),
+        }
+    }
+
+    pub fn set_replacement(&mut self, new: Option<Replacement>) {
+        match &mut self.state {
+            SurgeState::Requested => {}
+            SurgeState::Launching | SurgeState::Ready(_) => self.state = SurgeState::standing(new),
+            SurgeState::Unconfirmed { replacement }
+            | SurgeState::Transferring { replacement, .. }
+            | SurgeState::Releasing { replacement, .. }
+            | SurgeState::Released { replacement, .. } => *replacement = new,
+        }
+    }
+
+    /// The instance by whose termination the surge is released, if not the one that was to be replaced.
+    pub fn released_by(&self) -> Option<&InstanceId> {
+        match &self.state {
+            SurgeState::Transferring { to, .. } => Some(to),
+            SurgeState::Releasing { by, .. } | SurgeState::Released { by, .. } => by.as_ref(),
+            _ => None,
+        }
+    }
+
+    /// The group is known to be one larger.
+    pub fn is_standing(&self) -> bool {
+        self.is_usable() || matches!(self.state, SurgeState::Transferring { .. })
+    }
+
+    /// The old instance may be terminated against it.
+    pub fn is_usable(&self) -> bool {
+        matches!(self.state, SurgeState::Launching | SurgeState::Ready(_))
+    }
+
+    pub fn is_released(&self) -> bool {
+        matches!(self.state, SurgeState::Released { .. })
+    }
+
+    /// The group is larger, or may be.
+    pub fn is_outstanding(&self) -> bool {
+        !matches!(self.state, SurgeState::Released { .. } | SurgeState::Unconfirmed { .. })
+            || self.max_size.state != Lift::None
+    }
+
+    /// A write was sent whose outcome only the group's size can tell, so no other may change that size yet.
+    pub fn has_unknown_write(&self) -> bool {
+        matches!(self.state, SurgeState::Requested | SurgeState::Releasing { .. })
+            || self.max_size.state == Lift::Lowering
+    }
+
+    /// The scale-down is done, or is not needed.
+    pub fn release(&mut self) {
+        self.state = SurgeState::Released {
+            by: self.released_by().cloned(),
+            replacement: self.replacement().cloned(),
+        };
+    }
+
+    /// Nothing more is to be undone, `MaxSize` included.
+    pub fn close(&mut self) {
+        self.release();
+        self.max_size.state = Lift::None;
+    }
+
+    /// Neither a transfer nor a scale-down has come about.
+    pub fn stand_again(&mut self) {
+        self.state = SurgeState::standing(self.replacement().cloned());
+    }
+}
+
+impl Status {
+    pub(crate) fn change_surge(&mut self, now: Timestamp, change: impl FnOnce(&mut Surge)) {
+        if let Some(surge) = &mut self.surge {
+            change(surge);
+            surge.changed_at = now;
+        }
+    }
+
+    /// The surge by which the group is still larger, or may be, because of this record.
+    pub(crate) fn outstanding_surge(&self) -> Option<&Surge> {
+        self.surge.as_ref().filter(|surge| {
+            surge.is_outstanding() && (!self.is_finished() || self.is_still_unused_replacement())
+        })
+    }
+
+    pub(crate) fn has_usable_surge(&self) -> bool {
+        self.surge.as_ref().is_some_and(Surge::is_usable)
+    }
+
+    /// An unused replacement keeps its surge through an attempt that ends for another reason.
+    pub(crate) fn is_still_unused_replacement(&self) -> bool {
+        self.standing_causes().any(|cause| cause.kind == CauseKind::Surplus)
+    }
+
+    /// One of its writes to the group has an unknown outcome, which another's write would blur.
+    pub fn holds_up_its_group(&self) -> bool {
+        let may_have_scaled_down =
+            self.termination.as_ref().is_some_and(|call| call.decrement && !call.confirmed);
+        self.is_active()
+            && self.surge.as_ref().is_some_and(|surge| surge.has_unknown_write() || may_have_scaled_down)
+    }
+}

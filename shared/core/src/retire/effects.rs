@@ -1,0 +1,221 @@
+//! Enters in the record what became of an action: at once if that is known, and else as later reads show it.
+
+use jiff::SignedDuration;
+
+use super::{Action, Call, Flow, Need, Planner, Sent, caught, planner::value};
+use crate::{
+    account::{Group, Members},
+    notice::Destination,
+    record::{Cause, CauseKind, EntryKind, Lift, Phase, Surge, SurgeState},
+    seconds,
+};
+
+/// A call whose outcome is unknown has been applied, and shows, within this time or never.
+const SHOWS_WITHIN: SignedDuration = seconds(45);
+
+impl Planner<'_> {
+    pub(super) fn take_effects(&mut self) {
+        let seen = self.seen;
+        seen.removals.iter().for_each(|(removal, answer)| self.record_removal(removal, answer));
+        match seen.actions.last().filter(|_| seen.has_acted) {
+            Some((Action::Heartbeat { hook, at }, answer)) => {
+                self.record_heartbeat(&hook.name, *at, value(answer).copied())
+            }
+            Some((Action::WriteOnce(call), answer)) => match value(answer) {
+                Ok(Sent::Applied) => self.confirm(call, true),
+                Ok(Sent::TooLate) => self.confirm(call, false),
+                Ok(Sent::Outdated | Sent::NotSent(_) | Sent::Rejected(_)) => self.take_back(call),
+                Ok(Sent::Unknown(_)) | Err(_) => {}
+            },
+            _ => {}
+        }
+    }
+
+    fn confirm(&mut self, call: &Call, was_in_time: bool) {
+        let (status, now) = (&mut self.record.status, self.now);
+        match call {
+            Call::ScaleUp { size, .. } => self.confirm_scale_up(size.max.is_some()),
+            Call::ScaleDown { .. } => self.confirm_scale_down(),
+            Call::LowerMaxSize { group, .. } => {
+                status.change_surge(now, |surge| surge.max_size.state = Lift::None);
+                self.note(
+                    EntryKind::Undone,
+                    format!("lowered group {}'s maximum to {} again", group.name, group.max - 1),
+                );
+            }
+            Call::Terminate(_) => {
+                // Reads may lag from now on, however long the call took.
+                status.termination.iter_mut().for_each(|call| call.at = now);
+                self.confirm_termination();
+            }
+            Call::Reboot => self.note(EntryKind::Rebooted, "rebooted the instance"),
+            Call::AddReplica { deployment, .. } => {
+                status.drain.iter_mut().for_each(|drain| drain.advance(now));
+                let message = format!(
+                    "gave Deployment {} an extra replica, so that its PDB lets a pod go",
+                    deployment.name
+                );
+                self.note(EntryKind::Remedy, message);
+            }
+            Call::CompleteHook { hook, result, why, is_repeat } => {
+                self.close_hook(&hook.name, (was_in_time || *is_repeat).then_some((*result, why)), now);
+            }
+        }
+    }
+
+    /// The call had no effect, so its intent goes.
+    fn take_back(&mut self, call: &Call) {
+        let (status, now) = (&mut self.record.status, self.now);
+        match call {
+            Call::ScaleUp { .. } => status.surge = None,
+            Call::ScaleDown { .. } => self.take_back_scale_down(),
+            Call::LowerMaxSize { .. } => {
+                status.change_surge(now, |surge| surge.max_size.state = Lift::Lifted)
+            }
+            Call::Terminate(_) => status.termination = None,
+            Call::Reboot => status.repair_step.iter_mut().for_each(|step| step.tried_at = None),
+            // The Deployment's annotation and the hook's own state tell what became of these.
+            Call::AddReplica { .. } | Call::CompleteHook { .. } => {}
+        }
+    }
+
+    fn confirm_scale_up(&mut self, raised_max_size: bool) {
+        let mut message = String::new();
+        self.record.status.change_surge(self.now, |surge| {
+            surge.state = SurgeState::Launching;
+            surge.max_size.state = if raised_max_size { Lift::Lifted } else { Lift::None };
+            let (from, and_max) =
+                (surge.desired_before, if raised_max_size { ", and its maximum with it" } else { "" });
+            message = format!("raised group {} from {from} to {}{and_max}", surge.group, from + 1);
+        });
+        self.note(EntryKind::CapacityRaised, message);
+    }
+
+    fn confirm_scale_down(&mut self) {
+        let mut message = String::new();
+        self.record.status.change_surge(self.now, |surge| {
+            surge.release();
+            let by = surge.released_by().map(|id| format!(" by terminating {id}")).unwrap_or_default();
+            message = format!("lowered group {} by one again{by}", surge.group);
+        });
+        self.note(EntryKind::Undone, message);
+    }
+
+    /// `desired_before` is once more the size without the surge.
+    fn take_back_scale_down(&mut self) {
+        self.record.status.change_surge(self.now, |surge| {
+            surge.stand_again();
+            surge.desired_before = surge.desired_before.saturating_sub(1);
+        });
+    }
+
+    fn confirm_termination(&mut self) {
+        let status = &mut self.record.status;
+        let Some(termination) = &mut status.termination else { return };
+        termination.confirmed = true;
+        let decrement = termination.decrement;
+        if decrement {
+            status.change_surge(self.now, Surge::release);
+        }
+        (status.phase, status.terminating_at) = (Phase::Terminating, Some(self.now));
+        let message = match (self.seen.group(), decrement) {
+            (Some(group), true) => {
+                format!("terminating the instance, and lowering group {} by one", group.name)
+            }
+            (Some(group), false) => format!("terminating the instance; group {} replaces it", group.name),
+            (None, _) if self.seen.owner().node_pool().is_some() => {
+                "deleted the Node; Karpenter terminates the instance".to_owned()
+            }
+            (None, _) => "terminating the instance".to_owned(),
+        };
+        self.note(EntryKind::Terminating, message);
+    }
+
+    /// Resolves each write whose outcome is unknown, as far as can be told yet.
+    pub(super) fn resolve_unknown_writes(&mut self) -> Flow {
+        self.resolve_termination();
+        let Some(surge) = self.status().surge.clone().filter(Surge::has_unknown_write) else { return Ok(()) };
+        // An involuntary drain must not wait for Auto Scaling.
+        let need = Need::Group {
+            name: surge.group.clone(),
+            members: Members::With,
+            not_before: None,
+            in_a_hurry: true,
+        };
+        match caught(self.read::<Option<Group>>(need))? {
+            Ok(Some(group)) => self.resolve_resize(&surge, group),
+            Ok(None) => self.record.status.change_surge(self.now, Surge::close),
+            Err(_) => {}
+        }
+        Ok(())
+    }
+
+    /// If the instance is going, our call is taken to have been applied: at worst the group keeps one instance too
+    /// many, where the opposite mistake would shrink it twice.
+    fn resolve_termination(&mut self) {
+        let (seen, status) = (self.seen, self.status());
+        let unconfirmed = status.termination.as_ref().filter(|termination| !termination.confirmed);
+        let Some(termination) = unconfirmed.filter(|_| seen.account().error().is_none()) else { return };
+        // A new root volume and a return to the warm pool fire the terminate hook too.
+        let is_on_the_way_out = |cause: &Cause| {
+            cause.kind == CauseKind::TerminateHook
+                && cause.hook.as_ref().is_some_and(|hook| hook.destination == Destination::Ec2)
+        };
+        let was_applied = match seen.lifecycle() {
+            Some(state) => state.is_terminating() || status.causes.iter().any(is_on_the_way_out),
+            None if seen.owner().node_pool().is_some() => {
+                seen.node().is_ok_and(|node| node.is_none_or(|node| node.deleting))
+            }
+            None => {
+                seen.instance().is_none_or(|instance| !instance.state.is_up() || instance.group().is_some())
+            }
+        };
+        if was_applied {
+            self.confirm_termination();
+        } else if self.now >= termination.at + SHOWS_WITHIN {
+            self.record.status.termination = None;
+        }
+    }
+
+    /// Any change after a scale-down or a lowering counts as ours, so that neither is repeated.
+    fn resolve_resize(&mut self, surge: &Surge, group: &Group) {
+        let (now, is_overdue) = (self.now, self.now >= surge.changed_at + SHOWS_WITHIN);
+        let (desired, max) = (surge.desired_before, surge.max_size.before);
+        match &surge.state {
+            SurgeState::Requested if desired >= max && group.max == desired + 1 => {
+                self.confirm_scale_up(true)
+            }
+            SurgeState::Requested if desired < max && group.desired == desired + 1 => {
+                self.confirm_scale_up(false)
+            }
+            SurgeState::Requested if !is_overdue => {}
+            SurgeState::Requested if group.desired == desired || desired >= max => {
+                self.record.status.surge = None
+            }
+            SurgeState::Requested => {
+                self.record
+                    .status
+                    .change_surge(now, |surge| surge.state = SurgeState::Unconfirmed { replacement: None });
+                let why = "the outcome of a scale-up is unknown, as someone else resized the group meanwhile, so it may keep one instance more";
+                self.note(EntryKind::Warning, why);
+            }
+            SurgeState::Releasing { by, .. } => {
+                let counts = |id: &crate::InstanceId| {
+                    group.members.iter().any(|member| member.id == *id && member.lifecycle.is_capacity())
+                };
+                if by.as_ref().map_or(group.desired != desired, |id| !counts(id)) {
+                    self.confirm_scale_down();
+                } else if is_overdue {
+                    self.take_back_scale_down();
+                }
+            }
+            _ if group.max != max => {
+                self.record.status.change_surge(now, |surge| surge.max_size.state = Lift::None)
+            }
+            _ if is_overdue => {
+                self.record.status.change_surge(now, |surge| surge.max_size.state = Lift::Lifted)
+            }
+            _ => {}
+        }
+    }
+}

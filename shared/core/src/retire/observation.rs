@@ -1,0 +1,302 @@
+//! What has been read for a reconcile. Every reading keeps its error, so that none passes for an absence.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+
+use super::{Action, Cursor, Fact, Need, NodePods};
+use crate::{
+    account::{Group, Instance, Lifecycle, Member},
+    drain::{FailedEviction, Removal},
+    error::{ApiError, ApiErrorKind},
+    events::Dialect,
+    objects::{Eviction, Node, ObjectName},
+    owner::NodeOwner,
+    ownership::{Ownership, Scope},
+    policy::{Policy, Rules},
+    record::{Cause, CauseKind, Phase, Record},
+    seconds,
+};
+
+type Result<T> = std::result::Result<T, ApiError>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Caller {
+    /// One round of evictions, no waiting, and nothing that needs the fleet Lease.
+    Intake,
+    Worker,
+}
+
+#[derive(Debug, Clone)]
+pub struct Account {
+    pub instance: Result<Option<Instance>>,
+    pub member: Result<Option<Member>>,
+    /// Without its members.
+    pub group: Result<Option<Group>>,
+    /// EKS reports the cluster as deleting or gone.
+    pub cluster_is_deleting: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct Observation {
+    pub scope: Scope,
+    pub caller: Caller,
+    /// When this invocation has to be done.
+    pub until: Timestamp,
+    /// When the invocation before this one took the retirement up.
+    pub previous_reconcile: Option<Timestamp>,
+    /// An error while the record cannot be read or stored. Only involuntary work goes on then, from a copy.
+    pub storage: Result<()>,
+    /// How many of the drain's claims the stored record has.
+    pub stored_claims: usize,
+
+    account: Account,
+    policy: Result<Policy>,
+    rules: Result<Rules>,
+    node: Result<Option<Node>>,
+    pub pods: NodePods,
+
+    // What this invocation has learned from its own calls.
+    /// The API server has been slow to answer, so what can wait does.
+    pub api_is_slow: bool,
+    /// By pod UID.
+    pub failed_evictions: BTreeMap<String, FailedEviction>,
+    /// The claims that have been found not to be of local volumes.
+    pub movable_claims: BTreeSet<ObjectName>,
+    /// When a cordon last got no answer.
+    pub slow_cordon: Option<(Timestamp, ApiError)>,
+
+    // What this reconcile has asked for.
+    pub(super) cursor: Cursor,
+    pub(super) reads: Vec<(Need, Result<Fact>)>,
+    pub(super) actions: Vec<(Action, Result<Fact>)>,
+    /// The Node as the current stage found it, if it has changed since.
+    pub(super) node_before: Option<Node>,
+    /// The last of `actions` has yet to be entered in the record.
+    pub(super) has_acted: bool,
+    /// Answers to evictions and deletions that have yet to be.
+    pub removals: Vec<(Removal, Eviction)>,
+    /// The route ran out of time.
+    pub timed_out: Option<ApiError>,
+}
+
+/// How to look for an instance's Node.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct NodeLookup {
+    pub names: Vec<String>,
+    /// A list of all Nodes is not worth having if none of the names fits.
+    pub trusts_absence: bool,
+    /// Nor if the Node that fits is not Ready.
+    pub trusts_unready: bool,
+}
+
+impl Account {
+    pub fn unread() -> Self {
+        let unread = ApiError::cloud(ApiErrorKind::Unknown, "not read yet");
+        Self {
+            instance: Err(unread.clone()),
+            member: Err(unread.clone()),
+            group: Err(unread),
+            cluster_is_deleting: false,
+        }
+    }
+
+    pub fn error(&self) -> Option<&ApiError> {
+        self.instance.as_ref().err().or(self.member.as_ref().err()).or(self.group.as_ref().err())
+    }
+}
+
+impl Observation {
+    /// With nothing read yet.
+    pub fn new(scope: Scope, caller: Caller, until: Timestamp) -> Self {
+        let unread = ApiError::cluster(ApiErrorKind::Unknown, "not read yet");
+        Self {
+            scope,
+            caller,
+            until,
+            previous_reconcile: None,
+            storage: Ok(()),
+            stored_claims: 0,
+            account: Account::unread(),
+            policy: Err(unread.clone()),
+            rules: Err(unread.clone()),
+            node: Err(unread),
+            pods: NodePods::default(),
+            api_is_slow: false,
+            failed_evictions: BTreeMap::new(),
+            movable_claims: BTreeSet::new(),
+            slow_cordon: None,
+            cursor: Cursor::default(),
+            reads: Vec::new(),
+            actions: Vec::new(),
+            node_before: None,
+            has_acted: false,
+            removals: Vec::new(),
+            timed_out: None,
+        }
+    }
+
+    pub fn set_account(&mut self, policy: Result<Policy>, account: Account) {
+        (self.policy, self.account) = (policy, account);
+        self.resolve_rules();
+    }
+
+    pub fn set_node(&mut self, node: Result<Option<Node>>) {
+        let before = std::mem::replace(&mut self.node, node);
+        self.node_before = self.node_before.take().or(before.ok().flatten());
+        if let (Ok(Some(group)), Ok(Some(node))) = (&mut self.account.group, &self.node)
+            && group.node_group().is_none()
+        {
+            group.learn_node_group(node);
+            if group.node_group().is_some() {
+                self.resolve_rules();
+            }
+        }
+    }
+
+    fn resolve_rules(&mut self) {
+        self.rules = self
+            .policy
+            .as_ref()
+            .map(|policy| policy.rules_of(self.instance(), self.group()))
+            .map_err(Clone::clone);
+    }
+
+    /// Forgets what the last reconcile asked for.
+    pub fn begin_reconcile(&mut self) {
+        self.follow(Cursor { moves: self.cursor.moves.wrapping_add(1), ..Cursor::default() });
+    }
+
+    /// Takes note that a plan has been made from all that was known.
+    pub fn follow(&mut self, cursor: Cursor) {
+        if cursor.moves != self.cursor.moves {
+            (self.reads, self.actions, self.node_before) = Default::default();
+        }
+        (self.cursor, self.has_acted, self.timed_out) = (cursor, false, None);
+        self.removals.clear();
+    }
+
+    pub fn has_read(&mut self, need: Need, answer: Result<Fact>) {
+        self.reads.push((need, answer));
+    }
+
+    pub fn has_done(&mut self, action: Action, answer: Result<Fact>) {
+        self.actions.push((action, answer));
+        self.has_acted = true;
+    }
+
+    pub fn node(&self) -> Result<Option<&Node>> {
+        self.node.as_ref().map(Option::as_ref).map_err(Clone::clone)
+    }
+
+    /// `None` also if it could not be read, like the three below.
+    pub fn known_node(&self) -> Option<&Node> {
+        self.node.as_ref().ok()?.as_ref()
+    }
+
+    pub fn instance(&self) -> Option<&Instance> {
+        self.account.instance.as_ref().ok()?.as_ref()
+    }
+
+    pub fn group(&self) -> Option<&Group> {
+        self.account.group.as_ref().ok()?.as_ref()
+    }
+
+    pub(super) fn lifecycle(&self) -> Option<&Lifecycle> {
+        Some(&self.account.member.as_ref().ok()?.as_ref()?.lifecycle)
+    }
+
+    pub(super) fn account(&self) -> &Account {
+        &self.account
+    }
+
+    pub(super) fn policy(&self) -> Option<&Policy> {
+        self.policy.as_ref().ok()
+    }
+
+    pub fn dialect(&self) -> Dialect {
+        self.policy().map_or(Dialect::Offramp, Dialect::of)
+    }
+
+    pub fn owner(&self) -> NodeOwner<'_> {
+        NodeOwner::of(self.instance(), self.group())
+    }
+
+    pub fn rules(&self) -> Result<&Rules> {
+        self.rules.as_ref().map_err(Clone::clone)
+    }
+
+    /// With the policy unreadable, the defaults give the limits.
+    pub(super) fn limits(&self) -> &Rules {
+        static DEFAULTS: std::sync::LazyLock<Rules> = std::sync::LazyLock::new(Rules::default);
+        self.rules.as_ref().unwrap_or(&DEFAULTS)
+    }
+
+    /// The rules, if all that could select an override was read too. Only these allow a way past a PDB.
+    pub fn certain_rules(&self) -> Option<&Rules> {
+        let needs_account = self.policy().is_some_and(|policy| !policy.overrides.is_empty());
+        let is_read = self.account.instance.is_ok() && self.account.group.is_ok();
+        self.rules.as_ref().ok().filter(|_| is_read || !needs_account)
+    }
+
+    /// `None`: what could be read proves neither.
+    pub(super) fn ownership(&self) -> Option<Ownership> {
+        let verdict = self.scope.judge(self.instance(), self.group());
+        let is_fully_read = self.account.instance.is_ok() && self.account.group.is_ok();
+        let is_anything_known = self.instance().is_some() || self.group().is_some();
+        (verdict != Ownership::Foreign || (is_fully_read && is_anything_known)).then_some(verdict)
+    }
+
+    /// The cluster, or this instance's group, is being taken down.
+    pub(super) fn is_torn_down(&self) -> bool {
+        self.account.cluster_is_deleting || self.group().is_some_and(Group::is_torn_down)
+    }
+
+    /// Drains delete past PDBs, and voluntary work stops.
+    pub(super) fn in_teardown(&self, now: Timestamp) -> bool {
+        self.account.cluster_is_deleting || self.policy().is_some_and(|policy| policy.in_teardown(now))
+    }
+
+    /// Whether EC2 says that the machine is pending or running. `None`: it has not said.
+    pub(super) fn is_up(&self) -> Option<bool> {
+        self.instance().map(|instance| instance.state.is_up())
+    }
+
+    /// EC2 confirms that the machine is off.
+    pub(super) fn is_confirmed_down(&self) -> bool {
+        self.instance().is_some_and(|instance| instance.state.is_down())
+    }
+
+    /// A list of all Nodes is costly, so where a wait needs one at all, one a minute does.
+    pub(super) fn is_first_reconcile_this_minute(&self, now: Timestamp) -> bool {
+        self.previous_reconcile.is_none_or(|at| at.as_second() / 60 != now.as_second() / 60)
+    }
+
+    /// Only a full list shows that an instance has no Node. That is not worth having each time while a launch hook
+    /// waits, or after an instance has been let go.
+    pub fn node_lookup(&self, record: &Record, now: Timestamp) -> NodeLookup {
+        let (status, mut names) = (&record.status, record.instance.usual_node_names(self.instance()));
+        if let Some(known) = &status.node {
+            names.retain(|name| name != known);
+            names.insert(0, known.clone());
+        }
+        let has_time = |(cause, _): (&Cause, _)| {
+            cause.kind == CauseKind::LaunchHook && cause.deadline.is_some_and(|at| now + seconds(30) < at)
+        };
+        let is_joining =
+            status.phase == Phase::Joining && !status.is_involuntary() && status.open_hooks().all(has_time);
+        let is_let_go = status.phase == Phase::Terminating
+            && status.node.is_some()
+            && status.open_hooks().next().is_none();
+        let only_waits = self.caller == Caller::Worker
+            && (is_joining || is_let_go)
+            && !self.is_first_reconcile_this_minute(now);
+        // A machine that is going down cannot register again under another name. One that drains can.
+        let has_final_name = self.is_up() == Some(false) && status.node.is_some();
+        NodeLookup {
+            names,
+            trusts_absence: has_final_name || only_waits,
+            trusts_unready: has_final_name || (only_waits && status.drain.is_none()),
+        }
+    }
+}

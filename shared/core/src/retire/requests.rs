@@ -1,0 +1,354 @@
+//! What the planner can ask the engine for, and the answers.
+
+use std::collections::BTreeSet;
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::Cache;
+use crate::{
+    InstanceId,
+    account::{
+        Activity, Group, HookCall, HookResult, HookState, Instance, InstanceStatus, LifecycleHook, Member,
+        Members, Resize,
+    },
+    drain::Round,
+    error::ApiError,
+    marks::{Mark, Marks},
+    objects::{Deployment, Node, ObjectName, Pod, Volume},
+    record::Record,
+    summary::FleetSummary,
+    traffic::TargetHealth,
+};
+
+/// A read. Each comment names the [`Fact`] that answers it.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Need {
+    /// `Done`, once the record, the policy and the account are in the observation.
+    RecordAndAccount { hook_group: Option<String> },
+    /// `Done`, once the observation has the instance's Node afresh.
+    Node,
+    /// `Flag`: whether a list of all Nodes shows a livelier one, which the observation then has.
+    LivelierNode,
+    /// `Done`, once the observation has the Node's pods and their PDBs.
+    NodePods(Cache),
+    /// `Done`, after the next change to those, or at this time.
+    PodChanges(Timestamp),
+    /// `Pods`: a consistent list, apart from those that are watched.
+    PodsOn { node: String, in_a_hurry: bool },
+    /// `Pods`.
+    PodsIn(BTreeSet<String>),
+    /// `Node`.
+    NodeNamed(String),
+    /// `Node`.
+    NodeOf(Box<Instance>),
+    /// `Nodes`.
+    NodesInZone(String),
+    /// `MemberNodes`. Without `may_list`, a Node that has an unusual name is missed.
+    NodesOf { instances: Vec<InstanceId>, may_list: bool },
+    /// `Flag`: whether a Ready Node has this instance's name and no provider id.
+    HasUnprovenNode(InstanceId),
+    /// `Volumes`.
+    Volumes(Vec<ObjectName>),
+    /// `Volumes`: those of these claims that are attached to the Node.
+    AttachedVolumes { claims: Vec<ObjectName>, node: String },
+    /// `Claims`.
+    LocalClaims(Box<LocalClaims>),
+    /// `Deployment`.
+    Deployment(ObjectName),
+    /// `Record`.
+    RecordOf(InstanceId),
+    /// `Records`.
+    Records,
+    /// `Summary`.
+    FleetSummary,
+    /// `Targets`, which is empty if no recent reading covers the instance.
+    TargetHealth { in_a_hurry: bool },
+    /// `Member`.
+    Member,
+    /// `Group`.
+    Group { name: String, members: Members, not_before: Option<Timestamp>, in_a_hurry: bool },
+    /// `Hooks`.
+    Hooks(String),
+    /// `Activities`.
+    Activities(String),
+    /// `Instances`.
+    Instances(Vec<InstanceId>),
+    /// `InstanceStatus`.
+    InstanceStatus,
+    /// `Lock`: the fleet Lease, with the group's other records.
+    Lock(String),
+    /// `Lock`: the fleet Lease as this process's empty nodes share it, with the records that hold up their groups.
+    SharedLock,
+    /// `Room`, once it is this node's turn under the shared lock.
+    Room(String),
+}
+
+/// Which claims have a volume that exists only on this machine.
+#[derive(Debug, Clone, PartialEq)]
+pub struct LocalClaims {
+    pub node_names: Vec<String>,
+    /// The claims of the machine's pods.
+    pub in_use: BTreeSet<ObjectName>,
+    /// Only these claims. Absent: every bound one.
+    pub among: Option<Vec<ObjectName>>,
+    pub limit: Option<SignedDuration>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Lock {
+    Held(Vec<Record>),
+    Busy,
+    /// This invocation has too little time left for a write, and ends soon.
+    NoTime,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Room {
+    /// How far the group is above its minimum size.
+    AboveMinimum(u32),
+    /// Another node's termination has an unknown outcome.
+    UnknownWrite,
+    /// The turn took so long to come that what was read before is stale.
+    Stale,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Action {
+    Store(Store),
+    /// Stores another instance's record, under the lock.
+    StoreOther(Box<Record>),
+    /// Writes the Events that warn, without waiting for the end of the reconcile.
+    FlushWarnings,
+    Heartbeat {
+        hook: HookCall,
+        at: Timestamp,
+    },
+    /// CONTINUE for a hook of an instance whose retirement is over.
+    ReleaseHook(HookCall),
+    PatchNode(Target, NodePatch),
+    RemovePods {
+        round: Round,
+        until: Timestamp,
+    },
+    /// Takes an extra replica back.
+    RestoreReplicas {
+        deployment: Box<Deployment>,
+        replicas: u32,
+    },
+    /// A call that must not be sent twice. Its intent is in the record, which is stored first.
+    WriteOnce(Box<Call>),
+    /// Waits until reads show the group at another size, so that the Lease's next holder sees our write.
+    AwaitResize(Box<Group>),
+    Sleep(SignedDuration),
+    Unlock {
+        store: bool,
+        keep_lease: bool,
+    },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Store {
+    /// Involuntary work goes on without a record, so only a conflict is an error.
+    BestEffort,
+    Required,
+    /// Even if nothing has changed: a conflict tells of a cancellation or a new cause since the last read.
+    Always,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Target {
+    OwnNode {
+        limit: Option<SignedDuration>,
+    },
+    Node(Box<Node>),
+    /// Read first, and left alone unless it is this instance's.
+    Named(String, InstanceId),
+}
+
+/// A change to what Offramp has put on a Node.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct NodePatch {
+    pub add: Marks,
+    pub remove: Marks,
+}
+
+impl NodePatch {
+    pub fn adding(marks: impl IntoIterator<Item = Mark>) -> Self {
+        Self { add: marks.into_iter().collect(), remove: Marks::new() }
+    }
+
+    pub fn removing(marks: impl IntoIterator<Item = Mark>) -> Self {
+        Self { add: Marks::new(), remove: marks.into_iter().collect() }
+    }
+
+    pub fn applied_to(&self, marks: &Marks) -> Marks {
+        &(marks - &self.remove) | &self.add
+    }
+}
+
+/// Each `group` is as it was read when the call was decided on.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Call {
+    ScaleUp {
+        group: Group,
+        size: Resize,
+    },
+    /// With no instance to terminate, the group wants more than it has.
+    ScaleDown {
+        group: Group,
+        size: Resize,
+        by: Option<InstanceId>,
+    },
+    LowerMaxSize {
+        group: Group,
+        size: Resize,
+    },
+    Terminate(Departure),
+    Reboot,
+    AddReplica {
+        deployment: Deployment,
+        replicas: u32,
+        note: String,
+        /// It is noted on the fleet Lease first. An involuntary drain goes on if that fails.
+        needs_backup: bool,
+    },
+    CompleteHook {
+        hook: HookCall,
+        result: HookResult,
+        why: String,
+        is_repeat: bool,
+    },
+}
+
+/// How a drained instance is ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Departure {
+    /// Through Auto Scaling.
+    Member { decrement: bool },
+    /// Karpenter terminates the instance.
+    DeleteNode,
+    /// Through EC2.
+    Instance,
+}
+
+impl Call {
+    pub fn store(&self) -> Store {
+        match self {
+            Self::CompleteHook { .. } => Store::BestEffort,
+            Self::ScaleUp { .. } | Self::ScaleDown { .. } | Self::LowerMaxSize { .. } => Store::Required,
+            Self::Terminate(_) | Self::Reboot | Self::AddReplica { .. } => Store::Always,
+        }
+    }
+
+    /// The group that is to be read again between storing the intent and sending the call.
+    pub fn group_to_read_again(&self) -> Option<(&str, Members)> {
+        match self {
+            Self::ScaleUp { group, .. } => Some((&group.name, Members::Without)),
+            Self::ScaleDown { group, .. } => Some((&group.name, Members::With)),
+            _ => None,
+        }
+    }
+
+    /// Whether the call is still right for the group as it is now.
+    pub fn fits(&self, fresh: &Group) -> bool {
+        match self {
+            Self::ScaleUp { group, .. } => (fresh.desired, fresh.max) == (group.desired, group.max),
+            Self::ScaleDown { group, .. } => fresh.desired == group.desired && fresh.members == group.members,
+            _ => true,
+        }
+    }
+}
+
+/// What became of a [`Call`].
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Sent {
+    Applied,
+    /// The lifecycle action was no longer waiting.
+    TooLate,
+    /// The group changed before the call was sent.
+    Outdated,
+    /// The intent could not be stored, or a check before the call failed.
+    NotSent(ApiError),
+    Rejected(ApiError),
+    /// It may have been applied. The intent stays, and later reads resolve it.
+    Unknown(ApiError),
+}
+
+impl Sent {
+    pub fn error(&self) -> Option<&ApiError> {
+        match self {
+            Self::Applied | Self::TooLate | Self::Outdated => None,
+            Self::NotSent(error) | Self::Rejected(error) | Self::Unknown(error) => Some(error),
+        }
+    }
+}
+
+impl Action {
+    /// Whether both are one and the same try, planned at different times.
+    pub(super) fn is_same(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Heartbeat { hook, .. }, Self::Heartbeat { hook: other, .. }) => hook == other,
+            (Self::RemovePods { .. }, Self::RemovePods { .. })
+            | (Self::StoreOther(_), Self::StoreOther(_)) => true,
+            (Self::WriteOnce(call), Self::WriteOnce(other)) => match (&**call, &**other) {
+                (Call::CompleteHook { hook, .. }, Call::CompleteHook { hook: other, .. }) => hook == other,
+                _ => call == other,
+            },
+            _ => self == other,
+        }
+    }
+}
+
+/// A type that a [`Fact`] can hold.
+pub(super) trait FactValue {
+    fn of(fact: &Fact) -> Option<&Self>;
+}
+
+macro_rules! facts {
+    ($($name:ident($value:ty),)*) => {
+        /// The answer to a [`Need`] or an [`Action`].
+        #[derive(Debug, Clone)]
+        pub enum Fact {
+            $($name(Box<$value>),)*
+        }
+        $(
+            impl From<$value> for Fact {
+                fn from(value: $value) -> Self {
+                    Self::$name(Box::new(value))
+                }
+            }
+
+            impl FactValue for $value {
+                fn of(fact: &Fact) -> Option<&Self> {
+                    if let Fact::$name(value) = fact { Some(value) } else { None }
+                }
+            }
+        )*
+    };
+}
+
+facts! {
+    Done(()),
+    Flag(bool),
+    Pods(Vec<Pod>),
+    Node(Option<Node>),
+    Nodes(Vec<Node>),
+    MemberNodes(Vec<(InstanceId, Option<Node>)>),
+    Volumes(Vec<Volume>),
+    Claims(Vec<ObjectName>),
+    Deployment(Option<Deployment>),
+    Record(Option<Record>),
+    Records(Vec<Record>),
+    Summary(FleetSummary),
+    Targets(Option<TargetHealth>),
+    Member(Option<Member>),
+    Group(Option<Group>),
+    Hooks(Vec<LifecycleHook>),
+    HookState(HookState),
+    Activities(Vec<Activity>),
+    Instances(Vec<Instance>),
+    InstanceStatus(Option<InstanceStatus>),
+    Lock(Lock),
+    Room(Room),
+    Sent(Sent),
+}

@@ -1,0 +1,108 @@
+//! Why each pod is still on the node.
+
+use std::collections::BTreeSet;
+
+use super::Purpose;
+use crate::{
+    blocker::{Blocker, Reason, Step},
+    events,
+    objects::{Node, Pod},
+    retire::{Flow, Need, Planner, caught},
+    seconds,
+};
+
+/// As many as the record keeps.
+const EVENTS_AT_ONCE: usize = 20;
+
+impl<'a> Planner<'a> {
+    /// Only if `is_thorough` are the PDBs' other pods read.
+    pub(super) fn set_pod_blockers(&mut self, node: &Node, purpose: Purpose, is_thorough: bool) -> Flow {
+        let (status, now, pods) = (self.status(), self.now, self.waited_for(purpose));
+        let is_stalled = status.drain.as_ref().is_some_and(|drain| now > drain.progress_at + seconds(5));
+        let peers = if is_thorough && is_stalled { self.read_peers(&pods)? } else { None };
+        let surroundings = self.seen.pods.surroundings(Some(node), peers.unwrap_or_default(), now);
+        let mut blockers = self.eviction_planner(&pods, purpose, |planner| planner.blockers(&surroundings));
+        // A pod that is stopping has a limit of its own, but a stream of them has none.
+        let gives_up_at = self.gives_up_at().filter(|_| !self.is_leaving());
+        let overdue_drain = status.drain.as_ref().filter(|_| gives_up_at.is_some_and(|at| now >= at));
+        for pod in pods.iter().filter(|pod| overdue_drain.is_some_and(|drain| drain.is_latecomer(pod))) {
+            blockers.retain(|blocker| blocker.pod.as_ref() != Some(&pod.name));
+            blockers.push(Blocker::on(pod, Reason::PodsKeepReturning));
+        }
+        let limit = self
+            .dead_node_limit(node)
+            .map(|at| (Step::GoOn, at))
+            .or(gives_up_at.map(|at| (Step::GiveUp, at)));
+        for blocker in &mut blockers {
+            let before = status.blockers.iter().find(|before| before.pod == blocker.pod);
+            let needed_peers = |before: &&Blocker| {
+                matches!(before.reason, Reason::PdbHeldByUnreadyPods | Reason::ReplacementUnschedulable)
+            };
+            if let Some(before) = before
+                .filter(needed_peers)
+                .filter(|_| peers.is_none() && blocker.reason == Reason::PdbProgressing)
+            {
+                (blocker.reason, blocker.detail) = (before.reason, before.detail.clone());
+            }
+            if before.is_none_or(|before| before.reason != blocker.reason)
+                && self.extra_replica_is_untried(blocker)
+            {
+                blocker.reason = Reason::PdbProgressing;
+            }
+            let comes_first = |(_, at): &(Step, _)| {
+                blocker.next.is_none_or(|next| *at < next.at) && blocker.reason != Reason::PodStopping
+            };
+            if let Some((step, at)) = limit.filter(comes_first) {
+                *blocker = blocker.clone().then(step, at);
+            }
+        }
+        let is_news = |blocker: &&Blocker| {
+            blocker.reason.needs_attention() && !status.blockers.iter().any(|before| before.is_same(blocker))
+        };
+        let on_its_pod = |blocker: &Blocker| {
+            Some(events::held(pods.iter().find(|pod| Some(&pod.name) == blocker.pod.as_ref())?, blocker, now))
+        };
+        let new_events: Vec<_> =
+            blockers.iter().take(EVENTS_AT_ONCE).filter(is_news).filter_map(on_its_pod).collect();
+        self.events.extend(new_events);
+        if self.seen.is_torn_down() {
+            self.count_other_nodes_progress(&blockers);
+        }
+        self.record.status.set_blockers(blockers, now);
+        Ok(())
+    }
+
+    /// The pods of the namespaces in which a PDB is short of healthy pods. `None`: they could not be read.
+    fn read_peers(&self, pods: &[&Pod]) -> Flow<Option<&'a [Pod]>> {
+        let unwell =
+            self.seen.pods.pdbs().iter().filter(|pdb| pdb.allowed == 0 && pdb.healthy < pdb.expected);
+        let unwell = unwell.filter(|pdb| pods.iter().any(|pod| pdb.covers(pod) && !pod.is_terminating()));
+        let namespaces: BTreeSet<_> = unwell.map(|pdb| pdb.name.namespace.clone()).collect();
+        Ok(caught(self.read::<Vec<Pod>>(Need::PodsIn(namespaces)))?.ok().map(Vec::as_slice))
+    }
+
+    /// The nodes of a group that is being deleted take turns under one PDB. While its pods move on any of them,
+    /// none has stalled.
+    fn count_other_nodes_progress(&mut self, blockers: &[Blocker]) {
+        let pods = &self.seen.pods;
+        let is_progressing = |pod: &&Pod| {
+            blockers
+                .iter()
+                .any(|it| it.reason == Reason::PdbProgressing && it.pod.as_ref() == Some(&pod.name))
+        };
+        let moving =
+            pods.pdbs().iter().filter(|pdb| pods.iter().filter(is_progressing).any(|pod| pdb.covers(pod)));
+        let mut versions: Vec<_> = moving.map(|pdb| pdb.version.clone()).collect();
+        versions.sort();
+        if let Some(drain) = self
+            .record
+            .status
+            .drain
+            .as_mut()
+            .filter(|drain| !versions.is_empty() && drain.pdb_versions != versions)
+        {
+            drain.advance(self.now);
+            drain.pdb_versions = versions;
+        }
+    }
+}

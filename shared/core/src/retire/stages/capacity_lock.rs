@@ -1,0 +1,145 @@
+//! The right to change one group's capacity: the fleet Lease, and the group's other records as read under it.
+
+use jiff::SignedDuration;
+
+use crate::{
+    account::{Group, Members},
+    blocker::{Blocker, Reason},
+    record::{CauseKind, Record, Status, Surge, Termination},
+    retire::{Action, Flow, Lock, Need, Planner, Wait},
+    seconds,
+};
+
+/// How long any read may still show a group as it was before a write.
+pub(super) const READ_LAG: SignedDuration = seconds(6);
+
+#[derive(Clone, Copy)]
+pub(super) struct CapacityLock<'a> {
+    pub others: &'a [Record],
+}
+
+impl<'a> CapacityLock<'a> {
+    pub fn active(self) -> impl Iterator<Item = &'a Status> {
+        self.others.iter().map(|other| &other.status).filter(|status| status.is_active())
+    }
+
+    /// The other records' outstanding surges. One that is being transferred counts once.
+    pub fn outstanding(self) -> impl Iterator<Item = (&'a Status, &'a Surge)> {
+        let is_transferred = move |surge: &Surge| {
+            self.others.iter().any(|other| {
+                surge.released_by() == Some(&other.instance) && other.status.has(CauseKind::Surplus)
+            })
+        };
+        let all =
+            self.others.iter().filter_map(|other| Some((&other.status, other.status.outstanding_surge()?)));
+        all.filter(move |(_, surge)| !is_transferred(surge))
+    }
+
+    fn standing(self) -> impl Iterator<Item = (&'a Status, &'a Surge)> {
+        self.outstanding().filter(|(_, surge)| surge.is_standing())
+    }
+
+    pub fn desired_without_surges(self, group: &Group) -> u32 {
+        group.desired.saturating_sub(self.standing().count() as u32)
+    }
+
+    /// How many of those surges a scale-in has undone, while their instances still wait in its hook.
+    pub fn surges_undone(self, group: &Group) -> u32 {
+        let hooked = || self.standing().filter(|(status, _)| status.has(CauseKind::TerminateHook));
+        let before = hooked().filter_map(|(_, surge)| surge.desired_without_surges).max().unwrap_or(0);
+        before.saturating_sub(self.desired_without_surges(group)).min(hooked().count() as u32)
+    }
+
+    /// How many empty nodes have been taken off the desired capacity since this retirement started.
+    pub fn emptied_during(self, status: &Status) -> u32 {
+        let empty = self.others.iter().filter(|other| other.status.admitted_for() == Some(CauseKind::Empty));
+        let calls = empty.filter_map(|other| other.status.termination.as_ref());
+        calls.filter(|call| call.decrement && call.confirmed && Some(call.at) > status.started_at()).count()
+            as u32
+    }
+}
+
+impl<'a> Planner<'a> {
+    /// The lock is released when the stage ends.
+    pub(super) fn lock(&mut self, group: &str) -> Flow<CapacityLock<'a>> {
+        match self.read(Need::Lock(group.to_owned()))? {
+            Lock::NoTime => Wait::Again.end(),
+            Lock::Busy => self.block(Blocker::new(Reason::CapacityBusy), seconds(4)).end(),
+            Lock::Held(others) if others.iter().any(|other| other.status.holds_up_its_group()) => {
+                self.wait_for_others_write()
+            }
+            Lock::Held(others) => Ok(CapacityLock { others }),
+        }
+    }
+
+    /// The lock is in hand, but another record's unknown write keeps it from being used.
+    pub(in crate::retire) fn is_held_up(&self) -> bool {
+        let lock = self.locked_group().and_then(|group| self.read(Need::Lock(group.to_owned())).ok());
+        matches!(lock, Some(Lock::Held(others)) if others.iter().any(|other| other.status.holds_up_its_group()))
+    }
+
+    /// The group whose lock this stage has asked for.
+    pub(super) fn locked_group(&self) -> Option<&'a str> {
+        self.reads
+            .iter()
+            .find_map(|(need, _)| if let Need::Lock(group) = need { Some(group.as_str()) } else { None })
+    }
+
+    pub(super) fn wait_for_others_write<T>(&mut self) -> Flow<T> {
+        self.block(
+            Blocker::new(Reason::CapacityBusy).about("another change to it is not yet confirmed"),
+            seconds(5),
+        )
+        .end()
+    }
+
+    pub(super) fn wait_for_unknown_write<T>(&mut self) -> Flow<T> {
+        self.block(
+            Blocker::new(Reason::CapacityBusy).about("the outcome of a call is not known yet"),
+            seconds(5),
+        )
+        .end()
+    }
+
+    pub(super) fn read_group(&self, name: &str, members: Members) -> Flow<Option<&'a Group>> {
+        let need = Need::Group { name: name.to_owned(), members, not_before: None, in_a_hurry: false };
+        self.read::<Option<Group>>(need).map(Option::as_ref)
+    }
+
+    /// For a write that sets a number. One read that showed the last holder's change does not make the next one
+    /// show it, so this waits until the answer does, or until all must.
+    pub(super) fn read_current_group(
+        &self,
+        lock: CapacityLock<'_>,
+        name: &str,
+        members: Members,
+    ) -> Flow<Option<&'a Group>> {
+        let is_delayed = |need: &&Need| matches!(need, Need::Group { members: asked, not_before: Some(_), .. } if *asked == members);
+        if let Some(need) = self.reads.iter().map(|(need, _)| need).find(is_delayed) {
+            return self.read::<Option<Group>>(need.clone()).map(Option::as_ref);
+        }
+        let Some(group) = self.read_group(name, members)? else { return Ok(None) };
+        // A call that is not on record as confirmed may have been sent just now.
+        let sent_at = |call: &Termination| if call.confirmed { call.at } else { self.now };
+        let unseen_write = |Record { status, .. }: &Record| match &status.surge {
+            Some(surge) if surge.is_standing() && group.desired > surge.desired_before => None,
+            Some(surge) => Some(surge.changed_at),
+            None => status.termination.as_ref().filter(|call| call.decrement).map(sent_at),
+        };
+        let own = self.status().surge.as_ref().is_some_and(Surge::is_standing).then_some(&self.record);
+        let latest = lock.others.iter().chain(own).filter_map(unseen_write).max();
+        let Some(at) = latest.filter(|at| self.now < *at + READ_LAG) else { return Ok(Some(group)) };
+        let not_before = Some(at.min(self.now) + READ_LAG);
+        self.read::<Option<Group>>(Need::Group {
+            name: name.to_owned(),
+            members,
+            not_before,
+            in_a_hurry: false,
+        })
+        .map(Option::as_ref)
+    }
+
+    pub(super) fn await_resize(&self, old: &Group) -> Flow {
+        self.act(Action::AwaitResize(Box::new(Group { members: Vec::new(), ..old.clone() })))
+    }
+}

@@ -1,0 +1,103 @@
+//! One write takes the node out of the load balancers and keeps new pods away.
+
+use jiff::SignedDuration;
+
+use crate::{
+    error::ApiErrorKind,
+    hook::Deadline,
+    marks::{self, Mark},
+    objects::Node,
+    record::{CauseKind, Drain, EntryKind, Phase},
+    retire::{Action, Flow, NodePatch, Planner, Store, Target, caught},
+    seconds,
+};
+
+/// How long a hook's drain waits for a cordon that fails.
+const PATIENCE: SignedDuration = seconds(20);
+/// An admission webhook that hangs on the cordon must not use up a short notice.
+const INVOLUNTARY_LIMIT: SignedDuration = seconds(4);
+const RETRY_SLOW_CORDON_AFTER: SignedDuration = seconds(30);
+
+impl Planner<'_> {
+    /// An involuntary drain goes on even if this fails, since its pods must be told to stop.
+    pub(in crate::retire) fn cordon(&mut self, node: &Node) -> Flow {
+        let Err(error) = caught(self.try_cordon(node))? else { return Ok(()) };
+        let has_waited = |deadline: Deadline| {
+            let patience = (deadline.at.duration_since(deadline.noticed_at) / 4).min(PATIENCE);
+            deadline.cause != CauseKind::TerminateHook || self.now >= deadline.noticed_at + patience
+        };
+        let cannot_wait =
+            self.status().is_interrupted() || self.status().involuntary_deadline().is_some_and(has_waited);
+        if error.kind == ApiErrorKind::Conflict || !cannot_wait {
+            return Err(error.into());
+        }
+        self.note(EntryKind::Warning, "the node cannot be cordoned, and is drained all the same");
+        self.cursor.scratch.drain.cordon_error = Some(error);
+        Ok(())
+    }
+
+    fn try_cordon(&mut self, node: &Node) -> Flow {
+        let (now, is_open, is_marked) =
+            (self.now, !node.unschedulable, marks::ours(node).contains(&Mark::Retiring));
+        let is_first_plan = self.actions.is_empty();
+        let status = &mut self.record.status;
+        let drain = status.drain.get_or_insert(Drain::begin(now));
+        if is_first_plan && is_open && (is_marked || drain.pods == 0) {
+            drain.restart(now);
+        }
+        if status.phase != Phase::Draining
+            && !(drain.drained_at.is_some() && status.phase == Phase::Terminating)
+        {
+            status.phase = Phase::Draining;
+            status.set_blockers(Vec::new(), now);
+        }
+        // Stored before the cordon, so that a sweep never finds a change that no record accounts for.
+        if is_open || !is_marked {
+            self.store(Store::BestEffort)?;
+        }
+        if let Some((_, error)) =
+            self.seen.slow_cordon.as_ref().filter(|(at, _)| is_open && now < *at + RETRY_SLOW_CORDON_AFTER)
+        {
+            return Err(error.clone().into());
+        }
+        self.patch_for_drain()?;
+        if self.seen.node()?.map(marks::ours) != Some(marks::ours(node)) {
+            self.note(
+                EntryKind::Cordoned,
+                format!("cordoned {} and excluded it from load balancers", node.name),
+            );
+        }
+        self.record.status.drain.iter_mut().filter(|_| is_open).for_each(|drain| drain.restart(now));
+        Ok(())
+    }
+
+    fn patch_for_drain(&mut self) -> Flow {
+        let nth_taint = |kind| match kind {
+            CauseKind::Spot => Some(Mark::NthSpot),
+            CauseKind::Rebalance => Some(Mark::NthRebalance),
+            CauseKind::Health => Some(Mark::NthMaintenance),
+            CauseKind::TerminateHook => Some(Mark::NthLifecycle),
+            _ => None,
+        };
+        let mut patch = NodePatch {
+            add: [Mark::Excluded, Mark::Cordon, Mark::Retiring].into(),
+            remove: [Mark::Next].into(),
+        };
+        if self.seen.policy().is_some_and(|policy| policy.nth_compatibility) {
+            patch.add.extend(self.status().causes.iter().filter_map(|cause| nth_taint(cause.kind)));
+        }
+        let target = Target::OwnNode { limit: self.status().is_involuntary().then_some(INVOLUNTARY_LIMIT) };
+        match caught(self.act(Action::PatchNode(target.clone(), patch)))? {
+            // An admission policy may guard taints or labels, and the cordon is what matters.
+            Err(error) if error.kind == ApiErrorKind::Refused => {
+                self.act(Action::PatchNode(target, NodePatch::adding([Mark::Cordon])))?;
+                self.note(
+                    EntryKind::Warning,
+                    format!("the node is cordoned, but its taint and label were refused: {error}"),
+                );
+                Ok(())
+            }
+            patched => Ok(patched?),
+        }
+    }
+}

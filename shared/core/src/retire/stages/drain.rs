@@ -1,0 +1,185 @@
+//! The one drain, whatever the cause: which pods it waits for, and when it is over.
+
+use std::collections::BTreeSet;
+
+use super::evict::Watch;
+use crate::{
+    Period,
+    blocker::Reason,
+    error::ApiError,
+    marks,
+    objects::{Node, Pod},
+    record::{CauseKind, Drain, EntryKind, Outcome},
+    retire::{Cache, Flow, Need, Planner, Wait, caught, route::Route},
+    text::count,
+    traffic::TargetHealth,
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(in crate::retire) enum Purpose {
+    /// Something of ours holds the instance, and lets it go once pods, volumes and targets have left.
+    Release,
+    /// Nothing holds the instance, so only the pods are worth waiting for.
+    Evacuate,
+    /// Like `Release`, but any pod cancels the retirement instead of being evicted. The consistent list is left to
+    /// the moment of termination.
+    VerifyEmpty,
+    /// Only the pods that an opt-in remedy can free. The cordon is someone else's.
+    Assist,
+}
+
+/// What the drain's stages have found in this reconcile.
+#[derive(Debug, Clone, Default)]
+pub(in crate::retire) struct DrainProgress {
+    pub(super) cordon_error: Option<ApiError>,
+    /// `None`: not known, so each wait for traffic runs to its limit.
+    pub(super) targets: Option<TargetHealth>,
+    pub(super) has_pods_to_move: bool,
+    pub(super) watch: Option<Watch>,
+    /// An earlier reconcile found the node drained too.
+    was_drained: bool,
+}
+
+impl<'a> Planner<'a> {
+    /// Runs a stage of the drain, unless there is no Node for this route to drain.
+    pub(in crate::retire) fn on_node(
+        &mut self,
+        route: Route,
+        stage: impl FnOnce(&mut Self, &Node) -> Flow,
+    ) -> Flow {
+        let is_to_drain = |node: &&Node| match route {
+            // A dead kubelet can stop no pod.
+            Route::RepairByRebooting => node.is_ready(),
+            Route::Assist => marks::cordoned_by_another(node),
+            _ => true,
+        };
+        self.node_at_start()?.filter(is_to_drain).map_or(Ok(()), |node| stage(self, node))
+    }
+
+    pub(super) fn is_drained(&self) -> bool {
+        self.status().drain.as_ref().is_some_and(|drain| drain.drained_at.is_some())
+    }
+
+    /// Done once evictions may begin.
+    pub(in crate::retire) fn list_pods(&mut self, node: &Node, purpose: Purpose) -> Flow {
+        self.record.status.drain.get_or_insert(Drain::begin(self.now));
+        let cache = match (purpose, self.is_drained()) {
+            (Purpose::Release | Purpose::Evacuate, false) => Cache::IfOccupied,
+            (Purpose::Evacuate, true) if !self.status().has_usable_surge() => Cache::IfVacant,
+            (Purpose::VerifyEmpty, _) => Cache::IfVacant,
+            _ => Cache::Never,
+        };
+        self.cursor.scratch.drain.targets = self.read_targets(purpose)?;
+        self.read::<()>(Need::NodePods(cache))?;
+        self.count_pods(purpose);
+        let pods = &self.seen.pods;
+        if let Some(pod) =
+            pods.iter().find(|pod| pod.must_leave()).filter(|_| purpose == Purpose::VerifyEmpty)
+        {
+            return self.withdraw(CauseKind::Empty, Outcome::Cancelled, &format!("pod {} arrived", pod.name));
+        }
+        let has_pods_to_move =
+            !(pods.is_fresh || cache == Cache::IfVacant) || !self.waited_for(purpose).is_empty();
+        self.cursor.scratch.drain.has_pods_to_move = has_pods_to_move;
+        if has_pods_to_move { self.await_traffic_stop(node) } else { Ok(()) }
+    }
+
+    pub(super) fn waited_for(&self, purpose: Purpose) -> Vec<&'a Pod> {
+        let (pods, status) = (&self.seen.pods, self.status());
+        // Holding a hook would not save pods that only come back. Their PDB is the one reason to try.
+        let drain = status
+            .drain
+            .as_ref()
+            .filter(|_| status.has(CauseKind::TerminateHook) && !status.is_interrupted());
+        let is_left = |pod: &Pod| {
+            drain.is_some_and(|drain| drain.keeps_returning(pod).is_some()) && !pods.may_have_pdb(pod)
+        };
+        let to_move = pods.iter().filter(|pod| pod.must_leave() && !is_left(pod));
+        to_move.filter(|pod| purpose != Purpose::Assist || self.has_remedy_for(pod)).collect()
+    }
+
+    pub(super) fn count_pods(&mut self, purpose: Purpose) {
+        let (pods, machine_is_going) = (self.waited_for(purpose), self.seen.is_up() == Some(false));
+        let kubelet_is_dead = self.seen.known_node().is_some_and(|node| node.silent_since().is_some());
+        let Some(drain) = &mut self.record.status.drain else { return };
+        drain.count(&pods, self.now);
+        if machine_is_going || kubelet_is_dead {
+            drain.lose(pods.iter().map(|pod| pod.name.clone()));
+        }
+        if !pods.is_empty() && !drain.dead_node {
+            drain.drained_at = None;
+            drain.cut_short |= machine_is_going;
+        }
+    }
+
+    /// A consistent list has just shown nothing left to wait for. Where nothing is let go on the strength of it,
+    /// that list may be a cached one.
+    pub(in crate::retire) fn declare_drained(&mut self, node: &Node, purpose: Purpose) -> Flow {
+        let (seen, now) = (self.seen, self.now);
+        // The cleanup tries again.
+        let _ = caught(self.remove_extra_replicas(&[]))?;
+        let _ = self.note_local_volumes(&Vec::from_iter(seen.pods.iter()))?;
+        self.cursor.scratch.drain.was_drained = self.is_drained();
+        // A refusal of the step after the drain keeps its age, by which its retries slow down.
+        if !(self.is_drained() && self.status().is_blocked_by(Reason::CallRefused)) {
+            self.record.status.set_blockers(Vec::new(), now);
+        }
+        if let Some(drain) = self.record.status.drain.as_mut().filter(|_| purpose != Purpose::Assist) {
+            let left: Vec<_> = seen.pods.iter().filter(|pod| pod.must_leave()).collect();
+            let returning: BTreeSet<_> = left.iter().filter_map(|pod| drain.keeps_returning(pod)).collect();
+            if drain.remaining == 0 && seen.is_up() == Some(true) && node.silent_since().is_none() {
+                (drain.cut_short, drain.dead_node, drain.lost_pods) = (false, false, BTreeSet::new());
+            }
+            drain.cut_short |= !returning.is_empty();
+            drain.lose(left.iter().map(|pod| pod.name.clone()));
+            let is_news = drain.drained_at.is_none();
+            drain.drained_at.get_or_insert(now);
+            if is_news && returning.is_empty() {
+                let message = match drain.pods as usize {
+                    0 => format!("{} has no pods to move", node.name),
+                    pods => format!(
+                        "{} left {} in {}",
+                        count(pods, "pod"),
+                        node.name,
+                        Period(now.duration_since(drain.started_at))
+                    ),
+                };
+                self.record.status.note(EntryKind::Drained, message, now);
+            }
+            for owner in returning {
+                let message = format!(
+                    "pods of {owner} keep coming back to the cordoned node, and are left there; narrow their tolerations"
+                );
+                self.note(EntryKind::Warning, message);
+            }
+        }
+        // Pods could still land on a node that is not cordoned, so it is let go no sooner than it has to be.
+        self.cursor
+            .scratch
+            .drain
+            .cordon_error
+            .clone()
+            .filter(|_| purpose != Purpose::Evacuate)
+            .map_or(Ok(()), |error| Err(error.into()))
+    }
+
+    /// A Node looks Ready for a while after its instance has registered under another name. If it had pods, they
+    /// could not have stopped without a kubelet. If it had none, only a list of all Nodes can tell.
+    pub(in crate::retire) fn confirm_node(&mut self, purpose: Purpose) -> Flow {
+        let status = self.status();
+        let is_decisive = purpose == Purpose::Release || !self.cursor.scratch.drain.was_drained;
+        if !is_decisive
+            || status.termination.is_some()
+            || status.drain.as_ref().is_some_and(|drain| drain.pods > 0)
+        {
+            return Ok(());
+        }
+        let has_another = caught(self.read::<bool>(Need::LivelierNode))?;
+        if has_another == Ok(&false) {
+            return Ok(());
+        }
+        self.record.status.drain.iter_mut().for_each(|drain| drain.drained_at = None);
+        has_another?;
+        Wait::Again.end()
+    }
+}

@@ -1,0 +1,326 @@
+//! Evicts pods and watches them go, for a few seconds at a time.
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::Purpose;
+use crate::{
+    Period,
+    drain::{Bypass, Deletion, EvictionPlanner, FailedEviction, Removal, Round, Terms},
+    events, minutes,
+    objects::{Eviction, Node, Pod, Refusal},
+    record::{CauseKind, Drain, EntryKind},
+    retire::{Action, Cache, Flow, Need, Planner, REQUEUE_AFTER, RESERVE, Store, Wait},
+    seconds,
+    text::{count, some_of},
+};
+
+/// How long to watch before reading the record, the Node and the account again.
+const WATCH_FOR: SignedDuration = seconds(10);
+/// After this long without progress, the drain waits in the queue and not in a billed function.
+const IDLE_AFTER: SignedDuration = seconds(20);
+/// How often progress alone is worth a write.
+const STORE_EVERY: SignedDuration = seconds(2);
+
+#[derive(Debug, Clone)]
+pub(super) struct Watch {
+    started_at: Timestamp,
+    ends_at: Timestamp,
+    store_at: Timestamp,
+    has_noted_volumes: bool,
+    step: WatchStep,
+}
+
+/// Each `Pause` is absent if a round has just been sent, since the next one may have work at once.
+#[derive(Debug, Clone)]
+enum WatchStep {
+    ExtraReplicas,
+    Plan,
+    ListAgain,
+    Send(Round),
+    /// Whether to go on watching.
+    Review(Option<Pause>),
+    Requeue(Wait),
+    Store(Option<Pause>),
+    Await(Timestamp),
+}
+
+/// Until the pods change, or time alone changes the plan.
+#[derive(Debug, Clone, Copy)]
+struct Pause(Option<Timestamp>);
+
+impl Planner<'_> {
+    /// Done once a consistent list shows no pod left to wait for.
+    pub(in crate::retire) fn evict(&mut self, node: &Node, purpose: Purpose) -> Flow {
+        if !self.cursor.scratch.drain.has_pods_to_move {
+            return Ok(());
+        }
+        let mut watch = self.cursor.scratch.drain.watch.take().unwrap_or_else(|| Watch {
+            started_at: self.now,
+            ends_at: (self.now + WATCH_FOR)
+                .min(self.seen.until - RESERVE - seconds(3))
+                .min(self.next_hook_duty()),
+            store_at: self.now + STORE_EVERY,
+            has_noted_volumes: false,
+            step: WatchStep::ExtraReplicas,
+        });
+        loop {
+            match self.step_watch(&mut watch, node, purpose) {
+                Ok(Some(step)) => watch.step = step,
+                Ok(None) => return Ok(()),
+                Err(halt) => {
+                    self.cursor.scratch.drain.watch = Some(watch);
+                    return Err(halt);
+                }
+            }
+            self.forget_results();
+        }
+    }
+
+    /// Returns the next step, or `None` if no pod is left to wait for.
+    fn step_watch(&mut self, watch: &mut Watch, node: &Node, purpose: Purpose) -> Flow<Option<WatchStep>> {
+        let next = match &watch.step {
+            WatchStep::ExtraReplicas => self.tend_extra_replicas(node, purpose).map(|()| WatchStep::Plan)?,
+            WatchStep::Plan => match self.waited_for(purpose) {
+                pods if !pods.is_empty() => {
+                    match self.eviction_planner(&pods, purpose, |planner| planner.round()) {
+                        round if round.lanes.is_empty() && round.deletions.is_empty() => {
+                            WatchStep::Review(Some(Pause(round.replan_at)))
+                        }
+                        round => WatchStep::Send(round),
+                    }
+                }
+                _ if self.seen.pods.is_fresh => return Ok(None),
+                _ => WatchStep::ListAgain,
+            },
+            WatchStep::ListAgain => self.follow_pods(Need::NodePods(Cache::Never), purpose)?,
+            WatchStep::Await(until) => self.follow_pods(Need::PodChanges(*until), purpose)?,
+            WatchStep::Send(round) => self.send_round(round, purpose).map(|()| WatchStep::Review(None))?,
+            &WatchStep::Review(pause) => return self.review_watch(watch, pause, node, purpose),
+            &WatchStep::Requeue(wait) => {
+                self.set_pod_blockers(node, purpose, self.is_worker())?;
+                let Wait::Until(due) = wait else { return wait.end() };
+                let by_time = [self.next_turn_of_events(purpose), self.dead_node_limit(node)];
+                return Wait::Until(by_time.into_iter().flatten().fold(due, Timestamp::min)).end();
+            }
+            &WatchStep::Store(pause) => {
+                self.store(Store::BestEffort)?;
+                self.act(Action::FlushWarnings)?;
+                self.pause(watch, pause, node)
+            }
+        };
+        Ok(Some(next))
+    }
+
+    fn follow_pods(&mut self, need: Need, purpose: Purpose) -> Flow<WatchStep> {
+        self.read::<()>(need)?;
+        self.count_pods(purpose);
+        Ok(WatchStep::Plan)
+    }
+
+    fn review_watch(
+        &mut self,
+        watch: &mut Watch,
+        pause: Option<Pause>,
+        node: &Node,
+        purpose: Purpose,
+    ) -> Flow<Option<WatchStep>> {
+        let (seen, now) = (self.seen, self.now);
+        if self.is_worker() && !watch.has_noted_volumes {
+            let _ = self.note_local_volumes(&Vec::from_iter(seen.pods.iter()))?;
+            watch.has_noted_volumes = true;
+        }
+        match self.dead_node_limit(node).filter(|at| now >= *at) {
+            // Only a Node that was read after its time ran out is given up on.
+            Some(at) if at > watch.started_at => return Wait::Again.end(),
+            Some(_) => return Ok(self.give_up_on_dead_nodes_pods()),
+            None => {}
+        }
+        // Where nothing waits for the drain's end, it is not worth watching at other nodes' expense.
+        let can_wait = seen.api_is_slow
+            && purpose == Purpose::Evacuate
+            && self.waited_for(purpose).iter().all(|pod| pod.is_terminating());
+        let throttled_until =
+            seen.failed_evictions.values().filter_map(FailedEviction::throttled_until).max();
+        let rests_until = throttled_until.filter(|at| *at > now).or(can_wait.then_some(now + REQUEUE_AFTER));
+        let is_idle = pause.is_some()
+            && !self.is_moving(purpose)
+            && !seen.failed_evictions.values().any(|call| call.in_flight);
+        Ok(Some(match rests_until {
+            Some(at) => WatchStep::Requeue(Wait::Until(at)),
+            None if is_idle && self.is_worker() => WatchStep::Requeue(Wait::Until(now + REQUEUE_AFTER)),
+            None if !self.is_worker() || now >= watch.ends_at => WatchStep::Requeue(Wait::Again),
+            None if now >= watch.store_at && !(seen.api_is_slow && pause.is_none()) => {
+                self.set_pod_blockers(node, purpose, false)?;
+                watch.store_at = now + STORE_EVERY;
+                WatchStep::Store(pause)
+            }
+            None => self.pause(watch, pause, node),
+        }))
+    }
+
+    fn pause(&self, watch: &Watch, pause: Option<Pause>, node: &Node) -> WatchStep {
+        let Some(Pause(replan_at)) = pause else { return WatchStep::Plan };
+        let due = [replan_at, self.dead_node_limit(node), Some(watch.store_at)];
+        WatchStep::Await(due.into_iter().flatten().fold(watch.ends_at, Timestamp::min))
+    }
+
+    fn send_round(&mut self, round: &Round, purpose: Purpose) -> Flow {
+        if self.actions.is_empty() {
+            if purpose != Purpose::Assist {
+                self.back_out_for_claims_of(&self.waited_for(purpose))?;
+            }
+            // Once a pod is gone, only the record knows which volumes to wait for, and what was done to it.
+            if self.record_harm(round) | (self.status().claim_count() != self.seen.stored_claims) {
+                self.store(Store::BestEffort)?;
+            }
+        } else if let Some((Action::Store(store), _)) = self.actions.first() {
+            self.store(*store)?;
+        }
+        // An eviction that is cut off has to be sent again.
+        let last_start = self.seen.until - RESERVE - seconds(if self.seen.api_is_slow { 3 } else { 2 });
+        self.act(Action::RemovePods { round: round.clone(), until: last_start.min(self.now + seconds(12)) })
+    }
+
+    /// Entered before the calls, so that no crash leaves harm unrecorded. Returns whether there is any new.
+    fn record_harm(&mut self, round: &Round) -> bool {
+        let (status, now, mut is_news) = (&mut self.record.status, self.now, false);
+        for bypass in [Bypass::LastCall, Bypass::Teardown, Bypass::Unready] {
+            let drain = status.drain.get_or_insert(Drain::begin(now));
+            let pods = round
+                .deletions
+                .iter()
+                .filter(|deletion| deletion.bypass == bypass)
+                .map(|deletion| &deletion.pod);
+            let pods: Vec<_> = pods.filter(|pod| drain.delete_past_pdb(&pod.name)).collect();
+            if pods.is_empty() {
+                continue;
+            }
+            drain.last_call |= bypass == Bypass::LastCall;
+            if pods.iter().any(|pod| !drain.is_latecomer(pod)) {
+                drain.advance(now);
+            }
+            let (held, names) = (count(pods.len(), "held pod"), some_of(pods.iter().map(|pod| &pod.name)));
+            let message = format!("{}: deleting {held} gracefully: {names}", title(bypass));
+            status.note(EntryKind::Forced, message, now).pods = Some(pods.len() as u32);
+            is_news = true;
+        }
+        let drain = status.drain.get_or_insert(Drain::begin(now));
+        for pod in round.lanes.iter().flatten().filter(|pod| pod.do_not_disrupt.is_some()) {
+            is_news |= drain.disrupted_pods.insert(pod.name.clone());
+        }
+        is_news
+    }
+
+    pub(in crate::retire) fn record_removal(&mut self, removal: &Removal, answer: &Eviction) {
+        let (seen, now) = (self.seen, self.now);
+        let Some(drain) = &mut self.record.status.drain else { return };
+        match (removal, answer) {
+            (_, Eviction::Gone | Eviction::Refused(Refusal::Failed(_) | Refusal::Unanswered))
+            | (Removal::Delete(_), Eviction::Refused(_)) => {}
+            (Removal::Evict(pod), Eviction::Refused(_)) => {
+                // Unless an earlier call has stopped it, the pod may yet finish in its own time.
+                if seen.pods.iter().any(|known| known.uid == pod.uid && !known.is_terminating()) {
+                    drain.disrupted_pods.remove(&pod.name);
+                }
+            }
+            (Removal::Evict(pod), Eviction::Accepted) => {
+                self.events.extend(seen.known_node().map(|node| seen.dialect().evicted(pod, node, now)));
+                drain.count_eviction(pod, now);
+                if drain.first_eviction_at.is_none() {
+                    let pods = drain.pods;
+                    drain.first_eviction_at = Some(now);
+                    self.record
+                        .status
+                        .note(EntryKind::Evicting, format!("evicting {}", count(pods as usize, "pod")), now)
+                        .pods = Some(pods);
+                }
+                if let Some(key) = &pod.do_not_disrupt {
+                    let message = format!("evicted {} although it is annotated {key}", pod.name);
+                    self.record.status.note(EntryKind::Forced, message, now).pods = Some(1);
+                }
+            }
+            (Removal::Delete(Deletion { pod, grace, bypass }), Eviction::Accepted) => {
+                let message = format!(
+                    "{}: Offramp deleted the pod with a grace period of {}",
+                    title(*bypass),
+                    Period(*grace)
+                );
+                self.events.push(events::deleted(pod, message, now));
+            }
+        }
+    }
+
+    pub(super) fn eviction_planner<T>(
+        &self,
+        pods: &[&Pod],
+        purpose: Purpose,
+        ask: impl FnOnce(EvictionPlanner<'_>) -> T,
+    ) -> T {
+        let (seen, status, now) = (self.seen, self.status(), self.now);
+        let remedies = seen.certain_rules().map(|rules| &rules.remedies);
+        let terms = Terms {
+            now,
+            is_uncordoned: seen.known_node().is_some_and(|node| !node.unschedulable),
+            deadline: status.involuntary_deadline(),
+            last_call: remedies.is_some_and(|remedies| remedies.last_call),
+            teardown: seen.in_teardown(now) && purpose != Purpose::Assist,
+            honours_marks: self.honours_do_not_disrupt(),
+            delete_unready_after: remedies
+                .and_then(|remedies| remedies.delete_unready_after)
+                .map(|after| after.0),
+        };
+        let unbegun = Drain::begin(now);
+        let drain = status.drain.as_ref().unwrap_or(&unbegun);
+        ask(EvictionPlanner { pods, pdbs: seen.pods.pdbs(), attempts: &seen.failed_evictions, drain, terms })
+    }
+
+    /// A drain is worth watching after recent progress, and when a pod is about to end.
+    fn is_moving(&self, purpose: Purpose) -> bool {
+        let is_near = |at: Timestamp| at + seconds(2) > self.now && at < self.now + IDLE_AFTER;
+        self.status().drain.as_ref().is_some_and(|drain| self.now < drain.progress_at + IDLE_AFTER)
+            || self.waited_for(purpose).iter().any(|pod| pod.stops_by.is_some_and(is_near))
+    }
+
+    /// The next moment at which the plan changes by time alone. Plain retries can wait for the next reconcile.
+    fn next_turn_of_events(&self, purpose: Purpose) -> Option<Timestamp> {
+        let attempts = &Default::default();
+        self.eviction_planner(&self.waited_for(purpose), purpose, |planner| {
+            EvictionPlanner { attempts, ..planner }.round().replan_at
+        })
+    }
+
+    /// When to stop waiting for pods whose end no kubelet will confirm.
+    pub(super) fn dead_node_limit(&self, node: &Node) -> Option<Timestamp> {
+        let dead_since = match self.status().admitted_for() {
+            Some(CauseKind::OtherDrain) => None,
+            Some(CauseKind::Repair) => node.unready_since(),
+            _ => node.silent_since(),
+        }?;
+        // The node's own clock may be anywhere.
+        let dead_since = Some(dead_since).filter(|since| *since < self.now + minutes(1)).unwrap_or_default();
+        Some(
+            dead_since.max(self.status().drain.as_ref()?.started_at)
+                + self.seen.limits().drain.dead_node_timeout.0,
+        )
+    }
+
+    /// Ends the watch.
+    fn give_up_on_dead_nodes_pods(&mut self) -> Option<WatchStep> {
+        let drain = self.record.status.drain.as_mut().filter(|drain| !drain.dead_node)?;
+        (drain.dead_node, drain.drained_at) = (true, Some(self.now));
+        drain.lose(drain.remaining_pods.clone());
+        let (left, names) = (drain.remaining, some_of(&drain.lost_pods));
+        let message =
+            format!("the kubelet is dead, so {} cannot be waited for: {names}", count(left as usize, "pod"));
+        self.record.status.note(EntryKind::Forced, message, self.now).pods = Some(left);
+        None
+    }
+}
+
+fn title(bypass: Bypass) -> &'static str {
+    match bypass {
+        Bypass::LastCall => "last call",
+        Bypass::Teardown => "teardown",
+        Bypass::Unready => "unready for too long",
+    }
+}

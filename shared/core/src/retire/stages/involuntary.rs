@@ -1,0 +1,214 @@
+//! An instance that goes whatever we do: release its hooks, see it off, and free what it leaves behind.
+
+use jiff::{SignedDuration, Timestamp};
+
+use crate::{
+    account::{InstanceState, Lifecycle},
+    blocker::{Blocker, Reason, Step},
+    error::ApiErrorKind,
+    marks::{self, Mark},
+    minutes,
+    notice::Destination,
+    objects::{Node, Pod},
+    record::{Cause, CauseKind, Drain, EntryKind, FailingCall, Outcome, Phase},
+    retire::{Flow, Need, NodePatch, Planner, Store, Wait, caught},
+    seconds,
+};
+
+/// A running instance that is younger than this may still join, so its hook is held.
+const JOIN_WINDOW: SignedDuration = minutes(3);
+/// How long to watch an instance that has been let go.
+const DEPARTURE_LIMIT: SignedDuration = minutes(30);
+/// Auto Scaling may show the earlier state for a moment after a call.
+const LIFECYCLE_LAG: SignedDuration = seconds(30);
+
+impl Planner<'_> {
+    /// Done unless the retirement is over, or the instance may yet become a node.
+    pub(in crate::retire) fn check_departure(&mut self) -> Flow {
+        let now = self.now;
+        if !self.status().is_involuntary() && self.status().termination.is_none() {
+            self.record.status.terminating_at.get_or_insert(now);
+            self.note(EntryKind::Terminating, "something else is terminating the instance");
+        }
+        if let Some((outcome, why)) = self.ending_while_up() {
+            return self.conclude(outcome, &why);
+        }
+        if self.seen.node()?.is_some() {
+            return Ok(());
+        }
+        if let Some(limit) =
+            self.may_join_until().filter(|_| self.status().has_open_hook(CauseKind::TerminateHook))
+        {
+            self.record.status.phase = Phase::Joining;
+            return self.block(Blocker::new(Reason::NodeJoining).then(Step::GoOn, limit), seconds(5)).end();
+        }
+        if self.seen.is_up() == Some(true) {
+            // It has no Node, or no longer, so no pod goes down with the machine.
+            self.record.status.drain.get_or_insert(Drain { drained_at: Some(now), ..Drain::begin(now) });
+        }
+        self.note_local_volumes(&[]).map(drop)
+    }
+
+    /// Without EC2's word on its age, the instance is taken to be as young as its hook.
+    fn may_join_until(&self) -> Option<Timestamp> {
+        let launched_at = match self.seen.instance() {
+            Some(instance) => instance.state.is_up().then_some(instance.launched_at)?,
+            None => self.status().cause_of(CauseKind::TerminateHook)?.at,
+        };
+        let is_pooled = self.seen.lifecycle().is_some_and(Lifecycle::is_pooled);
+        Some(launched_at + JOIN_WINDOW)
+            .filter(|until| self.now < *until && !is_pooled && self.status().node.is_none())
+    }
+
+    /// The ways in which a retirement ends while its machine is still up.
+    fn ending_while_up(&self) -> Option<(Outcome, String)> {
+        let (seen, status, now) = (self.seen, self.status(), self.now);
+        if status.has_open_hook(CauseKind::TerminateHook) || seen.account().error().is_some() {
+            return None;
+        }
+        let involuntary = || status.causes.iter().filter(|cause| cause.kind.is_involuntary());
+        let hooks = || involuntary().filter_map(|cause| cause.hook.as_ref());
+        let times_of = |cause: &Cause| {
+            [Some(cause.at), cause.hook.as_ref().map_or(cause.deadline, |hook| hook.settled_at)]
+        };
+        let own = [status.termination.as_ref().map(|termination| termination.at), status.terminating_at];
+        let let_go_at = involuntary().flat_map(times_of).chain(own).flatten().max()?;
+        let is_only_hooked = hooks().next().is_some()
+            && involuntary().all(|cause| cause.hook.is_some())
+            && status.termination.is_none();
+        let is_running = seen.instance().is_some_and(|instance| instance.state == InstanceState::Running);
+        match seen.lifecycle() {
+            Some(state) if state.0.ends_with(":Retained") => Some((
+                Outcome::LeftCordoned,
+                "the group has retained the instance; terminate it to try again".into(),
+            )),
+            Some(state) if state.is_pooled() && !state.0.contains("Pending") && !state.is_terminating() => {
+                Some(self.outcome_of_leaving("the instance returned to the warm pool"))
+            }
+            Some(state)
+                if state.in_service() && is_running && is_only_hooked && now > let_go_at + LIFECYCLE_LAG =>
+            {
+                let by_design = hooks().any(|hook| hook.destination != Destination::Ec2);
+                Some((
+                    Outcome::Survived,
+                    format!("the instance is {} in service", if by_design { "back" } else { "still" }),
+                ))
+            }
+            _ if now > let_go_at + DEPARTURE_LIMIT => {
+                Some(self.outcome_of_leaving("the instance was let go, and is slow to leave"))
+            }
+            _ => None,
+        }
+    }
+
+    fn outcome_of_leaving(&self, how: &str) -> (Outcome, String) {
+        let is_pooled = self.seen.lifecycle().is_some_and(Lifecycle::is_pooled);
+        match (
+            self.status().departure(how, self.seen.limits().drain.local_volumes, is_pooled),
+            self.earlier_departure(),
+        ) {
+            // A stopped instance's termination finds no pods, because they went when it stopped.
+            ((Outcome::Drained, _), Some(earlier)) if earlier != Outcome::Drained => (
+                earlier,
+                format!("{how}; it had gone down earlier without a clean drain, as the timeline says"),
+            ),
+            (departure, _) => departure,
+        }
+    }
+
+    /// How the instance left in an earlier attempt, if it has not been started since.
+    fn earlier_departure(&self) -> Option<Outcome> {
+        let launched_at = self.seen.instance().map(|instance| instance.launched_at);
+        let attempts =
+            self.status().earlier_attempts.iter().filter(|attempt| attempt.finished_at >= launched_at);
+        attempts.filter_map(|attempt| attempt.outcome).find(|outcome| outcome.left())
+    }
+
+    pub(in crate::retire) fn release_terminate_hooks(&mut self) -> Flow {
+        let why = match self.seen.node()? {
+            None => "the instance has no node in the cluster",
+            Some(_) if self.status().drain.as_ref().is_some_and(|drain| drain.dead_node) => {
+                "the kubelet is dead, so its pods cannot be waited for"
+            }
+            Some(_) => "the node is drained",
+        };
+        self.release_hooks(CauseKind::TerminateHook, why)
+    }
+
+    pub(in crate::retire) fn await_departure(&mut self) -> Flow {
+        self.wait_for(Blocker::new(Reason::InstanceLeaving))
+    }
+
+    /// The machine is off. What is still bound to it is freed, so that it can start elsewhere.
+    pub(in crate::retire) fn free_pods(&mut self) -> Flow {
+        if let Some(node) = self.seen.node()? {
+            self.take_out_of_service(node)?;
+        }
+        self.release_hooks(CauseKind::TerminateHook, "the instance is down")?;
+        self.release_hooks(CauseKind::LaunchHook, "the instance is down")?;
+        // An older role may not list volumes, and the outcome then says that they could not be checked.
+        match self.note_local_volumes(&[])? {
+            Err(error) if error.kind != ApiErrorKind::Refused => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
+    fn take_out_of_service(&mut self, node: &Node) -> Flow {
+        let pods = self.read::<Vec<Pod>>(Need::PodsOn { node: node.name.clone(), in_a_hurry: false })?;
+        let stranded: Vec<_> =
+            pods.iter().filter(|pod| pod.must_leave()).map(|pod| pod.name.clone()).collect();
+        // The taint has cleared pods away that no record could be kept of.
+        let is_open = |drain: &Drain| drain.drained_at.is_none() && !drain.cut_short;
+        let was_freed_unrecorded = self.status().drain.as_ref().is_none_or(is_open)
+            && self.earlier_departure().is_none()
+            && marks::ours(node).contains(&Mark::OutOfService);
+        let (status, now) = (&mut self.record.status, self.now);
+        if !status.is_involuntary() && status.termination.is_none() {
+            status.add_cause(Cause::new(CauseKind::InstanceDown, "", now), now);
+        }
+        let drain = status.drain.get_or_insert(Drain::begin(now));
+        if was_freed_unrecorded {
+            drain.cut_short = true;
+            drain.lose(drain.remaining_pods.clone());
+        }
+        let needs_taint = self.seen.is_confirmed_down() && !(drain.claims.is_empty() && stranded.is_empty());
+        (drain.pods, drain.remaining) = (drain.pods.max(stranded.len() as u32), stranded.len() as u32);
+        drain.cut_short |= !stranded.is_empty();
+        drain.drained_at = drain.drained_at.or(Some(now)).filter(|_| stranded.is_empty());
+        drain.lose(stranded);
+        self.store(Store::BestEffort)?;
+        let marks = [Mark::Cordon, Mark::Retiring, Mark::Excluded]
+            .into_iter()
+            .chain(needs_taint.then_some(Mark::OutOfService));
+        match caught(self.patch_own_node(NodePatch::adding(marks)))? {
+            Ok(()) if needs_taint => self.note(
+                EntryKind::OutOfService,
+                "EC2 confirms that the instance is down: freed its pods and volumes",
+            ),
+            Err(error)
+                if error.kind == ApiErrorKind::Refused
+                    && now >= self.record.status.fail(FailingCall::Terminate, now) =>
+            {
+                self.note(EntryKind::Warning, format!("could not free the pods and volumes: {error}"));
+            }
+            // With nothing to free, the outcome need not wait for the Node.
+            Err(error) if needs_taint || error.kind == ApiErrorKind::Conflict => return Err(error.into()),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Done if the cleanup needs no further reconcile, as it has no surge to account for.
+    pub(in crate::retire) fn set_outcome(&mut self) -> Flow {
+        let has_stopped =
+            self.seen.instance().is_some_and(|instance| instance.state == InstanceState::Stopped);
+        let (outcome, why) = self.outcome_of_leaving(if has_stopped {
+            "the instance stopped"
+        } else {
+            "the instance was terminated"
+        });
+        self.record.status.conclude(outcome, &why, self.now);
+        self.store(Store::BestEffort)?;
+        if self.status().surge.is_none() && self.seen.storage.is_ok() { Ok(()) } else { Wait::Again.end() }
+    }
+}

@@ -1,0 +1,321 @@
+//! Releases a surge that no termination of ours has used, and lowers a raised `MaxSize`.
+//!
+//! A group shrinks only by a named instance, or while it wants more instances than it has. Simply lowering the
+//! desired capacity would let Auto Scaling pick any node to terminate.
+
+use jiff::SignedDuration;
+
+use super::{
+    assignments::ReplacementAssignments,
+    capacity_lock::{CapacityLock, READ_LAG},
+};
+use crate::{
+    InstanceId,
+    account::{Group, Instance, Members, Resize},
+    blocker::{Blocker, Reason, Step},
+    error::ApiErrorKind,
+    minutes,
+    objects::Node,
+    record::{Cause, CauseKind, EntryKind, FailingCall, Lift, Outcome, Record, Status, Surge, SurgeState},
+    retire::{Action, Call, Flow, Need, Planner, Sent, Wait, caught, route::Route},
+    seconds,
+};
+
+/// How long to wait for a chance to scale down.
+const PATIENCE: SignedDuration = minutes(30);
+/// How long to wait for room to lower `MaxSize`, which an autoscaler may have taken.
+const PATIENCE_FOR_MAX_SIZE: SignedDuration = minutes(10);
+/// Lowering the desired capacity just as a launch lands would have the group scale in.
+const LAUNCH_SHOWS_WITHIN: SignedDuration = seconds(30);
+
+/// What is in the way, if anything is.
+type Obstacle = Option<&'static str>;
+
+impl Planner<'_> {
+    /// Done once nothing is outstanding.
+    pub(in crate::retire) fn release_surge(&mut self, route: Route) -> Flow {
+        let status = self.status();
+        let is_due = !route.is_involuntary()
+            || (status.termination.is_some() && self.is_worker() && self.seen.storage.is_ok());
+        let Some(surge) =
+            status.surge.clone().filter(|surge| is_due && (surge.is_outstanding() || self.holds_lock()))
+        else {
+            return Ok(());
+        };
+        if !self.holds_lock() {
+            if surge.has_unknown_write()
+                || status.termination.as_ref().is_some_and(|termination| !termination.confirmed)
+            {
+                return self.wait_for_unknown_write();
+            }
+            if (surge.is_standing() && status.outcome().is_none()) || status.is_still_unused_replacement() {
+                return Ok(());
+            }
+        }
+        let lock = self.lock(&surge.group)?;
+        match caught(self.release_under(lock, &surge))? {
+            Err(error)
+                if error.kind != ApiErrorKind::Refused
+                    || self.now < self.record.status.fail(FailingCall::ScaleDownGroup, self.now) =>
+            {
+                return Err(error.into());
+            }
+            Err(error) => self.abandon_surge(&format!("the call was refused: {error}")),
+            Ok(Some(obstacle)) => {
+                let status = self.status();
+                let since = status
+                    .state
+                    .ending()
+                    .and_then(|ending| ending.at)
+                    .max(status.terminating_at)
+                    .unwrap_or_default();
+                let limit = since.max(surge.changed_at)
+                    + if surge.is_standing() { PATIENCE } else { PATIENCE_FOR_MAX_SIZE };
+                if self.now < limit {
+                    return self.wait_for(
+                        Blocker::new(Reason::CapacityBusy).about(obstacle).then(Step::GoOn, limit),
+                    );
+                }
+                self.abandon_surge(obstacle);
+            }
+            Ok(None) => {}
+        }
+        if self.status().outstanding_surge().is_some() { Wait::Again.end() } else { Ok(()) }
+    }
+
+    fn release_under(&mut self, lock: CapacityLock<'_>, surge: &Surge) -> Flow<Obstacle> {
+        if let Some((Call::ScaleDown { group, .. } | Call::LowerMaxSize { group, .. }, sent)) =
+            self.writes().next()
+        {
+            return self.after_resize(group, sent).map(|()| None);
+        }
+        let Some(group) =
+            self.read_current_group(lock, &surge.group, Members::With)?.filter(|group| !group.is_torn_down())
+        else {
+            self.record.status.change_surge(self.now, Surge::close);
+            return Ok(None);
+        };
+        match &surge.state {
+            SurgeState::Transferring { to, .. } => self.transfer_surge(to, surge).map(|()| None),
+            SurgeState::Launching | SurgeState::Ready(_) => self.scale_down(lock, group, surge),
+            _ => self.lower_max_size(lock),
+        }
+    }
+
+    pub(super) fn after_resize(&self, group: &Group, sent: &Sent) -> Flow {
+        if *sent == Sent::Applied { self.await_resize(group) } else { sent.check() }
+    }
+
+    pub(super) fn abandon_surge(&mut self, why: &str) {
+        let Some(surge) = &self.status().surge else { return };
+        let what = match (surge.is_standing(), surge.max_size.state) {
+            (true, Lift::None) => "desired capacity stays",
+            (true, _) => "desired capacity and maximum stay",
+            (false, _) => "maximum stays",
+        };
+        self.note(
+            EntryKind::Warning,
+            format!("group {}'s {what} one higher than before, because {why}", surge.group),
+        );
+        self.record.status.change_surge(self.now, Surge::close);
+    }
+
+    fn scale_down(&mut self, lock: CapacityLock<'_>, group: &Group, surge: &Surge) -> Flow<Obstacle> {
+        let (status, now) = (self.status(), self.now);
+        let has_left = status.outcome().is_some_and(Outcome::left);
+        let counted: Vec<_> = group.members.iter().filter(|member| member.lifecycle.is_capacity()).collect();
+        let without_others = lock.desired_without_surges(group);
+        // A scale-in that took the old instance and brought the group back to its size has undone the surge.
+        let was_scaled_in = has_left
+            && status.cause == Some(CauseKind::TerminateHook)
+            && surge
+                .desired_without_surges
+                .is_some_and(|before| without_others + lock.emptied_during(status) <= before);
+        if group.desired <= group.min || was_scaled_in {
+            self.record.status.change_surge(now, Surge::release);
+            return Ok(None);
+        }
+        if has_left && counted.iter().any(|member| member.id == *self.id()) {
+            return if self.is_down() {
+                self.shrink(group, Some(self.id().clone()))
+            } else {
+                Ok(Some("the group still counts the instance"))
+            };
+        }
+        // If the old instance has left, its pods have moved to the replacement.
+        let own = surge.replacement().map(|replacement| &replacement.instance);
+        let assignments = ReplacementAssignments::beside(surge, own.filter(|_| has_left), lock.others);
+        let mut new: Vec<_> =
+            self.new_members(group, surge, true)?.iter().map(|(id, node)| (id, node.is_some())).collect();
+        new.retain(|(id, _)| !assignments.is_assigned(id));
+        let is_still_larger = surge.desired_without_surges.is_some_and(|before| without_others > before);
+        let youngest;
+        if new.is_empty() && is_still_larger && group.desired as usize <= counted.len() {
+            youngest = self.youngest_unassigned(lock, group, &assignments)?;
+            new.extend(youngest.as_ref().map(|(id, has_node)| (id, *has_node)));
+        }
+        let has_candidates = !new.is_empty();
+        new.retain(|(id, _)| assignments.is_free(id));
+        // Only we can use an instance that is older than the others' surges, so it goes first.
+        let could_serve_another = |id: &InstanceId| {
+            lock.active()
+                .filter_map(|other| other.surge.as_ref())
+                .any(|other| other.is_standing() && !other.earlier_members.contains(id))
+        };
+        new.sort_by_key(|(id, has_node)| (could_serve_another(id), *has_node, own != Some(*id)));
+        let is_shared = lock.active().any(|other| other.outstanding_surge().is_some());
+        let has_own_spare = is_shared && new.first().is_some_and(|(id, _)| !could_serve_another(id));
+        if group.desired as usize > counted.len() && !has_own_spare {
+            return if now < surge.changed_at + LAUNCH_SHOWS_WITHIN {
+                Ok(Some("its launch may be under way"))
+            } else {
+                self.shrink(group, None)
+            };
+        }
+        if !has_left && status.admitted_for() == Some(CauseKind::Surplus) {
+            self.abandon_surge("the unused replacement could not be retired");
+            return Ok(None);
+        }
+        match new.first() {
+            // It may stay after all, or be replaced in its turn.
+            None if has_candidates => return Ok(Some("the new instance is on its own way out")),
+            // Whoever removed the new instance has shrunk the group by it.
+            None => self.record.status.change_surge(now, Surge::release),
+            Some((id, _))
+                if could_serve_another(id)
+                    && new.len() <= lock.active().filter(|other| awaits_replacement(other)).count() =>
+            {
+                return Ok(Some("another retirement may need the new instance"));
+            }
+            Some((id, _)) if *id == self.id() => self.become_unused_replacement(),
+            Some((id, false)) if *self.read(Need::HasUnprovenNode((*id).clone()))? => {
+                return Ok(Some("the new instance may be a node that has no spec.providerID"));
+            }
+            Some((id, false)) => return self.shrink(group, Some((*id).clone())),
+            Some((id, true))
+                if lock.others.iter().any(|other| other.instance == **id && other.status.is_active()) =>
+            {
+                return Ok(Some("the new instance is still joining"));
+            }
+            Some((id, true)) => self.record.status.change_surge(now, |surge| {
+                surge.state =
+                    SurgeState::Transferring { to: (*id).clone(), replacement: surge.replacement().cloned() };
+            }),
+        }
+        Ok(None)
+    }
+
+    /// Lowers the desired capacity by one: with an instance that has no pods to lose, or with none at all.
+    fn shrink(&mut self, group: &Group, by: Option<InstanceId>) -> Flow<Obstacle> {
+        let (now, size) = (self.now, Resize { desired: Some(group.desired - 1), max: None });
+        let call = Call::ScaleDown { group: group.clone(), size, by: by.clone() };
+        let intend = |surge: &mut Surge| {
+            surge.state = SurgeState::Releasing { by, replacement: surge.replacement().cloned() };
+            surge.desired_before = group.desired;
+        };
+        self.write_once(call, |status| status.change_surge(now, intend)).map(|_| None)
+    }
+
+    pub(super) fn lower_max_size(&mut self, lock: CapacityLock<'_>) -> Flow<Obstacle> {
+        let Some(surge) = self.status().surge.as_ref().filter(|surge| surge.max_size.state == Lift::Lifted)
+        else {
+            return Ok(None);
+        };
+        let now = self.now;
+        let Some(group) = self
+            .read_current_group(lock, &surge.group, Members::Without)?
+            .filter(|group| group.max > surge.max_size.original)
+        else {
+            if now < surge.changed_at + READ_LAG {
+                return Ok(Some("the raised maximum does not show yet"));
+            }
+            self.record.status.change_surge(now, |surge| surge.max_size.state = Lift::None);
+            return Ok(None);
+        };
+        if group.desired >= group.max {
+            return Ok(Some("the group now uses the room that was added"));
+        }
+        let call = Call::LowerMaxSize {
+            group: group.clone(),
+            size: Resize { desired: None, max: Some(group.max - 1) },
+        };
+        let intend =
+            |surge: &mut Surge| (surge.max_size.state, surge.max_size.before) = (Lift::Lowering, group.max);
+        self.write_once(call, |status| status.change_surge(now, intend)).map(|_| None)
+    }
+
+    /// A replacement that has joined may have pods by now, so it gets a retirement of its own, and the surge.
+    fn transfer_surge(&mut self, to: &InstanceId, surge: &Surge) -> Flow {
+        let (now, key) = (self.now, format!("{}/{}", self.id(), surge.changed_at.as_millisecond()));
+        let cause =
+            Cause::new(CauseKind::Surplus, key, now).with_detail(&format!("launched for {}", self.id()));
+        let mut record = self
+            .read::<Option<Record>>(Need::RecordOf(to.clone()))?
+            .clone()
+            .unwrap_or_else(|| Record::blank(to.clone()));
+        let status = &mut record.status;
+        if !status.causes.iter().any(|known| known.is_same(&cause))
+            && status.closed(cause.kind, &cause.key).is_none()
+        {
+            if status.is_active() || status.outstanding_surge().is_some() {
+                self.record.status.change_surge(now, Surge::stand_again);
+                return Ok(());
+            }
+            status.add_cause(cause, now);
+            (status.group, status.surge) =
+                (Some(surge.group.clone()), Some(Surge { state: SurgeState::Launching, ..surge.clone() }));
+            status.summarise(now);
+            self.act(Action::StoreOther(Box::new(record)))?;
+        }
+        self.record.status.change_surge(now, Surge::close);
+        self.note(EntryKind::Undone, format!("the unused replacement {to} will be retired in its turn"));
+        Ok(())
+    }
+
+    /// Another retirement has used our launch, and left over an instance that was there before our scale-up.
+    /// Returns it, and whether it has a Node.
+    fn youngest_unassigned(
+        &self,
+        lock: CapacityLock<'_>,
+        group: &Group,
+        assignments: &ReplacementAssignments<'_>,
+    ) -> Flow<Option<(InstanceId, bool)>> {
+        let attempts = lock.others.iter().chain([&self.record]).flat_map(|record| record.status.attempts());
+        let first_surge = attempts
+            .filter(|attempt| attempt.admitted_for.is_some())
+            .filter_map(|attempt| attempt.started_at)
+            .min();
+        let unassigned = group
+            .members
+            .iter()
+            .filter(|member| member.lifecycle.is_capacity() && !assignments.is_assigned(&member.id));
+        let instances = self
+            .read::<Vec<Instance>>(Need::Instances(unassigned.map(|member| member.id.clone()).collect()))?;
+        let new = instances
+            .iter()
+            .filter(|instance| first_surge.is_some_and(|at| instance.launched_at + seconds(2) >= at));
+        let Some(youngest) =
+            new.max_by_key(|instance| (assignments.is_free(&instance.id), instance.launched_at))
+        else {
+            return Ok(None);
+        };
+        Ok(Some((
+            youngest.id.clone(),
+            self.read::<Option<Node>>(Need::NodeOf(Box::new(youngest.clone())))?.is_some(),
+        )))
+    }
+
+    /// The surge then outlives this attempt, and the next one releases it by terminating this instance.
+    fn become_unused_replacement(&mut self) {
+        let cause = Cause::new(CauseKind::Surplus, self.now.as_millisecond().to_string(), self.now);
+        self.record.status.add_cause(cause.with_detail("launched for another instance"), self.now);
+        self.record.status.change_surge(self.now, |surge| surge.set_replacement(None));
+    }
+}
+
+fn awaits_replacement(status: &Status) -> bool {
+    status.surge.as_ref().is_some_and(|surge| surge.is_standing() && surge.replacement().is_none())
+        && status.holds_budget()
+        && status.outcome().is_none()
+        && status.admitted_for() != Some(CauseKind::Surplus)
+}

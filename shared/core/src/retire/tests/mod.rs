@@ -1,0 +1,122 @@
+//! Each row is a scene, and what one reconcile does in it.
+
+mod scene;
+
+use self::scene::{NOW, Scene, timeout};
+use super::{Caller, Lock, Sent};
+use crate::{
+    account::InstanceState,
+    error::{ApiError, ApiErrorKind},
+    objects::{KARPENTER_POOL, ObjectName},
+    ownership::MANAGED_TAG,
+    record::CauseKind::{self, Empty, Manual, Spot, TerminateHook},
+    seconds,
+};
+
+type Row = (CauseKind, fn(&mut Scene), &'static str);
+
+fn check(rows: &[Row]) {
+    let differs = |(index, (cause, arrange, expected)): (usize, &Row)| {
+        let mut scene = Scene::new(*cause);
+        arrange(&mut scene);
+        let story = scene.reconcile(NOW);
+        (story != *expected).then(|| format!("row {index}: {story}"))
+    };
+    assert_eq!(rows.iter().enumerate().filter_map(differs).collect::<Vec<_>>(), [""; 0]);
+}
+
+fn in_no_group(scene: &mut Scene) {
+    scene.group = None;
+}
+
+fn of_karpenter(scene: &mut Scene) {
+    scene.group = None;
+    scene.instance.tags.insert(KARPENTER_POOL.into(), "default".into());
+}
+
+fn without_pods(scene: &mut Scene) {
+    scene.pods = Ok(Vec::new());
+}
+
+fn with_a_local_volume(scene: &mut Scene) {
+    scene.local_claims.push(ObjectName { namespace: "shop".into(), name: "data".into() });
+}
+
+#[test]
+#[rustfmt::skip]
+fn a_hook_is_released_only_on_proof_that_the_node_is_drained() {
+    check(&[
+        (TerminateHook, |_| {}, "cordon, evict shop/web, answer Continue, waits: InstanceLeaving"),
+        (TerminateHook, without_pods, "cordon, answer Continue, waits: InstanceLeaving"),
+        (TerminateHook, |scene| scene.node = Ok(None), "answer Continue, waits: InstanceLeaving"),
+        (TerminateHook, |scene| scene.node = Err(timeout()), "waits: ClusterUnreadable"),
+        (TerminateHook, |scene| scene.pods = Err(timeout()), "cordon, waits: ClusterUnreadable"),
+        (TerminateHook, |scene| scene.caller = Caller::Intake, "cordon, evict shop/web, waits: PodStopping"),
+        (TerminateHook, |scene| scene.pods.iter_mut().flatten().for_each(|pod| pod.finalizers.push("keep".into())),
+            "cordon, evict shop/web, waits: PodStopping"),
+    ]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn an_interruption_waits_for_nothing_but_its_pods() {
+    check(&[
+        (Spot, |_| {}, "cordon, evict shop/web, waits: InstanceLeaving"),
+        (Spot, |scene| scene.storage = Err(timeout()), "cordon, evict shop/web, waits: InstanceLeaving"),
+        (Spot, |scene| scene.policy.paused = true, "cordon, evict shop/web, waits: InstanceLeaving"),
+        (Spot, with_a_local_volume, "cordon, evict shop/web, waits: InstanceLeaving"),
+        (Spot, |scene| scene.instance.state = InstanceState::Terminated, "cordon, ends Undrained"),
+        (Spot, |scene| drop(scene.instance.tags.remove(MANAGED_TAG)), "ends Cancelled"),
+    ]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn a_voluntary_retirement_gets_its_replacement_first() {
+    check(&[
+        (Manual, |_| {}, "scale to Some(2), max None"),
+        (Manual, |scene| scene.group.iter_mut().for_each(|group| group.max = 1), "scale to Some(2), max Some(2)"),
+        (Manual, |scene| scene.group.iter_mut().for_each(|group| group.suspended.push("Launch".into())), "waits: GroupSuspended"),
+        (Manual, |scene| scene.lock = Lock::Busy, "waits: CapacityBusy"),
+        (Manual, |scene| scene.policy.paused = true, "waits: Paused"),
+        (Manual, |scene| scene.storage = Err(timeout()), "waits: ClusterUnreadable"),
+        (Manual, |scene| scene.caller = Caller::Intake, ""),
+        (Manual, |scene| scene.sent = Sent::Rejected(ApiError::cloud(ApiErrorKind::Refused, "denied")),
+            "scale to Some(2), max None, ends GaveUp"),
+    ]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn the_owner_decides_how_an_instance_ends() {
+    check(&[
+        (Manual, |scene| scene.group.iter_mut().for_each(|group| group.weighted = true),
+            "cordon, evict shop/web, Terminate(Member { decrement: false }), waits: InstanceLeaving"),
+        (Manual, of_karpenter, "cordon, evict shop/web, Terminate(DeleteNode), waits: InstanceLeaving"),
+        (Manual, in_no_group, "cordon, evict shop/web, ends LeftCordoned"),
+        (Manual, |scene| { in_no_group(scene); with_a_local_volume(scene) }, "ends Cancelled"),
+        (Empty, |_| {}, "cordon, ends Cancelled"),
+        (Empty, without_pods, "cordon, waits: EmptyRecheck"),
+    ]);
+}
+
+#[test]
+fn a_scale_up_whose_outcome_is_unknown_is_not_sent_again() {
+    let mut scene = Scene::new(Manual);
+    scene.sent = Sent::Unknown(ApiError::cloud(ApiErrorKind::Unknown, "no answer"));
+    assert_eq!(scene.reconcile(NOW), "scale to Some(2), max None, waits: CloudUnreadable");
+    assert_eq!(scene.reconcile(NOW + seconds(10)), "waits: CapacityBusy");
+}
+
+#[test]
+fn an_empty_node_shrinks_its_group_unless_that_is_at_its_minimum() {
+    for (min, expected) in
+        [(0, "Terminate(Member { decrement: true }), waits: InstanceLeaving"), (1, "ends Cancelled")]
+    {
+        let mut scene = Scene::new(Empty);
+        without_pods(&mut scene);
+        scene.group.iter_mut().for_each(|group| group.min = min);
+        scene.reconcile(NOW);
+        assert_eq!(scene.reconcile(NOW + seconds(5)), expected);
+    }
+}

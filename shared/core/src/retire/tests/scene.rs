@@ -1,0 +1,238 @@
+//! One instance with fixed answers to the planner's reads.
+
+use jiff::Timestamp;
+
+use crate::{
+    InstanceId, Labels,
+    account::{Group, HookState, Instance, InstanceState, Lifecycle, LifecycleHook, Member},
+    error::{ApiError, ApiErrorKind},
+    marks, minutes,
+    notice::Destination,
+    objects::{Eviction, Node, NodeCondition, ObjectName, Pod},
+    ownership::{MANAGED_TAG, Scope, TERMINATE_HOOK},
+    policy::{Mode, Policy},
+    record::{Cause, CauseKind, Hook, Record},
+    retire::{
+        Account, Action, Call, Caller, Fact, Lock, Need, Next, NodePods, Observation, Room, Sent, Target,
+        plan,
+    },
+    seconds,
+    summary::FleetSummary,
+    traffic::TargetHealth,
+};
+
+pub const NOW: Timestamp = Timestamp::constant(1_800_000_000, 0);
+
+pub struct Scene {
+    pub record: Record,
+    pub caller: Caller,
+    pub policy: Policy,
+    pub instance: Instance,
+    pub group: Option<Group>,
+    pub node: Result<Option<Node>, ApiError>,
+    /// An evicted one is gone at the next change, unless it has a finalizer.
+    pub pods: Result<Vec<Pod>, ApiError>,
+    pub local_claims: Vec<ObjectName>,
+    pub storage: Result<(), ApiError>,
+    pub lock: Lock,
+    pub sent: Sent,
+}
+
+pub fn timeout() -> ApiError {
+    ApiError::cluster(ApiErrorKind::Unknown, "no answer")
+}
+
+impl Scene {
+    /// A member of a group, with a Ready Node and one pod.
+    pub fn new(kind: CauseKind) -> Self {
+        let id: InstanceId = "i-0123456789abcdef0".parse().unwrap();
+        let tags = Labels::from([(MANAGED_TAG.into(), "prod".into())]);
+        let (mut record, mut cause) = (Record::blank(id.clone()), Cause::new(kind, "", NOW));
+        cause.deadline = kind.is_interruption().then_some(NOW + minutes(2));
+        if kind == CauseKind::TerminateHook {
+            let (token, terms, result, settled_at) = Default::default();
+            let (seen_at, heartbeat_at, destination) = (Some(NOW), Some(NOW), Destination::Ec2);
+            cause.key = TERMINATE_HOOK.into();
+            cause.hook = Some(Hook {
+                group: "workers".into(),
+                token,
+                destination,
+                seen_at,
+                terms,
+                heartbeat_at,
+                result,
+                settled_at,
+            });
+        }
+        record.status.add_cause(cause.clone(), NOW);
+        if kind.is_voluntary() {
+            record.status.admit(&cause, NOW);
+        }
+        let lifecycle = Lifecycle(if cause.hook.is_some() { "Terminating:Wait" } else { "InService" }.into());
+        let member = Member {
+            id: id.clone(),
+            group: "workers".into(),
+            lifecycle,
+            protected_from_scale_in: false,
+            instance_type: "m7i.large".into(),
+            launch: None,
+        };
+        let mut policy = Policy::default();
+        policy.rules.empty.mode = Mode::Act;
+        let ready = NodeCondition { kind: "Ready".into(), status: "True".into(), since: None };
+        let name = ObjectName { namespace: "shop".into(), name: "web".into() };
+        Self {
+            record,
+            caller: Caller::Worker,
+            policy,
+            node: Ok(Some(Node {
+                name: "node".into(),
+                instance: Some(id.clone()),
+                conditions: vec![ready],
+                ..Node::default()
+            })),
+            instance: Instance {
+                id,
+                state: InstanceState::Running,
+                launched_at: NOW - minutes(60),
+                zone: "eu-west-1a".into(),
+                private_dns_name: None,
+                tags,
+                operated_by_aws: false,
+            },
+            group: Some(Group {
+                name: "workers".into(),
+                min: 0,
+                desired: 1,
+                max: 3,
+                members: vec![member],
+                ..Group::default()
+            }),
+            pods: Ok(vec![Pod {
+                name,
+                uid: "web".into(),
+                ready: true,
+                grace: seconds(30),
+                ..Pod::default()
+            }]),
+            local_claims: Vec::new(),
+            storage: Ok(()),
+            lock: Lock::Held(Vec::new()),
+            sent: Sent::Applied,
+        }
+    }
+
+    pub fn observation(&self) -> Observation {
+        let scope =
+            Scope { cluster: "prod".into(), extra_tags: Vec::new(), hooks: vec![TERMINATE_HOOK.into()] };
+        let mut seen = Observation::new(scope, self.caller, NOW + minutes(1));
+        let account = Account {
+            instance: Ok(Some(self.instance.clone())),
+            member: Ok(self.member()),
+            group: Ok(self.group.clone()),
+            cluster_is_deleting: false,
+        };
+        seen.set_account(Ok(self.policy.clone()), account);
+        seen.set_node(self.node.clone());
+        seen.storage.clone_from(&self.storage);
+        seen
+    }
+
+    fn member(&self) -> Option<Member> {
+        self.group.as_ref()?.members.first().cloned()
+    }
+
+    /// What one reconcile writes to the cluster and to AWS, and then its outcome or what it waits for.
+    pub fn reconcile(&mut self, mut now: Timestamp) -> String {
+        let (mut seen, mut story) = (self.observation(), Vec::new());
+        seen.begin_reconcile();
+        loop {
+            let planned = plan(&seen, self.record.clone(), now);
+            self.record = planned.record;
+            seen.follow(planned.cursor);
+            match planned.next {
+                Next::Read(need) => {
+                    let answer = self.read(&need, &mut seen, &mut now);
+                    seen.has_read(need, answer);
+                }
+                Next::Act(action) => {
+                    let answer = self.act(&action, &mut seen, &mut story);
+                    seen.has_done(action, answer);
+                }
+                Next::Done(_) => break,
+                Next::Failed(error) => panic!("{error}"),
+            }
+        }
+        let status = &self.record.status;
+        story.extend(status.outcome().map(|outcome| format!("ends {outcome}")));
+        story.extend(status.blockers.first().map(|blocker| format!("waits: {:?}", blocker.reason)));
+        story.join(", ")
+    }
+
+    fn read(&mut self, need: &Need, seen: &mut Observation, now: &mut Timestamp) -> Result<Fact, ApiError> {
+        Ok(match need {
+            Need::NodePods(_) => (seen.pods = NodePods::new(self.pods.clone()?, true)).into(),
+            Need::PodChanges(until) => {
+                *now = *until;
+                self.pods
+                    .iter_mut()
+                    .for_each(|pods| pods.retain(|pod| !pod.is_terminating() || !pod.finalizers.is_empty()));
+                (seen.pods = NodePods::new(self.pods.clone()?, false)).into()
+            }
+            Need::PodsOn { .. } | Need::PodsIn(_) => self.pods.clone()?.into(),
+            Need::LocalClaims(_) => self.local_claims.clone().into(),
+            Need::LivelierNode => false.into(),
+            Need::TargetHealth { .. } => Some(TargetHealth::default()).into(),
+            Need::FleetSummary => FleetSummary::default().into(),
+            Need::Hooks(_) => Vec::<LifecycleHook>::new().into(),
+            Need::Member => self.member().into(),
+            Need::Group { .. } => self.group.clone().into(),
+            Need::Lock(_) | Need::SharedLock => self.lock.clone().into(),
+            Need::Room(_) => {
+                Room::AboveMinimum(self.group.as_ref().map_or(0, |group| group.desired - group.min)).into()
+            }
+            other => panic!("the scene has no answer to {other:?}"),
+        })
+    }
+
+    fn act(
+        &mut self,
+        action: &Action,
+        seen: &mut Observation,
+        story: &mut Vec<String>,
+    ) -> Result<Fact, ApiError> {
+        match action {
+            Action::PatchNode(Target::OwnNode { .. }, patch) => {
+                let Ok(Some(node)) = &mut self.node else { return Ok(().into()) };
+                let patched =
+                    marks::with_marks(node, &patch.applied_to(&marks::ours(node))).unwrap_or(node.clone());
+                if patched.unschedulable != node.unschedulable {
+                    story.push(if patched.unschedulable { "cordon" } else { "uncordon" }.into());
+                }
+                *node = patched;
+                seen.set_node(self.node.clone());
+            }
+            Action::RemovePods { round, .. } => {
+                let evictions = round.lanes.iter().flatten().cloned().map(crate::drain::Removal::Evict);
+                for removal in evictions {
+                    story.push(format!("evict {}", removal.pod().name));
+                    let same = self.pods.iter_mut().flatten().filter(|pod| pod.uid == removal.pod().uid);
+                    same.for_each(|pod| pod.stops_by = Some(NOW + pod.grace));
+                    seen.pods.note_answer(&removal, &Eviction::Accepted, NOW);
+                    seen.removals.push((removal, Eviction::Accepted));
+                }
+            }
+            Action::WriteOnce(call) => {
+                story.push(match &**call {
+                    Call::ScaleUp { size, .. } => format!("scale to {:?}, max {:?}", size.desired, size.max),
+                    Call::CompleteHook { result, .. } => format!("answer {result:?}"),
+                    other => format!("{other:?}"),
+                });
+                return Ok(self.sent.clone().into());
+            }
+            Action::Heartbeat { .. } => return Ok(HookState::Waiting.into()),
+            _ => {}
+        }
+        Ok(().into())
+    }
+}

@@ -1,0 +1,58 @@
+//! Carries out the actions that the planner asks for.
+
+use offramp_core::{
+    account::{Group, HookResult},
+    retire::{Action, Fact},
+    seconds,
+};
+
+use super::Reconciler;
+use crate::{Api, Members, Result};
+
+impl Reconciler<'_> {
+    pub(super) async fn execute(&mut self, action: &Action) -> Result<Fact> {
+        let engine = self.engine;
+        Ok(match action {
+            Action::Store(store) => self.store.store(*store, &mut self.seen).await?.into(),
+            Action::StoreOther(record) => {
+                let lease = self.lease()?;
+                lease.check()?;
+                let stored = engine.store_record((**record).clone()).await?;
+                lease.surges().note(&stored).into()
+            }
+            Action::FlushWarnings => {
+                let warnings = self.store.events.extract_if(.., |event| event.warning).collect();
+                engine.write_events(warnings, engine.now() + seconds(1)).await.into()
+            }
+            Action::Heartbeat { hook, .. } => {
+                self.briefly(Api::Cloud, engine.cloud.heartbeat(hook)).await?.into()
+            }
+            Action::ReleaseHook(hook) => {
+                self.briefly(Api::Cloud, engine.cloud.complete(hook, HookResult::Continue)).await?.into()
+            }
+            Action::PatchNode(target, patch) => self.patch_node(target, patch).await?.into(),
+            Action::RemovePods { round, until } => {
+                self.removals.send(round.clone(), *until, &mut self.seen).await.into()
+            }
+            Action::RestoreReplicas { deployment, replicas } => {
+                engine.cluster.scale_deployment(deployment, *replicas, None).await?.into()
+            }
+            Action::WriteOnce(call) => self.write_once(call).await.into(),
+            Action::AwaitResize(old) => self.await_resize(old).await.into(),
+            Action::Sleep(pause) => engine.clock.sleep_until(engine.now() + *pause).await.into(),
+            Action::Unlock { store, keep_lease } => self.unlock(*store, *keep_lease).await?.into(),
+        })
+    }
+
+    async fn await_resize(&self, old: &Group) {
+        for pause in [0, 1, 2, 4] {
+            self.engine.clock.sleep_until(self.engine.now() + seconds(pause)).await;
+            let read = self.read_group(&old.name, Members::Without).await;
+            if read.is_ok_and(|group| {
+                group.is_none_or(|group| (group.desired, group.max) != (old.desired, old.max))
+            }) {
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! Reconciles one retirement: asks the planner, does the one thing that it says, and asks again. When there is
+//! something to wait for, it requeues the retirement.
+
+mod capacity_lock;
+mod execute;
+mod nodes;
+mod observe;
+mod pod_watch;
+mod removals;
+mod store;
+mod write_once;
+
+use jiff::{SignedDuration, Timestamp};
+use offramp_core::{
+    InstanceId,
+    notice::Notice,
+    record::{Record, Status, Token},
+    retire::{self, Caller, Next, Observation, Plan, RESERVE, Requeue, Verdict},
+    seconds,
+};
+
+pub(crate) use self::capacity_lock::SharedLocks;
+use self::{capacity_lock::CapacityLock, pod_watch::PodWatch, removals::Removals, store::RecordStore};
+use crate::{Api, ApiErrorKind, Engine, Result};
+
+/// The least time in which a reconcile is worth starting.
+const SHORTEST_RECONCILE: SignedDuration = seconds(8);
+/// Several times what a call takes on an API server at ease.
+const SLOW_ANSWER: SignedDuration = SignedDuration::from_millis(200);
+const MAX_CONFLICTS: u32 = 8;
+
+pub(crate) struct Reconciler<'e> {
+    engine: &'e Engine,
+    seen: Observation,
+    store: RecordStore<'e>,
+    pod_watch: PodWatch,
+    removals: Removals<'e>,
+    lock: Option<CapacityLock>,
+    /// The group that the notice in hand names.
+    hook_group: Option<String>,
+}
+
+impl<'e> Reconciler<'e> {
+    fn new(store: RecordStore<'e>, engine: &'e Engine, caller: Caller, until: Timestamp) -> Self {
+        let seen = Observation::new(engine.scope.clone(), caller, until);
+        Self {
+            engine,
+            seen,
+            store,
+            pod_watch: PodWatch::default(),
+            removals: Removals::new(engine),
+            lock: None,
+            hook_group: None,
+        }
+    }
+
+    pub fn for_intake(engine: &'e Engine, instance: InstanceId, until: Timestamp) -> Self {
+        Self::new(RecordStore::new(engine, instance), engine, Caller::Intake, until)
+    }
+
+    /// Carries a retirement on from a wake-up, unless another wake-up already does.
+    pub async fn resume(
+        engine: &'e Engine,
+        instance: InstanceId,
+        token: Token,
+        copy: Option<Status>,
+        unstored: Vec<Notice>,
+        until: Timestamp,
+    ) -> Result<()> {
+        let store = RecordStore::new(engine, instance).with_wake_up(token, copy, unstored);
+        let mut reconciler = Self::new(store, engine, Caller::Worker, until);
+        // Without a record or a copy there is nothing to go on, and a sweep will revive it.
+        if reconciler.observe().await { reconciler.run().await } else { Ok(()) }
+    }
+
+    /// An error means that the notice cannot be judged or stored yet.
+    pub async fn accept(&mut self, notice: &Notice) -> Result<Verdict> {
+        let verdict =
+            self.follow_plans(|seen, record, now| retire::accept(seen, record, notice, now)).await?;
+        if let Verdict::Take(cause) = &verdict
+            && !self.store.add(notice, cause, &mut self.seen).await?
+        {
+            return Ok(Verdict::Ignore("it is a late copy of a notice that has been dealt with".into()));
+        }
+        Ok(verdict)
+    }
+
+    pub async fn run(&mut self) -> Result<()> {
+        let mut conflicts = 0;
+        let mut requeue_at = self.engine.now();
+        while self.store.has_work() {
+            self.seen.begin_reconcile();
+            let requeue = match self.follow_plans(retire::plan).await {
+                Ok(requeue) => requeue,
+                Err(_conflict) => {
+                    conflicts += 1;
+                    let _ = self.store.reload(&mut self.seen).await;
+                    Requeue { at: self.engine.now(), in_process: self.seen.caller == Caller::Worker }
+                }
+            };
+            requeue_at = requeue.at;
+            let has_time =
+                requeue.at + SHORTEST_RECONCILE + RESERVE < self.seen.until && conflicts < MAX_CONFLICTS;
+            let lost_a_notice =
+                conflicts > 0 && requeue.at <= self.engine.now() && self.store.has_unstored_notices();
+            if !(self.store.has_work() && has_time && (requeue.in_process || lost_a_notice)) {
+                break;
+            }
+            self.engine.clock.sleep_until(requeue.at).await;
+            self.observe().await;
+        }
+        let requeued = self.store.requeue(requeue_at, &self.seen).await;
+        self.flush_events().await;
+        requeued
+    }
+
+    /// The reads that every reconcile starts from. Returns whether there is work.
+    async fn observe(&mut self) -> bool {
+        self.read_record_and_account().await;
+        if self.store.has_work() {
+            self.read_node().await;
+        }
+        self.store.has_work()
+    }
+
+    /// Does as the planner says, until it is done.
+    async fn follow_plans<T>(
+        &mut self,
+        planner: impl Fn(&Observation, Record, Timestamp) -> Plan<T>,
+    ) -> Result<T> {
+        let engine = self.engine;
+        loop {
+            let Plan { record, next, events, cursor } = planner(&self.seen, self.store.lend(), engine.now());
+            self.store.record = record;
+            self.store.events.extend(events);
+            let time_left = self.seen.until.duration_since(engine.now());
+            let limit = if cursor.is_on_route() { time_left - RESERVE } else { SignedDuration::MAX };
+            self.seen.follow(cursor);
+            if self.store.record.status.outcome().is_some() {
+                // An eviction that is still in flight must not land on a node that is back in service.
+                self.removals.drop_calls_in_flight(&mut self.seen);
+            }
+            let request = async {
+                match next {
+                    Next::Done(done) => return Some(Ok(done)),
+                    Next::Failed(error) => return Some(Err(error)),
+                    Next::Read(need) => {
+                        let answer = logged(self.read(&need).await);
+                        self.seen.has_read(need, answer);
+                    }
+                    Next::Act(action) => {
+                        let answer = logged(self.execute(&action).await);
+                        self.seen.has_done(action, answer);
+                    }
+                }
+                None
+            };
+            match logged(engine.within(Api::Cluster, limit, async { Ok(request.await) }).await) {
+                Ok(Some(result)) => return result,
+                Ok(None) => {}
+                // The Lease runs out by itself, as a write may still be on its way.
+                Err(timed_out) => (self.seen.timed_out, self.lock) = (Some(timed_out), None),
+            }
+        }
+    }
+
+    /// An API server under strain gets only the warnings now, since other nodes' evictions need it more.
+    async fn flush_events(&mut self) {
+        let mut events = std::mem::take(&mut self.store.events);
+        if self.seen.api_is_slow {
+            let routine = events.extract_if(.., |event| !event.warning).collect();
+            events.extend(self.engine.put_off_events(routine).await);
+        }
+        self.engine.write_events(events, self.seen.until).await;
+    }
+
+    async fn briefly<T>(&self, api: Api, call: impl Future<Output = Result<T>>) -> Result<T> {
+        self.engine.briefly(api, self.seen.until, call).await
+    }
+}
+
+fn logged<T>(answer: Result<T>) -> Result<T> {
+    if let Some(fault) = answer.as_ref().err().filter(|error| error.kind != ApiErrorKind::Conflict) {
+        tracing::warn!(%fault, "a call failed");
+    }
+    answer
+}

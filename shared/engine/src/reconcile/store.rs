@@ -1,0 +1,206 @@
+//! Keeps the record in hand and the stored one in step: versions, conflicts, tokens and the wake-up's copy.
+
+use jiff::Timestamp;
+use offramp_core::{
+    InstanceId,
+    notice::Notice,
+    objects::Event,
+    record::{Cause, Record, Status, Token},
+    retire::{Observation, Store},
+    seconds,
+    wake::WakeUp,
+};
+
+use super::SLOW_ANSWER;
+use crate::{Api, ApiErrorKind, Engine, Result};
+
+pub(super) struct RecordStore<'e> {
+    engine: &'e Engine,
+    pub record: Record,
+    /// Kubernetes Events that have yet to be written.
+    pub events: Vec<Event>,
+    /// The status as the API server last had it.
+    stored: Status,
+    /// Of the wake-up that this invocation serves. Intake has none.
+    token: Option<Token>,
+    /// Notices that `record` has and the stored one may not.
+    unstored: Vec<Notice>,
+    /// The number of the last timeline entry that the observer has heard of.
+    reported: u32,
+}
+
+impl<'e> RecordStore<'e> {
+    pub fn new(engine: &'e Engine, instance: InstanceId) -> Self {
+        let (events, stored, token, unstored, reported) = Default::default();
+        Self { engine, record: Record::blank(instance), events, stored, token, unstored, reported }
+    }
+
+    pub fn with_wake_up(mut self, token: Token, copy: Option<Status>, unstored: Vec<Notice>) -> Self {
+        self.record.status = copy.unwrap_or_default();
+        Self { token: Some(token), unstored, reported: self.record.status.last_entry(), ..self }
+    }
+
+    /// For the planner, whose plan has it again.
+    pub fn lend(&mut self) -> Record {
+        let blank = Record::blank(self.record.instance.clone());
+        std::mem::replace(&mut self.record, blank)
+    }
+
+    pub fn has_work(&self) -> bool {
+        self.record.status.is_active() && !self.is_superseded_in(&self.stored)
+    }
+
+    pub fn has_unstored_notices(&self) -> bool {
+        !self.unstored.is_empty()
+    }
+
+    /// The stored record is at rest, or in another wake-up's care.
+    pub fn has_nothing_to_do_for(&self, stored: &Status) -> bool {
+        self.is_superseded_in(stored) || (!stored.is_active() && self.unstored.is_empty())
+    }
+
+    /// Another wake-up has taken the chain over, and this one brings nothing new.
+    fn is_superseded_in(&self, stored: &Status) -> bool {
+        self.token.as_ref().is_some_and(|token| !token.may_follow(stored.token())) && self.unstored.is_empty()
+    }
+
+    pub async fn read(&self, until: Timestamp) -> Result<Option<Record>> {
+        self.engine.briefly(Api::Cluster, until, self.engine.record(&self.record.instance)).await
+    }
+
+    /// Works from what was read, keeping only what the stored record cannot know yet.
+    pub fn adopt(&mut self, read: Result<Option<Record>>, seen: &mut Observation) {
+        let record = match read {
+            Ok(record) => record,
+            Err(error) => return seen.storage = Err(error),
+        };
+        let (copy, was_deleted) = (self.record.status.copy(), record.is_none() && self.unstored.is_empty());
+        self.set_stored(record.unwrap_or_else(|| Record::blank(self.record.instance.clone())), seen);
+        (self.reported, seen.storage) = (self.stored.last_entry(), Ok(()));
+        seen.previous_reconcile = seen.previous_reconcile.or(self.stored.reconciled_at());
+        if let Some(copy) = copy {
+            self.record.status.catch_up_with(copy, &self.unstored, was_deleted, self.engine.now());
+            if self.record.status.causes() == self.stored.causes() {
+                self.unstored.clear();
+            }
+        }
+    }
+
+    fn set_stored(&mut self, record: Record, seen: &mut Observation) {
+        (self.stored, seen.stored_claims) = (record.status.clone(), record.status.claim_count());
+        self.record = record;
+    }
+
+    /// After a conflict.
+    pub async fn reload(&mut self, seen: &mut Observation) -> Result<()> {
+        let read = self.read(seen.until).await;
+        let (lost, reported) = (self.record.status.clone(), self.reported);
+        self.adopt(read, seen);
+        if seen.storage.is_ok() && self.record.status.is_active() {
+            self.record.status.keep_deeds(&lost, reported);
+        }
+        seen.storage.clone()
+    }
+
+    /// Returns whether the notice is news. An involuntary one is stored with the first thing that is done for it.
+    pub async fn add(&mut self, notice: &Notice, cause: &Cause, seen: &mut Observation) -> Result<bool> {
+        while self.record.status.take_notice(notice, cause, self.engine.now()) {
+            if !cause.kind.is_voluntary() {
+                self.unstored.push(notice.clone());
+                return Ok(true);
+            }
+            match self.store(Store::Required, seen).await {
+                Err(error) if error.kind == ApiErrorKind::Conflict => self.reload(seen).await?,
+                stored => return stored.map(|()| true),
+            }
+        }
+        Ok(false)
+    }
+
+    pub async fn store(&mut self, store: Store, seen: &mut Observation) -> Result<()> {
+        if store == Store::Always {
+            self.record.status.note_reconciled(self.engine.now());
+        }
+        match self.commit(store == Store::Always, seen).await {
+            Err(fault) if store == Store::BestEffort && fault.kind != ApiErrorKind::Conflict => {
+                tracing::warn!(%fault, "could not store the record");
+                seen.storage = Err(fault);
+                self.prepare(seen);
+                self.report(seen);
+                Ok(())
+            }
+            stored => stored,
+        }
+    }
+
+    async fn commit(&mut self, even_if_unchanged: bool, seen: &mut Observation) -> Result<()> {
+        seen.storage.clone()?;
+        self.prepare(seen);
+        if self.record.status == self.stored && !even_if_unchanged {
+            return Ok(());
+        }
+        let stored = match self.write(seen).await {
+            Err(error) if error.kind == ApiErrorKind::Conflict && self.rebase(seen.until).await => {
+                self.write(seen).await
+            }
+            stored => stored,
+        };
+        self.set_stored(stored?, seen);
+        self.unstored.clear();
+        self.report(seen);
+        Ok(())
+    }
+
+    async fn write(&self, seen: &mut Observation) -> Result<Record> {
+        let (engine, asked_at) = (self.engine, self.engine.now());
+        let stored = engine.briefly(Api::Cluster, seen.until, engine.store_record(self.record.clone())).await;
+        // Creating a record takes two calls.
+        seen.api_is_slow |= self.record.version.is_some() && engine.now() > asked_at + SLOW_ANSWER;
+        stored
+    }
+
+    /// A sweep that claims notifications changes nothing that a plan rests on, so the plan stands.
+    async fn rebase(&mut self, until: Timestamp) -> bool {
+        let Ok(Some(fresh)) = self.read(until).await else { return false };
+        let is_rebased = fresh.spec == self.record.spec
+            && self.stored.rebase_on_notified(&fresh.status, &mut self.record.status);
+        if is_rebased {
+            self.record.version = fresh.version;
+        }
+        is_rebased
+    }
+
+    fn prepare(&mut self, seen: &Observation) {
+        let (status, now) = (&mut self.record.status, self.engine.now());
+        status.identify(seen.instance(), seen.known_node());
+        if let Some(token) = &self.token {
+            status.take_token(token, now);
+        }
+        status.summarise(now);
+    }
+
+    fn report(&mut self, seen: &Observation) {
+        self.events.extend(self.engine.report(
+            &self.record,
+            self.reported,
+            seen.known_node(),
+            seen.dialect(),
+        ));
+        self.reported = self.record.status.last_entry();
+    }
+
+    /// Sends the next wake-up. The message that brought us here is acknowledged only after that.
+    pub async fn requeue(&self, at: Timestamp, seen: &Observation) -> Result<()> {
+        let (now, status) = (self.engine.now(), &self.record.status);
+        if !self.has_work() || (seen.storage.is_err() && !status.needs_wake_ups_without_record(now)) {
+            return Ok(());
+        }
+        let latest = [self.token.as_ref(), self.stored.token()]
+            .into_iter()
+            .flatten()
+            .max_by_key(|token| token.sequence);
+        let wake_up = WakeUp::reconcile(&self.record, self.engine.token_after(latest), self.unstored.clone());
+        let delay = at.duration_since(now).as_secs_f64().ceil() as i64;
+        self.engine.cloud.wake(&wake_up, seconds(delay.max(0))).await
+    }
+}

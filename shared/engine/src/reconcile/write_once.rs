@@ -1,0 +1,78 @@
+//! The one way to send a call that must not be sent twice.
+//!
+//! Auto Scaling has no compare-and-swap and no idempotency token. So the intent is stored, the group is read
+//! afresh, the Lease is checked and the call is sent once. If its answer is lost, the stored intent keeps other
+//! retirements from resizing the group until reads have shown whether it was applied.
+
+use offramp_core::retire::{Call, Departure, Sent};
+
+use super::{Reconciler, logged};
+use crate::{Api, ApiErrorKind, HookState, Result};
+
+impl Reconciler<'_> {
+    pub(super) async fn write_once(&mut self, call: &Call) -> Sent {
+        self.lock.iter_mut().for_each(|lock| lock.before_write());
+        let sent = match logged(self.prepare(call).await) {
+            Err(error) => Sent::NotSent(error),
+            Ok(false) => Sent::Outdated,
+            Ok(true) => match logged(self.send(call).await) {
+                Ok(sent) => sent,
+                Err(error) if error.kind == ApiErrorKind::Unknown => Sent::Unknown(error),
+                Err(error) => Sent::Rejected(error),
+            },
+        };
+        self.lock.iter_mut().for_each(|lock| lock.after_write(&sent));
+        sent
+    }
+
+    /// Returns whether the call is still right.
+    async fn prepare(&mut self, call: &Call) -> Result<bool> {
+        self.store.store(call.store(), &mut self.seen).await?;
+        if let Call::AddReplica { needs_backup, .. } = call {
+            let backed_up = self.engine.back_up(&self.store.record).await;
+            backed_up.err().filter(|_| *needs_backup).map_or(Ok(()), Err)?;
+        }
+        let Ok(lease) = self.lease() else { return Ok(true) };
+        if self.store.record.status.has_surge() {
+            lease.write_ahead(&self.store.record).await?;
+        }
+        let fits = match call.group_to_read_again() {
+            Some((name, members)) => {
+                self.read_group(name, members).await?.is_some_and(|fresh| call.fits(&fresh))
+            }
+            None => true,
+        };
+        lease.check().map(|()| fits)
+    }
+
+    async fn send(&self, call: &Call) -> Result<Sent> {
+        let (cluster, cloud, id) = (&self.engine.cluster, &self.engine.cloud, &self.store.record.instance);
+        match call {
+            Call::ScaleDown { by: Some(member), .. } => cloud.terminate_member(member, true).await?,
+            Call::ScaleUp { group, size }
+            | Call::ScaleDown { group, size, .. }
+            | Call::LowerMaxSize { group, size } => {
+                cloud.resize(&group.name, *size).await?;
+            }
+            Call::Terminate(Departure::Member { decrement }) => {
+                cloud.terminate_member(id, *decrement).await?
+            }
+            Call::Terminate(Departure::Instance) => cloud.terminate_instance(id).await?,
+            Call::Terminate(Departure::DeleteNode) => {
+                if let Some(node) = self.seen.node()? {
+                    cluster.delete_node(node).await?;
+                }
+            }
+            Call::Reboot => cloud.reboot(id).await?,
+            Call::AddReplica { deployment, replicas, note, .. } => {
+                cluster.scale_deployment(deployment, *replicas, Some(note)).await?
+            }
+            Call::CompleteHook { hook, result, .. } => {
+                if self.briefly(Api::Cloud, cloud.complete(hook, *result)).await? == HookState::Over {
+                    return Ok(Sent::TooLate);
+                }
+            }
+        }
+        Ok(Sent::Applied)
+    }
+}
