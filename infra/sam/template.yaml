@@ -897,7 +897,7 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Properties:
       AlarmName: !Sub offramp-${ClusterName}-BrakeTripped
-      AlarmDescription: "A brake has stopped repairs or replacements. Runbook: docs/alarms.md#braketripped"
+      AlarmDescription: "A circuit breaker has stopped repairs or replacements. Runbook: docs/alarms.md#braketripped"
       AlarmActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       OKActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       Namespace: Offramp
@@ -960,7 +960,7 @@ Resources:
               ["Offramp", "UndrainedTerminations", "Cluster", "${ClusterName}"],
               ["Offramp", "LocalVolumesLost", "Cluster", "${ClusterName}"]]}},
           {"type": "metric", "width": 8, "height": 6, "properties": {
-            "title": "Brakes and reach", "region": "${AWS::Region}", "stat": "Maximum", "period": 300, "metrics": [
+            "title": "Circuit breakers and reach", "region": "${AWS::Region}", "stat": "Maximum", "period": 300, "metrics": [
               ["Offramp", "BrakesTripped", "Cluster", "${ClusterName}"],
               ["Offramp", "UnreadableObjects", "Cluster", "${ClusterName}"],
               ["Offramp", "ClusterUnreachable", "Cluster", "${ClusterName}"]]}},

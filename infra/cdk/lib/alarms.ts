@@ -121,7 +121,7 @@ function specs({ clusterName, events, wake, intake, worker, sweeper }: Monitored
       metric: own("UnreadableObjects", "Maximum", 1),
     },
     BrakeTripped: {
-      meaning: "A brake has stopped repairs or replacements.",
+      meaning: "A circuit breaker has stopped repairs or replacements.",
       kind: "gauge",
       metric: own("BrakesTripped", "Maximum", 1),
     },

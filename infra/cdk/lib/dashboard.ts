@@ -35,7 +35,7 @@ export function addDashboard(scope: Construct, monitored: Monitored): void {
       "Sum",
       own("PodsForced", "ForcedTerminations", "UndrainedTerminations", "LocalVolumesLost"),
     ),
-    graph("Brakes and reach", "Maximum", own("BrakesTripped", "UnreadableObjects", "ClusterUnreachable")),
+    graph("Circuit breakers and reach", "Maximum", own("BrakesTripped", "UnreadableObjects", "ClusterUnreachable")),
     graph("Canaries and failed notifications", "Sum", own("Canary", "NotificationFailures")),
     graph("Function errors", "Sum", ofFunctions("Errors")),
     graph("Function throttles", "Sum", ofFunctions("Throttles")),

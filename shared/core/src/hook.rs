@@ -20,7 +20,7 @@ const LIMIT_MARGIN: SignedDuration = seconds(30);
 const SHORTEST_TIMEOUT: SignedDuration = seconds(30);
 const LONGEST_TIMEOUT: SignedDuration = minutes(120);
 
-/// When a forced cause stops waiting for pods.
+/// When an involuntary cause stops waiting for pods.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Deadline {
     pub cause: CauseKind,
@@ -108,7 +108,7 @@ impl Status {
         }
     }
 
-    /// The earliest deadline among the forced causes.
+    /// The earliest deadline among the involuntary causes.
     pub fn involuntary_deadline(&self) -> Option<Deadline> {
         let deadline = |cause: &Cause| {
             Some(Deadline {

@@ -15,7 +15,7 @@ pub struct Notification {
     pub kind: NotificationKind,
     pub at: Timestamp,
     pub message: String,
-    /// Absent for a brake.
+    /// Absent for a circuit breaker.
     pub instance: Option<InstanceId>,
     pub node: Option<String>,
     pub group: Option<String>,

@@ -1,4 +1,4 @@
-//! What counts as an unhealthy node. The sweep finds by it, and a pass checks by it again before acting.
+//! What counts as an unhealthy node. The sweep finds by it, and a reconcile checks by it again before acting.
 
 use jiff::{SignedDuration, Timestamp};
 

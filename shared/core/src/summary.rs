@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-/// Held to admit chosen retirements and to change a group's capacity.
+/// Held to admit voluntary retirements and to change a group's capacity.
 pub const FLEET_LEASE: &str = "fleet";
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,4 +1,4 @@
-//! Merges the reads of passes that run side by side, so that calls do not grow with the batch.
+//! Merges the reads of reconciles that run side by side, so that calls do not grow with the batch.
 
 use std::{
     collections::BTreeSet,

@@ -150,7 +150,7 @@ pub mod tests {
     fn a_line_is_flat_and_names_its_instance() {
         let log = Captured::start();
         let _request = tracing::info_span!("invocation", request = "r-1").entered();
-        let _node = tracing::debug_span!("pass", instance = %"i-0123456789abcdef0").entered();
+        let _node = tracing::debug_span!("reconcile", instance = %"i-0123456789abcdef0").entered();
         tracing::warn!(pods = 3, json.plan = %json!(["a"]), "said \"no\"");
         let mut line = log.lines().remove(0);
         line.as_object_mut()

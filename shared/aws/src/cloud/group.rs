@@ -67,7 +67,7 @@ impl Account {
     }
 
     /// A group whose sizes or members make no sense reads as one that neither launches nor terminates.
-    /// That holds its chosen retirements, and leaves its hooks and notices to be handled.
+    /// That holds its voluntary retirements, and leaves its hooks and notices to be handled.
     fn checked(&self, call: Call, found: types::AutoScalingGroup, members: Members) -> Option<Group> {
         let Some(name) = non_empty(found.auto_scaling_group_name.clone()) else {
             oddities::report(call, found.auto_scaling_group_arn().unwrap_or_default(), "group name");

@@ -90,7 +90,7 @@ impl Reason {
         self <= Self::CallRefused
     }
 
-    /// The wait has a limit of its own, so a chosen retirement does not give up during it.
+    /// The wait has a limit of its own, so a voluntary retirement does not give up during it.
     pub fn limits_itself(self) -> bool {
         matches!(
             self,

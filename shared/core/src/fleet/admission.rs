@@ -2,7 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Fleet, Machine, Records, brakes::Health, budget::Ledger, empty};
+use super::{Fleet, Machine, Records, budget::Ledger, circuit_breakers::Health, empty};
 use crate::{
     InstanceId,
     account::Group,
@@ -39,7 +39,7 @@ struct Gate<'a> {
     rolls: &'a [Roll],
     ledger: Ledger,
     health: Health,
-    history_brakes: Vec<CircuitBreaker>,
+    history_breakers: Vec<CircuitBreaker>,
     /// Each pending pod keeps one empty node, and is then taken off this list.
     pending_pods: Option<Vec<Pod>>,
     /// Of the retirements under way.
@@ -55,7 +55,7 @@ impl Fleet<'_> {
             rolls,
             ledger: self.ledger(records),
             health: self.health(records),
-            history_brakes: Vec::new(),
+            history_breakers: Vec::new(),
             pending_pods: self.readings.pending_pods.clone(),
             surges: active.filter_map(|status| status.surge.clone()).collect(),
             emptied: 0,
@@ -73,7 +73,7 @@ impl Fleet<'_> {
             gate.consider(records, &id, machine);
         }
 
-        let Gate { ledger: Ledger { cluster, .. }, health, history_brakes, .. } = gate;
+        let Gate { ledger: Ledger { cluster, .. }, health, history_breakers, .. } = gate;
         FleetSummary {
             swept_at: self.now,
             nodes: cluster.nodes,
@@ -84,7 +84,7 @@ impl Fleet<'_> {
                 .brakes
                 .into_iter()
                 .filter(|_| self.watches_health())
-                .chain(history_brakes)
+                .chain(history_breakers)
                 .collect(),
             ..FleetSummary::default()
         }
@@ -335,15 +335,15 @@ impl Gate<'_> {
     /// In a mass failure, no cause but a person's request takes an unhealthy node.
     fn by_brakes(&mut self, records: &Records, machine: &Machine<'_>, cause: &Cause) -> Option<Blocker> {
         let is_repair = cause.kind == CauseKind::Repair;
-        let is_braked = is_repair
+        let obeys_breakers = is_repair
             || (!machine.is_ready() && !matches!(cause.kind, CauseKind::Manual | CauseKind::Surplus));
-        if let Some(brake) = self.health.brake_on(machine).filter(|_| is_braked) {
-            return Some(Blocker::new(Reason::Brake).about(&brake.message));
+        if let Some(breaker) = self.health.breaker_on(machine).filter(|_| obeys_breakers) {
+            return Some(Blocker::new(Reason::Brake).about(&breaker.message));
         }
-        let brake = is_repair.then(|| self.fleet.brake_by_history(records, machine))??;
-        let blocker = Blocker::new(Reason::Brake).about(&brake.message);
-        if !self.history_brakes.contains(&brake) {
-            self.history_brakes.push(brake);
+        let breaker = is_repair.then(|| self.fleet.breaker_by_history(records, machine))??;
+        let blocker = Blocker::new(Reason::Brake).about(&breaker.message);
+        if !self.history_breakers.contains(&breaker) {
+            self.history_breakers.push(breaker);
         }
         Some(blocker)
     }

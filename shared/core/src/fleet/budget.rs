@@ -15,7 +15,7 @@ use crate::{
 #[derive(Debug, Default, Clone, Copy)]
 pub(super) struct Usage {
     pub nodes: usize,
-    /// Chosen retirements under way.
+    /// Voluntary retirements under way.
     pub retiring: usize,
     /// Those among them whose node is not Ready, and that are not stuck.
     retiring_unready: usize,

@@ -51,7 +51,7 @@ impl Fleet<'_> {
         }
     }
 
-    /// Checks a record that no pass is looking after against its instance.
+    /// Checks a record that no reconcile is looking after against its instance.
     fn review(&self, status: &mut Status, machine: Option<&Machine<'_>>) {
         let machine = machine.filter(|machine| machine.instance.state.is_up());
         let has_a_future = machine.is_some() || status.outstanding_surge().is_some();
@@ -63,7 +63,7 @@ impl Fleet<'_> {
         }
         match machine {
             Some(machine) => status.drop_overtaken_causes(machine.instance, machine.node, self.now),
-            // Only a pass can give the capacity back.
+            // Only a reconcile can give the capacity back.
             None if status.outstanding_surge().is_some() => status.start_unadmitted(self.now),
             // A record that is newer than the inventory may be of an instance that the inventory missed.
             None if status

@@ -1,9 +1,9 @@
-//! The planner for the fleet. From one look at everything it finds causes, steps rolls, admits chosen
+//! The planner for the fleet. From one look at everything it finds causes, steps rolls, admits voluntary
 //! retirements and tidies up. Planning twice on unchanged input changes nothing the second time.
 
 mod admission;
-mod brakes;
 mod budget;
+mod circuit_breakers;
 pub mod empty;
 mod findings;
 mod machine;

@@ -1,4 +1,4 @@
-//! Looks after the marks on nodes that no pass is working on, and clears old records.
+//! Looks after the marks on nodes that no reconcile is working on, and clears old records.
 
 use std::collections::BTreeSet;
 
@@ -44,7 +44,7 @@ impl Fleet<'_> {
         }
     }
 
-    /// The nodes were read before the records, and a pass stores its record before it marks a node. So a
+    /// The nodes were read before the records, and a reconcile stores its record before it marks a node. So a
     /// mark that no record here accounts for is truly left over.
     pub(super) fn node_changes(&self, records: &Records) -> Vec<(Node, Node)> {
         let statuses = records.all.values().map(|record| &record.status);

@@ -27,9 +27,9 @@ pub const POLICY_NAME: &str = "default";
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Policy {
-    /// Stops chosen retirements. Spot interruptions and lifecycle hooks go on.
+    /// Stops voluntary retirements. Spot interruptions and lifecycle hooks go on.
     pub paused: bool,
-    /// Until this time, chosen retirements stop and drains delete pods gracefully, past their PDBs.
+    /// Until this time, voluntary retirements stop and drains delete pods gracefully, past their PDBs.
     pub teardown_until: Option<Timestamp>,
     /// Also sets aws-node-termination-handler's taint keys and uses its Event reasons.
     pub nth_compatibility: bool,

@@ -65,7 +65,7 @@ impl Budget {
 pub struct DrainRules {
     /// How long a terminate hook is held, counted from when it is first seen. The hook's own limit applies if sooner.
     pub hook_deadline: Period,
-    /// A chosen retirement backs out after this long without progress.
+    /// A voluntary retirement backs out after this long without progress.
     pub give_up_after: Period,
     /// How long to wait for the pods of a node whose kubelet is dead.
     pub dead_node_timeout: Period,

@@ -15,7 +15,7 @@ pub struct Window {
     pub start: jiff::civil::Time,
     /// How long it stays open. Retirements that started inside it run to their end.
     pub duration: Period,
-    /// The chosen causes that wait for it.
+    /// The voluntary causes that wait for it.
     #[serde(default = "planned_causes")]
     pub causes: Vec<CauseKind>,
 }

@@ -1,4 +1,4 @@
-//! How causes join and leave a record, and how its episodes begin and end.
+//! How causes join and leave a record, and how its attempts begin and end.
 
 use jiff::{SignedDuration, Timestamp};
 
@@ -31,7 +31,7 @@ impl Status {
         closed.retry_at.filter(|retry_at| now < *retry_at)
     }
 
-    /// Adds a cause to the set, beginning a new episode if the last is over. Returns whether the record now
+    /// Adds a cause to the set, beginning a new attempt if the last is over. Returns whether the record now
     /// has it: a late copy of a cause that has ended is dropped.
     ///
     /// A hook is never dropped by its date, because the caller has just seen that it still waits.
@@ -98,7 +98,7 @@ impl Status {
         self.note(EntryKind::Started, format!("{verb}: {cause}"), now);
     }
 
-    /// Clears all that belonged to the finished episode. Causes that still stand wait in the queue again.
+    /// Clears all that belonged to the finished attempt. Causes that still stand wait in the queue again.
     pub fn begin_attempt(&mut self) {
         let causes = self.standing_causes().cloned().collect();
         let surge = self.surge.clone().filter(|_| self.is_still_unused_replacement());
@@ -120,7 +120,7 @@ impl Status {
         };
     }
 
-    /// The causes of a finished episode that still apply, because its instance stayed.
+    /// The causes of a finished attempt that still apply, because its instance stayed.
     pub fn standing_causes(&self) -> impl Iterator<Item = &Cause> {
         let stayed = self.outcome().is_some_and(Outcome::stays);
         self.causes.iter().filter(move |cause| stayed && cause.kind.queues())
@@ -136,7 +136,7 @@ impl Status {
         }
     }
 
-    /// The earlier episodes and this one.
+    /// The earlier attempts and this one.
     pub fn attempts(&self) -> impl Iterator<Item = Attempt> {
         self.earlier_attempts.iter().cloned().chain([self.attempt()])
     }
@@ -190,7 +190,7 @@ impl Status {
         }
     }
 
-    /// Backs out of all chosen work for a while. Causes that nothing would raise again stay, and wait.
+    /// Backs out of all voluntary work for a while. Causes that nothing would raise again stay, and wait.
     pub fn give_up(&mut self, why: &str, now: Timestamp) {
         // Each attempt launches a node and moves the other pods, so they come ever more rarely.
         let attempts =
@@ -240,7 +240,7 @@ impl Status {
             self.close(cause, now, None);
         }
         if outcome.left() {
-            // EC2's word that it went may still be on its way, and must not begin another episode.
+            // EC2's word that it went may still be on its way, and must not begin another attempt.
             self.close(&Cause::new(CauseKind::InstanceDown, "", now), now, None);
         }
         self.phase = Phase::Finished;

@@ -80,10 +80,10 @@ impl RetirementStatus {
             fix.past("closedCauses", [&mut closed.closed_at]);
             fix.times("closedCauses", &mut closed.retry_at, DAY);
         }
-        for episode in &mut self.earlier_episodes {
+        for attempt in &mut self.earlier_episodes {
             fix.past(
                 "earlierEpisodes",
-                [&mut episode.started_at, &mut episode.finished_at].into_iter().flatten(),
+                [&mut attempt.started_at, &mut attempt.finished_at].into_iter().flatten(),
             );
         }
         if let Some(rung) = &mut self.rung {

@@ -48,7 +48,7 @@ pub struct Retirement<S = RetirementStatus> {
     pub unreadable: Option<String>,
 }
 
-/// What people ask for. Only the functions may write the status, so nobody else can claim a forced cause.
+/// What people ask for. Only the functions may write the status, so nobody else can claim an involuntary cause.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RetirementSpec {
@@ -59,7 +59,7 @@ pub struct RetirementSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 1000))]
     pub reason: Option<String>,
-    /// Set or change this to cancel the chosen causes and undo what they did.
+    /// Set or change this to cancel the voluntary causes and undo what they did.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cancelled_at: Option<Timestamp>,
 }
@@ -122,7 +122,7 @@ impl fmt::Display for Phase {
     }
 }
 
-/// What the hourly limits and the brakes need to know of an episode.
+/// What the hourly limits and the circuit breakers need to know of an attempt.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Attempt {

@@ -99,7 +99,7 @@ pub enum FailingCall {
     RestoreReplacementNode,
 }
 
-/// The rung of the repair ladder that is being tried.
+/// The step of `repair.actions` that is being tried.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RepairStep {

@@ -30,7 +30,7 @@ impl Status {
         self.timeline.push_mut(entry)
     }
 
-    /// Notes it unless this episode has said the same before.
+    /// Notes it unless this attempt has said the same before.
     pub fn note_once(&mut self, kind: EntryKind, message: impl AsRef<str>, now: Timestamp) {
         let stored = clip(&printable(message.as_ref()), 1_000);
         if !self.this_attempt().any(|entry| entry.kind == kind && entry.message == stored) {
@@ -251,10 +251,10 @@ impl Record {
         };
         // The quiet end of something that nobody was told of is no news.
         let is_news = |(index, entry): &(usize, &Entry)| {
-            let mut episode =
+            let mut attempt =
                 status.timeline[..*index].iter().rev().take_while(|e| e.kind != EntryKind::Finished);
             !matches!(entry.outcome, Some(Outcome::Cancelled | Outcome::Recovered))
-                || episode.any(|earlier| earlier.notification_kind().is_some())
+                || attempt.any(|earlier| earlier.notification_kind().is_some())
         };
         let new = status.timeline.iter().enumerate().filter(|(_, entry)| entry.number > status.notified);
         new.filter(is_news).filter_map(|(_, entry)| told(entry)).collect()

@@ -33,7 +33,7 @@ pub struct RetirementStatus {
     /// Its Auto Scaling group, or its Karpenter NodePool.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub group: Option<String>,
-    /// The node's boot id when the episode began.
+    /// The node's boot id when the attempt began.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub boot_id: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -46,10 +46,10 @@ pub struct RetirementStatus {
     /// The earliest forced deadline.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub deadline: Option<Timestamp>,
-    /// When work began: on admission, or on a forced cause.
+    /// When work began: on admission, or on an involuntary cause.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub started_at: Option<Timestamp>,
-    /// The chosen cause for which a sweep admitted it. While set and unfinished, it holds a place in the budget.
+    /// The voluntary cause for which a sweep admitted it. While set and unfinished, it holds a place in the budget.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub admitted_for: Option<CauseKind>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -83,7 +83,7 @@ pub struct RetirementStatus {
     pub outcome_reason: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub finished_at: Option<Timestamp>,
-    /// The latest entries, earlier episodes' included.
+    /// The latest entries, earlier attempts' included.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub timeline: Vec<Entry>,
     /// The number of the last entry that was considered for a notification.

@@ -80,13 +80,18 @@ impl Engine {
         let is_noted = writer.write(plan, lease).await;
         sweep.notifications = writer.tell().await;
         if let Some(last) = last.filter(|_| is_noted) {
-            let was_on = |brake: &&CircuitBreaker| {
+            let was_on = |breaker: &&CircuitBreaker| {
                 last.iter()
                     .flat_map(|last| &last.brakes)
-                    .any(|old| (old.kind, &old.scope) == (brake.kind, &brake.scope))
+                    .any(|old| (old.kind, &old.scope) == (breaker.kind, &breaker.scope))
             };
             sweep.notifications.extend(
-                sweep.summary.brakes.iter().filter(|brake| !was_on(brake)).map(|brake| tripped(brake, now)),
+                sweep
+                    .summary
+                    .brakes
+                    .iter()
+                    .filter(|breaker| !was_on(breaker))
+                    .map(|breaker| tripped(breaker, now)),
             );
             let is_news =
                 |object: &&String| last.as_ref().is_none_or(|last| !last.unreadable.contains(object));
@@ -101,13 +106,13 @@ impl Engine {
     }
 }
 
-fn tripped(brake: &CircuitBreaker, at: Timestamp) -> Notification {
-    let message = format!("repair has stopped: {}", offramp_core::text::printable(&brake.message));
+fn tripped(breaker: &CircuitBreaker, at: Timestamp) -> Notification {
+    let message = format!("repair has stopped: {}", offramp_core::text::printable(&breaker.message));
     Notification {
-        group: brake
+        group: breaker
             .scope
             .clone()
-            .filter(|_| brake.kind != offramp_core::summary::CircuitBreakerKind::ZoneUnhealthy),
+            .filter(|_| breaker.kind != offramp_core::summary::CircuitBreakerKind::ZoneUnhealthy),
         cause: Some(offramp_core::record::CauseKind::Repair),
         ..of_fleet(NotificationKind::Brake, message, at)
     }

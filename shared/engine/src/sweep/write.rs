@@ -49,7 +49,7 @@ impl<'a> Writer<'a> {
             // The next holder must count an admission that is still on its way.
             is_noted = !may_still_land && lease.release(serde_json::to_string(&plan.summary).ok()).await;
         }
-        // The rolls come first: a record forgets why it gave up once its next episode begins.
+        // The rolls come first: a record forgets why it gave up once its next attempt begins.
         self.each(plan.changed_rolls, self.until, |roll| async move { cluster.store_roll(&roll).await })
             .await;
         self.store_records(plan.changed, self.until).await;

@@ -127,7 +127,7 @@ fn word(notification: &Notification) -> &'static str {
         NotificationKind::Finished => "finished",
         NotificationKind::GaveUp => "given up",
         NotificationKind::Finding => "reported",
-        NotificationKind::Brake => "stopped by a brake",
+        NotificationKind::Brake => "stopped by a circuit breaker",
     }
 }
 
@@ -171,7 +171,7 @@ fn tidy(line: &str) -> String {
 
 /// One of each shape that a template must cope with.
 pub fn samples() -> Vec<Value> {
-    let brake = Notification {
+    let breaker = Notification {
         kind: NotificationKind::Brake,
         at: Timestamp::UNIX_EPOCH,
         message: "a \"sample\"".into(),
@@ -189,9 +189,9 @@ pub fn samples() -> Vec<Value> {
         node: Some("node".into()),
         group: Some("group".into()),
         cause: Some(CauseKind::Spot),
-        deadline: Some(brake.at),
+        deadline: Some(breaker.at),
         blockers: vec![Blocker::new(Reason::PdbNeverAllows)],
-        ..brake.clone()
+        ..breaker.clone()
     };
-    vec![single("sample", &blocked), single("sample", &brake), digest("sample", &[blocked])]
+    vec![single("sample", &blocked), single("sample", &breaker), digest("sample", &[blocked])]
 }

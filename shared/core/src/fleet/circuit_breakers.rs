@@ -24,8 +24,8 @@ pub(super) struct Health {
 }
 
 impl Health {
-    pub fn brake_on(&self, machine: &Machine<'_>) -> Option<&CircuitBreaker> {
-        self.brakes.iter().find(|brake| brake.stops(&machine.instance.zone, machine.pool()))
+    pub fn breaker_on(&self, machine: &Machine<'_>) -> Option<&CircuitBreaker> {
+        self.brakes.iter().find(|breaker| breaker.stops(&machine.instance.zone, machine.pool()))
     }
 }
 
@@ -53,25 +53,26 @@ impl Fleet<'_> {
             }
         }
         let unhealthy = tallies.get(&(false, None)).map_or(0, |cluster| cluster.unhealthy);
-        let brake = |((is_zone, scope), Tally { nodes, unhealthy, limit }): ((bool, Option<&str>), Tally)| {
-            let limit = limit?;
-            let (kind, is_tripped, message) = if is_zone {
-                let message = format!("all {nodes} nodes in zone {} are unhealthy", scope?);
-                (CircuitBreakerKind::ZoneUnhealthy, unhealthy == nodes, message)
-            } else {
-                let message = format!(
-                    "{unhealthy} of {nodes} nodes in {} are unhealthy, more than {limit}",
-                    place(scope)
-                );
-                (CircuitBreakerKind::TooManyUnhealthy, unhealthy > limit.rounded_down(nodes), message)
+        let breaker =
+            |((is_zone, scope), Tally { nodes, unhealthy, limit }): ((bool, Option<&str>), Tally)| {
+                let limit = limit?;
+                let (kind, is_tripped, message) = if is_zone {
+                    let message = format!("all {nodes} nodes in zone {} are unhealthy", scope?);
+                    (CircuitBreakerKind::ZoneUnhealthy, unhealthy == nodes, message)
+                } else {
+                    let message = format!(
+                        "{unhealthy} of {nodes} nodes in {} are unhealthy, more than {limit}",
+                        place(scope)
+                    );
+                    (CircuitBreakerKind::TooManyUnhealthy, unhealthy > limit.rounded_down(nodes), message)
+                };
+                (is_tripped && unhealthy > 1).then(|| CircuitBreaker {
+                    kind,
+                    scope: scope.map(Into::into),
+                    message,
+                })
             };
-            (is_tripped && unhealthy > 1).then(|| CircuitBreaker {
-                kind,
-                scope: scope.map(Into::into),
-                message,
-            })
-        };
-        Health { unhealthy, brakes: tallies.into_iter().filter_map(brake).collect() }
+        Health { unhealthy, brakes: tallies.into_iter().filter_map(breaker).collect() }
     }
 
     pub(super) fn watches_health(&self) -> bool {
@@ -90,8 +91,8 @@ impl Fleet<'_> {
             .count()
     }
 
-    /// The brakes that count what repair has done lately.
-    pub(super) fn brake_by_history(
+    /// The circuit breakers that count what repair has done lately.
+    pub(super) fn breaker_by_history(
         &self,
         records: &Records,
         machine: &Machine<'_>,
