@@ -13,18 +13,17 @@ use offramp_core::{
 };
 use serde::Serialize;
 
-use super::{groups, volumes::Storage};
+use super::{inventory::Inventory, volumes::Storage};
 
 const SPOT_NOTICE: SignedDuration = seconds(120);
 
-pub struct Scene<'a> {
+pub struct DrainCheck<'a> {
     /// Those on the nodes to check, and all others of their namespaces.
     pub pods: &'a [Pod],
     pub pdbs: &'a [Pdb],
     pub storage: Storage<'a>,
     pub policy: &'a Policy,
-    /// The nodes' group, where their labels may not name it.
-    pub group: Option<&'a str>,
+    pub inventory: &'a Inventory,
     pub now: Timestamp,
 }
 
@@ -80,12 +79,13 @@ pub enum Kind {
     Risk(Risk),
 }
 
-impl Scene<'_> {
+impl DrainCheck<'_> {
     pub fn check(&self, nodes: &[&Node]) -> Report {
         let by_name: BTreeMap<_, _> = nodes.iter().map(|node| (node.name.as_str(), *node)).collect();
         let mut sorted: Vec<Pod> = self.pods.to_vec();
         sorted.sort_by(|a, b| a.name.cmp(&b.name));
-        let mut report = Report { nodes: nodes.len(), ..Report::default() };
+        let unchecked = self.inventory.unmatched(self.policy, nodes).into_iter().collect();
+        let mut report = Report { nodes: nodes.len(), unchecked, ..Report::default() };
         let mut found = BTreeMap::new();
         let mut add = |finding: Finding, pod: Option<PlacedPod>| {
             let key = (finding.reason, finding.namespace.clone(), finding.workload.clone());
@@ -122,8 +122,8 @@ impl Scene<'_> {
                     add(self.local_volume(&claim, node), Some(placed));
                 }
             }
-            if let Some(mark) = marks::do_not_disrupt(node) {
-                add(self.blocked(&Blocker::new(Reason::DoNotDisrupt).about(mark), node), None);
+            if let Some(annotation) = marks::do_not_disrupt(node) {
+                add(self.blocked(&Blocker::new(Reason::DoNotDisrupt).about(annotation), node), None);
             }
         }
         (report.findings, report.warnings) =
@@ -157,7 +157,7 @@ impl Scene<'_> {
             node: Some(node.name.clone()),
             ..self.blocked(&blocker, node)
         };
-        match groups::rules(self.policy, Some(node), self.group).drain.local_volumes {
+        match self.inventory.rules(self.policy, node).drain.local_volumes {
             LocalVolumes::Hold => held,
             LocalVolumes::Discard => Finding {
                 reason: Kind::Risk(Risk::LocalVolumeDiscarded),
@@ -171,7 +171,7 @@ impl Scene<'_> {
 
     /// What the policy makes of this blocker in a drain.
     fn next(&self, blocker: &Blocker, node: &Node) -> String {
-        let rules = groups::rules(self.policy, Some(node), self.group);
+        let rules = self.inventory.rules(self.policy, node);
         let (remedies, give_up) = (&rules.remedies, rules.drain.give_up_after);
         let of_deployment = blocker.is_of_deployment();
         let at_deadline = if remedies.last_call {
@@ -190,7 +190,7 @@ impl Scene<'_> {
             (Reason::DoNotDisrupt, _) => {
                 "replacements and scale-ins wait; a spot interruption does not".to_owned()
             }
-            (Reason::LocalVolume, _) => "Offramp does not retire the node by choice; a scale-in or a spot \
+            (Reason::LocalVolume, _) => "Offramp starts no voluntary retirement; a scale-in or a spot \
                                          interruption loses the data"
                 .to_owned(),
             _ if self.policy.in_teardown(self.now) => {

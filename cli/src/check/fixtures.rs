@@ -1,11 +1,15 @@
 //! A small cluster for the tests of several commands.
 
 use offramp_core::{
-    InstanceId, Labels, Timestamp, minutes,
+    InstanceId, Labels, Timestamp,
+    account::{Group, Instance, InstanceState, Lifecycle, Member},
+    minutes,
     objects::{Node, NodeCondition, ObjectName, Owner, Pdb, Pod, PodPhase, Selector},
     policy::Amount,
     seconds,
 };
+
+use super::inventory::Inventory;
 
 pub fn now() -> Timestamp {
     "2026-05-12T09:30:00Z".parse().unwrap()
@@ -58,4 +62,30 @@ pub fn pdb(app: &str, min_available: u32, healthy: u32, expected: u32) -> Pdb {
         allowed: healthy.saturating_sub(min_available),
         ..Pdb::default()
     }
+}
+
+/// The instance of node 1, with one tag.
+pub fn instance(key: &str, value: &str) -> Instance {
+    Instance {
+        id: InstanceId::numbered(1),
+        state: InstanceState::Running,
+        launched_at: ago(600),
+        zone: "eu-west-1a".into(),
+        private_dns_name: None,
+        tags: [(key.into(), value.into())].into(),
+        operated_by_aws: false,
+    }
+}
+
+/// An account in which node 1 is in this group.
+pub fn member_of(mut group: Group) -> Inventory {
+    group.members.push(Member {
+        id: InstanceId::numbered(1),
+        group: group.name.clone(),
+        lifecycle: Lifecycle("InService".into()),
+        protected_from_scale_in: false,
+        instance_type: "m7i.large".into(),
+        launch: None,
+    });
+    Inventory::new(vec![instance(Instance::GROUP_TAG, &group.name)], vec![group])
 }

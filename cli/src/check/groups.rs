@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use offramp_core::{
     objects::{KARPENTER_POOL, NODE_GROUP_LABEL, Node},
-    policy::{Policy, Rules},
     text::some_of,
 };
 
@@ -37,9 +36,4 @@ pub fn require_members<'a>(
         format!("no node is known to be in group {group}{hint}"),
         "name the nodes, or leave out --group to check them all",
     ))
-}
-
-/// Overrides that go by AWS tags cannot be matched from here.
-pub fn rules(policy: &Policy, node: Option<&Node>, group: Option<&str>) -> Rules {
-    policy.rules_for(&node.into_iter().flat_map(names).chain(group).collect::<Vec<_>>(), &[])
 }

@@ -4,13 +4,15 @@ mod findings;
 #[cfg(test)]
 pub mod fixtures;
 pub mod groups;
+mod inventory;
 #[cfg(test)]
 mod tests;
 mod volumes;
 
 use offramp_core::objects::Node;
 
-pub use findings::{Finding, Kind, Report, Risk, Scene};
+pub use findings::{DrainCheck, Finding, Kind, Report, Risk};
+pub use inventory::Inventory;
 pub use volumes::Storage;
 
 use crate::{exit::Problem, instances::live_nodes};

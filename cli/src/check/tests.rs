@@ -1,4 +1,5 @@
 use offramp_core::{
+    account::Group,
     blocker::Reason,
     minutes,
     objects::{Node, Owner, Pdb, Pod, PodPhase},
@@ -7,16 +8,23 @@ use offramp_core::{
 use serde_json::json;
 
 use super::{
-    Report, Scene, Storage, by_name,
+    DrainCheck, Inventory, Report, Storage, by_name,
     findings::Kind,
-    fixtures::{node, now, pdb, pod},
+    fixtures::{member_of, node, now, pdb, pod},
     groups,
 };
 use crate::golden::assert_draws;
 
 fn check(nodes: &[Node], pods: &[Pod], pdbs: &[Pdb], policy: &Policy) -> Report {
-    Scene { pods, pdbs, storage: Storage::default(), policy, group: None, now: now() }
-        .check(&nodes.iter().collect::<Vec<_>>())
+    DrainCheck {
+        pods,
+        pdbs,
+        storage: Storage::default(),
+        policy,
+        inventory: &Inventory::of_snapshot(),
+        now: now(),
+    }
+    .check(&nodes.iter().collect::<Vec<_>>())
 }
 
 fn reasons(report: &Report) -> Vec<Kind> {
@@ -105,4 +113,26 @@ fn an_instance_id_means_its_live_node_whatever_the_order() {
     for nodes in [[former.clone(), node(1)], [node(1), former]] {
         assert_eq!(by_name(&id, &nodes).unwrap(), [&node(1)]);
     }
+}
+
+#[test]
+fn overrides_go_by_the_instance_and_its_group_or_are_named_as_unmatched() {
+    let policy = Policy::from_spec(&json!({"overrides": [
+        {"tags": {"team": "data"}, "remedies": {"extraReplica": true}},
+        {"groups": ["db"], "remedies": {"lastCall": false}},
+    ]}))
+    .unwrap();
+    let facts = |inventory: &Inventory| {
+        let remedies = inventory.rules(&policy, &node(1)).remedies;
+        (remedies.extra_replica, remedies.last_call, inventory.undecided(&policy, &node(1)))
+    };
+    let db = Group { name: "db".into(), tags: [("team".into(), "data".into())].into(), ..Group::default() };
+    assert_eq!(facts(&member_of(db)), (true, false, vec![]));
+    assert_eq!(facts(&member_of(Group { name: "web".into(), ..Group::default() })), (false, true, vec![]));
+    let mut unread = Inventory::unread("no credentials");
+    assert_eq!(facts(&unread), (false, true, vec![0, 1]));
+    unread.recorded.insert(node(1).instance.unwrap(), "db".into());
+    assert_eq!(facts(&unread), (false, false, vec![0]));
+    let unchecked = check(&[node(1)], &[], &[], &policy).unchecked;
+    assert!(unchecked[0].contains("overrides[0]") && unchecked[0].contains("overrides[1]"), "{unchecked:?}");
 }

@@ -66,8 +66,8 @@ pub fn too_late(status: &RetirementStatus) -> Option<String> {
     if status.is_finished() {
         return None;
     }
-    let forced = status.causes.iter().find(|cause| cause.kind.is_involuntary());
+    let involuntary = status.causes.iter().find(|cause| cause.kind.is_involuntary());
     let terminating =
         status.termination.as_ref().map(|_| "its instance is already being terminated".to_owned());
-    terminating.or(forced.map(|cause| format!("its instance goes whatever Offramp does ({cause})")))
+    terminating.or(involuntary.map(|cause| format!("its instance goes whatever Offramp does ({cause})")))
 }

@@ -8,7 +8,7 @@ use offramp_core::objects::Node;
 #[cfg(feature = "aws")]
 use crate::connection::{Connection, live_check};
 use crate::{
-    check::{Report, Scene, Storage, by_name, groups},
+    check::{DrainCheck, Inventory, Report, Storage, by_name, groups},
     exit::{Exit, Problem},
     input::snapshot,
     terminal::Terminal,
@@ -49,7 +49,7 @@ pub async fn run_live(args: &Args, terminal: &Terminal) -> Result<Exit> {
 
     let session = args.connection.open().await?;
     let nodes = session.cluster.nodes(None).await?;
-    let (chosen, partial) = match &args.group {
+    let (selected, partial) = match &args.group {
         Some(group) => {
             let (members, partial) = live_check::members(&session, group, &nodes, terminal).await?;
             (groups::require_members(group, &nodes, members)?, partial)
@@ -57,7 +57,13 @@ pub async fn run_live(args: &Args, terminal: &Terminal) -> Result<Exit> {
         None => (by_name(&args.nodes, &nodes)?, false),
     };
     let policy = session.policy_or_defaults(terminal).await?;
-    let report = live_check::report(&session, &chosen, &policy, args.group.as_deref()).await?;
+    let mut inventory = session.inventory_for_overrides(&policy, &selected).await;
+    if let Some(group) = args.group.as_ref().filter(|_| partial) {
+        inventory
+            .recorded
+            .extend(selected.iter().filter_map(|node| Some((node.instance.clone()?, group.clone()))));
+    }
+    let report = live_check::report(&session, &selected, &policy, &inventory).await?;
     show(&Report { partial, ..report }, terminal)
 }
 
@@ -85,20 +91,22 @@ pub fn run(args: &Args, terminal: &Terminal) -> Result<Exit> {
     let listed: std::collections::BTreeSet<_> = nodes.iter().map(|node| node.name.clone()).collect();
     let named: std::collections::BTreeSet<_> = dump.pods.iter().filter_map(|pod| pod.node.clone()).collect();
     nodes.extend(named.difference(&listed).map(|name| Node { name: name.clone(), ..Node::default() }));
-    let chosen = match &args.group {
+    let selected = match &args.group {
         Some(group) => groups::require_members(group, &nodes, groups::labelled(group, &nodes))?,
         None => by_name(&args.nodes, &nodes)?,
     };
     let policy = dump.policy.unwrap_or_default();
-    let scene = Scene {
+    let check = DrainCheck {
         pods: &dump.pods,
         pdbs: &dump.pdbs,
         storage: Storage::new(&dump.volumes, &nodes),
         policy: &policy,
-        group: args.group.as_deref(),
+        inventory: &Inventory::of_snapshot(),
         now,
     };
-    show(&Report { unchecked: unchecked.into_iter().collect(), ..scene.check(&chosen) }, terminal)
+    let mut report = check.check(&selected);
+    report.unchecked.extend(unchecked);
+    show(&report, terminal)
 }
 
 fn show(report: &Report, terminal: &Terminal) -> Result<Exit> {

@@ -16,7 +16,7 @@ use offramp_engine::Cluster;
 use serde::Serialize;
 
 use crate::{
-    check::{Storage, groups},
+    check::{Inventory, Storage},
     connection::{Connection, live_check, sweeps},
     exit::Exit,
     instances::live_nodes,
@@ -59,7 +59,7 @@ pub struct EmptyNode {
     blockers: Vec<BlockerView>,
 }
 
-pub struct Sight<'a> {
+pub struct EmptyCheck<'a> {
     pub nodes: &'a [Node],
     pub occupied: &'a BTreeSet<String>,
     pub pending: &'a [Pod],
@@ -67,6 +67,7 @@ pub struct Sight<'a> {
     /// Absent if Offramp is not installed.
     pub records: Option<&'a [Retirement]>,
     pub policy: &'a Policy,
+    pub inventory: &'a Inventory,
     pub now: Timestamp,
 }
 
@@ -94,22 +95,27 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     if volumes.is_none() {
         terminal.warn(live_check::VOLUMES_UNCHECKED);
     }
+    let unoccupied: Vec<_> = nodes.iter().filter(|node| !occupied.contains(&node.name)).collect();
+    let inventory =
+        session.inventory_for_overrides(&policy, &unoccupied).await.with_records(records.iter().flatten());
+    inventory.unmatched(&policy, &unoccupied).into_iter().for_each(|gap| terminal.warn(gap));
     let now = Timestamp::now();
-    let sight = Sight {
+    let check = EmptyCheck {
         nodes: &nodes,
         occupied: &occupied,
         pending: &pending,
         storage: Storage::new(volumes.as_deref().unwrap_or_default(), &nodes),
         records: records.as_deref(),
         policy: &policy,
+        inventory: &inventory,
         now,
     };
-    let empties = sight.empties();
+    let empties = check.empties();
     terminal.show(&empties, |page| empties.draw(page, now))?;
     Ok(Exit::Fine)
 }
 
-impl Sight<'_> {
+impl EmptyCheck<'_> {
     pub fn empties(&self) -> Empties {
         let open = self.records.into_iter().flatten().filter(|record| !record.status.is_finished());
         let records: BTreeMap<_, _> = open.map(|record| (&record.instance, record)).collect();
@@ -129,7 +135,7 @@ impl Sight<'_> {
             Some(status) => status.blockers.clone(),
             None if !node.is_ready() => vec![Blocker::new(Reason::NotInService).about("not Ready")],
             None => {
-                let rules = groups::rules(self.policy, Some(node), status.and_then(|s| s.group.as_deref()));
+                let rules = self.inventory.rules(self.policy, node);
                 let volumes = Blocker::by_local_volumes(&self.storage.claims_only_on(node, &[]))
                     .filter(|_| rules.drain.local_volumes == LocalVolumes::Hold);
                 let rules = rules.empty;

@@ -7,14 +7,14 @@ use offramp_core::{
     marks,
     objects::Node,
     policy::{Mode, Rules},
-    record::{Entry, EntryKind, Outcome},
+    record::{Entry, Outcome},
     text::count,
 };
 use offramp_engine::Cluster;
 use serde::Serialize;
 
 use crate::{
-    check::{Report, groups, no_such_node},
+    check::{Report, no_such_node},
     connection::{Connection, live_check, sweeps},
     exit::Exit,
     terminal::{Line, Page, Terminal, Tone, words::relative},
@@ -72,10 +72,13 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
         view.is_none_or(|view| view.finished_at.is_some() && view.outcome.is_some_and(Outcome::stays));
     if let Some(node) = target.node.as_ref().filter(|_| stays) {
         let policy = session.cluster.policy().await?;
-        let check = live_check::report(&session, &[node], &policy, target.group()).await?;
-        let rules = groups::rules(&policy, Some(node), target.group());
+        let inventory = session.inventory_for_overrides(&policy, &[node]).await.with_records(&target.record);
+        let check = live_check::report(&session, &[node], &policy, &inventory).await?;
+        let rules = inventory.rules(&policy, node);
         explanation.stays_because = match (&target.record, readable) {
-            (Some(_), None) => vec!["No retirement is chosen for it while its record cannot be read.".into()],
+            (Some(_), None) => {
+                vec!["It gets no voluntary retirement while its record cannot be read.".into()]
+            }
             _ => reasons_to_stay(node, &check, &rules, Timestamp::now()),
         };
         explanation.check = Some(check);
@@ -128,13 +131,6 @@ pub fn reasons_to_stay(node: &Node, check: &Report, rules: &Rules, now: Timestam
     reasons
 }
 
-/// The next step and the fix of an earlier blocker are stale, and those of a present one follow below.
-fn without_advice(entry: &Entry) -> Entry {
-    let advice = [". Next: ", ". Fix: "].iter().filter_map(|start| entry.message.rfind(start)).min();
-    let end = advice.filter(|_| entry.kind == EntryKind::Blocked).unwrap_or(entry.message.len());
-    Entry { message: entry.message[..end].to_owned(), ..entry.clone() }
-}
-
 impl Explanation {
     pub fn draw(&self, page: &mut Page, now: Timestamp) {
         let name =
@@ -157,7 +153,7 @@ impl Explanation {
             page.gap().text(
                 Line::toned(Tone::Strong, "Timeline").and(Tone::Faint, format!("  {} UTC", date(&day[0]))),
             );
-            day.iter().for_each(|entry| draw_entry(page, &without_advice(entry)));
+            day.iter().for_each(|entry| draw_entry(page, entry));
         }
 
         if let Some(record) = open {

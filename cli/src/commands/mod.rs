@@ -68,13 +68,13 @@ pub enum Online {
     Empty(empty::Args),
     /// Replace one node
     Retire(retire::Args),
-    /// Call off a node's retirement and undo what it did
+    /// Cancel a node's retirement and undo what it did
     Cancel(cancel::Args),
     /// Replace the outdated instances of Auto Scaling groups
     Roll(roll::Args),
-    /// Hold all chosen work, even in mid-drain; spot interruptions and hooks go on
+    /// Pause voluntary retirements, even in mid-drain; spot interruptions and hooks go on
     Pause(switches::PauseArgs),
-    /// Let chosen work go on
+    /// Resume voluntary retirements
     Resume(switches::PauseArgs),
     /// Let drains bypass PDBs for a while, to delete a cluster
     Teardown(switches::TeardownArgs),
@@ -82,7 +82,7 @@ pub enum Online {
     Attach(attach::AttachArgs),
     /// Take Offramp's tags and hooks off Auto Scaling groups
     Detach(attach::DetachArgs),
-    /// Check the installation, partly from inside the functions, and name each fault with its fix
+    /// Check the installation, partly from inside the functions, and name each problem with its fix
     Doctor(SiteArgs),
 }
 

@@ -3,9 +3,11 @@
 use anyhow::Result;
 use offramp_core::{
     InstanceId, Timestamp,
-    objects::{KARPENTER_POOL, Node},
-    policy::{Policy, Strategy},
+    objects::Node,
+    ownership::Scope,
+    policy::Policy,
     record::{CauseKind, Outcome, Retirement, RetirementStatus},
+    retire::{Account, Caller, Departure, Observation, forecast},
     text::{clip, count},
 };
 use offramp_engine::Cluster;
@@ -13,7 +15,7 @@ use serde::Serialize;
 
 use super::consent::Consent;
 use crate::{
-    check::{Report, groups},
+    check::{Inventory, Report},
     connection::{Connection, Session, Target, follow, live_check, request_time, sweeps},
     exit::{Exit, Problem},
     terminal::{Page, Terminal},
@@ -91,8 +93,7 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
         return Ok(Exit::Fine);
     }
     if !terminal.wants_json() {
-        let leaving =
-            format!("{news} Ctrl-C only stops following; `offramp cancel {instance}` calls it off.");
+        let leaving = format!("{news} Ctrl-C only stops following; `offramp cancel {instance}` cancels it.");
         terminal.print(terminal.page().text(leaving).gap())?;
     }
     follow_to_end(&session, record, terminal).await
@@ -119,25 +120,59 @@ fn retirable(target: &Target) -> Result<InstanceId, Problem> {
 
 async fn plan(session: &Session, target: &Target, instance: &InstanceId) -> Result<Plan> {
     let policy = session.cluster.policy().await?;
-    let check = live_check::report(session, target.node.as_ref().as_slice(), &policy, target.group()).await?;
+    let inventory = session.inventory(std::slice::from_ref(instance)).await.with_records(&target.record);
+    let mut check = live_check::report(session, target.node.as_ref().as_slice(), &policy, &inventory).await?;
+    if inventory.get(instance).is_none() {
+        check
+            .unchecked
+            .push(format!("the instance and its group could not be read: {}", inventory.why_unread));
+    }
     Ok(Plan {
         cluster: session.name.clone(),
         instance: instance.clone(),
         node: target.node_name().map(str::to_owned),
         group: target.group().map(str::to_owned),
-        steps: steps(target.node.as_ref(), target.group(), check.pods, &policy, Timestamp::now()),
+        steps: steps(instance, target.node.as_ref(), &inventory, check.pods, &policy, Timestamp::now()),
         check,
     })
 }
 
-pub fn steps(
+/// What the engine would read. `None`: AWS could not be asked.
+fn observe(
+    id: &InstanceId,
     node: Option<&Node>,
-    group: Option<&str>,
+    inventory: &Inventory,
+    policy: &Policy,
+    now: Timestamp,
+) -> Option<Observation> {
+    let (instance, member, group) = inventory.get(id)?;
+    let account = Account {
+        instance: Ok(Some(instance.clone())),
+        member: Ok(member.cloned()),
+        group: Ok(group.cloned()),
+        cluster_is_deleting: false,
+    };
+    // A forecast takes it that the instance is Offramp's, so it needs no scope.
+    let mut seen = Observation::new(Scope::of(""), Caller::Worker, now);
+    seen.set_account(Ok(policy.clone()), account);
+    seen.set_node(Ok(node.cloned()));
+    Some(seen)
+}
+
+pub fn steps(
+    id: &InstanceId,
+    node: Option<&Node>,
+    inventory: &Inventory,
     pods: usize,
     policy: &Policy,
     now: Timestamp,
 ) -> Vec<String> {
-    let rules = groups::rules(policy, node, group);
+    let seen = observe(id, node, inventory, policy, now);
+    let rules = seen
+        .as_ref()
+        .and_then(|seen| seen.rules().ok().cloned())
+        .or_else(|| Some(inventory.rules(policy, node?)));
+    let rules = rules.as_ref().unwrap_or(&policy.rules);
     let wait = if policy.paused {
         "Wait for `offramp resume`, as Offramp is paused, and then for a place in the budget."
     } else if policy.in_teardown(now) {
@@ -151,27 +186,30 @@ pub fn steps(
         "Take it out of its load balancers, cordon it, and evict {}, respecting PDBs.",
         count(pods, "pod")
     );
-    let steps: &[&str] = match node {
-        None => &[
-            wait,
-            "Terminate the instance, if Offramp manages it. It is no node of this cluster, so nothing is drained.",
-        ],
-        Some(node) if node.labels.contains_key(KARPENTER_POOL) => {
-            &[wait, &drain, "Delete the Node, so that Karpenter terminates the instance."]
+    let forecast = seen.and_then(|seen| forecast(&seen, id, CauseKind::Manual, now).ok());
+    let surge = match forecast {
+        Some(forecast) => {
+            forecast.surges.then_some("Scale its group up by one, and wait until the new node is Ready.")
         }
-        Some(_) if rules.replace.strategy == Strategy::ReplaceFirst => &[
-            wait,
-            "If its group can grow by one instance, add one and wait until that is a Ready node.",
-            &drain,
-            if rules.replace.terminate_ungrouped {
-                "Terminate the instance."
-            } else {
-                "Terminate the instance, unless it is in no group."
-            },
-        ],
-        Some(_) => &[wait, &drain, "Terminate the instance, so that its group replaces it."],
+        None => Some("Unknown without AWS access: whether its group is scaled up first."),
     };
-    steps.iter().map(|step| (*step).to_owned()).collect()
+    let drains = forecast.map_or(node.is_some(), |forecast| forecast.drains);
+    let drain = if drains { &drain } else { "Drain nothing: it is no node of this cluster." };
+    let end = match forecast.map(|forecast| forecast.departure) {
+        Some(Some(Departure::Member { decrement: true })) => {
+            "Terminate the instance, and scale its group down by one."
+        }
+        Some(Some(Departure::Member { decrement: false })) => {
+            "Terminate the instance, so that its group replaces it."
+        }
+        Some(Some(Departure::DeleteNode)) => "Delete the Node, so that Karpenter terminates the instance.",
+        Some(Some(Departure::Instance)) => {
+            "Terminate the instance. It is in no group, so nothing replaces it."
+        }
+        Some(None) => "Leave the instance running, as it is in no group.",
+        None => "Unknown without AWS access: whether the instance is terminated, and how.",
+    };
+    [wait].into_iter().chain(surge).chain([drain, end]).map(str::to_owned).collect()
 }
 
 impl Plan {
@@ -201,7 +239,13 @@ async fn follow_to_end(session: &Session, mut record: Retirement, terminal: &Ter
         if ending(&record).is_some() {
             let view = RecordView::from(&record);
             terminal.show(&view, |page| view.harm.draw(page))?;
-            return Ok(if ended_cleanly(&record.status) { Exit::Fine } else { Exit::Finding });
+            let is_left = view.outcome == Some(Outcome::LeftCordoned);
+            let keeps_ungrouped = is_left && keeps_if_ungrouped(session, &instance).await?;
+            return Ok(if ended_cleanly(&record.status, keeps_ungrouped) {
+                Exit::Fine
+            } else {
+                Exit::Finding
+            });
         }
         let latest = follow::next(terminal, async || session.record(&instance).await).await?;
         record = latest.ok_or_else(|| {
@@ -210,20 +254,32 @@ async fn follow_to_end(session: &Session, mut record: Retirement, terminal: &Ter
     }
 }
 
-/// An instance in no group is meant to be left running. Any other that is left so was meant to go.
-pub fn ended_cleanly(status: &RetirementStatus) -> bool {
+/// Whether `replace.terminateUngrouped` is certain to be off for an instance.
+async fn keeps_if_ungrouped(session: &Session, instance: &InstanceId) -> Result<bool> {
+    let (policy, node) =
+        futures::try_join!(session.cluster.policy(), session.cluster.find_node(instance, &[]))?;
+    let Some(node) = node else { return Ok(false) };
+    let inventory = session.inventory_for_overrides(&policy, &[&node]).await;
+    let turns_it_on = |index: usize| {
+        policy.overrides[index].changes.get("replace").is_some_and(|it| it["terminateUngrouped"] == true)
+    };
+    Ok(!inventory.rules(&policy, &node).replace.terminate_ungrouped
+        && !inventory.undecided(&policy, &node).into_iter().any(turns_it_on))
+}
+
+/// The policy may mean an instance in no group to be left running. Any other that is left so was meant to go.
+pub fn ended_cleanly(status: &RetirementStatus, keeps_ungrouped: bool) -> bool {
     match status.outcome {
         Some(Outcome::Drained) => true,
         Some(Outcome::LeftCordoned) => {
             let is_drained = status.conditions.iter().any(|it| it.kind == "Drained" && it.status == "True");
-            is_drained
-                && status.outcome_reason.as_ref().is_some_and(|why| why.starts_with(Outcome::LEFT_UNGROUPED))
+            is_drained && status.group.is_none() && keeps_ungrouped
         }
         _ => false,
     }
 }
 
-/// How the request ended, even if another cause has since begun a new episode.
+/// How the request ended, even if another cause has since begun a new attempt.
 pub fn ending(record: &Retirement) -> Option<Outcome> {
     let status = &record.status;
     match status.outcome {

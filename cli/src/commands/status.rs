@@ -170,8 +170,8 @@ impl Status {
             let text = format!("drains bypass PDBs until {}, or `offramp teardown --end`", moment(until));
             page.hang(toned_label(Tone::Warning, "Teardown"), text);
         }
-        for brake in self.fleet.iter().flat_map(|fleet| &fleet.brakes) {
-            page.hang(toned_label(Tone::Bad, "Brake"), &brake.message);
+        for breaker in self.fleet.iter().flat_map(|fleet| &fleet.brakes) {
+            page.hang(toned_label(Tone::Bad, "Breaker"), &breaker.message);
         }
     }
 }

@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use super::consent::Consent;
 use crate::{
-    connection::{Connection, Session},
-    exit::Exit,
+    connection::{Connection, FORBIDDEN, Session},
+    exit::{Exit, Problem},
     terminal::{Line, Page, Terminal, Tone},
 };
 
@@ -107,7 +107,13 @@ async fn switch(
     sentence: &str,
 ) -> Result<Exit> {
     if needed && !consent.dry_run {
-        session.cluster.change_policy(change.clone()).await?;
+        session.cluster.change_policy(change.clone()).await.map_err(|error| match error.status {
+            FORBIDDEN => {
+                Problem::failure(error.message, "ask for a role that may create and patch retirementpolicies")
+                    .into()
+            }
+            _ => anyhow::Error::from(error),
+        })?;
     }
     consent.report(terminal, &result(session, &change), |page| {
         page.text(sentence);

@@ -4,22 +4,21 @@ use offramp_engine::{Api, ApiError, ApiErrorKind};
 
 use crate::exit::Problem;
 
+pub const FORBIDDEN: Option<u16> = Some(403);
+const UNAUTHORIZED: Option<u16> = Some(401);
+
 pub fn with_fix(error: anyhow::Error) -> anyhow::Error {
-    let Some(fault) = error.downcast_ref::<ApiError>().filter(|fault| fault.api == Api::Cluster) else {
+    let Some(cause) = error.downcast_ref::<ApiError>().filter(|cause| cause.api == Api::Cluster) else {
         return error;
     };
-    let says = |text| fault.message.contains(text);
-    let fix = match fault.kind {
-        ApiErrorKind::Refused if says("(401)") => "renew your credentials, for example with `aws sso login`",
-        ApiErrorKind::Refused if says("(403)") && says("retirementpolicies") && !says("GET ") => {
-            "ask for a role that may create and patch retirementpolicies"
-        }
-        ApiErrorKind::Refused if says("(403)") => {
+    let fix = match (cause.kind, cause.status) {
+        (ApiErrorKind::Refused, UNAUTHORIZED) => "renew your credentials, for example with `aws sso login`",
+        (ApiErrorKind::Refused, FORBIDDEN) => {
             "ask for the ClusterRole offramp-viewer, or offramp-requester to retire and roll"
         }
-        ApiErrorKind::Refused => return error,
-        ApiErrorKind::Unknown => "check that `kubectl get nodes` works, or choose another --context",
-        ApiErrorKind::Busy | ApiErrorKind::Conflict => "try again",
+        (ApiErrorKind::Refused, _) => return error,
+        (ApiErrorKind::Unknown, _) => "check that `kubectl get nodes` works, or choose another --context",
+        (ApiErrorKind::Busy | ApiErrorKind::Conflict, _) => "try again",
     };
     Problem::failure(format!("{error:#}"), fix).into()
 }

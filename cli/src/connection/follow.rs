@@ -1,4 +1,4 @@
-//! Looks at the cluster again and again, for commands that follow work which the functions do.
+//! Polls the cluster, for commands that follow work which the functions do.
 
 use std::time::Duration;
 
@@ -17,17 +17,17 @@ pub async fn next<T>(terminal: &Terminal, read: impl AsyncFn() -> offramp_engine
     let mut failing_since: Option<Instant> = None;
     loop {
         sleep(INTERVAL).await;
-        let fault = match read().await {
+        let error = match read().await {
             Ok(reading) => return Ok(reading),
-            Err(fault) => fault,
+            Err(error) => error,
         };
-        if fault.kind == ApiErrorKind::Refused
+        if error.kind == ApiErrorKind::Refused
             || failing_since.is_some_and(|since| since.elapsed() > PATIENCE)
         {
-            return Err(fault).context("stopped following; the functions go on");
+            return Err(error).context("stopped following; the functions go on");
         }
         if failing_since.is_none() {
-            terminal.warn(format!("still trying: {fault}"));
+            terminal.warn(format!("still trying: {error}"));
             failing_since = Some(Instant::now());
         }
     }

@@ -9,11 +9,11 @@ use offramp_core::{
     objects::{Node, Pod, Volume},
     policy::Policy,
 };
-use offramp_engine::{ApiErrorKind, Cluster};
+use offramp_engine::Cluster;
 
-use super::session::Session;
+use super::{errors::FORBIDDEN, session::Session};
 use crate::{
-    check::{Report, Scene, Storage, groups},
+    check::{DrainCheck, Inventory, Report, Storage, groups},
     terminal::Terminal,
 };
 
@@ -26,22 +26,25 @@ pub async fn report(
     session: &Session,
     nodes: &[&Node],
     policy: &Policy,
-    group: Option<&str>,
+    inventory: &Inventory,
 ) -> Result<Report> {
     let (pods, pdbs, volumes) =
         futures::try_join!(pods_around(session, nodes), session.cluster.pdbs(None), pinned_volumes(session))?;
-    let unchecked = volumes.is_none().then(|| VOLUMES_UNCHECKED.to_owned()).into_iter().collect();
+    let unchecked = volumes.is_none().then(|| VOLUMES_UNCHECKED.to_owned());
     let volumes = volumes.unwrap_or_default();
     let all_nodes = if volumes.is_empty() { Vec::new() } else { session.cluster.nodes(None).await? };
     let storage = Storage::new(&volumes, &all_nodes);
-    let scene = Scene { pods: &pods, pdbs: &pdbs.items, storage, policy, group, now: Timestamp::now() };
-    Ok(Report { unchecked, ..scene.check(nodes) })
+    let check =
+        DrainCheck { pods: &pods, pdbs: &pdbs.items, storage, policy, inventory, now: Timestamp::now() };
+    let mut report = check.check(nodes);
+    report.unchecked.extend(unchecked);
+    Ok(report)
 }
 
 /// `None` if the caller may not list them, as with the roles of an earlier release.
 pub async fn pinned_volumes(session: &Session) -> offramp_engine::Result<Option<Vec<Volume>>> {
     match session.cluster.pinned_volumes().await {
-        Err(fault) if fault.kind == ApiErrorKind::Refused && fault.message.contains("(403)") => Ok(None),
+        Err(error) if error.status == FORBIDDEN => Ok(None),
         volumes => volumes.map(Some),
     }
 }

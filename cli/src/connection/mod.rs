@@ -9,6 +9,6 @@ mod session;
 mod site;
 pub mod sweeps;
 
-pub use errors::with_fix;
+pub use errors::{FORBIDDEN, with_fix};
 pub use session::{Connection, Session, Target, request_time};
 pub use site::{Credentials, Site, SiteArgs};

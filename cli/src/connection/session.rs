@@ -1,13 +1,18 @@
 //! Which cluster a command talks to.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{collections::BTreeSet, path::PathBuf, sync::Arc};
 
 use anyhow::Result;
 use offramp_cluster::{KubeCluster, KubeconfigConnector};
 use offramp_core::{InstanceId, objects::Node, policy::Policy, record::Retirement};
-use offramp_engine::{ApiErrorKind, Cluster};
+use offramp_engine::{ApiError, ApiErrorKind, Cloud, Cluster, Members};
 
-use crate::{check::no_such_node, exit::Problem, terminal::Terminal, views::unreadable::Unreadable};
+use crate::{
+    check::{Inventory, no_such_node},
+    exit::Problem,
+    terminal::Terminal,
+    views::unreadable::Unreadable,
+};
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Connection")]
@@ -56,9 +61,9 @@ impl Connection {
         }
         let connector = KubeconfigConnector::load(self.kubeconfig.as_deref(), self.context.as_deref())
             .await
-            .map_err(|fault| {
+            .map_err(|error| {
                 Problem::misuse(
-                    fault.message,
+                    error.message,
                     "choose a cluster with --kubeconfig and --context, as for kubectl",
                 )
             })?;
@@ -80,16 +85,38 @@ impl Session {
             }
             _ => (None, self.connection.cluster.as_deref()),
         };
-        let Connection { region: chosen, profile, .. } = self.connection.clone();
-        Ok((offramp_aws::Account::load(chosen.or(region), profile).await?, cluster))
+        let Connection { region: selected, profile, .. } = self.connection.clone();
+        Ok((offramp_aws::Account::load(selected.or(region), profile).await?, cluster))
+    }
+
+    /// Reads these instances and their groups. Many people have no AWS access, so a failure is only noted.
+    pub async fn inventory(&self, ids: &[InstanceId]) -> Inventory {
+        let read = async {
+            let (account, cluster) = self.account().await?;
+            let cloud = offramp_aws::AwsCloud::new(account, cluster.unwrap_or_default());
+            let instances = cloud.instances(ids).await?;
+            let names: BTreeSet<_> =
+                instances.iter().filter_map(|it| it.group().map(str::to_owned)).collect();
+            let groups = cloud.groups(&Vec::from_iter(names), Members::With).await?;
+            Ok::<_, ApiError>(Inventory::new(instances, groups))
+        };
+        read.await.unwrap_or_else(|error| Inventory::unread(error.message))
+    }
+
+    /// Asks AWS only if the policy has overrides to match.
+    pub async fn inventory_for_overrides(&self, policy: &Policy, nodes: &[&Node]) -> Inventory {
+        if policy.overrides.is_empty() {
+            return Inventory::default();
+        }
+        self.inventory(&nodes.iter().filter_map(|node| node.instance.clone()).collect::<Vec<_>>()).await
     }
 
     /// For commands that also work before Offramp is installed, or without the right to read its policy.
     pub async fn policy_or_defaults(&self, terminal: &Terminal) -> Result<Policy> {
         match self.cluster.policy().await {
-            Err(fault) if fault.kind == ApiErrorKind::Refused => {
+            Err(error) if error.kind == ApiErrorKind::Refused => {
                 if self.cluster.is_installed().await? {
-                    terminal.warn(format!("going by the default policy: {fault}"));
+                    terminal.warn(format!("going by the default policy: {error}"));
                 }
                 Ok(Policy::default())
             }
@@ -120,12 +147,12 @@ impl Session {
 
     /// Gives an unreadable record too, which only a list can tell from a failed read.
     pub async fn record(&self, instance: &InstanceId) -> offramp_engine::Result<Option<Retirement>> {
-        let fault = match self.cluster.retirement(instance).await {
-            Err(fault) => fault,
+        let error = match self.cluster.retirement(instance).await {
+            Err(error) => error,
             record => return record,
         };
         let mut listed = self.cluster.retirements().await.into_iter().flatten();
-        listed.find(|record| record.instance == *instance).map(Some).ok_or(fault)
+        listed.find(|record| record.instance == *instance).map(Some).ok_or(error)
     }
 
     /// Finds a node or instance, also one that is gone and has only its record left.

@@ -58,8 +58,8 @@ impl Site {
 
     /// Fails unless EKS knows the cluster.
     pub async fn describe(&self) -> Result<aws_sdk_eks::types::Cluster, Problem> {
-        let found = self.account.cluster(&self.name).await.map_err(|fault| {
-            Problem::failure(fault.message, "check your AWS credentials, their permissions and the network")
+        let found = self.account.cluster(&self.name).await.map_err(|error| {
+            Problem::failure(error.message, "check your AWS credentials, their permissions and the network")
         })?;
         found.ok_or_else(|| {
             let cause = format!("EKS has no cluster named {} in {}", self.name, self.account.region());

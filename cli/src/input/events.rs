@@ -76,7 +76,7 @@ impl Finder<'_> {
         }
         match serde_json::from_str(text) {
             Ok(body) => self.add(text, body),
-            Err(_) => Err(self.input.fault(self.input.offset_of(text), "this is not an event", FORMS)),
+            Err(_) => Err(self.input.error_at(self.input.offset_of(text), "this is not an event", FORMS)),
         }
     }
 
@@ -84,7 +84,7 @@ impl Finder<'_> {
         let offset = self.input.offset_of(place);
         if self.events.len() >= MAX_EVENTS {
             let cause = format!("more than the limit of {MAX_EVENTS} events");
-            return Err(self.input.fault(offset, &cause, "replay them in parts"));
+            return Err(self.input.error_at(offset, &cause, "replay them in parts"));
         }
         self.line += self.input.text().get(self.counted_to..offset).unwrap_or_default().matches('\n').count();
         self.counted_to = offset;

@@ -67,14 +67,13 @@ impl Input {
         Self::from_bytes(&name, bytes)
     }
 
-    pub fn from_bytes(name: &str, bytes: impl Into<Vec<u8>>) -> Result<Self, Problem> {
-        let (text, complete) = encoding::decode(bytes.into());
+    pub fn from_bytes(name: &str, bytes: impl AsRef<[u8]>) -> Result<Self, Problem> {
+        let (text, bad) = encoding::decode(bytes.as_ref());
         let input = Self { name: name.to_owned(), text };
-        if complete {
-            Ok(input)
-        } else {
-            let fix = "unpack it if it is compressed, or save it as UTF-8";
-            Err(input.fault(input.text.len(), "this is not UTF-8 or UTF-16 text", fix))
+        let fix = "unpack it if it is compressed, or save it as UTF-8";
+        match bad {
+            Some(offset) => Err(input.error_at(offset, "this is not UTF-8 or UTF-16 text", fix)),
+            None => Ok(input),
         }
     }
 
@@ -90,20 +89,22 @@ impl Input {
     /// The JSON values that follow each other in the file, on one line each or not.
     pub fn json<'a, T: Deserialize<'a>>(&'a self) -> Result<Vec<T>, Problem> {
         if let Some(offset) = too_deep(&self.text) {
-            return Err(self.fault(offset, &format!("nested deeper than {MAX_DEPTH} levels"), RIGHT_FILE));
+            return Err(self.error_at(offset, &format!("nested deeper than {MAX_DEPTH} levels"), RIGHT_FILE));
         }
         serde_json::Deserializer::from_str(&self.text).into_iter().collect::<Result<_, _>>().map_err(
             |error| {
                 let message = error.to_string();
-                let cause = message.rsplit_once(" at line ").map_or(message.as_str(), |(cause, _)| cause);
+                // serde_json appends the position, with a column that counts bytes.
+                let cause =
+                    message.trim_end_matches(&format!(" at line {} column {}", error.line(), error.column()));
                 let before = self.text.split_inclusive('\n').take(error.line().saturating_sub(1));
                 let offset = before.map(str::len).sum::<usize>() + error.column().saturating_sub(1);
                 if error.is_eof() {
-                    self.fault(offset, "the JSON ends too early", "copy it again, with its end")
+                    self.error_at(offset, "the JSON ends too early", "copy it again, with its end")
                 } else if error.is_syntax() {
-                    self.fault(offset, &format!("not valid JSON: {cause}"), CORRECT_IT)
+                    self.error_at(offset, &format!("not valid JSON: {cause}"), CORRECT_IT)
                 } else {
-                    self.fault(offset, cause, CORRECT_IT)
+                    self.error_at(offset, cause, CORRECT_IT)
                 }
             },
         )
@@ -127,20 +128,9 @@ impl Input {
             },
         };
         serde_saphyr::from_multiple_with_options(&self.text, options).map_err(|error| {
-            let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-            let cause = message.split(" at line ").next().unwrap_or_default();
             let place =
                 error.location().map(|at| format!(":{}:{}", at.line(), at.column())).unwrap_or_default();
-            let (cause, fix) = if cause.contains("Depth") || cause.contains("recursion limit") {
-                (format!("nested deeper than {MAX_DEPTH} levels"), RIGHT_FILE)
-            } else if cause.contains("too large or too complex") {
-                (
-                    "its YAML aliases expand beyond the limit".to_owned(),
-                    "write the values out, without aliases",
-                )
-            } else {
-                (format!("cannot read it as YAML: {}", offramp_core::text::clip(cause, 200)), CORRECT_IT)
-            };
+            let (cause, fix) = yaml_problem(&error);
             Problem::misuse(format!("{}{place}: {cause}", self.name), fix)
         })
     }
@@ -155,7 +145,7 @@ impl Input {
     }
 
     /// An error at `name:line:column`.
-    pub fn fault(&self, offset: usize, cause: &str, fix: &str) -> Problem {
+    pub fn error_at(&self, offset: usize, cause: &str, fix: &str) -> Problem {
         let before = &self.text[..self.text.floor_char_boundary(offset)];
         let line = before.matches('\n').count() + 1;
         let column = before.chars().rev().take_while(|c| *c != '\n').count() + 1;
@@ -173,6 +163,32 @@ pub fn objects(documents: &[Value]) -> impl Iterator<Item = &Value> {
 
 const CORRECT_IT: &str = "correct the file at that place, or write it anew";
 const RIGHT_FILE: &str = "check that it is the right file";
+
+/// The cause and its fix.
+fn yaml_problem(error: &serde_saphyr::Error) -> (String, &'static str) {
+    use serde_saphyr::{
+        Error, ExternalMessageSource, MessageFormatter, UserMessageFormatter, budget::BudgetBreach,
+        granit_parser::ErrorKind,
+    };
+    let too_deep = (format!("nested deeper than {MAX_DEPTH} levels"), RIGHT_FILE);
+    match error {
+        Error::AliasError { error, .. } => yaml_problem(error),
+        Error::Budget { breach: BudgetBreach::Depth { .. }, .. } => too_deep,
+        Error::ExternalMessage { source, .. } if matches!(&**source, ExternalMessageSource::Parser(error) if matches!(error.kind(), ErrorKind::RecursionLimitExceeded)) => {
+            too_deep
+        }
+        Error::Budget { .. }
+        | Error::AliasReplayLimitExceeded { .. }
+        | Error::AliasExpansionLimitExceeded { .. }
+        | Error::AliasReplayStackDepthExceeded { .. } => {
+            ("its YAML aliases expand beyond the limit".to_owned(), "write the values out, without aliases")
+        }
+        _ => {
+            let cause = offramp_core::text::clip(&UserMessageFormatter.format_message(error), 200);
+            (format!("cannot read it as YAML: {cause}"), CORRECT_IT)
+        }
+    }
+}
 
 /// Where JSON first nests too deeply. The parser has no such limit for the values that it skips.
 fn too_deep(json: &str) -> Option<usize> {

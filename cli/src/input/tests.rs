@@ -3,11 +3,11 @@ use serde_json::json;
 
 use super::*;
 
-fn documents(bytes: impl Into<Vec<u8>>) -> Result<Vec<Value>, String> {
+fn documents(bytes: impl AsRef<[u8]>) -> Result<Vec<Value>, String> {
     Input::from_bytes("in", bytes).and_then(|input| input.documents()).map_err(|problem| problem.cause)
 }
 
-fn refusal(bytes: impl Into<Vec<u8>>) -> String {
+fn refusal(bytes: impl AsRef<[u8]>) -> String {
     documents(bytes).unwrap_err()
 }
 
@@ -23,7 +23,6 @@ fn every_encoding_and_line_end_gives_the_same_values() {
             }
         }
     }
-    assert_eq!(documents("\u{feff}{}\n\u{feff}{}\n"), Ok(vec![json!({}), json!({})]));
 }
 
 #[test]

@@ -21,7 +21,7 @@ const VIEW: &[Grant] = &[
     grant("policy", "poddisruptionbudgets", &["list"]),
 ];
 
-/// No status, with which one could claim a forced cause, and no deletion, which would lose what is to be undone.
+/// No status, with which one could claim an involuntary cause, and no deletion, which would lose what is to be undone.
 /// The admission policy closes the indirect routes to a deletion.
 const REQUEST: &[Grant] = &[
     grant(API_GROUP, "retirements", &["create", "patch", "update"]),

@@ -73,7 +73,7 @@ pub fn has_new_request(record: &Retirement) -> bool {
 impl From<&Retirement> for RecordView {
     fn from(record: &Retirement) -> Self {
         let earlier = &record.status;
-        // A new request would otherwise show as the end of the episode before it.
+        // A new request would otherwise show as the end of the attempt before it.
         let fresh = has_new_request(record) && (earlier.is_finished() || earlier.causes.is_empty());
         let status = if fresh { &Default::default() } else { earlier };
         let mut causes: Vec<_> = status.causes.iter().map(Cause::to_string).collect();

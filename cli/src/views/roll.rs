@@ -64,8 +64,8 @@ impl RollView {
                 .and(Tone::Faint, format!("  {}", self.name)),
         );
         page.hang("  ", self.progress(now));
-        if let Some(remark) = self.remark() {
-            page.hang("  ", remark);
+        if !self.message.is_empty() {
+            page.hang("  ", &self.message);
         }
         for instance in self.instances.iter().filter(|instance| instance.state == RollState::SetAside) {
             let why = instance.blocker.as_deref().unwrap_or("no reason is recorded");
@@ -76,15 +76,6 @@ impl RollView {
                 page.hang(toned_label(Tone::Bad, "Harmed"), format!("{id}: {harm}"));
             }
         }
-    }
-
-    /// The message, less the score that the bar shows.
-    fn remark(&self) -> Option<&str> {
-        let after_score =
-            self.message.split_once(" replaced").filter(|_| self.message.starts_with(char::is_numeric));
-        let remark =
-            after_score.map_or(self.message.as_str(), |(_, rest)| rest.trim_start_matches([';', '.', ' ']));
-        Some(remark).filter(|remark| !remark.is_empty())
     }
 
     fn progress(&self, now: Timestamp) -> Line {
@@ -103,8 +94,7 @@ impl RollView {
             (None, Some(left)) => format!(", about {} left", duration(left)),
             (None, None) => String::new(),
         };
-        line.join(Line::progress(self.replaced as usize, self.total as usize))
-            .join(format!(" replaced{time}"))
+        line.join(Line::progress(self.replaced as usize, self.total as usize)).join(time)
     }
 
     /// At the pace so far, in whole minutes.
@@ -149,9 +139,11 @@ impl Commentary {
             page.hang(label(), Line::from(format!("{id} ")).join(news));
         }
         if before != Some(score) {
-            let remark = roll.remark().map_or_else(String::new, |remark| format!("; {remark}"));
             let line = Line::toned(Tone::Strong, format!("{}  ", roll.group)).join(roll.progress(now));
-            page.hang(label(), line.and(Tone::Faint, remark));
+            page.hang(label(), line);
+            if !roll.message.is_empty() {
+                page.hang(Line::default().padded(label().width()), Line::toned(Tone::Faint, &roll.message));
+            }
         }
     }
 }

@@ -141,3 +141,17 @@ fn a_local_volume_holds_a_rebalance_and_is_named_when_a_scale_in_loses_it() {
         assert!(summary.is_some_and(|text| text.contains("shop/data-ledger-0")), "{}", replay.stdout);
     }
 }
+
+#[test]
+fn a_karpenter_node_of_a_snapshot_is_in_no_auto_scaling_group() {
+    let dump = std::fs::read_to_string(format!("{}/inputs/snapshot.yaml", super::HERE)).unwrap();
+    let scales_up = |dump: &str| {
+        let line = "replay health-retirement --snapshot - --node node-a -o json";
+        let story = run(&mut command(line), dump.as_bytes()).json();
+        let told = |kind: &str| story["timeline"].as_array().unwrap().iter().any(|it| it["kind"] == kind);
+        assert!(told("Started"), "{story}");
+        told("CapacityRaised")
+    };
+    assert!(scales_up(&dump.replace("eks.amazonaws.com/nodegroup", "kops.k8s.io/instancegroup")));
+    assert!(!scales_up(&dump.replace("eks.amazonaws.com/nodegroup", "karpenter.sh/nodepool")));
+}

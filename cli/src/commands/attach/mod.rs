@@ -113,7 +113,7 @@ pub async fn detach(args: DetachArgs, terminal: &Terminal) -> Result<Exit> {
     let unread = read
         .as_ref()
         .err()
-        .map(|fault| format!("retirements that are under way could not be looked for: {fault}"));
+        .map(|error| format!("retirements that are under way could not be looked for: {error}"));
     let (policy, retirements) = read.unwrap_or_default();
     let mut plans: Vec<_> =
         states.iter().map(|state| plan::detach(state, &scope, &policy, &retirements)).collect();
@@ -136,9 +136,9 @@ async fn records(cluster: &KubeCluster) -> offramp_engine::Result<(Policy, Vec<R
 
 async fn policy_to_change(cluster: &KubeCluster) -> Result<Policy> {
     const CONTEXT: &str = "nothing was changed, as --repair needs the cluster's policy";
-    let unreadable = |fault: offramp_engine::ApiError| {
+    let unreadable = |error: offramp_engine::ApiError| {
         Problem::failure(
-            fault.message,
+            error.message,
             "use an AWS identity that has access to the cluster, or leave out --repair",
         )
     };
@@ -204,9 +204,9 @@ impl Selection {
             terminal.confirm("Go ahead anyway?", self.yes || doubts.is_empty())?;
             for plan in &mut plans {
                 for change in std::mem::take(&mut plan.changes) {
-                    if let Err(fault) = calls::apply(site, cluster, &plan.group, &change).await {
+                    if let Err(error) = calls::apply(site, cluster, &plan.group, &change).await {
                         plan.error = Some(format!(
-                            "could not {change}: {fault}. Run the command again to do the rest"
+                            "could not {change}: {error}. Run the command again to do the rest"
                         ));
                         break;
                     }

@@ -36,9 +36,9 @@ fn judge(found: Result<(Option<Value>, Option<Value>)>) -> Check {
             ),
             "run `offramp manifest | kubectl apply -f -`, which needs Kubernetes 1.30 for this",
         ),
-        Err(fault) => Check::warning(
+        Err(error) => Check::warning(
             NAME,
-            format!("not checked: {fault}"),
+            format!("not checked: {error}"),
             "run this as an identity that may get validatingadmissionpolicies and their bindings",
         ),
     }

@@ -9,9 +9,9 @@ pub const REDEPLOY: &str =
     "deploy the stack again; if that changes nothing, look for drift in CloudFormation";
 
 /// What could not be read is not known to be in order.
-pub fn unread(name: &str, fault: &ApiError) -> Check {
+pub fn unread(name: &str, error: &ApiError) -> Check {
     let fix = "run it again, as an identity that may make this call; docs/doctor.md lists them all";
-    Check::failed(name, format!("not checked: {fault}"), fix)
+    Check::failed(name, format!("not checked: {error}"), fix)
 }
 
 /// The findings, or else one line to say that there are none.

@@ -33,12 +33,12 @@ pub async fn check(site: &Site, found: &Installation) -> Vec<Check> {
     };
     let (groups, instances) = match read.await {
         Ok(fleet) => fleet,
-        Err(fault) => return vec![unread("groups", &fault)],
+        Err(error) => return vec![unread("groups", &error)],
     };
     let mut checks =
         [judge_groups(found, &groups), judge_nodes(&found.scope, &groups, &instances, &ids)].concat();
-    checks.extend(nodes.err().map(|fault| {
-        let detail = format!("they were found by their tags alone, as you cannot list them: {fault}");
+    checks.extend(nodes.err().map(|error| {
+        let detail = format!("they were found by their tags alone, as you cannot list them: {error}");
         Check::warning(
             "nodes",
             detail,
@@ -65,7 +65,7 @@ pub async fn check_undeployed(site: &Site) -> Check {
                 ),
             }
         }
-        Err(fault) => unread("groups", &fault),
+        Err(error) => unread("groups", &error),
     }
 }
 

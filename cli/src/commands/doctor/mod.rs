@@ -33,7 +33,7 @@ pub async fn run(args: SiteArgs, terminal: &Terminal) -> Result<Exit> {
             [eks::judge(&cluster, Some(&found)), functions, vec![admission], routes, groups].concat()
         }
         Ok(None) => [eks::judge(&cluster, None), vec![groups::check_undeployed(site).await]].concat(),
-        Err(fault) => [eks::judge(&cluster, None), vec![unread("functions", &fault)]].concat(),
+        Err(error) => [eks::judge(&cluster, None), vec![unread("functions", &error)]].concat(),
     };
     let is_fine = checks.iter().all(|check| check.status != Status::Failed);
     let result =

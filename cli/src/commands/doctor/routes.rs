@@ -68,7 +68,7 @@ pub async fn check(site: &Site, found: &Installation) -> Vec<Check> {
     };
     let (events, wake) = match futures::try_join!(feeds_of(Role::Intake), feeds_of(Role::Worker)) {
         Ok(feeds) => feeds,
-        Err(fault) => return vec![unread("queues", &fault)],
+        Err(error) => return vec![unread("queues", &error)],
     };
     let to_queues = try_join_all(events.iter().map(|feed| rules(site, &feed.queue.arn)));
     let to_sweeper = try_join_all(found.function(Role::Sweeper).map(|sweeper| rules(site, &sweeper.arn)));
@@ -77,7 +77,7 @@ pub async fn check(site: &Site, found: &Installation) -> Vec<Check> {
             let routes: Vec<_> = events.iter().map(|feed| &feed.queue).zip(to_queues).collect();
             judge_rules(found, &routes, &to_sweeper.concat())
         }
-        Err(fault) => vec![unread("rules", &fault)],
+        Err(error) => vec![unread("rules", &error)],
     };
     [judge_queues(found, &events, &wake), rules, judge_dead_letters(events.iter().chain(&wake))].concat()
 }
@@ -143,29 +143,29 @@ fn judge_queues(found: &Installation, events: &[Feed], wake: &[Feed]) -> Vec<Che
         faults.push("the worker does not read the queue in OFFRAMP_WAKE_QUEUE_URL".to_owned());
     }
     for Feed { mapping, queue, dead_letters } in events.iter().chain(wake) {
-        let mut fault =
+        let mut fail =
             |is_so: bool, what: &str| faults.extend(is_so.then(|| format!("{}: {what}", queue.name())));
         let reports_alone =
             mapping.function_response_types().contains(&FunctionResponseType::ReportBatchItemFailures);
-        fault(mapping.state().is_some_and(|state| state.starts_with("Disabl")), "its mapping is disabled");
-        fault(!reports_alone, "its mapping lacks ReportBatchItemFailures, so a message that fails is lost");
-        fault(
+        fail(mapping.state().is_some_and(|state| state.starts_with("Disabl")), "its mapping is disabled");
+        fail(!reports_alone, "its mapping lacks ReportBatchItemFailures, so a message that fails is lost");
+        fail(
             mapping.maximum_batching_window_in_seconds > Some(0),
             "its batching window can delay a notice by 20 s",
         );
-        fault(dead_letters.is_none(), "it has no dead-letter queue");
+        fail(dead_letters.is_none(), "it has no dead-letter queue");
     }
     for Feed { queue, .. } in events {
-        let mut fault =
+        let mut fail =
             |is_so: bool, what: &str| faults.extend(is_so.then(|| format!("{}: {what}", queue.name())));
         let is_slow = queue.number(&Attribute::VisibilityTimeout) > LONGEST_VISIBILITY;
-        fault(is_slow, "its visibility timeout leaves a spot notice no second try");
-        fault(
+        fail(is_slow, "its visibility timeout leaves a spot notice no second try");
+        fail(
             queue.text(&Attribute::KmsMasterKeyId) == "alias/aws/sqs",
             "EventBridge cannot use its key, alias/aws/sqs",
         );
     }
-    let findings = faults.into_iter().map(|fault| Check::failed("queues", fault, REDEPLOY)).collect();
+    let findings = faults.into_iter().map(|error| Check::failed("queues", error, REDEPLOY)).collect();
     or_passed(findings, "queues", "they reach their functions, and a message that fails is tried again alone")
 }
 
@@ -182,7 +182,7 @@ fn judge_rules(found: &Installation, routes: &[(&Queue, Vec<Rule>)], to_sweeper:
             format!("run `aws events enable-rule --name {name}`"),
         ));
     }
-    let mut fault = |what: &str, items: Vec<&str>| {
+    let mut fail = |what: &str, items: Vec<&str>| {
         if !items.is_empty() {
             findings.push(Check::failed(NAME, format!("{what} {}", text::some_of(items)), REDEPLOY));
         }
@@ -190,25 +190,22 @@ fn judge_rules(found: &Installation, routes: &[(&Queue, Vec<Rule>)], to_sweeper:
     for (queue, rules) in routes {
         let policy = serde_json::from_str(queue.text(&Attribute::Policy)).unwrap_or_default();
         let shut_out = rules.iter().filter(|rule| !admits(&policy, rule.arn().unwrap_or_default()));
-        fault("the queue's policy does not admit", shut_out.flat_map(Rule::name).collect());
+        fail("the queue's policy does not admit", shut_out.flat_map(Rule::name).collect());
     }
     let patterns: Vec<Value> = all().flat_map(Rule::event_pattern).flat_map(serde_json::from_str).collect();
     let matching =
         |event: &'static str| patterns.iter().filter(move |pattern| lists(&pattern["detail-type"], event));
-    fault("no rule delivers", EVENTS.into_iter().filter(|event| matching(event).next().is_none()).collect());
+    fail("no rule delivers", EVENTS.into_iter().filter(|event| matching(event).next().is_none()).collect());
     let hook_lists: Vec<_> =
         matching(EVENTS[5]).map(|pattern| &pattern["detail"]["LifecycleHookName"]).collect();
     let is_lost = |hook: &&str| {
         !hook_lists.is_empty() && !hook_lists.iter().any(|list| list.is_null() || lists(list, hook))
     };
-    fault(
-        "no rule delivers the hook",
-        found.scope.hooks.iter().map(String::as_str).filter(is_lost).collect(),
-    );
+    fail("no rule delivers the hook", found.scope.hooks.iter().map(String::as_str).filter(is_lost).collect());
     let is_scheduled = |rule: &Rule| rule.schedule_expression().is_some_and(|schedule| !schedule.is_empty());
     let schedules =
         [("the canary", all().any(is_scheduled)), ("the sweep", to_sweeper.iter().any(is_scheduled))];
-    fault(
+    fail(
         "no rule schedules",
         schedules.iter().filter(|(_, exists)| !exists).map(|(what, _)| *what).collect(),
     );

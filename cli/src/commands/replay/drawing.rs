@@ -7,6 +7,7 @@ use offramp_core::{
     seconds,
     text::{count, some_of},
 };
+use offramp_sim::PodChange;
 
 use super::{
     story::{Fate, Reception, Story},
@@ -104,21 +105,18 @@ fn without_domains(moment: &Moment, text: String) -> String {
 
 /// Tells in one line of pods to which the same thing happens at the same time.
 fn folded<'a>(timeline: &'a [&'a Moment]) -> impl Iterator<Item = (&'a Moment, String)> {
-    fn gist(moment: &Moment) -> Option<(&str, jiff::Timestamp, Option<&InstanceId>)> {
-        let (_, what) = moment.about_a_pod()?;
-        let what = if what.starts_with("is Ready on ") { "is Ready" } else { what };
-        Some((what, moment.at, moment.instance.as_ref()))
-    }
-    timeline.chunk_by(|a, b| gist(a).is_some() && gist(a) == gist(b)).map(|run| {
-        let pods = some_of(run.iter().filter_map(|moment| moment.about_a_pod()).map(|(pod, _)| pod));
-        let text = match gist(run[0]) {
-            None => run[0].message.clone(),
-            Some((what, ..)) if run.len() == 1 => format!("{pods} {what}"),
-            Some((what, ..)) => {
-                format!("{pods} {}", what.replace("is ", "are ").replace("dies with its", "die with their"))
-            }
+    let gist = |moment: &'a Moment| Some((moment.pod_change()?.1, moment.at, moment.instance.as_ref()));
+    timeline.chunk_by(move |a, b| gist(a).is_some() && gist(a) == gist(b)).map(|run| {
+        let Some((_, change)) = run[0].pod_change() else { return (run[0], run[0].message.clone()) };
+        let pods = some_of(run.iter().filter_map(|moment| moment.pod_change()).map(|(pod, _)| pod));
+        let (one, several) = match change {
+            PodChange::Evicted => ("is evicted", "are evicted"),
+            PodChange::Deleted => ("is deleted", "are deleted"),
+            PodChange::Gone => ("is gone", "are gone"),
+            PodChange::Killed => ("dies with its machine", "die with their machine"),
+            PodChange::Ready => ("is Ready", "are Ready"),
         };
-        (run[0], text)
+        (run[0], format!("{pods} {}", if run.len() == 1 { one } else { several }))
     })
 }
 

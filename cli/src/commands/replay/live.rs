@@ -1,4 +1,4 @@
-//! `offramp replay --live`: intake's first pass, run here against a real cluster and account.
+//! `offramp replay --live`: intake's first reconcile, run here against a real cluster and account.
 
 use std::sync::Arc;
 
@@ -46,12 +46,22 @@ pub struct Args {
 struct Report {
     event: String,
     instance: Option<InstanceId>,
-    /// `taken`, `deferred`, `ignored` or `failed`.
-    result: &'static str,
+    result: Taken,
     reason: Option<String>,
     steps: Vec<String>,
     /// The writes that only `--yes` lets through.
     withheld: Vec<String>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Taken {
+    #[serde(rename = "taken")]
+    Yes,
+    Deferred,
+    #[default]
+    Ignored,
+    Failed,
 }
 
 pub async fn run(args: Args, events: Vec<Event>, terminal: &Terminal) -> Result<Exit> {
@@ -64,9 +74,9 @@ pub async fn run(args: Args, events: Vec<Event>, terminal: &Terminal) -> Result<
     let parsed = parsed.collect::<Result<Vec<_>, _>>()?;
     let site = Site::open(args.cluster.unwrap_or_default(), args.credentials).await?;
     site.describe().await?;
-    let found = Installation::find(&site).await.unwrap_or_else(|fault| {
+    let found = Installation::find(&site).await.unwrap_or_else(|error| {
         terminal
-            .warn(format!("using the default tag and hook names, as the stack's could not be read: {fault}"));
+            .warn(format!("using the default tag and hook names, as the stack's could not be read: {error}"));
         None
     });
     let scope = found.as_ref().map_or_else(|| Scope::of(&site.name), |found| found.scope.clone());
@@ -87,16 +97,11 @@ pub async fn run(args: Args, events: Vec<Event>, terminal: &Terminal) -> Result<
             Parsed::Canary => "a canary".to_owned(),
             Parsed::Irrelevant(reason) => reason,
         };
-        reports.push(Report {
-            event: event.label,
-            result: "ignored",
-            reason: Some(reason),
-            ..Report::default()
-        });
+        reports.push(Report { event: event.label, reason: Some(reason), ..Report::default() });
     }
     let result = json!({"cluster": site.name, "dryRun": !args.yes, "notices": reports});
     terminal.show(&result, |page| draw(page, &reports, args.yes))?;
-    let is_fine = reports.iter().all(|report| matches!(report.result, "taken" | "ignored"));
+    let is_fine = reports.iter().all(|report| matches!(report.result, Taken::Yes | Taken::Ignored));
     Ok(if is_fine { Exit::Fine } else { Exit::Finding })
 }
 
@@ -132,10 +137,12 @@ impl Live {
         let (observer, scope) = (steps.clone(), self.scope.clone());
         let engine = Engine::new(Parts { cluster, cloud, observer, scope, clock: Clock::System, identity });
         let (result, reason) = match engine.take_notice(notice, now + seconds(30)).await {
-            Ok(Disposition::Taken) => ("taken", None),
-            Ok(Disposition::Deferred(reason)) => ("deferred", Some(reason)),
-            Ok(Disposition::Ignored(reason) | Disposition::Unprotected(reason)) => ("ignored", Some(reason)),
-            Err(fault) => ("failed", Some(fault.message)),
+            Ok(Disposition::Taken) => (Taken::Yes, None),
+            Ok(Disposition::Deferred(reason)) => (Taken::Deferred, Some(reason)),
+            Ok(Disposition::Ignored(reason) | Disposition::Unprotected(reason)) => {
+                (Taken::Ignored, Some(reason))
+            }
+            Err(error) => (Taken::Failed, Some(error.message)),
         };
         let steps = steps.steps();
         let withheld = shadow.map(|shadow| shadow.withheld()).unwrap_or_default();
@@ -150,10 +157,12 @@ fn draw(page: &mut Page, reports: &[Report], acted: bool) {
             report.instance.as_ref().map_or(report.event.clone(), |id| format!("{id} ({})", report.event)),
         );
         if let Some(reason) = &report.reason {
-            page.hang(
-                label(if report.result == "ignored" { Tone::Faint } else { Tone::Bad }, report.result),
-                reason,
-            );
+            let heading = match report.result {
+                Taken::Ignored => label(Tone::Faint, "ignored"),
+                Taken::Deferred => label(Tone::Bad, "deferred"),
+                Taken::Yes | Taken::Failed => label(Tone::Bad, "failed"),
+            };
+            page.hang(heading, reason);
         }
         for step in report.steps.iter().filter(|_| acted) {
             page.hang(label(Tone::Good, "done"), step);
@@ -162,7 +171,7 @@ fn draw(page: &mut Page, reports: &[Report], acted: bool) {
             page.hang(label(Tone::Accent, "would"), write);
         }
     }
-    let has_work = reports.iter().any(|report| matches!(report.result, "taken" | "deferred"));
+    let has_work = reports.iter().any(|report| matches!(report.result, Taken::Yes | Taken::Deferred));
     page.gap().text(match (acted, has_work) {
         (true, true) => "The functions carry on from here. Follow them with `offramp status --watch`.",
         (false, true) => "Nothing was changed. Add --yes to go ahead.",

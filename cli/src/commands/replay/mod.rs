@@ -12,8 +12,10 @@ mod timeline;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use offramp_core::objects::Node;
 
 use crate::{
+    check::Inventory,
     exit::Exit,
     input::{
         self, Input, USUAL_MIB, events,
@@ -77,6 +79,19 @@ pub fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     let snapshot = (!args.snapshot.is_empty()).then(|| snapshot::read(&args.snapshot)).transpose()?;
     if let Some(snapshot) = &snapshot {
         script = script.aimed_at(snapshot, args.node.as_deref())?;
+    }
+    let in_force = policy.as_ref().or(snapshot.as_ref().and_then(|snapshot| snapshot.policy.as_ref()));
+    if let Some(policy) = in_force {
+        let aimed_at =
+            |node: &&Node| node.instance.as_ref().is_some_and(|id| script.instances().contains(&id));
+        let nodes: Vec<_> = snapshot.iter().flat_map(|snapshot| &snapshot.nodes).filter(aimed_at).collect();
+        if let Some(gap) = Inventory::of_snapshot().unmatched(policy, &nodes) {
+            terminal.warn(gap);
+        } else if snapshot.is_none() && policy.overrides.iter().any(|it| !it.tags.is_empty()) {
+            terminal.warn(
+                "the simulated instances lack your AWS tags, so overrides that select by them do not apply",
+            );
+        }
     }
     let story = offramp_sim::world::block_on(run::play(&script, snapshot, policy))
         .context("cannot start the simulation")?;

@@ -37,7 +37,7 @@ pub async fn play(script: &Script, snapshot: Option<Snapshot>, policy: Option<Po
     };
     let (mut deliveries, mut told) = (Vec::new(), BTreeSet::new());
     for cue in &script.cues {
-        settle(&mut world, cue.at, &mut told).await;
+        run_until_idle(&mut world, cue.at, &mut told).await;
         remember(&world);
         skip_to(&mut world, cue.at).await;
         let place = world.journal.lines().len();
@@ -46,13 +46,13 @@ pub async fn play(script: &Script, snapshot: Option<Snapshot>, policy: Option<Po
         let message = cue.parsed.is_ok().then(|| world.send_event(cue.event.body.clone()));
         deliveries.push(Delivery { place, message });
     }
-    settle(&mut world, Timestamp::MAX, &mut told).await;
+    run_until_idle(&mut world, Timestamp::MAX, &mut told).await;
     remember(&world);
     story.complete(script, &deliveries, &world, records);
     story
 }
 
-async fn settle(world: &mut World, until: Timestamp, told: &mut BTreeSet<InstanceId>) {
+async fn run_until_idle(world: &mut World, until: Timestamp, told: &mut BTreeSet<InstanceId>) {
     let end = until.min(world.now() + LONGEST);
     let left = |world: &World| end.duration_since(world.now());
     let has_queued =
@@ -62,7 +62,7 @@ async fn settle(world: &mut World, until: Timestamp, told: &mut BTreeSet<Instanc
     while world.now() < end {
         world
             .run_until(left(world), |world| {
-                note_turns(world, told);
+                note_pdb_waits(world, told);
                 world.is_idle()
             })
             .await;
@@ -73,7 +73,7 @@ async fn settle(world: &mut World, until: Timestamp, told: &mut BTreeSet<Instanc
 }
 
 /// A PDB that works as meant gets no entry in a record's timeline, but explains the pauses in a replay.
-fn note_turns(world: &World, told: &mut BTreeSet<InstanceId>) {
+fn note_pdb_waits(world: &World, told: &mut BTreeSet<InstanceId>) {
     world.cluster.read(|cluster| {
         for record in cluster.retirements() {
             let waiting =

@@ -7,8 +7,8 @@ use offramp_core::{
     account::InstanceState,
     minutes,
     notice::{Destination, HookNotice, Notice, NoticeKind, Transition},
-    objects::Node,
-    ownership::{EKS_HOOKS, TERMINATE_HOOK},
+    objects::{KARPENTER_POOL, Node, NodePool, PoolBudget},
+    ownership::{EKS_HOOKS, MANAGED_TAG, TERMINATE_HOOK},
     policy::Amount,
 };
 use offramp_sim::{
@@ -80,12 +80,31 @@ fn invent(world: &mut World, script: &Script) {
     }
 }
 
-/// A dump says nothing of the account, so each node group becomes a plain, attached Auto Scaling group.
+/// A dump says nothing of the account, so the nodes' labels name their owners. Karpenter's nodes are in no group, and
+/// every other set of nodes becomes an attached Auto Scaling group.
 fn import(world: &mut World, script: &Script, mut snapshot: Snapshot) {
     rewind(&mut snapshot, script.start);
     let label = |node: &Node| groups::names(node).next().map(str::to_owned);
     let live = live_nodes(snapshot.nodes.iter().filter(|node| !node.is_out_of_scope()));
-    let on_ec2 = || live.iter().map(|(id, node)| (*id, *node));
+    let zone = |node: &Node| node.zone().unwrap_or(ZONES[0]).to_owned();
+    let (of_karpenter, in_groups): (Vec<_>, Vec<_>) = live.into_iter().partition(|(id, node)| {
+        node.labels.contains_key(KARPENTER_POOL) && group_named_for(script, id).is_none()
+    });
+    let pools: BTreeSet<_> = of_karpenter.iter().map(|(_, node)| &node.labels[KARPENTER_POOL]).collect();
+    // A dump has no NodePools, so each gets Karpenter's default budget.
+    let budgets = vec![PoolBudget { nodes: "10%".into(), ..PoolBudget::default() }];
+    let pools = pools.into_iter().map(|name| NodePool { name: name.clone(), budgets: budgets.clone() });
+    world.cluster.edit(|cluster| cluster.node_pools.extend(pools));
+    for (id, node) in of_karpenter {
+        let cluster = &world.scope.cluster;
+        let tags = labels(&[
+            (KARPENTER_POOL, &node.labels[KARPENTER_POOL]),
+            (MANAGED_TAG, cluster),
+            ("eks:eks-cluster-name", cluster),
+        ]);
+        world.account.edit(|account| _ = account.add_instance(id, &zone(node), tags));
+    }
+    let on_ec2 = || in_groups.iter().copied();
     let renamed: BTreeMap<_, _> =
         on_ec2().filter_map(|(id, node)| Some((label(node), group_named_for(script, id)?))).collect();
     let mut groups = BTreeMap::<String, BTreeMap<_, _>>::new();
@@ -95,7 +114,6 @@ fn import(world: &mut World, script: &Script, mut snapshot: Snapshot) {
     }
     world.account.edit(|account| {
         for (name, members) in &groups {
-            let zone = |node: &Node| node.zone().unwrap_or(ZONES[0]).to_owned();
             let mut group = group(script, name, &world.scope.cluster, members.len());
             group.zones =
                 members.values().map(|node| zone(node)).collect::<BTreeSet<_>>().into_iter().collect();

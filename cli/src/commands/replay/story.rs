@@ -11,7 +11,7 @@ use offramp_core::{
     text::moment,
 };
 use offramp_engine::{Disposition, Handled};
-use offramp_sim::{Actor, Line, World, cluster::Way, world::Function};
+use offramp_sim::{Actor, Effect, Line, PodChange, World, cluster::Way, world::Function};
 use serde::Serialize;
 
 use super::{
@@ -101,8 +101,7 @@ impl Story {
     ) {
         let named = script.instances();
         let journal = world.journal.lines();
-        let pod_is_ready =
-            |line: &Line| line.actor == Actor::Kubernetes && line.text.contains(" is Ready on ");
+        let pod_is_ready = |line: &Line| matches!(line.effect, Some(Effect::Pod(_, PodChange::Ready)));
         let matters = |line: &&Line| match line.actor {
             Actor::Lambda | Actor::Call => false,
             _ => line.instance.as_ref().is_some_and(|id| named.contains(id)) || pod_is_ready(line),
@@ -115,19 +114,26 @@ impl Story {
                 let (actor, message) = (line.actor.to_string(), line.text.clone());
                 timeline::insert(
                     &mut self.timeline,
-                    Moment { at: line.at, actor, instance, kind: line.entry, message },
+                    Moment {
+                        at: line.at,
+                        actor,
+                        instance,
+                        kind: line.entry,
+                        effect: line.effect.clone(),
+                        message,
+                    },
                 );
             }
         }
         for fate in &mut self.instances {
-            fate.conclude(records.get(&fate.instance), &self.timeline, world);
+            fate.set_outcome(records.get(&fate.instance), &self.timeline, world);
         }
     }
 
     fn receive(&mut self, cue: &Cue, handled: Option<&Handled>) {
         let mut tell = |instance: Option<&InstanceId>, message| {
             let (actor, instance) = (Moment::EVENT.to_owned(), instance.cloned());
-            self.timeline.push(Moment { at: cue.at, actor, instance, kind: None, message });
+            self.timeline.push(Moment { at: cue.at, actor, instance, kind: None, effect: None, message });
         };
         let source = cue.event.label.clone();
         let (result, reason) = match &cue.parsed {
@@ -189,7 +195,7 @@ impl Fate {
         }
     }
 
-    fn conclude(&mut self, record: Option<&RetirementStatus>, timeline: &[Moment], world: &World) {
+    fn set_outcome(&mut self, record: Option<&RetirementStatus>, timeline: &[Moment], world: &World) {
         if let Some(record) = record {
             (self.phase, self.outcome) = (Some(record.phase), record.outcome);
             self.message = Some(record.message.clone()).filter(|message| !message.is_empty());

@@ -1,6 +1,7 @@
 //! The lines of a replay, in an order that reads as cause and effect.
 
-use offramp_core::{InstanceId, Timestamp, record::EntryKind};
+use offramp_core::{InstanceId, Timestamp, objects::ObjectName, record::EntryKind};
+use offramp_sim::{Effect, PodChange};
 use serde::Serialize;
 
 #[derive(Debug, Serialize)]
@@ -11,26 +12,25 @@ pub struct Moment {
     pub instance: Option<InstanceId>,
     /// Set for an entry of a retirement's timeline.
     pub kind: Option<EntryKind>,
+    #[serde(skip)]
+    pub effect: Option<Effect>,
     pub message: String,
 }
 
 impl Moment {
     pub const EVENT: &str = "event";
 
-    /// The pod that a line of the simulated cluster is about, and what it says of it.
-    pub fn about_a_pod(&self) -> Option<(&str, &str)> {
-        let is_clusters = self.actor == "kubernetes";
-        self.message.strip_prefix("pod ").filter(|_| is_clusters)?.split_once(' ')
+    pub fn pod_change(&self) -> Option<(&ObjectName, PodChange)> {
+        if let Some(Effect::Pod(pod, change)) = &self.effect { Some((pod, *change)) } else { None }
     }
 
     pub fn is_effect_of(&self, kind: EntryKind) -> bool {
-        let sign = match kind {
-            EntryKind::Cordoned | EntryKind::Evicting => " is evicted",
-            EntryKind::HookAnswered => " is answered with ",
-            EntryKind::Terminating => "terminated by request",
-            _ => return false,
-        };
-        self.kind.is_none() && self.message.contains(sign)
+        matches!(
+            (kind, &self.effect),
+            (EntryKind::Cordoned | EntryKind::Evicting, Some(Effect::Pod(_, PodChange::Evicted)))
+                | (EntryKind::HookAnswered, Some(Effect::HookAnswered))
+                | (EntryKind::Terminating, Some(Effect::TerminationAccepted))
+        )
     }
 }
 

@@ -4,13 +4,18 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use offramp_core::{
-    InstanceId, Timestamp, objects::Node, policy::Policy, record::CauseKind, roll::RollSpec, text::count,
+    InstanceId, Timestamp,
+    objects::Node,
+    policy::{Policy, Rules},
+    record::CauseKind,
+    roll::RollSpec,
+    text::count,
 };
 use offramp_engine::Cluster;
 use serde::Serialize;
 
 use crate::{
-    check::{Report, groups},
+    check::{Inventory, Report},
     connection::{Session, live_check},
     instances::live_nodes,
     terminal::{Line, Page, Terminal, Tone},
@@ -40,10 +45,15 @@ pub struct Preview {
     pub target: String,
     pub size: usize,
     pub at_once: usize,
-    /// The group's maximum, if the roll has to lift it.
-    pub lifts_maximum: Option<u32>,
+    /// The group's maximum, if the roll has to raise it.
+    #[serde(rename = "liftsMaximum")]
+    pub raises_maximum: Option<u32>,
     pub instances: Vec<Outdated>,
     pub check: Report,
+    #[serde(skip)]
+    pub rules: Rules,
+    #[serde(skip)]
+    pub inventory: Inventory,
 }
 
 #[derive(Serialize)]
@@ -66,15 +76,17 @@ pub async fn make(session: &Session, specs: Vec<RollSpec>, terminal: &Terminal) 
                 instance.node = node.map(|node| node.name.clone());
                 leaving.extend(node);
             }
-            preview.check = live_check::report(session, &leaving, &policy, Some(&spec.group)).await?;
+            preview.check = live_check::report(session, &leaving, &policy, &preview.inventory).await?;
         }
-        plans.push(GroupPlan { waits_for: waits_for(&policy, &spec.group, Timestamp::now()), spec, preview });
+        let rules =
+            preview.as_ref().map_or_else(|| policy.rules_for(&[&spec.group], &[]), |it| it.rules.clone());
+        plans.push(GroupPlan { waits_for: waits_for(&policy, rules, Timestamp::now()), spec, preview });
     }
     Ok(Plan { cluster: session.name.clone(), groups: plans })
 }
 
-fn waits_for(policy: &Policy, group: &str, now: Timestamp) -> Option<&'static str> {
-    let mut windows = groups::rules(policy, None, Some(group)).windows;
+fn waits_for(policy: &Policy, rules: Rules, now: Timestamp) -> Option<&'static str> {
+    let mut windows = rules.windows;
     windows.retain(|window| window.causes.contains(&CauseKind::Roll));
     let is_closed = !windows.is_empty() && windows.iter().all(|window| window.next_open(now) != Some(now));
     let waits = [
@@ -115,13 +127,17 @@ async fn ask_aws(
         Ok::<_, offramp_engine::ApiError>((cluster, group, details))
     };
     // The credentials at hand may be another account's than the kubeconfig's. The functions have the last word.
-    let (cluster, group, (refreshing, templates, instances)) = match read.await {
+    let (cluster, mut group, (refreshing, templates, instances)) = match read.await {
         Ok(read) => read,
-        Err(fault) => {
-            terminal.warn(format!("cannot ask AWS about {name}: {fault}"));
+        Err(error) => {
+            terminal.warn(format!("cannot ask AWS about {name}: {error}"));
             return Ok(None);
         }
     };
+    for node in nodes.iter().filter(|node| instances.iter().any(|it| node.instance.as_ref() == Some(&it.id)))
+    {
+        group.learn_node_group(node);
+    }
     if let Some(refusal) = roll::refusal(&group, refreshing) {
         anyhow::bail!(refusal);
     }
@@ -139,12 +155,12 @@ async fn ask_aws(
     let rules = policy.rules_of(None, Some(&group));
     let size = group.members.iter().filter(|member| member.lifecycle.is_capacity()).count();
     let at_once = rules.budget.of(size);
-    let adds_first = rules.replace.strategy == Strategy::ReplaceFirst && group.can_add_one();
+    let adds_first = rules.replace.strategy == Strategy::ReplaceFirst && group.owner().can_surge();
     Ok(Some(Preview {
         target: roll::target(&group, &templates),
         size,
         at_once,
-        lifts_maximum: (adds_first
+        raises_maximum: (adds_first
             && group.desired as usize + at_once.min(outdated.len()) > group.max as usize)
             .then_some(group.max),
         instances: outdated
@@ -152,6 +168,8 @@ async fn ask_aws(
             .map(|found| Outdated { id: found.id, node: None, reason: found.reason })
             .collect(),
         check: Report::default(),
+        rules,
+        inventory: Inventory::new(instances, vec![group]),
     }))
 }
 
@@ -199,10 +217,10 @@ impl Preview {
             self.instances.len(),
             self.at_once
         )));
-        if let Some(max) = self.lifts_maximum {
+        if let Some(max) = self.raises_maximum {
             page.hang(
                 "  ",
-                format!("Its maximum of {max} is lifted for each replacement, and lowered again."),
+                format!("Its MaxSize of {max} is raised for each replacement, and lowered again."),
             );
         }
         let mut by_reason = BTreeMap::<_, Vec<_>>::new();

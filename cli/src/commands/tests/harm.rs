@@ -11,9 +11,11 @@ use crate::views::unreadable::Unreadable;
 fn ended(outcome: Outcome, why: &str, drain: Drain) -> Retirement {
     let mut record = record(1, CauseKind::Manual);
     record.status.drain = Some(Drain { drained_at: Some(ago(2)), ..drain });
-    record.status.conclude(outcome, why);
-    record.status.finish(ago(1));
-    record.status.summarise(ago(1));
+    edit(&mut record, |it| {
+        it.status.conclude(outcome, why, ago(1));
+        it.status.finish(ago(1));
+        it.status.summarise(ago(1));
+    });
     record
 }
 
@@ -30,17 +32,18 @@ fn harmful() -> Drain {
 
 #[test]
 fn retire_succeeds_only_after_a_clean_drain() {
-    let (gone, refused) = ("the instance went", "the instance could not be terminated");
-    for (outcome, why, drain, succeeds) in [
-        (Outcome::Drained, gone, Drain::default(), true),
-        (Outcome::Forced, gone, harmful(), false),
-        (Outcome::Undrained, gone, Drain::default(), false),
-        (Outcome::LeftCordoned, Outcome::LEFT_UNGROUPED, Drain::default(), true),
-        (Outcome::LeftCordoned, Outcome::LEFT_UNGROUPED, harmful(), false),
-        (Outcome::LeftCordoned, refused, Drain::default(), false),
+    for (outcome, group, keeps_ungrouped, drain, succeeds) in [
+        (Outcome::Drained, Some("workers"), false, Drain::default(), true),
+        (Outcome::Forced, Some("workers"), false, harmful(), false),
+        (Outcome::Undrained, Some("workers"), false, Drain::default(), false),
+        (Outcome::LeftCordoned, None, true, Drain::default(), true),
+        (Outcome::LeftCordoned, None, true, harmful(), false),
+        (Outcome::LeftCordoned, None, false, Drain::default(), false),
+        (Outcome::LeftCordoned, Some("workers"), true, Drain::default(), false),
     ] {
-        let status = ended(outcome, why, drain).status;
-        assert_eq!(retire::ended_cleanly(&status), succeeds, "{status:?}");
+        let mut status = ended(outcome, "it ended", drain).status;
+        status.group = group.map(str::to_owned);
+        assert_eq!(retire::ended_cleanly(&status, keeps_ungrouped), succeeds, "{status:?}");
     }
 }
 
@@ -103,14 +106,15 @@ fn empty_names_a_local_volume_and_leaves_out_the_former_node_of_a_busy_instance(
         node(2),
         Node { name: "former".into(), conditions: Vec::new(), ..node(2) },
     ];
-    let sight = Sight {
+    let check = EmptyCheck {
         nodes: &nodes,
         occupied: &[node(2).name].into(),
         pending: &[],
+        inventory: &Inventory::default(),
         storage: Storage::new(&volumes, &nodes),
         records: Some(&[]),
         policy: &Policy::from_spec(&json!({"empty": {"mode": "Act"}})).unwrap(),
         now: now(),
     };
-    assert_draws("empty-local-volume.txt", |page| sight.empties().draw(page, now()));
+    assert_draws("empty-local-volume.txt", |page| check.empties().draw(page, now()));
 }

@@ -4,11 +4,12 @@ mod harm;
 
 use offramp_core::{
     InstanceId,
+    account::Group,
     blocker::{Blocker, Reason, Step},
     minutes,
     objects::Node,
     policy::{Policy, Rules},
-    record::{Cause, CauseKind, Drain, EntryKind, Outcome, Phase, Retirement},
+    record::{Cause, CauseKind, Drain, EntryKind, Outcome, Phase, Record, Retirement},
     roll::{Roll, RollInstance, RollPhase, RollSpec, RollState, RollStatus},
     seconds,
     summary::{CircuitBreaker, CircuitBreakerKind, FleetSummary},
@@ -17,7 +18,7 @@ use serde_json::json;
 
 use super::{
     cancel,
-    empty::Sight,
+    empty::EmptyCheck,
     explain::{Explanation, reasons_to_stay},
     retire,
     roll::plan::{GroupPlan, Outdated, Plan, Preview},
@@ -25,8 +26,8 @@ use super::{
 };
 use crate::{
     check::{
-        Report, Storage,
-        fixtures::{ago, node, now, pdb, pod},
+        Inventory, Report, Storage,
+        fixtures::{ago, instance, member_of, node, now, pdb, pod},
     },
     golden::assert_draws,
     views::{
@@ -35,9 +36,21 @@ use crate::{
     },
 };
 
+/// Changes a stored record as the engine would.
+fn edit(stored: &mut Retirement, change: impl FnOnce(&mut Record)) {
+    let mut record = stored.clone().convert();
+    change(&mut record);
+    *stored = record.convert();
+}
+
+fn note(stored: &mut Retirement, kind: EntryKind, message: &str, at: offramp_core::Timestamp) {
+    let mut record: Record = stored.clone().convert();
+    stored.status.timeline.push(record.status.note(kind, message, at).clone());
+}
+
 fn record(number: u64, cause: CauseKind) -> Retirement {
     let mut record = Retirement::new(InstanceId::numbered(number));
-    record.status.add_cause(Cause::new(cause, "", ago(6)), ago(6));
+    edit(&mut record, |it| _ = it.status.add_cause(Cause::new(cause, "", ago(6)), ago(6)));
     (record.status.node, record.status.group) = (Some(node(number).name), Some("workers".into()));
     record.status.cause = Some(cause);
     record
@@ -61,14 +74,16 @@ fn blocked(number: u64) -> Retirement {
     status.drain = Some(Drain { pods: 5, remaining: 3, ..Drain::default() });
     status.blockers = [1, 2].map(|on| held(on).then(Step::LastCall, now() + minutes(53))).into();
     status.blockers.push(Blocker::on(&pod("web", 1), Reason::WebhookRefuses).about("no\n\u{1b}[2J\"way\""));
-    status.note(EntryKind::Blocked, "a PDB holds 2 pods. Next: last call. Fix: change it", ago(5));
+    note(&mut record, EntryKind::Blocked, "a PDB holds 2 pods. Next: last call. Fix: change it", ago(5));
     record
 }
 
 fn finished(number: u64, minutes_ago: i64) -> Retirement {
     let mut record = record(number, CauseKind::Spot);
-    record.status.conclude(Outcome::Drained, "the instance went");
-    record.status.finish(ago(minutes_ago));
+    edit(&mut record, |it| {
+        it.status.conclude(Outcome::Drained, "the instance went", ago(minutes_ago));
+        it.status.finish(ago(minutes_ago));
+    });
     record
 }
 
@@ -110,7 +125,7 @@ fn status_puts_blocked_drains_first_and_folds_a_queue() {
     let mut spot = record(2, CauseKind::Spot);
     spot.status.phase = Phase::Terminating;
     let records = [spot, blocked(1), finished(3, 4), finished(4, 90)].into_iter().chain((5..10).map(waiting));
-    let brake = CircuitBreaker {
+    let breaker = CircuitBreaker {
         kind: CircuitBreakerKind::HourlyLimit,
         scope: None,
         message: "10 repairs in the last hour".into(),
@@ -124,7 +139,7 @@ fn status_puts_blocked_drains_first_and_folds_a_queue() {
             nodes: 40,
             budget: 4,
             budget_used: 4,
-            brakes: vec![brake],
+            brakes: vec![breaker],
             ..FleetSummary::default()
         }),
         rolls: vec![RollView::from(&roll([Replaced, SetAside, Retiring, Waiting]))],
@@ -169,14 +184,14 @@ fn explain_says_why_a_node_stays() {
 }
 
 #[test]
-fn a_new_request_is_not_taken_for_the_end_of_the_episode_before() {
+fn a_new_request_is_not_taken_for_the_end_of_the_attempt_before() {
     let mut record = finished(1, 4);
     assert_eq!(retire::ending(&record), Some(Outcome::Drained));
     record.spec.requested_at = Some(now());
     let view = RecordView::from(&record);
     assert_eq!((view.phase, view.cause, view.outcome), (Phase::Queued, Some(CauseKind::Manual), None));
     assert_eq!(retire::ending(&record), None);
-    record.observe_spec(now());
+    edit(&mut record, |it| it.observe_spec(now()));
     assert_eq!(retire::ending(&record), None);
 }
 
@@ -188,7 +203,7 @@ fn following_a_retirement_prints_only_news() {
     assert_draws("retire-following.txt", |page| {
         commentary.draw_news(page, &record);
         commentary.draw_news(page, &record);
-        record.status.note(EntryKind::Drained, "5 pods left", now());
+        note(&mut record, EntryKind::Drained, "5 pods left", now());
         record.status.drain = Some(Drain { pods: 5, ..Drain::default() });
         record.status.blockers = vec![Blocker::new(Reason::FlushDelay)];
         commentary.draw_news(page, &record);
@@ -196,28 +211,51 @@ fn following_a_retirement_prints_only_news() {
 }
 
 #[test]
-fn a_forced_retirement_cannot_be_cancelled() {
+fn an_involuntary_retirement_cannot_be_cancelled() {
     assert!(cancel::too_late(&blocked(1).status).unwrap().contains("terminate hook"));
     assert_eq!(cancel::too_late(&record(1, CauseKind::Health).status), None);
 }
 
 #[test]
-fn the_plan_of_a_retirement_follows_the_policy() {
-    let steps = |policy| {
-        retire::steps(Some(&node(1)), Some("workers"), 3, &Policy::from_spec(&policy).unwrap(), now())
+fn the_plan_of_a_retirement_follows_the_policy_and_the_owner() {
+    let steps = |inventory: &Inventory, policy| {
+        retire::steps(
+            &InstanceId::numbered(1),
+            Some(&node(1)),
+            inventory,
+            3,
+            &Policy::from_spec(&policy).unwrap(),
+            now(),
+        )
     };
+    let tags = [("team".into(), "data".into())].into();
+    let member = member_of(Group { name: "workers".into(), tags, ..Group::default() });
     let plan = retire::Plan {
         cluster: "prod".into(),
         instance: InstanceId::numbered(1),
         node: Some(node(1).name),
         group: Some("workers".into()),
-        steps: steps(json!({"paused": true})),
+        steps: steps(&member, json!({"paused": true})),
         check: Report::default(),
     };
     assert_draws("retire-plan.txt", |page| plan.draw(page));
     let drain_first =
-        steps(json!({"overrides": [{"groups": ["workers"], "replace": {"strategy": "DrainFirst"}}]}));
-    assert!(drain_first[1].contains("evict 3 pods"), "{drain_first:?}");
+        || json!({"overrides": [{"tags": {"team": "data"}, "replace": {"strategy": "DrainFirst"}}]});
+    for (inventory, end) in [
+        (member, "Terminate the instance, so that its group replaces it."),
+        (
+            Inventory::new(vec![instance("team", "data")], Vec::new()),
+            "Leave the instance running, as it is in no group.",
+        ),
+        (
+            Inventory::new(vec![instance("karpenter.sh/nodepool", "a")], Vec::new()),
+            "Delete the Node, so that Karpenter terminates the instance.",
+        ),
+    ] {
+        assert_eq!(steps(&inventory, drain_first())[2..], [end]);
+    }
+    let unread = steps(&Inventory::unread("no credentials"), drain_first());
+    assert!(unread[1].starts_with("Unknown") && unread[3].starts_with("Unknown"), "{unread:?}");
 }
 
 #[test]
@@ -225,16 +263,17 @@ fn empty_names_every_switch_that_is_off_and_what_else_would_hold_a_node() {
     let marked = Node { annotations: [("offramp/do-not-disrupt".into(), "true".into())].into(), ..node(2) };
     let nodes = [node(1), marked, node(3), Node { instance: None, ..node(4) }];
     let occupied = [node(3).name].into();
-    let sight = Sight {
+    let check = EmptyCheck {
         nodes: &nodes,
         occupied: &occupied,
         pending: &[],
+        inventory: &Inventory::default(),
         storage: Storage::default(),
         records: None,
         policy: &Policy::default(),
         now: now(),
     };
-    assert_draws("empty-uninstalled.txt", |page| sight.empties().draw(page, now()));
+    assert_draws("empty-uninstalled.txt", |page| check.empties().draw(page, now()));
 }
 
 #[test]
@@ -248,16 +287,17 @@ fn empty_goes_by_the_sweeps_records() {
     ];
     let (nodes, policy) =
         ([1, 2, 3].map(node), Policy::from_spec(&json!({"empty": {"mode": "Act"}})).unwrap());
-    let sight = Sight {
+    let check = EmptyCheck {
         nodes: &nodes,
         occupied: &[].into(),
         pending: &[],
+        inventory: &Inventory::default(),
         storage: Storage::default(),
         records: Some(&records),
         policy: &policy,
         now: now(),
     };
-    assert_draws("empty-acting.txt", |page| sight.empties().draw(page, now()));
+    assert_draws("empty-acting.txt", |page| check.empties().draw(page, now()));
 }
 
 #[test]
@@ -282,7 +322,7 @@ fn the_plan_of_a_roll_says_which_instances_and_why() {
     let groups = vec![
         group(
             "web",
-            Some(Preview { instances: [1, 2].map(outdated).into(), lifts_maximum: Some(5), ..current() }),
+            Some(Preview { instances: [1, 2].map(outdated).into(), raises_maximum: Some(5), ..current() }),
         ),
         group("db", Some(current())),
         GroupPlan { waits_for: Some("a maintenance window"), ..group("batch", None) },

@@ -1,0 +1,151 @@
+//! What `offramp retire` predicts, against the calls that the engine then makes.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use offramp_core::{
+    InstanceId, Labels, minutes,
+    objects::NodePool,
+    ownership::MANAGED_TAG,
+    policy::{Policy, Strategy},
+    record::CauseKind,
+    retire::{Account, Caller, Departure, Forecast, Observation, forecast},
+    seconds,
+};
+use offramp_engine::{Cloud, Members};
+use offramp_sim::{
+    Journal, World,
+    account::{ScalingGroup, ZONES},
+    cluster::Workload,
+    labels,
+    world::{CLUSTER, block_on},
+};
+use offramp_simulation::Simulation;
+use serde_json::json;
+
+const NAME: &str = "target";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Owner {
+    Group,
+    ManagedNodeGroup,
+    Karpenter,
+    Nobody,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Override {
+    None,
+    ByName,
+    ByTag,
+}
+
+/// An override reverses the settings that the forecast depends on.
+#[cfg(test)]
+fn policy(selector: Override, random: &mut Rng) -> Policy {
+    let replace = |surges: bool, terminates: bool| {
+        let strategy = if surges { Strategy::ReplaceFirst } else { Strategy::DrainFirst };
+        json!({"strategy": strategy, "terminateUngrouped": terminates})
+    };
+    let (surges, terminates) = (random.bool(), random.bool());
+    let overrides = match selector {
+        Override::None => json!([]),
+        Override::ByName => json!([{"groups": [NAME], "replace": replace(!surges, !terminates)}]),
+        Override::ByTag => json!([{"tags": {"team": "data"}, "replace": replace(!surges, !terminates)}]),
+    };
+    Policy::from_spec(&json!({"replace": replace(surges, terminates), "overrides": overrides})).unwrap()
+}
+
+/// Returns the instance to retire.
+fn build(world: &mut World, owner: Owner, random: &mut Rng) -> InstanceId {
+    world.add_group(ScalingGroup::attached("spare", CLUSTER, 1));
+    let max = random.u32(2..=3);
+    let id = match owner {
+        Owner::Group => world
+            .add_group(ScalingGroup::attached(NAME, CLUSTER, 2).limited(1, max).tagged("team", "data"))
+            .remove(0),
+        Owner::ManagedNodeGroup => world
+            .add_group(ScalingGroup::managed_by_eks(NAME, CLUSTER, 2).limited(1, max).tagged("team", "data"))
+            .remove(0),
+        Owner::Karpenter => {
+            world.add_node_pool(NodePool { name: NAME.into(), budgets: Vec::new() }, 2).remove(0)
+        }
+        Owner::Nobody => world.account.edit(|account| {
+            let tags: Labels =
+                labels(&[(MANAGED_TAG, CLUSTER), ("aws:eks:cluster-name", CLUSTER), ("team", "data")]);
+            let id = account.unused_id();
+            account.add_instance(&id, ZONES[0], tags).joins = true;
+            id
+        }),
+    };
+    world.sync();
+    world.add_workload(Workload::deployment("shop", "web", random.u32(1..=3)), &[&id]);
+    id
+}
+
+#[cfg(test)]
+async fn predict(world: &World, id: &InstanceId) -> Forecast {
+    let ids = std::slice::from_ref(id);
+    let (instance, member) =
+        (world.account.instances(ids).await.unwrap().pop(), world.account.members(ids).await.unwrap().pop());
+    let names: Vec<_> = member.iter().map(|member| member.group.clone()).collect();
+    let group = world.account.groups(&names, Members::Without).await.unwrap().pop();
+    let account =
+        Account { instance: Ok(instance), member: Ok(member), group: Ok(group), cluster_is_deleting: false };
+    let mut seen = Observation::new(world.scope.clone(), Caller::Worker, world.now());
+    seen.set_account(Ok(world.cluster.read(|cluster| cluster.policy.clone())), account);
+    seen.set_node(Ok(world.node(id)));
+    forecast(&seen, id, CauseKind::Manual, world.now()).unwrap()
+}
+
+fn what_happened(simulation: &Simulation, id: &InstanceId) -> Forecast {
+    let called = |name| !simulation.calls(name).is_empty();
+    let decrement = simulation.journal.to_string().contains(&format!("terminate_member {id} decrement=true"));
+    let departures = [
+        ("terminate_member", Departure::Member { decrement }),
+        ("delete_node", Departure::DeleteNode),
+        ("terminate_instance", Departure::Instance),
+    ];
+    let departure = departures.into_iter().find_map(|(name, departure)| called(name).then_some(departure));
+    Forecast { surges: called("resize"), drains: called("evict"), departure }
+}
+
+#[cfg(test)]
+async fn compare(seed: u64, owner: Owner, selector: Override) -> Forecast {
+    let (mut simulation, mut random) = (Simulation::new(seed, Journal::recording()), Rng::with_seed(seed));
+    let policy = policy(selector, &mut random);
+    simulation.cluster.edit(|cluster| cluster.policy = policy);
+    let id = build(&mut simulation, owner, &mut random);
+    simulation.run_for(seconds(random.i64(1..60))).await;
+    let (predicted, now) = (predict(&simulation, &id).await, simulation.now());
+    simulation.cluster.edit(|cluster| cluster.edit_retirement(&id, |spec| spec.requested_at = Some(now)));
+    let has_ended = |world: &World| world.retirement(&id).is_some_and(|record| record.status.is_finished());
+    assert!(simulation.run_until(minutes(30), has_ended).await, "seed {seed} did not end");
+    simulation.assert_safe();
+    assert_eq!(what_happened(&simulation, &id), predicted, "seed {seed}, {owner:?}, {selector:?}");
+    predicted
+}
+
+#[test]
+fn an_undisturbed_retirement_goes_as_forecast() {
+    let (mut seeds, mut compared) = (0.., BTreeMap::<_, Vec<_>>::new());
+    for owner in [Owner::Group, Owner::ManagedNodeGroup, Owner::Karpenter, Owner::Nobody] {
+        for selector in [Override::None, Override::ByName, Override::ByTag] {
+            for seed in seeds.by_ref().take(10) {
+                compared.entry(owner).or_default().push(block_on(compare(seed, owner, selector)).unwrap());
+            }
+        }
+    }
+    for (owner, departure) in [
+        (Owner::Group, Some(Departure::Member { decrement: true })),
+        (Owner::Group, Some(Departure::Member { decrement: false })),
+        (Owner::ManagedNodeGroup, Some(Departure::Member { decrement: true })),
+        (Owner::ManagedNodeGroup, Some(Departure::Member { decrement: false })),
+        (Owner::Karpenter, Some(Departure::DeleteNode)),
+        (Owner::Nobody, Some(Departure::Instance)),
+        (Owner::Nobody, None),
+    ] {
+        let times = compared[&owner].iter().filter(|forecast| forecast.departure == departure).count();
+        assert!(times >= 4, "{owner:?} ended with {departure:?} only {times} times");
+    }
+}
