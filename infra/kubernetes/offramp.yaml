@@ -81,12 +81,12 @@ spec:
               cancelledAt:
                 type: string
                 format: date-time
-                description: Set or change this to cancel the chosen causes and undo what they did.
+                description: Set or change this to cancel the voluntary causes and undo what they did.
                 pattern: >-
                   ^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9:]{8}(\.[0-9]{1,9})?(Z|[+-](0[0-9]|1[0-4]):[0-5][0-9])$
             description: >-
               What people ask for. Only the functions may write the status, so nobody else
-              can claim a forced cause.
+              can claim an involuntary cause.
           status:
             type: object
             properties:
@@ -153,7 +153,7 @@ spec:
                 description: Its Auto Scaling group, or its Karpenter NodePool.
               bootId:
                 type: string
-                description: The node's boot id when the episode began.
+                description: The node's boot id when the attempt began.
               causes:
                 type: array
                 items:
@@ -405,7 +405,7 @@ spec:
               startedAt:
                 type: string
                 format: date-time
-                description: "When work began: on admission, or on a forced cause."
+                description: "When work began: on admission, or on an involuntary cause."
               admittedFor:
                 type: string
                 enum:
@@ -423,7 +423,7 @@ spec:
                 - LaunchHook
                 - OtherDrain
                 description: >-
-                  The chosen cause for which a sweep admitted it. While set and unfinished, it
+                  The voluntary cause for which a sweep admitted it. While set and unfinished, it
                   holds a place in the budget.
               capacity:
                 type: object
@@ -515,7 +515,7 @@ spec:
                     format: date-time
                 required:
                 - index
-                description: The rung of the repair ladder that is being tried.
+                description: The step of `repair.actions` that is being tried.
               drain:
                 type: object
                 properties:
@@ -699,6 +699,12 @@ spec:
                 - at
                 - decrement
                 - confirmed
+              terminatingAt:
+                type: string
+                format: date-time
+                description: >-
+                  Since when the instance has been on its way down, by Offramp's call or someone
+                  else's.
               failing:
                 type: array
                 items:
@@ -738,6 +744,10 @@ spec:
                 - GaveUp
                 - Reported
                 description: How it ends. Decided first; `finishedAt` follows once everything is put back.
+              outcomeAt:
+                type: string
+                format: date-time
+                description: When the outcome was decided.
               outcomeReason:
                 type: string
                 description: Why it ends that way.
@@ -829,7 +839,7 @@ spec:
                   - at
                   - kind
                   - message
-                description: The latest entries, earlier episodes' included.
+                description: The latest entries, earlier attempts' included.
               notified:
                 type: integer
                 format: int64
@@ -873,7 +883,7 @@ spec:
               earlierEpisodes:
                 type: array
                 items:
-                  description: What the hourly limits and the brakes need to know of an episode.
+                  description: What the hourly limits and the circuit breakers need to know of an attempt.
                   type: object
                   properties:
                     admittedFor:
@@ -930,7 +940,7 @@ spec:
                   cancelledAt:
                     type: string
                     format: date-time
-                    description: Set or change this to cancel the chosen causes and undo what they did.
+                    description: Set or change this to cancel the voluntary causes and undo what they did.
                 description: The spec as it was last acted on.
               token:
                 type: object
@@ -1195,13 +1205,13 @@ spec:
             properties:
               paused:
                 type: boolean
-                description: Stops chosen retirements. Spot interruptions and lifecycle hooks go on.
+                description: Stops voluntary retirements. Spot interruptions and lifecycle hooks go on.
                 default: false
               teardownUntil:
                 type: string
                 format: date-time
                 description: >-
-                  Until this time, chosen retirements stop and drains delete pods gracefully,
+                  Until this time, voluntary retirements stop and drains delete pods gracefully,
                   past their PDBs.
                 pattern: >-
                   ^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9:]{8}(\.[0-9]{1,9})?(Z|[+-](0[0-9]|1[0-4]):[0-5][0-9])$
@@ -1259,7 +1269,7 @@ spec:
                       minLength: 2
                       pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                     causes:
-                      description: The chosen causes that wait for it.
+                      description: The voluntary causes that wait for it.
                       type: array
                       items:
                         description: Listed from the most pressing to the least.
@@ -1296,7 +1306,7 @@ spec:
                     type: string
                     minLength: 2
                     pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
-                    description: A chosen retirement backs out after this long without progress.
+                    description: A voluntary retirement backs out after this long without progress.
                     default: 1h
                   deadNodeTimeout:
                     type: string
@@ -1636,7 +1646,7 @@ spec:
                             minLength: 2
                             pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                           causes:
-                            description: The chosen causes that wait for it.
+                            description: The voluntary causes that wait for it.
                             type: array
                             items:
                               description: Listed from the most pressing to the least.
@@ -1663,7 +1673,7 @@ spec:
                           minLength: 2
                           pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                         giveUpAfter:
-                          description: A chosen retirement backs out after this long without progress.
+                          description: A voluntary retirement backs out after this long without progress.
                           type: string
                           minLength: 2
                           pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
