@@ -43,6 +43,7 @@ impl Drain {
         self.disrupted_pods.extend(other.disrupted_pods.iter().cloned());
         self.lose(other.lost_pods.iter().cloned());
         self.cut_short |= other.cut_short;
+        self.node_changed |= other.node_changed;
         self.local_volumes = self.local_volumes.take().or_else(|| other.local_volumes.clone());
     }
 
@@ -91,6 +92,11 @@ impl Status {
             let left = drain.lost_pods.len().max(drain.remaining as usize);
             let left = if left > 0 { count(left, "pod") } else { "pods".into() };
             (Outcome::Undrained, format!("{how} before {left} had been moved{lost}"))
+        } else if drain.left_schedulable {
+            (
+                Outcome::Undrained,
+                format!("{how}; its node could not be cordoned, so pods may have come to it"),
+            )
         } else if !drain.is_clean() {
             (Outcome::Forced, how.to_owned())
         } else if self.node.is_none() {

@@ -53,6 +53,12 @@ pub struct Drain {
     /// The machine went, or its hook was released, while pods were still there.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub cut_short: bool,
+    /// The instance registered as another Node while pods were still on the first.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub node_changed: bool,
+    /// The node was empty but could not be cordoned, so pods may have come since.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub left_schedulable: bool,
     /// Last call has begun. What leaves after that is no progress, so it cannot put a deadline off.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub last_call: bool,

@@ -259,6 +259,14 @@ impl<'a> Planner<'a> {
     pub fn review_causes(&mut self) {
         let (seen, now) = (self.seen, self.now);
         self.record.observe_spec(now);
+        let status = &mut self.record.status;
+        let has_new_name =
+            seen.known_node().zip(status.node.as_ref()).is_some_and(|(node, known)| node.name != *known);
+        // A kubelet that registers under another name kills the pods that are bound to the old one.
+        if let Some(drain) = status.drain.as_mut().filter(|drain| has_new_name && drain.remaining > 0) {
+            (drain.node_changed, drain.cut_short) = (true, true);
+            drain.lose(drain.remaining_pods.clone());
+        }
         if let Some(instance) = seen.instance() {
             self.record.status.drop_overtaken_causes(instance, seen.known_node(), now);
         }

@@ -12,36 +12,40 @@ use crate::{Api, Members, Result};
 impl Reconciler<'_> {
     pub(super) async fn execute(&mut self, action: &Action) -> Result<Fact> {
         let engine = self.engine;
-        Ok(match action {
-            Action::Store(store) => self.store.store(*store, &mut self.seen).await?.into(),
+        match action {
+            Action::Heartbeat { hook, .. } => {
+                return Ok(self.briefly(Api::Cloud, engine.cloud.heartbeat(hook)).await?.into());
+            }
+            Action::ReleaseHook(hook) => {
+                return Ok(self
+                    .briefly(Api::Cloud, engine.cloud.complete(hook, HookResult::Continue))
+                    .await?
+                    .into());
+            }
+            Action::WriteOnce(call) => return Ok(self.write_once(call).await.into()),
+            Action::Store(store) => self.store.store(*store, &mut self.seen).await?,
             Action::StoreOther(record) => {
                 let lease = self.lease()?;
                 lease.check()?;
                 let stored = engine.store_record((**record).clone()).await?;
-                lease.surges().note(&stored).into()
+                lease.surges().note(&stored);
             }
             Action::FlushWarnings => {
                 let warnings = self.store.events.extract_if(.., |event| event.warning).collect();
-                engine.write_events(warnings, engine.now() + seconds(1)).await.into()
+                engine.write_events(warnings, engine.now() + seconds(1)).await;
             }
-            Action::Heartbeat { hook, .. } => {
-                self.briefly(Api::Cloud, engine.cloud.heartbeat(hook)).await?.into()
-            }
-            Action::ReleaseHook(hook) => {
-                self.briefly(Api::Cloud, engine.cloud.complete(hook, HookResult::Continue)).await?.into()
-            }
-            Action::PatchNode(target, patch) => self.patch_node(target, patch).await?.into(),
+            Action::PatchNode(target, patch) => self.patch_node(target, patch).await?,
             Action::RemovePods { round, until } => {
-                self.removals.send(round.clone(), *until, &mut self.seen).await.into()
+                self.removals.send(round.clone(), *until, &mut self.seen).await
             }
             Action::RestoreReplicas { deployment, replicas } => {
-                engine.cluster.scale_deployment(deployment, *replicas, None).await?.into()
+                engine.cluster.scale_deployment(deployment, *replicas, None).await?
             }
-            Action::WriteOnce(call) => self.write_once(call).await.into(),
-            Action::AwaitResize(old) => self.await_resize(old).await.into(),
-            Action::Sleep(pause) => engine.clock.sleep_until(engine.now() + *pause).await.into(),
-            Action::Unlock { store, keep_lease } => self.unlock(*store, *keep_lease).await?.into(),
-        })
+            Action::AwaitResize(old) => self.await_resize(old).await,
+            Action::Sleep(pause) => engine.clock.sleep_until(engine.now() + *pause).await,
+            Action::Unlock { store, keep_lease } => self.unlock(*store, *keep_lease).await?,
+        }
+        Ok(().into())
     }
 
     async fn await_resize(&self, old: &Group) {

@@ -25,9 +25,13 @@ impl Reconciler<'_> {
         Ok(match need {
             Need::RecordAndAccount { hook_group } => {
                 self.hook_group.clone_from(hook_group);
-                self.read_record_and_account().await.into()
+                self.read_record_and_account().await;
+                ().into()
             }
-            Need::Node => self.read_node().await.into(),
+            Need::Node => {
+                self.read_node().await;
+                ().into()
+            }
             Need::LivelierNode => self.find_livelier_node().await?.into(),
             Need::NodePods(cache) => {
                 let asked_at = engine.now();

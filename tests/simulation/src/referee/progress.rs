@@ -54,6 +54,10 @@ impl Referee {
     }
 
     pub(super) fn watch_waits(&mut self, truth: &Truth) {
+        // The wait of a deleted record is not that of a later one for the same instance.
+        self.progress
+            .unexplained_since
+            .retain(|id, _| truth.cluster.retirements().any(|record| record.instance == *id));
         for Retirement { instance, spec, status, unreadable, .. } in truth.cluster.retirements() {
             if unreadable.is_some()
                 || status.is_finished()

@@ -127,7 +127,11 @@ impl<'a> Planner<'a> {
         if let Some(drain) = self.record.status.drain.as_mut().filter(|_| purpose != Purpose::Assist) {
             let left: Vec<_> = seen.pods.iter().filter(|pod| pod.must_leave()).collect();
             let returning: BTreeSet<_> = left.iter().filter_map(|pod| drain.keeps_returning(pod)).collect();
-            if drain.remaining == 0 && seen.is_up() == Some(true) && node.silent_since().is_none() {
+            drain.left_schedulable = !node.unschedulable
+                && self.cursor.scratch.drain.cordon_error.is_some()
+                && seen.is_up() != Some(false);
+            let is_alive = seen.is_up() == Some(true) && node.silent_since().is_none();
+            if drain.remaining == 0 && is_alive && !drain.node_changed {
                 (drain.cut_short, drain.dead_node, drain.lost_pods) = (false, false, BTreeSet::new());
             }
             drain.cut_short |= !returning.is_empty();

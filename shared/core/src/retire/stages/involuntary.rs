@@ -82,6 +82,8 @@ impl Planner<'_> {
                 Outcome::LeftCordoned,
                 "the group has retained the instance; terminate it to try again".into(),
             )),
+            // Only a look at its Node's pods can tell how it went.
+            Some(state) if state.is_pooled() && status.drain.is_none() && seen.known_node().is_some() => None,
             Some(state) if state.is_pooled() && !state.0.contains("Pending") && !state.is_terminating() => {
                 Some(self.outcome_of_leaving("the instance returned to the warm pool"))
             }
@@ -174,6 +176,7 @@ impl Planner<'_> {
         let needs_taint = self.seen.is_confirmed_down() && !(drain.claims.is_empty() && stranded.is_empty());
         (drain.pods, drain.remaining) = (drain.pods.max(stranded.len() as u32), stranded.len() as u32);
         drain.cut_short |= !stranded.is_empty();
+        drain.left_schedulable = false;
         drain.drained_at = drain.drained_at.or(Some(now)).filter(|_| stranded.is_empty());
         drain.lose(stranded);
         self.store(Store::BestEffort)?;

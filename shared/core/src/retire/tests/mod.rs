@@ -9,7 +9,10 @@ use crate::{
     error::{ApiError, ApiErrorKind},
     objects::{KARPENTER_POOL, ObjectName},
     ownership::MANAGED_TAG,
-    record::CauseKind::{self, Empty, Manual, Spot, TerminateHook},
+    record::{
+        CauseKind::{self, Empty, Manual, Spot, TerminateHook},
+        Outcome,
+    },
     seconds,
 };
 
@@ -119,4 +122,45 @@ fn an_empty_node_shrinks_its_group_unless_that_is_at_its_minimum() {
         scene.reconcile(NOW);
         assert_eq!(scene.reconcile(NOW + seconds(5)), expected);
     }
+}
+
+fn go_down(scene: &mut Scene) -> String {
+    (scene.instance.state, scene.node) = (InstanceState::Terminated, Ok(None));
+    scene.reconcile(NOW + seconds(120))
+}
+
+#[test]
+fn a_node_that_could_not_be_cordoned_and_then_vanished_was_not_drained() {
+    for (patched, expected) in [(Ok(()), "ends Drained"), (Err(timeout()), "ends Undrained")] {
+        let mut scene = Scene::new(Spot);
+        without_pods(&mut scene);
+        scene.patched = patched;
+        scene.reconcile(NOW);
+        assert_eq!(go_down(&mut scene), expected);
+    }
+}
+
+#[test]
+fn pods_that_were_left_on_a_node_whose_instance_registered_again_are_lost() {
+    let mut scene = Scene::new(Spot);
+    scene.caller = Caller::Intake;
+    scene.reconcile(NOW);
+    without_pods(&mut scene);
+    scene.node.iter_mut().flatten().for_each(|node| node.name = "renamed".into());
+    scene.reconcile(NOW + seconds(1));
+    assert_eq!(go_down(&mut scene), "ends Undrained");
+    assert!(scene.record.status.outcome_reason().unwrap().contains("shop/web"));
+}
+
+#[test]
+fn an_instance_that_stops_into_the_warm_pool_with_pods_on_it_was_not_drained() {
+    let mut scene = Scene::new(CauseKind::InstanceDown);
+    scene.instance.state = InstanceState::Stopping;
+    let members = scene.group.iter_mut().flat_map(|group| &mut group.members);
+    members.for_each(|member| member.lifecycle.0 = "Warmed:Stopped".into());
+    scene.caller = Caller::Intake;
+    scene.reconcile(NOW);
+    scene.reconcile(NOW + seconds(1));
+    assert_eq!(scene.record.status.outcome(), Some(Outcome::Undrained));
+    assert!(scene.record.status.outcome_reason().unwrap().contains("shop/web"));
 }

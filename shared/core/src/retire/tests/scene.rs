@@ -34,6 +34,7 @@ pub struct Scene {
     pub pods: Result<Vec<Pod>, ApiError>,
     pub local_claims: Vec<ObjectName>,
     pub storage: Result<(), ApiError>,
+    pub patched: Result<(), ApiError>,
     pub lock: Lock,
     pub sent: Sent,
 }
@@ -117,6 +118,7 @@ impl Scene {
             }]),
             local_claims: Vec::new(),
             storage: Ok(()),
+            patched: Ok(()),
             lock: Lock::Held(Vec::new()),
             sent: Sent::Applied,
         }
@@ -171,13 +173,17 @@ impl Scene {
 
     fn read(&mut self, need: &Need, seen: &mut Observation, now: &mut Timestamp) -> Result<Fact, ApiError> {
         Ok(match need {
-            Need::NodePods(_) => (seen.pods = NodePods::new(self.pods.clone()?, true)).into(),
+            Need::NodePods(_) => {
+                seen.pods = NodePods::new(self.pods.clone()?, true);
+                ().into()
+            }
             Need::PodChanges(until) => {
                 *now = *until;
                 self.pods
                     .iter_mut()
                     .for_each(|pods| pods.retain(|pod| !pod.is_terminating() || !pod.finalizers.is_empty()));
-                (seen.pods = NodePods::new(self.pods.clone()?, false)).into()
+                seen.pods = NodePods::new(self.pods.clone()?, false);
+                ().into()
             }
             Need::PodsOn { .. } | Need::PodsIn(_) => self.pods.clone()?.into(),
             Need::LocalClaims(_) => self.local_claims.clone().into(),
@@ -203,6 +209,7 @@ impl Scene {
     ) -> Result<Fact, ApiError> {
         match action {
             Action::PatchNode(Target::OwnNode { .. }, patch) => {
+                self.patched.clone()?;
                 let Ok(Some(node)) = &mut self.node else { return Ok(().into()) };
                 let patched =
                     marks::with_marks(node, &patch.applied_to(&marks::ours(node))).unwrap_or(node.clone());
@@ -230,6 +237,7 @@ impl Scene {
                 });
                 return Ok(self.sent.clone().into());
             }
+            Action::Store(_) => self.record.status.identify(seen.instance(), seen.known_node()),
             Action::Heartbeat { .. } => return Ok(HookState::Waiting.into()),
             _ => {}
         }
