@@ -629,6 +629,12 @@ spec:
                   cutShort:
                     type: boolean
                     description: The machine went, or its hook was released, while pods were still there.
+                  nodeChanged:
+                    type: boolean
+                    description: The instance registered as another Node while pods were still on the first.
+                  leftSchedulable:
+                    type: boolean
+                    description: The node was empty but could not be cordoned, so pods may have come since.
                   lastCall:
                     type: boolean
                     description: >-
