@@ -51,11 +51,11 @@ async fn slow_evictions_are_bounded_and_leave_room_for_reads() {
         );
     let pod = pod();
     let (evictions, ()) =
-        futures::join!(futures::future::join_all((0..50).map(|_| cluster.evict(&pod))), async {
+        futures::join!(futures::future::join_all((0..300).map(|_| cluster.evict(&pod))), async {
             tokio::time::sleep(Duration::from_secs(1)).await;
-            assert_eq!(server.requests().len(), 32);
+            assert_eq!(server.requests().len(), 256);
             assert!(cluster.node("a").await.unwrap().is_some());
-            assert_eq!(server.requests().len(), 33);
+            assert_eq!(server.requests().len(), 257);
         });
     assert!(
         matches!(&evictions[0], Ok(Eviction::Refused(Refusal::Failed(why))) if why.ends_with("no answer in time"))

@@ -56,7 +56,9 @@ pub fn page(items: Value, next: &str) -> Reply {
 }
 
 pub fn node(name: &str, instance: u64) -> Value {
-    json!({"metadata": {"name": name}, "spec": {"providerID": format!("aws:///z/{}", InstanceId::numbered(instance))}})
+    let provider_id = format!("aws:///z/{}", InstanceId::numbered(instance));
+    let status = json!({"conditions": [{"type": "Ready", "status": "True"}]});
+    json!({"metadata": {"name": name}, "spec": {"providerID": provider_id}, "status": status})
 }
 
 pub fn pod() -> Pod {

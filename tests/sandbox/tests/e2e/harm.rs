@@ -153,7 +153,13 @@ fn a_do_not_disrupt_job_that_a_scale_in_ends_is_named_and_is_no_clean_drain() {
             assert_eq!(s.outcome(id).await?, *outcome);
             assert_names(&outcome_reason(s, id).await?, &[pod]);
         }
-        assert!(s.evictions()?.iter().all(|request| !request.uri.contains(&jobs[1].1)));
+        // Once the machine is shutting down, the annotation protects nothing.
+        let (_, released_at) = s.hook_answer(&jobs[1].0).await?;
+        assert!(
+            s.evictions()?
+                .iter()
+                .all(|request| !request.uri.contains(&jobs[1].1) || request.at > released_at)
+        );
         Ok(())
     });
 }
