@@ -88,7 +88,7 @@ fn a_roll_is_paused_resumed_and_aborted_from_the_command_line() {
         // With Offramp paused the roll runs and starts nothing, so each switch meets the same state.
         s.set_policy(json!({"paused": true})).await?;
         let plan = s.offramp("roll workers --all --yes --no-wait").await?.exiting(0)?;
-        assert_names(&plan, &["maximum of 2 is lifted"]);
+        assert_names(&plan, &["MaxSize of 2 is raised"]);
         for (flag, phase) in [("--pause", "Paused"), ("--resume", "Running"), ("--abort", "Aborted")] {
             s.offramp(&format!("roll workers {flag} --yes --no-wait")).await?.exiting(0)?;
             until(phase, async || {
