@@ -172,6 +172,11 @@ impl Lifecycle {
         self.in_service() || self.is_pending() || self.0.starts_with("ReplacingRootVolume")
     }
 
+    /// It is in service or about to be, so no terminate hook holds it.
+    pub fn is_staying(&self) -> bool {
+        self.in_service() || self.waits_for() == [Transition::Launch]
+    }
+
     /// The kinds of hook that may be holding it. The state does not say which hook does.
     pub fn waits_for(&self) -> &'static [Transition] {
         match self.0.as_str() {

@@ -32,7 +32,7 @@ pub struct Terms {
     pub deadline: Option<Deadline>,
     pub last_call: bool,
     pub teardown: bool,
-    pub honours_marks: bool,
+    pub honours_do_not_disrupt: bool,
     pub delete_unready_after: Option<SignedDuration>,
 }
 
@@ -166,10 +166,10 @@ impl EvictionPlanner<'_> {
     fn held_back(&self, pod: &Pod) -> Option<Blocker> {
         let has_come = |at: Option<Timestamp>| at.is_some_and(|at| self.terms.now >= at);
         let last_call_at = self.last_call_at(pod).filter(|at| self.terms.now >= *at);
-        let honours_mark = self.terms.honours_marks
+        let honours_annotation = self.terms.honours_do_not_disrupt
             && !self.terms.teardown
             && !(last_call_at.is_some() && self.has_last_call());
-        if let Some(key) = pod.do_not_disrupt.as_ref().filter(|_| honours_mark) {
+        if let Some(key) = pod.do_not_disrupt.as_ref().filter(|_| honours_annotation) {
             return Some(Blocker::on(pod, Reason::DoNotDisrupt).about(key));
         }
         // Evicting a pod that will be replaced right here is worth it once more, so that it stops cleanly.
@@ -377,7 +377,7 @@ mod tests {
             }),
             last_call: true,
             teardown: false,
-            honours_marks: false,
+            honours_do_not_disrupt: false,
             delete_unready_after: None,
         }
     }

@@ -13,7 +13,7 @@ use futures::{
 use offramp_core::{
     InstanceId,
     account::{ClusterState, Group, Instance, LifecycleHook, Member},
-    objects::Volume,
+    objects::{Node, Volume},
     policy::Policy,
 };
 
@@ -78,6 +78,7 @@ pub(crate) struct Reads {
     cluster_state: Batcher<(), ClusterState>,
     policy: Batcher<(), Policy>,
     pinned_volumes: Batcher<(), Volume>,
+    nodes: Batcher<(), Node>,
 }
 
 impl Reads {
@@ -85,6 +86,7 @@ impl Reads {
         Self {
             policy: Batcher::new(cluster, |cluster, _| async move { Ok(vec![cluster.policy().await?]) }),
             pinned_volumes: Batcher::new(cluster, |cluster, _| async move { cluster.pinned_volumes().await }),
+            nodes: Batcher::new(cluster, |cluster, _| async move { cluster.nodes(None).await }),
             instances: Batcher::new(cloud, |cloud, ids| async move { cloud.instances(&ids).await }),
             members: Batcher::new(cloud, |cloud, ids| async move { cloud.members(&ids).await }),
             groups: Batcher::new(cloud, |cloud, names| async move {
@@ -125,6 +127,10 @@ impl Reads {
 
     pub async fn pinned_volumes(&self) -> Result<Arc<Vec<Volume>>> {
         self.pinned_volumes.join(()).await
+    }
+
+    pub async fn nodes(&self) -> Result<Arc<Vec<Node>>> {
+        self.nodes.join(()).await
     }
 
     /// `false` if EKS cannot be asked.

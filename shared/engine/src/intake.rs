@@ -8,6 +8,8 @@ use crate::{ApiError, Engine, Result, reconcile::Reconciler};
 
 /// A notice that still cannot be judged after this long goes to the dead-letter queue.
 const DEFER_FOR: SignedDuration = minutes(24 * 60);
+/// The most that SQS allows.
+const LONGEST_DELAY: SignedDuration = minutes(15);
 /// A hook that still waits is recovered again after this long.
 const SWEEP_INTERVAL: SignedDuration = minutes(1);
 
@@ -52,9 +54,9 @@ impl Engine {
             return Err(fault);
         }
         let longest = if notice.cause().kind.is_voluntary() { seconds(60) } else { seconds(10) };
-        self.cloud
-            .wake(&WakeUp::Notice { notice }, seconds(age.as_secs() / 4).clamp(seconds(2), longest))
-            .await?;
+        // Each wake-up may be delivered twice, so they must come ever more rarely or they would multiply.
+        let delay = (age / 4).clamp(seconds(2), longest).max(age / 20).min(LONGEST_DELAY);
+        self.cloud.wake(&WakeUp::Notice { notice }, seconds(delay.as_secs())).await?;
         Ok(Disposition::Deferred(fault.message))
     }
 }

@@ -121,30 +121,33 @@ impl Engine {
     }
 
     /// Gives a call a quarter of the time that is left, so that a few in a row leave time for the next wake-up.
-    async fn briefly<T>(
+    fn briefly<T>(
         &self,
         api: Api,
         until: Timestamp,
         call: impl Future<Output = Result<T>>,
-    ) -> Result<T> {
-        self.within(api, (until.duration_since(self.now()) / 4).min(seconds(10)), call).await
+    ) -> impl Future<Output = Result<T>> {
+        self.within(api, (until.duration_since(self.now()) / 4).min(seconds(10)), call)
     }
 
     /// Gives a call less time than its adapter would, where something more pressing must follow.
-    async fn within<T>(
+    fn within<T>(
         &self,
         api: Api,
         limit: SignedDuration,
         call: impl Future<Output = Result<T>>,
-    ) -> Result<T> {
-        let limit = limit.max(SignedDuration::ZERO);
-        tokio::time::timeout(limit.unsigned_abs(), call).await.unwrap_or_else(|_| {
-            Err(ApiError {
-                api,
-                status: None,
-                kind: ApiErrorKind::Unknown,
-                message: format!("no answer within {}", Period(limit)),
+    ) -> impl Future<Output = Result<T>> {
+        // Boxed at once, or each caller's future would hold several copies of the call.
+        let (call, limit) = (Box::pin(call), limit.max(SignedDuration::ZERO));
+        async move {
+            tokio::time::timeout(limit.unsigned_abs(), call).await.unwrap_or_else(|_| {
+                Err(ApiError {
+                    api,
+                    status: None,
+                    kind: ApiErrorKind::Unknown,
+                    message: format!("no answer within {}", Period(limit)),
+                })
             })
-        })
+        }
     }
 }

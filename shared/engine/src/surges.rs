@@ -25,6 +25,12 @@ impl Engine {
 
     /// One that cannot be restored stays on the Lease for its next holder.
     pub(crate) async fn restore_deleted_records(&self, lease: &Held, records: &mut Vec<Record>) {
+        let unresolved = lease.surges().unresolved(records);
+        for (instance, name) in unresolved {
+            if let Ok(Some(group)) = self.reads.group(&name).await {
+                lease.surges().resolve(&instance, &group, self.now());
+            }
+        }
         let orphaned = lease.surges().compare(records);
         for (instance, surge) in orphaned {
             let successor = records.iter().find(|record| record.instance == instance).cloned();

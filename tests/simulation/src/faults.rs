@@ -45,7 +45,7 @@ pub struct Call {
     /// The instance, node, pod, group or other object that it names, if it names one.
     pub subject: String,
     pub is_write: bool,
-    pub mishap: Option<InjectedFault>,
+    pub fault: Option<InjectedFault>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -56,7 +56,7 @@ pub(crate) struct Request<'a> {
     pub is_write: bool,
 }
 
-/// A mishap and the calls that it befalls: all of them, for ever, until narrowed.
+/// A fault and the calls that it befalls: all of them, for ever, until narrowed.
 ///
 /// ```
 /// # use {offramp_core::minutes, offramp_engine::{Api, ApiErrorKind}, offramp_simulation::{InjectedFault, Rule}};
@@ -65,7 +65,7 @@ pub(crate) struct Request<'a> {
 /// ```
 #[derive(Debug, Clone)]
 pub struct Rule {
-    pub(crate) mishap: InjectedFault,
+    pub(crate) fault: InjectedFault,
     api: Option<Api>,
     names: Vec<&'static str>,
     spared: Vec<&'static str>,
@@ -79,9 +79,9 @@ pub struct Rule {
 }
 
 impl Rule {
-    pub fn new(mishap: InjectedFault) -> Self {
+    pub fn new(fault: InjectedFault) -> Self {
         let rule = Self {
-            mishap,
+            fault,
             api: None,
             names: Vec::new(),
             spared: Vec::new(),
@@ -93,7 +93,7 @@ impl Rule {
             lasting: None,
             since: Timestamp::MIN,
         };
-        match mishap {
+        match fault {
             InjectedFault::Stale(_) => Self { is_write: Some(false), ..rule },
             InjectedFault::Duplicate => rule.calls(&["wake"]),
             _ => rule,
@@ -152,7 +152,7 @@ impl Rule {
     pub(crate) fn strikes(&mut self, request: Request, now: Timestamp, random: &mut fastrand::Rng) -> bool {
         let can_be_stale = request.api == Api::Cloud || request.name == "cached_pods_on";
         let matches = self.times > 0
-            && (can_be_stale || !matches!(self.mishap, InjectedFault::Stale(_)))
+            && (can_be_stale || !matches!(self.fault, InjectedFault::Stale(_)))
             && self.api.is_none_or(|api| api == request.api)
             && self.is_write.is_none_or(|is_write| is_write == request.is_write)
             && self.lasting.is_none_or(|lasting| now < self.since + lasting)

@@ -45,7 +45,7 @@ impl Simulation {
             log: Vec::new(),
             calls: 0,
             writes: 0,
-            mishaps: 0,
+            faults: 0,
             past: Default::default(),
             cached_pods: Default::default(),
         };
@@ -91,10 +91,10 @@ impl Simulation {
         self.exchange.state().log.clone()
     }
 
-    /// How many calls there were, how many of them writes, and how many met a mishap.
+    /// How many calls there were, how many of them writes, and how many met a fault.
     pub(crate) fn totals(&self) -> (usize, usize, usize) {
         let state = self.exchange.state();
-        (state.calls, state.writes, state.mishaps)
+        (state.calls, state.writes, state.faults)
     }
 
     pub(crate) fn show_referee(&self) {

@@ -81,7 +81,7 @@ impl Fleet<'_> {
             budget_used: cluster.retiring + cluster.unavailable,
             unhealthy_nodes: health.unhealthy,
             brakes: health
-                .brakes
+                .breakers
                 .into_iter()
                 .filter(|_| self.watches_health())
                 .chain(history_breakers)
@@ -172,8 +172,8 @@ impl Gate<'_> {
         }
         (self.by_switches(machine, cause).map(Verdict::from))
             .or_else(|| self.by_local_volumes(machine, cause))
-            .or_else(|| self.by_marks(machine, cause))
-            .or_else(|| self.by_brakes(records, machine, cause).map(Verdict::from))
+            .or_else(|| self.by_do_not_disrupt(machine, cause))
+            .or_else(|| self.by_circuit_breakers(records, machine, cause).map(Verdict::from))
             .or_else(|| self.by_other_retirements(machine, cause).map(Verdict::from))
             .or_else(|| self.by_limits(machine, cause))
             .or_else(|| self.lacks_news_of_group(machine, cause).then_some(Verdict::Unknown))
@@ -300,20 +300,22 @@ impl Gate<'_> {
             return None;
         }
         let pinned = match &self.fleet.readings.volumes {
+            Some(Ok(pinned)) if pinned.volumes.is_empty() => return None,
             Some(Ok(pinned)) => pinned,
             Some(Err(why)) => return Some(Blocker::new(Reason::ClusterUnreadable).about(why).into()),
             None => return Some(Verdict::Unknown),
         };
-        let host = Host {
+        let mut host = Host {
             node: machine.node,
             names: machine.instance.id.usual_node_names(Some(machine.instance)),
             claims: pinned.claims.get(machine.name()).cloned().unwrap_or_default(),
         };
+        host.add_names_of(&machine.instance.id, &self.fleet.inventory.nodes);
         Blocker::by_local_volumes(&host.local_claims(&pinned.volumes, &self.fleet.inventory.nodes))
             .map(Into::into)
     }
 
-    fn by_marks(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
+    fn by_do_not_disrupt(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
         let node = machine.node.filter(|_| !cause.is_urgent(self.fleet.now))?;
         let marked = match marks::do_not_disrupt(node) {
             Some(key) => Blocker::new(Reason::DoNotDisrupt).about(key),
@@ -333,10 +335,19 @@ impl Gate<'_> {
     }
 
     /// In a mass failure, no cause but a person's request takes an unhealthy node.
-    fn by_brakes(&mut self, records: &Records, machine: &Machine<'_>, cause: &Cause) -> Option<Blocker> {
+    fn by_circuit_breakers(
+        &mut self,
+        records: &Records,
+        machine: &Machine<'_>,
+        cause: &Cause,
+    ) -> Option<Blocker> {
         let is_repair = cause.kind == CauseKind::Repair;
-        let obeys_breakers = is_repair
-            || (!machine.is_ready() && !matches!(cause.kind, CauseKind::Manual | CauseKind::Surplus));
+        let obeys_breakers = match cause.kind {
+            CauseKind::Repair => true,
+            CauseKind::Manual => false,
+            CauseKind::Surplus => machine.node.is_some() && !machine.is_ready(),
+            _ => !machine.is_ready(),
+        };
         if let Some(breaker) = self.health.breaker_on(machine).filter(|_| obeys_breakers) {
             return Some(Blocker::new(Reason::Brake).about(&breaker.message));
         }

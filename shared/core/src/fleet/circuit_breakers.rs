@@ -20,12 +20,12 @@ struct Tally {
 
 pub(super) struct Health {
     pub unhealthy: usize,
-    pub brakes: Vec<CircuitBreaker>,
+    pub breakers: Vec<CircuitBreaker>,
 }
 
 impl Health {
     pub fn breaker_on(&self, machine: &Machine<'_>) -> Option<&CircuitBreaker> {
-        self.brakes.iter().find(|breaker| breaker.stops(&machine.instance.zone, machine.pool()))
+        self.breakers.iter().find(|breaker| breaker.stops(&machine.instance.zone, machine.pool()))
     }
 }
 
@@ -72,7 +72,7 @@ impl Fleet<'_> {
                     message,
                 })
             };
-        Health { unhealthy, brakes: tallies.into_iter().filter_map(breaker).collect() }
+        Health { unhealthy, breakers: tallies.into_iter().filter_map(breaker).collect() }
     }
 
     pub(super) fn watches_health(&self) -> bool {

@@ -80,6 +80,14 @@ impl Fleet<'_> {
                         .status_mut(&instance.id)
                         .add_cause(cause.clone().with_detail(&instance.reason), self.now);
                 }
+                // Again in each sweep, as the Roll is stored before the record, whose write may fail.
+                None if instance.state == RollState::SetAside => {
+                    if let Some((record, why)) =
+                        records.all.get_mut(&instance.id).zip(instance.blocker.as_ref())
+                    {
+                        record.status.withdraw(|other| other.is_same(&cause), Outcome::GaveUp, why, self.now);
+                    }
+                }
                 None => {}
             }
         }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Node, ObjectName, Operator, Requirement, Selector};
+use crate::InstanceId;
 
 /// A bound PersistentVolumeClaim and its volume.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -42,6 +43,12 @@ impl Requirement {
 }
 
 impl Host<'_> {
+    /// An instance that has registered again keeps the disks of its earlier Nodes.
+    pub fn add_names_of(&mut self, instance: &InstanceId, nodes: &[Node]) {
+        let its = nodes.iter().filter(|node| node.instance.as_ref() == Some(instance));
+        self.names.extend(its.map(|node| node.name.clone()));
+    }
+
     /// The claims whose data is lost with this machine. `nodes` are the cluster's.
     pub fn local_claims(&self, volumes: &[Volume], nodes: &[Node]) -> Vec<ObjectName> {
         let local = volumes.iter().filter(|volume| volume.is_only_on(self, nodes));
@@ -103,7 +110,6 @@ impl Volume {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::InstanceId;
 
     fn node(number: u64, name: &str) -> Node {
         let labels = [

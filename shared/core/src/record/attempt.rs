@@ -384,7 +384,7 @@ mod tests {
     }
 
     #[test]
-    fn late_news_that_a_departed_instance_is_down_begins_no_episode() {
+    fn late_news_that_a_departed_instance_is_down_begins_no_attempt() {
         let mut status = Status::default();
         status.add_cause(spot(0), at(0));
         status.conclude(Outcome::Drained, "it went", at(130));
@@ -411,7 +411,7 @@ mod tests {
     }
 
     #[test]
-    fn a_late_copy_is_dropped_and_a_new_notice_begins_a_new_episode() {
+    fn a_late_copy_is_dropped_and_a_new_notice_begins_a_new_attempt() {
         let mut status = Status::default();
         status.add_cause(spot(0), at(0));
         status.withdraw(|_| true, Outcome::Survived, "outlived", at(500));

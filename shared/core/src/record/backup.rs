@@ -6,7 +6,10 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Capacity, Cause, CauseKind, Drain, EntryKind, Outcome, Raise, Record, Termination};
+use super::{
+    Capacity, Cause, CauseKind, Drain, EntryKind, Outcome, Raise, Record, SHOWS_WITHIN, Surge, SurgeState,
+    Termination,
+};
 use crate::{
     InstanceId,
     account::{Group, Instance},
@@ -58,15 +61,37 @@ impl SurgeBackups {
     pub fn compare(&mut self, records: &[Record]) -> Vec<(InstanceId, SurgeBackup)> {
         let mut orphaned = self.0.clone();
         for record in records {
-            let has_its_own = record.status.surge.is_some() || !record.status.extra_replicas.is_empty();
             if record.unreadable.is_some() {
                 orphaned.remove(&record.instance);
-            } else if has_its_own || !self.awaits_restoring(record) {
+            } else if record.status.surge.is_some() || !self.awaits_restoring(record) {
                 orphaned.remove(&record.instance);
                 self.note(record);
             }
         }
         orphaned.into_iter().collect()
+    }
+
+    /// The unreadable Retirements whose scale-up has an unknown outcome, each with its group.
+    pub fn unresolved(&self, records: &[Record]) -> Vec<(InstanceId, String)> {
+        let group_of = |record: &Record| {
+            let capacity = self.0.get(&record.instance)?.capacity.as_ref()?;
+            (capacity.raise == Raise::Intended).then(|| (record.instance.clone(), capacity.group.clone()))
+        };
+        records.iter().filter(|record| record.unreadable.is_some()).filter_map(group_of).collect()
+    }
+
+    /// Does for one of those what its own reconcile would, before other changes to the group blur the evidence.
+    pub fn resolve(&mut self, instance: &InstanceId, group: &Group, now: Timestamp) {
+        let Some(capacity) = self.0.get_mut(instance).and_then(|backup| backup.capacity.as_mut()) else {
+            return;
+        };
+        let mut surge = Surge::from(capacity.clone());
+        if surge.shows_in(group) {
+            surge.confirm();
+        } else if now.duration_since(surge.changed_at) >= SHOWS_WITHIN {
+            surge.state = SurgeState::Unconfirmed { replacement: None };
+        }
+        *capacity = surge.into();
     }
 
     pub fn note(&mut self, record: &Record) {
@@ -116,7 +141,7 @@ impl SurgeBackup {
         });
         status.surge = capacity.map(Into::into);
         status.group = status.group.take().or(group.map(|group| group.name.clone()));
-        status.extra_replicas = self.extra_replicas;
+        status.add_extra_replicas(self.extra_replicas);
         status.note(EntryKind::Warning, WHY, now);
         if self.is_surplus && self.termination.is_none() {
             status.add_cause(Cause::new(CauseKind::Surplus, now.as_millisecond().to_string(), now), now);

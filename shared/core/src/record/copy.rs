@@ -9,7 +9,7 @@ use crate::{minutes, notice::Notice};
 const COPY_LIFETIME: SignedDuration = minutes(60);
 
 impl Status {
-    /// It leaves out all that concerns capacity, so that a stale copy can never change any.
+    /// It leaves out all that concerns a group's capacity, so that a stale copy can never change any.
     pub fn copy(&self) -> Option<Self> {
         let causes: Vec<_> = self.causes.iter().filter(|cause| !cause.kind.queues()).cloned().collect();
         let at = self.started_at().filter(|_| self.is_active() && !causes.is_empty())?;
@@ -22,6 +22,7 @@ impl Status {
             blockers: self.blockers.iter().take(1).cloned().collect(),
             blocked_since: self.blocked_since,
             drain: self.drain.clone(),
+            extra_replicas: self.extra_replicas.clone(),
             terminating_at: self.terminating_at,
             timeline: self.timeline.iter().rev().take(3).rev().cloned().collect(),
             reconciled_at: self.reconciled_at,
@@ -43,6 +44,9 @@ impl Status {
             if is_missing && !is_over {
                 is_behind |= self.add_cause(cause, now);
             }
+        }
+        if is_behind {
+            self.add_extra_replicas(copy.extra_replicas);
         }
         let Some(copied) = copy.drain else { return };
         let has_harm = !copied.is_clean() && (is_behind || self.started_at() == started_at);

@@ -25,7 +25,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 pub use status::Status;
 pub(crate) use status::{Ending, Start, State};
-pub(crate) use surge::{MaxSize, Replacement, Surge, SurgeState};
+pub(crate) use surge::{MaxSize, Replacement, SHOWS_WITHIN, Surge, SurgeState};
 pub use timeline::{Entry, EntryKind};
 pub use v1::{Capacity, Lift, Raise, RetirementStatus};
 
@@ -100,10 +100,6 @@ pub enum Outcome {
 }
 
 impl Outcome {
-    /// The reason of the one `LeftCordoned` that is as the policy means it.
-    pub const LEFT_UNGROUPED: &str =
-        "the node is drained; its instance is in no group, so it is left running";
-
     /// The instance left service.
     pub fn left(self) -> bool {
         matches!(self, Self::Drained | Self::Forced | Self::Undrained)

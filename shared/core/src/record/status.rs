@@ -192,6 +192,14 @@ impl Status {
         self.drain.as_ref().map_or(0, |drain| drain.claims.len())
     }
 
+    pub(crate) fn add_extra_replicas(&mut self, deployments: impl IntoIterator<Item = ObjectName>) {
+        for name in deployments {
+            if !self.extra_replicas.contains(&name) {
+                self.extra_replicas.push(name);
+            }
+        }
+    }
+
     /// Notes that this wake-up carries the retirement, unless a later one does.
     pub fn take_token(&mut self, token: &Token, now: Timestamp) {
         if token.may_follow(self.token.as_ref()) {

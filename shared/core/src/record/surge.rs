@@ -1,9 +1,12 @@
 //! The surge: the one instance by which a retirement has scaled its group up, to take over from the old one.
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use super::{CauseKind, Lift, Status};
-use crate::InstanceId;
+use crate::{InstanceId, account::Group, seconds};
+
+/// A call whose outcome is unknown has been applied, and shows, within this time or never.
+pub(crate) const SHOWS_WITHIN: SignedDuration = seconds(45);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Surge {
@@ -124,6 +127,23 @@ impl Surge {
     pub fn has_unknown_write(&self) -> bool {
         matches!(self.state, SurgeState::Requested | SurgeState::Releasing { .. })
             || self.max_size.state == Lift::Lowering
+    }
+
+    /// While it is `Requested`: the group had no room for the scale-up.
+    pub fn raises_max_size(&self) -> bool {
+        self.desired_before >= self.max_size.before
+    }
+
+    /// Whether the group has the size that the scale-up asked for.
+    pub fn shows_in(&self, group: &Group) -> bool {
+        self.desired_before.saturating_add(1)
+            == if self.raises_max_size() { group.max } else { group.desired }
+    }
+
+    /// The scale-up was applied.
+    pub fn confirm(&mut self) {
+        self.state = SurgeState::Launching;
+        self.max_size.state = if self.raises_max_size() { Lift::Lifted } else { Lift::None };
     }
 
     /// The scale-down is done, or is not needed.

@@ -1,17 +1,12 @@
 //! Enters in the record what became of an action: at once if that is known, and else as later reads show it.
 
-use jiff::SignedDuration;
-
 use super::{Action, Call, Flow, Need, Planner, Sent, caught, planner::value};
 use crate::{
     account::{Group, Members},
     notice::Destination,
-    record::{Cause, CauseKind, EntryKind, Lift, Phase, Surge, SurgeState},
+    record::{Cause, CauseKind, EntryKind, Lift, Phase, SHOWS_WITHIN, Surge, SurgeState},
     seconds,
 };
-
-/// A call whose outcome is unknown has been applied, and shows, within this time or never.
-const SHOWS_WITHIN: SignedDuration = seconds(45);
 
 impl Planner<'_> {
     pub(super) fn take_effects(&mut self) {
@@ -34,7 +29,7 @@ impl Planner<'_> {
     fn confirm(&mut self, call: &Call, was_in_time: bool) {
         let (status, now) = (&mut self.record.status, self.now);
         match call {
-            Call::ScaleUp { size, .. } => self.confirm_scale_up(size.max.is_some()),
+            Call::ScaleUp { .. } => self.confirm_scale_up(),
             Call::ScaleDown { .. } => self.confirm_scale_down(),
             Call::LowerMaxSize { group, .. } => {
                 status.change_surge(now, |surge| surge.max_size.state = Lift::None);
@@ -79,13 +74,12 @@ impl Planner<'_> {
         }
     }
 
-    fn confirm_scale_up(&mut self, raised_max_size: bool) {
+    fn confirm_scale_up(&mut self) {
         let mut message = String::new();
         self.record.status.change_surge(self.now, |surge| {
-            surge.state = SurgeState::Launching;
-            surge.max_size.state = if raised_max_size { Lift::Lifted } else { Lift::None };
-            let (from, and_max) =
-                (surge.desired_before, if raised_max_size { ", and its maximum with it" } else { "" });
+            surge.confirm();
+            let and_max = if surge.raises_max_size() { ", and its maximum with it" } else { "" };
+            let from = surge.desired_before;
             message = format!("raised group {} from {from} to {}{and_max}", surge.group, from + 1);
         });
         self.note(EntryKind::CapacityRaised, message);
@@ -134,6 +128,7 @@ impl Planner<'_> {
     /// Resolves each write whose outcome is unknown, as far as can be told yet.
     pub(super) fn resolve_unknown_writes(&mut self) -> Flow {
         self.resolve_termination();
+        self.reopen_if_node_remains();
         let Some(surge) = self.status().surge.clone().filter(Surge::has_unknown_write) else { return Ok(()) };
         // An involuntary drain must not wait for Auto Scaling.
         let need = Need::Group {
@@ -177,17 +172,25 @@ impl Planner<'_> {
         }
     }
 
+    /// Karpenter ends an instance only when its live Node is deleted, and the one that we deleted was an earlier one.
+    fn reopen_if_node_remains(&mut self) {
+        let (seen, now, status) = (self.seen, self.now, &mut self.record.status);
+        let remains = seen.owner().node_pool().is_some()
+            && seen.is_up() == Some(true)
+            && seen.known_node().is_some_and(|node| !node.deleting);
+        if remains
+            && status.termination.take_if(|call| call.confirmed && now > call.at + seconds(10)).is_some()
+        {
+            (status.phase, status.terminating_at) = (Phase::Draining, None);
+        }
+    }
+
     /// Any change after a scale-down or a lowering counts as ours, so that neither is repeated.
     fn resolve_resize(&mut self, surge: &Surge, group: &Group) {
         let (now, is_overdue) = (self.now, self.now >= surge.changed_at + SHOWS_WITHIN);
         let (desired, max) = (surge.desired_before, surge.max_size.before);
         match &surge.state {
-            SurgeState::Requested if desired >= max && group.max == desired + 1 => {
-                self.confirm_scale_up(true)
-            }
-            SurgeState::Requested if desired < max && group.desired == desired + 1 => {
-                self.confirm_scale_up(false)
-            }
+            SurgeState::Requested if surge.shows_in(group) => self.confirm_scale_up(),
             SurgeState::Requested if !is_overdue => {}
             SurgeState::Requested if group.desired == desired || desired >= max => {
                 self.record.status.surge = None

@@ -7,7 +7,6 @@ use crate::{
     account::{HookCall, HookResult, HookState, Lifecycle, LifecycleHook},
     blocker::Step,
     error::{ApiError, ApiErrorKind},
-    notice::Transition,
     record::{Cause, CauseKind, Drain, EntryKind, Hook, HookTerms},
     seconds,
     text::{count, some_of},
@@ -49,9 +48,8 @@ impl Planner<'_> {
 
     /// The group shows that this terminate hook has ended without this record, which a heartbeat can confirm.
     fn is_back_from(&self, name: &str) -> bool {
-        let is_back = |state: &Lifecycle| state.in_service() || state.waits_for() == [Transition::Launch];
         let is_it = |(cause, _): (&Cause, _)| cause.key == name && cause.kind == CauseKind::TerminateHook;
-        self.seen.lifecycle().is_some_and(is_back) && self.status().open_hooks().any(is_it)
+        self.seen.lifecycle().is_some_and(Lifecycle::is_staying) && self.status().open_hooks().any(is_it)
     }
 
     pub(super) fn record_heartbeat(

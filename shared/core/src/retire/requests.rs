@@ -91,6 +91,8 @@ pub struct LocalClaims {
     pub in_use: BTreeSet<ObjectName>,
     /// Only these claims. Absent: every bound one.
     pub among: Option<Vec<ObjectName>>,
+    /// Whether it is worth a list of all Nodes to find the names of the instance's earlier ones.
+    pub seeks_earlier_nodes: bool,
     pub limit: Option<SignedDuration>,
 }
 

@@ -174,8 +174,8 @@ impl<'e> Reconciler<'e> {
         self.engine.write_events(events, self.seen.until).await;
     }
 
-    async fn briefly<T>(&self, api: Api, call: impl Future<Output = Result<T>>) -> Result<T> {
-        self.engine.briefly(api, self.seen.until, call).await
+    fn briefly<T>(&self, api: Api, call: impl Future<Output = Result<T>>) -> impl Future<Output = Result<T>> {
+        self.engine.briefly(api, self.seen.until, call)
     }
 }
 

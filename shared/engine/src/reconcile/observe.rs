@@ -176,9 +176,10 @@ impl Reconciler<'_> {
             let pods = cluster.pods_on(&node.name).await?.items;
             host.claims.extend(pods.iter().filter(|pod| !pod.belongs_to_node()).flat_map(Pod::claim_names));
         }
-        let needs_nodes =
-            volumes.iter().any(|volume| volume.is_pinned_to(&host) && volume.may_be_shared_with(&host));
-        let nodes = if needs_nodes { cluster.nodes(None).await? } else { Vec::new() };
+        let needs_nodes = (asked.seeks_earlier_nodes && !volumes.is_empty())
+            || volumes.iter().any(|volume| volume.is_pinned_to(&host) && volume.may_be_shared_with(&host));
+        let nodes = if needs_nodes { self.engine.reads.nodes().await? } else { Arc::default() };
+        host.add_names_of(&self.store.record.instance, &nodes);
         let local = host.local_claims(&volumes, &nodes);
         if asked.among.is_some() {
             self.seen.movable_claims.extend(

@@ -38,6 +38,10 @@ pub struct Host {
 }
 
 impl Host {
+    pub fn is_powered(&self) -> bool {
+        self.powered
+    }
+
     pub fn is_flapping(&self) -> bool {
         self.flaps.is_some()
     }

@@ -14,6 +14,10 @@ use std::{
 use clap::Parser;
 use offramp_simulation::history::{Failure, History, STORIES, Tally};
 
+/// A history is mostly short-lived clones.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Checks the safety rules: each cause with a crash or a lost reply at each write, and then seeded histories.
 #[derive(Parser)]
 struct Options {
@@ -22,7 +26,7 @@ struct Options {
     histories: u64,
     #[arg(long, default_value_t = 0)]
     first_seed: u64,
-    /// Leave out the mishap at each write.
+    /// Leave out the fault at each write.
     #[arg(long)]
     no_stories: bool,
     /// Stop after this many failures. The first one's history is printed.

@@ -290,7 +290,10 @@ pub(super) fn flapping(world: &World) -> Vec<InstanceId> {
 pub(super) fn clear_up(world: &mut World) {
     world.journal.note(world.now(), Actor::Outside, None, "the storm is over");
     let nodeless: Vec<_> = world.account.read(|account| account.machines.keys().cloned().collect());
-    let nodeless: Vec<_> = nodeless.into_iter().filter(|id| world.node(id).is_none()).collect();
+    let is_served = |cluster: &KubeState, id| {
+        cluster.node_of(id).and_then(|node| cluster.host(&node.name)).is_some_and(|host| host.is_powered())
+    };
+    let nodeless: Vec<_> = nodeless.iter().filter(|id| !world.cluster.read(|it| is_served(it, id))).collect();
     world.account.edit(|account| {
         for group in account.groups.values_mut() {
             (group.broken_image, group.launch_failure) = (false, None);
@@ -299,7 +302,7 @@ pub(super) fn clear_up(world: &mut World) {
         for machine in account.machines.values_mut() {
             (machine.joins, machine.impaired_since) = (true, None);
         }
-        for id in &nodeless {
+        for id in nodeless {
             if account.machines[id].booted {
                 let _ = account.reboot(id);
             }

@@ -24,7 +24,7 @@ use crate::{InjectedFault, Rule, Safety, Simulation};
 #[derive(Debug, Clone, Copy)]
 pub enum History {
     Seeded(u64),
-    /// One cause in a fixed world. Nothing goes wrong but one mishap, at the write of this number.
+    /// One cause in a fixed world. Nothing goes wrong but one fault, at the write of this number.
     Told(&'static Story, Option<(usize, InjectedFault)>),
 }
 
@@ -41,8 +41,8 @@ impl fmt::Display for History {
         match self {
             Self::Seeded(seed) => write!(f, "seed {seed}"),
             Self::Told(story, None) => write!(f, "story {}", story.name),
-            Self::Told(story, Some((write, mishap))) => {
-                write!(f, "story {}, {mishap:?} at write {write}", story.name)
+            Self::Told(story, Some((write, fault))) => {
+                write!(f, "story {}, {fault:?} at write {write}", story.name)
             }
         }
     }
@@ -71,9 +71,9 @@ impl History {
         let play = async {
             let mut simulation = match self {
                 Self::Seeded(seed) => storm(seed, journal).await,
-                Self::Told(story, mishap) => {
+                Self::Told(story, fault) => {
                     let simulation = Simulation::new(0, journal);
-                    mishap.iter().for_each(|(write, m)| {
+                    fault.iter().for_each(|(write, m)| {
                         simulation.inject(Rule::new(*m).writes().skip(*write).times(1))
                     });
                     story.tell(simulation).await

@@ -1,4 +1,4 @@
-//! Each cause by itself, to be told once cleanly and then once for each mishap at each of its writes.
+//! Each cause by itself, to be told once cleanly and then once for each fault at each of its writes.
 
 use fastrand::Rng;
 use offramp_core::{
@@ -32,7 +32,7 @@ pub struct Story {
     full: bool,
     /// The instance holds a single replica under `minAvailable: 1`.
     pinned: bool,
-    /// The instance is terminated in the end, whatever the mishap.
+    /// The instance is terminated in the end, whatever the fault.
     leaves: bool,
 }
 
@@ -58,14 +58,14 @@ pub static STORIES: [Story; 14] = [
 ];
 
 impl Story {
-    /// The clean run, and then each mishap at each write that it made.
+    /// The clean run, and then each fault at each write that it made.
     pub fn variations(&'static self) -> Result<Vec<History>, Failure> {
         let writes = History::Told(self, None).run()?.writes_before_calm;
         let at = |write| {
             [InjectedFault::CrashBefore, InjectedFault::CrashAfter, InjectedFault::LostReply]
-                .map(|mishap| (write, mishap))
+                .map(|fault| (write, fault))
         };
-        Ok((0..writes).flat_map(at).map(|mishap| History::Told(self, Some(mishap))).collect())
+        Ok((0..writes).flat_map(at).map(|fault| History::Told(self, Some(fault))).collect())
     }
 
     pub(super) async fn tell(&self, mut simulation: Simulation) -> Simulation {

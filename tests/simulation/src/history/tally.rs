@@ -13,10 +13,10 @@ pub struct Tally {
     pub seconds: i64,
     pub calls: usize,
     pub writes: usize,
-    pub mishaps: usize,
+    pub faults: usize,
     /// Histories in which another party resized a group just as the engine did. That group's size is not judged.
     pub races: usize,
-    /// Of each record's last episode.
+    /// Of each record's last attempt.
     pub causes: BTreeMap<CauseKind, usize>,
     pub outcomes: BTreeMap<String, usize>,
     /// Of one history; see [`Simulation::digest`].
@@ -26,7 +26,7 @@ pub struct Tally {
 
 impl Tally {
     pub(super) fn of(simulation: &Simulation) -> Self {
-        let (calls, writes, mishaps) = simulation.totals();
+        let (calls, writes, faults) = simulation.totals();
         let seconds = simulation.now().duration_since(START).as_secs();
         let races = usize::from(simulation.raced());
         let mut tally = Self {
@@ -34,7 +34,7 @@ impl Tally {
             seconds,
             calls,
             writes,
-            mishaps,
+            faults,
             races,
             digest: simulation.digest(),
             ..Self::default()
@@ -59,7 +59,7 @@ impl AddAssign for Tally {
         self.seconds += other.seconds;
         self.calls += other.calls;
         self.writes += other.writes;
-        self.mishaps += other.mishaps;
+        self.faults += other.faults;
         self.races += other.races;
         other.causes.into_iter().for_each(|(kind, count)| *self.causes.entry(kind).or_default() += count);
         other
@@ -71,9 +71,9 @@ impl AddAssign for Tally {
 
 impl fmt::Display for Tally {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { histories, calls, writes, mishaps, races, causes, outcomes, .. } = self;
+        let Self { histories, calls, writes, faults, races, causes, outcomes, .. } = self;
         writeln!(f, "{histories} histories passed, {} simulated hours", self.seconds / 3_600)?;
-        writeln!(f, "  {calls} calls, {writes} writes, {mishaps} faults, {races} capacity races")?;
+        writeln!(f, "  {calls} calls, {writes} writes, {faults} faults, {races} capacity races")?;
         write!(f, "  causes {causes:?}\n  outcomes {outcomes:?}")
     }
 }

@@ -139,7 +139,7 @@ impl Referee {
             let has_joined = now > machine.instance.launched_at + rules.replace.join_timeout.0 + SWEEP;
             // One sweep's writes land in any order, and an unready node may have been admitted last.
             let may_be_later = |admission: &Admission| {
-                was_ready
+                !is_down(id)
                     && self.is_recent(Some(admission.at))
                     && self.lately(other).unready.within(SWEEP, now)
             };

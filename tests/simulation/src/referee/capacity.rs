@@ -17,7 +17,7 @@ use crate::faults::Request;
 
 pub(super) const TERMINATIONS: &[&str] = &["terminate_member", "terminate_instance", "delete_node"];
 
-/// An instance, and when its episode began.
+/// An instance, and when its attempt began.
 type Attempt = (InstanceId, Option<Timestamp>);
 
 #[derive(Default)]
@@ -251,10 +251,10 @@ impl Referee {
         let intends = |record: &&Retirement| {
             record.status.capacity.as_ref().is_some_and(|c| c.group == group && c.raise == Raise::Intended)
         };
-        let episodes =
+        let attempts =
             truth.cluster.retirements().filter(intends).map(|r| (r.instance.clone(), r.status.started_at));
-        match episodes.into_iter().find(|episode| !self.capacity.raised_for.contains(episode)) {
-            Some(episode) => self.capacity.raised_for.push(episode),
+        match attempts.into_iter().find(|attempt| !self.capacity.raised_for.contains(attempt)) {
+            Some(attempt) => self.capacity.raised_for.push(attempt),
             None => self
                 .report(Safety::NothingTwice, format_args!("raised {group} with no unspent intent stored")),
         }
@@ -301,7 +301,7 @@ impl Referee {
 
     pub(super) fn terminate(&mut self, id: &InstanceId, decrement: bool, process: &str, truth: &Truth) {
         self.note_sizes(truth);
-        let episode = self.act_on(id, "terminated", decrement, truth);
+        let attempt = self.act_on(id, "terminated", decrement, truth);
         let group = truth.account.group_of(id).map(|scaling| &scaling.group);
         let stage = truth.account.machines.get(id).and_then(|machine| machine.stage());
         let refused = stage.is_some_and(|stage| stage.word().starts_with("Warmed"))
@@ -311,10 +311,10 @@ impl Referee {
         }
         self.require_drained(id, "terminated", process, truth);
         self.spare_volumes(id, None, "terminated", truth);
-        if self.capacity.terminated.contains(&episode) && stage != Some(Stage::Retained) {
+        if self.capacity.terminated.contains(&attempt) && stage != Some(Stage::Retained) {
             self.report(Safety::NothingTwice, format_args!("terminated {id} twice"));
         }
-        self.capacity.terminated.push(episode);
+        self.capacity.terminated.push(attempt);
         let Some(group) = group.filter(|_| decrement) else { return };
         self.require_lease(process, "decremented a group", truth);
         let empty = self.admitted_for(id) == Some(CauseKind::Empty);
@@ -331,13 +331,13 @@ impl Referee {
     }
 
     pub(super) fn reboot(&mut self, id: &InstanceId, truth: &Truth) {
-        let episode = self.act_on(id, "rebooted", false, truth);
+        let attempt = self.act_on(id, "rebooted", false, truth);
         let allowed =
             truth.rules(id).repair.actions.iter().filter(|action| **action == RepairAction::Reboot).count();
-        if self.capacity.rebooted.iter().filter(|earlier| **earlier == episode).count() >= allowed {
+        if self.capacity.rebooted.iter().filter(|earlier| **earlier == attempt).count() >= allowed {
             self.report(Safety::NothingTwice, format_args!("rebooted {id} more often than the policy says"));
         }
-        self.capacity.rebooted.push(episode);
+        self.capacity.rebooted.push(attempt);
     }
 
     fn is_held_in_place(id: &InstanceId, truth: &Truth) -> bool {

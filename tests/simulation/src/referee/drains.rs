@@ -186,8 +186,7 @@ impl Referee {
         for (action, ending) in &ended[std::mem::replace(&mut self.progress.hooks_seen, ended.len())..] {
             let Ending::TimedOut(at) = ending else { continue };
             let failures = self.failures_since(*at - action.hook.heartbeat_timeout);
-            let excused =
-                failures.filter(|(api, mishap)| *api == Api::Cloud || mishap.is_crash()).count() >= 3;
+            let excused = failures.filter(|(api, fault)| *api == Api::Cloud || fault.is_crash()).count() >= 3;
             if !excused
                 && self.scope.hooks.contains(&action.hook.name)
                 && self.is_ours(&action.instance, truth)

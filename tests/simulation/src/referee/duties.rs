@@ -31,6 +31,8 @@ pub(super) struct Ledger {
     /// Since when nothing has stood in the way of each unhealthy instance's repair.
     pub repairable_since: BTreeMap<InstanceId, Timestamp>,
     repairs_checked_at: Timestamp,
+    /// When a deletion of each pod last met a hanging webhook, by UID.
+    deletions_hung: BTreeMap<String, Timestamp>,
 }
 
 impl Referee {
@@ -101,6 +103,18 @@ impl Referee {
         }
     }
 
+    /// The engine cannot tell a deletion that hangs in a webhook from one that took effect.
+    pub fn saw_deletion_arrive(&mut self, pod: &Pod, truth: &Truth) {
+        if truth.cluster.resident(&pod.name).is_some_and(|it| it.behaviour.deletion_takes >= CALL_LIMIT) {
+            self.duties.deletions_hung.insert(pod.uid.clone(), truth.account.now());
+            if let Some(id) =
+                pod.node.as_ref().and_then(|node| truth.cluster.host(node)?.node.instance.clone())
+            {
+                self.lately.entry(id).or_default().forced_on = true;
+            }
+        }
+    }
+
     /// At a forced deadline that was announced at `since`, a pod that an eviction or last call would have freed
     /// has been asked to stop.
     pub(super) fn require_told(&mut self, id: &InstanceId, pod: &Pod, since: Timestamp, truth: &Truth) {
@@ -111,14 +125,22 @@ impl Referee {
         let is_covered = truth.cluster.pdbs().any(|pdb| pdb.covers(pod));
         let is_evictable =
             !is_covered && pod.do_not_disrupt.is_none() && truth.cluster.refusal(&pod.name).is_none();
+        let has_just_hung = self.is_recent(self.duties.deletions_hung.get(&pod.uid).copied());
         let is_deletable = last_call && behaviour.deletion_takes < CALL_LIMIT;
         // Last call may be at half time, and what comes after that replaces a pod that it stopped.
-        let half_time = since + self.now.duration_since(since) / 2;
+        // Of several notices, the earliest deadline wins.
+        let spans = self.reclaims(id, truth).chain([(since, self.now)]);
+        let half_time = spans.map(|(from, to)| from + to.duration_since(from) / 2).min().unwrap_or(since);
         let was_there =
             resident.started_at + seconds(10) < half_time && (last_call || resident.started_at < since);
         let was_reachable = !self.lately(id).dead.within(self.now.duration_since(since), self.now)
             && self.was_calm_since(since);
-        if (is_evictable || is_deletable) && was_there && was_reachable && self.is_ours(id, truth) {
+        if (is_evictable || is_deletable)
+            && !has_just_hung
+            && was_there
+            && was_reachable
+            && self.is_ours(id, truth)
+        {
             let what = format_args!("{} was never told to stop before the deadline of {id}", pod.name);
             self.report(Safety::DrainedBeforeRelease, what);
         }

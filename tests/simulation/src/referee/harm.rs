@@ -15,7 +15,7 @@ use super::{FRESH, Referee, Safety, Truth};
 
 #[derive(Default)]
 pub(super) struct Ledger {
-    /// When each instance's latest episode ended. What came before is accounted for.
+    /// When each instance's latest attempt ended. What came before is accounted for.
     closed_at: BTreeMap<InstanceId, Timestamp>,
     /// The first harm with which each instance left.
     left_with: BTreeMap<InstanceId, (Timestamp, String)>,
@@ -103,7 +103,7 @@ impl Referee {
         })
     }
 
-    /// The harm since the instance's last episode ended, or its record was last taken from the engine.
+    /// The harm since the instance's last attempt ended, or its record was last taken from the engine.
     fn harms<'a>(&self, id: &InstanceId, truth: &Truth<'a>) -> Vec<Harm<'a>> {
         let since =
             self.harm.closed_at.get(id).copied().max(self.record_lost_at(id)).unwrap_or(Timestamp::MIN);
@@ -121,7 +121,7 @@ impl Referee {
         removals.filter_map(|removal| self.harm_to(removal, id)).chain(lost).collect()
     }
 
-    /// Holds an episode that has just finished against the world.
+    /// Holds an attempt that has just finished against the world.
     pub(super) fn check_outcome(
         &mut self,
         Retirement { instance: id, status, .. }: &Retirement,

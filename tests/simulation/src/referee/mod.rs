@@ -149,17 +149,17 @@ impl Referee {
         }
     }
 
-    pub fn saw_mishap(&mut self, request: Request, mishap: InjectedFault, at: Timestamp) {
-        if request.api == Api::Cloud && (mishap.is_failure() || matches!(mishap, InjectedFault::Slow(_))) {
+    pub fn saw_fault(&mut self, request: Request, fault: InjectedFault, at: Timestamp) {
+        if request.api == Api::Cloud && (fault.is_failure() || matches!(fault, InjectedFault::Slow(_))) {
             self.cloud_troubled_at = Some(at);
         }
-        if mishap.is_failure() {
-            self.failures.push((at, request.api, mishap));
+        if fault.is_failure() {
+            self.failures.push((at, request.api, fault));
         }
-        if mishap.is_failure() || matches!(mishap, InjectedFault::Slow(_)) {
+        if fault.is_failure() || matches!(fault, InjectedFault::Slow(_)) {
             self.troubled_at = Some(at);
         }
-        if request.is_write && mishap == InjectedFault::Fail(ApiErrorKind::Refused) {
+        if request.is_write && fault == InjectedFault::Fail(ApiErrorKind::Refused) {
             self.refusals.entry(request.name).or_insert((at, at)).1 = at;
             self.note_refusal(request, at);
         }
@@ -184,7 +184,7 @@ impl Referee {
     /// The cluster was failing calls at that time.
     fn was_unrecordable(&self, then: Timestamp) -> bool {
         let near = self.failures.iter().rev().take_while(|(at, ..)| *at >= then - FRESH);
-        near.into_iter().any(|(at, api, mishap)| *at <= then && *api == Api::Cluster && !mishap.is_crash())
+        near.into_iter().any(|(at, api, fault)| *at <= then && *api == Api::Cluster && !fault.is_crash())
     }
 
     fn notices_of<'a>(&'a self, id: &'a InstanceId) -> impl Iterator<Item = &'a Told> {
@@ -196,7 +196,7 @@ impl Referee {
             .iter()
             .rev()
             .take_while(move |(at, ..)| *at >= since)
-            .map(|(_, api, mishap)| (*api, *mishap))
+            .map(|(_, api, fault)| (*api, *fault))
     }
 
     fn is_recent(&self, at: Option<Timestamp>) -> bool {

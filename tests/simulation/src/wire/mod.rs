@@ -46,7 +46,7 @@ pub(crate) struct ExchangeState {
     pub log: Vec<Call>,
     pub calls: usize,
     pub writes: usize,
-    pub mishaps: usize,
+    pub faults: usize,
     /// Copies of the account, each with its revision and the time from which it was true.
     pub past: VecDeque<(Timestamp, u64, Arc<Account>)>,
     /// By node, what the API server's cache last held.
@@ -67,7 +67,7 @@ impl Exchange {
     /// Keeps a copy of the account as it is, if any read may be stale.
     pub fn remember(&self) {
         let (state, now, revision) = (&mut *self.state(), self.clock.now(), self.account.revision());
-        let wanted = state.rules.iter().any(|rule| matches!(rule.mishap, InjectedFault::Stale(_)));
+        let wanted = state.rules.iter().any(|rule| matches!(rule.fault, InjectedFault::Stale(_)));
         if wanted && state.past.back().is_none_or(|(_, last, _)| *last != revision) {
             state.past.push_back((now, revision, Arc::new(self.account.frozen())));
             while state.past.get(1).is_some_and(|(since, ..)| *since < now - minutes(1)) {
@@ -113,26 +113,26 @@ impl Wire {
         let count = state.counts.entry(key).and_modify(|count| *count += 1).or_default();
         let mut random = fastrand::Rng::with_seed(hash(key, &[&count.to_le_bytes()]));
         let (waits, latency) = (is_write || random.u8(..8) == 0, random.u64(1..30));
-        let strike = |rule: &mut Rule| rule.strikes(request, at, &mut random.fork()).then_some(rule.mishap);
-        let mishap = state.rules.iter_mut().find_map(strike);
+        let strike = |rule: &mut Rule| rule.strikes(request, at, &mut random.fork()).then_some(rule.fault);
+        let fault = state.rules.iter_mut().find_map(strike);
         state.calls += 1;
         state.referee.count_call(at);
         state.writes += usize::from(is_write);
         if self.exchange.journal.is_recording() {
-            state.log.push(Call { at, api, name, subject: subject.into(), is_write, mishap });
+            state.log.push(Call { at, api, name, subject: subject.into(), is_write, fault });
         }
-        if let Some(mishap) = mishap {
-            state.mishaps += 1;
-            state.referee.saw_mishap(request, mishap, at);
-            self.note(format_args!("{name} {subject} meets {mishap:?}"));
+        if let Some(fault) = fault {
+            state.faults += 1;
+            state.referee.saw_fault(request, fault, at);
+            self.note(format_args!("{name} {subject} meets {fault:?}"));
         }
-        let delay = match mishap {
+        let delay = match fault {
             Some(InjectedFault::Slow(delay)) => delay.unsigned_abs(),
             Some(InjectedFault::Timeout) => CALL_TIME_LIMIT.unsigned_abs(),
             // Waiting is most of what a simulated call costs, and a race needs only the write to be late.
             _ => Duration::from_millis(if waits { latency } else { 0 }),
         };
-        (mishap, delay)
+        (fault, delay)
     }
 
     fn note(&self, text: std::fmt::Arguments) {
@@ -181,26 +181,26 @@ impl Wire {
         F: Future<Output = Result<T>>,
     {
         self.die_if(false).await;
-        let (mishap, delay) = self.draw(request);
+        let (fault, delay) = self.draw(request);
         if !delay.is_zero() {
             tokio::time::sleep(delay).await;
         }
-        self.die_if(mishap == Some(InjectedFault::CrashBefore)).await;
-        let fault = |kind, what| ApiError {
+        self.die_if(fault == Some(InjectedFault::CrashBefore)).await;
+        let error = |kind, what| ApiError {
             api: request.api,
             kind,
             status: None,
             message: format!("{}: {what}", request.name),
         };
-        match mishap {
-            Some(InjectedFault::Fail(kind)) => return Err(fault(kind, "an injected failure")),
-            Some(InjectedFault::Timeout) => return Err(fault(ApiErrorKind::Unknown, "timed out")),
+        match fault {
+            Some(InjectedFault::Fail(kind)) => return Err(error(kind, "an injected failure")),
+            Some(InjectedFault::Timeout) => return Err(error(ApiErrorKind::Unknown, "timed out")),
             _ => {}
         }
-        let result = call(mishap).await;
-        self.die_if(mishap == Some(InjectedFault::CrashAfter)).await;
-        if mishap == Some(InjectedFault::LostReply) {
-            Err(fault(ApiErrorKind::Unknown, "the connection broke"))
+        let result = call(fault).await;
+        self.die_if(fault == Some(InjectedFault::CrashAfter)).await;
+        if fault == Some(InjectedFault::LostReply) {
+            Err(error(ApiErrorKind::Unknown, "the connection broke"))
         } else {
             result
         }
@@ -224,11 +224,11 @@ impl Wire {
     where
         F: Future<Output = Result<T>>,
     {
-        let account = |mishap| match mishap {
+        let account = |fault| match fault {
             Some(InjectedFault::Stale(age)) => self.exchange.account_at(self.exchange.clock.now() - age),
             _ => self.exchange.account.clone(),
         };
-        self.pass(Request { api: Api::Cloud, name, subject, is_write: false }, |mishap| call(account(mishap)))
+        self.pass(Request { api: Api::Cloud, name, subject, is_write: false }, |fault| call(account(fault)))
             .await
     }
 
@@ -250,7 +250,7 @@ impl Wire {
         F: Future<Output = Result<T>>,
     {
         let request = write.request();
-        let judged = |mishap| async move {
+        let judged = |fault| async move {
             if !webhook.await {
                 self.note(format_args!("{write} hangs"));
                 return call(false).await;
@@ -261,12 +261,12 @@ impl Wire {
             if !matches!(write, Write::StoreLease(_) | Write::RecordEvent(_)) {
                 self.note(format_args!("{write}"));
             }
-            if mishap == Some(InjectedFault::Duplicate) {
+            if fault == Some(InjectedFault::Duplicate) {
                 call().await?;
             }
             let result = call().await;
-            if let Err(fault) = &result {
-                self.note(format_args!("{} is refused: {fault}", request.name));
+            if let Err(error) = &result {
+                self.note(format_args!("{} is refused: {error}", request.name));
             }
             self.exchange.remember();
             result

@@ -50,10 +50,10 @@ impl Cluster for Wire {
     /// A stale answer is the one that was last given for the node, however old, or else an empty one.
     async fn cached_pods_on(&self, node: &str) -> Result<Listing<Pod>> {
         let request = Request { api: Api::Cluster, name: "cached_pods_on", subject: node, is_write: false };
-        let read = |mishap| async move {
+        let read = |fault| async move {
             let current = self.exchange.cluster.pods_on(node).await?;
             let cache = &mut self.exchange.state().cached_pods;
-            if !matches!(mishap, Some(InjectedFault::Stale(_))) {
+            if !matches!(fault, Some(InjectedFault::Stale(_))) {
                 cache.insert(node.to_owned(), current);
             }
             Ok(cache.get(node).cloned().unwrap_or(Listing { items: Vec::new(), version: "0".into() }))
@@ -144,7 +144,11 @@ impl Cluster for Wire {
     async fn delete_pod(&self, pod: &Pod, grace: SignedDuration) -> Result<()> {
         let cluster = &self.exchange.cluster;
         let delete = |admitted| async move { cluster.delete_admitted(pod, grace, admitted) };
-        self.write_after(Write::DeletePod(pod, grace), self.admits(pod, |it| it.deletion_takes), delete).await
+        let webhook = async {
+            self.exchange.with_truth(|referee, truth| referee.saw_deletion_arrive(pod, truth));
+            self.admits(pod, |it| it.deletion_takes).await
+        };
+        self.write_after(Write::DeletePod(pod, grace), webhook, delete).await
     }
 
     async fn scale_deployment(&self, from: &Deployment, replicas: u32, note: Option<&str>) -> Result<()> {

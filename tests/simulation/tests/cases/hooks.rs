@@ -19,7 +19,7 @@ async fn launch(scene: &mut Scene) -> InstanceId {
 
 #[tokio::test(start_paused = true)]
 async fn an_unreadable_cluster_releases_nothing_and_draining_resumes_when_it_is_back() {
-    for mishap in [
+    for fault in [
         InjectedFault::Timeout,
         InjectedFault::Fail(ApiErrorKind::Unknown),
         InjectedFault::Fail(ApiErrorKind::Refused),
@@ -27,7 +27,7 @@ async fn an_unreadable_cluster_releases_nothing_and_draining_resumes_when_it_is_
         let mut scene = Scene::of(workers(7));
         let leaving = scene.ids[..5].to_vec();
         scene.add_workload(web(5), &leaving.iter().collect::<Vec<_>>());
-        scene.inject(Rule::new(mishap).api(Api::Cluster).lasting(minutes(10)));
+        scene.inject(Rule::new(fault).api(Api::Cluster).lasting(minutes(10)));
         leaving
             .iter()
             .for_each(|id| scene.account.edit(|account| account.terminate_member(id, true)).unwrap());
@@ -62,7 +62,7 @@ async fn continue_waits_for_a_terminating_pod_through_a_refused_read() {
     scene.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Refused)).calls(&["pods_on"]).times(1));
     scene.scale_in();
     scene.run_for(minutes(2)).await;
-    assert!(scene.calls("pods_on").iter().any(|call| call.mishap.is_some()));
+    assert!(scene.calls("pods_on").iter().any(|call| call.fault.is_some()));
     scene.finish().await;
     assert_eq!((scene.ways("web"), scene.answer().0), (vec![Way::Evicted], HookResult::Continue));
     assert_near(scene.answer().1, scene.removals("web")[0].at + seconds(90), seconds(16));

@@ -292,9 +292,9 @@ async fn a_roll_sets_a_node_with_data_aside_and_does_not_succeed() {
 
 #[tokio::test(start_paused = true)]
 async fn nothing_is_chosen_while_the_volumes_cannot_be_read() {
-    for mishap in [InjectedFault::Timeout, InjectedFault::Fail(ApiErrorKind::Refused)] {
+    for fault in [InjectedFault::Timeout, InjectedFault::Fail(ApiErrorKind::Refused)] {
         let mut scene = with_database();
-        scene.inject(Rule::new(mishap).calls(&["volumes", "pinned_volumes"]));
+        scene.inject(Rule::new(fault).calls(&["volumes", "pinned_volumes"]));
         scene.bind_spare_disk(&scene.ids[1]);
         scene.ids[..2].iter().for_each(|id| scene.request(id));
         scene.run_for(minutes(90)).await;

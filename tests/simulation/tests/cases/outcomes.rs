@@ -60,15 +60,15 @@ async fn a_marked_job_that_yields_to_spot_or_urgent_maintenance_is_named() {
 
 #[tokio::test(start_paused = true)]
 async fn a_pod_that_is_deleted_past_its_pdb_is_named_whatever_happens_to_that_call() {
-    for mishap in [None, Some(InjectedFault::LostReply), Some(InjectedFault::CrashAfter)] {
+    for fault in [None, Some(InjectedFault::LostReply), Some(InjectedFault::CrashAfter)] {
         let mut scene = Scene::pinned();
         scene.set_policy(json!({"drain": {"hookDeadline": "5m"}}));
-        mishap.into_iter().for_each(|mishap| scene.inject(Rule::new(mishap).calls(&["delete_pod"]).times(1)));
+        fault.into_iter().for_each(|fault| scene.inject(Rule::new(fault).calls(&["delete_pod"]).times(1)));
         let pod = scene.pod_of("web");
         scene.scale_in();
         scene.run_for(minutes(10)).await;
         scene.finish().await;
-        assert!(matches!(scene.ways("web")[..], [Way::Deleted(_)]), "{mishap:?}");
+        assert!(matches!(scene.ways("web")[..], [Way::Deleted(_)]), "{fault:?}");
         scene.assert_harm(Outcome::Forced, &pod);
     }
 }

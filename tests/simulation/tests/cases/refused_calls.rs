@@ -21,19 +21,19 @@ async fn pods_younger_than_a_late_spot_notice_are_evicted_though_the_cordon_is_r
 
 #[tokio::test(start_paused = true)]
 async fn a_hook_drains_a_node_that_cannot_be_cordoned_and_holds_it_to_the_deadline() {
-    for mishap in [
+    for fault in [
         InjectedFault::Fail(ApiErrorKind::Refused),
         InjectedFault::Fail(ApiErrorKind::Unknown),
         InjectedFault::Timeout,
     ] {
         let mut scene = Scene::of(workers(3));
         with_three_young_pods(&scene);
-        scene.inject(Rule::new(mishap).calls(&["change_node"]));
+        scene.inject(Rule::new(fault).calls(&["change_node"]));
         scene.set_policy(json!({"drain": {"hookDeadline": "55s"}}));
         scene.scale_in();
         scene.run_for(minutes(3)).await;
-        assert_eq!(scene.ways("young"), [Way::Evicted; 3], "{mishap:?}");
-        assert_eq!(scene.answer().0, HookResult::Continue, "{mishap:?}");
+        assert_eq!(scene.ways("young"), [Way::Evicted; 3], "{fault:?}");
+        assert_eq!(scene.answer().0, HookResult::Continue, "{fault:?}");
         assert_near(scene.answer().1, START + seconds(55), seconds(30));
         scene.finish().await;
     }
@@ -130,7 +130,7 @@ async fn an_empty_node_that_may_not_be_terminated_is_put_back_in_service() {
 #[tokio::test(start_paused = true)]
 async fn a_node_that_cannot_be_uncordoned_keeps_neither_the_capacity_nor_the_budget() {
     // While the node stays cordoned it uses the budget, in which the unused replacement needs a place too.
-    for (mishap, budget, back_after) in [
+    for (fault, budget, back_after) in [
         (InjectedFault::Fail(ApiErrorKind::Refused), 1, 35),
         (InjectedFault::Fail(ApiErrorKind::Unknown), 2, 10),
     ] {
@@ -139,12 +139,12 @@ async fn a_node_that_cannot_be_uncordoned_keeps_neither_the_capacity_nor_the_bud
         scene.request(&scene.first);
         scene.run_to_phase(Phase::Draining).await;
         scene.run_for(seconds(5)).await;
-        scene.inject(Rule::new(mishap).calls(&["change_node"]).about(scene.node_name(&scene.first)));
+        scene.inject(Rule::new(fault).calls(&["change_node"]).about(scene.node_name(&scene.first)));
         scene.cancel(&scene.first);
         scene.run_for(minutes(back_after)).await;
-        assert_eq!(scene.size(), (3, 6), "{mishap:?}");
+        assert_eq!(scene.size(), (3, 6), "{fault:?}");
         scene.run_for(minutes(35 - back_after)).await;
-        assert!(scene.status().is_finished() && !scene.entries(EntryKind::Warning).is_empty(), "{mishap:?}");
+        assert!(scene.status().is_finished() && !scene.entries(EntryKind::Warning).is_empty(), "{fault:?}");
         scene.finish().await;
         assert!(scene.is_unmarked(&scene.first));
     }

@@ -34,8 +34,8 @@ async fn an_extra_replica_frees_a_pinned_pod_and_is_taken_back_even_after_a_cras
     ] {
         let mut scene = Scene::pinned();
         scene.set_policy(json!({"remedies": {"extraReplica": true}}));
-        if let Some((mishap, skip)) = crash {
-            scene.inject(Rule::new(mishap).calls(&["scale_deployment"]).skip(skip).times(1));
+        if let Some((fault, skip)) = crash {
+            scene.inject(Rule::new(fault).calls(&["scale_deployment"]).skip(skip).times(1));
         }
         scene.scale_in();
         let has_ready_pod =

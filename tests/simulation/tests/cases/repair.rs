@@ -317,14 +317,14 @@ async fn a_drain_that_can_never_end_does_not_keep_a_dead_node_from_repair() {
 
 #[tokio::test(start_paused = true)]
 async fn a_reboot_is_sent_whichever_write_of_the_record_fails() {
-    for mishap in [InjectedFault::Fail(ApiErrorKind::Busy), InjectedFault::Timeout] {
+    for fault in [InjectedFault::Fail(ApiErrorKind::Busy), InjectedFault::Timeout] {
         for write in 0..8 {
             let mut scene = Scene::of(workers(3));
             scene.set_policy(json!({"repair": {"mode": "Act", "actions": ["Reboot", "Replace"]}}));
-            scene.inject(Rule::new(mishap).calls(&["store_retirement"]).skip(write).times(1));
+            scene.inject(Rule::new(fault).calls(&["store_retirement"]).skip(write).times(1));
             scene.kill_kubelet(&scene.first);
             scene.run_for(minutes(40)).await;
-            assert_eq!((scene.calls("reboot").len(), scene.still_up()), (1, 3), "{mishap:?} {write}");
+            assert_eq!((scene.calls("reboot").len(), scene.still_up()), (1, 3), "{fault:?} {write}");
         }
     }
 }

@@ -13,16 +13,16 @@ fn pass(history: History) -> Tally {
 fn no_storm_breaks_a_safety_rule() {
     let mut tally = Tally::default();
     (0..100).for_each(|seed| tally += pass(History::Seeded(seed)));
-    assert!(tally.mishaps > 1_000 && tally.causes.len() >= 8, "the storms were too mild: {tally}");
+    assert!(tally.faults > 1_000 && tally.causes.len() >= 8, "the storms were too mild: {tally}");
 }
 
 #[test]
 fn every_cause_survives_a_crash_or_a_lost_reply() {
     for story in &STORIES {
         pass(History::Told(story, None));
-        // A stride that three does not divide takes the three mishaps in turn.
+        // A stride that three does not divide takes the three faults in turn.
         let variations = story.variations().unwrap().into_iter().step_by(17);
-        variations.for_each(|history| assert_eq!(pass(history).mishaps, 1));
+        variations.for_each(|history| assert_eq!(pass(history).faults, 1));
     }
 }
 

@@ -12,6 +12,8 @@ use crate::{
 
 /// How long any read may still show a group as it was before a write.
 pub(super) const READ_LAG: SignedDuration = seconds(6);
+/// How far the clock of the function that wrote may be behind.
+const CLOCK_SKEW: SignedDuration = seconds(6);
 
 #[derive(Clone, Copy)]
 pub(super) struct CapacityLock<'a> {
@@ -123,6 +125,7 @@ impl<'a> Planner<'a> {
         let sent_at = |call: &Termination| if call.confirmed { call.at } else { self.now };
         let unseen_write = |Record { status, .. }: &Record| match &status.surge {
             Some(surge) if surge.is_standing() && group.desired > surge.desired_before => None,
+            Some(surge) if surge.is_standing() => Some(surge.changed_at + CLOCK_SKEW),
             Some(surge) => Some(surge.changed_at),
             None => status.termination.as_ref().filter(|call| call.decrement).map(sent_at),
         };

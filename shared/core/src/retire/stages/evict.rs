@@ -264,7 +264,7 @@ impl Planner<'_> {
             deadline: status.involuntary_deadline(),
             last_call: remedies.is_some_and(|remedies| remedies.last_call),
             teardown: seen.in_teardown(now) && purpose != Purpose::Assist,
-            honours_marks: self.honours_do_not_disrupt(),
+            honours_do_not_disrupt: self.honours_do_not_disrupt(),
             delete_unready_after: remedies
                 .and_then(|remedies| remedies.delete_unready_after)
                 .map(|after| after.0),

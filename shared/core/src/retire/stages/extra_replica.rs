@@ -102,8 +102,7 @@ impl Planner<'_> {
             needs_backup: !self.status().is_involuntary(),
             note: format!("{}={replicas}", self.id()),
         };
-        let is_listed = self.status().extra_replicas.contains(&name);
-        self.write_once(call, |status| status.extra_replicas.extend((!is_listed).then_some(name)))?.check()
+        self.write_once(call, |status| status.add_extra_replicas([name]))?.check()
     }
 
     /// The replica count that this retirement set, by the annotation that it wrote with it.

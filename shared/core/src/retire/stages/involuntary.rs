@@ -33,6 +33,10 @@ impl Planner<'_> {
         if let Some((outcome, why)) = self.ending_while_up() {
             return self.conclude(outcome, &why);
         }
+        if self.has_only_ended_hooks() && self.seen.lifecycle().is_some_and(Lifecycle::is_staying) {
+            // It may be back for good, and its pods with it.
+            return self.await_departure();
+        }
         if self.seen.node()?.is_some() {
             return Ok(());
         }
@@ -47,6 +51,15 @@ impl Planner<'_> {
             self.record.status.drain.get_or_insert(Drain { drained_at: Some(now), ..Drain::begin(now) });
         }
         self.note_local_volumes(&[]).map(drop)
+    }
+
+    /// Nothing but terminate hooks said that the instance would go, and none of them waits any more.
+    fn has_only_ended_hooks(&self) -> bool {
+        let status = self.status();
+        let mut involuntary = status.causes.iter().filter(|cause| cause.kind.is_involuntary());
+        status.is_involuntary()
+            && status.termination.is_none()
+            && involuntary.all(|cause| cause.hook.is_some() && cause.open_hook().is_none())
     }
 
     /// Without EC2's word on its age, the instance is taken to be as young as its hook.
@@ -73,9 +86,6 @@ impl Planner<'_> {
         };
         let own = [status.termination.as_ref().map(|termination| termination.at), status.terminating_at];
         let let_go_at = involuntary().flat_map(times_of).chain(own).flatten().max()?;
-        let is_only_hooked = hooks().next().is_some()
-            && involuntary().all(|cause| cause.hook.is_some())
-            && status.termination.is_none();
         let is_running = seen.instance().is_some_and(|instance| instance.state == InstanceState::Running);
         match seen.lifecycle() {
             Some(state) if state.0.ends_with(":Retained") => Some((
@@ -88,7 +98,10 @@ impl Planner<'_> {
                 Some(self.outcome_of_leaving("the instance returned to the warm pool"))
             }
             Some(state)
-                if state.in_service() && is_running && is_only_hooked && now > let_go_at + LIFECYCLE_LAG =>
+                if state.in_service()
+                    && is_running
+                    && self.has_only_ended_hooks()
+                    && now > let_go_at + LIFECYCLE_LAG =>
             {
                 let by_design = hooks().any(|hook| hook.destination != Destination::Ec2);
                 Some((

@@ -23,6 +23,9 @@ impl<'a> Planner<'a> {
         limit: Option<SignedDuration>,
     ) -> Flow<&'a Vec<ObjectName>> {
         let mut node_names = self.id().usual_node_names(self.seen.instance());
+        let has_usual_name = self.seen.known_node().is_some_and(|node| node_names.contains(&node.name));
+        // With a limit, the drain is in a hurry.
+        let seeks_earlier_nodes = among.is_none() && (limit.is_none() || !has_usual_name);
         node_names.extend(self.status().node.clone());
         let of_evicted = self.status().drain.iter().flat_map(|drain| drain.claims.iter().cloned());
         let in_use = pods
@@ -31,7 +34,13 @@ impl<'a> Planner<'a> {
             .flat_map(|pod| pod.claim_names())
             .chain(of_evicted)
             .collect();
-        self.read(Need::LocalClaims(Box::new(LocalClaims { node_names, in_use, among, limit })))
+        self.read(Need::LocalClaims(Box::new(LocalClaims {
+            node_names,
+            in_use,
+            among,
+            seeks_earlier_nodes,
+            limit,
+        })))
     }
 
     fn holds_for_local_volumes(&self) -> bool {

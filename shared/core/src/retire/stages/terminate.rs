@@ -72,7 +72,10 @@ impl Planner<'_> {
             None if seen.node()?.is_none() => {
                 self.give_up("the instance has no node and is in no group, so it is left running")
             }
-            None => self.conclude(Outcome::LeftCordoned, Outcome::LEFT_UNGROUPED),
+            None => self.conclude(
+                Outcome::LeftCordoned,
+                "the node is drained; its instance is in no group, so it is left running",
+            ),
         }
     }
 

@@ -191,6 +191,7 @@ impl Planner<'_> {
             && status.termination.is_none()
             && !status.blockers.iter().any(|blocker| blocker.reason.limits_itself())
             && (is_held_back || !self.stays_drained());
+        let is_surplus = status.admitted_for() == Some(CauseKind::Surplus);
         let keeps_cordon = status.drain.is_some() && self.repairs_working_node();
         let Some((blocker, limit)) = status.blockers.first().zip(self.gives_up_at()).filter(|_| is_stuck)
         else {
@@ -205,6 +206,10 @@ impl Planner<'_> {
             match blocker.reason {
                 // A pause is no fault of this node's, so its causes go back to the queue.
                 Reason::Paused => self.record.status.conclude(Outcome::Cancelled, &why, now),
+                // Giving up would write its surge off.
+                reason if is_surplus && (reason.is_outage() || reason == Reason::Brake) => {
+                    self.record.status.conclude(Outcome::Cancelled, &why, now)
+                }
                 _ if keeps_cordon => {
                     self.leave_cordoned(&format!("the unhealthy node could not be drained; {why}"))
                 }

@@ -1,5 +1,7 @@
 //! Capacity that was given back twice, or never.
 
+use offramp_sim::cluster::pdb;
+
 use super::*;
 
 #[tokio::test(start_paused = true)]
@@ -142,7 +144,7 @@ async fn a_raise_that_was_handed_over_is_not_spent_by_its_first_owner_too() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_unused_replacement_keeps_its_debt_through_an_episode_that_ends_for_another_reason() {
+async fn an_unused_replacement_keeps_its_debt_through_an_attempt_that_ends_for_another_reason() {
     let (mut sim, ids) = with(Simulation::default(), workers());
     let new = leave_unused_replacement(&mut sim, &ids[0]).await;
     sim.add_workload(Workload::deployment("shop", "late", 1), &[&new]);
@@ -296,5 +298,67 @@ async fn overlapping_raises_end_right_whether_or_not_the_group_shrinks_as_it_tak
         }
         refuse_evictions(&sim, false);
         ends_at_its_old_size(sim).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_does_not_write_an_unused_replacement_off() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    sim.cluster.edit(|cluster| cluster.policy.rules.drain.give_up_after.0 = minutes(6));
+    let new = leave_unused_replacement(&mut sim, &ids[0]).await;
+    sim.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Unknown)).calls(&["pods_on"]));
+    sim.run_for(minutes(10)).await;
+    sim.clear_faults();
+    refuse_evictions(&sim, false);
+    sim.run_for(minutes(10)).await;
+    assert!(!sim.account.read(|account| account.machines[&new].instance.state.is_up()));
+    ends_at_its_old_size(sim).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_scale_up_whose_record_became_unreadable_is_given_back_although_the_group_has_grown_since() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    sim.inject(Rule::new(InjectedFault::CrashAfter).calls(&["resize"]).times(1));
+    retire(&sim, &ids[0]);
+    assert!(sim.run_until(minutes(2), |world| desired(world) == 3).await);
+    sim.cluster.edit(|cluster| cluster.damage_retirement(&ids[0], |it| it.unreadable = Some("junk".into())));
+    sim.run_for(minutes(3)).await;
+    sim.account.edit(|account| account.set_desired("workers", 4)).unwrap();
+    sim.run_for(minutes(3)).await;
+    sim.cluster.edit(|cluster| cluster.remove_retirement(&ids[0]));
+    sim.settle().await;
+    assert_eq!(desired(&sim), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_extra_replica_is_taken_back_although_the_lease_was_busy_and_the_record_is_deleted() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    let pinned = Workload::deployment("shop", "pinned", 1).with(|it| it.behaviour.starts_in = minutes(5));
+    sim.add_workload(pinned, &[&ids[0]]);
+    sim.add_pdb(pdb("shop", "pinned", Some(Amount::Count(1)), None));
+    sim.cluster.edit(|cluster| cluster.policy.rules.remedies.extra_replica = true);
+    sim.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Unknown)).calls(&["store_lease"]));
+    sim.account.edit(|account| account.terminate_member(&ids[0], false)).unwrap();
+    let name = ObjectName::new("shop", "pinned");
+    let replicas = |world: &World| world.cluster.read(|cluster| cluster.deployment(&name).unwrap().replicas);
+    assert!(sim.run_until(minutes(1), |world| replicas(world) == 2).await);
+    sim.run_for(minutes(1)).await;
+    sim.cluster.edit(|cluster| cluster.remove_retirement(&ids[0]));
+    sim.settle().await;
+    assert_eq!(replicas(&sim), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn two_raises_add_two_although_reads_are_stale_and_clocks_differ() {
+    for seed in 0..20 {
+        let (mut sim, ids) = with(Simulation::new(seed, Journal::default()), workers());
+        let mut offsets = [-3, 3].into_iter().cycle();
+        sim.batch_size = 1;
+        sim.skew = Box::new(move |_| seconds(offsets.next().unwrap()));
+        sim.inject(Rule::new(InjectedFault::Stale(seconds(5))).chance(0.6));
+        ids.iter().for_each(|id| retire(&sim, id));
+        sim.run_for(seconds(80)).await;
+        sim.assert_safe();
+        assert_eq!(desired(&sim), 4, "seed {seed}");
     }
 }

@@ -1,4 +1,8 @@
-use offramp_core::{marks::OUT_OF_SERVICE_TAINT, objects::Node};
+use offramp_core::{
+    blocker::Reason,
+    marks::OUT_OF_SERVICE_TAINT,
+    objects::{Node, NodePool},
+};
 use offramp_sim::cluster::pdb;
 
 use super::*;
@@ -13,7 +17,7 @@ async fn terminating_a_stopped_instance_does_not_turn_its_lost_pods_into_a_clean
     sim.account.edit(|account| account.timings.health_check = minutes(3));
     sim.account.edit(|account| account.stop_instance(&ids[0])).unwrap();
     sim.run_for(seconds(25)).await;
-    // The roll's cause begins a second episode, which the termination ends.
+    // The roll's cause begins a second attempt, which the termination ends.
     sim.cluster
         .edit(|cluster| cluster.edit_roll("all", |spec| (spec.group, spec.all) = ("workers".into(), true)));
     sim.settle().await;
@@ -72,4 +76,46 @@ async fn pods_that_a_drain_still_waited_for_are_no_clean_drain_when_they_were_fr
     sim.run_for(minutes(15)).await;
     sim.assert_safe();
     assert_eq!(outcome(&sim, id), Some(Outcome::Undrained));
+}
+
+/// Its one local volume names a Node that the instance had before, under an unusual name.
+fn with_a_volume_on_an_earlier_node() -> (Simulation, InstanceId) {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    sim.register_again(&ids[0], "a-first");
+    sim.cluster.edit(|cluster| cluster.add_local_volume(ObjectName::new("shop", "data"), "a-first"));
+    sim.register_again(&ids[0], "z-second");
+    (sim, ids[0].clone())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_volume_of_an_instances_earlier_node_holds_a_voluntary_retirement() {
+    let (mut sim, id) = with_a_volume_on_an_earlier_node();
+    retire(&sim, &id);
+    sim.run_for(minutes(15)).await;
+    assert!(sim.retirement(&id).unwrap().status.is_blocked_by(Reason::LocalVolume));
+    assert_eq!((sim.calls("resize"), sim.calls("terminate_member")), (vec![], vec![]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_volume_of_an_instances_earlier_node_is_named_when_it_is_lost() {
+    let (mut sim, id) = with_a_volume_on_an_earlier_node();
+    sim.run_for(minutes(10)).await;
+    sim.account.edit(|account| account.interrupt(&id, Interruption::Spot));
+    sim.settle().await;
+    assert_eq!(outcome(&sim, &id), Some(Outcome::Forced));
+    assert!(sim.retirement(&id).unwrap().status.outcome_reason.unwrap().contains("shop/data"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn karpenters_instance_still_goes_if_it_had_another_node_than_the_one_that_was_deleted() {
+    let (mut sim, _) = with(Simulation::default(), workers());
+    let id = sim.add_node_pool(NodePool { name: "pool".into(), budgets: Vec::new() }, 1).remove(0);
+    sim.inject(Rule::new(InjectedFault::Slow(seconds(2))).calls(&["delete_node"]).times(1));
+    retire(&sim, &id);
+    let is_sent = |world: &World| world.retirement(&id).unwrap().status.termination.is_some();
+    assert!(sim.run_until(minutes(5), is_sent).await);
+    sim.register_again(&id, "z-second");
+    sim.settle().await;
+    sim.assert_safe();
+    assert!(!sim.account.read(|account| account.machines[&id].instance.state.is_up()));
 }

@@ -116,3 +116,50 @@ async fn a_drain_ends_when_its_hook_was_answered_elsewhere_and_the_instance_is_b
     sim.settle().await;
     sim.assert_safe();
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_instance_that_is_back_from_its_hook_is_not_drained_by_a_late_wake_up() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    sim.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Unknown)).calls(&["find_node", "node"]));
+    sim.account.edit(|account| account.send_away(&ids[0], Destination::Group, "a new root volume"));
+    sim.run_for(minutes(1)).await;
+    let (group, name) = ("workers".into(), TERMINATE_HOOK.into());
+    let call = HookCall { instance: ids[0].clone(), group, name, token: None };
+    sim.account.edit(|account| account.complete(&call, HookResult::Continue));
+    let is_over = |cause: &Cause| cause.open_hook().is_none();
+    let knows = |world: &World| world.retirement(&ids[0]).unwrap().status.causes.iter().all(is_over);
+    assert!(sim.run_until(minutes(5), knows).await);
+    sim.settle().await;
+    assert_eq!((sim.calls("change_node"), sim.calls("evict")), (vec![], vec![]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_notice_that_cannot_be_judged_is_tried_ever_more_rarely() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    sim.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Refused)).calls(&["instances"]));
+    sim.next_sweep = None;
+    sim.account.edit(|account| account.timings.health_check = minutes(600));
+    sim.account.edit(|account| account.stop_instance(&ids[0])).unwrap();
+    sim.run_for(minutes(60)).await;
+    let before = sim.calls("wake").len();
+    sim.run_for(minutes(10)).await;
+    let sent = sim.calls("wake").len() - before;
+    assert!((1..10).contains(&sent), "{sent} wake-ups in ten minutes");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_roll_ends_although_a_record_could_not_be_stored_when_its_instance_was_set_aside() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    let (name, mark) = (sim.node(&ids[0]).unwrap().name, "offramp/do-not-disrupt");
+    sim.cluster.edit(|cluster| {
+        cluster.policy.rules.drain.give_up_after.0 = minutes(10);
+        cluster.edit_node(&name, |node| drop(node.annotations.insert(mark.into(), "true".into())));
+        cluster.edit_roll("all", |spec| (spec.group, spec.all) = ("workers".into(), true));
+    });
+    sim.run_for(minutes(8)).await;
+    sim.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Unknown)).calls(&["store_retirement"]));
+    sim.run_for(minutes(6)).await;
+    sim.settle().await;
+    sim.assert_safe();
+    assert!(sim.cluster.read(|cluster| cluster.rolls().all(|roll| roll.is_finished())));
+}
