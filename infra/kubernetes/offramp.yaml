@@ -735,6 +735,10 @@ spec:
               joinFailed:
                 type: boolean
                 description: The instance, or the replacement launched for it, never became a Ready node.
+              nodelessAt:
+                type: string
+                format: date-time
+                description: When the instance was last seen running without a Node.
               outcome:
                 type: string
                 enum:

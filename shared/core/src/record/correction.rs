@@ -57,6 +57,7 @@ impl RetirementStatus {
         fix.past("finishedAt", &mut self.finished_at);
         fix.past("outcomeAt", &mut self.outcome_at);
         fix.past("terminatingAt", &mut self.terminating_at);
+        fix.past("nodelessAt", &mut self.nodeless_at);
         fix.past("lookedAt", &mut self.looked_at);
         fix.past("blockedSince", &mut self.blocked_since);
         fix.times("deadline", &mut self.deadline, DAY * 3_650);

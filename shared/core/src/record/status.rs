@@ -32,6 +32,7 @@ pub struct Status {
     pub(crate) terminating_at: Option<Timestamp>,
     pub(crate) failing: Vec<Failing>,
     pub(crate) join_failed: bool,
+    pub(crate) nodeless_at: Option<Timestamp>,
 
     // What outlasts an attempt.
     pub(crate) closed_causes: Vec<ClosedCause>,

@@ -72,6 +72,9 @@ pub struct RetirementStatus {
     /// The instance, or the replacement launched for it, never became a Ready node.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub join_failed: bool,
+    /// When the instance was last seen running without a Node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nodeless_at: Option<Timestamp>,
     /// How it ends. Decided first; `finishedAt` follows once everything is put back.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub outcome: Option<Outcome>,

@@ -1,7 +1,8 @@
 //! Enters in the record what became of an action: at once if that is known, and else as later reads show it.
 
-use super::{Action, Call, Flow, Need, Planner, Sent, caught, planner::value};
+use super::{Action, Call, Flow, Need, Planner, Sent, caught, planner::value, stages::READ_LAG};
 use crate::{
+    InstanceId,
     account::{Group, Members},
     notice::Destination,
     record::{Cause, CauseKind, EntryKind, Lift, Phase, SHOWS_WITHIN, Surge, SurgeState},
@@ -203,10 +204,12 @@ impl Planner<'_> {
                 self.note(EntryKind::Warning, why);
             }
             SurgeState::Releasing { by, .. } => {
-                let counts = |id: &crate::InstanceId| {
-                    group.members.iter().any(|member| member.id == *id && member.lifecycle.is_capacity())
+                // A read that lags may be from before the instance's launch.
+                let is_going = |id: &InstanceId| match group.members.iter().find(|member| member.id == *id) {
+                    Some(member) => !member.lifecycle.is_capacity(),
+                    None => now >= surge.changed_at + READ_LAG,
                 };
-                if by.as_ref().map_or(group.desired != desired, |id| !counts(id)) {
+                if by.as_ref().map_or(group.desired != desired, is_going) {
                     self.confirm_scale_down();
                 } else if is_overdue {
                     self.take_back_scale_down();

@@ -260,6 +260,10 @@ impl<'a> Planner<'a> {
         let (seen, now) = (self.seen, self.now);
         self.record.observe_spec(now);
         let status = &mut self.record.status;
+        if status.node.is_none() && seen.node() == Ok(None) && seen.is_up() == Some(true) {
+            status.nodeless_at.take_if(|at| now >= *at + REQUEUE_AFTER);
+            status.nodeless_at.get_or_insert(now);
+        }
         let has_new_name =
             seen.known_node().zip(status.node.as_ref()).is_some_and(|(node, known)| node.name != *known);
         // A kubelet that registers under another name kills the pods that are bound to the old one.

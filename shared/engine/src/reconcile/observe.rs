@@ -176,9 +176,15 @@ impl Reconciler<'_> {
             let pods = cluster.pods_on(&node.name).await?.items;
             host.claims.extend(pods.iter().filter(|pod| !pod.belongs_to_node()).flat_map(Pod::claim_names));
         }
-        let needs_nodes = (asked.seeks_earlier_nodes && !volumes.is_empty())
-            || volumes.iter().any(|volume| volume.is_pinned_to(&host) && volume.may_be_shared_with(&host));
-        let nodes = if needs_nodes { self.engine.reads.nodes().await? } else { Arc::default() };
+        let pinned = || volumes.iter().filter(|volume| volume.is_pinned_to(&host));
+        let may_be_shared = pinned().any(|volume| volume.may_be_shared_with(&host));
+        let nodes = match may_be_shared || (asked.seeks_earlier_nodes && !volumes.is_empty()) {
+            true => self.engine.reads.nodes().await,
+            false => Ok(Arc::default()),
+        };
+        // The list could only add to claims that are known to be local already.
+        let is_settled = !may_be_shared && pinned().next().is_some();
+        let nodes = nodes.or_else(|error| if is_settled { Ok(Arc::default()) } else { Err(error) })?;
         host.add_names_of(&self.store.record.instance, &nodes);
         let local = host.local_claims(&volumes, &nodes);
         if asked.among.is_some() {

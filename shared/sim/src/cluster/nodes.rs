@@ -129,6 +129,7 @@ impl KubeState {
         let Some(old) = self.node_of(instance).filter(|_| !self.hosts.contains_key(name)).cloned() else {
             return;
         };
+        self.kill_pods_on(&old.name, Way::Disowned);
         self.power_off(&old.name);
         self.set_condition(&old.name, "Ready", "Unknown");
         let created_at = self.stamp().max(old.created_at + seconds(1));
@@ -247,7 +248,7 @@ impl KubeState {
     pub fn power_off(&mut self, name: &str) {
         self.stop_kubelet(name);
         self.hosts.entry(name.into()).and_modify(|host| (host.powered, host.flaps) = (false, None));
-        self.kill_pods_on(name);
+        self.kill_pods_on(name, Way::Killed);
     }
 
     /// `kubectl drain`, or its like: cordons the node and keeps evicting until the node is uncordoned.

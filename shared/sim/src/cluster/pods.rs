@@ -96,6 +96,8 @@ pub enum Way {
     ByAnother,
     /// It was still running when its machine went off.
     Killed,
+    /// It was still running when its kubelet registered as another Node.
+    Disowned,
 }
 
 enum Turn {
@@ -213,7 +215,7 @@ impl KubeState {
         }
     }
 
-    pub(super) fn kill_pods_on(&mut self, node: &str) {
+    pub(super) fn kill_pods_on(&mut self, node: &str, way: Way) {
         let mut killed = Vec::new();
         for resident in self.residents.values_mut().filter(|r| r.pod.node.as_deref() == Some(node)) {
             let runs = resident.pod.must_leave() && resident.pod.phase == PodPhase::Running;
@@ -224,7 +226,7 @@ impl KubeState {
         for pod in killed {
             self.note(Actor::Kubernetes, Some(node), format_args!("pod {} dies with its machine", pod.name));
             self.journal.tag(|| Effect::Pod(pod.name.clone(), PodChange::Killed));
-            self.removals.push(self.removal(&self.residents[&pod.name], Way::Killed));
+            self.removals.push(self.removal(&self.residents[&pod.name], way));
         }
     }
 

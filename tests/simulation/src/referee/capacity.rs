@@ -1,6 +1,6 @@
 //! Every change to a group's size.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use offramp_core::{
     InstanceId, Timestamp, marks, minutes,
@@ -26,8 +26,11 @@ pub(crate) struct Ledger {
     raised_for: Vec<Attempt>,
     rebooted: Vec<Attempt>,
     terminated: Vec<Attempt>,
-    /// The instances that were rightly left cordoned. Their replacements stay, even if a reboot brings them back.
-    left_cordoned: BTreeSet<InstanceId>,
+    /// The instances whose presence leaves a group one larger, each with its group: those that were rightly left
+    /// cordoned, whatever becomes of them later, and those whose record stayed unreadable.
+    kept: BTreeMap<InstanceId, String>,
+    /// The scale-ups that the latest stored records announce, by instance. One outlives a deletion of its record.
+    intents: BTreeMap<InstanceId, (String, Option<Timestamp>)>,
     /// When the termination of each instance was last refused.
     refused_at: BTreeMap<String, Timestamp>,
 }
@@ -103,6 +106,10 @@ impl Referee {
             self.report(Safety::Contained, format_args!("overwrote the unreadable record of {id}"));
         }
         self.note_excuses(record, stored, truth);
+        match status.capacity.as_ref().filter(|capacity| capacity.raise == Raise::Intended) {
+            Some(it) => self.capacity.intents.insert(id.clone(), (it.group.clone(), status.started_at)),
+            None => self.capacity.intents.remove(id),
+        };
         let before = stored.map(|stored| &stored.status);
         if status.outcome == Some(Outcome::GaveUp) && before.is_some_and(|before| before.outcome.is_none()) {
             self.require_patience(id);
@@ -113,7 +120,7 @@ impl Referee {
         }
         self.check_outcome(record, truth);
         if self.may_stay_cordoned(id, truth) {
-            self.capacity.left_cordoned.insert(id.clone());
+            self.note_kept(id, truth);
         }
         let is_known = truth.account.machines.contains_key(id) && self.is_ours(id, truth);
         if status.outcome.is_some_and(Outcome::left) && is_known && !self.lately(id).leaving.ever() {
@@ -122,6 +129,10 @@ impl Referee {
                 format_args!("took {id} for gone, and it is in service"),
             );
         }
+    }
+
+    pub(super) fn note_kept(&mut self, id: &InstanceId, truth: &Truth) {
+        self.capacity.kept.extend(truth.account.group_of(id).map(|it| (id.clone(), it.group.name.clone())));
     }
 
     pub(super) fn note_refusal(&mut self, request: Request, at: Timestamp) {
@@ -251,8 +262,12 @@ impl Referee {
         let intends = |record: &&Retirement| {
             record.status.capacity.as_ref().is_some_and(|c| c.group == group && c.raise == Raise::Intended)
         };
-        let attempts =
+        let stored =
             truth.cluster.retirements().filter(intends).map(|r| (r.instance.clone(), r.status.started_at));
+        let just_lost = self.capacity.intents.iter().filter_map(|(id, (of, started_at))| {
+            (of == group && self.is_recent(self.record_lost_at(id))).then(|| (id.clone(), *started_at))
+        });
+        let attempts: Vec<_> = stored.chain(just_lost).collect();
         match attempts.into_iter().find(|attempt| !self.capacity.raised_for.contains(attempt)) {
             Some(attempt) => self.capacity.raised_for.push(attempt),
             None => self
@@ -369,12 +384,11 @@ impl Referee {
                 book.raised - debts.iter().filter(|debt| debt.raise == Raise::Confirmed).count() as i64;
             let lifted = if debts.is_empty() { book.lifted } else { 0 };
             // A node that stays cordoned needs its replacement.
-            let kept = truth
-                .account
-                .members_of(name)
-                .map(|it| &it.instance.id)
-                .filter(|id| self.capacity.left_cordoned.contains(id) || self.may_stay_cordoned(id, truth))
-                .count() as i64;
+            let cordoned = truth.account.members_of(name).map(|it| &it.instance.id);
+            let cordoned = cordoned
+                .filter(|id| !self.capacity.kept.contains_key(id) && self.may_stay_cordoned(id, truth));
+            let kept =
+                (cordoned.count() + self.capacity.kept.values().filter(|of| *of == name).count()) as i64;
             let is_left = raised > book.taken_back + kept || (lifted > 0 && !book.room_used && kept == 0);
             let is_left = is_left
                 && !self.are_debts_lost()

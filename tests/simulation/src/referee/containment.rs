@@ -7,7 +7,7 @@ use offramp_core::{
 };
 use offramp_sim::cluster::{Damaged, Removal};
 
-use super::{Referee, Safety, Truth};
+use super::{LASTING_REFUSAL, Referee, Safety, Truth};
 
 /// A Lease that nobody renews is noticed, runs out and is taken within this, with a sweep to spare.
 const SWEEP_RESUMES: SignedDuration = minutes(5);
@@ -69,6 +69,12 @@ impl Referee {
                 Damaged::Retirement { .. } | Damaged::Roll => {}
             }
         }
+        // An unused replacement is retired through its own record.
+        let is_unreadable = |id| truth.cluster.retirement(id).is_some_and(|it| it.unreadable.is_some());
+        let lasting =
+            self.containment.records_lost.iter().filter(|(_, at)| self.now >= **at + LASTING_REFUSAL);
+        let stuck: Vec<_> = lasting.filter(|(id, _)| is_unreadable(id)).map(|(id, _)| id.clone()).collect();
+        stuck.iter().for_each(|id| self.note_kept(id, truth));
     }
 
     /// `summary` is that of the latest sweep that succeeded.

@@ -1,6 +1,6 @@
 //! What the engine must do, and by when: cordon on a forced notice, stop pods before a deadline, and repair.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp, marks, minutes,
@@ -31,8 +31,8 @@ pub(super) struct Ledger {
     /// Since when nothing has stood in the way of each unhealthy instance's repair.
     pub repairable_since: BTreeMap<InstanceId, Timestamp>,
     repairs_checked_at: Timestamp,
-    /// When a deletion of each pod last met a hanging webhook, by UID.
-    deletions_hung: BTreeMap<String, Timestamp>,
+    /// The UIDs of the pods whose deletion has met a hanging webhook.
+    deletions_hung: BTreeSet<String>,
 }
 
 impl Referee {
@@ -106,7 +106,7 @@ impl Referee {
     /// The engine cannot tell a deletion that hangs in a webhook from one that took effect.
     pub fn saw_deletion_arrive(&mut self, pod: &Pod, truth: &Truth) {
         if truth.cluster.resident(&pod.name).is_some_and(|it| it.behaviour.deletion_takes >= CALL_LIMIT) {
-            self.duties.deletions_hung.insert(pod.uid.clone(), truth.account.now());
+            self.duties.deletions_hung.insert(pod.uid.clone());
             if let Some(id) =
                 pod.node.as_ref().and_then(|node| truth.cluster.host(node)?.node.instance.clone())
             {
@@ -125,7 +125,7 @@ impl Referee {
         let is_covered = truth.cluster.pdbs().any(|pdb| pdb.covers(pod));
         let is_evictable =
             !is_covered && pod.do_not_disrupt.is_none() && truth.cluster.refusal(&pod.name).is_none();
-        let has_just_hung = self.is_recent(self.duties.deletions_hung.get(&pod.uid).copied());
+        let was_tried = self.duties.deletions_hung.contains(&pod.uid);
         let is_deletable = last_call && behaviour.deletion_takes < CALL_LIMIT;
         // Last call may be at half time, and what comes after that replaces a pod that it stopped.
         // Of several notices, the earliest deadline wins.
@@ -136,7 +136,7 @@ impl Referee {
         let was_reachable = !self.lately(id).dead.within(self.now.duration_since(since), self.now)
             && self.was_calm_since(since);
         if (is_evictable || is_deletable)
-            && !has_just_hung
+            && !was_tried
             && was_there
             && was_reachable
             && self.is_ours(id, truth)

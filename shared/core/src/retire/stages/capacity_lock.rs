@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// How long any read may still show a group as it was before a write.
-pub(super) const READ_LAG: SignedDuration = seconds(6);
+pub(in crate::retire) const READ_LAG: SignedDuration = seconds(6);
 /// How far the clock of the function that wrote may be behind.
 const CLOCK_SKEW: SignedDuration = seconds(6);
 

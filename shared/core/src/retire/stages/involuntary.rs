@@ -19,6 +19,8 @@ use crate::{
 const JOIN_WINDOW: SignedDuration = minutes(3);
 /// How long to watch an instance that has been let go.
 const DEPARTURE_LIMIT: SignedDuration = minutes(30);
+/// No instance registers a Node and starts a pod in less.
+const QUICKEST_JOIN: SignedDuration = seconds(40);
 /// Auto Scaling may show the earlier state for a moment after a call.
 const LIFECYCLE_LAG: SignedDuration = seconds(30);
 
@@ -127,8 +129,29 @@ impl Planner<'_> {
                 earlier,
                 format!("{how}; it had gone down earlier without a clean drain, as the timeline says"),
             ),
+            ((Outcome::Drained, _), None) if !is_pooled && self.may_have_joined_unseen() => {
+                (Outcome::Undrained, format!("{how}; it could not be seen whether it had joined the cluster"))
+            }
             (departure, _) => departure,
         }
+    }
+
+    /// A Node goes soon after its machine, so finding none only then proves nothing.
+    fn may_have_joined_unseen(&self) -> bool {
+        let status = self.status();
+        let ended_at = |cause: &Cause| match &cause.hook {
+            Some(hook) => hook.settled_at,
+            None => Some(cause.deadline.unwrap_or(cause.at)),
+        };
+        let ends = status.causes.iter().filter(|cause| cause.kind.is_involuntary()).filter_map(ended_at);
+        let went_at = ends.fold(self.now, Timestamp::min);
+        let nodeless_at = status
+            .nodeless_at
+            .max(status.drain.as_ref().and_then(|drain| drain.drained_at))
+            .max(self.seen.instance().map(|instance| instance.launched_at));
+        status.node.is_none()
+            && status.termination.is_none()
+            && nodeless_at.is_none_or(|at| went_at > at + QUICKEST_JOIN)
     }
 
     /// How the instance left in an earlier attempt, if it has not been started since.

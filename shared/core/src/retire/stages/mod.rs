@@ -19,4 +19,5 @@ mod terminate;
 mod voluntary;
 mod waits;
 
+pub(super) use capacity_lock::READ_LAG;
 pub(super) use drain::{DrainProgress, Purpose};

@@ -362,3 +362,19 @@ async fn two_raises_add_two_although_reads_are_stale_and_clocks_differ() {
         assert_eq!(desired(&sim), 4, "seed {seed}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_reading_from_before_a_launch_does_not_show_that_the_instance_was_terminated() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    replacement_of(&mut sim, &ids[0]).await;
+    let unknown = InjectedFault::Fail(ApiErrorKind::Unknown);
+    sim.inject(Rule::new(unknown).calls(&["terminate_member"]).times(1));
+    cancel(&sim, &ids[0]);
+    let is_sent =
+        |world: &World| world.retirement(&ids[0]).unwrap().status.capacity.unwrap().raise == Raise::Returning;
+    assert!(sim.run_until(seconds(40), is_sent).await);
+    sim.run_for(seconds(1)).await;
+    sim.inject(Rule::new(InjectedFault::Stale(seconds(30))).calls(&["groups"]).lasting(seconds(4)));
+    sim.run_for(seconds(5)).await;
+    ends_at_its_old_size(sim).await;
+}

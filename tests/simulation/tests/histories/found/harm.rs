@@ -119,3 +119,30 @@ async fn karpenters_instance_still_goes_if_it_had_another_node_than_the_one_that
     sim.assert_safe();
     assert!(!sim.account.read(|account| account.machines[&id].instance.state.is_up()));
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_instance_that_joined_and_went_while_the_cluster_could_not_be_read_is_no_clean_drain() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    sim.account.edit(|account| account.set_desired("workers", 3)).unwrap();
+    sim.run_for(seconds(20)).await;
+    let id =
+        sim.account.read(|account| account.machines.keys().find(|id| !ids.contains(id)).cloned()).unwrap();
+    sim.account.edit(|account| account.interrupt(&id, Interruption::Spot));
+    sim.run_for(seconds(5)).await;
+    assert!(sim.node(&id).is_none() && sim.retirement(&id).is_some());
+    sim.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Unknown)).api(Api::Cluster).lasting(minutes(4)));
+    sim.run_for(minutes(15)).await;
+    assert_eq!(outcome(&sim, &id), Some(Outcome::Undrained));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lost_volume_is_named_although_nodes_cannot_be_listed() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    sim.register_again(&ids[0], "a-name");
+    sim.cluster.edit(|cluster| cluster.add_local_volume(ObjectName::new("shop", "data"), "a-name"));
+    sim.run_for(minutes(10)).await;
+    sim.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Refused)).calls(&["nodes"]));
+    sim.account.edit(|account| account.interrupt(&ids[0], Interruption::Spot));
+    sim.run_for(minutes(5)).await;
+    assert!(sim.retirement(&ids[0]).unwrap().status.outcome_reason.unwrap().contains("shop/data"));
+}

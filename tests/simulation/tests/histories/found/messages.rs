@@ -150,15 +150,19 @@ async fn a_notice_that_cannot_be_judged_is_tried_ever_more_rarely() {
 #[tokio::test(start_paused = true)]
 async fn a_roll_ends_although_a_record_could_not_be_stored_when_its_instance_was_set_aside() {
     let (mut sim, ids) = with(Simulation::default(), workers());
-    let (name, mark) = (sim.node(&ids[0]).unwrap().name, "offramp/do-not-disrupt");
+    let name = sim.node(&ids[0]).unwrap().name;
     sim.cluster.edit(|cluster| {
         cluster.policy.rules.drain.give_up_after.0 = minutes(10);
-        cluster.edit_node(&name, |node| drop(node.annotations.insert(mark.into(), "true".into())));
+        cluster.add_local_volume(ObjectName::new("shop", "data"), &name);
         cluster.edit_roll("all", |spec| (spec.group, spec.all) = ("workers".into(), true));
     });
     sim.run_for(minutes(8)).await;
     sim.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Unknown)).calls(&["store_retirement"]));
-    sim.run_for(minutes(6)).await;
+    let is_set_aside =
+        |world: &World| world.cluster.read(|cluster| cluster.rolls().all(|roll| roll.status.set_aside == 1));
+    assert!(sim.run_until(minutes(10), is_set_aside).await);
+    sim.run_for(seconds(30)).await;
+    assert!(sim.retirement(&ids[0]).unwrap().status.has(CauseKind::Roll));
     sim.settle().await;
     sim.assert_safe();
     assert!(sim.cluster.read(|cluster| cluster.rolls().all(|roll| roll.is_finished())));
