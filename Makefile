@@ -78,9 +78,10 @@ soak-simulation: ## Check the safety rules on seeded histories, then the checks 
 
 REPLAY := cargo run --quiet --locked -p offramp --no-default-features -- replay
 
-demo: ## Replay a scale-in under a PDB, then a spot interruption (needs only Rust)
+demo: ## Replay a scale-in under a PDB, a spot interruption, and a bad replacement (needs only Rust)
 	@cargo build --locked -p offramp --no-default-features
-	@for sample in scale-in spot-interruption; do printf '\n$$ offramp replay %s\n' $$sample; $(REPLAY) $$sample || exit; done
+	@for sample in scale-in spot-interruption 'health-retirement --bad-image'; do \
+		printf '\n$$ offramp replay %s\n' "$$sample"; $(REPLAY) $$sample || exit; done
 
 FUZZ_SECONDS ?= 30
 

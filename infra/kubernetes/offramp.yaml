@@ -277,6 +277,8 @@ spec:
                       - DoNotDisrupt
                       - LocalVolume
                       - PodsKeepReturning
+                      - LastReadyPod
+                      - StartNewFirstRefused
                       - NoNodeInZone
                       - LastHealthyTarget
                       - GroupSuspended
@@ -287,6 +289,11 @@ spec:
                       - NamespaceTerminating
                       - PodStopping
                       - CriticalGoesLast
+                      - LowerOrderFirst
+                      - ReplicaStarting
+                      - PodCompleting
+                      - WorkloadRecovering
+                      - Held
                       - NodeJoining
                       - ReplacementJoining
                       - CapacityBusy
@@ -386,6 +393,8 @@ spec:
                           - LeaveCordoned
                           - GoOn
                           - Start
+                          - Evict
+                          - ReportUnrecovered
                         at:
                           type: string
                           format: date-time
@@ -433,6 +442,7 @@ spec:
                   raise:
                     type: string
                     enum:
+                    - Pending
                     - Intended
                     - Confirmed
                     - Unconfirmed
@@ -494,6 +504,22 @@ spec:
                     description: >-
                       The instance by whose termination the capacity is given back, if not the one
                       that was to be replaced.
+                  zonalLaunch:
+                    type: object
+                    properties:
+                      zone:
+                        type: string
+                      clientToken:
+                        type: string
+                        description: Absent while only the group's maximum is being raised to make room.
+                      instance:
+                        type: string
+                        description: >-
+                          An EC2 instance id. It is checked on the way in, since it becomes an object's
+                          name and an API filter.
+                    required:
+                    - zone
+                    description: A replacement that is launched into the old node's zone.
                 required:
                 - group
                 - raise
@@ -588,7 +614,9 @@ spec:
                       required:
                       - namespace
                       - name
-                    description: The pods that were stopped although they are annotated do-not-disrupt.
+                    description: >-
+                      The pods that were stopped although they are annotated do-not-disrupt, or
+                      before the end of a wait for their completion.
                   lostPods:
                     type: array
                     items:
@@ -677,6 +705,64 @@ spec:
                 required:
                 - startedAt
                 - progressAt
+              recovery:
+                type: object
+                properties:
+                  workloads:
+                    type: array
+                    items:
+                      description: A workload as it was before its pods were evicted.
+                      type: object
+                      properties:
+                        namespace:
+                          type: string
+                        kind:
+                          type: string
+                        name:
+                          type: string
+                        apiVersion:
+                          type: string
+                        ready:
+                          description: How many of its pods were Ready.
+                          type: integer
+                          format: int64
+                          minimum: 0
+                        onNode:
+                          description: How many of those were on this node.
+                          type: integer
+                          format: int64
+                          minimum: 0
+                        revisions:
+                          description: The template revisions of those. A pod of another is part of a rollout.
+                          type: array
+                          items:
+                            type: string
+                      required:
+                      - namespace
+                      - kind
+                      - name
+                      - apiVersion
+                      - ready
+                      - onNode
+                  waitingSince:
+                    type: string
+                    format: date-time
+                    description: When the wait began, if the instance had to go first.
+                  failure:
+                    type: string
+                    description: Which workload did not recover in time, and why.
+                description: What a voluntary retirement has evicted and has yet to see Ready again.
+              launchFallback:
+                type: string
+                enum:
+                - WithoutLaunchInstances
+                - AnyZone
+                - DrainFirst
+                description: What is done instead, after a way to launch the replacement has failed.
+              completionWaitSince:
+                type: string
+                format: date-time
+                description: When its turn came, and it stayed in the queue for pods to complete.
               extraReplicas:
                 type: array
                 items:
@@ -745,6 +831,7 @@ spec:
                 - Drained
                 - Forced
                 - Undrained
+                - Unrecovered
                 - LeftCordoned
                 - Joined
                 - NeverJoined
@@ -797,6 +884,7 @@ spec:
                       - Remedy
                       - Forced
                       - Drained
+                      - WorkloadsReady
                       - HookAnswered
                       - Terminating
                       - OutOfService
@@ -836,6 +924,7 @@ spec:
                       - Drained
                       - Forced
                       - Undrained
+                      - Unrecovered
                       - LeftCordoned
                       - Joined
                       - NeverJoined
@@ -925,6 +1014,7 @@ spec:
                       - Drained
                       - Forced
                       - Undrained
+                      - Unrecovered
                       - LeftCordoned
                       - Joined
                       - NeverJoined
@@ -1343,8 +1433,117 @@ spec:
                     - Discard
                     description: "`Hold` keeps a node that has the only copy of a bound volume from being retired by choice. `Discard` lets it go."
                     default: Hold
+                  recoveryTimeout:
+                    type: string
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    description: "How long the workloads that a voluntary retirement has evicted have to be Ready again. `0s`: no wait."
+                    default: 10m
                 description: Limits of a drain.
                 default: {}
+              workloads:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    name:
+                      description: What messages call this rule.
+                      type: string
+                      minLength: 1
+                      maxLength: 63
+                    namespaces:
+                      description: "The namespaces of the pods that it selects. Empty: any."
+                      type: array
+                      items:
+                        type: string
+                      default: []
+                    selector:
+                      description: "A label selector for those pods. Unset: any."
+                      type: object
+                      properties:
+                        matchLabels:
+                          description: Labels that a pod must all have.
+                          type: object
+                          additionalProperties:
+                            type: string
+                          default: {}
+                        matchExpressions:
+                          description: Requirements that a pod must all meet.
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              key:
+                                description: The label's key.
+                                type: string
+                                minLength: 1
+                              operator:
+                                description: How it relates to `values`.
+                                type: string
+                                enum:
+                                - In
+                                - NotIn
+                                - Exists
+                                - DoesNotExist
+                              values:
+                                description: At least one for `In` and `NotIn`, and else none.
+                                type: array
+                                items:
+                                  type: string
+                                default: []
+                            required:
+                            - key
+                            - operator
+                            x-kubernetes-validations:
+                            - rule: >-
+                                (self.operator == 'In' || self.operator == 'NotIn') == (has(self.values) &&
+                                size(self.values) > 0)
+                              message: In and NotIn need values, and Exists and DoesNotExist take none
+                              fieldPath: .values
+                          maxItems: 20
+                          default: []
+                    action:
+                      description: "`WaitForCompletion` lets a pod finish. `Skip` leaves it to go with the machine. `StartNewFirst` has a Deployment's new pod Ready before the old one stops, and needs `offramp manifest --start-new-first`."
+                      type: string
+                      enum:
+                      - Evict
+                      - WaitForCompletion
+                      - Skip
+                      - StartNewFirst
+                      default: Evict
+                    order:
+                      description: "Lower goes first, and is gone before the next starts. Unset: 0, or last for a system-critical pod."
+                      type: integer
+                      format: int64
+                      minimum: -1000000
+                      maximum: 1000000
+                    maxWait:
+                      description: "How long `WaitForCompletion` waits for a pod. Unset: `drain.giveUpAfter`."
+                      type: string
+                      minLength: 2
+                      pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    lastCall:
+                      description: Replaces `remedies.lastCall` for these pods.
+                      type: boolean
+                  required:
+                  - name
+                  x-kubernetes-validations:
+                  - rule: "!(has(self.action) && self.action == 'Skip') || (has(self.namespaces) && size(self.namespaces) > 0) || (has(self.selector) && ((has(self.selector.matchLabels) && size(self.selector.matchLabels) > 0) || (has(self.selector.matchExpressions) && size(self.selector.matchExpressions) > 0)))"
+                    message: >-
+                      Skip needs namespaces or a selector, or else every pod would go down with its
+                      machine
+                    fieldPath: .action
+                  - rule: "!has(self.maxWait) || (has(self.action) && self.action == 'WaitForCompletion')"
+                    message: applies only with action WaitForCompletion
+                    fieldPath: .maxWait
+                description: >-
+                  How to move particular pods. The first rule that selects a pod applies, and
+                  wins over its annotation `offramp/action`.
+                maxItems: 100
+                default: []
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - name
               remedies:
                 type: object
                 properties:
@@ -1708,6 +1907,108 @@ spec:
                           enum:
                           - Hold
                           - Discard
+                        recoveryTimeout:
+                          description: "How long the workloads that a voluntary retirement has evicted have to be Ready again. `0s`: no wait."
+                          type: string
+                          minLength: 2
+                          pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    workloads:
+                      description: >-
+                        How to move particular pods. The first rule that selects a pod applies, and
+                        wins over its annotation `offramp/action`.
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          name:
+                            description: What messages call this rule.
+                            type: string
+                            minLength: 1
+                            maxLength: 63
+                          namespaces:
+                            description: "The namespaces of the pods that it selects. Empty: any."
+                            type: array
+                            items:
+                              type: string
+                          selector:
+                            description: "A label selector for those pods. Unset: any."
+                            type: object
+                            properties:
+                              matchLabels:
+                                description: Labels that a pod must all have.
+                                type: object
+                                additionalProperties:
+                                  type: string
+                              matchExpressions:
+                                description: Requirements that a pod must all meet.
+                                type: array
+                                items:
+                                  type: object
+                                  properties:
+                                    key:
+                                      description: The label's key.
+                                      type: string
+                                      minLength: 1
+                                    operator:
+                                      description: How it relates to `values`.
+                                      type: string
+                                      enum:
+                                      - In
+                                      - NotIn
+                                      - Exists
+                                      - DoesNotExist
+                                    values:
+                                      description: At least one for `In` and `NotIn`, and else none.
+                                      type: array
+                                      items:
+                                        type: string
+                                  required:
+                                  - key
+                                  - operator
+                                  x-kubernetes-validations:
+                                  - rule: >-
+                                      (self.operator == 'In' || self.operator == 'NotIn') == (has(self.values) &&
+                                      size(self.values) > 0)
+                                    message: In and NotIn need values, and Exists and DoesNotExist take none
+                                    fieldPath: .values
+                                maxItems: 20
+                          action:
+                            description: "`WaitForCompletion` lets a pod finish. `Skip` leaves it to go with the machine. `StartNewFirst` has a Deployment's new pod Ready before the old one stops, and needs `offramp manifest --start-new-first`."
+                            type: string
+                            enum:
+                            - Evict
+                            - WaitForCompletion
+                            - Skip
+                            - StartNewFirst
+                          order:
+                            description: "Lower goes first, and is gone before the next starts. Unset: 0, or last for a system-critical pod."
+                            type: integer
+                            format: int64
+                            minimum: -1000000
+                            maximum: 1000000
+                          maxWait:
+                            description: "How long `WaitForCompletion` waits for a pod. Unset: `drain.giveUpAfter`."
+                            type: string
+                            minLength: 2
+                            pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                          lastCall:
+                            description: Replaces `remedies.lastCall` for these pods.
+                            type: boolean
+                        required:
+                        - name
+                        x-kubernetes-validations:
+                        - rule: "!(has(self.action) && self.action == 'Skip') || (has(self.namespaces) && size(self.namespaces) > 0) || (has(self.selector) && ((has(self.selector.matchLabels) && size(self.selector.matchLabels) > 0) || (has(self.selector.matchExpressions) && size(self.selector.matchExpressions) > 0)))"
+                          message: >-
+                            Skip needs namespaces or a selector, or else every pod would go down with its
+                            machine
+                          fieldPath: .action
+                        - rule: "!has(self.maxWait) || (has(self.action) && self.action == 'WaitForCompletion')"
+                          message: applies only with action WaitForCompletion
+                          fieldPath: .maxWait
+                      maxItems: 100
+                      x-kubernetes-list-type: map
+                      x-kubernetes-list-map-keys:
+                      - name
                     remedies:
                       description: Ways past a PDB that blocks a drain. None of them edits or deletes a PDB.
                       type: object
@@ -1986,6 +2287,12 @@ rules:
   verbs:
   - get
   - list
+- apiGroups:
+  - "*"
+  resources:
+  - "*/scale"
+  verbs:
+  - get
 - apiGroups:
   - policy
   resources:

@@ -37,6 +37,11 @@ Parameters:
     Description: With true, the functions log their plans and have no permission to act.
     Default: "false"
     AllowedValues: ["true", "false"]
+  ZonalLaunch:
+    Type: String
+    Description: With false, the functions may not call LaunchInstances, so the group chooses each replacement's zone.
+    Default: "true"
+    AllowedValues: ["true", "false"]
   SubnetIds:
     Type: String
     Description: Private subnets for the functions, comma-separated. Needed when the cluster's endpoint is private or restricted by address.
@@ -122,6 +127,7 @@ Rules:
 
 Conditions:
   Acts: !Equals [!Ref Shadow, "false"]
+  LaunchesInZones: !And [!Condition Acts, !Equals [!Ref ZonalLaunch, "true"]]
   ActsOnExtraTags: !And [!Condition Acts, !Not [!Equals [!Ref ExtraTags, ""]]]
   Publishes: !And [!Condition Acts, !Not [!Equals [!Ref NotifyTopicArn, ""]]]
   InVpc: !And [!Not [!Equals [!Ref SubnetIds, ""]], !Not [!Equals [!Ref SecurityGroupIds, ""]]]
@@ -546,6 +552,25 @@ Resources:
                   Resource: !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:instance/*
                   Condition:
                     StringEquals: { aws:ResourceTag/offramp/managed: !Ref ClusterName }
+                - !Ref AWS::NoValue
+              - !If
+                - LaunchesInZones
+                - Sid: LaunchInManagedGroups
+                  Effect: Allow
+                  Action: autoscaling:LaunchInstances
+                  Resource: !Sub arn:${AWS::Partition}:autoscaling:${AWS::Region}:${AWS::AccountId}:autoScalingGroup:*:autoScalingGroupName/*
+                  Condition:
+                    StringEquals: { aws:ResourceTag/offramp/managed: !Ref ClusterName }
+                - !Ref AWS::NoValue
+              # LaunchInstances checks these two on its caller. A fleet has no tag to limit it by.
+              - !If
+                - LaunchesInZones
+                - Sid: LetLaunchInstancesRun
+                  Effect: Allow
+                  Action: [ec2:CreateFleet, ec2:DescribeLaunchTemplateVersions]
+                  Resource: "*"
+                  Condition:
+                    StringEquals: { aws:RequestedRegion: !Ref AWS::Region }
                 - !Ref AWS::NoValue
 
   # An extra tag may sit on the instances alone, and may be the same in every cluster. So IAM

@@ -7,13 +7,19 @@ use offramp_core::{
     blocker::{Blocker, Reason},
     diagnosis::Surroundings,
     marks,
-    objects::{Node, ObjectName, Owner, Pdb, Pod},
-    policy::{LocalVolumes, Policy},
+    objects::{Node, ObjectName, Owner, Pdb, Pod, WorkloadRef},
+    policy::{LocalVolumes, PodAction, Policy},
+    replicas::Replicas,
     seconds,
+    text::some_of,
 };
 use serde::Serialize;
 
-use super::{inventory::Inventory, volumes::Storage};
+use super::{
+    inventory::Inventory,
+    volumes::Storage,
+    workloads::{Elsewhere, WorkloadForecast},
+};
 
 const SPOT_NOTICE: SignedDuration = seconds(120);
 
@@ -22,6 +28,7 @@ pub struct DrainCheck<'a> {
     pub pods: &'a [Pod],
     pub pdbs: &'a [Pdb],
     pub storage: Storage<'a>,
+    pub elsewhere: Elsewhere<'a>,
     pub policy: &'a Policy,
     pub inventory: &'a Inventory,
     pub now: Timestamp,
@@ -39,6 +46,10 @@ pub struct Report {
     /// What would block a drain, worst first.
     pub findings: Vec<Finding>,
     pub warnings: Vec<Finding>,
+    pub workloads: Vec<WorkloadForecast>,
+    /// One of the pods has a claim, whose volume may be tied to a zone.
+    #[serde(skip)]
+    pub has_claims: bool,
 }
 
 #[derive(Debug, Serialize)]
@@ -81,7 +92,11 @@ pub enum Kind {
 
 impl DrainCheck<'_> {
     pub fn check(&self, nodes: &[&Node]) -> Report {
-        let by_name: BTreeMap<_, _> = nodes.iter().map(|node| (node.name.as_str(), *node)).collect();
+        let ruled: Vec<_> =
+            nodes.iter().map(|node| (*node, self.inventory.rules(self.policy, node))).collect();
+        let by_name: BTreeMap<_, _> =
+            ruled.iter().map(|(node, rules)| (node.name.as_str(), (*node, rules))).collect();
+        let mut counted_pdbs = Vec::new();
         let mut sorted: Vec<Pod> = self.pods.to_vec();
         sorted.sort_by(|a, b| a.name.cmp(&b.name));
         let unchecked = self.inventory.unmatched(self.policy, nodes).into_iter().collect();
@@ -95,17 +110,32 @@ impl DrainCheck<'_> {
             let in_namespace = |pdb: &&Pdb| pdb.name.namespace == peers[0].name.namespace;
             let pdbs: Vec<Pdb> =
                 self.pdbs.iter().filter(in_namespace).map(|pdb| with_status(pdb, peers)).collect();
+            let failing = failing_workloads(peers);
             for pod in peers.iter().filter(|pod| pod.must_leave()) {
-                let Some(node) = pod.node.as_deref().and_then(|name| by_name.get(name)) else { continue };
+                let Some(&(node, rules)) = pod.node.as_deref().and_then(|name| by_name.get(name)) else {
+                    continue;
+                };
                 report.pods += 1;
+                report.has_claims |= !pod.claims.is_empty();
                 let blocker =
                     Surroundings { node: Some(node), pdbs: &pdbs, peers, now: self.now }.blocker(pod, None);
-                let blocker = blocker.filter(|blocker| blocker.reason.needs_attention());
+                let action = self.elsewhere.action_for(pod, rules);
+                let is_lifted = |blocker: &Blocker| match action {
+                    PodAction::Skip => true,
+                    PodAction::StartNewFirst => blocker.reason == Reason::PdbNeverAllows,
+                    PodAction::Evict | PodAction::WaitForCompletion => false,
+                };
+                let blocker =
+                    blocker.filter(|blocker| blocker.reason.needs_attention() && !is_lifted(blocker));
+                let blocker =
+                    blocker.or_else(|| last_ready(pod, &failing).filter(|_| action != PodAction::Skip));
                 for finding in blocker.map(|b| self.blocked(&b, node)).into_iter().chain(risks(pod, node)) {
                     add(finding, Some(PlacedPod { name: pod.name.name.clone(), node: node.name.clone() }));
                 }
             }
+            counted_pdbs.extend(pdbs);
         }
+        report.workloads = self.elsewhere.forecast(&ruled, self.pods, &counted_pdbs);
         let mut pods_on = BTreeMap::<_, Vec<&Pod>>::new();
         for pod in sorted.iter().filter(|pod| !pod.is_finished()) {
             pods_on.entry(pod.node.as_deref()).or_default().push(pod);
@@ -121,6 +151,10 @@ impl DrainCheck<'_> {
                     let placed = PlacedPod { name: pod.name.name.clone(), node: node.name.clone() };
                     add(self.local_volume(&claim, node), Some(placed));
                 }
+            }
+            let holds = some_of(marks::holds(node).map(|(key, _)| key));
+            if !holds.is_empty() {
+                add(self.blocked(&Blocker::new(Reason::Held).about(holds), node), None);
             }
             if let Some(annotation) = marks::do_not_disrupt(node) {
                 add(self.blocked(&Blocker::new(Reason::DoNotDisrupt).about(annotation), node), None);
@@ -187,6 +221,11 @@ impl DrainCheck<'_> {
             (Reason::Finalizer, _) => {
                 format!("a drain waits for it, and a replacement gives up after {give_up}")
             }
+            (Reason::Held | Reason::LastReadyPod, _) => {
+                format!(
+                    "a voluntary retirement waits, and gives up after {give_up}; a deadline ends the wait"
+                )
+            }
             (Reason::DoNotDisrupt, _) => {
                 "replacements and scale-ins wait; a spot interruption does not".to_owned()
             }
@@ -205,6 +244,24 @@ impl DrainCheck<'_> {
             _ => format!("a drain hangs. {waits}"),
         }
     }
+}
+
+/// The workloads that have one Ready pod left, each with what is wrong with the others.
+fn failing_workloads(peers: &[Pod]) -> BTreeMap<WorkloadRef, String> {
+    let mut owned = BTreeMap::<_, Vec<&Pod>>::new();
+    for pod in peers {
+        pod.workload().into_iter().for_each(|workload| owned.entry(workload).or_default().push(pod));
+    }
+    let failure = |(workload, pods): (WorkloadRef, Vec<&Pod>)| {
+        let replicas = Replicas::of(&workload, pods);
+        Some((workload, replicas.failure().filter(|_| replicas.serving().count() == 1)?))
+    };
+    owned.into_iter().filter_map(failure).collect()
+}
+
+fn last_ready(pod: &Pod, failing: &BTreeMap<WorkloadRef, String>) -> Option<Blocker> {
+    let why = failing.get(&pod.workload().filter(|_| pod.is_serving())?)?;
+    Some(Blocker::on(pod, Reason::LastReadyPod).about(why))
 }
 
 /// A PDB that its controller has not counted yet is counted here, so that it cannot pass unseen.

@@ -85,6 +85,7 @@ pub fn member_of(mut group: Group) -> Inventory {
         lifecycle: Lifecycle("InService".into()),
         protected_from_scale_in: false,
         instance_type: "m7i.large".into(),
+        zone: "eu-west-1a".into(),
         launch: None,
     });
     Inventory::new(vec![instance(Instance::GROUP_TAG, &group.name)], vec![group])

@@ -58,6 +58,10 @@ impl Inventory {
         Some((instance, self.members.get(id), instance.group().and_then(|name| self.groups.get(name))))
     }
 
+    pub fn members_of(&self, group: &str) -> Vec<Member> {
+        self.members.values().filter(|member| member.group == group).cloned().collect()
+    }
+
     /// The engine's rules for a node, less the overrides that are [`Self::undecided`].
     pub fn rules(&self, policy: &Policy, node: &Node) -> Rules {
         let Some((instance, _, group)) = node.instance.as_ref().and_then(|id| self.get(id)) else {

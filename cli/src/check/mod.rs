@@ -5,15 +5,18 @@ mod findings;
 pub mod fixtures;
 pub mod groups;
 mod inventory;
+mod room;
 #[cfg(test)]
 mod tests;
 mod volumes;
+mod workloads;
 
 use offramp_core::objects::Node;
 
 pub use findings::{DrainCheck, Finding, Kind, Report, Risk};
 pub use inventory::Inventory;
 pub use volumes::Storage;
+pub use workloads::{Elsewhere, WorkloadForecast};
 
 use crate::{exit::Problem, instances::live_nodes};
 

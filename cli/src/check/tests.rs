@@ -20,6 +20,7 @@ fn check(nodes: &[Node], pods: &[Pod], pdbs: &[Pdb], policy: &Policy) -> Report 
         pods,
         pdbs,
         storage: Storage::default(),
+        elsewhere: Default::default(),
         policy,
         inventory: &Inventory::of_snapshot(),
         now: now(),

@@ -8,7 +8,7 @@ use offramp_core::objects::Node;
 #[cfg(feature = "aws")]
 use crate::connection::{Connection, live_check};
 use crate::{
-    check::{DrainCheck, Inventory, Report, Storage, by_name, groups},
+    check::{DrainCheck, Elsewhere, Inventory, Report, Storage, by_name, groups},
     exit::{Exit, Problem},
     input::snapshot,
     terminal::Terminal,
@@ -100,6 +100,7 @@ pub fn run(args: &Args, terminal: &Terminal) -> Result<Exit> {
         pods: &dump.pods,
         pdbs: &dump.pdbs,
         storage: Storage::new(&dump.volumes, &nodes),
+        elsewhere: Elsewhere { nodes: &nodes, deployments: &dump.deployments, volumes: &dump.volumes },
         policy: &policy,
         inventory: &Inventory::of_snapshot(),
         now,

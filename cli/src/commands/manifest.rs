@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::{
     exit::Exit,
-    manifest::{access, admission, required, yaml},
+    manifest::{admission, extra_replica, required, start_new_first, yaml},
     terminal::Terminal,
 };
 
@@ -16,7 +16,11 @@ pub struct Args {
     #[arg(long)]
     extra_replica: bool,
 
-    /// Leave out the ValidatingAdmissionPolicy, which Kubernetes 1.29 does not have
+    /// Also let the functions relabel pods, for the action StartNewFirst
+    #[arg(long)]
+    start_new_first: bool,
+
+    /// Leave out each ValidatingAdmissionPolicy, which Kubernetes 1.29 does not have
     #[arg(long)]
     no_admission_policy: bool,
 }
@@ -27,7 +31,10 @@ pub fn run(args: &Args, terminal: &Terminal) -> Result<Exit> {
         objects.extend(admission::objects());
     }
     if args.extra_replica {
-        objects.extend(access::extra_replica());
+        objects.extend(extra_replica(!args.no_admission_policy));
+    }
+    if args.start_new_first {
+        objects.extend(start_new_first(!args.no_admission_policy));
     }
     if terminal.wants_json() {
         terminal.json(&json!({"apiVersion": "v1", "kind": "List", "items": objects}))?;

@@ -3,12 +3,14 @@
 use anyhow::Result;
 use offramp_core::{
     InstanceId, Timestamp,
+    account::Group,
     objects::Node,
     ownership::Scope,
     policy::Policy,
     record::{CauseKind, Outcome, Retirement, RetirementStatus},
     retire::{Account, Caller, Departure, Observation, forecast},
     text::{clip, count},
+    zones::{ReplacementZone, ZoneNeed},
 };
 use offramp_engine::Cluster;
 use serde::Serialize;
@@ -132,7 +134,7 @@ async fn plan(session: &Session, target: &Target, instance: &InstanceId) -> Resu
         instance: instance.clone(),
         node: target.node_name().map(str::to_owned),
         group: target.group().map(str::to_owned),
-        steps: steps(instance, target.node.as_ref(), &inventory, check.pods, &policy, Timestamp::now()),
+        steps: steps(instance, target.node.as_ref(), &inventory, &check, &policy, Timestamp::now()),
         check,
     })
 }
@@ -149,7 +151,7 @@ fn observe(
     let account = Account {
         instance: Ok(Some(instance.clone())),
         member: Ok(member.cloned()),
-        group: Ok(group.cloned()),
+        group: Ok(group.map(|group| Group { members: inventory.members_of(&group.name), ..group.clone() })),
         cluster_is_deleting: false,
     };
     // A forecast takes it that the instance is Offramp's, so it needs no scope.
@@ -163,7 +165,7 @@ pub fn steps(
     id: &InstanceId,
     node: Option<&Node>,
     inventory: &Inventory,
-    pods: usize,
+    check: &Report,
     policy: &Policy,
     now: Timestamp,
 ) -> Vec<String> {
@@ -184,13 +186,12 @@ pub fn steps(
     };
     let drain = format!(
         "Take it out of its load balancers, cordon it, and evict {}, respecting PDBs.",
-        count(pods, "pod")
+        count(check.pods, "pod")
     );
-    let forecast = seen.and_then(|seen| forecast(&seen, id, CauseKind::Manual, now).ok());
+    let forecast = seen.as_ref().and_then(|seen| forecast(seen, id, CauseKind::Manual, now).ok());
+    let scale_up = scale_up_step(id, seen.as_ref(), check);
     let surge = match forecast {
-        Some(forecast) => {
-            forecast.surges.then_some("Scale its group up by one, and wait until the new node is Ready.")
-        }
+        Some(forecast) => forecast.surges.then_some(scale_up.as_str()),
         None => Some("Unknown without AWS access: whether its group is scaled up first."),
     };
     let drains = forecast.map_or(node.is_some(), |forecast| forecast.drains);
@@ -209,7 +210,31 @@ pub fn steps(
         Some(None) => "Leave the instance running, as it is in no group.",
         None => "Unknown without AWS access: whether the instance is terminated, and how.",
     };
-    [wait].into_iter().chain(surge).chain([drain, end]).map(str::to_owned).collect()
+    let timeout = rules.drain.recovery_timeout;
+    let awaits_recovery = drains && check.pods > 0 && !timeout.0.is_zero();
+    let recovery = format!("Wait up to {timeout} for its workloads to be Ready again");
+    let goes_first = forecast.is_some_and(|it| it.departure == Some(Departure::Member { decrement: false }));
+    let ending = match (awaits_recovery, goes_first) {
+        (false, _) => vec![end.to_owned()],
+        (true, false) => vec![format!("{recovery}, or else back out."), end.to_owned()],
+        (true, true) => vec![end.to_owned(), format!("{recovery}, or else report it.")],
+    };
+    [wait].into_iter().chain(surge).chain([drain]).map(str::to_owned).chain(ending).collect()
+}
+
+fn scale_up_step(id: &InstanceId, seen: Option<&Observation>, check: &Report) -> String {
+    let need = if check.has_claims { ZoneNeed::Volume } else { ZoneNeed::None };
+    let placed =
+        seen.and_then(|seen| Some((seen.group()?.replacement_zone(id, need, &[]), &seen.instance()?.zone)));
+    let aside = match placed {
+        Some((ReplacementZone::Same, zone)) => format!(" It is launched into {zone}."),
+        Some((ReplacementZone::Uncertain, zone)) => format!(
+            " LaunchInstances does not support the group, so it may not go to {zone}. If a volume has no other node \
+             there, the drain comes first."
+        ),
+        _ => String::new(),
+    };
+    format!("Scale its group up by one, and wait until the new node is Ready.{aside}")
 }
 
 impl Plan {

@@ -1,24 +1,26 @@
 //! Reads from a cluster what a check of its nodes needs.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use futures::future::try_join_all;
+use futures::future::{join_all, try_join_all};
 use offramp_core::{
     InstanceId, Timestamp,
-    objects::{Node, Pod, Volume},
-    policy::Policy,
+    objects::{Deployment, Node, Pod, Volume},
+    policy::{PodAction, Policy},
 };
 use offramp_engine::Cluster;
 
 use super::{errors::FORBIDDEN, session::Session};
 use crate::{
-    check::{DrainCheck, Inventory, Report, Storage, groups},
+    check::{DrainCheck, Elsewhere, Inventory, Report, Storage, groups},
     terminal::Terminal,
 };
 
 /// For more nodes, one list of all pods is the lighter load.
 const FEW_NODES: usize = 20;
+/// Up to this many nodes, all pods are listed to see how much room each has.
+const SMALL_CLUSTER: usize = 200;
 pub const VOLUMES_UNCHECKED: &str = "volumes could not be checked, as you may not list persistentvolumes; \
                                      `offramp manifest | kubectl apply -f -` adds that to offramp-viewer";
 
@@ -28,17 +30,49 @@ pub async fn report(
     policy: &Policy,
     inventory: &Inventory,
 ) -> Result<Report> {
-    let (pods, pdbs, volumes) =
-        futures::try_join!(pods_around(session, nodes), session.cluster.pdbs(None), pinned_volumes(session))?;
+    let all_nodes = session.cluster.nodes(None).await?;
+    let (pods, pdbs, volumes) = futures::try_join!(
+        pods_around(session, nodes, all_nodes.len()),
+        session.cluster.pdbs(None),
+        pinned_volumes(session)
+    )?;
     let unchecked = volumes.is_none().then(|| VOLUMES_UNCHECKED.to_owned());
-    let volumes = volumes.unwrap_or_default();
-    let all_nodes = if volumes.is_empty() { Vec::new() } else { session.cluster.nodes(None).await? };
-    let storage = Storage::new(&volumes, &all_nodes);
-    let check =
-        DrainCheck { pods: &pods, pdbs: &pdbs.items, storage, policy, inventory, now: Timestamp::now() };
+    let storage = Storage::new(&volumes.unwrap_or_default(), &all_nodes);
+    let (deployments, volumes) = for_second_copies(session, nodes, &pods, policy, inventory).await;
+    let elsewhere = Elsewhere { nodes: &all_nodes, deployments: &deployments, volumes: &volumes };
+    let check = DrainCheck {
+        pods: &pods,
+        pdbs: &pdbs.items,
+        storage,
+        elsewhere,
+        policy,
+        inventory,
+        now: Timestamp::now(),
+    };
     let mut report = check.check(nodes);
     report.unchecked.extend(unchecked);
     Ok(report)
+}
+
+/// What tells whether `StartNewFirst` would be refused, as far as the caller may read it.
+async fn for_second_copies(
+    session: &Session,
+    nodes: &[&Node],
+    pods: &[Pod],
+    policy: &Policy,
+    inventory: &Inventory,
+) -> (Vec<Deployment>, Vec<Volume>) {
+    let rules: BTreeMap<_, _> =
+        nodes.iter().map(|node| (&node.name, inventory.rules(policy, node))).collect();
+    let starts_new_first = |pod: &&Pod| {
+        let rules = pod.node.as_ref().and_then(|node| rules.get(node));
+        rules.is_some_and(|rules| rules.treatment(pod).action == PodAction::StartNewFirst)
+    };
+    let pods = || pods.iter().filter(starts_new_first);
+    let names: BTreeSet<_> = pods().filter_map(Pod::deployment).collect();
+    let deployments = join_all(names.iter().map(|name| session.cluster.deployment(name))).await;
+    let volumes = session.cluster.volumes(&Vec::from_iter(pods().flat_map(Pod::claim_names))).await;
+    (deployments.into_iter().flatten().flatten().collect(), volumes.unwrap_or_default())
 }
 
 /// `None` if the caller may not list them, as with the roles of an earlier release.
@@ -50,9 +84,13 @@ pub async fn pinned_volumes(session: &Session) -> offramp_engine::Result<Option<
 }
 
 /// At least the pods of each namespace that has a pod to move from these nodes.
-async fn pods_around(session: &Session, nodes: &[&Node]) -> offramp_engine::Result<Vec<Pod>> {
+async fn pods_around(
+    session: &Session,
+    nodes: &[&Node],
+    cluster_size: usize,
+) -> offramp_engine::Result<Vec<Pod>> {
     let cluster = &session.cluster;
-    if nodes.len() > FEW_NODES {
+    if nodes.len() > FEW_NODES || cluster_size <= SMALL_CLUSTER {
         return cluster.unfinished_pods().await;
     }
     let on_nodes = try_join_all(nodes.iter().map(|node| cluster.pods_on(&node.name))).await?;

@@ -30,6 +30,8 @@ pub struct Snapshot {
     pub nodes: Vec<Node>,
     pub pods: Vec<Pod>,
     pub pdbs: Vec<Pdb>,
+    /// The Deployments that a HorizontalPodAutoscaler targets.
+    pub autoscaled: BTreeSet<offramp_core::objects::ObjectName>,
     pub deployments: Vec<Deployment>,
     pub volumes: Vec<Volume>,
     pub policy: Option<Policy>,
@@ -60,22 +62,19 @@ impl Snapshot {
 
     fn linked(objects: impl Iterator<Item = Object>) -> Self {
         let mut snapshot = Self::default();
-        let (mut claims, mut volumes, mut autoscaled) = (Vec::new(), BTreeMap::new(), BTreeSet::new());
+        let (mut claims, mut volumes) = (Vec::new(), BTreeMap::new());
         for object in objects {
             match object {
                 Object::Node(node) => snapshot.nodes.push(*node),
                 Object::Pod(pod) => snapshot.pods.push(*pod),
                 Object::Pdb(pdb) => snapshot.pdbs.push(pdb),
                 Object::Deployment(deployment) => snapshot.deployments.push(deployment),
-                Object::Autoscaler(autoscaler) => autoscaled.extend(autoscaler.deployment),
+                Object::Autoscaler(autoscaler) => snapshot.autoscaled.extend(autoscaler.deployment),
                 Object::Claim(claim) => claims.push(claim),
                 Object::Volume(volume) => drop(volumes.insert(volume.name.clone(), volume)),
                 Object::Policy(policy) => snapshot.policy = Some(*policy),
                 Object::Other => {}
             }
-        }
-        for deployment in &mut snapshot.deployments {
-            deployment.autoscaled = autoscaled.contains(&deployment.name);
         }
         let bound = |claim: Claim| Some(volumes.remove(&claim.volume?)?.bound_to(claim.name));
         snapshot.volumes = claims.into_iter().filter_map(bound).collect();
@@ -222,7 +221,7 @@ mod tests {
             snapshot.volumes,
             [Volume { claim, name: "pv-1".into(), single_writer: true, ..Volume::default() }]
         );
-        assert!(snapshot.deployments[0].autoscaled);
+        assert!(snapshot.autoscaled.contains(&snapshot.deployments[0].name));
     }
 
     #[test]

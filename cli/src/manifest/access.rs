@@ -43,6 +43,10 @@ pub fn extra_replica() -> [Value; 2] {
     for_functions("ClusterRole", "offramp-extra-replica", rbac::EXTRA_REPLICA)
 }
 
+pub fn start_new_first() -> [Value; 2] {
+    for_functions("ClusterRole", "offramp-start-new-first", rbac::START_NEW_FIRST)
+}
+
 fn for_functions(kind: &str, name: &str, grants: &[Grant]) -> [Value; 2] {
     let binding = json!({
         "roleRef": {"apiGroup": RBAC, "kind": kind, "name": name},

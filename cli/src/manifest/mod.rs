@@ -21,6 +21,18 @@ pub fn required() -> Vec<Value> {
     objects
 }
 
+/// The role for `remedies.extraReplica`, and the policy that narrows it.
+pub fn extra_replica(with_admission_policy: bool) -> Vec<Value> {
+    let narrowing = admission::extra_replica().into_iter().filter(|_| with_admission_policy);
+    narrowing.chain(access::extra_replica()).collect()
+}
+
+/// The same for `StartNewFirst`.
+pub fn start_new_first(with_admission_policy: bool) -> Vec<Value> {
+    let narrowing = admission::start_new_first().into_iter().filter(|_| with_admission_policy);
+    narrowing.chain(access::start_new_first()).collect()
+}
+
 pub fn yaml(objects: &[Value]) -> Result<String> {
     let documents = objects.iter().map(serde_saphyr::to_string).collect::<Result<Vec<_>, _>>();
     Ok(format!(
@@ -41,7 +53,8 @@ mod tests {
     #[test]
     fn the_shipped_manifests_are_current() {
         assert_current("infra/kubernetes/offramp.yaml", |_| yaml(&usual()).unwrap());
-        assert_current("infra/kubernetes/extra-replica.yaml", |_| yaml(&access::extra_replica()).unwrap());
+        assert_current("infra/kubernetes/extra-replica.yaml", |_| yaml(&extra_replica(true)).unwrap());
+        assert_current("infra/kubernetes/start-new-first.yaml", |_| yaml(&start_new_first(true)).unwrap());
     }
 
     #[test]

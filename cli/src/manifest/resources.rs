@@ -2,7 +2,7 @@
 
 use offramp_core::{
     API_GROUP, API_VERSION,
-    policy::{POLICY_NAME, Policy},
+    policy::{POLICY_NAME, Policy, WorkloadRule},
     record::{CauseKind, RetirementSpec, RetirementStatus},
     roll::{RollSpec, RollStatus},
 };
@@ -102,12 +102,38 @@ pub fn policy_spec() -> Value {
             kinds.retain(|kind| CauseKind::deserialize(kind).is_ok_and(can_wait));
         }
     });
+    check_workload_rules(&mut spec["properties"]["workloads"]);
+    check_workload_rules(&mut spec["properties"]["overrides"]["items"]["properties"]["workloads"]);
     // A default here would put back every field that the policy itself had changed.
     let each_override = &mut spec["properties"]["overrides"]["items"];
     *each_override = schema::without_defaults(each_override.take());
     // Some tools drop a misspelt field in silence, which would widen the override to every group.
     each_override["x-kubernetes-validations"] = json!([{"rule": "has(self.groups) || has(self.tags)", "message": "an override needs groups or tags"}]);
     spec
+}
+
+fn check_workload_rules(list: &mut Value) {
+    schema::add(list, json!({"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]}));
+    let has_action = |action| format!("has(self.action) && self.action == '{action}'");
+    let is_filled = |field| format!("(has(self.{field}) && size(self.{field}) > 0)");
+    let narrows = ["selector.matchLabels", "selector.matchExpressions"].map(is_filled).join(" || ");
+    list["items"]["x-kubernetes-validations"] = json!([
+        {
+            "rule": format!("!({}) || {} || (has(self.selector) && ({narrows}))", has_action("Skip"), is_filled("namespaces")),
+            "message": WorkloadRule::SKIP_NEEDS_PODS,
+            "fieldPath": ".action",
+        },
+        {
+            "rule": format!("!has(self.maxWait) || ({})", has_action("WaitForCompletion")),
+            "message": WorkloadRule::MAX_WAIT_NEEDS_WAITING,
+            "fieldPath": ".maxWait",
+        },
+    ]);
+    list["items"]["properties"]["selector"]["properties"]["matchExpressions"]["items"]["x-kubernetes-validations"] = json!([{
+        "rule": format!("(self.operator == 'In' || self.operator == 'NotIn') == {}", is_filled("values")),
+        "message": WorkloadRule::VALUES_FIT_OPERATOR,
+        "fieldPath": ".values",
+    }]);
 }
 
 fn spec_of<T: JsonSchema>() -> Value {

@@ -6,3 +6,4 @@ pub mod record;
 mod report;
 pub mod roll;
 pub mod unreadable;
+pub mod workloads;

@@ -131,7 +131,9 @@ impl RecordView {
 
     pub fn result(&self) -> Line {
         let tone = match self.outcome {
-            Some(Outcome::Undrained | Outcome::GaveUp | Outcome::NeverJoined) => Tone::Bad,
+            Some(Outcome::Undrained | Outcome::Unrecovered | Outcome::GaveUp | Outcome::NeverJoined) => {
+                Tone::Bad
+            }
             Some(Outcome::Forced | Outcome::LeftCordoned) => Tone::Warning,
             _ => Tone::Good,
         };
@@ -220,7 +222,7 @@ pub fn draw_entry(page: &mut Page, entry: &Entry) {
         EntryKind::Forced | EntryKind::Warning | EntryKind::Finding | EntryKind::Remedy => {
             ("!", Tone::Warning)
         }
-        EntryKind::Drained | EntryKind::ReplacementReady => ("✓", Tone::Good),
+        EntryKind::Drained | EntryKind::ReplacementReady | EntryKind::WorkloadsReady => ("✓", Tone::Good),
         EntryKind::Finished => ("■", Tone::Strong),
         EntryKind::Waiting => ("○", Tone::Faint),
         _ => ("●", Tone::Accent),

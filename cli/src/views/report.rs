@@ -67,6 +67,7 @@ impl Report {
             }
             draw_fix(page, first);
         }
+        super::workloads::draw(&self.workloads, page);
         for gap in &self.unchecked {
             page.gap().hang(Line::toned(Tone::Warning, "UNSEEN  "), gap);
         }

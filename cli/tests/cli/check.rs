@@ -11,7 +11,10 @@ fn a_pinned_pod_in_a_snapshot_fails_the_check_of_its_node_and_group() {
     let clear = offramp("check --snapshot snapshot.yaml node-a");
     assert_eq!(
         (clear.status, clear.stdout.as_str()),
-        (0, "Nothing would block a drain. Checked 1 pod on 1 node.\n")
+        (
+            0,
+            "WORKLOAD             READY  DIPS TO\nDeployment bank/api  2      1\n\nNothing would block a drain. Checked 1 pod on 1 node.\n"
+        )
     );
 }
 

@@ -29,6 +29,11 @@ fn a_spot_interruption_is_drained_before_its_deadline() {
 }
 
 #[test]
+fn a_bad_replacement_is_caught_and_the_old_node_stays() {
+    offramp("replay health-retirement --bad-image").assert_prints("replay-bad-image.txt");
+}
+
+#[test]
 fn a_later_event_arrives_in_the_middle_whatever_the_order_of_the_files() {
     offramp("replay health-closed health-retirement").assert_prints("replay-called-off.txt");
 }

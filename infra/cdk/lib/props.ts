@@ -28,6 +28,8 @@ export interface OfframpProps {
   readonly hooks?: readonly string[];
   /** The functions log their plans and have no permission to act. */
   readonly shadow?: boolean;
+  /** With `false`, the functions may not call `LaunchInstances`, so the group chooses each replacement's zone. */
+  readonly zonalLaunch?: boolean;
   /** Needed when the cluster's endpoint is private or restricted by address. */
   readonly network?: Network;
   /** Receives notifications about retirements. */

@@ -50,6 +50,14 @@ export function addDrainRole(scope: Construct, inputs: RoleInputs): iam.Role {
       allow("ChangeManagedGroups", CHANGE_GROUP, arn("autoscaling", ANY_GROUP), managed),
       allow("ChangeManagedInstances", CHANGE_INSTANCE, arn("ec2", "instance/*"), managed),
     );
+    if (inputs.zonalLaunch !== false) {
+      const inRegion = { StringEquals: { "aws:RequestedRegion": Aws.REGION } };
+      statements.push(
+        allow("LaunchInManagedGroups", ["autoscaling:LaunchInstances"], arn("autoscaling", ANY_GROUP), managed),
+        // LaunchInstances checks these two on its caller. A fleet has no tag to limit it by.
+        allow("LetLaunchInstancesRun", ["ec2:CreateFleet", "ec2:DescribeLaunchTemplateVersions"], "*", inRegion),
+      );
+    }
   }
   const role = addRole(scope, "Drain", "Offramp intake and worker", inputs, statements);
   if (!inputs.shadow && inputs.extraTags?.length) addExtraTagsPolicy(scope, role, inputs.clusterName);

@@ -127,6 +127,13 @@ test("in shadow mode the construct creates what the SAM template does", () => {
   assertSameResources(stack, { ...EVERY_OPTION, ...webhook, Shadow: "true" });
 });
 
+test("without zonal launches the construct creates what the SAM template does", () => {
+  assertSameResources(
+    withEveryOption(() => ({ zonalLaunch: false })),
+    { ...EVERY_OPTION, ZonalLaunch: "false" },
+  );
+});
+
 test("a secret imported by name can be read", async () => {
   const stack = newStack();
   addOfframp(stack, { webhook: { urlFrom: secretsmanager.Secret.fromSecretNameV2(stack, "Secret", "webhook") } });

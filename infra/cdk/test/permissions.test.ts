@@ -57,6 +57,18 @@ test("with extra tags, the tags that EKS and Karpenter put on an instance open i
   }
 });
 
+test("a launch into a zone takes three actions, reaches only our groups, and can be left out", async () => {
+  const launch = "autoscaling:LaunchInstances";
+  assert.equal(await allows(plain, "worker", launch, { tags: MANAGED }), true);
+  assert.equal(await allows(full, "worker", launch, { tags: { "offramp/managed": "other" } }), false);
+  assert.equal(await allows(full, "sweeper", launch, { tags: MANAGED }), false);
+  const without = grantedActions(deploySam({ ZonalLaunch: "false" }), "worker");
+  assert.deepEqual(
+    grantedActions(plain, "worker").filter((action) => !without.includes(action)),
+    [launch, "ec2:CreateFleet", "ec2:DescribeLaunchTemplateVersions"],
+  );
+});
+
 test("the sweeper changes no group or instance", async () => {
   for (const action of CHANGES) assert.equal(await allows(full, "sweeper", action, { tags: MANAGED }), false, action);
 });

@@ -4,8 +4,8 @@ use http::{Method, StatusCode};
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
     objects::{
-        Deployment, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Refusal, Volume,
-        ZONE_LABEL,
+        Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Refusal, Volume,
+        WorkloadRef, ZONE_LABEL,
         json::{Attachment, Autoscaler, Claim, PersistentVolume},
     },
     policy::{POLICY_NAME, Policy},
@@ -67,6 +67,16 @@ impl Cluster for KubeCluster {
         Ok(self.api.list(Call::get(paths::core(namespace, "pods"))).await?.items)
     }
 
+    async fn pods_of(&self, namespace: &str, workloads: &[WorkloadRef]) -> Result<Vec<Pod>> {
+        let call = Call::get(paths::core(namespace, "pods")).with("fieldSelector", UNFINISHED);
+        let owned = |pod: Pod| workloads.iter().any(|workload| workload.owns(&pod)).then_some(pod);
+        Ok(self.api.list_some(call, owned).await?.items)
+    }
+
+    async fn desired_replicas(&self, workload: &WorkloadRef) -> Result<Option<u32>> {
+        self.api.desired_replicas(workload).await
+    }
+
     async fn pending_pods(&self) -> Result<Vec<Pod>> {
         Ok(self
             .api
@@ -106,6 +116,11 @@ impl Cluster for KubeCluster {
         self.api.remove_pod(&Call::write(Method::DELETE, pod_path(pod), &options)).await?.deleted()
     }
 
+    async fn set_detached(&self, pod: &Pod, detached: Option<&Detached>) -> Result<()> {
+        let answer = self.write(Method::PATCH, pod_path(pod), bodies::detachment(pod, detached)).await?;
+        if answer.is_absent() { Ok(()) } else { answer.succeeded() }
+    }
+
     async fn volumes(&self, claims: &[ObjectName]) -> Result<Vec<Volume>> {
         let volumes = try_join_all(claims.iter().map(|claim| self.volume(claim))).await?;
         Ok(volumes.into_iter().flatten().collect())
@@ -122,13 +137,14 @@ impl Cluster for KubeCluster {
     }
 
     async fn deployment(&self, name: &ObjectName) -> Result<Option<Deployment>> {
-        let Some(deployment) = self.api.get::<Deployment>(deployment_path(name)).await? else {
-            return Ok(None);
-        };
+        self.api.get(deployment_path(name)).await
+    }
+
+    async fn is_autoscaled(&self, name: &ObjectName) -> Result<bool> {
         let path = paths::namespaced("/apis/autoscaling/v2", &name.namespace, "horizontalpodautoscalers");
         let targets =
             self.api.list_some(Call::get(path), |autoscaler: Autoscaler| autoscaler.deployment).await?;
-        Ok(Some(Deployment { autoscaled: targets.items.contains(name), ..deployment }))
+        Ok(targets.items.contains(name))
     }
 
     async fn scale_deployment(

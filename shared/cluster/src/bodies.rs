@@ -2,7 +2,7 @@
 
 use offramp_core::{
     API_GROUP, API_VERSION, Labels, Timestamp,
-    objects::{Event, Lease, Node, Pod, Subject},
+    objects::{Detached, Event, Lease, Node, Pod, Subject},
     seconds,
     text::clip,
 };
@@ -32,6 +32,27 @@ pub fn node_patch(from: &Node, to: &Node) -> Value {
 fn differences(from: &Labels, to: &Labels) -> Map<String, Value> {
     let keys = from.keys().chain(to.keys());
     keys.filter(|key| from.get(*key) != to.get(*key)).map(|key| (key.clone(), json!(to.get(key)))).collect()
+}
+
+/// A UID cannot be changed, so the patch fails on another pod of the same name.
+pub fn detachment(pod: &Pod, detached: Option<&Detached>) -> Value {
+    let argo =
+        Detached::ARGO_ANNOTATIONS.map(|(key, value)| (key.to_owned(), json!(detached.map(|_| value))));
+    let mut metadata = json!({"uid": pod.uid, "annotations": Map::from_iter(argo)});
+    metadata["annotations"][Detached::ANNOTATION] = json!(detached.map(ToString::to_string));
+    let was = pod.detached.as_ref().filter(|_| detached.is_none());
+    metadata["labels"][Detached::HASH_LABEL] = json!(was.map(|was| &was.hash));
+    // A ReplicaSet would adopt it by its label. If that has been deleted meanwhile, this has the pod collected too.
+    if let Some(Detached { deployment, hash, replica_set_uid, .. }) = was {
+        metadata["ownerReferences"] = json!([{
+            "apiVersion": "apps/v1",
+            "kind": "ReplicaSet",
+            "name": format!("{deployment}-{hash}"),
+            "uid": replica_set_uid,
+            "controller": true,
+        }]);
+    }
+    json!({"metadata": metadata})
 }
 
 pub fn eviction(pod: &Pod) -> Value {

@@ -9,6 +9,7 @@ mod node_index;
 mod paths;
 mod preflight;
 mod requests;
+mod scale;
 mod transport;
 mod watch;
 

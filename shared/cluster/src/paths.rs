@@ -20,6 +20,16 @@ pub fn named(collection: &str, name: &str) -> String {
     format!("{collection}/{}", escaped(name))
 }
 
+/// `None` if an owner reference's `apiVersion` is none.
+pub fn api(version: &str) -> Option<String> {
+    match version.split_once('/') {
+        None => is_name(version).then(|| named("/api", version)),
+        Some((group, version)) => {
+            (is_name(group) && is_name(version)).then(|| named(&named("/apis", group), version))
+        }
+    }
+}
+
 pub fn namespaced(api: &str, namespace: &str, resource: &str) -> String {
     format!("{api}/namespaces/{}/{resource}", escaped(namespace))
 }

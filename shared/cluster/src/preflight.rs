@@ -4,7 +4,7 @@ use futures::future::try_join_all;
 use http::{Method, StatusCode};
 use offramp_core::{
     NAMESPACE,
-    policy::Policy,
+    policy::{PodAction, Policy, Rules},
     rbac::{self, Grant},
 };
 use offramp_engine::{Cluster, Result};
@@ -24,7 +24,6 @@ pub struct PreflightFault {
 }
 
 pub const INSTALL: &str = "run `offramp manifest | kubectl apply -f -`";
-const INSTALL_EXTRA: &str = "run `offramp manifest --extra-replica | kubectl apply -f -`";
 const REACH: &str = "let the functions reach the cluster's endpoint: for a private one, put them in the cluster's \
                      VPC and allow port 443 from their security group";
 
@@ -75,16 +74,39 @@ impl KubeCluster {
         }
 
         match self.policy().await {
-            Ok(policy) if uses_extra_replica(&policy) => {
-                for action in self.denied(rbac::EXTRA_REPLICA, None).await? {
-                    let problem = format!("remedies.extraReplica is on, but the functions may not {action}");
-                    faults.push(fault(problem, INSTALL_EXTRA));
-                }
-            }
+            Ok(policy) => faults.extend(self.lacking_options(&policy).await?),
             Err(error) if denied.is_empty() => {
                 faults.push(fault(error, "see `kubectl edit retirementpolicy default`"))
             }
             _ => {}
+        }
+        Ok(faults)
+    }
+
+    /// The opt-in permissions that the policy counts on.
+    async fn lacking_options(&self, policy: &Policy) -> Result<Vec<PreflightFault>> {
+        let starts_new_first =
+            |rules: Rules| rules.workloads.iter().any(|rule| rule.action == PodAction::StartNewFirst);
+        let options = [
+            (
+                policy.all_rules().any(|rules| rules.remedies.extra_replica),
+                "remedies.extraReplica is on",
+                rbac::EXTRA_REPLICA,
+                "--extra-replica",
+            ),
+            (
+                policy.all_rules().any(starts_new_first),
+                "a rule has the action StartNewFirst",
+                rbac::START_NEW_FIRST,
+                "--start-new-first",
+            ),
+        ];
+        let mut faults = Vec::new();
+        for (_, setting, grants, flag) in options.into_iter().filter(|(is_used, ..)| *is_used) {
+            for action in self.denied(grants, None).await? {
+                let fix = format!("run `offramp manifest {flag} | kubectl apply -f -`");
+                faults.push(fault(format!("{setting}, but the functions may not {action}"), fix));
+            }
         }
         Ok(faults)
     }
@@ -112,11 +134,4 @@ impl KubeCluster {
         let answer: Value = self.write(Method::POST, path, review).await?.parse()?;
         Ok((answer["status"]["allowed"] != true).then(|| format!("{verb} {}", grant.resource)))
     }
-}
-
-fn uses_extra_replica(policy: &Policy) -> bool {
-    let switches_on = |changes: &serde_json::Map<_, _>| {
-        changes.get("remedies").is_some_and(|r: &Value| r["extraReplica"] == true)
-    };
-    policy.rules.remedies.extra_replica || policy.overrides.iter().any(|o| switches_on(&o.changes))
 }

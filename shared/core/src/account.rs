@@ -80,6 +80,9 @@ pub struct Group {
     pub launch: Option<LaunchSource>,
     /// Mixed-instance overrides that have a template of their own, by instance type.
     pub launch_overrides: Vec<(Option<String>, LaunchSource)>,
+    pub zones: Vec<String>,
+    /// `LaunchInstances` supports it: it has a launch template, no warm pool, and no mix of Spot and On-Demand.
+    pub can_launch_in_zone: bool,
     /// Empty unless the members were asked for.
     pub members: Vec<Member>,
 }
@@ -141,6 +144,7 @@ pub struct Member {
     pub lifecycle: Lifecycle,
     pub protected_from_scale_in: bool,
     pub instance_type: String,
+    pub zone: String,
     /// Absent once its launch configuration is no longer the group's.
     pub launch: Option<LaunchSource>,
 }
@@ -281,6 +285,14 @@ pub enum HookState {
     Over,
 }
 
+/// What `LaunchInstances` answered.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Launch {
+    Started(InstanceId),
+    /// The call succeeded and launched nothing, as when the zone has no capacity.
+    Failed(String),
+}
+
 /// Only the fields that are set are written.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Resize {
@@ -300,6 +312,7 @@ mod tests {
             lifecycle: Lifecycle("InService".into()),
             protected_from_scale_in: false,
             instance_type: String::new(),
+            zone: String::new(),
             launch: None,
         };
         let group = Group { members: vec![member], ..Group::default() };

@@ -116,11 +116,8 @@ impl Surroundings<'_> {
     }
 
     fn is_stuck(&self, pod: &Pod) -> bool {
-        let is_failing =
-            |reason: &String| !matches!(reason.as_str(), "ContainerCreating" | "PodInitializing");
         let unready_since = pod.ready_changed_at.unwrap_or(pod.created_at);
-        !pod.ready
-            && (pod.waiting_reason.as_ref().is_some_and(is_failing) || self.now > unready_since + SLOW_START)
+        !pod.ready && (pod.failure_reason().is_some() || self.now > unready_since + SLOW_START)
     }
 }
 

@@ -8,8 +8,8 @@ use crate::{
     blocker::{Blocker, Reason, Step},
     diagnosis::Surroundings,
     hook::Deadline,
-    objects::{Deployment, ObjectName, Pdb, Pod, PodPhase, Refusal, Volume},
-    policy::Amount,
+    objects::{Deployment, ObjectName, Pdb, Pod, PodPhase, Refusal},
+    policy::{Amount, PodAction, Rules, Treatment},
     record::{CauseKind, Drain},
     seconds,
 };
@@ -30,7 +30,10 @@ pub struct Terms {
     /// New pods can still land on the node, because the cordon failed.
     pub is_uncordoned: bool,
     pub deadline: Option<Deadline>,
-    pub last_call: bool,
+    /// When the waits for pods to complete began.
+    pub waits_from: Timestamp,
+    /// After this no rule holds a pod back.
+    pub waits_end_at: Option<Timestamp>,
     pub teardown: bool,
     pub honours_do_not_disrupt: bool,
     pub delete_unready_after: Option<SignedDuration>,
@@ -94,6 +97,10 @@ pub struct EvictionPlanner<'a> {
     pub pdbs: &'a [Pdb],
     pub attempts: &'a BTreeMap<String, FailedEviction>,
     pub drain: &'a Drain,
+    /// Absent if they are not known for certain. Pods are then plainly evicted, with no last call.
+    pub rules: Option<&'a Rules>,
+    /// The pods that stay for their workload's sake, by UID.
+    pub kept: &'a BTreeMap<String, Blocker>,
     pub terms: Terms,
 }
 
@@ -101,10 +108,11 @@ impl EvictionPlanner<'_> {
     pub fn round(&self) -> Round {
         let mut round = Round::default();
         let mut lanes_by_pdb: BTreeMap<&ObjectName, Vec<Pod>> = BTreeMap::new();
-        let mut later = Vec::new();
+        let (mut later, first_order) = (Vec::new(), self.first_order());
         for &pod in self.pods.iter().filter(|pod| !pod.is_terminating()) {
             later.extend([self.last_call_at(pod), self.critical_goes_at(pod), self.delete_unready_at(pod)]);
-            if self.held_back(pod).is_some() {
+            if let Some(blocker) = self.held_back(pod, first_order) {
+                later.push(blocker.next.map(|next| next.at));
                 continue;
             }
             let pdb = sole_pdb(pod, self.pdbs);
@@ -141,16 +149,25 @@ impl EvictionPlanner<'_> {
 
     /// Why each pod is still there, and what happens to it next.
     pub fn blockers(&self, surroundings: &Surroundings<'_>) -> Vec<Blocker> {
+        let first_order = self.first_order();
         let blocker = |pod: &Pod| {
             let refusal = self.attempts.get(&pod.uid).map(|attempt| &attempt.refusal);
-            let held_back = self.held_back(pod).filter(|_| !pod.is_terminating());
-            let mut blocker = held_back.or_else(|| surroundings.obstacle(pod, refusal))?;
+            let obstacle = surroundings.obstacle(pod, refusal);
+            // A PDB that holds a last Ready pod too has more to say.
+            let is_said_better = |blocker: &Blocker| {
+                matches!(blocker.reason, Reason::LastReadyPod | Reason::ReplicaStarting)
+                    && obstacle.is_some()
+                    && self.action(pod) != PodAction::StartNewFirst
+            };
+            let held_back = self.held_back(pod, first_order).filter(|_| !pod.is_terminating());
+            let mut blocker = held_back.filter(|blocker| !is_said_better(blocker)).or(obstacle)?;
             let by_deadline = self.terms.deadline.map(|deadline| match deadline.cause {
                 CauseKind::TerminateHook => (Step::AnswerHook, deadline.at),
                 _ => (Step::InstanceGoes, deadline.at),
             });
             let remedies = [
-                self.last_call_at(pod).filter(|_| self.has_last_call()).map(|at| (Step::LastCall, at)),
+                blocker.next.map(|next| (next.step, next.at)),
+                self.last_call_at(pod).filter(|_| self.has_last_call(pod)).map(|at| (Step::LastCall, at)),
                 self.delete_unready_at(pod).map(|at| (Step::DeleteUnready, at)),
             ];
             let remedies = remedies.into_iter().flatten().filter(|_| !pod.is_terminating());
@@ -162,13 +179,63 @@ impl EvictionPlanner<'_> {
         self.pods.iter().filter_map(|pod| blocker(pod)).collect()
     }
 
+    /// The pods that nothing of ours holds back.
+    pub fn due(&self) -> impl Iterator<Item = &Pod> {
+        let first_order = self.first_order();
+        self.pods.iter().copied().filter(move |pod| self.held_back(pod, first_order).is_none())
+    }
+
+    fn treatment(&self, pod: &Pod) -> Option<Treatment<'_>> {
+        self.rules.map(|rules| rules.treatment(pod))
+    }
+
+    fn action(&self, pod: &Pod) -> PodAction {
+        self.treatment(pod).map(|treatment| treatment.action).unwrap_or_default()
+    }
+
+    /// `None`: the pod is critical and no rule places it, so it goes last.
+    fn order(&self, pod: &Pod) -> Option<i32> {
+        self.treatment(pod).and_then(|treatment| treatment.order).or((!pod.is_critical()).then_some(0))
+    }
+
+    fn first_order(&self) -> Option<i32> {
+        self.pods.iter().filter_map(|pod| self.order(pod)).min()
+    }
+
+    /// When the wait for this pod to complete ends, if nothing cuts it short. A stream of latecomers gets none.
+    pub fn completion_limit(&self, pod: &Pod) -> Option<Timestamp> {
+        let treatment = self.treatment(pod).filter(|it| it.action == PodAction::WaitForCompletion)?;
+        (!self.drain.is_latecomer(pod))
+            .then(|| self.terms.waits_from.max(pod.created_at) + treatment.max_wait)
+    }
+
+    /// When the rules stop holding this pod back.
+    pub fn waits_end_at(&self, pod: &Pod) -> Option<Timestamp> {
+        self.latest_eviction_at(pod).into_iter().chain(self.terms.waits_end_at).min()
+    }
+
+    fn held_by_rules(&self, pod: &Pod, first_order: Option<i32>) -> Option<Blocker> {
+        let (now, ends_at) = (self.terms.now, self.waits_end_at(pod));
+        let completing = self.completion_limit(pod).filter(|at| now < *at).zip(self.treatment(pod));
+        let blocker = match completing {
+            _ if ends_at.is_some_and(|at| now >= at) => return None,
+            Some((at, treatment)) => {
+                Blocker::on(pod, Reason::PodCompleting).about(treatment.source()).then(Step::Evict, at)
+            }
+            None if self.order(pod) > first_order => Blocker::on(pod, Reason::LowerOrderFirst),
+            None => self.kept.get(&pod.uid)?.clone(),
+        };
+        let sooner = ends_at.filter(|at| blocker.next.is_none_or(|next| *at < next.at));
+        Some(sooner.into_iter().fold(blocker, |blocker, at| blocker.then(Step::Evict, at)))
+    }
+
     /// Why we ourselves do not evict this pod yet.
-    fn held_back(&self, pod: &Pod) -> Option<Blocker> {
+    fn held_back(&self, pod: &Pod, first_order: Option<i32>) -> Option<Blocker> {
         let has_come = |at: Option<Timestamp>| at.is_some_and(|at| self.terms.now >= at);
         let last_call_at = self.last_call_at(pod).filter(|at| self.terms.now >= *at);
         let honours_annotation = self.terms.honours_do_not_disrupt
             && !self.terms.teardown
-            && !(last_call_at.is_some() && self.has_last_call());
+            && !(last_call_at.is_some() && self.has_last_call(pod));
         if let Some(key) = pod.do_not_disrupt.as_ref().filter(|_| honours_annotation) {
             return Some(Blocker::on(pod, Reason::DoNotDisrupt).about(key));
         }
@@ -188,23 +255,26 @@ impl EvictionPlanner<'_> {
         if last_call_at.is_some() {
             return None;
         }
-        let waits = pod.is_critical()
-            && !has_come(self.critical_goes_at(pod))
-            && self.pods.iter().any(|other| !other.is_critical());
-        waits.then(|| Blocker::on(pod, Reason::CriticalGoesLast))
+        let goes_last = self.order(pod).is_none() && first_order.is_some();
+        if goes_last && !has_come(self.critical_goes_at(pod)) {
+            return Some(Blocker::on(pod, Reason::CriticalGoesLast));
+        }
+        self.held_by_rules(pod, first_order)
     }
 
     /// When a pod only just has time for its grace period, and never before half the notice has run.
     fn last_call_at(&self, pod: &Pod) -> Option<Timestamp> {
         let deadline = self.terms.deadline?;
-        let halfway = deadline.noticed_at + deadline.at.duration_since(deadline.noticed_at) / 2;
-        Some(halfway.max(deadline.at - bounded(pod.grace) - LAST_CALL_MARGIN))
+        Some(deadline.halfway().max(deadline.at - bounded(pod.grace) - LAST_CALL_MARGIN))
     }
 
-    /// Early enough for a critical pod to be evicted in order, and not need last call.
+    /// Early enough for the pod to be evicted in order, and not need last call.
+    fn latest_eviction_at(&self, pod: &Pod) -> Option<Timestamp> {
+        Some(self.terms.deadline?.at - bounded(pod.grace) - LAST_CALL_MARGIN * 4)
+    }
+
     fn critical_goes_at(&self, pod: &Pod) -> Option<Timestamp> {
-        let deadline = self.terms.deadline.filter(|_| pod.is_critical())?;
-        Some(deadline.at - bounded(pod.grace) - LAST_CALL_MARGIN * 4)
+        self.latest_eviction_at(pod).filter(|_| pod.is_critical())
     }
 
     fn delete_unready_at(&self, pod: &Pod) -> Option<Timestamp> {
@@ -212,8 +282,9 @@ impl EvictionPlanner<'_> {
         Some(pod.ready_changed_at.map_or(self.drain.started_at, |at| at.max(self.drain.started_at)) + after)
     }
 
-    fn has_last_call(&self) -> bool {
-        self.terms.last_call && self.terms.deadline.is_some_and(|d| d.is_fatal && self.terms.now < d.at)
+    fn has_last_call(&self, pod: &Pod) -> bool {
+        self.treatment(pod).is_some_and(|treatment| treatment.last_call)
+            && self.terms.deadline.is_some_and(|d| d.is_fatal && self.terms.now < d.at)
     }
 
     /// The way past whatever holds this pod, if one is open now. A grace period of 0 would skip the
@@ -223,7 +294,9 @@ impl EvictionPlanner<'_> {
         let refusal = self.attempts.get(&pod.uid).map(|attempt| &attempt.refusal);
         let is_held_by_pdb = matches!(refusal, Some(Refusal::Pdb | Refusal::SeveralPdbs));
         let (bypass, grace) = match self.terms.deadline {
-            Some(deadline) if self.has_last_call() && self.last_call_at(pod).is_some_and(|at| now >= at) => {
+            Some(deadline)
+                if self.has_last_call(pod) && self.last_call_at(pod).is_some_and(|at| now >= at) =>
+            {
                 let left = deadline.at.duration_since(now) - STOP_MARGIN;
                 (Bypass::LastCall, pod.grace.min(seconds(left.as_secs())))
             }
@@ -337,11 +410,11 @@ impl Drain {
     }
 }
 
-/// Why an extra replica would be unsafe or of no use for a pod that this PDB pins.
+/// Why an extra replica would be of no use for a pod that this PDB pins.
 pub fn extra_replica_objection(
     deployment: &Deployment,
     pdb: &Pdb,
-    volumes: &[Volume],
+    is_autoscaled: bool,
 ) -> Option<&'static str> {
     let raised = deployment.replicas as usize + 1;
     let would_open = pdb.min_available.is_some_and(|needed| match needed {
@@ -350,9 +423,7 @@ pub fn extra_replica_objection(
     });
     [
         (!would_open, "one more replica would not open the PDB"),
-        (deployment.autoscaled, "a HorizontalPodAutoscaler owns its replica count"),
-        (deployment.recreate, "its strategy is Recreate, so two copies must not run"),
-        (volumes.iter().any(|volume| volume.single_writer), "it has a single-writer volume"),
+        (is_autoscaled, "a HorizontalPodAutoscaler owns its replica count"),
         (deployment.rolling_out, "it is paused or in the middle of a rollout"),
         (deployment.extra_replica_note.is_some(), "it has an extra replica for another node already"),
     ]
@@ -375,7 +446,8 @@ mod tests {
                 at: NOW + seconds(120),
                 is_fatal: true,
             }),
-            last_call: true,
+            waits_from: NOW,
+            waits_end_at: None,
             teardown: false,
             honours_do_not_disrupt: false,
             delete_unready_after: None,
@@ -383,7 +455,13 @@ mod tests {
     }
 
     fn round(pods: &[Pod], pdbs: &[Pdb], terms: Terms) -> Round {
+        round_under(&Rules::default(), pods, pdbs, terms)
+    }
+
+    fn round_under(rules: &Rules, pods: &[Pod], pdbs: &[Pdb], terms: Terms) -> Round {
         EvictionPlanner {
+            rules: Some(rules),
+            kept: &BTreeMap::new(),
             pods: &pods.iter().collect::<Vec<_>>(),
             pdbs,
             attempts: &BTreeMap::new(),
@@ -416,9 +494,10 @@ mod tests {
     #[test]
     fn no_pdb_is_bypassed_when_last_call_is_off_or_the_instance_would_be_kept() {
         let retained = spot(110).deadline.map(|deadline| Deadline { is_fatal: false, ..deadline });
-        for terms in
-            [Terms { last_call: false, ..spot(110) }, Terms { deadline: retained, ..spot(110) }, spot(120)]
-        {
+        let mut rules = Rules::default();
+        rules.remedies.last_call = false;
+        assert_eq!(round_under(&rules, &[pod("a")], &[pdb(1, 1, 1)], spot(110)).deletions, []);
+        for terms in [Terms { deadline: retained, ..spot(110) }, spot(120)] {
             assert_eq!(round(&[pod("a")], &[pdb(1, 1, 1)], terms).deletions, []);
         }
     }

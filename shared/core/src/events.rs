@@ -29,10 +29,9 @@ impl Dialect {
                 kind => Some(format!("Retirement{kind:?}")),
             }
         })?;
-        let went_badly = matches!(
-            entry.outcome,
-            Some(Outcome::Forced | Outcome::Undrained | Outcome::GaveUp | Outcome::NeverJoined)
-        );
+        let went_badly = entry.outcome.is_some_and(|outcome| {
+            outcome.is_harmful() || matches!(outcome, Outcome::GaveUp | Outcome::NeverJoined)
+        });
         Some(Event {
             about: Subject::Node { name: node.name.clone(), uid: node.uid.clone() },
             key: format!("{}-{}", entry.at.as_second(), entry.number),

@@ -30,6 +30,12 @@ pub struct Deadline {
     pub is_fatal: bool,
 }
 
+impl Deadline {
+    pub fn halfway(self) -> Timestamp {
+        self.noticed_at + self.at.duration_since(self.noticed_at) / 2
+    }
+}
+
 impl HookTerms {
     pub fn of(name: &str, hooks: &[LifecycleHook], group: &Group, scope: &Scope) -> Option<Self> {
         let hook = hooks.iter().find(|hook| hook.name == name)?;

@@ -19,12 +19,14 @@ pub mod policy;
 pub mod rbac;
 pub mod record;
 pub mod repair;
+pub mod replicas;
 pub mod retire;
 pub mod roll;
 pub mod summary;
 pub mod text;
 pub mod traffic;
 pub mod wake;
+pub mod zones;
 
 mod instance_id;
 mod time;

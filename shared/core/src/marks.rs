@@ -16,6 +16,8 @@ pub const NEXT_TAINT: &str = "offramp/next";
 pub const OUT_OF_SERVICE_TAINT: &str = "node.kubernetes.io/out-of-service";
 pub const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 pub const NO_SCALE_DOWN_ANNOTATION: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
+/// With a name after it, another party's annotation that holds a node's drain or termination.
+pub const HOLD_PREFIX: &str = "hold.offramp/";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mark {
@@ -32,6 +34,8 @@ pub enum Mark {
     NthRebalance,
     NthMaintenance,
     NthLifecycle,
+    /// Some of its pods may have been taken from their ReplicaSets, which a sweep then puts back.
+    DetachedPods,
 }
 
 pub type Marks = BTreeSet<Mark>;
@@ -50,7 +54,7 @@ const fn taint(key: &'static str) -> Form {
 }
 
 /// The names are stored on nodes and must stay as they are.
-const FORMS: [(Mark, &str, Form); 10] = [
+const FORMS: [(Mark, &str, Form); 11] = [
     (Mark::Cordon, "cordon", Form::Cordon),
     (Mark::Retiring, "retiring", taint(RETIRING_TAINT)),
     (Mark::Excluded, "excluded", Form::Label(EXCLUDE_LABEL)),
@@ -65,6 +69,7 @@ const FORMS: [(Mark, &str, Form); 10] = [
     (Mark::NthRebalance, "nth-rebalance", taint("aws-node-termination-handler/rebalance-recommendation")),
     (Mark::NthMaintenance, "nth-maintenance", taint("aws-node-termination-handler/scheduled-maintenance")),
     (Mark::NthLifecycle, "nth-lifecycle", taint("aws-node-termination-handler/asg-lifecycle-termination")),
+    (Mark::DetachedPods, "detached-pods", Form::Annotation("offramp/detached-pods")),
 ];
 
 impl Form {
@@ -139,6 +144,26 @@ pub fn with_marks(node: &Node, wanted: &Marks) -> Option<Node> {
         changed.annotations.insert(MARKS_ANNOTATION.into(), names.join(","));
     }
     (changed != *node).then_some(changed)
+}
+
+/// Offramp drains it, or has.
+pub fn is_retiring(node: &Node) -> bool {
+    ours(node).iter().any(|mark| matches!(mark, Mark::Cordon | Mark::Retiring))
+}
+
+/// The step of a retirement that waits for a hold.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum HeldStep {
+    Drain,
+    Terminate,
+}
+
+/// The keys of the node's holds. A value that names neither step holds the earlier one.
+pub fn holds(node: &Node) -> impl Iterator<Item = (&str, HeldStep)> {
+    node.annotations.iter().filter(|(key, _)| key.starts_with(HOLD_PREFIX)).map(|(key, value)| {
+        let is_later = value.trim().eq_ignore_ascii_case("terminate");
+        (key.as_str(), if is_later { HeldStep::Terminate } else { HeldStep::Drain })
+    })
 }
 
 pub fn cordoned_by_another(node: &Node) -> bool {

@@ -24,6 +24,7 @@ pub const CLUSTER_WIDE: &[Grant] = &[
     grant("", "events", &["create"]),
     grant("", "persistentvolumeclaims", &["get"]),
     grant("", "persistentvolumes", &["get", "list"]),
+    grant("*", "*/scale", &["get"]),
     grant("policy", "poddisruptionbudgets", &["list", "watch"]),
     grant("storage.k8s.io", "volumeattachments", &["list"]),
     grant("karpenter.sh", "nodepools", &["list"]),
@@ -42,3 +43,7 @@ pub const EXTRA_REPLICA: &[Grant] = &[
     grant("apps", "deployments", &["get", "patch"]),
     grant("autoscaling", "horizontalpodautoscalers", &["list"]),
 ];
+
+/// Only for the action `StartNewFirst`.
+pub const START_NEW_FIRST: &[Grant] =
+    &[grant("", "pods", &["patch"]), grant("apps", "deployments", &["get"])];

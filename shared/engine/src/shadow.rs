@@ -7,11 +7,14 @@ use futures::stream::BoxStream;
 use offramp_core::{
     InstanceId, Period, SignedDuration,
     account::{
-        Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, LaunchTemplate, LifecycleHook,
-        Member, Target,
+        Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, Launch, LaunchTemplate,
+        LifecycleHook, Member, Target,
     },
     marks::MARKS_ANNOTATION,
-    objects::{Deployment, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Volume},
+    objects::{
+        Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Volume,
+        WorkloadRef,
+    },
     ownership::TagMatch,
     policy::Policy,
     record::{Entry, Retirement},
@@ -90,6 +93,14 @@ impl Cluster for Shadow {
         self.cluster.pods_in(namespace).await
     }
 
+    async fn pods_of(&self, namespace: &str, workloads: &[WorkloadRef]) -> Result<Vec<Pod>> {
+        self.cluster.pods_of(namespace, workloads).await
+    }
+
+    async fn desired_replicas(&self, workload: &WorkloadRef) -> Result<Option<u32>> {
+        self.cluster.desired_replicas(workload).await
+    }
+
     async fn pending_pods(&self) -> Result<Vec<Pod>> {
         self.cluster.pending_pods().await
     }
@@ -116,6 +127,14 @@ impl Cluster for Shadow {
         Ok(())
     }
 
+    async fn set_detached(&self, pod: &Pod, detached: Option<&Detached>) -> Result<()> {
+        self.withhold(match detached {
+            Some(_) => format!("start a new pod before {} stops", pod.name),
+            None => format!("put pod {} back in its ReplicaSet", pod.name),
+        });
+        Ok(())
+    }
+
     async fn volumes(&self, claims: &[ObjectName]) -> Result<Vec<Volume>> {
         self.cluster.volumes(claims).await
     }
@@ -130,6 +149,10 @@ impl Cluster for Shadow {
 
     async fn deployment(&self, name: &ObjectName) -> Result<Option<Deployment>> {
         self.cluster.deployment(name).await
+    }
+
+    async fn is_autoscaled(&self, deployment: &ObjectName) -> Result<bool> {
+        self.cluster.is_autoscaled(deployment).await
     }
 
     async fn scale_deployment(&self, from: &Deployment, replicas: u32, _: Option<&str>) -> Result<()> {
@@ -266,6 +289,11 @@ impl Cloud for Shadow {
     async fn resize(&self, group: &str, size: Resize) -> Result<()> {
         self.withhold(format!("resize group {group}: {size:?}"));
         Ok(())
+    }
+
+    async fn launch(&self, group: &str, zone: &str, _: &str) -> Result<Launch> {
+        self.withhold(format!("launch an instance of group {group} into {zone}"));
+        Ok(Launch::Failed("a shadow run launches nothing".into()))
     }
 
     async fn terminate_member(&self, instance: &InstanceId, decrement: bool) -> Result<()> {

@@ -104,16 +104,23 @@ impl App {
 impl Sandbox {
     /// A claim of the default namespace, bound to a disk of this instance.
     pub async fn add_local_claim(&self, id: &InstanceId, name: &str) -> Result<()> {
-        let (size, modes) = (json!({"storage": "1Gi"}), ["ReadWriteOnce"]);
         let here = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": [self.node_name(id)]});
-        let volume = json!({
-            "apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name},
-            "spec": {
-                "capacity": size, "accessModes": modes, "local": {"path": "/mnt/disk"},
-                "claimRef": {"namespace": "default", "name": name},
-                "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [here]}]}},
-            },
-        });
+        self.add_claim(name, json!({"local": {"path": "/mnt/disk"}}), here).await
+    }
+
+    /// The same with an EBS volume in this zone.
+    pub async fn add_zonal_claim(&self, zone: &str, name: &str) -> Result<()> {
+        let there = json!({"key": "topology.kubernetes.io/zone", "operator": "In", "values": [zone]});
+        self.add_claim(name, json!({"csi": {"driver": "ebs.csi.aws.com", "volumeHandle": name}}), there).await
+    }
+
+    async fn add_claim(&self, name: &str, mut spec: Value, place: Value) -> Result<()> {
+        let (size, modes) = (json!({"storage": "1Gi"}), ["ReadWriteOnce"]);
+        (spec["capacity"], spec["accessModes"]) = (size.clone(), json!(modes));
+        spec["claimRef"] = json!({"namespace": "default", "name": name});
+        spec["nodeAffinity"] = json!({"required": {"nodeSelectorTerms": [{"matchExpressions": [place]}]}});
+        let volume =
+            json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name}, "spec": spec});
         // No volume controller runs, so the binding is written out.
         let claim = json!({
             "apiVersion": "v1", "kind": "PersistentVolumeClaim",

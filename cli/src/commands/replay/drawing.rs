@@ -3,7 +3,7 @@
 use offramp_core::{
     InstanceId,
     objects::Pdb,
-    record::{EntryKind, Outcome},
+    record::{EntryKind, Outcome, Phase},
     seconds,
     text::{count, some_of},
 };
@@ -24,6 +24,9 @@ pub fn draw(story: &Story, page: &mut Page) {
     page.heading(format!("Replaying {} on {cluster}", count(story.events.len(), "event")));
     if let [only] = &story.instances[..] {
         setting(only, page.gap());
+        if story.from_snapshot || only.workloads.iter().any(|workload| workload.rule.is_some()) {
+            crate::views::workloads::draw(&only.workloads, page);
+        }
     }
     timeline(story, page.gap());
     summary(story, page.heading("Summary"));
@@ -142,9 +145,14 @@ fn summary(story: &Story, page: &mut Page) {
 fn ending(fate: &Fate) -> Line {
     let (word, tone) = match (fate.outcome, fate.phase) {
         (Some(outcome @ (Outcome::Drained | Outcome::Joined)), _) => (outcome.to_string(), Tone::Good),
-        (Some(outcome @ (Outcome::Undrained | Outcome::NeverJoined)), _) => (outcome.to_string(), Tone::Bad),
+        (Some(outcome @ (Outcome::Undrained | Outcome::Unrecovered | Outcome::NeverJoined)), _) => {
+            (outcome.to_string(), Tone::Bad)
+        }
         (Some(outcome @ (Outcome::Forced | Outcome::GaveUp)), _) => (outcome.to_string(), Tone::Warning),
         (Some(outcome), _) => (outcome.to_string(), Tone::Strong),
+        (None, Some(Phase::Queued)) if fate.gave_up => {
+            ("Backed out, and still running".to_owned(), Tone::Warning)
+        }
         (None, Some(phase)) => (format!("Still {phase}"), Tone::Warning),
         (None, None) => return Line::from("Left alone."),
     };

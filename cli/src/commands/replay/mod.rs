@@ -29,6 +29,7 @@ use script::Script;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   offramp replay spot-interruption
+  offramp replay health-retirement --bad-image
   aws sqs receive-message --queue-url URL | offramp replay -
   offramp replay scale-in --snapshot dump.json --node NAME --policy policy.yaml")]
 pub struct Args {
@@ -51,6 +52,11 @@ pub struct Args {
     /// Aim the events at this node of the snapshot, by name or instance id
     #[arg(long, value_name = "NAME", requires = "snapshot")]
     node: Option<String>,
+
+    /// Let new nodes join, but no workload's pod become Ready on them
+    #[arg(long)]
+    #[cfg_attr(feature = "aws", arg(conflicts_with = "live"))]
+    bad_image: bool,
 
     #[cfg(feature = "aws")]
     #[command(flatten)]
@@ -93,7 +99,7 @@ pub fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
             );
         }
     }
-    let story = offramp_sim::world::block_on(run::play(&script, snapshot, policy))
+    let story = offramp_sim::world::block_on(run::play(&script, snapshot, policy, args.bad_image))
         .context("cannot start the simulation")?;
     terminal.show(&story, |page| drawing::draw(&story, page))?;
     Ok(if story.has_malformed_events() { Exit::Finding } else { Exit::Fine })

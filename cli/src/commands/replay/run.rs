@@ -21,9 +21,14 @@ const PATIENCE: SignedDuration = minutes(2);
 /// Tokio's timers reach about two years ahead.
 const LONGEST_SLEEP: SignedDuration = minutes(365 * 24 * 60);
 
-pub async fn play(script: &Script, snapshot: Option<Snapshot>, policy: Option<Policy>) -> Story {
+pub async fn play(
+    script: &Script,
+    snapshot: Option<Snapshot>,
+    policy: Option<Policy>,
+    has_bad_image: bool,
+) -> Story {
     let from_snapshot = snapshot.is_some();
-    let mut world = stage::build(script, snapshot);
+    let mut world = stage::build(script, snapshot, has_bad_image);
     if let Some(policy) = policy {
         world.cluster.edit(|cluster| cluster.policy = policy);
     }

@@ -23,20 +23,23 @@ use crate::{check::groups, input::snapshot::Snapshot, instances::live_nodes};
 
 const USUAL_GROUP: &str = "workers";
 
-pub fn build(script: &Script, snapshot: Option<Snapshot>) -> World {
+pub fn build(script: &Script, snapshot: Option<Snapshot>, has_bad_image: bool) -> World {
     let mut world = World::new(script.start, Journal::recording());
     let hooks: BTreeSet<_> = script.hooks().map(|(_, hook)| hook.name.as_str()).collect();
     world.scope.hooks.extend(hooks.into_iter().filter(|name| !EKS_HOOKS.contains(name)).map(Into::into));
     match snapshot {
         Some(snapshot) => import(&mut world, script, snapshot),
-        None => invent(&mut world, script),
+        None => invent(&mut world, script, has_bad_image),
     }
+    world
+        .cluster
+        .edit(|cluster| cluster.startup.fails_pods = has_bad_image.then(|| "CrashLoopBackOff".into()));
     world.sync();
     world
 }
 
 /// Each instance runs a small shop, and its group has spare nodes for the pods to move to.
-fn invent(world: &mut World, script: &Script) {
+fn invent(world: &mut World, script: &Script, uses_new_nodes: bool) {
     let mut running = Vec::new();
     let mut groups = BTreeMap::<&str, Vec<InstanceId>>::new();
     for id in script.instances() {
@@ -62,7 +65,7 @@ fn invent(world: &mut World, script: &Script) {
     });
     world.add_workload(Workload::daemon_set("kube-system", "aws-node"), &[]);
     // Pods that moved to the next instance to go would tangle the instances' stories.
-    let spare_label = labels(&[("spare", "true")]);
+    let spare_label = labels(if uses_new_nodes { &[] } else { &[("spare", "true")] });
     for node in spares.iter().filter_map(|id| world.node(id)) {
         world
             .cluster
@@ -126,10 +129,9 @@ fn import(world: &mut World, script: &Script, mut snapshot: Snapshot) {
         cluster.volumes = snapshot.volumes.into_iter().map(|volume| (volume.claim.clone(), volume)).collect();
         cluster.import(snapshot.nodes, snapshot.pods, snapshot.pdbs);
         for dumped in snapshot.deployments {
-            let (recreate, autoscaled, rolling_out) =
-                (dumped.recreate, dumped.autoscaled, dumped.rolling_out);
-            cluster.edit_workload(&dumped.name, |Workload { scale, .. }| {
-                (scale.recreate, scale.autoscaled, scale.rolling_out) = (recreate, autoscaled, rolling_out);
+            cluster.edit_workload(&dumped.name, |Workload { scale, autoscaled, .. }| {
+                (scale.recreate, scale.rolling_out) = (dumped.recreate, dumped.rolling_out);
+                *autoscaled = snapshot.autoscaled.contains(&dumped.name);
             });
         }
     });

@@ -11,14 +11,21 @@ use offramp_core::{
     text::moment,
 };
 use offramp_engine::{Disposition, Handled};
-use offramp_sim::{Actor, Effect, Line, PodChange, World, cluster::Way, world::Function};
+use offramp_sim::{
+    Actor, Effect, Line, PodChange, World,
+    cluster::{KubeState, Way},
+    world::Function,
+};
 use serde::Serialize;
 
 use super::{
     script::{Cue, Script},
     timeline::{self, Moment},
 };
-use crate::instances::live_nodes;
+use crate::{
+    check::{Elsewhere, WorkloadForecast},
+    instances::live_nodes,
+};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -59,6 +66,11 @@ pub struct Fate {
     /// From its first event until the last pod had left.
     pub drain_seconds: Option<i64>,
     pub pods: Pods,
+    /// What `offramp check` foresees for a voluntary drain of its node.
+    pub workloads: Vec<WorkloadForecast>,
+    /// An earlier attempt backed out, and its cause has gone back to the queue.
+    #[serde(skip)]
+    pub gave_up: bool,
     /// The budgets that covered its pods at the start.
     #[serde(skip)]
     pub pdbs: Vec<Pdb>,
@@ -180,6 +192,7 @@ impl Fate {
         });
         let group =
             world.account.read(|account| Some(account.machines.get(id)?.instance.group()?.to_owned()));
+        let workloads = world.cluster.read(|cluster| forecast(cluster, node.as_deref(), group.as_deref()));
         let pods = Pods { total, ..Pods::default() };
         let instance = id.clone();
         Self {
@@ -191,6 +204,8 @@ impl Fate {
             message: None,
             drain_seconds: None,
             pods,
+            workloads,
+            gave_up: false,
             pdbs,
         }
     }
@@ -199,6 +214,8 @@ impl Fate {
         if let Some(record) = record {
             (self.phase, self.outcome) = (Some(record.phase), record.outcome);
             self.message = Some(record.message.clone()).filter(|message| !message.is_empty());
+            self.gave_up =
+                record.earlier_episodes.last().is_some_and(|it| it.outcome == Some(Outcome::GaveUp));
             self.node = self.node.take().or(record.node.clone());
             self.group = self.group.take().or(record.group.clone());
         }
@@ -224,6 +241,18 @@ impl Fate {
             self.pods.lost = lost.len();
         });
     }
+}
+
+fn forecast(cluster: &KubeState, node: Option<&str>, group: Option<&str>) -> Vec<WorkloadForecast> {
+    let (nodes, pods): (Vec<_>, Vec<_>) =
+        (cluster.nodes().cloned().collect(), cluster.pods().cloned().collect());
+    let deployments: Vec<_> = cluster.workloads().map(|workload| workload.scale.clone()).collect();
+    let volumes: Vec<_> = cluster.volumes.values().cloned().collect();
+    let rules = cluster.policy.rules_for(group.as_slice(), &[]);
+    let drained: Vec<_> =
+        nodes.iter().filter(|it| Some(it.name.as_str()) == node).map(|it| (it, rules.clone())).collect();
+    let pdbs: Vec<_> = cluster.pdbs().cloned().collect();
+    Elsewhere { nodes: &nodes, deployments: &deployments, volumes: &volumes }.forecast(&drained, &pods, &pdbs)
 }
 
 fn handled(world: &World, message: u64) -> Option<&Handled> {

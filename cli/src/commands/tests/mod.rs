@@ -223,7 +223,7 @@ fn the_plan_of_a_retirement_follows_the_policy_and_the_owner() {
             &InstanceId::numbered(1),
             Some(&node(1)),
             inventory,
-            3,
+            &Report { pods: 3, ..Report::default() },
             &Policy::from_spec(&policy).unwrap(),
             now(),
         )
@@ -252,10 +252,16 @@ fn the_plan_of_a_retirement_follows_the_policy_and_the_owner() {
             "Delete the Node, so that Karpenter terminates the instance.",
         ),
     ] {
-        assert_eq!(steps(&inventory, drain_first())[2..], [end]);
+        let steps = steps(&inventory, drain_first());
+        // Only a group's member goes before its workloads have recovered.
+        let (ends, waits) = if end.starts_with("Terminate") { (2, 3) } else { (3, 2) };
+        assert!(
+            steps.len() == 4 && steps[ends] == end && steps[waits].starts_with("Wait up to 10m"),
+            "{steps:?}"
+        );
     }
     let unread = steps(&Inventory::unread("no credentials"), drain_first());
-    assert!(unread[1].starts_with("Unknown") && unread[3].starts_with("Unknown"), "{unread:?}");
+    assert!(unread[1].starts_with("Unknown") && unread[4].starts_with("Unknown"), "{unread:?}");
 }
 
 #[test]

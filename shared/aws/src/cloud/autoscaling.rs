@@ -1,7 +1,9 @@
-use aws_sdk_autoscaling::types::{self, InstanceRefreshStatus, ScalingActivityStatusCode};
+use std::time::Duration;
+
+use aws_sdk_autoscaling::types::{self, InstanceRefreshStatus, RetryStrategy, ScalingActivityStatusCode};
 use offramp_core::{
     InstanceId,
-    account::{Activity, HookResult, Instance, LifecycleHook, Member},
+    account::{Activity, HookResult, Instance, Launch, LifecycleHook, Member},
     notice::Transition,
     ownership::LAUNCH_HOOK,
     seconds,
@@ -54,6 +56,7 @@ fn member(call: Call, found: types::AutoScalingInstanceDetails) -> Option<Member
         group: found.auto_scaling_group_name.unwrap_or_default(),
         protected_from_scale_in: found.protected_from_scale_in.unwrap_or(false),
         instance_type: found.instance_type.unwrap_or_default(),
+        zone: found.availability_zone.unwrap_or_default(),
         launch: launch_source(found.launch_template, found.launch_configuration_name),
     })
 }
@@ -225,6 +228,29 @@ pub async fn resize(account: &Account, group: &str, size: Resize) -> Result<()> 
         .set_max_size(fit(size.max)?);
     Call::once("autoscaling:UpdateAutoScalingGroup").send(|| request.clone().send()).await?;
     Ok(())
+}
+
+pub async fn launch(account: &Account, group: &str, zone: &str, client_token: &str) -> Result<Launch> {
+    // The call waits for EC2. The token makes a repeat harmless, and the whole must end while the Lease is held.
+    let call = Call::repeatable("autoscaling:LaunchInstances").each_try_within(Duration::from_secs(12));
+    let request = account
+        .autoscaling()
+        .launch_instances()
+        .auto_scaling_group_name(group)
+        .requested_capacity(1)
+        .availability_zones(zone)
+        .client_token(client_token)
+        .retry_strategy(RetryStrategy::None);
+    let answer = call.send(|| request.clone().send()).await?;
+    let launched = answer.instances().iter().flat_map(|instances| instances.instance_ids()).next();
+    match (launched, answer.errors().first()) {
+        (Some(id), _) => Ok(Launch::Started(id.parse().map_err(|_| call.lacks("instance id"))?)),
+        (None, Some(error)) => {
+            let parts: Vec<_> = [error.error_code(), error.error_message()].into_iter().flatten().collect();
+            Ok(Launch::Failed(offramp_core::text::clip(&parts.join(": "), 600)))
+        }
+        (None, None) => Err(call.lacks("instance or error")),
+    }
 }
 
 pub async fn terminate(account: &Account, instance: &InstanceId, decrement: bool) -> Result<()> {

@@ -95,8 +95,21 @@ fn sizes(found: &types::AutoScalingGroup) -> Option<[u32; 3]> {
     (min <= max && (max > 0 || desired == 0)).then_some([min, desired, max])
 }
 
+fn supports_launch_instances(found: &types::AutoScalingGroup) -> bool {
+    let mixes_markets =
+        |shares: &types::InstancesDistribution| match shares.on_demand_percentage_above_base_capacity {
+            None | Some(100) => false,
+            Some(percent) => percent > 0 || shares.on_demand_base_capacity.is_some_and(|base| base > 0),
+        };
+    let shares = found.mixed_instances_policy().and_then(|mixed| mixed.instances_distribution());
+    found.launch_configuration_name().is_none_or(str::is_empty)
+        && found.warm_pool_configuration.is_none()
+        && !shares.is_some_and(mixes_markets)
+}
+
 /// Without its sizes.
 fn group(call: Call, name: String, found: types::AutoScalingGroup, members: Members) -> Group {
+    let can_launch_in_zone = supports_launch_instances(&found);
     let (mixed_template, overrides) =
         match found.mixed_instances_policy.and_then(|mixed| mixed.launch_template) {
             Some(mixed) => (mixed.launch_template_specification, mixed.overrides.unwrap_or_default()),
@@ -126,6 +139,8 @@ fn group(call: Call, name: String, found: types::AutoScalingGroup, members: Memb
         retains_on_abandon: on_abandon == Some(RetentionAction::Retain),
         suspended: found.suspended_processes.into_iter().flatten().filter_map(|p| p.process_name).collect(),
         target_groups,
+        zones: found.availability_zones.unwrap_or_default(),
+        can_launch_in_zone,
         launch: launch_source(mixed_template.or(found.launch_template), found.launch_configuration_name),
         launch_overrides: launch_overrides.collect(),
         members: instances.into_iter().filter_map(|found| member(call, &name, found)).collect(),
@@ -147,6 +162,7 @@ fn member(call: Call, group: &str, found: types::Instance) -> Option<Member> {
         group: group.to_owned(),
         protected_from_scale_in: found.protected_from_scale_in.unwrap_or(false),
         instance_type: found.instance_type.unwrap_or_default(),
+        zone: found.availability_zone.unwrap_or_default(),
         launch: launch_source(found.launch_template, found.launch_configuration_name),
     })
 }

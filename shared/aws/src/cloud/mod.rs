@@ -15,8 +15,8 @@ pub(crate) use oddities::UnsizedGroups;
 use offramp_core::{
     InstanceId, SignedDuration,
     account::{
-        Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, LaunchTemplate, LifecycleHook,
-        Member, Target,
+        Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, Launch, LaunchTemplate,
+        LifecycleHook, Member, Target,
     },
     ownership::TagMatch,
     wake::WakeUp,
@@ -145,6 +145,10 @@ impl Cloud for AwsCloud {
 
     async fn resize(&self, group: &str, size: Resize) -> Result<()> {
         autoscaling::resize(&self.account, group, size).await
+    }
+
+    async fn launch(&self, group: &str, zone: &str, client_token: &str) -> Result<Launch> {
+        autoscaling::launch(&self.account, group, zone, client_token).await
     }
 
     async fn terminate_member(&self, instance: &InstanceId, decrement: bool) -> Result<()> {

@@ -43,6 +43,8 @@ pub enum Reason {
     DoNotDisrupt,
     LocalVolume,
     PodsKeepReturning,
+    LastReadyPod,
+    StartNewFirstRefused,
     NoNodeInZone,
     LastHealthyTarget,
     GroupSuspended,
@@ -54,6 +56,11 @@ pub enum Reason {
     NamespaceTerminating,
     PodStopping,
     CriticalGoesLast,
+    LowerOrderFirst,
+    ReplicaStarting,
+    PodCompleting,
+    WorkloadRecovering,
+    Held,
     NodeJoining,
     ReplacementJoining,
     CapacityBusy,
@@ -95,6 +102,8 @@ impl Reason {
         matches!(
             self,
             Self::PodStopping
+                | Self::PodCompleting
+                | Self::WorkloadRecovering
                 | Self::ReplacementJoining
                 | Self::TrafficStopping
                 | Self::TargetDraining
@@ -158,6 +167,8 @@ pub enum Step {
     LeaveCordoned,
     GoOn,
     Start,
+    Evict,
+    ReportUnrecovered,
 }
 
 impl Blocker {

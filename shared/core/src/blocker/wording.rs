@@ -35,6 +35,17 @@ impl Blocker {
             Reason::EvictionUnanswered => format!("the API server does not answer the eviction of {pod}"),
             Reason::LocalVolume => format!("the node has the only copy of the data of claim {detail}"),
             Reason::PodsKeepReturning => format!("{pod} came to the node during the drain{aside}"),
+            Reason::LastReadyPod => format!("{pod} stays until another pod of its workload is Ready{aside}"),
+            Reason::StartNewFirstRefused => {
+                format!("Offramp may not start a new pod before {pod} stops{aside}")
+            }
+            Reason::LowerOrderFirst => format!("{pod} goes after the pods of a lower order"),
+            Reason::ReplicaStarting => {
+                format!("{pod} waits for another pod of its workload to be Ready{aside}")
+            }
+            Reason::PodCompleting => format!("waiting for {pod} to complete, as {detail} says"),
+            Reason::WorkloadRecovering => format!("waiting for {detail}"),
+            Reason::Held => format!("the node is held by the annotation {detail}"),
             Reason::Finalizer => format!("{pod} is held by the finalizer {detail}"),
             Reason::KubeletDead => {
                 format!("the node's kubelet does not confirm the end of {pod}")
@@ -52,7 +63,7 @@ impl Blocker {
             Reason::NamespaceTerminating => format!("{pod} goes with its namespace, which is being deleted"),
             Reason::PodStopping => format!("{pod} is stopping"),
             Reason::CriticalGoesLast => format!("{pod} is critical and goes after the other pods"),
-            Reason::NodeJoining => "the instance is not a Ready node yet".to_owned(),
+            Reason::NodeJoining => format!("the instance is not a Ready node yet{aside}"),
             Reason::ReplacementJoining => format!("waiting for a replacement node{aside}"),
             Reason::CapacityBusy => format!("waiting to change the group's capacity{aside}"),
             Reason::TrafficStopping => {
@@ -115,6 +126,15 @@ impl Blocker {
             Reason::PodsKeepReturning => {
                 "keep its owner's pods off cordoned nodes: narrow their tolerations, or drop their nodeName"
                     .to_owned()
+            }
+            Reason::LastReadyPod => {
+                format!("get its other pods Ready; see `kubectl get pods -n {namespace} -o wide`")
+            }
+            Reason::StartNewFirstRefused => {
+                "run `offramp manifest --start-new-first | kubectl apply -f -`".to_owned()
+            }
+            Reason::Held => {
+                format!("whoever set it removes it, or run `kubectl annotate node NODE {detail}-`")
             }
             Reason::Finalizer => "check the controller that owns the finalizer".to_owned(),
             Reason::KubeletDead => "restart the kubelet, or retire the node with `offramp retire`".to_owned(),
@@ -186,6 +206,8 @@ impl fmt::Display for Step {
             Self::LeaveCordoned => "Offramp stops trying and leaves the node cordoned",
             Self::GoOn => "Offramp goes on",
             Self::Start => "it can start",
+            Self::Evict => "the pod is evicted",
+            Self::ReportUnrecovered => "Offramp stops waiting and reports it",
         })
     }
 }

@@ -1,5 +1,7 @@
 //! Decides which queued retirements start, and gives each of the others its reason.
 
+use std::{cmp::Reverse, collections::BTreeMap};
+
 use jiff::{SignedDuration, Timestamp};
 
 use super::{Fleet, Machine, Records, budget::Ledger, circuit_breakers::Health, empty};
@@ -69,6 +71,11 @@ impl Fleet<'_> {
             })
             .collect();
         queue.sort_by(|a, b| (a.0, a.1, &a.2).cmp(&(b.0, b.1, &b.2)));
+        let mut turns = self.zones_in_work(records);
+        let mut queue: Vec<_> = (queue.into_iter())
+            .map(|(rank, _, id, machine)| (rank, turn_in_roll(&mut turns, machine, rank.1), id, machine))
+            .collect();
+        queue.sort_by_key(|(rank, turn, ..)| (*rank, *turn));
         for (_, _, id, machine) in queue {
             gate.consider(records, &id, machine);
         }
@@ -90,9 +97,40 @@ impl Fleet<'_> {
         }
     }
 
+    /// How many retirements are under way in each zone of each group.
+    fn zones_in_work(&self, records: &Records) -> ZoneTurns<'_> {
+        let mut turns = ZoneTurns::new();
+        for (_, machine) in
+            self.machines.iter().filter(|(id, _)| records.status(id).is_some_and(Status::holds_budget))
+        {
+            turns.entry((machine.pool(), &machine.instance.zone)).or_default().0 += 1;
+        }
+        for machine in self.machines.values().filter(|machine| machine.in_service()) {
+            turns.entry((machine.pool(), &machine.instance.zone)).or_default().1 += 1;
+        }
+        turns
+    }
+
     fn rank(&self, cause: &Cause) -> (bool, CauseKind, Timestamp) {
         (!cause.is_urgent(self.now), cause.kind, cause.deadline.unwrap_or(cause.at))
     }
+}
+
+/// By group and zone: the retirements that are under way or ahead in the queue, and the instances.
+type ZoneTurns<'a> = BTreeMap<(Option<&'a str>, &'a str), (usize, usize)>;
+
+/// A roll takes the zones in turn, the fullest first, so that Auto Scaling finds nothing to rebalance.
+fn turn_in_roll<'a>(
+    turns: &mut ZoneTurns<'a>,
+    machine: &'a Machine<'_>,
+    kind: CauseKind,
+) -> (usize, Reverse<usize>) {
+    if kind != CauseKind::Roll {
+        return Default::default();
+    }
+    let (ahead, size) = turns.entry((machine.pool(), &machine.instance.zone)).or_default();
+    *ahead += 1;
+    (*ahead, Reverse(*size))
 }
 
 impl Gate<'_> {
@@ -124,6 +162,9 @@ impl Gate<'_> {
                     );
                 }
                 Verdict::Wait(blockers) => {
+                    if blockers.iter().any(|blocker| blocker.reason == Reason::PodCompleting) {
+                        records.status_mut(id).completion_wait_since.get_or_insert(now);
+                    }
                     if blockers.iter().any(|blocker| blocker.reason == Reason::ReportOnly) {
                         let finding = match cause.kind {
                             CauseKind::Empty => {
@@ -176,6 +217,7 @@ impl Gate<'_> {
             .or_else(|| self.by_circuit_breakers(records, machine, cause).map(Verdict::from))
             .or_else(|| self.by_other_retirements(machine, cause).map(Verdict::from))
             .or_else(|| self.by_limits(machine, cause))
+            .or_else(|| self.by_completions(records, machine, cause).map(Verdict::from))
             .or_else(|| self.lacks_news_of_group(machine, cause).then_some(Verdict::Unknown))
             .unwrap_or(Verdict::Start)
     }
@@ -332,6 +374,14 @@ impl Gate<'_> {
         Some(
             overridden_at.map_or(marked.clone(), |opens| marked.then(Step::Start, opens - URGENT_FOR)).into(),
         )
+    }
+
+    /// The wait begins when the node's turn has come, and is spent in the queue, where it uses no budget.
+    fn by_completions(&self, records: &Records, machine: &Machine<'_>, cause: &Cause) -> Option<Blocker> {
+        let now = self.fleet.now;
+        let node = machine.node.filter(|node| node.is_ready() && !cause.is_urgent(now))?;
+        let since = records.status(&machine.instance.id).and_then(|status| status.completion_wait_since);
+        self.fleet.readings.pods.as_ref()?.completing(&node.name, &machine.rules, since.unwrap_or(now), now)
     }
 
     /// In a mass failure, no cause but a person's request takes an unhealthy node.

@@ -8,7 +8,7 @@ use std::{
 use crate::{
     InstanceId,
     account::{Group, Instance, InstanceState, Member},
-    objects::{Node, ObjectName, PodBrief},
+    objects::Node,
     owner::NodeOwner,
     ownership::{Ownership, Scope},
     policy::{Policy, Rules},
@@ -113,27 +113,5 @@ impl Machine<'_> {
     /// What to call it in a command.
     pub fn name(&self) -> &str {
         self.node.map_or(self.instance.id.as_str(), |node| &node.name)
-    }
-}
-
-/// What a sweep keeps of all pods: for each node that has any that would have to leave, one that is marked.
-#[derive(Debug, Default)]
-pub struct PodCensus(HashMap<String, Option<(ObjectName, String)>>);
-
-impl PodCensus {
-    pub fn count(&mut self, pod: PodBrief) {
-        if !pod.belongs_to_node {
-            let marked = self.0.entry(pod.node).or_default();
-            *marked = marked.take().or(pod.do_not_disrupt.map(|key| (pod.name, key)));
-        }
-    }
-
-    pub fn is_empty(&self, node: &str) -> bool {
-        !self.0.contains_key(node)
-    }
-
-    /// A pod that asks not to be disrupted, and the annotation with which it does.
-    pub fn marked_pod(&self, node: &str) -> Option<&(ObjectName, String)> {
-        self.0.get(node)?.as_ref()
     }
 }

@@ -3,6 +3,7 @@
 
 mod admission;
 mod budget;
+mod census;
 mod circuit_breakers;
 pub mod empty;
 mod findings;
@@ -13,8 +14,9 @@ mod tidy;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use census::PodCensus;
 use jiff::{SignedDuration, Timestamp};
-pub use machine::{Inventory, Machine, Machines, PodCensus};
+pub use machine::{Inventory, Machine, Machines};
 
 use crate::{
     InstanceId,
@@ -57,6 +59,8 @@ pub struct Readings {
     pub other_work: BTreeMap<String, Option<&'static str>>,
     /// What the groups being rolled launch from now.
     pub roll_targets: BTreeMap<String, String>,
+    /// The nodes whose detached pods this sweep has put back.
+    pub reattached: BTreeSet<String>,
 }
 
 /// The bound volumes that may exist on one machine only.

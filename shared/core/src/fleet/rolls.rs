@@ -111,6 +111,11 @@ impl Fleet<'_> {
         }
         let status = records.all.get_mut(&instance.id).map(|record| &mut record.status);
         let since_start = |at| Some(at) >= roll.status.started_at;
+        // At once, so that no other node begins or goes on while this one is put back.
+        if let Some(status) = status.as_deref().filter(|status| status.finished_at().is_none_or(since_start))
+        {
+            roll.status.halted = roll.status.halted.take().or(status.recovery.failure.clone());
+        }
         let has_left = |status: &Status| {
             status.outcome().is_some_and(Outcome::left) && status.finished_at().is_some_and(since_start)
         };

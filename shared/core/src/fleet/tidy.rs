@@ -54,19 +54,26 @@ impl Fleet<'_> {
         let change = |node: &Node| {
             let id = node.instance.as_ref().filter(|id| !records.unreadable.contains(id))?;
             let status = records.status(id);
-            let is_out = marks::ours(node).iter().any(|mark| !matches!(mark, Mark::Next | Mark::NoScaleDown));
+            let is_out = marks::ours(node)
+                .iter()
+                .any(|mark| !matches!(mark, Mark::Next | Mark::NoScaleDown | Mark::DetachedPods));
             if status.is_some_and(Status::is_active) || (is_out && !self.is_back(node, status)) {
                 return None;
             }
             let waits_its_turn = status.is_some_and(|status| {
                 let mark = status.blockers.iter().find(|blocker| blocker.reason == Reason::DoNotDisrupt);
-                let is_next = status.has(CauseKind::Roll) || status.is_blocked_by(Reason::BudgetFull);
+                let is_next = status.has(CauseKind::Roll)
+                    || status.is_blocked_by(Reason::BudgetFull)
+                    || status.is_blocked_by(Reason::PodCompleting);
                 // A node that a pod holds comes free only if no more such pods land on it.
                 !status.is_finished() && mark.map_or(is_next, |mark| mark.pod.is_some())
             });
             let wanted = [
                 waits_its_turn.then_some(Mark::Next),
                 replacements.contains(id).then_some(Mark::NoScaleDown),
+                marks::ours(node)
+                    .take(&Mark::DetachedPods)
+                    .filter(|_| !self.readings.reattached.contains(&node.name)),
             ];
             let wanted: Marks = wanted.into_iter().flatten().collect();
             Some((node.clone(), marks::with_marks(node, &wanted)?))

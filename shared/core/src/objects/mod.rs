@@ -13,12 +13,14 @@ use std::fmt;
 pub use node::{
     KARPENTER_POOL, NODE_GROUP_LABEL, Node, NodeCondition, NodePool, PoolBudget, Taint, ZONE_LABEL,
 };
-pub use pod::{Owner, Placement, Pod, PodBrief, PodPhase, Toleration, marked_do_not_disrupt};
+pub use pod::{
+    ACTION_ANNOTATION, Owner, Placement, Pod, PodBrief, PodPhase, Toleration, marked_do_not_disrupt,
+};
 use schemars::JsonSchema;
 pub use selector::{Operator, Requirement, Selector};
 use serde::{Deserialize, Serialize};
 pub use volume::{Host, Volume};
-pub use workload::{Deployment, Pdb};
+pub use workload::{Deployment, Detached, Pdb, WorkloadRef};
 
 use crate::Timestamp;
 

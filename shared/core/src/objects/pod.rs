@@ -4,8 +4,11 @@ use jiff::{SignedDuration, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Node, ObjectName, Resources, Selector, Taint};
+use super::{Detached, Node, ObjectName, Resources, Selector, Taint, WorkloadRef};
 use crate::Labels;
+
+/// Says how to move a pod that no rule in the policy selects.
+pub const ACTION_ANNOTATION: &str = "offramp/action";
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Pod {
@@ -15,6 +18,15 @@ pub struct Pod {
     pub labels: Labels,
     /// Its controller. A ReplicaSet that a Deployment made stands as that Deployment.
     pub owner: Option<Owner>,
+    pub owner_api_version: String,
+    /// For a Deployment's pod, that of its ReplicaSet.
+    pub controller_uid: String,
+    /// While this is set, `owner` is the Deployment that the pod was taken from.
+    pub detached: Option<Detached>,
+    /// Its `restartPolicy` is not `Always`.
+    pub runs_to_completion: bool,
+    /// The annotation [`ACTION_ANNOTATION`], as written.
+    pub action: Option<String>,
     pub mirror: bool,
     pub phase: PodPhase,
     pub ready: bool,
@@ -92,6 +104,10 @@ pub struct PodBrief {
     /// A DaemonSet or mirror pod.
     pub belongs_to_node: bool,
     pub do_not_disrupt: Option<String>,
+    pub owner: Option<Owner>,
+    pub labels: Labels,
+    pub action: Option<String>,
+    pub created_at: Timestamp,
 }
 
 /// The key of the annotation, ours, Karpenter's or Cluster Autoscaler's, that asks to leave a pod be.
@@ -125,6 +141,37 @@ impl Pod {
         !self.belongs_to_node() && !self.is_finished()
     }
 
+    pub fn is_serving(&self) -> bool {
+        self.ready && !self.is_terminating() && !self.is_finished()
+    }
+
+    /// Why a container does not run, such as `CrashLoopBackOff` or `ImagePullBackOff`, unless it is only starting.
+    pub fn failure_reason(&self) -> Option<&str> {
+        self.waiting_reason.as_deref().filter(|it| !matches!(*it, "ContainerCreating" | "PodInitializing"))
+    }
+
+    /// The controller that keeps it running and will start another. A Job's pod has none.
+    pub fn workload(&self) -> Option<WorkloadRef> {
+        let is_lasting = |owner: &&Owner| owner.kind != "Job" && !self.runs_to_completion;
+        let owner = self.owner.as_ref().filter(is_lasting).filter(|_| !self.belongs_to_node())?;
+        Some(WorkloadRef {
+            namespace: self.name.namespace.clone(),
+            kind: owner.kind.clone(),
+            name: owner.name.clone(),
+            api_version: self.owner_api_version.clone(),
+        })
+    }
+
+    pub fn deployment(&self) -> Option<ObjectName> {
+        let owner = self.owner.as_ref().filter(|owner| owner.kind == "Deployment")?;
+        Some(ObjectName::new(&self.name.namespace, &owner.name))
+    }
+
+    /// Which version of its owner's template it was made from.
+    pub fn revision(&self) -> Option<&String> {
+        [Detached::HASH_LABEL, "controller-revision-hash"].iter().find_map(|key| self.labels.get(*key))
+    }
+
     /// `system-cluster-critical` or above.
     pub fn is_critical(&self) -> bool {
         self.priority >= 2_000_000_000
@@ -140,6 +187,10 @@ impl Pod {
             node: self.node.clone().filter(|_| !self.is_finished())?,
             belongs_to_node: self.belongs_to_node(),
             do_not_disrupt: self.do_not_disrupt.clone(),
+            owner: self.owner.clone(),
+            labels: self.labels.clone(),
+            action: self.action.clone(),
+            created_at: self.created_at,
         })
     }
 }

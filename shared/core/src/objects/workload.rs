@@ -1,5 +1,75 @@
+use std::{fmt, str::FromStr};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
 use super::{ObjectName, Pod, Selector};
 use crate::policy::Amount;
+
+/// A controller that keeps pods running, such as a Deployment, a StatefulSet or an operator's resource.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct WorkloadRef {
+    pub namespace: String,
+    pub kind: String,
+    pub name: String,
+    pub api_version: String,
+}
+
+impl WorkloadRef {
+    pub fn owns(&self, pod: &Pod) -> bool {
+        pod.name.namespace == self.namespace
+            && pod.owner.as_ref().is_some_and(|owner| owner.kind == self.kind && owner.name == self.name)
+    }
+}
+
+impl fmt::Display for WorkloadRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}/{}", self.kind, self.namespace, self.name)
+    }
+}
+
+/// What a pod was taken from, so that its ReplicaSet would start another while it still serves. It is written on
+/// the pod in the patch that removes the hash, and is all that it takes to put the pod back.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Detached {
+    pub deployment: String,
+    /// Its label [`Detached::HASH_LABEL`].
+    pub hash: String,
+    pub replica_set_uid: String,
+    /// How many of the Deployment's pods were Ready.
+    pub ready_before: u32,
+}
+
+impl Detached {
+    pub const ANNOTATION: &str = "offramp/detached";
+    pub const HASH_LABEL: &str = "pod-template-hash";
+    /// Argo CD may take a pod that has its tracking label and no owner for one to prune.
+    pub const ARGO_ANNOTATIONS: [(&str, &str); 2] = [
+        ("argocd.argoproj.io/sync-options", "Prune=false"),
+        ("argocd.argoproj.io/compare-options", "IgnoreExtraneous"),
+    ];
+}
+
+impl fmt::Display for Detached {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}/{}/{}", self.deployment, self.hash, self.replica_set_uid, self.ready_before)
+    }
+}
+
+impl FromStr for Detached {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        let [deployment, hash, uid, ready] = text.split('/').collect::<Vec<_>>()[..] else { return Err(()) };
+        Ok(Self {
+            deployment: deployment.into(),
+            hash: hash.into(),
+            replica_set_uid: uid.into(),
+            ready_before: ready.parse().map_err(drop)?,
+        })
+    }
+}
 
 /// A PodDisruptionBudget.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -34,8 +104,6 @@ pub struct Deployment {
     pub replicas: u32,
     /// Its strategy is `Recreate`, so two copies must not run.
     pub recreate: bool,
-    /// A HorizontalPodAutoscaler targets it.
-    pub autoscaled: bool,
     /// It is paused, or some replica is not of the current revision.
     pub rolling_out: bool,
     /// The annotation [`Deployment::EXTRA_REPLICA_ANNOTATION`].

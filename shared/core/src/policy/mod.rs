@@ -3,6 +3,7 @@
 mod amount;
 mod rules;
 mod window;
+mod workloads;
 
 pub use amount::Amount;
 use jiff::Timestamp;
@@ -14,6 +15,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 pub use window::{Day, Window};
+pub use workloads::{PodAction, Treatment, WorkloadRule};
 
 use crate::{
     Labels,
@@ -60,16 +62,22 @@ impl Policy {
             return Ok(Self::default());
         }
         // Flattening hides the path of a fault, so the rules are first read on their own.
-        read::<Rules>(spec, "spec")?;
+        read::<Rules>(spec, "spec")?.check_workloads("spec")?;
         let policy: Self = read(spec, "spec")?;
         for (index, changed) in policy.overrides.iter().enumerate() {
-            read::<Rules>(&Value::Object(changed.changes.clone()), &format!("spec.overrides[{index}]"))?;
+            let place = format!("spec.overrides[{index}]");
+            read::<Rules>(&Value::Object(changed.changes.clone()), &place)?.check_workloads(&place)?;
         }
         Ok(policy)
     }
 
     pub fn in_teardown(&self, now: Timestamp) -> bool {
         self.teardown_until.is_some_and(|until| now < until)
+    }
+
+    /// The policy's own rules, and those that each override makes of them.
+    pub fn all_rules(&self) -> impl Iterator<Item = Rules> {
+        (0..self.overrides.len()).map(|index| self.rules_with(&[index])).chain([self.rules.clone()])
     }
 
     /// The rules for a group that goes by these names and has these sets of tags.

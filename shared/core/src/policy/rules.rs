@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Amount, Window};
+use super::{Amount, Window, WorkloadRule};
 use crate::{Period, minutes, seconds};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -15,6 +15,10 @@ pub struct Rules {
     pub windows: Vec<Window>,
     /// Limits of a drain.
     pub drain: DrainRules,
+    /// How to move particular pods. The first rule that selects a pod applies, and wins over its annotation
+    /// `offramp/action`.
+    #[schemars(length(max = 100))]
+    pub workloads: Vec<WorkloadRule>,
     /// Ways past a PDB that blocks a drain. None of them edits or deletes a PDB.
     pub remedies: Remedies,
     /// Waits for load balancers in which the instance is a target.
@@ -75,6 +79,8 @@ pub struct DrainRules {
     pub flush_delay: Period,
     /// `Hold` keeps a node that has the only copy of a bound volume from being retired by choice. `Discard` lets it go.
     pub local_volumes: LocalVolumes,
+    /// How long the workloads that a voluntary retirement has evicted have to be Ready again. `0s`: no wait.
+    pub recovery_timeout: Period,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -92,6 +98,7 @@ impl Default for DrainRules {
             volume_timeout: Period(minutes(2)),
             flush_delay: Period(seconds(0)),
             local_volumes: LocalVolumes::Hold,
+            recovery_timeout: Period(minutes(10)),
         }
     }
 }

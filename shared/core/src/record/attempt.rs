@@ -3,7 +3,8 @@
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    Attempt, Cause, CauseKind, ClosedCause, Ending, EntryKind, Outcome, Phase, Record, Start, State, Status,
+    Attempt, Cause, CauseKind, ClosedCause, Ending, EntryKind, Outcome, Phase, Record, Recovery, Start,
+    State, Status,
 };
 use crate::{
     minutes,
@@ -226,6 +227,19 @@ impl Status {
         }
     }
 
+    /// The instance has gone, or has been rebooted, and what it ran has not come back.
+    pub(crate) fn report_unrecovered(&mut self, why: &str, now: Timestamp) {
+        self.recovery = Recovery { failure: Some(why.to_owned()), ..Recovery::default() };
+        self.note(EntryKind::Warning, why, now);
+        if let State::CleaningUp(_, ending) = &mut self.state {
+            let before = ending.reason.take().unwrap_or_default();
+            ending.reason = Some(crate::text::clip(&format!("{before}; {why}"), 2_000));
+            if ending.outcome == Outcome::Drained {
+                ending.outcome = Outcome::Unrecovered;
+            }
+        }
+    }
+
     /// Ends the cleanup.
     pub fn finish(&mut self, now: Timestamp) {
         if let State::CleaningUp(_, ending) = &self.state {
@@ -247,6 +261,7 @@ impl Status {
         self.blockers.clear();
         self.blocked_since = None;
         self.failing.clear();
+        self.recovery.workloads.clear();
         if !self.is_still_unused_replacement()
             && let Some(surge) = &mut self.surge
         {

@@ -1,8 +1,8 @@
 //! Between the stored form of a status and the planners'. Whatever Offramp has stored converts without loss.
 
 use super::{
-    Capacity, Ending, EntryKind, MaxSize, Outcome, Raise, Replacement, RetirementStatus, Start, State,
-    Status, Surge, SurgeState,
+    Capacity, Ending, EntryKind, MaxSize, Outcome, Raise, Recovery, Replacement, RetirementStatus, Start,
+    State, Status, Surge, SurgeState,
 };
 
 impl From<RetirementStatus> for Status {
@@ -40,6 +40,9 @@ impl From<RetirementStatus> for Status {
             group: stored.group,
             boot_id: stored.boot_id,
             drain: stored.drain,
+            recovery: stored.recovery.unwrap_or_default(),
+            launch_fallback: stored.launch_fallback,
+            completion_wait_since: stored.completion_wait_since,
             extra_replicas: stored.extra_replicas,
             termination: stored.termination,
             failing: stored.failing,
@@ -80,6 +83,9 @@ impl From<Status> for RetirementStatus {
             group: status.group,
             boot_id: status.boot_id,
             drain: status.drain,
+            recovery: Some(status.recovery).filter(|recovery| *recovery != Recovery::default()),
+            launch_fallback: status.launch_fallback,
+            completion_wait_since: status.completion_wait_since,
             extra_replicas: status.extra_replicas,
             termination: status.termination,
             failing: status.failing,
@@ -105,6 +111,7 @@ impl From<Capacity> for Surge {
             .replacement
             .map(|instance| Replacement { instance, node: stored.replacement_node.unwrap_or_default() });
         let state = match (stored.raise, stored.handed_to) {
+            (Raise::Pending, _) => SurgeState::RoomMade,
             (Raise::Intended, _) => SurgeState::Requested,
             (Raise::Unconfirmed, _) => SurgeState::Unconfirmed { replacement },
             (Raise::Confirmed, None) => SurgeState::standing(replacement),
@@ -119,6 +126,7 @@ impl From<Capacity> for Surge {
             desired_before: stored.desired_before,
             desired_without_surges: stored.desired_unraised,
             earlier_members: stored.known,
+            zonal_launch: stored.zonal_launch,
             max_size: MaxSize {
                 state: stored.lift,
                 original: stored.max_unlifted,
@@ -134,6 +142,7 @@ impl From<Surge> for Capacity {
             surge.replacement().cloned().map(|new| (new.instance, new.node)).unzip();
         Self {
             raise: match surge.state {
+                SurgeState::RoomMade => Raise::Pending,
                 SurgeState::Requested => Raise::Intended,
                 SurgeState::Unconfirmed { .. } => Raise::Unconfirmed,
                 SurgeState::Launching | SurgeState::Ready(_) | SurgeState::Transferring { .. } => {
@@ -150,6 +159,7 @@ impl From<Surge> for Capacity {
             desired_before: surge.desired_before,
             desired_unraised: surge.desired_without_surges,
             known: surge.earlier_members,
+            zonal_launch: surge.zonal_launch,
             lift: surge.max_size.state,
             max_unlifted: surge.max_size.original,
             max_before: surge.max_size.before,

@@ -58,7 +58,10 @@ impl Drain {
         });
         let disrupted = (!self.disrupted_pods.is_empty()).then(|| {
             let pods = count(self.disrupted_pods.len(), "pod");
-            format!("; {pods} had to be stopped despite do-not-disrupt{}", named(&self.disrupted_pods))
+            format!(
+                "; {pods} had to be stopped despite do-not-disrupt or WaitForCompletion{}",
+                named(&self.disrupted_pods)
+            )
         });
         deleted.into_iter().chain(disrupted).collect()
     }

@@ -20,7 +20,10 @@ pub(crate) use attempt::URGENT_FOR;
 pub use backup::{SurgeBackup, SurgeBackups};
 pub use cause::{Cause, CauseKind, ClosedCause, Hook, HookTerms};
 use jiff::Timestamp;
-pub use progress::{Drain, Failing, FailingCall, RepairStep, Termination, Token};
+pub use progress::{
+    Drain, EvictedWorkload, Failing, FailingCall, LaunchFallback, Recovery, RepairStep, Termination, Token,
+    ZonalLaunch,
+};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 pub use status::Status;
@@ -81,10 +84,12 @@ pub enum Phase {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Outcome {
     // The instance left: after a clean drain; after pods were stopped against their PDB or annotation, or
-    // pods or local volumes were lost; with pods still running.
+    // pods or local volumes were lost; with pods still running; after a clean drain, from which a workload
+    // did not recover.
     Drained,
     Forced,
     Undrained,
+    Unrecovered,
     // Left running: it is in no group, its group retained it, or it could not be drained or terminated.
     LeftCordoned,
     // The launch hook's results.
@@ -102,7 +107,12 @@ pub enum Outcome {
 impl Outcome {
     /// The instance left service.
     pub fn left(self) -> bool {
-        matches!(self, Self::Drained | Self::Forced | Self::Undrained)
+        matches!(self, Self::Drained | Self::Forced | Self::Undrained | Self::Unrecovered)
+    }
+
+    /// The instance left, and pods, data or a workload came to harm.
+    pub fn is_harmful(self) -> bool {
+        self.left() && self != Self::Drained
     }
 }
 

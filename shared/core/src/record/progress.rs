@@ -6,7 +6,10 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::objects::ObjectName;
+use crate::{
+    InstanceId,
+    objects::{ObjectName, WorkloadRef},
+};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -34,7 +37,8 @@ pub struct Drain {
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     #[schemars(with = "Vec<ObjectName>")]
     pub deleted_pods: BTreeSet<ObjectName>,
-    /// The pods that were stopped although they are annotated do-not-disrupt.
+    /// The pods that were stopped although they are annotated do-not-disrupt, or before the end of a wait
+    /// for their completion.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     #[schemars(with = "Vec<ObjectName>")]
     pub disrupted_pods: BTreeSet<ObjectName>,
@@ -78,6 +82,56 @@ pub struct Drain {
     /// Evictions of pods that came after the cordon, by owner.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub returns: BTreeMap<String, u32>,
+}
+
+/// What a voluntary retirement has evicted and has yet to see Ready again.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Recovery {
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub workloads: Vec<EvictedWorkload>,
+    /// When the wait began, if the instance had to go first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub waiting_since: Option<Timestamp>,
+    /// Which workload did not recover in time, and why.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failure: Option<String>,
+}
+
+/// A workload as it was before its pods were evicted.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct EvictedWorkload {
+    #[serde(flatten)]
+    pub workload: WorkloadRef,
+    /// How many of its pods were Ready.
+    pub ready: u32,
+    /// How many of those were on this node.
+    pub on_node: u32,
+    /// The template revisions of those. A pod of another is part of a rollout.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub revisions: Vec<String>,
+}
+
+/// A replacement that is launched into the old node's zone.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ZonalLaunch {
+    pub zone: String,
+    /// Absent while only the group's maximum is being raised to make room.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub client_token: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub instance: Option<InstanceId>,
+}
+
+/// What is done instead, after a way to launch the replacement has failed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum LaunchFallback {
+    // `LaunchInstances` was refused; it launched nothing; no replacement can come before the drain.
+    WithoutLaunchInstances,
+    AnyZone,
+    DrainFirst,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

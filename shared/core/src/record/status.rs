@@ -3,8 +3,8 @@
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    Attempt, Cause, CauseKind, ClosedCause, Condition, Drain, Entry, Failing, FailingCall, Outcome, Phase,
-    RepairStep, RetirementSpec, Surge, Termination, Token,
+    Attempt, Cause, CauseKind, ClosedCause, Condition, Drain, Entry, Failing, FailingCall, LaunchFallback,
+    Outcome, Phase, Recovery, RepairStep, RetirementSpec, Surge, Termination, Token,
 };
 use crate::{blocker::Blocker, minutes, objects::ObjectName};
 
@@ -27,6 +27,9 @@ pub struct Status {
     pub(crate) surge: Option<Surge>,
     pub(crate) repair_step: Option<RepairStep>,
     pub(crate) drain: Option<Drain>,
+    pub(crate) recovery: Recovery,
+    pub(crate) launch_fallback: Option<LaunchFallback>,
+    pub(crate) completion_wait_since: Option<Timestamp>,
     pub(crate) extra_replicas: Vec<ObjectName>,
     pub(crate) termination: Option<Termination>,
     pub(crate) terminating_at: Option<Timestamp>,

@@ -2,7 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{CauseKind, Lift, Status};
+use super::{CauseKind, Lift, Status, ZonalLaunch};
 use crate::{InstanceId, account::Group, seconds};
 
 /// A call whose outcome is unknown has been applied, and shows, within this time or never.
@@ -21,10 +21,13 @@ pub(crate) struct Surge {
     /// Members that were there before, and so are no replacement.
     pub earlier_members: Vec<InstanceId>,
     pub max_size: MaxSize,
+    pub zonal_launch: Option<ZonalLaunch>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum SurgeState {
+    /// Only `MaxSize` has been raised, since `LaunchInstances` cannot do that itself.
+    RoomMade,
     /// The scale-up may have been sent, and its outcome is unknown.
     Requested,
     /// Someone else resized the group while that was unknown, so nothing is ever scaled down on its account.
@@ -74,7 +77,7 @@ impl SurgeState {
 impl Surge {
     pub fn replacement(&self) -> Option<&Replacement> {
         match &self.state {
-            SurgeState::Requested | SurgeState::Launching => None,
+            SurgeState::RoomMade | SurgeState::Requested | SurgeState::Launching => None,
             SurgeState::Ready(replacement) => Some(replacement),
             SurgeState::Unconfirmed { replacement }
             | SurgeState::Transferring { replacement, .. }
@@ -85,7 +88,7 @@ impl Surge {
 
     pub fn set_replacement(&mut self, new: Option<Replacement>) {
         match &mut self.state {
-            SurgeState::Requested => {}
+            SurgeState::RoomMade | SurgeState::Requested => {}
             SurgeState::Launching | SurgeState::Ready(_) => self.state = SurgeState::standing(new),
             SurgeState::Unconfirmed { replacement }
             | SurgeState::Transferring { replacement, .. }
@@ -119,8 +122,10 @@ impl Surge {
 
     /// The group is larger, or may be.
     pub fn is_outstanding(&self) -> bool {
-        !matches!(self.state, SurgeState::Released { .. } | SurgeState::Unconfirmed { .. })
-            || self.max_size.state != Lift::None
+        !matches!(
+            self.state,
+            SurgeState::RoomMade | SurgeState::Released { .. } | SurgeState::Unconfirmed { .. }
+        ) || self.max_size.state != Lift::None
     }
 
     /// A write was sent whose outcome only the group's size can tell, so no other may change that size yet.
@@ -142,8 +147,16 @@ impl Surge {
 
     /// The scale-up was applied.
     pub fn confirm(&mut self) {
-        self.state = SurgeState::Launching;
-        self.max_size.state = if self.raises_max_size() { Lift::Lifted } else { Lift::None };
+        let only_made_room = self.zonal_launch.as_ref().is_some_and(|launch| launch.client_token.is_none());
+        self.state = if only_made_room { SurgeState::RoomMade } else { SurgeState::Launching };
+        if self.raises_max_size() {
+            self.max_size.state = Lift::Lifted;
+        }
+    }
+
+    /// The instance that `LaunchInstances` returned.
+    pub fn launched(&self) -> Option<&InstanceId> {
+        self.zonal_launch.as_ref()?.instance.as_ref()
     }
 
     /// The scale-down is done, or is not needed.
@@ -172,6 +185,12 @@ impl Status {
             change(surge);
             surge.changed_at = now;
         }
+    }
+
+    /// The scale-up was not applied. Room that was made for it stays, to be used or given back.
+    pub(crate) fn forget_scale_up(&mut self, now: Timestamp) {
+        self.surge.take_if(|surge| surge.max_size.state == Lift::None);
+        self.change_surge(now, |surge| (surge.state, surge.zonal_launch) = (SurgeState::RoomMade, None));
     }
 
     /// The surge by which the group is still larger, or may be, because of this record.

@@ -40,6 +40,7 @@ pub enum EntryKind {
     Remedy,
     Forced,
     Drained,
+    WorkloadsReady,
     HookAnswered,
     Terminating,
     OutOfService,

@@ -6,8 +6,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Attempt, Cause, CauseKind, ClosedCause, Condition, Drain, Entry, Failing, Outcome, Phase, RepairStep,
-    RetirementSpec, Termination, Token,
+    Attempt, Cause, CauseKind, ClosedCause, Condition, Drain, Entry, Failing, LaunchFallback, Outcome, Phase,
+    Recovery, RepairStep, RetirementSpec, Termination, Token, ZonalLaunch,
 };
 use crate::{
     InstanceId,
@@ -58,6 +58,13 @@ pub struct RetirementStatus {
     pub rung: Option<RepairStep>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub drain: Option<Drain>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recovery: Option<Recovery>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub launch_fallback: Option<LaunchFallback>,
+    /// When its turn came, and it stayed in the queue for pods to complete.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub completion_wait_since: Option<Timestamp>,
     /// Deployments that may have an extra replica of ours.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub extra_replicas: Vec<ObjectName>,
@@ -133,11 +140,15 @@ pub struct Capacity {
     /// The instance by whose termination the capacity is given back, if not the one that was to be replaced.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub handed_to: Option<InstanceId>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub zonal_launch: Option<ZonalLaunch>,
 }
 
 /// The fate of one raise of the desired capacity.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Raise {
+    // Only the maximum has been raised so far.
+    Pending,
     Intended,
     Confirmed,
     Unconfirmed,

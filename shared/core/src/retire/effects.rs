@@ -3,9 +3,9 @@
 use super::{Action, Call, Flow, Need, Planner, Sent, caught, planner::value, stages::READ_LAG};
 use crate::{
     InstanceId,
-    account::{Group, Members},
+    account::{Group, Launch, Members},
     notice::Destination,
-    record::{Cause, CauseKind, EntryKind, Lift, Phase, SHOWS_WITHIN, Surge, SurgeState},
+    record::{Cause, CauseKind, EntryKind, LaunchFallback, Lift, Phase, SHOWS_WITHIN, Surge, SurgeState},
     seconds,
 };
 
@@ -19,8 +19,15 @@ impl Planner<'_> {
             }
             Some((Action::WriteOnce(call), answer)) => match value(answer) {
                 Ok(Sent::Applied) => self.confirm(call, true),
+                Ok(Sent::Answered(Launch::Started(id))) => {
+                    self.record.status.change_surge(self.now, |surge| {
+                        surge.zonal_launch.iter_mut().for_each(|launch| launch.instance = Some(id.clone()));
+                    })
+                }
                 Ok(Sent::TooLate) => self.confirm(call, false),
-                Ok(Sent::Outdated | Sent::NotSent(_) | Sent::Rejected(_)) => self.take_back(call),
+                Ok(
+                    Sent::Answered(Launch::Failed(_)) | Sent::Outdated | Sent::NotSent(_) | Sent::Rejected(_),
+                ) => self.take_back(call),
                 Ok(Sent::Unknown(_)) | Err(_) => {}
             },
             _ => {}
@@ -30,7 +37,7 @@ impl Planner<'_> {
     fn confirm(&mut self, call: &Call, was_in_time: bool) {
         let (status, now) = (&mut self.record.status, self.now);
         match call {
-            Call::ScaleUp { .. } => self.confirm_scale_up(),
+            Call::ScaleUp { .. } | Call::Launch { .. } => self.confirm_scale_up(),
             Call::ScaleDown { .. } => self.confirm_scale_down(),
             Call::LowerMaxSize { group, .. } => {
                 status.change_surge(now, |surge| surge.max_size.state = Lift::None);
@@ -63,7 +70,9 @@ impl Planner<'_> {
     fn take_back(&mut self, call: &Call) {
         let (status, now) = (&mut self.record.status, self.now);
         match call {
-            Call::ScaleUp { .. } => status.surge = None,
+            // An instance has been launched, so only the group's size can tell how the surge stands.
+            Call::ScaleUp { .. } if status.surge.as_ref().is_some_and(|it| it.launched().is_some()) => {}
+            Call::ScaleUp { .. } | Call::Launch { .. } => status.forget_scale_up(now),
             Call::ScaleDown { .. } => self.take_back_scale_down(),
             Call::LowerMaxSize { .. } => {
                 status.change_surge(now, |surge| surge.max_size.state = Lift::Lifted)
@@ -75,13 +84,19 @@ impl Planner<'_> {
         }
     }
 
-    fn confirm_scale_up(&mut self) {
+    pub(super) fn confirm_scale_up(&mut self) {
         let mut message = String::new();
         self.record.status.change_surge(self.now, |surge| {
             surge.confirm();
+            let (group, from, to) = (&surge.group, surge.desired_before, surge.desired_before + 1);
             let and_max = if surge.raises_max_size() { ", and its maximum with it" } else { "" };
-            let from = surge.desired_before;
-            message = format!("raised group {} from {from} to {}{and_max}", surge.group, from + 1);
+            message = match &surge.zonal_launch {
+                _ if surge.state == SurgeState::RoomMade => format!("raised group {group}'s maximum to {to}"),
+                Some(launch) => {
+                    format!("raised group {group} from {from} to {to}, with a launch into {}", launch.zone)
+                }
+                None => format!("raised group {group} from {from} to {to}{and_max}"),
+            };
         });
         self.note(EntryKind::CapacityRaised, message);
     }
@@ -194,7 +209,10 @@ impl Planner<'_> {
             SurgeState::Requested if surge.shows_in(group) => self.confirm_scale_up(),
             SurgeState::Requested if !is_overdue => {}
             SurgeState::Requested if group.desired == desired || desired >= max => {
-                self.record.status.surge = None
+                let status = &mut self.record.status;
+                status.launch_fallback =
+                    surge.launched().map(|_| LaunchFallback::AnyZone).or(status.launch_fallback);
+                status.forget_scale_up(now);
             }
             SurgeState::Requested => {
                 self.record

@@ -8,13 +8,13 @@ use super::Cache;
 use crate::{
     InstanceId,
     account::{
-        Activity, Group, HookCall, HookResult, HookState, Instance, InstanceStatus, LifecycleHook, Member,
-        Members, Resize,
+        Activity, Group, HookCall, HookResult, HookState, Instance, InstanceStatus, Launch, LifecycleHook,
+        Member, Members, Resize,
     },
     drain::Round,
     error::ApiError,
     marks::{Mark, Marks},
-    objects::{Deployment, Node, ObjectName, Pod, Volume},
+    objects::{Deployment, Detached, Node, ObjectName, Pod, Volume, WorkloadRef},
     record::Record,
     summary::FleetSummary,
     traffic::TargetHealth,
@@ -37,6 +37,10 @@ pub enum Need {
     PodsOn { node: String, in_a_hurry: bool },
     /// `Pods`.
     PodsIn(BTreeSet<String>),
+    /// `Pods`: those of these workloads, on any node.
+    PodsOf { workloads: BTreeSet<WorkloadRef>, in_a_hurry: bool },
+    /// `Count`, which is empty if the workload's kind has no scale.
+    DesiredReplicas(WorkloadRef),
     /// `Node`.
     NodeNamed(String),
     /// `Node`.
@@ -55,6 +59,8 @@ pub enum Need {
     LocalClaims(Box<LocalClaims>),
     /// `Deployment`.
     Deployment(ObjectName),
+    /// `Flag`: whether a HorizontalPodAutoscaler targets this Deployment.
+    IsAutoscaled(ObjectName),
     /// `Record`.
     RecordOf(InstanceId),
     /// `Records`.
@@ -132,6 +138,8 @@ pub enum Action {
         round: Round,
         until: Timestamp,
     },
+    /// Takes a pod from its ReplicaSet, which then starts another.
+    DetachPod(Box<Pod>, Detached),
     /// Takes an extra replica back.
     RestoreReplicas {
         deployment: Box<Deployment>,
@@ -195,6 +203,12 @@ pub enum Call {
         group: Group,
         size: Resize,
     },
+    /// `LaunchInstances`, which raises the desired capacity.
+    Launch {
+        group: Group,
+        zone: String,
+        client_token: String,
+    },
     /// With no instance to terminate, the group wants more than it has.
     ScaleDown {
         group: Group,
@@ -237,7 +251,10 @@ impl Call {
     pub fn store(&self) -> Store {
         match self {
             Self::CompleteHook { .. } => Store::BestEffort,
-            Self::ScaleUp { .. } | Self::ScaleDown { .. } | Self::LowerMaxSize { .. } => Store::Required,
+            Self::ScaleUp { .. }
+            | Self::Launch { .. }
+            | Self::ScaleDown { .. }
+            | Self::LowerMaxSize { .. } => Store::Required,
             Self::Terminate(_) | Self::Reboot | Self::AddReplica { .. } => Store::Always,
         }
     }
@@ -245,7 +262,7 @@ impl Call {
     /// The group that is to be read again between storing the intent and sending the call.
     pub fn group_to_read_again(&self) -> Option<(&str, Members)> {
         match self {
-            Self::ScaleUp { group, .. } => Some((&group.name, Members::Without)),
+            Self::ScaleUp { group, .. } | Self::Launch { group, .. } => Some((&group.name, Members::Without)),
             Self::ScaleDown { group, .. } => Some((&group.name, Members::With)),
             _ => None,
         }
@@ -254,7 +271,9 @@ impl Call {
     /// Whether the call is still right for the group as it is now.
     pub fn fits(&self, fresh: &Group) -> bool {
         match self {
-            Self::ScaleUp { group, .. } => (fresh.desired, fresh.max) == (group.desired, group.max),
+            Self::ScaleUp { group, .. } | Self::Launch { group, .. } => {
+                (fresh.desired, fresh.max) == (group.desired, group.max)
+            }
             Self::ScaleDown { group, .. } => fresh.desired == group.desired && fresh.members == group.members,
             _ => true,
         }
@@ -265,6 +284,7 @@ impl Call {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Sent {
     Applied,
+    Answered(Launch),
     /// The lifecycle action was no longer waiting.
     TooLate,
     /// The group changed before the call was sent.
@@ -279,7 +299,7 @@ pub enum Sent {
 impl Sent {
     pub fn error(&self) -> Option<&ApiError> {
         match self {
-            Self::Applied | Self::TooLate | Self::Outdated => None,
+            Self::Applied | Self::Answered(_) | Self::TooLate | Self::Outdated => None,
             Self::NotSent(error) | Self::Rejected(error) | Self::Unknown(error) => Some(error),
         }
     }
@@ -332,6 +352,7 @@ macro_rules! facts {
 facts! {
     Done(()),
     Flag(bool),
+    Count(Option<u32>),
     Pods(Vec<Pod>),
     Node(Option<Node>),
     Nodes(Vec<Node>),

@@ -5,6 +5,7 @@
 
 use super::{Flow, Planner, stages::Purpose};
 use crate::{
+    marks::HeldStep,
     policy::RepairAction,
     record::{CauseKind, Outcome},
 };
@@ -42,11 +43,14 @@ pub enum Stage {
     Join,
     Surge,
     Preflight,
+    DrainHolds,
     Cordon,
     ListPods,
     Evict,
     Drained,
     Detach,
+    Recovery,
+    TerminateHolds,
     ConfirmNode,
     RecheckEmpty,
     ReleaseHook,
@@ -58,6 +62,7 @@ pub enum Stage {
     SetOutcome,
     Undo,
     ReleaseSurge,
+    LateRecovery,
     Finish,
 }
 
@@ -66,22 +71,26 @@ impl Route {
     pub fn stages(self) -> &'static [Stage] {
         use Stage::*;
         match self {
-            Self::Replace =>           &[CheckAllowed, Surge, Preflight,
-                                         Cordon, ListPods, Evict, Drained, Detach, ConfirmNode, Terminate],
-            Self::RepairByReplacing => &[CheckAllowed, CheckHealth, RepairStep, Surge, Preflight,
-                                         Cordon, ListPods, Evict, Drained, Detach, ConfirmNode, CheckHealth, Terminate],
-            Self::RepairByRebooting => &[CheckAllowed, CheckHealth, RepairStep, Preflight,
-                                         Cordon, ListPods, Evict, Drained, Detach, ConfirmNode, Reboot],
-            Self::RemoveEmpty =>       &[CheckAllowed, CheckEmpty,
-                                         Cordon, ListPods, Evict, Drained, Detach, RecheckEmpty, Terminate],
+            Self::Replace =>           &[CheckAllowed, Surge, Preflight, DrainHolds,
+                                         Cordon, ListPods, Evict, Drained, Detach,
+                                         Recovery, TerminateHolds, ConfirmNode, Terminate],
+            Self::RepairByReplacing => &[CheckAllowed, CheckHealth, RepairStep, Surge, Preflight, DrainHolds,
+                                         Cordon, ListPods, Evict, Drained, Detach,
+                                         Recovery, TerminateHolds, ConfirmNode, CheckHealth, Terminate],
+            Self::RepairByRebooting => &[CheckAllowed, CheckHealth, RepairStep, Preflight, DrainHolds,
+                                         Cordon, ListPods, Evict, Drained, Detach,
+                                         TerminateHolds, ConfirmNode, Reboot],
+            Self::RemoveEmpty =>       &[CheckAllowed, CheckEmpty, DrainHolds,
+                                         Cordon, ListPods, Evict, Drained, Detach,
+                                         TerminateHolds, RecheckEmpty, Terminate],
             Self::Assist =>            &[CheckAllowed, ListPods, Evict, Drained, EndAssist],
-            Self::TerminateHook =>     &[CheckDeparture, Cordon, ListPods, Evict, Drained, Detach, ConfirmNode,
-                                         ReleaseHook, Terminate, ReleaseSurge, AwaitDeparture],
-            Self::Interruption =>      &[CheckDeparture, Cordon, ListPods, Evict, Drained, ConfirmNode,
-                                         ReleaseHook, Terminate, ReleaseSurge, AwaitDeparture],
+            Self::TerminateHook =>     &[CheckDeparture, Cordon, DrainHolds, ListPods, Evict, Drained, Detach,
+                                         TerminateHolds, ConfirmNode, ReleaseHook, Terminate, ReleaseSurge, AwaitDeparture],
+            Self::Interruption =>      &[CheckDeparture, Cordon, DrainHolds, ListPods, Evict, Drained,
+                                         TerminateHolds, ConfirmNode, ReleaseHook, Terminate, ReleaseSurge, AwaitDeparture],
             Self::LaunchHook =>        &[Join],
-            Self::InstanceDown =>      &[FreePods, SetOutcome, Undo, ReleaseSurge, Finish],
-            Self::CleanUp =>           &[Undo, ReleaseSurge, Finish],
+            Self::InstanceDown =>      &[FreePods, SetOutcome, Undo, ReleaseSurge, LateRecovery, Finish],
+            Self::CleanUp =>           &[Undo, ReleaseSurge, LateRecovery, Finish],
             Self::Withdrawn | Self::LeaveToWorker => &[],
         }
     }
@@ -164,6 +173,10 @@ impl Planner<'_> {
             Stage::Join => self.await_join(),
             Stage::Surge => self.surge(),
             Stage::Preflight => self.on_node(route, Self::preflight),
+            Stage::DrainHolds => self.await_holds(HeldStep::Drain),
+            Stage::TerminateHolds => self.await_holds(HeldStep::Terminate),
+            Stage::Recovery => self.await_recovery(),
+            Stage::LateRecovery => self.await_late_recovery(),
             Stage::Cordon => self.on_node(route, Self::cordon),
             Stage::ListPods => self.on_node(route, |planner, node| planner.list_pods(node, purpose)),
             Stage::Evict => self.on_node(route, |planner, node| planner.evict(node, purpose)),

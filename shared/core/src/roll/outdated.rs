@@ -132,6 +132,7 @@ mod tests {
             lifecycle: Lifecycle("InService".into()),
             protected_from_scale_in: false,
             instance_type: instance_type.into(),
+            zone: "eu-west-1a".into(),
             launch,
         };
         let templates = ["x86", "arm"].map(|name| LaunchTemplate {

@@ -2,8 +2,8 @@ use async_trait::async_trait;
 use offramp_core::{
     InstanceId, SignedDuration,
     account::{
-        Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, LaunchTemplate, LifecycleHook,
-        Member, Target,
+        Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, Launch, LaunchTemplate,
+        LifecycleHook, Member, Target,
     },
     ownership::TagMatch,
     wake::WakeUp,
@@ -58,6 +58,9 @@ pub trait Cloud: Send + Sync {
     async fn complete(&self, hook: &HookCall, result: HookResult) -> Result<HookState>;
 
     async fn resize(&self, group: &str, size: Resize) -> Result<()>;
+
+    /// `LaunchInstances` for one instance. A repeat with the same token launches no other.
+    async fn launch(&self, group: &str, zone: &str, client_token: &str) -> Result<Launch>;
 
     /// Through Auto Scaling, which fires the terminate hooks.
     async fn terminate_member(&self, instance: &InstanceId, decrement: bool) -> Result<()>;

@@ -2,7 +2,10 @@ use async_trait::async_trait;
 use futures::stream::BoxStream;
 use offramp_core::{
     InstanceId, SignedDuration,
-    objects::{Deployment, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Volume},
+    objects::{
+        Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Volume,
+        WorkloadRef,
+    },
     policy::Policy,
     record::Retirement,
     roll::Roll,
@@ -58,6 +61,12 @@ pub trait Cluster: Send + Sync {
 
     async fn pods_in(&self, namespace: &str) -> Result<Vec<Pod>>;
 
+    /// The pods of these workloads, which are all in `namespace`.
+    async fn pods_of(&self, namespace: &str, workloads: &[WorkloadRef]) -> Result<Vec<Pod>>;
+
+    /// From its scale subresource: 0 if the workload is gone, and `None` if its kind has none.
+    async fn desired_replicas(&self, workload: &WorkloadRef) -> Result<Option<u32>>;
+
     /// Unfinished pods that have no node.
     async fn pending_pods(&self) -> Result<Vec<Pod>>;
 
@@ -76,6 +85,9 @@ pub trait Cluster: Send + Sync {
     /// By UID, past any PDB. A pod that is already gone is no error.
     async fn delete_pod(&self, pod: &Pod, grace: SignedDuration) -> Result<()>;
 
+    /// Takes the pod from its ReplicaSet or, with `None`, puts it back. By UID. A pod that is gone is no error.
+    async fn set_detached(&self, pod: &Pod, detached: Option<&Detached>) -> Result<()>;
+
     /// The volumes of those claims that exist and are bound.
     async fn volumes(&self, claims: &[ObjectName]) -> Result<Vec<Volume>>;
 
@@ -86,6 +98,9 @@ pub trait Cluster: Send + Sync {
     async fn attached_volumes(&self, node: &str) -> Result<Vec<String>>;
 
     async fn deployment(&self, name: &ObjectName) -> Result<Option<Deployment>>;
+
+    /// Whether a HorizontalPodAutoscaler targets this Deployment.
+    async fn is_autoscaled(&self, deployment: &ObjectName) -> Result<bool>;
 
     /// Sets the replicas and sets or removes the note of an extra replica, in one write.
     async fn scale_deployment(

@@ -38,6 +38,11 @@ impl Reconciler<'_> {
             Action::RemovePods { round, until } => {
                 self.removals.send(round.clone(), *until, &mut self.seen).await
             }
+            Action::DetachPod(pod, detached) => {
+                engine
+                    .within(Api::Cluster, seconds(4), engine.cluster.set_detached(pod, Some(detached)))
+                    .await?
+            }
             Action::RestoreReplicas { deployment, replicas } => {
                 engine.cluster.scale_deployment(deployment, *replicas, None).await?
             }

@@ -1,11 +1,11 @@
 //! Makes the reads that the planner asks for.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use futures::{FutureExt, join, try_join};
+use futures::{FutureExt, StreamExt, TryStreamExt, join, stream, try_join};
 use offramp_core::{
     account::{Group, Instance},
-    objects::{Host, ObjectName, Pod, Volume},
+    objects::{Host, ObjectName, Pod, Volume, WorkloadRef},
     retire::{Account, Caller, Fact, LocalClaims, Need},
     seconds,
     summary::{FLEET_LEASE, FleetSummary},
@@ -17,6 +17,7 @@ use crate::{Api, Members, Result};
 
 /// How long the other reads of a wake-up wait to see whether its record still needs them.
 const HEAD_START: Duration = Duration::from_millis(300);
+const NAMESPACES_AT_ONCE: usize = 6;
 
 impl Reconciler<'_> {
     pub(super) async fn read(&mut self, need: &Need) -> Result<Fact> {
@@ -56,6 +57,13 @@ impl Reconciler<'_> {
                 }
                 pods.into()
             }
+            Need::PodsOf { workloads, in_a_hurry: true } => {
+                engine.within(Api::Cluster, seconds(3), self.read_pods_of(workloads)).await?.into()
+            }
+            Need::PodsOf { workloads, in_a_hurry: false } => self.read_pods_of(workloads).await?.into(),
+            Need::DesiredReplicas(workload) => {
+                self.briefly(Api::Cluster, cluster.desired_replicas(workload)).await?.into()
+            }
             Need::NodeNamed(name) => cluster.node(name).await?.into(),
             Need::NodeOf(instance) => {
                 cluster.find_node(&instance.id, &instance.id.usual_node_names(Some(instance))).await?.into()
@@ -82,6 +90,7 @@ impl Reconciler<'_> {
                 None => self.read_local_claims(asked).await?.into(),
             },
             Need::Deployment(name) => cluster.deployment(name).await?.into(),
+            Need::IsAutoscaled(name) => cluster.is_autoscaled(name).await?.into(),
             Need::RecordOf(other) => engine.record(other).await?.into(),
             Need::Records => engine.records().await?.into(),
             Need::FleetSummary => {
@@ -157,6 +166,14 @@ impl Reconciler<'_> {
             group.learn_node_group(node);
         }
         Ok(group)
+    }
+
+    async fn read_pods_of(&self, workloads: &BTreeSet<WorkloadRef>) -> Result<Vec<Pod>> {
+        let workloads = Vec::from_iter(workloads.iter().cloned());
+        let by_namespace = workloads.chunk_by(|one, other| one.namespace == other.namespace);
+        let reads: Vec<_> =
+            by_namespace.map(|these| self.engine.cluster.pods_of(&these[0].namespace, these)).collect();
+        stream::iter(reads).buffered(NAMESPACES_AT_ONCE).try_concat().await
     }
 
     async fn read_local_claims(&mut self, asked: &LocalClaims) -> Result<Vec<ObjectName>> {

@@ -1,6 +1,6 @@
 //! The one way to send a call that must not be sent twice.
 //!
-//! Auto Scaling has no compare-and-swap and no idempotency token. So the intent is stored, the group is read
+//! Auto Scaling has no compare-and-swap, and most calls take no idempotency token. So the intent is stored, the group is read
 //! afresh, the Lease is checked and the call is sent once. If its answer is lost, the stored intent keeps other
 //! retirements from resizing the group until reads have shown whether it was applied.
 
@@ -53,6 +53,9 @@ impl Reconciler<'_> {
             | Call::ScaleDown { group, size, .. }
             | Call::LowerMaxSize { group, size } => {
                 cloud.resize(&group.name, *size).await?;
+            }
+            Call::Launch { group, zone, client_token } => {
+                return cloud.launch(&group.name, zone, client_token).await.map(Sent::Answered);
             }
             Call::Terminate(Departure::Member { decrement }) => {
                 cloud.terminate_member(id, *decrement).await?

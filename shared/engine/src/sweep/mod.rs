@@ -1,6 +1,7 @@
 //! One look at the whole fleet: read, plan under the Lease, and write what has changed.
 
 mod read;
+mod reattach;
 mod recover;
 mod rolls;
 mod write;
@@ -8,7 +9,7 @@ mod write;
 use futures::join;
 use jiff::Timestamp;
 use offramp_core::{
-    fleet::Fleet,
+    fleet::{Fleet, Readings},
     notification::{Notification, NotificationKind},
     seconds,
     summary::{CircuitBreaker, FleetSummary},
@@ -49,7 +50,11 @@ impl Engine {
         let machines = inventory.machines(&self.scope, &policy);
         self.start_rolls(&mut rolls, &inventory, until.duration_since(self.now()) / 4).await;
         let time = until.duration_since(self.now()) / 2;
-        let readings = self.read_what_is_needed(&machines, &records, &rolls, time).await;
+        let (readings, reattached) = join!(
+            self.read_what_is_needed(&machines, &records, &rolls, time),
+            self.reattach_pods(&inventory.nodes, &records, time)
+        );
+        let readings = Readings { reattached, ..readings };
         drop(records);
 
         let patience = (self.now() + seconds(20)).min(until - seconds(12));

@@ -137,7 +137,8 @@ impl Engine {
 
         let census = async {
             let mut census = PodCensus::default();
-            self.cluster.survey_pods(&mut |pod| census.count(pod)).await.map(|()| census)
+            self.cluster.survey_pods(&mut census.counter(machines)).await?;
+            Ok(census)
         };
         let (until, patience) = (self.now() + limit, self.now() + (limit / 3).min(THROTTLED_FOR));
         let of_group = |group| async move {

@@ -110,7 +110,7 @@ fn urgency(notification: &Notification) -> u8 {
 }
 
 fn left_harmed(notification: &Notification) -> bool {
-    matches!(notification.outcome, Some(Outcome::Forced | Outcome::Undrained))
+    notification.outcome.is_some_and(Outcome::is_harmful)
 }
 
 fn names_harm(notification: &Notification) -> bool {

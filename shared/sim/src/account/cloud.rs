@@ -4,8 +4,8 @@ use async_trait::async_trait;
 use offramp_core::{
     InstanceId, SignedDuration,
     account::{
-        Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, LaunchSource, LaunchTemplate,
-        LifecycleHook, Member, Target,
+        Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, Launch, LaunchSource,
+        LaunchTemplate, LifecycleHook, Member, Target,
     },
     ownership::TagMatch,
     seconds,
@@ -133,6 +133,10 @@ impl Cloud for Account {
 
     async fn resize(&self, group: &str, size: Resize) -> Result<()> {
         Ok(self.called("resize").edit(|account| account.resize(group, size))?)
+    }
+
+    async fn launch(&self, group: &str, zone: &str, client_token: &str) -> Result<Launch> {
+        Ok(self.called("launch").edit(|account| account.launch_instances(group, zone, client_token))?)
     }
 
     async fn terminate_member(&self, instance: &InstanceId, decrement: bool) -> Result<()> {

@@ -1,8 +1,10 @@
 //! An Auto Scaling group's settings.
 
+use std::collections::BTreeMap;
+
 use offramp_core::{
     SignedDuration, Timestamp,
-    account::{Activity, Group, HookResult, LaunchSource, LifecycleHook},
+    account::{Activity, Group, HookResult, Launch, LaunchSource, LifecycleHook},
     minutes,
     notice::Transition,
     ownership::{MANAGED_TAG, TERMINATE_HOOK},
@@ -55,6 +57,12 @@ pub struct ScalingGroup {
     pub hooks: Vec<Hook>,
     /// Launches fail with this message.
     pub launch_failure: Option<String>,
+    /// These zones have no capacity.
+    pub full_zones: Vec<String>,
+    /// `LaunchInstances` leaves its desired capacity as it is, which AWS does not rule out.
+    pub launch_is_uncounted: bool,
+    /// What `LaunchInstances` has answered, by client token.
+    pub(super) launch_answers: BTreeMap<String, Launch>,
     /// New instances boot but never join the cluster.
     pub broken_image: bool,
     /// Scale-in stops instances and keeps them in a warm pool, from which launches draw first.
@@ -109,6 +117,10 @@ impl ScalingGroup {
         let group =
             Self { hooks: vec![hook], node_group: Some(name.into()), ..Self::attached(name, cluster, size) };
         group.tagged("eks:cluster-name", cluster).tagged("eks:nodegroup-name", name)
+    }
+
+    pub fn supports_launch_instances(&self) -> bool {
+        !self.reuses_instances && matches!(self.group.launch, Some(LaunchSource::Template { .. }))
     }
 
     /// Its instances get the tag too.

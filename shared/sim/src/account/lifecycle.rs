@@ -117,6 +117,7 @@ impl Machine {
             lifecycle: Lifecycle(membership.stage.word().into()),
             protected_from_scale_in: membership.protected,
             instance_type: "m7i.large".into(),
+            zone: self.instance.zone.clone(),
             launch: membership.launch.clone(),
         })
     }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use offramp_core::{
     InstanceId,
-    account::{Activity, Group, Instance, InstanceState, LaunchSource, LaunchTemplate},
+    account::{Activity, Group, Instance, InstanceState, Launch, LaunchSource, LaunchTemplate},
     notice::Destination,
 };
 use offramp_engine::{Members, Resize};
@@ -98,7 +98,9 @@ impl AccountState {
 
     /// As `DescribeAutoScalingGroups` shows it, which is without the warm pool.
     pub fn describe_group(&self, name: &str, members: Members) -> Option<Group> {
-        let mut group = self.groups.get(name)?.group.clone();
+        let scaling = self.groups.get(name)?;
+        let (zones, can_launch_in_zone) = (scaling.zones.clone(), scaling.supports_launch_instances());
+        let mut group = Group { zones, can_launch_in_zone, ..scaling.group.clone() };
         if members == Members::With {
             let shown = |machine: &&Machine| machine.stage().is_some_and(|s| !s.word().starts_with("Warmed"));
             group.members = self.members_of(name).filter(shown).filter_map(Machine::member).collect();
@@ -128,6 +130,47 @@ impl AccountState {
     /// `SetDesiredCapacity`.
     pub fn set_desired(&mut self, group: &str, desired: u32) -> Result<(), AwsError> {
         self.resize(group, Resize { desired: Some(desired), max: None })
+    }
+
+    /// `LaunchInstances` for one instance.
+    pub fn launch_instances(
+        &mut self,
+        name: &str,
+        zone: &str,
+        client_token: &str,
+    ) -> Result<Launch, AwsError> {
+        let scaling = self.groups.get(name).filter(|scaling| !scaling.group.deleting);
+        let scaling = scaling
+            .ok_or_else(|| AwsError::validation(format!("AutoScalingGroup name not found: {name}")))?;
+        if let Some(earlier) = scaling.launch_answers.get(client_token) {
+            return Ok(earlier.clone());
+        }
+        if !scaling.supports_launch_instances() {
+            return Err(AwsError {
+                code: "UnsupportedOperation",
+                message: "The group's settings are not supported".into(),
+            });
+        }
+        if scaling.group.desired >= scaling.group.max || !scaling.zones.iter().any(|own| own == zone) {
+            return Err(AwsError::validation(
+                "The request exceeds the maximum, or names no zone of the group",
+            ));
+        }
+        let is_full = scaling.full_zones.iter().any(|full| full == zone);
+        let answer =
+            match scaling.launch_failure.clone().or(is_full.then(|| "InsufficientInstanceCapacity".into())) {
+                Some(failure) => Launch::Failed(failure),
+                None => {
+                    if !scaling.launch_is_uncounted {
+                        self.set_desired(name, scaling.group.desired + 1)?;
+                    }
+                    Launch::Started(self.launch_one(name, zone))
+                }
+            };
+        self.groups
+            .entry(name.into())
+            .and_modify(|group| drop(group.launch_answers.insert(client_token.into(), answer.clone())));
+        Ok(answer)
     }
 
     /// Its members leave through their hooks, and then the group is gone.
@@ -171,26 +214,35 @@ impl AccountState {
             return self.record_activity(name, description, Some(failure));
         }
         for _ in 0..count {
-            let is_warm =
-                |m: &&Machine| m.stage() == Some(Stage::Warmed) && m.instance.state == InstanceState::Stopped;
-            let warm = self.members_of(name).find(is_warm).map(|machine| machine.instance.id.clone());
-            let id = warm.clone().unwrap_or_else(|| self.unused_id());
-            self.note(Actor::AutoScaling, &id, format_args!("group {name} launches an instance"));
-            if let Some(membership) = self.membership(&id) {
-                (membership.stage, membership.from_warm_pool, membership.superseded) =
-                    (Stage::Pending, true, false);
-                self.set_state(&id, InstanceState::Pending);
-            } else {
-                let group = &self.groups[name];
-                let zone = group.zones.iter().min_by_key(|zone| self.crowding(name, zone));
-                let (zone, joins) = (zone.map_or(ZONES[0], String::as_str).to_owned(), !group.broken_image);
-                self.run_instance(&id, &zone, Default::default());
-                self.enrol(name, &id, Stage::Pending);
-                self.machines.entry(id.clone()).and_modify(|machine| machine.joins = joins);
-            }
-            self.groups.entry(name.into()).and_modify(|group| group.launches += 1);
-            self.record_activity(name, format!("Launching a new EC2 instance: {id}"), None);
+            let group = &self.groups[name];
+            let zone = group
+                .zones
+                .iter()
+                .min_by_key(|zone| (group.full_zones.contains(zone), self.crowding(name, zone)));
+            self.launch_one(name, &zone.map_or(ZONES[0], String::as_str).to_owned());
         }
+    }
+
+    /// From the warm pool, or else into this zone.
+    fn launch_one(&mut self, name: &str, zone: &str) -> InstanceId {
+        let is_warm =
+            |m: &&Machine| m.stage() == Some(Stage::Warmed) && m.instance.state == InstanceState::Stopped;
+        let warm = self.members_of(name).find(is_warm).map(|machine| machine.instance.id.clone());
+        let id = warm.clone().unwrap_or_else(|| self.unused_id());
+        self.note(Actor::AutoScaling, &id, format_args!("group {name} launches an instance"));
+        if let Some(membership) = self.membership(&id) {
+            (membership.stage, membership.from_warm_pool, membership.superseded) =
+                (Stage::Pending, true, false);
+            self.set_state(&id, InstanceState::Pending);
+        } else {
+            let joins = !self.groups[name].broken_image;
+            self.run_instance(&id, zone, Default::default());
+            self.enrol(name, &id, Stage::Pending);
+            self.machines.entry(id.clone()).and_modify(|machine| machine.joins = joins);
+        }
+        self.groups.entry(name.into()).and_modify(|group| group.launches += 1);
+        self.record_activity(name, format!("Launching a new EC2 instance: {id}"), None);
+        id
     }
 
     fn crowding(&self, group: &str, zone: &str) -> usize {

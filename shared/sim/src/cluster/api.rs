@@ -4,7 +4,10 @@ use async_trait::async_trait;
 use futures::{StreamExt, stream::BoxStream};
 use offramp_core::{
     InstanceId, SignedDuration,
-    objects::{Deployment, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Refusal, Volume},
+    objects::{
+        Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Refusal, Volume,
+        WorkloadRef,
+    },
     policy::Policy,
     record::Retirement,
     roll::Roll,
@@ -12,7 +15,7 @@ use offramp_core::{
 };
 use offramp_engine::{ApiError, ApiErrorKind, Change, Cluster, Eviction, Feed, Listing, Result};
 
-use super::{Behaviour, Kube, KubeState, Way, store::require_version};
+use super::{Behaviour, Kube, KubeState, Way, Workload, store::require_version};
 
 /// How long the adapter waits for the answer to an eviction or a deletion.
 pub const CALL_LIMIT: SignedDuration = seconds(12);
@@ -121,6 +124,20 @@ impl Cluster for Kube {
         Ok(self.called("pods_in").read(|cluster| cluster.pods_in(namespace).cloned().collect()))
     }
 
+    async fn pods_of(&self, namespace: &str, workloads: &[WorkloadRef]) -> Result<Vec<Pod>> {
+        let is_owned = |pod: &&Pod| !pod.is_finished() && workloads.iter().any(|workload| workload.owns(pod));
+        Ok(self
+            .called("pods_of")
+            .read(|cluster| cluster.pods_in(namespace).filter(is_owned).cloned().collect()))
+    }
+
+    async fn desired_replicas(&self, workload: &WorkloadRef) -> Result<Option<u32>> {
+        Ok(self.called("desired_replicas").read(|cluster| match cluster.workload(workload) {
+            Some(found) => found.has_scale.then_some(found.scale.replicas),
+            None => Some(0),
+        }))
+    }
+
     async fn pending_pods(&self) -> Result<Vec<Pod>> {
         let pending = |pod: &&Pod| pod.node.is_none() && !pod.is_finished();
         Ok(self.called("pending_pods").read(|cluster| cluster.pods().filter(pending).cloned().collect()))
@@ -148,6 +165,11 @@ impl Cluster for Kube {
         self.delete_admitted(pod, grace, self.admits(pod, |it| it.deletion_takes).await)
     }
 
+    async fn set_detached(&self, pod: &Pod, detached: Option<&Detached>) -> Result<()> {
+        self.called("set_detached").edit(|cluster| cluster.set_detached(pod, detached));
+        Ok(())
+    }
+
     async fn volumes(&self, claims: &[ObjectName]) -> Result<Vec<Volume>> {
         Ok(self
             .called("volumes")
@@ -168,6 +190,11 @@ impl Cluster for Kube {
 
     async fn deployment(&self, name: &ObjectName) -> Result<Option<Deployment>> {
         Ok(self.called("deployment").read(|cluster| cluster.deployment(name).cloned()))
+    }
+
+    async fn is_autoscaled(&self, name: &ObjectName) -> Result<bool> {
+        let is_it = |workload: &Workload| workload.scale.name == *name && workload.autoscaled;
+        Ok(self.called("is_autoscaled").read(|cluster| cluster.workloads().any(is_it)))
     }
 
     async fn scale_deployment(

@@ -28,6 +28,8 @@ pub struct Host {
     pub drained_by: Option<Actor>,
     /// The load balancer controller wants it as a target.
     pub balanced: bool,
+    /// Pods that are no DaemonSet's wait here for this reason, and never become Ready.
+    pub fails_pods: Option<String>,
     powered: bool,
     excluded_since: Option<Timestamp>,
     ready_at: Option<Timestamp>,
@@ -56,6 +58,8 @@ pub struct Startup {
     pub resources: Resources,
     /// Counted from when it registers.
     pub takes: SignedDuration,
+    /// Its image is bad: see [`Host::fails_pods`].
+    pub fails_pods: Option<String>,
 }
 
 /// A Ready node with room for 110 pods.
@@ -143,14 +147,23 @@ impl KubeState {
 
     /// Adds the node of a machine that has just booted.
     pub(crate) fn join(&mut self, mut node: Node) {
-        let (name, Startup { taint, resources, takes }) = (node.name.clone(), &self.startup);
+        let (name, Startup { taint, resources, takes, fails_pods }) =
+            (node.name.clone(), &self.startup.clone());
         let started_at = (taint.is_some() || !resources.is_empty()).then(|| self.now() + *takes);
         taint.iter().for_each(|key| set_taint(&mut node, key, true));
         node.allocatable.retain(|resource, _| !resources.contains_key(resource));
         self.add_node(node);
-        self.hosts.entry(name.clone()).and_modify(|host| host.started_at = started_at);
+        self.hosts
+            .entry(name.clone())
+            .and_modify(|host| (host.started_at, host.fails_pods) = (started_at, fails_pods.clone()));
         self.set_condition(&name, "Ready", "False");
         self.start_kubelet(&name);
+    }
+
+    /// Whatever kept pods from running on new nodes is put right, on those that have joined too.
+    pub fn mend_nodes(&mut self) {
+        self.startup.fails_pods = None;
+        self.hosts.values_mut().for_each(|host| host.fails_pods = None);
     }
 
     fn finish_startups(&mut self) -> bool {
@@ -179,6 +192,7 @@ impl KubeState {
             silent_since: node.silent_since(),
             drained_by: None,
             balanced: !node.labels.contains_key(EXCLUDE_LABEL),
+            fails_pods: None,
             powered: true,
             excluded_since: None,
             ready_at: None,

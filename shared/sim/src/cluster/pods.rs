@@ -237,6 +237,13 @@ impl KubeState {
         orphans.for_each(|resident| resident.orphaned_at = Some(now));
     }
 
+    /// Why its containers do not stay up.
+    fn failure_of(&self, Resident { pod, behaviour, .. }: &Resident) -> Option<String> {
+        let host = self.hosts.get(pod.node.as_ref()?).filter(|_| !pod.belongs_to_node());
+        host.and_then(|host| host.fails_pods.clone())
+            .or(behaviour.crashing.then(|| "CrashLoopBackOff".into()))
+    }
+
     fn due_turn(&self, resident: &Resident) -> Option<Turn> {
         let Resident { pod, behaviour, .. } = resident;
         let after = |since: Timestamp, wait| self.timer.reached(since + wait);
@@ -271,7 +278,7 @@ impl KubeState {
         if behaviour.runs_for.is_some_and(|wait| after(resident.started_at, wait)) {
             return Some(Turn::Succeeds);
         }
-        let ready = !behaviour.crashing && host.node.is_ready();
+        let ready = self.failure_of(resident).is_none() && host.node.is_ready();
         let starts = pod.phase != PodPhase::Running || pod.ready != ready || resident.killed;
         let may_start =
             || !self.is_attached_elsewhere(pod) && after(resident.started_at, behaviour.starts_in);
@@ -298,10 +305,11 @@ impl KubeState {
     fn run_pod(&mut self, name: &ObjectName, ready: bool) {
         let (stamp, node) = (self.stamp(), self.residents[name].pod.node.clone().unwrap_or_default());
         let alive = self.hosts.get(&node).is_some_and(|host| host.silent_since.is_none());
-        self.edit_pod(name, |Resident { pod, behaviour, killed, .. }| {
+        let failure = self.failure_of(&self.residents[name]);
+        self.edit_pod(name, |Resident { pod, killed, .. }| {
             *killed &= !alive;
             (pod.phase, pod.ready, pod.ready_changed_at) = (PodPhase::Running, ready, Some(stamp));
-            pod.waiting_reason = behaviour.crashing.then(|| "CrashLoopBackOff".into());
+            pod.waiting_reason = failure;
         });
         if ready && !self.residents[name].pod.belongs_to_node() {
             self.note(Actor::Kubernetes, Some(&node), format_args!("pod {name} is Ready on {node}"));

@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 
 use offramp_core::{
     SignedDuration,
-    objects::{Deployment, Node, ObjectName, Owner, Pdb, Pod, PodPhase, Toleration, Volume},
+    objects::{
+        Deployment, Detached, Node, ObjectName, Owner, Pdb, Pod, PodPhase, Toleration, Volume, WorkloadRef,
+    },
     seconds,
 };
 
-use super::{Behaviour, KubeState, Way};
-use crate::labels;
+use super::{Behaviour, KubeState, Resident, Way};
+use crate::{Actor, labels};
 
 /// A Deployment, StatefulSet, DaemonSet or Job. Any other kind of owner acts as a Deployment does.
 #[derive(Debug, Clone)]
@@ -24,6 +26,12 @@ pub struct Workload {
     pub volumes: bool,
     /// Those volumes are local: each is on the node where its pod first runs.
     pub local_volumes: bool,
+    /// Its kind has a scale subresource.
+    pub has_scale: bool,
+    /// A HorizontalPodAutoscaler targets it.
+    pub autoscaled: bool,
+    /// Pods of an earlier revision are being replaced, one at a time and the new one first.
+    rolling_out: bool,
 }
 
 impl Workload {
@@ -31,15 +39,26 @@ impl Workload {
     pub fn new(kind: &str, namespace: &str, name: &str, replicas: u32) -> Self {
         let owner = Owner { kind: kind.into(), name: name.into() };
         let name = ObjectName::new(namespace, name);
+        let hash = (kind == "Deployment").then_some((Detached::HASH_LABEL, "first"));
         let template = Pod {
             name: name.clone(),
-            labels: labels(&[("app", &name.name)]),
+            labels: labels(&[("app", name.name.as_str())].into_iter().chain(hash).collect::<Vec<_>>()),
             owner: Some(owner.clone()),
             grace: seconds(30),
             ..Pod::default()
         };
         let scale = Deployment { name, replicas, ..Deployment::default() };
-        Self { owner, template, behaviour: Behaviour::default(), scale, volumes: false, local_volumes: false }
+        Self {
+            owner,
+            template,
+            behaviour: Behaviour::default(),
+            scale,
+            volumes: false,
+            local_volumes: false,
+            has_scale: true,
+            autoscaled: false,
+            rolling_out: false,
+        }
     }
 
     pub fn deployment(namespace: &str, name: &str, replicas: u32) -> Self {
@@ -123,6 +142,38 @@ impl KubeState {
 
     pub(super) fn workload_of(&self, pod: &Pod) -> Option<&Workload> {
         self.workloads.get(&(pod.name.namespace.clone(), pod.owner.clone()?))
+    }
+
+    pub fn workload(&self, of: &WorkloadRef) -> Option<&Workload> {
+        self.workloads.get(&(of.namespace.clone(), Owner { kind: of.kind.clone(), name: of.name.clone() }))
+    }
+
+    /// Gives a Deployment a new revision, whose pods behave in this way.
+    pub fn roll_out(&mut self, name: &ObjectName, behaviour: Behaviour) {
+        let hash = format!("revision{}", self.next_version());
+        for workload in self.workloads.values_mut().filter(|it| it.scale.name == *name && it.is("Deployment"))
+        {
+            workload.template.labels.insert(Detached::HASH_LABEL.into(), hash.clone());
+            (workload.behaviour, workload.rolling_out) = (behaviour.clone(), true);
+        }
+    }
+
+    pub(super) fn set_detached(&mut self, pod: &Pod, detached: Option<&Detached>) {
+        if self.pod(&pod.name).is_none_or(|current| current.uid != pod.uid) {
+            return;
+        }
+        self.edit_pod(&pod.name, |Resident { pod: current, .. }| {
+            current.labels.remove(Detached::HASH_LABEL);
+            let hash = pod.detached.as_ref().filter(|_| detached.is_none()).map(|was| was.hash.clone());
+            current.labels.extend(hash.map(|hash| (Detached::HASH_LABEL.to_owned(), hash)));
+            current.detached = detached.cloned();
+        });
+        let how = if detached.is_some() { "released" } else { "adopted" };
+        self.note(
+            Actor::Kubernetes,
+            pod.node.as_deref(),
+            format_args!("pod {} is {how} by its ReplicaSet", pod.name),
+        );
     }
 
     pub fn deployment(&self, name: &ObjectName) -> Option<&Deployment> {
@@ -221,8 +272,13 @@ impl KubeState {
         }
         let counts = |pod: &&&Pod| !pod.is_terminating() && (!pod.is_finished() || workload.is("Job"));
         let count = pods.iter().filter(counts).count();
+        let is_old = |pod: &Pod| workload.rolling_out && pod.revision() != workload.template.revision();
+        let surges = pods.iter().filter(counts).any(|pod| is_old(pod));
+        let may_step = surges && pods.iter().filter(counts).all(|pod| pod.ready || is_old(pod));
+        let replicas = replicas + usize::from(surges && replicas > 0 && !(may_step && count > replicas));
         let surplus = pods.iter().filter(counts).filter(|_| count > replicas);
-        match surplus.max_by_key(|pod| (pod.node.is_none(), !pod.ready, pod.created_at)) {
+        let rank = |pod: &&&Pod| (may_step && is_old(pod), pod.node.is_none(), !pod.ready, pod.created_at);
+        match surplus.max_by_key(rank) {
             Some(pod) => vec![Want::Fewer(pod.name.clone())],
             None => (count..replicas).map(|_| Want::Any { node: None }).collect(),
         }
@@ -265,6 +321,7 @@ impl KubeState {
             ready_changed_at: None,
             waiting_reason: None,
             unschedulable: None,
+            detached: None,
             created_at: self.stamp(),
             ..template.clone()
         })
@@ -272,7 +329,11 @@ impl KubeState {
 
     pub(super) fn step_workloads(&mut self) -> bool {
         let mut owned = BTreeMap::<(&str, &Owner), Vec<&Pod>>::new();
-        for (pod, owner) in self.pods().filter_map(|pod| Some((pod, pod.owner.as_ref()?))) {
+        for (pod, owner) in self
+            .pods()
+            .filter(|pod| pod.detached.is_none())
+            .filter_map(|pod| Some((pod, pod.owner.as_ref()?)))
+        {
             owned.entry((&pod.name.namespace, owner)).or_default().push(pod);
         }
         let wanting = |((namespace, owner), workload): (&(String, Owner), &Workload)| {

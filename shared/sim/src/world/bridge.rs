@@ -1,7 +1,7 @@
 //! What joins the account to the cluster: kubelets that register, the cloud controller, the load balancer
 //! controller, Karpenter, and EKS's own drain of a managed node group.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
     InstanceId, Timestamp,
@@ -27,6 +27,8 @@ pub(super) struct Bridge {
     kubelets: BTreeMap<InstanceId, (u32, bool)>,
     /// The first node seen of each group, which later ones resemble.
     models: BTreeMap<String, Node>,
+    /// Karpenter's instances for whose pods it has launched another.
+    succeeded: BTreeSet<InstanceId>,
 }
 
 enum Link {
@@ -75,6 +77,14 @@ impl Bridge {
             let host = hosts.get(id).copied();
             links.extend(self.kubelet_link(machine, host, scope, account.now()));
             links.extend(drain_links(machine, host, cluster));
+            let is_draining = |host: &Host| host.node.unschedulable && !host.node.deleting;
+            if machine.instance.karpenter_pool().is_some()
+                && host.is_some_and(is_draining)
+                && cluster.pods().any(|pod| pod.unschedulable.is_some())
+                && self.succeeded.insert(id.clone())
+            {
+                links.push(Link::Provision(id.clone()));
+            }
             let is_gone =
                 matches!(machine.instance.state, InstanceState::ShuttingDown | InstanceState::Terminated);
             if is_gone && cluster.local_volumes_on(id).next().is_some() {

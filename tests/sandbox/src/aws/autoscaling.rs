@@ -1,5 +1,5 @@
 use offramp_core::{
-    account::{Group, HookResult, LaunchSource, Member},
+    account::{Group, HookResult, Launch, LaunchSource, Member},
     notice::Transition,
     seconds,
 };
@@ -26,6 +26,7 @@ pub fn answer(account: &Account, action: &str, form: &Form) -> Answer {
         "DescribeLifecycleHooks" => read(describe_hooks),
         "DescribeScalingActivities" => read(describe_activities),
         "DescribeTags" => read(describe_tags),
+        "LaunchInstances" => account.edit(|state| launch_instances(state, form)),
         _ => account.edit(|state| change(state, action, form)).map(|()| json!({})),
     }
 }
@@ -70,6 +71,8 @@ fn group(group: Group) -> Value {
         "CapacityRebalance": group.capacity_rebalancing,
         "InstanceLifecyclePolicy": {"RetentionTriggers": {"TerminateHookAbandon": on_abandon}},
         "SuspendedProcesses": Value::from_iter(group.suspended.iter().map(|name| json!({"ProcessName": name}))),
+        "AvailabilityZones": group.zones,
+        "WarmPoolConfiguration": (!group.can_launch_in_zone).then(|| json!({"MinSize": 0})),
         "TargetGroupARNs": group.target_groups,
         "Tags": Value::from_iter(tags(&group)),
     });
@@ -106,6 +109,7 @@ fn member(member: &Member) -> Value {
         "LifecycleState": member.lifecycle.0,
         "HealthStatus": "Healthy",
         "InstanceType": member.instance_type,
+        "AvailabilityZone": member.zone,
         "ProtectedFromScaleIn": member.protected_from_scale_in,
     });
     add_launch(&mut described, member.launch.as_ref());
@@ -165,6 +169,18 @@ fn describe_activities(state: &AccountState, form: &Form) -> Answer {
         })
     });
     Ok(json!({"Activities": Value::from_iter(activities), "NextToken": next}))
+}
+
+fn launch_instances(state: &mut AccountState, form: &Form) -> Answer {
+    let (zones, token) = (form.list("AvailabilityZones.member", 1)?, form.need("ClientToken")?);
+    let is_token = token.len() <= 64 && token.chars().all(|c| c.is_ascii_alphanumeric() || "-_/".contains(c));
+    let Some(zone) = zones.first().filter(|_| is_token && form.get("RequestedCapacity") == Some("1")) else {
+        return Err(Refusal::invalid("The sandbox launches one instance into one zone, with a valid token"));
+    };
+    Ok(match state.launch_instances(form.need(GROUP)?, zone, token)? {
+        Launch::Started(id) => json!({"Instances": [{"AvailabilityZone": zone, "InstanceIds": [id]}]}),
+        Launch::Failed(code) => json!({"Errors": [{"AvailabilityZone": zone, "ErrorCode": code}]}),
+    })
 }
 
 fn change(state: &mut AccountState, action: &str, form: &Form) -> Result<(), Refusal> {

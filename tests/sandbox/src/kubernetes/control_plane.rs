@@ -23,11 +23,12 @@ use crate::{
 const API_SERVER: &str = "kube-apiserver";
 
 /// What `reset` empties, owners first.
-const COLLECTIONS: [&str; 15] = [
+const COLLECTIONS: [&str; 16] = [
     "/apis/offramp.internal/v1/retirementpolicies",
     "/apis/offramp.internal/v1/rolls",
     "/apis/offramp.internal/v1/retirements",
     "/apis/coordination.k8s.io/v1/namespaces/offramp/leases",
+    "/apis/autoscaling/v2/namespaces/default/horizontalpodautoscalers",
     "/apis/apps/v1/namespaces/default/deployments",
     "/apis/apps/v1/namespaces/default/replicasets",
     "/apis/apps/v1/namespaces/default/daemonsets",
@@ -270,8 +271,7 @@ impl ControlPlane {
     fn start_controllers(&self) -> Result<()> {
         let common = "--kubeconfig=system.kubeconfig --secure-port=0 --leader-elect=false
                       --kube-api-qps=2000 --kube-api-burst=4000";
-        let controllers =
-            "deployment,replicaset,statefulset,daemonset,job,disruption,garbagecollector,namespace";
+        let controllers = "deployment,replicaset,statefulset,daemonset,job,disruption,garbagecollector,namespace,horizontalpodautoscaling";
         self.spawn("kube-controller-manager", &format!("{common} --controllers={controllers}"))?;
         self.spawn("kube-scheduler", common)
     }

@@ -24,6 +24,8 @@ pub const READY_AFTER_MS: &str = "sandbox/ready-after-ms";
 pub const STOP_AFTER_MS: &str = "sandbox/stop-after-ms";
 /// A pod annotation: the pod runs and never becomes Ready.
 pub const CRASH_LOOP: &str = "sandbox/crash-loop";
+/// A pod annotation: on any node but those that it lists, the pod never becomes Ready.
+pub const READY_ONLY_ON: &str = "sandbox/ready-only-on";
 /// A pod annotation: once deleted, the pod does not stop until the annotation is removed.
 pub const HOLD: &str = "sandbox/hold";
 
@@ -230,7 +232,11 @@ impl Kubelet {
 
     async fn start(&self, path: &str, pod: &Pod) -> Result<()> {
         let now = Timestamp::now();
-        let ready = !pod.metadata.annotations.contains_key(CRASH_LOOP);
+        let annotations = &pod.metadata.annotations;
+        let ready = !annotations.contains_key(CRASH_LOOP)
+            && annotations
+                .get(READY_ONLY_ON)
+                .is_none_or(|nodes| nodes.split(',').any(|node| pod.is_on(node)));
         let state = match ready {
             true => json!({"running": {"startedAt": now}}),
             false => json!({"waiting": {"reason": "CrashLoopBackOff"}}),

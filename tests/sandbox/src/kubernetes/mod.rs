@@ -11,5 +11,5 @@ mod nodes;
 pub use api::{Api, items};
 pub use audit::{Audit, Request};
 pub use control_plane::{ControlPlane, Controllers, User};
-pub use kubelet::{CRASH_LOOP, HOLD, Kubelet, READY_AFTER_MS, STOP_AFTER_MS};
+pub use kubelet::{CRASH_LOOP, HOLD, Kubelet, READY_AFTER_MS, READY_ONLY_ON, STOP_AFTER_MS};
 pub use nodes::{GROUP_LABEL, Nodes, node_name};

@@ -17,3 +17,4 @@ mod requesters;
 mod rolls;
 mod teardown;
 mod visibility;
+mod workloads;

@@ -4,7 +4,7 @@ use fastrand::Rng;
 use offramp_core::{
     InstanceId, SignedDuration,
     account::InstanceState,
-    marks::{EXCLUDE_LABEL, RETIRE_ANNOTATION},
+    marks::{self, EXCLUDE_LABEL, HOLD_PREFIX, RETIRE_ANNOTATION},
     minutes,
     notice::Destination,
     objects::{Node, ObjectName, Taint},
@@ -16,7 +16,7 @@ use offramp_core::{
 use offramp_sim::{
     Actor, World,
     account::{AccountState, Interruption, Machine, ScalingGroup, Stage},
-    cluster::{KubeState, Way, Workload},
+    cluster::{Behaviour, KubeState, Way, Workload},
 };
 
 use super::{
@@ -76,6 +76,11 @@ pub(super) enum Happening {
     DeleteRecord,
     DamageRoll,
     DamageLease,
+    /// Nodes join from now on, and no workload's pod becomes Ready on them.
+    BadNodes,
+    RollOut,
+    Hold,
+    LiftHolds,
     /// An earlier event comes once more.
     Echo,
 }
@@ -83,7 +88,7 @@ pub(super) enum Happening {
 use Happening::*;
 
 #[rustfmt::skip]
-const WEIGHTS: [(Happening, u32); 50] = [
+const WEIGHTS: [(Happening, u32); 54] = [
     (Reclaim(Interruption::Spot), 8), (Reclaim(Interruption::SpotStop), 1), (Reclaim(Interruption::CapacityReservation), 1),
     (FalseAlarm, 1), (Rebalance, 4), (Retirement, 6), (Maintenance, 2), (EventClosed, 3), (ScaleIn, 6), (ScaleOut, 5), (RemoveByName, 4),
     (TerminateThroughEc2, 2), (StopOrStart, 2), (Reboot, 1), (RootVolumeSwap, 1), (ZoneRebalance, 1), (Refresh, 1),
@@ -91,7 +96,7 @@ const WEIGHTS: [(Happening, u32); 50] = [
     (DeleteNode, 1), (Retire, 8), (Annotate, 2), (Cancel, 6), (Roll, 4), (PauseRoll, 1), (AbortRoll, 2), (Empty, 2),
     (ScaleDeployment, 2), (Drain, 2), (Cordon, 2), (Uncordon, 2), (MarkNode, 2), (Pause, 1), (Teardown, 1), (Junk, 1), (Echo, 3),
     (RegisterAgain, 1), (Flap, 2), (BadCondition, 3), (ConditionClears, 2), (AgentDeleted, 2), (DamageRecord, 3), (DeleteRecord, 2),
-    (DamageRoll, 1), (DamageLease, 2),
+    (DamageRoll, 1), (DamageLease, 2), (BadNodes, 5), (RollOut, 2), (Hold, 3), (LiftHolds, 1),
 ];
 
 pub(super) struct Storm {
@@ -217,6 +222,22 @@ impl Happening {
                 let name = ObjectName::new(SHOP, ["web", "pinned"][random.usize(..2)]);
                 cluster.edit_workload(&name, |workload| workload.scale.replicas = random.u32(1..=4));
             }
+            BadNodes => cluster.startup.fails_pods = Some("CrashLoopBackOff".into()),
+            RollOut => {
+                let behaviour = Behaviour { crashing: random.u8(..3) == 0, ..Behaviour::default() };
+                cluster.roll_out(&ObjectName::new(SHOP, "web"), behaviour);
+            }
+            Hold => {
+                let (name, step) = (
+                    cluster.node_of(id).map(|node| node.name.clone()),
+                    ["drain", "terminate"][random.usize(..2)],
+                );
+                let hold = |node: &mut Node| {
+                    drop(node.annotations.insert(format!("{HOLD_PREFIX}shards"), step.into()))
+                };
+                name.iter().for_each(|name| cluster.edit_node(name, hold));
+            }
+            LiftHolds => lift_holds(cluster),
             DamageRecord => damage::record(cluster, id, random),
             DeleteRecord if cluster.retirement(id).is_some() => cluster.remove_retirement(id),
             DamageRoll => {
@@ -276,6 +297,13 @@ impl Happening {
     }
 }
 
+fn lift_holds(cluster: &mut KubeState) {
+    let held = cluster.nodes().filter(|node| marks::holds(node).next().is_some());
+    for name in held.map(|node| node.name.clone()).collect::<Vec<_>>() {
+        cluster.edit_node(&name, |node| node.annotations.retain(|key, _| !key.starts_with(HOLD_PREFIX)));
+    }
+}
+
 pub(super) fn flapping(world: &World) -> Vec<InstanceId> {
     world.cluster.read(|cluster| {
         cluster
@@ -311,6 +339,9 @@ pub(super) fn clear_up(world: &mut World) {
     world.cluster.edit(|cluster| {
         cluster.policy.paused = false;
         cluster.suspend_cron_jobs();
+        cluster.mend_nodes();
+        cluster.edit_workload(&ObjectName::new(SHOP, "web"), |web| web.behaviour.crashing = false);
+        lift_holds(cluster);
         for name in cluster.nodes().map(|node| node.name.clone()).collect::<Vec<_>>() {
             cluster.revive_kubelet(&name);
         }

@@ -67,6 +67,7 @@ pub(super) fn build(world: &mut World, random: &mut Rng) -> InstanceId {
         world.cluster.edit(|cluster| cluster.startup = startup);
     }
     workloads(world, &focus, random);
+    workload_rules(world, random);
     focus
 }
 
@@ -75,6 +76,7 @@ pub(super) fn short_limits() -> Policy {
     let rules = &mut policy.rules;
     (rules.drain.hook_deadline, rules.drain.give_up_after) = (Period(minutes(8)), Period(minutes(6)));
     (rules.replace.join_timeout, rules.repair.after) = (Period(minutes(4)), Period(minutes(2)));
+    rules.drain.recovery_timeout = Period(minutes(3));
     (rules.empty.after, rules.empty.min_age) = (Period(minutes(2)), Period(minutes(3)));
     policy
 }
@@ -138,6 +140,8 @@ fn workers(world: &World, random: &mut Rng) -> ScalingGroup {
     }
     group.zones.truncate(random.usize(1..=3));
     group.reuses_instances = one_in(random, 8);
+    group.launch_is_uncounted = one_in(random, 12);
+    group.full_zones.extend(one_in(random, 10).then(|| ZONES[0].to_owned()));
     group.group.retains_on_abandon = one_in(random, 10);
     group.group.capacity_rebalancing = one_in(random, 6);
     group
@@ -174,7 +178,8 @@ fn workloads(world: &mut World, focus: &InstanceId, random: &mut Rng) {
             workload.behaviour.starts_in = seconds(random.i64(1..30));
             workload.behaviour.stops_in = seconds(random.i64(1..45));
         });
-        world.add_workload(workload, &[focus]);
+        let on_focus = if one_in(random, 3) { workload.scale.replicas.max(1) } else { 1 };
+        world.add_workload(workload, &vec![focus; on_focus as usize]);
         budget.into_iter().for_each(|(min, max)| world.add_pdb(pdb(SHOP, &name, min, max)));
     };
     let deployment = |name, replicas| Workload::deployment(SHOP, name, replicas);
@@ -185,7 +190,7 @@ fn workloads(world: &mut World, focus: &InstanceId, random: &mut Rng) {
     }
     let mut added = BTreeMap::new();
     for _ in 0..random.usize(..4) {
-        let (workload, budget) = match random.u8(..16) {
+        let (workload, budget) = match random.u8(..19) {
             0..3 => (deployment("pinned", 1), Some((one, none))),
             3 => (deployment("crashing", 2).with(|it| it.behaviour.crashing = true), Some((one, none))),
             4 => (Workload::stateful_set(SHOP, "db", 2), Some((none, one))),
@@ -208,6 +213,9 @@ fn workloads(world: &mut World, focus: &InstanceId, random: &mut Rng) {
                 });
                 (hanging, None)
             }
+            16 => (Workload::job(SHOP, "batch", minutes(random.i64(1..15))), None),
+            17 => (Workload::new("PodSet", SHOP, "broker", 3).with(|it| it.has_scale = random.bool()), None),
+            18 => (deployment("legacy", 1).with(|it| it.scale.recreate = true), None),
             8 => (
                 deployment("guarded", 1)
                     .with(|it| it.behaviour.refusal = Some(Refusal::Webhook("no".into()))),
@@ -231,4 +239,26 @@ fn workloads(world: &mut World, focus: &InstanceId, random: &mut Rng) {
         let job = if random.bool() { job.tolerating_all() } else { job };
         world.cluster.edit(|cluster| cluster.add_cron_job(job, seconds(random.i64(30..120))));
     }
+}
+
+/// A third of the worlds have some.
+fn workload_rules(world: &World, random: &mut Rng) {
+    if !one_in(random, 3) {
+        return;
+    }
+    let rules = [
+        (&["web", "pinned", "legacy", "db", "stubborn"][..], json!({"action": "StartNewFirst"})),
+        (&["batch", "tick"], json!({"action": "WaitForCompletion", "maxWait": "8m"})),
+        (&["slow", "guarded", "stubborn"], json!({"action": "Skip"})),
+        (&["web", "dns", "db"], json!({"order": random.i32(-1..=1)})),
+        (&["pinned", "crashing"], json!({"lastCall": random.bool()})),
+    ];
+    let mut chosen = Vec::new();
+    for (index, (apps, mut rule)) in rules.into_iter().enumerate().filter(|_| random.bool()) {
+        rule["name"] = json!(format!("rule-{index}"));
+        rule["selector"] = json!({"matchExpressions": [{"key": "app", "operator": "In", "values": apps}]});
+        chosen.push(rule);
+    }
+    let workloads = Policy::from_spec(&json!({"workloads": chosen})).map(|policy| policy.rules.workloads);
+    world.cluster.edit(|cluster| cluster.policy.rules.workloads = workloads.expect("the rules are valid"));
 }

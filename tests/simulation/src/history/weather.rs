@@ -14,6 +14,8 @@ const RARE_WRITES: &[&str] = &[
     "complete",
     "change_node",
     "scale_deployment",
+    "launch",
+    "set_detached",
 ];
 
 /// Faults that last the whole storm. Each history has only some kinds, so that no kind hides another's work.
@@ -63,7 +65,9 @@ pub(super) fn set_climate(simulation: &mut Simulation, random: &mut Rng) {
 
 /// An outage, or a restart.
 pub(super) fn squall(simulation: &mut Simulation, random: &mut Rng) {
-    const READS: [&str; 10] = [
+    const READS: [&str; 12] = [
+        "pods_of",
+        "desired_replicas",
         "pods_on",
         "cached_pods_on",
         "find_node",

@@ -51,6 +51,8 @@ struct Book {
     raced: bool,
     /// When the engine last stored that it is about to change the size.
     intended_at: Option<Timestamp>,
+    /// When `LaunchInstances` last raised it. Reads may hide that for a moment.
+    launched_at: Option<Timestamp>,
 }
 
 impl Ledger {
@@ -114,8 +116,12 @@ impl Referee {
         if status.outcome == Some(Outcome::GaveUp) && before.is_some_and(|before| before.outcome.is_none()) {
             self.require_patience(id);
         }
+        let finishes = status.is_finished() && !before.is_some_and(RetirementStatus::is_finished);
+        if finishes {
+            self.check_recovery_reported(record, truth);
+        }
         self.note_admission(record, process, truth);
-        if !status.is_finished() || before.is_some_and(RetirementStatus::is_finished) {
+        if !finishes {
             return;
         }
         self.check_outcome(record, truth);
@@ -241,7 +247,9 @@ impl Referee {
         if book.raced {
             return;
         }
-        if book.raised < 0 || book.lifted < 0 || raise.abs() > 1 || (size.desired.is_some() && raise == 0) {
+        let is_idle =
+            size.desired.is_some() && raise == 0 && book.launched_at.is_none_or(|at| self.now > at + FRESH);
+        if book.raised < 0 || book.lifted < 0 || raise.abs() > 1 || is_idle {
             let what = format!("set {name} from {}/{} to {desired}/{max}", group.desired, group.max);
             self.report(Safety::NothingTwice, what);
         } else if raise == 1 {
@@ -255,6 +263,16 @@ impl Referee {
             if instances.count() > desired as usize {
                 self.report(Safety::NothingTwice, format_args!("shrank {name} without naming the instance"));
             }
+        }
+    }
+
+    /// A launch counts as a raise when the desired capacity follows, by itself or by the engine's next write.
+    pub(super) fn launch(&mut self, name: &str, zone: &str, process: &str, truth: &Truth) {
+        let Some(scaling) = truth.account.groups.get(name) else { return };
+        let fails = scaling.launch_failure.is_some() || scaling.full_zones.iter().any(|full| full == zone);
+        if !fails && !scaling.launch_is_uncounted {
+            self.resize(name, Resize { desired: Some(scaling.group.desired + 1), max: None }, process, truth);
+            self.capacity.books.entry(name.into()).or_default().launched_at = Some(self.now);
         }
     }
 
@@ -326,6 +344,7 @@ impl Referee {
         }
         self.require_drained(id, "terminated", process, truth);
         self.spare_volumes(id, None, "terminated", truth);
+        self.require_recovered(id, decrement || group.is_none(), truth);
         if self.capacity.terminated.contains(&attempt) && stage != Some(Stage::Retained) {
             self.report(Safety::NothingTwice, format_args!("terminated {id} twice"));
         }

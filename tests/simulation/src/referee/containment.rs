@@ -120,7 +120,7 @@ impl Referee {
         let is_free = |pod: &&Pod| {
             let is_prompt =
                 truth.cluster.resident(&pod.name).is_some_and(|it| it.behaviour.eviction_takes.is_zero());
-            // Latecomers, marked pods and critical ones are held back on purpose.
+            // Latecomers, marked pods and critical ones are held back on purpose, as are those that a rule or rule 11 keeps.
             let is_plain =
                 pod.placement.tolerations.is_empty() && pod.do_not_disrupt.is_none() && !pod.is_critical();
             // Its webhook may have been repaired while its own call still hangs.
@@ -128,6 +128,9 @@ impl Referee {
             is_prompt
                 && !is_asked
                 && is_plain
+                && truth.cluster.policy.rules.workloads.is_empty()
+                && pod.action.is_none()
+                && !self.may_be_kept(pod, truth)
                 && pod.must_leave()
                 && !pod.is_terminating()
                 && truth.cluster.refusal(&pod.name).is_none()

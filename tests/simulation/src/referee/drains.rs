@@ -6,13 +6,14 @@ use offramp_core::{
     minutes,
     notice::Transition,
     objects::{Node, Pod},
+    policy::PodAction,
     record::CauseKind,
     seconds,
 };
 use offramp_engine::{Api, HookCall};
 use offramp_sim::account::{Action, Ending};
 
-use super::{FRESH, Referee, Safety, Truth};
+use super::{FRESH, Referee, Safety, Truth, workloads::is_skipped};
 
 /// Events carry whole seconds, and two clocks may each be three seconds off.
 const ROUNDING: SignedDuration = seconds(8);
@@ -48,7 +49,9 @@ impl Referee {
         let id = truth.cluster.host(pod.node.as_ref()?)?.node.instance.clone()?;
         self.require_our_node(&id, "removed a pod from", truth);
         self.spare_volumes(&id, Some(pod), "removed a pod from", truth);
-        if pod.do_not_disrupt.is_some() {
+        if pod.do_not_disrupt.is_some()
+            || truth.rules(&id).treatment(pod).action == PodAction::WaitForCompletion
+        {
             self.lately.entry(id.clone()).or_default().forced_on = true;
         }
         if !self.is_on_its_way(&id, truth) {
@@ -86,7 +89,7 @@ impl Referee {
             .chain(self.reclaims(&id, truth));
         let halfway =
             |(from, to): (Timestamp, Timestamp)| self.now + ROUNDING >= from + to.duration_since(from) / 2;
-        let last_call = remedies.last_call && deadlines.any(halfway);
+        let last_call = truth.rules(&id).treatment(pod).last_call && deadlines.any(halfway);
         drop(deadlines);
         let unready_since = pod.ready_changed_at.unwrap_or(pod.created_at);
         let unready = !pod.ready
@@ -103,6 +106,7 @@ impl Referee {
         let Some(id) = &node.instance else { return };
         self.require_ours(id, "deleted the node of", truth);
         self.spare_volumes(id, None, "deleted the node of", truth);
+        self.require_recovered(id, true, truth);
         if !self.is_on_its_way(id, truth) {
             self.report(Safety::Budget, format_args!("deleted the node of {id}, which was not admitted"));
         }
@@ -131,8 +135,9 @@ impl Referee {
             came_back && !truth.cluster.pdbs().any(|pdb| pdb.covers(pod)) && self.is_forced_out(id, truth)
         };
         let mut pods = truth.cluster.pods_on(&node.name).filter(is_exposed);
-        let Some(pod) =
-            pods.find(|pod| !self.slipped_in(pod, process) && !is_stray(pod)).map(|pod| &pod.name)
+        let Some(pod) = pods
+            .find(|pod| !self.slipped_in(pod, process) && !is_stray(pod) && !is_skipped(pod, id, truth))
+            .map(|pod| &pod.name)
         else {
             return;
         };

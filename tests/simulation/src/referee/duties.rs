@@ -14,7 +14,7 @@ use offramp_sim::{
     cluster::{CALL_LIMIT, Removal, Way},
 };
 
-use super::{Referee, Safety, Told, Truth, admissions::SWEEP};
+use super::{Referee, Safety, Told, Truth, admissions::SWEEP, workloads::is_skipped};
 
 /// Intake may have to wait for other batches, and for nothing else.
 const CORDON_WITHIN: SignedDuration = seconds(45);
@@ -118,10 +118,14 @@ impl Referee {
     /// At a forced deadline that was announced at `since`, a pod that an eviction or last call would have freed
     /// has been asked to stop.
     pub(super) fn require_told(&mut self, id: &InstanceId, pod: &Pod, since: Timestamp, truth: &Truth) {
-        let Some(resident) = truth.cluster.resident(&pod.name).filter(|_| !pod.is_terminating()) else {
+        let Some(resident) = truth
+            .cluster
+            .resident(&pod.name)
+            .filter(|_| !pod.is_terminating() && !is_skipped(pod, id, truth))
+        else {
             return;
         };
-        let (behaviour, last_call) = (&resident.behaviour, truth.rules(id).remedies.last_call);
+        let (behaviour, last_call) = (&resident.behaviour, truth.rules(id).treatment(pod).last_call);
         let is_covered = truth.cluster.pdbs().any(|pdb| pdb.covers(pod));
         let is_evictable =
             !is_covered && pod.do_not_disrupt.is_none() && truth.cluster.refusal(&pod.name).is_none();

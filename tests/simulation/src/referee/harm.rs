@@ -11,7 +11,7 @@ use offramp_core::{
 };
 use offramp_sim::cluster::{Removal, Way};
 
-use super::{FRESH, Referee, Safety, Truth};
+use super::{FRESH, Referee, Safety, Truth, workloads::is_skipped};
 
 #[derive(Default)]
 pub(super) struct Ledger {
@@ -67,7 +67,7 @@ impl Referee {
             !self.is_forced_out(id, truth) && self.admitted_for(id) != Some(CauseKind::OtherDrain);
         if is_voluntary && truth.rules(id).drain.local_volumes == LocalVolumes::Hold {
             self.report(
-                Safety::DataStays,
+                Safety::WorkloadsSurvive,
                 format_args!("{deed} {id} by choice, which has the only copy of {claim}"),
             );
         }
@@ -118,6 +118,7 @@ impl Referee {
             is_allowed: truth.rules(id).drain.local_volumes == LocalVolumes::Discard,
             is_nameable: !self.failed_between(lost.at - FRESH, self.now),
         });
+        let removals = removals.filter(|it| it.way != Way::Killed || !is_skipped(&it.pod, id, truth));
         removals.filter_map(|removal| self.harm_to(removal, id)).chain(lost).collect()
     }
 

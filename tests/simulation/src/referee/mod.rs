@@ -11,6 +11,7 @@ mod messages;
 mod progress;
 mod sight;
 mod truth;
+mod workloads;
 mod write;
 
 use std::{
@@ -47,7 +48,7 @@ pub enum Safety {
     ExactUndo,
     NoMessageLost,
     EverythingEnds,
-    DataStays,
+    WorkloadsSurvive,
     TrueRecord,
     Contained,
 }
@@ -93,6 +94,7 @@ pub(crate) struct Referee {
     marks: marks::Ledger,
     messages: messages::Ledger,
     progress: progress::Ledger,
+    workloads: workloads::Ledger,
     /// Every notice that reached the events queue.
     notices: Vec<Told>,
     /// When each of these was last seen to be so.
@@ -129,6 +131,7 @@ impl Referee {
             marks: Default::default(),
             messages: Default::default(),
             progress: Default::default(),
+            workloads: Default::default(),
             notices: Vec::new(),
             lately: BTreeMap::new(),
             teardown_at: None,
@@ -213,7 +216,9 @@ impl Referee {
         match write {
             Write::ChangeNode(from, to) => self.change_node(from, to, truth),
             Write::DeleteNode(node) => self.delete_node(node, truth),
-            Write::Evict(pod) => drop(self.disturb(pod, truth)),
+            Write::Evict(pod) => self.evict(pod, truth),
+            Write::SetDetached(pod, is_detached) => self.set_detached(pod, is_detached, truth),
+            Write::Launch(group, zone) => self.launch(group, zone, process, truth),
             Write::DeletePod(pod, grace) => self.delete_pod(pod, grace, truth),
             Write::Scale(from, replicas) => self.scale(from, replicas, truth),
             Write::StoreRetirement(record) => self.store(record, process, truth),
@@ -241,6 +246,7 @@ impl Referee {
             self.note_conditions(truth);
             self.note_sizes(truth);
             self.watch_removals(truth);
+            self.watch_workloads(truth);
         }
         self.note_damage(truth);
         self.note_policy(truth);
@@ -255,6 +261,7 @@ impl Referee {
     /// Once all is quiet, nothing of ours may be left.
     pub fn inspect_leftovers(&mut self, truth: &Truth) {
         self.leftover_marks(truth);
+        self.leftover_pods(truth);
         self.leftover_capacity(truth);
     }
 }

@@ -102,6 +102,8 @@ pub(super) struct Lately {
     pub annotated: Spell,
     /// EC2 lists maintenance for it.
     pub scheduled: Spell,
+    /// Some maintenance of it has been under an hour away.
+    pub near_maintenance: bool,
     /// The engine has tried to stop one of its pods by force.
     pub forced_on: bool,
     /// The engine has written to its cordoned node, and so has been there in time to see its pods.
@@ -161,6 +163,8 @@ impl Referee {
             lately.empty.note(!has(&|node| occupied.contains(&node.name)), now);
             lately.annotated.note(has(&|node| node.annotations.contains_key(RETIRE_ANNOTATION)), now);
             lately.scheduled.note(!machine.scheduled.is_empty(), now);
+            lately.near_maintenance |=
+                machine.scheduled.iter().any(|event| event.not_before < Some(now + minutes(61)));
             lately.dead.note(node.is_none_or(|node| node.silent_since().is_some()), now);
             lately
                 .troubled

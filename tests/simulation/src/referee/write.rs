@@ -21,6 +21,7 @@ pub(crate) enum Write<'a> {
     DeleteNode(&'a Node),
     Evict(&'a Pod),
     DeletePod(&'a Pod, SignedDuration),
+    SetDetached(&'a Pod, bool),
     Scale(&'a Deployment, u32),
     StoreRetirement(&'a Retirement),
     DeleteRetirement(&'a Retirement),
@@ -31,6 +32,8 @@ pub(crate) enum Write<'a> {
     Heartbeat(&'a HookCall),
     Complete(&'a HookCall, HookResult),
     Resize(&'a str, Resize),
+    /// A group, and a zone.
+    Launch(&'a str, &'a str),
     TerminateMember(&'a InstanceId, bool),
     TerminateInstance(&'a InstanceId),
     Reboot(&'a InstanceId),
@@ -44,6 +47,8 @@ impl<'a> Write<'a> {
             Self::DeleteNode(node) => (Api::Cluster, "delete_node", &node.name),
             Self::Evict(pod) => (Api::Cluster, "evict", &pod.name.name),
             Self::DeletePod(pod, _) => (Api::Cluster, "delete_pod", &pod.name.name),
+            Self::SetDetached(pod, _) => (Api::Cluster, "set_detached", &pod.name.name),
+            Self::Launch(group, _) => (Api::Cloud, "launch", group),
             Self::Scale(deployment, _) => (Api::Cluster, "scale_deployment", &deployment.name.name),
             Self::StoreRetirement(record) => (Api::Cluster, "store_retirement", record.instance.as_str()),
             Self::DeleteRetirement(record) => (Api::Cluster, "delete_retirement", record.instance.as_str()),
@@ -72,6 +77,8 @@ impl fmt::Display for Write<'_> {
                 write!(f, " marks=[{}]", to.annotations.get(MARKS_ANNOTATION).map_or("", String::as_str))
             }
             Self::DeletePod(_, grace) => write!(f, " grace={grace:#}"),
+            Self::SetDetached(_, is_detached) => write!(f, " {is_detached}"),
+            Self::Launch(_, zone) => write!(f, " into {zone}"),
             Self::Scale(from, replicas) => write!(f, " from {} to {replicas}", from.replicas),
             Self::StoreRetirement(Retirement { status, .. }) => {
                 let causes: Vec<_> = status.causes.iter().map(|cause| cause.kind).collect();

@@ -26,6 +26,8 @@ impl Digest {
             | Write::DeleteNode(_)
             | Write::Evict(_)
             | Write::Scale(..)
+            | Write::SetDetached(..)
+            | Write::Launch(..)
             | Write::Complete(..)
             | Write::Resize(..)
             | Write::TerminateMember(..)

@@ -5,10 +5,13 @@ use futures::stream::BoxStream;
 use offramp_core::{
     InstanceId, SignedDuration,
     account::{
-        Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, LaunchTemplate, LifecycleHook,
-        Member, Target,
+        Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, Launch, LaunchTemplate,
+        LifecycleHook, Member, Target,
     },
-    objects::{Deployment, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Refusal, Volume},
+    objects::{
+        Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Refusal, Volume,
+        WorkloadRef,
+    },
     ownership::TagMatch,
     policy::Policy,
     record::Retirement,
@@ -63,6 +66,23 @@ impl Cluster for Wire {
 
     async fn pods_in(&self, namespace: &str) -> Result<Vec<Pod>> {
         self.read_cluster("pods_in", namespace, self.exchange.cluster.pods_in(namespace)).await
+    }
+
+    async fn pods_of(&self, namespace: &str, workloads: &[WorkloadRef]) -> Result<Vec<Pod>> {
+        self.read_cluster("pods_of", namespace, self.exchange.cluster.pods_of(namespace, workloads)).await
+    }
+
+    async fn desired_replicas(&self, workload: &WorkloadRef) -> Result<Option<u32>> {
+        self.read_cluster(
+            "desired_replicas",
+            &workload.name,
+            self.exchange.cluster.desired_replicas(workload),
+        )
+        .await
+    }
+
+    async fn is_autoscaled(&self, name: &ObjectName) -> Result<bool> {
+        self.read_cluster("is_autoscaled", &name.name, self.exchange.cluster.is_autoscaled(name)).await
     }
 
     async fn pending_pods(&self) -> Result<Vec<Pod>> {
@@ -149,6 +169,13 @@ impl Cluster for Wire {
             self.admits(pod, |it| it.deletion_takes).await
         };
         self.write_after(Write::DeletePod(pod, grace), webhook, delete).await
+    }
+
+    async fn set_detached(&self, pod: &Pod, detached: Option<&Detached>) -> Result<()> {
+        self.write(Write::SetDetached(pod, detached.is_some()), || {
+            self.exchange.cluster.set_detached(pod, detached)
+        })
+        .await
     }
 
     async fn scale_deployment(&self, from: &Deployment, replicas: u32, note: Option<&str>) -> Result<()> {
@@ -258,6 +285,11 @@ impl Cloud for Wire {
 
     async fn resize(&self, group: &str, size: Resize) -> Result<()> {
         self.write(Write::Resize(group, size), || self.exchange.account.resize(group, size)).await
+    }
+
+    async fn launch(&self, group: &str, zone: &str, client_token: &str) -> Result<Launch> {
+        self.write(Write::Launch(group, zone), || self.exchange.account.launch(group, zone, client_token))
+            .await
     }
 
     async fn terminate_member(&self, instance: &InstanceId, decrement: bool) -> Result<()> {

@@ -166,7 +166,11 @@ async fn host_paths_and_drivers_that_name_one_node_are_local_too() {
 async fn zonal_and_replicated_volumes_and_a_neighbours_disk_hold_nothing() {
     let kinds: [Change<Scene>; 3] = [
         |scene| {
-            let zone = affinity("topology.ebs.csi.aws.com/zone", &["eu-west-1a".into()]);
+            let key = "topology.ebs.csi.aws.com/zone";
+            let zone = affinity(key, &["eu-west-1a".into()]);
+            for id in [&scene.ids[0], &scene.ids[3]] {
+                scene.edit_node(id, |node| drop(node.labels.insert(key.into(), "eu-west-1a".into())));
+            }
             scene.add_database_on_network(zone);
         },
         |scene| {

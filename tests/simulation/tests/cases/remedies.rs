@@ -62,7 +62,7 @@ async fn a_pod_that_an_extra_replica_frees_raises_no_warning() {
 #[tokio::test(start_paused = true)]
 async fn an_extra_replica_is_refused_where_it_is_unsafe() {
     let variants: [(Change<Workload>, &str); 3] = [
-        (|web| web.scale.autoscaled = true, "HorizontalPodAutoscaler"),
+        (|web| web.autoscaled = true, "HorizontalPodAutoscaler"),
         (|web| web.scale.recreate = true, "Recreate"),
         (|web| web.template.claims = vec!["data".into()], "single-writer"),
     ];

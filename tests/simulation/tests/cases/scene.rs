@@ -340,6 +340,26 @@ impl Scene {
         assert!(self.run_until(minutes(60), has_begun).await, "no pod was told to stop");
     }
 
+    /// Runs until the first instance's retirement has ended, and returns the fewest Ready pods that `app` had.
+    pub async fn fewest_ready(&mut self, app: &str) -> usize {
+        let (first, mut fewest) = (self.first.clone(), usize::MAX);
+        let ended = self.run_until(minutes(120), |world| {
+            fewest = fewest.min(world.cluster.read(|cluster| cluster.ready_replicas(&shop(app))));
+            world.retirement(&first).is_some_and(|record| record.status.is_finished())
+        });
+        assert!(ended.await, "the retirement did not end");
+        fewest
+    }
+
+    pub fn ready(&self, app: &str) -> usize {
+        self.cluster.read(|cluster| cluster.ready_replicas(&shop(app)))
+    }
+
+    /// No workload's pod becomes Ready on a node that joins from now on.
+    pub fn spoil_image(&self, reason: &str) {
+        self.cluster.edit(|cluster| cluster.startup.fails_pods = Some(reason.into()));
+    }
+
     /// Runs until all is quiet, and checks that no rule was broken and nothing is left over.
     pub async fn finish(&mut self) {
         self.settle().await;

@@ -61,8 +61,10 @@ pub struct Metadata {
 }
 
 #[derive(Debug, Default, Deserialize)]
-#[serde(default)]
+#[serde(rename_all = "camelCase", default)]
 struct OwnerReference {
+    api_version: String,
+    uid: String,
     kind: String,
     name: String,
     controller: Option<bool>,

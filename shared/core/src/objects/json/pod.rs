@@ -1,13 +1,16 @@
 use serde::{Deserialize, de::IgnoredAny};
 
 use super::{
-    Condition, FAR_FUTURE, Metadata, NodeSelector, Time, WireSelector, nullable,
+    Condition, FAR_FUTURE, Metadata, NodeSelector, OwnerReference, Time, WireSelector, nullable,
     quantity::{Quantities, resources},
     read_through, time_of,
 };
 use crate::{
     Labels,
-    objects::{Owner, Placement, Pod, PodBrief, PodPhase, Resources, Toleration, marked_do_not_disrupt},
+    objects::{
+        ACTION_ANNOTATION, Detached, Owner, Placement, Pod, PodBrief, PodPhase, Resources, Toleration,
+        marked_do_not_disrupt,
+    },
     seconds,
 };
 
@@ -30,6 +33,7 @@ struct Spec {
     node_name: Option<String>,
     termination_grace_period_seconds: Option<i64>,
     priority: Option<i32>,
+    restart_policy: Option<String>,
     #[serde(deserialize_with = "nullable")]
     volumes: Vec<PodVolume>,
     #[serde(deserialize_with = "nullable")]
@@ -153,6 +157,11 @@ impl WirePod {
             name: metadata.object_name(),
             node: spec.node_name.clone().filter(|name| !name.is_empty()),
             owner: metadata.owner(),
+            owner_api_version: metadata.controller().map_or("apps/v1", |it| &it.api_version).to_owned(),
+            controller_uid: metadata.controller().map(|it| it.uid.clone()).unwrap_or_default(),
+            detached: metadata.detached(),
+            runs_to_completion: matches!(spec.restart_policy.as_deref(), Some("Never" | "OnFailure")),
+            action: metadata.annotations.get(ACTION_ANNOTATION).cloned(),
             mirror: metadata.is_mirror(),
             phase: status.phase,
             ready: condition("Ready").is_some_and(|ready| ready.status == "True"),
@@ -223,11 +232,22 @@ fn requests(containers: Vec<Container>, init_containers: Vec<Container>, overhea
 }
 
 impl Metadata {
+    fn controller(&self) -> Option<&OwnerReference> {
+        self.owner_references.iter().find(|owner| owner.controller == Some(true))
+    }
+
+    fn detached(&self) -> Option<Detached> {
+        self.annotations.get(Detached::ANNOTATION)?.parse().ok()
+    }
+
     fn owner(&self) -> Option<Owner> {
-        let controller = self.owner_references.iter().find(|owner| owner.controller == Some(true))?;
+        if let Some(detached) = self.detached() {
+            return Some(Owner { kind: "Deployment".to_owned(), name: detached.deployment });
+        }
+        let controller = self.controller()?;
         let deployment = self
             .labels
-            .get("pod-template-hash")
+            .get(Detached::HASH_LABEL)
             .filter(|_| controller.kind == "ReplicaSet")
             .and_then(|hash| controller.name.strip_suffix(hash.as_str())?.strip_suffix('-'));
         Some(match deployment {
@@ -241,12 +261,18 @@ impl Metadata {
     }
 
     /// The brief of the unfinished pod on `node` that this describes.
-    pub fn pod_brief(&self, node: String) -> PodBrief {
+    pub fn pod_brief(mut self, node: String) -> PodBrief {
+        let owner = self.owner();
         PodBrief {
             name: self.object_name(),
             node,
-            belongs_to_node: self.is_mirror() || self.owner().is_some_and(|owner| owner.kind == "DaemonSet"),
+            belongs_to_node: self.is_mirror()
+                || owner.as_ref().is_some_and(|owner| owner.kind == "DaemonSet"),
             do_not_disrupt: marked_do_not_disrupt(&self.annotations),
+            owner,
+            action: self.annotations.remove(ACTION_ANNOTATION),
+            created_at: self.creation_timestamp.0.unwrap_or_default(),
+            labels: self.labels,
         }
     }
 }

@@ -88,14 +88,12 @@ struct DeploymentStatus {
 read_through!(Wire<DeploymentSpec, DeploymentStatus> => Deployment);
 
 impl Wire<DeploymentSpec, DeploymentStatus> {
-    /// `autoscaled` is left for whoever has read the [`Autoscaler`]s.
     fn read(self) -> Result<Deployment, String> {
         let Self { mut metadata, spec, status } = self;
         Ok(Deployment {
             name: metadata.object_name(),
             replicas: count(spec.replicas.unwrap_or(1)),
             recreate: spec.strategy.kind.as_deref() == Some("Recreate"),
-            autoscaled: false,
             rolling_out: spec.paused || status.replicas > status.updated_replicas,
             extra_replica_note: metadata.annotations.remove(Deployment::EXTRA_REPLICA_ANNOTATION),
             version: metadata.resource_version,

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::{
     InstanceId,
-    record::{Record, Surge},
+    record::{Record, Surge, SurgeState},
 };
 
 pub(super) struct ReplacementAssignments<'a> {
@@ -25,6 +25,9 @@ impl<'a> ReplacementAssignments<'a> {
             leaving.extend((is_leaving || status.outstanding_surge().is_some()).then_some(instance));
             let Some(theirs) = &status.surge else { continue };
             assigned.extend(theirs.released_by().filter(|_| status.is_active()));
+            assigned.extend(
+                theirs.launched().filter(|_| status.is_active() && theirs.state == SurgeState::Launching),
+            );
             let Some(replacement) = theirs.replacement().map(|replacement| &replacement.instance) else {
                 continue;
             };

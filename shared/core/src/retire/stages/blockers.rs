@@ -23,7 +23,8 @@ impl<'a> Planner<'a> {
         let surroundings = self.seen.pods.surroundings(Some(node), peers.unwrap_or_default(), now);
         let mut blockers = self.eviction_planner(&pods, purpose, |planner| planner.blockers(&surroundings));
         // A pod that is stopping has a limit of its own, but a stream of them has none.
-        let gives_up_at = self.gives_up_at().filter(|_| !self.is_leaving());
+        let is_completing = blockers.iter().any(|blocker| blocker.reason == Reason::PodCompleting);
+        let gives_up_at = self.gives_up_at().filter(|_| !self.is_leaving() && !is_completing);
         let overdue_drain = status.drain.as_ref().filter(|_| gives_up_at.is_some_and(|at| now >= at));
         for pod in pods.iter().filter(|pod| overdue_drain.is_some_and(|drain| drain.is_latecomer(pod))) {
             blockers.retain(|blocker| blocker.pod.as_ref() != Some(&pod.name));

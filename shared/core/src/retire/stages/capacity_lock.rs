@@ -5,7 +5,7 @@ use jiff::SignedDuration;
 use crate::{
     account::{Group, Members},
     blocker::{Blocker, Reason},
-    record::{CauseKind, Record, Status, Surge, Termination},
+    record::{CauseKind, Record, Status, Surge, SurgeState, Termination},
     retire::{Action, Flow, Lock, Need, Planner, Wait},
     seconds,
 };
@@ -126,10 +126,16 @@ impl<'a> Planner<'a> {
         let unseen_write = |Record { status, .. }: &Record| match &status.surge {
             Some(surge) if surge.is_standing() && group.desired > surge.desired_before => None,
             Some(surge) if surge.is_standing() => Some(surge.changed_at + CLOCK_SKEW),
+            Some(surge) if surge.state == SurgeState::RoomMade && group.max > surge.desired_before => None,
             Some(surge) => Some(surge.changed_at),
             None => status.termination.as_ref().filter(|call| call.decrement).map(sent_at),
         };
-        let own = self.status().surge.as_ref().is_some_and(Surge::is_standing).then_some(&self.record);
+        let own = self
+            .status()
+            .surge
+            .as_ref()
+            .is_some_and(|it| it.is_standing() || it.state == SurgeState::RoomMade)
+            .then_some(&self.record);
         let latest = lock.others.iter().chain(own).filter_map(unseen_write).max();
         let Some(at) = latest.filter(|at| self.now < *at + READ_LAG) else { return Ok(Some(group)) };
         let not_before = Some(at.min(self.now) + READ_LAG);

@@ -32,9 +32,13 @@ impl Planner<'_> {
     }
 
     /// A node that serves as another's replacement stays protected from scale-down until a sweep sees that it is free.
+    /// A sweep also puts detached pods back.
     pub(super) fn restore_node(&mut self) -> Flow {
         let was_out = self.node_at_start()?.is_some_and(|node| marks::ours(node).contains(&Mark::Retiring));
-        let is_own = |mark: &Mark| *mark != Mark::NoScaleDown || self.status().admitted_for().is_some();
+        let is_own = |mark: &Mark| match mark {
+            Mark::NoScaleDown => self.status().admitted_for().is_some(),
+            mark => *mark != Mark::DetachedPods,
+        };
         self.patch_own_node(NodePatch::removing(marks::all().filter(is_own)))?;
         if was_out {
             self.note(EntryKind::Undone, "removed Offramp's cordon, taints and label from the node");

@@ -2,16 +2,17 @@
 
 use std::collections::BTreeSet;
 
-use super::evict::Watch;
+use super::{evict::Watch, survey::Survey};
 use crate::{
     Period,
     blocker::Reason,
     error::ApiError,
     marks,
     objects::{Node, Pod},
+    policy::PodAction,
     record::{CauseKind, Drain, EntryKind, Outcome},
     retire::{Cache, Flow, Need, Planner, Wait, caught, route::Route},
-    text::count,
+    text::{count, some_of},
     traffic::TargetHealth,
 };
 
@@ -36,6 +37,7 @@ pub(in crate::retire) struct DrainProgress {
     pub(super) targets: Option<TargetHealth>,
     pub(super) has_pods_to_move: bool,
     pub(super) watch: Option<Watch>,
+    pub(super) survey: Survey,
     /// An earlier reconcile found the node drained too.
     was_drained: bool,
 }
@@ -84,6 +86,11 @@ impl<'a> Planner<'a> {
         if has_pods_to_move { self.await_traffic_stop(node) } else { Ok(()) }
     }
 
+    /// It has to leave before the machine does, and no rule says otherwise.
+    pub(super) fn must_move(&self, pod: &Pod) -> bool {
+        pod.must_leave() && self.action_for(pod) != PodAction::Skip
+    }
+
     pub(super) fn waited_for(&self, purpose: Purpose) -> Vec<&'a Pod> {
         let (pods, status) = (&self.seen.pods, self.status());
         // Holding a hook would not save pods that only come back. Their PDB is the one reason to try.
@@ -94,7 +101,7 @@ impl<'a> Planner<'a> {
         let is_left = |pod: &Pod| {
             drain.is_some_and(|drain| drain.keeps_returning(pod).is_some()) && !pods.may_have_pdb(pod)
         };
-        let to_move = pods.iter().filter(|pod| pod.must_leave() && !is_left(pod));
+        let to_move = pods.iter().filter(|pod| self.must_move(pod) && !is_left(pod));
         to_move.filter(|pod| purpose != Purpose::Assist || self.has_remedy_for(pod)).collect()
     }
 
@@ -124,8 +131,9 @@ impl<'a> Planner<'a> {
         if !(self.is_drained() && self.status().is_blocked_by(Reason::CallRefused)) {
             self.record.status.set_blockers(Vec::new(), now);
         }
+        let (left, skipped): (Vec<_>, Vec<_>) =
+            seen.pods.iter().filter(|pod| pod.must_leave()).partition(|pod| self.must_move(pod));
         if let Some(drain) = self.record.status.drain.as_mut().filter(|_| purpose != Purpose::Assist) {
-            let left: Vec<_> = seen.pods.iter().filter(|pod| pod.must_leave()).collect();
             let returning: BTreeSet<_> = left.iter().filter_map(|pod| drain.keeps_returning(pod)).collect();
             drain.left_schedulable = !node.unschedulable
                 && self.cursor.scratch.drain.cordon_error.is_some()
@@ -148,7 +156,9 @@ impl<'a> Planner<'a> {
                         Period(now.duration_since(drain.started_at))
                     ),
                 };
-                self.record.status.note(EntryKind::Drained, message, now);
+                let names = some_of(skipped.iter().map(|pod| &pod.name));
+                let skipped = if skipped.is_empty() { names } else { format!("; skipped: {names}") };
+                self.record.status.note(EntryKind::Drained, message + &skipped, now);
             }
             for owner in returning {
                 let message = format!(

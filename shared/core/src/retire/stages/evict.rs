@@ -7,7 +7,7 @@ use crate::{
     Period,
     drain::{Bypass, Deletion, EvictionPlanner, FailedEviction, Removal, Round, Terms},
     events, minutes,
-    objects::{Eviction, Node, Pod, Refusal},
+    objects::{Detached, Eviction, Node, Pod, Refusal},
     record::{CauseKind, Drain, EntryKind},
     retire::{Action, Cache, Flow, Need, Planner, REQUEUE_AFTER, RESERVE, Store, Wait},
     seconds,
@@ -35,6 +35,10 @@ pub(super) struct Watch {
 enum WatchStep {
     ExtraReplicas,
     Plan,
+    /// Since then.
+    Survey(Timestamp),
+    StoreSurvey,
+    Detach(Vec<(Pod, Detached)>),
     ListAgain,
     Send(Round),
     /// Whether to go on watching.
@@ -80,6 +84,11 @@ impl Planner<'_> {
     fn step_watch(&mut self, watch: &mut Watch, node: &Node, purpose: Purpose) -> Flow<Option<WatchStep>> {
         let next = match &watch.step {
             WatchStep::ExtraReplicas => self.tend_extra_replicas(node, purpose).map(|()| WatchStep::Plan)?,
+            WatchStep::Plan if self.needs_survey(purpose) => WatchStep::Survey(self.now),
+            &WatchStep::Survey(since) if self.survey(node, purpose, since)? => WatchStep::StoreSurvey,
+            WatchStep::Survey(_) => self.after_survey(purpose),
+            WatchStep::StoreSurvey => self.store(Store::Required).map(|()| self.after_survey(purpose))?,
+            WatchStep::Detach(pods) => self.detach_pods(pods).map(|()| WatchStep::Review(None))?,
             WatchStep::Plan => match self.waited_for(purpose) {
                 pods if !pods.is_empty() => {
                     match self.eviction_planner(&pods, purpose, |planner| planner.round()) {
@@ -109,6 +118,11 @@ impl Planner<'_> {
             }
         };
         Ok(Some(next))
+    }
+
+    fn after_survey(&self, purpose: Purpose) -> WatchStep {
+        let pods = self.pods_to_detach(purpose);
+        if pods.is_empty() { WatchStep::Plan } else { WatchStep::Detach(pods) }
     }
 
     fn follow_pods(&mut self, need: Need, purpose: Purpose) -> Flow<WatchStep> {
@@ -170,7 +184,7 @@ impl Planner<'_> {
                 self.back_out_for_claims_of(&self.waited_for(purpose))?;
             }
             // Once a pod is gone, only the record knows which volumes to wait for, and what was done to it.
-            if self.record_harm(round) | (self.status().claim_count() != self.seen.stored_claims) {
+            if self.record_harm(round, purpose) | (self.status().claim_count() != self.seen.stored_claims) {
                 self.store(Store::BestEffort)?;
             }
         } else if let Some((Action::Store(store), _)) = self.actions.first() {
@@ -182,7 +196,17 @@ impl Planner<'_> {
     }
 
     /// Entered before the calls, so that no crash leaves harm unrecorded. Returns whether there is any new.
-    fn record_harm(&mut self, round: &Round) -> bool {
+    fn record_harm(&mut self, round: &Round, purpose: Purpose) -> bool {
+        let pods = round.lanes.iter().flatten().chain(round.deletions.iter().map(|deletion| &deletion.pod));
+        let limit_of = |pod| self.eviction_planner(&[], purpose, |planner| planner.completion_limit(pod));
+        let (cut_short, timed_out): (Vec<_>, Vec<_>) =
+            pods.filter_map(|pod| Some((pod, limit_of(pod)?))).partition(|(_, limit)| self.now < *limit);
+        for (pod, _) in timed_out {
+            self.note(
+                EntryKind::Warning,
+                format!("pod {} has not completed within maxWait, and is evicted", pod.name),
+            );
+        }
         let (status, now, mut is_news) = (&mut self.record.status, self.now, false);
         for bypass in [Bypass::LastCall, Bypass::Teardown, Bypass::Unready] {
             let drain = status.drain.get_or_insert(Drain::begin(now));
@@ -205,7 +229,8 @@ impl Planner<'_> {
             is_news = true;
         }
         let drain = status.drain.get_or_insert(Drain::begin(now));
-        for pod in round.lanes.iter().flatten().filter(|pod| pod.do_not_disrupt.is_some()) {
+        let marked = round.lanes.iter().flatten().filter(|pod| pod.do_not_disrupt.is_some());
+        for pod in marked.chain(cut_short.into_iter().map(|(pod, _)| pod)) {
             is_news |= drain.disrupted_pods.insert(pod.name.clone());
         }
         is_news
@@ -262,7 +287,12 @@ impl Planner<'_> {
             now,
             is_uncordoned: seen.known_node().is_some_and(|node| !node.unschedulable),
             deadline: status.involuntary_deadline(),
-            last_call: remedies.is_some_and(|remedies| remedies.last_call),
+            waits_from: status.completion_wait_since.or(status.started_at()).unwrap_or(now),
+            // Someone else's drain has its own ways, and an unready node's pods complete nothing.
+            waits_end_at: match seen.known_node().is_some_and(Node::is_ready) && purpose != Purpose::Assist {
+                true => self.waits_end_at(),
+                false => Some(now),
+            },
             teardown: seen.in_teardown(now) && purpose != Purpose::Assist,
             honours_do_not_disrupt: self.honours_do_not_disrupt(),
             delete_unready_after: remedies
@@ -271,7 +301,9 @@ impl Planner<'_> {
         };
         let unbegun = Drain::begin(now);
         let drain = status.drain.as_ref().unwrap_or(&unbegun);
-        ask(EvictionPlanner { pods, pdbs: seen.pods.pdbs(), attempts: &seen.failed_evictions, drain, terms })
+        let (pdbs, attempts, kept) =
+            (seen.pods.pdbs(), &seen.failed_evictions, &self.cursor.scratch.drain.survey.kept);
+        ask(EvictionPlanner { pods, pdbs, attempts, drain, rules: seen.certain_rules(), kept, terms })
     }
 
     /// A drain is worth watching after recent progress, and when a pod is about to end.
@@ -279,6 +311,7 @@ impl Planner<'_> {
         let is_near = |at: Timestamp| at + seconds(2) > self.now && at < self.now + IDLE_AFTER;
         self.status().drain.as_ref().is_some_and(|drain| self.now < drain.progress_at + IDLE_AFTER)
             || self.waited_for(purpose).iter().any(|pod| pod.stops_by.is_some_and(is_near))
+            || (self.status().is_interrupted() && !self.cursor.scratch.drain.survey.kept.is_empty())
     }
 
     /// The next moment at which the plan changes by time alone. Plain retries can wait for the next reconcile.

@@ -7,13 +7,9 @@ use crate::{
     error::ApiErrorKind,
     objects::{Deployment, Node, ObjectName, Pod, Volume},
     record::EntryKind,
+    replicas::second_copy_objection,
     retire::{Action, Call, Flow, Need, Planner, caught},
 };
-
-fn deployment_of(pod: &Pod) -> Option<ObjectName> {
-    let owner = pod.owner.as_ref().filter(|owner| owner.kind == "Deployment")?;
-    Some(ObjectName::new(&pod.name.namespace, &owner.name))
-}
 
 impl Planner<'_> {
     /// Adds the replicas that are needed and removes those that have done their work. A failure here only leaves a
@@ -24,7 +20,7 @@ impl Planner<'_> {
         }
         let mut pods = self.waited_for(purpose);
         pods.retain(|pod| !pod.is_terminating());
-        let still_here: Vec<_> = pods.iter().filter_map(|pod| deployment_of(pod)).collect();
+        let still_here: Vec<_> = pods.iter().filter_map(|pod| pod.deployment()).collect();
         let mut tended = caught(self.remove_extra_replicas(&still_here))?;
         if self.may_add_replicas() {
             let surroundings = self.seen.pods.surroundings(Some(node), &[], self.now);
@@ -32,6 +28,7 @@ impl Planner<'_> {
                 surroundings
                     .obstacle(pod, None)
                     .is_some_and(|blocker| blocker.reason == Reason::PdbNeverAllows)
+                    && !self.starts_new_first(pod, purpose)
             });
             for pod in pods {
                 tended = tended.and(caught(self.add_extra_replica(pod))?);
@@ -68,7 +65,7 @@ impl Planner<'_> {
         else {
             return false;
         };
-        let deployment = deployment_of(pod);
+        let deployment = pod.deployment();
         let reason = self
             .seen
             .pods
@@ -82,16 +79,25 @@ impl Planner<'_> {
     }
 
     fn add_extra_replica(&mut self, pod: &Pod) -> Flow {
-        let Some((name, pdb)) = deployment_of(pod).zip(sole_pdb(pod, self.seen.pods.pdbs())) else {
+        let Some((name, pdb)) = pod.deployment().zip(sole_pdb(pod, self.seen.pods.pdbs())) else {
             return Ok(());
         };
         let deployment = self.read::<Option<Deployment>>(Need::Deployment(name.clone()))?;
-        let Some(deployment) = deployment.as_ref().filter(|deployment| self.scaled_to(deployment).is_none())
-        else {
+        let Some(deployment) = deployment else { return Ok(()) };
+        if let Some(scaled_to) = self.scaled_to(deployment) {
+            if deployment.replicas < scaled_to {
+                let message = format!(
+                    "something has taken the extra replica of Deployment {name} back, as Argo CD's self-heal does. \
+                     Fix: use StartNewFirst for it, leave `replicas` out of Git, or list it under ignoreDifferences"
+                );
+                self.note(EntryKind::Warning, message);
+            }
             return Ok(());
-        };
+        }
         let volumes = self.read::<Vec<Volume>>(Need::Volumes(pod.claim_names().collect()))?;
-        if let Some(objection) = extra_replica_objection(deployment, pdb, volumes) {
+        let is_autoscaled = *self.read::<bool>(Need::IsAutoscaled(name.clone()))?;
+        let objection = second_copy_objection(pod, Some(deployment), volumes);
+        if let Some(objection) = objection.or(extra_replica_objection(deployment, pdb, is_autoscaled)) {
             self.note(EntryKind::Remedy, format!("no extra replica for Deployment {name}: {objection}"));
             return Ok(());
         }

@@ -194,7 +194,7 @@ impl Planner<'_> {
     fn take_out_of_service(&mut self, node: &Node) -> Flow {
         let pods = self.read::<Vec<Pod>>(Need::PodsOn { node: node.name.clone(), in_a_hurry: false })?;
         let stranded: Vec<_> =
-            pods.iter().filter(|pod| pod.must_leave()).map(|pod| pod.name.clone()).collect();
+            pods.iter().filter(|pod| self.must_move(pod)).map(|pod| pod.name.clone()).collect();
         // The taint has cleared pods away that no record could be kept of.
         let is_open = |drain: &Drain| drain.drained_at.is_none() && !drain.cut_short;
         let was_freed_unrecorded = self.status().drain.as_ref().is_none_or(is_open)
@@ -209,7 +209,8 @@ impl Planner<'_> {
             drain.cut_short = true;
             drain.lose(drain.remaining_pods.clone());
         }
-        let needs_taint = self.seen.is_confirmed_down() && !(drain.claims.is_empty() && stranded.is_empty());
+        let needs_taint =
+            self.seen.is_confirmed_down() && (!drain.claims.is_empty() || pods.iter().any(Pod::must_leave));
         (drain.pods, drain.remaining) = (drain.pods.max(stranded.len() as u32), stranded.len() as u32);
         drain.cut_short |= !stranded.is_empty();
         drain.left_schedulable = false;

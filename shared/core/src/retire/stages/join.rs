@@ -1,5 +1,6 @@
 //! Holds a launch hook until the node can take pods.
 
+use super::agents::ready_since;
 use crate::{
     account::HookResult,
     blocker::{Blocker, Reason, Step},
@@ -8,7 +9,7 @@ use crate::{
     objects::Node,
     record::{Cause, CauseKind, Drain, Outcome, Phase, Record},
     repair::{self, MAX_FAILED_JOINS},
-    retire::{Call, Flow, Need, Planner, Store, Wait},
+    retire::{Call, Flow, Need, Planner, Store, Wait, caught},
     seconds,
 };
 
@@ -65,7 +66,15 @@ impl Planner<'_> {
             Node { unschedulable: node.unschedulable && now < deadline, ..node.clone() }
                 .is_initialized_like(None)
         };
-        if self.seen.node()?.is_some_and(is_usable) {
+        if let Some(node) = self.seen.node()?.filter(|node| is_usable(node)) {
+            // With no old node to compare it to, a DaemonSet that is broken everywhere must not stop all launches.
+            let limit = deadline.min(ready_since(node) + self.seen.limits().replace.join_timeout.0 / 3);
+            if now < limit
+                && let Ok(Some(why)) = caught(self.unready_agent(node, None))?
+            {
+                let blocker = Blocker::new(Reason::NodeJoining).about(why).then(Step::AnswerHook, limit);
+                return self.block(blocker, seconds(5)).end();
+            }
             return self.release_hooks(CauseKind::LaunchHook, "the node is Ready");
         }
         if now < deadline {

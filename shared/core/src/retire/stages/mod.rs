@@ -1,5 +1,6 @@
 //! The stages of a route. Each returns `Ok` when its work is done.
 
+mod agents;
 mod assignments;
 mod blockers;
 mod capacity_lock;
@@ -9,15 +10,21 @@ mod drain;
 mod empty;
 mod evict;
 mod extra_replica;
+mod holds;
 mod involuntary;
 mod join;
 mod local_volumes;
+mod recovery;
 mod release_surge;
 mod repair;
+mod replacement;
+mod start_new_first;
 mod surge;
+mod survey;
 mod terminate;
 mod voluntary;
 mod waits;
+mod zones;
 
 pub(super) use capacity_lock::READ_LAG;
 pub(super) use drain::{DrainProgress, Purpose};

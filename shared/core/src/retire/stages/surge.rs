@@ -1,23 +1,30 @@
-//! Scales the group up by one, exactly once, and finds the node that this brings.
+//! Scales the group up by one, exactly once.
 //!
-//! Auto Scaling has no compare-and-swap and no idempotency token. If the outcome of the call is unknown, the group's
-//! size tells it, and no other retirement changes that size until it has.
+//! Auto Scaling has no compare-and-swap. If the outcome of a call is unknown, the group's size tells it, and no other
+//! retirement changes that size until it has.
 
-use super::assignments::ReplacementAssignments;
+use jiff::SignedDuration;
+
+use super::capacity_lock::CapacityLock;
 use crate::{
-    InstanceId,
-    account::{Activity, Group, Members, Resize},
-    blocker::{Blocker, Reason, Step},
+    account::{Group, Launch, Members, Resize},
+    blocker::{Blocker, Reason},
     error::ApiErrorKind,
     marks::Mark,
-    objects::{Node, Pod, Resources},
+    objects::Node,
     policy::{Rules, Strategy},
-    record::{CauseKind, EntryKind, Lift, MaxSize, Phase, Replacement, Surge, SurgeState},
-    retire::{Action, Call, Flow, Need, NodePatch, Planner, Sent, Store, Target, Wait, caught},
+    record::{CauseKind, EntryKind, LaunchFallback, Lift, MaxSize, Phase, Surge, SurgeState, ZonalLaunch},
+    retire::{Call, Flow, Need, NodePatch, Planner, Sent, Store, Wait},
     seconds,
+    zones::{ReplacementZone, ZoneNeed},
 };
 
-impl<'a> Planner<'a> {
+/// How long room that one retirement has made in a group is left to it.
+const ROOM_KEPT_FOR: SignedDuration = seconds(60);
+/// How long a launch has to show in the desired capacity, before that is set to match.
+const LAUNCH_COUNTED_WITHIN: SignedDuration = seconds(2);
+
+impl Planner<'_> {
     pub(in crate::retire) fn needs_replacement(&self, rules: &Rules) -> bool {
         let (seen, status) = (self.seen, self.status());
         let is_dead = status.admitted_for() == Some(CauseKind::Repair)
@@ -25,13 +32,18 @@ impl<'a> Planner<'a> {
         let wants_one =
             rules.replace.strategy == Strategy::ReplaceFirst && seen.owner().can_surge() && !is_dead;
         let is_member = seen.group().is_some() && seen.lifecycle().is_some();
-        is_member && !status.has(CauseKind::Surplus) && (status.surge.is_some() || wants_one)
+        is_member
+            && !status.has(CauseKind::Surplus)
+            && status.launch_fallback != Some(LaunchFallback::DrainFirst)
+            && (status.surge.is_some() || wants_one)
     }
 
     /// Done once there is a Ready replacement, or none is needed.
     pub(in crate::retire) fn surge(&mut self) -> Flow {
-        if let Some((Call::ScaleUp { group, size }, sent)) = self.writes().next() {
-            return self.after_scale_up(group, *size, sent);
+        match self.writes().next_back() {
+            Some((Call::ScaleUp { group, size }, sent)) => return self.after_scale_up(group, *size, sent),
+            Some((Call::Launch { group, zone, .. }, sent)) => return self.after_launch(group, zone, sent),
+            _ => {}
         }
         let (seen, surge) = (self.seen, self.status().surge.clone());
         let Some(group) = seen.group().filter(|_| self.needs_replacement(seen.limits())) else {
@@ -44,7 +56,7 @@ impl<'a> Planner<'a> {
         self.record.status.phase = Phase::Replacing;
         self.store(Store::Required)?;
         self.patch_own_node(NodePatch::adding([Mark::NoScaleDown, Mark::Next]))?;
-        match surge {
+        match surge.filter(|surge| surge.state != SurgeState::RoomMade) {
             None if group.suspends("Launch") => {
                 self.wait_for(Blocker::new(Reason::GroupSuspended).about("Launch"))
             }
@@ -58,6 +70,7 @@ impl<'a> Planner<'a> {
     }
 
     fn scale_up(&mut self, name: &str) -> Flow {
+        let need = self.zone_need()?;
         let lock = self.lock(name)?;
         let Some(group) = self.read_current_group(lock, name, Members::With)? else {
             return Wait::Again.end();
@@ -73,17 +86,107 @@ impl<'a> Planner<'a> {
                 Blocker::new(Reason::CapacityBusy).about("it has more instances than its desired capacity"),
             );
         }
+        self.check_room(lock, group)?;
+        let zone = self.zone_to_launch_in(lock, group, need)?;
+        let (raised, mut surge) = (group.desired + 1, self.intended_surge(lock, group));
+        let (group, max) = (group.clone(), (group.desired >= group.max).then_some(raised));
+        let client_token = format!("{}-{}", self.id(), self.now.as_millisecond());
+        surge.zonal_launch = zone.clone().map(|zone| ZonalLaunch {
+            zone,
+            client_token: max.is_none().then(|| client_token.clone()),
+            instance: None,
+        });
+        let call = match zone {
+            Some(zone) if max.is_none() => Call::Launch { group, zone, client_token },
+            zone => Call::ScaleUp { group, size: Resize { desired: zone.is_none().then_some(raised), max } },
+        };
+        self.write_once(call, |status| status.surge = Some(surge))?.check()
+    }
+
+    /// One record accounts for one raise of `MaxSize`, so the room that it makes is left to it.
+    fn check_room(&mut self, lock: CapacityLock<'_>, group: &Group) -> Flow {
+        let busy = |why| Blocker::new(Reason::CapacityBusy).about(why);
+        if self.status().surge.is_none() {
+            let is_kept = |surge: &Surge| {
+                surge.state == SurgeState::RoomMade && self.now < surge.changed_at + ROOM_KEPT_FOR
+            };
+            let kept = lock
+                .outstanding()
+                .filter(|(status, surge)| status.outcome().is_none() && is_kept(surge))
+                .count();
+            if kept > 0 && group.desired as usize + kept >= group.max as usize {
+                return self.block(busy("another retirement is about to launch"), seconds(2)).end();
+            }
+        } else if group.desired >= group.max {
+            if lock.outstanding().any(|(_, other)| other.is_standing() && other.max_size.state == Lift::None)
+            {
+                return self.wait_for(busy("another retirement uses the room that was added"));
+            }
+            self.abandon_surge("the group now uses the room that was added");
+            self.record.status.surge = None;
+            return Wait::Again.end();
+        }
+        Ok(())
+    }
+
+    /// `None`: the group may choose.
+    fn zone_to_launch_in(
+        &mut self,
+        lock: CapacityLock<'_>,
+        group: &Group,
+        need: ZoneNeed,
+    ) -> Flow<Option<String>> {
+        let fallback = self.status().launch_fallback;
+        let zone = self.seen.instance().map(|instance| instance.zone.clone()).unwrap_or_default();
+        let replaced =
+            lock.others.iter().filter(|other| other.status.is_active() && other.status.has_usable_surge());
+        let replaced: Vec<_> = replaced.map(|other| &other.instance).collect();
+        let group =
+            Group { can_launch_in_zone: group.can_launch_in_zone && fallback.is_none(), ..group.clone() };
+        match group.replacement_zone(self.id(), need, &replaced) {
+            ReplacementZone::Same => return Ok(Some(zone)),
+            // A zone that has no capacity now may have none to refill it with.
+            _ if fallback == Some(LaunchFallback::AnyZone) => {}
+            ReplacementZone::AfterDrain => {
+                let why =
+                    format!("no instance can be launched into {zone} by name, where a volume needs one");
+                return self.drain_first(&why);
+            }
+            ReplacementZone::Uncertain if fallback.is_none() => self.note(
+                EntryKind::Remedy,
+                format!(
+                    "LaunchInstances does not support the group, so the replacement may not go to {zone}"
+                ),
+            ),
+            ReplacementZone::Uncertain | ReplacementZone::Any => {}
+        }
+        Ok(None)
+    }
+
+    fn drain_first<T>(&mut self, why: &str) -> Flow<T> {
+        self.record.status.launch_fallback = Some(LaunchFallback::DrainFirst);
+        self.note(
+            EntryKind::Warning,
+            format!("the node is drained before its replacement is launched, because {why}"),
+        );
+        Wait::Again.end()
+    }
+
+    fn intended_surge(&self, lock: CapacityLock<'_>, group: &Group) -> Surge {
         // Launches are interchangeable, so one that another retirement still waits for may serve this one.
         let waiting = lock.active().filter_map(|status| status.surge.as_ref());
-        let waiting =
-            waiting.filter(|other| other.replacement().is_none() && !other.earlier_members.is_empty());
+        let waiting = waiting.filter(|other| {
+            other.replacement().is_none()
+                && !other.earlier_members.is_empty()
+                && other.state != SurgeState::RoomMade
+        });
         let earlier = waiting.map(|other| other.earlier_members.clone()).reduce(|mut earlier, other| {
             earlier.retain(|id| other.contains(id));
             earlier
         });
-        let raised =
-            lock.outstanding().map(|(_, other)| other.max_size).filter(|max| max.state != Lift::None);
-        let surge = Surge {
+        let own = self.status().surge.as_ref().map(|surge| surge.max_size);
+        let raised = lock.outstanding().map(|(_, other)| other.max_size).chain(own);
+        Surge {
             group: group.name.clone(),
             state: SurgeState::Requested,
             changed_at: self.now,
@@ -92,29 +195,25 @@ impl<'a> Planner<'a> {
             earlier_members: earlier
                 .unwrap_or_else(|| group.members.iter().map(|member| member.id.clone()).collect()),
             max_size: MaxSize {
-                state: Lift::None,
-                original: raised.map(|max| max.original).fold(group.max, u32::min),
+                state: own.map_or(Lift::None, |own| own.state),
+                original: raised
+                    .filter(|max| max.state != Lift::None)
+                    .map(|max| max.original)
+                    .fold(group.max, u32::min),
                 before: group.max,
             },
-        };
-        let size = Resize {
-            desired: Some(group.desired + 1),
-            max: (group.desired >= group.max).then_some(group.desired + 1),
-        };
-        self.write_once(Call::ScaleUp { group: group.clone(), size }, |status| status.surge = Some(surge))?
-            .check()
+            zonal_launch: None,
+        }
     }
 
     fn after_scale_up(&mut self, group: &Group, size: Resize, sent: &Sent) -> Flow {
         match sent {
             Sent::Outdated => Wait::Until(self.now + seconds(1)).end(),
-            Sent::Rejected(error) if error.kind == ApiErrorKind::Refused => {
-                let fix = if size.max.is_some() {
-                    "; give the group a maximum above its desired capacity"
-                } else {
-                    ""
-                };
-                self.give_up(&format!("the group's capacity could not be raised: {error}{fix}"))
+            Sent::Rejected(error) if error.kind == ApiErrorKind::Refused && size.max.is_some() => self.drain_first(
+                &format!("the group's maximum could not be raised: {error}. Fix: give it a maximum above its desired capacity"),
+            ),
+            Sent::Rejected(error) if error.kind == ApiErrorKind::Refused && self.status().surge.as_ref().is_none_or(|it| it.launched().is_none()) => {
+                self.give_up(&format!("the group's capacity could not be raised: {error}"))
             }
             sent => {
                 sent.check()?;
@@ -124,108 +223,44 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// Keeps Cluster Autoscaler off the replacement, or looks for another if it is no longer fit.
-    fn keep_replacement(&mut self, replacement: &Replacement) -> Flow {
-        let (old, node) =
-            (self.seen.node()?, self.read::<Option<Node>>(Need::NodeNamed(replacement.node.clone()))?);
-        let is_fit = |node: &&Node| {
-            node.instance.as_ref() == Some(&replacement.instance) && node.is_initialized_like(old)
+    fn after_launch(&mut self, group: &Group, zone: &str, sent: &Sent) -> Flow {
+        let (fallback, why) = match sent {
+            Sent::Answered(Launch::Started(_)) => return self.count_launch(group),
+            Sent::Answered(Launch::Failed(why)) => (LaunchFallback::AnyZone, why),
+            Sent::Rejected(error) if error.kind == ApiErrorKind::Refused => {
+                (LaunchFallback::WithoutLaunchInstances, &error.message)
+            }
+            sent => return sent.check().and(Wait::Until(self.now + seconds(1)).end()),
         };
-        if let Some(node) = node.as_ref().filter(is_fit) {
-            return self.act(Action::PatchNode(
-                Target::Node(Box::new(node.clone())),
-                NodePatch::adding([Mark::NoScaleDown]),
-            ));
-        }
-        self.restore_replacement_node()?;
-        self.record.status.change_surge(self.now, |surge| surge.set_replacement(None));
+        self.record.status.launch_fallback = Some(fallback);
+        self.note(
+            EntryKind::Remedy,
+            format!("could not launch into {zone}, so the group chooses the zone: {why}"),
+        );
         Wait::Again.end()
     }
 
-    fn await_replacement(&mut self, surge: &Surge) -> Flow {
-        let (old, now, timeout) = (self.seen.node()?, self.now, self.seen.limits().replace.join_timeout);
-        let Some(group) = self.read_group(&surge.group, Members::With)? else { return Wait::Again.end() };
-        let limit = surge.changed_at + timeout.0;
-        let new =
-            self.new_members(group, surge, self.seen.is_first_reconcile_this_minute(now) || now >= limit)?;
-        let in_service = |id: &InstanceId| {
-            group.members.iter().any(|member| member.id == *id && member.lifecycle.in_service())
-        };
-        let mut ready: Vec<_> = new.iter().filter_map(|(id, node)| Some((id, node.as_ref()?))).collect();
-        ready.retain(|(id, node)| in_service(id) && node.is_initialized_like(old));
-        let wanted = if ready.is_empty() { Resources::new() } else { self.extended_requests(old)? };
-        let lacking = ready.iter().find_map(|(_, node)| node.lacks(&wanted));
-        ready.retain(|(_, node)| node.lacks(&wanted).is_none());
-        if !ready.is_empty() {
-            let assignments = ReplacementAssignments::beside(surge, None, self.lock(&surge.group)?.others);
-            if let Some((id, node)) = ready.into_iter().find(|(id, _)| assignments.is_free(id)) {
-                let replacement = Replacement { instance: id.clone(), node: node.name.clone() };
-                self.record.status.change_surge(now, |surge| surge.set_replacement(Some(replacement)));
-                self.note(
-                    EntryKind::ReplacementReady,
-                    format!("the replacement {} ({id}) is Ready", node.name),
-                );
-                return Wait::Again.end();
+    /// AWS implies that a launch raises the desired capacity, and does not promise it. If it has not, the group
+    /// would terminate an instance of its own choice.
+    fn count_launch(&mut self, before: &Group) -> Flow {
+        let Some(surge) = self.status().surge.clone() else { return Wait::Again.end() };
+        for not_before in [None, Some(surge.changed_at + LAUNCH_COUNTED_WITHIN)] {
+            let need = Need::Group {
+                name: before.name.clone(),
+                members: Members::Without,
+                not_before,
+                in_a_hurry: false,
+            };
+            match self.read::<Option<Group>>(need)? {
+                Some(group) if group.desired == before.desired => {}
+                Some(group) if surge.shows_in(group) => {
+                    self.confirm_scale_up();
+                    return Wait::Again.end();
+                }
+                _ => return self.wait_for_unknown_write(),
             }
         }
-        let state = match lacking {
-            Some(resource) => format!("the new node does not offer {resource}"),
-            None if new.is_empty() => "no instance has launched".to_owned(),
-            None => "an instance has launched, but is no Ready, schedulable node".to_owned(),
-        };
-        if now < limit {
-            let requeue_after = (now.duration_since(surge.changed_at) / 4).clamp(seconds(5), seconds(15));
-            return self
-                .block(
-                    Blocker::new(Reason::ReplacementJoining).about(state).then(Step::GiveUp, limit),
-                    requeue_after,
-                )
-                .end();
-        }
-        let activities = caught(self.read::<Vec<Activity>>(Need::Activities(surge.group.clone())))?;
-        let mut recent = activities
-            .into_iter()
-            .flatten()
-            .filter(|activity| activity.started_at + seconds(60) >= surge.changed_at);
-        let because = recent
-            .find_map(|activity| Some(format!(" ({})", activity.failure.as_ref()?)))
-            .unwrap_or_default();
-        self.record.status.join_failed = true;
-        self.give_up(&format!("no replacement within {timeout}: {state}{because}"))
-    }
-
-    /// The most of each extended resource that one of the old node's pods asks for.
-    fn extended_requests(&self, old: Option<&Node>) -> Flow<Resources> {
-        let Some(node) = old.filter(|node| node.extended_resources().next().is_some()) else {
-            return Ok(Resources::new());
-        };
-        let pods = self.read::<Vec<Pod>>(Need::PodsOn { node: node.name.clone(), in_a_hurry: false })?;
-        let most = |name: &String| {
-            let requests =
-                pods.iter().filter(|pod| pod.must_leave()).filter_map(|pod| pod.placement.requests.get(name));
-            Some((name.clone(), *requests.max()?))
-        };
-        Ok(node.extended_resources().filter_map(most).collect())
-    }
-
-    /// The members that came after the scale-up, each with its Node.
-    pub(super) fn new_members(
-        &self,
-        group: &Group,
-        surge: &Surge,
-        may_list: bool,
-    ) -> Flow<&'a Vec<(InstanceId, Option<Node>)>> {
-        // `may_list` follows the clock, and one answer is enough.
-        let asked = self.reads.iter().map(|(need, _)| need).find(|need| matches!(need, Need::NodesOf { .. }));
-        let earlier: std::collections::BTreeSet<_> =
-            surge.earlier_members.iter().chain([self.id()]).collect();
-        let new = group
-            .members
-            .iter()
-            .filter(|member| member.lifecycle.is_capacity() && !earlier.contains(&member.id));
-        self.read(asked.cloned().unwrap_or_else(|| Need::NodesOf {
-            instances: new.map(|member| member.id.clone()).collect(),
-            may_list,
-        }))
+        let size = Resize { desired: Some(before.desired + 1), max: None };
+        self.write_once(Call::ScaleUp { group: before.clone(), size }, |_| {})?.check()
     }
 }

@@ -1,14 +1,12 @@
 //! What only a voluntary retirement does: it checks that it may go on, and gives up when it is stuck.
 
-use std::collections::BTreeSet;
-
 use jiff::Timestamp;
 
 use crate::{
     blocker::{Blocker, Reason, Step},
     error::{ApiError, ApiErrorKind},
     marks,
-    objects::{Node, Pod, Volume},
+    objects::{Node, Pod},
     record::{Cause, CauseKind, FailingCall, Outcome, Phase},
     retire::{Flow, Need, Planner, REQUEUE_AFTER, Wait},
     seconds,
@@ -76,7 +74,7 @@ impl Planner<'_> {
         // With maintenance an hour away, a drain that leaves a pod pending beats none.
         if node.is_ready() && !self.status().causes.iter().any(|cause| cause.is_urgent(self.now)) {
             let pods = self.read::<Vec<Pod>>(Need::PodsOn { node: node.name.clone(), in_a_hurry: false })?;
-            let pods: Vec<_> = pods.iter().filter(|pod| pod.must_leave()).collect();
+            let pods: Vec<_> = pods.iter().filter(|pod| self.must_move(pod)).collect();
             let on_node =
                 marks::do_not_disrupt(node).map(|key| Blocker::new(Reason::DoNotDisrupt).about(key));
             let on_pod = pods.iter().find_map(|pod| {
@@ -101,38 +99,6 @@ impl Planner<'_> {
                 .block(Blocker::new(Reason::TrafficStopping).about("they have not been read yet"), seconds(2))
                 .end(),
         }
-    }
-
-    /// A pod with a zonal volume needs another node in its zone. Karpenter launches one for it.
-    fn check_zones(&mut self, node: &Node, pods: &[&Pod]) -> Flow {
-        let claims: Vec<_> = pods.iter().flat_map(|pod| pod.claim_names()).collect();
-        if claims.is_empty() || self.seen.owner().node_pool().is_some() {
-            return Ok(());
-        }
-        for volume in
-            self.read::<Vec<Volume>>(Need::Volumes(claims))?.iter().filter(|volume| !volume.zones.is_empty())
-        {
-            let Some(pod) = pods.iter().find(|pod| pod.claim_names().any(|claim| claim == volume.claim))
-            else {
-                continue;
-            };
-            let can_run_it = |other: &Node| {
-                other.name != node.name
-                    && other.is_ready()
-                    && !other.unschedulable
-                    && pod.placement.fits(other)
-            };
-            let mut has_a_place = false;
-            for zone in BTreeSet::from_iter(&volume.zones) {
-                has_a_place |=
-                    self.read::<Vec<Node>>(Need::NodesInZone(zone.clone()))?.iter().any(can_run_it);
-            }
-            if !has_a_place {
-                return self
-                    .wait_for(Blocker::on(pod, Reason::NoNodeInZone).about(volume.zones.join(" or ")));
-            }
-        }
-        Ok(())
     }
 
     /// An interruption, a dead machine and imminent maintenance take the pod whatever it asks.
@@ -186,7 +152,8 @@ impl Planner<'_> {
             Ok(wait) => wait,
         };
         let (status, now) = (self.status(), self.now);
-        let is_held_back = status.is_blocked_by(Reason::Paused) || status.is_blocked_by(Reason::Brake);
+        let is_held_back =
+            [Reason::Paused, Reason::Brake, Reason::Held].into_iter().any(|it| status.is_blocked_by(it));
         let is_stuck = status.outcome().is_none()
             && status.termination.is_none()
             && !status.blockers.iter().any(|blocker| blocker.reason.limits_itself())

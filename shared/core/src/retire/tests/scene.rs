@@ -76,6 +76,7 @@ impl Scene {
             lifecycle,
             protected_from_scale_in: false,
             instance_type: "m7i.large".into(),
+            zone: "eu-west-1a".into(),
             launch: None,
         };
         let mut policy = Policy::default();

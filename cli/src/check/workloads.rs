@@ -1,0 +1,172 @@
+//! What a voluntary drain would do to each workload, when the nodes go one at a time.
+
+use std::collections::BTreeMap;
+
+use offramp_core::{
+    objects::{ACTION_ANNOTATION, Deployment, Node, Owner, Pdb, Pod, Volume},
+    policy::{PodAction, Rules},
+    replicas::second_copy_objection,
+};
+use serde::Serialize;
+
+use super::room::Room;
+
+/// What is known of the rest of the cluster. Each list may be empty.
+#[derive(Default, Clone, Copy)]
+pub struct Elsewhere<'a> {
+    pub nodes: &'a [Node],
+    pub deployments: &'a [Deployment],
+    pub volumes: &'a [Volume],
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct WorkloadForecast {
+    pub namespace: String,
+    pub workload: Owner,
+    /// The rule in the policy that selects its pods.
+    pub rule: Option<String>,
+    /// What is done, after any refusal.
+    pub action: PodAction,
+    pub order: Option<i32>,
+    pub ready: usize,
+    /// The fewest that would be Ready at any moment.
+    pub lowest_ready: usize,
+    /// The most pods of one node that would fit on no other. They need the replacement.
+    pub pods_without_room: usize,
+    /// Why the action is not the one that was asked for.
+    pub refusal: Option<String>,
+}
+
+type Key<'a> = (&'a str, Owner);
+
+fn key_of(pod: &Pod) -> Key<'_> {
+    let itself = || Owner { kind: "Pod".to_owned(), name: pod.name.name.clone() };
+    (&pod.name.namespace, pod.owner.clone().unwrap_or_else(itself))
+}
+
+impl Elsewhere<'_> {
+    /// `pods` are those on the nodes, and all others of their namespaces.
+    pub fn forecast(&self, nodes: &[(&Node, Rules)], pods: &[Pod], pdbs: &[Pdb]) -> Vec<WorkloadForecast> {
+        let (mut pods_on, mut counts) =
+            (BTreeMap::<&str, Vec<&Pod>>::new(), BTreeMap::<Key, (usize, usize)>::new());
+        for pod in pods.iter().filter(|pod| !pod.is_finished() && !pod.is_terminating()) {
+            pods_on.entry(pod.node.as_deref().unwrap_or_default()).or_default().push(pod);
+            let (live, ready) = counts.entry(key_of(pod)).or_default();
+            (*live, *ready) = (*live + 1, *ready + usize::from(pod.ready));
+        }
+        let room = Room::of(self.nodes, &pods_on, self.volumes);
+        let (mut forecasts, mut floors) = (BTreeMap::<Key, WorkloadForecast>::new(), BTreeMap::new());
+        for (node, rules) in nodes {
+            let mut leaving = pods_on.get(node.name.as_str()).cloned().unwrap_or_default();
+            leaving.retain(|pod| pod.must_leave());
+            leaving.sort_by_key(|pod| key_of(pod));
+            let returning: Vec<_> = leaving.iter().copied().filter(|pod| pod.workload().is_some()).collect();
+            let homeless = room.as_ref().map(|room| room.homeless(node, &returning)).unwrap_or_default();
+            for here in leaving.chunk_by(|one, other| key_of(one) == key_of(other)) {
+                let (pod, key) = (here[0], key_of(here[0]));
+                let (live, ready) = counts[&key];
+                let forecast =
+                    forecasts.entry(key.clone()).or_insert_with(|| self.before_any_drain(pod, rules, ready));
+                let floor = *floors.entry(key.clone()).or_insert_with(|| {
+                    let by_pdb =
+                        pdbs.iter().filter(|pdb| pdb.covers(pod)).map(|pdb| pdb.desired_healthy as usize);
+                    by_pdb.fold(usize::from(live > 1 && pod.workload().is_some()), usize::max).min(ready)
+                });
+                let left = ready - here.iter().filter(|pod| pod.ready).count();
+                forecast.lowest_ready = forecast.lowest_ready.min(match forecast.action {
+                    PodAction::StartNewFirst | PodAction::WaitForCompletion => ready,
+                    PodAction::Skip => left,
+                    PodAction::Evict => left.max(floor),
+                });
+                let without_room = homeless.iter().filter(|pod| key_of(pod) == key).count();
+                forecast.pods_without_room = forecast.pods_without_room.max(without_room);
+            }
+        }
+        forecasts.into_values().collect()
+    }
+
+    /// What is done to the pod, after any refusal.
+    pub(super) fn action_for(&self, pod: &Pod, rules: &Rules) -> PodAction {
+        match rules.treatment(pod).action {
+            PodAction::StartNewFirst => self.before_any_drain(pod, rules, 0).action,
+            action => action,
+        }
+    }
+
+    fn before_any_drain(&self, pod: &Pod, rules: &Rules, ready: usize) -> WorkloadForecast {
+        let treatment = rules.treatment(pod);
+        let refusal = match (treatment.action, &pod.action) {
+            (PodAction::StartNewFirst, _) => {
+                let deployment =
+                    self.deployments.iter().find(|it| Some(&it.name) == pod.deployment().as_ref());
+                let is_its = |volume: &&Volume| pod.claim_names().any(|claim| claim == volume.claim);
+                let volumes: Vec<_> = self.volumes.iter().filter(is_its).cloned().collect();
+                second_copy_objection(pod, deployment, &volumes)
+                    .map(|why| format!("StartNewFirst is refused: {why}"))
+            }
+            (_, Some(text)) if treatment.rule.is_none() && PodAction::named(text).is_none() => Some(format!(
+                "{ACTION_ANNOTATION} is {text:?}, and must be Evict, WaitForCompletion, Skip or StartNewFirst"
+            )),
+            _ => None,
+        };
+        let (namespace, workload) = key_of(pod);
+        WorkloadForecast {
+            namespace: namespace.to_owned(),
+            workload,
+            rule: treatment.rule.map(str::to_owned),
+            action: if refusal.is_some() { PodAction::Evict } else { treatment.action },
+            order: treatment.order,
+            ready,
+            lowest_ready: ready,
+            pods_without_room: 0,
+            refusal,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use offramp_core::policy::Policy;
+    use serde_json::json;
+
+    use super::*;
+    use crate::check::fixtures::{node, pdb, pod};
+
+    fn replicas(app: &str, on: &[u64]) -> Vec<Pod> {
+        let numbered = |(index, on): (usize, &u64)| Pod { uid: format!("{app}{index}"), ..pod(app, *on) };
+        on.iter().enumerate().map(numbered).collect()
+    }
+
+    #[test]
+    fn each_workload_dips_as_far_as_its_pdb_its_rule_and_its_last_ready_pod_allow() {
+        let spec = json!({"workloads": [{"name": "calm", "selector": {"matchExpressions": [
+            {"key": "app", "operator": "In", "values": ["gateway", "legacy"]}]}, "action": "StartNewFirst"}]});
+        let rules = Policy::from_spec(&spec).unwrap().rules;
+        let apps = [
+            ("api", &[1, 1, 1, 2][..]),
+            ("gateway", &[1]),
+            ("legacy", &[1]),
+            ("solo", &[1]),
+            ("web", &[1; 5]),
+        ];
+        let pods: Vec<_> = apps.iter().flat_map(|(app, on)| replicas(app, on)).collect();
+        let deployments =
+            [Deployment { name: pods[5].deployment().unwrap(), recreate: true, ..Deployment::default() }];
+        let elsewhere = Elsewhere { deployments: &deployments, ..Elsewhere::default() };
+        let forecasts = elsewhere.forecast(&[(&node(1), rules)], &pods, &[pdb("api", 3, 4, 4)]);
+        let dips: Vec<_> =
+            forecasts.iter().map(|it| (it.ready, it.lowest_ready, it.rule.is_some())).collect();
+        assert_eq!(dips, [(4, 3, false), (1, 1, true), (1, 0, true), (1, 0, false), (5, 1, false)]);
+        assert!(forecasts[2].refusal.as_ref().unwrap().contains("Recreate"));
+    }
+
+    #[test]
+    fn pods_take_the_room_that_is_left_one_after_another() {
+        let nodes = [1, 2].map(|number| Node { allocatable: [("cpu".into(), 4_000)].into(), ..node(number) });
+        let mut pods = replicas("web", &[1, 1, 1, 2]);
+        pods.iter_mut().for_each(|pod| pod.placement.requests = [("cpu".into(), 1_300)].into());
+        let elsewhere = Elsewhere { nodes: &nodes, ..Elsewhere::default() };
+        assert_eq!(elsewhere.forecast(&[(&nodes[0], Rules::default())], &pods, &[])[0].pods_without_room, 1);
+    }
+}

@@ -1,0 +1,71 @@
+//! What a sweep keeps of all pods.
+
+use std::collections::HashMap;
+
+use jiff::Timestamp;
+
+use super::Machines;
+use crate::{
+    blocker::{Blocker, Reason, Step},
+    objects::{ObjectName, PodBrief},
+    policy::{PodAction, Rules},
+};
+
+/// By node, for those that have any pod that would have to leave.
+#[derive(Debug, Default)]
+pub struct PodCensus(HashMap<String, Residents>);
+
+#[derive(Debug, Default)]
+struct Residents {
+    marked: Option<(ObjectName, String)>,
+    to_complete: Vec<PodBrief>,
+}
+
+impl PodCensus {
+    /// Returns what takes each pod into this census.
+    pub fn counter<'a>(&'a mut self, machines: &'a Machines<'_>) -> impl FnMut(PodBrief) + Send + 'a {
+        let rules =
+            machines.values().filter_map(|machine| Some((machine.node?.name.as_str(), &*machine.rules)));
+        let rules: HashMap<&str, &Rules> = rules.collect();
+        move |pod| {
+            if pod.belongs_to_node {
+                return;
+            }
+            let action = rules.get(pod.node.as_str()).map(|rules| rules.treatment_of_brief(&pod).action);
+            let to_complete = (action == Some(PodAction::WaitForCompletion)).then(|| pod.clone());
+            let residents = self.0.entry(pod.node).or_default();
+            residents.marked = residents.marked.take().or(pod.do_not_disrupt.map(|key| (pod.name, key)));
+            residents.to_complete.extend(to_complete);
+        }
+    }
+
+    pub fn is_empty(&self, node: &str) -> bool {
+        !self.0.contains_key(node)
+    }
+
+    /// A pod that asks not to be disrupted, and the annotation with which it does.
+    pub fn marked_pod(&self, node: &str) -> Option<&(ObjectName, String)> {
+        self.0.get(node)?.marked.as_ref()
+    }
+
+    /// The blocker of the pod that is waited for longest. Those that come after one `maxWait` hold the node in the
+    /// queue no more, or a stream of them would for ever.
+    pub(super) fn completing(
+        &self,
+        node: &str,
+        rules: &Rules,
+        since: Timestamp,
+        now: Timestamp,
+    ) -> Option<Blocker> {
+        let blocker = |pod: &PodBrief| {
+            let treatment = rules.treatment_of_brief(pod);
+            let limit = since.max(pod.created_at) + treatment.max_wait;
+            (pod.created_at < since + treatment.max_wait && now < limit).then(|| Blocker {
+                pod: Some(pod.name.clone()),
+                owner: pod.owner.clone(),
+                ..Blocker::new(Reason::PodCompleting).about(treatment.source()).then(Step::Start, limit)
+            })
+        };
+        self.0.get(node)?.to_complete.iter().filter_map(blocker).max_by_key(|it| it.next.map(|next| next.at))
+    }
+}

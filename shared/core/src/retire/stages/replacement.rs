@@ -1,0 +1,134 @@
+//! Finds the node that a scale-up has brought, once it can take the old one's pods.
+
+use super::assignments::ReplacementAssignments;
+use crate::{
+    InstanceId,
+    account::{Activity, Group, Members},
+    blocker::{Blocker, Reason, Step},
+    marks::Mark,
+    objects::{Node, Pod, Resources},
+    record::{EntryKind, Replacement, Surge},
+    retire::{Action, Flow, Need, NodePatch, Planner, Target, Wait, caught},
+    seconds,
+};
+
+impl<'a> Planner<'a> {
+    /// Keeps Cluster Autoscaler off the replacement, or looks for another if it is no longer fit.
+    pub(super) fn keep_replacement(&mut self, replacement: &Replacement) -> Flow {
+        let (old, node) =
+            (self.seen.node()?, self.read::<Option<Node>>(Need::NodeNamed(replacement.node.clone()))?);
+        let is_fit = |node: &&Node| {
+            node.instance.as_ref() == Some(&replacement.instance) && node.is_initialized_like(old)
+        };
+        if let Some(node) = node.as_ref().filter(is_fit) {
+            return self.act(Action::PatchNode(
+                Target::Node(Box::new(node.clone())),
+                NodePatch::adding([Mark::NoScaleDown]),
+            ));
+        }
+        self.restore_replacement_node()?;
+        self.record.status.change_surge(self.now, |surge| surge.set_replacement(None));
+        Wait::Again.end()
+    }
+
+    pub(super) fn await_replacement(&mut self, surge: &Surge) -> Flow {
+        let (old, now, timeout) = (self.seen.node()?, self.now, self.seen.limits().replace.join_timeout);
+        let Some(group) = self.read_group(&surge.group, Members::With)? else { return Wait::Again.end() };
+        let limit = surge.changed_at + timeout.0;
+        let new =
+            self.new_members(group, surge, self.seen.is_first_reconcile_this_minute(now) || now >= limit)?;
+        let in_service = |id: &InstanceId| {
+            group.members.iter().any(|member| member.id == *id && member.lifecycle.in_service())
+        };
+        let mut ready: Vec<_> = new.iter().filter_map(|(id, node)| Some((id, node.as_ref()?))).collect();
+        ready.retain(|(id, node)| in_service(id) && node.is_initialized_like(old));
+        let wanted = if ready.is_empty() { Resources::new() } else { self.extended_requests(old)? };
+        let (mut fit, mut unfit) = (Vec::new(), None);
+        for (id, node) in ready {
+            let lacking =
+                node.lacks(&wanted).map(|resource| format!("the new node does not offer {resource}"));
+            match lacking.map_or_else(|| self.unready_agent(node, old), |why| Ok(Some(why)))? {
+                Some(why) => unfit = unfit.or(Some(why)),
+                None => fit.push((id, node)),
+            }
+        }
+        if !fit.is_empty() {
+            let assignments = ReplacementAssignments::beside(surge, None, self.lock(&surge.group)?.others);
+            let is_in_zone = |id: &InstanceId| {
+                let zone = surge.zonal_launch.as_ref().map(|launch| &launch.zone);
+                group.members.iter().any(|member| member.id == *id && Some(&member.zone) == zone)
+            };
+            // If the launch into the zone has failed since, the group's own substitute has to do.
+            let awaits_zone = new.iter().any(|(id, _)| assignments.is_free(id) && is_in_zone(id));
+            fit.retain(|(id, _)| assignments.is_free(id) && (is_in_zone(id) || !awaits_zone));
+            if let Some((id, node)) = fit.into_iter().min_by_key(|(id, _)| surge.launched() != Some(*id)) {
+                let replacement = Replacement { instance: id.clone(), node: node.name.clone() };
+                self.record.status.change_surge(now, |surge| surge.set_replacement(Some(replacement)));
+                self.note(
+                    EntryKind::ReplacementReady,
+                    format!("the replacement {} ({id}) is Ready", node.name),
+                );
+                return Wait::Again.end();
+            }
+        }
+        let state = match unfit {
+            Some(why) => why,
+            None if new.is_empty() => "no instance has launched".to_owned(),
+            None => "an instance has launched, but is no Ready, schedulable node".to_owned(),
+        };
+        if now < limit {
+            let requeue_after = (now.duration_since(surge.changed_at) / 4).clamp(seconds(5), seconds(15));
+            return self
+                .block(
+                    Blocker::new(Reason::ReplacementJoining).about(state).then(Step::GiveUp, limit),
+                    requeue_after,
+                )
+                .end();
+        }
+        let activities = caught(self.read::<Vec<Activity>>(Need::Activities(surge.group.clone())))?;
+        let mut recent = activities
+            .into_iter()
+            .flatten()
+            .filter(|activity| activity.started_at + seconds(60) >= surge.changed_at);
+        let because = recent
+            .find_map(|activity| Some(format!(" ({})", activity.failure.as_ref()?)))
+            .unwrap_or_default();
+        self.record.status.join_failed = true;
+        self.give_up(&format!("no replacement within {timeout}: {state}{because}"))
+    }
+
+    /// The most of each extended resource that one of the old node's pods asks for.
+    fn extended_requests(&self, old: Option<&Node>) -> Flow<Resources> {
+        let Some(node) = old.filter(|node| node.extended_resources().next().is_some()) else {
+            return Ok(Resources::new());
+        };
+        let pods = self.read::<Vec<Pod>>(Need::PodsOn { node: node.name.clone(), in_a_hurry: false })?;
+        let most = |name: &String| {
+            let requests =
+                pods.iter().filter(|pod| pod.must_leave()).filter_map(|pod| pod.placement.requests.get(name));
+            Some((name.clone(), *requests.max()?))
+        };
+        Ok(node.extended_resources().filter_map(most).collect())
+    }
+
+    /// The members that came after the scale-up, each with its Node.
+    pub(super) fn new_members(
+        &self,
+        group: &Group,
+        surge: &Surge,
+        may_list: bool,
+    ) -> Flow<&'a Vec<(InstanceId, Option<Node>)>> {
+        // `may_list` follows the clock, and one answer is enough.
+        let asked = self.reads.iter().map(|(need, _)| need).find(|need| matches!(need, Need::NodesOf { .. }));
+        let earlier: std::collections::BTreeSet<_> =
+            surge.earlier_members.iter().chain([self.id()]).collect();
+        let new = group
+            .members
+            .iter()
+            .filter(|member| member.lifecycle.is_capacity() && !earlier.contains(&member.id));
+        self.read(asked.cloned().unwrap_or_else(|| Need::NodesOf {
+            instances: new.map(|member| member.id.clone()).collect(),
+            may_list,
+        }))
+    }
+}

@@ -1,0 +1,72 @@
+//! Pods whose volumes tie them to a zone.
+
+use std::collections::BTreeSet;
+
+use crate::{
+    account::Members,
+    blocker::{Blocker, Reason},
+    objects::{Node, Pod, Volume},
+    retire::{Flow, Need, Planner},
+    zones::ZoneNeed,
+};
+
+impl<'a> Planner<'a> {
+    fn zonal_volumes<'p>(&self, pods: &[&'p Pod]) -> Flow<Vec<(&'p Pod, &'a Volume)>> {
+        let claims: Vec<_> = pods.iter().flat_map(|pod| pod.claim_names()).collect();
+        if claims.is_empty() {
+            return Ok(Vec::new());
+        }
+        let with_its_pod = |volume: &'a Volume| {
+            Some((*pods.iter().find(|pod| pod.claim_names().any(|claim| claim == volume.claim))?, volume))
+        };
+        let volumes = self.read::<Vec<Volume>>(Need::Volumes(claims))?;
+        Ok(volumes.iter().filter(|volume| !volume.zones.is_empty()).filter_map(with_its_pod).collect())
+    }
+
+    /// The blocker of a pod that no other node in its volume's zone could run.
+    fn stranded_pod(&self, node: &Node, volumes: &[(&Pod, &Volume)]) -> Flow<Option<Blocker>> {
+        for (pod, volume) in volumes {
+            let can_run_it = |other: &Node| {
+                other.name != node.name
+                    && other.is_ready()
+                    && !other.unschedulable
+                    && pod.placement.fits(other)
+            };
+            let mut has_a_place = false;
+            for zone in BTreeSet::from_iter(&volume.zones) {
+                has_a_place |=
+                    self.read::<Vec<Node>>(Need::NodesInZone(zone.clone()))?.iter().any(can_run_it);
+            }
+            if !has_a_place {
+                return Ok(Some(Blocker::on(pod, Reason::NoNodeInZone).about(volume.zones.join(" or "))));
+            }
+        }
+        Ok(None)
+    }
+
+    pub(super) fn zone_need(&self) -> Flow<ZoneNeed> {
+        let has_a_choice = self.seen.group().is_some_and(|group| group.zones.len() > 1);
+        let Some(node) = self.seen.node()?.filter(|_| has_a_choice) else { return Ok(ZoneNeed::None) };
+        let pods = self.read::<Vec<Pod>>(Need::PodsOn { node: node.name.clone(), in_a_hurry: false })?;
+        let volumes = self.zonal_volumes(&Vec::from_iter(pods.iter().filter(|pod| self.must_move(pod))))?;
+        Ok(match self.stranded_pod(node, &volumes)? {
+            Some(_) => ZoneNeed::OnlyNode,
+            None if volumes.is_empty() => ZoneNeed::None,
+            None => ZoneNeed::Volume,
+        })
+    }
+
+    /// A pod with a zonal volume needs another node in its zone. Karpenter launches one for it, and so may a group.
+    pub(super) fn check_zones(&mut self, node: &Node, pods: &[&Pod]) -> Flow {
+        if self.seen.owner().node_pool().is_some() {
+            return Ok(());
+        }
+        let Some(blocker) = self.stranded_pod(node, &self.zonal_volumes(pods)?)? else { return Ok(()) };
+        if let Some(group) = self.seen.group().filter(|_| self.goes_before_its_replacement())
+            && self.read_group(&group.name, Members::With)?.is_some_and(|it| it.refills_zone_of(self.id()))
+        {
+            return Ok(());
+        }
+        self.wait_for(blocker)
+    }
+}

@@ -1,0 +1,47 @@
+//! Puts pods back in their ReplicaSets, when the retirement that took them out is over or its record is gone.
+
+use std::collections::BTreeSet;
+
+use futures::future::{join_all, try_join_all};
+use jiff::SignedDuration;
+use offramp_core::{
+    marks::{self, Mark},
+    objects::Node,
+    record::Record,
+};
+
+use crate::{Api, Engine, Result};
+
+impl Engine {
+    /// Returns the nodes that have none left. The others keep their mark, for the next sweep.
+    pub(super) async fn reattach_pods(
+        &self,
+        nodes: &[Node],
+        records: &[Record],
+        limit: SignedDuration,
+    ) -> BTreeSet<String> {
+        let is_in_work = |node: &Node| {
+            records
+                .iter()
+                .any(|record| Some(&record.instance) == node.instance.as_ref() && record.status.is_active())
+        };
+        let marked =
+            nodes.iter().filter(|node| marks::ours(node).contains(&Mark::DetachedPods) && !is_in_work(node));
+        let results = marked.map(|node| async move {
+            let result = self.within(Api::Cluster, limit, self.reattach_pods_on(&node.name)).await;
+            result
+                .inspect_err(
+                    |fault| tracing::warn!(%fault, node = node.name, "could not put detached pods back"),
+                )
+                .ok()?;
+            Some(node.name.clone())
+        });
+        join_all(results).await.into_iter().flatten().collect()
+    }
+
+    async fn reattach_pods_on(&self, node: &str) -> Result<()> {
+        let pods = self.cluster.pods_on(node).await?.items;
+        let detached = pods.iter().filter(|pod| pod.detached.is_some() && !pod.is_terminating());
+        try_join_all(detached.map(|pod| self.cluster.set_detached(pod, None))).await.map(drop)
+    }
+}
