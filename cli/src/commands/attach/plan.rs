@@ -291,6 +291,7 @@ mod tests {
             lifecycle: Lifecycle("Terminating:Wait".into()),
             protected_from_scale_in: false,
             instance_type: String::new(),
+            zone: "eu-west-1a".into(),
             launch: None,
         });
         assert!(doubt(&state, &[]).unwrap().contains("a hook holds"));

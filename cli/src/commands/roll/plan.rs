@@ -48,6 +48,9 @@ pub struct Preview {
     /// The group's maximum, if the roll has to raise it.
     #[serde(rename = "liftsMaximum")]
     pub raises_maximum: Option<u32>,
+    /// It has several zones, and `LaunchInstances` does not support it.
+    #[serde(rename = "choosesZones")]
+    pub chooses_zones: bool,
     pub instances: Vec<Outdated>,
     pub check: Report,
     #[serde(skip)]
@@ -163,6 +166,7 @@ async fn ask_aws(
         raises_maximum: (adds_first
             && group.desired as usize + at_once.min(outdated.len()) > group.max as usize)
             .then_some(group.max),
+        chooses_zones: adds_first && group.zones.len() > 1 && !group.can_launch_in_zone,
         instances: outdated
             .into_iter()
             .map(|found| Outdated { id: found.id, node: None, reason: found.reason })
@@ -222,6 +226,9 @@ impl Preview {
                 "  ",
                 format!("Its MaxSize of {max} is raised for each replacement, and lowered again."),
             );
+        }
+        if self.chooses_zones {
+            page.hang("  ", "LaunchInstances does not support it, so it chooses each replacement's zone.");
         }
         let mut by_reason = BTreeMap::<_, Vec<_>>::new();
         for instance in &self.instances {

@@ -1,6 +1,7 @@
 //! The real SDKs against scripted answers.
 
 mod failures;
+mod launches;
 mod oddities;
 mod reads;
 mod signing_in;

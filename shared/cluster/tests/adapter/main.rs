@@ -7,5 +7,6 @@ mod evictions;
 mod faults;
 mod lists;
 mod preflight;
+mod scale;
 mod server;
 mod writes;

@@ -1,10 +1,10 @@
 //! Decides which queued retirements start, and gives each of the others its reason.
 
-use std::{cmp::Reverse, collections::BTreeMap};
-
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Fleet, Machine, Records, budget::Ledger, circuit_breakers::Health, empty};
+use super::{
+    Fleet, Machine, Records, budget::Ledger, circuit_breakers::Health, empty, zone_turns::ZoneTurns,
+};
 use crate::{
     InstanceId,
     account::Group,
@@ -71,9 +71,11 @@ impl Fleet<'_> {
             })
             .collect();
         queue.sort_by(|a, b| (a.0, a.1, &a.2).cmp(&(b.0, b.1, &b.2)));
-        let mut turns = self.zones_in_work(records);
+        let mut turns = ZoneTurns::of(self.machines, records);
         let mut queue: Vec<_> = (queue.into_iter())
-            .map(|(rank, _, id, machine)| (rank, turn_in_roll(&mut turns, machine, rank.1), id, machine))
+            .map(|(rank, _, id, machine)| {
+                (rank, (rank.1 == CauseKind::Roll).then(|| turns.take(machine)), id, machine)
+            })
             .collect();
         queue.sort_by_key(|(rank, turn, ..)| (*rank, *turn));
         for (_, _, id, machine) in queue {
@@ -97,40 +99,9 @@ impl Fleet<'_> {
         }
     }
 
-    /// How many retirements are under way in each zone of each group.
-    fn zones_in_work(&self, records: &Records) -> ZoneTurns<'_> {
-        let mut turns = ZoneTurns::new();
-        for (_, machine) in
-            self.machines.iter().filter(|(id, _)| records.status(id).is_some_and(Status::holds_budget))
-        {
-            turns.entry((machine.pool(), &machine.instance.zone)).or_default().0 += 1;
-        }
-        for machine in self.machines.values().filter(|machine| machine.in_service()) {
-            turns.entry((machine.pool(), &machine.instance.zone)).or_default().1 += 1;
-        }
-        turns
-    }
-
     fn rank(&self, cause: &Cause) -> (bool, CauseKind, Timestamp) {
         (!cause.is_urgent(self.now), cause.kind, cause.deadline.unwrap_or(cause.at))
     }
-}
-
-/// By group and zone: the retirements that are under way or ahead in the queue, and the instances.
-type ZoneTurns<'a> = BTreeMap<(Option<&'a str>, &'a str), (usize, usize)>;
-
-/// A roll takes the zones in turn, the fullest first, so that Auto Scaling finds nothing to rebalance.
-fn turn_in_roll<'a>(
-    turns: &mut ZoneTurns<'a>,
-    machine: &'a Machine<'_>,
-    kind: CauseKind,
-) -> (usize, Reverse<usize>) {
-    if kind != CauseKind::Roll {
-        return Default::default();
-    }
-    let (ahead, size) = turns.entry((machine.pool(), &machine.instance.zone)).or_default();
-    *ahead += 1;
-    (*ahead, Reverse(*size))
 }
 
 impl Gate<'_> {

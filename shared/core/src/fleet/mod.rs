@@ -11,6 +11,7 @@ mod machine;
 mod pools;
 mod rolls;
 mod tidy;
+mod zone_turns;
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -81,6 +81,7 @@ impl Bridge {
             if machine.instance.karpenter_pool().is_some()
                 && host.is_some_and(is_draining)
                 && cluster.pods().any(|pod| pod.unschedulable.is_some())
+                && cluster.removals.iter().any(|removal| removal.instance.as_ref() == Some(id))
                 && self.succeeded.insert(id.clone())
             {
                 links.push(Link::Provision(id.clone()));

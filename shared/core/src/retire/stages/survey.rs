@@ -158,7 +158,7 @@ impl<'a> Planner<'a> {
             .is_some_and(|drain| self.now >= drain.started_at + CORDON_KNOWN_AFTER);
         let (beside, mut elsewhere): (Vec<_>, Vec<_>) =
             replicas.serving().partition(|other| other.node == pod.node);
-        if beside.into_iter().any(is_newer) {
+        if beside.into_iter().any(|other| is_newer(other) && self.must_move(other)) {
             return Ok(true);
         }
         let need = |other: &Pod| Need::NodeNamed(other.node.clone().unwrap_or_default());

@@ -1,5 +1,8 @@
 //! The planner for one node: which pods to evict now, which to delete, and which to leave for later.
 
+mod progress;
+mod rules;
+
 use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
@@ -9,7 +12,7 @@ use crate::{
     diagnosis::Surroundings,
     hook::Deadline,
     objects::{Deployment, ObjectName, Pdb, Pod, PodPhase, Refusal},
-    policy::{Amount, PodAction, Rules, Treatment},
+    policy::{Amount, PodAction, Rules},
     record::{CauseKind, Drain},
     seconds,
 };
@@ -18,10 +21,6 @@ use crate::{
 const LAST_CALL_MARGIN: SignedDuration = seconds(10);
 /// A pod that is deleted at last call stops this long before the deadline, so that its end is seen.
 const STOP_MARGIN: SignedDuration = seconds(3);
-/// How often one owner's pods are evicted for coming back to the cordoned node.
-const MAX_RETURNS: u32 = 3;
-const KEPT_OWNERS: usize = 100;
-const NAMED_PODS: usize = 10;
 
 /// The rules of one drain at one moment.
 #[derive(Debug, Clone, Copy)]
@@ -185,50 +184,6 @@ impl EvictionPlanner<'_> {
         self.pods.iter().copied().filter(move |pod| self.held_back(pod, first_order).is_none())
     }
 
-    fn treatment(&self, pod: &Pod) -> Option<Treatment<'_>> {
-        self.rules.map(|rules| rules.treatment(pod))
-    }
-
-    fn action(&self, pod: &Pod) -> PodAction {
-        self.treatment(pod).map(|treatment| treatment.action).unwrap_or_default()
-    }
-
-    /// `None`: the pod is critical and no rule places it, so it goes last.
-    fn order(&self, pod: &Pod) -> Option<i32> {
-        self.treatment(pod).and_then(|treatment| treatment.order).or((!pod.is_critical()).then_some(0))
-    }
-
-    fn first_order(&self) -> Option<i32> {
-        self.pods.iter().filter_map(|pod| self.order(pod)).min()
-    }
-
-    /// When the wait for this pod to complete ends, if nothing cuts it short. A stream of latecomers gets none.
-    pub fn completion_limit(&self, pod: &Pod) -> Option<Timestamp> {
-        let treatment = self.treatment(pod).filter(|it| it.action == PodAction::WaitForCompletion)?;
-        (!self.drain.is_latecomer(pod))
-            .then(|| self.terms.waits_from.max(pod.created_at) + treatment.max_wait)
-    }
-
-    /// When the rules stop holding this pod back.
-    pub fn waits_end_at(&self, pod: &Pod) -> Option<Timestamp> {
-        self.latest_eviction_at(pod).into_iter().chain(self.terms.waits_end_at).min()
-    }
-
-    fn held_by_rules(&self, pod: &Pod, first_order: Option<i32>) -> Option<Blocker> {
-        let (now, ends_at) = (self.terms.now, self.waits_end_at(pod));
-        let completing = self.completion_limit(pod).filter(|at| now < *at).zip(self.treatment(pod));
-        let blocker = match completing {
-            _ if ends_at.is_some_and(|at| now >= at) => return None,
-            Some((at, treatment)) => {
-                Blocker::on(pod, Reason::PodCompleting).about(treatment.source()).then(Step::Evict, at)
-            }
-            None if self.order(pod) > first_order => Blocker::on(pod, Reason::LowerOrderFirst),
-            None => self.kept.get(&pod.uid)?.clone(),
-        };
-        let sooner = ends_at.filter(|at| blocker.next.is_none_or(|next| *at < next.at));
-        Some(sooner.into_iter().fold(blocker, |blocker, at| blocker.then(Step::Evict, at)))
-    }
-
     /// Why we ourselves do not evict this pod yet.
     fn held_back(&self, pod: &Pod, first_order: Option<i32>) -> Option<Blocker> {
         let has_come = |at: Option<Timestamp>| at.is_some_and(|at| self.terms.now >= at);
@@ -350,66 +305,6 @@ impl FailedEviction {
     }
 }
 
-impl Drain {
-    pub fn begin(now: Timestamp) -> Self {
-        Self { started_at: now, progress_at: now, ..Self::default() }
-    }
-
-    /// The node is being cordoned. Whatever came while it was open came in good faith.
-    pub(crate) fn restart(&mut self, now: Timestamp) {
-        self.started_at = now;
-        self.returns.clear();
-    }
-
-    pub fn advance(&mut self, now: Timestamp) {
-        if !self.last_call {
-            self.progress_at = now;
-        }
-    }
-
-    /// It was made after the cordon, and came here all the same.
-    pub fn is_latecomer(&self, pod: &Pod) -> bool {
-        // An ordinary pod can still land just after the cordon. Later, only one that names its node can.
-        pod.created_at > self.started_at + if ignores_cordon(pod) { seconds(0) } else { seconds(60) }
-    }
-
-    fn returning_owner(&self, pod: &Pod) -> Option<String> {
-        let owner = pod.owner.as_ref().filter(|_| self.is_latecomer(pod))?;
-        Some(format!("{owner} in {}", pod.name.namespace))
-    }
-
-    /// Latecomers are no progress: a stream of them would keep a stuck drain alive for ever.
-    pub fn count_eviction(&mut self, pod: &Pod, now: Timestamp) {
-        if !self.is_latecomer(pod) {
-            self.advance(now);
-        } else if let Some(owner) = self.returning_owner(pod) {
-            // Each Job of a CronJob is a new owner.
-            if self.returns.len() < KEPT_OWNERS || self.returns.contains_key(&owner) {
-                *self.returns.entry(owner).or_default() += 1;
-            }
-        }
-    }
-
-    /// Takes stock of the pods that are still waited for.
-    pub fn count(&mut self, pods: &[&Pod], now: Timestamp) {
-        let (remaining, latecomers) =
-            (pods.len() as u32, pods.iter().filter(|pod| self.is_latecomer(pod)).count() as u32);
-        if remaining - latecomers < self.remaining.saturating_sub(self.latecomers.unwrap_or(0)) {
-            self.advance(now);
-        }
-        self.pods += remaining.saturating_sub(self.remaining);
-        (self.remaining, self.latecomers) = (remaining, Some(latecomers).filter(|count| *count > 0));
-        self.remaining_pods = pods.iter().take(NAMED_PODS).map(|pod| pod.name.clone()).collect();
-        self.claims.extend(pods.iter().flat_map(|pod| pod.claim_names()));
-    }
-
-    /// The owner of a pod that is not evicted, because that would only bring another.
-    pub fn keeps_returning(&self, pod: &Pod) -> Option<String> {
-        let is_spent = |owner: &String| self.returns.get(owner).is_some_and(|count| *count >= MAX_RETURNS);
-        self.returning_owner(pod).filter(is_spent).filter(|_| !pod.is_terminating())
-    }
-}
-
 /// Why an extra replica would be of no use for a pod that this PDB pins.
 pub fn extra_replica_objection(
     deployment: &Deployment,
@@ -514,7 +409,7 @@ mod tests {
     fn a_pod_that_was_there_before_the_cordon_is_never_left_behind() {
         let mut drain = Drain::begin(NOW);
         let late = Pod { created_at: NOW + seconds(90), ..pod("late") };
-        (0..MAX_RETURNS).for_each(|_| drain.count_eviction(&late, NOW));
+        (0..progress::MAX_RETURNS).for_each(|_| drain.count_eviction(&late, NOW));
         assert!(drain.keeps_returning(&late).is_some());
         assert_eq!(drain.keeps_returning(&pod("early")), None);
     }

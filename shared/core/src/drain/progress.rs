@@ -1,0 +1,71 @@
+//! What counts as a drain's progress, and which pods only came back.
+
+use jiff::Timestamp;
+
+use super::ignores_cordon;
+use crate::{objects::Pod, record::Drain, seconds};
+
+/// How often one owner's pods are evicted for coming back to the cordoned node.
+pub(super) const MAX_RETURNS: u32 = 3;
+const KEPT_OWNERS: usize = 100;
+const NAMED_PODS: usize = 10;
+
+impl Drain {
+    pub fn begin(now: Timestamp) -> Self {
+        Self { started_at: now, progress_at: now, ..Self::default() }
+    }
+
+    /// The node is being cordoned. Whatever came while it was open came in good faith.
+    pub(crate) fn restart(&mut self, now: Timestamp) {
+        self.started_at = now;
+        self.returns.clear();
+    }
+
+    pub fn advance(&mut self, now: Timestamp) {
+        if !self.last_call {
+            self.progress_at = now;
+        }
+    }
+
+    /// It was made after the cordon, and came here all the same.
+    pub fn is_latecomer(&self, pod: &Pod) -> bool {
+        // An ordinary pod can still land just after the cordon. Later, only one that names its node can.
+        pod.created_at > self.started_at + if ignores_cordon(pod) { seconds(0) } else { seconds(60) }
+    }
+
+    fn returning_owner(&self, pod: &Pod) -> Option<String> {
+        let owner = pod.owner.as_ref().filter(|_| self.is_latecomer(pod))?;
+        Some(format!("{owner} in {}", pod.name.namespace))
+    }
+
+    /// Latecomers are no progress: a stream of them would keep a stuck drain alive for ever.
+    pub fn count_eviction(&mut self, pod: &Pod, now: Timestamp) {
+        if !self.is_latecomer(pod) {
+            self.advance(now);
+        } else if let Some(owner) = self.returning_owner(pod) {
+            // Each Job of a CronJob is a new owner.
+            if self.returns.len() < KEPT_OWNERS || self.returns.contains_key(&owner) {
+                *self.returns.entry(owner).or_default() += 1;
+            }
+        }
+    }
+
+    /// Takes stock of the pods that are still waited for.
+    pub fn count(&mut self, pods: &[&Pod], now: Timestamp) {
+        let (remaining, latecomers) =
+            (pods.len() as u32, pods.iter().filter(|pod| self.is_latecomer(pod)).count() as u32);
+        if remaining - latecomers < self.remaining.saturating_sub(self.latecomers.unwrap_or(0)) {
+            self.advance(now);
+        }
+        self.pods += remaining.saturating_sub(self.remaining);
+        (self.remaining, self.latecomers) = (remaining, Some(latecomers).filter(|count| *count > 0));
+        self.remaining_pods = pods.iter().take(NAMED_PODS).map(|pod| pod.name.clone()).collect();
+        self.claims.extend(pods.iter().flat_map(|pod| pod.claim_names()));
+    }
+
+    /// The owner of a pod that is not evicted, because that would only bring another.
+    pub fn keeps_returning(&self, pod: &Pod) -> Option<String> {
+        let is_spent = |owner: &String| self.returns.get(owner).is_some_and(|count| *count >= MAX_RETURNS);
+        self.returning_owner(pod).filter(is_spent).filter(|_| !pod.is_terminating())
+    }
+}
