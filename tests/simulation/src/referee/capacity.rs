@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use offramp_core::{
-    InstanceId, Timestamp, marks, minutes,
+    InstanceId, Timestamp,
+    account::TargetState,
+    marks, minutes,
     objects::Node,
     policy::{Mode, RepairAction},
     record::{Capacity, CauseKind, Lift, Outcome, Raise, Retirement, RetirementStatus},
@@ -125,7 +127,8 @@ impl Referee {
             return;
         }
         self.check_outcome(record, truth);
-        if self.may_stay_cordoned(id, truth) {
+        let is_needed_surplus = status.outcome == Some(Outcome::GaveUp) && is_last_healthy_target(id, truth);
+        if self.may_stay_cordoned(id, truth) || is_needed_surplus {
             self.note_kept(id, truth);
         }
         let is_known = truth.account.machines.contains_key(id) && self.is_ours(id, truth);
@@ -419,4 +422,11 @@ impl Referee {
             }
         }
     }
+}
+
+fn is_last_healthy_target(id: &InstanceId, truth: &Truth) -> bool {
+    truth.account.target_groups.values().any(|group| {
+        let healthy = group.targets().into_iter().filter(|target| target.state == TargetState::Healthy);
+        healthy.map(|target| target.instance).eq([id.clone()])
+    })
 }

@@ -97,7 +97,8 @@ impl Referee {
                 _ => None,
             };
             let since = self.notices_of(id).filter(|_| *way == Way::Killed).find_map(in_time);
-            if let Some(since) = since {
+            // Nothing repeats a notice, so its deadline goes with the record.
+            if let Some(since) = since.filter(|since| self.record_lost_at(id).is_none_or(|at| at < *since)) {
                 self.require_told(id, pod, since, truth);
             }
         }

@@ -119,6 +119,13 @@ impl Referee {
             is_nameable: !self.failed_between(lost.at - FRESH, self.now),
         });
         let removals = removals.filter(|it| it.way != Way::Killed || !is_skipped(&it.pod, id, truth));
+        // Its Node was deleted before any list showed it, and an empty Node of the same instance stands in its place.
+        let is_masked = |pod: &Pod| {
+            self.shown_at(pod).is_none()
+                && truth.cluster.node_of(id).is_some()
+                && truth.cluster.nodes().all(|node| pod.node.as_ref() != Some(&node.name))
+        };
+        let removals = removals.filter(|it| it.way != Way::Killed || !is_masked(&it.pod));
         removals.filter_map(|removal| self.harm_to(removal, id)).chain(lost).collect()
     }
 

@@ -107,7 +107,7 @@ fn what_happened(simulation: &Simulation, id: &InstanceId) -> Forecast {
         ("terminate_instance", Departure::Instance),
     ];
     let departure = departures.into_iter().find_map(|(name, departure)| called(name).then_some(departure));
-    Forecast { surges: called("resize"), drains: called("evict"), departure }
+    Forecast { surges: called("resize") || called("launch"), drains: called("evict"), departure }
 }
 
 #[cfg(test)]

@@ -20,6 +20,10 @@ impl Planner<'_> {
         }
         // Stored first, so that a cause that has arrived meanwhile stops the undoing.
         self.store(Store::Required)?;
+        if !self.is_worker() && !self.status().extra_replicas.is_empty() {
+            // A worker may be adding one at this moment, and it would outlast the record.
+            return Wait::Until(self.now + seconds(15)).end();
+        }
         let mut results = vec![(FailingCall::ScaleDownDeployment, caught(self.remove_extra_replicas(&[]))?)];
         if self.status().outcome().is_some_and(Outcome::stays) {
             self.record.status.phase = Phase::Undoing;

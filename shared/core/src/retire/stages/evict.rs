@@ -1,5 +1,7 @@
 //! Evicts pods and watches them go, for a few seconds at a time.
 
+use std::{collections::BTreeSet, sync::Arc};
+
 use jiff::{SignedDuration, Timestamp};
 
 use super::Purpose;
@@ -27,6 +29,8 @@ pub(super) struct Watch {
     ends_at: Timestamp,
     store_at: Timestamp,
     has_noted_volumes: bool,
+    /// The UIDs of the node's pods when the watch began.
+    pods_at_start: Arc<BTreeSet<String>>,
     step: WatchStep,
 }
 
@@ -65,6 +69,7 @@ impl Planner<'_> {
                 .min(self.next_hook_duty()),
             store_at: self.now + STORE_EVERY,
             has_noted_volumes: false,
+            pods_at_start: Arc::new(self.seen.pods.iter().map(|pod| pod.uid.clone()).collect()),
             step: WatchStep::ExtraReplicas,
         });
         loop {
@@ -149,6 +154,9 @@ impl Planner<'_> {
             Some(_) => return Ok(self.give_up_on_dead_nodes_pods()),
             None => {}
         }
+        // Someone may have lifted the cordon, and then each evicted pod's successor would land here too.
+        let has_newcomer =
+            || self.waited_for(purpose).iter().any(|pod| !watch.pods_at_start.contains(&pod.uid));
         // Where nothing waits for the drain's end, it is not worth watching at other nodes' expense.
         let can_wait = seen.api_is_slow
             && purpose == Purpose::Evacuate
@@ -163,6 +171,7 @@ impl Planner<'_> {
             Some(at) => WatchStep::Requeue(Wait::Until(at)),
             None if is_idle && self.is_worker() => WatchStep::Requeue(Wait::Until(now + REQUEUE_AFTER)),
             None if !self.is_worker() || now >= watch.ends_at => WatchStep::Requeue(Wait::Again),
+            None if pause.is_none() && has_newcomer() => WatchStep::Requeue(Wait::Again),
             None if now >= watch.store_at && !(seen.api_is_slow && pause.is_none()) => {
                 self.set_pod_blockers(node, purpose, false)?;
                 watch.store_at = now + STORE_EVERY;
