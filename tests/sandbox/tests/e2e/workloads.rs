@@ -144,6 +144,9 @@ fn the_opt_in_roles_cannot_change_an_image() {
         s.deploy_on(&ids[0], App::new("web"), 1).await?;
         let pod = format!("pod/{}", name_of(&s.pods_of("web").await?[0]));
         let spec = json!({"spec": {"containers": [{"name": "main", "image": "other"}]}});
+        // kubectl reads a pod before it patches it, which the functions do not.
+        s.kubectl("create role get-pods --verb=get --resource=pods").await?.exiting(0)?;
+        s.kubectl("create rolebinding get-pods --role=get-pods --user=function").await?.exiting(0)?;
         let is_guarded = s.has_admission_policies().await?;
         for (object, patch) in
             [(pod, spec.clone()), ("deployment/web".into(), json!({"spec": {"template": spec}}))]
