@@ -4,13 +4,15 @@
 #   python   cfn-lint, sam, moto_server, ruff and mypy in .tools/venv/bin
 #   node     the packages of infra/cdk
 #   lint     actionlint and shellcheck in .tools/lint/bin
+#   prometheus  the server in .tools/prometheus/bin, for the tests of gates
 #   package  cargo-lambda and zig in .tools/package/bin
 #
-# With no argument: python, node and lint, which is all that the tests need.
+# With no argument: python, node and lint.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-LINTERS="actionlint=1.7.12 shellcheck=0.11.0"
+LINTERS=(actionlint=1.7.12 shellcheck=0.11.0)
+PROMETHEUS=prometheus=2.34.0
 CARGO_LAMBDA="cargo-lambda==1.9.2"
 
 die() {
@@ -47,19 +49,20 @@ install_node_packages() {
   (cd infra/cdk && npm ci --ignore-scripts --no-audit --no-fund --loglevel=error)
 }
 
-install_linters() {
-  local tool
+# install_programs DIR NAME=VERSION...: from conda-forge, or else from PATH.
+install_programs() {
+  local dir=$1 tool
+  shift
   for tool in micromamba mamba conda; do
     if has "$tool"; then
-      # shellcheck disable=SC2086 # one argument for each package
-      "$tool" create --yes --quiet --prefix "$PWD/.tools/lint" --override-channels -c conda-forge $LINTERS >/dev/null
+      "$tool" create --yes --quiet --prefix "$PWD/$dir" --override-channels -c conda-forge "$@" >/dev/null
       return
     fi
   done
-  mkdir -p .tools/lint/bin
-  for tool in actionlint shellcheck; do
+  mkdir -p "$dir/bin"
+  for tool in "${@%%=*}"; do
     has "$tool" || die "$tool is missing. Install it (brew install $tool), or install micromamba."
-    ln -s "$(command -v "$tool")" .tools/lint/bin/
+    ln -s "$(command -v "$tool")" "$dir/bin/"
   done
 }
 
@@ -68,8 +71,9 @@ for name in "$@"; do
   case $name in
   python) once .tools/venv "$(cksum <scripts/test-tools.txt)" make_venv .tools/venv -r scripts/test-tools.txt ;;
   node) once infra/cdk/node_modules "$(cksum <infra/cdk/package-lock.json)" install_node_packages ;;
-  lint) once .tools/lint "$LINTERS" install_linters ;;
+  lint) once .tools/lint "${LINTERS[*]}" install_programs .tools/lint "${LINTERS[@]}" ;;
+  prometheus) once .tools/prometheus "$PROMETHEUS" install_programs .tools/prometheus "$PROMETHEUS" ;;
   package) once .tools/package "$CARGO_LAMBDA" make_venv .tools/package "$CARGO_LAMBDA" ;;
-  *) die "unknown set '$name'. Choose from python, node, lint and package." ;;
+  *) die "unknown set '$name'. Choose from python, node, lint, prometheus and package." ;;
   esac
 done

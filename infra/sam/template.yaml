@@ -42,6 +42,12 @@ Parameters:
     Description: With false, the functions may not call LaunchInstances, so the group chooses each replacement's zone.
     Default: "true"
     AllowedValues: ["true", "false"]
+  ImageParameters:
+    Type: String
+    Description: Your SSM parameters that launch templates name their AMIs by, such as /amis/*. AWS's public ones are always readable.
+    Default: ""
+    AllowedPattern: ^(/[A-Za-z0-9_.-][A-Za-z0-9_./*-]*)?$
+    ConstraintDescription: must be a parameter's path from its first slash, and may end in *
   SubnetIds:
     Type: String
     Description: Private subnets for the functions, comma-separated. Needed when the cluster's endpoint is private or restricted by address.
@@ -131,6 +137,7 @@ Conditions:
   ActsOnExtraTags: !And [!Condition Acts, !Not [!Equals [!Ref ExtraTags, ""]]]
   Publishes: !And [!Condition Acts, !Not [!Equals [!Ref NotifyTopicArn, ""]]]
   InVpc: !And [!Not [!Equals [!Ref SubnetIds, ""]], !Not [!Equals [!Ref SecurityGroupIds, ""]]]
+  HasImageParameters: !Not [!Equals [!Ref ImageParameters, ""]]
   HasHookTopic: !Not [!Equals [!Ref HookTopicArn, ""]]
   HasAlarmTopic: !Not [!Equals [!Ref AlarmTopicArn, ""]]
   HasBoundary: !Not [!Equals [!Ref PermissionsBoundaryArn, ""]]
@@ -668,7 +675,31 @@ Resources:
                   - ec2:DescribeInstances
                   - ec2:DescribeInstanceStatus
                   - ec2:DescribeLaunchTemplates
+                  - ec2:DescribeLaunchTemplateVersions
                 Resource: "*"
+              # Composite alarms and ARC's list cannot be narrowed.
+              - Sid: ReadSignals
+                Effect: Allow
+                Action:
+                  - arc-zonal-shift:ListManagedResources
+                  - cloudwatch:DescribeAlarms
+                Resource: "*"
+              - Sid: QueryPrometheus
+                Effect: Allow
+                Action: aps:QueryMetrics
+                Resource: !Sub arn:${AWS::Partition}:aps:${AWS::Region}:${AWS::AccountId}:workspace/*
+              # EC2 checks this on whoever has it resolve a template's `resolve:ssm:` AMI.
+              - Sid: ResolvePublicImages
+                Effect: Allow
+                Action: ssm:GetParameters
+                Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}::parameter/aws/service/*
+              - !If
+                - HasImageParameters
+                - Sid: ResolveOwnImages
+                  Effect: Allow
+                  Action: ssm:GetParameters
+                  Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter${ImageParameters}
+                - !Ref AWS::NoValue
               - Sid: ReadNodeGroups
                 Effect: Allow
                 Action: eks:DescribeNodegroup

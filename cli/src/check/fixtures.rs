@@ -73,6 +73,7 @@ pub fn instance(key: &str, value: &str) -> Instance {
         zone: "eu-west-1a".into(),
         private_dns_name: None,
         tags: [(key.into(), value.into())].into(),
+        image: None,
         operated_by_aws: false,
     }
 }

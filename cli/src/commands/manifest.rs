@@ -1,11 +1,12 @@
 //! `offramp manifest`.
 
 use anyhow::Result;
+use offramp_core::policy::ServicePort;
 use serde_json::json;
 
 use crate::{
     exit::Exit,
-    manifest::{admission, extra_replica, required, start_new_first, yaml},
+    manifest::{access, admission, extra_replica, required, start_new_first, yaml},
     terminal::Terminal,
 };
 
@@ -20,6 +21,9 @@ pub struct Args {
     #[arg(long)]
     start_new_first: bool,
 
+    /// Also let the functions query this Service, for a gate; may be repeated
+    #[arg(long, value_name = "NAMESPACE/NAME:PORT")]
+    prometheus_service: Vec<ServicePort>,
     /// Leave out each ValidatingAdmissionPolicy, which Kubernetes 1.29 does not have
     #[arg(long)]
     no_admission_policy: bool,
@@ -36,6 +40,7 @@ pub fn run(args: &Args, terminal: &Terminal) -> Result<Exit> {
     if args.start_new_first {
         objects.extend(start_new_first(!args.no_admission_policy));
     }
+    objects.extend(args.prometheus_service.iter().flat_map(access::prometheus_service));
     if terminal.wants_json() {
         terminal.json(&json!({"apiVersion": "v1", "kind": "List", "items": objects}))?;
     } else {

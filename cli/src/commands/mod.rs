@@ -15,6 +15,8 @@ mod empty;
 mod explain;
 mod manifest;
 mod migrate_nth;
+#[cfg(feature = "aws")]
+mod pause;
 mod replay;
 #[cfg(feature = "aws")]
 mod retire;
@@ -22,7 +24,6 @@ mod retire;
 mod roll;
 #[cfg(feature = "aws")]
 mod status;
-#[cfg(feature = "aws")]
 mod switches;
 #[cfg(all(test, feature = "aws"))]
 mod tests;
@@ -72,10 +73,10 @@ pub enum Online {
     Cancel(cancel::Args),
     /// Replace the outdated instances of Auto Scaling groups
     Roll(roll::Args),
-    /// Pause voluntary retirements, even in mid-drain; spot interruptions and hooks go on
-    Pause(switches::PauseArgs),
+    /// Pause voluntary retirements; spot interruptions and hooks go on
+    Pause(pause::Args),
     /// Resume voluntary retirements
-    Resume(switches::PauseArgs),
+    Resume(pause::ResumeArgs),
     /// Let drains bypass PDBs for a while, to delete a cluster
     Teardown(switches::TeardownArgs),
     /// Put Auto Scaling groups in Offramp's care: tag them and add the terminate hook
@@ -103,8 +104,8 @@ pub fn run(command: Command, definition: fn() -> clap::Command, terminal: &Termi
             Online::Retire(args) => on_cluster(retire::run(args, terminal)),
             Online::Cancel(args) => on_cluster(cancel::run(args, terminal)),
             Online::Roll(args) => on_cluster(roll::run(args, terminal)),
-            Online::Pause(args) => on_cluster(switches::set_paused(args, true, terminal)),
-            Online::Resume(args) => on_cluster(switches::set_paused(args, false, terminal)),
+            Online::Pause(args) => on_cluster(pause::pause(args, terminal)),
+            Online::Resume(args) => on_cluster(pause::resume(args, terminal)),
             Online::Teardown(args) => on_cluster(switches::teardown(args, terminal)),
             Online::Attach(args) => block_on(attach::attach(args, terminal)),
             Online::Detach(args) => block_on(attach::detach(args, terminal)),

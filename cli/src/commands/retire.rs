@@ -181,6 +181,8 @@ pub fn steps(
         "Wait for teardown to end, and then for a place in the budget."
     } else if rules.windows.iter().any(|window| window.causes.contains(&CauseKind::Manual)) {
         "Wait for a maintenance window and a place in the budget."
+    } else if rules.gates.iter().any(|gate| gate.causes.contains(&CauseKind::Manual)) {
+        "Wait until the policy's gates are open, and for a place in the budget."
     } else {
         "Wait for a place in the budget."
     };

@@ -20,6 +20,7 @@ use crate::{
     terminal::{Line, Page, Terminal, Tone, words::relative},
     views::{
         labels::{label, title, toned_label},
+        pause::PauseView,
         record::{RecordView, draw_blocker},
         roll::RollView,
         unreadable::Unreadable,
@@ -49,6 +50,10 @@ pub struct Status {
     pub cluster: String,
     pub paused: bool,
     pub teardown_until: Option<Timestamp>,
+    /// Without those that have ended.
+    pub pauses: Vec<PauseView>,
+    /// When the first of the policy's windows is open, which may be now. Absent if it has none.
+    pub next_window: Option<Timestamp>,
     /// Absent before the first sweep.
     pub fleet: Option<FleetSummary>,
     pub rolls: Vec<RollView>,
@@ -82,10 +87,16 @@ async fn read(session: &Session) -> offramp_engine::Result<Status> {
     let cluster = &session.cluster;
     let (policy, fleet, rolls, records) =
         futures::try_join!(cluster.policy(), last_sweep(session), cluster.rolls(), cluster.retirements())?;
+    let (now, pauses) = (Timestamp::now(), cluster.pauses().await?);
+    let windows = policy.all_rules().flat_map(|rules| rules.windows);
+    // To the minute, or an open window would change the view at every look.
+    let minute = Timestamp::from_second(now.as_second() / 60 * 60).unwrap_or(now);
     Ok(Status {
+        pauses: pauses.iter().filter(|pause| !pause.has_ended(now)).map(PauseView::from).collect(),
+        next_window: windows.filter_map(|window| window.next_open(minute)).min(),
         cluster: session.name.clone(),
         paused: policy.paused,
-        teardown_until: policy.teardown_until.filter(|_| policy.in_teardown(Timestamp::now())),
+        teardown_until: policy.teardown_until.filter(|_| policy.in_teardown(now)),
         fleet,
         rolls: rolls.iter().filter(|roll| roll.unreadable.is_none()).map(RollView::from).collect(),
         retirements: records
@@ -166,12 +177,20 @@ impl Status {
                 "only spot and hooks are handled until `offramp resume`",
             );
         }
+        self.pauses.iter().for_each(|pause| pause.draw(page, now));
+        if let Some(at) = self.next_window {
+            let opens = format!("the next opens {}, at {}", relative(at, now), moment(at));
+            page.hang(label("Window"), if at <= now { "one is open".to_owned() } else { opens });
+        }
         if let Some(until) = self.teardown_until {
             let text = format!("drains bypass PDBs until {}, or `offramp teardown --end`", moment(until));
             page.hang(toned_label(Tone::Warning, "Teardown"), text);
         }
         for breaker in self.fleet.iter().flat_map(|fleet| &fleet.brakes) {
             page.hang(toned_label(Tone::Bad, "Breaker"), &breaker.message);
+        }
+        for drift in self.fleet.iter().flat_map(|fleet| &fleet.drift) {
+            page.hang(label("Drift"), &drift.message);
         }
     }
 }

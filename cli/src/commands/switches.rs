@@ -16,14 +16,6 @@ use crate::{
 const LONGEST_TEARDOWN: SignedDuration = minutes(24 * 60);
 
 #[derive(clap::Args)]
-pub struct PauseArgs {
-    #[command(flatten)]
-    consent: Consent,
-    #[command(flatten)]
-    connection: Connection,
-}
-
-#[derive(clap::Args)]
 pub struct TeardownArgs {
     /// How long it lasts, up to 24h
     #[arg(long = "for", value_name = "DURATION", default_value = "2h", value_parser = length)]
@@ -47,12 +39,15 @@ fn length(text: &str) -> Result<Period, String> {
         .ok_or_else(|| "give a time from 1s to 24h; running it again extends it".to_owned())
 }
 
-pub async fn set_paused(args: PauseArgs, paused: bool, terminal: &Terminal) -> Result<Exit> {
-    let session = args.connection.open().await?;
-    session.require_installed().await?;
+pub async fn set_paused(
+    session: &Session,
+    consent: &Consent,
+    paused: bool,
+    terminal: &Terminal,
+) -> Result<Exit> {
     let name = &session.name;
     let needed = session.cluster.policy().await?.paused != paused;
-    let sentence = match (paused, needed, args.consent.dry_run) {
+    let sentence = match (paused, needed, consent.dry_run) {
         (true, false, _) => format!("Offramp is already paused in {name}."),
         (false, false, _) => format!("Offramp is not paused in {name}."),
         (true, _, true) => format!("This would pause Offramp in {name}."),
@@ -64,7 +59,7 @@ pub async fn set_paused(args: PauseArgs, paused: bool, terminal: &Terminal) -> R
         ),
         (false, ..) => format!("Resumed Offramp in {name}. The next sweep starts what has been waiting."),
     };
-    switch(&session, &args.consent, terminal, json!({"paused": paused}), needed, &sentence).await
+    switch(session, consent, terminal, json!({"paused": paused}), needed, &sentence).await
 }
 
 pub async fn teardown(args: TeardownArgs, terminal: &Terminal) -> Result<Exit> {

@@ -100,6 +100,7 @@ pub mod tests {
             zone: "eu-west-1a".into(),
             private_dns_name: None,
             tags: labels(tags),
+            image: None,
             operated_by_aws: false,
         }
     }

@@ -2,6 +2,7 @@
 
 use offramp_core::{
     API_GROUP, NAMESPACE,
+    policy::ServicePort,
     rbac::{self, Grant, grant},
     summary::FLEET_LEASE,
 };
@@ -14,6 +15,7 @@ const READ: &[&str] = &["get", "list", "watch"];
 const VIEW: &[Grant] = &[
     grant(API_GROUP, "retirements", READ),
     grant(API_GROUP, "rolls", READ),
+    grant(API_GROUP, "pauses", READ),
     grant(API_GROUP, "retirementpolicies", READ),
     grant("", "nodes", &["get", "list"]),
     grant("", "pods", &["list"]),
@@ -45,6 +47,15 @@ pub fn extra_replica() -> [Value; 2] {
 
 pub fn start_new_first() -> [Value; 2] {
     for_functions("ClusterRole", "offramp-start-new-first", rbac::START_NEW_FIRST)
+}
+
+/// Lets the functions query this one Service through the API server's proxy.
+pub fn prometheus_service(service: &ServicePort) -> [Value; 2] {
+    let name = format!("offramp-gate-{}", service.name_and_port.replace(':', "-"));
+    let mut objects = for_functions("Role", &name, &[grant("", "services/proxy", &["get"])]);
+    objects[0]["rules"][0]["resourceNames"] = json!([service.name_and_port]);
+    objects.iter_mut().for_each(|object| object["metadata"]["namespace"] = json!(service.namespace));
+    objects
 }
 
 fn for_functions(kind: &str, name: &str, grants: &[Grant]) -> [Value; 2] {

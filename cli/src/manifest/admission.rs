@@ -25,6 +25,13 @@ pub fn objects() -> [Value; 2] {
             ),
             "spec.ttlAfterFinished",
         ),
+        (
+            format!(
+                "request.kind.kind == 'Roll' && oldObject != null && {}",
+                changes("spec", "forDrift", "false")
+            ),
+            "spec.forDrift",
+        ),
     ];
     // The authorizer is asked only about such a change, so no ordinary write waits for it.
     let validations = guarded.map(|(is_changed, field)| {

@@ -2,7 +2,8 @@
 
 use offramp_core::{
     API_GROUP, API_VERSION,
-    policy::{POLICY_NAME, Policy, WorkloadRule},
+    pause::PauseSpec,
+    policy::{Gate, POLICY_NAME, Policy, Window, WorkloadRule},
     record::{CauseKind, RetirementSpec, RetirementStatus},
     roll::{RollSpec, RollStatus},
 };
@@ -16,8 +17,8 @@ use super::{object::object, schema};
 const TIME: &str =
     r"^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9:]{8}(\.[0-9]{1,9})?(Z|[+-](0[0-9]|1[0-4]):[0-5][0-9])$";
 
-pub fn definitions() -> [Value; 3] {
-    [retirement(), roll(), policy()]
+pub fn definitions() -> [Value; 4] {
+    [retirement(), roll(), pause(), policy()]
 }
 
 fn retirement() -> Value {
@@ -54,6 +55,7 @@ fn roll() -> Value {
         {"rule": "self.group == oldSelf.group", "message": "a Roll's group cannot change; create another Roll"},
         {"rule": "self.aborted || !oldSelf.aborted", "message": "an aborted Roll stays so; create another Roll"},
     ]);
+    spec["properties"]["after"]["items"]["maxLength"] = json!(253);
     let root = json!({
         "description": "Replaces the outdated instances of one Auto Scaling group.",
         "required": ["spec"],
@@ -70,6 +72,28 @@ fn roll() -> Value {
         column("Message", "string", ".status.message"),
     ];
     definition("Roll", "rolls", root, &columns)
+}
+
+fn pause() -> Value {
+    let mut spec = spec_of::<PauseSpec>();
+    keep_causes_that_can_wait(&mut spec);
+    spec["x-kubernetes-validations"] = json!([{
+        "rule": "!has(self.from) || !has(self.until) || self.from < self.until",
+        "message": "a Pause ends after it begins",
+        "fieldPath": ".until",
+    }]);
+    let root = json!({
+        "description": "Keeps voluntary retirements from starting. Those under way finish.",
+        "properties": {"spec": spec},
+    });
+    let columns = [
+        column("By", "string", ".spec.by"),
+        column("From", "string", ".spec.from"),
+        column("Until", "string", ".spec.until"),
+        column("Groups", "string", ".spec.groups"),
+        column("Reason", "string", ".spec.reason"),
+    ];
+    definition("Pause", "pauses", root, &columns)
 }
 
 fn policy() -> Value {
@@ -94,22 +118,40 @@ fn policy() -> Value {
 
 pub fn policy_spec() -> Value {
     let mut spec = spec_of::<Policy>();
-    schema::each(&mut spec, &|fields| {
-        let causes = fields.get_mut("properties").and_then(|all| all.pointer_mut("/causes/items/enum"));
-        if let Some(Value::Array(kinds)) = causes {
-            // No window holds up the return of an unused replacement.
-            let can_wait = |kind: CauseKind| kind.is_voluntary() && kind != CauseKind::Surplus;
-            kinds.retain(|kind| CauseKind::deserialize(kind).is_ok_and(can_wait));
-        }
-    });
-    check_workload_rules(&mut spec["properties"]["workloads"]);
-    check_workload_rules(&mut spec["properties"]["overrides"]["items"]["properties"]["workloads"]);
+    keep_causes_that_can_wait(&mut spec);
+    check_rules(&mut spec["properties"]);
+    check_rules(&mut spec["properties"]["overrides"]["items"]["properties"]);
     // A default here would put back every field that the policy itself had changed.
     let each_override = &mut spec["properties"]["overrides"]["items"];
     *each_override = schema::without_defaults(each_override.take());
     // Some tools drop a misspelt field in silence, which would widen the override to every group.
     each_override["x-kubernetes-validations"] = json!([{"rule": "has(self.groups) || has(self.tags)", "message": "an override needs groups or tags"}]);
     spec
+}
+
+fn keep_causes_that_can_wait(spec: &mut Value) {
+    schema::each(spec, &|fields| {
+        let causes = fields.get_mut("properties").and_then(|all| all.pointer_mut("/causes/items/enum"));
+        if let Some(Value::Array(kinds)) = causes {
+            // Nothing holds up the return of an unused replacement.
+            let can_wait = |kind: CauseKind| kind.is_voluntary() && kind != CauseKind::Surplus;
+            kinds.retain(|kind| CauseKind::deserialize(kind).is_ok_and(can_wait));
+        }
+    });
+}
+
+fn check_rules(rules: &mut Value) {
+    check_workload_rules(&mut rules["workloads"]);
+    // The API server fails on a zone that it does not know, and reports this message with that.
+    rules["windows"]["items"]["properties"]["timeZone"]["x-kubernetes-validations"] = json!([{
+        "rule": "self != 'Local' && timestamp('2026-01-01T00:00:00Z').getHours(self) >= 0",
+        "message": Window::TIME_ZONE_IS_IANA,
+    }]);
+    let gates = &mut rules["gates"];
+    schema::add(gates, json!({"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]}));
+    gates["items"]["x-kubernetes-validations"] = json!([{"rule": "has(self.cloudWatchAlarm) != has(self.prometheus)", "message": Gate::NEEDS_ONE_SOURCE}]);
+    gates["items"]["properties"]["prometheus"]["x-kubernetes-validations"] =
+        json!([{"rule": "has(self.url) != has(self.service)", "message": Gate::NEEDS_ONE_SERVER}]);
 }
 
 fn check_workload_rules(list: &mut Value) {

@@ -2,6 +2,7 @@
 
 mod harm;
 pub mod labels;
+pub mod pause;
 pub mod record;
 mod report;
 pub mod roll;

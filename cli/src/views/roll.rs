@@ -35,6 +35,7 @@ impl From<&Roll> for RollView {
         let status = roll.status.clone();
         // What was just asked for shows at once, not a sweep later.
         let phase = match status.phase {
+            _ if roll.is_to_resume() => RollPhase::Running,
             phase if roll.is_finished() => phase,
             _ if roll.spec.aborted => RollPhase::Stopping,
             RollPhase::Running | RollPhase::Pending if roll.spec.paused => RollPhase::Paused,
@@ -52,7 +53,7 @@ impl From<&Roll> for RollView {
             set_aside: status.set_aside,
             instances: status.instances,
             started_at: status.started_at,
-            finished_at: status.finished_at,
+            finished_at: status.finished_at.filter(|_| !roll.is_to_resume()),
         }
     }
 }
@@ -80,14 +81,20 @@ impl RollView {
 
     fn progress(&self, now: Timestamp) -> Line {
         let tone = match self.phase {
-            RollPhase::Pending | RollPhase::Running => Tone::Accent,
+            RollPhase::Pending | RollPhase::Running | RollPhase::Soaking => Tone::Accent,
             RollPhase::Succeeded => Tone::Good,
-            RollPhase::Paused | RollPhase::Stopping | RollPhase::Aborted => Tone::Warning,
+            RollPhase::Paused | RollPhase::Stopping | RollPhase::Aborted | RollPhase::AwaitingApproval => {
+                Tone::Warning
+            }
             RollPhase::Incomplete | RollPhase::Halted | RollPhase::Refused => Tone::Bad,
         };
         let line = Line::toned(tone, format!("{:?}  ", self.phase));
         let Some(started) = self.started_at else {
-            return if self.finished_at.is_some() { line } else { line.join("waiting for the next sweep") };
+            return if self.finished_at.is_some() || !self.message.is_empty() {
+                line
+            } else {
+                line.join("waiting for the next sweep")
+            };
         };
         let time = match (self.finished_at, self.time_left(now)) {
             (Some(finished), _) => format!(", took {}", duration(finished.duration_since(started))),

@@ -30,6 +30,8 @@ export interface OfframpProps {
   readonly shadow?: boolean;
   /** With `false`, the functions may not call `LaunchInstances`, so the group chooses each replacement's zone. */
   readonly zonalLaunch?: boolean;
+  /** Your SSM parameters that launch templates name their AMIs by, such as `/amis/*`. */
+  readonly imageParameters?: string;
   /** Needed when the cluster's endpoint is private or restricted by address. */
   readonly network?: Network;
   /** Receives notifications about retirements. */

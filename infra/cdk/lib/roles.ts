@@ -76,11 +76,20 @@ export function addSweepRole(scope: Construct, inputs: RoleInputs): iam.Role {
         "ec2:DescribeInstances",
         "ec2:DescribeInstanceStatus",
         "ec2:DescribeLaunchTemplates",
+        "ec2:DescribeLaunchTemplateVersions",
       ],
       "*",
     ),
+    // Composite alarms and ARC's list cannot be narrowed.
+    allow("ReadSignals", ["arc-zonal-shift:ListManagedResources", "cloudwatch:DescribeAlarms"], "*"),
+    allow("QueryPrometheus", ["aps:QueryMetrics"], arn("aps", "workspace/*")),
+    // EC2 checks this on whoever has it resolve a template's `resolve:ssm:` AMI.
+    allow("ResolvePublicImages", ["ssm:GetParameters"], `arn:${Aws.PARTITION}:ssm:${Aws.REGION}::parameter/aws/service/*`),
     allow("ReadNodeGroups", ["eks:DescribeNodegroup"], arn("eks", `nodegroup/${inputs.clusterName}/*/*`)),
   ];
+  if (inputs.imageParameters) {
+    statements.push(allow("ResolveOwnImages", ["ssm:GetParameters"], arn("ssm", `parameter${inputs.imageParameters}`)));
+  }
   if (!inputs.shadow) {
     statements.push(allow("SendWakeUps", ["sqs:SendMessage"], inputs.wakeQueue.queueArn));
     if (inputs.notifyTopic) statements.push(allow("Notify", ["sns:Publish"], inputs.notifyTopic.topicArn));

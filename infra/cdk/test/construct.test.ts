@@ -43,6 +43,7 @@ function withEveryOption(overrides: (stack: Stack) => Partial<OfframpProps> = ()
     clusterName: new CfnParameter(stack, "Cluster", { default: CLUSTER }).valueAsString,
     architecture: lambda.Architecture.ARM_64,
     extraTags: EVERY_OPTION.ExtraTags.split(","),
+    imageParameters: EVERY_OPTION.ImageParameters,
     hooks: EVERY_OPTION.Hooks.split(","),
     network: {
       vpc: importVpc(stack),

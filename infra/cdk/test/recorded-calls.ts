@@ -19,6 +19,9 @@ const USED_BY_LAMBDA = [
 /** AWS checks these on whoever calls `autoscaling:LaunchInstances`. */
 const NEEDED_TO_LAUNCH = ["ec2:CreateFleet", "ec2:DescribeLaunchTemplateVersions"];
 
+/** EC2 checks the first when it resolves an AMI. The second goes only to AWS's own host, which no test can be. */
+const NEVER_RECORDED = ["ssm:GetParameters", "aps:QueryMetrics"];
+
 // A webhook's URL has one source, so it takes two stacks to hold every permission.
 const { ExtraTags, NotifyTopicArn, WebhookUrlFrom } = EVERY_OPTION;
 const main = deploySam({ ExtraTags, NotifyTopicArn, WebhookUrlFrom });
@@ -56,7 +59,7 @@ test("no granted action goes unused", () => {
   const granted = FUNCTIONS.flatMap((name) =>
     stacks
       .flatMap((stack) => grantedActions(stack, name))
-      .filter((action) => !USED_BY_LAMBDA.includes(action) && !NEEDED_TO_LAUNCH.includes(action))
+      .filter((action) => ![...USED_BY_LAMBDA, ...NEEDED_TO_LAUNCH, ...NEVER_RECORDED].includes(action))
       .map((action) => `${roleOf(main, name)} ${action}`),
   );
   assert.deepEqual([...new Set(granted.filter((grant) => !used.has(grant)))], []);

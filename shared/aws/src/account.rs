@@ -12,6 +12,23 @@ use crate::cloud::UnsizedGroups;
 /// A missing route or VPC endpoint shows as a connection that never opens.
 const CONNECT_LIMIT: Duration = Duration::from_secs(2);
 
+/// Region prefixes of the partitions that are not under `amazonaws.com`.
+const DOMAINS: [(&str, &str); 6] = [
+    ("cn-", "amazonaws.com.cn"),
+    ("eusc-", "amazonaws.eu"),
+    ("eu-isoe-", "cloud.adc-e.uk"),
+    ("us-iso-", "c2s.ic.gov"),
+    ("us-isob-", "sc2s.sgov.gov"),
+    ("us-isof-", "csp.hci.ic.gov"),
+];
+
+pub(crate) fn domain_of(region: &str) -> &'static str {
+    DOMAINS
+        .iter()
+        .find(|(prefix, _)| region.starts_with(prefix))
+        .map_or("amazonaws.com", |(_, domain)| domain)
+}
+
 /// One account and region. A client is built on first use, since each sets up TLS for itself.
 ///
 /// The clients never retry. Send their requests through [`crate::call`], which knows what may be repeated.

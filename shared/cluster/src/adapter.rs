@@ -8,9 +8,10 @@ use offramp_core::{
         WorkloadRef, ZONE_LABEL,
         json::{Attachment, Autoscaler, Claim, PersistentVolume},
     },
-    policy::{POLICY_NAME, Policy},
+    pause::Pause,
+    policy::{POLICY_NAME, Policy, ServicePort},
     record::Retirement,
-    roll::Roll,
+    roll::{Roll, RollSpec},
 };
 use offramp_engine::{ApiError, ApiErrorKind, Change, Cluster, Eviction, Feed, Listing, Result};
 use serde_json::{Value, json};
@@ -21,7 +22,7 @@ use crate::{
     bodies,
     lists::UNFINISHED,
     node_index::sighting,
-    paths::{self, Custom, NODES, PODS, POLICIES, RETIREMENTS, ROLLS, VOLUMES, named},
+    paths::{self, Custom, NODES, PAUSES, PODS, POLICIES, RETIREMENTS, ROLLS, VOLUMES, named},
     transport::Call,
 };
 
@@ -205,6 +206,33 @@ impl Cluster for KubeCluster {
 
     async fn rolls(&self) -> Result<Vec<Roll>> {
         Ok(self.api.list(Call::get(ROLLS.all())).await?.items)
+    }
+
+    async fn create_roll(&self, spec: &RollSpec) -> Result<Roll> {
+        let group = spec.group.to_ascii_lowercase();
+        let words = group.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+        let stem: String = words.flat_map(|word| word.chars().chain(['-'])).take(48).collect();
+        let stem = if stem.is_empty() { "roll" } else { stem.trim_end_matches('-') };
+        let body = bodies::custom(ROLLS, json!({"generateName": format!("{stem}-")}), "spec", json!(spec));
+        self.write(Method::POST, ROLLS.all(), body).await?.object()
+    }
+
+    async fn pauses(&self) -> Result<Vec<Pause>> {
+        match self.api.list(Call::get(PAUSES.all())).await {
+            Ok(listing) => Ok(listing.items),
+            // Under an earlier manifest the list is forbidden before it can be missing.
+            Err(error) if error.kind == ApiErrorKind::Refused && !self.serves(PAUSES).await? => {
+                Ok(Vec::new())
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn query_prometheus_service(&self, service: &ServicePort, query: &str) -> Result<Vec<String>> {
+        let services = paths::core(&service.namespace, "services");
+        let call = Call::get(format!("{services}/{}/proxy/api/v1/query", service.name_and_port))
+            .with("query", query);
+        self.api.send(&call).await?.series()
     }
 
     async fn store_roll(&self, roll: &Roll) -> Result<Roll> {

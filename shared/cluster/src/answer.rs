@@ -73,6 +73,21 @@ impl Answer {
         self.parse().map(|Json(object)| object)
     }
 
+    /// Of Prometheus, behind the proxy.
+    pub fn series(&self) -> Result<Vec<String>> {
+        let refused = |why| ApiError::cluster(ApiErrorKind::Refused, why);
+        match offramp_core::gate::series_in(&self.body) {
+            Some(series) => series.map_err(refused),
+            None if self.code == StatusCode::FORBIDDEN => Err(refused(format!(
+                "{}. Fix: apply `offramp manifest --prometheus-service`",
+                self.message()
+            ))),
+            None => {
+                self.succeeded().and(Err(refused("the Service does not answer as Prometheus does".into())))
+            }
+        }
+    }
+
     pub fn succeeded(&self) -> Result<()> {
         if self.code.is_success() { Ok(()) } else { Err(self.fault()) }
     }

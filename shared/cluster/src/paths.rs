@@ -63,6 +63,7 @@ pub struct Custom {
 
 pub const RETIREMENTS: Custom = Custom { kind: "Retirement", plural: "retirements" };
 pub const ROLLS: Custom = Custom { kind: "Roll", plural: "rolls" };
+pub const PAUSES: Custom = Custom { kind: "Pause", plural: "pauses" };
 pub const POLICIES: Custom = Custom { kind: "RetirementPolicy", plural: "retirementpolicies" };
 
 pub fn our_api() -> String {

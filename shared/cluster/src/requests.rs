@@ -4,9 +4,10 @@ use http::{Method, StatusCode};
 use offramp_core::{
     InstanceId, Timestamp,
     objects::Pod,
+    pause::PauseSpec,
     policy::{POLICY_NAME, Policy},
     record::Retirement,
-    roll::{Roll, RollSpec},
+    roll::Roll,
 };
 use offramp_engine::Result;
 use serde_json::{Value, json};
@@ -17,7 +18,7 @@ use crate::{
     answer::Answer,
     bodies,
     lists::UNFINISHED,
-    paths::{self, Custom, POLICIES, RETIREMENTS, ROLLS},
+    paths::{self, Custom, PAUSES, POLICIES, RETIREMENTS, ROLLS},
     transport::Call,
 };
 
@@ -29,6 +30,36 @@ impl KubeCluster {
     pub async fn is_installed(&self) -> Result<bool> {
         let answer = self.api.send(&Call::get(paths::our_api())).await?;
         if answer.code == StatusCode::NOT_FOUND { Ok(false) } else { answer.succeeded().map(|()| true) }
+    }
+
+    pub(crate) async fn serves(&self, resource: Custom) -> Result<bool> {
+        let api = self.object_at(paths::our_api()).await?.unwrap_or_default();
+        Ok(api["resources"].as_array().is_some_and(|all| all.iter().any(|it| it["name"] == resource.plural)))
+    }
+
+    /// The caller's user name, if the cluster tells it.
+    pub async fn user_name(&self) -> Option<String> {
+        let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
+        let path = "/apis/authentication.k8s.io/v1/selfsubjectreviews".to_owned();
+        let review: Value = self.write(Method::POST, path, review).await.ok()?.parse().ok()?;
+        review["status"]["userInfo"]["username"].as_str().map(str::to_owned)
+    }
+
+    /// Fails with a conflict if there is one of that name.
+    pub async fn create_pause(&self, name: &str, spec: &PauseSpec) -> Result<()> {
+        self.create(PAUSES, name, json!(spec)).await?.succeeded()
+    }
+
+    pub async fn delete_pause(&self, name: &str) -> Result<()> {
+        self.api
+            .send(&Call::write(Method::DELETE, PAUSES.one(name), &bodies::deletion(json!({}))))
+            .await?
+            .deleted()
+    }
+
+    /// Merges `changes` into its `spec`.
+    pub async fn change_roll(&self, name: &str, changes: Value) -> Result<Roll> {
+        self.write(Method::PATCH, ROLLS.one(name), json!({"spec": changes})).await?.object()
     }
 
     /// Any object as it is stored. `None` if it, or its kind, does not exist.
@@ -54,24 +85,6 @@ impl KubeCluster {
     pub async fn cancel_retirement(&self, instance: &InstanceId, at: Timestamp) -> Result<Retirement> {
         let patch = json!({"spec": {"cancelledAt": at, "requestedAt": null, "reason": null}});
         retirement_in(&self.write(Method::PATCH, RETIREMENTS.one(instance.as_str()), patch).await?)
-    }
-
-    /// Names it after its group, with a random ending.
-    pub async fn create_roll(&self, spec: &RollSpec) -> Result<Roll> {
-        let group = spec.group.to_ascii_lowercase();
-        let words = group.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
-        let stem: String = words.flat_map(|word| word.chars().chain(['-'])).take(48).collect();
-        let stem = if stem.is_empty() { "roll" } else { stem.trim_end_matches('-') };
-        let body = bodies::custom(ROLLS, json!({"generateName": format!("{stem}-")}), "spec", json!(spec));
-        self.write(Method::POST, ROLLS.all(), body).await?.object()
-    }
-
-    pub async fn pause_roll(&self, name: &str, paused: bool) -> Result<Roll> {
-        self.write(Method::PATCH, ROLLS.one(name), json!({"spec": {"paused": paused}})).await?.object()
-    }
-
-    pub async fn abort_roll(&self, name: &str) -> Result<Roll> {
-        self.write(Method::PATCH, ROLLS.one(name), json!({"spec": {"aborted": true}})).await?.object()
     }
 
     /// Merges `changes` into the policy's `spec`, creating the policy if there is none. `null` unsets a field.

@@ -1,6 +1,6 @@
 //! What Offramp reads from AWS, reduced to the fields that it uses.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
 use schemars::JsonSchema;
@@ -18,6 +18,8 @@ pub struct Instance {
     pub launched_at: Timestamp,
     pub zone: String,
     pub private_dns_name: Option<String>,
+    /// Its AMI.
+    pub image: Option<String>,
     pub tags: Labels,
     /// An AWS service such as EKS Auto Mode operates it (`Operator.Managed`).
     pub operated_by_aws: bool,
@@ -80,7 +82,10 @@ pub struct Group {
     pub launch: Option<LaunchSource>,
     /// Mixed-instance overrides that have a template of their own, by instance type.
     pub launch_overrides: Vec<(Option<String>, LaunchSource)>,
+    /// Mixed-instance overrides that have an AMI of their own, by instance type.
+    pub image_overrides: Vec<(Option<String>, String)>,
     pub zones: Vec<String>,
+    pub zonal_shift_enabled: bool,
     /// `LaunchInstances` supports it: it has a launch template, no warm pool, and no mix of Spot and On-Demand.
     pub can_launch_in_zone: bool,
     /// Empty unless the members were asked for.
@@ -117,6 +122,10 @@ impl Group {
             && !nodes.iter().filter_map(|node| node.instance.as_ref()).any(|id| serving.contains(id))
     }
 
+    pub fn launch_sources(&self) -> impl Iterator<Item = &LaunchSource> {
+        self.launch.iter().chain(self.launch_overrides.iter().map(|(_, source)| source))
+    }
+
     pub fn suspends(&self, process: &str) -> bool {
         self.suspended.iter().any(|suspended| suspended == process)
     }
@@ -134,6 +143,34 @@ pub struct LaunchTemplate {
     pub name: String,
     pub default_version: u64,
     pub latest_version: u64,
+    /// By version, the AMI that a `resolve:ssm:` parameter names now, or why that cannot be read. Only for the
+    /// versions that the group uses.
+    pub parameter_images: BTreeMap<u64, Result<String, String>>,
+}
+
+impl LaunchTemplate {
+    /// The number of a version that may be given as `$Latest` or `$Default`.
+    pub fn number_of(&self, version: &str) -> Option<u64> {
+        match version {
+            "$Latest" => Some(self.latest_version),
+            "$Default" | "" => Some(self.default_version),
+            number => number.parse().ok(),
+        }
+    }
+
+    pub fn is_named_by(&self, source: &LaunchSource) -> bool {
+        let LaunchSource::Template { id, name, .. } = source else { return false };
+        if id.is_empty() { self.name == *name } else { self.id == *id }
+    }
+}
+
+/// A zonal shift or autoshift that is applied now.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ZonalShift {
+    /// `None`: it is the cluster's.
+    pub group: Option<String>,
+    /// A zone's id, such as `euw1-az2`.
+    pub away_from: String,
 }
 
 /// An instance as its Auto Scaling group sees it.

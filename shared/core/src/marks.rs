@@ -167,7 +167,12 @@ pub fn holds(node: &Node) -> impl Iterator<Item = (&str, HeldStep)> {
 }
 
 pub fn cordoned_by_another(node: &Node) -> bool {
-    node.unschedulable && !ours(node).contains(&Mark::Cordon)
+    node.unschedulable && !ours(node).contains(&Mark::Cordon) && !is_in_impaired_zone(node)
+}
+
+/// EKS has cordoned it for a zonal shift, and means its pods to stay.
+pub fn is_in_impaired_zone(node: &Node) -> bool {
+    node.taints.iter().any(|taint| taint.key == "eks-arc-zonal-shift/impaired-zone")
 }
 
 /// The key of the annotation with which someone asks to leave this node be.

@@ -15,7 +15,7 @@ pub struct Notification {
     pub kind: NotificationKind,
     pub at: Timestamp,
     pub message: String,
-    /// Absent for a circuit breaker.
+    /// Absent if it is about a roll, a group or the cluster.
     pub instance: Option<InstanceId>,
     pub node: Option<String>,
     pub group: Option<String>,
@@ -34,4 +34,15 @@ pub enum NotificationKind {
     GaveUp,
     Finding,
     Brake,
+    StageFinished,
+    ApprovalDue,
+    RollHalted,
+}
+
+impl Notification {
+    /// One that is about no single instance.
+    pub fn of_fleet(kind: NotificationKind, message: String, at: Timestamp) -> Self {
+        let (instance, node, group, cause, deadline, outcome, blockers) = Default::default();
+        Self { kind, at, message, instance, node, group, cause, deadline, outcome, blockers }
+    }
 }

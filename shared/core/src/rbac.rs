@@ -31,7 +31,8 @@ pub const CLUSTER_WIDE: &[Grant] = &[
     grant(API_GROUP, "retirementpolicies", &["get"]),
     grant(API_GROUP, "retirements", &["get", "list", "create", "delete"]),
     grant(API_GROUP, "retirements/status", &["update"]),
-    grant(API_GROUP, "rolls", &["list", "delete"]),
+    grant(API_GROUP, "pauses", &["list"]),
+    grant(API_GROUP, "rolls", &["list", "create", "delete"]),
     grant(API_GROUP, "rolls/status", &["update"]),
 ];
 

@@ -27,6 +27,20 @@ pub struct FleetSummary {
     /// The Retirements and Rolls that cannot be decoded, each with the reason and the fix.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub unreadable: Vec<String>,
+    /// The groups that have outdated instances.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub drift: Vec<GroupDrift>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct GroupDrift {
+    pub group: String,
+    pub outdated: usize,
+    /// What it would launch now.
+    pub target: String,
+    /// Why the oldest is outdated, and what happens next.
+    pub message: String,
 }
 
 /// A reason why repair has stopped.

@@ -59,6 +59,7 @@ pub struct Engine {
     tokens: AtomicU64,
     reads: batch::Reads,
     target_groups: traffic::TargetGroups,
+    known_templates: sweep::KnownTemplates,
     /// Lines this process's reconciles up for the fleet Lease, so that only one of them asks the API server.
     fleet_line: Arc<tokio::sync::Mutex<()>>,
     shared_locks: reconcile::SharedLocks,
@@ -68,6 +69,7 @@ pub struct Engine {
 impl Engine {
     pub fn new(Parts { cluster, cloud, observer, scope, clock, identity }: Parts) -> Self {
         Self {
+            known_templates: sweep::KnownTemplates::default(),
             reads: batch::Reads::over(&cloud, &cluster),
             cluster,
             cloud,

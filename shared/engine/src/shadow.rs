@@ -2,13 +2,15 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
+use std::collections::BTreeMap;
+
 use async_trait::async_trait;
 use futures::stream::BoxStream;
 use offramp_core::{
     InstanceId, Period, SignedDuration,
     account::{
         Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, Launch, LaunchTemplate,
-        LifecycleHook, Member, Target,
+        LifecycleHook, Member, Target, ZonalShift,
     },
     marks::MARKS_ANNOTATION,
     objects::{
@@ -16,9 +18,10 @@ use offramp_core::{
         WorkloadRef,
     },
     ownership::TagMatch,
-    policy::Policy,
+    pause::Pause,
+    policy::{Policy, ServicePort},
     record::{Entry, Retirement},
-    roll::Roll,
+    roll::{Roll, RollSpec},
     text::printable,
     wake::WakeUp,
 };
@@ -196,6 +199,19 @@ impl Cluster for Shadow {
         self.cluster.rolls().await
     }
 
+    async fn create_roll(&self, spec: &RollSpec) -> Result<Roll> {
+        self.withhold(format!("create a roll of {}", spec.group));
+        Ok(Roll { spec: spec.clone(), ..Roll::default() })
+    }
+
+    async fn pauses(&self) -> Result<Vec<Pause>> {
+        self.cluster.pauses().await
+    }
+
+    async fn query_prometheus_service(&self, service: &ServicePort, query: &str) -> Result<Vec<String>> {
+        self.cluster.query_prometheus_service(service, query).await
+    }
+
     async fn store_roll(&self, roll: &Roll) -> Result<Roll> {
         self.withhold(format!("update roll {}: {}", roll.name, roll.status.message));
         Ok(roll.clone())
@@ -259,6 +275,18 @@ impl Cloud for Shadow {
 
     async fn launch_templates(&self, group: &Group) -> Result<Vec<LaunchTemplate>> {
         self.cloud.launch_templates(group).await
+    }
+
+    async fn zonal_shifts(&self, groups: &[String]) -> Result<Vec<ZonalShift>> {
+        self.cloud.zonal_shifts(groups).await
+    }
+
+    async fn alarm_states(&self, names: &[String]) -> Result<BTreeMap<String, String>> {
+        self.cloud.alarm_states(names).await
+    }
+
+    async fn query_prometheus(&self, url: &str, query: &str) -> Result<Vec<String>> {
+        self.cloud.query_prometheus(url, query).await
     }
 
     async fn is_refreshing(&self, group: &str) -> Result<bool> {

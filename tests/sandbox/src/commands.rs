@@ -75,7 +75,7 @@ impl Sandbox {
         self.run(&programs::kubernetes("kubectl")?, User::System, "apply -f -", manifest)
             .await?
             .exiting(0)?;
-        for resource in ["retirements", "retirementpolicies", "rolls"] {
+        for resource in ["retirements", "retirementpolicies", "rolls", "pauses"] {
             let path = format!("/apis/offramp.internal/v1/{resource}");
             until(&path, async || Ok(self.api.find(&path).await.ok().flatten())).await?;
         }

@@ -6,6 +6,7 @@ pub mod identity;
 pub mod kubernetes;
 pub mod lambda;
 pub mod programs;
+pub mod prometheus;
 pub mod sync;
 pub mod workloads;
 

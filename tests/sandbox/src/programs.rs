@@ -45,6 +45,13 @@ fn kubernetes_folders() -> Result<Vec<PathBuf>> {
     Ok(vec![String::from_utf8(installed.stdout)?.trim().into()])
 }
 
+/// The first call installs it if need be.
+pub fn prometheus() -> Result<PathBuf> {
+    let script = repository().join("scripts/install-tools.sh");
+    ensure!(Command::new(&script).arg("prometheus").status()?.success(), "{} failed", script.display());
+    Ok(repository().join(".tools/prometheus/bin/prometheus"))
+}
+
 /// The folder that cargo built the running program's profile into, such as `target/debug`.
 pub fn profile_folder() -> Result<PathBuf> {
     let program = env::current_exe()?;

@@ -1,13 +1,15 @@
 //! `offramp roll`: plans a roll, asks the functions for it, and follows it.
 
+mod control;
 pub mod plan;
+pub mod schedule;
 
 use std::collections::BTreeSet;
 
 use anyhow::Result;
 use offramp_core::{
     Period, Timestamp, minutes,
-    roll::{Roll, RollPhase, RollSpec},
+    roll::{Precedence, Roll, RollPhase, RollSpec, Stage, precedence},
     text::count,
 };
 use offramp_engine::Cluster;
@@ -26,6 +28,8 @@ use crate::{
 
 /// How long a finished Roll stays. Nothing would create it again, as a GitOps sync would one of its own.
 const KEPT_FOR: Period = Period(minutes(24 * 60));
+/// One that is left alone must still say why it halted after a weekend.
+const STAGED_KEPT_FOR: Period = Period(minutes(7 * 24 * 60));
 
 #[derive(clap::Args)]
 #[command(
@@ -45,11 +49,23 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", conflicts_with_all = ["all", "control"])]
     older_than: Option<Period>,
 
+    /// A stage, such as 1,soak=30m or 25%,approve; give it once for each. What is left goes last
+    #[arg(long, value_name = "UP_TO[,soak=DURATION][,approve]", conflicts_with = "control")]
+    stage: Vec<Stage>,
+    /// Finish one zone before the next begins
+    #[arg(long, conflicts_with = "control")]
+    by_zone: bool,
+    /// Begin each group only once the one before it has succeeded
+    #[arg(long, conflicts_with = "control")]
+    in_order: bool,
+    /// Approve the stage that awaits it
+    #[arg(long, group = "control")]
+    approve: bool,
     /// Start no further instance; those under way finish
     #[arg(long, group = "control")]
     pause: bool,
 
-    /// Go on with a paused roll
+    /// Go on with a paused or halted roll
     #[arg(long, group = "control")]
     resume: bool,
 
@@ -73,23 +89,19 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     sweeps::warn_of_silence(&session, terminal).await?;
     let mut open = session.cluster.rolls().await?;
     open.iter().filter_map(Unreadable::roll).for_each(|unreadable| terminal.warn(unreadable.warning()));
-    open.retain(|roll| !roll.is_finished());
+    let mut seen = BTreeSet::new();
+    let groups: Vec<_> = args.groups.iter().filter(|group| seen.insert(*group)).collect();
     open.sort_by_key(|roll| roll.created_at);
-    let (mut rolls, mut without_roll) = (Vec::new(), Vec::new());
-    for group in args.groups.iter().collect::<BTreeSet<_>>() {
-        match open.iter().find(|roll| roll.spec.group == *group) {
-            Some(roll) => rolls.push(roll.clone()),
-            None => without_roll.push(group),
-        }
+    if args.pause || args.resume || args.abort || args.approve {
+        return control::run(&session, &args, &groups, &open, terminal).await;
     }
-
-    if args.pause || args.resume || args.abort {
-        if let Some(group) = without_roll.first() {
-            return Err(
-                Problem::failure(format!("no roll of {group} is under way"), "see `offramp status`").into()
-            );
+    open.retain(|roll| !has_ended(roll));
+    let (mut rolls, mut without_roll) = (Vec::new(), Vec::new());
+    for group in &groups {
+        match open.iter().find(|roll| roll.spec.group == **group) {
+            Some(roll) => rolls.push(roll.clone()),
+            None => without_roll.push(*group),
         }
-        return control(&session, &args, rolls, terminal).await;
     }
     for roll in &rolls {
         reattach(&args, roll)?;
@@ -99,10 +111,26 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
             group: (*group).clone(),
             all: args.all,
             older_than: args.older_than,
-            ttl_after_finished: Some(KEPT_FOR),
+            stages: args.stage.clone(),
+            by_zone: args.by_zone,
+            ttl_after_finished: Some(if args.stage.is_empty() && !args.in_order {
+                KEPT_FOR
+            } else {
+                STAGED_KEPT_FOR
+            }),
             ..RollSpec::default()
         };
-        let plan = plan::make(&session, without_roll.iter().map(spec).collect(), terminal).await?;
+        let mut plan = plan::make(&session, without_roll.iter().map(spec).collect(), terminal).await?;
+        // Until the Rolls have names, `after` shows their groups.
+        let mut before = None;
+        for group in groups.iter().filter(|_| args.in_order) {
+            match plan.groups.iter_mut().find(|it| it.spec.group == **group) {
+                Some(planned) if !planned.has_work() => continue,
+                Some(planned) => planned.spec.after.extend(before.cloned()),
+                None => {}
+            }
+            before = Some(*group);
+        }
         let wanted: Vec<_> = plan.groups.iter().filter(|group| group.has_work()).collect();
         if wanted.is_empty() && rolls.is_empty() {
             args.consent.report(terminal, &plan, |page| plan.draw(page))?;
@@ -113,7 +141,10 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
             return Ok(Exit::Fine);
         }
         for group in wanted {
-            rolls.push(session.cluster.create_roll(&group.spec).await?);
+            let earlier = rolls.iter().filter(|roll| group.spec.after.contains(&roll.spec.group));
+            let spec =
+                RollSpec { after: earlier.map(|roll| roll.name.clone()).collect(), ..group.spec.clone() };
+            rolls.push(session.cluster.create_roll(&spec).await?);
         }
     }
     if args.no_wait || args.consent.dry_run {
@@ -125,6 +156,12 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
 /// Following a narrower roll would report success for instances that it never replaces.
 fn reattach(args: &Args, roll: &Roll) -> Result<(), Problem> {
     let (spec, group) = (&roll.spec, &roll.spec.group);
+    if (!args.stage.is_empty() && args.stage != spec.stages) || (args.by_zone && !spec.by_zone) {
+        return Err(Problem::failure(
+            format!("a roll of {group} with other stages is under way"),
+            format!("follow it with `offramp roll {group}`, or end it with --abort, and then start yours"),
+        ));
+    }
     let covers_age = args.older_than.is_none_or(|asked| spec.older_than.is_some_and(|age| age <= asked));
     if spec.all || (!args.all && covers_age) {
         return Ok(());
@@ -135,30 +172,8 @@ fn reattach(args: &Args, roll: &Roll) -> Result<(), Problem> {
     ))
 }
 
-async fn control(session: &Session, args: &Args, mut rolls: Vec<Roll>, terminal: &Terminal) -> Result<Exit> {
-    let (verb, news) = match (args.abort, args.pause) {
-        (true, _) => {
-            ("abort", "Aborting. The next sweep starts to undo what was done to the instances that are left.")
-        }
-        (_, true) => ("pause", "Paused. Instances under way finish, and no other starts until --resume."),
-        _ => ("resume", "Resumed. Follow it with `offramp roll GROUP` or `offramp status`."),
-    };
-    if args.consent.dry_run {
-        return report(args, &rolls, &format!("This would {verb} it."), terminal);
-    }
-    if args.abort {
-        let draw = |page: &mut Page| draw_all(page, &rolls);
-        args.consent.agrees(terminal, &json!({}), draw, &format!("Abort {}?", count(rolls.len(), "roll")))?;
-    }
-    for roll in &mut rolls {
-        let (cluster, name) = (&session.cluster, &roll.name);
-        *roll = if args.abort {
-            cluster.abort_roll(name).await?
-        } else {
-            cluster.pause_roll(name, args.pause).await?
-        };
-    }
-    report(args, &rolls, news, terminal)
+fn has_ended(roll: &Roll) -> bool {
+    roll.is_finished() && !roll.is_to_resume()
 }
 
 fn report(args: &Args, rolls: &[Roll], news: &str, terminal: &Terminal) -> Result<Exit> {
@@ -181,21 +196,28 @@ async fn follow_to_end(session: &Session, mut rolls: Vec<Roll>, terminal: &Termi
     let mut commentary = Commentary::default();
     let mut page = terminal.page();
     page.text("Following. Ctrl-C only stops that; the same command follows on.").gap();
-    while !rolls.iter().all(Roll::is_finished) {
+    let mut all = session.cluster.rolls().await?;
+    // A roll whose predecessor has halted goes on only after a person has seen to that.
+    let is_stuck = |roll: &Roll, all: &[Roll]| {
+        roll.is_stalled()
+            && roll.status.started_at.is_none()
+            && matches!(precedence(roll, all), Precedence::Stalled(_))
+    };
+    while !rolls.iter().all(|roll| has_ended(roll) || is_stuck(roll, &all)) {
         rolls.iter().for_each(|roll| commentary.draw_news(&mut page, &roll.into(), Timestamp::now()));
         let news = std::mem::replace(&mut page, terminal.page());
         if !terminal.wants_json() {
             terminal.print(&news)?;
         }
-        let latest = follow::next(terminal, async || session.cluster.rolls().await).await?;
-        for roll in rolls.iter_mut().filter(|roll| !roll.is_finished()) {
+        all = follow::next(terminal, async || session.cluster.rolls().await).await?;
+        for roll in rolls.iter_mut().filter(|roll| !has_ended(roll)) {
             let deleted = || {
                 Problem::failure(
                     format!("Roll {} was deleted", roll.name),
                     "run the command again for a new one",
                 )
             };
-            *roll = latest.iter().find(|other| other.name == roll.name).ok_or_else(deleted)?.clone();
+            *roll = all.iter().find(|other| other.name == roll.name).ok_or_else(deleted)?.clone();
             if let Some(unreadable) = Unreadable::roll(roll) {
                 return Err(Problem::from(unreadable).into());
             }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use offramp_core::{
     InstanceId, Timestamp,
     objects::Node,
-    policy::{Policy, Rules},
+    policy::{Policy, Rules, Window},
     record::CauseKind,
     roll::RollSpec,
     text::count,
@@ -14,6 +14,7 @@ use offramp_core::{
 use offramp_engine::Cluster;
 use serde::Serialize;
 
+use super::schedule::Schedule;
 use crate::{
     check::{Inventory, Report},
     connection::{Session, live_check},
@@ -37,6 +38,8 @@ pub struct GroupPlan {
     pub preview: Option<Preview>,
     /// What the policy has against starting now.
     pub waits_for: Option<&'static str>,
+    #[serde(flatten)]
+    pub schedule: Schedule,
 }
 
 #[derive(Default, Serialize)]
@@ -53,6 +56,9 @@ pub struct Preview {
     pub chooses_zones: bool,
     pub instances: Vec<Outdated>,
     pub check: Report,
+    /// How many of the instances each zone has.
+    #[serde(skip)]
+    pub zones: BTreeMap<String, usize>,
     #[serde(skip)]
     pub rules: Rules,
     #[serde(skip)]
@@ -67,7 +73,9 @@ pub struct Outdated {
 }
 
 pub async fn make(session: &Session, specs: Vec<RollSpec>, terminal: &Terminal) -> Result<Plan> {
-    let (policy, nodes) = futures::try_join!(session.cluster.policy(), session.cluster.nodes(None))?;
+    let cluster = &session.cluster;
+    let (policy, nodes, pauses) =
+        futures::try_join!(cluster.policy(), cluster.nodes(None), cluster.pauses())?;
     let by_instance = live_nodes(&nodes);
     let mut plans = Vec::new();
     for spec in specs {
@@ -83,15 +91,15 @@ pub async fn make(session: &Session, specs: Vec<RollSpec>, terminal: &Terminal) 
         }
         let rules =
             preview.as_ref().map_or_else(|| policy.rules_for(&[&spec.group], &[]), |it| it.rules.clone());
-        plans.push(GroupPlan { waits_for: waits_for(&policy, rules, Timestamp::now()), spec, preview });
+        let now = Timestamp::now();
+        let schedule = Schedule::of(&spec, preview.as_ref(), &rules, &pauses, now);
+        plans.push(GroupPlan { waits_for: waits_for(&policy, &rules, now), spec, preview, schedule });
     }
     Ok(Plan { cluster: session.name.clone(), groups: plans })
 }
 
-fn waits_for(policy: &Policy, rules: Rules, now: Timestamp) -> Option<&'static str> {
-    let mut windows = rules.windows;
-    windows.retain(|window| window.causes.contains(&CauseKind::Roll));
-    let is_closed = !windows.is_empty() && windows.iter().all(|window| window.next_open(now) != Some(now));
+fn waits_for(policy: &Policy, rules: &Rules, now: Timestamp) -> Option<&'static str> {
+    let is_closed = Window::next_for(&rules.windows, CauseKind::Roll, now).is_some_and(|at| now < at);
     let waits = [
         (policy.paused, "`offramp resume`"),
         (policy.in_teardown(now), "the end of teardown"),
@@ -155,6 +163,14 @@ async fn ask_aws(
         return Ok(None);
     }
     let outdated = roll::outdated(&group, &templates, &instances, spec, Timestamp::now());
+    if let Some(why) = roll::unknown_image(&group, &templates) {
+        terminal.warn(why);
+        return Ok(None);
+    }
+    let mut zones = BTreeMap::new();
+    for member in group.members.iter().filter(|member| outdated.iter().any(|it| it.id == member.id)) {
+        *zones.entry(member.zone.clone()).or_default() += 1;
+    }
     let rules = policy.rules_of(None, Some(&group));
     let size = group.members.iter().filter(|member| member.lifecycle.is_capacity()).count();
     let at_once = rules.budget.of(size);
@@ -172,6 +188,7 @@ async fn ask_aws(
             .map(|found| Outdated { id: found.id, node: None, reason: found.reason })
             .collect(),
         check: Report::default(),
+        zones,
         rules,
         inventory: Inventory::new(instances, vec![group]),
     }))
@@ -201,6 +218,9 @@ impl Plan {
                         "Without AWS access they cannot be listed here. The functions pick them.",
                     );
                 }
+            }
+            if plan.has_work() {
+                plan.schedule.draw(page, &plan.spec, Timestamp::now());
             }
             if let Some(what) = plan.waits_for.filter(|_| plan.has_work()) {
                 page.gap().text(Line::toned(Tone::Warning, format!("It will wait for {what}.")));

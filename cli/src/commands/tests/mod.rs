@@ -89,11 +89,9 @@ fn finished(number: u64, minutes_ago: i64) -> Retirement {
 
 fn roll(states: [RollState; 4]) -> Roll {
     let instance = |(state, number)| RollInstance {
-        id: InstanceId::numbered(number),
-        reason: String::new(),
         state,
         blocker: (state == RollState::SetAside).then(|| "a PDB held it for 1h".to_owned()),
-        harm: None,
+        ..RollInstance::waiting(InstanceId::numbered(number), String::new())
     };
     let in_state = |wanted| states.iter().filter(|state| **state == wanted).count() as u32;
     let status = RollStatus {
@@ -134,6 +132,14 @@ fn status_puts_blocked_drains_first_and_folds_a_queue() {
         cluster: "prod".into(),
         paused: true,
         teardown_until: None,
+        pauses: vec![crate::views::pause::PauseView {
+            name: "freeze".into(),
+            spec: serde_json::from_value(serde_json::json!({
+                "by": "release-team", "reason": "the sale", "until": ago(-600), "groups": ["web"], "causes": ["Roll"],
+            }))
+            .unwrap(),
+        }],
+        next_window: Some(ago(-90)),
         fleet: Some(FleetSummary {
             swept_at: now() - seconds(20),
             nodes: 40,
@@ -308,6 +314,7 @@ fn empty_goes_by_the_sweeps_records() {
 
 #[test]
 fn the_plan_of_a_roll_says_which_instances_and_why() {
+    use super::roll::schedule::Schedule;
     let reason = "has launch template web version 2; the group uses launch template web version 3";
     let outdated = |number| Outdated {
         id: InstanceId::numbered(number),
@@ -318,6 +325,7 @@ fn the_plan_of_a_roll_says_which_instances_and_why() {
         spec: RollSpec { group: name.into(), ..RollSpec::default() },
         preview,
         waits_for: None,
+        schedule: Schedule::default(),
     };
     let current = || Preview {
         target: "launch template db version 1".into(),
@@ -325,6 +333,13 @@ fn the_plan_of_a_roll_says_which_instances_and_why() {
         at_once: 1,
         ..Preview::default()
     };
+    let mut staged =
+        group("api", Some(Preview { instances: [3, 4, 5, 6].map(outdated).into(), ..current() }));
+    staged.spec.stages = ["1,soak=30m", "50%,approve"].map(|stage| stage.parse().unwrap()).into();
+    staged.spec.after = vec!["web".into()];
+    let gate = serde_json::json!({"gates": [{"name": "errors", "cloudWatchAlarm": "api-5xx"}]});
+    let rules = offramp_core::policy::Policy::from_spec(&gate).unwrap().rules;
+    staged.schedule = Schedule::of(&staged.spec, staged.preview.as_ref(), &rules, &[], now());
     let groups = vec![
         group(
             "web",
@@ -332,8 +347,9 @@ fn the_plan_of_a_roll_says_which_instances_and_why() {
         ),
         group("db", Some(current())),
         GroupPlan { waits_for: Some("a maintenance window"), ..group("batch", None) },
+        staged,
     ];
-    assert_eq!(groups.iter().map(GroupPlan::has_work).collect::<Vec<_>>(), [true, false, true]);
+    assert_eq!(groups.iter().map(GroupPlan::has_work).collect::<Vec<_>>(), [true, false, true, true]);
     assert_draws("roll-plan.txt", |page| Plan { cluster: "prod".into(), groups }.draw(page));
 }
 

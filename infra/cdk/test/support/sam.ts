@@ -9,6 +9,7 @@ export const CLUSTER = "demo";
 export const EVERY_OPTION = {
   Architecture: "arm64",
   ExtraTags: "aws-node-termination-handler/managed,team=core",
+  ImageParameters: "/amis/*",
   Hooks: "offramp-terminate,drain",
   HookTopicArn: arn("sns", "hooks"),
   SubnetIds: "subnet-0aaaa1111bbbb2222,subnet-0cccc3333dddd4444",

@@ -119,6 +119,10 @@ fn group(call: Call, name: String, found: types::AutoScalingGroup, members: Memb
         .iter()
         .any(|changed| changed.weighted_capacity.as_deref().is_some_and(|weight| weight != "1"))
         || found.desired_capacity_type.is_some_and(|unit| !matches!(unit.as_str(), "" | "units"));
+    let image_overrides = overrides
+        .iter()
+        .filter_map(|it| Some((it.instance_type.clone(), non_empty(it.image_id.clone())?)))
+        .collect();
     let launch_overrides = overrides.into_iter().filter_map(|changed| {
         Some((changed.instance_type, launch_source(changed.launch_template_specification, None)?))
     });
@@ -141,6 +145,9 @@ fn group(call: Call, name: String, found: types::AutoScalingGroup, members: Memb
         target_groups,
         zones: found.availability_zones.unwrap_or_default(),
         can_launch_in_zone,
+        image_overrides,
+        zonal_shift_enabled: found.availability_zone_impairment_policy.and_then(|it| it.zonal_shift_enabled)
+            == Some(true),
         launch: launch_source(mixed_template.or(found.launch_template), found.launch_configuration_name),
         launch_overrides: launch_overrides.collect(),
         members: instances.into_iter().filter_map(|found| member(call, &name, found)).collect(),

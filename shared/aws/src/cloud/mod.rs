@@ -5,8 +5,15 @@ mod balancing;
 mod ec2;
 mod group;
 mod oddities;
+mod signals;
+mod signed;
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
+};
+
+use std::collections::BTreeMap;
 
 use async_trait::async_trait;
 use aws_sdk_eks::types::{ClusterStatus, NodegroupStatus};
@@ -16,7 +23,7 @@ use offramp_core::{
     InstanceId, SignedDuration,
     account::{
         Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, Launch, LaunchTemplate,
-        LifecycleHook, Member, Target,
+        LifecycleHook, Member, Target, ZonalShift,
     },
     ownership::TagMatch,
     wake::WakeUp,
@@ -40,11 +47,19 @@ pub struct AwsCloud {
     wake_queue: Option<String>,
     /// A cluster never moves to another VPC.
     vpc: OnceCell<String>,
+    /// Of the cluster, when it was last described.
+    zonal_shift_enabled: AtomicBool,
 }
 
 impl AwsCloud {
     pub fn new(account: Arc<Account>, cluster: &str) -> Self {
-        Self { account, cluster: cluster.to_owned(), wake_queue: None, vpc: OnceCell::new() }
+        Self {
+            account,
+            cluster: cluster.to_owned(),
+            wake_queue: None,
+            vpc: OnceCell::new(),
+            zonal_shift_enabled: AtomicBool::new(false),
+        }
     }
 
     #[must_use]
@@ -74,7 +89,10 @@ impl AwsCloud {
 #[async_trait]
 impl Cloud for AwsCloud {
     async fn cluster_state(&self) -> Result<ClusterState> {
-        Ok(match self.account.cluster(&self.cluster).await? {
+        let cluster = self.account.cluster(&self.cluster).await?;
+        let enabled = cluster.as_ref().and_then(|cluster| cluster.zonal_shift_config()?.enabled);
+        self.zonal_shift_enabled.store(enabled == Some(true), Ordering::Relaxed);
+        Ok(match cluster {
             None => ClusterState::Gone,
             Some(cluster) if cluster.status == Some(ClusterStatus::Deleting) => ClusterState::Deleting,
             Some(_) => ClusterState::Active,
@@ -115,6 +133,19 @@ impl Cloud for AwsCloud {
 
     async fn launch_templates(&self, group: &Group) -> Result<Vec<LaunchTemplate>> {
         ec2::launch_templates(&self.account, group).await
+    }
+
+    async fn zonal_shifts(&self, groups: &[String]) -> Result<Vec<ZonalShift>> {
+        let cluster = self.zonal_shift_enabled.load(Ordering::Relaxed).then_some(self.cluster.as_str());
+        signals::zonal_shifts(&self.account, cluster, groups).await
+    }
+
+    async fn alarm_states(&self, names: &[String]) -> Result<BTreeMap<String, String>> {
+        signals::alarm_states(&self.account, names).await
+    }
+
+    async fn query_prometheus(&self, url: &str, query: &str) -> Result<Vec<String>> {
+        signals::query_prometheus(&self.account, url, query).await
     }
 
     async fn is_refreshing(&self, group: &str) -> Result<bool> {

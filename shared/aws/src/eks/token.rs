@@ -15,16 +15,6 @@ use offramp_core::{SignedDuration, Timestamp, minutes};
 const LIFETIME: SignedDuration = minutes(15);
 const MARGIN: SignedDuration = minutes(1);
 
-/// Region prefixes of the partitions that are not under `amazonaws.com`.
-const DOMAINS: [(&str, &str); 6] = [
-    ("cn-", "amazonaws.com.cn"),
-    ("eusc-", "amazonaws.eu"),
-    ("eu-isoe-", "cloud.adc-e.uk"),
-    ("us-iso-", "c2s.ic.gov"),
-    ("us-isob-", "sc2s.sgov.gov"),
-    ("us-isof-", "csp.hci.ic.gov"),
-];
-
 #[derive(Debug)]
 pub struct Token {
     /// Marked sensitive, so that `Debug` hides it.
@@ -58,8 +48,7 @@ fn presign(
     cluster: &str,
     now: Timestamp,
 ) -> Result<String, &'static str> {
-    let domain =
-        DOMAINS.iter().find(|(prefix, _)| region.starts_with(prefix)).map_or("amazonaws.com", |d| d.1);
+    let domain = crate::account::domain_of(region);
     let url = format!("https://sts.{region}.{domain}/?Action=GetCallerIdentity&Version=2011-06-15");
     let mut request = http::Request::get(&url).body(()).map_err(|_| "the region is not valid")?;
     let mut settings = SigningSettings::default();

@@ -4,6 +4,7 @@ mod failures;
 mod launches;
 mod oddities;
 mod reads;
+mod signals;
 mod signing_in;
 #[path = "../../tests/support/stub.rs"]
 mod stub;

@@ -81,6 +81,10 @@ impl Blocker {
             Reason::Paused => format!("{detail} is paused"),
             Reason::Teardown => "voluntary retirements are stopped for teardown".to_owned(),
             Reason::OutsideWindow => "outside the maintenance windows".to_owned(),
+            Reason::HeldByPause => format!("held by Pause {detail}"),
+            Reason::GateClosed => format!("gate {detail}"),
+            Reason::ZonalShift => format!("nothing starts during a zonal shift{aside}"),
+            Reason::RollStage => format!("its turn has not come{aside}"),
             Reason::BudgetFull => format!("the budget of {detail} is in use"),
             Reason::PoolBudget => format!("the disruption budget of NodePool {detail} allows no more"),
             Reason::Brake => format!("a circuit breaker is on{aside}"),
@@ -154,6 +158,9 @@ impl Blocker {
                 "run `offramp roll --resume` for its group".to_owned()
             }
             Reason::Paused => "run `offramp resume`".to_owned(),
+            Reason::HeldByPause => {
+                format!("wait, or run `offramp resume {}`", detail.split(' ').next().unwrap_or_default())
+            }
             Reason::BudgetFull => "wait, or raise budget.nodes in the policy".to_owned(),
             Reason::Brake => {
                 "find the common cause; `offramp retire NODE` replaces one node by hand".to_owned()

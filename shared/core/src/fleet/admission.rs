@@ -1,5 +1,7 @@
 //! Decides which queued retirements start, and gives each of the others its reason.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
@@ -11,7 +13,7 @@ use crate::{
     blocker::{Blocker, Reason, Step},
     marks, minutes,
     objects::{Host, Pod},
-    policy::{LocalVolumes, Mode, RepairAction},
+    policy::{LocalVolumes, Mode, RepairAction, Window},
     record::{Cause, CauseKind, EntryKind, Outcome, Status, Surge, SurgeState, URGENT_FOR},
     repair::NO_NODE,
     roll::Roll,
@@ -21,7 +23,7 @@ use crate::{
 /// Advice that no interruption has followed by then is out of date.
 const ADVICE_LIFETIME: SignedDuration = minutes(60);
 
-enum Verdict {
+pub(super) enum Verdict {
     Start,
     Wait(Vec<Blocker>),
     /// Something that the decision needs could not be read.
@@ -36,9 +38,11 @@ impl From<Blocker> for Verdict {
 }
 
 /// The state of one round of admissions.
-struct Gate<'a> {
+struct Round<'a> {
     fleet: &'a Fleet<'a>,
     rolls: &'a [Roll],
+    /// The instances of a roll's later stages and zones.
+    held_back: BTreeMap<&'a InstanceId, Blocker>,
     ledger: Ledger,
     health: Health,
     history_breakers: Vec<CircuitBreaker>,
@@ -52,9 +56,13 @@ struct Gate<'a> {
 impl Fleet<'_> {
     pub(super) fn admit(&self, records: &mut Records, rolls: &[Roll]) -> FleetSummary {
         let active = records.all.values().map(|record| &record.status).filter(|status| status.is_active());
-        let mut gate = Gate {
+        let running = || rolls.iter().filter(|roll| roll.is_running());
+        let instances = running().flat_map(|roll| &roll.status.instances);
+        let suspects: BTreeSet<_> = instances.filter(|it| it.suspect).map(|it| &it.id).collect();
+        let mut round = Round {
             fleet: self,
             rolls,
+            held_back: running().flat_map(Roll::held_back).collect(),
             ledger: self.ledger(records),
             health: self.health(records),
             history_breakers: Vec::new(),
@@ -77,12 +85,12 @@ impl Fleet<'_> {
                 (rank, (rank.1 == CauseKind::Roll).then(|| turns.take(machine)), id, machine)
             })
             .collect();
-        queue.sort_by_key(|(rank, turn, ..)| (*rank, *turn));
+        queue.sort_by_key(|(rank, turn, id, _)| (*rank, !suspects.contains(id), *turn));
         for (_, _, id, machine) in queue {
-            gate.consider(records, &id, machine);
+            round.consider(records, &id, machine);
         }
 
-        let Gate { ledger: Ledger { cluster, .. }, health, history_breakers, .. } = gate;
+        let Round { ledger: Ledger { cluster, .. }, health, history_breakers, .. } = round;
         FleetSummary {
             swept_at: self.now,
             nodes: cluster.nodes,
@@ -104,7 +112,7 @@ impl Fleet<'_> {
     }
 }
 
-impl Gate<'_> {
+impl Round<'_> {
     /// Starts the record for the first of its causes that may, or else gives it the first one's blockers.
     fn consider(&mut self, records: &mut Records, id: &InstanceId, machine: &Machine<'_>) {
         let now = self.fleet.now;
@@ -183,6 +191,7 @@ impl Gate<'_> {
                 .into();
         }
         (self.by_switches(machine, cause).map(Verdict::from))
+            .or_else(|| self.fleet.by_outside_switches(machine, cause))
             .or_else(|| self.by_local_volumes(machine, cause))
             .or_else(|| self.by_do_not_disrupt(machine, cause))
             .or_else(|| self.by_circuit_breakers(records, machine, cause).map(Verdict::from))
@@ -281,14 +290,18 @@ impl Gate<'_> {
         {
             return Some(Blocker::new(Reason::Paused).about(format!("roll {}", cause.key)));
         }
+        if let Some(blocker) =
+            self.held_back.get(&machine.instance.id).filter(|_| cause.kind == CauseKind::Roll)
+        {
+            return Some(blocker.clone());
+        }
         if let Some(work) = machine.group.and_then(|group| *fleet.readings.other_work.get(&group.name)?) {
             return Some(Blocker::new(Reason::GroupUpdating).about(work));
         }
         if cause.kind != CauseKind::Empty && machine.group.is_some_and(|group| group.suspends("Launch")) {
             return Some(Blocker::new(Reason::GroupSuspended).about("Launch"));
         }
-        let windows = machine.rules.windows.iter().filter(|window| window.causes.contains(&cause.kind));
-        let opens_at = windows.filter_map(|window| window.next_open(fleet.now)).min()?;
+        let opens_at = Window::next_for(&machine.rules.windows, cause.kind, fleet.now)?;
         (fleet.now < opens_at && !cause.is_urgent(fleet.now))
             .then(|| Blocker::new(Reason::OutsideWindow).then(Step::Start, opens_at))
     }

@@ -110,6 +110,14 @@ impl Machine<'_> {
         self.owner().name()
     }
 
+    /// The names by which a Pause may know its group.
+    pub fn group_names(&self) -> Vec<&str> {
+        [self.pool(), self.instance.group(), self.group.and_then(Group::node_group)]
+            .into_iter()
+            .flatten()
+            .collect()
+    }
+
     /// What to call it in a command.
     pub fn name(&self) -> &str {
         self.node.map_or(self.instance.id.as_str(), |node| &node.name)

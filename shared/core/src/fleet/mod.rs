@@ -5,11 +5,15 @@ mod admission;
 mod budget;
 mod census;
 mod circuit_breakers;
+mod drift;
 pub mod empty;
 mod findings;
 mod machine;
 mod pools;
+mod roll_news;
+mod roll_stages;
 mod rolls;
+mod switches;
 mod tidy;
 mod zone_turns;
 
@@ -18,16 +22,20 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use census::PodCensus;
 use jiff::{SignedDuration, Timestamp};
 pub use machine::{Inventory, Machine, Machines};
+pub use roll_news::roll_news;
+pub use roll_stages::new_machines;
 
 use crate::{
     InstanceId,
-    account::InstanceStatus,
+    account::{InstanceStatus, LaunchTemplate, ZonalShift},
     blocker::Blocker,
+    gate::{GateState, Signal},
     minutes,
     objects::{Node, NodePool, ObjectName, Pod, Volume},
+    pause::Pause,
     policy::Policy,
     record::{CauseKind, Record, Status},
-    roll::Roll,
+    roll::{Roll, RollSpec},
     summary::FleetSummary,
     text,
 };
@@ -58,8 +66,13 @@ pub struct Readings {
     pub held_pods: Option<BTreeMap<String, Vec<Blocker>>>,
     /// What else, if anything, is replacing the instances of each group that was asked about.
     pub other_work: BTreeMap<String, Option<&'static str>>,
-    /// What the groups being rolled launch from now.
-    pub roll_targets: BTreeMap<String, String>,
+    /// By group: read afresh for those being rolled, and lately for the others.
+    pub launch_templates: BTreeMap<String, Vec<LaunchTemplate>>,
+    /// By roll, the pods on its new nodes.
+    pub pods_on_new_nodes: BTreeMap<String, Vec<Pod>>,
+    pub pauses: Option<Result<Vec<Pause>, String>>,
+    pub gates: BTreeMap<Signal, GateState>,
+    pub zonal_shifts: Option<Result<Vec<ZonalShift>, String>>,
     /// The nodes whose detached pods this sweep has put back.
     pub reattached: BTreeSet<String>,
 }
@@ -80,6 +93,7 @@ pub struct FleetPlan {
     pub expired: Vec<Record>,
     pub changed_rolls: Vec<Roll>,
     pub expired_rolls: Vec<Roll>,
+    pub new_rolls: Vec<RollSpec>,
     /// Nodes as they are, and as they should be.
     pub nodes: Vec<(Node, Node)>,
     pub summary: FleetSummary,
@@ -125,7 +139,10 @@ impl Fleet<'_> {
         self.count(&records, &mut summary);
         summary.unreadable = name_unreadable(stored, stored_rolls);
 
-        let mut plan = FleetPlan { nodes: self.node_changes(&records), summary, ..FleetPlan::default() };
+        let new_rolls = self.find_drift(&rolls, &mut summary);
+
+        let nodes = self.node_changes(&records);
+        let mut plan = FleetPlan { nodes, new_rolls, summary, ..FleetPlan::default() };
         let stored: BTreeMap<_, _> = stored.iter().map(|record| (&record.instance, record)).collect();
         for (id, mut record) in records.all {
             let before = stored.get(&id).map(|record| &record.status);
@@ -140,11 +157,7 @@ impl Fleet<'_> {
             }
         }
         for (roll, before) in rolls.into_iter().zip(stored_rolls) {
-            if roll
-                .spec
-                .ttl_after_finished
-                .is_some_and(|ttl| self.has_outlived(roll.status.finished_at, ttl.0))
-            {
+            if self.has_expired(&roll, stored_rolls) {
                 plan.expired_rolls.push(roll);
             } else if roll != *before {
                 plan.changed_rolls.push(roll);

@@ -1,12 +1,12 @@
 //! Steps each roll. A roll only hands out causes and keeps score, by instance and never by a count of nodes.
 
-use super::{Fleet, Machine, Records};
+use super::{Fleet, Machine, Records, new_machines};
 use crate::{
     blocker::Reason,
     marks::{self, Mark},
     record::{Cause, CauseKind, Outcome, Status},
     repair::NO_NODE,
-    roll::{Roll, RollInstance, RollPhase, RollState},
+    roll::{Roll, RollInstance, RollPhase, RollState, drift, target},
     text::{clip, count, some_of},
 };
 
@@ -15,8 +15,18 @@ const UNSEEN: &str = "it left before Offramp could drain it";
 
 impl Fleet<'_> {
     pub(super) fn step_rolls(&self, rolls: &mut [Roll], records: &mut Records) {
-        for roll in rolls.iter_mut().filter(|roll| roll.is_running()) {
-            self.step_roll(roll, records);
+        for index in 0..rolls.len() {
+            let is_in_use =
+                |group: &String| rolls.iter().any(|it| it.is_running() && it.spec.group == *group);
+            if rolls[index].is_to_resume() && !is_in_use(&rolls[index].spec.group) {
+                self.resume(&mut rolls[index]);
+            }
+            let roll = &mut rolls[index];
+            if roll.is_running() {
+                self.step_roll(roll, records);
+            } else if roll.is_finished() && !roll.is_to_resume() {
+                roll.set_conditions(roll.status.phase != RollPhase::Succeeded, self.now);
+            }
         }
         let has_no_roll = |cause: &Cause| {
             cause.kind == CauseKind::Roll
@@ -29,11 +39,25 @@ impl Fleet<'_> {
         }
     }
 
+    fn resume(&self, roll: &mut Roll) {
+        let status = &mut roll.status;
+        (status.halted, status.finished_at, status.soak) = (None, None, None);
+        (status.resumes, status.resumed_at) = (roll.spec.resumes, Some(self.now));
+        status.new_instances.clear();
+        for instance in status.instances.iter_mut().filter(|it| it.state == RollState::SetAside) {
+            (instance.state, instance.blocker) = (RollState::Waiting, None);
+        }
+    }
+
     fn step_roll(&self, roll: &mut Roll, records: &mut Records) {
         let cause = Cause::new(CauseKind::Roll, &roll.name, self.now);
         let mut instances = std::mem::take(&mut roll.status.instances);
         // With a start in the future, nothing would count as having happened since.
         roll.status.started_at = roll.status.started_at.min(Some(self.now));
+        roll.status.resumed_at = roll.status.resumed_at.min(Some(self.now));
+        // A request from before a halt is no answer to it.
+        roll.status.resumes =
+            roll.spec.resumes.filter(|_| roll.status.halted.is_none()).or(roll.status.resumes);
         for instance in instances.iter_mut().filter(|instance| instance.is_open()) {
             self.score(roll, instance, &cause, records);
         }
@@ -47,6 +71,16 @@ impl Fleet<'_> {
             instance.harm = instance.harm.take().or_else(|| status.and_then(harm_in));
         }
         roll.status.halted = roll.status.halted.take().or_else(|| self.failed_launch(roll, &instances));
+        roll.status.instances = instances;
+        let group = self.inventory.groups.get(&roll.spec.group);
+        if let Some((group, templates)) = group.zip(self.readings.launch_templates.get(&roll.spec.group)) {
+            roll.status.changed_target =
+                Some(target(group, templates)).filter(|it| *it != roll.status.target);
+        }
+        if roll.status.halted.is_none() && !roll.spec.aborted {
+            roll.status.halted = self.outdated_replacement(roll).or_else(|| self.step_stages(roll, records));
+        }
+        let instances = &roll.status.instances;
         let stop = roll.status.halted.as_ref().map(|_| "halted").or(roll.spec.aborted.then_some("aborted"));
 
         let mut is_tidy = !records.all.iter().any(|(id, record)| {
@@ -57,7 +91,7 @@ impl Fleet<'_> {
                 && status.outstanding_surge().is_some()
                 && !self.machines.get(id).is_some_and(is_held)
         });
-        for instance in &instances {
+        for instance in instances {
             let node =
                 self.machines.get(&instance.id).filter(|machine| machine.in_service()).and_then(|m| m.node);
             let status = records.status(&instance.id).filter(|status| !status.is_finished());
@@ -76,9 +110,11 @@ impl Fleet<'_> {
                     record.status.withdraw(|other| other.is_same(&cause), Outcome::Cancelled, &why, self.now);
                 }),
                 None if instance.state == RollState::Waiting && is_there => {
-                    records
-                        .status_mut(&instance.id)
-                        .add_cause(cause.clone().with_detail(&instance.reason), self.now);
+                    let status = records.status_mut(&instance.id);
+                    status.closed_causes.retain(|closed| {
+                        closed.kind != CauseKind::Roll || Some(closed.closed_at) >= roll.status.resumed_at
+                    });
+                    status.add_cause(cause.clone().with_detail(&instance.reason), self.now);
                 }
                 // Again in each sweep, as the Roll is stored before the record, whose write may fail.
                 None if instance.state == RollState::SetAside => {
@@ -90,10 +126,6 @@ impl Fleet<'_> {
                 }
                 None => {}
             }
-        }
-        roll.status.instances = instances;
-        if let Some(target) = self.readings.roll_targets.get(&roll.spec.group) {
-            roll.status.changed_target = (*target != roll.status.target).then(|| target.clone());
         }
         self.report(roll, records, is_tidy);
     }
@@ -110,7 +142,8 @@ impl Fleet<'_> {
             return;
         }
         let status = records.all.get_mut(&instance.id).map(|record| &mut record.status);
-        let since_start = |at| Some(at) >= roll.status.started_at;
+        let began_at = roll.attempt_began_at();
+        let since_start = |at| Some(at) >= began_at;
         // At once, so that no other node begins or goes on while this one is put back.
         if let Some(status) = status.as_deref().filter(|status| status.finished_at().is_none_or(since_start))
         {
@@ -185,11 +218,7 @@ impl Fleet<'_> {
 
     /// A new instance that never joined, which is how a bad launch shows where the policy drains first.
     fn failed_launch(&self, roll: &Roll, instances: &[RollInstance]) -> Option<String> {
-        let group = self.inventory.groups.get(&roll.spec.group)?;
-        let new = group.members.iter().filter_map(|member| self.machines.get(&member.id));
-        let mut new = new.filter(|machine| {
-            machine.in_service() && Some(machine.instance.launched_at) > roll.status.started_at
-        });
+        let mut new = new_machines(roll, instances, self.machines).into_iter();
         let failed = new.find(|machine| {
             self.unhealthy_conditions(machine).iter().any(|unhealthy| unhealthy.key == NO_NODE)
         })?;
@@ -197,7 +226,42 @@ impl Fleet<'_> {
         is_needed.then(|| format!("the new instance {} never joined the cluster", failed.instance.id))
     }
 
+    /// As a warm pool hands out, which a new template leaves as it is.
+    fn outdated_replacement(&self, roll: &Roll) -> Option<String> {
+        let templates = self.readings.launch_templates.get(&roll.spec.group)?;
+        let new = new_machines(roll, &roll.status.instances, self.machines);
+        new.into_iter().filter(|_| roll.status.changed_target.is_none()).find_map(|machine| {
+            let why = drift(machine.group?, machine.member?, Some(machine.instance), templates)?;
+            Some(format!(
+                "the new instance {} is outdated itself: it {why}. If the group has a warm pool, terminate the \
+                 instances in it, so that it fills anew",
+                machine.instance.id
+            ))
+        })
+    }
+
+    /// Which nodes are new, and how to go on or back.
+    fn way_out(&self, roll: &mut Roll) -> String {
+        let new = new_machines(roll, &roll.status.instances, self.machines);
+        roll.status.new_instances = new.iter().map(|machine| machine.instance.id.clone()).collect();
+        let group = &roll.spec.group;
+        let mut text = format!(". To go on, run `offramp roll {group} --resume`");
+        if !new.is_empty() {
+            let origin = roll.status.origin.as_deref().unwrap_or("what it launched before");
+            text += &format!(
+                ". Already new: {}. To go back, set the group to {origin} and run `offramp roll {group}`",
+                some_of(new.iter().map(|machine| machine.name()))
+            );
+        }
+        text
+    }
+
     fn report(&self, roll: &mut Roll, records: &Records, is_tidy: bool) {
+        let way_out = if roll.status.halted.is_some() { self.way_out(roll) } else { String::new() };
+        let (at_stage, has_stages_left) = (self.wait_at_stage(roll), roll.stage().is_some());
+        // Unless it has been seen what the group launches, the new instances may be outdated too.
+        let is_confirmed = self.readings.launch_templates.contains_key(&roll.spec.group)
+            || new_machines(roll, &roll.status.instances, self.machines).is_empty();
         let status = &mut roll.status;
         let in_state = |state| status.instances.iter().filter(move |instance| instance.state == state);
         let (replaced, set_aside) =
@@ -211,9 +275,11 @@ impl Fleet<'_> {
         if !harmed.is_empty() {
             score += &format!("; not drained cleanly: {harmed}");
         }
-        let is_done = !status.instances.iter().any(RollInstance::is_open);
+        let is_done = !status.instances.iter().any(RollInstance::is_open) && !has_stages_left && is_confirmed;
         let (phase, mut message) = match &status.halted {
-            Some(why) if is_tidy => (RollPhase::Halted, format!("halted with {score}: {why}")),
+            Some(why) if is_tidy => {
+                (RollPhase::Halted, format!("halted with {score}: {}{way_out}", why.trim_end_matches('.')))
+            }
             None if is_tidy && is_done && set_aside == 0 => {
                 (if harmed.is_empty() { RollPhase::Succeeded } else { RollPhase::Incomplete }, score)
             }
@@ -225,12 +291,12 @@ impl Fleet<'_> {
             None if roll.spec.paused && !roll.spec.aborted => (RollPhase::Paused, score),
             None if !roll.spec.aborted => {
                 let next = in_state(RollState::Retiring).chain(in_state(RollState::Waiting));
-                let blocker =
-                    next.filter_map(|instance| records.status(&instance.id)?.blockers.first()).next();
-                (
-                    RollPhase::Running,
-                    blocker.map_or(score.clone(), |blocker| format!("{score}; {}", blocker.problem())),
-                )
+                let mut blockers = next.filter_map(|instance| records.status(&instance.id)?.blockers.first());
+                let blocker = blockers.find(|blocker| blocker.reason != Reason::RollStage);
+                match at_stage.or(blocker.map(|blocker| (RollPhase::Running, blocker.problem()))) {
+                    Some((phase, what)) => (phase, format!("{score}; {what}")),
+                    None => (RollPhase::Running, score),
+                }
             }
             _ => (RollPhase::Stopping, format!("{score}; undoing the rest")),
         };
@@ -245,10 +311,4 @@ impl Fleet<'_> {
 fn harm_in(status: &Status) -> Option<String> {
     let outcome = status.outcome().filter(|outcome| !outcome.stays() && *outcome != Outcome::Drained)?;
     Some(clip(&format!("{outcome}: {}", status.message), 400))
-}
-
-impl RollInstance {
-    fn is_open(&self) -> bool {
-        matches!(self.state, RollState::Waiting | RollState::Retiring)
-    }
 }

@@ -11,6 +11,7 @@ use crate::{
     minutes,
     objects::Node,
     record::{CauseKind, Outcome, Status},
+    roll::{Roll, RollPhase},
 };
 
 const KEPT_FOR: SignedDuration = minutes(24 * 60);
@@ -20,8 +21,25 @@ const BLANK_KEPT_FOR: SignedDuration = minutes(10);
 const INVENTORY_LAG: SignedDuration = minutes(2);
 
 impl Fleet<'_> {
-    pub(super) fn has_outlived(&self, finished_at: Option<Timestamp>, kept_for: SignedDuration) -> bool {
+    fn has_outlived(&self, finished_at: Option<Timestamp>, kept_for: SignedDuration) -> bool {
         finished_at.is_some_and(|at| self.now.duration_since(at) >= kept_for)
+    }
+
+    pub(super) fn has_expired(&self, roll: &Roll, rolls: &[Roll]) -> bool {
+        let is_awaited = rolls.iter().any(|other| {
+            other.status.started_at.is_none() && !other.is_finished() && other.spec.after.contains(&roll.name)
+        });
+        // While it stays, drift does not try its target again.
+        let is_warning = matches!(roll.status.phase, RollPhase::Halted | RollPhase::Aborted)
+            && self.inventory.groups.contains_key(&roll.spec.group)
+            && !rolls.iter().any(|other| {
+                other.spec.group == roll.spec.group
+                    && other.status.phase == RollPhase::Succeeded
+                    && other.status.finished_at > roll.status.finished_at
+            });
+        let for_drift = (roll.spec.for_drift && !is_warning).then_some(KEPT_FOR);
+        let kept_for = roll.spec.ttl_after_finished.map(|ttl| ttl.0).or(for_drift);
+        !is_awaited && kept_for.is_some_and(|kept_for| self.has_outlived(roll.status.finished_at, kept_for))
     }
 
     pub(super) fn expire(&self, records: &mut Records) {

@@ -1,15 +1,18 @@
 //! The RetirementPolicy resource. Doc comments here become its schema's descriptions and the policy reference.
 
 mod amount;
+mod gates;
 mod rules;
 mod window;
 mod workloads;
 
 pub use amount::Amount;
+pub use gates::{Gate, PrometheusQuery, ServicePort};
 use jiff::Timestamp;
 pub use rules::{
-    Budget, ConditionPreset, ConditionRule, DrainRules, EmptyRules, HealthRules, HealthTiming, LocalVolumes,
-    Mode, RebalanceRules, Remedies, RepairAction, RepairRules, ReplaceRules, Rules, Strategy, TrafficRules,
+    Budget, ConditionPreset, ConditionRule, DrainRules, DriftRules, EmptyRules, HealthRules, HealthTiming,
+    LocalVolumes, Mode, RebalanceRules, Remedies, RepairAction, RepairRules, ReplaceRules, Rules, Strategy,
+    TrafficRules,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -62,11 +65,11 @@ impl Policy {
             return Ok(Self::default());
         }
         // Flattening hides the path of a fault, so the rules are first read on their own.
-        read::<Rules>(spec, "spec")?.check_workloads("spec")?;
+        check_rules(spec, "spec")?;
         let policy: Self = read(spec, "spec")?;
         for (index, changed) in policy.overrides.iter().enumerate() {
             let place = format!("spec.overrides[{index}]");
-            read::<Rules>(&Value::Object(changed.changes.clone()), &place)?.check_workloads(&place)?;
+            check_rules(&Value::Object(changed.changes.clone()), &place)?;
         }
         Ok(policy)
     }
@@ -125,6 +128,11 @@ impl Policy {
             merged.unwrap_or(rules)
         })
     }
+}
+
+fn check_rules(value: &Value, place: &str) -> Result<(), String> {
+    let rules: Rules = read(value, place)?;
+    rules.check_workloads(place).and(rules.check_gates(place))
 }
 
 fn read<T: serde::de::DeserializeOwned>(value: &Value, place: &str) -> Result<T, String> {

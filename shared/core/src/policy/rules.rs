@@ -3,8 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Amount, Window, WorkloadRule};
-use crate::{Period, minutes, seconds};
+use super::{Amount, Gate, Window, WorkloadRule};
+use crate::{Period, minutes, roll::Stage, seconds};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
@@ -13,6 +13,9 @@ pub struct Rules {
     pub budget: Budget,
     /// Maintenance windows. A cause that any window lists starts only inside one that lists it.
     pub windows: Vec<Window>,
+    /// Alarms and queries. A cause starts only while every gate that lists it is open.
+    #[schemars(length(max = 20))]
+    pub gates: Vec<Gate>,
     /// Limits of a drain.
     pub drain: DrainRules,
     /// How to move particular pods. The first rule that selects a pod applies, and wins over its annotation
@@ -33,6 +36,26 @@ pub struct Rules {
     pub repair: RepairRules,
     /// Nodes that hold only DaemonSet, mirror and finished pods.
     pub empty: EmptyRules,
+    /// Instances that differ from what their Auto Scaling group would launch now, or are too old.
+    pub drift: DriftRules,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct DriftRules {
+    /// `Act` starts a Roll of the group.
+    pub mode: Mode,
+    /// An instance that is older than this counts as outdated.
+    pub max_age: Option<Period>,
+    /// The stages of the Roll that `Act` starts.
+    #[schemars(length(max = 20))]
+    pub stages: Vec<Stage>,
+}
+
+impl Default for DriftRules {
+    fn default() -> Self {
+        Self { mode: Mode::Report, max_age: None, stages: Vec::new() }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]

@@ -1,19 +1,24 @@
 //! The Roll resource: replacing the outdated instances of one group.
 
+mod order;
 mod outdated;
+mod stages;
 
 use jiff::Timestamp;
-pub use outdated::{outdated, refusal, target};
+pub use order::{Precedence, arrange, precedence};
+pub use outdated::{drift, origin, outdated, refusal, target, unknown_image};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+pub use stages::{Soak, Stage, stage_ends};
 
-use crate::{InstanceId, Period, record::Condition};
+use crate::{InstanceId, Period, objects::WorkloadRef, record::Condition};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Roll {
     pub name: String,
     /// Its `resourceVersion`. Absent until it is first stored.
     pub version: Option<String>,
+    pub generation: i64,
     pub created_at: Timestamp,
     pub spec: RollSpec,
     pub status: RollStatus,
@@ -33,6 +38,26 @@ pub struct RollSpec {
     /// Also replace instances that are older than this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub older_than: Option<Period>,
+    /// Steps in which to go, such as one node and then 25%. What is left goes last.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 20))]
+    pub stages: Vec<Stage>,
+    /// The number of the last stage, from 1, that a person has approved.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub approved: Option<u32>,
+    /// Finish one zone before the next begins.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub by_zone: bool,
+    /// Rolls that must succeed before this one begins.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 100))]
+    pub after: Vec<String>,
+    /// Raise it by one to have a halted roll go on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resumes: Option<u32>,
+    /// Offramp made it, for `drift.mode: Act`, and deletes it when it is no longer needed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub for_drift: bool,
     /// Start no further instance. Those under way finish.
     #[serde(default)]
     pub paused: bool,
@@ -50,14 +75,36 @@ pub struct RollStatus {
     pub phase: RollPhase,
     /// What it waits for, or its result.
     pub message: String,
-    /// `Finished` and `Succeeded`, for `kubectl wait`.
+    /// `Finished` and `Succeeded`, and for GitOps tools `Ready`, `Reconciling` and `Stalled`.
     pub conditions: Vec<Condition>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// What most of the instances to replace were launched from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub origin: Option<String>,
+    /// How many stages are over, with their soaks and approvals.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stages_done: Option<u32>,
+    /// Set once the present stage's instances are replaced.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub soak: Option<Soak>,
+    /// The workloads that must stay Ready on the new nodes during a soak.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub moved: Vec<WorkloadRef>,
+    /// The instances that the group had launched since the start, when the roll halted.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub new_instances: Vec<InstanceId>,
+    /// The value of `spec.resumes` that has been seen.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resumes: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resumed_at: Option<Timestamp>,
     /// What the group launched from when the roll began.
     pub target: String,
     /// Set if the group's launch settings changed after that.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub changed_target: Option<String>,
-    /// Why it is stopping, once replacements have failed to join.
+    /// What failed, once it has halted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub halted: Option<String>,
     pub total: u32,
@@ -85,6 +132,8 @@ pub enum RollPhase {
     Halted,
     Aborted,
     Refused,
+    Soaking,
+    AwaitingApproval,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -100,6 +149,22 @@ pub struct RollInstance {
     /// What happened to its pods or volumes, if it left without a clean drain.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub harm: Option<String>,
+    /// Set if the roll goes by zone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub zone: Option<String>,
+    /// A halted roll has launched it, so it goes first.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub suspect: bool,
+}
+
+impl RollInstance {
+    pub fn waiting(id: InstanceId, reason: String) -> Self {
+        Self { id, reason, state: RollState::Waiting, blocker: None, harm: None, zone: None, suspect: false }
+    }
+
+    pub fn is_open(&self) -> bool {
+        matches!(self.state, RollState::Waiting | RollState::Retiring)
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -115,23 +180,49 @@ impl Roll {
         self.status.started_at.is_some() && !self.is_finished()
     }
 
+    /// What happened before this is not held against it.
+    pub fn attempt_began_at(&self) -> Option<Timestamp> {
+        self.status.resumed_at.or(self.status.started_at)
+    }
+
     pub fn set_phase(&mut self, phase: RollPhase, message: String, now: Timestamp) {
+        use RollPhase::{Aborted, Halted, Incomplete, Refused, Succeeded};
+        let is_over = matches!(phase, Succeeded | Incomplete | Halted | Aborted | Refused);
         let status = &mut self.status;
-        let is_over = !matches!(
-            phase,
-            RollPhase::Pending | RollPhase::Running | RollPhase::Paused | RollPhase::Stopping
-        );
-        let (reason, result) = (format!("{phase:?}"), if is_over { message.as_str() } else { "" });
-        Condition::set(&mut status.conditions, "Finished", is_over, &reason, result, now);
-        Condition::set(
-            &mut status.conditions,
-            "Succeeded",
-            phase == RollPhase::Succeeded,
-            &reason,
-            result,
-            now,
-        );
         (status.phase, status.message, status.finished_at) = (phase, message, is_over.then_some(now));
+        self.set_conditions(is_over && phase != Succeeded, now);
+    }
+
+    /// `is_stalled`: it gets no further without a person.
+    pub fn set_conditions(&mut self, is_stalled: bool, now: Timestamp) {
+        let (is_over, status) = (self.is_finished(), &mut self.status);
+        let has_succeeded = status.phase == RollPhase::Succeeded;
+        let reason = format!("{:?}", status.phase);
+        let result = if is_over || is_stalled { status.message.as_str() } else { "" };
+        for (kind, holds) in [
+            ("Finished", is_over),
+            ("Succeeded", has_succeeded),
+            ("Ready", has_succeeded),
+            ("Reconciling", !is_over && !is_stalled),
+            ("Stalled", is_stalled),
+        ] {
+            Condition::set(&mut status.conditions, kind, holds, &reason, result, now);
+        }
+        status.observed_generation = Some(self.generation);
+    }
+
+    pub fn is_stalled(&self) -> bool {
+        self.status
+            .conditions
+            .iter()
+            .any(|condition| condition.kind == "Stalled" && condition.status == "True")
+    }
+
+    /// It is halted, and a person has asked since for it to go on.
+    pub fn is_to_resume(&self) -> bool {
+        self.status.phase == RollPhase::Halted
+            && self.spec.resumes > self.status.resumes
+            && !self.spec.aborted
     }
 
     pub fn is_finished(&self) -> bool {

@@ -1,11 +1,14 @@
 //! Which of a group's instances a roll replaces, and why.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 
-use super::{RollInstance, RollSpec, RollState};
-use crate::account::{Group, Instance, LaunchSource, LaunchTemplate, Member};
+use super::{RollInstance, RollSpec};
+use crate::{
+    InstanceId,
+    account::{Group, Instance, LaunchSource, LaunchTemplate, Member},
+};
 
 /// Why this group cannot be rolled now.
 pub fn refusal(group: &Group, refreshing: bool) -> Option<String> {
@@ -28,43 +31,51 @@ pub fn refusal(group: &Group, refreshing: bool) -> Option<String> {
 
 /// What the group launches from now, with `$Latest` and `$Default` resolved.
 pub fn target(group: &Group, templates: &[LaunchTemplate]) -> String {
-    let overrides = group.launch_overrides.iter().map(|(_, source)| source);
-    let mut sources: Vec<_> =
-        group.launch.iter().chain(overrides).map(|s| describe(&resolve(s, templates))).collect();
+    let with_image = |source| {
+        let image = parameter_image(source, templates).and_then(|image| image.as_ref().ok());
+        describe(&resolve(source, templates)) + &image.map(|image| format!(" ({image})")).unwrap_or_default()
+    };
+    let images = group.image_overrides.iter().map(|(_, image)| image.clone());
+    let mut sources: Vec<_> = group.launch_sources().map(with_image).chain(images).collect();
     sources.dedup();
     sources.join(", ")
 }
 
+/// Why it cannot be told whether the group's instances have the AMI that it would launch now.
+pub fn unknown_image(group: &Group, templates: &[LaunchTemplate]) -> Option<String> {
+    let why = group.launch_sources().find_map(|source| parameter_image(source, templates)?.as_ref().err())?;
+    Some(format!("the SSM parameter that names the AMI of {} cannot be read: {why}", group.name))
+}
+
 /// Oldest first. Standby and warm-pool instances are left alone.
-pub fn outdated(
+pub fn outdated<'a>(
     group: &Group,
     templates: &[LaunchTemplate],
-    instances: &[Instance],
+    instances: impl IntoIterator<Item = &'a Instance>,
     spec: &RollSpec,
     now: Timestamp,
 ) -> Vec<RollInstance> {
-    let launched: BTreeMap<_, _> =
-        instances.iter().map(|instance| (&instance.id, instance.launched_at)).collect();
+    let instances: BTreeMap<_, _> = instances.into_iter().map(|instance| (&instance.id, instance)).collect();
+    let launched_at = |member: &Member| instances.get(&member.id).map(|instance| instance.launched_at);
     let mut members: Vec<_> = group.members.iter().filter(|member| member.lifecycle.is_capacity()).collect();
-    members.sort_by_key(|member| (launched.get(&member.id), &member.id));
+    members.sort_by_key(|member| (launched_at(member), &member.id));
     let to_replace = |member: &Member| {
-        let too_old =
-            spec.older_than.filter(|age| launched.get(&member.id).is_some_and(|at| *at + age.0 <= now));
-        let reason = drift(group, member, templates)
+        let too_old = spec.older_than.filter(|age| launched_at(member).is_some_and(|at| at + age.0 <= now));
+        let reason = drift(group, member, instances.get(&member.id).copied(), templates)
             .or(too_old.map(|age| format!("older than {age}")))
             .or(spec.all.then(|| "all instances were asked for".to_owned()))?;
-        Some(RollInstance {
-            id: member.id.clone(),
-            reason,
-            state: RollState::Waiting,
-            blocker: None,
-            harm: None,
-        })
+        Some(RollInstance::waiting(member.id.clone(), reason))
     };
     members.into_iter().filter_map(to_replace).collect()
 }
 
-fn drift(group: &Group, member: &Member, templates: &[LaunchTemplate]) -> Option<String> {
+/// How the member differs from what the group would launch in its place.
+pub fn drift(
+    group: &Group,
+    member: &Member,
+    instance: Option<&Instance>,
+    templates: &[LaunchTemplate],
+) -> Option<String> {
     let overrides_for = |instance_type: Option<&String>| {
         let matching = group.launch_overrides.iter().filter(|(of_type, _)| of_type.as_ref() == instance_type);
         matching.map(|(_, source)| source).collect::<Vec<_>>()
@@ -76,11 +87,58 @@ fn drift(group: &Group, member: &Member, templates: &[LaunchTemplate]) -> Option
     }
     let wanted: Vec<_> = wanted.into_iter().map(|source| resolve(source, templates)).collect();
     let has = member.launch.as_ref().map(|source| resolve(source, templates));
-    if has.as_ref().is_some_and(|has| wanted.iter().any(|wanted| is_same(has, wanted))) {
-        return None;
+    if let Some(same) = has.as_ref().and_then(|has| wanted.iter().find(|wanted| is_same(has, wanted))) {
+        return image_drift(group, member, instance?.image.as_ref()?, parameter_image(same, templates));
     }
     let has = has.as_ref().map_or("an earlier launch configuration".to_owned(), describe);
     Some(format!("has {has}; the group uses {}", describe(wanted.first()?)))
+}
+
+/// An AMI can change while the template's version does not.
+fn image_drift(
+    group: &Group,
+    member: &Member,
+    has: &String,
+    by_parameter: Option<&Result<String, String>>,
+) -> Option<String> {
+    let overrides = |of_type: Option<&String>| {
+        let matching = group.image_overrides.iter().filter(|(other, _)| other.as_ref() == of_type);
+        matching.map(|(_, image)| image).collect::<Vec<_>>()
+    };
+    let mut wanted = overrides(Some(&member.instance_type));
+    if wanted.is_empty() {
+        wanted.push(by_parameter?.as_ref().ok()?);
+        wanted.extend(overrides(None));
+    }
+    let differs = wanted.iter().all(|image| image.starts_with("ami-") && *image != has);
+    differs.then(|| format!("has {has}; the group uses {}", wanted[0]))
+}
+
+fn parameter_image<'a>(
+    source: &LaunchSource,
+    templates: &'a [LaunchTemplate],
+) -> Option<&'a Result<String, String>> {
+    let LaunchSource::Template { version, .. } = source else { return None };
+    let template = templates.iter().find(|template| template.is_named_by(source))?;
+    template.parameter_images.get(&template.number_of(version)?)
+}
+
+/// What most of these members were launched from.
+pub fn origin(
+    group: &Group,
+    of: &[RollInstance],
+    instances: &BTreeMap<InstanceId, Instance>,
+) -> Option<String> {
+    let ids: BTreeSet<_> = of.iter().map(|instance| &instance.id).collect();
+    let mut counts = BTreeMap::<String, usize>::new();
+    for member in group.members.iter().filter(|member| ids.contains(&member.id)) {
+        let image = instances.get(&member.id).and_then(|instance| instance.image.as_ref());
+        let image = image.map(|image| format!(" ({image})")).unwrap_or_default();
+        if let Some(source) = &member.launch {
+            *counts.entry(describe(source) + &image).or_default() += 1;
+        }
+    }
+    counts.into_iter().max_by_key(|(_, count)| *count).map(|(origin, _)| origin)
 }
 
 fn is_same(one: &LaunchSource, other: &LaunchSource) -> bool {
@@ -97,15 +155,9 @@ fn is_same(one: &LaunchSource, other: &LaunchSource) -> bool {
 }
 
 fn resolve(source: &LaunchSource, templates: &[LaunchTemplate]) -> LaunchSource {
-    let LaunchSource::Template { id, name, version } = source else { return source.clone() };
-    let is_it =
-        |template: &&LaunchTemplate| if id.is_empty() { template.name == *name } else { template.id == *id };
-    let Some(template) = templates.iter().find(is_it) else { return source.clone() };
-    let version = match version.as_str() {
-        "$Latest" => template.latest_version.to_string(),
-        "$Default" | "" => template.default_version.to_string(),
-        number => number.to_owned(),
-    };
+    let LaunchSource::Template { version, .. } = source else { return source.clone() };
+    let Some(template) = templates.iter().find(|it| it.is_named_by(source)) else { return source.clone() };
+    let version = template.number_of(version).map_or(version.clone(), |number| number.to_string());
     LaunchSource::Template { id: template.id.clone(), name: template.name.clone(), version }
 }
 
@@ -119,7 +171,7 @@ fn describe(source: &LaunchSource) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{InstanceId, account::Lifecycle};
+    use crate::account::{InstanceState, Lifecycle};
 
     fn template(name: &str, version: &str) -> LaunchSource {
         LaunchSource::Template { id: format!("lt-{name}"), name: name.into(), version: version.into() }
@@ -140,9 +192,24 @@ mod tests {
             name: name.into(),
             default_version: 2,
             latest_version: 3,
+            parameter_images: BTreeMap::from([
+                (4, Ok("ami-new".into())),
+                (5, Ok("ami-old".into())),
+                (6, Err("denied".into())),
+            ]),
         });
+        let instance = Instance {
+            id: member.id.clone(),
+            state: InstanceState::Running,
+            launched_at: Timestamp::UNIX_EPOCH,
+            zone: member.zone.clone(),
+            private_dns_name: None,
+            image: Some("ami-old".into()),
+            tags: BTreeMap::new(),
+            operated_by_aws: false,
+        };
         let group = Group { members: vec![member], ..group };
-        outdated(&group, &templates, &[], &RollSpec::default(), Timestamp::UNIX_EPOCH)
+        outdated(&group, &templates, [&instance], &RollSpec::default(), Timestamp::UNIX_EPOCH)
             .pop()
             .map(|found| found.reason)
     }
@@ -172,6 +239,25 @@ mod tests {
         assert_eq!(reason(mixed(), "m6g.large", Some(template("arm", "3"))), None);
         assert_eq!(reason(mixed(), "m5.large", Some(template("x86", "2"))), None);
         assert!(reason(mixed(), "m6g.large", Some(template("arm", "2"))).unwrap().ends_with("arm version 3"));
+    }
+
+    #[test]
+    fn a_new_image_outdates_an_instance_of_the_same_version() {
+        let by_parameter =
+            |version| reason(launching(template("x86", version)), "m5.large", Some(template("x86", version)));
+        assert_eq!(by_parameter("4").unwrap(), "has ami-old; the group uses ami-new");
+        assert_eq!((by_parameter("5"), by_parameter("6")), (None, None));
+
+        let by_override = |of_type: &str, image: &str| {
+            let image_overrides = vec![(Some(of_type.into()), image.into())];
+            reason(
+                Group { image_overrides, ..launching(template("x86", "2")) },
+                "m5.large",
+                Some(template("x86", "2")),
+            )
+        };
+        assert_eq!(by_override("m5.large", "ami-new").unwrap(), "has ami-old; the group uses ami-new");
+        assert_eq!((by_override("m5.large", "ami-old"), by_override("c5.large", "ami-new")), (None, None));
     }
 
     #[test]

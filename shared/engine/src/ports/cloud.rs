@@ -1,9 +1,11 @@
+use std::collections::BTreeMap;
+
 use async_trait::async_trait;
 use offramp_core::{
     InstanceId, SignedDuration,
     account::{
         Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, Launch, LaunchTemplate,
-        LifecycleHook, Member, Target,
+        LifecycleHook, Member, Target, ZonalShift,
     },
     ownership::TagMatch,
     wake::WakeUp,
@@ -46,6 +48,16 @@ pub trait Cloud: Send + Sync {
 
     /// EKS is creating, updating or deleting this managed node group.
     async fn is_node_group_busy(&self, node_group: &str) -> Result<bool>;
+
+    /// Those of the cluster and of these groups. No request is made unless there is a group, or the last
+    /// `cluster_state` showed zonal shift enabled.
+    async fn zonal_shifts(&self, groups: &[String]) -> Result<Vec<ZonalShift>>;
+
+    /// The state of each CloudWatch alarm, of any type, by name.
+    async fn alarm_states(&self, names: &[String]) -> Result<BTreeMap<String, String>>;
+
+    /// The series that an instant query returns.
+    async fn query_prometheus(&self, url: &str, query: &str) -> Result<Vec<String>>;
 
     /// ARNs of the target groups in the cluster's VPC whose targets are instances.
     async fn target_groups(&self) -> Result<Vec<String>>;

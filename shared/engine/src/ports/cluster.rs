@@ -6,9 +6,10 @@ use offramp_core::{
         Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Volume,
         WorkloadRef,
     },
-    policy::Policy,
+    pause::Pause,
+    policy::{Policy, ServicePort},
     record::Retirement,
-    roll::Roll,
+    roll::{Roll, RollSpec},
 };
 
 use super::{Eviction, Result};
@@ -129,10 +130,19 @@ pub trait Cluster: Send + Sync {
 
     async fn rolls(&self) -> Result<Vec<Roll>>;
 
+    /// Names it after its group, with a random ending.
+    async fn create_roll(&self, spec: &RollSpec) -> Result<Roll>;
+
     /// Writes the status.
     async fn store_roll(&self, roll: &Roll) -> Result<Roll>;
 
     async fn delete_roll(&self, roll: &Roll) -> Result<()>;
+
+    /// Empty if their resource type is not installed.
+    async fn pauses(&self) -> Result<Vec<Pause>>;
+
+    /// The series that an instant query returns, through the API server's proxy.
+    async fn query_prometheus_service(&self, service: &ServicePort, query: &str) -> Result<Vec<String>>;
 
     async fn lease(&self, name: &str) -> Result<Option<Lease>>;
 

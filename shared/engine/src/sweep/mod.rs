@@ -4,6 +4,8 @@ mod read;
 mod reattach;
 mod recover;
 mod rolls;
+mod switches;
+mod templates;
 mod write;
 
 use futures::join;
@@ -12,8 +14,10 @@ use offramp_core::{
     fleet::{Fleet, Readings},
     notification::{Notification, NotificationKind},
     seconds,
-    summary::{CircuitBreaker, FleetSummary},
+    summary::{CircuitBreaker, FleetSummary, GroupDrift},
 };
+
+pub(crate) use templates::KnownTemplates;
 
 use crate::{Api, Engine, Result, lease::Urgency};
 
@@ -48,10 +52,10 @@ impl Engine {
             join!(self.cluster.policy(), self.cluster.rolls(), self.reads.cluster_is_deleting());
         let (policy, mut rolls) = (policy?, rolls?);
         let machines = inventory.machines(&self.scope, &policy);
-        self.start_rolls(&mut rolls, &inventory, until.duration_since(self.now()) / 4).await;
+        let roll_news = self.start_rolls(&mut rolls, &inventory, until.duration_since(self.now()) / 4).await;
         let time = until.duration_since(self.now()) / 2;
         let (readings, reattached) = join!(
-            self.read_what_is_needed(&machines, &records, &rolls, time),
+            self.read_what_is_needed(&inventory, &machines, &records, &rolls, time),
             self.reattach_pods(&inventory.nodes, &records, time)
         );
         let readings = Readings { reattached, ..readings };
@@ -75,15 +79,16 @@ impl Engine {
             machines: &machines,
             readings: &readings,
         };
-        let plan = fleet.plan(&records, &rolls);
+        let mut plan = fleet.plan(&records, &rolls);
 
-        let mut sweep = Sweep { summary: plan.summary.clone(), notifications: Vec::new() };
         let last = lease
             .as_ref()
             .map(|lease| lease.note().and_then(|note| serde_json::from_str::<FleetSummary>(&note).ok()));
+        fleet.keep_unread_drift(&mut plan.summary, last.as_ref().and_then(Option::as_ref));
+        let mut sweep = Sweep { summary: plan.summary.clone(), notifications: roll_news };
         let mut writer = write::Writer::new(self, &fleet, records, until - seconds(5));
-        let is_noted = writer.write(plan, lease).await;
-        sweep.notifications = writer.tell().await;
+        let is_noted = writer.write(plan, &rolls, lease).await;
+        sweep.notifications.extend(writer.tell().await);
         if let Some(last) = last.filter(|_| is_noted) {
             let was_on = |breaker: &&CircuitBreaker| {
                 last.iter()
@@ -98,12 +103,21 @@ impl Engine {
                     .filter(|breaker| !was_on(breaker))
                     .map(|breaker| tripped(breaker, now)),
             );
-            let is_news =
-                |object: &&String| last.as_ref().is_none_or(|last| !last.unreadable.contains(object));
-            let unreadable = sweep.summary.unreadable.iter().filter(is_news);
-            sweep
-                .notifications
-                .extend(unreadable.map(|object| of_fleet(NotificationKind::Finding, object.clone(), now)));
+            let last = last.unwrap_or_default();
+            let finding =
+                |message: &String| Notification::of_fleet(NotificationKind::Finding, message.clone(), now);
+            let unreadable =
+                sweep.summary.unreadable.iter().filter(|object| !last.unreadable.contains(object));
+            sweep.notifications.extend(unreadable.map(finding));
+            let is_known = |new: &GroupDrift| {
+                let is_rolled = rolls.iter().any(|roll| !roll.is_finished() && roll.spec.group == new.group);
+                is_rolled
+                    || last.drift.iter().any(|old| (&old.group, &old.target) == (&new.group, &new.target))
+            };
+            let drifted = sweep.summary.drift.iter().filter(|drift| !is_known(drift));
+            sweep.notifications.extend(
+                drifted.map(|it| Notification { group: Some(it.group.clone()), ..finding(&it.message) }),
+            );
         }
         sweep.summary.unreadable.iter().for_each(|object| tracing::error!("{object}"));
         writer.finish().await;
@@ -119,11 +133,6 @@ fn tripped(breaker: &CircuitBreaker, at: Timestamp) -> Notification {
             .clone()
             .filter(|_| breaker.kind != offramp_core::summary::CircuitBreakerKind::ZoneUnhealthy),
         cause: Some(offramp_core::record::CauseKind::Repair),
-        ..of_fleet(NotificationKind::Brake, message, at)
+        ..Notification::of_fleet(NotificationKind::Brake, message, at)
     }
-}
-
-fn of_fleet(kind: NotificationKind, message: String, at: Timestamp) -> Notification {
-    let (instance, node, group, cause, deadline, outcome, blockers) = Default::default();
-    Notification { kind, at, message, instance, node, group, cause, deadline, outcome, blockers }
 }

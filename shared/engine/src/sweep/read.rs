@@ -13,7 +13,7 @@ use offramp_core::{
     objects::Pod,
     policy::{LocalVolumes, Mode},
     record::{CauseKind, Record},
-    roll::{self, Roll},
+    roll::Roll,
     seconds,
 };
 
@@ -65,7 +65,7 @@ impl Engine {
     }
 
     /// A reading that fails holds up only the decisions that depend on it.
-    async fn optional<T>(
+    pub(super) async fn optional<T>(
         &self,
         what: &str,
         limit: SignedDuration,
@@ -81,6 +81,7 @@ impl Engine {
 
     pub(super) async fn read_what_is_needed(
         &self,
+        inventory: &Inventory,
         machines: &Machines<'_>,
         records: &[Record],
         rolls: &[Roll],
@@ -104,7 +105,9 @@ impl Engine {
         // The machines that this sweep may admit. A finding that is only reported needs nothing more.
         let waiting: BTreeMap<_, _> =
             records.iter().filter(|r| !r.status.is_active()).map(|r| (&r.instance, r)).collect();
-        let is_rolled = |name: &str| rolls.iter().any(|roll| roll.is_running() && roll.spec.group == name);
+        let is_rolled = |name: &str| {
+            rolls.iter().any(|roll| (roll.is_running() || roll.is_to_resume()) && roll.spec.group == name)
+        };
         let may_start = |machine: &&offramp_core::fleet::Machine<'_>| {
             let record = waiting.get(&machine.instance.id);
             let acts_on = |kind| match kind {
@@ -147,11 +150,7 @@ impl Engine {
                 let other_work = self.other_work_on(group, patience).await;
                 let templates =
                     if is_rolled(&group.name) { self.cloud.launch_templates(group).await.ok() } else { None };
-                Ok((
-                    group.name.clone(),
-                    other_work,
-                    templates.map(|templates| roll::target(group, &templates)),
-                ))
+                Ok((group.name.clone(), other_work, templates))
             };
             let what = format!("group {}", group.name);
             let read = self.optional(&what, until.duration_since(self.now()), true, read).await;
@@ -161,26 +160,57 @@ impl Engine {
         let needs_volumes =
             candidates.iter().any(|machine| machine.rules.drain.local_volumes == LocalVolumes::Hold);
         let volumes = needs_volumes.then(|| self.within(Api::Cluster, limit, self.read_pinned_volumes()));
-        let (pods, pending_pods, pools, held_pods, volumes, of_groups) = join!(
+        let may_admit = !candidates.is_empty();
+        let pauses = may_admit.then(|| self.within(Api::Cluster, limit, self.cluster.pauses()));
+        let has_cordon = machines.values().filter_map(|machine| machine.node).any(marks::cordoned_by_another);
+        let shifts = (may_admit || has_cordon).then(|| self.read_zonal_shifts(inventory, limit));
+        let (
+            pods,
+            pending_pods,
+            pools,
+            held_pods,
+            volumes,
+            of_groups,
+            pauses,
+            gates,
+            zonal_shifts,
+            launch_templates,
+            pods_on_new_nodes,
+        ) = join!(
             self.optional("the pods", limit, needs_pods, census),
             self.optional("the pending pods", limit, minds_empty, self.cluster.pending_pods()),
             self.optional("Karpenter's NodePools", limit, needs_pools, self.cluster.node_pools()),
             self.optional("other drains", limit, true, self.read_held_pods(machines)),
             OptionFuture::from(volumes),
             stream::iter(of_groups).buffer_unordered(GROUPS_AT_ONCE).collect::<Vec<_>>(),
+            OptionFuture::from(pauses),
+            self.read_gates(&candidates, limit),
+            OptionFuture::from(shifts),
+            self.read_templates_for_drift(inventory, machines, is_rolled, limit),
+            self.read_pods_on_new_nodes(machines, rolls, limit),
         );
-        let volumes = volumes.map(|read| read.map_err(|fault| fault.message));
+        // EKS's cordons mean the pods to stay, and cannot be told from anyone else's.
+        let held_pods = match &zonal_shifts {
+            Some(Ok(shifts)) if shifts.iter().any(|shift| shift.group.is_none()) => Some(BTreeMap::new()),
+            Some(Err(_)) if has_cordon => None,
+            _ => held_pods,
+        };
         let mut readings = Readings {
             instance_statuses,
             pods,
             pending_pods,
             pools,
-            volumes,
+            volumes: volumes.map(|read| read.map_err(|fault| fault.message)),
             held_pods,
+            pauses: pauses.map(|read| read.map_err(|fault| fault.message)),
+            gates,
+            zonal_shifts,
+            launch_templates,
+            pods_on_new_nodes,
             ..Readings::default()
         };
-        for (name, other_work, roll_target) in of_groups {
-            readings.roll_targets.extend(roll_target.map(|target| (name.clone(), target)));
+        for (name, other_work, templates) in of_groups {
+            readings.launch_templates.extend(templates.map(|templates| (name.clone(), templates)));
             readings.other_work.insert(name, other_work);
         }
         readings

@@ -1,22 +1,61 @@
-//! Begins new rolls: resolves the group's launch settings afresh, and fixes the list of instances.
+//! What rolls need read: the launch settings and instances to begin with, and the new nodes' pods during a soak.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use futures::{StreamExt, stream};
+use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 use offramp_core::{
     SignedDuration,
-    fleet::Inventory,
+    fleet::{Inventory, Machines, new_machines, roll_news},
+    notification::Notification,
+    objects::Pod,
     ownership::Ownership,
-    roll::{self, Roll, RollPhase},
+    roll::{self, Precedence, Roll, RollPhase},
     text::{count, printable},
 };
 
 use super::GROUPS_AT_ONCE;
 use crate::{Api, Engine, Result};
 
+/// Of a roll with more new nodes, each sweep looks at another part.
+const NEW_NODES_A_SWEEP: usize = 40;
+
 impl Engine {
+    pub(super) async fn read_pods_on_new_nodes(
+        &self,
+        machines: &Machines<'_>,
+        rolls: &[Roll],
+        limit: SignedDuration,
+    ) -> BTreeMap<String, Vec<Pod>> {
+        let minute = (self.now().as_second() / 60).unsigned_abs() as usize;
+        let read = |roll| async move {
+            let roll: &Roll = roll;
+            let new = new_machines(roll, &roll.status.instances, machines);
+            let nodes: Vec<_> = new.iter().filter_map(|machine| machine.node).collect();
+            let part =
+                nodes.chunks(NEW_NODES_A_SWEEP).nth(minute % nodes.len().div_ceil(NEW_NODES_A_SWEEP).max(1));
+            let lists: Vec<_> =
+                part.unwrap_or_default().iter().map(|node| self.cluster.cached_pods_on(&node.name)).collect();
+            let pods = stream::iter(lists).buffered(GROUPS_AT_ONCE).map_ok(|list| list.items).try_concat();
+            Some((
+                roll.name.clone(),
+                self.optional("the pods on a roll's new nodes", limit, true, pods).await?,
+            ))
+        };
+        join_all(rolls.iter().filter(|roll| roll.watches_new_nodes()).map(read))
+            .await
+            .into_iter()
+            .flatten()
+            .collect()
+    }
+
     /// The list is stored before any instance gets a cause, so a crash resumes the same roll.
-    pub(super) async fn start_rolls(&self, rolls: &mut [Roll], inventory: &Inventory, limit: SignedDuration) {
+    pub(super) async fn start_rolls(
+        &self,
+        rolls: &mut [Roll],
+        inventory: &Inventory,
+        limit: SignedDuration,
+    ) -> Vec<Notification> {
+        let mut news = Vec::new();
         rolls.sort_by(|a, b| (a.created_at, &a.name).cmp(&(b.created_at, &b.name)));
         let is_new = |roll: &Roll| {
             roll.status.started_at.is_none() && !roll.is_finished() && roll.unreadable.is_none()
@@ -29,6 +68,7 @@ impl Engine {
             let start = |index: usize| async move {
                 let resolved = self.start_roll(all[index].clone(), all, inventory);
                 match self.within(Api::Cloud, until.duration_since(self.now()), resolved).await {
+                    Ok(waiting) if waiting == all[index] => (index, Ok(waiting)),
                     Ok(started) => (index, self.cluster.store_roll(&started).await),
                     Err(fault) => (index, Err(fault)),
                 }
@@ -39,15 +79,25 @@ impl Engine {
                 stream::iter(firsts).map(start).buffer_unordered(GROUPS_AT_ONCE).collect().await;
             for (index, started) in started {
                 match started {
-                    Ok(started) => rolls[index] = started,
+                    Ok(started) => {
+                        news.extend(roll_news(&rolls[index], &started, self.now()));
+                        rolls[index] = started;
+                    }
                     Err(fault) => tracing::warn!(%fault, roll = rolls[index].name, "could not start a roll"),
                 }
             }
         }
+        news
     }
 
     async fn start_roll(&self, mut roll: Roll, rolls: &[Roll], inventory: &Inventory) -> Result<Roll> {
         let (now, name) = (self.now(), roll.spec.group.clone());
+        let precedence = roll::precedence(&roll, rolls);
+        if let Precedence::Waits(why) | Precedence::Stalled(why) = &precedence {
+            roll.status.message = printable(why);
+            roll.set_conditions(matches!(precedence, Precedence::Stalled(_)), now);
+            return Ok(roll);
+        }
         let mut groups = inventory.groups.values();
         let group =
             inventory.groups.get(&name).or_else(|| groups.find(|group| group.node_group() == Some(&name)));
@@ -65,9 +115,14 @@ impl Engine {
         match group.filter(|_| refusal.is_none()) {
             Some(group) => {
                 let templates = self.cloud.launch_templates(group).await?;
-                let instances: Vec<_> =
-                    group.members.iter().filter_map(|m| inventory.instances.get(&m.id)).cloned().collect();
-                let outdated = roll::outdated(group, &templates, &instances, &roll.spec, now);
+                let instances = group.members.iter().filter_map(|m| inventory.instances.get(&m.id));
+                let mut outdated = roll::outdated(group, &templates, instances, &roll.spec, now);
+                if let Some(why) = roll::unknown_image(group, &templates).filter(|_| outdated.is_empty()) {
+                    roll.set_phase(RollPhase::Refused, printable(&why), now);
+                    return Ok(roll);
+                }
+                roll::arrange(&mut outdated, &roll.spec, group, rolls);
+                roll.status.origin = roll::origin(group, &outdated, &inventory.instances);
                 let message = format!("replacing {}", count(outdated.len(), "instance"));
                 let status = &mut roll.status;
                 (status.target, status.total) = (roll::target(group, &templates), outdated.len() as u32);

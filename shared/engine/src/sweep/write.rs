@@ -7,10 +7,11 @@ use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
     InstanceId,
     events::Dialect,
-    fleet::{Fleet, FleetPlan},
+    fleet::{Fleet, FleetPlan, roll_news},
     notification::Notification,
     objects::Event,
     record::{CauseKind, Record},
+    roll::Roll,
     seconds,
     wake::WakeUp,
 };
@@ -29,6 +30,7 @@ pub(super) struct Writer<'a> {
     /// As last read or stored.
     records: BTreeMap<InstanceId, Record>,
     events: Vec<Event>,
+    roll_news: Vec<Notification>,
     /// No write starts after this.
     until: Timestamp,
 }
@@ -36,11 +38,11 @@ pub(super) struct Writer<'a> {
 impl<'a> Writer<'a> {
     pub fn new(engine: &'a Engine, fleet: &'a Fleet<'a>, records: Vec<Record>, until: Timestamp) -> Self {
         let records = records.into_iter().map(|record| (record.instance.clone(), record)).collect();
-        Self { engine, fleet, records, events: Vec::new(), until }
+        Self { engine, fleet, records, events: Vec::new(), roll_news: Vec::new(), until }
     }
 
     /// Returns whether the summary was stored on the Lease. Without the Lease, nothing is admitted.
-    pub async fn write(&mut self, plan: FleetPlan, lease: Option<Held>) -> bool {
+    pub async fn write(&mut self, plan: FleetPlan, rolls: &[Roll], lease: Option<Held>) -> bool {
         let cluster = &self.engine.cluster;
         let mut is_noted = false;
         if let Some(lease) = lease {
@@ -50,8 +52,13 @@ impl<'a> Writer<'a> {
             is_noted = !may_still_land && lease.release(serde_json::to_string(&plan.summary).ok()).await;
         }
         // The rolls come first: a record forgets why it gave up once its next attempt begins.
-        self.each(plan.changed_rolls, self.until, |roll| async move { cluster.store_roll(&roll).await })
+        let stored = self
+            .each(plan.changed_rolls, self.until, |roll| async move { cluster.store_roll(&roll).await })
             .await;
+        for after in stored.iter().flatten() {
+            let before = rolls.iter().filter(|before| before.name == after.name);
+            self.roll_news.extend(before.flat_map(|before| roll_news(before, after, self.fleet.now)));
+        }
         self.store_records(plan.changed, self.until).await;
         self.each(plan.nodes, self.until, |(from, to)| async move { cluster.change_node(&from, &to).await })
             .await;
@@ -62,6 +69,8 @@ impl<'a> Writer<'a> {
         .await;
         self.each(plan.expired_rolls, self.until, |roll| async move { cluster.delete_roll(&roll).await })
             .await;
+        let new_rolls = if is_noted { plan.new_rolls } else { Vec::new() };
+        self.each(new_rolls, self.until, |spec| async move { cluster.create_roll(&spec).await }).await;
         is_noted
     }
 
@@ -140,6 +149,7 @@ impl<'a> Writer<'a> {
         };
         let mut notifications: Vec<_> =
             self.each(untold, self.until, claim).await.into_iter().flatten().flatten().collect();
+        notifications.append(&mut self.roll_news);
         notifications.sort_by(|a, b| (a.at, &a.instance).cmp(&(b.at, &b.instance)));
         notifications
     }

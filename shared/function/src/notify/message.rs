@@ -100,11 +100,11 @@ fn digest(cluster: &str, all: &[Notification]) -> Value {
 /// What needs a person comes first, and so survives when a digest is cut short.
 fn urgency(notification: &Notification) -> u8 {
     match notification.kind {
-        NotificationKind::Brake => 0,
+        NotificationKind::Brake | NotificationKind::RollHalted => 0,
         _ if left_harmed(notification) => 1,
         NotificationKind::Forced => 2,
-        NotificationKind::GaveUp | NotificationKind::Blocked => 3,
-        NotificationKind::Finding => 4,
+        NotificationKind::GaveUp | NotificationKind::Blocked | NotificationKind::ApprovalDue => 3,
+        NotificationKind::Finding | NotificationKind::StageFinished => 4,
         NotificationKind::Started | NotificationKind::Finished => 5,
     }
 }
@@ -128,6 +128,9 @@ fn word(notification: &Notification) -> &'static str {
         NotificationKind::GaveUp => "given up",
         NotificationKind::Finding => "reported",
         NotificationKind::Brake => "stopped by a circuit breaker",
+        NotificationKind::StageFinished => "past a stage",
+        NotificationKind::ApprovalDue => "awaiting approval",
+        NotificationKind::RollHalted => "halted",
     }
 }
 
@@ -136,6 +139,9 @@ fn headline(notification: &Notification) -> String {
         (Some(node), Some(instance)) => format!("{node} ({instance})"),
         (None, Some(instance)) => instance.to_string(),
         _ if notification.kind == NotificationKind::Brake => "repair".to_owned(),
+        _ if notification.cause == Some(CauseKind::Roll) => {
+            format!("the roll of {}", notification.group.as_deref().unwrap_or_default())
+        }
         _ => "a problem".to_owned(),
     };
     // An email's subject is cut short, so this comes first.

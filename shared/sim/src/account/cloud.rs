@@ -1,11 +1,13 @@
 //! The account behind the engine's trait. Calls take no time and never fail by themselves.
 
+use std::collections::BTreeMap;
+
 use async_trait::async_trait;
 use offramp_core::{
     InstanceId, SignedDuration,
     account::{
         Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, Launch, LaunchSource,
-        LaunchTemplate, LifecycleHook, Member, Target,
+        LaunchTemplate, LifecycleHook, Member, Target, ZonalShift,
     },
     ownership::TagMatch,
     seconds,
@@ -98,6 +100,22 @@ impl Cloud for Account {
         Ok(self
             .called("launch_templates")
             .read(|account| account.templates.values().filter(uses).cloned().collect()))
+    }
+
+    async fn zonal_shifts(&self, groups: &[String]) -> Result<Vec<ZonalShift>> {
+        let applies = |shift: &&ZonalShift| shift.group.as_ref().is_none_or(|group| groups.contains(group));
+        Ok(self.read(|account| account.zonal_shifts.iter().filter(applies).cloned().collect()))
+    }
+
+    async fn alarm_states(&self, names: &[String]) -> Result<BTreeMap<String, String>> {
+        let mut alarms = self.called("alarm_states").read(|account| account.alarms.clone());
+        alarms.retain(|name, _| names.contains(name));
+        Ok(alarms)
+    }
+
+    async fn query_prometheus(&self, url: &str, query: &str) -> Result<Vec<String>> {
+        let unknown = || ApiError::cloud(ApiErrorKind::Unknown, format!("{url} does not answer"));
+        self.called("query_prometheus").read(|account| account.series.get(query).cloned().ok_or_else(unknown))
     }
 
     async fn is_refreshing(&self, group: &str) -> Result<bool> {

@@ -82,6 +82,7 @@ impl AccountState {
                 host % 250
             )),
             tags,
+            image: Some("ami-0a0a0a0a0a0a0a0a0".into()),
             operated_by_aws: false,
         };
         let machine = Machine {

@@ -17,7 +17,7 @@ pub use group::{EKS_TERMINATE_HOOK, Hook, ScalingGroup};
 pub use lifecycle::{Action, Ending, Membership, Stage};
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
-    account::{ClusterState, LaunchTemplate},
+    account::{ClusterState, LaunchTemplate, ZonalShift},
     seconds,
 };
 use offramp_engine::Clock;
@@ -45,6 +45,9 @@ impl Account {
             groups: BTreeMap::new(),
             templates: BTreeMap::new(),
             target_groups: BTreeMap::new(),
+            alarms: BTreeMap::new(),
+            series: BTreeMap::new(),
+            zonal_shifts: Vec::new(),
             ended_actions: Vec::new(),
             event_queue: Queue::new(seconds(30), 30),
             wake_queue: Queue::new(seconds(70), 13),
@@ -133,6 +136,11 @@ pub struct AccountState {
     pub templates: BTreeMap<String, LaunchTemplate>,
     /// By ARN.
     pub target_groups: BTreeMap<String, TargetGroup>,
+    /// CloudWatch's states, by alarm.
+    pub alarms: BTreeMap<String, String>,
+    /// What a Prometheus at any URL returns, by query. It does not answer any other.
+    pub series: BTreeMap<String, Vec<String>>,
+    pub zonal_shifts: Vec<ZonalShift>,
     /// Every lifecycle action that is over, in order.
     pub ended_actions: Vec<(Action, Ending)>,
     pub event_queue: Queue,

@@ -30,8 +30,13 @@ impl AccountState {
     /// The same with given members, whose number becomes its desired capacity.
     pub fn add_group_of(&mut self, mut group: ScalingGroup, ids: &[InstanceId]) {
         if let Some(LaunchSource::Template { id, name, .. }) = &group.group.launch {
-            let template =
-                LaunchTemplate { id: id.clone(), name: name.clone(), default_version: 1, latest_version: 1 };
+            let template = LaunchTemplate {
+                id: id.clone(),
+                name: name.clone(),
+                default_version: 1,
+                latest_version: 1,
+                parameter_images: Default::default(),
+            };
             self.templates.entry(id.clone()).or_insert(template);
         }
         group.group.desired = 0;
@@ -88,6 +93,19 @@ impl AccountState {
         if let Some(LaunchSource::Template { id, .. }) = self.current_launch(group) {
             self.templates.entry(id).and_modify(|template| template.latest_version += 1);
         }
+    }
+
+    /// Has the group's template name its AMI through an SSM parameter, and sets that. No version is added.
+    pub fn publish_image(&mut self, group: &str, image: &str) {
+        let Some(LaunchSource::Template { id, version, .. }) = self.current_launch(group) else { return };
+        if let Some((template, version)) = self.templates.get_mut(&id).zip(version.parse().ok()) {
+            template.parameter_images.insert(version, Ok(image.into()));
+        }
+    }
+
+    fn current_image(&self, group: &str) -> Option<String> {
+        let LaunchSource::Template { id, version, .. } = self.current_launch(group)? else { return None };
+        self.templates.get(&id)?.parameter_images.get(&version.parse().ok()?)?.clone().ok()
     }
 
     pub fn members_of<'a>(&'a self, group: &'a str) -> impl Iterator<Item = &'a Machine> {
@@ -238,7 +256,11 @@ impl AccountState {
             let joins = !self.groups[name].broken_image;
             self.run_instance(&id, zone, Default::default());
             self.enrol(name, &id, Stage::Pending);
-            self.machines.entry(id.clone()).and_modify(|machine| machine.joins = joins);
+            let image = self.current_image(name);
+            self.machines.entry(id.clone()).and_modify(|machine| {
+                machine.joins = joins;
+                machine.instance.image = image.or(machine.instance.image.take());
+            });
         }
         self.groups.entry(name.into()).and_modify(|group| group.launches += 1);
         self.record_activity(name, format!("Launching a new EC2 instance: {id}"), None);

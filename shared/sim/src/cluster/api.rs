@@ -8,9 +8,10 @@ use offramp_core::{
         Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Refusal, Volume,
         WorkloadRef,
     },
-    policy::Policy,
+    pause::Pause,
+    policy::{Policy, ServicePort},
     record::Retirement,
-    roll::Roll,
+    roll::{Roll, RollSpec},
     seconds,
 };
 use offramp_engine::{ApiError, ApiErrorKind, Change, Cluster, Eviction, Feed, Listing, Result};
@@ -251,6 +252,21 @@ impl Cluster for Kube {
 
     async fn rolls(&self) -> Result<Vec<Roll>> {
         Ok(self.called("rolls").read(|cluster| cluster.rolls().cloned().collect()))
+    }
+
+    async fn create_roll(&self, spec: &RollSpec) -> Result<Roll> {
+        self.store("create_roll", |cluster| cluster.create_roll(spec))
+    }
+
+    async fn pauses(&self) -> Result<Vec<Pause>> {
+        Ok(self.called("pauses").read(|cluster| cluster.pauses.values().cloned().collect()))
+    }
+
+    async fn query_prometheus_service(&self, service: &ServicePort, query: &str) -> Result<Vec<String>> {
+        let unknown =
+            || ApiError::cluster(ApiErrorKind::Refused, format!("no Service {}", service.name_and_port));
+        self.called("query_prometheus_service")
+            .read(|cluster| cluster.series.get(query).cloned().ok_or_else(unknown))
     }
 
     async fn store_roll(&self, roll: &Roll) -> Result<Roll> {

@@ -22,6 +22,7 @@ pub use nodes::{Host, Startup, ready_node};
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
     objects::{Event, Lease, NodePool, ObjectName, Owner, Volume},
+    pause::Pause,
     policy::Policy,
     record::Retirement,
     roll::Roll,
@@ -76,6 +77,10 @@ pub struct KubeState {
     attachments: BTreeMap<(String, ObjectName), Option<Timestamp>>,
     retirements: BTreeMap<InstanceId, Retirement>,
     rolls: BTreeMap<String, Roll>,
+    /// By name.
+    pub pauses: BTreeMap<String, Pause>,
+    /// What a Prometheus behind any Service returns, by query. It does not answer any other.
+    pub series: BTreeMap<String, Vec<String>>,
     leases: BTreeMap<String, Lease>,
     feeds: watch::Feeds,
     version: u64,

@@ -112,7 +112,14 @@ impl KubeState {
         let fresh = || Roll { name: name.into(), created_at, ..Roll::default() };
         let roll = self.rolls.entry(name.into()).or_insert_with(fresh);
         change(&mut roll.spec);
+        roll.generation += 1;
         roll.version = Some(version.to_string());
+    }
+
+    pub(super) fn create_roll(&mut self, spec: &RollSpec) -> Result<Roll> {
+        let name = format!("{}-{}", spec.group, self.next_version());
+        self.edit_roll(&name, |new| *new = spec.clone());
+        Ok(self.rolls[&name].clone())
     }
 
     pub fn remove_roll(&mut self, name: &str) {

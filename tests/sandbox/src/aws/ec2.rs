@@ -12,6 +12,7 @@ pub fn answer(account: &Account, action: &str, form: &Form) -> Answer {
         "DescribeInstances" => account.read(|state| describe_instances(state, form)),
         "DescribeInstanceStatus" => account.read(|state| describe_statuses(state, form)),
         "DescribeLaunchTemplates" => account.read(|state| describe_templates(state, form)),
+        "DescribeLaunchTemplateVersions" => account.read(|state| describe_template_version(state, form)),
         _ => account.edit(|state| change(state, action, form)).map(|()| json!({"return": true})),
     }
 }
@@ -60,6 +61,7 @@ fn describe_instances(state: &AccountState, form: &Form) -> Answer {
             "instanceId": instance.id,
             "instanceState": {"name": instance.state},
             "instanceType": "m7i.large",
+            "imageId": instance.image,
             "launchTime": instance.launched_at,
             "placement": {"availabilityZone": instance.zone},
             "privateDnsName": instance.private_dns_name.as_deref().filter(|_| instance.state.is_up()).unwrap_or_default(),
@@ -103,6 +105,17 @@ fn describe_templates(state: &AccountState, form: &Form) -> Answer {
         "defaultVersionNumber": found.default_version,
         "latestVersionNumber": found.latest_version,
     }]}))
+}
+
+fn describe_template_version(state: &AccountState, form: &Form) -> Answer {
+    let (template, version) =
+        (state.templates.get(form.need("LaunchTemplateId")?), form.need("LaunchTemplateVersion.1")?);
+    let image = match template.and_then(|it| it.parameter_images.get(&it.number_of(version)?)) {
+        None => "ami-0a0a0a0a0a0a0a0a0",
+        Some(_) if form.get("ResolveAlias") != Some("true") => "resolve:ssm:/amis/workers",
+        Some(image) => image.as_ref().map_err(|why| Refusal::new("SsmAccessDenied", why.as_str()))?,
+    };
+    Ok(json!({"launchTemplateVersionSet": [{"launchTemplateData": {"imageId": image}}]}))
 }
 
 fn change(state: &mut AccountState, action: &str, form: &Form) -> Result<(), Refusal> {

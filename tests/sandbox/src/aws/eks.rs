@@ -32,6 +32,7 @@ pub fn answer(state: &AccountState, plane: &ControlPlane, path: &[&str]) -> Answ
             "status": if state.cluster_state == ClusterState::Active { "ACTIVE" } else { "DELETING" },
             "endpoint": plane.url(),
             "certificateAuthority": {"data": plane.authority()},
+            "zonalShiftConfig": {"enabled": state.zonal_shifts.iter().any(|shift| shift.group.is_none())},
             "accessConfig": {"authenticationMode": "API"},
             "resourcesVpcConfig": {"vpcId": VPC, "endpointPublicAccess": true, "publicAccessCidrs": ["0.0.0.0/0"]},
         }})),

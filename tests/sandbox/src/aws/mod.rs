@@ -7,6 +7,7 @@ mod balancing;
 mod ec2;
 mod eks;
 mod lambda;
+mod signals;
 mod wire;
 
 use std::{
@@ -204,6 +205,7 @@ async fn handle(State(aws): State<Arc<Aws>>, uri: Uri, headers: HeaderMap, body:
     let form = Form::parse(if protocol == Protocol::Json { b"" } else { &body });
     let action = match (service, protocol) {
         ("eks", _) => eks::action(&path),
+        ("arc-zonal-shift", _) => "ListManagedResources",
         ("lambda", _) => lambda::action(&path),
         (_, Protocol::Json) => header("x-amz-target").rsplit('.').next().unwrap_or_default(),
         _ => form.get("Action").unwrap_or_default(),
@@ -213,11 +215,14 @@ async fn handle(State(aws): State<Arc<Aws>>, uri: Uri, headers: HeaderMap, body:
     let answer = match (aws.admit(service), service, protocol) {
         (Err(throttled), ..) => Err(throttled),
         (_, "eks", _) => aws.account.read(|state| eks::answer(state, &aws.plane, &path)),
+        (_, "arc-zonal-shift", _) => Ok(aws.account.read(signals::managed_resources)),
+        (_, "monitoring", _) => Ok(aws.account.read(|state| signals::alarms(state, &json()))),
         (_, "lambda", _) => lambda::answer(&functions, &path, &json()).await,
         (_, _, Protocol::Json) => aws.answer_json(service, action, &json()),
         _ => aws.answer_form(by, service, action, &form),
     };
     let refused = answer.as_ref().err().map(|refusal| refusal.code);
+    let service = if service == "monitoring" { "cloudwatch" } else { service };
     lock(&aws.calls).push(Call { at, by, action: format!("{service}:{action}"), refused });
     protocol.respond(action, answer)
 }

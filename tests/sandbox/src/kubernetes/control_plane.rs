@@ -23,9 +23,10 @@ use crate::{
 const API_SERVER: &str = "kube-apiserver";
 
 /// What `reset` empties, owners first.
-const COLLECTIONS: [&str; 16] = [
+const COLLECTIONS: [&str; 17] = [
     "/apis/offramp.internal/v1/retirementpolicies",
     "/apis/offramp.internal/v1/rolls",
+    "/apis/offramp.internal/v1/pauses",
     "/apis/offramp.internal/v1/retirements",
     "/apis/coordination.k8s.io/v1/namespaces/offramp/leases",
     "/apis/autoscaling/v2/namespaces/default/horizontalpodautoscalers",

@@ -16,5 +16,6 @@ mod replacement;
 mod requesters;
 mod rolls;
 mod teardown;
+mod upgrades;
 mod visibility;
 mod workloads;

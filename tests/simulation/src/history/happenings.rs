@@ -22,6 +22,7 @@ use offramp_sim::{
 use super::{
     damage,
     stage::{BAD_CONDITION, SHOP, WORKERS, another_name},
+    upgrades,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -81,6 +82,18 @@ pub(super) enum Happening {
     RollOut,
     Hold,
     LiftHolds,
+    /// A new AMI behind an SSM parameter, which only drift acts on.
+    NewImage,
+    /// A canary with a soak, and then the rest.
+    CanaryRoll,
+    /// With random stages, by zone, or after another.
+    StagedRoll,
+    Approve,
+    ResumeRoll,
+    CloseGate,
+    OpenGates,
+    NamedPause,
+    ShiftZone,
     /// An earlier event comes once more.
     Echo,
 }
@@ -88,7 +101,7 @@ pub(super) enum Happening {
 use Happening::*;
 
 #[rustfmt::skip]
-const WEIGHTS: [(Happening, u32); 54] = [
+const WEIGHTS: [(Happening, u32); 63] = [
     (Reclaim(Interruption::Spot), 8), (Reclaim(Interruption::SpotStop), 1), (Reclaim(Interruption::CapacityReservation), 1),
     (FalseAlarm, 1), (Rebalance, 4), (Retirement, 6), (Maintenance, 2), (EventClosed, 3), (ScaleIn, 6), (ScaleOut, 5), (RemoveByName, 4),
     (TerminateThroughEc2, 2), (StopOrStart, 2), (Reboot, 1), (RootVolumeSwap, 1), (ZoneRebalance, 1), (Refresh, 1),
@@ -97,6 +110,8 @@ const WEIGHTS: [(Happening, u32); 54] = [
     (ScaleDeployment, 2), (Drain, 2), (Cordon, 2), (Uncordon, 2), (MarkNode, 2), (Pause, 1), (Teardown, 1), (Junk, 1), (Echo, 3),
     (RegisterAgain, 1), (Flap, 2), (BadCondition, 3), (ConditionClears, 2), (AgentDeleted, 2), (DamageRecord, 3), (DeleteRecord, 2),
     (DamageRoll, 1), (DamageLease, 2), (BadNodes, 5), (RollOut, 2), (Hold, 3), (LiftHolds, 1),
+    (NewImage, 2), (CanaryRoll, 1), (StagedRoll, 4), (Approve, 1), (ResumeRoll, 2), (CloseGate, 2), (OpenGates, 1), (NamedPause, 2),
+    (ShiftZone, 1),
 ];
 
 pub(super) struct Storm {
@@ -136,6 +151,7 @@ impl Happening {
         let group = group.as_deref().unwrap_or(WORKERS);
         world.account.edit(|account| self.in_account(account, id, group, random));
         world.cluster.edit(|cluster| self.in_cluster(cluster, id, group, random));
+        upgrades::befall(self, world, group, random);
         let earlier = world.receipts.iter().filter(|receipt| receipt.message.body.contains("detail-type"));
         let body = match self {
             Junk => Some("not an event".to_owned()),
@@ -166,7 +182,7 @@ impl Happening {
                 edit_group(|group| group.refreshing = true);
                 account.publish_template_version(name);
             }
-            Roll => account.publish_template_version(name),
+            Roll | CanaryRoll | StagedRoll => account.publish_template_version(name),
             Reclaim(how) => account.interrupt(id, how),
             FalseAlarm if machine.reclaim.is_none() => {
                 account.interrupt(id, Interruption::Spot);
@@ -317,6 +333,7 @@ pub(super) fn flapping(world: &World) -> Vec<InstanceId> {
 /// People put right what only they can. Marks and sizes stay as they are, for the referee to judge.
 pub(super) fn clear_up(world: &mut World) {
     world.journal.note(world.now(), Actor::Outside, None, "the storm is over");
+    upgrades::clear_up(world);
     let nodeless: Vec<_> = world.account.read(|account| account.machines.keys().cloned().collect());
     let is_served = |cluster: &KubeState, id| {
         cluster.node_of(id).and_then(|node| cluster.host(&node.name)).is_some_and(|host| host.is_powered())

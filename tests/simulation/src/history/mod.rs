@@ -5,6 +5,7 @@ mod happenings;
 mod stage;
 mod stories;
 mod tally;
+mod upgrades;
 mod weather;
 
 use std::{

@@ -40,7 +40,7 @@ const fn story(name: &'static str, happenings: &'static [(i64, Happening)]) -> S
     Story { name, happenings, full: false, pinned: false, leaves: true }
 }
 
-pub static STORIES: [Story; 14] = [
+pub static STORIES: [Story; 17] = [
     Story { pinned: true, ..story("spot", &[(0, Reclaim(Interruption::Spot))]) },
     story("capacity-reservation", &[(0, Reclaim(Interruption::CapacityReservation))]),
     story("terminate-hook", &[(0, RemoveByName)]),
@@ -53,6 +53,9 @@ pub static STORIES: [Story; 14] = [
     Story { full: true, leaves: false, ..story("cancel", &[(0, Retire), (50, Cancel)]) },
     Story { full: true, leaves: false, ..story("no-capacity", &[(0, FailLaunches), (0, Retire)]) },
     story("roll", &[(0, Roll)]),
+    story("canary-behind-a-gate", &[(0, CloseGate), (0, CanaryRoll), (240, OpenGates)]),
+    story("paused-and-shifted", &[(0, NamedPause), (0, ShiftZone), (0, Retire), (240, OpenGates)]),
+    story("drift", &[(0, NewImage)]),
     Story { leaves: false, ..story("empty", &[(0, Empty)]) },
     Story { pinned: true, leaves: false, ..story("other-drain", &[(0, Drain)]) },
 ];
@@ -78,6 +81,9 @@ impl Story {
             (rules.repair.mode, rules.remedies.extra_replica, rules.remedies.assist_other_drains) =
                 (Mode::Act, true, true);
         });
+        if self.happenings.contains(&(0, NewImage)) {
+            super::upgrades::act_on_drift(&simulation);
+        }
         simulation.add_workload(Workload::deployment(SHOP, "web", 2), &[id, id]);
         simulation.add_pdb(pdb(SHOP, "web", None, one));
         if self.pinned {

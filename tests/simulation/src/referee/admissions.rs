@@ -82,6 +82,10 @@ impl Referee {
         {
             self.report(Safety::Budget, format_args!("admitted {id} while paused"));
         }
+        self.require_switches_open(id, kind, truth);
+        if kind == CauseKind::Roll {
+            self.require_its_stage(id, truth);
+        }
         let admission = Admission { kind, at: self.now, ended_at: None };
         if admission.holds_a_place() && !held.is_some_and(|held| held.holds_a_place()) {
             self.require_room(id, kind, truth);

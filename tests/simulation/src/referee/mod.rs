@@ -11,6 +11,7 @@ mod messages;
 mod progress;
 mod sight;
 mod truth;
+mod upgrades;
 mod workloads;
 mod write;
 
@@ -94,6 +95,7 @@ pub(crate) struct Referee {
     marks: marks::Ledger,
     messages: messages::Ledger,
     progress: progress::Ledger,
+    upgrades: upgrades::Upgrades,
     workloads: workloads::Ledger,
     /// Every notice that reached the events queue.
     notices: Vec<Told>,
@@ -131,6 +133,7 @@ impl Referee {
             marks: Default::default(),
             messages: Default::default(),
             progress: Default::default(),
+            upgrades: Default::default(),
             workloads: Default::default(),
             notices: Vec::new(),
             lately: BTreeMap::new(),
@@ -229,6 +232,7 @@ impl Referee {
             Write::TerminateMember(id, decrement) => self.terminate(id, decrement, process, truth),
             Write::TerminateInstance(id) => self.terminate(id, false, process, truth),
             Write::Reboot(id) => self.reboot(id, truth),
+            Write::CreateRoll(spec) => self.check_new_roll(spec, truth),
             Write::StoreRoll(roll) => self.check_roll(roll, truth),
             Write::StoreLease(lease)
                 if lease.name == FLEET_LEASE && lease.holder.is_none() && process.starts_with("sweeper") =>

@@ -92,10 +92,9 @@ impl Referee {
             format!("{instance} is {}: {}", status.phase, status.message)
         });
         let roll = || {
-            truth
-                .cluster
-                .rolls()
-                .find(|roll| !roll.is_finished() && !roll.spec.paused && roll.unreadable.is_none())
+            truth.cluster.rolls().find(|roll| {
+                !roll.is_finished() && !roll.spec.paused && !roll.is_stalled() && roll.unreadable.is_none()
+            })
         };
         record.or_else(|| {
             roll()

@@ -183,6 +183,7 @@ impl Referee {
         if !policy.paused {
             self.unpaused_at = now;
         }
+        self.note_switches(truth);
     }
 
     /// While AWS cannot be asked, nobody can tell that an instance has come back or outlived its notice.

@@ -52,7 +52,7 @@ impl Referee {
             && !self.lately(id).unready.is_recent(self.now)
     }
 
-    fn is_pressed(&self, id: &InstanceId, truth: &Truth) -> bool {
+    pub(super) fn is_pressed(&self, id: &InstanceId, truth: &Truth) -> bool {
         let is_near = |at: Timestamp| at < self.now + minutes(61);
         let was_told = self.notices_of(id).any(|told| told.notice.cause().deadline.is_some_and(is_near));
         was_told

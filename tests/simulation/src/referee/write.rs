@@ -8,7 +8,7 @@ use offramp_core::{
     marks::MARKS_ANNOTATION,
     objects::{Deployment, Event, Lease, Node, Pod},
     record::Retirement,
-    roll::Roll,
+    roll::{Roll, RollSpec},
     wake::WakeUp,
 };
 use offramp_engine::{Api, HookCall, Resize};
@@ -25,6 +25,7 @@ pub(crate) enum Write<'a> {
     Scale(&'a Deployment, u32),
     StoreRetirement(&'a Retirement),
     DeleteRetirement(&'a Retirement),
+    CreateRoll(&'a RollSpec),
     StoreRoll(&'a Roll),
     DeleteRoll(&'a Roll),
     StoreLease(&'a Lease),
@@ -52,6 +53,7 @@ impl<'a> Write<'a> {
             Self::Scale(deployment, _) => (Api::Cluster, "scale_deployment", &deployment.name.name),
             Self::StoreRetirement(record) => (Api::Cluster, "store_retirement", record.instance.as_str()),
             Self::DeleteRetirement(record) => (Api::Cluster, "delete_retirement", record.instance.as_str()),
+            Self::CreateRoll(spec) => (Api::Cluster, "create_roll", &spec.group),
             Self::StoreRoll(roll) => (Api::Cluster, "store_roll", &roll.name),
             Self::DeleteRoll(roll) => (Api::Cluster, "delete_roll", &roll.name),
             Self::StoreLease(lease) => (Api::Cluster, "store_lease", &lease.name),

@@ -1,21 +1,24 @@
 //! The two traits, each call sent over the wire.
 
+use std::collections::BTreeMap;
+
 use async_trait::async_trait;
 use futures::stream::BoxStream;
 use offramp_core::{
     InstanceId, SignedDuration,
     account::{
         Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, Launch, LaunchTemplate,
-        LifecycleHook, Member, Target,
+        LifecycleHook, Member, Target, ZonalShift,
     },
     objects::{
         Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Refusal, Volume,
         WorkloadRef,
     },
     ownership::TagMatch,
-    policy::Policy,
+    pause::Pause,
+    policy::{Policy, ServicePort},
     record::Retirement,
-    roll::Roll,
+    roll::{Roll, RollSpec},
     wake::WakeUp,
 };
 use offramp_engine::{
@@ -193,6 +196,23 @@ impl Cluster for Wire {
         self.write(Write::DeleteRetirement(record), || self.exchange.cluster.delete_retirement(record)).await
     }
 
+    async fn create_roll(&self, spec: &RollSpec) -> Result<Roll> {
+        self.write(Write::CreateRoll(spec), || self.exchange.cluster.create_roll(spec)).await
+    }
+
+    async fn pauses(&self) -> Result<Vec<Pause>> {
+        self.read_cluster("pauses", "", self.exchange.cluster.pauses()).await
+    }
+
+    async fn query_prometheus_service(&self, service: &ServicePort, query: &str) -> Result<Vec<String>> {
+        self.read_cluster(
+            "query_prometheus_service",
+            query,
+            self.exchange.cluster.query_prometheus_service(service, query),
+        )
+        .await
+    }
+
     async fn store_roll(&self, roll: &Roll) -> Result<Roll> {
         self.write(Write::StoreRoll(roll), || self.exchange.cluster.store_roll(roll)).await
     }
@@ -256,6 +276,19 @@ impl Cloud for Wire {
             account.launch_templates(group).await
         })
         .await
+    }
+
+    async fn zonal_shifts(&self, groups: &[String]) -> Result<Vec<ZonalShift>> {
+        self.read_cloud("zonal_shifts", "", async |account| account.zonal_shifts(groups).await).await
+    }
+
+    async fn alarm_states(&self, names: &[String]) -> Result<BTreeMap<String, String>> {
+        self.read_cloud("alarm_states", "", async |account| account.alarm_states(names).await).await
+    }
+
+    async fn query_prometheus(&self, url: &str, query: &str) -> Result<Vec<String>> {
+        self.read_cloud("query_prometheus", query, async |account| account.query_prometheus(url, query).await)
+            .await
     }
 
     async fn is_refreshing(&self, group: &str) -> Result<bool> {

@@ -23,6 +23,7 @@ mod storms;
 mod teardown;
 mod traffic;
 mod two_nodes;
+mod upgrades;
 mod vanished_records;
 mod visibility;
 mod volumes;

@@ -7,6 +7,7 @@ use super::{Metadata, Time, nullable, read_through};
 use crate::{
     blocker::Blocker,
     objects::Lease,
+    pause::Pause,
     policy::Policy,
     record::{Entry, Retirement, RetirementSpec},
     roll::Roll,
@@ -94,12 +95,30 @@ impl WireRoll {
         let (spec, status) = parts.unwrap_or_default();
         Ok(Roll {
             version: metadata.version(),
+            generation: metadata.generation,
             created_at: metadata.creation_timestamp.0.unwrap_or_default(),
             spec,
             status,
             name: metadata.name,
             unreadable,
         })
+    }
+}
+
+#[derive(Deserialize)]
+struct WirePause {
+    metadata: Metadata,
+    #[serde(default)]
+    spec: Value,
+}
+
+read_through!(WirePause => Pause);
+
+impl WirePause {
+    fn read(self) -> Result<Pause, String> {
+        let spec = part(self.spec, "Pause", &self.metadata, "spec");
+        let unreadable = spec.as_ref().err().cloned();
+        Ok(Pause { name: self.metadata.name, spec: spec.unwrap_or_default(), unreadable })
     }
 }
 

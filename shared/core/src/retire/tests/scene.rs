@@ -100,6 +100,7 @@ impl Scene {
                 zone: "eu-west-1a".into(),
                 private_dns_name: None,
                 tags,
+                image: None,
                 operated_by_aws: false,
             },
             group: Some(Group {

@@ -1,0 +1,94 @@
+//! How a roll would go: its stages and zones, what it waits for, and how long it takes.
+
+use std::collections::BTreeSet;
+
+use offramp_core::{
+    Period, SignedDuration, Timestamp, minutes,
+    pause::Pause,
+    policy::Rules,
+    record::CauseKind,
+    roll::{RollSpec, stage_ends},
+    text::count,
+};
+use serde::Serialize;
+
+use super::plan::Preview;
+use crate::{
+    terminal::{Line, Page, Tone, words::duration},
+    views::pause::PauseView,
+};
+
+/// A launch, a drain, the workloads' recovery and the wait for a sweep. Nothing has been measured on the group.
+const A_NODE_TAKES: SignedDuration = minutes(6);
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Schedule {
+    /// How many instances are replaced by the end of each stage. Empty without AWS access.
+    stage_ends: Vec<usize>,
+    /// In their order, if it goes by zone.
+    zones: Vec<String>,
+    gates: Vec<String>,
+    /// Those that hold it now.
+    pauses: Vec<PauseView>,
+    /// Soaks included, and waits for approvals, gates and windows not.
+    estimate: Option<Period>,
+}
+
+impl Schedule {
+    pub fn of(
+        spec: &RollSpec,
+        preview: Option<&Preview>,
+        rules: &Rules,
+        pauses: &[Pause],
+        now: Timestamp,
+    ) -> Self {
+        let gates = rules.gates.iter().filter(|gate| gate.causes.contains(&CauseKind::Roll));
+        let pauses = pauses.iter().filter(|pause| pause.holds(CauseKind::Roll, &[&spec.group], now));
+        let mut schedule = Self {
+            gates: gates.map(|gate| gate.name.clone()).collect(),
+            pauses: pauses.map(PauseView::from).collect(),
+            ..Self::default()
+        };
+        let Some(Preview { instances, at_once, zones, .. }) = preview else { return schedule };
+        schedule.stage_ends = stage_ends(&spec.stages, instances.len());
+        let mut breaks: BTreeSet<_> = schedule.stage_ends.iter().copied().chain([instances.len()]).collect();
+        for (zone, size) in zones.iter().filter(|_| spec.by_zone) {
+            let before: usize = schedule.zones.iter().filter_map(|zone| zones.get(zone)).sum();
+            breaks.insert(before + size);
+            schedule.zones.push(zone.clone());
+        }
+        let parts = [0].iter().chain(&breaks).zip(&breaks);
+        let rounds: usize = parts.map(|(from, to)| (to - from).div_ceil((*at_once).max(1))).sum();
+        let ends = [0].iter().chain(&schedule.stage_ends).zip(&schedule.stage_ends);
+        let soaks =
+            spec.stages.iter().zip(ends).filter(|(_, (from, to))| to > from).filter_map(|(it, _)| it.soak);
+        let work = A_NODE_TAKES.saturating_mul(i32::try_from(rounds).unwrap_or(i32::MAX));
+        schedule.estimate = Some(Period(soaks.fold(work, |sum, soak| sum.saturating_add(soak.0))));
+        schedule
+    }
+
+    pub fn draw(&self, page: &mut Page, spec: &RollSpec, now: Timestamp) {
+        let mut rows = Vec::from_iter((!spec.after.is_empty()).then(|| ("After", spec.after.join(", "))));
+        for (index, stage) in spec.stages.iter().enumerate() {
+            let size =
+                self.stage_ends.get(index).map_or(stage.up_to.to_string(), |end| count(*end, "instance"));
+            let soak = stage.soak.map(|soak| format!(", then a soak of {soak}")).unwrap_or_default();
+            let approval = if stage.approve { ", then your approval" } else { "" };
+            rows.push(("Stage", format!("{}: up to {size}{soak}{approval}", index + 1)));
+        }
+        rows.extend((!self.zones.is_empty()).then(|| ("Zones", self.zones.join(", then "))));
+        rows.extend((!self.gates.is_empty()).then(|| ("Gates", self.gates.join(", "))));
+        let pace = duration(A_NODE_TAKES);
+        rows.extend(self.estimate.map(|time| {
+            ("Time", format!("about {} if a node takes {pace} and nothing holds it", duration(time.0)))
+        }));
+        if !rows.is_empty() || !self.pauses.is_empty() {
+            page.gap();
+        }
+        for (name, text) in rows {
+            page.hang(Line::toned(Tone::Faint, format!("  {name:<6}")), text);
+        }
+        self.pauses.iter().for_each(|pause| pause.draw(page, now));
+    }
+}

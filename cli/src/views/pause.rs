@@ -1,0 +1,50 @@
+//! Who has paused what, and until when.
+
+use offramp_core::{
+    Timestamp,
+    pause::{Pause, PauseSpec},
+    text::moment,
+};
+use serde::Serialize;
+
+use super::labels::toned_label;
+use crate::terminal::{Page, Tone};
+
+#[derive(Debug, PartialEq, Serialize)]
+pub struct PauseView {
+    pub name: String,
+    #[serde(flatten)]
+    pub spec: PauseSpec,
+}
+
+impl From<&Pause> for PauseView {
+    fn from(pause: &Pause) -> Self {
+        let reason = pause.unreadable.as_ref().map(|why| format!("it cannot be read: {why}"));
+        Self {
+            name: pause.name.clone(),
+            spec: PauseSpec { reason: reason.or(pause.spec.reason.clone()), ..pause.spec.clone() },
+        }
+    }
+}
+
+impl PauseView {
+    pub fn draw(&self, page: &mut Page, now: Timestamp) {
+        let PauseSpec { reason, by, from, until, groups, causes } = &self.spec;
+        let causes: Vec<_> = causes.iter().map(|cause| format!("{cause:?}")).collect();
+        let parts = [
+            by.as_ref().map(|by| format!("by {by}")),
+            Some(if causes.is_empty() { "all causes".to_owned() } else { causes.join(" and ") }),
+            (!groups.is_empty()).then(|| format!("in {}", groups.join(" and "))),
+            from.filter(|from| now < *from).map(|from| format!("from {}", moment(from))),
+            Some(until.map_or(format!("until `offramp resume {}`", self.name), |at| {
+                format!("until {}", moment(at))
+            })),
+        ];
+        let parts: Vec<_> = parts.into_iter().flatten().collect();
+        let reason = reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+        page.hang(
+            toned_label(Tone::Warning, "Pause"),
+            format!("{}, {}{reason}", self.name, parts.join(", ")),
+        );
+    }
+}

@@ -1,0 +1,174 @@
+//! CloudWatch alarms, Prometheus queries and ARC's zonal shifts.
+
+use std::collections::BTreeMap;
+
+use http::{Request, header::CONTENT_TYPE};
+use offramp_core::{account::ZonalShift, gate, text::clip};
+use offramp_engine::{ApiError, ApiErrorKind, Result};
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+
+use super::signed::{self, Signing};
+use crate::Account;
+
+const ALARMS_A_CALL: usize = 100;
+
+async fn read<T: DeserializeOwned>(
+    account: &Account,
+    action: &str,
+    service: &str,
+    request: http::Result<Request<String>>,
+) -> Result<T> {
+    let signing = Signing { service, region: account.region() };
+    let (status, body) = signed::send(account, action, request, Some(signing)).await?;
+    let failed = |why: String| ApiError::cloud(ApiErrorKind::Unknown, format!("{action}: {why}"));
+    if status.is_success() {
+        return serde_json::from_slice(&body)
+            .map_err(|error| failed(format!("cannot read the answer: {error}")));
+    }
+    Err(failed(refusal(status, &body)))
+}
+
+/// A signature error goes on to quote the whole request, session token included.
+fn refusal(status: http::StatusCode, body: &[u8]) -> String {
+    let body: Value = serde_json::from_slice(body).unwrap_or_default();
+    let message = body["message"].as_str().or(body["Message"].as_str()).and_then(|text| text.lines().next());
+    format!(
+        "HTTP {}{}",
+        status.as_u16(),
+        message.map(|text| format!(": {}", clip(text, 300))).unwrap_or_default()
+    )
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+struct Alarms {
+    metric_alarms: Vec<Alarm>,
+    composite_alarms: Vec<Alarm>,
+    log_alarms: Vec<Alarm>,
+    next_token: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Alarm {
+    alarm_name: String,
+    state_value: String,
+}
+
+pub async fn alarm_states(account: &Account, names: &[String]) -> Result<BTreeMap<String, String>> {
+    let mut states = BTreeMap::new();
+    for names in names.chunks(ALARMS_A_CALL) {
+        // Without the types, only metric alarms come back.
+        let mut body =
+            json!({"AlarmNames": names, "AlarmTypes": ["MetricAlarm", "CompositeAlarm", "LogAlarm"]});
+        loop {
+            let request = Request::post(signed::endpoint(account, "monitoring") + "/")
+                .header(CONTENT_TYPE, "application/x-amz-json-1.0")
+                .header("x-amz-target", "GraniteServiceVersion20100801.DescribeAlarms")
+                .body(body.to_string());
+            let page: Alarms = read(account, "cloudwatch:DescribeAlarms", "monitoring", request).await?;
+            let alarms = [page.metric_alarms, page.composite_alarms, page.log_alarms].into_iter().flatten();
+            states.extend(alarms.map(|alarm| (alarm.alarm_name, alarm.state_value)));
+            let Some(token) = page.next_token.filter(|token| !token.is_empty()) else { break };
+            body["NextToken"] = json!(token);
+        }
+    }
+    Ok(states)
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ManagedResources {
+    items: Vec<ManagedResource>,
+    next_token: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct ManagedResource {
+    arn: String,
+    zonal_shifts: Vec<Shift>,
+    autoshifts: Vec<Shift>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Shift {
+    applied_status: String,
+    away_from: String,
+}
+
+/// `cluster` is given if it has zonal shift enabled. Events can be lost, and none tells of an expiry, so this polls.
+pub async fn zonal_shifts(
+    account: &Account,
+    cluster: Option<&str>,
+    groups: &[String],
+) -> Result<Vec<ZonalShift>> {
+    let mut shifts = Vec::new();
+    let mut next_page = (cluster.is_some() || !groups.is_empty()).then(String::new);
+    while let Some(page) = next_page {
+        let url =
+            format!("{}/managedresources?maxResults=100{page}", signed::endpoint(account, "arc-zonal-shift"));
+        let request = Request::get(url).body(String::new());
+        let page: ManagedResources =
+            read(account, "arc-zonal-shift:ListManagedResources", "arc-zonal-shift", request).await?;
+        for ManagedResource { arn, zonal_shifts, autoshifts } in page.items {
+            let group = match arn.split_once(":autoScalingGroupName/") {
+                Some((_, name)) if groups.iter().any(|group| group == name) => Some(name.to_owned()),
+                None if cluster.is_some_and(|name| {
+                    arn.contains(":eks:") && arn.ends_with(&format!(":cluster/{name}"))
+                }) =>
+                {
+                    None
+                }
+                _ => continue,
+            };
+            let applied =
+                zonal_shifts.into_iter().chain(autoshifts).filter(|shift| shift.applied_status == "APPLIED");
+            shifts
+                .extend(applied.map(|shift| ZonalShift { group: group.clone(), away_from: shift.away_from }));
+        }
+        next_page = page.next_token.filter(|token| !token.is_empty()).map(|token| form("&nextToken", &token));
+    }
+    Ok(shifts)
+}
+
+fn form(key: &str, value: &str) -> String {
+    format!("{key}={}", form_urlencoded::byte_serialize(value.as_bytes()).collect::<String>())
+}
+
+/// Only AWS's own host is sent a signature.
+fn managed_region(url: &str) -> Option<&str> {
+    let host = url.strip_prefix("https://aps-workspaces.")?.split('/').next()?;
+    let (region, domain) = host.split_once('.')?;
+    (domain == crate::account::domain_of(region)).then_some(region)
+}
+
+pub async fn query_prometheus(account: &Account, url: &str, query: &str) -> Result<Vec<String>> {
+    let request = Request::post(format!("{}/api/v1/query", url.trim_end_matches('/')))
+        .header(CONTENT_TYPE, "application/x-www-form-urlencoded")
+        .body(form("query", query));
+    let signing = managed_region(url).map(|region| Signing { service: "aps", region });
+    let (status, body) = signed::send(account, url, request, signing).await?;
+    let foreign = || Err(format!("{url} does not answer as Prometheus does ({})", refusal(status, &body)));
+    gate::series_in(&body).unwrap_or_else(foreign).map_err(|why| ApiError::cloud(ApiErrorKind::Refused, why))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_workspace_of_aws_gets_a_signature() {
+        let region = managed_region("https://aps-workspaces.eu-west-1.amazonaws.com/workspaces/ws-1");
+        assert_eq!(region, Some("eu-west-1"));
+        for other in [
+            "https://aps-workspaces.eu-west-1.amazonaws.com.example.com/workspaces/ws-1",
+            "http://aps-workspaces.eu-west-1.amazonaws.com/workspaces/ws-1",
+            "https://prometheus.example.com/aps-workspaces.eu-west-1.amazonaws.com",
+        ] {
+            assert_eq!(managed_region(other), None, "{other}");
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! Plain HTTP reads, signed where they go to AWS. Amazon Managed Service for Prometheus has no SDK for queries, and
+//! one read each of CloudWatch and ARC is not worth theirs in every function.
+
+use std::time::{Duration, SystemTime};
+
+use aws_credential_types::provider::ProvideCredentials;
+use aws_sigv4::{
+    http_request::{SignableBody, SignableRequest, SigningSettings, sign},
+    sign::v4::SigningParams,
+};
+use http::StatusCode;
+use offramp_engine::{ApiError, ApiErrorKind, Result};
+use reqwest::{Client, redirect};
+
+use crate::{Account, account::domain_of, call::causes};
+
+const TIME_LIMIT: Duration = Duration::from_secs(4);
+const LONGEST_BODY: usize = 4 << 20;
+
+/// A service's signing name and region.
+pub struct Signing<'a> {
+    pub service: &'a str,
+    pub region: &'a str,
+}
+
+/// The service's regional endpoint, unless the SDK's settings name another.
+pub fn endpoint(account: &Account, host_prefix: &str) -> String {
+    match account.config().endpoint_url() {
+        Some(url) => url.trim_end_matches('/').to_owned(),
+        None => format!("https://{host_prefix}.{}.{}", account.region(), domain_of(account.region())),
+    }
+}
+
+/// Sent once, and never redirected. `what` leads each error.
+pub async fn send(
+    account: &Account,
+    what: &str,
+    request: http::Result<http::Request<String>>,
+    signing: Option<Signing<'_>>,
+) -> Result<(StatusCode, Vec<u8>)> {
+    let failed = |why: String| ApiError::cloud(ApiErrorKind::Unknown, format!("{what}: {why}"));
+    let unsent = |error: reqwest::Error| failed(causes(&error.without_url()));
+    let mut request = request.map_err(|error| failed(error.to_string()))?;
+    if let Some(signing) = signing {
+        add_signature(account, &mut request, signing).await.map_err(failed)?;
+    }
+    let client =
+        Client::builder().redirect(redirect::Policy::none()).timeout(TIME_LIMIT).build().map_err(unsent)?;
+    let mut response = client.execute(request.try_into().map_err(unsent)?).await.map_err(unsent)?;
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await.map_err(unsent)? {
+        body.extend_from_slice(&chunk);
+        if body.len() > LONGEST_BODY {
+            return Err(failed("the answer is over 4 MiB".into()));
+        }
+    }
+    Ok((response.status(), body))
+}
+
+async fn add_signature(
+    account: &Account,
+    request: &mut http::Request<String>,
+    Signing { service, region }: Signing<'_>,
+) -> Result<(), String> {
+    let provider = account.config().credentials_provider().ok_or("there are no AWS credentials")?;
+    let identity = provider.provide_credentials().await.map_err(|error| causes(&error))?.into();
+    let params = SigningParams::builder().identity(&identity).region(region).name(service);
+    let params = params.time(SystemTime::now()).settings(SigningSettings::default()).build();
+    let params = params.map_err(|error| error.to_string())?.into();
+    let headers =
+        request.headers().iter().filter_map(|(name, value)| Some((name.as_str(), value.to_str().ok()?)));
+    let body = SignableBody::Bytes(request.body().as_bytes());
+    let signed = SignableRequest::new(request.method().as_str(), request.uri().to_string(), headers, body)
+        .and_then(|signable| sign(signable, &params))
+        .map_err(|_| "the request cannot be signed")?;
+    signed.into_parts().0.apply_to_request_http1x(request);
+    Ok(())
+}

@@ -1,0 +1,108 @@
+//! Finds the groups with outdated instances, and under `drift.mode: Act` asks for a Roll of each.
+
+use std::collections::BTreeMap;
+
+use jiff::SignedDuration;
+
+use super::{Fleet, Machine};
+use crate::{
+    account::Group,
+    minutes,
+    policy::{DriftRules, Mode},
+    roll::{self, Roll, RollPhase, RollSpec},
+    summary::{FleetSummary, GroupDrift},
+    text::{clip, count, printable},
+};
+
+/// The least time between two Rolls that drift starts in one group.
+const BETWEEN_ROLLS: SignedDuration = minutes(60);
+
+/// The Lease that carries the summary has room for only so many.
+const GROUPS_NAMED: usize = 100;
+
+impl Fleet<'_> {
+    pub(super) fn find_drift(&self, rolls: &[Roll], summary: &mut FleetSummary) -> Vec<RollSpec> {
+        let mut by_group = BTreeMap::<&String, Vec<&Machine<'_>>>::new();
+        for machine in self.machines.values().filter(|machine| machine.in_service()) {
+            machine
+                .group
+                .into_iter()
+                .for_each(|group| by_group.entry(&group.name).or_default().push(machine));
+        }
+        let mut new_rolls = Vec::new();
+        for (name, templates) in &self.readings.launch_templates {
+            let Some((group, machines)) = self.inventory.groups.get(name).zip(by_group.get(name)) else {
+                continue;
+            };
+            let DriftRules { mode, max_age, stages } = self.policy.rules_of(None, Some(group)).drift;
+            let spec = RollSpec {
+                group: name.clone(),
+                older_than: max_age,
+                stages,
+                for_drift: true,
+                ..RollSpec::default()
+            };
+            let mut outdated =
+                roll::outdated(group, templates, machines.iter().map(|it| it.instance), &spec, self.now);
+            outdated.retain(|found| self.machines.get(&found.id).is_some_and(Machine::in_service));
+            let Some(oldest) = outdated.first().filter(|_| mode != Mode::Ignore) else { continue };
+            let target = roll::target(group, templates);
+            let next = self.why_no_roll(group, &target, mode, rolls).unwrap_or_else(|| {
+                new_rolls.push(spec);
+                "A Roll is being started".to_owned()
+            });
+            let message = format!(
+                "group {name} has {}, such as {} ({}). {next}",
+                count(outdated.len(), "outdated instance"),
+                oldest.id,
+                oldest.reason
+            );
+            let (message, target) = (printable(&clip(&message, 500)), clip(&target, 200));
+            summary.drift.push(GroupDrift { group: name.clone(), outdated: outdated.len(), target, message });
+        }
+        new_rolls
+    }
+
+    /// A sweep reads only some groups' templates. What the last one found of the others still stands.
+    pub fn keep_unread_drift(&self, summary: &mut FleetSummary, last: Option<&FleetSummary>) {
+        let is_unread = |drift: &&GroupDrift| {
+            let group = self.inventory.groups.get(&drift.group).filter(|group| !group.members.is_empty());
+            !self.readings.launch_templates.contains_key(&drift.group)
+                && group
+                    .is_some_and(|group| self.policy.rules_of(None, Some(group)).drift.mode != Mode::Ignore)
+        };
+        summary.drift.extend(last.iter().flat_map(|last| &last.drift).filter(is_unread).cloned());
+        summary.drift.sort_by(|one, other| one.group.cmp(&other.group));
+        summary.drift.truncate(GROUPS_NAMED);
+    }
+
+    fn why_no_roll(&self, group: &Group, target: &str, mode: Mode, rolls: &[Roll]) -> Option<String> {
+        let its = || rolls.iter().filter(|roll| roll.spec.group == group.name);
+        let has_failed = |roll: &&Roll| {
+            let status = &roll.status;
+            status.phase != RollPhase::Succeeded
+                && status.changed_target.as_ref().unwrap_or(&status.target) == target
+        };
+        let is_recent = |roll: &Roll| {
+            roll.spec.for_drift && roll.status.finished_at.is_some_and(|at| self.now < at + BETWEEN_ROLLS)
+        };
+        let latest = its().max_by_key(|roll| roll.status.finished_at);
+        Some(if let Some(open) = its().find(|roll| !roll.is_finished()) {
+            format!("Roll {} is {:?}", open.name, open.status.phase)
+        } else if let Some(failed) = latest.filter(has_failed) {
+            format!("Roll {} is {:?}, and its target is not tried again", failed.name, failed.status.phase)
+        } else if mode != Mode::Act {
+            format!("To replace them: offramp roll {}", group.name)
+        } else if let Some(refusal) = roll::refusal(group, false) {
+            format!("No Roll can start: {refusal}")
+        } else if self.teardown || self.policy.paused {
+            "No Roll starts while Offramp is paused or in teardown".to_owned()
+        } else if rolls.iter().any(|roll| roll.unreadable.is_some()) {
+            "No Roll starts while another cannot be read".to_owned()
+        } else if its().any(is_recent) {
+            "The next Roll starts an hour after the last one's end".to_owned()
+        } else {
+            return None;
+        })
+    }
+}

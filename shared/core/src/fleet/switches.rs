@@ -1,0 +1,67 @@
+//! What holds voluntary retirements from outside: zonal shifts, Pauses and gates.
+
+use super::{Fleet, Machine, admission::Verdict};
+use crate::{
+    blocker::{Blocker, Reason, Step},
+    gate::GateState,
+    record::{Cause, CauseKind},
+    text::{clip, printable},
+};
+
+impl Fleet<'_> {
+    /// None of them holds a machine that AWS is about to stop.
+    pub(super) fn by_outside_switches(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
+        if cause.is_urgent(self.now) {
+            return None;
+        }
+        let by_shift = self.by_zonal_shift(machine);
+        // Taking back an unused replacement is undoing, which only the loss of a zone holds up.
+        if cause.kind == CauseKind::Surplus {
+            return by_shift;
+        }
+        by_shift.or_else(|| self.by_pauses(machine, cause)).or_else(|| self.by_gates(machine, cause))
+    }
+
+    /// The impaired zone's pods are meant to stay, and the other zones need all that they have.
+    fn by_zonal_shift(&self, machine: &Machine<'_>) -> Option<Verdict> {
+        let why = match &self.readings.zonal_shifts {
+            None => return Some(Verdict::Unknown),
+            Some(Err(why)) => format!("one cannot be ruled out: {why}"),
+            Some(Ok(shifts)) => {
+                let applies =
+                    |group: &Option<String>| group.is_none() || group.as_deref() == machine.instance.group();
+                format!("away from {}", shifts.iter().find(|shift| applies(&shift.group))?.away_from)
+            }
+        };
+        Some(Blocker::new(Reason::ZonalShift).about(printable(&why)).into())
+    }
+
+    fn by_pauses(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
+        let pauses = match &self.readings.pauses {
+            None => return Some(Verdict::Unknown),
+            Some(Err(why)) => return Some(Blocker::new(Reason::ClusterUnreadable).about(why).into()),
+            Some(Ok(pauses)) => pauses,
+        };
+        let names = machine.group_names();
+        let holding = pauses.iter().filter(|pause| pause.holds(cause.kind, &names, self.now));
+        let longest = holding.max_by_key(|pause| (pause.spec.until.is_none(), pause.spec.until))?;
+        let blocker = Blocker::new(Reason::HeldByPause).about(printable(&clip(&longest.to_string(), 500)));
+        Some(longest.spec.until.map_or(blocker.clone(), |until| blocker.then(Step::Start, until)).into())
+    }
+
+    fn by_gates(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
+        let mut closed = Vec::new();
+        for gate in machine.rules.gates.iter().filter(|gate| gate.causes.contains(&cause.kind)) {
+            match gate.signal().and_then(|signal| self.readings.gates.get(&signal)) {
+                None => return Some(Verdict::Unknown),
+                Some(GateState::Open) => {}
+                Some(GateState::Closed(why)) => {
+                    closed.push(
+                        Blocker::new(Reason::GateClosed).about(format!("{} is closed: {why}", gate.name)),
+                    );
+                }
+            }
+        }
+        (!closed.is_empty()).then_some(Verdict::Wait(closed))
+    }
+}

@@ -1,0 +1,141 @@
+//! What the answers of CloudWatch and Prometheus mean for a gate.
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::{
+    Labels,
+    policy::{Gate, PrometheusQuery},
+    text::{clip, printable},
+};
+
+/// What a gate asks. Gates that ask the same share one reading.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Signal {
+    Alarm(String),
+    Query(PrometheusQuery),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum GateState {
+    Open,
+    /// With the reason.
+    Closed(String),
+}
+
+impl Gate {
+    pub fn signal(&self) -> Option<Signal> {
+        self.cloud_watch_alarm.clone().map(Signal::Alarm).or(self.prometheus.clone().map(Signal::Query))
+    }
+}
+
+impl GateState {
+    /// `state` is CloudWatch's word, or `None` if it lists no such alarm.
+    pub fn of_alarm(name: &str, state: Option<&str>) -> Self {
+        match state {
+            Some("OK" | "INSUFFICIENT_DATA") => Self::Open,
+            Some(state) => Self::closed(&format!("alarm {name} is in {state}")),
+            None => Self::closed(&format!("CloudWatch has no alarm called {name}")),
+        }
+    }
+
+    pub fn of_series(series: &[String]) -> Self {
+        match series {
+            [] => Self::Open,
+            [only] => Self::closed(&format!("its query returns {only}")),
+            [first, ..] => {
+                Self::closed(&format!("its query returns {} series, such as {first}", series.len()))
+            }
+        }
+    }
+
+    pub fn unreadable(why: impl std::fmt::Display) -> Self {
+        Self::closed(&format!("it cannot be read: {why}"))
+    }
+
+    fn closed(why: &str) -> Self {
+        Self::Closed(printable(&clip(why, 400)))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "status", rename_all = "lowercase")]
+enum Answer {
+    Success {
+        data: Data,
+        #[serde(default)]
+        warnings: Vec<String>,
+    },
+    Error {
+        error: String,
+    },
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Data {
+    result_type: String,
+    result: Value,
+}
+
+#[derive(Deserialize)]
+struct Series {
+    metric: Labels,
+}
+
+/// The series in an answer of `/api/v1/query`, as PromQL writes them. `None` if it is not Prometheus's.
+pub fn series_in(body: &[u8]) -> Option<Result<Vec<String>, String>> {
+    let (data, warnings) = match serde_json::from_slice(body).ok()? {
+        Answer::Success { data, warnings } => (data, warnings),
+        Answer::Error { error } => return Some(Err(format!("Prometheus says: {error}"))),
+    };
+    if !matches!(data.result_type.as_str(), "vector" | "matrix") {
+        return Some(Err(format!("the query gives a {}, and must give series", data.result_type)));
+    }
+    let series: Vec<Series> = serde_json::from_value(data.result).ok()?;
+    if let Some(warning) = warnings.first().filter(|_| series.is_empty()) {
+        return Some(Err(format!("the answer may be incomplete: {warning}")));
+    }
+    let written = |Series { mut metric }| {
+        let name = metric.remove("__name__").unwrap_or_default();
+        let labels: Vec<_> = metric.iter().map(|(key, value)| format!("{key}={value:?}")).collect();
+        format!("{name}{{{}}}", labels.join(","))
+    };
+    Some(Ok(series.into_iter().map(written).collect()))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn read(kind: &str, result: Value, warnings: &[&str]) -> Result<Vec<String>, String> {
+        let body = json!({"status": "success", "data": {"resultType": kind, "result": result}, "warnings": warnings});
+        series_in(body.to_string().as_bytes()).unwrap()
+    }
+
+    #[test]
+    fn only_a_whole_and_empty_answer_opens_a_gate() {
+        assert_eq!(read("vector", json!([]), &[]), Ok(vec![]));
+        let zero = json!([{"metric": {"__name__": "up", "job": "web"}, "value": [1, "0"]}]);
+        assert_eq!(read("vector", zero, &[]), Ok(vec![r#"up{job="web"}"#.into()]));
+        assert!(read("vector", json!([]), &["a store is down"]).unwrap_err().ends_with("a store is down"));
+        assert!(read("scalar", json!([1, "0"]), &[]).unwrap_err().contains("must give series"));
+        assert_eq!(series_in(b"<html>Sign in</html>"), None);
+        assert_eq!(series_in(br#"{"status": "success"}"#), None);
+    }
+
+    #[test]
+    fn an_alarm_that_is_absent_or_in_a_new_state_closes_its_gate() {
+        for (state, is_open) in [
+            (Some("OK"), true),
+            (Some("INSUFFICIENT_DATA"), true),
+            (Some("ALARM"), false),
+            (Some("NEW"), false),
+            (None, false),
+        ] {
+            assert_eq!(GateState::of_alarm("errors", state) == GateState::Open, is_open, "{state:?}");
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! Outside signals that voluntary retirements wait for.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Rules;
+use crate::record::CauseKind;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Gate {
+    /// What blockers call it.
+    #[schemars(length(min = 1, max = 63))]
+    pub name: String,
+    /// The voluntary causes that wait for it.
+    #[serde(default = "all_but_repair")]
+    pub causes: Vec<CauseKind>,
+    /// A CloudWatch alarm's name. The gate is closed while that is in `ALARM`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 255))]
+    pub cloud_watch_alarm: Option<String>,
+    /// The gate is closed while this query returns any series.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub prometheus: Option<PrometheusQuery>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PrometheusQuery {
+    /// PromQL, such as `ALERTS{alertstate="firing",severity="critical"}`.
+    #[schemars(length(min = 1, max = 4_000))]
+    pub query: String,
+    /// The server's address, without `/api/v1/query`. Requests to Amazon Managed Service for Prometheus are signed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 500), regex(pattern = "^https?://[^/@?# ]+(/[^?# ]*)?$"))]
+    pub url: Option<String>,
+    /// A Service that is reached through the API server's proxy, as `NAMESPACE/NAME:PORT`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(
+        with = "Option<String>",
+        length(max = 150),
+        regex(pattern = "^[a-z0-9-]+/[a-z0-9-]+:[a-z0-9-]+$")
+    )]
+    pub service: Option<ServicePort>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct ServicePort {
+    pub namespace: String,
+    /// `NAME:PORT`, as the proxy and RBAC both name it.
+    pub name_and_port: String,
+}
+
+impl std::str::FromStr for ServicePort {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let is_label = |part: &str| {
+            !part.is_empty() && part.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-')
+        };
+        let is_valid = |(namespace, rest): &(&str, &str)| {
+            is_label(namespace)
+                && rest.split_once(':').is_some_and(|(name, port)| is_label(name) && is_label(port))
+        };
+        let (namespace, rest) = (text.split_once('/').filter(is_valid))
+            .ok_or("a Service is given as NAMESPACE/NAME:PORT, such as monitoring/prometheus:9090")?;
+        Ok(Self { namespace: namespace.into(), name_and_port: rest.into() })
+    }
+}
+
+impl TryFrom<String> for ServicePort {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<ServicePort> for String {
+    fn from(service: ServicePort) -> Self {
+        format!("{}/{}", service.namespace, service.name_and_port)
+    }
+}
+
+fn all_but_repair() -> Vec<CauseKind> {
+    use CauseKind::{Empty, Health, Manual, Rebalance, Roll};
+    vec![Manual, Health, Rebalance, Roll, Empty]
+}
+
+impl Gate {
+    pub const NEEDS_ONE_SOURCE: &str = "a gate has either cloudWatchAlarm or prometheus";
+    pub const NEEDS_ONE_SERVER: &str = "a query has either url or service";
+}
+
+impl Rules {
+    pub(super) fn check_gates(&self, place: &str) -> Result<(), String> {
+        for (index, gate) in self.gates.iter().enumerate() {
+            let (field, why) = match &gate.prometheus {
+                query if query.is_some() == gate.cloud_watch_alarm.is_some() => ("", Gate::NEEDS_ONE_SOURCE),
+                Some(query) if query.url.is_some() == query.service.is_some() => {
+                    (".prometheus", Gate::NEEDS_ONE_SERVER)
+                }
+                Some(PrometheusQuery { url: Some(url), .. }) if url.contains(['@', '?', '#']) => {
+                    (".prometheus.url", "a URL holds no credentials and no parameters")
+                }
+                _ => continue,
+            };
+            return Err(format!("{place}.gates[{index}]{field}: {why}"));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use crate::policy::Policy;
+
+    #[test]
+    fn a_wrong_gate_is_named_by_its_field_and_its_url_is_not_repeated() {
+        for (gate, field) in [
+            (json!({"name": "a"}), "spec.gates[0]: a gate has either"),
+            (json!({"name": "a", "prometheus": {"query": "up"}}), "spec.gates[0].prometheus: a query has"),
+            (json!({"name": "a", "prometheus": {"query": "up", "service": "prom"}}), "NAMESPACE/NAME:PORT"),
+            (json!({"name": "a", "prometheus": {"query": "up", "url": "https://me:secret@prom"}}), ".url: "),
+        ] {
+            let error = Policy::from_spec(&json!({"gates": [gate]})).unwrap_err();
+            assert!(error.contains(field) && !error.contains("secret"), "{error}");
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Reads what may hold voluntary retirements from outside: Pauses, gates and zonal shifts.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures::{future::join_all, join};
+use jiff::SignedDuration;
+use offramp_core::{
+    account::ZonalShift,
+    fleet::{Inventory, Machine},
+    gate::{GateState, Signal},
+    marks,
+    policy::PrometheusQuery,
+    seconds,
+};
+
+use crate::{Api, Engine};
+
+/// A server that hangs costs a sweep no more than this.
+const LONGEST_READ: SignedDuration = seconds(4);
+
+impl Engine {
+    /// The state of each gate of these machines. One that cannot be read is closed.
+    pub(super) async fn read_gates(
+        &self,
+        machines: &[&Machine<'_>],
+        limit: SignedDuration,
+    ) -> BTreeMap<Signal, GateState> {
+        let limit = limit.min(LONGEST_READ);
+        let gates = machines.iter().flat_map(|machine| &machine.rules.gates);
+        let (mut alarms, mut queries) = (Vec::new(), Vec::new());
+        for signal in gates.filter_map(|gate| gate.signal()).collect::<BTreeSet<_>>() {
+            match signal {
+                Signal::Alarm(name) => alarms.push(name),
+                Signal::Query(query) => queries.push(query),
+            }
+        }
+        let of_alarms = async {
+            if alarms.is_empty() {
+                return Vec::new();
+            }
+            let states = self.within(Api::Cloud, limit, self.cloud.alarm_states(&alarms)).await;
+            let state = |name: &String| match &states {
+                Ok(states) => GateState::of_alarm(name, states.get(name).map(String::as_str)),
+                Err(error) => GateState::unreadable(&error.message),
+            };
+            alarms.iter().map(|name| (Signal::Alarm(name.clone()), state(name))).collect()
+        };
+        let of_queries = join_all(queries.into_iter().map(|query| self.read_query(query, limit)));
+        let (of_alarms, of_queries) = join!(of_alarms, of_queries);
+        of_alarms.into_iter().chain(of_queries).collect()
+    }
+
+    async fn read_query(&self, asked: PrometheusQuery, limit: SignedDuration) -> (Signal, GateState) {
+        let (url, query) = (asked.url.as_deref().unwrap_or_default(), &asked.query);
+        let series = match &asked.service {
+            Some(service) => {
+                self.within(Api::Cluster, limit, self.cluster.query_prometheus_service(service, query)).await
+            }
+            None => self.within(Api::Cloud, limit, self.cloud.query_prometheus(url, query)).await,
+        };
+        let state =
+            series.map_or_else(|error| GateState::unreadable(error.message), |it| GateState::of_series(&it));
+        (Signal::Query(asked), state)
+    }
+
+    /// EKS's taint shows a shift even where ARC cannot be asked.
+    pub(super) async fn read_zonal_shifts(
+        &self,
+        inventory: &Inventory,
+        limit: SignedDuration,
+    ) -> Result<Vec<ZonalShift>, String> {
+        if let Some(node) = inventory.nodes.iter().find(|node| marks::is_in_impaired_zone(node)) {
+            return Ok(vec![ZonalShift { group: None, away_from: format!("the zone of {}", node.name) }]);
+        }
+        let enabled = inventory.groups.values().filter(|group| group.zonal_shift_enabled);
+        let groups: Vec<_> = enabled.map(|group| group.name.clone()).collect();
+        let shifts = self.within(Api::Cloud, limit.min(LONGEST_READ), self.cloud.zonal_shifts(&groups)).await;
+        shifts.map_err(|error| error.message)
+    }
+}

@@ -1,0 +1,31 @@
+//! CloudWatch's alarms and ARC's zonal shifts.
+
+use offramp_sim::account::{AccountState, REGION};
+use serde_json::{Value, json};
+
+use crate::identity::{ACCOUNT_ID, CLUSTER};
+
+/// Every alarm is a composite one, which comes back only if its type is asked for.
+pub fn alarms(state: &AccountState, body: &Value) -> Value {
+    let lists =
+        |field: &str, value: &str| body[field].as_array().is_some_and(|all| all.contains(&json!(value)));
+    let asked = state
+        .alarms
+        .iter()
+        .filter(|(name, _)| lists("AlarmNames", name) && lists("AlarmTypes", "CompositeAlarm"));
+    let alarms = asked.map(|(name, state)| json!({"AlarmName": name, "StateValue": state}));
+    json!({"MetricAlarms": [], "CompositeAlarms": Value::from_iter(alarms)})
+}
+
+pub fn managed_resources(state: &AccountState) -> Value {
+    let items = state.zonal_shifts.iter().map(|shift| {
+        let arn = match &shift.group {
+            Some(name) => format!(
+                "arn:aws:autoscaling:{REGION}:{ACCOUNT_ID}:autoScalingGroup:1:autoScalingGroupName/{name}"
+            ),
+            None => format!("arn:aws:eks:{REGION}:{ACCOUNT_ID}:cluster/{CLUSTER}"),
+        };
+        json!({"arn": arn, "zonalShifts": [{"appliedStatus": "APPLIED", "awayFrom": shift.away_from}]})
+    });
+    json!({"items": Value::from_iter(items)})
+}
