@@ -91,10 +91,7 @@ async fn a_workload_that_stops_being_ready_on_the_canary_halts_the_roll() {
     scene.run_for(minutes(15)).await;
     assert_eq!(scene.roll("roll").phase, RollPhase::Soaking);
     let pod = scene.pod_of("api");
-    scene.cluster.edit(|cluster| {
-        let now = cluster.now();
-        cluster.edit_pod(&pod, |it| (it.pod.ready, it.pod.ready_changed_at) = (false, Some(now)));
-    });
+    scene.cluster.edit(|cluster| cluster.edit_pod(&pod, |it| it.behaviour.crashing = true));
     scene.run_for(minutes(3)).await;
     let status = scene.roll("roll");
     assert!(
