@@ -310,6 +310,10 @@ spec:
                       - Paused
                       - Teardown
                       - OutsideWindow
+                      - HeldByPause
+                      - GateClosed
+                      - ZonalShift
+                      - RollStage
                       - BudgetFull
                       - PoolBudget
                       - Brake
@@ -1136,6 +1140,52 @@ spec:
                 minLength: 2
                 pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                 description: Also replace instances that are older than this.
+              stages:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    upTo:
+                      description: "How many instances are replaced by its end, earlier stages included: a count or a percentage."
+                      x-kubernetes-int-or-string: true
+                      minimum: 1
+                      maximum: 1000000
+                      pattern: ^([1-9][0-9]?|100)%$
+                    soak:
+                      description: How long to watch the new nodes and their workloads afterwards.
+                      type: string
+                      minLength: 2
+                      pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    approve:
+                      description: A person must then approve.
+                      type: boolean
+                  required:
+                  - upTo
+                description: Steps in which to go, such as one node and then 25%. What is left goes last.
+                maxItems: 20
+              approved:
+                type: integer
+                format: int64
+                minimum: 0
+                description: The number of the last stage, from 1, that a person has approved.
+              byZone:
+                type: boolean
+                description: Finish one zone before the next begins.
+              after:
+                type: array
+                items:
+                  type: string
+                  maxLength: 253
+                description: Rolls that must succeed before this one begins.
+                maxItems: 100
+              resumes:
+                type: integer
+                format: int64
+                minimum: 0
+                description: Raise it by one to have a halted roll go on.
+              forDrift:
+                type: boolean
+                description: "Offramp made it, for `drift.mode: Act`, and deletes it when it is no longer needed."
               paused:
                 type: boolean
                 description: Start no further instance. Those under way finish.
@@ -1171,6 +1221,8 @@ spec:
                 - Halted
                 - Aborted
                 - Refused
+                - Soaking
+                - AwaitingApproval
               message:
                 type: string
                 description: What it waits for, or its result.
@@ -1197,7 +1249,69 @@ spec:
                   - reason
                   - message
                   - lastTransitionTime
-                description: "`Finished` and `Succeeded`, for `kubectl wait`."
+                description: "`Finished` and `Succeeded`, and for GitOps tools `Ready`, `Reconciling` and `Stalled`."
+              observedGeneration:
+                type: integer
+                format: int64
+              origin:
+                type: string
+                description: What most of the instances to replace were launched from.
+              stagesDone:
+                type: integer
+                format: int64
+                minimum: 0
+                description: How many stages are over, with their soaks and approvals.
+              soak:
+                type: object
+                properties:
+                  since:
+                    type: string
+                    format: date-time
+                  until:
+                    type: string
+                    format: date-time
+                required:
+                - since
+                - until
+                description: Set once the present stage's instances are replaced.
+              moved:
+                type: array
+                items:
+                  description: >-
+                    A controller that keeps pods running, such as a Deployment, a StatefulSet or an
+                    operator's resource.
+                  type: object
+                  properties:
+                    namespace:
+                      type: string
+                    kind:
+                      type: string
+                    name:
+                      type: string
+                    apiVersion:
+                      type: string
+                  required:
+                  - namespace
+                  - kind
+                  - name
+                  - apiVersion
+                description: The workloads that must stay Ready on the new nodes during a soak.
+              newInstances:
+                type: array
+                items:
+                  description: >-
+                    An EC2 instance id. It is checked on the way in, since it becomes an object's
+                    name and an API filter.
+                  type: string
+                description: The instances that the group had launched since the start, when the roll halted.
+              resumes:
+                type: integer
+                format: int64
+                minimum: 0
+                description: The value of `spec.resumes` that has been seen.
+              resumedAt:
+                type: string
+                format: date-time
               target:
                 type: string
                 description: What the group launched from when the roll began.
@@ -1206,7 +1320,7 @@ spec:
                 description: Set if the group's launch settings changed after that.
               halted:
                 type: string
-                description: Why it is stopping, once replacements have failed to join.
+                description: What failed, once it has halted.
               total:
                 type: integer
                 format: int64
@@ -1245,6 +1359,12 @@ spec:
                     harm:
                       description: What happened to its pods or volumes, if it left without a clean drain.
                       type: string
+                    zone:
+                      description: Set if the roll goes by zone.
+                      type: string
+                    suspect:
+                      description: A halted roll has launched it, so it goes first.
+                      type: boolean
                   required:
                   - id
                   - reason
@@ -1256,6 +1376,92 @@ spec:
               finishedAt:
                 type: string
                 format: date-time
+        type: object
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: pauses.offramp.internal
+  labels:
+    app.kubernetes.io/name: offramp
+spec:
+  group: offramp.internal
+  scope: Cluster
+  names:
+    kind: Pause
+    plural: pauses
+    singular: pause
+    categories:
+    - offramp
+  versions:
+  - name: v1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: By
+      type: string
+      jsonPath: .spec.by
+    - name: From
+      type: string
+      jsonPath: .spec.from
+    - name: Until
+      type: string
+      jsonPath: .spec.until
+    - name: Groups
+      type: string
+      jsonPath: .spec.groups
+    - name: Reason
+      type: string
+      jsonPath: .spec.reason
+    schema:
+      openAPIV3Schema:
+        description: Keeps voluntary retirements from starting. Those under way finish.
+        properties:
+          spec:
+            type: object
+            properties:
+              reason:
+                type: string
+                description: Why nothing may start.
+                maxLength: 300
+              by:
+                type: string
+                description: Whom to ask about it. `offramp pause NAME` enters the caller's Kubernetes user.
+                maxLength: 300
+              from:
+                type: string
+                format: date-time
+                description: "When it begins. Unset: at once."
+                pattern: >-
+                  ^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9:]{8}(\.[0-9]{1,9})?(Z|[+-](0[0-9]|1[0-4]):[0-5][0-9])$
+              until:
+                type: string
+                format: date-time
+                description: "When it ends. Unset: when the Pause is deleted."
+                pattern: >-
+                  ^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9:]{8}(\.[0-9]{1,9})?(Z|[+-](0[0-9]|1[0-4]):[0-5][0-9])$
+              groups:
+                type: array
+                items:
+                  type: string
+                description: "Auto Scaling groups, managed node groups or Karpenter NodePools, by name. Empty: all."
+              causes:
+                type: array
+                items:
+                  description: Listed from the most pressing to the least.
+                  type: string
+                  enum:
+                  - Repair
+                  - Manual
+                  - Health
+                  - Rebalance
+                  - Roll
+                  - Empty
+                description: "The voluntary causes that wait. Empty: all."
+            x-kubernetes-validations:
+            - rule: "!has(self.from) || !has(self.until) || self.from < self.until"
+              message: a Pause ends after it begins
+              fieldPath: .until
         type: object
 ---
 apiVersion: apiextensions.k8s.io/v1
@@ -1360,9 +1566,17 @@ spec:
                         - Sun
                       default: []
                     start:
-                      description: The time of day at which it opens, in UTC, such as `22:00`.
+                      description: The time of day at which it opens, such as `22:00`.
                       type: string
                       pattern: ^([01][0-9]|2[0-3]):[0-5][0-9]$
+                    timeZone:
+                      description: "An IANA name, such as `Europe/Berlin`. Unset: UTC."
+                      type: string
+                      maxLength: 64
+                      pattern: ^[A-Z][A-Za-z0-9_/+-]*$
+                      x-kubernetes-validations:
+                      - rule: self != 'Local' && timestamp('2026-01-01T00:00:00Z').getHours(self) >= 0
+                        message: a time zone is an IANA name, such as Europe/Berlin
                     duration:
                       description: How long it stays open. Retirements that started inside it run to their end.
                       type: string
@@ -1391,6 +1605,79 @@ spec:
                   Maintenance windows. A cause that any window lists starts only inside one that
                   lists it.
                 default: []
+              gates:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    name:
+                      description: What blockers call it.
+                      type: string
+                      minLength: 1
+                      maxLength: 63
+                    causes:
+                      description: The voluntary causes that wait for it.
+                      type: array
+                      items:
+                        description: Listed from the most pressing to the least.
+                        type: string
+                        enum:
+                        - Repair
+                        - Manual
+                        - Health
+                        - Rebalance
+                        - Roll
+                        - Empty
+                      default:
+                      - Manual
+                      - Health
+                      - Rebalance
+                      - Roll
+                      - Empty
+                    cloudWatchAlarm:
+                      description: A CloudWatch alarm's name. The gate is closed while that is in `ALARM`.
+                      type: string
+                      minLength: 1
+                      maxLength: 255
+                    prometheus:
+                      description: The gate is closed while this query returns any series.
+                      type: object
+                      properties:
+                        query:
+                          description: PromQL, such as `ALERTS{alertstate="firing",severity="critical"}`.
+                          type: string
+                          minLength: 1
+                          maxLength: 4000
+                        url:
+                          description: >-
+                            The server's address, without `/api/v1/query`. Requests to Amazon Managed
+                            Service for Prometheus are signed.
+                          type: string
+                          maxLength: 500
+                          pattern: ^https?://[^/@?# ]+(/[^?# ]*)?$
+                        service:
+                          description: >-
+                            A Service that is reached through the API server's proxy, as
+                            `NAMESPACE/NAME:PORT`.
+                          type: string
+                          maxLength: 150
+                          pattern: ^[a-z0-9-]+/[a-z0-9-]+:[a-z0-9-]+$
+                      required:
+                      - query
+                      x-kubernetes-validations:
+                      - rule: has(self.url) != has(self.service)
+                        message: a query has either url or service
+                  required:
+                  - name
+                  x-kubernetes-validations:
+                  - rule: has(self.cloudWatchAlarm) != has(self.prometheus)
+                    message: a gate has either cloudWatchAlarm or prometheus
+                description: Alarms and queries. A cause starts only while every gate that lists it is open.
+                maxItems: 20
+                default: []
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - name
               drain:
                 type: object
                 properties:
@@ -1791,6 +2078,50 @@ spec:
                     default: 100
                 description: Nodes that hold only DaemonSet, mirror and finished pods.
                 default: {}
+              drift:
+                type: object
+                properties:
+                  mode:
+                    type: string
+                    enum:
+                    - Ignore
+                    - Report
+                    - Act
+                    description: "`Act` starts a Roll of the group."
+                    default: Report
+                  maxAge:
+                    type: string
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    description: An instance that is older than this counts as outdated.
+                  stages:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        upTo:
+                          description: "How many instances are replaced by its end, earlier stages included: a count or a percentage."
+                          x-kubernetes-int-or-string: true
+                          minimum: 1
+                          maximum: 1000000
+                          pattern: ^([1-9][0-9]?|100)%$
+                        soak:
+                          description: How long to watch the new nodes and their workloads afterwards.
+                          type: string
+                          minLength: 2
+                          pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                        approve:
+                          description: A person must then approve.
+                          type: boolean
+                      required:
+                      - upTo
+                    description: The stages of the Roll that `Act` starts.
+                    maxItems: 20
+                    default: []
+                description: >-
+                  Instances that differ from what their Auto Scaling group would launch now, or
+                  are too old.
+                default: {}
               overrides:
                 type: array
                 items:
@@ -1846,9 +2177,17 @@ spec:
                               - Sat
                               - Sun
                           start:
-                            description: The time of day at which it opens, in UTC, such as `22:00`.
+                            description: The time of day at which it opens, such as `22:00`.
                             type: string
                             pattern: ^([01][0-9]|2[0-3]):[0-5][0-9]$
+                          timeZone:
+                            description: "An IANA name, such as `Europe/Berlin`. Unset: UTC."
+                            type: string
+                            maxLength: 64
+                            pattern: ^[A-Z][A-Za-z0-9_/+-]*$
+                            x-kubernetes-validations:
+                            - rule: self != 'Local' && timestamp('2026-01-01T00:00:00Z').getHours(self) >= 0
+                              message: a time zone is an IANA name, such as Europe/Berlin
                           duration:
                             description: How long it stays open. Retirements that started inside it run to their end.
                             type: string
@@ -1870,6 +2209,72 @@ spec:
                         required:
                         - start
                         - duration
+                    gates:
+                      description: Alarms and queries. A cause starts only while every gate that lists it is open.
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          name:
+                            description: What blockers call it.
+                            type: string
+                            minLength: 1
+                            maxLength: 63
+                          causes:
+                            description: The voluntary causes that wait for it.
+                            type: array
+                            items:
+                              description: Listed from the most pressing to the least.
+                              type: string
+                              enum:
+                              - Repair
+                              - Manual
+                              - Health
+                              - Rebalance
+                              - Roll
+                              - Empty
+                          cloudWatchAlarm:
+                            description: A CloudWatch alarm's name. The gate is closed while that is in `ALARM`.
+                            type: string
+                            minLength: 1
+                            maxLength: 255
+                          prometheus:
+                            description: The gate is closed while this query returns any series.
+                            type: object
+                            properties:
+                              query:
+                                description: PromQL, such as `ALERTS{alertstate="firing",severity="critical"}`.
+                                type: string
+                                minLength: 1
+                                maxLength: 4000
+                              url:
+                                description: >-
+                                  The server's address, without `/api/v1/query`. Requests to Amazon Managed
+                                  Service for Prometheus are signed.
+                                type: string
+                                maxLength: 500
+                                pattern: ^https?://[^/@?# ]+(/[^?# ]*)?$
+                              service:
+                                description: >-
+                                  A Service that is reached through the API server's proxy, as
+                                  `NAMESPACE/NAME:PORT`.
+                                type: string
+                                maxLength: 150
+                                pattern: ^[a-z0-9-]+/[a-z0-9-]+:[a-z0-9-]+$
+                            required:
+                            - query
+                            x-kubernetes-validations:
+                            - rule: has(self.url) != has(self.service)
+                              message: a query has either url or service
+                        required:
+                        - name
+                        x-kubernetes-validations:
+                        - rule: has(self.cloudWatchAlarm) != has(self.prometheus)
+                          message: a gate has either cloudWatchAlarm or prometheus
+                      maxItems: 20
+                      x-kubernetes-list-type: map
+                      x-kubernetes-list-map-keys:
+                      - name
                     drain:
                       description: Limits of a drain.
                       type: object
@@ -2225,6 +2630,47 @@ spec:
                           format: int64
                           minimum: 1
                           maximum: 1000000
+                    drift:
+                      description: >-
+                        Instances that differ from what their Auto Scaling group would launch now, or
+                        are too old.
+                      type: object
+                      properties:
+                        mode:
+                          description: "`Act` starts a Roll of the group."
+                          type: string
+                          enum:
+                          - Ignore
+                          - Report
+                          - Act
+                        maxAge:
+                          description: An instance that is older than this counts as outdated.
+                          type: string
+                          minLength: 2
+                          pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                        stages:
+                          description: The stages of the Roll that `Act` starts.
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              upTo:
+                                description: "How many instances are replaced by its end, earlier stages included: a count or a percentage."
+                                x-kubernetes-int-or-string: true
+                                minimum: 1
+                                maximum: 1000000
+                                pattern: ^([1-9][0-9]?|100)%$
+                              soak:
+                                description: How long to watch the new nodes and their workloads afterwards.
+                                type: string
+                                minLength: 2
+                                pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                              approve:
+                                description: A person must then approve.
+                                type: boolean
+                            required:
+                            - upTo
+                          maxItems: 20
                   x-kubernetes-validations:
                   - rule: has(self.groups) || has(self.tags)
                     message: an override needs groups or tags
@@ -2336,9 +2782,16 @@ rules:
 - apiGroups:
   - offramp.internal
   resources:
+  - pauses
+  verbs:
+  - list
+- apiGroups:
+  - offramp.internal
+  resources:
   - rolls
   verbs:
   - list
+  - create
   - delete
 - apiGroups:
   - offramp.internal
@@ -2421,6 +2874,14 @@ rules:
 - apiGroups:
   - offramp.internal
   resources:
+  - pauses
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - offramp.internal
+  resources:
   - retirementpolicies
   verbs:
   - get
@@ -2479,6 +2940,14 @@ rules:
   - offramp.internal
   resources:
   - rolls
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - offramp.internal
+  resources:
+  - pauses
   verbs:
   - get
   - list
@@ -2570,6 +3039,9 @@ spec:
     reason: Forbidden
   - expression: "!(request.kind.kind == 'Roll' && oldObject != null && dyn(object.spec).?ttlAfterFinished.orValue('') != (oldObject == null ? '' : dyn(oldObject.spec).?ttlAfterFinished.orValue(''))) || authorizer.requestResource.check('delete').allowed()"
     message: only those who may delete this object may change its spec.ttlAfterFinished
+    reason: Forbidden
+  - expression: "!(request.kind.kind == 'Roll' && oldObject != null && dyn(object.spec).?forDrift.orValue(false) != (oldObject == null ? false : dyn(oldObject.spec).?forDrift.orValue(false))) || authorizer.requestResource.check('delete').allowed()"
+    message: only those who may delete this object may change its spec.forDrift
     reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -122,7 +122,7 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
         };
         let mut plan = plan::make(&session, without_roll.iter().map(spec).collect(), terminal).await?;
         // Until the Rolls have names, `after` shows their groups.
-        let mut before = None;
+        let mut before: Option<&String> = None;
         for group in groups.iter().filter(|_| args.in_order) {
             match plan.groups.iter_mut().find(|it| it.spec.group == **group) {
                 Some(planned) if !planned.has_work() => continue,

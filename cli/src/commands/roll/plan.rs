@@ -14,7 +14,7 @@ use offramp_core::{
 use offramp_engine::Cluster;
 use serde::Serialize;
 
-use super::schedule::Schedule;
+use super::schedule::{Schedule, Work};
 use crate::{
     check::{Inventory, Report},
     connection::{Session, live_check},
@@ -56,7 +56,6 @@ pub struct Preview {
     pub chooses_zones: bool,
     pub instances: Vec<Outdated>,
     pub check: Report,
-    /// How many of the instances each zone has.
     #[serde(skip)]
     pub zones: BTreeMap<String, usize>,
     #[serde(skip)]
@@ -92,7 +91,7 @@ pub async fn make(session: &Session, specs: Vec<RollSpec>, terminal: &Terminal) 
         let rules =
             preview.as_ref().map_or_else(|| policy.rules_for(&[&spec.group], &[]), |it| it.rules.clone());
         let now = Timestamp::now();
-        let schedule = Schedule::of(&spec, preview.as_ref(), &rules, &pauses, now);
+        let schedule = Schedule::of(&spec, preview.as_ref().map(Preview::work), &rules, &pauses, now);
         plans.push(GroupPlan { waits_for: waits_for(&policy, &rules, now), spec, preview, schedule });
     }
     Ok(Plan { cluster: session.name.clone(), groups: plans })
@@ -230,6 +229,10 @@ impl Plan {
 }
 
 impl Preview {
+    pub fn work(&self) -> Work<'_> {
+        Work { instances: self.instances.len(), at_once: self.at_once, zones: &self.zones }
+    }
+
     fn draw(&self, page: &mut Page, name: Line) {
         let size = count(self.size, "instance");
         if self.instances.is_empty() {

@@ -1,6 +1,6 @@
 //! How a roll would go: its stages and zones, what it waits for, and how long it takes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
     Period, SignedDuration, Timestamp, minutes,
@@ -12,7 +12,6 @@ use offramp_core::{
 };
 use serde::Serialize;
 
-use super::plan::Preview;
 use crate::{
     terminal::{Line, Page, Tone, words::duration},
     views::pause::PauseView,
@@ -35,10 +34,18 @@ pub struct Schedule {
     estimate: Option<Period>,
 }
 
+/// What AWS shows is to be replaced.
+pub struct Work<'a> {
+    pub instances: usize,
+    pub at_once: usize,
+    /// How many of the instances each zone has.
+    pub zones: &'a BTreeMap<String, usize>,
+}
+
 impl Schedule {
     pub fn of(
         spec: &RollSpec,
-        preview: Option<&Preview>,
+        work: Option<Work<'_>>,
         rules: &Rules,
         pauses: &[Pause],
         now: Timestamp,
@@ -50,16 +57,16 @@ impl Schedule {
             pauses: pauses.map(PauseView::from).collect(),
             ..Self::default()
         };
-        let Some(Preview { instances, at_once, zones, .. }) = preview else { return schedule };
-        schedule.stage_ends = stage_ends(&spec.stages, instances.len());
-        let mut breaks: BTreeSet<_> = schedule.stage_ends.iter().copied().chain([instances.len()]).collect();
+        let Some(Work { instances, at_once, zones }) = work else { return schedule };
+        schedule.stage_ends = stage_ends(&spec.stages, instances);
+        let mut breaks: BTreeSet<_> = schedule.stage_ends.iter().copied().chain([instances]).collect();
         for (zone, size) in zones.iter().filter(|_| spec.by_zone) {
             let before: usize = schedule.zones.iter().filter_map(|zone| zones.get(zone)).sum();
             breaks.insert(before + size);
             schedule.zones.push(zone.clone());
         }
         let parts = [0].iter().chain(&breaks).zip(&breaks);
-        let rounds: usize = parts.map(|(from, to)| (to - from).div_ceil((*at_once).max(1))).sum();
+        let rounds: usize = parts.map(|(from, to)| (to - from).div_ceil(at_once.max(1))).sum();
         let ends = [0].iter().chain(&schedule.stage_ends).zip(&schedule.stage_ends);
         let soaks =
             spec.stages.iter().zip(ends).filter(|(_, (from, to))| to > from).filter_map(|(it, _)| it.soak);

@@ -339,7 +339,8 @@ fn the_plan_of_a_roll_says_which_instances_and_why() {
     staged.spec.after = vec!["web".into()];
     let gate = serde_json::json!({"gates": [{"name": "errors", "cloudWatchAlarm": "api-5xx"}]});
     let rules = offramp_core::policy::Policy::from_spec(&gate).unwrap().rules;
-    staged.schedule = Schedule::of(&staged.spec, staged.preview.as_ref(), &rules, &[], now());
+    staged.schedule =
+        Schedule::of(&staged.spec, staged.preview.as_ref().map(Preview::work), &rules, &[], now());
     let groups = vec![
         group(
             "web",
