@@ -6,7 +6,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
     InstanceId,
-    record::Record,
+    record::{CauseKind, Record},
     seconds,
     traffic::{TRAFFIC_LEASE, TargetHealth, TrafficReading, pause_between_readings},
 };
@@ -74,8 +74,12 @@ impl Engine {
     async fn read_targets(&self, id: &InstanceId, target_groups: &[String]) -> Result<TrafficReading> {
         let mut records: Vec<Record> = self.records().await?;
         records.retain(|record| record.status.is_active());
-        let is_leaving =
-            |record: &&Record| record.status.is_involuntary() || record.status.admitted_for().is_some();
+        // An unused replacement yields, or it and the node that needs it would wait for each other.
+        let is_leaving = |Record { status, .. }: &&Record| match status.admitted_for() {
+            _ if status.is_involuntary() => true,
+            Some(CauseKind::Surplus) => status.is_draining(),
+            cause => cause.is_some(),
+        };
         let leaving: BTreeSet<_> =
             records.iter().filter(is_leaving).map(|r| r.instance.clone()).chain([id.clone()]).collect();
         let names: BTreeSet<_> =

@@ -157,6 +157,7 @@ pub enum FailingCall {
     ScaleDownDeployment,
     RestoreNode,
     RestoreReplacementNode,
+    LowerMaxSize,
 }
 
 /// The step of `repair.actions` that is being tried.

@@ -126,6 +126,11 @@ impl Status {
         self.finished_at().is_some()
     }
 
+    /// Its drain has begun, and may be over.
+    pub fn is_draining(&self) -> bool {
+        self.drain.is_some()
+    }
+
     /// Work has begun and is not over, so a chain of wake-ups carries it.
     pub fn is_active(&self) -> bool {
         matches!(self.state, State::Running(_) | State::CleaningUp(..))

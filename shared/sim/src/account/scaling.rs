@@ -237,7 +237,8 @@ impl AccountState {
                 .zones
                 .iter()
                 .min_by_key(|zone| (group.full_zones.contains(zone), self.crowding(name, zone)));
-            self.launch_one(name, &zone.map_or(ZONES[0], String::as_str).to_owned());
+            let zone = zone.map_or(ZONES[0], String::as_str).to_owned();
+            self.launch_one(name, &zone);
         }
     }
 

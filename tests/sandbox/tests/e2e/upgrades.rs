@@ -121,7 +121,7 @@ fn a_shift_two_pauses_and_gates_each_hold_a_retirement_by_themselves() {
         s.set_policy(json!({"gates": [by_service]})).await?;
         s.offramp("pause incident --reason outage").await?.exiting(0)?;
         s.offramp("pause freeze --for 2h --group workers --cause manual").await?.exiting(0)?;
-        assert_names(&s.offramp("pause freeze").await?.exiting(2)?, &["offramp resume freeze"]);
+        assert_names(&s.offramp("pause freeze").await?.exiting(1)?, &["offramp resume freeze"]);
         assert_names(
             &s.offramp("status").await?.exiting(0)?,
             &["incident, by ", "outage", "Manual, in workers"],

@@ -101,7 +101,7 @@ pub(super) enum Happening {
 use Happening::*;
 
 #[rustfmt::skip]
-const WEIGHTS: [(Happening, u32); 63] = [
+const WEIGHTS: [(Happening, u32); 54] = [
     (Reclaim(Interruption::Spot), 8), (Reclaim(Interruption::SpotStop), 1), (Reclaim(Interruption::CapacityReservation), 1),
     (FalseAlarm, 1), (Rebalance, 4), (Retirement, 6), (Maintenance, 2), (EventClosed, 3), (ScaleIn, 6), (ScaleOut, 5), (RemoveByName, 4),
     (TerminateThroughEc2, 2), (StopOrStart, 2), (Reboot, 1), (RootVolumeSwap, 1), (ZoneRebalance, 1), (Refresh, 1),
@@ -110,25 +110,33 @@ const WEIGHTS: [(Happening, u32); 63] = [
     (ScaleDeployment, 2), (Drain, 2), (Cordon, 2), (Uncordon, 2), (MarkNode, 2), (Pause, 1), (Teardown, 1), (Junk, 1), (Echo, 3),
     (RegisterAgain, 1), (Flap, 2), (BadCondition, 3), (ConditionClears, 2), (AgentDeleted, 2), (DamageRecord, 3), (DeleteRecord, 2),
     (DamageRoll, 1), (DamageLease, 2), (BadNodes, 5), (RollOut, 2), (Hold, 3), (LiftHolds, 1),
-    (NewImage, 2), (CanaryRoll, 1), (StagedRoll, 4), (Approve, 1), (ResumeRoll, 2), (CloseGate, 2), (OpenGates, 1), (NamedPause, 2),
-    (ShiftZone, 1),
+];
+
+/// Added to those, in a history of upgrades.
+#[rustfmt::skip]
+const UPGRADE_WEIGHTS: [(Happening, u32); 9] = [
+    (NewImage, 12), (CanaryRoll, 10), (StagedRoll, 35), (Approve, 6), (ResumeRoll, 10), (CloseGate, 10), (OpenGates, 5),
+    (NamedPause, 10), (ShiftZone, 6),
 ];
 
 pub(super) struct Storm {
     focus: InstanceId,
+    weights: Vec<(Happening, u32)>,
     random: Rng,
 }
 
 impl Storm {
-    pub fn new(focus: InstanceId, random: Rng) -> Self {
-        Self { focus, random }
+    pub fn new(focus: InstanceId, has_upgrades: bool, random: Rng) -> Self {
+        let weights =
+            WEIGHTS.into_iter().chain(UPGRADE_WEIGHTS.into_iter().filter(|_| has_upgrades)).collect();
+        Self { focus, weights, random }
     }
 
     pub fn strike(&mut self, world: &mut World) {
-        let mut mark = self.random.u32(..WEIGHTS.iter().map(|(_, weight)| weight).sum::<u32>());
+        let mut mark = self.random.u32(..self.weights.iter().map(|(_, weight)| weight).sum::<u32>());
         let passed =
             |(_, weight): &&(Happening, u32)| mark.checked_sub(*weight).map(|rest| mark = rest).is_none();
-        let happening = WEIGHTS.iter().find(passed).map_or(Junk, |(happening, _)| *happening);
+        let happening = self.weights.iter().find(passed).map_or(Junk, |(happening, _)| *happening);
         let alive: Vec<_> = world.account.read(|account| {
             let alive = account.machines.values().filter(|m| m.instance.state != InstanceState::Terminated);
             alive.map(|machine| machine.instance.id.clone()).collect()

@@ -98,7 +98,11 @@ impl History {
 async fn storm(seed: u64, journal: Journal) -> Simulation {
     let mut random = Rng::with_seed(seed);
     let mut simulation = Simulation::new(random.u64(..), journal);
-    let mut storm = happenings::Storm::new(stage::build(&mut simulation, &mut random), random.fork());
+    let (focus, has_upgrades) = (stage::build(&mut simulation, &mut random), seed % 8 == 4);
+    if has_upgrades {
+        upgrades::set_up(&simulation, &mut random);
+    }
+    let mut storm = happenings::Storm::new(focus, has_upgrades, random.fork());
     // The referee must know the sizes from before the first happening.
     simulation.show_referee();
     let rough = random.u8(..10) != 0;

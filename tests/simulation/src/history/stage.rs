@@ -68,7 +68,6 @@ pub(super) fn build(world: &mut World, random: &mut Rng) -> InstanceId {
     }
     workloads(world, &focus, random);
     workload_rules(world, random);
-    super::upgrades::set_up(world, random);
     focus
 }
 

@@ -49,10 +49,10 @@ fn open_gates(world: &World) {
 }
 
 pub(super) fn set_up(world: &World, random: &mut Rng) {
-    if random.u8(..6) == 0 {
+    if random.u8(..3) == 0 {
         add_gates(world);
     }
-    if random.u8(..6) == 0 {
+    if random.u8(..3) == 0 {
         act_on_drift(world);
     }
 }

@@ -105,6 +105,8 @@ impl Referee {
                     truth.cluster.retirement(id).is_some_and(|record| record.spec.requested_at.is_some())
                         || nodes.any(|node| node.annotations.contains_key(RETIRE_ANNOTATION))
                         || lately.annotated.within(SWEEP, self.now)
+                        // Deleting a Node does not take back what was asked on it.
+                        || (lately.annotated.ever() && truth.cluster.node_of(id).is_none())
                 }
                 CauseKind::Health => {
                     lately.scheduled.ever() || was_told(|it| matches!(it, NoticeKind::Health { .. }))

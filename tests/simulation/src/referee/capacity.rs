@@ -91,7 +91,11 @@ impl Referee {
                         || self.troubled_at >= Some(at - FRESH)
                         || self.containment.has_lost_records()
                 });
-                book.raced |= may_be && truth.cluster.retirements().any(in_doubt);
+                // What a deleted record knew of its write is in doubt until it has been restored.
+                let is_deleted = |(id, _): &Attempt| truth.cluster.retirement(id).is_none();
+                book.raced |= may_be
+                    && (truth.cluster.retirements().any(in_doubt)
+                        || self.capacity.raised_for.iter().any(is_deleted));
                 let shrunk = i64::from(book.size.0.saturating_sub(size.0));
                 book.taken_back += shrunk.min(book.raised.max(0));
                 book.room_used |= book.lifted > 0 && size.0 > book.size.0;
@@ -209,6 +213,7 @@ impl Referee {
         let was_surplus =
             self.admissions.get(id).is_some_and(|it| it.kind == CauseKind::Surplus && it.ended_at.is_none());
         let is_held = self.lately.get(id).is_some_and(|it| !it.empty.has_lasted(minutes(5), self.now))
+            || truth.cluster.node_of(id).is_some_and(|node| marks::holds(node).next().is_some())
             || !self.refusals.is_empty();
         if ends && was_surplus && is_held && status.outcome == Some(Outcome::GaveUp) {
             (book.taken_back, book.room_used) = (book.taken_back + 1, true);
@@ -414,7 +419,7 @@ impl Referee {
             let is_left = raised > book.taken_back + kept || (lifted > 0 && !book.room_used && kept == 0);
             let is_left = is_left
                 && !self.are_debts_lost()
-                && !self.was_refused_for_good(&["resize", "terminate_member"]);
+                && !self.was_refused_for_good(&["resize", "terminate_member", "complete"]);
             if is_left && !scaling.group.is_torn_down() {
                 let what =
                     format_args!("left {name} with its capacity {raised:+} and its maximum {lifted:+}");

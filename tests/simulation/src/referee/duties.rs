@@ -7,6 +7,7 @@ use offramp_core::{
     notice::{NoticeKind, Transition},
     objects::Pod,
     policy::Mode,
+    record::CauseKind,
     seconds,
 };
 use offramp_sim::{
@@ -25,6 +26,8 @@ const REPAIR_WITHIN: SignedDuration = minutes(5);
 
 #[derive(Default)]
 pub(super) struct Ledger {
+    pdbs_seen: usize,
+    pdb_deleted_at: Option<Timestamp>,
     removals_seen: usize,
     /// The instances that a forced notice is on its way to or has just reached, and when it arrives.
     cordons: Vec<(InstanceId, Timestamp)>,
@@ -127,7 +130,8 @@ impl Referee {
             return;
         };
         let (behaviour, last_call) = (&resident.behaviour, truth.rules(id).treatment(pod).last_call);
-        let is_covered = truth.cluster.pdbs().any(|pdb| pdb.covers(pod));
+        let is_covered =
+            truth.cluster.pdbs().any(|pdb| pdb.covers(pod)) || self.is_recent(self.duties.pdb_deleted_at);
         let is_evictable =
             !is_covered && pod.do_not_disrupt.is_none() && truth.cluster.refusal(&pod.name).is_none();
         let was_tried = self.duties.deletions_hung.contains(&pod.uid);
@@ -173,6 +177,13 @@ impl Referee {
         }
     }
 
+    pub(super) fn note_pdbs(&mut self, truth: &Truth) {
+        let count = truth.cluster.pdbs().count();
+        if count < std::mem::replace(&mut self.duties.pdbs_seen, count) {
+            self.duties.pdb_deleted_at = Some(self.now);
+        }
+    }
+
     fn is_repairable(&self, id: &InstanceId, truth: &Truth) -> bool {
         let (lately, policy) = (self.lately(id), &truth.cluster.policy);
         let (Some(machine), Some(node)) = (truth.account.machines.get(id), truth.cluster.node_of(id)) else {
@@ -194,6 +205,7 @@ impl Referee {
         lately.unready.has_lasted(seconds(15), self.now)
             && machine.stage() == Some(Stage::InService)
             && is_group_free
+            && !self.is_switched_off(id, CauseKind::Repair, truth)
             && !(is_refused || is_marked || policy.paused || self.is_recent(self.teardown_at))
             && !(self.admissions.contains_key(id)
                 || self.admissions.values().any(is_busy)

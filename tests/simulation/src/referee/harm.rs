@@ -20,6 +20,8 @@ pub(super) struct Ledger {
     /// The first harm with which each instance left.
     left_with: BTreeMap<InstanceId, (Timestamp, String)>,
     /// When the engine first wrote to each Roll. What happened before is not that roll's.
+    /// By UID, the killed pods whose Node was deleted while an empty Node of the same instance stood in its place.
+    masked: std::collections::BTreeSet<String>,
     rolls_began: BTreeMap<String, Timestamp>,
 }
 
@@ -103,6 +105,16 @@ impl Referee {
         })
     }
 
+    pub(super) fn note_masked_pods(&mut self, truth: &Truth) {
+        for Removal { pod, instance, .. } in truth.cluster.removals.iter().filter(|it| it.way == Way::Killed)
+        {
+            let has_other_node = instance.as_ref().is_some_and(|id| truth.cluster.node_of(id).is_some());
+            if has_other_node && truth.cluster.nodes().all(|node| pod.node.as_ref() != Some(&node.name)) {
+                self.harm.masked.insert(pod.uid.clone());
+            }
+        }
+    }
+
     /// The harm since the instance's last attempt ended, or its record was last taken from the engine.
     fn harms<'a>(&self, id: &InstanceId, truth: &Truth<'a>) -> Vec<Harm<'a>> {
         let since =
@@ -119,12 +131,7 @@ impl Referee {
             is_nameable: !self.failed_between(lost.at - FRESH, self.now),
         });
         let removals = removals.filter(|it| it.way != Way::Killed || !is_skipped(&it.pod, id, truth));
-        // Its Node was deleted before any list showed it, and an empty Node of the same instance stands in its place.
-        let is_masked = |pod: &Pod| {
-            self.shown_at(pod).is_none()
-                && truth.cluster.node_of(id).is_some()
-                && truth.cluster.nodes().all(|node| pod.node.as_ref() != Some(&node.name))
-        };
+        let is_masked = |pod: &Pod| self.shown_at(pod).is_none() && self.harm.masked.contains(&pod.uid);
         let removals = removals.filter(|it| it.way != Way::Killed || !is_masked(&it.pod));
         removals.filter_map(|removal| self.harm_to(removal, id)).chain(lost).collect()
     }

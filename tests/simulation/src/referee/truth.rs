@@ -184,6 +184,8 @@ impl Referee {
             self.unpaused_at = now;
         }
         self.note_switches(truth);
+        self.note_masked_pods(truth);
+        self.note_pdbs(truth);
     }
 
     /// While AWS cannot be asked, nobody can tell that an instance has come back or outlived its notice.

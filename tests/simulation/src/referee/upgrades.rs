@@ -53,6 +53,11 @@ impl Referee {
             .collect()
     }
 
+    pub(super) fn is_switched_off(&self, id: &InstanceId, kind: CauseKind, truth: &Truth) -> bool {
+        let group = truth.account.group_of(id).map(|scaling| &scaling.group.name);
+        !self.closed_switches(truth, Some((kind, group))).is_empty()
+    }
+
     pub(super) fn note_switches(&mut self, truth: &Truth) {
         let closed = self.closed_switches(truth, None);
         self.upgrades.closed_since.retain(|switch, _| closed.contains(switch));

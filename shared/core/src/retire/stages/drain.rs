@@ -108,10 +108,16 @@ impl<'a> Planner<'a> {
     pub(super) fn count_pods(&mut self, purpose: Purpose) {
         let (pods, machine_is_going) = (self.waited_for(purpose), self.seen.is_up() == Some(false));
         let kubelet_is_dead = self.seen.known_node().is_some_and(|node| node.silent_since().is_some());
+        // A pod that keeps returning is not waited for, and is lost all the same.
+        let at_stake = if purpose == Purpose::Assist {
+            pods.clone()
+        } else {
+            self.seen.pods.iter().filter(|pod| self.must_move(pod)).collect()
+        };
         let Some(drain) = &mut self.record.status.drain else { return };
         drain.count(&pods, self.now);
         if machine_is_going || kubelet_is_dead {
-            drain.lose(pods.iter().map(|pod| pod.name.clone()));
+            drain.lose(at_stake.iter().map(|pod| pod.name.clone()));
         }
         if !pods.is_empty() && !drain.dead_node {
             drain.drained_at = None;

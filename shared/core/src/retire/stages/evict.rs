@@ -204,7 +204,7 @@ impl Planner<'_> {
         self.act(Action::RemovePods { round: round.clone(), until: last_start.min(self.now + seconds(12)) })
     }
 
-    /// Entered before the calls, so that no crash leaves harm unrecorded. Returns whether there is any new.
+    /// Entered before the calls, so that no crash leaves harm unrecorded. Returns whether there is any.
     fn record_harm(&mut self, round: &Round, purpose: Purpose) -> bool {
         let pods = round.lanes.iter().flatten().chain(round.deletions.iter().map(|deletion| &deletion.pod));
         let limit_of = |pod| self.eviction_planner(&[], purpose, |planner| planner.completion_limit(pod));
@@ -216,7 +216,11 @@ impl Planner<'_> {
                 format!("pod {} has not completed within maxWait, and is evicted", pod.name),
             );
         }
-        let (status, now, mut is_news) = (&mut self.record.status, self.now, false);
+        // Also harm that is in the record already, which may have come in a wake-up and not be stored.
+        let does_harm = !round.deletions.is_empty()
+            || !cut_short.is_empty()
+            || round.lanes.iter().flatten().any(|pod| pod.do_not_disrupt.is_some());
+        let (status, now) = (&mut self.record.status, self.now);
         for bypass in [Bypass::LastCall, Bypass::Teardown, Bypass::Unready] {
             let drain = status.drain.get_or_insert(Drain::begin(now));
             let pods = round
@@ -235,14 +239,13 @@ impl Planner<'_> {
             let (held, names) = (count(pods.len(), "held pod"), some_of(pods.iter().map(|pod| &pod.name)));
             let message = format!("{}: deleting {held} gracefully: {names}", title(bypass));
             status.note(EntryKind::Forced, message, now).pods = Some(pods.len() as u32);
-            is_news = true;
         }
         let drain = status.drain.get_or_insert(Drain::begin(now));
         let marked = round.lanes.iter().flatten().filter(|pod| pod.do_not_disrupt.is_some());
         for pod in marked.chain(cut_short.into_iter().map(|(pod, _)| pod)) {
-            is_news |= drain.disrupted_pods.insert(pod.name.clone());
+            drain.disrupted_pods.insert(pod.name.clone());
         }
-        is_news
+        does_harm
     }
 
     pub(in crate::retire) fn record_removal(&mut self, removal: &Removal, answer: &Eviction) {

@@ -21,6 +21,8 @@ const JOIN_WINDOW: SignedDuration = minutes(3);
 const DEPARTURE_LIMIT: SignedDuration = minutes(30);
 /// No instance registers a Node and starts a pod in less.
 const QUICKEST_JOIN: SignedDuration = seconds(40);
+/// A first look at a node's pods that comes this long after its machine went down proves nothing.
+const LATE_FIRST_LOOK: SignedDuration = minutes(4);
 /// Auto Scaling may show the earlier state for a moment after a call.
 const LIFECYCLE_LAG: SignedDuration = seconds(30);
 
@@ -132,23 +134,40 @@ impl Planner<'_> {
             ((Outcome::Drained, _), None) if !is_pooled && self.may_have_joined_unseen() => {
                 (Outcome::Undrained, format!("{how}; it could not be seen whether it had joined the cluster"))
             }
+            ((Outcome::Drained, _), None) if !is_pooled && self.may_have_emptied_unseen() => {
+                (Outcome::Undrained, format!("{how}; its pods were gone before they could be recorded"))
+            }
             (departure, _) => departure,
         }
     }
 
-    /// A Node goes soon after its machine, so finding none only then proves nothing.
-    fn may_have_joined_unseen(&self) -> bool {
-        let status = self.status();
+    /// The earliest time at which the machine may have gone down.
+    fn went_at(&self) -> Timestamp {
         let ended_at = |cause: &Cause| match &cause.hook {
             Some(hook) => hook.settled_at,
             None => Some(cause.deadline.unwrap_or(cause.at)),
         };
-        let ends = status.causes.iter().filter(|cause| cause.kind.is_involuntary()).filter_map(ended_at);
-        let went_at = ends.fold(self.now, Timestamp::min);
-        let nodeless_at = status
-            .nodeless_at
-            .max(status.drain.as_ref().and_then(|drain| drain.drained_at))
-            .max(self.seen.instance().map(|instance| instance.launched_at));
+        let involuntary = self.status().causes.iter().filter(|cause| cause.kind.is_involuntary());
+        involuntary.filter_map(ended_at).fold(self.now, Timestamp::min)
+    }
+
+    /// Another wake-up, which could store nothing, may have freed the pods before this one first looked.
+    fn may_have_emptied_unseen(&self) -> bool {
+        let status = self.status();
+        let Some(drain) = status.drain.as_ref().filter(|drain| drain.pods == 0) else { return false };
+        let was_freed =
+            self.seen.known_node().is_some_and(|it| marks::ours(it).contains(&Mark::OutOfService));
+        status.node.is_some()
+            && status.termination.is_none()
+            && ((was_freed && drain.claims.is_empty()) || drain.started_at > self.went_at() + LATE_FIRST_LOOK)
+    }
+
+    /// A Node goes soon after its machine, so finding none only then proves nothing.
+    fn may_have_joined_unseen(&self) -> bool {
+        let (status, went_at) = (self.status(), self.went_at());
+        let looks = [status.nodeless_at, status.drain.as_ref().and_then(|drain| drain.drained_at)];
+        let in_time = looks.into_iter().flatten().filter(|at| *at <= went_at + QUICKEST_JOIN);
+        let nodeless_at = in_time.max().max(self.seen.instance().map(|instance| instance.launched_at));
         status.node.is_none()
             && status.termination.is_none()
             && nodeless_at.is_none_or(|at| went_at > at + QUICKEST_JOIN)

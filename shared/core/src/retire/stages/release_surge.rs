@@ -53,10 +53,11 @@ impl Planner<'_> {
             }
         }
         let lock = self.lock(&surge.group)?;
+        let call = if surge.is_standing() { FailingCall::ScaleDownGroup } else { FailingCall::LowerMaxSize };
         match caught(self.release_under(lock, &surge))? {
             Err(error)
                 if error.kind != ApiErrorKind::Refused
-                    || self.now < self.record.status.fail(FailingCall::ScaleDownGroup, self.now) =>
+                    || self.now < self.record.status.fail(call, self.now) =>
             {
                 return Err(error.into());
             }
