@@ -60,8 +60,8 @@ impl TrafficReading {
         registered_by_group: impl Fn(&InstanceId) -> bool,
     ) {
         let name = || Some(format!("target group {}", arn.split('/').nth(1).unwrap_or(arn)));
-        let one_stays =
-            targets.iter().any(|t| t.state == TargetState::Healthy && !leaving.contains(&t.instance));
+        let stays = |it: &&Target| it.state == TargetState::Healthy && !leaving.contains(&it.instance);
+        let staying = targets.iter().filter(stays).count();
         for target in targets {
             let Some(standing) = self.instances.get_mut(&target.instance) else { continue };
             match target.state {
@@ -70,7 +70,7 @@ impl TrafficReading {
                 _ if registered_by_group(&target.instance) => {}
                 TargetState::Healthy | TargetState::Unhealthy => standing.serving = name(),
             }
-            if target.state == TargetState::Healthy && !one_stays {
+            if target.state == TargetState::Healthy && staying == usize::from(stays(&target)) {
                 standing.last_healthy = name();
             }
         }

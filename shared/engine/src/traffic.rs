@@ -74,13 +74,15 @@ impl Engine {
     async fn read_targets(&self, id: &InstanceId, target_groups: &[String]) -> Result<TrafficReading> {
         let mut records: Vec<Record> = self.records().await?;
         records.retain(|record| record.status.is_active());
+        let is_leaving =
+            |record: &&Record| record.status.is_involuntary() || record.status.admitted_for().is_some();
         // An unused replacement yields, or it and the node that needs it would wait for each other.
-        let is_leaving = |Record { status, .. }: &&Record| match status.admitted_for() {
-            _ if status.is_involuntary() => true,
-            Some(CauseKind::Surplus) => status.is_draining(),
-            cause => cause.is_some(),
+        let yields = |Record { status, .. }: &&Record| {
+            status.admitted_for() == Some(CauseKind::Surplus)
+                && !status.is_involuntary()
+                && !status.is_draining()
         };
-        let leaving: BTreeSet<_> =
+        let mut leaving: BTreeSet<_> =
             records.iter().filter(is_leaving).map(|r| r.instance.clone()).chain([id.clone()]).collect();
         let names: BTreeSet<_> =
             records.iter().filter_map(|record| record.status.group().map(str::to_owned)).collect();
@@ -91,6 +93,7 @@ impl Engine {
         };
 
         let instances = leaving.iter().map(|id| (id.clone(), TargetHealth::default())).collect();
+        records.iter().filter(yields).for_each(|record| _ = leaving.remove(&record.instance));
         let mut reading = TrafficReading { at: self.now(), instances };
         let reads = target_groups.iter().map(|arn| async move { Ok((arn, self.cloud.targets(arn).await?)) });
         let mut reads = stream::iter(reads.collect::<Vec<_>>()).buffered(PARALLEL_READS);

@@ -121,7 +121,12 @@ impl Planner<'_> {
     }
 
     fn outcome_of_leaving(&self, how: &str) -> (Outcome, String) {
-        let is_pooled = self.seen.lifecycle().is_some_and(Lifecycle::is_pooled);
+        // One that was terminated on its way into the pool may have been serving until then.
+        let is_terminated = self.seen.instance().is_some_and(|it| it.state == InstanceState::Terminated);
+        let is_pooled = self
+            .seen
+            .lifecycle()
+            .is_some_and(|it| it.is_pooled() && !(is_terminated && it.0.contains("Pending")));
         match (
             self.status().departure(how, self.seen.limits().drain.local_volumes, is_pooled),
             self.earlier_departure(),
