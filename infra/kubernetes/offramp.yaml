@@ -815,6 +815,7 @@ spec:
                       - ScaleDownDeployment
                       - RestoreNode
                       - RestoreReplacementNode
+                      - LowerMaxSize
                     since:
                       type: string
                       format: date-time

@@ -24,6 +24,7 @@ mod retire;
 mod roll;
 #[cfg(feature = "aws")]
 mod status;
+#[cfg(feature = "aws")]
 mod switches;
 #[cfg(all(test, feature = "aws"))]
 mod tests;

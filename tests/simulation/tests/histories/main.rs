@@ -37,8 +37,6 @@ fn a_seed_gives_the_same_history_every_time() {
 #[test]
 fn rare_histories_break_no_rule() {
     for seed in [12_426, 41_281, 41_560, 50_865, 55_203, 59_352, 81_182, 87_018] {
-        if let Err(failure) = History::Seeded(seed).run() {
-            panic!("{failure}");
-        }
+        pass(History::Seeded(seed));
     }
 }
