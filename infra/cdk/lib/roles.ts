@@ -84,7 +84,11 @@ export function addSweepRole(scope: Construct, inputs: RoleInputs): iam.Role {
     allow("ReadSignals", ["arc-zonal-shift:ListManagedResources", "cloudwatch:DescribeAlarms"], "*"),
     allow("QueryPrometheus", ["aps:QueryMetrics"], arn("aps", "workspace/*")),
     // EC2 checks this on whoever has it resolve a template's `resolve:ssm:` AMI.
-    allow("ResolvePublicImages", ["ssm:GetParameters"], `arn:${Aws.PARTITION}:ssm:${Aws.REGION}::parameter/aws/service/*`),
+    allow(
+      "ResolvePublicImages",
+      ["ssm:GetParameters"],
+      `arn:${Aws.PARTITION}:ssm:${Aws.REGION}::parameter/aws/service/*`,
+    ),
     allow("ReadNodeGroups", ["eks:DescribeNodegroup"], arn("eks", `nodegroup/${inputs.clusterName}/*/*`)),
   ];
   if (inputs.imageParameters) {

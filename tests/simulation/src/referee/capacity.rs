@@ -290,9 +290,9 @@ impl Referee {
         };
         let stored =
             truth.cluster.retirements().filter(intends).map(|r| (r.instance.clone(), r.status.started_at));
-        let just_lost = self.capacity.intents.iter().filter_map(|(id, (of, started_at))| {
-            (of == group && self.is_recent(self.record_lost_at(id))).then(|| (id.clone(), *started_at))
-        });
+        let just_lost = (self.capacity.intents.iter())
+            .filter(|(id, (of, _))| of == group && self.is_recent(self.record_lost_at(id)))
+            .map(|(id, (_, started_at))| (id.clone(), *started_at));
         let attempts: Vec<_> = stored.chain(just_lost).collect();
         match attempts.into_iter().find(|attempt| !self.capacity.raised_for.contains(attempt)) {
             Some(attempt) => self.capacity.raised_for.push(attempt),

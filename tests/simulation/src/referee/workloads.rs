@@ -156,7 +156,7 @@ impl Referee {
             .cluster
             .pods_in(&workload.namespace)
             .any(|it| workload.owns(it) && it.detached.is_none() && it.revision() != pod.revision());
-        if !has_just_grown && !is_stray && !(is_rolled && pod.detached.is_none()) {
+        if !(has_just_grown || is_stray || (is_rolled && pod.detached.is_none())) {
             self.workloads.debts.entry((id, workload)).or_insert(Debt { ready, at: now });
         }
     }
