@@ -87,7 +87,7 @@ async fn read(session: &Session) -> offramp_engine::Result<Status> {
     let cluster = &session.cluster;
     let (policy, fleet, rolls, records) =
         futures::try_join!(cluster.policy(), last_sweep(session), cluster.rolls(), cluster.retirements())?;
-    let (now, pauses) = (Timestamp::now(), cluster.pauses().await?);
+    let (now, pauses) = (Timestamp::now(), cluster.visible_pauses().await?);
     let windows = policy.all_rules().flat_map(|rules| rules.windows);
     // To the minute, or an open window would change the view at every look.
     let minute = Timestamp::from_second(now.as_second() / 60 * 60).unwrap_or(now);

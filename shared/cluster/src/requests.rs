@@ -4,12 +4,12 @@ use http::{Method, StatusCode};
 use offramp_core::{
     InstanceId, Timestamp,
     objects::Pod,
-    pause::PauseSpec,
+    pause::{Pause, PauseSpec},
     policy::{POLICY_NAME, Policy},
     record::Retirement,
     roll::Roll,
 };
-use offramp_engine::Result;
+use offramp_engine::{Cluster, Result};
 use serde_json::{Value, json};
 
 use crate::{
@@ -35,6 +35,14 @@ impl KubeCluster {
     pub(crate) async fn serves(&self, resource: Custom) -> Result<bool> {
         let api = self.object_at(paths::our_api()).await?.unwrap_or_default();
         Ok(api["resources"].as_array().is_some_and(|all| all.iter().any(|it| it["name"] == resource.plural)))
+    }
+
+    /// Empty for a role that may not list them. Blockers still name them.
+    pub async fn visible_pauses(&self) -> Result<Vec<Pause>> {
+        match self.pauses().await {
+            Err(error) if error.status == Some(StatusCode::FORBIDDEN.as_u16()) => Ok(Vec::new()),
+            pauses => pauses,
+        }
     }
 
     /// The caller's user name, if the cluster tells it.

@@ -74,7 +74,7 @@ pub struct Outdated {
 pub async fn make(session: &Session, specs: Vec<RollSpec>, terminal: &Terminal) -> Result<Plan> {
     let cluster = &session.cluster;
     let (policy, nodes, pauses) =
-        futures::try_join!(cluster.policy(), cluster.nodes(None), cluster.pauses())?;
+        futures::try_join!(cluster.policy(), cluster.nodes(None), cluster.visible_pauses())?;
     let by_instance = live_nodes(&nodes);
     let mut plans = Vec::new();
     for spec in specs {
