@@ -101,7 +101,7 @@ pub mod tests {
             private_dns_name: None,
             tags: labels(tags),
             image: None,
-            operated_by_aws: false,
+            operated_by_aws: false, tags_in_metadata: false,
         }
     }
 

@@ -6,6 +6,7 @@ use anyhow::Result;
 use offramp_cluster::{KubeCluster, KubeconfigConnector};
 use offramp_core::{InstanceId, objects::Node, policy::Policy, record::Retirement};
 use offramp_engine::{ApiError, ApiErrorKind, Cloud, Cluster, Members};
+use tokio::sync::OnceCell;
 
 use crate::{
     check::{Inventory, no_such_node},
@@ -43,6 +44,8 @@ pub struct Session {
     /// The context or the EKS cluster, so that people see where a change goes.
     pub name: String,
     connection: Connection,
+    /// Signing in may ask the person for something, so it happens once.
+    account: OnceCell<offramp_engine::Result<Arc<offramp_aws::Account>>>,
 }
 
 /// What a person named on the command line.
@@ -56,8 +59,9 @@ pub struct Target {
 impl Connection {
     pub async fn open(&self) -> Result<Session> {
         if let Some(name) = &self.cluster {
-            let account = offramp_aws::Account::load(self.region.clone(), self.profile.clone()).await?;
-            return Ok(self.session(name.clone(), Arc::new(offramp_aws::EksConnector::new(account, name))));
+            let account = offramp_aws::Account::sign_in(self.region.clone(), self.profile.clone()).await?;
+            let session = self.session(name.clone(), Arc::new(offramp_aws::EksConnector::new(account.clone(), name)));
+            return Ok(Session { account: Ok(account).into(), ..session });
         }
         let connector = KubeconfigConnector::load(self.kubeconfig.as_deref(), self.context.as_deref())
             .await
@@ -71,7 +75,7 @@ impl Connection {
     }
 
     fn session(&self, name: String, connector: Arc<dyn offramp_cluster::Connector>) -> Session {
-        Session { cluster: KubeCluster::new(connector), name, connection: self.clone() }
+        Session { cluster: KubeCluster::new(connector), name, connection: self.clone(), account: OnceCell::new() }
     }
 }
 
@@ -86,7 +90,8 @@ impl Session {
             _ => (None, self.connection.cluster.as_deref()),
         };
         let Connection { region: selected, profile, .. } = self.connection.clone();
-        Ok((offramp_aws::Account::load(selected.or(region), profile).await?, cluster))
+        let account = self.account.get_or_init(|| offramp_aws::Account::sign_in(selected.or(region), profile));
+        Ok((account.await.clone()?, cluster))
     }
 
     /// Reads these instances and their groups. Many people have no AWS access, so a failure is only noted.

@@ -41,7 +41,7 @@ pub struct Site {
 
 impl Site {
     pub async fn open(name: String, credentials: Credentials) -> Result<Self> {
-        let account = Account::load(credentials.region, credentials.profile).await;
+        let account = Account::sign_in(credentials.region, credentials.profile).await;
         let account = account
             .map_err(|_| Problem::misuse("no AWS region is set", "add --region, or set AWS_REGION"))?;
         Ok(Self { name, account })

@@ -3,8 +3,7 @@ use std::{
     time::Duration,
 };
 
-use aws_config::profile::ProfileFileCredentialsProvider;
-use aws_config::{Region, SdkConfig, retry::RetryConfig, timeout::TimeoutConfig};
+use aws_config::{SdkConfig, retry::RetryConfig, timeout::TimeoutConfig};
 use offramp_engine::{ApiError, ApiErrorKind, Result};
 
 use crate::cloud::UnsizedGroups;
@@ -37,6 +36,7 @@ pub struct Account {
     region: String,
     autoscaling: OnceLock<aws_sdk_autoscaling::Client>,
     balancing: OnceLock<aws_sdk_elasticloadbalancingv2::Client>,
+    classic_balancing: OnceLock<aws_sdk_elasticloadbalancing::Client>,
     ec2: OnceLock<aws_sdk_ec2::Client>,
     eks: OnceLock<aws_sdk_eks::Client>,
     sqs: OnceLock<aws_sdk_sqs::Client>,
@@ -44,18 +44,9 @@ pub struct Account {
 }
 
 impl Account {
-    /// Reads the SDK's usual variables and files. No credentials are fetched yet.
-    pub async fn load(region: Option<String>, profile: Option<String>) -> Result<Arc<Self>> {
-        let mut loader = aws_config::from_env();
-        if let Some(region) = region {
-            loader = loader.region(Region::new(region));
-        }
-        if let Some(profile) = profile {
-            // As in the AWS CLI, a profile that is asked for by name beats keys in the environment.
-            let credentials = ProfileFileCredentialsProvider::builder().profile_name(&profile).build();
-            loader = loader.profile_name(profile).credentials_provider(credentials);
-        }
-        Self::new(&loader.load().await)
+    /// For a function, whose credentials are in its environment.
+    pub async fn from_environment() -> Result<Arc<Self>> {
+        Self::new(&aws_config::load_from_env().await)
     }
 
     pub fn new(config: &SdkConfig) -> Result<Arc<Self>> {
@@ -76,6 +67,7 @@ impl Account {
             region,
             autoscaling: OnceLock::new(),
             balancing: OnceLock::new(),
+            classic_balancing: OnceLock::new(),
             ec2: OnceLock::new(),
             eks: OnceLock::new(),
             sqs: OnceLock::new(),
@@ -106,6 +98,10 @@ impl Account {
 
     pub fn sqs(&self) -> &aws_sdk_sqs::Client {
         self.sqs.get_or_init(|| aws_sdk_sqs::Client::new(&self.config))
+    }
+
+    pub(crate) fn classic_balancing(&self) -> &aws_sdk_elasticloadbalancing::Client {
+        self.classic_balancing.get_or_init(|| aws_sdk_elasticloadbalancing::Client::new(&self.config))
     }
 
     pub(crate) fn balancing(&self) -> &aws_sdk_elasticloadbalancingv2::Client {

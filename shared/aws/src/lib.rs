@@ -7,6 +7,7 @@ mod account;
 mod cloud;
 mod eks;
 mod find_group;
+mod sign_in;
 #[cfg(test)]
 mod tests;
 

@@ -23,6 +23,8 @@ pub struct Instance {
     pub tags: Labels,
     /// An AWS service such as EKS Auto Mode operates it (`Operator.Managed`).
     pub operated_by_aws: bool,
+    /// Its tags show in instance metadata, so EC2 refuses a tag key that has a slash.
+    pub tags_in_metadata: bool,
 }
 
 impl Instance {
@@ -76,7 +78,7 @@ pub struct Group {
     pub retains_on_abandon: bool,
     /// Process names such as `Launch`.
     pub suspended: Vec<String>,
-    /// ARNs of the target groups in which the group itself registers its instances.
+    /// The target groups and Classic Load Balancers in which the group itself registers its instances.
     pub target_groups: Vec<String>,
     /// What it launches from. A template's version is as configured, so it may be `$Latest` or `$Default`.
     pub launch: Option<LaunchSource>,
@@ -274,6 +276,9 @@ pub struct ScheduledEvent {
     pub code: String,
     pub not_before: Option<Timestamp>,
 }
+
+/// Among the ARNs of target groups, this and a name stand for a Classic Load Balancer.
+pub const CLASSIC_PREFIX: &str = "classic/";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Target {

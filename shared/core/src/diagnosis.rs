@@ -6,6 +6,7 @@ use crate::{
     blocker::{Blocker, PdbFacts, Reason},
     minutes,
     objects::{Node, Pdb, Pod, PodPhase, Refusal},
+    policy::Amount,
     seconds,
 };
 
@@ -29,7 +30,7 @@ impl Surroundings<'_> {
         if pod.is_terminating() || obstacle.as_ref().is_some_and(|blocker| blocker.reason.needs_attention()) {
             return obstacle;
         }
-        let marked = pod.do_not_disrupt.as_ref().map(|key| Blocker::on(pod, Reason::DoNotDisrupt).about(key));
+        let marked = Blocker::by_annotation(pod, self.now);
         marked.or(self.kubelet_is_silent().then(|| Blocker::on(pod, Reason::KubeletDead))).or(obstacle)
     }
 
@@ -51,6 +52,34 @@ impl Surroundings<'_> {
             Some(Refusal::Webhook(message)) => Some(on(Reason::WebhookRefuses).about(message)),
             Some(Refusal::Unanswered) => Some(on(Reason::EvictionUnanswered)),
             Some(Refusal::Failed(message)) => Some(on(Reason::EvictionFailed).about(message)),
+        }
+    }
+
+    /// An operator is likely to move this pod itself, although its PDB or a webhook refuses the eviction. Some
+    /// answer the cordon, and others the refused request.
+    pub fn awaits_operator(&self, pod: &Pod, obstacle: &Blocker) -> Option<Blocker> {
+        let waiting = |why: &str| Blocker { reason: Reason::OperatorMoving, ..obstacle.clone().about(why) };
+        if obstacle.reason == Reason::WebhookRefuses {
+            let message = obstacle.detail.as_deref().filter(|it| !it.contains("failed calling webhook"))?;
+            return pod.is_operators().then(|| waiting(message));
+        }
+        let pdb = self.pdbs.iter().find(|pdb| pdb.covers(pod)).filter(|pdb| pdb.sync_failure.is_none())?;
+        let can_take_over = |peer: &Pod| {
+            peer.name.namespace == pod.name.namespace
+                && peer.owner == pod.owner
+                && peer.node != pod.node
+                && peer.is_serving()
+                && !pdb.covers(peer)
+        };
+        let is_virtual_machine = pod.owner.as_ref().is_some_and(|owner| owner.kind == "VirtualMachineInstance");
+        if obstacle.reason != Reason::PdbNeverAllows {
+            None
+        } else if pdb.pins_a_role(pod) && self.peers.iter().any(can_take_over) {
+            Some(waiting("its PDB covers one role, which another replica can take over"))
+        } else {
+            let is_rolled_by_request = pdb.expected > 1 || is_virtual_machine;
+            (pdb.is_operators && pod.is_operators() && is_rolled_by_request)
+                .then(|| waiting("the operator keeps its PDB closed, and may answer an eviction itself"))
         }
     }
 
@@ -98,13 +127,18 @@ impl Surroundings<'_> {
         let peers = || {
             self.peers.iter().filter(|peer| pdb.covers(peer) && !peer.is_terminating() && !peer.is_finished())
         };
+        // A whole `minAvailable` expects finished pods too, which will never be healthy again.
+        let counts_pods = matches!(pdb.min_available, Some(Amount::Count(_)));
+        let finished = || self.peers.iter().filter(|peer| counts_pods && peer.is_finished() && pdb.covers(peer)).count();
         Some(if !pdb.observed {
             held(Reason::PdbProgressing)
+        } else if let Some(why) = &pdb.sync_failure {
+            held(Reason::PdbNeverAllows).about(why)
         } else if self.is_stuck(pod) {
             held_by_unready(pod)
         } else if pdb.expected == 0 {
             held(Reason::PdbNeverAllows).about("it counts no pods, as their controller has no scale")
-        } else if pdb.desired_healthy >= pdb.expected {
+        } else if pdb.desired_healthy as usize + finished() >= pdb.expected as usize {
             held(Reason::PdbNeverAllows)
         } else if let Some(why) = peers().find_map(|peer| peer.unschedulable.as_ref()) {
             held(Reason::ReplacementUnschedulable).about(why)
@@ -124,10 +158,7 @@ impl Surroundings<'_> {
 #[cfg(test)]
 pub(crate) mod tests {
     use super::*;
-    use crate::{
-        objects::{ObjectName, Owner, Selector},
-        policy::Amount,
-    };
+    use crate::objects::{ObjectName, Owner, Selector};
 
     pub(crate) const NOW: Timestamp = Timestamp::UNIX_EPOCH;
 

@@ -16,6 +16,9 @@ pub const NEXT_TAINT: &str = "offramp/next";
 pub const OUT_OF_SERVICE_TAINT: &str = "node.kubernetes.io/out-of-service";
 pub const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 pub const NO_SCALE_DOWN_ANNOTATION: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
+/// Keeps a value of [`EXCLUDE_LABEL`] that means false, while ours stands in for it.
+const EXCLUSION_WAS_ANNOTATION: &str = "offramp/exclusion-was";
+pub const DO_NOT_REPAIR: &str = "karpenter.sh/do-not-repair";
 /// With a name after it, another party's annotation that holds a node's drain or termination.
 pub const HOLD_PREFIX: &str = "hold.offramp/";
 
@@ -42,7 +45,7 @@ pub type Marks = BTreeSet<Mark>;
 
 enum Form {
     Cordon,
-    Label(&'static str),
+    Exclusion,
     Annotation(&'static str),
     Taint { key: &'static str, value: Option<&'static str>, effect: &'static str },
 }
@@ -57,7 +60,7 @@ const fn taint(key: &'static str) -> Form {
 const FORMS: [(Mark, &str, Form); 11] = [
     (Mark::Cordon, "cordon", Form::Cordon),
     (Mark::Retiring, "retiring", taint(RETIRING_TAINT)),
-    (Mark::Excluded, "excluded", Form::Label(EXCLUDE_LABEL)),
+    (Mark::Excluded, "excluded", Form::Exclusion),
     (
         Mark::OutOfService,
         "out-of-service",
@@ -76,24 +79,26 @@ impl Form {
     fn is_on(&self, node: &Node) -> bool {
         match *self {
             Self::Cordon => node.unschedulable,
-            Self::Label(key) => node.labels.contains_key(key),
+            Self::Exclusion => is_excluded(node),
             Self::Annotation(key) => node.annotations.contains_key(key),
             Self::Taint { key, .. } => node.has_taint(key),
         }
     }
 
     fn set(&self, node: &mut Node, on: bool) {
-        let set_entry = |entries: &mut crate::Labels, key: &str| {
-            if on {
-                entries.insert(key.into(), "true".into())
-            } else {
-                entries.remove(key)
-            };
-        };
         match *self {
             Self::Cordon => node.unschedulable = on,
-            Self::Label(key) => set_entry(&mut node.labels, key),
-            Self::Annotation(key) => set_entry(&mut node.annotations, key),
+            Self::Exclusion if on => {
+                let was = node.labels.insert(EXCLUDE_LABEL.into(), "true".into());
+                node.annotations.extend(was.map(|was| (EXCLUSION_WAS_ANNOTATION.into(), was)));
+            }
+            Self::Exclusion => {
+                node.labels.remove(EXCLUDE_LABEL);
+                let was = node.annotations.remove(EXCLUSION_WAS_ANNOTATION);
+                node.labels.extend(was.map(|was| (EXCLUDE_LABEL.into(), was)));
+            }
+            Self::Annotation(key) if on => drop(node.annotations.insert(key.into(), "true".into())),
+            Self::Annotation(key) => drop(node.annotations.remove(key)),
             Self::Taint { key, value, effect } if on => node.taints.push(Taint {
                 key: key.into(),
                 value: value.map(Into::into),
@@ -166,6 +171,15 @@ pub fn holds(node: &Node) -> impl Iterator<Item = (&str, HeldStep)> {
     })
 }
 
+/// The service controller keeps a node in its load balancers if the label's value is one of Go's words for false.
+pub fn is_excluded(node: &Node) -> bool {
+    node.labels.get(EXCLUDE_LABEL).is_some_and(|value| !matches!(&**value, "0" | "f" | "F" | "false" | "False" | "FALSE"))
+}
+
+pub fn vetoes_repair(node: &Node) -> bool {
+    node.annotations.get(DO_NOT_REPAIR).is_some_and(|value| value.eq_ignore_ascii_case("true"))
+}
+
 pub fn cordoned_by_another(node: &Node) -> bool {
     node.unschedulable && !ours(node).contains(&Mark::Cordon) && !is_in_impaired_zone(node)
 }
@@ -208,6 +222,14 @@ mod tests {
         let marked = with_marks(&node, &every_mark()).unwrap();
         assert!(cordoned_by_another(&marked));
         assert_eq!(do_not_disrupt(&marked), Some(NO_SCALE_DOWN_ANNOTATION));
+        assert_eq!(with_marks(&marked, &Marks::new()), Some(node));
+    }
+
+    #[test]
+    fn an_exclusion_label_that_says_false_is_overwritten_and_then_restored() {
+        let node = Node { labels: [(EXCLUDE_LABEL.into(), "False".into())].into(), ..Node::default() };
+        let marked = with_marks(&node, &every_mark()).unwrap();
+        assert_eq!(marked.labels[EXCLUDE_LABEL], "true");
         assert_eq!(with_marks(&marked, &Marks::new()), Some(node));
     }
 

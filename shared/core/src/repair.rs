@@ -4,8 +4,9 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::{
     account::{Instance, InstanceStatus},
-    objects::Node,
-    policy::{ConditionPreset, Rules},
+    minutes,
+    objects::{Node, NodeCondition},
+    policy::{ConditionPreset, ConditionRule, RepairRules, Rules},
     record::{Outcome, Record},
     seconds,
 };
@@ -29,23 +30,20 @@ pub struct UnhealthyCondition {
 }
 
 impl ConditionPreset {
-    /// Condition types, and the status at which they are unhealthy.
-    fn conditions(self) -> (&'static [&'static str], &'static str) {
-        match self {
-            Self::NodeProblemDetector => (
-                &["KernelDeadlock", "ReadonlyFilesystem", "ContainerRuntimeUnhealthy", "KubeletUnhealthy"],
+    fn toleration(self, condition: &NodeCondition, usual: SignedDuration) -> Option<SignedDuration> {
+        match (self, condition.kind.as_str(), condition.status.as_str()) {
+            (
+                Self::NodeProblemDetector,
+                "KernelDeadlock" | "ReadonlyFilesystem" | "ContainerRuntimeUnhealthy" | "KubeletUnhealthy",
                 "True",
-            ),
-            Self::EksNodeMonitoringAgent => (
-                &[
-                    "KernelReady",
-                    "ContainerRuntimeReady",
-                    "NetworkingReady",
-                    "StorageReady",
-                    "AcceleratedHardwareReady",
-                ],
+            ) => Some(usual),
+            (Self::EksNodeMonitoringAgent, "AcceleratedHardwareReady", "False") => Some(minutes(10)),
+            (
+                Self::EksNodeMonitoringAgent,
+                "KernelReady" | "ContainerRuntimeReady" | "NetworkingReady" | "StorageReady",
                 "False",
-            ),
+            ) => Some(minutes(30)),
+            _ => None,
         }
     }
 }
@@ -103,24 +101,34 @@ pub fn unhealthy_conditions(
                 tolerated_for: repair.after.0,
             }
         });
-    let listed = repair.conditions.iter().map(|rule| (rule.kind.as_str(), rule.status.as_str(), rule.after));
-    let preset = repair.presets.iter().map(|preset| preset.conditions());
-    let preset = preset.flat_map(|(kinds, status)| kinds.iter().map(move |kind| (*kind, status, None)));
-    let preset = preset.filter(|(kind, ..)| !repair.conditions.iter().any(|rule| rule.kind == *kind));
-    let conditions = listed.chain(preset).filter_map(|(kind, status, after)| {
-        let condition = node.condition(kind).filter(|condition| condition.status == status)?;
-        let tolerated_for = after.unwrap_or(repair.after).0;
-        let due_at = condition.since.unwrap_or(now) + tolerated_for;
+    let conditions = node.conditions.iter().filter_map(|condition| {
+        let tolerated_for = toleration(condition, repair)?;
+        let reason = condition.reason.as_ref().map(|reason| format!(" ({reason})")).unwrap_or_default();
         Some(UnhealthyCondition {
             key: CONDITION,
-            detail: format!("{kind} is {status}"),
-            due_at,
+            detail: format!("{} is {}{reason}", condition.kind, condition.status),
+            due_at: condition.since.unwrap_or(now) + tolerated_for,
             tolerated_for,
         })
     });
     let mut unhealthy_conditions: Vec<_> = not_ready.into_iter().chain(impaired).chain(conditions).collect();
     unhealthy_conditions.sort_by_key(|unhealthy| unhealthy.due_at);
     unhealthy_conditions
+}
+
+/// How long the condition is tolerated. `None`: it is no fault. The rules for its type replace any preset's.
+fn toleration(condition: &NodeCondition, repair: &RepairRules) -> Option<SignedDuration> {
+    let of_type = || repair.conditions.iter().filter(|rule| rule.kind == condition.kind);
+    let lists_reason = |rule: &&ConditionRule| condition.reason.iter().any(|reason| rule.reasons.contains(reason));
+    let mut rules: Vec<_> = of_type().filter(lists_reason).collect();
+    if rules.is_empty() {
+        rules.extend(of_type().filter(|rule| rule.reasons.is_empty()));
+    }
+    if rules.is_empty() {
+        return repair.presets.iter().find_map(|preset| preset.toleration(condition, repair.after.0));
+    }
+    let matching = rules.into_iter().filter(|rule| rule.status == condition.status);
+    matching.map(|rule| rule.after.unwrap_or(repair.after).0).min()
 }
 
 /// How many of a group's instances have failed to join since one last did.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     InstanceId,
-    account::{Target, TargetState},
+    account::{CLASSIC_PREFIX, Target, TargetState},
     seconds,
 };
 
@@ -59,7 +59,10 @@ impl TrafficReading {
         leaving: &BTreeSet<InstanceId>,
         registered_by_group: impl Fn(&InstanceId) -> bool,
     ) {
-        let name = || Some(format!("target group {}", arn.split('/').nth(1).unwrap_or(arn)));
+        let name = || Some(match arn.strip_prefix(CLASSIC_PREFIX) {
+            Some(name) => format!("Classic Load Balancer {name}"),
+            None => format!("target group {}", arn.split('/').nth(1).unwrap_or(arn)),
+        });
         let stays = |it: &&Target| it.state == TargetState::Healthy && !leaving.contains(&it.instance);
         let staying = targets.iter().filter(stays).count();
         for target in targets {

@@ -72,7 +72,7 @@ pub fn serve<F: Function>() -> ExitCode {
 }
 
 async fn run<F: Function>(settings: Settings, variables: &Variables) -> Result<(), lambda_runtime::Error> {
-    let function = F::new(Context::new(settings, Account::load(None, None).await?), variables)?;
+    let function = F::new(Context::new(settings, Account::from_environment().await?), variables)?;
     if variables.optional("AWS_LAMBDA_RUNTIME_API", |_| Ok(()))?.is_none() {
         return Err("AWS_LAMBDA_RUNTIME_API is not set; this program runs only as a Lambda function".into());
     }

@@ -96,7 +96,7 @@ fn import(world: &mut World, script: &Script, mut snapshot: Snapshot) {
     let pools: BTreeSet<_> = of_karpenter.iter().map(|(_, node)| &node.labels[KARPENTER_POOL]).collect();
     // A dump has no NodePools, so each gets Karpenter's default budget.
     let budgets = vec![PoolBudget { nodes: "10%".into(), ..PoolBudget::default() }];
-    let pools = pools.into_iter().map(|name| NodePool { name: name.clone(), budgets: budgets.clone() });
+    let pools = pools.into_iter().map(|name| NodePool { replicas: None, name: name.clone(), budgets: budgets.clone() });
     world.cluster.edit(|cluster| cluster.node_pools.extend(pools));
     for (id, node) in of_karpenter {
         let cluster = &world.scope.cluster;

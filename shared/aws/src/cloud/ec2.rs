@@ -1,6 +1,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
-use aws_sdk_ec2::types::{self, Filter, InstanceStateName, SummaryStatus};
+use aws_sdk_ec2::types::{self, Filter, InstanceMetadataTagsState, InstanceStateName, SummaryStatus};
 use offramp_core::{
     InstanceId, Timestamp,
     account::{Group, Instance, InstanceState, InstanceStatus, LaunchSource, LaunchTemplate, ScheduledEvent},
@@ -95,6 +95,7 @@ fn instance(call: Call, found: types::Instance) -> Option<Instance> {
         private_dns_name: non_empty(found.private_dns_name),
         tags: tags.filter_map(|tag| Some((tag.key?, tag.value.unwrap_or_default()))).collect(),
         image: found.image_id,
+        tags_in_metadata: found.metadata_options.and_then(|it| it.instance_metadata_tags) == Some(InstanceMetadataTagsState::Enabled),
         operated_by_aws: found.operator.and_then(|operator| operator.managed).unwrap_or(false),
     })
 }

@@ -2,6 +2,7 @@
 
 mod autoscaling;
 mod balancing;
+mod classic;
 mod ec2;
 mod group;
 mod oddities;
@@ -22,7 +23,7 @@ pub(crate) use oddities::UnsizedGroups;
 use offramp_core::{
     InstanceId, SignedDuration,
     account::{
-        Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, Launch, LaunchTemplate,
+        Activity, CLASSIC_PREFIX, ClusterState, Group, HookResult, Instance, InstanceStatus, Launch, LaunchTemplate,
         LifecycleHook, Member, Target, ZonalShift,
     },
     ownership::TagMatch,
@@ -159,11 +160,17 @@ impl Cloud for AwsCloud {
     }
 
     async fn target_groups(&self) -> Result<Vec<String>> {
-        balancing::target_groups(&self.account, self.vpc.get_or_try_init(|| self.read_vpc()).await?).await
+        let vpc = self.vpc.get_or_try_init(|| self.read_vpc()).await?;
+        let (groups, classic) =
+            futures::try_join!(balancing::target_groups(&self.account, vpc), classic::load_balancers(&self.account, vpc))?;
+        Ok([groups, classic].concat())
     }
 
     async fn targets(&self, target_group: &str) -> Result<Vec<Target>> {
-        balancing::targets(&self.account, target_group).await
+        match target_group.strip_prefix(CLASSIC_PREFIX) {
+            Some(name) => classic::targets(&self.account, name).await,
+            None => balancing::targets(&self.account, target_group).await,
+        }
     }
 
     async fn heartbeat(&self, hook: &HookCall) -> Result<HookState> {

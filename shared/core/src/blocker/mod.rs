@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::objects::{ObjectName, Owner, Pdb, Pod};
+use crate::objects::{ObjectName, Owner, Pdb, Pod, PodBrief};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -51,6 +51,7 @@ pub enum Reason {
     CallRefused,
     // These pass by themselves.
     PdbProgressing,
+    OperatorMoving,
     EvictionFailed,
     Throttled,
     NamespaceTerminating,
@@ -134,6 +135,9 @@ pub struct PdbFacts {
     pub healthy: u32,
     pub desired_healthy: u32,
     pub allowed: u32,
+    /// Its controller cannot count its pods, so the counts are out of date.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub sync_failed: bool,
 }
 
 impl From<&Pdb> for PdbFacts {
@@ -150,6 +154,7 @@ impl From<&Pdb> for PdbFacts {
             healthy: pdb.healthy,
             desired_healthy: pdb.desired_healthy,
             allowed: pdb.allowed,
+            sync_failed: pdb.sync_failure.is_some(),
         }
     }
 }
@@ -187,6 +192,18 @@ impl Blocker {
 
     pub fn on(pod: &Pod, reason: Reason) -> Self {
         Self { pod: Some(pod.name.clone()), owner: pod.owner.clone(), ..Self::new(reason) }
+    }
+
+    /// The pod's annotation asks not to disrupt it now.
+    pub fn by_annotation(pod: &Pod, now: Timestamp) -> Option<Self> {
+        let blocker = Self::on(pod, Reason::DoNotDisrupt).about(pod.protected_by(now)?);
+        Some(pod.protected_until.into_iter().fold(blocker, |blocker, at| blocker.then(Step::Evict, at)))
+    }
+
+    /// The pod's annotation keeps its node from being chosen now.
+    pub fn on_node_of(pod: &PodBrief, now: Timestamp) -> Option<Self> {
+        let blocker = Self { pod: Some(pod.name.clone()), ..Self::new(Reason::DoNotDisrupt).about(pod.protected_by(now)?) };
+        Some(pod.protected_until.into_iter().fold(blocker, |blocker, at| blocker.then(Step::Start, at)))
     }
 
     #[must_use]

@@ -58,6 +58,7 @@ impl Blocker {
             Reason::GroupSuspended => format!("the group's {detail} process is suspended"),
             Reason::CallRefused => format!("a call was refused{aside}"),
             Reason::PdbProgressing => format!("{pod} waits its turn under {pdbs}"),
+            Reason::OperatorMoving => format!("{pod} waits for its operator to move it{aside}"),
             Reason::EvictionFailed => format!("the eviction of {pod} failed and will be tried again{aside}"),
             Reason::Throttled => format!("the API server is throttling the eviction of {pod}"),
             Reason::NamespaceTerminating => format!("{pod} goes with its namespace, which is being deleted"),
@@ -174,6 +175,11 @@ impl Blocker {
 
     /// More replicas help only against a `minAvailable` that they can exceed.
     fn fix_for_pinned_pod(&self) -> String {
+        if self.pdbs.iter().any(|pdb| pdb.sync_failed || pdb.expected == 0) {
+            return "give the PDB a whole number in `minAvailable`, the only rule that needs no scale, or narrow \
+                    its selector"
+                .to_owned();
+        }
         let replicas_help =
             self.pdbs.iter().all(|pdb| pdb.rule.starts_with("minAvailable") && !pdb.rule.ends_with("100%"));
         match (replicas_help, self.is_of_deployment()) {
@@ -222,6 +228,9 @@ impl fmt::Display for Step {
 impl fmt::Display for PdbFacts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { name, rule, expected, healthy, desired_healthy, .. } = self;
+        if self.sync_failed {
+            return write!(f, "PDB {name} ({rule}; SyncFailed)");
+        }
         write!(f, "PDB {name} ({rule}; {healthy} of {expected} healthy, needs {desired_healthy})")
     }
 }

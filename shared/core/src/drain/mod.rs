@@ -22,6 +22,10 @@ const LAST_CALL_MARGIN: SignedDuration = seconds(10);
 /// A pod that is deleted at last call stops this long before the deadline, so that its end is seen.
 const STOP_MARGIN: SignedDuration = seconds(3);
 
+/// How often an eviction is asked for under a PDB that never allows one. Admission webhooks see it before the PDB
+/// does, and some operators move a pod only then.
+const ASK_EVERY: SignedDuration = seconds(30);
+
 /// The rules of one drain at one moment.
 #[derive(Debug, Clone, Copy)]
 pub struct Terms {
@@ -86,6 +90,8 @@ pub struct Round {
     /// Lanes run side by side. Pods under one PDB share a lane, since parallel evictions contend for it.
     pub lanes: Vec<Vec<Pod>>,
     pub deletions: Vec<Deletion>,
+    /// Some of its evictions are sure to be refused by a PDB; see [`ASK_EVERY`].
+    pub asks_operators: bool,
     /// When time alone will change this plan.
     pub replan_at: Option<Timestamp>,
 }
@@ -134,7 +140,18 @@ impl EvictionPlanner<'_> {
             if is_closed || retry_at.is_some_and(|at| self.terms.now < at) {
                 let has_just_failed = self.attempts.get(&pod.uid).is_some_and(|attempt| attempt.was_deletion)
                     && retry_at.is_some_and(|at| self.terms.now < at);
-                round.deletions.extend(self.deletion(pod).filter(|_| !has_just_failed));
+                let is_to_ask = is_closed
+                    && pdb.is_some_and(Pdb::never_allows)
+                    && retry_at.is_none_or(|at| self.terms.now >= at)
+                    && self.drain.asked_at.is_none_or(|at| !(at..at + ASK_EVERY).contains(&self.terms.now));
+                match self.deletion(pod) {
+                    Some(deletion) => round.deletions.extend((!has_just_failed).then_some(deletion)),
+                    None if is_to_ask => {
+                        round.asks_operators = true;
+                        round.lanes.push(vec![pod.clone()]);
+                    }
+                    None => {}
+                }
             } else if let Some(pdb) = pdb {
                 lanes_by_pdb.entry(&pdb.name).or_default().push(pod.clone());
             } else {
@@ -151,7 +168,10 @@ impl EvictionPlanner<'_> {
         let first_order = self.first_order();
         let blocker = |pod: &Pod| {
             let refusal = self.attempts.get(&pod.uid).map(|attempt| &attempt.refusal);
-            let obstacle = surroundings.obstacle(pod, refusal);
+            let obstacle = surroundings.obstacle(pod, refusal).map(|obstacle| {
+                let has_time = self.drain.gives_operators_time(self.terms.now);
+                surroundings.awaits_operator(pod, &obstacle).filter(|_| has_time).unwrap_or(obstacle)
+            });
             // A PDB that holds a last Ready pod too has more to say.
             let is_said_better = |blocker: &Blocker| {
                 matches!(blocker.reason, Reason::LastReadyPod | Reason::ReplicaStarting)
@@ -191,8 +211,8 @@ impl EvictionPlanner<'_> {
         let honours_annotation = self.terms.honours_do_not_disrupt
             && !self.terms.teardown
             && !(last_call_at.is_some() && self.has_last_call(pod));
-        if let Some(key) = pod.do_not_disrupt.as_ref().filter(|_| honours_annotation) {
-            return Some(Blocker::on(pod, Reason::DoNotDisrupt).about(key));
+        if let Some(blocker) = Blocker::by_annotation(pod, self.terms.now).filter(|_| honours_annotation) {
+            return Some(blocker);
         }
         // Evicting a pod that will be replaced right here is worth it once more, so that it stops cleanly.
         if last_call_at.is_some_and(|at| pod.created_at + seconds(1) <= at) {
@@ -317,7 +337,7 @@ pub fn extra_replica_objection(
         Amount::Percent(_) => needed.rounded_up(pdb.expected as usize + 1) <= pdb.expected as usize,
     });
     [
-        (!would_open, "one more replica would not open the PDB"),
+        (!would_open || pdb.sync_failure.is_some(), "one more replica would not open the PDB"),
         (is_autoscaled, "a HorizontalPodAutoscaler owns its replica count"),
         (deployment.rolling_out, "it is paused or in the middle of a rollout"),
         (deployment.extra_replica_note.is_some(), "it has an extra replica for another node already"),

@@ -1,12 +1,14 @@
 //! What counts as a drain's progress, and which pods only came back.
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use super::ignores_cordon;
 use crate::{objects::Pod, record::Drain, seconds};
 
 /// How often one owner's pods are evicted for coming back to the cordoned node.
 pub(super) const MAX_RETURNS: u32 = 3;
+/// How long an operator has to move a pod before its PDB or webhook calls for a person.
+const OPERATORS_TIME: SignedDuration = seconds(600);
 const KEPT_OWNERS: usize = 100;
 const NAMED_PODS: usize = 10;
 
@@ -25,6 +27,10 @@ impl Drain {
         if !self.last_call {
             self.progress_at = now;
         }
+    }
+
+    pub fn gives_operators_time(&self, now: Timestamp) -> bool {
+        now < self.progress_at + OPERATORS_TIME
     }
 
     /// It was made after the cordon, and came here all the same.

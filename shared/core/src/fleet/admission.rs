@@ -12,7 +12,7 @@ use crate::{
     account::Group,
     blocker::{Blocker, Reason, Step},
     marks, minutes,
-    objects::{Host, Pod},
+    objects::{Host, Node, Pod},
     policy::{LocalVolumes, Mode, RepairAction, Window},
     record::{Cause, CauseKind, EntryKind, Outcome, Status, Surge, SurgeState, URGENT_FOR},
     repair::NO_NODE,
@@ -211,7 +211,7 @@ impl Round<'_> {
     /// What the policy says of this kind of cause.
     fn by_cause(&mut self, records: &Records, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
         let (now, rules) = (self.fleet.now, &machine.rules);
-        let by_mode = |mode, setting| match mode {
+        let by_mode = |mode, setting: &str| match mode {
             Mode::Ignore => Some(Blocker::new(Reason::SwitchedOff).about(setting)),
             Mode::Report => Some(Blocker::new(Reason::ReportOnly).about(setting)),
             Mode::Act => None,
@@ -221,12 +221,19 @@ impl Round<'_> {
         };
         match cause.kind {
             CauseKind::Repair => {
-                not_before(cause.deadline).or(by_mode(rules.repair.mode, "repair.mode")).map(Into::into)
+                let veto = machine.node.filter(|node| marks::vetoes_repair(node));
+                let veto = veto.map(|_| Blocker::new(Reason::DoNotDisrupt).about(marks::DO_NOT_REPAIR));
+                not_before(cause.deadline).or(by_mode(rules.repair.mode, "repair.mode")).or(veto).map(Into::into)
             }
             CauseKind::Health => {
-                let (mode, before) = rules.health.for_code(cause.detail.as_deref().unwrap_or_default());
+                let code = cause.detail.as_deref().unwrap_or_default();
+                let (mode, before) = rules.health.for_code(code);
+                let setting = match mode == rules.health.mode {
+                    true => "health.mode".to_owned(),
+                    false => format!("the mode of {code} in health.events"),
+                };
                 let due_at = cause.deadline.zip(before).map(|(opens, before)| opens - before.0);
-                by_mode(mode, "health.mode").or(not_before(due_at)).map(Into::into)
+                by_mode(mode, &setting).or(not_before(due_at)).map(Into::into)
             }
             CauseKind::Rebalance => {
                 self.advice_is_only_reported(records, machine, cause).map(Verdict::OnlyReport)
@@ -349,15 +356,13 @@ impl Round<'_> {
             None if !node.is_ready() => return None,
             None => {
                 let Some(pods) = &self.fleet.readings.pods else { return Some(Verdict::Unknown) };
-                let (pod, key) = pods.marked_pod(&node.name)?;
-                Blocker { pod: Some(pod.clone()), ..Blocker::new(Reason::DoNotDisrupt).about(key) }
+                pods.marked_pod(&node.name)?.clone()
             }
         };
         let overridden_at =
             cause.deadline.filter(|opens| cause.kind == CauseKind::Health && *opens > cause.at);
-        Some(
-            overridden_at.map_or(marked.clone(), |opens| marked.then(Step::Start, opens - URGENT_FOR)).into(),
-        )
+        let starts_at = overridden_at.map(|opens| opens - URGENT_FOR).into_iter().chain(marked.next.map(|next| next.at));
+        Some(starts_at.min().into_iter().fold(marked, |marked, at| marked.then(Step::Start, at)).into())
     }
 
     /// The wait begins when the node's turn has come, and is spent in the queue, where it uses no budget.
@@ -412,21 +417,30 @@ impl Round<'_> {
         self.surges.iter().any(counts_on_it).then(|| Blocker::new(Reason::NotDue).about(why))
     }
 
+    fn by_node_pool(&self, name: &str, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
+        if machine.node.is_some_and(Node::is_disrupted_by_karpenter) {
+            return Some(Blocker::new(Reason::GroupUpdating).about("Karpenter's own replacement of this node").into());
+        }
+        // Karpenter's budgets hold neither a Node that someone deletes nor scheduled maintenance.
+        if cause.kind == CauseKind::Manual || cause.is_urgent(self.fleet.now) {
+            return None;
+        }
+        let Some(pools) = &self.fleet.readings.pools else { return Some(Verdict::Unknown) };
+        let (pool, usage) = (pools.iter().find(|pool| pool.name == name), self.ledger.of(machine));
+        if cause.kind == CauseKind::Empty && pool.is_some_and(|pool| pool.replicas.is_some()) {
+            return Some(Blocker::new(Reason::MinimumSize).about(name).into());
+        }
+        let is_going = |node: &Node| node.deleting || node.is_disrupted_by_karpenter();
+        let going = self.fleet.machines.values().filter(|it| it.pool() == Some(name) && it.node.is_some_and(is_going));
+        let others_out = if machine.is_ready() { usage.unavailable + going.count() } else { 0 };
+        let allowed = pool.map_or(0, |pool| pool.allowance(usage.nodes, cause.kind, self.fleet.now));
+        (usage.retiring + usage.emptying + others_out >= allowed).then(|| Blocker::new(Reason::PoolBudget).about(name).into())
+    }
+
     fn by_limits(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
         let usage = self.ledger.of(machine);
-        if let Some(name) = machine.owner().node_pool() {
-            let Some(pools) = &self.fleet.readings.pools else { return Some(Verdict::Unknown) };
-            let deleting = self
-                .fleet
-                .machines
-                .values()
-                .filter(|m| m.pool() == Some(name) && m.node.is_some_and(|n| n.deleting));
-            let others_out = if machine.is_ready() { usage.unavailable + deleting.count() } else { 0 };
-            let pool = pools.iter().find(|pool| pool.name == name);
-            let allowed = pool.map_or(0, |pool| pool.allowance(usage.nodes, cause.kind, self.fleet.now));
-            if usage.retiring + usage.emptying + others_out >= allowed {
-                return Some(Blocker::new(Reason::PoolBudget).about(name).into());
-            }
+        if let Some(verdict) = machine.owner().node_pool().and_then(|name| self.by_node_pool(name, machine, cause)) {
+            return Some(verdict);
         }
         if cause.kind != CauseKind::Empty {
             return self.fleet.budget_blocker(&self.ledger, machine, cause.kind).map(Into::into);

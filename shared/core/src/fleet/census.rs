@@ -7,44 +7,49 @@ use jiff::Timestamp;
 use super::Machines;
 use crate::{
     blocker::{Blocker, Reason, Step},
-    objects::{ObjectName, PodBrief},
+    objects::PodBrief,
     policy::{PodAction, Rules},
 };
 
-/// By node, for those that have any pod that would have to leave.
+/// By node, for those that have any pod that would have to leave or asks not to be disrupted.
 #[derive(Debug, Default)]
 pub struct PodCensus(HashMap<String, Residents>);
 
 #[derive(Debug, Default)]
 struct Residents {
-    marked: Option<(ObjectName, String)>,
+    must_leave: bool,
+    /// Of the pod that is protected longest.
+    marked: Option<Blocker>,
     to_complete: Vec<PodBrief>,
 }
 
 impl PodCensus {
     /// Returns what takes each pod into this census.
-    pub fn counter<'a>(&'a mut self, machines: &'a Machines<'_>) -> impl FnMut(PodBrief) + Send + 'a {
+    pub fn counter<'a>(&'a mut self, machines: &'a Machines<'_>, now: Timestamp) -> impl FnMut(PodBrief) + Send + 'a {
         let rules =
             machines.values().filter_map(|machine| Some((machine.node?.name.as_str(), &*machine.rules)));
         let rules: HashMap<&str, &Rules> = rules.collect();
         move |pod| {
-            if pod.belongs_to_node {
+            let marked = Blocker::on_node_of(&pod, now);
+            if pod.belongs_to_node && marked.is_none() {
                 return;
             }
             let action = rules.get(pod.node.as_str()).map(|rules| rules.treatment_of_brief(&pod).action);
-            let to_complete = (action == Some(PodAction::WaitForCompletion)).then(|| pod.clone());
+            let to_complete = (action == Some(PodAction::WaitForCompletion) && !pod.belongs_to_node).then(|| pod.clone());
             let residents = self.0.entry(pod.node).or_default();
-            residents.marked = residents.marked.take().or(pod.do_not_disrupt.map(|key| (pod.name, key)));
+            let ends_at = |blocker: &Blocker| blocker.next.map_or(Timestamp::MAX, |next| next.at);
+            residents.marked = marked.into_iter().chain(residents.marked.take()).max_by_key(ends_at);
+            residents.must_leave |= !pod.belongs_to_node;
             residents.to_complete.extend(to_complete);
         }
     }
 
     pub fn is_empty(&self, node: &str) -> bool {
-        !self.0.contains_key(node)
+        self.0.get(node).is_none_or(|residents| !residents.must_leave)
     }
 
-    /// A pod that asks not to be disrupted, and the annotation with which it does.
-    pub fn marked_pod(&self, node: &str) -> Option<&(ObjectName, String)> {
+    /// The blocker of a pod that asks not to be disrupted.
+    pub fn marked_pod(&self, node: &str) -> Option<&Blocker> {
         self.0.get(node)?.marked.as_ref()
     }
 

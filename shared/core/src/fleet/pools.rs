@@ -15,7 +15,11 @@ impl NodePool {
         if self.budgets.is_empty() {
             return Amount::Percent(10).rounded_up(nodes);
         }
-        let reason = if cause == CauseKind::Empty { "Empty" } else { "Drifted" };
+        let reason = match cause {
+            CauseKind::Empty => "Empty",
+            CauseKind::Repair => "Unhealthy",
+            _ => "Drifted",
+        };
         let allows = |budget: &PoolBudget| match (budget.is_active(now), budget.nodes.parse::<Amount>()) {
             (Some(false), _) => usize::MAX,
             (Some(true), Ok(amount)) => amount.rounded_up(nodes),
@@ -108,7 +112,7 @@ mod tests {
             duration: Some(minutes(480)),
         };
         let budgets = vec![PoolBudget { nodes: "25%".into(), ..PoolBudget::default() }, freeze];
-        NodePool { name: "default".into(), budgets }.allowance(10, CauseKind::Empty, at.parse().unwrap())
+        NodePool { replicas: None, name: "default".into(), budgets }.allowance(10, CauseKind::Empty, at.parse().unwrap())
     }
 
     #[test]

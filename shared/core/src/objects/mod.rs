@@ -2,20 +2,24 @@
 
 pub mod json;
 
+mod neighbours;
 mod node;
 mod pod;
+mod pod_index;
 mod selector;
 mod volume;
 mod workload;
 
 use std::fmt;
 
+pub use neighbours::{Neighbours, PodsInDomain, Topology};
 pub use node::{
     KARPENTER_POOL, NODE_GROUP_LABEL, Node, NodeCondition, NodePool, PoolBudget, Taint, ZONE_LABEL,
 };
 pub use pod::{
-    ACTION_ANNOTATION, Owner, Placement, Pod, PodBrief, PodPhase, Toleration, marked_do_not_disrupt,
+    ACTION_ANNOTATION, Owner, Placement, Pod, PodBrief, PodPhase, Toleration,
 };
+pub use pod_index::PodIndex;
 use schemars::JsonSchema;
 pub use selector::{Operator, Requirement, Selector};
 use serde::{Deserialize, Serialize};

@@ -45,6 +45,7 @@ pub struct NodeCondition {
     pub kind: String,
     /// `True`, `False` or `Unknown`.
     pub status: String,
+    pub reason: Option<String>,
     pub since: Option<Timestamp>,
 }
 
@@ -79,6 +80,11 @@ impl Node {
 
     pub fn has_taint(&self, key: &str) -> bool {
         self.taints.iter().any(|taint| taint.key == key)
+    }
+
+    /// Karpenter has chosen it, and deletes it once its replacement is up.
+    pub fn is_disrupted_by_karpenter(&self) -> bool {
+        self.has_taint("karpenter.sh/disrupted") || self.has_taint("karpenter.sh/disruption")
     }
 
     /// Taints that keep new pods away.
@@ -130,13 +136,15 @@ impl Node {
 pub struct NodePool {
     pub name: String,
     pub budgets: Vec<PoolBudget>,
+    /// A pool that has this keeps that many nodes, whatever the pods need.
+    pub replicas: Option<u32>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct PoolBudget {
     /// A count or a percentage, as written.
     pub nodes: String,
-    /// `Empty`, `Drifted` or `Underutilized`; none means all.
+    /// Such as `Empty`, `Drifted` or `Unhealthy`; none means all.
     pub reasons: Vec<String>,
     /// A cron line in UTC. With `duration`, it says when the budget applies.
     pub schedule: Option<String>,

@@ -4,7 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Detached, Node, ObjectName, Resources, Selector, Taint, WorkloadRef};
+use super::{Detached, Neighbours, Node, ObjectName, Resources, Selector, Taint, WorkloadRef};
 use crate::Labels;
 
 /// Says how to move a pod that no rule in the policy selects.
@@ -44,11 +44,15 @@ pub struct Pod {
     pub grace: SignedDuration,
     pub finalizers: Vec<String>,
     pub priority: i32,
-    /// The annotation that asks not to disrupt it; see [`marked_do_not_disrupt`].
+    /// How long its `preStop` hook sleeps, if that is all that the hook is known to do.
+    pub pre_stop_sleep: Option<SignedDuration>,
+    /// The key of the annotation that asks not to disrupt it; see [`Pod::protected_by`].
     pub do_not_disrupt: Option<String>,
+    /// When that annotation runs out, if it gives a duration.
+    pub protected_until: Option<Timestamp>,
     /// PersistentVolumeClaims in its namespace, those of ephemeral volumes included.
     pub claims: Vec<String>,
-    /// It has an emptyDir volume on disk.
+    /// It has an emptyDir volume on disk, and has not declared it disposable.
     pub local_data: bool,
     pub placement: Placement,
 }
@@ -70,6 +74,14 @@ pub struct Owner {
     pub name: String,
 }
 
+impl Owner {
+    /// It runs a pod on each node, which would come straight back if evicted: a DaemonSet, a kind that is named
+    /// after one, or Portworx's storage agent.
+    pub fn is_per_node(&self) -> bool {
+        self.kind.contains("DaemonSet") || self.kind == "StorageCluster"
+    }
+}
+
 impl fmt::Display for Owner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.kind, self.name)
@@ -84,6 +96,8 @@ pub struct Placement {
     pub affinity: Vec<Selector>,
     pub tolerations: Vec<Toleration>,
     pub requests: Resources,
+    /// `None`: it asks nothing of other pods. Few do, and a cluster's pods are many.
+    pub neighbours: Option<Box<Neighbours>>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -104,26 +118,68 @@ pub struct PodBrief {
     /// A DaemonSet or mirror pod.
     pub belongs_to_node: bool,
     pub do_not_disrupt: Option<String>,
+    pub protected_until: Option<Timestamp>,
     pub owner: Option<Owner>,
     pub labels: Labels,
     pub action: Option<String>,
     pub created_at: Timestamp,
 }
 
-/// The key of the annotation, ours, Karpenter's or Cluster Autoscaler's, that asks to leave a pod be.
-pub fn marked_do_not_disrupt(annotations: &Labels) -> Option<String> {
-    const MARKS: [(&str, &str); 4] = [
+/// Those of the annotations that Karpenter heeds on any pod, and ours.
+const ALSO_FOR_NODE_AGENTS: [&str; 2] = ["offramp/do-not-disrupt", KARPENTER_DO_NOT_DISRUPT];
+const KARPENTER_DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
+
+/// The key of the annotation, ours, Karpenter's or Cluster Autoscaler's, that asks to leave a pod be, and when it
+/// runs out. A duration counts from the pod's start.
+pub(super) fn do_not_disrupt(
+    annotations: &Labels,
+    started_at: Option<Timestamp>,
+) -> (Option<String>, Option<Timestamp>) {
+    const LASTING: [(&str, &str); 5] = [
         ("offramp/do-not-disrupt", "true"),
-        ("karpenter.sh/do-not-disrupt", "true"),
+        (KARPENTER_DO_NOT_DISRUPT, "true"),
         ("karpenter.sh/do-not-evict", "true"),
         ("cluster-autoscaler.kubernetes.io/safe-to-evict", "false"),
+        ("cluster-autoscaler.kubernetes.io/safe-to-evict", "on-completion"),
     ];
-    let set =
+    let is_set =
         |(key, value): &(&str, &str)| annotations.get(*key).is_some_and(|v| v.eq_ignore_ascii_case(value));
-    MARKS.into_iter().find(set).map(|(key, _)| key.to_owned())
+    if let Some((key, _)) = LASTING.into_iter().find(is_set) {
+        return (Some(key.to_owned()), None);
+    }
+    let duration = annotations.get(KARPENTER_DO_NOT_DISRUPT).and_then(|text| text.parse::<SignedDuration>().ok());
+    match duration.filter(SignedDuration::is_positive) {
+        Some(duration) => (
+            Some(KARPENTER_DO_NOT_DISRUPT.to_owned()),
+            started_at.map(|at| at + crate::drain::bounded(duration)),
+        ),
+        None => (None, None),
+    }
+}
+
+fn protection(key: Option<&str>, until: Option<Timestamp>, is_agent: bool, now: Timestamp) -> Option<&str> {
+    key.filter(|key| until.is_none_or(|until| now < until) && (!is_agent || ALSO_FOR_NODE_AGENTS.contains(key)))
+}
+
+impl PodBrief {
+    /// As [`Pod::protected_by`].
+    pub fn protected_by(&self, now: Timestamp) -> Option<&str> {
+        protection(self.do_not_disrupt.as_deref(), self.protected_until, self.belongs_to_node, now)
+    }
 }
 
 impl Pod {
+    /// The key of the annotation that asks not to disrupt it now. On a node's agent, it keeps the node from being
+    /// chosen.
+    pub fn protected_by(&self, now: Timestamp) -> Option<&str> {
+        protection(self.do_not_disrupt.as_deref(), self.protected_until, self.belongs_to_node(), now)
+    }
+
+    /// Its controller is a custom resource.
+    pub fn is_operators(&self) -> bool {
+        self.owner.is_some() && !matches!(&*self.owner_api_version, "" | "v1" | "apps/v1" | "batch/v1")
+    }
+
     pub fn is_finished(&self) -> bool {
         matches!(self.phase, PodPhase::Succeeded | PodPhase::Failed)
     }
@@ -133,7 +189,7 @@ impl Pod {
     }
 
     pub fn belongs_to_node(&self) -> bool {
-        self.mirror || self.owner.as_ref().is_some_and(|owner| owner.kind == "DaemonSet")
+        self.mirror || self.owner.as_ref().is_some_and(Owner::is_per_node)
     }
 
     /// A drain is not over while this pod is there.
@@ -172,9 +228,11 @@ impl Pod {
         [Detached::HASH_LABEL, "controller-revision-hash"].iter().find_map(|key| self.labels.get(*key))
     }
 
-    /// `system-cluster-critical` or above.
+    /// Other pods may need it while they stop: it is `system-cluster-critical` or above, or an operator runs it on
+    /// cordoned nodes too, as it would an agent.
     pub fn is_critical(&self) -> bool {
-        self.priority >= 2_000_000_000
+        let names_cordon = |it: &Toleration| it.key.as_deref() == Some("node.kubernetes.io/unschedulable");
+        self.priority >= 2_000_000_000 || (self.is_operators() && self.placement.tolerations.iter().any(names_cordon))
     }
 
     pub fn claim_names(&self) -> impl Iterator<Item = ObjectName> {
@@ -187,6 +245,7 @@ impl Pod {
             node: self.node.clone().filter(|_| !self.is_finished())?,
             belongs_to_node: self.belongs_to_node(),
             do_not_disrupt: self.do_not_disrupt.clone(),
+            protected_until: self.protected_until,
             owner: self.owner.clone(),
             labels: self.labels.clone(),
             action: self.action.clone(),
@@ -204,13 +263,18 @@ impl Placement {
         })
     }
 
-    /// Whether the node, if empty, could take the pod. Constraints that are not modelled count as met.
+    /// Whether its node selector and node affinity allow the node.
+    pub fn selects(&self, node: &Node) -> bool {
+        self.node_selector.iter().all(|(key, value)| node.labels.get(key) == Some(value))
+            && (self.affinity.is_empty() || self.affinity.iter().any(|term| term.matches_node(node)))
+    }
+
+    /// Whether the node, if empty, could take the pod. Its neighbours are not looked at.
     pub fn fits(&self, node: &Node) -> bool {
         let has_room = |(resource, wanted): (&String, &i64)| {
             *wanted <= node.allocatable.get(resource).copied().unwrap_or(0)
         };
-        self.node_selector.iter().all(|(key, value)| node.labels.get(key) == Some(value))
-            && (self.affinity.is_empty() || self.affinity.iter().any(|term| term.matches(&node.labels)))
+        self.selects(node)
             && node.hard_taints().all(|taint| self.tolerates(taint))
             && self.requests.iter().all(has_room)
     }

@@ -1,3 +1,4 @@
+use super::Node;
 use crate::Labels;
 
 /// A label selector, or one term of a node affinity. With no requirements it matches everything.
@@ -34,6 +35,12 @@ impl Selector {
 
     pub fn matches(&self, labels: &Labels) -> bool {
         self.0.iter().all(|requirement| requirement.holds(labels.get(&requirement.key)))
+    }
+
+    /// For a term of a node affinity, whose `matchFields` can ask for a name.
+    pub fn matches_node(&self, node: &Node) -> bool {
+        let value = |key: &String| if key == "metadata.name" { Some(&node.name) } else { node.labels.get(key) };
+        self.0.iter().all(|requirement| requirement.holds(value(&requirement.key)))
     }
 }
 

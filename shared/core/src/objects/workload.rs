@@ -88,9 +88,23 @@ pub struct Pdb {
     pub healthy: u32,
     pub desired_healthy: u32,
     pub allowed: u32,
+    /// Why its controller cannot count its pods. It then allows nothing, and the counts are out of date.
+    pub sync_failure: Option<String>,
+    /// A controller made it, and would undo an edit.
+    pub is_operators: bool,
 }
 
 impl Pdb {
+    /// It stays closed even with every pod healthy.
+    pub fn never_allows(&self) -> bool {
+        self.observed && self.allowed == 0 && (self.sync_failure.is_some() || self.desired_healthy >= self.expected)
+    }
+
+    /// It covers this pod alone, of an owner whose pods can differ, as a database's primary does.
+    pub fn pins_a_role(&self, pod: &Pod) -> bool {
+        self.expected == 1 && pod.owner.is_some() && pod.deployment().is_none()
+    }
+
     pub fn covers(&self, pod: &Pod) -> bool {
         self.name.namespace == pod.name.namespace
             && self.selector.as_ref().is_some_and(|selector| selector.matches(&pod.labels))

@@ -195,7 +195,7 @@ pub struct HealthRules {
     pub mode: Mode,
     /// Start this long before the maintenance window. Unset: as soon as the notice arrives.
     pub before: Option<Period>,
-    /// Other timing for some event codes.
+    /// Other timing for some event codes. A `*_PLANNED_LIFECYCLE_EVENT` is only reported unless it is listed here.
     pub events: Vec<HealthTiming>,
 }
 
@@ -219,7 +219,10 @@ pub struct HealthTiming {
 impl HealthRules {
     pub fn for_code(&self, code: &str) -> (Mode, Option<Period>) {
         let timing = self.events.iter().rfind(|timing| timing.code == code);
-        (timing.and_then(|t| t.mode).unwrap_or(self.mode), timing.and_then(|t| t.before).or(self.before))
+        // These announce the end of a version or type, which a replacement would share.
+        let is_incurable = timing.is_none() && code.ends_with("_PLANNED_LIFECYCLE_EVENT");
+        let usual = if is_incurable { self.mode.min(Mode::Report) } else { self.mode };
+        (timing.and_then(|t| t.mode).unwrap_or(usual), timing.and_then(|t| t.before).or(self.before))
     }
 }
 
@@ -251,7 +254,7 @@ pub struct RepairRules {
     pub actions: Vec<RepairAction>,
     /// Further node conditions that count as unhealthy.
     pub conditions: Vec<ConditionRule>,
-    /// Ready-made lists of such conditions.
+    /// Ready-made lists of such conditions. `EksNodeMonitoringAgent` waits as EKS does: 30m, or 10m for accelerators.
     pub presets: Vec<ConditionPreset>,
     /// Repair stops when more of a group or of the cluster is unhealthy. A single node never stops it.
     pub max_unhealthy: Amount,
@@ -290,6 +293,9 @@ pub struct ConditionRule {
     /// The status that means unhealthy: `"True"`, `"False"` or `"Unknown"`.
     #[schemars(regex(pattern = "^(True|False|Unknown)$"))]
     pub status: String,
+    /// Only these reasons, such as `NvidiaXID79Error`. A rule that lists the reason wins over those that list none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub reasons: Vec<String>,
     /// How long it is tolerated. Unset: `repair.after`.
     pub after: Option<Period>,
 }

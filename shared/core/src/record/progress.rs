@@ -51,6 +51,9 @@ pub struct Drain {
     pub local_volumes: Option<Vec<ObjectName>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub first_eviction_at: Option<Timestamp>,
+    /// When evictions were last asked for under PDBs that never allow one, for an operator's webhook to see.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub asked_at: Option<Timestamp>,
     /// When a fresh read showed that the last pod had left.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub drained_at: Option<Timestamp>,

@@ -101,11 +101,12 @@ impl NodePods {
 
     pub fn set_pdb(&mut self, pdb: Pdb) {
         self.remove_pdb(&pdb.name);
-        self.pdbs.push(pdb);
+        self.add_pdbs(vec![pdb]);
     }
 
+    /// Only those that cover a pod here are kept, since every plan goes through them all.
     pub fn add_pdbs(&mut self, pdbs: Vec<Pdb>) {
-        self.pdbs.extend(pdbs);
+        self.pdbs.extend(pdbs.into_iter().filter(|pdb| self.pods.values().any(|pod| pdb.covers(pod))));
     }
 
     pub fn remove_pdb(&mut self, name: &ObjectName) {

@@ -14,7 +14,7 @@ use crate::{
     drain::Round,
     error::ApiError,
     marks::{Mark, Marks},
-    objects::{Deployment, Detached, Node, ObjectName, Pod, Volume, WorkloadRef},
+    objects::{Deployment, Detached, Node, NodePool, ObjectName, Pod, Volume, WorkloadRef},
     record::Record,
     summary::FleetSummary,
     traffic::TargetHealth,
@@ -47,6 +47,8 @@ pub enum Need {
     NodeOf(Box<Instance>),
     /// `Nodes`.
     NodesInZone(String),
+    /// `NodePools`.
+    NodePools,
     /// `MemberNodes`. Without `may_list`, a Node that has an unusual name is missed.
     NodesOf { instances: Vec<InstanceId>, may_list: bool },
     /// `Flag`: whether a Ready Node has this instance's name and no provider id.
@@ -356,6 +358,7 @@ facts! {
     Pods(Vec<Pod>),
     Node(Option<Node>),
     Nodes(Vec<Node>),
+    NodePools(Vec<NodePool>),
     MemberNodes(Vec<(InstanceId, Option<Node>)>),
     Volumes(Vec<Volume>),
     Claims(Vec<ObjectName>),

@@ -59,7 +59,7 @@ pub trait Cloud: Send + Sync {
     /// The series that an instant query returns.
     async fn query_prometheus(&self, url: &str, query: &str) -> Result<Vec<String>>;
 
-    /// ARNs of the target groups in the cluster's VPC whose targets are instances.
+    /// ARNs of the target groups in the cluster's VPC whose targets are instances, and its Classic Load Balancers.
     async fn target_groups(&self) -> Result<Vec<String>>;
 
     /// Empty if the target group is gone.

@@ -69,6 +69,7 @@ impl Reconciler<'_> {
                 cluster.find_node(&instance.id, &instance.id.usual_node_names(Some(instance))).await?.into()
             }
             Need::NodesInZone(zone) => cluster.nodes(Some(zone)).await?.into(),
+            Need::NodePools => cluster.node_pools().await?.into(),
             Need::NodesOf { instances, may_list } => {
                 nodes::of_instances(engine, instances, *may_list).await?.into()
             }

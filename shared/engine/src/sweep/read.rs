@@ -140,7 +140,7 @@ impl Engine {
 
         let census = async {
             let mut census = PodCensus::default();
-            self.cluster.survey_pods(&mut census.counter(machines)).await?;
+            self.cluster.survey_pods(&mut census.counter(machines, self.now())).await?;
             Ok(census)
         };
         let (until, patience) = (self.now() + limit, self.now() + (limit / 3).min(THROTTLED_FOR));

@@ -35,6 +35,7 @@ fn blocked(number: u64) -> Notification {
         healthy: 1,
         desired_healthy: 1,
         allowed: 0,
+        sync_failed: false,
     };
     let pod = ObjectName { namespace: "shop".into(), name: "db-0".into() };
     Notification {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
-    account::{Target, TargetState},
+    account::{CLASSIC_PREFIX, Target, TargetState},
     seconds,
 };
 
@@ -44,6 +44,15 @@ impl AccountState {
             TargetGroup { deregistration_delay, healthy_after: seconds(20), targets: BTreeMap::new() };
         self.target_groups.insert(arn.clone(), group);
         arn
+    }
+
+    /// Returns the name by which it is listed among the target groups.
+    pub fn add_classic_load_balancer(&mut self, name: &str, connection_draining: SignedDuration) -> String {
+        let group =
+            TargetGroup { deregistration_delay: connection_draining, healthy_after: seconds(20), targets: BTreeMap::new() };
+        let id = format!("{CLASSIC_PREFIX}{name}");
+        self.target_groups.insert(id.clone(), group);
+        id
     }
 
     pub fn register(&mut self, arn: &str, id: &InstanceId) {

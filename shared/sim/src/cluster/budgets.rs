@@ -1,13 +1,16 @@
 //! The disruption controller, and the API server's rules for an eviction.
 
 use offramp_core::{
-    objects::{ObjectName, Pdb, Pod, PodPhase, Refusal, Selector},
+    objects::{ObjectName, Pdb, Pod, PodIndex, PodPhase, Refusal, Selector},
     policy::Amount,
 };
 use offramp_engine::Eviction;
 
 use super::{CALL_LIMIT, KubeState, Way};
 use crate::labels;
+
+/// Up to this many, a look at each pod costs less than an index.
+const FEW_BUDGETS: usize = 8;
 
 #[derive(Debug)]
 pub(super) struct Budget {
@@ -34,12 +37,20 @@ impl KubeState {
     }
 
     /// Adds or replaces a PDB. Its status is worked out here.
-    pub fn add_pdb(&mut self, mut pdb: Pdb) {
-        let (expected, healthy) = self.count(&pdb);
-        let unseen = (pdb.expected.saturating_sub(expected), pdb.healthy.saturating_sub(healthy));
-        let unseen = (unseen.0, unseen.1.min(unseen.0));
-        pdb.observed = false;
-        self.budgets.insert(pdb.name.clone(), Budget { pdb, version: 0, unseen });
+    pub fn add_pdb(&mut self, pdb: Pdb) {
+        self.add_pdbs(vec![pdb]);
+    }
+
+    pub(super) fn add_pdbs(&mut self, pdbs: Vec<Pdb>) {
+        let index = PodIndex::of(self.pods());
+        let budget = |pdb: Pdb| {
+            let (expected, healthy) = self.count(&pdb, index.covered_by(&pdb));
+            let unseen = (pdb.expected.saturating_sub(expected), pdb.healthy.saturating_sub(healthy));
+            let unseen = (unseen.0, unseen.1.min(unseen.0));
+            (pdb.name.clone(), Budget { pdb: Pdb { observed: false, ..pdb }, version: 0, unseen })
+        };
+        let budgets: Vec<_> = pdbs.into_iter().map(budget).collect();
+        self.budgets.extend(budgets);
     }
 
     pub fn delete_pdb(&mut self, name: &ObjectName) {
@@ -50,9 +61,9 @@ impl KubeState {
     }
 
     /// The expected and the healthy pods. Only a whole `minAvailable` counts pods; the rest count replicas.
-    fn count(&self, pdb: &Pdb) -> (u32, u32) {
+    fn count(&self, pdb: &Pdb, covered: Vec<&Pod>) -> (u32, u32) {
         let (mut pods, mut healthy, mut replicas, mut owners) = (0, 0, 0, Vec::new());
-        for pod in self.pods_in(&pdb.name.namespace).filter(|pod| pdb.covers(pod)) {
+        for pod in covered {
             pods += 1;
             healthy += u32::from(pod.ready && !pod.is_terminating());
             if !owners.contains(&&pod.owner) {
@@ -64,8 +75,13 @@ impl KubeState {
     }
 
     pub(super) fn step_budgets(&mut self) {
+        let index = (self.budgets.len() > FEW_BUDGETS).then(|| PodIndex::of(self.pods()));
         let restated = |Budget { pdb, unseen, .. }: &Budget| {
-            let (expected, healthy) = self.count(pdb);
+            if pdb.sync_failure.is_some() {
+                return (!pdb.observed).then(|| Pdb { observed: true, allowed: 0, ..pdb.clone() });
+            }
+            let scanned = || self.pods_in(&pdb.name.namespace).filter(|pod| pdb.covers(pod)).collect();
+            let (expected, healthy) = self.count(pdb, index.as_ref().map_or_else(scanned, |index| index.covered_by(pdb)));
             let (expected, healthy) = (expected + unseen.0, healthy + unseen.1);
             if pdb.observed && (pdb.expected, pdb.healthy) == (expected, healthy) {
                 return None;
@@ -115,6 +131,8 @@ impl KubeState {
     /// As on a real server, the budget is consulted before the UID.
     pub(super) fn evict(&mut self, pod: &Pod) -> Eviction {
         if let Some(refusal) = self.refusal(&pod.name) {
+            let now = self.now();
+            self.residents.entry(pod.name.clone()).and_modify(|it| it.refused_at.push(now));
             return Eviction::Refused(refusal);
         }
         match self.pod(&pod.name).filter(|current| current.uid == pod.uid).map(|current| current.grace) {

@@ -2,7 +2,7 @@
 
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
-    marks::EXCLUDE_LABEL,
+    marks::{EXCLUDE_LABEL, is_excluded},
     objects::{KARPENTER_POOL, Node, NodeCondition, Pod, Resources, Taint, ZONE_LABEL},
     seconds,
 };
@@ -74,7 +74,7 @@ pub fn ready_node(name: &str, instance: &InstanceId, zone: &str, created_at: Tim
             ("kubernetes.io/hostname", name),
             ("kubernetes.io/os", "linux"),
         ]),
-        conditions: vec![NodeCondition {
+        conditions: vec![NodeCondition { reason: None,
             kind: "Ready".into(),
             status: "True".into(),
             since: Some(created_at),
@@ -191,7 +191,7 @@ impl KubeState {
         let host = Host {
             silent_since: node.silent_since(),
             drained_by: None,
-            balanced: !node.labels.contains_key(EXCLUDE_LABEL),
+            balanced: !is_excluded(&node),
             fails_pods: None,
             powered: true,
             excluded_since: None,
@@ -216,7 +216,7 @@ impl KubeState {
         if current.is_none_or(|current| current.is_some_and(|condition| condition.status == status)) {
             return;
         }
-        let condition = NodeCondition { kind: kind.into(), status: status.into(), since: Some(self.stamp()) };
+        let condition = NodeCondition { reason: None, kind: kind.into(), status: status.into(), since: Some(self.stamp()) };
         self.edit_node(name, |node| {
             node.conditions.retain(|other| other.kind != kind);
             node.conditions.push(condition);
@@ -310,7 +310,7 @@ impl KubeState {
             } else if derived_taints(&host.node).iter().any(|(key, on)| host.node.has_taint(key) != *on) {
                 retainted.push(name.clone());
             }
-            let excluded = host.node.labels.contains_key(EXCLUDE_LABEL);
+            let excluded = is_excluded(&host.node);
             host.excluded_since = excluded.then(|| host.excluded_since.unwrap_or(now));
             host.balanced = host
                 .excluded_since

@@ -24,6 +24,8 @@ pub struct Behaviour {
     pub stops_in: SignedDuration,
     /// It runs but never becomes Ready.
     pub crashing: bool,
+    /// Its operator deletes it this long after the first eviction that is refused.
+    pub moved_by_operator_in: Option<SignedDuration>,
     /// A Job's pod succeeds this long after it was bound.
     pub runs_for: Option<SignedDuration>,
     /// The answer to every eviction, whatever the PDBs say.
@@ -41,6 +43,7 @@ impl Default for Behaviour {
             starts_in: seconds(10),
             stops_in: seconds(5),
             crashing: false,
+            moved_by_operator_in: None,
             runs_for: None,
             refusal: None,
             eviction_takes: SignedDuration::ZERO,
@@ -57,6 +60,8 @@ pub struct Resident {
     pub(super) version: u64,
     /// When it was bound to its node.
     pub started_at: Timestamp,
+    /// When each eviction of it was refused.
+    pub refused_at: Vec<Timestamp>,
     told_at: Option<Timestamp>,
     orphaned_at: Option<Timestamp>,
     /// Its containers died with the machine and have not started again.
@@ -163,6 +168,7 @@ impl KubeState {
             behaviour,
             version: 0,
             started_at: now,
+            refused_at: Vec::new(),
             told_at,
             orphaned_at: None,
             killed: false,
@@ -274,6 +280,9 @@ impl KubeState {
         }
         if let (Some(told_at), Some(stops_by)) = (resident.told_at, pod.stops_by) {
             return self.timer.reached(stops_by.min(told_at + behaviour.stops_in)).then(ends).flatten();
+        }
+        if resident.refused_at.first().zip(behaviour.moved_by_operator_in).is_some_and(|(at, wait)| after(*at, wait)) {
+            return Some(Turn::Expelled);
         }
         if behaviour.runs_for.is_some_and(|wait| after(resident.started_at, wait)) {
             return Some(Turn::Succeeds);

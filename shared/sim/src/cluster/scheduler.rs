@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use offramp_core::objects::{Node, ObjectName, Pod, Selector, Taint};
+use offramp_core::objects::{Node, ObjectName, Pod, PodIndex, Selector, Taint, Topology};
 
 use super::{KubeState, nodes::UNSCHEDULABLE_TAINT};
 use crate::Actor;
 
-const NO_NODE: &str = "no node is available: each is cordoned, tainted, full or in another zone";
+const NO_NODE: &str = "no node is available: each is cordoned, tainted, full or in the wrong place";
 
 impl KubeState {
     fn has_room(node: &Node, pod: &Pod, neighbours: &[&Pod]) -> bool {
@@ -28,16 +28,21 @@ impl KubeState {
         let cordon =
             Taint { key: UNSCHEDULABLE_TAINT.into(), effect: "NoSchedule".into(), ..Taint::default() };
         let volumes: Vec<_> = pod.claim_names().filter_map(|claim| self.volumes.get(&claim)).collect();
+        let topology = pod.placement.neighbours.as_ref().map(|_| {
+            let host_of = |other: &Pod| Some(&self.hosts.get(other.node.as_ref().filter(|_| !other.is_terminating())?)?.node);
+            Topology::around(pod, &PodIndex::of(self.pods_in(&pod.name.namespace)), host_of, || self.nodes())
+        });
         let suits = |node: &&Node| {
             let in_zone =
                 |zones: &[String]| zones.is_empty() || zones.iter().any(|z| Some(&**z) == node.zone());
             let admits =
-                |terms: &[Selector]| terms.is_empty() || terms.iter().any(|t| t.matches(&node.labels));
+                |terms: &[Selector]| terms.is_empty() || terms.iter().any(|t| t.matches_node(node));
             node.is_ready()
                 && (!node.unschedulable || pod.placement.tolerates(&cordon))
                 && pod.placement.fits(node)
                 && volumes.iter().all(|volume| in_zone(&volume.zones))
                 && volumes.iter().all(|volume| admits(&volume.node_affinity))
+                && topology.as_ref().is_none_or(|topology| topology.admits(node))
                 && Self::has_room(node, pod, neighbours(node))
         };
         let rank = |node: &&Node| {

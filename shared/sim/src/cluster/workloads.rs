@@ -111,9 +111,7 @@ impl Workload {
 
     fn wants(&self, node: &Node) -> bool {
         let placement = &self.template.placement;
-        placement.node_selector.iter().all(|(key, value)| node.labels.get(key) == Some(value))
-            && (placement.affinity.is_empty()
-                || placement.affinity.iter().any(|term| term.matches(&node.labels)))
+        placement.selects(node)
             && node.hard_taints().all(|taint| placement.tolerates(taint))
     }
 
@@ -237,7 +235,9 @@ impl KubeState {
         for pod in pods {
             let running_unready = pod.phase == PodPhase::Running && !pod.ready;
             let crashing = !pod.is_terminating() && (running_unready || pod.waiting_reason.is_some());
-            let behaviour = Behaviour { crashing, ..Behaviour::default() };
+            let usual = Behaviour::default();
+            let stops_in = usual.stops_in + pod.pre_stop_sleep.unwrap_or_default();
+            let behaviour = Behaviour { crashing, stops_in, ..usual };
             if let Some(owner) = pod.owner.as_ref().filter(|_| pod.must_leave() && !pod.is_terminating()) {
                 let fresh = Workload::new(&owner.kind, &pod.name.namespace, &owner.name, 0);
                 let workload = self.workloads.entry(fresh.key()).or_insert_with(|| Workload {
@@ -250,7 +250,17 @@ impl KubeState {
             }
             self.add_pod(pod, behaviour);
         }
-        pdbs.into_iter().for_each(|pdb| self.add_pdb(pdb));
+        self.add_pdbs(pdbs);
+    }
+
+    /// Adds what a dump says of a Deployment itself.
+    pub fn import_deployment(&mut self, dumped: &Deployment, autoscaled: bool) {
+        let version = self.next_version().to_string();
+        let owner = Owner { kind: "Deployment".into(), name: dumped.name.name.clone() };
+        if let Some(workload) = self.workloads.get_mut(&(dumped.name.namespace.clone(), owner)) {
+            workload.scale = Deployment { replicas: workload.scale.replicas, version, extra_replica_note: None, ..dumped.clone() };
+            workload.autoscaled = autoscaled;
+        }
     }
 
     fn wants_of(&self, workload: &Workload, pods: &[&Pod]) -> Vec<Want> {
@@ -322,6 +332,7 @@ impl KubeState {
             waiting_reason: None,
             unschedulable: None,
             detached: None,
+            protected_until: template.protected_until.map(|until| self.stamp() + until.duration_since(template.created_at)),
             created_at: self.stamp(),
             ..template.clone()
         })

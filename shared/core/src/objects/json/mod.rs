@@ -5,6 +5,7 @@
 
 mod node;
 mod pod;
+mod pod_spec;
 mod quantity;
 mod records;
 #[cfg(test)]
@@ -159,6 +160,12 @@ struct NodeSelector {
 }
 
 impl WireSelector {
+    /// A term of a node affinity.
+    fn read_with_fields(mut self) -> Selector {
+        self.match_expressions.append(&mut self.match_fields);
+        self.read()
+    }
+
     /// An unknown operator counts as met: the PDB covers the pod, and the pending pod keeps the node.
     fn read(self) -> Selector {
         let mut selector = Selector::of(&self.match_labels);

@@ -59,6 +59,7 @@ impl WireNode {
         let condition = |condition: &Condition| NodeCondition {
             kind: condition.kind.clone(),
             status: condition.status.clone(),
+            reason: condition.reason.clone().filter(|reason| !reason.is_empty()),
             since: condition.last_transition_time.0,
         };
         Ok(Node {
@@ -90,6 +91,7 @@ struct WirePool {
 #[serde(default)]
 struct PoolSpec {
     disruption: Disruption,
+    replicas: Option<u32>,
 }
 
 #[derive(Default, Deserialize)]
@@ -123,6 +125,6 @@ impl WirePool {
             }
         };
         let budgets = self.spec.disruption.budgets.unwrap_or_else(|| vec![WireBudget::default()]);
-        Ok(NodePool { name: self.metadata.name, budgets: budgets.into_iter().map(budget).collect() })
+        Ok(NodePool { name: self.metadata.name, budgets: budgets.into_iter().map(budget).collect(), replicas: self.spec.replicas })
     }
 }

@@ -1,19 +1,17 @@
-use serde::{Deserialize, de::IgnoredAny};
+use serde::Deserialize;
 
 use super::{
-    Condition, FAR_FUTURE, Metadata, NodeSelector, OwnerReference, Time, WireSelector, nullable,
-    quantity::{Quantities, resources},
+    Condition, FAR_FUTURE, Metadata, OwnerReference, Time, nullable,
+    pod_spec::{PodVolume, Spec},
     read_through, time_of,
 };
 use crate::{
-    Labels,
-    objects::{
-        ACTION_ANNOTATION, Detached, Owner, Placement, Pod, PodBrief, PodPhase, Resources, Toleration,
-        marked_do_not_disrupt,
-    },
+    objects::{ACTION_ANNOTATION, Detached, Owner, Pod, PodBrief, PodPhase, pod::do_not_disrupt},
     seconds,
 };
 
+/// Lists the emptyDir volumes whose contents may be lost.
+const DISPOSABLE_VOLUMES: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
 const DEFAULT_GRACE_SECONDS: i64 = 30;
 /// Kubernetes sets no limit, and a larger number would overflow a date.
 const LONGEST_GRACE_SECONDS: i64 = 10 * 365 * 86_400;
@@ -29,87 +27,9 @@ struct WirePod {
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-struct Spec {
-    node_name: Option<String>,
-    termination_grace_period_seconds: Option<i64>,
-    priority: Option<i32>,
-    restart_policy: Option<String>,
-    #[serde(deserialize_with = "nullable")]
-    volumes: Vec<PodVolume>,
-    #[serde(deserialize_with = "nullable")]
-    node_selector: Labels,
-    #[serde(deserialize_with = "nullable")]
-    affinity: Affinity,
-    #[serde(deserialize_with = "nullable")]
-    tolerations: Vec<WireToleration>,
-    #[serde(deserialize_with = "nullable")]
-    containers: Vec<Container>,
-    #[serde(deserialize_with = "nullable")]
-    init_containers: Vec<Container>,
-    #[serde(deserialize_with = "nullable")]
-    overhead: Quantities,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-struct PodVolume {
-    name: String,
-    persistent_volume_claim: Option<ClaimSource>,
-    ephemeral: Option<IgnoredAny>,
-    empty_dir: Option<EmptyDir>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-struct ClaimSource {
-    claim_name: String,
-}
-
-#[derive(Deserialize)]
-struct EmptyDir {
-    medium: Option<String>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-struct Affinity {
-    node_affinity: NodeAffinity,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct NodeAffinity {
-    #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution", deserialize_with = "nullable")]
-    required: NodeSelector,
-}
-
-#[derive(Deserialize)]
-struct WireToleration {
-    key: Option<String>,
-    operator: Option<String>,
-    value: Option<String>,
-    effect: Option<String>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-struct Container {
-    #[serde(deserialize_with = "nullable")]
-    resources: Requirements,
-    restart_policy: Option<String>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Requirements {
-    #[serde(deserialize_with = "nullable")]
-    requests: Quantities,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
 struct Status {
     phase: PodPhase,
+    start_time: Time,
     #[serde(deserialize_with = "nullable")]
     conditions: Vec<Condition>,
     #[serde(deserialize_with = "nullable")]
@@ -152,7 +72,12 @@ impl WirePod {
             (None, Some(_)) => Some(format!("{}-{}", metadata.name, volume.name)),
             (None, None) => None,
         };
-        let on_disk = |dir: &EmptyDir| dir.medium.as_deref().is_none_or(str::is_empty);
+        let annotation = |key: &str| metadata.annotations.get(key).map_or("", String::as_str);
+        let is_disposable = |volume: &PodVolume| {
+            annotation("cluster-autoscaler.kubernetes.io/safe-to-evict") == "true"
+                || annotation(DISPOSABLE_VOLUMES).split(',').any(|name| name.trim() == volume.name)
+        };
+        let (do_not_disrupt, protected_until) = do_not_disrupt(&metadata.annotations, status.start_time.0);
         Ok(Pod {
             name: metadata.object_name(),
             node: spec.node_name.clone().filter(|name| !name.is_empty()),
@@ -178,57 +103,17 @@ impl WirePod {
                 .filter(|_| finished),
             grace: seconds(grace.clamp(0, LONGEST_GRACE_SECONDS)),
             priority: spec.priority.unwrap_or(0),
-            do_not_disrupt: marked_do_not_disrupt(&metadata.annotations),
+            pre_stop_sleep: spec.pre_stop_sleep(),
+            do_not_disrupt,
+            protected_until,
             claims: spec.volumes.iter().filter_map(claim).collect(),
-            local_data: spec.volumes.iter().filter_map(|volume| volume.empty_dir.as_ref()).any(on_disk),
-            placement: spec.placement(),
+            local_data: spec.volumes.iter().any(|volume| volume.is_empty_dir_on_disk() && !is_disposable(volume)),
+            placement: spec.placement(&metadata.labels),
             uid: metadata.uid,
             labels: metadata.labels,
             finalizers: metadata.finalizers,
         })
     }
-}
-
-impl Spec {
-    fn placement(self) -> Placement {
-        let present = |text: Option<String>| text.filter(|text| !text.is_empty());
-        // Operators other than `Equal` count as `Exists`, which lets a pending pod keep more nodes.
-        let toleration = |wire: WireToleration| Toleration {
-            key: present(wire.key),
-            value: present(wire.operator)
-                .is_none_or(|operator| operator == "Equal")
-                .then(|| wire.value.unwrap_or_default()),
-            effect: present(wire.effect),
-        };
-        let terms = self.affinity.node_affinity.required.node_selector_terms;
-        Placement {
-            node_selector: self.node_selector,
-            affinity: terms.into_iter().map(WireSelector::read).collect(),
-            tolerations: self.tolerations.into_iter().map(toleration).collect(),
-            requests: requests(self.containers, self.init_containers, self.overhead),
-        }
-    }
-}
-
-/// Containers and sidecars run together; other init containers run one at a time, before them.
-fn requests(containers: Vec<Container>, init_containers: Vec<Container>, overhead: Quantities) -> Resources {
-    let (sidecars, one_at_a_time): (Vec<_>, Vec<_>) =
-        init_containers.into_iter().partition(|init| init.restart_policy.as_deref() == Some("Always"));
-    let mut total = Resources::new();
-    let mut combine = |quantities: Quantities, by: fn(i64, i64) -> i64| {
-        for (name, amount) in resources(quantities, 0) {
-            let so_far = total.entry(name).or_default();
-            *so_far = by(*so_far, amount);
-        }
-    };
-    for container in containers.into_iter().chain(sidecars) {
-        combine(container.resources.requests, i64::saturating_add);
-    }
-    for container in one_at_a_time {
-        combine(container.resources.requests, i64::max);
-    }
-    combine(overhead, i64::saturating_add);
-    total
 }
 
 impl Metadata {
@@ -263,12 +148,14 @@ impl Metadata {
     /// The brief of the unfinished pod on `node` that this describes.
     pub fn pod_brief(mut self, node: String) -> PodBrief {
         let owner = self.owner();
+        // Metadata has no start time. A retirement looks at the whole pod before it drains.
+        let (do_not_disrupt, protected_until) = do_not_disrupt(&self.annotations, self.creation_timestamp.0);
         PodBrief {
             name: self.object_name(),
             node,
-            belongs_to_node: self.is_mirror()
-                || owner.as_ref().is_some_and(|owner| owner.kind == "DaemonSet"),
-            do_not_disrupt: marked_do_not_disrupt(&self.annotations),
+            belongs_to_node: self.is_mirror() || owner.as_ref().is_some_and(Owner::is_per_node),
+            do_not_disrupt,
+            protected_until,
             owner,
             action: self.annotations.remove(ACTION_ANNOTATION),
             created_at: self.creation_timestamp.0.unwrap_or_default(),

@@ -1,6 +1,6 @@
 use serde::{Deserialize, de::IgnoredAny};
 
-use super::{Metadata, NodeSelector, NumberOrText, WireSelector, nullable, read_through};
+use super::{Condition, Metadata, NodeSelector, NumberOrText, WireSelector, nullable, read_through};
 use crate::objects::{Deployment, ObjectName, Pdb, Volume};
 
 /// The shape that all of these share.
@@ -38,6 +38,8 @@ struct PdbStatus {
     current_healthy: i64,
     desired_healthy: i64,
     disruptions_allowed: i64,
+    #[serde(deserialize_with = "nullable")]
+    conditions: Vec<Condition>,
 }
 
 read_through!(Wire<PdbSpec, PdbStatus> => Pdb);
@@ -46,16 +48,22 @@ impl Wire<PdbSpec, PdbStatus> {
     fn read(self) -> Result<Pdb, String> {
         let Self { metadata, spec, status } = self;
         let amount = |written: Option<NumberOrText>| written?.into_text().parse().ok();
+        let sync_failure = (status.conditions.into_iter())
+            .find(|it| it.kind == "DisruptionAllowed" && it.reason.as_deref() == Some("SyncFailed"))
+            .map(|it| it.message.unwrap_or_default());
         Ok(Pdb {
             name: metadata.object_name(),
+            is_operators: !metadata.owner_references.is_empty(),
             version: metadata.resource_version,
             selector: spec.selector.map(WireSelector::read),
             min_available: amount(spec.min_available),
             max_unavailable: amount(spec.max_unavailable),
             always_allows_unready: spec.unhealthy_pod_eviction_policy.as_deref() == Some("AlwaysAllow"),
             // A file written by hand may have neither a generation nor a status.
-            observed: status.observed_generation >= metadata.generation
-                && (status.observed_generation > 0 || status.expected_pods > 0),
+            observed: sync_failure.is_some()
+                || (status.observed_generation >= metadata.generation
+                    && (status.observed_generation > 0 || status.expected_pods > 0)),
+            sync_failure,
             expected: count(status.expected_pods),
             healthy: count(status.current_healthy),
             desired_healthy: count(status.desired_healthy),
@@ -216,10 +224,6 @@ impl Wire<VolumeSpec, VolumeStatus> {
                 term.match_expressions.iter().find(|e| e.key.ends_with("/zone") && e.operator == "In");
             on_zone.map(|expression| expression.values.clone())
         };
-        let with_fields = |mut term: WireSelector| {
-            term.match_expressions.append(&mut term.match_fields);
-            term.read()
-        };
         // One term without a zone allows every zone.
         let terms = spec.node_affinity.required.node_selector_terms;
         let zones = terms.iter().map(zones_of).collect::<Option<Vec<_>>>();
@@ -232,7 +236,7 @@ impl Wire<VolumeSpec, VolumeStatus> {
             volume: Volume {
                 zones: zones.unwrap_or_default().concat(),
                 single_writer: !spec.access_modes.iter().any(|mode| mode.ends_with("Many")),
-                node_affinity: terms.into_iter().map(with_fields).collect(),
+                node_affinity: terms.into_iter().map(WireSelector::read_with_fields).collect(),
                 on_host: spec.local.is_some() || spec.host_path.is_some(),
                 ..Volume::default()
             },

@@ -38,12 +38,26 @@ impl<'a> Planner<'a> {
             let before = status.blockers.iter().find(|before| before.pod == blocker.pod);
             let needed_peers = |before: &&Blocker| {
                 matches!(before.reason, Reason::PdbHeldByUnreadyPods | Reason::ReplacementUnschedulable)
+                    || (before.reason == Reason::PdbNeverAllows && before.pdbs == blocker.pdbs)
             };
             if let Some(before) = before
                 .filter(needed_peers)
                 .filter(|_| peers.is_none() && blocker.reason == Reason::PdbProgressing)
             {
                 (blocker.reason, blocker.detail) = (before.reason, before.detail.clone());
+            }
+            // Only its peers can tell whether a pod has a role that its operator can move.
+            let has_role = |pod: &&Pod| {
+                blocker.pod.as_ref() == Some(&pod.name)
+                    && self.seen.pods.pdbs().iter().any(|pdb| pdb.covers(pod) && pdb.pins_a_role(pod))
+            };
+            if peers.is_none()
+                && blocker.reason == Reason::PdbNeverAllows
+                && self.may_await_operator()
+                && pods.iter().any(has_role)
+            {
+                (blocker.reason, blocker.detail) =
+                    before.map_or((Reason::PdbProgressing, None), |before| (before.reason, before.detail.clone()));
             }
             if before.is_none_or(|before| before.reason != blocker.reason)
                 && self.extra_replica_is_untried(blocker)
@@ -73,11 +87,17 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
-    /// The pods of the namespaces in which a PDB is short of healthy pods. `None`: they could not be read.
+    fn may_await_operator(&self) -> bool {
+        self.status().drain.as_ref().is_some_and(|drain| drain.gives_operators_time(self.now))
+    }
+
+    /// The pods of the namespaces in which a PDB is short of healthy pods, or pins a role. `None`: they could not be read.
     fn read_peers(&self, pods: &[&Pod]) -> Flow<Option<&'a [Pod]>> {
-        let unwell =
-            self.seen.pods.pdbs().iter().filter(|pdb| pdb.allowed == 0 && pdb.healthy < pdb.expected);
-        let unwell = unwell.filter(|pdb| pods.iter().any(|pod| pdb.covers(pod) && !pod.is_terminating()));
+        let closed = self.seen.pods.pdbs().iter().filter(|pdb| pdb.allowed == 0);
+        let unwell = closed.filter(|pdb| {
+            let mut held = pods.iter().filter(|pod| pdb.covers(pod) && !pod.is_terminating());
+            held.any(|pod| pdb.healthy < pdb.expected || (pdb.pins_a_role(pod) && self.may_await_operator()))
+        });
         let namespaces: BTreeSet<_> = unwell.map(|pdb| pdb.name.namespace.clone()).collect();
         Ok(caught(self.read::<Vec<Pod>>(Need::PodsIn(namespaces)))?.ok().map(Vec::as_slice))
     }

@@ -192,6 +192,9 @@ impl Planner<'_> {
             if purpose != Purpose::Assist {
                 self.back_out_for_claims_of(&self.waited_for(purpose))?;
             }
+            for drain in self.record.status.drain.iter_mut().filter(|_| round.asks_operators) {
+                drain.asked_at = Some(self.now);
+            }
             // Once a pod is gone, only the record knows which volumes to wait for, and what was done to it.
             if self.record_harm(round, purpose) | (self.status().claim_count() != self.seen.stored_claims) {
                 self.store(Store::BestEffort)?;
@@ -219,7 +222,7 @@ impl Planner<'_> {
         // Also harm that is in the record already, which may have come in a wake-up and not be stored.
         let does_harm = !round.deletions.is_empty()
             || !cut_short.is_empty()
-            || round.lanes.iter().flatten().any(|pod| pod.do_not_disrupt.is_some());
+            || round.lanes.iter().flatten().any(|pod| pod.protected_by(self.now).is_some());
         let (status, now) = (&mut self.record.status, self.now);
         for bypass in [Bypass::LastCall, Bypass::Teardown, Bypass::Unready] {
             let drain = status.drain.get_or_insert(Drain::begin(now));
@@ -241,7 +244,7 @@ impl Planner<'_> {
             status.note(EntryKind::Forced, message, now).pods = Some(pods.len() as u32);
         }
         let drain = status.drain.get_or_insert(Drain::begin(now));
-        let marked = round.lanes.iter().flatten().filter(|pod| pod.do_not_disrupt.is_some());
+        let marked = round.lanes.iter().flatten().filter(|pod| pod.protected_by(now).is_some());
         for pod in marked.chain(cut_short.into_iter().map(|(pod, _)| pod)) {
             drain.disrupted_pods.insert(pod.name.clone());
         }
@@ -271,7 +274,7 @@ impl Planner<'_> {
                         .note(EntryKind::Evicting, format!("evicting {}", count(pods as usize, "pod")), now)
                         .pods = Some(pods);
                 }
-                if let Some(key) = &pod.do_not_disrupt {
+                if let Some(key) = pod.protected_by(now) {
                     let message = format!("evicted {} although it is annotated {key}", pod.name);
                     self.record.status.note(EntryKind::Forced, message, now).pods = Some(1);
                 }

@@ -7,7 +7,7 @@ use crate::{
     error::{ApiError, ApiErrorKind},
     marks,
     objects::{Node, Pod},
-    record::{Cause, CauseKind, FailingCall, Outcome, Phase},
+    record::{Cause, CauseKind, EntryKind, FailingCall, Outcome, Phase},
     retire::{Flow, Need, Planner, REQUEUE_AFTER, Wait},
     seconds,
     summary::FleetSummary,
@@ -45,6 +45,9 @@ impl Planner<'_> {
                     "the group no longer has an instance to spare",
                 );
             }
+            Some(CauseKind::Repair) if self.status().drain.is_none() && seen.known_node().is_some_and(marks::vetoes_repair) => {
+                return self.conclude(Outcome::Cancelled, &format!("the node is annotated {}", marks::DO_NOT_REPAIR));
+            }
             Some(CauseKind::OtherDrain) => self.record.status.phase = Phase::Assisting,
             _ => {}
         }
@@ -77,14 +80,15 @@ impl Planner<'_> {
             let pods: Vec<_> = pods.iter().filter(|pod| self.must_move(pod)).collect();
             let on_node =
                 marks::do_not_disrupt(node).map(|key| Blocker::new(Reason::DoNotDisrupt).about(key));
-            let on_pod = pods.iter().find_map(|pod| {
-                Some(Blocker::on(pod, Reason::DoNotDisrupt).about(pod.do_not_disrupt.as_ref()?))
-            });
+            let on_pod = pods.iter().find_map(|pod| Blocker::by_annotation(pod, self.now));
             if let Some(blocker) = on_node.or(on_pod).filter(|_| self.honours_do_not_disrupt()) {
                 return self.wait_for(blocker);
             }
             self.check_zones(node, &pods)?;
             self.check_load_balancers()?;
+            if self.seen.owner().node_pool().is_some() && !pods.is_empty() {
+                self.note(EntryKind::Waiting, "the node is drained first, as Karpenter launches only for pods that are pending");
+            }
         }
         self.back_out_for_local_volumes()
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::{
     account::Members,
     blocker::{Blocker, Reason},
-    objects::{Node, Pod, Volume},
+    objects::{Node, NodePool, Pod, Volume},
     retire::{Flow, Need, Planner},
     zones::ZoneNeed,
 };
@@ -56,10 +56,14 @@ impl<'a> Planner<'a> {
         })
     }
 
-    /// A pod with a zonal volume needs another node in its zone. Karpenter launches one for it, and so may a group.
+    /// A pod with a zonal volume needs another node in its zone. Karpenter launches one for it, unless
+    /// the pool has a fixed size, and so may a group.
     pub(super) fn check_zones(&mut self, node: &Node, pods: &[&Pod]) -> Flow {
-        if self.seen.owner().node_pool().is_some() {
-            return Ok(());
+        if let Some(name) = self.seen.owner().node_pool() {
+            let is_static = |pool: &NodePool| pool.name == name && pool.replicas.is_some();
+            if pods.iter().all(|pod| pod.claims.is_empty()) || !self.read::<Vec<NodePool>>(Need::NodePools)?.iter().any(is_static) {
+                return Ok(());
+            }
         }
         let Some(blocker) = self.stranded_pod(node, &self.zonal_volumes(pods)?)? else { return Ok(()) };
         if let Some(group) = self.seen.group().filter(|_| self.goes_before_its_replacement())

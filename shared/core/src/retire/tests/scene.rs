@@ -81,7 +81,7 @@ impl Scene {
         };
         let mut policy = Policy::default();
         policy.rules.empty.mode = Mode::Act;
-        let ready = NodeCondition { kind: "Ready".into(), status: "True".into(), since: None };
+        let ready = NodeCondition { reason: None, kind: "Ready".into(), status: "True".into(), since: None };
         let name = ObjectName { namespace: "shop".into(), name: "web".into() };
         Self {
             record,
@@ -101,7 +101,7 @@ impl Scene {
                 private_dns_name: None,
                 tags,
                 image: None,
-                operated_by_aws: false,
+                operated_by_aws: false, tags_in_metadata: false,
             },
             group: Some(Group {
                 name: "workers".into(),
