@@ -4,7 +4,10 @@
 #   python   cfn-lint, sam, moto_server, ruff and mypy in .tools/venv/bin
 #   node     the packages of infra/cdk
 #   lint     actionlint and shellcheck in .tools/lint/bin
-#   prometheus  the server in .tools/prometheus/bin, for the tests of gates
+#   prometheus  the server in .tools/prometheus/bin, for the tests of gates and the exporter
+#   promtool  in .tools/promtool/bin
+#   terraform  tofu, tflint and the AWS provider in .tools/terraform
+#   helm     in .tools/helm/bin
 #   package  cargo-lambda and zig in .tools/package/bin
 #
 # With no argument: python, node and lint.
@@ -13,7 +16,9 @@ cd "$(dirname "$0")/.."
 
 LINTERS=(actionlint=1.7.12 shellcheck=0.11.0)
 PROMETHEUS=prometheus=2.34.0
-CARGO_LAMBDA="cargo-lambda==1.9.2"
+TERRAFORM=(opentofu=1.11.5 terraform-provider-aws=6.46.0 tflint=0.62.1)
+HELM=kubernetes-helm=4.2.0
+PACKAGERS=(cargo-lambda==1.9.2 ziglang==0.17.1)
 
 die() {
   echo "install-tools: $*" >&2
@@ -61,9 +66,37 @@ install_programs() {
   done
   mkdir -p "$dir/bin"
   for tool in "${@%%=*}"; do
+    tool=${tool#kubernetes-}
     has "$tool" || die "$tool is missing. Install it (brew install $tool), or install micromamba."
     ln -s "$(command -v "$tool")" "$dir/bin/"
   done
+}
+
+# The provider comes from conda-forge too, so that the tests ask no registry. OpenTofu looks for it under its own name.
+install_terraform() {
+  has micromamba || has mamba || has conda || die "micromamba or conda is needed, for OpenTofu's AWS provider."
+  install_programs .tools/terraform "${TERRAFORM[@]}"
+  mkdir -p .tools/terraform/mirror
+  mv "$(find .tools/terraform -type d -name registry.terraform.io | head -n 1)" .tools/terraform/mirror/registry.opentofu.org
+}
+
+# conda-forge's Prometheus lacks it. Debian's package is only unpacked, since installing it would add a service.
+install_promtool() {
+  mkdir -p .tools/promtool/bin
+  if has promtool; then
+    ln -s "$(command -v promtool)" .tools/promtool/bin/
+    return
+  fi
+  has apt-get || die "promtool is missing. Install it (brew install prometheus)."
+  local dir=$PWD/.tools/promtool
+  local apt=(apt-get -qq -o "Dir::State::Lists=$dir/lists" -o "Dir::Cache=$dir/cache" -o "APT::Sandbox::User=$(id -un)")
+  mkdir -p "$dir/lists/partial" "$dir/cache/archives/partial"
+  "${apt[@]}" update
+  # Later releases have it in a package of its own.
+  (cd "$dir" && { "${apt[@]}" download promtool 2>/dev/null || "${apt[@]}" download prometheus; })
+  dpkg-deb -x "$dir"/*.deb "$dir/unpacked"
+  mv "$dir/unpacked/usr/bin/promtool" "$dir/bin/"
+  rm -rf "$dir"/*.deb "$dir/unpacked" "$dir/lists" "$dir/cache"
 }
 
 [ $# -gt 0 ] || set -- python node lint
@@ -73,7 +106,10 @@ for name in "$@"; do
   node) once infra/cdk/node_modules "$(cksum <infra/cdk/package-lock.json)" install_node_packages ;;
   lint) once .tools/lint "${LINTERS[*]}" install_programs .tools/lint "${LINTERS[@]}" ;;
   prometheus) once .tools/prometheus "$PROMETHEUS" install_programs .tools/prometheus "$PROMETHEUS" ;;
-  package) once .tools/package "$CARGO_LAMBDA" make_venv .tools/package "$CARGO_LAMBDA" ;;
-  *) die "unknown set '$name'. Choose from python, node, lint, prometheus and package." ;;
+  promtool) once .tools/promtool "" install_promtool ;;
+  terraform) once .tools/terraform "${TERRAFORM[*]}" install_terraform ;;
+  helm) once .tools/helm "$HELM" install_programs .tools/helm "$HELM" ;;
+  package) once .tools/package "${PACKAGERS[*]}" make_venv .tools/package "${PACKAGERS[@]}" ;;
+  *) die "unknown set '$name'. Choose from python, node, lint, prometheus, promtool, terraform, helm and package." ;;
   esac
 done

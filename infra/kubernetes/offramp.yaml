@@ -21,6 +21,7 @@ spec:
     singular: retirement
     categories:
     - offramp
+    - offramp-schema-2
   versions:
   - name: v1
     served: true
@@ -284,6 +285,7 @@ spec:
                       - GroupSuspended
                       - CallRefused
                       - PdbProgressing
+                      - OperatorMoving
                       - EvictionFailed
                       - Throttled
                       - NamespaceTerminating
@@ -372,6 +374,9 @@ spec:
                             type: integer
                             format: int64
                             minimum: 0
+                          syncFailed:
+                            description: Its controller cannot count its pods, so the counts are out of date.
+                            type: boolean
                         required:
                         - name
                         - rule
@@ -654,6 +659,12 @@ spec:
                   firstEvictionAt:
                     type: string
                     format: date-time
+                  askedAt:
+                    type: string
+                    format: date-time
+                    description: >-
+                      When evictions were last asked for under PDBs that never allow one, for an
+                      operator's webhook to see.
                   drainedAt:
                     type: string
                     format: date-time
@@ -944,6 +955,140 @@ spec:
                   - kind
                   - message
                 description: The latest entries, earlier attempts' included.
+              pods:
+                type: array
+                items:
+                  description: A pod that was on the node during a drain.
+                  type: object
+                  properties:
+                    namespace:
+                      type: string
+                    name:
+                      type: string
+                    uid:
+                      type: string
+                    owner:
+                      type: object
+                      properties:
+                        kind:
+                          type: string
+                        name:
+                          type: string
+                      required:
+                      - kind
+                      - name
+                    cause:
+                      description: The retirement's most pressing cause when the pod was stopped.
+                      type: string
+                      enum:
+                      - Spot
+                      - CapacityReservation
+                      - TerminateHook
+                      - InstanceDown
+                      - Surplus
+                      - Repair
+                      - Manual
+                      - Health
+                      - Rebalance
+                      - Roll
+                      - Empty
+                      - LaunchHook
+                      - OtherDrain
+                    seenAt:
+                      description: When the drain first saw it.
+                      type: string
+                      format: date-time
+                    heldBy:
+                      description: What last kept it on the node.
+                      type: string
+                      enum:
+                      - ClusterUnreadable
+                      - CloudUnreadable
+                      - PdbNeverAllows
+                      - PdbsOverlap
+                      - PdbHeldByUnreadyPods
+                      - ReplacementUnschedulable
+                      - EvictionForbidden
+                      - WebhookRefuses
+                      - EvictionUnanswered
+                      - Finalizer
+                      - KubeletDead
+                      - DoNotDisrupt
+                      - LocalVolume
+                      - PodsKeepReturning
+                      - LastReadyPod
+                      - StartNewFirstRefused
+                      - NoNodeInZone
+                      - LastHealthyTarget
+                      - GroupSuspended
+                      - CallRefused
+                      - PdbProgressing
+                      - OperatorMoving
+                      - EvictionFailed
+                      - Throttled
+                      - NamespaceTerminating
+                      - PodStopping
+                      - CriticalGoesLast
+                      - LowerOrderFirst
+                      - ReplicaStarting
+                      - PodCompleting
+                      - WorkloadRecovering
+                      - Held
+                      - NodeJoining
+                      - ReplacementJoining
+                      - CapacityBusy
+                      - TrafficStopping
+                      - TargetDraining
+                      - VolumeAttached
+                      - FlushDelay
+                      - RepairSettling
+                      - EmptyRecheck
+                      - InstanceLeaving
+                      - ReportOnly
+                      - SwitchedOff
+                      - NotDue
+                      - Paused
+                      - Teardown
+                      - OutsideWindow
+                      - HeldByPause
+                      - GateClosed
+                      - ZonalShift
+                      - RollStage
+                      - BudgetFull
+                      - PoolBudget
+                      - Brake
+                      - GroupUpdating
+                      - NotInService
+                      - MinimumSize
+                      - ScaleInProtected
+                      - TooYoung
+                      - PendingPods
+                      - SweepLimit
+                      - NoGroup
+                    how:
+                      description: Absent while it is still there.
+                      type: string
+                      enum:
+                      - Evicted
+                      - DeletedPastPdb
+                      - Left
+                      - Lost
+                      - Stayed
+                    endedAt:
+                      type: string
+                      format: date-time
+                    readyAgainAt:
+                      description: >-
+                        When its workload had as many Ready pods as before. Only a voluntary retirement
+                        waits to see that.
+                      type: string
+                      format: date-time
+                  required:
+                  - namespace
+                  - name
+                  - uid
+                  - seenAt
+                description: What became of the latest pods, earlier attempts' included.
               notified:
                 type: integer
                 format: int64
@@ -1072,6 +1217,60 @@ spec:
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  name: pastretirements.offramp.internal
+  labels:
+    app.kubernetes.io/name: offramp
+spec:
+  group: offramp.internal
+  scope: Cluster
+  names:
+    kind: PastRetirement
+    plural: pastretirements
+    singular: pastretirement
+    categories:
+    - offramp-schema-2
+  versions:
+  - name: v1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: Node
+      type: string
+      jsonPath: .spec.status.node
+    - name: Cause
+      type: string
+      jsonPath: .spec.status.cause
+    - name: Outcome
+      type: string
+      jsonPath: .spec.status.outcome
+    - name: Finished
+      type: date
+      jsonPath: .spec.status.finishedAt
+    schema:
+      openAPIV3Schema:
+        description: >-
+          A finished Retirement that history.keepFor still keeps. `offramp history` reads
+          them.
+        required:
+        - spec
+        properties:
+          spec:
+            type: object
+            required:
+            - instance
+            properties:
+              instance:
+                type: string
+                pattern: ^i-[0-9a-f]{8,32}$
+              status:
+                description: The Retirement's status.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+        type: object
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
   name: rolls.offramp.internal
   labels:
     app.kubernetes.io/name: offramp
@@ -1084,6 +1283,7 @@ spec:
     singular: roll
     categories:
     - offramp
+    - offramp-schema-2
   versions:
   - name: v1
     served: true
@@ -1394,6 +1594,7 @@ spec:
     singular: pause
     categories:
     - offramp
+    - offramp-schema-2
   versions:
   - name: v1
     served: true
@@ -1480,6 +1681,7 @@ spec:
     singular: retirementpolicy
     categories:
     - offramp
+    - offramp-schema-2
   versions:
   - name: v1
     served: true
@@ -1526,6 +1728,19 @@ spec:
                 type: boolean
                 description: Also sets aws-node-termination-handler's taint keys and uses its Event reasons.
                 default: false
+              history:
+                type: object
+                properties:
+                  keepFor:
+                    type: string
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    description: >-
+                      How long a finished Retirement stays, and never less than an hour. After a day
+                      it is a PastRetirement.
+                    default: 1d
+                description: What `offramp history` can tell.
+                default: {}
               budget:
                 type: object
                 properties:
@@ -1943,7 +2158,9 @@ spec:
                           pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                       required:
                       - code
-                    description: Other timing for some event codes.
+                    description: >-
+                      Other timing for some event codes. A `*_PLANNED_LIFECYCLE_EVENT` is only
+                      reported unless it is listed here.
                     default: []
                 description: Scheduled maintenance and degraded hardware.
                 default: {}
@@ -2010,6 +2227,13 @@ spec:
                           description: "The status that means unhealthy: `\"True\"`, `\"False\"` or `\"Unknown\"`."
                           type: string
                           pattern: ^(True|False|Unknown)$
+                        reasons:
+                          description: >-
+                            Only these reasons, such as `NvidiaXID79Error`. A rule that lists the reason
+                            wins over those that list none.
+                          type: array
+                          items:
+                            type: string
                         after:
                           description: "How long it is tolerated. Unset: `repair.after`."
                           type: string
@@ -2027,7 +2251,7 @@ spec:
                       enum:
                       - NodeProblemDetector
                       - EksNodeMonitoringAgent
-                    description: Ready-made lists of such conditions.
+                    description: "Ready-made lists of such conditions. `EksNodeMonitoringAgent` waits as EKS does: 30m, or 10m for accelerators."
                     default: []
                   maxUnhealthy:
                     x-kubernetes-int-or-string: true
@@ -2492,7 +2716,9 @@ spec:
                           minLength: 2
                           pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                         events:
-                          description: Other timing for some event codes.
+                          description: >-
+                            Other timing for some event codes. A `*_PLANNED_LIFECYCLE_EVENT` is only
+                            reported unless it is listed here.
                           type: array
                           items:
                             type: object
@@ -2574,6 +2800,13 @@ spec:
                                 description: "The status that means unhealthy: `\"True\"`, `\"False\"` or `\"Unknown\"`."
                                 type: string
                                 pattern: ^(True|False|Unknown)$
+                              reasons:
+                                description: >-
+                                  Only these reasons, such as `NvidiaXID79Error`. A rule that lists the reason
+                                  wins over those that list none.
+                                type: array
+                                items:
+                                  type: string
                               after:
                                 description: "How long it is tolerated. Unset: `repair.after`."
                                 type: string
@@ -2583,7 +2816,7 @@ spec:
                             - type
                             - status
                         presets:
-                          description: Ready-made lists of such conditions.
+                          description: "Ready-made lists of such conditions. `EksNodeMonitoringAgent` waits as EKS does: 30m, or 10m for accelerators."
                           type: array
                           items:
                             type: string
@@ -2783,6 +3016,13 @@ rules:
 - apiGroups:
   - offramp.internal
   resources:
+  - pastretirements
+  verbs:
+  - create
+  - deletecollection
+- apiGroups:
+  - offramp.internal
+  resources:
   - pauses
   verbs:
   - list
@@ -2867,6 +3107,14 @@ rules:
 - apiGroups:
   - offramp.internal
   resources:
+  - pastretirements
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - offramp.internal
+  resources:
   - rolls
   verbs:
   - get
@@ -2933,6 +3181,14 @@ rules:
   - offramp.internal
   resources:
   - retirements
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - offramp.internal
+  resources:
+  - pastretirements
   verbs:
   - get
   - list

@@ -164,6 +164,7 @@ Globals:
       Variables:
         OFFRAMP_CLUSTER: !Ref ClusterName
         OFFRAMP_WAKE_QUEUE_URL: !Ref WakeQueue
+        OFFRAMP_SWEEP_QUEUE_URL: !Ref SweepQueue
         OFFRAMP_EXTRA_TAGS: !Ref ExtraTags
         OFFRAMP_HOOKS: !Ref Hooks
         OFFRAMP_SHADOW: !Ref Shadow
@@ -187,6 +188,14 @@ Resources:
       VisibilityTimeout: 70
       RedrivePolicy: { deadLetterTargetArn: !GetAtt WakeDeadLetters.Arn, maxReceiveCount: 13 }
 
+  # Admissions and notifications that should not wait for the next sweep.
+  SweepQueue:
+    Type: AWS::SQS::Queue
+    Properties:
+      SqsManagedSseEnabled: true
+      VisibilityTimeout: 70
+      RedrivePolicy: { deadLetterTargetArn: !GetAtt WakeDeadLetters.Arn, maxReceiveCount: 13 }
+
   EventsDeadLetters:
     Type: AWS::SQS::Queue
     Properties:
@@ -199,6 +208,8 @@ Resources:
       SqsManagedSseEnabled: true
       MessageRetentionPeriod: 1209600
 
+  # The rules are granted by name, so that they can come after the policies and lose no early event.
+  # The second pattern is for the unnamed rules of the first release, while an upgrade replaces them.
   EventsQueuePolicy:
     Type: AWS::SQS::QueuePolicy
     Properties:
@@ -217,13 +228,12 @@ Resources:
             Action: sqs:SendMessage
             Resource: !GetAtt EventsQueue.Arn
             Condition:
-              ArnEquals:
+              ArnLike:
                 aws:SourceArn:
-                  - !GetAtt InterruptionRule.Arn
-                  - !GetAtt StateChangeRule.Arn
-                  - !GetAtt HealthRule.Arn
-                  - !GetAtt LifecycleRule.Arn
-                  - !GetAtt CanaryRule.Arn
+                  - !Sub
+                    - arn:${AWS::Partition}:events:${AWS::Region}:${AWS::AccountId}:rule/offramp-${Id}-*
+                    - { Id: !Select [4, !Split ["-", !Select [2, !Split ["/", !Ref AWS::StackId]]]] }
+                  - !Sub arn:${AWS::Partition}:events:${AWS::Region}:${AWS::AccountId}:rule/${AWS::StackName}-*Rule*
           - !If
             - HasHookTopic
             - Effect: Allow
@@ -252,13 +262,12 @@ Resources:
             Action: sqs:SendMessage
             Resource: !GetAtt EventsDeadLetters.Arn
             Condition:
-              ArnEquals:
+              ArnLike:
                 aws:SourceArn:
-                  - !GetAtt InterruptionRule.Arn
-                  - !GetAtt StateChangeRule.Arn
-                  - !GetAtt HealthRule.Arn
-                  - !GetAtt LifecycleRule.Arn
-                  - !GetAtt CanaryRule.Arn
+                  - !Sub
+                    - arn:${AWS::Partition}:events:${AWS::Region}:${AWS::AccountId}:rule/offramp-${Id}-*
+                    - { Id: !Select [4, !Split ["-", !Select [2, !Split ["/", !Ref AWS::StackId]]]] }
+                  - !Sub arn:${AWS::Partition}:events:${AWS::Region}:${AWS::AccountId}:rule/${AWS::StackName}-*Rule*
 
   WakeQueuePolicy:
     Type: AWS::SQS::QueuePolicy
@@ -271,6 +280,20 @@ Resources:
             Principal: { AWS: "*" }
             Action: sqs:*
             Resource: !GetAtt WakeQueue.Arn
+            Condition:
+              Bool: { aws:SecureTransport: "false" }
+
+  SweepQueuePolicy:
+    Type: AWS::SQS::QueuePolicy
+    Properties:
+      Queues: [!Ref SweepQueue]
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Deny
+            Principal: { AWS: "*" }
+            Action: sqs:*
+            Resource: !GetAtt SweepQueue.Arn
             Condition:
               Bool: { aws:SecureTransport: "false" }
 
@@ -302,7 +325,11 @@ Resources:
 
   InterruptionRule:
     Type: AWS::Events::Rule
+    DependsOn: [EventsQueuePolicy, EventsDeadLettersPolicy]
     Properties:
+      Name: !Sub
+        - offramp-${Id}-InterruptionRule
+        - { Id: !Select [4, !Split ["-", !Select [2, !Split ["/", !Ref AWS::StackId]]]] }
       Description: Offramp, interruptions and rebalance recommendations
       State: ENABLED
       EventPattern:
@@ -318,7 +345,11 @@ Resources:
 
   StateChangeRule:
     Type: AWS::Events::Rule
+    DependsOn: [EventsQueuePolicy, EventsDeadLettersPolicy]
     Properties:
+      Name: !Sub
+        - offramp-${Id}-StateChangeRule
+        - { Id: !Select [4, !Split ["-", !Select [2, !Split ["/", !Ref AWS::StackId]]]] }
       Description: Offramp, instances that stop or terminate
       State: ENABLED
       EventPattern:
@@ -333,7 +364,11 @@ Resources:
 
   HealthRule:
     Type: AWS::Events::Rule
+    DependsOn: [EventsQueuePolicy, EventsDeadLettersPolicy]
     Properties:
+      Name: !Sub
+        - offramp-${Id}-HealthRule
+        - { Id: !Select [4, !Split ["-", !Select [2, !Split ["/", !Ref AWS::StackId]]]] }
       Description: Offramp, scheduled changes and degraded hardware
       State: ENABLED
       EventPattern:
@@ -351,7 +386,11 @@ Resources:
 
   LifecycleRule:
     Type: AWS::Events::Rule
+    DependsOn: [EventsQueuePolicy, EventsDeadLettersPolicy]
     Properties:
+      Name: !Sub
+        - offramp-${Id}-LifecycleRule
+        - { Id: !Select [4, !Split ["-", !Select [2, !Split ["/", !Ref AWS::StackId]]]] }
       Description: Offramp, lifecycle hooks
       State: ENABLED
       EventPattern:
@@ -369,7 +408,11 @@ Resources:
   # The canary also keeps functions in a VPC from going inactive.
   CanaryRule:
     Type: AWS::Events::Rule
+    DependsOn: [EventsQueuePolicy, EventsDeadLettersPolicy]
     Properties:
+      Name: !Sub
+        - offramp-${Id}-CanaryRule
+        - { Id: !Select [4, !Split ["-", !Select [2, !Split ["/", !Ref AWS::StackId]]]] }
       Description: Offramp, canary
       State: ENABLED
       ScheduleExpression: rate(5 minutes)
@@ -474,6 +517,17 @@ Resources:
       BatchSize: 10
       FunctionResponseTypes: [ReportBatchItemFailures]
 
+  # Admissions take turns, so more at once would only wait.
+  SweeperMapping:
+    Type: AWS::Lambda::EventSourceMapping
+    Condition: Acts
+    Properties:
+      FunctionName: !Ref Sweeper
+      EventSourceArn: !GetAtt SweepQueue.Arn
+      BatchSize: 10
+      FunctionResponseTypes: [ReportBatchItemFailures]
+      ScalingConfig: { MaximumConcurrency: 2 }
+
   # Permissions. Describe calls cannot be limited to a resource.
 
   DrainRole:
@@ -523,6 +577,8 @@ Resources:
                   - autoscaling:DescribeScalingActivities
                   - ec2:DescribeInstances
                   - ec2:DescribeInstanceStatus
+                  - elasticloadbalancing:DescribeInstanceHealth
+                  - elasticloadbalancing:DescribeLoadBalancers
                   - elasticloadbalancing:DescribeTargetGroups
                   - elasticloadbalancing:DescribeTargetHealth
                 Resource: "*"
@@ -536,6 +592,10 @@ Resources:
                   Effect: Allow
                   Action: [sqs:SendMessage, sqs:ReceiveMessage, sqs:DeleteMessage, sqs:GetQueueAttributes]
                   Resource: !GetAtt WakeQueue.Arn
+                - !Ref AWS::NoValue
+              - !If
+                - Acts
+                - { Sid: AskSweeper, Effect: Allow, Action: sqs:SendMessage, Resource: !GetAtt SweepQueue.Arn }
                 - !Ref AWS::NoValue
               - !If
                 - Acts
@@ -707,6 +767,13 @@ Resources:
               - !If
                 - Acts
                 - { Sid: SendWakeUps, Effect: Allow, Action: sqs:SendMessage, Resource: !GetAtt WakeQueue.Arn }
+                - !Ref AWS::NoValue
+              - !If
+                - Acts
+                - Sid: SendAndReceiveSweepRequests
+                  Effect: Allow
+                  Action: [sqs:SendMessage, sqs:ReceiveMessage, sqs:DeleteMessage, sqs:GetQueueAttributes]
+                  Resource: !GetAtt SweepQueue.Arn
                 - !Ref AWS::NoValue
               - !If
                 - Publishes

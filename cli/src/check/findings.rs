@@ -1,27 +1,27 @@
 //! Looks at each pod as a drain would, and groups what it finds by workload.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
-    Period, SignedDuration, Timestamp,
+    Timestamp,
     blocker::{Blocker, Reason},
     diagnosis::Surroundings,
     marks,
-    objects::{Node, ObjectName, Owner, Pdb, Pod, WorkloadRef},
+    objects::{Node, ObjectName, Owner, Pdb, Pod, PodIndex, WorkloadRef},
     policy::{LocalVolumes, PodAction, Policy},
     replicas::Replicas,
-    seconds,
     text::some_of,
 };
 use serde::Serialize;
 
 use super::{
+    coverage::Coverage,
     inventory::Inventory,
+    risks::{self, Risk, Risks},
+    room::unmodelled_constraints,
     volumes::Storage,
     workloads::{Elsewhere, WorkloadForecast},
 };
-
-const SPOT_NOTICE: SignedDuration = seconds(120);
 
 pub struct DrainCheck<'a> {
     /// Those on the nodes to check, and all others of their namespaces.
@@ -74,15 +74,6 @@ pub struct PlacedPod {
     pub node: String,
 }
 
-/// Ordered from the worst.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub enum Risk {
-    LocalVolumeDiscarded,
-    NoController,
-    SlowToStop,
-    LocalData,
-}
-
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(untagged)]
 pub enum Kind {
@@ -96,8 +87,10 @@ impl DrainCheck<'_> {
             nodes.iter().map(|node| (*node, self.inventory.rules(self.policy, node))).collect();
         let by_name: BTreeMap<_, _> =
             ruled.iter().map(|(node, rules)| (node.name.as_str(), (*node, rules))).collect();
-        let mut counted_pdbs = Vec::new();
-        let mut sorted: Vec<Pod> = self.pods.to_vec();
+        let index = PodIndex::of(self.pods);
+        let (coverage, risks) = (Coverage::of(self.pods, &index, self.pdbs), Risks::of(&self.elsewhere));
+        let workloads = WeakWorkloads::among(self.pods);
+        let mut sorted = Vec::from_iter(self.pods);
         sorted.sort_by(|a, b| a.name.cmp(&b.name));
         let unchecked = self.inventory.unmatched(self.policy, nodes).into_iter().collect();
         let mut report = Report { nodes: nodes.len(), unchecked, ..Report::default() };
@@ -106,38 +99,34 @@ impl DrainCheck<'_> {
             let key = (finding.reason, finding.namespace.clone(), finding.workload.clone());
             found.entry(key).or_insert(finding).pods.extend(pod);
         };
-        for peers in sorted.chunk_by(|a, b| a.name.namespace == b.name.namespace) {
-            let in_namespace = |pdb: &&Pdb| pdb.name.namespace == peers[0].name.namespace;
-            let pdbs: Vec<Pdb> =
-                self.pdbs.iter().filter(in_namespace).map(|pdb| with_status(pdb, peers)).collect();
-            let failing = failing_workloads(peers);
-            for pod in peers.iter().filter(|pod| pod.must_leave()) {
-                let Some(&(node, rules)) = pod.node.as_deref().and_then(|name| by_name.get(name)) else {
-                    continue;
-                };
+        let checked = |pod: &Pod| pod.node.as_deref().and_then(|name| by_name.get(name)).copied();
+        for pod in sorted.iter().copied().filter(|pod| !pod.is_finished()) {
+            let Some((node, rules)) = checked(pod) else { continue };
+            let mut findings = Vec::new();
+            if pod.belongs_to_node() {
+                findings.extend(Blocker::by_annotation(pod, self.now).map(|it| self.blocked(&it, node)));
+            } else {
                 report.pods += 1;
                 report.has_claims |= !pod.claims.is_empty();
-                let blocker =
-                    Surroundings { node: Some(node), pdbs: &pdbs, peers, now: self.now }.blocker(pod, None);
                 let action = self.elsewhere.action_for(pod, rules);
-                let is_lifted = |blocker: &Blocker| match action {
-                    PodAction::Skip => true,
-                    PodAction::StartNewFirst => blocker.reason == Reason::PdbNeverAllows,
-                    PodAction::Evict | PodAction::WaitForCompletion => false,
-                };
-                let blocker =
-                    blocker.filter(|blocker| blocker.reason.needs_attention() && !is_lifted(blocker));
-                let blocker =
-                    blocker.or_else(|| last_ready(pod, &failing).filter(|_| action != PodAction::Skip));
-                for finding in blocker.map(|b| self.blocked(&b, node)).into_iter().chain(risks(pod, node)) {
-                    add(finding, Some(PlacedPod { name: pod.name.name.clone(), node: node.name.clone() }));
+                if action != PodAction::Skip {
+                    let last_ready = || Some(self.blocked(&workloads.last_ready(pod)?, node));
+                    findings.extend(self.obstacle(pod, node, action, &coverage).or_else(last_ready));
                 }
+                let is_exposed = workloads.is_on_one_node(pod) && coverage.pdbs_of(pod).next().is_none();
+                findings.extend(is_exposed.then(|| risks::replicas_on_one_node(pod)));
+                findings.extend(risks.of_pod(pod, node));
             }
-            counted_pdbs.extend(pdbs);
+            for finding in findings {
+                add(finding, Some(PlacedPod { name: pod.name.name.clone(), node: node.name.clone() }));
+            }
         }
-        report.workloads = self.elsewhere.forecast(&ruled, self.pods, &counted_pdbs);
+        report.workloads = self.elsewhere.forecast_with(&ruled, self.pods, &index, &coverage);
+        report
+            .unchecked
+            .extend(unmodelled_constraints(self.pods.iter().filter(|pod| checked(pod).is_some())));
         let mut pods_on = BTreeMap::<_, Vec<&Pod>>::new();
-        for pod in sorted.iter().filter(|pod| !pod.is_finished()) {
+        for pod in sorted.iter().copied().filter(|pod| !pod.is_finished()) {
             pods_on.entry(pod.node.as_deref()).or_default().push(pod);
         }
         // Of an instance's Nodes, the live one is named for its volumes.
@@ -163,6 +152,25 @@ impl DrainCheck<'_> {
         (report.findings, report.warnings) =
             found.into_values().partition(|finding| matches!(finding.reason, Kind::Blocker(_)));
         report
+    }
+
+    fn obstacle(
+        &self,
+        pod: &Pod,
+        node: &Node,
+        action: PodAction,
+        coverage: &Coverage<'_>,
+    ) -> Option<Finding> {
+        let pdbs: Vec<_> = coverage.pdbs_of(pod).cloned().collect();
+        let around =
+            Surroundings { node: Some(node), pdbs: &pdbs, peers: coverage.peers_of(pod), now: self.now };
+        let blocker = around.blocker(pod, None).filter(|blocker| blocker.reason.needs_attention())?;
+        let is_lifted = action == PodAction::StartNewFirst && blocker.reason == Reason::PdbNeverAllows;
+        if !is_lifted && around.awaits_operator(pod, &blocker).is_none() {
+            return Some(self.blocked(&blocker, node));
+        }
+        let marked = Blocker::by_annotation(pod, self.now).map(|marked| self.blocked(&marked, node));
+        marked.or((!is_lifted).then(|| Finding { pdbs: blocker.pdbs, ..risks::awaits_operator(pod) }))
     }
 
     fn blocked(&self, blocker: &Blocker, node: &Node) -> Finding {
@@ -246,83 +254,40 @@ impl DrainCheck<'_> {
     }
 }
 
-/// The workloads that have one Ready pod left, each with what is wrong with the others.
-fn failing_workloads(peers: &[Pod]) -> BTreeMap<WorkloadRef, String> {
-    let mut owned = BTreeMap::<_, Vec<&Pod>>::new();
-    for pod in peers {
-        pod.workload().into_iter().for_each(|workload| owned.entry(workload).or_default().push(pod));
-    }
-    let failure = |(workload, pods): (WorkloadRef, Vec<&Pod>)| {
-        let replicas = Replicas::of(&workload, pods);
-        Some((workload, replicas.failure().filter(|_| replicas.serving().count() == 1)?))
-    };
-    owned.into_iter().filter_map(failure).collect()
+/// The replicated workloads that one node's loss would take to zero.
+#[derive(Default)]
+struct WeakWorkloads {
+    /// Those with one Ready pod left, and what is wrong with the others.
+    failing: BTreeMap<WorkloadRef, String>,
+    on_one_node: BTreeSet<WorkloadRef>,
 }
 
-fn last_ready(pod: &Pod, failing: &BTreeMap<WorkloadRef, String>) -> Option<Blocker> {
-    let why = failing.get(&pod.workload().filter(|_| pod.is_serving())?)?;
-    Some(Blocker::on(pod, Reason::LastReadyPod).about(why))
-}
+impl WeakWorkloads {
+    fn among(pods: &[Pod]) -> Self {
+        let (mut owned, mut weak) = (BTreeMap::<_, Vec<&Pod>>::new(), Self::default());
+        for pod in pods {
+            pod.workload().into_iter().for_each(|workload| owned.entry(workload).or_default().push(pod));
+        }
+        for (workload, pods) in owned {
+            let replicas = Replicas::of(&workload, pods);
+            let hosts: Vec<_> = replicas.serving().map(|pod| &pod.node).collect();
+            match hosts[..] {
+                [_] => weak.failing.extend(replicas.failure().map(|why| (workload, why))),
+                [first, ..] if hosts.iter().all(|host| *host == first) => {
+                    _ = weak.on_one_node.insert(workload)
+                }
+                _ => {}
+            }
+        }
+        weak
+    }
 
-/// A PDB that its controller has not counted yet is counted here, so that it cannot pass unseen.
-fn with_status(pdb: &Pdb, peers: &[Pod]) -> Pdb {
-    if pdb.observed {
-        return pdb.clone();
+    fn last_ready(&self, pod: &Pod) -> Option<Blocker> {
+        let why = self.failing.get(&pod.workload().filter(|_| pod.is_serving())?)?;
+        Some(Blocker::on(pod, Reason::LastReadyPod).about(why))
     }
-    let covered =
-        || peers.iter().filter(|pod| pdb.covers(pod) && !pod.is_finished() && !pod.is_terminating());
-    let (expected, healthy) = (covered().count(), covered().filter(|pod| pod.ready).count());
-    let desired = match (pdb.min_available, pdb.max_unavailable) {
-        (Some(least), _) => least.rounded_up(expected),
-        (None, Some(most)) => expected.saturating_sub(most.rounded_up(expected)),
-        (None, None) => 0,
-    };
-    let [expected, healthy, desired_healthy] = [expected, healthy, desired].map(|count| count as u32);
-    let allowed = healthy.saturating_sub(desired_healthy);
-    Pdb { observed: true, expected, healthy, desired_healthy, allowed, ..pdb.clone() }
-}
 
-fn risks(pod: &Pod, node: &Node) -> Vec<Finding> {
-    let warning = |risk, problem: &str, next: &str, fix: &str| Finding {
-        reason: Kind::Risk(risk),
-        namespace: Some(pod.name.namespace.clone()),
-        workload: pod
-            .owner
-            .clone()
-            .unwrap_or_else(|| Owner { kind: "Pod".to_owned(), name: pod.name.name.clone() }),
-        problem: problem.to_owned(),
-        next: next.to_owned(),
-        fix: Some(fix.to_owned()),
-        pdbs: Vec::new(),
-        pods: Vec::new(),
-        node: None,
-    };
-    let mut risks = Vec::new();
-    if pod.owner.is_none() {
-        let fix = "run them under a Deployment, StatefulSet or Job";
-        risks.push(warning(
-            Risk::NoController,
-            "no controller",
-            "nothing starts them again after a drain",
-            fix,
-        ));
+    fn is_on_one_node(&self, pod: &Pod) -> bool {
+        pod.is_serving() && pod.workload().is_some_and(|workload| self.on_one_node.contains(&workload))
     }
-    if pod.grace >= SPOT_NOTICE && may_be_spot(node) {
-        let problem = format!("a grace period of {}", Period(pod.grace));
-        let fix = "shorten terminationGracePeriodSeconds, or keep them off spot nodes";
-        risks.push(warning(Risk::SlowToStop, &problem, "a spot notice leaves under 2m to stop", fix));
-    }
-    if pod.local_data {
-        let fix = "use a PersistentVolume for data that must last";
-        risks.push(warning(Risk::LocalData, "an emptyDir volume", "a drain loses its contents", fix));
-    }
-    risks
-}
-
-/// Self-managed nodes often have no label that tells.
-fn may_be_spot(node: &Node) -> bool {
-    ["eks.amazonaws.com/capacityType", "karpenter.sh/capacity-type"]
-        .iter()
-        .filter_map(|label| node.labels.get(*label))
-        .all(|capacity| capacity.eq_ignore_ascii_case("spot"))
 }

@@ -24,7 +24,8 @@ pub fn node(number: u64) -> Node {
         name: format!("ip-10-0-0-{number}.ec2.internal"),
         instance: Some(InstanceId::numbered(number)),
         created_at: ago(600),
-        conditions: vec![NodeCondition { reason: None,
+        conditions: vec![NodeCondition {
+            reason: None,
             kind: "Ready".into(),
             status: "True".into(),
             since: Some(ago(599)),
@@ -74,7 +75,8 @@ pub fn instance(key: &str, value: &str) -> Instance {
         private_dns_name: None,
         tags: [(key.into(), value.into())].into(),
         image: None,
-        operated_by_aws: false, tags_in_metadata: false,
+        operated_by_aws: false,
+        tags_in_metadata: false,
     }
 }
 

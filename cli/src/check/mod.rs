@@ -1,10 +1,12 @@
 //! What would hold up a drain, found before there is one.
 
+mod coverage;
 mod findings;
 #[cfg(test)]
 pub mod fixtures;
 pub mod groups;
 mod inventory;
+mod risks;
 mod room;
 #[cfg(test)]
 mod tests;
@@ -13,8 +15,10 @@ mod workloads;
 
 use offramp_core::objects::Node;
 
-pub use findings::{DrainCheck, Finding, Kind, Report, Risk};
+pub use findings::{DrainCheck, Finding, Kind, Report};
 pub use inventory::Inventory;
+pub use risks::Risk;
+pub use room::unmodelled_constraints;
 pub use volumes::Storage;
 pub use workloads::{Elsewhere, WorkloadForecast};
 

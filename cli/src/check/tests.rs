@@ -2,13 +2,13 @@ use offramp_core::{
     account::Group,
     blocker::Reason,
     minutes,
-    objects::{Node, Owner, Pdb, Pod, PodPhase},
+    objects::{Node, ObjectName, Owner, Pdb, Pod, PodPhase, Volume, ZONE_LABEL},
     policy::Policy,
 };
 use serde_json::json;
 
 use super::{
-    DrainCheck, Inventory, Report, Storage, by_name,
+    DrainCheck, Elsewhere, Inventory, Report, Risk, Storage, by_name,
     findings::Kind,
     fixtures::{member_of, node, now, pdb, pod},
     groups,
@@ -136,4 +136,92 @@ fn overrides_go_by_the_instance_and_its_group_or_are_named_as_unmatched() {
     assert_eq!(facts(&unread), (false, false, vec![0]));
     let unchecked = check(&[node(1)], &[], &[], &policy).unchecked;
     assert!(unchecked[0].contains("overrides[0]") && unchecked[0].contains("overrides[1]"), "{unchecked:?}");
+}
+
+fn warned(report: &Report) -> Vec<(Kind, &str)> {
+    report.warnings.iter().map(|warning| (warning.reason, warning.workload.name.as_str())).collect()
+}
+
+#[test]
+fn a_primary_that_a_replica_can_relieve_is_a_warning_and_a_lone_one_a_finding() {
+    let instance = |role, on| Pod {
+        owner: Some(Owner { kind: "Cluster".into(), name: "orders".into() }),
+        owner_api_version: "postgresql.cnpg.io/v1".into(),
+        ..pod(role, on)
+    };
+    let of = |pods: &[Pod]| check(&[node(1)], pods, &[pdb("primary", 1, 1, 1)], &Policy::default());
+    let relieved = of(&[instance("primary", 1), instance("replica", 2)]);
+    assert_eq!(
+        (reasons(&relieved), warned(&relieved)),
+        (vec![], vec![(Kind::Risk(Risk::AwaitsOperator), "orders")])
+    );
+    for others in [vec![], vec![instance("replica", 1)], vec![Pod { ready: false, ..instance("replica", 2) }]]
+    {
+        let alone = of(&[others, vec![instance("primary", 1)]].concat());
+        assert_eq!(reasons(&alone), [Kind::Blocker(Reason::PdbNeverAllows)]);
+    }
+}
+
+#[test]
+fn a_pdb_that_cannot_sync_or_expects_a_failed_pod_never_opens() {
+    let fix = |pods: &[Pod], pdb| {
+        let mut report = check(&[node(1)], pods, &[pdb], &Policy::default());
+        assert_eq!(reasons(&report), [Kind::Blocker(Reason::PdbNeverAllows)]);
+        report.findings.remove(0).fix.unwrap()
+    };
+    let failed = Pod { phase: PodPhase::Failed, ready: false, ..pod("web", 2) };
+    assert!(fix(&[pod("web", 1), failed], pdb("web", 1, 1, 2)).contains("maxUnavailable"));
+    let unsynced = Pdb { sync_failure: Some("no scale".into()), allowed: 0, ..pdb("web", 1, 2, 2) };
+    for pdb in [unsynced, pdb("web", 0, 0, 0)] {
+        assert!(fix(&[pod("web", 1), pod("web", 2)], pdb).contains("minAvailable"));
+    }
+}
+
+#[test]
+fn a_mark_counts_until_it_runs_out_and_on_a_node_agent_too() {
+    let marked = |app, until| Pod {
+        do_not_disrupt: Some("karpenter.sh/do-not-disrupt".into()),
+        protected_until: until,
+        ..pod(app, 1)
+    };
+    let agent = Pod {
+        owner: Some(Owner { kind: "DaemonSet".into(), name: "recorder".into() }),
+        ..marked("recorder", None)
+    };
+    let pods = [marked("new", Some(now() + minutes(1))), marked("old", Some(now() - minutes(1))), agent];
+    let report = check(&[node(1)], &pods, &[], &Policy::default());
+    assert_eq!(report.findings.iter().map(|it| &it.workload.name).collect::<Vec<_>>(), ["recorder", "new"]);
+}
+
+#[test]
+fn replicas_on_one_node_and_a_zones_only_node_are_warnings() {
+    let in_zone =
+        |number, zone: &str| Node { labels: [(ZONE_LABEL.into(), zone.into())].into(), ..node(number) };
+    let pods = [
+        pod("resolver", 1),
+        Pod { node: Some(node(1).name), ..pod("resolver", 2) },
+        Pod { claims: vec!["data".into()], ..pod("queue", 1) },
+    ];
+    let volumes =
+        [Volume { claim: ObjectName::new("shop", "data"), zones: vec!["a".into()], ..Volume::default() }];
+    let with = |other_zone, pdbs: &[Pdb]| {
+        let nodes = [in_zone(1, "a"), in_zone(2, other_zone)];
+        let elsewhere = Elsewhere { nodes: &nodes, volumes: &volumes, ..Elsewhere::default() };
+        let (policy, inventory) = (&Policy::default(), &Inventory::of_snapshot());
+        DrainCheck {
+            pods: &pods,
+            pdbs,
+            storage: Storage::default(),
+            elsewhere,
+            policy,
+            inventory,
+            now: now(),
+        }
+        .check(&[&nodes[0]])
+    };
+    assert_eq!(
+        warned(&with("b", &[])),
+        [(Kind::Risk(Risk::OnlyNodeOfZone), "queue"), (Kind::Risk(Risk::ReplicasOnOneNode), "resolver")]
+    );
+    assert_eq!(warned(&with("a", &[pdb("resolver", 1, 2, 2)])), []);
 }

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use offramp_core::{
-    objects::{ACTION_ANNOTATION, Deployment, Node, Owner, Pdb, Pod, Volume},
+    objects::{ACTION_ANNOTATION, Deployment, Node, Owner, Pdb, Pod, PodIndex, Volume},
     policy::{PodAction, Rules},
     replicas::second_copy_objection,
 };
 use serde::Serialize;
 
-use super::room::Room;
+use super::{coverage::Coverage, room::Room};
 
 /// What is known of the rest of the cluster. Each list may be empty.
 #[derive(Default, Clone, Copy)]
@@ -48,6 +48,17 @@ fn key_of(pod: &Pod) -> Key<'_> {
 impl Elsewhere<'_> {
     /// `pods` are those on the nodes, and all others of their namespaces.
     pub fn forecast(&self, nodes: &[(&Node, Rules)], pods: &[Pod], pdbs: &[Pdb]) -> Vec<WorkloadForecast> {
+        let index = PodIndex::of(pods);
+        self.forecast_with(nodes, pods, &index, &Coverage::of(pods, &index, pdbs))
+    }
+
+    pub(super) fn forecast_with(
+        &self,
+        nodes: &[(&Node, Rules)],
+        pods: &[Pod],
+        index: &PodIndex<'_>,
+        coverage: &Coverage<'_>,
+    ) -> Vec<WorkloadForecast> {
         let (mut pods_on, mut counts) =
             (BTreeMap::<&str, Vec<&Pod>>::new(), BTreeMap::<Key, (usize, usize)>::new());
         for pod in pods.iter().filter(|pod| !pod.is_finished() && !pod.is_terminating()) {
@@ -62,15 +73,15 @@ impl Elsewhere<'_> {
             leaving.retain(|pod| pod.must_leave());
             leaving.sort_by_key(|pod| key_of(pod));
             let returning: Vec<_> = leaving.iter().copied().filter(|pod| pod.workload().is_some()).collect();
-            let homeless = room.as_ref().map(|room| room.homeless(node, &returning)).unwrap_or_default();
+            let homeless =
+                room.as_ref().map(|room| room.homeless(node, &returning, index)).unwrap_or_default();
             for here in leaving.chunk_by(|one, other| key_of(one) == key_of(other)) {
                 let (pod, key) = (here[0], key_of(here[0]));
                 let (live, ready) = counts[&key];
                 let forecast =
                     forecasts.entry(key.clone()).or_insert_with(|| self.before_any_drain(pod, rules, ready));
                 let floor = *floors.entry(key.clone()).or_insert_with(|| {
-                    let by_pdb =
-                        pdbs.iter().filter(|pdb| pdb.covers(pod)).map(|pdb| pdb.desired_healthy as usize);
+                    let by_pdb = coverage.pdbs_of(pod).map(|pdb| pdb.desired_healthy as usize);
                     by_pdb.fold(usize::from(live > 1 && pod.workload().is_some()), usize::max).min(ready)
                 });
                 let left = ready - here.iter().filter(|pod| pod.ready).count();
@@ -134,7 +145,10 @@ mod tests {
     use crate::check::fixtures::{node, pdb, pod};
 
     fn replicas(app: &str, on: &[u64]) -> Vec<Pod> {
-        let numbered = |(index, on): (usize, &u64)| Pod { uid: format!("{app}{index}"), ..pod(app, *on) };
+        let numbered = |(index, on): (usize, &u64)| Pod {
+            name: offramp_core::objects::ObjectName::new("shop", format!("{app}{index}")),
+            ..pod(app, *on)
+        };
         on.iter().enumerate().map(numbered).collect()
     }
 

@@ -25,7 +25,7 @@ pub struct Args {
     #[arg(long, conflicts_with = "nodes")]
     group: Option<String>,
 
-    /// Read a dump from `kubectl get -o json` or `-o yaml` in place of a cluster (- for standard input)
+    /// Read a dump from `kubectl get` or `kubectl cluster-info dump` in place of a cluster (a file, a directory, or - for standard input)
     #[arg(long, value_name = "FILE")]
     #[cfg_attr(feature = "aws", arg(conflicts_with = "Connection"))]
     #[cfg_attr(not(feature = "aws"), arg(required = true))]

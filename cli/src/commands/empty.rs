@@ -62,6 +62,8 @@ pub struct EmptyNode {
 pub struct EmptyCheck<'a> {
     pub nodes: &'a [Node],
     pub occupied: &'a BTreeSet<String>,
+    /// By node, a DaemonSet's pod that asks not to be disrupted.
+    pub marked_agents: &'a BTreeMap<String, Blocker>,
     pub pending: &'a [Pod],
     pub storage: Storage<'a>,
     /// Absent if Offramp is not installed.
@@ -74,13 +76,18 @@ pub struct EmptyCheck<'a> {
 pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     let session = args.connection.open().await?;
     let cluster = &session.cluster;
-    let mut occupied = BTreeSet::new();
-    let mut visit = |pod: PodBrief| occupied.extend((!pod.belongs_to_node).then_some(pod.node));
+    let (mut occupied, mut marked_agents) = (BTreeSet::new(), BTreeMap::new());
+    let mut visit = |pod: PodBrief| match pod.belongs_to_node {
+        true => {
+            marked_agents.extend(Blocker::on_node_of(&pod, Timestamp::now()).map(|marked| (pod.node, marked)))
+        }
+        false => _ = occupied.insert(pod.node),
+    };
     let (nodes, (), pending, volumes, installed) = futures::try_join!(
         cluster.nodes(None),
         cluster.survey_pods(&mut visit),
         cluster.pending_pods(),
-        live_check::pinned_volumes(&session),
+        live_check::bound_volumes(&session),
         cluster.is_installed()
     )?;
     let policy = session.policy_or_defaults(terminal).await?;
@@ -103,6 +110,7 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     let check = EmptyCheck {
         nodes: &nodes,
         occupied: &occupied,
+        marked_agents: &marked_agents,
         pending: &pending,
         storage: Storage::new(volumes.as_deref().unwrap_or_default(), &nodes),
         records: records.as_deref(),
@@ -147,6 +155,7 @@ impl EmptyCheck<'_> {
                     .into_iter()
                     .chain(even_then.filter(|other| Some(other) != first.as_ref()))
                     .chain(volumes)
+                    .chain(self.marked_agents.get(&node.name).cloned())
                     .collect()
             }
         };

@@ -13,6 +13,10 @@ mod doctor;
 mod empty;
 #[cfg(feature = "aws")]
 mod explain;
+#[cfg(feature = "aws")]
+mod exporter;
+#[cfg(feature = "aws")]
+mod history;
 mod manifest;
 mod migrate_nth;
 #[cfg(feature = "aws")]
@@ -66,6 +70,8 @@ pub enum Online {
     Status(status::Args),
     /// Show one node's timeline: what it waits for, or why it stays
     Explain(explain::Args),
+    /// Show past retirements, and why and how a pod was stopped
+    History(history::Args),
     /// List the empty nodes, and when each goes or why it stays
     Empty(empty::Args),
     /// Replace one node
@@ -86,6 +92,8 @@ pub enum Online {
     Detach(attach::DetachArgs),
     /// Check the installation, partly from inside the functions, and name each problem with its fix
     Doctor(SiteArgs),
+    /// Serve Prometheus metrics from the records
+    Exporter(exporter::Args),
 }
 
 /// `definition` gives the whole command line, for completion scripts.
@@ -101,6 +109,8 @@ pub fn run(command: Command, definition: fn() -> clap::Command, terminal: &Termi
         Command::Online(command) => match command {
             Online::Status(args) => on_cluster(status::run(args, terminal)),
             Online::Explain(args) => on_cluster(explain::run(args, terminal)),
+            Online::History(args) => on_cluster(history::run(args, terminal)),
+            Online::Exporter(args) => on_cluster(exporter::run(args, terminal)),
             Online::Empty(args) => on_cluster(empty::run(args, terminal)),
             Online::Retire(args) => on_cluster(retire::run(args, terminal)),
             Online::Cancel(args) => on_cluster(cancel::run(args, terminal)),

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use offramp_core::{
     SignedDuration, Timestamp, minutes,
-    summary::FleetSummary,
+    summary::{FleetSummary, GroupSummary},
     text::{count, moment, some_of},
 };
 use offramp_engine::Cluster;
@@ -36,7 +36,7 @@ pub struct Args {
     #[arg(short, long)]
     watch: bool,
 
-    /// Show every retirement, also those that finished over an hour ago
+    /// Show every group and retirement, also those that finished over an hour ago
     #[arg(long)]
     all: bool,
 
@@ -113,6 +113,7 @@ impl Status {
         self.draw_fleet(page, now);
         self.unreadable.iter().for_each(|object| object.draw(page));
         let limit = if all { usize::MAX } else { SHOWN };
+        self.fleet.iter().for_each(|fleet| draw_groups(page, &fleet.groups, limit));
         let is_shown =
             |finished: Option<Timestamp>| all || finished.is_none_or(|at| now.duration_since(at) <= RECENT);
         for roll in self.rolls.iter().filter(|roll| is_shown(roll.finished_at)) {
@@ -192,6 +193,33 @@ impl Status {
         for drift in self.fleet.iter().flat_map(|fleet| &fleet.drift) {
             page.hang(label("Drift"), &drift.message);
         }
+    }
+}
+
+/// Those that something holds back come first.
+fn draw_groups(page: &mut Page, groups: &[GroupSummary], limit: usize) {
+    let mut groups = Vec::from_iter(groups);
+    groups.sort_by_key(|group| {
+        (group.held_by.is_none(), group.outdated + group.unhealthy + group.budget_used == 0)
+    });
+    let number =
+        |tone, number: usize| Line::toned(if number > 0 { tone } else { Tone::Faint }, number.to_string());
+    let row = |group: &&GroupSummary| {
+        vec![
+            Line::from(&group.name),
+            group.size.to_string().into(),
+            number(Tone::Warning, group.outdated),
+            number(Tone::Bad, group.unhealthy),
+            format!("{} of {}", group.budget_used, group.budget).into(),
+            group.held_by.clone().unwrap_or_default().into(),
+        ]
+    };
+    if !groups.is_empty() {
+        page.gap().table(
+            &["GROUP", "SIZE", "OUTDATED", "UNHEALTHY", "BUDGET", "HELD BY"],
+            groups.iter().take(limit).map(row),
+        );
+        left_out(page, groups.len().saturating_sub(limit), "groups");
     }
 }
 

@@ -29,6 +29,11 @@ pub struct GroupState {
 }
 
 impl GroupState {
+    /// EC2 then refuses every tag key with a slash, also at a launch.
+    pub fn has_tags_in_metadata(&self) -> bool {
+        self.instances.iter().any(|instance| instance.tags_in_metadata)
+    }
+
     pub fn hook(&self, name: &str) -> Option<&LifecycleHook> {
         self.hooks.iter().find(|hook| hook.lifecycle_hook_name() == Some(name))
     }
@@ -101,7 +106,8 @@ pub mod tests {
             private_dns_name: None,
             tags: labels(tags),
             image: None,
-            operated_by_aws: false, tags_in_metadata: false,
+            operated_by_aws: false,
+            tags_in_metadata: false,
         }
     }
 

@@ -34,11 +34,12 @@ pub async fn report(
     let (pods, pdbs, volumes) = futures::try_join!(
         pods_around(session, nodes, all_nodes.len()),
         session.cluster.pdbs(None),
-        pinned_volumes(session)
+        bound_volumes(session)
     )?;
     let unchecked = volumes.is_none().then(|| VOLUMES_UNCHECKED.to_owned());
-    let storage = Storage::new(&volumes.unwrap_or_default(), &all_nodes);
-    let (deployments, volumes) = for_second_copies(session, nodes, &pods, policy, inventory).await;
+    let volumes = volumes.unwrap_or_default();
+    let storage = Storage::new(&volumes, &all_nodes);
+    let deployments = starting_new_first(session, nodes, &pods, policy, inventory).await;
     let elsewhere = Elsewhere { nodes: &all_nodes, deployments: &deployments, volumes: &volumes };
     let check = DrainCheck {
         pods: &pods,
@@ -54,30 +55,28 @@ pub async fn report(
     Ok(report)
 }
 
-/// What tells whether `StartNewFirst` would be refused, as far as the caller may read it.
-async fn for_second_copies(
+/// The Deployments for which `StartNewFirst` may be refused, as far as the caller may read them.
+async fn starting_new_first(
     session: &Session,
     nodes: &[&Node],
     pods: &[Pod],
     policy: &Policy,
     inventory: &Inventory,
-) -> (Vec<Deployment>, Vec<Volume>) {
+) -> Vec<Deployment> {
     let rules: BTreeMap<_, _> =
         nodes.iter().map(|node| (&node.name, inventory.rules(policy, node))).collect();
     let starts_new_first = |pod: &&Pod| {
         let rules = pod.node.as_ref().and_then(|node| rules.get(node));
         rules.is_some_and(|rules| rules.treatment(pod).action == PodAction::StartNewFirst)
     };
-    let pods = || pods.iter().filter(starts_new_first);
-    let names: BTreeSet<_> = pods().filter_map(Pod::deployment).collect();
+    let names: BTreeSet<_> = pods.iter().filter(starts_new_first).filter_map(Pod::deployment).collect();
     let deployments = join_all(names.iter().map(|name| session.cluster.deployment(name))).await;
-    let volumes = session.cluster.volumes(&Vec::from_iter(pods().flat_map(Pod::claim_names))).await;
-    (deployments.into_iter().flatten().flatten().collect(), volumes.unwrap_or_default())
+    deployments.into_iter().flatten().flatten().collect()
 }
 
 /// `None` if the caller may not list them, as with the roles of an earlier release.
-pub async fn pinned_volumes(session: &Session) -> offramp_engine::Result<Option<Vec<Volume>>> {
-    match session.cluster.pinned_volumes().await {
+pub async fn bound_volumes(session: &Session) -> offramp_engine::Result<Option<Vec<Volume>>> {
+    match session.cluster.bound_volumes().await {
         Err(error) if error.status == FORBIDDEN => Ok(None),
         volumes => volumes.map(Some),
     }
@@ -91,7 +90,7 @@ async fn pods_around(
 ) -> offramp_engine::Result<Vec<Pod>> {
     let cluster = &session.cluster;
     if nodes.len() > FEW_NODES || cluster_size <= SMALL_CLUSTER {
-        return cluster.unfinished_pods().await;
+        return cluster.all_pods().await;
     }
     let on_nodes = try_join_all(nodes.iter().map(|node| cluster.pods_on(&node.name))).await?;
     let to_move = on_nodes.iter().flat_map(|listing| &listing.items).filter(|pod| pod.must_leave());

@@ -60,7 +60,8 @@ impl Connection {
     pub async fn open(&self) -> Result<Session> {
         if let Some(name) = &self.cluster {
             let account = offramp_aws::Account::sign_in(self.region.clone(), self.profile.clone()).await?;
-            let session = self.session(name.clone(), Arc::new(offramp_aws::EksConnector::new(account.clone(), name)));
+            let session =
+                self.session(name.clone(), Arc::new(offramp_aws::EksConnector::new(account.clone(), name)));
             return Ok(Session { account: Ok(account).into(), ..session });
         }
         let connector = KubeconfigConnector::load(self.kubeconfig.as_deref(), self.context.as_deref())
@@ -75,7 +76,12 @@ impl Connection {
     }
 
     fn session(&self, name: String, connector: Arc<dyn offramp_cluster::Connector>) -> Session {
-        Session { cluster: KubeCluster::new(connector), name, connection: self.clone(), account: OnceCell::new() }
+        Session {
+            cluster: KubeCluster::new(connector),
+            name,
+            connection: self.clone(),
+            account: OnceCell::new(),
+        }
     }
 }
 
@@ -90,7 +96,8 @@ impl Session {
             _ => (None, self.connection.cluster.as_deref()),
         };
         let Connection { region: selected, profile, .. } = self.connection.clone();
-        let account = self.account.get_or_init(|| offramp_aws::Account::sign_in(selected.or(region), profile));
+        let account =
+            self.account.get_or_init(|| offramp_aws::Account::sign_in(selected.or(region), profile));
         Ok((account.await.clone()?, cluster))
     }
 

@@ -2,8 +2,8 @@
 
 use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE};
 
-/// Returns the text with plain line ends, and the offset of the first thing in it that was not text.
-pub fn decode(bytes: &[u8]) -> (String, Option<usize>) {
+/// Returns the text with plain line ends, and whether some bytes were not text.
+pub fn decode(bytes: &[u8]) -> (String, bool) {
     // UTF-16 need not have a byte order mark. JSON and YAML start with ASCII, so a zero byte gives it away.
     let unless_marked = match bytes {
         [1..=0x7f, 0, ..] => UTF_16LE,
@@ -13,6 +13,5 @@ pub fn decode(bytes: &[u8]) -> (String, Option<usize>) {
     let (text, _, is_malformed) = unless_marked.decode(bytes);
     let text =
         if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text.into_owned() };
-    let bad = text.find(|c| c == '\0' || (is_malformed && c == char::REPLACEMENT_CHARACTER));
-    (text, bad)
+    (text, is_malformed)
 }

@@ -12,7 +12,7 @@ use super::{Input, USUAL_MIB, samples::SAMPLES};
 use crate::exit::Problem;
 
 const MAX_EVENTS: usize = 1000;
-const FORMS: &str = "give an event, an array of them, JSON Lines, a Lambda SQS batch or the output of \
+const FORMS: &str = "give an event, an array of them, JSON Lines, a Lambda event from SQS or SNS, or the output of \
                      `aws sqs receive-message`";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -67,8 +67,9 @@ impl Finder<'_> {
             return items.into_iter().try_for_each(|item| self.search(item));
         }
         if let Ok(fields) = serde_json::from_str::<BTreeMap<Cow<str>, &RawValue>>(text) {
-            // A Lambda batch, `receive-message`, and one message of either.
-            let inside = ["Records", "Messages", "body", "Body"].iter().find_map(|key| fields.get(*key));
+            // A Lambda batch from SQS or SNS, `receive-message`, and one message of each.
+            let inside =
+                ["Records", "Messages", "body", "Body", "Sns"].iter().find_map(|key| fields.get(*key));
             return match inside {
                 Some(inside) => self.search(inside),
                 None => self.add(text, text.to_owned()),
@@ -110,6 +111,7 @@ mod tests {
             "[{\"a\":1},\n{\"b\":2}]",
             "[\"{\\\"a\\\":1}\",\n\"{\\\"b\\\":2}\"]",
             "{\"Records\":[{\"messageId\":\"1\",\"body\":\"{\\\"a\\\":1}\"},\n{\"body\":\"{\\\"b\\\":2}\"}]}",
+            "{\"Records\":[{\"EventSource\":\"aws:sns\",\"Sns\":{\"a\":1}},\n{\"Sns\":{\"b\":2}}]}",
             "{\"Messages\":[{\"Body\":\"{\\\"a\\\":1}\"}]}\n{\"Messages\":[{\"Body\":\"{\\\"b\\\":2}\"}]}",
         ] {
             assert_eq!(found(text).unwrap(), [r#"f:1 {"a":1}"#, r#"f:2 {"b":2}"#], "{text}");

@@ -1,5 +1,6 @@
 //! The one reader of what users hand to a command: a file or `-`, as JSON or YAML.
 
+mod cluster_info;
 mod encoding;
 pub mod events;
 pub mod names;
@@ -68,8 +69,9 @@ impl Input {
     }
 
     pub fn from_bytes(name: &str, bytes: impl AsRef<[u8]>) -> Result<Self, Problem> {
-        let (text, bad) = encoding::decode(bytes.as_ref());
-        let input = Self { name: name.to_owned(), text };
+        let (text, is_malformed) = encoding::decode(bytes.as_ref());
+        let input = Self { name: name.to_owned(), text: cluster_info::without_logs(text) };
+        let bad = input.text.find(|c| c == '\0' || (is_malformed && c == char::REPLACEMENT_CHARACTER));
         let fix = "unpack it if it is compressed, or save it as UTF-8";
         match bad {
             Some(offset) => Err(input.error_at(offset, "this is not UTF-8 or UTF-16 text", fix)),
@@ -153,9 +155,9 @@ impl Input {
     }
 }
 
-/// The documents, with each Kubernetes list replaced by its items.
+/// The documents, with each Kubernetes list or bare array replaced by its items.
 pub fn objects(documents: &[Value]) -> impl Iterator<Item = &Value> {
-    documents.iter().flat_map(|document| match document["items"].as_array() {
+    documents.iter().flat_map(|document| match document.as_array().or(document["items"].as_array()) {
         Some(items) => items.as_slice(),
         None => std::slice::from_ref(document),
     })

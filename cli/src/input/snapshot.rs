@@ -1,8 +1,9 @@
-//! A dump of a cluster, as `kubectl get -o json` or `-o yaml` writes it.
+//! A dump of a cluster, as `kubectl get` or `kubectl cluster-info dump` writes it in JSON or YAML.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    path::PathBuf,
+    fmt,
+    path::{Path, PathBuf},
 };
 
 use offramp_core::{
@@ -14,8 +15,15 @@ use offramp_core::{
     policy::{POLICY_NAME, Policy},
     text::clip,
 };
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::{
+    Deserialize, Deserializer,
+    de::{
+        self, DeserializeOwned,
+        value::{MapAccessDeserializer, SeqAccessDeserializer},
+    },
+};
 use serde_json::{Map, Value};
+use walkdir::WalkDir;
 
 use super::Input;
 use crate::exit::Problem;
@@ -38,7 +46,37 @@ pub struct Snapshot {
 }
 
 pub fn read(paths: &[PathBuf]) -> Result<Snapshot, Problem> {
-    Snapshot::of(paths.iter().map(|path| Input::read(path, LIMIT_MIB)))
+    let files = paths.iter().map(|path| files_of(path)).collect::<Result<Vec<_>, _>>()?;
+    Snapshot::of(files.iter().flatten().map(|path| Input::read(path, LIMIT_MIB)))
+}
+
+/// The path itself or, for a directory, the JSON and YAML files below it.
+fn files_of(path: &Path) -> Result<Vec<PathBuf>, Problem> {
+    if !path.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    let problem = |cause: String| {
+        Problem::misuse(format!("{}: {cause}", path.display()), format!("make it with: {COMMAND}"))
+    };
+    let is_hidden = |entry: &walkdir::DirEntry| {
+        entry.depth() > 0 && entry.file_name().as_encoded_bytes().starts_with(b".")
+    };
+    let is_dump = |file: &PathBuf| {
+        file.is_file()
+            && file
+                .extension()
+                .is_some_and(|it| ["json", "yaml", "yml"].iter().any(|known| it.eq_ignore_ascii_case(known)))
+    };
+    let entries = WalkDir::new(path).sort_by_file_name().into_iter().filter_entry(|entry| !is_hidden(entry));
+    let mut files: Vec<_> = entries
+        .map(|entry| entry.map(walkdir::DirEntry::into_path).map_err(|error| problem(error.to_string())))
+        .collect::<Result<_, _>>()?;
+    files.retain(is_dump);
+    if files.is_empty() {
+        Err(problem("the directory has no JSON or YAML file".to_owned()))
+    } else {
+        Ok(files)
+    }
 }
 
 impl Snapshot {
@@ -49,11 +87,11 @@ impl Snapshot {
             let problem = |cause| {
                 Problem::misuse(format!("{}: {cause}", input.name()), format!("make it with: {COMMAND}"))
             };
-            let documents: Vec<Document> = input.documents()?;
+            let documents: Vec<ListOrArray> = input.documents()?;
             if documents.is_empty() {
                 return Err(problem("it is empty".to_owned()));
             }
-            for document in documents {
+            for ListOrArray(document) in documents {
                 objects.extend(document.objects().map_err(problem)?);
             }
         }
@@ -104,18 +142,46 @@ impl Snapshot {
 
 /// A list, or a single object.
 #[derive(Deserialize)]
-#[serde(expecting = "Kubernetes objects, as kubectl get writes them with -o json or -o yaml")]
 struct Document {
     items: Option<Vec<Item>>,
     #[serde(flatten)]
     rest: Map<String, Value>,
 }
 
+/// A document, or a bare array as from `jq .items`.
+struct ListOrArray(Document);
+
+impl<'de> Deserialize<'de> for ListOrArray {
+    // An untagged enum would hold the whole dump as a tree.
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Shape;
+        impl<'de> de::Visitor<'de> for Shape {
+            type Value = Document;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("Kubernetes objects, as kubectl get writes them with -o json or -o yaml")
+            }
+
+            fn visit_map<A: de::MapAccess<'de>>(self, fields: A) -> Result<Document, A::Error> {
+                Document::deserialize(MapAccessDeserializer::new(fields))
+            }
+
+            fn visit_seq<A: de::SeqAccess<'de>>(self, items: A) -> Result<Document, A::Error> {
+                Ok(Document {
+                    items: Some(Vec::deserialize(SeqAccessDeserializer::new(items))?),
+                    rest: Map::new(),
+                })
+            }
+        }
+        deserializer.deserialize_any(Shape).map(Self)
+    }
+}
+
 /// Reduced as soon as it is read, so that a large dump is never held as a tree.
 #[derive(Deserialize)]
 #[serde(try_from = "Value")]
 enum Item {
-    Read(Key, Object),
+    Read(Vec<(Key, Object)>),
     /// In the API's own lists, only the list has a kind.
     WithoutKind(Value),
 }
@@ -141,11 +207,16 @@ impl Document {
         let Some(items) = self.items else {
             return Ok(vec![object(kind, &rest)?]);
         };
-        let objects = items.into_iter().map(|item| match item {
-            Item::Read(key, object) => Ok((key, object)),
-            Item::WithoutKind(value) => object(kind.strip_suffix("List").unwrap_or_default(), &value),
-        });
-        objects.collect()
+        let mut objects = Vec::new();
+        for item in items {
+            match item {
+                Item::Read(read) => objects.extend(read),
+                Item::WithoutKind(value) => {
+                    objects.push(object(kind.strip_suffix("List").unwrap_or_default(), &value)?)
+                }
+            }
+        }
+        Ok(objects)
     }
 }
 
@@ -154,7 +225,10 @@ impl TryFrom<Value> for Item {
 
     fn try_from(value: Value) -> Result<Self, String> {
         match value["kind"].as_str() {
-            Some(kind) => object(kind, &value).map(|(key, object)| Self::Read(key, object)),
+            Some(_) if value["items"].is_array() => {
+                Document::deserialize(value).map_err(|error| error.to_string())?.objects().map(Self::Read)
+            }
+            Some(kind) => Ok(Self::Read(vec![object(kind, &value)?])),
             None => Ok(Self::WithoutKind(value)),
         }
     }
@@ -206,6 +280,50 @@ mod tests {
             snapshot.pods.iter().map(|pod| (pod.name.name.as_str(), pod.uid.as_str())).collect();
         assert_eq!(pods, [("a", ""), ("b", "later")]);
         assert_eq!(snapshot.nodes[0].name, "n");
+    }
+
+    #[test]
+    fn arrays_and_cluster_info_dumps_give_the_pods_of_a_plain_list() {
+        let pod = |name: &str| format!(r#"{{"kind": "Pod", "metadata": {{"name": "{name}"}}}}"#);
+        let list =
+            |name: &str| format!(r#"{{"kind": "PodList", "items": [{{"metadata": {{"name": "{name}"}}}}]}}"#);
+        let log = |text: &str| {
+            format!(
+                "==== START logs for container c of pod x/a ====\n{text}==== END logs for container c of pod x/a ====\n"
+            )
+        };
+        for dump in [
+            format!("[{}, {}]", pod("a"), pod("b")),
+            format!("[{}, {}]", list("a"), list("b")),
+            format!("- {}\n- {}", pod("a"), pod("b")),
+            format!("{}\n{}{}{}", list("a"), log(&format!("{}\n\0[[", pod("logged"))), log(""), list("b")),
+            format!("kind: Pod\nmetadata: {{name: a}}\n{}---\n{}\n", log("a: b: c\n"), list("b")),
+            format!("{}\n{}\n==== START logs for container c of pod x/a ====\ncut o", list("a"), list("b")),
+        ] {
+            let names: Vec<_> =
+                snapshot(&[&dump]).unwrap().pods.into_iter().map(|pod| pod.name.name).collect();
+            assert_eq!(names, ["a", "b"], "{dump}");
+        }
+        let broken = snapshot(&[&format!("{}\n{}{{]", list("a"), log("one\ntwo\n"))]).unwrap_err();
+        assert!(broken.starts_with("dump:6:"), "{broken}");
+    }
+
+    #[test]
+    fn a_directory_is_read_without_its_logs_and_hidden_files() {
+        let directory = tempfile::tempdir().unwrap();
+        let paths = [directory.path().to_owned()];
+        assert!(read(&paths).unwrap_err().cause.ends_with("the directory has no JSON or YAML file"));
+        std::fs::create_dir_all(paths[0].join("shop/web-1")).unwrap();
+        for (name, text) in [
+            ("nodes.json", r#"{"kind": "NodeList", "items": [{"metadata": {"name": "n"}}]}"#),
+            ("shop/pods.yaml", "kind: Pod\nmetadata: {name: web-1}"),
+            ("shop/._pods.yaml", "\0"),
+            ("shop/web-1/logs.txt", "ready"),
+        ] {
+            std::fs::write(paths[0].join(name), text).unwrap();
+        }
+        let snapshot = read(&paths).unwrap();
+        assert_eq!((snapshot.nodes.len(), snapshot.pods.len()), (1, 1));
     }
 
     #[test]

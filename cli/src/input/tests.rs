@@ -96,3 +96,15 @@ fn a_policy_is_the_resource_or_its_spec_and_has_no_misspelt_field() {
         assert_eq!(read(text).unwrap_err(), cause);
     }
 }
+
+#[test]
+fn a_policy_that_the_api_server_would_refuse_is_refused_with_its_field() {
+    let cases = documents(include_str!("../../tests/cli/inputs/refused-policies.yaml")).unwrap();
+    for case in objects(&cases) {
+        let refusal =
+            policy::read(&Input::from_bytes("in", case["spec"].to_string()).unwrap()).unwrap_err().cause;
+        assert!(refusal.contains(case["field"].as_str().unwrap()), "{case}: {refusal}");
+    }
+    let with_nulls = "budget: {nodes: 20%, maxNodes: null}\nrepair:\n";
+    assert!(policy::read(&Input::from_bytes("in", with_nulls).unwrap()).is_ok());
+}

@@ -11,9 +11,10 @@ use serde_json::{Value, json};
 const RBAC: &str = "rbac.authorization.k8s.io";
 const READ: &[&str] = &["get", "list", "watch"];
 
-/// Enough for `status`, `explain`, `check` and `empty`.
+/// Enough for `status`, `explain`, `history`, `check`, `empty` and `exporter`.
 const VIEW: &[Grant] = &[
     grant(API_GROUP, "retirements", READ),
+    grant(API_GROUP, "pastretirements", READ),
     grant(API_GROUP, "rolls", READ),
     grant(API_GROUP, "pauses", READ),
     grant(API_GROUP, "retirementpolicies", READ),

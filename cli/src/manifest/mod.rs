@@ -2,11 +2,14 @@
 
 pub mod access;
 pub mod admission;
+#[cfg(test)]
+mod chart;
 mod object;
 #[cfg(test)]
 mod reference;
 mod resources;
 mod schema;
+pub mod validation;
 
 use anyhow::{Context, Result};
 use offramp_core::NAMESPACE;
@@ -55,6 +58,20 @@ mod tests {
         assert_current("infra/kubernetes/offramp.yaml", |_| yaml(&usual()).unwrap());
         assert_current("infra/kubernetes/extra-replica.yaml", |_| yaml(&extra_replica(true)).unwrap());
         assert_current("infra/kubernetes/start-new-first.yaml", |_| yaml(&start_new_first(true)).unwrap());
+    }
+
+    #[test]
+    fn the_chart_is_current() {
+        assert_current("infra/helm/offramp/templates/definitions.yaml", |_| chart::definitions());
+        assert_current("infra/helm/offramp/templates/access.yaml", |_| chart::access());
+        assert_current("infra/helm/offramp/values.schema.json", |_| chart::values_schema());
+    }
+
+    /// The functions tell by the revision that a cluster's definitions would drop a field.
+    #[test]
+    fn a_new_field_comes_with_a_new_schema_revision() {
+        let fields = json!(resources::definitions()).to_string().matches(r#""type":""#).count();
+        assert_eq!((offramp_core::SCHEMA_REVISION, fields), (2, 0), "after a release, raise both");
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! The CustomResourceDefinitions.
 
 use offramp_core::{
-    API_GROUP, API_VERSION,
+    API_GROUP, API_VERSION, SCHEMA_CATEGORY, SCHEMA_REVISION,
     pause::PauseSpec,
     policy::{Gate, POLICY_NAME, Policy, Window, WorkloadRule},
     record::{CauseKind, RetirementSpec, RetirementStatus},
@@ -17,8 +17,10 @@ use super::{object::object, schema};
 const TIME: &str =
     r"^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9:]{8}(\.[0-9]{1,9})?(Z|[+-](0[0-9]|1[0-4]):[0-5][0-9])$";
 
-pub fn definitions() -> [Value; 4] {
-    [retirement(), roll(), pause(), policy()]
+pub const OVERRIDE_NEEDS_GROUPS: &str = "an override needs groups or tags";
+
+pub fn definitions() -> [Value; 5] {
+    [retirement(), past_retirement(), roll(), pause(), policy()]
 }
 
 fn retirement() -> Value {
@@ -47,6 +49,27 @@ fn retirement() -> Value {
         column("Message", "string", ".status.message"),
     ];
     definition("Retirement", "retirements", root, &columns)
+}
+
+fn past_retirement() -> Value {
+    let root = json!({
+        "description": "A finished Retirement that history.keepFor still keeps. `offramp history` reads them.",
+        "required": ["spec"],
+        "properties": {"spec": {"type": "object", "required": ["instance"], "properties": {
+            "instance": {"type": "string", "pattern": "^i-[0-9a-f]{8,32}$"},
+            "status": {"description": "The Retirement's status.", "type": "object", "x-kubernetes-preserve-unknown-fields": true},
+        }}},
+    });
+    let columns = [
+        column("Node", "string", ".spec.status.node"),
+        column("Cause", "string", ".spec.status.cause"),
+        column("Outcome", "string", ".spec.status.outcome"),
+        column("Finished", "date", ".spec.status.finishedAt"),
+    ];
+    let mut definition = definition("PastRetirement", "pastretirements", root, &columns);
+    // Thousands of them would bury the rest in `kubectl get offramp`.
+    definition["spec"]["names"]["categories"] = json!([format!("{SCHEMA_CATEGORY}{SCHEMA_REVISION}")]);
+    definition
 }
 
 fn roll() -> Value {
@@ -125,7 +148,8 @@ pub fn policy_spec() -> Value {
     let each_override = &mut spec["properties"]["overrides"]["items"];
     *each_override = schema::without_defaults(each_override.take());
     // Some tools drop a misspelt field in silence, which would widen the override to every group.
-    each_override["x-kubernetes-validations"] = json!([{"rule": "has(self.groups) || has(self.tags)", "message": "an override needs groups or tags"}]);
+    each_override["x-kubernetes-validations"] =
+        json!([{"rule": "has(self.groups) || has(self.tags)", "message": OVERRIDE_NEEDS_GROUPS}]);
     spec
 }
 
@@ -201,7 +225,7 @@ fn definition(kind: &str, plural: &str, mut root: Value, columns: &[Value]) -> V
     let spec = json!({"spec": {
         "group": API_GROUP,
         "scope": "Cluster",
-        "names": {"kind": kind, "plural": plural, "singular": kind.to_lowercase(), "categories": ["offramp"]},
+        "names": {"kind": kind, "plural": plural, "singular": kind.to_lowercase(), "categories": ["offramp", format!("{SCHEMA_CATEGORY}{SCHEMA_REVISION}")]},
         "versions": [version],
     }});
     object("apiextensions.k8s.io/v1", "CustomResourceDefinition", &format!("{plural}.{API_GROUP}"), spec)

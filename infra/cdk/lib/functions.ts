@@ -48,7 +48,11 @@ export function addFunctions(scope: Construct, inputs: RoleInputs): Functions {
     environment: notificationSettings(inputs),
   });
   addMapping(scope, "IntakeMapping", inputs.eventsQueue, intake);
-  if (!inputs.shadow) addMapping(scope, "WorkerMapping", inputs.wakeQueue, worker);
+  if (!inputs.shadow) {
+    addMapping(scope, "WorkerMapping", inputs.wakeQueue, worker);
+    // Admissions take turns, so more at once would only wait.
+    addMapping(scope, "SweeperMapping", inputs.sweepQueue, sweeper, 2);
+  }
   return { intake, worker, sweeper };
 }
 
@@ -59,6 +63,7 @@ function addFunction(scope: Construct, id: string, inputs: RoleInputs, spec: Spe
     OFFRAMP_FUNCTION: name,
     OFFRAMP_CLUSTER: inputs.clusterName,
     OFFRAMP_WAKE_QUEUE_URL: inputs.wakeQueue.queueUrl,
+    OFFRAMP_SWEEP_QUEUE_URL: inputs.sweepQueue.queueUrl,
     OFFRAMP_EXTRA_TAGS: inputs.extraTags?.join(","),
     OFFRAMP_HOOKS: (inputs.hooks ?? DEFAULT_HOOKS).join(","),
     OFFRAMP_SHADOW: String(inputs.shadow ?? false),
@@ -92,11 +97,12 @@ function notificationSettings({ notifyTopic, webhook }: OfframpProps): Settings 
 }
 
 /** No batching window: on a quiet queue any window can add 20 s. */
-function addMapping(scope: Construct, id: string, queue: sqs.IQueue, target: lambda.IFunction): void {
+function addMapping(scope: Construct, id: string, queue: sqs.IQueue, target: lambda.IFunction, maxConcurrency?: number): void {
   new lambda.EventSourceMapping(scope, id, {
     target,
     eventSourceArn: queue.queueArn,
     batchSize: 10,
+    maxConcurrency,
     reportBatchItemFailures: true,
   });
 }

@@ -9,7 +9,7 @@ import { addDashboard } from "./dashboard";
 import { addFunctions } from "./functions";
 import { DEFAULT_HOOKS, LAUNCH_HOOK, MANAGED_TAG, TERMINATE_HOOK } from "./names";
 import { validate, type AttachOptions, type OfframpProps } from "./props";
-import { addQueuePair } from "./queues";
+import { addQueue, addQueuePair } from "./queues";
 import { addEventRules, addSweepSchedule } from "./rules";
 
 /**
@@ -32,12 +32,13 @@ export class Offramp extends Construct {
 
     const events = addQueuePair(this, "Events", Duration.seconds(30));
     const wake = addQueuePair(this, "Wake", Duration.seconds(70));
+    const sweepQueue = addQueue(this, "Sweep", Duration.seconds(70), wake.deadLetters);
     const logGroup = new logs.LogGroup(this, "Logs", {
       logGroupName: `/offramp/${props.clusterName}`,
       retention: props.logRetention ?? logs.RetentionDays.ONE_MONTH,
       removalPolicy: RemovalPolicy.DESTROY,
     });
-    const functions = addFunctions(this, { ...props, logGroup, eventsQueue: events.queue, wakeQueue: wake.queue });
+    const functions = addFunctions(this, { ...props, logGroup, eventsQueue: events.queue, wakeQueue: wake.queue, sweepQueue });
     addEventRules(this, events, props.hooks ?? DEFAULT_HOOKS);
     addSweepSchedule(this, functions.sweeper);
 

@@ -8,18 +8,21 @@ export interface QueuePair {
 }
 
 const RETRY_FOR = Duration.minutes(15);
+const SECURE = { encryption: sqs.QueueEncryption.SQS_MANAGED, enforceSSL: true };
 
 /**
  * A queue and its dead letters. `visibility` must outlast the reader's timeout, yet bring a failed
  * message back inside a spot notice's two minutes.
  */
 export function addQueuePair(scope: Construct, name: string, visibility: Duration): QueuePair {
-  const secure = { encryption: sqs.QueueEncryption.SQS_MANAGED, enforceSSL: true };
-  const deadLetters = new sqs.Queue(scope, `${name}DeadLetters`, { ...secure, retentionPeriod: Duration.days(14) });
-  const queue = new sqs.Queue(scope, `${name}Queue`, {
-    ...secure,
+  const deadLetters = new sqs.Queue(scope, `${name}DeadLetters`, { ...SECURE, retentionPeriod: Duration.days(14) });
+  return { queue: addQueue(scope, name, visibility, deadLetters), deadLetters };
+}
+
+export function addQueue(scope: Construct, name: string, visibility: Duration, deadLetters: sqs.IQueue): sqs.Queue {
+  return new sqs.Queue(scope, `${name}Queue`, {
+    ...SECURE,
     visibilityTimeout: visibility,
     deadLetterQueue: { queue: deadLetters, maxReceiveCount: Math.ceil(RETRY_FOR.toSeconds() / visibility.toSeconds()) },
   });
-  return { queue, deadLetters };
 }

@@ -11,6 +11,7 @@ export interface RoleInputs extends OfframpProps {
   readonly logGroup: logs.ILogGroup;
   readonly eventsQueue: sqs.IQueue;
   readonly wakeQueue: sqs.IQueue;
+  readonly sweepQueue: sqs.IQueue;
 }
 
 const RECEIVE = ["sqs:ReceiveMessage", "sqs:DeleteMessage", "sqs:GetQueueAttributes"];
@@ -36,6 +37,8 @@ export function addDrainRole(scope: Construct, inputs: RoleInputs): iam.Role {
         "autoscaling:DescribeScalingActivities",
         "ec2:DescribeInstances",
         "ec2:DescribeInstanceStatus",
+        "elasticloadbalancing:DescribeInstanceHealth",
+        "elasticloadbalancing:DescribeLoadBalancers",
         "elasticloadbalancing:DescribeTargetGroups",
         "elasticloadbalancing:DescribeTargetHealth",
       ],
@@ -47,6 +50,7 @@ export function addDrainRole(scope: Construct, inputs: RoleInputs): iam.Role {
     const managed = { StringEquals: { [`aws:ResourceTag/${MANAGED_TAG}`]: inputs.clusterName } };
     statements.push(
       allow("SendAndReceiveWakeUps", ["sqs:SendMessage", ...RECEIVE], inputs.wakeQueue.queueArn),
+      allow("AskSweeper", ["sqs:SendMessage"], inputs.sweepQueue.queueArn),
       allow("ChangeManagedGroups", CHANGE_GROUP, arn("autoscaling", ANY_GROUP), managed),
       allow("ChangeManagedInstances", CHANGE_INSTANCE, arn("ec2", "instance/*"), managed),
     );
@@ -95,7 +99,7 @@ export function addSweepRole(scope: Construct, inputs: RoleInputs): iam.Role {
     statements.push(allow("ResolveOwnImages", ["ssm:GetParameters"], arn("ssm", `parameter${inputs.imageParameters}`)));
   }
   if (!inputs.shadow) {
-    statements.push(allow("SendWakeUps", ["sqs:SendMessage"], inputs.wakeQueue.queueArn));
+    statements.push(allow("SendWakeUps", ["sqs:SendMessage"], inputs.wakeQueue.queueArn), allow("SendAndReceiveSweepRequests", ["sqs:SendMessage", ...RECEIVE], inputs.sweepQueue.queueArn));
     if (inputs.notifyTopic) statements.push(allow("Notify", ["sns:Publish"], inputs.notifyTopic.topicArn));
   }
   if (inputs.webhook) statements.push(readWebhookUrl(inputs.webhook));

@@ -1,4 +1,4 @@
-import { Duration, Stack } from "aws-cdk-lib";
+import { Aws, Duration, Fn, Stack } from "aws-cdk-lib";
 import * as events from "aws-cdk-lib/aws-events";
 import * as iam from "aws-cdk-lib/aws-iam";
 import * as lambda from "aws-cdk-lib/aws-lambda";
@@ -7,10 +7,13 @@ import type { QueuePair } from "./queues";
 
 /** EC2's events name no cluster, so intake tells ours from the rest. */
 export function addEventRules(scope: Construct, { queue, deadLetters }: QueuePair, hooks: readonly string[]): void {
+  const stackId = Fn.select(4, Fn.split("-", Fn.select(2, Fn.split("/", Aws.STACK_ID))));
+  const prefix = `offramp-${stackId}${scope.node.addr.slice(-8)}-`;
   // The stock SqsQueue target would grant more than SendMessage, in a statement for each rule.
   const toQueue = (id: string, props: events.RuleProps, input?: events.RuleTargetInput): events.Rule =>
     new events.Rule(scope, id, {
       ...props,
+      ruleName: prefix + id,
       targets: [{ bind: () => ({ arn: queue.queueArn, deadLetterConfig: { arn: deadLetters.queueArn }, input }) }],
     });
 
@@ -63,15 +66,21 @@ export function addEventRules(scope: Construct, { queue, deadLetters }: QueuePai
     ),
   ];
 
+  // The rules are granted by name, so that they can come after the policies and lose no early event.
+  // The second pattern is for the unnamed rules of the first release, while an upgrade replaces them.
+  const sources = [`${prefix}*`, `${Aws.STACK_NAME}-*Rule*`].map(
+    (name) => `arn:${Aws.PARTITION}:events:${Aws.REGION}:${Aws.ACCOUNT_ID}:rule/${name}`,
+  );
   for (const target of [queue, deadLetters]) {
-    target.addToResourcePolicy(
+    const { policyDependable } = target.addToResourcePolicy(
       new iam.PolicyStatement({
         principals: [new iam.ServicePrincipal("events.amazonaws.com")],
         actions: ["sqs:SendMessage"],
         resources: [target.queueArn],
-        conditions: { ArnEquals: { "aws:SourceArn": rules.map((rule) => rule.ruleArn) } },
+        conditions: { ArnLike: { "aws:SourceArn": sources } },
       }),
     );
+    if (policyDependable) for (const rule of rules) rule.node.addDependency(policyDependable);
   }
 }
 

@@ -12,10 +12,11 @@ import { SqsSubscription } from "aws-cdk-lib/aws-sns-subscriptions";
 import * as ssm from "aws-cdk-lib/aws-ssm";
 import { AwsSolutionsChecks } from "cdk-nag";
 import { Offramp, type OfframpProps } from "../lib";
-import { deploy, isObject, type Deployed, type Json, type Template } from "./support/cloudformation";
+import { deploy, type Deployed, type Template } from "./support/cloudformation";
+import { assertSame } from "./support/equality";
 import { allows } from "./support/iam";
 import { madeUpZips, scratchDirectory } from "./support/paths";
-import { CLUSTER, deploySam, EVERY_OPTION, WEBHOOK_SECRET } from "./support/sam";
+import { CLUSTER, deploySam, EVERY_OPTION, samTemplate, WEBHOOK_SECRET } from "./support/sam";
 
 const packageDirectory = madeUpZips();
 
@@ -76,31 +77,8 @@ function deployCdk(stack: Stack): Deployed {
   );
 }
 
-/** Drops differences of spelling: where the code is kept, empty settings, JSON in strings, lists of one. */
-function canonical(value: Json): Json {
-  if (Array.isArray(value)) {
-    const items = value.map(canonical);
-    return items.length === 1 && typeof items[0] === "string" ? items[0] : items;
-  }
-  if (!isObject(value)) return value;
-  return Object.fromEntries(
-    Object.entries(value)
-      .filter(([key, item]) => !["Code", "CodeUri"].includes(key) && item !== "")
-      .map(([key, item]) => {
-        const holdsJson = typeof item === "string" && ["PolicyDocument", "DashboardBody"].includes(key);
-        const parsed = holdsJson ? (JSON.parse(item) as Json) : item;
-        return [key, canonical(key === "Action" && Array.isArray(parsed) ? (parsed as string[]).toSorted() : parsed)];
-      }),
-  );
-}
-
 function assertSameResources(stack: Stack, parameters: Record<string, string>): void {
-  const [cdk, sam] = [deployCdk(stack), deploySam(parameters)];
-  assert.deepEqual(Object.keys(cdk).sort(), Object.keys(sam).sort());
-  for (const name of Object.keys(sam)) {
-    const pick = (side: Deployed): Json => canonical({ [name]: side[name] as unknown as Json });
-    assert.deepEqual(pick(cdk), pick(sam));
-  }
+  assertSame(deployCdk(stack), deploySam(parameters));
 }
 
 test("by default the construct creates what the SAM template does", () => {
@@ -133,6 +111,18 @@ test("without zonal launches the construct creates what the SAM template does", 
     withEveryOption(() => ({ zonalLaunch: false })),
     { ...EVERY_OPTION, ZonalLaunch: "false" },
   );
+});
+
+test("no rule comes before the policies that let it deliver", () => {
+  const stack = newStack();
+  addOfframp(stack);
+  for (const { Resources } of [Assertions.fromStack(stack).toJSON() as Template, samTemplate]) {
+    const rules = Object.entries(Resources).filter(([id, { Type }]) => Type === "AWS::Events::Rule" && !id.includes("Sweep"));
+    assert.equal(rules.length, 5);
+    for (const [id, { DependsOn }] of rules) {
+      for (const policy of [/EventsQueuePolicy/, /EventsDeadLettersPolicy/]) assert.match(String(DependsOn), policy, id);
+    }
+  }
 });
 
 test("a secret imported by name can be read", async () => {

@@ -1,87 +1,32 @@
 // Sends events through moto's EventBridge, set up with the shipped rules.
 import assert from "node:assert/strict";
-import { spawn, type ChildProcess } from "node:child_process";
 import { readdirSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { after, before, test } from "node:test";
-import { ACCOUNT, ofType, REGION, type JsonObject } from "./support/cloudformation";
-import { offlineEnvironment } from "./support/offline";
-import { pythonTool, ROOT } from "./support/paths";
+import { ofType, type JsonObject } from "./support/cloudformation";
+import { Moto, type BusEvent } from "./support/moto";
+import { ROOT } from "./support/paths";
 import { deploySam } from "./support/sam";
 
-interface BusEvent {
-  source: string;
-  "detail-type": string;
-  detail: JsonObject;
-}
-
-let moto: ChildProcess | undefined;
-let endpoint: string;
+let moto: Moto;
 let queueUrl: string;
 
-async function startMoto(): Promise<string> {
-  const child = spawn(pythonTool("moto_server"), ["--host", "127.0.0.1", "--port", "0"], {
-    env: { ...(await offlineEnvironment()), MOTO_ACCOUNT_ID: ACCOUNT },
-    stdio: ["ignore", "ignore", "pipe"],
-  });
-  moto = child;
-  return new Promise((resolve, reject) => {
-    let log = "";
-    child.stderr.on("data", (chunk: Buffer) => {
-      log += chunk.toString();
-      const address = /(http:\/\/127\.0\.0\.1:\d+)\D/.exec(log)?.[1];
-      if (address) resolve(address);
-    });
-    child.on("error", reject);
-    child.on("exit", () => {
-      reject(new Error(`moto_server ended:\n${log}`));
-    });
-  });
-}
-
-async function aws(service: "events" | "sqs", operation: string, input: object): Promise<JsonObject> {
-  const [prefix, version] = service === "events" ? ["AWSEvents", "1.1"] : ["AmazonSQS", "1.0"];
-  const response = await fetch(endpoint, {
-    method: "POST",
-    headers: {
-      "content-type": `application/x-amz-json-${version}`,
-      "x-amz-target": `${prefix}.${operation}`,
-      // moto reads the service and the region from here, and checks no signature.
-      authorization: `AWS4-HMAC-SHA256 Credential=made-up/20260101/${REGION}/${service}/aws4_request, SignedHeaders=host, Signature=0`,
-    },
-    body: JSON.stringify(input),
-  });
-  const body = await response.text();
-  assert.ok(response.ok, `${operation}: ${body}`);
-  return JSON.parse(body || "{}") as JsonObject;
-}
-
-/** The details that reach the events queue. moto delivers before it answers. */
-async function delivered(event: BusEvent): Promise<JsonObject[]> {
-  const entry = { Source: event.source, DetailType: event["detail-type"], Detail: JSON.stringify(event.detail) };
-  assert.equal((await aws("events", "PutEvents", { Entries: [entry] })).FailedEntryCount, 0);
-  const answer = await aws("sqs", "ReceiveMessage", {
-    QueueUrl: queueUrl,
-    MaxNumberOfMessages: 10,
-    VisibilityTimeout: 3600,
-  });
-  return ((answer.Messages ?? []) as JsonObject[]).map(({ Body }) => (JSON.parse(Body as string) as BusEvent).detail);
-}
+const delivered = (event: BusEvent): Promise<JsonObject[]> => moto.delivered(event, queueUrl);
 
 before(
   async () => {
-    endpoint = await startMoto();
-    queueUrl = (await aws("sqs", "CreateQueue", { QueueName: "EventsQueue" })).QueueUrl as string;
+    moto = await Moto.start();
+    queueUrl = (await moto.call("sqs", "CreateQueue", { QueueName: "EventsQueue" })).QueueUrl as string;
     for (const [name, { EventPattern, Targets }] of ofType(deploySam(), "AWS::Events::Rule")) {
       if (!EventPattern) continue;
-      await aws("events", "PutRule", { Name: name, EventPattern: JSON.stringify(EventPattern) });
-      await aws("events", "PutTargets", { Rule: name, Targets });
+      await moto.call("events", "PutRule", { Name: name, EventPattern: JSON.stringify(EventPattern) });
+      await moto.call("events", "PutTargets", { Rule: name, Targets });
     }
   },
   { timeout: 300_000 },
 );
 
-after(() => moto?.kill());
+after(() => { moto.stop(); });
 
 const samples = new Map(
   readdirSync(join(ROOT, "events"))

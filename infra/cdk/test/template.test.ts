@@ -11,6 +11,7 @@ const SPOT_NOTICE_SECONDS = 120;
 const READERS = [
   ["EventsQueue", "Intake"],
   ["WakeQueue", "Worker"],
+  ["SweepQueue", "Sweeper"],
 ] as const;
 
 const stack = deploySam();
@@ -66,12 +67,14 @@ test("the canary enters through the events queue", () => {
 test("the events queue and its dead letters accept our rules and no other sender", () => {
   const rules = ofType(stack, "AWS::Events::Rule")
     .filter(([, { Targets }]) => (Targets as JsonObject[]).some(({ Arn }) => Arn === arn("sqs", "EventsQueue")))
-    .map(([name]) => arn("events", `rule/${name}`));
+    .map(([, { Name }]) => Name as string);
+  assert.ok(rules.length > 0 && rules.every((name) => name.startsWith("offramp-0123456789ab-")), rules.join());
+  const sources = ["offramp-0123456789ab-*", "stack-*Rule*"].map((name) => arn("events", `rule/${name}`));
   for (const [name, { PolicyDocument }] of ofType(stack, "AWS::SQS::QueuePolicy")) {
     const senders = ((PolicyDocument as JsonObject).Statement as JsonObject[])
       .filter(({ Effect }) => Effect === "Allow")
       .map(({ Condition }) => Condition);
-    assert.deepEqual(senders, name.startsWith("Events") ? [{ ArnEquals: { "aws:SourceArn": rules } }] : [], name);
+    assert.deepEqual(senders, name.startsWith("Events") ? [{ ArnLike: { "aws:SourceArn": sources } }] : [], name);
   }
 });
 

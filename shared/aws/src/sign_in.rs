@@ -36,17 +36,22 @@ impl Account {
         // As in the AWS CLI, a profile that is asked for by name beats keys in the environment.
         let named = profile.as_ref().map(|profile| {
             let settings = ProviderConfig::default().with_region(config.region().cloned());
-            let provider = ProfileFileCredentialsProvider::builder().configure(&settings).profile_name(profile);
+            let provider =
+                ProfileFileCredentialsProvider::builder().configure(&settings).profile_name(profile);
             SharedCredentialsProvider::new(provider.build())
         });
         let fetched = async {
-            let source = named.or(config.credentials_provider()).ok_or("there is no source of credentials")?;
+            let source =
+                named.or(config.credentials_provider()).ok_or("there is no source of credentials")?;
             let first = tokio::time::timeout(SIGN_IN_LIMIT, source.provide_credentials()).await;
-            let first = first.map_err(|_| "they did not come within 5 minutes")?.map_err(|error| causes(&error))?;
+            let first =
+                first.map_err(|_| "they did not come within 5 minutes")?.map_err(|error| causes(&error))?;
             Ok::<_, String>(Fetched { first, source })
         };
         match fetched.await {
-            Ok(fetched) => Self::new(&config.to_builder().credentials_provider(SharedCredentialsProvider::new(fetched)).build()),
+            Ok(fetched) => Self::new(
+                &config.to_builder().credentials_provider(SharedCredentialsProvider::new(fetched)).build(),
+            ),
             Err(why) => Err(ApiError::cloud(ApiErrorKind::Refused, explained(&why, profile).await)),
         }
     }
@@ -54,12 +59,19 @@ impl Account {
 
 async fn explained(why: &str, profile: Option<String>) -> String {
     let (files, variables) = Default::default();
-    let profiles = aws_config::profile::load(&files, &variables, &Default::default(), profile.map(Into::into)).await.ok();
+    let profiles =
+        aws_config::profile::load(&files, &variables, &Default::default(), profile.map(Into::into))
+            .await
+            .ok();
     let unsupported = profiles.as_ref().and_then(|profiles| {
         let selected = profiles.selected_profile();
-        let chain = std::iter::successors(profiles.get_profile(selected), |it| profiles.get_profile(it.get("source_profile")?));
+        let chain = std::iter::successors(profiles.get_profile(selected), |it| {
+            profiles.get_profile(it.get("source_profile")?)
+        });
         // A profile may be its own source.
-        let setting = chain.take(16).find_map(|it| UNSUPPORTED.into_iter().find(|setting| it.get(setting).is_some()))?;
+        let setting = chain
+            .take(16)
+            .find_map(|it| UNSUPPORTED.into_iter().find(|setting| it.get(setting).is_some()))?;
         Some((selected, setting))
     });
     match unsupported {
@@ -67,7 +79,9 @@ async fn explained(why: &str, profile: Option<String>) -> String {
             "the profile {profile} signs in through {setting}, which only the AWS CLI can do. Fix: run `eval \"$(aws \
              configure export-credentials --profile {profile} --format env)\"`, and leave out --profile"
         ),
-        None => format!("no AWS credentials: {why}. Fix: sign in so that `aws sts get-caller-identity` works"),
+        None => {
+            format!("no AWS credentials: {why}. Fix: sign in so that `aws sts get-caller-identity` works")
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use offramp_core::{
     },
     pause::Pause,
     policy::{POLICY_NAME, Policy, ServicePort},
-    record::Retirement,
+    record::{PastRetirement, Retirement},
     roll::{Roll, RollSpec},
 };
 use offramp_engine::{ApiError, ApiErrorKind, Change, Cluster, Eviction, Feed, Listing, Result};
@@ -22,7 +22,9 @@ use crate::{
     bodies,
     lists::UNFINISHED,
     node_index::sighting,
-    paths::{self, Custom, NODES, PAUSES, PODS, POLICIES, RETIREMENTS, ROLLS, VOLUMES, named},
+    paths::{
+        self, Custom, NODES, PAST_RETIREMENTS, PAUSES, PODS, POLICIES, RETIREMENTS, ROLLS, VOLUMES, named,
+    },
     transport::Call,
 };
 
@@ -204,6 +206,18 @@ impl Cluster for KubeCluster {
         self.delete(RETIREMENTS, retirement.instance.as_str(), retirement.version.as_deref()).await
     }
 
+    async fn archive_retirement(&self, retirement: &Retirement) -> Result<()> {
+        let answer =
+            self.write(Method::POST, PAST_RETIREMENTS.all(), bodies::past_retirement(retirement)).await?;
+        if answer.code == StatusCode::CONFLICT { Ok(()) } else { answer.succeeded() }
+    }
+
+    async fn trim_archive(&self, before: Timestamp) -> Result<()> {
+        let selector = format!("{}<{}", PastRetirement::HOUR_LABEL, PastRetirement::hour_of(before));
+        let call = Call::write(Method::DELETE, PAST_RETIREMENTS.all(), &bodies::deletion(json!({})));
+        self.api.send(&call.with("labelSelector", selector)).await?.succeeded()
+    }
+
     async fn rolls(&self) -> Result<Vec<Roll>> {
         Ok(self.api.list(Call::get(ROLLS.all())).await?.items)
     }
@@ -268,7 +282,10 @@ impl Cluster for KubeCluster {
 
 impl KubeCluster {
     pub(crate) async fn write(&self, method: Method, path: String, body: Value) -> Result<Answer> {
-        self.api.send(&Call::write(method, path, &body)).await
+        // By default the API server drops a field that an older definition lacks, and says so only in a header.
+        let is_ours = method != Method::DELETE && path.starts_with(&paths::our_api());
+        let call = Call::write(method, path, &body);
+        self.api.send(&if is_ours { call.with("fieldValidation", "Strict") } else { call }).await
     }
 
     pub(crate) async fn create(&self, resource: Custom, name: &str, spec: Value) -> Result<Answer> {

@@ -11,7 +11,7 @@ use offramp_core::{
 use offramp_engine::{ApiError, ApiErrorKind, Eviction, Result};
 use serde::{Deserialize, de::DeserializeOwned};
 
-use crate::preflight::INSTALL;
+use crate::preflight::{INSTALL, OUTDATED};
 
 pub struct Answer {
     call: String,
@@ -144,6 +144,10 @@ impl Answer {
             404 if self.call.contains(&format!("/apis/{API_GROUP}/")) => {
                 (ApiErrorKind::Refused, format!("Offramp's resources are not installed; {INSTALL}"))
             }
+            400 | 422 if self.failure.message.contains("strict decoding error") => (
+                ApiErrorKind::Refused,
+                format!("{OUTDATED}; {INSTALL}, or upgrade the chart: {}", self.message()),
+            ),
             401 => (ApiErrorKind::Refused, "the cluster does not accept these credentials (401)".to_owned()),
             409 => (ApiErrorKind::Conflict, said()),
             410 | 429 => (ApiErrorKind::Busy, said()),

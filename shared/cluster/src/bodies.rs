@@ -3,12 +3,13 @@
 use offramp_core::{
     API_GROUP, API_VERSION, Labels, Timestamp,
     objects::{Detached, Event, Lease, Node, Pod, Subject},
+    record::{PastRetirement, Retirement},
     seconds,
     text::clip,
 };
 use serde_json::{Map, Value, json};
 
-use crate::paths::Custom;
+use crate::paths::{Custom, PAST_RETIREMENTS};
 
 /// The version makes it conditional, which matters most for taints: a patch replaces the whole list.
 pub fn node_patch(from: &Node, to: &Node) -> Value {
@@ -76,6 +77,15 @@ pub fn custom(resource: Custom, metadata: Value, part: &str, content: Value) -> 
         "metadata": metadata,
         part: content,
     })
+}
+
+pub fn past_retirement(Retirement { instance, status, .. }: &Retirement) -> Value {
+    let finished_at = status.finished_at.unwrap_or_default();
+    let metadata = json!({
+        "name": format!("{instance}-{}", finished_at.as_second()),
+        "labels": {PastRetirement::HOUR_LABEL: PastRetirement::hour_of(finished_at).to_string()},
+    });
+    custom(PAST_RETIREMENTS, metadata, "spec", json!({"instance": instance, "status": status}))
 }
 
 /// Serves both to create and, since `null` removes a field, as a merge patch.

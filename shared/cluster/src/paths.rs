@@ -62,6 +62,7 @@ pub struct Custom {
 }
 
 pub const RETIREMENTS: Custom = Custom { kind: "Retirement", plural: "retirements" };
+pub const PAST_RETIREMENTS: Custom = Custom { kind: "PastRetirement", plural: "pastretirements" };
 pub const ROLLS: Custom = Custom { kind: "Roll", plural: "rolls" };
 pub const PAUSES: Custom = Custom { kind: "Pause", plural: "pauses" };
 pub const POLICIES: Custom = Custom { kind: "RetirementPolicy", plural: "retirementpolicies" };

@@ -3,7 +3,7 @@
 use futures::future::try_join_all;
 use http::{Method, StatusCode};
 use offramp_core::{
-    NAMESPACE,
+    NAMESPACE, SCHEMA_CATEGORY, SCHEMA_REVISION,
     policy::{PodAction, Policy, Rules},
     rbac::{self, Grant},
 };
@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::{
     KubeCluster,
-    paths::{self, POLICIES, RETIREMENTS, ROLLS},
+    paths::{self, PAST_RETIREMENTS, POLICIES, RETIREMENTS, ROLLS},
     transport::Call,
 };
 
@@ -24,11 +24,25 @@ pub struct PreflightFault {
 }
 
 pub const INSTALL: &str = "run `offramp manifest | kubectl apply -f -`";
+pub const OUTDATED: &str = "Offramp's resource definitions are from an older release, and would drop fields";
 const REACH: &str = "let the functions reach the cluster's endpoint: for a private one, put them in the cluster's \
                      VPC and allow port 443 from their security group";
 
 fn fault(problem: impl ToString, fix: impl Into<String>) -> PreflightFault {
     PreflightFault { problem: problem.to_string(), fix: fix.into() }
+}
+
+/// That of the oldest definition. The first release named none.
+fn schema_revision(discovery: &Value) -> u32 {
+    let revision = |resource: &Value| {
+        let categories = resource["categories"].as_array()?;
+        categories.iter().find_map(|it| it.as_str()?.strip_prefix(SCHEMA_CATEGORY)?.parse().ok())
+    };
+    let resources = discovery["resources"].as_array().into_iter().flatten();
+    let whole = resources.filter(|it| {
+        it["name"].as_str().is_some_and(|name| !name.contains('/') && name != PAST_RETIREMENTS.plural)
+    });
+    whole.map(|it| revision(it).unwrap_or(1)).min().unwrap_or(1)
 }
 
 impl KubeCluster {
@@ -58,6 +72,8 @@ impl KubeCluster {
         let mut faults = Vec::new();
         if !missing.is_empty() {
             faults.push(fault(format!("these resources are not installed: {}", missing.join(", ")), INSTALL));
+        } else if schema_revision(&served) < SCHEMA_REVISION {
+            faults.push(fault(OUTDATED, format!("{INSTALL}, or upgrade the chart")));
         }
 
         let mut denied = self.denied(rbac::CLUSTER_WIDE, None).await?;

@@ -3,10 +3,10 @@
 use http::{Method, StatusCode};
 use offramp_core::{
     InstanceId, Timestamp,
-    objects::Pod,
+    objects::{Pod, Volume, json::PersistentVolume},
     pause::{Pause, PauseSpec},
     policy::{POLICY_NAME, Policy},
-    record::Retirement,
+    record::{PastRetirement, Retirement},
     roll::Roll,
 };
 use offramp_engine::{Cluster, Result};
@@ -17,8 +17,7 @@ use crate::{
     adapter::retirement_in,
     answer::Answer,
     bodies,
-    lists::UNFINISHED,
-    paths::{self, Custom, PAUSES, POLICIES, RETIREMENTS, ROLLS},
+    paths::{self, Custom, PAST_RETIREMENTS, PAUSES, POLICIES, RETIREMENTS, ROLLS},
     transport::Call,
 };
 
@@ -76,8 +75,23 @@ impl KubeCluster {
         if answer.code == StatusCode::NOT_FOUND { Ok(None) } else { answer.parse().map(Some) }
     }
 
-    pub async fn unfinished_pods(&self) -> Result<Vec<Pod>> {
-        Ok(self.api.list(Call::get(paths::PODS).with("fieldSelector", UNFINISHED)).await?.items)
+    /// Finished ones too, which a PDB may still count.
+    pub async fn all_pods(&self) -> Result<Vec<Pod>> {
+        Ok(self.api.list(Call::get(paths::PODS)).await?.items)
+    }
+
+    pub async fn bound_volumes(&self) -> Result<Vec<Volume>> {
+        Ok(self.api.list_some(Call::get(paths::VOLUMES), PersistentVolume::bound).await?.items)
+    }
+
+    /// Those that finished in the hour of `since` or later. Empty if their resource type is not installed.
+    pub async fn past_retirements(&self, since: Timestamp) -> Result<Vec<PastRetirement>> {
+        if !self.serves(PAST_RETIREMENTS).await? {
+            return Ok(Vec::new());
+        }
+        let selector =
+            format!("{}>{}", PastRetirement::HOUR_LABEL, (PastRetirement::hour_of(since) - 1).max(0));
+        Ok(self.api.list(Call::get(PAST_RETIREMENTS.all()).with("labelSelector", selector)).await?.items)
     }
 
     pub async fn request_retirement(

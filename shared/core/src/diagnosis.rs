@@ -71,7 +71,8 @@ impl Surroundings<'_> {
                 && peer.is_serving()
                 && !pdb.covers(peer)
         };
-        let is_virtual_machine = pod.owner.as_ref().is_some_and(|owner| owner.kind == "VirtualMachineInstance");
+        let is_virtual_machine =
+            pod.owner.as_ref().is_some_and(|owner| owner.kind == "VirtualMachineInstance");
         if obstacle.reason != Reason::PdbNeverAllows {
             None
         } else if pdb.pins_a_role(pod) && self.peers.iter().any(can_take_over) {
@@ -129,7 +130,8 @@ impl Surroundings<'_> {
         };
         // A whole `minAvailable` expects finished pods too, which will never be healthy again.
         let counts_pods = matches!(pdb.min_available, Some(Amount::Count(_)));
-        let finished = || self.peers.iter().filter(|peer| counts_pods && peer.is_finished() && pdb.covers(peer)).count();
+        let finished =
+            || self.peers.iter().filter(|peer| counts_pods && peer.is_finished() && pdb.covers(peer)).count();
         Some(if !pdb.observed {
             held(Reason::PdbProgressing)
         } else if let Some(why) = &pdb.sync_failure {

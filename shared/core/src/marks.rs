@@ -173,7 +173,9 @@ pub fn holds(node: &Node) -> impl Iterator<Item = (&str, HeldStep)> {
 
 /// The service controller keeps a node in its load balancers if the label's value is one of Go's words for false.
 pub fn is_excluded(node: &Node) -> bool {
-    node.labels.get(EXCLUDE_LABEL).is_some_and(|value| !matches!(&**value, "0" | "f" | "F" | "false" | "False" | "FALSE"))
+    node.labels
+        .get(EXCLUDE_LABEL)
+        .is_some_and(|value| !matches!(&**value, "0" | "f" | "F" | "false" | "False" | "FALSE"))
 }
 
 pub fn vetoes_repair(node: &Node) -> bool {

@@ -31,6 +31,7 @@ pub const CLUSTER_WIDE: &[Grant] = &[
     grant(API_GROUP, "retirementpolicies", &["get"]),
     grant(API_GROUP, "retirements", &["get", "list", "create", "delete"]),
     grant(API_GROUP, "retirements/status", &["update"]),
+    grant(API_GROUP, "pastretirements", &["create", "deletecollection"]),
     grant(API_GROUP, "pauses", &["list"]),
     grant(API_GROUP, "rolls", &["list", "create", "delete"]),
     grant(API_GROUP, "rolls/status", &["update"]),

@@ -119,7 +119,8 @@ pub fn unhealthy_conditions(
 /// How long the condition is tolerated. `None`: it is no fault. The rules for its type replace any preset's.
 fn toleration(condition: &NodeCondition, repair: &RepairRules) -> Option<SignedDuration> {
     let of_type = || repair.conditions.iter().filter(|rule| rule.kind == condition.kind);
-    let lists_reason = |rule: &&ConditionRule| condition.reason.iter().any(|reason| rule.reasons.contains(reason));
+    let lists_reason =
+        |rule: &&ConditionRule| condition.reason.iter().any(|reason| rule.reasons.contains(reason));
     let mut rules: Vec<_> = of_type().filter(lists_reason).collect();
     if rules.is_empty() {
         rules.extend(of_type().filter(|rule| rule.reasons.is_empty()));

@@ -1,7 +1,16 @@
 //! What a sweep saw. It is the note on the fleet Lease, where `offramp status` reads it.
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
+
+use crate::{
+    minutes,
+    record::{CauseKind, Entry, EntryKind, Outcome, Record},
+};
+
+/// No invocation lasts longer, so an entry of this age is in its record.
+const STORED_WITHIN: SignedDuration = minutes(2);
+const TRIM_EVERY: SignedDuration = minutes(60);
 
 /// Held to admit voluntary retirements and to change a group's capacity.
 pub const FLEET_LEASE: &str = "fleet";
@@ -30,6 +39,80 @@ pub struct FleetSummary {
     /// The groups that have outdated instances.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub drift: Vec<GroupDrift>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub groups: Vec<GroupSummary>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub totals: Option<Totals>,
+    /// When PastRetirements are next expired. Absent while there have been none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub history_trim_at: Option<Timestamp>,
+}
+
+impl FleetSummary {
+    /// Adds what only earlier sweeps know. Returns whether PastRetirements are to be expired now.
+    pub fn follow(&mut self, last: Option<&Self>, records: &[Record], has_archive: bool) -> bool {
+        let now = self.swept_at;
+        for group in &mut self.groups {
+            let drift = self.drift.iter().find(|drift| drift.group == group.name);
+            group.outdated = drift.map_or(group.outdated, |drift| drift.outdated);
+        }
+        let mut totals =
+            last.and_then(|last| last.totals.clone()).filter(|it| it.until <= now).unwrap_or_default();
+        let until = now - STORED_WITHIN;
+        totals.count(records.iter().flat_map(|record| record.status.entries_after(0)), until);
+        self.totals = Some(totals);
+        let due_at = last.and_then(|last| last.history_trim_at).or(has_archive.then_some(now));
+        let is_due = due_at.is_some_and(|at| at <= now || at > now + TRIM_EVERY * 2);
+        self.history_trim_at = if is_due { Some(now + TRIM_EVERY) } else { due_at };
+        is_due
+    }
+}
+
+/// An Auto Scaling group or Karpenter NodePool.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct GroupSummary {
+    pub name: String,
+    pub size: usize,
+    pub outdated: usize,
+    pub unhealthy: usize,
+    pub budget: usize,
+    pub budget_used: usize,
+    /// The worst thing that keeps one of its nodes in the queue, or blocks a drain.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub held_by: Option<String>,
+}
+
+/// Running counts, which outlast the records and so never fall.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Totals {
+    /// Timeline entries up to this time are counted.
+    pub until: Timestamp,
+    pub retirements: Vec<Total>,
+    pub pods_forced: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Total {
+    pub cause: Option<CauseKind>,
+    pub outcome: Outcome,
+    pub count: u64,
+}
+
+impl Totals {
+    pub fn count<'a>(&mut self, entries: impl Iterator<Item = &'a Entry>, until: Timestamp) {
+        for entry in entries.filter(|entry| self.until < entry.at && entry.at <= until) {
+            let forced = (entry.kind == EntryKind::Forced).then(|| entry.pods.unwrap_or(1));
+            self.pods_forced = self.pods_forced.saturating_add(forced.unwrap_or(0).into());
+            let Some(outcome) = entry.outcome else { continue };
+            match self.retirements.iter_mut().find(|it| (it.cause, it.outcome) == (entry.cause, outcome)) {
+                Some(total) => total.count = total.count.saturating_add(1),
+                None => self.retirements.push(Total { cause: entry.cause, outcome, count: 1 }),
+            }
+        }
+        self.until = self.until.max(until);
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

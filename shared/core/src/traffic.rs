@@ -59,10 +59,12 @@ impl TrafficReading {
         leaving: &BTreeSet<InstanceId>,
         registered_by_group: impl Fn(&InstanceId) -> bool,
     ) {
-        let name = || Some(match arn.strip_prefix(CLASSIC_PREFIX) {
-            Some(name) => format!("Classic Load Balancer {name}"),
-            None => format!("target group {}", arn.split('/').nth(1).unwrap_or(arn)),
-        });
+        let name = || {
+            Some(match arn.strip_prefix(CLASSIC_PREFIX) {
+                Some(name) => format!("Classic Load Balancer {name}"),
+                None => format!("target group {}", arn.split('/').nth(1).unwrap_or(arn)),
+            })
+        };
         let stays = |it: &&Target| it.state == TargetState::Healthy && !leaving.contains(&it.instance);
         let staying = targets.iter().filter(stays).count();
         for target in targets {

@@ -1,7 +1,8 @@
-//! Messages on the wake queue. They outlive an upgrade, so every version must stay readable.
+//! Messages on the wake queue and the sweep queue. They outlive an upgrade, so every version must stay readable.
 
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -24,6 +25,12 @@ pub enum WakeUp {
     Events { events: Vec<Event> },
     /// The first reconcile of several empty nodes, which one process can give them together.
     Wave { tokens: BTreeMap<InstanceId, Token> },
+    /// A retirement has been queued, or a place in the budget has come free.
+    Admit { at: Timestamp },
+    /// A record tells of harm.
+    Notify,
+    /// Messages that a channel has not taken yet, in order.
+    Undelivered { channel: Channel, since: Timestamp, messages: Vec<serde_json::Value> },
     /// The next reconcile of a retirement.
     #[serde(rename = "pass")]
     Reconcile {
@@ -36,6 +43,13 @@ pub enum WakeUp {
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         unstored: Vec<Notice>,
     },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Channel {
+    Sns,
+    Webhook,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -70,9 +84,14 @@ impl WakeUp {
 
     pub fn instance(&self) -> Option<&InstanceId> {
         match self {
-            Self::Canary | Self::Events { .. } | Self::Wave { .. } => None,
             Self::Notice { notice } => Some(&notice.instance),
             Self::Reconcile { instance, .. } => Some(instance),
+            _ => None,
         }
+    }
+
+    /// It goes on the sweep queue.
+    pub fn is_for_sweeper(&self) -> bool {
+        matches!(self, Self::Admit { .. } | Self::Notify | Self::Undelivered { .. })
     }
 }

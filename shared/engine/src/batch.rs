@@ -19,9 +19,6 @@ use offramp_core::{
 
 use crate::{Cloud, Cluster, Members, Result};
 
-/// How long a read waits for company.
-const GATHER_FOR: Duration = Duration::from_millis(2);
-
 type Answer<V> = BoxFuture<'static, Result<Arc<Vec<V>>>>;
 type Fetch<K, V> = Arc<dyn Fn(Vec<K>) -> BoxFuture<'static, Result<Vec<V>>> + Send + Sync>;
 /// Held weakly, so that a read whose callers have all gone is dropped and not resumed much later.
@@ -31,10 +28,12 @@ type Gathering<K, V> = Arc<Mutex<Option<(BTreeSet<K>, WeakShared<Answer<V>>)>>>;
 struct Batcher<K, V> {
     gathering: Gathering<K, V>,
     fetch: Fetch<K, V>,
+    /// How long a read waits for company.
+    gather_for: Duration,
 }
 
 impl<K: Ord + Send + 'static, V: Clone + Send + Sync + 'static> Batcher<K, V> {
-    fn new<P, F>(port: &Arc<P>, fetch: fn(Arc<P>, Vec<K>) -> F) -> Self
+    fn new<P, F>(port: &Arc<P>, gather_for: Duration, fetch: fn(Arc<P>, Vec<K>) -> F) -> Self
     where
         P: ?Sized + Send + Sync + 'static,
         F: Future<Output = Result<Vec<V>>> + Send + 'static,
@@ -42,6 +41,7 @@ impl<K: Ord + Send + 'static, V: Clone + Send + Sync + 'static> Batcher<K, V> {
         let port = port.clone();
         Self {
             gathering: Gathering::default(),
+            gather_for,
             fetch: Arc::new(move |keys| fetch(port.clone(), keys).boxed()),
         }
     }
@@ -54,9 +54,9 @@ impl<K: Ord + Send + 'static, V: Clone + Send + Sync + 'static> Batcher<K, V> {
             keys.insert(key);
             return answer;
         }
-        let (slot, fetch) = (self.gathering.clone(), self.fetch.clone());
+        let (slot, fetch, gather_for) = (self.gathering.clone(), self.fetch.clone(), self.gather_for);
         let answer = async move {
-            tokio::time::sleep(GATHER_FOR).await;
+            tokio::time::sleep(gather_for).await;
             let gathered = slot.lock().unwrap_or_else(PoisonError::into_inner).take();
             fetch(gathered.into_iter().flat_map(|(keys, _)| keys).collect()).await.map(Arc::new)
         };
@@ -82,24 +82,31 @@ pub(crate) struct Reads {
 }
 
 impl Reads {
-    pub fn over(cloud: &Arc<dyn Cloud>, cluster: &Arc<dyn Cluster>) -> Self {
+    pub fn over(cloud: &Arc<dyn Cloud>, cluster: &Arc<dyn Cluster>, gather_for: Duration) -> Self {
         Self {
-            policy: Batcher::new(cluster, |cluster, _| async move { Ok(vec![cluster.policy().await?]) }),
-            pinned_volumes: Batcher::new(cluster, |cluster, _| async move { cluster.pinned_volumes().await }),
-            nodes: Batcher::new(cluster, |cluster, _| async move { cluster.nodes(None).await }),
-            instances: Batcher::new(cloud, |cloud, ids| async move { cloud.instances(&ids).await }),
-            members: Batcher::new(cloud, |cloud, ids| async move { cloud.members(&ids).await }),
-            groups: Batcher::new(cloud, |cloud, names| async move {
+            policy: Batcher::new(cluster, gather_for, |cluster, _| async move {
+                Ok(vec![cluster.policy().await?])
+            }),
+            pinned_volumes: Batcher::new(cluster, gather_for, |cluster, _| async move {
+                cluster.pinned_volumes().await
+            }),
+            nodes: Batcher::new(cluster, gather_for, |cluster, _| async move { cluster.nodes(None).await }),
+            instances: Batcher::new(
+                cloud,
+                gather_for,
+                |cloud, ids| async move { cloud.instances(&ids).await },
+            ),
+            members: Batcher::new(cloud, gather_for, |cloud, ids| async move { cloud.members(&ids).await }),
+            groups: Batcher::new(cloud, gather_for, |cloud, names| async move {
                 cloud.groups(&names, Members::Without).await
             }),
-            hooks: Batcher::new(cloud, |cloud, groups: Vec<String>| async move {
+            hooks: Batcher::new(cloud, gather_for, |cloud, groups: Vec<String>| async move {
                 let each = groups.iter().map(|group| cloud.hooks(group).map(|hooks| (group.clone(), hooks)));
                 Ok(futures::future::join_all(each).await)
             }),
-            cluster_state: Batcher::new(
-                cloud,
-                |cloud, _| async move { Ok(vec![cloud.cluster_state().await?]) },
-            ),
+            cluster_state: Batcher::new(cloud, gather_for, |cloud, _| async move {
+                Ok(vec![cloud.cluster_state().await?])
+            }),
         }
     }
 

@@ -103,15 +103,23 @@ impl Engine {
         else {
             return Ok(None);
         };
+        let held = self.await_lease(FLEET_LEASE, patience, urgency).await?;
+        Ok(held.map(|held| Held { _place_in_line: Some(place), ..held }))
+    }
+
+    pub(crate) async fn await_lease(
+        &self,
+        name: &str,
+        patience: Timestamp,
+        urgency: Urgency,
+    ) -> Result<Option<Held>> {
         // Processes that collide once should not collide again.
         let jitter = self.identity.bytes().fold(0, |sum, byte| (sum * 31 + i64::from(byte)) % 50);
         let mut pause = SignedDuration::from_millis(50 + jitter);
         loop {
-            if let Some(held) = self.take_lease(FLEET_LEASE, self.cluster.lease(FLEET_LEASE).await?).await? {
-                return Ok(Some(Held { _place_in_line: Some(place), ..held }));
-            }
-            if self.now() + pause > patience {
-                return Ok(None);
+            let held = self.take_lease(name, self.cluster.lease(name).await?).await?;
+            if held.is_some() || self.now() + pause > patience {
+                return Ok(held);
             }
             self.clock.sleep_until(self.now() + pause).await;
             if let Urgency::Reconcile = urgency {

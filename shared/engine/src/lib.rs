@@ -17,9 +17,12 @@ mod surges;
 mod sweep;
 mod traffic;
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering},
+use std::{
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
 };
 
 pub use clock::Clock;
@@ -58,6 +61,10 @@ pub struct Engine {
     identity: String,
     tokens: AtomicU64,
     reads: batch::Reads,
+    /// For empty nodes, which come by the hundred and can wait for each other.
+    unhurried_reads: batch::Reads,
+    /// When this process last began to read the fleet for an admission that was asked for.
+    admitted_at: Mutex<Option<Timestamp>>,
     target_groups: traffic::TargetGroups,
     known_templates: sweep::KnownTemplates,
     /// Lines this process's reconciles up for the fleet Lease, so that only one of them asks the API server.
@@ -70,7 +77,9 @@ impl Engine {
     pub fn new(Parts { cluster, cloud, observer, scope, clock, identity }: Parts) -> Self {
         Self {
             known_templates: sweep::KnownTemplates::default(),
-            reads: batch::Reads::over(&cloud, &cluster),
+            reads: batch::Reads::over(&cloud, &cluster, Duration::from_millis(2)),
+            unhurried_reads: batch::Reads::over(&cloud, &cluster, Duration::from_millis(250)),
+            admitted_at: Mutex::default(),
             cluster,
             cloud,
             observer,

@@ -1,6 +1,6 @@
 //! One message from either queue. `Ok` means that it may be acknowledged.
 
-use futures::{StreamExt, future::join_all, stream};
+use futures::future::join_all;
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
     InstanceId,
@@ -11,7 +11,7 @@ use tracing::Instrument;
 
 use crate::{ApiError, Disposition, Engine, reconcile::Reconciler};
 
-/// A Health event can name hundreds of instances.
+/// A Health event can name hundreds of instances. Those that start together share a page of each read.
 const PARALLEL_NOTICES: usize = 50;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -51,6 +51,9 @@ impl Engine {
         };
         match WakeUp::decode(body).map_err(|reason| MessageError::Malformed(reason.to_string()))? {
             WakeUp::Canary => Ok(Handled::Canary),
+            WakeUp::Admit { .. } | WakeUp::Notify | WakeUp::Undelivered { .. } => {
+                Err(MessageError::Malformed("it belongs on the sweep queue".into()))
+            }
             WakeUp::Events { events } => {
                 self.write_events(events, until).await;
                 Ok(Handled::Reconciled)
@@ -72,11 +75,19 @@ impl Engine {
 
     /// Each notice succeeds or fails alone. If one fails the message comes again, which the others can bear.
     async fn take_notices(&self, notices: Vec<Notice>, until: Timestamp) -> Result<Handled, MessageError> {
-        let take = |notice: Notice| async move {
-            Ok((notice.instance.clone(), self.take_notice(notice, until).await?))
+        let take = async |notice: &Notice| {
+            Ok((notice.instance.clone(), self.take_notice(notice.clone(), until).await?))
         };
-        let taken: Vec<Result<_, ApiError>> =
-            stream::iter(notices).map(take).buffered(PARALLEL_NOTICES).collect().await;
+        let mut taken: Vec<Result<_, ApiError>> = Vec::new();
+        for notices in notices.chunks(PARALLEL_NOTICES) {
+            taken.extend(join_all(notices.iter().map(take)).await);
+        }
+        let is_voluntary = |(notice, taken): (&Notice, &Result<_, _>)| {
+            notice.cause().kind.is_voluntary() && matches!(taken, Ok((_, Disposition::Taken)))
+        };
+        if notices.iter().zip(&taken).any(is_voluntary) {
+            self.ask_sweeper(WakeUp::Admit { at: self.now() }).await;
+        }
         Ok(Handled::Notices(taken.into_iter().collect::<Result<_, _>>()?))
     }
 }

@@ -195,6 +195,14 @@ impl Cluster for Shadow {
         Ok(())
     }
 
+    async fn archive_retirement(&self, _: &Retirement) -> Result<()> {
+        Ok(())
+    }
+
+    async fn trim_archive(&self, _: offramp_core::Timestamp) -> Result<()> {
+        Ok(())
+    }
+
     async fn rolls(&self) -> Result<Vec<Roll>> {
         self.cluster.rolls().await
     }
@@ -329,6 +337,13 @@ impl Cloud for Shadow {
             "terminate {instance}{}",
             if decrement { " and shrink its group" } else { "" }
         ));
+        Ok(())
+    }
+
+    async fn terminate_members(&self, group: &str, instances: &[InstanceId]) -> Result<()> {
+        instances
+            .iter()
+            .for_each(|instance| self.withhold(format!("terminate {instance} and shrink {group}")));
         Ok(())
     }
 

@@ -35,7 +35,8 @@ impl Context {
     pub fn new(settings: Settings, account: Arc<Account>) -> Self {
         let name = &settings.scope.cluster;
         let cluster = Arc::new(KubeCluster::new(Arc::new(EksConnector::new(account.clone(), name))));
-        let cloud = Arc::new(AwsCloud::new(account.clone(), name).with_wake_queue(&settings.wake_queue_url));
+        let cloud = AwsCloud::new(account.clone(), name).with_wake_queue(&settings.wake_queue_url);
+        let cloud = Arc::new(cloud.with_sweep_queue(settings.sweep_queue_url.as_deref()));
         let reporter = Arc::new(Reporter { cluster: name.clone() });
         let acting = (!settings.shadow).then(|| engine(&settings, cluster.clone(), cloud.clone(), reporter));
         Self { settings, account, cluster, cloud, acting }
@@ -50,6 +51,10 @@ impl Context {
         let rehearsal = Arc::new(Rehearsal::default());
         let engine = engine(&self.settings, shadow.clone(), shadow.clone(), rehearsal.clone());
         Run { engine, shadowed: Some((shadow, rehearsal)) }
+    }
+
+    pub fn sweep_queue(&self) -> Option<Arc<AwsCloud>> {
+        self.settings.sweep_queue_url.as_ref().map(|_| self.cloud.clone())
     }
 
     pub fn emit(&self, metrics: &[Metric]) {

@@ -53,6 +53,8 @@ impl Variables {
 pub struct Settings {
     pub scope: Scope,
     pub wake_queue_url: String,
+    /// Without it, admissions and notifications wait for the next sweep, and none is tried again later.
+    pub sweep_queue_url: Option<String>,
     pub shadow: bool,
     pub log_level: Level,
 }
@@ -80,6 +82,10 @@ impl Settings {
         Ok(Self {
             scope,
             wake_queue_url: variables.required("OFFRAMP_WAKE_QUEUE_URL", wanted, is_standard_queue_url)?,
+            sweep_queue_url: variables.optional("OFFRAMP_SWEEP_QUEUE_URL", |url| {
+                let problem = "is not valid; set it to the URL of the sweep queue, a standard SQS queue";
+                is_standard_queue_url(url).then(|| url.to_owned()).ok_or_else(|| problem.into())
+            })?,
             shadow: variables.optional("OFFRAMP_SHADOW", flag)?.unwrap_or(false),
             log_level: variables.optional("OFFRAMP_LOG_LEVEL", level)?.unwrap_or(Level::INFO),
         })
@@ -137,6 +143,7 @@ mod tests {
         let defaults = Settings {
             scope: Scope::of("demo"),
             wake_queue_url: QUEUE.into(),
+            sweep_queue_url: None,
             shadow: false,
             log_level: Level::INFO,
         };

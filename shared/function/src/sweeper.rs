@@ -1,6 +1,6 @@
 use lambda_runtime::Diagnostic;
 use offramp_aws::preflight::{Check, Role};
-use offramp_core::{SignedDuration, seconds};
+use offramp_core::{SignedDuration, seconds, summary::FleetSummary, wake::WakeUp};
 use offramp_engine::{Api, Sweep};
 use serde_json::{Value, json};
 
@@ -26,7 +26,12 @@ impl Function for Sweeper {
 
     fn new(context: Context, variables: &Variables) -> Result<Self, BadSetting> {
         let settings = NotifySettings::read(variables)?;
-        let notifier = Notifier::new(settings, context.account.clone(), &context.settings.scope.cluster);
+        let notifier = Notifier::new(
+            settings,
+            context.account.clone(),
+            &context.settings.scope.cluster,
+            context.sweep_queue(),
+        );
         Ok(Self { context, notifier })
     }
 
@@ -34,7 +39,47 @@ impl Function for Sweeper {
         &self.context
     }
 
-    async fn invoke(&self, _: Value, deadline: Deadline) -> Result<Value, Diagnostic> {
+    async fn invoke(&self, payload: Value, deadline: Deadline) -> Result<Value, Diagnostic> {
+        match payload["Records"].as_array() {
+            Some(batch) => self.take_requests(batch, deadline).await,
+            None => self.sweep(deadline).await,
+        }
+    }
+
+    async fn own_checks(&self) -> Vec<Check> {
+        self.notifier.checks().await
+    }
+}
+
+impl Sweeper {
+    /// No message fails: the next sweep makes up for a request, and the notifier queues its own retries.
+    async fn take_requests(&self, batch: &[Value], deadline: Deadline) -> Result<Value, Diagnostic> {
+        let decode = |message: &Value| {
+            let request = WakeUp::decode(message["body"].as_str().unwrap_or_default());
+            request
+                .inspect_err(|fault| tracing::error!(%fault, "dropped a message from the sweep queue"))
+                .ok()
+        };
+        let requests: Vec<_> =
+            batch.iter().filter_map(decode).filter(|_| !self.context.settings.shadow).collect();
+        let (run, cut_off) = (self.context.run(), deadline.less(ANSWER));
+        let answered = async {
+            let notifications =
+                cut_off.limit(run.engine.take_requests(&requests, deadline.less(NOTIFYING).0)).await;
+            self.notifier.send(&notifications.unwrap_or_default(), cut_off).await
+        };
+        let (failed, failed_again) = tokio::join!(answered, self.notifier.send_again(&requests, cut_off));
+        self.count_failures(failed + failed_again);
+        Ok(json!({"batchItemFailures": []}))
+    }
+
+    fn count_failures(&self, failures: usize) {
+        if failures > 0 {
+            self.context.emit(&[Metric::count("NotificationFailures", failures)]);
+        }
+    }
+
+    async fn sweep(&self, deadline: Deadline) -> Result<Value, Diagnostic> {
         let (run, cut_off) = (self.context.run(), deadline.less(ANSWER));
         let swept = cut_off.limit(run.engine.sweep(deadline.less(NOTIFYING).0)).await;
         let swept = swept.ok_or_else(|| failure("SweepTimedOut", "the sweep did not end in time"))?;
@@ -49,21 +94,15 @@ impl Function for Sweeper {
             }
             Err(fault) => return Err(failure("SweepFailed", fault.message)),
         };
-        let shown = json!(summary);
+        // The lines of hundreds of groups, each minute, would be most of the log.
+        let shown = json!(FleetSummary { groups: Vec::new(), totals: None, ..summary.clone() });
         if let Some(plan) = run.plan() {
             tracing::info!(shadow = true, json.summary = %shown, json.plan = %plan, "sweep");
             return Ok(shown);
         }
         tracing::info!(json.summary = %shown, "sweep");
         self.context.emit(&metrics::of_summary(&summary));
-        let failures = self.notifier.send(&notifications, cut_off).await;
-        if failures > 0 {
-            self.context.emit(&[Metric::count("NotificationFailures", failures)]);
-        }
+        self.count_failures(self.notifier.send(&notifications, cut_off).await);
         Ok(shown)
-    }
-
-    async fn own_checks(&self) -> Vec<Check> {
-        self.notifier.checks().await
     }
 }

@@ -149,10 +149,15 @@ impl Sandbox {
         }
     }
 
-    /// Waits until both queues are empty.
+    /// Waits until all queues are empty.
     pub async fn idle(&self) -> Result<()> {
-        until("empty queues", async || Ok((self.events.is_empty() && self.wake_ups.is_empty()).then_some(())))
-            .await
+        until("empty queues", async || {
+            Ok([&self.events, &self.wake_ups, &self.sweep_requests]
+                .iter()
+                .all(|queue| queue.is_empty())
+                .then_some(()))
+        })
+        .await
     }
 
     /// What a person needs to see when something has gone wrong.

@@ -46,9 +46,11 @@ pub struct Sandbox {
     pub endpoint: String,
     pub events: Arc<Queue>,
     pub wake_ups: Arc<Queue>,
+    pub sweep_requests: Arc<Queue>,
     pub intake: Arc<Function>,
     pub worker: Arc<Function>,
     pub sweeper: Arc<Function>,
+    intake_mapping: std::sync::Mutex<Option<Task>>,
     tasks: std::sync::Mutex<Vec<Task>>,
 }
 
@@ -58,6 +60,7 @@ impl Sandbox {
         let (haste, concurrency) = if pace == Pace::Quick { (15, 8) } else { (1, 1250) };
         let events = Queue::new("offramp-events", seconds(30), 30, haste);
         let wake_ups = Queue::new("offramp-wake", seconds(70), 13, haste);
+        let sweep_requests = Queue::new("offramp-sweep", seconds(70), 13, haste);
 
         let journal = Journal::recording();
         let account = Arc::new(Account::new(Clock::System, journal.clone()));
@@ -72,7 +75,11 @@ impl Sandbox {
                 launch_retry: seconds(2),
             };
         });
-        let aws = Aws::new(account.clone(), plane.clone(), [events.clone(), wake_ups.clone()]);
+        let aws = Aws::new(
+            account.clone(),
+            plane.clone(),
+            [events.clone(), wake_ups.clone(), sweep_requests.clone()],
+        );
         let (endpoint, server) = aws.serve().await?;
 
         let function = |principal: Principal, timeout| {
@@ -80,6 +87,10 @@ impl Sandbox {
                 ("OFFRAMP_CLUSTER".into(), CLUSTER.into()),
                 ("OFFRAMP_FUNCTION".into(), principal.name().into()),
                 ("OFFRAMP_WAKE_QUEUE_URL".into(), format!("{endpoint}/{ACCOUNT_ID}/{}", wake_ups.name)),
+                (
+                    "OFFRAMP_SWEEP_QUEUE_URL".into(),
+                    format!("{endpoint}/{ACCOUNT_ID}/{}", sweep_requests.name),
+                ),
             ];
             let variables = principal.environment(&endpoint).into_iter().chain(settings);
             Function::new(principal, Duration::from_secs(timeout), plane.clone(), variables)
@@ -101,7 +112,7 @@ impl Sandbox {
             server,
             nodes.run(),
             Task::spawn(relay_changes(account.clone(), events.clone(), nodes.clone())),
-            lambda::map(events.clone(), intake.clone(), concurrency),
+            lambda::map(sweep_requests.clone(), sweeper.clone(), 2),
             lambda::map(wake_ups.clone(), worker.clone(), concurrency),
         ];
         let tasks = tasks
@@ -110,6 +121,7 @@ impl Sandbox {
             .collect::<Vec<_>>()
             .into();
         let audit = plane.audit();
+        let intake_mapping = Some(lambda::map(events.clone(), intake.clone(), concurrency)).into();
         Ok(Self {
             plane,
             api,
@@ -122,6 +134,8 @@ impl Sandbox {
             endpoint,
             events,
             wake_ups,
+            sweep_requests,
+            intake_mapping,
             intake,
             worker,
             sweeper,
@@ -136,6 +150,11 @@ impl Sandbox {
     /// Changes a setting of all three functions.
     pub fn set(&self, name: &str, value: &str) {
         self.functions().iter().for_each(|function| function.set(name, value));
+    }
+
+    /// Leaves the events queue to another consumer.
+    pub fn disable_intake(&self) {
+        lock(&self.intake_mapping).take();
     }
 
     /// Runs `work` for as long as the sandbox lasts.

@@ -31,12 +31,14 @@ pub async fn propagating_groups(site: &Site) -> Result<BTreeSet<String>> {
 
 pub async fn apply(site: &Site, cluster: &KubeCluster, group: &str, change: &Change) -> Result<()> {
     let (autoscaling, ec2) = (site.account.autoscaling(), site.account.ec2());
-    let group_tag =
-        Tag::builder().resource_type("auto-scaling-group").resource_id(group).propagate_at_launch(true);
+    let group_tag = Tag::builder()
+        .resource_type("auto-scaling-group")
+        .resource_id(group)
+        .propagate_at_launch(*change != Change::TagGroupOnly);
     let group_tag = group_tag.key(MANAGED_TAG).value(&site.name).build();
     let instance_tag = aws_sdk_ec2::types::Tag::builder().key(MANAGED_TAG).value(&site.name).build();
     match change {
-        Change::TagGroup => {
+        Change::TagGroup | Change::TagGroupOnly => {
             let request = autoscaling.create_or_update_tags().tags(group_tag);
             Call::patient("autoscaling:CreateOrUpdateTags").send(|| request.clone().send()).await?;
         }

@@ -4,6 +4,7 @@ mod calls;
 mod plan;
 
 use anyhow::{Context, Result};
+pub use calls::propagating_groups;
 use offramp_cluster::KubeCluster;
 use offramp_core::{
     account::{ClusterState, Group},

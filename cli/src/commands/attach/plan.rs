@@ -24,12 +24,23 @@ pub const DEFAULT_RESULT: &str = "CONTINUE";
 #[serde(tag = "action", rename_all = "camelCase")]
 pub enum Change {
     TagGroup,
-    TagInstances { instances: Vec<InstanceId> },
-    PutHook { hook: &'static str, transition: &'static str },
+    /// Without passing the tag on to new instances.
+    TagGroupOnly,
+    TagInstances {
+        instances: Vec<InstanceId>,
+    },
+    PutHook {
+        hook: &'static str,
+        transition: &'static str,
+    },
     SwitchRepairOn,
     RemoveRepairOverride,
-    DeleteHook { hook: &'static str },
-    UntagInstances { instances: Vec<InstanceId> },
+    DeleteHook {
+        hook: &'static str,
+    },
+    UntagInstances {
+        instances: Vec<InstanceId>,
+    },
     UntagGroup,
 }
 
@@ -37,6 +48,7 @@ impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::TagGroup => write!(f, "tag the group and its future instances {MANAGED_TAG}"),
+            Self::TagGroupOnly => write!(f, "tag the group, and not its instances, {MANAGED_TAG}"),
             Self::TagInstances { instances } => write!(f, "tag {}", text::count(instances.len(), "instance")),
             Self::PutHook { hook, .. } => {
                 write!(f, "set the hook {hook} ({HEARTBEAT_TIMEOUT} s, then {DEFAULT_RESULT})")
@@ -104,11 +116,18 @@ pub fn attach(state: &GroupState, propagates: bool, scope: &Scope, wanted: Wante
             scope.cluster
         ));
     }
-    if !(is_tagged(&state.group.tags, scope) && propagates) {
-        plan.changes.push(Change::TagGroup);
+    let is_group_tagged = is_tagged(&state.group.tags, scope);
+    if state.has_tags_in_metadata() {
+        plan.changes.extend((!is_group_tagged || propagates).then_some(Change::TagGroupOnly));
+        plan.notes.push(format!(
+            "its instances have their tags in instance metadata, where a key such as {MANAGED_TAG} would fail every \
+             launch; without that tag, repair cannot reboot them"
+        ));
+    } else {
+        plan.changes.extend((!is_group_tagged || !propagates).then_some(Change::TagGroup));
+        let instances = instances_where(state, scope, false);
+        plan.changes.extend((!instances.is_empty()).then_some(Change::TagInstances { instances }));
     }
-    let instances = instances_where(state, scope, false);
-    plan.changes.extend((!instances.is_empty()).then_some(Change::TagInstances { instances }));
 
     let left_to_eks = state.group.node_group().is_some() && !wanted.node_group_hook;
     let terminate_hook = !left_to_eks || state.hook(TERMINATE_HOOK).is_some();
@@ -213,6 +232,18 @@ mod tests {
         assert_eq!(plan.changes, [Change::TagGroup, Change::TagInstances { instances }, PUT_TERMINATE]);
         assert_eq!(plan.doubt, None);
         assert_eq!(attaching(&attached(), Wanted::default()).changes, []);
+    }
+
+    #[test]
+    fn a_group_with_tags_in_instance_metadata_keeps_the_tag_to_itself() {
+        let mut state = workers(&[OF_DEMO], &[], &attached().hooks);
+        state.instances[0].tags_in_metadata = true;
+        let changes = |state: &GroupState, propagates| {
+            attach(state, propagates, &Scope::of("demo"), Wanted::default()).changes
+        };
+        assert_eq!(changes(&state, false), [Change::TagGroupOnly]);
+        state.group.tags = attached().group.tags;
+        assert_eq!((changes(&state, true), changes(&state, false)), (vec![Change::TagGroupOnly], vec![]));
     }
 
     #[test]

@@ -5,8 +5,7 @@ use offramp_aws::preflight::Check;
 use offramp_aws::preflight::Status;
 use offramp_engine::ApiError;
 
-pub const REDEPLOY: &str =
-    "deploy the stack again; if that changes nothing, look for drift in CloudFormation";
+pub const REDEPLOY: &str = "deploy the stack again; if that changes nothing, look for drift in CloudFormation or with `terraform plan`";
 
 /// What could not be read is not known to be in order.
 pub fn unread(name: &str, error: &ApiError) -> Check {

@@ -1,19 +1,19 @@
 //! Tags, hooks, and the nodes that nothing protects.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use aws_sdk_autoscaling::types::LifecycleHook;
 use offramp_aws::preflight::Check;
 use offramp_core::{
     InstanceId,
     account::Instance,
-    ownership::{EKS_HOOKS, LAUNCH_HOOK, Ownership, Scope, TERMINATE_HOOK},
+    ownership::{EKS_HOOKS, LAUNCH_HOOK, MANAGED_TAG, Ownership, Scope, TERMINATE_HOOK},
     text,
 };
 use offramp_engine::Cluster;
 
 use super::checks::{or_passed, unread};
-use crate::commands::attach::HEARTBEAT_TIMEOUT;
+use crate::commands::attach::{HEARTBEAT_TIMEOUT, propagating_groups};
 use crate::connection::{
     Site,
     fleet::{self, GroupState, LAUNCHING, TERMINATING, is_tagged},
@@ -37,6 +37,12 @@ pub async fn check(site: &Site, found: &Installation) -> Vec<Check> {
     };
     let mut checks =
         [judge_groups(found, &groups), judge_nodes(&found.scope, &groups, &instances, &ids)].concat();
+    if groups.iter().any(GroupState::has_tags_in_metadata) {
+        match propagating_groups(site).await {
+            Ok(propagating) => checks.extend(judge_launches(&found.scope, &groups, &propagating)),
+            Err(error) => checks.push(unread("tags", &error)),
+        }
+    }
     checks.extend(nodes.err().map(|error| {
         let detail = format!("they were found by their tags alone, as you cannot list them: {error}");
         Check::warning(
@@ -99,6 +105,19 @@ fn judge_groups(found: &Installation, groups: &[GroupState]) -> Vec<Check> {
     [or_passed(tags, "tags", &summary), or_passed(hooks, "hooks", &summary)].concat()
 }
 
+fn judge_launches(scope: &Scope, groups: &[GroupState], propagating: &BTreeSet<String>) -> Vec<Check> {
+    let failing =
+        groups.iter().filter(|state| state.has_tags_in_metadata() && propagating.contains(&state.group.name));
+    let check = |state: &GroupState| {
+        let name = &state.group.name;
+        let detail = format!(
+            "{name} passes {MANAGED_TAG} on, which fails every launch while tags are in instance metadata"
+        );
+        Check::failed("tags", detail, attach(scope, name))
+    };
+    failing.map(check).collect()
+}
+
 fn judge_tags(scope: &Scope, state: &GroupState) -> Option<Check> {
     const NAME: &str = "tags";
     let (name, tags) = (&state.group.name, &state.group.tags);
@@ -116,7 +135,7 @@ fn judge_tags(scope: &Scope, state: &GroupState) -> Option<Check> {
         return Some(Check::failed(NAME, detail, attach(scope, name)));
     }
     let untagged = state.instances.iter().filter(|instance| !is_tagged(&instance.tags, scope)).count();
-    (is_tagged(tags, scope) && untagged > 0).then(|| {
+    (is_tagged(tags, scope) && untagged > 0 && !state.has_tags_in_metadata()).then(|| {
         let detail = format!(
             "{name} has {} without the tag, which IAM needs for a reboot",
             text::count(untagged, "instance")
@@ -264,6 +283,15 @@ mod tests {
             workers(&[], &[OF_DEMO, ("nth", "")], &sound()),
             &[(Failed, "attach --cluster demo workers")],
         );
+    }
+
+    #[test]
+    fn a_tag_that_would_fail_every_launch_is_a_fault() {
+        let mut groups = [workers(&[MANAGED], &[], &sound())];
+        groups[0].instances[0].tags_in_metadata = true;
+        let checks = judge_launches(&Scope::of("demo"), &groups, &["workers".to_owned()].into());
+        assert_findings(&checks, &[(Failed, "fails every launch")]);
+        assert_findings(&judge_groups(&installation(&[]), &groups), &[]);
     }
 
     #[test]

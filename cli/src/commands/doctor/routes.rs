@@ -66,10 +66,11 @@ pub async fn check(site: &Site, found: &Installation) -> Vec<Check> {
         Some(function) => feeds(site, function).await,
         None => Ok(Vec::new()),
     };
-    let (events, wake) = match futures::try_join!(feeds_of(Role::Intake), feeds_of(Role::Worker)) {
-        Ok(feeds) => feeds,
-        Err(error) => return vec![unread("queues", &error)],
-    };
+    let (events, wake, requests) =
+        match futures::try_join!(feeds_of(Role::Intake), feeds_of(Role::Worker), feeds_of(Role::Sweeper)) {
+            Ok(feeds) => feeds,
+            Err(error) => return vec![unread("queues", &error)],
+        };
     let to_queues = try_join_all(events.iter().map(|feed| rules(site, &feed.queue.arn)));
     let to_sweeper = try_join_all(found.function(Role::Sweeper).map(|sweeper| rules(site, &sweeper.arn)));
     let rules = match futures::try_join!(to_queues, to_sweeper) {
@@ -79,7 +80,13 @@ pub async fn check(site: &Site, found: &Installation) -> Vec<Check> {
         }
         Err(error) => vec![unread("rules", &error)],
     };
-    [judge_queues(found, &events, &wake), rules, judge_dead_letters(events.iter().chain(&wake))].concat()
+    [
+        judge_queues(found, &events, &wake),
+        judge_sweep_queue(found, &requests),
+        rules,
+        judge_dead_letters(events.iter().chain(&wake)),
+    ]
+    .concat()
 }
 
 async fn feeds(site: &Site, function: &Function) -> Result<Vec<Feed>> {
@@ -167,6 +174,20 @@ fn judge_queues(found: &Installation, events: &[Feed], wake: &[Feed]) -> Vec<Che
     }
     let findings = faults.into_iter().map(|error| Check::failed("queues", error, REDEPLOY)).collect();
     or_passed(findings, "queues", "they reach their functions, and a message that fails is tried again alone")
+}
+
+/// Sweeps do its work too, only later.
+fn judge_sweep_queue(found: &Installation, feeds: &[Feed]) -> Vec<Check> {
+    let url = found.function(Role::Worker).map_or("", |worker| worker.setting("OFFRAMP_SWEEP_QUEUE_URL"));
+    let is_read = feeds.iter().any(|feed| {
+        url.rsplit('/').next() == Some(feed.queue.name())
+            && !feed.mapping.state().is_some_and(|it| it.starts_with("Disabl"))
+    });
+    let detail =
+        "the sweeper does not read the queue in OFFRAMP_SWEEP_QUEUE_URL, so no notification is tried again";
+    Vec::from_iter(
+        (!url.is_empty() && !found.shadow && !is_read).then(|| Check::failed("queues", detail, REDEPLOY)),
+    )
 }
 
 fn judge_rules(found: &Installation, routes: &[(&Queue, Vec<Rule>)], to_sweeper: &[Rule]) -> Vec<Check> {
@@ -283,6 +304,14 @@ mod tests {
             &judge_queues(&found, &[broken], &[feed("other")]),
             &wanted.map(|words| (Failed, words)),
         );
+    }
+
+    #[test]
+    fn a_sweep_queue_that_nothing_reads_is_named() {
+        let found = installation(&[("OFFRAMP_SWEEP_QUEUE_URL", "https://sqs/1/sweep")]);
+        assert_findings(&judge_sweep_queue(&found, &[feed("sweep")]), &[]);
+        assert_findings(&judge_sweep_queue(&found, &[]), &[(Failed, "does not read")]);
+        assert_findings(&judge_sweep_queue(&installation(&[]), &[]), &[]);
     }
 
     #[test]

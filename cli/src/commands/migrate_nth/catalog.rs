@@ -3,6 +3,7 @@
 pub struct Known {
     /// The environment variable. Its flag is the same in lower case, with dashes.
     pub variable: &'static str,
+    /// Its names in the chart's values and in kOps.
     pub helm: &'static [&'static str],
     pub is_switch: bool,
     pub fate: Fate,
@@ -38,11 +39,12 @@ const QUEUE: Fate =
 const PACE: Fate = Needless("Offramp sets its own pace, and slows down when the API server asks it to.");
 const LOGS: Fate = Needless("Logs are always JSON, in CloudWatch Logs.");
 const METADATA: Fate = Needless("Offramp does not use the instance metadata service.");
-const METRICS: &str = "Metrics go to CloudWatch. There is no Prometheus endpoint.";
+const METRICS: &str =
+    "Metrics go to CloudWatch, and to Prometheus under other names through `offramp exporter`.";
 
 #[rustfmt::skip]
 pub const KNOWN: &[Known] = &[
-    switch("ENABLE_SQS_TERMINATION_DRAINING", &["enableSqsTerminationDraining"], QUEUE),
+    switch("ENABLE_SQS_TERMINATION_DRAINING", &["enableSqsTerminationDraining", "enableSQSTerminationDraining"], QUEUE),
     text("QUEUE_URL", &["queueURL"], QUEUE),
     text("AWS_REGION", &["awsRegion"], QUEUE),
     text("AWS_ACCESS_KEY_ID", &["awsAccessKeyID"], QUEUE),
@@ -52,9 +54,9 @@ pub const KNOWN: &[Known] = &[
     switch("CHECK_TAG_BEFORE_DRAINING", &["checkTagBeforeDraining"], Ruled),
     switch("CHECK_ASG_TAG_BEFORE_DRAINING", &["checkASGTagBeforeDraining"], Renamed("CHECK_TAG_BEFORE_DRAINING")),
     text("MANAGED_TAG", &["managedTag"], Ruled),
-    text("MANAGED_ASG_TAG", &["managedAsgTag"], Renamed("MANAGED_TAG")),
+    text("MANAGED_ASG_TAG", &["managedAsgTag", "managedASGTag"], Renamed("MANAGED_TAG")),
     switch("USE_PROVIDER_ID", &["useProviderId"], Needless("Nodes are always matched by provider id.")),
-    switch("DELETE_SQS_MSG_IF_NODE_NOT_FOUND", &["deleteSqsMsgIfNodeNotFound"],
+    switch("DELETE_SQS_MSG_IF_NODE_NOT_FOUND", &["deleteSqsMsgIfNodeNotFound", "deleteSQSMsgIfNodeNotFound"],
         Needless("A hook on an instance with no node is answered once that is certain.")),
     text("WORKERS", &["workers"], PACE),
     text("KUBE_API_QPS", &[], PACE),
@@ -63,8 +65,7 @@ pub const KNOWN: &[Known] = &[
     text("COMPLETE_LIFECYCLE_ACTION_DELAY_SECONDS", &["completeLifecycleActionDelaySeconds"], Ruled),
     text("HEARTBEAT_INTERVAL", &["heartbeatInterval"], Ruled),
     text("HEARTBEAT_UNTIL", &["heartbeatUntil"], Ruled),
-    text("NODE_TERMINATION_GRACE_PERIOD", &["nodeTerminationGracePeriod"],
-        Lost("A drain is not cut into attempts. It runs until the notice's deadline, or drain.hookDeadline.")),
+    text("NODE_TERMINATION_GRACE_PERIOD", &["nodeTerminationGracePeriod"], Ruled),
     text("POD_TERMINATION_GRACE_PERIOD", &["podTerminationGracePeriod"], Ruled),
     text("GRACE_PERIOD", &["gracePeriod"], Renamed("POD_TERMINATION_GRACE_PERIOD")),
     switch("IGNORE_DAEMON_SETS", &["ignoreDaemonSets"], Fixed(true, "DaemonSet pods always stay, and never fail a drain.")),
@@ -88,7 +89,7 @@ pub const KNOWN: &[Known] = &[
     text("LOG_LEVEL", &["logLevel"], Ruled),
     switch("JSON_LOGGING", &["jsonLogging"], LOGS),
     text("LOG_FORMAT_VERSION", &["logFormatVersion"], LOGS),
-    switch("ENABLE_PROMETHEUS_SERVER", &["enablePrometheusServer"], Fixed(false, METRICS)),
+    switch("ENABLE_PROMETHEUS_SERVER", &["enablePrometheusServer", "prometheusEnable"], Fixed(false, METRICS)),
     text("PROMETHEUS_SERVER_PORT", &["prometheusServerPort"], Needless(METRICS)),
     switch("ENABLE_PROBES_SERVER", &["enableProbesServer"], POD),
     text("PROBES_SERVER_PORT", &["probesServerPort"], POD),
@@ -114,7 +115,8 @@ const ABOUT_THE_POD: &str = "affinity customLabels dnsConfig dnsPolicy fullnameO
     imagePullSecrets nameOverride nodeSelector nodeSelectorTermsArch nodeSelectorTermsOs podAnnotations \
     podDisruptionBudget podLabels podMonitor podSecurityContext priorityClassName probes rbac replicas resources \
     securityContext serviceAccount serviceMonitor strategy targetNodeOs terminationGracePeriodSeconds tolerations \
-    topologySpreadConstraints updateStrategy useHostNetwork webhookTemplateConfigMapKey";
+    topologySpreadConstraints updateStrategy useHostNetwork webhookTemplateConfigMapKey \
+    cpuRequest enabled memoryLimit memoryRequest version";
 const VARIANTS: [&str; 4] = ["", "daemonset", "linux", "windows"];
 
 pub fn is_about_the_pod(helm_value: &str) -> bool {

@@ -1,6 +1,7 @@
 //! `offramp migrate-nth`: from aws-node-termination-handler's settings to a policy and stack parameters.
 
 mod catalog;
+mod releases;
 mod source;
 mod template;
 #[cfg(test)]
@@ -23,11 +24,11 @@ use crate::{
     input::{Input, USUAL_MIB},
     terminal::{Line, Page, Terminal, Tone},
 };
-use translate::{Status, Verdict};
+use translate::{Status, Translation, Verdict};
 
 #[derive(clap::Args, Default)]
 pub struct Args {
-    /// NTH's Helm values, or its Deployment or DaemonSet, as YAML or JSON; - for standard input
+    /// NTH's Helm values, the resource that holds them, or its Deployment or DaemonSet; - for standard input
     file: PathBuf,
 
     /// The EKS cluster's name, for the ClusterName parameter
@@ -59,10 +60,44 @@ fn hook_name(name: &str) -> Result<String, &'static str> {
     is_valid.then(|| name.to_owned()).ok_or("a hook's name has only letters, digits, _, - and /")
 }
 
+/// The chart makes one DaemonSet for Linux and one for Windows, so several that agree count as one.
+fn translated(input: &Input) -> Result<Translation, Problem> {
+    let problem = |cause: &str, fix| Problem::misuse(format!("{}: {cause}", input.name()), fix);
+    let each = source::read(input)?.iter().map(translate::translate).collect::<Result<Vec<_>, _>>();
+    let mut each = each.map_err(|cause| problem(&cause, "correct that setting"))?.into_iter();
+    let mut first = each.next().unwrap_or_default();
+    for other in each {
+        if (&other.spec, &other.parameters) != (&first.spec, &first.parameters) {
+            return Err(problem(
+                "it sets NTH up more than once, in different ways",
+                "give one installation at a time",
+            ));
+        }
+        add_new(&mut first.verdicts, other.verdicts);
+        add_new(&mut first.to_do, other.to_do);
+    }
+    Ok(first)
+}
+
+fn add_new<T: PartialEq>(known: &mut Vec<T>, mut more: Vec<T>) {
+    more.retain(|item| !known.contains(item));
+    known.append(&mut more);
+}
+
+/// A value of several lines takes one, in the quotes that bash and zsh turn back into those lines.
+fn on_one_line(value: &str) -> String {
+    if !value.contains(['\n', '\t']) {
+        return value.to_owned();
+    }
+    format!(
+        "$'{}'",
+        value.replace('\\', r"\\").replace('\'', r"\'").replace('\n', r"\n").replace('\t', r"\t")
+    )
+}
+
 impl Migration {
     pub fn of(input: &Input, args: &Args) -> Result<Self, Problem> {
-        let translation = translate::translate(&source::read(input)?)
-            .map_err(|cause| Problem::misuse(format!("{}: {cause}", input.name()), "correct that setting"))?;
+        let translation = translated(input)?;
         let (mut parameters, mut to_do) = (translation.parameters, translation.to_do);
         match &args.cluster {
             Some(cluster) => drop(parameters.insert("ClusterName", cluster.clone())),
@@ -102,10 +137,7 @@ impl Migration {
         let mut notes = Page::new(page.width() - 2);
         notes.heading("Stack parameters");
         for (name, value) in &self.parameters {
-            // A template keeps its lines, to be copied as it is.
-            for (index, line) in format!("{name}={value}").lines().enumerate() {
-                notes.line(Line::from(if index == 0 { "  " } else { "    " }).join(line));
-            }
+            notes.line(format!("  {name}={}", on_one_line(value)));
         }
         for (status, title, tone) in [
             (Status::Translated, "Carried over", Tone::Good),

@@ -1,14 +1,17 @@
-//! Collects NTH's settings from its Helm values, or from its Deployment or DaemonSet.
+//! Collects NTH's settings from a release's Helm values, or from its Deployment or DaemonSet.
+
+use std::{collections::BTreeMap, path::Path};
 
 use serde_json::{Map, Value};
 
-use super::catalog::{self, Fate, KNOWN, Known};
+use super::{
+    catalog::{self, Fate, KNOWN, Known},
+    releases::{CHART, Release, releases_in},
+};
 use crate::{
     exit::Problem,
     input::{Input, objects},
 };
-
-const CHART: &str = "aws-node-termination-handler";
 
 /// A setting that the file gives.
 pub struct Setting {
@@ -26,69 +29,131 @@ pub struct Setting {
 pub struct Source {
     pub settings: Vec<Setting>,
     /// Places that may hold further settings.
-    pub unread: Vec<&'static str>,
+    pub unread: Vec<String>,
+    /// What the file that `WEBHOOK_TEMPLATE_FILE` names holds, if its ConfigMap was given too.
+    pub template_file: Option<String>,
+    /// A chart's or an image's name shows that it is NTH.
+    is_named: bool,
 }
 
-pub fn read(input: &Input) -> Result<Source, Problem> {
-    let problem = |cause, fix| Problem::misuse(format!("{}: {cause}", input.name()), fix);
-    let documents: Vec<Value> = input.documents()?;
-    let mut sources: Vec<Source> =
-        objects(&documents).flat_map(sources_in).filter(Source::is_of_nth).collect();
-    match (sources.pop(), sources.len()) {
-        (Some(source), 0) => Ok(source),
-        (Some(_), _) => Err(problem("it sets NTH up more than once", "give one installation at a time")),
-        (None, _) => Err(problem(
-            "it holds no setting of aws-node-termination-handler",
-            "give the output of `helm get values RELEASE --all` or of `kubectl get deployment NAME -o yaml`",
-        )),
+/// The data of a file's ConfigMaps, by name.
+pub struct ConfigMaps<'a>(BTreeMap<&'a str, &'a Value>);
+
+impl ConfigMaps<'_> {
+    pub fn get(&self, name: &Value, key: &str) -> Option<&str> {
+        self.0.get(name.as_str()?)?[key].as_str()
     }
 }
 
-fn sources_in(object: &Value) -> Vec<Source> {
-    let values = match object["kind"].as_str() {
-        Some("HelmRelease") => &object["spec"]["values"],
-        Some("Pod") => return list(&object["spec"]["containers"]).iter().map(container).collect(),
-        Some(_) => {
-            return list(&object["spec"]["template"]["spec"]["containers"]).iter().map(container).collect();
-        }
-        None => object.get(CHART).unwrap_or(object),
-    };
-    values.as_object().map(helm).into_iter().collect()
+/// One for each installation or DaemonSet, and at least one.
+pub fn read(input: &Input) -> Result<Vec<Source>, Problem> {
+    const FIX: &str =
+        "give the output of `helm get values RELEASE --all` or of `kubectl get deployment NAME -o yaml`";
+    let documents: Vec<Value> =
+        input.documents().map_err(|problem| match input.text().contains("\"helm_release\"") {
+            true => Problem::misuse(
+                format!("{}: it is Terraform, whose values are known only once applied", input.name()),
+                FIX,
+            ),
+            false => problem,
+        })?;
+    let config_maps = objects(&documents).filter(|object| object["kind"] == "ConfigMap");
+    let config_maps = ConfigMaps(
+        config_maps.filter_map(|it| Some((it["metadata"]["name"].as_str()?, &it["data"]))).collect(),
+    );
+    let mut sources: Vec<_> =
+        objects(&documents).flat_map(|object| sources_in(object, &config_maps)).collect();
+    let is_values_file =
+        matches!((&documents[..], &sources[..]), ([only], [_]) if only.get("kind").is_none());
+    sources.retain(|source| {
+        source.is_named || source.has_own_setting() || (is_values_file && source.fits_the_chart())
+    });
+    if sources.is_empty() {
+        return Err(Problem::misuse(format!("{}: it holds no setting of {CHART}", input.name()), FIX));
+    }
+    Ok(sources)
 }
 
-fn helm(values: &Map<String, Value>) -> Source {
-    let mut source = Source::default();
+fn sources_in(object: &Value, config_maps: &ConfigMaps<'_>) -> Vec<Source> {
+    let pod = if object["kind"] == "Pod" { &object["spec"] } else { &object["spec"]["template"]["spec"] };
+    let containers = list(&pod["containers"]).iter().map(|it| container(it, pod, config_maps));
+    containers.chain(releases_in(object, config_maps).into_iter().map(|it| helm(it, config_maps))).collect()
+}
+
+fn helm(Release { values, is_named, unread }: Release, config_maps: &ConfigMaps<'_>) -> Source {
+    let mut source = Source { is_named, unread, ..Source::default() };
     // `helm get values` starts with a title, which YAML reads as a key with no value.
     for (key, value) in values.iter().filter(|(key, value)| *key != "extraEnv" && !is_blank(value)) {
         let known = KNOWN.iter().find(|known| known.helm.contains(&key.as_str()));
         let is_reference = key.ends_with("SecretName") || key.ends_with("ConfigMapName");
         source.add(key, known, (!is_reference).then(|| scalar(value)), false);
     }
+    let template = values.get("webhookTemplateConfigMapName").zip(values.get("webhookTemplateConfigMapKey"));
+    source.template_file =
+        template.and_then(|(name, key)| config_maps.get(name, key.as_str()?)).map(str::to_owned);
     // The chart puts these last, so they win.
-    values.get("extraEnv").into_iter().for_each(|variables| source.environment(variables));
+    values.get("extraEnv").into_iter().for_each(|variables| source.environment(variables, config_maps));
     source
 }
 
-fn container(container: &Value) -> Source {
-    let mut source = Source::default();
-    source.environment(&container["env"]);
+fn container(container: &Value, pod: &Value, config_maps: &ConfigMaps<'_>) -> Source {
+    let is_named = container["image"].as_str().is_some_and(|image| image.contains(CHART));
+    let mut source = Source { is_named, ..Source::default() };
+    for from in list(&container["envFrom"]) {
+        match from["configMapRef"]["name"].as_str().and_then(|name| config_maps.0.get(name)?.as_object()) {
+            Some(data) => data.iter().filter(|(_, value)| !is_blank(value)).for_each(|(key, value)| {
+                let name = format!("{}{key}", from["prefix"].as_str().unwrap_or_default());
+                source.add(&name, catalog::by_variable(&name), Some(scalar(value)), false);
+            }),
+            None => source.unread.push("envFrom".into()),
+        }
+    }
+    source.environment(&container["env"], config_maps);
     let words: Vec<_> =
         list(&container["command"]).iter().chain(list(&container["args"])).map(scalar).collect();
-    source.flags(&words);
-    if !is_blank(&container["envFrom"]) {
-        source.unread.push("envFrom");
+    match &words[..] {
+        [shell, options, script, ..]
+            if shell.ends_with("sh") && options.starts_with('-') && options.ends_with('c') =>
+        {
+            let words = shlex::split(script).unwrap_or_default();
+            let own = words.iter().skip_while(|word| !word.ends_with("node-termination-handler"));
+            source.flags(
+                &own.take_while(|word| !["&&", "||", "|", ";"].contains(&word.as_str()))
+                    .cloned()
+                    .collect::<Vec<_>>(),
+            );
+            source.unread.push("what the shell command does besides passing flags".into());
+        }
+        words => source.flags(words),
     }
-    if words.iter().any(|word| !word.starts_with('-') && word.contains(" -")) {
-        source.unread.push("a shell command");
-    }
+    let is_file =
+        |setting: &&Setting| setting.known.is_some_and(|known| known.variable == "WEBHOOK_TEMPLATE_FILE");
+    let path = source.settings.iter().rfind(is_file).and_then(|setting| setting.value.as_deref());
+    source.template_file = path.and_then(|path| mounted_file(Path::new(path), container, pod, config_maps));
     source
+}
+
+fn mounted_file(path: &Path, container: &Value, pod: &Value, config_maps: &ConfigMaps<'_>) -> Option<String> {
+    list(&container["volumeMounts"]).iter().find_map(|mount| {
+        let below = path.strip_prefix(mount["mountPath"].as_str()?).ok()?.to_str()?;
+        let file = mount["subPath"].as_str().filter(|_| below.is_empty()).unwrap_or(below);
+        let volume =
+            &list(&pod["volumes"]).iter().find(|volume| volume["name"] == mount["name"])?["configMap"];
+        let item = list(&volume["items"]).iter().find(|item| item["path"] == file);
+        config_maps
+            .get(&volume["name"], item.and_then(|item| item["key"].as_str()).unwrap_or(file))
+            .map(str::to_owned)
+    })
 }
 
 impl Source {
-    fn environment(&mut self, variables: &Value) {
+    fn environment(&mut self, variables: &Value, config_maps: &ConfigMaps<'_>) {
         for variable in list(variables) {
             let Some(name) = variable["name"].as_str() else { continue };
-            let value = Some(&variable["value"]).filter(|value| !is_blank(value)).map(scalar);
+            let from = &variable["valueFrom"]["configMapKeyRef"];
+            let kept =
+                from["key"].as_str().and_then(|key| config_maps.get(&from["name"], key)).map(str::to_owned);
+            let value = Some(&variable["value"]).filter(|value| !is_blank(value)).map(scalar).or(kept);
             if value.is_some() || !is_blank(&variable["valueFrom"]) {
                 self.add(name, catalog::by_variable(name), value, false);
             }
@@ -129,12 +194,23 @@ impl Source {
             }
             None => value,
         };
+        // What Flux, Terraform, a shell or a generator would fill in is not known here.
+        let is_template = known.is_some_and(|known| known.variable == "WEBHOOK_TEMPLATE");
+        let is_placeholder = |value: &String| {
+            value.contains("${") || (!is_template && (value.contains("{{") || value.starts_with('$')))
+        };
+        let value = value.filter(|value| !is_placeholder(value));
         let rank = 2 * u8::from(renamed.is_none()) + u8::from(is_flag);
         self.settings.push(Setting { name: name.to_owned(), known: renamed.or(known), value, rank });
     }
 
+    fn fits_the_chart(&self) -> bool {
+        !self.settings.is_empty()
+            && self.settings.iter().all(|it| it.known.is_some() || catalog::is_about_the_pod(&it.name))
+    }
+
     /// Sidecars and other charts have a log level or a region too.
-    fn is_of_nth(&self) -> bool {
+    pub fn has_own_setting(&self) -> bool {
         const COMMON: [&str; 8] =
             ["AWS_", "LOG_", "JSON_", "NODE_NAME", "POD_NAME", "NAMESPACE", "KUBE_", "KUBERNETES_S"];
         let mut known = self.settings.iter().filter_map(|setting| setting.known);
@@ -142,7 +218,7 @@ impl Source {
     }
 }
 
-fn list(value: &Value) -> &[Value] {
+pub fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 

@@ -121,8 +121,12 @@ fn what_nth_would_refuse_or_does_not_own_is_refused() {
     for (text, cause) in [
         ("taintNode: maybe", "f: taintNode must be true or false"),
         ("heartbeatUntil: 1h", "f: heartbeatUntil must be a whole number of seconds"),
-        ("replicas: 2\nlogLevel: info", "f: it holds no setting of aws-node-termination-handler"),
-        ("workers: 1\n---\nworkers: 2", "f: it sets NTH up more than once"),
+        ("replicaCount: 2\nlogLevel: info", "f: it holds no setting of aws-node-termination-handler"),
+        ("taintNode: true\n---\nworkers: 2", "f: it sets NTH up more than once, in different ways"),
+        (
+            "resource \"helm_release\" \"nth\" {\n  a: b: c",
+            "f: it is Terraform, whose values are known only once applied",
+        ),
     ] {
         assert_eq!(migrate(text).unwrap_err(), cause);
     }
@@ -137,5 +141,118 @@ fn every_setting_that_is_left_to_a_rule_has_one() {
         };
         let migration = deployment(json!({"env": environment(&[(known.variable, value)])}));
         assert_ne!(verdict(&migration, known.variable).1, "Switched off.", "{}", known.variable);
+    }
+}
+
+#[test]
+fn each_installer_gives_what_its_values_alone_would() {
+    let values = json!({"enableSqsTerminationDraining": true, "managedTag": "team/drain", "taintNode": true});
+    let text = serde_saphyr::to_string(&values).unwrap();
+    let parameters: Vec<_> = values
+        .as_object()
+        .unwrap()
+        .iter()
+        .map(|(name, value)| json!({"name": name, "value": value.to_string().trim_matches('"')}))
+        .collect();
+    let argo = |helm| json!({"kind": "Application", "spec": {"source": {"helm": helm}}});
+    let other_chart = json!({"chart": "cert-manager", "helm": {"values": "logLevel: debug"}});
+    let kops = json!({"managedASGTag": "team/drain", "taintNode": true, "cpuRequest": "10m"});
+    for file in [
+        argo(json!({"values": text})),
+        argo(json!({"values": "dryRun: true", "valuesObject": values})),
+        argo(json!({"values": "taintNode: false", "parameters": parameters})),
+        json!({"kind": "ApplicationSet", "spec": {"template": {"spec": {"sources": [other_chart, {"helm": {"values": text}}]}}}}),
+        json!({"kind": "HelmChart", "spec": {"valuesContent": text}}),
+        json!({"kind": "HelmChart", "spec": {"set": values}}),
+        json!({"kind": "Cluster", "spec": {"cloudProvider": "aws", "nodeTerminationHandler": kops}}),
+        json!({"kind": "Kustomization", "helmCharts": [{"valuesInline": values}]}),
+        json!({"releases": [{"values": [values]}]}),
+        json!([
+            {"kind": "HelmRelease", "spec": {"valuesFrom": [{"kind": "ConfigMap", "name": "nth"}]}},
+            {"kind": "ConfigMap", "metadata": {"name": "nth"}, "data": {"values.yaml": text}},
+        ]),
+        json!({"kind": "Pod", "spec": {"containers": [{"command": ["/bin/sh", "-c",
+            "exec /node-termination-handler --enable-sqs-termination-draining --managed-tag 'team/drain' --taint-node"]}]}}),
+    ] {
+        let migration = migrate(&file.to_string()).unwrap();
+        assert_eq!(migration.policy["spec"], json!({"nthCompatibility": true}), "{file}");
+        assert_eq!(
+            (migration.parameters["ExtraTags"].as_str(), migration.parameters.get("Shadow")),
+            ("team/drain", None),
+            "{file}"
+        );
+        assert!(migration.settings.iter().all(|verdict| verdict.status != NoEquivalent), "{file}");
+    }
+}
+
+#[test]
+fn what_cannot_be_seen_or_is_assumed_is_listed() {
+    for (text, words) in [
+        ("resources: {limits: {cpu: 1}}", "the chart's defaults"),
+        (
+            "kind: HelmRelease\nspec: {chartRef: {name: aws-node-termination-handler}, valuesFrom: [{kind: Secret, name: s}]}",
+            "valuesFrom (Secret s)",
+        ),
+        (
+            "kind: Application\nspec: {source: {chart: aws-node-termination-handler, helm: {valueFiles: [a]}}}",
+            "helm.valueFiles",
+        ),
+        (
+            "kind: HelmChart\nspec: {chart: aws-node-termination-handler, valuesContent: 'a: b: c'}",
+            "valuesContent",
+        ),
+        ("enableSqsTerminationDraining: ${QUEUE_MODE}", "assumes that it reads instance metadata"),
+    ] {
+        let migration = migrate(text).unwrap();
+        assert_eq!(migration.policy["spec"]["rebalance"]["mode"], "Ignore", "{text}");
+        assert!(migration.to_do.iter().any(|step| step.contains(words)), "{text}: {:?}", migration.to_do);
+    }
+    let unresolved = migrate("queueURL: q\nmanagedTag: ${cluster}/drain").unwrap();
+    assert_eq!(
+        (unresolved.parameters.get("ExtraTags"), verdict(&unresolved, "managedTag").0),
+        (None, NoEquivalent)
+    );
+}
+
+#[test]
+fn two_daemon_sets_that_agree_are_one_installation() {
+    let set = |extra| json!({"kind": "DaemonSet", "spec": {"template": {"spec": {"containers": [{"args": ["--taint-node", extra]}]}}}});
+    let migration =
+        migrate(&json!([set("--uptime-from-file=/proc/uptime"), set("--cordon-only")]).to_string()).unwrap();
+    let names: Vec<_> = migration.settings.iter().map(|verdict| &verdict.setting).collect();
+    assert_eq!(names, ["--taint-node", "--uptime-from-file", "--cordon-only"]);
+}
+
+#[test]
+fn a_drain_that_may_take_over_an_hour_still_may() {
+    let spec = |length| {
+        migrate(&format!("queueURL: q\nnodeTerminationGracePeriod: {length}")).unwrap().policy["spec"].clone()
+    };
+    assert_eq!((spec(120), spec(5400)), (json!({}), json!({"drain": {"hookDeadline": "1h30m"}})));
+}
+
+#[test]
+fn a_template_is_found_in_its_config_map_and_printed_on_one_line() {
+    let config_map =
+        json!({"kind": "ConfigMap", "metadata": {"name": "c"}, "data": {"t": "It's\n{{ .NodeName }}"}});
+    let pod = |mount, volume| {
+        json!({"kind": "Pod", "spec": {
+            "volumes": [{"name": "v", "configMap": volume}],
+            "containers": [{"volumeMounts": [mount], "args": ["--webhook-url=https://a.example", "--webhook-template-file=/config/t"]}],
+        }})
+    };
+    for holder in [
+        pod(json!({"name": "v", "mountPath": "/config/"}), json!({"name": "c"})),
+        pod(
+            json!({"name": "v", "mountPath": "/config/t", "subPath": "p"}),
+            json!({"name": "c", "items": [{"key": "t", "path": "p"}]}),
+        ),
+        json!({"webhookURL": "https://a.example", "webhookTemplateConfigMapName": "c", "webhookTemplateConfigMapKey": "t"}),
+    ] {
+        let migration = migrate(&json!([config_map, holder]).to_string()).unwrap();
+        assert_eq!(migration.parameters["WebhookTemplate"], "It's\n{{ node }}");
+        let mut page = Page::new(80);
+        migration.draw(&mut page);
+        assert!(page.plain().contains(r"WebhookTemplate=$'It\'s\n{{ node }}'"), "{}", page.plain());
     }
 }

@@ -3,14 +3,14 @@
 
 use std::collections::BTreeMap;
 
-use offramp_core::{Period, ownership::TagMatch, seconds, text::clip};
+use offramp_core::{Period, ownership::TagMatch, policy::Rules, seconds, text::clip};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{
     catalog::{self, Fate},
     source::{Setting, Source},
-    template,
+    template::{self, Rewritten},
 };
 
 const DEFAULT_TAG: &str = "aws-node-termination-handler/managed";
@@ -26,13 +26,14 @@ pub enum Status {
     NotNeeded,
 }
 
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Verdict {
     pub setting: String,
     pub status: Status,
     pub note: String,
 }
 
+#[derive(Default)]
 pub struct Translation {
     pub spec: Value,
     pub parameters: BTreeMap<&'static str, String>,
@@ -47,20 +48,31 @@ pub fn translate(source: &Source) -> Result<Translation, String> {
     let mut ranked: Vec<_> = source.settings.iter().collect();
     ranked.sort_by_key(|setting| setting.rank);
     counting.extend(ranked.into_iter().filter_map(|setting| Some((setting.known?.variable, setting))));
-    let out = Translation { spec: json!({}), parameters: BTreeMap::new(), verdicts: vec![], to_do: vec![] };
+    let out = Translation { spec: json!({}), ..Translation::default() };
     let mut work = Work { counting, ruled: BTreeMap::new(), out };
-    let has_queue = work.switch("ENABLE_SQS_TERMINATION_DRAINING")?.unwrap_or(work.is_set("QUEUE_URL"));
+    const QUEUE_MODE: &str = "ENABLE_SQS_TERMINATION_DRAINING";
+    let has_queue = work.switch(QUEUE_MODE)?.unwrap_or(work.is_set("QUEUE_URL"));
+    if work.is_hidden(QUEUE_MODE) {
+        let mode = if has_queue { "a queue" } else { "instance metadata" };
+        work.out.to_do.push(format!("The file does not show NTH's mode. This assumes that it reads {mode}."));
+    }
     work.ownership(has_queue)?;
     work.kinds_of_event(has_queue)?;
     work.drain()?;
     work.marks()?;
     work.operation()?;
-    work.webhook();
+    work.webhook(source.template_file.as_deref());
     for setting in &source.settings {
         let (status, note) = work.verdict(setting)?;
         work.out.verdicts.push(Verdict { setting: clip(&setting.name, 80), status, note });
     }
-    let unread = source.unread.iter();
+    if !source.has_own_setting() {
+        work.out.to_do.push(
+            "The file changes nothing that NTH does, so this is a translation of the chart's defaults."
+                .into(),
+        );
+    }
+    let unread = source.unread.iter().map(|place| clip(place, 200));
     work.out
         .to_do
         .extend(unread.map(|place| format!("Look for more settings in {place}, which was not read.")));
@@ -134,6 +146,7 @@ impl<'a> Work<'a> {
 
     fn drain(&mut self) -> Result<(), String> {
         const DELAY: &str = "COMPLETE_LIFECYCLE_ACTION_DELAY_SECONDS";
+        const DRAIN_TIME: &str = "NODE_TERMINATION_GRACE_PERIOD";
         const GRACE: &str = "POD_TERMINATION_GRACE_PERIOD";
         let period = |length: i64| json!(Period(seconds(length.min(LONGEST_HOLD))));
         if let Some(delay) = self.seconds(DELAY)?.filter(|delay| *delay > 0) {
@@ -145,12 +158,19 @@ impl<'a> Work<'a> {
             NotNeeded,
             "Heartbeats are always sent, paced by the hook's own timeout.",
         );
+        let note =
+            "A drain is not cut into attempts. It runs until the notice's deadline, or drain.hookDeadline.";
+        self.rule(DRAIN_TIME, NoEquivalent, note);
+        let usual = Rules::default().drain.hook_deadline.0.as_secs();
+        let long_drain = self.seconds(DRAIN_TIME)?.filter(|length| *length > usual);
         match self.seconds("HEARTBEAT_UNTIL")?.filter(|until| *until > 0) {
             Some(until) => self.field(&["HEARTBEAT_UNTIL"], "drain.hookDeadline", period(until)),
             None if has_heartbeats && !self.is_hidden("HEARTBEAT_UNTIL") => {
                 self.field(&["HEARTBEAT_INTERVAL"], "drain.hookDeadline", period(LONGEST_HOLD));
             }
-            None => {}
+            None => long_drain
+                .into_iter()
+                .for_each(|length| self.field(&[DRAIN_TIME], "drain.hookDeadline", period(length))),
         }
         let status = if self.seconds(GRACE)?.is_some() { NoEquivalent } else { NotNeeded };
         self.rule(GRACE, status, "Each pod gets its own grace period, cut only to fit a deadline.");
@@ -190,7 +210,7 @@ impl<'a> Work<'a> {
         Ok(())
     }
 
-    fn webhook(&mut self) {
+    fn webhook(&mut self, template_file: Option<&str>) {
         const URL: &str = "WEBHOOK_URL";
         const HEADERS: &str = "WEBHOOK_HEADERS";
         const TEMPLATE: &str = "WEBHOOK_TEMPLATE";
@@ -212,37 +232,46 @@ impl<'a> Work<'a> {
             let extra = headers.iter().filter(|(name, _)| !name.eq_ignore_ascii_case("content-type"));
             extra.map(|(_, value)| value.as_str()).collect::<Vec<_>>()
         });
-        let status = if extra_headers.as_ref().is_some_and(Vec::is_empty) { NotNeeded } else { NoEquivalent };
-        self.rule(HEADERS, status, "Only Content-Type is sent. For more, notify through NotifyTopicArn.");
+        if extra_headers.as_ref().is_some_and(Vec::is_empty) {
+            self.rule(HEADERS, NotNeeded, "Content-Type follows the body.");
+        } else if self.is_set(HEADERS) {
+            self.rule(HEADERS, Translated, "WebhookUrlFrom, once you have stored the headers.");
+            self.out.to_do.push(
+                r#"Store the headers beside the URL, as {"url": "...", "headers": {"NAME": "VALUE"}}."#
+                    .into(),
+            );
+        }
 
         // The default of both is a JSON object whose `text` is the message.
         self.out.parameters.insert("WebhookFormat", "slack".into());
         let by_hand = "Slack's format stands in until you write a WebhookTemplate (docs/notifications.md).";
         self.rule(FILE, NoEquivalent, &format!("The template is not in this file. {by_hand}"));
-        let Some(go) = self.text(TEMPLATE).filter(|_| !self.is_set(FILE)) else {
-            return self.rule(TEMPLATE, NotNeeded, "The template file overrides it.");
-        };
+        self.rule(TEMPLATE, NotNeeded, "The template file overrides it.");
+        let (variable, go) =
+            if self.is_set(FILE) { (FILE, template_file) } else { (TEMPLATE, self.text(TEMPLATE)) };
+        let Some(go) = go else { return };
         let mut secrets = extra_headers.into_iter().flatten().chain(self.text(URL));
         let has_secret =
             secrets.any(|secret| secret.split_whitespace().last().is_some_and(|s| go.contains(s)));
-        match template::rewrite(go) {
-            _ if has_secret => {
-                self.rule(TEMPLATE, NoEquivalent, &format!("It repeats the URL or a header. {by_hand}"))
-            }
-            None => {
-                self.rule(TEMPLATE, NoEquivalent, &format!("It does more than fill in fields. {by_hand}"))
-            }
-            Some(rewritten) => {
+        let rewritten =
+            if has_secret { Err("It repeats the URL or a header.") } else { template::rewrite(go) };
+        match rewritten {
+            Err(why) => self.rule(variable, NoEquivalent, &format!("{why} {by_hand}")),
+            Ok(Rewritten { template, left_empty, was_escaped }) => {
                 self.out
                     .parameters
-                    .extend([("WebhookFormat", "template".into()), ("WebhookTemplate", rewritten.template)]);
-                let note = match rewritten.left_empty.join(", ") {
-                    missing if missing.is_empty() => "WebhookTemplate".to_owned(),
-                    missing => {
-                        format!("WebhookTemplate, without {}, which notifications lack.", clip(&missing, 200))
-                    }
-                };
-                self.rule(TEMPLATE, Translated, &note);
+                    .extend([("WebhookFormat", "template".into()), ("WebhookTemplate", template)]);
+                let mut note = "WebhookTemplate".to_owned();
+                if was_escaped {
+                    note += ", with the line breaks in its JSON strings escaped";
+                }
+                if !left_empty.is_empty() {
+                    note += &format!(
+                        ", without {}, which notifications lack.",
+                        clip(&left_empty.join(", "), 200)
+                    );
+                }
+                self.rule(variable, Translated, &note);
             }
         }
     }

@@ -1,5 +1,6 @@
 //! `offramp replay`: the real engine on a simulated cluster and account, and a virtual clock.
 
+mod assumptions;
 mod drawing;
 #[cfg(feature = "aws")]
 mod live;
@@ -45,7 +46,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
 
-    /// Simulate the cluster in this `kubectl get -o json` or `-o yaml` dump (can be repeated)
+    /// Simulate the cluster in this dump from `kubectl get` or `kubectl cluster-info dump` (can be repeated)
     #[arg(long, value_name = "FILE")]
     snapshot: Vec<PathBuf>,
 
@@ -87,10 +88,11 @@ pub fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
         script = script.aimed_at(snapshot, args.node.as_deref())?;
     }
     let in_force = policy.as_ref().or(snapshot.as_ref().and_then(|snapshot| snapshot.policy.as_ref()));
+    let instances = script.instances();
+    let aimed_at = |node: &&Node| node.instance.as_ref().is_some_and(|id| instances.contains(&id));
+    let nodes: Vec<_> = snapshot.iter().flat_map(|snapshot| &snapshot.nodes).filter(aimed_at).collect();
+    snapshot.iter().flat_map(|snapshot| assumptions::of(snapshot, &nodes)).for_each(|gap| terminal.warn(gap));
     if let Some(policy) = in_force {
-        let aimed_at =
-            |node: &&Node| node.instance.as_ref().is_some_and(|id| script.instances().contains(&id));
-        let nodes: Vec<_> = snapshot.iter().flat_map(|snapshot| &snapshot.nodes).filter(aimed_at).collect();
         if let Some(gap) = Inventory::of_snapshot().unmatched(policy, &nodes) {
             terminal.warn(gap);
         } else if snapshot.is_none() && policy.overrides.iter().any(|it| !it.tags.is_empty()) {

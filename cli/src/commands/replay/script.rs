@@ -9,11 +9,16 @@ use offramp_core::{
     text::some_of,
 };
 
+use serde_json::json;
+
 use crate::{
+    check::groups,
     exit::Problem,
     input::{events::Event, samples::SAMPLES, snapshot::Snapshot},
 };
 
+/// That of the samples.
+pub const USUAL_GROUP: &str = "workers";
 const MAX_INSTANCES: usize = 200;
 /// When a replay starts if no event has a time: that of the samples, 2026-05-12T09:30:00Z.
 const USUAL_START: Timestamp = Timestamp::constant(1_778_578_200, 0);
@@ -109,11 +114,20 @@ impl Script {
                 ));
             }
         };
-        let Some(target) = target.and_then(|node| node.instance.as_ref()).filter(|id| !named.contains(id))
-        else {
+        let target =
+            target.or_else(|| nodes().find(|node| node.instance.iter().any(|id| named.contains(id))));
+        let Some((node, id)) = target.and_then(|node| Some((node, node.instance.as_ref()?))) else {
             return Ok(self);
         };
-        let aimed = |cue: Cue| Event { body: cue.event.body.replace(&first, target.as_str()), ..cue.event };
+        let is_named = named.contains(id);
+        let aimed = |cue: Cue| {
+            let mut body = cue.event.body.clone();
+            // A sample's group is made up, and must not take the node out of its own.
+            if let Some(group) = groups::names(node).next().filter(|_| is_sample(&cue)) {
+                body = body.replace(&json!(USUAL_GROUP).to_string(), &json!(group).to_string());
+            }
+            Event { body: if is_named { body } else { body.replace(&first, id.as_str()) }, ..cue.event }
+        };
         Self::of(self.cues.into_iter().map(aimed).collect())
     }
 }

@@ -18,10 +18,8 @@ use offramp_sim::{
     labels,
 };
 
-use super::script::Script;
+use super::script::{Script, USUAL_GROUP};
 use crate::{check::groups, input::snapshot::Snapshot, instances::live_nodes};
-
-const USUAL_GROUP: &str = "workers";
 
 pub fn build(script: &Script, snapshot: Option<Snapshot>, has_bad_image: bool) -> World {
     let mut world = World::new(script.start, Journal::recording());
@@ -96,7 +94,11 @@ fn import(world: &mut World, script: &Script, mut snapshot: Snapshot) {
     let pools: BTreeSet<_> = of_karpenter.iter().map(|(_, node)| &node.labels[KARPENTER_POOL]).collect();
     // A dump has no NodePools, so each gets Karpenter's default budget.
     let budgets = vec![PoolBudget { nodes: "10%".into(), ..PoolBudget::default() }];
-    let pools = pools.into_iter().map(|name| NodePool { replicas: None, name: name.clone(), budgets: budgets.clone() });
+    let pools = pools.into_iter().map(|name| NodePool {
+        replicas: None,
+        name: name.clone(),
+        budgets: budgets.clone(),
+    });
     world.cluster.edit(|cluster| cluster.node_pools.extend(pools));
     for (id, node) in of_karpenter {
         let cluster = &world.scope.cluster;
@@ -128,11 +130,8 @@ fn import(world: &mut World, script: &Script, mut snapshot: Snapshot) {
         cluster.policy = snapshot.policy.unwrap_or_default();
         cluster.volumes = snapshot.volumes.into_iter().map(|volume| (volume.claim.clone(), volume)).collect();
         cluster.import(snapshot.nodes, snapshot.pods, snapshot.pdbs);
-        for dumped in snapshot.deployments {
-            cluster.edit_workload(&dumped.name, |Workload { scale, autoscaled, .. }| {
-                (scale.recreate, scale.rolling_out) = (dumped.recreate, dumped.rolling_out);
-                *autoscaled = snapshot.autoscaled.contains(&dumped.name);
-            });
+        for dumped in &snapshot.deployments {
+            cluster.import_deployment(dumped, snapshot.autoscaled.contains(&dumped.name));
         }
     });
 }
@@ -147,7 +146,7 @@ fn rewind(snapshot: &mut Snapshot, start: Timestamp) {
     }
     for pod in &mut snapshot.pods {
         back(&mut pod.created_at);
-        [&mut pod.ready_changed_at, &mut pod.stops_by, &mut pod.finished_at]
+        [&mut pod.ready_changed_at, &mut pod.stops_by, &mut pod.finished_at, &mut pod.protected_until]
             .into_iter()
             .flatten()
             .for_each(back);

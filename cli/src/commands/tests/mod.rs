@@ -276,6 +276,7 @@ fn empty_names_every_switch_that_is_off_and_what_else_would_hold_a_node() {
     let nodes = [node(1), marked, node(3), Node { instance: None, ..node(4) }];
     let occupied = [node(3).name].into();
     let check = EmptyCheck {
+        marked_agents: &Default::default(),
         nodes: &nodes,
         occupied: &occupied,
         pending: &[],
@@ -300,6 +301,7 @@ fn empty_goes_by_the_sweeps_records() {
     let (nodes, policy) =
         ([1, 2, 3].map(node), Policy::from_spec(&json!({"empty": {"mode": "Act"}})).unwrap());
     let check = EmptyCheck {
+        marked_agents: &Default::default(),
         nodes: &nodes,
         occupied: &[].into(),
         pending: &[],

@@ -10,6 +10,7 @@ export interface JsonObject {
 export interface Resource {
   Type: string;
   Condition?: string;
+  DependsOn?: string | string[];
   Properties: JsonObject;
 }
 
@@ -54,6 +55,8 @@ export function deploy(
     ["AWS::AccountId", ACCOUNT],
     ["AWS::Region", REGION],
     ["AWS::Partition", "aws"],
+    ["AWS::StackName", "stack"],
+    ["AWS::StackId", arn("cloudformation", "stack/stack/00000000-0000-4000-8000-0123456789ab")],
     ["AWS::NoValue", undefined],
     ...parameterValues(template, given),
   ]);

@@ -13,8 +13,12 @@ pub async fn load_balancers(account: &Account, vpc: &str) -> Result<Vec<String>>
     let names = Call::patient("elasticloadbalancing:DescribeLoadBalancers").pages(
         |marker| request.clone().set_marker(marker).send(),
         |page| {
-            let ours = page.load_balancer_descriptions.into_iter().flatten().filter(|it| it.vpc_id() == Some(vpc));
-            (ours.filter_map(|it| Some(format!("{CLASSIC_PREFIX}{}", it.load_balancer_name?))).collect(), page.next_marker)
+            let ours =
+                page.load_balancer_descriptions.into_iter().flatten().filter(|it| it.vpc_id() == Some(vpc));
+            (
+                ours.filter_map(|it| Some(format!("{CLASSIC_PREFIX}{}", it.load_balancer_name?))).collect(),
+                page.next_marker,
+            )
         },
     );
     match names.await {
@@ -29,7 +33,10 @@ pub async fn load_balancers(account: &Account, vpc: &str) -> Result<Vec<String>>
 
 pub async fn targets(account: &Account, name: &str) -> Result<Vec<Target>> {
     let request = account.classic_balancing().describe_instance_health().load_balancer_name(name);
-    match Call::repeatable("elasticloadbalancing:DescribeInstanceHealth").send(|| request.clone().send()).await {
+    match Call::repeatable("elasticloadbalancing:DescribeInstanceHealth")
+        .send(|| request.clone().send())
+        .await
+    {
         Err(failure) if failure.is("LoadBalancerNotFound") => Ok(Vec::new()),
         answer => Ok(answer?.instance_states.into_iter().flatten().filter_map(target).collect()),
     }

@@ -95,7 +95,8 @@ fn instance(call: Call, found: types::Instance) -> Option<Instance> {
         private_dns_name: non_empty(found.private_dns_name),
         tags: tags.filter_map(|tag| Some((tag.key?, tag.value.unwrap_or_default()))).collect(),
         image: found.image_id,
-        tags_in_metadata: found.metadata_options.and_then(|it| it.instance_metadata_tags) == Some(InstanceMetadataTagsState::Enabled),
+        tags_in_metadata: found.metadata_options.and_then(|it| it.instance_metadata_tags)
+            == Some(InstanceMetadataTagsState::Enabled),
         operated_by_aws: found.operator.and_then(|operator| operator.managed).unwrap_or(false),
     })
 }

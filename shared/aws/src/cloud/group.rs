@@ -6,7 +6,7 @@ use aws_sdk_autoscaling::{
 };
 use offramp_core::{
     InstanceId,
-    account::{Group, LaunchSource, Lifecycle, Member},
+    account::{CLASSIC_PREFIX, Group, LaunchSource, Lifecycle, Member},
     ownership::TagMatch,
 };
 use offramp_engine::{Members, Result};
@@ -129,6 +129,9 @@ fn group(call: Call, name: String, found: types::AutoScalingGroup, members: Memb
     let traffic_sources = found.traffic_sources.into_iter().flatten().filter_map(|source| source.identifier);
     let mut target_groups = found.target_group_arns.unwrap_or_default();
     target_groups.extend(traffic_sources.filter(|arn| arn.contains(":elasticloadbalancing:")));
+    target_groups.extend(
+        found.load_balancer_names.into_iter().flatten().map(|name| format!("{CLASSIC_PREFIX}{name}")),
+    );
     target_groups.sort();
     target_groups.dedup();
     let on_abandon =

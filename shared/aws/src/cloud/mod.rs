@@ -23,8 +23,8 @@ pub(crate) use oddities::UnsizedGroups;
 use offramp_core::{
     InstanceId, SignedDuration,
     account::{
-        Activity, CLASSIC_PREFIX, ClusterState, Group, HookResult, Instance, InstanceStatus, Launch, LaunchTemplate,
-        LifecycleHook, Member, Target, ZonalShift,
+        Activity, CLASSIC_PREFIX, ClusterState, Group, HookResult, Instance, InstanceStatus, Launch,
+        LaunchTemplate, LifecycleHook, Member, Target, ZonalShift,
     },
     ownership::TagMatch,
     wake::WakeUp,
@@ -46,6 +46,7 @@ pub struct AwsCloud {
     pub(crate) account: Arc<Account>,
     cluster: String,
     wake_queue: Option<String>,
+    sweep_queue: Option<String>,
     /// A cluster never moves to another VPC.
     vpc: OnceCell<String>,
     /// Of the cluster, when it was last described.
@@ -58,6 +59,7 @@ impl AwsCloud {
             account,
             cluster: cluster.to_owned(),
             wake_queue: None,
+            sweep_queue: None,
             vpc: OnceCell::new(),
             zonal_shift_enabled: AtomicBool::new(false),
         }
@@ -68,11 +70,21 @@ impl AwsCloud {
         Self { wake_queue: Some(url.to_owned()), ..self }
     }
 
+    /// Without one, what is for the sweeper is dropped.
+    #[must_use]
+    pub fn with_sweep_queue(self, url: Option<&str>) -> Self {
+        Self { sweep_queue: url.map(str::to_owned), ..self }
+    }
+
     /// Puts any text on the wake queue.
     pub(crate) async fn enqueue(&self, body: &str, delay: SignedDuration) -> Result<()> {
         let url = self.wake_queue.as_ref();
         let url = url
             .ok_or_else(|| ApiError::cloud(ApiErrorKind::Refused, "sqs:SendMessage: no wake queue is set"))?;
+        self.send_message(url, body, delay).await
+    }
+
+    async fn send_message(&self, url: &str, body: &str, delay: SignedDuration) -> Result<()> {
         let delay = (delay.as_secs_f64().ceil() as i32).clamp(0, LONGEST_DELAY);
         let request =
             self.account.sqs().send_message().queue_url(url).message_body(body).delay_seconds(delay);
@@ -161,8 +173,10 @@ impl Cloud for AwsCloud {
 
     async fn target_groups(&self) -> Result<Vec<String>> {
         let vpc = self.vpc.get_or_try_init(|| self.read_vpc()).await?;
-        let (groups, classic) =
-            futures::try_join!(balancing::target_groups(&self.account, vpc), classic::load_balancers(&self.account, vpc))?;
+        let (groups, classic) = futures::try_join!(
+            balancing::target_groups(&self.account, vpc),
+            classic::load_balancers(&self.account, vpc)
+        )?;
         Ok([groups, classic].concat())
     }
 
@@ -193,6 +207,10 @@ impl Cloud for AwsCloud {
         autoscaling::terminate(&self.account, instance, decrement).await
     }
 
+    async fn terminate_members(&self, group: &str, instances: &[InstanceId]) -> Result<()> {
+        autoscaling::terminate_several(&self.account, group, instances).await
+    }
+
     async fn terminate_instance(&self, instance: &InstanceId) -> Result<()> {
         ec2::terminate(&self.account, instance).await
     }
@@ -204,7 +222,11 @@ impl Cloud for AwsCloud {
     async fn wake(&self, wake_up: &WakeUp, delay: SignedDuration) -> Result<()> {
         let body =
             wake_up.encode().map_err(|error| ApiError::cloud(ApiErrorKind::Refused, error.to_string()))?;
-        self.enqueue(&body, delay).await
+        match &self.sweep_queue {
+            _ if !wake_up.is_for_sweeper() => self.enqueue(&body, delay).await,
+            Some(url) => self.send_message(url, &body, delay).await,
+            None => Ok(()),
+        }
     }
 }
 

@@ -182,16 +182,23 @@ async fn target_groups_are_those_of_the_clusters_vpc_that_hold_instances() {
     let (cloud, _stub) = cloud(|asked, _| {
         let group = |arn, vpc, kind| format!("<member><TargetGroupArn>{arn}</TargetGroupArn><VpcId>{vpc}</VpcId><TargetType>{kind}</TargetType></member>");
         let target = |id| format!("<member><Target><Id>{id}</Id></Target><TargetHealth><State>unhealthy.draining</State></TargetHealth></member>");
+        let classic = |name, vpc| format!("<member><LoadBalancerName>{name}</LoadBalancerName><VPCId>{vpc}</VPCId></member>");
+        let serving = |note| format!("<member><InstanceId>i-0123456789abcdef0</InstanceId><State>InService</State><Description>{note}</Description></member>");
         let result = match (asked.field("Action").as_str(), asked.field("Marker").as_str()) {
             ("", _) => return (200, json!({"cluster": {"resourcesVpcConfig": {"vpcId": "vpc-1"}}}).to_string()),
             ("DescribeTargetHealth", _) => format!("<TargetHealthDescriptions>{}{}</TargetHealthDescriptions>", target("10.0.0.1"), target("i-0123456789abcdef0")),
+            ("DescribeLoadBalancers", _) => format!("<LoadBalancerDescriptions>{}{}</LoadBalancerDescriptions>", classic("theirs", "vpc-2"), classic("ours", "vpc-1")),
+            ("DescribeInstanceHealth", _) => format!("<InstanceStates>{}{}</InstanceStates>", serving("N/A"), serving("Instance deregistration currently in progress.")),
             (_, "") => format!("<TargetGroups>{}{}</TargetGroups><NextMarker>m</NextMarker>", group("a", "vpc-2", "instance"), group("b", "vpc-1", "ip")),
             _ => format!("<TargetGroups>{}</TargetGroups>", group("c", "vpc-1", "instance")),
         };
         query_answer(asked, &result)
     })
     .await;
-    assert_eq!(cloud.target_groups().await.unwrap(), ["c"]);
+    let classic = format!("{}ours", offramp_core::account::CLASSIC_PREFIX);
+    assert_eq!(cloud.target_groups().await.unwrap(), ["c", &classic]);
+    let states: Vec<_> = cloud.targets(&classic).await.unwrap().iter().map(|target| target.state).collect();
+    assert_eq!(states, [TargetState::Healthy, TargetState::Draining]);
     let states: Vec<_> = cloud.targets("c").await.unwrap().iter().map(|target| target.state).collect();
     assert_eq!(states, [TargetState::Draining]);
 }

@@ -202,7 +202,10 @@ impl Blocker {
 
     /// The pod's annotation keeps its node from being chosen now.
     pub fn on_node_of(pod: &PodBrief, now: Timestamp) -> Option<Self> {
-        let blocker = Self { pod: Some(pod.name.clone()), ..Self::new(Reason::DoNotDisrupt).about(pod.protected_by(now)?) };
+        let blocker = Self {
+            pod: Some(pod.name.clone()),
+            ..Self::new(Reason::DoNotDisrupt).about(pod.protected_by(now)?)
+        };
         Some(pod.protected_until.into_iter().fold(blocker, |blocker, at| blocker.then(Step::Start, at)))
     }
 

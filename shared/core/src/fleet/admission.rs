@@ -223,7 +223,10 @@ impl Round<'_> {
             CauseKind::Repair => {
                 let veto = machine.node.filter(|node| marks::vetoes_repair(node));
                 let veto = veto.map(|_| Blocker::new(Reason::DoNotDisrupt).about(marks::DO_NOT_REPAIR));
-                not_before(cause.deadline).or(by_mode(rules.repair.mode, "repair.mode")).or(veto).map(Into::into)
+                not_before(cause.deadline)
+                    .or(by_mode(rules.repair.mode, "repair.mode"))
+                    .or(veto)
+                    .map(Into::into)
             }
             CauseKind::Health => {
                 let code = cause.detail.as_deref().unwrap_or_default();
@@ -361,7 +364,8 @@ impl Round<'_> {
         };
         let overridden_at =
             cause.deadline.filter(|opens| cause.kind == CauseKind::Health && *opens > cause.at);
-        let starts_at = overridden_at.map(|opens| opens - URGENT_FOR).into_iter().chain(marked.next.map(|next| next.at));
+        let starts_at =
+            overridden_at.map(|opens| opens - URGENT_FOR).into_iter().chain(marked.next.map(|next| next.at));
         Some(starts_at.min().into_iter().fold(marked, |marked, at| marked.then(Step::Start, at)).into())
     }
 
@@ -419,7 +423,9 @@ impl Round<'_> {
 
     fn by_node_pool(&self, name: &str, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
         if machine.node.is_some_and(Node::is_disrupted_by_karpenter) {
-            return Some(Blocker::new(Reason::GroupUpdating).about("Karpenter's own replacement of this node").into());
+            return Some(
+                Blocker::new(Reason::GroupUpdating).about("Karpenter's own replacement of this node").into(),
+            );
         }
         // Karpenter's budgets hold neither a Node that someone deletes nor scheduled maintenance.
         if cause.kind == CauseKind::Manual || cause.is_urgent(self.fleet.now) {
@@ -431,15 +437,22 @@ impl Round<'_> {
             return Some(Blocker::new(Reason::MinimumSize).about(name).into());
         }
         let is_going = |node: &Node| node.deleting || node.is_disrupted_by_karpenter();
-        let going = self.fleet.machines.values().filter(|it| it.pool() == Some(name) && it.node.is_some_and(is_going));
+        let going = self
+            .fleet
+            .machines
+            .values()
+            .filter(|it| it.pool() == Some(name) && it.node.is_some_and(is_going));
         let others_out = if machine.is_ready() { usage.unavailable + going.count() } else { 0 };
         let allowed = pool.map_or(0, |pool| pool.allowance(usage.nodes, cause.kind, self.fleet.now));
-        (usage.retiring + usage.emptying + others_out >= allowed).then(|| Blocker::new(Reason::PoolBudget).about(name).into())
+        (usage.retiring + usage.emptying + others_out >= allowed)
+            .then(|| Blocker::new(Reason::PoolBudget).about(name).into())
     }
 
     fn by_limits(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
         let usage = self.ledger.of(machine);
-        if let Some(verdict) = machine.owner().node_pool().and_then(|name| self.by_node_pool(name, machine, cause)) {
+        if let Some(verdict) =
+            machine.owner().node_pool().and_then(|name| self.by_node_pool(name, machine, cause))
+        {
             return Some(verdict);
         }
         if cause.kind != CauseKind::Empty {

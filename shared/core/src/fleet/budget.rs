@@ -128,8 +128,12 @@ fn is_stranded(machine: &Machine<'_>, records: &Records) -> bool {
 }
 
 impl Ledger {
+    pub fn of_pool(&self, name: &str) -> Usage {
+        self.pools.get(name).copied().unwrap_or_default()
+    }
+
     pub fn of(&self, machine: &Machine<'_>) -> Usage {
-        machine.pool().and_then(|pool| self.pools.get(pool)).copied().unwrap_or_default()
+        machine.pool().map(|pool| self.of_pool(pool)).unwrap_or_default()
     }
 
     pub fn admit(&mut self, machine: &Machine<'_>, kind: CauseKind) {

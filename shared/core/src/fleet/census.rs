@@ -25,7 +25,11 @@ struct Residents {
 
 impl PodCensus {
     /// Returns what takes each pod into this census.
-    pub fn counter<'a>(&'a mut self, machines: &'a Machines<'_>, now: Timestamp) -> impl FnMut(PodBrief) + Send + 'a {
+    pub fn counter<'a>(
+        &'a mut self,
+        machines: &'a Machines<'_>,
+        now: Timestamp,
+    ) -> impl FnMut(PodBrief) + Send + 'a {
         let rules =
             machines.values().filter_map(|machine| Some((machine.node?.name.as_str(), &*machine.rules)));
         let rules: HashMap<&str, &Rules> = rules.collect();
@@ -35,7 +39,8 @@ impl PodCensus {
                 return;
             }
             let action = rules.get(pod.node.as_str()).map(|rules| rules.treatment_of_brief(&pod).action);
-            let to_complete = (action == Some(PodAction::WaitForCompletion) && !pod.belongs_to_node).then(|| pod.clone());
+            let to_complete =
+                (action == Some(PodAction::WaitForCompletion) && !pod.belongs_to_node).then(|| pod.clone());
             let residents = self.0.entry(pod.node).or_default();
             let ends_at = |blocker: &Blocker| blocker.next.map_or(Timestamp::MAX, |next| next.at);
             residents.marked = marked.into_iter().chain(residents.marked.take()).max_by_key(ends_at);

@@ -8,6 +8,7 @@ mod circuit_breakers;
 mod drift;
 pub mod empty;
 mod findings;
+mod groups;
 mod machine;
 mod pools;
 mod roll_news;
@@ -40,6 +41,7 @@ use crate::{
     text,
 };
 
+const QUEUED_A_SWEEP: usize = 250;
 const STUCK_AFTER: SignedDuration = minutes(15);
 const UNREPAIRED_AFTER: SignedDuration = minutes(30);
 
@@ -91,6 +93,8 @@ pub struct FleetPlan {
     pub admitted: Vec<Record>,
     pub changed: Vec<Record>,
     pub expired: Vec<Record>,
+    /// Expired records that become PastRetirements.
+    pub archived: Vec<Record>,
     pub changed_rolls: Vec<Roll>,
     pub expired_rolls: Vec<Roll>,
     pub new_rolls: Vec<RollSpec>,
@@ -112,6 +116,18 @@ struct Records {
 impl Records {
     fn status(&self, id: &InstanceId) -> Option<&Status> {
         self.all.get(id).map(|record| &record.status)
+    }
+
+    /// Rolls can queue thousands of nodes at once. Those that do not start now lose nothing by a later record.
+    fn put_off_new_ones(&mut self) {
+        let mut queued = 0;
+        self.all.retain(|id, Record { version, status, .. }| {
+            let can_wait = version.is_none()
+                && !self.admitted.contains(id)
+                && status.causes.iter().all(|it| it.kind == CauseKind::Roll);
+            queued += usize::from(can_wait && !status.causes.is_empty());
+            !can_wait || queued <= QUEUED_A_SWEEP
+        });
     }
 
     /// A record that gains no cause is not stored.
@@ -141,13 +157,16 @@ impl Fleet<'_> {
 
         let new_rolls = self.find_drift(&rolls, &mut summary);
 
+        summary.groups = self.groups(&records);
+        records.put_off_new_ones();
         let nodes = self.node_changes(&records);
         let mut plan = FleetPlan { nodes, new_rolls, summary, ..FleetPlan::default() };
         let stored: BTreeMap<_, _> = stored.iter().map(|record| (&record.instance, record)).collect();
         for (id, mut record) in records.all {
             let before = stored.get(&id).map(|record| &record.status);
             if records.expired.contains(&id) {
-                plan.expired.extend(before.map(|_| record));
+                if self.is_to_archive(&record.status) { &mut plan.archived } else { &mut plan.expired }
+                    .extend(before.map(|_| record));
             } else if before.map_or(!record.status.is_blank(), |before| *before != record.status) {
                 let machine = self.machines.get(&id);
                 record.status.identify(machine.map(|m| m.instance), machine.and_then(|m| m.node));

@@ -15,6 +15,10 @@ use crate::{
 };
 
 const KEPT_FOR: SignedDuration = minutes(24 * 60);
+/// Each sweep and each change of capacity lists all Retirements, so only this many finished ones stay for a day.
+const FINISHED_IN_SIGHT: usize = 1_000;
+const CROWDED_KEPT_FOR: SignedDuration = minutes(60);
+const EXPIRED_A_SWEEP: usize = 1_000;
 /// A record with no status was left by a crash between its two writes.
 const BLANK_KEPT_FOR: SignedDuration = minutes(10);
 /// How long the inventory may go on showing an instance in service after it has left.
@@ -42,9 +46,21 @@ impl Fleet<'_> {
         !is_awaited && kept_for.is_some_and(|kept_for| self.has_outlived(roll.status.finished_at, kept_for))
     }
 
+    /// Whether an expired record is still part of the history.
+    pub(super) fn is_to_archive(&self, status: &Status) -> bool {
+        status.is_finished() && !self.has_outlived(status.finished_at(), self.policy.history.kept_for())
+    }
+
     pub(super) fn expire(&self, records: &mut Records) {
+        let mut finished: Vec<_> =
+            records.all.values().filter_map(|record| record.status.finished_at()).collect();
+        finished.sort_by(|a, b| b.cmp(a));
+        let crowded_out = finished.get(FINISHED_IN_SIGHT).copied();
         for (id, record) in &records.all {
             let status = &record.status;
+            let is_crowded_out = status.finished_at() <= crowded_out;
+            let kept_for =
+                if is_crowded_out { CROWDED_KEPT_FOR } else { KEPT_FOR.min(self.policy.history.kept_for()) };
             let node = self.machines.get(id).and_then(|machine| machine.node);
             let explains_a_cordon = status.outcome() == Some(Outcome::LeftCordoned)
                 && node.is_some_and(|node| !marks::ours(node).is_empty());
@@ -53,7 +69,8 @@ impl Fleet<'_> {
             let is_blank =
                 status.is_blank() && record.created_at.is_some_and(|at| self.now >= at + BLANK_KEPT_FOR);
             if is_blank
-                || (self.has_outlived(status.finished_at(), KEPT_FOR)
+                || (self.has_outlived(status.finished_at(), kept_for)
+                    && records.expired.len() < EXPIRED_A_SWEEP
                     && !explains_a_cordon
                     && !holds_a_cause_off)
             {

@@ -16,9 +16,7 @@ pub use neighbours::{Neighbours, PodsInDomain, Topology};
 pub use node::{
     KARPENTER_POOL, NODE_GROUP_LABEL, Node, NodeCondition, NodePool, PoolBudget, Taint, ZONE_LABEL,
 };
-pub use pod::{
-    ACTION_ANNOTATION, Owner, Placement, Pod, PodBrief, PodPhase, Toleration,
-};
+pub use pod::{ACTION_ANNOTATION, Owner, Placement, Pod, PodBrief, PodPhase, Toleration};
 pub use pod_index::PodIndex;
 use schemars::JsonSchema;
 pub use selector::{Operator, Requirement, Selector};

@@ -45,14 +45,18 @@ impl<'a> Topology<'a> {
         let count = |term: &'a PodsInDomain| {
             let mut counts = BTreeMap::<&str, usize>::new();
             let others = pods.matching(&pod.name.namespace, &term.selector).into_iter();
-            let hosts = others.filter(|other| other.name != pod.name && !other.is_finished()).filter_map(&host_of);
-            hosts.filter_map(|node| node.labels.get(&term.topology_key)).for_each(|domain| *counts.entry(domain).or_default() += 1);
+            let hosts =
+                others.filter(|other| other.name != pod.name && !other.is_finished()).filter_map(&host_of);
+            hosts
+                .filter_map(|node| node.labels.get(&term.topology_key))
+                .for_each(|domain| *counts.entry(domain).or_default() += 1);
             (term.topology_key.as_str(), counts)
         };
         let with_limit = |(term, max_skew): &'a (PodsInDomain, u32)| {
             let (key, counts) = count(term);
             // By default a cordoned or tainted node's domain still counts.
-            let domains = nodes().filter(|node| pod.placement.selects(node)).filter_map(|node| node.labels.get(key));
+            let domains =
+                nodes().filter(|node| pod.placement.selects(node)).filter_map(|node| node.labels.get(key));
             let mut held = domains.map(|domain| counts.get(domain.as_str()).copied().unwrap_or(0));
             let fewest = held.try_fold(usize::MAX, |fewest, count| (count > 0).then_some(fewest.min(count)));
             let itself = usize::from(term.selector.matches(&pod.labels));

@@ -147,7 +147,8 @@ pub(super) fn do_not_disrupt(
     if let Some((key, _)) = LASTING.into_iter().find(is_set) {
         return (Some(key.to_owned()), None);
     }
-    let duration = annotations.get(KARPENTER_DO_NOT_DISRUPT).and_then(|text| text.parse::<SignedDuration>().ok());
+    let duration =
+        annotations.get(KARPENTER_DO_NOT_DISRUPT).and_then(|text| text.parse::<SignedDuration>().ok());
     match duration.filter(SignedDuration::is_positive) {
         Some(duration) => (
             Some(KARPENTER_DO_NOT_DISRUPT.to_owned()),
@@ -158,7 +159,9 @@ pub(super) fn do_not_disrupt(
 }
 
 fn protection(key: Option<&str>, until: Option<Timestamp>, is_agent: bool, now: Timestamp) -> Option<&str> {
-    key.filter(|key| until.is_none_or(|until| now < until) && (!is_agent || ALSO_FOR_NODE_AGENTS.contains(key)))
+    key.filter(|key| {
+        until.is_none_or(|until| now < until) && (!is_agent || ALSO_FOR_NODE_AGENTS.contains(key))
+    })
 }
 
 impl PodBrief {
@@ -232,7 +235,8 @@ impl Pod {
     /// cordoned nodes too, as it would an agent.
     pub fn is_critical(&self) -> bool {
         let names_cordon = |it: &Toleration| it.key.as_deref() == Some("node.kubernetes.io/unschedulable");
-        self.priority >= 2_000_000_000 || (self.is_operators() && self.placement.tolerations.iter().any(names_cordon))
+        self.priority >= 2_000_000_000
+            || (self.is_operators() && self.placement.tolerations.iter().any(names_cordon))
     }
 
     pub fn claim_names(&self) -> impl Iterator<Item = ObjectName> {

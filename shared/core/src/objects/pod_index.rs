@@ -32,7 +32,8 @@ impl<'a> PodIndex<'a> {
             values.into_iter().filter_map(list).collect()
         };
         let count = |requirement: &&super::Requirement| -> usize {
-            let list = |value: &String| self.by_label.get(&(namespace, &*requirement.key, &**value)).map(Vec::len);
+            let list =
+                |value: &String| self.by_label.get(&(namespace, &*requirement.key, &**value)).map(Vec::len);
             requirement.values.iter().filter_map(list).sum()
         };
         let mut pods = match narrowing.min_by_key(count) {

@@ -39,7 +39,8 @@ impl Selector {
 
     /// For a term of a node affinity, whose `matchFields` can ask for a name.
     pub fn matches_node(&self, node: &Node) -> bool {
-        let value = |key: &String| if key == "metadata.name" { Some(&node.name) } else { node.labels.get(key) };
+        let value =
+            |key: &String| if key == "metadata.name" { Some(&node.name) } else { node.labels.get(key) };
         self.0.iter().all(|requirement| requirement.holds(value(&requirement.key)))
     }
 }

@@ -97,7 +97,9 @@ pub struct Pdb {
 impl Pdb {
     /// It stays closed even with every pod healthy.
     pub fn never_allows(&self) -> bool {
-        self.observed && self.allowed == 0 && (self.sync_failure.is_some() || self.desired_healthy >= self.expected)
+        self.observed
+            && self.allowed == 0
+            && (self.sync_failure.is_some() || self.desired_healthy >= self.expected)
     }
 
     /// It covers this pod alone, of an owner whose pods can differ, as a database's primary does.

@@ -8,7 +8,7 @@ mod workloads;
 
 pub use amount::Amount;
 pub use gates::{Gate, PrometheusQuery, ServicePort};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 pub use rules::{
     Budget, ConditionPreset, ConditionRule, DrainRules, DriftRules, EmptyRules, HealthRules, HealthTiming,
     LocalVolumes, Mode, RebalanceRules, Remedies, RepairAction, RepairRules, ReplaceRules, Rules, Strategy,
@@ -21,8 +21,9 @@ pub use window::{Day, Window};
 pub use workloads::{PodAction, Treatment, WorkloadRule};
 
 use crate::{
-    Labels,
+    Labels, Period,
     account::{Group, Instance},
+    minutes,
 };
 
 /// The name of the one policy that counts.
@@ -38,10 +39,32 @@ pub struct Policy {
     pub teardown_until: Option<Timestamp>,
     /// Also sets aws-node-termination-handler's taint keys and uses its Event reasons.
     pub nth_compatibility: bool,
+    pub history: History,
     #[serde(flatten)]
     pub rules: Rules,
     /// Other rules for some groups. Each changes only the fields that it sets; later ones win.
     pub overrides: Vec<Override>,
+}
+
+/// What `offramp history` can tell.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct History {
+    /// How long a finished Retirement stays, and never less than an hour. After a day it is a PastRetirement.
+    pub keep_for: Period,
+}
+
+impl Default for History {
+    fn default() -> Self {
+        Self { keep_for: Period(minutes(24 * 60)) }
+    }
+}
+
+impl History {
+    /// The hourly limits are counted from the records.
+    pub fn kept_for(&self) -> SignedDuration {
+        self.keep_for.0.max(minutes(60))
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

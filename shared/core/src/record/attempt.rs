@@ -18,6 +18,7 @@ const RETRY_AFTER_CANCELLING: SignedDuration = minutes(24 * 60);
 /// How long before its maintenance window a Health cause overrides marks and windows.
 pub(crate) const URGENT_FOR: SignedDuration = minutes(60);
 const KEPT_CLOSED_CAUSES: usize = 20;
+const KEPT_HEALTH_CAUSES: usize = 20;
 const KEPT_ATTEMPTS: usize = 10;
 
 impl Status {
@@ -55,11 +56,21 @@ impl Status {
         let starts_work = cause.kind.is_involuntary() || cause.hook.is_some();
         self.causes.push(cause);
         self.causes.sort_by(|a, b| (a.kind, &a.key).cmp(&(b.kind, &b.key)));
+        self.drop_surplus_health_cause();
         if starts_work {
             self.reopen();
             self.start(now);
         }
         true
+    }
+
+    /// One replacement answers them all, so the one that is due last can go.
+    fn drop_surplus_health_cause(&mut self) {
+        let health = || self.causes.iter().enumerate().filter(|(_, cause)| cause.kind == CauseKind::Health);
+        let last = health().max_by_key(|(_, cause)| (cause.deadline, cause.at)).map(|(index, _)| index);
+        if let Some(index) = last.filter(|_| health().count() > KEPT_HEALTH_CAUSES) {
+            self.causes.remove(index);
+        }
     }
 
     /// Takes the outcome back, because there is more to do.
@@ -112,6 +123,7 @@ impl Status {
             node: earlier.node,
             group: earlier.group,
             timeline: earlier.timeline,
+            pods: earlier.pods,
             notified: earlier.notified,
             closed_causes: earlier.closed_causes,
             earlier_attempts: earlier.earlier_attempts,
@@ -249,6 +261,7 @@ impl Status {
 
     fn finish_as(&mut self, ending: Ending, now: Timestamp) {
         let outcome = ending.outcome;
+        self.close_pods(outcome, ending.at.unwrap_or(now));
         self.state = State::Finished { start: self.state.start(), ending, at: now };
         for cause in self.causes.clone().iter().filter(|cause| !outcome.stays() || !cause.kind.queues()) {
             self.close(cause, now, None);
@@ -435,6 +448,29 @@ mod tests {
         assert!(status.add_cause(spot(700), at(700)));
         assert!(status.is_active() && status.outcome().is_none());
         assert_eq!(status.earlier_attempts[0].outcome, Some(Outcome::Survived));
+    }
+
+    #[test]
+    fn a_record_stays_small_however_much_happens() {
+        let mut status = Status::default();
+        let name = |number| crate::objects::ObjectName::new("n".repeat(63), format!("{number:063}"));
+        for number in 0..1_000 {
+            let health = Cause {
+                deadline: Some(at(9_000 - number)),
+                ..Cause::new(CauseKind::Health, format!("{number:0200}"), at(0))
+            };
+            status.add_cause(health, at(number));
+            let pod = crate::objects::Pod {
+                name: name(number),
+                uid: format!("{number:036}"),
+                ..Default::default()
+            };
+            status.note_pods(&[&pod], at(number));
+            status.note(EntryKind::Warning, "x".repeat(5_000), at(number));
+        }
+        assert_eq!(status.causes.iter().filter_map(|cause| cause.deadline).min(), Some(at(8_001)));
+        let stored = serde_json::to_string(&super::super::RetirementStatus::from(status)).unwrap();
+        assert!(stored.len() < 160 * 1024, "{}", stored.len());
     }
 
     #[test]

@@ -57,6 +57,7 @@ impl From<RetirementStatus> for Status {
             conditions: stored.conditions,
             deadline: stored.deadline,
             timeline: stored.timeline,
+            pods: stored.pods,
             notified: stored.notified,
         }
     }
@@ -100,6 +101,7 @@ impl From<Status> for RetirementStatus {
             conditions: status.conditions,
             deadline: status.deadline,
             timeline: status.timeline,
+            pods: status.pods,
             notified: status.notified,
         }
     }

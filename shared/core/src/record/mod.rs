@@ -7,6 +7,8 @@ mod convert;
 mod copy;
 mod correction;
 mod harm;
+mod past;
+mod pods;
 mod progress;
 mod report;
 mod status;
@@ -20,6 +22,8 @@ pub(crate) use attempt::URGENT_FOR;
 pub use backup::{SurgeBackup, SurgeBackups};
 pub use cause::{Cause, CauseKind, ClosedCause, Hook, HookTerms};
 use jiff::Timestamp;
+pub use past::PastRetirement;
+pub use pods::{PodEnd, PodEntry};
 pub use progress::{
     Drain, EvictedWorkload, Failing, FailingCall, LaunchFallback, Recovery, RepairStep, Termination, Token,
     ZonalLaunch,
@@ -81,7 +85,7 @@ pub enum Phase {
     Finished,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub enum Outcome {
     // The instance left: after a clean drain; after pods were stopped against their PDB or annotation, or
     // pods or local volumes were lost; with pods still running; after a clean drain, from which a workload

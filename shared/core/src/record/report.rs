@@ -44,6 +44,7 @@ impl Status {
         if self.started_at() != lost.started_at() {
             return;
         }
+        self.keep_pods(lost);
         let mut is_first_eviction = false;
         if let Some((drain, lost)) = self.drain.as_mut().zip(lost.drain.as_ref()) {
             drain.keep_harm(lost);
@@ -76,6 +77,10 @@ impl Status {
         self.notified = self.last_entry();
     }
 
+    pub fn has_untold_harm(&self) -> bool {
+        self.entries_after(self.notified).any(Entry::is_harm)
+    }
+
     /// If `fresh` differs from `self` only in what has been notified, `ours` takes that over and can be stored.
     pub fn rebase_on_notified(&self, fresh: &Self, ours: &mut Self) -> bool {
         let is_same =
@@ -96,7 +101,7 @@ impl Status {
     }
 
     /// The hook and the state change that follow our own termination are not why the instance left.
-    fn main_cause(&self) -> Option<CauseKind> {
+    pub(super) fn main_cause(&self) -> Option<CauseKind> {
         let first = self.causes.first().map(|cause| cause.kind);
         let is_interrupted = first.is_some_and(CauseKind::is_interruption);
         let is_our_doing = !is_interrupted && (self.termination.is_some() || !self.is_involuntary());
@@ -209,6 +214,12 @@ impl Condition {
 }
 
 impl Entry {
+    /// It tells of harm to pods, their data or a workload, which people hear of at once.
+    pub fn is_harm(&self) -> bool {
+        self.kind == EntryKind::Forced
+            || self.outcome.is_some_and(|it| it.is_harmful() || it == Outcome::GaveUp)
+    }
+
     fn notification_kind(&self) -> Option<NotificationKind> {
         match (self.kind, self.outcome) {
             (EntryKind::Started, _) => Some(NotificationKind::Started),

@@ -52,6 +52,7 @@ pub struct Status {
     pub(crate) deadline: Option<Timestamp>,
     /// No decision reads it, so nothing outside this module can.
     pub(super) timeline: Vec<Entry>,
+    pub(super) pods: Vec<super::PodEntry>,
     pub(super) notified: u32,
 }
 
@@ -134,6 +135,12 @@ impl Status {
     /// Work has begun and is not over, so a chain of wake-ups carries it.
     pub fn is_active(&self) -> bool {
         matches!(self.state, State::Running(_) | State::CleaningUp(..))
+    }
+
+    /// It waits in the queue for a cause that takes a place in the budget.
+    pub fn awaits_admission(&self) -> bool {
+        self.state == State::Queued
+            && self.causes.iter().any(|cause| cause.kind.is_voluntary() && cause.kind != CauseKind::Empty)
     }
 
     /// It has never had a cause.

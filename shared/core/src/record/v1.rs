@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Attempt, Cause, CauseKind, ClosedCause, Condition, Drain, Entry, Failing, LaunchFallback, Outcome, Phase,
-    Recovery, RepairStep, RetirementSpec, Termination, Token, ZonalLaunch,
+    PodEntry, Recovery, RepairStep, RetirementSpec, Termination, Token, ZonalLaunch,
 };
 use crate::{
     InstanceId,
@@ -96,6 +96,9 @@ pub struct RetirementStatus {
     /// The latest entries, earlier attempts' included.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub timeline: Vec<Entry>,
+    /// What became of the latest pods, earlier attempts' included.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub pods: Vec<PodEntry>,
     /// The number of the last entry that was considered for a notification.
     pub notified: u32,
     #[serde(skip_serializing_if = "Vec::is_empty")]

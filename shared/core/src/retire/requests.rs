@@ -116,8 +116,6 @@ pub enum Lock {
 pub enum Room {
     /// How far the group is above its minimum size.
     AboveMinimum(u32),
-    /// Another node's termination has an unknown outcome.
-    UnknownWrite,
     /// The turn took so long to come that what was read before is stale.
     Stale,
 }

@@ -206,7 +206,8 @@ mod tests {
             private_dns_name: None,
             image: Some("ami-old".into()),
             tags: BTreeMap::new(),
-            operated_by_aws: false, tags_in_metadata: false,
+            operated_by_aws: false,
+            tags_in_metadata: false,
         };
         let group = Group { members: vec![member], ..group };
         outdated(&group, &templates, [&instance], &RollSpec::default(), Timestamp::UNIX_EPOCH)

@@ -14,7 +14,7 @@ use offramp_core::{
 use super::{HookCall, HookState, Members, Resize, Result};
 
 /// The AWS account. Calls that take ids or names accept any number, leave out those that do not exist, and
-/// make no request for none. `resize`, `terminate_member` and `reboot` are sent once, with no SDK retry.
+/// make no request for none. Resizes, terminations and reboots are sent once, with no SDK retry.
 #[async_trait]
 pub trait Cloud: Send + Sync {
     async fn cluster_state(&self) -> Result<ClusterState>;
@@ -77,11 +77,14 @@ pub trait Cloud: Send + Sync {
     /// Through Auto Scaling, which fires the terminate hooks.
     async fn terminate_member(&self, instance: &InstanceId, decrement: bool) -> Result<()>;
 
+    /// Up to 100 members of one group, which shrinks by as many. A refusal means that none was terminated.
+    async fn terminate_members(&self, group: &str, instances: &[InstanceId]) -> Result<()>;
+
     /// Through EC2, for an instance in no group.
     async fn terminate_instance(&self, instance: &InstanceId) -> Result<()>;
 
     async fn reboot(&self, instance: &InstanceId) -> Result<()>;
 
-    /// Puts a message on the wake queue. The delay is whole seconds, at most 900.
+    /// Puts a message on the wake queue, or on the sweep queue if it is for that. The delay is whole seconds, at most 900.
     async fn wake(&self, wake_up: &WakeUp, delay: SignedDuration) -> Result<()>;
 }

@@ -1,7 +1,7 @@
 use async_trait::async_trait;
 use futures::stream::BoxStream;
 use offramp_core::{
-    InstanceId, SignedDuration,
+    InstanceId, SignedDuration, Timestamp,
     objects::{
         Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Volume,
         WorkloadRef,
@@ -127,6 +127,12 @@ pub trait Cluster: Send + Sync {
     async fn store_retirement(&self, retirement: &Retirement) -> Result<Retirement>;
 
     async fn delete_retirement(&self, retirement: &Retirement) -> Result<()>;
+
+    /// Stores a finished one as a PastRetirement. One that exists already is no error.
+    async fn archive_retirement(&self, retirement: &Retirement) -> Result<()>;
+
+    /// Deletes the PastRetirements that finished in an hour before this time's.
+    async fn trim_archive(&self, before: Timestamp) -> Result<()>;
 
     async fn rolls(&self) -> Result<Vec<Roll>>;
 

@@ -7,15 +7,16 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
+    InstanceId,
     record::Record,
-    retire::{Caller, Lock, RESERVE, Room, Sent, Store},
+    retire::{Caller, Lock, RESERVE, Room, Store},
     seconds,
 };
-use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio::sync::Mutex;
 
-use super::Reconciler;
+use super::{Reconciler, terminations::Terminations};
 use crate::{
-    ApiError, ApiErrorKind, Members, Result,
+    ApiError, ApiErrorKind, Engine, Members, Result,
     lease::{Held, Urgency},
 };
 
@@ -41,39 +42,27 @@ pub(super) struct SharedLock {
     open_until: Timestamp,
     /// The records whose groups must not change size yet.
     holding_up: Vec<Record>,
-    /// Locked for each termination: Auto Scaling refuses a change to a group while another is pending.
-    tally: Arc<Mutex<Tally>>,
+    /// How far each group is above its minimum, less the places that have been taken.
+    room: Mutex<BTreeMap<String, u32>>,
+    terminations: Terminations,
 }
 
-#[derive(Default)]
-struct Tally {
-    /// How far each group is above its minimum.
-    room: BTreeMap<String, u32>,
-    has_unknown_write: bool,
-}
-
+/// One node's share of its group's room.
 pub(super) struct Place {
-    tally: OwnedMutexGuard<Tally>,
     group: String,
-    room: u32,
+    taken_at: Timestamp,
+    /// The group may have shrunk by this node.
+    is_used: bool,
 }
 
 impl CapacityLock {
-    /// In case the reconcile is cut off in the middle of the call.
-    pub fn before_write(&mut self) {
-        if let Self::Shared(_, Some(place)) = self {
-            place.tally.has_unknown_write = true;
-        }
-    }
-
-    pub fn after_write(&mut self, sent: &Sent) {
-        if let Self::Shared(_, Some(Place { tally, group, room })) = self {
-            tally.has_unknown_write = matches!(sent, Sent::Unknown(_));
-            tally.room.insert(
-                group.clone(),
-                room.saturating_sub(u32::from(matches!(sent, Sent::Applied | Sent::Unknown(_)))),
-            );
-        }
+    /// `None` unless the lock is shared.
+    pub async fn terminate_together(&mut self, engine: &Engine, instance: &InstanceId) -> Option<Result<()>> {
+        let Self::Shared(shared, Some(place)) = self else { return None };
+        let not_after = (place.taken_at + STALE_AFTER).min(engine.now() + shared.lease.time_left());
+        let result = shared.terminations.terminate(engine, &place.group, instance, not_after).await;
+        place.is_used = result.as_ref().err().is_none_or(|error| error.kind == ApiErrorKind::Unknown);
+        Some(result)
     }
 }
 
@@ -127,7 +116,8 @@ impl Reconciler<'_> {
                     lease,
                     open_until: engine.now() + OPEN_FOR,
                     holding_up,
-                    tally: Arc::default(),
+                    room: Mutex::default(),
+                    terminations: Terminations::default(),
                 })
             }
         };
@@ -140,9 +130,8 @@ impl Reconciler<'_> {
     pub(super) async fn await_room(&mut self, group: &str) -> Result<Room> {
         let Some(CapacityLock::Shared(shared, _)) = &self.lock else { return Err(not_held()) };
         let (shared, asked_at) = (shared.clone(), self.engine.now());
-        let tally = shared.tally.clone().lock_owned().await;
-        let room = match tally.room.get(group) {
-            _ if tally.has_unknown_write => return Ok(Room::UnknownWrite),
+        let mut rooms = shared.room.lock().await;
+        let room = match rooms.get(group) {
             _ if self.engine.now() > asked_at + STALE_AFTER => return Ok(Room::Stale),
             Some(room) => *room,
             None => self
@@ -150,7 +139,10 @@ impl Reconciler<'_> {
                 .await?
                 .map_or(0, |group| group.desired.saturating_sub(group.min)),
         };
-        self.lock = Some(CapacityLock::Shared(shared, Some(Place { tally, group: group.to_owned(), room })));
+        rooms.insert(group.to_owned(), room.saturating_sub(1));
+        drop(rooms);
+        let place = (room > 0).then(|| Place { group: group.to_owned(), taken_at: asked_at, is_used: false });
+        self.lock = Some(CapacityLock::Shared(shared, place));
         Ok(Room::AboveMinimum(room))
     }
 
@@ -173,9 +165,11 @@ impl Reconciler<'_> {
                 stored
             }
             CapacityLock::Shared(shared, place) => {
-                drop(place);
-                if let Some(SharedLock { lease, tally, .. }) = Arc::into_inner(shared)
-                    && !tally.lock().await.has_unknown_write
+                if let Some(place) = place.filter(|place| !place.is_used) {
+                    *shared.room.lock().await.entry(place.group).or_default() += 1;
+                }
+                if let Some(SharedLock { lease, terminations, .. }) = Arc::into_inner(shared)
+                    && !terminations.is_in_doubt().await
                 {
                     lease.release(None).await;
                 }

@@ -32,7 +32,10 @@ impl Reconciler<'_> {
             }
             Action::FlushWarnings => {
                 let warnings = self.store.events.extract_if(.., |event| event.warning).collect();
-                engine.write_events(warnings, engine.now() + seconds(1)).await;
+                futures::join!(
+                    engine.write_events(warnings, engine.now() + seconds(1)),
+                    self.store.ask_sweeper()
+                );
             }
             Action::PatchNode(target, patch) => self.patch_node(target, patch).await?,
             Action::RemovePods { round, until } => {

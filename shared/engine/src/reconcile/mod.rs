@@ -8,6 +8,7 @@ mod observe;
 mod pod_watch;
 mod removals;
 mod store;
+mod terminations;
 mod write_once;
 
 use jiff::{SignedDuration, Timestamp};
@@ -106,10 +107,11 @@ impl<'e> Reconciler<'e> {
             if !(self.store.has_work() && has_time && (requeue.in_process || lost_a_notice)) {
                 break;
             }
-            self.engine.clock.sleep_until(requeue.at).await;
+            futures::join!(self.engine.clock.sleep_until(requeue.at), self.store.ask_sweeper());
             self.observe().await;
         }
         let requeued = self.store.requeue(requeue_at, &self.seen).await;
+        self.store.ask_sweeper().await;
         self.flush_events().await;
         requeued
     }

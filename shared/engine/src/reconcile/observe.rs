@@ -6,6 +6,7 @@ use futures::{FutureExt, StreamExt, TryStreamExt, join, stream, try_join};
 use offramp_core::{
     account::{Group, Instance},
     objects::{Host, ObjectName, Pod, Volume, WorkloadRef},
+    record::{CauseKind, Status},
     retire::{Account, Caller, Fact, LocalClaims, Need},
     seconds,
     summary::{FLEET_LEASE, FleetSummary},
@@ -13,13 +14,13 @@ use offramp_core::{
 use tokio::time::timeout;
 
 use super::{Reconciler, SLOW_ANSWER, nodes};
-use crate::{Api, Members, Result};
+use crate::{Api, Members, Result, batch::Reads};
 
 /// How long the other reads of a wake-up wait to see whether its record still needs them.
 const HEAD_START: Duration = Duration::from_millis(300);
 const NAMESPACES_AT_ONCE: usize = 6;
 
-impl Reconciler<'_> {
+impl<'e> Reconciler<'e> {
     pub(super) async fn read(&mut self, need: &Need) -> Result<Fact> {
         let (engine, id) = (self.engine, &self.store.record.instance);
         let (cluster, cloud) = (&*engine.cluster, &*engine.cloud);
@@ -101,7 +102,7 @@ impl Reconciler<'_> {
                     .into()
             }
             Need::TargetHealth { in_a_hurry } => engine.target_health(id, *in_a_hurry).await?.into(),
-            Need::Member => engine.reads.member(id).await?.into(),
+            Need::Member => self.reads_for(&self.store.record.status).member(id).await?.into(),
             Need::Group { name, members, not_before, in_a_hurry } => {
                 if let Some(at) = not_before {
                     engine.clock.sleep_until(*at).await;
@@ -109,7 +110,9 @@ impl Reconciler<'_> {
                 let read = self.read_group(name, *members);
                 if *in_a_hurry { self.briefly(Api::Cloud, read).await } else { read.await }?.into()
             }
-            Need::Hooks(group) => self.briefly(Api::Cloud, engine.reads.hooks(group)).await?.into(),
+            Need::Hooks(group) => {
+                self.briefly(Api::Cloud, self.reads_for(&self.store.record.status).hooks(group)).await?.into()
+            }
             Need::Activities(group) => cloud.activities(group).await?.into(),
             Need::Instances(ids) => cloud.instances(ids).await?.into(),
             Need::InstanceStatus => cloud.instance_statuses(Some(id)).await?.pop().into(),
@@ -123,13 +126,16 @@ impl Reconciler<'_> {
         let record = self.store.read(self.seen.until).shared();
         let the_rest = async {
             // Many wake-ups have been overtaken, and AWS rations its calls.
+            let mut reads = self.reads_for(&self.store.record.status);
             if self.seen.caller == Caller::Worker
                 && let Ok(Ok(Some(record))) = timeout(HEAD_START, record.clone()).await
-                && self.store.has_nothing_to_do_for(&record.status)
             {
-                return None;
+                if self.store.has_nothing_to_do_for(&record.status) {
+                    return None;
+                }
+                reads = self.reads_for(&record.status);
             }
-            Some(join!(self.briefly(Api::Cluster, self.engine.reads.policy()), self.read_account()))
+            Some(join!(self.briefly(Api::Cluster, reads.policy()), self.read_account(reads)))
         };
         let (stored, the_rest) = join!(record.clone(), the_rest);
         drop(record);
@@ -139,23 +145,28 @@ impl Reconciler<'_> {
         self.store.adopt(stored, &mut self.seen);
     }
 
+    fn reads_for(&self, status: &Status) -> &'e Reads {
+        let is_unhurried = status.admitted_for() == Some(CauseKind::Empty) && !status.is_interrupted();
+        if is_unhurried { &self.engine.unhurried_reads } else { &self.engine.reads }
+    }
+
     /// AWS gets little time, because a spot drain can go ahead without it.
-    async fn read_account(&self) -> Account {
+    async fn read_account(&self, reads: &Reads) -> Account {
         let (engine, id, status) = (self.engine, &self.store.record.instance, &self.store.record.status);
         let is_pressing = self.seen.caller == Caller::Intake || status.is_interrupted();
         let limit =
             (self.seen.until.duration_since(engine.now()) / 8).min(seconds(if is_pressing { 2 } else { 6 }));
         let (instance, member, cluster_is_deleting) = join!(
-            engine.within(Api::Cloud, limit, engine.reads.instance(id)),
-            engine.within(Api::Cloud, limit, engine.reads.member(id)),
-            engine.within(Api::Cloud, limit, engine.reads.cluster_is_deleting().map(Ok)),
+            engine.within(Api::Cloud, limit, reads.instance(id)),
+            engine.within(Api::Cloud, limit, reads.member(id)),
+            engine.within(Api::Cloud, limit, reads.cluster_is_deleting().map(Ok)),
         );
         let name = (member.as_ref().ok().and_then(Option::as_ref).map(|member| member.group.as_str()))
             .or(instance.as_ref().ok().and_then(Option::as_ref).and_then(Instance::group))
             .or(self.hook_group.as_deref())
             .or(status.causes().iter().find_map(|cause| Some(cause.hook.as_ref()?.group.as_str())));
         let group = match name {
-            Some(name) => engine.within(Api::Cloud, limit, engine.reads.group(name)).await,
+            Some(name) => engine.within(Api::Cloud, limit, reads.group(name)).await,
             None => instance.clone().and(member.clone()).map(|_| None),
         };
         Account { instance, member, group, cluster_is_deleting: cluster_is_deleting.unwrap_or(false) }

@@ -5,7 +5,7 @@ use offramp_core::{
     InstanceId,
     notice::Notice,
     objects::Event,
-    record::{Cause, Record, Status, Token},
+    record::{Cause, Entry, Record, Status, Token},
     retire::{Observation, Store},
     seconds,
     wake::WakeUp,
@@ -19,6 +19,9 @@ pub(super) struct RecordStore<'e> {
     pub record: Record,
     /// Kubernetes Events that have yet to be written.
     pub events: Vec<Event>,
+    /// Since the sweeper was last asked, a place in the budget has come free, or harm has been stored.
+    freed_a_place: bool,
+    stored_harm: bool,
     /// The status as the API server last had it.
     stored: Status,
     /// Of the wake-up that this invocation serves. Intake has none.
@@ -31,8 +34,18 @@ pub(super) struct RecordStore<'e> {
 
 impl<'e> RecordStore<'e> {
     pub fn new(engine: &'e Engine, instance: InstanceId) -> Self {
-        let (events, stored, token, unstored, reported) = Default::default();
-        Self { engine, record: Record::blank(instance), events, stored, token, unstored, reported }
+        let (events, freed_a_place, stored_harm, stored, token, unstored, reported) = Default::default();
+        Self {
+            engine,
+            record: Record::blank(instance),
+            events,
+            freed_a_place,
+            stored_harm,
+            stored,
+            token,
+            unstored,
+            reported,
+        }
     }
 
     pub fn with_wake_up(mut self, token: Token, copy: Option<Status>, unstored: Vec<Notice>) -> Self {
@@ -145,7 +158,10 @@ impl<'e> RecordStore<'e> {
             }
             stored => stored,
         };
-        self.set_stored(stored?, seen);
+        let stored = stored?;
+        self.freed_a_place |= self.stored.holds_budget() && !stored.status.holds_budget();
+        self.stored_harm |= stored.status.entries_after(self.stored.last_entry()).any(Entry::is_harm);
+        self.set_stored(stored, seen);
         self.unstored.clear();
         self.report(seen);
         Ok(())
@@ -187,6 +203,15 @@ impl<'e> RecordStore<'e> {
             seen.dialect(),
         ));
         self.reported = self.record.status.last_entry();
+    }
+
+    pub async fn ask_sweeper(&mut self) {
+        if std::mem::take(&mut self.stored_harm) {
+            self.engine.ask_sweeper(WakeUp::Notify).await;
+        }
+        if std::mem::take(&mut self.freed_a_place) {
+            self.engine.ask_sweeper(WakeUp::Admit { at: self.engine.now() }).await;
+        }
     }
 
     /// Sends the next wake-up. The message that brought us here is acknowledged only after that.

@@ -4,6 +4,7 @@
 //! afresh, the Lease is checked and the call is sent once. If its answer is lost, the stored intent keeps other
 //! retirements from resizing the group until reads have shown whether it was applied.
 
+use futures::future::OptionFuture;
 use offramp_core::retire::{Call, Departure, Sent};
 
 use super::{Reconciler, logged};
@@ -11,8 +12,7 @@ use crate::{Api, ApiErrorKind, HookState, Result};
 
 impl Reconciler<'_> {
     pub(super) async fn write_once(&mut self, call: &Call) -> Sent {
-        self.lock.iter_mut().for_each(|lock| lock.before_write());
-        let sent = match logged(self.prepare(call).await) {
+        match logged(self.prepare(call).await) {
             Err(error) => Sent::NotSent(error),
             Ok(false) => Sent::Outdated,
             Ok(true) => match logged(self.send(call).await) {
@@ -20,9 +20,7 @@ impl Reconciler<'_> {
                 Err(error) if error.kind == ApiErrorKind::Unknown => Sent::Unknown(error),
                 Err(error) => Sent::Rejected(error),
             },
-        };
-        self.lock.iter_mut().for_each(|lock| lock.after_write(&sent));
-        sent
+        }
     }
 
     /// Returns whether the call is still right.
@@ -45,7 +43,7 @@ impl Reconciler<'_> {
         lease.check().map(|()| fits)
     }
 
-    async fn send(&self, call: &Call) -> Result<Sent> {
+    async fn send(&mut self, call: &Call) -> Result<Sent> {
         let (cluster, cloud, id) = (&self.engine.cluster, &self.engine.cloud, &self.store.record.instance);
         match call {
             Call::ScaleDown { by: Some(member), .. } => cloud.terminate_member(member, true).await?,
@@ -58,7 +56,13 @@ impl Reconciler<'_> {
                 return cloud.launch(&group.name, zone, client_token).await.map(Sent::Answered);
             }
             Call::Terminate(Departure::Member { decrement }) => {
-                cloud.terminate_member(id, *decrement).await?
+                let together = OptionFuture::from(
+                    self.lock.as_mut().map(|lock| lock.terminate_together(self.engine, id)),
+                );
+                match together.await.flatten() {
+                    Some(result) => result?,
+                    None => cloud.terminate_member(id, *decrement).await?,
+                }
             }
             Call::Terminate(Departure::Instance) => cloud.terminate_instance(id).await?,
             Call::Terminate(Departure::DeleteNode) => {

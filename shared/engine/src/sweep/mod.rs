@@ -3,16 +3,19 @@
 mod read;
 mod reattach;
 mod recover;
+mod requests;
 mod rolls;
 mod switches;
 mod templates;
 mod write;
 
-use futures::join;
-use jiff::Timestamp;
+use futures::{future::OptionFuture, join};
+use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
     fleet::{Fleet, Readings},
     notification::{Notification, NotificationKind},
+    policy::History,
+    roll::Roll,
     seconds,
     summary::{CircuitBreaker, FleetSummary, GroupDrift},
 };
@@ -22,7 +25,18 @@ pub(crate) use templates::KnownTemplates;
 use crate::{Api, Engine, Result, lease::Urgency};
 
 /// Groups are asked about side by side, so that a slow one delays only itself.
-const GROUPS_AT_ONCE: usize = 8;
+const GROUPS_AT_ONCE: usize = 24;
+/// Held while the fleet is read and planned, so that no plan rests on older readings than the one before it.
+const SWEEP_LEASE: &str = "sweep";
+/// The sweep is the safety net, so it goes ahead without that Lease after this long.
+const SWEEP_PATIENCE: SignedDuration = seconds(5);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Reach {
+    Sweep,
+    /// Only what it takes to step the rolls and start queued retirements.
+    Admission,
+}
 
 #[derive(Debug, Clone, Default)]
 pub struct Sweep {
@@ -35,6 +49,15 @@ impl Engine {
     /// Lost hooks are recovered even if the cluster cannot be read, and overdue retirements are revived even
     /// if AWS cannot. An error says which it was.
     pub async fn sweep(&self, until: Timestamp) -> Result<Sweep> {
+        let turn = self.await_lease(SWEEP_LEASE, self.now() + SWEEP_PATIENCE - seconds(1), Urgency::Sweep);
+        let turn = self.within(Api::Cluster, SWEEP_PATIENCE, turn).await.ok().flatten();
+        let sweep = self.look_over_fleet(Reach::Sweep, until).await;
+        OptionFuture::from(turn.map(|turn| turn.release(None))).await;
+        sweep
+    }
+
+    async fn look_over_fleet(&self, reach: Reach, until: Timestamp) -> Result<Sweep> {
+        let is_whole = reach == Reach::Sweep;
         let reading_time = until.duration_since(self.now()) / 2;
         // The nodes come before the records: see `Fleet::node_changes`.
         let cluster = self.within(Api::Cluster, reading_time, async {
@@ -43,7 +66,9 @@ impl Engine {
         });
         let (cluster, (mut inventory, inventory_fault)) = join!(cluster, self.read_account(reading_time));
         let records = cluster.as_ref().map_or(&[][..], |(_, records)| records);
-        join!(self.recover_hooks(&inventory, records), self.revive(records));
+        if is_whole {
+            join!(self.recover_hooks(&inventory, records), self.revive(records));
+        }
         let (nodes, records) = cluster?;
         inventory.set_nodes(nodes);
         inventory_fault.map_or(Ok(()), Err)?;
@@ -52,18 +77,23 @@ impl Engine {
             join!(self.cluster.policy(), self.cluster.rolls(), self.reads.cluster_is_deleting());
         let (policy, mut rolls) = (policy?, rolls?);
         let machines = inventory.machines(&self.scope, &policy);
-        let roll_news = self.start_rolls(&mut rolls, &inventory, until.duration_since(self.now()) / 4).await;
+        let mut notifications = Vec::new();
+        if is_whole {
+            notifications =
+                self.start_rolls(&mut rolls, &inventory, until.duration_since(self.now()) / 4).await;
+        }
         let time = until.duration_since(self.now()) / 2;
         let (readings, reattached) = join!(
-            self.read_what_is_needed(&inventory, &machines, &records, &rolls, time),
-            self.reattach_pods(&inventory.nodes, &records, time)
+            self.read_what_is_needed(&inventory, &machines, &records, &rolls, reach, time),
+            OptionFuture::from(is_whole.then(|| self.reattach_pods(&inventory.nodes, &records, time)))
         );
-        let readings = Readings { reattached, ..readings };
+        let readings = Readings { reattached: reattached.unwrap_or_default(), ..readings };
         drop(records);
 
         let patience = (self.now() + seconds(20)).min(until - seconds(12));
         let (lease, records) = match self.lease_and_records(patience, Urgency::Sweep).await? {
             Some((lease, records)) => (Some(lease), records),
+            None if !is_whole => return Ok(Sweep::default()),
             None => {
                 tracing::warn!("the Lease fleet is held, so this sweep starts no retirement");
                 (None, self.records().await?)
@@ -80,49 +110,49 @@ impl Engine {
             readings: &readings,
         };
         let mut plan = fleet.plan(&records, &rolls);
-
-        let last = lease
-            .as_ref()
-            .map(|lease| lease.note().and_then(|note| serde_json::from_str::<FleetSummary>(&note).ok()));
-        fleet.keep_unread_drift(&mut plan.summary, last.as_ref().and_then(Option::as_ref));
-        let mut sweep = Sweep { summary: plan.summary.clone(), notifications: roll_news };
-        let mut writer = write::Writer::new(self, &fleet, records, until - seconds(5));
-        let is_noted = writer.write(plan, &rolls, lease).await;
-        sweep.notifications.extend(writer.tell().await);
-        if let Some(last) = last.filter(|_| is_noted) {
-            let was_on = |breaker: &&CircuitBreaker| {
-                last.iter()
-                    .flat_map(|last| &last.brakes)
-                    .any(|old| (old.kind, &old.scope) == (breaker.kind, &breaker.scope))
-            };
-            sweep.notifications.extend(
-                sweep
-                    .summary
-                    .brakes
-                    .iter()
-                    .filter(|breaker| !was_on(breaker))
-                    .map(|breaker| tripped(breaker, now)),
-            );
-            let last = last.unwrap_or_default();
-            let finding =
-                |message: &String| Notification::of_fleet(NotificationKind::Finding, message.clone(), now);
-            let unreadable =
-                sweep.summary.unreadable.iter().filter(|object| !last.unreadable.contains(object));
-            sweep.notifications.extend(unreadable.map(finding));
-            let is_known = |new: &GroupDrift| {
-                let is_rolled = rolls.iter().any(|roll| !roll.is_finished() && roll.spec.group == new.group);
-                is_rolled
-                    || last.drift.iter().any(|old| (&old.group, &old.target) == (&new.group, &new.target))
-            };
-            let drifted = sweep.summary.drift.iter().filter(|drift| !is_known(drift));
-            sweep.notifications.extend(
-                drifted.map(|it| Notification { group: Some(it.group.clone()), ..finding(&it.message) }),
-            );
+        if !is_whole {
+            (plan.expired, plan.archived, plan.expired_rolls) = Default::default();
         }
-        sweep.summary.unreadable.iter().for_each(|object| tracing::error!("{object}"));
-        writer.finish().await;
-        Ok(sweep)
+
+        let last = lease.as_ref().and_then(|lease| serde_json::from_str::<FleetSummary>(&lease.note()?).ok());
+        fleet.keep_unread_drift(&mut plan.summary, last.as_ref());
+        let has_archive = !plan.archived.is_empty() || policy.history.keep_for > History::default().keep_for;
+        let is_to_trim = plan.summary.follow(last.as_ref(), &records, has_archive);
+        let (summary, note) =
+            (plan.summary.clone(), serde_json::to_string(&plan.summary).ok().filter(|_| is_whole));
+        let mut writer = write::Writer::new(self, &fleet, records, until - seconds(5));
+        let is_noted = writer.write(plan, &rolls, lease, note).await;
+        notifications.extend(writer.take_roll_news());
+        if is_whole {
+            notifications.extend(writer.claim_notifications().await);
+            summary.unreadable.iter().for_each(|object| tracing::error!("{object}"));
+        }
+        notifications.sort_by(|a, b| (a.at, &a.instance).cmp(&(b.at, &b.instance)));
+        if is_noted {
+            notifications.extend(news_of_fleet(&summary, &last.unwrap_or_default(), &rolls));
+        }
+        let trim = self.cluster.trim_archive(now - policy.history.kept_for());
+        let time = until.duration_since(self.now()) / 2;
+        join!(writer.finish(), self.optional("expiring PastRetirements", time, is_to_trim && is_noted, trim));
+        Ok(Sweep { summary, notifications })
     }
+}
+
+/// The circuit breakers, unreadable objects and drift that the last sweep did not have.
+fn news_of_fleet(summary: &FleetSummary, last: &FleetSummary, rolls: &[Roll]) -> Vec<Notification> {
+    let now = summary.swept_at;
+    let finding = |message: &String| Notification::of_fleet(NotificationKind::Finding, message.clone(), now);
+    let was_on =
+        |new: &CircuitBreaker| last.brakes.iter().any(|old| (old.kind, &old.scope) == (new.kind, &new.scope));
+    let is_known = |new: &GroupDrift| {
+        rolls.iter().any(|roll| !roll.is_finished() && roll.spec.group == new.group)
+            || last.drift.iter().any(|old| (&old.group, &old.target) == (&new.group, &new.target))
+    };
+    let breakers = summary.brakes.iter().filter(|it| !was_on(it)).map(|it| tripped(it, now));
+    let unreadable = summary.unreadable.iter().filter(|it| !last.unreadable.contains(it)).map(finding);
+    let drifted = summary.drift.iter().filter(|it| !is_known(it));
+    let drifted = drifted.map(|it| Notification { group: Some(it.group.clone()), ..finding(&it.message) });
+    breakers.chain(unreadable).chain(drifted).collect()
 }
 
 fn tripped(breaker: &CircuitBreaker, at: Timestamp) -> Notification {

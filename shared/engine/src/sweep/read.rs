@@ -17,7 +17,7 @@ use offramp_core::{
     seconds,
 };
 
-use super::GROUPS_AT_ONCE;
+use super::{GROUPS_AT_ONCE, Reach};
 use crate::{Api, ApiError, ApiErrorKind, Engine, Members, Result};
 
 const UNKNOWN_WORK: &str = "an update, for all that could be read";
@@ -85,8 +85,10 @@ impl Engine {
         machines: &Machines<'_>,
         records: &[Record],
         rolls: &[Roll],
+        reach: Reach,
         limit: SignedDuration,
     ) -> Readings {
+        let is_whole = reach == Reach::Sweep;
         let minds_health = machines
             .values()
             .any(|m| m.rules.repair.mode != Mode::Ignore || m.rules.health.mode != Mode::Ignore);
@@ -132,7 +134,8 @@ impl Engine {
         };
         let candidates: Vec<_> =
             machines.values().filter(|machine| machine.in_service()).filter(may_start).collect();
-        let minds_empty = machines.values().any(|machine| machine.rules.empty.mode != Mode::Ignore);
+        let minds_empty =
+            is_whole && machines.values().any(|machine| machine.rules.empty.mode != Mode::Ignore);
         let needs_pods = minds_empty || candidates.iter().any(|machine| machine.is_ready());
         let needs_pools = machines.values().any(|machine| machine.instance.karpenter_pool().is_some());
         let groups: BTreeMap<_, _> =
@@ -156,7 +159,11 @@ impl Engine {
             let read = self.optional(&what, until.duration_since(self.now()), true, read).await;
             read.unwrap_or((group.name.clone(), Some(UNKNOWN_WORK), None))
         };
-        let of_groups: Vec<_> = groups.into_values().map(of_group).collect();
+        let mut of_groups: Vec<_> = groups.into_values().map(of_group).collect();
+        // If time runs out, it is not the same groups that go unread each minute.
+        let first =
+            (self.now().as_second() / 60).unsigned_abs() as usize * GROUPS_AT_ONCE % of_groups.len().max(1);
+        of_groups.rotate_left(first);
         let needs_volumes =
             candidates.iter().any(|machine| machine.rules.drain.local_volumes == LocalVolumes::Hold);
         let volumes = needs_volumes.then(|| self.within(Api::Cluster, limit, self.read_pinned_volumes()));
@@ -180,13 +187,15 @@ impl Engine {
             self.optional("the pods", limit, needs_pods, census),
             self.optional("the pending pods", limit, minds_empty, self.cluster.pending_pods()),
             self.optional("Karpenter's NodePools", limit, needs_pools, self.cluster.node_pools()),
-            self.optional("other drains", limit, true, self.read_held_pods(machines)),
+            self.optional("other drains", limit, is_whole, self.read_held_pods(machines)),
             OptionFuture::from(volumes),
             stream::iter(of_groups).buffer_unordered(GROUPS_AT_ONCE).collect::<Vec<_>>(),
             OptionFuture::from(pauses),
             self.read_gates(&candidates, limit),
             OptionFuture::from(shifts),
-            self.read_templates_for_drift(inventory, machines, is_rolled, limit),
+            OptionFuture::from(
+                is_whole.then(|| self.read_templates_for_drift(inventory, machines, is_rolled, limit))
+            ),
             self.read_pods_on_new_nodes(machines, rolls, limit),
         );
         // EKS's cordons mean the pods to stay, and cannot be told from anyone else's.
@@ -205,7 +214,7 @@ impl Engine {
             pauses: pauses.map(|read| read.map_err(|fault| fault.message)),
             gates,
             zonal_shifts,
-            launch_templates,
+            launch_templates: launch_templates.unwrap_or_default(),
             pods_on_new_nodes,
             ..Readings::default()
         };

@@ -20,7 +20,7 @@ use crate::{ApiErrorKind, Engine, Result, lease::Held};
 
 const PARALLEL_WRITES: usize = 12;
 /// Empty nodes are woken in waves, which share their reads and their turn, and spread AWS's calls over the minute.
-const WAVE_SIZE: usize = 10;
+const WAVE_SIZE: usize = 50;
 const WAVES_A_MINUTE: i32 = 10;
 const BETWEEN_WAVES: SignedDuration = seconds(5);
 
@@ -41,15 +41,22 @@ impl<'a> Writer<'a> {
         Self { engine, fleet, records, events: Vec::new(), roll_news: Vec::new(), until }
     }
 
-    /// Returns whether the summary was stored on the Lease. Without the Lease, nothing is admitted.
-    pub async fn write(&mut self, plan: FleetPlan, rolls: &[Roll], lease: Option<Held>) -> bool {
+    /// Returns whether the note was stored on the Lease. Without the Lease, nothing is admitted.
+    pub async fn write(
+        &mut self,
+        plan: FleetPlan,
+        rolls: &[Roll],
+        lease: Option<Held>,
+        note: Option<String>,
+    ) -> bool {
         let cluster = &self.engine.cluster;
         let mut is_noted = false;
         if let Some(lease) = lease {
             let may_still_land =
                 self.store_records(plan.admitted, self.engine.now() + lease.time_left()).await;
             // The next holder must count an admission that is still on its way.
-            is_noted = !may_still_land && lease.release(serde_json::to_string(&plan.summary).ok()).await;
+            let has_note = note.is_some();
+            is_noted = !may_still_land && lease.release(note).await && has_note;
         }
         // The rolls come first: a record forgets why it gave up once its next attempt begins.
         let stored = self
@@ -62,11 +69,17 @@ impl<'a> Writer<'a> {
         self.store_records(plan.changed, self.until).await;
         self.each(plan.nodes, self.until, |(from, to)| async move { cluster.change_node(&from, &to).await })
             .await;
-        self.records.retain(|id, _| !plan.expired.iter().any(|record| record.instance == *id));
-        self.each(plan.expired, self.until, |record| async move {
-            cluster.delete_retirement(&record.convert()).await
-        })
-        .await;
+        let expired = plan.expired.into_iter().map(|record| (record, false));
+        let expired: Vec<_> = expired.chain(plan.archived.into_iter().map(|record| (record, true))).collect();
+        expired.iter().for_each(|(record, _)| _ = self.records.remove(&record.instance));
+        let expire = |(record, is_archived): (Record, bool)| async move {
+            let retirement = record.convert();
+            if is_archived {
+                cluster.archive_retirement(&retirement).await?;
+            }
+            cluster.delete_retirement(&retirement).await
+        };
+        self.each(expired, self.until, expire).await;
         self.each(plan.expired_rolls, self.until, |roll| async move { cluster.delete_roll(&roll).await })
             .await;
         let new_rolls = if is_noted { plan.new_rolls } else { Vec::new() };
@@ -78,17 +91,7 @@ impl<'a> Writer<'a> {
     where
         F: Future<Output = Result<T>>,
     {
-        let (engine, until) = (self.engine, until.min(self.until));
-        let in_time = stream::iter(items).take_while(|_| std::future::ready(engine.now() < until));
-        let results: Vec<_> = in_time.map(write).buffer_unordered(PARALLEL_WRITES).collect().await;
-        let mut faults = results
-            .iter()
-            .filter_map(|result| result.as_ref().err())
-            .filter(|f| f.kind != ApiErrorKind::Conflict);
-        if let Some(fault) = faults.next() {
-            tracing::warn!(%fault, more = faults.count(), "a write of the sweep failed");
-        }
-        results
+        self.engine.write_each(items, until.min(self.until), write).await
     }
 
     /// Wakes each record that now has work. Returns whether a write's fate is unknown.
@@ -126,35 +129,64 @@ impl<'a> Writer<'a> {
         is_in_doubt
     }
 
+    pub fn take_roll_news(&mut self) -> Vec<Notification> {
+        std::mem::take(&mut self.roll_news)
+    }
+
+    pub async fn claim_notifications(&mut self) -> Vec<Notification> {
+        let records = std::mem::take(&mut self.records).into_values().collect();
+        self.engine.claim_notifications(records, self.until).await
+    }
+
+    pub async fn finish(self) {
+        self.engine.write_events(self.events, self.until).await;
+    }
+}
+
+impl Engine {
+    /// No write starts after `until`.
+    async fn write_each<I, T, F>(
+        &self,
+        items: Vec<I>,
+        until: Timestamp,
+        write: impl Fn(I) -> F,
+    ) -> Vec<Result<T>>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let in_time = stream::iter(items).take_while(|_| std::future::ready(self.now() < until));
+        let results: Vec<_> = in_time.map(write).buffer_unordered(PARALLEL_WRITES).collect().await;
+        let mut faults = results
+            .iter()
+            .filter_map(|result| result.as_ref().err())
+            .filter(|f| f.kind != ApiErrorKind::Conflict);
+        if let Some(fault) = faults.next() {
+            tracing::warn!(%fault, more = faults.count(), "a write of the sweep failed");
+        }
+        results
+    }
+
     /// Claims what people have not been told yet. The claim is stored first, so nothing is told twice.
-    pub async fn tell(&mut self) -> Vec<Notification> {
-        let engine = self.engine;
-        let untold = std::mem::take(&mut self.records)
-            .into_values()
-            .filter(|record| !record.untold().is_empty())
-            .collect();
+    pub(super) async fn claim_notifications(
+        &self,
+        mut records: Vec<Record>,
+        until: Timestamp,
+    ) -> Vec<Notification> {
+        records.retain(|record| !record.untold().is_empty());
         let claim = |mut record: Record| async move {
             // A busy drain writes its record every few seconds.
             for _ in 0..3 {
                 let notifications = record.untold();
                 record.status.mark_notified();
-                match engine.store_record(record.clone()).await {
+                match self.store_record(record.clone()).await {
                     Err(fault) if fault.kind == ApiErrorKind::Conflict => {}
                     stored => return stored.map(|_| notifications),
                 }
-                let Some(fresh) = engine.record(&record.instance).await? else { break };
+                let Some(fresh) = self.record(&record.instance).await? else { break };
                 record = fresh;
             }
             Ok(Vec::new())
         };
-        let mut notifications: Vec<_> =
-            self.each(untold, self.until, claim).await.into_iter().flatten().flatten().collect();
-        notifications.append(&mut self.roll_news);
-        notifications.sort_by(|a, b| (a.at, &a.instance).cmp(&(b.at, &b.instance)));
-        notifications
-    }
-
-    pub async fn finish(self) {
-        self.engine.write_events(self.events, self.until).await;
+        self.write_each(records, until, claim).await.into_iter().flatten().flatten().collect()
     }
 }

@@ -20,12 +20,12 @@ pub enum Format {
 }
 
 impl Format {
-    pub fn body(&self, message: &Value) -> Result<String, String> {
+    pub fn body(&self, message: &Value, secrets: &Value) -> Result<String, String> {
         match self {
             Self::Json => Ok(message.to_string()),
             Self::Slack => Ok(slack(message).to_string()),
             Self::Template(template) => {
-                template.render(message).map_err(|error| format!("the template {error}"))
+                template.render(message, secrets).map_err(|error| format!("the template {error}"))
             }
         }
     }
@@ -79,8 +79,14 @@ impl Template {
             .add_template_owned(NAME, source.to_owned())
             .map_err(|error| format!("is not valid: {error}"))?;
         let template = Self(Box::new(environment));
+        // The secret is not known yet, so each key that the template could name has a stand-in.
+        let keys = source
+            .split("secret.")
+            .skip(1)
+            .filter_map(|rest| rest.split(|c: char| !c.is_alphanumeric() && c != '_').next());
+        let secrets: Value = keys.map(|key| (key, "x")).collect();
         for sample in message::samples() {
-            let body = template.render(&sample)?;
+            let body = template.render(&sample, &secrets)?;
             if let (true, Err(error)) =
                 (body.trim_start().starts_with('{'), serde_json::from_str::<Value>(&body))
             {
@@ -92,8 +98,10 @@ impl Template {
         Ok(template)
     }
 
-    fn render(&self, message: &Value) -> Result<String, String> {
-        self.0.get_template(NAME).and_then(|template| template.render(message)).map_err(|error| {
+    fn render(&self, message: &Value, secrets: &Value) -> Result<String, String> {
+        let mut fields = message.as_object().cloned().unwrap_or_default();
+        fields.insert("secret".into(), secrets.clone());
+        self.0.get_template(NAME).and_then(|template| template.render(&fields)).map_err(|error| {
             let kind = message["kind"].as_str().unwrap_or_default();
             format!("fails on a {kind} notification: {error}; docs/notifications.md lists the fields")
         })

@@ -1,4 +1,4 @@
-//! Sends a sweep's notifications. Only the sweeper does, and last, so that no endpoint can delay a drain.
+//! Sends notifications. Only the sweeper does, and last, so that no endpoint can delay a drain.
 
 mod format;
 mod message;
@@ -10,8 +10,15 @@ mod webhook;
 use std::sync::Arc;
 
 use aws_sdk_sns::types::MessageAttributeValue;
-use offramp_aws::{Account, call::Call, preflight::Check};
-use offramp_core::{notification::Notification, text};
+use futures::future::join_all;
+use offramp_aws::{Account, AwsCloud, call::Call, preflight::Check};
+use offramp_core::{
+    SignedDuration, Timestamp, minutes,
+    notification::Notification,
+    seconds, text,
+    wake::{Channel, WakeUp},
+};
+use offramp_engine::{ApiError, ApiErrorKind, Cloud};
 use serde_json::Value;
 use settings::Arn;
 pub use settings::NotifySettings;
@@ -20,40 +27,148 @@ use webhook::Webhook;
 use crate::runtime::Deadline;
 
 const SUBJECT_LIMIT: usize = 99;
+/// How long a message that a channel does not take is tried again.
+const TRIED_FOR: SignedDuration = minutes(60);
+/// Kept back to queue what is left.
+const QUEUEING: SignedDuration = seconds(2);
 
 pub struct Notifier {
     account: Arc<Account>,
     cluster: String,
     topic: Option<Arn>,
     webhook: Option<Webhook>,
+    sweep_queue: Option<Arc<AwsCloud>>,
+}
+
+/// Why a message was not delivered.
+#[derive(Clone)]
+struct Failure {
+    why: String,
+    /// The same message may be taken later.
+    may_pass: bool,
+}
+
+impl Failure {
+    fn lasting(why: impl Into<String>) -> Self {
+        Self { why: why.into(), may_pass: false }
+    }
+
+    fn passing(why: impl Into<String>) -> Self {
+        Self { why: why.into(), may_pass: true }
+    }
+}
+
+impl From<ApiError> for Failure {
+    fn from(error: ApiError) -> Self {
+        Self { why: error.message, may_pass: error.kind != ApiErrorKind::Refused }
+    }
 }
 
 impl Notifier {
-    pub fn new(settings: NotifySettings, account: Arc<Account>, cluster: &str) -> Self {
+    pub fn new(
+        settings: NotifySettings,
+        account: Arc<Account>,
+        cluster: &str,
+        sweep_queue: Option<Arc<AwsCloud>>,
+    ) -> Self {
         let webhook =
             settings.webhook.map(|(source, format)| Webhook { account: account.clone(), source, format });
-        Self { account, cluster: cluster.to_owned(), topic: settings.topic, webhook }
+        Self { account, cluster: cluster.to_owned(), topic: settings.topic, webhook, sweep_queue }
     }
 
-    /// Returns how many deliveries failed.
+    /// Returns how many deliveries failed for good.
     pub async fn send(&self, notifications: &[Notification], deadline: Deadline) -> usize {
-        let messages = message::messages(&self.cluster, notifications);
-        if messages.is_empty() {
-            return 0;
-        }
-        let to_topic = async {
-            let Some(topic) = &self.topic else { return 0 };
-            let client = aws_sdk_sns::Client::new(&topic.config(self.account.config()));
-            deliver("sns", &messages, deadline, async |message| publish(&client, topic, message).await).await
-        };
-        let to_webhook = async {
-            let Some(webhook) = &self.webhook else { return 0 };
-            let endpoint = deadline.limit(webhook.open()).await.unwrap_or_else(out_of_time);
-            deliver("webhook", &messages, deadline, async |message| endpoint.as_ref()?.post(message).await)
+        let (messages, now) = (message::messages(&self.cluster, notifications), Timestamp::now());
+        let sends =
+            [Channel::Sns, Channel::Webhook].map(|channel| self.send_on(channel, &messages, now, deadline));
+        join_all(sends).await.into_iter().sum()
+    }
+
+    /// The same for the messages that were queued after a failure.
+    pub async fn send_again(&self, requests: &[WakeUp], deadline: Deadline) -> usize {
+        let sends = requests.iter().filter_map(|request| match request {
+            WakeUp::Undelivered { channel, since, messages } => {
+                Some(self.send_on(*channel, messages, *since, deadline))
+            }
+            _ => None,
+        });
+        join_all(sends).await.into_iter().sum()
+    }
+
+    async fn send_on(
+        &self,
+        channel: Channel,
+        messages: &[Value],
+        since: Timestamp,
+        deadline: Deadline,
+    ) -> usize {
+        match (channel, &self.topic, &self.webhook) {
+            _ if messages.is_empty() => 0,
+            (Channel::Sns, Some(topic), _) => {
+                let client = aws_sdk_sns::Client::new(&topic.config(self.account.config()));
+                self.deliver(channel, messages, since, deadline, async |message| {
+                    publish(&client, topic, message).await
+                })
                 .await
-        };
-        let (topic_failures, webhook_failures) = tokio::join!(to_topic, to_webhook);
-        topic_failures + webhook_failures
+            }
+            (Channel::Webhook, _, Some(webhook)) => {
+                let endpoint =
+                    deadline.less(QUEUEING).limit(webhook.open()).await.unwrap_or_else(out_of_time);
+                let post =
+                    async |message: &Value| endpoint.as_ref().map_err(Failure::clone)?.post(message).await;
+                self.deliver(channel, messages, since, deadline, post).await
+            }
+            _ => 0,
+        }
+    }
+
+    /// In order, so that a node's start does not arrive after its end. So one failure that may pass queues the rest.
+    async fn deliver(
+        &self,
+        channel: Channel,
+        messages: &[Value],
+        since: Timestamp,
+        deadline: Deadline,
+        send: impl AsyncFn(&Value) -> Result<(), Failure>,
+    ) -> usize {
+        let (mut failures, cut_off) = (0, deadline.less(QUEUEING));
+        let name = if channel == Channel::Sns { "sns" } else { "webhook" };
+        for (index, message) in messages.iter().enumerate() {
+            let Err(Failure { why, may_pass }) =
+                cut_off.limit(send(message)).await.unwrap_or_else(out_of_time)
+            else {
+                continue;
+            };
+            if may_pass && deadline.limit(self.queue(channel, &messages[index..], since)).await == Some(true)
+            {
+                tracing::warn!(
+                    channel = name,
+                    fault = why,
+                    messages = messages.len() - index,
+                    "notifications will be tried again"
+                );
+                break;
+            }
+            let [instance, title, text] = ["instance", "title", "text"].map(|field| message[field].as_str());
+            tracing::error!(
+                channel = name,
+                instance,
+                title,
+                text,
+                fault = why,
+                "could not deliver a notification"
+            );
+            failures += 1;
+        }
+        failures
+    }
+
+    /// Returns whether they will be tried again.
+    async fn queue(&self, channel: Channel, messages: &[Value], since: Timestamp) -> bool {
+        let age = Timestamp::now().duration_since(since);
+        let Some(queue) = self.sweep_queue.as_ref().filter(|_| age < TRIED_FOR) else { return false };
+        let undelivered = WakeUp::Undelivered { channel, since, messages: messages.to_vec() };
+        queue.wake(&undelivered, seconds(age.as_secs()).clamp(seconds(10), minutes(10))).await.is_ok()
     }
 
     /// Sends nothing.
@@ -61,7 +176,7 @@ impl Notifier {
         let Some(webhook) = &self.webhook else { return Vec::new() };
         vec![match webhook.open().await {
             Ok(_) => Check::passed("webhook", "its URL can be read"),
-            Err(why) => Check::failed(
+            Err(Failure { why, .. }) => Check::failed(
                 "webhook",
                 why,
                 "store an https URL where OFFRAMP_WEBHOOK_URL_FROM points, and let the sweeper's role read and \
@@ -71,37 +186,11 @@ impl Notifier {
     }
 }
 
-/// In order, so that a node's start never arrives after its end.
-async fn deliver(
-    channel: &str,
-    messages: &[Value],
-    deadline: Deadline,
-    send: impl AsyncFn(&Value) -> Result<(), String>,
-) -> usize {
-    let mut failures = 0;
-    for message in messages {
-        if let Err(error) = deadline.limit(send(message)).await.unwrap_or_else(out_of_time) {
-            let (instance, title) = (message["instance"].as_str(), message["title"].as_str());
-            let text = message["text"].as_str();
-            tracing::error!(
-                channel,
-                instance,
-                title,
-                text,
-                fault = error,
-                "could not deliver a notification"
-            );
-            failures += 1;
-        }
-    }
-    failures
+fn out_of_time<T>() -> Result<T, Failure> {
+    Err(Failure::passing("the sweeper ran out of time"))
 }
 
-fn out_of_time<T>() -> Result<T, String> {
-    Err("the sweep ran out of time".into())
-}
-
-async fn publish(client: &aws_sdk_sns::Client, topic: &Arn, message: &Value) -> Result<(), String> {
+async fn publish(client: &aws_sdk_sns::Client, topic: &Arn, message: &Value) -> Result<(), Failure> {
     let field = |name: &str| message[name].as_str().unwrap_or_default();
     let subject = text::printable(&format!("Offramp {}", field("title")));
     let subject: String = subject.chars().filter(char::is_ascii).take(SUBJECT_LIMIT).collect();
@@ -109,8 +198,9 @@ async fn publish(client: &aws_sdk_sns::Client, topic: &Arn, message: &Value) -> 
     for name in ["cluster", "kind"] {
         let attribute =
             MessageAttributeValue::builder().data_type("String").string_value(field(name)).build();
-        request = request.message_attributes(name, attribute.map_err(|error| error.to_string())?);
+        request =
+            request.message_attributes(name, attribute.map_err(|error| Failure::lasting(error.to_string()))?);
     }
     let answer = Call::repeatable("sns:Publish").send(|| request.clone().send()).await;
-    answer.map(drop).map_err(|failure| failure.fault.message)
+    answer.map(drop).map_err(|failure| failure.fault.into())
 }

@@ -66,20 +66,34 @@ impl Rig {
         let url = format!("{}/s3cret", hook.url);
         let aws = Stub::start(move |asked, _| match asked.header("x-amz-target") {
             "" => stub::query_answer(asked, ""),
+            "AmazonSQS.SendMessage" => (200, "{}".to_owned()),
             _ if asked.body.contains("missing") => stub::error(asked, 400, "ParameterNotFound", "none"),
             _ => (
                 200,
-                json!({"Parameter": {"Value": url}, "SecretString": json!({"url": url}).to_string()})
+                json!({"Parameter": {"Value": url}, "SecretString": json!({"url": url, "headers": {"X-Key": "s3cret"}, "routing_key": "s3cret-key"}).to_string()})
                     .to_string(),
             ),
         })
         .await;
         let settings = NotifySettings::read(&settings.iter().copied().collect()).unwrap();
         Self {
-            notifier: Notifier::new(settings, Account::new(&stub::config(&aws.url)).unwrap(), "demo"),
+            notifier: Notifier::new(settings, Account::new(&stub::config(&aws.url)).unwrap(), "demo", None),
             aws,
             hook,
         }
+    }
+
+    fn with_sweep_queue(mut self) -> Self {
+        let cloud = AwsCloud::new(self.notifier.account.clone(), "demo");
+        self.notifier.sweep_queue =
+            Some(Arc::new(cloud.with_sweep_queue(Some(&format!("{}/1/sweep", self.aws.url)))));
+        self
+    }
+
+    fn queued(&self) -> Vec<WakeUp> {
+        let bodies =
+            self.aws.asked().into_iter().filter_map(|asked| serde_json::from_str::<Value>(&asked.body).ok());
+        bodies.filter_map(|body| WakeUp::decode(body["MessageBody"].as_str()?).ok()).collect()
     }
 
     async fn send(&self, notifications: &[Notification]) -> usize {
@@ -242,6 +256,34 @@ async fn failures_are_retried_if_they_may_pass_and_never_show_the_url() {
         ["HTTP 404 Not Found", "HTTP 302 Found; store the final URL", "HTTP 500 Internal Server Error"]
     );
     assert!(!json!(log.lines()).to_string().contains("s3cret"));
+}
+
+#[tokio::test]
+async fn a_secret_gives_headers_and_the_templates_keys() {
+    let template = r#"{"routing_key": "{{ secret.routing_key }}", "summary": "{{ title }}"}"#;
+    let rig = Rig::start(&[SECRET, (TEMPLATE, template)], &[]).await;
+    assert_eq!(rig.send(&[blocked(1)]).await, 0);
+    assert_eq!(
+        (rig.hook.asked()[0].header("x-key"), &rig.posted()[0]["routing_key"]),
+        ("s3cret", &json!("s3cret-key"))
+    );
+}
+
+#[tokio::test]
+async fn what_may_pass_is_queued_in_order_and_tried_for_an_hour() {
+    let log = Captured::start();
+    let rig = Rig::start(&[SECRET], &[200, 503, 503, 503, 503, 503, 503]).await.with_sweep_queue();
+    assert_eq!(rig.send(&[1, 2, 3].map(blocked)).await, 0);
+    let queued = rig.queued();
+    let [WakeUp::Undelivered { channel, since, messages }] = &queued[..] else { panic!("{queued:?}") };
+    let deadline = Deadline(Timestamp::now() + minutes(5));
+    let old =
+        WakeUp::Undelivered { channel: *channel, since: *since - minutes(61), messages: messages.clone() };
+    assert_eq!((rig.notifier.send_again(&[old], deadline).await, rig.queued().len()), (2, 1));
+    assert_eq!(rig.notifier.send_again(&queued, deadline).await, 0);
+    let last: Vec<_> = rig.posted()[7..].iter().map(|message| message["instance"].clone()).collect();
+    assert_eq!(last, ["i-00000000000000002", "i-00000000000000003"]);
+    assert!(!json!([log.lines(), vec![json!(queued)]]).to_string().contains("s3cret"));
 }
 
 #[tokio::test]

@@ -1,13 +1,17 @@
-//! Posts to a URL that is itself a secret. No error here holds the URL, its host or the server's answer.
+//! Posts to a URL that is itself a secret. No error here holds the URL, its host, a header or the server's answer.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 
 use offramp_aws::{Account, call::Call};
-use reqwest::{Client, StatusCode, Url, header::CONTENT_TYPE, redirect};
+use reqwest::{
+    Client, StatusCode, Url,
+    header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue},
+    redirect,
+};
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use super::{format::Format, settings::UrlSource};
+use super::{Failure, format::Format, settings::UrlSource};
 
 const TRIES: u32 = 2;
 const TRY_LIMIT: Duration = Duration::from_secs(3);
@@ -23,21 +27,27 @@ pub struct Webhook {
 pub struct Endpoint<'a> {
     client: Client,
     url: Url,
+    headers: HeaderMap,
+    /// For the template, such as PagerDuty's routing key.
+    secrets: Value,
     format: &'a Format,
 }
 
 impl Webhook {
     /// Reads the URL afresh, so a rotated one counts from the next sweep.
-    pub async fn open(&self) -> Result<Endpoint<'_>, String> {
-        let url = read_url(&self.stored().await?)?;
+    pub async fn open(&self) -> Result<Endpoint<'_>, Failure> {
+        let stored = self.stored().await?;
+        let url = read_url(&stored).map_err(Failure::lasting)?;
+        let secrets = serde_json::from_str::<Value>(&stored).unwrap_or_default();
+        let headers = read_headers(&secrets["headers"]).map_err(Failure::lasting)?;
         let client = Client::builder().redirect(redirect::Policy::none()).timeout(TRY_LIMIT);
         let client = if is_loopback(&url) { client.no_proxy() } else { client };
         let client = client.user_agent(concat!("offramp/", env!("CARGO_PKG_VERSION"))).build();
-        let client = client.map_err(|error| format!("cannot set up HTTPS: {error}"))?;
-        Ok(Endpoint { client, url, format: &self.format })
+        let client = client.map_err(|error| Failure::lasting(format!("cannot set up HTTPS: {error}")))?;
+        Ok(Endpoint { client, url, headers, secrets, format: &self.format })
     }
 
-    async fn stored(&self) -> Result<String, String> {
+    async fn stored(&self) -> Result<String, Failure> {
         let stored = match &self.source {
             UrlSource::Parameter(arn) => {
                 let client = aws_sdk_ssm::Client::new(&arn.config(self.account.config()));
@@ -53,13 +63,13 @@ impl Webhook {
                 answer.map(|answer| answer.secret_string)
             }
         };
-        stored.map(Option::unwrap_or_default).map_err(|failure| failure.fault.message)
+        stored.map(Option::unwrap_or_default).map_err(|failure| failure.fault.into())
     }
 }
 
 impl Endpoint<'_> {
-    pub async fn post(&self, message: &Value) -> Result<(), String> {
-        let body = self.format.body(message)?;
+    pub async fn post(&self, message: &Value) -> Result<(), Failure> {
+        let body = self.format.body(message, &self.secrets).map_err(Failure::lasting)?;
         // A template leaves a notification out by giving nothing for it.
         if body.trim().is_empty() {
             return Ok(());
@@ -68,8 +78,12 @@ impl Endpoint<'_> {
         let content_type = if is_json { "application/json" } else { "text/plain; charset=utf-8" };
         let mut tried = 0;
         loop {
-            let request =
-                self.client.post(self.url.clone()).header(CONTENT_TYPE, content_type).body(body.clone());
+            let request = self
+                .client
+                .post(self.url.clone())
+                .header(CONTENT_TYPE, content_type)
+                .headers(self.headers.clone())
+                .body(body.clone());
             let (why, may_pass) = match request.send().await.map(|answer| answer.status()) {
                 Ok(status) if status.is_success() => return Ok(()),
                 Ok(status) if status.is_redirection() => {
@@ -77,7 +91,8 @@ impl Endpoint<'_> {
                 }
                 Ok(status) => (
                     format!("HTTP {status}"),
-                    status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS,
+                    status.is_server_error()
+                        || matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::REQUEST_TIMEOUT),
                 ),
                 Err(error) if error.is_timeout() => {
                     (format!("no answer within {} s", TRY_LIMIT.as_secs()), true)
@@ -89,7 +104,7 @@ impl Endpoint<'_> {
             };
             tried += 1;
             if !may_pass || tried == TRIES {
-                return Err(why);
+                return Err(Failure { why, may_pass });
             }
             tokio::time::sleep(PAUSE).await;
         }
@@ -108,6 +123,22 @@ fn read_url(stored: &str) -> Result<Url, String> {
     }
 }
 
+/// An object, or the JSON text of one, since the Secrets Manager console stores only text under a key.
+fn read_headers(stored: &Value) -> Result<HeaderMap, &'static str> {
+    const PROBLEM: &str = r#"the stored headers are not valid; store them as "headers": {"NAME": "VALUE"}"#;
+    let pairs = match stored {
+        Value::Null => return Ok(HeaderMap::new()),
+        Value::String(text) => serde_json::from_str::<BTreeMap<String, String>>(text),
+        object => serde_json::from_value(object.clone()),
+    };
+    let header = |(name, value): (String, String)| {
+        let mut value = HeaderValue::try_from(value.trim()).ok()?;
+        value.set_sensitive(true);
+        Some((HeaderName::try_from(name.trim()).ok()?, value))
+    };
+    pairs.ok().and_then(|pairs| pairs.into_iter().map(header).collect()).ok_or(PROBLEM)
+}
+
 fn is_loopback(url: &Url) -> bool {
     let host = url.host_str().unwrap_or_default();
     host == "localhost" || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
@@ -116,6 +147,17 @@ fn is_loopback(url: &Url) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn headers_are_read_in_both_forms_and_a_bad_one_is_not_shown() {
+        let good = serde_json::json!({"Authorization": "GenieKey s3cret\n"});
+        for stored in [good.to_string().into(), good] {
+            assert_eq!(read_headers(&stored).unwrap()["authorization"], "GenieKey s3cret");
+        }
+        for bad in [r#"{"a b": "s3cret"}"#, r#"{"a": "s3cret\nb: c"}"#, r#"["s3cret"]"#, "s3cret"] {
+            assert!(!read_headers(&bad.into()).unwrap_err().contains("s3cret"));
+        }
+    }
 
     #[test]
     fn plain_http_is_for_loopback_only() {

@@ -48,8 +48,11 @@ impl AccountState {
 
     /// Returns the name by which it is listed among the target groups.
     pub fn add_classic_load_balancer(&mut self, name: &str, connection_draining: SignedDuration) -> String {
-        let group =
-            TargetGroup { deregistration_delay: connection_draining, healthy_after: seconds(20), targets: BTreeMap::new() };
+        let group = TargetGroup {
+            deregistration_delay: connection_draining,
+            healthy_after: seconds(20),
+            targets: BTreeMap::new(),
+        };
         let id = format!("{CLASSIC_PREFIX}{name}");
         self.target_groups.insert(id.clone(), group);
         id

@@ -161,6 +161,13 @@ impl Cloud for Account {
         Ok(self.called("terminate_member").edit(|account| account.terminate_member(instance, decrement))?)
     }
 
+    async fn terminate_members(&self, group: &str, instances: &[InstanceId]) -> Result<()> {
+        self.called("terminate_members").edit(|account| {
+            account.validate_terminations(group, instances)?;
+            Ok(instances.iter().try_for_each(|instance| account.terminate_member(instance, true))?)
+        })
+    }
+
     async fn terminate_instance(&self, instance: &InstanceId) -> Result<()> {
         Ok(self.called("terminate_instance").edit(|account| account.terminate_instance(instance))?)
     }
@@ -177,7 +184,9 @@ impl Cloud for Account {
         let body = wake_up.encode().map_err(|error| refused(error.to_string()))?;
         self.called("wake").edit_aside(|account| {
             let now = account.now();
-            account.wake_queue.send(body, seconds(delay.as_secs()), now);
+            let queue =
+                if wake_up.is_for_sweeper() { &mut account.sweep_queue } else { &mut account.wake_queue };
+            queue.send(body, seconds(delay.as_secs()), now);
         });
         self.announce();
         Ok(())

@@ -83,7 +83,8 @@ impl AccountState {
             )),
             tags,
             image: Some("ami-0a0a0a0a0a0a0a0a0".into()),
-            operated_by_aws: false, tags_in_metadata: false,
+            operated_by_aws: false,
+            tags_in_metadata: false,
         };
         let machine = Machine {
             instance,

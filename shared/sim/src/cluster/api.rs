@@ -250,6 +250,24 @@ impl Cluster for Kube {
         })
     }
 
+    async fn archive_retirement(&self, retirement: &Retirement) -> Result<()> {
+        self.called("archive_retirement").edit_aside(|cluster| {
+            let name = |it: &Retirement| (it.instance.clone(), it.status.finished_at);
+            if !cluster.archive.iter().any(|known| name(known) == name(retirement)) {
+                cluster.archive.push(retirement.clone());
+            }
+        });
+        Ok(())
+    }
+
+    async fn trim_archive(&self, before: offramp_core::Timestamp) -> Result<()> {
+        let hour = offramp_core::record::PastRetirement::hour_of;
+        self.called("trim_archive").edit_aside(|cluster| {
+            cluster.archive.retain(|it| it.status.finished_at.map(hour) >= Some(hour(before)))
+        });
+        Ok(())
+    }
+
     async fn rolls(&self) -> Result<Vec<Roll>> {
         Ok(self.called("rolls").read(|cluster| cluster.rolls().cloned().collect()))
     }

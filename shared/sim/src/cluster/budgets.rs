@@ -81,7 +81,8 @@ impl KubeState {
                 return (!pdb.observed).then(|| Pdb { observed: true, allowed: 0, ..pdb.clone() });
             }
             let scanned = || self.pods_in(&pdb.name.namespace).filter(|pod| pdb.covers(pod)).collect();
-            let (expected, healthy) = self.count(pdb, index.as_ref().map_or_else(scanned, |index| index.covered_by(pdb)));
+            let (expected, healthy) =
+                self.count(pdb, index.as_ref().map_or_else(scanned, |index| index.covered_by(pdb)));
             let (expected, healthy) = (expected + unseen.0, healthy + unseen.1);
             if pdb.observed && (pdb.expected, pdb.healthy) == (expected, healthy) {
                 return None;

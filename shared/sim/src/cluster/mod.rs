@@ -56,6 +56,8 @@ pub struct KubeState {
     pub volumes: BTreeMap<ObjectName, Volume>,
     /// How long a volume stays attached after its pod has gone.
     pub detach_time: SignedDuration,
+    /// The PastRetirements.
+    pub archive: Vec<Retirement>,
     /// Every Kubernetes Event that was recorded.
     pub events: Vec<Event>,
     /// Every pod that was told to go or died with its node, in order.

@@ -74,7 +74,8 @@ pub fn ready_node(name: &str, instance: &InstanceId, zone: &str, created_at: Tim
             ("kubernetes.io/hostname", name),
             ("kubernetes.io/os", "linux"),
         ]),
-        conditions: vec![NodeCondition { reason: None,
+        conditions: vec![NodeCondition {
+            reason: None,
             kind: "Ready".into(),
             status: "True".into(),
             since: Some(created_at),
@@ -216,7 +217,12 @@ impl KubeState {
         if current.is_none_or(|current| current.is_some_and(|condition| condition.status == status)) {
             return;
         }
-        let condition = NodeCondition { reason: None, kind: kind.into(), status: status.into(), since: Some(self.stamp()) };
+        let condition = NodeCondition {
+            reason: None,
+            kind: kind.into(),
+            status: status.into(),
+            since: Some(self.stamp()),
+        };
         self.edit_node(name, |node| {
             node.conditions.retain(|other| other.kind != kind);
             node.conditions.push(condition);

@@ -281,7 +281,12 @@ impl KubeState {
         if let (Some(told_at), Some(stops_by)) = (resident.told_at, pod.stops_by) {
             return self.timer.reached(stops_by.min(told_at + behaviour.stops_in)).then(ends).flatten();
         }
-        if resident.refused_at.first().zip(behaviour.moved_by_operator_in).is_some_and(|(at, wait)| after(*at, wait)) {
+        if resident
+            .refused_at
+            .first()
+            .zip(behaviour.moved_by_operator_in)
+            .is_some_and(|(at, wait)| after(*at, wait))
+        {
             return Some(Turn::Expelled);
         }
         if behaviour.runs_for.is_some_and(|wait| after(resident.started_at, wait)) {

@@ -29,14 +29,15 @@ impl KubeState {
             Taint { key: UNSCHEDULABLE_TAINT.into(), effect: "NoSchedule".into(), ..Taint::default() };
         let volumes: Vec<_> = pod.claim_names().filter_map(|claim| self.volumes.get(&claim)).collect();
         let topology = pod.placement.neighbours.as_ref().map(|_| {
-            let host_of = |other: &Pod| Some(&self.hosts.get(other.node.as_ref().filter(|_| !other.is_terminating())?)?.node);
+            let host_of = |other: &Pod| {
+                Some(&self.hosts.get(other.node.as_ref().filter(|_| !other.is_terminating())?)?.node)
+            };
             Topology::around(pod, &PodIndex::of(self.pods_in(&pod.name.namespace)), host_of, || self.nodes())
         });
         let suits = |node: &&Node| {
             let in_zone =
                 |zones: &[String]| zones.is_empty() || zones.iter().any(|z| Some(&**z) == node.zone());
-            let admits =
-                |terms: &[Selector]| terms.is_empty() || terms.iter().any(|t| t.matches_node(node));
+            let admits = |terms: &[Selector]| terms.is_empty() || terms.iter().any(|t| t.matches_node(node));
             node.is_ready()
                 && (!node.unschedulable || pod.placement.tolerates(&cordon))
                 && pod.placement.fits(node)

@@ -111,8 +111,7 @@ impl Workload {
 
     fn wants(&self, node: &Node) -> bool {
         let placement = &self.template.placement;
-        placement.selects(node)
-            && node.hard_taints().all(|taint| placement.tolerates(taint))
+        placement.selects(node) && node.hard_taints().all(|taint| placement.tolerates(taint))
     }
 
     fn ordinal_name(&self, ordinal: u32) -> ObjectName {
@@ -258,7 +257,12 @@ impl KubeState {
         let version = self.next_version().to_string();
         let owner = Owner { kind: "Deployment".into(), name: dumped.name.name.clone() };
         if let Some(workload) = self.workloads.get_mut(&(dumped.name.namespace.clone(), owner)) {
-            workload.scale = Deployment { replicas: workload.scale.replicas, version, extra_replica_note: None, ..dumped.clone() };
+            workload.scale = Deployment {
+                replicas: workload.scale.replicas,
+                version,
+                extra_replica_note: None,
+                ..dumped.clone()
+            };
             workload.autoscaled = autoscaled;
         }
     }
@@ -332,7 +336,9 @@ impl KubeState {
             waiting_reason: None,
             unschedulable: None,
             detached: None,
-            protected_until: template.protected_until.map(|until| self.stamp() + until.duration_since(template.created_at)),
+            protected_until: template
+                .protected_until
+                .map(|until| self.stamp() + until.duration_since(template.created_at)),
             created_at: self.stamp(),
             ..template.clone()
         })

@@ -5,8 +5,10 @@ use std::{fmt, sync::Arc};
 use futures::future::join_all;
 use offramp_core::{
     SignedDuration, Timestamp,
+    notification::Notification,
     record::{Entry, Retirement},
     seconds,
+    wake::WakeUp,
 };
 use offramp_engine::{ApiError, Clock, Engine, Handled, MessageError, Observer, Sweep};
 use tokio::sync::Notify;
@@ -80,6 +82,7 @@ pub struct Receipt {
 pub(super) enum Output {
     Batch(Vec<Receipt>),
     Sweep(Result<Sweep, ApiError>),
+    Requests(Vec<Message>, Vec<Notification>),
     Killed,
     TimedOut,
 }
@@ -105,8 +108,13 @@ impl Environment {
 
     async fn work(&self, batch: Vec<Message>, until: Timestamp, clock: Clock) -> Output {
         let function = self.process.function;
-        if function == Function::Sweeper {
+        if batch.is_empty() {
             return Output::Sweep(self.engine.sweep(until).await);
+        }
+        if function == Function::Sweeper {
+            let requests: Vec<_> =
+                batch.iter().filter_map(|message| WakeUp::decode(&message.body).ok()).collect();
+            return Output::Requests(batch, self.engine.take_requests(&requests, until).await);
         }
         let take = |message: Message| async move {
             let result = match function {

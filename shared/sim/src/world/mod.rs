@@ -215,6 +215,7 @@ impl World {
             && self.account.read(|account| {
                 account.event_queue.messages.is_empty()
                     && account.wake_queue.messages.is_empty()
+                    && account.sweep_queue.messages.is_empty()
                     && account.actions().next().is_none()
             })
             && self.cluster.read(|cluster| !cluster.retirements().any(|record| record.status.is_active()))

@@ -13,7 +13,11 @@ use super::{
 use crate::{Actor, Message, Queue, account::AccountState};
 
 fn queue_of(account: &mut AccountState, function: Function) -> &mut Queue {
-    if function == Function::Intake { &mut account.event_queue } else { &mut account.wake_queue }
+    match function {
+        Function::Intake => &mut account.event_queue,
+        Function::Worker => &mut account.wake_queue,
+        Function::Sweeper => &mut account.sweep_queue,
+    }
 }
 
 impl World {
@@ -33,7 +37,12 @@ impl World {
             if self.now() >= end {
                 return false;
             }
-            let due = [self.feed(Function::Intake), self.feed(Function::Worker), self.schedule_sweep()];
+            let due = [
+                self.feed(Function::Intake),
+                self.feed(Function::Worker),
+                self.schedule_sweep(),
+                self.feed(Function::Sweeper),
+            ];
             let finished = tokio::select! {
                 biased;
                 Some(invocation) = self.running.next() => Some(invocation),
@@ -59,7 +68,10 @@ impl World {
     /// Starts as many batches as there are messages and room for, and says when to look again.
     fn feed(&mut self, function: Function) -> Option<Timestamp> {
         let (now, most) = (self.now(), self.batch_size);
-        while self.busy.iter().filter(|process| process.function == function).count() < self.concurrency {
+        // The stack limits the sweep queue's mapping to two.
+        let concurrency =
+            if function == Function::Sweeper { self.concurrency.min(2) } else { self.concurrency };
+        while self.busy.iter().filter(|process| process.function == function).count() < concurrency {
             let (batch, next) = self.account.edit_aside(|account| {
                 let queue = queue_of(account, function);
                 (queue.receive(most, now), queue.next_visible())
@@ -120,6 +132,11 @@ impl World {
                 return self.remark(format_args!("{} runs out of time", process.name));
             }
             Output::Batch(receipts) => receipts.into_iter().for_each(|receipt| self.acknowledge(receipt)),
+            Output::Requests(batch, notifications) => {
+                self.account
+                    .edit_aside(|account| batch.iter().for_each(|it| account.sweep_queue.delete(it.id)));
+                self.notifications.extend(notifications);
+            }
             Output::Sweep(Ok(sweep)) => {
                 self.summary = Some(sweep.summary);
                 self.notifications.extend(sweep.notifications);

@@ -1,4 +1,4 @@
-use offramp_core::account::TargetState;
+use offramp_core::account::{CLASSIC_PREFIX, TargetState};
 use offramp_sim::account::AccountState;
 use serde_json::{Value, json};
 
@@ -10,7 +10,12 @@ use super::{
 pub fn answer(state: &AccountState, action: &str, form: &Form) -> Answer {
     match action {
         "DescribeTargetGroups" => {
-            let (page, next) = form.page(state.target_groups.keys(), "PageSize", 400, 400)?;
+            let (page, next) = form.page(
+                state.target_groups.keys().filter(|id| !id.starts_with(CLASSIC_PREFIX)),
+                "PageSize",
+                400,
+                400,
+            )?;
             let groups = page.iter().map(|arn| {
                 json!({"TargetGroupArn": arn, "VpcId": VPC, "TargetType": "instance", "LoadBalancerArns": ["balancer"]})
             });
@@ -29,6 +34,29 @@ pub fn answer(state: &AccountState, action: &str, form: &Form) -> Answer {
                 json!({"Target": {"Id": target.instance, "Port": 30080}, "TargetHealth": {"State": state}})
             });
             Ok(json!({"TargetHealthDescriptions": Value::from_iter(targets)}))
+        }
+        "DescribeLoadBalancers" => {
+            let names = state.target_groups.keys().filter_map(|id| id.strip_prefix(CLASSIC_PREFIX));
+            let (page, next) = form.page(names, "PageSize", 400, 400)?;
+            let balancers = page.iter().map(|name| json!({"LoadBalancerName": name, "VPCId": VPC}));
+            Ok(json!({"LoadBalancerDescriptions": Value::from_iter(balancers), "NextMarker": next}))
+        }
+        "DescribeInstanceHealth" => {
+            let balancer =
+                state.target_groups.get(&format!("{CLASSIC_PREFIX}{}", form.need("LoadBalancerName")?));
+            let balancer = balancer
+                .ok_or_else(|| Refusal::new("LoadBalancerNotFound", "There is no such load balancer"))?;
+            let instances = balancer.targets().into_iter().map(|target| {
+                let (state, description) = match target.state {
+                    TargetState::Healthy => ("InService", "N/A"),
+                    TargetState::Draining => ("InService", "Instance deregistration currently in progress."),
+                    TargetState::Unhealthy | TargetState::Unused => {
+                        ("OutOfService", "Instance has failed health checks.")
+                    }
+                };
+                json!({"InstanceId": target.instance, "State": state, "Description": description})
+            });
+            Ok(json!({"InstanceStates": Value::from_iter(instances)}))
         }
         _ => Err(Refusal::unknown(action)),
     }

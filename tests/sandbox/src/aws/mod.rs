@@ -13,7 +13,7 @@ mod wire;
 use std::{
     collections::BTreeMap,
     sync::{Arc, Mutex},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use anyhow::Result;
@@ -70,16 +70,17 @@ impl Bucket {
 pub struct Aws {
     account: Arc<Account>,
     plane: Arc<ControlPlane>,
-    queues: [Arc<Queue>; 2],
+    queues: [Arc<Queue>; 3],
     functions: Mutex<Vec<Arc<Function>>>,
     secrets: Mutex<BTreeMap<String, String>>,
     published: Mutex<Vec<String>>,
     calls: Mutex<Vec<Call>>,
     buckets: Mutex<BTreeMap<String, Bucket>>,
+    delay: Mutex<Duration>,
 }
 
 impl Aws {
-    pub(crate) fn new(account: Arc<Account>, plane: Arc<ControlPlane>, queues: [Arc<Queue>; 2]) -> Arc<Self> {
+    pub(crate) fn new(account: Arc<Account>, plane: Arc<ControlPlane>, queues: [Arc<Queue>; 3]) -> Arc<Self> {
         Arc::new(Self {
             account,
             plane,
@@ -89,6 +90,7 @@ impl Aws {
             published: Mutex::default(),
             calls: Mutex::default(),
             buckets: Mutex::default(),
+            delay: Mutex::default(),
         })
     }
 
@@ -121,6 +123,30 @@ impl Aws {
         let (size, per_second) = (burst.into(), per_second.into());
         lock(&self.buckets)
             .insert(service.into(), Bucket { size, per_second, tokens: size, filled_at: Instant::now() });
+    }
+
+    /// Makes each call take this much longer.
+    pub fn delay(&self, by: Duration) {
+        *lock(&self.delay) = by;
+    }
+
+    fn queue(&self, body: &Value) -> Result<&Queue, Refusal> {
+        let is_named =
+            |queue: &&Arc<Queue>| body["QueueUrl"].as_str().is_some_and(|url| url.ends_with(queue.name));
+        let queue = self.queues.iter().find(is_named).map(Arc::as_ref);
+        queue.ok_or_else(|| Refusal::new("QueueDoesNotExist", "The queue does not exist"))
+    }
+
+    /// For a consumer that polls by itself.
+    async fn receive_message(&self, body: &Value) -> Answer {
+        let (most, wait) = (
+            body["MaxNumberOfMessages"].as_u64().unwrap_or(1),
+            body["WaitTimeSeconds"].as_u64().unwrap_or(0),
+        );
+        let batch =
+            tokio::time::timeout(Duration::from_secs(wait), self.queue(body)?.receive(most as usize)).await;
+        let message = |it: offramp_sim::Message| json!({"MessageId": it.id.to_string(), "ReceiptHandle": it.id.to_string(), "Body": it.body, "MD5OfBody": hex::encode(*md5::compute(&it.body))});
+        Ok(json!({"Messages": Value::from_iter(batch.unwrap_or_default().into_iter().map(message))}))
     }
 
     fn admit(&self, service: &str) -> Result<(), Refusal> {
@@ -162,9 +188,7 @@ impl Aws {
         };
         match (service, action) {
             ("sqs", "SendMessage") => {
-                let queue = self.queues.iter().find(|queue| text("QueueUrl").ends_with(queue.name));
-                let queue =
-                    queue.ok_or_else(|| Refusal::new("QueueDoesNotExist", "The queue does not exist"))?;
+                let queue = self.queue(body)?;
                 let delay = body["DelaySeconds"].as_i64().unwrap_or(0);
                 if !(0..=900).contains(&delay) || !(1..=1 << 20).contains(&text("MessageBody").len()) {
                     return Err(Refusal::new(
@@ -174,6 +198,10 @@ impl Aws {
                 }
                 queue.send([text("MessageBody").into()], seconds(delay));
                 Ok(json!({"MessageId": queue.sent().to_string()}))
+            }
+            ("sqs", "DeleteMessage") => {
+                self.queue(body)?.delete(text("ReceiptHandle").parse().unwrap_or_default());
+                Ok(json!({}))
             }
             ("ssm", "GetParameter") => {
                 let value = secret("Name", "ParameterNotFound")?;
@@ -189,6 +217,10 @@ impl Aws {
 }
 
 async fn handle(State(aws): State<Arc<Aws>>, uri: Uri, headers: HeaderMap, body: Bytes) -> Response {
+    let delay = *lock(&aws.delay);
+    if !delay.is_zero() {
+        tokio::time::sleep(delay).await;
+    }
     let at = Timestamp::now();
     let header = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
     // Credential=KEY/DATE/REGION/SERVICE/aws4_request
@@ -218,6 +250,7 @@ async fn handle(State(aws): State<Arc<Aws>>, uri: Uri, headers: HeaderMap, body:
         (_, "arc-zonal-shift", _) => Ok(aws.account.read(signals::managed_resources)),
         (_, "monitoring", _) => Ok(aws.account.read(|state| signals::alarms(state, &json()))),
         (_, "lambda", _) => lambda::answer(&functions, &path, &json()).await,
+        (_, "sqs", _) if action == "ReceiveMessage" => aws.receive_message(&json()).await,
         (_, _, Protocol::Json) => aws.answer_json(service, action, &json()),
         _ => aws.answer_form(by, service, action, &form),
     };

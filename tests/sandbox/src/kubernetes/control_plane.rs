@@ -23,7 +23,8 @@ use crate::{
 const API_SERVER: &str = "kube-apiserver";
 
 /// What `reset` empties, owners first.
-const COLLECTIONS: [&str; 17] = [
+const COLLECTIONS: [&str; 18] = [
+    "/apis/offramp.internal/v1/pastretirements",
     "/apis/offramp.internal/v1/retirementpolicies",
     "/apis/offramp.internal/v1/rolls",
     "/apis/offramp.internal/v1/pauses",

@@ -61,7 +61,7 @@ async fn deliver(queue: Arc<Queue>, function: Arc<Function>, batch: Vec<Message>
     let ids: Vec<_> = batch.iter().map(|message| message.id).collect();
     let failed = answer.ok().and_then(|answer| failures(&answer, &ids)).unwrap_or(ids);
     for message in &batch {
-        if failed.contains(&message.id) { queue.fail(message) } else { queue.delete(message) }
+        if failed.contains(&message.id) { queue.fail(message) } else { queue.delete(message.id) }
     }
 }
 

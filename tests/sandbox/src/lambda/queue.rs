@@ -39,7 +39,7 @@ impl Queue {
     }
 
     /// Waits for at least one message.
-    pub(super) async fn receive(&self, most: usize) -> Vec<Message> {
+    pub(crate) async fn receive(&self, most: usize) -> Vec<Message> {
         loop {
             let changed = self.changed.notified();
             let batch = lock(&self.state).receive(most, Timestamp::now());
@@ -52,8 +52,8 @@ impl Queue {
         }
     }
 
-    pub(super) fn delete(&self, message: &Message) {
-        lock(&self.state).delete(message.id);
+    pub(crate) fn delete(&self, id: u64) {
+        lock(&self.state).delete(id);
     }
 
     /// Its invocation is over, so what is left of its visibility timeout is only a wait.

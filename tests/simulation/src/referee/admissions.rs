@@ -165,6 +165,13 @@ impl Referee {
             counts.push(("its group's", out, rules.budget.of(members.len())));
         }
         let pool = truth.account.machines.get(id).and_then(|machine| machine.instance.karpenter_pool());
+        // As in Karpenter, its budgets hold neither a request nor maintenance that is under an hour away.
+        let is_near = |event: &offramp_core::account::ScheduledEvent| {
+            event.not_before.is_some_and(|at| at < now + offramp_core::minutes(61))
+        };
+        let is_urgent = kind == CauseKind::Health
+            && truth.account.machines.get(id).is_some_and(|it| it.scheduled.iter().any(is_near));
+        let pool = pool.filter(|_| kind != CauseKind::Manual && !is_urgent);
         for pool in truth.cluster.node_pools.iter().filter(|it| Some(it.name.as_str()) == pool) {
             let out = out.iter().filter(|other| other.karpenter_pool() == Some(&pool.name)).count() + 1;
             let standing = pool.budgets.iter().filter(|it| it.schedule.is_none() && it.reasons.is_empty());

@@ -235,7 +235,9 @@ impl Referee {
             Write::CreateRoll(spec) => self.check_new_roll(spec, truth),
             Write::StoreRoll(roll) => self.check_roll(roll, truth),
             Write::StoreLease(lease)
-                if lease.name == FLEET_LEASE && lease.holder.is_none() && process.starts_with("sweeper") =>
+                if lease.name == FLEET_LEASE
+                    && lease.holder.is_none()
+                    && truth.cluster.lease(FLEET_LEASE).is_some_and(|was| was.note != lease.note) =>
             {
                 self.containment.swept_at = Some(self.now);
             }

@@ -164,6 +164,15 @@ impl Wire {
             .with_truth(|referee, truth| referee.saw_list(process, node, &pods.items, is_consistent, truth));
     }
 
+    /// The write is about to take effect.
+    fn show(&self, write: Write<'_>) {
+        self.exchange.state().digest.add(write);
+        self.exchange.with_truth(|referee, truth| referee.judge(write, &self.process.name, truth));
+        if !matches!(write, Write::StoreLease(_) | Write::RecordEvent(_)) {
+            self.note(format_args!("{write}"));
+        }
+    }
+
     async fn die_if(&self, dies: bool) {
         if dies || self.dead.load(Ordering::Relaxed) {
             self.dead.store(true, Ordering::Relaxed);
@@ -256,11 +265,7 @@ impl Wire {
                 return call(false).await;
             }
             let call = || call(true);
-            self.exchange.state().digest.add(write);
-            self.exchange.with_truth(|referee, truth| referee.judge(write, &self.process.name, truth));
-            if !matches!(write, Write::StoreLease(_) | Write::RecordEvent(_)) {
-                self.note(format_args!("{write}"));
-            }
+            self.show(write);
             if fault == Some(InjectedFault::Duplicate) {
                 call().await?;
             }

@@ -196,6 +196,21 @@ impl Cluster for Wire {
         self.write(Write::DeleteRetirement(record), || self.exchange.cluster.delete_retirement(record)).await
     }
 
+    async fn archive_retirement(&self, record: &Retirement) -> Result<()> {
+        let request = Request {
+            api: Api::Cluster,
+            name: "archive_retirement",
+            subject: record.instance.as_str(),
+            is_write: true,
+        };
+        self.pass(request, |_| self.exchange.cluster.archive_retirement(record)).await
+    }
+
+    async fn trim_archive(&self, before: offramp_core::Timestamp) -> Result<()> {
+        let request = Request { api: Api::Cluster, name: "trim_archive", subject: "", is_write: true };
+        self.pass(request, |_| self.exchange.cluster.trim_archive(before)).await
+    }
+
     async fn create_roll(&self, spec: &RollSpec) -> Result<Roll> {
         self.write(Write::CreateRoll(spec), || self.exchange.cluster.create_roll(spec)).await
     }
@@ -330,6 +345,23 @@ impl Cloud for Wire {
             self.exchange.account.terminate_member(instance, decrement)
         })
         .await
+    }
+
+    /// It meets the faults of a single termination, and the referee judges each instance as it goes.
+    async fn terminate_members(&self, group: &str, instances: &[InstanceId]) -> Result<()> {
+        let request =
+            Request { api: Api::Cloud, name: "terminate_member", subject: first(instances), is_write: true };
+        let exchange = &self.exchange;
+        let call = |_| async move {
+            exchange.account.read(|account| account.validate_terminations(group, instances))?;
+            for instance in instances {
+                self.show(Write::TerminateMember(instance, true));
+                exchange.account.terminate_member(instance, true).await?;
+            }
+            exchange.remember();
+            Ok(())
+        };
+        self.pass(request, call).await
     }
 
     async fn terminate_instance(&self, instance: &InstanceId) -> Result<()> {

@@ -236,7 +236,8 @@ async fn a_node_or_pod_with_absurd_dates_holds_up_nothing_else() {
     let mut scene = Scene::running(web(1));
     scene.edit_node(&scene.ids[1], |node| node.created_at = latest);
     scene.edit_node(&scene.ids[2], |node| {
-        node.conditions.push(NodeCondition { reason: None,
+        node.conditions.push(NodeCondition {
+            reason: None,
             kind: "KernelDeadlock".into(),
             status: "True".into(),
             since: Some(latest),

@@ -150,7 +150,9 @@ async fn a_managed_node_group_keeps_its_maximum_and_nothing_is_replaced_twice() 
 async fn a_karpenter_node_is_deleted_within_its_pools_budget() {
     let mut scene = Scene::of(workers(1));
     let budget = |nodes: &str| vec![PoolBudget { nodes: nodes.into(), ..PoolBudget::default() }];
-    scene.first = scene.add_node_pool(NodePool { replicas: None, name: "pool".into(), budgets: budget("0") }, 2).remove(0);
+    scene.first = scene
+        .add_node_pool(NodePool { replicas: None, name: "pool".into(), budgets: budget("0") }, 2)
+        .remove(0);
     scene.put(web(1));
     scene.request(&scene.first);
     scene.run_for(minutes(10)).await;

@@ -125,6 +125,10 @@ impl WirePool {
             }
         };
         let budgets = self.spec.disruption.budgets.unwrap_or_else(|| vec![WireBudget::default()]);
-        Ok(NodePool { name: self.metadata.name, budgets: budgets.into_iter().map(budget).collect(), replicas: self.spec.replicas })
+        Ok(NodePool {
+            name: self.metadata.name,
+            budgets: budgets.into_iter().map(budget).collect(),
+            replicas: self.spec.replicas,
+        })
     }
 }

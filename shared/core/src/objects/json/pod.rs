@@ -107,7 +107,10 @@ impl WirePod {
             do_not_disrupt,
             protected_until,
             claims: spec.volumes.iter().filter_map(claim).collect(),
-            local_data: spec.volumes.iter().any(|volume| volume.is_empty_dir_on_disk() && !is_disposable(volume)),
+            local_data: spec
+                .volumes
+                .iter()
+                .any(|volume| volume.is_empty_dir_on_disk() && !is_disposable(volume)),
             placement: spec.placement(&metadata.labels),
             uid: metadata.uid,
             labels: metadata.labels,

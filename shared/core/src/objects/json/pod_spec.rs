@@ -77,7 +77,11 @@ struct Affinity {
 #[derive(Default, Deserialize)]
 #[serde(bound = "T: Deserialize<'de> + Default")]
 struct Required<T> {
-    #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution", default, deserialize_with = "nullable")]
+    #[serde(
+        rename = "requiredDuringSchedulingIgnoredDuringExecution",
+        default,
+        deserialize_with = "nullable"
+    )]
     required: T,
 }
 
@@ -149,8 +153,10 @@ impl Spec {
     pub fn pre_stop_sleep(&self) -> Option<SignedDuration> {
         let sleep = |container: &Container| {
             let hook = &container.lifecycle.pre_stop;
-            let command = hook["exec"]["command"].as_array().into_iter().flatten().filter_map(|word| word.as_str());
-            let mut words = command.flat_map(|word| word.split([' ', ';', '/'])).skip_while(|word| *word != "sleep");
+            let command =
+                hook["exec"]["command"].as_array().into_iter().flatten().filter_map(|word| word.as_str());
+            let mut words =
+                command.flat_map(|word| word.split([' ', ';', '/'])).skip_while(|word| *word != "sleep");
             let in_command = words.nth(1).and_then(|length| length.trim_end_matches('s').parse().ok());
             hook["sleep"]["seconds"].as_i64().or(in_command)
         };
@@ -188,7 +194,8 @@ impl Spec {
         .into_iter()
         .find_map(|(applies, field)| applies.then_some(field));
         let mut read = |terms: &mut Vec<Term>| -> Vec<(PodsInDomain, u32)> {
-            let required = terms.drain(..).filter(|it| it.when_unsatisfiable.as_deref() != Some("ScheduleAnyway"));
+            let required =
+                terms.drain(..).filter(|it| it.when_unsatisfiable.as_deref() != Some("ScheduleAnyway"));
             let modelled = required.filter(|term| {
                 let field = term.unmodelled();
                 unmodelled = unmodelled.or(field);
@@ -196,7 +203,8 @@ impl Spec {
             });
             modelled.filter_map(|term| term.read(labels)).collect()
         };
-        let without_skew = |terms: Vec<(PodsInDomain, u32)>| terms.into_iter().map(|(term, _)| term).collect();
+        let without_skew =
+            |terms: Vec<(PodsInDomain, u32)>| terms.into_iter().map(|(term, _)| term).collect();
         Neighbours {
             apart_from: without_skew(read(&mut self.affinity.pod_anti_affinity.required)),
             beside: without_skew(read(&mut self.affinity.pod_affinity.required)),

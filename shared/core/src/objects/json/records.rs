@@ -9,7 +9,7 @@ use crate::{
     objects::Lease,
     pause::Pause,
     policy::Policy,
-    record::{Entry, Retirement, RetirementSpec},
+    record::{Entry, PastRetirement, PodEntry, Retirement, RetirementSpec},
     roll::Roll,
     seconds,
 };
@@ -41,6 +41,7 @@ impl WireRetirement {
         let Ok(instance) = metadata.name.parse() else { return Ok(None) };
         keep_readable::<Blocker>(&mut status, "blockers");
         keep_readable::<Entry>(&mut status, "timeline");
+        keep_readable::<PodEntry>(&mut status, "pods");
         let status = part(status, "Retirement", &metadata, "status");
         Ok(Some(Retirement {
             instance,
@@ -54,6 +55,31 @@ impl WireRetirement {
             unreadable: status.as_ref().err().cloned(),
             status: status.unwrap_or_default(),
         }))
+    }
+}
+
+#[derive(Deserialize)]
+struct WirePastRetirement {
+    spec: ArchivedRetirement,
+}
+
+#[derive(Deserialize)]
+struct ArchivedRetirement {
+    instance: String,
+    #[serde(default)]
+    status: Value,
+}
+
+read_through!(WirePastRetirement => PastRetirement);
+
+impl WirePastRetirement {
+    fn read(self) -> Result<PastRetirement, String> {
+        let ArchivedRetirement { instance, status } = self.spec;
+        let metadata = Metadata { name: instance, ..Metadata::default() };
+        let retirement = WireRetirement { metadata, spec: Request::default(), status }.read()?;
+        retirement
+            .map(PastRetirement)
+            .ok_or_else(|| "a PastRetirement's spec.instance is no instance id".into())
     }
 }
 

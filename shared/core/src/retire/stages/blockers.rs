@@ -56,8 +56,8 @@ impl<'a> Planner<'a> {
                 && self.may_await_operator()
                 && pods.iter().any(has_role)
             {
-                (blocker.reason, blocker.detail) =
-                    before.map_or((Reason::PdbProgressing, None), |before| (before.reason, before.detail.clone()));
+                (blocker.reason, blocker.detail) = before
+                    .map_or((Reason::PdbProgressing, None), |before| (before.reason, before.detail.clone()));
             }
             if before.is_none_or(|before| before.reason != blocker.reason)
                 && self.extra_replica_is_untried(blocker)
@@ -83,6 +83,7 @@ impl<'a> Planner<'a> {
         if self.seen.is_torn_down() {
             self.count_other_nodes_progress(&blockers);
         }
+        self.record.status.note_held_pods(&blockers);
         self.record.status.set_blockers(blockers, now);
         Ok(())
     }

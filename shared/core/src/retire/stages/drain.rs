@@ -114,6 +114,10 @@ impl<'a> Planner<'a> {
         } else {
             self.seen.pods.iter().filter(|pod| self.must_move(pod)).collect()
         };
+        let on_node: Vec<_> = self.seen.pods.iter().filter(|pod| pod.must_leave()).collect();
+        if self.status().drain.is_some() && purpose != Purpose::VerifyEmpty {
+            self.record.status.note_pods(if purpose == Purpose::Assist { &pods } else { &on_node }, self.now);
+        }
         let Some(drain) = &mut self.record.status.drain else { return };
         drain.count(&pods, self.now);
         if machine_is_going || kubelet_is_dead {

@@ -74,7 +74,6 @@ impl Planner<'_> {
         // Made under the Lease, this costly list is made once for each node, and for few at a time.
         self.back_out_if_occupied()?;
         match self.read(Need::Room(group.to_owned()))? {
-            Room::UnknownWrite => self.wait_for_others_write(),
             Room::Stale => Wait::Again.end(),
             Room::AboveMinimum(0) => {
                 self.withdraw(CauseKind::Empty, Outcome::Cancelled, "the group is at its minimum size")

@@ -10,7 +10,7 @@ use crate::{
     drain::{Bypass, Deletion, EvictionPlanner, FailedEviction, Removal, Round, Terms},
     events, minutes,
     objects::{Detached, Eviction, Node, Pod, Refusal},
-    record::{CauseKind, Drain, EntryKind},
+    record::{CauseKind, Drain, EntryKind, PodEnd},
     retire::{Action, Cache, Flow, Need, Planner, REQUEUE_AFTER, RESERVE, Store, Wait},
     seconds,
     text::{count, some_of},
@@ -253,6 +253,11 @@ impl Planner<'_> {
 
     pub(in crate::retire) fn record_removal(&mut self, removal: &Removal, answer: &Eviction) {
         let (seen, now) = (self.seen, self.now);
+        if *answer == Eviction::Accepted {
+            let how =
+                if matches!(removal, Removal::Evict(_)) { PodEnd::Evicted } else { PodEnd::DeletedPastPdb };
+            self.record.status.note_pod_end(removal.pod(), how, now);
+        }
         let Some(drain) = &mut self.record.status.drain else { return };
         match (removal, answer) {
             (_, Eviction::Gone | Eviction::Refused(Refusal::Failed(_) | Refusal::Unanswered))

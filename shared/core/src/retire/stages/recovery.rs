@@ -8,7 +8,6 @@ use crate::{
     record::{EntryKind, EvictedWorkload, Outcome, Recovery},
     replicas::{Evictions, Replicas},
     retire::{Flow, Need, Planner, REQUEUE_AFTER, Wait, caught},
-    seconds,
 };
 
 /// A workload that is not back, and why.
@@ -30,7 +29,7 @@ impl Planner<'_> {
         all: &[Pod],
         node: &Node,
     ) -> Flow {
-        let Some(drain) = self.status().drain.as_ref().filter(|_| !self.recovery_timeout().is_zero()) else {
+        let Some(drain) = self.status().drain.clone().filter(|_| !self.recovery_timeout().is_zero()) else {
             return Ok(());
         };
         let is_here = |pod: &&Pod| !drain.is_latecomer(pod) && leaving.iter().any(|it| it.uid == pod.uid);
@@ -60,6 +59,7 @@ impl Planner<'_> {
             noted.ready = noted.ready.max(ready);
             match self.shortfall(&noted, &replicas, noted.on_node - on_node, drain.progress_at)? {
                 None if on_node == 0 && !replicas.iter().any(|pod| pod.node.as_ref() == Some(&node.name)) => {
+                    self.note_ready_again(&noted, &replicas);
                     continue;
                 }
                 shortfall => short.extend(shortfall),
@@ -88,21 +88,29 @@ impl Planner<'_> {
         Ok(Some(Shortfall { noted: noted.clone(), state }))
     }
 
+    fn note_ready_again(&mut self, noted: &EvictedWorkload, replicas: &Replicas<'_>) {
+        let mut ready_at: Vec<_> =
+            replicas.ready().map(|pod| pod.ready_changed_at.unwrap_or(self.now)).collect();
+        ready_at.sort();
+        if let Some(at) = (noted.ready as usize).checked_sub(1).and_then(|last| ready_at.get(last)) {
+            self.record.status.note_ready_again(&noted.workload, self.now.min(*at));
+        }
+    }
+
     /// After the drain. Pods on `drained` are about to go, and do not count.
     fn shortfalls(&mut self, drained: Option<&Node>, since: Timestamp) -> Flow<Vec<Shortfall>> {
-        let noted = &self.status().recovery.workloads;
+        let noted = &self.status().recovery.workloads.clone();
         let workloads = noted.iter().map(|noted| noted.workload.clone()).collect();
         let all = self.read::<Vec<Pod>>(Need::PodsOf { workloads, in_a_hurry: false })?;
         let mut short = Vec::new();
         for noted in noted {
             let lasting =
                 all.iter().filter(|pod| drained.is_none_or(|node| pod.node.as_ref() != Some(&node.name)));
-            short.extend(self.shortfall(
-                noted,
-                &Replicas::of(&noted.workload, lasting),
-                noted.on_node,
-                since,
-            )?);
+            let replicas = Replicas::of(&noted.workload, lasting);
+            match self.shortfall(noted, &replicas, noted.on_node, since)? {
+                Some(shortfall) => short.push(shortfall),
+                None => self.note_ready_again(noted, &replicas),
+            }
         }
         self.record.status.recovery.workloads = short.iter().map(|it| it.noted.clone()).collect();
         if short.is_empty() {
@@ -134,7 +142,10 @@ impl Planner<'_> {
                 .then(step, limit)
         };
         self.record.status.set_blockers(short.iter().map(blocker).collect(), now);
-        Wait::Until(limit.min(now + (now.duration_since(since) / 4).clamp(seconds(2), REQUEUE_AFTER))).end()
+        Wait::Until(limit.min(
+            now + (now.duration_since(since) / 4).clamp(SignedDuration::from_millis(500), REQUEUE_AFTER),
+        ))
+        .end()
     }
 
     fn awaits_recovery(&self) -> bool {

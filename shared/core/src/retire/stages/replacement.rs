@@ -77,7 +77,7 @@ impl<'a> Planner<'a> {
             None => "an instance has launched, but is no Ready, schedulable node".to_owned(),
         };
         if now < limit {
-            let requeue_after = (now.duration_since(surge.changed_at) / 4).clamp(seconds(5), seconds(15));
+            let requeue_after = (now.duration_since(surge.changed_at) / 10).clamp(seconds(1), seconds(15));
             return self
                 .block(
                     Blocker::new(Reason::ReplacementJoining).about(state).then(Step::GiveUp, limit),

@@ -45,8 +45,13 @@ impl Planner<'_> {
                     "the group no longer has an instance to spare",
                 );
             }
-            Some(CauseKind::Repair) if self.status().drain.is_none() && seen.known_node().is_some_and(marks::vetoes_repair) => {
-                return self.conclude(Outcome::Cancelled, &format!("the node is annotated {}", marks::DO_NOT_REPAIR));
+            Some(CauseKind::Repair)
+                if self.status().drain.is_none() && seen.known_node().is_some_and(marks::vetoes_repair) =>
+            {
+                return self.conclude(
+                    Outcome::Cancelled,
+                    &format!("the node is annotated {}", marks::DO_NOT_REPAIR),
+                );
             }
             Some(CauseKind::OtherDrain) => self.record.status.phase = Phase::Assisting,
             _ => {}
@@ -87,7 +92,10 @@ impl Planner<'_> {
             self.check_zones(node, &pods)?;
             self.check_load_balancers()?;
             if self.seen.owner().node_pool().is_some() && !pods.is_empty() {
-                self.note(EntryKind::Waiting, "the node is drained first, as Karpenter launches only for pods that are pending");
+                self.note(
+                    EntryKind::Waiting,
+                    "the node is drained first, as Karpenter launches only for pods that are pending",
+                );
             }
         }
         self.back_out_for_local_volumes()

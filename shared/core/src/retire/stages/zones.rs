@@ -61,7 +61,9 @@ impl<'a> Planner<'a> {
     pub(super) fn check_zones(&mut self, node: &Node, pods: &[&Pod]) -> Flow {
         if let Some(name) = self.seen.owner().node_pool() {
             let is_static = |pool: &NodePool| pool.name == name && pool.replicas.is_some();
-            if pods.iter().all(|pod| pod.claims.is_empty()) || !self.read::<Vec<NodePool>>(Need::NodePools)?.iter().any(is_static) {
+            if pods.iter().all(|pod| pod.claims.is_empty())
+                || !self.read::<Vec<NodePool>>(Need::NodePools)?.iter().any(is_static)
+            {
                 return Ok(());
             }
         }

@@ -101,7 +101,8 @@ impl Scene {
                 private_dns_name: None,
                 tags,
                 image: None,
-                operated_by_aws: false, tags_in_metadata: false,
+                operated_by_aws: false,
+                tags_in_metadata: false,
             },
             group: Some(Group {
                 name: "workers".into(),

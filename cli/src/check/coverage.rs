@@ -1,0 +1,61 @@
+//! Which PDBs cover which pods, worked out once, since a namespace may hold tens of thousands.
+
+use std::collections::HashMap;
+
+use offramp_core::objects::{ObjectName, Pdb, Pod, PodIndex};
+
+pub struct Coverage<'a> {
+    /// Each with the pods that can explain why it is closed.
+    pdbs: Vec<(Pdb, Vec<Pod>)>,
+    by_pod: HashMap<&'a ObjectName, Vec<usize>>,
+}
+
+impl<'a> Coverage<'a> {
+    pub fn of(pods: &'a [Pod], index: &PodIndex<'a>, pdbs: &[Pdb]) -> Self {
+        let mut by_owner = HashMap::<_, Vec<&Pod>>::new();
+        let owner_of = |pod: &'a Pod| pod.owner.as_ref().map(|it| (&pod.name.namespace, &it.kind, &it.name));
+        for pod in pods.iter().filter(|pod| pod.deployment().is_none()) {
+            by_owner.entry(owner_of(pod)).or_default().push(pod);
+        }
+        let mut coverage = Self { pdbs: Vec::new(), by_pod: HashMap::new() };
+        for (number, pdb) in pdbs.iter().enumerate() {
+            let covered = index.covered_by(pdb);
+            covered.iter().for_each(|pod| coverage.by_pod.entry(&pod.name).or_default().push(number));
+            let pdb = with_status(pdb, &covered);
+            let peers = match covered.iter().find(|pod| pod.is_serving() && pdb.pins_a_role(pod)) {
+                Some(pinned) => by_owner.get(&owner_of(pinned)).cloned().unwrap_or_default(),
+                None => covered.into_iter().filter(|pod| !pod.is_serving()).collect(),
+            };
+            coverage.pdbs.push((pdb, peers.into_iter().cloned().collect()));
+        }
+        coverage
+    }
+
+    pub fn pdbs_of(&self, pod: &Pod) -> impl Iterator<Item = &Pdb> {
+        self.by_pod.get(&pod.name).into_iter().flatten().map(|number| &self.pdbs[*number].0)
+    }
+
+    pub fn peers_of(&self, pod: &Pod) -> &[Pod] {
+        self.by_pod
+            .get(&pod.name)
+            .and_then(|numbers| numbers.first())
+            .map_or(&[], |first| &self.pdbs[*first].1)
+    }
+}
+
+/// A PDB that its controller has not counted yet is counted here, so that it cannot pass unseen.
+fn with_status(pdb: &Pdb, covered: &[&Pod]) -> Pdb {
+    if pdb.observed || pdb.sync_failure.is_some() {
+        return Pdb { observed: true, ..pdb.clone() };
+    }
+    let live = || covered.iter().filter(|pod| !pod.is_finished() && !pod.is_terminating());
+    let (expected, healthy) = (live().count(), live().filter(|pod| pod.ready).count());
+    let desired = match (pdb.min_available, pdb.max_unavailable) {
+        (Some(least), _) => least.rounded_up(expected),
+        (None, Some(most)) => expected.saturating_sub(most.rounded_up(expected)),
+        (None, None) => 0,
+    };
+    let [expected, healthy, desired_healthy] = [expected, healthy, desired].map(|count| count as u32);
+    let allowed = healthy.saturating_sub(desired_healthy);
+    Pdb { observed: true, expected, healthy, desired_healthy, allowed, ..pdb.clone() }
+}

@@ -1,0 +1,88 @@
+//! `offramp exporter`: Prometheus metrics. It keeps nothing, so a restart changes no value.
+
+mod metrics;
+
+use std::{net::SocketAddr, sync::Arc};
+
+use anyhow::{Context, Result};
+use axum::{
+    Router,
+    extract::State,
+    http::{StatusCode, header::CONTENT_TYPE},
+    response::{IntoResponse, Response},
+    routing::get,
+};
+use metrics::Reading;
+use offramp_core::Timestamp;
+use offramp_engine::Cluster;
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+    sync::Mutex,
+};
+
+use crate::{
+    connection::{Connection, Session, sweeps::last_sweep},
+    exit::{Exit, Problem},
+    terminal::Terminal,
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "Needs only the role offramp-viewer. In a pod it uses its service account.")]
+pub struct Args {
+    /// Where to serve /metrics, such as :9090 for every interface
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9090", value_parser = address)]
+    listen: SocketAddr,
+
+    #[command(flatten)]
+    connection: Connection,
+}
+
+fn address(text: &str) -> Result<SocketAddr, &'static str> {
+    let whole = match text.rsplit_once(':') {
+        Some(("", port)) => format!("0.0.0.0:{port}"),
+        Some(("localhost", port)) => format!("127.0.0.1:{port}"),
+        _ => text.to_owned(),
+    };
+    whole.parse().map_err(|_| "write it like 127.0.0.1:9090 or :9090")
+}
+
+pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
+    let session = args.connection.open().await?;
+    let listener = TcpListener::bind(args.listen).await.map_err(|error| {
+        Problem::failure(
+            format!("cannot listen on {}: {error}", args.listen),
+            "choose another address with --listen",
+        )
+    })?;
+    terminal.note(terminal.notes().text(format!("Serving http://{}/metrics", listener.local_addr()?)));
+    let routes = Router::new().route("/metrics", get(scrape)).route("/healthz", get(|| async { "ok\n" }));
+    // As a container's first process, it would otherwise ignore the signal.
+    let mut stop = signal(SignalKind::terminate())?;
+    axum::serve(listener, routes.with_state(Arc::new(Mutex::new(session))))
+        .with_graceful_shutdown(async move { _ = stop.recv().await })
+        .await
+        .context("cannot serve")?;
+    Ok(Exit::Fine)
+}
+
+/// One at a time, so that scrapes cannot pile up on the API server. A failed read fails the scrape, since zeros
+/// would look like health.
+async fn scrape(State(session): State<Arc<Mutex<Session>>>) -> Response {
+    let text = async { anyhow::Ok(read(&*session.lock().await).await?.encode()?) };
+    match text.await {
+        Ok(text) => ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response(),
+        Err(error) => {
+            (StatusCode::SERVICE_UNAVAILABLE, format!("cannot read the cluster: {error:#}\n")).into_response()
+        }
+    }
+}
+
+async fn read(session: &Session) -> offramp_engine::Result<Reading> {
+    let cluster = &session.cluster;
+    // The totals come before the records, which add whatever is newer.
+    let fleet = last_sweep(session).await?;
+    let (records, rolls, pauses, policy) =
+        futures::try_join!(cluster.retirements(), cluster.rolls(), cluster.pauses(), cluster.policy())?;
+    Ok(Reading { fleet, records, rolls, pauses, policy, now: Timestamp::now() })
+}

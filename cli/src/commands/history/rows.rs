@@ -1,0 +1,230 @@
+//! The attempts and the pods in the records, as far as a filter selects them.
+
+use std::{cmp::Reverse, collections::BTreeSet};
+
+use offramp_core::{
+    InstanceId, SignedDuration, Timestamp,
+    blocker::Reason,
+    minutes,
+    objects::{ObjectName, Owner, Pod},
+    record::{CauseKind, EntryKind, Outcome, PodEnd, PodEntry, Retirement},
+    seconds,
+};
+use serde::Serialize;
+
+use super::summary::Summary;
+
+/// A pod that was made later than this after another's end is not taken for its successor.
+const SUCCEEDS_WITHIN: SignedDuration = minutes(10);
+
+#[derive(Debug, Clone, Default)]
+pub struct Filter {
+    pub pod: Option<ObjectName>,
+    pub workload: Option<ObjectName>,
+    pub node: Option<String>,
+    pub group: Option<String>,
+    pub since: Timestamp,
+    pub until: Timestamp,
+}
+
+/// Both lists have the latest first.
+#[derive(Debug, Serialize)]
+pub struct History {
+    pub since: Timestamp,
+    pub until: Timestamp,
+    pub retirements: Vec<RetirementRow>,
+    pub pods: Vec<PodRow>,
+    pub summary: Summary,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RetirementRow {
+    pub instance: InstanceId,
+    pub node: Option<String>,
+    pub group: Option<String>,
+    pub cause: Option<CauseKind>,
+    pub started_at: Timestamp,
+    /// Both are absent while it is under way.
+    pub finished_at: Option<Timestamp>,
+    pub outcome: Option<Outcome>,
+    pub message: String,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PodRow {
+    pub pod: ObjectName,
+    pub workload: Option<Owner>,
+    pub instance: InstanceId,
+    pub node: Option<String>,
+    pub group: Option<String>,
+    pub cause: Option<CauseKind>,
+    /// The cause in words, with its detail.
+    pub why: String,
+    /// Both are absent while it is still on the node.
+    pub how: Option<PodEnd>,
+    pub at: Option<Timestamp>,
+    pub held_by: Option<Reason>,
+    pub held_seconds: i64,
+    /// From its end until its workload had as many Ready pods as before.
+    pub recovery_seconds: Option<i64>,
+    /// That comes from the pods that run now, and not from the record.
+    pub recovery_is_estimated: bool,
+    /// That of the attempt.
+    pub outcome: Option<Outcome>,
+}
+
+impl Filter {
+    fn selects(&self, record: &Retirement) -> bool {
+        let is_node =
+            |name: &String| record.status.node.as_ref() == Some(name) || record.instance.as_str() == name;
+        self.node.as_ref().is_none_or(is_node)
+            && self.group.as_ref().is_none_or(|it| record.status.group.as_ref() == Some(it))
+    }
+
+    fn selects_pod(&self, entry: &PodEntry) -> bool {
+        let is_owner = |name: &ObjectName| {
+            entry.pod.namespace == name.namespace
+                && entry.owner.as_ref().is_some_and(|owner| owner.name == name.name)
+        };
+        self.pod.as_ref().is_none_or(|pod| *pod == entry.pod)
+            && self.workload.as_ref().is_none_or(is_owner)
+            && self.overlaps(entry.seen_at, entry.ended_at)
+    }
+
+    fn overlaps(&self, from: Timestamp, to: Option<Timestamp>) -> bool {
+        from <= self.until && to.is_none_or(|to| to >= self.since)
+    }
+}
+
+impl History {
+    pub fn of(records: &[Retirement], filter: &Filter, now: Timestamp) -> Self {
+        let (mut retirements, mut pods, mut seen) = (Vec::new(), Vec::new(), BTreeSet::new());
+        for record in records
+            .iter()
+            .filter(|it| filter.selects(it) && seen.insert((&it.instance, it.status.finished_at)))
+        {
+            let entries: Vec<_> =
+                record.status.pods.iter().filter(|entry| filter.selects_pod(entry)).collect();
+            let mut attempts = attempts_in(record);
+            pods.extend(entries.iter().map(|entry| pod_row(record, entry, &attempts, now)));
+            let names_pods = filter.pod.is_some() || filter.workload.is_some();
+            attempts.retain(|it| {
+                filter.overlaps(it.started_at, it.finished_at)
+                    && (!names_pods || entries.iter().any(|entry| it.saw(entry)))
+            });
+            retirements.extend(attempts);
+        }
+        retirements.sort_by_key(|row| Reverse(row.started_at));
+        pods.sort_by(|a, b| (b.at.unwrap_or(now), &a.pod).cmp(&(a.at.unwrap_or(now), &b.pod)));
+        Self {
+            since: filter.since,
+            until: filter.until,
+            summary: Summary::of(&retirements, &pods),
+            retirements,
+            pods,
+        }
+    }
+
+    /// An involuntary retirement does not wait to see its workloads recover, but their present pods may show it.
+    pub fn add_recovery_from(&mut self, live: &[Pod]) {
+        let mut successors: Vec<_> =
+            live.iter().filter(|pod| pod.is_serving() && pod.owner.is_some()).collect();
+        successors.sort_by_key(|pod| pod.created_at);
+        for row in self
+            .pods
+            .iter_mut()
+            .rev()
+            .filter(|row| row.recovery_seconds.is_none() && row.how != Some(PodEnd::Stayed))
+        {
+            let Some(ended_at) = row.at else { continue };
+            let is_soon =
+                |at: Timestamp| (seconds(-2)..=SUCCEEDS_WITHIN).contains(&at.duration_since(ended_at));
+            let took_over = |pod: &&Pod| {
+                pod.name.namespace == row.pod.namespace
+                    && pod.owner == row.workload
+                    && is_soon(pod.created_at)
+            };
+            let ready_at = successors
+                .iter()
+                .position(took_over)
+                .and_then(|index| successors.remove(index).ready_changed_at);
+            row.recovery_seconds =
+                ready_at.filter(|at| is_soon(*at)).map(|at| at.duration_since(ended_at).as_secs().max(0));
+            row.recovery_is_estimated = row.recovery_seconds.is_some();
+        }
+    }
+}
+
+impl RetirementRow {
+    fn saw(&self, entry: &PodEntry) -> bool {
+        entry.seen_at.as_second() >= self.started_at.as_second()
+            && self.finished_at.is_none_or(|at| entry.seen_at <= at)
+    }
+}
+
+/// Those that started work, which a launch hook that passed did not.
+fn attempts_in(Retirement { instance, status, .. }: &Retirement) -> Vec<RetirementRow> {
+    let earlier = status
+        .earlier_episodes
+        .iter()
+        .map(|it| (it.started_at, it.finished_at, it.outcome, it.admitted_for, ""));
+    let present =
+        (status.started_at, status.finished_at, status.outcome, status.cause, status.message.as_str());
+    let row = |(started_at, finished_at, outcome, cause, message): (
+        Option<_>,
+        Option<Timestamp>,
+        Option<Outcome>,
+        _,
+        &str,
+    )| {
+        let ending = status
+            .timeline
+            .iter()
+            .find(|entry| entry.kind == EntryKind::Finished && Some(entry.at) == finished_at);
+        let message = ending.and_then(|entry| Some(entry.message.split_once(": ")?.1)).unwrap_or(message);
+        Some(RetirementRow {
+            instance: instance.clone(),
+            node: status.node.clone(),
+            group: status.group.clone(),
+            cause: ending.and_then(|entry| entry.cause).or(cause),
+            started_at: started_at.filter(|_| outcome != Some(Outcome::Joined))?,
+            finished_at,
+            outcome: outcome.filter(|_| finished_at.is_some()),
+            message: message.to_owned(),
+        })
+    };
+    earlier.chain([present]).filter_map(row).collect()
+}
+
+fn pod_row(record: &Retirement, entry: &PodEntry, attempts: &[RetirementRow], now: Timestamp) -> PodRow {
+    let status = &record.status;
+    let added = status.timeline.iter().rev().find(|it| {
+        it.kind == EntryKind::CauseAdded
+            && it.cause == entry.cause
+            && entry.ended_at.is_none_or(|at| it.at.as_second() <= at.as_second())
+    });
+    let cause = entry.cause.map_or_else(|| "an unknown cause".to_owned(), |cause| cause.to_string());
+    PodRow {
+        pod: entry.pod.clone(),
+        workload: entry.owner.clone(),
+        instance: record.instance.clone(),
+        node: status.node.clone(),
+        group: status.group.clone(),
+        cause: entry.cause,
+        why: added.map_or(cause, |it| it.message.clone()),
+        how: entry.how,
+        at: entry.ended_at,
+        held_by: entry.held_by,
+        held_seconds: entry
+            .held_by
+            .map_or(0, |_| entry.ended_at.unwrap_or(now).duration_since(entry.seen_at).as_secs().max(0)),
+        recovery_seconds: entry
+            .ready_again_at
+            .zip(entry.ended_at)
+            .map(|(ready, ended)| ready.duration_since(ended).as_secs()),
+        recovery_is_estimated: false,
+        outcome: attempts.iter().rfind(|it| it.saw(entry)).and_then(|it| it.outcome),
+    }
+}

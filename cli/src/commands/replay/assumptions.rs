@@ -1,0 +1,39 @@
+//! What a rehearsal on a snapshot cannot know.
+
+use std::collections::BTreeSet;
+
+use offramp_core::{
+    Period, SignedDuration,
+    objects::{Node, Pod},
+    seconds,
+    text::some_of,
+};
+
+use crate::{check::unmodelled_constraints, input::snapshot::Snapshot};
+
+/// Nobody has chosen Kubernetes' default, so it says nothing of the pod.
+const USUAL_GRACE: SignedDuration = seconds(30);
+
+/// One sentence for each thing that may go otherwise when these nodes are drained.
+pub fn of(snapshot: &Snapshot, nodes: &[&Node]) -> Vec<String> {
+    let is_there = |pod: &&Pod| nodes.iter().any(|node| pod.node.as_ref() == Some(&node.name));
+    let pods: Vec<_> = snapshot.pods.iter().filter(is_there).filter(|pod| pod.must_leave()).collect();
+    let slowest = pods.iter().filter(|pod| pod.grace > USUAL_GRACE).max_by_key(|pod| pod.grace);
+    let stopping = slowest.map(|pod| {
+        format!(
+            "pods stop here within seconds of their preStop sleep, but {} may take up to {}",
+            pod.name,
+            Period(pod.grace)
+        )
+    });
+    let is_held = |pod: &&&Pod| snapshot.pdbs.iter().any(|pdb| pdb.never_allows() && pdb.covers(pod));
+    let of_operators = pods.iter().filter(is_held).filter(|pod| pod.deployment().is_none());
+    let held: BTreeSet<_> = of_operators.map(|pod| &pod.name).collect();
+    let operators = (!held.is_empty()).then(|| {
+        format!("no operator or webhook runs here, and one may move {} past its closed PDB", some_of(held))
+    });
+    let volumes = snapshot
+        .lacks_for_volumes()
+        .map(|kind| format!("the snapshot has no {kind}, so no volume ties a pod to a node or zone"));
+    [stopping, operators, volumes, unmodelled_constraints(pods.into_iter())].into_iter().flatten().collect()
+}

@@ -1,0 +1,88 @@
+//! The parts of the Helm chart that come from the manifest.
+
+use offramp_core::NAMESPACE;
+use serde_json::{Value, json};
+
+use super::{access, admission, object::object, resources, schema};
+
+const HEADER: &str = "{{- /* Generated from the source of `offramp manifest`. */}}\n";
+
+fn documents(objects: impl IntoIterator<Item = Value>) -> String {
+    objects.into_iter().map(|object| format!("---\n{}", serde_saphyr::to_string(&object).unwrap())).collect()
+}
+
+fn only_if(condition: &str, objects: impl IntoIterator<Item = Value>) -> String {
+    format!("{{{{- if {condition} }}}}\n{}{{{{- end }}}}\n", documents(objects))
+}
+
+/// Deleting a definition would delete its records, and deleting the namespace the Lease.
+fn kept(mut object: Value) -> Value {
+    object["metadata"]["annotations"] = json!({"helm.sh/resource-policy": "keep", "argocd.argoproj.io/sync-options": "Prune=false,Delete=false"});
+    object
+}
+
+/// As templates, since Helm never upgrades what is in `crds/`.
+pub fn definitions() -> String {
+    HEADER.to_owned() + &documents(resources::definitions().map(kept))
+}
+
+pub fn access() -> String {
+    let gate = documents(access::prometheus_service(&"xnamespace/xname:xport".parse().unwrap()))
+        .replace("xnamespace", "{{ dir . | quote }}")
+        .replace("offramp-gate-xname-xport", r#"offramp-gate-{{ base . | replace ":" "-" }}"#)
+        .replace("xname:xport", "{{ base . }}");
+    [
+        HEADER.to_owned(),
+        only_if(
+            &format!("ne .Release.Namespace {NAMESPACE:?}"),
+            [kept(object("v1", "Namespace", NAMESPACE, json!({})))],
+        ),
+        documents(access::roles()),
+        only_if(".Values.admissionPolicy", admission::objects()),
+        only_if(".Values.extraReplica", access::extra_replica()),
+        only_if("and .Values.extraReplica .Values.admissionPolicy", admission::extra_replica()),
+        only_if(".Values.startNewFirst", access::start_new_first()),
+        only_if("and .Values.startNewFirst .Values.admissionPolicy", admission::start_new_first()),
+        format!("{{{{- range .Values.prometheusServices }}}}\n{gate}{{{{- end }}}}\n"),
+    ]
+    .concat()
+}
+
+pub fn values_schema() -> String {
+    let (flag, text, free) =
+        (json!({"type": "boolean"}), json!({"type": "string"}), json!({"type": "object"}));
+    let labels = json!({"type": "object", "additionalProperties": text});
+    let fields = |properties| json!({"type": "object", "properties": properties});
+    let optional = fields(json!({"enabled": flag, "labels": labels}));
+    let mut root = fields(json!({
+        "global": free,
+        "enabled": flag,
+        "admissionPolicy": flag,
+        "extraReplica": flag,
+        "startNewFirst": flag,
+        "prometheusServices": {"type": "array", "items": {"type": "string", "pattern": "^[a-z0-9-]+/[a-z0-9-]+:[a-z0-9-]+$"}},
+        "policy": schema::without_defaults(resources::policy_spec()),
+        "exporter": fields(json!({
+            "enabled": flag,
+            "image": fields(json!({"repository": text, "tag": text})),
+            "imagePullSecrets": {"type": "array", "items": free},
+            "resources": free,
+            "nodeSelector": labels,
+            "tolerations": {"type": "array", "items": free},
+            "podAnnotations": labels,
+            "serviceMonitor": optional,
+            "prometheusRule": optional,
+            "grafanaDashboard": optional,
+        })),
+    }));
+    schema::each(&mut root, &|fields| {
+        if fields.contains_key("x-kubernetes-int-or-string") {
+            fields.insert("type".into(), json!(["integer", "string"]));
+        }
+        if fields.contains_key("properties") {
+            fields.insert("additionalProperties".into(), json!(false));
+        }
+        fields.retain(|key, _| !key.starts_with("x-kubernetes-") && key != "format" && key != "description");
+    });
+    serde_json::to_string_pretty(&root).unwrap() + "\n"
+}

@@ -1,0 +1,21 @@
+# Each is refused by the API server and by `offramp replay --policy`, which names the field.
+- {field: "overrides[0]", spec: {overrides: [{repair: {mode: Act}}]}}
+- {field: "overrides[0].budgets", spec: {overrides: [{groups: [a], budgets: {}}]}}
+- {field: budget.nodes, spec: {budget: {nodes: 0}}}
+- {field: budget.nodes, spec: {budget: {nodes: "0%"}}}
+- {field: budget.nodes, spec: {overrides: [{groups: [a], budget: {nodes: 0}}]}}
+- {field: budget.maxNodes, spec: {budget: {maxNodes: 0}}}
+- {field: "repair.conditions[0].status", spec: {repair: {conditions: [{type: Broken, status: "true"}]}}}
+- {field: repair.mode, spec: {repair: {mode: act}}}
+- {field: repair.after, spec: {repair: {after: 10}}}
+- {field: paused, spec: {paused: "true"}}
+- {field: teardownUntil, spec: {teardownUntil: "9999-01-01T00:00:00Z"}}
+- {field: "workloads[1]", spec: {workloads: [{name: a}, {name: a}]}}
+- {field: "workloads[0]", spec: {workloads: [{name: a, action: Skip}]}}
+- {field: "workloads[0]", spec: {workloads: [{name: a, maxWait: 1h}]}}
+- {field: "workloads[0]", spec: {workloads: [{name: a, selector: {matchExpressions: [{key: a, operator: In}]}}]}}
+- {field: "gates[0]", spec: {gates: [{name: a}]}}
+- {field: "gates[0]", spec: {gates: [{name: a, prometheus: {query: up}}]}}
+- {field: "gates[0].causes", spec: {gates: [{name: a, cloudWatchAlarm: b, causes: [Spot]}]}}
+- {field: "gates[1]", spec: {overrides: [{groups: [a], gates: [{name: a, cloudWatchAlarm: b}, {name: a, cloudWatchAlarm: c}]}]}}
+- {field: "windows[0]", spec: {windows: [{start: "01:00", end: "02:00", timeZone: Mars/Olympus}]}}

@@ -1,0 +1,2928 @@
+{{- /* Generated from the source of `offramp manifest`. */}}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: retirements.offramp.internal
+  labels:
+    app.kubernetes.io/name: offramp
+  annotations:
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+spec:
+  group: offramp.internal
+  scope: Cluster
+  names:
+    kind: Retirement
+    plural: retirements
+    singular: retirement
+    categories:
+    - offramp
+    - offramp-schema-2
+  versions:
+  - name: v1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Node
+      type: string
+      jsonPath: .status.node
+    - name: Cause
+      type: string
+      jsonPath: .status.cause
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Pods
+      type: integer
+      jsonPath: .status.drain.remaining
+    - name: Blocker
+      type: string
+      jsonPath: .status.blockers[0].reason
+    - name: Group
+      type: string
+      jsonPath: .status.group
+      priority: 1
+    - name: Deadline
+      type: string
+      jsonPath: .status.deadline
+      priority: 1
+    - name: Outcome
+      type: string
+      jsonPath: .status.outcome
+      priority: 1
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Message
+      type: string
+      jsonPath: .status.message
+    schema:
+      openAPIV3Schema:
+        description: One EC2 instance's way out of the cluster. It is named by the instance's id.
+        properties:
+          spec:
+            type: object
+            properties:
+              requestedAt:
+                type: string
+                format: date-time
+                description: Set or change this to ask for the node's retirement.
+                pattern: >-
+                  ^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9:]{8}(\.[0-9]{1,9})?(Z|[+-](0[0-9]|1[0-4]):[0-5][0-9])$
+              reason:
+                type: string
+                description: Why, for the timeline.
+                maxLength: 1000
+              cancelledAt:
+                type: string
+                format: date-time
+                description: Set or change this to cancel the voluntary causes and undo what they did.
+                pattern: >-
+                  ^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9:]{8}(\.[0-9]{1,9})?(Z|[+-](0[0-9]|1[0-4]):[0-5][0-9])$
+            description: >-
+              What people ask for. Only the functions may write the status, so nobody else
+              can claim an involuntary cause.
+          status:
+            type: object
+            properties:
+              phase:
+                type: string
+                enum:
+                - Queued
+                - Joining
+                - Repairing
+                - Replacing
+                - Draining
+                - Assisting
+                - Terminating
+                - Undoing
+                - Finished
+              cause:
+                type: string
+                enum:
+                - Spot
+                - CapacityReservation
+                - TerminateHook
+                - InstanceDown
+                - Surplus
+                - Repair
+                - Manual
+                - Health
+                - Rebalance
+                - Roll
+                - Empty
+                - LaunchHook
+                - OtherDrain
+                description: The most pressing of `causes`.
+              message:
+                type: string
+                description: The first blocker or the result, in a sentence.
+              conditions:
+                type: array
+                items:
+                  description: A standard Kubernetes condition.
+                  type: object
+                  properties:
+                    type:
+                      type: string
+                    status:
+                      type: string
+                    reason:
+                      type: string
+                    message:
+                      type: string
+                    lastTransitionTime:
+                      type: string
+                      format: date-time
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                description: "`Drained`, `Blocked` and `Finished`, for `kubectl wait`."
+              node:
+                type: string
+              group:
+                type: string
+                description: Its Auto Scaling group, or its Karpenter NodePool.
+              bootId:
+                type: string
+                description: The node's boot id when the attempt began.
+              causes:
+                type: array
+                items:
+                  description: A reason for an instance to leave.
+                  type: object
+                  properties:
+                    kind:
+                      description: Listed from the most pressing to the least.
+                      type: string
+                      enum:
+                      - Spot
+                      - CapacityReservation
+                      - TerminateHook
+                      - InstanceDown
+                      - Surplus
+                      - Repair
+                      - Manual
+                      - Health
+                      - Rebalance
+                      - Roll
+                      - Empty
+                      - LaunchHook
+                      - OtherDrain
+                    key:
+                      description: "Tells causes of one kind apart: a hook's name, a Health event, a Roll's name, a fault."
+                      type: string
+                    at:
+                      description: When it arose.
+                      type: string
+                      format: date-time
+                    deadline:
+                      description: >-
+                        When the instance goes, when a hook gets its answer, or when a maintenance
+                        window opens.
+                      type: string
+                      format: date-time
+                    detail:
+                      description: A Health event's code, a person's reason, or what is wrong with the node.
+                      type: string
+                    hook:
+                      description: A lifecycle action that waits for Offramp.
+                      type: object
+                      properties:
+                        group:
+                          type: string
+                        token:
+                          type: string
+                        destination:
+                          description: "Where an instance goes after its hook. Older events name none: a launch then goes to the group, a termination to EC2."
+                          type: string
+                          enum:
+                          - WarmPool
+                          - Ec2
+                          - Group
+                        seenAt:
+                          description: When Offramp first saw it waiting. The time for a drain counts from then.
+                          type: string
+                          format: date-time
+                        terms:
+                          description: Absent until the hook could be described.
+                          type: object
+                          properties:
+                            heartbeatTimeout:
+                              type: string
+                              minLength: 2
+                              pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                            globalTimeout:
+                              description: The longest that heartbeats can hold the instance.
+                              type: string
+                              minLength: 2
+                              pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                            retains:
+                              description: ABANDON keeps the instance running.
+                              type: boolean
+                            shared:
+                              description: Another party has a hook on the same transition, which ABANDON would cut short.
+                              type: boolean
+                          required:
+                          - heartbeatTimeout
+                          - globalTimeout
+                          - retains
+                          - shared
+                        heartbeatAt:
+                          type: string
+                          format: date-time
+                        result:
+                          description: Stored before it is sent.
+                          type: string
+                          enum:
+                          - CONTINUE
+                          - ABANDON
+                        settledAt:
+                          description: When Auto Scaling took the answer, or said that it no longer waits.
+                          type: string
+                          format: date-time
+                      required:
+                      - group
+                      - destination
+                  required:
+                  - kind
+                  - at
+              blockers:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    reason:
+                      type: string
+                      enum:
+                      - ClusterUnreadable
+                      - CloudUnreadable
+                      - PdbNeverAllows
+                      - PdbsOverlap
+                      - PdbHeldByUnreadyPods
+                      - ReplacementUnschedulable
+                      - EvictionForbidden
+                      - WebhookRefuses
+                      - EvictionUnanswered
+                      - Finalizer
+                      - KubeletDead
+                      - DoNotDisrupt
+                      - LocalVolume
+                      - PodsKeepReturning
+                      - LastReadyPod
+                      - StartNewFirstRefused
+                      - NoNodeInZone
+                      - LastHealthyTarget
+                      - GroupSuspended
+                      - CallRefused
+                      - PdbProgressing
+                      - OperatorMoving
+                      - EvictionFailed
+                      - Throttled
+                      - NamespaceTerminating
+                      - PodStopping
+                      - CriticalGoesLast
+                      - LowerOrderFirst
+                      - ReplicaStarting
+                      - PodCompleting
+                      - WorkloadRecovering
+                      - Held
+                      - NodeJoining
+                      - ReplacementJoining
+                      - CapacityBusy
+                      - TrafficStopping
+                      - TargetDraining
+                      - VolumeAttached
+                      - FlushDelay
+                      - RepairSettling
+                      - EmptyRecheck
+                      - InstanceLeaving
+                      - ReportOnly
+                      - SwitchedOff
+                      - NotDue
+                      - Paused
+                      - Teardown
+                      - OutsideWindow
+                      - HeldByPause
+                      - GateClosed
+                      - ZonalShift
+                      - RollStage
+                      - BudgetFull
+                      - PoolBudget
+                      - Brake
+                      - GroupUpdating
+                      - NotInService
+                      - MinimumSize
+                      - ScaleInProtected
+                      - TooYoung
+                      - PendingPods
+                      - SweepLimit
+                      - NoGroup
+                    pod:
+                      description: The name of a namespaced object.
+                      type: object
+                      properties:
+                        namespace:
+                          type: string
+                        name:
+                          type: string
+                      required:
+                      - namespace
+                      - name
+                    owner:
+                      type: object
+                      properties:
+                        kind:
+                          type: string
+                        name:
+                          type: string
+                      required:
+                      - kind
+                      - name
+                    pdbs:
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          name:
+                            type: string
+                          rule:
+                            description: "Such as `minAvailable: 1`."
+                            type: string
+                          expected:
+                            type: integer
+                            format: int64
+                            minimum: 0
+                          healthy:
+                            type: integer
+                            format: int64
+                            minimum: 0
+                          desiredHealthy:
+                            type: integer
+                            format: int64
+                            minimum: 0
+                          allowed:
+                            type: integer
+                            format: int64
+                            minimum: 0
+                          syncFailed:
+                            description: Its controller cannot count its pods, so the counts are out of date.
+                            type: boolean
+                        required:
+                        - name
+                        - rule
+                        - expected
+                        - healthy
+                        - desiredHealthy
+                        - allowed
+                    detail:
+                      description: The annotation, volume, limit or message at issue. It may be outside text.
+                      type: string
+                    next:
+                      description: What happens if nothing changes.
+                      type: object
+                      properties:
+                        step:
+                          type: string
+                          enum:
+                          - LastCall
+                          - DeleteUnready
+                          - InstanceGoes
+                          - AnswerHook
+                          - GiveUp
+                          - LeaveCordoned
+                          - GoOn
+                          - Start
+                          - Evict
+                          - ReportUnrecovered
+                        at:
+                          type: string
+                          format: date-time
+                      required:
+                      - step
+                      - at
+                  required:
+                  - reason
+              blockedSince:
+                type: string
+                format: date-time
+                description: Since when something that needs a person has been in the way.
+              deadline:
+                type: string
+                format: date-time
+                description: The earliest forced deadline.
+              startedAt:
+                type: string
+                format: date-time
+                description: "When work began: on admission, or on an involuntary cause."
+              admittedFor:
+                type: string
+                enum:
+                - Spot
+                - CapacityReservation
+                - TerminateHook
+                - InstanceDown
+                - Surplus
+                - Repair
+                - Manual
+                - Health
+                - Rebalance
+                - Roll
+                - Empty
+                - LaunchHook
+                - OtherDrain
+                description: >-
+                  The voluntary cause for which a sweep admitted it. While set and unfinished, it
+                  holds a place in the budget.
+              capacity:
+                type: object
+                properties:
+                  group:
+                    type: string
+                  raise:
+                    type: string
+                    enum:
+                    - Pending
+                    - Intended
+                    - Confirmed
+                    - Unconfirmed
+                    - Returning
+                    - Returned
+                    description: The fate of one raise of the desired capacity.
+                  changedAt:
+                    type: string
+                    format: date-time
+                    description: When any of this last changed.
+                  desiredBefore:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                    description: >-
+                      The desired capacity just before the latest write. It is evidence, and never
+                      written back.
+                  desiredUnraised:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                    description: >-
+                      The desired capacity without any raise of ours, when this one was made. If that
+                      has fallen, someone else has shrunk the group.
+                  maxBefore:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                    description: The maximum just before the latest write to it.
+                  maxUnlifted:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                    description: The maximum without any lift of ours, below which it is never lowered.
+                  lift:
+                    type: string
+                    enum:
+                    - None
+                    - Lifted
+                    - Lowering
+                    description: The fate of one lift of the maximum.
+                  known:
+                    type: array
+                    items:
+                      description: >-
+                        An EC2 instance id. It is checked on the way in, since it becomes an object's
+                        name and an API filter.
+                      type: string
+                    description: Members that were there before, and so are no replacement.
+                  replacement:
+                    type: string
+                    description: >-
+                      An EC2 instance id. It is checked on the way in, since it becomes an object's
+                      name and an API filter.
+                  replacementNode:
+                    type: string
+                  handedTo:
+                    type: string
+                    description: >-
+                      The instance by whose termination the capacity is given back, if not the one
+                      that was to be replaced.
+                  zonalLaunch:
+                    type: object
+                    properties:
+                      zone:
+                        type: string
+                      clientToken:
+                        type: string
+                        description: Absent while only the group's maximum is being raised to make room.
+                      instance:
+                        type: string
+                        description: >-
+                          An EC2 instance id. It is checked on the way in, since it becomes an object's
+                          name and an API filter.
+                    required:
+                    - zone
+                    description: A replacement that is launched into the old node's zone.
+                required:
+                - group
+                - raise
+                - changedAt
+                - desiredBefore
+                - maxBefore
+                - maxUnlifted
+                - lift
+                description: The instance that was added to a group to take over from this one.
+              rung:
+                type: object
+                properties:
+                  index:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                  triedAt:
+                    type: string
+                    format: date-time
+                required:
+                - index
+                description: The step of `repair.actions` that is being tried.
+              drain:
+                type: object
+                properties:
+                  startedAt:
+                    type: string
+                    format: date-time
+                    description: When the node was cordoned and taken out of the load balancers.
+                  progressAt:
+                    type: string
+                    format: date-time
+                    description: When a pod was last evicted or left.
+                  pods:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                    description: The pods that have had to leave.
+                  remaining:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                    description: Those still there.
+                  remainingPods:
+                    type: array
+                    items:
+                      description: The name of a namespaced object.
+                      type: object
+                      properties:
+                        namespace:
+                          type: string
+                        name:
+                          type: string
+                      required:
+                      - namespace
+                      - name
+                    description: The first few of those.
+                  latecomers:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                    description: How many of those came after the cordon. Their going is no progress.
+                  forced:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                    description: How many were deleted past their PDB.
+                  deletedPods:
+                    type: array
+                    items:
+                      description: The name of a namespaced object.
+                      type: object
+                      properties:
+                        namespace:
+                          type: string
+                        name:
+                          type: string
+                      required:
+                      - namespace
+                      - name
+                    description: The pods that were deleted past their PDB.
+                  disruptedPods:
+                    type: array
+                    items:
+                      description: The name of a namespaced object.
+                      type: object
+                      properties:
+                        namespace:
+                          type: string
+                        name:
+                          type: string
+                      required:
+                      - namespace
+                      - name
+                    description: >-
+                      The pods that were stopped although they are annotated do-not-disrupt, or
+                      before the end of a wait for their completion.
+                  lostPods:
+                    type: array
+                    items:
+                      description: The name of a namespaced object.
+                      type: object
+                      properties:
+                        namespace:
+                          type: string
+                        name:
+                          type: string
+                      required:
+                      - namespace
+                      - name
+                    description: The pods that were still on the machine when it went or was let go.
+                  localVolumes:
+                    type: array
+                    items:
+                      description: The name of a namespaced object.
+                      type: object
+                      properties:
+                        namespace:
+                          type: string
+                        name:
+                          type: string
+                      required:
+                      - namespace
+                      - name
+                    description: >-
+                      The claims whose volumes exist only on this machine. Absent until that could be
+                      read.
+                  firstEvictionAt:
+                    type: string
+                    format: date-time
+                  askedAt:
+                    type: string
+                    format: date-time
+                    description: >-
+                      When evictions were last asked for under PDBs that never allow one, for an
+                      operator's webhook to see.
+                  drainedAt:
+                    type: string
+                    format: date-time
+                    description: When a fresh read showed that the last pod had left.
+                  cutShort:
+                    type: boolean
+                    description: The machine went, or its hook was released, while pods were still there.
+                  nodeChanged:
+                    type: boolean
+                    description: The instance registered as another Node while pods were still on the first.
+                  leftSchedulable:
+                    type: boolean
+                    description: The node was empty but could not be cordoned, so pods may have come since.
+                  lastCall:
+                    type: boolean
+                    description: >-
+                      Last call has begun. What leaves after that is no progress, so it cannot put a
+                      deadline off.
+                  deadNode:
+                    type: boolean
+                    description: Its kubelet was dead, so its pods could not be waited for.
+                  deregistered:
+                    type: boolean
+                    description: No load balancer has the instance as a target, or none any more.
+                  claims:
+                    type: array
+                    items:
+                      description: The name of a namespaced object.
+                      type: object
+                      properties:
+                        namespace:
+                          type: string
+                        name:
+                          type: string
+                      required:
+                      - namespace
+                      - name
+                    description: Claims of the pods that had to leave, whose volumes are waited for.
+                  pdbVersions:
+                    type: array
+                    items:
+                      type: string
+                    description: >-
+                      In teardown, the versions of the PDBs that were making progress at the last
+                      look.
+                  returns:
+                    type: object
+                    additionalProperties:
+                      type: integer
+                      format: int64
+                      minimum: 0
+                    description: Evictions of pods that came after the cordon, by owner.
+                required:
+                - startedAt
+                - progressAt
+              recovery:
+                type: object
+                properties:
+                  workloads:
+                    type: array
+                    items:
+                      description: A workload as it was before its pods were evicted.
+                      type: object
+                      properties:
+                        namespace:
+                          type: string
+                        kind:
+                          type: string
+                        name:
+                          type: string
+                        apiVersion:
+                          type: string
+                        ready:
+                          description: How many of its pods were Ready.
+                          type: integer
+                          format: int64
+                          minimum: 0
+                        onNode:
+                          description: How many of those were on this node.
+                          type: integer
+                          format: int64
+                          minimum: 0
+                        revisions:
+                          description: The template revisions of those. A pod of another is part of a rollout.
+                          type: array
+                          items:
+                            type: string
+                      required:
+                      - namespace
+                      - kind
+                      - name
+                      - apiVersion
+                      - ready
+                      - onNode
+                  waitingSince:
+                    type: string
+                    format: date-time
+                    description: When the wait began, if the instance had to go first.
+                  failure:
+                    type: string
+                    description: Which workload did not recover in time, and why.
+                description: What a voluntary retirement has evicted and has yet to see Ready again.
+              launchFallback:
+                type: string
+                enum:
+                - WithoutLaunchInstances
+                - AnyZone
+                - DrainFirst
+                description: What is done instead, after a way to launch the replacement has failed.
+              completionWaitSince:
+                type: string
+                format: date-time
+                description: When its turn came, and it stayed in the queue for pods to complete.
+              extraReplicas:
+                type: array
+                items:
+                  description: The name of a namespaced object.
+                  type: object
+                  properties:
+                    namespace:
+                      type: string
+                    name:
+                      type: string
+                  required:
+                  - namespace
+                  - name
+                description: Deployments that may have an extra replica of ours.
+              termination:
+                type: object
+                properties:
+                  at:
+                    type: string
+                    format: date-time
+                  decrement:
+                    type: boolean
+                  confirmed:
+                    type: boolean
+                required:
+                - at
+                - decrement
+                - confirmed
+              terminatingAt:
+                type: string
+                format: date-time
+                description: >-
+                  Since when the instance has been on its way down, by Offramp's call or someone
+                  else's.
+              failing:
+                type: array
+                items:
+                  description: A call that has failed each time since then.
+                  type: object
+                  properties:
+                    call:
+                      type: string
+                      enum:
+                      - Terminate
+                      - ScaleDownGroup
+                      - ScaleDownDeployment
+                      - RestoreNode
+                      - RestoreReplacementNode
+                      - LowerMaxSize
+                    since:
+                      type: string
+                      format: date-time
+                  required:
+                  - call
+                  - since
+                description: Calls that keep failing. Each is tried for 30 minutes.
+              joinFailed:
+                type: boolean
+                description: The instance, or the replacement launched for it, never became a Ready node.
+              nodelessAt:
+                type: string
+                format: date-time
+                description: When the instance was last seen running without a Node.
+              outcome:
+                type: string
+                enum:
+                - Drained
+                - Forced
+                - Undrained
+                - Unrecovered
+                - LeftCordoned
+                - Joined
+                - NeverJoined
+                - Survived
+                - Recovered
+                - Cancelled
+                - GaveUp
+                - Reported
+                description: How it ends. Decided first; `finishedAt` follows once everything is put back.
+              outcomeAt:
+                type: string
+                format: date-time
+                description: When the outcome was decided.
+              outcomeReason:
+                type: string
+                description: Why it ends that way.
+              finishedAt:
+                type: string
+                format: date-time
+              timeline:
+                type: array
+                items:
+                  description: >-
+                    One thing that happened to a retirement. Logs, Events, metrics and
+                    notifications all come from these.
+                  type: object
+                  properties:
+                    number:
+                      description: Counts up over the life of the record.
+                      type: integer
+                      format: int64
+                      minimum: 0
+                    at:
+                      type: string
+                      format: date-time
+                    kind:
+                      type: string
+                      enum:
+                      - CauseAdded
+                      - CauseEnded
+                      - Finding
+                      - Waiting
+                      - Started
+                      - CapacityRaised
+                      - ReplacementReady
+                      - Rebooted
+                      - Cordoned
+                      - Evicting
+                      - Blocked
+                      - Remedy
+                      - Forced
+                      - Drained
+                      - WorkloadsReady
+                      - HookAnswered
+                      - Terminating
+                      - OutOfService
+                      - Undone
+                      - Warning
+                      - Finished
+                    message:
+                      type: string
+                    pods:
+                      description: How many pods it concerns, for `Evicting` and `Forced`.
+                      type: integer
+                      format: int64
+                      minimum: 0
+                    cause:
+                      description: >-
+                        The cause that it is about, or else the retirement's most pressing one at the
+                        time.
+                      type: string
+                      enum:
+                      - Spot
+                      - CapacityReservation
+                      - TerminateHook
+                      - InstanceDown
+                      - Surplus
+                      - Repair
+                      - Manual
+                      - Health
+                      - Rebalance
+                      - Roll
+                      - Empty
+                      - LaunchHook
+                      - OtherDrain
+                    outcome:
+                      description: For `Finished`.
+                      type: string
+                      enum:
+                      - Drained
+                      - Forced
+                      - Undrained
+                      - Unrecovered
+                      - LeftCordoned
+                      - Joined
+                      - NeverJoined
+                      - Survived
+                      - Recovered
+                      - Cancelled
+                      - GaveUp
+                      - Reported
+                  required:
+                  - number
+                  - at
+                  - kind
+                  - message
+                description: The latest entries, earlier attempts' included.
+              pods:
+                type: array
+                items:
+                  description: A pod that was on the node during a drain.
+                  type: object
+                  properties:
+                    namespace:
+                      type: string
+                    name:
+                      type: string
+                    uid:
+                      type: string
+                    owner:
+                      type: object
+                      properties:
+                        kind:
+                          type: string
+                        name:
+                          type: string
+                      required:
+                      - kind
+                      - name
+                    cause:
+                      description: The retirement's most pressing cause when the pod was stopped.
+                      type: string
+                      enum:
+                      - Spot
+                      - CapacityReservation
+                      - TerminateHook
+                      - InstanceDown
+                      - Surplus
+                      - Repair
+                      - Manual
+                      - Health
+                      - Rebalance
+                      - Roll
+                      - Empty
+                      - LaunchHook
+                      - OtherDrain
+                    seenAt:
+                      description: When the drain first saw it.
+                      type: string
+                      format: date-time
+                    heldBy:
+                      description: What last kept it on the node.
+                      type: string
+                      enum:
+                      - ClusterUnreadable
+                      - CloudUnreadable
+                      - PdbNeverAllows
+                      - PdbsOverlap
+                      - PdbHeldByUnreadyPods
+                      - ReplacementUnschedulable
+                      - EvictionForbidden
+                      - WebhookRefuses
+                      - EvictionUnanswered
+                      - Finalizer
+                      - KubeletDead
+                      - DoNotDisrupt
+                      - LocalVolume
+                      - PodsKeepReturning
+                      - LastReadyPod
+                      - StartNewFirstRefused
+                      - NoNodeInZone
+                      - LastHealthyTarget
+                      - GroupSuspended
+                      - CallRefused
+                      - PdbProgressing
+                      - OperatorMoving
+                      - EvictionFailed
+                      - Throttled
+                      - NamespaceTerminating
+                      - PodStopping
+                      - CriticalGoesLast
+                      - LowerOrderFirst
+                      - ReplicaStarting
+                      - PodCompleting
+                      - WorkloadRecovering
+                      - Held
+                      - NodeJoining
+                      - ReplacementJoining
+                      - CapacityBusy
+                      - TrafficStopping
+                      - TargetDraining
+                      - VolumeAttached
+                      - FlushDelay
+                      - RepairSettling
+                      - EmptyRecheck
+                      - InstanceLeaving
+                      - ReportOnly
+                      - SwitchedOff
+                      - NotDue
+                      - Paused
+                      - Teardown
+                      - OutsideWindow
+                      - HeldByPause
+                      - GateClosed
+                      - ZonalShift
+                      - RollStage
+                      - BudgetFull
+                      - PoolBudget
+                      - Brake
+                      - GroupUpdating
+                      - NotInService
+                      - MinimumSize
+                      - ScaleInProtected
+                      - TooYoung
+                      - PendingPods
+                      - SweepLimit
+                      - NoGroup
+                    how:
+                      description: Absent while it is still there.
+                      type: string
+                      enum:
+                      - Evicted
+                      - DeletedPastPdb
+                      - Left
+                      - Lost
+                      - Stayed
+                    endedAt:
+                      type: string
+                      format: date-time
+                    readyAgainAt:
+                      description: >-
+                        When its workload had as many Ready pods as before. Only a voluntary retirement
+                        waits to see that.
+                      type: string
+                      format: date-time
+                  required:
+                  - namespace
+                  - name
+                  - uid
+                  - seenAt
+                description: What became of the latest pods, earlier attempts' included.
+              notified:
+                type: integer
+                format: int64
+                minimum: 0
+                description: The number of the last entry that was considered for a notification.
+              closedCauses:
+                type: array
+                items:
+                  description: A cause that has ended, kept so that a late copy of its notice changes nothing.
+                  type: object
+                  properties:
+                    kind:
+                      description: Listed from the most pressing to the least.
+                      type: string
+                      enum:
+                      - Spot
+                      - CapacityReservation
+                      - TerminateHook
+                      - InstanceDown
+                      - Surplus
+                      - Repair
+                      - Manual
+                      - Health
+                      - Rebalance
+                      - Roll
+                      - Empty
+                      - LaunchHook
+                      - OtherDrain
+                    key:
+                      type: string
+                    closedAt:
+                      type: string
+                      format: date-time
+                    retryAt:
+                      description: Sweeps do not raise it again before this.
+                      type: string
+                      format: date-time
+                  required:
+                  - kind
+                  - closedAt
+              earlierEpisodes:
+                type: array
+                items:
+                  description: What the hourly limits and the circuit breakers need to know of an attempt.
+                  type: object
+                  properties:
+                    admittedFor:
+                      description: Listed from the most pressing to the least.
+                      type: string
+                      enum:
+                      - Spot
+                      - CapacityReservation
+                      - TerminateHook
+                      - InstanceDown
+                      - Surplus
+                      - Repair
+                      - Manual
+                      - Health
+                      - Rebalance
+                      - Roll
+                      - Empty
+                      - LaunchHook
+                      - OtherDrain
+                    startedAt:
+                      type: string
+                      format: date-time
+                    finishedAt:
+                      type: string
+                      format: date-time
+                    outcome:
+                      type: string
+                      enum:
+                      - Drained
+                      - Forced
+                      - Undrained
+                      - Unrecovered
+                      - LeftCordoned
+                      - Joined
+                      - NeverJoined
+                      - Survived
+                      - Recovered
+                      - Cancelled
+                      - GaveUp
+                      - Reported
+                    joinFailed:
+                      description: The instance, or the replacement launched for it, never became a Ready node.
+                      type: boolean
+              observedSpec:
+                type: object
+                properties:
+                  requestedAt:
+                    type: string
+                    format: date-time
+                    description: Set or change this to ask for the node's retirement.
+                  reason:
+                    type: string
+                    description: Why, for the timeline.
+                    maxLength: 1000
+                  cancelledAt:
+                    type: string
+                    format: date-time
+                    description: Set or change this to cancel the voluntary causes and undo what they did.
+                description: The spec as it was last acted on.
+              token:
+                type: object
+                properties:
+                  sequence:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                  id:
+                    type: string
+                required:
+                - sequence
+                - id
+                description: Names the one wake-up that may carry a retirement on.
+              lookedAt:
+                type: string
+                format: date-time
+                description: When a function last took it up. A sweep revives it if that is too long ago.
+        x-kubernetes-validations:
+        - rule: self.metadata.name.matches('^i-[0-9a-f]{8,32}$')
+          message: a Retirement is named by its instance id, such as i-0123456789abcdef0
+        type: object
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: pastretirements.offramp.internal
+  labels:
+    app.kubernetes.io/name: offramp
+  annotations:
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+spec:
+  group: offramp.internal
+  scope: Cluster
+  names:
+    kind: PastRetirement
+    plural: pastretirements
+    singular: pastretirement
+    categories:
+    - offramp-schema-2
+  versions:
+  - name: v1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: Node
+      type: string
+      jsonPath: .spec.status.node
+    - name: Cause
+      type: string
+      jsonPath: .spec.status.cause
+    - name: Outcome
+      type: string
+      jsonPath: .spec.status.outcome
+    - name: Finished
+      type: date
+      jsonPath: .spec.status.finishedAt
+    schema:
+      openAPIV3Schema:
+        description: >-
+          A finished Retirement that history.keepFor still keeps. `offramp history` reads
+          them.
+        required:
+        - spec
+        properties:
+          spec:
+            type: object
+            required:
+            - instance
+            properties:
+              instance:
+                type: string
+                pattern: ^i-[0-9a-f]{8,32}$
+              status:
+                description: The Retirement's status.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+        type: object
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: rolls.offramp.internal
+  labels:
+    app.kubernetes.io/name: offramp
+  annotations:
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+spec:
+  group: offramp.internal
+  scope: Cluster
+  names:
+    kind: Roll
+    plural: rolls
+    singular: roll
+    categories:
+    - offramp
+    - offramp-schema-2
+  versions:
+  - name: v1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Group
+      type: string
+      jsonPath: .spec.group
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Replaced
+      type: integer
+      jsonPath: .status.replaced
+    - name: Total
+      type: integer
+      jsonPath: .status.total
+    - name: Aside
+      type: integer
+      jsonPath: .status.setAside
+    - name: Target
+      type: string
+      jsonPath: .status.target
+      priority: 1
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Message
+      type: string
+      jsonPath: .status.message
+    schema:
+      openAPIV3Schema:
+        description: Replaces the outdated instances of one Auto Scaling group.
+        required:
+        - spec
+        properties:
+          spec:
+            type: object
+            properties:
+              group:
+                type: string
+                description: >-
+                  The Auto Scaling group. Its instances that differ from its launch template or
+                  configuration are replaced.
+                minLength: 1
+                maxLength: 255
+              all:
+                type: boolean
+                description: Replace every instance, outdated or not.
+                default: false
+              olderThan:
+                type: string
+                minLength: 2
+                pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                description: Also replace instances that are older than this.
+              stages:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    upTo:
+                      description: "How many instances are replaced by its end, earlier stages included: a count or a percentage."
+                      x-kubernetes-int-or-string: true
+                      minimum: 1
+                      maximum: 1000000
+                      pattern: ^([1-9][0-9]?|100)%$
+                    soak:
+                      description: How long to watch the new nodes and their workloads afterwards.
+                      type: string
+                      minLength: 2
+                      pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    approve:
+                      description: A person must then approve.
+                      type: boolean
+                  required:
+                  - upTo
+                description: Steps in which to go, such as one node and then 25%. What is left goes last.
+                maxItems: 20
+              approved:
+                type: integer
+                format: int64
+                minimum: 0
+                description: The number of the last stage, from 1, that a person has approved.
+              byZone:
+                type: boolean
+                description: Finish one zone before the next begins.
+              after:
+                type: array
+                items:
+                  type: string
+                  maxLength: 253
+                description: Rolls that must succeed before this one begins.
+                maxItems: 100
+              resumes:
+                type: integer
+                format: int64
+                minimum: 0
+                description: Raise it by one to have a halted roll go on.
+              forDrift:
+                type: boolean
+                description: "Offramp made it, for `drift.mode: Act`, and deletes it when it is no longer needed."
+              paused:
+                type: boolean
+                description: Start no further instance. Those under way finish.
+                default: false
+              aborted:
+                type: boolean
+                description: End the roll, and undo what it did to the instances that are still there.
+                default: false
+              ttlAfterFinished:
+                type: string
+                minLength: 2
+                pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                description: "Delete the Roll this long after it has finished. Unset: it stays, so that a GitOps sync never runs it again."
+            required:
+            - group
+            x-kubernetes-validations:
+            - rule: self.group == oldSelf.group
+              message: a Roll's group cannot change; create another Roll
+            - rule: self.aborted || !oldSelf.aborted
+              message: an aborted Roll stays so; create another Roll
+          status:
+            type: object
+            properties:
+              phase:
+                type: string
+                enum:
+                - Pending
+                - Running
+                - Paused
+                - Stopping
+                - Succeeded
+                - Incomplete
+                - Halted
+                - Aborted
+                - Refused
+                - Soaking
+                - AwaitingApproval
+              message:
+                type: string
+                description: What it waits for, or its result.
+              conditions:
+                type: array
+                items:
+                  description: A standard Kubernetes condition.
+                  type: object
+                  properties:
+                    type:
+                      type: string
+                    status:
+                      type: string
+                    reason:
+                      type: string
+                    message:
+                      type: string
+                    lastTransitionTime:
+                      type: string
+                      format: date-time
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                description: "`Finished` and `Succeeded`, and for GitOps tools `Ready`, `Reconciling` and `Stalled`."
+              observedGeneration:
+                type: integer
+                format: int64
+              origin:
+                type: string
+                description: What most of the instances to replace were launched from.
+              stagesDone:
+                type: integer
+                format: int64
+                minimum: 0
+                description: How many stages are over, with their soaks and approvals.
+              soak:
+                type: object
+                properties:
+                  since:
+                    type: string
+                    format: date-time
+                  until:
+                    type: string
+                    format: date-time
+                required:
+                - since
+                - until
+                description: Set once the present stage's instances are replaced.
+              moved:
+                type: array
+                items:
+                  description: >-
+                    A controller that keeps pods running, such as a Deployment, a StatefulSet or an
+                    operator's resource.
+                  type: object
+                  properties:
+                    namespace:
+                      type: string
+                    kind:
+                      type: string
+                    name:
+                      type: string
+                    apiVersion:
+                      type: string
+                  required:
+                  - namespace
+                  - kind
+                  - name
+                  - apiVersion
+                description: The workloads that must stay Ready on the new nodes during a soak.
+              newInstances:
+                type: array
+                items:
+                  description: >-
+                    An EC2 instance id. It is checked on the way in, since it becomes an object's
+                    name and an API filter.
+                  type: string
+                description: The instances that the group had launched since the start, when the roll halted.
+              resumes:
+                type: integer
+                format: int64
+                minimum: 0
+                description: The value of `spec.resumes` that has been seen.
+              resumedAt:
+                type: string
+                format: date-time
+              target:
+                type: string
+                description: What the group launched from when the roll began.
+              changedTarget:
+                type: string
+                description: Set if the group's launch settings changed after that.
+              halted:
+                type: string
+                description: What failed, once it has halted.
+              total:
+                type: integer
+                format: int64
+                minimum: 0
+              replaced:
+                type: integer
+                format: int64
+                minimum: 0
+              setAside:
+                type: integer
+                format: int64
+                minimum: 0
+              instances:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    id:
+                      description: >-
+                        An EC2 instance id. It is checked on the way in, since it becomes an object's
+                        name and an API filter.
+                      type: string
+                    reason:
+                      description: Why it is outdated.
+                      type: string
+                    state:
+                      type: string
+                      enum:
+                      - Waiting
+                      - Retiring
+                      - Replaced
+                      - SetAside
+                    blocker:
+                      description: Why it was set aside.
+                      type: string
+                    harm:
+                      description: What happened to its pods or volumes, if it left without a clean drain.
+                      type: string
+                    zone:
+                      description: Set if the roll goes by zone.
+                      type: string
+                    suspect:
+                      description: A halted roll has launched it, so it goes first.
+                      type: boolean
+                  required:
+                  - id
+                  - reason
+                  - state
+                description: Chosen once, when the roll begins.
+              startedAt:
+                type: string
+                format: date-time
+              finishedAt:
+                type: string
+                format: date-time
+        type: object
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: pauses.offramp.internal
+  labels:
+    app.kubernetes.io/name: offramp
+  annotations:
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+spec:
+  group: offramp.internal
+  scope: Cluster
+  names:
+    kind: Pause
+    plural: pauses
+    singular: pause
+    categories:
+    - offramp
+    - offramp-schema-2
+  versions:
+  - name: v1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: By
+      type: string
+      jsonPath: .spec.by
+    - name: From
+      type: string
+      jsonPath: .spec.from
+    - name: Until
+      type: string
+      jsonPath: .spec.until
+    - name: Groups
+      type: string
+      jsonPath: .spec.groups
+    - name: Reason
+      type: string
+      jsonPath: .spec.reason
+    schema:
+      openAPIV3Schema:
+        description: Keeps voluntary retirements from starting. Those under way finish.
+        properties:
+          spec:
+            type: object
+            properties:
+              reason:
+                type: string
+                description: Why nothing may start.
+                maxLength: 300
+              by:
+                type: string
+                description: Whom to ask about it. `offramp pause NAME` enters the caller's Kubernetes user.
+                maxLength: 300
+              from:
+                type: string
+                format: date-time
+                description: "When it begins. Unset: at once."
+                pattern: >-
+                  ^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9:]{8}(\.[0-9]{1,9})?(Z|[+-](0[0-9]|1[0-4]):[0-5][0-9])$
+              until:
+                type: string
+                format: date-time
+                description: "When it ends. Unset: when the Pause is deleted."
+                pattern: >-
+                  ^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9:]{8}(\.[0-9]{1,9})?(Z|[+-](0[0-9]|1[0-4]):[0-5][0-9])$
+              groups:
+                type: array
+                items:
+                  type: string
+                description: "Auto Scaling groups, managed node groups or Karpenter NodePools, by name. Empty: all."
+              causes:
+                type: array
+                items:
+                  description: Listed from the most pressing to the least.
+                  type: string
+                  enum:
+                  - Repair
+                  - Manual
+                  - Health
+                  - Rebalance
+                  - Roll
+                  - Empty
+                description: "The voluntary causes that wait. Empty: all."
+            x-kubernetes-validations:
+            - rule: "!has(self.from) || !has(self.until) || self.from < self.until"
+              message: a Pause ends after it begins
+              fieldPath: .until
+        type: object
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: retirementpolicies.offramp.internal
+  labels:
+    app.kubernetes.io/name: offramp
+  annotations:
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+spec:
+  group: offramp.internal
+  scope: Cluster
+  names:
+    kind: RetirementPolicy
+    plural: retirementpolicies
+    singular: retirementpolicy
+    categories:
+    - offramp
+    - offramp-schema-2
+  versions:
+  - name: v1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: Paused
+      type: boolean
+      jsonPath: .spec.paused
+    - name: Budget
+      type: string
+      jsonPath: .spec.budget.nodes
+    - name: Repair
+      type: string
+      jsonPath: .spec.repair.mode
+    - name: Empty
+      type: string
+      jsonPath: .spec.empty.mode
+    - name: Teardown
+      type: string
+      jsonPath: .spec.teardownUntil
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        description: How Offramp retires the nodes of this cluster. Without one, the defaults apply.
+        properties:
+          spec:
+            type: object
+            properties:
+              paused:
+                type: boolean
+                description: Stops voluntary retirements. Spot interruptions and lifecycle hooks go on.
+                default: false
+              teardownUntil:
+                type: string
+                format: date-time
+                description: >-
+                  Until this time, voluntary retirements stop and drains delete pods gracefully,
+                  past their PDBs.
+                pattern: >-
+                  ^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9:]{8}(\.[0-9]{1,9})?(Z|[+-](0[0-9]|1[0-4]):[0-5][0-9])$
+              nthCompatibility:
+                type: boolean
+                description: Also sets aws-node-termination-handler's taint keys and uses its Event reasons.
+                default: false
+              history:
+                type: object
+                properties:
+                  keepFor:
+                    type: string
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    description: >-
+                      How long a finished Retirement stays, and never less than an hour. After a day
+                      it is a PastRetirement.
+                    default: 1d
+                description: What `offramp history` can tell.
+                default: {}
+              budget:
+                type: object
+                properties:
+                  nodes:
+                    x-kubernetes-int-or-string: true
+                    minimum: 1
+                    maximum: 1000000
+                    pattern: ^([1-9][0-9]?|100)%$
+                    description: >-
+                      A count or a percentage, applied to the cluster and to each group. Never less
+                      than one node.
+                    default: 10%
+                  maxNodes:
+                    type: integer
+                    format: int64
+                    minimum: 1
+                    description: An upper limit on `nodes`.
+                    maximum: 1000000
+                    default: 10
+                description: How many nodes may be out at once by Offramp's choice.
+                default: {}
+              windows:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    days:
+                      description: "The days on which it opens. Empty: every day."
+                      type: array
+                      items:
+                        type: string
+                        enum:
+                        - Mon
+                        - Tue
+                        - Wed
+                        - Thu
+                        - Fri
+                        - Sat
+                        - Sun
+                      default: []
+                    start:
+                      description: The time of day at which it opens, such as `22:00`.
+                      type: string
+                      pattern: ^([01][0-9]|2[0-3]):[0-5][0-9]$
+                    timeZone:
+                      description: "An IANA name, such as `Europe/Berlin`. Unset: UTC."
+                      type: string
+                      maxLength: 64
+                      pattern: ^[A-Z][A-Za-z0-9_/+-]*$
+                      x-kubernetes-validations:
+                      - rule: self != 'Local' && timestamp('2026-01-01T00:00:00Z').getHours(self) >= 0
+                        message: a time zone is an IANA name, such as Europe/Berlin
+                    duration:
+                      description: How long it stays open. Retirements that started inside it run to their end.
+                      type: string
+                      minLength: 2
+                      pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    causes:
+                      description: The voluntary causes that wait for it.
+                      type: array
+                      items:
+                        description: Listed from the most pressing to the least.
+                        type: string
+                        enum:
+                        - Repair
+                        - Manual
+                        - Health
+                        - Rebalance
+                        - Roll
+                        - Empty
+                      default:
+                      - Health
+                      - Roll
+                  required:
+                  - start
+                  - duration
+                description: >-
+                  Maintenance windows. A cause that any window lists starts only inside one that
+                  lists it.
+                default: []
+              gates:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    name:
+                      description: What blockers call it.
+                      type: string
+                      minLength: 1
+                      maxLength: 63
+                    causes:
+                      description: The voluntary causes that wait for it.
+                      type: array
+                      items:
+                        description: Listed from the most pressing to the least.
+                        type: string
+                        enum:
+                        - Repair
+                        - Manual
+                        - Health
+                        - Rebalance
+                        - Roll
+                        - Empty
+                      default:
+                      - Manual
+                      - Health
+                      - Rebalance
+                      - Roll
+                      - Empty
+                    cloudWatchAlarm:
+                      description: A CloudWatch alarm's name. The gate is closed while that is in `ALARM`.
+                      type: string
+                      minLength: 1
+                      maxLength: 255
+                    prometheus:
+                      description: The gate is closed while this query returns any series.
+                      type: object
+                      properties:
+                        query:
+                          description: PromQL, such as `ALERTS{alertstate="firing",severity="critical"}`.
+                          type: string
+                          minLength: 1
+                          maxLength: 4000
+                        url:
+                          description: >-
+                            The server's address, without `/api/v1/query`. Requests to Amazon Managed
+                            Service for Prometheus are signed.
+                          type: string
+                          maxLength: 500
+                          pattern: ^https?://[^/@?# ]+(/[^?# ]*)?$
+                        service:
+                          description: >-
+                            A Service that is reached through the API server's proxy, as
+                            `NAMESPACE/NAME:PORT`.
+                          type: string
+                          maxLength: 150
+                          pattern: ^[a-z0-9-]+/[a-z0-9-]+:[a-z0-9-]+$
+                      required:
+                      - query
+                      x-kubernetes-validations:
+                      - rule: has(self.url) != has(self.service)
+                        message: a query has either url or service
+                  required:
+                  - name
+                  x-kubernetes-validations:
+                  - rule: has(self.cloudWatchAlarm) != has(self.prometheus)
+                    message: a gate has either cloudWatchAlarm or prometheus
+                description: Alarms and queries. A cause starts only while every gate that lists it is open.
+                maxItems: 20
+                default: []
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - name
+              drain:
+                type: object
+                properties:
+                  hookDeadline:
+                    type: string
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    description: >-
+                      How long a terminate hook is held, counted from when it is first seen. The
+                      hook's own limit applies if sooner.
+                    default: 1h
+                  giveUpAfter:
+                    type: string
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    description: A voluntary retirement backs out after this long without progress.
+                    default: 1h
+                  deadNodeTimeout:
+                    type: string
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    description: How long to wait for the pods of a node whose kubelet is dead.
+                    default: 2m
+                  volumeTimeout:
+                    type: string
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    description: How long to wait for the evicted pods' volumes to detach.
+                    default: 2m
+                  flushDelay:
+                    type: string
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    description: A pause after the last pod has left, for log and metric agents to flush.
+                    default: 0s
+                  localVolumes:
+                    type: string
+                    enum:
+                    - Hold
+                    - Discard
+                    description: "`Hold` keeps a node that has the only copy of a bound volume from being retired by choice. `Discard` lets it go."
+                    default: Hold
+                  recoveryTimeout:
+                    type: string
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    description: "How long the workloads that a voluntary retirement has evicted have to be Ready again. `0s`: no wait."
+                    default: 10m
+                description: Limits of a drain.
+                default: {}
+              workloads:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    name:
+                      description: What messages call this rule.
+                      type: string
+                      minLength: 1
+                      maxLength: 63
+                    namespaces:
+                      description: "The namespaces of the pods that it selects. Empty: any."
+                      type: array
+                      items:
+                        type: string
+                      default: []
+                    selector:
+                      description: "A label selector for those pods. Unset: any."
+                      type: object
+                      properties:
+                        matchLabels:
+                          description: Labels that a pod must all have.
+                          type: object
+                          additionalProperties:
+                            type: string
+                          default: {}
+                        matchExpressions:
+                          description: Requirements that a pod must all meet.
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              key:
+                                description: The label's key.
+                                type: string
+                                minLength: 1
+                              operator:
+                                description: How it relates to `values`.
+                                type: string
+                                enum:
+                                - In
+                                - NotIn
+                                - Exists
+                                - DoesNotExist
+                              values:
+                                description: At least one for `In` and `NotIn`, and else none.
+                                type: array
+                                items:
+                                  type: string
+                                default: []
+                            required:
+                            - key
+                            - operator
+                            x-kubernetes-validations:
+                            - rule: >-
+                                (self.operator == 'In' || self.operator == 'NotIn') == (has(self.values) &&
+                                size(self.values) > 0)
+                              message: In and NotIn need values, and Exists and DoesNotExist take none
+                              fieldPath: .values
+                          maxItems: 20
+                          default: []
+                    action:
+                      description: "`WaitForCompletion` lets a pod finish. `Skip` leaves it to go with the machine. `StartNewFirst` has a Deployment's new pod Ready before the old one stops, and needs `offramp manifest --start-new-first`."
+                      type: string
+                      enum:
+                      - Evict
+                      - WaitForCompletion
+                      - Skip
+                      - StartNewFirst
+                      default: Evict
+                    order:
+                      description: "Lower goes first, and is gone before the next starts. Unset: 0, or last for a system-critical pod."
+                      type: integer
+                      format: int64
+                      minimum: -1000000
+                      maximum: 1000000
+                    maxWait:
+                      description: "How long `WaitForCompletion` waits for a pod. Unset: `drain.giveUpAfter`."
+                      type: string
+                      minLength: 2
+                      pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    lastCall:
+                      description: Replaces `remedies.lastCall` for these pods.
+                      type: boolean
+                  required:
+                  - name
+                  x-kubernetes-validations:
+                  - rule: "!(has(self.action) && self.action == 'Skip') || (has(self.namespaces) && size(self.namespaces) > 0) || (has(self.selector) && ((has(self.selector.matchLabels) && size(self.selector.matchLabels) > 0) || (has(self.selector.matchExpressions) && size(self.selector.matchExpressions) > 0)))"
+                    message: >-
+                      Skip needs namespaces or a selector, or else every pod would go down with its
+                      machine
+                    fieldPath: .action
+                  - rule: "!has(self.maxWait) || (has(self.action) && self.action == 'WaitForCompletion')"
+                    message: applies only with action WaitForCompletion
+                    fieldPath: .maxWait
+                description: >-
+                  How to move particular pods. The first rule that selects a pod applies, and
+                  wins over its annotation `offramp/action`.
+                maxItems: 100
+                default: []
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - name
+              remedies:
+                type: object
+                properties:
+                  lastCall:
+                    type: boolean
+                    description: Just before a forced deadline, gracefully delete the pods that are still held.
+                    default: true
+                  extraReplica:
+                    type: boolean
+                    description: >-
+                      Give a Deployment that its PDB pins an extra replica, evict, and take the
+                      replica back. Needs the RBAC from `offramp manifest --extra-replica`.
+                    default: false
+                  deleteUnreadyAfter:
+                    type: string
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    description: "Gracefully delete unready pods that a PDB has held for this long. Unset: never."
+                  assistOtherDrains:
+                    type: boolean
+                    description: >-
+                      Also use `extraReplica` and `deleteUnreadyAfter` on nodes that someone else has
+                      cordoned.
+                    default: false
+                description: Ways past a PDB that blocks a drain. None of them edits or deletes a PDB.
+                default: {}
+              traffic:
+                type: object
+                properties:
+                  stopTimeout:
+                    type: string
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    description: >-
+                      How long to wait for new traffic to stop before evicting. A near deadline
+                      shortens it.
+                    default: 2m
+                  deregisterTimeout:
+                    type: string
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    description: >-
+                      How long to wait for deregistration before the instance goes, counted from its
+                      exclusion.
+                    default: 10m
+                description: Waits for load balancers in which the instance is a target.
+                default: {}
+              replace:
+                type: object
+                properties:
+                  strategy:
+                    type: string
+                    enum:
+                    - ReplaceFirst
+                    - DrainFirst
+                    description: "`ReplaceFirst` drains once a new node is Ready. `DrainFirst` lets the group replace it afterwards."
+                    default: ReplaceFirst
+                  joinTimeout:
+                    type: string
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    description: "How long a new instance has to become a Ready node: for replacements, the launch hook and repair."
+                    default: 15m
+                  terminateUngrouped:
+                    type: boolean
+                    description: >-
+                      Terminate a drained instance that is in no group. Otherwise it is left running
+                      and cordoned.
+                    default: false
+                description: How a node that Offramp chose to retire is replaced.
+                default: {}
+              health:
+                type: object
+                properties:
+                  mode:
+                    type: string
+                    enum:
+                    - Ignore
+                    - Report
+                    - Act
+                    description: What to do about a notice.
+                    default: Act
+                  before:
+                    type: string
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    description: "Start this long before the maintenance window. Unset: as soon as the notice arrives."
+                  events:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        code:
+                          description: >-
+                            An AWS Health event code, such as
+                            `AWS_EC2_INSTANCE_REBOOT_MAINTENANCE_SCHEDULED`.
+                          type: string
+                        mode:
+                          description: Replaces `health.mode`.
+                          type: string
+                          enum:
+                          - Ignore
+                          - Report
+                          - Act
+                        before:
+                          description: Replaces `health.before`.
+                          type: string
+                          minLength: 2
+                          pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                      required:
+                      - code
+                    description: >-
+                      Other timing for some event codes. A `*_PLANNED_LIFECYCLE_EVENT` is only
+                      reported unless it is listed here.
+                    default: []
+                description: Scheduled maintenance and degraded hardware.
+                default: {}
+              rebalance:
+                type: object
+                properties:
+                  mode:
+                    type: string
+                    enum:
+                    - Ignore
+                    - Report
+                    - Act
+                    description: What to do about a recommendation.
+                    default: Act
+                  maxPerHour:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                    description: Replacements per group and hour. Further recommendations are only reported.
+                    maximum: 1000000
+                    default: 5
+                description: Spot rebalance recommendations.
+                default: {}
+              repair:
+                type: object
+                properties:
+                  mode:
+                    type: string
+                    enum:
+                    - Ignore
+                    - Report
+                    - Act
+                    description: What to do about an unhealthy node.
+                    default: Report
+                  after:
+                    type: string
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    description: >-
+                      How long a node may be not Ready or fail EC2's status checks, and how long each
+                      action has to work.
+                    default: 10m
+                  actions:
+                    type: array
+                    items:
+                      type: string
+                      enum:
+                      - Notify
+                      - Reboot
+                      - Replace
+                    description: What to try, in order, until the node is healthy or gone.
+                    minItems: 1
+                    default:
+                    - Replace
+                  conditions:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        type:
+                          description: The condition's type, such as `KernelDeadlock`.
+                          type: string
+                        status:
+                          description: "The status that means unhealthy: `\"True\"`, `\"False\"` or `\"Unknown\"`."
+                          type: string
+                          pattern: ^(True|False|Unknown)$
+                        reasons:
+                          description: >-
+                            Only these reasons, such as `NvidiaXID79Error`. A rule that lists the reason
+                            wins over those that list none.
+                          type: array
+                          items:
+                            type: string
+                        after:
+                          description: "How long it is tolerated. Unset: `repair.after`."
+                          type: string
+                          minLength: 2
+                          pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                      required:
+                      - type
+                      - status
+                    description: Further node conditions that count as unhealthy.
+                    default: []
+                  presets:
+                    type: array
+                    items:
+                      type: string
+                      enum:
+                      - NodeProblemDetector
+                      - EksNodeMonitoringAgent
+                    description: "Ready-made lists of such conditions. `EksNodeMonitoringAgent` waits as EKS does: 30m, or 10m for accelerators."
+                    default: []
+                  maxUnhealthy:
+                    x-kubernetes-int-or-string: true
+                    minimum: 1
+                    maximum: 1000000
+                    pattern: ^([1-9][0-9]?|100)%$
+                    description: >-
+                      Repair stops when more of a group or of the cluster is unhealthy. A single node
+                      never stops it.
+                    default: 20%
+                  maxPerHour:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                    description: Repairs per hour, in the cluster and in each group.
+                    maximum: 1000000
+                    default: 10
+                description: Nodes that are not Ready, never joined or otherwise unhealthy.
+                default: {}
+              empty:
+                type: object
+                properties:
+                  mode:
+                    type: string
+                    enum:
+                    - Ignore
+                    - Report
+                    - Act
+                    description: What to do about an empty node. With `Ignore`, sweeps do not look for any.
+                    default: Ignore
+                  after:
+                    type: string
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    description: How long a node must have been empty.
+                    default: 10m
+                  minAge:
+                    type: string
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    description: Younger nodes stay.
+                    default: 15m
+                  maxPerSweep:
+                    type: integer
+                    format: int64
+                    minimum: 1
+                    description: How many start on their way out in one sweep. Empty nodes do not use the budget.
+                    maximum: 1000000
+                    default: 100
+                description: Nodes that hold only DaemonSet, mirror and finished pods.
+                default: {}
+              drift:
+                type: object
+                properties:
+                  mode:
+                    type: string
+                    enum:
+                    - Ignore
+                    - Report
+                    - Act
+                    description: "`Act` starts a Roll of the group."
+                    default: Report
+                  maxAge:
+                    type: string
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    description: An instance that is older than this counts as outdated.
+                  stages:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        upTo:
+                          description: "How many instances are replaced by its end, earlier stages included: a count or a percentage."
+                          x-kubernetes-int-or-string: true
+                          minimum: 1
+                          maximum: 1000000
+                          pattern: ^([1-9][0-9]?|100)%$
+                        soak:
+                          description: How long to watch the new nodes and their workloads afterwards.
+                          type: string
+                          minLength: 2
+                          pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                        approve:
+                          description: A person must then approve.
+                          type: boolean
+                      required:
+                      - upTo
+                    description: The stages of the Roll that `Act` starts.
+                    maxItems: 20
+                    default: []
+                description: >-
+                  Instances that differ from what their Auto Scaling group would launch now, or
+                  are too old.
+                default: {}
+              overrides:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    groups:
+                      description: "Auto Scaling groups, managed node groups or Karpenter NodePools, by name. Empty: any."
+                      type: array
+                      items:
+                        type: string
+                    tags:
+                      description: Tags that the group or instance must all have.
+                      type: object
+                      additionalProperties:
+                        type: string
+                    budget:
+                      description: How many nodes may be out at once by Offramp's choice.
+                      type: object
+                      properties:
+                        nodes:
+                          description: >-
+                            A count or a percentage, applied to the cluster and to each group. Never less
+                            than one node.
+                          x-kubernetes-int-or-string: true
+                          minimum: 1
+                          maximum: 1000000
+                          pattern: ^([1-9][0-9]?|100)%$
+                        maxNodes:
+                          description: An upper limit on `nodes`.
+                          type: integer
+                          format: int64
+                          minimum: 1
+                          maximum: 1000000
+                    windows:
+                      description: >-
+                        Maintenance windows. A cause that any window lists starts only inside one that
+                        lists it.
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          days:
+                            description: "The days on which it opens. Empty: every day."
+                            type: array
+                            items:
+                              type: string
+                              enum:
+                              - Mon
+                              - Tue
+                              - Wed
+                              - Thu
+                              - Fri
+                              - Sat
+                              - Sun
+                          start:
+                            description: The time of day at which it opens, such as `22:00`.
+                            type: string
+                            pattern: ^([01][0-9]|2[0-3]):[0-5][0-9]$
+                          timeZone:
+                            description: "An IANA name, such as `Europe/Berlin`. Unset: UTC."
+                            type: string
+                            maxLength: 64
+                            pattern: ^[A-Z][A-Za-z0-9_/+-]*$
+                            x-kubernetes-validations:
+                            - rule: self != 'Local' && timestamp('2026-01-01T00:00:00Z').getHours(self) >= 0
+                              message: a time zone is an IANA name, such as Europe/Berlin
+                          duration:
+                            description: How long it stays open. Retirements that started inside it run to their end.
+                            type: string
+                            minLength: 2
+                            pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                          causes:
+                            description: The voluntary causes that wait for it.
+                            type: array
+                            items:
+                              description: Listed from the most pressing to the least.
+                              type: string
+                              enum:
+                              - Repair
+                              - Manual
+                              - Health
+                              - Rebalance
+                              - Roll
+                              - Empty
+                        required:
+                        - start
+                        - duration
+                    gates:
+                      description: Alarms and queries. A cause starts only while every gate that lists it is open.
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          name:
+                            description: What blockers call it.
+                            type: string
+                            minLength: 1
+                            maxLength: 63
+                          causes:
+                            description: The voluntary causes that wait for it.
+                            type: array
+                            items:
+                              description: Listed from the most pressing to the least.
+                              type: string
+                              enum:
+                              - Repair
+                              - Manual
+                              - Health
+                              - Rebalance
+                              - Roll
+                              - Empty
+                          cloudWatchAlarm:
+                            description: A CloudWatch alarm's name. The gate is closed while that is in `ALARM`.
+                            type: string
+                            minLength: 1
+                            maxLength: 255
+                          prometheus:
+                            description: The gate is closed while this query returns any series.
+                            type: object
+                            properties:
+                              query:
+                                description: PromQL, such as `ALERTS{alertstate="firing",severity="critical"}`.
+                                type: string
+                                minLength: 1
+                                maxLength: 4000
+                              url:
+                                description: >-
+                                  The server's address, without `/api/v1/query`. Requests to Amazon Managed
+                                  Service for Prometheus are signed.
+                                type: string
+                                maxLength: 500
+                                pattern: ^https?://[^/@?# ]+(/[^?# ]*)?$
+                              service:
+                                description: >-
+                                  A Service that is reached through the API server's proxy, as
+                                  `NAMESPACE/NAME:PORT`.
+                                type: string
+                                maxLength: 150
+                                pattern: ^[a-z0-9-]+/[a-z0-9-]+:[a-z0-9-]+$
+                            required:
+                            - query
+                            x-kubernetes-validations:
+                            - rule: has(self.url) != has(self.service)
+                              message: a query has either url or service
+                        required:
+                        - name
+                        x-kubernetes-validations:
+                        - rule: has(self.cloudWatchAlarm) != has(self.prometheus)
+                          message: a gate has either cloudWatchAlarm or prometheus
+                      maxItems: 20
+                      x-kubernetes-list-type: map
+                      x-kubernetes-list-map-keys:
+                      - name
+                    drain:
+                      description: Limits of a drain.
+                      type: object
+                      properties:
+                        hookDeadline:
+                          description: >-
+                            How long a terminate hook is held, counted from when it is first seen. The
+                            hook's own limit applies if sooner.
+                          type: string
+                          minLength: 2
+                          pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                        giveUpAfter:
+                          description: A voluntary retirement backs out after this long without progress.
+                          type: string
+                          minLength: 2
+                          pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                        deadNodeTimeout:
+                          description: How long to wait for the pods of a node whose kubelet is dead.
+                          type: string
+                          minLength: 2
+                          pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                        volumeTimeout:
+                          description: How long to wait for the evicted pods' volumes to detach.
+                          type: string
+                          minLength: 2
+                          pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                        flushDelay:
+                          description: A pause after the last pod has left, for log and metric agents to flush.
+                          type: string
+                          minLength: 2
+                          pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                        localVolumes:
+                          description: "`Hold` keeps a node that has the only copy of a bound volume from being retired by choice. `Discard` lets it go."
+                          type: string
+                          enum:
+                          - Hold
+                          - Discard
+                        recoveryTimeout:
+                          description: "How long the workloads that a voluntary retirement has evicted have to be Ready again. `0s`: no wait."
+                          type: string
+                          minLength: 2
+                          pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    workloads:
+                      description: >-
+                        How to move particular pods. The first rule that selects a pod applies, and
+                        wins over its annotation `offramp/action`.
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          name:
+                            description: What messages call this rule.
+                            type: string
+                            minLength: 1
+                            maxLength: 63
+                          namespaces:
+                            description: "The namespaces of the pods that it selects. Empty: any."
+                            type: array
+                            items:
+                              type: string
+                          selector:
+                            description: "A label selector for those pods. Unset: any."
+                            type: object
+                            properties:
+                              matchLabels:
+                                description: Labels that a pod must all have.
+                                type: object
+                                additionalProperties:
+                                  type: string
+                              matchExpressions:
+                                description: Requirements that a pod must all meet.
+                                type: array
+                                items:
+                                  type: object
+                                  properties:
+                                    key:
+                                      description: The label's key.
+                                      type: string
+                                      minLength: 1
+                                    operator:
+                                      description: How it relates to `values`.
+                                      type: string
+                                      enum:
+                                      - In
+                                      - NotIn
+                                      - Exists
+                                      - DoesNotExist
+                                    values:
+                                      description: At least one for `In` and `NotIn`, and else none.
+                                      type: array
+                                      items:
+                                        type: string
+                                  required:
+                                  - key
+                                  - operator
+                                  x-kubernetes-validations:
+                                  - rule: >-
+                                      (self.operator == 'In' || self.operator == 'NotIn') == (has(self.values) &&
+                                      size(self.values) > 0)
+                                    message: In and NotIn need values, and Exists and DoesNotExist take none
+                                    fieldPath: .values
+                                maxItems: 20
+                          action:
+                            description: "`WaitForCompletion` lets a pod finish. `Skip` leaves it to go with the machine. `StartNewFirst` has a Deployment's new pod Ready before the old one stops, and needs `offramp manifest --start-new-first`."
+                            type: string
+                            enum:
+                            - Evict
+                            - WaitForCompletion
+                            - Skip
+                            - StartNewFirst
+                          order:
+                            description: "Lower goes first, and is gone before the next starts. Unset: 0, or last for a system-critical pod."
+                            type: integer
+                            format: int64
+                            minimum: -1000000
+                            maximum: 1000000
+                          maxWait:
+                            description: "How long `WaitForCompletion` waits for a pod. Unset: `drain.giveUpAfter`."
+                            type: string
+                            minLength: 2
+                            pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                          lastCall:
+                            description: Replaces `remedies.lastCall` for these pods.
+                            type: boolean
+                        required:
+                        - name
+                        x-kubernetes-validations:
+                        - rule: "!(has(self.action) && self.action == 'Skip') || (has(self.namespaces) && size(self.namespaces) > 0) || (has(self.selector) && ((has(self.selector.matchLabels) && size(self.selector.matchLabels) > 0) || (has(self.selector.matchExpressions) && size(self.selector.matchExpressions) > 0)))"
+                          message: >-
+                            Skip needs namespaces or a selector, or else every pod would go down with its
+                            machine
+                          fieldPath: .action
+                        - rule: "!has(self.maxWait) || (has(self.action) && self.action == 'WaitForCompletion')"
+                          message: applies only with action WaitForCompletion
+                          fieldPath: .maxWait
+                      maxItems: 100
+                      x-kubernetes-list-type: map
+                      x-kubernetes-list-map-keys:
+                      - name
+                    remedies:
+                      description: Ways past a PDB that blocks a drain. None of them edits or deletes a PDB.
+                      type: object
+                      properties:
+                        lastCall:
+                          description: Just before a forced deadline, gracefully delete the pods that are still held.
+                          type: boolean
+                        extraReplica:
+                          description: >-
+                            Give a Deployment that its PDB pins an extra replica, evict, and take the
+                            replica back. Needs the RBAC from `offramp manifest --extra-replica`.
+                          type: boolean
+                        deleteUnreadyAfter:
+                          description: "Gracefully delete unready pods that a PDB has held for this long. Unset: never."
+                          type: string
+                          minLength: 2
+                          pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                        assistOtherDrains:
+                          description: >-
+                            Also use `extraReplica` and `deleteUnreadyAfter` on nodes that someone else has
+                            cordoned.
+                          type: boolean
+                    traffic:
+                      description: Waits for load balancers in which the instance is a target.
+                      type: object
+                      properties:
+                        stopTimeout:
+                          description: >-
+                            How long to wait for new traffic to stop before evicting. A near deadline
+                            shortens it.
+                          type: string
+                          minLength: 2
+                          pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                        deregisterTimeout:
+                          description: >-
+                            How long to wait for deregistration before the instance goes, counted from its
+                            exclusion.
+                          type: string
+                          minLength: 2
+                          pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    replace:
+                      description: How a node that Offramp chose to retire is replaced.
+                      type: object
+                      properties:
+                        strategy:
+                          description: "`ReplaceFirst` drains once a new node is Ready. `DrainFirst` lets the group replace it afterwards."
+                          type: string
+                          enum:
+                          - ReplaceFirst
+                          - DrainFirst
+                        joinTimeout:
+                          description: "How long a new instance has to become a Ready node: for replacements, the launch hook and repair."
+                          type: string
+                          minLength: 2
+                          pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                        terminateUngrouped:
+                          description: >-
+                            Terminate a drained instance that is in no group. Otherwise it is left running
+                            and cordoned.
+                          type: boolean
+                    health:
+                      description: Scheduled maintenance and degraded hardware.
+                      type: object
+                      properties:
+                        mode:
+                          description: What to do about a notice.
+                          type: string
+                          enum:
+                          - Ignore
+                          - Report
+                          - Act
+                        before:
+                          description: "Start this long before the maintenance window. Unset: as soon as the notice arrives."
+                          type: string
+                          minLength: 2
+                          pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                        events:
+                          description: >-
+                            Other timing for some event codes. A `*_PLANNED_LIFECYCLE_EVENT` is only
+                            reported unless it is listed here.
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              code:
+                                description: >-
+                                  An AWS Health event code, such as
+                                  `AWS_EC2_INSTANCE_REBOOT_MAINTENANCE_SCHEDULED`.
+                                type: string
+                              mode:
+                                description: Replaces `health.mode`.
+                                type: string
+                                enum:
+                                - Ignore
+                                - Report
+                                - Act
+                              before:
+                                description: Replaces `health.before`.
+                                type: string
+                                minLength: 2
+                                pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                            required:
+                            - code
+                    rebalance:
+                      description: Spot rebalance recommendations.
+                      type: object
+                      properties:
+                        mode:
+                          description: What to do about a recommendation.
+                          type: string
+                          enum:
+                          - Ignore
+                          - Report
+                          - Act
+                        maxPerHour:
+                          description: Replacements per group and hour. Further recommendations are only reported.
+                          type: integer
+                          format: int64
+                          minimum: 0
+                          maximum: 1000000
+                    repair:
+                      description: Nodes that are not Ready, never joined or otherwise unhealthy.
+                      type: object
+                      properties:
+                        mode:
+                          description: What to do about an unhealthy node.
+                          type: string
+                          enum:
+                          - Ignore
+                          - Report
+                          - Act
+                        after:
+                          description: >-
+                            How long a node may be not Ready or fail EC2's status checks, and how long each
+                            action has to work.
+                          type: string
+                          minLength: 2
+                          pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                        actions:
+                          description: What to try, in order, until the node is healthy or gone.
+                          type: array
+                          items:
+                            type: string
+                            enum:
+                            - Notify
+                            - Reboot
+                            - Replace
+                          minItems: 1
+                        conditions:
+                          description: Further node conditions that count as unhealthy.
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              type:
+                                description: The condition's type, such as `KernelDeadlock`.
+                                type: string
+                              status:
+                                description: "The status that means unhealthy: `\"True\"`, `\"False\"` or `\"Unknown\"`."
+                                type: string
+                                pattern: ^(True|False|Unknown)$
+                              reasons:
+                                description: >-
+                                  Only these reasons, such as `NvidiaXID79Error`. A rule that lists the reason
+                                  wins over those that list none.
+                                type: array
+                                items:
+                                  type: string
+                              after:
+                                description: "How long it is tolerated. Unset: `repair.after`."
+                                type: string
+                                minLength: 2
+                                pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                            required:
+                            - type
+                            - status
+                        presets:
+                          description: "Ready-made lists of such conditions. `EksNodeMonitoringAgent` waits as EKS does: 30m, or 10m for accelerators."
+                          type: array
+                          items:
+                            type: string
+                            enum:
+                            - NodeProblemDetector
+                            - EksNodeMonitoringAgent
+                        maxUnhealthy:
+                          description: >-
+                            Repair stops when more of a group or of the cluster is unhealthy. A single node
+                            never stops it.
+                          x-kubernetes-int-or-string: true
+                          minimum: 1
+                          maximum: 1000000
+                          pattern: ^([1-9][0-9]?|100)%$
+                        maxPerHour:
+                          description: Repairs per hour, in the cluster and in each group.
+                          type: integer
+                          format: int64
+                          minimum: 0
+                          maximum: 1000000
+                    empty:
+                      description: Nodes that hold only DaemonSet, mirror and finished pods.
+                      type: object
+                      properties:
+                        mode:
+                          description: What to do about an empty node. With `Ignore`, sweeps do not look for any.
+                          type: string
+                          enum:
+                          - Ignore
+                          - Report
+                          - Act
+                        after:
+                          description: How long a node must have been empty.
+                          type: string
+                          minLength: 2
+                          pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                        minAge:
+                          description: Younger nodes stay.
+                          type: string
+                          minLength: 2
+                          pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                        maxPerSweep:
+                          description: How many start on their way out in one sweep. Empty nodes do not use the budget.
+                          type: integer
+                          format: int64
+                          minimum: 1
+                          maximum: 1000000
+                    drift:
+                      description: >-
+                        Instances that differ from what their Auto Scaling group would launch now, or
+                        are too old.
+                      type: object
+                      properties:
+                        mode:
+                          description: "`Act` starts a Roll of the group."
+                          type: string
+                          enum:
+                          - Ignore
+                          - Report
+                          - Act
+                        maxAge:
+                          description: An instance that is older than this counts as outdated.
+                          type: string
+                          minLength: 2
+                          pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                        stages:
+                          description: The stages of the Roll that `Act` starts.
+                          type: array
+                          items:
+                            type: object
+                            properties:
+                              upTo:
+                                description: "How many instances are replaced by its end, earlier stages included: a count or a percentage."
+                                x-kubernetes-int-or-string: true
+                                minimum: 1
+                                maximum: 1000000
+                                pattern: ^([1-9][0-9]?|100)%$
+                              soak:
+                                description: How long to watch the new nodes and their workloads afterwards.
+                                type: string
+                                minLength: 2
+                                pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                              approve:
+                                description: A person must then approve.
+                                type: boolean
+                            required:
+                            - upTo
+                          maxItems: 20
+                  x-kubernetes-validations:
+                  - rule: has(self.groups) || has(self.tags)
+                    message: an override needs groups or tags
+                description: >-
+                  Other rules for some groups. Each changes only the fields that it sets; later
+                  ones win.
+                default: []
+            description: How Offramp retires the nodes of this cluster. Every field is optional.
+        x-kubernetes-validations:
+        - rule: self.metadata.name == 'default'
+          message: the policy must be named default; use spec.overrides for single groups
+        type: object

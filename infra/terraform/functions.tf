@@ -1,0 +1,119 @@
+locals {
+  is_release = fileexists("${path.module}/lambda/${var.architecture}/offramp-intake/bootstrap.zip")
+  package_directory = coalesce(
+    var.package_directory,
+    local.is_release ? "${path.module}/lambda/${var.architecture}" : "${path.module}/../../target/lambda",
+  )
+  zips = { for name in keys(local.functions) : name => "${local.package_directory}/offramp-${lower(name)}/bootstrap.zip" }
+
+  functions = {
+    Intake = { does = "stores notices and starts drains", role = "Drain", memory = 512, timeout = 20, queue = "Events" }
+    Worker = { does = "carries each retirement to its end", role = "Drain", memory = 512, timeout = 60, queue = "Wake" }
+    # For the processor time that comes with the memory: a sweep may parse every pod of the cluster.
+    Sweeper = { does = "looks over the fleet each minute", role = "Sweep", memory = 1024, timeout = 55, queue = "Sweep" }
+  }
+
+  settings = {
+    OFFRAMP_CLUSTER = var.cluster_name
+    OFFRAMP_WAKE_QUEUE_URL = aws_sqs_queue.this["Wake"].url
+    OFFRAMP_SWEEP_QUEUE_URL = aws_sqs_queue.this["Sweep"].url
+    OFFRAMP_EXTRA_TAGS = join(",", var.extra_tags)
+    OFFRAMP_HOOKS = join(",", var.hooks)
+    OFFRAMP_SHADOW = tostring(var.shadow)
+    OFFRAMP_LOG_LEVEL = var.log_level
+  }
+
+  webhook_template = try(coalesce(var.webhook.template), "")
+  notification_settings = {
+    OFFRAMP_NOTIFY_TOPIC_ARN = try(coalesce(var.notify_topic_arn), "")
+    OFFRAMP_WEBHOOK_URL_FROM = try(var.webhook.url_from, "")
+    OFFRAMP_WEBHOOK_FORMAT = try(coalesce(var.webhook.format), local.webhook_template == "" ? "json" : "template")
+    OFFRAMP_WEBHOOK_TEMPLATE = local.webhook_template
+  }
+}
+
+resource "aws_cloudwatch_log_group" "this" {
+  name = "/offramp/${var.cluster_name}"
+  retention_in_days = var.log_retention_days
+  tags = var.tags
+}
+
+resource "aws_lambda_function" "this" {
+  for_each = local.functions
+
+  function_name = "${local.name}-${each.key}"
+  description = "Offramp ${lower(each.key)}, which ${each.value.does}"
+  role = aws_iam_role.this[each.value.role].arn
+  runtime = "provided.al2023"
+  handler = "bootstrap"
+  architectures = [var.architecture]
+  memory_size = each.value.memory
+  timeout = each.value.timeout
+  filename = local.zips[each.key]
+  source_code_hash = try(filebase64sha256(local.zips[each.key]), null)
+  tags = var.tags
+
+  environment {
+    variables = {
+      for name, value in merge(
+        local.settings,
+        { OFFRAMP_FUNCTION = lower(each.key) },
+        each.key == "Sweeper" ? local.notification_settings : {},
+      ) : name => value if value != ""
+    }
+  }
+
+  logging_config {
+    log_format = "Text"
+    log_group = aws_cloudwatch_log_group.this.name
+  }
+
+  dynamic "vpc_config" {
+    for_each = var.network[*]
+
+    content {
+      subnet_ids = vpc_config.value.subnet_ids
+      security_group_ids = vpc_config.value.security_group_ids
+    }
+  }
+
+  lifecycle {
+    precondition {
+      condition = fileexists(local.zips[each.key])
+      error_message = "${local.zips[each.key]} is missing. Use the release's module for this architecture, run \"make package\", or set package_directory."
+    }
+  }
+
+  # Lambda needs the policy to remove its network interfaces, so on destroy the functions go first.
+  depends_on = [aws_iam_role_policy.this, aws_iam_role_policy_attachment.extra_tags, aws_eks_access_entry.this]
+}
+
+# A long drain is a chain of wake-ups, which Lambda would otherwise cut at about 16.
+resource "aws_lambda_function_recursion_config" "this" {
+  for_each = local.functions
+
+  function_name = aws_lambda_function.this[each.key].function_name
+  recursive_loop = "Allow"
+}
+
+# No batching window: on a quiet queue any window can add 20 s.
+resource "aws_lambda_event_source_mapping" "this" {
+  for_each = { for name, function in local.functions : name => function if name == "Intake" || !var.shadow }
+
+  function_name = aws_lambda_function.this[each.key].function_name
+  event_source_arn = aws_sqs_queue.this[each.value.queue].arn
+  batch_size = 10
+  function_response_types = ["ReportBatchItemFailures"]
+  tags = var.tags
+
+  # Admissions take turns, so more at once would only wait.
+  dynamic "scaling_config" {
+    for_each = each.key == "Sweeper" ? [2] : []
+
+    content {
+      maximum_concurrency = scaling_config.value
+    }
+  }
+
+  depends_on = [aws_lambda_function_recursion_config.this]
+}

@@ -1,0 +1,171 @@
+//! What became of each pod, for `offramp history`. No decision reads it.
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{CauseKind, Outcome, Status, attempt::keep_last};
+use crate::{
+    blocker::{Blocker, Reason},
+    objects::{ObjectName, Owner, Pod, WorkloadRef},
+};
+
+/// As many as a node runs at most, with prefix delegation.
+const KEPT_PODS: usize = 250;
+
+/// A pod that was on the node during a drain.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PodEntry {
+    #[serde(flatten)]
+    pub pod: ObjectName,
+    pub uid: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<Owner>,
+    /// The retirement's most pressing cause when the pod was stopped.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cause: Option<CauseKind>,
+    /// When the drain first saw it.
+    pub seen_at: Timestamp,
+    /// What last kept it on the node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub held_by: Option<Reason>,
+    /// Absent while it is still there.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub how: Option<PodEnd>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ended_at: Option<Timestamp>,
+    /// When its workload had as many Ready pods as before. Only a voluntary retirement waits to see that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ready_again_at: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum PodEnd {
+    Evicted,
+    DeletedPastPdb,
+    // It completed, something else stopped it, or the answer to its eviction was lost.
+    Left,
+    // It went down with the machine.
+    Lost,
+    // The retirement ended without it.
+    Stayed,
+}
+
+impl PodEntry {
+    /// A pod that has stayed gets another entry in the next attempt.
+    fn is_of(&self, uid: &str) -> bool {
+        self.uid == uid && self.how != Some(PodEnd::Stayed)
+    }
+
+    fn end(&mut self, how: PodEnd, cause: Option<CauseKind>, now: Timestamp) {
+        self.how = Some(how);
+        if self.ended_at.is_none() {
+            (self.ended_at, self.cause) = (Some(whole_second(now)), cause.or(self.cause));
+        }
+    }
+}
+
+fn whole_second(at: Timestamp) -> Timestamp {
+    Timestamp::from_second(at.as_second()).unwrap_or(at)
+}
+
+impl Status {
+    /// `pods` are all that have yet to leave.
+    pub(crate) fn note_pods(&mut self, pods: &[&Pod], now: Timestamp) {
+        let cause = self.main_cause();
+        for pod in pods {
+            if !self.pods.iter().any(|entry| entry.is_of(&pod.uid)) {
+                let (held_by, how, ended_at, ready_again_at) = Default::default();
+                let (uid, owner, seen_at) = (pod.uid.clone(), pod.owner.clone(), whole_second(now));
+                let pod = pod.name.clone();
+                self.pods.push(PodEntry {
+                    pod,
+                    uid,
+                    owner,
+                    cause,
+                    seen_at,
+                    held_by,
+                    how,
+                    ended_at,
+                    ready_again_at,
+                });
+            }
+        }
+        for entry in self.pods.iter_mut().filter(|entry| entry.how.is_none()) {
+            if pods.iter().find(|pod| pod.uid == entry.uid).is_none_or(|pod| pod.is_terminating()) {
+                entry.end(PodEnd::Left, cause, now);
+            }
+        }
+        keep_last(&mut self.pods, KEPT_PODS);
+    }
+
+    pub(crate) fn note_pod_end(&mut self, pod: &Pod, how: PodEnd, now: Timestamp) {
+        let cause = self.main_cause();
+        self.pods
+            .iter_mut()
+            .filter(|entry| entry.is_of(&pod.uid))
+            .for_each(|entry| entry.end(how, cause, now));
+    }
+
+    pub(crate) fn note_held_pods(&mut self, blockers: &[Blocker]) {
+        for entry in self.pods.iter_mut().filter(|entry| entry.how.is_none()) {
+            let blocker = blockers.iter().find(|blocker| blocker.pod.as_ref() == Some(&entry.pod));
+            entry.held_by = blocker.map(|blocker| blocker.reason).or(entry.held_by);
+        }
+    }
+
+    pub(crate) fn note_ready_again(&mut self, workload: &WorkloadRef, at: Timestamp) {
+        let since = self.started_at().map(whole_second);
+        let is_its = |entry: &&mut PodEntry| {
+            entry.pod.namespace == workload.namespace
+                && entry
+                    .owner
+                    .as_ref()
+                    .is_some_and(|it| (&it.kind, &it.name) == (&workload.kind, &workload.name))
+                && entry.ended_at >= since
+        };
+        for entry in self.pods.iter_mut().filter(is_its) {
+            entry.ready_again_at = entry.ready_again_at.or(entry.ended_at.map(|ended_at| at.max(ended_at)));
+        }
+    }
+
+    /// Takes over what a status that lost a write conflict knew.
+    pub(super) fn keep_pods(&mut self, lost: &Self) {
+        for theirs in lost.pods.iter().filter(|entry| entry.how.is_some()) {
+            match self
+                .pods
+                .iter_mut()
+                .find(|ours| ours.uid == theirs.uid && (ours.is_of(&theirs.uid) || *ours == theirs))
+            {
+                Some(ours)
+                    if theirs.how != Some(PodEnd::Stayed)
+                        && matches!(ours.how, None | Some(PodEnd::Left)) =>
+                {
+                    *ours = theirs.clone()
+                }
+                Some(_) => {}
+                None => self.pods.push(theirs.clone()),
+            }
+        }
+        keep_last(&mut self.pods, KEPT_PODS);
+    }
+
+    /// Brings this attempt's entries in line with its outcome and the harm that its drain has recorded.
+    pub(super) fn close_pods(&mut self, outcome: Outcome, at: Timestamp) {
+        let (cause, Some(drain)) = (self.main_cause(), &self.drain) else { return };
+        let since = self.state.start().map(|start| whole_second(start.at));
+        for entry in self.pods.iter_mut().filter(|entry| entry.how.is_none() || Some(entry.seen_at) >= since)
+        {
+            let how = match entry.how {
+                _ if outcome.left() && drain.lost_pods.contains(&entry.pod) => PodEnd::Lost,
+                Some(PodEnd::Left) if drain.deleted_pods.contains(&entry.pod) => PodEnd::DeletedPastPdb,
+                Some(how) => how,
+                None if outcome.left() => PodEnd::Lost,
+                None => PodEnd::Stayed,
+            };
+            entry.end(how, cause, at);
+        }
+        self.pods.retain(|entry| entry.how != Some(PodEnd::Stayed) || entry.held_by.is_some());
+    }
+}

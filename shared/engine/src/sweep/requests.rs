@@ -1,0 +1,62 @@
+//! Work that the other functions ask of the sweeper, so that it need not wait for the next sweep. That sweep does it
+//! too, so a request that is lost or fails costs only time.
+
+use std::sync::PoisonError;
+
+use jiff::{SignedDuration, Timestamp};
+use offramp_core::{notification::Notification, record::Record, seconds, wake::WakeUp};
+
+use super::{Reach, SWEEP_LEASE};
+use crate::{Api, Engine, Result, lease::Urgency};
+
+/// How long an admission waits for a sweep, or another admission, to end.
+const PATIENCE: SignedDuration = seconds(15);
+/// In a storm, one message then names several nodes.
+const HARM_GATHERED_FOR: SignedDuration = seconds(1);
+
+impl Engine {
+    pub(crate) async fn ask_sweeper(&self, request: WakeUp) {
+        let delay = if request == WakeUp::Notify { HARM_GATHERED_FOR } else { SignedDuration::ZERO };
+        if let Err(fault) = self.within(Api::Cloud, seconds(1), self.cloud.wake(&request, delay)).await {
+            tracing::warn!(%fault, "could not reach the sweep queue, so the next sweep does the work");
+        }
+    }
+
+    /// Answers a batch from the sweep queue. The notifications are for the caller to send.
+    pub async fn take_requests(&self, requests: &[WakeUp], until: Timestamp) -> Vec<Notification> {
+        let asked_at = requests
+            .iter()
+            .filter_map(|it| if let WakeUp::Admit { at } = it { Some(*at) } else { None })
+            .max();
+        let admits = asked_at > *self.admitted_at.lock().unwrap_or_else(PoisonError::into_inner);
+        let notifies = requests.contains(&WakeUp::Notify);
+        let mut notifications = Vec::new();
+        let work = async {
+            let mut records = if admits || notifies { self.records().await? } else { Vec::new() };
+            // With its last node gone, a roll has a stage to end.
+            let has_work = |record: &Record| {
+                record.status.awaits_admission() || record.status.has(offramp_core::record::CauseKind::Roll)
+            };
+            let admits = admits && records.iter().any(has_work);
+            records.retain(|record| notifies && record.status.has_untold_harm());
+            notifications = self.claim_notifications(records, until - seconds(5)).await;
+            if admits {
+                notifications.extend(self.admit(until).await?);
+            }
+            Ok(())
+        };
+        let done: Result<()> = work.await;
+        done.unwrap_or_else(|fault| tracing::warn!(%fault, "a request is left to the next sweep"));
+        notifications
+    }
+
+    async fn admit(&self, until: Timestamp) -> Result<Vec<Notification>> {
+        let Some(turn) = self.await_lease(SWEEP_LEASE, self.now() + PATIENCE, Urgency::Sweep).await? else {
+            return Ok(Vec::new());
+        };
+        *self.admitted_at.lock().unwrap_or_else(PoisonError::into_inner) = Some(self.now());
+        let admitted = self.look_over_fleet(Reach::Admission, until).await;
+        turn.release(None).await;
+        Ok(admitted?.notifications)
+    }
+}
