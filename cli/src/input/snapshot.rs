@@ -347,7 +347,7 @@ mod tests {
         for (text, cause) in [
             ("", "dump: it is empty"),
             (r#"{"detail-type": "x"}"#, "dump: it holds something with no kind"),
-            ("NAME  READY\nweb-1  1/1", "dump:1:1: "),
+            ("NAME  READY\nweb-1  1/1", "expected Kubernetes objects, as kubectl get writes them"),
             (
                 r#"{"items": [{"kind": "Pod", "metadata": {"name": "a", "labels": 7}}]}"#,
                 "Pod \"a\": invalid type",

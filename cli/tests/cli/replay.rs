@@ -40,7 +40,12 @@ fn a_later_event_arrives_in_the_middle_whatever_the_order_of_the_files() {
 
 #[test]
 fn a_snapshot_shows_the_pod_that_its_pdb_pins() {
-    offramp("replay spot-interruption --snapshot snapshot.yaml").assert_prints("replay-snapshot.txt");
+    let mut replay = offramp("replay spot-interruption --snapshot snapshot.yaml");
+    assert_eq!(
+        std::mem::take(&mut replay.stderr),
+        "warning: no operator or webhook runs here, and one may move bank/ledger-0 past its closed PDB\n"
+    );
+    replay.assert_prints("replay-snapshot.txt");
 }
 
 #[test]

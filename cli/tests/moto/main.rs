@@ -8,6 +8,7 @@ mod doctor;
 #[allow(dead_code)]
 #[path = "../../../shared/aws/tests/support/moto.rs"]
 mod moto;
+mod sign_in;
 #[allow(dead_code)]
 #[path = "../../../shared/aws/tests/support/stub.rs"]
 mod stub;
@@ -21,6 +22,7 @@ use aws_sdk_sqs::config as sdk;
 use moto::Moto;
 use serde_json::{Value, json};
 use stub::Stub;
+use tokio::process::Command;
 
 const OF_DEMO: (&str, &str) = ("kubernetes.io/cluster/demo", "owned");
 
@@ -62,28 +64,36 @@ impl Rig {
         Self { moto: Moto::start(), scripted: scripted.await, lambda }
     }
 
+    /// It has neither credentials nor a region.
+    fn command(&self, args: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_offramp"));
+        command.args(args.split(' ')).env_clear().stdin(Stdio::null()).envs([
+            ("PATH", "/bin"),
+            ("AWS_EC2_METADATA_DISABLED", "true"),
+            ("AWS_ENDPOINT_URL", &self.moto.url),
+            ("AWS_ENDPOINT_URL_EKS", &self.scripted.url),
+            ("AWS_ENDPOINT_URL_LAMBDA", &self.scripted.url),
+        ]);
+        command
+    }
+
     async fn offramp(&self, args: &str) -> Ran {
-        let output = tokio::process::Command::new(env!("CARGO_BIN_EXE_offramp"))
-            .args(args.split(' '))
-            .env_clear()
-            .envs([
-                ("AWS_ACCESS_KEY_ID", "AKIDEXAMPLE"),
-                ("AWS_SECRET_ACCESS_KEY", "made-up-secret"),
-                ("AWS_REGION", "eu-west-1"),
-                ("AWS_EC2_METADATA_DISABLED", "true"),
-                ("AWS_ENDPOINT_URL", &self.moto.url),
-                ("AWS_ENDPOINT_URL_EKS", &self.scripted.url),
-                ("AWS_ENDPOINT_URL_LAMBDA", &self.scripted.url),
-            ])
-            .stdin(Stdio::null())
-            .output();
-        let output = output.await.unwrap();
-        let text = |bytes| String::from_utf8(bytes).unwrap();
-        Ran { code: output.status.code().unwrap(), out: text(output.stdout), err: text(output.stderr) }
+        Ran::of(self.command(args).envs([
+            ("AWS_ACCESS_KEY_ID", "AKIDEXAMPLE"),
+            ("AWS_SECRET_ACCESS_KEY", "made-up-secret"),
+            ("AWS_REGION", "eu-west-1"),
+        ]))
+        .await
     }
 }
 
 impl Ran {
+    async fn of(command: &mut Command) -> Self {
+        let output = command.output().await.unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self { code: output.status.code().unwrap(), out: text(output.stdout), err: text(output.stderr) }
+    }
+
     /// Looks in both outputs, across line breaks.
     #[track_caller]
     fn ends(&self, code: i32, phrases: &[&str]) {

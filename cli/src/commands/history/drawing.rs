@@ -7,7 +7,10 @@ use offramp_core::{
     text::{count, moment},
 };
 
-use super::rows::{History, PodRow, RetirementRow};
+use super::{
+    rows::{History, PodRow, RetirementRow},
+    summary::Summary,
+};
 use crate::{
     terminal::{Line, Page, Tone, words::duration},
     views::labels::{label, title},
@@ -89,7 +92,7 @@ pub fn retirements(history: &History, kept_for: SignedDuration, page: &mut Page)
 }
 
 pub fn summary(history: &History, kept_for: SignedDuration, page: &mut Page) {
-    let summary = &history.summary;
+    let summary = Summary::of(&history.retirements, &history.pods);
     let finished: u64 = summary.outcomes.iter().map(|total| total.count).sum();
     let since = if history.since.as_second() > 0 {
         format!(" since {}", moment(history.since))

@@ -13,6 +13,7 @@ use jiff::{Zoned, civil, tz::TimeZone};
 use offramp_core::{Period, Timestamp, minutes, objects::ObjectName, record::Retirement};
 use offramp_engine::Cluster;
 use rows::{Filter, History};
+use summary::Summary;
 
 use crate::{
     connection::{Connection, Session},
@@ -124,12 +125,20 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
         }
     }
     let kept_for = session.policy_or_defaults(terminal).await?.history.kept_for();
-    terminal.show(&history, |page| match (args.summary, names_pods) {
+    let summary = Summary::of(&history.retirements, &history.pods);
+    terminal.show(&Report { history: &history, summary }, |page| match (args.summary, names_pods) {
         (true, _) => drawing::summary(&history, kept_for, page),
         (_, true) => drawing::pods(&history, kept_for, page),
         _ => drawing::retirements(&history, kept_for, page),
     })?;
     Ok(Exit::Fine)
+}
+
+#[derive(serde::Serialize)]
+struct Report<'a> {
+    #[serde(flatten)]
+    history: &'a History,
+    summary: Summary,
 }
 
 /// A Deployment's pod has another name than the one that was stopped, and is the one that people see.

@@ -12,8 +12,6 @@ use offramp_core::{
 };
 use serde::Serialize;
 
-use super::summary::Summary;
-
 /// A pod that was made later than this after another's end is not taken for its successor.
 const SUCCEEDS_WITHIN: SignedDuration = minutes(10);
 
@@ -34,7 +32,6 @@ pub struct History {
     pub until: Timestamp,
     pub retirements: Vec<RetirementRow>,
     pub pods: Vec<PodRow>,
-    pub summary: Summary,
 }
 
 #[derive(Debug, Serialize)]
@@ -118,13 +115,7 @@ impl History {
         }
         retirements.sort_by_key(|row| Reverse(row.started_at));
         pods.sort_by(|a, b| (b.at.unwrap_or(now), &a.pod).cmp(&(a.at.unwrap_or(now), &b.pod)));
-        Self {
-            since: filter.since,
-            until: filter.until,
-            summary: Summary::of(&retirements, &pods),
-            retirements,
-            pods,
-        }
+        Self { since: filter.since, until: filter.until, retirements, pods }
     }
 
     /// An involuntary retirement does not wait to see its workloads recover, but their present pods may show it.

@@ -1,11 +1,34 @@
 //! Finds a Helm release's values in the resources of the tools that install one.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Map, Value, json};
 
-use super::source::{ConfigMaps, list};
-use crate::input::Input;
+use crate::input::{Input, objects};
 
 pub const CHART: &str = "aws-node-termination-handler";
+
+/// The data of a file's ConfigMaps, by name.
+pub struct ConfigMaps<'a>(BTreeMap<&'a str, &'a Value>);
+
+impl<'a> ConfigMaps<'a> {
+    pub fn among(documents: &'a [Value]) -> Self {
+        let config_maps = objects(documents).filter(|object| object["kind"] == "ConfigMap");
+        Self(config_maps.filter_map(|it| Some((it["metadata"]["name"].as_str()?, &it["data"]))).collect())
+    }
+
+    pub fn get(&self, name: &Value, key: &str) -> Option<&str> {
+        self.data(name)?.get(key)?.as_str()
+    }
+
+    pub fn data(&self, name: &Value) -> Option<&Map<String, Value>> {
+        self.0.get(name.as_str()?)?.as_object()
+    }
+}
+
+pub fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
 
 #[derive(Default)]
 pub struct Release {

@@ -1,12 +1,12 @@
 //! Collects NTH's settings from a release's Helm values, or from its Deployment or DaemonSet.
 
-use std::{collections::BTreeMap, path::Path};
+use std::path::Path;
 
 use serde_json::{Map, Value};
 
 use super::{
     catalog::{self, Fate, KNOWN, Known},
-    releases::{CHART, Release, releases_in},
+    releases::{CHART, ConfigMaps, Release, list, releases_in},
 };
 use crate::{
     exit::Problem,
@@ -36,15 +36,6 @@ pub struct Source {
     is_named: bool,
 }
 
-/// The data of a file's ConfigMaps, by name.
-pub struct ConfigMaps<'a>(BTreeMap<&'a str, &'a Value>);
-
-impl ConfigMaps<'_> {
-    pub fn get(&self, name: &Value, key: &str) -> Option<&str> {
-        self.0.get(name.as_str()?)?[key].as_str()
-    }
-}
-
 /// One for each installation or DaemonSet, and at least one.
 pub fn read(input: &Input) -> Result<Vec<Source>, Problem> {
     const FIX: &str =
@@ -57,10 +48,7 @@ pub fn read(input: &Input) -> Result<Vec<Source>, Problem> {
             ),
             false => problem,
         })?;
-    let config_maps = objects(&documents).filter(|object| object["kind"] == "ConfigMap");
-    let config_maps = ConfigMaps(
-        config_maps.filter_map(|it| Some((it["metadata"]["name"].as_str()?, &it["data"]))).collect(),
-    );
+    let config_maps = ConfigMaps::among(&documents);
     let mut sources: Vec<_> =
         objects(&documents).flat_map(|object| sources_in(object, &config_maps)).collect();
     let is_values_file =
@@ -100,7 +88,7 @@ fn container(container: &Value, pod: &Value, config_maps: &ConfigMaps<'_>) -> So
     let is_named = container["image"].as_str().is_some_and(|image| image.contains(CHART));
     let mut source = Source { is_named, ..Source::default() };
     for from in list(&container["envFrom"]) {
-        match from["configMapRef"]["name"].as_str().and_then(|name| config_maps.0.get(name)?.as_object()) {
+        match config_maps.data(&from["configMapRef"]["name"]) {
             Some(data) => data.iter().filter(|(_, value)| !is_blank(value)).for_each(|(key, value)| {
                 let name = format!("{}{key}", from["prefix"].as_str().unwrap_or_default());
                 source.add(&name, catalog::by_variable(&name), Some(scalar(value)), false);
@@ -216,10 +204,6 @@ impl Source {
         let mut known = self.settings.iter().filter_map(|setting| setting.known);
         known.any(|known| !COMMON.iter().any(|start| known.variable.starts_with(start)))
     }
-}
-
-pub fn list(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
 }
 
 /// NTH takes an empty value as unset.

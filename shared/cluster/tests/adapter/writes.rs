@@ -27,7 +27,13 @@ async fn a_new_record_is_created_and_then_given_its_status_at_that_version() {
     let (server, cluster) = Server::replying([stored("1"), stored("2")]);
     assert_eq!(cluster.store_retirement(&record).await.unwrap().version.as_deref(), Some("2"));
     let update = &server.requests()[1];
-    assert_eq!(update.line, format!("PUT /apis/offramp.internal/v1/retirements/{}/status", record.instance));
+    assert_eq!(
+        update.line,
+        format!(
+            "PUT /apis/offramp.internal/v1/retirements/{}/status?fieldValidation=Strict",
+            record.instance
+        )
+    );
     assert_eq!(update.body["metadata"]["resourceVersion"], "1");
 }
 

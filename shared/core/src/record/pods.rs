@@ -1,4 +1,4 @@
-//! What became of each pod, for `offramp history`. No decision reads it.
+//! What became of each pod, for `offramp history`.
 
 use jiff::Timestamp;
 use schemars::JsonSchema;
@@ -98,6 +98,10 @@ impl Status {
             }
         }
         keep_last(&mut self.pods, KEPT_PODS);
+    }
+
+    pub(crate) fn has_seen_pods_since(&self, at: Timestamp) -> bool {
+        self.pods.iter().any(|entry| entry.seen_at >= whole_second(at))
     }
 
     pub(crate) fn note_pod_end(&mut self, pod: &Pod, how: PodEnd, now: Timestamp) {

@@ -1,6 +1,7 @@
 //! What one version stored, the next must read: records outlive an upgrade, and so do messages on the queue.
 //!
-//! The files in `v1/` have every field set. Once released they never change; a new format gets a new folder.
+//! The files in `v1/` have every field of the first release set, and those in `revision-2/` every field of
+//! that schema revision. Once released they never change; a new format gets a new folder.
 
 #![allow(clippy::unwrap_used)]
 
@@ -8,8 +9,9 @@ use std::collections::BTreeMap;
 
 use offramp_core::{
     objects::json::Json,
+    pause::Pause,
     policy::Policy,
-    record::{Retirement, RetirementStatus, Status},
+    record::{PastRetirement, Retirement, RetirementStatus, Status},
     roll::Roll,
     summary::FleetSummary,
     traffic::TrafficReading,
@@ -18,8 +20,14 @@ use offramp_core::{
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
+const FORMATS: [&str; 2] = ["v1", "revision-2"];
+
 fn fixture(file: &str) -> Value {
-    let path = format!("{}/tests/formats/v1/{file}", env!("CARGO_MANIFEST_DIR"));
+    fixture_of("v1", file)
+}
+
+fn fixture_of(format: &str, file: &str) -> Value {
+    let path = format!("{}/tests/formats/{format}/{file}", env!("CARGO_MANIFEST_DIR"));
     serde_json::from_str(&std::fs::read_to_string(path).unwrap()).unwrap()
 }
 
@@ -51,6 +59,11 @@ fn assert_resource_opens_whole(mut stored: Value) {
             let record = read::<Json<Option<Retirement>>>(&stored).0.unwrap();
             json!({"spec": record.spec, "status": record.status})
         }
+        "PastRetirement" => {
+            let PastRetirement(record) = read::<Json<PastRetirement>>(&stored).0;
+            json!({"spec": {"instance": record.instance, "status": record.status}})
+        }
+        "Pause" => json!({"spec": read::<Json<Pause>>(&stored).0.spec}),
         "Roll" => {
             let Json::<Roll>(roll) = read(&stored);
             json!({"spec": roll.spec, "status": roll.status})
@@ -70,10 +83,14 @@ fn assert_resource_opens_whole(mut stored: Value) {
 
 #[test]
 fn each_resource_opens_whole() {
-    ["retirement.json", "roll.json", "policy.json"]
-        .map(fixture)
-        .into_iter()
-        .for_each(assert_resource_opens_whole);
+    for format in FORMATS {
+        for file in ["retirement.json", "roll.json", "policy.json"] {
+            assert_resource_opens_whole(fixture_of(format, file));
+        }
+    }
+    for file in ["pause.json", "past-retirement.json"] {
+        assert_resource_opens_whole(fixture_of("revision-2", file));
+    }
 }
 
 #[test]
@@ -127,7 +144,7 @@ fn every_stored_name_of_a_phase_cause_or_reason_is_still_known() {
 
 #[test]
 fn each_form_of_wake_up_opens_whole() {
-    for stored in read::<Vec<Value>>(&fixture("wake-ups.json")) {
+    for stored in FORMATS.into_iter().flat_map(|it| read::<Vec<Value>>(&fixture_of(it, "wake-ups.json"))) {
         let written = WakeUp::decode(&stored.to_string()).unwrap().encode().unwrap();
         assert_kept(&stored, &serde_json::from_str(&written).unwrap(), "");
     }
@@ -135,10 +152,11 @@ fn each_form_of_wake_up_opens_whole() {
 
 #[test]
 fn the_notes_on_the_leases_open_whole() {
-    fn assert_note_opens_whole<T: Serialize + DeserializeOwned>(file: &str) {
-        let stored = fixture(file);
+    fn assert_note_opens_whole<T: Serialize + DeserializeOwned>(format: &str, file: &str) {
+        let stored = fixture_of(format, file);
         assert_kept(&stored, &json!(read::<T>(&stored)), file);
     }
-    assert_note_opens_whole::<FleetSummary>("fleet-note.json");
-    assert_note_opens_whole::<TrafficReading>("traffic-note.json");
+    assert_note_opens_whole::<FleetSummary>("v1", "fleet-note.json");
+    assert_note_opens_whole::<FleetSummary>("revision-2", "fleet-note.json");
+    assert_note_opens_whole::<TrafficReading>("v1", "traffic-note.json");
 }

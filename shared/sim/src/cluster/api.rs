@@ -50,7 +50,12 @@ impl Kube {
 
     /// The rest of an eviction, once [`Self::admits`] is over.
     pub fn evict_admitted(&self, pod: &Pod, admitted: bool) -> Eviction {
-        match self.called("evict").read(|cluster| cluster.refusal(&pod.name)) {
+        // A refusal changes nothing, unless an operator answers it.
+        let is_unanswered = |it: &super::Resident| it.behaviour.moved_by_operator_in.is_none();
+        let refusal = |cluster: &KubeState| {
+            cluster.refusal(&pod.name).filter(|_| cluster.resident(&pod.name).is_none_or(is_unanswered))
+        };
+        match self.called("evict").read(refusal) {
             _ if !admitted => Eviction::Refused(Refusal::Unanswered),
             Some(refusal) => Eviction::Refused(refusal),
             None => self.edit(|cluster| cluster.evict(pod)),

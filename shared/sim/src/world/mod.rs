@@ -177,14 +177,23 @@ impl World {
 
     /// Adds a target group in which the load balancer controller keeps every node that is not excluded.
     pub fn add_load_balancer(&mut self, name: &str, deregistration_delay: SignedDuration) -> String {
+        let arn = self.account.edit(|account| account.add_target_group(name, deregistration_delay));
+        self.balance_over_nodes(arn)
+    }
+
+    /// The same, as the service controller makes one where the AWS Load Balancer Controller is not installed.
+    pub fn add_classic_load_balancer(&mut self, name: &str, connection_draining: SignedDuration) -> String {
+        let id = self.account.edit(|account| account.add_classic_load_balancer(name, connection_draining));
+        self.balance_over_nodes(id)
+    }
+
+    fn balance_over_nodes(&mut self, arn: String) -> String {
         self.sync();
         let ids: Vec<_> =
             self.cluster.read(|cluster| cluster.nodes().filter_map(|n| n.instance.clone()).collect());
-        let arn = self.account.edit(|account| {
-            let arn = account.add_target_group(name, deregistration_delay);
+        self.account.edit(|account| {
             let targets = account.target_groups.entry(arn.clone());
             targets.and_modify(|targets| ids.iter().for_each(|id| targets.add_healthy(id)));
-            arn
         });
         self.bridge.balanced.push(arn.clone());
         arn

@@ -165,18 +165,17 @@ async fn a_minimum_that_was_raised_meanwhile_stops_a_shared_turn() {
     scene.run_until(minutes(20), |world| world.node(&id).unwrap().unschedulable).await;
     scene.edit_group(|scaling| scaling.group.min = 5);
     scene.finish().await;
-    assert_eq!((scene.still_up(), scene.calls("terminate_member").len()), (5, 3));
+    assert_eq!((scene.still_up(), scene.size().0), (5, 5));
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_lost_answer_ends_a_shared_turn_and_costs_no_second_decrement() {
+async fn a_groups_empty_nodes_go_in_one_call_whose_lost_answer_costs_no_second_decrement() {
     let mut scene = emptying(workers(8).limited(0, 8));
     scene.put(web(1));
-    scene.inject(Rule::new(InjectedFault::LostReply).calls(&["terminate_member"]).skip(2).times(1));
+    scene.inject(Rule::new(InjectedFault::LostReply).calls(&["terminate_member"]).times(1));
     scene.run_for(minutes(15)).await;
     let calls = scene.calls("terminate_member");
-    assert!(calls[3].at >= calls[2].at + seconds(20), "the Lease must run out first");
-    assert_eq!((calls.len(), scene.size(), scene.is_up(&scene.first)), (7, (1, 8), true));
+    assert_eq!((calls.len(), scene.size(), scene.is_up(&scene.first)), (1, (1, 8), true));
     scene.finish().await;
 }
 

@@ -210,13 +210,15 @@ async fn instances_that_start_again_from_a_warm_pool_trip_no_brake() {
 async fn a_listed_condition_has_its_own_toleration_and_beats_a_preset() {
     let mut scene = Scene::of(workers(20));
     scene.set_policy(json!({"repair": {
-        "presets": ["EksNodeMonitoringAgent"], "conditions": [{"type": "StorageReady", "status": "False", "after": "30m"}],
+        "presets": ["EksNodeMonitoringAgent"], "conditions": [{"type": "StorageReady", "status": "False", "after": "50m"}],
     }}));
     for (id, condition) in scene.ids.iter().zip(["StorageReady", "KernelReady"]) {
         let name = scene.node_name(id);
         scene.cluster.edit(|cluster| cluster.set_condition(&name, condition, "False"));
     }
     scene.run_for(minutes(29)).await;
+    assert_eq!(scene.reasons(&scene.ids[1]), [Reason::NotDue], "EKS waits 30 minutes");
+    scene.run_for(minutes(20)).await;
     assert_eq!(
         (scene.reasons(&scene.first), scene.reasons(&scene.ids[1])),
         (vec![Reason::NotDue], vec![Reason::ReportOnly])

@@ -154,7 +154,7 @@ async fn a_karpenter_node_is_deleted_within_its_pools_budget() {
         .add_node_pool(NodePool { replicas: None, name: "pool".into(), budgets: budget("0") }, 2)
         .remove(0);
     scene.put(web(1));
-    scene.request(&scene.first);
+    scene.schedule_retirement(DAY * 14);
     scene.run_for(minutes(10)).await;
     assert_eq!(scene.reasons(&scene.first), [Reason::PoolBudget]);
 

@@ -97,7 +97,8 @@ async fn other_groups_booting_and_interrupted_nodes_do_not_stall_it() {
 async fn a_template_change_in_mid_roll_is_reported_and_an_up_to_date_group_is_left_alone() {
     let mut scene = Scene::of(workers(2));
     scene.publish_and_roll();
-    scene.run_for(minutes(2)).await;
+    scene.run_for(seconds(100)).await;
+    assert_eq!(scene.launches(), 1);
     assert_eq!(
         scene.roll("roll").instances[0].reason,
         "has launch template workers version 1; the group uses launch template workers version 2"

@@ -152,3 +152,30 @@ fn a_retirement_survives_an_odd_request_and_a_newer_blocker_but_not_an_unknown_c
         serde_json::from_value::<Json<Option<Retirement>>>(unknown).unwrap().0.unwrap().unreadable.unwrap();
     assert!(error.starts_with("Retirement i-0aaaa1111bbbb2222: status.causes[0].kind"), "{error}");
 }
+
+#[test]
+fn a_pods_protection_is_read_in_each_form_that_karpenter_and_the_autoscaler_take() {
+    let (karpenter, autoscaler) =
+        ("karpenter.sh/do-not-disrupt", "cluster-autoscaler.kubernetes.io/safe-to-evict");
+    let started: jiff::Timestamp = "2026-01-02T03:00:00Z".parse().unwrap();
+    // Whether it is protected 89 and 91 minutes after its start.
+    for (key, value, start, expected) in [
+        (karpenter, "true", Some(started), [true, true]),
+        (karpenter, "1h30m", Some(started), [true, false]),
+        (karpenter, "1.5h", Some(started), [true, false]),
+        (karpenter, "1h30m", None, [true, true]),
+        (karpenter, "soon", Some(started), [false, false]),
+        (karpenter, "-5m", Some(started), [false, false]),
+        (autoscaler, "on-completion", Some(started), [true, true]),
+        (autoscaler, "true", Some(started), [false, false]),
+    ] {
+        let pod: Pod = read(
+            json!({"metadata": {"name": "a", "annotations": {key: value}}, "status": {"startTime": start}}),
+        );
+        assert_eq!(
+            [89, 91].map(|age| pod.protected_by(started + crate::minutes(age)).is_some()),
+            expected,
+            "{value}"
+        );
+    }
+}

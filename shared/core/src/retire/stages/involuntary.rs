@@ -162,9 +162,12 @@ impl Planner<'_> {
         let Some(drain) = status.drain.as_ref().filter(|drain| drain.pods == 0) else { return false };
         let was_freed =
             self.seen.known_node().is_some_and(|it| marks::ours(it).contains(&Mark::OutOfService));
+        // With no pods to move, any that it saw were skipped, and they are what was freed.
+        let skips_pods = status.has_seen_pods_since(drain.started_at);
         status.node.is_some()
             && status.termination.is_none()
-            && ((was_freed && drain.claims.is_empty()) || drain.started_at > self.went_at() + LATE_FIRST_LOOK)
+            && ((was_freed && drain.claims.is_empty() && !skips_pods)
+                || drain.started_at > self.went_at() + LATE_FIRST_LOOK)
     }
 
     /// A Node goes soon after its machine, so finding none only then proves nothing.

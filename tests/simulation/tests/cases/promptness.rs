@@ -1,0 +1,63 @@
+//! Work that starts, and harm that is told, with no sweep on the schedule.
+
+use crate::scene::*;
+
+#[tokio::test(start_paused = true)]
+async fn a_notice_has_its_replacement_asked_for_within_two_seconds() {
+    let notices: [Change<Scene>; 2] =
+        [|scene| scene.schedule_retirement(DAY * 14), |scene| scene.advise_rebalance()];
+    for notice in notices {
+        let mut scene = Scene::running(web(2));
+        scene.set_policy(json!({"rebalance": {"mode": "Act"}}));
+        scene.next_sweep = None;
+        notice(&mut scene);
+        scene.run_for(seconds(2)).await;
+        assert_eq!(scene.size().0, 4);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_freed_place_in_the_budget_is_taken_within_two_seconds_and_by_one_node() {
+    let mut scene = Scene::of(workers(4));
+    scene.set_policy(json!({"budget": {"nodes": 1}}));
+    scene.next_sweep = None;
+    let (ids, start) = (scene.ids.clone(), scene.now());
+    scene.account.edit(|account| account.schedule_event(&ids, "instance-retirement", start + DAY * 14));
+    scene.run_for(minutes(30)).await;
+    let mut spans: Vec<_> = ids.iter().map(|id| scene.status_of(id)).collect();
+    spans.sort_by_key(|status| status.started_at);
+    for pair in spans.windows(2) {
+        let (ended_at, started_at) = (pair[0].finished_at.unwrap(), pair[1].started_at.unwrap());
+        assert!(started_at <= ended_at + seconds(2), "{started_at} is long after {ended_at}");
+    }
+    assert_eq!(scene.still_up(), 0);
+    scene.assert_safe();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lost_request_for_admission_is_made_good_by_the_sweep() {
+    let mut scene = Scene::running(web(2));
+    scene.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Busy)).calls(&["wake"]).lasting(seconds(20)));
+    scene.schedule_retirement(DAY * 14);
+    scene.finish().await;
+    assert_eq!(scene.status().outcome, Some(Outcome::Drained));
+}
+
+#[tokio::test(start_paused = true)]
+async fn harm_is_told_within_seconds_and_once() {
+    let mut scene = Scene::pinned();
+    scene.run_for(minutes(1)).await;
+    scene.next_sweep = None;
+    let pod = scene.pod_of("web").to_string();
+    scene.interrupt(&scene.first);
+    scene.run_until(minutes(3), |world| world.cluster.read(|cluster| !cluster.removals.is_empty())).await;
+    scene.run_for(seconds(5)).await;
+    let told = scene.notifications.clone();
+    assert!(
+        told.iter().any(|it| it.kind == NotificationKind::Forced && it.message.contains(&pod)),
+        "{told:?}"
+    );
+    scene.next_sweep = Some(scene.now());
+    scene.finish().await;
+    assert_eq!(scene.told(NotificationKind::Forced).len(), 1);
+}
