@@ -37,6 +37,7 @@ lint-rust: ## Run rustfmt and clippy
 ARCH ?= x86_64
 CDK := npm --prefix infra/cdk run --silent
 SAM_TEMPLATE := infra/sam/template.yaml
+CHART := infra/helm/offramp
 
 .PHONY: package deploy test-infra test-iam lint-infra
 
@@ -48,16 +49,22 @@ deploy: ## Package, then create or update the stack (CLUSTER=name, PARAMETERS='K
 	scripts/package.sh $(ARCH)
 	scripts/deploy.sh $(CLUSTER) $(ARCH) $(PARAMETERS)
 
-test-infra: ## Test the SAM template and the CDK construct
-	scripts/install-tools.sh python node
+test-infra: ## Test the SAM template, the CDK construct, the Terraform module and the alert rules
+	scripts/install-tools.sh python node terraform promtool
+	cargo build --locked --workspace
 	$(CDK) test
+	.tools/promtool/bin/promtool check rules --lint-fatal $(CHART)/files/alerts.yaml
+	.tools/promtool/bin/promtool test rules infra/helm/alerts.test.yaml
 
 test-iam: ## Hold the roles against the AWS calls that the end-to-end tests recorded
 	scripts/install-tools.sh node
 	$(CDK) test:iam
 
-lint-infra: ## Lint the template, the TypeScript, the scripts and the workflows
-	scripts/install-tools.sh
+lint-infra: ## Lint the template, the module, the chart, the TypeScript, the scripts and the workflows
+	scripts/install-tools.sh python node lint terraform helm
+	.tools/terraform/bin/tofu fmt -check -diff -recursive infra/terraform
+	.tools/terraform/bin/tflint --chdir infra/terraform --recursive --call-module-type local
+	$(OFFLINE) .tools/helm/bin/helm lint --strict --quiet $(CHART)
 	.tools/venv/bin/cfn-lint $(SAM_TEMPLATE)
 	$(CDK) lint
 	.tools/venv/bin/ruff check --no-cache scripts
@@ -96,9 +103,9 @@ sandbox: ## Run the whole system on loopback until Ctrl-C
 	cargo build --locked --workspace
 	target/debug/offramp-sandbox run
 
-bench: package ## Measure the packaged functions (BENCH='pods pdb' picks some)
-	cargo build --locked --release -p offramp-sandbox
-	OFFRAMP_FUNCTIONS_DIR=target/lambda target/release/offramp-sandbox bench $(BENCH)
+bench: package ## Measure the packaged functions (BENCH='pods pdb' picks some, NTH=PATH compares with that binary)
+	cargo build --locked --release --no-default-features -p offramp-sandbox -p offramp
+	OFFRAMP_FUNCTIONS_DIR=target/lambda target/release/offramp-sandbox bench $(if $(NTH),--nth $(NTH)) $(BENCH)
 
 soak: soak-simulation soak-sandbox ## Run both soaks
 

@@ -5,9 +5,9 @@ locals {
   graphs = [
     {
       title = "Retirements by cause and outcome"
-      stat = "Sum"
+      stat  = "Sum"
       lines = [[{
-        id = "retirements"
+        id         = "retirements"
         expression = "SEARCH('{Offramp,Cluster,Cause,Outcome} MetricName=\"Retirements\" Cluster=\"${var.cluster_name}\"', 'Sum')"
       }]]
     },
@@ -22,12 +22,12 @@ locals {
     { title = "Function throttles", stat = "Sum", lines = [for name in local.function_names : ["AWS/Lambda", "Throttles", "FunctionName", name]] },
     {
       title = "Oldest message, seconds"
-      stat = "Maximum"
+      stat  = "Maximum"
       lines = [for name in ["Events", "Wake"] : ["AWS/SQS", "ApproximateAgeOfOldestMessage", "QueueName", aws_sqs_queue.this[name].name]]
     },
     {
       title = "Dead letters"
-      stat = "Maximum"
+      stat  = "Maximum"
       lines = [for queue in aws_sqs_queue.dead_letters : ["AWS/SQS", "ApproximateNumberOfMessagesVisible", "QueueName", queue.name]]
     },
   ]
@@ -40,14 +40,14 @@ resource "aws_cloudwatch_dashboard" "this" {
   dashboard_name = "offramp-${var.cluster_name}-${local.region}"
   dashboard_body = jsonencode({
     widgets = [for graph in local.graphs : {
-      type = "metric"
-      width = 8
+      type   = "metric"
+      width  = 8
       height = 6
       properties = {
-        title = graph.title
-        region = local.region
-        stat = graph.stat
-        period = 300
+        title   = graph.title
+        region  = local.region
+        stat    = graph.stat
+        period  = 300
         metrics = try(graph.lines, [for name in graph.own : ["Offramp", name, "Cluster", var.cluster_name]])
       }
     }]

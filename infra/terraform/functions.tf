@@ -14,44 +14,44 @@ locals {
   }
 
   settings = {
-    OFFRAMP_CLUSTER = var.cluster_name
-    OFFRAMP_WAKE_QUEUE_URL = aws_sqs_queue.this["Wake"].url
+    OFFRAMP_CLUSTER         = var.cluster_name
+    OFFRAMP_WAKE_QUEUE_URL  = aws_sqs_queue.this["Wake"].url
     OFFRAMP_SWEEP_QUEUE_URL = aws_sqs_queue.this["Sweep"].url
-    OFFRAMP_EXTRA_TAGS = join(",", var.extra_tags)
-    OFFRAMP_HOOKS = join(",", var.hooks)
-    OFFRAMP_SHADOW = tostring(var.shadow)
-    OFFRAMP_LOG_LEVEL = var.log_level
+    OFFRAMP_EXTRA_TAGS      = join(",", var.extra_tags)
+    OFFRAMP_HOOKS           = join(",", var.hooks)
+    OFFRAMP_SHADOW          = tostring(var.shadow)
+    OFFRAMP_LOG_LEVEL       = var.log_level
   }
 
   webhook_template = try(coalesce(var.webhook.template), "")
   notification_settings = {
     OFFRAMP_NOTIFY_TOPIC_ARN = try(coalesce(var.notify_topic_arn), "")
     OFFRAMP_WEBHOOK_URL_FROM = try(var.webhook.url_from, "")
-    OFFRAMP_WEBHOOK_FORMAT = try(coalesce(var.webhook.format), local.webhook_template == "" ? "json" : "template")
+    OFFRAMP_WEBHOOK_FORMAT   = try(coalesce(var.webhook.format), local.webhook_template == "" ? "json" : "template")
     OFFRAMP_WEBHOOK_TEMPLATE = local.webhook_template
   }
 }
 
 resource "aws_cloudwatch_log_group" "this" {
-  name = "/offramp/${var.cluster_name}"
+  name              = "/offramp/${var.cluster_name}"
   retention_in_days = var.log_retention_days
-  tags = var.tags
+  tags              = var.tags
 }
 
 resource "aws_lambda_function" "this" {
   for_each = local.functions
 
-  function_name = "${local.name}-${each.key}"
-  description = "Offramp ${lower(each.key)}, which ${each.value.does}"
-  role = aws_iam_role.this[each.value.role].arn
-  runtime = "provided.al2023"
-  handler = "bootstrap"
-  architectures = [var.architecture]
-  memory_size = each.value.memory
-  timeout = each.value.timeout
-  filename = local.zips[each.key]
+  function_name    = "${local.name}-${each.key}"
+  description      = "Offramp ${lower(each.key)}, which ${each.value.does}"
+  role             = aws_iam_role.this[each.value.role].arn
+  runtime          = "provided.al2023"
+  handler          = "bootstrap"
+  architectures    = [var.architecture]
+  memory_size      = each.value.memory
+  timeout          = each.value.timeout
+  filename         = local.zips[each.key]
   source_code_hash = try(filebase64sha256(local.zips[each.key]), null)
-  tags = var.tags
+  tags             = var.tags
 
   environment {
     variables = {
@@ -65,21 +65,21 @@ resource "aws_lambda_function" "this" {
 
   logging_config {
     log_format = "Text"
-    log_group = aws_cloudwatch_log_group.this.name
+    log_group  = aws_cloudwatch_log_group.this.name
   }
 
   dynamic "vpc_config" {
     for_each = var.network[*]
 
     content {
-      subnet_ids = vpc_config.value.subnet_ids
+      subnet_ids         = vpc_config.value.subnet_ids
       security_group_ids = vpc_config.value.security_group_ids
     }
   }
 
   lifecycle {
     precondition {
-      condition = fileexists(local.zips[each.key])
+      condition     = fileexists(local.zips[each.key])
       error_message = "${local.zips[each.key]} is missing. Use the release's module for this architecture, run \"make package\", or set package_directory."
     }
   }
@@ -92,7 +92,7 @@ resource "aws_lambda_function" "this" {
 resource "aws_lambda_function_recursion_config" "this" {
   for_each = local.functions
 
-  function_name = aws_lambda_function.this[each.key].function_name
+  function_name  = aws_lambda_function.this[each.key].function_name
   recursive_loop = "Allow"
 }
 
@@ -100,11 +100,11 @@ resource "aws_lambda_function_recursion_config" "this" {
 resource "aws_lambda_event_source_mapping" "this" {
   for_each = { for name, function in local.functions : name => function if name == "Intake" || !var.shadow }
 
-  function_name = aws_lambda_function.this[each.key].function_name
-  event_source_arn = aws_sqs_queue.this[each.value.queue].arn
-  batch_size = 10
+  function_name           = aws_lambda_function.this[each.key].function_name
+  event_source_arn        = aws_sqs_queue.this[each.value.queue].arn
+  batch_size              = 10
   function_response_types = ["ReportBatchItemFailures"]
-  tags = var.tags
+  tags                    = var.tags
 
   # Admissions take turns, so more at once would only wait.
   dynamic "scaling_config" {

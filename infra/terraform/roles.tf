@@ -1,11 +1,11 @@
 # Describe calls cannot be limited to a resource.
 
 locals {
-  acts = !var.shadow
-  any_group = "${local.arn.autoscaling}:autoScalingGroup:*:autoScalingGroupName/*"
-  any_instance = "${local.arn.ec2}:instance/*"
-  is_managed = { StringEquals = { "aws:ResourceTag/offramp/managed" = var.cluster_name } }
-  receive = ["sqs:ReceiveMessage", "sqs:DeleteMessage", "sqs:GetQueueAttributes"]
+  acts            = !var.shadow
+  any_group       = "${local.arn.autoscaling}:autoScalingGroup:*:autoScalingGroupName/*"
+  any_instance    = "${local.arn.ec2}:instance/*"
+  is_managed      = { StringEquals = { "aws:ResourceTag/offramp/managed" = var.cluster_name } }
+  receive         = ["sqs:ReceiveMessage", "sqs:DeleteMessage", "sqs:GetQueueAttributes"]
   change_instance = ["ec2:RebootInstances", "ec2:TerminateInstances"]
   change_group = [
     "autoscaling:CompleteLifecycleAction",
@@ -21,7 +21,7 @@ locals {
     { Sid = "Log", Action = ["logs:CreateLogStream", "logs:PutLogEvents"], Resource = "${aws_cloudwatch_log_group.this.arn}:*" },
     {
       when = var.network != null
-      Sid = "JoinVpc"
+      Sid  = "JoinVpc"
       Action = [
         "ec2:AssignPrivateIpAddresses",
         "ec2:CreateNetworkInterface",
@@ -61,18 +61,18 @@ locals {
       { when = local.acts, Sid = "ChangeManagedGroups", Action = local.change_group, Resource = local.any_group, Condition = local.is_managed },
       { when = local.acts, Sid = "ChangeManagedInstances", Action = local.change_instance, Resource = local.any_instance, Condition = local.is_managed },
       {
-        when = local.acts && var.zonal_launch
-        Sid = "LaunchInManagedGroups"
-        Action = "autoscaling:LaunchInstances"
-        Resource = local.any_group
+        when      = local.acts && var.zonal_launch
+        Sid       = "LaunchInManagedGroups"
+        Action    = "autoscaling:LaunchInstances"
+        Resource  = local.any_group
         Condition = local.is_managed
       },
       # LaunchInstances checks these two on its caller. A fleet has no tag to limit it by.
       {
-        when = local.acts && var.zonal_launch
-        Sid = "LetLaunchInstancesRun"
-        Action = ["ec2:CreateFleet", "ec2:DescribeLaunchTemplateVersions"]
-        Resource = "*"
+        when      = local.acts && var.zonal_launch
+        Sid       = "LetLaunchInstancesRun"
+        Action    = ["ec2:CreateFleet", "ec2:DescribeLaunchTemplateVersions"]
+        Resource  = "*"
         Condition = { StringEquals = { "aws:RequestedRegion" = local.region } }
       },
     ]
@@ -96,14 +96,14 @@ locals {
       { Sid = "QueryPrometheus", Action = "aps:QueryMetrics", Resource = "${local.arn.aps}:workspace/*" },
       # EC2 checks this on whoever has it resolve a template's `resolve:ssm:` AMI.
       {
-        Sid = "ResolvePublicImages"
-        Action = "ssm:GetParameters"
+        Sid      = "ResolvePublicImages"
+        Action   = "ssm:GetParameters"
         Resource = "arn:${data.aws_partition.this.partition}:ssm:${local.region}::parameter/aws/service/*"
       },
       {
-        when = var.image_parameters != null
-        Sid = "ResolveOwnImages"
-        Action = "ssm:GetParameters"
+        when     = var.image_parameters != null
+        Sid      = "ResolveOwnImages"
+        Action   = "ssm:GetParameters"
         Resource = "${local.arn.ssm}:parameter${coalesce(var.image_parameters, "/")}"
       },
       { Sid = "ReadNodeGroups", Action = "eks:DescribeNodegroup", Resource = "${local.arn.eks}:nodegroup/${var.cluster_name}/*/*" },
@@ -122,11 +122,11 @@ resource "aws_iam_role" "this" {
   for_each = local.roles
 
   # Roles of all regions share one list of names.
-  name = "${local.name}-${local.region}-${each.key}"
-  description = each.value
+  name                 = "${local.name}-${local.region}-${each.key}"
+  description          = each.value
   permissions_boundary = var.permissions_boundary_arn
   assume_role_policy = jsonencode({
-    Version = "2012-10-17"
+    Version   = "2012-10-17"
     Statement = [{ Effect = "Allow", Principal = { Service = "lambda.amazonaws.com" }, Action = "sts:AssumeRole" }]
   })
   tags = var.tags
@@ -152,7 +152,7 @@ resource "aws_iam_role_policy" "this" {
 resource "aws_iam_policy" "extra_tags" {
   count = local.acts && length(var.extra_tags) > 0 ? 1 : 0
 
-  name = "${local.name}-${local.region}-ExtraTags"
+  name        = "${local.name}-${local.region}-ExtraTags"
   description = "Offramp, changes to groups and instances that carry the cluster's own tag"
   policy = jsonencode({
     Version = "2012-10-17"
@@ -165,9 +165,9 @@ resource "aws_iam_policy" "extra_tags" {
           [{ Null = { "aws:ResourceTag/kubernetes.io/cluster/${var.cluster_name}" = "false" } }],
           [for key in target.keys : { StringEquals = { "aws:ResourceTag/${key}" = var.cluster_name } }],
           ) : {
-          Effect = "Allow"
-          Action = target.actions
-          Resource = target.resource
+          Effect    = "Allow"
+          Action    = target.actions
+          Resource  = target.resource
           Condition = merge(proof, { StringEqualsIfExists = local.is_managed.StringEquals })
         }
       ]
@@ -179,7 +179,7 @@ resource "aws_iam_policy" "extra_tags" {
 resource "aws_iam_role_policy_attachment" "extra_tags" {
   count = length(aws_iam_policy.extra_tags)
 
-  role = aws_iam_role.this["Drain"].name
+  role       = aws_iam_role.this["Drain"].name
   policy_arn = aws_iam_policy.extra_tags[0].arn
 }
 
@@ -187,9 +187,9 @@ resource "aws_iam_role_policy_attachment" "extra_tags" {
 resource "aws_eks_access_entry" "this" {
   for_each = var.create_access_entries ? local.roles : {}
 
-  cluster_name = var.cluster_name
-  principal_arn = aws_iam_role.this[each.key].arn
-  type = "STANDARD"
+  cluster_name      = var.cluster_name
+  principal_arn     = aws_iam_role.this[each.key].arn
+  type              = "STANDARD"
   kubernetes_groups = ["offramp"]
-  tags = var.tags
+  tags              = var.tags
 }

@@ -97,7 +97,13 @@ function notificationSettings({ notifyTopic, webhook }: OfframpProps): Settings 
 }
 
 /** No batching window: on a quiet queue any window can add 20 s. */
-function addMapping(scope: Construct, id: string, queue: sqs.IQueue, target: lambda.IFunction, maxConcurrency?: number): void {
+function addMapping(
+  scope: Construct,
+  id: string,
+  queue: sqs.IQueue,
+  target: lambda.IFunction,
+  maxConcurrency?: number,
+): void {
   new lambda.EventSourceMapping(scope, id, {
     target,
     eventSourceArn: queue.queueArn,

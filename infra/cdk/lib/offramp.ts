@@ -38,7 +38,13 @@ export class Offramp extends Construct {
       retention: props.logRetention ?? logs.RetentionDays.ONE_MONTH,
       removalPolicy: RemovalPolicy.DESTROY,
     });
-    const functions = addFunctions(this, { ...props, logGroup, eventsQueue: events.queue, wakeQueue: wake.queue, sweepQueue });
+    const functions = addFunctions(this, {
+      ...props,
+      logGroup,
+      eventsQueue: events.queue,
+      wakeQueue: wake.queue,
+      sweepQueue,
+    });
     addEventRules(this, events, props.hooks ?? DEFAULT_HOOKS);
     addSweepSchedule(this, functions.sweeper);
 

@@ -99,7 +99,10 @@ export function addSweepRole(scope: Construct, inputs: RoleInputs): iam.Role {
     statements.push(allow("ResolveOwnImages", ["ssm:GetParameters"], arn("ssm", `parameter${inputs.imageParameters}`)));
   }
   if (!inputs.shadow) {
-    statements.push(allow("SendWakeUps", ["sqs:SendMessage"], inputs.wakeQueue.queueArn), allow("SendAndReceiveSweepRequests", ["sqs:SendMessage", ...RECEIVE], inputs.sweepQueue.queueArn));
+    statements.push(
+      allow("SendWakeUps", ["sqs:SendMessage"], inputs.wakeQueue.queueArn),
+      allow("SendAndReceiveSweepRequests", ["sqs:SendMessage", ...RECEIVE], inputs.sweepQueue.queueArn),
+    );
     if (inputs.notifyTopic) statements.push(allow("Notify", ["sns:Publish"], inputs.notifyTopic.topicArn));
   }
   if (inputs.webhook) statements.push(readWebhookUrl(inputs.webhook));

@@ -117,10 +117,13 @@ test("no rule comes before the policies that let it deliver", () => {
   const stack = newStack();
   addOfframp(stack);
   for (const { Resources } of [Assertions.fromStack(stack).toJSON() as Template, samTemplate]) {
-    const rules = Object.entries(Resources).filter(([id, { Type }]) => Type === "AWS::Events::Rule" && !id.includes("Sweep"));
+    const rules = Object.entries(Resources).filter(
+      ([id, { Type }]) => Type === "AWS::Events::Rule" && !id.includes("Sweep"),
+    );
     assert.equal(rules.length, 5);
     for (const [id, { DependsOn }] of rules) {
-      for (const policy of [/EventsQueuePolicy/, /EventsDeadLettersPolicy/]) assert.match(String(DependsOn), policy, id);
+      for (const policy of [/EventsQueuePolicy/, /EventsDeadLettersPolicy/])
+        assert.match(String(DependsOn), policy, id);
     }
   }
 });

@@ -1,30 +1,11 @@
 import assert from "node:assert/strict";
-import { execFile } from "node:child_process";
 import { cpSync, readdirSync, readFileSync, symlinkSync } from "node:fs";
 import { dirname, join, resolve } from "node:path";
 import { test } from "node:test";
-import { promisify } from "node:util";
 import { properties } from "./support/cloudformation";
-import { offlineEnvironment } from "./support/offline";
-import { FUNCTIONS, madeUpZips, pythonTool, ROOT, SAM_TEMPLATE, scratchDirectory } from "./support/paths";
+import { FUNCTIONS, pythonTool, ROOT, SAM_TEMPLATE, scratchDirectory } from "./support/paths";
+import { run, unpackRelease, zips } from "./support/release";
 import { load } from "./support/sam";
-
-const zips = madeUpZips();
-const environment = offlineEnvironment();
-
-async function run(cwd: string, program: string, args: string[], env: NodeJS.ProcessEnv = {}): Promise<string> {
-  const { stdout } = await promisify(execFile)(program, args, { cwd, env: { ...(await environment), ...env } });
-  return stdout;
-}
-
-async function unpackRelease(architecture: string, prefix: string): Promise<string> {
-  const directory = scratchDirectory();
-  await run(ROOT, "scripts/bundle.sh", [architecture, zips, directory]);
-  const file = readdirSync(directory).find((name) => name.startsWith(prefix));
-  assert.ok(file, `the release has no ${prefix}`);
-  await run(directory, "tar", ["-xzf", file]);
-  return directory;
-}
 
 test("sam validate accepts the template", async () => {
   const output = await run(scratchDirectory(), pythonTool("sam"), ["validate", "--lint", "--template", SAM_TEMPLATE]);

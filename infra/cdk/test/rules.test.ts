@@ -26,7 +26,9 @@ before(
   { timeout: 300_000 },
 );
 
-after(() => { moto.stop(); });
+after(() => {
+  moto.stop();
+});
 
 const samples = new Map(
   readdirSync(join(ROOT, "events"))

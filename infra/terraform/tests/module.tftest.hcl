@@ -13,18 +13,18 @@ variables {
   cluster_name = "demo"
   groups = {
     workers = { name = "workers-2026", launch_hook = true }
-    system = { name = "eks-system", terminate_hook = false }
+    system  = { name = "eks-system", terminate_hook = false }
   }
 }
 
 run "both_roles_enter_the_cluster_and_each_group_gets_its_tag_and_hooks" {
   assert {
-    condition = [for entry in aws_eks_access_entry.this : "${entry.cluster_name} ${one(entry.kubernetes_groups)}"] == ["demo offramp", "demo offramp"]
+    condition     = [for entry in aws_eks_access_entry.this : "${entry.cluster_name} ${one(entry.kubernetes_groups)}"] == ["demo offramp", "demo offramp"]
     error_message = "Each role needs an access entry in the group offramp."
   }
 
   assert {
-    condition = [for group in aws_autoscaling_group_tag.managed : "${group.autoscaling_group_name} ${group.tag[0].value}"] == ["eks-system demo", "workers-2026 demo"]
+    condition     = [for group in aws_autoscaling_group_tag.managed : "${group.autoscaling_group_name} ${group.tag[0].value}"] == ["eks-system demo", "workers-2026 demo"]
     error_message = "Each group needs the cluster's tag."
   }
 
@@ -45,7 +45,7 @@ run "shadow_mode_tags_and_adds_no_hook" {
   }
 
   assert {
-    condition = length(aws_autoscaling_lifecycle_hook.this) == 0 && length(aws_autoscaling_group_tag.managed) == 2
+    condition     = length(aws_autoscaling_lifecycle_hook.this) == 0 && length(aws_autoscaling_group_tag.managed) == 2
     error_message = "Nothing would answer a hook in shadow mode."
   }
 }
@@ -58,7 +58,7 @@ run "the_longest_cluster_name_fits" {
   }
 
   assert {
-    condition = alltrue([for it in concat(values(aws_iam_role.this), values(aws_cloudwatch_event_rule.events)) : length(it.name) <= 64])
+    condition     = alltrue([for it in concat(values(aws_iam_role.this), values(aws_cloudwatch_event_rule.events)) : length(it.name) <= 64])
     error_message = "AWS allows 64 characters."
   }
 }
@@ -67,12 +67,12 @@ run "values_that_cannot_work_are_refused" {
   command = plan
 
   variables {
-    cluster_name = "arn:aws:eks:eu-west-1:111122223333:cluster/demo"
-    extra_tags = ["team=*"]
-    hooks = ["drain"]
-    network = { subnet_ids = ["subnet-0aaa"], security_group_ids = [] }
-    notify_topic_arn = "arn:aws:sns:eu-west-1:111122223333:ordered.fifo"
-    webhook = { url_from = "https://hooks.example/secret" }
+    cluster_name       = "arn:aws:eks:eu-west-1:111122223333:cluster/demo"
+    extra_tags         = ["team=*"]
+    hooks              = ["drain"]
+    network            = { subnet_ids = ["subnet-0aaa"], security_group_ids = [] }
+    notify_topic_arn   = "arn:aws:sns:eu-west-1:111122223333:ordered.fifo"
+    webhook            = { url_from = "https://hooks.example/secret" }
     log_retention_days = 31
   }
 

@@ -50,6 +50,7 @@ pub struct Sandbox {
     pub intake: Arc<Function>,
     pub worker: Arc<Function>,
     pub sweeper: Arc<Function>,
+    concurrency: usize,
     intake_mapping: std::sync::Mutex<Option<Task>>,
     tasks: std::sync::Mutex<Vec<Task>>,
 }
@@ -135,6 +136,7 @@ impl Sandbox {
             events,
             wake_ups,
             sweep_requests,
+            concurrency,
             intake_mapping,
             intake,
             worker,
@@ -152,9 +154,10 @@ impl Sandbox {
         self.functions().iter().for_each(|function| function.set(name, value));
     }
 
-    /// Leaves the events queue to another consumer.
-    pub fn disable_intake(&self) {
-        lock(&self.intake_mapping).take();
+    /// While it is off, the events queue is left to another consumer.
+    pub fn switch_intake(&self, on: bool) {
+        *lock(&self.intake_mapping) =
+            on.then(|| lambda::map(self.events.clone(), self.intake.clone(), self.concurrency));
     }
 
     /// Runs `work` for as long as the sandbox lasts.

@@ -37,32 +37,31 @@ export class Moto {
   }
 
   async call(service: "events" | "sqs", operation: string, input: object): Promise<JsonObject> {
-  const [prefix, version] = service === "events" ? ["AWSEvents", "1.1"] : ["AmazonSQS", "1.0"];
-  const response = await fetch(this.endpoint, {
-    method: "POST",
-    headers: {
-      "content-type": `application/x-amz-json-${version}`,
-      "x-amz-target": `${prefix}.${operation}`,
-      // moto reads the service and the region from here, and checks no signature.
-      authorization: `AWS4-HMAC-SHA256 Credential=made-up/20260101/${REGION}/${service}/aws4_request, SignedHeaders=host, Signature=0`,
-    },
-    body: JSON.stringify(input),
-  });
-  const body = await response.text();
-  assert.ok(response.ok, `${operation}: ${body}`);
-  return JSON.parse(body || "{}") as JsonObject;
-}
+    const [prefix, version] = service === "events" ? ["AWSEvents", "1.1"] : ["AmazonSQS", "1.0"];
+    const response = await fetch(this.endpoint, {
+      method: "POST",
+      headers: {
+        "content-type": `application/x-amz-json-${version}`,
+        "x-amz-target": `${prefix}.${operation}`,
+        // moto reads the service and the region from here, and checks no signature.
+        authorization: `AWS4-HMAC-SHA256 Credential=made-up/20260101/${REGION}/${service}/aws4_request, SignedHeaders=host, Signature=0`,
+      },
+      body: JSON.stringify(input),
+    });
+    const body = await response.text();
+    assert.ok(response.ok, `${operation}: ${body}`);
+    return JSON.parse(body || "{}") as JsonObject;
+  }
 
   /** The details that reach a queue. moto delivers before it answers. */
   async delivered(event: BusEvent, queueUrl: string): Promise<JsonObject[]> {
-  const entry = { Source: event.source, DetailType: event["detail-type"], Detail: JSON.stringify(event.detail) };
-  assert.equal((await this.call("events", "PutEvents", { Entries: [entry] })).FailedEntryCount, 0);
-  const answer = await this.call("sqs", "ReceiveMessage", {
-    QueueUrl: queueUrl,
-    MaxNumberOfMessages: 10,
-    VisibilityTimeout: 3600,
-  });
-  return ((answer.Messages ?? []) as JsonObject[]).map(({ Body }) => (JSON.parse(Body as string) as BusEvent).detail);
-}
-
+    const entry = { Source: event.source, DetailType: event["detail-type"], Detail: JSON.stringify(event.detail) };
+    assert.equal((await this.call("events", "PutEvents", { Entries: [entry] })).FailedEntryCount, 0);
+    const answer = await this.call("sqs", "ReceiveMessage", {
+      QueueUrl: queueUrl,
+      MaxNumberOfMessages: 10,
+      VisibilityTimeout: 3600,
+    });
+    return ((answer.Messages ?? []) as JsonObject[]).map(({ Body }) => (JSON.parse(Body as string) as BusEvent).detail);
+  }
 }

@@ -10,12 +10,12 @@ terraform {
 
 variable "vpc_id" {
   description = "The cluster's VPC."
-  type = string
+  type        = string
 }
 
 variable "subnet_ids" {
   description = "Private subnets with a NAT gateway."
-  type = list(string)
+  type        = list(string)
 }
 
 locals {
@@ -23,13 +23,13 @@ locals {
 }
 
 module "eks" {
-  source = "terraform-aws-modules/eks/aws"
+  source  = "terraform-aws-modules/eks/aws"
   version = "~> 21.0"
 
-  name = local.cluster_name
-  kubernetes_version = "1.34"
-  vpc_id = var.vpc_id
-  subnet_ids = var.subnet_ids
+  name                                     = local.cluster_name
+  kubernetes_version                       = "1.34"
+  vpc_id                                   = var.vpc_id
+  subnet_ids                               = var.subnet_ids
   enable_cluster_creator_admin_permissions = true
 
   eks_managed_node_groups = {
@@ -50,7 +50,7 @@ module "offramp" {
 
   cluster_name = module.eks.cluster_name
   network = {
-    subnet_ids = var.subnet_ids
+    subnet_ids         = var.subnet_ids
     security_group_ids = [module.eks.cluster_primary_security_group_id]
   }
 

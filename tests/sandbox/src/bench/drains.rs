@@ -1,8 +1,8 @@
 //! How fast nodes drain.
 
-use std::time::Duration;
+use std::{path::Path, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use offramp_core::InstanceId;
 use offramp_sandbox::{
     Sandbox,
@@ -13,8 +13,10 @@ use serde_json::json;
 
 use super::{
     create_all,
-    drainers::{Drainer, Race, Run},
+    drainers::{Drainer, Notice, Race, Run},
     figures::{MIB, at_least, at_most, heading, seconds_between, show},
+    nth::Settings,
+    profile::show_requests,
 };
 
 /// Lets the controllers finish with the set-up, so that it is not charged to whoever drains next.
@@ -31,68 +33,109 @@ pub async fn fill(s: &Sandbox, app: &App, nodes: usize, pods: usize) -> Result<V
     Ok(ids)
 }
 
-/// Offramp's runs, kubectl's and the tight loop's, taken in turns after a round that warms up.
-async fn compare(
+/// Who Offramp and the tight loop are compared with.
+#[derive(Clone, Copy)]
+pub enum Peers<'a> {
+    KubectlAnd { nth: Option<&'a Path> },
+    None,
+}
+
+struct Results<'a>(Vec<(Drainer<'a>, Vec<Run>)>);
+
+/// The drainers take turns, after a round that warms up. A rate limit sets the time of kubectl and of NTH with its
+/// defaults, so they run once.
+async fn compare<'a>(
     s: &Sandbox,
+    peers: Peers<'a>,
     runs: usize,
     pods: usize,
     set_up: impl AsyncFn(&str) -> Result<InstanceId>,
-) -> Result<[Vec<Run>; 3]> {
-    let (race, mut results) = (Race::new(s)?, [Vec::new(), Vec::new(), Vec::new()]);
+) -> Result<Results<'a>> {
+    let drainers = match peers {
+        Peers::KubectlAnd { nth } => [Drainer::offramp_and_floor(nth), vec![Drainer::Kubectl]].concat(),
+        Peers::None => Drainer::offramp_and_floor(None),
+    };
+    let race = Race::new(s, Notice::TerminateHook)?;
+    let mut results: Vec<_> = drainers.into_iter().map(|drainer| (drainer, Vec::new())).collect();
     for round in 0..=runs {
-        for (place, drainer) in [Drainer::Hook, Drainer::Kubectl, Drainer::TightLoop].into_iter().enumerate()
-        {
-            if round == 0 && drainer == Drainer::Kubectl {
+        for (place, (drainer, results)) in results.iter_mut().enumerate() {
+            let takes_part = match drainer {
+                Drainer::Kubectl | Drainer::Nth(_, Settings::Defaults) => round == runs,
+                Drainer::Nth(_, Settings::Tuned) => round > 0,
+                Drainer::Offramp | Drainer::TightLoop => true,
+            };
+            if !takes_part {
                 continue;
             }
             let id = set_up(&format!("run-{round}-{place}")).await?;
+            let _running = race.ready(*drainer).await?;
             calm_down().await;
-            let run = race.run(drainer, std::slice::from_ref(&id), pods).await?;
-            results[place].extend((round > 0).then_some(run));
-            if drainer == Drainer::Hook {
+            let run = race.run(*drainer, std::slice::from_ref(&id), pods).await?;
+            ensure!(run.pods_left == 0, "{} left {} pods", drainer.name(), run.pods_left);
+            results.extend((round > 0).then_some(run));
+            if *drainer == Drainer::Offramp {
                 s.hook_answer(&id).await?;
+            } else if drainer.reads_events() {
+                // NTH goes on asking after each pod, which is not measured.
+                s.account.edit(|account| account.terminate_instance(&id))?;
             }
         }
     }
-    Ok(results)
+    Ok(Results(results))
 }
 
-/// Prints the times and the requests, and returns their medians.
-fn show_race(results: &[Vec<Run>; 3]) -> ([f64; 3], [f64; 3]) {
-    let column = |unit: &str, of: fn(&Run) -> f64| {
-        [0, 1, 2].map(|place| {
-            show(["Offramp", "kubectl drain", "tight loop"][place], unit, results[place].iter().map(of))
-        })
-    };
-    (column("s", |run| run.seconds), column("requests", |run| run.requests.len() as f64))
+impl Results<'_> {
+    /// Returns Offramp's requests as a multiple of kubectl's, if that ran.
+    fn show(&self, most_times_floor: f64, least_times_kubectl: f64) -> Option<f64> {
+        let column = |unit: &str, of: fn(&Run) -> f64| -> Vec<_> {
+            self.0
+                .iter()
+                .map(|(drainer, runs)| (*drainer, show(drainer.name(), unit, runs.iter().map(of))))
+                .collect()
+        };
+        let (seconds, requests) =
+            (column("s", |run| run.seconds), column("requests", |run| run.requests.len() as f64));
+        let of = |column: &[(Drainer, f64)], is_it: fn(Drainer) -> bool| {
+            column.iter().find(|it| is_it(it.0)).map(|it| it.1)
+        };
+        let (offramp, (_, runs)) = (seconds.first()?.1, self.0.first()?);
+        show_requests("Offramp", &runs.last()?.requests);
+        at_most("times the floor", offramp / of(&seconds, |it| it == Drainer::TightLoop)?, most_times_floor);
+        if let Some(tuned) = of(&seconds, |it| it.is_tuned_nth()) {
+            at_least("times faster than tuned NTH", tuned / offramp, 1.0);
+        }
+        at_least(
+            "times faster than kubectl drain",
+            of(&seconds, |it| it == Drainer::Kubectl)? / offramp,
+            least_times_kubectl,
+        );
+        Some(requests.first()?.1 / of(&requests, |it| it == Drainer::Kubectl)?)
+    }
 }
 
-pub async fn many_pods(s: &Sandbox, runs: usize) -> Result<()> {
+pub async fn many_pods(s: &Sandbox, peers: Peers<'_>, runs: usize) -> Result<()> {
     heading("pods: 110 pods, no PDB");
-    let results =
-        compare(s, runs, 110, async |name| Ok(fill(s, &App::new(name), 1, 110).await?.remove(0))).await?;
-    let ([offramp, kubectl, floor], _) = show_race(&results);
-    at_least("times faster than kubectl drain", kubectl / offramp, 8.0);
-    at_most("times the floor", offramp / floor, 1.3);
+    let set_up = async |name: &str| Ok(fill(s, &App::new(name), 1, 110).await?.remove(0));
+    compare(s, peers, runs, 110, set_up).await?.show(1.3, 8.0);
     show_memory(s);
     Ok(())
 }
 
-pub async fn under_pdb(s: &Sandbox, runs: usize) -> Result<()> {
+pub async fn under_pdb(s: &Sandbox, peers: Peers<'_>, runs: usize) -> Result<()> {
     heading("pdb: 5 pods under maxUnavailable: 1, replacements Ready after 1 s");
     s.add_attached_group("spare", 1).await?;
     let set_up = async |name: &str| {
         s.api.delete(DEPLOYMENTS).await?;
         s.api.delete(PDBS).await?;
-        let id = s.add_attached_group(name, 1).await?.remove(0);
-        let app = s.deploy_on(&id, App::new(name).annotated(READY_AFTER_MS, "1000"), 5).await?;
+        let id = s.add_attached_group(&format!("pdb-{name}"), 1).await?.remove(0);
+        let app =
+            s.deploy_on(&id, App::new(&format!("pdb-{name}")).annotated(READY_AFTER_MS, "1000"), 5).await?;
         s.add_pdb(app.pdb(json!({"maxUnavailable": 1})), 5).await?;
         Ok(id)
     };
-    let ([offramp, kubectl, floor], requests) = show_race(&compare(s, runs, 5, set_up).await?);
-    at_least("times faster than kubectl drain", kubectl / offramp, 4.0);
-    at_most("times the floor", offramp / floor, 1.15);
-    at_most("times kubectl's requests", requests[0] / requests[1], 2.0);
+    if let Some(times_kubectls_requests) = compare(s, peers, runs, 5, set_up).await?.show(1.15, 4.0) {
+        at_most("times kubectl's requests", times_kubectls_requests, 2.0);
+    }
     Ok(())
 }
 

@@ -3,10 +3,14 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use offramp_sandbox::{Sandbox, programs, sync::until, workloads::App};
+use offramp_sandbox::{Sandbox, kubernetes::STOP_AFTER_MS, programs, sync::until, workloads::App};
 use serde_json::json;
 
-use super::figures::{MIB, at_most, heading, show};
+use super::{
+    drains::fill,
+    figures::{MIB, at_most, heading, show},
+    profile::show_calls,
+};
 
 const LOOKS: usize = 3;
 
@@ -48,5 +52,34 @@ pub async fn blocked_hour(s: &Sandbox) -> Result<()> {
     show("each later look", "ms", [(billed - opening).as_secs_f64() * 1000.0 / LOOKS as f64]);
     show("between looks", "s", [(ended - opened).as_secs_f64() / LOOKS as f64]);
     at_most("seconds billed in an hour", hour.as_secs_f64(), 180.0);
+    Ok(())
+}
+
+/// The quantities of docs/cost.md.
+pub async fn cost(s: &Sandbox) -> Result<()> {
+    let ids = fill(s, &App::new("typical").annotated(STOP_AFTER_MS, "5000"), 50, 20).await?;
+    // The first starts the process, and reads what later ones have cached.
+    s.sweep().await?;
+    heading("cost: a quiet sweep of 50 nodes and 1,000 pods");
+    metered(s, async || s.sweep().await.map(drop)).await?;
+    heading("cost: a scale-in of a node with 20 pods that take 5 s to stop");
+    metered(s, async || {
+        s.account.edit(|account| account.terminate_member(&ids[0], true))?;
+        s.outcome(&ids[0]).await?;
+        s.idle().await
+    })
+    .await
+}
+
+async fn metered(s: &Sandbox, work: impl AsyncFnOnce() -> Result<()>) -> Result<()> {
+    let usage = || s.functions().map(|function| function.usage());
+    let (before, calls, events) = (usage(), s.aws.calls().len(), s.events.sent());
+    work().await?;
+    for ((function, before), after) in s.functions().iter().zip(before).zip(usage()) {
+        let what = format!("{}, invocations: {}", function.name(), after.invocations - before.invocations);
+        show(&what, "s billed", [(after.billed - before.billed).as_secs_f64()]);
+    }
+    show("events", "messages", [(s.events.sent() - events) as f64]);
+    show_calls(&s.aws.calls()[calls..]);
     Ok(())
 }

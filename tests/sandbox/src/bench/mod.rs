@@ -1,16 +1,22 @@
 //! The benchmarks of docs/performance.md. A missed target is printed, and is no error.
 
+mod admission;
+mod bulk;
 mod drainers;
 mod drains;
 mod figures;
 mod fleet;
 mod functions;
+mod nth;
 mod profile;
+mod roll;
+mod snapshots;
 mod storm;
+mod sweeps;
 
-use std::sync::Arc;
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::ValueEnum;
 use futures::{StreamExt, TryStreamExt, stream};
 use offramp_sandbox::{
@@ -18,6 +24,11 @@ use offramp_sandbox::{
     kubernetes::{ControlPlane, Controllers},
 };
 use serde_json::Value;
+
+use self::{drains::Peers, fleet::Fleet};
+
+/// Added to each call in the runs that stand for Lambda's place in the network.
+const ROUND_TRIP: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 enum Benchmark {
@@ -31,14 +42,24 @@ enum Benchmark {
     Continue,
     /// The billed time of a blocked drain
     Blocked,
+    /// From a notice, or a free place in the budget, until a replacement is asked for
+    Admission,
+    /// A roll of 50 nodes
+    Roll,
+    /// Pods, pdb and continue with 20 ms added to each call, and what a sweep and a drain use
+    Distant,
     /// 200 spot notices at once, beside 50 blocked drains
     Storm,
     /// From the message to the first eviction, among 3,000 nodes
     FirstEviction,
-    /// Sweeps of 500 and of 5,000 nodes, and the first eviction among 50,000 pods
-    Sweep,
     /// 500 empty nodes among 3,000, under throttling
     Empty,
+    /// One Health event that names 500 instances
+    Health,
+    /// Sweeps of 500 and of 5,000 nodes, with 20,000 past retirements, and with 200 Rolls
+    Sweep,
+    /// check and replay on 5,000 and 50,000 pods
+    Snapshots,
 }
 
 #[derive(clap::Args)]
@@ -51,6 +72,9 @@ pub struct Options {
     /// Divide the large clusters by this, for a trial
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=50))]
     shrink: u16,
+    /// A binary of aws-node-termination-handler, to compare with
+    #[arg(long, value_name = "PATH")]
+    nth: Option<PathBuf>,
 }
 
 pub async fn run(options: Options) -> Result<()> {
@@ -59,36 +83,87 @@ pub async fn run(options: Options) -> Result<()> {
     names.sort();
     names.dedup();
     let (runs, shrink) = (options.runs.into(), options.shrink.into());
+    let nth = options
+        .nth
+        .map(|path| path.canonicalize().with_context(|| format!("cannot find {}", path.display())));
+    let nth = nth.transpose()?;
+    let nth = nth.as_deref();
     let (small, large) = names.split_at(names.partition_point(|name| *name < Benchmark::Storm));
     println!("Medians, with the lowest and the highest value and the number of runs.");
+    if nth.is_none() {
+        println!("NTH is left out. To compare with it, give the path of its binary: make bench NTH=PATH");
+    }
 
     if !small.is_empty() {
-        let plane = Arc::new(ControlPlane::start(Controllers::On).await?);
+        let (plane, peers) =
+            (Arc::new(ControlPlane::start(Controllers::On).await?), Peers::KubectlAnd { nth });
         for name in small {
             plane.reset().await?;
             let s = &installed(plane.clone()).await?;
             let result = match name {
                 Benchmark::Start => functions::start(s, runs * 5).await,
-                Benchmark::Pods => drains::many_pods(s, runs).await,
-                Benchmark::Pdb => drains::under_pdb(s, runs).await,
+                Benchmark::Pods => drains::many_pods(s, peers, runs).await,
+                Benchmark::Pdb => drains::under_pdb(s, peers, runs).await,
                 Benchmark::Continue => drains::last_pod_to_continue(s, runs * 5).await,
-                _ => functions::blocked_hour(s).await,
+                Benchmark::Blocked => functions::blocked_hour(s).await,
+                Benchmark::Admission => admission::run(s, runs).await,
+                Benchmark::Roll => roll::run(s, shrink).await,
+                _ => distant(s, runs).await,
             };
             result.inspect_err(|_| println!("{}", s.report()))?;
         }
     }
     if large.contains(&Benchmark::Storm) {
-        storm::storms(runs, shrink).await?;
+        storm::storms(nth, runs, shrink).await?;
     }
     let without_controllers =
         async || installed(Arc::new(ControlPlane::start(Controllers::Off).await?)).await;
-    if large.iter().any(|name| matches!(name, Benchmark::FirstEviction | Benchmark::Empty)) {
+    if large.iter().any(|name| (Benchmark::FirstEviction..=Benchmark::Health).contains(name)) {
         let s = &without_controllers().await?;
-        fleet::among_3000(s, large, runs, shrink).await.inspect_err(|_| println!("{}", s.report()))?;
+        among_3000(s, large, nth, runs, shrink).await.inspect_err(|_| println!("{}", s.report()))?;
     }
     if large.contains(&Benchmark::Sweep) {
         let s = &without_controllers().await?;
-        fleet::sweeps(s, runs, shrink).await.inspect_err(|_| println!("{}", s.report()))?;
+        sweeps::run(s, runs, shrink).await.inspect_err(|_| println!("{}", s.report()))?;
+    }
+    if large.contains(&Benchmark::Snapshots) {
+        snapshots::run(runs, shrink)?;
+    }
+    Ok(())
+}
+
+/// It comes last on its control plane, which stays distant.
+async fn distant(s: &Sandbox, runs: usize) -> Result<()> {
+    figures::heading(
+        "distant: from here to the storm, 20 ms are added to each call to AWS and the API server",
+    );
+    s.plane.move_away(ROUND_TRIP).await?;
+    s.aws.delay(ROUND_TRIP);
+    functions::cost(s).await?;
+    drains::many_pods(s, Peers::None, runs).await?;
+    drains::last_pod_to_continue(s, runs * 3).await?;
+    drains::under_pdb(s, Peers::None, runs).await
+}
+
+/// Busy nodes have one pod each: see `Fleet::first_eviction`.
+async fn among_3000(
+    s: &Sandbox,
+    names: &[Benchmark],
+    nth: Option<&std::path::Path>,
+    runs: usize,
+    shrink: usize,
+) -> Result<()> {
+    let mut fleet = Fleet::new(s, 250, 1..2);
+    fleet.grow_to(2500 / shrink).await?;
+    if names.contains(&Benchmark::Health) {
+        bulk::health_event(&fleet, 500 / shrink).await?;
+    }
+    if names.contains(&Benchmark::Empty) {
+        bulk::empty_nodes(&mut fleet, 500 / shrink).await?;
+    }
+    if names.contains(&Benchmark::FirstEviction) {
+        fleet.grow_to(3000 / shrink).await?;
+        figures::at_most("milliseconds", fleet.first_eviction(nth, runs * 3).await?, 150.0);
     }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use offramp_sandbox::{Sandbox, kubernetes::Request};
+use offramp_sandbox::{Sandbox, aws::Call, kubernetes::Request};
 
 pub struct Meter(BTreeMap<String, f64>);
 
@@ -22,12 +22,23 @@ impl Meter {
         println!("    {who}, processor seconds: {}", largest_first(seconds, 1));
         let [intake, worker] = [&s.intake, &s.worker].map(|function| function.usage().starts.len());
         println!("    {who}, processes so far: intake {intake}, worker {worker}");
-        let mut kinds = BTreeMap::new();
-        for request in requests {
-            *kinds.entry(kind_of(request)).or_default() += 1.0;
-        }
-        println!("    {who}, requests: {}", largest_first(kinds.into_iter(), 0));
+        show_requests(who, requests);
     }
+}
+
+pub fn show_requests(who: &str, requests: &[Request]) {
+    println!("    {who}, requests: {}", counted(requests.iter().map(kind_of)));
+}
+
+pub fn show_calls(calls: &[Call]) {
+    let kind = |call: &Call| format!("{} {}", call.by.name(), call.refused.unwrap_or(&call.action));
+    println!("    calls to AWS: {}", counted(calls.iter().map(kind)));
+}
+
+fn counted(kinds: impl Iterator<Item = String>) -> String {
+    let mut counts = BTreeMap::new();
+    kinds.for_each(|kind| *counts.entry(kind).or_default() += 1.0);
+    largest_first(counts.into_iter(), 0)
 }
 
 /// Such as `create eviction` or `list pods`.

@@ -1,6 +1,6 @@
 //! Many spot notices at once, beside drains that are blocked.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use offramp_core::InstanceId;
@@ -12,9 +12,9 @@ use offramp_sandbox::{
 use serde_json::json;
 
 use super::{
-    drainers::{Drainer, Race, Run},
+    drainers::{Drainer, Notice, Race, Run},
     drains::{calm_down, fill, show_memory},
-    figures::{at_most, heading, seconds_between, show},
+    figures::{at_least, at_most, heading, seconds_between, show},
     installed,
     profile::Meter,
 };
@@ -25,7 +25,7 @@ struct Round {
     all_evicting_after: f64,
 }
 
-pub async fn storms(runs: usize, shrink: usize) -> Result<()> {
+pub async fn storms(nth: Option<&Path>, runs: usize, shrink: usize) -> Result<()> {
     let (nodes, blocked) = (200 / shrink, 50 / shrink);
     heading(&format!(
         "storm: {nodes} spot notices at once, 10 pods each, while {blocked} drains are blocked"
@@ -45,14 +45,29 @@ pub async fn storms(runs: usize, shrink: usize) -> Result<()> {
     show("tight loop", "requests", of_each(|round| round.floor.requests.len() as f64));
     at_most("seconds until all are evicting", begun, 10.0);
     at_most("times the floor", drained / fastest, 1.3);
+    // NTH is spared the blocked drains, each of which would keep one of its workers.
+    for drainer in Drainer::offramp_and_floor(nth).into_iter().filter(|it| matches!(it, Drainer::Nth(..))) {
+        let s = &installed(Arc::new(ControlPlane::start(Controllers::On).await?)).await?;
+        let (race, ids) = (Race::new(s, Notice::Spot)?, fill(s, &App::new("spot"), nodes, 10).await?);
+        let _running = race.ready(drainer).await?;
+        let run = race.run(drainer, &ids, nodes * 10).await?;
+        show(
+            drainer.name(),
+            &format!("s, with {} of {} pods left", run.pods_left, nodes * 10),
+            [run.seconds],
+        );
+        if drainer.is_tuned_nth() {
+            at_least("times faster than tuned NTH", run.seconds / drained, 1.0);
+        }
+    }
     Ok(())
 }
 
 async fn round(s: &Sandbox, nodes: usize, blocked: usize) -> Result<Round> {
-    let (race, pinned) = (Race::new(s)?, App::new("pinned"));
+    let (race, pinned) = (Race::new(s, Notice::Spot)?, App::new("pinned"));
     let held = fill(s, &pinned, blocked, 1).await?;
     s.add_pdb(pinned.pdb(json!({"minAvailable": blocked})), blocked).await?;
-    race.start(Drainer::Hook, &held).await?;
+    Race::new(s, Notice::TerminateHook)?.start(Drainer::Offramp, &held).await?;
     for id in &held {
         s.retirement_where(id, "a blocker", |status| status.blocked_since.is_some()).await?;
     }
@@ -62,11 +77,12 @@ async fn round(s: &Sandbox, nodes: usize, blocked: usize) -> Result<Round> {
         calm_down().await;
         let meter = Meter::start(s);
         let run = race.run(drainer, &ids, nodes * 10).await?;
+        ensure!(run.pods_left == 0, "{name} left {} pods", run.pods_left);
         meter.show(s, &format!("{name} in {:.1} s", run.seconds), &run.requests);
         anyhow::Ok((run, ids))
     };
     let (floor, _) = measure(Drainer::TightLoop, "floor").await?;
-    let (offramp, ids) = measure(Drainer::Spot, "spot").await?;
+    let (offramp, ids) = measure(Drainer::Offramp, "spot").await?;
     show_memory(s);
     ensure!(
         s.events.dead_letters().is_empty() && s.wake_ups.dead_letters().is_empty(),

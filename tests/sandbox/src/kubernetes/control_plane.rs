@@ -5,6 +5,7 @@ use std::{
     path::PathBuf,
     process::Child,
     sync::Mutex,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, bail};
@@ -13,11 +14,11 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use serde_json::{Value, json};
 
-use super::{Api, Audit, audit, authenticator::Authenticator, certificates::Certificates};
+use super::{Api, Audit, audit, authenticator::Authenticator, certificates::Certificates, distance};
 use crate::{
     janitor::{Janitor, free_port},
     programs,
-    sync::{lock, until},
+    sync::{Task, lock, until},
 };
 
 const API_SERVER: &str = "kube-apiserver";
@@ -86,6 +87,7 @@ pub struct ControlPlane {
     etcd_port: u16,
     servers: Mutex<BTreeMap<&'static str, Child>>,
     authenticator: Authenticator,
+    relay: Mutex<Option<(u16, Task)>>,
 }
 
 impl ControlPlane {
@@ -109,6 +111,7 @@ impl ControlPlane {
             port: free_port()?,
             etcd_port: free_port()?,
             servers: Mutex::default(),
+            relay: Mutex::default(),
         };
         plane.write_files()?;
         plane.start_etcd().await?;
@@ -129,7 +132,18 @@ impl ControlPlane {
     }
 
     pub fn url(&self) -> String {
-        format!("https://127.0.0.1:{}", self.port)
+        format!("https://127.0.0.1:{}", self.port())
+    }
+
+    pub fn port(&self) -> u16 {
+        lock(&self.relay).as_ref().map_or(self.port, |(port, _)| *port)
+    }
+
+    /// Whoever learns the address from now on is this far from the API server.
+    pub async fn move_away(&self, round_trip: Duration) -> Result<()> {
+        let relay = distance::relay(self.port, round_trip).await?;
+        *lock(&self.relay) = Some(relay);
+        Ok(())
     }
 
     /// In base64, as EKS and kubeconfigs give it.
@@ -137,12 +151,17 @@ impl ControlPlane {
         BASE64_STANDARD.encode(&self.certificates.authority)
     }
 
+    pub fn authority_pem(&self) -> &str {
+        &self.certificates.authority
+    }
+
     pub fn kubeconfig(&self, user: User) -> PathBuf {
         self.file(&format!("{}.kubeconfig", user.name()))
     }
 
     pub fn api(&self, user: User) -> Result<Api> {
-        let mut config = kube::Config::new(self.url().parse()?);
+        let port = if user == User::System { self.port } else { self.port() };
+        let mut config = kube::Config::new(format!("https://127.0.0.1:{port}").parse()?);
         let authority = CertificateDer::from_pem_slice(self.certificates.authority.as_bytes())?;
         config.root_cert = Some(vec![authority.to_vec()]);
         config.auth_info.token = Some(self.token(user).into());
@@ -159,7 +178,7 @@ impl ControlPlane {
     }
 
     /// As hard to guess as the server's key.
-    fn token(&self, user: User) -> String {
+    pub fn token(&self, user: User) -> String {
         let key = hmac::Key::new(hmac::HMAC_SHA256, self.certificates.key.as_bytes());
         hex::encode(hmac::sign(&key, user.name().as_bytes()))
     }

@@ -5,6 +5,7 @@ mod audit;
 mod authenticator;
 mod certificates;
 mod control_plane;
+mod distance;
 mod kubelet;
 mod nodes;
 

@@ -82,6 +82,7 @@ async fn a_protection_with_a_duration_holds_until_it_ends_and_says_when() {
     scene.run_for(minutes(40)).await;
     let blocker = scene.status().blockers.remove(0);
     assert_eq!((blocker.reason, blocker.next.map(|next| next.at)), (Reason::DoNotDisrupt, Some(until)));
+    scene.run_for(minutes(10)).await;
     scene.finish().await;
     assert_near(scene.status().started_at.unwrap(), until, minutes(1));
     assert_eq!(scene.status().outcome, Some(Outcome::Drained));
