@@ -8,7 +8,7 @@
 #   promtool  in .tools/promtool/bin
 #   terraform  tofu, tflint and the AWS provider in .tools/terraform
 #   helm     in .tools/helm/bin
-#   package  cargo-lambda and zig in .tools/package/bin
+#   package  cargo-lambda, cargo-zigbuild and zig in .tools/package/bin
 #
 # With no argument: python, node and lint.
 set -euo pipefail
@@ -18,7 +18,7 @@ LINTERS=(actionlint=1.7.12 shellcheck=0.11.0)
 PROMETHEUS=prometheus=2.34.0
 TERRAFORM=(opentofu=1.11.5 terraform-provider-aws=6.46.0 tflint=0.62.1)
 HELM=kubernetes-helm=4.2.0
-PACKAGERS=(cargo-lambda==1.9.2 ziglang==0.17.1)
+PACKAGERS=(cargo-lambda==1.9.2 cargo-zigbuild==0.24.1 ziglang==0.17.1)
 
 die() {
   echo "install-tools: $*" >&2

@@ -17,12 +17,13 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      - name: Check that the tag matches both manifests
+      - name: Check that the tag matches each manifest
         run: |
           rust=$(sed -n 's/^version = "\(.*\)"$/\1/p' Cargo.toml)
           cdk=$(jq -r .version infra/cdk/package.json)
-          if [ "$GITHUB_REF_NAME" != "v$rust" ] || [ "$rust" != "$cdk" ]; then
-            echo "::error::The tag is $GITHUB_REF_NAME, Cargo.toml has $rust and package.json has $cdk"
+          chart=$(sed -En 's/^(version|appVersion): //p' infra/helm/offramp/Chart.yaml | sort -u)
+          if [ "$GITHUB_REF_NAME" != "v$rust" ] || [ "$rust" != "$cdk" ] || [ "$rust" != "$chart" ]; then
+            echo "::error::The tag is $GITHUB_REF_NAME, Cargo.toml has $rust, package.json $cdk and Chart.yaml $chart"
             exit 1
           fi
 
@@ -30,12 +31,15 @@ jobs:
     needs: version
     strategy:
       matrix:
-        # The older Ubuntu gives binaries that start on older C libraries.
         include:
-          - { runner: ubuntu-22.04, target: x86_64-unknown-linux-gnu }
-          - { runner: ubuntu-22.04-arm, target: aarch64-unknown-linux-gnu }
-          - { runner: macos-15, target: x86_64-apple-darwin }
-          - { runner: macos-15, target: aarch64-apple-darwin }
+          - { runner: ubuntu-24.04, target: x86_64-unknown-linux-gnu }
+          - { runner: ubuntu-24.04, target: aarch64-unknown-linux-gnu }
+          # For the image.
+          - { runner: ubuntu-24.04, target: x86_64-unknown-linux-musl }
+          - { runner: ubuntu-24.04, target: aarch64-unknown-linux-musl }
+          # Compiling the EC2 SDK has taken 9 GB. This runner has 14, and the one with Apple's processor 7.
+          - { runner: macos-15-intel, target: x86_64-apple-darwin }
+          - { runner: macos-15-intel, target: aarch64-apple-darwin }
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 120
     env:
@@ -45,10 +49,7 @@ jobs:
         with:
           persist-credentials: false
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --target "$TARGET"
-      - run: cargo build --locked --release --target "$TARGET" -p offramp
-      - run: |
-          mkdir dist
-          tar -czf "dist/offramp-$TARGET.tar.gz" LICENSE -C "target/$TARGET/release" offramp
+      - run: scripts/package-cli.sh "$TARGET"
       - uses: actions/upload-artifact@v4
         with:
           name: cli-${{ matrix.target }}
@@ -82,17 +83,53 @@ jobs:
           name: lambda-${{ matrix.architecture }}
           path: dist/
 
+  chart:
+    needs: version
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: mamba-org/setup-micromamba@v2
+      - run: scripts/install-tools.sh helm
+      - run: .tools/helm/bin/helm package infra/helm/offramp --destination dist
+      - uses: actions/upload-artifact@v4
+        with:
+          name: chart
+          path: dist/
+
   publish:
-    needs: [cli, lambda]
+    needs: [cli, lambda, chart]
     runs-on: ubuntu-24.04
     permissions:
       contents: write
+      packages: write
+    env:
+      # Such as REGISTRY/OWNER/offramp. Without it, the image is only attached to the release.
+      IMAGE: ${{ vars.IMAGE_REPOSITORY }}
     steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
       - uses: actions/download-artifact@v5
         with:
+          path: dist
           merge-multiple: true
+      - uses: docker/setup-buildx-action@v3
+      - name: Build the exporter's image
+        run: |
+          mkdir -p image/amd64 image/arm64
+          tar -xzf dist/offramp-x86_64-unknown-linux-musl.tar.gz -C image/amd64
+          tar -xzf dist/offramp-aarch64-unknown-linux-musl.tar.gz -C image/arm64
+          docker buildx build --file infra/image/Dockerfile --platform linux/amd64,linux/arm64 \
+            --output type=oci,dest=dist/offramp-image.tar image
+      - name: Push the image
+        if: env.IMAGE != ''
+        run: skopeo copy --all --dest-creds "$GITHUB_ACTOR:$TOKEN" oci-archive:dist/offramp-image.tar "docker://$IMAGE:${GITHUB_REF_NAME#v}"
+        env:
+          TOKEN: ${{ github.token }}
       - run: sha256sum offramp-* >SHA256SUMS
-      - run: gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes offramp-* SHA256SUMS
+        working-directory: dist
+      - run: gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes dist/*
         env:
           GH_TOKEN: ${{ github.token }}
-          GH_REPO: ${{ github.repository }}

@@ -117,14 +117,18 @@ describe("the Terraform module", { concurrency: true }, () => {
   test("equals the stack by default, delivers an event, leaves no change and is found by doctor", async (context) => {
     const groups = { workers: { name: "${aws_autoscaling_group.workers.name}", launch_hook: true } };
     const { moto, endpoint, tofu, created } = await apply(context, { groups }, GROUP);
+
+    await doctor(endpoint);
+    assert.match(await tofu.run("plan", "-detailed-exitcode"), /No changes/);
     assertEqualsSam(created, {});
 
+    // moto sends every event to a rule that has a schedule and no pattern.
+    for (const Rule of [`offramp-${CLUSTER}.CanaryRule`, `offramp-${CLUSTER}-SweepRule`]) {
+      await moto.call("events", "RemoveTargets", { Rule, Ids: ["Target0"] });
+    }
     const event = JSON.parse(readFileSync(join(ROOT, "events/spot-interruption.json"), "utf8")) as BusEvent;
     const { QueueUrl } = await moto.call("sqs", "GetQueueUrl", { QueueName: `offramp-${CLUSTER}-EventsQueue` });
     assert.deepEqual(await moto.delivered(event, QueueUrl as string), [event.detail]);
-
-    assert.match(await tofu.run("plan", "-detailed-exitcode"), /No changes/);
-    assert.deepEqual(await doctor(endpoint), []);
 
     // Destroying runs against these edges, so a hook goes before anything that answers it.
     const state = JSON.parse(readFileSync(join(tofu.directory, "terraform.tfstate"), "utf8")) as {

@@ -54,6 +54,11 @@ impl Sandbox {
         self.run(&programs::kubernetes("kubectl")?, User::Administrator, arguments, "").await
     }
 
+    /// One of [`programs::tool`].
+    pub async fn tool(&self, name: &str, arguments: &str, input: &str) -> Result<Output> {
+        self.run(&programs::tool(name)?, User::Administrator, arguments, input).await
+    }
+
     /// `offramp manifest FLAGS | kubectl apply -f -`
     pub async fn install(&self, flags: &str) -> Result<()> {
         let older = if self.has_admission_policies().await? { "" } else { "--no-admission-policy" };
@@ -83,8 +88,8 @@ impl Sandbox {
     }
 
     /// Starts a command that goes on until its process is dropped.
-    pub fn start_offramp(&self, arguments: &str) -> Result<Child> {
-        self.spawn(&programs::built("offramp")?, User::Administrator, arguments)
+    pub fn start_offramp(&self, user: User, arguments: &str) -> Result<Child> {
+        self.spawn(&programs::built("offramp")?, user, arguments)
     }
 
     fn spawn(&self, program: &Path, user: User, arguments: &str) -> Result<Child> {

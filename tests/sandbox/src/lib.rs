@@ -16,5 +16,6 @@ mod observing;
 mod sandbox;
 
 pub use commands::Output;
+pub use janitor::free_port;
 pub use observing::RETIREMENTS;
 pub use sandbox::{Pace, Sandbox};

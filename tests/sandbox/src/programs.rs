@@ -4,13 +4,15 @@ use std::{
     env,
     path::{Path, PathBuf},
     process::{Command, Stdio},
-    sync::OnceLock,
+    sync::{Mutex, OnceLock},
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
 
 const KUBERNETES: [&str; 5] =
     ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubectl"];
+
+use crate::sync::lock;
 
 pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
@@ -45,11 +47,12 @@ fn kubernetes_folders() -> Result<Vec<PathBuf>> {
     Ok(vec![String::from_utf8(installed.stdout)?.trim().into()])
 }
 
-/// The first call installs it if need be.
-pub fn prometheus() -> Result<PathBuf> {
-    let script = repository().join("scripts/install-tools.sh");
-    ensure!(Command::new(&script).arg("prometheus").status()?.success(), "{} failed", script.display());
-    Ok(repository().join(".tools/prometheus/bin/prometheus"))
+/// Prometheus, promtool or Helm. The first call installs it if need be.
+pub fn tool(name: &str) -> Result<PathBuf> {
+    static INSTALLING: Mutex<()> = Mutex::new(());
+    let (_turn, script) = (lock(&INSTALLING), repository().join("scripts/install-tools.sh"));
+    ensure!(Command::new(&script).arg(name).status()?.success(), "{} failed", script.display());
+    Ok(repository().join(format!(".tools/{name}/bin/{name}")))
 }
 
 /// The folder that cargo built the running program's profile into, such as `target/debug`.

@@ -1,4 +1,4 @@
-//! A real Prometheus with one alert, which fires while a scraped gauge says so.
+//! A real Prometheus.
 
 use std::{
     process::Stdio,
@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use axum::Router;
 use serde_json::{Value, json};
 
@@ -23,45 +23,67 @@ pub const FIRING: &str = r#"ALERTS{alertstate="firing"}"#;
 
 pub struct Prometheus {
     pub url: String,
-    gauge: Arc<AtomicU8>,
-    _running: (tokio::process::Child, Task, tempfile::TempDir),
+    _running: (tokio::process::Child, tempfile::TempDir),
 }
 
 impl Prometheus {
+    pub fn scraping(sandbox: &Sandbox, target: &str, rules: &str) -> Result<Self> {
+        let (folder, address) = (tempfile::tempdir()?, format!("127.0.0.1:{}", free_port()?));
+        let config = json!({
+            "global": {"scrape_interval": "1s", "evaluation_interval": "500ms"},
+            "rule_files": ["rules.yml"],
+            "scrape_configs": [{"job_name": "target", "static_configs": [{"targets": [target]}]}],
+        });
+        std::fs::write(folder.path().join("rules.yml"), rules)?;
+        std::fs::write(folder.path().join("prometheus.yml"), config.to_string())?;
+        let mut command =
+            tokio::process::Command::from(sandbox.plane.janitor.command(programs::tool("prometheus")?));
+        command.arg(format!("--web.listen-address={address}")).current_dir(folder.path());
+        let server = command.stdout(Stdio::null()).stderr(Stdio::null()).kill_on_drop(true).spawn()?;
+        Ok(Self { url: format!("http://{address}"), _running: (server, folder) })
+    }
+
+    /// Waits until the query is answered, with some series or with none.
+    pub async fn until_any(&self, query: &str, any: bool) -> Result<()> {
+        let encoded = form_urlencoded::Serializer::new(String::new()).append_pair("query", query).finish();
+        let client = reqwest::Client::builder().no_proxy().build()?;
+        until(query, async || {
+            let Ok(answer) = client.get(format!("{}/api/v1/query?{encoded}", self.url)).send().await else {
+                return Ok(None);
+            };
+            let answer: Value = answer.json().await.unwrap_or_default();
+            ensure!(answer["errorType"] != "bad_data", "{query}: {}", answer["error"]);
+            Ok(answer["data"]["result"].as_array().filter(|series| series.is_empty() != any).map(drop))
+        })
+        .await
+    }
+}
+
+/// One alert, which fires while a scraped gauge says so.
+pub struct Alert {
+    pub prometheus: Prometheus,
+    gauge: Arc<AtomicU8>,
+    _exporter: Task,
+}
+
+impl Alert {
     pub async fn start(sandbox: &Sandbox) -> Result<Self> {
         let gauge = Arc::new(AtomicU8::new(0));
         let scraped = gauge.clone();
         let metrics =
             move || std::future::ready(format!("checkout_failing {}\n", scraped.load(Ordering::Relaxed)));
-        let (target, exporter) = serve(Router::new().fallback(metrics)).await?;
-        let (folder, address) = (tempfile::tempdir()?, format!("127.0.0.1:{}", free_port()?));
+        let (target, _exporter) = serve(Router::new().fallback(metrics)).await?;
         let rules = json!({"groups": [{"name": "shop", "rules": [{"alert": "CheckoutFailing", "expr": "checkout_failing > 0"}]}]});
-        let config = json!({
-            "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},
-            "rule_files": ["rules.yml"],
-            "scrape_configs": [{"job_name": "shop", "static_configs": [{"targets": [target.to_string()]}]}],
-        });
-        std::fs::write(folder.path().join("rules.yml"), rules.to_string())?;
-        std::fs::write(folder.path().join("prometheus.yml"), config.to_string())?;
-        let mut command =
-            tokio::process::Command::from(sandbox.plane.janitor.command(programs::prometheus()?));
-        command.arg(format!("--web.listen-address={address}")).current_dir(folder.path());
-        let server = command.stdout(Stdio::null()).stderr(Stdio::null()).kill_on_drop(true).spawn()?;
-        Ok(Self { url: format!("http://{address}"), gauge, _running: (server, exporter, folder) })
+        Ok(Self {
+            prometheus: Prometheus::scraping(sandbox, &target.to_string(), &rules.to_string())?,
+            gauge,
+            _exporter,
+        })
     }
 
     /// Returns once queries show the change.
     pub async fn set_firing(&self, firing: bool) -> Result<()> {
         self.gauge.store(firing.into(), Ordering::Relaxed);
-        let query = form_urlencoded::Serializer::new(String::new()).append_pair("query", FIRING).finish();
-        let client = reqwest::Client::builder().no_proxy().build()?;
-        until("the alert to change", async || {
-            let Ok(answer) = client.get(format!("{}/api/v1/query?{query}", self.url)).send().await else {
-                return Ok(None);
-            };
-            let answer: Value = answer.json().await.unwrap_or_default();
-            Ok(answer["data"]["result"].as_array().filter(|series| series.is_empty() != firing).map(drop))
-        })
-        .await
+        self.prometheus.until_any(FIRING, firing).await
     }
 }

@@ -1,5 +1,6 @@
 // Holds the SAM template, the construct and the Terraform module equal.
 import assert from "node:assert/strict";
+import { isDeepStrictEqual } from "node:util";
 import { isObject, type Deployed, type Json } from "./cloudformation";
 
 /** Drops differences of spelling: where the code is kept, empty settings, JSON in strings, lists of one, unique ids, and the order of things that have an id. */
@@ -24,8 +25,12 @@ function canonical(value: Json): Json {
 
 export function assertSame(actual: Deployed, expected: Deployed): void {
   assert.deepEqual(Object.keys(actual).sort(), Object.keys(expected).sort());
-  for (const name of Object.keys(expected)) {
-    const pick = (side: Deployed): Json => canonical({ [name]: side[name] as unknown as Json });
-    assert.deepEqual(pick(actual), pick(expected));
-  }
+  const pick = (side: Deployed, name: string): Json => canonical({ [name]: side[name] as unknown as Json });
+  const differing = Object.keys(expected).filter(
+    (name) => !isDeepStrictEqual(pick(actual, name), pick(expected, name)),
+  );
+  assert.deepEqual(
+    differing.map((name) => pick(actual, name)),
+    differing.map((name) => pick(expected, name)),
+  );
 }

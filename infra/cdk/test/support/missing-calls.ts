@@ -1,43 +1,56 @@
-// Stands before moto, and answers the calls that moto lacks by giving back what was stored.
+// Stands before moto, and gives back what was stored where moto lacks a call or forgets a field.
 import { once } from "node:events";
-import { createServer, request as forward, type IncomingMessage } from "node:http";
+import { createServer, type IncomingMessage } from "node:http";
 import type { AddressInfo } from "node:net";
-import { json } from "node:stream/consumers";
+import { buffer } from "node:stream/consumers";
 import type { JsonObject } from "./cloudformation";
 
-const STORED = /^\/(clusters\/|2024-08-31\/functions\/[^/]+\/recursion-config)/;
+const LACKING = /^\/(clusters\/|2024-08-31\/functions\/[^/]+\/recursion-config)/;
+const LAMBDA = /^\/2015-03-31\/(functions|event-source-mappings)\/?([^/?]*)$/;
+const CLUSTER = { accessConfig: { authenticationMode: "API" }, resourcesVpcConfig: { endpointPublicAccess: true } };
+
+const parse = (bytes: Buffer): JsonObject => JSON.parse(bytes.toString()) as JsonObject;
 
 export async function withMissingCalls(moto: string): Promise<string> {
-  const stored = new Map<string, JsonObject>([
-    [
-      "/clusters/demo",
-      { cluster: { accessConfig: { authenticationMode: "API" }, resourcesVpcConfig: { endpointPublicAccess: true } } },
-    ],
-  ]);
+  const stored = new Map<string, JsonObject>([["/clusters/demo", { cluster: CLUSTER }]]);
 
-  async function answer(request: IncomingMessage): Promise<JsonObject> {
-    const path = decodeURIComponent(request.url ?? "");
-    if (request.method === "GET") return stored.get(path) ?? {};
-    const body = (await json(request)) as JsonObject;
-    if (!path.endsWith("/access-entries")) {
-      stored.set(path, body);
-      return body;
-    }
+  function store(path: string, body: JsonObject): JsonObject {
     const accessEntry = { ...body, clusterName: "demo", username: "made-up", createdAt: 1, modifiedAt: 1 };
-    stored.set(`${path}/${body.principalArn as string}`, { accessEntry });
-    return { accessEntry };
+    const [key, value] = body.principalArn ? [`${path}/${body.principalArn as string}`, { accessEntry }] : [path, body];
+    stored.set(key, value);
+    return value;
+  }
+
+  function withForgotten(name: string, asked: Buffer, answer: JsonObject): JsonObject {
+    if (asked.length > 0) {
+      const { LoggingConfig, ScalingConfig, FunctionResponseTypes } = parse(asked);
+      const fields = JSON.parse(JSON.stringify({ LoggingConfig, ScalingConfig, FunctionResponseTypes })) as JsonObject;
+      stored.set((answer.UUID ?? answer.FunctionName) as string, fields);
+    }
+    Object.assign((answer.Configuration ?? answer) as JsonObject, stored.get(name));
+    for (const mapping of (answer.EventSourceMappings ?? []) as JsonObject[])
+      Object.assign(mapping, stored.get(mapping.UUID as string));
+    return answer;
+  }
+
+  async function answer(request: IncomingMessage): Promise<Response> {
+    const { url = "", method = "GET" } = request;
+    const [path, body] = [decodeURIComponent(url.replace(/\?.*/, "")), await buffer(request)];
+    if (LACKING.test(path))
+      return Response.json(method === "GET" ? (stored.get(path) ?? {}) : store(path, parse(body)));
+    const headers = request.headers as Record<string, string>;
+    const reply = await fetch(moto + url, { method, headers, body: body.length > 0 ? body : null });
+    const name = LAMBDA.exec(path)?.[2];
+    if (name === undefined || !reply.ok) return reply;
+    return Response.json(withForgotten(name, body, (await reply.json()) as JsonObject), { status: reply.status });
   }
 
   const server = createServer((request, response) => {
-    const { url = "", method, headers } = request;
-    if (STORED.test(url)) {
-      void answer(request).then((body) => response.end(JSON.stringify(body)));
-      return;
-    }
-    const onward = forward(moto + url, { method, headers }, (reply) => {
-      reply.pipe(response.writeHead(reply.statusCode ?? 500, reply.headers));
-    });
-    request.pipe(onward.on("error", () => response.destroy()));
+    answer(request)
+      .then(async (reply) =>
+        response.writeHead(reply.status, [...reply.headers].flat()).end(Buffer.from(await reply.arrayBuffer())),
+      )
+      .catch(() => response.destroy());
   }).listen(0, "127.0.0.1");
   await once(server, "listening");
   server.unref();

@@ -118,7 +118,7 @@ fn attach_and_detach_can_be_repeated_and_leave_no_trace() {
 fn status_with_watch_shows_a_retirement_that_begins_later() {
     scenario(async |s| {
         let id = s.add_attached_group("workers", 2).await?.remove(0);
-        let mut watch = s.start_offramp("status --watch")?;
+        let mut watch = s.start_offramp(User::Administrator, "status --watch")?;
         let mut lines = BufReader::new(watch.stdout.take().unwrap()).lines();
         lines.next_line().await?;
         s.account.edit(|account| account.terminate_member(&id, true))?;

@@ -16,6 +16,7 @@ use offramp_sandbox::{
     sync::until,
     workloads::{App, is_stopping, name_of},
 };
+use offramp_sim::account::AccountState;
 use offramp_sim::account::{Hook, Interruption, ScalingGroup};
 use serde_json::json;
 
@@ -148,11 +149,20 @@ fn a_sweep_finds_a_hook_whose_event_was_lost() {
 
 #[test]
 fn traffic_stops_before_evictions_and_the_target_leaves_before_the_instance() {
+    drain_behind(AccountState::add_target_group);
+}
+
+#[test]
+fn a_classic_load_balancer_is_waited_for_in_the_same_way() {
+    drain_behind(AccountState::add_classic_load_balancer);
+}
+
+fn drain_behind(add_load_balancer: fn(&mut AccountState, &str, offramp_core::SignedDuration) -> String) {
     scenario(async |s| {
         let ids = s.add_attached_group("workers", 2).await?;
         let id = &ids[0];
         let targets = s.account.edit(|account| {
-            let arn = account.add_target_group("ingress", seconds(3));
+            let arn = add_load_balancer(account, "ingress", seconds(3));
             account
                 .target_groups
                 .values_mut()

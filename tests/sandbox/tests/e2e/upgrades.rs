@@ -4,7 +4,7 @@ use anyhow::Result;
 use offramp_core::{account::ZonalShift, blocker::Reason, record::Outcome};
 use offramp_sandbox::{
     Sandbox,
-    prometheus::{FIRING, Prometheus},
+    prometheus::{Alert, FIRING},
     sync::until,
     workloads::App,
 };
@@ -53,26 +53,26 @@ fn one_command_upgrades_three_groups_in_order() {
 #[test]
 fn a_firing_alert_stops_a_roll_that_goes_on_when_it_clears() {
     scenario(async |s| {
-        let prometheus = Prometheus::start(s).await?;
+        let alert = Alert::start(s).await?;
         let old = s.add_attached_group("workers", 2).await?;
         s.set_policy(
-            json!({"gates": [{"name": "alerts", "prometheus": {"url": prometheus.url, "query": FIRING}}]}),
+            json!({"gates": [{"name": "alerts", "prometheus": {"url": alert.prometheus.url, "query": FIRING}}]}),
         )
         .await?;
         s.account.edit(|account| account.publish_template_version("workers"));
-        prometheus.set_firing(false).await?;
+        alert.set_firing(false).await?;
         s.keep_sweeping(SWEEP_PAUSE);
         s.offramp("roll workers --stage 1,approve --yes --no-wait").await?.exiting(0)?;
         roll_saying(s, "stage 1 awaits approval").await?;
 
-        prometheus.set_firing(true).await?;
+        alert.set_firing(true).await?;
         s.offramp("roll workers --approve").await?.exiting(0)?;
         roll_saying(s, r#"gate alerts is closed: its query returns ALERTS{alertname="CheckoutFailing""#)
             .await?;
         s.sweep().await?;
         assert_eq!(s.capacity("workers").2, 1);
 
-        prometheus.set_firing(false).await?;
+        alert.set_firing(false).await?;
         s.offramp("roll workers").await?.exiting(0)?;
         assert!(!old.iter().any(|id| s.is_running(id)));
         Ok(())
@@ -165,7 +165,7 @@ fn a_wrong_gate_or_time_zone_is_refused_when_it_is_applied() {
             (window("Berlin"), "spec.windows[0].timeZone"),
             (window("Local"), "spec.windows[0].timeZone"),
             (json!({"gates": [{"name": "a"}]}), "spec.gates[0]"),
-            (gate("https://me:secret@prometheus"), "spec.gates[0].prometheus.url"),
+            (gate("https://me:secret@prometheus"), "spec.gates[0].alert.prometheus.url"),
         ] {
             assert_names(&format!("{:#}", s.set_policy(spec).await.unwrap_err()), &[field]);
         }

@@ -3,7 +3,11 @@
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use axum::{Json, Router, routing::post};
+use axum::{
+    Json, Router,
+    http::{HeaderMap, StatusCode},
+    routing::post,
+};
 use offramp_core::{InstanceId, Timestamp, blocker::Reason};
 use offramp_sandbox::{
     Sandbox,
@@ -162,6 +166,39 @@ fn a_shadow_run_of_every_sample_writes_nothing() {
         assert!(!requests.is_empty() && requests.iter().all(|request| !request.is_write()), "{requests:#?}");
         assert!(s.aws.calls().iter().all(|call| !call.is_write()), "{:#?}", s.aws.calls());
         assert_eq!(s.events.dead_letters(), [""; 0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_webhook_gets_its_secret_headers_and_is_tried_again_with_no_sweep_until_it_takes_the_message() {
+    scenario(async |s| {
+        let attempts = Arc::<Mutex<Vec<(HeaderMap, Value)>>>::default();
+        let inbox = attempts.clone();
+        let receive = async move |headers: HeaderMap, Json(body): Json<Value>| {
+            lock(&inbox).push((headers, body));
+            if lock(&inbox).len() <= 4 { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::ACCEPTED }
+        };
+        let (address, _server) = serve(Router::new().fallback(receive)).await?;
+        let (secret, key) = (arn("secretsmanager", "secret:pager"), "GenieKey made-up-key");
+        s.aws.put_secret(
+            &secret,
+            &json!({"url": format!("http://{address}"), "headers": {"Authorization": key}}).to_string(),
+        );
+        s.sweeper.set("OFFRAMP_WEBHOOK_URL_FROM", &secret);
+
+        let id = &s.add_attached_group("workers", 2).await?[0];
+        pin_on(s, id, App::new("ledger")).await?;
+        scale_in(s, id)?;
+        blocker(s, id, Reason::PdbNeverAllows).await?;
+        s.sweep().await?;
+        let is_taken = |(_, body): &(HeaderMap, Value)| body.to_string().contains("PdbNeverAllows");
+        until("the message to be taken", async || {
+            Ok(lock(&attempts).iter().skip(4).any(is_taken).then_some(()))
+        })
+        .await?;
+        assert!(lock(&attempts).iter().all(|(headers, _)| headers["authorization"] == key));
+        assert!(!s.sweeper.log().concat().contains("made-up-key"));
         Ok(())
     });
 }
