@@ -94,15 +94,14 @@ function assertEqualsSam(created: Deployed, parameters: Record<string, string>):
   assertSame(created, JSON.parse(stack) as Deployed);
 }
 
-async function doctor(endpoint: string): Promise<{ check: string; status: string }[]> {
+async function doctor(endpoint: string): Promise<{ name: string; status: string }[]> {
   const env = { ...(await offlineEnvironment()), AWS_ENDPOINT_URL: endpoint };
   const args = ["doctor", "--cluster", CLUSTER, "-o", "json"];
   // It fails, since there is no cluster and moto runs no function.
   const { stdout } = await promisify(execFile)(join(ROOT, "target/debug/offramp"), args, { env }).catch(
     (error: unknown) => error as { stdout: string },
   );
-  console.log(stdout);
-  return (JSON.parse(stdout) as { checks: { check: string; status: string }[] }).checks;
+  return (JSON.parse(stdout) as { checks: { name: string; status: string }[] }).checks;
 }
 
 describe("the Terraform module", { concurrency: true }, () => {
@@ -118,7 +117,9 @@ describe("the Terraform module", { concurrency: true }, () => {
     const groups = { workers: { name: "${aws_autoscaling_group.workers.name}", launch_hook: true } };
     const { moto, endpoint, tofu, created } = await apply(context, { groups }, GROUP);
 
-    await doctor(endpoint);
+    const passed = (await doctor(endpoint)).filter(({ status }) => status === "passed").map(({ name }) => name);
+    for (const check of ["functions", "recursion", "queues", "rules", "tags", "hooks"])
+      assert.ok(passed.includes(check), check);
     assert.match(await tofu.run("plan", "-detailed-exitcode"), /No changes/);
     assertEqualsSam(created, {});
 

@@ -1,4 +1,4 @@
-// Stands before moto, and gives back what was stored where moto lacks a call or forgets a field.
+// Stands before moto, and gives back what was stored where moto lacks a call or gets a field wrong.
 import { once } from "node:events";
 import { createServer, type IncomingMessage } from "node:http";
 import type { AddressInfo } from "node:net";
@@ -10,6 +10,13 @@ const LAMBDA = /^\/2015-03-31\/(functions|event-source-mappings)\/?([^/?]*)$/;
 const CLUSTER = { accessConfig: { authenticationMode: "API" }, resourcesVpcConfig: { endpointPublicAccess: true } };
 
 const parse = (bytes: Buffer): JsonObject => JSON.parse(bytes.toString()) as JsonObject;
+
+/** moto makes up a target and a role for every hook, and respaces a queue's redrive policy. */
+function asAws(answer: string): string {
+  return answer
+    .replace(/<(NotificationTargetARN|RoleARN)>[^<]*<\/\1>/g, "")
+    .replace(/"RedrivePolicy": "[^}]*}"/, (policy) => policy.replaceAll(" ", ""));
+}
 
 export async function withMissingCalls(moto: string): Promise<string> {
   const stored = new Map<string, JsonObject>([["/clusters/demo", { cluster: CLUSTER }]]);
@@ -41,7 +48,12 @@ export async function withMissingCalls(moto: string): Promise<string> {
     const headers = request.headers as Record<string, string>;
     const reply = await fetch(moto + url, { method, headers, body: body.length > 0 ? body : null });
     const name = LAMBDA.exec(path)?.[2];
-    if (name === undefined || !reply.ok) return reply;
+    if (!reply.ok) return reply;
+    if (name === undefined)
+      return new Response(asAws(await reply.text()), {
+        status: reply.status,
+        headers: { "content-type": reply.headers.get("content-type") ?? "" },
+      });
     return Response.json(withForgotten(name, body, (await reply.json()) as JsonObject), { status: reply.status });
   }
 

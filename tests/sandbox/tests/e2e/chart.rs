@@ -35,9 +35,12 @@ async fn make_definition_older(s: &Sandbox) -> Result<()> {
 fn the_chart_installs_with_its_policy_and_upgrades_and_an_uninstall_keeps_the_records() {
     spoiling_scenario(async |s| {
         // The namespace stays and is adopted: no controller here would finish its deletion.
-        s.kubectl("delete crd,clusterroles,clusterrolebindings -l app.kubernetes.io/name=offramp")
-            .await?
-            .exiting(0)?;
+        let admission = if s.has_admission_policies().await? { ",validatingadmissionpolicies" } else { "" };
+        s.kubectl(&format!(
+            "delete crd,clusterroles,clusterrolebindings{admission} -l app.kubernetes.io/name=offramp"
+        ))
+        .await?
+        .exiting(0)?;
         assert!(s.api.list(DEFINITIONS).await?.is_empty());
 
         let misspelt = helm(s, "", json!({"policy": {"repair": {"mode": "On"}}})).await?;

@@ -29,6 +29,7 @@ fn a_viewer_serves_metrics_that_survive_its_restart_and_feed_the_rules_and_the_d
         scale_in(s, &ids[1])?;
         blocker(s, &ids[1], Reason::PdbNeverAllows).await?;
         age(s, &ids[1], minutes(20)).await?;
+        s.offramp("roll workers --all --yes --no-wait").await?.exiting(0)?;
         s.keep_sweeping(SWEEP_PAUSE);
 
         let drained = r#"offramp_retirements_total{cause="TerminateHook",outcome="Drained"} == 1"#;

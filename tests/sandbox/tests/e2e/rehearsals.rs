@@ -68,9 +68,9 @@ fn the_pods_that_are_held_and_those_that_find_no_room_are_the_ones_predicted() {
 
         let file = s.plane.janitor.folder().join("snapshot.json");
         fs::write(&file, s.kubectl("get nodes,pods,pdb,deploy,hpa,pvc,pv -A -o json").await?.exiting(0)?)?;
-        let options = format!("--node {} --snapshot {} -o json", s.node_name(id), file.display());
+        let options = format!("{} --snapshot {} -o json", s.node_name(id), file.display());
         let check: Value = serde_json::from_str(&s.offramp(&format!("check {options}")).await?.exiting(1)?)?;
-        let replay = s.offramp(&format!("replay scale-in {options}")).await?.json()?;
+        let replay = s.offramp(&format!("replay scale-in --node {options}")).await?.json()?;
 
         scale_in(s, id)?;
         blocker(s, id, Reason::PdbNeverAllows).await?;
@@ -98,7 +98,11 @@ fn the_pods_that_are_held_and_those_that_find_no_room_are_the_ones_predicted() {
         let forced = replay["message"].as_str().into_iter().flat_map(|message| message.split(' '));
         assert_eq!(apps_in(forced), held);
         for forecast in [&check, replay] {
-            let without_room = forecast["workloads"].as_array().into_iter().flatten().filter(|it| it["podsWithoutRoom"] != 0);
+            let without_room = forecast["workloads"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter(|it| it["podsWithoutRoom"] != 0);
             assert_eq!(apps_in(without_room.filter_map(|it| it["workload"]["name"].as_str())), pending);
         }
         Ok(())
