@@ -133,6 +133,10 @@ impl Input {
             let place =
                 error.location().map(|at| format!(":{}:{}", at.line(), at.column())).unwrap_or_default();
             let (cause, fix) = yaml_problem(&error);
+            // Text from a web page has them, and no editor shows them.
+            if let Some(offset) = self.text.find(":\u{a0}").filter(|_| fix == CORRECT_IT) {
+                return self.error_at(offset + 1, "a no-break space follows the colon", "type a plain space");
+            }
             Problem::misuse(format!("{}{place}: {cause}", self.name), fix)
         })
     }

@@ -108,3 +108,9 @@ fn a_policy_that_the_api_server_would_refuse_is_refused_with_its_field() {
     let with_nulls = "budget: {nodes: 20%, maxNodes: null}\nrepair:\n";
     assert!(policy::read(&Input::from_bytes("in", with_nulls).unwrap()).is_ok());
 }
+
+#[test]
+fn a_no_break_space_is_named_since_nobody_can_see_it() {
+    let refusal = Input::from_bytes("in", "a:\u{a0}1\nb: 2\n").unwrap().documents::<Value>().unwrap_err();
+    assert_eq!(refusal.cause, "in:1:3: a no-break space follows the colon");
+}

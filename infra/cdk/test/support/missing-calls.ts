@@ -48,7 +48,7 @@ export async function withMissingCalls(moto: string): Promise<string> {
     const headers = request.headers as Record<string, string>;
     const reply = await fetch(moto + url, { method, headers, body: body.length > 0 ? body : null });
     const name = LAMBDA.exec(path)?.[2];
-    if (!reply.ok) return reply;
+    if (!reply.ok || reply.headers.has("smithy-protocol")) return reply;
     if (name === undefined)
       return new Response(asAws(await reply.text()), {
         status: reply.status,
