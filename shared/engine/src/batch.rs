@@ -16,8 +16,12 @@ use offramp_core::{
     objects::{Node, Volume},
     policy::Policy,
 };
+use tokio::time::Instant;
 
 use crate::{Cloud, Cluster, Members, Result};
+
+/// Learning of a cluster's deletion this much later only keeps its PDBs in force for as long.
+const STAYS_ACTIVE_FOR: Duration = Duration::from_secs(10);
 
 type Answer<V> = BoxFuture<'static, Result<Arc<Vec<V>>>>;
 type Fetch<K, V> = Arc<dyn Fn(Vec<K>) -> BoxFuture<'static, Result<Vec<V>>> + Send + Sync>;
@@ -76,6 +80,7 @@ pub(crate) struct Reads {
     groups: Batcher<String, Group>,
     hooks: Batcher<String, (String, Result<Vec<LifecycleHook>>)>,
     cluster_state: Batcher<(), ClusterState>,
+    seen_active_at: Mutex<Option<Instant>>,
     policy: Batcher<(), Policy>,
     pinned_volumes: Batcher<(), Volume>,
     nodes: Batcher<(), Node>,
@@ -84,6 +89,7 @@ pub(crate) struct Reads {
 impl Reads {
     pub fn over(cloud: &Arc<dyn Cloud>, cluster: &Arc<dyn Cluster>, gather_for: Duration) -> Self {
         Self {
+            seen_active_at: Mutex::default(),
             policy: Batcher::new(cluster, gather_for, |cluster, _| async move {
                 Ok(vec![cluster.policy().await?])
             }),
@@ -142,9 +148,12 @@ impl Reads {
 
     /// `false` if EKS cannot be asked.
     pub async fn cluster_is_deleting(&self) -> bool {
-        matches!(
-            self.cluster_state.find((), |_| true).await,
-            Ok(Some(ClusterState::Deleting | ClusterState::Gone))
-        )
+        let seen_active_at = || self.seen_active_at.lock().unwrap_or_else(PoisonError::into_inner);
+        if seen_active_at().is_some_and(|at| at.elapsed() < STAYS_ACTIVE_FOR) {
+            return false;
+        }
+        let state = self.cluster_state.find((), |_| true).await;
+        *seen_active_at() = matches!(state, Ok(Some(ClusterState::Active))).then(Instant::now);
+        matches!(state, Ok(Some(ClusterState::Deleting | ClusterState::Gone)))
     }
 }

@@ -81,7 +81,7 @@ pub struct Receipt {
 
 pub(super) enum Output {
     Batch(Vec<Receipt>),
-    Sweep(Result<Sweep, ApiError>),
+    Sweep(Result<Box<Sweep>, ApiError>),
     Requests(Vec<Message>, Vec<Notification>),
     Killed,
     TimedOut,
@@ -109,7 +109,7 @@ impl Environment {
     async fn work(&self, batch: Vec<Message>, until: Timestamp, clock: Clock) -> Output {
         let function = self.process.function;
         if batch.is_empty() {
-            return Output::Sweep(self.engine.sweep(until).await);
+            return Output::Sweep(self.engine.sweep(until).await.map(Box::new));
         }
         if function == Function::Sweeper {
             let requests: Vec<_> =

@@ -23,8 +23,10 @@ pub async fn health_event(fleet: &Fleet<'_>, count: usize) -> Result<()> {
     // What follows the notice is a replacement's work, and is measured elsewhere.
     s.set_policy(json!({"paused": true})).await?;
     let (ids, calls, start) = (&fleet.busy[..count], s.aws.calls().len(), Instant::now());
+    let events = s.events.sent();
     let due = Timestamp::now() + minutes(14 * 24 * 60);
     s.account.edit(|account| account.schedule_event(ids, "instance-retirement", due));
+    until("the event", async || Ok((s.events.sent() > events).then_some(()))).await?;
     s.idle().await?;
     show("until all is handled", "s", [start.elapsed().as_secs_f64()]);
     let calls = s.aws.calls().split_off(calls);

@@ -157,6 +157,11 @@ impl Referee {
             .pods_in(&workload.namespace)
             .any(|it| workload.owns(it) && it.detached.is_none() && it.revision() != pod.revision());
         if !(has_just_grown || is_stray || (is_rolled && pod.detached.is_none())) {
+            // A pod and the copy that was started for it count once.
+            let began_at = self.admissions.get(&id).map_or(now, |admission| admission.at);
+            let has_copy =
+                pod.detached.is_some() && serving(&workload, truth).any(|it| it.created_at > began_at);
+            let ready = ready - usize::from(has_copy);
             self.workloads.debts.entry((id, workload)).or_insert(Debt { ready, at: now });
         }
     }

@@ -61,3 +61,25 @@ async fn harm_is_told_within_seconds_and_once() {
     scene.finish().await;
     assert_eq!(scene.told(NotificationKind::Forced).len(), 1);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_raise_right_after_a_decrement_waits_only_for_a_reading_that_shows_it() {
+    for (staleness, longest_wait) in [(seconds(0), seconds(2)), (seconds(5), seconds(8))] {
+        let mut scene = Scene::of(changed(workers(3), |group| group.hooks.clear()));
+        scene.account.edit(|account| account.timings.shutdown = SignedDuration::from_millis(200));
+        scene.set_policy(json!({"budget": {"nodes": 1}}));
+        scene.inject(Rule::new(InjectedFault::Stale(staleness)).calls(&["groups"]));
+        let (ids, start) = (scene.ids.clone(), scene.now());
+        scene.account.edit(|account| account.schedule_event(&ids, "instance-retirement", start + DAY * 14));
+        scene.finish().await;
+        let (raises, decrements) =
+            ([scene.calls("resize"), scene.calls("launch")].concat(), scene.calls("terminate_member"));
+        for decrement in &decrements[..2] {
+            let is_next = |raise: &offramp_simulation::Call| {
+                (decrement.at..decrement.at + longest_wait).contains(&raise.at)
+            };
+            assert!(raises.iter().any(is_next), "{decrement:?}: {raises:?}");
+        }
+        assert_eq!((scene.size().0, scene.launches()), (3, 3));
+    }
+}

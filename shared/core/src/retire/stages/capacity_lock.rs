@@ -5,7 +5,7 @@ use jiff::SignedDuration;
 use crate::{
     account::{Group, Members},
     blocker::{Blocker, Reason},
-    record::{CauseKind, Record, Status, Surge, SurgeState, Termination},
+    record::{CauseKind, Lift, Record, Status, Surge, SurgeState, Termination},
     retire::{Action, Flow, Lock, Need, Planner, Wait},
     seconds,
 };
@@ -50,6 +50,20 @@ impl<'a> CapacityLock<'a> {
         let hooked = || self.standing().filter(|(status, _)| status.has(CauseKind::TerminateHook));
         let before = hooked().filter_map(|(_, surge)| surge.desired_without_surges).max().unwrap_or(0);
         before.saturating_sub(self.desired_without_surges(group)).min(hooked().count() as u32)
+    }
+
+    /// The record's last write was to terminate its instance with a decrement, and this reading is from after it.
+    /// Had anything else taken the instance out, the group would be a member short.
+    fn shows_decrement_of(self, Record { instance, status, .. }: &Record, group: &Group) -> bool {
+        let is_last_write = status.termination.as_ref().is_some_and(|call| call.decrement && call.confirmed)
+            && status.surge.as_ref().is_none_or(|it| {
+                matches!(it.state, SurgeState::Released { .. }) && it.max_size.state == Lift::None
+            });
+        let capacity = || group.members.iter().filter(|member| member.lifecycle.is_capacity());
+        let launching = self.standing().filter(|(_, surge)| surge.replacement().is_none()).count();
+        is_last_write
+            && capacity().all(|member| member.id != *instance)
+            && capacity().count() + launching >= group.desired as usize
     }
 
     /// How many empty nodes have been taken off the desired capacity since this retirement started.
@@ -123,7 +137,8 @@ impl<'a> Planner<'a> {
         let Some(group) = self.read_group(name, members)? else { return Ok(None) };
         // A call that is not on record as confirmed may have been sent just now.
         let sent_at = |call: &Termination| if call.confirmed { call.at } else { self.now };
-        let unseen_write = |Record { status, .. }: &Record| match &status.surge {
+        let unseen_write = |record @ Record { status, .. }: &Record| match &status.surge {
+            _ if members == Members::With && lock.shows_decrement_of(record, group) => None,
             Some(surge) if surge.is_standing() && group.desired > surge.desired_before => None,
             Some(surge) if surge.is_standing() => Some(surge.changed_at + CLOCK_SKEW),
             Some(surge) if surge.state == SurgeState::RoomMade && group.max > surge.desired_before => None,
