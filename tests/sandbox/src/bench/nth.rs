@@ -18,9 +18,9 @@ use tokio::process::{Child, Command};
 const QUEUE_MODE: &str = "--enable-sqs-termination-draining --node-name=none --managed-tag=offramp/managed
     --enable-spot-interruption-draining=false --enable-scheduled-event-draining=false
     --enable-asg-lifecycle-draining=false --metadata-url=http://127.0.0.1:9";
-/// A worker for each node, no rate limit to speak of, and reads from the API server's cache.
-const TUNED: &str =
-    "--workers=250 --kube-api-qps=5000 --kube-api-burst=10000 --use-apiserver-cache --log-level=error";
+/// A worker for each node, and no rate limit to speak of. With `--use-apiserver-cache` it evicts nothing unless it
+/// also writes an Event for each pod.
+const TUNED: &str = "--workers=250 --kube-api-qps=5000 --kube-api-burst=10000 --log-level=error";
 /// NTH reads its token from a pod's fixed path, so it gets a mount namespace with a /run of its own.
 const AS_IN_A_POD: &str = r#"account=/var/run/secrets/kubernetes.io/serviceaccount
     mount -t tmpfs none /run && mkdir -p $account && cp nth-token $account/token && cp nth-ca $account/ca.crt && exec "$@""#;
