@@ -8,6 +8,8 @@ use serde_json::json;
 
 use super::figures::{at_most, heading, seconds_between, show};
 
+type Announce = fn(&mut AccountState, &[InstanceId]);
+
 fn announce_maintenance(account: &mut AccountState, ids: &[InstanceId]) {
     account.schedule_event(ids, "instance-retirement", account.now() + minutes(14 * 24 * 60));
 }
@@ -35,7 +37,7 @@ async fn terminated_at(s: &Sandbox, id: &InstanceId) -> Result<Timestamp> {
 pub async fn run(s: &Sandbox, runs: usize) -> Result<()> {
     heading("admission: until a replacement is asked for, with no sweep");
     s.set_policy(json!({"budget": {"nodes": 1}, "rebalance": {"mode": "Act", "maxPerHour": 100}})).await?;
-    let notices: [(&str, fn(&mut AccountState, &[InstanceId])); 2] = [
+    let notices: [(&str, Announce); 2] = [
         ("health", announce_maintenance),
         ("rebalance", |account, ids| account.recommend_rebalance(&ids[0])),
     ];
