@@ -76,8 +76,12 @@ install_programs() {
 install_terraform() {
   has micromamba || has mamba || has conda || die "micromamba or conda is needed, for OpenTofu's AWS provider."
   install_programs .tools/terraform "${TERRAFORM[@]}"
-  mkdir -p .tools/terraform/mirror
-  mv "$(find .tools/terraform -type d -name registry.terraform.io | head -n 1)" .tools/terraform/mirror/registry.opentofu.org
+  local provider mirrored
+  provider=$(find .tools/terraform -type d -path '*/hashicorp/aws')
+  mirrored=.tools/terraform/mirror/$(.tools/terraform/bin/tofu -chdir=infra/terraform providers -no-color |
+    sed -n 's/.*provider\[\(.*\/aws\)\].*/\1/p' | head -n 1)
+  mkdir -p "$(dirname "$mirrored")"
+  mv "$provider" "$mirrored"
 }
 
 # conda-forge's Prometheus lacks it. Debian's package is only unpacked, since installing it would add a service.
