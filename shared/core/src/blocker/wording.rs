@@ -95,7 +95,9 @@ impl Blocker {
             Reason::ScaleInProtected => "the instance is protected from scale-in".to_owned(),
             Reason::TooYoung => "the node is younger than empty.minAge".to_owned(),
             Reason::PendingPods => format!("pending {pod} could run here"),
-            Reason::SweepLimit => "this sweep has reached empty.maxPerSweep".to_owned(),
+            Reason::SweepLimit => {
+                "this sweep has reached empty.maxPerSweep, or as many as Auto Scaling can take".to_owned()
+            }
             Reason::NoGroup => "the instance is in no group".to_owned(),
         })
     }

@@ -22,6 +22,9 @@ use crate::{
 
 /// Advice that no interruption has followed by then is out of date.
 const ADVICE_LIFETIME: SignedDuration = minutes(60);
+/// A node costs about six calls to Auto Scaling, which allows about 20 a second. Past that, throttled calls undo
+/// each other's work, and fewer nodes go.
+const MOST_EMPTIED_A_SWEEP: u32 = 168;
 
 pub(super) enum Verdict {
     Start,
@@ -466,7 +469,7 @@ impl Round<'_> {
             Blocker::new(Reason::MinimumSize).about(&group.name)
         } else if machine.pool().is_none() && !machine.rules.replace.terminate_ungrouped {
             Blocker::new(Reason::NoGroup)
-        } else if self.emptied >= machine.rules.empty.max_per_sweep {
+        } else if self.emptied >= machine.rules.empty.max_per_sweep.min(MOST_EMPTIED_A_SWEEP) {
             Blocker::new(Reason::SweepLimit)
         } else {
             return None;

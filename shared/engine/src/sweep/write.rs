@@ -20,9 +20,9 @@ use crate::{ApiErrorKind, Engine, Result, lease::Held};
 
 const PARALLEL_WRITES: usize = 12;
 /// Empty nodes are woken in waves, which share their reads and their turn, and spread AWS's calls over the minute.
-const WAVE_SIZE: usize = 50;
-const WAVES_A_MINUTE: i32 = 10;
-const BETWEEN_WAVES: SignedDuration = seconds(5);
+const WAVE_SIZE: usize = 56;
+const WAVES_A_MINUTE: i32 = 3;
+const BETWEEN_WAVES: SignedDuration = seconds(20);
 
 pub(super) struct Writer<'a> {
     engine: &'a Engine,

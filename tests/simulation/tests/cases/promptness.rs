@@ -83,3 +83,18 @@ async fn a_raise_right_after_a_decrement_waits_only_for_a_reading_that_shows_it(
         assert_eq!((scene.size().0, scene.launches()), (3, 3));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn raises_between_other_retirements_decrements_do_not_wait() {
+    let mut scene = Scene::of(workers(9).limited(0, 20));
+    scene.account.edit(|account| account.timings.shutdown = SignedDuration::from_millis(200));
+    scene.set_policy(json!({"budget": {"nodes": 3}}));
+    scene.publish_and_roll();
+    scene.finish().await;
+    for id in &scene.ids {
+        let status = scene.status_of(id);
+        let raised = status.timeline.iter().find(|entry| entry.kind == EntryKind::CapacityRaised).unwrap();
+        assert_near(raised.at, status.started_at.unwrap(), seconds(3));
+    }
+    assert_eq!((scene.size().0, scene.launches()), (9, 9));
+}

@@ -137,9 +137,15 @@ impl<'a> Planner<'a> {
         let Some(group) = self.read_group(name, members)? else { return Ok(None) };
         // A call that is not on record as confirmed may have been sent just now.
         let sent_at = |call: &Termination| if call.confirmed { call.at } else { self.now };
+        let own_surges = self.status().surge.iter().filter(|surge| surge.is_standing()).count() as u32;
+        let without_surges = lock.desired_without_surges(group).saturating_sub(own_surges);
         let unseen_write = |record @ Record { status, .. }: &Record| match &status.surge {
             _ if members == Members::With && lock.shows_decrement_of(record, group) => None,
             Some(surge) if surge.is_standing() && group.desired > surge.desired_before => None,
+            // Later decrements can hide a raise. The number is right all the same if it is what the records add up to.
+            Some(surge) if surge.is_standing() && surge.desired_without_surges == Some(without_surges) => {
+                None
+            }
             Some(surge) if surge.is_standing() => Some(surge.changed_at + CLOCK_SKEW),
             Some(surge) if surge.state == SurgeState::RoomMade && group.max > surge.desired_before => None,
             Some(surge) => Some(surge.changed_at),
