@@ -2298,7 +2298,9 @@ spec:
                     type: integer
                     format: int64
                     minimum: 1
-                    description: How many start on their way out in one sweep. Empty nodes do not use the budget.
+                    description: >-
+                      How many start on their way out in one sweep, up to 168. Empty nodes do not use
+                      the budget.
                     maximum: 1000000
                     default: 100
                 description: Nodes that hold only DaemonSet, mirror and finished pods.
@@ -2859,7 +2861,9 @@ spec:
                           minLength: 2
                           pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                         maxPerSweep:
-                          description: How many start on their way out in one sweep. Empty nodes do not use the budget.
+                          description: >-
+                            How many start on their way out in one sweep, up to 168. Empty nodes do not use
+                            the budget.
                           type: integer
                           format: int64
                           minimum: 1

@@ -12,15 +12,15 @@ use offramp_core::{
     replicas::Replicas,
     text::some_of,
 };
-use serde::Serialize;
 
 use super::{
     coverage::Coverage,
     inventory::Inventory,
-    risks::{self, Risk, Risks},
+    report::{Finding, Kind, PlacedPod, Report, Risk},
+    risks::{self, Risks},
     room::unmodelled_constraints,
     volumes::Storage,
-    workloads::{Elsewhere, WorkloadForecast},
+    workloads::Elsewhere,
 };
 
 pub struct DrainCheck<'a> {
@@ -32,53 +32,6 @@ pub struct DrainCheck<'a> {
     pub policy: &'a Policy,
     pub inventory: &'a Inventory,
     pub now: Timestamp,
-}
-
-#[derive(Debug, Default, Serialize)]
-pub struct Report {
-    pub nodes: usize,
-    /// The pods that a drain would move.
-    pub pods: usize,
-    /// The group may have further nodes, which were not checked.
-    pub partial: bool,
-    /// What could not be checked, each with its remedy.
-    pub unchecked: Vec<String>,
-    /// What would block a drain, worst first.
-    pub findings: Vec<Finding>,
-    pub warnings: Vec<Finding>,
-    pub workloads: Vec<WorkloadForecast>,
-    /// One of the pods has a claim, whose volume may be tied to a zone.
-    #[serde(skip)]
-    pub has_claims: bool,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Finding {
-    pub reason: Kind,
-    /// Absent if the node itself is at issue.
-    pub namespace: Option<String>,
-    pub workload: Owner,
-    pub problem: String,
-    pub next: String,
-    pub fix: Option<String>,
-    pub pdbs: Vec<offramp_core::blocker::PdbFacts>,
-    pub pods: Vec<PlacedPod>,
-    /// The node that has a claim's volume.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub node: Option<String>,
-}
-
-#[derive(Debug, Serialize)]
-pub struct PlacedPod {
-    pub name: String,
-    pub node: String,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(untagged)]
-pub enum Kind {
-    Blocker(Reason),
-    Risk(Risk),
 }
 
 impl DrainCheck<'_> {

@@ -6,6 +6,7 @@ mod findings;
 pub mod fixtures;
 pub mod groups;
 mod inventory;
+mod report;
 mod risks;
 mod room;
 #[cfg(test)]
@@ -15,9 +16,9 @@ mod workloads;
 
 use offramp_core::objects::Node;
 
-pub use findings::{DrainCheck, Finding, Kind, Report};
+pub use findings::DrainCheck;
 pub use inventory::Inventory;
-pub use risks::Risk;
+pub use report::{Finding, Kind, Report, Risk};
 pub use room::unmodelled_constraints;
 pub use volumes::Storage;
 pub use workloads::{Elsewhere, WorkloadForecast};

@@ -7,23 +7,13 @@ use offramp_core::{
     objects::{Node, ObjectName, Owner, Pod},
     seconds,
 };
-use serde::Serialize;
 
-use super::{Elsewhere, Finding, Kind};
+use super::{
+    report::{Finding, Kind, Risk},
+    workloads::Elsewhere,
+};
 
 const SPOT_NOTICE: SignedDuration = seconds(120);
-
-/// Ordered from the worst.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub enum Risk {
-    LocalVolumeDiscarded,
-    AwaitsOperator,
-    OnlyNodeOfZone,
-    ReplicasOnOneNode,
-    NoController,
-    SlowToStop,
-    LocalData,
-}
 
 pub struct Risks<'a> {
     /// By claim, the zones that its volume allows.

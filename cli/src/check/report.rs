@@ -1,0 +1,65 @@
+//! What a check found, as `-o json` prints it.
+
+use offramp_core::{blocker::Reason, objects::Owner};
+use serde::Serialize;
+
+use super::workloads::WorkloadForecast;
+
+#[derive(Debug, Default, Serialize)]
+pub struct Report {
+    pub nodes: usize,
+    /// The pods that a drain would move.
+    pub pods: usize,
+    /// The group may have further nodes, which were not checked.
+    pub partial: bool,
+    /// What could not be checked, each with its remedy.
+    pub unchecked: Vec<String>,
+    /// What would block a drain, worst first.
+    pub findings: Vec<Finding>,
+    pub warnings: Vec<Finding>,
+    pub workloads: Vec<WorkloadForecast>,
+    /// One of the pods has a claim, whose volume may be tied to a zone.
+    #[serde(skip)]
+    pub has_claims: bool,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub reason: Kind,
+    /// Absent if the node itself is at issue.
+    pub namespace: Option<String>,
+    pub workload: Owner,
+    pub problem: String,
+    pub next: String,
+    pub fix: Option<String>,
+    pub pdbs: Vec<offramp_core::blocker::PdbFacts>,
+    pub pods: Vec<PlacedPod>,
+    /// The node that has a claim's volume.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct PlacedPod {
+    pub name: String,
+    pub node: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(untagged)]
+pub enum Kind {
+    Blocker(Reason),
+    Risk(Risk),
+}
+
+/// Ordered from the worst.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub enum Risk {
+    LocalVolumeDiscarded,
+    AwaitsOperator,
+    OnlyNodeOfZone,
+    ReplicasOnOneNode,
+    NoController,
+    SlowToStop,
+    LocalData,
+}
