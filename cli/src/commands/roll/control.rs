@@ -7,7 +7,10 @@ use offramp_core::{
 };
 use serde_json::{Value, json};
 
-use super::{Args, draw_all, has_ended, report};
+use super::{
+    args::Args,
+    output::{draw_all, has_ended, report},
+};
 use crate::{
     connection::Session,
     exit::{Exit, Problem},

@@ -1,6 +1,8 @@
 //! `offramp roll`: plans a roll, asks the functions for it, and follows it.
 
+mod args;
 mod control;
+mod output;
 pub mod plan;
 pub mod schedule;
 
@@ -9,79 +11,24 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use offramp_core::{
     Period, Timestamp, minutes,
-    roll::{Precedence, Roll, RollPhase, RollSpec, Stage, precedence},
+    roll::{Precedence, Roll, RollPhase, RollSpec, precedence},
     text::count,
 };
 use offramp_engine::Cluster;
-use serde_json::json;
 
-use super::consent::Consent;
+pub use self::args::Args;
+use self::output::{as_json, draw_all, has_ended, report};
 use crate::{
-    connection::{Connection, Session, follow, sweeps},
+    connection::{Session, follow, sweeps},
     exit::{Exit, Problem},
-    terminal::{Page, Terminal},
-    views::{
-        roll::{Commentary, RollView},
-        unreadable::Unreadable,
-    },
+    terminal::Terminal,
+    views::{roll::Commentary, unreadable::Unreadable},
 };
 
 /// How long a finished Roll stays. Nothing would create it again, as a GitOps sync would one of its own.
 const KEPT_FOR: Period = Period(minutes(24 * 60));
 /// One that is left alone must still say why it halted after a weekend.
 const STAGED_KEPT_FOR: Period = Period(minutes(7 * 24 * 60));
-
-#[derive(clap::Args)]
-#[command(
-    after_help = "The functions do the work: leaving changes nothing, and the same command follows on.\n\
-                        Exits 0 once every instance is replaced after a clean drain, and 1 if a roll ends otherwise."
-)]
-pub struct Args {
-    /// Auto Scaling groups
-    #[arg(value_name = "GROUP", required = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
-    groups: Vec<String>,
-
-    /// Replace every instance, outdated or not
-    #[arg(long, conflicts_with = "control")]
-    all: bool,
-
-    /// Also replace instances older than this, such as 14d
-    #[arg(long, value_name = "DURATION", conflicts_with_all = ["all", "control"])]
-    older_than: Option<Period>,
-
-    /// A stage, such as 1,soak=30m or 25%,approve; give it once for each. What is left goes last
-    #[arg(long, value_name = "UP_TO[,soak=DURATION][,approve]", conflicts_with = "control")]
-    stage: Vec<Stage>,
-    /// Finish one zone before the next begins
-    #[arg(long, conflicts_with = "control")]
-    by_zone: bool,
-    /// Begin each group only once the one before it has succeeded
-    #[arg(long, conflicts_with = "control")]
-    in_order: bool,
-    /// Approve the stage that awaits it
-    #[arg(long, group = "control")]
-    approve: bool,
-    /// Start no further instance; those under way finish
-    #[arg(long, group = "control")]
-    pause: bool,
-
-    /// Go on with a paused or halted roll
-    #[arg(long, group = "control")]
-    resume: bool,
-
-    /// End the roll, and undo what it did to instances that are still there
-    #[arg(long, group = "control")]
-    abort: bool,
-
-    /// Return once it is requested
-    #[arg(long)]
-    no_wait: bool,
-
-    #[command(flatten)]
-    consent: Consent,
-    #[command(flatten)]
-    connection: Connection,
-}
 
 pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     let session = args.connection.open().await?;
@@ -170,26 +117,6 @@ fn reattach(args: &Args, roll: &Roll) -> Result<(), Problem> {
         format!("a roll of {group} that replaces fewer instances is under way"),
         format!("follow it with `offramp roll {group}`, or end it with --abort, and then start yours"),
     ))
-}
-
-fn has_ended(roll: &Roll) -> bool {
-    roll.is_finished() && !roll.is_to_resume()
-}
-
-fn report(args: &Args, rolls: &[Roll], news: &str, terminal: &Terminal) -> Result<Exit> {
-    args.consent.report(terminal, &as_json(rolls), |page| {
-        draw_all(page, rolls);
-        page.gap().text(news);
-    })?;
-    Ok(Exit::Fine)
-}
-
-fn as_json(rolls: &[Roll]) -> serde_json::Value {
-    json!({"rolls": rolls.iter().map(RollView::from).collect::<Vec<_>>()})
-}
-
-fn draw_all(page: &mut Page, rolls: &[Roll]) {
-    rolls.iter().for_each(|roll| RollView::from(roll).draw(page.gap(), Timestamp::now()));
 }
 
 async fn follow_to_end(session: &Session, mut rolls: Vec<Roll>, terminal: &Terminal) -> Result<Exit> {

@@ -1,0 +1,57 @@
+//! The options of `offramp roll`.
+
+use offramp_core::{Period, roll::Stage};
+
+use crate::{commands::consent::Consent, connection::Connection};
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "The functions do the work: leaving changes nothing, and the same command follows on.\n\
+                        Exits 0 once every instance is replaced after a clean drain, and 1 if a roll ends otherwise."
+)]
+pub struct Args {
+    /// Auto Scaling groups
+    #[arg(value_name = "GROUP", required = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub(super) groups: Vec<String>,
+
+    /// Replace every instance, outdated or not
+    #[arg(long, conflicts_with = "control")]
+    pub(super) all: bool,
+
+    /// Also replace instances older than this, such as 14d
+    #[arg(long, value_name = "DURATION", conflicts_with_all = ["all", "control"])]
+    pub(super) older_than: Option<Period>,
+
+    /// A stage, such as 1,soak=30m or 25%,approve; give it once for each. What is left goes last
+    #[arg(long, value_name = "UP_TO[,soak=DURATION][,approve]", conflicts_with = "control")]
+    pub(super) stage: Vec<Stage>,
+    /// Finish one zone before the next begins
+    #[arg(long, conflicts_with = "control")]
+    pub(super) by_zone: bool,
+    /// Begin each group only once the one before it has succeeded
+    #[arg(long, conflicts_with = "control")]
+    pub(super) in_order: bool,
+    /// Approve the stage that awaits it
+    #[arg(long, group = "control")]
+    pub(super) approve: bool,
+    /// Start no further instance; those under way finish
+    #[arg(long, group = "control")]
+    pub(super) pause: bool,
+
+    /// Go on with a paused or halted roll
+    #[arg(long, group = "control")]
+    pub(super) resume: bool,
+
+    /// End the roll, and undo what it did to instances that are still there
+    #[arg(long, group = "control")]
+    pub(super) abort: bool,
+
+    /// Return once it is requested
+    #[arg(long)]
+    pub(super) no_wait: bool,
+
+    #[command(flatten)]
+    pub(super) consent: Consent,
+    #[command(flatten)]
+    pub(super) connection: Connection,
+}
