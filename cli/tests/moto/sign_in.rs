@@ -44,6 +44,6 @@ async fn what_only_the_aws_cli_can_do_is_named_with_the_way_round_it() {
         (format!("{ROLE}\nmfa_serial = arn:aws:iam::123456789012:mfa/operator"), "mfa_serial"),
         ("login_session = arn:aws:iam::123456789012:user/operator".to_owned(), "login_session"),
     ] {
-        with_profile(&rig, &sts.url, &settings).await.ends(3, &[cause, "aws configure export-credentials"]);
+        with_profile(&rig, &sts.url, &settings).await.ends(1, &[cause, "aws configure export-credentials"]);
     }
 }
