@@ -8,8 +8,7 @@ use offramp_core::{
 use serde_json::json;
 
 use super::{
-    DrainCheck, Elsewhere, Inventory, Report, Risk, Storage, by_name,
-    findings::Kind,
+    DrainCheck, Elsewhere, Inventory, Kind, Report, Risk, Storage, by_name,
     fixtures::{member_of, node, now, pdb, pod},
     groups,
 };

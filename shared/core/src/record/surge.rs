@@ -204,6 +204,13 @@ impl Status {
         self.surge.as_ref().is_some_and(Surge::is_usable)
     }
 
+    pub(crate) fn awaits_replacement(&self) -> bool {
+        self.surge.as_ref().is_some_and(|surge| surge.is_standing() && surge.replacement().is_none())
+            && self.holds_budget()
+            && self.outcome().is_none()
+            && self.admitted_for() != Some(CauseKind::Surplus)
+    }
+
     /// An unused replacement keeps its surge through an attempt that ends for another reason.
     pub(crate) fn is_still_unused_replacement(&self) -> bool {
         self.standing_causes().any(|cause| cause.kind == CauseKind::Surplus)

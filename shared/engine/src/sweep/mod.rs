@@ -77,14 +77,15 @@ impl Engine {
             join!(self.cluster.policy(), self.cluster.rolls(), self.reads.cluster_is_deleting());
         let (policy, mut rolls) = (policy?, rolls?);
         let machines = inventory.machines(&self.scope, &policy);
-        let mut notifications = Vec::new();
-        if is_whole {
-            notifications =
-                self.start_rolls(&mut rolls, &inventory, until.duration_since(self.now()) / 4).await;
-        }
+        let rolls::StartedRolls { news: mut notifications, templates } = match reach {
+            Reach::Sweep => {
+                self.start_rolls(&mut rolls, &inventory, until.duration_since(self.now()) / 4).await
+            }
+            Reach::Admission => rolls::StartedRolls::default(),
+        };
         let time = until.duration_since(self.now()) / 2;
         let (readings, reattached) = join!(
-            self.read_what_is_needed(&inventory, &machines, &records, &rolls, reach, time),
+            self.read_what_is_needed(&inventory, &machines, &records, (&rolls, templates), reach, time),
             OptionFuture::from(is_whole.then(|| self.reattach_pods(&inventory.nodes, &records, time)))
         );
         let readings = Readings { reattached: reattached.unwrap_or_default(), ..readings };

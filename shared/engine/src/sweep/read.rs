@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures::{StreamExt, future::OptionFuture, join, stream};
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
-    account::Group,
+    account::{Group, LaunchTemplate},
     blocker::{Blocker, Reason},
     diagnosis::Surroundings,
     fleet::{Inventory, Machines, PinnedVolumes, PodCensus, Readings},
@@ -84,7 +84,7 @@ impl Engine {
         inventory: &Inventory,
         machines: &Machines<'_>,
         records: &[Record],
-        rolls: &[Roll],
+        (rolls, known_templates): (&[Roll], BTreeMap<String, Vec<LaunchTemplate>>),
         reach: Reach,
         limit: SignedDuration,
     ) -> Readings {
@@ -147,12 +147,15 @@ impl Engine {
             Ok(census)
         };
         let (until, patience) = (self.now() + limit, self.now() + (limit / 3).min(THROTTLED_FOR));
+        let known_templates = &known_templates;
         let of_group = |group| async move {
             let group: &Group = group;
             let read = async {
                 let other_work = self.other_work_on(group, patience).await;
-                let templates =
-                    if is_rolled(&group.name) { self.cloud.launch_templates(group).await.ok() } else { None };
+                let templates = match known_templates.get(&group.name) {
+                    None if is_rolled(&group.name) => self.cloud.launch_templates(group).await.ok(),
+                    known => known.cloned(),
+                };
                 Ok((group.name.clone(), other_work, templates))
             };
             let what = format!("group {}", group.name);

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 use offramp_core::{
     SignedDuration,
+    account::LaunchTemplate,
     fleet::{Inventory, Machines, new_machines, roll_news},
     notification::Notification,
     objects::Pod,
@@ -18,6 +19,13 @@ use crate::{Api, Engine, Result};
 
 /// Of a roll with more new nodes, each sweep looks at another part.
 const NEW_NODES_A_SWEEP: usize = 40;
+
+#[derive(Default)]
+pub(super) struct StartedRolls {
+    pub news: Vec<Notification>,
+    /// By group. The rest of the sweep need not read them again.
+    pub templates: BTreeMap<String, Vec<LaunchTemplate>>,
+}
 
 impl Engine {
     pub(super) async fn read_pods_on_new_nodes(
@@ -54,8 +62,8 @@ impl Engine {
         rolls: &mut [Roll],
         inventory: &Inventory,
         limit: SignedDuration,
-    ) -> Vec<Notification> {
-        let mut news = Vec::new();
+    ) -> StartedRolls {
+        let mut all_started = StartedRolls::default();
         rolls.sort_by(|a, b| (a.created_at, &a.name).cmp(&(b.created_at, &b.name)));
         let is_new = |roll: &Roll| {
             roll.status.started_at.is_none() && !roll.is_finished() && roll.unreadable.is_none()
@@ -68,8 +76,10 @@ impl Engine {
             let start = |index: usize| async move {
                 let resolved = self.start_roll(all[index].clone(), all, inventory);
                 match self.within(Api::Cloud, until.duration_since(self.now()), resolved).await {
-                    Ok(waiting) if waiting == all[index] => (index, Ok(waiting)),
-                    Ok(started) => (index, self.cluster.store_roll(&started).await),
+                    Ok((waiting, _)) if waiting == all[index] => (index, Ok((waiting, None))),
+                    Ok((started, templates)) => {
+                        (index, self.cluster.store_roll(&started).await.map(|stored| (stored, templates)))
+                    }
                     Err(fault) => (index, Err(fault)),
                 }
             };
@@ -79,24 +89,32 @@ impl Engine {
                 stream::iter(firsts).map(start).buffer_unordered(GROUPS_AT_ONCE).collect().await;
             for (index, started) in started {
                 match started {
-                    Ok(started) => {
-                        news.extend(roll_news(&rolls[index], &started, self.now()));
+                    Ok((started, templates)) => {
+                        all_started.news.extend(roll_news(&rolls[index], &started, self.now()));
+                        all_started
+                            .templates
+                            .extend(templates.map(|read| (started.spec.group.clone(), read)));
                         rolls[index] = started;
                     }
                     Err(fault) => tracing::warn!(%fault, roll = rolls[index].name, "could not start a roll"),
                 }
             }
         }
-        news
+        all_started
     }
 
-    async fn start_roll(&self, mut roll: Roll, rolls: &[Roll], inventory: &Inventory) -> Result<Roll> {
+    async fn start_roll(
+        &self,
+        mut roll: Roll,
+        rolls: &[Roll],
+        inventory: &Inventory,
+    ) -> Result<(Roll, Option<Vec<LaunchTemplate>>)> {
         let (now, name) = (self.now(), roll.spec.group.clone());
         let precedence = roll::precedence(&roll, rolls);
         if let Precedence::Waits(why) | Precedence::Stalled(why) = &precedence {
             roll.status.message = printable(why);
             roll.set_conditions(matches!(precedence, Precedence::Stalled(_)), now);
-            return Ok(roll);
+            return Ok((roll, None));
         }
         let mut groups = inventory.groups.values();
         let group =
@@ -119,7 +137,7 @@ impl Engine {
                 let mut outdated = roll::outdated(group, &templates, instances, &roll.spec, now);
                 if let Some(why) = roll::unknown_image(group, &templates).filter(|_| outdated.is_empty()) {
                     roll.set_phase(RollPhase::Refused, printable(&why), now);
-                    return Ok(roll);
+                    return Ok((roll, None));
                 }
                 roll::arrange(&mut outdated, &roll.spec, group, rolls);
                 roll.status.origin = roll::origin(group, &outdated, &inventory.instances);
@@ -128,9 +146,12 @@ impl Engine {
                 (status.target, status.total) = (roll::target(group, &templates), outdated.len() as u32);
                 (status.instances, status.started_at) = (outdated, Some(now));
                 roll.set_phase(RollPhase::Running, message, now);
+                Ok((roll, Some(templates)))
             }
-            None => roll.set_phase(RollPhase::Refused, printable(&refusal.unwrap_or_default()), now),
+            None => {
+                roll.set_phase(RollPhase::Refused, printable(&refusal.unwrap_or_default()), now);
+                Ok((roll, None))
+            }
         }
-        Ok(roll)
     }
 }

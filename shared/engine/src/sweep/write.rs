@@ -19,6 +19,8 @@ use offramp_core::{
 use crate::{ApiErrorKind, Engine, Result, lease::Held};
 
 const PARALLEL_WRITES: usize = 12;
+/// Past this the routine ones are left to a worker, since the sweep's notifications wait for its end.
+const EVENTS_A_SWEEP: usize = 100;
 /// Empty nodes are woken in waves, which share their reads and their turn, and spread AWS's calls over the minute.
 const WAVE_SIZE: usize = 56;
 const WAVES_A_MINUTE: i32 = 3;
@@ -138,7 +140,11 @@ impl<'a> Writer<'a> {
         self.engine.claim_notifications(records, self.until).await
     }
 
-    pub async fn finish(self) {
+    pub async fn finish(mut self) {
+        if self.events.len() > EVENTS_A_SWEEP {
+            let routine = self.events.extract_if(.., |event| !event.warning).collect();
+            self.events.extend(self.engine.put_off_events(routine).await);
+        }
         self.engine.write_events(self.events, self.until).await;
     }
 }

@@ -80,7 +80,11 @@ impl Referee {
         let shown_at = self.shown_at(pod);
         let (what, is_nameable) = match way {
             Way::Deleted(_) => ("was deleted past its PDB", true),
-            Way::Evicted if pod.do_not_disrupt.is_some() => ("was evicted despite do-not-disrupt", true),
+            Way::Evicted
+                if pod.do_not_disrupt.is_some() && pod.protected_until.is_none_or(|end| *at < end) =>
+            {
+                ("was evicted despite do-not-disrupt", true)
+            }
             Way::Killed if self.lately(id).off.began_near(*at) => {
                 // It came to a drained node, and went with it before any look could be taken or stored.
                 let is_late = self.found_drained_at(id).is_some_and(|drained_at| *bound_at >= drained_at);

@@ -98,3 +98,20 @@ async fn raises_between_other_retirements_decrements_do_not_wait() {
     }
     assert_eq!((scene.size().0, scene.launches()), (9, 9));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_new_node_goes_to_the_retirement_that_has_waited_longest() {
+    let mut scene = Scene::of(changed(workers(30).limited(0, 60), |it| it.reuses_instances = true));
+    scene.set_policy(json!({"budget": {"nodes": 5}}));
+    scene.publish_and_roll();
+    scene.finish().await;
+    let when = |id, kind| scene.status_of(id).timeline.iter().find(|entry| entry.kind == kind).unwrap().at;
+    let waits = scene
+        .ids
+        .iter()
+        .map(|id| when(id, EntryKind::ReplacementReady).duration_since(when(id, EntryKind::CapacityRaised)));
+    let mut waits: Vec<_> = waits.collect();
+    waits.sort();
+    assert!(waits[29] < waits[15] + seconds(20), "{waits:?}");
+    assert_eq!((scene.size().0, scene.launches()), (30, 30));
+}

@@ -45,6 +45,13 @@ impl<'a> CapacityLock<'a> {
         group.desired.saturating_sub(self.standing().count() as u32)
     }
 
+    /// How many others began to wait for any new node before this surge did.
+    pub fn waiting_before(self, surge: &Surge) -> usize {
+        let waiting = self.active().filter(|other| other.awaits_replacement());
+        let surges = waiting.filter_map(|other| other.surge.as_ref());
+        surges.filter(|other| other.launched().is_none() && other.changed_at < surge.changed_at).count()
+    }
+
     /// How many of those surges a scale-in has undone, while their instances still wait in its hook.
     pub fn surges_undone(self, group: &Group) -> u32 {
         let hooked = || self.standing().filter(|(status, _)| status.has(CauseKind::TerminateHook));

@@ -16,7 +16,7 @@ use crate::{
     error::ApiErrorKind,
     minutes,
     objects::Node,
-    record::{Cause, CauseKind, EntryKind, FailingCall, Lift, Outcome, Record, Status, Surge, SurgeState},
+    record::{Cause, CauseKind, EntryKind, FailingCall, Lift, Outcome, Record, Surge, SurgeState},
     retire::{Action, Call, Flow, Need, Planner, Sent, Wait, caught, route::Route},
     seconds,
 };
@@ -184,7 +184,7 @@ impl Planner<'_> {
             None => self.record.status.change_surge(now, Surge::release),
             Some((id, _))
                 if could_serve_another(id)
-                    && new.len() <= lock.active().filter(|other| awaits_replacement(other)).count() =>
+                    && new.len() <= lock.active().filter(|other| other.awaits_replacement()).count() =>
             {
                 return Ok(Some("another retirement may need the new instance"));
             }
@@ -312,11 +312,4 @@ impl Planner<'_> {
         self.record.status.add_cause(cause.with_detail("launched for another instance"), self.now);
         self.record.status.change_surge(self.now, |surge| surge.set_replacement(None));
     }
-}
-
-fn awaits_replacement(status: &Status) -> bool {
-    status.surge.as_ref().is_some_and(|surge| surge.is_standing() && surge.replacement().is_none())
-        && status.holds_budget()
-        && status.outcome().is_none()
-        && status.admitted_for() != Some(CauseKind::Surplus)
 }

@@ -53,7 +53,8 @@ impl<'a> Planner<'a> {
             }
         }
         if !fit.is_empty() {
-            let assignments = ReplacementAssignments::beside(surge, None, self.lock(&surge.group)?.others);
+            let lock = self.lock(&surge.group)?;
+            let assignments = ReplacementAssignments::beside(surge, None, lock.others);
             let is_in_zone = |id: &InstanceId| {
                 let zone = surge.zonal_launch.as_ref().map(|launch| &launch.zone);
                 group.members.iter().any(|member| member.id == *id && Some(&member.zone) == zone)
@@ -61,6 +62,12 @@ impl<'a> Planner<'a> {
             // If the launch into the zone has failed since, the group's own substitute has to do.
             let awaits_zone = new.iter().any(|(id, _)| assignments.is_free(id) && is_in_zone(id));
             fit.retain(|(id, _)| assignments.is_free(id) && (is_in_zone(id) || !awaits_zone));
+            // First come, first served. Who has waited longer looks less often, and would lose every race.
+            let has_own = fit.iter().any(|(id, _)| surge.launched() == Some(*id));
+            if !has_own && now < limit && (1..=lock.waiting_before(surge)).contains(&fit.len()) {
+                fit.clear();
+                unfit = Some("the new node goes to a retirement that has waited longer".to_owned());
+            }
             if let Some((id, node)) = fit.into_iter().min_by_key(|(id, _)| surge.launched() != Some(*id)) {
                 let replacement = Replacement { instance: id.clone(), node: node.name.clone() };
                 self.record.status.change_surge(now, |surge| surge.set_replacement(Some(replacement)));
