@@ -9,6 +9,8 @@
 mod exit;
 #[path = "../../../cli/src/input/mod.rs"]
 mod input;
+#[path = "../../../cli/src/manifest/mod.rs"]
+mod manifest;
 #[path = "../../../cli/src/commands/migrate_nth/mod.rs"]
 mod migrate_nth;
 #[path = "../../../cli/src/terminal/mod.rs"]
