@@ -7,7 +7,7 @@ use crate::{
     blocker::{Blocker, Reason},
     minutes,
     policy::Strategy,
-    record::{CauseKind, Outcome, Record, Status},
+    record::{CauseKind, Outcome, Record, Status, Surge},
     repair,
     text::count,
 };
@@ -19,6 +19,8 @@ pub(super) struct Usage {
     pub retiring: usize,
     /// Those among them whose node is not Ready, and that are not stuck.
     retiring_unready: usize,
+    /// Those among them whose instance has left, and that have only the group's maximum to lower.
+    lowering_max_size: usize,
     /// Other nodes that are out of action.
     pub unavailable: usize,
     booting: usize,
@@ -47,11 +49,14 @@ impl Fleet<'_> {
             let is_stuck =
                 status.blocked_since.is_some_and(|since| self.now >= since + patience + minutes(1))
                     && !status.blockers.iter().any(|blocker| blocker.reason.is_outage());
+            let is_lowering_max_size = status.outcome().is_some_and(Outcome::left)
+                && status.outstanding_surge().is_some_and(Surge::is_released);
             let pool = status.group.as_ref().filter(|_| status.is_active());
             let pool = pool.map(|pool| ledger.pools.entry(pool.clone()).or_default());
             for usage in pool.into_iter().chain([&mut ledger.cluster]) {
                 usage.retiring += usize::from(status.holds_budget());
                 usage.retiring_unready += usize::from(status.holds_budget() && is_unready && !is_stuck);
+                usage.lowering_max_size += usize::from(status.holds_budget() && is_lowering_max_size);
                 usage.emptying += usize::from(is_emptying && status.termination.is_none());
             }
         }
@@ -90,7 +95,8 @@ impl Fleet<'_> {
     ) -> Option<Blocker> {
         let used = |usage: Usage, more: usize| match (machine.is_ready(), kind) {
             (false, _) => usage.retiring_unready,
-            (true, CauseKind::Surplus) => usage.retiring,
+            // The maximum cannot come down until the unused replacement has gone.
+            (true, CauseKind::Surplus) => usage.retiring - usage.lowering_max_size,
             (true, _) => usage.retiring + usage.unavailable + more,
         };
         let full = |place: &str, limit| {

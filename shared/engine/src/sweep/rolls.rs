@@ -96,7 +96,11 @@ impl Engine {
                             .extend(templates.map(|read| (started.spec.group.clone(), read)));
                         rolls[index] = started;
                     }
-                    Err(fault) => tracing::warn!(%fault, roll = rolls[index].name, "could not start a roll"),
+                    Err(fault) => {
+                        tracing::warn!(%fault, roll = rolls[index].name, "could not start a roll");
+                        // It may have been stored as running all the same.
+                        waiting.retain(|other| rolls[*other].spec.group != rolls[index].spec.group);
+                    }
                 }
             }
         }

@@ -92,10 +92,11 @@ impl Referee {
                         || self.containment.has_lost_records()
                 });
                 // What a deleted record knew of its write is in doubt until it has been restored.
-                let is_deleted = |(id, _): &Attempt| truth.cluster.retirement(id).is_none();
+                let is_deleted = |id: &InstanceId| truth.cluster.retirement(id).is_none();
                 book.raced |= may_be
                     && (truth.cluster.retirements().any(in_doubt)
-                        || self.capacity.raised_for.iter().any(is_deleted));
+                        || self.capacity.raised_for.iter().any(|(id, _)| is_deleted(id))
+                        || self.capacity.intents.iter().any(|(id, (of, _))| of == name && is_deleted(id)));
                 let shrunk = i64::from(book.size.0.saturating_sub(size.0));
                 book.taken_back += shrunk.min(book.raised.max(0));
                 book.room_used |= book.lifted > 0 && size.0 > book.size.0;

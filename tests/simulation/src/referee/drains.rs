@@ -13,12 +13,10 @@ use offramp_core::{
 use offramp_engine::{Api, HookCall};
 use offramp_sim::account::{Action, Ending};
 
-use super::{FRESH, Referee, Safety, Truth, workloads::is_skipped};
+use super::{CLOCK_SKEW, FRESH, Referee, Safety, Truth, workloads::is_skipped};
 
 /// Events carry whole seconds, and two clocks may each be three seconds off.
 const ROUNDING: SignedDuration = seconds(8);
-/// The engine compares its own clock with a time that the cluster wrote.
-const CLOCK_SKEW: SignedDuration = seconds(3);
 /// An answer has to be in before the hook's own limit.
 const HOOK_MARGIN: SignedDuration = minutes(2);
 const TEARDOWN_WAIT: SignedDuration = minutes(5);

@@ -32,6 +32,8 @@ use crate::{InjectedFault, faults::Request};
 
 /// The longest that can lie between a fresh read and the write that rests on it: a stale answer, then slow calls.
 const FRESH: SignedDuration = seconds(20);
+/// The engine compares its own clock with a time that someone else wrote.
+const CLOCK_SKEW: SignedDuration = seconds(3);
 
 /// The engine tries a refused write for 30 minutes, by a clock that may be off.
 const LASTING_REFUSAL: SignedDuration = seconds(29 * 60);

@@ -11,7 +11,7 @@ use offramp_core::{
     roll::{RollPhase, RollSpec},
 };
 
-use super::{Referee, Safety, Truth};
+use super::{CLOCK_SKEW, Referee, Safety, Truth};
 
 #[derive(Default)]
 pub(super) struct Upgrades {
@@ -42,7 +42,7 @@ impl Referee {
         let pauses = truth.cluster.pauses.values().filter(|pause| {
             let spec = &pause.spec;
             spec.from.is_none_or(|from| from <= self.now)
-                && spec.until.is_none_or(|until| self.now < until)
+                && spec.until.is_none_or(|until| self.now + CLOCK_SKEW < until)
                 && (spec.causes.is_empty() || lists(&spec.causes))
                 && (spec.groups.is_empty() || spec.groups.iter().any(is_in))
         });

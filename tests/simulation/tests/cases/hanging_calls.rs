@@ -85,3 +85,21 @@ async fn a_slow_webhook_that_allows_in_the_end_gives_a_clean_drain() {
     scene.finish().await;
     assert_eq!(scene.status().outcome, Some(Outcome::Drained));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_pod_that_turns_ready_while_its_eviction_is_in_flight_outlasts_no_other() {
+    let mut scene = Scene::of(workers(1));
+    scene.set_policy(json!({"replace": {"strategy": "DrainFirst"}}));
+    scene.put(
+        web(2).with(|it| (it.behaviour.starts_in, it.behaviour.eviction_takes) = (seconds(4), seconds(9))),
+    );
+    scene.run_for(seconds(10)).await;
+    let pod = scene.pod_of("web");
+    scene.cluster.edit(|cluster| cluster.remove_pod(&pod, seconds(0), Way::Evicted));
+    scene.schedule_retirement(DAY * 14);
+    for _ in 0..60 {
+        scene.run_for(seconds(1)).await;
+        assert!(scene.ready("web") >= 1);
+    }
+    assert_eq!(scene.ways("web").len(), 2);
+}

@@ -230,3 +230,14 @@ async fn a_roll_whose_instance_went_unseen_is_incomplete() {
     let harmed: Vec<_> = roll.instances.iter().filter(|it| it.harm.is_some()).map(|it| &it.id).collect();
     assert_eq!((roll.phase, harmed), (RollPhase::Incomplete, vec![&scene.ids[1]]));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_lost_reply_does_not_start_two_rolls_of_one_group() {
+    let mut scene = Scene::of(workers(2));
+    scene.inject(Rule::new(InjectedFault::LostReply).calls(&["store_roll"]).times(1));
+    scene.publish_and_roll();
+    scene.edit_roll("second", |_| {});
+    scene.finish().await;
+    assert_eq!(scene.roll("roll").phase, RollPhase::Succeeded);
+    assert_eq!(scene.roll("second").phase, RollPhase::Refused);
+}

@@ -164,7 +164,12 @@ impl<'a> Planner<'a> {
             .as_ref()
             .is_some_and(|it| it.is_standing() || it.state == SurgeState::RoomMade)
             .then_some(&self.record);
-        let latest = lock.others.iter().chain(own).filter_map(unseen_write).max();
+        // A record that has been queued again no longer says what its last attempt wrote.
+        let forgotten_write = |Record { status, .. }: &Record| {
+            status.earlier_attempts.last().filter(|attempt| attempt.admitted_for.is_some())?.finished_at
+        };
+        let forgotten = lock.others.iter().chain([&self.record]).filter_map(forgotten_write);
+        let latest = lock.others.iter().chain(own).filter_map(unseen_write).chain(forgotten).max();
         let Some(at) = latest.filter(|at| self.now < *at + READ_LAG) else { return Ok(Some(group)) };
         let not_before = Some(at.min(self.now) + READ_LAG);
         self.read::<Option<Group>>(Need::Group {

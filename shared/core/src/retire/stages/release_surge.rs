@@ -156,6 +156,15 @@ impl Planner<'_> {
             new.extend(youngest.as_ref().map(|(id, has_node)| (id, *has_node)));
         }
         let has_candidates = !new.is_empty();
+        let awaits_successor = |id: &InstanceId| {
+            lock.others.iter().any(|other| other.instance == *id && other.status.awaits_replacement())
+        };
+        if new.iter().any(|(id, _)| awaits_successor(id))
+            && !new.iter().any(|(id, _)| assignments.is_free(id))
+        {
+            // The launch that has yet to come is for that one.
+            return Ok(Some("the new instance is being replaced in its turn"));
+        }
         new.retain(|(id, _)| assignments.is_free(id));
         // Only we can use an instance that is older than the others' surges, so it goes first.
         let could_serve_another = |id: &InstanceId| {

@@ -158,7 +158,10 @@ impl<'a> Planner<'a> {
             .is_some_and(|drain| self.now >= drain.started_at + CORDON_KNOWN_AFTER);
         let (beside, mut elsewhere): (Vec<_>, Vec<_>) =
             replicas.serving().partition(|other| other.node == pod.node);
-        if beside.into_iter().any(|other| is_newer(other) && self.must_move(other)) {
+        // One that was not Ready when its eviction was sent may be by now, and is about to stop all the same.
+        let is_doomed =
+            |other: &Pod| self.seen.failed_evictions.get(&other.uid).is_some_and(|call| call.in_flight);
+        if beside.into_iter().any(|other| is_newer(other) && self.must_move(other) && !is_doomed(other)) {
             return Ok(true);
         }
         let need = |other: &Pod| Need::NodeNamed(other.node.clone().unwrap_or_default());

@@ -1,5 +1,6 @@
 //! Capacity that was given back twice, or never.
 
+use offramp_core::SignedDuration;
 use offramp_sim::cluster::pdb;
 
 use super::*;
@@ -376,5 +377,67 @@ async fn a_reading_from_before_a_launch_does_not_show_that_the_instance_was_term
     sim.run_for(seconds(1)).await;
     sim.inject(Rule::new(InjectedFault::Stale(seconds(30))).calls(&["groups"]).lasting(seconds(4)));
     sim.run_for(seconds(5)).await;
+    ends_at_its_old_size(sim).await;
+}
+
+fn fail_launches(world: &World, why: Option<&str>) {
+    world
+        .account
+        .edit(|account| account.groups.get_mut("workers").unwrap().launch_failure = why.map(Into::into));
+}
+
+fn announce_retirement(world: &World, id: &InstanceId, after: SignedDuration) {
+    let (ids, at) = (std::slice::from_ref(id), world.now() + after);
+    world.account.edit(|account| account.schedule_event(ids, "instance-retirement", at));
+}
+
+fn pin_a_pod_to(sim: &mut Simulation, name: &str, id: &InstanceId) {
+    sim.add_workload(Workload::deployment("shop", name, 1), &[id]);
+    sim.add_pdb(pdb("shop", name, Some(Amount::Count(1)), None));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_raise_waits_to_see_the_decrement_of_a_record_that_is_queued_again() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    sim.cluster.edit(|cluster| cluster.policy.rules.budget.nodes = Amount::Count(1));
+    fail_launches(&sim, Some("InsufficientInstanceCapacity"));
+    sim.inject(Rule::new(InjectedFault::Stale(seconds(4))).calls(&["groups"]));
+    ids.iter().for_each(|id| announce_retirement(&sim, id, minutes(20_000)));
+    assert!(!sim.run_until(minutes(35), |world| desired(world) > 3).await);
+    sim.assert_safe();
+    assert_eq!(desired(&sim), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn backing_out_does_not_call_off_the_launch_that_replaces_the_replacement() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    pin_a_pod_to(&mut sim, "pinned", &ids[0]);
+    let new = replacement_of(&mut sim, &ids[0]).await;
+    sim.run_for(minutes(3)).await;
+    fail_launches(&sim, Some("InsufficientInstanceCapacity"));
+    announce_retirement(&sim, &new, minutes(50));
+    assert!(sim.run_until(minutes(1), |world| desired(world) == 4).await);
+    cancel(&sim, &ids[0]);
+    sim.run_for(minutes(2)).await;
+    assert_eq!(desired(&sim), 4);
+    fail_launches(&sim, None);
+    ends_at_its_old_size(sim).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_maximum_that_waits_for_an_unused_replacement_does_not_keep_it_out_of_the_budget() {
+    let (mut sim, ids) = with(Simulation::default(), workers().limited(1, 2));
+    pin_a_pod_to(&mut sim, "first", &ids[0]);
+    pin_a_pod_to(&mut sim, "second", &ids[1]);
+    replacement_of(&mut sim, &ids[0]).await;
+    sim.run_for(minutes(2)).await;
+    sim.account.edit(|account| account.terminate_member(&ids[0], true)).unwrap();
+    retire(&sim, &ids[1]);
+    assert!(sim.run_until(minutes(2), |world| desired(world) == 3).await);
+    sim.run_for(minutes(2)).await;
+    sim.cluster.edit(|cluster| cluster.policy.rules.budget.nodes = Amount::Count(1));
+    cancel(&sim, &ids[1]);
+    sim.run_for(minutes(120)).await;
+    assert_eq!(sim.account.read(|account| account.groups["workers"].group.max), 2);
     ends_at_its_old_size(sim).await;
 }
