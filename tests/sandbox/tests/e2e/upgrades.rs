@@ -121,7 +121,9 @@ fn a_shift_two_pauses_and_gates_each_hold_a_retirement_by_themselves() {
         s.set_policy(json!({"gates": [by_service]})).await?;
         s.offramp("pause incident --reason outage").await?.exiting(0)?;
         s.offramp("pause freeze --for 2h --group workers --cause manual").await?.exiting(0)?;
-        assert_names(&s.offramp("pause freeze").await?.exiting(1)?, &["offramp resume freeze"]);
+        let again = s.offramp("pause freeze").await?;
+        assert_eq!(again.code, Some(1));
+        assert_names(&again.stderr, &["offramp resume freeze"]);
         assert_names(
             &s.offramp("status").await?.exiting(0)?,
             &["incident, by ", "outage", "Manual, in workers"],
@@ -165,7 +167,7 @@ fn a_wrong_gate_or_time_zone_is_refused_when_it_is_applied() {
             (window("Berlin"), "spec.windows[0].timeZone"),
             (window("Local"), "spec.windows[0].timeZone"),
             (json!({"gates": [{"name": "a"}]}), "spec.gates[0]"),
-            (gate("https://me:secret@prometheus"), "spec.gates[0].alert.prometheus.url"),
+            (gate("https://me:secret@prometheus"), "spec.gates[0].prometheus.url"),
         ] {
             assert_names(&format!("{:#}", s.set_policy(spec).await.unwrap_err()), &[field]);
         }
