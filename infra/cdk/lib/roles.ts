@@ -93,11 +93,11 @@ export function addSweepRole(scope: Construct, inputs: RoleInputs): iam.Role {
       ["ssm:GetParameters"],
       `arn:${Aws.PARTITION}:ssm:${Aws.REGION}::parameter/aws/service/*`,
     ),
-    allow("ReadNodeGroups", ["eks:DescribeNodegroup"], arn("eks", `nodegroup/${inputs.clusterName}/*/*`)),
   ];
   if (inputs.imageParameters) {
     statements.push(allow("ResolveOwnImages", ["ssm:GetParameters"], arn("ssm", `parameter${inputs.imageParameters}`)));
   }
+  statements.push(allow("ReadNodeGroups", ["eks:DescribeNodegroup"], arn("eks", `nodegroup/${inputs.clusterName}/*/*`)));
   if (!inputs.shadow) {
     statements.push(
       allow("SendWakeUps", ["sqs:SendMessage"], inputs.wakeQueue.queueArn),

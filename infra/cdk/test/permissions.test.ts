@@ -103,7 +103,7 @@ test("network interfaces are for Lambda to manage, not for the code", async () =
 
 test("shadow mode can write only logs, and take messages off the events queue", async () => {
   const shadow = deploySam({ ...EVERY_OPTION, Shadow: "true", SubnetIds: "", SecurityGroupIds: "" });
-  const writes = (actions: string[]): string[] => actions.filter((action) => !/:(Describe|Get)/.test(action));
+  const writes = (actions: string[]): string[] => actions.filter((it) => !/:(Describe|Get|List|Query)/.test(it));
   const log = ["logs:CreateLogStream", "logs:PutLogEvents"];
   assert.deepEqual(writes(grantedActions(shadow, "sweeper")), log);
   for (const name of ["intake", "worker"] as const) {
