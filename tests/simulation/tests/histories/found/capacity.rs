@@ -381,9 +381,9 @@ async fn a_reading_from_before_a_launch_does_not_show_that_the_instance_was_term
 }
 
 fn fail_launches(world: &World, why: Option<&str>) {
-    world
-        .account
-        .edit(|account| account.groups.get_mut("workers").unwrap().launch_failure = why.map(Into::into));
+    world.account.edit(|account| {
+        account.groups.get_mut("workers").expect("it exists").launch_failure = why.map(Into::into)
+    });
 }
 
 fn announce_retirement(world: &World, id: &InstanceId, after: SignedDuration) {
