@@ -97,7 +97,9 @@ export function addSweepRole(scope: Construct, inputs: RoleInputs): iam.Role {
   if (inputs.imageParameters) {
     statements.push(allow("ResolveOwnImages", ["ssm:GetParameters"], arn("ssm", `parameter${inputs.imageParameters}`)));
   }
-  statements.push(allow("ReadNodeGroups", ["eks:DescribeNodegroup"], arn("eks", `nodegroup/${inputs.clusterName}/*/*`)));
+  statements.push(
+    allow("ReadNodeGroups", ["eks:DescribeNodegroup"], arn("eks", `nodegroup/${inputs.clusterName}/*/*`)),
+  );
   if (!inputs.shadow) {
     statements.push(
       allow("SendWakeUps", ["sqs:SendMessage"], inputs.wakeQueue.queueArn),
