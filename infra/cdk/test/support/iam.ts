@@ -37,6 +37,7 @@ export function grantedActions(stack: Deployed, name: FunctionName): string[] {
 /** What a function aims each action at. */
 function usualResource(action: string): string {
   const byAction: Record<string, string> = {
+    "arc-zonal-shift:ListManagedResources": "*",
     "eks:DescribeCluster": arn("eks", `cluster/${CLUSTER}`),
     "eks:DescribeNodegroup": arn("eks", `nodegroup/${CLUSTER}/workers/0123`),
     "sqs:SendMessage": arn("sqs", "WakeQueue"),
