@@ -12,10 +12,10 @@ const PUT_OFF_FOR: SignedDuration = seconds(30);
 const EVENTS_A_MESSAGE: usize = 50;
 
 impl Engine {
-    /// Passes Events on to be written later, and returns those that it could not.
-    pub(crate) async fn put_off_events(&self, events: Vec<Event>) -> Vec<Event> {
-        let mut kept = Vec::new();
-        for events in events.chunks(EVENTS_A_MESSAGE) {
+    /// Passes the Normal Events on to be written later. Returns the warnings, and those that it could not pass on.
+    pub(crate) async fn put_off_routine_events(&self, events: Vec<Event>) -> Vec<Event> {
+        let (mut kept, routine): (Vec<_>, Vec<_>) = events.into_iter().partition(|event| event.warning);
+        for events in routine.chunks(EVENTS_A_MESSAGE) {
             if self.cloud.wake(&WakeUp::Events { events: events.to_vec() }, PUT_OFF_FOR).await.is_err() {
                 kept.extend_from_slice(events);
             }

@@ -170,8 +170,7 @@ impl<'e> Reconciler<'e> {
     async fn flush_events(&mut self) {
         let mut events = std::mem::take(&mut self.store.events);
         if self.seen.api_is_slow {
-            let routine = events.extract_if(.., |event| !event.warning).collect();
-            events.extend(self.engine.put_off_events(routine).await);
+            events = self.engine.put_off_routine_events(events).await;
         }
         self.engine.write_events(events, self.seen.until).await;
     }

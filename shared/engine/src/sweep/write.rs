@@ -142,8 +142,7 @@ impl<'a> Writer<'a> {
 
     pub async fn finish(mut self) {
         if self.events.len() > EVENTS_A_SWEEP {
-            let routine = self.events.extract_if(.., |event| !event.warning).collect();
-            self.events.extend(self.engine.put_off_events(routine).await);
+            self.events = self.engine.put_off_routine_events(self.events).await;
         }
         self.engine.write_events(self.events, self.until).await;
     }
