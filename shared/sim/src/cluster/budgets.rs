@@ -1,5 +1,7 @@
 //! The disruption controller, and the API server's rules for an eviction.
 
+use std::collections::BTreeSet;
+
 use offramp_core::{
     objects::{ObjectName, Pdb, Pod, PodIndex, PodPhase, Refusal, Selector},
     policy::Amount,
@@ -9,15 +11,15 @@ use offramp_engine::Eviction;
 use super::{CALL_LIMIT, KubeState, Way};
 use crate::labels;
 
-/// Up to this many, a look at each pod costs less than an index.
-const FEW_BUDGETS: usize = 8;
-
 #[derive(Debug)]
 pub(super) struct Budget {
     pub(super) pdb: Pdb,
     pub(super) version: u64,
     /// Expected and healthy pods that a dump's status counts although the dump lacks them.
     unseen: (u32, u32),
+    covered: BTreeSet<ObjectName>,
+    /// Its pods have changed since its status was worked out.
+    is_stale: bool,
 }
 
 /// A PDB, named after the workload whose pods it covers.
@@ -42,12 +44,15 @@ impl KubeState {
     }
 
     pub(super) fn add_pdbs(&mut self, pdbs: Vec<Pdb>) {
+        self.match_changed_pods();
         let index = PodIndex::of(self.pods());
         let budget = |pdb: Pdb| {
-            let (expected, healthy) = self.count(&pdb, index.covered_by(&pdb));
+            let covered = index.covered_by(&pdb).into_iter().map(|pod| pod.name.clone()).collect();
+            let (expected, healthy) = self.count(&pdb, &covered);
             let unseen = (pdb.expected.saturating_sub(expected), pdb.healthy.saturating_sub(healthy));
             let unseen = (unseen.0, unseen.1.min(unseen.0));
-            (pdb.name.clone(), Budget { pdb: Pdb { observed: false, ..pdb }, version: 0, unseen })
+            let pdb = Pdb { observed: false, ..pdb };
+            (pdb.name.clone(), Budget { pdb, version: 0, unseen, covered, is_stale: true })
         };
         let budgets: Vec<_> = pdbs.into_iter().map(budget).collect();
         self.budgets.extend(budgets);
@@ -61,9 +66,9 @@ impl KubeState {
     }
 
     /// The expected and the healthy pods. Only a whole `minAvailable` counts pods; the rest count replicas.
-    fn count(&self, pdb: &Pdb, covered: Vec<&Pod>) -> (u32, u32) {
+    fn count(&self, pdb: &Pdb, covered: &BTreeSet<ObjectName>) -> (u32, u32) {
         let (mut pods, mut healthy, mut replicas, mut owners) = (0, 0, 0, Vec::new());
-        for pod in covered {
+        for pod in self.residents.named(Some(covered)).map(|resident| &resident.pod) {
             pods += 1;
             healthy += u32::from(pod.ready && !pod.is_terminating());
             if !owners.contains(&&pod.owner) {
@@ -74,15 +79,29 @@ impl KubeState {
         (if matches!(pdb.min_available, Some(Amount::Count(_))) { pods } else { replicas }, healthy)
     }
 
+    fn match_changed_pods(&mut self) {
+        let changed = std::mem::take(&mut self.residents.uncounted);
+        for (name, resident) in changed.iter().map(|name| (name, self.residents.get(name))) {
+            for budget in self.budgets.values_mut() {
+                let is_covered = resident.is_some_and(|it| budget.pdb.covers(&it.pod));
+                budget.is_stale |= budget.covered.remove(name) || is_covered;
+                budget.covered.extend(is_covered.then(|| name.clone()));
+            }
+        }
+    }
+
     pub(super) fn step_budgets(&mut self) {
-        let index = (self.budgets.len() > FEW_BUDGETS).then(|| PodIndex::of(self.pods()));
-        let restated = |Budget { pdb, unseen, .. }: &Budget| {
+        self.match_changed_pods();
+        let all = std::mem::take(&mut self.has_new_specs);
+        let is_due = |budget: &mut Budget| {
+            (std::mem::take(&mut budget.is_stale) || all).then(|| budget.pdb.name.clone())
+        };
+        let due: Vec<_> = self.budgets.values_mut().filter_map(is_due).collect();
+        let restated = |Budget { pdb, unseen, covered, .. }: &Budget| {
             if pdb.sync_failure.is_some() {
                 return (!pdb.observed).then(|| Pdb { observed: true, allowed: 0, ..pdb.clone() });
             }
-            let scanned = || self.pods_in(&pdb.name.namespace).filter(|pod| pdb.covers(pod)).collect();
-            let (expected, healthy) =
-                self.count(pdb, index.as_ref().map_or_else(scanned, |index| index.covered_by(pdb)));
+            let (expected, healthy) = self.count(pdb, covered);
             let (expected, healthy) = (expected + unseen.0, healthy + unseen.1);
             if pdb.observed && (pdb.expected, pdb.healthy) == (expected, healthy) {
                 return None;
@@ -96,7 +115,7 @@ impl KubeState {
             let allowed = if expected == 0 { 0 } else { healthy.saturating_sub(desired_healthy) };
             Some(Pdb { observed: true, expected, healthy, desired_healthy, allowed, ..pdb.clone() })
         };
-        for mut pdb in self.budgets.values().filter_map(restated).collect::<Vec<_>>() {
+        for mut pdb in due.iter().filter_map(|name| restated(&self.budgets[name])).collect::<Vec<_>>() {
             let version = self.next_version();
             pdb.version = version.to_string();
             self.feeds.pdb_changed(&pdb);
@@ -133,7 +152,7 @@ impl KubeState {
     pub(super) fn evict(&mut self, pod: &Pod) -> Eviction {
         if let Some(refusal) = self.refusal(&pod.name) {
             let now = self.now();
-            self.residents.entry(pod.name.clone()).and_modify(|it| it.refused_at.push(now));
+            self.residents.edit(&pod.name, |it| it.refused_at.push(now));
             return Eviction::Refused(refusal);
         }
         match self.pod(&pod.name).filter(|current| current.uid == pod.uid).map(|current| current.grace) {

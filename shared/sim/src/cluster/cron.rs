@@ -48,7 +48,8 @@ impl KubeState {
             self.remove_pod(&name, grace, Way::ByAnother);
         }
         self.workloads.remove(&(namespace.clone(), expired));
-        self.workloads.insert((namespace, owner), job);
+        self.workloads.insert((namespace.clone(), owner.clone()), job);
+        self.queue_workload((namespace, owner));
         true
     }
 }

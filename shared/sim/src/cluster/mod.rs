@@ -7,6 +7,7 @@ mod cron;
 mod disks;
 mod nodes;
 mod pods;
+mod residents;
 mod scheduler;
 mod store;
 mod watch;
@@ -72,8 +73,10 @@ pub struct KubeState {
     disks: BTreeMap<ObjectName, (InstanceId, Timestamp)>,
     cron_jobs: Vec<cron::CronJob>,
     hosts: BTreeMap<String, Host>,
-    residents: BTreeMap<ObjectName, Resident>,
+    residents: residents::Residents,
     workloads: BTreeMap<(String, Owner), Workload>,
+    /// Since the PDBs were counted, a workload has come, changed or gone.
+    has_new_specs: bool,
     budgets: BTreeMap<ObjectName, budgets::Budget>,
     /// By node and claim, with the time at which it detaches once no pod uses it.
     attachments: BTreeMap<(String, ObjectName), Option<Timestamp>>,

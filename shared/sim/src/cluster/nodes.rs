@@ -37,6 +37,8 @@ pub struct Host {
     started_at: Option<Timestamp>,
     /// When its Ready condition next changes between False and Unknown, and how often it does.
     flaps: Option<(Timestamp, SignedDuration)>,
+    /// The node's version when its pods were last looked at.
+    pods_saw: String,
 }
 
 impl Host {
@@ -199,6 +201,7 @@ impl KubeState {
             ready_at: None,
             started_at: None,
             flaps: None,
+            pods_saw: String::new(),
             node,
         };
         self.hosts.insert(host.node.name.clone(), host);
@@ -331,7 +334,12 @@ impl KubeState {
                 derived_taints(node).into_iter().for_each(|(key, on)| set_taint(node, key, on));
             });
         }
-        self.finish_startups() || !readiness.is_empty() || !retainted.is_empty()
+        let moved = self.finish_startups() || !readiness.is_empty() || !retainted.is_empty();
+        for host in self.hosts.values_mut().filter(|host| host.pods_saw != host.node.version) {
+            host.pods_saw.clone_from(&host.node.version);
+            self.residents.unsettle_pods_on(&host.node.name);
+        }
+        moved
     }
 
     /// Evicts one pod for another party.

@@ -114,14 +114,13 @@ enum Turn {
 
 impl KubeState {
     pub fn pods(&self) -> impl Iterator<Item = &Pod> {
-        self.residents.values().map(|resident| &resident.pod)
+        self.residents.iter().map(|resident| &resident.pod)
     }
 
     /// The pods of this workload that are Ready and have not been told to stop.
     pub fn ready_replicas(&self, workload: &ObjectName) -> usize {
-        let is_its = |pod: &&Pod| pod.owner.as_ref().is_some_and(|owner| owner.name == workload.name);
-        let serves = |pod: &&Pod| pod.ready && !pod.is_terminating() && !self.residents[&pod.name].killed;
-        self.pods_in(&workload.namespace).filter(is_its).filter(serves).count()
+        let serves = |it: &&Resident| it.pod.ready && !it.pod.is_terminating() && !it.killed;
+        self.residents.of_owner(workload).filter(serves).count()
     }
 
     fn removal(&self, resident: &Resident, way: Way) -> Removal {
@@ -148,12 +147,11 @@ impl KubeState {
     }
 
     pub fn pods_on<'a>(&'a self, node: &'a str) -> impl Iterator<Item = &'a Pod> {
-        self.pods().filter(move |pod| pod.node.as_deref() == Some(node))
+        self.residents.on_node(node).map(|resident| &resident.pod)
     }
 
     pub fn pods_in<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = &'a Pod> {
-        let from = self.residents.range(ObjectName::new(namespace, "")..);
-        from.take_while(move |(name, _)| name.namespace == namespace).map(|(_, resident)| &resident.pod)
+        self.residents.in_namespace(namespace).map(|resident| &resident.pod)
     }
 
     /// Adds a pod as it is, with a UID if it has none. Nothing replaces it unless its owner is a workload here.
@@ -161,9 +159,9 @@ impl KubeState {
         if pod.uid.is_empty() {
             pod.uid = self.next_uid();
         }
-        let (name, now) = (pod.name.clone(), self.now());
+        let now = self.now();
         let told_at = pod.is_terminating().then_some(now);
-        let resident = Resident {
+        let mut resident = Resident {
             pod,
             behaviour,
             version: 0,
@@ -174,17 +172,18 @@ impl KubeState {
             killed: false,
         };
         self.bind_local_volumes(&resident.pod);
-        self.residents.insert(name.clone(), resident);
-        self.edit_pod(&name, |_| {});
+        resident.version = self.next_version();
+        self.feeds.pod_changed(&resident.pod);
+        self.residents.insert(resident);
     }
 
     pub fn edit_pod(&mut self, name: &ObjectName, change: impl FnOnce(&mut Resident)) {
         let version = self.next_version();
-        if let Some(resident) = self.residents.get_mut(name) {
+        self.residents.edit(name, |resident| {
             change(resident);
             resident.version = version;
             self.feeds.pod_changed(&resident.pod);
-        }
+        });
     }
 
     /// Begins a graceful deletion. A second one can only bring the end nearer.
@@ -222,13 +221,9 @@ impl KubeState {
     }
 
     pub(super) fn kill_pods_on(&mut self, node: &str, way: Way) {
-        let mut killed = Vec::new();
-        for resident in self.residents.values_mut().filter(|r| r.pod.node.as_deref() == Some(node)) {
-            let runs = resident.pod.must_leave() && resident.pod.phase == PodPhase::Running;
-            if runs && !std::mem::replace(&mut resident.killed, true) {
-                killed.push(resident.pod.clone());
-            }
-        }
+        let runs = |it: &&Resident| it.is_exposed() && it.pod.phase == PodPhase::Running;
+        let killed: Vec<_> = self.residents.on_node(node).filter(runs).map(|it| it.pod.clone()).collect();
+        killed.iter().for_each(|pod| _ = self.residents.edit(&pod.name, |it| it.killed = true));
         for pod in killed {
             self.note(Actor::Kubernetes, Some(node), format_args!("pod {} dies with its machine", pod.name));
             self.journal.tag(|| Effect::Pod(pod.name.clone(), PodChange::Killed));
@@ -238,9 +233,9 @@ impl KubeState {
 
     pub(super) fn orphan_pods_on(&mut self, node: &str) {
         let now = self.now();
-        let orphans =
-            self.residents.values_mut().filter(|resident| resident.pod.node.as_deref() == Some(node));
-        orphans.for_each(|resident| resident.orphaned_at = Some(now));
+        for name in self.pods_on(node).map(|pod| pod.name.clone()).collect::<Vec<_>>() {
+            self.residents.edit(&name, |resident| resident.orphaned_at = Some(now));
+        }
     }
 
     /// Why its containers do not stay up.
@@ -299,9 +294,24 @@ impl KubeState {
         (starts && (pod.ready || may_start())).then_some(Turn::Runs { ready })
     }
 
+    /// Only a change to the pod or its node can give it a turn.
+    fn is_settled(&self, resident: &Resident) -> bool {
+        let Resident { pod, behaviour, .. } = resident;
+        let host = pod.node.as_ref().and_then(|node| self.hosts.get(node));
+        let runs = pod.phase == PodPhase::Running && pod.ready && !resident.killed;
+        let has_an_end = behaviour.runs_for.is_some() || !resident.refused_at.is_empty();
+        let runs_on = runs && !has_an_end && self.failure_of(resident).is_none();
+        (pod.is_finished() || (runs_on && host.is_some_and(|host| host.node.is_ready())))
+            && !pod.is_terminating()
+            && resident.orphaned_at.is_none()
+    }
+
     pub(super) fn step_pods(&mut self) -> bool {
+        let mut unsettled = std::mem::take(&mut self.residents.unsettled);
+        unsettled.retain(|name| self.residents.get(name).is_some_and(|it| !self.is_settled(it)));
         let due = |resident: &Resident| self.due_turn(resident).map(|turn| (resident.pod.name.clone(), turn));
-        let turns: Vec<_> = self.residents.values().filter_map(due).collect();
+        let turns: Vec<_> = self.residents.named(Some(&unsettled)).filter_map(due).collect();
+        self.residents.unsettled = unsettled;
         let (moved, stamp) = (!turns.is_empty(), self.stamp());
         for (name, turn) in turns {
             match turn {

@@ -1,30 +1,26 @@
 //! Where pods go, and where their volumes are attached.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use offramp_core::objects::{Node, ObjectName, Pod, PodIndex, Selector, Taint, Topology};
 
-use super::{KubeState, nodes::UNSCHEDULABLE_TAINT};
+use super::{KubeState, nodes::UNSCHEDULABLE_TAINT, residents::Tenants};
 use crate::Actor;
 
 const NO_NODE: &str = "no node is available: each is cordoned, tainted, full or in the wrong place";
 
 impl KubeState {
-    fn has_room(node: &Node, pod: &Pod, neighbours: &[&Pod]) -> bool {
+    fn has_room(node: &Node, pod: &Pod, neighbours: &Tenants) -> bool {
         let fits = |resource: &str, amount| node.allocatable.get(resource).is_none_or(|have| amount <= *have);
-        let used =
-            |resource| neighbours.iter().filter_map(|pod| pod.placement.requests.get(resource)).sum::<i64>();
-        fits("pods", (neighbours.len() as i64 + 1) * 1_000)
+        let used = |resource| neighbours.requests.get(resource).unwrap_or(&0);
+        fits("pods", (neighbours.count + 1) * 1_000)
             && pod.placement.requests.iter().all(|(resource, wanted)| fits(resource, used(resource) + wanted))
     }
 
     /// Prefers a node with no soft taint, then with the fewest pods of the same owner, then the fewest of all.
     pub(super) fn best_node(&self, pod: &Pod) -> Option<String> {
-        let mut by_node = BTreeMap::<&str, Vec<&Pod>>::new();
-        for other in self.pods().filter(|other| !other.is_finished()) {
-            by_node.entry(other.node.as_deref().unwrap_or_default()).or_default().push(other);
-        }
-        let neighbours = |node: &Node| by_node.get(node.name.as_str()).map_or(&[][..], Vec::as_slice);
+        let vacant = Tenants::default();
+        let neighbours = |node: &Node| self.residents.tenants(&node.name).unwrap_or(&vacant);
         let cordon =
             Taint { key: UNSCHEDULABLE_TAINT.into(), effect: "NoSchedule".into(), ..Taint::default() };
         let volumes: Vec<_> = pod.claim_names().filter_map(|claim| self.volumes.get(&claim)).collect();
@@ -48,8 +44,8 @@ impl KubeState {
         };
         let rank = |node: &&Node| {
             let shunned = node.taints.iter().any(|taint| !pod.placement.tolerates(taint));
-            let siblings = neighbours(node).iter().filter(|other| other.owner == pod.owner).count();
-            (shunned, siblings, neighbours(node).len())
+            let siblings = neighbours(node).by_owner.get(&pod.owner).copied().unwrap_or(0);
+            (shunned, siblings, neighbours(node).count)
         };
         self.nodes().filter(suits).min_by_key(rank).map(|node| node.name.clone())
     }
@@ -57,7 +53,7 @@ impl KubeState {
     pub(super) fn step_scheduler(&mut self) -> bool {
         let waiting = |pod: &&Pod| pod.node.is_none() && !pod.is_terminating() && !pod.is_finished();
         let (now, mut bound) = (self.now(), false);
-        for name in self.pods().filter(waiting).map(|pod| pod.name.clone()).collect::<Vec<_>>() {
+        for name in self.pods_on("").filter(waiting).map(|pod| pod.name.clone()).collect::<Vec<_>>() {
             let pod = &self.residents[&name].pod;
             match self.best_node(pod) {
                 Some(node) => {
@@ -98,7 +94,7 @@ impl KubeState {
     }
 
     pub(super) fn step_attachments(&mut self) {
-        let users = self.pods().filter(|pod| !pod.claims.is_empty() && !pod.is_finished());
+        let users = self.residents.with_claims().map(|it| &it.pod).filter(|pod| !pod.is_finished());
         let used: BTreeSet<(String, ObjectName)> = users
             .filter(|pod| pod.ready || !self.is_attached_elsewhere(pod))
             .flat_map(|pod| pod.claim_names().filter_map(|claim| Some((pod.node.clone()?, claim))))

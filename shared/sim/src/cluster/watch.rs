@@ -64,7 +64,7 @@ impl KubeState {
             }
         }
         let pods =
-            self.residents.values().filter(|r| r.version > since && shows_pod(&feed, r.pod.node.as_ref()));
+            self.residents.iter().filter(|r| r.version > since && shows_pod(&feed, r.pod.node.as_ref()));
         missed.extend(pods.map(|resident| (resident.version, Change::Pod(Box::new(resident.pod.clone())))));
         let pdbs = self.budgets.values().filter(|b| b.version > since && shows_pdb(&feed, &b.pdb.name));
         missed.extend(pdbs.map(|budget| (budget.version, Change::Pdb(budget.pdb.clone()))));

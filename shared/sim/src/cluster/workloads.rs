@@ -1,7 +1,5 @@
 //! The controllers that replace pods.
 
-use std::collections::BTreeMap;
-
 use offramp_core::{
     SignedDuration,
     objects::{
@@ -137,6 +135,12 @@ impl KubeState {
         self.workloads.values()
     }
 
+    /// For the controllers to look at again.
+    pub(super) fn queue_workload(&mut self, key: (String, Owner)) {
+        self.residents.changed_owners.insert(key);
+        self.has_new_specs = true;
+    }
+
     pub(super) fn workload_of(&self, pod: &Pod) -> Option<&Workload> {
         self.workloads.get(&(pod.name.namespace.clone(), pod.owner.clone()?))
     }
@@ -152,6 +156,7 @@ impl KubeState {
         {
             workload.template.labels.insert(Detached::HASH_LABEL.into(), hash.clone());
             (workload.behaviour, workload.rolling_out) = (behaviour.clone(), true);
+            self.residents.changed_owners.insert(workload.key());
         }
     }
 
@@ -187,13 +192,17 @@ impl KubeState {
         };
         change(workload);
         workload.scale.version = version.to_string();
-        for resident in self.residents.values_mut() {
-            if resident.pod.name.namespace == name.namespace
-                && resident.pod.owner.as_ref() == Some(&workload.owner)
-            {
-                resident.behaviour = workload.behaviour.clone();
-            }
+        let workload = workload.clone();
+        for name in self.pods_of(&workload).map(|pod| pod.name.clone()).collect::<Vec<_>>() {
+            self.residents.edit(&name, |resident| resident.behaviour = workload.behaviour.clone());
         }
+        self.queue_workload(workload.key());
+    }
+
+    fn pods_of<'a>(&'a self, workload: &'a Workload) -> impl Iterator<Item = &'a Pod> {
+        let pods =
+            self.residents.of_owner(&ObjectName::new(&workload.scale.name.namespace, &workload.owner.name));
+        pods.map(|resident| &resident.pod).filter(|pod| pod.owner.as_ref() == Some(&workload.owner))
     }
 
     /// Adds a workload whose pods have run for an hour: the first ones on the nodes named, the others wherever
@@ -201,6 +210,7 @@ impl KubeState {
     pub fn add_workload(&mut self, mut workload: Workload, nodes: &[&str]) {
         workload.scale.version = self.next_version().to_string();
         self.workloads.insert(workload.key(), workload.clone());
+        self.queue_workload(workload.key());
         let mut named = nodes.iter().map(|node| (*node).to_owned());
         let since = self.stamp() - seconds(3_600);
         for want in self.wants_of(&workload, &[]) {
@@ -345,20 +355,17 @@ impl KubeState {
     }
 
     pub(super) fn step_workloads(&mut self) -> bool {
-        let mut owned = BTreeMap::<(&str, &Owner), Vec<&Pod>>::new();
-        for (pod, owner) in self
-            .pods()
-            .filter(|pod| pod.detached.is_none())
-            .filter_map(|pod| Some((pod, pod.owner.as_ref()?)))
-        {
-            owned.entry((&pod.name.namespace, owner)).or_default().push(pod);
-        }
-        let wanting = |((namespace, owner), workload): (&(String, Owner), &Workload)| {
-            let pods = owned.get(&(namespace.as_str(), owner)).map_or(&[][..], Vec::as_slice);
-            let wants = self.wants_of(workload, pods);
+        let mut due = std::mem::take(&mut self.residents.changed_owners);
+        let wanting = |key| {
+            let workload = self.workloads.get(key)?;
+            let pods: Vec<_> = self.pods_of(workload).filter(|pod| pod.detached.is_none()).collect();
+            let wants = self.wants_of(workload, &pods);
             (!wants.is_empty()).then(|| (workload.clone(), wants))
         };
-        let wanted: Vec<_> = self.workloads.iter().filter_map(wanting).collect();
+        let wanted: Vec<_> = due.iter().filter_map(wanting).collect();
+        // A DaemonSet follows the nodes too.
+        due.retain(|(_, owner)| owner.kind == "DaemonSet");
+        self.residents.changed_owners = due;
         let moved = !wanted.is_empty();
         for (workload, wants) in wanted {
             for want in wants {
