@@ -10,12 +10,14 @@ use offramp_core::{
     objects::{Node, ObjectName, Owner, Pdb, Pod, PodIndex, WorkloadRef},
     policy::{LocalVolumes, PodAction, Policy},
     replicas::Replicas,
+    retire::forecast_hold,
     text::some_of,
 };
 
 use super::{
     coverage::Coverage,
     inventory::Inventory,
+    next::next,
     report::{Finding, Kind, PlacedPod, Report, Risk},
     risks::{self, Risks},
     room::unmodelled_constraints,
@@ -120,7 +122,10 @@ impl DrainCheck<'_> {
         let blocker = around.blocker(pod, None).filter(|blocker| blocker.reason.needs_attention())?;
         let is_lifted = action == PodAction::StartNewFirst && blocker.reason == Reason::PdbNeverAllows;
         if !is_lifted && around.awaits_operator(pod, &blocker).is_none() {
-            return Some(self.blocked(&blocker, node));
+            return Some(Finding {
+                next: self.next(&blocker, node, Some((pod, &pdbs))),
+                ..self.blocked(&blocker, node)
+            });
         }
         let marked = Blocker::by_annotation(pod, self.now).map(|marked| self.blocked(&marked, node));
         marked.or((!is_lifted).then(|| Finding { pdbs: blocker.pdbs, ..risks::awaits_operator(pod) }))
@@ -136,7 +141,7 @@ impl DrainCheck<'_> {
             workload: blocker.owner.clone().unwrap_or(subject),
             // The workload heads the finding, so the sentence need not name it again.
             problem: Blocker { owner: None, ..blocker.clone() }.problem(),
-            next: self.next(blocker, node),
+            next: self.next(blocker, node, None),
             fix: blocker.fix(),
             pdbs: blocker.pdbs.clone(),
             pods: Vec::new(),
@@ -164,46 +169,10 @@ impl DrainCheck<'_> {
         }
     }
 
-    /// What the policy makes of this blocker in a drain.
-    fn next(&self, blocker: &Blocker, node: &Node) -> String {
-        let rules = self.inventory.rules(self.policy, node);
-        let (remedies, give_up) = (&rules.remedies, rules.drain.give_up_after);
-        let of_deployment = blocker.is_of_deployment();
-        let at_deadline = if remedies.last_call {
-            "deletes the pod gracefully just before its deadline"
-        } else {
-            "loses the pod with the machine"
-        };
-        let waits = format!("Offramp gives up after {give_up} or, if the instance must go, {at_deadline}");
-        match (blocker.reason, remedies.delete_unready_after) {
-            (Reason::KubeletDead, _) => {
-                format!("Offramp waits {} for the node, then goes on", rules.drain.dead_node_timeout)
-            }
-            (Reason::Finalizer, _) => {
-                format!("a drain waits for it, and a replacement gives up after {give_up}")
-            }
-            (Reason::Held | Reason::LastReadyPod, _) => {
-                format!(
-                    "a voluntary retirement waits, and gives up after {give_up}; a deadline ends the wait"
-                )
-            }
-            (Reason::DoNotDisrupt, _) => {
-                "replacements and scale-ins wait; a spot interruption does not".to_owned()
-            }
-            (Reason::LocalVolume, _) => "Offramp starts no voluntary retirement; a scale-in or a spot \
-                                         interruption loses the data"
-                .to_owned(),
-            _ if self.policy.in_teardown(self.now) => {
-                "teardown is on, so a drain deletes the pod gracefully".to_owned()
-            }
-            (Reason::PdbNeverAllows, _) if remedies.extra_replica && of_deployment => {
-                format!("Offramp tries an extra replica, where that is safe. Failing that, {waits}")
-            }
-            (Reason::PdbHeldByUnreadyPods, Some(after)) => {
-                format!("Offramp deletes the node's unready pods after {after}. Failing that, {waits}")
-            }
-            _ => format!("a drain hangs. {waits}"),
-        }
+    fn next(&self, blocker: &Blocker, node: &Node, pod: Option<(&Pod, &[Pdb])>) -> String {
+        let (rules, teardown_until) = (self.inventory.rules(self.policy, node), self.policy.teardown_until);
+        let policy = Policy { rules, teardown_until, ..Policy::default() };
+        next(blocker.reason, forecast_hold(policy, node, blocker, pod, self.now))
     }
 }
 

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use offramp_core::{
     InstanceId,
-    account::{Group, Instance, Member},
+    account::{Group, Instance, InstanceState, Lifecycle, Member},
+    fleet::Machine,
     objects::{KARPENTER_POOL, NODE_GROUP_LABEL, Node},
     policy::{Override, Policy, Rules},
     record::Retirement,
@@ -58,7 +59,28 @@ impl Inventory {
         Some((instance, self.members.get(id), instance.group().and_then(|name| self.groups.get(name))))
     }
 
-    pub fn members_of(&self, group: &str) -> Vec<Member> {
+    /// The machine as a sweep would have it. If AWS was not asked, it is taken to be in service in the group that the
+    /// cluster names.
+    pub fn with_machine<T>(
+        &self,
+        policy: &Policy,
+        id: &InstanceId,
+        node: Option<&Node>,
+        ask: impl FnOnce(Machine<'_>) -> T,
+    ) -> T {
+        let Some((instance, member, group)) = self.get(id) else {
+            let names = node.map(|node| self.names(node)).unwrap_or_default();
+            let rules = policy.rules_for(&names, &[]).into();
+            let (instance, member) = assumed_in_service(id, node, names.first().copied());
+            return ask(Machine { instance: &instance, group: None, member: member.as_ref(), node, rules });
+        };
+        let mut group = group.map(|group| Group { members: self.members_of(&group.name), ..group.clone() });
+        group.iter_mut().zip(node).for_each(|(group, node)| group.learn_node_group(node));
+        let rules = policy.rules_of(Some(instance), group.as_ref()).into();
+        ask(Machine { instance, group: group.as_ref(), member, node, rules })
+    }
+
+    fn members_of(&self, group: &str) -> Vec<Member> {
         self.members.values().filter(|member| member.group == group).cloned().collect()
     }
 
@@ -106,4 +128,33 @@ impl Inventory {
             .map(String::as_str)
             .collect()
     }
+}
+
+fn assumed_in_service(
+    id: &InstanceId,
+    node: Option<&Node>,
+    group: Option<&str>,
+) -> (Instance, Option<Member>) {
+    let zone = node.and_then(Node::zone).unwrap_or_default();
+    let instance = Instance {
+        id: id.clone(),
+        state: InstanceState::Running,
+        launched_at: node.map(|node| node.created_at).unwrap_or_default(),
+        zone: zone.to_owned(),
+        private_dns_name: None,
+        tags: group.map(|name| (Instance::GROUP_TAG.to_owned(), name.to_owned())).into_iter().collect(),
+        image: None,
+        operated_by_aws: false,
+        tags_in_metadata: false,
+    };
+    let member = group.map(|name| Member {
+        id: id.clone(),
+        group: name.to_owned(),
+        lifecycle: Lifecycle("InService".into()),
+        protected_from_scale_in: false,
+        instance_type: String::new(),
+        zone: zone.to_owned(),
+        launch: None,
+    });
+    (instance, member)
 }

@@ -6,6 +6,7 @@ mod findings;
 pub mod fixtures;
 pub mod groups;
 mod inventory;
+mod next;
 mod report;
 mod risks;
 mod room;

@@ -90,6 +90,15 @@ fn what_happens_next_follows_the_rules_of_the_nodes_group() {
 }
 
 #[test]
+fn what_happens_next_follows_the_pods_own_rule_for_last_call() {
+    let rule = json!({"name": "ledger", "selector": {"matchLabels": {"app": "ledger"}}, "lastCall": false});
+    let policy = Policy::from_spec(&json!({"workloads": [rule]})).unwrap();
+    let next = |app| check(&[node(1)], &[pod(app, 1)], &[pdb(app, 1, 1, 1)], &policy).findings.remove(0).next;
+    assert!(next("ledger").ends_with("loses the pod with the machine"));
+    assert!(next("web").ends_with("just before its deadline"));
+}
+
+#[test]
 fn a_long_grace_period_is_no_risk_on_a_node_known_to_be_on_demand() {
     let on_demand =
         Node { labels: [("karpenter.sh/capacity-type".into(), "on-demand".into())].into(), ..node(1) };

@@ -3,11 +3,10 @@
 use anyhow::Result;
 use offramp_core::{
     InstanceId, Timestamp,
-    fleet::empty::node_blocker,
+    fleet::Prospect,
     marks,
     objects::Node,
-    policy::{Mode, Rules},
-    record::{Entry, Outcome},
+    record::{CauseKind, Entry, Outcome},
     text::count,
 };
 use offramp_engine::Cluster;
@@ -15,12 +14,12 @@ use serde::Serialize;
 
 use crate::{
     check::{Report, no_such_node},
-    connection::{Connection, live_check, sweeps},
+    connection::{Connection, live_check::Surroundings, sweeps},
     exit::Exit,
     terminal::{Line, Page, Terminal, Tone, words::relative},
     views::{
         labels::{label, title},
-        record::{RecordView, draw_entry},
+        record::{RecordView, draw_entry, waits},
         unreadable::Unreadable,
     },
 };
@@ -71,15 +70,21 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     let stays =
         view.is_none_or(|view| view.finished_at.is_some() && view.outcome.is_some_and(Outcome::stays));
     if let Some(node) = target.node.as_ref().filter(|_| stays) {
-        let policy = session.cluster.policy().await?;
+        let (policy, pauses) = futures::try_join!(session.cluster.policy(), session.cluster.pauses())?;
         let inventory = session.inventory_for_overrides(&policy, &[node]).await.with_records(&target.record);
-        let check = live_check::report(&session, &[node], &policy, &inventory).await?;
-        let rules = inventory.rules(&policy, node);
-        explanation.stays_because = match (&target.record, readable) {
-            (Some(_), None) => {
+        let around = Surroundings::read(&session, &[node], &policy, &inventory).await?;
+        let check = around.report(&[node], &policy, &inventory);
+        explanation.stays_because = match node.instance.as_ref().filter(|_| !node.is_out_of_scope()) {
+            None => vec![
+                "Offramp leaves it alone: it is an Auto Mode, Fargate or hybrid node, or names no EC2 instance.".into(),
+            ],
+            Some(_) if target.record.is_some() && readable.is_none() => {
                 vec!["It gets no voluntary retirement while its record cannot be read.".into()]
             }
-            _ => reasons_to_stay(node, &check, &rules, Timestamp::now()),
+            Some(id) => inventory.with_machine(&policy, id, Some(node), |machine| {
+                let preview = around.preview(&policy, &pauses, machine, readable);
+                reasons_to_stay(node, &preview.findings(), check.pods, preview.now)
+            }),
         };
         explanation.check = Some(check);
     }
@@ -88,43 +93,31 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     Ok(Exit::Fine)
 }
 
-pub fn reasons_to_stay(node: &Node, check: &Report, rules: &Rules, now: Timestamp) -> Vec<String> {
-    if node.is_out_of_scope() {
-        return vec![
-            "Offramp leaves it alone: it is an Auto Mode, Fargate or hybrid node, or names no EC2 instance."
-                .into(),
-        ];
+pub fn reasons_to_stay(node: &Node, findings: &[Prospect], pods: usize, now: Timestamp) -> Vec<String> {
+    let sentence = |Prospect { cause, blockers, .. }: &Prospect| {
+        let found = match cause.kind {
+            CauseKind::Manual => format!("It is annotated {}", cause.key),
+            CauseKind::Repair => {
+                format!("It is unhealthy ({})", cause.detail.as_deref().unwrap_or(&cause.key))
+            }
+            CauseKind::Empty => "It is empty".to_owned(),
+            _ => format!("It has a cause to leave ({cause})"),
+        };
+        let but = if blockers.is_empty() { String::new() } else { format!(", but {}", waits(blockers, now)) };
+        let then = match blockers.last().is_none_or(|last| last.next.is_some()) {
+            true => " A sweep takes it up, if Offramp manages its instance (see `offramp doctor`).",
+            false => "",
+        };
+        format!("{found}{but}.{then}")
+    };
+    let mut reasons: Vec<_> = findings.iter().map(sentence).collect();
+    if findings.iter().all(|found| found.cause.kind == CauseKind::Empty) {
+        let health = if node.is_ready() { "It is Ready" } else { "It is not Ready yet" };
+        reasons.insert(0, format!("{health}, and Offramp has no open notice or request for it."));
     }
-    const IF_MANAGED: &str = "if Offramp manages its instance (see `offramp doctor`)";
-    let mut reasons = Vec::new();
-    if node.annotations.get(marks::RETIRE_ANNOTATION).is_some_and(|value| value != "false") {
-        reasons.push(format!(
-            "It is annotated {}, which a sweep takes up {IF_MANAGED}.",
-            marks::RETIRE_ANNOTATION
-        ));
+    if pods > 0 {
+        reasons.push(format!("It runs {}, so it is not empty.", count(pods, "pod")));
     }
-    let health = node.unready_since().map(|since| (relative(since, now), since + rules.repair.after.0));
-    reasons.push(match (health, rules.repair.mode) {
-        (None, _) => "It is Ready, and Offramp has no open notice or request for it.".to_owned(),
-        (Some((since, _)), Mode::Ignore) => {
-            format!("It stopped being Ready {since}, but repair.mode is Ignore.")
-        }
-        (Some((since, due)), mode) => {
-            let when = if due > now { relative(due, now) } else { "at the next sweep".to_owned() };
-            let what =
-                if mode == Mode::Act { "queued for repair" } else { "reported (repair.mode is Report)" };
-            format!("It stopped being Ready {since}. It is {what} {when}, {IF_MANAGED}.")
-        }
-    });
-    let (pods, volume) = (check.pods, check.findings.iter().find(|finding| finding.node.is_some()));
-    reasons.push(match node_blocker(node, &rules.empty, now, &[], now) {
-        _ if pods > 0 => format!("It runs {}, so it is not empty.", count(pods, "pod")),
-        Some(blocker) => format!("It is empty, but {}. See `offramp empty`.", blocker.problem()),
-        None => match volume {
-            Some(finding) => format!("It is empty, but {}.", finding.problem),
-            None => format!("It is empty, which a sweep takes up {IF_MANAGED}."),
-        },
-    });
     if marks::cordoned_by_another(node) {
         reasons.push("Someone else has cordoned it. Offramp leaves that cordon alone.".to_owned());
     }

@@ -3,12 +3,10 @@
 use anyhow::Result;
 use offramp_core::{
     InstanceId, Timestamp,
-    account::Group,
+    fleet::{Machine, Preview, Prospect},
     objects::Node,
-    ownership::Scope,
-    policy::Policy,
     record::{CauseKind, Outcome, Retirement, RetirementStatus},
-    retire::{Account, Caller, Departure, Observation, forecast},
+    retire::{Departure, forecast},
     text::{clip, count},
     zones::{ReplacementZone, ZoneNeed},
 };
@@ -17,13 +15,13 @@ use serde::Serialize;
 
 use super::consent::Consent;
 use crate::{
-    check::{Inventory, Report},
-    connection::{Connection, Session, Target, follow, live_check, request_time, sweeps},
+    check::Report,
+    connection::{Connection, Session, Target, follow, live_check::Surroundings, request_time, sweeps},
     exit::{Exit, Problem},
     terminal::{Page, Terminal},
     views::{
         labels::title,
-        record::{Commentary, RecordView, has_new_request},
+        record::{Commentary, RecordView, has_new_request, waits},
         unreadable::Unreadable,
     },
 };
@@ -121,10 +119,13 @@ fn retirable(target: &Target) -> Result<InstanceId, Problem> {
 }
 
 async fn plan(session: &Session, target: &Target, instance: &InstanceId) -> Result<Plan> {
-    let policy = session.cluster.policy().await?;
+    let (policy, pauses) = futures::try_join!(session.cluster.policy(), session.cluster.pauses())?;
     let inventory = session.inventory(std::slice::from_ref(instance)).await.with_records(&target.record);
-    let mut check = live_check::report(session, target.node.as_ref().as_slice(), &policy, &inventory).await?;
-    if inventory.get(instance).is_none() {
+    let node = target.node.as_ref();
+    let around = Surroundings::read(session, node.as_slice(), &policy, &inventory).await?;
+    let (mut check, has_read_aws) =
+        (around.report(node.as_slice(), &policy, &inventory), inventory.get(instance).is_some());
+    if !has_read_aws {
         check
             .unchecked
             .push(format!("the instance and its group could not be read: {}", inventory.why_unread));
@@ -134,69 +135,26 @@ async fn plan(session: &Session, target: &Target, instance: &InstanceId) -> Resu
         instance: instance.clone(),
         node: target.node_name().map(str::to_owned),
         group: target.group().map(str::to_owned),
-        steps: steps(instance, target.node.as_ref(), &inventory, &check, &policy, Timestamp::now()),
+        steps: inventory.with_machine(&policy, instance, node, |machine| {
+            steps(&around.preview(&policy, &pauses, machine, None), has_read_aws, &check)
+        }),
         check,
     })
 }
 
-/// What the engine would read. `None`: AWS could not be asked.
-fn observe(
-    id: &InstanceId,
-    node: Option<&Node>,
-    inventory: &Inventory,
-    policy: &Policy,
-    now: Timestamp,
-) -> Option<Observation> {
-    let (instance, member, group) = inventory.get(id)?;
-    let account = Account {
-        instance: Ok(Some(instance.clone())),
-        member: Ok(member.cloned()),
-        group: Ok(group.map(|group| Group { members: inventory.members_of(&group.name), ..group.clone() })),
-        cluster_is_deleting: false,
-    };
-    // A forecast takes it that the instance is Offramp's, so it needs no scope.
-    let mut seen = Observation::new(Scope::of(""), Caller::Worker, now);
-    seen.set_account(Ok(policy.clone()), account);
-    seen.set_node(Ok(node.cloned()));
-    Some(seen)
-}
-
-pub fn steps(
-    id: &InstanceId,
-    node: Option<&Node>,
-    inventory: &Inventory,
-    check: &Report,
-    policy: &Policy,
-    now: Timestamp,
-) -> Vec<String> {
-    let seen = observe(id, node, inventory, policy, now);
-    let rules = seen
-        .as_ref()
-        .and_then(|seen| seen.rules().ok().cloned())
-        .or_else(|| Some(inventory.rules(policy, node?)));
-    let rules = rules.as_ref().unwrap_or(&policy.rules);
-    let wait = if policy.paused {
-        "Wait for `offramp resume`, as Offramp is paused, and then for a place in the budget."
-    } else if policy.in_teardown(now) {
-        "Wait for teardown to end, and then for a place in the budget."
-    } else if rules.windows.iter().any(|window| window.causes.contains(&CauseKind::Manual)) {
-        "Wait for a maintenance window and a place in the budget."
-    } else if rules.gates.iter().any(|gate| gate.causes.contains(&CauseKind::Manual)) {
-        "Wait until the policy's gates are open, and for a place in the budget."
-    } else {
-        "Wait for a place in the budget."
-    };
+pub fn steps(preview: &Preview<'_>, has_read_aws: bool, check: &Report) -> Vec<String> {
+    let (machine, wait) = (&preview.machine, wait_step(&preview.request(), preview.now));
     let drain = format!(
         "Take it out of its load balancers, cordon it, and evict {}, respecting PDBs.",
         count(check.pods, "pod")
     );
-    let forecast = seen.as_ref().and_then(|seen| forecast(seen, id, CauseKind::Manual, now).ok());
-    let scale_up = scale_up_step(id, seen.as_ref(), check);
+    let forecast = has_read_aws.then(|| forecast(machine, CauseKind::Manual, preview.now));
+    let scale_up = scale_up_step(machine, check);
     let surge = match forecast {
         Some(forecast) => forecast.surges.then_some(scale_up.as_str()),
         None => Some("Unknown without AWS access: whether its group is scaled up first."),
     };
-    let drains = forecast.map_or(node.is_some(), |forecast| forecast.drains);
+    let drains = forecast.map_or(machine.node.is_some(), |forecast| forecast.drains);
     let drain = if drains { &drain } else { "Drain nothing: it is no node of this cluster." };
     let end = match forecast.map(|forecast| forecast.departure) {
         Some(Some(Departure::Member { decrement: true })) => {
@@ -212,7 +170,7 @@ pub fn steps(
         Some(None) => "Leave the instance running, as it is in no group.",
         None => "Unknown without AWS access: whether the instance is terminated, and how.",
     };
-    let timeout = rules.drain.recovery_timeout;
+    let timeout = machine.rules.drain.recovery_timeout;
     let awaits_recovery = drains && check.pods > 0 && !timeout.0.is_zero();
     let recovery = format!("Wait up to {timeout} for its workloads to be Ready again");
     let goes_first = forecast.is_some_and(|it| it.departure == Some(Departure::Member { decrement: false }));
@@ -221,13 +179,19 @@ pub fn steps(
         (true, false) => vec![format!("{recovery}, or else back out."), end.to_owned()],
         (true, true) => vec![end.to_owned(), format!("{recovery}, or else report it.")],
     };
-    [wait].into_iter().chain(surge).chain([drain]).map(str::to_owned).chain(ending).collect()
+    [wait.as_str()].into_iter().chain(surge).chain([drain]).map(str::to_owned).chain(ending).collect()
 }
 
-fn scale_up_step(id: &InstanceId, seen: Option<&Observation>, check: &Report) -> String {
+fn wait_step(Prospect { blockers, gates, .. }: &Prospect, now: Timestamp) -> String {
+    let gates = gates.iter().map(|gate| format!("gate {gate} to be open and ")).collect::<String>();
+    let Some(last) = blockers.last() else { return format!("Wait for {gates}a place in the budget.") };
+    let fix = last.fix().map(|fix| format!(" To end that: {fix}.")).unwrap_or_default();
+    format!("Wait, as {}.{fix} Then wait for {gates}a place in the budget.", waits(blockers, now))
+}
+
+fn scale_up_step(Machine { instance, group, .. }: &Machine<'_>, check: &Report) -> String {
     let need = if check.has_claims { ZoneNeed::Volume } else { ZoneNeed::None };
-    let placed =
-        seen.and_then(|seen| Some((seen.group()?.replacement_zone(id, need, &[]), &seen.instance()?.zone)));
+    let placed = group.map(|group| (group.replacement_zone(&instance.id, need, &[]), &instance.zone));
     let aside = match placed {
         Some((ReplacementZone::Same, zone)) => format!(" It is launched into {zone}."),
         Some((ReplacementZone::Uncertain, zone)) => format!(

@@ -6,8 +6,11 @@ use anyhow::Result;
 use futures::future::{join_all, try_join_all};
 use offramp_core::{
     InstanceId, Timestamp,
-    objects::{Deployment, Node, Pod, Volume},
+    fleet::{Machine, Preview},
+    objects::{Deployment, Node, Pdb, Pod, Volume},
+    pause::Pause,
     policy::{PodAction, Policy},
+    record::Retirement,
 };
 use offramp_engine::Cluster;
 
@@ -24,35 +27,77 @@ const SMALL_CLUSTER: usize = 200;
 pub const VOLUMES_UNCHECKED: &str = "volumes could not be checked, as you may not list persistentvolumes; \
                                      `offramp manifest | kubectl apply -f -` adds that to offramp-viewer";
 
+/// What is read for a check of some nodes.
+pub struct Surroundings {
+    all_nodes: Vec<Node>,
+    pods: Vec<Pod>,
+    pdbs: Vec<Pdb>,
+    /// `None` if the caller may not list them.
+    volumes: Option<Vec<Volume>>,
+    deployments: Vec<Deployment>,
+}
+
 pub async fn report(
     session: &Session,
     nodes: &[&Node],
     policy: &Policy,
     inventory: &Inventory,
 ) -> Result<Report> {
-    let all_nodes = session.cluster.nodes(None).await?;
-    let (pods, pdbs, volumes) = futures::try_join!(
-        pods_around(session, nodes, all_nodes.len()),
-        session.cluster.pdbs(None),
-        bound_volumes(session)
-    )?;
-    let unchecked = volumes.is_none().then(|| VOLUMES_UNCHECKED.to_owned());
-    let volumes = volumes.unwrap_or_default();
-    let storage = Storage::new(&volumes, &all_nodes);
-    let deployments = starting_new_first(session, nodes, &pods, policy, inventory).await;
-    let elsewhere = Elsewhere { nodes: &all_nodes, deployments: &deployments, volumes: &volumes };
-    let check = DrainCheck {
-        pods: &pods,
-        pdbs: &pdbs.items,
-        storage,
-        elsewhere,
-        policy,
-        inventory,
-        now: Timestamp::now(),
-    };
-    let mut report = check.check(nodes);
-    report.unchecked.extend(unchecked);
-    Ok(report)
+    Ok(Surroundings::read(session, nodes, policy, inventory).await?.report(nodes, policy, inventory))
+}
+
+impl Surroundings {
+    pub async fn read(
+        session: &Session,
+        nodes: &[&Node],
+        policy: &Policy,
+        inventory: &Inventory,
+    ) -> Result<Self> {
+        let all_nodes = session.cluster.nodes(None).await?;
+        let (pods, pdbs, volumes) = futures::try_join!(
+            pods_around(session, nodes, all_nodes.len()),
+            session.cluster.pdbs(None),
+            bound_volumes(session)
+        )?;
+        let deployments = starting_new_first(session, nodes, &pods, policy, inventory).await;
+        Ok(Self { all_nodes, pods, pdbs: pdbs.items, volumes, deployments })
+    }
+
+    pub fn report(&self, nodes: &[&Node], policy: &Policy, inventory: &Inventory) -> Report {
+        let volumes = self.volumes.as_deref().unwrap_or_default();
+        let check = DrainCheck {
+            pods: &self.pods,
+            pdbs: &self.pdbs,
+            storage: Storage::new(volumes, &self.all_nodes),
+            elsewhere: Elsewhere { nodes: &self.all_nodes, deployments: &self.deployments, volumes },
+            policy,
+            inventory,
+            now: Timestamp::now(),
+        };
+        let mut report = check.check(nodes);
+        report.unchecked.extend(self.volumes.is_none().then(|| VOLUMES_UNCHECKED.to_owned()));
+        report
+    }
+
+    /// For a machine whose node was among those to check.
+    pub fn preview<'a>(
+        &'a self,
+        policy: &'a Policy,
+        pauses: &'a [Pause],
+        machine: Machine<'a>,
+        record: Option<&Retirement>,
+    ) -> Preview<'a> {
+        Preview {
+            now: Timestamp::now(),
+            policy,
+            machine,
+            record: record.cloned().map(Retirement::convert),
+            nodes: &self.all_nodes,
+            pods: &self.pods,
+            volumes: self.volumes.as_deref().unwrap_or_default(),
+            pauses,
+        }
+    }
 }
 
 /// The Deployments for which `StartNewFirst` may be refused, as far as the caller may read them.
@@ -82,7 +127,7 @@ pub async fn bound_volumes(session: &Session) -> offramp_engine::Result<Option<V
     }
 }
 
-/// At least the pods of each namespace that has a pod to move from these nodes.
+/// At least the pods on these nodes, those that wait for a node, and all of each namespace that has a pod to move.
 async fn pods_around(
     session: &Session,
     nodes: &[&Node],
@@ -92,11 +137,14 @@ async fn pods_around(
     if nodes.len() > FEW_NODES || cluster_size <= SMALL_CLUSTER {
         return cluster.all_pods().await;
     }
-    let on_nodes = try_join_all(nodes.iter().map(|node| cluster.pods_on(&node.name))).await?;
-    let to_move = on_nodes.iter().flat_map(|listing| &listing.items).filter(|pod| pod.must_leave());
-    let namespaces: BTreeSet<_> = to_move.map(|pod| &pod.name.namespace).collect();
-    let pods = try_join_all(namespaces.into_iter().map(|namespace| cluster.pods_in(namespace))).await?;
-    Ok(pods.into_iter().flatten().collect())
+    let on_nodes = try_join_all(nodes.iter().map(|node| cluster.pods_on(&node.name)));
+    let (on_nodes, mut pods) = futures::try_join!(on_nodes, cluster.pending_pods())?;
+    pods.extend(on_nodes.into_iter().flat_map(|listing| listing.items));
+    let to_move = pods.iter().filter(|pod| pod.must_leave() && pod.node.is_some());
+    let namespaces: BTreeSet<_> = to_move.map(|pod| pod.name.namespace.clone()).collect();
+    let of_namespaces = try_join_all(namespaces.iter().map(|namespace| cluster.pods_in(namespace))).await?;
+    pods.retain(|pod| !namespaces.contains(&pod.name.namespace));
+    Ok(pods.into_iter().chain(of_namespaces.into_iter().flatten()).collect())
 }
 
 /// By the nodes' labels, else by AWS, else by Offramp's records; and whether some may be missing.

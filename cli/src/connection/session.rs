@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, path::PathBuf, sync::Arc};
 
 use anyhow::Result;
+use futures::TryFutureExt;
 use offramp_cluster::{KubeCluster, KubeconfigConnector};
 use offramp_core::{InstanceId, objects::Node, policy::Policy, record::Retirement};
 use offramp_engine::{ApiError, ApiErrorKind, Cloud, Cluster, Members};
@@ -59,7 +60,8 @@ pub struct Target {
 impl Connection {
     pub async fn open(&self) -> Result<Session> {
         if let Some(name) = &self.cluster {
-            let account = offramp_aws::Account::sign_in(self.region.clone(), self.profile.clone()).await?;
+            let account = offramp_aws::Account::sign_in(self.region.clone(), self.profile.clone()).await;
+            let account = account.map_err(ApiError::from)?;
             let session =
                 self.session(name.clone(), Arc::new(offramp_aws::EksConnector::new(account.clone(), name)));
             return Ok(Session { account: Ok(account).into(), ..session });
@@ -96,8 +98,9 @@ impl Session {
             _ => (None, self.connection.cluster.as_deref()),
         };
         let Connection { region: selected, profile, .. } = self.connection.clone();
-        let account =
-            self.account.get_or_init(|| offramp_aws::Account::sign_in(selected.or(region), profile));
+        let account = self
+            .account
+            .get_or_init(|| offramp_aws::Account::sign_in(selected.or(region), profile).err_into());
         Ok((account.await.clone()?, cluster))
     }
 

@@ -42,9 +42,11 @@ pub struct Site {
 impl Site {
     pub async fn open(name: String, credentials: Credentials) -> Result<Self> {
         let account = Account::sign_in(credentials.region, credentials.profile).await;
-        let account = account.map_err(|error| match error.message.split_once(". Fix: ") {
-            Some((cause, fix)) => Problem::failure(cause, fix),
-            None => Problem::misuse("no AWS region is set", "add --region, or set AWS_REGION"),
+        let account = account.map_err(|error| match error {
+            offramp_aws::SignInError::NoCredentials { cause, fix } => Problem::failure(cause, fix),
+            offramp_aws::SignInError::NoRegion(_) => {
+                Problem::misuse("no AWS region is set", "add --region, or set AWS_REGION")
+            }
         })?;
         Ok(Self { name, account })
     }

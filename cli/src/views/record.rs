@@ -65,6 +65,15 @@ impl From<&Blocker> for BlockerView {
     }
 }
 
+/// Blockers that follow one another, as one clause.
+pub fn waits(blockers: &[Blocker], now: Timestamp) -> String {
+    let clause = |blocker: &Blocker| match blocker.next {
+        Some(next) => format!("{} (ends {})", blocker.problem(), relative(next.at, now)),
+        None => blocker.problem(),
+    };
+    blockers.iter().map(clause).collect::<Vec<_>>().join("; after that, ")
+}
+
 /// Someone has asked for it, and no sweep has seen that yet.
 pub fn has_new_request(record: &Retirement) -> bool {
     record.spec.requested_at.is_some() && record.spec.requested_at != record.status.observed_spec.requested_at

@@ -37,7 +37,6 @@ impl Unreadable {
             "correct it with `kubectl edit {object} --subresource=status`, or remove it with \
              `kubectl delete {object}`"
         );
-        let why = why.strip_prefix(&format!("{kind} {name}: ")).unwrap_or(why);
         Self { kind, name: name.to_owned(), problem: why.to_owned(), fix }
     }
 

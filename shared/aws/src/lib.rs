@@ -14,3 +14,4 @@ mod tests;
 pub use account::Account;
 pub use cloud::AwsCloud;
 pub use eks::EksConnector;
+pub use sign_in::SignInError;

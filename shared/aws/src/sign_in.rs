@@ -20,9 +20,26 @@ const RENEW_BEFORE: Duration = Duration::from_secs(60);
 /// Settings of a profile that the SDK does not follow here.
 const UNSUPPORTED: [&str; 2] = ["mfa_serial", "login_session"];
 
+#[derive(Debug)]
+pub enum SignInError {
+    NoRegion(ApiError),
+    NoCredentials { cause: String, fix: String },
+}
+
+impl From<SignInError> for ApiError {
+    fn from(error: SignInError) -> Self {
+        match error {
+            SignInError::NoRegion(error) => error,
+            SignInError::NoCredentials { cause, fix } => {
+                Self::cloud(ApiErrorKind::Refused, format!("{cause}. Fix: {fix}"))
+            }
+        }
+    }
+}
+
 impl Account {
     /// Fetches the credentials now, because a call's own time limit would cut a slow source off.
-    pub async fn sign_in(region: Option<String>, profile: Option<String>) -> Result<Arc<Self>> {
+    pub async fn sign_in(region: Option<String>, profile: Option<String>) -> Result<Arc<Self>, SignInError> {
         let mut loader = aws_config::from_env();
         if let Some(region) = region {
             loader = loader.region(Region::new(region));
@@ -32,7 +49,7 @@ impl Account {
         }
         let config = loader.load().await;
         // Without a region, no role could be assumed either.
-        Self::new(&config)?;
+        Self::new(&config).map_err(SignInError::NoRegion)?;
         // As in the AWS CLI, a profile that is asked for by name beats keys in the environment.
         let named = profile.as_ref().map(|profile| {
             let settings = ProviderConfig::default().with_region(config.region().cloned());
@@ -51,13 +68,14 @@ impl Account {
         match fetched.await {
             Ok(fetched) => Self::new(
                 &config.to_builder().credentials_provider(SharedCredentialsProvider::new(fetched)).build(),
-            ),
-            Err(why) => Err(ApiError::cloud(ApiErrorKind::Refused, explained(&why, profile).await)),
+            )
+            .map_err(SignInError::NoRegion),
+            Err(why) => Err(explained(&why, profile).await),
         }
     }
 }
 
-async fn explained(why: &str, profile: Option<String>) -> String {
+async fn explained(why: &str, profile: Option<String>) -> SignInError {
     let (files, variables) = Default::default();
     let profiles =
         aws_config::profile::load(&files, &variables, &Default::default(), profile.map(Into::into))
@@ -74,15 +92,20 @@ async fn explained(why: &str, profile: Option<String>) -> String {
             .find_map(|it| UNSUPPORTED.into_iter().find(|setting| it.get(setting).is_some()))?;
         Some((selected, setting))
     });
-    match unsupported {
-        Some((profile, setting)) => format!(
-            "the profile {profile} signs in through {setting}, which only the AWS CLI can do. Fix: run `eval \"$(aws \
-             configure export-credentials --profile {profile} --format env)\"`, and leave out --profile"
+    let (cause, fix) = match unsupported {
+        Some((profile, setting)) => (
+            format!("the profile {profile} signs in through {setting}, which only the AWS CLI can do"),
+            format!(
+                "run `eval \"$(aws configure export-credentials --profile {profile} --format env)\"`, and leave out \
+                 --profile"
+            ),
         ),
-        None => {
-            format!("no AWS credentials: {why}. Fix: sign in so that `aws sts get-caller-identity` works")
-        }
-    }
+        None => (
+            format!("no AWS credentials: {why}"),
+            "sign in so that `aws sts get-caller-identity` works".into(),
+        ),
+    };
+    SignInError::NoCredentials { cause, fix }
 }
 
 /// The credentials that were fetched first, for as long as they last.

@@ -181,7 +181,7 @@ impl Cluster for KubeCluster {
     async fn retirement(&self, instance: &InstanceId) -> Result<Option<Retirement>> {
         match self.api.get::<Option<Retirement>>(RETIREMENTS.one(instance.as_str())).await?.flatten() {
             Some(Retirement { unreadable: Some(why), .. }) => {
-                Err(ApiError::cluster(ApiErrorKind::Refused, why))
+                Err(ApiError::cluster(ApiErrorKind::Refused, format!("Retirement {instance}: {why}")))
             }
             record => Ok(record),
         }

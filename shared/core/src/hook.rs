@@ -18,6 +18,8 @@ const TEARDOWN_PATIENCE: SignedDuration = minutes(5);
 const LIMIT_MARGIN: SignedDuration = seconds(30);
 /// The least that Auto Scaling allows, assumed until the hook is described.
 const SHORTEST_TIMEOUT: SignedDuration = seconds(30);
+/// No heartbeat follows another, or the start of its hook, sooner.
+pub(crate) const SHORTEST_BEAT: SignedDuration = seconds(8);
 const LONGEST_TIMEOUT: SignedDuration = minutes(120);
 
 /// When an involuntary cause stops waiting for pods.
@@ -54,7 +56,7 @@ impl Hook {
     /// A sixth of the timeout leaves room for a crash and a redelivery inside half of it.
     pub fn heartbeat_due_at(&self) -> Timestamp {
         let timeout = self.terms.map_or(SHORTEST_TIMEOUT, |terms| terms.heartbeat_timeout.0);
-        self.heartbeat_at.map_or(Timestamp::MIN, |last| last + (timeout / 6).max(seconds(8)))
+        self.heartbeat_at.map_or(Timestamp::MIN, |last| last + (timeout / 6).max(SHORTEST_BEAT))
     }
 
     /// When Auto Scaling has ended it at the latest, if no further heartbeat gets through.

@@ -23,7 +23,7 @@ pub enum WakeUp {
     Notice { notice: Notice },
     /// Kubernetes Events that were put off while the API server was slow.
     Events { events: Vec<Event> },
-    /// The first reconcile of several empty nodes, which one process can give them together.
+    /// The next reconcile of several empty nodes, which one process can give them together.
     Wave { tokens: BTreeMap<InstanceId, Token> },
     /// A retirement has been queued, or a place in the budget has come free.
     Admit { at: Timestamp },

@@ -16,6 +16,7 @@ mod shadow;
 mod surges;
 mod sweep;
 mod traffic;
+mod waves;
 
 use std::{
     sync::{
@@ -36,6 +37,7 @@ use offramp_core::{
     ownership::Scope,
     record::{Record, Retirement, Token},
     seconds,
+    wake::WakeUp,
 };
 pub use ports::*;
 pub use shadow::{Rehearsal, Shadow};
@@ -129,6 +131,11 @@ impl Engine {
     fn token_after(&self, earlier: Option<&Token>) -> Token {
         let id = format!("{}-{}", self.identity, self.tokens.fetch_add(1, Ordering::Relaxed));
         Token { sequence: earlier.map_or(0, |token| token.sequence).saturating_add(1), id }
+    }
+
+    async fn wake_at(&self, wake_up: &WakeUp, at: Timestamp) -> Result<()> {
+        let delay = at.duration_since(self.now()).as_secs_f64().ceil() as i64;
+        self.cloud.wake(wake_up, seconds(delay.max(0))).await
     }
 
     /// Gives a call a quarter of the time that is left, so that a few in a row leave time for the next wake-up.

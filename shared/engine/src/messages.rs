@@ -45,10 +45,6 @@ impl Engine {
 
     /// Handles a message from the wake queue, and is done by `until`.
     pub async fn take_wake_up(&self, body: &str, until: Timestamp) -> Result<Handled, MessageError> {
-        let resume = |instance: InstanceId, token, copy, unstored| {
-            let span = tracing::error_span!("reconcile", %instance);
-            Reconciler::resume(self, instance, token, copy, unstored, until).instrument(span)
-        };
         match WakeUp::decode(body).map_err(|reason| MessageError::Malformed(reason.to_string()))? {
             WakeUp::Canary => Ok(Handled::Canary),
             WakeUp::Admit { .. } | WakeUp::Notify | WakeUp::Undelivered { .. } => {
@@ -60,14 +56,13 @@ impl Engine {
             }
             WakeUp::Notice { notice } => self.take_notices(vec![notice], until).await,
             WakeUp::Wave { tokens } => {
-                let reconciles =
-                    tokens.into_iter().map(|(instance, token)| resume(instance, token, None, Vec::new()));
-                // If one fails the wave comes again, and those that went on have newer tokens.
-                join_all(reconciles).await.into_iter().collect::<Result<(), _>>()?;
+                self.take_wave(tokens, until).await?;
                 Ok(Handled::Reconciled)
             }
             WakeUp::Reconcile { instance, token, copy, unstored } => {
-                resume(instance, token, copy.map(|copy| (*copy).into()), unstored).await?;
+                let (span, copy) =
+                    (tracing::error_span!("reconcile", %instance), copy.map(|it| (*it).into()));
+                Reconciler::resume(self, instance, token, copy, unstored, until).instrument(span).await?;
                 Ok(Handled::Reconciled)
             }
         }

@@ -174,7 +174,7 @@ fn attempts_in(Retirement { instance, status, .. }: &Retirement) -> Vec<Retireme
             .timeline
             .iter()
             .find(|entry| entry.kind == EntryKind::Finished && Some(entry.at) == finished_at);
-        let message = ending.and_then(|entry| Some(entry.message.split_once(": ")?.1)).unwrap_or(message);
+        let message = ending.and_then(|entry| entry.ending_reason()).unwrap_or(message);
         Some(RetirementRow {
             instance: instance.clone(),
             node: status.node.clone(),

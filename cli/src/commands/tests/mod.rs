@@ -6,9 +6,9 @@ use offramp_core::{
     InstanceId,
     account::Group,
     blocker::{Blocker, Reason, Step},
-    minutes,
+    fleet, minutes,
     objects::Node,
-    policy::{Policy, Rules},
+    policy::Policy,
     record::{Cause, CauseKind, Drain, EntryKind, Outcome, Phase, Record, Retirement},
     roll::{Roll, RollInstance, RollPhase, RollSpec, RollState, RollStatus},
     seconds,
@@ -176,12 +176,41 @@ fn explain_draws_the_timeline_and_every_blocker() {
     assert_draws("explain-blocked.txt", |page| explanation.draw(page, now()));
 }
 
+fn preview<T>(
+    node: &Node,
+    inventory: &Inventory,
+    policy: serde_json::Value,
+    ask: impl FnOnce(fleet::Preview<'_>) -> T,
+) -> T {
+    let policy = &Policy::from_spec(&policy).unwrap();
+    let (nodes, pods, volumes, pauses) = Default::default();
+    inventory.with_machine(policy, &InstanceId::numbered(1), Some(node), |machine| {
+        ask(fleet::Preview { now: now(), policy, machine, record: None, nodes, pods, volumes, pauses })
+    })
+}
+
+fn staying(node: &Node, policy: serde_json::Value) -> Vec<String> {
+    preview(node, &Inventory::default(), policy, |preview| {
+        reasons_to_stay(node, &preview.findings(), 0, now())
+    })
+}
+
+#[test]
+fn explain_knows_the_conditions_that_the_policy_repairs() {
+    let mut node = node(1);
+    let ready = node.conditions[0].clone();
+    node.conditions.push(offramp_core::objects::NodeCondition { kind: "KernelDeadlock".into(), ..ready });
+    let policy = json!({"paused": true, "repair": {"mode": "Act", "presets": ["NodeProblemDetector"]}});
+    let reason = staying(&node, policy).remove(0);
+    assert!(reason.contains("KernelDeadlock") && reason.ends_with("Offramp is paused."), "{reason}");
+}
+
 #[test]
 fn explain_says_why_a_node_stays() {
     let mut node = Node { unschedulable: true, ..node(1) };
     (node.conditions[0].status, node.conditions[0].since) = ("Unknown".into(), Some(ago(4)));
     let explanation = Explanation {
-        stays_because: reasons_to_stay(&node, &Report::default(), &Rules::default(), now()),
+        stays_because: staying(&node, json!({})),
         node: Some(node.name),
         check: Some(Report::default()),
         ..Explanation::default()
@@ -225,14 +254,9 @@ fn an_involuntary_retirement_cannot_be_cancelled() {
 #[test]
 fn the_plan_of_a_retirement_follows_the_policy_and_the_owner() {
     let steps = |inventory: &Inventory, policy| {
-        retire::steps(
-            &InstanceId::numbered(1),
-            Some(&node(1)),
-            inventory,
-            &Report { pods: 3, ..Report::default() },
-            &Policy::from_spec(&policy).unwrap(),
-            now(),
-        )
+        preview(&node(1), inventory, policy, |it| {
+            retire::steps(&it, true, &Report { pods: 3, ..Report::default() })
+        })
     };
     let tags = [("team".into(), "data".into())].into();
     let member = member_of(Group { name: "workers".into(), tags, ..Group::default() });

@@ -257,7 +257,7 @@ impl EvictionPlanner<'_> {
         Some(pod.ready_changed_at.map_or(self.drain.started_at, |at| at.max(self.drain.started_at)) + after)
     }
 
-    fn has_last_call(&self, pod: &Pod) -> bool {
+    pub(crate) fn has_last_call(&self, pod: &Pod) -> bool {
         self.treatment(pod).is_some_and(|treatment| treatment.last_call)
             && self.terms.deadline.is_some_and(|d| d.is_fatal && self.terms.now < d.at)
     }

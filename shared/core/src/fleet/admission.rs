@@ -22,9 +22,8 @@ use crate::{
 
 /// Advice that no interruption has followed by then is out of date.
 const ADVICE_LIFETIME: SignedDuration = minutes(60);
-/// A node costs about six calls to Auto Scaling, which allows about 20 a second. Past that, throttled calls undo
-/// each other's work, and fewer nodes go.
-const MOST_EMPTIED_A_SWEEP: u32 = 168;
+/// About a minute of the engine's waves, whose pace is set by Auto Scaling's rate limit.
+const MOST_EMPTIED_A_SWEEP: u32 = 512;
 
 pub(super) enum Verdict {
     Start,
@@ -58,21 +57,9 @@ struct Round<'a> {
 
 impl Fleet<'_> {
     pub(super) fn admit(&self, records: &mut Records, rolls: &[Roll]) -> FleetSummary {
-        let active = records.all.values().map(|record| &record.status).filter(|status| status.is_active());
-        let running = || rolls.iter().filter(|roll| roll.is_running());
-        let instances = running().flat_map(|roll| &roll.status.instances);
+        let instances = rolls.iter().filter(|roll| roll.is_running()).flat_map(|roll| &roll.status.instances);
         let suspects: BTreeSet<_> = instances.filter(|it| it.suspect).map(|it| &it.id).collect();
-        let mut round = Round {
-            fleet: self,
-            rolls,
-            held_back: running().flat_map(Roll::held_back).collect(),
-            ledger: self.ledger(records),
-            health: self.health(records),
-            history_breakers: Vec::new(),
-            pending_pods: self.readings.pending_pods.clone(),
-            surges: active.filter_map(|status| status.surge.clone()).collect(),
-            emptied: 0,
-        };
+        let mut round = Round::new(self, records, rolls);
         let mut queue: Vec<_> = (records.all.iter())
             .filter(|(_, record)| !record.status.is_finished() && !record.status.is_active())
             .filter_map(|(id, record)| {
@@ -110,12 +97,40 @@ impl Fleet<'_> {
         }
     }
 
+    /// The first thing that holds this cause, of those that the rest of the fleet has no part in.
+    pub(super) fn own_blocker(
+        &self,
+        records: &Records,
+        machine: &Machine<'_>,
+        cause: &Cause,
+    ) -> Option<Blocker> {
+        match Round::new(self, records, &[]).by_own_state(records, machine, cause)? {
+            Verdict::Wait(blockers) => blockers.into_iter().next(),
+            _ => None,
+        }
+    }
+
     fn rank(&self, cause: &Cause) -> (bool, CauseKind, Timestamp) {
         (!cause.is_urgent(self.now), cause.kind, cause.deadline.unwrap_or(cause.at))
     }
 }
 
-impl Round<'_> {
+impl<'a> Round<'a> {
+    fn new(fleet: &'a Fleet<'a>, records: &Records, rolls: &'a [Roll]) -> Self {
+        let active = records.all.values().map(|record| &record.status).filter(|status| status.is_active());
+        Self {
+            fleet,
+            rolls,
+            held_back: rolls.iter().filter(|roll| roll.is_running()).flat_map(Roll::held_back).collect(),
+            ledger: fleet.ledger(records),
+            health: fleet.health(records),
+            history_breakers: Vec::new(),
+            pending_pods: fleet.readings.pending_pods.clone(),
+            surges: active.filter_map(|status| status.surge.clone()).collect(),
+            emptied: 0,
+        }
+    }
+
     /// Starts the record for the first of its causes that may, or else gives it the first one's blockers.
     fn consider(&mut self, records: &mut Records, id: &InstanceId, machine: &Machine<'_>) {
         let now = self.fleet.now;
@@ -123,8 +138,7 @@ impl Round<'_> {
         causes.sort_by_key(|cause| self.fleet.rank(cause));
         let mut waits: Option<(Cause, Vec<Blocker>)> = None;
         for cause in causes {
-            let retry_at = records.status_mut(id).retry_at(&cause, now);
-            match self.judge(records, machine, &cause, retry_at) {
+            match self.judge(records, machine, &cause) {
                 Verdict::Start => {
                     self.ledger.admit(machine, cause.kind);
                     self.emptied += u32::from(cause.kind == CauseKind::Empty);
@@ -174,35 +188,29 @@ impl Round<'_> {
         }
     }
 
-    fn judge(
-        &mut self,
-        records: &Records,
-        machine: &Machine<'_>,
-        cause: &Cause,
-        retry_at: Option<Timestamp>,
-    ) -> Verdict {
-        if cause.kind == CauseKind::OtherDrain {
-            return self.judge_other_drain(machine, retry_at);
-        }
-        if let Some(verdict) = self.by_cause(records, machine, cause) {
-            return verdict;
-        }
-        if let Some(at) = retry_at {
-            return Blocker::new(Reason::NotDue)
-                .about("the last attempt gave up")
-                .then(Step::Start, at)
-                .into();
-        }
-        (self.by_switches(machine, cause).map(Verdict::from))
-            .or_else(|| self.fleet.by_outside_switches(machine, cause))
-            .or_else(|| self.by_local_volumes(machine, cause))
-            .or_else(|| self.by_do_not_disrupt(machine, cause))
+    fn judge(&mut self, records: &Records, machine: &Machine<'_>, cause: &Cause) -> Verdict {
+        self.by_own_state(records, machine, cause)
             .or_else(|| self.by_circuit_breakers(records, machine, cause).map(Verdict::from))
             .or_else(|| self.by_other_retirements(machine, cause).map(Verdict::from))
             .or_else(|| self.by_limits(machine, cause))
             .or_else(|| self.by_completions(records, machine, cause).map(Verdict::from))
             .or_else(|| self.lacks_news_of_group(machine, cause).then_some(Verdict::Unknown))
             .unwrap_or(Verdict::Start)
+    }
+
+    fn by_own_state(&mut self, records: &Records, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
+        let retry_at = records.status(&machine.instance.id).and_then(|it| it.retry_at(cause, self.fleet.now));
+        if cause.kind == CauseKind::OtherDrain {
+            return Some(self.judge_other_drain(machine, retry_at));
+        }
+        let gave_up =
+            |at| Blocker::new(Reason::NotDue).about("the last attempt gave up").then(Step::Start, at);
+        self.by_cause(records, machine, cause)
+            .or_else(|| retry_at.map(gave_up).map(Verdict::from))
+            .or_else(|| self.by_switches(machine, cause).map(Verdict::from))
+            .or_else(|| self.fleet.by_outside_switches(machine, cause))
+            .or_else(|| self.by_local_volumes(machine, cause))
+            .or_else(|| self.by_do_not_disrupt(machine, cause))
     }
 
     /// A cause that came after the sweep chose which groups to ask about waits for the next one.

@@ -23,7 +23,7 @@ pub struct Inventory {
 }
 
 /// An instance that is proven ours.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Machine<'a> {
     pub instance: &'a Instance,
     pub group: Option<&'a Group>,

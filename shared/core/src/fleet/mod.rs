@@ -11,6 +11,7 @@ mod findings;
 mod groups;
 mod machine;
 mod pools;
+mod preview;
 mod roll_news;
 mod roll_stages;
 mod rolls;
@@ -23,6 +24,7 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use census::PodCensus;
 use jiff::{SignedDuration, Timestamp};
 pub use machine::{Inventory, Machine, Machines};
+pub use preview::{Preview, Prospect};
 pub use roll_news::roll_news;
 pub use roll_stages::new_machines;
 

@@ -280,7 +280,8 @@ impl Status {
         {
             surge.earlier_members.clear();
         }
-        let message = format!("{outcome}: {}", self.outcome_reason().unwrap_or("nothing is left to do"));
+        let message =
+            super::Entry::ending_message(outcome, self.outcome_reason().unwrap_or("nothing is left to do"));
         self.note(EntryKind::Finished, message, now).outcome = Some(outcome);
     }
 

@@ -2,7 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Start, State, Status};
+use super::{CauseKind, Start, State, Status};
 use crate::{minutes, notice::Notice};
 
 /// How long a copy stands in for a record that cannot be read or has been deleted.
@@ -59,6 +59,22 @@ impl Status {
             }
             _ => {}
         }
+    }
+
+    /// Offramp has found its node empty and terminated the instance.
+    pub fn was_let_go_empty(&self) -> bool {
+        self.is_active()
+            && self.admitted_for() == Some(CauseKind::Empty)
+            && self.termination.is_some()
+            && self.drain.as_ref().is_some_and(|drain| drain.drained_at.is_some())
+            && !self.is_interrupted()
+    }
+
+    /// It is an empty node's, and has nothing that a copy would have to carry through an outage.
+    pub fn is_woken_in_waves(&self) -> bool {
+        self.admitted_for() == Some(CauseKind::Empty)
+            && self.open_hooks().next().is_none()
+            && (!self.is_involuntary() || self.was_let_go_empty())
     }
 
     /// While records cannot be stored, only hooks and recent involuntary causes need a chain of wake-ups. A sweep

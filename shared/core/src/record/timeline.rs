@@ -24,6 +24,18 @@ pub struct Entry {
     pub outcome: Option<Outcome>,
 }
 
+impl Entry {
+    /// The message of a `Finished` entry, which is the only place where an earlier attempt's reason is kept.
+    pub(super) fn ending_message(outcome: Outcome, reason: &str) -> String {
+        format!("{outcome}: {reason}")
+    }
+
+    /// The reason in [`Self::ending_message`].
+    pub fn ending_reason(&self) -> Option<&str> {
+        self.message.strip_prefix(&Self::ending_message(self.outcome?, ""))
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum EntryKind {
     CauseAdded,

@@ -2,10 +2,11 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Action, Flow, Halt, Need, Observation, Plan, Planner, caught};
+use super::{Action, Ahead, Flow, Halt, Need, Observation, Plan, Planner, caught};
 use crate::{
     account::{HookState, Instance, Lifecycle},
     error::{ApiError, ApiErrorKind},
+    hook::SHORTEST_BEAT,
     intake::STATE_LAG,
     marks::{self, Mark},
     minutes,
@@ -64,11 +65,16 @@ impl Planner<'_> {
         if cause.hook.is_some() && !seen.scope.owns_hook(&cause.key) {
             return ignore(format!("the hook {} is not in OFFRAMP_HOOKS", cause.key));
         }
-        self.read::<()>(Need::RecordAndAccount {
-            hook_group: cause.hook.as_ref().map(|hook| hook.group.clone()),
-        })?;
+        if cause.kind == CauseKind::InstanceDown && caught(self.is_end_of_empty_node())? == Ok(true) {
+            return ignore("Offramp has terminated this empty node, and its next reconcile sees it go");
+        }
+        let hook_group = cause.hook.as_ref().map(|hook| hook.group.clone());
+        self.read::<()>(Need::RecordAndAccount { hook_group: hook_group.clone() })?;
         if seen.ownership() == Some(Ownership::Foreign) && !self.status().is_active() {
             return self.foreign(notice);
+        }
+        if let Some(group) = hook_group {
+            self.read::<()>(Need::Ahead(Ahead::Hooks(group)))?;
         }
         self.read::<()>(Need::Node)?;
         self.prove_ours(&cause)?;
@@ -82,6 +88,10 @@ impl Planner<'_> {
         if cause.kind == CauseKind::TerminateHook && self.was_seen_off() {
             self.ask::<HookState>(Action::ReleaseHook(call))?;
             return ignore("the instance is down and its retirement is over, so the hook was released");
+        }
+        if hook.token.is_some() && self.surely_waits(cause.kind, cause.at) {
+            (hook.seen_at, hook.heartbeat_at) = (Some(self.now), Some(cause.at.min(self.now)));
+            return Ok(cause);
         }
         let answer = caught(self.ask(Action::Heartbeat { hook: call, at: self.now }))?;
         hook.seen_at = self
@@ -102,6 +112,26 @@ impl Planner<'_> {
             return ignore("the hook got a heartbeat, and the next sweep looks again");
         }
         Ok(cause)
+    }
+
+    /// Hundreds of these come at once, and AWS rations its calls. Only a pod that has come since would be news.
+    fn is_end_of_empty_node(&self) -> Flow<bool> {
+        let record = self.read::<Option<Record>>(Need::RecordOf(self.id().clone()))?.as_ref();
+        let status = record.map(|record| &record.status).filter(|status| {
+            status.was_let_go_empty() && status.open_hooks().all(|(_, hook)| hook.result.is_some())
+        });
+        let Some(node) = status.and_then(|status| status.node.clone()) else { return Ok(false) };
+        Ok(!self.read::<Vec<Pod>>(Need::CachedPodsOn(node))?.iter().any(Pod::must_leave))
+    }
+
+    /// A heartbeat would add nothing: the group holds the instance on its way out, and this is the first word of a
+    /// hook that has only just begun, or that our own call began.
+    fn surely_waits(&self, kind: CauseKind, began_at: Timestamp) -> bool {
+        let (seen, status) = (self.seen, self.status());
+        let is_held = seen.lifecycle().is_some_and(|it| it.is_terminating() && !it.waits_for().is_empty());
+        let is_first = seen.storage.is_ok() && !status.has(kind) && !status.is_finished();
+        let is_expected = self.now < began_at + SHORTEST_BEAT || status.termination.is_some();
+        kind == CauseKind::TerminateHook && is_held && is_first && is_expected
     }
 
     /// Its retirement ended with the machine gone, and it has not started since.

@@ -1,14 +1,22 @@
-//! What a voluntary retirement would do, from the same decisions that would carry it out.
+//! What a retirement would do, from the same decisions that would carry it out.
 
 use jiff::Timestamp;
 
-use super::{Departure, Observation, Planner};
+use super::{Account, Caller, Departure, NodePods, Observation, Planner, stages::Purpose};
 use crate::{
-    InstanceId,
-    error::ApiError,
-    record::{Cause, CauseKind, Record},
+    InstanceId, Period,
+    account::Group,
+    blocker::{Blocker, Step},
+    drain::{Bypass, FailedEviction, sole_pdb},
+    fleet::Machine,
+    minutes,
+    objects::{Node, Pdb, Pod, Refusal},
+    ownership::Scope,
+    policy::Policy,
+    record::{Cause, CauseKind, Drain, Record},
 };
 
+/// For a voluntary retirement that is admitted now.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Forecast {
     /// The group is scaled up first, and the drain waits for the new node.
@@ -19,18 +27,101 @@ pub struct Forecast {
     pub departure: Option<Departure>,
 }
 
-/// For a retirement that is admitted now. The error is that of a reading that it would need.
-pub fn forecast(
-    seen: &Observation,
-    instance: &InstanceId,
-    cause: CauseKind,
+/// For a drain that begins now, and that one blocker holds up for good.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct HoldForecast {
+    /// What any drain tries first.
+    pub remedy: Option<Remedy>,
+    /// How a voluntary retirement's wait ends, and after how long.
+    pub limit: Option<(Step, Period)>,
+    /// A spot interruption deletes the pod gracefully before the machine goes.
+    pub has_last_call: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Remedy {
+    Teardown,
+    ExtraReplica,
+    DeleteUnready(Period),
+}
+
+/// A forecast takes it that the instance is Offramp's, so it needs no scope.
+fn observation(policy: Policy, account: Account, node: Option<&Node>, now: Timestamp) -> Observation {
+    let mut seen = Observation::new(Scope::of(""), Caller::Worker, now);
+    seen.set_account(Ok(policy), account);
+    seen.set_node(Ok(node.cloned()));
+    seen
+}
+
+fn started_for(cause: Cause, instance: InstanceId) -> Record {
+    let mut record = Record::blank(instance);
+    record.status.add_cause(cause.clone(), cause.at);
+    if cause.kind.is_voluntary() {
+        record.status.admit(&cause, cause.at);
+    }
+    record
+}
+
+pub fn forecast(machine: &Machine<'_>, cause: CauseKind, now: Timestamp) -> Forecast {
+    let account = Account {
+        instance: Ok(Some(machine.instance.clone())),
+        member: Ok(machine.member.cloned()),
+        group: Ok(machine.group.map(|group| Group { members: Vec::new(), ..group.clone() })),
+        cluster_is_deleting: false,
+    };
+    let policy = Policy { rules: (*machine.rules).clone(), ..Policy::default() };
+    let seen = observation(policy, account, machine.node, now);
+    let planner =
+        Planner::new(&seen, started_for(Cause::new(cause, "", now), machine.instance.id.clone()), now);
+    let surges = cause != CauseKind::Empty && planner.needs_replacement(&machine.rules);
+    Forecast { surges, drains: machine.node.is_some(), departure: planner.departure(surges).ok().flatten() }
+}
+
+/// `policy` has the node's own rules, and no overrides. `pod` is the one that is held, if any.
+pub fn forecast_hold(
+    policy: Policy,
+    node: &Node,
+    blocker: &Blocker,
+    pod: Option<(&Pod, &[Pdb])>,
     now: Timestamp,
-) -> Result<Forecast, ApiError> {
-    seen.account().error().cloned().map_or(Ok(()), Err)?;
-    let (mut record, cause) = (Record::blank(instance.clone()), Cause::new(cause, "", now));
-    record.status.add_cause(cause.clone(), now);
-    record.status.admit(&cause, now);
-    let planner = Planner::new(seen, record, now);
-    let surges = cause.kind != CauseKind::Empty && planner.needs_replacement(seen.rules()?);
-    Ok(Forecast { surges, drains: seen.node()?.is_some(), departure: planner.departure(surges)? })
+) -> HoldForecast {
+    let mut seen = observation(policy, Account::unread(), Some(node), now);
+    if let Some((pod, pdbs)) = pod {
+        seen.pods = NodePods::new(vec![pod.clone()], true);
+        seen.pods.add_pdbs(pdbs.to_vec());
+        let pdb_version = sole_pdb(pod, pdbs).map(|pdb| pdb.version.clone());
+        let refused = FailedEviction {
+            refusal: Refusal::Pdb,
+            at: now,
+            pdb_version,
+            was_deletion: false,
+            in_flight: false,
+        };
+        seen.failed_evictions.insert(pod.uid.clone(), refused);
+    }
+    let draining_for = |cause| {
+        let mut record = started_for(cause, node.instance.clone().unwrap_or(InstanceId::numbered(0)));
+        record.status.drain = Some(Drain::begin(now));
+        Planner::new(&seen, record, now)
+    };
+    let voluntary = draining_for(Cause::new(CauseKind::Manual, "", now));
+    let interrupted =
+        draining_for(Cause { deadline: Some(now + minutes(2)), ..Cause::new(CauseKind::Spot, "", now) });
+    let (pods, after) = (Vec::from_iter(seen.pods.iter()), |at: Timestamp| Period(at.duration_since(now)));
+    let (deletions, blockers) = voluntary.eviction_planner(&pods, Purpose::Release, |planner| {
+        (planner.round().deletions, planner.blockers(&seen.pods.surroundings(Some(node), &[], now)))
+    });
+    let remedy = match blockers.first().and_then(|blocker| blocker.next) {
+        _ if deletions.iter().any(|deletion| deletion.bypass == Bypass::Teardown) => Some(Remedy::Teardown),
+        _ if voluntary.tries_extra_replica(blocker) => Some(Remedy::ExtraReplica),
+        Some(next) if next.step == Step::DeleteUnready => Some(Remedy::DeleteUnready(after(next.at))),
+        _ => None,
+    };
+    HoldForecast {
+        remedy,
+        limit: voluntary.drain_limit(node, voluntary.gives_up_at()).map(|(step, at)| (step, after(at))),
+        has_last_call: interrupted.eviction_planner(&pods, Purpose::Evacuate, |planner| {
+            pods.iter().any(|pod| planner.has_last_call(pod))
+        }),
+    }
 }

@@ -29,13 +29,13 @@ impl Planner<'_> {
 
     pub(super) fn send_heartbeats(&mut self) -> Flow {
         let seen = self.seen;
-        for (name, hook) in self.open_hooks(|_| true) {
+        for (name, mut hook) in self.open_hooks(|_| true) {
             if hook.terms.is_none()
                 && let Some(group) = seen.group()
                 && let Ok(hooks) = caught(self.read::<Vec<LifecycleHook>>(Need::Hooks(hook.group.clone())))?
             {
-                let terms = HookTerms::of(&name, hooks, group, &seen.scope);
-                self.record.status.change_hook(&name, |hook| hook.terms = terms);
+                hook.terms = HookTerms::of(&name, hooks, group, &seen.scope);
+                self.record.status.change_hook(&name, |stored| stored.terms = hook.terms);
             }
             if self.now >= hook.heartbeat_due_at() || self.is_back_from(&name) {
                 let heartbeat = Action::Heartbeat { hook: self.hook_call(&name, &hook), at: self.now };

@@ -21,12 +21,12 @@ mod stages;
 mod tests;
 
 pub use accept::{Verdict, accept};
-pub use forecast::{Forecast, forecast};
+pub use forecast::{Forecast, HoldForecast, Remedy, forecast, forecast_hold};
 use jiff::{SignedDuration, Timestamp};
 pub use node_pods::{Cache, NodePods};
 pub use observation::{Account, Caller, NodeLookup, Observation};
 pub use requests::{
-    Action, Call, Departure, Fact, LocalClaims, Lock, Need, NodePatch, Room, Sent, Store, Target,
+    Action, Ahead, Call, Departure, Fact, LocalClaims, Lock, Need, NodePatch, Room, Sent, Store, Target,
 };
 
 use self::{

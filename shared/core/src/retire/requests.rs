@@ -25,6 +25,8 @@ use crate::{
 pub enum Need {
     /// `Done`, once the record, the policy and the account are in the observation.
     RecordAndAccount { hook_group: Option<String> },
+    /// `Done` at once. The read goes on beside the next requests, until it is asked for or the reconcile ends.
+    Ahead(Ahead),
     /// `Done`, once the observation has the instance's Node afresh.
     Node,
     /// `Flag`: whether a list of all Nodes shows a livelier one, which the observation then has.
@@ -35,6 +37,8 @@ pub enum Need {
     PodChanges(Timestamp),
     /// `Pods`: a consistent list, apart from those that are watched.
     PodsOn { node: String, in_a_hurry: bool },
+    /// `Pods`, from the API server's cache.
+    CachedPodsOn(String),
     /// `Pods`.
     PodsIn(BTreeSet<String>),
     /// `Pods`: those of these workloads, on any node.
@@ -89,6 +93,15 @@ pub enum Need {
     SharedLock,
     /// `Room`, once it is this node's turn under the shared lock.
     Room(String),
+}
+
+/// A read whose answer may be a moment old.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Ahead {
+    /// For [`Need::Hooks`].
+    Hooks(String),
+    /// For [`Need::NodePods`], as far as the cache will do.
+    Pods { node: String, cache: Cache },
 }
 
 /// Which claims have a volume that exists only on this machine.

@@ -177,7 +177,7 @@ impl Planner<'_> {
             Stage::TerminateHolds => self.await_holds(HeldStep::Terminate),
             Stage::Recovery => self.await_recovery(),
             Stage::LateRecovery => self.await_late_recovery(),
-            Stage::Cordon => self.on_node(route, Self::cordon),
+            Stage::Cordon => self.on_node(route, |planner, node| planner.cordon(node, route)),
             Stage::ListPods => self.on_node(route, |planner, node| planner.list_pods(node, purpose)),
             Stage::Evict => self.on_node(route, |planner, node| planner.evict(node, purpose)),
             Stage::Drained => self.on_node(route, |planner, node| planner.declare_drained(node, purpose)),

@@ -2,18 +2,18 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use futures::{FutureExt, StreamExt, TryStreamExt, join, stream, try_join};
+use futures::{FutureExt, StreamExt, TryStreamExt, future::OptionFuture, join, stream, try_join};
 use offramp_core::{
     account::{Group, Instance},
     objects::{Host, ObjectName, Pod, Volume, WorkloadRef},
     record::{CauseKind, Status},
-    retire::{Account, Caller, Fact, LocalClaims, Need},
+    retire::{Account, Cache, Caller, Fact, LocalClaims, Need},
     seconds,
     summary::{FLEET_LEASE, FleetSummary},
 };
 use tokio::time::timeout;
 
-use super::{Reconciler, SLOW_ANSWER, nodes};
+use super::{Reconciler, nodes, pod_watch::PodList};
 use crate::{Api, Members, Result, batch::Reads};
 
 /// How long the other reads of a wake-up wait to see whether its record still needs them.
@@ -30,15 +30,22 @@ impl<'e> Reconciler<'e> {
                 self.read_record_and_account().await;
                 ().into()
             }
+            Need::Ahead(what) => {
+                self.read_ahead(what.clone());
+                ().into()
+            }
             Need::Node => {
                 self.read_node().await;
                 ().into()
             }
             Need::LivelierNode => self.find_livelier_node().await?.into(),
             Need::NodePods(cache) => {
-                let asked_at = engine.now();
-                self.pod_watch.list(cluster, *cache, &mut self.seen).await?;
-                self.seen.api_is_slow |= !self.seen.pods.is_fresh && engine.now() > asked_at + SLOW_ANSWER;
+                let cached = match (self.ahead.take_pods(engine.now()).await, self.seen.known_node()) {
+                    (Some(read), _) if *cache != Cache::Never => read,
+                    (_, Some(node)) => PodList::cached(engine, &node.name, *cache).await,
+                    (_, None) => None,
+                };
+                self.pod_watch.list(cluster, cached, &mut self.seen).await?;
                 ().into()
             }
             Need::PodChanges(until) => {
@@ -51,6 +58,9 @@ impl<'e> Reconciler<'e> {
                 self.briefly(Api::Cluster, cluster.pods_on(node)).await?.items.into()
             }
             Need::PodsOn { node, in_a_hurry: false } => cluster.pods_on(node).await?.items.into(),
+            Need::CachedPodsOn(node) => {
+                self.briefly(Api::Cluster, cluster.cached_pods_on(node)).await?.items.into()
+            }
             Need::PodsIn(namespaces) => {
                 let mut pods = Vec::new();
                 for namespace in namespaces {
@@ -93,7 +103,7 @@ impl<'e> Reconciler<'e> {
             },
             Need::Deployment(name) => cluster.deployment(name).await?.into(),
             Need::IsAutoscaled(name) => cluster.is_autoscaled(name).await?.into(),
-            Need::RecordOf(other) => engine.record(other).await?.into(),
+            Need::RecordOf(other) => self.briefly(Api::Cluster, engine.record(other)).await?.into(),
             Need::Records => engine.records().await?.into(),
             Need::FleetSummary => {
                 let note = cluster.lease(FLEET_LEASE).await?.and_then(|lease| lease.note);
@@ -110,9 +120,13 @@ impl<'e> Reconciler<'e> {
                 let read = self.read_group(name, *members);
                 if *in_a_hurry { self.briefly(Api::Cloud, read).await } else { read.await }?.into()
             }
-            Need::Hooks(group) => {
-                self.briefly(Api::Cloud, self.reads_for(&self.store.record.status).hooks(group)).await?.into()
-            }
+            Need::Hooks(group) => match self.ahead.take_hooks(group).await {
+                Some(read) => read?.into(),
+                None => self
+                    .briefly(Api::Cloud, self.reads_for(&self.store.record.status).hooks(group))
+                    .await?
+                    .into(),
+            },
             Need::Activities(group) => cloud.activities(group).await?.into(),
             Need::Instances(ids) => cloud.instances(ids).await?.into(),
             Need::InstanceStatus => cloud.instance_statuses(Some(id)).await?.pop().into(),
@@ -126,16 +140,19 @@ impl<'e> Reconciler<'e> {
         let record = self.store.read(self.seen.until).shared();
         let the_rest = async {
             // Many wake-ups have been overtaken, and AWS rations its calls.
-            let mut reads = self.reads_for(&self.store.record.status);
+            let (mut reads, mut group) = (self.reads_for(&self.store.record.status), self.hook_group.clone());
             if self.seen.caller == Caller::Worker
                 && let Ok(Ok(Some(record))) = timeout(HEAD_START, record.clone()).await
             {
                 if self.store.has_nothing_to_do_for(&record.status) {
                     return None;
                 }
-                reads = self.reads_for(&record.status);
+                (reads, group) = (self.reads_for(&record.status), record.status.group().map(str::to_owned));
             }
-            Some(join!(self.briefly(Api::Cluster, reads.policy()), self.read_account(reads)))
+            Some(join!(
+                self.briefly(Api::Cluster, reads.policy()),
+                self.read_account(reads, group.as_deref())
+            ))
         };
         let (stored, the_rest) = join!(record.clone(), the_rest);
         drop(record);
@@ -150,24 +167,28 @@ impl<'e> Reconciler<'e> {
         if is_unhurried { &self.engine.unhurried_reads } else { &self.engine.reads }
     }
 
-    /// AWS gets little time, because a spot drain can go ahead without it.
-    async fn read_account(&self, reads: &Reads) -> Account {
+    /// AWS gets little time, because a spot drain can go ahead without it. The group that is expected is read beside
+    /// the instance, and counts only if the instance then names it.
+    async fn read_account(&self, reads: &Reads, expected_group: Option<&str>) -> Account {
         let (engine, id, status) = (self.engine, &self.store.record.instance, &self.store.record.status);
         let is_pressing = self.seen.caller == Caller::Intake || status.is_interrupted();
         let limit =
             (self.seen.until.duration_since(engine.now()) / 8).min(seconds(if is_pressing { 2 } else { 6 }));
-        let (instance, member, cluster_is_deleting) = join!(
+        let read_group = |name| engine.within(Api::Cloud, limit, reads.group(name));
+        let (instance, member, expected, cluster_is_deleting) = join!(
             engine.within(Api::Cloud, limit, reads.instance(id)),
             engine.within(Api::Cloud, limit, reads.member(id)),
+            OptionFuture::from(expected_group.map(read_group)),
             engine.within(Api::Cloud, limit, reads.cluster_is_deleting().map(Ok)),
         );
         let name = (member.as_ref().ok().and_then(Option::as_ref).map(|member| member.group.as_str()))
             .or(instance.as_ref().ok().and_then(Option::as_ref).and_then(Instance::group))
             .or(self.hook_group.as_deref())
             .or(status.causes().iter().find_map(|cause| Some(cause.hook.as_ref()?.group.as_str())));
-        let group = match name {
-            Some(name) => engine.within(Api::Cloud, limit, reads.group(name)).await,
-            None => instance.clone().and(member.clone()).map(|_| None),
+        let group = match (name, expected.filter(|_| name == expected_group)) {
+            (None, _) => instance.clone().and(member.clone()).map(|_| None),
+            (_, Some(read)) => read,
+            (Some(name), None) => engine.within(Api::Cloud, limit, reads.group(name)).await,
         };
         Account { instance, member, group, cluster_is_deleting: cluster_is_deleting.unwrap_or(false) }
     }

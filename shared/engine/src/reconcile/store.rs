@@ -6,8 +6,7 @@ use offramp_core::{
     notice::Notice,
     objects::Event,
     record::{Cause, Entry, Record, Status, Token},
-    retire::{Observation, Store},
-    seconds,
+    retire::{Caller, Observation, Store},
     wake::WakeUp,
 };
 
@@ -214,18 +213,27 @@ impl<'e> RecordStore<'e> {
         }
     }
 
+    /// All that it knows is stored, and the record needs no wake-up of its own.
+    pub fn can_wait_in_wave(&self, seen: &Observation) -> bool {
+        self.has_work() && seen.storage.is_ok() && self.unstored.is_empty() && self.stored.is_woken_in_waves()
+    }
+
+    pub fn next_token(&self) -> Token {
+        let known = [self.token.as_ref(), self.stored.token()].into_iter().flatten();
+        self.engine.token_after(known.max_by_key(|token| token.sequence))
+    }
+
     /// Sends the next wake-up. The message that brought us here is acknowledged only after that.
     pub async fn requeue(&self, at: Timestamp, seen: &Observation) -> Result<()> {
-        let (now, status) = (self.engine.now(), &self.record.status);
-        if !self.has_work() || (seen.storage.is_err() && !status.needs_wake_ups_without_record(now)) {
+        let needs_record = !self.record.status.needs_wake_ups_without_record(self.engine.now());
+        // The wave that terminated it comes back by itself.
+        let has_a_wave =
+            seen.caller == Caller::Intake && self.can_wait_in_wave(seen) && self.stored.was_let_go_empty();
+        if !self.has_work() || has_a_wave || (seen.storage.is_err() && needs_record) {
             return Ok(());
         }
-        let latest = [self.token.as_ref(), self.stored.token()]
-            .into_iter()
-            .flatten()
-            .max_by_key(|token| token.sequence);
-        let wake_up = WakeUp::reconcile(&self.record, self.engine.token_after(latest), self.unstored.clone());
-        let delay = at.duration_since(now).as_secs_f64().ceil() as i64;
-        self.engine.cloud.wake(&wake_up, seconds(delay.max(0))).await
+        self.engine
+            .wake_at(&WakeUp::reconcile(&self.record, self.next_token(), self.unstored.clone()), at)
+            .await
     }
 }

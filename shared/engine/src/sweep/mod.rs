@@ -22,6 +22,7 @@ use offramp_core::{
 
 pub(crate) use templates::KnownTemplates;
 
+use self::rolls::Rolls;
 use crate::{Api, Engine, Result, lease::Urgency};
 
 /// Groups are asked about side by side, so that a slow one delays only itself.
@@ -75,20 +76,19 @@ impl Engine {
 
         let (policy, rolls, cluster_is_deleting) =
             join!(self.cluster.policy(), self.cluster.rolls(), self.reads.cluster_is_deleting());
-        let (policy, mut rolls) = (policy?, rolls?);
+        let (policy, rolls) = (policy?, rolls?);
         let machines = inventory.machines(&self.scope, &policy);
-        let rolls::StartedRolls { news: mut notifications, templates } = match reach {
-            Reach::Sweep => {
-                self.start_rolls(&mut rolls, &inventory, until.duration_since(self.now()) / 4).await
-            }
-            Reach::Admission => rolls::StartedRolls::default(),
+        let rolls = match reach {
+            Reach::Sweep => self.start_rolls(rolls, &inventory, until.duration_since(self.now()) / 4).await,
+            Reach::Admission => Rolls { all: rolls, ..Rolls::default() },
         };
         let time = until.duration_since(self.now()) / 2;
         let (readings, reattached) = join!(
-            self.read_what_is_needed(&inventory, &machines, &records, (&rolls, templates), reach, time),
+            self.read_what_is_needed(&inventory, &machines, &records, &rolls, reach, time),
             OptionFuture::from(is_whole.then(|| self.reattach_pods(&inventory.nodes, &records, time)))
         );
         let readings = Readings { reattached: reattached.unwrap_or_default(), ..readings };
+        let Rolls { all: rolls, news: mut notifications, .. } = rolls;
         drop(records);
 
         let patience = (self.now() + seconds(20)).min(until - seconds(12));

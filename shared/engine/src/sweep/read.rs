@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures::{StreamExt, future::OptionFuture, join, stream};
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
-    account::{Group, LaunchTemplate},
+    account::Group,
     blocker::{Blocker, Reason},
     diagnosis::Surroundings,
     fleet::{Inventory, Machines, PinnedVolumes, PodCensus, Readings},
@@ -13,11 +13,10 @@ use offramp_core::{
     objects::Pod,
     policy::{LocalVolumes, Mode},
     record::{CauseKind, Record},
-    roll::Roll,
     seconds,
 };
 
-use super::{GROUPS_AT_ONCE, Reach};
+use super::{GROUPS_AT_ONCE, Reach, Rolls};
 use crate::{Api, ApiError, ApiErrorKind, Engine, Members, Result};
 
 const UNKNOWN_WORK: &str = "an update, for all that could be read";
@@ -84,7 +83,7 @@ impl Engine {
         inventory: &Inventory,
         machines: &Machines<'_>,
         records: &[Record],
-        (rolls, known_templates): (&[Roll], BTreeMap<String, Vec<LaunchTemplate>>),
+        Rolls { all: rolls, just_started, .. }: &Rolls,
         reach: Reach,
         limit: SignedDuration,
     ) -> Readings {
@@ -147,16 +146,16 @@ impl Engine {
             Ok(census)
         };
         let (until, patience) = (self.now() + limit, self.now() + (limit / 3).min(THROTTLED_FOR));
-        let known_templates = &known_templates;
         let of_group = |group| async move {
             let group: &Group = group;
+            if let Some(templates) = just_started.get(&group.name) {
+                return (group.name.clone(), None, Some(templates.clone()));
+            }
             let read = async {
-                let other_work = self.other_work_on(group, patience).await;
-                let templates = match known_templates.get(&group.name) {
-                    None if is_rolled(&group.name) => self.cloud.launch_templates(group).await.ok(),
-                    known => known.cloned(),
-                };
-                Ok((group.name.clone(), other_work, templates))
+                let templates = is_rolled(&group.name).then(|| self.cloud.launch_templates(group));
+                let (other_work, templates) =
+                    join!(self.other_work_on(group, patience), OptionFuture::from(templates));
+                Ok((group.name.clone(), other_work, templates.and_then(Result::ok)))
             };
             let what = format!("group {}", group.name);
             let read = self.optional(&what, until.duration_since(self.now()), true, read).await;

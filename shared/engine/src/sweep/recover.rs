@@ -28,8 +28,7 @@ impl Engine {
             record.status.is_active()
                 && record.status.reconciled_at().is_none_or(|at| self.now() > at + OVERDUE_AFTER)
         };
-        self.wake_all(records.iter().filter(is_overdue).map(|record| self.wake_up_for(record)).collect())
-            .await;
+        self.wake_records(records.iter().filter(is_overdue)).await;
     }
 
     pub(crate) fn wake_up_for(&self, record: &Record) -> WakeUp {
@@ -41,7 +40,7 @@ impl Engine {
         self.wake_after(wake_ups.into_iter().map(|wake_up| (wake_up, SignedDuration::ZERO)).collect()).await;
     }
 
-    pub(super) async fn wake_after(&self, wake_ups: Vec<(WakeUp, SignedDuration)>) {
+    pub(crate) async fn wake_after(&self, wake_ups: Vec<(WakeUp, SignedDuration)>) {
         let send = |(wake_up, delay): (WakeUp, SignedDuration)| async move {
             if let Err(fault) = self.cloud.wake(&wake_up, delay).await {
                 tracing::warn!(%fault, instance = wake_up.instance().map(|id| id.as_str()), "could not send a wake-up");

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use futures::{StreamExt, TryStreamExt, future::join_all, stream};
+use futures::{StreamExt, TryStreamExt, future::join_all, join, stream};
 use offramp_core::{
     SignedDuration,
     account::LaunchTemplate,
@@ -21,10 +21,12 @@ use crate::{Api, Engine, Result};
 const NEW_NODES_A_SWEEP: usize = 40;
 
 #[derive(Default)]
-pub(super) struct StartedRolls {
+pub(super) struct Rolls {
+    pub all: Vec<Roll>,
     pub news: Vec<Notification>,
-    /// By group. The rest of the sweep need not read them again.
-    pub templates: BTreeMap<String, Vec<LaunchTemplate>>,
+    /// The groups whose roll this sweep has started, with their templates. They have no instance refresh either, so
+    /// the rest of the sweep need not ask again.
+    pub just_started: BTreeMap<String, Vec<LaunchTemplate>>,
 }
 
 impl Engine {
@@ -59,11 +61,11 @@ impl Engine {
     /// The list is stored before any instance gets a cause, so a crash resumes the same roll.
     pub(super) async fn start_rolls(
         &self,
-        rolls: &mut [Roll],
+        mut rolls: Vec<Roll>,
         inventory: &Inventory,
         limit: SignedDuration,
-    ) -> StartedRolls {
-        let mut all_started = StartedRolls::default();
+    ) -> Rolls {
+        let (mut news, mut just_started) = (Vec::new(), BTreeMap::new());
         rolls.sort_by(|a, b| (a.created_at, &a.name).cmp(&(b.created_at, &b.name)));
         let is_new = |roll: &Roll| {
             roll.status.started_at.is_none() && !roll.is_finished() && roll.unreadable.is_none()
@@ -90,10 +92,8 @@ impl Engine {
             for (index, started) in started {
                 match started {
                     Ok((started, templates)) => {
-                        all_started.news.extend(roll_news(&rolls[index], &started, self.now()));
-                        all_started
-                            .templates
-                            .extend(templates.map(|read| (started.spec.group.clone(), read)));
+                        news.extend(roll_news(&rolls[index], &started, self.now()));
+                        just_started.extend(templates.map(|read| (started.spec.group.clone(), read)));
                         rolls[index] = started;
                     }
                     Err(fault) => {
@@ -104,7 +104,7 @@ impl Engine {
                 }
             }
         }
-        all_started
+        Rolls { all: rolls, news, just_started }
     }
 
     async fn start_roll(
@@ -128,15 +128,21 @@ impl Engine {
                 group.members.iter().map(|member| inventory.instances.get(&member.id)).chain([None]);
             instances.any(|instance| self.scope.judge(instance, Some(group)) != Ownership::Foreign)
         });
-        let refusal = match (group, rolls.iter().find(|other| other.is_running() && other.spec.group == name))
-        {
-            (None, _) => Some(format!("Offramp manages no group called {name}: run `offramp attach` first")),
-            (_, Some(other)) => Some(format!("the roll {} is already replacing this group", other.name)),
-            (Some(group), None) => roll::refusal(group, self.cloud.is_refreshing(&group.name).await?),
+        let running = rolls.iter().find(|other| other.is_running() && other.spec.group == name);
+        let rollable = match (group, running) {
+            (None, _) => Err(format!("Offramp manages no group called {name}: run `offramp attach` first")),
+            (_, Some(other)) => Err(format!("the roll {} is already replacing this group", other.name)),
+            (Some(group), None) => {
+                let (is_refreshing, templates) =
+                    join!(self.cloud.is_refreshing(&group.name), self.cloud.launch_templates(group));
+                match roll::refusal(group, is_refreshing?) {
+                    Some(why) => Err(why),
+                    None => Ok((group, templates?)),
+                }
+            }
         };
-        match group.filter(|_| refusal.is_none()) {
-            Some(group) => {
-                let templates = self.cloud.launch_templates(group).await?;
+        match rollable {
+            Ok((group, templates)) => {
                 let instances = group.members.iter().filter_map(|m| inventory.instances.get(&m.id));
                 let mut outdated = roll::outdated(group, &templates, instances, &roll.spec, now);
                 if let Some(why) = roll::unknown_image(group, &templates).filter(|_| outdated.is_empty()) {
@@ -152,8 +158,8 @@ impl Engine {
                 roll.set_phase(RollPhase::Running, message, now);
                 Ok((roll, Some(templates)))
             }
-            None => {
-                roll.set_phase(RollPhase::Refused, printable(&refusal.unwrap_or_default()), now);
+            Err(why) => {
+                roll.set_phase(RollPhase::Refused, printable(&why), now);
                 Ok((roll, None))
             }
         }

@@ -3,17 +3,15 @@
 use std::collections::BTreeMap;
 
 use futures::{StreamExt, stream};
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use offramp_core::{
     InstanceId,
     events::Dialect,
     fleet::{Fleet, FleetPlan, roll_news},
     notification::Notification,
     objects::Event,
-    record::{CauseKind, Record},
+    record::Record,
     roll::Roll,
-    seconds,
-    wake::WakeUp,
 };
 
 use crate::{ApiErrorKind, Engine, Result, lease::Held};
@@ -21,10 +19,6 @@ use crate::{ApiErrorKind, Engine, Result, lease::Held};
 const PARALLEL_WRITES: usize = 12;
 /// Past this the routine ones are left to a worker, since the sweep's notifications wait for its end.
 const EVENTS_A_SWEEP: usize = 100;
-/// Empty nodes are woken in waves, which share their reads and their turn, and spread AWS's calls over the minute.
-const WAVE_SIZE: usize = 56;
-const WAVES_A_MINUTE: i32 = 3;
-const BETWEEN_WAVES: SignedDuration = seconds(20);
 
 pub(super) struct Writer<'a> {
     engine: &'a Engine,
@@ -104,30 +98,17 @@ impl<'a> Writer<'a> {
         let is_in_doubt = results
             .iter()
             .any(|result| result.as_ref().is_err_and(|fault| fault.kind == ApiErrorKind::Unknown));
-        let (mut wake_ups, mut empty) = (Vec::new(), Vec::new());
-        for record in results.into_iter().flatten() {
+        let stored: Vec<_> = results.into_iter().flatten().collect();
+        for record in &stored {
             let reported = self.records.get(&record.instance).map_or(0, |before| before.status.last_entry());
             let node = self.fleet.machines.get(&record.instance).and_then(|machine| machine.node);
             let span = tracing::error_span!("sweep", instance = %record.instance);
             self.events.extend(
-                span.in_scope(|| engine.report(&record, reported, node, Dialect::of(self.fleet.policy))),
+                span.in_scope(|| engine.report(record, reported, node, Dialect::of(self.fleet.policy))),
             );
-            let status = &record.status;
-            if status.is_active()
-                && status.admitted_for() == Some(CauseKind::Empty)
-                && !status.is_involuntary()
-            {
-                empty.push((record.instance.clone(), engine.token_after(status.token())));
-            } else if status.is_active() {
-                wake_ups.push(engine.wake_up_for(&record));
-            }
-            self.records.insert(record.instance.clone(), record);
         }
-        engine.wake_all(wake_ups).await;
-        let waves = empty.chunks(WAVE_SIZE).zip((0..WAVES_A_MINUTE).cycle()).map(|(wave, slot)| {
-            (WakeUp::Wave { tokens: wave.iter().cloned().collect() }, BETWEEN_WAVES * slot)
-        });
-        engine.wake_after(waves.collect()).await;
+        engine.wake_records(stored.iter().filter(|record| record.status.is_active())).await;
+        self.records.extend(stored.into_iter().map(|record| (record.instance.clone(), record)));
         is_in_doubt
     }
 

@@ -95,7 +95,8 @@ impl History {
     }
 }
 
-async fn storm(seed: u64, journal: Journal) -> Simulation {
+/// The world as the storm of this seed leaves it. The faults have stopped, and the work has yet to end.
+pub async fn storm(seed: u64, journal: Journal) -> Simulation {
     let mut random = Rng::with_seed(seed);
     let mut simulation = Simulation::new(random.u64(..), journal);
     let (focus, has_upgrades) = (stage::build(&mut simulation, &mut random), seed % 8 == 4);

@@ -1,11 +1,10 @@
 //! No message is acknowledged before its work is done, stored or passed on, and no good one is set aside.
 
 use offramp_core::{
-    SignedDuration, Timestamp,
+    Timestamp,
     notice::{self, Notice, NoticeKind, Parsed, Transition},
     policy::Mode,
     record::{Cause, CauseKind, RetirementStatus, Status},
-    seconds,
     wake::WakeUp,
 };
 use offramp_engine::{HookCall, MessageError};
@@ -15,9 +14,7 @@ use offramp_sim::{
     world::{Function, Receipt},
 };
 
-use super::{Referee, Safety, Told, Truth};
-
-const SKEW: SignedDuration = seconds(3);
+use super::{CLOCK_SKEW, Referee, Safety, Told, Truth};
 
 #[derive(Default)]
 pub(super) struct Ledger {
@@ -46,7 +43,8 @@ fn knows(status: &RetirementStatus, cause: &Cause, now: Timestamp) -> bool {
         status.closed_causes.iter().filter(|closed| closed.kind == cause.kind && closed.key == cause.key);
     is_open
         || closed.into_iter().any(|closed| {
-            closed.closed_at + SKEW >= cause.at || closed.retry_at.is_some_and(|at| now < at + SKEW)
+            closed.closed_at + CLOCK_SKEW >= cause.at
+                || closed.retry_at.is_some_and(|at| now < at + CLOCK_SKEW)
         })
 }
 

@@ -191,3 +191,53 @@ async fn switching_removal_off_saves_the_nodes_that_are_already_admitted() {
         assert!(scene.ids.iter().all(|id| scene.is_unmarked(id)), "{mode}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_empty_node_costs_one_call_of_its_own_to_aws() {
+    let mut scene = emptying(workers(64).limited(0, 64));
+    scene.run_for(minutes(10)).await;
+    let earlier = scene.all_calls().len();
+    scene.finish().await;
+    let calls = scene.all_calls().split_off(earlier);
+    let count = |name| calls.iter().filter(|call| call.name == name).count();
+    assert_eq!((count("complete"), count("heartbeat")), (64, 0));
+    assert!(
+        ["wake", "instances", "members", "groups"].map(count).iter().all(|calls| *calls < 40),
+        "{calls:?}"
+    );
+    assert!(scene.ids.iter().all(|id| scene.status_of(id).outcome == Some(Outcome::Drained)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pod_that_lands_on_an_empty_node_as_it_shuts_down_is_named() {
+    let mut scene = emptying(changed(workers(1), |group| group.hooks.clear()));
+    scene.courier = Box::new(|_| vec![seconds(3)]);
+    let id = scene.first.clone();
+    scene
+        .run_until(minutes(20), |world| {
+            world.retirement(&id).is_some_and(|it| it.status.termination.is_some())
+        })
+        .await;
+    scene.run_for(seconds(1)).await;
+    scene.put(web(1).tolerating_all());
+    let pod = scene.pod_of("web").to_string();
+    scene.run_for(seconds(4)).await;
+    assert!(scene.status().drain.unwrap().lost_pods.iter().any(|lost| lost.to_string() == pod));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wave_whose_next_wake_up_is_lost_is_revived_as_one() {
+    let mut scene = emptying(workers(8).limited(0, 8));
+    let id = scene.first.clone();
+    scene
+        .run_until(minutes(20), |world| {
+            world.retirement(&id).is_some_and(|it| it.status.termination.is_some())
+        })
+        .await;
+    scene.run_for(seconds(5)).await;
+    scene.account.edit(|account| account.wake_queue.messages.clear());
+    let earlier = scene.calls("wake").len();
+    scene.finish().await;
+    assert_eq!(scene.calls("wake").len() - earlier, 1);
+    assert!(scene.ids.iter().all(|id| scene.status_of(id).outcome == Some(Outcome::Drained)));
+}

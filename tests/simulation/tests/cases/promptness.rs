@@ -115,3 +115,31 @@ async fn a_new_node_goes_to_the_retirement_that_has_waited_longest() {
     assert!(waits[29] < waits[15] + seconds(20), "{waits:?}");
     assert_eq!((scene.size().0, scene.launches()), (30, 30));
 }
+
+#[tokio::test(start_paused = true)]
+async fn five_round_trips_lie_between_a_hook_and_its_first_eviction() {
+    let mut scene = Scene::running(web(2));
+    scene.next_sweep = None;
+    let round_trips = [
+        &["retirement", "policy", "instances", "members", "groups", "cluster_state"][..],
+        &["find_node", "hooks", "heartbeat", "cached_pods_on", "pdbs", "store_retirement", "change_node"],
+    ];
+    scene.inject(
+        Rule::new(InjectedFault::Slow(SignedDuration::from_millis(500))).calls(round_trips.concat().leak()),
+    );
+    let start = scene.now();
+    scene.scale_in();
+    scene.run_for(seconds(10)).await;
+    // Creating the record is one call here, and two to an API server.
+    assert_eq!(scene.calls("evict")[0].at.duration_since(start).as_millis() / 500, 4);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hook_whose_event_is_late_gets_a_heartbeat_before_anything_is_evicted() {
+    let mut scene = Scene::running(web(2));
+    scene.next_sweep = None;
+    scene.courier = Box::new(|_| vec![seconds(20)]);
+    scene.scale_in();
+    scene.run_for(seconds(25)).await;
+    assert!(scene.calls("heartbeat")[0].at < scene.calls("change_node")[0].at);
+}

@@ -1,15 +1,19 @@
-//! What `offramp retire` predicts, against the calls that the engine then makes.
+//! What `offramp retire` and `explain` predict, against what the engine then does.
+
+mod histories;
 
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use offramp_core::{
-    InstanceId, Labels, minutes,
+    InstanceId, Labels,
+    fleet::Inventory,
+    minutes,
     objects::NodePool,
     ownership::MANAGED_TAG,
     policy::{Policy, Strategy},
     record::CauseKind,
-    retire::{Account, Caller, Departure, Forecast, Observation, forecast},
+    retire::{Departure, Forecast, forecast},
     seconds,
 };
 use offramp_engine::{Cloud, Members};
@@ -83,30 +87,39 @@ fn build(world: &mut World, owner: Owner, random: &mut Rng) -> InstanceId {
     id
 }
 
-#[cfg(test)]
-async fn predict(world: &World, id: &InstanceId) -> Forecast {
-    let ids = std::slice::from_ref(id);
-    let (instance, member) =
-        (world.account.instances(ids).await.unwrap().pop(), world.account.members(ids).await.unwrap().pop());
-    let names: Vec<_> = member.iter().map(|member| member.group.clone()).collect();
-    let group = world.account.groups(&names, Members::Without).await.unwrap().pop();
-    let account =
-        Account { instance: Ok(instance), member: Ok(member), group: Ok(group), cluster_is_deleting: false };
-    let mut seen = Observation::new(world.scope.clone(), Caller::Worker, world.now());
-    seen.set_account(Ok(world.cluster.read(|cluster| cluster.policy.clone())), account);
-    seen.set_node(Ok(world.node(id)));
-    forecast(&seen, id, CauseKind::Manual, world.now()).unwrap()
+async fn inventory(world: &World) -> Inventory {
+    let (ids, names): (Vec<_>, Vec<_>) =
+        world.account.read(|it| (it.machines.keys().cloned().collect(), it.groups.keys().cloned().collect()));
+    let (instances, groups) =
+        (world.account.instances(&ids).await, world.account.groups(&names, Members::With).await);
+    let mut inventory = Inventory {
+        instances: instances.into_iter().flatten().map(|it| (it.id.clone(), it)).collect(),
+        groups: groups.into_iter().flatten().map(|it| (it.name.clone(), it)).collect(),
+        nodes: Vec::new(),
+    };
+    inventory.set_nodes(world.cluster.read(|cluster| cluster.nodes().cloned().collect()));
+    inventory
 }
 
-fn what_happened(simulation: &Simulation, id: &InstanceId) -> Forecast {
-    let called = |name| !simulation.calls(name).is_empty();
-    let decrement = simulation.journal.to_string().contains(&format!("terminate_member {id} decrement=true"));
-    let departures = [
-        ("terminate_member", Departure::Member { decrement }),
-        ("delete_node", Departure::DeleteNode),
-        ("terminate_instance", Departure::Instance),
+async fn predict(world: &World, id: &InstanceId) -> Forecast {
+    let policy = world.cluster.read(|cluster| cluster.policy.clone());
+    forecast(&inventory(world).await.machines(&world.scope, &policy)[id], CauseKind::Manual, world.now())
+}
+
+/// By the calls in a journal.
+fn departure_of(journal: &str, id: &InstanceId, node: Option<&str>) -> Option<Departure> {
+    let calls = [
+        (format!("terminate_member {id} decrement=true"), Departure::Member { decrement: true }),
+        (format!("terminate_member {id} decrement=false"), Departure::Member { decrement: false }),
+        (format!("delete_node {}", node.unwrap_or("-")), Departure::DeleteNode),
+        (format!("terminate_instance {id}"), Departure::Instance),
     ];
-    let departure = departures.into_iter().find_map(|(name, departure)| called(name).then_some(departure));
+    calls.into_iter().find_map(|(call, departure)| journal.contains(&call).then_some(departure))
+}
+
+fn what_happened(simulation: &Simulation, id: &InstanceId, node: &str) -> Forecast {
+    let called = |name| !simulation.calls(name).is_empty();
+    let departure = departure_of(&simulation.journal.to_string(), id, Some(node));
     Forecast { surges: called("resize") || called("launch"), drains: called("evict"), departure }
 }
 
@@ -117,12 +130,17 @@ async fn compare(seed: u64, owner: Owner, selector: Override) -> Forecast {
     simulation.cluster.edit(|cluster| cluster.policy = policy);
     let id = build(&mut simulation, owner, &mut random);
     simulation.run_for(seconds(random.i64(1..60))).await;
-    let (predicted, now) = (predict(&simulation, &id).await, simulation.now());
+    let (predicted, now, node) =
+        (predict(&simulation, &id).await, simulation.now(), simulation.node(&id).unwrap());
     simulation.cluster.edit(|cluster| cluster.edit_retirement(&id, |spec| spec.requested_at = Some(now)));
     let has_ended = |world: &World| world.retirement(&id).is_some_and(|record| record.status.is_finished());
     assert!(simulation.run_until(minutes(30), has_ended).await, "seed {seed} did not end");
     simulation.assert_safe();
-    assert_eq!(what_happened(&simulation, &id), predicted, "seed {seed}, {owner:?}, {selector:?}");
+    assert_eq!(
+        what_happened(&simulation, &id, &node.name),
+        predicted,
+        "seed {seed}, {owner:?}, {selector:?}"
+    );
     predicted
 }
 

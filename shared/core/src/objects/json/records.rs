@@ -42,7 +42,7 @@ impl WireRetirement {
         keep_readable::<Blocker>(&mut status, "blockers");
         keep_readable::<Entry>(&mut status, "timeline");
         keep_readable::<PodEntry>(&mut status, "pods");
-        let status = part(status, "Retirement", &metadata, "status");
+        let status = part(status, "status");
         Ok(Some(Retirement {
             instance,
             version: metadata.version(),
@@ -90,15 +90,10 @@ fn keep_readable<T: DeserializeOwned>(status: &mut Value, list: &str) {
     }
 }
 
-fn part<T: DeserializeOwned + Default>(
-    value: Value,
-    kind: &str,
-    of: &Metadata,
-    field: &str,
-) -> Result<T, String> {
+fn part<T: DeserializeOwned + Default>(value: Value, field: &str) -> Result<T, String> {
     let read: Result<Option<T>, _> = serde_path_to_error::deserialize(value);
     read.map(Option::unwrap_or_default)
-        .map_err(|error| format!("{kind} {}: {field}.{}: {}", of.name, error.path(), error.inner()))
+        .map_err(|error| format!("{field}.{}: {}", error.path(), error.inner()))
 }
 
 #[derive(Deserialize)]
@@ -115,8 +110,7 @@ read_through!(WireRoll => Roll);
 impl WireRoll {
     fn read(self) -> Result<Roll, String> {
         let Self { metadata, spec, status } = self;
-        let parts = part(spec, "Roll", &metadata, "spec")
-            .and_then(|spec| Ok((spec, part(status, "Roll", &metadata, "status")?)));
+        let parts = part(spec, "spec").and_then(|spec| Ok((spec, part(status, "status")?)));
         let unreadable = parts.as_ref().err().cloned();
         let (spec, status) = parts.unwrap_or_default();
         Ok(Roll {
@@ -142,7 +136,7 @@ read_through!(WirePause => Pause);
 
 impl WirePause {
     fn read(self) -> Result<Pause, String> {
-        let spec = part(self.spec, "Pause", &self.metadata, "spec");
+        let spec = part(self.spec, "spec");
         let unreadable = spec.as_ref().err().cloned();
         Ok(Pause { name: self.metadata.name, spec: spec.unwrap_or_default(), unreadable })
     }

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use jiff::Timestamp;
+
 use super::Purpose;
 use crate::{
     blocker::{Blocker, Reason, Step},
@@ -30,10 +32,7 @@ impl<'a> Planner<'a> {
             blockers.retain(|blocker| blocker.pod.as_ref() != Some(&pod.name));
             blockers.push(Blocker::on(pod, Reason::PodsKeepReturning));
         }
-        let limit = self
-            .dead_node_limit(node)
-            .map(|at| (Step::GoOn, at))
-            .or(gives_up_at.map(|at| (Step::GiveUp, at)));
+        let limit = self.drain_limit(node, gives_up_at);
         for blocker in &mut blockers {
             let before = status.blockers.iter().find(|before| before.pod == blocker.pod);
             let needed_peers = |before: &&Blocker| {
@@ -59,8 +58,10 @@ impl<'a> Planner<'a> {
                 (blocker.reason, blocker.detail) = before
                     .map_or((Reason::PdbProgressing, None), |before| (before.reason, before.detail.clone()));
             }
+            // Intake leaves the remedy to the worker, and must not call for a person before that has tried it.
             if before.is_none_or(|before| before.reason != blocker.reason)
-                && self.extra_replica_is_untried(blocker)
+                && !self.is_worker()
+                && self.tries_extra_replica(blocker)
             {
                 blocker.reason = Reason::PdbProgressing;
             }
@@ -86,6 +87,15 @@ impl<'a> Planner<'a> {
         self.record.status.note_held_pods(&blockers);
         self.record.status.set_blockers(blockers, now);
         Ok(())
+    }
+
+    /// What ends the wait for the pods, short of a deadline.
+    pub(in crate::retire) fn drain_limit(
+        &self,
+        node: &Node,
+        gives_up_at: Option<Timestamp>,
+    ) -> Option<(Step, Timestamp)> {
+        self.dead_node_limit(node).map(|at| (Step::GoOn, at)).or(gives_up_at.map(|at| (Step::GiveUp, at)))
     }
 
     fn may_await_operator(&self) -> bool {

@@ -8,7 +8,7 @@ use crate::{
     marks::{self, Mark},
     objects::Node,
     record::{CauseKind, Drain, EntryKind, Phase},
-    retire::{Action, Flow, NodePatch, Planner, Store, Target, caught},
+    retire::{Action, Ahead, Cache, Flow, Need, NodePatch, Planner, Store, Target, caught, route::Route},
     seconds,
 };
 
@@ -20,7 +20,10 @@ const RETRY_SLOW_CORDON_AFTER: SignedDuration = seconds(30);
 
 impl Planner<'_> {
     /// An involuntary drain goes on even if this fails, since its pods must be told to stop.
-    pub(in crate::retire) fn cordon(&mut self, node: &Node) -> Flow {
+    pub(in crate::retire) fn cordon(&mut self, node: &Node, route: Route) -> Flow {
+        if route.is_involuntary() && !self.is_worker() && !node.unschedulable && !self.is_drained() {
+            self.read::<()>(Need::Ahead(Ahead::Pods { node: node.name.clone(), cache: Cache::IfOccupied }))?;
+        }
         let Err(error) = caught(self.try_cordon(node))? else { return Ok(()) };
         let has_waited = |deadline: Deadline| {
             let patience = (deadline.at.duration_since(deadline.noticed_at) / 4).min(PATIENCE);

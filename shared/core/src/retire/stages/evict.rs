@@ -295,7 +295,7 @@ impl Planner<'_> {
         }
     }
 
-    pub(super) fn eviction_planner<T>(
+    pub(in crate::retire) fn eviction_planner<T>(
         &self,
         pods: &[&Pod],
         purpose: Purpose,

@@ -50,12 +50,8 @@ impl Planner<'_> {
             && !self.seen.in_teardown(self.now)
     }
 
-    /// Intake leaves the remedy to the worker, and must not call for a person before that has tried it.
-    pub(super) fn extra_replica_is_untried(&self, blocker: &Blocker) -> bool {
-        !self.is_worker()
-            && blocker.reason == Reason::PdbNeverAllows
-            && blocker.is_of_deployment()
-            && self.may_add_replicas()
+    pub(in crate::retire) fn tries_extra_replica(&self, blocker: &Blocker) -> bool {
+        blocker.reason == Reason::PdbNeverAllows && blocker.is_of_deployment() && self.may_add_replicas()
     }
 
     /// Whether a remedy that is switched on could free this pod from someone else's drain.

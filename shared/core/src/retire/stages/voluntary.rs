@@ -131,7 +131,7 @@ impl Planner<'_> {
     }
 
     /// The limit counts from this node's last progress.
-    pub(super) fn gives_up_at(&self) -> Option<Timestamp> {
+    pub(in crate::retire) fn gives_up_at(&self) -> Option<Timestamp> {
         let (status, rules) = (self.status(), self.seen.rules().ok()?);
         let progress = [
             status.started_at(),

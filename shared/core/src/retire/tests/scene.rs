@@ -189,6 +189,7 @@ impl Scene {
                 ().into()
             }
             Need::PodsOn { .. } | Need::PodsIn(_) => self.pods.clone()?.into(),
+            Need::Ahead(_) => ().into(),
             Need::LocalClaims(_) => self.local_claims.clone().into(),
             Need::LivelierNode => false.into(),
             Need::TargetHealth { .. } => Some(TargetHealth::default()).into(),

@@ -1,0 +1,39 @@
+//! Puts into words what the planner would do about a blocker.
+
+use offramp_core::{
+    blocker::{Reason, Step},
+    retire::{HoldForecast, Remedy},
+};
+
+pub fn next(reason: Reason, HoldForecast { remedy, limit, has_last_call }: HoldForecast) -> String {
+    let gives_up = limit.map_or("waits".to_owned(), |(_, after)| format!("gives up after {after}"));
+    let at_deadline = match has_last_call {
+        true => "deletes the pod gracefully just before its deadline",
+        false => "loses the pod with the machine",
+    };
+    let waits = format!("Offramp {gives_up} or, if the instance must go, {at_deadline}");
+    match (reason, limit, remedy) {
+        (Reason::LocalVolume, ..) => {
+            "Offramp starts no voluntary retirement; a scale-in or a spot interruption loses the data"
+                .to_owned()
+        }
+        (Reason::DoNotDisrupt, ..) => {
+            "replacements and scale-ins wait; a spot interruption does not".to_owned()
+        }
+        (Reason::Held | Reason::LastReadyPod, ..) => {
+            format!("a voluntary retirement waits, and {gives_up}; a deadline ends the wait")
+        }
+        (_, Some((Step::GoOn, after)), _) => format!("Offramp waits {after} for the node, then goes on"),
+        (Reason::Finalizer | Reason::KubeletDead, ..) => {
+            format!("a drain waits for it, and a replacement {gives_up}")
+        }
+        (.., Some(Remedy::Teardown)) => "teardown is on, so a drain deletes the pod gracefully".to_owned(),
+        (.., Some(Remedy::ExtraReplica)) => {
+            format!("Offramp tries an extra replica, where that is safe. Failing that, {waits}")
+        }
+        (.., Some(Remedy::DeleteUnready(after))) => {
+            format!("Offramp deletes the node's unready pods after {after}. Failing that, {waits}")
+        }
+        (.., None) => format!("a drain hangs. {waits}"),
+    }
+}
