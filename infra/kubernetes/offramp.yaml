@@ -485,14 +485,14 @@ spec:
                     type: integer
                     format: int64
                     minimum: 0
-                    description: The maximum without any lift of ours, below which it is never lowered.
+                    description: The maximum without any raise of ours, below which it is never lowered.
                   lift:
                     type: string
                     enum:
                     - None
                     - Lifted
                     - Lowering
-                    description: The fate of one lift of the maximum.
+                    description: How far one raise of the group's maximum has come.
                   known:
                     type: array
                     items:
@@ -2299,7 +2299,7 @@ spec:
                     format: int64
                     minimum: 1
                     description: >-
-                      How many start on their way out in one sweep, up to 168. Empty nodes do not use
+                      How many start on their way out in one sweep, up to 512. Empty nodes do not use
                       the budget.
                     maximum: 1000000
                     default: 100
@@ -2862,7 +2862,7 @@ spec:
                           pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                         maxPerSweep:
                           description: >-
-                            How many start on their way out in one sweep, up to 168. Empty nodes do not use
+                            How many start on their way out in one sweep, up to 512. Empty nodes do not use
                             the budget.
                           type: integer
                           format: int64

@@ -3,10 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
-    Timestamp,
+    Timestamp, annotations,
     blocker::{Blocker, Reason},
     diagnosis::Surroundings,
-    marks,
     objects::{Node, ObjectName, Owner, Pdb, Pod, PodIndex, WorkloadRef},
     policy::{LocalVolumes, PodAction, Policy},
     replicas::Replicas,
@@ -96,11 +95,11 @@ impl DrainCheck<'_> {
                     add(self.local_volume(&claim, node), Some(placed));
                 }
             }
-            let holds = some_of(marks::holds(node).map(|(key, _)| key));
+            let holds = some_of(annotations::holds(node).map(|(key, _)| key));
             if !holds.is_empty() {
                 add(self.blocked(&Blocker::new(Reason::Held).about(holds), node), None);
             }
-            if let Some(annotation) = marks::do_not_disrupt(node) {
+            if let Some(annotation) = annotations::do_not_disrupt(node) {
                 add(self.blocked(&Blocker::new(Reason::DoNotDisrupt).about(annotation), node), None);
             }
         }
@@ -127,8 +126,8 @@ impl DrainCheck<'_> {
                 ..self.blocked(&blocker, node)
             });
         }
-        let marked = Blocker::by_annotation(pod, self.now).map(|marked| self.blocked(&marked, node));
-        marked.or((!is_lifted).then(|| Finding { pdbs: blocker.pdbs, ..risks::awaits_operator(pod) }))
+        let protected = Blocker::by_annotation(pod, self.now).map(|protected| self.blocked(&protected, node));
+        protected.or((!is_lifted).then(|| Finding { pdbs: blocker.pdbs, ..risks::awaits_operator(pod) }))
     }
 
     fn blocked(&self, blocker: &Blocker, node: &Node) -> Finding {

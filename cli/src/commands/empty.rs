@@ -63,7 +63,7 @@ pub struct EmptyCheck<'a> {
     pub nodes: &'a [Node],
     pub occupied: &'a BTreeSet<String>,
     /// By node, a DaemonSet's pod that asks not to be disrupted.
-    pub marked_agents: &'a BTreeMap<String, Blocker>,
+    pub protected_agents: &'a BTreeMap<String, Blocker>,
     pub pending: &'a [Pod],
     pub storage: Storage<'a>,
     /// Absent if Offramp is not installed.
@@ -76,11 +76,10 @@ pub struct EmptyCheck<'a> {
 pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     let session = args.connection.open().await?;
     let cluster = &session.cluster;
-    let (mut occupied, mut marked_agents) = (BTreeSet::new(), BTreeMap::new());
+    let (mut occupied, mut protected_agents) = (BTreeSet::new(), BTreeMap::new());
     let mut visit = |pod: PodBrief| match pod.belongs_to_node {
-        true => {
-            marked_agents.extend(Blocker::on_node_of(&pod, Timestamp::now()).map(|marked| (pod.node, marked)))
-        }
+        true => protected_agents
+            .extend(Blocker::on_node_of(&pod, Timestamp::now()).map(|protected| (pod.node, protected))),
         false => _ = occupied.insert(pod.node),
     };
     let (nodes, (), pending, volumes, installed) = futures::try_join!(
@@ -110,7 +109,7 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     let check = EmptyCheck {
         nodes: &nodes,
         occupied: &occupied,
-        marked_agents: &marked_agents,
+        protected_agents: &protected_agents,
         pending: &pending,
         storage: Storage::new(volumes.as_deref().unwrap_or_default(), &nodes),
         records: records.as_deref(),
@@ -155,7 +154,7 @@ impl EmptyCheck<'_> {
                     .into_iter()
                     .chain(even_then.filter(|other| Some(other) != first.as_ref()))
                     .chain(volumes)
-                    .chain(self.marked_agents.get(&node.name).cloned())
+                    .chain(self.protected_agents.get(&node.name).cloned())
                     .collect()
             }
         };

@@ -4,7 +4,7 @@ use anyhow::Result;
 use offramp_core::{
     InstanceId, Timestamp,
     fleet::Prospect,
-    marks,
+    node_changes,
     objects::Node,
     record::{CauseKind, Entry, Outcome},
     text::count,
@@ -118,7 +118,7 @@ pub fn reasons_to_stay(node: &Node, findings: &[Prospect], pods: usize, now: Tim
     if pods > 0 {
         reasons.push(format!("It runs {}, so it is not empty.", count(pods, "pod")));
     }
-    if marks::cordoned_by_another(node) {
+    if node_changes::cordoned_by_another(node) {
         reasons.push("Someone else has cordoned it. Offramp leaves that cordon alone.".to_owned());
     }
     reasons

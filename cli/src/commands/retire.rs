@@ -6,7 +6,7 @@ use offramp_core::{
     fleet::{Machine, Preview, Prospect},
     objects::Node,
     record::{CauseKind, Outcome, Retirement, RetirementStatus},
-    retire::{Departure, forecast},
+    retire::{Departure, Forecast, forecast},
     text::{clip, count},
     zones::{ReplacementZone, ZoneNeed},
 };
@@ -151,6 +151,9 @@ pub fn steps(preview: &Preview<'_>, has_read_aws: bool, check: &Report) -> Vec<S
     let forecast = has_read_aws.then(|| forecast(machine, CauseKind::Manual, preview.now));
     let scale_up = scale_up_step(machine, check);
     let surge = match forecast {
+        Some(Forecast { surges: false, depends_on_room: true, .. }) => Some(
+            "Its managed node group is at its maximum, so it is scaled up first only if room has come free by then.",
+        ),
         Some(forecast) => forecast.surges.then_some(scale_up.as_str()),
         None => Some("Unknown without AWS access: whether its group is scaled up first."),
     };

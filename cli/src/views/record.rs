@@ -14,7 +14,7 @@ use super::{
 };
 use crate::terminal::{
     Line, Page, Tone,
-    words::{clock, relative},
+    words::{clock, duration, relative},
 };
 
 /// Without the functions' bookkeeping, which may change.
@@ -68,7 +68,9 @@ impl From<&Blocker> for BlockerView {
 /// Blockers that follow one another, as one clause.
 pub fn waits(blockers: &[Blocker], now: Timestamp) -> String {
     let clause = |blocker: &Blocker| match blocker.next {
-        Some(next) => format!("{} (ends {})", blocker.problem(), relative(next.at, now)),
+        Some(next) => {
+            format!("{} (for another {})", blocker.problem(), duration(next.at.duration_since(now)))
+        }
         None => blocker.problem(),
     };
     blockers.iter().map(clause).collect::<Vec<_>>().join("; after that, ")

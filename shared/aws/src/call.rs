@@ -41,7 +41,7 @@ pub struct Call {
 pub struct Failure {
     /// AWS's error code, if it answered.
     pub code: Option<String>,
-    pub fault: ApiError,
+    pub error: ApiError,
 }
 
 impl Failure {
@@ -52,7 +52,7 @@ impl Failure {
 
 impl From<Failure> for ApiError {
     fn from(failure: Failure) -> Self {
-        failure.fault
+        failure.error
     }
 }
 
@@ -92,16 +92,16 @@ impl Call {
                 Err(_) => self.unknown(&format!("no answer within {} s", self.try_limit.as_secs())),
             };
             tried += 1;
-            may_have_landed |= failure.fault.kind == ApiErrorKind::Unknown;
+            may_have_landed |= failure.error.kind == ApiErrorKind::Unknown;
             let pause = (FIRST_PAUSE * (1 << (tried - 1))).mul_f64(0.25 + 0.75 * fastrand::f64());
-            let is_final = failure.fault.kind == ApiErrorKind::Refused;
+            let is_final = failure.error.kind == ApiErrorKind::Refused;
             if is_final || tried >= self.tries || started.elapsed() + pause > self.retry_within {
                 if may_have_landed {
-                    failure.fault.kind = ApiErrorKind::Unknown;
+                    failure.error.kind = ApiErrorKind::Unknown;
                 }
                 return Err(failure);
             }
-            tracing::debug!(fault = %failure.fault, "trying again");
+            tracing::debug!(fault = %failure.error, "trying again");
             sleep(pause).await;
         }
     }
@@ -130,7 +130,7 @@ impl Call {
 
     /// For an answer that lacks something. Leaving the item out would make unreadable look like absent.
     pub(crate) fn lacks(self, field: &str) -> ApiError {
-        self.unknown(&format!("the answer has no valid {field}")).fault
+        self.unknown(&format!("the answer has no valid {field}")).error
     }
 
     fn unknown(self, why: &str) -> Failure {
@@ -139,7 +139,7 @@ impl Call {
 
     fn failure(self, code: Option<&str>, kind: ApiErrorKind, why: &str) -> Failure {
         let message = format!("{}: {}", self.action, text::clip(why, 600));
-        Failure { code: code.map(str::to_owned), fault: ApiError::cloud(kind, message) }
+        Failure { code: code.map(str::to_owned), error: ApiError::cloud(kind, message) }
     }
 
     fn failure_of<E: ProvideErrorMetadata + Error + 'static>(

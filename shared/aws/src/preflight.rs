@@ -111,14 +111,14 @@ async fn one_target_group(cloud: &AwsCloud) -> Result<()> {
 
 fn judge(service: &str, region: &str, answer: Result<()>) -> Check {
     const NAME: &str = "aws";
-    let Err(fault) = answer else { return Check::passed(NAME, format!("{service} answers")) };
-    match fault.kind {
+    let Err(error) = answer else { return Check::passed(NAME, format!("{service} answers")) };
+    match error.kind {
         ApiErrorKind::Busy => {
-            Check::warning(NAME, fault.message, "find what else in the account calls it so often")
+            Check::warning(NAME, error.message, "find what else in the account calls it so often")
         }
         ApiErrorKind::Unknown => Check::failed(
             NAME,
-            fault.message,
+            error.message,
             format!(
                 "give the functions' subnets a NAT gateway, or the VPC endpoint com.amazonaws.{region}.{service} \
                  with port 443 open to them"
@@ -126,7 +126,7 @@ fn judge(service: &str, region: &str, answer: Result<()>) -> Check {
         ),
         ApiErrorKind::Refused | ApiErrorKind::Conflict => Check::failed(
             NAME,
-            fault.message,
+            error.message,
             "deploy the stack again to restore the function's role and settings, and look for a permissions \
              boundary, SCP or endpoint policy that denies the call",
         ),
@@ -136,12 +136,12 @@ fn judge(service: &str, region: &str, answer: Result<()>) -> Check {
 /// The connection, the access entry, the resources, the policy and each RBAC verb.
 pub async fn cluster_checks(cluster: &KubeCluster) -> Vec<Check> {
     const NAME: &str = "kubernetes";
-    let faults = cluster.preflight().await;
-    if faults.is_empty() {
+    let findings = cluster.preflight().await;
+    if findings.is_empty() {
         return vec![Check::passed(
             NAME,
             "the endpoint, access entry, resources, policy and RBAC are in order",
         )];
     }
-    faults.into_iter().map(|fault| Check::failed(NAME, fault.problem, fault.fix)).collect()
+    findings.into_iter().map(|finding| Check::failed(NAME, finding.problem, finding.fix)).collect()
 }

@@ -104,10 +104,10 @@ impl Cluster for KubeCluster {
         let call = Call::write(Method::POST, format!("{}/eviction", pod_path(pod)), &bodies::eviction(pod));
         match self.api.remove_pod(&call).await {
             Ok(answer) => answer.eviction(),
-            Err(fault) => match fault.kind {
-                ApiErrorKind::Unknown => Ok(Eviction::Refused(Refusal::Failed(fault.message))),
+            Err(error) => match error.kind {
+                ApiErrorKind::Unknown => Ok(Eviction::Refused(Refusal::Failed(error.message))),
                 ApiErrorKind::Busy => Ok(Eviction::Refused(Refusal::Throttled { retry_after: None })),
-                ApiErrorKind::Refused | ApiErrorKind::Conflict => Err(fault),
+                ApiErrorKind::Refused | ApiErrorKind::Conflict => Err(error),
             },
         }
     }

@@ -89,7 +89,7 @@ impl Answer {
     }
 
     pub fn succeeded(&self) -> Result<()> {
-        if self.code.is_success() { Ok(()) } else { Err(self.fault()) }
+        if self.code.is_success() { Ok(()) } else { Err(self.error()) }
     }
 
     /// For a delete by UID: the object may have gone, or another may have its name.
@@ -133,7 +133,7 @@ impl Answer {
         clip(&self.failure.message, 600)
     }
 
-    pub fn fault(&self) -> ApiError {
+    pub fn error(&self) -> ApiError {
         let said = || format!("{} ({})", self.message(), self.code.as_u16());
         let (kind, why) = match self.code.as_u16() {
             _ if self.is_from_webhook() => (ApiErrorKind::Refused, said()),
@@ -165,7 +165,7 @@ impl Answer {
             200..300 => return Ok(Eviction::Accepted),
             _ if self.is_from_webhook() => Refusal::Webhook(self.message()),
             _ if !about_budget && (self.is_absent() || self.is_another_uid()) => return Ok(Eviction::Gone),
-            401 => return Err(self.fault()),
+            401 => return Err(self.error()),
             403 if self.namespace_is_terminating() => Refusal::NamespaceTerminating,
             403 if !about_budget => Refusal::Forbidden(self.message()),
             429 if self.has_cause("DisruptionBudget") => Refusal::Pdb,

@@ -16,7 +16,7 @@ mod watch;
 use std::sync::Arc;
 
 pub use connect::{Connector, KubeconfigConnector, client_for};
-pub use preflight::PreflightFault;
+pub use preflight::PreflightFinding;
 
 pub struct KubeCluster {
     api: transport::Transport,

@@ -18,7 +18,7 @@ use crate::{
 };
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PreflightFault {
+pub struct PreflightFinding {
     pub problem: String,
     pub fix: String,
 }
@@ -28,8 +28,8 @@ pub const OUTDATED: &str = "Offramp's resource definitions are from an older rel
 const REACH: &str = "let the functions reach the cluster's endpoint: for a private one, put them in the cluster's \
                      VPC and allow port 443 from their security group";
 
-fn fault(problem: impl ToString, fix: impl Into<String>) -> PreflightFault {
-    PreflightFault { problem: problem.to_string(), fix: fix.into() }
+fn finding(problem: impl ToString, fix: impl Into<String>) -> PreflightFinding {
+    PreflightFinding { problem: problem.to_string(), fix: fix.into() }
 }
 
 /// That of the oldest definition. The first release named none.
@@ -47,11 +47,11 @@ fn schema_revision(discovery: &Value) -> u32 {
 
 impl KubeCluster {
     /// Checks the connection, the resources, the policy and each permission. Empty if all is well.
-    pub async fn preflight(&self) -> Vec<PreflightFault> {
-        self.inspect().await.unwrap_or_else(|error| vec![fault(error, REACH)])
+    pub async fn preflight(&self) -> Vec<PreflightFinding> {
+        self.inspect().await.unwrap_or_else(|error| vec![finding(error, REACH)])
     }
 
-    async fn inspect(&self) -> Result<Vec<PreflightFault>> {
+    async fn inspect(&self) -> Result<Vec<PreflightFinding>> {
         let group = rbac::GROUP;
         let discovery = self.api.send(&Call::get(paths::our_api())).await?;
         let served = match discovery.code {
@@ -59,7 +59,7 @@ impl KubeCluster {
                 let fix = format!(
                     "give the functions' role an EKS access entry with the Kubernetes group `{group}`"
                 );
-                return Ok(vec![fault("the cluster does not accept the functions' role", fix)]);
+                return Ok(vec![finding("the cluster does not accept the functions' role", fix)]);
             }
             StatusCode::NOT_FOUND => Value::Null,
             _ => discovery.parse()?,
@@ -69,11 +69,12 @@ impl KubeCluster {
         };
         let missing: Vec<_> =
             [RETIREMENTS, ROLLS, POLICIES].iter().filter(|r| !is_served(r.plural)).map(|r| r.kind).collect();
-        let mut faults = Vec::new();
+        let mut findings = Vec::new();
         if !missing.is_empty() {
-            faults.push(fault(format!("these resources are not installed: {}", missing.join(", ")), INSTALL));
+            findings
+                .push(finding(format!("these resources are not installed: {}", missing.join(", ")), INSTALL));
         } else if schema_revision(&served) < SCHEMA_REVISION {
-            faults.push(fault(OUTDATED, format!("{INSTALL}, or upgrade the chart")));
+            findings.push(finding(OUTDATED, format!("{INSTALL}, or upgrade the chart")));
         }
 
         let mut denied = self.denied(rbac::CLUSTER_WIDE, None).await?;
@@ -82,25 +83,25 @@ impl KubeCluster {
             rbac::CLUSTER_WIDE.iter().chain(rbac::IN_NAMESPACE).map(|grant| grant.verbs.len()).sum();
         if denied.len() == verbs {
             let fix = format!("{INSTALL}, and give their access entry the Kubernetes group `{group}`");
-            faults.push(fault("the functions have none of the permissions that they need", fix));
+            findings.push(finding("the functions have none of the permissions that they need", fix));
         } else {
-            faults.extend(
-                denied.iter().map(|action| fault(format!("the functions may not {action}"), INSTALL)),
+            findings.extend(
+                denied.iter().map(|action| finding(format!("the functions may not {action}"), INSTALL)),
             );
         }
 
         match self.policy().await {
-            Ok(policy) => faults.extend(self.lacking_options(&policy).await?),
+            Ok(policy) => findings.extend(self.lacking_options(&policy).await?),
             Err(error) if denied.is_empty() => {
-                faults.push(fault(error, "see `kubectl edit retirementpolicy default`"))
+                findings.push(finding(error, "see `kubectl edit retirementpolicy default`"))
             }
             _ => {}
         }
-        Ok(faults)
+        Ok(findings)
     }
 
     /// The opt-in permissions that the policy counts on.
-    async fn lacking_options(&self, policy: &Policy) -> Result<Vec<PreflightFault>> {
+    async fn lacking_options(&self, policy: &Policy) -> Result<Vec<PreflightFinding>> {
         let starts_new_first =
             |rules: Rules| rules.workloads.iter().any(|rule| rule.action == PodAction::StartNewFirst);
         let options = [
@@ -117,14 +118,14 @@ impl KubeCluster {
                 "--start-new-first",
             ),
         ];
-        let mut faults = Vec::new();
+        let mut findings = Vec::new();
         for (_, setting, grants, flag) in options.into_iter().filter(|(is_used, ..)| *is_used) {
             for action in self.denied(grants, None).await? {
                 let fix = format!("run `offramp manifest {flag} | kubectl apply -f -`");
-                faults.push(fault(format!("{setting}, but the functions may not {action}"), fix));
+                findings.push(finding(format!("{setting}, but the functions may not {action}"), fix));
             }
         }
-        Ok(faults)
+        Ok(findings)
     }
 
     /// Each action that is not allowed, such as `create pods/eviction`.

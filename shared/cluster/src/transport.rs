@@ -130,7 +130,7 @@ impl Transport {
         if response.status().is_success() {
             Ok(response.into_body())
         } else {
-            Err(self.finish(call, response, deadline).await?.fault())
+            Err(self.finish(call, response, deadline).await?.error())
         }
     }
 

@@ -30,8 +30,8 @@ impl Surroundings<'_> {
         if pod.is_terminating() || obstacle.as_ref().is_some_and(|blocker| blocker.reason.needs_attention()) {
             return obstacle;
         }
-        let marked = Blocker::by_annotation(pod, self.now);
-        marked.or(self.kubelet_is_silent().then(|| Blocker::on(pod, Reason::KubeletDead))).or(obstacle)
+        let protected = Blocker::by_annotation(pod, self.now);
+        protected.or(self.kubelet_is_silent().then(|| Blocker::on(pod, Reason::KubeletDead))).or(obstacle)
     }
 
     /// What Kubernetes itself has against this pod's going.

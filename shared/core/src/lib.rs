@@ -1,6 +1,7 @@
 //! What Offramp knows and decides. Nothing here does I/O, reads a clock or uses an SDK.
 
 pub mod account;
+pub mod annotations;
 pub mod blocker;
 pub mod diagnosis;
 pub mod drain;
@@ -10,7 +11,7 @@ pub mod fleet;
 pub mod gate;
 pub mod hook;
 pub mod intake;
-pub mod marks;
+pub mod node_changes;
 pub mod notice;
 pub mod notification;
 pub mod objects;

@@ -25,8 +25,8 @@ impl Engine {
 
     pub(crate) async fn write_events(&self, events: Vec<Event>, until: Timestamp) {
         let writes = stream::iter(events).for_each_concurrent(PARALLEL_WRITES, |event| async move {
-            if let Err(fault) = self.cluster.record_event(&event).await {
-                tracing::warn!(%fault, reason = event.reason, "could not write an Event");
+            if let Err(error) = self.cluster.record_event(&event).await {
+                tracing::warn!(fault = %error, reason = event.reason, "could not write an Event");
             }
         });
         if tokio::time::timeout(self.clock.time_until(until), writes).await.is_err() {

@@ -38,25 +38,25 @@ impl Engine {
                     "the instance has our hook and not the tag {MANAGED_TAG}. Fix: run `offramp attach`, and keep \
                      the tag in the group's definition"
                 ))),
-                Err(fault) => self.defer(notice.clone(), fault).await,
+                Err(error) => self.defer(notice.clone(), error).await,
             }
         };
         handle.instrument(span).await
     }
 
     /// Waiting in the wake queue uses up none of a message's tries.
-    async fn defer(&self, notice: Notice, fault: ApiError) -> Result<Disposition> {
+    async fn defer(&self, notice: Notice, error: ApiError) -> Result<Disposition> {
         let age = self.now().duration_since(notice.at);
         if notice.is_recovered() && age > SWEEP_INTERVAL {
-            return Ok(Disposition::Ignored(format!("the next sweep looks again: {fault}")));
+            return Ok(Disposition::Ignored(format!("the next sweep looks again: {error}")));
         }
         if age > DEFER_FOR {
-            return Err(fault);
+            return Err(error);
         }
         let longest = if notice.cause().kind.is_voluntary() { seconds(60) } else { seconds(10) };
         // Each wake-up may be delivered twice, so they must come ever more rarely or they would multiply.
         let delay = (age / 4).clamp(seconds(2), longest).max(age / 20).min(LONGEST_DELAY);
         self.cloud.wake(&WakeUp::Notice { notice }, seconds(delay.as_secs())).await?;
-        Ok(Disposition::Deferred(fault.message))
+        Ok(Disposition::Deferred(error.message))
     }
 }

@@ -56,8 +56,8 @@ impl Engine {
                 );
                 let redated =
                     self.cluster.store_lease(&Lease { until: Some(now + LEASE_LENGTH), ..lease }).await;
-                return redated.map(|_| None).or_else(|fault| {
-                    if fault.kind == ApiErrorKind::Conflict { Ok(None) } else { Err(fault) }
+                return redated.map(|_| None).or_else(|error| {
+                    if error.kind == ApiErrorKind::Conflict { Ok(None) } else { Err(error) }
                 });
             }
             return Ok(None);
@@ -73,8 +73,8 @@ impl Engine {
                 writable_until: now + LEASE_LENGTH - WRITE_MARGIN,
                 _place_in_line: None,
             })),
-            Err(fault) if fault.kind == ApiErrorKind::Conflict => Ok(None),
-            Err(fault) => Err(fault),
+            Err(error) if error.kind == ApiErrorKind::Conflict => Ok(None),
+            Err(error) => Err(error),
         }
     }
 
@@ -90,9 +90,9 @@ impl Engine {
                 self.restore_deleted_records(&lease, &mut records).await;
                 Ok(Some((lease, records)))
             }
-            Err(fault) => {
+            Err(error) => {
                 lease.release(None).await;
-                Err(fault)
+                Err(error)
             }
         }
     }
@@ -148,7 +148,7 @@ impl Held {
         if lease.surges != surges {
             let stored = self.cluster.store_lease(&Lease { surges, ..lease }).await;
             // A conflict here is not the Retirement's, which callers would read again.
-            *lock(&self.lease) = stored.map_err(|fault| ApiError { kind: ApiErrorKind::Busy, ..fault })?;
+            *lock(&self.lease) = stored.map_err(|error| ApiError { kind: ApiErrorKind::Busy, ..error })?;
         }
         Ok(())
     }
@@ -192,7 +192,9 @@ impl Held {
         let released = Lease { holder: None, until: None, note: note.or(lease.note), surges, ..lease };
         let stored = self.cluster.store_lease(&released).await;
         stored
-            .inspect_err(|fault| tracing::warn!(%fault, lease = released.name, "could not release a Lease"))
+            .inspect_err(
+                |error| tracing::warn!(fault = %error, lease = released.name, "could not release a Lease"),
+            )
             .is_ok()
     }
 }

@@ -12,7 +12,7 @@ use offramp_core::{
         Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, Launch, LaunchTemplate,
         LifecycleHook, Member, Target, ZonalShift,
     },
-    marks::MARKS_ANNOTATION,
+    node_changes::CHANGES_ANNOTATION,
     objects::{
         Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Volume,
         WorkloadRef,
@@ -74,7 +74,7 @@ impl Cluster for Shadow {
         self.withhold(format!(
             "mark node {}: {}",
             from.name,
-            to.annotations.get(MARKS_ANNOTATION).map_or("no marks", String::as_str)
+            to.annotations.get(CHANGES_ANNOTATION).map_or("no marks", String::as_str)
         ));
         Ok(to.clone())
     }

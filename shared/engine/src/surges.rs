@@ -38,8 +38,8 @@ impl Engine {
                 Ok(record) => {
                     tracing::warn!(%instance, "restored a deleted Retirement, to release its surge");
                     lease.surges().note(&record);
-                    if let Err(fault) = lease.store_surges().await {
-                        tracing::warn!(%fault, %instance, "could not note the restored Retirement on the Lease");
+                    if let Err(error) = lease.store_surges().await {
+                        tracing::warn!(fault = %error, %instance, "could not note the restored Retirement on the Lease");
                     }
                     self.wake_all(
                         record.status.is_active().then(|| self.wake_up_for(&record)).into_iter().collect(),
@@ -48,7 +48,9 @@ impl Engine {
                     records.retain(|other| other.instance != instance);
                     records.push(record);
                 }
-                Err(fault) => tracing::warn!(%fault, %instance, "could not restore a deleted Retirement"),
+                Err(error) => {
+                    tracing::warn!(fault = %error, %instance, "could not restore a deleted Retirement")
+                }
             }
         }
     }

@@ -29,9 +29,9 @@ impl Engine {
     pub(crate) async fn target_health(
         &self,
         id: &InstanceId,
-        is_hurried: bool,
+        in_a_hurry: bool,
     ) -> Result<Option<TargetHealth>> {
-        let target_groups = self.list_target_groups(seconds(if is_hurried { 2 } else { 15 })).await?;
+        let target_groups = self.list_target_groups(seconds(if in_a_hurry { 2 } else { 15 })).await?;
         if target_groups.is_empty() {
             return Ok(Some(TargetHealth::default()));
         }
@@ -46,11 +46,11 @@ impl Engine {
         if let Some(health) = last.instances.remove(id).filter(|_| age < pause.max(READING_KEPT_FOR)) {
             return Ok(Some(health));
         }
-        if age < pause || (is_hurried && target_groups.len() > QUICK_TO_READ) {
+        if age < pause || (in_a_hurry && target_groups.len() > QUICK_TO_READ) {
             return Ok(None);
         }
         let Some(held) = self.take_lease(TRAFFIC_LEASE, lease).await? else { return Ok(None) };
-        let limit = if is_hurried { seconds(2) } else { held.time_left() };
+        let limit = if in_a_hurry { seconds(2) } else { held.time_left() };
         let reading = self.within(Api::Cloud, limit, self.read_targets(id, &target_groups)).await;
         // A failed reading is noted as an empty one, so that the next waits its turn all the same.
         let mut note = TrafficReading { at: self.now(), ..reading.clone().unwrap_or_default() };
@@ -68,7 +68,7 @@ impl Engine {
             }
         });
         let old = || Some(self.target_groups.0.try_lock().ok()?.as_ref()?.1.clone());
-        refreshed.await.or_else(|fault| old().ok_or(fault))
+        refreshed.await.or_else(|error| old().ok_or(error))
     }
 
     async fn read_targets(&self, id: &InstanceId, target_groups: &[String]) -> Result<TrafficReading> {

@@ -69,8 +69,8 @@ fn is_done(message: &SqsMessage, taken: Option<Result<Handled, MessageError>>) -
                 "cannot read a message; it will end in the dead-letter queue"
             );
         }
-        Some(Err(MessageError::Retry(fault))) => {
-            tracing::warn!(%fault, receives, "a message failed and will be delivered again");
+        Some(Err(MessageError::Retry(error))) => {
+            tracing::warn!(fault = %error, receives, "a message failed and will be delivered again");
         }
         None => tracing::warn!(receives, "a message ran out of time and will be delivered again"),
     }

@@ -57,7 +57,9 @@ impl Sweeper {
         let decode = |message: &Value| {
             let request = WakeUp::decode(message["body"].as_str().unwrap_or_default());
             request
-                .inspect_err(|fault| tracing::error!(%fault, "dropped a message from the sweep queue"))
+                .inspect_err(
+                    |error| tracing::error!(fault = %error, "dropped a message from the sweep queue"),
+                )
                 .ok()
         };
         let requests: Vec<_> =
@@ -83,16 +85,16 @@ impl Sweeper {
         let (run, cut_off) = (self.context.run(), deadline.less(ANSWER));
         let swept = cut_off.limit(run.engine.sweep(deadline.less(NOTIFYING).0)).await;
         let swept = swept.ok_or_else(|| failure("SweepTimedOut", "the sweep did not end in time"))?;
-        let unreachable = swept.as_ref().is_err_and(|fault| fault.api == Api::Cluster);
+        let unreachable = swept.as_ref().is_err_and(|error| error.api == Api::Cluster);
         self.context.emit(&[Metric::count("ClusterUnreachable", unreachable.into())]);
         let Sweep { summary, notifications } = match swept {
             Ok(sweep) => sweep,
             // That has an alarm of its own, so the function has not failed.
-            Err(fault) if unreachable => {
-                tracing::error!(%fault, "cannot read the cluster; `offramp doctor` says why");
+            Err(error) if unreachable => {
+                tracing::error!(fault = %error, "cannot read the cluster; `offramp doctor` says why");
                 return Ok(Value::Null);
             }
-            Err(fault) => return Err(failure("SweepFailed", fault.message)),
+            Err(error) => return Err(failure("SweepFailed", error.message)),
         };
         // The lines of hundreds of groups, each minute, would be most of the log.
         let shown = json!(FleetSummary { groups: Vec::new(), totals: None, ..summary.clone() });

@@ -4,7 +4,9 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Result, ensure};
 use fastrand::Rng;
-use offramp_core::{InstanceId, SignedDuration, Timestamp, account::HookResult, marks::RETIRE_ANNOTATION};
+use offramp_core::{
+    InstanceId, SignedDuration, Timestamp, account::HookResult, annotations::RETIRE_ANNOTATION,
+};
 use offramp_sandbox::{
     Pace, RETIREMENTS, Sandbox,
     identity::CLUSTER,

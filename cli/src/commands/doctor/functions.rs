@@ -30,7 +30,7 @@ pub async fn check(site: &Site, found: &Installation) -> Vec<Check> {
         let request = client.invoke().function_name(&function.name).payload(Blob::new(preflight::REQUEST));
         let checks = match INVOKE.send(|| request.clone().send()).await {
             Ok(answer) => read_report(found, answer.payload().map(Blob::as_ref).unwrap_or_default()),
-            Err(failure) => vec![unread("preflight", &failure.fault)],
+            Err(failure) => vec![unread("preflight", &failure.error)],
         };
         (function.role, checks)
     }));
@@ -80,7 +80,7 @@ async fn recursion(client: &Client, worker: &Function) -> Check {
                 worker.name
             ),
         ),
-        Err(failure) => unread(NAME, &failure.fault),
+        Err(failure) => unread(NAME, &failure.error),
     }
 }
 

@@ -1,7 +1,7 @@
 //! On the records that the engine leaves in a simulated cluster.
 
 use offramp_core::{
-    marks::RETIRE_ANNOTATION,
+    annotations::RETIRE_ANNOTATION,
     objects::Pod,
     policy::Amount,
     record::{CauseKind, Outcome, PodEnd},

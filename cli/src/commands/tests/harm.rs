@@ -107,7 +107,7 @@ fn empty_names_a_local_volume_and_leaves_out_the_former_node_of_a_busy_instance(
         Node { name: "former".into(), conditions: Vec::new(), ..node(2) },
     ];
     let check = EmptyCheck {
-        marked_agents: &Default::default(),
+        protected_agents: &Default::default(),
         nodes: &nodes,
         occupied: &[node(2).name].into(),
         pending: &[],

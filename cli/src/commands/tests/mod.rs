@@ -255,11 +255,15 @@ fn an_involuntary_retirement_cannot_be_cancelled() {
 fn the_plan_of_a_retirement_follows_the_policy_and_the_owner() {
     let steps = |inventory: &Inventory, policy| {
         preview(&node(1), inventory, policy, |it| {
-            retire::steps(&it, true, &Report { pods: 3, ..Report::default() })
+            retire::steps(
+                &it,
+                inventory.get(&InstanceId::numbered(1)).is_some(),
+                &Report { pods: 3, ..Report::default() },
+            )
         })
     };
     let tags = [("team".into(), "data".into())].into();
-    let member = member_of(Group { name: "workers".into(), tags, ..Group::default() });
+    let member = member_of(Group { name: "workers".into(), max: 3, tags, ..Group::default() });
     let plan = retire::Plan {
         cluster: "prod".into(),
         instance: InstanceId::numbered(1),
@@ -300,7 +304,7 @@ fn empty_names_every_switch_that_is_off_and_what_else_would_hold_a_node() {
     let nodes = [node(1), marked, node(3), Node { instance: None, ..node(4) }];
     let occupied = [node(3).name].into();
     let check = EmptyCheck {
-        marked_agents: &Default::default(),
+        protected_agents: &Default::default(),
         nodes: &nodes,
         occupied: &occupied,
         pending: &[],
@@ -325,7 +329,7 @@ fn empty_goes_by_the_sweeps_records() {
     let (nodes, policy) =
         ([1, 2, 3].map(node), Policy::from_spec(&json!({"empty": {"mode": "Act"}})).unwrap());
     let check = EmptyCheck {
-        marked_agents: &Default::default(),
+        protected_agents: &Default::default(),
         nodes: &nodes,
         occupied: &[].into(),
         pending: &[],

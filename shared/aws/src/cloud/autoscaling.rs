@@ -66,7 +66,7 @@ async fn unless_gone<T>(account: &Account, group: &str, answer: Result<T, Failur
     match answer {
         Err(failure) if failure.is(INVALID) => {
             let is_gone = account.groups_named(&[group.to_owned()], Members::Without).await?.is_empty();
-            if is_gone { Ok(None) } else { Err(failure.fault) }
+            if is_gone { Ok(None) } else { Err(failure.error) }
         }
         answer => Ok(Some(answer?)),
     }
@@ -165,7 +165,7 @@ fn hook_state<T>(answer: Result<T, Failure>) -> Result<HookState> {
     match answer {
         Ok(_) => Ok(HookState::Waiting),
         Err(failure) if failure.is(INVALID) => Ok(HookState::Over),
-        Err(failure) => Err(failure.fault),
+        Err(failure) => Err(failure.error),
     }
 }
 

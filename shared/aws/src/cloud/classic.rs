@@ -24,7 +24,7 @@ pub async fn load_balancers(account: &Account, vpc: &str) -> Result<Vec<String>>
     match names.await {
         // A role that was copied from an earlier stack must go on working for target groups.
         Err(failure) if failure.is("AccessDenied") => {
-            tracing::warn!(fault = %failure.fault, "no drain waits for a Classic Load Balancer; update the role");
+            tracing::warn!(fault = %failure.error, "no drain waits for a Classic Load Balancer; update the role");
             Ok(Vec::new())
         }
         names => Ok(names?),

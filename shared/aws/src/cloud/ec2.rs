@@ -225,7 +225,7 @@ async fn parameter_image(
         Ok(image) => {
             image.filter(|image| image.starts_with("ami-")).ok_or_else(|| "it names no AMI".to_owned())
         }
-        Err(failure) if failure.fault.kind == ApiErrorKind::Refused => Err(failure.fault.message),
+        Err(failure) if failure.error.kind == ApiErrorKind::Refused => Err(failure.error.message),
         Err(failure) => return Err(failure.into()),
     }))
 }

@@ -27,7 +27,7 @@ const REREAD_GAP: SignedDuration = seconds(10);
 /// While an endpoint is known, a slow EKS API holds up a drain for no longer than this.
 const REREAD_LIMIT: Duration = Duration::from_secs(1);
 /// Those who queued behind a failed attempt share its result.
-const FAULT_KEPT: SignedDuration = seconds(1);
+const ERROR_KEPT: SignedDuration = seconds(1);
 const CREDENTIALS_LIMIT: Duration = Duration::from_secs(10);
 
 /// Reaches a cluster by its name, as the account's current identity. Nothing is fetched before the first use.
@@ -117,15 +117,15 @@ impl EksConnector {
     }
 
     async fn token(&self) -> Result<Token> {
-        let fault =
+        let refused =
             |why: &str| ApiError::cluster(ApiErrorKind::Refused, format!("cannot sign an EKS token: {why}"));
         let provider = self.account.config().credentials_provider();
-        let provider = provider.ok_or_else(|| fault("no AWS credentials are set"))?;
+        let provider = provider.ok_or_else(|| refused("no AWS credentials are set"))?;
         let credentials = timeout(CREDENTIALS_LIMIT, provider.provide_credentials())
             .await
-            .map_err(|_| fault("the AWS credentials did not come in time"))?
-            .map_err(|error| fault(&causes(&error)))?;
-        Token::sign(credentials, self.account.region(), &self.cluster, self.clock.now()).map_err(fault)
+            .map_err(|_| refused("the AWS credentials did not come in time"))?
+            .map_err(|error| refused(&causes(&error)))?;
+        Token::sign(credentials, self.account.region(), &self.cluster, self.clock.now()).map_err(refused)
     }
 }
 
@@ -133,14 +133,14 @@ impl EksConnector {
 impl Connector for EksConnector {
     async fn client(&self) -> Result<Client> {
         let mut state = self.state.lock().await;
-        if let Some((fault, _)) = state.failed.as_ref().filter(|(_, at)| self.clock.now() < *at + FAULT_KEPT)
+        if let Some((error, _)) = state.failed.as_ref().filter(|(_, at)| self.clock.now() < *at + ERROR_KEPT)
         {
-            return Err(fault.clone());
+            return Err(error.clone());
         }
         // Whichever step failed, what the caller cannot reach is the cluster.
         let client =
-            self.connect(&mut state).await.map_err(|fault| ApiError::cluster(fault.kind, fault.message));
-        state.failed = client.as_ref().err().map(|fault| (fault.clone(), self.clock.now()));
+            self.connect(&mut state).await.map_err(|error| ApiError::cluster(error.kind, error.message));
+        state.failed = client.as_ref().err().map(|error| (error.clone(), self.clock.now()));
         client
     }
 

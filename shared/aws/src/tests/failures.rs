@@ -67,9 +67,9 @@ async fn a_later_refusal_does_not_hide_an_attempt_that_may_have_landed() {
 #[tokio::test]
 async fn a_throttled_read_is_tried_a_few_times_and_never_reads_as_empty() {
     let (cloud, stub) = cloud(|asked, _| error(asked, 503, "RequestLimitExceeded", "slow down")).await;
-    let fault = cloud.instances(&[InstanceId::numbered(1)]).await.unwrap_err();
-    assert_eq!(fault.message, "ec2:DescribeInstances: RequestLimitExceeded: slow down");
-    assert_eq!((fault.kind, stub.asked().len()), (ApiErrorKind::Busy, 3));
+    let error = cloud.instances(&[InstanceId::numbered(1)]).await.unwrap_err();
+    assert_eq!(error.message, "ec2:DescribeInstances: RequestLimitExceeded: slow down");
+    assert_eq!((error.kind, stub.asked().len()), (ApiErrorKind::Busy, 3));
 }
 
 #[tokio::test(start_paused = true)]

@@ -148,9 +148,9 @@ async fn a_rejected_token_is_renewed_and_tried_once_on_the_same_connection() {
     skip(5).await;
     rig.read().await.unwrap();
     assert_ne!(rig.tokens()[1], rig.tokens()[2]);
-    let fault = rig.read().await.unwrap_err();
+    let error = rig.read().await.unwrap_err();
     assert_eq!((rig.tokens().len(), rig.connections.load(Relaxed)), (5, 1));
-    assert!(!fault.message.contains("k8s-aws-v1"), "{fault}");
+    assert!(!error.message.contains("k8s-aws-v1"), "{error}");
 }
 
 #[tokio::test]
@@ -168,8 +168,8 @@ async fn a_failed_connection_has_the_authority_read_again() {
 async fn a_failed_lookup_is_a_fault_of_the_cluster_that_passes() {
     let rig = Rig::start(|_| false).await;
     rig.give(None);
-    let fault = rig.read().await.unwrap_err();
-    assert!(fault.api == Api::Cluster && fault.message.contains("eks:DescribeCluster"), "{fault}");
+    let error = rig.read().await.unwrap_err();
+    assert!(error.api == Api::Cluster && error.message.contains("eks:DescribeCluster"), "{error}");
     rig.give(Some(rig.certificate.clone()));
     skip(1).await;
     rig.read().await.unwrap();

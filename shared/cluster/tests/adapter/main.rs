@@ -3,8 +3,8 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod errors;
 mod evictions;
-mod faults;
 mod lists;
 mod preflight;
 mod scale;

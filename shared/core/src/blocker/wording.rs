@@ -50,7 +50,7 @@ impl Blocker {
             Reason::KubeletDead => {
                 format!("the node's kubelet does not confirm the end of {pod}")
             }
-            Reason::DoNotDisrupt => format!("{pod} is marked {detail}"),
+            Reason::DoNotDisrupt => format!("{pod} is annotated {detail}"),
             Reason::NoNodeInZone => {
                 format!("{pod} has a volume in {detail}, where no other node could run it")
             }

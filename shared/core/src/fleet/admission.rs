@@ -10,8 +10,9 @@ use super::{
 use crate::{
     InstanceId,
     account::Group,
+    annotations,
     blocker::{Blocker, Reason, Step},
-    marks, minutes,
+    minutes,
     objects::{Host, Node, Pod},
     policy::{LocalVolumes, Mode, RepairAction, Window},
     record::{Cause, CauseKind, EntryKind, Outcome, Status, Surge, SurgeState, URGENT_FOR},
@@ -232,8 +233,8 @@ impl<'a> Round<'a> {
         };
         match cause.kind {
             CauseKind::Repair => {
-                let veto = machine.node.filter(|node| marks::vetoes_repair(node));
-                let veto = veto.map(|_| Blocker::new(Reason::DoNotDisrupt).about(marks::DO_NOT_REPAIR));
+                let veto = machine.node.filter(|node| annotations::vetoes_repair(node));
+                let veto = veto.map(|_| Blocker::new(Reason::DoNotDisrupt).about(annotations::DO_NOT_REPAIR));
                 not_before(cause.deadline)
                     .or(by_mode(rules.repair.mode, "repair.mode"))
                     .or(veto)
@@ -364,20 +365,28 @@ impl<'a> Round<'a> {
 
     fn by_do_not_disrupt(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
         let node = machine.node.filter(|_| !cause.is_urgent(self.fleet.now))?;
-        let marked = match marks::do_not_disrupt(node) {
+        let protected = match annotations::do_not_disrupt(node) {
             Some(key) => Blocker::new(Reason::DoNotDisrupt).about(key),
             // The pods of a dead node are disrupted already.
             None if !node.is_ready() => return None,
             None => {
                 let Some(pods) = &self.fleet.readings.pods else { return Some(Verdict::Unknown) };
-                pods.marked_pod(&node.name)?.clone()
+                pods.protected_pod(&node.name)?.clone()
             }
         };
         let overridden_at =
             cause.deadline.filter(|opens| cause.kind == CauseKind::Health && *opens > cause.at);
-        let starts_at =
-            overridden_at.map(|opens| opens - URGENT_FOR).into_iter().chain(marked.next.map(|next| next.at));
-        Some(starts_at.min().into_iter().fold(marked, |marked, at| marked.then(Step::Start, at)).into())
+        let starts_at = overridden_at
+            .map(|opens| opens - URGENT_FOR)
+            .into_iter()
+            .chain(protected.next.map(|next| next.at));
+        Some(
+            starts_at
+                .min()
+                .into_iter()
+                .fold(protected, |protected, at| protected.then(Step::Start, at))
+                .into(),
+        )
     }
 
     /// The wait begins when the node's turn has come, and is spent in the queue, where it uses no budget.

@@ -19,7 +19,7 @@ pub struct PodCensus(HashMap<String, Residents>);
 struct Residents {
     must_leave: bool,
     /// Of the pod that is protected longest.
-    marked: Option<Blocker>,
+    protected: Option<Blocker>,
     to_complete: Vec<PodBrief>,
 }
 
@@ -34,8 +34,8 @@ impl PodCensus {
             machines.values().filter_map(|machine| Some((machine.node?.name.as_str(), &*machine.rules)));
         let rules: HashMap<&str, &Rules> = rules.collect();
         move |pod| {
-            let marked = Blocker::on_node_of(&pod, now);
-            if pod.belongs_to_node && marked.is_none() {
+            let protected = Blocker::on_node_of(&pod, now);
+            if pod.belongs_to_node && protected.is_none() {
                 return;
             }
             let action = rules.get(pod.node.as_str()).map(|rules| rules.treatment_of_brief(&pod).action);
@@ -43,7 +43,7 @@ impl PodCensus {
                 (action == Some(PodAction::WaitForCompletion) && !pod.belongs_to_node).then(|| pod.clone());
             let residents = self.0.entry(pod.node).or_default();
             let ends_at = |blocker: &Blocker| blocker.next.map_or(Timestamp::MAX, |next| next.at);
-            residents.marked = marked.into_iter().chain(residents.marked.take()).max_by_key(ends_at);
+            residents.protected = protected.into_iter().chain(residents.protected.take()).max_by_key(ends_at);
             residents.must_leave |= !pod.belongs_to_node;
             residents.to_complete.extend(to_complete);
         }
@@ -54,8 +54,8 @@ impl PodCensus {
     }
 
     /// The blocker of a pod that asks not to be disrupted.
-    pub fn marked_pod(&self, node: &str) -> Option<&Blocker> {
-        self.0.get(node)?.marked.as_ref()
+    pub fn protected_pod(&self, node: &str) -> Option<&Blocker> {
+        self.0.get(node)?.protected.as_ref()
     }
 
     /// The blocker of the pod that is waited for longest. Those that come after one `maxWait` hold the node in the

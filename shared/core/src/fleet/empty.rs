@@ -4,8 +4,8 @@ use jiff::Timestamp;
 
 use super::{Fleet, Machine};
 use crate::{
+    annotations,
     blocker::{Blocker, Reason, Step},
-    marks,
     objects::{Node, Pod},
     policy::{EmptyRules, Mode},
     record::{Cause, CauseKind, Outcome, Status},
@@ -29,7 +29,7 @@ pub fn node_blocker(
         Some(Blocker::new(Reason::TooYoung).then(Step::Start, old_enough_at))
     } else if rules.mode == Mode::Report {
         Some(Blocker::new(Reason::ReportOnly).about("empty.mode"))
-    } else if let Some(key) = marks::do_not_disrupt(node) {
+    } else if let Some(key) = annotations::do_not_disrupt(node) {
         Some(Blocker::new(Reason::DoNotDisrupt).about(key))
     } else {
         let could_run_here = |pod: &&Pod| !node.unschedulable && pod.must_leave() && pod.placement.fits(node);

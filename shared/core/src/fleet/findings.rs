@@ -5,8 +5,8 @@ use jiff::{SignedDuration, Timestamp};
 use super::{Fleet, Machine, Records};
 use crate::{
     account::ScheduledEvent,
-    marks::{self, RETIRE_ANNOTATION},
-    minutes,
+    annotations::RETIRE_ANNOTATION,
+    minutes, node_changes,
     policy::Mode,
     record::{Cause, CauseKind, Outcome, Status},
     repair::{self, NO_NODE, STATUS_CHECK, UnhealthyCondition},
@@ -34,8 +34,9 @@ impl Fleet<'_> {
             let is_leaving = status.is_active() && (status.is_involuntary() || status.termination.is_some());
             // The inventory is older than the records, and a drained node may be left cordoned for good.
             let has_left = status.outcome().is_some_and(|outcome| !outcome.stays())
-                && (machine.node.is_some_and(|node| marks::ours(node).contains(&marks::Mark::Retiring))
-                    || status.finished_at().is_none_or(|at| self.now < at + SWEEP_GAP));
+                && (machine.node.is_some_and(|node| {
+                    node_changes::ours(node).contains(&node_changes::NodeChange::Retiring)
+                }) || status.finished_at().is_none_or(|at| self.now < at + SWEEP_GAP));
             if !is_leaving && !has_left {
                 self.find_request(status, machine);
                 self.find_scheduled_events(status, machine);

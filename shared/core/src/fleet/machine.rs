@@ -77,9 +77,9 @@ impl Inventory {
                 Ownership::Foreign => false,
             };
             // With a Node that cannot be proven its own, it would be taken for one that never joined.
-            let is_in_doubt = node.is_none()
+            let is_unproven = node.is_none()
                 && instance.private_dns_name.as_ref().is_some_and(|name| unproven.contains(name));
-            if is_ours && !is_in_doubt && !node.is_some_and(Node::is_out_of_scope) {
+            if is_ours && !is_unproven && !node.is_some_and(Node::is_out_of_scope) {
                 let rules = rules_by_overrides.entry(policy.overrides_of(Some(instance), group));
                 let rules = rules.or_insert_with(|| Arc::new(policy.rules_of(Some(instance), group))).clone();
                 machines.insert(id, Machine { instance, group, member, node, rules });

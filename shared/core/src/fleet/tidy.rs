@@ -1,4 +1,4 @@
-//! Looks after the marks on nodes that no reconcile is working on, and clears old records.
+//! Looks after Offramp's changes to nodes that no reconcile is working on, and clears old records.
 
 use std::collections::BTreeSet;
 
@@ -7,8 +7,8 @@ use jiff::{SignedDuration, Timestamp};
 use super::{Fleet, Records};
 use crate::{
     blocker::Reason,
-    marks::{self, Mark, Marks},
     minutes,
+    node_changes::{self, NodeChange, NodeChanges},
     objects::Node,
     record::{CauseKind, Outcome, Status},
     roll::{Roll, RollPhase},
@@ -63,7 +63,7 @@ impl Fleet<'_> {
                 if is_crowded_out { CROWDED_KEPT_FOR } else { KEPT_FOR.min(self.policy.history.kept_for()) };
             let node = self.machines.get(id).and_then(|machine| machine.node);
             let explains_a_cordon = status.outcome() == Some(Outcome::LeftCordoned)
-                && node.is_some_and(|node| !marks::ours(node).is_empty());
+                && node.is_some_and(|node| !node_changes::ours(node).is_empty());
             let holds_a_cause_off =
                 status.closed_causes.iter().any(|closed| closed.retry_at.is_some_and(|at| self.now < at));
             let is_blank =
@@ -79,8 +79,8 @@ impl Fleet<'_> {
         }
     }
 
-    /// The nodes were read before the records, and a reconcile stores its record before it marks a node. So a
-    /// mark that no record here accounts for is truly left over.
+    /// The nodes were read before the records, and a reconcile stores its record before it changes a node. So a
+    /// change that no record here accounts for is truly left over.
     pub(super) fn node_changes(&self, records: &Records) -> Vec<(Node, Node)> {
         let statuses = records.all.values().map(|record| &record.status);
         let replacing = statuses.filter(|status| status.is_active() && status.outcome().is_none());
@@ -89,32 +89,32 @@ impl Fleet<'_> {
         let change = |node: &Node| {
             let id = node.instance.as_ref().filter(|id| !records.unreadable.contains(id))?;
             let status = records.status(id);
-            let is_out = marks::ours(node)
-                .iter()
-                .any(|mark| !matches!(mark, Mark::Next | Mark::NoScaleDown | Mark::DetachedPods));
+            let is_out = node_changes::ours(node).iter().any(|change| {
+                !matches!(change, NodeChange::Next | NodeChange::NoScaleDown | NodeChange::DetachedPods)
+            });
             if status.is_some_and(Status::is_active) || (is_out && !self.is_back(node, status)) {
                 return None;
             }
             let waits_its_turn = status.is_some_and(|status| {
-                let mark = status.blockers.iter().find(|blocker| blocker.reason == Reason::DoNotDisrupt);
+                let change = status.blockers.iter().find(|blocker| blocker.reason == Reason::DoNotDisrupt);
                 let is_next = status.has(CauseKind::Roll)
                     || status.is_blocked_by(Reason::BudgetFull)
                     || status.is_blocked_by(Reason::PodCompleting);
                 // A node that a pod holds comes free only if no more such pods land on it.
-                !status.is_finished() && mark.map_or(is_next, |mark| mark.pod.is_some())
+                !status.is_finished() && change.map_or(is_next, |change| change.pod.is_some())
             });
             let wanted = [
-                waits_its_turn.then_some(Mark::Next),
-                replacements.contains(id).then_some(Mark::NoScaleDown),
-                marks::ours(node)
-                    .take(&Mark::DetachedPods)
+                waits_its_turn.then_some(NodeChange::Next),
+                replacements.contains(id).then_some(NodeChange::NoScaleDown),
+                node_changes::ours(node)
+                    .take(&NodeChange::DetachedPods)
                     .filter(|_| !self.readings.reattached.contains(&node.name)),
             ];
-            let wanted: Marks = wanted.into_iter().flatten().collect();
-            Some((node.clone(), marks::with_marks(node, &wanted)?))
+            let wanted: NodeChanges = wanted.into_iter().flatten().collect();
+            Some((node.clone(), node_changes::with_changes(node, &wanted)?))
         };
         let worth_a_look = |node: &&Node| {
-            node.annotations.contains_key(marks::MARKS_ANNOTATION)
+            node.annotations.contains_key(node_changes::CHANGES_ANNOTATION)
                 || node
                     .instance
                     .as_ref()

@@ -87,7 +87,7 @@ impl Policy {
         if spec.is_null() {
             return Ok(Self::default());
         }
-        // Flattening hides the path of a fault, so the rules are first read on their own.
+        // Flattening hides the path of an error, so the rules are first read on their own.
         check_rules(spec, "spec")?;
         let policy: Self = read(spec, "spec")?;
         for (index, changed) in policy.overrides.iter().enumerate() {

@@ -122,7 +122,7 @@ impl WorkloadRule {
     }
 
     /// The field that is wrong, and why. The CRD has the same rules.
-    fn fault(&self) -> Option<(String, &'static str)> {
+    fn problem(&self) -> Option<(String, &'static str)> {
         let selects_all =
             self.namespaces.is_empty() && self.selector.iter().all(|it| *it == LabelSelector::default());
         let misfit = self.selector.iter().flat_map(|it| &it.match_expressions).position(|expression| {
@@ -147,7 +147,7 @@ impl Rules {
         for (index, rule) in self.workloads.iter().enumerate() {
             let is_taken = self.workloads[..index].iter().any(|earlier| earlier.name == rule.name);
             let taken = is_taken.then(|| ("name".to_owned(), "an earlier rule has this name"));
-            if let Some((field, why)) = rule.fault().or(taken) {
+            if let Some((field, why)) = rule.problem().or(taken) {
                 return Err(format!("{place}.workloads[{index}].{field}: {why}"));
             }
         }

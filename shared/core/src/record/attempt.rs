@@ -15,7 +15,7 @@ use crate::{
 const RETRY_AFTER_GIVING_UP: SignedDuration = minutes(60);
 /// A person's "no" holds for as long as the record is kept.
 const RETRY_AFTER_CANCELLING: SignedDuration = minutes(24 * 60);
-/// How long before its maintenance window a Health cause overrides marks and windows.
+/// How long before its maintenance window a Health cause overrides do-not-disrupt and windows.
 pub(crate) const URGENT_FOR: SignedDuration = minutes(60);
 const KEPT_CLOSED_CAUSES: usize = 20;
 const KEPT_HEALTH_CAUSES: usize = 20;

@@ -34,7 +34,7 @@ pub use status::Status;
 pub(crate) use status::{Ending, Start, State};
 pub(crate) use surge::{MaxSize, Replacement, SHOWS_WITHIN, Surge, SurgeState};
 pub use timeline::{Entry, EntryKind};
-pub use v1::{Capacity, Lift, Raise, RetirementStatus};
+pub use v1::{Capacity, MaxSizeRaise, Raise, RetirementStatus};
 
 use crate::InstanceId;
 

@@ -2,7 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{CauseKind, Lift, Status, ZonalLaunch};
+use super::{CauseKind, MaxSizeRaise, Status, ZonalLaunch};
 use crate::{InstanceId, account::Group, seconds};
 
 /// A call whose outcome is unknown has been applied, and shows, within this time or never.
@@ -61,7 +61,7 @@ pub(crate) struct Replacement {
 /// What has been done to the group's `MaxSize`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct MaxSize {
-    pub state: Lift,
+    pub state: MaxSizeRaise,
     /// Its value without any surge, below which it is never lowered.
     pub original: u32,
     /// Its value just before the latest write.
@@ -125,13 +125,13 @@ impl Surge {
         !matches!(
             self.state,
             SurgeState::RoomMade | SurgeState::Released { .. } | SurgeState::Unconfirmed { .. }
-        ) || self.max_size.state != Lift::None
+        ) || self.max_size.state != MaxSizeRaise::None
     }
 
     /// A write was sent whose outcome only the group's size can tell, so no other may change that size yet.
     pub fn has_unknown_write(&self) -> bool {
         matches!(self.state, SurgeState::Requested | SurgeState::Releasing { .. })
-            || self.max_size.state == Lift::Lowering
+            || self.max_size.state == MaxSizeRaise::Lowering
     }
 
     /// While it is `Requested`: the group had no room for the scale-up.
@@ -150,7 +150,7 @@ impl Surge {
         let only_made_room = self.zonal_launch.as_ref().is_some_and(|launch| launch.client_token.is_none());
         self.state = if only_made_room { SurgeState::RoomMade } else { SurgeState::Launching };
         if self.raises_max_size() {
-            self.max_size.state = Lift::Lifted;
+            self.max_size.state = MaxSizeRaise::Raised;
         }
     }
 
@@ -170,7 +170,7 @@ impl Surge {
     /// Nothing more is to be undone, `MaxSize` included.
     pub fn close(&mut self) {
         self.release();
-        self.max_size.state = Lift::None;
+        self.max_size.state = MaxSizeRaise::None;
     }
 
     /// Neither a transfer nor a scale-down has come about.
@@ -189,7 +189,7 @@ impl Status {
 
     /// The scale-up was not applied. Room that was made for it stays, to be used or given back.
     pub(crate) fn forget_scale_up(&mut self, now: Timestamp) {
-        self.surge.take_if(|surge| surge.max_size.state == Lift::None);
+        self.surge.take_if(|surge| surge.max_size.state == MaxSizeRaise::None);
         self.change_surge(now, |surge| (surge.state, surge.zonal_launch) = (SurgeState::RoomMade, None));
     }
 

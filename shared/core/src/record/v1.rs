@@ -130,9 +130,9 @@ pub struct Capacity {
     pub desired_unraised: Option<u32>,
     /// The maximum just before the latest write to it.
     pub max_before: u32,
-    /// The maximum without any lift of ours, below which it is never lowered.
+    /// The maximum without any raise of ours, below which it is never lowered.
     pub max_unlifted: u32,
-    pub lift: Lift,
+    pub lift: MaxSizeRaise,
     /// Members that were there before, and so are no replacement.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub known: Vec<InstanceId>,
@@ -159,11 +159,12 @@ pub enum Raise {
     Returned,
 }
 
-/// The fate of one lift of the maximum.
+/// How far one raise of the group's maximum has come.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum Lift {
+pub enum MaxSizeRaise {
     None,
-    Lifted,
+    #[serde(rename = "Lifted")]
+    Raised,
     Lowering,
 }
 

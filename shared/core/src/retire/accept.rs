@@ -8,8 +8,8 @@ use crate::{
     error::{ApiError, ApiErrorKind},
     hook::SHORTEST_BEAT,
     intake::STATE_LAG,
-    marks::{self, Mark},
     minutes,
+    node_changes::{self, NodeChange},
     notice::{Notice, NoticeKind},
     objects::{Node, Pod},
     ownership::{MANAGED_TAG, Ownership, TERMINATE_HOOK},
@@ -247,7 +247,7 @@ impl Planner<'_> {
         }
         let has_left = status.is_finished() && status.outcome().is_some_and(|outcome| !outcome.stays());
         let is_settled = |node: Option<&Node>| {
-            node.is_none_or(|node| has_left && marks::ours(node).contains(&Mark::Retiring))
+            node.is_none_or(|node| has_left && node_changes::ours(node).contains(&NodeChange::Retiring))
         };
         if !status.is_active() && seen.node().is_ok_and(is_settled) {
             return ignore("the instance is down, and nothing of it is left to drain");

@@ -5,7 +5,9 @@ use crate::{
     InstanceId,
     account::{Group, Launch, Members},
     notice::Destination,
-    record::{Cause, CauseKind, EntryKind, LaunchFallback, Lift, Phase, SHOWS_WITHIN, Surge, SurgeState},
+    record::{
+        Cause, CauseKind, EntryKind, LaunchFallback, MaxSizeRaise, Phase, SHOWS_WITHIN, Surge, SurgeState,
+    },
     seconds,
 };
 
@@ -40,7 +42,7 @@ impl Planner<'_> {
             Call::ScaleUp { .. } | Call::Launch { .. } => self.confirm_scale_up(),
             Call::ScaleDown { .. } => self.confirm_scale_down(),
             Call::LowerMaxSize { group, .. } => {
-                status.change_surge(now, |surge| surge.max_size.state = Lift::None);
+                status.change_surge(now, |surge| surge.max_size.state = MaxSizeRaise::None);
                 self.note(
                     EntryKind::Undone,
                     format!("lowered group {}'s maximum to {} again", group.name, group.max - 1),
@@ -75,7 +77,7 @@ impl Planner<'_> {
             Call::ScaleUp { .. } | Call::Launch { .. } => status.forget_scale_up(now),
             Call::ScaleDown { .. } => self.take_back_scale_down(),
             Call::LowerMaxSize { .. } => {
-                status.change_surge(now, |surge| surge.max_size.state = Lift::Lifted)
+                status.change_surge(now, |surge| surge.max_size.state = MaxSizeRaise::Raised)
             }
             Call::Terminate(_) => status.termination = None,
             Call::Reboot => status.repair_step.iter_mut().for_each(|step| step.tried_at = None),
@@ -234,10 +236,10 @@ impl Planner<'_> {
                 }
             }
             _ if group.max != max => {
-                self.record.status.change_surge(now, |surge| surge.max_size.state = Lift::None)
+                self.record.status.change_surge(now, |surge| surge.max_size.state = MaxSizeRaise::None)
             }
             _ if is_overdue => {
-                self.record.status.change_surge(now, |surge| surge.max_size.state = Lift::Lifted)
+                self.record.status.change_surge(now, |surge| surge.max_size.state = MaxSizeRaise::Raised)
             }
             _ => {}
         }

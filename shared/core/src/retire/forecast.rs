@@ -11,8 +11,9 @@ use crate::{
     fleet::Machine,
     minutes,
     objects::{Node, Pdb, Pod, Refusal},
+    owner::NodeOwner,
     ownership::Scope,
-    policy::Policy,
+    policy::{Policy, Strategy},
     record::{Cause, CauseKind, Drain, Record},
 };
 
@@ -21,6 +22,8 @@ use crate::{
 pub struct Forecast {
     /// The group is scaled up first, and the drain waits for the new node.
     pub surges: bool,
+    /// That may yet change: the group's maximum is not ours to raise, and others use and free the room below it.
+    pub depends_on_room: bool,
     /// The instance has a Node to drain.
     pub drains: bool,
     /// `None`: the instance is left running.
@@ -74,7 +77,15 @@ pub fn forecast(machine: &Machine<'_>, cause: CauseKind, now: Timestamp) -> Fore
     let planner =
         Planner::new(&seen, started_for(Cause::new(cause, "", now), machine.instance.id.clone()), now);
     let surges = cause != CauseKind::Empty && planner.needs_replacement(&machine.rules);
-    Forecast { surges, drains: machine.node.is_some(), departure: planner.departure(surges).ok().flatten() }
+    let depends_on_room = cause != CauseKind::Empty
+        && machine.rules.replace.strategy == Strategy::ReplaceFirst
+        && matches!(machine.owner(), NodeOwner::ManagedNodeGroup(_, group) if !group.weighted);
+    Forecast {
+        surges,
+        depends_on_room,
+        drains: machine.node.is_some(),
+        departure: planner.departure(surges).ok().flatten(),
+    }
 }
 
 /// `policy` has the node's own rules, and no overrides. `pod` is the one that is held, if any.

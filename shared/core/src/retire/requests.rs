@@ -13,7 +13,7 @@ use crate::{
     },
     drain::Round,
     error::ApiError,
-    marks::{Mark, Marks},
+    node_changes::{NodeChange, NodeChanges},
     objects::{Deployment, Detached, Node, NodePool, ObjectName, Pod, Volume, WorkloadRef},
     record::Record,
     summary::FleetSummary,
@@ -191,21 +191,21 @@ pub enum Target {
 /// A change to what Offramp has put on a Node.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct NodePatch {
-    pub add: Marks,
-    pub remove: Marks,
+    pub add: NodeChanges,
+    pub remove: NodeChanges,
 }
 
 impl NodePatch {
-    pub fn adding(marks: impl IntoIterator<Item = Mark>) -> Self {
-        Self { add: marks.into_iter().collect(), remove: Marks::new() }
+    pub fn adding(changes: impl IntoIterator<Item = NodeChange>) -> Self {
+        Self { add: changes.into_iter().collect(), remove: NodeChanges::new() }
     }
 
-    pub fn removing(marks: impl IntoIterator<Item = Mark>) -> Self {
-        Self { add: Marks::new(), remove: marks.into_iter().collect() }
+    pub fn removing(changes: impl IntoIterator<Item = NodeChange>) -> Self {
+        Self { add: NodeChanges::new(), remove: changes.into_iter().collect() }
     }
 
-    pub fn applied_to(&self, marks: &Marks) -> Marks {
-        &(marks - &self.remove) | &self.add
+    pub fn applied_to(&self, changes: &NodeChanges) -> NodeChanges {
+        &(changes - &self.remove) | &self.add
     }
 }
 

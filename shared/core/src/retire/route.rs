@@ -5,7 +5,7 @@
 
 use super::{Flow, Planner, stages::Purpose};
 use crate::{
-    marks::HeldStep,
+    annotations::HeldStep,
     policy::RepairAction,
     record::{CauseKind, Outcome},
 };

@@ -169,7 +169,7 @@ impl Reconciler<'_> {
                     *shared.room.lock().await.entry(place.group).or_default() += 1;
                 }
                 if let Some(SharedLock { lease, terminations, .. }) = Arc::into_inner(shared)
-                    && !terminations.is_in_doubt().await
+                    && !terminations.has_unknown_outcome().await
                 {
                     lease.release(None).await;
                 }

@@ -230,8 +230,8 @@ impl<'e> Reconciler<'e> {
 }
 
 fn logged<T>(answer: Result<T>) -> Result<T> {
-    if let Some(fault) = answer.as_ref().err().filter(|error| error.kind != ApiErrorKind::Conflict) {
-        tracing::warn!(%fault, "a call failed");
+    if let Some(error) = answer.as_ref().err().filter(|error| error.kind != ApiErrorKind::Conflict) {
+        tracing::warn!(fault = %error, "a call failed");
     }
     answer
 }

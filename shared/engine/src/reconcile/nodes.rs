@@ -3,7 +3,7 @@
 use offramp_core::{
     InstanceId,
     account::Instance,
-    marks,
+    node_changes,
     objects::Node,
     retire::{NodeLookup, NodePatch, Target},
     seconds,
@@ -84,7 +84,8 @@ impl Reconciler<'_> {
 async fn patch(cluster: &dyn Cluster, mut node: Node, patch: &NodePatch) -> Result<Option<Node>> {
     let mut tries = 1;
     loop {
-        let Some(changed) = marks::with_marks(&node, &patch.applied_to(&marks::ours(&node))) else {
+        let Some(changed) = node_changes::with_changes(&node, &patch.applied_to(&node_changes::ours(&node)))
+        else {
             return Ok(Some(node));
         };
         match cluster.change_node(&node, &changed).await {

@@ -67,8 +67,8 @@ impl PodList {
                     pods.add_pdbs(listing.items);
                     feeds.push(Feed::Pdbs { namespace, since: listing.version });
                 }
-                Err(fault) => {
-                    tracing::warn!(%fault, "could not list PDBs");
+                Err(error) => {
+                    tracing::warn!(fault = %error, "could not list PDBs");
                     pods.lacks_pdbs = true;
                 }
             }

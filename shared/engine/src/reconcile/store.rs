@@ -134,9 +134,9 @@ impl<'e> RecordStore<'e> {
             self.record.status.note_reconciled(self.engine.now());
         }
         match self.commit(store == Store::Always, seen).await {
-            Err(fault) if store == Store::BestEffort && fault.kind != ApiErrorKind::Conflict => {
-                tracing::warn!(%fault, "could not store the record");
-                seen.storage = Err(fault);
+            Err(error) if store == Store::BestEffort && error.kind != ApiErrorKind::Conflict => {
+                tracing::warn!(fault = %error, "could not store the record");
+                seen.storage = Err(error);
                 self.prepare(seen);
                 self.report(seen);
                 Ok(())

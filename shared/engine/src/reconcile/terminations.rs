@@ -40,7 +40,7 @@ impl Terminations {
         let (answer, mut answered) = oneshot::channel();
         let waiting = Waiting { instance: instance.clone(), not_after, answer };
         self.waiting.lock().await.entry(group.to_owned()).or_default().push(waiting);
-        let mut is_in_doubt = self.line.lock().await;
+        let mut has_unknown_outcome = self.line.lock().await;
         loop {
             match answered.try_recv() {
                 Ok(answer) => return answer,
@@ -53,15 +53,15 @@ impl Terminations {
             let waiting = all.entry(group.to_owned()).or_default();
             let batch = waiting.drain(..waiting.len().min(MOST_IN_A_CALL)).collect();
             drop(all);
-            let Some(refused) = send(engine, group, batch, &mut is_in_doubt).await else { continue };
+            let Some(refused) = send(engine, group, batch, &mut has_unknown_outcome).await else { continue };
             // One instance that has left, or one too many for the minimum, has all of them refused.
             for single in refused {
-                send(engine, group, vec![single], &mut is_in_doubt).await;
+                send(engine, group, vec![single], &mut has_unknown_outcome).await;
             }
         }
     }
 
-    pub async fn is_in_doubt(&self) -> bool {
+    pub async fn has_unknown_outcome(&self) -> bool {
         *self.line.lock().await
     }
 }
@@ -71,23 +71,24 @@ async fn send(
     engine: &Engine,
     group: &str,
     mut batch: Vec<Waiting>,
-    is_in_doubt: &mut bool,
+    has_unknown_outcome: &mut bool,
 ) -> Option<Vec<Waiting>> {
-    let must_wait = |it: &mut Waiting| *is_in_doubt || it.answer.is_closed() || engine.now() > it.not_after;
+    let must_wait =
+        |it: &mut Waiting| *has_unknown_outcome || it.answer.is_closed() || engine.now() > it.not_after;
     for Waiting { answer, .. } in batch.extract_if(.., must_wait) {
         let _ = answer
             .send(Err(ApiError::cluster(ApiErrorKind::Busy, "the group's other terminations came first")));
     }
     let instances: Vec<_> = batch.iter().map(|it| it.instance.clone()).collect();
     // In case the reconcile is cut off in the middle of the call.
-    let was_in_doubt = std::mem::replace(is_in_doubt, true);
+    let had_unknown_outcome = std::mem::replace(has_unknown_outcome, true);
     let result = match &instances[..] {
         [] => Ok(()),
         [only] => engine.cloud.terminate_member(only, true).await,
         several => engine.cloud.terminate_members(group, several).await,
     };
     let kind = result.as_ref().err().map(|error| error.kind);
-    *is_in_doubt = was_in_doubt || kind == Some(ApiErrorKind::Unknown);
+    *has_unknown_outcome = had_unknown_outcome || kind == Some(ApiErrorKind::Unknown);
     if batch.len() > 1 && matches!(kind, Some(ApiErrorKind::Refused | ApiErrorKind::Conflict)) {
         return Some(batch);
     }

@@ -50,10 +50,10 @@ impl Engine {
     /// Lost hooks are recovered even if the cluster cannot be read, and overdue retirements are revived even
     /// if AWS cannot. An error says which it was.
     pub async fn sweep(&self, until: Timestamp) -> Result<Sweep> {
-        let turn = self.await_lease(SWEEP_LEASE, self.now() + SWEEP_PATIENCE - seconds(1), Urgency::Sweep);
-        let turn = self.within(Api::Cluster, SWEEP_PATIENCE, turn).await.ok().flatten();
+        let lease = self.await_lease(SWEEP_LEASE, self.now() + SWEEP_PATIENCE - seconds(1), Urgency::Sweep);
+        let lease = self.within(Api::Cluster, SWEEP_PATIENCE, lease).await.ok().flatten();
         let sweep = self.look_over_fleet(Reach::Sweep, until).await;
-        OptionFuture::from(turn.map(|turn| turn.release(None))).await;
+        OptionFuture::from(lease.map(|lease| lease.release(None))).await;
         sweep
     }
 
@@ -65,14 +65,14 @@ impl Engine {
             let nodes = self.cluster.nodes(None).await?;
             Ok((nodes, self.records().await?))
         });
-        let (cluster, (mut inventory, inventory_fault)) = join!(cluster, self.read_account(reading_time));
+        let (cluster, (mut inventory, inventory_error)) = join!(cluster, self.read_account(reading_time));
         let records = cluster.as_ref().map_or(&[][..], |(_, records)| records);
         if is_whole {
             join!(self.recover_hooks(&inventory, records), self.revive(records));
         }
         let (nodes, records) = cluster?;
         inventory.set_nodes(nodes);
-        inventory_fault.map_or(Ok(()), Err)?;
+        inventory_error.map_or(Ok(()), Err)?;
 
         let (policy, rolls, cluster_is_deleting) =
             join!(self.cluster.policy(), self.cluster.rolls(), self.reads.cluster_is_deleting());

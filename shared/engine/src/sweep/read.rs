@@ -6,10 +6,11 @@ use futures::{StreamExt, future::OptionFuture, join, stream};
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
     account::Group,
+    annotations::RETIRE_ANNOTATION,
     blocker::{Blocker, Reason},
     diagnosis::Surroundings,
     fleet::{Inventory, Machines, PinnedVolumes, PodCensus, Readings},
-    marks::{self, RETIRE_ANNOTATION},
+    node_changes,
     objects::Pod,
     policy::{LocalVolumes, Mode},
     record::{CauseKind, Record},
@@ -29,11 +30,11 @@ impl Engine {
     pub(super) async fn read_account(&self, limit: SignedDuration) -> (Inventory, Option<ApiError>) {
         let mut inventory = Inventory::default();
         let read = async {
-            let mut first_fault = None;
+            let mut first_error = None;
             for tag in self.scope.search_tags() {
                 let (groups, instances) =
                     join!(self.cloud.groups_tagged(&tag), self.cloud.instances_tagged(&tag));
-                first_fault = first_fault.or(groups.as_ref().err().or(instances.as_ref().err()).cloned());
+                first_error = first_error.or(groups.as_ref().err().or(instances.as_ref().err()).cloned());
                 inventory
                     .groups
                     .extend(groups.into_iter().flatten().map(|group| (group.name.clone(), group)));
@@ -41,7 +42,7 @@ impl Engine {
                     .instances
                     .extend(instances.into_iter().flatten().map(|instance| (instance.id.clone(), instance)));
             }
-            first_fault.map_or(Ok(()), Err)?;
+            first_error.map_or(Ok(()), Err)?;
             // The tag may be on a group and not on its instances, or the other way round.
             let members = inventory.groups.values().flat_map(|group| &group.members);
             let untagged: Vec<_> =
@@ -59,8 +60,8 @@ impl Engine {
                 .extend(instances?.into_iter().map(|instance| (instance.id.clone(), instance)));
             Ok(())
         };
-        let fault = self.within(Api::Cloud, limit, read).await.err();
-        (inventory, fault)
+        let error = self.within(Api::Cloud, limit, read).await.err();
+        (inventory, error)
     }
 
     /// A reading that fails holds up only the decisions that depend on it.
@@ -75,7 +76,7 @@ impl Engine {
             return None;
         }
         let read = self.within(Api::Cluster, limit, read).await;
-        read.inspect_err(|fault| tracing::warn!(%fault, "the sweep goes on without {what}")).ok()
+        read.inspect_err(|error| tracing::warn!(fault = %error, "the sweep goes on without {what}")).ok()
     }
 
     pub(super) async fn read_what_is_needed(
@@ -171,7 +172,8 @@ impl Engine {
         let volumes = needs_volumes.then(|| self.within(Api::Cluster, limit, self.read_pinned_volumes()));
         let may_admit = !candidates.is_empty();
         let pauses = may_admit.then(|| self.within(Api::Cluster, limit, self.cluster.pauses()));
-        let has_cordon = machines.values().filter_map(|machine| machine.node).any(marks::cordoned_by_another);
+        let has_cordon =
+            machines.values().filter_map(|machine| machine.node).any(node_changes::cordoned_by_another);
         let shifts = (may_admit || has_cordon).then(|| self.read_zonal_shifts(inventory, limit));
         let (
             pods,
@@ -211,9 +213,9 @@ impl Engine {
             pods,
             pending_pods,
             pools,
-            volumes: volumes.map(|read| read.map_err(|fault| fault.message)),
+            volumes: volumes.map(|read| read.map_err(|error| error.message)),
             held_pods,
-            pauses: pauses.map(|read| read.map_err(|fault| fault.message)),
+            pauses: pauses.map(|read| read.map_err(|error| error.message)),
             gates,
             zonal_shifts,
             launch_templates: launch_templates.unwrap_or_default(),
@@ -253,11 +255,11 @@ impl Engine {
             };
             match is_busy {
                 Ok(is_busy) => return is_busy.then_some(work),
-                Err(fault) if fault.kind == ApiErrorKind::Busy && self.now() < patience => {
+                Err(error) if error.kind == ApiErrorKind::Busy && self.now() < patience => {
                     self.clock.sleep_until(self.now() + seconds(1)).await;
                 }
-                Err(fault) => {
-                    tracing::warn!(%fault, group = group.name, "the sweep starts nothing in this group");
+                Err(error) => {
+                    tracing::warn!(fault = %error, group = group.name, "the sweep starts nothing in this group");
                     return Some(UNKNOWN_WORK);
                 }
             }
@@ -268,8 +270,10 @@ impl Engine {
     async fn read_held_pods(&self, machines: &Machines<'_>) -> Result<BTreeMap<String, Vec<Blocker>>> {
         let nodes =
             machines.values().filter(|machine| machine.in_service()).filter_map(|machine| machine.node);
-        let cordoned: BTreeMap<_, _> =
-            nodes.filter(|node| marks::cordoned_by_another(node)).map(|node| (&node.name, node)).collect();
+        let cordoned: BTreeMap<_, _> = nodes
+            .filter(|node| node_changes::cordoned_by_another(node))
+            .map(|node| (&node.name, node))
+            .collect();
         let mut held: BTreeMap<String, Vec<Blocker>> = BTreeMap::new();
         if cordoned.is_empty() {
             return Ok(held);

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use futures::future::{join_all, try_join_all};
 use jiff::SignedDuration;
 use offramp_core::{
-    marks::{self, Mark},
+    node_changes::{self, NodeChange},
     objects::Node,
     record::Record,
 };
@@ -13,7 +13,7 @@ use offramp_core::{
 use crate::{Api, Engine, Result};
 
 impl Engine {
-    /// Returns the nodes that have none left. The others keep their mark, for the next sweep.
+    /// Returns the nodes that have none left. The others keep their annotation, for the next sweep.
     pub(super) async fn reattach_pods(
         &self,
         nodes: &[Node],
@@ -25,13 +25,14 @@ impl Engine {
                 .iter()
                 .any(|record| Some(&record.instance) == node.instance.as_ref() && record.status.is_active())
         };
-        let marked =
-            nodes.iter().filter(|node| marks::ours(node).contains(&Mark::DetachedPods) && !is_in_work(node));
+        let marked = nodes
+            .iter()
+            .filter(|node| node_changes::ours(node).contains(&NodeChange::DetachedPods) && !is_in_work(node));
         let results = marked.map(|node| async move {
             let result = self.within(Api::Cluster, limit, self.reattach_pods_on(&node.name)).await;
             result
                 .inspect_err(
-                    |fault| tracing::warn!(%fault, node = node.name, "could not put detached pods back"),
+                    |error| tracing::warn!(fault = %error, node = node.name, "could not put detached pods back"),
                 )
                 .ok()?;
             Some(node.name.clone())

@@ -16,7 +16,7 @@ use offramp_core::{
 
 use crate::Engine;
 
-/// Longer than a worker's run and the longest wait between two looks.
+/// Longer than a worker's run and the longest wait between two reconciles.
 const OVERDUE_AFTER: SignedDuration = seconds(100);
 /// The group may still show an instance as waiting after our answer.
 const ANSWER_LAG: SignedDuration = seconds(30);
@@ -42,8 +42,8 @@ impl Engine {
 
     pub(crate) async fn wake_after(&self, wake_ups: Vec<(WakeUp, SignedDuration)>) {
         let send = |(wake_up, delay): (WakeUp, SignedDuration)| async move {
-            if let Err(fault) = self.cloud.wake(&wake_up, delay).await {
-                tracing::warn!(%fault, instance = wake_up.instance().map(|id| id.as_str()), "could not send a wake-up");
+            if let Err(error) = self.cloud.wake(&wake_up, delay).await {
+                tracing::warn!(fault = %error, instance = wake_up.instance().map(|id| id.as_str()), "could not send a wake-up");
             }
         };
         stream::iter(wake_ups).for_each_concurrent(PARALLEL_CALLS, send).await;
@@ -71,8 +71,8 @@ impl Engine {
             }
             let hooks = match self.cloud.hooks(&group.name).await {
                 Ok(hooks) => hooks,
-                Err(fault) => {
-                    tracing::warn!(%fault, group = group.name, "could not look for lost hooks");
+                Err(error) => {
+                    tracing::warn!(fault = %error, group = group.name, "could not look for lost hooks");
                     return;
                 }
             };
@@ -110,8 +110,8 @@ impl Engine {
             .values()
             .filter(|instance| instance.group().is_some() && !listed.contains(&instance.id));
         let ids: Vec<_> = unlisted.map(|instance| instance.id.clone()).collect();
-        self.cloud.members(&ids).await.unwrap_or_else(|fault| {
-            tracing::warn!(%fault, "could not look for lost hooks in warm pools");
+        self.cloud.members(&ids).await.unwrap_or_else(|error| {
+            tracing::warn!(fault = %error, "could not look for lost hooks in warm pools");
             Vec::new()
         })
     }

@@ -17,8 +17,8 @@ const HARM_GATHERED_FOR: SignedDuration = seconds(1);
 impl Engine {
     pub(crate) async fn ask_sweeper(&self, request: WakeUp) {
         let delay = if request == WakeUp::Notify { HARM_GATHERED_FOR } else { SignedDuration::ZERO };
-        if let Err(fault) = self.within(Api::Cloud, seconds(1), self.cloud.wake(&request, delay)).await {
-            tracing::warn!(%fault, "could not reach the sweep queue, so the next sweep does the work");
+        if let Err(error) = self.within(Api::Cloud, seconds(1), self.cloud.wake(&request, delay)).await {
+            tracing::warn!(fault = %error, "could not reach the sweep queue, so the next sweep does the work");
         }
     }
 
@@ -46,17 +46,17 @@ impl Engine {
             Ok(())
         };
         let done: Result<()> = work.await;
-        done.unwrap_or_else(|fault| tracing::warn!(%fault, "a request is left to the next sweep"));
+        done.unwrap_or_else(|error| tracing::warn!(fault = %error, "a request is left to the next sweep"));
         notifications
     }
 
     async fn admit(&self, until: Timestamp) -> Result<Vec<Notification>> {
-        let Some(turn) = self.await_lease(SWEEP_LEASE, self.now() + PATIENCE, Urgency::Sweep).await? else {
+        let Some(lease) = self.await_lease(SWEEP_LEASE, self.now() + PATIENCE, Urgency::Sweep).await? else {
             return Ok(Vec::new());
         };
         *self.admitted_at.lock().unwrap_or_else(PoisonError::into_inner) = Some(self.now());
         let admitted = self.look_over_fleet(Reach::Admission, until).await;
-        turn.release(None).await;
+        lease.release(None).await;
         Ok(admitted?.notifications)
     }
 }

@@ -82,7 +82,7 @@ impl Engine {
                     Ok((started, templates)) => {
                         (index, self.cluster.store_roll(&started).await.map(|stored| (stored, templates)))
                     }
-                    Err(fault) => (index, Err(fault)),
+                    Err(error) => (index, Err(error)),
                 }
             };
             let firsts: Vec<_> =
@@ -96,8 +96,8 @@ impl Engine {
                         just_started.extend(templates.map(|read| (started.spec.group.clone(), read)));
                         rolls[index] = started;
                     }
-                    Err(fault) => {
-                        tracing::warn!(%fault, roll = rolls[index].name, "could not start a roll");
+                    Err(error) => {
+                        tracing::warn!(fault = %error, roll = rolls[index].name, "could not start a roll");
                         // It may have been stored as running all the same.
                         waiting.retain(|other| rolls[*other].spec.group != rolls[index].spec.group);
                     }

@@ -8,7 +8,7 @@ use offramp_core::{
     account::ZonalShift,
     fleet::{Inventory, Machine},
     gate::{GateState, Signal},
-    marks,
+    node_changes,
     policy::PrometheusQuery,
     seconds,
 };
@@ -69,7 +69,7 @@ impl Engine {
         inventory: &Inventory,
         limit: SignedDuration,
     ) -> Result<Vec<ZonalShift>, String> {
-        if let Some(node) = inventory.nodes.iter().find(|node| marks::is_in_impaired_zone(node)) {
+        if let Some(node) = inventory.nodes.iter().find(|node| node_changes::is_in_impaired_zone(node)) {
             return Ok(vec![ZonalShift { group: None, away_from: format!("the zone of {}", node.name) }]);
         }
         let enabled = inventory.groups.values().filter(|group| group.zonal_shift_enabled);

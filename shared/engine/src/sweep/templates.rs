@@ -77,9 +77,9 @@ impl Engine {
             let group: &Group = group;
             let read =
                 self.within(Api::Cloud, until.duration_since(self.now()), self.cloud.launch_templates(group));
-            let read = read
-                .await
-                .inspect_err(|error| tracing::warn!(%error, group = group.name, "cannot look for drift"));
+            let read = read.await.inspect_err(
+                |error| tracing::warn!(fault = %error, group = group.name, "cannot look for drift"),
+            );
             let sources = group.launch_sources().cloned().collect();
             (
                 group.name.clone(),

@@ -95,9 +95,9 @@ impl<'a> Writer<'a> {
         let engine = self.engine;
         let results =
             self.each(records, until, |record| async move { engine.store_record(record).await }).await;
-        let is_in_doubt = results
+        let has_unknown_outcome = results
             .iter()
-            .any(|result| result.as_ref().is_err_and(|fault| fault.kind == ApiErrorKind::Unknown));
+            .any(|result| result.as_ref().is_err_and(|error| error.kind == ApiErrorKind::Unknown));
         let stored: Vec<_> = results.into_iter().flatten().collect();
         for record in &stored {
             let reported = self.records.get(&record.instance).map_or(0, |before| before.status.last_entry());
@@ -109,7 +109,7 @@ impl<'a> Writer<'a> {
         }
         engine.wake_records(stored.iter().filter(|record| record.status.is_active())).await;
         self.records.extend(stored.into_iter().map(|record| (record.instance.clone(), record)));
-        is_in_doubt
+        has_unknown_outcome
     }
 
     pub fn take_roll_news(&mut self) -> Vec<Notification> {
@@ -142,12 +142,12 @@ impl Engine {
     {
         let in_time = stream::iter(items).take_while(|_| std::future::ready(self.now() < until));
         let results: Vec<_> = in_time.map(write).buffer_unordered(PARALLEL_WRITES).collect().await;
-        let mut faults = results
+        let mut errors = results
             .iter()
             .filter_map(|result| result.as_ref().err())
             .filter(|f| f.kind != ApiErrorKind::Conflict);
-        if let Some(fault) = faults.next() {
-            tracing::warn!(%fault, more = faults.count(), "a write of the sweep failed");
+        if let Some(error) = errors.next() {
+            tracing::warn!(fault = %error, more = errors.count(), "a write of the sweep failed");
         }
         results
     }
@@ -165,7 +165,7 @@ impl Engine {
                 let notifications = record.untold();
                 record.status.mark_notified();
                 match self.store_record(record.clone()).await {
-                    Err(fault) if fault.kind == ApiErrorKind::Conflict => {}
+                    Err(error) if error.kind == ApiErrorKind::Conflict => {}
                     stored => return stored.map(|_| notifications),
                 }
                 let Some(fresh) = self.record(&record.instance).await? else { break };

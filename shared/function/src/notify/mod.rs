@@ -202,5 +202,5 @@ async fn publish(client: &aws_sdk_sns::Client, topic: &Arn, message: &Value) -> 
             request.message_attributes(name, attribute.map_err(|error| Failure::lasting(error.to_string()))?);
     }
     let answer = Call::repeatable("sns:Publish").send(|| request.clone().send()).await;
-    answer.map(drop).map_err(|failure| failure.fault.into())
+    answer.map(drop).map_err(|failure| failure.error.into())
 }

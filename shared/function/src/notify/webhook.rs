@@ -63,7 +63,7 @@ impl Webhook {
                 answer.map(|answer| answer.secret_string)
             }
         };
-        stored.map(Option::unwrap_or_default).map_err(|failure| failure.fault.into())
+        stored.map(Option::unwrap_or_default).map_err(|failure| failure.error.into())
     }
 }
 

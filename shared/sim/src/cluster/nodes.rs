@@ -2,7 +2,7 @@
 
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
-    marks::{EXCLUDE_LABEL, is_excluded},
+    node_changes::{EXCLUDE_LABEL, is_excluded},
     objects::{KARPENTER_POOL, Node, NodeCondition, Pod, Resources, Taint, ZONE_LABEL},
     seconds,
 };

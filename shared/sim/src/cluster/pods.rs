@@ -1,9 +1,8 @@
 //! A pod's life on its node.
 
 use offramp_core::{
-    InstanceId, SignedDuration, Timestamp,
-    marks::OUT_OF_SERVICE_TAINT,
-    minutes,
+    InstanceId, SignedDuration, Timestamp, minutes,
+    node_changes::OUT_OF_SERVICE_TAINT,
     objects::{ObjectName, Pod, PodPhase, Refusal},
     seconds,
 };

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use offramp_core::{
     InstanceId, Timestamp,
     account::{HookResult, InstanceState, TargetState},
-    marks,
+    node_changes,
     objects::{KARPENTER_POOL, Node, ZONE_LABEL},
     ownership::Scope,
 };
@@ -143,8 +143,11 @@ impl Bridge {
         node.boot_id = Some(boot_id(machine));
         node.labels.extend(instance.karpenter_pool().map(|pool| (KARPENTER_POOL.into(), pool.into())));
         if let Some(model) = family(machine).and_then(|family| self.models.get(family)) {
-            let model = marks::with_marks(model, &marks::Marks::new()).unwrap_or_else(|| model.clone());
-            let own = |key: &str| [ZONE_LABEL, marks::EXCLUDE_LABEL, "kubernetes.io/hostname"].contains(&key);
+            let model = node_changes::with_changes(model, &node_changes::NodeChanges::new())
+                .unwrap_or_else(|| model.clone());
+            let own = |key: &str| {
+                [ZONE_LABEL, node_changes::EXCLUDE_LABEL, "kubernetes.io/hostname"].contains(&key)
+            };
             let passing =
                 |key: &str| ["kubernetes.io/", "karpenter.sh/", "Autoscaler"].iter().any(|p| key.contains(p));
             node.labels.extend(model.labels.into_iter().filter(|(key, _)| !own(key)));

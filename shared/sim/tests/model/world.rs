@@ -1,8 +1,8 @@
 use offramp_core::{
     InstanceId,
     account::{InstanceState, TargetState},
-    marks::EXCLUDE_LABEL,
     minutes,
+    node_changes::EXCLUDE_LABEL,
     objects::{NodePool, Refusal},
     seconds,
 };

@@ -4,7 +4,7 @@ use offramp_core::{
     Timestamp,
     account::HookResult,
     blocker::Reason,
-    marks::EXCLUDE_LABEL,
+    node_changes::EXCLUDE_LABEL,
     notice::{Destination, Transition},
     ownership::{LAUNCH_HOOK, TERMINATE_HOOK},
     record::{CauseKind, Outcome},

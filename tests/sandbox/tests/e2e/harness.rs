@@ -11,8 +11,8 @@ use anyhow::{Result, anyhow};
 use futures::FutureExt;
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
+    annotations::RETIRE_ANNOTATION,
     blocker::{Blocker, Reason},
-    marks::RETIRE_ANNOTATION,
 };
 use offramp_sandbox::{
     Pace, RETIREMENTS, Sandbox,

@@ -4,8 +4,9 @@ use fastrand::Rng;
 use offramp_core::{
     InstanceId, SignedDuration,
     account::InstanceState,
-    marks::{self, EXCLUDE_LABEL, HOLD_PREFIX, RETIRE_ANNOTATION},
+    annotations::{self, HOLD_PREFIX, RETIRE_ANNOTATION},
     minutes,
+    node_changes::EXCLUDE_LABEL,
     notice::Destination,
     objects::{Node, ObjectName, Taint},
     policy::Mode,
@@ -322,7 +323,7 @@ impl Happening {
 }
 
 fn lift_holds(cluster: &mut KubeState) {
-    let held = cluster.nodes().filter(|node| marks::holds(node).next().is_some());
+    let held = cluster.nodes().filter(|node| annotations::holds(node).next().is_some());
     for name in held.map(|node| node.name.clone()).collect::<Vec<_>>() {
         cluster.edit_node(&name, |node| node.annotations.retain(|key, _| !key.starts_with(HOLD_PREFIX)));
     }
@@ -338,7 +339,7 @@ pub(super) fn flapping(world: &World) -> Vec<InstanceId> {
     })
 }
 
-/// People put right what only they can. Marks and sizes stay as they are, for the referee to judge.
+/// People put right what only they can. NodeChanges and sizes stay as they are, for the referee to judge.
 pub(super) fn clear_up(world: &mut World) {
     world.journal.note(world.now(), Actor::Outside, None, "the storm is over");
     upgrades::clear_up(world);

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
     account::InstanceState,
-    marks::RETIRE_ANNOTATION,
+    annotations::RETIRE_ANNOTATION,
     minutes,
     notice::NoticeKind,
     record::{CauseKind, Retirement},

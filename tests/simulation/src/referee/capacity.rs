@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use offramp_core::{
     InstanceId, Timestamp,
     account::TargetState,
-    marks, minutes,
+    annotations, minutes,
     objects::Node,
     policy::{Mode, RepairAction},
-    record::{Capacity, CauseKind, Lift, Outcome, Raise, Retirement, RetirementStatus},
+    record::{Capacity, CauseKind, MaxSizeRaise, Outcome, Raise, Retirement, RetirementStatus},
     seconds,
 };
 use offramp_engine::Resize;
@@ -82,7 +82,7 @@ impl Referee {
                     record.status.capacity.as_ref().is_some_and(|capacity| {
                         capacity.group == *name
                             && (matches!(capacity.raise, Raise::Intended | Raise::Returning)
-                                || capacity.lift == Lift::Lowering)
+                                || capacity.lift == MaxSizeRaise::Lowering)
                     })
                 };
                 // A record may say so only while its write is on its way, or after something has failed.
@@ -179,7 +179,7 @@ impl Referee {
         let book = self.capacity.books.entry(capacity.group.clone()).or_default();
         let before = stored.and_then(|stored| stored.status.capacity.as_ref());
         let has_intent = |it: &Capacity| {
-            matches!(it.raise, Raise::Intended | Raise::Returning) || it.lift == Lift::Lowering
+            matches!(it.raise, Raise::Intended | Raise::Returning) || it.lift == MaxSizeRaise::Lowering
         };
         if has_intent(capacity) && !before.is_some_and(has_intent) {
             book.intended_at = Some(self.now);
@@ -214,7 +214,7 @@ impl Referee {
         let was_surplus =
             self.admissions.get(id).is_some_and(|it| it.kind == CauseKind::Surplus && it.ended_at.is_none());
         let is_held = self.lately.get(id).is_some_and(|it| !it.empty.has_lasted(minutes(5), self.now))
-            || truth.cluster.node_of(id).is_some_and(|node| marks::holds(node).next().is_some())
+            || truth.cluster.node_of(id).is_some_and(|node| annotations::holds(node).next().is_some())
             || !self.refusals.is_empty();
         if ends && was_surplus && is_held && status.outcome == Some(Outcome::GaveUp) {
             (book.taken_back, book.room_used) = (book.taken_back + 1, true);
@@ -385,7 +385,7 @@ impl Referee {
 
     fn is_held_in_place(id: &InstanceId, truth: &Truth) -> bool {
         let is_marked = |node: &Node| {
-            marks::do_not_disrupt(node).is_some()
+            annotations::do_not_disrupt(node).is_some()
                 || truth
                     .cluster
                     .pods_on(&node.name)

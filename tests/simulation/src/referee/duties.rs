@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
-    InstanceId, SignedDuration, Timestamp, marks, minutes,
+    InstanceId, SignedDuration, Timestamp, annotations, minutes,
     notice::{NoticeKind, Transition},
     objects::Pod,
     policy::Mode,
@@ -197,8 +197,8 @@ impl Referee {
             .cluster
             .retirement(id)
             .is_some_and(|it| it.spec.cancelled_at.is_some() || it.unreadable.is_some());
-        let is_marked =
-            marks::do_not_disrupt(node).is_some() || node.annotations.contains_key(marks::DO_NOT_REPAIR);
+        let is_marked = annotations::do_not_disrupt(node).is_some()
+            || node.annotations.contains_key(annotations::DO_NOT_REPAIR);
         let never_joined = self.lately.values().filter(|it| !it.had_node).count();
         let is_busy = |admission: &super::admissions::Admission| {
             admission.ended_at.is_none() && self.now < admission.at + minutes(10)

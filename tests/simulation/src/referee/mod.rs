@@ -6,8 +6,8 @@ mod containment;
 mod drains;
 mod duties;
 mod harm;
-mod marks;
 mod messages;
+mod node_changes;
 mod progress;
 mod sight;
 mod truth;
@@ -94,7 +94,7 @@ pub(crate) struct Referee {
     duties: duties::Ledger,
     harm: harm::Ledger,
     sight: sight::Ledger,
-    marks: marks::Ledger,
+    marks: node_changes::Ledger,
     messages: messages::Ledger,
     progress: progress::Ledger,
     upgrades: upgrades::Upgrades,
@@ -268,7 +268,7 @@ impl Referee {
 
     /// Once all is quiet, nothing of ours may be left.
     pub fn inspect_leftovers(&mut self, truth: &Truth) {
-        self.leftover_marks(truth);
+        self.leftover_changes(truth);
         self.leftover_pods(truth);
         self.leftover_capacity(truth);
     }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use offramp_core::{
     InstanceId, Labels, SignedDuration, Timestamp,
     account::{ClusterState, InstanceState},
-    marks::RETIRE_ANNOTATION,
+    annotations::RETIRE_ANNOTATION,
     minutes,
     notice::NoticeKind,
     objects::Node,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use offramp_core::{
-    InstanceId, Timestamp, marks, minutes,
+    InstanceId, Timestamp, annotations, minutes, node_changes,
     objects::{Pod, WorkloadRef},
     policy::PodAction,
     record::{CauseKind, Outcome, Retirement},
@@ -68,7 +68,7 @@ impl Referee {
             pod.node
                 .as_ref()
                 .and_then(|node| truth.cluster.host(node))
-                .is_some_and(|host| !marks::is_retiring(&host.node))
+                .is_some_and(|host| !node_changes::is_retiring(&host.node))
         };
         let has_several = truth.cluster.workload(&workload).is_some_and(|it| it.scale.replicas > 1);
         let has_just_grown =
@@ -112,7 +112,7 @@ impl Referee {
             lasting.count()
                 < debt.ready.min(truth.cluster.workload(workload).map_or(0, |it| it.scale.replicas) as usize)
         });
-        let held = truth.cluster.nodes().filter(|node| marks::holds(node).next().is_some());
+        let held = truth.cluster.nodes().filter(|node| annotations::holds(node).next().is_some());
         let earlier = std::mem::take(&mut self.workloads.held_since);
         let since = |id: &InstanceId| (id.clone(), earlier.get(id).copied().unwrap_or(now));
         self.workloads.held_since = held

@@ -5,7 +5,7 @@ use std::fmt;
 use offramp_core::{
     InstanceId, SignedDuration,
     account::HookResult,
-    marks::MARKS_ANNOTATION,
+    node_changes::CHANGES_ANNOTATION,
     objects::{Deployment, Event, Lease, Node, Pod},
     record::Retirement,
     roll::{Roll, RollSpec},
@@ -76,7 +76,7 @@ impl fmt::Display for Write<'_> {
         write!(f, "{name} {subject}")?;
         match self {
             Self::ChangeNode(_, to) => {
-                write!(f, " marks=[{}]", to.annotations.get(MARKS_ANNOTATION).map_or("", String::as_str))
+                write!(f, " marks=[{}]", to.annotations.get(CHANGES_ANNOTATION).map_or("", String::as_str))
             }
             Self::DeletePod(_, grace) => write!(f, " grace={grace:#}"),
             Self::SetDetached(_, is_detached) => write!(f, " {is_detached}"),

@@ -44,7 +44,7 @@ async fn a_record_that_finished_in_the_far_future_is_reported_and_cleared_like_a
         status.finished_at = Some(far_future());
     });
     assert_other_work_goes_on(&mut scene, "finishedAt").await;
-    assert!(scene.is_unmarked(&scene.first));
+    assert!(scene.is_unchanged(&scene.first));
     assert!(scene.notifications.iter().any(|told| told.instance.as_ref() == Some(&scene.first)));
     scene.run_for(DAY).await;
     assert_eq!(scene.retirement(&scene.first), None);
@@ -87,7 +87,7 @@ async fn a_choice_whose_record_is_made_absurd_in_mid_drain_still_ends_and_puts_a
         scene.run_for(minutes(1)).await;
         damage(&scene, |record| damaged(&mut record.status));
         scene.run_for(minutes(30)).await;
-        assert!(scene.is_unmarked(&scene.first), "{what}");
+        assert!(scene.is_unchanged(&scene.first), "{what}");
         assert_eq!((scene.size(), scene.ways("web")), ((3, 6), vec![]), "{what}");
         assert_other_work_goes_on(&mut scene, what).await;
     }
@@ -124,7 +124,7 @@ async fn an_unreadable_record_is_named_once_and_holds_up_only_its_own_instance()
     make_unreadable(&scene);
     scene.annotate(&scene.first, "offramp/retire");
     assert_other_work_goes_on(&mut scene, "unreadable").await;
-    assert_eq!((scene.is_unmarked(&scene.first), scene.launches()), (true, 0));
+    assert_eq!((scene.is_unchanged(&scene.first), scene.launches()), (true, 0));
     assert!(scene.retirement(&scene.first).unwrap().unreadable.is_some(), "it was overwritten");
     let names_it = |text: &&String| text.contains(scene.first.as_str());
     assert_eq!(scene.summary.as_ref().unwrap().unreadable.iter().filter(names_it).count(), 1);
@@ -163,7 +163,7 @@ async fn deleting_a_record_that_became_unreadable_in_mid_drain_gives_the_capacit
     assert_eq!((scene.ways("web"), scene.launches()), (vec![], 1));
     scene.cluster.edit(|cluster| cluster.remove_retirement(&scene.first));
     scene.run_for(minutes(20)).await;
-    assert!(scene.size() == (3, 6) && scene.is_unmarked(&scene.first));
+    assert!(scene.size() == (3, 6) && scene.is_unchanged(&scene.first));
 }
 
 #[tokio::test(start_paused = true)]

@@ -61,7 +61,7 @@ async fn a_pod_that_binds_around_the_cordon_makes_it_back_out() {
     scene.put(web(1));
     scene.finish().await;
     assert_eq!((scene.status().outcome, scene.ways("web")), (Some(Outcome::Cancelled), vec![]));
-    assert!(scene.is_up(&id) && scene.is_unmarked(&id));
+    assert!(scene.is_up(&id) && scene.is_unchanged(&id));
 }
 
 #[tokio::test(start_paused = true)]
@@ -129,7 +129,7 @@ async fn empty_nodes_that_are_all_of_a_balancers_targets_stay_in_it() {
     scene.add_load_balancer("ingress", seconds(30));
     scene.run_for(minutes(30)).await;
     assert!(
-        scene.ids.iter().all(|id| scene.is_unmarked(id) && scene.reasons(id) == [Reason::LastHealthyTarget])
+        scene.ids.iter().all(|id| scene.is_unchanged(id) && scene.reasons(id) == [Reason::LastHealthyTarget])
     );
 }
 
@@ -155,7 +155,7 @@ async fn a_pod_that_the_cache_does_not_show_still_makes_it_back_out() {
     scene.put(web(1));
     scene.run_for(seconds(30)).await;
     assert_eq!(scene.status().outcome_reason.as_deref(), Some("a pod arrived"));
-    assert!(scene.is_up(&id) && scene.is_unmarked(&id));
+    assert!(scene.is_up(&id) && scene.is_unchanged(&id));
 }
 
 #[tokio::test(start_paused = true)]
@@ -188,7 +188,7 @@ async fn switching_removal_off_saves_the_nodes_that_are_already_admitted() {
         scene.set_policy(json!({"empty": {"mode": mode}}));
         scene.finish().await;
         assert_eq!(scene.still_up(), 5, "{mode}");
-        assert!(scene.ids.iter().all(|id| scene.is_unmarked(id)), "{mode}");
+        assert!(scene.ids.iter().all(|id| scene.is_unchanged(id)), "{mode}");
     }
 }
 

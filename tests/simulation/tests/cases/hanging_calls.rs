@@ -54,7 +54,7 @@ async fn a_hanging_eviction_is_named_and_a_choice_gives_up_on_it() {
     scene.run_for(minutes(5)).await;
     assert_eq!(scene.reasons(&scene.first), [Reason::EvictionUnanswered]);
     scene.run_for(minutes(15)).await;
-    assert!(scene.is_unmarked(&scene.first) && scene.ways("audited").is_empty());
+    assert!(scene.is_unchanged(&scene.first) && scene.ways("audited").is_empty());
     assert!(scene.status().outcome == Some(Outcome::GaveUp) && scene.was_told("shop/audited-"));
     scene.finish().await;
 }

@@ -77,7 +77,7 @@ async fn a_closure_undoes_only_our_marks_and_a_replay_does_nothing() {
     scene.account.edit(|account| account.close_event(&event));
     scene.run_for(minutes(60)).await;
     let node = scene.node(&theirs).unwrap();
-    assert!(scene.is_unmarked(&ours) && node.unschedulable && marks::ours(&node).is_empty());
+    assert!(scene.is_unchanged(&ours) && node.unschedulable && node_changes::ours(&node).is_empty());
     assert_eq!((scene.size(), scene.launches(), scene.still_up()), ((3, 6), 2, 3));
     scene.cluster.edit(|cluster| cluster.edit_node(&name, |node| node.unschedulable = false));
     scene.finish().await;
@@ -99,7 +99,7 @@ async fn an_instance_in_no_group_is_drained_left_running_and_uncordoned_after_it
     );
     assert!(scene.node(&id).unwrap().unschedulable);
     scene.run_for(minutes(40)).await;
-    assert!(scene.is_up(&id) && scene.is_unmarked(&id));
+    assert!(scene.is_up(&id) && scene.is_unchanged(&id));
     scene.finish().await;
 }
 
@@ -121,7 +121,9 @@ async fn one_notice_for_fifty_nodes_stays_inside_a_budget_of_one_while_spot_skip
     assert!(!scene.run_until(minutes(20), |world| holders(world) > 1).await);
 
     let last = all.iter().rfind(|id| scene.status_of(id).phase == Phase::Queued).unwrap().clone();
-    assert!(scene.node(&last).is_some_and(|node| node.has_taint(marks::NEXT_TAINT) && !node.unschedulable));
+    assert!(
+        scene.node(&last).is_some_and(|node| node.has_taint(node_changes::NEXT_TAINT) && !node.unschedulable)
+    );
     scene.interrupt(&last);
     scene.run_for(seconds(2)).await;
     assert!(scene.node(&last).unwrap().unschedulable);
@@ -188,7 +190,7 @@ async fn switching_a_cause_off_stops_a_replacement_that_is_under_way() {
             scene.run_to_phase(phase).await;
             scene.set_policy(json!({section: {"mode": mode}}));
             scene.run_for(minutes(20)).await;
-            assert!(scene.is_up(&scene.first) && scene.is_unmarked(&scene.first), "{section} {mode}");
+            assert!(scene.is_up(&scene.first) && scene.is_unchanged(&scene.first), "{section} {mode}");
             assert_eq!(scene.size(), (3, 6), "{section} {mode}");
             scene.assert_safe();
         }

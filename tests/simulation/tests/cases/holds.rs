@@ -35,7 +35,7 @@ async fn a_voluntary_retirement_gives_up_on_a_hold_that_stays() {
         scene.request(&scene.first);
         scene.finish().await;
         assert!(scene.told(NotificationKind::GaveUp)[0].contains(KEY));
-        assert!(scene.is_unmarked(&scene.first) && scene.size().0 == 3);
+        assert!(scene.is_unchanged(&scene.first) && scene.size().0 == 3);
     }
 }
 

@@ -244,7 +244,7 @@ async fn a_node_that_returns_from_the_warm_pool_is_uncordoned_and_drained_afresh
 
         scene.account.edit(|account| account.set_desired(GROUP, 2)).unwrap();
         scene.finish().await;
-        assert!(scene.is_unmarked(&id));
+        assert!(scene.is_unchanged(&id));
         scene.put(Workload::deployment("shop", "api", 1));
         scene.scale_in();
         scene.finish().await;

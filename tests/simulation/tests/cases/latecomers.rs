@@ -35,7 +35,7 @@ async fn a_choice_never_terminates_under_pods_that_keep_returning() {
         assert!(scene.is_up(&scene.first), "{:?}", scene.ways("web"));
         assert!(scene.reasons(&scene.first).contains(&Reason::PodsKeepReturning));
         scene.finish().await;
-        assert!(scene.is_up(&scene.first) && scene.is_unmarked(&scene.first) && scene.size() == (3, 6));
+        assert!(scene.is_up(&scene.first) && scene.is_unchanged(&scene.first) && scene.size() == (3, 6));
         assert!(scene.ways("web").len() <= 8 && scene.ways("web").iter().all(|way| *way == Way::Evicted));
         assert_eq!(scene.status().outcome, Some(Outcome::GaveUp));
         assert!(scene.status().message.contains("Deployment web"), "{}", scene.status().message);

@@ -106,7 +106,7 @@ async fn karpenters_mark_on_a_daemon_set_keeps_its_nodes_but_the_autoscalers_doe
 async fn do_not_repair_stops_a_repair_and_nothing_else() {
     let mut scene = Scene::of(workers(10));
     scene.set_policy(json!({"repair": {"mode": "Act"}}));
-    scene.annotate(&scene.first, marks::DO_NOT_REPAIR);
+    scene.annotate(&scene.first, offramp_core::annotations::DO_NOT_REPAIR);
     scene.kill_kubelet(&scene.first);
     scene.run_for(minutes(40)).await;
     assert_eq!((scene.reasons(&scene.first), scene.launches()), (vec![Reason::DoNotDisrupt], 0));
@@ -179,7 +179,7 @@ async fn a_classic_load_balancer_stops_sending_before_a_pod_is_evicted_whatever_
         let mut scene = Scene::running(web(2));
         let (name, id) = (scene.add_classic_load_balancer("web", minutes(5)), scene.first.clone());
         scene.edit_node(&id, |node| {
-            node.labels.extend(label.map(|it| (marks::EXCLUDE_LABEL.into(), it.into())))
+            node.labels.extend(label.map(|it| (node_changes::EXCLUDE_LABEL.into(), it.into())))
         });
         let state = |world: &World| world.account.read(|account| account.target_groups[&name].state(&id));
         scene.request(&id);

@@ -292,12 +292,12 @@ async fn a_node_that_outlives_its_spot_notice_is_uncordoned_and_can_leave_again(
     let notice = spot(&scene.first);
     scene.send_event(&notice);
     scene.finish().await;
-    assert!(scene.is_unmarked(&scene.first));
+    assert!(scene.is_unchanged(&scene.first));
     assert_eq!(scene.status().outcome, Some(Outcome::Survived));
 
     scene.send_event(notice);
     scene.run_for(minutes(1)).await;
-    assert!(scene.is_unmarked(&scene.first));
+    assert!(scene.is_unchanged(&scene.first));
     scene.scale_in();
     scene.finish().await;
     assert_eq!(scene.status().outcome, Some(Outcome::Drained));

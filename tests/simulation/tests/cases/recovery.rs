@@ -55,7 +55,7 @@ async fn it_backs_out_and_says_why_when_a_workload_does_not_come_back() {
             told[0].contains("Deployment shop/web did not recover within 10m") && told[0].contains(why),
             "{told:?}"
         );
-        assert!(scene.is_unmarked(&scene.first));
+        assert!(scene.is_unchanged(&scene.first));
         assert_eq!((scene.ready("web"), scene.size()), (replicas as usize, (1, 2)));
     }
 }

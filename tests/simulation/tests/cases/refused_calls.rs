@@ -122,7 +122,7 @@ async fn an_empty_node_that_may_not_be_terminated_is_put_back_in_service() {
     scene.set_policy(json!({"empty": {"mode": "Act"}}));
     scene.inject(refusing("terminate_member"));
     scene.run_for(minutes(75)).await;
-    assert!(scene.is_unmarked(&scene.first));
+    assert!(scene.is_unchanged(&scene.first));
     assert!((1..=250).contains(&scene.calls("terminate_member").len()), "one try every 15 s");
     assert!(scene.notifications.iter().any(|told| told.kind == NotificationKind::GaveUp));
 }
@@ -146,7 +146,7 @@ async fn a_node_that_cannot_be_uncordoned_keeps_neither_the_capacity_nor_the_bud
         scene.run_for(minutes(35 - back_after)).await;
         assert!(scene.status().is_finished() && !scene.entries(EntryKind::Warning).is_empty(), "{fault:?}");
         scene.finish().await;
-        assert!(scene.is_unmarked(&scene.first));
+        assert!(scene.is_unchanged(&scene.first));
     }
 }
 
@@ -158,7 +158,7 @@ async fn a_replacement_whose_node_cannot_be_patched_does_not_keep_the_old_one_co
     scene.inject(refusing("change_node").about(scene.node_name(&scene.replacement())));
     scene.cancel(&scene.first);
     scene.run_for(minutes(3)).await;
-    assert!(scene.is_unmarked(&scene.first));
+    assert!(scene.is_unchanged(&scene.first));
     scene.run_for(minutes(35)).await;
     assert!(scene.status().is_finished());
     scene.finish().await;

@@ -179,7 +179,7 @@ async fn a_blocked_choice_gives_up_undoes_its_changes_and_says_why() {
     let status = scene.status();
     assert_eq!(status.outcome, Some(Outcome::GaveUp));
     assert!(status.message.starts_with("no progress for 10m: pod shop/web-"), "{}", status.message);
-    assert!(scene.is_unmarked(&scene.first) && scene.size() == (3, 6) && scene.still_up() == 3);
+    assert!(scene.is_unchanged(&scene.first) && scene.size() == (3, 6) && scene.still_up() == 3);
 }
 
 #[tokio::test(start_paused = true)]

@@ -98,7 +98,7 @@ async fn a_node_that_recovers_just_in_time_is_spared() {
     });
     scene.finish().await;
     assert_eq!((scene.status().outcome, scene.still_up()), (Some(Outcome::Recovered), 3));
-    assert!(scene.is_unmarked(&scene.first));
+    assert!(scene.is_unchanged(&scene.first));
 }
 
 #[tokio::test(start_paused = true)]
@@ -259,7 +259,7 @@ async fn a_condition_that_clears_before_any_eviction_ends_the_repair() {
     let (mut scene, replacement) = draining_for_a_deadlock(2).await;
     scene.set_condition("KernelDeadlock", "False");
     scene.finish().await;
-    assert!(scene.is_unmarked(&scene.first) && !scene.is_up(&replacement));
+    assert!(scene.is_unchanged(&scene.first) && !scene.is_up(&replacement));
     assert_eq!((scene.ways("web"), scene.status().outcome), (vec![], Some(Outcome::Recovered)));
 }
 
@@ -297,7 +297,7 @@ async fn a_node_that_is_ready_in_between_starts_its_toleration_afresh() {
         scene.run_for(minutes(2)).await;
     }
     scene.finish().await;
-    assert!(scene.is_unmarked(&scene.first) && scene.launches() == 0);
+    assert!(scene.is_unchanged(&scene.first) && scene.launches() == 0);
     assert_eq!(scene.notifications, []);
 }
 

@@ -12,7 +12,8 @@ async fn a_group_at_its_maximum_is_lifted_and_lowered_again() {
     scene.run_to_phase(Phase::Draining).await;
     assert_eq!(scene.size(), (3, 3));
     let replacement = scene.status().capacity.unwrap().replacement.unwrap();
-    let is_kept = |id| scene.node(id).unwrap().annotations.contains_key(marks::NO_SCALE_DOWN_ANNOTATION);
+    let is_kept =
+        |id| scene.node(id).unwrap().annotations.contains_key(node_changes::NO_SCALE_DOWN_ANNOTATION);
     assert!(is_kept(&replacement) && is_kept(&scene.first));
     scene.finish().await;
     assert_eq!((scene.size(), scene.launches(), scene.status().outcome), ((2, 2), 1, Some(Outcome::Drained)));
@@ -38,7 +39,7 @@ async fn with_no_replacement_nothing_is_evicted_and_the_reason_is_given() {
             (Some(Outcome::GaveUp), vec![], (2, 2))
         );
         assert!(scene.status().message.contains(words), "{}", scene.status().message);
-        assert!(scene.is_unmarked(&scene.first) && scene.still_up() == 2);
+        assert!(scene.is_unchanged(&scene.first) && scene.still_up() == 2);
     }
 }
 
@@ -91,7 +92,7 @@ async fn cancelling_undoes_the_cordon_and_the_capacity() {
         (scene.status().outcome, scene.size(), scene.still_up()),
         (Some(Outcome::Cancelled), (3, 6), 3)
     );
-    assert!(scene.is_unmarked(&scene.first));
+    assert!(scene.is_unchanged(&scene.first));
 }
 
 #[tokio::test(start_paused = true)]

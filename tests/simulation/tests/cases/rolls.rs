@@ -33,7 +33,7 @@ async fn an_abort_at_any_time_leaves_nothing_behind() {
             |world: &World| world.cluster.read(|cluster| cluster.rolls().all(|roll| roll.is_finished()));
         assert!(scene.run_until(minutes(60), is_over).await);
         assert_eq!((scene.roll("roll").phase, scene.size()), (RollPhase::Aborted, (4, 4)), "{after}");
-        assert!(scene.ids.iter().all(|id| !scene.is_up(id) || scene.is_unmarked(id)), "{after}");
+        assert!(scene.ids.iter().all(|id| !scene.is_up(id) || scene.is_unchanged(id)), "{after}");
         scene.finish().await;
     }
 }
@@ -124,7 +124,7 @@ async fn a_node_that_cannot_be_drained_is_set_aside_and_the_roll_goes_on() {
     let set_aside = roll.instances.iter().find(|instance| instance.state == RollState::SetAside).unwrap();
     assert_eq!((roll.phase, roll.replaced, &set_aside.id), (RollPhase::Incomplete, 2, &scene.first));
     assert!(set_aside.blocker.as_ref().unwrap().contains("PDB web"));
-    assert!(scene.is_unmarked(&scene.first) && scene.size() == (3, 6));
+    assert!(scene.is_unchanged(&scene.first) && scene.size() == (3, 6));
 }
 
 #[tokio::test(start_paused = true)]
@@ -139,7 +139,7 @@ async fn replacements_that_fail_to_join_halt_the_roll() {
             (scene.roll("roll").phase, scene.still_up(), scene.size()),
             (RollPhase::Halted, survivors, (3, 6))
         );
-        assert!(scene.ids.iter().all(|id| !scene.is_up(id) || scene.is_unmarked(id)));
+        assert!(scene.ids.iter().all(|id| !scene.is_up(id) || scene.is_unchanged(id)));
     }
 }
 
@@ -213,7 +213,7 @@ async fn new_pods_shun_a_node_that_a_marked_pod_holds_in_the_queue() {
     scene.add_workload(Workload::deployment("shop", "batch", 6), &[]);
     let node = scene.node(&scene.first).unwrap();
     assert_eq!(scene.cluster.read(|cluster| cluster.pods_on(&node.name).count()), 1);
-    assert!(node.has_taint(marks::NEXT_TAINT) && !node.unschedulable);
+    assert!(node.has_taint(node_changes::NEXT_TAINT) && !node.unschedulable);
     scene.finish().await;
     assert_eq!((scene.ways("report"), scene.roll("roll").phase), (vec![], RollPhase::Succeeded));
 }

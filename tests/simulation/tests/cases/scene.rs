@@ -6,7 +6,7 @@ pub use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
     account::{HookResult, InstanceState},
     blocker::Reason,
-    marks, minutes,
+    minutes, node_changes,
     notice::{Destination, Transition},
     notification::{Notification, NotificationKind},
     objects::{Node, ObjectName, Owner, Pod, PodPhase, Refusal, Taint, Toleration},
@@ -299,8 +299,8 @@ impl Scene {
         self.account.read(|account| account.groups[GROUP].launches)
     }
 
-    pub fn is_unmarked(&self, id: &InstanceId) -> bool {
-        self.node(id).is_some_and(|node| !node.unschedulable && marks::ours(&node).is_empty())
+    pub fn is_unchanged(&self, id: &InstanceId) -> bool {
+        self.node(id).is_some_and(|node| !node.unschedulable && node_changes::ours(&node).is_empty())
     }
 
     pub fn writes(&self) -> Vec<&'static str> {

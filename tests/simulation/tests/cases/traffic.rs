@@ -14,7 +14,7 @@ async fn continue_waits_until_the_target_has_finished_draining() {
     let (arn, id) = (scene.add_load_balancer("web", minutes(5)), scene.first.clone());
     scene.scale_in();
     scene.run_for(minutes(3)).await;
-    assert!(scene.node(&id).unwrap().labels.contains_key(marks::EXCLUDE_LABEL));
+    assert!(scene.node(&id).unwrap().labels.contains_key(node_changes::EXCLUDE_LABEL));
     assert_eq!(
         (scene.reasons(&id), scene.ways("web")),
         (vec![Reason::TargetDraining], vec![Way::Evicted; 2])

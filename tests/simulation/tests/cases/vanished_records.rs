@@ -18,7 +18,7 @@ async fn a_record_that_vanishes_at_any_time_leaks_no_capacity_and_no_cordon() {
             delete_record(&scene);
             scene.run_for(minutes(20)).await;
             assert_eq!((scene.size(), scene.still_up(), scene.ways("web")), ((3, max), 3, vec![]), "{after}");
-            assert!(scene.is_unmarked(&scene.first), "{after}");
+            assert!(scene.is_unchanged(&scene.first), "{after}");
             scene.finish().await;
         }
     }

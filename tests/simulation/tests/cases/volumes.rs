@@ -53,8 +53,9 @@ async fn the_out_of_service_taint_comes_once_the_machine_is_off_and_goes_when_it
     let mut scene = with_database(seconds(10));
     let id = scene.first.clone();
     scene.edit_group(|group| group.group.suspended = vec!["HealthCheck".into(), "ReplaceUnhealthy".into()]);
-    let is_tainted =
-        |world: &World| world.node(&id).is_some_and(|node| node.has_taint(marks::OUT_OF_SERVICE_TAINT));
+    let is_tainted = |world: &World| {
+        world.node(&id).is_some_and(|node| node.has_taint(node_changes::OUT_OF_SERVICE_TAINT))
+    };
     scene.kill_kubelet(&id);
     assert!(!scene.run_until(minutes(30), is_tainted).await);
 
@@ -64,7 +65,7 @@ async fn the_out_of_service_taint_comes_once_the_machine_is_off_and_goes_when_it
     scene.run_for(minutes(5)).await;
     scene.account.edit(|account| account.start_instance(&id)).unwrap();
     scene.run_for(minutes(2)).await;
-    assert!(scene.is_unmarked(&id) && !is_tainted(&scene));
+    assert!(scene.is_unchanged(&id) && !is_tainted(&scene));
     scene.assert_safe();
 }
 
@@ -87,7 +88,7 @@ async fn a_csi_pod_that_is_deleted_during_a_drain_comes_back() {
         assert!(
             scene
                 .node(&scene.first)
-                .is_some_and(|node| node.unschedulable && node.has_taint(marks::RETIRING_TAINT))
+                .is_some_and(|node| node.unschedulable && node.has_taint(node_changes::RETIRING_TAINT))
         );
     }
 }

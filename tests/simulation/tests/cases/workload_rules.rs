@@ -153,7 +153,7 @@ async fn a_detached_pod_is_put_back_after_a_failure_and_after_its_record_is_lost
         assert!(scene.run_until(minutes(10), has_detached_pod).await);
         end(&mut scene);
         scene.finish().await;
-        assert!(!has_detached_pod(&scene) && scene.is_unmarked(&scene.first));
+        assert!(!has_detached_pod(&scene) && scene.is_unchanged(&scene.first));
         assert_eq!((scene.pod_of("web"), scene.ready("web")), (pod, 1));
     }
 }

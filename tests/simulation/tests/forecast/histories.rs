@@ -8,7 +8,7 @@ use offramp_core::{
     fleet::{Preview, Prospect},
     minutes,
     record::{CauseKind, Retirement},
-    retire::forecast,
+    retire::{Departure, forecast},
     seconds,
 };
 use offramp_sim::{Journal, World, world::block_on};
@@ -96,7 +96,9 @@ async fn follow(simulation: &mut Simulation, id: &InstanceId, seed: u64) -> bool
     let has_ended = |world: &World| world.retirement(id).is_none_or(|record| record.status.outcome.is_some());
     simulation.run_until(minutes(20), has_ended).await;
     let departure = departure_of(&simulation.journal.to_string()[earlier_lines..], id, node.as_deref());
-    if departure.is_some() {
+    // The plan says that a managed node group may go either way.
+    let is_either = predicted.depends_on_room && matches!(departure, Some(Departure::Member { .. }));
+    if departure.is_some() && !is_either {
         assert_eq!(departure, predicted.departure, "seed {seed}: {id}");
     }
     departure.is_some()

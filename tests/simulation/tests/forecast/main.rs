@@ -117,10 +117,10 @@ fn departure_of(journal: &str, id: &InstanceId, node: Option<&str>) -> Option<De
     calls.into_iter().find_map(|(call, departure)| journal.contains(&call).then_some(departure))
 }
 
-fn what_happened(simulation: &Simulation, id: &InstanceId, node: &str) -> Forecast {
+fn what_happened(simulation: &Simulation, id: &InstanceId, node: &str, predicted: Forecast) -> Forecast {
     let called = |name| !simulation.calls(name).is_empty();
     let departure = departure_of(&simulation.journal.to_string(), id, Some(node));
-    Forecast { surges: called("resize") || called("launch"), drains: called("evict"), departure }
+    Forecast { surges: called("resize") || called("launch"), drains: called("evict"), departure, ..predicted }
 }
 
 #[cfg(test)]
@@ -137,7 +137,7 @@ async fn compare(seed: u64, owner: Owner, selector: Override) -> Forecast {
     assert!(simulation.run_until(minutes(30), has_ended).await, "seed {seed} did not end");
     simulation.assert_safe();
     assert_eq!(
-        what_happened(&simulation, &id, &node.name),
+        what_happened(&simulation, &id, &node.name, predicted),
         predicted,
         "seed {seed}, {owner:?}, {selector:?}"
     );

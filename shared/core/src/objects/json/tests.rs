@@ -150,7 +150,7 @@ fn a_retirement_survives_an_odd_request_and_a_newer_blocker_but_not_an_unknown_c
     let unknown = json!({"metadata": metadata, "status": {"causes": [{"kind": "Novel"}]}});
     let error =
         serde_json::from_value::<Json<Option<Retirement>>>(unknown).unwrap().0.unwrap().unreadable.unwrap();
-    assert!(error.starts_with("Retirement i-0aaaa1111bbbb2222: status.causes[0].kind"), "{error}");
+    assert!(error.starts_with("status.causes[0].kind"), "{error}");
 }
 
 #[test]

@@ -5,7 +5,7 @@ use jiff::SignedDuration;
 use crate::{
     account::{Group, Members},
     blocker::{Blocker, Reason},
-    record::{CauseKind, Lift, Record, Status, Surge, SurgeState, Termination},
+    record::{CauseKind, MaxSizeRaise, Record, Status, Surge, SurgeState, Termination},
     retire::{Action, Flow, Lock, Need, Planner, Wait},
     seconds,
 };
@@ -64,7 +64,7 @@ impl<'a> CapacityLock<'a> {
     fn shows_decrement_of(self, Record { instance, status, .. }: &Record, group: &Group) -> bool {
         let is_last_write = status.termination.as_ref().is_some_and(|call| call.decrement && call.confirmed)
             && status.surge.as_ref().is_none_or(|it| {
-                matches!(it.state, SurgeState::Released { .. }) && it.max_size.state == Lift::None
+                matches!(it.state, SurgeState::Released { .. }) && it.max_size.state == MaxSizeRaise::None
             });
         let capacity = || group.members.iter().filter(|member| member.lifecycle.is_capacity());
         let launching = self.standing().filter(|(_, surge)| surge.replacement().is_none()).count();

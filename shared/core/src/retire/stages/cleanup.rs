@@ -3,7 +3,7 @@
 use crate::{
     blocker::{Blocker, Step},
     error::ApiError,
-    marks::{self, Mark},
+    node_changes::{self, NodeChange},
     record::{EntryKind, FailingCall, Outcome, Phase},
     retire::{Action, Flow, NodePatch, Planner, REQUEUE_AFTER, Store, Target, Wait, caught},
     seconds,
@@ -38,12 +38,14 @@ impl Planner<'_> {
     /// A node that serves as another's replacement stays protected from scale-down until a sweep sees that it is free.
     /// A sweep also puts detached pods back.
     pub(super) fn restore_node(&mut self) -> Flow {
-        let was_out = self.node_at_start()?.is_some_and(|node| marks::ours(node).contains(&Mark::Retiring));
-        let is_own = |mark: &Mark| match mark {
-            Mark::NoScaleDown => self.status().admitted_for().is_some(),
-            mark => *mark != Mark::DetachedPods,
+        let was_out = self
+            .node_at_start()?
+            .is_some_and(|node| node_changes::ours(node).contains(&NodeChange::Retiring));
+        let is_own = |change: &NodeChange| match change {
+            NodeChange::NoScaleDown => self.status().admitted_for().is_some(),
+            change => *change != NodeChange::DetachedPods,
         };
-        self.patch_own_node(NodePatch::removing(marks::all().filter(is_own)))?;
+        self.patch_own_node(NodePatch::removing(node_changes::all().filter(is_own)))?;
         if was_out {
             self.note(EntryKind::Undone, "removed Offramp's cordon, taints and label from the node");
         }
@@ -56,7 +58,7 @@ impl Planner<'_> {
         };
         self.act(Action::PatchNode(
             Target::Named(new.node.clone(), new.instance.clone()),
-            NodePatch::removing([Mark::NoScaleDown]),
+            NodePatch::removing([NodeChange::NoScaleDown]),
         ))
     }
 

@@ -5,7 +5,7 @@ use jiff::SignedDuration;
 use crate::{
     error::ApiErrorKind,
     hook::Deadline,
-    marks::{self, Mark},
+    node_changes::{self, NodeChange},
     objects::Node,
     record::{CauseKind, Drain, EntryKind, Phase},
     retire::{Action, Ahead, Cache, Flow, Need, NodePatch, Planner, Store, Target, caught, route::Route},
@@ -40,12 +40,12 @@ impl Planner<'_> {
     }
 
     fn try_cordon(&mut self, node: &Node) -> Flow {
-        let (now, is_open, is_marked) =
-            (self.now, !node.unschedulable, marks::ours(node).contains(&Mark::Retiring));
+        let (now, is_open, is_tainted) =
+            (self.now, !node.unschedulable, node_changes::ours(node).contains(&NodeChange::Retiring));
         let is_first_plan = self.actions.is_empty();
         let status = &mut self.record.status;
         let drain = status.drain.get_or_insert(Drain::begin(now));
-        if is_first_plan && is_open && (is_marked || drain.pods == 0) {
+        if is_first_plan && is_open && (is_tainted || drain.pods == 0) {
             drain.restart(now);
         }
         if status.phase != Phase::Draining
@@ -55,7 +55,7 @@ impl Planner<'_> {
             status.set_blockers(Vec::new(), now);
         }
         // Stored before the cordon, so that a sweep never finds a change that no record accounts for.
-        if is_open || !is_marked {
+        if is_open || !is_tainted {
             self.store(Store::BestEffort)?;
         }
         if let Some((_, error)) =
@@ -64,7 +64,7 @@ impl Planner<'_> {
             return Err(error.clone().into());
         }
         self.patch_for_drain()?;
-        if self.seen.node()?.map(marks::ours) != Some(marks::ours(node)) {
+        if self.seen.node()?.map(node_changes::ours) != Some(node_changes::ours(node)) {
             self.note(
                 EntryKind::Cordoned,
                 format!("cordoned {} and excluded it from load balancers", node.name),
@@ -76,15 +76,15 @@ impl Planner<'_> {
 
     fn patch_for_drain(&mut self) -> Flow {
         let nth_taint = |kind| match kind {
-            CauseKind::Spot => Some(Mark::NthSpot),
-            CauseKind::Rebalance => Some(Mark::NthRebalance),
-            CauseKind::Health => Some(Mark::NthMaintenance),
-            CauseKind::TerminateHook => Some(Mark::NthLifecycle),
+            CauseKind::Spot => Some(NodeChange::NthSpot),
+            CauseKind::Rebalance => Some(NodeChange::NthRebalance),
+            CauseKind::Health => Some(NodeChange::NthMaintenance),
+            CauseKind::TerminateHook => Some(NodeChange::NthLifecycle),
             _ => None,
         };
         let mut patch = NodePatch {
-            add: [Mark::Excluded, Mark::Cordon, Mark::Retiring].into(),
-            remove: [Mark::Next].into(),
+            add: [NodeChange::Excluded, NodeChange::Cordon, NodeChange::Retiring].into(),
+            remove: [NodeChange::Next].into(),
         };
         if self.seen.policy().is_some_and(|policy| policy.nth_compatibility) {
             patch.add.extend(self.status().causes.iter().filter_map(|cause| nth_taint(cause.kind)));
@@ -93,7 +93,7 @@ impl Planner<'_> {
         match caught(self.act(Action::PatchNode(target.clone(), patch)))? {
             // An admission policy may guard taints or labels, and the cordon is what matters.
             Err(error) if error.kind == ApiErrorKind::Refused => {
-                self.act(Action::PatchNode(target, NodePatch::adding([Mark::Cordon])))?;
+                self.act(Action::PatchNode(target, NodePatch::adding([NodeChange::Cordon])))?;
                 self.note(
                     EntryKind::Warning,
                     format!("the node is cordoned, but its taint and label were refused: {error}"),

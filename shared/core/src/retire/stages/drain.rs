@@ -7,7 +7,7 @@ use crate::{
     Period,
     blocker::Reason,
     error::ApiError,
-    marks,
+    node_changes,
     objects::{Node, Pod},
     policy::PodAction,
     record::{CauseKind, Drain, EntryKind, Outcome},
@@ -52,7 +52,7 @@ impl<'a> Planner<'a> {
         let is_to_drain = |node: &&Node| match route {
             // A dead kubelet can stop no pod.
             Route::RepairByRebooting => node.is_ready(),
-            Route::Assist => marks::cordoned_by_another(node),
+            Route::Assist => node_changes::cordoned_by_another(node),
             _ => true,
         };
         self.node_at_start()?.filter(is_to_drain).map_or(Ok(()), |node| stage(self, node))

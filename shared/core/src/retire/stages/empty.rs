@@ -7,9 +7,9 @@ use jiff::SignedDuration;
 
 use crate::{
     account::Member,
+    annotations,
     blocker::{Blocker, Reason, Step},
     error::{Api, ApiErrorKind},
-    marks,
     objects::Pod,
     record::{CauseKind, Outcome},
     retire::{Action, Departure, Flow, Lock, Need, Planner, Room, Sent, Wait},
@@ -28,8 +28,12 @@ impl Planner<'_> {
         };
         let is_protected =
             matches!(&self.seen.account().member, Ok(Some(member)) if member.protected_from_scale_in);
-        if is_protected || marks::do_not_disrupt(node).is_some() {
-            return self.withdraw(CauseKind::Empty, Outcome::Cancelled, "the node has been marked to stay");
+        if is_protected || annotations::do_not_disrupt(node).is_some() {
+            return self.withdraw(
+                CauseKind::Empty,
+                Outcome::Cancelled,
+                "the node is now protected from scale-in, or annotated do-not-disrupt",
+            );
         }
         // A node that runs only an ingress DaemonSet is empty too.
         if self.status().drain.is_none() { self.check_load_balancers() } else { Ok(()) }

@@ -244,8 +244,8 @@ impl Planner<'_> {
             status.note(EntryKind::Forced, message, now).pods = Some(pods.len() as u32);
         }
         let drain = status.drain.get_or_insert(Drain::begin(now));
-        let marked = round.lanes.iter().flatten().filter(|pod| pod.protected_by(now).is_some());
-        for pod in marked.chain(cut_short.into_iter().map(|(pod, _)| pod)) {
+        let protected = round.lanes.iter().flatten().filter(|pod| pod.protected_by(now).is_some());
+        for pod in protected.chain(cut_short.into_iter().map(|(pod, _)| pod)) {
             drain.disrupted_pods.insert(pod.name.clone());
         }
         does_harm

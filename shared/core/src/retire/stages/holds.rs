@@ -3,8 +3,8 @@
 use jiff::{SignedDuration, Timestamp};
 
 use crate::{
+    annotations::{self, HeldStep},
     blocker::{Blocker, Reason, Step},
-    marks::{self, HeldStep},
     record::{Cause, CauseKind, EntryKind, URGENT_FOR},
     retire::{Flow, Planner, REQUEUE_AFTER, Wait},
     seconds,
@@ -29,7 +29,7 @@ impl Planner<'_> {
     /// A hold on the drain that came too late for it still holds the termination.
     pub(in crate::retire) fn await_holds(&mut self, step: HeldStep) -> Flow {
         let (now, node) = (self.now, self.seen.node()?);
-        let holds = node.into_iter().flat_map(marks::holds).filter(|(_, held)| *held <= step);
+        let holds = node.into_iter().flat_map(annotations::holds).filter(|(_, held)| *held <= step);
         let mut blockers: Vec<_> = holds.map(|(key, _)| Blocker::new(Reason::Held).about(key)).collect();
         if blockers.is_empty() || (step == HeldStep::Drain && self.is_drained()) {
             return Ok(());

@@ -6,8 +6,8 @@ use crate::{
     account::{InstanceState, Lifecycle},
     blocker::{Blocker, Reason, Step},
     error::ApiErrorKind,
-    marks::{self, Mark},
     minutes,
+    node_changes::{self, NodeChange},
     notice::Destination,
     objects::{Node, Pod},
     record::{Cause, CauseKind, Drain, EntryKind, FailingCall, Outcome, Phase},
@@ -160,8 +160,10 @@ impl Planner<'_> {
     fn may_have_emptied_unseen(&self) -> bool {
         let status = self.status();
         let Some(drain) = status.drain.as_ref().filter(|drain| drain.pods == 0) else { return false };
-        let was_freed =
-            self.seen.known_node().is_some_and(|it| marks::ours(it).contains(&Mark::OutOfService));
+        let was_freed = self
+            .seen
+            .known_node()
+            .is_some_and(|it| node_changes::ours(it).contains(&NodeChange::OutOfService));
         // With no pods to move, any that it saw were skipped, and they are what was freed.
         let skips_pods = status.has_seen_pods_since(drain.started_at);
         status.node.is_some()
@@ -226,7 +228,7 @@ impl Planner<'_> {
         let is_open = |drain: &Drain| drain.drained_at.is_none() && !drain.cut_short;
         let was_freed_unrecorded = self.status().drain.as_ref().is_none_or(is_open)
             && self.earlier_departure().is_none()
-            && marks::ours(node).contains(&Mark::OutOfService);
+            && node_changes::ours(node).contains(&NodeChange::OutOfService);
         let (status, now) = (&mut self.record.status, self.now);
         if !status.is_involuntary() && status.termination.is_none() {
             status.add_cause(Cause::new(CauseKind::InstanceDown, "", now), now);
@@ -244,10 +246,10 @@ impl Planner<'_> {
         drain.drained_at = drain.drained_at.or(Some(now)).filter(|_| stranded.is_empty());
         drain.lose(stranded);
         self.store(Store::BestEffort)?;
-        let marks = [Mark::Cordon, Mark::Retiring, Mark::Excluded]
+        let changes = [NodeChange::Cordon, NodeChange::Retiring, NodeChange::Excluded]
             .into_iter()
-            .chain(needs_taint.then_some(Mark::OutOfService));
-        match caught(self.patch_own_node(NodePatch::adding(marks)))? {
+            .chain(needs_taint.then_some(NodeChange::OutOfService));
+        match caught(self.patch_own_node(NodePatch::adding(changes)))? {
             Ok(()) if needs_taint => self.note(
                 EntryKind::OutOfService,
                 "EC2 confirms that the instance is down: freed its pods and volumes",

@@ -4,7 +4,7 @@ use super::agents::ready_since;
 use crate::{
     account::HookResult,
     blocker::{Blocker, Reason, Step},
-    marks::{self, Mark},
+    node_changes::{self, NodeChange},
     notice::Destination,
     objects::Node,
     record::{Cause, CauseKind, Drain, Outcome, Phase, Record},
@@ -56,7 +56,8 @@ impl Planner<'_> {
                     ..Drain::begin(now)
                 });
         }
-        if self.node_at_start()?.is_some_and(|node| marks::ours(node).contains(&Mark::Retiring)) {
+        if self.node_at_start()?.is_some_and(|node| node_changes::ours(node).contains(&NodeChange::Retiring))
+        {
             self.store(Store::BestEffort)?;
             self.restore_node()?;
         }

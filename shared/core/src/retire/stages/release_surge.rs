@@ -16,7 +16,7 @@ use crate::{
     error::ApiErrorKind,
     minutes,
     objects::Node,
-    record::{Cause, CauseKind, EntryKind, FailingCall, Lift, Outcome, Record, Surge, SurgeState},
+    record::{Cause, CauseKind, EntryKind, FailingCall, MaxSizeRaise, Outcome, Record, Surge, SurgeState},
     retire::{Action, Call, Flow, Need, Planner, Sent, Wait, caught, route::Route},
     seconds,
 };
@@ -110,7 +110,7 @@ impl Planner<'_> {
     pub(super) fn abandon_surge(&mut self, why: &str) {
         let Some(surge) = &self.status().surge else { return };
         let what = match (surge.is_standing(), surge.max_size.state) {
-            (true, Lift::None) => "desired capacity stays",
+            (true, MaxSizeRaise::None) => "desired capacity stays",
             (true, _) => "desired capacity and maximum stay",
             (false, _) => "maximum stays",
         };
@@ -227,7 +227,8 @@ impl Planner<'_> {
     }
 
     pub(super) fn lower_max_size(&mut self, lock: CapacityLock<'_>) -> Flow<Obstacle> {
-        let Some(surge) = self.status().surge.as_ref().filter(|surge| surge.max_size.state == Lift::Lifted)
+        let Some(surge) =
+            self.status().surge.as_ref().filter(|surge| surge.max_size.state == MaxSizeRaise::Raised)
         else {
             return Ok(None);
         };
@@ -239,7 +240,7 @@ impl Planner<'_> {
             if now < surge.changed_at + READ_LAG {
                 return Ok(Some("the raised maximum does not show yet"));
             }
-            self.record.status.change_surge(now, |surge| surge.max_size.state = Lift::None);
+            self.record.status.change_surge(now, |surge| surge.max_size.state = MaxSizeRaise::None);
             return Ok(None);
         };
         if group.desired >= group.max {
@@ -249,8 +250,9 @@ impl Planner<'_> {
             group: group.clone(),
             size: Resize { desired: None, max: Some(group.max - 1) },
         };
-        let intend =
-            |surge: &mut Surge| (surge.max_size.state, surge.max_size.before) = (Lift::Lowering, group.max);
+        let intend = |surge: &mut Surge| {
+            (surge.max_size.state, surge.max_size.before) = (MaxSizeRaise::Lowering, group.max)
+        };
         self.write_once(call, |status| status.change_surge(now, intend)).map(|_| None)
     }
 

@@ -5,7 +5,7 @@ use crate::{
     InstanceId,
     account::{Activity, Group, Members},
     blocker::{Blocker, Reason, Step},
-    marks::Mark,
+    node_changes::NodeChange,
     objects::{Node, Pod, Resources},
     record::{EntryKind, Replacement, Surge},
     retire::{Action, Flow, Need, NodePatch, Planner, Target, Wait, caught},
@@ -23,7 +23,7 @@ impl<'a> Planner<'a> {
         if let Some(node) = node.as_ref().filter(is_fit) {
             return self.act(Action::PatchNode(
                 Target::Node(Box::new(node.clone())),
-                NodePatch::adding([Mark::NoScaleDown]),
+                NodePatch::adding([NodeChange::NoScaleDown]),
             ));
         }
         self.restore_replacement_node()?;

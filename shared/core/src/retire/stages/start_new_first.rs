@@ -7,7 +7,7 @@ use super::Purpose;
 use crate::{
     blocker::{Blocker, Reason},
     error::{ApiError, ApiErrorKind},
-    marks::Mark,
+    node_changes::NodeChange,
     objects::{Deployment, Detached, Node, Pod, Volume},
     policy::PodAction,
     record::EntryKind,
@@ -107,12 +107,12 @@ impl Planner<'_> {
         wanted
     }
 
-    /// The node is marked first, so that a sweep finds the pods whatever crashes or is deleted.
+    /// The node is annotated first, so that a sweep finds the pods whatever crashes or is deleted.
     pub(super) fn detach_pods(&mut self, pods: &[(Pod, Detached)]) -> Flow {
-        let marked = caught(self.patch_own_node(NodePatch::adding([Mark::DetachedPods])))?;
+        let protected = caught(self.patch_own_node(NodePatch::adding([NodeChange::DetachedPods])))?;
         let mut results = Vec::new();
         for (pod, detached) in pods {
-            results.push(match &marked {
+            results.push(match &protected {
                 Ok(()) => caught(self.act(Action::DetachPod(Box::new(pod.clone()), detached.clone())))?,
                 Err(error) => Err(error.clone()),
             });

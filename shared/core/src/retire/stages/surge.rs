@@ -10,10 +10,12 @@ use crate::{
     account::{Group, Launch, Members, Resize},
     blocker::{Blocker, Reason},
     error::ApiErrorKind,
-    marks::Mark,
+    node_changes::NodeChange,
     objects::Node,
     policy::{Rules, Strategy},
-    record::{CauseKind, EntryKind, LaunchFallback, Lift, MaxSize, Phase, Surge, SurgeState, ZonalLaunch},
+    record::{
+        CauseKind, EntryKind, LaunchFallback, MaxSize, MaxSizeRaise, Phase, Surge, SurgeState, ZonalLaunch,
+    },
     retire::{Call, Flow, Need, NodePatch, Planner, Sent, Store, Wait},
     seconds,
     zones::{ReplacementZone, ZoneNeed},
@@ -55,7 +57,7 @@ impl Planner<'_> {
         }
         self.record.status.phase = Phase::Replacing;
         self.store(Store::Required)?;
-        self.patch_own_node(NodePatch::adding([Mark::NoScaleDown, Mark::Next]))?;
+        self.patch_own_node(NodePatch::adding([NodeChange::NoScaleDown, NodeChange::Next]))?;
         match surge.filter(|surge| surge.state != SurgeState::RoomMade) {
             None if group.suspends("Launch") => {
                 self.wait_for(Blocker::new(Reason::GroupSuspended).about("Launch"))
@@ -118,7 +120,9 @@ impl Planner<'_> {
                 return self.block(busy("another retirement is about to launch"), seconds(2)).end();
             }
         } else if group.desired >= group.max {
-            if lock.outstanding().any(|(_, other)| other.is_standing() && other.max_size.state == Lift::None)
+            if lock
+                .outstanding()
+                .any(|(_, other)| other.is_standing() && other.max_size.state == MaxSizeRaise::None)
             {
                 return self.wait_for(busy("another retirement uses the room that was added"));
             }
@@ -195,9 +199,9 @@ impl Planner<'_> {
             earlier_members: earlier
                 .unwrap_or_else(|| group.members.iter().map(|member| member.id.clone()).collect()),
             max_size: MaxSize {
-                state: own.map_or(Lift::None, |own| own.state),
+                state: own.map_or(MaxSizeRaise::None, |own| own.state),
                 original: raised
-                    .filter(|max| max.state != Lift::None)
+                    .filter(|max| max.state != MaxSizeRaise::None)
                     .map(|max| max.original)
                     .fold(group.max, u32::min),
                 before: group.max,

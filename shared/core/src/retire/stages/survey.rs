@@ -11,7 +11,7 @@ use super::Purpose;
 use crate::{
     blocker::{Blocker, Reason},
     error::ApiErrorKind,
-    marks,
+    node_changes,
     objects::{Detached, Node, Pod, WorkloadRef},
     policy::PodAction,
     record::{CauseKind, Recovery},
@@ -170,7 +170,7 @@ impl<'a> Planner<'a> {
             let lasts = |node: &Node| {
                 node.is_ready()
                     && !node.deleting
-                    && (!marks::is_retiring(node) || (is_newer(other) && is_cordon_known))
+                    && (!node_changes::is_retiring(node) || (is_newer(other) && is_cordon_known))
             };
             if self.read::<Option<Node>>(need(other))?.as_ref().is_some_and(lasts) {
                 return Ok(true);

@@ -3,9 +3,9 @@
 use jiff::Timestamp;
 
 use crate::{
+    annotations,
     blocker::{Blocker, Reason, Step},
     error::{ApiError, ApiErrorKind},
-    marks,
     objects::{Node, Pod},
     record::{Cause, CauseKind, EntryKind, FailingCall, Outcome, Phase},
     retire::{Flow, Need, Planner, REQUEUE_AFTER, Wait},
@@ -46,11 +46,12 @@ impl Planner<'_> {
                 );
             }
             Some(CauseKind::Repair)
-                if self.status().drain.is_none() && seen.known_node().is_some_and(marks::vetoes_repair) =>
+                if self.status().drain.is_none()
+                    && seen.known_node().is_some_and(annotations::vetoes_repair) =>
             {
                 return self.conclude(
                     Outcome::Cancelled,
-                    &format!("the node is annotated {}", marks::DO_NOT_REPAIR),
+                    &format!("the node is annotated {}", annotations::DO_NOT_REPAIR),
                 );
             }
             Some(CauseKind::OtherDrain) => self.record.status.phase = Phase::Assisting,
@@ -84,7 +85,7 @@ impl Planner<'_> {
             let pods = self.read::<Vec<Pod>>(Need::PodsOn { node: node.name.clone(), in_a_hurry: false })?;
             let pods: Vec<_> = pods.iter().filter(|pod| self.must_move(pod)).collect();
             let on_node =
-                marks::do_not_disrupt(node).map(|key| Blocker::new(Reason::DoNotDisrupt).about(key));
+                annotations::do_not_disrupt(node).map(|key| Blocker::new(Reason::DoNotDisrupt).about(key));
             let on_pod = pods.iter().find_map(|pod| Blocker::by_annotation(pod, self.now));
             if let Some(blocker) = on_node.or(on_pod).filter(|_| self.honours_do_not_disrupt()) {
                 return self.wait_for(blocker);

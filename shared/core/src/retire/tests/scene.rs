@@ -6,7 +6,7 @@ use crate::{
     InstanceId, Labels,
     account::{Group, HookState, Instance, InstanceState, Lifecycle, LifecycleHook, Member},
     error::{ApiError, ApiErrorKind},
-    marks, minutes,
+    minutes, node_changes,
     notice::Destination,
     objects::{Eviction, Node, NodeCondition, ObjectName, Pod},
     ownership::{MANAGED_TAG, Scope, TERMINATE_HOOK},
@@ -215,8 +215,8 @@ impl Scene {
             Action::PatchNode(Target::OwnNode { .. }, patch) => {
                 self.patched.clone()?;
                 let Ok(Some(node)) = &mut self.node else { return Ok(().into()) };
-                let patched =
-                    marks::with_marks(node, &patch.applied_to(&marks::ours(node))).unwrap_or(node.clone());
+                let patched = node_changes::with_changes(node, &patch.applied_to(&node_changes::ours(node)))
+                    .unwrap_or(node.clone());
                 if patched.unschedulable != node.unschedulable {
                     story.push(if patched.unschedulable { "cordon" } else { "uncordon" }.into());
                 }

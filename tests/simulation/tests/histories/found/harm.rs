@@ -1,6 +1,6 @@
 use offramp_core::{
     blocker::Reason,
-    marks::OUT_OF_SERVICE_TAINT,
+    node_changes::OUT_OF_SERVICE_TAINT,
     objects::{Node, NodePool},
 };
 use offramp_sim::cluster::pdb;

@@ -116,7 +116,7 @@ impl Referee {
         out || self.may_stay_cordoned(id, truth) || self.was_refused_for_good(&["change_node"])
     }
 
-    pub(super) fn leftover_marks(&mut self, truth: &Truth) {
+    pub(super) fn leftover_changes(&mut self, truth: &Truth) {
         for node in truth.cluster.nodes() {
             let Some(id) = node
                 .instance

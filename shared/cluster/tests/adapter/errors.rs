@@ -21,9 +21,9 @@ async fn a_failed_write_says_whether_it_may_have_landed_and_is_not_repeated() {
     ] {
         let (server, cluster) = Server::replying([reply]);
         let node = Node { name: "a".into(), ..Node::default() };
-        let fault = cluster.change_node(&node, &node).await.unwrap_err();
-        assert_eq!((fault.kind, server.requests().len()), (kind, 1), "{fault}");
-        assert!(fault.message.starts_with("PATCH /api/v1/nodes/a: "), "{fault}");
+        let error = cluster.change_node(&node, &node).await.unwrap_err();
+        assert_eq!((error.kind, server.requests().len()), (kind, 1), "{error}");
+        assert!(error.message.starts_with("PATCH /api/v1/nodes/a: "), "{error}");
     }
 }
 
@@ -57,8 +57,8 @@ async fn a_missing_resource_type_is_not_a_missing_record() {
         [plain(404, "404 page not found"), status(404, "could not find the requested resource", json!({}))]
     {
         let (_, cluster) = Server::replying([reply]);
-        let fault = cluster.retirement(&instance).await.unwrap_err();
-        assert!(fault.kind == ApiErrorKind::Refused && fault.message.contains("offramp manifest"), "{fault}");
+        let error = cluster.retirement(&instance).await.unwrap_err();
+        assert!(error.kind == ApiErrorKind::Refused && error.message.contains("offramp manifest"), "{error}");
         assert_eq!(cluster.retirements().await.unwrap_err().kind, ApiErrorKind::Refused);
         assert_eq!(cluster.node("a").await.unwrap_err().kind, ApiErrorKind::Refused);
         assert_eq!(cluster.policy().await, Ok(Policy::default()));
@@ -69,6 +69,6 @@ async fn a_missing_resource_type_is_not_a_missing_record() {
 #[tokio::test]
 async fn an_invalid_policy_is_an_error_that_names_its_field() {
     let (_, cluster) = Server::replying([ok(json!({"spec": {"repair": {"mode": "Maybe"}}}))]);
-    let fault = cluster.policy().await.unwrap_err();
-    assert!(fault.message.contains("spec.repair.mode"), "{fault}");
+    let error = cluster.policy().await.unwrap_err();
+    assert!(error.message.contains("spec.repair.mode"), "{error}");
 }

@@ -1,16 +1,14 @@
 //! Everything that Offramp does to a Node object, and how it is undone.
 //!
 //! Each change is written together with an annotation that lists it. The node itself thus says what is ours
-//! to undo, whatever crashed or was deleted meanwhile, and a mark that someone else had set is never listed.
+//! to undo, whatever crashed or was deleted meanwhile, and a change that someone else had made is never listed.
 
 use std::collections::BTreeSet;
 
 use crate::objects::{Node, Taint};
 
-/// Lists the marks that Offramp put on a node.
-pub const MARKS_ANNOTATION: &str = "offramp/marks";
-/// A person sets this on a node to ask for its retirement. The value is the reason.
-pub const RETIRE_ANNOTATION: &str = "offramp/retire";
+/// Lists the changes that Offramp made to a node.
+pub const CHANGES_ANNOTATION: &str = "offramp/marks";
 pub const RETIRING_TAINT: &str = "offramp/retiring";
 pub const NEXT_TAINT: &str = "offramp/next";
 pub const OUT_OF_SERVICE_TAINT: &str = "node.kubernetes.io/out-of-service";
@@ -18,12 +16,9 @@ pub const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-b
 pub const NO_SCALE_DOWN_ANNOTATION: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
 /// Keeps a value of [`EXCLUDE_LABEL`] that means false, while ours stands in for it.
 const EXCLUSION_WAS_ANNOTATION: &str = "offramp/exclusion-was";
-pub const DO_NOT_REPAIR: &str = "karpenter.sh/do-not-repair";
-/// With a name after it, another party's annotation that holds a node's drain or termination.
-pub const HOLD_PREFIX: &str = "hold.offramp/";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Mark {
+pub enum NodeChange {
     Cordon,
     Retiring,
     /// Out of the load balancers.
@@ -41,7 +36,7 @@ pub enum Mark {
     DetachedPods,
 }
 
-pub type Marks = BTreeSet<Mark>;
+pub type NodeChanges = BTreeSet<NodeChange>;
 
 enum Form {
     Cordon,
@@ -57,22 +52,34 @@ const fn taint(key: &'static str) -> Form {
 }
 
 /// The names are stored on nodes and must stay as they are.
-const FORMS: [(Mark, &str, Form); 11] = [
-    (Mark::Cordon, "cordon", Form::Cordon),
-    (Mark::Retiring, "retiring", taint(RETIRING_TAINT)),
-    (Mark::Excluded, "excluded", Form::Exclusion),
+const FORMS: [(NodeChange, &str, Form); 11] = [
+    (NodeChange::Cordon, "cordon", Form::Cordon),
+    (NodeChange::Retiring, "retiring", taint(RETIRING_TAINT)),
+    (NodeChange::Excluded, "excluded", Form::Exclusion),
     (
-        Mark::OutOfService,
+        NodeChange::OutOfService,
         "out-of-service",
         Form::Taint { key: OUT_OF_SERVICE_TAINT, value: Some("nodeshutdown"), effect: "NoExecute" },
     ),
-    (Mark::Next, "next", taint(NEXT_TAINT)),
-    (Mark::NoScaleDown, "no-scale-down", Form::Annotation(NO_SCALE_DOWN_ANNOTATION)),
-    (Mark::NthSpot, "nth-spot", taint("aws-node-termination-handler/spot-itn")),
-    (Mark::NthRebalance, "nth-rebalance", taint("aws-node-termination-handler/rebalance-recommendation")),
-    (Mark::NthMaintenance, "nth-maintenance", taint("aws-node-termination-handler/scheduled-maintenance")),
-    (Mark::NthLifecycle, "nth-lifecycle", taint("aws-node-termination-handler/asg-lifecycle-termination")),
-    (Mark::DetachedPods, "detached-pods", Form::Annotation("offramp/detached-pods")),
+    (NodeChange::Next, "next", taint(NEXT_TAINT)),
+    (NodeChange::NoScaleDown, "no-scale-down", Form::Annotation(NO_SCALE_DOWN_ANNOTATION)),
+    (NodeChange::NthSpot, "nth-spot", taint("aws-node-termination-handler/spot-itn")),
+    (
+        NodeChange::NthRebalance,
+        "nth-rebalance",
+        taint("aws-node-termination-handler/rebalance-recommendation"),
+    ),
+    (
+        NodeChange::NthMaintenance,
+        "nth-maintenance",
+        taint("aws-node-termination-handler/scheduled-maintenance"),
+    ),
+    (
+        NodeChange::NthLifecycle,
+        "nth-lifecycle",
+        taint("aws-node-termination-handler/asg-lifecycle-termination"),
+    ),
+    (NodeChange::DetachedPods, "detached-pods", Form::Annotation("offramp/detached-pods")),
 ];
 
 impl Form {
@@ -110,30 +117,30 @@ impl Form {
     }
 }
 
-pub fn all() -> impl Iterator<Item = Mark> {
-    FORMS.iter().map(|(mark, ..)| *mark)
+pub fn all() -> impl Iterator<Item = NodeChange> {
+    FORMS.iter().map(|(change, ..)| *change)
 }
 
-/// The marks that Offramp put on this node.
-pub fn ours(node: &Node) -> Marks {
-    let listed = node.annotations.get(MARKS_ANNOTATION).map_or("", String::as_str);
+/// The changes that Offramp made to this node.
+pub fn ours(node: &Node) -> NodeChanges {
+    let listed = node.annotations.get(CHANGES_ANNOTATION).map_or("", String::as_str);
     FORMS
         .iter()
         .filter(|(_, name, _)| listed.split(',').any(|l| l == *name))
-        .map(|(mark, ..)| *mark)
+        .map(|(change, ..)| *change)
         .collect()
 }
 
-/// The node with exactly these marks of ours, or `None` if it is that way already.
-pub fn with_marks(node: &Node, wanted: &Marks) -> Option<Node> {
+/// The node with exactly these changes of ours, or `None` if it is that way already.
+pub fn with_changes(node: &Node, wanted: &NodeChanges) -> Option<Node> {
     let held = ours(node);
     if held.is_empty() && wanted.is_empty() {
         return None;
     }
     let mut changed = node.clone();
     let mut names = Vec::new();
-    for (mark, name, form) in &FORMS {
-        match (wanted.contains(mark), held.contains(mark), form.is_on(node)) {
+    for (change, name, form) in &FORMS {
+        match (wanted.contains(change), held.contains(change), form.is_on(node)) {
             (true, _, false) => {
                 form.set(&mut changed, true);
                 names.push(*name);
@@ -144,31 +151,16 @@ pub fn with_marks(node: &Node, wanted: &Marks) -> Option<Node> {
         }
     }
     if names.is_empty() {
-        changed.annotations.remove(MARKS_ANNOTATION);
+        changed.annotations.remove(CHANGES_ANNOTATION);
     } else {
-        changed.annotations.insert(MARKS_ANNOTATION.into(), names.join(","));
+        changed.annotations.insert(CHANGES_ANNOTATION.into(), names.join(","));
     }
     (changed != *node).then_some(changed)
 }
 
 /// Offramp drains it, or has.
 pub fn is_retiring(node: &Node) -> bool {
-    ours(node).iter().any(|mark| matches!(mark, Mark::Cordon | Mark::Retiring))
-}
-
-/// The step of a retirement that waits for a hold.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum HeldStep {
-    Drain,
-    Terminate,
-}
-
-/// The keys of the node's holds. A value that names neither step holds the earlier one.
-pub fn holds(node: &Node) -> impl Iterator<Item = (&str, HeldStep)> {
-    node.annotations.iter().filter(|(key, _)| key.starts_with(HOLD_PREFIX)).map(|(key, value)| {
-        let is_later = value.trim().eq_ignore_ascii_case("terminate");
-        (key.as_str(), if is_later { HeldStep::Terminate } else { HeldStep::Drain })
-    })
+    ours(node).iter().any(|change| matches!(change, NodeChange::Cordon | NodeChange::Retiring))
 }
 
 /// The service controller keeps a node in its load balancers if the label's value is one of Go's words for false.
@@ -178,12 +170,8 @@ pub fn is_excluded(node: &Node) -> bool {
         .is_some_and(|value| !matches!(&**value, "0" | "f" | "F" | "false" | "False" | "FALSE"))
 }
 
-pub fn vetoes_repair(node: &Node) -> bool {
-    node.annotations.get(DO_NOT_REPAIR).is_some_and(|value| value.eq_ignore_ascii_case("true"))
-}
-
 pub fn cordoned_by_another(node: &Node) -> bool {
-    node.unschedulable && !ours(node).contains(&Mark::Cordon) && !is_in_impaired_zone(node)
+    node.unschedulable && !ours(node).contains(&NodeChange::Cordon) && !is_in_impaired_zone(node)
 }
 
 /// EKS has cordoned it for a zonal shift, and means its pods to stay.
@@ -191,29 +179,22 @@ pub fn is_in_impaired_zone(node: &Node) -> bool {
     node.taints.iter().any(|taint| taint.key == "eks-arc-zonal-shift/impaired-zone")
 }
 
-/// The key of the annotation with which someone asks to leave this node be.
-pub fn do_not_disrupt(node: &Node) -> Option<&'static str> {
-    ["offramp/do-not-disrupt", "karpenter.sh/do-not-disrupt", NO_SCALE_DOWN_ANNOTATION]
-        .into_iter()
-        .filter(|key| node.annotations.get(*key).is_some_and(|value| value.eq_ignore_ascii_case("true")))
-        .find(|key| *key != NO_SCALE_DOWN_ANNOTATION || !ours(node).contains(&Mark::NoScaleDown))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::annotations::do_not_disrupt;
 
-    fn every_mark() -> Marks {
+    fn every_change() -> NodeChanges {
         all().collect()
     }
 
     #[test]
     fn undoing_restores_the_node_exactly() {
         let node = Node::default();
-        let marked = with_marks(&node, &every_mark()).unwrap();
-        assert_eq!(ours(&marked), every_mark());
-        assert_eq!(with_marks(&marked, &every_mark()), None);
-        assert_eq!(with_marks(&marked, &Marks::new()), Some(node));
+        let changed = with_changes(&node, &every_change()).unwrap();
+        assert_eq!(ours(&changed), every_change());
+        assert_eq!(with_changes(&changed, &every_change()), None);
+        assert_eq!(with_changes(&changed, &NodeChanges::new()), Some(node));
     }
 
     #[test]
@@ -221,23 +202,23 @@ mod tests {
         let mut node = Node { unschedulable: true, ..Node::default() };
         node.labels.insert(EXCLUDE_LABEL.into(), "theirs".into());
         node.annotations.insert(NO_SCALE_DOWN_ANNOTATION.into(), "true".into());
-        let marked = with_marks(&node, &every_mark()).unwrap();
-        assert!(cordoned_by_another(&marked));
-        assert_eq!(do_not_disrupt(&marked), Some(NO_SCALE_DOWN_ANNOTATION));
-        assert_eq!(with_marks(&marked, &Marks::new()), Some(node));
+        let changed = with_changes(&node, &every_change()).unwrap();
+        assert!(cordoned_by_another(&changed));
+        assert_eq!(do_not_disrupt(&changed), Some(NO_SCALE_DOWN_ANNOTATION));
+        assert_eq!(with_changes(&changed, &NodeChanges::new()), Some(node));
     }
 
     #[test]
     fn an_exclusion_label_that_says_false_is_overwritten_and_then_restored() {
         let node = Node { labels: [(EXCLUDE_LABEL.into(), "False".into())].into(), ..Node::default() };
-        let marked = with_marks(&node, &every_mark()).unwrap();
-        assert_eq!(marked.labels[EXCLUDE_LABEL], "true");
-        assert_eq!(with_marks(&marked, &Marks::new()), Some(node));
+        let changed = with_changes(&node, &every_change()).unwrap();
+        assert_eq!(changed.labels[EXCLUDE_LABEL], "true");
+        assert_eq!(with_changes(&changed, &NodeChanges::new()), Some(node));
     }
 
     #[test]
-    fn our_own_scale_down_mark_is_no_request_to_leave_the_node_be() {
-        let marked = with_marks(&Node::default(), &Marks::from([Mark::NoScaleDown])).unwrap();
-        assert_eq!(do_not_disrupt(&marked), None);
+    fn our_own_scale_down_annotation_is_no_request_to_leave_the_node_be() {
+        let changed = with_changes(&Node::default(), &NodeChanges::from([NodeChange::NoScaleDown])).unwrap();
+        assert_eq!(do_not_disrupt(&changed), None);
     }
 }

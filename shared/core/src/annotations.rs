@@ -1,0 +1,39 @@
+//! The annotations with which people and other tools ask something of Offramp on a Node.
+
+use crate::{
+    node_changes::{NO_SCALE_DOWN_ANNOTATION, NodeChange, ours},
+    objects::Node,
+};
+
+/// A person sets this on a node to ask for its retirement. The value is the reason.
+pub const RETIRE_ANNOTATION: &str = "offramp/retire";
+pub const DO_NOT_REPAIR: &str = "karpenter.sh/do-not-repair";
+/// With a name after it, another party's annotation that holds a node's drain or termination.
+pub const HOLD_PREFIX: &str = "hold.offramp/";
+
+/// The step of a retirement that waits for a hold.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum HeldStep {
+    Drain,
+    Terminate,
+}
+
+/// The keys of the node's holds. A value that names neither step holds the earlier one.
+pub fn holds(node: &Node) -> impl Iterator<Item = (&str, HeldStep)> {
+    node.annotations.iter().filter(|(key, _)| key.starts_with(HOLD_PREFIX)).map(|(key, value)| {
+        let is_later = value.trim().eq_ignore_ascii_case("terminate");
+        (key.as_str(), if is_later { HeldStep::Terminate } else { HeldStep::Drain })
+    })
+}
+
+pub fn vetoes_repair(node: &Node) -> bool {
+    node.annotations.get(DO_NOT_REPAIR).is_some_and(|value| value.eq_ignore_ascii_case("true"))
+}
+
+/// The key of the annotation with which someone asks to leave this node be.
+pub fn do_not_disrupt(node: &Node) -> Option<&'static str> {
+    ["offramp/do-not-disrupt", "karpenter.sh/do-not-disrupt", NO_SCALE_DOWN_ANNOTATION]
+        .into_iter()
+        .filter(|key| node.annotations.get(*key).is_some_and(|value| value.eq_ignore_ascii_case("true")))
+        .find(|key| *key != NO_SCALE_DOWN_ANNOTATION || !ours(node).contains(&NodeChange::NoScaleDown))
+}
