@@ -12,7 +12,7 @@ use tracing::Instrument;
 use crate::{ApiError, Disposition, Engine, reconcile::Reconciler};
 
 /// A Health event can name hundreds of instances. Those that start together share a page of each read.
-const PARALLEL_NOTICES: usize = 50;
+const PARALLEL_NOTICES: usize = 100;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Handled {

@@ -31,7 +31,7 @@ impl Engine {
         id: &InstanceId,
         in_a_hurry: bool,
     ) -> Result<Option<TargetHealth>> {
-        let target_groups = self.list_target_groups(seconds(if in_a_hurry { 2 } else { 15 })).await?;
+        let target_groups = self.list_target_groups(in_a_hurry).await?;
         if target_groups.is_empty() {
             return Ok(Some(TargetHealth::default()));
         }
@@ -59,8 +59,8 @@ impl Engine {
     }
 
     /// Target groups seldom change, so an old list serves if a new one cannot be had.
-    async fn list_target_groups(&self, limit: SignedDuration) -> Result<Vec<String>> {
-        let refreshed = self.within(Api::Cloud, limit, async {
+    pub(crate) async fn list_target_groups(&self, in_a_hurry: bool) -> Result<Vec<String>> {
+        let refreshed = self.within(Api::Cloud, seconds(if in_a_hurry { 2 } else { 15 }), async {
             let mut cache = self.target_groups.0.lock().await;
             match &*cache {
                 Some((read_at, list)) if self.now() < *read_at + LIST_KEPT_FOR => Ok(list.clone()),

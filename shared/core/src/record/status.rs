@@ -199,10 +199,6 @@ impl Status {
         self.surge.is_some()
     }
 
-    pub fn has_termination(&self) -> bool {
-        self.termination.is_some()
-    }
-
     /// How many claims the drain has noted.
     pub fn claim_count(&self) -> usize {
         self.drain.as_ref().map_or(0, |drain| drain.claims.len())

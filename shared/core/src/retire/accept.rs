@@ -73,7 +73,7 @@ impl Planner<'_> {
         if seen.ownership() == Some(Ownership::Foreign) && !self.status().is_active() {
             return self.foreign(notice);
         }
-        if let Some(group) = hook_group {
+        if let Some(group) = hook_group.filter(|_| !self.status().was_let_go_empty()) {
             self.read::<()>(Need::Ahead(Ahead::Hooks(group)))?;
         }
         self.read::<()>(Need::Node)?;

@@ -102,6 +102,8 @@ pub enum Ahead {
     Hooks(String),
     /// For [`Need::NodePods`], as far as the cache will do.
     Pods { node: String, cache: Cache },
+    /// For [`Need::TargetHealth`], which target groups there are.
+    TargetGroups,
 }
 
 /// Which claims have a volume that exists only on this machine.

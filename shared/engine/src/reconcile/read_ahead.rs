@@ -4,7 +4,7 @@ use std::{pin::pin, sync::Arc};
 
 use futures::{
     FutureExt,
-    future::{BoxFuture, Either, OptionFuture, Shared, join, select},
+    future::{BoxFuture, Either, OptionFuture, Shared, join3, select},
 };
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{account::LifecycleHook, retire::Ahead, seconds};
@@ -23,6 +23,8 @@ pub(super) struct ReadAhead<'e> {
     hooks: Option<(String, Read<'e, Result<Vec<LifecycleHook>>>)>,
     /// Begun at this time.
     pods: Option<(Timestamp, Read<'e, Option<Arc<PodList>>>)>,
+    /// It fills the engine's cache.
+    target_groups: Option<Read<'e, ()>>,
 }
 
 impl ReadAhead<'_> {
@@ -30,7 +32,7 @@ impl ReadAhead<'_> {
     pub async fn beside<T>(self, request: impl Future<Output = T>) -> T {
         let hooks = OptionFuture::from(self.hooks.map(|(_, read)| read));
         let pods = OptionFuture::from(self.pods.map(|(_, read)| read));
-        match select(pin!(request), join(hooks, pods)).await {
+        match select(pin!(request), join3(hooks, pods, OptionFuture::from(self.target_groups))).await {
             Either::Left((result, _)) => result,
             Either::Right((_, request)) => request.await,
         }
@@ -55,6 +57,9 @@ impl Reconciler<'_> {
                 let name = group.clone();
                 let read = async move { engine.briefly(Api::Cloud, until, engine.reads.hooks(&name)).await };
                 self.ahead.hooks = Some((group, read.boxed().shared()));
+            }
+            Ahead::TargetGroups => {
+                self.ahead.target_groups = Some(engine.list_target_groups(true).map(drop).boxed().shared());
             }
             Ahead::Pods { node, cache } => {
                 let read = async move { PodList::cached(engine, &node, cache).await.map(Arc::new) };

@@ -95,6 +95,10 @@ impl Results<'_> {
         };
         let (seconds, requests) =
             (column("s", |run| run.seconds), column("requests", |run| run.requests.len() as f64));
+        column("ms to the first eviction", |run| {
+            let first = run.requests.iter().filter(|it| it.evicts().is_some()).map(|it| it.at).min();
+            first.map_or(f64::NAN, |at| seconds_between(run.started_at, at) * 1000.0)
+        });
         let of = |column: &[(Drainer, f64)], is_it: fn(Drainer) -> bool| {
             column.iter().find(|it| is_it(it.0)).map(|it| it.1)
         };

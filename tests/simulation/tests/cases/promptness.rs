@@ -121,7 +121,7 @@ async fn five_round_trips_lie_between_a_hook_and_its_first_eviction() {
     let mut scene = Scene::running(web(2));
     scene.next_sweep = None;
     let round_trips = [
-        &["retirement", "policy", "instances", "members", "groups", "cluster_state"][..],
+        &["retirement", "policy", "instances", "members", "groups", "cluster_state", "target_groups"][..],
         &["find_node", "hooks", "heartbeat", "cached_pods_on", "pdbs", "store_retirement", "change_node"],
     ];
     scene.inject(

@@ -40,6 +40,20 @@ macro_rules! read_through {
 }
 use read_through;
 
+/// The shape that most objects share.
+#[derive(Deserialize)]
+#[serde(bound = "Spec: Deserialize<'de> + Default, Status: Deserialize<'de> + Default")]
+struct Wire<Spec, Status = Unused> {
+    metadata: Metadata,
+    #[serde(default, deserialize_with = "nullable")]
+    spec: Spec,
+    #[serde(default, deserialize_with = "nullable")]
+    status: Status,
+}
+
+#[derive(Default, Deserialize)]
+struct Unused {}
+
 /// An object's `metadata`.
 #[derive(Debug, Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]

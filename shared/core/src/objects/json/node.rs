@@ -1,7 +1,7 @@
 use serde::Deserialize;
 
 use super::{
-    Condition, Metadata, NumberOrText, nullable,
+    Condition, Metadata, NumberOrText, Wire, nullable,
     quantity::{Quantities, resources},
     read_through,
 };
@@ -13,15 +13,6 @@ use crate::{
 /// A sweep holds every node, so other annotations are dropped. Writes send only what differs.
 const ANNOTATIONS_IN_USE: [&str; 3] =
     ["offramp/", "karpenter.sh/do-not-", "cluster-autoscaler.kubernetes.io/"];
-
-#[derive(Deserialize)]
-struct WireNode {
-    metadata: Metadata,
-    #[serde(default, deserialize_with = "nullable")]
-    spec: Spec,
-    #[serde(default, deserialize_with = "nullable")]
-    status: Status,
-}
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -49,9 +40,9 @@ struct NodeInfo {
     boot_id: Option<String>,
 }
 
-read_through!(WireNode => Node);
+read_through!(Wire<Spec, Status> => Node);
 
-impl WireNode {
+impl Wire<Spec, Status> {
     fn read(self) -> Result<Node, String> {
         let Self { metadata, spec, status } = self;
         let in_use =

@@ -1,7 +1,7 @@
 use serde::Deserialize;
 
 use super::{
-    Condition, FAR_FUTURE, Metadata, OwnerReference, Time, nullable,
+    Condition, FAR_FUTURE, Metadata, OwnerReference, Time, Wire, nullable,
     pod_spec::{PodVolume, Spec},
     read_through, time_of,
 };
@@ -15,15 +15,6 @@ const DISPOSABLE_VOLUMES: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict
 const DEFAULT_GRACE_SECONDS: i64 = 30;
 /// Kubernetes sets no limit, and a larger number would overflow a date.
 const LONGEST_GRACE_SECONDS: i64 = 10 * 365 * 86_400;
-
-#[derive(Deserialize)]
-struct WirePod {
-    metadata: Metadata,
-    #[serde(default, deserialize_with = "nullable")]
-    spec: Spec,
-    #[serde(default, deserialize_with = "nullable")]
-    status: Status,
-}
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
@@ -57,9 +48,9 @@ struct StateDetail {
     finished_at: Time,
 }
 
-read_through!(WirePod => Pod);
+read_through!(Wire<Spec, Status> => Pod);
 
-impl WirePod {
+impl Wire<Spec, Status> {
     fn read(self) -> Result<Pod, String> {
         let Self { metadata, spec, status } = self;
         let condition = |kind: &str| status.conditions.iter().find(|condition| condition.kind == kind);

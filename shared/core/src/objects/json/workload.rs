@@ -1,21 +1,7 @@
 use serde::{Deserialize, de::IgnoredAny};
 
-use super::{Condition, Metadata, NodeSelector, NumberOrText, WireSelector, nullable, read_through};
+use super::{Condition, NodeSelector, NumberOrText, Wire, WireSelector, nullable, read_through};
 use crate::objects::{Deployment, ObjectName, Pdb, Volume};
-
-/// The shape that all of these share.
-#[derive(Deserialize)]
-#[serde(bound = "Spec: Deserialize<'de> + Default, Status: Deserialize<'de> + Default")]
-struct Wire<Spec, Status = Unused> {
-    metadata: Metadata,
-    #[serde(default, deserialize_with = "nullable")]
-    spec: Spec,
-    #[serde(default, deserialize_with = "nullable")]
-    status: Status,
-}
-
-#[derive(Default, Deserialize)]
-struct Unused {}
 
 fn count(number: i64) -> u32 {
     u32::try_from(number.max(0)).unwrap_or(u32::MAX)

@@ -23,6 +23,7 @@ impl Planner<'_> {
     pub(in crate::retire) fn cordon(&mut self, node: &Node, route: Route) -> Flow {
         if route.is_involuntary() && !self.is_worker() && !node.unschedulable && !self.is_drained() {
             self.read::<()>(Need::Ahead(Ahead::Pods { node: node.name.clone(), cache: Cache::IfOccupied }))?;
+            self.read::<()>(Need::Ahead(Ahead::TargetGroups))?;
         }
         let Err(error) = caught(self.try_cordon(node))? else { return Ok(()) };
         let has_waited = |deadline: Deadline| {
