@@ -88,7 +88,7 @@ impl Engine {
             OptionFuture::from(is_whole.then(|| self.reattach_pods(&inventory.nodes, &records, time)))
         );
         let readings = Readings { reattached: reattached.unwrap_or_default(), ..readings };
-        let Rolls { all: rolls, news: mut notifications, .. } = rolls;
+        let Rolls { all: rolls, news: mut notifications, just_started } = rolls;
         drop(records);
 
         let patience = (self.now() + seconds(20)).min(until - seconds(12));
@@ -111,6 +111,16 @@ impl Engine {
             readings: &readings,
         };
         let mut plan = fleet.plan(&records, &rolls);
+        if just_started.len() > GROUPS_AT_ONCE {
+            // These have only just been stored. One in which nothing starts can say why at the next sweep.
+            let is_idle =
+                |group: &str| plan.admitted.iter().all(|record| record.status.group() != Some(group));
+            plan.changed_rolls.retain(|roll| {
+                !(roll.is_running()
+                    && just_started.contains_key(&roll.spec.group)
+                    && is_idle(&roll.spec.group))
+            });
+        }
         if !is_whole {
             (plan.expired, plan.archived, plan.expired_rolls) = Default::default();
         }
