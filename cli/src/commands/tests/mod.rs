@@ -176,6 +176,7 @@ fn explain_draws_the_timeline_and_every_blocker() {
     assert_draws("explain-blocked.txt", |page| explanation.draw(page, now()));
 }
 
+#[cfg(test)]
 fn preview<T>(
     node: &Node,
     inventory: &Inventory,
