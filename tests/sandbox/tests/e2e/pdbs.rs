@@ -172,6 +172,10 @@ fn last_call_deletes_a_held_pod_gracefully_unless_it_is_switched_off() {
 fn a_marked_pod_defers_a_roll_holds_a_hook_and_yields_to_spot() {
     scenario(async |s| {
         let id = &s.add_attached_group("workers", 1).await?[0];
+        s.account.edit(|account| {
+            let hooks = account.groups.values_mut().flat_map(|group| &mut group.hooks);
+            hooks.for_each(|hook| hook.heartbeat_timeout = seconds(60));
+        });
         let marks = [
             ("cluster-autoscaler.kubernetes.io/safe-to-evict", "false"),
             ("karpenter.sh/do-not-disrupt", "true"),
@@ -195,7 +199,7 @@ fn a_marked_pod_defers_a_roll_holds_a_hook_and_yields_to_spot() {
             status.has(CauseKind::TerminateHook) && status.drain.is_some() && held.count() == 2
         })
         .await?;
-        assert!(!s.machine(id).actions()[0].heartbeats.is_empty());
+        until("a heartbeat", async || Ok(s.machine(id).actions()[0].heartbeats.first().copied())).await?;
         assert_eq!(s.evictions()?.len(), 0);
 
         s.account.edit(|account| account.interrupt(id, Interruption::Spot));
