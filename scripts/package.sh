@@ -18,4 +18,8 @@ if ! command -v cargo-lambda >/dev/null; then
   PATH=$PWD/.tools/package/bin:$PATH
 fi
 
+# AWS-LC would spend tens of milliseconds of each cold start on gathering the processor's timing jitter.
+# Without it, random numbers are seeded by the kernel, and by the processor's generator where it has one.
+export AWS_LC_SYS_NO_JITTER_ENTROPY=1
+
 cargo lambda build --release --output-format zip -p offramp-intake -p offramp-worker -p offramp-sweeper "$@"
