@@ -120,13 +120,14 @@ impl DrainCheck<'_> {
             Surroundings { node: Some(node), pdbs: &pdbs, peers: coverage.peers_of(pod), now: self.now };
         let blocker = around.blocker(pod, None).filter(|blocker| blocker.reason.needs_attention())?;
         let is_lifted = action == PodAction::StartNewFirst && blocker.reason == Reason::PdbNeverAllows;
+        let held = |blocker: &Blocker| Finding {
+            next: self.next(blocker, node, Some((pod, &pdbs))),
+            ..self.blocked(blocker, node)
+        };
         if !is_lifted && around.awaits_operator(pod, &blocker).is_none() {
-            return Some(Finding {
-                next: self.next(&blocker, node, Some((pod, &pdbs))),
-                ..self.blocked(&blocker, node)
-            });
+            return Some(held(&blocker));
         }
-        let protected = Blocker::by_annotation(pod, self.now).map(|protected| self.blocked(&protected, node));
+        let protected = Blocker::by_annotation(pod, self.now).as_ref().map(held);
         protected.or((!is_lifted).then(|| Finding { pdbs: blocker.pdbs, ..risks::awaits_operator(pod) }))
     }
 

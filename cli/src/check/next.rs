@@ -2,10 +2,11 @@
 
 use offramp_core::{
     blocker::{Reason, Step},
-    retire::{HoldForecast, Remedy},
+    retire::{HoldForecast, Holds, Remedy},
 };
 
-pub fn next(reason: Reason, HoldForecast { remedy, limit, has_last_call }: HoldForecast) -> String {
+pub fn next(reason: Reason, forecast: HoldForecast) -> String {
+    let HoldForecast { remedy, limit, has_last_call, do_not_disrupt_holds } = forecast;
     let gives_up = limit.map_or("waits".to_owned(), |(_, after)| format!("gives up after {after}"));
     let at_deadline = match has_last_call {
         true => "deletes the pod gracefully just before its deadline",
@@ -17,9 +18,12 @@ pub fn next(reason: Reason, HoldForecast { remedy, limit, has_last_call }: HoldF
             "Offramp starts no voluntary retirement; a scale-in or a spot interruption loses the data"
                 .to_owned()
         }
-        (Reason::DoNotDisrupt, ..) => {
-            "replacements and scale-ins wait; a spot interruption does not".to_owned()
+        (Reason::DoNotDisrupt, ..) => match do_not_disrupt_holds {
+            Holds::ScaleInsToo => "replacements and scale-ins wait; a spot interruption does not",
+            Holds::VoluntaryRetirements => "replacements wait; a scale-in or a spot interruption does not",
+            Holds::Nothing => "nothing waits for it while the node is not Ready",
         }
+        .to_owned(),
         (Reason::Held | Reason::LastReadyPod, ..) => {
             format!("a voluntary retirement waits, and {gives_up}; a deadline ends the wait")
         }

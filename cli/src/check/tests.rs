@@ -99,6 +99,27 @@ fn what_happens_next_follows_the_pods_own_rule_for_last_call() {
 }
 
 #[test]
+fn what_waits_for_do_not_disrupt_follows_what_is_annotated_and_the_state_of_the_node() {
+    const KEY: &str = "karpenter.sh/do-not-disrupt";
+    let backup = Pod { do_not_disrupt: Some(KEY.into()), ..pod("backup", 1) };
+    let agent =
+        Pod { owner: Some(Owner { kind: "DaemonSet".into(), name: "agent".into() }), ..backup.clone() };
+    let annotated = Node { annotations: [(KEY.into(), "true".into())].into(), ..node(1) };
+    let teardown = Policy { teardown_until: Some(now() + minutes(5)), ..Policy::default() };
+    let (both, voluntary) = ("replacements and scale-ins wait;", "replacements wait;");
+    for (node, pod, policy, expected) in [
+        (node(1), backup.clone(), Policy::default(), both),
+        (node(1), backup.clone(), teardown, voluntary),
+        (node(1), agent, Policy::default(), voluntary),
+        (annotated, pod("web", 1), Policy::default(), voluntary),
+        (Node { conditions: Vec::new(), ..node(1) }, backup, Policy::default(), "nothing waits"),
+    ] {
+        let findings = check(&[node], &[pod], &[], &policy).findings;
+        assert!(findings[0].next.starts_with(expected), "{} is not {expected}", findings[0].next);
+    }
+}
+
+#[test]
 fn a_long_grace_period_is_no_risk_on_a_node_known_to_be_on_demand() {
     let on_demand =
         Node { labels: [("karpenter.sh/capacity-type".into(), "on-demand".into())].into(), ..node(1) };
@@ -186,7 +207,7 @@ fn a_pdb_that_cannot_sync_or_expects_a_failed_pod_never_opens() {
 }
 
 #[test]
-fn a_mark_counts_until_it_runs_out_and_on_a_node_agent_too() {
+fn an_annotation_counts_until_it_runs_out_and_on_a_node_agent_too() {
     let marked = |app, until| Pod {
         do_not_disrupt: Some("karpenter.sh/do-not-disrupt".into()),
         protected_until: until,

@@ -6,7 +6,7 @@ use super::{Account, Caller, Departure, NodePods, Observation, Planner, stages::
 use crate::{
     InstanceId, Period,
     account::Group,
-    blocker::{Blocker, Step},
+    blocker::{Blocker, Reason, Step},
     drain::{Bypass, FailedEviction, sole_pdb},
     fleet::Machine,
     minutes,
@@ -39,6 +39,14 @@ pub struct HoldForecast {
     pub limit: Option<(Step, Period)>,
     /// A spot interruption deletes the pod gracefully before the machine goes.
     pub has_last_call: bool,
+    pub do_not_disrupt_holds: Holds,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Holds {
+    Nothing,
+    VoluntaryRetirements,
+    ScaleInsToo,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -119,9 +127,15 @@ pub fn forecast_hold(
     let interrupted =
         draining_for(Cause { deadline: Some(now + minutes(2)), ..Cause::new(CauseKind::Spot, "", now) });
     let (pods, after) = (Vec::from_iter(seen.pods.iter()), |at: Timestamp| Period(at.duration_since(now)));
+    let around = seen.pods.surroundings(Some(node), &[], now);
     let (deletions, blockers) = voluntary.eviction_planner(&pods, Purpose::Release, |planner| {
-        (planner.round().deletions, planner.blockers(&seen.pods.surroundings(Some(node), &[], now)))
+        (planner.round().deletions, planner.blockers(&around))
     });
+    let in_a_scale_in = draining_for(Cause::new(CauseKind::TerminateHook, "", now)).eviction_planner(
+        &pods,
+        Purpose::Evacuate,
+        |planner| planner.blockers(&around),
+    );
     let remedy = match blockers.first().and_then(|blocker| blocker.next) {
         _ if deletions.iter().any(|deletion| deletion.bypass == Bypass::Teardown) => Some(Remedy::Teardown),
         _ if voluntary.tries_extra_replica(blocker) => Some(Remedy::ExtraReplica),
@@ -134,5 +148,13 @@ pub fn forecast_hold(
         has_last_call: interrupted.eviction_planner(&pods, Purpose::Evacuate, |planner| {
             pods.iter().any(|pod| planner.has_last_call(pod))
         }),
+        do_not_disrupt_holds: if in_a_scale_in.iter().any(|it| it.reason == Reason::DoNotDisrupt) {
+            Holds::ScaleInsToo
+        } else if voluntary.honours_do_not_disrupt() || blocker.pod.is_none() {
+            // A node's own annotation holds up admission, whether it is Ready or not.
+            Holds::VoluntaryRetirements
+        } else {
+            Holds::Nothing
+        },
     }
 }

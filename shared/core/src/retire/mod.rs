@@ -21,7 +21,7 @@ mod stages;
 mod tests;
 
 pub use accept::{Verdict, accept};
-pub use forecast::{Forecast, HoldForecast, Remedy, forecast, forecast_hold};
+pub use forecast::{Forecast, HoldForecast, Holds, Remedy, forecast, forecast_hold};
 use jiff::{SignedDuration, Timestamp};
 pub use node_pods::{Cache, NodePods};
 pub use observation::{Account, Caller, NodeLookup, Observation};

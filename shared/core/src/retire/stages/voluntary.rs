@@ -115,7 +115,7 @@ impl Planner<'_> {
     }
 
     /// An interruption, a dead machine and imminent maintenance take the pod whatever it asks.
-    pub(super) fn honours_do_not_disrupt(&self) -> bool {
+    pub(in crate::retire) fn honours_do_not_disrupt(&self) -> bool {
         let overrides = |cause: &Cause| {
             cause.is_urgent(self.now)
                 || (cause.kind.is_involuntary() && cause.kind != CauseKind::TerminateHook)
