@@ -55,7 +55,11 @@ impl KubeState {
             (pdb.name.clone(), Budget { pdb, version: 0, unseen, covered, is_stale: true })
         };
         let budgets: Vec<_> = pdbs.into_iter().map(budget).collect();
-        self.budgets.extend(budgets);
+        for (name, budget) in budgets {
+            self.pdb_index.add(&budget.pdb);
+            budget.covered.iter().for_each(|pod| self.pdb_index.remember(pod, &name));
+            self.budgets.insert(name, budget);
+        }
     }
 
     pub fn delete_pdb(&mut self, name: &ObjectName) {
@@ -79,13 +83,23 @@ impl KubeState {
         (if matches!(pdb.min_available, Some(Amount::Count(_))) { pods } else { replicas }, healthy)
     }
 
+    fn covering<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Pdb> {
+        let candidates = self.pdb_index.candidates(pod).into_iter().filter_map(|name| self.budgets.get(name));
+        candidates.map(|budget| &budget.pdb).filter(|pdb| pdb.covers(pod))
+    }
+
     fn match_changed_pods(&mut self) {
-        let changed = std::mem::take(&mut self.residents.uncounted);
-        for (name, resident) in changed.iter().map(|name| (name, self.residents.get(name))) {
-            for budget in self.budgets.values_mut() {
-                let is_covered = resident.is_some_and(|it| budget.pdb.covers(&it.pod));
-                budget.is_stale |= budget.covered.remove(name) || is_covered;
-                budget.covered.extend(is_covered.then(|| name.clone()));
+        for pod in std::mem::take(&mut self.residents.uncounted) {
+            for name in self.pdb_index.forget(&pod) {
+                self.budgets.entry(name).and_modify(|budget| budget.is_stale |= budget.covered.remove(&pod));
+            }
+            let covering = self.pod(&pod).into_iter().flat_map(|pod| self.covering(pod));
+            for name in covering.map(|pdb| pdb.name.clone()).collect::<Vec<_>>() {
+                self.pdb_index.remember(&pod, &name);
+                self.budgets.entry(name).and_modify(|budget| {
+                    budget.is_stale = true;
+                    budget.covered.insert(pod.clone());
+                });
             }
         }
     }
@@ -138,7 +152,7 @@ impl KubeState {
         if pod.phase == PodPhase::Pending || pod.is_finished() || pod.is_terminating() {
             return None;
         }
-        let mut covering = self.pdbs().filter(|pdb| pdb.covers(pod));
+        let mut covering = self.covering(pod);
         let pdb = covering.next()?;
         if covering.next().is_some() {
             return Some(Refusal::SeveralPdbs);

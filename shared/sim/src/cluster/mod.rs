@@ -6,6 +6,7 @@ mod budgets;
 mod cron;
 mod disks;
 mod nodes;
+mod pdb_index;
 mod pods;
 mod residents;
 mod scheduler;
@@ -78,6 +79,7 @@ pub struct KubeState {
     /// Since the PDBs were counted, a workload has come, changed or gone.
     has_new_specs: bool,
     budgets: BTreeMap<ObjectName, budgets::Budget>,
+    pdb_index: pdb_index::PdbIndex,
     /// By node and claim, with the time at which it detaches once no pod uses it.
     attachments: BTreeMap<(String, ObjectName), Option<Timestamp>>,
     retirements: BTreeMap<InstanceId, Retirement>,
