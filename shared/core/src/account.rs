@@ -116,6 +116,15 @@ impl Group {
         NodeOwner::of(None, Some(self))
     }
 
+    /// The members that count toward its desired capacity.
+    pub fn counted_members(&self) -> impl Iterator<Item = &Member> {
+        self.members.iter().filter(|member| member.lifecycle.is_capacity())
+    }
+
+    pub(crate) fn has_in_service(&self, id: &InstanceId) -> bool {
+        self.members.iter().any(|member| member.id == *id && member.lifecycle.in_service())
+    }
+
     /// It has instances in service, and none of them is one of these nodes.
     pub fn is_foreign_to(&self, nodes: &[Node]) -> bool {
         let serving: BTreeSet<_> =

@@ -1,7 +1,7 @@
 //! The annotations with which people and other tools ask something of Offramp on a Node.
 
 use crate::{
-    node_changes::{NO_SCALE_DOWN_ANNOTATION, NodeChange, ours},
+    node_changes::{NO_SCALE_DOWN_ANNOTATION, NodeChange},
     objects::Node,
 };
 
@@ -35,5 +35,5 @@ pub fn do_not_disrupt(node: &Node) -> Option<&'static str> {
     ["offramp/do-not-disrupt", "karpenter.sh/do-not-disrupt", NO_SCALE_DOWN_ANNOTATION]
         .into_iter()
         .filter(|key| node.annotations.get(*key).is_some_and(|value| value.eq_ignore_ascii_case("true")))
-        .find(|key| *key != NO_SCALE_DOWN_ANNOTATION || !ours(node).contains(&NodeChange::NoScaleDown))
+        .find(|key| *key != NO_SCALE_DOWN_ANNOTATION || !NodeChange::NoScaleDown.is_ours_on(node))
 }

@@ -129,11 +129,7 @@ impl Status {
                     .is_none_or(|hook| hook.terms.is_some_and(|terms| !terms.retains)),
             })
         };
-        self.causes
-            .iter()
-            .filter(|cause| cause.kind.is_involuntary())
-            .filter_map(deadline)
-            .min_by_key(|deadline| deadline.at)
+        self.involuntary_causes().filter_map(deadline).min_by_key(|deadline| deadline.at)
     }
 }
 

@@ -117,6 +117,12 @@ impl Form {
     }
 }
 
+impl NodeChange {
+    pub(crate) fn is_ours_on(self, node: &Node) -> bool {
+        ours(node).contains(&self)
+    }
+}
+
 pub fn all() -> impl Iterator<Item = NodeChange> {
     FORMS.iter().map(|(change, ..)| *change)
 }
@@ -171,7 +177,7 @@ pub fn is_excluded(node: &Node) -> bool {
 }
 
 pub fn cordoned_by_another(node: &Node) -> bool {
-    node.unschedulable && !ours(node).contains(&NodeChange::Cordon) && !is_in_impaired_zone(node)
+    node.unschedulable && !NodeChange::Cordon.is_ours_on(node) && !is_in_impaired_zone(node)
 }
 
 /// EKS has cordoned it for a zonal shift, and means its pods to stay.

@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use crate::record::CauseKind;
 
@@ -14,22 +15,19 @@ pub struct Pause {
     pub unreadable: Option<String>,
 }
 
+#[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct PauseSpec {
     /// Why nothing may start.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 300))]
     pub reason: Option<String>,
     /// Whom to ask about it. `offramp pause NAME` enters the caller's Kubernetes user.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 300))]
     pub by: Option<String>,
     /// When it begins. Unset: at once.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub from: Option<Timestamp>,
     /// When it ends. Unset: when the Pause is deleted.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub until: Option<Timestamp>,
     /// Auto Scaling groups, managed node groups or Karpenter NodePools, by name. Empty: all.
     #[serde(skip_serializing_if = "Vec::is_empty")]

@@ -2,6 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use crate::{
     minutes,
@@ -15,6 +16,7 @@ const TRIM_EVERY: SignedDuration = minutes(60);
 /// Held to admit voluntary retirements and to change a group's capacity.
 pub const FLEET_LEASE: &str = "fleet";
 
+#[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct FleetSummary {
@@ -41,10 +43,8 @@ pub struct FleetSummary {
     pub drift: Vec<GroupDrift>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub groups: Vec<GroupSummary>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub totals: Option<Totals>,
     /// When PastRetirements are next expired. Absent while there have been none.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub history_trim_at: Option<Timestamp>,
 }
 

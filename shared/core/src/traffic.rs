@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use crate::{
     InstanceId,
@@ -25,15 +26,13 @@ pub struct TrafficReading {
 }
 
 /// An instance's place in the load balancers. Each field names one target group of which it holds.
+#[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct TargetHealth {
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub serving: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub draining: Option<String>,
     /// No healthy target would be left if the retiring instances went.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub last_healthy: Option<String>,
 }
 

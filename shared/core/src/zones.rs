@@ -34,8 +34,7 @@ impl Group {
     /// How many instances each of its zones has, apart from these. It needs its members.
     pub fn zone_sizes(&self, except: &[&InstanceId]) -> BTreeMap<&str, usize> {
         let mut sizes: BTreeMap<_, _> = self.zones.iter().map(|zone| (zone.as_str(), 0)).collect();
-        for member in self.members.iter().filter(|it| it.lifecycle.is_capacity() && !except.contains(&&it.id))
-        {
+        for member in self.counted_members().filter(|it| !except.contains(&&it.id)) {
             sizes.entry(&member.zone).and_modify(|size| *size += 1);
         }
         sizes

@@ -1,10 +1,6 @@
 //! Merges the reads of reconciles that run side by side, so that calls do not grow with the batch.
 
-use std::{
-    collections::BTreeSet,
-    sync::{Arc, Mutex, PoisonError},
-    time::Duration,
-};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use futures::{
     FutureExt,
@@ -16,6 +12,7 @@ use offramp_core::{
     objects::{Node, Volume},
     policy::Policy,
 };
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{Cloud, Cluster, Members, Result};
@@ -51,7 +48,7 @@ impl<K: Ord + Send + 'static, V: Clone + Send + Sync + 'static> Batcher<K, V> {
     }
 
     fn join(&self, key: K) -> Shared<Answer<V>> {
-        let mut gathering = self.gathering.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut gathering = self.gathering.lock();
         if let Some((keys, answer)) = &mut *gathering
             && let Some(answer) = answer.upgrade()
         {
@@ -61,7 +58,7 @@ impl<K: Ord + Send + 'static, V: Clone + Send + Sync + 'static> Batcher<K, V> {
         let (slot, fetch, gather_for) = (self.gathering.clone(), self.fetch.clone(), self.gather_for);
         let answer = async move {
             tokio::time::sleep(gather_for).await;
-            let gathered = slot.lock().unwrap_or_else(PoisonError::into_inner).take();
+            let gathered = slot.lock().take();
             fetch(gathered.into_iter().flat_map(|(keys, _)| keys).collect()).await.map(Arc::new)
         };
         let answer = answer.boxed().shared();
@@ -148,7 +145,7 @@ impl Reads {
 
     /// `false` if EKS cannot be asked.
     pub async fn cluster_is_deleting(&self) -> bool {
-        let seen_active_at = || self.seen_active_at.lock().unwrap_or_else(PoisonError::into_inner);
+        let seen_active_at = || self.seen_active_at.lock();
         if seen_active_at().is_some_and(|at| at.elapsed() < STAYS_ACTIVE_FOR) {
             return false;
         }

@@ -1,7 +1,7 @@
 //! Leases. The API server neither expires nor enforces one: exclusion comes from the conflict on writing it.
 
 use std::sync::{
-    Arc, Mutex, MutexGuard, PoisonError,
+    Arc,
     atomic::{AtomicBool, Ordering},
 };
 
@@ -12,6 +12,7 @@ use offramp_core::{
     seconds,
     summary::FLEET_LEASE,
 };
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::OwnedMutexGuard;
 
 use crate::{ApiError, ApiErrorKind, Clock, Cluster, Engine, Result};
@@ -129,26 +130,22 @@ impl Engine {
     }
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Held {
     pub fn note(&self) -> Option<String> {
-        lock(&self.lease).note.clone()
+        self.lease.lock().note.clone()
     }
 
     /// Changes are stored with the release, or by `store_surges`.
     pub fn surges(&self) -> MutexGuard<'_, SurgeBackups> {
-        lock(&self.surges)
+        self.surges.lock()
     }
 
     pub async fn store_surges(&self) -> Result<()> {
-        let (lease, surges) = (lock(&self.lease).clone(), self.surges().encode());
+        let (lease, surges) = (self.lease.lock().clone(), self.surges().encode());
         if lease.surges != surges {
             let stored = self.cluster.store_lease(&Lease { surges, ..lease }).await;
             // A conflict here is not the Retirement's, which callers would read again.
-            *lock(&self.lease) = stored.map_err(|error| ApiError { kind: ApiErrorKind::Busy, ..error })?;
+            *self.lease.lock() = stored.map_err(|error| ApiError { kind: ApiErrorKind::Busy, ..error })?;
         }
         Ok(())
     }
@@ -181,14 +178,14 @@ impl Held {
         } else {
             Err(ApiError::cluster(
                 ApiErrorKind::Busy,
-                format!("the Lease {} is about to run out", lock(&self.lease).name),
+                format!("the Lease {} is about to run out", self.lease.lock().name),
             ))
         }
     }
 
     /// Returns whether the release, and so the note, was stored. If not, the Lease runs out by itself.
     pub async fn release(self, note: Option<String>) -> bool {
-        let (lease, surges) = (lock(&self.lease).clone(), self.surges().encode());
+        let (lease, surges) = (self.lease.lock().clone(), self.surges().encode());
         let released = Lease { holder: None, until: None, note: note.or(lease.note), surges, ..lease };
         let stored = self.cluster.store_lease(&released).await;
         stored

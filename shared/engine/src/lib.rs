@@ -20,7 +20,7 @@ mod waves;
 
 use std::{
     sync::{
-        Arc, Mutex,
+        Arc,
         atomic::{AtomicU64, Ordering},
     },
     time::Duration,
@@ -39,6 +39,7 @@ use offramp_core::{
     seconds,
     wake::WakeUp,
 };
+use parking_lot::Mutex;
 pub use ports::*;
 pub use shadow::{Rehearsal, Shadow};
 pub use sweep::Sweep;

@@ -1,8 +1,6 @@
 //! The one place that keeps a shadow run or a preview from writing: it stands between the engine and both APIs.
 
-use std::sync::{Arc, Mutex, PoisonError};
-
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
@@ -25,6 +23,7 @@ use offramp_core::{
     text::printable,
     wake::WakeUp,
 };
+use parking_lot::Mutex;
 
 use crate::{
     Change, Cloud, Cluster, Eviction, Feed, HookCall, HookState, Listing, Members, Observer, Resize, Result,
@@ -44,12 +43,11 @@ impl Shadow {
 
     /// What would have been done, in order. Leases, Events, heartbeats and wake-ups are left out.
     pub fn withheld(&self) -> Vec<String> {
-        self.withheld.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.withheld.lock().clone()
     }
 
     fn withhold(&self, write: String) {
-        let (write, mut withheld) =
-            (printable(&write), self.withheld.lock().unwrap_or_else(PoisonError::into_inner));
+        let (write, mut withheld) = (printable(&write), self.withheld.lock());
         if !withheld.contains(&write) {
             withheld.push(write);
         }
@@ -368,12 +366,12 @@ pub struct Rehearsal(Mutex<Vec<String>>);
 
 impl Rehearsal {
     pub fn steps(&self) -> Vec<String> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.0.lock().clone()
     }
 }
 
 impl Observer for Rehearsal {
     fn happened(&self, _: &Retirement, entry: &Entry) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).push(entry.message.clone());
+        self.0.lock().push(entry.message.clone());
     }
 }

@@ -11,6 +11,7 @@ use offramp_core::{
     summary::{FleetSummary, GroupSummary, Totals},
 };
 use prometheus::{GaugeVec, IntCounter, IntCounterVec, Opts, Registry, Result, TextEncoder};
+use strum::VariantArray;
 
 pub struct Reading {
     /// Absent before the first sweep.
@@ -121,7 +122,6 @@ impl Reading {
     }
 
     fn counters(&self, registry: &Registry) -> Result<()> {
-        use CauseKind::*;
         let mut totals: Totals =
             self.fleet.as_ref().and_then(|fleet| fleet.totals.clone()).unwrap_or_default();
         totals.count(self.records.iter().flat_map(|record| &record.status.timeline), Timestamp::MAX);
@@ -130,19 +130,7 @@ impl Reading {
             &["cause", "outcome"],
         )?;
         // `increase` misses a series' first step, so those that alerts look at start at 0.
-        for cause in [
-            Spot,
-            CapacityReservation,
-            TerminateHook,
-            InstanceDown,
-            Surplus,
-            Repair,
-            Manual,
-            Health,
-            Rebalance,
-            Roll,
-            Empty,
-        ] {
+        for cause in CauseKind::VARIANTS.iter().filter(|it| it.is_involuntary() || it.is_voluntary()) {
             for outcome in
                 [Outcome::Drained, Outcome::Forced, Outcome::Undrained, Outcome::Unrecovered, Outcome::GaveUp]
             {

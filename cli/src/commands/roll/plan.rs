@@ -171,7 +171,7 @@ async fn ask_aws(
         *zones.entry(member.zone.clone()).or_default() += 1;
     }
     let rules = policy.rules_of(None, Some(&group));
-    let size = group.members.iter().filter(|member| member.lifecycle.is_capacity()).count();
+    let size = group.counted_members().count();
     let at_once = rules.budget.of(size);
     let adds_first = rules.replace.strategy == Strategy::ReplaceFirst && group.owner().can_surge();
     Ok(Some(Preview {

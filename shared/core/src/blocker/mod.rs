@@ -5,24 +5,22 @@ mod wording;
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use crate::objects::{ObjectName, Owner, Pdb, Pod, PodBrief};
 
+#[skip_serializing_none]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Blocker {
     pub reason: Reason,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pod: Option<ObjectName>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub owner: Option<Owner>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pdbs: Vec<PdbFacts>,
     /// The annotation, volume, limit or message at issue. It may be outside text.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub detail: Option<String>,
     /// What happens if nothing changes.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub next: Option<Next>,
 }
 
@@ -197,7 +195,7 @@ impl Blocker {
     /// The pod's annotation asks not to disrupt it now.
     pub fn by_annotation(pod: &Pod, now: Timestamp) -> Option<Self> {
         let blocker = Self::on(pod, Reason::DoNotDisrupt).about(pod.protected_by(now)?);
-        Some(pod.protected_until.into_iter().fold(blocker, |blocker, at| blocker.then(Step::Evict, at)))
+        Some(blocker.then_if(Step::Evict, pod.protected_until))
     }
 
     /// The pod's annotation keeps its node from being chosen now.
@@ -206,7 +204,7 @@ impl Blocker {
             pod: Some(pod.name.clone()),
             ..Self::new(Reason::DoNotDisrupt).about(pod.protected_by(now)?)
         };
-        Some(pod.protected_until.into_iter().fold(blocker, |blocker, at| blocker.then(Step::Start, at)))
+        Some(blocker.then_if(Step::Start, pod.protected_until))
     }
 
     #[must_use]
@@ -217,6 +215,11 @@ impl Blocker {
     #[must_use]
     pub fn then(self, step: Step, at: Timestamp) -> Self {
         Self { next: Some(Next { step, at }), ..self }
+    }
+
+    #[must_use]
+    pub(crate) fn then_if(self, step: Step, at: Option<Timestamp>) -> Self {
+        Self { next: at.map(|at| Next { step, at }).or(self.next), ..self }
     }
 
     pub fn is_of_deployment(&self) -> bool {

@@ -51,6 +51,6 @@ impl EvictionPlanner<'_> {
             None => self.kept.get(&pod.uid)?.clone(),
         };
         let sooner = ends_at.filter(|at| blocker.next.is_none_or(|next| *at < next.at));
-        Some(sooner.into_iter().fold(blocker, |blocker, at| blocker.then(Step::Evict, at)))
+        Some(blocker.then_if(Step::Evict, sooner))
     }
 }

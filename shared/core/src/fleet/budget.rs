@@ -108,10 +108,10 @@ impl Fleet<'_> {
             // Where the replacement comes after the drain, the place is free only once it has joined.
             let drains_first = machine.rules.replace.strategy == Strategy::DrainFirst
                 || (machine.group.is_some() && !machine.owner().can_surge());
-            let unlaunched = machine.group.filter(|group| !group.weighted).map_or(0, |group| {
-                (group.desired as usize)
-                    .saturating_sub(group.members.iter().filter(|m| m.lifecycle.is_capacity()).count())
-            });
+            let unlaunched = machine
+                .group
+                .filter(|group| !group.weighted)
+                .map_or(0, |group| (group.desired as usize).saturating_sub(group.counted_members().count()));
             if used(usage, if drains_first { usage.booting + unlaunched } else { 0 }) >= limit {
                 return Some(full(&format!("group {pool}"), limit));
             }

@@ -6,7 +6,8 @@ use super::{Fleet, Machine, Records};
 use crate::{
     account::ScheduledEvent,
     annotations::RETIRE_ANNOTATION,
-    minutes, node_changes,
+    minutes,
+    node_changes::NodeChange,
     policy::Mode,
     record::{Cause, CauseKind, Outcome, Status},
     repair::{self, NO_NODE, STATUS_CHECK, UnhealthyCondition},
@@ -34,9 +35,8 @@ impl Fleet<'_> {
             let is_leaving = status.is_active() && (status.is_involuntary() || status.termination.is_some());
             // The inventory is older than the records, and a drained node may be left cordoned for good.
             let has_left = status.outcome().is_some_and(|outcome| !outcome.stays())
-                && (machine.node.is_some_and(|node| {
-                    node_changes::ours(node).contains(&node_changes::NodeChange::Retiring)
-                }) || status.finished_at().is_none_or(|at| self.now < at + SWEEP_GAP));
+                && (machine.node.is_some_and(|node| NodeChange::Retiring.is_ours_on(node))
+                    || status.finished_at().is_none_or(|at| self.now < at + SWEEP_GAP));
             if !is_leaving && !has_left {
                 self.find_request(status, machine);
                 self.find_scheduled_events(status, machine);
@@ -107,12 +107,13 @@ impl Fleet<'_> {
             .get(&machine.instance.id)
             .map_or(&[][..], |instance_status| &instance_status.events);
         let causes: Vec<_> = events.iter().map(|event| self.health_cause(event)).collect();
-        let is_over = |cause: &Cause| match cause.deadline {
-            _ if cause.kind != CauseKind::Health => false,
-            _ if cause.key.starts_with(FROM_EC2) => !causes.iter().any(|listed| listed.is_same(cause)),
-            opens => {
+        let is_over = |cause: &Cause| match cause.kind {
+            CauseKind::Health if cause.key.starts_with(FROM_EC2) => {
+                !causes.iter().any(|listed| listed.is_same(cause))
+            }
+            _ => {
                 causes.is_empty()
-                    && opens.is_some_and(|at| at > cause.at && self.now > at + MAINTENANCE_OVER_AFTER)
+                    && cause.window_opens_at().is_some_and(|at| self.now > at + MAINTENANCE_OVER_AFTER)
             }
         };
         status.withdraw(is_over, Outcome::Cancelled, "EC2 no longer lists the scheduled event", self.now);

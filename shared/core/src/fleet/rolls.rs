@@ -3,7 +3,7 @@
 use super::{Fleet, Machine, Records, new_machines};
 use crate::{
     blocker::Reason,
-    node_changes::{self, NodeChange},
+    node_changes::NodeChange,
     record::{Cause, CauseKind, Outcome, Status},
     repair::NO_NODE,
     roll::{Roll, RollInstance, RollPhase, RollState, drift, target},
@@ -101,7 +101,7 @@ impl Fleet<'_> {
                         && !(status.is_involuntary() && instance.state == RollState::Replaced)
                         && !status.causes.iter().any(|c| c.is_same(&cause))
                 }
-                None => !node.is_some_and(|node| node_changes::ours(node).contains(&NodeChange::Next)),
+                None => !node.is_some_and(|node| NodeChange::Next.is_ours_on(node)),
             };
             let is_there = self.machines.contains_key(&instance.id);
             match stop {

@@ -2,10 +2,12 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use super::Rules;
 use crate::record::CauseKind;
 
+#[skip_serializing_none]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Gate {
@@ -16,14 +18,13 @@ pub struct Gate {
     #[serde(default = "all_but_repair")]
     pub causes: Vec<CauseKind>,
     /// A CloudWatch alarm's name. The gate is closed while that is in `ALARM`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 255))]
     pub cloud_watch_alarm: Option<String>,
     /// The gate is closed while this query returns any series.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub prometheus: Option<PrometheusQuery>,
 }
 
+#[skip_serializing_none]
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct PrometheusQuery {
@@ -31,11 +32,9 @@ pub struct PrometheusQuery {
     #[schemars(length(min = 1, max = 4_000))]
     pub query: String,
     /// The server's address, without `/api/v1/query`. Requests to Amazon Managed Service for Prometheus are signed.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 500), regex(pattern = "^https?://[^/@?# ]+(/[^?# ]*)?$"))]
     pub url: Option<String>,
     /// A Service that is reached through the API server's proxy, as `NAMESPACE/NAME:PORT`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(
         with = "Option<String>",
         length(max = 150),

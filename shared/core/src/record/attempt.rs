@@ -378,10 +378,14 @@ impl Cause {
         true
     }
 
-    /// A Health cause in the last hour before a window that was announced ahead of time.
+    /// The start of a Health cause's maintenance window, if that was announced ahead of time.
+    pub(crate) fn window_opens_at(&self) -> Option<Timestamp> {
+        self.deadline.filter(|opens| self.kind == CauseKind::Health && *opens > self.at)
+    }
+
+    /// In the last hour before that window.
     pub fn is_urgent(&self, now: Timestamp) -> bool {
-        self.kind == CauseKind::Health
-            && self.deadline.is_some_and(|opens| opens > self.at && now >= opens - URGENT_FOR)
+        self.window_opens_at().is_some_and(|opens| now >= opens - URGENT_FOR)
     }
 }
 

@@ -3,24 +3,52 @@ use std::fmt;
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use crate::{Period, account::HookResult, notice::Destination};
 
 /// Listed from the most pressing to the least.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    JsonSchema,
+    strum::Display,
+    strum::VariantArray,
+)]
 pub enum CauseKind {
+    #[strum(to_string = "spot interruption")]
     Spot,
+    #[strum(to_string = "capacity reservation interruption")]
     CapacityReservation,
+    #[strum(to_string = "terminate hook")]
     TerminateHook,
+    #[strum(to_string = "instance going down")]
     InstanceDown,
+    #[strum(to_string = "unused replacement")]
     Surplus,
+    #[strum(to_string = "repair")]
     Repair,
+    #[strum(to_string = "manual request")]
     Manual,
+    #[strum(to_string = "AWS Health notice")]
     Health,
+    #[strum(to_string = "rebalance recommendation")]
     Rebalance,
+    #[strum(to_string = "roll")]
     Roll,
+    #[strum(to_string = "empty node")]
     Empty,
+    #[strum(to_string = "launch hook")]
     LaunchHook,
+    #[strum(to_string = "someone else's drain")]
     OtherDrain,
 }
 
@@ -41,27 +69,8 @@ impl CauseKind {
     }
 }
 
-impl fmt::Display for CauseKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Spot => "spot interruption",
-            Self::CapacityReservation => "capacity reservation interruption",
-            Self::TerminateHook => "terminate hook",
-            Self::InstanceDown => "instance going down",
-            Self::Surplus => "unused replacement",
-            Self::Repair => "repair",
-            Self::Manual => "manual request",
-            Self::Health => "AWS Health notice",
-            Self::Rebalance => "rebalance recommendation",
-            Self::Roll => "roll",
-            Self::Empty => "empty node",
-            Self::LaunchHook => "launch hook",
-            Self::OtherDrain => "someone else's drain",
-        })
-    }
-}
-
 /// A reason for an instance to leave.
+#[skip_serializing_none]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Cause {
@@ -72,36 +81,28 @@ pub struct Cause {
     /// When it arose.
     pub at: Timestamp,
     /// When the instance goes, when a hook gets its answer, or when a maintenance window opens.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub deadline: Option<Timestamp>,
     /// A Health event's code, a person's reason, or what is wrong with the node.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub detail: Option<String>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hook: Option<Hook>,
 }
 
 /// A lifecycle action that waits for Offramp.
+#[skip_serializing_none]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Hook {
     pub group: String,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub token: Option<String>,
     pub destination: Destination,
     /// When Offramp first saw it waiting. The time for a drain counts from then.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub seen_at: Option<Timestamp>,
     /// Absent until the hook could be described.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub terms: Option<HookTerms>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub heartbeat_at: Option<Timestamp>,
     /// Stored before it is sent.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub result: Option<HookResult>,
     /// When Auto Scaling took the answer, or said that it no longer waits.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub settled_at: Option<Timestamp>,
 }
 

@@ -49,14 +49,11 @@ impl Status {
             self.add_extra_replicas(copy.extra_replicas);
         }
         let Some(copied) = copy.drain else { return };
+        let missed_its_departure = is_behind && self.is_involuntary();
         let has_harm = !copied.is_clean() && (is_behind || self.started_at() == started_at);
         match &mut self.drain {
             Some(drain) if has_harm => drain.keep_harm(&copied),
-            None if has_harm
-                || (is_behind && self.causes.iter().any(|cause| cause.kind.is_involuntary())) =>
-            {
-                self.drain = Some(copied);
-            }
+            None if has_harm || missed_its_departure => self.drain = Some(copied),
             _ => {}
         }
     }
@@ -66,7 +63,7 @@ impl Status {
         self.is_active()
             && self.admitted_for() == Some(CauseKind::Empty)
             && self.termination.is_some()
-            && self.drain.as_ref().is_some_and(|drain| drain.drained_at.is_some())
+            && self.is_drained()
             && !self.is_interrupted()
     }
 

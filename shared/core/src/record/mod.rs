@@ -16,8 +16,6 @@ mod surge;
 mod timeline;
 mod v1;
 
-use std::fmt;
-
 pub(crate) use attempt::URGENT_FOR;
 pub use backup::{SurgeBackup, SurgeBackups};
 pub use cause::{Cause, CauseKind, ClosedCause, Hook, HookTerms};
@@ -30,8 +28,10 @@ pub use progress::{
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 pub use status::Status;
 pub(crate) use status::{Ending, Start, State};
+use strum::Display;
 pub(crate) use surge::{MaxSize, Replacement, SHOWS_WITHIN, Surge, SurgeState};
 pub use timeline::{Entry, EntryKind};
 pub use v1::{Capacity, MaxSizeRaise, Raise, RetirementStatus};
@@ -56,22 +56,20 @@ pub struct Retirement<S = RetirementStatus> {
 }
 
 /// What people ask for. Only the functions may write the status, so nobody else can claim an involuntary cause.
+#[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RetirementSpec {
     /// Set or change this to ask for the node's retirement.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub requested_at: Option<Timestamp>,
     /// Why, for the timeline.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 1000))]
     pub reason: Option<String>,
     /// Set or change this to cancel the voluntary causes and undo what they did.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cancelled_at: Option<Timestamp>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, Display)]
 pub enum Phase {
     #[default]
     Queued,
@@ -85,7 +83,7 @@ pub enum Phase {
     Finished,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema, Display)]
 pub enum Outcome {
     // The instance left: after a clean drain; after pods were stopped against their PDB or annotation, or
     // pods or local volumes were lost; with pods still running; after a clean drain, from which a workload
@@ -120,29 +118,14 @@ impl Outcome {
     }
 }
 
-impl fmt::Display for Outcome {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}"))
-    }
-}
-
-impl fmt::Display for Phase {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}"))
-    }
-}
-
 /// What the hourly limits and the circuit breakers need to know of an attempt.
+#[skip_serializing_none]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Attempt {
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub admitted_for: Option<CauseKind>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub started_at: Option<Timestamp>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub finished_at: Option<Timestamp>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub outcome: Option<Outcome>,
     /// The instance, or the replacement launched for it, never became a Ready node.
     #[serde(default)]

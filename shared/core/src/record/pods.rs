@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use super::{CauseKind, Outcome, Status, attempt::keep_last};
 use crate::{
@@ -14,29 +15,24 @@ use crate::{
 const KEPT_PODS: usize = 250;
 
 /// A pod that was on the node during a drain.
+#[skip_serializing_none]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct PodEntry {
     #[serde(flatten)]
     pub pod: ObjectName,
     pub uid: String,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub owner: Option<Owner>,
     /// The retirement's most pressing cause when the pod was stopped.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cause: Option<CauseKind>,
     /// When the drain first saw it.
     pub seen_at: Timestamp,
     /// What last kept it on the node.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub held_by: Option<Reason>,
     /// Absent while it is still there.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub how: Option<PodEnd>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ended_at: Option<Timestamp>,
     /// When its workload had as many Ready pods as before. Only a voluntary retirement waits to see that.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ready_again_at: Option<Timestamp>,
 }
 
@@ -66,7 +62,7 @@ impl PodEntry {
     }
 }
 
-fn whole_second(at: Timestamp) -> Timestamp {
+pub(super) fn whole_second(at: Timestamp) -> Timestamp {
     Timestamp::from_second(at.as_second()).unwrap_or(at)
 }
 

@@ -5,12 +5,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use crate::{
     InstanceId,
     objects::{ObjectName, WorkloadRef},
 };
 
+#[skip_serializing_none]
+#[serde_with::apply(bool => #[serde(default, skip_serializing_if = "std::ops::Not::not")])]
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Drain {
@@ -28,7 +31,6 @@ pub struct Drain {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub remaining_pods: Vec<ObjectName>,
     /// How many of those came after the cordon. Their going is no progress.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub latecomers: Option<u32>,
     /// How many were deleted past their PDB.
     #[serde(default)]
@@ -47,33 +49,23 @@ pub struct Drain {
     #[schemars(with = "Vec<ObjectName>")]
     pub lost_pods: BTreeSet<ObjectName>,
     /// The claims whose volumes exist only on this machine. Absent until that could be read.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub local_volumes: Option<Vec<ObjectName>>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub first_eviction_at: Option<Timestamp>,
     /// When evictions were last asked for under PDBs that never allow one, for an operator's webhook to see.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub asked_at: Option<Timestamp>,
     /// When a fresh read showed that the last pod had left.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub drained_at: Option<Timestamp>,
     /// The machine went, or its hook was released, while pods were still there.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub cut_short: bool,
     /// The instance registered as another Node while pods were still on the first.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub node_changed: bool,
     /// The node was empty but could not be cordoned, so pods may have come since.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub left_schedulable: bool,
     /// Last call has begun. What leaves after that is no progress, so it cannot put a deadline off.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub last_call: bool,
     /// Its kubelet was dead, so its pods could not be waited for.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub dead_node: bool,
     /// No load balancer has the instance as a target, or none any more.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub deregistered: bool,
     /// Claims of the pods that had to leave, whose volumes are waited for.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
@@ -88,16 +80,15 @@ pub struct Drain {
 }
 
 /// What a voluntary retirement has evicted and has yet to see Ready again.
+#[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Recovery {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub workloads: Vec<EvictedWorkload>,
     /// When the wait began, if the instance had to go first.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub waiting_since: Option<Timestamp>,
     /// Which workload did not recover in time, and why.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub failure: Option<String>,
 }
 
@@ -117,14 +108,13 @@ pub struct EvictedWorkload {
 }
 
 /// A replacement that is launched into the old node's zone.
+#[skip_serializing_none]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ZonalLaunch {
     pub zone: String,
     /// Absent while only the group's maximum is being raised to make room.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub client_token: Option<String>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub instance: Option<InstanceId>,
 }
 

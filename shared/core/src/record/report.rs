@@ -199,7 +199,7 @@ impl Condition {
             status: if holds { "True" } else { "False" }.into(),
             reason: reason.into(),
             message: message.into(),
-            last_transition_time: Timestamp::from_second(now.as_second()).unwrap_or(now),
+            last_transition_time: super::pods::whole_second(now),
         };
         match conditions.iter_mut().find(|condition| condition.kind == kind) {
             Some(old) => {

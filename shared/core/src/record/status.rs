@@ -132,6 +132,20 @@ impl Status {
         self.drain.is_some()
     }
 
+    /// When a fresh read last showed that no pod was left to wait for.
+    pub(crate) fn drained_at(&self) -> Option<Timestamp> {
+        self.drain.as_ref()?.drained_at
+    }
+
+    pub(crate) fn is_drained(&self) -> bool {
+        self.drained_at().is_some()
+    }
+
+    /// Begins the drain if it has not begun.
+    pub(crate) fn drain_mut(&mut self, now: Timestamp) -> &mut Drain {
+        self.drain.get_or_insert(Drain::begin(now))
+    }
+
     /// Work has begun and is not over, so a chain of wake-ups carries it.
     pub fn is_active(&self) -> bool {
         matches!(self.state, State::Running(_) | State::CleaningUp(..))
@@ -167,8 +181,22 @@ impl Status {
         self.causes.iter().any(|cause| cause.kind.is_interruption())
     }
 
+    pub(crate) fn involuntary_causes(&self) -> impl Iterator<Item = &Cause> {
+        self.causes.iter().filter(|cause| cause.kind.is_involuntary())
+    }
+
     pub fn is_involuntary(&self) -> bool {
-        self.causes.iter().any(|cause| cause.kind.is_involuntary())
+        self.involuntary_causes().next().is_some()
+    }
+
+    /// Each involuntary cause is a hook that no longer waits.
+    pub(crate) fn has_only_ended_hooks(&self) -> bool {
+        self.involuntary_causes().all(|cause| cause.hook.is_some() && cause.open_hook().is_none())
+    }
+
+    /// Its maintenance is under an hour away.
+    pub(crate) fn is_urgent(&self, now: Timestamp) -> bool {
+        self.causes.iter().any(|cause| cause.is_urgent(now))
     }
 
     pub fn blockers(&self) -> &[Blocker] {

@@ -1,10 +1,12 @@
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use super::{CauseKind, Outcome};
 
 /// One thing that happened to a retirement. Logs, Events, metrics and notifications all come from these.
+#[skip_serializing_none]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Entry {
@@ -14,13 +16,10 @@ pub struct Entry {
     pub kind: EntryKind,
     pub message: String,
     /// How many pods it concerns, for `Evicting` and `Forced`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pods: Option<u32>,
     /// The cause that it is about, or else the retirement's most pressing one at the time.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cause: Option<CauseKind>,
     /// For `Finished`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub outcome: Option<Outcome>,
 }
 

@@ -4,6 +4,7 @@
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use super::{
     Attempt, Cause, CauseKind, ClosedCause, Condition, Drain, Entry, Failing, LaunchFallback, Outcome, Phase,
@@ -15,106 +16,77 @@ use crate::{
     objects::ObjectName,
 };
 
+#[skip_serializing_none]
+#[serde_with::apply(Vec => #[serde(skip_serializing_if = "Vec::is_empty")])]
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct RetirementStatus {
     pub phase: Phase,
     /// The most pressing of `causes`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub cause: Option<CauseKind>,
     /// The first blocker or the result, in a sentence.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub message: String,
     /// `Drained`, `Blocked` and `Finished`, for `kubectl wait`.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
     /// Its Auto Scaling group, or its Karpenter NodePool.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub group: Option<String>,
     /// The node's boot id when the attempt began.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub boot_id: Option<String>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub causes: Vec<Cause>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub blockers: Vec<Blocker>,
     /// Since when something that needs a person has been in the way.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub blocked_since: Option<Timestamp>,
     /// The earliest forced deadline.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub deadline: Option<Timestamp>,
     /// When work began: on admission, or on an involuntary cause.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub started_at: Option<Timestamp>,
     /// The voluntary cause for which a sweep admitted it. While set and unfinished, it holds a place in the budget.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub admitted_for: Option<CauseKind>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub capacity: Option<Capacity>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub rung: Option<RepairStep>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub drain: Option<Drain>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub recovery: Option<Recovery>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub launch_fallback: Option<LaunchFallback>,
     /// When its turn came, and it stayed in the queue for pods to complete.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub completion_wait_since: Option<Timestamp>,
     /// Deployments that may have an extra replica of ours.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub extra_replicas: Vec<ObjectName>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub termination: Option<Termination>,
     /// Since when the instance has been on its way down, by Offramp's call or someone else's.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub terminating_at: Option<Timestamp>,
     /// Calls that keep failing. Each is tried for 30 minutes.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub failing: Vec<Failing>,
     /// The instance, or the replacement launched for it, never became a Ready node.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub join_failed: bool,
     /// When the instance was last seen running without a Node.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub nodeless_at: Option<Timestamp>,
     /// How it ends. Decided first; `finishedAt` follows once everything is put back.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub outcome: Option<Outcome>,
     /// When the outcome was decided.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub outcome_at: Option<Timestamp>,
     /// Why it ends that way.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub outcome_reason: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub finished_at: Option<Timestamp>,
     /// The latest entries, earlier attempts' included.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub timeline: Vec<Entry>,
     /// What became of the latest pods, earlier attempts' included.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub pods: Vec<PodEntry>,
     /// The number of the last entry that was considered for a notification.
     pub notified: u32,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub closed_causes: Vec<ClosedCause>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub earlier_episodes: Vec<Attempt>,
     /// The spec as it was last acted on.
     pub observed_spec: RetirementSpec,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub token: Option<Token>,
     /// When a function last took it up. A sweep revives it if that is too long ago.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub looked_at: Option<Timestamp>,
 }
 
 /// The instance that was added to a group to take over from this one.
+#[skip_serializing_none]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Capacity {
@@ -126,7 +98,6 @@ pub struct Capacity {
     pub desired_before: u32,
     /// The desired capacity without any raise of ours, when this one was made. If that has fallen, someone
     /// else has shrunk the group.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub desired_unraised: Option<u32>,
     /// The maximum just before the latest write to it.
     pub max_before: u32,
@@ -136,14 +107,10 @@ pub struct Capacity {
     /// Members that were there before, and so are no replacement.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub known: Vec<InstanceId>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replacement: Option<InstanceId>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replacement_node: Option<String>,
     /// The instance by whose termination the capacity is given back, if not the one that was to be replaced.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub handed_to: Option<InstanceId>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub zonal_launch: Option<ZonalLaunch>,
 }
 

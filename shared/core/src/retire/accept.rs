@@ -9,7 +9,7 @@ use crate::{
     hook::SHORTEST_BEAT,
     intake::STATE_LAG,
     minutes,
-    node_changes::{self, NodeChange},
+    node_changes::NodeChange,
     notice::{Notice, NoticeKind},
     objects::{Node, Pod},
     ownership::{MANAGED_TAG, Ownership, TERMINATE_HOOK},
@@ -246,9 +246,8 @@ impl Planner<'_> {
             return ignore("the instance is already down");
         }
         let has_left = status.is_finished() && status.outcome().is_some_and(|outcome| !outcome.stays());
-        let is_settled = |node: Option<&Node>| {
-            node.is_none_or(|node| has_left && node_changes::ours(node).contains(&NodeChange::Retiring))
-        };
+        let is_settled =
+            |node: Option<&Node>| node.is_none_or(|node| has_left && NodeChange::Retiring.is_ours_on(node));
         if !status.is_active() && seen.node().is_ok_and(is_settled) {
             return ignore("the instance is down, and nothing of it is left to drain");
         }

@@ -21,11 +21,9 @@ impl Planner<'_> {
             }
             Some((Action::WriteOnce(call), answer)) => match value(answer) {
                 Ok(Sent::Applied) => self.confirm(call, true),
-                Ok(Sent::Answered(Launch::Started(id))) => {
-                    self.record.status.change_surge(self.now, |surge| {
-                        surge.zonal_launch.iter_mut().for_each(|launch| launch.instance = Some(id.clone()));
-                    })
-                }
+                Ok(Sent::Answered(Launch::Started(id))) => self.change_surge(|surge| {
+                    surge.zonal_launch.iter_mut().for_each(|launch| launch.instance = Some(id.clone()));
+                }),
                 Ok(Sent::TooLate) => self.confirm(call, false),
                 Ok(
                     Sent::Answered(Launch::Failed(_)) | Sent::Outdated | Sent::NotSent(_) | Sent::Rejected(_),
@@ -88,7 +86,7 @@ impl Planner<'_> {
 
     pub(super) fn confirm_scale_up(&mut self) {
         let mut message = String::new();
-        self.record.status.change_surge(self.now, |surge| {
+        self.change_surge(|surge| {
             surge.confirm();
             let (group, from, to) = (&surge.group, surge.desired_before, surge.desired_before + 1);
             let and_max = if surge.raises_max_size() { ", and its maximum with it" } else { "" };
@@ -105,7 +103,7 @@ impl Planner<'_> {
 
     fn confirm_scale_down(&mut self) {
         let mut message = String::new();
-        self.record.status.change_surge(self.now, |surge| {
+        self.change_surge(|surge| {
             surge.release();
             let by = surge.released_by().map(|id| format!(" by terminating {id}")).unwrap_or_default();
             message = format!("lowered group {} by one again{by}", surge.group);
@@ -115,7 +113,7 @@ impl Planner<'_> {
 
     /// `desired_before` is once more the size without the surge.
     fn take_back_scale_down(&mut self) {
-        self.record.status.change_surge(self.now, |surge| {
+        self.change_surge(|surge| {
             surge.stand_again();
             surge.desired_before = surge.desired_before.saturating_sub(1);
         });
@@ -157,7 +155,7 @@ impl Planner<'_> {
         };
         match caught(self.read::<Option<Group>>(need))? {
             Ok(Some(group)) => self.resolve_resize(&surge, group),
-            Ok(None) => self.record.status.change_surge(self.now, Surge::close),
+            Ok(None) => self.change_surge(Surge::close),
             Err(_) => {}
         }
         Ok(())
@@ -217,9 +215,7 @@ impl Planner<'_> {
                 status.forget_scale_up(now);
             }
             SurgeState::Requested => {
-                self.record
-                    .status
-                    .change_surge(now, |surge| surge.state = SurgeState::Unconfirmed { replacement: None });
+                self.change_surge(|surge| surge.state = SurgeState::Unconfirmed { replacement: None });
                 let why = "the outcome of a scale-up is unknown, as someone else resized the group meanwhile, so it may keep one instance more";
                 self.note(EntryKind::Warning, why);
             }
@@ -235,12 +231,8 @@ impl Planner<'_> {
                     self.take_back_scale_down();
                 }
             }
-            _ if group.max != max => {
-                self.record.status.change_surge(now, |surge| surge.max_size.state = MaxSizeRaise::None)
-            }
-            _ if is_overdue => {
-                self.record.status.change_surge(now, |surge| surge.max_size.state = MaxSizeRaise::Raised)
-            }
+            _ if group.max != max => self.change_surge(|surge| surge.max_size.state = MaxSizeRaise::None),
+            _ if is_overdue => self.change_surge(|surge| surge.max_size.state = MaxSizeRaise::Raised),
             _ => {}
         }
     }

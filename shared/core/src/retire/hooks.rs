@@ -7,7 +7,7 @@ use crate::{
     account::{HookCall, HookResult, HookState, Lifecycle, LifecycleHook},
     blocker::Step,
     error::{ApiError, ApiErrorKind},
-    record::{Cause, CauseKind, Drain, EntryKind, Hook, HookTerms},
+    record::{Cause, CauseKind, EntryKind, Hook, HookTerms},
     seconds,
     text::{count, some_of},
 };
@@ -155,11 +155,10 @@ impl Planner<'_> {
     /// For a terminate hook at its deadline. Pods that are still there are entered as lost.
     fn final_answer(&mut self, hook: &Hook) -> (HookResult, String) {
         let (seen, status) = (self.seen, &mut self.record.status);
-        let is_drained =
-            status.drain.as_ref().is_some_and(|drain| drain.drained_at.is_some()) && seen.node().is_ok();
+        let is_drained = status.is_drained() && seen.node().is_ok();
         let left = status.drain.as_ref().map_or(0, |drain| drain.remaining as usize);
         if !is_drained {
-            let drain = status.drain.get_or_insert(Drain::begin(self.now));
+            let drain = status.drain_mut(self.now);
             drain.cut_short = true;
             drain.lose(drain.remaining_pods.clone());
         }

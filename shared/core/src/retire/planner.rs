@@ -12,9 +12,9 @@ use crate::{
     blocker::{Blocker, Reason},
     error::{Api, ApiError, ApiErrorKind},
     minutes,
-    objects::{Event, Node},
+    objects::{Event, Node, Pod},
     ownership::Ownership,
-    record::{CauseKind, EntryKind, Outcome, Record, Status},
+    record::{CauseKind, EntryKind, Outcome, Record, Status, Surge},
     seconds,
 };
 
@@ -132,6 +132,11 @@ impl<'a> Planner<'a> {
         }
     }
 
+    /// A consistent list, apart from the one that a drain watches.
+    pub fn pods_on(&self, node: &Node) -> Flow<&'a Vec<Pod>> {
+        self.read(Need::PodsOn { node: node.name.clone(), in_a_hurry: false })
+    }
+
     /// The result if this step has done it, and else a request to.
     pub fn ask<T: FactValue>(&self, action: Action) -> Flow<&'a T> {
         match self.actions.iter().find(|(done, _)| done.is_same(&action)) {
@@ -194,6 +199,10 @@ impl<'a> Planner<'a> {
 
     pub fn note(&mut self, kind: EntryKind, message: impl AsRef<str>) {
         self.record.status.note_once(kind, message, self.now);
+    }
+
+    pub fn change_surge(&mut self, change: impl FnOnce(&mut Surge)) {
+        self.record.status.change_surge(self.now, change);
     }
 
     pub fn conclude<T>(&mut self, outcome: Outcome, why: &str) -> Flow<T> {
@@ -295,9 +304,7 @@ impl<'a> Planner<'a> {
     /// The instance leaves whatever we do now.
     pub fn is_leaving(&self) -> bool {
         let status = self.status();
-        let mut involuntary = status.causes.iter().filter(|cause| cause.kind.is_involuntary());
-        let is_back = status.has_open_hook(CauseKind::LaunchHook)
-            && involuntary.all(|cause| cause.hook.is_some() && cause.open_hook().is_none());
+        let is_back = status.has_open_hook(CauseKind::LaunchHook) && status.has_only_ended_hooks();
         let is_taken_by_others =
             self.seen.lifecycle().is_some_and(Lifecycle::is_terminating) || self.seen.is_up() == Some(false);
         (status.is_involuntary() && !is_back)

@@ -9,6 +9,7 @@ pub use order::{Precedence, arrange, precedence};
 pub use outdated::{drift, origin, outdated, refusal, target, unknown_image};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 pub use stages::{Soak, Stage, stage_ends};
 
 use crate::{InstanceId, Period, objects::WorkloadRef, record::Condition};
@@ -26,6 +27,7 @@ pub struct Roll {
     pub unreadable: Option<String>,
 }
 
+#[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RollSpec {
@@ -36,14 +38,12 @@ pub struct RollSpec {
     #[serde(default)]
     pub all: bool,
     /// Also replace instances that are older than this.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub older_than: Option<Period>,
     /// Steps in which to go, such as one node and then 25%. What is left goes last.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 20))]
     pub stages: Vec<Stage>,
     /// The number of the last stage, from 1, that a person has approved.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub approved: Option<u32>,
     /// Finish one zone before the next begins.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -53,7 +53,6 @@ pub struct RollSpec {
     #[schemars(length(max = 100))]
     pub after: Vec<String>,
     /// Raise it by one to have a halted roll go on.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resumes: Option<u32>,
     /// Offramp made it, for `drift.mode: Act`, and deletes it when it is no longer needed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -65,10 +64,10 @@ pub struct RollSpec {
     #[serde(default)]
     pub aborted: bool,
     /// Delete the Roll this long after it has finished. Unset: it stays, so that a GitOps sync never runs it again.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ttl_after_finished: Option<Period>,
 }
 
+#[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct RollStatus {
@@ -77,16 +76,12 @@ pub struct RollStatus {
     pub message: String,
     /// `Finished` and `Succeeded`, and for GitOps tools `Ready`, `Reconciling` and `Stalled`.
     pub conditions: Vec<Condition>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// What most of the instances to replace were launched from.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub origin: Option<String>,
     /// How many stages are over, with their soaks and approvals.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub stages_done: Option<u32>,
     /// Set once the present stage's instances are replaced.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub soak: Option<Soak>,
     /// The workloads that must stay Ready on the new nodes during a soak.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -95,26 +90,20 @@ pub struct RollStatus {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub new_instances: Vec<InstanceId>,
     /// The value of `spec.resumes` that has been seen.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub resumes: Option<u32>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub resumed_at: Option<Timestamp>,
     /// What the group launched from when the roll began.
     pub target: String,
     /// Set if the group's launch settings changed after that.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub changed_target: Option<String>,
     /// What failed, once it has halted.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub halted: Option<String>,
     pub total: u32,
     pub replaced: u32,
     pub set_aside: u32,
     /// Chosen once, when the roll begins.
     pub instances: Vec<RollInstance>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub started_at: Option<Timestamp>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub finished_at: Option<Timestamp>,
 }
 
@@ -136,6 +125,7 @@ pub enum RollPhase {
     AwaitingApproval,
 }
 
+#[skip_serializing_none]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RollInstance {
@@ -144,13 +134,10 @@ pub struct RollInstance {
     pub reason: String,
     pub state: RollState,
     /// Why it was set aside.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub blocker: Option<String>,
     /// What happened to its pods or volumes, if it left without a clean drain.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub harm: Option<String>,
     /// Set if the roll goes by zone.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub zone: Option<String>,
     /// A halted roll has launched it, so it goes first.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]

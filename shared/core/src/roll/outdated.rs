@@ -57,7 +57,7 @@ pub fn outdated<'a>(
 ) -> Vec<RollInstance> {
     let instances: BTreeMap<_, _> = instances.into_iter().map(|instance| (&instance.id, instance)).collect();
     let launched_at = |member: &Member| instances.get(&member.id).map(|instance| instance.launched_at);
-    let mut members: Vec<_> = group.members.iter().filter(|member| member.lifecycle.is_capacity()).collect();
+    let mut members: Vec<_> = group.counted_members().collect();
     members.sort_by_key(|member| (launched_at(member), &member.id));
     let to_replace = |member: &Member| {
         let too_old = spec.older_than.filter(|age| launched_at(member).is_some_and(|at| at + age.0 <= now));

@@ -1,8 +1,6 @@
 //! Work that the other functions ask of the sweeper, so that it need not wait for the next sweep. That sweep does it
 //! too, so a request that is lost or fails costs only time.
 
-use std::sync::PoisonError;
-
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{notification::Notification, record::Record, seconds, wake::WakeUp};
 
@@ -28,7 +26,7 @@ impl Engine {
             .iter()
             .filter_map(|it| if let WakeUp::Admit { at } = it { Some(*at) } else { None })
             .max();
-        let admits = asked_at > *self.admitted_at.lock().unwrap_or_else(PoisonError::into_inner);
+        let admits = asked_at > *self.admitted_at.lock();
         let notifies = requests.contains(&WakeUp::Notify);
         let mut notifications = Vec::new();
         let work = async {
@@ -54,7 +52,7 @@ impl Engine {
         let Some(lease) = self.await_lease(SWEEP_LEASE, self.now() + PATIENCE, Urgency::Sweep).await? else {
             return Ok(Vec::new());
         };
-        *self.admitted_at.lock().unwrap_or_else(PoisonError::into_inner) = Some(self.now());
+        *self.admitted_at.lock() = Some(self.now());
         let admitted = self.look_over_fleet(Reach::Admission, until).await;
         lease.release(None).await;
         Ok(admitted?.notifications)

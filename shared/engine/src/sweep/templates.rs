@@ -1,9 +1,6 @@
 //! The launch templates against which drift is found. They change rarely, so each is read every few minutes.
 
-use std::{
-    collections::BTreeMap,
-    sync::{Mutex, MutexGuard, PoisonError},
-};
+use std::collections::BTreeMap;
 
 use futures::{StreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
@@ -14,6 +11,7 @@ use offramp_core::{
     policy::Mode,
     seconds,
 };
+use parking_lot::Mutex;
 
 use super::GROUPS_AT_ONCE;
 use crate::{Api, Engine};
@@ -34,12 +32,6 @@ struct Known {
     newest_launch: Option<Timestamp>,
     /// `None` if the read failed.
     templates: Option<Vec<LaunchTemplate>>,
-}
-
-impl KnownTemplates {
-    fn lock(&self) -> MutexGuard<'_, BTreeMap<String, Known>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 impl Engine {
@@ -67,7 +59,7 @@ impl Engine {
         };
         let mut due: Vec<_> = groups.values().copied().collect();
         {
-            let mut known = self.known_templates.lock();
+            let mut known = self.known_templates.0.lock();
             known.retain(|name, _| groups.contains_key(name));
             due.retain(|group| known.get(&group.name).is_none_or(|known| !is_current(known, group)));
             due.sort_by_key(|group| known.get(&group.name).map(|known| known.read_at));
@@ -88,7 +80,7 @@ impl Engine {
         };
         let reads: Vec<_> = due.into_iter().take(GROUPS_A_SWEEP).map(read).collect();
         let read: Vec<_> = stream::iter(reads).buffer_unordered(GROUPS_AT_ONCE).collect().await;
-        let mut known = self.known_templates.lock();
+        let mut known = self.known_templates.0.lock();
         known.extend(read);
         let templates = |(name, group): (&&String, &&Group)| {
             Some((

@@ -4,7 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::{
     objects::{Node, Pod},
-    retire::{Flow, Need, Planner},
+    retire::{Flow, Planner},
     seconds,
 };
 
@@ -21,7 +21,7 @@ fn is_sibling(pod: &Pod, other: &Pod) -> bool {
 
 impl<'a> Planner<'a> {
     fn agents_on(&self, node: &Node) -> Flow<Vec<&'a Pod>> {
-        let pods = self.read::<Vec<Pod>>(Need::PodsOn { node: node.name.clone(), in_a_hurry: false })?;
+        let pods = self.pods_on(node)?;
         Ok(pods.iter().filter(|pod| pod.belongs_to_node() && !pod.mirror && !pod.is_terminating()).collect())
     }
 

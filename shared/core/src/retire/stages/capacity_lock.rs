@@ -1,6 +1,6 @@
 //! The right to change one group's capacity: the fleet Lease, and the group's other records as read under it.
 
-use jiff::SignedDuration;
+use jiff::{SignedDuration, Timestamp};
 
 use crate::{
     account::{Group, Members},
@@ -66,11 +66,11 @@ impl<'a> CapacityLock<'a> {
             && status.surge.as_ref().is_none_or(|it| {
                 matches!(it.state, SurgeState::Released { .. }) && it.max_size.state == MaxSizeRaise::None
             });
-        let capacity = || group.members.iter().filter(|member| member.lifecycle.is_capacity());
+
         let launching = self.standing().filter(|(_, surge)| surge.replacement().is_none()).count();
         is_last_write
-            && capacity().all(|member| member.id != *instance)
-            && capacity().count() + launching >= group.desired as usize
+            && group.counted_members().all(|member| member.id != *instance)
+            && group.counted_members().count() + launching >= group.desired as usize
     }
 
     /// How many empty nodes have been taken off the desired capacity since this retirement started.
@@ -88,9 +88,7 @@ impl<'a> Planner<'a> {
         match self.read(Need::Lock(group.to_owned()))? {
             Lock::NoTime => Wait::Again.end(),
             Lock::Busy => self.block(Blocker::new(Reason::CapacityBusy), seconds(4)).end(),
-            Lock::Held(others) if others.iter().any(|other| other.status.holds_up_its_group()) => {
-                self.wait_for_others_write()
-            }
+            Lock::Held(_) if self.is_held_up() => self.wait_for_others_write(),
             Lock::Held(others) => Ok(CapacityLock { others }),
         }
     }
@@ -108,25 +106,30 @@ impl<'a> Planner<'a> {
             .find_map(|(need, _)| if let Need::Lock(group) = need { Some(group.as_str()) } else { None })
     }
 
+    pub(super) fn wait_for_capacity<T>(&mut self, why: &str, requeue_after: SignedDuration) -> Flow<T> {
+        self.block(Blocker::new(Reason::CapacityBusy).about(why), requeue_after).end()
+    }
+
     pub(super) fn wait_for_others_write<T>(&mut self) -> Flow<T> {
-        self.block(
-            Blocker::new(Reason::CapacityBusy).about("another change to it is not yet confirmed"),
-            seconds(5),
-        )
-        .end()
+        self.wait_for_capacity("another change to it is not yet confirmed", seconds(5))
     }
 
     pub(super) fn wait_for_unknown_write<T>(&mut self) -> Flow<T> {
-        self.block(
-            Blocker::new(Reason::CapacityBusy).about("the outcome of a call is not known yet"),
-            seconds(5),
-        )
-        .end()
+        self.wait_for_capacity("the outcome of a call is not known yet", seconds(5))
     }
 
     pub(super) fn read_group(&self, name: &str, members: Members) -> Flow<Option<&'a Group>> {
-        let need = Need::Group { name: name.to_owned(), members, not_before: None, in_a_hurry: false };
-        self.read::<Option<Group>>(need).map(Option::as_ref)
+        self.read_group_after(name, members, None)
+    }
+
+    pub(super) fn read_group_after(
+        &self,
+        name: &str,
+        members: Members,
+        not_before: Option<Timestamp>,
+    ) -> Flow<Option<&'a Group>> {
+        self.read(Need::Group { name: name.to_owned(), members, not_before, in_a_hurry: false })
+            .map(Option::as_ref)
     }
 
     /// For a write that sets a number. One read that showed the last holder's change does not make the next one
@@ -171,14 +174,7 @@ impl<'a> Planner<'a> {
         let forgotten = lock.others.iter().chain([&self.record]).filter_map(forgotten_write);
         let latest = lock.others.iter().chain(own).filter_map(unseen_write).chain(forgotten).max();
         let Some(at) = latest.filter(|at| self.now < *at + READ_LAG) else { return Ok(Some(group)) };
-        let not_before = Some(at.min(self.now) + READ_LAG);
-        self.read::<Option<Group>>(Need::Group {
-            name: name.to_owned(),
-            members,
-            not_before,
-            in_a_hurry: false,
-        })
-        .map(Option::as_ref)
+        self.read_group_after(name, members, Some(at.min(self.now) + READ_LAG))
     }
 
     pub(super) fn await_resize(&self, old: &Group) -> Flow {

@@ -38,9 +38,7 @@ impl Planner<'_> {
     /// A node that serves as another's replacement stays protected from scale-down until a sweep sees that it is free.
     /// A sweep also puts detached pods back.
     pub(super) fn restore_node(&mut self) -> Flow {
-        let was_out = self
-            .node_at_start()?
-            .is_some_and(|node| node_changes::ours(node).contains(&NodeChange::Retiring));
+        let was_out = self.node_at_start()?.is_some_and(|node| NodeChange::Retiring.is_ours_on(node));
         let is_own = |change: &NodeChange| match change {
             NodeChange::NoScaleDown => self.status().admitted_for().is_some(),
             change => *change != NodeChange::DetachedPods,

@@ -21,7 +21,7 @@ const RETRY_SLOW_CORDON_AFTER: SignedDuration = seconds(30);
 impl Planner<'_> {
     /// An involuntary drain goes on even if this fails, since its pods must be told to stop.
     pub(in crate::retire) fn cordon(&mut self, node: &Node, route: Route) -> Flow {
-        if route.is_involuntary() && !self.is_worker() && !node.unschedulable && !self.is_drained() {
+        if route.is_involuntary() && !self.is_worker() && !node.unschedulable && !self.status().is_drained() {
             self.read::<()>(Need::Ahead(Ahead::Pods { node: node.name.clone(), cache: Cache::IfOccupied }))?;
             self.read::<()>(Need::Ahead(Ahead::TargetGroups))?;
         }
@@ -42,7 +42,7 @@ impl Planner<'_> {
 
     fn try_cordon(&mut self, node: &Node) -> Flow {
         let (now, is_open, is_tainted) =
-            (self.now, !node.unschedulable, node_changes::ours(node).contains(&NodeChange::Retiring));
+            (self.now, !node.unschedulable, NodeChange::Retiring.is_ours_on(node));
         let is_first_plan = self.actions.is_empty();
         let status = &mut self.record.status;
         let drain = status.drain.get_or_insert(Drain::begin(now));

@@ -10,7 +10,7 @@ use crate::{
     node_changes,
     objects::{Node, Pod},
     policy::PodAction,
-    record::{CauseKind, Drain, EntryKind, Outcome},
+    record::{CauseKind, EntryKind, Outcome},
     retire::{Cache, Flow, Need, Planner, Wait, caught, route::Route},
     text::{count, some_of},
     traffic::TargetHealth,
@@ -58,14 +58,10 @@ impl<'a> Planner<'a> {
         self.node_at_start()?.filter(is_to_drain).map_or(Ok(()), |node| stage(self, node))
     }
 
-    pub(super) fn is_drained(&self) -> bool {
-        self.status().drain.as_ref().is_some_and(|drain| drain.drained_at.is_some())
-    }
-
     /// Done once evictions may begin.
     pub(in crate::retire) fn list_pods(&mut self, node: &Node, purpose: Purpose) -> Flow {
-        self.record.status.drain.get_or_insert(Drain::begin(self.now));
-        let cache = match (purpose, self.is_drained()) {
+        self.record.status.drain_mut(self.now);
+        let cache = match (purpose, self.status().is_drained()) {
             (Purpose::Release | Purpose::Evacuate, false) => Cache::IfOccupied,
             (Purpose::Evacuate, true) if !self.status().has_usable_surge() => Cache::IfVacant,
             (Purpose::VerifyEmpty, _) => Cache::IfVacant,
@@ -136,9 +132,9 @@ impl<'a> Planner<'a> {
         // The cleanup tries again.
         let _ = caught(self.remove_extra_replicas(&[]))?;
         let _ = self.note_local_volumes(&Vec::from_iter(seen.pods.iter()))?;
-        self.cursor.scratch.drain.was_drained = self.is_drained();
+        self.cursor.scratch.drain.was_drained = self.status().is_drained();
         // A refusal of the step after the drain keeps its age, by which its retries slow down.
-        if !(self.is_drained() && self.status().is_blocked_by(Reason::CallRefused)) {
+        if !(self.status().is_drained() && self.status().is_blocked_by(Reason::CallRefused)) {
             self.record.status.set_blockers(Vec::new(), now);
         }
         let (left, skipped): (Vec<_>, Vec<_>) =

@@ -50,11 +50,7 @@ impl Planner<'_> {
 
     pub(super) fn back_out_if_occupied(&mut self) -> Flow {
         let Some(node) = self.seen.node()? else { return Ok(()) };
-        if self
-            .read::<Vec<Pod>>(Need::PodsOn { node: node.name.clone(), in_a_hurry: false })?
-            .iter()
-            .any(Pod::must_leave)
-        {
+        if self.pods_on(node)?.iter().any(Pod::must_leave) {
             return self.withdraw(CauseKind::Empty, Outcome::Cancelled, "a pod arrived");
         }
         Ok(())

@@ -5,7 +5,7 @@ use jiff::{SignedDuration, Timestamp};
 use crate::{
     annotations::{self, HeldStep},
     blocker::{Blocker, Reason, Step},
-    record::{Cause, CauseKind, EntryKind, URGENT_FOR},
+    record::{Cause, EntryKind, URGENT_FOR},
     retire::{Flow, Planner, REQUEUE_AFTER, Wait},
     seconds,
 };
@@ -21,17 +21,16 @@ impl Planner<'_> {
         if has_no_time || seen.in_teardown(now) || seen.is_torn_down() || seen.is_up() == Some(false) {
             return Some(now);
         }
-        let opens_at =
-            |cause: &Cause| cause.deadline.filter(|at| cause.kind == CauseKind::Health && *at > cause.at);
-        Some(status.causes.iter().filter_map(opens_at).min()? - URGENT_FOR / 2)
+
+        Some(status.causes.iter().filter_map(Cause::window_opens_at).min()? - URGENT_FOR / 2)
     }
 
     /// A hold on the drain that came too late for it still holds the termination.
     pub(in crate::retire) fn await_holds(&mut self, step: HeldStep) -> Flow {
         let (now, node) = (self.now, self.seen.node()?);
         let holds = node.into_iter().flat_map(annotations::holds).filter(|(_, held)| *held <= step);
-        let mut blockers: Vec<_> = holds.map(|(key, _)| Blocker::new(Reason::Held).about(key)).collect();
-        if blockers.is_empty() || (step == HeldStep::Drain && self.is_drained()) {
+        let blockers: Vec<_> = holds.map(|(key, _)| Blocker::new(Reason::Held).about(key)).collect();
+        if blockers.is_empty() || (step == HeldStep::Drain && self.status().is_drained()) {
             return Ok(());
         }
         let by_deadline = self.status().involuntary_deadline().map(|deadline| match step {
@@ -48,10 +47,8 @@ impl Planner<'_> {
             }
             return Ok(());
         }
-        for blocker in &mut blockers {
-            self.note(EntryKind::Waiting, blocker.problem());
-            blocker.next = limit.map(|at| crate::blocker::Next { step: Step::GoOn, at });
-        }
+        blockers.iter().for_each(|blocker| self.note(EntryKind::Waiting, blocker.problem()));
+        let blockers = blockers.into_iter().map(|blocker| blocker.then_if(Step::GoOn, limit)).collect();
         self.record.status.set_blockers(blockers, now);
         let requeue_after = if self.status().is_interrupted() { seconds(5) } else { REQUEUE_AFTER };
         Wait::Until(limit.into_iter().fold(now + requeue_after, Timestamp::min)).end()

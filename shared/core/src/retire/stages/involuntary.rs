@@ -7,11 +7,11 @@ use crate::{
     blocker::{Blocker, Reason, Step},
     error::ApiErrorKind,
     minutes,
-    node_changes::{self, NodeChange},
+    node_changes::NodeChange,
     notice::Destination,
     objects::{Node, Pod},
     record::{Cause, CauseKind, Drain, EntryKind, FailingCall, Outcome, Phase},
-    retire::{Flow, Need, NodePatch, Planner, Store, Wait, caught},
+    retire::{Flow, NodePatch, Planner, Store, Wait, caught},
     seconds,
 };
 
@@ -37,7 +37,7 @@ impl Planner<'_> {
         if let Some((outcome, why)) = self.ending_while_up() {
             return self.conclude(outcome, &why);
         }
-        if self.has_only_ended_hooks() && self.seen.lifecycle().is_some_and(Lifecycle::is_staying) {
+        if self.may_stay_after_hooks() && self.seen.lifecycle().is_some_and(Lifecycle::is_staying) {
             // It may be back for good, and its pods with it.
             return self.await_departure();
         }
@@ -58,12 +58,9 @@ impl Planner<'_> {
     }
 
     /// Nothing but terminate hooks said that the instance would go, and none of them waits any more.
-    fn has_only_ended_hooks(&self) -> bool {
+    fn may_stay_after_hooks(&self) -> bool {
         let status = self.status();
-        let mut involuntary = status.causes.iter().filter(|cause| cause.kind.is_involuntary());
-        status.is_involuntary()
-            && status.termination.is_none()
-            && involuntary.all(|cause| cause.hook.is_some() && cause.open_hook().is_none())
+        status.is_involuntary() && status.termination.is_none() && status.has_only_ended_hooks()
     }
 
     /// Without EC2's word on its age, the instance is taken to be as young as its hook.
@@ -83,13 +80,12 @@ impl Planner<'_> {
         if status.has_open_hook(CauseKind::TerminateHook) || seen.account().error().is_some() {
             return None;
         }
-        let involuntary = || status.causes.iter().filter(|cause| cause.kind.is_involuntary());
-        let hooks = || involuntary().filter_map(|cause| cause.hook.as_ref());
+        let mut hooks = status.involuntary_causes().filter_map(|cause| cause.hook.as_ref());
         let times_of = |cause: &Cause| {
             [Some(cause.at), cause.hook.as_ref().map_or(cause.deadline, |hook| hook.settled_at)]
         };
         let own = [status.termination.as_ref().map(|termination| termination.at), status.terminating_at];
-        let let_go_at = involuntary().flat_map(times_of).chain(own).flatten().max()?;
+        let let_go_at = status.involuntary_causes().flat_map(times_of).chain(own).flatten().max()?;
         let is_running = seen.instance().is_some_and(|instance| instance.state == InstanceState::Running);
         match seen.lifecycle() {
             Some(state) if state.0.ends_with(":Retained") => Some((
@@ -104,10 +100,10 @@ impl Planner<'_> {
             Some(state)
                 if state.in_service()
                     && is_running
-                    && self.has_only_ended_hooks()
+                    && self.may_stay_after_hooks()
                     && now > let_go_at + LIFECYCLE_LAG =>
             {
-                let by_design = hooks().any(|hook| hook.destination != Destination::Ec2);
+                let by_design = hooks.any(|hook| hook.destination != Destination::Ec2);
                 Some((
                     Outcome::Survived,
                     format!("the instance is {} in service", if by_design { "back" } else { "still" }),
@@ -152,18 +148,14 @@ impl Planner<'_> {
             Some(hook) => hook.settled_at,
             None => Some(cause.deadline.unwrap_or(cause.at)),
         };
-        let involuntary = self.status().causes.iter().filter(|cause| cause.kind.is_involuntary());
-        involuntary.filter_map(ended_at).fold(self.now, Timestamp::min)
+        self.status().involuntary_causes().filter_map(ended_at).fold(self.now, Timestamp::min)
     }
 
     /// Another wake-up, which could store nothing, may have freed the pods before this one first looked.
     fn may_have_emptied_unseen(&self) -> bool {
         let status = self.status();
         let Some(drain) = status.drain.as_ref().filter(|drain| drain.pods == 0) else { return false };
-        let was_freed = self
-            .seen
-            .known_node()
-            .is_some_and(|it| node_changes::ours(it).contains(&NodeChange::OutOfService));
+        let was_freed = self.seen.known_node().is_some_and(|it| NodeChange::OutOfService.is_ours_on(it));
         // With no pods to move, any that it saw were skipped, and they are what was freed.
         let skips_pods = status.has_seen_pods_since(drain.started_at);
         status.node.is_some()
@@ -175,7 +167,7 @@ impl Planner<'_> {
     /// A Node goes soon after its machine, so finding none only then proves nothing.
     fn may_have_joined_unseen(&self) -> bool {
         let (status, went_at) = (self.status(), self.went_at());
-        let looks = [status.nodeless_at, status.drain.as_ref().and_then(|drain| drain.drained_at)];
+        let looks = [status.nodeless_at, status.drained_at()];
         let in_time = looks.into_iter().flatten().filter(|at| *at <= went_at + QUICKEST_JOIN);
         let nodeless_at = in_time.max().max(self.seen.instance().map(|instance| instance.launched_at));
         status.node.is_none()
@@ -221,19 +213,19 @@ impl Planner<'_> {
     }
 
     fn take_out_of_service(&mut self, node: &Node) -> Flow {
-        let pods = self.read::<Vec<Pod>>(Need::PodsOn { node: node.name.clone(), in_a_hurry: false })?;
+        let pods = self.pods_on(node)?;
         let stranded: Vec<_> =
             pods.iter().filter(|pod| self.must_move(pod)).map(|pod| pod.name.clone()).collect();
         // The taint has cleared pods away that no record could be kept of.
         let is_open = |drain: &Drain| drain.drained_at.is_none() && !drain.cut_short;
         let was_freed_unrecorded = self.status().drain.as_ref().is_none_or(is_open)
             && self.earlier_departure().is_none()
-            && node_changes::ours(node).contains(&NodeChange::OutOfService);
+            && NodeChange::OutOfService.is_ours_on(node);
         let (status, now) = (&mut self.record.status, self.now);
         if !status.is_involuntary() && status.termination.is_none() {
             status.add_cause(Cause::new(CauseKind::InstanceDown, "", now), now);
         }
-        let drain = status.drain.get_or_insert(Drain::begin(now));
+        let drain = status.drain_mut(now);
         if was_freed_unrecorded {
             drain.cut_short = true;
             drain.lose(drain.remaining_pods.clone());

@@ -4,7 +4,7 @@ use super::agents::ready_since;
 use crate::{
     account::HookResult,
     blocker::{Blocker, Reason, Step},
-    node_changes::{self, NodeChange},
+    node_changes::NodeChange,
     notice::Destination,
     objects::Node,
     record::{Cause, CauseKind, Drain, Outcome, Phase, Record},
@@ -56,8 +56,7 @@ impl Planner<'_> {
                     ..Drain::begin(now)
                 });
         }
-        if self.node_at_start()?.is_some_and(|node| node_changes::ours(node).contains(&NodeChange::Retiring))
-        {
+        if self.node_at_start()?.is_some_and(|node| NodeChange::Retiring.is_ours_on(node)) {
             self.store(Store::BestEffort)?;
             self.restore_node()?;
         }

@@ -9,7 +9,7 @@ use crate::{
     error::ApiError,
     objects::{ObjectName, Pod},
     policy::LocalVolumes,
-    record::{Drain, EntryKind, Outcome},
+    record::{EntryKind, Outcome},
     retire::{Flow, LocalClaims, Need, Planner, caught},
     seconds,
     text::{count, some_of},
@@ -93,7 +93,7 @@ impl<'a> Planner<'a> {
             }
             if !claims.is_empty() {
                 // The Node may have gone before any drain began.
-                self.record.status.drain.get_or_insert(Drain::begin(self.now));
+                self.record.status.drain_mut(self.now);
                 let (volumes, names) = (count(claims.len(), "local volume"), some_of(claims));
                 self.note(
                     EntryKind::Warning,

@@ -152,7 +152,7 @@ impl Planner<'_> {
         let status = self.status();
         !status.recovery.workloads.is_empty()
             && !self.recovery_timeout().is_zero()
-            && !status.causes.iter().any(|cause| cause.is_urgent(self.now))
+            && !status.is_urgent(self.now)
     }
 
     /// Only its termination makes the group launch the node that its pods may need.
@@ -164,7 +164,7 @@ impl Planner<'_> {
 
     /// Done once every workload is back, or the instance has to go first.
     pub(in crate::retire) fn await_recovery(&mut self) -> Flow {
-        let drained_at = self.status().drain.as_ref().and_then(|drain| drain.drained_at);
+        let drained_at = self.status().drained_at();
         let applies =
             self.awaits_recovery() && self.protects_workloads() && !self.goes_before_its_replacement();
         let Some(since) = drained_at.filter(|_| applies) else { return Ok(()) };

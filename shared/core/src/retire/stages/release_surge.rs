@@ -93,7 +93,7 @@ impl Planner<'_> {
         let Some(group) =
             self.read_current_group(lock, &surge.group, Members::With)?.filter(|group| !group.is_torn_down())
         else {
-            self.record.status.change_surge(self.now, Surge::close);
+            self.change_surge(Surge::close);
             return Ok(None);
         };
         match &surge.state {
@@ -118,13 +118,13 @@ impl Planner<'_> {
             EntryKind::Warning,
             format!("group {}'s {what} one higher than before, because {why}", surge.group),
         );
-        self.record.status.change_surge(self.now, Surge::close);
+        self.change_surge(Surge::close);
     }
 
     fn scale_down(&mut self, lock: CapacityLock<'_>, group: &Group, surge: &Surge) -> Flow<Obstacle> {
         let (status, now) = (self.status(), self.now);
         let has_left = status.outcome().is_some_and(Outcome::left);
-        let counted: Vec<_> = group.members.iter().filter(|member| member.lifecycle.is_capacity()).collect();
+        let counted: Vec<_> = group.counted_members().collect();
         let without_others = lock.desired_without_surges(group);
         // A scale-in that took the old instance and brought the group back to its size has undone the surge.
         let was_scaled_in = has_left
@@ -133,7 +133,7 @@ impl Planner<'_> {
                 .desired_without_surges
                 .is_some_and(|before| without_others + lock.emptied_during(status) <= before);
         if group.desired <= group.min || was_scaled_in {
-            self.record.status.change_surge(now, Surge::release);
+            self.change_surge(Surge::release);
             return Ok(None);
         }
         if has_left && counted.iter().any(|member| member.id == *self.id()) {
@@ -190,7 +190,7 @@ impl Planner<'_> {
             // It may stay after all, or be replaced in its turn.
             None if has_candidates => return Ok(Some("the new instance is on its own way out")),
             // Whoever removed the new instance has shrunk the group by it.
-            None => self.record.status.change_surge(now, Surge::release),
+            None => self.change_surge(Surge::release),
             Some((id, _))
                 if could_serve_another(id)
                     && new.len() <= lock.active().filter(|other| other.awaits_replacement()).count() =>
@@ -207,7 +207,7 @@ impl Planner<'_> {
             {
                 return Ok(Some("the new instance is still joining"));
             }
-            Some((id, true)) => self.record.status.change_surge(now, |surge| {
+            Some((id, true)) => self.change_surge(|surge| {
                 surge.state =
                     SurgeState::Transferring { to: (*id).clone(), replacement: surge.replacement().cloned() };
             }),
@@ -240,7 +240,7 @@ impl Planner<'_> {
             if now < surge.changed_at + READ_LAG {
                 return Ok(Some("the raised maximum does not show yet"));
             }
-            self.record.status.change_surge(now, |surge| surge.max_size.state = MaxSizeRaise::None);
+            self.change_surge(|surge| surge.max_size.state = MaxSizeRaise::None);
             return Ok(None);
         };
         if group.desired >= group.max {
@@ -270,7 +270,7 @@ impl Planner<'_> {
             && status.closed(cause.kind, &cause.key).is_none()
         {
             if status.is_active() || status.outstanding_surge().is_some() {
-                self.record.status.change_surge(now, Surge::stand_again);
+                self.change_surge(Surge::stand_again);
                 return Ok(());
             }
             status.add_cause(cause, now);
@@ -279,7 +279,7 @@ impl Planner<'_> {
             status.summarise(now);
             self.act(Action::StoreOther(Box::new(record)))?;
         }
-        self.record.status.change_surge(now, Surge::close);
+        self.change_surge(Surge::close);
         self.note(EntryKind::Undone, format!("the unused replacement {to} will be retired in its turn"));
         Ok(())
     }
@@ -297,10 +297,7 @@ impl Planner<'_> {
             .filter(|attempt| attempt.admitted_for.is_some())
             .filter_map(|attempt| attempt.started_at)
             .min();
-        let unassigned = group
-            .members
-            .iter()
-            .filter(|member| member.lifecycle.is_capacity() && !assignments.is_assigned(&member.id));
+        let unassigned = group.counted_members().filter(|member| !assignments.is_assigned(&member.id));
         let instances = self
             .read::<Vec<Instance>>(Need::Instances(unassigned.map(|member| member.id.clone()).collect()))?;
         let new = instances
@@ -321,6 +318,6 @@ impl Planner<'_> {
     fn become_unused_replacement(&mut self) {
         let cause = Cause::new(CauseKind::Surplus, self.now.as_millisecond().to_string(), self.now);
         self.record.status.add_cause(cause.with_detail("launched for another instance"), self.now);
-        self.record.status.change_surge(self.now, |surge| surge.set_replacement(None));
+        self.change_surge(|surge| surge.set_replacement(None));
     }
 }

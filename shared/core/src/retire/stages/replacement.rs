@@ -6,7 +6,7 @@ use crate::{
     account::{Activity, Group, Members},
     blocker::{Blocker, Reason, Step},
     node_changes::NodeChange,
-    objects::{Node, Pod, Resources},
+    objects::{Node, Resources},
     record::{EntryKind, Replacement, Surge},
     retire::{Action, Flow, Need, NodePatch, Planner, Target, Wait, caught},
     seconds,
@@ -27,7 +27,7 @@ impl<'a> Planner<'a> {
             ));
         }
         self.restore_replacement_node()?;
-        self.record.status.change_surge(self.now, |surge| surge.set_replacement(None));
+        self.change_surge(|surge| surge.set_replacement(None));
         Wait::Again.end()
     }
 
@@ -37,11 +37,9 @@ impl<'a> Planner<'a> {
         let limit = surge.changed_at + timeout.0;
         let new =
             self.new_members(group, surge, self.seen.is_first_reconcile_this_minute(now) || now >= limit)?;
-        let in_service = |id: &InstanceId| {
-            group.members.iter().any(|member| member.id == *id && member.lifecycle.in_service())
-        };
+
         let mut ready: Vec<_> = new.iter().filter_map(|(id, node)| Some((id, node.as_ref()?))).collect();
-        ready.retain(|(id, node)| in_service(id) && node.is_initialized_like(old));
+        ready.retain(|(id, node)| group.has_in_service(id) && node.is_initialized_like(old));
         let wanted = if ready.is_empty() { Resources::new() } else { self.extended_requests(old)? };
         let (mut fit, mut unfit) = (Vec::new(), None);
         for (id, node) in ready {
@@ -70,7 +68,7 @@ impl<'a> Planner<'a> {
             }
             if let Some((id, node)) = fit.into_iter().min_by_key(|(id, _)| surge.launched() != Some(*id)) {
                 let replacement = Replacement { instance: id.clone(), node: node.name.clone() };
-                self.record.status.change_surge(now, |surge| surge.set_replacement(Some(replacement)));
+                self.change_surge(|surge| surge.set_replacement(Some(replacement)));
                 self.note(
                     EntryKind::ReplacementReady,
                     format!("the replacement {} ({id}) is Ready", node.name),
@@ -109,7 +107,7 @@ impl<'a> Planner<'a> {
         let Some(node) = old.filter(|node| node.extended_resources().next().is_some()) else {
             return Ok(Resources::new());
         };
-        let pods = self.read::<Vec<Pod>>(Need::PodsOn { node: node.name.clone(), in_a_hurry: false })?;
+        let pods = self.pods_on(node)?;
         let most = |name: &String| {
             let requests =
                 pods.iter().filter(|pod| pod.must_leave()).filter_map(|pod| pod.placement.requests.get(name));
@@ -129,10 +127,7 @@ impl<'a> Planner<'a> {
         let asked = self.reads.iter().map(|(need, _)| need).find(|need| matches!(need, Need::NodesOf { .. }));
         let earlier: std::collections::BTreeSet<_> =
             surge.earlier_members.iter().chain([self.id()]).collect();
-        let new = group
-            .members
-            .iter()
-            .filter(|member| member.lifecycle.is_capacity() && !earlier.contains(&member.id));
+        let new = group.counted_members().filter(|member| !earlier.contains(&member.id));
         self.read(asked.cloned().unwrap_or_else(|| Need::NodesOf {
             instances: new.map(|member| member.id.clone()).collect(),
             may_list,

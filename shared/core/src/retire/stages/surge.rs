@@ -16,7 +16,7 @@ use crate::{
     record::{
         CauseKind, EntryKind, LaunchFallback, MaxSize, MaxSizeRaise, Phase, Surge, SurgeState, ZonalLaunch,
     },
-    retire::{Call, Flow, Need, NodePatch, Planner, Sent, Store, Wait},
+    retire::{Call, Flow, NodePatch, Planner, REQUEUE_AFTER, Sent, Store, Wait},
     seconds,
     zones::{ReplacementZone, ZoneNeed},
 };
@@ -80,13 +80,9 @@ impl Planner<'_> {
         if group.is_torn_down() || !group.owner().can_surge() {
             return Wait::Until(self.now + seconds(1)).end();
         }
-        if group.members.iter().filter(|member| member.lifecycle.is_capacity()).count()
-            > group.desired as usize
-        {
+        if group.counted_members().count() > group.desired as usize {
             // A scale-up would only call a scale-in off, and launch nothing.
-            return self.wait_for(
-                Blocker::new(Reason::CapacityBusy).about("it has more instances than its desired capacity"),
-            );
+            return self.wait_for_capacity("it has more instances than its desired capacity", REQUEUE_AFTER);
         }
         self.check_room(lock, group)?;
         let zone = self.zone_to_launch_in(lock, group, need)?;
@@ -107,7 +103,6 @@ impl Planner<'_> {
 
     /// One record accounts for one raise of `MaxSize`, so the room that it makes is left to it.
     fn check_room(&mut self, lock: CapacityLock<'_>, group: &Group) -> Flow {
-        let busy = |why| Blocker::new(Reason::CapacityBusy).about(why);
         if self.status().surge.is_none() {
             let is_kept = |surge: &Surge| {
                 surge.state == SurgeState::RoomMade && self.now < surge.changed_at + ROOM_KEPT_FOR
@@ -117,14 +112,15 @@ impl Planner<'_> {
                 .filter(|(status, surge)| status.outcome().is_none() && is_kept(surge))
                 .count();
             if kept > 0 && group.desired as usize + kept >= group.max as usize {
-                return self.block(busy("another retirement is about to launch"), seconds(2)).end();
+                return self.wait_for_capacity("another retirement is about to launch", seconds(2));
             }
         } else if group.desired >= group.max {
             if lock
                 .outstanding()
                 .any(|(_, other)| other.is_standing() && other.max_size.state == MaxSizeRaise::None)
             {
-                return self.wait_for(busy("another retirement uses the room that was added"));
+                return self
+                    .wait_for_capacity("another retirement uses the room that was added", REQUEUE_AFTER);
             }
             self.abandon_surge("the group now uses the room that was added");
             self.record.status.surge = None;
@@ -249,13 +245,7 @@ impl Planner<'_> {
     fn count_launch(&mut self, before: &Group) -> Flow {
         let Some(surge) = self.status().surge.clone() else { return Wait::Again.end() };
         for not_before in [None, Some(surge.changed_at + LAUNCH_COUNTED_WITHIN)] {
-            let need = Need::Group {
-                name: before.name.clone(),
-                members: Members::Without,
-                not_before,
-                in_a_hurry: false,
-            };
-            match self.read::<Option<Group>>(need)? {
+            match self.read_group_after(&before.name, Members::Without, not_before)? {
                 Some(group) if group.desired == before.desired => {}
                 Some(group) if surge.shows_in(group) => {
                     self.confirm_scale_up();

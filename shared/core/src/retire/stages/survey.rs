@@ -44,7 +44,7 @@ impl<'a> Planner<'a> {
         let status = self.status();
         status.admitted_for().is_some_and(|kind| kind.is_voluntary() && kind != CauseKind::Empty)
             && !self.is_leaving()
-            && !status.causes.iter().any(|cause| cause.is_urgent(self.now))
+            && !status.is_urgent(self.now)
             && self.seen.known_node().is_some_and(Node::is_ready)
     }
 

@@ -58,12 +58,12 @@ impl Planner<'_> {
             let Some(group) = self.read_group(&member.group, Members::With)? else {
                 return Wait::Again.end();
             };
-            if !group.members.iter().any(|member| member.id == *self.id() && member.lifecycle.in_service()) {
+            if !group.has_in_service(self.id()) {
                 return Wait::Until(self.now + seconds(2)).end();
             }
             if group.desired <= group.min {
                 // Someone has taken the surge back, or raised the minimum to it.
-                self.record.status.change_surge(self.now, Surge::release);
+                self.change_surge(Surge::release);
                 return Wait::Again.end();
             }
         }

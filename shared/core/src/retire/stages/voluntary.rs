@@ -6,7 +6,7 @@ use crate::{
     annotations,
     blocker::{Blocker, Reason, Step},
     error::{ApiError, ApiErrorKind},
-    objects::{Node, Pod},
+    objects::Node,
     record::{Cause, CauseKind, EntryKind, FailingCall, Outcome, Phase},
     retire::{Flow, Need, Planner, REQUEUE_AFTER, Wait},
     seconds,
@@ -81,8 +81,8 @@ impl Planner<'_> {
             return Ok(());
         }
         // With maintenance an hour away, a drain that leaves a pod pending beats none.
-        if node.is_ready() && !self.status().causes.iter().any(|cause| cause.is_urgent(self.now)) {
-            let pods = self.read::<Vec<Pod>>(Need::PodsOn { node: node.name.clone(), in_a_hurry: false })?;
+        if node.is_ready() && !self.status().is_urgent(self.now) {
+            let pods = self.pods_on(node)?;
             let pods: Vec<_> = pods.iter().filter(|pod| self.must_move(pod)).collect();
             let on_node =
                 annotations::do_not_disrupt(node).map(|key| Blocker::new(Reason::DoNotDisrupt).about(key));
@@ -146,7 +146,7 @@ impl Planner<'_> {
     /// Its pods have moved. Backing out would reopen the node, and move them again to retire its replacement.
     fn stays_drained(&self) -> bool {
         let status = self.status();
-        status.drain.as_ref().is_some_and(|drain| drain.drained_at.is_some())
+        status.is_drained()
             && status.outcome().is_none()
             && status.termination.is_none()
             && !matches!(

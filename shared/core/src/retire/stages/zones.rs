@@ -47,7 +47,7 @@ impl<'a> Planner<'a> {
     pub(super) fn zone_need(&self) -> Flow<ZoneNeed> {
         let has_a_choice = self.seen.group().is_some_and(|group| group.zones.len() > 1);
         let Some(node) = self.seen.node()?.filter(|_| has_a_choice) else { return Ok(ZoneNeed::None) };
-        let pods = self.read::<Vec<Pod>>(Need::PodsOn { node: node.name.clone(), in_a_hurry: false })?;
+        let pods = self.pods_on(node)?;
         let volumes = self.zonal_volumes(&Vec::from_iter(pods.iter().filter(|pod| self.must_move(pod))))?;
         Ok(match self.stranded_pod(node, &volumes)? {
             Some(_) => ZoneNeed::OnlyNode,

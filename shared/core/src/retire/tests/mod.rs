@@ -124,6 +124,17 @@ fn an_empty_node_shrinks_its_group_unless_that_is_at_its_minimum() {
     }
 }
 
+#[test]
+fn the_wait_for_a_late_pod_counts_from_the_answer_to_the_cordon() {
+    let mut scene = Scene::new(Empty);
+    without_pods(&mut scene);
+    scene.patch_takes = seconds(3);
+    scene.reconcile(NOW);
+    scene.patch_takes = seconds(0);
+    assert_eq!(scene.reconcile(NOW + seconds(7)), "waits: EmptyRecheck");
+    assert!(scene.reconcile(NOW + seconds(8)).starts_with("Terminate"));
+}
+
 fn go_down(scene: &mut Scene) -> String {
     (scene.instance.state, scene.node) = (InstanceState::Terminated, Ok(None));
     scene.reconcile(NOW + seconds(120))

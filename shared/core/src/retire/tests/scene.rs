@@ -1,6 +1,6 @@
 //! One instance with fixed answers to the planner's reads.
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use crate::{
     InstanceId, Labels,
@@ -35,6 +35,7 @@ pub struct Scene {
     pub local_claims: Vec<ObjectName>,
     pub storage: Result<(), ApiError>,
     pub patched: Result<(), ApiError>,
+    pub patch_takes: SignedDuration,
     pub lock: Lock,
     pub sent: Sent,
 }
@@ -122,6 +123,7 @@ impl Scene {
             local_claims: Vec::new(),
             storage: Ok(()),
             patched: Ok(()),
+            patch_takes: SignedDuration::ZERO,
             lock: Lock::Held(Vec::new()),
             sent: Sent::Applied,
         }
@@ -162,6 +164,9 @@ impl Scene {
                 }
                 Next::Act(action) => {
                     let answer = self.act(&action, &mut seen, &mut story);
+                    if matches!(action, Action::PatchNode(..)) {
+                        now += self.patch_takes;
+                    }
                     seen.has_done(action, answer);
                 }
                 Next::Done(_) => break,

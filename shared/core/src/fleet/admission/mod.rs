@@ -1,0 +1,211 @@
+//! Decides which queued retirements start, and gives each of the others its reason.
+
+mod limits;
+mod own_state;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+
+use super::{Fleet, Machine, Records, budget::Ledger, circuit_breakers::Health, zone_turns::ZoneTurns};
+use crate::{
+    InstanceId,
+    account::Group,
+    blocker::{Blocker, Reason},
+    objects::Pod,
+    record::{Cause, CauseKind, EntryKind, Outcome, Status, Surge},
+    repair::NO_NODE,
+    roll::Roll,
+    summary::{CircuitBreaker, FleetSummary},
+};
+
+pub(super) enum Verdict {
+    Start,
+    Wait(Vec<Blocker>),
+    /// Something that the decision needs could not be read.
+    Unknown,
+    OnlyReport(String),
+}
+
+impl From<Blocker> for Verdict {
+    fn from(blocker: Blocker) -> Self {
+        Self::Wait(vec![blocker])
+    }
+}
+
+/// The state of one round of admissions.
+struct Round<'a> {
+    fleet: &'a Fleet<'a>,
+    rolls: &'a [Roll],
+    /// The instances of a roll's later stages and zones.
+    held_back: BTreeMap<&'a InstanceId, Blocker>,
+    ledger: Ledger,
+    health: Health,
+    history_breakers: Vec<CircuitBreaker>,
+    /// Each pending pod keeps one empty node, and is then taken off this list.
+    pending_pods: Option<Vec<Pod>>,
+    /// Of the retirements under way.
+    surges: Vec<Surge>,
+    emptied: u32,
+}
+
+impl Fleet<'_> {
+    pub(super) fn admit(&self, records: &mut Records, rolls: &[Roll]) -> FleetSummary {
+        let instances = rolls.iter().filter(|roll| roll.is_running()).flat_map(|roll| &roll.status.instances);
+        let suspects: BTreeSet<_> = instances.filter(|it| it.suspect).map(|it| &it.id).collect();
+        let mut round = Round::new(self, records, rolls);
+        let mut queue: Vec<_> = (records.all.iter())
+            .filter(|(_, record)| !record.status.is_finished() && !record.status.is_active())
+            .filter_map(|(id, record)| {
+                let first = record.status.causes.iter().map(|cause| self.rank(cause)).min()?;
+                let machine = self.machines.get(id)?;
+                Some((first, machine.instance.launched_at, id.clone(), machine))
+            })
+            .collect();
+        queue.sort_by(|a, b| (a.0, a.1, &a.2).cmp(&(b.0, b.1, &b.2)));
+        let mut turns = ZoneTurns::of(self.machines, records);
+        let mut queue: Vec<_> = (queue.into_iter())
+            .map(|(rank, _, id, machine)| {
+                (rank, (rank.1 == CauseKind::Roll).then(|| turns.take(machine)), id, machine)
+            })
+            .collect();
+        queue.sort_by_key(|(rank, turn, id, _)| (*rank, !suspects.contains(id), *turn));
+        for (_, _, id, machine) in queue {
+            round.consider(records, &id, machine);
+        }
+
+        let Round { ledger: Ledger { cluster, .. }, health, history_breakers, .. } = round;
+        FleetSummary {
+            swept_at: self.now,
+            nodes: cluster.nodes,
+            budget: self.policy.rules.budget.of(cluster.nodes),
+            budget_used: cluster.retiring + cluster.unavailable,
+            unhealthy_nodes: health.unhealthy,
+            brakes: health
+                .breakers
+                .into_iter()
+                .filter(|_| self.watches_health())
+                .chain(history_breakers)
+                .collect(),
+            ..FleetSummary::default()
+        }
+    }
+
+    /// The first thing that holds this cause, of those that the rest of the fleet has no part in.
+    pub(super) fn own_blocker(
+        &self,
+        records: &Records,
+        machine: &Machine<'_>,
+        cause: &Cause,
+    ) -> Option<Blocker> {
+        match Round::new(self, records, &[]).by_own_state(records, machine, cause)? {
+            Verdict::Wait(blockers) => blockers.into_iter().next(),
+            _ => None,
+        }
+    }
+
+    fn rank(&self, cause: &Cause) -> (bool, CauseKind, Timestamp) {
+        (!cause.is_urgent(self.now), cause.kind, cause.deadline.unwrap_or(cause.at))
+    }
+}
+
+impl<'a> Round<'a> {
+    fn new(fleet: &'a Fleet<'a>, records: &Records, rolls: &'a [Roll]) -> Self {
+        let active = records.all.values().map(|record| &record.status).filter(|status| status.is_active());
+        Self {
+            fleet,
+            rolls,
+            held_back: rolls.iter().filter(|roll| roll.is_running()).flat_map(Roll::held_back).collect(),
+            ledger: fleet.ledger(records),
+            health: fleet.health(records),
+            history_breakers: Vec::new(),
+            pending_pods: fleet.readings.pending_pods.clone(),
+            surges: active.filter_map(|status| status.surge.clone()).collect(),
+            emptied: 0,
+        }
+    }
+
+    /// Starts the record for the first of its causes that may, or else gives it the first one's blockers.
+    fn consider(&mut self, records: &mut Records, id: &InstanceId, machine: &Machine<'_>) {
+        let now = self.fleet.now;
+        let mut causes = records.status_mut(id).causes.clone();
+        causes.sort_by_key(|cause| self.fleet.rank(cause));
+        let mut waits: Option<(Cause, Vec<Blocker>)> = None;
+        for cause in causes {
+            match self.judge(records, machine, &cause) {
+                Verdict::Start => {
+                    self.ledger.admit(machine, cause.kind);
+                    self.emptied += u32::from(cause.kind == CauseKind::Empty);
+                    let status = records.status_mut(id);
+                    status.identify(Some(machine.instance), machine.node);
+                    status.admit(&cause, now);
+                    status.join_failed = cause.kind == CauseKind::Repair && cause.key == NO_NODE;
+                    records.admitted.insert(id.clone());
+                    return;
+                }
+                Verdict::OnlyReport(why) => {
+                    records.status_mut(id).withdraw(
+                        |other| other.is_same(&cause),
+                        Outcome::Reported,
+                        &why,
+                        now,
+                    );
+                }
+                Verdict::Wait(blockers) => {
+                    if blockers.iter().any(|blocker| blocker.reason == Reason::PodCompleting) {
+                        records.status_mut(id).completion_wait_since.get_or_insert(now);
+                    }
+                    if blockers.iter().any(|blocker| blocker.reason == Reason::ReportOnly) {
+                        let finding = match cause.kind {
+                            CauseKind::Empty => {
+                                format!("{cause}. To act on it: set empty.mode to Act in the policy")
+                            }
+                            _ => format!("{cause}. To act on it: offramp retire {}", machine.name()),
+                        };
+                        records.status_mut(id).note_once(EntryKind::Finding, finding, now);
+                    }
+                    // A cause that is only reported must not hide why another does not start.
+                    let is_idle = |blockers: &[Blocker]| {
+                        blockers
+                            .iter()
+                            .all(|blocker| matches!(blocker.reason, Reason::ReportOnly | Reason::NotDue))
+                    };
+                    if waits.as_ref().is_none_or(|(_, first)| is_idle(first) && !is_idle(&blockers)) {
+                        waits = Some((cause, blockers));
+                    }
+                }
+                Verdict::Unknown => {}
+            }
+        }
+        if let Some((cause, blockers)) = waits {
+            keep_waiting(records.status_mut(id), &cause, blockers, now);
+        }
+    }
+
+    fn judge(&mut self, records: &Records, machine: &Machine<'_>, cause: &Cause) -> Verdict {
+        self.by_own_state(records, machine, cause)
+            .or_else(|| self.by_circuit_breakers(records, machine, cause).map(Verdict::from))
+            .or_else(|| self.by_other_retirements(machine, cause).map(Verdict::from))
+            .or_else(|| self.by_limits(machine, cause))
+            .or_else(|| self.by_completions(records, machine, cause).map(Verdict::from))
+            .or_else(|| self.lacks_news_of_group(machine, cause).then_some(Verdict::Unknown))
+            .unwrap_or(Verdict::Start)
+    }
+
+    /// A cause that came after the sweep chose which groups to ask about waits for the next one.
+    fn lacks_news_of_group(&self, machine: &Machine<'_>, cause: &Cause) -> bool {
+        let was_asked = |group: &Group| self.fleet.readings.other_work.contains_key(&group.name);
+        cause.kind != CauseKind::Surplus && !machine.group.is_none_or(was_asked)
+    }
+}
+
+/// Says why on the timeline, and so in an Event, only when the reason changes.
+fn keep_waiting(status: &mut Status, cause: &Cause, blockers: Vec<Blocker>, now: Timestamp) {
+    let first = blockers
+        .first()
+        .filter(|first| !first.reason.needs_attention() && first.reason != Reason::ReportOnly);
+    if let Some(first) = first.filter(|first| !status.is_blocked_by(first.reason)) {
+        status.note(EntryKind::Waiting, format!("{} waits: {first}", cause.kind), now);
+    }
+    status.set_blockers(blockers, now);
+}

@@ -1,0 +1,228 @@
+//! What holds one machine in the queue, whatever the rest of the fleet does.
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{Round, Verdict};
+use crate::{
+    annotations,
+    blocker::{Blocker, Reason, Step},
+    fleet::{Machine, Records, empty},
+    minutes,
+    objects::Host,
+    policy::{LocalVolumes, Mode, RepairAction, Window},
+    record::{Cause, CauseKind, URGENT_FOR},
+};
+
+/// Advice that no interruption has followed by then is out of date.
+const ADVICE_LIFETIME: SignedDuration = minutes(60);
+
+impl Round<'_> {
+    pub(super) fn by_own_state(
+        &mut self,
+        records: &Records,
+        machine: &Machine<'_>,
+        cause: &Cause,
+    ) -> Option<Verdict> {
+        let retry_at = records.status(&machine.instance.id).and_then(|it| it.retry_at(cause, self.fleet.now));
+        if cause.kind == CauseKind::OtherDrain {
+            return Some(self.judge_other_drain(machine, retry_at));
+        }
+        let gave_up =
+            |at| Blocker::new(Reason::NotDue).about("the last attempt gave up").then(Step::Start, at);
+        self.by_cause(records, machine, cause)
+            .or_else(|| retry_at.map(gave_up).map(Verdict::from))
+            .or_else(|| self.by_switches(machine, cause).map(Verdict::from))
+            .or_else(|| self.fleet.by_outside_switches(machine, cause))
+            .or_else(|| self.by_local_volumes(machine, cause))
+            .or_else(|| self.by_do_not_disrupt(machine, cause))
+    }
+
+    /// What the policy says of this kind of cause.
+    fn by_cause(&mut self, records: &Records, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
+        let (now, rules) = (self.fleet.now, &machine.rules);
+        let by_mode = |mode, setting: &str| match mode {
+            Mode::Ignore => Some(Blocker::new(Reason::SwitchedOff).about(setting)),
+            Mode::Report => Some(Blocker::new(Reason::ReportOnly).about(setting)),
+            Mode::Act => None,
+        };
+        let not_before = |at: Option<Timestamp>| {
+            at.filter(|at| now < *at).map(|at| Blocker::new(Reason::NotDue).then(Step::Start, at))
+        };
+        match cause.kind {
+            CauseKind::Repair => {
+                let veto = machine.node.filter(|node| annotations::vetoes_repair(node));
+                let veto = veto.map(|_| Blocker::new(Reason::DoNotDisrupt).about(annotations::DO_NOT_REPAIR));
+                not_before(cause.deadline)
+                    .or(by_mode(rules.repair.mode, "repair.mode"))
+                    .or(veto)
+                    .map(Into::into)
+            }
+            CauseKind::Health => {
+                let code = cause.detail.as_deref().unwrap_or_default();
+                let (mode, before) = rules.health.for_code(code);
+                let setting = match mode == rules.health.mode {
+                    true => "health.mode".to_owned(),
+                    false => format!("the mode of {code} in health.events"),
+                };
+                let due_at = cause.deadline.zip(before).map(|(opens, before)| opens - before.0);
+                by_mode(mode, &setting).or(not_before(due_at)).map(Into::into)
+            }
+            CauseKind::Rebalance => {
+                self.advice_is_only_reported(records, machine, cause).map(Verdict::OnlyReport)
+            }
+            CauseKind::Empty => {
+                let (Some(node), Some(pending), Some(_)) =
+                    (machine.node, &mut self.pending_pods, &self.fleet.readings.pods)
+                else {
+                    return Some(Verdict::Unknown);
+                };
+                let blocker = empty::node_blocker(node, &rules.empty, cause.at, pending, now)?;
+                pending.retain(|pod| blocker.pod.as_ref() != Some(&pod.name));
+                Some(blocker.into())
+            }
+            _ => None,
+        }
+    }
+
+    fn advice_is_only_reported(
+        &self,
+        records: &Records,
+        machine: &Machine<'_>,
+        cause: &Cause,
+    ) -> Option<String> {
+        let rules = &machine.rules.rebalance;
+        let replaced = self.fleet.started_this_hour(records, CauseKind::Rebalance, machine.pool());
+        let why = if rules.mode != Mode::Act {
+            format!("rebalance.mode is {:?}. To act on it: offramp retire {}", rules.mode, machine.name())
+        } else if machine.owner().rebalances_itself() {
+            "the group replaces the instance by itself".to_owned()
+        } else if machine.pool().is_none() {
+            "the instance is in no group, so nothing would replace it".to_owned()
+        } else if replaced >= rules.max_per_hour as usize {
+            format!("the group has reached its limit of {} such replacements an hour", rules.max_per_hour)
+        } else if self.fleet.now > cause.at + ADVICE_LIFETIME {
+            "it is over an hour old".to_owned()
+        } else {
+            return None;
+        };
+        Some(format!("the rebalance recommendation is not acted on: {why}"))
+    }
+
+    fn by_switches(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Blocker> {
+        let fleet = self.fleet;
+        if !machine.in_service() {
+            let state = machine.member.map_or("not running in its group", |member| &member.lifecycle.0);
+            return Some(Blocker::new(Reason::NotInService).about(state));
+        }
+        // Taking back an unused replacement is undoing, which neither a pause nor a window holds up.
+        if cause.kind == CauseKind::Surplus {
+            return None;
+        }
+        if let Some(stop) = self.stop_switch(machine) {
+            return Some(stop);
+        }
+        if cause.kind == CauseKind::Roll
+            && self
+                .rolls
+                .iter()
+                .any(|roll| roll.name == cause.key && (roll.spec.paused || roll.unreadable.is_some()))
+        {
+            return Some(Blocker::new(Reason::Paused).about(format!("roll {}", cause.key)));
+        }
+        if let Some(blocker) =
+            self.held_back.get(&machine.instance.id).filter(|_| cause.kind == CauseKind::Roll)
+        {
+            return Some(blocker.clone());
+        }
+        if let Some(work) = machine.group.and_then(|group| *fleet.readings.other_work.get(&group.name)?) {
+            return Some(Blocker::new(Reason::GroupUpdating).about(work));
+        }
+        if cause.kind != CauseKind::Empty && machine.group.is_some_and(|group| group.suspends("Launch")) {
+            return Some(Blocker::new(Reason::GroupSuspended).about("Launch"));
+        }
+        let opens_at = Window::next_for(&machine.rules.windows, cause.kind, fleet.now)?;
+        (fleet.now < opens_at && !cause.is_urgent(fleet.now))
+            .then(|| Blocker::new(Reason::OutsideWindow).then(Step::Start, opens_at))
+    }
+
+    fn stop_switch(&self, machine: &Machine<'_>) -> Option<Blocker> {
+        if self.fleet.teardown || machine.group.is_some_and(|group| group.is_torn_down()) {
+            Some(Blocker::new(Reason::Teardown))
+        } else {
+            self.fleet.policy.paused.then(|| Blocker::new(Reason::Paused).about("Offramp"))
+        }
+    }
+
+    fn by_local_volumes(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
+        let keeps_pods_and_disks = match machine.rules.repair.actions.first() {
+            Some(RepairAction::Notify) => true,
+            Some(RepairAction::Reboot) => !machine.is_ready(),
+            _ => false,
+        };
+        if machine.rules.drain.local_volumes == LocalVolumes::Discard
+            || (cause.kind == CauseKind::Repair && keeps_pods_and_disks)
+        {
+            return None;
+        }
+        let pinned = match &self.fleet.readings.volumes {
+            Some(Ok(pinned)) if pinned.volumes.is_empty() => return None,
+            Some(Ok(pinned)) => pinned,
+            Some(Err(why)) => return Some(Blocker::new(Reason::ClusterUnreadable).about(why).into()),
+            None => return Some(Verdict::Unknown),
+        };
+        let mut host = Host {
+            node: machine.node,
+            names: machine.instance.id.usual_node_names(Some(machine.instance)),
+            claims: pinned.claims.get(machine.name()).cloned().unwrap_or_default(),
+        };
+        host.add_names_of(&machine.instance.id, &self.fleet.inventory.nodes);
+        Blocker::by_local_volumes(&host.local_claims(&pinned.volumes, &self.fleet.inventory.nodes))
+            .map(Into::into)
+    }
+
+    fn by_do_not_disrupt(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
+        let node = machine.node.filter(|_| !cause.is_urgent(self.fleet.now))?;
+        let protected = match annotations::do_not_disrupt(node) {
+            Some(key) => Blocker::new(Reason::DoNotDisrupt).about(key),
+            // The pods of a dead node are disrupted already.
+            None if !node.is_ready() => return None,
+            None => {
+                let Some(pods) = &self.fleet.readings.pods else { return Some(Verdict::Unknown) };
+                pods.protected_pod(&node.name)?.clone()
+            }
+        };
+        let overridden_at = cause.window_opens_at().map(|opens| opens - URGENT_FOR);
+        let starts_at = overridden_at.into_iter().chain(protected.next.map(|next| next.at)).min();
+        Some(protected.then_if(Step::Start, starts_at).into())
+    }
+
+    /// The wait begins when the node's turn has come, and is spent in the queue, where it uses no budget.
+    pub(super) fn by_completions(
+        &self,
+        records: &Records,
+        machine: &Machine<'_>,
+        cause: &Cause,
+    ) -> Option<Blocker> {
+        let now = self.fleet.now;
+        let node = machine.node.filter(|node| node.is_ready() && !cause.is_urgent(now))?;
+        let since = records.status(&machine.instance.id).and_then(|status| status.completion_wait_since);
+        self.fleet.readings.pods.as_ref()?.completing(&node.name, &machine.rules, since.unwrap_or(now), now)
+    }
+
+    /// Someone else's drain is always reported, and assisted only where a remedy that is switched on fits.
+    fn judge_other_drain(&self, machine: &Machine<'_>, retry_at: Option<Timestamp>) -> Verdict {
+        let held_pods = self.fleet.readings.held_pods.as_ref().zip(machine.node);
+        let Some(held) = held_pods.and_then(|(held, node)| held.get(&node.name)) else {
+            return Verdict::Unknown;
+        };
+        let remedies = &machine.rules.remedies;
+        let has_remedy = |blocker: &Blocker| match blocker.reason {
+            Reason::PdbNeverAllows => remedies.extra_replica && blocker.is_of_deployment(),
+            Reason::PdbHeldByUnreadyPods => remedies.delete_unready_after.is_some(),
+            _ => false,
+        };
+        let may_assist =
+            remedies.assist_other_drains && retry_at.is_none() && self.stop_switch(machine).is_none();
+        if may_assist && held.iter().any(has_remedy) { Verdict::Start } else { Verdict::Wait(held.clone()) }
+    }
+}
