@@ -32,6 +32,8 @@ const SLOW_AFTER: Duration = Duration::from_secs(2);
 const SLOW_AGAIN_AFTER: Duration = Duration::from_millis(100);
 const CALL_LIMIT: SignedDuration = seconds(12);
 const INTAKE_CALL_LIMIT: SignedDuration = seconds(4);
+/// How far intake's calls may outlast the time for starting one. A call that is cut off has to be sent again.
+const INTAKE_OVERRUN: SignedDuration = SignedDuration::from_millis(1_800);
 
 /// A round that takes longer shows that the API server is under strain.
 const SLOW_ROUND: SignedDuration = seconds(2);
@@ -97,7 +99,8 @@ impl<'e> Removals<'e> {
                     break;
                 }
                 let was_slow = slow_pods.contains(&removal.pod().uid);
-                let limit = if is_intake { time_left.min(INTAKE_CALL_LIMIT) } else { CALL_LIMIT };
+                let limit =
+                    if is_intake { (time_left + INTAKE_OVERRUN).min(INTAKE_CALL_LIMIT) } else { CALL_LIMIT };
                 let mut call = send(removal.clone(), engine, limit).boxed();
                 let answer = timeout(if was_slow { SLOW_AGAIN_AFTER } else { SLOW_AFTER }, &mut call).await;
                 drop(place);

@@ -31,6 +31,14 @@ async fn the_nodes_of_a_batch_take_turns_at_a_bounded_number_of_evictions() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn evictions_that_are_in_flight_when_intake_runs_out_of_time_are_not_sent_again() {
+    let mut scene = interrupted(10);
+    scene.inject(Rule::new(InjectedFault::Slow(SignedDuration::from_millis(1_400))).calls(&["evict"]));
+    scene.run_for(seconds(30)).await;
+    assert_eq!(scene.calls("evict").len(), 100);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_node_that_has_its_process_to_itself_gets_more_evictions_at_once() {
     let mut scene = Scene::running(web(40));
     scene.inject(Rule::new(InjectedFault::Slow(seconds(1))).calls(&["evict"]));

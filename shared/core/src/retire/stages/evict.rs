@@ -202,8 +202,9 @@ impl Planner<'_> {
         } else if let Some((Action::Store(store), _)) = self.actions.first() {
             self.store(*store)?;
         }
-        // An eviction that is cut off has to be sent again.
-        let last_start = self.seen.until - RESERVE - seconds(if self.seen.api_is_slow { 3 } else { 2 });
+        // The calls in flight need time to end. A worker also has reads to make after them.
+        let margin = seconds(if self.seen.api_is_slow && self.is_worker() { 3 } else { 2 });
+        let last_start = self.seen.until - RESERVE - margin;
         self.act(Action::RemovePods { round: round.clone(), until: last_start.min(self.now + seconds(12)) })
     }
 
