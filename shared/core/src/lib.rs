@@ -43,11 +43,11 @@ pub type Labels = std::collections::BTreeMap<String, String>;
 
 /// The API group of the custom resources.
 pub const API_GROUP: &str = "offramp.internal";
-/// The version of the custom resources.
 /// Counts the releases that have added fields to the resources. Each definition lists it as a category, which
 /// API discovery shows to any caller.
 pub const SCHEMA_REVISION: u32 = 2;
 pub const SCHEMA_CATEGORY: &str = "offramp-schema-";
+/// The version of the custom resources.
 pub const API_VERSION: &str = "v1";
 /// The namespace that holds the Leases.
 pub const NAMESPACE: &str = "offramp";
