@@ -61,8 +61,11 @@ pub struct ResumeArgs {
 }
 
 fn causes() -> impl TypedValueParser<Value = CauseKind> {
-    let names = PossibleValuesParser::new(["Repair", "Manual", "Health", "Rebalance", "Roll", "Empty"]);
-    names.try_map(|name| serde_json::from_value(json!(name[..1].to_uppercase() + &name[1..].to_lowercase())))
+    let name_of = |kind: CauseKind| format!("{kind:?}");
+    let names = PossibleValuesParser::new(CauseKind::holdable().map(|kind| &*name_of(kind).leak()));
+    names.try_map(move |name| {
+        CauseKind::holdable().find(|kind| name_of(*kind).eq_ignore_ascii_case(&name)).ok_or(name)
+    })
 }
 
 pub async fn pause(args: Args, terminal: &Terminal) -> Result<Exit> {
@@ -129,4 +132,21 @@ pub async fn resume(args: ResumeArgs, terminal: &Terminal) -> Result<Exit> {
         terminal.warn(format!("other Pauses stay: {others}"));
     }
     Ok(exit)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cause_may_be_typed_in_any_case_and_must_be_one_that_can_wait() {
+        let command = <Args as clap::Args>::augment_args(clap::Command::new("pause"));
+        let parse = |cause: &str| {
+            let matches = command.clone().try_get_matches_from(["pause", "freeze", "--cause", cause]).ok()?;
+            matches.get_one::<CauseKind>("cause").copied()
+        };
+        assert_eq!(parse("health"), Some(CauseKind::Health));
+        assert_eq!(parse("EMPTY"), Some(CauseKind::Empty));
+        assert_eq!((parse("Surplus"), parse("Spot")), (None, None));
+    }
 }

@@ -8,7 +8,6 @@ use offramp_core::{
     roll::{RollSpec, RollStatus},
 };
 use schemars::JsonSchema;
-use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{object::object, schema};
@@ -157,9 +156,7 @@ fn keep_causes_that_can_wait(spec: &mut Value) {
     schema::each(spec, &|fields| {
         let causes = fields.get_mut("properties").and_then(|all| all.pointer_mut("/causes/items/enum"));
         if let Some(Value::Array(kinds)) = causes {
-            // Nothing holds up the return of an unused replacement.
-            let can_wait = |kind: CauseKind| kind.is_voluntary() && kind != CauseKind::Surplus;
-            kinds.retain(|kind| CauseKind::deserialize(kind).is_ok_and(can_wait));
+            *kinds = CauseKind::holdable().map(|kind| json!(kind)).collect();
         }
     });
 }

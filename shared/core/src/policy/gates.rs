@@ -83,8 +83,7 @@ impl From<ServicePort> for String {
 }
 
 fn all_but_repair() -> Vec<CauseKind> {
-    use CauseKind::{Empty, Health, Manual, Rebalance, Roll};
-    vec![Manual, Health, Rebalance, Roll, Empty]
+    CauseKind::holdable().filter(|kind| *kind != CauseKind::Repair).collect()
 }
 
 impl Gate {

@@ -4,25 +4,13 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
+use strum::{Display, VariantArray};
 
 use crate::{Period, account::HookResult, notice::Destination};
 
 /// Listed from the most pressing to the least.
-#[derive(
-    Debug,
-    Clone,
-    Copy,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    Serialize,
-    Deserialize,
-    JsonSchema,
-    strum::Display,
-    strum::VariantArray,
-)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+#[derive(Display, VariantArray)]
 pub enum CauseKind {
     #[strum(to_string = "spot interruption")]
     Spot,
@@ -66,6 +54,11 @@ impl CauseKind {
     /// We decided, and may wait or back out. The launch hook and another party's drain are neither.
     pub fn is_voluntary(self) -> bool {
         (Self::Surplus..=Self::Empty).contains(&self)
+    }
+
+    /// Those that a window, a gate or a Pause can hold. Nothing holds up the return of an unused replacement.
+    pub fn holdable() -> impl Iterator<Item = Self> {
+        Self::VARIANTS.iter().copied().filter(|kind| kind.is_voluntary() && *kind != Self::Surplus)
     }
 }
 
