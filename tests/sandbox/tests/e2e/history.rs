@@ -27,6 +27,8 @@ fn a_restart_is_explained_by_either_pods_name_before_and_after_its_record_is_arc
         }
         assert_names(&s.offramp("status").await?.stdout, &["GROUP", "workers"]);
 
+        // No wake-up is two days late, and one that found no record would begin another.
+        s.idle().await?;
         age(s, id, minutes(2 * 24 * 60)).await?;
         until("the record to be archived", async || Ok(s.retirement(id).await?.is_none().then_some(())))
             .await?;
