@@ -5,19 +5,6 @@ use super::{
     State, Status, Surge, SurgeState,
 };
 
-/// Completes one form of a status with the fields that the other has under the same name and type.
-macro_rules! with_shared_fields {
-    ($other:ident, Self { $($own:tt)* }) => {
-        with_shared_fields!($other, { $($own)* }
-            causes blockers blocked_since node group boot_id drain launch_fallback completion_wait_since
-            extra_replicas termination failing join_failed nodeless_at closed_causes observed_spec token
-            phase cause message conditions deadline timeline pods notified)
-    };
-    ($other:ident, { $($own:tt)* } $($shared:ident)*) => {
-        Self { $($own)* $($shared: $other.$shared,)* }
-    };
-}
-
 impl From<RetirementStatus> for Status {
     fn from(stored: RetirementStatus) -> Self {
         // The first release kept these two times on the timeline alone.
@@ -39,40 +26,84 @@ impl From<RetirementStatus> for Status {
             (Some(start), None, None) => State::Running(start),
             (None, _, None) => State::Queued,
         };
-        with_shared_fields!(
-            stored,
-            Self {
-                state,
-                terminating_at,
-                surge: stored.capacity.map(Surge::from),
-                repair_step: stored.rung,
-                earlier_attempts: stored.earlier_episodes,
-                reconciled_at: stored.looked_at,
-                recovery: stored.recovery.unwrap_or_default(),
-            }
-        )
+        Self {
+            state,
+            terminating_at,
+            surge: stored.capacity.map(Surge::from),
+            repair_step: stored.rung,
+            earlier_attempts: stored.earlier_episodes,
+            reconciled_at: stored.looked_at,
+            causes: stored.causes,
+            blockers: stored.blockers,
+            blocked_since: stored.blocked_since,
+            node: stored.node,
+            group: stored.group,
+            boot_id: stored.boot_id,
+            drain: stored.drain,
+            recovery: stored.recovery.unwrap_or_default(),
+            launch_fallback: stored.launch_fallback,
+            completion_wait_since: stored.completion_wait_since,
+            extra_replicas: stored.extra_replicas,
+            termination: stored.termination,
+            failing: stored.failing,
+            join_failed: stored.join_failed,
+            nodeless_at: stored.nodeless_at,
+            closed_causes: stored.closed_causes,
+            observed_spec: stored.observed_spec,
+            token: stored.token,
+            phase: stored.phase,
+            cause: stored.cause,
+            message: stored.message,
+            conditions: stored.conditions,
+            deadline: stored.deadline,
+            timeline: stored.timeline,
+            pods: stored.pods,
+            notified: stored.notified,
+        }
     }
 }
 
 impl From<Status> for RetirementStatus {
     fn from(status: Status) -> Self {
-        with_shared_fields!(
-            status,
-            Self {
-                started_at: status.started_at(),
-                admitted_for: status.admitted_for(),
-                outcome: status.outcome(),
-                outcome_at: status.state.ending().and_then(|ending| ending.at),
-                outcome_reason: status.outcome_reason().map(str::to_owned),
-                finished_at: status.finished_at(),
-                terminating_at: status.terminating_at,
-                capacity: status.surge.map(Capacity::from),
-                rung: status.repair_step,
-                earlier_episodes: status.earlier_attempts,
-                looked_at: status.reconciled_at,
-                recovery: Some(status.recovery).filter(|recovery| *recovery != Recovery::default()),
-            }
-        )
+        Self {
+            started_at: status.started_at(),
+            admitted_for: status.admitted_for(),
+            outcome: status.outcome(),
+            outcome_at: status.state.ending().and_then(|ending| ending.at),
+            outcome_reason: status.outcome_reason().map(str::to_owned),
+            finished_at: status.finished_at(),
+            terminating_at: status.terminating_at,
+            capacity: status.surge.map(Capacity::from),
+            rung: status.repair_step,
+            earlier_episodes: status.earlier_attempts,
+            looked_at: status.reconciled_at,
+            causes: status.causes,
+            blockers: status.blockers,
+            blocked_since: status.blocked_since,
+            node: status.node,
+            group: status.group,
+            boot_id: status.boot_id,
+            drain: status.drain,
+            recovery: Some(status.recovery).filter(|recovery| *recovery != Recovery::default()),
+            launch_fallback: status.launch_fallback,
+            completion_wait_since: status.completion_wait_since,
+            extra_replicas: status.extra_replicas,
+            termination: status.termination,
+            failing: status.failing,
+            join_failed: status.join_failed,
+            nodeless_at: status.nodeless_at,
+            closed_causes: status.closed_causes,
+            observed_spec: status.observed_spec,
+            token: status.token,
+            phase: status.phase,
+            cause: status.cause,
+            message: status.message,
+            conditions: status.conditions,
+            deadline: status.deadline,
+            timeline: status.timeline,
+            pods: status.pods,
+            notified: status.notified,
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use super::{CauseKind, Outcome, Status, attempt::keep_last};
 use crate::{
     blocker::{Blocker, Reason},
     objects::{ObjectName, Owner, Pod, WorkloadRef},
+    time::whole_second,
 };
 
 /// As many as a node runs at most, with prefix delegation.
@@ -60,10 +61,6 @@ impl PodEntry {
             (self.ended_at, self.cause) = (Some(whole_second(now)), cause.or(self.cause));
         }
     }
-}
-
-pub(super) fn whole_second(at: Timestamp) -> Timestamp {
-    Timestamp::from_second(at.as_second()).unwrap_or(at)
 }
 
 impl Status {

@@ -8,6 +8,7 @@ use crate::{
     minutes,
     notification::{Notification, NotificationKind},
     text::{clip, count, printable},
+    time::whole_second,
 };
 
 const KEPT_ENTRIES: usize = 60;
@@ -199,7 +200,7 @@ impl Condition {
             status: if holds { "True" } else { "False" }.into(),
             reason: reason.into(),
             message: message.into(),
-            last_transition_time: super::pods::whole_second(now),
+            last_transition_time: whole_second(now),
         };
         match conditions.iter_mut().find(|condition| condition.kind == kind) {
             Some(old) => {

@@ -142,7 +142,7 @@ impl Status {
     }
 
     /// Begins the drain if it has not begun.
-    pub(crate) fn drain_mut(&mut self, now: Timestamp) -> &mut Drain {
+    pub(crate) fn ensure_drain(&mut self, now: Timestamp) -> &mut Drain {
         self.drain.get_or_insert(Drain::begin(now))
     }
 

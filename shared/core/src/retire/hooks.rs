@@ -158,7 +158,7 @@ impl Planner<'_> {
         let is_drained = status.is_drained() && seen.node().is_ok();
         let left = status.drain.as_ref().map_or(0, |drain| drain.remaining as usize);
         if !is_drained {
-            let drain = status.drain_mut(self.now);
+            let drain = status.ensure_drain(self.now);
             drain.cut_short = true;
             drain.lose(drain.remaining_pods.clone());
         }

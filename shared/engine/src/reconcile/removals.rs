@@ -17,7 +17,7 @@ use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
     drain::{Deletion, FailedEviction, Removal, Round, sole_pdb},
     objects::Refusal,
-    retire::{Caller, Observation},
+    retire::{Caller, Observation, RESERVE},
     seconds,
 };
 use tokio::{sync::Mutex, time::timeout};
@@ -32,8 +32,8 @@ const SLOW_AFTER: Duration = Duration::from_secs(2);
 const SLOW_AGAIN_AFTER: Duration = Duration::from_millis(100);
 const CALL_LIMIT: SignedDuration = seconds(12);
 const INTAKE_CALL_LIMIT: SignedDuration = seconds(4);
-/// How far intake's calls may outlast the time for starting one. A call that is cut off has to be sent again.
-const INTAKE_OVERRUN: SignedDuration = SignedDuration::from_millis(1_800);
+/// Intake's calls end this long before its reserve, so that their answers are still noted.
+const BEFORE_RESERVE: SignedDuration = SignedDuration::from_millis(200);
 
 /// A round that takes longer shows that the API server is under strain.
 const SLOW_ROUND: SignedDuration = seconds(2);
@@ -86,6 +86,8 @@ impl<'e> Removals<'e> {
         let (asked_at, has_many_lanes) = (self.engine.now(), round.lanes.len() > 1);
         let (engine, line, slow_pods) = (self.engine, &self.line, &self.slow_pods);
         let stops = &AtomicBool::new(false);
+        // A call that is cut off has to be sent again, so the last ones get all the time there is.
+        let cut_off_at = seen.until - RESERVE - BEFORE_RESERVE;
         let run = |lane: Vec<Removal>| async move {
             let mut calls = Vec::new();
             for removal in lane {
@@ -94,13 +96,16 @@ impl<'e> Removals<'e> {
                     Removal::Evict(_) => timeout(engine.clock.time_until(until), line.place()).await,
                     Removal::Delete(_) => Ok(None),
                 };
-                let time_left = until.duration_since(engine.now());
-                if place.is_err() || stops.load(Ordering::Relaxed) || !time_left.is_positive() {
+                let now = engine.now();
+                if place.is_err() || stops.load(Ordering::Relaxed) || now >= until {
                     break;
                 }
                 let was_slow = slow_pods.contains(&removal.pod().uid);
-                let limit =
-                    if is_intake { (time_left + INTAKE_OVERRUN).min(INTAKE_CALL_LIMIT) } else { CALL_LIMIT };
+                let limit = if is_intake {
+                    cut_off_at.duration_since(now).min(INTAKE_CALL_LIMIT)
+                } else {
+                    CALL_LIMIT
+                };
                 let mut call = send(removal.clone(), engine, limit).boxed();
                 let answer = timeout(if was_slow { SLOW_AGAIN_AFTER } else { SLOW_AFTER }, &mut call).await;
                 drop(place);

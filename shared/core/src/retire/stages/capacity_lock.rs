@@ -66,7 +66,6 @@ impl<'a> CapacityLock<'a> {
             && status.surge.as_ref().is_none_or(|it| {
                 matches!(it.state, SurgeState::Released { .. }) && it.max_size.state == MaxSizeRaise::None
             });
-
         let launching = self.standing().filter(|(_, surge)| surge.replacement().is_none()).count();
         is_last_write
             && group.counted_members().all(|member| member.id != *instance)
@@ -82,21 +81,28 @@ impl<'a> CapacityLock<'a> {
     }
 }
 
+impl Lock {
+    /// It is in hand, but another record's unknown write keeps it from being used.
+    fn is_held_up(&self) -> bool {
+        matches!(self, Self::Held(others) if others.iter().any(|other| other.status.holds_up_its_group()))
+    }
+}
+
 impl<'a> Planner<'a> {
     /// The lock is released when the stage ends.
     pub(super) fn lock(&mut self, group: &str) -> Flow<CapacityLock<'a>> {
-        match self.read(Need::Lock(group.to_owned()))? {
+        match self.read::<Lock>(Need::Lock(group.to_owned()))? {
             Lock::NoTime => Wait::Again.end(),
             Lock::Busy => self.block(Blocker::new(Reason::CapacityBusy), seconds(4)).end(),
-            Lock::Held(_) if self.is_held_up() => self.wait_for_others_write(),
+            lock if lock.is_held_up() => self.wait_for_others_write(),
             Lock::Held(others) => Ok(CapacityLock { others }),
         }
     }
 
-    /// The lock is in hand, but another record's unknown write keeps it from being used.
+    /// For the lock that this stage has asked for.
     pub(in crate::retire) fn is_held_up(&self) -> bool {
         let lock = self.locked_group().and_then(|group| self.read(Need::Lock(group.to_owned())).ok());
-        matches!(lock, Some(Lock::Held(others)) if others.iter().any(|other| other.status.holds_up_its_group()))
+        lock.is_some_and(Lock::is_held_up)
     }
 
     /// The group whose lock this stage has asked for.

@@ -60,7 +60,7 @@ impl<'a> Planner<'a> {
 
     /// Done once evictions may begin.
     pub(in crate::retire) fn list_pods(&mut self, node: &Node, purpose: Purpose) -> Flow {
-        self.record.status.drain_mut(self.now);
+        self.record.status.ensure_drain(self.now);
         let cache = match (purpose, self.status().is_drained()) {
             (Purpose::Release | Purpose::Evacuate, false) => Cache::IfOccupied,
             (Purpose::Evacuate, true) if !self.status().has_usable_surge() => Cache::IfVacant,

@@ -226,7 +226,7 @@ impl Planner<'_> {
             || round.lanes.iter().flatten().any(|pod| pod.protected_by(self.now).is_some());
         let (status, now) = (&mut self.record.status, self.now);
         for bypass in [Bypass::LastCall, Bypass::Teardown, Bypass::Unready] {
-            let drain = status.drain_mut(now);
+            let drain = status.ensure_drain(now);
             let pods = round
                 .deletions
                 .iter()
@@ -244,7 +244,7 @@ impl Planner<'_> {
             let message = format!("{}: deleting {held} gracefully: {names}", title(bypass));
             status.note(EntryKind::Forced, message, now).pods = Some(pods.len() as u32);
         }
-        let drain = status.drain_mut(now);
+        let drain = status.ensure_drain(now);
         let protected = round.lanes.iter().flatten().filter(|pod| pod.protected_by(now).is_some());
         for pod in protected.chain(cut_short.into_iter().map(|(pod, _)| pod)) {
             drain.disrupted_pods.insert(pod.name.clone());

@@ -21,7 +21,6 @@ impl Planner<'_> {
         if has_no_time || seen.in_teardown(now) || seen.is_torn_down() || seen.is_up() == Some(false) {
             return Some(now);
         }
-
         Some(status.causes.iter().filter_map(Cause::window_opens_at).min()? - URGENT_FOR / 2)
     }
 
@@ -29,7 +28,7 @@ impl Planner<'_> {
     pub(in crate::retire) fn await_holds(&mut self, step: HeldStep) -> Flow {
         let (now, node) = (self.now, self.seen.node()?);
         let holds = node.into_iter().flat_map(annotations::holds).filter(|(_, held)| *held <= step);
-        let blockers: Vec<_> = holds.map(|(key, _)| Blocker::new(Reason::Held).about(key)).collect();
+        let mut blockers: Vec<_> = holds.map(|(key, _)| Blocker::new(Reason::Held).about(key)).collect();
         if blockers.is_empty() || (step == HeldStep::Drain && self.status().is_drained()) {
             return Ok(());
         }
@@ -47,8 +46,10 @@ impl Planner<'_> {
             }
             return Ok(());
         }
-        blockers.iter().for_each(|blocker| self.note(EntryKind::Waiting, blocker.problem()));
-        let blockers = blockers.into_iter().map(|blocker| blocker.then_if(Step::GoOn, limit)).collect();
+        for blocker in &mut blockers {
+            self.note(EntryKind::Waiting, blocker.problem());
+            blocker.next = limit.map(|at| crate::blocker::Next { step: Step::GoOn, at });
+        }
         self.record.status.set_blockers(blockers, now);
         let requeue_after = if self.status().is_interrupted() { seconds(5) } else { REQUEUE_AFTER };
         Wait::Until(limit.into_iter().fold(now + requeue_after, Timestamp::min)).end()

@@ -225,7 +225,7 @@ impl Planner<'_> {
         if !status.is_involuntary() && status.termination.is_none() {
             status.add_cause(Cause::new(CauseKind::InstanceDown, "", now), now);
         }
-        let drain = status.drain_mut(now);
+        let drain = status.ensure_drain(now);
         if was_freed_unrecorded {
             drain.cut_short = true;
             drain.lose(drain.remaining_pods.clone());

@@ -93,7 +93,7 @@ impl<'a> Planner<'a> {
             }
             if !claims.is_empty() {
                 // The Node may have gone before any drain began.
-                self.record.status.drain_mut(self.now);
+                self.record.status.ensure_drain(self.now);
                 let (volumes, names) = (count(claims.len(), "local volume"), some_of(claims));
                 self.note(
                     EntryKind::Warning,

@@ -37,7 +37,6 @@ impl<'a> Planner<'a> {
         let limit = surge.changed_at + timeout.0;
         let new =
             self.new_members(group, surge, self.seen.is_first_reconcile_this_minute(now) || now >= limit)?;
-
         let mut ready: Vec<_> = new.iter().filter_map(|(id, node)| Some((id, node.as_ref()?))).collect();
         ready.retain(|(id, node)| group.has_in_service(id) && node.is_initialized_like(old));
         let wanted = if ready.is_empty() { Resources::new() } else { self.extended_requests(old)? };
