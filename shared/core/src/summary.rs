@@ -50,7 +50,7 @@ pub struct FleetSummary {
 
 impl FleetSummary {
     /// Adds what only earlier sweeps know. Returns whether PastRetirements are to be expired now.
-    pub fn follow(&mut self, last: Option<&Self>, records: &[Record], has_archive: bool) -> bool {
+    pub(crate) fn follow(&mut self, last: Option<&Self>, records: &[Record], has_archive: bool) -> bool {
         let now = self.swept_at;
         for group in &mut self.groups {
             let drift = self.drift.iter().find(|drift| drift.group == group.name);

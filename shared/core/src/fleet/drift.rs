@@ -64,7 +64,7 @@ impl Fleet<'_> {
     }
 
     /// A sweep reads only some groups' templates. What the last one found of the others still stands.
-    pub fn keep_unread_drift(&self, summary: &mut FleetSummary, last: Option<&FleetSummary>) {
+    pub(super) fn keep_unread_drift(&self, summary: &mut FleetSummary, last: Option<&FleetSummary>) {
         let is_unread = |drift: &&GroupDrift| {
             let group = self.inventory.groups.get(&drift.group).filter(|group| !group.members.is_empty());
             !self.readings.launch_templates.contains_key(&drift.group)

@@ -9,13 +9,19 @@ mod drift;
 pub mod empty;
 mod findings;
 mod groups;
+mod lost_hooks;
 mod machine;
+mod needs;
+mod news;
+pub mod other_drains;
 mod pools;
 mod preview;
-mod roll_news;
 mod roll_stages;
+mod roll_start;
 mod rolls;
 mod switches;
+#[cfg(test)]
+mod tests;
 mod tidy;
 mod zone_turns;
 
@@ -23,10 +29,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use census::PodCensus;
 use jiff::{SignedDuration, Timestamp};
+pub use lost_hooks::lost_hooks;
 pub use machine::{Inventory, Machine, Machines};
+pub use needs::Needs;
+pub use news::{fleet_news, roll_news};
 pub use preview::{Preview, Prospect};
-pub use roll_news::roll_news;
 pub use roll_stages::new_machines;
+pub use roll_start::RollStart;
 
 use crate::{
     InstanceId,
@@ -36,7 +45,7 @@ use crate::{
     minutes,
     objects::{Node, NodePool, ObjectName, Pod, Volume},
     pause::Pause,
-    policy::Policy,
+    policy::{History, Policy},
     record::{CauseKind, Record, Status},
     roll::{Roll, RollSpec},
     summary::FleetSummary,
@@ -44,8 +53,18 @@ use crate::{
 };
 
 const QUEUED_A_SWEEP: usize = 250;
+/// Up to this many Rolls are stored twice in the sweep that starts them.
+const FEW_ROLLS: usize = 24;
 const STUCK_AFTER: SignedDuration = minutes(15);
 const UNREPAIRED_AFTER: SignedDuration = minutes(30);
+
+/// How much one run of the sweeper does.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    Sweep,
+    /// Only what it takes to step the rolls and start queued retirements.
+    Admission,
+}
 
 pub struct Fleet<'a> {
     pub now: Timestamp,
@@ -103,6 +122,23 @@ pub struct FleetPlan {
     /// Nodes as they are, and as they should be.
     pub nodes: Vec<(Node, Node)>,
     pub summary: FleetSummary,
+}
+
+impl FleetPlan {
+    /// Leaves out the writes that can wait for the next sweep. `just_started` are groups whose Roll was just stored.
+    pub fn put_off(&mut self, reach: Reach, just_started: &BTreeSet<&String>) {
+        if just_started.len() > FEW_ROLLS {
+            // A Roll in which nothing starts can say why then.
+            let is_idle =
+                |group: &str| self.admitted.iter().all(|record| record.status.group() != Some(group));
+            self.changed_rolls.retain(|roll| {
+                !(roll.is_running() && just_started.contains(&roll.spec.group) && is_idle(&roll.spec.group))
+            });
+        }
+        if reach == Reach::Admission {
+            (self.expired, self.archived, self.expired_rolls) = Default::default();
+        }
+    }
 }
 
 /// The records while they are being planned.
@@ -185,6 +221,14 @@ impl Fleet<'_> {
             }
         }
         plan
+    }
+
+    /// Adds to the plan's summary what only earlier sweeps know. Returns whether PastRetirements are to be expired now.
+    pub fn follow(&self, plan: &mut FleetPlan, last: Option<&FleetSummary>, records: &[Record]) -> bool {
+        self.keep_unread_drift(&mut plan.summary, last);
+        let has_archive =
+            !plan.archived.is_empty() || self.policy.history.keep_for > History::default().keep_for;
+        plan.summary.follow(last, records, has_archive)
     }
 
     fn count(&self, records: &Records, summary: &mut FleetSummary) {

@@ -18,7 +18,7 @@ mod requests;
 pub mod route;
 mod stages;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 pub use accept::{Verdict, accept};
 pub use forecast::{Forecast, HoldForecast, Holds, Remedy, forecast, forecast_hold};

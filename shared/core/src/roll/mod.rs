@@ -163,6 +163,15 @@ pub enum RollState {
 }
 
 impl Roll {
+    pub fn awaits_start(&self) -> bool {
+        self.status.started_at.is_none() && !self.is_finished() && self.unreadable.is_none()
+    }
+
+    /// It is replacing the group's instances, or is about to go on.
+    pub fn is_at_work_on(&self, group: &str) -> bool {
+        (self.is_running() || self.is_to_resume()) && self.spec.group == group
+    }
+
     pub fn is_running(&self) -> bool {
         self.status.started_at.is_some() && !self.is_finished()
     }

@@ -12,12 +12,10 @@ mod write;
 use futures::{future::OptionFuture, join};
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
-    fleet::{Fleet, Readings},
-    notification::{Notification, NotificationKind},
-    policy::History,
-    roll::Roll,
+    fleet::{Fleet, Reach, Readings, fleet_news},
+    notification::Notification,
     seconds,
-    summary::{CircuitBreaker, FleetSummary, GroupDrift},
+    summary::FleetSummary,
 };
 
 pub(crate) use templates::KnownTemplates;
@@ -31,13 +29,6 @@ const GROUPS_AT_ONCE: usize = 24;
 const SWEEP_LEASE: &str = "sweep";
 /// The sweep is the safety net, so it goes ahead without that Lease after this long.
 const SWEEP_PATIENCE: SignedDuration = seconds(5);
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Reach {
-    Sweep,
-    /// Only what it takes to step the rolls and start queued retirements.
-    Admission,
-}
 
 #[derive(Debug, Clone, Default)]
 pub struct Sweep {
@@ -111,24 +102,9 @@ impl Engine {
             readings: &readings,
         };
         let mut plan = fleet.plan(&records, &rolls);
-        if just_started.len() > GROUPS_AT_ONCE {
-            // These have only just been stored. One in which nothing starts can say why at the next sweep.
-            let is_idle =
-                |group: &str| plan.admitted.iter().all(|record| record.status.group() != Some(group));
-            plan.changed_rolls.retain(|roll| {
-                !(roll.is_running()
-                    && just_started.contains_key(&roll.spec.group)
-                    && is_idle(&roll.spec.group))
-            });
-        }
-        if !is_whole {
-            (plan.expired, plan.archived, plan.expired_rolls) = Default::default();
-        }
-
+        plan.put_off(reach, &just_started.keys().collect());
         let last = lease.as_ref().and_then(|lease| serde_json::from_str::<FleetSummary>(&lease.note()?).ok());
-        fleet.keep_unread_drift(&mut plan.summary, last.as_ref());
-        let has_archive = !plan.archived.is_empty() || policy.history.keep_for > History::default().keep_for;
-        let is_to_trim = plan.summary.follow(last.as_ref(), &records, has_archive);
+        let is_to_trim = fleet.follow(&mut plan, last.as_ref(), &records);
         let (summary, note) =
             (plan.summary.clone(), serde_json::to_string(&plan.summary).ok().filter(|_| is_whole));
         let mut writer = write::Writer::new(self, &fleet, records, until - seconds(5));
@@ -140,40 +116,11 @@ impl Engine {
         }
         notifications.sort_by(|a, b| (a.at, &a.instance).cmp(&(b.at, &b.instance)));
         if is_noted {
-            notifications.extend(news_of_fleet(&summary, &last.unwrap_or_default(), &rolls));
+            notifications.extend(fleet_news(&summary, &last.unwrap_or_default(), &rolls));
         }
         let trim = self.cluster.trim_archive(now - policy.history.kept_for());
         let time = until.duration_since(self.now()) / 2;
         join!(writer.finish(), self.optional("expiring PastRetirements", time, is_to_trim && is_noted, trim));
         Ok(Sweep { summary, notifications })
-    }
-}
-
-/// The circuit breakers, unreadable objects and drift that the last sweep did not have.
-fn news_of_fleet(summary: &FleetSummary, last: &FleetSummary, rolls: &[Roll]) -> Vec<Notification> {
-    let now = summary.swept_at;
-    let finding = |message: &String| Notification::of_fleet(NotificationKind::Finding, message.clone(), now);
-    let was_on =
-        |new: &CircuitBreaker| last.brakes.iter().any(|old| (old.kind, &old.scope) == (new.kind, &new.scope));
-    let is_known = |new: &GroupDrift| {
-        rolls.iter().any(|roll| !roll.is_finished() && roll.spec.group == new.group)
-            || last.drift.iter().any(|old| (&old.group, &old.target) == (&new.group, &new.target))
-    };
-    let breakers = summary.brakes.iter().filter(|it| !was_on(it)).map(|it| tripped(it, now));
-    let unreadable = summary.unreadable.iter().filter(|it| !last.unreadable.contains(it)).map(finding);
-    let drifted = summary.drift.iter().filter(|it| !is_known(it));
-    let drifted = drifted.map(|it| Notification { group: Some(it.group.clone()), ..finding(&it.message) });
-    breakers.chain(unreadable).chain(drifted).collect()
-}
-
-fn tripped(breaker: &CircuitBreaker, at: Timestamp) -> Notification {
-    let message = format!("repair has stopped: {}", offramp_core::text::printable(&breaker.message));
-    Notification {
-        group: breaker
-            .scope
-            .clone()
-            .filter(|_| breaker.kind != offramp_core::summary::CircuitBreakerKind::ZoneUnhealthy),
-        cause: Some(offramp_core::record::CauseKind::Repair),
-        ..Notification::of_fleet(NotificationKind::Brake, message, at)
     }
 }

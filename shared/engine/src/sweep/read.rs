@@ -6,18 +6,14 @@ use futures::{StreamExt, future::OptionFuture, join, stream};
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
     account::Group,
-    annotations::RETIRE_ANNOTATION,
-    blocker::{Blocker, Reason},
-    diagnosis::Surroundings,
-    fleet::{Inventory, Machines, PinnedVolumes, PodCensus, Readings},
-    node_changes,
+    blocker::Blocker,
+    fleet::{Inventory, Machines, Needs, PinnedVolumes, PodCensus, Reach, Readings, other_drains},
     objects::Pod,
-    policy::{LocalVolumes, Mode},
-    record::{CauseKind, Record},
+    record::Record,
     seconds,
 };
 
-use super::{GROUPS_AT_ONCE, Reach, Rolls};
+use super::{GROUPS_AT_ONCE, Rolls};
 use crate::{Api, ApiError, ApiErrorKind, Engine, Members, Result};
 
 const UNKNOWN_WORK: &str = "an update, for all that could be read";
@@ -89,14 +85,11 @@ impl Engine {
         limit: SignedDuration,
     ) -> Readings {
         let is_whole = reach == Reach::Sweep;
-        let minds_health = machines
-            .values()
-            .any(|m| m.rules.repair.mode != Mode::Ignore || m.rules.health.mode != Mode::Ignore);
         let instance_statuses = self
             .optional(
                 "EC2's status checks and events",
                 limit / 3,
-                minds_health,
+                Needs::instance_statuses(machines),
                 self.cloud.instance_statuses(None),
             )
             .await;
@@ -104,42 +97,8 @@ impl Engine {
             all.into_iter().map(|instance_status| (instance_status.id.clone(), instance_status)).collect()
         });
 
-        // The machines that this sweep may admit. A finding that is only reported needs nothing more.
-        let waiting: BTreeMap<_, _> =
-            records.iter().filter(|r| !r.status.is_active()).map(|r| (&r.instance, r)).collect();
-        let is_rolled = |name: &str| {
-            rolls.iter().any(|roll| (roll.is_running() || roll.is_to_resume()) && roll.spec.group == name)
-        };
-        let may_start = |machine: &&offramp_core::fleet::Machine<'_>| {
-            let record = waiting.get(&machine.instance.id);
-            let acts_on = |kind| match kind {
-                CauseKind::Repair => machine.rules.repair.mode == Mode::Act,
-                kind => kind.is_voluntary(),
-            };
-            let is_ailing = machine.rules.repair.mode == Mode::Act
-                && (!machine.is_ready() || record.is_some_and(|r| r.status.has(CauseKind::Repair)));
-            let empty = &machine.rules.empty;
-            let is_due_when_found = empty.mode == Mode::Act && empty.after.0.is_zero();
-            record.is_some_and(|Record { spec, status, .. }| {
-                let stands = !status.is_finished() || status.standing_causes().next().is_some();
-                *spec != *status.observed_spec()
-                    || (stands && status.causes().iter().any(|cause| acts_on(cause.kind)))
-            }) || is_ailing
-                || is_due_when_found
-                || machine.pool().is_some_and(is_rolled)
-                || machine.node.is_some_and(|node| node.annotations.contains_key(RETIRE_ANNOTATION))
-                || instance_statuses
-                    .as_ref()
-                    .is_some_and(|instance_statuses| instance_statuses.contains_key(&machine.instance.id))
-        };
-        let candidates: Vec<_> =
-            machines.values().filter(|machine| machine.in_service()).filter(may_start).collect();
-        let minds_empty =
-            is_whole && machines.values().any(|machine| machine.rules.empty.mode != Mode::Ignore);
-        let needs_pods = minds_empty || candidates.iter().any(|machine| machine.is_ready());
-        let needs_pools = machines.values().any(|machine| machine.instance.karpenter_pool().is_some());
-        let groups: BTreeMap<_, _> =
-            candidates.iter().filter_map(|machine| machine.group).map(|g| (&g.name, g)).collect();
+        let needs = Needs::of(reach, machines, records, rolls, instance_statuses.as_ref());
+        let is_rolled = |group: &str| rolls.iter().any(|roll| roll.is_at_work_on(group));
 
         let census = async {
             let mut census = PodCensus::default();
@@ -162,19 +121,14 @@ impl Engine {
             let read = self.optional(&what, until.duration_since(self.now()), true, read).await;
             read.unwrap_or((group.name.clone(), Some(UNKNOWN_WORK), None))
         };
-        let mut of_groups: Vec<_> = groups.into_values().map(of_group).collect();
+        let mut of_groups: Vec<_> = needs.groups.iter().copied().map(of_group).collect();
         // If time runs out, it is not the same groups that go unread each minute.
         let first =
             (self.now().as_second() / 60).unsigned_abs() as usize * GROUPS_AT_ONCE % of_groups.len().max(1);
         of_groups.rotate_left(first);
-        let needs_volumes =
-            candidates.iter().any(|machine| machine.rules.drain.local_volumes == LocalVolumes::Hold);
-        let volumes = needs_volumes.then(|| self.within(Api::Cluster, limit, self.read_pinned_volumes()));
-        let may_admit = !candidates.is_empty();
-        let pauses = may_admit.then(|| self.within(Api::Cluster, limit, self.cluster.pauses()));
-        let has_cordon =
-            machines.values().filter_map(|machine| machine.node).any(node_changes::cordoned_by_another);
-        let shifts = (may_admit || has_cordon).then(|| self.read_zonal_shifts(inventory, limit));
+        let volumes = needs.volumes.then(|| self.within(Api::Cluster, limit, self.read_pinned_volumes()));
+        let pauses = needs.pauses.then(|| self.within(Api::Cluster, limit, self.cluster.pauses()));
+        let shifts = needs.zonal_shifts.then(|| self.read_zonal_shifts(inventory, limit));
         let (
             pods,
             pending_pods,
@@ -188,33 +142,27 @@ impl Engine {
             launch_templates,
             pods_on_new_nodes,
         ) = join!(
-            self.optional("the pods", limit, needs_pods, census),
-            self.optional("the pending pods", limit, minds_empty, self.cluster.pending_pods()),
-            self.optional("Karpenter's NodePools", limit, needs_pools, self.cluster.node_pools()),
+            self.optional("the pods", limit, needs.pods, census),
+            self.optional("the pending pods", limit, needs.pending_pods, self.cluster.pending_pods()),
+            self.optional("Karpenter's NodePools", limit, needs.node_pools, self.cluster.node_pools()),
             self.optional("other drains", limit, is_whole, self.read_held_pods(machines)),
             OptionFuture::from(volumes),
             stream::iter(of_groups).buffer_unordered(GROUPS_AT_ONCE).collect::<Vec<_>>(),
             OptionFuture::from(pauses),
-            self.read_gates(&candidates, limit),
+            self.read_gates(needs.gates, limit),
             OptionFuture::from(shifts),
             OptionFuture::from(
                 is_whole.then(|| self.read_templates_for_drift(inventory, machines, is_rolled, limit))
             ),
             self.read_pods_on_new_nodes(machines, rolls, limit),
         );
-        // EKS's cordons mean the pods to stay, and cannot be told from anyone else's.
-        let held_pods = match &zonal_shifts {
-            Some(Ok(shifts)) if shifts.iter().any(|shift| shift.group.is_none()) => Some(BTreeMap::new()),
-            Some(Err(_)) if has_cordon => None,
-            _ => held_pods,
-        };
         let mut readings = Readings {
             instance_statuses,
             pods,
             pending_pods,
             pools,
             volumes: volumes.map(|read| read.map_err(|error| error.message)),
-            held_pods,
+            held_pods: other_drains::outside_zonal_shifts(held_pods, machines, zonal_shifts.as_ref()),
             pauses: pauses.map(|read| read.map_err(|error| error.message)),
             gates,
             zonal_shifts,
@@ -268,55 +216,39 @@ impl Engine {
 
     /// Pods that can never be evicted from nodes that someone else has cordoned.
     async fn read_held_pods(&self, machines: &Machines<'_>) -> Result<BTreeMap<String, Vec<Blocker>>> {
-        let nodes =
-            machines.values().filter(|machine| machine.in_service()).filter_map(|machine| machine.node);
-        let cordoned: BTreeMap<_, _> = nodes
-            .filter(|node| node_changes::cordoned_by_another(node))
-            .map(|node| (&node.name, node))
-            .collect();
+        let cordoned = other_drains::cordoned_nodes(machines);
         let mut held: BTreeMap<String, Vec<Blocker>> = BTreeMap::new();
         if cordoned.is_empty() {
             return Ok(held);
         }
         let pdbs = self.cluster.pdbs(None).await?.items;
-        let may_overlap =
-            |namespace: &String| pdbs.iter().filter(|pdb| pdb.name.namespace == *namespace).count() > 1;
-        let suspects = pdbs.iter().filter(|pdb| pdb.allowed == 0 || may_overlap(&pdb.name.namespace));
-        let namespaces: BTreeSet<_> = suspects.map(|pdb| &pdb.name.namespace).collect();
+        let namespaces = other_drains::namespaces_to_read(&pdbs);
         let mut pods = Vec::new();
         // A namespace can hold a DaemonSet's pod for every node, so a few nodes are cheaper to ask about.
         if cordoned.len() <= NODES_READ_APART && !namespaces.is_empty() {
-            for name in cordoned.keys() {
+            for name in &cordoned {
                 pods.extend(self.cluster.pods_on(name).await?.items);
             }
         } else {
             for namespace in namespaces {
                 let is_on_cordoned =
-                    |pod: &Pod| pod.node.as_ref().is_some_and(|node| cordoned.contains_key(node));
+                    |pod: &Pod| pod.node.as_ref().is_some_and(|node| cordoned.contains(node));
                 pods.extend(self.cluster.pods_in(namespace).await?.into_iter().filter(is_on_cordoned));
             }
         }
         let mut peers_by_namespace = BTreeMap::new();
-        for pod in pods.iter().filter(|pod| pod.must_leave() && !pod.is_terminating()) {
-            let obstacle = |peers: &[Pod]| {
-                Surroundings { node: None, pdbs: &pdbs, peers, now: self.now() }.obstacle(pod, None)
-            };
+        for pod in &pods {
             let namespace = &pod.name.namespace;
-            let needs_peers = obstacle(&[]).is_some_and(|blocker| blocker.reason == Reason::PdbProgressing);
-            if needs_peers && !peers_by_namespace.contains_key(namespace) {
+            if other_drains::needs_peers(pod, &pdbs, self.now())
+                && !peers_by_namespace.contains_key(namespace)
+            {
                 let mut peers = self.cluster.pods_in(namespace).await?;
                 peers.retain(|peer| !peer.ready);
                 peers_by_namespace.insert(namespace, peers);
             }
             let peers = peers_by_namespace.get(namespace).map_or(&[][..], Vec::as_slice);
-
-            let is_for_good = |blocker: &Blocker| {
-                matches!(
-                    blocker.reason,
-                    Reason::PdbNeverAllows | Reason::PdbsOverlap | Reason::PdbHeldByUnreadyPods
-                )
-            };
-            if let Some((node, blocker)) = pod.node.clone().zip(obstacle(peers).filter(is_for_good)) {
+            let blocker = other_drains::lasting_blocker(pod, &pdbs, peers, self.now());
+            if let Some((node, blocker)) = pod.node.clone().zip(blocker) {
                 held.entry(node).or_default().push(blocker);
             }
         }

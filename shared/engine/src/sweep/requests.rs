@@ -2,9 +2,9 @@
 //! too, so a request that is lost or fails costs only time.
 
 use jiff::{SignedDuration, Timestamp};
-use offramp_core::{notification::Notification, record::Record, seconds, wake::WakeUp};
+use offramp_core::{fleet::Reach, notification::Notification, record::Record, seconds, wake::WakeUp};
 
-use super::{Reach, SWEEP_LEASE};
+use super::SWEEP_LEASE;
 use crate::{Api, Engine, Result, lease::Urgency};
 
 /// How long an admission waits for a sweep, or another admission, to end.

@@ -6,12 +6,10 @@ use futures::{StreamExt, TryStreamExt, future::join_all, join, stream};
 use offramp_core::{
     SignedDuration,
     account::LaunchTemplate,
-    fleet::{Inventory, Machines, new_machines, roll_news},
+    fleet::{Inventory, Machines, RollStart, new_machines, roll_news},
     notification::Notification,
     objects::Pod,
-    ownership::Ownership,
-    roll::{self, Precedence, Roll, RollPhase},
-    text::{count, printable},
+    roll::Roll,
 };
 
 use super::GROUPS_AT_ONCE;
@@ -67,10 +65,7 @@ impl Engine {
     ) -> Rolls {
         let (mut news, mut just_started) = (Vec::new(), BTreeMap::new());
         rolls.sort_by(|a, b| (a.created_at, &a.name).cmp(&(b.created_at, &b.name)));
-        let is_new = |roll: &Roll| {
-            roll.status.started_at.is_none() && !roll.is_finished() && roll.unreadable.is_none()
-        };
-        let mut waiting: Vec<_> = (0..rolls.len()).filter(|index| is_new(&rolls[*index])).collect();
+        let mut waiting: Vec<_> = (0..rolls.len()).filter(|index| rolls[*index].awaits_start()).collect();
         let until = self.now() + limit;
         while !waiting.is_empty() {
             // A group's second roll has to see its first one running.
@@ -113,55 +108,12 @@ impl Engine {
         rolls: &[Roll],
         inventory: &Inventory,
     ) -> Result<(Roll, Option<Vec<LaunchTemplate>>)> {
-        let (now, name) = (self.now(), roll.spec.group.clone());
-        let precedence = roll::precedence(&roll, rolls);
-        if let Precedence::Waits(why) | Precedence::Stalled(why) = &precedence {
-            roll.status.message = printable(why);
-            roll.set_conditions(matches!(precedence, Precedence::Stalled(_)), now);
-            return Ok((roll, None));
-        }
-        let mut groups = inventory.groups.values();
-        let group =
-            inventory.groups.get(&name).or_else(|| groups.find(|group| group.node_group() == Some(&name)));
-        let group = group.filter(|group| {
-            let mut instances =
-                group.members.iter().map(|member| inventory.instances.get(&member.id)).chain([None]);
-            instances.any(|instance| self.scope.judge(instance, Some(group)) != Ownership::Foreign)
-        });
-        let running = rolls.iter().find(|other| other.is_running() && other.spec.group == name);
-        let rollable = match (group, running) {
-            (None, _) => Err(format!("Offramp manages no group called {name}: run `offramp attach` first")),
-            (_, Some(other)) => Err(format!("the roll {} is already replacing this group", other.name)),
-            (Some(group), None) => {
-                let (is_refreshing, templates) =
-                    join!(self.cloud.is_refreshing(&group.name), self.cloud.launch_templates(group));
-                match roll::refusal(group, is_refreshing?) {
-                    Some(why) => Err(why),
-                    None => Ok((group, templates?)),
-                }
-            }
-        };
-        match rollable {
-            Ok((group, templates)) => {
-                let instances = group.members.iter().filter_map(|m| inventory.instances.get(&m.id));
-                let mut outdated = roll::outdated(group, &templates, instances, &roll.spec, now);
-                if let Some(why) = roll::unknown_image(group, &templates).filter(|_| outdated.is_empty()) {
-                    roll.set_phase(RollPhase::Refused, printable(&why), now);
-                    return Ok((roll, None));
-                }
-                roll::arrange(&mut outdated, &roll.spec, group, rolls);
-                roll.status.origin = roll::origin(group, &outdated, &inventory.instances);
-                let message = format!("replacing {}", count(outdated.len(), "instance"));
-                let status = &mut roll.status;
-                (status.target, status.total) = (roll::target(group, &templates), outdated.len() as u32);
-                (status.instances, status.started_at) = (outdated, Some(now));
-                roll.set_phase(RollPhase::Running, message, now);
-                Ok((roll, Some(templates)))
-            }
-            Err(why) => {
-                roll.set_phase(RollPhase::Refused, printable(&why), now);
-                Ok((roll, None))
-            }
-        }
+        let start = RollStart { now: self.now(), scope: &self.scope, inventory, rolls };
+        let Some(group) = start.group_of(&mut roll) else { return Ok((roll, None)) };
+        let (is_refreshing, templates) =
+            join!(self.cloud.is_refreshing(&group.name), self.cloud.launch_templates(group));
+        start.begin(&mut roll, group, is_refreshing?, templates.as_deref())?;
+        let templates = templates.ok().filter(|_| roll.is_running());
+        Ok((roll, templates))
     }
 }

@@ -6,7 +6,7 @@ use futures::{future::join_all, join};
 use jiff::SignedDuration;
 use offramp_core::{
     account::ZonalShift,
-    fleet::{Inventory, Machine},
+    fleet::Inventory,
     gate::{GateState, Signal},
     node_changes,
     policy::PrometheusQuery,
@@ -19,16 +19,16 @@ use crate::{Api, Engine};
 const LONGEST_READ: SignedDuration = seconds(4);
 
 impl Engine {
-    /// The state of each gate of these machines. One that cannot be read is closed.
+    /// The state of each gate. One that cannot be read is closed.
     pub(super) async fn read_gates(
         &self,
-        machines: &[&Machine<'_>],
+        signals: BTreeSet<Signal>,
         limit: SignedDuration,
     ) -> BTreeMap<Signal, GateState> {
         let limit = limit.min(LONGEST_READ);
-        let gates = machines.iter().flat_map(|machine| &machine.rules.gates);
+
         let (mut alarms, mut queries) = (Vec::new(), Vec::new());
-        for signal in gates.filter_map(|gate| gate.signal()).collect::<BTreeSet<_>>() {
+        for signal in signals {
             match signal {
                 Signal::Alarm(name) => alarms.push(name),
                 Signal::Query(query) => queries.push(query),

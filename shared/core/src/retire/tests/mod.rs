@@ -1,6 +1,6 @@
 //! Each row is a scene, and what one reconcile does in it.
 
-mod scene;
+pub(crate) mod scene;
 
 use self::scene::{NOW, Scene, timeout};
 use super::{Caller, Lock, Sent};

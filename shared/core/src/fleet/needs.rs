@@ -1,0 +1,93 @@
+//! What a sweep has to read besides the nodes, the instances and the records.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Machine, Machines, Reach, other_drains::has_cordon};
+use crate::{
+    InstanceId,
+    account::{Group, InstanceStatus},
+    annotations::RETIRE_ANNOTATION,
+    gate::Signal,
+    policy::{LocalVolumes, Mode},
+    record::{CauseKind, Record},
+    roll::Roll,
+};
+
+/// Most of it is needed only for a machine that may be admitted. A finding that is only reported needs nothing more.
+#[derive(Debug)]
+pub struct Needs<'a> {
+    pub pods: bool,
+    pub pending_pods: bool,
+    pub node_pools: bool,
+    pub volumes: bool,
+    pub pauses: bool,
+    pub zonal_shifts: bool,
+    pub gates: BTreeSet<Signal>,
+    /// To be asked whether something else is replacing their instances.
+    pub groups: Vec<&'a Group>,
+}
+
+impl<'a> Needs<'a> {
+    /// These are read first, since they decide the rest.
+    pub fn instance_statuses(machines: &Machines<'_>) -> bool {
+        machines
+            .values()
+            .any(|it| it.rules.repair.mode != Mode::Ignore || it.rules.health.mode != Mode::Ignore)
+    }
+
+    pub fn of(
+        reach: Reach,
+        machines: &Machines<'a>,
+        records: &[Record],
+        rolls: &[Roll],
+        statuses: Option<&BTreeMap<InstanceId, InstanceStatus>>,
+    ) -> Self {
+        let waiting = records.iter().filter(|record| !record.status.is_active());
+        let waiting: BTreeMap<_, _> = waiting.map(|record| (&record.instance, record)).collect();
+        let is_candidate = |machine: &&Machine<'a>| {
+            let id = &machine.instance.id;
+            waiting.get(id).is_some_and(|record| may_start_by(record, machine))
+                || may_gain_a_cause(machine, rolls)
+                || statuses.is_some_and(|statuses| statuses.contains_key(id))
+        };
+        let candidates: Vec<_> =
+            machines.values().filter(|it| it.in_service()).filter(is_candidate).collect();
+        let looks_for_empty =
+            reach == Reach::Sweep && machines.values().any(|it| it.rules.empty.mode != Mode::Ignore);
+        let groups = candidates.iter().filter_map(|machine| machine.group);
+        let groups: BTreeMap<_, _> = groups.map(|group| (&group.name, group)).collect();
+
+        Self {
+            pods: looks_for_empty || candidates.iter().any(|machine| machine.is_ready()),
+            pending_pods: looks_for_empty,
+            node_pools: machines.values().any(|machine| machine.instance.karpenter_pool().is_some()),
+            volumes: candidates.iter().any(|it| it.rules.drain.local_volumes == LocalVolumes::Hold),
+            pauses: !candidates.is_empty(),
+            zonal_shifts: !candidates.is_empty() || has_cordon(machines),
+            gates: candidates
+                .iter()
+                .flat_map(|it| &it.rules.gates)
+                .filter_map(|gate| gate.signal())
+                .collect(),
+            groups: groups.into_values().collect(),
+        }
+    }
+}
+
+fn may_start_by(Record { spec, status, .. }: &Record, machine: &Machine<'_>) -> bool {
+    let repairs = machine.rules.repair.mode == Mode::Act;
+    let is_acted_on = |kind: CauseKind| kind.is_voluntary() && kind != CauseKind::Repair;
+    let stands = !status.is_finished() || status.standing_causes().next().is_some();
+    *spec != *status.observed_spec()
+        || (stands && status.causes().iter().any(|cause| is_acted_on(cause.kind)))
+        || (repairs && status.has(CauseKind::Repair))
+}
+
+/// One that is due at once.
+fn may_gain_a_cause(machine: &Machine<'_>, rolls: &[Roll]) -> bool {
+    let rules = &machine.rules;
+    (rules.repair.mode == Mode::Act && !machine.is_ready())
+        || (rules.empty.mode == Mode::Act && rules.empty.after.0.is_zero())
+        || machine.pool().is_some_and(|pool| rolls.iter().any(|roll| roll.is_at_work_on(pool)))
+        || machine.node.is_some_and(|node| node.annotations.contains_key(RETIRE_ANNOTATION))
+}

@@ -1,0 +1,58 @@
+//! What people are told when a Roll's status or the fleet's summary changes.
+
+use jiff::Timestamp;
+
+use crate::{
+    notification::{Notification, NotificationKind},
+    record::CauseKind,
+    roll::{Roll, RollPhase},
+    summary::{CircuitBreaker, CircuitBreakerKind, FleetSummary, GroupDrift},
+    text::printable,
+};
+
+/// To be sent once `after` has been stored in place of `before`.
+pub fn roll_news(before: &Roll, after: &Roll, now: Timestamp) -> Vec<Notification> {
+    let has_become = |phase| before.status.phase != phase && after.status.phase == phase;
+    let has_stalled = after.status.phase == RollPhase::Pending && after.is_stalled() && !before.is_stalled();
+    let finished = after.status.stages_done.filter(|_| after.status.stages_done > before.status.stages_done);
+    let message = &after.status.message;
+    let news = [
+        finished
+            .map(|number| (NotificationKind::StageFinished, format!("stage {number} is over; {message}"))),
+        has_become(RollPhase::AwaitingApproval).then(|| (NotificationKind::ApprovalDue, message.clone())),
+        has_become(RollPhase::Halted).then(|| (NotificationKind::RollHalted, message.clone())),
+        has_stalled.then(|| (NotificationKind::Finding, message.clone())),
+    ];
+    let notification = |(kind, message)| Notification {
+        group: Some(after.spec.group.clone()),
+        cause: Some(CauseKind::Roll),
+        ..Notification::of_fleet(kind, printable(&format!("roll {}: {message}", after.name)), now)
+    };
+    news.into_iter().flatten().map(notification).collect()
+}
+
+/// The circuit breakers, unreadable objects and drift that the last sweep did not have.
+pub fn fleet_news(summary: &FleetSummary, last: &FleetSummary, rolls: &[Roll]) -> Vec<Notification> {
+    let now = summary.swept_at;
+    let finding = |message: &String| Notification::of_fleet(NotificationKind::Finding, message.clone(), now);
+    let was_on =
+        |new: &CircuitBreaker| last.brakes.iter().any(|old| (old.kind, &old.scope) == (new.kind, &new.scope));
+    let is_known = |new: &GroupDrift| {
+        rolls.iter().any(|roll| !roll.is_finished() && roll.spec.group == new.group)
+            || last.drift.iter().any(|old| (&old.group, &old.target) == (&new.group, &new.target))
+    };
+    let breakers = summary.brakes.iter().filter(|it| !was_on(it)).map(|it| tripped(it, now));
+    let unreadable = summary.unreadable.iter().filter(|it| !last.unreadable.contains(it)).map(finding);
+    let drifted = summary.drift.iter().filter(|it| !is_known(it));
+    let drifted = drifted.map(|it| Notification { group: Some(it.group.clone()), ..finding(&it.message) });
+    breakers.chain(unreadable).chain(drifted).collect()
+}
+
+fn tripped(breaker: &CircuitBreaker, at: Timestamp) -> Notification {
+    let message = format!("repair has stopped: {}", printable(&breaker.message));
+    Notification {
+        group: breaker.scope.clone().filter(|_| breaker.kind != CircuitBreakerKind::ZoneUnhealthy),
+        cause: Some(CauseKind::Repair),
+        ..Notification::of_fleet(NotificationKind::Brake, message, at)
+    }
+}

@@ -1,0 +1,80 @@
+//! How a Roll begins: it waits for other Rolls, is refused, or lists the instances to replace.
+
+use jiff::Timestamp;
+
+use super::Inventory;
+use crate::{
+    account::{Group, LaunchTemplate},
+    error::ApiError,
+    ownership::{Ownership, Scope},
+    roll::{self, Precedence, Roll, RollPhase},
+    text::{count, printable},
+};
+
+pub struct RollStart<'a> {
+    pub now: Timestamp,
+    pub scope: &'a Scope,
+    pub inventory: &'a Inventory,
+    pub rolls: &'a [Roll],
+}
+
+impl<'a> RollStart<'a> {
+    /// The group to ask AWS about for [`Self::begin`]. `None`: the Roll's status now says why it waits or is refused.
+    pub fn group_of(&self, roll: &mut Roll) -> Option<&'a Group> {
+        let (name, precedence) = (&roll.spec.group, roll::precedence(roll, self.rolls));
+        if let Precedence::Waits(why) | Precedence::Stalled(why) = &precedence {
+            roll.status.message = printable(why);
+            roll.set_conditions(matches!(precedence, Precedence::Stalled(_)), self.now);
+            return None;
+        }
+        let running = self.rolls.iter().find(|other| other.is_running() && other.spec.group == *name);
+        let why = match (self.managed_group(name), running) {
+            (Some(group), None) => return Some(group),
+            (None, _) => format!("Offramp manages no group called {name}: run `offramp attach` first"),
+            (_, Some(other)) => format!("the roll {} is already replacing this group", other.name),
+        };
+        self.refuse(roll, &why);
+        None
+    }
+
+    /// Lists the instances, or refuses the Roll. Unread templates are an error only where they are needed.
+    pub fn begin(
+        &self,
+        roll: &mut Roll,
+        group: &Group,
+        is_refreshing: bool,
+        templates: Result<&[LaunchTemplate], &ApiError>,
+    ) -> Result<(), ApiError> {
+        if let Some(why) = roll::refusal(group, is_refreshing) {
+            self.refuse(roll, &why);
+            return Ok(());
+        }
+        let (templates, instances) = (templates.map_err(Clone::clone)?, &self.inventory.instances);
+        let members = group.members.iter().filter_map(|member| instances.get(&member.id));
+        let mut outdated = roll::outdated(group, templates, members, &roll.spec, self.now);
+        if let Some(why) = roll::unknown_image(group, templates).filter(|_| outdated.is_empty()) {
+            self.refuse(roll, &why);
+            return Ok(());
+        }
+        roll::arrange(&mut outdated, &roll.spec, group, self.rolls);
+        let message = format!("replacing {}", count(outdated.len(), "instance"));
+        let status = &mut roll.status;
+        status.origin = roll::origin(group, &outdated, instances);
+        (status.target, status.total) = (roll::target(group, templates), outdated.len() as u32);
+        (status.instances, status.started_at) = (outdated, Some(self.now));
+        roll.set_phase(RollPhase::Running, message, self.now);
+        Ok(())
+    }
+
+    /// By its own name, or its managed node group's.
+    fn managed_group(&self, name: &str) -> Option<&'a Group> {
+        let Inventory { groups, instances, .. } = self.inventory;
+        let group = groups.get(name).or_else(|| groups.values().find(|it| it.node_group() == Some(name)))?;
+        let mut members = group.members.iter().map(|member| instances.get(&member.id)).chain([None]);
+        members.any(|instance| self.scope.judge(instance, Some(group)) != Ownership::Foreign).then_some(group)
+    }
+
+    fn refuse(&self, roll: &mut Roll, why: &str) {
+        roll.set_phase(RollPhase::Refused, printable(why), self.now);
+    }
+}
