@@ -26,7 +26,7 @@ type Fetch<K, V> = Arc<dyn Fn(Vec<K>) -> BoxFuture<'static, Result<Vec<V>>> + Se
 type Gathering<K, V> = Arc<Mutex<Option<(BTreeSet<K>, WeakShared<Answer<V>>)>>>;
 
 /// A call is sent only after all who share it have asked, so each gets a fresh answer.
-struct Batcher<K, V> {
+pub struct Batcher<K, V> {
     gathering: Gathering<K, V>,
     fetch: Fetch<K, V>,
     /// How long a read waits for company.
@@ -34,7 +34,7 @@ struct Batcher<K, V> {
 }
 
 impl<K: Ord + Send + 'static, V: Clone + Send + Sync + 'static> Batcher<K, V> {
-    fn new<P, F>(port: &Arc<P>, gather_for: Duration, fetch: fn(Arc<P>, Vec<K>) -> F) -> Self
+    pub fn new<P, F>(port: &Arc<P>, gather_for: Duration, fetch: fn(Arc<P>, Vec<K>) -> F) -> Self
     where
         P: ?Sized + Send + Sync + 'static,
         F: Future<Output = Result<Vec<V>>> + Send + 'static,
@@ -66,7 +66,7 @@ impl<K: Ord + Send + 'static, V: Clone + Send + Sync + 'static> Batcher<K, V> {
         answer
     }
 
-    async fn find(&self, key: K, is_it: impl Fn(&V) -> bool) -> Result<Option<V>> {
+    pub async fn find(&self, key: K, is_it: impl Fn(&V) -> bool) -> Result<Option<V>> {
         Ok(self.join(key).await?.iter().find(|value| is_it(value)).cloned())
     }
 }

@@ -26,6 +26,7 @@ use std::{
     time::Duration,
 };
 
+pub use batch::Batcher;
 pub use clock::Clock;
 pub use intake::Disposition;
 use jiff::{SignedDuration, Timestamp};

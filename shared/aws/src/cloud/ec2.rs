@@ -1,24 +1,19 @@
-use std::collections::{BTreeMap, BTreeSet};
-
 use aws_sdk_ec2::types::{self, Filter, InstanceMetadataTagsState, InstanceStateName, SummaryStatus};
 use offramp_core::{
     InstanceId, Timestamp,
-    account::{Group, Instance, InstanceState, InstanceStatus, LaunchSource, LaunchTemplate, ScheduledEvent},
+    account::{Instance, InstanceState, InstanceStatus, ScheduledEvent},
     ownership::TagMatch,
 };
-use offramp_engine::{ApiErrorKind, Result};
+use offramp_engine::Result;
 
 use super::{
     in_batches, non_empty,
     oddities::{self, instance_id, timestamp},
     tag_filter,
 };
-use crate::{
-    Account,
-    call::{Call, Failure},
-};
+use crate::{Account, call::Call};
 
-const VALUES_IN_A_FILTER: usize = 200;
+pub const VALUES_IN_A_FILTER: usize = 200;
 const PAGE: i32 = 1000;
 /// A request for more instances than this may take a while to answer.
 const FEW: usize = 20;
@@ -152,82 +147,6 @@ fn scheduled_event(event: types::InstanceStatusEvent) -> Option<ScheduledEvent> 
     let code = event.code?.as_str().to_owned();
     let id = non_empty(event.instance_event_id).unwrap_or_else(|| code.clone());
     Some(ScheduledEvent { id, code, not_before: timestamp(event.not_before) })
-}
-
-/// One at a time, because a deleted template fails any call that names it.
-pub async fn launch_templates(account: &Account, group: &Group) -> Result<Vec<LaunchTemplate>> {
-    let call = Call::repeatable("ec2:DescribeLaunchTemplates");
-    let mut templates: Vec<LaunchTemplate> = Vec::new();
-    for source in group.launch_sources() {
-        let LaunchSource::Template { id, name, .. } = source else { continue };
-        if templates.iter().any(|known| known.id == *id || (id.is_empty() && known.name == *name)) {
-            continue;
-        }
-        let request = account.ec2().describe_launch_templates();
-        let request =
-            if id.is_empty() { request.launch_template_names(name) } else { request.launch_template_ids(id) };
-        let answer = match call.send(|| request.clone().send()).await {
-            Err(failure) if failure.is("InvalidLaunchTemplateId.NotFound") => continue,
-            Err(failure) if failure.is("InvalidLaunchTemplateName.NotFoundException") => continue,
-            answer => answer?,
-        };
-        let version = |number: Option<i64>| {
-            number.and_then(|number| u64::try_from(number).ok()).ok_or_else(|| call.lacks("version"))
-        };
-        for found in answer.launch_templates.unwrap_or_default() {
-            templates.push(LaunchTemplate {
-                id: found.launch_template_id.unwrap_or_default(),
-                name: found.launch_template_name.unwrap_or_default(),
-                default_version: version(found.default_version_number)?,
-                latest_version: version(found.latest_version_number)?,
-                parameter_images: BTreeMap::new(),
-            });
-        }
-    }
-    for template in &mut templates {
-        let used = group.launch_sources().filter(|source| template.is_named_by(source));
-        let number = |source: &LaunchSource| match source {
-            LaunchSource::Template { version, .. } => template.number_of(version),
-            LaunchSource::Configuration(_) => None,
-        };
-        for version in used.filter_map(number).collect::<BTreeSet<_>>() {
-            let image = parameter_image(account, &template.id, version).await?;
-            template.parameter_images.extend(image.map(|image| (version, image)));
-        }
-    }
-    Ok(templates)
-}
-
-/// `None` if the version names its AMI itself. Only resolving needs a permission on the parameter.
-async fn parameter_image(
-    account: &Account,
-    id: &str,
-    version: u64,
-) -> Result<Option<Result<String, String>>> {
-    let call = Call::repeatable("ec2:DescribeLaunchTemplateVersions");
-    let request = account
-        .ec2()
-        .describe_launch_template_versions()
-        .launch_template_id(id)
-        .versions(version.to_string());
-    let image = async |resolve: Option<bool>| {
-        let answer = call.send(|| request.clone().set_resolve_alias(resolve).send()).await?;
-        let mut versions = answer.launch_template_versions.into_iter().flatten();
-        Ok::<_, Failure>(versions.next().and_then(|found| found.launch_template_data?.image_id))
-    };
-    let resolved = match image(None).await {
-        Ok(Some(alias)) if alias.starts_with("resolve:ssm:") => image(Some(true)).await,
-        Ok(_) => return Ok(None),
-        Err(failure) if failure.is("InvalidLaunchTemplateId.VersionNotFound") => return Ok(None),
-        Err(failure) => Err(failure),
-    };
-    Ok(Some(match resolved {
-        Ok(image) => {
-            image.filter(|image| image.starts_with("ami-")).ok_or_else(|| "it names no AMI".to_owned())
-        }
-        Err(failure) if failure.error.kind == ApiErrorKind::Refused => Err(failure.error.message),
-        Err(failure) => return Err(failure.into()),
-    }))
 }
 
 pub async fn terminate(account: &Account, instance: &InstanceId) -> Result<()> {

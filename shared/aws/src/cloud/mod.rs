@@ -8,6 +8,7 @@ mod group;
 mod oddities;
 mod signals;
 mod signed;
+mod templates;
 
 use std::sync::{
     Arc,
@@ -51,11 +52,13 @@ pub struct AwsCloud {
     vpc: OnceCell<String>,
     /// Of the cluster, when it was last described.
     zonal_shift_enabled: AtomicBool,
+    templates: templates::Templates,
 }
 
 impl AwsCloud {
     pub fn new(account: Arc<Account>, cluster: &str) -> Self {
         Self {
+            templates: templates::Templates::new(account.clone()),
             account,
             cluster: cluster.to_owned(),
             wake_queue: None,
@@ -145,7 +148,7 @@ impl Cloud for AwsCloud {
     }
 
     async fn launch_templates(&self, group: &Group) -> Result<Vec<LaunchTemplate>> {
-        ec2::launch_templates(&self.account, group).await
+        self.templates.of(group).await
     }
 
     async fn zonal_shifts(&self, groups: &[String]) -> Result<Vec<ZonalShift>> {

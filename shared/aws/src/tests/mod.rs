@@ -8,6 +8,7 @@ mod signals;
 mod signing_in;
 #[path = "../../tests/support/stub.rs"]
 mod stub;
+mod templates;
 
 use aws_sdk_sqs::config as sdk;
 use stub::{Asked, Reply, Stub};

@@ -17,7 +17,8 @@ use super::GROUPS_AT_ONCE;
 use crate::{Api, Engine};
 
 const FRESH_FOR: SignedDuration = minutes(5);
-const GROUPS_A_SWEEP: usize = 24;
+/// EC2 allows a burst of 100 calls of one kind, and a process makes one for each version that is new to it.
+const GROUPS_A_SWEEP: usize = 100;
 /// Drift can wait, and the rest of the sweep should not wait for it.
 const LONGEST_READ: SignedDuration = seconds(3);
 

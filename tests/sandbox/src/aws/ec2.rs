@@ -92,19 +92,32 @@ fn describe_statuses(state: &AccountState, form: &Form) -> Answer {
 }
 
 fn describe_templates(state: &AccountState, form: &Form) -> Answer {
+    let mut found = Vec::from_iter(state.templates.values());
+    for (filter, names) in form.filters("Filter", "Value")? {
+        if filter != "launch-template-name" {
+            return Err(Refusal::new("InvalidParameterValue", format!("The filter '{filter}' is invalid")));
+        }
+        found.retain(|template| names.contains(&template.name));
+    }
     let (id, name) = (form.get("LaunchTemplateId.1"), form.get("LaunchTemplateName.1"));
-    let found = state.templates.values().find(|found| Some(&*found.id) == id || Some(&*found.name) == name);
-    let code = match id {
-        Some(_) => "InvalidLaunchTemplateId.NotFound",
-        None => "InvalidLaunchTemplateName.NotFoundException",
-    };
-    let found = found.ok_or_else(|| Refusal::new(code, "The specified launch template does not exist"))?;
-    Ok(json!({"launchTemplates": [{
-        "launchTemplateId": found.id,
-        "launchTemplateName": found.name,
-        "defaultVersionNumber": found.default_version,
-        "latestVersionNumber": found.latest_version,
-    }]}))
+    if id.or(name).is_some() {
+        found.retain(|template| Some(&*template.id) == id || Some(&*template.name) == name);
+        let code = match id {
+            Some(_) => "InvalidLaunchTemplateId.NotFound",
+            None => "InvalidLaunchTemplateName.NotFoundException",
+        };
+        found.first().ok_or_else(|| Refusal::new(code, "The specified launch template does not exist"))?;
+    }
+    let (page, next) = form.page(found.into_iter(), "MaxResults", 200, 200)?;
+    let templates = page.iter().map(|template| {
+        json!({
+            "launchTemplateId": template.id,
+            "launchTemplateName": template.name,
+            "defaultVersionNumber": template.default_version,
+            "latestVersionNumber": template.latest_version,
+        })
+    });
+    Ok(Value::from_iter([("launchTemplates", templates.collect()), ("nextToken", json!(next))]))
 }
 
 fn describe_template_version(state: &AccountState, form: &Form) -> Answer {
