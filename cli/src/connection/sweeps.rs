@@ -15,7 +15,7 @@ const SWEEP_OVERDUE: SignedDuration = minutes(3);
 
 pub async fn last_sweep(session: &Session) -> offramp_engine::Result<Option<FleetSummary>> {
     let note = session.cluster.lease(FLEET_LEASE).await?.and_then(|lease| lease.note);
-    Ok(note.and_then(|note| serde_json::from_str(&note).ok()))
+    Ok(FleetSummary::from_note(note.as_deref()))
 }
 
 pub async fn warn_of_silence(session: &Session, terminal: &Terminal) -> Result<()> {

@@ -9,7 +9,7 @@ use crate::{
     record::{CauseKind, Entry, EntryKind, Outcome, Record},
 };
 
-/// No invocation lasts longer, so an entry of this age is in its record.
+/// A worker's invocation and a sweep's together are shorter, so the sweep has read each entry of this age.
 const STORED_WITHIN: SignedDuration = minutes(2);
 const TRIM_EVERY: SignedDuration = minutes(60);
 
@@ -49,6 +49,11 @@ pub struct FleetSummary {
 }
 
 impl FleetSummary {
+    /// From the Lease's note. `None` if there is none, or it cannot be decoded.
+    pub fn from_note(note: Option<&str>) -> Option<Self> {
+        serde_json::from_str(note?).ok()
+    }
+
     /// Adds what only earlier sweeps know. Returns whether PastRetirements are to be expired now.
     pub(crate) fn follow(&mut self, last: Option<&Self>, records: &[Record], has_archive: bool) -> bool {
         let now = self.swept_at;

@@ -183,8 +183,8 @@ impl Held {
         }
     }
 
-    /// Returns whether the release, and so the note, was stored. If not, the Lease runs out by itself.
-    pub async fn release(self, note: Option<String>) -> bool {
+    /// Returns the Lease as stored, with the note. `None`: that failed, and the Lease runs out by itself.
+    pub async fn release(self, note: Option<String>) -> Option<Lease> {
         let (lease, surges) = (self.lease.lock().clone(), self.surges().encode());
         let released = Lease { holder: None, until: None, note: note.or(lease.note), surges, ..lease };
         let stored = self.cluster.store_lease(&released).await;
@@ -192,6 +192,6 @@ impl Held {
             .inspect_err(
                 |error| tracing::warn!(fault = %error, lease = released.name, "could not release a Lease"),
             )
-            .is_ok()
+            .ok()
     }
 }

@@ -34,7 +34,7 @@ pub use messages::{Handled, MessageError};
 use offramp_core::{
     InstanceId, Period,
     events::Dialect,
-    objects::{Event, Node},
+    objects::{Event, Lease, Node},
     ownership::Scope,
     record::{Record, Retirement, Token},
     seconds,
@@ -71,6 +71,8 @@ pub struct Engine {
     admitted_at: Mutex<Option<Timestamp>>,
     target_groups: traffic::TargetGroups,
     known_templates: sweep::KnownTemplates,
+    /// As this process left it.
+    released_sweep_lease: Mutex<Option<Lease>>,
     /// Lines this process's reconciles up for the fleet Lease, so that only one of them asks the API server.
     fleet_line: Arc<tokio::sync::Mutex<()>>,
     shared_locks: reconcile::SharedLocks,
@@ -84,6 +86,7 @@ impl Engine {
             reads: batch::Reads::over(&cloud, &cluster, Duration::from_millis(2)),
             unhurried_reads: batch::Reads::over(&cloud, &cluster, Duration::from_millis(250)),
             admitted_at: Mutex::default(),
+            released_sweep_lease: Mutex::default(),
             cluster,
             cloud,
             observer,

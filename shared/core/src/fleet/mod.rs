@@ -108,7 +108,7 @@ pub struct PinnedVolumes {
     pub claims: BTreeMap<String, BTreeSet<ObjectName>>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq)]
 pub struct FleetPlan {
     /// Records that start work. They must be stored while the Lease is held.
     pub admitted: Vec<Record>,
@@ -221,6 +221,22 @@ impl Fleet<'_> {
             }
         }
         plan
+    }
+
+    /// The plan, if nothing is under way, nobody is to be told anything, and only its summary is to be stored.
+    pub fn plan_if_idle(&self, records: &[Record], rolls: &[Roll]) -> Option<FleetPlan> {
+        let is_busy = |record: &Record| {
+            let status = &record.status;
+            status.is_active()
+                || status.outstanding_surge().is_some()
+                || !status.extra_replicas.is_empty()
+                || !record.untold().is_empty()
+        };
+        if records.iter().any(is_busy) || rolls.iter().any(Roll::is_running) {
+            return None;
+        }
+        let plan = self.plan(records, rolls);
+        (plan == FleetPlan { summary: plan.summary.clone(), ..FleetPlan::default() }).then_some(plan)
     }
 
     /// Adds to the plan's summary what only earlier sweeps know. Returns whether PastRetirements are to be expired now.

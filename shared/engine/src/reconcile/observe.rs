@@ -107,9 +107,7 @@ impl<'e> Reconciler<'e> {
             Need::Records => engine.records().await?.into(),
             Need::FleetSummary => {
                 let note = cluster.lease(FLEET_LEASE).await?.and_then(|lease| lease.note);
-                note.and_then(|note| serde_json::from_str::<FleetSummary>(&note).ok())
-                    .unwrap_or_default()
-                    .into()
+                FleetSummary::from_note(note.as_deref()).unwrap_or_default().into()
             }
             Need::TargetHealth { in_a_hurry } => engine.target_health(id, *in_a_hurry).await?.into(),
             Need::Member => self.reads_for(&self.store.record.status).member(id).await?.into(),

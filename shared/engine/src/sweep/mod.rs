@@ -14,14 +14,20 @@ use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
     fleet::{Fleet, Reach, Readings, fleet_news},
     notification::Notification,
+    objects::Lease,
+    record::Record,
+    roll::Roll,
     seconds,
-    summary::FleetSummary,
+    summary::{FLEET_LEASE, FleetSummary},
 };
 
 pub(crate) use templates::KnownTemplates;
 
 use self::rolls::Rolls;
-use crate::{Api, Engine, Result, lease::Urgency};
+use crate::{
+    Api, Engine, Result,
+    lease::{Held, Urgency},
+};
 
 /// Groups are asked about side by side, so that a slow one delays only itself.
 const GROUPS_AT_ONCE: usize = 24;
@@ -41,11 +47,40 @@ impl Engine {
     /// Lost hooks are recovered even if the cluster cannot be read, and overdue retirements are revived even
     /// if AWS cannot. An error says which it was.
     pub async fn sweep(&self, until: Timestamp) -> Result<Sweep> {
-        let lease = self.await_lease(SWEEP_LEASE, self.now() + SWEEP_PATIENCE - seconds(1), Urgency::Sweep);
+        let lease = self.take_sweep_lease(self.now() + SWEEP_PATIENCE - seconds(1));
         let lease = self.within(Api::Cluster, SWEEP_PATIENCE, lease).await.ok().flatten();
         let sweep = self.look_over_fleet(Reach::Sweep, until).await;
-        OptionFuture::from(lease.map(|lease| lease.release(None))).await;
-        sweep
+        OptionFuture::from(lease.map(|lease| self.release_sweep_lease(lease))).await;
+        sweep.inspect(|sweep| sweep.summary.unreadable.iter().for_each(|object| tracing::error!("{object}")))
+    }
+
+    /// This process was most likely the last holder. If not, the write conflicts and the Lease is read.
+    async fn take_sweep_lease(&self, patience: Timestamp) -> Result<Option<Held>> {
+        let released = self.released_sweep_lease.lock().take();
+        if released.is_some()
+            && let Some(held) = self.take_lease(SWEEP_LEASE, released).await?
+        {
+            return Ok(Some(held));
+        }
+        self.await_lease(SWEEP_LEASE, patience, Urgency::Sweep).await
+    }
+
+    async fn release_sweep_lease(&self, lease: Held) {
+        *self.released_sweep_lease.lock() = lease.release(None).await;
+    }
+
+    /// A sweep that changes nothing need not hold the fleet Lease, nor read the records again under it. One
+    /// conditional write stores its summary. `None`: it has to go the long way.
+    async fn sweep_if_idle(&self, fleet: &Fleet<'_>, records: &[Record], rolls: &[Roll]) -> Option<Sweep> {
+        let mut plan = fleet.plan_if_idle(records, rolls)?;
+        let lease = self.cluster.lease(FLEET_LEASE).await.ok().flatten();
+        let lease = lease.filter(|lease| lease.holder.is_none() && lease.surges.is_none())?;
+        let last = FleetSummary::from_note(lease.note.as_deref());
+        let is_to_trim = fleet.follow(&mut plan, last.as_ref(), records);
+        let note = serde_json::to_string(&plan.summary).ok().filter(|_| !is_to_trim)?;
+        self.cluster.store_lease(&Lease { note: Some(note), ..lease }).await.ok()?;
+        let notifications = fleet_news(&plan.summary, &last.unwrap_or_default(), rolls);
+        Some(Sweep { summary: plan.summary, notifications })
     }
 
     async fn look_over_fleet(&self, reach: Reach, until: Timestamp) -> Result<Sweep> {
@@ -80,6 +115,18 @@ impl Engine {
         );
         let readings = Readings { reattached: reattached.unwrap_or_default(), ..readings };
         let Rolls { all: rolls, news: mut notifications, just_started } = rolls;
+        let fleet_at = |now| Fleet {
+            now,
+            policy: &policy,
+            teardown: cluster_is_deleting || policy.in_teardown(now),
+            inventory: &inventory,
+            machines: &machines,
+            readings: &readings,
+        };
+        if is_whole && let Some(sweep) = self.sweep_if_idle(&fleet_at(self.now()), &records, &rolls).await {
+            notifications.extend(sweep.notifications);
+            return Ok(Sweep { notifications, ..sweep });
+        }
         drop(records);
 
         let patience = (self.now() + seconds(20)).min(until - seconds(12));
@@ -91,19 +138,10 @@ impl Engine {
                 (None, self.records().await?)
             }
         };
-        let now = self.now();
-        let teardown = cluster_is_deleting || policy.in_teardown(now);
-        let fleet = Fleet {
-            now,
-            policy: &policy,
-            teardown,
-            inventory: &inventory,
-            machines: &machines,
-            readings: &readings,
-        };
+        let fleet = fleet_at(self.now());
         let mut plan = fleet.plan(&records, &rolls);
         plan.put_off(reach, &just_started.keys().collect());
-        let last = lease.as_ref().and_then(|lease| serde_json::from_str::<FleetSummary>(&lease.note()?).ok());
+        let last = FleetSummary::from_note(lease.as_ref().and_then(Held::note).as_deref());
         let is_to_trim = fleet.follow(&mut plan, last.as_ref(), &records);
         let (summary, note) =
             (plan.summary.clone(), serde_json::to_string(&plan.summary).ok().filter(|_| is_whole));
@@ -112,13 +150,12 @@ impl Engine {
         notifications.extend(writer.take_roll_news());
         if is_whole {
             notifications.extend(writer.claim_notifications().await);
-            summary.unreadable.iter().for_each(|object| tracing::error!("{object}"));
         }
         notifications.sort_by(|a, b| (a.at, &a.instance).cmp(&(b.at, &b.instance)));
         if is_noted {
             notifications.extend(fleet_news(&summary, &last.unwrap_or_default(), &rolls));
         }
-        let trim = self.cluster.trim_archive(now - policy.history.kept_for());
+        let trim = self.cluster.trim_archive(fleet.now - policy.history.kept_for());
         let time = until.duration_since(self.now()) / 2;
         join!(writer.finish(), self.optional("expiring PastRetirements", time, is_to_trim && is_noted, trim));
         Ok(Sweep { summary, notifications })

@@ -4,8 +4,7 @@
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{fleet::Reach, notification::Notification, record::Record, seconds, wake::WakeUp};
 
-use super::SWEEP_LEASE;
-use crate::{Api, Engine, Result, lease::Urgency};
+use crate::{Api, Engine, Result};
 
 /// How long an admission waits for a sweep, or another admission, to end.
 const PATIENCE: SignedDuration = seconds(15);
@@ -49,12 +48,12 @@ impl Engine {
     }
 
     async fn admit(&self, until: Timestamp) -> Result<Vec<Notification>> {
-        let Some(lease) = self.await_lease(SWEEP_LEASE, self.now() + PATIENCE, Urgency::Sweep).await? else {
+        let Some(lease) = self.take_sweep_lease(self.now() + PATIENCE).await? else {
             return Ok(Vec::new());
         };
         *self.admitted_at.lock() = Some(self.now());
         let admitted = self.look_over_fleet(Reach::Admission, until).await;
-        lease.release(None).await;
+        self.release_sweep_lease(lease).await;
         Ok(admitted?.notifications)
     }
 }

@@ -52,7 +52,7 @@ impl<'a> Writer<'a> {
                 self.store_records(plan.admitted, self.engine.now() + lease.time_left()).await;
             // The next holder must count an admission that is still on its way.
             let has_note = note.is_some();
-            is_noted = !may_still_land && lease.release(note).await && has_note;
+            is_noted = !may_still_land && lease.release(note).await.is_some() && has_note;
         }
         // The rolls come first: a record forgets why it gave up once its next attempt begins.
         let stored = self

@@ -9,6 +9,7 @@ mod health;
 mod history;
 mod holds;
 mod hooks;
+mod idle_sweeps;
 mod latecomers;
 mod local_volumes;
 mod neighbours;

@@ -1,0 +1,71 @@
+//! Sweeps that have nothing to change.
+
+use offramp_core::summary::{FLEET_LEASE, FleetSummary};
+
+use crate::scene::*;
+
+/// Between two sweeps, with the Leases created.
+async fn idle() -> Scene {
+    let mut scene = Scene::running(web(2));
+    scene.run_for(seconds(150)).await;
+    scene
+}
+
+async fn next_sweep(scene: &mut Scene) -> Vec<String> {
+    let earlier = scene.all_calls().len();
+    scene.run_for(minutes(1)).await;
+    let calls = scene.all_calls().into_iter().skip(earlier).filter(|call| call.api == Api::Cluster);
+    calls.map(|call| format!("{} {}", call.name, call.subject).trim().to_owned()).collect()
+}
+
+fn stored_summary(scene: &Scene) -> FleetSummary {
+    let note = scene.cluster.read(|cluster| cluster.lease(FLEET_LEASE).unwrap().note.clone());
+    FleetSummary::from_note(note.as_deref()).unwrap()
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_idle_sweep_lists_the_records_once_and_stores_its_summary_in_one_write() {
+    let mut scene = idle().await;
+    let before = stored_summary(&scene).swept_at;
+    let expected = "store_lease sweep, nodes, retirements, policy, rolls, lease fleet, store_lease fleet, store_lease sweep";
+    assert_eq!(next_sweep(&mut scene).await.join(", "), expected);
+    assert_near(stored_summary(&scene).swept_at, before + minutes(1), seconds(2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_idle_sweep_writes_no_lease_that_another_has_taken_meanwhile() {
+    for name in ["sweep", FLEET_LEASE] {
+        let mut scene = idle().await;
+        let swept_at = scene.next_sweep.unwrap();
+        let until_sweep = swept_at.duration_since(scene.now());
+        scene.run_for(until_sweep - seconds(1)).await;
+        let held = (Some("another".to_owned()), Some(swept_at + seconds(30)));
+        scene.cluster.edit(|it| it.damage_lease(name, |lease| (lease.holder, lease.until) = held.clone()));
+        let taken = scene.cluster.read(|cluster| cluster.lease(name).cloned());
+        scene.run_for(seconds(29)).await;
+        assert_eq!(scene.cluster.read(|cluster| cluster.lease(name).cloned()), taken);
+        assert!(scene.summary.as_ref().unwrap().swept_at >= swept_at, "the sweep did not go ahead");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn deleted_leases_are_made_again_by_the_next_sweep() {
+    let mut scene = idle().await;
+    scene.cluster.edit(|cluster| ["sweep", FLEET_LEASE].map(|name| cluster.remove_lease(name)));
+    next_sweep(&mut scene).await;
+    assert_eq!(stored_summary(&scene).nodes, 3);
+    assert!(scene.cluster.read(|cluster| cluster.lease("sweep").is_some_and(|lease| lease.holder.is_none())));
+}
+
+#[tokio::test(start_paused = true)]
+async fn drift_that_an_idle_sweep_finds_is_told_once_even_if_writes_fail() {
+    for failures in [0, 3] {
+        let mut scene = idle().await;
+        scene.run_for(minutes(3)).await;
+        scene.account.edit(|account| account.publish_template_version(GROUP));
+        let failing = Rule::new(InjectedFault::Fail(ApiErrorKind::Busy)).calls(&["store_lease"]);
+        scene.inject(failing.about(FLEET_LEASE).times(failures));
+        scene.run_for(minutes(12)).await;
+        assert_eq!(scene.told(NotificationKind::Finding).len(), 1, "{:?}", scene.notifications);
+    }
+}
