@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use offramp_core::{
     InstanceId, Timestamp,
-    blocker::{Blocker, Reason},
-    fleet::empty::node_blocker,
-    objects::{Node, Pod, PodBrief},
-    policy::{EmptyRules, LocalVolumes, Mode, Policy},
+    blocker::Reason,
+    fleet::Preview,
+    objects::{Node, PodBrief},
+    policy::{Mode, Policy},
     record::{CauseKind, Phase, Retirement},
     text::count,
 };
@@ -16,7 +16,7 @@ use offramp_engine::Cluster;
 use serde::Serialize;
 
 use crate::{
-    check::{Inventory, Storage},
+    check::Inventory,
     connection::{Connection, live_check, sweeps},
     exit::Exit,
     instances::live_nodes,
@@ -62,31 +62,27 @@ pub struct EmptyNode {
 pub struct EmptyCheck<'a> {
     pub nodes: &'a [Node],
     pub occupied: &'a BTreeSet<String>,
-    /// By node, a DaemonSet's pod that asks not to be disrupted.
-    pub protected_agents: &'a BTreeMap<String, Blocker>,
-    pub pending: &'a [Pod],
-    pub storage: Storage<'a>,
+    pub preview: Preview<'a>,
     /// Absent if Offramp is not installed.
     pub records: Option<&'a [Retirement]>,
     pub policy: &'a Policy,
     pub inventory: &'a Inventory,
-    pub now: Timestamp,
 }
 
 pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     let session = args.connection.open().await?;
     let cluster = &session.cluster;
-    let (mut occupied, mut protected_agents) = (BTreeSet::new(), BTreeMap::new());
+    let (mut occupied, mut agents) = (BTreeSet::new(), Vec::new());
     let mut visit = |pod: PodBrief| match pod.belongs_to_node {
-        true => protected_agents
-            .extend(Blocker::on_node_of(&pod, Timestamp::now()).map(|protected| (pod.node, protected))),
+        true => agents.push(pod),
         false => _ = occupied.insert(pod.node),
     };
-    let (nodes, (), pending, volumes, installed) = futures::try_join!(
+    let (nodes, (), pending, volumes, pauses, installed) = futures::try_join!(
         cluster.nodes(None),
         cluster.survey_pods(&mut visit),
         cluster.pending_pods(),
         live_check::bound_volumes(&session),
+        cluster.visible_pauses(),
         cluster.is_installed()
     )?;
     let policy = session.policy_or_defaults(terminal).await?;
@@ -106,16 +102,14 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
         session.inventory_for_overrides(&policy, &unoccupied).await.with_records(records.iter().flatten());
     inventory.unmatched(&policy, &unoccupied).into_iter().for_each(|gap| terminal.warn(gap));
     let now = Timestamp::now();
+    let preview = Preview::new(now, &policy, &nodes, &pending, &volumes.unwrap_or_default(), &pauses);
     let check = EmptyCheck {
         nodes: &nodes,
         occupied: &occupied,
-        protected_agents: &protected_agents,
-        pending: &pending,
-        storage: Storage::new(volumes.as_deref().unwrap_or_default(), &nodes),
+        preview: preview.with_pods(agents),
         records: records.as_deref(),
         policy: &policy,
         inventory: &inventory,
-        now,
     };
     let empties = check.empties();
     terminal.show(&empties, |page| empties.draw(page, now))?;
@@ -123,49 +117,30 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
 }
 
 impl EmptyCheck<'_> {
-    pub fn empties(&self) -> Empties {
-        let open = self.records.into_iter().flatten().filter(|record| !record.status.is_finished());
-        let records: BTreeMap<_, _> = open.map(|record| (&record.instance, record)).collect();
-        let is_empty = |node: &&Node| !node.is_out_of_scope() && !self.occupied.contains(&node.name);
-        let describe =
-            |node: &Node| self.describe(node, node.instance.as_ref().and_then(|id| records.get(id).copied()));
-        let mut empty: Vec<_> = live_nodes(self.nodes).into_values().filter(is_empty).map(describe).collect();
-        empty.sort_by_key(|node| (node.since.unwrap_or(Timestamp::MAX), node.created_at));
-        Empties { nodes: self.nodes.len(), switches_off: self.switches_off(&empty), empty }
-    }
-
-    fn describe(&self, node: &Node, record: Option<&Retirement>) -> EmptyNode {
-        let status = record.map(|record| &record.status);
-        let since = status.and_then(|status| status.cause_of(CauseKind::Empty)).map(|cause| cause.at);
-        let blockers = match status.filter(|status| since.is_some() || status.is_active()) {
-            // A sweep also knows what AWS has against it.
-            Some(status) => status.blockers.clone(),
-            None if !node.is_ready() => vec![Blocker::new(Reason::NotInService).about("not Ready")],
-            None => {
-                let rules = self.inventory.rules(self.policy, node);
-                let volumes = Blocker::by_local_volumes(&self.storage.claims_only_on(node, &[]))
-                    .filter(|_| rules.drain.local_volumes == LocalVolumes::Hold);
-                let rules = rules.empty;
-                let first = node_blocker(node, &rules, self.now, self.pending, self.now);
-                let acting = EmptyRules { mode: Mode::Act, ..rules };
-                let even_then = node_blocker(node, &acting, Timestamp::UNIX_EPOCH, self.pending, self.now);
-                first
-                    .clone()
-                    .into_iter()
-                    .chain(even_then.filter(|other| Some(other) != first.as_ref()))
-                    .chain(volumes)
-                    .chain(self.protected_agents.get(&node.name).cloned())
-                    .collect()
+    pub fn empties(mut self) -> Empties {
+        let records = self.records.into_iter().flatten().filter(|record| record.unreadable.is_none());
+        let records: BTreeMap<_, _> = records.map(|record| (&record.instance, record)).collect();
+        let open = |id| records.get(id).map(|record| &record.status).filter(|status| !status.is_finished());
+        let since = |id| Some(open(id)?.cause_of(CauseKind::Empty)?.at);
+        let mut nodes = Vec::from_iter(live_nodes(self.nodes));
+        nodes.retain(|(_, node)| !node.is_out_of_scope() && !self.occupied.contains(&node.name));
+        nodes.sort_by_key(|(id, node)| (since(*id).unwrap_or(Timestamp::MAX), node.created_at));
+        let describe = |(id, node): (_, &Node)| {
+            let record = records.get(id).map(|record| Retirement::clone(record).convert());
+            let blockers = (self.inventory).with_machine(self.policy, id, Some(node), |machine| {
+                self.preview.while_empty(&machine, record)
+            });
+            EmptyNode {
+                node: node.name.clone(),
+                instance: node.instance.clone(),
+                created_at: node.created_at,
+                since: since(id),
+                phase: open(id).filter(|status| status.is_active()).map(|status| status.phase),
+                blockers: blockers.iter().map(BlockerView::from).collect(),
             }
         };
-        EmptyNode {
-            node: node.name.clone(),
-            instance: node.instance.clone(),
-            created_at: node.created_at,
-            since,
-            phase: status.filter(|status| status.is_active()).map(|status| status.phase),
-            blockers: blockers.iter().map(BlockerView::from).collect(),
-        }
+        let empty: Vec<_> = nodes.into_iter().map(describe).collect();
+        Empties { nodes: self.nodes.len(), switches_off: self.switches_off(&empty), empty }
     }
 
     fn switches_off(&self, empty: &[EmptyNode]) -> Vec<String> {
@@ -177,7 +152,7 @@ impl EmptyCheck<'_> {
             (mode != Mode::Act && mode_holds, format!("empty.mode is {mode:?}: set `spec.empty.mode: Act` in the RetirementPolicy named default.")),
             (mode == Mode::Act && mode_holds, "An override in the RetirementPolicy keeps empty.mode from Act for some groups.".to_owned()),
             (self.policy.paused, "Offramp is paused: run `offramp resume`.".to_owned()),
-            (self.policy.in_teardown(self.now), "Teardown is on: run `offramp teardown --end`.".to_owned()),
+            (self.policy.in_teardown(self.preview.now), "Teardown is on: run `offramp teardown --end`.".to_owned()),
         ];
         switches.into_iter().filter_map(|(off, text)| off.then_some(text)).collect()
     }

@@ -6,7 +6,7 @@ use offramp_core::{
     fleet::Prospect,
     node_changes,
     objects::Node,
-    record::{CauseKind, Entry, Outcome},
+    record::{CauseKind, Entry, Outcome, Retirement},
     text::count,
 };
 use offramp_engine::Cluster;
@@ -82,8 +82,9 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
                 vec!["It gets no voluntary retirement while its record cannot be read.".into()]
             }
             Some(id) => inventory.with_machine(&policy, id, Some(node), |machine| {
-                let preview = around.preview(&policy, &pauses, machine, readable);
-                reasons_to_stay(node, &preview.findings(), check.pods, preview.now)
+                let mut preview = around.preview(&policy, &pauses);
+let findings = preview.findings(&machine, readable.cloned().map(Retirement::convert));
+reasons_to_stay(node, &findings, check.pods, preview.now)
             }),
         };
         explanation.check = Some(check);

@@ -136,14 +136,19 @@ async fn plan(session: &Session, target: &Target, instance: &InstanceId) -> Resu
         node: target.node_name().map(str::to_owned),
         group: target.group().map(str::to_owned),
         steps: inventory.with_machine(&policy, instance, node, |machine| {
-            steps(&around.preview(&policy, &pauses, machine, None), has_read_aws, &check)
+            steps(&mut around.preview(&policy, &pauses), &machine, has_read_aws, &check)
         }),
         check,
     })
 }
 
-pub fn steps(preview: &Preview<'_>, has_read_aws: bool, check: &Report) -> Vec<String> {
-    let (machine, wait) = (&preview.machine, wait_step(&preview.request(), preview.now));
+pub fn steps(
+    preview: &mut Preview<'_>,
+    machine: &Machine<'_>,
+    has_read_aws: bool,
+    check: &Report,
+) -> Vec<String> {
+    let wait = wait_step(&preview.request(machine), preview.now);
     let drain = format!(
         "Take it out of its load balancers, cordon it, and evict {}, respecting PDBs.",
         count(check.pods, "pod")

@@ -6,11 +6,10 @@ use anyhow::Result;
 use futures::future::{join_all, try_join_all};
 use offramp_core::{
     InstanceId, Timestamp,
-    fleet::{Machine, Preview},
+    fleet::Preview,
     objects::{Deployment, Node, Pdb, Pod, Volume},
     pause::Pause,
     policy::{PodAction, Policy},
-    record::Retirement,
 };
 use offramp_engine::Cluster;
 
@@ -79,24 +78,10 @@ impl Surroundings {
         report
     }
 
-    /// For a machine whose node was among those to check.
-    pub fn preview<'a>(
-        &'a self,
-        policy: &'a Policy,
-        pauses: &'a [Pause],
-        machine: Machine<'a>,
-        record: Option<&Retirement>,
-    ) -> Preview<'a> {
-        Preview {
-            now: Timestamp::now(),
-            policy,
-            machine,
-            record: record.cloned().map(Retirement::convert),
-            nodes: &self.all_nodes,
-            pods: &self.pods,
-            volumes: self.volumes.as_deref().unwrap_or_default(),
-            pauses,
-        }
+    /// For the machines whose nodes were among those to check.
+    pub fn preview<'a>(&self, policy: &'a Policy, pauses: &[Pause]) -> Preview<'a> {
+        let volumes = self.volumes.as_deref().unwrap_or_default();
+        Preview::new(Timestamp::now(), policy, &self.all_nodes, &self.pods, volumes, pauses)
     }
 }
 

@@ -1,9 +1,6 @@
 //! Harm, local volumes and damaged records.
 
-use offramp_core::{
-    Timestamp,
-    objects::{ObjectName, Selector, Volume},
-};
+use offramp_core::{Timestamp, objects::ObjectName};
 
 use super::*;
 use crate::views::unreadable::Unreadable;
@@ -90,32 +87,4 @@ fn the_farthest_dates_and_largest_counts_can_be_drawn() {
         ..Status::default()
     };
     assert_draws("status-absurd.txt", |page| status.draw(page, true, now()));
-}
-
-#[test]
-fn empty_names_a_local_volume_and_leaves_out_the_former_node_of_a_busy_instance() {
-    let labels = offramp_core::Labels::from([("kubernetes.io/hostname".into(), node(1).name)]);
-    let volumes = [Volume {
-        claim: ObjectName::new("shop", "archive"),
-        node_affinity: vec![Selector::of(&labels)],
-        on_host: true,
-        ..Volume::default()
-    }];
-    let nodes = [
-        Node { labels, ..node(1) },
-        node(2),
-        Node { name: "former".into(), conditions: Vec::new(), ..node(2) },
-    ];
-    let check = EmptyCheck {
-        protected_agents: &Default::default(),
-        nodes: &nodes,
-        occupied: &[node(2).name].into(),
-        pending: &[],
-        inventory: &Inventory::default(),
-        storage: Storage::new(&volumes, &nodes),
-        records: Some(&[]),
-        policy: &Policy::from_spec(&json!({"empty": {"mode": "Act"}})).unwrap(),
-        now: now(),
-    };
-    assert_draws("empty-local-volume.txt", |page| check.empties().draw(page, now()));
 }

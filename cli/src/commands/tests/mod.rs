@@ -1,5 +1,6 @@
 //! What the commands draw, whole.
 
+mod empty;
 mod harm;
 
 use offramp_core::{
@@ -18,7 +19,6 @@ use serde_json::json;
 
 use super::{
     cancel,
-    empty::EmptyCheck,
     explain::{Explanation, reasons_to_stay},
     retire,
     roll::plan::{GroupPlan, Outdated, Plan, Preview},
@@ -26,7 +26,7 @@ use super::{
 };
 use crate::{
     check::{
-        Inventory, Report, Storage,
+        Inventory, Report,
         fixtures::{ago, instance, member_of, node, now, pdb, pod},
     },
     golden::assert_draws,
@@ -181,18 +181,18 @@ fn preview<T>(
     node: &Node,
     inventory: &Inventory,
     policy: serde_json::Value,
-    ask: impl FnOnce(fleet::Preview<'_>) -> T,
+    ask: impl FnOnce(fleet::Preview<'_>, &fleet::Machine<'_>) -> T,
 ) -> T {
     let policy = &Policy::from_spec(&policy).unwrap();
-    let (nodes, pods, volumes, pauses) = Default::default();
+
     inventory.with_machine(policy, &InstanceId::numbered(1), Some(node), |machine| {
-        ask(fleet::Preview { now: now(), policy, machine, record: None, nodes, pods, volumes, pauses })
+        ask(fleet::Preview::new(now(), policy, &[], &[], &[], &[]), &machine)
     })
 }
 
 fn staying(node: &Node, policy: serde_json::Value) -> Vec<String> {
-    preview(node, &Inventory::default(), policy, |preview| {
-        reasons_to_stay(node, &preview.findings(), 0, now())
+    preview(node, &Inventory::default(), policy, |mut preview, machine| {
+        reasons_to_stay(node, &preview.findings(machine, None), 0, now())
     })
 }
 
@@ -255,9 +255,10 @@ fn an_involuntary_retirement_cannot_be_cancelled() {
 #[test]
 fn the_plan_of_a_retirement_follows_the_policy_and_the_owner() {
     let steps = |inventory: &Inventory, policy| {
-        preview(&node(1), inventory, policy, |it| {
+        preview(&node(1), inventory, policy, |mut it, machine| {
             retire::steps(
-                &it,
+                &mut it,
+                machine,
                 inventory.get(&InstanceId::numbered(1)).is_some(),
                 &Report { pods: 3, ..Report::default() },
             )
@@ -297,50 +298,6 @@ fn the_plan_of_a_retirement_follows_the_policy_and_the_owner() {
     }
     let unread = steps(&Inventory::unread("no credentials"), drain_first());
     assert!(unread[1].starts_with("Unknown") && unread[4].starts_with("Unknown"), "{unread:?}");
-}
-
-#[test]
-fn empty_names_every_switch_that_is_off_and_what_else_would_hold_a_node() {
-    let marked = Node { annotations: [("offramp/do-not-disrupt".into(), "true".into())].into(), ..node(2) };
-    let nodes = [node(1), marked, node(3), Node { instance: None, ..node(4) }];
-    let occupied = [node(3).name].into();
-    let check = EmptyCheck {
-        protected_agents: &Default::default(),
-        nodes: &nodes,
-        occupied: &occupied,
-        pending: &[],
-        inventory: &Inventory::default(),
-        storage: Storage::default(),
-        records: None,
-        policy: &Policy::default(),
-        now: now(),
-    };
-    assert_draws("empty-uninstalled.txt", |page| check.empties().draw(page, now()));
-}
-
-#[test]
-fn empty_goes_by_the_sweeps_records() {
-    let mut leaving = record(3, CauseKind::Empty);
-    (leaving.status.started_at, leaving.status.phase) = (Some(now()), Phase::Draining);
-    let records = [
-        queued(1, CauseKind::Empty, Blocker::new(Reason::NotDue).then(Step::Start, now() + minutes(4))),
-        queued(2, CauseKind::Empty, Blocker::new(Reason::MinimumSize).about("workers")),
-        leaving,
-    ];
-    let (nodes, policy) =
-        ([1, 2, 3].map(node), Policy::from_spec(&json!({"empty": {"mode": "Act"}})).unwrap());
-    let check = EmptyCheck {
-        protected_agents: &Default::default(),
-        nodes: &nodes,
-        occupied: &[].into(),
-        pending: &[],
-        inventory: &Inventory::default(),
-        storage: Storage::default(),
-        records: Some(&records),
-        policy: &policy,
-        now: now(),
-    };
-    assert_draws("empty-acting.txt", |page| check.empties().draw(page, now()));
 }
 
 #[test]

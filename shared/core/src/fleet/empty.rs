@@ -12,11 +12,11 @@ use crate::{
 };
 
 /// Why a node that has been empty since then stays, as far as the cluster alone can tell.
-pub fn node_blocker(
+pub(super) fn node_blocker(
     node: &Node,
     rules: &EmptyRules,
     since: Timestamp,
-    pending: &[Pod],
+    pending: &[&Pod],
     now: Timestamp,
 ) -> Option<Blocker> {
     let (due_at, old_enough_at) = (since + rules.after.0, node.created_at + rules.min_age.0);
@@ -33,7 +33,7 @@ pub fn node_blocker(
         Some(Blocker::new(Reason::DoNotDisrupt).about(key))
     } else {
         let could_run_here = |pod: &&Pod| !node.unschedulable && pod.must_leave() && pod.placement.fits(node);
-        pending.iter().find(could_run_here).map(|pod| Blocker::on(pod, Reason::PendingPods))
+        pending.iter().copied().find(could_run_here).map(|pod| Blocker::on(pod, Reason::PendingPods))
     }
 }
 

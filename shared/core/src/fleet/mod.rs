@@ -6,7 +6,7 @@ mod budget;
 mod census;
 mod circuit_breakers;
 mod drift;
-pub mod empty;
+mod empty;
 mod findings;
 mod groups;
 mod lost_hooks;

@@ -3,33 +3,34 @@
 //! What only a look at the whole fleet or at other services can tell is taken to be clear: the budget, the circuit
 //! breakers, gates, zonal shifts, instance refreshes and EC2's status checks.
 
-use std::sync::Arc;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use jiff::Timestamp;
 
 use super::{Fleet, Inventory, Machine, Machines, PinnedVolumes, PodCensus, Readings, Records};
 use crate::{
-    blocker::{Blocker, Step},
+    blocker::{Blocker, Reason, Step},
     gate::GateState,
-    objects::{Node, Pod, Volume},
+    objects::{Node, Pod, PodBrief, Volume},
     pause::Pause,
-    policy::{Mode, Policy},
+    policy::{Mode, Policy, Rules},
     record::{Cause, CauseKind, Record},
 };
 
 /// Enough for a wait that is followed by a window and then by a Pause.
 const MOST_BLOCKERS: usize = 4;
 
+/// One reading of a cluster, which can be asked about any number of its machines.
 pub struct Preview<'a> {
     pub now: Timestamp,
-    pub policy: &'a Policy,
-    pub machine: Machine<'a>,
-    pub record: Option<Record>,
-    pub nodes: &'a [Node],
-    /// At least those on its node, and those that wait for one.
-    pub pods: &'a [Pod],
-    pub volumes: &'a [Volume],
-    pub pauses: &'a [Pause],
+    policy: &'a Policy,
+    inventory: Inventory,
+    readings: Readings,
+    /// By node.
+    pods: BTreeMap<String, Vec<PodBrief>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -41,63 +42,133 @@ pub struct Prospect {
     pub gates: Vec<String>,
 }
 
-impl Preview<'_> {
-    /// For a request that a person made now.
-    pub fn request(&self) -> Prospect {
-        self.prospect(Cause::new(CauseKind::Manual, "", self.now), &Records::default())
-    }
-
-    /// For the causes that a sweep would find, and those that it would if their mode were not `Ignore`.
-    pub fn findings(&self) -> Vec<Prospect> {
-        let (id, mut rules) = (&self.machine.instance.id, (*self.machine.rules).clone());
-        (rules.repair.mode, rules.empty.mode) = (Mode::Report, Mode::Report);
-        let mut records = Records::default();
-        records.all.extend(self.record.clone().map(|record| (id.clone(), record)));
-        let looking = Machine { rules: Arc::new(rules), ..self.machine };
-        self.with_fleet(looking, self.now, |fleet| fleet.find_causes(&mut records));
-        let open = records.status(id).filter(|status| !status.is_finished());
-        let causes = open.map(|status| status.causes.clone()).unwrap_or_default();
-        causes.into_iter().map(|cause| self.prospect(cause, &records)).collect()
-    }
-
-    fn prospect(&self, cause: Cause, records: &Records) -> Prospect {
-        let blocker_at = |at| {
-            self.with_fleet(self.machine.clone(), at, |fleet| {
-                fleet.own_blocker(records, &self.machine, &cause)
-            })
-        };
-        let then = |blocker: &Blocker| blocker_at(blocker.next.filter(|next| next.step == Step::Start)?.at);
-        let blockers = std::iter::successors(blocker_at(self.now), then).take(MOST_BLOCKERS).collect();
-        let gates = self.machine.rules.gates.iter().filter(|gate| gate.causes.contains(&cause.kind));
-        Prospect { blockers, gates: gates.map(|gate| gate.name.clone()).collect(), cause }
-    }
-
-    fn with_fleet<T>(&self, machine: Machine<'_>, now: Timestamp, ask: impl FnOnce(&Fleet<'_>) -> T) -> T {
-        let (name, mut census) = (machine.name().to_owned(), PodCensus::default());
-        let gates =
-            machine.rules.gates.iter().filter_map(|gate| Some((gate.signal()?, GateState::Open))).collect();
-        let machines = Machines::from([(&machine.instance.id, machine)]);
-        let here = || self.pods.iter().filter(|pod| pod.node.as_ref() == Some(&name));
-        here().filter_map(Pod::brief).for_each(census.counter(&machines, now));
-        let claims = here().filter(|pod| !pod.belongs_to_node()).flat_map(Pod::claim_names).collect();
-        let volumes = self.volumes.iter().filter(|volume| volume.is_pinned()).cloned().collect();
-        let pending = self.pods.iter().filter(|pod| pod.node.is_none() && !pod.is_finished());
+impl<'a> Preview<'a> {
+    /// `pods` has at least those on the nodes to be asked about, and those that wait for a node.
+    pub fn new(
+        now: Timestamp,
+        policy: &'a Policy,
+        nodes: &[Node],
+        pods: &[Pod],
+        volumes: &[Volume],
+        pauses: &[Pause],
+    ) -> Self {
+        let mut claims = BTreeMap::<_, BTreeSet<_>>::new();
+        for pod in pods.iter().filter(|pod| !pod.belongs_to_node()) {
+            claims.entry(pod.node.clone().unwrap_or_default()).or_default().extend(pod.claim_names());
+        }
+        let volumes = volumes.iter().filter(|volume| volume.is_pinned()).cloned().collect();
+        let pending = pods.iter().filter(|pod| pod.node.is_none() && !pod.is_finished());
         let readings = Readings {
-            pods: Some(census),
             pending_pods: Some(pending.cloned().collect()),
-            volumes: Some(Ok(PinnedVolumes { volumes, claims: [(name.clone(), claims)].into() })),
-            pauses: Some(Ok(self.pauses.to_vec())),
-            gates,
+            volumes: Some(Ok(PinnedVolumes { volumes, claims })),
+            pauses: Some(Ok(pauses.to_vec())),
             zonal_shifts: Some(Ok(Vec::new())),
             ..Readings::default()
         };
+        let inventory = Inventory { nodes: nodes.to_vec(), ..Inventory::default() };
+        Self { now, policy, inventory, readings, pods: BTreeMap::new() }
+            .with_pods(pods.iter().filter_map(Pod::brief))
+    }
+
+    #[must_use]
+    pub fn with_pods(mut self, pods: impl IntoIterator<Item = PodBrief>) -> Self {
+        pods.into_iter().for_each(|pod| self.pods.entry(pod.node.clone()).or_default().push(pod));
+        self
+    }
+
+    /// For a request that a person made now.
+    pub fn request(&mut self, machine: &Machine<'_>) -> Prospect {
+        self.prospect(machine, Cause::new(CauseKind::Manual, "", self.now), &Records::default())
+    }
+
+    /// For the causes that a sweep would find, and those that it would if their mode were not `Ignore`.
+    pub fn findings(&mut self, machine: &Machine<'_>, record: Option<Record>) -> Vec<Prospect> {
+        let looking =
+            with_rules(machine, |rules| (rules.repair.mode, rules.empty.mode) = (Mode::Report, Mode::Report));
+        let mut records = only(record);
+        self.with_fleet(&looking, self.now, |fleet| fleet.find_causes(&mut records));
+        let open = records.status(&machine.instance.id).filter(|status| !status.is_finished());
+        let causes = open.map(|status| status.causes.clone()).unwrap_or_default();
+        causes.into_iter().map(|cause| self.prospect(machine, cause, &records)).collect()
+    }
+
+    /// What keeps an empty node, and what still would under `empty.mode: Act`. A pending pod keeps only the first
+    /// node that it fits, as in a sweep.
+    pub fn while_empty(&mut self, machine: &Machine<'_>, record: Option<Record>) -> Vec<Blocker> {
+        let records = only(record);
+        let open = records.status(&machine.instance.id).filter(|status| !status.is_finished());
+        let found = open.and_then(|status| status.cause_of(CauseKind::Empty));
+        // A sweep also knows what AWS and the rest of the fleet have against it.
+        let mut blockers = match open.filter(|status| found.is_some() || status.is_active()) {
+            Some(status) if status.is_active() => return status.blockers.clone(),
+            Some(status) => status.blockers.clone(),
+            None if !machine.is_ready() => {
+                return vec![Blocker::new(Reason::NotInService).about("not Ready")];
+            }
+            None => Vec::new(),
+        };
+        let is_by_mode =
+            |blocker: &Blocker| matches!(blocker.reason, Reason::SwitchedOff | Reason::ReportOnly);
+        if blockers.iter().all(|blocker| blocker.next.is_some() || is_by_mode(blocker)) {
+            let cause = found.cloned().unwrap_or_else(|| Cause::new(CauseKind::Empty, "", self.now));
+            let acting = with_rules(machine, |rules| rules.empty.mode = Mode::Act);
+            let even_then = self.prospect(&acting, cause.clone(), &records).blockers.pop();
+            let foreseen = self.prospect(machine, cause, &records).blockers;
+            for blocker in foreseen.into_iter().chain(even_then.filter(|blocker| blocker.next.is_none())) {
+                if blockers.iter().all(|known| known.reason != blocker.reason) {
+                    blockers.push(blocker);
+                }
+            }
+        }
+        if let Some(pending) = &mut self.readings.pending_pods {
+            pending.retain(|pod| blockers.iter().all(|blocker| blocker.pod.as_ref() != Some(&pod.name)));
+        }
+        blockers
+    }
+
+    fn prospect(&mut self, machine: &Machine<'_>, cause: Cause, records: &Records) -> Prospect {
+        let (mut blockers, mut next_at) = (Vec::new(), Some(self.now));
+        while let Some(at) = next_at.filter(|_| blockers.len() < MOST_BLOCKERS)
+            && let Some(blocker) =
+                self.with_fleet(machine, at, |fleet| fleet.own_blocker(records, machine, &cause))
+        {
+            next_at = blocker.next.filter(|next| next.step == Step::Start).map(|next| next.at);
+            blockers.push(blocker);
+        }
+        let gates = machine.rules.gates.iter().filter(|gate| gate.causes.contains(&cause.kind));
+        Prospect { blockers, gates: gates.map(|gate| gate.name.clone()).collect(), cause }
+    }
+
+    fn with_fleet<T>(
+        &mut self,
+        machine: &Machine<'_>,
+        now: Timestamp,
+        ask: impl FnOnce(&Fleet<'_>) -> T,
+    ) -> T {
+        let (machines, mut census) =
+            (Machines::from([(&machine.instance.id, machine.clone())]), PodCensus::default());
+        self.pods.get(machine.name()).into_iter().flatten().cloned().for_each(census.counter(&machines, now));
+        self.readings.pods = Some(census);
+        self.readings.gates =
+            machine.rules.gates.iter().filter_map(|gate| Some((gate.signal()?, GateState::Open))).collect();
+        let Self { policy, inventory, readings, .. } = self;
         ask(&Fleet {
             now,
-            policy: self.policy,
-            teardown: self.policy.in_teardown(now),
-            inventory: &Inventory { nodes: self.nodes.to_vec(), ..Inventory::default() },
+            policy,
+            teardown: policy.in_teardown(now),
+            inventory,
             machines: &machines,
-            readings: &readings,
+            readings,
         })
     }
+}
+
+fn only(record: Option<Record>) -> Records {
+    Records { all: record.into_iter().map(|it| (it.instance.clone(), it)).collect(), ..Records::default() }
+}
+
+fn with_rules<'a>(machine: &Machine<'a>, change: impl FnOnce(&mut Rules)) -> Machine<'a> {
+    let mut rules = (*machine.rules).clone();
+    change(&mut rules);
+    Machine { rules: Arc::new(rules), ..*machine }
 }

@@ -46,23 +46,27 @@ async fn plain(fleet: &Fleet<'_>, runs: usize) -> Result<(f64, f64)> {
     for (mode, what) in [("Ignore", "by default"), ("Report", "looking for empty nodes")] {
         s.set_policy(json!({"empty": {"mode": mode}})).await?;
         s.sweeper.go_cold();
-        let (mut times, mut audit, mut calls) = (Vec::new(), s.plane.audit(), 0);
+        let (mut times, mut counts) = (Vec::new(), Vec::new());
         for _ in 0..runs {
-            (audit, calls) = (s.plane.audit(), s.aws.calls().len());
+            let (audit, calls) = (s.plane.audit(), s.aws.calls().len());
             times.push(timed_sweep(s).await?);
+            let requests = audit.requests()?;
+            let for_pods = requests.iter().filter(|request| request.uri.contains("/pods"));
+            let writes =
+                requests.iter().filter(|request| request.is_write() && !request.uri.contains("/leases"));
+            counts.push(format!(
+                "{} requests to Kubernetes ({} for pods, {} writes beside its lease), {} to AWS",
+                requests.len(),
+                for_pods.count(),
+                writes.count(),
+                s.aws.calls().len() - calls
+            ));
         }
         figures = (show(what, "s", times), s.sweeper.usage().latest_memory as f64 / MIB);
-        let requests = audit.requests()?;
-        let count = |part: &str| requests.iter().filter(|request| request.uri.contains(part)).count();
-        let writes = requests.iter().filter(|request| request.is_write() && !request.uri.contains("/leases"));
-        println!(
-            "    {:.1} MiB; {} requests to Kubernetes ({} for pods, {} writes beside its lease), {} to AWS",
-            figures.1,
-            requests.len(),
-            count("/pods"),
-            writes.count(),
-            s.aws.calls().len() - calls
-        );
+        println!("    {:.1} MiB", figures.1);
+        for (index, counts) in counts.iter().enumerate() {
+            println!("    the process's sweep {}: {counts}", index + 1);
+        }
     }
     Ok(figures)
 }

@@ -46,20 +46,11 @@ async fn predict(world: &World) -> Vec<(InstanceId, Vec<Prospect>, Prospect)> {
         let machines = inventory.machines(&world.scope, &cluster.policy).into_iter();
         let machines =
             machines.filter(|(id, it)| it.in_service() && cluster.retirement(id).is_none_or(is_at_rest));
+        let mut preview =
+            Preview::new(world.now(), &cluster.policy, &inventory.nodes, &pods, &volumes, &pauses);
         let predict = |(id, machine)| {
             let record = cluster.retirement(id).cloned().map(Retirement::convert);
-            let (now, policy, nodes) = (world.now(), &cluster.policy, &inventory.nodes[..]);
-            let preview = Preview {
-                now,
-                policy,
-                machine,
-                record,
-                nodes,
-                pods: &pods,
-                volumes: &volumes,
-                pauses: &pauses,
-            };
-            (InstanceId::clone(id), preview.findings(), preview.request())
+            (InstanceId::clone(id), preview.findings(&machine, record), preview.request(&machine))
         };
         machines.map(predict).collect()
     })

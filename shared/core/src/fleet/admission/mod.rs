@@ -43,7 +43,7 @@ struct Round<'a> {
     health: Health,
     history_breakers: Vec<CircuitBreaker>,
     /// Each pending pod keeps one empty node, and is then taken off this list.
-    pending_pods: Option<Vec<Pod>>,
+    pending_pods: Option<Vec<&'a Pod>>,
     /// Of the retirements under way.
     surges: Vec<Surge>,
     emptied: u32,
@@ -119,7 +119,7 @@ impl<'a> Round<'a> {
             ledger: fleet.ledger(records),
             health: fleet.health(records),
             history_breakers: Vec::new(),
-            pending_pods: fleet.readings.pending_pods.clone(),
+            pending_pods: fleet.readings.pending_pods.as_ref().map(Vec::from_iter),
             surges: active.filter_map(|status| status.surge.clone()).collect(),
             emptied: 0,
         }
