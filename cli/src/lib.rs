@@ -14,7 +14,6 @@ mod exit;
 #[cfg(test)]
 mod golden;
 mod input;
-mod instances;
 mod manifest;
 mod terminal;
 mod views;

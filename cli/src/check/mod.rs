@@ -15,7 +15,7 @@ mod tests;
 mod volumes;
 mod workloads;
 
-use offramp_core::objects::Node;
+use offramp_core::objects::{Node, live_nodes};
 
 pub use findings::DrainCheck;
 pub use inventory::Inventory;
@@ -24,7 +24,7 @@ pub use room::unmodelled_constraints;
 pub use volumes::Storage;
 pub use workloads::{Elsewhere, WorkloadForecast};
 
-use crate::{exit::Problem, instances::live_nodes};
+use crate::exit::Problem;
 
 /// All nodes if no name is given.
 pub fn by_name<'a>(names: &[String], nodes: &'a [Node]) -> Result<Vec<&'a Node>, Problem> {

@@ -7,7 +7,7 @@ use offramp_core::{
     InstanceId, Timestamp,
     blocker::Reason,
     fleet::Preview,
-    objects::{Node, PodBrief},
+    objects::{Node, PodBrief, live_nodes},
     policy::{Mode, Policy},
     record::{CauseKind, Phase, Retirement},
     text::count,
@@ -19,7 +19,6 @@ use crate::{
     check::Inventory,
     connection::{Connection, live_check, sweeps},
     exit::Exit,
-    instances::live_nodes,
     terminal::{
         Line, Page, Terminal, Tone,
         words::{duration, relative},

@@ -67,11 +67,22 @@ mod tests {
         assert_current("infra/helm/offramp/values.schema.json", |_| chart::values_schema());
     }
 
-    /// The functions tell by the revision that a cluster's definitions would drop a field.
+    fn enum_values(schema: &Value) -> usize {
+        let own = schema["enum"].as_array().map_or(0, Vec::len);
+        let parts = schema
+            .as_object()
+            .into_iter()
+            .flat_map(|it| it.values())
+            .chain(schema.as_array().into_iter().flatten());
+        own + parts.map(enum_values).sum::<usize>()
+    }
+
+    /// The functions tell by the revision that a cluster's definitions would drop a field or refuse a value.
     #[test]
-    fn a_new_field_comes_with_a_new_schema_revision() {
-        let fields = json!(resources::definitions()).to_string().matches(r#""type":""#).count();
-        assert_eq!((offramp_core::SCHEMA_REVISION, fields), (2, 524), "after a release, raise both");
+    fn a_new_field_or_value_comes_with_a_new_schema_revision() {
+        let definitions = json!(resources::definitions());
+        let size = (definitions.to_string().matches(r#""type":""#).count(), enum_values(&definitions));
+        assert_eq!((offramp_core::SCHEMA_REVISION, size), (2, (524, 450)), "after a release, raise both");
     }
 
     #[test]

@@ -43,8 +43,8 @@ pub type Labels = std::collections::BTreeMap<String, String>;
 
 /// The API group of the custom resources.
 pub const API_GROUP: &str = "offramp.internal";
-/// Counts the releases that have added fields to the resources. Each definition lists it as a category, which
-/// API discovery shows to any caller.
+/// Counts the releases that have added fields or enum values to the resources. Each definition lists it as a
+/// category, which API discovery shows to any caller.
 pub const SCHEMA_REVISION: u32 = 2;
 pub const SCHEMA_CATEGORY: &str = "offramp-schema-";
 /// The version of the custom resources.

@@ -7,7 +7,7 @@ use offramp_core::{
     account::InstanceState,
     minutes,
     notice::{Destination, HookNotice, Notice, NoticeKind, Transition},
-    objects::{KARPENTER_POOL, Node, NodePool, PoolBudget},
+    objects::{KARPENTER_POOL, Node, NodePool, PoolBudget, live_nodes},
     ownership::{EKS_HOOKS, MANAGED_TAG, TERMINATE_HOOK},
     policy::Amount,
 };
@@ -19,7 +19,7 @@ use offramp_sim::{
 };
 
 use super::script::{Script, USUAL_GROUP};
-use crate::{check::groups, input::snapshot::Snapshot, instances::live_nodes};
+use crate::{check::groups, input::snapshot::Snapshot};
 
 pub fn build(script: &Script, snapshot: Option<Snapshot>, has_bad_image: bool) -> World {
     let mut world = World::new(script.start, Journal::recording());

@@ -6,7 +6,7 @@ use offramp_core::{
     InstanceId, Timestamp,
     account::InstanceState,
     notice::{Destination, Notice, NoticeKind, Parsed, Transition},
-    objects::{ObjectName, Pdb, Pod},
+    objects::{ObjectName, Pdb, Pod, live_nodes},
     record::{EntryKind, Outcome, Phase, RetirementStatus},
     text::moment,
 };
@@ -22,10 +22,7 @@ use super::{
     script::{Cue, Script},
     timeline::{self, Moment},
 };
-use crate::{
-    check::{Elsewhere, WorkloadForecast},
-    instances::live_nodes,
-};
+use crate::check::{Elsewhere, WorkloadForecast};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use offramp_core::{
     InstanceId, Timestamp,
-    objects::Node,
+    objects::{Node, live_nodes},
     policy::{Policy, Rules, Window},
     record::CauseKind,
     roll::RollSpec,
@@ -18,7 +18,6 @@ use super::schedule::{Schedule, Work};
 use crate::{
     check::{Inventory, Report},
     connection::{Session, live_check},
-    instances::live_nodes,
     terminal::{Line, Page, Terminal, Tone},
 };
 

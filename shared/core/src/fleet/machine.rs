@@ -8,7 +8,7 @@ use std::{
 use crate::{
     InstanceId,
     account::{Group, Instance, InstanceState, Member},
-    objects::Node,
+    objects::{Node, live_nodes},
     owner::NodeOwner,
     ownership::{Ownership, Scope},
     policy::{Policy, Rules},
@@ -33,17 +33,6 @@ pub struct Machine<'a> {
 }
 
 pub type Machines<'a> = BTreeMap<&'a InstanceId, Machine<'a>>;
-
-fn live_nodes(nodes: &[Node]) -> HashMap<&InstanceId, &Node> {
-    let mut live: HashMap<_, &Node> = HashMap::new();
-    for (id, node) in nodes.iter().filter_map(|node| Some((node.instance.as_ref()?, node))) {
-        let best = live.entry(id).or_insert(node);
-        if node.liveness() > best.liveness() {
-            *best = node;
-        }
-    }
-    live
-}
 
 impl Inventory {
     pub fn set_nodes(&mut self, nodes: Vec<Node>) {

@@ -15,6 +15,7 @@ use std::fmt;
 pub use neighbours::{Neighbours, PodsInDomain, Topology};
 pub use node::{
     KARPENTER_POOL, NODE_GROUP_LABEL, Node, NodeCondition, NodePool, PoolBudget, Taint, ZONE_LABEL,
+    live_nodes,
 };
 pub use pod::{ACTION_ANNOTATION, Owner, Placement, Pod, PodBrief, PodPhase, Toleration};
 pub use pod_index::PodIndex;

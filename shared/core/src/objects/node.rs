@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
@@ -129,6 +131,19 @@ impl Node {
         self.instance.is_none()
             || compute.is_some_and(|kind| matches!(kind.as_str(), "auto" | "fargate" | "hybrid"))
     }
+}
+
+/// The Node that each instance's kubelet serves. An instance has several once it has registered under another name.
+pub fn live_nodes<'a>(nodes: impl IntoIterator<Item = &'a Node>) -> BTreeMap<&'a InstanceId, &'a Node> {
+    let mut live = BTreeMap::<_, &Node>::new();
+    for node in nodes {
+        let Some(instance) = &node.instance else { continue };
+        let known = live.entry(instance).or_insert(node);
+        if node.liveness() > known.liveness() {
+            *known = node;
+        }
+    }
+    live
 }
 
 /// A Karpenter NodePool.
