@@ -223,3 +223,19 @@ async fn an_extra_replica_is_taken_back_though_its_record_is_deleted_at_once() {
     scene.finish().await;
     assert_eq!(replicas(&scene), (1, None));
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_extra_replica_is_taken_back_even_if_intake_looks_before_it_has_landed() {
+    let mut scene = Scene::pinned();
+    scene.set_policy(json!({"remedies": {"extraReplica": true}}));
+    scene.inject(Rule::new(InjectedFault::Slow(seconds(3))).calls(&["scale_deployment"]).times(1));
+    scene.scale_in();
+    scene.run_to(&scene.first.clone(), minutes(1), |status| !status.extra_replicas.is_empty()).await;
+    // The node is empty by the time that intake gets the notice.
+    let pod = scene.pod_of("web");
+    let pod = scene.cluster.read(|cluster| cluster.pod(&pod).cloned()).unwrap();
+    offramp_engine::Cluster::delete_pod(&*scene.cluster, &pod, SignedDuration::ZERO).await.unwrap();
+    scene.interrupt(&scene.first);
+    scene.run_for(minutes(10)).await;
+    assert_eq!((scene.calls("scale_deployment").len(), replicas(&scene)), (2, (1, None)));
+}

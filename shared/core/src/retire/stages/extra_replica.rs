@@ -118,8 +118,12 @@ impl Planner<'_> {
             .ok()
     }
 
-    /// Each is tried, and the first error is returned.
+    /// Each is tried, and the first error is returned. Intake leaves them alone: a worker's scale-up may still be on
+    /// its way, and would be taken for one that was never made.
     pub(super) fn remove_extra_replicas(&mut self, except: &[ObjectName]) -> Flow {
+        if !self.is_worker() {
+            return Ok(());
+        }
         let mut result = Ok(());
         for name in self.status().extra_replicas.clone().iter().filter(|name| !except.contains(name)) {
             result = result.and(caught(self.remove_extra_replica(name))?);
