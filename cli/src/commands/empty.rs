@@ -81,7 +81,7 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
         cluster.survey_pods(&mut visit),
         cluster.pending_pods(),
         live_check::bound_volumes(&session),
-        cluster.visible_pauses(),
+        session.pauses_or_none(terminal),
         cluster.is_installed()
     )?;
     let policy = session.policy_or_defaults(terminal).await?;
@@ -145,7 +145,7 @@ impl EmptyCheck<'_> {
     fn switches_off(&self, empty: &[EmptyNode]) -> Vec<String> {
         let mode = self.policy.rules.empty.mode;
         let mut blockers = empty.iter().flat_map(|node| &node.blockers);
-        let mode_holds = blockers.any(|view| is_switch(view.blocker.reason));
+        let mode_holds = blockers.any(|view| view.blocker.reason.comes_from_mode());
         let switches = [
             (self.records.is_none(), "Offramp is not installed here: deploy its stack, apply `offramp manifest`, and run `offramp attach`.".to_owned()),
             (mode != Mode::Act && mode_holds, format!("empty.mode is {mode:?}: set `spec.empty.mode: Act` in the RetirementPolicy named default.")),
@@ -155,10 +155,6 @@ impl EmptyCheck<'_> {
         ];
         switches.into_iter().filter_map(|(off, text)| off.then_some(text)).collect()
     }
-}
-
-fn is_switch(reason: Reason) -> bool {
-    matches!(reason, Reason::SwitchedOff | Reason::ReportOnly)
 }
 
 impl Empties {

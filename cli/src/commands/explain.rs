@@ -83,8 +83,8 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
             }
             Some(id) => inventory.with_machine(&policy, id, Some(node), |machine| {
                 let mut preview = around.preview(&policy, &pauses);
-let findings = preview.findings(&machine, readable.cloned().map(Retirement::convert));
-reasons_to_stay(node, &findings, check.pods, preview.now)
+                let findings = preview.findings(&machine, readable.cloned().map(Retirement::convert));
+                reasons_to_stay(node, &findings, check.pods, preview.now)
             }),
         };
         explanation.check = Some(check);

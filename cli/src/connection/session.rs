@@ -5,10 +5,11 @@ use std::{collections::BTreeSet, path::PathBuf, sync::Arc};
 use anyhow::Result;
 use futures::TryFutureExt;
 use offramp_cluster::{KubeCluster, KubeconfigConnector};
-use offramp_core::{InstanceId, objects::Node, policy::Policy, record::Retirement};
+use offramp_core::{InstanceId, objects::Node, pause::Pause, policy::Policy, record::Retirement};
 use offramp_engine::{ApiError, ApiErrorKind, Cloud, Cluster, Members};
 use tokio::sync::OnceCell;
 
+use super::errors::FORBIDDEN;
 use crate::{
     check::{Inventory, no_such_node},
     exit::Problem,
@@ -136,6 +137,19 @@ impl Session {
                 Ok(Policy::default())
             }
             result => Ok(result?),
+        }
+    }
+
+    /// For a forecast, which is wrong if it misses a Pause.
+    pub async fn pauses_or_none(&self, terminal: &Terminal) -> offramp_engine::Result<Vec<Pause>> {
+        match self.cluster.pauses().await {
+            Err(error) if error.status == FORBIDDEN => {
+                terminal.warn(
+                    "a Pause may hold these nodes, as you may not list pauses; ask for the role offramp-viewer",
+                );
+                Ok(Vec::new())
+            }
+            pauses => pauses,
         }
     }
 

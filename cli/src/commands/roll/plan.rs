@@ -73,7 +73,7 @@ pub struct Outdated {
 pub async fn make(session: &Session, specs: Vec<RollSpec>, terminal: &Terminal) -> Result<Plan> {
     let cluster = &session.cluster;
     let (policy, nodes, pauses) =
-        futures::try_join!(cluster.policy(), cluster.nodes(None), cluster.visible_pauses())?;
+        futures::try_join!(cluster.policy(), cluster.nodes(None), session.pauses_or_none(terminal))?;
     let by_instance = live_nodes(&nodes);
     let mut plans = Vec::new();
     for spec in specs {

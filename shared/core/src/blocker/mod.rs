@@ -100,6 +100,11 @@ impl Reason {
         self <= Self::CallRefused
     }
 
+    /// The cause's mode is not `Act`.
+    pub fn comes_from_mode(self) -> bool {
+        matches!(self, Self::SwitchedOff | Self::ReportOnly)
+    }
+
     /// The wait has a limit of its own, so a voluntary retirement does not give up during it.
     pub fn limits_itself(self) -> bool {
         matches!(

@@ -108,6 +108,14 @@ pub struct PinnedVolumes {
     pub claims: BTreeMap<String, BTreeSet<ObjectName>>,
 }
 
+impl PinnedVolumes {
+    pub fn add_claims_of(&mut self, pods: &[Pod]) {
+        for pod in pods.iter().filter(|pod| !pod.belongs_to_node()) {
+            self.claims.entry(pod.node.clone().unwrap_or_default()).or_default().extend(pod.claim_names());
+        }
+    }
+}
+
 #[derive(Debug, Default, PartialEq)]
 pub struct FleetPlan {
     /// Records that start work. They must be stored while the Lease is held.

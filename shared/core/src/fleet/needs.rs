@@ -56,7 +56,6 @@ impl<'a> Needs<'a> {
             reach == Reach::Sweep && machines.values().any(|it| it.rules.empty.mode != Mode::Ignore);
         let groups = candidates.iter().filter_map(|machine| machine.group);
         let groups: BTreeMap<_, _> = groups.map(|group| (&group.name, group)).collect();
-
         Self {
             pods: looks_for_empty || candidates.iter().any(|machine| machine.is_ready()),
             pending_pods: looks_for_empty,

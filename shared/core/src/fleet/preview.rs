@@ -3,10 +3,7 @@
 //! What only a look at the whole fleet or at other services can tell is taken to be clear: the budget, the circuit
 //! breakers, gates, zonal shifts, instance refreshes and EC2's status checks.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 
@@ -52,15 +49,13 @@ impl<'a> Preview<'a> {
         volumes: &[Volume],
         pauses: &[Pause],
     ) -> Self {
-        let mut claims = BTreeMap::<_, BTreeSet<_>>::new();
-        for pod in pods.iter().filter(|pod| !pod.belongs_to_node()) {
-            claims.entry(pod.node.clone().unwrap_or_default()).or_default().extend(pod.claim_names());
-        }
         let volumes = volumes.iter().filter(|volume| volume.is_pinned()).cloned().collect();
+        let mut pinned = PinnedVolumes { volumes, ..PinnedVolumes::default() };
+        pinned.add_claims_of(pods);
         let pending = pods.iter().filter(|pod| pod.node.is_none() && !pod.is_finished());
         let readings = Readings {
             pending_pods: Some(pending.cloned().collect()),
-            volumes: Some(Ok(PinnedVolumes { volumes, claims })),
+            volumes: Some(Ok(pinned)),
             pauses: Some(Ok(pauses.to_vec())),
             zonal_shifts: Some(Ok(Vec::new())),
             ..Readings::default()
@@ -107,9 +102,7 @@ impl<'a> Preview<'a> {
             }
             None => Vec::new(),
         };
-        let is_by_mode =
-            |blocker: &Blocker| matches!(blocker.reason, Reason::SwitchedOff | Reason::ReportOnly);
-        if blockers.iter().all(|blocker| blocker.next.is_some() || is_by_mode(blocker)) {
+        if blockers.iter().all(|blocker| blocker.next.is_some() || blocker.reason.comes_from_mode()) {
             let cause = found.cloned().unwrap_or_else(|| Cause::new(CauseKind::Empty, "", self.now));
             let acting = with_rules(machine, |rules| rules.empty.mode = Mode::Act);
             let even_then = self.prospect(&acting, cause.clone(), &records).blockers.pop();

@@ -179,16 +179,10 @@ impl Engine {
 
     async fn read_pinned_volumes(&self) -> Result<PinnedVolumes> {
         let mut pinned =
-            PinnedVolumes { volumes: self.cluster.pinned_volumes().await?, claims: BTreeMap::new() };
+            PinnedVolumes { volumes: self.cluster.pinned_volumes().await?, ..PinnedVolumes::default() };
         let following = pinned.volumes.iter().filter(|volume| volume.follows_its_pod());
-        for namespace in following.map(|volume| &volume.claim.namespace).collect::<BTreeSet<_>>() {
-            for pod in self.cluster.pods_in(namespace).await?.iter().filter(|pod| !pod.belongs_to_node()) {
-                pinned
-                    .claims
-                    .entry(pod.node.clone().unwrap_or_default())
-                    .or_default()
-                    .extend(pod.claim_names());
-            }
+        for namespace in following.map(|volume| volume.claim.namespace.clone()).collect::<BTreeSet<_>>() {
+            pinned.add_claims_of(&self.cluster.pods_in(&namespace).await?);
         }
         Ok(pinned)
     }

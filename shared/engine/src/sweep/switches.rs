@@ -26,7 +26,6 @@ impl Engine {
         limit: SignedDuration,
     ) -> BTreeMap<Signal, GateState> {
         let limit = limit.min(LONGEST_READ);
-
         let (mut alarms, mut queries) = (Vec::new(), Vec::new());
         for signal in signals {
             match signal {

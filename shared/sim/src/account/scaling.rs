@@ -96,6 +96,7 @@ impl AccountState {
     }
 
     /// Has the group's template name its AMI through an SSM parameter, and sets that. No version is added.
+    /// EC2 never changes a version, so in the sandbox the first call must come before the first sweep.
     pub fn publish_image(&mut self, group: &str, image: &str) {
         let Some(LaunchSource::Template { id, version, .. }) = self.current_launch(group) else { return };
         if let Some((template, version)) = self.templates.get_mut(&id).zip(version.parse().ok()) {

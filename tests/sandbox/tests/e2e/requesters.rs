@@ -144,3 +144,27 @@ fn roles_that_may_not_list_volumes_are_told_so() {
         Ok(())
     });
 }
+
+#[test]
+fn a_forecast_says_when_the_role_may_not_list_pauses() {
+    spoiling_scenario(async |s| {
+        const WARNING: &str = "may not list pauses";
+        s.add_attached_group("workers", 1).await?;
+        bind_developer(s, "offramp-viewer").await?;
+        let warnings = async |command| {
+            let output = s.offramp_as(User::Developer, command).await?;
+            let warnings = output.stderr.clone();
+            output.exiting(0).map(|_| warnings)
+        };
+        assert!(!warnings("empty").await?.contains(WARNING));
+
+        let path = "/apis/rbac.authorization.k8s.io/v1/clusterroles/offramp-viewer";
+        let mut rules: Vec<Value> = serde_json::from_value(s.api.get(path).await?["rules"].take())?;
+        rules.retain(|rule| rule["resources"][0] != "pauses");
+        s.api.patch(path, json!({"rules": rules})).await?;
+        until("the narrower role", async || Ok(warnings("empty").await?.contains(WARNING).then_some(())))
+            .await?;
+        assert_names(&warnings("roll workers --dry-run").await?, &[WARNING]);
+        Ok(())
+    });
+}
