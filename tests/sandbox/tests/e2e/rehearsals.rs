@@ -79,7 +79,8 @@ fn the_pods_that_are_held_and_those_that_find_no_room_are_the_ones_predicted() {
             let pods = s.api.list(PODS).await?;
             let rests =
                 |pod: &Value| is_ready(pod) || pod["status"]["conditions"][0]["reason"] == "Unschedulable";
-            let is_over = s.pods_on(id).await?.len() <= 2 && pods.len() == 12 && pods.iter().all(rests);
+            let left = pods.iter().filter(|pod| pod["spec"]["nodeName"] == s.node_name(id)).count();
+            let is_over = left <= 2 && pods.len() == 12 && pods.iter().all(rests);
             Ok(is_over.then_some(pods))
         })
         .await?;
