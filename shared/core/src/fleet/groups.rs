@@ -26,8 +26,7 @@ impl Fleet<'_> {
             let blockers = open()
                 .filter(|it| !it.is_active() || it.blocked_since.is_some())
                 .filter_map(|it| it.blockers.first());
-            let holding =
-                blockers.filter(|it| !matches!(it.reason, Reason::ReportOnly | Reason::SwitchedOff));
+            let holding = blockers.filter(|it| !it.reason.comes_from_mode());
             let is_unhealthy = |machine: &&&Machine<'_>| {
                 machine.in_service() && !self.unhealthy_conditions(machine).is_empty()
             };
