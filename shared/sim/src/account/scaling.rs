@@ -1,6 +1,6 @@
 //! How a group reaches its desired capacity and replaces its members.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::BTreeMap};
 
 use offramp_core::{
     InstanceId,
@@ -276,15 +276,16 @@ impl AccountState {
     }
 
     /// A move that the group makes without delay.
-    fn urgent_move(&self, name: &str, group: &ScalingGroup) -> Option<Move> {
+    fn urgent_move(&self, name: &str, group: &ScalingGroup, members: &[&Machine]) -> Option<Move> {
+        let members = || members.iter().copied();
         let remove =
             |machine: &Machine, why| Move::Remove(machine.instance.id.clone(), Destination::Ec2, why);
-        let in_stage = |stage| self.members_of(name).filter(move |machine| machine.stage() == Some(stage));
+        let in_stage = |stage| members().filter(move |machine| machine.stage() == Some(stage));
         if group.group.deleting {
-            let mut staying = self.members_of(name).filter(|machine| {
+            let mut staying = members().filter(|machine| {
                 machine.stage().is_some_and(|stage| !stage.word().starts_with("Terminating"))
             });
-            let gone = self.members_of(name).next().is_none();
+            let gone = members().next().is_none();
             return staying
                 .next()
                 .map(|m| remove(m, "the group is being deleted"))
@@ -299,7 +300,7 @@ impl AccountState {
                 && self.timer.reached(machine.changed_at + self.timings.health_check)
         };
         let checks_health = !group.group.suspends("HealthCheck") && !group.group.suspends("ReplaceUnhealthy");
-        if let Some(machine) = self.members_of(name).find(failed).filter(|_| checks_health) {
+        if let Some(machine) = members().find(failed).filter(|_| checks_health) {
             return Some(remove(machine, "it failed its health check"));
         }
         let superseded = |machine: &&Machine| machine.membership.as_ref().is_some_and(|m| m.superseded);
@@ -308,7 +309,7 @@ impl AccountState {
         if let Some(machine) = in_stage(Stage::InService).find(superseded).filter(|_| full()) {
             return Some(remove(machine, "its successor is in service"));
         }
-        if group.refreshing && full() && !self.members_of(name).any(|machine| !machine.actions().is_empty()) {
+        if group.refreshing && full() && !members().any(|machine| !machine.actions().is_empty()) {
             let current = self.current_launch(name);
             let outdated =
                 |machine: &&Machine| machine.membership.as_ref().is_some_and(|m| m.launch != current);
@@ -319,9 +320,10 @@ impl AccountState {
     }
 
     /// A move toward the desired capacity. Scale-in takes the oldest member of the fullest zone.
-    fn scaling_move(&self, name: &str, group: &ScalingGroup) -> Option<Move> {
+    fn scaling_move(&self, name: &str, group: &ScalingGroup, members: &[&Machine]) -> Option<Move> {
+        let members = || members.iter().copied();
         let counted = || {
-            self.members_of(name).filter(|machine| {
+            members().filter(|machine| {
                 machine.membership.as_ref().is_some_and(|m| m.stage.is_capacity() && !m.superseded)
             })
         };
@@ -346,21 +348,32 @@ impl AccountState {
         Some(Move::Remove(victim.instance.id.clone(), to, "scale-in"))
     }
 
-    fn due_move(&mut self, name: &str) -> Option<Move> {
-        let group = self.groups.get(name)?;
-        if let Some(urgent) = self.urgent_move(name, group) {
-            return Some(urgent);
+    /// Each group's urgent move, or else its scaling move. One pass finds all members, as a large account has many groups.
+    fn wanted_moves(&self) -> Vec<(String, Option<Move>, Option<Move>)> {
+        let mut by_group = BTreeMap::<&str, Vec<&Machine>>::new();
+        for machine in self.machines.values() {
+            machine.membership.iter().for_each(|it| by_group.entry(&it.group).or_default().push(machine));
         }
-        let wanted = self.scaling_move(name, group);
-        let acts_at = wanted.is_some().then(|| group.acts_at.unwrap_or(self.now() + self.timings.reaction));
-        self.groups.get_mut(name)?.acts_at = acts_at;
-        wanted.filter(|_| acts_at.is_some_and(|at| self.timer.reached(at)))
+        let wanted = |(name, group): (&String, &ScalingGroup)| {
+            let members = by_group.get(name.as_str()).map_or(&[][..], Vec::as_slice);
+            match self.urgent_move(name, group, members) {
+                None => (name.clone(), None, self.scaling_move(name, group, members)),
+                urgent => (name.clone(), urgent, None),
+            }
+        };
+        self.groups.iter().map(wanted).collect()
+    }
+
+    fn once_due(&mut self, name: &str, wanted: Option<Move>) -> Option<Move> {
+        let acts_at = self.groups.get(name)?.acts_at.unwrap_or(self.now() + self.timings.reaction);
+        self.groups.get_mut(name)?.acts_at = wanted.is_some().then_some(acts_at);
+        wanted.filter(|_| self.timer.reached(acts_at))
     }
 
     pub(super) fn step_groups(&mut self) -> bool {
         let mut moved = false;
-        for name in self.groups.keys().cloned().collect::<Vec<_>>() {
-            let Some(due) = self.due_move(&name) else { continue };
+        for (name, urgent, scaling) in self.wanted_moves() {
+            let Some(due) = urgent.or_else(|| self.once_due(&name, scaling)) else { continue };
             moved = true;
             match due {
                 Move::Launch(count) => self.launch(&name, count),
