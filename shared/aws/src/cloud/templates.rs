@@ -2,14 +2,19 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
 use aws_sdk_ec2::types::{self, Filter};
+use futures::{future::OptionFuture, join};
 use offramp_core::account::{Group, LaunchSource, LaunchTemplate};
 use offramp_engine::{ApiErrorKind, Batcher, Result};
 use parking_lot::Mutex;
+use tokio::{sync::Semaphore, time::timeout};
 
 use super::{ec2::VALUES_IN_A_FILTER, in_batches};
 use crate::{
@@ -18,22 +23,61 @@ use crate::{
 };
 
 const DESCRIBE: Call = Call::repeatable("ec2:DescribeLaunchTemplates");
+const DESCRIBE_VERSIONS: Call = Call::repeatable("ec2:DescribeLaunchTemplateVersions");
 const PAGE: i32 = 200;
+/// For fewer templates, a page of the whole region's versions is not worth its size.
+const MANY: usize = 10;
+/// That page only saves calls, so nothing waits long for it.
+const LONGEST_LIST: Duration = Duration::from_secs(2);
+/// EC2 allows the account a burst of 100 calls of one kind, and then 20 a second.
+const VERSIONS_AT_ONCE: usize = 4;
 
 pub struct Templates {
     account: Arc<Account>,
     /// Groups that are read side by side share one call.
     by_name: Batcher<String, types::LaunchTemplate>,
+    versions: Arc<KnownVersions>,
+    version_calls: Semaphore,
+}
+
+#[derive(Default)]
+struct KnownVersions {
     /// By template id and version. EC2 never changes a version, nor uses its number again.
     has_parameter: Mutex<BTreeMap<(String, u64), bool>>,
+    has_listed_region: AtomicBool,
+}
+
+impl KnownVersions {
+    /// Spares a new process a call for each template. What the page lacks is asked for by itself.
+    async fn list_region_once(&self, account: &Account) {
+        if self.has_listed_region.swap(true, Ordering::Relaxed) {
+            return;
+        }
+        let request = account.ec2().describe_launch_template_versions();
+        let request = request.versions("$Latest").versions("$Default").max_results(PAGE);
+        let Ok(Ok(page)) = timeout(LONGEST_LIST, DESCRIBE_VERSIONS.send(|| request.clone().send())).await
+        else {
+            return;
+        };
+        let known = page.launch_template_versions.into_iter().flatten().filter_map(|found| {
+            let key = (found.launch_template_id?, found.version_number?.try_into().ok()?);
+            Some((key, names_parameter(&found.launch_template_data?.image_id?)))
+        });
+        self.has_parameter.lock().extend(known);
+    }
 }
 
 impl Templates {
     pub fn new(account: Arc<Account>) -> Self {
-        let by_name = Batcher::new(&account, Duration::from_millis(2), |account, names| async move {
-            in_batches(&names, VALUES_IN_A_FILTER, |names| named(&account, names)).await
+        let versions = Arc::<KnownVersions>::default();
+        let shared = Arc::new((account.clone(), versions.clone()));
+        let by_name = Batcher::new(&shared, Duration::from_millis(2), |shared, names| async move {
+            let (account, versions) = &*shared;
+            let listed =
+                OptionFuture::from((names.len() >= MANY).then(|| versions.list_region_once(account)));
+            join!(in_batches(&names, VALUES_IN_A_FILTER, |names| named(account, names)), listed).0
         });
-        Self { account, by_name, has_parameter: Mutex::default() }
+        Self { account, by_name, versions, version_calls: Semaphore::new(VERSIONS_AT_ONCE) }
     }
 
     /// A deleted template is left out.
@@ -80,20 +124,20 @@ impl Templates {
 
     /// `None` if the version names its AMI itself. Only resolving needs a permission on the parameter.
     async fn parameter_image(&self, id: &str, version: u64) -> Result<Option<Result<String, String>>> {
-        let call = Call::repeatable("ec2:DescribeLaunchTemplateVersions");
         let request = self.account.ec2().describe_launch_template_versions();
         let request = request.launch_template_id(id).versions(version.to_string());
         let image = async |resolve: Option<bool>| {
-            let answer = call.send(|| request.clone().set_resolve_alias(resolve).send()).await?;
+            let _permit = self.version_calls.acquire().await;
+            let answer = DESCRIBE_VERSIONS.send(|| request.clone().set_resolve_alias(resolve).send()).await?;
             let mut versions = answer.launch_template_versions.into_iter().flatten();
             Ok::<_, Failure>(versions.next().and_then(|found| found.launch_template_data?.image_id))
         };
         let resolved = async {
             let key = (id.to_owned(), version);
-            let mut has_parameter = self.has_parameter.lock().get(&key).copied();
+            let mut has_parameter = self.versions.has_parameter.lock().get(&key).copied();
             if has_parameter.is_none() {
-                has_parameter = image(None).await?.map(|image| image.starts_with("resolve:ssm:"));
-                self.has_parameter.lock().extend(has_parameter.map(|has| (key, has)));
+                has_parameter = image(None).await?.as_deref().map(names_parameter);
+                self.versions.has_parameter.lock().extend(has_parameter.map(|has| (key, has)));
             }
             if has_parameter == Some(true) { image(Some(true)).await.map(Some) } else { Ok(None) }
         };
@@ -108,6 +152,10 @@ impl Templates {
             Err(failure) => Err(failure.into()),
         }
     }
+}
+
+fn names_parameter(image: &str) -> bool {
+    image.starts_with("resolve:ssm:")
 }
 
 /// By filter: one deleted template in `LaunchTemplateNames` would fail the whole call.

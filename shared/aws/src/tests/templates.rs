@@ -1,5 +1,5 @@
 use futures::future::try_join_all;
-use offramp_core::account::{Group, LaunchSource};
+use offramp_core::account::{Group, LaunchSource, LaunchTemplate};
 use offramp_engine::Cloud;
 
 use super::{
@@ -94,4 +94,48 @@ async fn only_a_call_by_id_proves_a_template_deleted() {
     let groups = ["listed", "unlisted", "deleted"].map(launching);
     let found = try_join_all(groups.iter().map(|group| cloud.launch_templates(group))).await.unwrap();
     assert_eq!(Vec::from_iter(found.iter().map(Vec::len)), [1, 1, 0]);
+}
+
+fn region_page(asked: &Asked) -> Reply {
+    let item = |(name, number, image): (&str, u64, &str)| {
+        format!(
+            "<item><launchTemplateId>lt-{name}</launchTemplateId><versionNumber>{number}</versionNumber>\
+             <launchTemplateData><imageId>{image}</imageId></launchTemplateData></item>"
+        )
+    };
+    // The page ends before the version that `k` and `l` use.
+    let with_amis = MANY[..9].iter().map(|name| (*name, 2, "ami-0a"));
+    let items = with_amis.chain([("j", 2, "resolve:ssm:/amis/a"), ("k", 1, "ami-0a")]).map(item);
+    let items = String::from_iter(items);
+    ec2_answer(
+        asked,
+        &format!("<launchTemplateVersionSet>{items}</launchTemplateVersionSet><nextToken>more</nextToken>"),
+    )
+}
+
+/// The last three name their AMI by a parameter.
+const MANY: [&str; 12] = ["a", "b", "c", "d", "e", "f", "g", "h", "i", "j", "k", "l"];
+
+#[tokio::test]
+async fn one_page_of_the_regions_versions_saves_calls_and_changes_no_result() {
+    for (is_page_denied, first_calls) in [(false, 1 + 2 + 3), (true, 1 + 12 + 3)] {
+        let (cloud, stub) = cloud(move |asked, _| match asked.field("LaunchTemplateId").as_str() {
+            _ if asked.field("Action") == "DescribeLaunchTemplates" => templates(asked, &MANY, 2),
+            "" if is_page_denied => error(asked, 403, "UnauthorizedOperation", "denied"),
+            "" => region_page(asked),
+            _ if asked.field("ResolveAlias") == "true" => version(asked, "ami-0b"),
+            "lt-j" | "lt-k" | "lt-l" => version(asked, "resolve:ssm:/amis/a"),
+            _ => version(asked, "ami-0a"),
+        })
+        .await;
+        let groups = MANY.map(launching);
+        for expected in [[1, first_calls], [2, first_calls + 3]] {
+            let found = try_join_all(groups.iter().map(|group| cloud.launch_templates(group))).await.unwrap();
+            let resolved =
+                |it: &LaunchTemplate| it.parameter_images.get(&2) == Some(&Ok("ami-0b".to_owned()));
+            let names = found.concat().into_iter().filter(resolved).map(|it| it.name);
+            assert_eq!(Vec::from_iter(names), ["j", "k", "l"]);
+            assert_eq!(calls(&stub), expected);
+        }
+    }
 }

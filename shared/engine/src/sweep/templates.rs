@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use futures::{StreamExt, stream};
+use futures::{StreamExt, stream::FuturesUnordered};
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
     account::{Group, LaunchSource, LaunchTemplate},
@@ -13,12 +13,11 @@ use offramp_core::{
 };
 use parking_lot::Mutex;
 
-use super::GROUPS_AT_ONCE;
-use crate::{Api, Engine};
+use crate::Engine;
 
 const FRESH_FOR: SignedDuration = minutes(5);
-/// EC2 allows a burst of 100 calls of one kind, and a process makes one for each version that is new to it.
-const GROUPS_A_SWEEP: usize = 100;
+/// They are read side by side, and as many as this fit in one call.
+const GROUPS_A_SWEEP: usize = 200;
 /// Drift can wait, and the rest of the sweep should not wait for it.
 const LONGEST_READ: SignedDuration = seconds(3);
 
@@ -65,12 +64,9 @@ impl Engine {
             due.retain(|group| known.get(&group.name).is_none_or(|known| !is_current(known, group)));
             due.sort_by_key(|group| known.get(&group.name).map(|known| known.read_at));
         }
-        let until = now + limit.min(LONGEST_READ);
         let read = |group| async move {
             let group: &Group = group;
-            let read =
-                self.within(Api::Cloud, until.duration_since(self.now()), self.cloud.launch_templates(group));
-            let read = read.await.inspect_err(
+            let read = self.cloud.launch_templates(group).await.inspect_err(
                 |error| tracing::warn!(fault = %error, group = group.name, "cannot look for drift"),
             );
             let sources = group.launch_sources().cloned().collect();
@@ -79,8 +75,15 @@ impl Engine {
                 Known { read_at: now, sources, newest_launch: newest_launch(group), templates: read.ok() },
             )
         };
-        let reads: Vec<_> = due.into_iter().take(GROUPS_A_SWEEP).map(read).collect();
-        let read: Vec<_> = stream::iter(reads).buffer_unordered(GROUPS_AT_ONCE).collect().await;
+        let reads: FuturesUnordered<_> = due.into_iter().take(GROUPS_A_SWEEP).map(read).collect();
+        let (asked, time_is_up) = (reads.len(), self.clock.sleep_until(now + limit.min(LONGEST_READ)));
+        let read: Vec<_> = reads.take_until(time_is_up).collect().await;
+        if read.len() < asked {
+            tracing::warn!(
+                groups = asked - read.len(),
+                "EC2 is slow, so the next sweep looks for their drift"
+            );
+        }
         let mut known = self.known_templates.0.lock();
         known.extend(read);
         let templates = |(name, group): (&&String, &&Group)| {

@@ -1,4 +1,6 @@
-use offramp_core::InstanceId;
+use std::collections::BTreeSet;
+
+use offramp_core::{InstanceId, account::LaunchTemplate};
 use offramp_sim::{
     Account,
     account::{AccountState, Machine},
@@ -12,7 +14,7 @@ pub fn answer(account: &Account, action: &str, form: &Form) -> Answer {
         "DescribeInstances" => account.read(|state| describe_instances(state, form)),
         "DescribeInstanceStatus" => account.read(|state| describe_statuses(state, form)),
         "DescribeLaunchTemplates" => account.read(|state| describe_templates(state, form)),
-        "DescribeLaunchTemplateVersions" => account.read(|state| describe_template_version(state, form)),
+        "DescribeLaunchTemplateVersions" => account.read(|state| describe_template_versions(state, form)),
         _ => account.edit(|state| change(state, action, form)).map(|()| json!({"return": true})),
     }
 }
@@ -120,15 +122,31 @@ fn describe_templates(state: &AccountState, form: &Form) -> Answer {
     Ok(Value::from_iter([("launchTemplates", templates.collect()), ("nextToken", json!(next))]))
 }
 
-fn describe_template_version(state: &AccountState, form: &Form) -> Answer {
-    let (template, version) =
-        (state.templates.get(form.need("LaunchTemplateId")?), form.need("LaunchTemplateVersion.1")?);
-    let image = match template.and_then(|it| it.parameter_images.get(&it.number_of(version)?)) {
-        None => "ami-0a0a0a0a0a0a0a0a0",
-        Some(_) if form.get("ResolveAlias") != Some("true") => "resolve:ssm:/amis/workers",
-        Some(image) => image.as_ref().map_err(|why| Refusal::new("SsmAccessDenied", why.as_str()))?,
+/// Without a template's id, it lists the named versions of every template in the region.
+fn describe_template_versions(state: &AccountState, form: &Form) -> Answer {
+    let (id, versions) = (form.get("LaunchTemplateId"), form.list("LaunchTemplateVersion", 200)?);
+    if id.is_none() && (versions.is_empty() || versions.iter().any(|version| !version.starts_with('$'))) {
+        return Err(Refusal::invalid("Without a launch template, the versions must be $Latest or $Default"));
+    }
+    let templates = state.templates.values().filter(|template| id.is_none_or(|id| template.id == id));
+    let found = templates.flat_map(|template| {
+        let numbers: BTreeSet<_> =
+            versions.iter().filter_map(|version| template.number_of(version)).collect();
+        numbers.into_iter().map(move |number| (template, number))
+    });
+    let (page, next) = form.page(found, "MaxResults", 200, 200)?;
+    let describe = |(template, number): (&LaunchTemplate, u64)| {
+        let image = match template.parameter_images.get(&number) {
+            None => "ami-0a0a0a0a0a0a0a0a0",
+            Some(_) if form.get("ResolveAlias") != Some("true") => "resolve:ssm:/amis/workers",
+            Some(image) => image.as_ref().map_err(|why| Refusal::new("SsmAccessDenied", why.as_str()))?,
+        };
+        Ok(
+            json!({"launchTemplateId": template.id, "versionNumber": number, "launchTemplateData": {"imageId": image}}),
+        )
     };
-    Ok(json!({"launchTemplateVersionSet": [{"launchTemplateData": {"imageId": image}}]}))
+    let described = page.into_iter().map(describe).collect::<Result<Value, Refusal>>()?;
+    Ok(Value::from_iter([("launchTemplateVersionSet", described), ("nextToken", json!(next))]))
 }
 
 fn change(state: &mut AccountState, action: &str, form: &Form) -> Result<(), Refusal> {
