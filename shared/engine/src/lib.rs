@@ -21,7 +21,7 @@ mod waves;
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::Duration,
 };
@@ -71,8 +71,12 @@ pub struct Engine {
     admitted_at: Mutex<Option<Timestamp>>,
     target_groups: traffic::TargetGroups,
     known_templates: sweep::KnownTemplates,
+    /// Whether this process's last look at the fleet needed EC2's status checks. The default policy does.
+    needed_instance_statuses: AtomicBool,
     /// As this process left it.
     released_sweep_lease: Mutex<Option<Lease>>,
+    /// As this process's last sweep left it, if that was idle.
+    idle_fleet_lease: Mutex<Option<Lease>>,
     /// Lines this process's reconciles up for the fleet Lease, so that only one of them asks the API server.
     fleet_line: Arc<tokio::sync::Mutex<()>>,
     shared_locks: reconcile::SharedLocks,
@@ -83,10 +87,12 @@ impl Engine {
     pub fn new(Parts { cluster, cloud, observer, scope, clock, identity }: Parts) -> Self {
         Self {
             known_templates: sweep::KnownTemplates::default(),
+            needed_instance_statuses: true.into(),
             reads: batch::Reads::over(&cloud, &cluster, Duration::from_millis(2)),
             unhurried_reads: batch::Reads::over(&cloud, &cluster, Duration::from_millis(250)),
             admitted_at: Mutex::default(),
             released_sweep_lease: Mutex::default(),
+            idle_fleet_lease: Mutex::default(),
             cluster,
             cloud,
             observer,

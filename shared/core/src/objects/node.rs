@@ -138,10 +138,12 @@ pub fn live_nodes<'a>(nodes: impl IntoIterator<Item = &'a Node>) -> BTreeMap<&'a
     let mut live = BTreeMap::<_, &Node>::new();
     for node in nodes {
         let Some(instance) = &node.instance else { continue };
-        let known = live.entry(instance).or_insert(node);
-        if node.liveness() > known.liveness() {
-            *known = node;
-        }
+        let keep_livelier = |known: &mut &'a Node| {
+            if node.liveness() > known.liveness() {
+                *known = node;
+            }
+        };
+        live.entry(instance).and_modify(keep_livelier).or_insert(node);
     }
     live
 }

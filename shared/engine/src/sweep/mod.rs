@@ -9,10 +9,10 @@ mod switches;
 mod templates;
 mod write;
 
-use futures::{future::OptionFuture, join};
+use futures::{FutureExt, future::OptionFuture, join, try_join};
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
-    fleet::{Fleet, Reach, Readings, fleet_news},
+    fleet::{Fleet, Inventory, Needs, Reach, Readings, fleet_news},
     notification::Notification,
     objects::Lease,
     record::Record,
@@ -72,20 +72,36 @@ impl Engine {
     /// A sweep that changes nothing need not hold the fleet Lease, nor read the records again under it. One
     /// conditional write stores its summary. `None`: it has to go the long way.
     async fn sweep_if_idle(&self, fleet: &Fleet<'_>, records: &[Record], rolls: &[Roll]) -> Option<Sweep> {
+        // If another has written it since, the write below conflicts.
+        let as_left = self.idle_fleet_lease.lock().take();
         let mut plan = fleet.plan_if_idle(records, rolls)?;
-        let lease = self.cluster.lease(FLEET_LEASE).await.ok().flatten();
-        let lease = lease.filter(|lease| lease.holder.is_none() && lease.surges.is_none())?;
+        let lease = match as_left {
+            Some(lease) => lease,
+            None => self
+                .cluster
+                .lease(FLEET_LEASE)
+                .await
+                .ok()?
+                .unwrap_or_else(|| Lease { name: FLEET_LEASE.to_owned(), ..Lease::default() }),
+        };
+        if lease.holder.is_some() || lease.surges.is_some() {
+            return None;
+        }
         let last = FleetSummary::from_note(lease.note.as_deref());
         let is_to_trim = fleet.follow(&mut plan, last.as_ref(), records);
         let note = serde_json::to_string(&plan.summary).ok().filter(|_| !is_to_trim)?;
-        self.cluster.store_lease(&Lease { note: Some(note), ..lease }).await.ok()?;
+        let stored = self.cluster.store_lease(&Lease { note: Some(note), ..lease }).await.ok()?;
+        *self.idle_fleet_lease.lock() = Some(stored);
         let notifications = fleet_news(&plan.summary, &last.unwrap_or_default(), rolls);
         Some(Sweep { summary: plan.summary, notifications })
     }
 
-    async fn look_over_fleet(&self, reach: Reach, until: Timestamp) -> Result<Sweep> {
-        let is_whole = reach == Reach::Sweep;
-        let reading_time = until.duration_since(self.now()) / 2;
+    /// A whole sweep also recovers hooks and revives retirements, from whatever it could read.
+    async fn take_inventory(
+        &self,
+        reach: Reach,
+        reading_time: SignedDuration,
+    ) -> Result<(Inventory, Vec<Record>)> {
         // The nodes come before the records: see `Fleet::node_changes`.
         let cluster = self.within(Api::Cluster, reading_time, async {
             let nodes = self.cluster.nodes(None).await?;
@@ -93,12 +109,21 @@ impl Engine {
         });
         let (cluster, (mut inventory, inventory_error)) = join!(cluster, self.read_account(reading_time));
         let records = cluster.as_ref().map_or(&[][..], |(_, records)| records);
-        if is_whole {
+        if reach == Reach::Sweep {
             join!(self.recover_hooks(&inventory, records), self.revive(records));
         }
         let (nodes, records) = cluster?;
         inventory.set_nodes(nodes);
-        inventory_error.map_or(Ok(()), Err)?;
+        inventory_error.map_or(Ok((inventory, records)), Err)
+    }
+
+    async fn look_over_fleet(&self, reach: Reach, until: Timestamp) -> Result<Sweep> {
+        let is_whole = reach == Reach::Sweep;
+        let reading_time = until.duration_since(self.now()) / 2;
+        let ((inventory, records), statuses_ahead) = try_join!(
+            self.take_inventory(reach, reading_time),
+            self.read_instance_statuses_ahead(reading_time / 3).map(Ok)
+        )?;
 
         let (policy, rolls, cluster_is_deleting) =
             join!(self.cluster.policy(), self.cluster.rolls(), self.reads.cluster_is_deleting());
@@ -109,8 +134,14 @@ impl Engine {
             Reach::Admission => Rolls { all: rolls, ..Rolls::default() },
         };
         let time = until.duration_since(self.now()) / 2;
+        let readings = async {
+            let instance_statuses = self.instance_statuses_for(&machines, statuses_ahead, time / 3).await;
+            let needs = Needs::of(reach, &machines, &records, &rolls.all, instance_statuses.as_ref());
+            let rest = self.read_what_is_needed(&inventory, &machines, needs, &rolls, reach, time).await;
+            Readings { instance_statuses, ..rest }
+        };
         let (readings, reattached) = join!(
-            self.read_what_is_needed(&inventory, &machines, &records, &rolls, reach, time),
+            readings,
             OptionFuture::from(is_whole.then(|| self.reattach_pods(&inventory.nodes, &records, time)))
         );
         let readings = Readings { reattached: reattached.unwrap_or_default(), ..readings };

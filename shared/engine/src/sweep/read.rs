@@ -1,15 +1,18 @@
 //! What a sweep reads. No request is made per node, and pods are listed only if something needs them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::atomic::Ordering,
+};
 
 use futures::{StreamExt, future::OptionFuture, join, stream};
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
-    account::Group,
+    InstanceId,
+    account::{Group, InstanceStatus},
     blocker::Blocker,
     fleet::{Inventory, Machines, Needs, PinnedVolumes, PodCensus, Reach, Readings, other_drains},
     objects::Pod,
-    record::Record,
     seconds,
 };
 
@@ -20,6 +23,8 @@ const UNKNOWN_WORK: &str = "an update, for all that could be read";
 const NODES_READ_APART: usize = 20;
 /// How long a sweep waits out AWS's throttling, for all groups together.
 const THROTTLED_FOR: SignedDuration = seconds(6);
+
+type InstanceStatuses = BTreeMap<InstanceId, InstanceStatus>;
 
 impl Engine {
     /// Returns what it could read even on a fault, since the groups alone are enough to recover hooks.
@@ -75,29 +80,49 @@ impl Engine {
         read.inspect_err(|error| tracing::warn!(fault = %error, "the sweep goes on without {what}")).ok()
     }
 
+    /// They cover the whole region and take as long as the instances do, so they need not wait for those.
+    /// `None`: the last look did not need them.
+    pub(super) async fn read_instance_statuses_ahead(
+        &self,
+        limit: SignedDuration,
+    ) -> Option<Option<InstanceStatuses>> {
+        let is_likely = self.needed_instance_statuses.load(Ordering::Relaxed);
+        OptionFuture::from(is_likely.then(|| self.read_instance_statuses(limit))).await
+    }
+
+    /// `None` if they are not needed, or cannot be read.
+    pub(super) async fn instance_statuses_for(
+        &self,
+        machines: &Machines<'_>,
+        read_ahead: Option<Option<InstanceStatuses>>,
+        limit: SignedDuration,
+    ) -> Option<InstanceStatuses> {
+        let is_needed = Needs::instance_statuses(machines);
+        self.needed_instance_statuses.store(is_needed, Ordering::Relaxed);
+        match read_ahead {
+            _ if !is_needed => None,
+            Some(read) => read,
+            None => self.read_instance_statuses(limit).await,
+        }
+    }
+
+    async fn read_instance_statuses(&self, limit: SignedDuration) -> Option<InstanceStatuses> {
+        let read = self.cloud.instance_statuses(None);
+        let all = self.optional("EC2's status checks and events", limit, true, read).await?;
+        Some(all.into_iter().map(|status| (status.id.clone(), status)).collect())
+    }
+
     pub(super) async fn read_what_is_needed(
         &self,
         inventory: &Inventory,
         machines: &Machines<'_>,
-        records: &[Record],
+        needs: Needs<'_>,
         Rolls { all: rolls, just_started, .. }: &Rolls,
         reach: Reach,
         limit: SignedDuration,
     ) -> Readings {
         let is_whole = reach == Reach::Sweep;
-        let instance_statuses = self
-            .optional(
-                "EC2's status checks and events",
-                limit / 3,
-                Needs::instance_statuses(machines),
-                self.cloud.instance_statuses(None),
-            )
-            .await;
-        let instance_statuses: Option<BTreeMap<_, _>> = instance_statuses.map(|all| {
-            all.into_iter().map(|instance_status| (instance_status.id.clone(), instance_status)).collect()
-        });
 
-        let needs = Needs::of(reach, machines, records, rolls, instance_statuses.as_ref());
         let is_rolled = |group: &str| rolls.iter().any(|roll| roll.is_at_work_on(group));
 
         let census = async {
@@ -157,7 +182,6 @@ impl Engine {
             self.read_pods_on_new_nodes(machines, rolls, limit),
         );
         let mut readings = Readings {
-            instance_statuses,
             pods,
             pending_pods,
             pools,

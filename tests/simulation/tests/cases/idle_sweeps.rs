@@ -27,7 +27,8 @@ fn stored_summary(scene: &Scene) -> FleetSummary {
 async fn an_idle_sweep_lists_the_records_once_and_stores_its_summary_in_one_write() {
     let mut scene = idle().await;
     let before = stored_summary(&scene).swept_at;
-    let expected = "store_lease sweep, nodes, retirements, policy, rolls, lease fleet, store_lease fleet, store_lease sweep";
+    let expected =
+        "store_lease sweep, nodes, retirements, policy, rolls, store_lease fleet, store_lease sweep";
     assert_eq!(next_sweep(&mut scene).await.join(", "), expected);
     assert_near(stored_summary(&scene).swept_at, before + minutes(1), seconds(2));
 }
@@ -46,6 +47,18 @@ async fn an_idle_sweep_writes_no_lease_that_another_has_taken_meanwhile() {
         assert_eq!(scene.cluster.read(|cluster| cluster.lease(name).cloned()), taken);
         assert!(scene.summary.as_ref().unwrap().swept_at >= swept_at, "the sweep did not go ahead");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_idle_sweep_carries_on_from_the_summary_that_another_process_has_stored_meanwhile() {
+    let mut scene = idle().await;
+    let mut summary = stored_summary(&scene);
+    summary.totals.as_mut().unwrap().pods_forced = 7;
+    let note = serde_json::to_string(&summary).ok();
+    scene.cluster.edit(|it| it.damage_lease(FLEET_LEASE, |lease| lease.note = note.clone()));
+    next_sweep(&mut scene).await;
+    assert!(stored_summary(&scene).swept_at > summary.swept_at);
+    assert_eq!(stored_summary(&scene).totals.unwrap().pods_forced, 7);
 }
 
 #[tokio::test(start_paused = true)]
@@ -68,4 +81,38 @@ async fn drift_that_an_idle_sweep_finds_is_told_once_even_if_writes_fail() {
         scene.run_for(minutes(12)).await;
         assert_eq!(scene.told(NotificationKind::Finding).len(), 1, "{:?}", scene.notifications);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn templates_that_one_sweep_gives_up_on_are_read_by_the_next() {
+    let mut scene = Scene::running(web(2));
+    scene.account.edit(|account| account.publish_template_version(GROUP));
+    scene.inject(Rule::new(InjectedFault::Slow(seconds(10))).calls(&["launch_templates"]).times(1));
+    scene.run_for(seconds(150)).await;
+    assert_eq!(stored_summary(&scene).drift.len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn status_checks_are_read_once_a_sweep_and_only_while_the_policy_needs_them() {
+    let mut scene = idle().await;
+    // The sweep that learns of Ignore has already asked.
+    for (mode, expected) in [("Report", [1, 1]), ("Ignore", [1, 0]), ("Report", [1, 1])] {
+        scene.set_policy(json!({"repair": {"mode": mode}, "health": {"mode": mode}}));
+        for expected in expected {
+            let earlier = scene.all_calls().len();
+            scene.run_for(minutes(1)).await;
+            let calls = scene.all_calls().into_iter().skip(earlier);
+            assert_eq!(calls.filter(|call| call.name == "instance_statuses").count(), expected, "{mode}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn slow_status_checks_do_not_hold_up_the_rest_of_the_inventory() {
+    let mut scene = idle().await;
+    let (earlier, due_at) = (scene.all_calls().len(), scene.next_sweep.unwrap());
+    scene.inject(Rule::new(InjectedFault::Slow(seconds(5))).calls(&["instance_statuses", "nodes"]));
+    scene.run_for(minutes(1)).await;
+    assert_eq!(scene.all_calls().iter().skip(earlier).filter(|call| call.fault.is_some()).count(), 2);
+    assert_near(stored_summary(&scene).swept_at, due_at + seconds(5), seconds(2));
 }
