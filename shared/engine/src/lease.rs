@@ -1,8 +1,11 @@
 //! Leases. The API server neither expires nor enforces one: exclusion comes from the conflict on writing it.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering},
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use jiff::{SignedDuration, Timestamp};
@@ -30,6 +33,22 @@ pub(crate) enum Urgency {
     Sweep,
 }
 
+/// Each Lease as this process's last sweep stored it, which spares the next a read. If another process has written
+/// the Lease since, a write that rests on this copy conflicts.
+#[derive(Default)]
+pub(crate) struct LastStored(Mutex<BTreeMap<String, Lease>>);
+
+impl LastStored {
+    /// A copy serves once, so that a stale one costs one conflict.
+    pub fn take(&self, name: &str) -> Option<Lease> {
+        self.0.lock().remove(name)
+    }
+
+    pub fn keep(&self, lease: Lease) {
+        self.0.lock().insert(lease.name.clone(), lease);
+    }
+}
+
 /// Dropping it leaves the Lease to run out, which is right while a write may still be on its way.
 pub(crate) struct Held {
     cluster: Arc<dyn Cluster>,
@@ -44,15 +63,20 @@ pub(crate) struct Held {
 }
 
 impl Engine {
+    /// One that does not exist is blank, and storing it creates it.
+    pub(crate) async fn read_lease(&self, name: &str) -> Result<Lease> {
+        let stored = self.cluster.lease(name).await?;
+        Ok(stored.unwrap_or_else(|| Lease { name: name.to_owned(), ..Lease::default() }))
+    }
+
     /// Takes the Lease as it was just read, unless someone holds it or is quicker.
-    pub(crate) async fn take_lease(&self, name: &str, read: Option<Lease>) -> Result<Option<Held>> {
-        let lease = read.unwrap_or_else(|| Lease { name: name.to_owned(), ..Lease::default() });
+    pub(crate) async fn take_lease(&self, lease: Lease) -> Result<Option<Held>> {
         let now = self.now();
         if lease.holder.is_some() && lease.until.is_some_and(|until| now < until) {
             if lease.until > Some(now + LEASE_LENGTH + CLOCK_SKEW) {
                 // Its holder may be at work, so it gets one more term from now.
                 tracing::warn!(
-                    lease = name,
+                    lease = lease.name,
                     "the Lease is dated in the future, and is taken over in 40 seconds"
                 );
                 let redated =
@@ -118,7 +142,7 @@ impl Engine {
         let jitter = self.identity.bytes().fold(0, |sum, byte| (sum * 31 + i64::from(byte)) % 50);
         let mut pause = SignedDuration::from_millis(50 + jitter);
         loop {
-            let held = self.take_lease(name, self.cluster.lease(name).await?).await?;
+            let held = self.take_lease(self.read_lease(name).await?).await?;
             if held.is_some() || self.now() + pause > patience {
                 return Ok(held);
             }

@@ -34,7 +34,7 @@ pub use messages::{Handled, MessageError};
 use offramp_core::{
     InstanceId, Period,
     events::Dialect,
-    objects::{Event, Lease, Node},
+    objects::{Event, Node},
     ownership::Scope,
     record::{Record, Retirement, Token},
     seconds,
@@ -73,10 +73,7 @@ pub struct Engine {
     known_templates: sweep::KnownTemplates,
     /// Whether this process's last look at the fleet needed EC2's status checks. The default policy does.
     needed_instance_statuses: AtomicBool,
-    /// As this process left it.
-    released_sweep_lease: Mutex<Option<Lease>>,
-    /// As this process's last sweep left it, if that was idle.
-    idle_fleet_lease: Mutex<Option<Lease>>,
+    last_stored_leases: lease::LastStored,
     /// Lines this process's reconciles up for the fleet Lease, so that only one of them asks the API server.
     fleet_line: Arc<tokio::sync::Mutex<()>>,
     shared_locks: reconcile::SharedLocks,
@@ -91,8 +88,7 @@ impl Engine {
             reads: batch::Reads::over(&cloud, &cluster, Duration::from_millis(2)),
             unhurried_reads: batch::Reads::over(&cloud, &cluster, Duration::from_millis(250)),
             admitted_at: Mutex::default(),
-            released_sweep_lease: Mutex::default(),
-            idle_fleet_lease: Mutex::default(),
+            last_stored_leases: lease::LastStored::default(),
             cluster,
             cloud,
             observer,

@@ -35,8 +35,8 @@ impl Engine {
         if target_groups.is_empty() {
             return Ok(Some(TargetHealth::default()));
         }
-        let lease = self.cluster.lease(TRAFFIC_LEASE).await?;
-        let note = lease.as_ref().and_then(|lease| lease.note.as_deref());
+        let lease = self.read_lease(TRAFFIC_LEASE).await?;
+        let note = lease.note.as_deref();
         let mut last: TrafficReading =
             note.and_then(|note| serde_json::from_str(note).ok()).unwrap_or_default();
         if last.at > self.now() + CLOCK_SKEW {
@@ -49,7 +49,7 @@ impl Engine {
         if age < pause || (in_a_hurry && target_groups.len() > QUICK_TO_READ) {
             return Ok(None);
         }
-        let Some(held) = self.take_lease(TRAFFIC_LEASE, lease).await? else { return Ok(None) };
+        let Some(held) = self.take_lease(lease).await? else { return Ok(None) };
         let limit = if in_a_hurry { seconds(2) } else { held.time_left() };
         let reading = self.within(Api::Cloud, limit, self.read_targets(id, &target_groups)).await;
         // A failed reading is noted as an empty one, so that the next waits its turn all the same.

@@ -56,9 +56,8 @@ impl Engine {
 
     /// This process was most likely the last holder. If not, the write conflicts and the Lease is read.
     async fn take_sweep_lease(&self, patience: Timestamp) -> Result<Option<Held>> {
-        let released = self.released_sweep_lease.lock().take();
-        if released.is_some()
-            && let Some(held) = self.take_lease(SWEEP_LEASE, released).await?
+        if let Some(released) = self.last_stored_leases.take(SWEEP_LEASE)
+            && let Some(held) = self.take_lease(released).await?
         {
             return Ok(Some(held));
         }
@@ -66,23 +65,19 @@ impl Engine {
     }
 
     async fn release_sweep_lease(&self, lease: Held) {
-        *self.released_sweep_lease.lock() = lease.release(None).await;
+        if let Some(released) = lease.release(None).await {
+            self.last_stored_leases.keep(released);
+        }
     }
 
     /// A sweep that changes nothing need not hold the fleet Lease, nor read the records again under it. One
     /// conditional write stores its summary. `None`: it has to go the long way.
     async fn sweep_if_idle(&self, fleet: &Fleet<'_>, records: &[Record], rolls: &[Roll]) -> Option<Sweep> {
-        // If another has written it since, the write below conflicts.
-        let as_left = self.idle_fleet_lease.lock().take();
+        let last_stored = self.last_stored_leases.take(FLEET_LEASE);
         let mut plan = fleet.plan_if_idle(records, rolls)?;
-        let lease = match as_left {
+        let lease = match last_stored {
             Some(lease) => lease,
-            None => self
-                .cluster
-                .lease(FLEET_LEASE)
-                .await
-                .ok()?
-                .unwrap_or_else(|| Lease { name: FLEET_LEASE.to_owned(), ..Lease::default() }),
+            None => self.read_lease(FLEET_LEASE).await.ok()?,
         };
         if lease.holder.is_some() || lease.surges.is_some() {
             return None;
@@ -91,7 +86,7 @@ impl Engine {
         let is_to_trim = fleet.follow(&mut plan, last.as_ref(), records);
         let note = serde_json::to_string(&plan.summary).ok().filter(|_| !is_to_trim)?;
         let stored = self.cluster.store_lease(&Lease { note: Some(note), ..lease }).await.ok()?;
-        *self.idle_fleet_lease.lock() = Some(stored);
+        self.last_stored_leases.keep(stored);
         let notifications = fleet_news(&plan.summary, &last.unwrap_or_default(), rolls);
         Some(Sweep { summary: plan.summary, notifications })
     }
