@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicBool, Ordering},
     },
     time::Duration,
@@ -14,7 +14,10 @@ use futures::{future::OptionFuture, join};
 use offramp_core::account::{Group, LaunchSource, LaunchTemplate};
 use offramp_engine::{ApiErrorKind, Batcher, Result};
 use parking_lot::Mutex;
-use tokio::{sync::Semaphore, time::timeout};
+use tokio::{
+    sync::{OnceCell, Semaphore},
+    time::timeout,
+};
 
 use super::{ec2::VALUES_IN_A_FILTER, in_batches};
 use crate::{
@@ -24,26 +27,34 @@ use crate::{
 
 const DESCRIBE: Call = Call::repeatable("ec2:DescribeLaunchTemplates");
 const DESCRIBE_VERSIONS: Call = Call::repeatable("ec2:DescribeLaunchTemplateVersions");
+const TEMPLATE_NOT_FOUND: &str = "InvalidLaunchTemplateId.NotFound";
+const VERSION_NOT_FOUND: &str = "InvalidLaunchTemplateId.VersionNotFound";
 const PAGE: i32 = 200;
 /// For fewer templates, a page of the whole region's versions is not worth its size.
 const MANY: usize = 10;
 /// That page only saves calls, so nothing waits long for it.
 const LONGEST_LIST: Duration = Duration::from_secs(2);
 /// EC2 allows the account a burst of 100 calls of one kind, and then 20 a second.
-const VERSIONS_AT_ONCE: usize = 4;
+const SINGLE_CALLS_AT_ONCE: usize = 4;
+
+/// The AMI that a parameter names, or why that cannot be known.
+type Resolved = Result<String, String>;
 
 pub struct Templates {
     account: Arc<Account>,
     /// Groups that are read side by side share one call.
     by_name: Batcher<String, types::LaunchTemplate>,
     versions: Arc<KnownVersions>,
-    version_calls: Semaphore,
+    /// For the calls that ask about one template.
+    single_calls: Semaphore,
+    /// By parameter. An answer lasts only while a group waits for it, since the parameter may change.
+    resolving: Mutex<BTreeMap<String, Weak<OnceCell<Resolved>>>>,
 }
 
 #[derive(Default)]
 struct KnownVersions {
-    /// By template id and version. EC2 never changes a version, nor uses its number again.
-    has_parameter: Mutex<BTreeMap<(String, u64), bool>>,
+    /// Each `ImageId` as written, by template id and version. EC2 never changes a version, nor uses its number again.
+    images: Mutex<BTreeMap<(String, u64), String>>,
     has_listed_region: AtomicBool,
 }
 
@@ -55,15 +66,18 @@ impl KnownVersions {
         }
         let request = account.ec2().describe_launch_template_versions();
         let request = request.versions("$Latest").versions("$Default").max_results(PAGE);
-        let Ok(Ok(page)) = timeout(LONGEST_LIST, DESCRIBE_VERSIONS.send(|| request.clone().send())).await
-        else {
-            return;
+        let page = match timeout(LONGEST_LIST, DESCRIBE_VERSIONS.send(|| request.clone().send())).await {
+            Ok(Ok(page)) => page,
+            Ok(Err(failure)) => {
+                return tracing::warn!(fault = %failure.error, "each template version is read by itself");
+            }
+            Err(_) => return tracing::warn!("EC2 is slow, so each template version is read by itself"),
         };
         let known = page.launch_template_versions.into_iter().flatten().filter_map(|found| {
             let key = (found.launch_template_id?, found.version_number?.try_into().ok()?);
-            Some((key, names_parameter(&found.launch_template_data?.image_id?)))
+            Some((key, found.launch_template_data?.image_id?))
         });
-        self.has_parameter.lock().extend(known);
+        self.images.lock().extend(known);
     }
 }
 
@@ -77,7 +91,8 @@ impl Templates {
                 OptionFuture::from((names.len() >= MANY).then(|| versions.list_region_once(account)));
             join!(in_batches(&names, VALUES_IN_A_FILTER, |names| named(account, names)), listed).0
         });
-        Self { account, by_name, versions, version_calls: Semaphore::new(VERSIONS_AT_ONCE) }
+        let single_calls = Semaphore::new(SINGLE_CALLS_AT_ONCE);
+        Self { account, by_name, versions, single_calls, resolving: Mutex::default() }
     }
 
     /// A deleted template is left out.
@@ -115,47 +130,78 @@ impl Templates {
         let request = self.account.ec2().describe_launch_templates();
         let request =
             if id.is_empty() { request.launch_template_names(name) } else { request.launch_template_ids(id) };
+        let _permit = self.single_calls.acquire().await;
         match DESCRIBE.send(|| request.clone().send()).await {
-            Err(failure) if failure.is("InvalidLaunchTemplateId.NotFound") => Ok(None),
+            Err(failure) if failure.is(TEMPLATE_NOT_FOUND) => Ok(None),
             Err(failure) if failure.is("InvalidLaunchTemplateName.NotFoundException") => Ok(None),
             answer => Ok(answer?.launch_templates.into_iter().flatten().next()),
         }
     }
 
-    /// `None` if the version names its AMI itself. Only resolving needs a permission on the parameter.
-    async fn parameter_image(&self, id: &str, version: u64) -> Result<Option<Result<String, String>>> {
-        let request = self.account.ec2().describe_launch_template_versions();
-        let request = request.launch_template_id(id).versions(version.to_string());
-        let image = async |resolve: Option<bool>| {
-            let _permit = self.version_calls.acquire().await;
-            let answer = DESCRIBE_VERSIONS.send(|| request.clone().set_resolve_alias(resolve).send()).await?;
-            let mut versions = answer.launch_template_versions.into_iter().flatten();
-            Ok::<_, Failure>(versions.next().and_then(|found| found.launch_template_data?.image_id))
-        };
+    /// `None` if the version names its AMI itself, or is deleted.
+    async fn parameter_image(&self, id: &str, version: u64) -> Result<Option<Resolved>> {
         let resolved = async {
-            let key = (id.to_owned(), version);
-            let mut has_parameter = self.versions.has_parameter.lock().get(&key).copied();
-            if has_parameter.is_none() {
-                has_parameter = image(None).await?.as_deref().map(names_parameter);
-                self.versions.has_parameter.lock().extend(has_parameter.map(|has| (key, has)));
+            match self.image_as_written(id, version).await? {
+                Some(image) if image.starts_with("resolve:ssm:") => {
+                    self.resolve(image, id, version).await.map(Some)
+                }
+                _ => Ok(None),
             }
-            if has_parameter == Some(true) { image(Some(true)).await.map(Some) } else { Ok(None) }
         };
         match resolved.await {
-            Ok(resolved) => Ok(resolved.map(|image| {
-                image.filter(|image| image.starts_with("ami-")).ok_or_else(|| "it names no AMI".to_owned())
-            })),
-            Err(failure) if failure.is("InvalidLaunchTemplateId.VersionNotFound") => Ok(None),
-            Err(failure) if failure.error.kind == ApiErrorKind::Refused => {
-                Ok(Some(Err(failure.error.message)))
-            }
-            Err(failure) => Err(failure.into()),
+            Err(failure) if failure.is(VERSION_NOT_FOUND) => Ok(None),
+            resolved => Ok(resolved.or_else(|failure| refusal(failure).map(Some))?),
         }
+    }
+
+    async fn image_as_written(&self, id: &str, version: u64) -> Result<Option<String>, Failure> {
+        let key = (id.to_owned(), version);
+        let mut image = self.versions.images.lock().get(&key).cloned();
+        if image.is_none() {
+            image = self.read_image(id, version, None).await?;
+            self.versions.images.lock().extend(image.clone().map(|image| (key, image)));
+        }
+        Ok(image)
+    }
+
+    /// Groups that are read side by side share one call for each parameter. Only this needs a permission on it.
+    async fn resolve(&self, parameter: String, id: &str, version: u64) -> Result<Resolved, Failure> {
+        let shared = {
+            let mut resolving = self.resolving.lock();
+            let under_way = resolving.entry(parameter).or_default();
+            let shared = under_way.upgrade().unwrap_or_default();
+            *under_way = Arc::downgrade(&shared);
+            shared
+        };
+        // After an `Err`, the next group asks through its own template.
+        let read = async || match self.read_image(id, version, Some(true)).await {
+            Ok(image) => {
+                Ok(image.filter(|it| it.starts_with("ami-")).ok_or_else(|| "it names no AMI".to_owned()))
+            }
+            Err(failure) if failure.is(VERSION_NOT_FOUND) || failure.is(TEMPLATE_NOT_FOUND) => Err(failure),
+            Err(failure) => refusal(failure),
+        };
+        shared.get_or_try_init(read).await.cloned()
+    }
+
+    async fn read_image(
+        &self,
+        id: &str,
+        version: u64,
+        resolve: Option<bool>,
+    ) -> Result<Option<String>, Failure> {
+        let request = self.account.ec2().describe_launch_template_versions().launch_template_id(id);
+        let request = request.versions(version.to_string()).set_resolve_alias(resolve);
+        let _permit = self.single_calls.acquire().await;
+        let answer = DESCRIBE_VERSIONS.send(|| request.clone().send()).await?;
+        let mut versions = answer.launch_template_versions.into_iter().flatten();
+        Ok(versions.next().and_then(|found| found.launch_template_data?.image_id))
     }
 }
 
-fn names_parameter(image: &str) -> bool {
-    image.starts_with("resolve:ssm:")
+/// Asking again would not help, so the user is told why the AMI is unknown.
+fn refusal(failure: Failure) -> Result<Resolved, Failure> {
+    if failure.error.kind == ApiErrorKind::Refused { Ok(Err(failure.error.message)) } else { Err(failure) }
 }
 
 /// By filter: one deleted template in `LaunchTemplateNames` would fail the whole call.

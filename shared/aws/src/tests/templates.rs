@@ -82,6 +82,53 @@ async fn a_version_that_could_not_be_read_is_asked_for_again() {
     assert_eq!(image().await.unwrap(), "ami-0b");
 }
 
+/// The AMI of each of the groups `a`, `b` and `c`, read side by side once their versions are known, and the calls
+/// that resolved a parameter. `a` and `b` name the same one.
+async fn resolved_by(resolve: fn(&Asked) -> Reply) -> (Vec<Option<Result<String, String>>>, usize) {
+    let (cloud, stub) = cloud(move |asked, _| match asked.field("LaunchTemplateId").as_str() {
+        "" => templates(asked, &["a", "b", "c"], 1),
+        _ if asked.field("ResolveAlias") == "true" => resolve(asked),
+        "lt-c" => version(asked, "resolve:ssm:/amis/gpu"),
+        _ => version(asked, "resolve:ssm:/amis/workers"),
+    })
+    .await;
+    let groups = ["a", "b", "c"].map(launching);
+    let read = async || try_join_all(groups.iter().map(|group| cloud.launch_templates(group))).await.unwrap();
+    read().await;
+    let earlier = calls(&stub)[1];
+    let images = read().await.concat().into_iter().map(|mut it| it.parameter_images.remove(&1)).collect();
+    (images, calls(&stub)[1] - earlier)
+}
+
+#[tokio::test]
+async fn groups_that_name_the_same_parameter_share_one_call_and_its_refusal() {
+    let (images, calls) = resolved_by(|asked| match asked.field("LaunchTemplateId").as_str() {
+        "lt-c" => version(asked, "ami-0c"),
+        _ => version(asked, "ami-0a"),
+    })
+    .await;
+    assert_eq!(images, ["ami-0a", "ami-0a", "ami-0c"].map(|image| Some(Ok(image.to_owned()))));
+    assert_eq!(calls, 2);
+
+    let (images, calls) = resolved_by(|asked| error(asked, 403, "UnauthorizedOperation", "denied")).await;
+    assert!(images.into_iter().all(|image| image.unwrap().unwrap_err().contains("denied")));
+    assert_eq!(calls, 2);
+}
+
+#[tokio::test]
+async fn one_groups_deleted_version_does_not_hide_the_parameter_from_another() {
+    let deleting_a: fn(&Asked) -> Reply = |asked| match asked.field("LaunchTemplateId").as_str() {
+        "lt-a" => error(asked, 400, "InvalidLaunchTemplateId.VersionNotFound", ""),
+        _ => version(asked, "ami-0b"),
+    };
+    let deleting_b: fn(&Asked) -> Reply = |asked| match asked.field("LaunchTemplateId").as_str() {
+        "lt-b" => error(asked, 400, "InvalidLaunchTemplateId.NotFound", ""),
+        _ => version(asked, "ami-0b"),
+    };
+    assert_eq!(resolved_by(deleting_a).await.0[1], Some(Ok("ami-0b".to_owned())));
+    assert_eq!(resolved_by(deleting_b).await.0[0], Some(Ok("ami-0b".to_owned())));
+}
+
 #[tokio::test]
 async fn only_a_call_by_id_proves_a_template_deleted() {
     let (cloud, _stub) = cloud(|asked, _| match asked.field("LaunchTemplateId.1").as_str() {
@@ -105,7 +152,7 @@ fn region_page(asked: &Asked) -> Reply {
     };
     // The page ends before the version that `k` and `l` use.
     let with_amis = MANY[..9].iter().map(|name| (*name, 2, "ami-0a"));
-    let items = with_amis.chain([("j", 2, "resolve:ssm:/amis/a"), ("k", 1, "ami-0a")]).map(item);
+    let items = with_amis.chain([("j", 2, "resolve:ssm:/amis/lt-j"), ("k", 1, "ami-0a")]).map(item);
     let items = String::from_iter(items);
     ec2_answer(
         asked,
@@ -124,7 +171,7 @@ async fn one_page_of_the_regions_versions_saves_calls_and_changes_no_result() {
             "" if is_page_denied => error(asked, 403, "UnauthorizedOperation", "denied"),
             "" => region_page(asked),
             _ if asked.field("ResolveAlias") == "true" => version(asked, "ami-0b"),
-            "lt-j" | "lt-k" | "lt-l" => version(asked, "resolve:ssm:/amis/a"),
+            id @ ("lt-j" | "lt-k" | "lt-l") => version(asked, &format!("resolve:ssm:/amis/{id}")),
             _ => version(asked, "ami-0a"),
         })
         .await;
