@@ -1,6 +1,6 @@
 //! What the API server's answers mean.
 
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
 use http::{StatusCode, header, response::Parts};
 use offramp_core::{
@@ -9,7 +9,11 @@ use offramp_core::{
     text::clip,
 };
 use offramp_engine::{ApiError, ApiErrorKind, Eviction, Result};
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::{
+    Deserialize, Deserializer,
+    de::{self, DeserializeOwned},
+};
+use tokio::task::spawn_blocking;
 
 use crate::preflight::{INSTALL, OUTDATED};
 
@@ -43,6 +47,32 @@ struct StatusCause {
     reason: String,
 }
 
+struct UpToMetadata<'a, T>(&'a mut Option<T>);
+
+impl<'de, T: Deserialize<'de>> de::Visitor<'de> for UpToMetadata<'_, T> {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("an object")
+    }
+
+    fn visit_map<A: de::MapAccess<'de>>(self, mut fields: A) -> Result<(), A::Error> {
+        while let Some(key) = fields.next_key::<String>()? {
+            if key == "metadata" {
+                *self.0 = Some(fields.next_value()?);
+                break;
+            }
+            fields.next_value::<de::IgnoredAny>()?;
+        }
+        Ok(())
+    }
+}
+
+fn unreadable(call: &str, error: &dyn fmt::Display) -> ApiError {
+    let why = clip(&error.to_string(), 400);
+    ApiError::cluster(ApiErrorKind::Unknown, format!("{call}: cannot read the answer: {why}"))
+}
+
 impl Answer {
     pub fn new(call: String, head: &Parts, body: Vec<u8>) -> Self {
         let seconds = |value: &http::HeaderValue| value.to_str().ok()?.parse::<u16>().ok();
@@ -60,9 +90,25 @@ impl Answer {
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
         self.succeeded()?;
-        serde_json::from_slice(&self.body).map_err(|error| {
-            let why = clip(&error.to_string(), 400);
-            ApiError::cluster(ApiErrorKind::Unknown, format!("{}: cannot read the answer: {why}", self.call))
+        serde_json::from_slice(&self.body).map_err(|error| unreadable(&self.call, &error))
+    }
+
+    /// Leaves the runtime's one thread free to send and receive meanwhile.
+    pub async fn parse_in_background<T: DeserializeOwned + Send + 'static>(self) -> Result<T> {
+        let call = self.call.clone();
+        spawn_blocking(move || self.parse()).await.map_err(|error| unreadable(&call, &error))?
+    }
+
+    /// Reads no further than `metadata`, which a list of a built-in kind has before its items.
+    pub fn parse_metadata<T: DeserializeOwned>(&self) -> Result<T> {
+        self.succeeded()?;
+        let mut metadata = None;
+        let read =
+            serde_json::Deserializer::from_slice(&self.body).deserialize_map(UpToMetadata(&mut metadata));
+        // Stopping early is an error to the deserializer.
+        metadata.ok_or_else(|| {
+            let error = read.err().unwrap_or_else(|| de::Error::missing_field("metadata"));
+            unreadable(&self.call, &error)
         })
     }
 

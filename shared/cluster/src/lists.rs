@@ -1,5 +1,6 @@
 //! Paged lists.
 
+use futures::try_join;
 use http::StatusCode;
 use offramp_core::objects::{
     PodBrief,
@@ -55,7 +56,7 @@ struct RowObject {
 }
 
 impl Transport {
-    pub async fn list<T: Send>(&self, call: Call) -> Result<Listing<T>>
+    pub async fn list<T: Send + 'static>(&self, call: Call) -> Result<Listing<T>>
     where
         Json<T>: DeserializeOwned,
     {
@@ -63,7 +64,7 @@ impl Transport {
     }
 
     /// Keeps only what `pick` makes of each object, so that a large list need not be held.
-    pub async fn list_some<T: Send, U: Send>(
+    pub async fn list_some<T: Send + 'static, U: Send>(
         &self,
         call: Call,
         mut pick: impl FnMut(T) -> Option<U> + Send,
@@ -106,28 +107,25 @@ impl Transport {
     }
 
     /// Hands over each page, and whether it is a first one: a list that expires midway starts again.
-    async fn pages<T: DeserializeOwned + Send>(
+    async fn pages<T: DeserializeOwned + Send + 'static>(
         &self,
         call: Call,
         mut take: impl FnMut(Page<T>, bool) -> Result<()> + Send,
     ) -> Result<()> {
-        let (mut token, mut restarts) = (String::new(), 0);
+        let (mut answer, mut first, mut restarts) = (self.send(&call).await?, true, 0);
         loop {
-            let first = token.is_empty();
-            let next =
-                if first { call.clone() } else { call.clone().with("continue", std::mem::take(&mut token)) };
-            let answer = self.send(&next).await?;
             if answer.code == StatusCode::GONE && restarts < RESTARTS {
-                restarts += 1;
+                (answer, first, restarts) = (self.send(&call).await?, true, restarts + 1);
                 continue;
             }
-            let mut page: Page<T> = answer.parse()?;
-            drop(answer);
-            token = std::mem::take(&mut page.metadata.r#continue);
-            take(page, first)?;
+            let token = answer.parse_metadata::<PageMetadata>()?.r#continue;
             if token.is_empty() {
-                return Ok(());
+                return take(answer.parse()?, first);
             }
+            // The API server works on the next page while this one is decoded.
+            let next = call.clone().with("continue", token);
+            let decode = async { take(answer.parse_in_background().await?, first) };
+            (answer, first) = (try_join!(self.send(&next), decode)?.0, false);
         }
     }
 }

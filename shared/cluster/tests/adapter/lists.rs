@@ -29,6 +29,27 @@ async fn neither_a_failed_page_nor_a_stray_answer_passes_for_a_complete_list() {
 }
 
 #[tokio::test]
+async fn a_page_is_followed_and_read_to_its_end_wherever_its_metadata_stands() {
+    let (metadata, items) = (r#""metadata":{"continue":"t"}"#, format!(r#""items":[{}]"#, node("a", 1)));
+    let nodes = async |first: String| {
+        let (_, cluster) = Server::replying([plain(200, &first), page(json!([node("b", 2)]), "")]);
+        cluster.nodes(None).await.map(|nodes| Vec::from_iter(nodes.into_iter().map(|node| node.name)))
+    };
+    for whole in [format!("{{{metadata},{items}}}"), format!("{{{items},{metadata}}}")] {
+        assert_eq!(nodes(whole).await.unwrap(), ["a", "b"]);
+    }
+    for broken in [
+        format!("{{{metadata},{items}"),
+        format!("{{{metadata}}}"),
+        format!("{{{items}}}"),
+        format!(r#"{{"metadata":{{"continue":7}},{items}}}"#),
+        format!(r#"{{"metadata":{{}},{items},{metadata}}}"#),
+    ] {
+        assert!(nodes(broken).await.unwrap_err().message.contains("cannot read the answer"));
+    }
+}
+
+#[tokio::test]
 async fn a_guessed_name_counts_only_if_its_provider_id_agrees() {
     let (server, cluster) = Server::answering(|request| match request.line.as_str() {
         "GET /api/v1/nodes/reused" => ok(node("reused", 2)),
