@@ -11,15 +11,19 @@ impl Meter {
         Self(s.plane.janitor.processor_seconds())
     }
 
-    /// Prints what was used since the start.
-    pub fn show(&self, s: &Sandbox, who: &str, requests: &[Request]) {
+    /// What each program has used since the start.
+    pub fn processor_seconds(&self, s: &Sandbox) -> String {
         let since_start = |(name, seconds): (String, f64)| {
             let used = seconds - self.0.get(&name).unwrap_or(&0.0);
             // Lambda runs every function under this name.
             (if name == "bootstrap" { "functions".into() } else { name }, used)
         };
-        let seconds = s.plane.janitor.processor_seconds().into_iter().map(since_start);
-        println!("    {who}, processor seconds: {}", largest_first(seconds, 1));
+        largest_first(s.plane.janitor.processor_seconds().into_iter().map(since_start), 1)
+    }
+
+    /// Prints what was used since the start.
+    pub fn show(&self, s: &Sandbox, who: &str, requests: &[Request]) {
+        println!("    {who}, processor seconds: {}", self.processor_seconds(s));
         let [intake, worker] = [&s.intake, &s.worker].map(|function| function.usage().starts.len());
         println!("    {who}, processes so far: intake {intake}, worker {worker}");
         show_requests(who, requests);

@@ -46,7 +46,7 @@ async fn plain(fleet: &Fleet<'_>, runs: usize) -> Result<(f64, f64)> {
     for (mode, what) in [("Ignore", "by default"), ("Report", "looking for empty nodes")] {
         s.set_policy(json!({"empty": {"mode": mode}})).await?;
         s.sweeper.go_cold();
-        let (mut times, mut counts) = (Vec::new(), Vec::new());
+        let (mut times, mut counts, meter) = (Vec::new(), Vec::new(), Meter::start(s));
         for _ in 0..runs {
             let (audit, calls) = (s.plane.audit(), s.aws.calls().len());
             times.push(timed_sweep(s).await?);
@@ -64,6 +64,7 @@ async fn plain(fleet: &Fleet<'_>, runs: usize) -> Result<(f64, f64)> {
         }
         figures = (show(what, "s", times), s.sweeper.usage().latest_memory as f64 / MIB);
         println!("    {:.1} MiB", figures.1);
+        println!("    processor seconds of the {runs} sweeps: {}", meter.processor_seconds(s));
         for (index, counts) in counts.iter().enumerate() {
             println!("    the process's sweep {}: {counts}", index + 1);
         }
