@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use offramp_core::{Timestamp, minutes};
 use offramp_sandbox::{RETIREMENTS, aws::Call, sync::until};
 use serde_json::json;
@@ -10,7 +10,7 @@ use serde_json::json;
 use super::{
     figures::{at_most, heading, show},
     fleet::Fleet,
-    profile::{Meter, show_calls},
+    profile::{Meter, show_calls, show_requests},
 };
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
@@ -23,12 +23,17 @@ pub async fn health_event(fleet: &Fleet<'_>, count: usize) -> Result<()> {
     // What follows the notice is a replacement's work, and is measured elsewhere.
     s.set_policy(json!({"paused": true})).await?;
     let (ids, calls, start) = (&fleet.busy[..count], s.aws.calls().len(), Instant::now());
-    let events = s.events.sent();
+    let (events, audit, sent_at) = (s.events.sent(), s.plane.audit(), Timestamp::now());
     let due = Timestamp::now() + minutes(14 * 24 * 60);
     s.account.edit(|account| account.schedule_event(ids, "instance-retirement", due));
     until("the event", async || Ok((s.events.sent() > events).then_some(()))).await?;
     s.idle().await?;
-    show("until all is handled", "s", [start.elapsed().as_secs_f64()]);
+    let (until_idle, requests) = (start.elapsed(), audit.requests()?);
+    let created = requests.iter().filter(|it| it.verb == "create" && it.uri.contains("/retirements"));
+    let last_created = created.map(|it| it.answered_at).max().context("no Retirement was created")?;
+    show("until each has its Retirement", "s", [last_created.duration_since(sent_at).as_secs_f64()]);
+    show("until the queues are empty", "s", [until_idle.as_secs_f64()]);
+    show_requests("Offramp", &requests);
     let calls = s.aws.calls().split_off(calls);
     show_calls(&calls);
     at_most("instances with no record", (count - s.api.list(RETIREMENTS).await?.len()) as f64, 0.0);
