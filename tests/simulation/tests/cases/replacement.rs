@@ -20,6 +20,23 @@ async fn a_group_at_its_maximum_is_lifted_and_lowered_again() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn aws_is_not_polled_for_a_replacement_that_has_had_no_time_to_boot() {
+    let mut scene = Scene::running(web(1));
+    scene.account.edit(|account| account.timings.boot = seconds(12));
+    scene.request(&scene.first);
+    let new = scene.run_to_new_node().await;
+    assert!(scene.run_until(minutes(1), |world| world.node(&new).is_some_and(|node| node.is_ready())).await);
+    let ready_at = scene.now();
+    scene.finish().await;
+    let raised_at = scene.entries(EntryKind::CapacityRaised)[0].0;
+    let booting = raised_at + seconds(1)..raised_at + seconds(9);
+    let looks =
+        scene.all_calls().into_iter().filter(|call| call.name == "groups" && booting.contains(&call.at));
+    assert_eq!(looks.count(), 0);
+    assert_near(scene.entries(EntryKind::ReplacementReady)[0].0, ready_at, seconds(4));
+}
+
+#[tokio::test(start_paused = true)]
 async fn with_no_replacement_nothing_is_evicted_and_the_reason_is_given() {
     let faults: [(Change<ScalingGroup>, &str); 2] = [
         (|group| group.broken_image = true, "no Ready, schedulable node"),

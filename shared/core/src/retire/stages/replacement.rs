@@ -1,5 +1,7 @@
 //! Finds the node that a scale-up has brought, once it can take the old one's pods.
 
+use jiff::SignedDuration;
+
 use super::assignments::ReplacementAssignments;
 use crate::{
     InstanceId,
@@ -11,6 +13,9 @@ use crate::{
     retire::{Action, Flow, Need, NodePatch, Planner, Target, Wait, caught},
     seconds,
 };
+
+/// An instance hardly boots and turns Ready sooner, and each look costs five calls to AWS.
+const QUICKEST_BOOT: SignedDuration = seconds(10);
 
 impl<'a> Planner<'a> {
     /// Keeps Cluster Autoscaler off the replacement, or looks for another if it is no longer fit.
@@ -81,7 +86,8 @@ impl<'a> Planner<'a> {
             None => "an instance has launched, but is no Ready, schedulable node".to_owned(),
         };
         if now < limit {
-            let requeue_after = (now.duration_since(surge.changed_at) / 10).clamp(seconds(1), seconds(15));
+            let waited = now.duration_since(surge.changed_at);
+            let requeue_after = (waited / 10).max(QUICKEST_BOOT - waited).clamp(seconds(1), seconds(15));
             return self
                 .block(
                     Blocker::new(Reason::ReplacementJoining).about(state).then(Step::GiveUp, limit),
