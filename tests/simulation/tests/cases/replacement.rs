@@ -37,6 +37,27 @@ async fn aws_is_not_polled_for_a_replacement_that_has_had_no_time_to_boot() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_slow_replacement_is_checked_seldom_until_its_node_registers_and_then_seen_ready_soon() {
+    let mut scene = Scene::running(web(1));
+    scene.cluster.edit(|cluster| {
+        (cluster.startup.taint, cluster.startup.takes) = (Some("cni/not-ready".into()), seconds(15));
+    });
+    scene.request(&scene.first);
+    let new = scene.run_to_new_node().await;
+    let registered_at = scene.now();
+    let takes_pods = |node: Node| node.is_initialized_like(None);
+    assert!(scene.run_until(minutes(1), |world| world.node(&new).is_some_and(takes_pods)).await);
+    let ready_at = scene.now();
+    scene.finish().await;
+    let booting = scene.entries(EntryKind::CapacityRaised)[0].0 + seconds(1)..registered_at;
+    assert_near(booting.end, booting.start + seconds(44), seconds(2));
+    let checks =
+        scene.all_calls().into_iter().filter(|call| call.name == "members" && booting.contains(&call.at));
+    assert_eq!(checks.count(), 7);
+    assert_near(scene.entries(EntryKind::ReplacementReady)[0].0, ready_at, seconds(7));
+}
+
+#[tokio::test(start_paused = true)]
 async fn with_no_replacement_nothing_is_evicted_and_the_reason_is_given() {
     let faults: [(Change<ScalingGroup>, &str); 2] = [
         (|group| group.broken_image = true, "no Ready, schedulable node"),

@@ -14,8 +14,14 @@ use crate::{
     seconds,
 };
 
-/// An instance hardly boots and turns Ready sooner, and each look costs five calls to AWS.
-const QUICKEST_BOOT: SignedDuration = seconds(10);
+/// An instance hardly boots and turns Ready sooner.
+const FIRST_CHECK_AFTER: SignedDuration = seconds(10);
+
+/// Each check costs five calls to AWS, so they come close together only once a new Node has registered.
+fn next_check_after(waited: SignedDuration, is_node_starting: bool) -> SignedDuration {
+    let backoff = if is_node_starting { waited / 10 } else { waited / 4 };
+    backoff.max(FIRST_CHECK_AFTER - waited).clamp(seconds(1), seconds(15))
+}
 
 impl<'a> Planner<'a> {
     /// Keeps Cluster Autoscaler off the replacement, or looks for another if it is no longer fit.
@@ -43,7 +49,8 @@ impl<'a> Planner<'a> {
         let new =
             self.new_members(group, surge, self.seen.is_first_reconcile_this_minute(now) || now >= limit)?;
         let mut ready: Vec<_> = new.iter().filter_map(|(id, node)| Some((id, node.as_ref()?))).collect();
-        ready.retain(|(id, node)| group.has_in_service(id) && node.is_initialized_like(old));
+        let is_ready = |id, node: &Node| group.has_in_service(id) && node.is_initialized_like(old);
+        ready.retain(|(id, node)| is_ready(id, node));
         let wanted = if ready.is_empty() { Resources::new() } else { self.extended_requests(old)? };
         let (mut fit, mut unfit) = (Vec::new(), None);
         for (id, node) in ready {
@@ -80,14 +87,15 @@ impl<'a> Planner<'a> {
                 return Wait::Again.end();
             }
         }
+        let is_node_starting = unfit.is_some()
+            || new.iter().any(|(id, node)| node.as_ref().is_some_and(|node| !is_ready(id, node)));
         let state = match unfit {
             Some(why) => why,
             None if new.is_empty() => "no instance has launched".to_owned(),
             None => "an instance has launched, but is no Ready, schedulable node".to_owned(),
         };
         if now < limit {
-            let waited = now.duration_since(surge.changed_at);
-            let requeue_after = (waited / 10).max(QUICKEST_BOOT - waited).clamp(seconds(1), seconds(15));
+            let requeue_after = next_check_after(now.duration_since(surge.changed_at), is_node_starting);
             return self
                 .block(
                     Blocker::new(Reason::ReplacementJoining).about(state).then(Step::GiveUp, limit),
