@@ -1,6 +1,6 @@
 //! Which PDBs cover which pods, worked out once, since a namespace may hold tens of thousands.
 
-use std::collections::HashMap;
+use std::{borrow::Cow, collections::HashMap};
 
 use offramp_core::objects::{ObjectName, Pdb, Pod, PodIndex};
 
@@ -17,7 +17,7 @@ impl<'a> Coverage<'a> {
         for pod in pods.iter().filter(|pod| pod.deployment().is_none()) {
             by_owner.entry(owner_of(pod)).or_default().push(pod);
         }
-        let mut coverage = Self { pdbs: Vec::new(), by_pod: HashMap::new() };
+        let mut coverage = Self { pdbs: Vec::new(), by_pod: HashMap::with_capacity(pods.len()) };
         for (number, pdb) in pdbs.iter().enumerate() {
             let covered = index.covered_by(pdb);
             covered.iter().for_each(|pod| coverage.by_pod.entry(&pod.name).or_default().push(number));
@@ -31,8 +31,11 @@ impl<'a> Coverage<'a> {
         coverage
     }
 
-    pub fn pdbs_of(&self, pod: &Pod) -> impl Iterator<Item = &Pdb> {
-        self.by_pod.get(&pod.name).into_iter().flatten().map(|number| &self.pdbs[*number].0)
+    pub fn pdbs_of(&self, pod: &Pod) -> Cow<'_, [Pdb]> {
+        match self.by_pod.get(&pod.name).map_or(&[][..], Vec::as_slice) {
+            [only] => std::slice::from_ref(&self.pdbs[*only].0).into(),
+            numbers => numbers.iter().map(|number| self.pdbs[*number].0.clone()).collect(),
+        }
     }
 
     pub fn peers_of(&self, pod: &Pod) -> &[Pod] {

@@ -1,19 +1,19 @@
 //! Looks at each pod as a drain would, and groups what it finds by workload.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, HashMap};
 
 use offramp_core::{
     Timestamp, annotations,
     blocker::{Blocker, Reason},
     diagnosis::Surroundings,
-    objects::{Node, ObjectName, Owner, Pdb, Pod, PodIndex, WorkloadRef},
+    objects::{Node, ObjectName, Owner, Pdb, Pod, PodIndex},
     policy::{LocalVolumes, PodAction, Policy},
-    replicas::Replicas,
     retire::forecast_hold,
     text::some_of,
 };
 
 use super::{
+    actions::Actions,
     coverage::Coverage,
     inventory::Inventory,
     next::next,
@@ -21,6 +21,7 @@ use super::{
     risks::{self, Risks},
     room::unmodelled_constraints,
     volumes::Storage,
+    weak_workloads::WeakWorkloads,
     workloads::Elsewhere,
 };
 
@@ -39,11 +40,11 @@ impl DrainCheck<'_> {
     pub fn check(&self, nodes: &[&Node]) -> Report {
         let ruled: Vec<_> =
             nodes.iter().map(|node| (*node, self.inventory.rules(self.policy, node))).collect();
-        let by_name: BTreeMap<_, _> =
+        let by_name: HashMap<_, _> =
             ruled.iter().map(|(node, rules)| (node.name.as_str(), (*node, rules))).collect();
         let index = PodIndex::of(self.pods);
         let (coverage, risks) = (Coverage::of(self.pods, &index, self.pdbs), Risks::of(&self.elsewhere));
-        let workloads = WeakWorkloads::among(self.pods);
+        let (workloads, actions) = (WeakWorkloads::among(self.pods), Actions::of(&self.elsewhere));
         let mut sorted = Vec::from_iter(self.pods);
         sorted.sort_by(|a, b| a.name.cmp(&b.name));
         let unchecked = self.inventory.unmatched(self.policy, nodes).into_iter().collect();
@@ -62,12 +63,12 @@ impl DrainCheck<'_> {
             } else {
                 report.pods += 1;
                 report.has_claims |= !pod.claims.is_empty();
-                let action = self.elsewhere.action_for(pod, rules);
+                let (action, _) = actions.for_pod(pod, rules);
                 if action != PodAction::Skip {
                     let last_ready = || Some(self.blocked(&workloads.last_ready(pod)?, node));
                     findings.extend(self.obstacle(pod, node, action, &coverage).or_else(last_ready));
                 }
-                let is_exposed = workloads.is_on_one_node(pod) && coverage.pdbs_of(pod).next().is_none();
+                let is_exposed = workloads.is_on_one_node(pod) && coverage.pdbs_of(pod).is_empty();
                 findings.extend(is_exposed.then(|| risks::replicas_on_one_node(pod)));
                 findings.extend(risks.of_pod(pod, node));
             }
@@ -75,11 +76,11 @@ impl DrainCheck<'_> {
                 add(finding, Some(PlacedPod { name: pod.name.name.clone(), node: node.name.clone() }));
             }
         }
-        report.workloads = self.elsewhere.forecast_with(&ruled, self.pods, &index, &coverage);
+        report.workloads = self.elsewhere.forecast_with(&ruled, self.pods, &index, &coverage, &actions);
         report
             .unchecked
             .extend(unmodelled_constraints(self.pods.iter().filter(|pod| checked(pod).is_some())));
-        let mut pods_on = BTreeMap::<_, Vec<&Pod>>::new();
+        let mut pods_on = HashMap::<_, Vec<&Pod>>::new();
         for pod in sorted.iter().copied().filter(|pod| !pod.is_finished()) {
             pods_on.entry(pod.node.as_deref()).or_default().push(pod);
         }
@@ -115,7 +116,7 @@ impl DrainCheck<'_> {
         action: PodAction,
         coverage: &Coverage<'_>,
     ) -> Option<Finding> {
-        let pdbs: Vec<_> = coverage.pdbs_of(pod).cloned().collect();
+        let pdbs = coverage.pdbs_of(pod);
         let around =
             Surroundings { node: Some(node), pdbs: &pdbs, peers: coverage.peers_of(pod), now: self.now };
         let blocker = around.blocker(pod, None).filter(|blocker| blocker.reason.needs_attention())?;
@@ -173,43 +174,5 @@ impl DrainCheck<'_> {
         let (rules, teardown_until) = (self.inventory.rules(self.policy, node), self.policy.teardown_until);
         let policy = Policy { rules, teardown_until, ..Policy::default() };
         next(blocker.reason, forecast_hold(policy, node, blocker, pod, self.now))
-    }
-}
-
-/// The replicated workloads that one node's loss would take to zero.
-#[derive(Default)]
-struct WeakWorkloads {
-    /// Those with one Ready pod left, and what is wrong with the others.
-    failing: BTreeMap<WorkloadRef, String>,
-    on_one_node: BTreeSet<WorkloadRef>,
-}
-
-impl WeakWorkloads {
-    fn among(pods: &[Pod]) -> Self {
-        let (mut owned, mut weak) = (BTreeMap::<_, Vec<&Pod>>::new(), Self::default());
-        for pod in pods {
-            pod.workload().into_iter().for_each(|workload| owned.entry(workload).or_default().push(pod));
-        }
-        for (workload, pods) in owned {
-            let replicas = Replicas::of(&workload, pods);
-            let hosts: Vec<_> = replicas.serving().map(|pod| &pod.node).collect();
-            match hosts[..] {
-                [_] => weak.failing.extend(replicas.failure().map(|why| (workload, why))),
-                [first, ..] if hosts.iter().all(|host| *host == first) => {
-                    _ = weak.on_one_node.insert(workload)
-                }
-                _ => {}
-            }
-        }
-        weak
-    }
-
-    fn last_ready(&self, pod: &Pod) -> Option<Blocker> {
-        let why = self.failing.get(&pod.workload().filter(|_| pod.is_serving())?)?;
-        Some(Blocker::on(pod, Reason::LastReadyPod).about(why))
-    }
-
-    fn is_on_one_node(&self, pod: &Pod) -> bool {
-        pod.is_serving() && pod.workload().is_some_and(|workload| self.on_one_node.contains(&workload))
     }
 }

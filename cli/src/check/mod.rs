@@ -1,5 +1,6 @@
 //! What would hold up a drain, found before there is one.
 
+mod actions;
 mod coverage;
 mod findings;
 #[cfg(test)]
@@ -13,6 +14,7 @@ mod room;
 #[cfg(test)]
 mod tests;
 mod volumes;
+mod weak_workloads;
 mod workloads;
 
 use offramp_core::objects::{Node, live_nodes};

@@ -1,15 +1,14 @@
 //! What a voluntary drain would do to each workload, when the nodes go one at a time.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use offramp_core::{
-    objects::{ACTION_ANNOTATION, Deployment, Node, Owner, Pdb, Pod, PodIndex, Volume},
+    objects::{Deployment, Node, Owner, Pdb, Pod, PodIndex, Volume},
     policy::{PodAction, Rules},
-    replicas::second_copy_objection,
 };
 use serde::Serialize;
 
-use super::{coverage::Coverage, room::Room};
+use super::{actions::Actions, coverage::Coverage, room::Room};
 
 /// What is known of the rest of the cluster. Each list may be empty.
 #[derive(Default, Clone, Copy)]
@@ -38,18 +37,35 @@ pub struct WorkloadForecast {
     pub refusal: Option<String>,
 }
 
-type Key<'a> = (&'a str, Owner);
+/// A workload's namespace, kind and name.
+type Key<'a> = (&'a str, &'a str, &'a str);
 
 fn key_of(pod: &Pod) -> Key<'_> {
-    let itself = || Owner { kind: "Pod".to_owned(), name: pod.name.name.clone() };
-    (&pod.name.namespace, pod.owner.clone().unwrap_or_else(itself))
+    let (kind, name) = pod.owner.as_ref().map_or(("Pod", &pod.name.name), |it| (&it.kind, &it.name));
+    (&pod.name.namespace, kind, name)
+}
+
+fn before_any_drain(pod: &Pod, rules: &Rules, actions: &Actions<'_>, ready: usize) -> WorkloadForecast {
+    let (treatment, (namespace, kind, name)) = (rules.treatment(pod), key_of(pod));
+    let (action, refusal) = actions.for_pod(pod, rules);
+    WorkloadForecast {
+        namespace: namespace.to_owned(),
+        workload: Owner { kind: kind.to_owned(), name: name.to_owned() },
+        rule: treatment.rule.map(str::to_owned),
+        action,
+        order: treatment.order,
+        ready,
+        lowest_ready: ready,
+        pods_without_room: 0,
+        refusal,
+    }
 }
 
 impl Elsewhere<'_> {
     /// `pods` are those on the nodes, and all others of their namespaces.
     pub fn forecast(&self, nodes: &[(&Node, Rules)], pods: &[Pod], pdbs: &[Pdb]) -> Vec<WorkloadForecast> {
         let index = PodIndex::of(pods);
-        self.forecast_with(nodes, pods, &index, &Coverage::of(pods, &index, pdbs))
+        self.forecast_with(nodes, pods, &index, &Coverage::of(pods, &index, pdbs), &Actions::of(self))
     }
 
     pub(super) fn forecast_with(
@@ -58,16 +74,17 @@ impl Elsewhere<'_> {
         pods: &[Pod],
         index: &PodIndex<'_>,
         coverage: &Coverage<'_>,
+        actions: &Actions<'_>,
     ) -> Vec<WorkloadForecast> {
         let (mut pods_on, mut counts) =
-            (BTreeMap::<&str, Vec<&Pod>>::new(), BTreeMap::<Key, (usize, usize)>::new());
+            (BTreeMap::<&str, Vec<&Pod>>::new(), HashMap::<Key, (usize, usize)>::new());
         for pod in pods.iter().filter(|pod| !pod.is_finished() && !pod.is_terminating()) {
             pods_on.entry(pod.node.as_deref().unwrap_or_default()).or_default().push(pod);
             let (live, ready) = counts.entry(key_of(pod)).or_default();
             (*live, *ready) = (*live + 1, *ready + usize::from(pod.ready));
         }
         let room = Room::of(self.nodes, &pods_on, self.volumes);
-        let (mut forecasts, mut floors) = (BTreeMap::<Key, WorkloadForecast>::new(), BTreeMap::new());
+        let mut forecasts = BTreeMap::new();
         for (node, rules) in nodes {
             let mut leaving = pods_on.get(node.name.as_str()).cloned().unwrap_or_default();
             leaving.retain(|pod| pod.must_leave());
@@ -78,61 +95,23 @@ impl Elsewhere<'_> {
             for here in leaving.chunk_by(|one, other| key_of(one) == key_of(other)) {
                 let (pod, key) = (here[0], key_of(here[0]));
                 let (live, ready) = counts[&key];
-                let forecast =
-                    forecasts.entry(key.clone()).or_insert_with(|| self.before_any_drain(pod, rules, ready));
-                let floor = *floors.entry(key.clone()).or_insert_with(|| {
-                    let by_pdb = coverage.pdbs_of(pod).map(|pdb| pdb.desired_healthy as usize);
-                    by_pdb.fold(usize::from(live > 1 && pod.workload().is_some()), usize::max).min(ready)
+                let (forecast, floor) = forecasts.entry(key).or_insert_with(|| {
+                    let pdbs = coverage.pdbs_of(pod);
+                    let by_pdb = pdbs.iter().map(|pdb| pdb.desired_healthy as usize);
+                    let floor = by_pdb.fold(usize::from(live > 1 && pod.workload().is_some()), usize::max);
+                    (before_any_drain(pod, rules, actions, ready), floor.min(ready))
                 });
                 let left = ready - here.iter().filter(|pod| pod.ready).count();
                 forecast.lowest_ready = forecast.lowest_ready.min(match forecast.action {
                     PodAction::StartNewFirst | PodAction::WaitForCompletion => ready,
                     PodAction::Skip => left,
-                    PodAction::Evict => left.max(floor),
+                    PodAction::Evict => left.max(*floor),
                 });
                 let without_room = homeless.iter().filter(|pod| key_of(pod) == key).count();
                 forecast.pods_without_room = forecast.pods_without_room.max(without_room);
             }
         }
-        forecasts.into_values().collect()
-    }
-
-    /// What is done to the pod, after any refusal.
-    pub(super) fn action_for(&self, pod: &Pod, rules: &Rules) -> PodAction {
-        match rules.treatment(pod).action {
-            PodAction::StartNewFirst => self.before_any_drain(pod, rules, 0).action,
-            action => action,
-        }
-    }
-
-    fn before_any_drain(&self, pod: &Pod, rules: &Rules, ready: usize) -> WorkloadForecast {
-        let treatment = rules.treatment(pod);
-        let refusal = match (treatment.action, &pod.action) {
-            (PodAction::StartNewFirst, _) => {
-                let deployment =
-                    self.deployments.iter().find(|it| Some(&it.name) == pod.deployment().as_ref());
-                let is_its = |volume: &&Volume| pod.claim_names().any(|claim| claim == volume.claim);
-                let volumes: Vec<_> = self.volumes.iter().filter(is_its).cloned().collect();
-                second_copy_objection(pod, deployment, &volumes)
-                    .map(|why| format!("StartNewFirst is refused: {why}"))
-            }
-            (_, Some(text)) if treatment.rule.is_none() && PodAction::named(text).is_none() => Some(format!(
-                "{ACTION_ANNOTATION} is {text:?}, and must be Evict, WaitForCompletion, Skip or StartNewFirst"
-            )),
-            _ => None,
-        };
-        let (namespace, workload) = key_of(pod);
-        WorkloadForecast {
-            namespace: namespace.to_owned(),
-            workload,
-            rule: treatment.rule.map(str::to_owned),
-            action: if refusal.is_some() { PodAction::Evict } else { treatment.action },
-            order: treatment.order,
-            ready,
-            lowest_ready: ready,
-            pods_without_room: 0,
-            refusal,
-        }
+        forecasts.into_values().map(|(forecast, _)| forecast).collect()
     }
 }
 

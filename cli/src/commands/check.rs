@@ -1,6 +1,9 @@
 //! `offramp check`: what would hold up a drain, found before there is one.
 
-use std::path::PathBuf;
+use std::{
+    collections::{BTreeSet, HashSet},
+    path::PathBuf,
+};
 
 use anyhow::Result;
 use offramp_core::objects::Node;
@@ -88,9 +91,10 @@ pub fn run(args: &Args, terminal: &Terminal) -> Result<Exit> {
     });
     let mut nodes = dump.nodes;
     // A dump of pods and PDBs alone still says which nodes there are.
-    let listed: std::collections::BTreeSet<_> = nodes.iter().map(|node| node.name.clone()).collect();
-    let named: std::collections::BTreeSet<_> = dump.pods.iter().filter_map(|pod| pod.node.clone()).collect();
-    nodes.extend(named.difference(&listed).map(|name| Node { name: name.clone(), ..Node::default() }));
+    let listed: HashSet<_> = nodes.iter().map(|node| &node.name).collect();
+    let named = dump.pods.iter().filter_map(|pod| pod.node.as_ref());
+    let unlisted: BTreeSet<_> = named.filter(|name| !listed.contains(name)).collect();
+    nodes.extend(unlisted.into_iter().map(|name| Node { name: name.clone(), ..Node::default() }));
     let selected = match &args.group {
         Some(group) => groups::require_members(group, &nodes, groups::labelled(group, &nodes))?,
         None => by_name(&args.nodes, &nodes)?,
@@ -107,6 +111,8 @@ pub fn run(args: &Args, terminal: &Terminal) -> Result<Exit> {
     };
     let mut report = check.check(&selected);
     report.unchecked.extend(unchecked);
+    // The process is about to end, and freeing a large cluster's objects one by one would only delay that.
+    std::mem::forget((dump.pods, dump.pdbs, dump.deployments));
     show(&report, terminal)
 }
 

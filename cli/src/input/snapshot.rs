@@ -39,7 +39,7 @@ pub struct Snapshot {
     pub pods: Vec<Pod>,
     pub pdbs: Vec<Pdb>,
     /// The Deployments that a HorizontalPodAutoscaler targets.
-    pub autoscaled: BTreeSet<offramp_core::objects::ObjectName>,
+    pub autoscaled: BTreeSet<ObjectName>,
     pub deployments: Vec<Deployment>,
     pub volumes: Vec<Volume>,
     pub policy: Option<Policy>,
@@ -81,7 +81,7 @@ fn files_of(path: &Path) -> Result<Vec<PathBuf>, Problem> {
 
 impl Snapshot {
     pub fn of(inputs: impl IntoIterator<Item = Result<Input, Problem>>) -> Result<Self, Problem> {
-        let mut objects = BTreeMap::new();
+        let mut objects = Vec::new();
         for input in inputs {
             let input = input?;
             let problem = |cause| {
@@ -95,25 +95,33 @@ impl Snapshot {
                 objects.extend(document.objects().map_err(problem)?);
             }
         }
-        Ok(Self::linked(objects.into_values()))
+        Ok(Self::linked(objects))
     }
 
-    fn linked(objects: impl Iterator<Item = Object>) -> Self {
-        let mut snapshot = Self::default();
-        let (mut claims, mut volumes) = (Vec::new(), BTreeMap::new());
+    fn linked(objects: Vec<Object>) -> Self {
+        let (mut snapshot, mut pods) = (Self::default(), Vec::new());
+        let (mut claims, mut volumes, mut autoscalers) = (Vec::new(), BTreeMap::new(), BTreeMap::new());
         for object in objects {
             match object {
                 Object::Node(node) => snapshot.nodes.push(*node),
-                Object::Pod(pod) => snapshot.pods.push(*pod),
+                Object::Pod(pod) => pods.push(pod),
                 Object::Pdb(pdb) => snapshot.pdbs.push(pdb),
                 Object::Deployment(deployment) => snapshot.deployments.push(deployment),
-                Object::Autoscaler(autoscaler) => snapshot.autoscaled.extend(autoscaler.deployment),
+                Object::Autoscaler(name, autoscaler) => drop(autoscalers.insert(name, autoscaler)),
                 Object::Claim(claim) => claims.push(claim),
                 Object::Volume(volume) => drop(volumes.insert(volume.name.clone(), volume)),
                 Object::Policy(policy) => snapshot.policy = Some(*policy),
                 Object::Other => {}
             }
         }
+        keep_last_by_name(&mut snapshot.nodes, |it| &it.name);
+        // Pods are large, so they are sorted in their boxes.
+        keep_last_by_name(&mut pods, |it| &it.name);
+        snapshot.pods = pods.into_iter().map(|pod| *pod).collect();
+        keep_last_by_name(&mut snapshot.pdbs, |it| &it.name);
+        keep_last_by_name(&mut snapshot.deployments, |it| &it.name);
+        keep_last_by_name(&mut claims, |it| &it.name);
+        snapshot.autoscaled = autoscalers.into_values().filter_map(|it| it.deployment).collect();
         let bound = |claim: Claim| Some(volumes.remove(&claim.volume?)?.bound_to(claim.name));
         snapshot.volumes = claims.into_iter().filter_map(bound).collect();
         snapshot.volumes.extend(volumes.into_values().filter_map(PersistentVolume::bound));
@@ -138,6 +146,13 @@ impl Snapshot {
             self.pods.iter().flat_map(|pod| [Some(pod.created_at), pod.ready_changed_at, pod.finished_at]);
         conditions.chain(nodes).chain(pods).flatten().max().unwrap_or_default()
     }
+}
+
+/// Sorts them, and keeps the last copy of each.
+fn keep_last_by_name<T, Name: Ord>(objects: &mut Vec<T>, name: impl Fn(&T) -> &Name) {
+    objects.reverse();
+    objects.sort_by(|one, other| name(one).cmp(name(other)));
+    objects.dedup_by(|one, other| name(one) == name(other));
 }
 
 /// A list, or a single object.
@@ -181,19 +196,17 @@ impl<'de> Deserialize<'de> for ListOrArray {
 #[derive(Deserialize)]
 #[serde(try_from = "Value")]
 enum Item {
-    Read(Vec<(Key, Object)>),
+    Read(Vec<Object>),
     /// In the API's own lists, only the list has a kind.
     WithoutKind(Value),
 }
-
-type Key = (String, ObjectName);
 
 enum Object {
     Node(Box<Node>),
     Pod(Box<Pod>),
     Pdb(Pdb),
     Deployment(Deployment),
-    Autoscaler(Autoscaler),
+    Autoscaler(ObjectName, Autoscaler),
     Claim(Claim),
     Volume(PersistentVolume),
     Policy(Box<Policy>),
@@ -201,7 +214,7 @@ enum Object {
 }
 
 impl Document {
-    fn objects(self) -> Result<Vec<(Key, Object)>, String> {
+    fn objects(self) -> Result<Vec<Object>, String> {
         let rest = Value::Object(self.rest);
         let kind = rest["kind"].as_str().unwrap_or_default();
         let Some(items) = self.items else {
@@ -234,7 +247,7 @@ impl TryFrom<Value> for Item {
     }
 }
 
-fn object(kind: &str, value: &Value) -> Result<(Key, Object), String> {
+fn object(kind: &str, value: &Value) -> Result<Object, String> {
     fn typed<T>(value: &Value) -> serde_json::Result<T>
     where
         Json<T>: DeserializeOwned,
@@ -249,14 +262,15 @@ fn object(kind: &str, value: &Value) -> Result<(Key, Object), String> {
         "Pod" => typed(value).map(Box::new).map(Object::Pod),
         "PodDisruptionBudget" => typed(value).map(Object::Pdb),
         "Deployment" => typed(value).map(Object::Deployment),
-        "HorizontalPodAutoscaler" => typed(value).map(Object::Autoscaler),
+        "HorizontalPodAutoscaler" => {
+            typed(value).map(|it| Object::Autoscaler(ObjectName::new(field("namespace"), field("name")), it))
+        }
         "PersistentVolumeClaim" => typed(value).map(Object::Claim),
         "PersistentVolume" => typed(value).map(Object::Volume),
         "RetirementPolicy" if field("name") == POLICY_NAME => typed(value).map(Box::new).map(Object::Policy),
         _ => Ok(Object::Other),
     };
-    let object = object.map_err(|error| clip(&format!("{kind} {:?}: {error}", field("name")), 300))?;
-    Ok(((kind.to_owned(), ObjectName::new(field("namespace"), field("name"))), object))
+    object.map_err(|error| clip(&format!("{kind} {:?}: {error}", field("name")), 300))
 }
 
 #[cfg(test)]
@@ -280,6 +294,28 @@ mod tests {
             snapshot.pods.iter().map(|pod| (pod.name.name.as_str(), pod.uid.as_str())).collect();
         assert_eq!(pods, [("a", ""), ("b", "later")]);
         assert_eq!(snapshot.nodes[0].name, "n");
+    }
+
+    #[test]
+    fn an_object_of_any_kind_that_was_dumped_twice_counts_as_it_was_last() {
+        let dump = |mark: &str| {
+            let metadata = format!("metadata: {{name: a, namespace: x, uid: {mark}}}");
+            format!(
+                "items:
+- {{kind: Node, {metadata}}}
+- {{kind: Pod, {metadata}}}
+- {{kind: PodDisruptionBudget, {metadata}, spec: {{selector: {{matchLabels: {{app: {mark}}}}}}}}}
+- {{kind: Deployment, {metadata}, spec: {{strategy: {{type: {mark}}}}}}}
+- {{kind: HorizontalPodAutoscaler, {metadata}, spec: {{scaleTargetRef: {{kind: Deployment, name: {mark}}}}}}}
+- {{kind: PersistentVolumeClaim, {metadata}, spec: {{volumeName: {mark}}}}}
+- {{kind: PersistentVolume, metadata: {{name: {mark}}}}}"
+            )
+        };
+        let (first, last) = (dump("RollingUpdate"), dump("Recreate"));
+        let shown = |files: &[&str]| format!("{:?}", snapshot(files).unwrap());
+        assert_eq!(shown(&[&first, &last]), shown(&[&last]));
+        assert_eq!(shown(&[&last, &first]), shown(&[&first]));
+        assert_ne!(shown(&[&first]), shown(&[&last]));
     }
 
     #[test]

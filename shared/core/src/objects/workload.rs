@@ -7,7 +7,7 @@ use super::{ObjectName, Pod, Selector};
 use crate::policy::Amount;
 
 /// A controller that keeps pods running, such as a Deployment, a StatefulSet or an operator's resource.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct WorkloadRef {
     pub namespace: String,

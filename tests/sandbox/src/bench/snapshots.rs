@@ -3,7 +3,7 @@
 use std::{fs, path::Path, process::Command, time::Instant};
 
 use anyhow::{Result, ensure};
-use offramp_core::InstanceId;
+use offramp_core::{InstanceId, objects::ACTION_ANNOTATION};
 use offramp_sandbox::{programs, workloads::App};
 use serde_json::{Value, json};
 
@@ -13,7 +13,7 @@ const PODS_A_NODE: usize = 50;
 const REPLICAS: usize = 5;
 
 /// Deployments of five pods, each with a healthy PDB.
-fn snapshot(pods: usize, namespaces: usize) -> Value {
+fn snapshot(pods: usize, namespaces: usize, action: Option<&str>) -> Value {
     let (nodes, ready) = (pods / PODS_A_NODE, json!([{"type": "Ready", "status": "True"}]));
     let node = |number: usize| {
         json!({
@@ -34,6 +34,9 @@ fn snapshot(pods: usize, namespaces: usize) -> Value {
             pod["metadata"]["labels"]["pod-template-hash"] = "1".into();
             pod["metadata"]["ownerReferences"] = json!([{"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": format!("{}-1", app.name()), "controller": true}]);
             pod["status"] = json!({"phase": "Running", "conditions": ready});
+            if let Some(action) = action {
+                pod["metadata"]["annotations"][ACTION_ANNOTATION] = action.into();
+            }
             items.push(pod);
         }
     }
@@ -52,21 +55,23 @@ pub fn run(runs: usize, shrink: usize) -> Result<()> {
     let mut files = Vec::new();
     for (pods, namespaces) in [(5000 / shrink, 1), (50_000 / shrink, 1), (50_000 / shrink, 1000)] {
         let file = folder.path().join(format!("{pods}-{namespaces}.json"));
-        fs::write(&file, snapshot(pods, namespaces).to_string())?;
+        fs::write(&file, snapshot(pods, namespaces, None).to_string())?;
         files.push((format!("pods: {pods}, namespaces: {namespaces}"), file));
     }
+    let times_of =
+        |arguments, file| (0..runs).map(|_| seconds_of(arguments, file)).collect::<Result<Vec<_>>>();
     for arguments in ["check", "replay scale-in --node node-1"] {
         heading(&format!("snapshots: offramp {arguments}"));
         let mut medians = Vec::new();
         for (what, file) in &files {
-            medians.push(show(
-                what,
-                "s",
-                (0..runs).map(|_| seconds_of(arguments, file)).collect::<Result<Vec<_>>>()?,
-            ));
+            medians.push(show(what, "s", times_of(arguments, file)?));
         }
         at_most("time, for ten times the pods", medians[1] / medians[0], 15.0);
         at_most("times the same in 1,000 namespaces", medians[1] / medians[2], 1.5);
     }
+    heading("snapshots: offramp check, where each pod asks for StartNewFirst");
+    let (pods, file) = (50_000 / shrink, folder.path().join("start-new-first.json"));
+    fs::write(&file, snapshot(pods, 1000, Some("StartNewFirst")).to_string())?;
+    show(&format!("pods: {pods}, namespaces: 1000"), "s", times_of("check", &file)?);
     Ok(())
 }
