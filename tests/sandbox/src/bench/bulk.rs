@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use offramp_core::{Timestamp, minutes};
-use offramp_sandbox::{RETIREMENTS, aws::Call, sync::until};
-use serde_json::json;
+use offramp_sandbox::{RETIREMENTS, aws::Call, kubernetes::Request, sync::until};
+use serde_json::{Value, json};
 
 use super::{
     figures::{at_most, heading, show},
@@ -16,6 +16,11 @@ use super::{
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 const CALLS_A_SECOND: u32 = 20;
 const CALLS_A_NODE: f64 = 4.0;
+
+fn last_answered(requests: &[Request], verb: &str) -> Option<Timestamp> {
+    let of_records = requests.iter().filter(|it| it.verb == verb && it.uri.contains("/retirements"));
+    of_records.map(|it| it.answered_at).max()
+}
 
 pub async fn health_event(fleet: &Fleet<'_>, count: usize) -> Result<()> {
     let s = fleet.s;
@@ -29,8 +34,7 @@ pub async fn health_event(fleet: &Fleet<'_>, count: usize) -> Result<()> {
     until("the event", async || Ok((s.events.sent() > events).then_some(()))).await?;
     s.idle().await?;
     let (until_idle, requests) = (start.elapsed(), audit.requests()?);
-    let created = requests.iter().filter(|it| it.verb == "create" && it.uri.contains("/retirements"));
-    let last_created = created.map(|it| it.answered_at).max().context("no Retirement was created")?;
+    let last_created = last_answered(&requests, "create").context("no Retirement was created")?;
     show("until each has its Retirement", "s", [last_created.duration_since(sent_at).as_secs_f64()]);
     show("until the queues are empty", "s", [until_idle.as_secs_f64()]);
     show_requests("Offramp", &requests);
@@ -38,6 +42,17 @@ pub async fn health_event(fleet: &Fleet<'_>, count: usize) -> Result<()> {
     show_calls(&calls);
     at_most("instances with no record", (count - s.api.list(RETIREMENTS).await?.len()) as f64, 0.0);
     at_most("calls to AWS an instance", calls.len() as f64 / count as f64, 0.1);
+
+    // Whatever the event has left to the next sweep is part of its cost.
+    s.sweep().await?;
+    s.idle().await?;
+    let requests = audit.requests()?;
+    let last_stored = last_answered(&requests, "update").context("no Retirement was stored")?;
+    show("until each says why it waits", "s", [last_stored.duration_since(sent_at).as_secs_f64()]);
+    show_requests("with the next sweep", &requests);
+    let says_why = |record: &&Value| record["status"]["blockers"][0]["reason"] == "Paused";
+    let explained = s.api.list(RETIREMENTS).await?.iter().filter(says_why).count();
+    at_most("records that do not say why they wait", (count - explained) as f64, 0.0);
     s.account.edit(|account| account.machines.values_mut().for_each(|machine| machine.scheduled.clear()));
     s.api.delete(RETIREMENTS).await?;
     s.set_policy(json!({"paused": false})).await
