@@ -116,6 +116,11 @@ impl Surge {
         matches!(self.state, SurgeState::Launching | SurgeState::Ready(_))
     }
 
+    /// `MaxSize` is raised, and nothing has been launched into the room.
+    pub fn has_unused_room(&self) -> bool {
+        self.state == SurgeState::RoomMade && self.max_size.state == MaxSizeRaise::Raised
+    }
+
     pub fn is_released(&self) -> bool {
         matches!(self.state, SurgeState::Released { .. })
     }

@@ -163,7 +163,8 @@ impl<'a> Planner<'a> {
                 None
             }
             Some(surge) if surge.is_standing() => Some(surge.changed_at + CLOCK_SKEW),
-            Some(surge) if surge.state == SurgeState::RoomMade && group.max > surge.desired_before => None,
+            // Once the room has been given back, a maximum that shows it is out of date.
+            Some(surge) if surge.has_unused_room() && group.max > surge.desired_before => None,
             Some(surge) => Some(surge.changed_at),
             None => status.termination.as_ref().filter(|call| call.decrement).map(sent_at),
         };

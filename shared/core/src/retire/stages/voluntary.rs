@@ -187,7 +187,10 @@ impl Planner<'_> {
                 // A pause is no fault of this node's, so its causes go back to the queue.
                 Reason::Paused => self.record.status.conclude(Outcome::Cancelled, &why, now),
                 // Giving up would write its surge off.
-                reason if is_surplus && (reason.is_outage() || reason == Reason::Brake) => {
+                reason
+                    if is_surplus
+                        && (reason.is_outage() || matches!(reason, Reason::Brake | Reason::CapacityBusy)) =>
+                {
                     self.record.status.conclude(Outcome::Cancelled, &why, now)
                 }
                 _ if keeps_cordon => {

@@ -5,13 +5,14 @@ pub(crate) mod scene;
 use self::scene::{NOW, Scene, timeout};
 use super::{Caller, Lock, Sent};
 use crate::{
+    InstanceId,
     account::InstanceState,
     error::{ApiError, ApiErrorKind},
     objects::{KARPENTER_POOL, ObjectName},
     ownership::MANAGED_TAG,
     record::{
         CauseKind::{self, Empty, Manual, Spot, TerminateHook},
-        Outcome,
+        MaxSize, MaxSizeRaise, Outcome, Record, Surge, SurgeState,
     },
     seconds,
 };
@@ -109,6 +110,29 @@ fn a_scale_up_whose_outcome_is_unknown_is_not_sent_again() {
     scene.sent = Sent::Unknown(ApiError::cloud(ApiErrorKind::Unknown, "no answer"));
     assert_eq!(scene.reconcile(NOW), "scale to Some(2), max None, waits: CloudUnreadable");
     assert_eq!(scene.reconcile(NOW + seconds(10)), "waits: CapacityBusy");
+}
+
+#[test]
+fn a_maximum_is_not_lowered_from_a_read_that_still_shows_room_that_another_has_given_back() {
+    let surge = |state, raise| Surge {
+        group: "workers".into(),
+        state,
+        changed_at: NOW,
+        desired_before: 2,
+        desired_without_surges: Some(1),
+        earlier_members: Vec::new(),
+        max_size: MaxSize { state: raise, original: 1, before: 2 },
+        zonal_launch: None,
+    };
+    let (mut scene, mut other) = (Scene::new(Manual), Record::blank(InstanceId::numbered(2)));
+    other.status.surge = Some(surge(SurgeState::RoomMade, MaxSizeRaise::None));
+    scene.lock = Lock::Held(vec![other]);
+    let released = SurgeState::Released { by: None, replacement: None };
+    scene.record.status.surge = Some(surge(released, MaxSizeRaise::Raised));
+    scene.record.status.conclude(Outcome::Cancelled, "cancelled", NOW);
+    scene.stale_group.clone_from(&scene.group);
+    scene.group.iter_mut().for_each(|group| group.max = 2);
+    assert_eq!(scene.reconcile(NOW + seconds(1)), "lower max to Some(1), ends Cancelled");
 }
 
 #[test]

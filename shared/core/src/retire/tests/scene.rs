@@ -29,6 +29,8 @@ pub struct Scene {
     pub policy: Policy,
     pub instance: Instance,
     pub group: Option<Group>,
+    /// What a read that does not wait shows instead.
+    pub stale_group: Option<Group>,
     pub node: Result<Option<Node>, ApiError>,
     /// An evicted one is gone at the next change, unless it has a finalizer.
     pub pods: Result<Vec<Pod>, ApiError>,
@@ -120,6 +122,7 @@ impl Scene {
                 grace: seconds(30),
                 ..Pod::default()
             }]),
+            stale_group: None,
             local_claims: Vec::new(),
             storage: Ok(()),
             patched: Ok(()),
@@ -201,6 +204,7 @@ impl Scene {
             Need::FleetSummary => FleetSummary::default().into(),
             Need::Hooks(_) => Vec::<LifecycleHook>::new().into(),
             Need::Member => self.member().into(),
+            Need::Group { not_before: None, .. } => self.stale_group.clone().or(self.group.clone()).into(),
             Need::Group { .. } => self.group.clone().into(),
             Need::Lock(_) | Need::SharedLock => self.lock.clone().into(),
             Need::Room(_) => {
@@ -241,6 +245,7 @@ impl Scene {
             Action::WriteOnce(call) => {
                 story.push(match &**call {
                     Call::ScaleUp { size, .. } => format!("scale to {:?}, max {:?}", size.desired, size.max),
+                    Call::LowerMaxSize { size, .. } => format!("lower max to {:?}", size.max),
                     Call::CompleteHook { result, .. } => format!("answer {result:?}"),
                     other => format!("{other:?}"),
                 });

@@ -441,3 +441,18 @@ async fn a_maximum_that_waits_for_an_unused_replacement_does_not_keep_it_out_of_
     assert_eq!(sim.account.read(|account| account.groups["workers"].group.max), 2);
     ends_at_its_old_size(sim).await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_long_wait_for_the_capacity_lock_does_not_write_an_unused_replacement_off() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    sim.cluster.edit(|cluster| cluster.policy.rules.drain.give_up_after.0 = minutes(6));
+    let new = leave_unused_replacement(&mut sim, &ids[0]).await;
+    sim.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Unknown)).calls(&["pods_on"]));
+    assert!(sim.run_until(minutes(2), |world| world.retirement(&new).unwrap().status.is_active()).await);
+    sim.clear_faults();
+    let lease_is_taken = InjectedFault::Fail(ApiErrorKind::Conflict);
+    sim.inject(Rule::new(lease_is_taken).calls(&["store_lease"]).lasting(minutes(9)));
+    sim.run_for(minutes(10)).await;
+    refuse_evictions(&sim, false);
+    ends_at_its_old_size(sim).await;
+}
