@@ -8,8 +8,6 @@ use offramp_core::{
     replicas::second_copy_objection,
 };
 
-use super::workloads::Elsewhere;
-
 pub struct Actions<'a> {
     deployments: HashMap<&'a ObjectName, &'a Deployment>,
     /// By claim.
@@ -17,10 +15,10 @@ pub struct Actions<'a> {
 }
 
 impl<'a> Actions<'a> {
-    pub fn of(elsewhere: &Elsewhere<'a>) -> Self {
+    pub fn of(deployments: &'a [Deployment], volumes: &'a [Volume]) -> Self {
         Self {
-            deployments: elsewhere.deployments.iter().map(|it| (&it.name, it)).collect(),
-            volumes: elsewhere.volumes.iter().map(|it| (&it.claim, it)).collect(),
+            deployments: deployments.iter().map(|it| (&it.name, it)).collect(),
+            volumes: volumes.iter().map(|it| (&it.claim, it)).collect(),
         }
     }
 
@@ -54,7 +52,7 @@ mod tests {
         for (namespace, expected) in [("shop", PodAction::Evict), ("other", PodAction::StartNewFirst)] {
             let claim = ObjectName::new(namespace, "data");
             let volumes = [Volume { claim, single_writer: true, ..Volume::default() }];
-            let actions = Actions::of(&Elsewhere { volumes: &volumes, ..Elsewhere::default() });
+            let actions = Actions::of(&[], &volumes);
             let (action, refusal) = actions.for_pod(&pod, &Rules::default());
             assert_eq!((action, refusal.is_some()), (expected, expected == PodAction::Evict));
         }

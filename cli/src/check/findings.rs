@@ -44,7 +44,8 @@ impl DrainCheck<'_> {
             ruled.iter().map(|(node, rules)| (node.name.as_str(), (*node, rules))).collect();
         let index = PodIndex::of(self.pods);
         let (coverage, risks) = (Coverage::of(self.pods, &index, self.pdbs), Risks::of(&self.elsewhere));
-        let (workloads, actions) = (WeakWorkloads::among(self.pods), Actions::of(&self.elsewhere));
+        let workloads = WeakWorkloads::among(self.pods);
+        let actions = Actions::of(self.elsewhere.deployments, self.elsewhere.volumes);
         let mut sorted = Vec::from_iter(self.pods);
         sorted.sort_by(|a, b| a.name.cmp(&b.name));
         let unchecked = self.inventory.unmatched(self.policy, nodes).into_iter().collect();

@@ -64,8 +64,8 @@ fn before_any_drain(pod: &Pod, rules: &Rules, actions: &Actions<'_>, ready: usiz
 impl Elsewhere<'_> {
     /// `pods` are those on the nodes, and all others of their namespaces.
     pub fn forecast(&self, nodes: &[(&Node, Rules)], pods: &[Pod], pdbs: &[Pdb]) -> Vec<WorkloadForecast> {
-        let index = PodIndex::of(pods);
-        self.forecast_with(nodes, pods, &index, &Coverage::of(pods, &index, pdbs), &Actions::of(self))
+        let (index, actions) = (PodIndex::of(pods), Actions::of(self.deployments, self.volumes));
+        self.forecast_with(nodes, pods, &index, &Coverage::of(pods, &index, pdbs), &actions)
     }
 
     pub(super) fn forecast_with(
