@@ -11,8 +11,8 @@ use crate::{
 };
 
 /// A sweep holds every node, so other annotations are dropped. Writes send only what differs.
-const ANNOTATIONS_IN_USE: [&str; 3] =
-    ["offramp/", "karpenter.sh/do-not-", "cluster-autoscaler.kubernetes.io/"];
+const ANNOTATIONS_IN_USE: [&str; 4] =
+    ["offramp/", "hold.offramp/", "karpenter.sh/do-not-", "cluster-autoscaler.kubernetes.io/"];
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
