@@ -11,7 +11,7 @@ use crate::{
     identity::Principal,
     kubernetes::User,
     programs,
-    sync::{PATIENCE, until},
+    sync::{PATIENCE, lock, until},
 };
 
 #[derive(Debug)]
@@ -92,7 +92,14 @@ impl Sandbox {
         self.spawn(&programs::built("offramp")?, user, arguments)
     }
 
+    /// Each command that has been started, such as `offramp status --all`.
+    pub fn command_lines(&self) -> Vec<String> {
+        lock(&self.command_lines).clone()
+    }
+
     fn spawn(&self, program: &Path, user: User, arguments: &str) -> Result<Child> {
+        let name = program.file_name().unwrap_or_default().display();
+        lock(&self.command_lines).push(format!("{name} {arguments}"));
         let mut command = tokio::process::Command::from(self.plane.janitor.command(program));
         command.args(arguments.split_whitespace()).env("KUBECONFIG", self.plane.kubeconfig(user));
         command.envs(Principal::Operator.environment(&self.endpoint).into_iter().filter(|(name, _)| {

@@ -37,6 +37,8 @@ const VPC: &str = "vpc-0123456789abcdef0";
 pub struct Call {
     pub at: Timestamp,
     pub by: Principal,
+    /// The one that the request was signed for.
+    pub region: String,
     /// As IAM names it, such as `ec2:DescribeInstances`.
     pub action: String,
     /// The error's code.
@@ -225,7 +227,8 @@ async fn handle(State(aws): State<Arc<Aws>>, uri: Uri, headers: HeaderMap, body:
     let header = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
     // Credential=KEY/DATE/REGION/SERVICE/aws4_request
     let mut scope = header("authorization").split("Credential=").nth(1).unwrap_or_default().split('/');
-    let (by, service) = (scope.next().and_then(Principal::with_access_key), scope.nth(2).unwrap_or_default());
+    let by = scope.next().and_then(Principal::with_access_key);
+    let (region, service) = (scope.nth(1).unwrap_or_default().to_owned(), scope.next().unwrap_or_default());
     let protocol = Protocol::of(service);
     let Some(by) = by else {
         let refusal =
@@ -256,6 +259,6 @@ async fn handle(State(aws): State<Arc<Aws>>, uri: Uri, headers: HeaderMap, body:
     };
     let refused = answer.as_ref().err().map(|refusal| refusal.code);
     let service = if service == "monitoring" { "cloudwatch" } else { service };
-    lock(&aws.calls).push(Call { at, by, action: format!("{service}:{action}"), refused });
+    lock(&aws.calls).push(Call { at, by, region, action: format!("{service}:{action}"), refused });
     protocol.respond(action, answer)
 }
