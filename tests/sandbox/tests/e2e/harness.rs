@@ -16,7 +16,7 @@ use offramp_core::{
 };
 use offramp_sandbox::{
     Pace, RETIREMENTS, Sandbox,
-    kubernetes::{ControlPlane, Controllers},
+    kubernetes::{ControlPlane, Controllers, User},
     programs,
     sync::{lock, until},
     workloads::App,
@@ -24,6 +24,9 @@ use offramp_sandbox::{
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
+use crate::names::Witness;
+
+pub const ROLLS: &str = "/apis/offramp.internal/v1/rolls";
 pub const SWEEP_PAUSE: Duration = Duration::from_millis(700);
 
 /// However many tests cargo starts at once.
@@ -40,6 +43,23 @@ pub fn spoiling_scenario(test: impl AsyncFnOnce(&Sandbox) -> Result<()>) {
     run(test, false);
 }
 
+/// For a test in which the developer has one of the shipped roles.
+pub fn as_developer(role: &str, test: impl AsyncFnOnce(&Sandbox) -> Result<()>) {
+    scenario(async |s| {
+        bind_developer(s, role).await?;
+        test(s).await?;
+        s.kubectl("delete clusterrolebinding developer").await?.exiting(0).map(drop)
+    });
+}
+
+pub async fn bind_developer(s: &Sandbox, role: &str) -> Result<()> {
+    s.kubectl(&format!("create clusterrolebinding developer --clusterrole={role} --user=developer"))
+        .await?
+        .exiting(0)?;
+    let api = s.plane.api(User::Developer)?;
+    until("the binding", async || Ok(api.get(RETIREMENTS).await.ok().map(drop))).await
+}
+
 fn run(test: impl AsyncFnOnce(&Sandbox) -> Result<()>, reuse: bool) {
     let waiting = tokio::runtime::Builder::new_current_thread().build();
     let _turn = waiting.map(|runtime| runtime.block_on(PLANES_AT_ONCE.acquire()));
@@ -54,6 +74,7 @@ fn run(test: impl AsyncFnOnce(&Sandbox) -> Result<()>, reuse: bool) {
 
 async fn play(test: impl AsyncFnOnce(&Sandbox) -> Result<()>) -> Result<Arc<ControlPlane>> {
     let sandbox = start().await?;
+    let witness = Witness::start(&sandbox, &test_name()).await?;
     let result = AssertUnwindSafe(test(&sandbox)).catch_unwind().await;
     if let Err(error) = result.unwrap_or_else(|_| Err(anyhow!("an assertion failed"))) {
         println!("{}", sandbox.report());
@@ -68,6 +89,7 @@ async fn play(test: impl AsyncFnOnce(&Sandbox) -> Result<()>) -> Result<Arc<Cont
             "a token is in the log: {line}"
         );
     }
+    witness.confirm(&sandbox).await?;
     record_calls(&sandbox)?;
     Ok(sandbox.plane.clone())
 }
@@ -83,6 +105,11 @@ async fn start() -> Result<Sandbox> {
     Ok(sandbox)
 }
 
+/// Such as `drains::a_launch_hook_waits_for_the_node_to_be_ready`. Cargo names each test's thread after it.
+fn test_name() -> String {
+    std::thread::current().name().unwrap_or("test").to_owned()
+}
+
 /// For `make test-iam`, which holds the shipped roles against them.
 fn record_calls(sandbox: &Sandbox) -> Result<()> {
     let folder = programs::repository().join("target/sandbox-calls");
@@ -90,7 +117,7 @@ fn record_calls(sandbox: &Sandbox) -> Result<()> {
     let calls = sandbox.aws.calls().into_iter().filter(|call| call.by.is_function());
     let lines =
         calls.map(|call| json!({"function": call.by.name(), "action": call.action}).to_string() + "\n");
-    let test = std::thread::current().name().unwrap_or("test").replace("::", "-");
+    let test = test_name().replace("::", "-");
     Ok(fs::write(folder.join(format!("{test}.jsonl")), lines.collect::<String>())?)
 }
 
@@ -110,6 +137,11 @@ pub async fn blocker(s: &Sandbox, id: &InstanceId, reason: Reason) -> Result<Blo
 
 /// Moves every time in the instance's record back, in place of a wait too long for a test.
 pub async fn age(s: &Sandbox, id: &InstanceId, by: SignedDuration) -> Result<()> {
+    age_object(s, &format!("{RETIREMENTS}/{id}"), by).await
+}
+
+/// The same for the status of any object.
+pub async fn age_object(s: &Sandbox, path: &str, by: SignedDuration) -> Result<()> {
     fn shift(value: &mut Value, by: SignedDuration) {
         match value {
             Value::Array(items) => items.iter_mut().for_each(|item| shift(item, by)),
@@ -120,7 +152,7 @@ pub async fn age(s: &Sandbox, id: &InstanceId, by: SignedDuration) -> Result<()>
             _ => {}
         }
     }
-    let path = format!("{RETIREMENTS}/{id}/status");
+    let path = format!("{path}/status");
     until("a write that meets no conflict", async || {
         let mut record = s.api.get(&path).await?;
         shift(&mut record["status"], by);
@@ -136,8 +168,22 @@ pub fn scale_in(s: &Sandbox, id: &InstanceId) -> Result<()> {
 
 /// Asks for a retirement as `kubectl annotate` would.
 pub async fn request_retirement(s: &Sandbox, id: &InstanceId) -> Result<()> {
-    let annotation = json!({"metadata": {"annotations": {RETIRE_ANNOTATION: "a test"}}});
-    s.api.patch(&format!("/api/v1/nodes/{}", s.node_name(id)), annotation).await.map(drop)
+    annotate(s, id, RETIRE_ANNOTATION, Some("a test")).await
+}
+
+/// Sets or removes an annotation of the instance's node.
+pub async fn annotate(s: &Sandbox, id: &InstanceId, key: &str, value: Option<&str>) -> Result<()> {
+    patch_node(s, id, json!({"metadata": {"annotations": {key: value}}})).await
+}
+
+pub async fn patch_node(s: &Sandbox, id: &InstanceId, patch: Value) -> Result<()> {
+    s.api.patch(&format!("/api/v1/nodes/{}", s.node_name(id)), patch).await.map(drop)
+}
+
+/// Schedules maintenance, under one of EC2's codes, for two weeks from now.
+pub fn schedule_event(s: &Sandbox, id: &InstanceId, code: &str) {
+    let in_two_weeks = Timestamp::now() + SignedDuration::from_hours(14 * 24);
+    s.account.edit(|account| account.schedule_event(std::slice::from_ref(id), code, in_two_weeks));
 }
 
 #[track_caller]

@@ -20,14 +20,7 @@ use offramp_sim::{
 };
 use serde_json::json;
 
-use crate::harness::{SWEEP_PAUSE, age, assert_names, blocker, scenario};
-
-fn schedule_retirement(s: &Sandbox, id: &InstanceId) {
-    let in_two_weeks = Timestamp::now() + SignedDuration::from_hours(14 * 24);
-    s.account.edit(|account| {
-        account.schedule_event(std::slice::from_ref(id), "instance-retirement", in_two_weeks)
-    });
-}
+use crate::harness::{SWEEP_PAUSE, age, assert_names, blocker, scenario, schedule_event};
 
 /// Waits until the cluster has exactly this many nodes, all Ready and none marked.
 async fn whole_again(s: &Sandbox, count: usize) -> Result<()> {
@@ -46,7 +39,7 @@ fn degraded_hardware_is_replaced_now_and_nothing_is_evicted_before_the_new_node_
         s.deploy_on(id, App::new("web"), 2).await?;
         s.account.edit(|account| account.groups.values_mut().for_each(|group| group.broken_image = true));
 
-        schedule_retirement(s, id);
+        schedule_event(s, id, "instance-retirement");
         s.keep_sweeping(SWEEP_PAUSE);
         blocker(s, id, Reason::ReplacementJoining).await?;
         let booted =
@@ -162,7 +155,7 @@ fn an_instance_in_no_group_is_terminated_if_the_policy_says_so() {
         s.nodes_settled().await?;
         s.deploy_on(id, App::new("web"), 1).await?;
 
-        schedule_retirement(s, id);
+        schedule_event(s, id, "instance-retirement");
         s.keep_sweeping(SWEEP_PAUSE);
         assert_eq!(s.outcome(id).await?, Outcome::Drained);
         assert!(!s.is_running(id));
@@ -178,7 +171,7 @@ fn a_managed_node_group_is_left_alone_while_eks_updates_it() {
         group.hooks.iter_mut().for_each(|hook| hook.answered_after = Some(SignedDuration::from_secs(1)));
         let id = &s.add_group(group).await?[0];
 
-        schedule_retirement(s, id);
+        schedule_event(s, id, "instance-retirement");
         s.keep_sweeping(SWEEP_PAUSE);
         blocker(s, id, Reason::GroupUpdating).await?;
         s.account.edit(|account| account.groups.values_mut().for_each(|group| group.updating = false));
@@ -228,7 +221,7 @@ fn with_no_capacity_to_be_had_a_replacement_backs_out_and_says_why() {
         let id = &s.add_group(group).await?[0];
         s.deploy_on(id, App::new("web"), 1).await?;
 
-        schedule_retirement(s, id);
+        schedule_event(s, id, "instance-retirement");
         s.keep_sweeping(SWEEP_PAUSE);
         blocker(s, id, Reason::ReplacementJoining).await?;
         let has_failed = || s.account.read(|account| !account.groups["workers"].activities.is_empty());

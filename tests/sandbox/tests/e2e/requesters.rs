@@ -7,21 +7,13 @@ use offramp_sandbox::{
 };
 use serde_json::{Value, json};
 
-use crate::harness::{SWEEP_PAUSE, assert_names, blocker, pin_on, scenario, spoiling_scenario};
-
-const ROLLS: &str = "/apis/offramp.internal/v1/rolls";
+use crate::harness::{
+    ROLLS, SWEEP_PAUSE, assert_names, bind_developer, blocker, pin_on, scenario, spoiling_scenario,
+};
 
 /// The garbage collector deletes whatever has this.
 fn missing_owner() -> Value {
     json!([{"apiVersion": "v1", "kind": "Namespace", "name": "nothing", "uid": "7d0c1f0e-0000-4000-8000-000000000000"}])
-}
-
-async fn bind_developer(s: &Sandbox, role: &str) -> Result<()> {
-    s.kubectl(&format!("create clusterrolebinding developer --clusterrole={role} --user=developer"))
-        .await?
-        .exiting(0)?;
-    let api = s.plane.api(User::Developer)?;
-    until("the binding", async || Ok(api.get(RETIREMENTS).await.ok().map(drop))).await
 }
 
 #[track_caller]

@@ -7,9 +7,7 @@ use offramp_sandbox::{Sandbox, identity::CLUSTER, sync::until, workloads::App};
 use offramp_sim::account::ScalingGroup;
 use serde_json::json;
 
-use crate::harness::{SWEEP_PAUSE, assert_names, scenario};
-
-const ROLLS: &str = "/apis/offramp.internal/v1/rolls";
+use crate::harness::{ROLLS, SWEEP_PAUSE, assert_names, scenario};
 
 /// Grows and shrinks a group for ever, each time as soon as its hooks have let go.
 async fn churn(s: &Sandbox, group: &str) -> Result<()> {

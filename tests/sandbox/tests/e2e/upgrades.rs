@@ -10,9 +10,7 @@ use offramp_sandbox::{
 };
 use serde_json::{Value, json};
 
-use crate::harness::{SWEEP_PAUSE, assert_names, blocker, request_retirement, scenario};
-
-const ROLLS: &str = "/apis/offramp.internal/v1/rolls";
+use crate::harness::{ROLLS, SWEEP_PAUSE, assert_names, blocker, request_retirement, scenario};
 
 async fn roll_saying(s: &Sandbox, words: &str) -> Result<Value> {
     let says =

@@ -23,14 +23,14 @@ use crate::harness::{SWEEP_PAUSE, assert_names, blocker, pin_on, scale_in, scena
 
 const SECRET_PATH: &str = "/secret-path";
 
-struct Webhook {
+pub struct Webhook {
     received: Arc<Mutex<Vec<Value>>>,
     _server: Task,
 }
 
 impl Webhook {
     /// Stores its URL under this ARN, and tells the sweeper.
-    async fn start(s: &Sandbox, arn: &str) -> Result<Self> {
+    pub async fn start(s: &Sandbox, arn: &str) -> Result<Self> {
         let received = Arc::<Mutex<Vec<Value>>>::default();
         let inbox = received.clone();
         let receive = async move |Json(body): Json<Value>| lock(&inbox).push(body);
@@ -40,7 +40,7 @@ impl Webhook {
         Ok(Self { received, _server: server })
     }
 
-    async fn body_with(&self, text: &str) -> Result<Value> {
+    pub async fn body_with(&self, text: &str) -> Result<Value> {
         let look =
             async || Ok(lock(&self.received).iter().find(|body| body.to_string().contains(text)).cloned());
         until(&format!("a notification with {text}"), look).await
