@@ -16,8 +16,10 @@ use offramp_sim::account::ScalingGroup;
 use serde_json::{Value, json};
 
 use crate::{
-    cases::{leave, stay},
-    harness::{SWEEP_PAUSE, age, as_developer, assert_names, request_retirement, scale_in, scenario},
+    cases::{hook_waits, leave, stay},
+    harness::{
+        SWEEP_PAUSE, age, annotate, as_developer, assert_names, request_retirement, scale_in, scenario,
+    },
     names::matching,
 };
 
@@ -90,28 +92,47 @@ fn a_dry_run_changes_nothing_where_yes_does() {
         let has_hook = |group: &str| {
             s.account.read(|it| it.groups[group].hooks.iter().any(|it| it.name == TERMINATE_HOOK))
         };
-        let change = async |command: &str| {
+        let change = async |command: &str, asks: bool| {
             let before = writes()?;
             let plan = s.offramp(&format!("{command} --dry-run --output json")).await?.json()?;
+            if asks {
+                assert_names(&s.offramp(command).await?.stderr, &["--yes"]);
+            }
             assert_eq!((&plan["dryRun"], writes()?), (&json!(true), before), "{command}");
             s.offramp(&format!("{command} --yes")).await?.exiting(0)?;
             until(command, async || Ok((writes()? > before).then_some(()))).await
         };
 
-        change("pause").await?;
-        change(&format!("retire {id} --reason noisy --no-wait")).await?;
+        change("pause", false).await?;
+        change(&format!("retire {id} --reason noisy --no-wait"), true).await?;
         s.sweep().await?;
         stay(s, &[id], Reason::Paused).await?;
         assert_names(&s.offramp(&format!("explain {id}")).await?.exiting(0)?, &["noisy"]);
-        change(&format!("cancel {id}")).await?;
+        change(&format!("cancel {id}"), false).await?;
         s.sweep().await?;
         assert_eq!(s.outcome(id).await?, Outcome::Cancelled);
-        change("resume").await?;
-        change("roll workers --all --no-wait").await?;
-        change(&format!("attach --cluster {CLUSTER} managed --node-group-hook")).await?;
-        assert!(has_hook("managed"));
-        change(&format!("detach --cluster {CLUSTER} --all")).await?;
-        assert!(!has_hook("managed") && !has_hook("workers"));
+        for (command, asks) in [
+            ("resume", false),
+            ("pause freeze", false),
+            ("resume freeze", false),
+            ("teardown", true),
+            ("teardown --end", false),
+            ("roll workers --all --no-wait", true),
+            ("roll workers --pause", false),
+            ("roll workers --abort --no-wait", true),
+        ] {
+            change(command, asks).await?;
+        }
+
+        s.add_group(ScalingGroup::plain("untagged", 1)).await?;
+        change(&format!("attach --cluster {CLUSTER} untagged"), true).await?;
+        change(&format!("attach --cluster {CLUSTER} managed --node-group-hook"), false).await?;
+        assert!(has_hook("untagged") && has_hook("managed"));
+        annotate(s, id, "hold.offramp/test", Some("terminate")).await?;
+        scale_in(s, id)?;
+        hook_waits(s, id, Reason::Held).await?;
+        change(&format!("detach --cluster {CLUSTER} --all"), true).await?;
+        assert!(!["untagged", "managed", "workers"].into_iter().any(has_hook));
         Ok(())
     });
 }
@@ -121,8 +142,7 @@ fn a_teardown_stops_voluntary_work_for_as_long_as_it_lasts() {
     scenario(async |s| {
         let id = &s.add_attached_group("workers", 1).await?[0];
         let end = async || anyhow::Ok(s.offramp("status -o json").await?.json()?["teardownUntil"].take());
-        s.offramp("teardown --dry-run").await?.exiting(0)?;
-        assert_eq!(end().await?, Value::Null);
+
         s.offramp("teardown --for 20h --yes").await?.exiting(0)?;
         assert!(serde_json::from_value::<Timestamp>(end().await?)? > Timestamp::now() + minutes(19 * 60));
         request_retirement(s, id).await?;

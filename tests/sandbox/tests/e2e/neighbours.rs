@@ -100,7 +100,9 @@ async fn add_node_pool(s: &Sandbox, name: &str, budget: &str) -> Result<Instance
 #[test]
 fn karpenters_node_is_drained_and_deleted_unless_its_budget_or_its_own_work_holds_it() {
     spoiling_scenario(async |s| {
-        s.set("OFFRAMP_EXTRA_TAGS", "karpenter.sh/nodepool");
+        let listed = ["general", "reported", "frozen", "disrupted"]
+            .map(|pool| format!("karpenter.sh/nodepool={pool}"));
+        s.set("OFFRAMP_EXTRA_TAGS", &listed.join(","));
         override_each(s, &[("reported", json!({"health": {"mode": "Report"}}))]).await?;
         let schema =
             json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
@@ -120,10 +122,11 @@ fn karpenters_node_is_drained_and_deleted_unless_its_budget_or_its_own_work_hold
             &add_node_pool(s, "frozen", "0").await?,
             &add_node_pool(s, "disrupted", "100%").await?,
         );
+        let unlisted = &add_node_pool(s, "unlisted", "1").await?;
         let taint = json!({"key": "karpenter.sh/disrupted", "effect": "NoSchedule"});
         patch_node(s, disrupted, json!({"spec": {"taints": [taint]}})).await?;
         s.deploy_on(general, App::new("web"), 1).await?;
-        [general, reported, frozen, disrupted]
+        [unlisted, general, reported, frozen, disrupted]
             .iter()
             .for_each(|id| schedule_event(s, id, "instance-retirement"));
         s.keep_sweeping(SWEEP_PAUSE);
@@ -135,6 +138,7 @@ fn karpenters_node_is_drained_and_deleted_unless_its_budget_or_its_own_work_hold
         assert_ne!(s.ready_pods("web", 1).await?[0]["spec"]["nodeName"], s.node_name(general));
         stay(s, &[reported], Reason::ReportOnly).await?;
         stay(s, &[frozen], Reason::PoolBudget).await?;
+        assert!(s.retirement(unlisted).await?.is_none());
         stay(s, &[disrupted], Reason::GroupUpdating).await
     });
 }

@@ -119,17 +119,22 @@ fn is_key(word: &str) -> bool {
     }
 }
 
+/// The text of each page that users read.
+pub fn pages() -> Result<Vec<String>> {
+    let mut paths = vec![programs::repository().join("README.md")];
+    for page in fs::read_dir(programs::repository().join("docs"))? {
+        paths.push(page?.path());
+    }
+    paths.retain(|path| {
+        path.extension().is_some_and(|it| it == "md")
+            && !NOT_FOR_USERS.iter().any(|name| path.ends_with(name))
+    });
+    Ok(paths.iter().map(fs::read_to_string).collect::<Result<_, _>>()?)
+}
+
 fn keys_and_settings() -> Result<Vec<String>> {
-    let docs = fs::read_dir(programs::repository().join("docs"))?.map(|page| page.map(|page| page.path()));
     let mut found = Vec::new();
-    for page in docs.chain([Ok(programs::repository().join("README.md"))]) {
-        let page = page?;
-        if page.extension().is_none_or(|it| it != "md")
-            || NOT_FOR_USERS.iter().any(|name| page.ends_with(name))
-        {
-            continue;
-        }
-        let text = fs::read_to_string(page)?;
+    for text in pages()? {
         for word in text.split(|c: char| !c.is_ascii_alphanumeric() && !"._-:/".contains(c)) {
             // A taint's effect follows a colon.
             let word = if word.contains('/') { word.split(':').next().unwrap_or(word) } else { word };

@@ -12,6 +12,8 @@ use anyhow::{Result, ensure};
 use documented::NAMES;
 pub use witness::Witness;
 
+use crate::harness::scenario;
+
 /// Each test of `proofs.txt`, with one of its patterns.
 fn proofs() -> Vec<(&'static str, &'static str)> {
     let (mut proofs, mut test) = (Vec::new(), "");
@@ -53,4 +55,20 @@ fn every_documented_name_has_a_test_that_runs() -> Result<()> {
         "write a test that sets each of these and sees the world change, and list it in proofs.txt: {unproved:#?}"
     );
     Ok(())
+}
+
+#[test]
+fn the_api_server_takes_each_resource_that_the_docs_show() {
+    scenario(async |s| {
+        let pages = documented::pages()?.concat();
+        let blocks = pages.split("```yaml\n").skip(1).filter_map(|rest| rest.split("```").next());
+        let policy = "apiVersion: offramp.internal/v1\nkind: RetirementPolicy\nmetadata: {name: default}\n";
+        let examples = Vec::from_iter(blocks.filter_map(|block| match block.starts_with("spec:") {
+            true => Some(format!("{policy}{block}")),
+            false => block.starts_with("apiVersion: offramp.internal").then(|| block.to_owned()),
+        }));
+        assert!(examples.len() > 5);
+        std::fs::write(s.plane.janitor.folder().join("examples.yaml"), examples.join("---\n"))?;
+        s.kubectl("create --dry-run=server --validate=strict -f examples.yaml").await?.exiting(0).map(drop)
+    });
 }
