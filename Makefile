@@ -69,7 +69,7 @@ lint-infra: ## Lint the template, the module, the chart, the TypeScript, the scr
 	$(CDK) lint
 	.tools/venv/bin/ruff check --no-cache scripts
 	.tools/venv/bin/mypy --strict --cache-dir /dev/null scripts
-	.tools/lint/bin/shellcheck scripts/*.sh tests/*/*.sh .ci/run
+	.tools/lint/bin/shellcheck scripts/*.sh tests/*/*.sh tests/sandbox/hosts/*.sh .ci/run
 	.tools/lint/bin/actionlint -shellcheck .tools/lint/bin/shellcheck
 
 .PHONY: soak-simulation test-safeguards
@@ -97,11 +97,21 @@ fuzz: ## Fuzz each parser for FUZZ_SECONDS (needs a C++ compiler)
 
 # The sandbox. docs/sandbox.md and docs/performance.md describe these.
 
-.PHONY: sandbox bench soak soak-sandbox
+.PHONY: sandbox test-nodes bench bench-nodes soak soak-sandbox
 
 sandbox: ## Run the whole system on loopback until Ctrl-C
 	cargo build --locked --workspace
 	target/debug/offramp-sandbox run
+
+test-nodes: ## Retire real nodes under traffic (needs root on Linux, with cgroup v1; ONLY=hook picks some)
+	tests/sandbox/hosts/check.sh
+	cargo build --locked --workspace
+	$(OFFLINE) cargo test --locked --workspace --test nodes -- --include-ignored --nocapture --test-threads 16 $(ONLY)
+
+bench-nodes: ## Count failed requests beside kubectl drain (needs what test-nodes does; NTH=PATH adds that binary)
+	tests/sandbox/hosts/check.sh
+	cargo build --locked --workspace
+	$(OFFLINE) target/debug/offramp-sandbox bench-nodes $(if $(NTH),--nth $(NTH)) $(BENCH)
 
 bench: package ## Measure the packaged functions (BENCH='pods pdb' picks some, NTH=PATH compares with that binary)
 	cargo build --locked --release --no-default-features -p offramp-sandbox -p offramp

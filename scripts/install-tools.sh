@@ -8,6 +8,7 @@
 #   promtool  in .tools/promtool/bin
 #   terraform  tofu, tflint and the AWS provider in .tools/terraform
 #   helm     in .tools/helm/bin
+#   hosts    containerd, runc, the CNI plugins and iptables in .tools/hosts, for make test-nodes
 #   package  cargo-lambda, cargo-zigbuild and zig in .tools/package/bin
 #
 # With no argument: python, node and lint.
@@ -18,6 +19,8 @@ LINTERS=(actionlint=1.7.12 shellcheck=0.11.0)
 PROMETHEUS=prometheus=2.34.0
 TERRAFORM=(opentofu=1.11.5 terraform-provider-aws=6.46.0 tflint=0.62.1)
 HELM=kubernetes-helm=4.2.0
+HOST_PACKAGES=(containerd runc containernetworking-plugins iptables
+  libip4tc2 libip6tc2 libxtables12 libmnl0 libnfnetlink0 libnetfilter-conntrack3 libnftnl11 libseccomp2)
 PACKAGERS=(cargo-lambda==1.9.2 cargo-zigbuild==0.24.1 ziglang==0.17.1)
 
 die() {
@@ -84,7 +87,27 @@ install_terraform() {
   mv "$provider" "$mirrored"
 }
 
-# conda-forge's Prometheus lacks it. Debian's package is only unpacked, since installing it would add a service.
+# unpack_packages DIR NAME...: Debian's packages are only unpacked, since installing them would add services.
+# A NAME may be an apt pattern.
+unpack_packages() {
+  local dir=$PWD/$1 package
+  shift
+  local apt=(apt-get -qq -o "Dir::State::Lists=$dir/apt/lists" -o "Dir::Cache=$dir/apt/cache" -o "APT::Sandbox::User=$(id -un)")
+  mkdir -p "$dir/apt/lists/partial" "$dir/apt/cache/archives/partial"
+  "${apt[@]}" update
+  (cd "$dir/apt" && "${apt[@]}" download "$@")
+  for package in "$dir"/apt/*.deb; do dpkg-deb -x "$package" "$dir"; done
+  rm -rf "$dir/apt"
+}
+
+install_host_programs() {
+  has apt-get || die "the programs of real hosts come from Debian's packages, so apt-get is needed."
+  unpack_packages .tools/hosts "${HOST_PACKAGES[@]}"
+  local name
+  for name in ip{,6}tables{,-save,-restore}; do ln -sf xtables-nft-multi ".tools/hosts/usr/sbin/$name"; done
+}
+
+# conda-forge's Prometheus lacks it.
 install_promtool() {
   mkdir -p .tools/promtool/bin
   if has promtool; then
@@ -92,15 +115,10 @@ install_promtool() {
     return
   fi
   has apt-get || die "promtool is missing. Install it (brew install prometheus)."
-  local dir=$PWD/.tools/promtool
-  local apt=(apt-get -qq -o "Dir::State::Lists=$dir/lists" -o "Dir::Cache=$dir/cache" -o "APT::Sandbox::User=$(id -un)")
-  mkdir -p "$dir/lists/partial" "$dir/cache/archives/partial"
-  "${apt[@]}" update
   # Later releases have it in a package of its own.
-  (cd "$dir" && { "${apt[@]}" download promtool 2>/dev/null || "${apt[@]}" download prometheus; })
-  dpkg-deb -x "$dir"/*.deb "$dir/unpacked"
-  mv "$dir/unpacked/usr/bin/promtool" "$dir/bin/"
-  rm -rf "$dir"/*.deb "$dir/unpacked" "$dir/lists" "$dir/cache"
+  unpack_packages .tools/promtool/unpacked '~n^(promtool|prometheus)$'
+  mv .tools/promtool/unpacked/usr/bin/promtool .tools/promtool/bin/
+  rm -rf .tools/promtool/unpacked
 }
 
 [ $# -gt 0 ] || set -- python node lint
@@ -113,7 +131,8 @@ for name in "$@"; do
   promtool) once .tools/promtool "" install_promtool ;;
   terraform) once .tools/terraform "${TERRAFORM[*]}" install_terraform ;;
   helm) once .tools/helm "$HELM" install_programs .tools/helm "$HELM" ;;
+  hosts) once .tools/hosts "${HOST_PACKAGES[*]}" install_host_programs ;;
   package) once .tools/package "${PACKAGERS[*]}" make_venv .tools/package "${PACKAGERS[@]}" ;;
-  *) die "unknown set '$name'. Choose from python, node, lint, prometheus, promtool, terraform, helm and package." ;;
+  *) die "unknown set '$name'. Choose from python, node, lint, prometheus, promtool, terraform, helm, hosts and package." ;;
   esac
 done

@@ -34,6 +34,7 @@ jobs:
       # The linters and the Kubernetes binaries come from conda-forge.
       - uses: mamba-org/setup-micromamba@v2
       - run: make lint
+      # make test-nodes needs cgroup v1, which these runners lack.
       - run: make test
 
   macos:

@@ -14,10 +14,20 @@ use std::{
 
 use anyhow::{Context, Result};
 
-const CLEAN_UP: &str = r#"read -r _; kill -s KILL -- "-$1"; rm -rf "$2" || { sleep 1; rm -rf "$2"; }"#;
+/// A cgroup can be removed only once its processes have ended, and a frozen one's do not end.
+const CLEAN_UP: &str = r#"read -r _; kill -s KILL -- "-$1"; folder=$2; shift 2
+    for cgroup; do
+        for _ in $(seq 300); do
+            [ -d "$cgroup" ] || break
+            find "$@" -name freezer.state | while read -r state; do echo THAWED >"$state"; done
+            find "$cgroup" -depth -type d -exec rmdir {} + || sleep 0.2
+        done
+    done
+    rm -rf "$folder" || { sleep 1; rm -rf "$folder"; }"#;
 
 pub struct Janitor {
     folder: PathBuf,
+    cgroups: Vec<PathBuf>,
     /// Keeps the group's id taken for as long as it is not reaped.
     leader: Child,
     shell: Child,
@@ -25,13 +35,29 @@ pub struct Janitor {
 
 impl Janitor {
     pub fn new() -> Result<Self> {
+        Self::with_cgroups_under(&[])
+    }
+
+    /// It also makes a cgroup, named as its folder, under each of these, and removes it with all below it.
+    pub fn with_cgroups_under(parents: &[PathBuf]) -> Result<Self> {
         let folder = tempfile::Builder::new().prefix("offramp-sandbox-").tempdir()?;
+        let name = folder.path().file_name().context("the folder has no name")?;
+        let cgroups: Vec<_> = parents.iter().map(|parent| parent.join(name)).collect();
         let leader = waiting_on_pipe("cat").spawn()?;
         let shell = waiting_on_pipe("sh")
             .args(["-c", CLEAN_UP, "janitor", &leader.id().to_string()])
             .arg(folder.path())
+            .args(&cgroups)
             .spawn()?;
-        Ok(Self { folder: folder.keep(), leader, shell })
+        let janitor = Self { folder: folder.keep(), cgroups, leader, shell };
+        for cgroup in &janitor.cgroups {
+            std::fs::create_dir(cgroup).with_context(|| format!("cannot make {}", cgroup.display()))?;
+        }
+        Ok(janitor)
+    }
+
+    pub fn cgroups(&self) -> &[PathBuf] {
+        &self.cgroups
     }
 
     pub fn folder(&self) -> &Path {

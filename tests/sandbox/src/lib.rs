@@ -2,12 +2,14 @@
 //! Lambda Runtime API, and the real SDKs talking to an account in memory.
 
 pub mod aws;
+pub mod hosts;
 pub mod identity;
 pub mod kubernetes;
 pub mod lambda;
 pub mod programs;
 pub mod prometheus;
 pub mod sync;
+pub mod traffic;
 pub mod workloads;
 
 mod commands;

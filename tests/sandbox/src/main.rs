@@ -3,6 +3,7 @@
 mod bench;
 mod playground;
 mod soak;
+mod trial;
 
 use clap::Parser;
 
@@ -13,6 +14,11 @@ enum Command {
     Run,
     /// Measure the functions beside kubectl drain and a tight loop
     Bench(bench::Options),
+    /// Count the requests that fail on real nodes, beside kubectl drain. Needs root on Linux
+    BenchNodes(bench::requests::Options),
+    /// Retire one real node under traffic, and print what was measured as JSON
+    #[command(hide = true)]
+    Trial { json: String },
     /// Retire many nodes while functions are killed and the API server restarts
     Soak(soak::Options),
 }
@@ -24,6 +30,8 @@ fn main() -> anyhow::Result<()> {
         match command {
             Command::Run => playground::run().await,
             Command::Bench(options) => bench::run(options).await,
+            Command::BenchNodes(options) => bench::requests::run(options).await,
+            Command::Trial { json } => trial::run(serde_json::from_str(&json)?).await,
             Command::Soak(options) => soak::run(options).await,
         }
     });

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use crate::{
     Sandbox,
+    hosts::Hosts,
     kubernetes::{HOLD, Request, node_name},
     sync::until,
     workloads::{PDBS, PODS, is_ready, is_stopping},
@@ -167,6 +168,7 @@ impl Sandbox {
             self.functions().map(|function| format!("--- {}\n{}\n", function.name(), last(function.log())));
         let account = last(self.journal.lines().iter().map(ToString::to_string).collect());
         let servers = self.plane.check().err().map(|error| error.to_string()).unwrap_or_default();
-        format!("--- the account\n{account}\n{}{servers}", logs.concat())
+        let hosts = self.nodes.hosts.as_ref().map(Hosts::report).unwrap_or_default();
+        format!("--- the account\n{account}\n{}{hosts}{servers}", logs.concat())
     }
 }

@@ -49,10 +49,15 @@ fn kubernetes_folders() -> Result<Vec<PathBuf>> {
 
 /// Prometheus, promtool or Helm. The first call installs it if need be.
 pub fn tool(name: &str) -> Result<PathBuf> {
+    Ok(installed(name)?.join("bin").join(name))
+}
+
+/// The folder of one set of `scripts/install-tools.sh`, installed if need be.
+pub fn installed(name: &str) -> Result<PathBuf> {
     static INSTALLING: Mutex<()> = Mutex::new(());
     let (_turn, script) = (lock(&INSTALLING), repository().join("scripts/install-tools.sh"));
     ensure!(Command::new(&script).arg(name).status()?.success(), "{} failed", script.display());
-    Ok(repository().join(format!(".tools/{name}/bin/{name}")))
+    Ok(repository().join(format!(".tools/{name}")))
 }
 
 /// The folder that cargo built the running program's profile into, such as `target/debug`.

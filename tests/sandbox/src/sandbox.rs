@@ -14,8 +14,9 @@ use serde_json::{Value, json};
 
 use crate::{
     aws::Aws,
+    hosts::Hosts,
     identity::{ACCOUNT_ID, CLUSTER, Principal},
-    kubernetes::{Api, Audit, ControlPlane, Kubelet, Nodes, User},
+    kubernetes::{Api, Audit, ControlPlane, Controllers, Kubelet, Nodes, User},
     lambda::{self, Function, Queue},
     sync::{Task, lock, until},
 };
@@ -101,15 +102,10 @@ impl Sandbox {
         let (intake, worker) = (function(Principal::Intake, 20)?, function(Principal::Worker, 60)?);
         let sweeper = function(Principal::Sweeper, 55)?;
 
-        if pace == Pace::Quick {
-            // An unoptimised build spends most of a cold start on the machine's root certificates.
-            let roots = plane.janitor.folder().join("server.crt").display().to_string();
-            [&intake, &worker, &sweeper].iter().for_each(|function| function.set("SSL_CERT_FILE", &roots));
-        }
-
         let api = plane.api(User::System)?;
         let kubelet = Kubelet::new(api.clone());
-        let nodes = Nodes::new(api.clone(), account.clone(), kubelet.clone());
+        let hosts = (plane.controllers == Controllers::ForRealHosts).then(|| Hosts::new(&plane)).transpose()?;
+        let nodes = Nodes::new(api.clone(), account.clone(), kubelet.clone(), hosts);
         let tasks = vec![
             server,
             nodes.run(),
@@ -119,12 +115,12 @@ impl Sandbox {
         ];
         let tasks = tasks
             .into_iter()
-            .chain(plane.has_controllers().then(|| kubelet.run()))
+            .chain((plane.controllers == Controllers::On).then(|| kubelet.run()))
             .collect::<Vec<_>>()
             .into();
         let audit = plane.audit();
         let intake_mapping = Some(lambda::map(events.clone(), intake.clone(), concurrency)).into();
-        Ok(Self {
+        let sandbox = Self {
             plane,
             api,
             audit,
@@ -144,7 +140,16 @@ impl Sandbox {
             worker,
             sweeper,
             tasks,
-        })
+        };
+        if pace == Pace::Quick {
+            sandbox.skip_root_certificates();
+        }
+        Ok(sandbox)
+    }
+
+    /// An unoptimised build spends most of a cold start on the machine's root certificates.
+    pub fn skip_root_certificates(&self) {
+        self.set("SSL_CERT_FILE", &self.plane.janitor.folder().join("server.crt").display().to_string());
     }
 
     pub fn functions(&self) -> [&Arc<Function>; 3] {
@@ -202,7 +207,7 @@ impl Sandbox {
     }
 
     pub async fn nodes_settled(&self) -> Result<()> {
-        until("the nodes to follow their instances", async || Ok(self.nodes.are_settled().then_some(())))
+        until("the nodes to follow their instances", async || Ok(self.nodes.are_settled().await?.then_some(())))
             .await
     }
 

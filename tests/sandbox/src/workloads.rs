@@ -54,10 +54,10 @@ impl App {
         self
     }
 
-    /// Its pods go to this node for as long as it takes them.
+    /// Its pods go to the nodes with this label for as long as those take them.
     #[must_use]
-    fn preferring(mut self, node: &str) -> Self {
-        let term = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": [node]});
+    pub(crate) fn preferring(mut self, label: &str, value: &str) -> Self {
+        let term = json!({"key": label, "operator": "In", "values": [value]});
         self.template["spec"]["affinity"] = json!({"nodeAffinity": {
             "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": {"matchExpressions": [term]}}],
         }});
@@ -148,7 +148,7 @@ impl Sandbox {
         self.ready_pods("scout", 1).await?;
         self.api.delete_with(&format!("{PODS}/scout"), json!({"gracePeriodSeconds": 0})).await?;
 
-        let app = app.preferring(&node);
+        let app = app.preferring("kubernetes.io/hostname", &node);
         self.api.create(app.deployment(replicas)).await?;
         let pods = self.ready_pods(&app.name, replicas).await?;
         ensure!(

@@ -7,8 +7,9 @@ mod drains;
 mod figures;
 mod fleet;
 mod functions;
-mod nth;
+pub mod nth;
 mod profile;
+pub mod requests;
 mod roll;
 mod snapshots;
 mod storm;
@@ -16,7 +17,7 @@ mod sweeps;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::ValueEnum;
 use futures::{StreamExt, TryStreamExt, stream};
 use offramp_sandbox::{
@@ -83,10 +84,7 @@ pub async fn run(options: Options) -> Result<()> {
     names.sort();
     names.dedup();
     let (runs, shrink) = (options.runs.into(), options.shrink.into());
-    let nth = options
-        .nth
-        .map(|path| path.canonicalize().with_context(|| format!("cannot find {}", path.display())));
-    let nth = nth.transpose()?;
+    let nth = options.nth.map(nth::find).transpose()?;
     let nth = nth.as_deref();
     let (small, large) = names.split_at(names.partition_point(|name| *name < Benchmark::Storm));
     println!("Medians, with the lowest and the highest value and the number of runs.");

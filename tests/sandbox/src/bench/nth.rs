@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    path::Path,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
@@ -31,6 +31,11 @@ const START_UP: Duration = Duration::from_millis(2500);
 pub enum Settings {
     Defaults,
     Tuned,
+}
+
+/// Its absolute path, since it runs in another folder.
+pub fn find(program: PathBuf) -> Result<PathBuf> {
+    program.canonicalize().with_context(|| format!("cannot find {}", program.display()))
 }
 
 /// It has the events queue to itself until it is dropped.

@@ -1,7 +1,9 @@
 use anyhow::Result;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 
-/// A throwaway authority and one certificate for 127.0.0.1, in PEM.
+use crate::hosts::BRIDGE;
+
+/// A throwaway authority and one certificate for 127.0.0.1 and the bed's bridge, in PEM.
 #[derive(Clone)]
 pub struct Certificates {
     pub authority: String,
@@ -17,7 +19,7 @@ impl Certificates {
         authority.distinguished_name.push(DnType::CommonName, "Offramp sandbox");
         let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
         let key = KeyPair::generate()?;
-        let certificate = CertificateParams::new(["127.0.0.1".to_owned()])?.signed_by(&key, &authority)?;
+        let certificate = CertificateParams::new(["127.0.0.1".to_owned(), BRIDGE.to_string()])?.signed_by(&key, &authority)?;
         Ok(Self {
             authority: authority.pem(),
             certificate: certificate.pem(),

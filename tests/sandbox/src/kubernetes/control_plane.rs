@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use aws_lc_rs::hmac;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 
 use super::{Api, Audit, audit, authenticator::Authenticator, certificates::Certificates, distance};
 use crate::{
+    hosts::{self, BRIDGE},
     janitor::{Janitor, free_port},
     programs,
     sync::{Task, lock, until},
@@ -50,6 +51,8 @@ pub enum Controllers {
     On,
     /// Only etcd and the API server, with no kubelet either, which is much quicker to fill with objects.
     Off,
+    /// With those that real hosts need too. The sandbox then has such hosts, so it must run in a bed.
+    ForRealHosts,
 }
 
 /// Those who have a fixed token, and so need no AWS.
@@ -82,6 +85,7 @@ impl User {
 
 pub struct ControlPlane {
     pub janitor: Janitor,
+    pub controllers: Controllers,
     certificates: Certificates,
     port: u16,
     etcd_port: u16,
@@ -103,10 +107,15 @@ impl ControlPlane {
     }
 
     async fn try_start(controllers: Controllers) -> Result<Self> {
+        ensure!(
+            controllers != Controllers::ForRealHosts || hosts::is_in_bed(),
+            "real hosts run only in a bed: start this program with hosts::run_in_bed"
+        );
         let certificates = Certificates::generate()?;
         let plane = Self {
             janitor: Janitor::new()?,
             authenticator: Authenticator::start(&certificates)?,
+            controllers,
             certificates,
             port: free_port()?,
             etcd_port: free_port()?,
@@ -116,7 +125,7 @@ impl ControlPlane {
         plane.write_files()?;
         plane.start_etcd().await?;
         plane.start_api_server().await?;
-        if controllers == Controllers::On {
+        if controllers != Controllers::Off {
             plane.start_controllers()?;
         }
         plane
@@ -169,8 +178,9 @@ impl ControlPlane {
         Ok(Api::new(config.try_into()?))
     }
 
-    pub fn has_controllers(&self) -> bool {
-        lock(&self.servers).contains_key("kube-scheduler")
+    /// For the kubelets and kube-proxies of real hosts.
+    pub(crate) fn kubeconfig_over_bridge(&self) -> String {
+        self.config_for(&format!("https://{BRIDGE}:{}", self.port), json!({"token": self.token(User::System)}))
     }
 
     pub fn audit(&self) -> Audit {
@@ -256,16 +266,21 @@ impl ControlPlane {
     }
 
     pub async fn start_api_server(&self) -> Result<()> {
+        // A bed's only addresses are its loopback and its bridge.
+        let (address, taints) = match self.controllers {
+            Controllers::ForRealHosts => ("0.0.0.0", ""),
+            Controllers::On | Controllers::Off => ("127.0.0.1", ",TaintNodesByCondition"),
+        };
         self.spawn(
             API_SERVER,
             &format!(
-                "--etcd-servers=http://127.0.0.1:{} --secure-port={} --bind-address=127.0.0.1
+                "--etcd-servers=http://127.0.0.1:{} --secure-port={} --bind-address={address}
                  --advertise-address=127.0.0.1 --endpoint-reconciler-type=none --service-cluster-ip-range=10.96.0.0/24
                  --tls-cert-file=server.crt --tls-private-key-file=server.key --service-account-issuer=sandbox
                  --service-account-key-file=server.pub --service-account-signing-key-file=server.key
                  --anonymous-auth=false --token-auth-file=tokens.csv --authorization-mode=RBAC
                  --authentication-token-webhook-config-file=webhook.kubeconfig --authentication-token-webhook-version=v1
-                 --disable-admission-plugins=ServiceAccount,TaintNodesByCondition,StorageObjectInUseProtection
+                 --disable-admission-plugins=ServiceAccount,StorageObjectInUseProtection{taints}
                  --audit-policy-file=audit.yaml --audit-log-path=audit.log --audit-log-maxsize=10000",
                 self.etcd_port, self.port
             ),
@@ -293,7 +308,11 @@ impl ControlPlane {
         let common = "--kubeconfig=system.kubeconfig --secure-port=0 --leader-elect=false
                       --kube-api-qps=2000 --kube-api-burst=4000";
         let controllers = "deployment,replicaset,statefulset,daemonset,job,disruption,garbagecollector,namespace,horizontalpodautoscaling";
-        self.spawn("kube-controller-manager", &format!("{common} --controllers={controllers}"))?;
+        let for_hosts = match self.controllers {
+            Controllers::ForRealHosts => ",nodelifecycle,taint-eviction-controller,endpointslice,podgc",
+            Controllers::On | Controllers::Off => "",
+        };
+        self.spawn("kube-controller-manager", &format!("{common} --controllers={controllers}{for_hosts}"))?;
         self.spawn("kube-scheduler", common)
     }
 

@@ -1,4 +1,5 @@
 //! Keeps a Node for each of the cluster's booted instances, as the kubelet and the node controllers would.
+//! With real hosts it switches those on and off, and each registers its own Node.
 
 use std::{
     collections::BTreeMap,
@@ -19,13 +20,16 @@ use tokio::sync::Notify;
 
 use super::{Api, Kubelet};
 use crate::{
+    hosts::Hosts,
     identity::CLUSTER,
     sync::{Task, lock},
+    workloads::is_ready,
 };
 
 /// A node label: the instance's Auto Scaling group.
 pub const GROUP_LABEL: &str = "sandbox/group";
 
+const NOT_READY: &str = "node.kubernetes.io/not-ready";
 const UNREACHABLE: &str = "node.kubernetes.io/unreachable";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -46,13 +50,14 @@ pub struct Nodes {
     api: Api,
     account: Arc<Account>,
     kubelet: Arc<Kubelet>,
+    pub hosts: Option<Hosts>,
     state: Mutex<State>,
     changed: Notify,
 }
 
 impl Nodes {
-    pub(crate) fn new(api: Api, account: Arc<Account>, kubelet: Arc<Kubelet>) -> Arc<Self> {
-        Arc::new(Self { api, account, kubelet, state: Mutex::default(), changed: Notify::new() })
+    pub(crate) fn new(api: Api, account: Arc<Account>, kubelet: Arc<Kubelet>, hosts: Option<Hosts>) -> Arc<Self> {
+        Arc::new(Self { api, account, kubelet, hosts, state: Mutex::default(), changed: Notify::new() })
     }
 
     pub(crate) fn run(self: &Arc<Self>) -> Task {
@@ -91,8 +96,13 @@ impl Nodes {
     }
 
     /// Every Node is as its instance says.
-    pub fn are_settled(&self) -> bool {
-        self.differences().is_empty()
+    pub async fn are_settled(&self) -> Result<bool> {
+        let mut settled = self.differences().is_empty();
+        for name in self.hosts.as_ref().map(Hosts::running).transpose()?.unwrap_or_default() {
+            let node = self.api.find(&format!("/api/v1/nodes/{name}")).await?;
+            settled &= node.is_some_and(|node| is_ready(&node) && !node["spec"].to_string().contains(NOT_READY));
+        }
+        Ok(settled)
     }
 
     fn differences(&self) -> Vec<(Instance, Presence)> {
@@ -116,9 +126,16 @@ impl Nodes {
         let name = node_name(&instance);
         let path = format!("/api/v1/nodes/{name}");
         self.kubelet.set_alive(name, matches!(presence, Presence::Ready { .. }));
+        if let Some(hosts) = &self.hosts {
+            hosts.cut_power(name).await?;
+        }
         if presence == Presence::Deleted {
             self.api.delete(&path).await?;
             self.kubelet.forget(name);
+        } else if let Some(hosts) = &self.hosts {
+            if presence != Presence::Silent {
+                hosts.switch_on(&node(&instance, presence))?;
+            }
         } else if let Some(mut node) = self.api.find(&path).await? {
             let mut taints = node["spec"]["taints"].as_array_mut().map(std::mem::take).unwrap_or_default();
             taints.retain(|taint| taint["key"] != UNREACHABLE);

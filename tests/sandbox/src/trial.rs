@@ -1,0 +1,178 @@
+//! What happens inside a trial's bed.
+
+use std::{
+    net::Ipv4Addr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use futures::future::try_join_all;
+use offramp_core::{InstanceId, SignedDuration, Timestamp};
+use offramp_sandbox::{
+    Pace, Sandbox,
+    hosts::{Hosts, is_in_bed},
+    identity::CLUSTER,
+    kubernetes::{ControlPlane, Controllers},
+    sync::{PATIENCE, until},
+    traffic::{Cause, Census, Client, Drainer, Findings, RETIRING_GROUP, Service, Trial, Workload},
+};
+use offramp_sim::account::{Interruption, ScalingGroup};
+use serde_json::json;
+use tokio::time::{sleep, timeout};
+
+use crate::bench::nth::{Nth, Settings};
+
+/// As the stack's schedule has it.
+const SWEEP_PAUSE: Duration = Duration::from_secs(60);
+/// Requests go on for this long after the last change.
+const AFTERMATH: Duration = Duration::from_secs(3);
+/// A bad image is watched for at least this long, so that pods that have moved get to crash.
+const TIME_TO_CRASH: Duration = Duration::from_secs(75);
+/// A voluntary retirement has this long to back out of a bad image.
+const TIME_TO_BACK_OUT: Duration = Duration::from_secs(180);
+
+pub async fn run(trial: Trial) -> Result<()> {
+    let findings = if is_in_bed() {
+        let plane = Arc::new(ControlPlane::start(Controllers::ForRealHosts).await?);
+        let s = &Sandbox::start(plane, Pace::Real).await?;
+        measure(s, &trial).await.inspect_err(|_| eprintln!("{}", s.report()))?
+    } else {
+        trial.run()?
+    };
+    println!("{}", serde_json::to_string(&findings)?);
+    Ok(())
+}
+
+async fn measure(s: &Sandbox, trial: &Trial) -> Result<Findings> {
+    s.switch_intake(matches!(trial.drainer, Drainer::Offramp(_)));
+    s.skip_root_certificates();
+    let (_, (old, services)) = tokio::try_join!(s.install(""), set_up(s, &trial.workloads))?;
+    let _nth = match &trial.drainer {
+        Drainer::Nth(_, program) => Some(Nth::start(s, program, Settings::Defaults).await?),
+        _ => None,
+    };
+    let census = Census::start(s.api.clone()).await?;
+    let clients: Vec<_> = services.into_iter().map(Client::start).collect();
+    let start = Instant::now();
+    retire_and_watch(s, trial, &old, &census).await?;
+    let seconds = start.elapsed().as_secs_f64();
+    sleep(AFTERMATH).await;
+
+    let (node, old_node_runs) = (s.node_name(&old), s.is_running(&old));
+    let pods = |it: &Workload| (*it, census.fewest_ready(*it), census.stayed_on(*it, &node));
+    let pods: Vec<_> = trial.workloads.iter().map(pods).collect();
+    let record = s.retirement(&old).await?.unwrap_or_default();
+    let tallies = try_join_all(clients.into_iter().map(Client::finish)).await?;
+    let services = pods.into_iter().zip(tallies).map(|((workload, fewest_ready, stayed), requests)| Service {
+        workload,
+        requests,
+        fewest_ready,
+        stayed: if old_node_runs { stayed } else { 0 },
+    });
+    let (outcome, message) = (record.outcome, record.message);
+    Ok(Findings { services: services.collect(), seconds, old_node_runs, outcome, message, report: s.report() })
+}
+
+fn hosts(s: &Sandbox) -> Result<&Hosts> {
+    s.nodes.hosts.as_ref().context("the sandbox has no real hosts")
+}
+
+/// Starts a node that stays and one that will go. Returns the second, and the address of each workload's Service.
+async fn set_up(s: &Sandbox, workloads: &[Workload]) -> Result<(InstanceId, Vec<Ipv4Addr>)> {
+    let [staying, old] = ["staying", RETIRING_GROUP]
+        .map(|name| s.account.edit(|account| account.add_group(ScalingGroup::attached(name, CLUSTER, 1)).remove(0)));
+    s.nodes_settled().await?;
+    let (staying_node, old_node) = (s.node_name(&staying), s.node_name(&old));
+    hosts(s)?.route_services_through(&staying_node).await?;
+
+    // Cordons place the pods, so that no rule in their templates holds them there later.
+    cordon(s, &old_node, true).await?;
+    let mut services = Vec::new();
+    for workload in workloads {
+        let service = s.api.create(workload.service()).await?;
+        services.push(service["spec"]["clusterIP"].as_str().context("no cluster IP")?.parse()?);
+        s.api.create(workload.owner(&old_node)).await?;
+    }
+    let elsewhere: usize = workloads.iter().map(|workload| workload.replicas_elsewhere()).sum();
+    until("the pods of the node that stays", async || {
+        Ok((s.pods_on(&staying).await?.len() == elsewhere).then_some(()))
+    })
+    .await?;
+    cordon(s, &staying_node, true).await?;
+    cordon(s, &old_node, false).await?;
+    for workload in workloads {
+        s.api.patch(&workload.owner_path(), json!({"spec": {"replicas": workload.replicas()}})).await?;
+    }
+    for workload in workloads {
+        s.ready_pods(&workload.name(), workload.replicas()).await?;
+        if let Some(pdb) = workload.pdb() {
+            s.add_pdb(pdb, workload.replicas()).await?;
+        }
+    }
+    ensure!(s.pods_on(&staying).await?.len() == elsewhere, "a pod began on the wrong node");
+    cordon(s, &staying_node, false).await?;
+    try_join_all(services.iter().copied().map(Client::warm_up)).await?;
+    Ok((old, services))
+}
+
+/// Returns once the node controller's taint has followed.
+async fn cordon(s: &Sandbox, node: &str, cordoned: bool) -> Result<()> {
+    let path = format!("/api/v1/nodes/{node}");
+    s.api.patch(&path, json!({"spec": {"unschedulable": cordoned}})).await?;
+    until(&format!("the taints of {node}"), async || {
+        Ok((s.api.get(&path).await?["spec"]["taints"].is_array() == cordoned).then_some(()))
+    })
+    .await
+}
+
+/// Sound workloads are watched until they have moved. On a bad image a drain may rightly never end, so the watch does.
+async fn retire_and_watch(s: &Sandbox, trial: &Trial, old: &InstanceId, census: &Census) -> Result<()> {
+    let node = s.node_name(old);
+    let is_over = async || match trial.drainer {
+        Drainer::Offramp(_) => anyhow::Ok(s.retirement(old).await?.is_some_and(|record| record.is_finished())),
+        // NTH only drains, and leaves the instance to AWS.
+        Drainer::Nth(Cause::Health, _) => Ok(s.pods_on(old).await?.is_empty()),
+        _ => Ok(!s.is_running(old)),
+    };
+    let is_sound = trial.workloads.iter().all(|workload| workload.crashes_after().is_none());
+    let retirement = async {
+        retire(s, &trial.drainer, old).await?;
+        loop {
+            hosts(s)?.running()?;
+            if is_over().await? && (!is_sound || trial.workloads.iter().all(|it| census.has_left(*it, &node))) {
+                return anyhow::Ok(());
+            }
+            sleep(Duration::from_millis(500)).await;
+        }
+    };
+    if is_sound {
+        return timeout(PATIENCE * 2, retirement).await.context("the workloads did not move in time")?;
+    }
+    let can_back_out = matches!(trial.drainer, Drainer::Offramp(cause) if cause.is_voluntary());
+    let limit = if can_back_out { TIME_TO_BACK_OUT } else { TIME_TO_CRASH };
+    tokio::join!(timeout(limit, retirement), sleep(TIME_TO_CRASH)).0.unwrap_or(Ok(()))
+}
+
+async fn retire(s: &Sandbox, drainer: &Drainer, old: &InstanceId) -> Result<()> {
+    let (Drainer::Offramp(cause) | Drainer::Nth(cause, _)) = drainer else {
+        s.kubectl(&format!("drain {} --ignore-daemonsets", s.node_name(old))).await?.exiting(0)?;
+        return Ok(s.account.edit(|account| account.terminate_instance(old))?);
+    };
+    match cause {
+        Cause::Hook => s.account.edit(|account| account.terminate_member(old, true))?,
+        Cause::Spot => s.account.edit(|account| account.interrupt(old, Interruption::Spot)),
+        Cause::Health => {
+            let (ids, at) = ([old.clone()], Timestamp::now() + SignedDuration::from_hours(14 * 24));
+            s.account.edit(|account| account.schedule_event(&ids, "instance-retirement", at));
+        }
+        Cause::Roll => {
+            s.account.edit(|account| account.publish_template_version(RETIRING_GROUP));
+            s.offramp(&format!("roll {RETIRING_GROUP} --yes --no-wait")).await?.exiting(0)?;
+        }
+    }
+    if matches!(drainer, Drainer::Offramp(_)) {
+        s.keep_sweeping(SWEEP_PAUSE);
+    }
+    Ok(())
+}

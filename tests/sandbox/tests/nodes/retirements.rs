@@ -1,0 +1,100 @@
+//! One trial for each cause and set of workloads, judged by the table of cases.
+
+use std::sync::LazyLock;
+
+use anyhow::Result;
+use offramp_core::record::Outcome;
+use offramp_sandbox::traffic::{BEDS_AT_ONCE, Cause, Drainer, Findings, Service, Trial, Workload};
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use crate::cases::CASES;
+
+static KUBECTL: LazyLock<Findings> = LazyLock::new(|| run(Drainer::Kubectl, Workload::SOUND));
+
+/// Waits for room for one more bed, however many tests cargo starts at once.
+pub fn turn() -> Result<SemaphorePermit<'static>> {
+    static BEDS: Semaphore = Semaphore::const_new(BEDS_AT_ONCE);
+    Ok(tokio::runtime::Builder::new_current_thread().build()?.block_on(BEDS.acquire())?)
+}
+
+fn run(drainer: Drainer, workloads: &[Workload]) -> Findings {
+    let findings = turn().and_then(|_turn| Trial { drainer, workloads: workloads.into() }.run());
+    findings.unwrap_or_else(|error| panic!("{error:#}"))
+}
+
+fn service(findings: &Findings, workload: Workload) -> &Service {
+    findings.of(workload).unwrap_or_else(|| panic!("{workload:?} was not measured"))
+}
+
+fn judge(cause: Cause, workloads: &[Workload]) -> Findings {
+    let findings = run(Drainer::Offramp(cause), workloads);
+    let (mut lines, mut is_broken) = (format!("\n{cause}, watched for {:.0} s\n", findings.seconds), false);
+    for case in CASES.iter().filter(|case| workloads.contains(&case.workload)) {
+        let must_hold = case.holds.contains(&cause);
+        if !must_hold && !case.fails.contains(&cause) {
+            continue;
+        }
+        let seen = service(&findings, case.workload);
+        assert!(seen.requests.sent >= 100, "too few requests to judge by: {seen:?}");
+        let (is_met, seen) = case.goal.judge(seen, &findings, || service(&KUBECTL, case.workload).requests);
+        let verdict = match (is_met, must_hold) {
+            (true, true) => "holds",
+            (true, false) => "met once",
+            (false, false) => "FAILING",
+            (false, true) => "BROKEN",
+        };
+        is_broken |= must_hold && !is_met;
+        lines += &format!("  {verdict:9}{cause}: {}: {:?}: {seen}\n", case.workload.title(), case.goal);
+    }
+    println!("{lines}");
+    assert!(!is_broken, "{}\n{lines}", findings.report);
+    findings
+}
+
+/// The trial itself fails unless every replica ends up serving on another node.
+fn moves_sound_workloads(cause: Cause) {
+    let findings = judge(cause, Workload::SOUND);
+    assert_eq!((findings.old_node_runs, findings.outcome), (false, Some(Outcome::Drained)), "{}", findings.report);
+}
+
+fn meets_bad_image(cause: Cause) {
+    std::thread::scope(|scope| {
+        for workloads in cause.workload_sets().into_iter().filter(|set| *set != Workload::SOUND) {
+            scope.spawn(move || {
+                let findings = judge(cause, workloads);
+                let is_untouched = |it: &Service| it.stayed == it.workload.replicas();
+                assert!(!findings.services.iter().all(is_untouched), "no pod met the image:\n{}", findings.report);
+            });
+        }
+    });
+}
+
+macro_rules! trials {
+    ($($name:ident: $trial:ident($cause:ident),)*) => {$(
+        #[test]
+        #[ignore = "needs root: make test-nodes"]
+        fn $name() {
+            $trial(Cause::$cause);
+        }
+    )*};
+}
+
+trials! {
+    a_hook_moves_sound_workloads: moves_sound_workloads(Hook),
+    a_spot_notice_moves_sound_workloads: moves_sound_workloads(Spot),
+    a_health_notice_moves_sound_workloads: moves_sound_workloads(Health),
+    a_roll_moves_sound_workloads: moves_sound_workloads(Roll),
+    a_hook_meets_a_bad_image: meets_bad_image(Hook),
+    a_spot_notice_meets_a_bad_image: meets_bad_image(Spot),
+    a_health_notice_meets_a_bad_image: meets_bad_image(Health),
+    a_roll_meets_a_bad_image: meets_bad_image(Roll),
+}
+
+/// A count of zero means something only if the client can see an outage.
+#[test]
+#[ignore = "needs root: make test-nodes"]
+fn kubectl_drain_takes_down_a_single_replica_and_spares_those_under_a_pdb() {
+    let (single, guarded) = (service(&KUBECTL, Workload::Single), service(&KUBECTL, Workload::Pdb));
+    assert!(single.requests.failed > 0 && single.requests.longest_gap > 1.0, "{single:?}");
+    assert_eq!((single.fewest_ready, guarded.fewest_ready, guarded.requests.failed), (0, 2, 0));
+}
