@@ -6,7 +6,7 @@ use anyhow::Result;
 use offramp_sandbox::{
     Pace, Sandbox,
     identity::Principal,
-    kubernetes::{ControlPlane, Controllers, READY_AFTER_MS, User},
+    kubernetes::{ControlPlane, Controllers, Delays, READY_AFTER_MS, User},
     programs,
     workloads::App,
 };
@@ -27,6 +27,7 @@ Type here what AWS should do:
 
 pub async fn run() -> Result<()> {
     let sandbox = Sandbox::start(Arc::new(ControlPlane::start(Controllers::On).await?), Pace::Real).await?;
+    sandbox.kubelet.set_delays(Delays::REAL);
     sandbox.install("").await?;
     let instances = sandbox.add_attached_group(GROUP, 4).await?;
     let web = App::new("web").annotated(READY_AFTER_MS, "3000");

@@ -104,7 +104,8 @@ impl Sandbox {
 
         let api = plane.api(User::System)?;
         let kubelet = Kubelet::new(api.clone());
-        let hosts = (plane.controllers == Controllers::ForRealHosts).then(|| Hosts::new(&plane)).transpose()?;
+        let hosts =
+            (plane.controllers == Controllers::ForRealHosts).then(|| Hosts::new(&plane)).transpose()?;
         let nodes = Nodes::new(api.clone(), account.clone(), kubelet.clone(), hosts);
         let tasks = vec![
             server,
@@ -207,8 +208,10 @@ impl Sandbox {
     }
 
     pub async fn nodes_settled(&self) -> Result<()> {
-        until("the nodes to follow their instances", async || Ok(self.nodes.are_settled().await?.then_some(())))
-            .await
+        until("the nodes to follow their instances", async || {
+            Ok(self.nodes.are_settled().await?.then_some(()))
+        })
+        .await
     }
 
     /// Creates the policy, or merges `spec` into it.

@@ -64,14 +64,18 @@ async fn measure(s: &Sandbox, trial: &Trial) -> Result<Findings> {
     let pods: Vec<_> = trial.workloads.iter().map(pods).collect();
     let record = s.retirement(&old).await?.unwrap_or_default();
     let tallies = try_join_all(clients.into_iter().map(Client::finish)).await?;
-    let services = pods.into_iter().zip(tallies).map(|((workload, fewest_ready, stayed), requests)| Service {
-        workload,
-        requests,
-        fewest_ready,
-        stayed: if old_node_runs { stayed } else { 0 },
+    let services = pods.into_iter().zip(tallies).map(|((workload, fewest_ready, stayed), requests)| {
+        Service { workload, requests, fewest_ready, stayed: if old_node_runs { stayed } else { 0 } }
     });
     let (outcome, message) = (record.outcome, record.message);
-    Ok(Findings { services: services.collect(), seconds, old_node_runs, outcome, message, report: s.report() })
+    Ok(Findings {
+        services: services.collect(),
+        seconds,
+        old_node_runs,
+        outcome,
+        message,
+        report: s.report(),
+    })
 }
 
 fn hosts(s: &Sandbox) -> Result<&Hosts> {
@@ -80,8 +84,9 @@ fn hosts(s: &Sandbox) -> Result<&Hosts> {
 
 /// Starts a node that stays and one that will go. Returns the second, and the address of each workload's Service.
 async fn set_up(s: &Sandbox, workloads: &[Workload]) -> Result<(InstanceId, Vec<Ipv4Addr>)> {
-    let [staying, old] = ["staying", RETIRING_GROUP]
-        .map(|name| s.account.edit(|account| account.add_group(ScalingGroup::attached(name, CLUSTER, 1)).remove(0)));
+    let [staying, old] = ["staying", RETIRING_GROUP].map(|name| {
+        s.account.edit(|account| account.add_group(ScalingGroup::attached(name, CLUSTER, 1)).remove(0))
+    });
     s.nodes_settled().await?;
     let (staying_node, old_node) = (s.node_name(&staying), s.node_name(&old));
     hosts(s)?.route_services_through(&staying_node).await?;
@@ -130,7 +135,9 @@ async fn cordon(s: &Sandbox, node: &str, cordoned: bool) -> Result<()> {
 async fn retire_and_watch(s: &Sandbox, trial: &Trial, old: &InstanceId, census: &Census) -> Result<()> {
     let node = s.node_name(old);
     let is_over = async || match trial.drainer {
-        Drainer::Offramp(_) => anyhow::Ok(s.retirement(old).await?.is_some_and(|record| record.is_finished())),
+        Drainer::Offramp(_) => {
+            anyhow::Ok(s.retirement(old).await?.is_some_and(|record| record.is_finished()))
+        }
         // NTH only drains, and leaves the instance to AWS.
         Drainer::Nth(Cause::Health, _) => Ok(s.pods_on(old).await?.is_empty()),
         _ => Ok(!s.is_running(old)),
@@ -140,7 +147,8 @@ async fn retire_and_watch(s: &Sandbox, trial: &Trial, old: &InstanceId, census: 
         retire(s, &trial.drainer, old).await?;
         loop {
             hosts(s)?.running()?;
-            if is_over().await? && (!is_sound || trial.workloads.iter().all(|it| census.has_left(*it, &node))) {
+            if is_over().await? && (!is_sound || trial.workloads.iter().all(|it| census.has_left(*it, &node)))
+            {
                 return anyhow::Ok(());
             }
             sleep(Duration::from_millis(500)).await;

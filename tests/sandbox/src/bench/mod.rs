@@ -22,7 +22,7 @@ use clap::ValueEnum;
 use futures::{StreamExt, TryStreamExt, stream};
 use offramp_sandbox::{
     Pace, Sandbox,
-    kubernetes::{ControlPlane, Controllers},
+    kubernetes::{ControlPlane, Controllers, Delays},
 };
 use serde_json::Value;
 
@@ -168,6 +168,7 @@ async fn among_3000(
 
 async fn installed(plane: Arc<ControlPlane>) -> Result<Sandbox> {
     let sandbox = Sandbox::start(plane, Pace::Real).await?;
+    sandbox.kubelet.set_delays(Delays::NONE);
     // What `offramp manifest` prints, without a release build of the command.
     let mut objects: Vec<_> =
         include_str!("../../../../infra/kubernetes/offramp.yaml").split("\n---\n").collect();

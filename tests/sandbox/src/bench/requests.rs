@@ -33,7 +33,9 @@ fn row(cause: Cause, workload: Workload, chosen: &[Workload], nth: Option<&PathB
         Some(Trial { drainer, workloads: set.iter().copied().filter(|it| chosen.contains(it)).collect() })
     };
     // The peers never back out, so one crash cannot hide the other from them.
-    let nth = nth.filter(|_| cause != Cause::Roll).and_then(|it| trial(Drainer::Nth(cause, it.clone()), Cause::Hook));
+    let nth = nth
+        .filter(|_| cause != Cause::Roll)
+        .and_then(|it| trial(Drainer::Nth(cause, it.clone()), Cause::Hook));
     [trial(Drainer::Offramp(cause), cause), trial(Drainer::Kubectl, Cause::Hook), nth]
 }
 
@@ -58,14 +60,18 @@ pub async fn run(options: Options) -> Result<()> {
 
     println!("Failed and sent requests, and the longest time in which all failed.");
     if nth.is_none() {
-        println!("NTH is left out. To compare with it, give the path of its binary: make bench-nodes NTH=PATH");
+        println!(
+            "NTH is left out. To compare with it, give the path of its binary: make bench-nodes NTH=PATH"
+        );
     }
     for cause in causes {
         println!("\n{cause:34}{:20}{:20}NTH", "Offramp", "kubectl drain");
         for workload in &workloads {
             let cell = |trial: Trial| {
                 let runs = results.iter().filter(|(run, _)| *run == trial);
-                runs.filter_map(|(_, findings)| Some(findings.of(*workload)?.requests)).sum::<Tally>().to_string()
+                runs.filter_map(|(_, findings)| Some(findings.of(*workload)?.requests))
+                    .sum::<Tally>()
+                    .to_string()
             };
             let [offramp, kubectl, nth] = row(cause, *workload).map(|trial| trial.map_or("-".into(), cell));
             println!("  {:32}{offramp:20}{kubectl:20}{nth}", workload.title());

@@ -19,7 +19,8 @@ impl Certificates {
         authority.distinguished_name.push(DnType::CommonName, "Offramp sandbox");
         let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
         let key = KeyPair::generate()?;
-        let certificate = CertificateParams::new(["127.0.0.1".to_owned(), BRIDGE.to_string()])?.signed_by(&key, &authority)?;
+        let certificate = CertificateParams::new(["127.0.0.1".to_owned(), BRIDGE.to_string()])?
+            .signed_by(&key, &authority)?;
         Ok(Self {
             authority: authority.pem(),
             certificate: certificate.pem(),

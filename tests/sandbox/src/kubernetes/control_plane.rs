@@ -180,7 +180,10 @@ impl ControlPlane {
 
     /// For the kubelets and kube-proxies of real hosts.
     pub(crate) fn kubeconfig_over_bridge(&self) -> String {
-        self.config_for(&format!("https://{BRIDGE}:{}", self.port), json!({"token": self.token(User::System)}))
+        self.config_for(
+            &format!("https://{BRIDGE}:{}", self.port),
+            json!({"token": self.token(User::System)}),
+        )
     }
 
     pub fn audit(&self) -> Audit {

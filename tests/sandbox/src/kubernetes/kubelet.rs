@@ -1,77 +1,56 @@
-//! Every node's kubelet, as far as the API server can tell: it makes bound pods Ready and finishes deletions.
+//! Every node's kubelet, as far as the API server can tell: it runs bound pods and finishes deletions.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
+    ops::Range,
     pin::pin,
     sync::{Arc, Mutex},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::Result;
 use futures::StreamExt;
 use jiff::Timestamp;
 use kube::api::WatchEvent;
-use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::Semaphore;
 
-use super::Api;
+use super::{
+    Api,
+    containers::{Change, Container, HOLD, Pod},
+};
 use crate::sync::{Task, lock};
-
-/// A pod annotation: how many milliseconds the pod takes to become Ready.
-pub const READY_AFTER_MS: &str = "sandbox/ready-after-ms";
-/// A pod annotation: how many milliseconds the pod takes to stop.
-pub const STOP_AFTER_MS: &str = "sandbox/stop-after-ms";
-/// A pod annotation: the pod runs and never becomes Ready.
-pub const CRASH_LOOP: &str = "sandbox/crash-loop";
-/// A pod annotation: on any node but those that it lists, the pod never becomes Ready.
-pub const READY_ONLY_ON: &str = "sandbox/ready-only-on";
-/// A pod annotation: once deleted, the pod does not stop until the annotation is removed.
-pub const HOLD: &str = "sandbox/hold";
 
 const RETRY: Duration = Duration::from_millis(250);
 const PARALLEL_CALLS: usize = 32;
 
-#[derive(Clone, Deserialize)]
-struct Pod {
-    metadata: Metadata,
-    spec: Spec,
-    status: Status,
+/// How long the kubelets and the node controllers take.
+#[derive(Debug, Clone)]
+pub struct Delays {
+    /// In milliseconds, from a deleted pod's last status until its object goes. With `None`, it has no last status.
+    pub removal: Option<Range<u64>>,
+    /// Until a dead host's Node is `Unknown`.
+    pub unknown: Duration,
+    /// Until the pods of a deleted Node are cleared away.
+    pub orphans: Duration,
 }
 
-#[derive(Clone, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Metadata {
-    name: String,
-    namespace: String,
-    uid: String,
-    resource_version: String,
-    deletion_timestamp: Option<Timestamp>,
-    #[serde(default)]
-    annotations: BTreeMap<String, String>,
-}
-
-#[derive(Clone, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Spec {
-    node_name: Option<String>,
-}
-
-#[derive(Clone, Deserialize)]
-struct Status {
-    phase: String,
-}
-
-impl Pod {
-    fn is_on(&self, node: &str) -> bool {
-        self.spec.node_name.as_deref() == Some(node)
-    }
+impl Delays {
+    /// As measured on real hosts.
+    pub const REAL: Self =
+        Self { removal: Some(100..1700), unknown: Duration::from_secs(46), orphans: Duration::from_secs(70) };
+    /// A real kubelet, and controllers that do not make a test wait.
+    pub const QUICK: Self = Self { removal: Self::REAL.removal, ..Self::NONE };
+    /// For benchmarks, which time the drainer alone.
+    pub const NONE: Self = Self { removal: None, unknown: Duration::ZERO, orphans: Duration::ZERO };
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Step {
     Start,
     Stop,
+    /// Its Node is gone.
+    Collect,
 }
 
 /// When a watch saw that a pod was gone.
@@ -95,13 +74,23 @@ struct State {
 pub struct Kubelet {
     api: Api,
     state: Mutex<State>,
+    delays: Mutex<Delays>,
     calls: Semaphore,
 }
 
 impl Kubelet {
     pub fn new(api: Api) -> Arc<Self> {
         let calls = Semaphore::new(PARALLEL_CALLS);
-        Arc::new(Self { api, state: Mutex::default(), calls })
+        Arc::new(Self { api, state: Mutex::default(), delays: Delays::QUICK.into(), calls })
+    }
+
+    pub fn delays(&self) -> Delays {
+        lock(&self.delays).clone()
+    }
+
+    /// They are [`Delays::QUICK`] until this is called.
+    pub fn set_delays(&self, delays: Delays) {
+        *lock(&self.delays) = delays;
     }
 
     pub fn run(self: &Arc<Self>) -> Task {
@@ -138,10 +127,14 @@ impl Kubelet {
         }
     }
 
-    /// Clears away a deleted node's pods, as the pod garbage collector would a minute later.
+    /// Clears away a deleted node's pods, as the pod garbage collector would.
     pub(super) fn forget(self: &Arc<Self>, node: &str) {
-        lock(&self.state).removed_nodes.insert(node.into());
-        self.revisit(node);
+        let (kubelet, node) = (self.clone(), node.to_owned());
+        tokio::spawn(async move {
+            pause(kubelet.delays().orphans).await;
+            lock(&kubelet.state).removed_nodes.insert(node.clone());
+            kubelet.revisit(&node);
+        });
     }
 
     fn revisit(self: &Arc<Self>, node: &str) {
@@ -188,7 +181,7 @@ impl Kubelet {
         let mut state = lock(&self.state);
         state.pods.insert(pod.metadata.uid.clone(), pod.clone());
         let step = if state.removed_nodes.contains(node) {
-            Some(Step::Stop)
+            Some(Step::Collect)
         } else if state.dead_nodes.contains(node) {
             None
         } else if pod.metadata.deletion_timestamp.is_some() {
@@ -204,54 +197,91 @@ impl Kubelet {
     }
 
     async fn take(self: Arc<Self>, step: Step, pod: Pod) {
-        let Metadata { name, namespace, uid, annotations, .. } = &pod.metadata;
-        let path = format!("/api/v1/namespaces/{namespace}/pods/{name}");
-        let delay = annotations.get(if step == Step::Start { READY_AFTER_MS } else { STOP_AFTER_MS });
-        if let Some(delay) = delay.and_then(|text| text.parse().ok()) {
-            tokio::time::sleep(Duration::from_millis(delay)).await;
+        let uid = &pod.metadata.uid;
+        match step {
+            Step::Start => self.run_container(uid, pod.life()).await,
+            Step::Stop => self.stop(uid).await,
+            Step::Collect => self.remove(uid, false).await,
+        };
+    }
+
+    async fn run_container(&self, uid: &str, life: impl Iterator<Item = Change>) -> Option<()> {
+        for (after, container) in life {
+            pause(after).await;
+            self.report(uid, container).await?;
         }
-        if step == Step::Stop {
-            lock(&self.state).stopped.insert(uid.clone());
+        Some(())
+    }
+
+    async fn stop(&self, uid: &str) -> Option<()> {
+        let start = Instant::now();
+        // A second deletion can shorten the grace period.
+        let ended = loop {
+            let (after, ended) = lock(&self.state).pods.get(uid)?.ending();
+            match after.checked_sub(start.elapsed()) {
+                Some(left) => pause(left.min(RETRY)).await,
+                None => break ended,
+            }
+        };
+        lock(&self.state).stopped.insert(uid.into());
+        if let Some(removal) = self.delays().removal {
+            self.report(uid, ended).await;
+            pause(Duration::from_millis(fastrand::u64(removal))).await;
         }
+        self.remove(uid, true).await
+    }
+
+    /// `None` if the pod is gone or has ended, or is to start no more.
+    async fn report(&self, uid: &str, container: Container) -> Option<()> {
+        let write = async |pod: Pod| {
+            let is_deleted = pod.metadata.deletion_timestamp.is_some();
+            if pod.has_ended() || (is_deleted && !matches!(container, Container::Ended { .. })) {
+                return Ok(None);
+            }
+            // The status is built on the one before, so that must be the latest.
+            let metadata = json!({"uid": uid, "resourceVersion": pod.metadata.resource_version});
+            let patch = json!({"metadata": metadata, "status": pod.status_with(container, Timestamp::now())});
+            self.api.patch(&format!("{}/status", path(&pod)), patch).await.map(|_| Some(()))
+        };
+        self.persist(uid, true, write).await?
+    }
+
+    async fn remove(&self, uid: &str, by_kubelet: bool) -> Option<()> {
+        let options = json!({"gracePeriodSeconds": 0, "preconditions": {"uid": uid}});
+        self.persist(uid, by_kubelet, |pod| {
+            let options = options.clone();
+            async move { self.api.delete_with(&path(&pod), options).await }
+        })
+        .await
+    }
+
+    /// Makes a call about a pod until it succeeds or the pod is gone. A kubelet makes none while it is dead.
+    async fn persist<T, F: Future<Output = Result<T>>>(
+        &self,
+        uid: &str,
+        by_kubelet: bool,
+        call: impl Fn(Pod) -> F,
+    ) -> Option<T> {
         loop {
             let permit = self.calls.acquire().await;
-            let result = match step {
-                Step::Start => self.start(&path, &pod).await,
-                Step::Stop => {
-                    let options = json!({"gracePeriodSeconds": 0, "preconditions": {"uid": uid}});
-                    self.api.delete_with(&path, options).await
-                }
-            };
-            drop(permit);
-            if result.is_ok() || !lock(&self.state).pods.contains_key(uid) {
-                return;
+            let pod = lock(&self.state).pods.get(uid)?.clone();
+            let is_silent = by_kubelet && lock(&self.state).dead_nodes.contains(pod.spec.node_name.as_ref()?);
+            if !is_silent && let Ok(answer) = call(pod).await {
+                return Some(answer);
             }
+            drop(permit);
             tokio::time::sleep(RETRY).await;
         }
     }
+}
 
-    async fn start(&self, path: &str, pod: &Pod) -> Result<()> {
-        let now = Timestamp::now();
-        let annotations = &pod.metadata.annotations;
-        let ready = !annotations.contains_key(CRASH_LOOP)
-            && annotations
-                .get(READY_ONLY_ON)
-                .is_none_or(|nodes| nodes.split(',').any(|node| pod.is_on(node)));
-        let state = match ready {
-            true => json!({"running": {"startedAt": now}}),
-            false => json!({"waiting": {"reason": "CrashLoopBackOff"}}),
-        };
-        let condition = |kind: &str, holds: bool| json!({"type": kind, "status": if holds { "True" } else { "False" }, "lastTransitionTime": now});
-        let status = json!({
-            "phase": "Running",
-            "startTime": now,
-            "conditions": [condition("PodScheduled", true), condition("Ready", ready)],
-            "containerStatuses": [{
-                "name": "main", "image": "app", "imageID": "", "ready": ready, "state": state,
-                "restartCount": if ready { 0 } else { 7 },
-            }],
-        });
-        let patch = json!({"metadata": {"uid": pod.metadata.uid}, "status": status});
-        self.api.patch(&format!("{path}/status"), patch).await.map(drop)
+fn path(pod: &Pod) -> String {
+    format!("/api/v1/namespaces/{}/pods/{}", pod.metadata.namespace, pod.metadata.name)
+}
+
+/// Even a sleep of no time waits for the timer's next tick.
+async fn pause(time: Duration) {
+    if !time.is_zero() {
+        tokio::time::sleep(time).await;
     }
 }

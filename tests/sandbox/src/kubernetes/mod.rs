@@ -4,6 +4,7 @@ mod api;
 mod audit;
 mod authenticator;
 mod certificates;
+mod containers;
 mod control_plane;
 mod distance;
 mod kubelet;
@@ -11,6 +12,9 @@ mod nodes;
 
 pub use api::{Api, items};
 pub use audit::{Audit, Request};
+pub use containers::{
+    CRASH_AFTER_MS, CRASH_LOOP, HOLD, READY_AFTER_MS, READY_ONLY_ON, STOP_AFTER_MS, UNREADY_AFTER_MS,
+};
 pub use control_plane::{ControlPlane, Controllers, User};
-pub use kubelet::{CRASH_LOOP, HOLD, Kubelet, READY_AFTER_MS, READY_ONLY_ON, STOP_AFTER_MS};
+pub use kubelet::{Delays, Kubelet};
 pub use nodes::{GROUP_LABEL, Nodes, node_name};

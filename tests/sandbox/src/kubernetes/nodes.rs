@@ -4,7 +4,7 @@
 use std::{
     collections::BTreeMap,
     sync::{Arc, Mutex},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::Result;
@@ -44,6 +44,8 @@ struct State {
     written: BTreeMap<InstanceId, Presence>,
     /// The boot in which each of these kubelets died.
     crashed: BTreeMap<InstanceId, u32>,
+    /// Since when each of these has been dead, while its Node still says Ready.
+    unnoticed: BTreeMap<InstanceId, Instant>,
 }
 
 pub struct Nodes {
@@ -56,7 +58,12 @@ pub struct Nodes {
 }
 
 impl Nodes {
-    pub(crate) fn new(api: Api, account: Arc<Account>, kubelet: Arc<Kubelet>, hosts: Option<Hosts>) -> Arc<Self> {
+    pub(crate) fn new(
+        api: Api,
+        account: Arc<Account>,
+        kubelet: Arc<Kubelet>,
+        hosts: Option<Hosts>,
+    ) -> Arc<Self> {
         Arc::new(Self { api, account, kubelet, hosts, state: Mutex::default(), changed: Notify::new() })
     }
 
@@ -67,7 +74,7 @@ impl Nodes {
                 nodes.changed.notified().await;
                 let writes = nodes.differences().into_iter().map(|(instance, to)| nodes.write(instance, to));
                 let results: Vec<_> = stream::iter(writes).buffer_unordered(16).collect().await;
-                if results.iter().any(Result::is_err) {
+                if results.iter().any(Result::is_err) || !lock(&nodes.state).unnoticed.is_empty() {
                     nodes.look_again();
                 }
                 tokio::time::sleep(Duration::from_millis(100)).await;
@@ -100,7 +107,8 @@ impl Nodes {
         let mut settled = self.differences().is_empty();
         for name in self.hosts.as_ref().map(Hosts::running).transpose()?.unwrap_or_default() {
             let node = self.api.find(&format!("/api/v1/nodes/{name}")).await?;
-            settled &= node.is_some_and(|node| is_ready(&node) && !node["spec"].to_string().contains(NOT_READY));
+            settled &=
+                node.is_some_and(|node| is_ready(&node) && !node["spec"].to_string().contains(NOT_READY));
         }
         Ok(settled)
     }
@@ -136,6 +144,8 @@ impl Nodes {
             if presence != Presence::Silent {
                 hosts.switch_on(&node(&instance, presence))?;
             }
+        } else if presence == Presence::Silent && !self.is_noticed(&instance.id) {
+            return Ok(());
         } else if let Some(mut node) = self.api.find(&path).await? {
             let mut taints = node["spec"]["taints"].as_array_mut().map(std::mem::take).unwrap_or_default();
             taints.retain(|taint| taint["key"] != UNREACHABLE);
@@ -150,8 +160,16 @@ impl Nodes {
         } else if presence != Presence::Silent {
             self.api.create(node(&instance, presence)).await?;
         }
-        lock(&self.state).written.insert(instance.id, presence);
+        let mut state = lock(&self.state);
+        state.unnoticed.remove(&instance.id);
+        state.written.insert(instance.id, presence);
         Ok(())
+    }
+
+    /// Its kubelet has been dead for as long as the node controller takes to see that.
+    fn is_noticed(&self, id: &InstanceId) -> bool {
+        let since = *lock(&self.state).unnoticed.entry(id.clone()).or_insert_with(Instant::now);
+        since.elapsed() >= self.kubelet.delays().unknown
     }
 }
 

@@ -65,7 +65,8 @@ impl Census {
         let mut state = State::default();
         items(list).iter().for_each(|pod| state.see(pod, true));
         state.first_pods = state.pods.keys().cloned().collect();
-        state.fewest = state.pods.values().map(|pod| (pod.app.clone(), state.serving(&pod.app).count())).collect();
+        state.fewest =
+            state.pods.values().map(|pod| (pod.app.clone(), state.serving(&pod.app).count())).collect();
 
         let state = Arc::new(Mutex::new(state));
         let shared = state.clone();
@@ -86,12 +87,16 @@ impl Census {
     /// How many pods that were on this node at the start still serve.
     pub fn stayed_on(&self, workload: Workload, node: &str) -> usize {
         let state = lock(&self.state);
-        state.serving(&workload.name()).filter(|(uid, pod)| pod.node == node && state.first_pods.contains(*uid)).count()
+        state
+            .serving(&workload.name())
+            .filter(|(uid, pod)| pod.node == node && state.first_pods.contains(*uid))
+            .count()
     }
 
     /// All of its replicas serve, on other nodes than this.
     pub fn has_left(&self, workload: Workload, node: &str) -> bool {
-        lock(&self.state).serving(&workload.name()).filter(|(_, pod)| pod.node != node).count() >= workload.replicas()
+        lock(&self.state).serving(&workload.name()).filter(|(_, pod)| pod.node != node).count()
+            >= workload.replicas()
     }
 }
 

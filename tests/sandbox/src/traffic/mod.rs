@@ -97,7 +97,8 @@ pub struct Service {
 impl Trial {
     /// Runs it in a bed of its own.
     pub fn run(&self) -> Result<Findings> {
-        let printed = run_in_bed(&programs::built("offramp-sandbox")?, &["trial", &serde_json::to_string(self)?]);
+        let printed =
+            run_in_bed(&programs::built("offramp-sandbox")?, &["trial", &serde_json::to_string(self)?]);
         Ok(serde_json::from_str(&printed.with_context(|| format!("{self:?}"))?)?)
     }
 }

@@ -48,7 +48,12 @@ pub const CASES: &[Case] = &[
 
 impl Goal {
     /// Whether it was met, and what was seen.
-    pub fn judge(self, service: &Service, findings: &Findings, kubectl: impl Fn() -> Tally) -> (bool, String) {
+    pub fn judge(
+        self,
+        service: &Service,
+        findings: &Findings,
+        kubectl: impl Fn() -> Tally,
+    ) -> (bool, String) {
         let Service { workload, requests, fewest_ready, stayed } = service;
         match self {
             Self::NoRequestFails => (requests.failed == 0, format!("failed {requests}")),

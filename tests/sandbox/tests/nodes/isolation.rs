@@ -49,9 +49,11 @@ fn a_bed_changes_nothing_outside_and_is_gone_after_a_sigkill() -> Result<()> {
     let _turn = turn()?;
     tokio::runtime::Runtime::new()?.block_on(async {
         let (parents, before, scratch) = (own_cgroups()?, machine_state()?, tempfile::tempdir()?);
-        let trial = serde_json::to_string(&Trial { drainer: Drainer::Kubectl, workloads: vec![Workload::Single] })?;
+        let trial =
+            serde_json::to_string(&Trial { drainer: Drainer::Kubectl, workloads: vec![Workload::Single] })?;
         let mut owner = tokio::process::Command::new(programs::built("offramp-sandbox")?);
-        let mut owner = owner.args(["trial", &trial]).env("TMPDIR", scratch.path()).kill_on_drop(true).spawn()?;
+        let mut owner =
+            owner.args(["trial", &trial]).env("TMPDIR", scratch.path()).kill_on_drop(true).spawn()?;
         let bed = until("a server in a container", async || {
             ensure!(owner.try_wait()?.is_none(), "the trial ended early");
             let bed = entries(scratch.path()).pop().and_then(|it| Some(it.file_name()?.to_str()?.to_owned()));
@@ -86,7 +88,8 @@ fn without_root_or_cgroup_v1_the_reason_is_given() -> Result<()> {
     const NOBODY: u32 = 65534;
     assert!(refusal(Command::new("bash").args(["-c", CHECK]).uid(NOBODY))?.contains("they need root"));
 
-    let only_v2 = format!("mount -t tmpfs none /proc; mkdir /proc/self; echo 0::/ >/proc/self/cgroup\n{CHECK}");
+    let only_v2 =
+        format!("mount -t tmpfs none /proc; mkdir /proc/self; echo 0::/ >/proc/self/cgroup\n{CHECK}");
     let message = refusal(Command::new("unshare").args(["--mount", "bash", "-ec", &only_v2]))?;
     assert!(message.contains("cgroup v2 is not supported"), "{message}");
     Ok(())

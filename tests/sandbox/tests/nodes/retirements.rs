@@ -54,7 +54,12 @@ fn judge(cause: Cause, workloads: &[Workload]) -> Findings {
 /// The trial itself fails unless every replica ends up serving on another node.
 fn moves_sound_workloads(cause: Cause) {
     let findings = judge(cause, Workload::SOUND);
-    assert_eq!((findings.old_node_runs, findings.outcome), (false, Some(Outcome::Drained)), "{}", findings.report);
+    assert_eq!(
+        (findings.old_node_runs, findings.outcome),
+        (false, Some(Outcome::Drained)),
+        "{}",
+        findings.report
+    );
 }
 
 fn meets_bad_image(cause: Cause) {
@@ -63,7 +68,11 @@ fn meets_bad_image(cause: Cause) {
             scope.spawn(move || {
                 let findings = judge(cause, workloads);
                 let is_untouched = |it: &Service| it.stayed == it.workload.replicas();
-                assert!(!findings.services.iter().all(is_untouched), "no pod met the image:\n{}", findings.report);
+                assert!(
+                    !findings.services.iter().all(is_untouched),
+                    "no pod met the image:\n{}",
+                    findings.report
+                );
             });
         }
     });
