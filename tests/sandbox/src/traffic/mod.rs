@@ -16,8 +16,8 @@ pub use workload::{RETIRING_GROUP, Workload};
 
 use crate::{hosts::run_in_bed, programs};
 
-/// More beds than this would starve each other on two cores.
-pub const BEDS_AT_ONCE: usize = 3;
+/// A bed mostly waits, so two cores carry this many.
+pub const BEDS_AT_ONCE: usize = 4;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
 pub enum Cause {

@@ -38,7 +38,7 @@ pub const CASES: &[Case] = &[
     Case { workload: Workload::Single,      goal: Goal::NoRequestFails,     holds: NONE,      fails: ALL },
     Case { workload: Workload::StatefulSet, goal: Goal::NoRequestFails,     holds: ALL,       fails: NONE },
     Case { workload: Workload::StatefulSet, goal: Goal::TwoServeAtAllTimes, holds: NONE,      fails: ALL },
-    Case { workload: Workload::NoProbe,     goal: Goal::NoRequestFails,     holds: NONE,      fails: ALL },
+    Case { workload: Workload::NoProbe,     goal: Goal::NoRequestFails,     holds: BY_CHOICE, fails: FORCED },
     Case { workload: Workload::NoPreStop,   goal: Goal::NoWorseThanKubectl, holds: NONE,      fails: ALL },
     Case { workload: Workload::CrashEarly,  goal: Goal::LastPodStays,       holds: NONE,      fails: ALL },
     Case { workload: Workload::CrashEarly,  goal: Goal::OutcomeSaysWhy,     holds: NONE,      fails: BY_CHOICE },
