@@ -57,12 +57,20 @@ impl Sandbox {
         Ok(nodes)
     }
 
+    /// Without those that were deleted and have stopped, whose objects linger for a moment.
+    async fn pods(&self, path: &str) -> Result<Vec<Value>> {
+        let has_ended = |pod: &Value| matches!(pod["status"]["phase"].as_str(), Some("Succeeded" | "Failed"));
+        let mut pods = self.api.list(path).await?;
+        pods.retain(|pod| !(is_stopping(pod) && has_ended(pod)));
+        Ok(pods)
+    }
+
     pub async fn pods_of(&self, app: &str) -> Result<Vec<Value>> {
-        self.api.list(&format!("{PODS}?labelSelector=app%3D{app}")).await
+        self.pods(&format!("{PODS}?labelSelector=app%3D{app}")).await
     }
 
     pub async fn pods_on(&self, id: &InstanceId) -> Result<Vec<Value>> {
-        self.api.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{}", self.node_name(id))).await
+        self.pods(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{}", self.node_name(id))).await
     }
 
     /// Waits until the application has exactly this many pods, all of them Ready.

@@ -71,7 +71,7 @@ async fn pods_crash_stop_and_outlast_their_host_as_real_ones_do() -> Result<()> 
 
     s.kubelet.set_delays(Delays::QUICK);
     s.nodes_settled().await?;
-    assert!(!is_ready(&s.node(id).await?) && s.pods_of("orphan").await?.len() == 1);
+    assert!(!is_ready(&s.node(id).await?) && s.api.find(&format!("{PODS}/orphan")).await?.is_some());
     s.account.edit(|account| account.terminate_instance(id))?;
     assert_eq!(history(s, &orphan, 3).await?[2], "gone");
     Ok(())
