@@ -32,7 +32,7 @@ async fn until_deleted(s: &Sandbox, path: &str) -> Result<()> {
 async fn old_and_new(s: &Sandbox, group: &str) -> Result<Vec<InstanceId>> {
     let ids = s.add_attached_group(group, 2).await?;
     let long_ago = Timestamp::now() - SignedDuration::from_hours(30 * 24);
-    s.account.edit(|account| account.machines.get_mut(&ids[0]).unwrap().instance.launched_at = long_ago);
+    s.account.edit(|account| account.machines.get_mut(&ids[0]).map(|it| it.instance.launched_at = long_ago));
     Ok(ids)
 }
 
