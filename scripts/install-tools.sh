@@ -116,7 +116,7 @@ install_promtool() {
   fi
   has apt-get || die "promtool is missing. Install it (brew install prometheus)."
   # Later releases have it in a package of its own.
-  unpack_packages .tools/promtool/unpacked '~n^(promtool|prometheus)$'
+  unpack_packages .tools/promtool/unpacked '?or(?exact-name(promtool),?exact-name(prometheus))'
   mv .tools/promtool/unpacked/usr/bin/promtool .tools/promtool/bin/
   rm -rf .tools/promtool/unpacked
 }
