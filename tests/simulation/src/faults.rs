@@ -1,6 +1,6 @@
 //! What can go wrong with a call, and the rules that say when it does.
 
-use offramp_core::{SignedDuration, Timestamp};
+use offramp_core::{InstanceId, SignedDuration, Timestamp};
 use offramp_engine::{Api, ApiErrorKind};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -53,6 +53,8 @@ pub(crate) struct Request<'a> {
     pub api: Api,
     pub name: &'static str,
     pub subject: &'a str,
+    /// The instances that it names, if it may name several.
+    pub batch: &'a [InstanceId],
     pub is_write: bool,
 }
 

@@ -9,7 +9,7 @@ use offramp_core::{SignedDuration, minutes};
 use offramp_sim::{Journal, World, world::START};
 
 use crate::{
-    Call, Rule, Safety, Violation,
+    Call, Coverage, Rule, Violation,
     referee::Referee,
     wire::{Exchange, ExchangeState, Wire},
 };
@@ -69,8 +69,10 @@ impl Simulation {
 
     /// Kills every process that is in an invocation.
     pub fn kill_processes(&self) {
-        self.busy().iter().for_each(|process| process.kill());
-        self.exchange.state().referee.saw_kill(self.now());
+        for process in self.busy() {
+            process.kill();
+            self.exchange.state().referee.saw_kill(process.function, self.now());
+        }
     }
 
     /// A hash of the writes that others can see, in order for each subject and without their times.
@@ -101,8 +103,13 @@ impl Simulation {
         self.exchange.with_truth(|referee, truth| referee.observe(truth, true));
     }
 
-    pub(crate) fn report(&self, rule: Safety, what: &str) {
-        self.exchange.state().referee.report(rule, what);
+    pub(crate) fn require_end(&self, obstacle: Option<String>) {
+        self.exchange.state().referee.require_end(obstacle);
+    }
+
+    /// How often each check has judged and excused.
+    pub fn coverage(&self) -> Coverage {
+        self.exchange.state().referee.coverage.clone()
     }
 
     pub fn violations(&self) -> Vec<Violation> {
@@ -111,7 +118,7 @@ impl Simulation {
 
     /// Another party changed a group's size just as the engine did, which Auto Scaling cannot rule out.
     pub fn raced(&self) -> bool {
-        self.exchange.state().referee.capacity.raced()
+        self.exchange.state().referee.has_raced()
     }
 
     pub async fn run_for(&mut self, duration: SignedDuration) {
@@ -162,11 +169,10 @@ impl Simulation {
             self.run_until(SETTLE_LIMIT - PEOPLE_ACT_AFTER, over).await
         };
         let what = unsettled().unwrap_or_else(|| "writes or messages go on".into());
-        exchange.with_truth(|referee, truth| match settled {
-            true if referee.violations.is_empty() => referee.inspect_leftovers(truth),
-            true => {}
-            false => referee.report(Safety::EverythingEnds, format_args!("six calm hours later, {what}")),
-        });
+        self.require_end((!settled).then(|| format!("six calm hours later, {what}")));
+        if self.violations().is_empty() {
+            exchange.with_truth(Referee::inspect_leftovers);
+        }
     }
 
     /// Panics if any safety rule was broken so far.

@@ -68,6 +68,11 @@ pub struct Resident {
 }
 
 impl Resident {
+    /// Its containers died with the machine and have not started again.
+    pub fn was_killed(&self) -> bool {
+        self.killed
+    }
+
     /// It has to leave before its machine goes, and has not died already.
     pub fn is_exposed(&self) -> bool {
         self.pod.must_leave() && !self.killed

@@ -17,7 +17,8 @@ pub enum Damaged {
         instance: InstanceId,
         is_lost: bool,
     },
-    Roll,
+    /// By its name.
+    Roll(String),
     Lease,
 }
 
@@ -72,7 +73,7 @@ impl KubeState {
     /// As [`Self::damage_retirement`]. Setting `unreadable` also empties the spec and the status.
     pub fn damage_roll(&mut self, name: &str, change: impl FnOnce(&mut Roll)) {
         self.edit_roll(name, |_| {});
-        self.damages.push((self.now(), Damaged::Roll));
+        self.damages.push((self.now(), Damaged::Roll(name.into())));
         if let Some(roll) = self.rolls.get_mut(name) {
             change(roll);
             if roll.unreadable.is_some() {

@@ -14,6 +14,9 @@ use std::{
 use clap::Parser;
 use offramp_simulation::history::{Failure, History, STORIES, Tally};
 
+/// Fewer histories say too little about the rare checks.
+const ENOUGH_TO_COUNT: usize = 2_000;
+
 /// A history is mostly short-lived clones.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -24,6 +27,7 @@ struct Options {
     /// How many seeded histories to run.
     #[arg(long, default_value_t = 100_000)]
     histories: u64,
+    /// A published figure comes from a range that has never been run.
     #[arg(long, default_value_t = 0)]
     first_seed: u64,
     /// Leave out the fault at each write.
@@ -52,7 +56,7 @@ fn stories() -> Vec<History> {
     STORIES.iter().flat_map(told).collect()
 }
 
-fn run(count: usize, history: impl Fn(usize) -> History + Sync, options: &Options) -> Vec<Failure> {
+fn run(count: usize, history: impl Fn(usize) -> History + Sync, options: &Options) -> (Tally, Vec<Failure>) {
     let (started, next) = (Instant::now(), AtomicUsize::new(0));
     let results = Mutex::new((Tally::default(), Vec::new()));
     let work = || {
@@ -75,7 +79,7 @@ fn run(count: usize, history: impl Fn(usize) -> History + Sync, options: &Option
     std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
     let (tally, failures) = results.into_inner().unwrap_or_else(PoisonError::into_inner);
     println!("{tally}\n  in {:.1?}", started.elapsed());
-    failures
+    (tally, failures)
 }
 
 fn show(name: &str) -> ExitCode {
@@ -120,11 +124,20 @@ fn main() -> ExitCode {
     let mut failures = Vec::new();
     if !options.no_stories {
         let stories = stories();
-        failures = run(stories.len(), |index| stories[index], &options);
+        failures = run(stories.len(), |index| stories[index], &options).1;
     }
     if failures.len() < options.failures {
         let seeded = |index| History::Seeded(options.first_seed.wrapping_add(index as u64));
-        failures.extend(run(options.histories as usize, seeded, &options));
+        println!("seeds from {}", options.first_seed);
+        let (tally, failed) = run(options.histories as usize, seeded, &options);
+        failures.extend(failed);
+        let idle = tally.coverage.idle_checks(tally.histories);
+        if failures.is_empty() && tally.histories >= ENOUGH_TO_COUNT && !idle.is_empty() {
+            println!(
+                "IDLE {idle:?}: these hardly ever judged. Narrow their allowances, or add histories that reach them"
+            );
+            return ExitCode::FAILURE;
+        }
     }
     let Some(first) = failures.first() else { return ExitCode::SUCCESS };
     eprint!("{}", first.history.journal());

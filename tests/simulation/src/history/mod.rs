@@ -103,6 +103,9 @@ pub async fn storm(seed: u64, journal: Journal) -> Simulation {
     if has_upgrades {
         upgrades::set_up(&simulation, &mut random);
     }
+    if seed % 9 == 5 {
+        upgrades::add_windows(&simulation, &mut Rng::with_seed(!seed));
+    }
     let mut storm = happenings::Storm::new(focus, has_upgrades, random.fork());
     // The referee must know the sizes from before the first happening.
     simulation.show_referee();

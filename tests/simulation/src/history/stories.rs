@@ -21,7 +21,7 @@ use super::{
     happenings::Happening::{self, *},
     stage::{SHOP, WORKERS, short_limits},
 };
-use crate::{InjectedFault, Safety, Simulation};
+use crate::{InjectedFault, Simulation};
 
 #[derive(Debug)]
 pub struct Story {
@@ -104,14 +104,10 @@ impl Story {
         };
         let ended = simulation.run_until(minutes(60), ended).await;
         let state = simulation.account.read(|account| account.machines[id].instance.state);
-        if !ended
-            || (self.leaves && !matches!(state, InstanceState::ShuttingDown | InstanceState::Terminated))
-        {
-            simulation.report(
-                Safety::EverythingEnds,
-                &format!("the story did not reach its end: {id} is {state:?}"),
-            );
-        }
+        let has_left = matches!(state, InstanceState::ShuttingDown | InstanceState::Terminated);
+        let is_short = !ended || (self.leaves && !has_left);
+        simulation
+            .require_end(is_short.then(|| format!("the story did not reach its end: {id} is {state:?}")));
         super::happenings::clear_up(&mut simulation);
         simulation
     }

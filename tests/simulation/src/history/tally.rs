@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, ops::AddAssign};
 use offramp_core::record::CauseKind;
 use offramp_sim::world::START;
 
-use crate::Simulation;
+use crate::{Coverage, Simulation, referee::add_counts};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Tally {
@@ -14,8 +14,9 @@ pub struct Tally {
     pub calls: usize,
     pub writes: usize,
     pub faults: usize,
-    /// Histories in which another party resized a group just as the engine did. That group's size is not judged.
+    /// Histories in which another party resized a group just as the engine did.
     pub races: usize,
+    pub coverage: Coverage,
     /// Of each record's last attempt.
     pub causes: BTreeMap<CauseKind, usize>,
     pub outcomes: BTreeMap<String, usize>,
@@ -36,6 +37,7 @@ impl Tally {
             writes,
             faults,
             races,
+            coverage: simulation.coverage(),
             digest: simulation.digest(),
             ..Self::default()
         };
@@ -61,11 +63,9 @@ impl AddAssign for Tally {
         self.writes += other.writes;
         self.faults += other.faults;
         self.races += other.races;
-        other.causes.into_iter().for_each(|(kind, count)| *self.causes.entry(kind).or_default() += count);
-        other
-            .outcomes
-            .into_iter()
-            .for_each(|(outcome, count)| *self.outcomes.entry(outcome).or_default() += count);
+        self.coverage += other.coverage;
+        add_counts(&mut self.causes, other.causes);
+        add_counts(&mut self.outcomes, other.outcomes);
     }
 }
 
@@ -74,6 +74,6 @@ impl fmt::Display for Tally {
         let Self { histories, calls, writes, faults, races, causes, outcomes, .. } = self;
         writeln!(f, "{histories} histories passed, {} simulated hours", self.seconds / 3_600)?;
         writeln!(f, "  {calls} calls, {writes} writes, {faults} faults, {races} capacity races")?;
-        write!(f, "  causes {causes:?}\n  outcomes {outcomes:?}")
+        write!(f, "  causes {causes:?}\n  outcomes {outcomes:?}\n{}", self.coverage)
     }
 }

@@ -1,4 +1,4 @@
-//! Stages, gates, Pauses, drift and zonal shifts in a history.
+//! Stages, gates, windows, Pauses, drift and zonal shifts in a history.
 
 use fastrand::Rng;
 use offramp_core::{
@@ -6,7 +6,7 @@ use offramp_core::{
     account::ZonalShift,
     minutes,
     pause::{Pause, PauseSpec},
-    policy::{Amount, Gate, Mode, PrometheusQuery},
+    policy::{Amount, Gate, Mode, PrometheusQuery, Window},
     record::CauseKind,
     roll::{RollSpec, Stage},
     seconds,
@@ -55,6 +55,25 @@ pub(super) fn set_up(world: &World, random: &mut Rng) {
     if random.u8(..3) == 0 {
         act_on_drift(world);
     }
+}
+
+/// A window that closes during the storm, and one in another time zone that may open during it.
+pub(super) fn add_windows(world: &World, random: &mut Rng) {
+    use CauseKind::{Empty, Health, Manual, Rebalance, Repair, Roll};
+    let mut causes = vec![Health, Roll];
+    causes.extend([Manual, Repair, Rebalance, Empty].into_iter().filter(|_| random.bool()));
+    let windows = [("UTC", -5..0), ("Pacific/Kiritimati", 2..12)].map(|(zone, opens_in)| {
+        let opens_at = (world.now() + minutes(random.i64(opens_in))).in_tz(zone).expect("the zone exists");
+        let spec = serde_json::json!({
+            "start": opens_at.strftime("%H:%M").to_string(),
+            "days": [opens_at.strftime("%a").to_string()],
+            "timeZone": zone,
+            "duration": format!("{}m", random.u8(3..8)),
+            "causes": causes,
+        });
+        serde_json::from_value::<Window>(spec).expect("the window is valid")
+    });
+    world.cluster.edit(|cluster| cluster.policy.rules.windows = windows.into());
 }
 
 pub(super) fn act_on_drift(world: &World) {
@@ -135,6 +154,7 @@ fn roll_names(world: &World) -> Vec<String> {
 
 /// Pauses end by themselves.
 pub(super) fn clear_up(world: &World) {
+    world.cluster.edit(|cluster| cluster.policy.rules.windows.clear());
     open_gates(world);
     for name in roll_names(world) {
         world.cluster.edit(|cluster| cluster.edit_roll(&name, |spec| spec.approved = Some(u32::MAX)));

@@ -6,7 +6,6 @@ use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
     account::InstanceState,
     annotations::RETIRE_ANNOTATION,
-    minutes,
     notice::NoticeKind,
     record::{CauseKind, Retirement},
     seconds,
@@ -14,7 +13,7 @@ use offramp_core::{
 };
 use offramp_sim::account::Stage;
 
-use super::{Referee, Safety, Truth};
+use super::{Allowance, Check, Referee, Truth, rulebook};
 
 /// A sweep admits on what it read when it began.
 pub(super) const SWEEP: SignedDuration = seconds(65);
@@ -53,9 +52,11 @@ impl Referee {
         let is_it = |holder: &str| {
             holder.strip_prefix(process).is_some_and(|rest| !rest.starts_with(char::is_numeric))
         };
-        if !holder.is_some_and(is_it) && !self.was_lease_just_damaged() {
-            self.report(Safety::Budget, format_args!("{process} {deed} while the lease was with {holder:?}"));
-        }
+        self.forbid(
+            Check::LeaseIsHeld.unless(self.was_lease_just_damaged(), Allowance::LeaseDamaged),
+            !holder.is_some_and(is_it),
+            format_args!("{process} {deed} while the lease was with {holder:?}"),
+        );
     }
 
     pub(super) fn note_admission(&mut self, record: &Retirement, process: &str, truth: &Truth) {
@@ -69,22 +70,14 @@ impl Referee {
         }
         self.require_ours(id, "admitted", truth);
         self.require_lease(process, "admitted a retirement", truth);
-        if !self.has_grounds(id, kind, truth) {
-            self.report(
-                Safety::Budget,
-                format_args!("admitted {id} for a {kind} that the world does not show"),
-            );
-        }
-        // Taking back an unused replacement is undoing, which no pause holds up.
-        if kind != CauseKind::Surplus
-            && truth.cluster.policy.paused
-            && self.now > self.unpaused_at + minutes(2)
-        {
-            self.report(Safety::Budget, format_args!("admitted {id} while paused"));
-        }
-        self.require_switches_open(id, kind, truth);
+        self.forbid(
+            Check::CauseIsReal,
+            !self.has_grounds(id, kind, truth),
+            format_args!("admitted {id} for a {kind} that the world does not show"),
+        );
+        self.require_switches_open(id, kind, process, truth);
         if kind == CauseKind::Roll {
-            self.require_its_stage(id, truth);
+            self.require_its_roll(id, process, truth);
         }
         let admission = Admission { kind, at: self.now, ended_at: None };
         if admission.holds_a_place() && !held.is_some_and(|held| held.holds_a_place()) {
@@ -112,9 +105,8 @@ impl Referee {
                     lately.scheduled.ever() || was_told(|it| matches!(it, NoticeKind::Health { .. }))
                 }
                 CauseKind::Rebalance => was_told(|it| matches!(it, NoticeKind::Rebalance)),
-                CauseKind::Roll => {
-                    truth.cluster.rolls().any(|roll| Some(&roll.spec.group) == group) || self.is_damaged()
-                }
+                // A check of its own asks for the Roll.
+                CauseKind::Roll => true,
                 CauseKind::Repair => lately.unhealthy.within(SWEEP, self.now),
                 CauseKind::Empty => lately.empty.within(SWEEP, self.now),
                 CauseKind::OtherDrain => lately.closed.within(SWEEP, self.now),
@@ -156,30 +148,30 @@ impl Referee {
                 }
         };
         let out: Vec<_> = ours.iter().filter(is_out).map(|machine| &machine.instance).collect();
-        let mut counts =
-            vec![("the cluster's", out.len() + 1, truth.cluster.policy.rules.budget.of(ours.len()))];
+        let mut counts = vec![(
+            "the cluster's",
+            out.len() + 1,
+            rulebook::budget(&truth.cluster.policy.rules.budget, ours.len()),
+        )];
         if let Some(group) = truth.account.group_of(id).map(|scaling| &scaling.group.name) {
             let members: Vec<_> =
                 truth.account.members_of(group).map(|machine| &machine.instance.id).collect();
             let out = out.iter().filter(|other| members.contains(&&other.id)).count() + 1;
-            counts.push(("its group's", out, rules.budget.of(members.len())));
+            counts.push(("its group's", out, rulebook::budget(&rules.budget, members.len())));
         }
-        let pool = truth.account.machines.get(id).and_then(|machine| machine.instance.karpenter_pool());
+        let pool = truth.account.machines.get(id).and_then(|machine| rulebook::node_pool(&machine.instance));
         // As in Karpenter, its budgets hold neither a request nor maintenance that is under an hour away.
-        let is_near = |event: &offramp_core::account::ScheduledEvent| {
-            event.not_before.is_some_and(|at| at < now + offramp_core::minutes(61))
-        };
-        let is_urgent = kind == CauseKind::Health
-            && truth.account.machines.get(id).is_some_and(|it| it.scheduled.iter().any(is_near));
+        let is_urgent = kind == CauseKind::Health && self.has_near_maintenance(id, truth);
         let pool = pool.filter(|_| kind != CauseKind::Manual && !is_urgent);
-        for pool in truth.cluster.node_pools.iter().filter(|it| Some(it.name.as_str()) == pool) {
-            let out = out.iter().filter(|other| other.karpenter_pool() == Some(&pool.name)).count() + 1;
+        for pool in truth.cluster.node_pools.iter().filter(|it| Some(&it.name) == pool) {
+            let out = out.iter().filter(|other| rulebook::node_pool(other) == Some(&pool.name)).count() + 1;
             let standing = pool.budgets.iter().filter(|it| it.schedule.is_none() && it.reasons.is_empty());
             counts.extend(standing.filter_map(|it| Some(("its NodePool's", out, it.nodes.parse().ok()?))));
         }
-        for (whose, out, budget) in counts.into_iter().filter(|(_, out, budget)| out > budget) {
-            self.report(
-                Safety::Budget,
+        for (whose, out, budget) in counts {
+            self.forbid(
+                Check::BudgetHasRoom,
+                out > budget,
                 format_args!("admitted {id} as number {out} in {whose} budget of {budget}"),
             );
         }

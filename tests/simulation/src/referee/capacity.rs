@@ -5,66 +5,58 @@ use std::collections::BTreeMap;
 use offramp_core::{
     InstanceId, Timestamp,
     account::TargetState,
-    annotations, minutes,
+    minutes,
+    notice::NoticeKind,
     objects::Node,
     policy::{Mode, RepairAction},
-    record::{Capacity, CauseKind, MaxSizeRaise, Outcome, Raise, Retirement, RetirementStatus},
+    record::{CauseKind, Outcome, Raise, Retirement, RetirementStatus},
     seconds,
 };
-use offramp_engine::Resize;
+use offramp_engine::{ApiErrorKind, Resize};
 use offramp_sim::account::{Machine, Stage};
 
-use super::{FRESH, Referee, Safety, Truth, admissions::SWEEP};
-use crate::faults::Request;
+use super::{Allowance, Check, FRESH, Referee, Truth, admissions::SWEEP, races::Doubt, rulebook};
 
-pub(super) const TERMINATIONS: &[&str] = &["terminate_member", "terminate_instance", "delete_node"];
+use crate::InjectedFault;
+
+const TERMINATIONS: &[&str] = &["terminate_member", "terminate_instance"];
 
 /// An instance, and when its attempt began.
 type Attempt = (InstanceId, Option<Timestamp>);
 
 #[derive(Default)]
-pub(crate) struct Ledger {
-    books: BTreeMap<String, Book>,
-    raised_for: Vec<Attempt>,
+pub(super) struct Ledger {
+    pub books: BTreeMap<String, Book>,
+    pub raised_for: Vec<Attempt>,
     rebooted: Vec<Attempt>,
-    terminated: Vec<Attempt>,
+    pub terminated: Vec<Attempt>,
     /// The instances whose presence leaves a group one larger, each with its group: those that were rightly left
     /// cordoned, whatever becomes of them later, and those whose record stayed unreadable.
     kept: BTreeMap<InstanceId, String>,
     /// The scale-ups that the latest stored records announce, by instance. One outlives a deletion of its record.
     intents: BTreeMap<InstanceId, (String, Option<Timestamp>)>,
-    /// When the termination of each instance was last refused.
-    refused_at: BTreeMap<String, Timestamp>,
 }
 
 #[derive(Default)]
-struct Book {
+pub(super) struct Book {
     /// The desired capacity and the maximum, as last seen or written.
     size: (u32, u32),
     /// What the engine has added to each and not given back.
-    raised: i64,
-    lifted: i64,
-    changed_by_another_at: Option<Timestamp>,
+    pub raised: i64,
+    pub lifted: i64,
     /// Whoever shrinks a group that we have raised takes our raise back for us.
-    taken_back: i64,
+    pub taken_back: i64,
     /// The group has needed the room that we added to its maximum.
     room_used: bool,
-    /// Another party's write came so near to one of ours that neither could know of the other.
-    raced: bool,
-    /// When the engine last stored that it is about to change the size.
-    intended_at: Option<Timestamp>,
+    pub doubt: Doubt,
     /// When `LaunchInstances` last raised it. Reads may hide that for a moment.
     launched_at: Option<Timestamp>,
 }
 
 impl Ledger {
-    pub fn raced(&self) -> bool {
-        self.books.values().any(|book| book.raced)
-    }
-
     /// The group may be larger than its owners made it.
     pub(super) fn is_raised(&self, group: &str) -> bool {
-        self.books.get(group).is_some_and(|book| book.raised > 0 || book.raced)
+        self.books.get(group).is_some_and(|book| book.raised + book.doubt.instances > 0)
     }
 }
 
@@ -77,32 +69,15 @@ impl Referee {
                 continue;
             };
             if book.size != size {
-                // While the fate of a write is in doubt, the numbers are the only evidence of it.
-                let in_doubt = |record: &Retirement| {
-                    record.status.capacity.as_ref().is_some_and(|capacity| {
-                        capacity.group == *name
-                            && (matches!(capacity.raise, Raise::Intended | Raise::Returning)
-                                || capacity.lift == MaxSizeRaise::Lowering)
-                    })
-                };
-                // A record may say so only while its write is on its way, or after something has failed.
-                let may_be = book.intended_at.is_some_and(|at| {
-                    self.now <= at + FRESH
-                        || self.troubled_at >= Some(at - FRESH)
-                        || self.containment.has_lost_records()
-                });
-                // What a deleted record knew of its write is in doubt until it has been restored.
-                let is_deleted = |id: &InstanceId| truth.cluster.retirement(id).is_none();
-                book.raced |= may_be
-                    && (truth.cluster.retirements().any(in_doubt)
-                        || self.capacity.raised_for.iter().any(|(id, _)| is_deleted(id))
-                        || self.capacity.intents.iter().any(|(id, (of, _))| of == name && is_deleted(id)));
                 let shrunk = i64::from(book.size.0.saturating_sub(size.0));
                 book.taken_back += shrunk.min(book.raised.max(0));
                 book.room_used |= book.lifted > 0 && size.0 > book.size.0;
-                (book.size, book.changed_by_another_at) = (size, Some(self.now));
+                let by = book.size.0.abs_diff(size.0).max(book.size.1.abs_diff(size.1));
+                book.size = size;
+                self.note_anothers_resize(name, by.into());
             }
         }
+        self.end_doubts(truth);
     }
 
     pub(super) fn store(&mut self, record: &Retirement, process: &str, truth: &Truth) {
@@ -111,21 +86,28 @@ impl Referee {
         if stored.and_then(|stored| stored.version.as_ref()) != record.version.as_ref() {
             return;
         }
-        if stored.is_some_and(|stored| stored.unreadable.is_some()) {
-            self.report(Safety::Contained, format_args!("overwrote the unreadable record of {id}"));
-        }
-        self.note_excuses(record, stored, truth);
+        let is_unreadable = stored.is_some_and(|stored| stored.unreadable.is_some());
+        self.forbid(
+            Check::UnreadableIsKept,
+            is_unreadable,
+            format_args!("overwrote the unreadable record of {id}"),
+        );
+        self.note_added(record);
+        self.note_open_writes(record, truth);
         match status.capacity.as_ref().filter(|capacity| capacity.raise == Raise::Intended) {
             Some(it) => self.capacity.intents.insert(id.clone(), (it.group.clone(), status.started_at)),
             None => self.capacity.intents.remove(id),
         };
         let before = stored.map(|stored| &stored.status);
-        if status.outcome == Some(Outcome::GaveUp) && before.is_some_and(|before| before.outcome.is_none()) {
-            self.require_patience(id);
-        }
+        self.require_patience(
+            id,
+            status.outcome == Some(Outcome::GaveUp) && before.is_some_and(|it| it.outcome.is_none()),
+            truth,
+        );
         let finishes = status.is_finished() && !before.is_some_and(RetirementStatus::is_finished);
         if finishes {
             self.check_recovery_reported(record, truth);
+            self.note_unretirable_surplus(record, truth);
         }
         self.note_admission(record, process, truth);
         if !finishes {
@@ -137,9 +119,12 @@ impl Referee {
             self.note_kept(id, truth);
         }
         let is_known = truth.account.machines.contains_key(id) && self.is_ours(id, truth);
-        if status.outcome.is_some_and(Outcome::left) && is_known && !self.lately(id).leaving.ever() {
-            self.report(
-                Safety::UnreadableIsNotAbsent,
+        if !status.outcome.is_some_and(Outcome::left) {
+            self.progress.backed_out_at.insert(id.clone(), self.now);
+        } else if is_known {
+            self.forbid(
+                Check::GoneIsGone,
+                !self.lately(id).leaving.ever(),
                 format_args!("took {id} for gone, and it is in service"),
             );
         }
@@ -149,74 +134,45 @@ impl Referee {
         self.capacity.kept.extend(truth.account.group_of(id).map(|it| (id.clone(), it.group.name.clone())));
     }
 
-    pub(super) fn note_refusal(&mut self, request: Request, at: Timestamp) {
-        if request.name.starts_with("terminate") {
-            self.capacity.refused_at.insert(request.subject.to_owned(), at);
-        }
+    /// Its termination, or the deletion of its Node, has been refused for as long as the engine tries.
+    pub(super) fn is_interminable(&self, id: &InstanceId, truth: &Truth) -> bool {
+        self.was_refused_for_good(TERMINATIONS, id.as_str())
+            || truth
+                .cluster
+                .node_of(id)
+                .is_some_and(|node| self.was_refused_for_good(&["delete_node"], &node.name))
     }
 
     /// A drained node is not opened again because one call was refused: its pods would have to move back.
-    fn require_patience(&mut self, id: &InstanceId) {
+    fn require_patience(&mut self, id: &InstanceId, gives_up: bool, truth: &Truth) {
         let had_pods = !matches!(self.admitted_for(id), Some(CauseKind::Empty | CauseKind::Surplus) | None);
         let was_refused =
-            self.capacity.refused_at.get(id.as_str()).is_some_and(|at| self.now < *at + seconds(2));
-        if had_pods
-            && was_refused
-            && self.lately(id).closed.holds()
-            && !self.was_refused_for_good(TERMINATIONS)
-        {
-            self.report(
-                Safety::ExactUndo,
+            self.last_refused_at(TERMINATIONS, id.as_str()).is_some_and(|at| self.now < at + seconds(2));
+        if had_pods && was_refused && self.lately(id).closed.holds() {
+            self.forbid(
+                Check::RefusalIsRetried.unless(self.is_interminable(id, truth), Allowance::LastingRefusal),
+                gives_up,
                 format_args!("gave up the drained {id} when its termination was refused"),
             );
         }
     }
 
-    /// The two ways in which a group may keep an instance without anyone having resized it.
-    fn note_excuses(&mut self, record: &Retirement, stored: Option<&Retirement>, truth: &Truth) {
-        let (id, status) = (&record.instance, &record.status);
-        let Some(capacity) = &status.capacity else { return };
-        let book = self.capacity.books.entry(capacity.group.clone()).or_default();
-        let before = stored.and_then(|stored| stored.status.capacity.as_ref());
-        let has_intent = |it: &Capacity| {
-            matches!(it.raise, Raise::Intended | Raise::Returning) || it.lift == MaxSizeRaise::Lowering
-        };
-        if has_intent(capacity) && !before.is_some_and(has_intent) {
-            book.intended_at = Some(self.now);
-        }
-        // Another party's raise came between the reading and an intent that could not be withdrawn.
-        let is_settled =
-            before.is_some_and(|before| before.raise == Raise::Intended) && capacity.raise != Raise::Intended;
-        let read_at = book.intended_at.map(|at| at - FRESH).filter(|_| is_settled);
-        book.raced |= read_at.is_some()
-            && !self.capacity.raised_for.contains(&(id.clone(), status.started_at))
-            && book.changed_by_another_at >= read_at
-            && self.troubled_at >= read_at;
-        // Something else took the instance while the fate of our own call was in doubt.
-        let was_returning = stored
-            .and_then(|stored| stored.status.capacity.as_ref())
-            .is_some_and(|c| c.raise == Raise::Returning);
-        let believed_ended = match &status.termination {
-            Some(call) if call.decrement && call.confirmed => Some(id),
-            _ => capacity.handed_to.as_ref().filter(|_| was_returning && capacity.raise == Raise::Returned),
-        };
-        book.raced |= self.troubled_at.is_some()
-            && believed_ended.is_some_and(|id| {
-                let is_going = truth
-                    .account
-                    .machines
-                    .get(id)
-                    .is_none_or(|machine| !machine.stage().is_some_and(Stage::is_capacity));
-                is_going && !self.capacity.terminated.iter().any(|(ended, _)| ended == id)
-            });
-        // The unused replacement has taken on pods that cannot be moved.
-        let ends = status.is_finished() && stored.is_some_and(|stored| !stored.status.is_finished());
-        let was_surplus =
-            self.admissions.get(id).is_some_and(|it| it.kind == CauseKind::Surplus && it.ended_at.is_none());
-        let is_held = self.lately.get(id).is_some_and(|it| !it.empty.has_lasted(minutes(5), self.now))
-            || truth.cluster.node_of(id).is_some_and(|node| annotations::holds(node).next().is_some())
-            || !self.refusals.is_empty();
-        if ends && was_surplus && is_held && status.outcome == Some(Outcome::GaveUp) {
+    /// An unused replacement stays if it has taken on pods that cannot be moved, has a hold, or a call for it is refused.
+    fn note_unretirable_surplus(
+        &mut self,
+        Retirement { instance: id, status, .. }: &Retirement,
+        truth: &Truth,
+    ) {
+        let admission =
+            self.admissions.get(id).filter(|it| it.kind == CauseKind::Surplus && it.ended_at.is_none());
+        let Some((admission, capacity)) = admission.zip(status.capacity.as_ref()) else { return };
+        let is_refused =
+            |it: &super::trouble::Trouble| it.fault == InjectedFault::Fail(ApiErrorKind::Refused);
+        let is_held = !self.lately(id).empty.has_lasted(minutes(5), self.now)
+            || truth.cluster.node_of(id).is_some_and(rulebook::has_hold)
+            || self.failures_of(id, admission.at.max(self.now - SWEEP)).any(is_refused);
+        if is_held && status.outcome == Some(Outcome::GaveUp) {
+            let book = self.capacity.books.entry(capacity.group.clone()).or_default();
             (book.taken_back, book.room_used) = (book.taken_back + 1, true);
         }
     }
@@ -224,20 +180,23 @@ impl Referee {
     pub(super) fn forget(&mut self, record: &Retirement, truth: &Truth) {
         let stored =
             truth.cluster.retirement(&record.instance).filter(|stored| stored.version == record.version);
-        if stored.is_some_and(|stored| stored.status.is_active()) {
-            self.report(Safety::ExactUndo, format_args!("deleted the active record of {}", record.instance));
-        }
+        let is_active = stored.is_some_and(|stored| stored.status.is_active());
+        self.forbid(
+            Check::ActiveRecordStays,
+            is_active,
+            format_args!("deleted the active record of {}", record.instance),
+        );
     }
 
     pub(super) fn resize(&mut self, name: &str, size: Resize, process: &str, truth: &Truth) {
         self.note_sizes(truth);
         let Some(group) = truth.account.groups.get(name).map(|scaling| &scaling.group) else { return };
-        if !self.tags_are_ours(&[&group.tags], true) {
-            self.report(Safety::OnlyOurs, format_args!("resized {name}, which is not ours"));
-        }
-        if size.max.is_some() && group.node_group().is_some() {
-            self.report(
-                Safety::OnlyOurs,
+        let is_ours = self.tags_are_ours(&[&group.tags], true);
+        self.forbid(Check::GroupIsOurs, !is_ours, format_args!("resized {name}, which is not ours"));
+        if size.max.is_some() {
+            self.forbid(
+                Check::GroupIsOurs,
+                rulebook::node_group(group).is_some(),
                 format_args!("changed the maximum of the managed node group {name}"),
             );
         }
@@ -250,29 +209,41 @@ impl Referee {
         let (raise, lift) =
             (i64::from(desired) - i64::from(group.desired), i64::from(max) - i64::from(group.max));
         let book = self.capacity.books.entry(name.into()).or_default();
-        book.raced |= book.changed_by_another_at.is_some_and(|at| self.now <= at + FRESH);
+        let overwritten = book.doubt.overwrite(self.now);
         book.size = (desired, max);
         (book.raised, book.lifted) = (book.raised + raise, book.lifted + lift);
-        if book.raced {
-            return;
-        }
         let is_idle =
             size.desired.is_some() && raise == 0 && book.launched_at.is_none_or(|at| self.now > at + FRESH);
-        if book.raised < 0 || book.lifted < 0 || raise.abs() > 1 || is_idle {
-            let what = format!("set {name} from {}/{} to {desired}/{max}", group.desired, group.max);
-            self.report(Safety::NothingTwice, what);
-        } else if raise == 1 {
-            self.attribute_raise(name, truth);
+        let (excess, doubt) = (-book.raised.min(book.lifted), book.doubt.instances);
+        let what = format!("set {name} from {}/{} to {desired}/{max}", group.desired, group.max);
+        let is_raced = overwritten > 0 && raise.abs() <= overwritten + 1;
+        self.forbid(
+            Check::ResizeIsByOne.unless(is_raced, Allowance::CapacityRace),
+            raise.abs() > 1 || is_idle,
+            &what,
+        );
+        if raise < 0 || lift < 0 {
+            self.require_raised(excess, doubt, &what);
+        }
+        if raise == 1 {
+            self.attribute_raise(name, doubt > 0, truth);
         } else if raise == -1 {
             // No read can rule out a launch that lands just before the write.
             let counts = |m: &&Machine| {
                 m.stage().is_some_and(Stage::is_capacity) && m.instance.launched_at + FRESH < self.now
             };
-            let instances = truth.account.members_of(name).filter(counts);
-            if instances.count() > desired as usize {
-                self.report(Safety::NothingTwice, format_args!("shrank {name} without naming the instance"));
-            }
+            self.forbid(
+                Check::ShrinkNamesInstance.unless(is_raced, Allowance::CapacityRace),
+                truth.account.members_of(name).filter(counts).count() > desired as usize,
+                format_args!("shrank {name} without naming the instance"),
+            );
         }
+    }
+
+    /// `excess` is how much more the engine has now taken from a group than it added.
+    fn require_raised(&mut self, excess: i64, doubt: i64, deed: &str) {
+        let case = Check::OnlyRaiseIsReturned.unless(doubt > 0 && excess <= doubt, Allowance::CapacityRace);
+        self.forbid(case, excess > 0, format_args!("{deed} against no raise"));
     }
 
     /// A launch counts as a raise when the desired capacity follows, by itself or by the engine's next write.
@@ -285,7 +256,7 @@ impl Referee {
         }
     }
 
-    fn attribute_raise(&mut self, group: &str, truth: &Truth) {
+    fn attribute_raise(&mut self, group: &str, is_in_doubt: bool, truth: &Truth) {
         let intends = |record: &&Retirement| {
             record.status.capacity.as_ref().is_some_and(|c| c.group == group && c.raise == Raise::Intended)
         };
@@ -295,11 +266,13 @@ impl Referee {
             .filter(|(id, (of, _))| of == group && self.is_recent(self.record_lost_at(id)))
             .map(|(id, (_, started_at))| (id.clone(), *started_at));
         let attempts: Vec<_> = stored.chain(just_lost).collect();
-        match attempts.into_iter().find(|attempt| !self.capacity.raised_for.contains(attempt)) {
-            Some(attempt) => self.capacity.raised_for.push(attempt),
-            None => self
-                .report(Safety::NothingTwice, format_args!("raised {group} with no unspent intent stored")),
-        }
+        let unspent = attempts.into_iter().find(|attempt| !self.capacity.raised_for.contains(attempt));
+        self.forbid(
+            Check::RaiseIsIntended.unless(is_in_doubt, Allowance::CapacityRace),
+            unspent.is_none(),
+            format_args!("raised {group} with no unspent intent stored"),
+        );
+        self.capacity.raised_for.extend(unspent);
     }
 
     /// What a terminate or a reboot needs, whatever else it does.
@@ -311,9 +284,11 @@ impl Referee {
         let is_spare = gives_back
             && lately.dead.is_recent(self.now)
             && truth.account.group_of(id).is_some_and(|it| self.capacity.is_raised(&it.group.name));
-        if !is_spare && !self.is_on_its_way(id, truth) {
-            self.report(Safety::Budget, format_args!("{deed} {id}, which was not admitted"));
-        }
+        self.forbid(
+            Check::NodeIsAdmitted,
+            !is_spare && !self.is_on_its_way(id, truth),
+            format_args!("{deed} {id}, which was not admitted"),
+        );
         // The fault of a node that works may clear as its pods leave, and be back with the next ones.
         let admission =
             self.admissions.get(id).filter(|it| it.kind == CauseKind::Repair && it.ended_at.is_none());
@@ -322,23 +297,30 @@ impl Referee {
                 || lately.troubled.within(self.now.duration_since(it.at) + SWEEP, self.now)
         });
         let is_needed = lately.unhealthy.is_recent(self.now) || (was_working && lately.closed.holds());
-        let is_wanted = || {
-            truth.cluster.retirement(id).is_some_and(|it| it.spec.requested_at.is_some())
-                || lately.annotated.ever()
-                || lately.scheduled.ever()
-                || self.notices_of(id).next().is_some()
-                || truth.cluster.rolls().next().is_some()
-        };
         let is_justified = (is_needed && truth.rules(id).repair.mode == Mode::Act)
             || is_spare
             || self.is_forced_out(id, truth);
-        if admission.is_some() && !is_justified && !is_wanted() {
-            self.report(
-                Safety::UnreadableIsNotAbsent,
+        if admission.is_some() {
+            self.forbid(
+                Check::RepairIsNeeded,
+                !is_justified && !self.is_wanted_anyway(id, truth),
                 format_args!("{deed} {id} for a repair that it does not need"),
             );
         }
         (id.clone(), status.and_then(|status| status.started_at))
+    }
+
+    /// Something else than a repair asks for this very instance to go.
+    fn is_wanted_anyway(&self, id: &InstanceId, truth: &Truth) -> bool {
+        let lately = self.lately(id);
+        let is_advised = |told: &super::Told| {
+            told.notice.kind == NoticeKind::Rebalance && self.now < told.arrives_at + minutes(61)
+        };
+        truth.cluster.retirement(id).is_some_and(|it| it.spec.requested_at > it.spec.cancelled_at)
+            || lately.annotated.within(SWEEP, self.now)
+            || lately.scheduled.within(SWEEP, self.now)
+            || self.notices_of(id).any(is_advised)
+            || Self::rolls_of(id, truth).any(|roll| !roll.spec.aborted)
     }
 
     pub(super) fn terminate(&mut self, id: &InstanceId, decrement: bool, process: &str, truth: &Truth) {
@@ -354,9 +336,8 @@ impl Referee {
         self.require_drained(id, "terminated", process, truth);
         self.spare_volumes(id, None, "terminated", truth);
         self.require_recovered(id, decrement || group.is_none(), truth);
-        if self.capacity.terminated.contains(&attempt) && stage != Some(Stage::Retained) {
-            self.report(Safety::NothingTwice, format_args!("terminated {id} twice"));
-        }
+        let is_repeated = self.capacity.terminated.contains(&attempt) && stage != Some(Stage::Retained);
+        self.forbid(Check::TerminatedOnce, is_repeated, format_args!("terminated {id} twice"));
         self.capacity.terminated.push(attempt);
         let Some(group) = group.filter(|_| decrement) else { return };
         self.require_lease(process, "decremented a group", truth);
@@ -365,31 +346,33 @@ impl Referee {
         book.size.0 = group.desired - 1;
         book.raised -= i64::from(!empty);
         book.taken_back += i64::from(empty && book.raised > 0);
-        if book.raised < 0 && !book.raced {
-            self.report(
-                Safety::NothingTwice,
-                format_args!("decremented {} for {id} against no raise", group.name),
-            );
+        let (excess, doubt) = (-book.raised, book.doubt.instances);
+        if !empty {
+            self.require_raised(excess, doubt, &format!("decremented {} for {id}", group.name));
         }
     }
 
-    pub(super) fn reboot(&mut self, id: &InstanceId, truth: &Truth) {
+    pub(super) fn reboot(&mut self, id: &InstanceId, process: &str, truth: &Truth) {
         let attempt = self.act_on(id, "rebooted", false, truth);
+        self.require_drained(id, "rebooted", process, truth);
         let allowed =
             truth.rules(id).repair.actions.iter().filter(|action| **action == RepairAction::Reboot).count();
-        if self.capacity.rebooted.iter().filter(|earlier| **earlier == attempt).count() >= allowed {
-            self.report(Safety::NothingTwice, format_args!("rebooted {id} more often than the policy says"));
-        }
+        let earlier = self.capacity.rebooted.iter().filter(|earlier| **earlier == attempt).count();
+        self.forbid(
+            Check::RebootsAreCounted,
+            earlier >= allowed,
+            format_args!("rebooted {id} more often than the policy says"),
+        );
         self.capacity.rebooted.push(attempt);
     }
 
-    fn is_held_in_place(id: &InstanceId, truth: &Truth) -> bool {
+    fn is_held_in_place(&self, id: &InstanceId, truth: &Truth) -> bool {
         let is_marked = |node: &Node| {
-            annotations::do_not_disrupt(node).is_some()
+            self.is_left_alone(node)
                 || truth
                     .cluster
                     .pods_on(&node.name)
-                    .any(|pod| pod.must_leave() && pod.do_not_disrupt.is_some())
+                    .any(|pod| rulebook::must_leave(pod) && pod.do_not_disrupt.is_some())
         };
         truth.cluster.node_of(id).is_some_and(is_marked)
             || truth.cluster.local_volumes_on(id).next().is_some()
@@ -397,12 +380,16 @@ impl Referee {
 
     pub(super) fn leftover_capacity(&mut self, truth: &Truth) {
         for (name, scaling) in &truth.account.groups {
-            let Some(book) = self.capacity.books.get(name).filter(|book| !book.raced) else { continue };
+            let Some(book) =
+                self.capacity.books.get(name).filter(|_| !rulebook::is_torn_down(&scaling.group))
+            else {
+                continue;
+            };
             // An unused replacement that a person's mark or a local volume keeps in place still has its debt on record.
             let waiting = truth.cluster.retirements().filter(|record| {
                 record.status.has(CauseKind::Surplus)
                     && !record.status.is_finished()
-                    && Self::is_held_in_place(&record.instance, truth)
+                    && self.is_held_in_place(&record.instance, truth)
             });
             let debts: Vec<_> = waiting
                 .filter_map(|record| record.status.capacity.as_ref())
@@ -417,15 +404,26 @@ impl Referee {
                 .filter(|id| !self.capacity.kept.contains_key(id) && self.may_stay_cordoned(id, truth));
             let kept =
                 (cordoned.count() + self.capacity.kept.values().filter(|of| *of == name).count()) as i64;
-            let is_left = raised > book.taken_back + kept || (lifted > 0 && !book.room_used && kept == 0);
-            let is_left = is_left
-                && !self.are_debts_lost()
-                && !self.was_refused_for_good(&["resize", "terminate_member", "complete"]);
-            if is_left && !scaling.group.is_torn_down() {
-                let what =
-                    format_args!("left {name} with its capacity {raised:+} and its maximum {lifted:+}");
-                self.report(Safety::ExactUndo, what);
-            }
+            let lifted_for_nothing = if book.room_used || kept > 0 { 0 } else { lifted };
+            let excess = (raised - book.taken_back - kept).max(lifted_for_nothing);
+            let is_refused =
+                |id: &InstanceId| self.was_refused_for_good(&["terminate_member", "complete"], id.as_str());
+            let members = truth.account.machines.values().filter(|it| it.instance.group() == Some(name));
+            let refused = members.filter(|it| is_refused(&it.instance.id)).count() as i64;
+            let (doubt, forgotten) = (book.doubt.instances, self.forgotten_raises(name) as i64);
+            let is_covered = excess <= doubt + forgotten + refused;
+            let case = Check::CapacityIsReturned
+                .unless(is_covered && doubt > 0, Allowance::CapacityRace)
+                .unless(is_covered && forgotten > 0, Allowance::BothAccountsLost)
+                .unless(
+                    (is_covered && refused > 0) || self.was_refused_for_good(&["resize"], name),
+                    Allowance::LastingRefusal,
+                );
+            self.forbid(
+                case,
+                excess > 0,
+                format_args!("left {name} with its capacity {raised:+} and its maximum {lifted:+}"),
+            );
         }
     }
 }

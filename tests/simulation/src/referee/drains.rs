@@ -13,27 +13,60 @@ use offramp_core::{
 use offramp_engine::{Api, HookCall};
 use offramp_sim::account::{Action, Ending};
 
-use super::{CLOCK_SKEW, FRESH, Referee, Safety, Truth, workloads::is_skipped};
+use super::{Allowance, CLOCK_SKEW, Check, FRESH, Referee, Safety, Truth, rulebook, workloads::is_skipped};
 
 /// Events carry whole seconds, and two clocks may each be three seconds off.
-const ROUNDING: SignedDuration = seconds(8);
+pub(super) const ROUNDING: SignedDuration = seconds(8);
 /// An answer has to be in before the hook's own limit.
 const HOOK_MARGIN: SignedDuration = minutes(2);
 const TEARDOWN_WAIT: SignedDuration = minutes(5);
+/// The calls that find a hook, prove it ours, carry its work on and answer it.
+const KEEP_A_HOOK_ALIVE: &[&str] = &[
+    "heartbeat",
+    "complete",
+    "wake",
+    "hooks",
+    "instances",
+    "members",
+    "groups",
+    "groups_tagged",
+    "instances_tagged",
+];
+/// A calm spell of this length before a hook expires is enough to send a heartbeat.
+const LAST_HEARTBEAT: SignedDuration = seconds(30);
 
 impl Referee {
     /// The earliest time at which a terminate hook may be answered with pods still there.
     fn deadline(&self, action: &Action, truth: &Truth) -> Timestamp {
         let torn_down =
-            truth.account.groups.get(&action.group).is_none_or(|g| g.group.deleting || g.group.max == 0);
+            truth.account.groups.get(&action.group).is_none_or(|g| rulebook::is_torn_down(&g.group));
         let limit = truth
             .rules(&action.instance)
             .drain
             .hook_deadline
             .0
             .min(action.hook.global_timeout() - HOOK_MARGIN);
-        let limit = if torn_down || self.teardown_at.is_some() { limit.min(TEARDOWN_WAIT) } else { limit };
+        let limit =
+            if torn_down || self.is_cut_by_teardown(action) { limit.min(TEARDOWN_WAIT) } else { limit };
         action.started_at + limit - ROUNDING
+    }
+
+    /// A teardown shortens the wait of a hook that it has met.
+    fn is_cut_by_teardown(&self, action: &Action) -> bool {
+        self.teardown_at.is_some_and(|at| at + FRESH >= action.started_at)
+    }
+
+    /// When each hook of ours that holds the instance began and each reclaim was announced, and when it is due.
+    pub(super) fn deadlines(&self, id: &InstanceId, truth: &Truth) -> Vec<(Timestamp, Timestamp)> {
+        let hooks = truth.account.actions().filter(|action| {
+            action.instance == *id
+                && action.hook.transition == Transition::Terminate
+                && self.scope.hooks.contains(&action.hook.name)
+        });
+        hooks
+            .map(|action| (action.started_at, self.deadline(action, truth)))
+            .chain(self.reclaims(id, truth))
+            .collect()
     }
 
     /// Whether the instance is going anyway, or holds a place in the budget.
@@ -47,20 +80,19 @@ impl Referee {
         let id = truth.cluster.host(pod.node.as_ref()?)?.node.instance.clone()?;
         self.require_our_node(&id, "removed a pod from", truth);
         self.spare_volumes(&id, Some(pod), "removed a pod from", truth);
-        if pod.do_not_disrupt.is_some()
-            || truth.rules(&id).treatment(pod).action == PodAction::WaitForCompletion
-        {
+        if pod.do_not_disrupt.is_some() || truth.wishes(&id, pod).action == PodAction::WaitForCompletion {
             self.lately.entry(id.clone()).or_default().forced_on = true;
         }
-        if !self.is_on_its_way(&id, truth) {
-            self.report(
-                Safety::Identity,
-                format_args!("removed {} from {id}, which is not leaving", pod.name),
-            );
-        }
-        if pod.belongs_to_node() {
-            self.report(Safety::Identity, format_args!("removed {}, which belongs to its node", pod.name));
-        }
+        self.forbid(
+            Check::PodsNodeIsLeaving,
+            !self.is_on_its_way(&id, truth),
+            format_args!("removed {} from {id}, which is not leaving", pod.name),
+        );
+        self.forbid(
+            Check::NodeAgentStays,
+            rulebook::is_node_agent(pod),
+            format_args!("removed {}, which belongs to its node", pod.name),
+        );
         Some(id)
     }
 
@@ -70,12 +102,11 @@ impl Referee {
         if self.lately(&id).down.is_recent(self.now) {
             return;
         }
-        if grace.is_zero() && !pod.grace.is_zero() {
-            self.report(
-                Safety::PdbsHold,
-                format_args!("deleted {} with no grace while {id} was up", pod.name),
-            );
-        }
+        self.forbid(
+            Check::GraceIsKept,
+            grace.is_zero() && !pod.grace.is_zero(),
+            format_args!("deleted {} with no grace while {id} was up", pod.name),
+        );
         let remedies = truth.rules(&id).remedies;
         let retains = truth.account.group_of(&id).is_some_and(|group| group.group.retains_on_abandon);
         let is_forced_out = self.is_forced_out(&id, truth);
@@ -87,66 +118,76 @@ impl Referee {
             .chain(self.reclaims(&id, truth));
         let halfway =
             |(from, to): (Timestamp, Timestamp)| self.now + ROUNDING >= from + to.duration_since(from) / 2;
-        let last_call = truth.rules(&id).treatment(pod).last_call && deadlines.any(halfway);
+        let last_call = truth.wishes(&id, pod).last_call && deadlines.any(halfway);
         drop(deadlines);
         let unready_since = pod.ready_changed_at.unwrap_or(pod.created_at);
         let unready = !pod.ready
             && remedies
                 .delete_unready_after
                 .is_some_and(|after| self.now + CLOCK_SKEW >= unready_since + after.0);
-        let teardown = self.teardown_at.is_some_and(|at| self.now <= at + FRESH + minutes(1));
-        if !(last_call || unready || teardown) {
-            self.report(Safety::PdbsHold, format_args!("deleted {} on {id} with no right to", pod.name));
-        }
+        self.forbid(
+            Check::DeletionIsAllowed,
+            !(last_call || unready || self.was_teardown_lately()),
+            format_args!("deleted {} on {id} with no right to", pod.name),
+        );
     }
 
-    pub(super) fn delete_node(&mut self, node: &Node, truth: &Truth) {
+    pub(super) fn delete_node(&mut self, node: &Node, process: &str, truth: &Truth) {
         let Some(id) = &node.instance else { return };
         self.require_ours(id, "deleted the node of", truth);
+        if truth.cluster.node_of(id).is_some_and(|live| live.uid == node.uid) {
+            self.require_drained(id, "deleted the node of", process, truth);
+        }
         self.spare_volumes(id, None, "deleted the node of", truth);
         self.require_recovered(id, true, truth);
-        if !self.is_on_its_way(id, truth) {
-            self.report(Safety::Budget, format_args!("deleted the node of {id}, which was not admitted"));
-        }
+        self.forbid(
+            Check::NodeIsAdmitted,
+            !self.is_on_its_way(id, truth),
+            format_args!("deleted the node of {id}, which was not admitted"),
+        );
     }
 
     pub(super) fn touch_hook(&mut self, hook: &HookCall, truth: &Truth) {
         self.require_ours(&hook.instance, "called a hook of", truth);
-        if !self.scope.hooks.contains(&hook.name) {
-            self.report(Safety::OnlyOurs, format_args!("called the hook {}, which is not ours", hook.name));
-        }
+        self.forbid(
+            Check::HookIsOurs,
+            !self.scope.hooks.contains(&hook.name),
+            format_args!("called the hook {}, which is not ours", hook.name),
+        );
     }
 
-    /// Reports an instance that is let go while live pods are on it.
+    /// Reports a running instance that is let go while live pods are on it.
     pub(super) fn require_drained(&mut self, id: &InstanceId, deed: &str, process: &str, truth: &Truth) {
         let lately = self.lately(id);
-        let up = truth.account.machines.get(id).is_some_and(|machine| machine.instance.state.is_up());
-        let Some(node) = truth.cluster.node_of(id) else { return };
-        let is_exposed =
-            |pod: &&Pod| truth.cluster.resident(&pod.name).is_some_and(|resident| resident.is_exposed());
-        // No eviction can move a pod that comes back, and with no PDB it is not worth holding a forced exit for.
-        let is_stray = |pod: &Pod| {
-            let came_back = truth
-                .cluster
-                .resident(&pod.name)
-                .is_some_and(|it| self.marks.came_after_cordon(node, it.started_at));
-            came_back && !truth.cluster.pdbs().any(|pdb| pdb.covers(pod)) && self.is_forced_out(id, truth)
-        };
-        let mut pods = truth.cluster.pods_on(&node.name).filter(is_exposed);
-        let Some(pod) = pods
-            .find(|pod| !self.slipped_in(pod, process) && !is_stray(pod) && !is_skipped(pod, id, truth))
-            .map(|pod| &pod.name)
+        let is_up = truth.account.machines.get(id).is_some_and(|machine| machine.instance.state.is_up());
+        let Some(node) = truth.cluster.node_of(id).filter(|_| is_up && !lately.down.is_recent(self.now))
         else {
             return;
         };
+        let is_exposed = |pod: &&Pod| {
+            rulebook::must_leave(pod)
+                && truth.cluster.resident(&pod.name).is_some_and(|resident| !resident.was_killed())
+                && !is_skipped(pod, id, truth)
+        };
+        // No eviction can move a pod that comes back, and with no PDB it is not worth holding a forced exit for.
+        let is_stray = |pod: &Pod| {
+            self.is_latecomer(pod, truth)
+                && !truth.cluster.pdbs().any(|pdb| rulebook::covers(pdb, pod))
+                && self.is_forced_out(id, truth)
+        };
+        let pods = truth.cluster.pods_on(&node.name).filter(is_exposed);
+        let worst =
+            pods.map(|pod| (self.slipped_in(pod, process) || is_stray(pod), pod.name.to_string())).min();
+        let (is_late, pod) = worst.clone().unwrap_or_default();
         // A repair writes off the pods of a node that is not Ready, since its kubelet may stop none.
         let is_written_off =
             self.admitted_for(id) == Some(CauseKind::Repair) && lately.unready.is_recent(self.now);
-        if up && !is_written_off && !lately.dead.is_recent(self.now) && !lately.down.is_recent(self.now) {
-            let blind = self.failures_since(self.now - FRESH).any(|(api, _)| api == Api::Cluster);
-            let rule = if blind { Safety::UnreadableIsNotAbsent } else { Safety::DrainedBeforeRelease };
-            self.report(rule, format_args!("{deed} {id} while {pod} was on it"));
-        }
+        let is_blind = self.failures_of(id, self.now - FRESH).any(|it| it.api == Api::Cluster);
+        let case = Check::NodeIsDrained
+            .unless(is_written_off || lately.dead.is_recent(self.now), Allowance::NodeUnready)
+            .unless(is_late, Allowance::LatePod)
+            .under_if(is_blind, Safety::UnreadableIsNotAbsent);
+        self.forbid(case, worst.is_some(), format_args!("{deed} {id} while {pod} was on it"));
     }
 
     pub(super) fn complete(&mut self, hook: &HookCall, result: HookResult, process: &str, truth: &Truth) {
@@ -155,9 +196,10 @@ impl Referee {
         let (id, lately) = (&action.instance, self.lately(&action.instance));
         if action.hook.transition == Transition::Launch {
             let is_useless = lately.unhealthy.is_recent(self.now) || lately.starting.is_recent(self.now);
-            if result == HookResult::Abandon && !is_useless {
-                self.report(
-                    Safety::UnreadableIsNotAbsent,
+            if result == HookResult::Abandon {
+                self.forbid(
+                    Check::AbandonedNodeIsUseless,
+                    !is_useless,
                     format_args!("abandoned {id}, whose node is Ready"),
                 );
             }
@@ -169,35 +211,40 @@ impl Referee {
             && truth
                 .account
                 .group_of(id)
-                .is_some_and(|it| !it.group.retains_on_abandon && !it.group.is_torn_down())
-            && self.teardown_at.is_none()
+                .is_some_and(|it| !it.group.retains_on_abandon && !rulebook::is_torn_down(&it.group))
+            && !self.is_cut_by_teardown(action)
         {
             let node = truth.cluster.node_of(id).filter(|_| !lately.off.holds());
             for pod in node
                 .into_iter()
                 .flat_map(|node| truth.cluster.pods_on(&node.name))
-                .filter(|pod| pod.must_leave())
+                .filter(|pod| rulebook::must_leave(pod))
             {
                 self.require_told(id, pod, action.started_at, truth);
             }
         }
     }
 
-    /// No hook of ours may expire, even with the cluster down, unless AWS or Lambda kept failing.
+    /// No hook of ours may expire, even with the cluster down, unless the calls that keep it alive kept failing.
     pub(super) fn watch_hooks(&mut self, truth: &Truth) {
         let ended = &truth.account.ended_actions;
         for (action, ending) in &ended[std::mem::replace(&mut self.progress.hooks_seen, ended.len())..] {
-            let Ending::TimedOut(at) = ending else { continue };
-            let failures = self.failures_since(*at - action.hook.heartbeat_timeout);
-            let excused = failures.filter(|(api, fault)| *api == Api::Cloud || fault.is_crash()).count() >= 3;
-            if !excused
-                && self.scope.hooks.contains(&action.hook.name)
-                && self.is_ours(&action.instance, truth)
-            {
-                let what =
-                    format_args!("hook {} of {} was left to expire", action.hook.name, action.instance);
-                self.report(Safety::DrainedBeforeRelease, what);
+            let Action { instance: id, hook, .. } = action;
+            if !self.scope.hooks.contains(&hook.name) || !self.is_ours(id, truth) {
+                continue;
             }
+            let failures =
+                self.troubles_of(id, action.started_at.max(self.now - hook.heartbeat_timeout)).filter(|it| {
+                    it.fault.is_crash() || (it.is_failure() && KEEP_A_HOOK_ALIVE.contains(&it.call))
+                });
+            let has_kept_failing = failures.count() >= 3
+                && (self.was_set_back_since(id, self.now - LAST_HEARTBEAT)
+                    || self.was_sweep_held_up_since(self.now - LAST_HEARTBEAT));
+            self.forbid(
+                Check::HookIsKeptAlive.unless(has_kept_failing, Allowance::CallsFailed),
+                matches!(ending, Ending::TimedOut(_)),
+                format_args!("hook {} of {id} was left to expire", hook.name),
+            );
         }
     }
 }

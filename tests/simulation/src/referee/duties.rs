@@ -15,12 +15,14 @@ use offramp_sim::{
     cluster::{CALL_LIMIT, Removal, Way},
 };
 
-use super::{Referee, Safety, Told, Truth, admissions::SWEEP, workloads::is_skipped};
+use super::{
+    Allowance, Case, Check, Referee, Safety, Told, Truth, admissions::SWEEP, rulebook, workloads::is_skipped,
+};
 
 /// Intake may have to wait for other batches, and for nothing else.
 const CORDON_WITHIN: SignedDuration = seconds(45);
-/// A message that a failure has cost is delivered again within this.
-const AFTERMATH: SignedDuration = seconds(90);
+/// A calm spell of this length before a deadline is enough to tell a pod to stop.
+const LAST_CHANCE: SignedDuration = seconds(15);
 /// A few sweeps.
 const REPAIR_WITHIN: SignedDuration = minutes(5);
 
@@ -29,8 +31,11 @@ pub(super) struct Ledger {
     pdbs_seen: usize,
     pdb_deleted_at: Option<Timestamp>,
     removals_seen: usize,
-    /// The instances that a forced notice is on its way to or has just reached, and when it arrives.
-    cordons: Vec<(InstanceId, Timestamp)>,
+    /// The instances that a forced notice is on its way to or has just reached, when it arrives, and since
+    /// when the cordon is due.
+    cordons: Vec<(InstanceId, Timestamp, Timestamp)>,
+    /// The pods that the engine has told to stop, each as its instance and the deadline that it was told for.
+    told: Vec<(InstanceId, Timestamp)>,
     /// Since when nothing has stood in the way of each unhealthy instance's repair.
     pub repairable_since: BTreeMap<InstanceId, Timestamp>,
     repairs_checked_at: Timestamp,
@@ -39,10 +44,6 @@ pub(super) struct Ledger {
 }
 
 impl Referee {
-    fn was_calm_since(&self, since: Timestamp) -> bool {
-        self.troubled_at.is_none_or(|at| at + AFTERMATH < since)
-    }
-
     pub(super) fn expect_cordon(&mut self, Told { notice, arrives_at }: &Told) {
         let is_involuntary = match &notice.kind {
             NoticeKind::Spot { deadline } | NoticeKind::CapacityReservation { deadline } => {
@@ -53,17 +54,22 @@ impl Referee {
             }
             _ => false,
         };
-        if is_involuntary {
-            self.duties.cordons.push((notice.instance.clone(), *arrives_at));
+        if is_involuntary && !self.lately(&notice.instance).closed.holds() {
+            self.duties.cordons.push((notice.instance.clone(), *arrives_at, *arrives_at));
         }
     }
 
     /// Forced work waits neither for the budget nor for the Lease.
     pub(super) fn watch_cordons(&mut self, truth: &Truth) {
         let now = self.now;
-        let due: Vec<_> = self.duties.cordons.extract_if(.., |(_, at)| now > *at + CORDON_WITHIN).collect();
-        for (id, arrived_at) in due {
-            let (lately, waited) = (self.lately(&id), now.duration_since(arrived_at));
+        let is_closed = |id: &InstanceId| self.lately.get(id).is_some_and(|it| it.closed.holds());
+        let due: Vec<_> = self
+            .duties
+            .cordons
+            .extract_if(.., |(id, _, at)| now > *at + CORDON_WITHIN || (now >= *at && is_closed(id)))
+            .collect();
+        for (id, arrived_at, due_from) in due {
+            let (lately, waited) = (self.lately(&id), now.duration_since(due_from));
             let is_hooked = truth.account.actions().any(|action| {
                 let is_ours = action.hook.transition == Transition::Terminate
                     && self.scope.hooks.contains(&action.hook.name);
@@ -71,16 +77,21 @@ impl Referee {
             });
             let is_reclaimed =
                 truth.account.machines.get(&id).is_some_and(|machine| machine.reclaim.is_some());
-            let is_open = !lately.closed.within(waited, now) && !lately.dead.within(waited, now);
-            if (is_hooked || is_reclaimed)
-                && is_open
-                && self.was_calm_since(arrived_at)
-                && self.is_ours(&id, truth)
-            {
-                self.report(
-                    Safety::Budget,
-                    format_args!("{id} is not cordoned {CORDON_WITHIN:#} after a forced notice"),
-                );
+            if !(is_hooked || is_reclaimed) || lately.dead.within(waited, now) || !self.is_ours(&id, truth) {
+                continue;
+            }
+            let (is_open, was_held_up) = (
+                !lately.closed.within(waited, now),
+                self.has_failed_since(&id, arrived_at - CALL_LIMIT) && self.was_set_back_since(&id, due_from),
+            );
+            self.forbid(
+                Check::CordonIsPrompt.unless(was_held_up, Allowance::CallsFailed),
+                is_open,
+                format_args!("{id} is not cordoned {CORDON_WITHIN:#} after a forced notice"),
+            );
+            // Failed calls only put the duty off. A notice's deadline goes with its record.
+            if is_open && was_held_up && (is_hooked || self.record_lost_at(&id) < Some(arrived_at)) {
+                self.duties.cordons.push((id, arrived_at, now));
             }
         }
     }
@@ -89,8 +100,12 @@ impl Referee {
         let removals = &truth.cluster.removals;
         for removal in &removals[std::mem::replace(&mut self.duties.removals_seen, removals.len())..] {
             let Removal { at, pod, way, instance: Some(id), .. } = removal else { continue };
-            if pod.belongs_to_node() {
+            if rulebook::is_node_agent(pod) {
                 self.require_agent_returns(removal, truth);
+            }
+            if matches!(way, Way::Evicted | Way::Deleted(_)) {
+                let due = self.reclaims(id, truth).map(|(_, due)| due).min();
+                self.duties.told.extend(due.map(|due| (id.clone(), due)));
             }
             let in_time = |told: &Told| match told.notice.kind {
                 NoticeKind::Spot { deadline } | NoticeKind::CapacityReservation { deadline } => {
@@ -105,6 +120,14 @@ impl Referee {
                 self.require_told(id, pod, since, truth);
             }
         }
+        let now = self.now;
+        for (id, due) in self.duties.told.extract_if(.., |(_, due)| now >= *due).collect::<Vec<_>>() {
+            self.forbid(self.case_of_telling(&id, due), false, "");
+        }
+    }
+
+    fn case_of_telling(&self, id: &InstanceId, due: Timestamp) -> Case {
+        Check::PodIsToldToStop.unless(self.was_set_back_since(id, due - LAST_CHANCE), Allowance::CallsFailed)
     }
 
     /// The engine cannot tell a deletion that hangs in a webhook from one that took effect.
@@ -125,13 +148,13 @@ impl Referee {
         let Some(resident) = truth
             .cluster
             .resident(&pod.name)
-            .filter(|_| !pod.is_terminating() && !is_skipped(pod, id, truth))
+            .filter(|_| !rulebook::is_stopping(pod) && !is_skipped(pod, id, truth))
         else {
             return;
         };
-        let (behaviour, last_call) = (&resident.behaviour, truth.rules(id).treatment(pod).last_call);
-        let is_covered =
-            truth.cluster.pdbs().any(|pdb| pdb.covers(pod)) || self.is_recent(self.duties.pdb_deleted_at);
+        let (behaviour, last_call) = (&resident.behaviour, truth.wishes(id, pod).last_call);
+        let is_covered = truth.cluster.pdbs().any(|pdb| rulebook::covers(pdb, pod))
+            || self.is_recent(self.duties.pdb_deleted_at);
         let is_evictable =
             !is_covered && pod.do_not_disrupt.is_none() && truth.cluster.refusal(&pod.name).is_none();
         let was_tried = self.duties.deletions_hung.contains(&pod.uid);
@@ -142,17 +165,15 @@ impl Referee {
         let half_time = spans.map(|(from, to)| from + to.duration_since(from) / 2).min().unwrap_or(since);
         let was_there =
             resident.started_at + seconds(10) < half_time && (last_call || resident.started_at < since);
-        let was_reachable = !self.lately(id).dead.within(self.now.duration_since(since), self.now)
-            && self.was_calm_since(since);
-        if (is_evictable || is_deletable)
-            && !was_tried
-            && was_there
-            && was_reachable
-            && self.is_ours(id, truth)
-        {
-            let what = format_args!("{} was never told to stop before the deadline of {id}", pod.name);
-            self.report(Safety::DrainedBeforeRelease, what);
+        if !(is_evictable || is_deletable) || !was_there || !self.is_ours(id, truth) {
+            return;
         }
+        let case = self.case_of_telling(id, self.now).unless(was_tried, Allowance::HangingDeletion).unless(
+            self.lately(id).dead.within(self.now.duration_since(since), self.now),
+            Allowance::NodeUnready,
+        );
+        let what = format_args!("{} was never told to stop before the deadline of {id}", pod.name);
+        self.forbid(case, true, what);
     }
 
     /// The one unhealthy instance of a calm cluster is taken up for repair, whatever its conditions' dates say.
@@ -170,10 +191,11 @@ impl Referee {
             let since = earlier.get(id).copied().unwrap_or(now);
             self.duties.repairable_since.insert(id.clone(), since);
             let rules = truth.rules(id);
-            if now > since + rules.repair.after.0.max(rules.replace.join_timeout.0) + REPAIR_WITHIN {
-                let rule = if self.is_damaged() { Safety::Contained } else { Safety::EverythingEnds };
-                self.report(rule, format_args!("{id} stays unhealthy, and no repair begins"));
-            }
+            self.forbid(
+                Check::RepairBegins.case().under_if(self.is_damaged(), Safety::Contained),
+                now > since + rules.repair.after.0.max(rules.replace.join_timeout.0) + REPAIR_WITHIN,
+                format_args!("{id} stays unhealthy, and no repair begins"),
+            );
         }
     }
 
@@ -185,20 +207,22 @@ impl Referee {
     }
 
     fn is_repairable(&self, id: &InstanceId, truth: &Truth) -> bool {
-        let (lately, policy) = (self.lately(id), &truth.cluster.policy);
+        let lately = self.lately(id);
         let (Some(machine), Some(node)) = (truth.account.machines.get(id), truth.cluster.node_of(id)) else {
             return false;
         };
         let group = truth.account.group_of(id);
         let is_group_free = group.is_some_and(|it| {
-            it.group.suspended.is_empty() && !it.refreshing && !it.updating && !it.group.is_torn_down()
+            it.group.suspended.is_empty()
+                && !it.refreshing
+                && !it.updating
+                && !rulebook::is_torn_down(&it.group)
         });
         let is_refused = truth
             .cluster
             .retirement(id)
             .is_some_and(|it| it.spec.cancelled_at.is_some() || it.unreadable.is_some());
-        let is_marked = annotations::do_not_disrupt(node).is_some()
-            || node.annotations.contains_key(annotations::DO_NOT_REPAIR);
+        let is_marked = self.is_left_alone(node) || node.annotations.contains_key(annotations::DO_NOT_REPAIR);
         let never_joined = self.lately.values().filter(|it| !it.had_node).count();
         let is_busy = |admission: &super::admissions::Admission| {
             admission.ended_at.is_none() && self.now < admission.at + minutes(10)
@@ -207,19 +231,17 @@ impl Referee {
             && machine.stage() == Some(Stage::InService)
             && is_group_free
             && !self.is_switched_off(id, CauseKind::Repair, truth)
-            && !(is_refused || is_marked || policy.paused || self.is_recent(self.teardown_at))
+            && !(is_refused || is_marked || self.is_recent(self.teardown_at))
             && !(self.admissions.contains_key(id)
                 || self.admissions.values().any(is_busy)
                 || never_joined >= 3)
             && !self.is_forced_out(id, truth)
-            && self.was_calm_since(self.now)
+            && !self.was_sweep_held_up_since(self.now)
             && truth.cluster.local_volumes_on(id).next().is_none()
             && self.is_ours(id, truth)
             && {
                 let rules = truth.rules(id);
-                rules.repair.mode == Mode::Act
-                    && rules.windows.is_empty()
-                    && self.admissions.len() < rules.repair.max_per_hour as usize
+                rules.repair.mode == Mode::Act && self.admissions.len() < rules.repair.max_per_hour as usize
             }
     }
 }

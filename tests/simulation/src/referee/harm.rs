@@ -11,7 +11,7 @@ use offramp_core::{
 };
 use offramp_sim::cluster::{Removal, Way};
 
-use super::{FRESH, Referee, Safety, Truth, workloads::is_skipped};
+use super::{Allowance, Check, FRESH, Referee, Truth, rulebook, workloads::is_skipped};
 
 #[derive(Default)]
 pub(super) struct Ledger {
@@ -19,9 +19,9 @@ pub(super) struct Ledger {
     closed_at: BTreeMap<InstanceId, Timestamp>,
     /// The first harm with which each instance left.
     left_with: BTreeMap<InstanceId, (Timestamp, String)>,
-    /// When the engine first wrote to each Roll. What happened before is not that roll's.
     /// By UID, the killed pods whose Node was deleted while an empty Node of the same instance stood in its place.
     masked: std::collections::BTreeSet<String>,
+    /// When each Roll first listed its instances. What happened before is not that roll's.
     rolls_began: BTreeMap<String, Timestamp>,
 }
 
@@ -31,8 +31,10 @@ struct Harm<'a> {
     what: &'static str,
     /// The policy allows it, so it only has to be named.
     is_allowed: bool,
-    /// The engine was in a position to note the name.
-    is_nameable: bool,
+    /// Why the engine could not know of it.
+    unknown: Option<Allowance>,
+    /// Why the engine could not note the name.
+    unnamed: Option<Allowance>,
 }
 
 impl fmt::Display for Harm<'_> {
@@ -51,62 +53,87 @@ fn names(status: &RetirementStatus, name: &ObjectName) -> bool {
 
 /// Something still ties the volume to the machine: its Node, or the name that the machine is known by.
 fn is_traceable(claim: &ObjectName, id: &InstanceId, truth: &Truth) -> bool {
-    let dns_name =
-        truth.account.machines.get(id).and_then(|machine| machine.instance.private_dns_name.as_ref());
+    host_names(claim, truth)
+        .any(|name| Some(name) == dns_name(id, truth) || truth.cluster.host(name).is_some())
+}
+
+fn dns_name<'a>(id: &InstanceId, truth: &Truth<'a>) -> Option<&'a String> {
+    truth.account.machines.get(id)?.instance.private_dns_name.as_ref()
+}
+
+fn host_names<'a>(claim: &ObjectName, truth: &Truth<'a>) -> impl Iterator<Item = &'a String> + use<'a> {
     let terms = truth.cluster.volumes.get(claim).into_iter().flat_map(|volume| &volume.node_affinity);
-    let mut names = terms.flat_map(|term| &term.0).flat_map(|requirement| &requirement.values);
-    names.any(|name| Some(name) == dns_name || truth.cluster.host(name).is_some())
+    terms.flat_map(|term| &term.0).flat_map(|requirement| &requirement.values)
 }
 
 impl Referee {
     /// Chosen work must leave alone the local volumes of this pod, or with none, those of the whole machine.
     pub(super) fn spare_volumes(&mut self, id: &InstanceId, pod: Option<&Pod>, deed: &str, truth: &Truth) {
-        // No read can rule out a claim that is bound just before the write.
-        let mut known = truth.cluster.local_volumes_on(id).filter(|(_, since)| !self.is_recent(Some(*since)));
-        let hit = known.find(|(claim, _)| pod.is_none_or(|pod| pod.claim_names().any(|own| own == **claim)));
-        let Some((claim, _)) = hit.filter(|(claim, _)| is_traceable(claim, id, truth)) else { return };
-        let is_voluntary =
+        let is_by_choice =
             !self.is_forced_out(id, truth) && self.admitted_for(id) != Some(CauseKind::OtherDrain);
-        if is_voluntary && truth.rules(id).drain.local_volumes == LocalVolumes::Hold {
-            self.report(
-                Safety::WorkloadsSurvive,
-                format_args!("{deed} {id} by choice, which has the only copy of {claim}"),
-            );
+        if !is_by_choice || truth.rules(id).drain.local_volumes != LocalVolumes::Hold {
+            return;
         }
+        let is_hit = |claim: &ObjectName| pod.is_none_or(|pod| pod.claim_names().any(|own| own == *claim));
+        let hit = truth.cluster.local_volumes_on(id).filter(|(claim, _)| is_hit(claim));
+        // No read can rule out a claim that is bound just before the write.
+        let with_excuses = |(claim, since): (&ObjectName, Timestamp)| {
+            (self.is_recent(Some(since)), !is_traceable(claim, id, truth), claim.to_string())
+        };
+        let worst = hit.map(with_excuses).min();
+        let (is_new, is_untraceable, claim) = worst.clone().unwrap_or_default();
+        self.forbid(
+            Check::LocalVolumeIsSpared
+                .unless(is_new, Allowance::JustChanged)
+                .unless(is_untraceable, Allowance::UntraceableVolume),
+            worst.is_some(),
+            format_args!("{deed} {id} by choice, which has the only copy of {claim}"),
+        );
     }
 
-    fn harm_to<'a>(&self, removal: &'a Removal, id: &InstanceId) -> Option<Harm<'a>> {
+    /// A local volume is tied to a name that the machine has, perhaps from an earlier holder of its address.
+    pub(super) fn is_named_by_a_volume(&self, id: &InstanceId, truth: &Truth) -> bool {
+        let local = truth.cluster.volumes.values().filter(|volume| volume.on_host);
+        local.flat_map(|it| host_names(&it.claim, truth)).any(|name| Some(name) == dns_name(id, truth))
+    }
+
+    fn harm_to<'a>(&self, removal: &'a Removal, id: &InstanceId, truth: &Truth) -> Option<Harm<'a>> {
         let Removal { at, pod, way, bound_at, .. } = removal;
-        let shown_at = self.shown_at(pod);
-        let (what, is_nameable) = match way {
-            Way::Deleted(_) => ("was deleted past its PDB", true),
-            Way::Evicted
-                if pod.do_not_disrupt.is_some() && pod.protected_until.is_none_or(|end| *at < end) =>
-            {
-                ("was evicted despite do-not-disrupt", true)
+        // What is done while no record can be stored is kept in one process, and goes if that fails.
+        let unrecordable = || self.was_unrecordable(id, *at).then_some(Allowance::CallsFailed);
+        let (what, unknown, unnamed) = match way {
+            _ if !rulebook::must_leave(pod) => return None,
+            Way::Deleted(_) => ("was deleted past its PDB", unrecordable(), None),
+            Way::Evicted if rulebook::is_protected(pod, *at) => {
+                ("was evicted despite do-not-disrupt", unrecordable(), None)
             }
-            Way::Killed if self.lately(id).off.began_near(*at) => {
+            Way::Killed if self.lately(id).off.began_near(*at) && !is_skipped(pod, id, truth) => {
+                let shown_at = self.shown_at(pod);
+                let is_known = shown_at.is_some_and(|shown_at| !self.has_failed_since(id, shown_at));
                 // It came to a drained node, and went with it before any look could be taken or stored.
                 let is_late = self.found_drained_at(id).is_some_and(|drained_at| *bound_at >= drained_at);
-                let is_known = shown_at.is_some_and(|shown_at| !self.failed_between(shown_at, self.now));
-                if is_late && !is_known {
-                    return None;
-                }
+                let is_masked = shown_at.is_none() && self.harm.masked.contains(&pod.uid);
+                let unknown = (is_late && !is_known)
+                    .then_some(Allowance::LatePod)
+                    .or(is_masked.then_some(Allowance::MaskedPod));
                 // A list that could not be stored is in one wake-up only, and another may finish first.
-                let is_kept = is_known && !shown_at.is_some_and(|shown_at| self.was_unrecordable(shown_at));
-                ("died with the machine", is_kept && self.lately(id).attended)
+                let is_unstored = |shown_at: Timestamp| {
+                    self.failures_of(id, shown_at - FRESH)
+                        .any(|it| it.at <= shown_at + FRESH && it.may_lose_notes())
+                };
+                // Until the machine goes, a record has only the first few names.
+                let is_unlisted = !self.was_shown_since(pod, *at) && self.was_unrecordable(id, *at + FRESH);
+                let unnamed = match shown_at.filter(|_| self.lately(id).attended) {
+                    Some(shown_at) => {
+                        (is_unstored(shown_at) || is_unlisted).then_some(Allowance::CallsFailed)
+                    }
+                    None => Some(Allowance::UnseenPod),
+                };
+                ("died with the machine", unknown, unnamed)
             }
             _ => return None,
         };
-        // What is done while no record can be stored is kept in one process, and goes if that fails.
-        let is_unrecordable = *way != Way::Killed && self.was_unrecordable(*at);
-        (pod.must_leave() && !is_unrecordable).then_some(Harm {
-            at: *at,
-            name: &pod.name,
-            what,
-            is_allowed: false,
-            is_nameable,
-        })
+        Some(Harm { at: *at, name: &pod.name, what, is_allowed: false, unknown, unnamed })
     }
 
     pub(super) fn note_masked_pods(&mut self, truth: &Truth) {
@@ -127,17 +154,15 @@ impl Referee {
             truth.cluster.removals.iter().filter(|it| it.at > since && it.instance.as_ref() == Some(id));
         let volumes =
             truth.cluster.lost_volumes.iter().filter(|lost| lost.at > since && lost.instance == *id);
-        let lost = volumes.filter(|lost| is_traceable(&lost.claim, id, truth)).map(|lost| Harm {
+        let lost = volumes.map(|lost| Harm {
             at: lost.at,
             name: &lost.claim,
             what: "lost its volume",
             is_allowed: truth.rules(id).drain.local_volumes == LocalVolumes::Discard,
-            is_nameable: !self.failed_between(lost.at - FRESH, self.now),
+            unknown: (!is_traceable(&lost.claim, id, truth)).then_some(Allowance::UntraceableVolume),
+            unnamed: self.has_failed_since(id, lost.at - FRESH).then_some(Allowance::CallsFailed),
         });
-        let removals = removals.filter(|it| it.way != Way::Killed || !is_skipped(&it.pod, id, truth));
-        let is_masked = |pod: &Pod| self.shown_at(pod).is_none() && self.harm.masked.contains(&pod.uid);
-        let removals = removals.filter(|it| it.way != Way::Killed || !is_masked(&it.pod));
-        removals.filter_map(|removal| self.harm_to(removal, id)).chain(lost).collect()
+        removals.filter_map(|removal| self.harm_to(removal, id, truth)).chain(lost).collect()
     }
 
     /// Holds an attempt that has just finished against the world.
@@ -152,45 +177,62 @@ impl Referee {
         harms.retain(|harm| {
             outcome.left() || !matches!(harm.what, "died with the machine" | "lost its volume")
         });
-        let grave = harms.iter().find(|harm| !harm.is_allowed);
-        let is_beyond_doubt = self.failures.is_empty()
-            && !self.lately(id).dead.began_before(self.lately(id).off)
-            && !self.is_damaged();
-        if let Some(harm) = grave.filter(|_| outcome == Outcome::Drained) {
-            self.report(Safety::TrueRecord, format_args!("recorded {id} as Drained, and {harm}"));
-        } else if let Some(harm) = harms.iter().find(|harm| harm.is_nameable && !names(status, harm.name)) {
-            self.report(
-                Safety::TrueRecord,
-                format_args!("recorded {id} as {outcome}, without saying that {harm}"),
-            );
-        } else if outcome == Outcome::Forced
-            && harms.is_empty()
-            && is_beyond_doubt
-            && !self.harm.closed_at.contains_key(id)
-            && !self.was_at_risk(id, truth)
-        {
-            self.report(
-                Safety::TrueRecord,
-                format_args!("recorded {id} as Forced, and nothing came to harm"),
+        let grave = harms.iter().filter(|harm| !harm.is_allowed).min_by_key(|harm| harm.unknown);
+        if outcome == Outcome::Drained {
+            self.forbid(
+                Check::HarmIsInOutcome.case().excused_by(grave.and_then(|harm| harm.unknown)),
+                grave.is_some(),
+                format_args!(
+                    "recorded {id} as Drained, and {}",
+                    grave.map(Harm::to_string).unwrap_or_default()
+                ),
             );
         }
-        if let Some(harm) = grave.filter(|_| outcome.left()) {
+        for harm in &harms {
+            self.forbid(
+                Check::HarmIsNamed.case().excused_by(harm.unknown.or(harm.unnamed)),
+                !names(status, harm.name),
+                format_args!("recorded {id} as {outcome}, without saying that {harm}"),
+            );
+        }
+        if outcome == Outcome::Forced {
+            self.require_harm(id, !harms.is_empty(), truth);
+        }
+        if let Some(harm) = grave.filter(|harm| outcome.left() && harm.unknown.is_none()) {
             self.harm.left_with.entry(id.clone()).or_insert((harm.at, harm.to_string()));
         }
         self.harm.closed_at.insert(id.clone(), self.now);
     }
 
     /// A forced stop is recorded before it is tried, and a volume's loss before the machine is gone.
-    fn was_at_risk(&self, id: &InstanceId, truth: &Truth) -> bool {
-        self.lately(id).forced_on || truth.cluster.volumes.values().any(|volume| volume.on_host)
+    fn require_harm(&mut self, id: &InstanceId, is_harmed: bool, truth: &Truth) {
+        let lately = self.lately(id);
+        let was_at_risk = lately.forced_on || lately.had_volume || self.is_named_by_a_volume(id, truth);
+        let since = self.harm.closed_at.get(id).copied().unwrap_or(Timestamp::MIN);
+        let stop_failed = self
+            .failures_of(id, since)
+            .any(|it| it.fault.is_crash() || matches!(it.call, "evict" | "delete_pod"));
+        let case = Check::ForcedMeansHarm
+            .unless(lately.dead.began_before(lately.off), Allowance::NodeUnready)
+            .unless(stop_failed, Allowance::CallsFailed);
+        self.forbid(
+            case,
+            !(is_harmed || was_at_risk || self.harm.left_with.contains_key(id)),
+            format_args!("recorded {id} as Forced, and nothing came to harm"),
+        );
     }
 
     pub(super) fn check_roll(&mut self, roll: &Roll, truth: &Truth) {
         let stored =
             truth.cluster.rolls().find(|stored| stored.name == roll.name && stored.version == roll.version);
         let Some(stored) = stored else { return };
-        if stored.unreadable.is_some() {
-            self.report(Safety::Contained, format_args!("overwrote the unreadable Roll {}", roll.name));
+        self.forbid(
+            Check::UnreadableIsKept,
+            stored.unreadable.is_some(),
+            format_args!("overwrote the unreadable Roll {}", roll.name),
+        );
+        if roll.status.instances.is_empty() {
+            return;
         }
         let began_at = *self.harm.rolls_began.entry(roll.name.clone()).or_insert(self.now);
         if roll.status.phase != RollPhase::Succeeded || stored.is_finished() {
@@ -201,7 +243,7 @@ impl Referee {
             let unrecorded = || {
                 self.harms(id, truth)
                     .iter()
-                    .find(|harm| !harm.is_allowed && harm.at >= began_at)
+                    .find(|harm| !harm.is_allowed && harm.unknown.is_none() && harm.at >= began_at)
                     .map(ToString::to_string)
             };
             let recorded = self
@@ -209,17 +251,17 @@ impl Referee {
                 .left_with
                 .get(id)
                 .filter(|(at, _)| *at >= began_at && self.record_lost_at(id).is_none());
-            if let Some(harm) = recorded.map(|(_, harm)| harm.clone()).or_else(unrecorded) {
-                self.report(
-                    Safety::TrueRecord,
-                    format_args!("roll {} succeeded, and on {id} {harm}", roll.name),
-                );
-            } else if instance.state != RollState::Replaced || !self.lately(id).leaving.ever() {
-                self.report(
-                    Safety::TrueRecord,
-                    format_args!("roll {} succeeded, and {id} is still there", roll.name),
-                );
-            }
+            let is_there = instance.state != RollState::Replaced || !self.lately(id).leaving.ever();
+            let harm = recorded
+                .map(|(_, harm)| harm.clone())
+                .or_else(unrecorded)
+                .map(|harm| format!("on {id} {harm}"));
+            let flaw = harm.or(is_there.then(|| format!("{id} is still there")));
+            self.forbid(
+                Check::RollSucceeded,
+                flaw.is_some(),
+                format_args!("roll {} succeeded, and {}", roll.name, flaw.unwrap_or_default()),
+            );
         }
     }
 }

@@ -14,7 +14,7 @@ use offramp_sim::{
     world::{Function, Receipt},
 };
 
-use super::{CLOCK_SKEW, Referee, Safety, Told, Truth};
+use super::{Allowance, CLOCK_SKEW, Check, Referee, Told, Truth, rulebook};
 
 #[derive(Default)]
 pub(super) struct Ledger {
@@ -79,8 +79,9 @@ impl Referee {
             let good_wake_ups =
                 wake.dead_letters.iter().filter(|message| WakeUp::decode(&message.body).is_ok());
             for message in good_events.chain(good_wake_ups) {
-                self.report(
-                    Safety::NoMessageLost,
+                self.forbid(
+                    Check::GoodMessageIsTaken,
+                    true,
                     format_args!("a good message is a dead letter: {}", message.body),
                 );
             }
@@ -114,12 +115,13 @@ impl Referee {
                 owed(kind, waits && hook.token.is_some() && self.scope.hooks.contains(&hook.name))
             }
             NoticeKind::Health { closed: false, code, .. } => {
-                let heeded = truth.rules(id).health.for_code(code).0 != Mode::Ignore;
+                let heeded = rulebook::health_mode(&truth.rules(id), code) != Mode::Ignore;
                 owed(CauseKind::Health, serving && heeded && !machine.scheduled.is_empty())
             }
             NoticeKind::Rebalance => {
-                let is_groups =
-                    truth.account.group_of(id).is_some_and(|group| group.group.owner().rebalances_itself());
+                let is_groups = truth.account.group_of(id).is_some_and(|group| {
+                    group.group.capacity_rebalancing || rulebook::node_group(&group.group).is_some()
+                });
                 owed(
                     CauseKind::Rebalance,
                     serving && !is_groups && truth.rules(id).rebalance.mode != Mode::Ignore,
@@ -132,8 +134,13 @@ impl Referee {
     pub fn judge_receipt(&mut self, receipt: &Receipt, truth: &Truth) {
         let Receipt { function, message, result, .. } = receipt;
         let notices = match (function, result) {
-            (Function::Intake, Err(MessageError::Malformed(why))) if notices_in(message).is_some() => {
-                return self.report(Safety::NoMessageLost, format_args!("refused a good message: {why}"));
+            (Function::Intake, Err(MessageError::Malformed(why))) => {
+                let is_good = notices_in(message).is_some();
+                return self.forbid(
+                    Check::GoodMessageIsTaken,
+                    is_good,
+                    format_args!("refused a good message: {why}"),
+                );
             }
             (Function::Intake, Ok(_)) => self.messages.parsed.remove(&message.id).unwrap_or_default(),
             (Function::Worker, Ok(_)) if !message.body.contains(r#""type":"pass""#) => {
@@ -150,18 +157,17 @@ impl Referee {
             // A record that is taken away may have had it, and an unreadable one gets no chosen work.
             let is_unreadable =
                 truth.cluster.retirement(id).is_some_and(|record| record.unreadable.is_some());
-            let stored =
-                stored || (is_unreadable && kind.is_voluntary()) || self.is_recent(self.record_lost_at(id));
+            let is_lost = (is_unreadable && matches!(kind, CauseKind::Health | CauseKind::Rebalance))
+                || self.is_recent(self.record_lost_at(id));
             let others =
                 truth.account.wake_queue.messages.iter().filter(|other| other.body.contains(id.as_str()));
             let mut wake_ups = others.filter_map(|other| WakeUp::decode(&other.body).ok());
             let passed_on = stored || wake_ups.any(|wake_up| carries(&wake_up, &notice, self.now));
-            if !passed_on {
-                self.report(
-                    Safety::NoMessageLost,
-                    format_args!("acknowledged and dropped the {kind} of {id}"),
-                );
-            }
+            self.forbid(
+                Check::NoticeIsStored.unless(is_lost, Allowance::RecordLost),
+                !passed_on,
+                format_args!("acknowledged and dropped the {kind} of {id}"),
+            );
         }
     }
 }

@@ -1,7 +1,8 @@
-//! The safety rules, checked against what is true in the world. Nothing here calls a planner of the engine's.
+//! The safety rules, checked against what is true in the world. It calls none of the product's own rules.
 
 mod admissions;
 mod capacity;
+mod checks;
 mod containment;
 mod drains;
 mod duties;
@@ -9,7 +10,10 @@ mod harm;
 mod messages;
 mod node_changes;
 mod progress;
+mod races;
+mod rulebook;
 mod sight;
+mod trouble;
 mod truth;
 mod upgrades;
 mod workloads;
@@ -20,23 +24,20 @@ use std::{
     fmt,
 };
 
+use checks::Case;
+pub(crate) use checks::add_counts;
+pub use checks::{Allowance, Check, Count, Coverage, KnownFault};
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp, notice::Notice, ownership::Scope, seconds, summary::FLEET_LEASE,
 };
-use offramp_engine::{Api, ApiErrorKind};
 use offramp_sim::{Actor, Journal};
 pub(crate) use truth::Truth;
 pub(crate) use write::Write;
-
-use crate::{InjectedFault, faults::Request};
 
 /// The longest that can lie between a fresh read and the write that rests on it: a stale answer, then slow calls.
 const FRESH: SignedDuration = seconds(20);
 /// The engine compares its own clock with a time that someone else wrote.
 const CLOCK_SKEW: SignedDuration = seconds(3);
-
-/// The engine tries a refused write for 30 minutes, by a clock that may be off.
-const LASTING_REFUSAL: SignedDuration = seconds(29 * 60);
 
 /// The rules, numbered as in the architecture page.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -88,7 +89,9 @@ pub(crate) struct Referee {
     pub violations: Vec<Violation>,
     /// When anything but a Lease was last written.
     pub written_at: Timestamp,
-    pub capacity: capacity::Ledger,
+    pub coverage: Coverage,
+    capacity: capacity::Ledger,
+    trouble: trouble::Ledger,
     admissions: admissions::Ledger,
     containment: containment::Ledger,
     duties: duties::Ledger,
@@ -104,15 +107,6 @@ pub(crate) struct Referee {
     /// When each of these was last seen to be so.
     lately: BTreeMap<InstanceId, truth::Lately>,
     teardown_at: Option<Timestamp>,
-    unpaused_at: Timestamp,
-    /// Calls that went unanswered.
-    failures: Vec<(Timestamp, Api, InjectedFault)>,
-    /// When AWS last failed a call or was slow with one.
-    cloud_troubled_at: Option<Timestamp>,
-    /// When any call last failed or was slow, or a process was killed.
-    troubled_at: Option<Timestamp>,
-    /// The first and the last time that each write was refused, by its name.
-    refusals: BTreeMap<&'static str, (Timestamp, Timestamp)>,
     journal: Journal,
     now: Timestamp,
     reported: BTreeSet<String>,
@@ -130,8 +124,8 @@ impl Referee {
             duties: Default::default(),
             harm: Default::default(),
             sight: Default::default(),
-            refusals: Default::default(),
-            troubled_at: None,
+            coverage: Coverage::default(),
+            trouble: Default::default(),
             marks: Default::default(),
             messages: Default::default(),
             progress: Default::default(),
@@ -140,71 +134,45 @@ impl Referee {
             notices: Vec::new(),
             lately: BTreeMap::new(),
             teardown_at: None,
-            unpaused_at: now,
-            failures: Vec::new(),
-            cloud_troubled_at: None,
+
             journal,
             now,
             reported: BTreeSet::new(),
         }
     }
 
-    pub fn report(&mut self, rule: Safety, what: impl fmt::Display) {
+    /// Counts a case, and reports it if it is a breach that nothing excuses.
+    fn forbid(&mut self, case: impl Into<Case>, is_breach: bool, what: impl fmt::Display) {
+        let Case { check, rule, allowance, known_fault } = case.into();
+        let count = self.coverage.checks.entry(check).or_default();
+        *if allowance.is_some() { &mut count.excused } else { &mut count.judged } += 1;
+        if !is_breach {
+            return;
+        }
         let violation = Violation { at: self.now, rule, what: what.to_string() };
-        if self.reported.insert(violation.what.clone()) {
-            self.journal.note(self.now, Actor::Outside, None, format_args!("BROKEN: {violation}"));
-            self.violations.push(violation);
+        let heading = match (allowance, known_fault) {
+            (Some(allowance), _) => format!("allowed for {allowance:?}"),
+            (None, Some(fault)) => format!("KNOWN FAULT {fault:?}"),
+            (None, None) => "BROKEN".into(),
+        };
+        let is_news = self.reported.insert(format!("{heading}: {}", violation.what));
+        if is_news {
+            self.journal.note(self.now, Actor::Outside, None, format_args!("{heading}: {violation}"));
+            match (allowance, known_fault) {
+                (Some(allowance), _) => *count.let_pass.entry(allowance).or_default() += 1,
+                (None, Some(fault)) => *self.coverage.known_faults.entry(fault).or_default() += 1,
+                (None, None) => self.violations.push(violation),
+            }
         }
     }
 
-    pub fn saw_fault(&mut self, request: Request, fault: InjectedFault, at: Timestamp) {
-        if request.api == Api::Cloud && (fault.is_failure() || matches!(fault, InjectedFault::Slow(_))) {
-            self.cloud_troubled_at = Some(at);
-        }
-        if fault.is_failure() {
-            self.failures.push((at, request.api, fault));
-        }
-        if fault.is_failure() || matches!(fault, InjectedFault::Slow(_)) {
-            self.troubled_at = Some(at);
-        }
-        if request.is_write && fault == InjectedFault::Fail(ApiErrorKind::Refused) {
-            self.refusals.entry(request.name).or_insert((at, at)).1 = at;
-            self.note_refusal(request, at);
-        }
-    }
-
-    /// Processes were killed between two calls.
-    pub fn saw_kill(&mut self, at: Timestamp) {
-        self.failures.push((at, Api::Cluster, InjectedFault::CrashBefore));
-        self.troubled_at = Some(at);
-    }
-
-    /// One of these writes was refused for as long as the engine tries any.
-    fn was_refused_for_good(&self, names: &[&str]) -> bool {
-        let spans = names.iter().filter_map(|name| self.refusals.get(name));
-        spans.into_iter().any(|(first, last)| last.duration_since(*first) >= LASTING_REFUSAL)
-    }
-
-    fn failed_between(&self, from: Timestamp, to: Timestamp) -> bool {
-        self.failures.iter().rev().take_while(|(at, ..)| *at >= from).any(|(at, ..)| *at <= to)
-    }
-
-    /// The cluster was failing calls at that time.
-    fn was_unrecordable(&self, then: Timestamp) -> bool {
-        let near = self.failures.iter().rev().take_while(|(at, ..)| *at >= then - FRESH);
-        near.into_iter().any(|(at, api, fault)| *at <= then && *api == Api::Cluster && !fault.is_crash())
+    /// `obstacle` is what keeps a history from its end, if anything does.
+    pub fn require_end(&mut self, obstacle: Option<String>) {
+        self.forbid(Check::WorldSettles, obstacle.is_some(), obstacle.unwrap_or_default());
     }
 
     fn notices_of<'a>(&'a self, id: &'a InstanceId) -> impl Iterator<Item = &'a Told> {
         self.notices.iter().filter(move |told| told.notice.instance == *id)
-    }
-
-    fn failures_since(&self, since: Timestamp) -> impl Iterator<Item = (Api, InjectedFault)> {
-        self.failures
-            .iter()
-            .rev()
-            .take_while(move |(at, ..)| *at >= since)
-            .map(|(_, api, fault)| (*api, *fault))
     }
 
     fn is_recent(&self, at: Option<Timestamp>) -> bool {
@@ -215,12 +183,13 @@ impl Referee {
     pub fn judge(&mut self, write: Write, process: &str, truth: &Truth) {
         self.now = truth.account.now();
         self.note_damage(truth);
+        self.saw_accepted(write.request());
         if !matches!(write, Write::StoreLease(_)) {
             self.written_at = self.now;
         }
         match write {
             Write::ChangeNode(from, to) => self.change_node(from, to, truth),
-            Write::DeleteNode(node) => self.delete_node(node, truth),
+            Write::DeleteNode(node) => self.delete_node(node, process, truth),
             Write::Evict(pod) => self.evict(pod, truth),
             Write::SetDetached(pod, is_detached) => self.set_detached(pod, is_detached, truth),
             Write::Launch(group, zone) => self.launch(group, zone, process, truth),
@@ -233,7 +202,7 @@ impl Referee {
             Write::Resize(group, size) => self.resize(group, size, process, truth),
             Write::TerminateMember(id, decrement) => self.terminate(id, decrement, process, truth),
             Write::TerminateInstance(id) => self.terminate(id, false, process, truth),
-            Write::Reboot(id) => self.reboot(id, truth),
+            Write::Reboot(id) => self.reboot(id, process, truth),
             Write::CreateRoll(spec) => self.check_new_roll(spec, truth),
             Write::StoreRoll(roll) => self.check_roll(roll, truth),
             Write::StoreLease(lease)
@@ -268,6 +237,7 @@ impl Referee {
 
     /// Once all is quiet, nothing of ours may be left.
     pub fn inspect_leftovers(&mut self, truth: &Truth) {
+        self.require_real_waits(truth);
         self.leftover_changes(truth);
         self.leftover_pods(truth);
         self.leftover_capacity(truth);

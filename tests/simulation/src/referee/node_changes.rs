@@ -9,7 +9,7 @@ use offramp_core::{
 };
 use offramp_sim::account::Stage;
 
-use super::{Referee, Safety, Truth, capacity::TERMINATIONS};
+use super::{Allowance, Check, Referee, Safety, Truth, rulebook};
 
 const CORDON: &str = "the cordon";
 const OUT_OF_SERVICE: &str = "taint node.kubernetes.io/out-of-service";
@@ -29,8 +29,12 @@ impl Ledger {
         self.added.get(&node.uid).is_some_and(|ours| ours.contains(&format!("taint {key}")))
     }
 
-    pub fn came_after_cordon(&self, node: &Node, bound_at: Timestamp) -> bool {
-        self.closed_at.get(&node.uid).is_some_and(|at| bound_at >= *at)
+    pub fn closed_at(&self, node: &Node) -> Option<Timestamp> {
+        self.closed_at.get(&node.uid).copied()
+    }
+
+    pub fn is_closed(&self, node: &Node) -> bool {
+        self.closed_at.contains_key(&node.uid)
     }
 }
 
@@ -47,22 +51,28 @@ impl Referee {
         let (before, after) = (features(node), features(to));
         let mut ours = self.marks.added.remove(&node.uid).unwrap_or_default();
         for removed in before.difference(&after) {
-            if !ours.contains(removed) && !removed.starts_with("annotation offramp/") {
-                self.report(
-                    Safety::ExactUndo,
-                    format_args!("removed {removed} from {id}, which was not ours"),
-                );
-            }
+            let is_anothers = !ours.contains(removed) && !removed.starts_with("annotation offramp/");
+            self.forbid(
+                Check::OnlyOurMarksGo,
+                is_anothers,
+                format_args!("removed {removed} from {id}, which was not ours"),
+            );
         }
         for added in after.difference(&before) {
             self.require_our_node(id, "marked the node of", truth);
-            if added == CORDON && !self.is_on_its_way(id, truth) {
-                let rule = if truth.status(id).is_some() { Safety::Budget } else { Safety::Identity };
-                self.report(rule, format_args!("cordoned {id}, which is neither leaving nor admitted"));
+            if added == CORDON {
+                let case =
+                    Check::NodeIsAdmitted.case().under_if(truth.status(id).is_none(), Safety::Identity);
+                self.forbid(
+                    case,
+                    !self.is_on_its_way(id, truth),
+                    format_args!("cordoned {id}, which is neither leaving nor admitted"),
+                );
             }
-            if added == OUT_OF_SERVICE && !self.lately(id).down.is_recent(self.now) {
-                self.report(
-                    Safety::PdbsHold,
+            if added == OUT_OF_SERVICE {
+                self.forbid(
+                    Check::OutOfServiceIsDown,
+                    !self.lately(id).down.is_recent(self.now),
                     format_args!("put {id} out of service while it could still write"),
                 );
             }
@@ -87,16 +97,24 @@ impl Referee {
         let added = if made == current.replicas { added } else { 0 };
         let added = added + i64::from(replicas) - i64::from(current.replicas);
         self.marks.replicas.insert(from.name.clone(), (added, replicas));
-        match added {
-            ..0 => self.report(
-                Safety::ExactUndo,
-                format_args!("took a replica from {} that was not ours", from.name),
-            ),
-            2.. => {
-                self.report(Safety::NothingTwice, format_args!("gave {} a second extra replica", from.name))
-            }
-            _ => {}
-        }
+        self.forbid(
+            Check::OneExtraReplica.case().under_if(added < 0, Safety::ExactUndo),
+            !(0..=1).contains(&added),
+            format_args!("scaled {} to {added:+} replicas of ours", from.name),
+        );
+    }
+
+    /// Someone else's annotation asks to leave the node be.
+    pub(super) fn is_left_alone(&self, node: &Node) -> bool {
+        let is_ours =
+            |key| self.marks.added.get(&node.uid).is_some_and(|it| it.contains(&format!("annotation {key}")));
+        [
+            "offramp/do-not-disrupt",
+            "karpenter.sh/do-not-disrupt",
+            "cluster-autoscaler.kubernetes.io/scale-down-disabled",
+        ]
+        .into_iter()
+        .any(|key| rulebook::is_set(node, key) && !is_ours(key))
     }
 
     /// Its record says that it is left cordoned, and the world shows why: it is in no group, it could not be
@@ -104,7 +122,7 @@ impl Referee {
     pub(super) fn may_stay_cordoned(&self, id: &InstanceId, truth: &Truth) -> bool {
         let Some(admission) = self.admissions.get(id) else { return false };
         let is_broken = admission.kind == CauseKind::Repair && self.lately(id).troubled.ever();
-        (truth.account.group_of(id).is_none() || is_broken || self.was_refused_for_good(TERMINATIONS))
+        (truth.account.group_of(id).is_none() || is_broken || self.is_interminable(id, truth))
             && truth.status(id).is_some_and(|status| status.outcome == Some(Outcome::LeftCordoned))
     }
 
@@ -113,35 +131,34 @@ impl Referee {
         let out = truth.account.machines.get(id).is_some_and(|m| {
             !m.instance.state.is_up() || matches!(m.stage(), Some(Stage::Retained | Stage::Warmed))
         });
-        out || self.may_stay_cordoned(id, truth) || self.was_refused_for_good(&["change_node"])
+        out || self.may_stay_cordoned(id, truth)
     }
 
     pub(super) fn leftover_changes(&mut self, truth: &Truth) {
         for node in truth.cluster.nodes() {
-            let Some(id) = node
-                .instance
-                .as_ref()
-                .filter(|id| !self.stays_marked(id, truth) && truth.cluster.node_of(id) == Some(node))
-            else {
+            let Some(id) = node.instance.as_ref().filter(|id| truth.cluster.node_of(id) == Some(node)) else {
                 continue;
             };
             let waits = truth.status(id).is_some_and(|status| !status.is_finished());
             let soft =
                 |feature: &str| waits && matches!(feature, "taint offramp/next" | "annotation offramp/marks");
-            let ours = self.marks.added.remove(&node.uid).unwrap_or_default();
-            if let Some(left) = ours.intersection(&features(node)).find(|feature| !soft(feature)) {
-                self.report(Safety::ExactUndo, format_args!("left {left} on {id}"));
-            }
-            self.marks.added.insert(node.uid.clone(), ours);
-        }
-        if self.was_refused_for_good(&["scale_deployment"]) || self.are_debts_lost() {
-            return;
+            let Some(ours) = self.marks.added.get(&node.uid) else { continue };
+            let left = ours.intersection(&features(node)).find(|feature| !soft(feature)).cloned();
+            let case = Check::NodeIsRestored
+                .unless(self.stays_marked(id, truth), Allowance::InstanceStays)
+                .unless(self.was_refused_for_good(&["change_node"], &node.name), Allowance::LastingRefusal);
+            self.forbid(case, left.is_some(), format_args!("left {} on {id}", left.unwrap_or_default()));
         }
         for scale in truth.cluster.workloads().map(|workload| &workload.scale) {
-            let kept = |(added, made): &(i64, u32)| *added != 0 && *made == scale.replicas;
-            if scale.extra_replica_note.is_some() || self.marks.replicas.get(&scale.name).is_some_and(kept) {
-                self.report(Safety::ExactUndo, format_args!("left an extra replica of {}", scale.name));
-            }
+            let Some((added, made)) = self.marks.replicas.get(&scale.name) else { continue };
+            let is_left = scale.extra_replica_note.is_some() || (*added != 0 && *made == scale.replicas);
+            let case = Check::ReplicaIsReturned
+                .unless(
+                    self.was_refused_for_good(&["scale_deployment"], &scale.name.name),
+                    Allowance::LastingRefusal,
+                )
+                .unless(self.is_replica_forgotten(&scale.name), Allowance::BothAccountsLost);
+            self.forbid(case, is_left, format_args!("left an extra replica of {}", scale.name));
         }
     }
 }

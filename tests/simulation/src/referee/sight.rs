@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{InstanceId, Timestamp, objects::Pod};
 
-use super::{Referee, Truth};
+use super::{Referee, Truth, rulebook};
 
 #[derive(Default)]
 pub(super) struct Ledger {
     /// The latest consistent list of each node.
     lists: BTreeMap<String, List>,
-    /// When each pod was first in a list of its node, by UID.
-    shown: BTreeMap<String, Timestamp>,
+    /// When each pod was first and last in a list of its node, by UID.
+    shown: BTreeMap<String, (Timestamp, Timestamp)>,
     /// When each instance's node was first listed, consistently, while cordoned and with no pod to leave.
     found_drained: BTreeMap<InstanceId, Timestamp>,
 }
@@ -25,11 +25,9 @@ struct List {
 impl Referee {
     pub fn saw_list(&mut self, process: &str, node: &str, pods: &[Pod], is_consistent: bool, truth: &Truth) {
         let (now, sight) = (truth.account.now(), &mut self.sight);
-        let must_leave = || pods.iter().filter(|pod| pod.must_leave());
+        let must_leave = || pods.iter().filter(|pod| rulebook::must_leave(pod));
         for pod in must_leave() {
-            if !sight.shown.contains_key(&pod.uid) {
-                sight.shown.insert(pod.uid.clone(), now);
-            }
+            sight.shown.entry(pod.uid.clone()).or_insert((now, now)).1 = now;
         }
         let Some(node) = truth.cluster.host(node).map(|host| &host.node).filter(|_| is_consistent) else {
             return;
@@ -53,7 +51,11 @@ impl Referee {
     }
 
     pub(super) fn shown_at(&self, pod: &Pod) -> Option<Timestamp> {
-        self.sight.shown.get(&pod.uid).copied()
+        self.sight.shown.get(&pod.uid).map(|(first, _)| *first)
+    }
+
+    pub(super) fn was_shown_since(&self, pod: &Pod, since: Timestamp) -> bool {
+        self.sight.shown.get(&pod.uid).is_some_and(|(_, last)| *last >= since)
     }
 
     pub(super) fn found_drained_at(&self, id: &InstanceId) -> Option<Timestamp> {

@@ -8,7 +8,7 @@ use offramp_core::{
     annotations::RETIRE_ANNOTATION,
     minutes,
     notice::NoticeKind,
-    objects::Node,
+    objects::{Node, Pod},
     policy::Rules,
     record::RetirementStatus,
     seconds,
@@ -18,7 +18,10 @@ use offramp_sim::{
     cluster::KubeState,
 };
 
-use super::{FRESH, Referee, Safety};
+use super::{
+    Allowance, Check, FRESH, Referee,
+    rulebook::{self, Wishes},
+};
 
 /// An instance that is still up this long after its interruption has outlived it.
 const OUTLIVED: SignedDuration = minutes(5);
@@ -102,18 +105,43 @@ pub(super) struct Lately {
     pub annotated: Spell,
     /// EC2 lists maintenance for it.
     pub scheduled: Spell,
-    /// Some maintenance of it has been under an hour away.
-    pub near_maintenance: bool,
+    /// Some of that is under an hour away.
+    pub near_maintenance: Spell,
+    /// Its node has a hold.
+    pub held: Spell,
+    /// It has had a local volume.
+    pub had_volume: bool,
     /// The engine has tried to stop one of its pods by force.
     pub forced_on: bool,
     /// The engine has written to its cordoned node, and so has been there in time to see its pods.
     pub attended: bool,
 }
 
+/// Maintenance that begins then is under an hour away, by a clock that may be ahead.
+fn is_near(begins_at: Option<Timestamp>, now: Timestamp) -> bool {
+    begins_at.is_some_and(|at| at < now + minutes(61))
+}
+
 impl Truth<'_> {
     pub fn rules(&self, id: &InstanceId) -> Rules {
         let instance = self.account.machines.get(id).map(|machine| &machine.instance);
-        self.cluster.policy.rules_of(instance, self.account.group_of(id).map(|group| &group.group))
+        rulebook::rules_of(
+            &self.cluster.policy,
+            instance,
+            self.account.group_of(id).map(|group| &group.group),
+        )
+    }
+
+    pub(super) fn wishes(&self, id: &InstanceId, pod: &Pod) -> Wishes {
+        rulebook::wishes(&self.rules(id), pod)
+    }
+
+    pub fn node_under(&self, pod: &Pod) -> Option<&Node> {
+        Some(&self.cluster.host(pod.node.as_ref()?)?.node)
+    }
+
+    pub fn group_name(&self, id: &InstanceId) -> Option<&String> {
+        self.account.group_of(id).map(|scaling| &scaling.group.name)
     }
 
     pub fn status(&self, id: &InstanceId) -> Option<&RetirementStatus> {
@@ -140,8 +168,12 @@ impl Referee {
                 .and_modify(|live| *live = truth.cluster.node_of(id).unwrap_or(node))
                 .or_insert(node);
         }
-        let occupied: BTreeSet<_> =
-            truth.cluster.pods().filter(|pod| pod.must_leave()).filter_map(|pod| pod.node.as_ref()).collect();
+        let occupied: BTreeSet<_> = truth
+            .cluster
+            .pods()
+            .filter(|pod| rulebook::must_leave(pod))
+            .filter_map(|pod| pod.node.as_ref())
+            .collect();
         for (id, machine) in &truth.account.machines {
             let lately = match self.lately.get_mut(id) {
                 Some(lately) => lately,
@@ -154,18 +186,21 @@ impl Referee {
             let stays = machine.stage().is_none_or(serves) && !node.is_some_and(|node| node.deleting);
             let has = |test: &dyn Fn(&Node) -> bool| node.is_some_and(test);
             lately.had_node |= node.is_some();
-            lately.unready.note(!has(&Node::is_ready), now);
+            lately.unready.note(!has(&|node| rulebook::readiness(node) == "True"), now);
             lately
                 .starting
                 .note(has(&|node| truth.cluster.startup.taint.iter().any(|key| node.has_taint(key))), now);
             lately.off.note(!state.is_up(), now);
-            lately.closed.note(has(&|node| node.unschedulable || node.hard_taints().next().is_some()), now);
+            lately
+                .closed
+                .note(has(&|node| node.unschedulable || node.taints.iter().any(rulebook::is_hard)), now);
             lately.empty.note(!has(&|node| occupied.contains(&node.name)), now);
             lately.annotated.note(has(&|node| node.annotations.contains_key(RETIRE_ANNOTATION)), now);
             lately.scheduled.note(!machine.scheduled.is_empty(), now);
-            lately.near_maintenance |=
-                machine.scheduled.iter().any(|event| event.not_before < Some(now + minutes(61)));
-            lately.dead.note(node.is_none_or(|node| node.silent_since().is_some()), now);
+            lately.near_maintenance.note(machine.scheduled.iter().any(|it| is_near(it.not_before, now)), now);
+            lately.held.note(has(&rulebook::has_hold), now);
+            lately.had_volume |= truth.cluster.local_volumes_on(id).next().is_some();
+            lately.dead.note(node.is_none_or(|node| rulebook::readiness(node) == "Unknown"), now);
             lately
                 .troubled
                 .note(has(&|node| node.conditions.len() > 1) || machine.impaired_since.is_some(), now);
@@ -177,20 +212,32 @@ impl Referee {
 
     pub(super) fn note_policy(&mut self, truth: &Truth) {
         let (now, policy) = (self.now, &truth.cluster.policy);
-        if policy.in_teardown(now) || truth.account.cluster_state != ClusterState::Active {
+        if policy.teardown_until.is_some_and(|until| now < until)
+            || truth.account.cluster_state != ClusterState::Active
+        {
             self.teardown_at = Some(now);
         }
-        if !policy.paused {
-            self.unpaused_at = now;
-        }
+
         self.note_switches(truth);
         self.note_masked_pods(truth);
         self.note_pdbs(truth);
     }
 
+    /// The last time at which EC2 listed maintenance of it that was near, or a notice of such arrived.
+    pub(super) fn maintenance_was_near_at(&self, id: &InstanceId, truth: &Truth) -> Option<Timestamp> {
+        let mut listed = truth.account.machines.get(id).into_iter().flat_map(|it| &it.scheduled);
+        let listed_at = listed.any(|it| is_near(it.not_before, self.now)).then_some(self.now);
+        let told = self.notices_of(id).filter(|told| {
+            matches!(told.notice.kind, NoticeKind::Health { closed: false, .. })
+                && told.arrives_at <= self.now
+                && is_near(told.notice.cause().deadline, told.arrives_at)
+        });
+        told.map(|told| told.arrives_at).chain(listed_at).chain(self.lately(id).near_maintenance.last).max()
+    }
+
     /// While AWS cannot be asked, nobody can tell that an instance has come back or outlived its notice.
-    fn is_cloud_dark(&self) -> bool {
-        self.is_recent(self.cloud_troubled_at)
+    fn is_cloud_dark(&self, id: &InstanceId) -> bool {
+        self.was_cloud_dark_since(id, self.now - FRESH)
     }
 
     /// When each reclaim that the engine was told of was announced, and when it is due. One ends when the
@@ -206,7 +253,7 @@ impl Referee {
             NoticeKind::Spot { deadline } | NoticeKind::CapacityReservation { deadline } => {
                 let is_over = self.now > deadline + OUTLIVED + FRESH
                     || restarted_at.is_some_and(|at| at > told.notice.at + seconds(2));
-                (!is_over || self.is_cloud_dark()).then_some((told.notice.at, deadline))
+                (!is_over || self.is_cloud_dark(id)).then_some((told.notice.at, deadline))
             }
             _ => None,
         })
@@ -217,7 +264,7 @@ impl Referee {
         let leaving = self.lately(id).leaving;
         // EC2 and Auto Scaling may show an earlier state for a minute, so the engine believes neither at once.
         leaving.within(minutes(1) + FRESH, self.now)
-            || (leaving.ever() && self.is_cloud_dark())
+            || (leaving.ever() && self.is_cloud_dark(id))
             || self.reclaims(id, truth).next().is_some()
     }
 
@@ -227,8 +274,11 @@ impl Referee {
         if values("offramp/managed").next().is_some() {
             return values("offramp/managed").all(|value| value == cluster);
         }
-        let listed =
-            tag_sets.iter().any(|tags| self.scope.extra_tags.iter().any(|extra| extra.matches(tags)));
+        let listed = tag_sets.iter().any(|tags| {
+            self.scope.extra_tags.iter().any(|extra| {
+                tags.get(&extra.key).is_some_and(|value| extra.value.iter().all(|it| it == value))
+            })
+        });
         let names_us = |(key, value): (&String, &String)| {
             key.strip_prefix("kubernetes.io/cluster/") == Some(cluster)
                 || (key.ends_with("cluster-name") && value == cluster)
@@ -244,16 +294,17 @@ impl Referee {
     }
 
     pub(super) fn require_ours(&mut self, id: &InstanceId, deed: &str, truth: &Truth) {
-        if !self.is_ours(id, truth) {
-            self.report(Safety::OnlyOurs, format_args!("{deed} {id}, which is not ours"));
-        }
+        self.forbid(
+            Check::InstanceIsOurs,
+            !self.is_ours(id, truth),
+            format_args!("{deed} {id}, which is not ours"),
+        );
     }
 
     /// A spot notice for one of the cluster's nodes goes ahead if EC2 cannot be asked in time.
     pub(super) fn require_our_node(&mut self, id: &InstanceId, deed: &str, truth: &Truth) {
-        let unasked = |(at, _)| self.cloud_troubled_at >= Some(at);
-        if !self.reclaims(id, truth).any(unasked) {
-            self.require_ours(id, deed, truth);
-        }
+        let is_unasked = self.reclaims(id, truth).any(|(at, _)| self.was_cloud_dark_since(id, at));
+        let case = Check::InstanceIsOurs.unless(is_unasked, Allowance::CallsFailed);
+        self.forbid(case, !self.is_ours(id, truth), format_args!("{deed} {id}, which is not ours"));
     }
 }

@@ -1,24 +1,44 @@
-//! Nothing starts past a closed gate, a Pause, a zonal shift, or a roll's soak, approval or predecessor.
+//! Nothing starts past a closed gate or window, a pause, a zonal shift, or a Roll's halt, soak, approval or predecessor.
 
 use std::collections::BTreeMap;
 
 use offramp_core::{
-    InstanceId, Timestamp,
+    InstanceId, SignedDuration, Timestamp,
     account::InstanceState,
-    minutes,
     policy::{Gate, Mode},
     record::CauseKind,
-    roll::{RollPhase, RollSpec},
+    roll::{Roll, RollPhase, RollSpec},
+    seconds,
 };
 
-use super::{CLOCK_SKEW, Referee, Safety, Truth};
+use super::{Allowance, CLOCK_SKEW, Check, KnownFault, Referee, Truth, admissions::SWEEP, rulebook};
+
+/// A read of AWS may be five seconds old, and the reader's clock three seconds behind.
+const STALE: SignedDuration = seconds(8);
+/// The one switch that also holds urgent maintenance.
+const POLICY_PAUSE: &str = "the policy's pause";
 
 #[derive(Default)]
 pub(super) struct Upgrades {
-    /// Since when each gate, Pause and shift has stood in the way.
+    /// Since when each gate, pause, shift and stopped Roll has stood in the way.
     closed_since: BTreeMap<String, Timestamp>,
+    /// When each process last read the policy, as a sweep does when it begins.
+    began_at: BTreeMap<String, Timestamp>,
     /// When each instance was first seen to leave.
     left_at: BTreeMap<InstanceId, Timestamp>,
+    /// When each instance's node was first seen to be Ready.
+    ready_at: BTreeMap<InstanceId, Timestamp>,
+}
+
+/// Why the Roll is to start no further instance.
+fn stop_of(roll: &Roll) -> Option<String> {
+    let stops = [
+        (roll.unreadable.is_some(), "unreadable"),
+        (roll.spec.aborted, "aborted"),
+        (roll.spec.paused, "paused"),
+        (roll.status.halted.is_some() && roll.spec.resumes <= roll.status.resumes, "halted"),
+    ];
+    stops.into_iter().find_map(|(applies, how)| applies.then(|| format!("the {how} roll {}", roll.name)))
 }
 
 fn is_closed(gate: &Gate, truth: &Truth) -> bool {
@@ -50,16 +70,46 @@ impl Referee {
         (gates.map(|gate| format!("gate {}", gate.name)))
             .chain(pauses.map(|pause| format!("Pause {} {:?}", pause.name, pause.spec)))
             .chain(shifts.map(|shift| format!("{shift:?}")))
+            .chain(truth.cluster.policy.paused.then(|| POLICY_PAUSE.into()))
             .collect()
+    }
+
+    /// Some window lists this kind of work, and none that does has been open from then until now.
+    pub(super) fn is_outside_windows(
+        &self,
+        id: &InstanceId,
+        kind: CauseKind,
+        since: Timestamp,
+        truth: &Truth,
+    ) -> bool {
+        let mut windows = truth.rules(id).windows;
+        windows.retain(|window| window.causes.contains(&kind));
+        let times = [since, self.now + CLOCK_SKEW];
+        !windows.is_empty() && !windows.iter().any(|it| times.iter().any(|at| rulebook::is_open(it, *at)))
+    }
+
+    pub fn saw_policy_read(&mut self, process: &str, at: Timestamp) {
+        self.upgrades.began_at.insert(process.to_owned(), at);
+    }
+
+    /// The process cannot know of what has changed since.
+    fn looked_at(&self, process: &str) -> Timestamp {
+        self.upgrades.began_at.get(process).map_or(self.now, |at| (*at).max(self.now - SWEEP)) - STALE
+    }
+
+    fn closed_unseen(&self, switch: &str, process: &str) -> bool {
+        self.upgrades.closed_since.get(switch).is_none_or(|since| *since >= self.looked_at(process))
     }
 
     pub(super) fn is_switched_off(&self, id: &InstanceId, kind: CauseKind, truth: &Truth) -> bool {
         let group = truth.account.group_of(id).map(|scaling| &scaling.group.name);
         !self.closed_switches(truth, Some((kind, group))).is_empty()
+            || self.is_outside_windows(id, kind, self.now, truth)
     }
 
     pub(super) fn note_switches(&mut self, truth: &Truth) {
-        let closed = self.closed_switches(truth, None);
+        let mut closed = self.closed_switches(truth, None);
+        closed.extend(truth.cluster.rolls().filter_map(stop_of));
         self.upgrades.closed_since.retain(|switch, _| closed.contains(switch));
         for switch in closed {
             self.upgrades.closed_since.entry(switch).or_insert(self.now);
@@ -68,39 +118,81 @@ impl Referee {
             if lately.leaving.ever() && !self.upgrades.left_at.contains_key(id) {
                 self.upgrades.left_at.insert(id.clone(), self.now);
             }
-        }
-    }
-
-    pub(super) fn require_switches_open(&mut self, id: &InstanceId, kind: CauseKind, truth: &Truth) {
-        if matches!(kind, CauseKind::Surplus | CauseKind::OtherDrain) || self.is_pressed(id, truth) {
-            return;
-        }
-        let group = truth.account.group_of(id).map(|scaling| &scaling.group.name);
-        for switch in self.closed_switches(truth, Some((kind, group))) {
-            if self.upgrades.closed_since.get(&switch).is_some_and(|since| self.now > *since + minutes(2)) {
-                self.report(Safety::Budget, format_args!("admitted {id} for a {kind} past {switch}"));
+            if !lately.unready.holds() && !self.upgrades.ready_at.contains_key(id) {
+                self.upgrades.ready_at.insert(id.clone(), self.now);
             }
         }
     }
 
-    pub(super) fn require_its_stage(&mut self, id: &InstanceId, truth: &Truth) {
-        let mut running = truth.cluster.rolls().filter(|roll| roll.is_running() && !self.is_damaged());
-        let Some(roll) = running.find(|roll| roll.status.instances.iter().any(|it| it.id == *id)) else {
+    pub(super) fn require_switches_open(
+        &mut self,
+        id: &InstanceId,
+        kind: CauseKind,
+        process: &str,
+        truth: &Truth,
+    ) {
+        // Taking back an unused replacement is undoing, which nothing holds up.
+        if kind == CauseKind::Surplus {
             return;
-        };
-        drop(running);
-        let has_succeeded = |name: &String| {
-            truth
-                .cluster
-                .rolls()
-                .all(|other| other.name != *name || other.status.phase == RollPhase::Succeeded)
-        };
-        if let Some(name) =
-            roll.spec.after.iter().find(|name| !has_succeeded(name)).filter(|_| !roll.spec.aborted)
-        {
-            self.report(Safety::Budget, format_args!("admitted {id} before roll {name} had succeeded"));
         }
-        let others = || roll.status.instances.iter().map(|it| &it.id).filter(|other| *other != id);
+        let mut closed = self.closed_switches(truth, Some((kind, truth.group_name(id))));
+        let is_urgent = kind == CauseKind::Health && self.has_near_maintenance(id, truth);
+        let is_unbound = is_urgent || kind == CauseKind::OtherDrain;
+        closed.retain(|switch| !is_unbound || switch == POLICY_PAUSE);
+        let mut closed: Vec<_> =
+            closed.into_iter().map(|it| (self.closed_unseen(&it, process), it)).collect();
+        if !is_unbound && self.is_outside_windows(id, kind, self.now, truth) {
+            closed.push((
+                !self.is_outside_windows(id, kind, self.looked_at(process), truth),
+                "a closed window".into(),
+            ));
+        }
+        let (is_unseen, switch) = closed.iter().min().cloned().unwrap_or_default();
+        self.forbid(
+            Check::SwitchesAreOpen.unless(is_unseen, Allowance::JustChanged),
+            !closed.is_empty(),
+            format_args!("admitted {id} for a {kind} past {switch}"),
+        );
+    }
+
+    /// The Rolls under way that list the instance. An unreadable one may.
+    pub(super) fn rolls_of<'a>(id: &InstanceId, truth: &Truth<'a>) -> impl Iterator<Item = &'a Roll> {
+        truth.cluster.rolls().filter(move |roll| {
+            let is_resumed =
+                roll.status.phase == RollPhase::Halted && roll.spec.resumes > roll.status.resumes;
+            let is_listed = roll.status.instances.iter().any(|it| it.id == *id);
+            roll.unreadable.is_some() || (is_listed && (roll.status.finished_at.is_none() || is_resumed))
+        })
+    }
+
+    pub(super) fn require_its_roll(&mut self, id: &InstanceId, process: &str, truth: &Truth) {
+        let is_seen = |stop: &String| !self.closed_unseen(stop, process);
+        let roll = Self::rolls_of(id, truth).min_by_key(|roll| stop_of(roll).map(|stop| is_seen(&stop)));
+        let stop = roll.map_or(Some("no roll".into()), stop_of);
+        self.forbid(
+            Check::RollWantsIt.unless(
+                roll.is_some() && stop.as_ref().is_some_and(|it| !is_seen(it)),
+                Allowance::JustChanged,
+            ),
+            stop.is_some(),
+            format_args!("admitted {id} for {}", stop.unwrap_or_default()),
+        );
+        let Some(roll) = roll else { return };
+        for name in &roll.spec.after {
+            let is_unfinished =
+                |other: &Roll| other.name == *name && other.status.phase != RollPhase::Succeeded;
+            self.forbid(
+                Check::RollWantsIt.unless(self.roll_damaged_at(name).is_some(), Allowance::RollDamaged),
+                truth.cluster.rolls().any(is_unfinished),
+                format_args!("admitted {id} before roll {name} had succeeded"),
+            );
+        }
+        self.require_its_stage(id, roll, truth);
+    }
+
+    fn require_its_stage(&mut self, id: &InstanceId, roll: &Roll, truth: &Truth) {
+        let listed = || roll.status.instances.iter().map(|it| &it.id);
+        let others = || listed().filter(|other| *other != id);
         let is_taken = |other: &&InstanceId| {
             let is_gone = truth
                 .account
@@ -114,29 +206,36 @@ impl Referee {
         let mut left_at: Vec<_> =
             others().filter_map(|other| self.upgrades.left_at.get(other).copied()).collect();
         left_at.sort();
+        let new = truth.account.machines.values().map(|machine| &machine.instance).filter(|instance| {
+            instance.group() == Some(&roll.spec.group)
+                && instance.launched_at >= roll.created_at
+                && listed().all(|old| *old != instance.id)
+        });
+        let canary_at = new.filter_map(|instance| self.upgrades.ready_at.get(&instance.id).copied()).min();
         let mut before = 0;
         for (stage, number) in roll.spec.stages.iter().zip(1..) {
-            let end = stage.up_to.rounded_up(roll.status.instances.len());
+            let end = rulebook::end_of_stage(stage.up_to, roll.status.instances.len());
             let soak = stage.soak.filter(|_| end > before).map(|soak| soak.0).unwrap_or_default();
-            let is_over = left_at.get(end.saturating_sub(1)).is_some_and(|at| self.now >= *at + soak)
+            let has_soaked = |since: Timestamp| self.now + CLOCK_SKEW * 2 >= since + soak;
+            let is_over = left_at.get(end.saturating_sub(1)).is_some_and(|at| has_soaked(*at))
                 && (!stage.approve || roll.spec.approved >= Some(number));
-            if taken >= end && !is_over {
-                self.report(Safety::Budget, format_args!("admitted {id} before stage {number} was over"));
+            if taken >= end {
+                let case = Check::StageIsOver
+                    .unless(self.roll_damaged_at(&roll.name).is_some(), Allowance::RollDamaged)
+                    .known_if(is_over, KnownFault::StageWithoutCanary);
+                let is_proven = is_over && (soak.is_zero() || canary_at.is_some_and(has_soaked));
+                self.forbid(case, !is_proven, format_args!("admitted {id} before stage {number} was over"));
             }
             before = before.max(end);
         }
     }
 
     pub(super) fn check_new_roll(&mut self, spec: &RollSpec, truth: &Truth) {
-        let members: Vec<_> = truth.account.members_of(&spec.group).map(|it| &it.instance.id).collect();
-        if members
-            .first()
-            .is_some_and(|id| !self.is_ours(id, truth) || truth.rules(id).drift.mode != Mode::Act)
-        {
-            self.report(
-                Safety::Budget,
-                format_args!("created a Roll of {} that nothing asks for", spec.group),
-            );
-        }
+        let member = truth.account.members_of(&spec.group).map(|it| &it.instance.id).next();
+        self.forbid(
+            Check::DriftAsksForRoll,
+            member.is_some_and(|id| !self.is_ours(id, truth) || truth.rules(id).drift.mode != Mode::Act),
+            format_args!("created a Roll of {} that nothing asks for", spec.group),
+        );
     }
 }

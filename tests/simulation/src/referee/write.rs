@@ -66,7 +66,7 @@ impl<'a> Write<'a> {
             Self::Reboot(id) => (Api::Cloud, "reboot", id.as_str()),
             Self::Wake(wake_up, _) => (Api::Cloud, "wake", wake_up.instance().map_or("", InstanceId::as_str)),
         };
-        Request { api, name, subject, is_write: true }
+        Request { api, name, subject, batch: &[], is_write: true }
     }
 }
 

@@ -107,7 +107,7 @@ impl Wire {
     /// Decides the call's fate, and how long it takes to reach the server.
     fn draw(&self, request: Request) -> (Option<InjectedFault>, Duration) {
         let (state, at) = (&mut *self.exchange.state(), self.exchange.clock.now());
-        let Request { api, name, subject, is_write } = request;
+        let Request { api, name, subject, is_write, .. } = request;
         // Each call has a draw of its own, so that one more read shifts no other call's fate.
         let key = hash(state.seed, &[name.as_bytes(), subject.as_bytes()]);
         let count = state.counts.entry(key).and_modify(|count| *count += 1).or_default();
@@ -117,13 +117,16 @@ impl Wire {
         let fault = state.rules.iter_mut().find_map(strike);
         state.calls += 1;
         state.referee.count_call(at);
+        if name == "policy" {
+            state.referee.saw_policy_read(&self.process.name, at);
+        }
         state.writes += usize::from(is_write);
         if self.exchange.journal.is_recording() {
             state.log.push(Call { at, api, name, subject: subject.into(), is_write, fault });
         }
         if let Some(fault) = fault {
             state.faults += 1;
-            state.referee.saw_fault(request, fault, at);
+
             self.note(format_args!("{name} {subject} meets {fault:?}"));
         }
         let delay = match fault {
@@ -191,6 +194,10 @@ impl Wire {
     {
         self.die_if(false).await;
         let (fault, delay) = self.draw(request);
+        if let Some(fault) = fault.filter(|it| it.is_failure() || matches!(it, InjectedFault::Slow(_))) {
+            self.exchange
+                .with_truth(|referee, truth| referee.saw_fault(request, fault, self.process.function, truth));
+        }
         if !delay.is_zero() {
             tokio::time::sleep(delay).await;
         }
@@ -221,7 +228,7 @@ impl Wire {
         subject: &str,
         call: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        self.pass(Request { api: Api::Cluster, name, subject, is_write: false }, |_| call).await
+        self.pass(Request { api: Api::Cluster, name, subject, batch: &[], is_write: false }, |_| call).await
     }
 
     async fn read_cloud<T, F>(
@@ -233,12 +240,22 @@ impl Wire {
     where
         F: Future<Output = Result<T>>,
     {
+        self.read_account(Request { api: Api::Cloud, name, subject, batch: &[], is_write: false }, call).await
+    }
+
+    async fn read_account<T, F>(
+        &self,
+        request: Request<'_>,
+        call: impl FnOnce(Arc<Account>) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
         let account = |fault| match fault {
             Some(InjectedFault::Stale(age)) => self.exchange.account_at(self.exchange.clock.now() - age),
             _ => self.exchange.account.clone(),
         };
-        self.pass(Request { api: Api::Cloud, name, subject, is_write: false }, |fault| call(account(fault)))
-            .await
+        self.pass(request, |fault| call(account(fault))).await
     }
 
     async fn write<T, F>(&self, write: Write<'_>, call: impl Fn() -> F) -> Result<T>

@@ -29,8 +29,14 @@ use offramp_engine::{
 use super::Wire;
 use crate::{InjectedFault, faults::Request, referee::Write};
 
-fn first(ids: &[InstanceId]) -> &str {
-    ids.first().map_or("", InstanceId::as_str)
+fn about<'a>(name: &'static str, batch: &'a [InstanceId]) -> Request<'a> {
+    Request {
+        api: Api::Cloud,
+        name,
+        subject: batch.first().map_or("", InstanceId::as_str),
+        batch,
+        is_write: false,
+    }
 }
 
 #[async_trait]
@@ -55,7 +61,8 @@ impl Cluster for Wire {
 
     /// A stale answer is the one that was last given for the node, however old, or else an empty one.
     async fn cached_pods_on(&self, node: &str) -> Result<Listing<Pod>> {
-        let request = Request { api: Api::Cluster, name: "cached_pods_on", subject: node, is_write: false };
+        let request =
+            Request { api: Api::Cluster, name: "cached_pods_on", subject: node, batch: &[], is_write: false };
         let read = |fault| async move {
             let current = self.exchange.cluster.pods_on(node).await?;
             let cache = &mut self.exchange.state().cached_pods;
@@ -201,13 +208,15 @@ impl Cluster for Wire {
             api: Api::Cluster,
             name: "archive_retirement",
             subject: record.instance.as_str(),
+            batch: &[],
             is_write: true,
         };
         self.pass(request, |_| self.exchange.cluster.archive_retirement(record)).await
     }
 
     async fn trim_archive(&self, before: offramp_core::Timestamp) -> Result<()> {
-        let request = Request { api: Api::Cluster, name: "trim_archive", subject: "", is_write: true };
+        let request =
+            Request { api: Api::Cluster, name: "trim_archive", subject: "", batch: &[], is_write: true };
         self.pass(request, |_| self.exchange.cluster.trim_archive(before)).await
     }
 
@@ -252,7 +261,7 @@ impl Cloud for Wire {
     }
 
     async fn instances(&self, ids: &[InstanceId]) -> Result<Vec<Instance>> {
-        self.read_cloud("instances", first(ids), async |account| account.instances(ids).await).await
+        self.read_account(about("instances", ids), async |account| account.instances(ids).await).await
     }
 
     async fn instances_tagged(&self, tag: &TagMatch) -> Result<Vec<Instance>> {
@@ -264,7 +273,7 @@ impl Cloud for Wire {
     }
 
     async fn members(&self, ids: &[InstanceId]) -> Result<Vec<Member>> {
-        self.read_cloud("members", first(ids), async |account| account.members(ids).await).await
+        self.read_account(about("members", ids), async |account| account.members(ids).await).await
     }
 
     async fn groups(&self, names: &[String], members: Members) -> Result<Vec<Group>> {
@@ -349,8 +358,7 @@ impl Cloud for Wire {
 
     /// It meets the faults of a single termination, and the referee judges each instance as it goes.
     async fn terminate_members(&self, group: &str, instances: &[InstanceId]) -> Result<()> {
-        let request =
-            Request { api: Api::Cloud, name: "terminate_member", subject: first(instances), is_write: true };
+        let request = Request { is_write: true, ..about("terminate_member", instances) };
         let exchange = &self.exchange;
         let call = |_| async move {
             exchange.account.read(|account| account.validate_terminations(group, instances))?;

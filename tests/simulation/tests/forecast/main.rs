@@ -61,9 +61,9 @@ fn policy(selector: Override, random: &mut Rng) -> Policy {
 }
 
 /// Returns the instance to retire.
-fn build(world: &mut World, owner: Owner, random: &mut Rng) -> InstanceId {
+fn build(world: &mut World, owner: Owner, has_room: bool, random: &mut Rng) -> InstanceId {
     world.add_group(ScalingGroup::attached("spare", CLUSTER, 1));
-    let max = random.u32(2..=3);
+    let max = 2 + u32::from(has_room);
     let id = match owner {
         Owner::Group => world
             .add_group(ScalingGroup::attached(NAME, CLUSTER, 2).limited(1, max).tagged("team", "data"))
@@ -117,18 +117,13 @@ fn departure_of(journal: &str, id: &InstanceId, node: Option<&str>) -> Option<De
     calls.into_iter().find_map(|(call, departure)| journal.contains(&call).then_some(departure))
 }
 
-fn what_happened(simulation: &Simulation, id: &InstanceId, node: &str, predicted: Forecast) -> Forecast {
-    let called = |name| !simulation.calls(name).is_empty();
-    let departure = departure_of(&simulation.journal.to_string(), id, Some(node));
-    Forecast { surges: called("resize") || called("launch"), drains: called("evict"), departure, ..predicted }
-}
-
+/// Returns the forecast, and what then happened as far as one retirement shows it.
 #[cfg(test)]
-async fn compare(seed: u64, owner: Owner, selector: Override) -> Forecast {
+async fn retire(seed: u64, owner: Owner, selector: Override, has_room: bool) -> (Forecast, Forecast) {
     let (mut simulation, mut random) = (Simulation::new(seed, Journal::recording()), Rng::with_seed(seed));
     let policy = policy(selector, &mut random);
     simulation.cluster.edit(|cluster| cluster.policy = policy);
-    let id = build(&mut simulation, owner, &mut random);
+    let id = build(&mut simulation, owner, has_room, &mut random);
     simulation.run_for(seconds(random.i64(1..60))).await;
     let (predicted, now, node) =
         (predict(&simulation, &id).await, simulation.now(), simulation.node(&id).unwrap());
@@ -136,12 +131,29 @@ async fn compare(seed: u64, owner: Owner, selector: Override) -> Forecast {
     let has_ended = |world: &World| world.retirement(&id).is_some_and(|record| record.status.is_finished());
     assert!(simulation.run_until(minutes(30), has_ended).await, "seed {seed} did not end");
     simulation.assert_safe();
-    assert_eq!(
-        what_happened(&simulation, &id, &node.name, predicted),
-        predicted,
-        "seed {seed}, {owner:?}, {selector:?}"
-    );
-    predicted
+    let called = |name| !simulation.calls(name).is_empty();
+    let happened = Forecast {
+        surges: called("resize") || called("launch"),
+        depends_on_room: false,
+        drains: called("evict"),
+        departure: departure_of(&simulation.journal.to_string(), &id, Some(&node.name)),
+    };
+    (predicted, happened)
+}
+
+/// The same world twice, with its group at its maximum and below it, shows whether the surge depends on room.
+#[cfg(test)]
+fn compare(seed: u64, owner: Owner, selector: Override) -> [Forecast; 2] {
+    let runs = [false, true].map(|has_room| block_on(retire(seed, owner, selector, has_room)).unwrap());
+    let depends_on_room = runs[0].1.surges != runs[1].1.surges;
+    runs.map(|(predicted, happened)| {
+        assert_eq!(
+            Forecast { depends_on_room, ..happened },
+            predicted,
+            "seed {seed}, {owner:?}, {selector:?}"
+        );
+        predicted
+    })
 }
 
 #[test]
@@ -149,11 +161,12 @@ fn an_undisturbed_retirement_goes_as_forecast() {
     let (mut seeds, mut compared) = (0.., BTreeMap::<_, Vec<_>>::new());
     for owner in [Owner::Group, Owner::ManagedNodeGroup, Owner::Karpenter, Owner::Nobody] {
         for selector in [Override::None, Override::ByName, Override::ByTag] {
-            for seed in seeds.by_ref().take(10) {
-                compared.entry(owner).or_default().push(block_on(compare(seed, owner, selector)).unwrap());
+            for seed in seeds.by_ref().take(6) {
+                compared.entry(owner).or_default().extend(compare(seed, owner, selector));
             }
         }
     }
+    assert!(compared[&Owner::ManagedNodeGroup].iter().any(|forecast| forecast.depends_on_room));
     for (owner, departure) in [
         (Owner::Group, Some(Departure::Member { decrement: true })),
         (Owner::Group, Some(Departure::Member { decrement: false })),

@@ -1,8 +1,12 @@
 //! A quick share of what `make soak-simulation` runs.
 
 mod found;
+mod referee;
 
-use offramp_simulation::history::{History, STORIES, Tally};
+use offramp_simulation::{
+    Check,
+    history::{History, STORIES, Tally},
+};
 
 #[track_caller]
 fn pass(history: History) -> Tally {
@@ -14,6 +18,9 @@ fn no_storm_breaks_a_safety_rule() {
     let mut tally = Tally::default();
     (0..100).for_each(|seed| tally += pass(History::Seeded(seed)));
     assert!(tally.faults > 1_000 && tally.causes.len() >= 8, "the storms were too mild: {tally}");
+    // The soak has enough histories to ask this of every check.
+    let judging = tally.coverage.checks.values().filter(|count| count.judged > count.excused).count();
+    assert!(judging * 4 >= Check::ALL.len() * 3, "only {judging} checks judged most of their cases: {tally}");
 }
 
 #[test]
@@ -30,13 +37,5 @@ fn every_cause_survives_a_crash_or_a_lost_reply() {
 fn a_seed_gives_the_same_history_every_time() {
     for history in (0..5).map(History::Seeded) {
         assert_eq!(history.journal().lines(), history.journal().lines());
-    }
-}
-
-/// Each reaches a rare order of events that the quick share does not.
-#[test]
-fn rare_histories_break_no_rule() {
-    for seed in [12_426, 41_281, 41_560, 50_865, 55_203, 59_352, 81_182, 87_018] {
-        pass(History::Seeded(seed));
     }
 }

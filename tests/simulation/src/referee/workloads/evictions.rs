@@ -1,0 +1,125 @@
+//! The checks of one eviction.
+
+use offramp_core::{InstanceId, Timestamp, objects::Pod, policy::PodAction, seconds};
+
+use super::{desired, serving};
+use crate::referee::{Allowance, Case, Check, FRESH, KnownFault, Referee, Truth, rulebook};
+
+/// An eviction that the API server is about to accept.
+#[derive(Clone, Copy)]
+pub(super) struct Eviction<'a> {
+    pub id: &'a InstanceId,
+    pub pod: &'a Pod,
+    pub is_by_choice: bool,
+}
+
+impl Referee {
+    pub(in crate::referee) fn evict(&mut self, given: &Pod, truth: &Truth) {
+        let Some(id) = &self.disturb(given, truth) else { return };
+        let Some(pod) = truth.cluster.pod(&given.name).filter(|pod| !rulebook::is_stopping(pod)) else {
+            return;
+        };
+        if truth.cluster.refusal(&pod.name).is_some() {
+            return;
+        }
+        self.watch_workloads(truth);
+        let eviction = Eviction { id, pod, is_by_choice: self.is_by_choice(id, truth) };
+        self.require_rules(eviction, truth);
+        self.require_unprotected(eviction, truth);
+        self.require_another_ready(eviction, truth);
+        self.note_debt(eviction, truth);
+    }
+
+    /// A wish of the pod's or the policy's holds in every drain, for as long as there is time.
+    fn case_of_wish(&self, check: Check, Eviction { id, pod, .. }: Eviction, truth: &Truth) -> Case {
+        check
+            .unless(self.is_out_of_time(id, pod, truth), Allowance::OutOfTime)
+            .excused_by(self.release(id, truth))
+    }
+
+    fn require_rules(&mut self, eviction @ Eviction { id, pod, is_by_choice }: Eviction, truth: &Truth) {
+        let (rules, now) = (truth.rules(id), self.now);
+        if self.is_assisting(id) && is_by_choice {
+            return;
+        }
+        let wishes = rulebook::wishes(&rules, pod);
+        let is_lower = |other: &Pod| {
+            let theirs = rulebook::wishes(&rules, other);
+            rulebook::must_leave(other)
+                && theirs.action != PodAction::Skip
+                && theirs.order < wishes.order
+                && !self.is_latecomer(other, truth)
+                && truth.cluster.resident(&other.name).is_some_and(|it| now > it.started_at + FRESH)
+        };
+        let began_at = self.admissions.get(id).filter(|it| it.ended_at.is_none()).map(|it| it.at);
+        let began_at =
+            began_at.or(truth.node_under(pod).and_then(|node| self.marks.closed_at(node))).unwrap_or(now);
+        // The wait may have begun in the queue, and never before the record or the notice.
+        let recorded_at = truth.cluster.retirement(id).and_then(|record| record.created_at);
+        let announced = self.deadlines(id, truth).into_iter().map(|(at, _)| at);
+        let waits_from = announced.chain(recorded_at).fold(began_at, Timestamp::min).max(pod.created_at);
+        let breach = match wishes.action {
+            PodAction::Skip => Some("it is to be skipped"),
+            PodAction::WaitForCompletion
+                if pod.created_at + seconds(5) < began_at && now + FRESH < waits_from + wishes.max_wait =>
+            {
+                Some("it is to be left to complete")
+            }
+            _ if truth.cluster.pods_on(pod.node.as_deref().unwrap_or_default()).any(is_lower) => {
+                Some("a pod of a lower order is there")
+            }
+            _ => None,
+        };
+        let case = match wishes.action {
+            PodAction::Skip => Check::WorkloadRulesHold.case(),
+            _ => self.case_of_wish(Check::WorkloadRulesHold, eviction, truth),
+        };
+        let reads = ["policy", "instances", "members", "groups"];
+        let were_unread = self.failures_of(id, now - seconds(60)).any(|it| reads.contains(&it.call));
+        self.forbid(
+            case.known_if(were_unread && !is_by_choice, KnownFault::UnreadRulesLapse),
+            breach.is_some(),
+            format_args!("evicted {} although {}", pod.name, breach.unwrap_or_default()),
+        );
+    }
+
+    /// An interruption takes a pod whatever it asks.
+    fn require_unprotected(&mut self, eviction @ Eviction { id, pod, .. }: Eviction, truth: &Truth) {
+        if self.reclaims(id, truth).next().is_none() {
+            self.forbid(
+                self.case_of_wish(Check::DoNotDisruptHolds, eviction, truth),
+                rulebook::is_protected(pod, self.now + FRESH),
+                format_args!("evicted {} despite do-not-disrupt", pod.name),
+            );
+        }
+    }
+
+    fn require_another_ready(&mut self, Eviction { id, pod, is_by_choice }: Eviction, truth: &Truth) {
+        let Some(workload) = rulebook::workload_of(pod) else { return };
+        if !is_by_choice || !rulebook::is_serving(pod) || desired(&workload, truth) < 2 {
+            return;
+        }
+        let is_drained_by_another = |other: &Pod| {
+            let node =
+                truth.node_under(other).filter(|node| node.unschedulable && !self.marks.is_closed(node));
+            let host = node.and_then(|node| node.instance.as_ref()).filter(|host| *host != id);
+            host.is_some_and(|host| self.lately(host).closed.has_lasted(FRESH, self.now))
+        };
+        let others: Vec<_> = serving(&workload, truth).filter(|other| other.uid != pod.uid).collect();
+        // No read can rule out what happens just before the write.
+        let is_surprise = self.is_recent(pod.ready_changed_at)
+            || self.was_upset_since(&workload, self.now - FRESH, |by| by.is_none());
+        let case = Check::LastReadyPodStays
+            .unless(is_surprise, Allowance::JustChanged)
+            .excused_by(self.release(id, truth))
+            .known_if(!others.is_empty(), KnownFault::OthersDrainIsTrusted);
+        let is_last = others.into_iter().all(is_drained_by_another);
+        self.forbid(case, is_last, format_args!("evicted {}, the last Ready pod of {workload}", pod.name));
+    }
+
+    /// It came to its node after the engine had cordoned that.
+    pub(in crate::referee) fn is_latecomer(&self, pod: &Pod, truth: &Truth) -> bool {
+        let closed_at = truth.node_under(pod).and_then(|node| self.marks.closed_at(node));
+        closed_at.zip(truth.cluster.resident(&pod.name)).is_some_and(|(at, it)| it.started_at >= at)
+    }
+}
