@@ -14,7 +14,7 @@ use crate::{
     minutes,
     objects::{Event, Node, Pod},
     ownership::Ownership,
-    record::{CauseKind, EntryKind, Outcome, Record, Status, Surge},
+    record::{CauseKind, Drain, EntryKind, Outcome, Record, Status, Surge},
     seconds,
 };
 
@@ -276,7 +276,8 @@ impl<'a> Planner<'a> {
         let has_new_name =
             seen.known_node().zip(status.node.as_ref()).is_some_and(|(node, known)| node.name != *known);
         // A kubelet that registers under another name kills the pods that are bound to the old one.
-        if let Some(drain) = status.drain.as_mut().filter(|drain| has_new_name && drain.remaining > 0) {
+        let may_have_pods = |drain: &&mut Drain| drain.remaining > 0 || drain.drained_at.is_none();
+        if let Some(drain) = status.drain.as_mut().filter(|_| has_new_name).filter(may_have_pods) {
             (drain.node_changed, drain.cut_short) = (true, true);
             drain.lose(drain.remaining_pods.clone());
         }

@@ -29,6 +29,7 @@ impl Reconciler<'_> {
                 lease.check()?;
                 let stored = engine.store_record((**record).clone()).await?;
                 lease.surges().note(&stored);
+                lease.store_surges().await?;
             }
             Action::FlushWarnings => {
                 let warnings = self.store.events.extract_if(.., |event| event.warning).collect();

@@ -96,6 +96,12 @@ impl<'e> RecordStore<'e> {
                 self.unstored.clear();
             }
         }
+        // The wake-up that the record names may have ended while records could not be read, so news takes the chain over.
+        if self.has_unstored_notices()
+            && self.token.as_ref().is_some_and(|it| !it.may_follow(self.stored.token()))
+        {
+            self.token = Some(self.next_token());
+        }
     }
 
     fn set_stored(&mut self, record: Record, seen: &mut Observation) {

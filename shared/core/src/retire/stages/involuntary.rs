@@ -34,6 +34,10 @@ impl Planner<'_> {
             self.record.status.terminating_at.get_or_insert(now);
             self.note(EntryKind::Terminating, "something else is terminating the instance");
         }
+        if self.ending_while_up().is_some_and(|(outcome, _)| outcome.left()) {
+            // The outcome says so if they cannot be read.
+            let _ = self.note_local_volumes(&[])?;
+        }
         if let Some((outcome, why)) = self.ending_while_up() {
             return self.conclude(outcome, &why);
         }
@@ -87,7 +91,9 @@ impl Planner<'_> {
         let own = [status.termination.as_ref().map(|termination| termination.at), status.terminating_at];
         let let_go_at = status.involuntary_causes().flat_map(times_of).chain(own).flatten().max()?;
         let is_running = seen.instance().is_some_and(|instance| instance.state == InstanceState::Running);
-        match seen.lifecycle() {
+        let is_terminating = seen.instance().is_some_and(|it| it.state == InstanceState::ShuttingDown);
+        // An instance that EC2 is terminating stays nowhere, whatever its group says.
+        match seen.lifecycle().filter(|_| !is_terminating) {
             Some(state) if state.0.ends_with(":Retained") => Some((
                 Outcome::LeftCordoned,
                 "the group has retained the instance; terminate it to try again".into(),

@@ -277,8 +277,9 @@ impl Planner<'_> {
             (status.group, status.surge) =
                 (Some(surge.group.clone()), Some(Surge { state: SurgeState::Launching, ..surge.clone() }));
             status.summarise(now);
-            self.act(Action::StoreOther(Box::new(record)))?;
         }
+        // Also when an earlier try has stored the record, since the Lease has to know of it before this one lets go.
+        self.act(Action::StoreOther(Box::new(record)))?;
         self.change_surge(Surge::close);
         self.note(EntryKind::Undone, format!("the unused replacement {to} will be retired in its turn"));
         Ok(())
@@ -300,9 +301,14 @@ impl Planner<'_> {
         let unassigned = group.counted_members().filter(|member| !assignments.is_assigned(&member.id));
         let instances = self
             .read::<Vec<Instance>>(Need::Instances(unassigned.map(|member| member.id.clone()).collect()))?;
-        let new = instances
-            .iter()
-            .filter(|instance| first_surge.is_some_and(|at| instance.launched_at + seconds(2) >= at));
+        // A record that was deleted and made again has a later start than its surge.
+        let surges = || lock.others.iter().filter_map(|other| other.status.surge.as_ref());
+        let came_after =
+            |surge: &Surge, id| !surge.earlier_members.is_empty() && !surge.earlier_members.contains(id);
+        let new = instances.iter().filter(|instance| {
+            first_surge.is_some_and(|at| instance.launched_at + seconds(2) >= at)
+                || surges().any(|surge| came_after(surge, &instance.id))
+        });
         let Some(youngest) =
             new.max_by_key(|instance| (assignments.is_free(&instance.id), instance.launched_at))
         else {

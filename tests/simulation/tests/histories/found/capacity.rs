@@ -111,23 +111,6 @@ async fn a_cancelled_retirement_does_not_take_back_anothers_launch() {
     sim.assert_safe();
 }
 
-fn refuse_evictions(sim: &Simulation, refuses: bool) {
-    let (web, refusal) = (ObjectName::new("shop", "web"), refuses.then(|| Refusal::Webhook("no".into())));
-    sim.cluster.edit(|cluster| cluster.edit_workload(&web, |web| web.behaviour.refusal = refusal));
-}
-
-/// Cancels a retirement whose replacement has joined, and returns that replacement.
-async fn leave_unused_replacement(sim: &mut Simulation, id: &InstanceId) -> InstanceId {
-    refuse_evictions(sim, true);
-    let new = replacement_of(sim, id).await;
-    sim.run_for(minutes(2)).await;
-    cancel(sim, id);
-    let is_surplus =
-        |world: &World| world.retirement(&new).is_some_and(|record| record.status.has(CauseKind::Surplus));
-    assert!(sim.run_until(minutes(2), is_surplus).await);
-    new
-}
-
 #[tokio::test(start_paused = true)]
 async fn a_raise_that_was_handed_over_is_not_spent_by_its_first_owner_too() {
     let (mut sim, ids) = with(Simulation::default(), workers());

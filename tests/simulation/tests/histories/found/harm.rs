@@ -147,3 +147,75 @@ async fn a_lost_volume_is_named_although_nodes_cannot_be_listed() {
     sim.run_for(minutes(5)).await;
     assert!(sim.retirement(&ids[0]).unwrap().status.outcome_reason.unwrap().contains("shop/data"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_earlier_empty_node_does_not_stand_in_for_one_that_was_deleted_before_its_pods_were_listed() {
+    let mut sim = Simulation::default();
+    let id = &sim.add_group(workers())[0];
+    sim.register_again(id, "a-second");
+    sim.add_workload(Workload::deployment("shop", "api", 1), &[id]);
+    sim.inject(Rule::new(InjectedFault::CrashBefore).calls(&["change_node"]).times(1));
+    sim.account.edit(|account| account.stop_instance(id)).unwrap();
+    sim.run_for(seconds(2)).await;
+    sim.cluster.edit(|cluster| cluster.delete_node("a-second"));
+    assert!(sim.run_until(minutes(5), |world| outcome(world, id).is_some()).await);
+    assert_eq!(outcome(&sim, id), Some(Outcome::Undrained));
+}
+
+fn with_a_warm_pool() -> (Simulation, InstanceId) {
+    let mut group = workers();
+    group.reuses_instances = true;
+    let (sim, ids) = with(Simulation::default(), group);
+    (sim, ids[0].clone())
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_instance_that_is_terminated_as_its_group_pools_it_names_its_lost_volume() {
+    let (mut sim, id) = with_a_warm_pool();
+    sim.account.edit(|account| account.groups.get_mut("workers").unwrap().hooks.clear());
+    let hanging =
+        Workload::local_stateful_set("shop", "cache", 1).with(|it| it.behaviour.eviction_takes = seconds(30));
+    sim.add_workload(hanging, &[&id]);
+    sim.account.edit(|account| account.terminate_instance(&id)).unwrap();
+    sim.run_for(seconds(1)).await;
+    sim.account.edit(|account| account.send_away(&id, Destination::WarmPool, "scale-in"));
+    assert!(sim.run_until(minutes(5), |world| outcome(world, &id).is_some()).await);
+    let reason = sim.retirement(&id).unwrap().status.outcome_reason.unwrap();
+    assert!(reason.contains("was terminated") && reason.contains("shop/data-cache-0"), "{reason}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_instance_that_is_terminated_unseen_on_its_way_into_the_warm_pool_is_no_clean_drain() {
+    let (mut sim, id) = with_a_warm_pool();
+    sim.account.edit(|account| account.timings.health_check = minutes(10));
+    sim.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Unknown)).api(Api::Cluster).lasting(minutes(2)));
+    sim.account.edit(|account| account.send_away(&id, Destination::WarmPool, "scale-in"));
+    sim.run_for(seconds(5)).await;
+    sim.account.edit(|account| account.terminate_instance(&id)).unwrap();
+    assert!(sim.run_until(minutes(10), |world| outcome(world, &id).is_some()).await);
+    assert_eq!(outcome(&sim, &id), Some(Outcome::Undrained));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_roll_is_not_blamed_for_what_an_instance_lost_while_the_roll_had_yet_to_begin() {
+    let (mut sim, id) = with_a_warm_pool();
+    let roll = |sim: &Simulation, name, after: &[&str]| {
+        let after = after.iter().map(ToString::to_string).collect();
+        sim.cluster.edit(|it| {
+            it.edit_roll(name, |spec| (spec.group, spec.all, spec.after) = ("workers".into(), true, after))
+        });
+    };
+    roll(&sim, "later", &["first"]);
+    sim.account.edit(|account| account.timings.health_check = minutes(30));
+    sim.run_for(minutes(2)).await;
+    sim.account.edit(|account| account.stop_instance(&id)).unwrap();
+    sim.run_for(minutes(2)).await;
+    assert_eq!(outcome(&sim, &id), Some(Outcome::Undrained));
+    sim.account.edit(|account| account.start_instance(&id)).unwrap();
+    sim.run_for(minutes(5)).await;
+    roll(&sim, "later", &[]);
+    sim.settle().await;
+    sim.assert_safe();
+    let phase = sim.cluster.read(|cluster| cluster.rolls().next().unwrap().status.phase);
+    assert_eq!(phase, offramp_core::roll::RollPhase::Succeeded);
+}

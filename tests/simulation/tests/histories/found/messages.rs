@@ -167,3 +167,17 @@ async fn a_roll_ends_although_a_record_could_not_be_stored_when_its_instance_was
     sim.assert_safe();
     assert!(sim.cluster.read(|cluster| cluster.rolls().all(|roll| roll.is_finished())));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_notice_that_outlasts_an_outage_takes_over_from_a_wake_up_that_did_not() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    sim.add_pdb(offramp_sim::cluster::pdb("shop", "web", Some(Amount::Count(2)), None));
+    replacement_of(&mut sim, &ids[0]).await;
+    sim.run_for(minutes(4)).await;
+    sim.next_sweep = None;
+    sim.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Unknown)).api(Api::Cluster).lasting(seconds(100)));
+    sim.run_for(seconds(90)).await;
+    sim.account.edit(|account| account.interrupt(&ids[0], Interruption::Spot));
+    sim.run_for(seconds(119)).await;
+    assert_eq!(sim.calls("delete_pod").len(), 1, "last call has stopped the pod that the PDB holds");
+}

@@ -3,6 +3,7 @@
 mod capacity;
 mod harm;
 mod messages;
+mod unused_replacements;
 
 use offramp_core::{
     InstanceId, minutes,
@@ -59,4 +60,21 @@ async fn ends_at_its_old_size(mut sim: Simulation) {
     sim.settle().await;
     sim.assert_safe();
     assert_eq!(desired(&sim), 2);
+}
+
+fn refuse_evictions(sim: &Simulation, refuses: bool) {
+    let (web, refusal) = (ObjectName::new("shop", "web"), refuses.then(|| Refusal::Webhook("no".into())));
+    sim.cluster.edit(|cluster| cluster.edit_workload(&web, |web| web.behaviour.refusal = refusal));
+}
+
+/// Cancels a retirement whose replacement has joined, and returns that replacement.
+async fn leave_unused_replacement(sim: &mut Simulation, id: &InstanceId) -> InstanceId {
+    refuse_evictions(sim, true);
+    let new = replacement_of(sim, id).await;
+    sim.run_for(minutes(2)).await;
+    cancel(sim, id);
+    let is_surplus =
+        |world: &World| world.retirement(&new).is_some_and(|record| record.status.has(CauseKind::Surplus));
+    assert!(sim.run_until(minutes(2), is_surplus).await);
+    new
 }
