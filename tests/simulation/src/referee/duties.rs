@@ -84,11 +84,14 @@ impl Referee {
                 !lately.closed.within(waited, now),
                 self.has_failed_since(&id, arrived_at - CALL_LIMIT) && self.was_set_back_since(&id, due_from),
             );
-            self.forbid(
-                Check::CordonIsPrompt.unless(was_held_up, Allowance::CallsFailed),
-                is_open,
-                format_args!("{id} is not cordoned {CORDON_WITHIN:#} after a forced notice"),
-            );
+            // A notice is excused once, however long the calls fail.
+            if due_from == arrived_at || !was_held_up {
+                self.forbid(
+                    Check::CordonIsPrompt.unless(was_held_up, Allowance::CallsFailed),
+                    is_open,
+                    format_args!("{id} is not cordoned {CORDON_WITHIN:#} after a forced notice"),
+                );
+            }
             // Failed calls only put the duty off. A notice's deadline goes with its record.
             if is_open && was_held_up && (is_hooked || self.record_lost_at(&id) < Some(arrived_at)) {
                 self.duties.cordons.push((id, arrived_at, now));

@@ -212,12 +212,21 @@ impl Referee {
         let stop_failed = self
             .failures_of(id, since)
             .any(|it| it.fault.is_crash() || matches!(it.call, "evict" | "delete_pod"));
+        // The termination of a stopped instance may tell of the pods that died when it stopped.
+        let died_with_it = |it: &Removal| {
+            it.way == Way::Killed
+                && it.instance.as_ref() == Some(id)
+                && rulebook::must_leave(&it.pod)
+                && lately.off.began_near(it.at)
+        };
+        let had_lost_pods =
+            self.harm.left_with.contains_key(id) || truth.cluster.removals.iter().any(died_with_it);
         let case = Check::ForcedMeansHarm
             .unless(lately.dead.began_before(lately.off), Allowance::NodeUnready)
             .unless(stop_failed, Allowance::CallsFailed);
         self.forbid(
             case,
-            !(is_harmed || was_at_risk || self.harm.left_with.contains_key(id)),
+            !(is_harmed || was_at_risk || had_lost_pods),
             format_args!("recorded {id} as Forced, and nothing came to harm"),
         );
     }

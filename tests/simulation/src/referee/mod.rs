@@ -13,6 +13,7 @@ mod progress;
 mod races;
 mod rulebook;
 mod sight;
+mod terminations;
 mod trouble;
 mod truth;
 mod upgrades;
