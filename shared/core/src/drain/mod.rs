@@ -19,8 +19,9 @@ use crate::{
 
 /// Room for a late wake-up between last call and the grace period that must follow it.
 const LAST_CALL_MARGIN: SignedDuration = seconds(10);
-/// A pod that is deleted at last call stops this long before the deadline, so that its end is seen.
-const STOP_MARGIN: SignedDuration = seconds(3);
+/// A pod that is deleted at last call stops this long before the deadline, so that its end is seen. The kubelet
+/// adds 2 s to a grace period that a preStop hook has used up.
+const STOP_MARGIN: SignedDuration = seconds(5);
 
 /// How often an eviction is asked for under a PDB that never allows one. Admission webhooks see it before the PDB
 /// does, and some operators move a pod only then.
@@ -402,7 +403,7 @@ mod tests {
         let slow = [Pod { grace: seconds(600), ..pod("a") }];
         let early = round(&slow, &[pdb(1, 1, 1)], spot(59));
         assert_eq!((early.deletions.len(), early.replan_at), (0, Some(NOW + seconds(60))));
-        assert_eq!(round(&slow, &[pdb(1, 1, 1)], spot(60)).deletions[0].grace, seconds(57));
+        assert_eq!(round(&slow, &[pdb(1, 1, 1)], spot(60)).deletions[0].grace, seconds(55));
         assert_eq!(round(&slow, &[pdb(1, 1, 1)], spot(119)).deletions[0].grace, seconds(1));
     }
 

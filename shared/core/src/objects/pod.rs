@@ -32,6 +32,12 @@ pub struct Pod {
     pub ready: bool,
     /// When its Ready condition last changed.
     pub ready_changed_at: Option<Timestamp>,
+    /// No container has a readiness probe, so it is Ready whenever they run.
+    pub has_no_probe: bool,
+    /// How often its containers have been started again.
+    pub restarts: u32,
+    /// When the last container that was started again had ended.
+    pub restarted_at: Option<Timestamp>,
     /// Why a container is waiting, such as `CrashLoopBackOff`.
     pub waiting_reason: Option<String>,
     /// The scheduler's message, if it found no node for the pod.
@@ -41,6 +47,8 @@ pub struct Pod {
     pub stops_by: Option<Timestamp>,
     /// When its last container ended, if it is finished.
     pub finished_at: Option<Timestamp>,
+    /// It was told to stop, and a container had to be killed at the end of the grace period.
+    pub was_killed: bool,
     pub grace: SignedDuration,
     pub finalizers: Vec<String>,
     pub priority: i32,
@@ -198,6 +206,14 @@ impl Pod {
     /// A drain is not over while this pod is there.
     pub fn must_leave(&self) -> bool {
         !self.belongs_to_node() && !self.is_finished()
+    }
+
+    /// Until when its kubelet can be expected to remove the object, now that the containers have stopped. Only then
+    /// does a StatefulSet make its successor.
+    pub fn removal_due_by(&self) -> Option<Timestamp> {
+        const REMOVED_WITHIN: SignedDuration = crate::seconds(5);
+        let awaits_kubelet = self.is_terminating() && self.finalizers.is_empty() && !self.belongs_to_node();
+        self.finished_at.filter(|_| awaits_kubelet).map(|at| at + REMOVED_WITHIN)
     }
 
     pub fn is_serving(&self) -> bool {

@@ -3,7 +3,7 @@
 use async_trait::async_trait;
 use futures::{StreamExt, stream::BoxStream};
 use offramp_core::{
-    InstanceId, SignedDuration,
+    InstanceId, Labels, SignedDuration,
     objects::{
         Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Refusal, Volume,
         WorkloadRef,
@@ -21,6 +21,12 @@ use super::{Behaviour, Kube, KubeState, Way, Workload, store::require_version};
 /// How long the adapter waits for the answer to an eviction or a deletion.
 pub const CALL_LIMIT: SignedDuration = seconds(12);
 
+/// A merge patch of what differs, which leaves alone the keys that the writer does not know.
+fn merge(stored: &mut Labels, from: &Labels, to: &Labels) {
+    stored.retain(|key, _| to.contains_key(key) || !from.contains_key(key));
+    stored.extend(to.clone());
+}
+
 impl KubeState {
     fn listing<'a, T: Clone + 'a>(&self, items: impl Iterator<Item = &'a T>) -> Listing<T> {
         Listing { items: items.cloned().collect(), version: self.version.to_string() }
@@ -31,8 +37,8 @@ impl KubeState {
         self.edit_node(&from.name, |node| {
             node.unschedulable = to.unschedulable;
             node.taints.clone_from(&to.taints);
-            node.labels.clone_from(&to.labels);
-            node.annotations.clone_from(&to.annotations);
+            merge(&mut node.labels, &from.labels, &to.labels);
+            merge(&mut node.annotations, &from.annotations, &to.annotations);
         });
         Ok(self.hosts[&from.name].node.clone())
     }

@@ -5,6 +5,7 @@ mod api;
 mod budgets;
 mod cron;
 mod disks;
+mod kubelet;
 mod nodes;
 mod pdb_index;
 mod pods;

@@ -10,7 +10,7 @@ use offramp_core::{
 use super::{KubeState, Way};
 use crate::{Actor, labels};
 
-const UNREACHABLE_AFTER: SignedDuration = seconds(40);
+const UNREACHABLE_AFTER: SignedDuration = seconds(46);
 const READY_AFTER: SignedDuration = seconds(10);
 const BALANCER_LAG: SignedDuration = seconds(5);
 pub(super) const UNSCHEDULABLE_TAINT: &str = "node.kubernetes.io/unschedulable";
@@ -30,6 +30,8 @@ pub struct Host {
     pub balanced: bool,
     /// Pods that are no DaemonSet's wait here for this reason, and never become Ready.
     pub fails_pods: Option<String>,
+    /// Pods that are no DaemonSet's crash here this long after each start.
+    pub crashes_pods_after: Option<SignedDuration>,
     powered: bool,
     excluded_since: Option<Timestamp>,
     ready_at: Option<Timestamp>,
@@ -62,6 +64,8 @@ pub struct Startup {
     pub takes: SignedDuration,
     /// Its image is bad: see [`Host::fails_pods`].
     pub fails_pods: Option<String>,
+    /// Its image is bad in a way that shows later: see [`Host::crashes_pods_after`].
+    pub crashes_pods_after: Option<SignedDuration>,
 }
 
 /// A Ready node with room for 110 pods.
@@ -150,23 +154,24 @@ impl KubeState {
 
     /// Adds the node of a machine that has just booted.
     pub(crate) fn join(&mut self, mut node: Node) {
-        let (name, Startup { taint, resources, takes, fails_pods }) =
+        let (name, Startup { taint, resources, takes, fails_pods, crashes_pods_after }) =
             (node.name.clone(), &self.startup.clone());
         let started_at = (taint.is_some() || !resources.is_empty()).then(|| self.now() + *takes);
         taint.iter().for_each(|key| set_taint(&mut node, key, true));
         node.allocatable.retain(|resource, _| !resources.contains_key(resource));
         self.add_node(node);
-        self.hosts
-            .entry(name.clone())
-            .and_modify(|host| (host.started_at, host.fails_pods) = (started_at, fails_pods.clone()));
+        self.hosts.entry(name.clone()).and_modify(|host| {
+            (host.started_at, host.fails_pods) = (started_at, fails_pods.clone());
+            host.crashes_pods_after = *crashes_pods_after;
+        });
         self.set_condition(&name, "Ready", "False");
         self.start_kubelet(&name);
     }
 
     /// Whatever kept pods from running on new nodes is put right, on those that have joined too.
     pub fn mend_nodes(&mut self) {
-        self.startup.fails_pods = None;
-        self.hosts.values_mut().for_each(|host| host.fails_pods = None);
+        (self.startup.fails_pods, self.startup.crashes_pods_after) = (None, None);
+        self.hosts.values_mut().for_each(|host| (host.fails_pods, host.crashes_pods_after) = (None, None));
     }
 
     fn finish_startups(&mut self) -> bool {
@@ -196,6 +201,7 @@ impl KubeState {
             drained_by: None,
             balanced: !is_excluded(&node),
             fails_pods: None,
+            crashes_pods_after: None,
             powered: true,
             excluded_since: None,
             ready_at: None,
@@ -233,7 +239,7 @@ impl KubeState {
         self.note(Actor::Kubernetes, Some(name), format_args!("node {name} has {kind}={status}"));
     }
 
-    /// The node goes on looking Ready for 40 seconds, and confirms no pod's end.
+    /// The node goes on looking Ready for 46 seconds, and confirms no pod's end.
     pub fn stop_kubelet(&mut self, name: &str) {
         let now = self.now();
         if let Some(host) = self.hosts.get_mut(name) {

@@ -1,8 +1,7 @@
-//! A pod's life on its node.
+//! Pods: how they behave, and how they come and go.
 
 use offramp_core::{
-    InstanceId, SignedDuration, Timestamp, minutes,
-    node_changes::OUT_OF_SERVICE_TAINT,
+    InstanceId, SignedDuration, Timestamp,
     objects::{ObjectName, Pod, PodPhase, Refusal},
     seconds,
 };
@@ -10,19 +9,17 @@ use offramp_core::{
 use super::KubeState;
 use crate::{Actor, Effect, PodChange};
 
-/// The default toleration of a node that is not Ready.
-const TOLERATED: SignedDuration = minutes(5);
-const ORPHAN_COLLECTED_AFTER: SignedDuration = seconds(40);
-
 /// How a pod's containers act.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Behaviour {
-    /// From being bound to being Ready.
+    /// From the start of its containers until it answers. Without a probe it is Ready before that.
     pub starts_in: SignedDuration,
     /// From SIGTERM to its end, unless its grace period is shorter.
     pub stops_in: SignedDuration,
     /// It runs but never becomes Ready.
     pub crashing: bool,
+    /// It crashes this long after each start, and may have been Ready until then.
+    pub crashes_after: Option<SignedDuration>,
     /// Its operator deletes it this long after the first eviction that is refused.
     pub moved_by_operator_in: Option<SignedDuration>,
     /// A Job's pod succeeds this long after it was bound.
@@ -42,6 +39,7 @@ impl Default for Behaviour {
             starts_in: seconds(10),
             stops_in: seconds(5),
             crashing: false,
+            crashes_after: None,
             moved_by_operator_in: None,
             runs_for: None,
             refusal: None,
@@ -61,10 +59,16 @@ pub struct Resident {
     pub started_at: Timestamp,
     /// When each eviction of it was refused.
     pub refused_at: Vec<Timestamp>,
-    told_at: Option<Timestamp>,
-    orphaned_at: Option<Timestamp>,
+    /// When its containers last started.
+    pub runs_since: Timestamp,
+    /// When they crashed, while they wait to be started again.
+    pub(super) crashed_at: Option<Timestamp>,
+    pub(super) told_at: Option<Timestamp>,
+    /// When they ended after it was told to stop.
+    pub(super) stopped_at: Option<Timestamp>,
+    pub(super) orphaned_at: Option<Timestamp>,
     /// Its containers died with the machine and have not started again.
-    killed: bool,
+    pub(super) killed: bool,
 }
 
 impl Resident {
@@ -107,13 +111,6 @@ pub enum Way {
     Killed,
     /// It was still running when its kubelet registered as another Node.
     Disowned,
-}
-
-enum Turn {
-    Runs { ready: bool },
-    Succeeds,
-    Expelled,
-    Goes,
 }
 
 impl KubeState {
@@ -171,6 +168,9 @@ impl KubeState {
             version: 0,
             started_at: now,
             refused_at: Vec::new(),
+            runs_since: now,
+            crashed_at: None,
+            stopped_at: None,
             told_at,
             orphaned_at: None,
             killed: false,
@@ -215,7 +215,7 @@ impl KubeState {
         }
     }
 
-    fn drop_pod(&mut self, name: &ObjectName) {
+    pub(super) fn drop_pod(&mut self, name: &ObjectName) {
         let version = self.next_version();
         if let Some(Resident { pod, .. }) = self.residents.remove(name) {
             self.note(Actor::Kubernetes, pod.node.as_deref(), format_args!("pod {name} is gone"));
@@ -239,109 +239,6 @@ impl KubeState {
         let now = self.now();
         for name in self.pods_on(node).map(|pod| pod.name.clone()).collect::<Vec<_>>() {
             self.residents.edit(&name, |resident| resident.orphaned_at = Some(now));
-        }
-    }
-
-    /// Why its containers do not stay up.
-    fn failure_of(&self, Resident { pod, behaviour, .. }: &Resident) -> Option<String> {
-        let host = self.hosts.get(pod.node.as_ref()?).filter(|_| !pod.belongs_to_node());
-        host.and_then(|host| host.fails_pods.clone())
-            .or(behaviour.crashing.then(|| "CrashLoopBackOff".into()))
-    }
-
-    fn due_turn(&self, resident: &Resident) -> Option<Turn> {
-        let Resident { pod, behaviour, .. } = resident;
-        let after = |since: Timestamp, wait| self.timer.reached(since + wait);
-        let ends = || match (pod.finalizers.is_empty(), pod.is_finished()) {
-            (true, _) => Some(Turn::Goes),
-            (false, finished) => (!finished).then_some(Turn::Succeeds),
-        };
-        if let Some(since) = resident.orphaned_at {
-            return after(since, ORPHAN_COLLECTED_AFTER).then_some(Turn::Goes);
-        }
-        if pod.is_terminating() && (pod.node.is_none() || pod.is_finished()) {
-            return ends();
-        }
-        let host = self.hosts.get(pod.node.as_ref()?).filter(|_| !pod.is_finished())?;
-        if let Some(since) = host.node.unready_since() {
-            if pod.ready {
-                return Some(Turn::Runs { ready: false });
-            }
-            if !pod.belongs_to_node() && host.node.has_taint(OUT_OF_SERVICE_TAINT) {
-                return Some(Turn::Goes);
-            }
-            if pod.must_leave() && !pod.is_terminating() && after(since, TOLERATED) {
-                return Some(Turn::Expelled);
-            }
-        }
-        if host.silent_since.is_some() {
-            return None;
-        }
-        if let (Some(told_at), Some(stops_by)) = (resident.told_at, pod.stops_by) {
-            return self.timer.reached(stops_by.min(told_at + behaviour.stops_in)).then(ends).flatten();
-        }
-        if resident
-            .refused_at
-            .first()
-            .zip(behaviour.moved_by_operator_in)
-            .is_some_and(|(at, wait)| after(*at, wait))
-        {
-            return Some(Turn::Expelled);
-        }
-        if behaviour.runs_for.is_some_and(|wait| after(resident.started_at, wait)) {
-            return Some(Turn::Succeeds);
-        }
-        let ready = self.failure_of(resident).is_none() && host.node.is_ready();
-        let starts = pod.phase != PodPhase::Running || pod.ready != ready || resident.killed;
-        let may_start =
-            || !self.is_attached_elsewhere(pod) && after(resident.started_at, behaviour.starts_in);
-        (starts && (pod.ready || may_start())).then_some(Turn::Runs { ready })
-    }
-
-    /// Only a change to the pod or its node can give it a turn.
-    fn is_settled(&self, resident: &Resident) -> bool {
-        let Resident { pod, behaviour, .. } = resident;
-        let host = pod.node.as_ref().and_then(|node| self.hosts.get(node));
-        let runs = pod.phase == PodPhase::Running && pod.ready && !resident.killed;
-        let has_an_end = behaviour.runs_for.is_some() || !resident.refused_at.is_empty();
-        let runs_on = runs && !has_an_end && self.failure_of(resident).is_none();
-        (pod.is_finished() || (runs_on && host.is_some_and(|host| host.node.is_ready())))
-            && !pod.is_terminating()
-            && resident.orphaned_at.is_none()
-    }
-
-    pub(super) fn step_pods(&mut self) -> bool {
-        let mut unsettled = std::mem::take(&mut self.residents.unsettled);
-        unsettled.retain(|name| self.residents.get(name).is_some_and(|it| !self.is_settled(it)));
-        let due = |resident: &Resident| self.due_turn(resident).map(|turn| (resident.pod.name.clone(), turn));
-        let turns: Vec<_> = self.residents.named(Some(&unsettled)).filter_map(due).collect();
-        self.residents.unsettled = unsettled;
-        let (moved, stamp) = (!turns.is_empty(), self.stamp());
-        for (name, turn) in turns {
-            match turn {
-                Turn::Runs { ready } => self.run_pod(&name, ready),
-                Turn::Succeeds => self.edit_pod(&name, |Resident { pod, .. }| {
-                    (pod.phase, pod.ready, pod.finished_at) = (PodPhase::Succeeded, false, Some(stamp));
-                }),
-                Turn::Expelled => self.remove_pod(&name, self.residents[&name].pod.grace, Way::ByAnother),
-                Turn::Goes => self.drop_pod(&name),
-            }
-        }
-        moved
-    }
-
-    fn run_pod(&mut self, name: &ObjectName, ready: bool) {
-        let (stamp, node) = (self.stamp(), self.residents[name].pod.node.clone().unwrap_or_default());
-        let alive = self.hosts.get(&node).is_some_and(|host| host.silent_since.is_none());
-        let failure = self.failure_of(&self.residents[name]);
-        self.edit_pod(name, |Resident { pod, killed, .. }| {
-            *killed &= !alive;
-            (pod.phase, pod.ready, pod.ready_changed_at) = (PodPhase::Running, ready, Some(stamp));
-            pod.waiting_reason = failure;
-        });
-        if ready && !self.residents[name].pod.belongs_to_node() {
-            self.note(Actor::Kubernetes, Some(&node), format_args!("pod {name} is Ready on {node}"));
-            self.journal.tag(|| Effect::Pod(name.clone(), PodChange::Ready));
         }
     }
 }

@@ -59,7 +59,7 @@ impl KubeState {
                 Some(node) => {
                     self.edit_pod(&name, |resident| {
                         (resident.pod.node, resident.pod.unschedulable) = (Some(node), None);
-                        resident.started_at = now;
+                        (resident.started_at, resident.runs_since) = (now, now);
                     });
                     self.bind_local_volumes(&self.residents[&name].pod.clone());
                     bound = true;

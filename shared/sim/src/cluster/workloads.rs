@@ -42,6 +42,7 @@ impl Workload {
             name: name.clone(),
             labels: labels(&[("app", name.name.as_str())].into_iter().chain(hash).collect::<Vec<_>>()),
             owner: Some(owner.clone()),
+            owner_api_version: if kind == "Job" { "batch/v1" } else { "apps/v1" }.into(),
             grace: seconds(30),
             ..Pod::default()
         };
@@ -343,6 +344,8 @@ impl KubeState {
             phase: PodPhase::Pending,
             ready: false,
             ready_changed_at: None,
+            restarts: 0,
+            restarted_at: None,
             waiting_reason: None,
             unschedulable: None,
             detached: None,

@@ -1,9 +1,10 @@
 use futures::{FutureExt, StreamExt};
 use offramp_core::{
     InstanceId, Timestamp,
-    objects::{Pod, Refusal},
+    objects::{Pod, PodPhase, Refusal},
     policy::Amount,
     record::Retirement,
+    seconds,
 };
 use offramp_engine::{ApiErrorKind, Change, Clock, Cluster, Eviction, Feed};
 use offramp_sim::{
@@ -81,6 +82,7 @@ async fn a_dead_kubelet_confirms_no_end() {
     assert!(cluster.node("a").await.unwrap().unwrap().silent_since().is_some());
     assert!(cluster.pods_on("a").await.unwrap().items[0].is_terminating());
     cluster.edit(|cluster| cluster.start_kubelet("a"));
+    wait(2).await;
     assert_eq!(cluster.pods_on("a").await.unwrap().items, []);
 }
 
@@ -91,8 +93,9 @@ async fn a_watch_misses_nothing_since_its_listing() {
     cluster.evict(&pods[0]).await.unwrap();
     let mut changes = cluster.watch(Feed::Pods { node: "a".into(), since }).await.unwrap();
     assert!(matches!(changes.next().await, Some(Ok(Change::Pod(pod))) if pod.is_terminating()));
-    wait(5).await;
+    wait(7).await;
     cluster.tick();
+    assert!(matches!(changes.next().await, Some(Ok(Change::Pod(pod))) if pod.is_finished()));
     assert_eq!(changes.next().await, Some(Ok(Change::PodGone { uid: pods[0].uid.clone() })));
     assert_eq!(changes.next().now_or_never(), None);
 }
@@ -106,4 +109,38 @@ async fn a_write_from_an_old_version_conflicts() {
     let record = Retirement::new(InstanceId::numbered(1));
     cluster.store_retirement(&record).await.unwrap();
     assert_eq!(cluster.store_retirement(&record).await.unwrap_err().kind, ApiErrorKind::Conflict);
+}
+
+/// The pod's state at each of these seconds from now.
+async fn states_at(cluster: &Kube, pod: &Pod, times: &[u64]) -> Vec<Option<(bool, u32, PodPhase)>> {
+    let (mut states, mut passed) = (Vec::new(), 0);
+    for time in times {
+        wait(time - std::mem::replace(&mut passed, *time)).await;
+        states.push(cluster.read(|it| it.pod(&pod.name).map(|pod| (pod.ready, pod.restarts, pod.phase))));
+    }
+    states
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pod_with_no_probe_is_ready_between_its_crashes() {
+    let workload = Workload::deployment("shop", "web", 1).with(|web| {
+        (web.template.has_no_probe, web.behaviour.crashes_after) = (true, Some(seconds(4)));
+    });
+    let (cluster, pods) = cluster_with(workload).await;
+    let expected = [(true, 0), (true, 1), (false, 1), (true, 2), (false, 2)];
+    let expected = expected.map(|(ready, restarts)| Some((ready, restarts, PodPhase::Running)));
+    assert_eq!(states_at(&cluster, &pods[0], &[3, 7, 15, 21, 30]).await, expected);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pre_stop_hook_overruns_the_grace_period_and_a_finalizer_keeps_only_the_object() {
+    let workload = Workload::deployment("shop", "web", 1).with(|web| {
+        (web.template.pre_stop_sleep, web.behaviour.stops_in) = (Some(seconds(60)), seconds(65));
+        web.template.finalizers = vec!["example.com/keep".into()];
+    });
+    let (cluster, pods) = cluster_with(workload).await;
+    cluster.evict(&pods[0]).await.unwrap();
+    let expected = [(true, 0, PodPhase::Running), (false, 0, PodPhase::Failed), (false, 0, PodPhase::Failed)];
+    assert_eq!(states_at(&cluster, &pods[0], &[31, 33, 600]).await, expected.map(Some));
+    assert!(cluster.read(|cluster| cluster.pod(&pods[0].name).unwrap().was_killed));
 }

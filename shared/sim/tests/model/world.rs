@@ -116,7 +116,7 @@ async fn a_startup_taint_keeps_daemon_sets_away_until_it_is_lifted_and_devices_c
     world.add_workload(Workload::daemon_set("kube-system", "logs"), &[]);
     let resources = [("nvidia.com/gpu".into(), 1_000)].into();
     let startup =
-        Startup { taint: Some("agent-not-ready".into()), resources, takes: minutes(3), fails_pods: None };
+        Startup { taint: Some("agent-not-ready".into()), resources, takes: minutes(3), ..Startup::default() };
     world.cluster.edit(|cluster| cluster.startup = startup);
     world.account.edit(|account| account.set_desired("workers", 1)).unwrap();
     for started in [false, true] {

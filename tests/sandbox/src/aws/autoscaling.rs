@@ -77,8 +77,28 @@ fn group(group: Group) -> Value {
         "Tags": Value::from_iter(tags(&group)),
     });
     described["Instances"] = group.members.iter().map(member).collect();
-    add_launch(&mut described, group.launch.as_ref());
+    described["DesiredCapacityType"] = json!(group.weighted.then_some("vcpu"));
+    described["AvailabilityZoneImpairmentPolicy"] = json!({"ZonalShiftEnabled": group.zonal_shift_enabled});
+    let with_template = group
+        .launch_overrides
+        .iter()
+        .map(|(kind, source)| json!({"InstanceType": kind, "LaunchTemplateSpecification": template(source)}));
+    let with_image =
+        group.image_overrides.iter().map(|(kind, image)| json!({"InstanceType": kind, "ImageId": image}));
+    match Vec::from_iter(with_template.chain(with_image)) {
+        overrides if overrides.is_empty() => add_launch(&mut described, group.launch.as_ref()),
+        overrides => {
+            let base = group.launch.as_ref().and_then(template);
+            described["MixedInstancesPolicy"] =
+                json!({"LaunchTemplate": {"LaunchTemplateSpecification": base, "Overrides": overrides}});
+        }
+    }
     described
+}
+
+fn template(source: &LaunchSource) -> Option<Value> {
+    let LaunchSource::Template { id, name, version } = source else { return None };
+    Some(json!({"LaunchTemplateId": id, "LaunchTemplateName": name, "Version": version}))
 }
 
 fn tags(group: &Group) -> impl Iterator<Item = Value> {
@@ -118,11 +138,8 @@ fn member(member: &Member) -> Value {
 
 fn add_launch(described: &mut Value, launch: Option<&LaunchSource>) {
     match launch {
-        Some(LaunchSource::Template { id, name, version }) => {
-            described["LaunchTemplate"] =
-                json!({"LaunchTemplateId": id, "LaunchTemplateName": name, "Version": version});
-        }
         Some(LaunchSource::Configuration(name)) => described["LaunchConfigurationName"] = json!(name),
+        Some(source) => described["LaunchTemplate"] = json!(template(source)),
         None => {}
     }
 }

@@ -67,6 +67,7 @@ fn describe_instances(state: &AccountState, form: &Form) -> Answer {
             "launchTime": instance.launched_at,
             "placement": {"availabilityZone": instance.zone},
             "privateDnsName": instance.private_dns_name.as_deref().filter(|_| instance.state.is_up()).unwrap_or_default(),
+            "metadataOptions": {"instanceMetadataTags": if instance.tags_in_metadata { "enabled" } else { "disabled" }},
             "operator": {"managed": instance.operated_by_aws},
             "tagSet": Value::from_iter(tags),
         }]})

@@ -2,6 +2,7 @@
 
 mod access;
 mod account;
+mod adapters;
 mod admission;
 mod cases;
 mod causes;

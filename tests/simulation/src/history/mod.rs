@@ -67,7 +67,8 @@ impl History {
         journal
     }
 
-    fn run_with(self, journal: Journal) -> Result<Tally, Failure> {
+    /// With a journal that records, each object reaches the engine through the real decoders.
+    pub fn run_with(self, journal: Journal) -> Result<Tally, Failure> {
         let failure = |rule, what| Failure { history: self, rule, what };
         let play = async {
             let mut simulation = match self {

@@ -3,6 +3,8 @@
 
 mod digest;
 mod ports;
+mod served;
+mod served_pod;
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -18,6 +20,7 @@ use offramp_core::{SignedDuration, Timestamp, minutes, objects::Pod, seconds};
 use offramp_engine::{Api, ApiError, ApiErrorKind, Clock, Listing, Result};
 use offramp_sim::{Account, Actor, Journal, Kube, cluster::Behaviour, world::Process};
 
+use self::served::Served;
 use crate::{
     Call, InjectedFault, Rule,
     faults::Request,
@@ -222,13 +225,24 @@ impl Wire {
         }
     }
 
-    async fn read_cluster<T>(
+    /// A run that is written down reads each object through the real decoders. The others, which are many, are
+    /// handed the objects as they are, and a test holds the two to the same history.
+    fn decodes(&self) -> bool {
+        self.exchange.journal.is_recording()
+    }
+
+    fn hand_over<T: Served>(&self, answer: Result<T>) -> Result<T> {
+        if self.decodes() { answer.map(T::served) } else { answer }
+    }
+
+    async fn read_cluster<T: Served>(
         &self,
         name: &'static str,
         subject: &str,
         call: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        self.pass(Request { api: Api::Cluster, name, subject, batch: &[], is_write: false }, |_| call).await
+        let request = Request { api: Api::Cluster, name, subject, batch: &[], is_write: false };
+        self.hand_over(self.pass(request, |_| call).await)
     }
 
     async fn read_cloud<T, F>(

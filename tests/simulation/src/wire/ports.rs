@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use async_trait::async_trait;
-use futures::stream::BoxStream;
+use futures::{StreamExt, stream::BoxStream};
 use offramp_core::{
     InstanceId, SignedDuration,
     account::{
@@ -26,7 +26,7 @@ use offramp_engine::{
     Result,
 };
 
-use super::Wire;
+use super::{Wire, served::Served, served_pod};
 use crate::{InjectedFault, faults::Request, referee::Write};
 
 fn about<'a>(name: &'static str, batch: &'a [InstanceId]) -> Request<'a> {
@@ -71,7 +71,7 @@ impl Cluster for Wire {
             }
             Ok(cache.get(node).cloned().unwrap_or(Listing { items: Vec::new(), version: "0".into() }))
         };
-        self.pass(request, read).await.inspect(|pods| self.show_list(node, pods, false))
+        self.hand_over(self.pass(request, read).await).inspect(|pods| self.show_list(node, pods, false))
     }
 
     async fn pods_in(&self, namespace: &str) -> Result<Vec<Pod>> {
@@ -100,7 +100,12 @@ impl Cluster for Wire {
     }
 
     async fn survey_pods(&self, visit: &mut (dyn FnMut(PodBrief) + Send)) -> Result<()> {
-        self.read_cluster("survey_pods", "", self.exchange.cluster.survey_pods(visit)).await
+        let brief = if self.decodes() { served_pod::brief } else { Pod::brief };
+        let survey = async {
+            self.exchange.cluster.read(|cluster| cluster.pods().filter_map(brief).for_each(visit));
+            Ok(())
+        };
+        self.read_cluster("survey_pods", "", survey).await
     }
 
     async fn pdbs(&self, namespace: Option<&str>) -> Result<Listing<Pdb>> {
@@ -108,7 +113,9 @@ impl Cluster for Wire {
     }
 
     async fn watch(&self, feed: Feed) -> Result<BoxStream<'static, Result<Change>>> {
-        self.read_cluster("watch", "", self.exchange.cluster.watch(feed)).await
+        let request = Request { api: Api::Cluster, name: "watch", subject: "", is_write: false };
+        let changes = self.pass(request, |_| self.exchange.cluster.watch(feed)).await?;
+        Ok(if self.decodes() { changes.map(|change| change.map(Served::served)).boxed() } else { changes })
     }
 
     async fn volumes(&self, claims: &[ObjectName]) -> Result<Vec<Volume>> {
@@ -152,7 +159,9 @@ impl Cluster for Wire {
     }
 
     async fn change_node(&self, from: &Node, to: &Node) -> Result<Node> {
-        self.write(Write::ChangeNode(from, to), || self.exchange.cluster.change_node(from, to)).await
+        self.hand_over(
+            self.write(Write::ChangeNode(from, to), || self.exchange.cluster.change_node(from, to)).await,
+        )
     }
 
     async fn delete_node(&self, node: &Node) -> Result<()> {
@@ -196,7 +205,10 @@ impl Cluster for Wire {
     }
 
     async fn store_retirement(&self, record: &Retirement) -> Result<Retirement> {
-        self.write(Write::StoreRetirement(record), || self.exchange.cluster.store_retirement(record)).await
+        self.hand_over(
+            self.write(Write::StoreRetirement(record), || self.exchange.cluster.store_retirement(record))
+                .await,
+        )
     }
 
     async fn delete_retirement(&self, record: &Retirement) -> Result<()> {
@@ -221,7 +233,7 @@ impl Cluster for Wire {
     }
 
     async fn create_roll(&self, spec: &RollSpec) -> Result<Roll> {
-        self.write(Write::CreateRoll(spec), || self.exchange.cluster.create_roll(spec)).await
+        self.hand_over(self.write(Write::CreateRoll(spec), || self.exchange.cluster.create_roll(spec)).await)
     }
 
     async fn pauses(&self) -> Result<Vec<Pause>> {
@@ -238,7 +250,7 @@ impl Cluster for Wire {
     }
 
     async fn store_roll(&self, roll: &Roll) -> Result<Roll> {
-        self.write(Write::StoreRoll(roll), || self.exchange.cluster.store_roll(roll)).await
+        self.hand_over(self.write(Write::StoreRoll(roll), || self.exchange.cluster.store_roll(roll)).await)
     }
 
     async fn delete_roll(&self, roll: &Roll) -> Result<()> {
@@ -246,7 +258,9 @@ impl Cluster for Wire {
     }
 
     async fn store_lease(&self, lease: &Lease) -> Result<Lease> {
-        self.write(Write::StoreLease(lease), || self.exchange.cluster.store_lease(lease)).await
+        self.hand_over(
+            self.write(Write::StoreLease(lease), || self.exchange.cluster.store_lease(lease)).await,
+        )
     }
 
     async fn record_event(&self, event: &Event) -> Result<()> {

@@ -189,3 +189,23 @@ async fn a_refused_deletion_holds_up_no_other_pod() {
     );
     assert!(scene.calls("delete_pod").len() < 15);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_hook_is_answered_only_once_the_kubelet_has_removed_the_stopped_pod() {
+    let mut scene = Scene::running(Workload::stateful_set("shop", "db", 1).with(|db| db.volumes = false));
+    scene.account.edit(|account| account.timings.shutdown = SignedDuration::ZERO);
+    scene.run_for(seconds(1)).await;
+    scene.scale_in();
+    scene.run_to_first_removal().await;
+    scene.run_for(seconds(20)).await;
+    assert_eq!((scene.ready("db"), scene.is_up(&scene.first)), (1, false));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pod_that_is_killed_at_the_end_of_its_grace_period_is_named() {
+    let mut scene = Scene::running(web(1).with(|web| web.behaviour.stops_in = minutes(5)));
+    let pod = scene.pod_of("web");
+    scene.scale_in();
+    scene.finish().await;
+    assert!(scene.was_told(&format!("pod {pod} did not stop within its grace period")));
+}

@@ -70,7 +70,7 @@ fn compare(world: &World, id: &InstanceId, predicted: &Prospect, seed: u64) -> O
     let is_of_fleet =
         blocker.is_some_and(|it| OF_THE_FLEET.contains(&it.reason) || (it.reason, it.next) == (NotDue, None));
     if !is_of_fleet {
-        assert_eq!(blocker.map(|it| it.reason), expected, "seed {seed}: {id}, {predicted:?}");
+        assert_eq!(blocker.map(|it| it.reason), expected, "seed {seed}: {id}, {predicted:?}, {status:?}");
     }
     expected.filter(|_| !is_of_fleet)
 }

@@ -1,5 +1,6 @@
 //! A quick share of what `make soak-simulation` runs.
 
+mod decoders;
 mod found;
 mod referee;
 

@@ -12,6 +12,8 @@ use crate::{
 
 /// Lists the emptyDir volumes whose contents may be lost.
 const DISPOSABLE_VOLUMES: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
+/// The exit code of a container that got SIGKILL.
+const KILLED: i32 = 137;
 const DEFAULT_GRACE_SECONDS: i64 = 30;
 /// Kubernetes sets no limit, and a larger number would overflow a date.
 const LONGEST_GRACE_SECONDS: i64 = 10 * 365 * 86_400;
@@ -30,9 +32,12 @@ struct Status {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(rename_all = "camelCase", default)]
 struct ContainerStatus {
     state: ContainerState,
+    #[serde(deserialize_with = "nullable")]
+    last_state: ContainerState,
+    restart_count: u32,
 }
 
 #[derive(Default, Deserialize)]
@@ -46,6 +51,7 @@ struct ContainerState {
 struct StateDetail {
     reason: Option<String>,
     finished_at: Time,
+    exit_code: i32,
 }
 
 read_through!(Wire<Spec, Status> => Pod);
@@ -54,8 +60,12 @@ impl Wire<Spec, Status> {
     fn read(self) -> Result<Pod, String> {
         let Self { metadata, spec, status } = self;
         let condition = |kind: &str| status.conditions.iter().find(|condition| condition.kind == kind);
-        let states =
-            || status.init_container_statuses.iter().chain(&status.container_statuses).map(|c| &c.state);
+        let containers = || status.init_container_statuses.iter().chain(&status.container_statuses);
+        let states = || containers().map(|container| &container.state);
+        let ends = || states().filter_map(|state| state.terminated.as_ref());
+        // A container that ran out of memory has the same exit code.
+        let is_kill =
+            |end: &StateDetail| end.exit_code == KILLED && end.reason.as_deref() != Some("OOMKilled");
         let finished = matches!(status.phase, PodPhase::Succeeded | PodPhase::Failed);
         let grace = spec.termination_grace_period_seconds.unwrap_or(DEFAULT_GRACE_SECONDS);
         let claim = |volume: &PodVolume| match (&volume.persistent_volume_claim, volume.ephemeral) {
@@ -82,16 +92,19 @@ impl Wire<Spec, Status> {
             phase: status.phase,
             ready: condition("Ready").is_some_and(|ready| ready.status == "True"),
             ready_changed_at: condition("Ready").and_then(|ready| ready.last_transition_time.0),
+            has_no_probe: !spec.has_readiness_probe(),
+            restarts: containers().fold(0, |sum, container| sum.saturating_add(container.restart_count)),
+            restarted_at: containers()
+                .filter_map(|it| it.last_state.terminated.as_ref()?.finished_at.0)
+                .max(),
             waiting_reason: states().find_map(|state| state.waiting.as_ref()?.reason.clone()),
             unschedulable: condition("PodScheduled")
                 .filter(|c| c.status == "False" && c.reason.as_deref() == Some("Unschedulable"))
                 .map(|c| c.message.clone().unwrap_or_else(|| "no node fits".to_owned())),
             created_at: metadata.creation_timestamp.0.unwrap_or_default(),
             stops_by: metadata.deletion_timestamp.as_deref().map(|text| time_of(text).unwrap_or(FAR_FUTURE)),
-            finished_at: states()
-                .filter_map(|state| state.terminated.as_ref()?.finished_at.0)
-                .max()
-                .filter(|_| finished),
+            finished_at: ends().filter_map(|end| end.finished_at.0).max().filter(|_| finished),
+            was_killed: metadata.deletion_timestamp.is_some() && ends().any(is_kill),
             grace: seconds(grace.clamp(0, LONGEST_GRACE_SECONDS)),
             priority: spec.priority.unwrap_or(0),
             pre_stop_sleep: spec.pre_stop_sleep(),

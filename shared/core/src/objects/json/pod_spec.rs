@@ -121,6 +121,7 @@ struct Container {
     ports: Vec<Port>,
     #[serde(deserialize_with = "nullable")]
     lifecycle: Lifecycle,
+    readiness_probe: Option<IgnoredAny>,
 }
 
 #[derive(Default, Deserialize)]
@@ -149,6 +150,10 @@ impl PodVolume {
 }
 
 impl Spec {
+    pub fn has_readiness_probe(&self) -> bool {
+        self.containers.iter().any(|container| container.readiness_probe.is_some())
+    }
+
     /// The longest sleep of a `preStop` hook, as an action or in a command.
     pub fn pre_stop_sleep(&self) -> Option<SignedDuration> {
         let sleep = |container: &Container| {

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use jiff::Timestamp;
+
 use super::{evict::Watch, survey::Survey};
 use crate::{
     Period,
@@ -12,6 +14,7 @@ use crate::{
     policy::PodAction,
     record::{CauseKind, EntryKind, Outcome},
     retire::{Cache, Flow, Need, Planner, Wait, caught, route::Route},
+    seconds,
     text::{count, some_of},
     traffic::TargetHealth,
 };
@@ -76,8 +79,9 @@ impl<'a> Planner<'a> {
         {
             return self.withdraw(CauseKind::Empty, Outcome::Cancelled, &format!("pod {} arrived", pod.name));
         }
-        let has_pods_to_move =
-            !(pods.is_fresh || cache == Cache::IfVacant) || !self.waited_for(purpose).is_empty();
+        let has_pods_to_move = !(pods.is_fresh || cache == Cache::IfVacant)
+            || !self.waited_for(purpose).is_empty()
+            || self.objects_go_by(purpose).is_some();
         self.cursor.scratch.drain.has_pods_to_move = has_pods_to_move;
         if has_pods_to_move { self.await_traffic_stop(node) } else { Ok(()) }
     }
@@ -101,6 +105,14 @@ impl<'a> Planner<'a> {
         to_move.filter(|pod| purpose != Purpose::Assist || self.has_remedy_for(pod)).collect()
     }
 
+    /// Until when the machine stays for the objects of pods that have stopped. Only its kubelet removes them at once.
+    pub(super) fn objects_go_by(&self, purpose: Purpose) -> Option<Timestamp> {
+        let due = self.seen.pods.iter().filter_map(Pod::removal_due_by);
+        // The node's clock may be ahead.
+        let near = due.filter(|at| (self.now..self.now + seconds(10)).contains(at) && *at != self.now);
+        near.max().filter(|_| purpose == Purpose::Release)
+    }
+
     pub(super) fn count_pods(&mut self, purpose: Purpose) {
         let (pods, machine_is_going) = (self.waited_for(purpose), self.seen.is_up() == Some(false));
         let kubelet_is_dead = self.seen.known_node().is_some_and(|node| node.silent_since().is_some());
@@ -113,6 +125,10 @@ impl<'a> Planner<'a> {
         let on_node: Vec<_> = self.seen.pods.iter().filter(|pod| pod.must_leave()).collect();
         if self.status().drain.is_some() && purpose != Purpose::VerifyEmpty {
             self.record.status.note_pods(if purpose == Purpose::Assist { &pods } else { &on_node }, self.now);
+        }
+        for pod in self.seen.pods.iter().filter(|pod| pod.was_killed && !pod.belongs_to_node()) {
+            let message = format!("pod {} did not stop within its grace period, and was killed", pod.name);
+            self.note(EntryKind::Warning, message);
         }
         let Some(drain) = &mut self.record.status.drain else { return };
         drain.count(&pods, self.now);

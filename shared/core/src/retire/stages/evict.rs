@@ -103,6 +103,7 @@ impl Planner<'_> {
                         round => WatchStep::Send(round),
                     }
                 }
+                _ if let Some(at) = self.objects_go_by(purpose) => WatchStep::Review(Some(Pause(Some(at)))),
                 _ if self.seen.pods.is_fresh => return Ok(None),
                 _ => WatchStep::ListAgain,
             },
