@@ -65,6 +65,11 @@ fn compare(world: &World, id: &InstanceId, predicted: &Prospect, seed: u64) -> O
         assert_eq!(expected, Some(SwitchedOff), "seed {seed}: {id} has no {predicted:?}");
         return expected;
     };
+    // A wait can end between the prediction and the sweep.
+    let over_at = predicted.blockers.first().and_then(|blocker| blocker.next).map(|next| next.at);
+    if over_at.zip(status.started_at).is_some_and(|(over_at, started_at)| over_at <= started_at) {
+        return None;
+    }
     let blocker = status.blockers.first().filter(|_| status.started_at.is_none());
     // Another retirement may be counting on the instance.
     let is_of_fleet =
