@@ -113,7 +113,7 @@ impl Cluster for Wire {
     }
 
     async fn watch(&self, feed: Feed) -> Result<BoxStream<'static, Result<Change>>> {
-        let request = Request { api: Api::Cluster, name: "watch", subject: "", is_write: false };
+        let request = Request { api: Api::Cluster, name: "watch", subject: "", batch: &[], is_write: false };
         let changes = self.pass(request, |_| self.exchange.cluster.watch(feed)).await?;
         Ok(if self.decodes() { changes.map(|change| change.map(Served::served)).boxed() } else { changes })
     }
