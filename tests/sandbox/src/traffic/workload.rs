@@ -25,11 +25,11 @@ pub enum Workload {
     Single,
     /// A StatefulSet of three, with two on the node
     StatefulSet,
-    /// No probe. It listens at once, since no rollout could spare a Ready pod that does not
+    /// No probe. It listens before it is Ready, or its own rollouts would lose requests
     NoProbe,
     /// No preStop, under maxUnavailable: 1. It exits at once on SIGTERM
     NoPreStop,
-    /// As no-probe, and on any other node it crashes after 3 s
+    /// No probe, and on any other node it crashes after 3 s
     CrashEarly,
     /// On any other node it crashes after 20 s
     CrashLate,
@@ -93,6 +93,10 @@ impl Workload {
             arguments.push("--exit-at-once".into());
         } else {
             container["lifecycle"] = json!({"preStop": {"sleep": {"seconds": PRE_STOP_SECONDS}}});
+        }
+        if self == Self::NoProbe {
+            // A pod is not Ready until this ends. On a busy machine it would otherwise be Ready before it listens.
+            container["lifecycle"]["postStart"] = json!({"sleep": {"seconds": START_SECONDS}});
         }
         container["args"] = arguments.into();
         let mut app = App::new(&self.name()).preferring(GROUP_LABEL, RETIRING_GROUP);
