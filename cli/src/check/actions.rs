@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use offramp_core::{
+    drain::second_copy_objection,
     objects::{ACTION_ANNOTATION, Deployment, ObjectName, Pod, Volume},
     policy::{PodAction, Rules},
-    replicas::second_copy_objection,
 };
 
 pub struct Actions<'a> {
@@ -29,8 +29,12 @@ impl<'a> Actions<'a> {
             (PodAction::StartNewFirst, _) => {
                 let deployment = pod.deployment().and_then(|name| self.deployments.get(&name).copied());
                 let volumes = pod.claim_names().filter_map(|claim| self.volumes.get(&claim).copied());
-                second_copy_objection(pod, deployment, &Vec::from_iter(volumes.cloned()))
-                    .map(|why| format!("StartNewFirst is refused: {why}"))
+                second_copy_objection(
+                    pod,
+                    deployment.is_some_and(|it| it.recreate),
+                    &Vec::from_iter(volumes.cloned()),
+                )
+                .map(|why| format!("StartNewFirst is refused: {why}"))
             }
             (_, Some(text)) if treatment.rule.is_none() && PodAction::named(text).is_none() => Some(format!(
                 "{ACTION_ANNOTATION} is {text:?}, and must be Evict, WaitForCompletion, Skip or StartNewFirst"

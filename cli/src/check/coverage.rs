@@ -22,9 +22,9 @@ impl<'a> Coverage<'a> {
             let covered = index.covered_by(pdb);
             covered.iter().for_each(|pod| coverage.by_pod.entry(&pod.name).or_default().push(number));
             let pdb = with_status(pdb, &covered);
-            let peers = match covered.iter().find(|pod| pod.is_serving() && pdb.pins_a_role(pod)) {
+            let peers = match covered.iter().find(|pod| pod.is_up() && pdb.pins_a_role(pod)) {
                 Some(pinned) => by_owner.get(&owner_of(pinned)).cloned().unwrap_or_default(),
-                None => covered.into_iter().filter(|pod| !pod.is_serving()).collect(),
+                None => covered.into_iter().filter(|pod| !pod.is_up()).collect(),
             };
             coverage.pdbs.push((pdb, peers.into_iter().cloned().collect()));
         }

@@ -24,7 +24,7 @@ impl<'a> WeakWorkloads<'a> {
         }
         for (workload, pods) in owned {
             let replicas = Replicas::of(&workload, pods);
-            let serving = Vec::from_iter(replicas.serving());
+            let serving = Vec::from_iter(replicas.ready());
             match serving[..] {
                 [last] => weak.last_ready.extend(replicas.failure().map(|why| (&last.name, why))),
                 [first, ..] if serving.iter().all(|pod| pod.node == first.node) => {

@@ -5,10 +5,11 @@ use std::collections::{BTreeMap, HashMap};
 use offramp_core::{
     objects::{Deployment, Node, Owner, Pdb, Pod, PodIndex, Volume},
     policy::{PodAction, Rules},
+    room::Room,
 };
 use serde::Serialize;
 
-use super::{actions::Actions, coverage::Coverage, room::Room};
+use super::{actions::Actions, coverage::Coverage};
 
 /// What is known of the rest of the cluster. Each list may be empty.
 #[derive(Default, Clone, Copy)]
@@ -105,7 +106,7 @@ impl Elsewhere<'_> {
                 forecast.lowest_ready = forecast.lowest_ready.min(match forecast.action {
                     PodAction::StartNewFirst | PodAction::WaitForCompletion => ready,
                     PodAction::Skip => left,
-                    PodAction::Evict => left.max(*floor),
+                    PodAction::Auto | PodAction::Evict => left.max(*floor),
                 });
                 let without_room = homeless.iter().filter(|pod| key_of(pod) == key).count();
                 forecast.pods_without_room = forecast.pods_without_room.max(without_room);

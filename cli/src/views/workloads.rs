@@ -38,7 +38,7 @@ fn notes(workload: &WorkloadForecast) -> Vec<String> {
     let order = order.map(|order| format!(", order {order}")).unwrap_or_default();
     let treatment = match rule {
         Some(rule) => Some(format!("rule {rule}: {action:?}{order}")),
-        None => (*action != PodAction::Evict).then(|| format!("annotated {action:?}")),
+        None => (*action != PodAction::Auto).then(|| format!("annotated {action:?}")),
     };
     let room = (*pods_without_room > 0)
         .then(|| format!("no room on the other nodes for {}", count(*pods_without_room, "pod")));

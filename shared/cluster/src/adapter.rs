@@ -4,8 +4,8 @@ use http::{Method, StatusCode};
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
     objects::{
-        Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Refusal, Volume,
-        WorkloadRef, ZONE_LABEL,
+        Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, OwnerSpec, Pdb, Pod, PodBrief,
+        Refusal, Requirement, Volume, WorkloadRef, ZONE_LABEL,
         json::{Attachment, Autoscaler, Claim, PersistentVolume},
     },
     pause::Pause,
@@ -48,6 +48,10 @@ impl Cluster for KubeCluster {
         Ok(nodes)
     }
 
+    async fn cordoned_nodes(&self) -> Result<Vec<Node>> {
+        Ok(self.api.list(Call::get(NODES).with("fieldSelector", "spec.unschedulable=true")).await?.items)
+    }
+
     async fn change_node(&self, from: &Node, to: &Node) -> Result<Node> {
         self.write(Method::PATCH, named(NODES, &from.name), bodies::node_patch(from, to)).await?.object()
     }
@@ -70,14 +74,25 @@ impl Cluster for KubeCluster {
         Ok(self.api.list(Call::get(paths::core(namespace, "pods"))).await?.items)
     }
 
-    async fn pods_of(&self, namespace: &str, workloads: &[WorkloadRef]) -> Result<Vec<Pod>> {
+    async fn pods_of(
+        &self,
+        namespace: &str,
+        workloads: &[WorkloadRef],
+        narrowing: Option<&Requirement>,
+    ) -> Result<Vec<Pod>> {
         let call = Call::get(paths::core(namespace, "pods")).with("fieldSelector", UNFINISHED);
+        let call = match narrowing {
+            Some(Requirement { key, values, .. }) => {
+                call.with("labelSelector", format!("{key} in ({})", values.join(",")))
+            }
+            None => call,
+        };
         let owned = |pod: Pod| workloads.iter().any(|workload| workload.owns(&pod)).then_some(pod);
         Ok(self.api.list_some(call, owned).await?.items)
     }
 
-    async fn desired_replicas(&self, workload: &WorkloadRef) -> Result<Option<u32>> {
-        self.api.desired_replicas(workload).await
+    async fn owner(&self, owner: &WorkloadRef) -> Result<OwnerSpec> {
+        self.api.owner(owner).await
     }
 
     async fn pending_pods(&self) -> Result<Vec<Pod>> {

@@ -152,6 +152,11 @@ impl Answer {
         self.code == StatusCode::NOT_FOUND && self.failure.details.name.is_empty() && !self.is_from_webhook()
     }
 
+    /// The scale of a custom resource that has no size set answers this for good.
+    pub fn lacks_replicas_field(&self) -> bool {
+        self.code == StatusCode::INTERNAL_SERVER_ERROR && self.failure.message.contains("replicas field")
+    }
+
     pub fn lacks_namespace(&self) -> bool {
         self.is_absent() && self.failure.details.kind == "namespaces"
     }

@@ -37,12 +37,16 @@ fn differences(from: &Labels, to: &Labels) -> Map<String, Value> {
 
 /// A UID cannot be changed, so the patch fails on another pod of the same name.
 pub fn detachment(pod: &Pod, detached: Option<&Detached>) -> Value {
-    let argo =
-        Detached::ARGO_ANNOTATIONS.map(|(key, value)| (key.to_owned(), json!(detached.map(|_| value))));
+    let ours = Detached::ARGO_ANNOTATIONS
+        .into_iter()
+        .filter(|(key, _)| !pod.own_argo_annotations.iter().any(|own| own == key));
+    let argo = ours.map(|(key, value)| (key.to_owned(), json!(detached.map(|_| value))));
     let mut metadata = json!({"uid": pod.uid, "annotations": Map::from_iter(argo)});
     metadata["annotations"][Detached::ANNOTATION] = json!(detached.map(ToString::to_string));
     let was = pod.detached.as_ref().filter(|_| detached.is_none());
     metadata["labels"][Detached::HASH_LABEL] = json!(was.map(|was| &was.hash));
+    // Left to the ReplicaSet, this could meet an admission rule against ownerless pods, and fail its every sync.
+    metadata["ownerReferences"] = Value::Null;
     // A ReplicaSet would adopt it by its label. If that has been deleted meanwhile, this has the pod collected too.
     if let Some(Detached { deployment, hash, replica_set_uid, .. }) = was {
         metadata["ownerReferences"] = json!([{

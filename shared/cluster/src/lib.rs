@@ -6,10 +6,10 @@ mod bodies;
 mod connect;
 mod lists;
 mod node_index;
+mod owners;
 mod paths;
 mod preflight;
 mod requests;
-mod scale;
 mod transport;
 mod watch;
 

@@ -68,7 +68,7 @@ impl Surroundings<'_> {
             peer.name.namespace == pod.name.namespace
                 && peer.owner == pod.owner
                 && peer.node != pod.node
-                && peer.is_serving()
+                && peer.is_up()
                 && !pdb.covers(peer)
         };
         let is_virtual_machine =

@@ -25,6 +25,7 @@ pub mod repair;
 pub mod replicas;
 pub mod retire;
 pub mod roll;
+pub mod room;
 pub mod summary;
 pub mod text;
 pub mod traffic;
@@ -45,7 +46,7 @@ pub type Labels = std::collections::BTreeMap<String, String>;
 pub const API_GROUP: &str = "offramp.internal";
 /// Counts the releases that have added fields or enum values to the resources. Each definition lists it as a
 /// category, which API discovery shows to any caller.
-pub const SCHEMA_REVISION: u32 = 2;
+pub const SCHEMA_REVISION: u32 = 3;
 pub const SCHEMA_CATEGORY: &str = "offramp-schema-";
 /// The version of the custom resources.
 pub const API_VERSION: &str = "v1";

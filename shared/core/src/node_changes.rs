@@ -34,6 +34,8 @@ pub enum NodeChange {
     NthLifecycle,
     /// Some of its pods may have been taken from their ReplicaSets, which a sweep then puts back.
     DetachedPods,
+    /// AWS is about to take the machine, so other drains let its pods go first.
+    Interrupted,
 }
 
 pub type NodeChanges = BTreeSet<NodeChange>;
@@ -52,7 +54,7 @@ const fn taint(key: &'static str) -> Form {
 }
 
 /// The names are stored on nodes and must stay as they are.
-const FORMS: [(NodeChange, &str, Form); 11] = [
+const FORMS: [(NodeChange, &str, Form); 12] = [
     (NodeChange::Cordon, "cordon", Form::Cordon),
     (NodeChange::Retiring, "retiring", taint(RETIRING_TAINT)),
     (NodeChange::Excluded, "excluded", Form::Exclusion),
@@ -80,6 +82,7 @@ const FORMS: [(NodeChange, &str, Form); 11] = [
         taint("aws-node-termination-handler/asg-lifecycle-termination"),
     ),
     (NodeChange::DetachedPods, "detached-pods", Form::Annotation("offramp/detached-pods")),
+    (NodeChange::Interrupted, "interrupted", Form::Annotation("offramp/interrupted")),
 ];
 
 impl Form {
@@ -167,6 +170,39 @@ pub fn with_changes(node: &Node, wanted: &NodeChanges) -> Option<Node> {
 /// Offramp drains it, or has.
 pub fn is_retiring(node: &Node) -> bool {
     ours(node).iter().any(|change| matches!(change, NodeChange::Cordon | NodeChange::Retiring))
+}
+
+/// What lies ahead of a node's pods, from the soonest end to none.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Outlook {
+    /// Offramp drains it, and has minutes at most.
+    Interrupted,
+    /// Offramp drains it, by the same rules as any other node.
+    Retiring,
+    /// It has failed, or someone else drains it or has marked it for removal. Its pods may go at any time.
+    Uncertain,
+    Lasting,
+}
+
+impl Outlook {
+    pub fn of(node: &Node) -> Self {
+        let is_true = |kind| node.condition(kind).is_some_and(|it| it.status == "True");
+        let is_marked = node.deleting
+            || node.is_disrupted_by_karpenter()
+            || node.has_taint("ToBeDeletedByClusterAutoscaler")
+            || node.has_taint(OUT_OF_SERVICE_TAINT)
+            || is_true("DrainInProgress")
+            || cordoned_by_another(node);
+        if NodeChange::Interrupted.is_ours_on(node) {
+            Self::Interrupted
+        } else if is_marked || !node.is_ready() {
+            Self::Uncertain
+        } else if is_retiring(node) {
+            Self::Retiring
+        } else {
+            Self::Lasting
+        }
+    }
 }
 
 /// The service controller keeps a node in its load balancers if the label's value is one of Go's words for false.

@@ -24,6 +24,14 @@ pub const CLUSTER_WIDE: &[Grant] = &[
     grant("", "events", &["create"]),
     grant("", "persistentvolumeclaims", &["get"]),
     grant("", "persistentvolumes", &["get", "list"]),
+    grant("apps", "deployments", &["get"]),
+    grant("apps", "replicasets", &["get"]),
+    grant("apps", "statefulsets", &["get"]),
+    grant("batch", "jobs", &["get"]),
+    grant("argoproj.io", "rollouts", &["get"]),
+    grant("apps.kruise.io", "clonesets", &["get"]),
+    grant("apps.kruise.io", "statefulsets", &["get"]),
+    grant("core.strimzi.io", "strimzipodsets", &["get"]),
     grant("*", "*/scale", &["get"]),
     grant("policy", "poddisruptionbudgets", &["list", "watch"]),
     grant("storage.k8s.io", "volumeattachments", &["list"]),
@@ -41,11 +49,8 @@ pub const CLUSTER_WIDE: &[Grant] = &[
 pub const IN_NAMESPACE: &[Grant] = &[grant("coordination.k8s.io", "leases", &["get", "create", "patch"])];
 
 /// Only for `remedies.extraReplica`.
-pub const EXTRA_REPLICA: &[Grant] = &[
-    grant("apps", "deployments", &["get", "patch"]),
-    grant("autoscaling", "horizontalpodautoscalers", &["list"]),
-];
+pub const EXTRA_REPLICA: &[Grant] =
+    &[grant("apps", "deployments", &["patch"]), grant("autoscaling", "horizontalpodautoscalers", &["list"])];
 
-/// Only for the action `StartNewFirst`.
-pub const START_NEW_FIRST: &[Grant] =
-    &[grant("", "pods", &["patch"]), grant("apps", "deployments", &["get"])];
+/// For starting a Deployment's new pod before the old one stops.
+pub const START_NEW_FIRST: &[Grant] = &[grant("", "pods", &["patch"])];

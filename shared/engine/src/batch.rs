@@ -3,13 +3,13 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use futures::{
-    FutureExt,
+    FutureExt, StreamExt,
     future::{BoxFuture, Shared, WeakShared},
 };
 use offramp_core::{
     InstanceId,
     account::{ClusterState, Group, Instance, LifecycleHook, Member},
-    objects::{Node, Volume},
+    objects::{Node, OwnerSpec, Volume, WorkloadRef},
     policy::Policy,
 };
 use parking_lot::Mutex;
@@ -19,6 +19,8 @@ use crate::{Cloud, Cluster, Members, Result};
 
 /// Learning of a cluster's deletion this much later only keeps its PDBs in force for as long.
 const STAYS_ACTIVE_FOR: Duration = Duration::from_secs(10);
+
+const OWNERS_AT_ONCE: usize = 16;
 
 type Answer<V> = BoxFuture<'static, Result<Arc<Vec<V>>>>;
 type Fetch<K, V> = Arc<dyn Fn(Vec<K>) -> BoxFuture<'static, Result<Vec<V>>> + Send + Sync>;
@@ -81,6 +83,8 @@ pub(crate) struct Reads {
     policy: Batcher<(), Policy>,
     pinned_volumes: Batcher<(), Volume>,
     nodes: Batcher<(), Node>,
+    cordoned_nodes: Batcher<(), Node>,
+    owners: Batcher<WorkloadRef, (WorkloadRef, Result<OwnerSpec>)>,
 }
 
 impl Reads {
@@ -94,6 +98,16 @@ impl Reads {
                 cluster.pinned_volumes().await
             }),
             nodes: Batcher::new(cluster, gather_for, |cluster, _| async move { cluster.nodes(None).await }),
+            cordoned_nodes: Batcher::new(cluster, gather_for, |cluster, _| async move {
+                cluster.cordoned_nodes().await
+            }),
+            owners: Batcher::new(cluster, gather_for, |cluster, owners: Vec<WorkloadRef>| async move {
+                let each: Vec<_> = owners
+                    .iter()
+                    .map(|owner| cluster.owner(owner).map(|spec| (owner.clone(), spec)))
+                    .collect();
+                Ok(futures::stream::iter(each).buffer_unordered(OWNERS_AT_ONCE).collect().await)
+            }),
             instances: Batcher::new(
                 cloud,
                 gather_for,
@@ -141,6 +155,15 @@ impl Reads {
 
     pub async fn nodes(&self) -> Result<Arc<Vec<Node>>> {
         self.nodes.join(()).await
+    }
+
+    pub async fn cordoned_nodes(&self) -> Result<Arc<Vec<Node>>> {
+        self.cordoned_nodes.join(()).await
+    }
+
+    pub async fn owner(&self, owner: &WorkloadRef) -> Result<OwnerSpec> {
+        let found = self.owners.find(owner.clone(), |(asked, _)| asked == owner).await?;
+        found.map_or(Ok(OwnerSpec::default()), |(_, spec)| spec)
     }
 
     /// `false` if EKS cannot be asked.

@@ -12,8 +12,8 @@ use offramp_core::{
     },
     node_changes::CHANGES_ANNOTATION,
     objects::{
-        Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Volume,
-        WorkloadRef,
+        Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, OwnerSpec, Pdb, Pod, PodBrief,
+        Requirement, Volume, WorkloadRef,
     },
     ownership::TagMatch,
     pause::Pause,
@@ -94,12 +94,21 @@ impl Cluster for Shadow {
         self.cluster.pods_in(namespace).await
     }
 
-    async fn pods_of(&self, namespace: &str, workloads: &[WorkloadRef]) -> Result<Vec<Pod>> {
-        self.cluster.pods_of(namespace, workloads).await
+    async fn pods_of(
+        &self,
+        namespace: &str,
+        workloads: &[WorkloadRef],
+        narrowing: Option<&Requirement>,
+    ) -> Result<Vec<Pod>> {
+        self.cluster.pods_of(namespace, workloads, narrowing).await
     }
 
-    async fn desired_replicas(&self, workload: &WorkloadRef) -> Result<Option<u32>> {
-        self.cluster.desired_replicas(workload).await
+    async fn owner(&self, owner: &WorkloadRef) -> Result<OwnerSpec> {
+        self.cluster.owner(owner).await
+    }
+
+    async fn cordoned_nodes(&self) -> Result<Vec<Node>> {
+        self.cluster.cordoned_nodes().await
     }
 
     async fn pending_pods(&self) -> Result<Vec<Pod>> {

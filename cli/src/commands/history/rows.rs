@@ -120,8 +120,7 @@ impl History {
 
     /// An involuntary retirement does not wait to see its workloads recover, but their present pods may show it.
     pub fn add_recovery_from(&mut self, live: &[Pod]) {
-        let mut successors: Vec<_> =
-            live.iter().filter(|pod| pod.is_serving() && pod.owner.is_some()).collect();
+        let mut successors: Vec<_> = live.iter().filter(|pod| pod.is_up() && pod.owner.is_some()).collect();
         successors.sort_by_key(|pod| pod.created_at);
         for row in self
             .pods

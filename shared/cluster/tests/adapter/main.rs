@@ -6,7 +6,7 @@
 mod errors;
 mod evictions;
 mod lists;
+mod owners;
 mod preflight;
-mod scale;
 mod server;
 mod writes;

@@ -35,15 +35,25 @@ impl Blocker {
             Reason::EvictionUnanswered => format!("the API server does not answer the eviction of {pod}"),
             Reason::LocalVolume => format!("the node has the only copy of the data of claim {detail}"),
             Reason::PodsKeepReturning => format!("{pod} came to the node during the drain{aside}"),
-            Reason::LastReadyPod => format!("{pod} stays until another pod of its workload is Ready{aside}"),
+            Reason::LastReadyPod => {
+                format!("{pod} stays until enough other pods of its workload serve{aside}")
+            }
             Reason::StartNewFirstRefused => {
                 format!("Offramp may not start a new pod before {pod} stops{aside}")
             }
             Reason::LowerOrderFirst => format!("{pod} goes after the pods of a lower order"),
             Reason::ReplicaStarting => {
-                format!("{pod} waits for another pod of its workload to be Ready{aside}")
+                format!("{pod} waits for other pods of its workload to serve{aside}")
             }
-            Reason::PodCompleting => format!("waiting for {pod} to complete, as {detail} says"),
+            Reason::NewNodeUnproven => {
+                format!(
+                    "{pod} must stop before its successor starts, so it waits for other moved pods to settle"
+                )
+            }
+            Reason::NotRunAgain => format!("{pod} would not be run again: {detail}"),
+            Reason::NoRoom => format!("no other node has room for {pod}{aside}"),
+            Reason::NodeNotReady => "the node has stopped being Ready, and may come back".to_owned(),
+            Reason::PodCompleting => format!("waiting for {pod} to complete, as {detail}"),
             Reason::WorkloadRecovering => format!("waiting for {detail}"),
             Reason::Held => format!("the node is held by the annotation {detail}"),
             Reason::Finalizer => format!("{pod} is held by the finalizer {detail}"),
@@ -137,8 +147,17 @@ impl Blocker {
             Reason::LastReadyPod => {
                 format!("get its other pods Ready; see `kubectl get pods -n {namespace} -o wide`")
             }
-            Reason::StartNewFirstRefused => {
-                "run `offramp manifest --start-new-first | kubectl apply -f -`".to_owned()
+            Reason::StartNewFirstRefused if detail.contains("denied") => {
+                "exempt the group `offramp` from that admission rule".to_owned()
+            }
+            Reason::StartNewFirstRefused => "run `offramp manifest | kubectl apply -f -`".to_owned(),
+            Reason::NotRunAgain => format!(
+                "let it end, or allow its eviction with `kubectl annotate pod {} offramp/action=Evict`",
+                pod.unwrap_or_default()
+            ),
+            Reason::NoRoom => {
+                "add a node that it fits, raise the group's maximum size, or loosen its node selector"
+                    .to_owned()
             }
             Reason::Held => {
                 format!("whoever set it removes it, or run `kubectl annotate node NODE {detail}-`")

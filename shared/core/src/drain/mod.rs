@@ -2,17 +2,21 @@
 
 mod progress;
 mod rules;
+mod turns;
+mod verdict;
 
 use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
+pub use turns::{Candidate, Turn, Turns};
+pub use verdict::{Pace, PodFacts, Verdict, second_copy_objection};
 
 use crate::{
     blocker::{Blocker, Reason, Step},
     diagnosis::Surroundings,
     hook::Deadline,
     objects::{Deployment, ObjectName, Pdb, Pod, PodPhase, Refusal},
-    policy::{Amount, PodAction, Rules},
+    policy::{Amount, Rules},
     record::{CauseKind, Drain},
     seconds,
 };
@@ -29,7 +33,7 @@ const ASK_EVERY: SignedDuration = seconds(30);
 
 /// The rules of one drain at one moment.
 #[derive(Debug, Clone, Copy)]
-pub struct Terms {
+pub struct EvictionTerms {
     pub now: Timestamp,
     /// New pods can still land on the node, because the cordon failed.
     pub is_uncordoned: bool,
@@ -103,11 +107,11 @@ pub struct EvictionPlanner<'a> {
     pub pdbs: &'a [Pdb],
     pub attempts: &'a BTreeMap<String, FailedEviction>,
     pub drain: &'a Drain,
-    /// Absent if they are not known for certain. Pods are then plainly evicted, with no last call.
+    /// Absent if they are not known for certain. There is then no last call.
     pub rules: Option<&'a Rules>,
     /// The pods that stay for their workload's sake, by UID.
     pub kept: &'a BTreeMap<String, Blocker>,
-    pub terms: Terms,
+    pub terms: EvictionTerms,
 }
 
 impl EvictionPlanner<'_> {
@@ -177,7 +181,7 @@ impl EvictionPlanner<'_> {
             let is_said_better = |blocker: &Blocker| {
                 matches!(blocker.reason, Reason::LastReadyPod | Reason::ReplicaStarting)
                     && obstacle.is_some()
-                    && self.action(pod) != PodAction::StartNewFirst
+                    && pod.detached.is_none()
             };
             let held_back = self.held_back(pod, first_order).filter(|_| !pod.is_terminating());
             let mut blocker = held_back.filter(|blocker| !is_said_better(blocker)).or(obstacle)?;
@@ -352,8 +356,8 @@ mod tests {
     use super::*;
     use crate::diagnosis::tests::{NOW, pdb, pod};
 
-    fn spot(second: i64) -> Terms {
-        Terms {
+    fn spot(second: i64) -> EvictionTerms {
+        EvictionTerms {
             now: NOW + seconds(second),
             is_uncordoned: false,
             deadline: Some(Deadline {
@@ -370,11 +374,11 @@ mod tests {
         }
     }
 
-    fn round(pods: &[Pod], pdbs: &[Pdb], terms: Terms) -> Round {
+    fn round(pods: &[Pod], pdbs: &[Pdb], terms: EvictionTerms) -> Round {
         round_under(&Rules::default(), pods, pdbs, terms)
     }
 
-    fn round_under(rules: &Rules, pods: &[Pod], pdbs: &[Pdb], terms: Terms) -> Round {
+    fn round_under(rules: &Rules, pods: &[Pod], pdbs: &[Pdb], terms: EvictionTerms) -> Round {
         EvictionPlanner {
             rules: Some(rules),
             kept: &BTreeMap::new(),
@@ -413,7 +417,7 @@ mod tests {
         let mut rules = Rules::default();
         rules.remedies.last_call = false;
         assert_eq!(round_under(&rules, &[pod("a")], &[pdb(1, 1, 1)], spot(110)).deletions, []);
-        for terms in [Terms { deadline: retained, ..spot(110) }, spot(120)] {
+        for terms in [EvictionTerms { deadline: retained, ..spot(110) }, spot(120)] {
             assert_eq!(round(&[pod("a")], &[pdb(1, 1, 1)], terms).deletions, []);
         }
     }

@@ -1,8 +1,8 @@
-//! How the policy's rules for workloads hold a pod back.
+//! How the policy's rules, and its own workload's needs, hold a pod back.
 
 use jiff::Timestamp;
 
-use super::EvictionPlanner;
+use super::{EvictionPlanner, LAST_CALL_MARGIN};
 use crate::{
     blocker::{Blocker, Reason, Step},
     objects::Pod,
@@ -12,10 +12,6 @@ use crate::{
 impl EvictionPlanner<'_> {
     pub(super) fn treatment(&self, pod: &Pod) -> Option<Treatment<'_>> {
         self.rules.map(|rules| rules.treatment(pod))
-    }
-
-    pub(super) fn action(&self, pod: &Pod) -> PodAction {
-        self.treatment(pod).map(|treatment| treatment.action).unwrap_or_default()
     }
 
     /// `None`: the pod is critical and no rule places it, so it goes last.
@@ -35,22 +31,31 @@ impl EvictionPlanner<'_> {
     }
 
     /// When the rules stop holding this pod back.
-    pub fn waits_end_at(&self, pod: &Pod) -> Option<Timestamp> {
+    fn rules_end_at(&self, pod: &Pod) -> Option<Timestamp> {
         self.latest_eviction_at(pod).into_iter().chain(self.terms.waits_end_at).min()
     }
 
+    /// When its workload's needs do. An outage is at stake, so they get some of the rules' margin too.
+    pub fn holds_end_at(&self, pod: &Pod) -> Option<Timestamp> {
+        let by_deadline = self.latest_eviction_at(pod).map(|at| at + LAST_CALL_MARGIN * 2);
+        by_deadline.into_iter().chain(self.terms.waits_end_at).min()
+    }
+
     pub(super) fn held_by_rules(&self, pod: &Pod, first_order: Option<i32>) -> Option<Blocker> {
-        let (now, ends_at) = (self.terms.now, self.waits_end_at(pod));
-        let completing = self.completion_limit(pod).filter(|at| now < *at).zip(self.treatment(pod));
-        let blocker = match completing {
-            _ if ends_at.is_some_and(|at| now >= at) => return None,
-            Some((at, treatment)) => {
-                Blocker::on(pod, Reason::PodCompleting).about(treatment.source()).then(Step::Evict, at)
+        let now = self.terms.now;
+        let until = |ends_at: Option<Timestamp>| {
+            move |blocker: Blocker| {
+                let sooner = ends_at.filter(|at| blocker.next.is_none_or(|next| *at < next.at));
+                ends_at.is_none_or(|at| now < at).then(|| blocker.then_if(Step::Evict, sooner))
             }
-            None if self.order(pod) > first_order => Blocker::on(pod, Reason::LowerOrderFirst),
-            None => self.kept.get(&pod.uid)?.clone(),
         };
-        let sooner = ends_at.filter(|at| blocker.next.is_none_or(|next| *at < next.at));
-        Some(blocker.then_if(Step::Evict, sooner))
+        let by_rule = match self.completion_limit(pod).filter(|at| now < *at).zip(self.treatment(pod)) {
+            Some((at, treatment)) => {
+                Some(Blocker::on(pod, Reason::PodCompleting).about(treatment.source()).then(Step::Evict, at))
+            }
+            None => (self.order(pod) > first_order).then(|| Blocker::on(pod, Reason::LowerOrderFirst)),
+        };
+        let by_workload = || self.kept.get(&pod.uid).cloned().and_then(until(self.holds_end_at(pod)));
+        by_rule.and_then(until(self.rules_end_at(pod))).or_else(by_workload)
     }
 }

@@ -4,6 +4,7 @@ pub mod json;
 
 mod neighbours;
 mod node;
+mod owner_spec;
 mod pod;
 mod pod_index;
 mod selector;
@@ -17,6 +18,7 @@ pub use node::{
     KARPENTER_POOL, NODE_GROUP_LABEL, Node, NodeCondition, NodePool, PoolBudget, Taint, ZONE_LABEL,
     live_nodes,
 };
+pub use owner_spec::{OwnerSpec, UpdateStrategy};
 pub use pod::{ACTION_ANNOTATION, Owner, Placement, Pod, PodBrief, PodPhase, Toleration};
 pub use pod_index::PodIndex;
 use schemars::JsonSchema;

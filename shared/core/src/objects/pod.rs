@@ -9,6 +9,8 @@ use crate::Labels;
 
 /// Says how to move a pod that no rule in the policy selects.
 pub const ACTION_ANNOTATION: &str = "offramp/action";
+/// Argo Rollouts's counterpart of `pod-template-hash`.
+pub(super) const ROLLOUT_HASH_LABEL: &str = "rollouts-pod-template-hash";
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Pod {
@@ -16,7 +18,7 @@ pub struct Pod {
     pub uid: String,
     pub node: Option<String>,
     pub labels: Labels,
-    /// Its controller. A ReplicaSet that a Deployment made stands as that Deployment.
+    /// Its controller. A ReplicaSet that a Deployment or an Argo Rollout made stands as that.
     pub owner: Option<Owner>,
     pub owner_api_version: String,
     /// For a Deployment's pod, that of its ReplicaSet.
@@ -49,6 +51,8 @@ pub struct Pod {
     pub finished_at: Option<Timestamp>,
     /// It was told to stop, and a container had to be killed at the end of the grace period.
     pub was_killed: bool,
+    /// Its kubelet stopped it because the machine was shutting down, whatever its PDB allowed.
+    pub was_shut_down: bool,
     pub grace: SignedDuration,
     pub finalizers: Vec<String>,
     pub priority: i32,
@@ -60,6 +64,12 @@ pub struct Pod {
     pub protected_until: Option<Timestamp>,
     /// PersistentVolumeClaims in its namespace, those of ephemeral volumes included.
     pub claims: Vec<String>,
+    /// Those of `claims` that are made for this pod and go with it.
+    pub ephemeral_claims: Vec<String>,
+    /// It uses a ResourceClaim by name, which its successor would need too.
+    pub has_named_resource_claim: bool,
+    /// The keys of [`Detached::ARGO_ANNOTATIONS`] to which its owner gives other values.
+    pub own_argo_annotations: Vec<String>,
     /// It has an emptyDir volume on disk, and has not declared it disposable.
     pub local_data: bool,
     pub placement: Placement,
@@ -195,6 +205,12 @@ impl Pod {
         matches!(self.phase, PodPhase::Succeeded | PodPhase::Failed)
     }
 
+    /// A shutdown comes a little before EC2's word of it, which arrives at `noticed_at`.
+    pub fn was_shut_down_since(&self, noticed_at: Timestamp) -> bool {
+        let is_recent = self.finished_at.is_none_or(|at| at + crate::minutes(10) >= noticed_at);
+        self.was_shut_down && is_recent && !self.belongs_to_node() && !self.is_terminating()
+    }
+
     pub fn is_terminating(&self) -> bool {
         self.stops_by.is_some()
     }
@@ -216,7 +232,8 @@ impl Pod {
         self.finished_at.filter(|_| awaits_kubelet).map(|at| at + REMOVED_WITHIN)
     }
 
-    pub fn is_serving(&self) -> bool {
+    /// It is Ready, and has not been told to stop.
+    pub fn is_up(&self) -> bool {
         self.ready && !self.is_terminating() && !self.is_finished()
     }
 
@@ -225,16 +242,25 @@ impl Pod {
         self.waiting_reason.as_deref().filter(|it| !matches!(*it, "ContainerCreating" | "PodInitializing"))
     }
 
+    /// Its controller, of any kind.
+    pub fn controller(&self) -> Option<WorkloadRef> {
+        let Owner { kind, name } = self.owner.clone()?;
+        let (namespace, api_version) = (self.name.namespace.clone(), self.owner_api_version.clone());
+        Some(WorkloadRef { namespace, kind, name, api_version })
+    }
+
+    pub fn is_of_job(&self) -> bool {
+        self.owner.as_ref().is_some_and(|owner| owner.kind == "Job")
+    }
+
     /// The controller that keeps it running and will start another. A Job's pod has none.
     pub fn workload(&self) -> Option<WorkloadRef> {
-        let is_lasting = |owner: &&Owner| owner.kind != "Job" && !self.runs_to_completion;
-        let owner = self.owner.as_ref().filter(is_lasting).filter(|_| !self.belongs_to_node())?;
-        Some(WorkloadRef {
-            namespace: self.name.namespace.clone(),
-            kind: owner.kind.clone(),
-            name: owner.name.clone(),
-            api_version: self.owner_api_version.clone(),
-        })
+        self.controller().filter(|_| !self.is_of_job() && !self.runs_to_completion && !self.belongs_to_node())
+    }
+
+    /// The claims that its successor would use too.
+    pub fn lasting_claims(&self) -> impl Iterator<Item = ObjectName> {
+        self.claim_names().filter(|claim| !self.ephemeral_claims.contains(&claim.name))
     }
 
     pub fn deployment(&self) -> Option<ObjectName> {
@@ -244,7 +270,8 @@ impl Pod {
 
     /// Which version of its owner's template it was made from.
     pub fn revision(&self) -> Option<&String> {
-        [Detached::HASH_LABEL, "controller-revision-hash"].iter().find_map(|key| self.labels.get(*key))
+        let keys = [Detached::HASH_LABEL, ROLLOUT_HASH_LABEL, "controller-revision-hash"];
+        keys.iter().find_map(|key| self.labels.get(*key)).or(self.detached.as_ref().map(|was| &was.hash))
     }
 
     /// Other pods may need it while they stop: it is `system-cluster-critical` or above, or an operator runs it on

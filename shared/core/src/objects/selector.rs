@@ -1,3 +1,5 @@
+use std::collections::BTreeSet;
+
 use super::Node;
 use crate::Labels;
 
@@ -46,6 +48,15 @@ impl Selector {
 }
 
 impl Requirement {
+    /// The narrowest single requirement that is met by every pod that has one of these sets of labels.
+    pub fn covering(sets: &[&Labels]) -> Option<Self> {
+        let over = |key: &String| {
+            let values: Option<BTreeSet<_>> = sets.iter().map(|labels| labels.get(key).cloned()).collect();
+            Some(Self { key: key.clone(), operator: Operator::In, values: Vec::from_iter(values?) })
+        };
+        sets.first()?.keys().filter_map(over).max_by_key(|requirement| requirement.values.len())
+    }
+
     fn holds(&self, value: Option<&String>) -> bool {
         let listed = value.is_some_and(|value| self.values.contains(value));
         let numbers = || Some((value?.parse::<i64>().ok()?, self.values.first()?.parse::<i64>().ok()?));

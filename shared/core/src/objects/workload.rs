@@ -19,7 +19,12 @@ pub struct WorkloadRef {
 impl WorkloadRef {
     pub fn owns(&self, pod: &Pod) -> bool {
         pod.name.namespace == self.namespace
-            && pod.owner.as_ref().is_some_and(|owner| owner.kind == self.kind && owner.name == self.name)
+            && pod.owner.as_ref().is_some_and(|owner| {
+                // Records of schema revision 2 name a Rollout's ReplicaSet.
+                let replica_set = || pod.revision().map(|hash| format!("{}-{hash}", owner.name));
+                (owner.kind == self.kind && owner.name == self.name)
+                    || (self.kind == "ReplicaSet" && replica_set().as_ref() == Some(&self.name))
+            })
     }
 }
 

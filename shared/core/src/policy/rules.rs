@@ -102,8 +102,10 @@ pub struct DrainRules {
     pub flush_delay: Period,
     /// `Hold` keeps a node that has the only copy of a bound volume from being retired by choice. `Discard` lets it go.
     pub local_volumes: LocalVolumes,
-    /// How long the workloads that a voluntary retirement has evicted have to be Ready again. `0s`: no wait.
+    /// How long moved workloads have to serve again. `0s`: a voluntary retirement does not wait for that.
     pub recovery_timeout: Period,
+    /// How long a moved pod must serve before it is trusted. `0s` leaves only its owner's `minReadySeconds`.
+    pub settle_time: Period,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -122,6 +124,7 @@ impl Default for DrainRules {
             flush_delay: Period(seconds(0)),
             local_volumes: LocalVolumes::Hold,
             recovery_timeout: Period(minutes(10)),
+            settle_time: Period(seconds(30)),
         }
     }
 }

@@ -21,8 +21,9 @@ pub struct WorkloadRule {
     pub namespaces: Vec<String>,
     /// A label selector for those pods. Unset: any.
     pub selector: Option<LabelSelector>,
-    /// `WaitForCompletion` lets a pod finish. `Skip` leaves it to go with the machine. `StartNewFirst` has a
-    /// Deployment's new pod Ready before the old one stops, and needs `offramp manifest --start-new-first`.
+    /// `Auto` moves a pod no more harshly than its owner's own rollout. `Evict` does too, but never starts a new pod
+    /// first, nor waits for a Job or a bare pod. `WaitForCompletion` lets a pod finish. `Skip` leaves it to go with
+    /// the machine. `StartNewFirst` starts each of a Deployment's new pods before the old one stops.
     #[serde(default)]
     pub action: PodAction,
     /// Lower goes first, and is gone before the next starts. Unset: 0, or last for a system-critical pod.
@@ -37,6 +38,7 @@ pub struct WorkloadRule {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub enum PodAction {
     #[default]
+    Auto,
     Evict,
     WaitForCompletion,
     Skip,
@@ -87,7 +89,7 @@ pub struct Treatment<'a> {
 impl PodAction {
     /// The action that a pod's annotation names.
     pub fn named(text: &str) -> Option<Self> {
-        [Self::Evict, Self::WaitForCompletion, Self::Skip, Self::StartNewFirst]
+        [Self::Auto, Self::Evict, Self::WaitForCompletion, Self::Skip, Self::StartNewFirst]
             .into_iter()
             .find(|action| format!("{action:?}").eq_ignore_ascii_case(text.trim()))
     }
@@ -158,7 +160,7 @@ impl Rules {
         let treatment = self.treat(&pod.name.namespace, &pod.labels, pod.action.as_deref());
         // Of two wishes, the one that keeps the pod alive holds.
         let is_overruled = treatment.action == PodAction::Skip && pod.do_not_disrupt.is_some();
-        if is_overruled { Treatment { action: PodAction::Evict, ..treatment } } else { treatment }
+        if is_overruled { Treatment { action: PodAction::Auto, ..treatment } } else { treatment }
     }
 
     pub(crate) fn treatment_of_brief(&self, pod: &PodBrief) -> Treatment<'_> {
@@ -181,11 +183,11 @@ impl Rules {
 }
 
 impl Treatment<'_> {
-    /// What asks for the action, for a message.
+    /// What asks for the action, as a clause.
     pub fn source(&self) -> String {
         match self.rule {
-            Some(name) => format!("rule {name}"),
-            None => format!("its annotation {}", crate::objects::ACTION_ANNOTATION),
+            Some(name) => format!("rule {name} says"),
+            None => format!("its annotation {} says", crate::objects::ACTION_ANNOTATION),
         }
     }
 }
@@ -209,16 +211,16 @@ mod tests {
         let labelled = Pod { labels: [("tier".into(), "db".into())].into(), ..annotated.clone() };
         let seen = |pod| (rules.treatment(pod).rule, rules.treatment(pod).action, rules.treatment(pod).order);
         assert_eq!(seen(&annotated), (None, PodAction::WaitForCompletion, None));
-        assert_eq!(seen(&labelled), (Some("tier"), PodAction::Evict, Some(2)));
+        assert_eq!(seen(&labelled), (Some("tier"), PodAction::Auto, Some(2)));
     }
 
     #[test]
-    fn a_pod_is_evicted_if_its_annotation_is_misspelt_or_it_also_asks_not_to_be_disrupted() {
+    fn a_pod_gets_the_default_if_its_annotation_is_misspelt_or_it_also_asks_not_to_be_disrupted() {
         let misspelt = Pod { action: Some("Skipp".into()), ..pod("a") };
         let torn = Pod { action: Some("Skip".into()), do_not_disrupt: Some("key".into()), ..pod("b") };
         assert_eq!(
             [&misspelt, &torn].map(|pod| Rules::default().treatment(pod).action),
-            [PodAction::Evict; 2]
+            [PodAction::Auto; 2]
         );
     }
 

@@ -58,8 +58,12 @@ impl RetirementStatus {
         fix.past("outcomeAt", &mut self.outcome_at);
         fix.past("terminatingAt", &mut self.terminating_at);
         fix.past("nodelessAt", &mut self.nodeless_at);
+        fix.past("unreadySince", &mut self.unready_since);
         fix.past("completionWaitSince", &mut self.completion_wait_since);
-        fix.past("recovery", self.recovery.iter_mut().flat_map(|it| &mut it.waiting_since));
+        fix.past(
+            "recovery",
+            self.recovery.iter_mut().flat_map(|it| [&mut it.waiting_since, &mut it.settled_at]).flatten(),
+        );
         fix.past("lookedAt", &mut self.looked_at);
         fix.past("blockedSince", &mut self.blocked_since);
         fix.times("deadline", &mut self.deadline, DAY * 3_650);

@@ -25,6 +25,13 @@ impl Drain {
         self.lost_pods.extend(pods.into_iter().take(room));
     }
 
+    /// Takes note of the pods that the machine's shutdown has stopped.
+    pub fn note_shutdown(&mut self, pods: Vec<ObjectName>) {
+        self.shut_down |= !pods.is_empty();
+        self.cut_short |= self.shut_down;
+        self.lose(pods);
+    }
+
     /// Returns whether it is news.
     pub fn delete_past_pdb(&mut self, pod: &ObjectName) -> bool {
         let is_news = !self.deleted_pods.contains(pod);
@@ -44,6 +51,7 @@ impl Drain {
         self.lose(other.lost_pods.iter().cloned());
         self.cut_short |= other.cut_short;
         self.node_changed |= other.node_changed;
+        self.shut_down |= other.shut_down;
         self.local_volumes = self.local_volumes.take().or_else(|| other.local_volumes.clone());
     }
 
@@ -59,7 +67,7 @@ impl Drain {
         let disrupted = (!self.disrupted_pods.is_empty()).then(|| {
             let pods = count(self.disrupted_pods.len(), "pod");
             format!(
-                "; {pods} had to be stopped despite do-not-disrupt or WaitForCompletion{}",
+                "; {pods} had to be stopped that should have been left to finish{}",
                 named(&self.disrupted_pods)
             )
         });

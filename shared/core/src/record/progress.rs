@@ -39,8 +39,8 @@ pub struct Drain {
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     #[schemars(with = "Vec<ObjectName>")]
     pub deleted_pods: BTreeSet<ObjectName>,
-    /// The pods that were stopped although they are annotated do-not-disrupt, or before the end of a wait
-    /// for their completion.
+    /// The pods that were stopped although they are annotated do-not-disrupt, were waited for to complete, or
+    /// would not be run again.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     #[schemars(with = "Vec<ObjectName>")]
     pub disrupted_pods: BTreeSet<ObjectName>,
@@ -59,6 +59,8 @@ pub struct Drain {
     pub cut_short: bool,
     /// The instance registered as another Node while pods were still on the first.
     pub node_changed: bool,
+    /// The machine shut down, and its kubelet stopped pods that had not been evicted.
+    pub shut_down: bool,
     /// The node was empty but could not be cordoned, so pods may have come since.
     pub left_schedulable: bool,
     /// Last call has begun. What leaves after that is no progress, so it cannot put a deadline off.
@@ -77,9 +79,13 @@ pub struct Drain {
     /// Evictions of pods that came after the cordon, by owner.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub returns: BTreeMap<String, u32>,
+    /// The Deployments for which a new pod could not be started first, so that their pods move the plain way.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    #[schemars(with = "Vec<ObjectName>")]
+    pub without_overlap: BTreeSet<ObjectName>,
 }
 
-/// What a voluntary retirement has evicted and has yet to see Ready again.
+/// The workloads that a drain moves, which a voluntary retirement waits to see serving again.
 #[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
@@ -88,6 +94,8 @@ pub struct Recovery {
     pub workloads: Vec<EvictedWorkload>,
     /// When the wait began, if the instance had to go first.
     pub waiting_since: Option<Timestamp>,
+    /// When they were last seen to have settled, all at the same time.
+    pub settled_at: Option<Timestamp>,
     /// Which workload did not recover in time, and why.
     pub failure: Option<String>,
 }

@@ -36,6 +36,7 @@ pub struct Status {
     pub(crate) failing: Vec<Failing>,
     pub(crate) join_failed: bool,
     pub(crate) nodeless_at: Option<Timestamp>,
+    pub(crate) unready_since: Option<Timestamp>,
 
     // What outlasts an attempt.
     pub(crate) closed_causes: Vec<ClosedCause>,

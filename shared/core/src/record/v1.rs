@@ -63,6 +63,8 @@ pub struct RetirementStatus {
     pub join_failed: bool,
     /// When the instance was last seen running without a Node.
     pub nodeless_at: Option<Timestamp>,
+    /// Since when the Node has not been steadily Ready. Its condition's own time restarts whenever it flaps.
+    pub unready_since: Option<Timestamp>,
     /// How it ends. Decided first; `finishedAt` follows once everything is put back.
     pub outcome: Option<Outcome>,
     /// When the outcome was decided.

@@ -154,7 +154,9 @@ impl Planner<'_> {
                 let pods = caught(
                     self.read::<Vec<Pod>>(Need::PodsOn { node: node.name.clone(), in_a_hurry: true }),
                 )?;
-                pods.is_ok_and(|pods| !pods.iter().any(Pod::must_leave))
+                pods.is_ok_and(|pods| {
+                    !pods.iter().any(|pod| pod.must_leave() || pod.was_shut_down_since(self.now))
+                })
             }
             node => node.is_ok(),
         })

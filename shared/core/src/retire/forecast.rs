@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::{Account, Caller, Departure, NodePods, Observation, Planner, stages::Purpose};
+use super::{Account, Caller, Departure, NodePods, Observation, Planner, route::Route};
 use crate::{
     InstanceId, Period,
     account::Group,
@@ -128,12 +128,12 @@ pub fn forecast_hold(
         draining_for(Cause { deadline: Some(now + minutes(2)), ..Cause::new(CauseKind::Spot, "", now) });
     let (pods, after) = (Vec::from_iter(seen.pods.iter()), |at: Timestamp| Period(at.duration_since(now)));
     let around = seen.pods.surroundings(Some(node), &[], now);
-    let (deletions, blockers) = voluntary.eviction_planner(&pods, Purpose::Release, |planner| {
+    let (deletions, blockers) = voluntary.eviction_planner(&pods, Route::Replace.terms(), |planner| {
         (planner.round().deletions, planner.blockers(&around))
     });
     let in_a_scale_in = draining_for(Cause::new(CauseKind::TerminateHook, "", now)).eviction_planner(
         &pods,
-        Purpose::Evacuate,
+        Route::Interruption.terms(),
         |planner| planner.blockers(&around),
     );
     let remedy = match blockers.first().and_then(|blocker| blocker.next) {
@@ -145,7 +145,7 @@ pub fn forecast_hold(
     HoldForecast {
         remedy,
         limit: voluntary.drain_limit(node, voluntary.gives_up_at()).map(|(step, at)| (step, after(at))),
-        has_last_call: interrupted.eviction_planner(&pods, Purpose::Evacuate, |planner| {
+        has_last_call: interrupted.eviction_planner(&pods, Route::Interruption.terms(), |planner| {
             pods.iter().any(|pod| planner.has_last_call(pod))
         }),
         do_not_disrupt_holds: if in_a_scale_in.iter().any(|it| it.reason == Reason::DoNotDisrupt) {

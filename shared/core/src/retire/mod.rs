@@ -17,6 +17,7 @@ mod planner;
 mod requests;
 pub mod route;
 mod stages;
+mod terms;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -32,6 +33,7 @@ pub use requests::{
 use self::{
     planner::{Flow, Halt, Planner, Scratch, Wait, caught},
     route::Route,
+    terms::{DrainTerms, Moves},
 };
 use crate::{
     blocker::Reason,

@@ -232,11 +232,15 @@ impl Observation {
         self.rules.as_ref().unwrap_or(&DEFAULTS)
     }
 
-    /// The rules, if all that could select an override was read too. Only these allow a way past a PDB.
-    pub fn certain_rules(&self) -> Option<&Rules> {
+    /// The rules, if all that could select an override was read too. Only these say what is done to a pod.
+    pub fn rules_for_pods(&self) -> Result<&Rules> {
         let needs_account = self.policy().is_some_and(|policy| !policy.overrides.is_empty());
-        let is_read = self.account.instance.is_ok() && self.account.group.is_ok();
-        self.rules.as_ref().ok().filter(|_| is_read || !needs_account)
+        let unread = self.account.instance.as_ref().err().or(self.account.group.as_ref().err());
+        unread.filter(|_| needs_account).map_or_else(|| self.rules(), |error| Err(error.clone()))
+    }
+
+    pub fn certain_rules(&self) -> Option<&Rules> {
+        self.rules_for_pods().ok()
     }
 
     /// `None`: what could be read proves neither.

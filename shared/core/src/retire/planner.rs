@@ -268,6 +268,7 @@ impl<'a> Planner<'a> {
     pub fn review_causes(&mut self) {
         let (seen, now) = (self.seen, self.now);
         self.record.observe_spec(now);
+        self.review_readiness();
         let status = &mut self.record.status;
         if status.node.is_none() && seen.node() == Ok(None) && seen.is_up() == Some(true) {
             status.nodeless_at.take_if(|at| now >= *at + REQUEUE_AFTER);

@@ -1,12 +1,12 @@
 //! What the planner can ask the engine for, and the answers.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
 
 use super::Cache;
 use crate::{
-    InstanceId,
+    InstanceId, Labels,
     account::{
         Activity, Group, HookCall, HookResult, HookState, Instance, InstanceStatus, Launch, LifecycleHook,
         Member, Members, Resize,
@@ -14,7 +14,7 @@ use crate::{
     drain::Round,
     error::ApiError,
     node_changes::{NodeChange, NodeChanges},
-    objects::{Deployment, Detached, Node, NodePool, ObjectName, Pod, Volume, WorkloadRef},
+    objects::{Deployment, Detached, Node, NodePool, ObjectName, OwnerSpec, Pod, Volume, WorkloadRef},
     record::Record,
     summary::FleetSummary,
     traffic::TargetHealth,
@@ -41,10 +41,16 @@ pub enum Need {
     CachedPodsOn(String),
     /// `Pods`.
     PodsIn(BTreeSet<String>),
-    /// `Pods`: those of these workloads, on any node.
-    PodsOf { workloads: BTreeSet<WorkloadRef>, in_a_hurry: bool },
-    /// `Count`, which is empty if the workload's kind has no scale.
-    DesiredReplicas(WorkloadRef),
+    /// `Pods`, from the API server's cache.
+    PodsOnNodes(Vec<String>),
+    /// `Pods`: those of these workloads, on any node. Each comes with labels that all its pods have.
+    PodsOf { workloads: BTreeMap<WorkloadRef, Labels>, in_a_hurry: bool },
+    /// `Owners`.
+    Owners { owners: BTreeSet<WorkloadRef>, in_a_hurry: bool },
+    /// `Nodes`: all of them.
+    Nodes,
+    /// `Nodes`: those of these that exist, and every cordoned one if asked.
+    NodesNamed { names: BTreeSet<String>, with_cordoned: bool },
     /// `Node`.
     NodeNamed(String),
     /// `Node`.
@@ -153,8 +159,8 @@ pub enum Action {
         round: Round,
         until: Timestamp,
     },
-    /// Takes a pod from its ReplicaSet, which then starts another.
-    DetachPod(Box<Pod>, Detached),
+    /// Takes a pod from its ReplicaSet, which then starts another. `None` puts it back.
+    SetDetached(Box<Pod>, Option<Detached>),
     /// Takes an extra replica back.
     RestoreReplicas {
         deployment: Box<Deployment>,
@@ -367,7 +373,7 @@ macro_rules! facts {
 facts! {
     Done(()),
     Flag(bool),
-    Count(Option<u32>),
+    Owners(BTreeMap<WorkloadRef, OwnerSpec>),
     Pods(Vec<Pod>),
     Node(Option<Node>),
     Nodes(Vec<Node>),

@@ -3,7 +3,7 @@
 //! Every reconcile starts at the first stage of its route. A stage whose work is done passes at once, and the first
 //! one that has to wait ends the reconcile.
 
-use super::{Flow, Planner, stages::Purpose};
+use super::{Flow, Planner};
 use crate::{
     annotations::HeldStep,
     policy::RepairAction,
@@ -41,7 +41,9 @@ pub enum Stage {
     CheckEmpty,
     CheckDeparture,
     Join,
+    CheckPods,
     Surge,
+    CheckRoom,
     Preflight,
     DrainHolds,
     Cordon,
@@ -71,13 +73,14 @@ impl Route {
     pub fn stages(self) -> &'static [Stage] {
         use Stage::*;
         match self {
-            Self::Replace =>           &[CheckAllowed, Surge, Preflight, DrainHolds,
+            Self::Replace =>           &[CheckAllowed, CheckPods, Surge, Preflight, CheckRoom, DrainHolds,
                                          Cordon, ListPods, Evict, Drained, Detach,
                                          Recovery, TerminateHolds, ConfirmNode, Terminate],
-            Self::RepairByReplacing => &[CheckAllowed, CheckHealth, RepairStep, Surge, Preflight, DrainHolds,
+            Self::RepairByReplacing => &[CheckAllowed, CheckHealth, RepairStep,
+                                         CheckPods, Surge, Preflight, CheckRoom, DrainHolds,
                                          Cordon, ListPods, Evict, Drained, Detach,
                                          Recovery, TerminateHolds, ConfirmNode, CheckHealth, Terminate],
-            Self::RepairByRebooting => &[CheckAllowed, CheckHealth, RepairStep, Preflight, DrainHolds,
+            Self::RepairByRebooting => &[CheckAllowed, CheckHealth, RepairStep, CheckPods, Preflight, DrainHolds,
                                          Cordon, ListPods, Evict, Drained, Detach,
                                          TerminateHolds, ConfirmNode, Reboot],
             Self::RemoveEmpty =>       &[CheckAllowed, CheckEmpty, DrainHolds,
@@ -109,15 +112,6 @@ impl Route {
 
     pub(super) fn is_involuntary(self) -> bool {
         matches!(self, Self::TerminateHook | Self::Interruption)
-    }
-
-    fn purpose(self) -> Purpose {
-        match self {
-            Self::Interruption => Purpose::Evacuate,
-            Self::RemoveEmpty => Purpose::VerifyEmpty,
-            Self::Assist => Purpose::Assist,
-            _ => Purpose::Release,
-        }
     }
 }
 
@@ -156,7 +150,7 @@ impl Planner<'_> {
     }
 
     pub(super) fn run_stage(&mut self, route: Route, index: usize) -> Flow {
-        let purpose = route.purpose();
+        let terms = self.terms_of(route);
         let Some(stage) = route.stages().get(index) else {
             return if route == Route::Withdrawn {
                 self.conclude(Outcome::Cancelled, "its cause no longer applies")
@@ -171,18 +165,20 @@ impl Planner<'_> {
             Stage::CheckEmpty => self.check_empty(),
             Stage::CheckDeparture => self.check_departure(),
             Stage::Join => self.await_join(),
+            Stage::CheckPods => self.on_node(route, |planner, node| planner.check_pods(node, terms)),
+            Stage::CheckRoom => self.on_node(route, |planner, node| planner.check_room_for_pods(node, terms)),
             Stage::Surge => self.surge(),
             Stage::Preflight => self.on_node(route, Self::preflight),
             Stage::DrainHolds => self.await_holds(HeldStep::Drain),
             Stage::TerminateHolds => self.await_holds(HeldStep::Terminate),
-            Stage::Recovery => self.await_recovery(),
+            Stage::Recovery => self.await_recovery(terms),
             Stage::LateRecovery => self.await_late_recovery(),
             Stage::Cordon => self.on_node(route, |planner, node| planner.cordon(node, route)),
-            Stage::ListPods => self.on_node(route, |planner, node| planner.list_pods(node, purpose)),
-            Stage::Evict => self.on_node(route, |planner, node| planner.evict(node, purpose)),
-            Stage::Drained => self.on_node(route, |planner, node| planner.declare_drained(node, purpose)),
+            Stage::ListPods => self.on_node(route, |planner, node| planner.list_pods(node, terms)),
+            Stage::Evict => self.on_node(route, |planner, node| planner.evict(node, terms)),
+            Stage::Drained => self.on_node(route, |planner, node| planner.declare_drained(node, terms)),
             Stage::Detach => self.on_node(route, Self::await_detach),
-            Stage::ConfirmNode => self.on_node(route, |planner, _| planner.confirm_node(purpose)),
+            Stage::ConfirmNode => self.on_node(route, |planner, _| planner.confirm_node(terms)),
             Stage::RecheckEmpty => self.recheck_empty(),
             Stage::ReleaseHook => self.release_terminate_hooks(),
             Stage::Reboot => self.reboot(),

@@ -3,8 +3,8 @@ use futures::stream::BoxStream;
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
     objects::{
-        Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Volume,
-        WorkloadRef,
+        Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, OwnerSpec, Pdb, Pod, PodBrief,
+        Requirement, Volume, WorkloadRef,
     },
     pause::Pause,
     policy::{Policy, ServicePort},
@@ -48,6 +48,8 @@ pub trait Cluster: Send + Sync {
     /// All nodes, or those of one zone.
     async fn nodes(&self, zone: Option<&str>) -> Result<Vec<Node>>;
 
+    async fn cordoned_nodes(&self) -> Result<Vec<Node>>;
+
     /// Writes what differs in `unschedulable`, taints, labels and annotations, and returns the new node.
     async fn change_node(&self, from: &Node, to: &Node) -> Result<Node>;
 
@@ -62,11 +64,16 @@ pub trait Cluster: Send + Sync {
 
     async fn pods_in(&self, namespace: &str) -> Result<Vec<Pod>>;
 
-    /// The pods of these workloads, which are all in `namespace`.
-    async fn pods_of(&self, namespace: &str, workloads: &[WorkloadRef]) -> Result<Vec<Pod>>;
+    /// The pods of these workloads, which are all in `namespace` and all meet `narrowing`.
+    async fn pods_of(
+        &self,
+        namespace: &str,
+        workloads: &[WorkloadRef],
+        narrowing: Option<&Requirement>,
+    ) -> Result<Vec<Pod>>;
 
-    /// From its scale subresource: 0 if the workload is gone, and `None` if its kind has none.
-    async fn desired_replicas(&self, workload: &WorkloadRef) -> Result<Option<u32>>;
+    /// As much as may be read of a pod's owner.
+    async fn owner(&self, owner: &WorkloadRef) -> Result<OwnerSpec>;
 
     /// Unfinished pods that have no node.
     async fn pending_pods(&self) -> Result<Vec<Pod>>;

@@ -42,9 +42,9 @@ impl Reconciler<'_> {
             Action::RemovePods { round, until } => {
                 self.removals.send(round.clone(), *until, &mut self.seen).await
             }
-            Action::DetachPod(pod, detached) => {
+            Action::SetDetached(pod, detached) => {
                 engine
-                    .within(Api::Cluster, seconds(4), engine.cluster.set_detached(pod, Some(detached)))
+                    .within(Api::Cluster, seconds(4), engine.cluster.set_detached(pod, detached.as_ref()))
                     .await?
             }
             Action::RestoreReplicas { deployment, replicas } => {

@@ -1,11 +1,11 @@
 //! Makes the reads that the planner asks for.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use futures::{FutureExt, StreamExt, TryStreamExt, future::OptionFuture, join, stream, try_join};
+use futures::{FutureExt, future::OptionFuture, join, try_join};
 use offramp_core::{
     account::{Group, Instance},
-    objects::{Host, ObjectName, Pod, Volume, WorkloadRef},
+    objects::{Host, ObjectName, Pod, Volume},
     record::{CauseKind, Status},
     retire::{Account, Cache, Caller, Fact, LocalClaims, Need},
     seconds,
@@ -13,12 +13,11 @@ use offramp_core::{
 };
 use tokio::time::timeout;
 
-use super::{Reconciler, nodes, pod_watch::PodList};
+use super::{Reconciler, nodes, pod_watch::PodList, workloads};
 use crate::{Api, Members, Result, batch::Reads};
 
 /// How long the other reads of a wake-up wait to see whether its record still needs them.
 const HEAD_START: Duration = Duration::from_millis(300);
-const NAMESPACES_AT_ONCE: usize = 6;
 
 impl<'e> Reconciler<'e> {
     pub(super) async fn read(&mut self, need: &Need) -> Result<Fact> {
@@ -68,12 +67,16 @@ impl<'e> Reconciler<'e> {
                 }
                 pods.into()
             }
-            Need::PodsOf { workloads, in_a_hurry: true } => {
-                engine.within(Api::Cluster, seconds(3), self.read_pods_of(workloads)).await?.into()
+            Need::PodsOnNodes(nodes) => workloads::pods_on(engine, nodes).await?.into(),
+            Need::PodsOf { workloads, in_a_hurry } => {
+                self.hurrying(*in_a_hurry, workloads::pods(engine, workloads)).await?.into()
             }
-            Need::PodsOf { workloads, in_a_hurry: false } => self.read_pods_of(workloads).await?.into(),
-            Need::DesiredReplicas(workload) => {
-                self.briefly(Api::Cluster, cluster.desired_replicas(workload)).await?.into()
+            Need::Owners { owners, in_a_hurry } => {
+                self.hurrying(*in_a_hurry, workloads::owners(engine, owners)).await?.into()
+            }
+            Need::Nodes => Vec::clone(&*engine.reads.nodes().await?).into(),
+            Need::NodesNamed { names, with_cordoned } => {
+                self.briefly(Api::Cluster, workloads::nodes(engine, names, *with_cordoned)).await?.into()
             }
             Need::NodeNamed(name) => cluster.node(name).await?.into(),
             Need::NodeOf(instance) => {
@@ -199,12 +202,13 @@ impl<'e> Reconciler<'e> {
         Ok(group)
     }
 
-    async fn read_pods_of(&self, workloads: &BTreeSet<WorkloadRef>) -> Result<Vec<Pod>> {
-        let workloads = Vec::from_iter(workloads.iter().cloned());
-        let by_namespace = workloads.chunk_by(|one, other| one.namespace == other.namespace);
-        let reads: Vec<_> =
-            by_namespace.map(|these| self.engine.cluster.pods_of(&these[0].namespace, these)).collect();
-        stream::iter(reads).buffered(NAMESPACES_AT_ONCE).try_concat().await
+    /// Intake leaves a slow read to the worker, and a short notice cannot wait for one.
+    async fn hurrying<T>(&self, in_a_hurry: bool, read: impl Future<Output = Result<T>>) -> Result<T> {
+        match (self.seen.caller, in_a_hurry) {
+            (Caller::Intake, _) => self.engine.within(Api::Cluster, seconds(3), read).await,
+            (_, true) => self.engine.within(Api::Cluster, seconds(6), read).await,
+            (_, false) => read.await,
+        }
     }
 
     async fn read_local_claims(&mut self, asked: &LocalClaims) -> Result<Vec<ObjectName>> {

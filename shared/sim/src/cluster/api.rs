@@ -5,8 +5,8 @@ use futures::{StreamExt, stream::BoxStream};
 use offramp_core::{
     InstanceId, Labels, SignedDuration,
     objects::{
-        Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Refusal, Volume,
-        WorkloadRef,
+        Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, OwnerSpec, Pdb, Pod, PodBrief,
+        Refusal, Requirement, Selector, Volume, WorkloadRef,
     },
     pause::Pause,
     policy::{Policy, ServicePort},
@@ -136,18 +136,33 @@ impl Cluster for Kube {
         Ok(self.called("pods_in").read(|cluster| cluster.pods_in(namespace).cloned().collect()))
     }
 
-    async fn pods_of(&self, namespace: &str, workloads: &[WorkloadRef]) -> Result<Vec<Pod>> {
-        let is_owned = |pod: &&Pod| !pod.is_finished() && workloads.iter().any(|workload| workload.owns(pod));
+    async fn pods_of(
+        &self,
+        namespace: &str,
+        workloads: &[WorkloadRef],
+        narrowing: Option<&Requirement>,
+    ) -> Result<Vec<Pod>> {
+        let selector = Selector(Vec::from_iter(narrowing.cloned()));
+        let is_owned = |pod: &&Pod| {
+            !pod.is_finished()
+                && selector.matches(&pod.labels)
+                && workloads.iter().any(|workload| workload.owns(pod))
+        };
         Ok(self
             .called("pods_of")
             .read(|cluster| cluster.pods_in(namespace).filter(is_owned).cloned().collect()))
     }
 
-    async fn desired_replicas(&self, workload: &WorkloadRef) -> Result<Option<u32>> {
-        Ok(self.called("desired_replicas").read(|cluster| match cluster.workload(workload) {
-            Some(found) => found.has_scale.then_some(found.scale.replicas),
-            None => Some(0),
-        }))
+    async fn owner(&self, owner: &WorkloadRef) -> Result<OwnerSpec> {
+        Ok(self
+            .called("owner")
+            .read(|cluster| cluster.workload(owner).map_or(OwnerSpec::gone(), |it| cluster.spec_of(it))))
+    }
+
+    async fn cordoned_nodes(&self) -> Result<Vec<Node>> {
+        Ok(self
+            .called("cordoned_nodes")
+            .read(|cluster| cluster.nodes().filter(|node| node.unschedulable).cloned().collect()))
     }
 
     async fn pending_pods(&self) -> Result<Vec<Pod>> {

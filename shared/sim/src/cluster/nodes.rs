@@ -3,7 +3,7 @@
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
     node_changes::{EXCLUDE_LABEL, is_excluded},
-    objects::{KARPENTER_POOL, Node, NodeCondition, Pod, Resources, Taint, ZONE_LABEL},
+    objects::{KARPENTER_POOL, Node, NodeCondition, Pod, PodPhase, Resources, Taint, ZONE_LABEL},
     seconds,
 };
 
@@ -278,6 +278,21 @@ impl KubeState {
         self.stop_kubelet(name);
         self.hosts.entry(name.into()).and_modify(|host| (host.powered, host.flaps) = (false, None));
         self.kill_pods_on(name, Way::Killed);
+    }
+
+    /// A graceful node shutdown: the kubelet stops every pod, whatever its PDB allows, and leaves the objects.
+    pub fn shut_down_gracefully(&mut self, name: &str) {
+        let (stamp, running): (_, Vec<_>) = (
+            self.stamp(),
+            self.pods_on(name).filter(|pod| pod.must_leave()).map(|pod| pod.name.clone()).collect(),
+        );
+        self.power_off(name);
+        for pod in running {
+            self.edit_pod(&pod, |it| {
+                (it.pod.phase, it.pod.ready) = (PodPhase::Succeeded, false);
+                (it.pod.finished_at, it.pod.was_shut_down) = (Some(stamp), true);
+            });
+        }
     }
 
     /// `kubectl drain`, or its like: cordons the node and keeps evicting until the node is uncordoned.

@@ -198,6 +198,7 @@ impl KubeState {
             return;
         }
         let removal = self.removal(&self.residents[name], way);
+        self.count_failure(&pod);
         self.edit_pod(name, |resident| {
             resident.told_at.get_or_insert(now);
             resident.pod.stops_by = Some(stops_by);

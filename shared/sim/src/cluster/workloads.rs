@@ -3,7 +3,8 @@
 use offramp_core::{
     SignedDuration,
     objects::{
-        Deployment, Detached, Node, ObjectName, Owner, Pdb, Pod, PodPhase, Toleration, Volume, WorkloadRef,
+        Deployment, Detached, Node, ObjectName, Owner, OwnerSpec, Pdb, Pod, PodPhase, Toleration,
+        UpdateStrategy, Volume, WorkloadRef,
     },
     seconds,
 };
@@ -28,6 +29,14 @@ pub struct Workload {
     pub has_scale: bool,
     /// A HorizontalPodAutoscaler targets it.
     pub autoscaled: bool,
+    /// Its `minReadySeconds`.
+    pub min_ready: SignedDuration,
+    /// A Deployment's, unless `scale` says `Recreate`.
+    pub strategy: UpdateStrategy,
+    /// A ResourceQuota allows it only this many pods, detached ones included.
+    pub quota: Option<usize>,
+    /// A Job's `backoffLimit`, less the pods that have been taken from it. Below zero it has failed.
+    pub retries: i64,
     /// Pods of an earlier revision are being replaced, one at a time and the new one first.
     rolling_out: bool,
 }
@@ -43,6 +52,7 @@ impl Workload {
             labels: labels(&[("app", name.name.as_str())].into_iter().chain(hash).collect::<Vec<_>>()),
             owner: Some(owner.clone()),
             owner_api_version: if kind == "Job" { "batch/v1" } else { "apps/v1" }.into(),
+            runs_to_completion: kind == "Job",
             grace: seconds(30),
             ..Pod::default()
         };
@@ -56,6 +66,10 @@ impl Workload {
             local_volumes: false,
             has_scale: true,
             autoscaled: false,
+            min_ready: SignedDuration::ZERO,
+            strategy: UpdateStrategy::default(),
+            quota: None,
+            retries: 6,
             rolling_out: false,
         }
     }
@@ -148,6 +162,61 @@ impl KubeState {
 
     pub fn workload(&self, of: &WorkloadRef) -> Option<&Workload> {
         self.workloads.get(&(of.namespace.clone(), Owner { kind: of.kind.clone(), name: of.name.clone() }))
+    }
+
+    /// What Offramp's role can read of it.
+    pub fn spec_of(&self, workload: &Workload) -> OwnerSpec {
+        let (scale, is_deployment) = (&workload.scale, workload.is("Deployment"));
+        if workload.is("Job") {
+            return OwnerSpec {
+                spare_retries: workload.retries.clamp(0, u32::MAX.into()) as u32,
+                ..OwnerSpec::default()
+            };
+        }
+        if !is_deployment && !workload.is("StatefulSet") {
+            return OwnerSpec {
+                replicas: workload.has_scale.then_some(scale.replicas),
+                ..OwnerSpec::default()
+            };
+        }
+        let counted = self.pods_of(workload).filter(|pod| pod.detached.is_none() && !pod.is_terminating());
+        let is_refused = self.is_at_quota(workload) && counted.count() < scale.replicas as usize;
+        OwnerSpec {
+            replicas: Some(scale.replicas),
+            min_ready: workload.min_ready,
+            strategy: is_deployment.then_some(if scale.recreate {
+                UpdateStrategy::Recreate
+            } else {
+                workload.strategy
+            }),
+            creation_failure: is_refused.then(|| "exceeded quota: pods".into()),
+            ..OwnerSpec::default()
+        }
+    }
+
+    fn is_at_quota(&self, workload: &Workload) -> bool {
+        workload
+            .quota
+            .is_some_and(|most| self.pods_of(workload).filter(|pod| !pod.is_finished()).count() >= most)
+    }
+
+    /// A Job counts a pod that is taken from it as a failure.
+    pub(super) fn count_failure(&mut self, pod: &Pod) {
+        let key =
+            pod.owner.clone().filter(|_| pod.is_of_job() && !pod.is_finished() && !pod.is_terminating());
+        if let Some(job) = key.and_then(|owner| self.workloads.get_mut(&(pod.name.namespace.clone(), owner)))
+        {
+            job.retries -= 1;
+        }
+    }
+
+    /// Adds what a dump says of a pod's owner.
+    pub fn import_owner(&mut self, of: &WorkloadRef, dumped: &OwnerSpec) {
+        let key = (of.namespace.clone(), Owner { kind: of.kind.clone(), name: of.name.clone() });
+        if let Some(workload) = self.workloads.get_mut(&key) {
+            (workload.min_ready, workload.retries) = (dumped.min_ready, dumped.spare_retries.into());
+            workload.strategy = dumped.strategy.unwrap_or_default();
+        }
     }
 
     /// Gives a Deployment a new revision, whose pods behave in this way.
@@ -305,6 +374,7 @@ impl KubeState {
         let rank = |pod: &&&Pod| (may_step && is_old(pod), pod.node.is_none(), !pod.ready, pod.created_at);
         match surplus.max_by_key(rank) {
             Some(pod) => vec![Want::Fewer(pod.name.clone())],
+            None if workload.retries < 0 || self.is_at_quota(workload) => Vec::new(),
             None => (count..replicas).map(|_| Want::Any { node: None }).collect(),
         }
     }

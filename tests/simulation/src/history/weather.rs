@@ -67,7 +67,7 @@ pub(super) fn set_climate(simulation: &mut Simulation, random: &mut Rng) {
 pub(super) fn squall(simulation: &mut Simulation, random: &mut Rng) {
     const READS: [&str; 12] = [
         "pods_of",
-        "desired_replicas",
+        "owner",
         "pods_on",
         "cached_pods_on",
         "find_node",

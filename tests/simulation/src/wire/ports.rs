@@ -11,8 +11,8 @@ use offramp_core::{
         LifecycleHook, Member, Target, ZonalShift,
     },
     objects::{
-        Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, Pdb, Pod, PodBrief, Refusal, Volume,
-        WorkloadRef,
+        Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, OwnerSpec, Pdb, Pod, PodBrief,
+        Refusal, Requirement, Volume, WorkloadRef,
     },
     ownership::TagMatch,
     pause::Pause,
@@ -78,17 +78,26 @@ impl Cluster for Wire {
         self.read_cluster("pods_in", namespace, self.exchange.cluster.pods_in(namespace)).await
     }
 
-    async fn pods_of(&self, namespace: &str, workloads: &[WorkloadRef]) -> Result<Vec<Pod>> {
-        self.read_cluster("pods_of", namespace, self.exchange.cluster.pods_of(namespace, workloads)).await
-    }
-
-    async fn desired_replicas(&self, workload: &WorkloadRef) -> Result<Option<u32>> {
+    async fn pods_of(
+        &self,
+        namespace: &str,
+        workloads: &[WorkloadRef],
+        narrowing: Option<&Requirement>,
+    ) -> Result<Vec<Pod>> {
         self.read_cluster(
-            "desired_replicas",
-            &workload.name,
-            self.exchange.cluster.desired_replicas(workload),
+            "pods_of",
+            namespace,
+            self.exchange.cluster.pods_of(namespace, workloads, narrowing),
         )
         .await
+    }
+
+    async fn owner(&self, owner: &WorkloadRef) -> Result<OwnerSpec> {
+        self.read_cluster("owner", &owner.name, self.exchange.cluster.owner(owner)).await
+    }
+
+    async fn cordoned_nodes(&self) -> Result<Vec<Node>> {
+        self.read_cluster("cordoned_nodes", "", self.exchange.cluster.cordoned_nodes()).await
     }
 
     async fn is_autoscaled(&self, name: &ObjectName) -> Result<bool> {

@@ -8,7 +8,8 @@ use std::{cell::RefCell, collections::BTreeMap, thread::LocalKey};
 use offramp_core::{
     Labels,
     objects::{
-        Deployment, Lease, Node, NodeCondition, NodePool, ObjectName, Pdb, Pod, PoolBudget, Selector, Volume,
+        Deployment, Lease, Node, NodeCondition, NodePool, ObjectName, OwnerSpec, Pdb, Pod, PoolBudget,
+        Selector, UpdateStrategy, Volume,
         json::{Json, PersistentVolume},
     },
     pause::Pause,
@@ -30,7 +31,6 @@ pub(super) trait Served: Sized {
 
 impl Served for () {}
 impl Served for bool {}
-impl Served for u32 {}
 impl Served for String {}
 
 impl<T: Served> Served for Option<T> {
@@ -229,6 +229,34 @@ impl Served for Deployment {
             "metadata": {"namespace": namespace, "name": name, "resourceVersion": version, "annotations": annotations},
             "spec": {"replicas": replicas, "strategy": {"type": if recreate { "Recreate" } else { "RollingUpdate" }}},
             "status": {"replicas": replicas + u32::from(rolling_out), "updatedReplicas": replicas},
+        }))
+    }
+}
+
+impl Served for OwnerSpec {
+    fn served(self) -> Self {
+        let Self { replicas, min_ready, strategy, selector, creation_failure, spare_retries } = self;
+        // An owner that has no size is a Job, or as unknown as a Job with no retry.
+        let kind = match (replicas, strategy) {
+            (None, _) => "Job",
+            (_, None) => "StatefulSet",
+            _ => "Deployment",
+        };
+        let strategy = strategy.map(|strategy| match strategy {
+            UpdateStrategy::Recreate => json!({"type": "Recreate"}),
+            UpdateStrategy::RollingUpdate { max_unavailable, max_surge } => {
+                json!({"rollingUpdate": {"maxUnavailable": max_unavailable, "maxSurge": max_surge}})
+            }
+        });
+        let failure =
+            creation_failure.map(|why| [json!({"type": "ReplicaFailure", "status": "True", "message": why})]);
+        decoded(json!({
+            "kind": kind,
+            "spec": {
+                "replicas": replicas, "minReadySeconds": min_ready.as_secs(), "strategy": strategy,
+                "selector": {"matchLabels": selector}, "backoffLimit": spare_retries,
+            },
+            "status": {"conditions": failure},
         }))
     }
 }

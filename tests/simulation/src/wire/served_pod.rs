@@ -44,6 +44,7 @@ pub(super) fn written(pod: &Pod) -> Value {
         stops_by: _,
         finished_at,
         was_killed,
+        was_shut_down,
         grace,
         finalizers: _,
         priority,
@@ -51,15 +52,21 @@ pub(super) fn written(pod: &Pod) -> Value {
         do_not_disrupt: _,
         protected_until: _,
         claims,
+        ephemeral_claims,
+        has_named_resource_claim,
+        own_argo_annotations: _,
         local_data,
         placement,
     } = pod;
-    let claims =
-        claims.iter().map(|claim| json!({"name": claim, "persistentVolumeClaim": {"claimName": claim}}));
+    let claims = claims.iter().map(|claim| match claim.strip_prefix(&format!("{}-", pod.name.name)) {
+        Some(volume) if ephemeral_claims.contains(claim) => json!({"name": volume, "ephemeral": {}}),
+        _ => json!({"name": claim, "persistentVolumeClaim": {"claimName": claim}}),
+    });
     let volumes = claims.chain(local_data.then(|| json!({"name": "scratch", "emptyDir": {}})));
     let mut spec = json!({
         "nodeName": node, "priority": priority, "terminationGracePeriodSeconds": grace.as_secs(),
         "restartPolicy": if *runs_to_completion { "Never" } else { "Always" },
+        "resourceClaims": has_named_resource_claim.then(|| [json!({"resourceClaimName": "gpu"})]),
         "volumes": Value::from_iter(volumes),
         "containers": [{
             "name": "app",
@@ -85,7 +92,7 @@ pub(super) fn written(pod: &Pod) -> Value {
         "metadata": metadata(pod),
         "spec": spec,
         "status": {
-            "phase": format!("{phase:?}"), "startTime": created_at,
+            "phase": format!("{phase:?}"), "reason": was_shut_down.then_some("Terminated"), "startTime": created_at,
             "conditions": Value::from_iter([is_ready].into_iter().chain(is_unschedulable)),
             "containerStatuses": [{"state": state, "lastState": last_state, "restartCount": restarts}],
         },
@@ -121,7 +128,8 @@ fn annotations(pod: &Pod) -> Labels {
         pod.detached.as_ref().map(|detached| (Detached::ANNOTATION, detached.to_string())),
         pod.mirror.then(|| ("kubernetes.io/config.mirror", String::new())),
     ];
-    all.into_iter().flatten().map(|(key, value)| (key.to_owned(), value)).collect()
+    let own = pod.own_argo_annotations.iter().map(|key| (key.as_str(), "Replace=true".to_owned()));
+    all.into_iter().flatten().chain(own).map(|(key, value)| (key.to_owned(), value)).collect()
 }
 
 fn add_placement(spec: &mut Value, placement: &Placement) {

@@ -169,7 +169,7 @@ async fn a_deadline_or_near_maintenance_waits_for_no_workload() {
 #[tokio::test(start_paused = true)]
 async fn a_role_that_may_not_read_scales_still_keeps_one_pod_ready() {
     let mut scene = Scene::running(slow(3));
-    scene.inject(refusing("desired_replicas"));
+    scene.inject(refusing("owner"));
     scene.request(&scene.first);
     assert_eq!(scene.fewest_ready("web").await, 1);
     assert_eq!((scene.ready("web"), scene.status().outcome), (3, Some(Outcome::Drained)));

@@ -4,6 +4,7 @@
 //! that one object does not make a whole list unreadable.
 
 mod node;
+mod owner;
 mod pod;
 mod pod_spec;
 mod quantity;
@@ -21,7 +22,7 @@ use crate::Labels;
 
 /// A `T` read from its Kubernetes form.
 ///
-/// `T` is a Node, NodePool, Pod, Pdb, Deployment, [`Claim`], [`PersistentVolume`], [`Attachment`],
+/// `T` is a Node, NodePool, Pod, Pdb, Deployment, OwnerSpec, [`Claim`], [`PersistentVolume`], [`Attachment`],
 /// [`Autoscaler`], Lease, Roll or Policy, or an `Option<Retirement>`, which is `None` for a resource that is
 /// not named by an instance id.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -6,7 +6,10 @@ use super::{
     read_through, time_of,
 };
 use crate::{
-    objects::{ACTION_ANNOTATION, Detached, Owner, Pod, PodBrief, PodPhase, pod::do_not_disrupt},
+    objects::{
+        ACTION_ANNOTATION, Detached, Owner, Pod, PodBrief, PodPhase,
+        pod::{ROLLOUT_HASH_LABEL, do_not_disrupt},
+    },
     seconds,
 };
 
@@ -22,6 +25,7 @@ const LONGEST_GRACE_SECONDS: i64 = 10 * 365 * 86_400;
 #[serde(rename_all = "camelCase", default)]
 struct Status {
     phase: PodPhase,
+    reason: Option<String>,
     start_time: Time,
     #[serde(deserialize_with = "nullable")]
     conditions: Vec<Condition>,
@@ -73,6 +77,11 @@ impl Wire<Spec, Status> {
             (None, Some(_)) => Some(format!("{}-{}", metadata.name, volume.name)),
             (None, None) => None,
         };
+        let is_shut_down = matches!(status.reason.as_deref(), Some("Terminated" | "NodeShutdown"))
+            || condition("DisruptionTarget")
+                .is_some_and(|it| it.message.as_deref().is_some_and(|why| why.contains("node shutdown")));
+        let has_own =
+            |(key, ours): &&(&str, &str)| metadata.annotations.get(*key).is_some_and(|value| value != ours);
         let annotation = |key: &str| metadata.annotations.get(key).map_or("", String::as_str);
         let is_disposable = |volume: &PodVolume| {
             annotation("cluster-autoscaler.kubernetes.io/safe-to-evict") == "true"
@@ -83,7 +92,7 @@ impl Wire<Spec, Status> {
             name: metadata.object_name(),
             node: spec.node_name.clone().filter(|name| !name.is_empty()),
             owner: metadata.owner(),
-            owner_api_version: metadata.controller().map_or("apps/v1", |it| &it.api_version).to_owned(),
+            owner_api_version: metadata.owner_api_version().to_owned(),
             controller_uid: metadata.controller().map(|it| it.uid.clone()).unwrap_or_default(),
             detached: metadata.detached(),
             runs_to_completion: matches!(spec.restart_policy.as_deref(), Some("Never" | "OnFailure")),
@@ -105,12 +114,25 @@ impl Wire<Spec, Status> {
             stops_by: metadata.deletion_timestamp.as_deref().map(|text| time_of(text).unwrap_or(FAR_FUTURE)),
             finished_at: ends().filter_map(|end| end.finished_at.0).max().filter(|_| finished),
             was_killed: metadata.deletion_timestamp.is_some() && ends().any(is_kill),
+            was_shut_down: finished && is_shut_down,
             grace: seconds(grace.clamp(0, LONGEST_GRACE_SECONDS)),
             priority: spec.priority.unwrap_or(0),
             pre_stop_sleep: spec.pre_stop_sleep(),
             do_not_disrupt,
             protected_until,
             claims: spec.volumes.iter().filter_map(claim).collect(),
+            ephemeral_claims: spec
+                .volumes
+                .iter()
+                .filter(|it| it.ephemeral.is_some())
+                .filter_map(claim)
+                .collect(),
+            has_named_resource_claim: spec.has_named_resource_claim(),
+            own_argo_annotations: Detached::ARGO_ANNOTATIONS
+                .iter()
+                .filter(has_own)
+                .map(|(key, _)| (*key).to_owned())
+                .collect(),
             local_data: spec
                 .volumes
                 .iter()
@@ -137,15 +159,23 @@ impl Metadata {
             return Some(Owner { kind: "Deployment".to_owned(), name: detached.deployment });
         }
         let controller = self.controller()?;
-        let deployment = self
-            .labels
-            .get(Detached::HASH_LABEL)
-            .filter(|_| controller.kind == "ReplicaSet")
-            .and_then(|hash| controller.name.strip_suffix(hash.as_str())?.strip_suffix('-'));
-        Some(match deployment {
-            Some(name) => Owner { kind: "Deployment".to_owned(), name: name.to_owned() },
-            None => Owner { kind: controller.kind.clone(), name: controller.name.clone() },
-        })
+        let above = self.above_replica_set("Deployment", Detached::HASH_LABEL);
+        let above = above.or_else(|| self.above_replica_set("Rollout", ROLLOUT_HASH_LABEL));
+        above.or_else(|| Some(Owner { kind: controller.kind.clone(), name: controller.name.clone() }))
+    }
+
+    /// The owner of its ReplicaSet, which is named after that owner and the hash in this label.
+    fn above_replica_set(&self, kind: &str, label: &str) -> Option<Owner> {
+        let replica_set = self.controller().filter(|it| it.kind == "ReplicaSet")?;
+        let name = replica_set.name.strip_suffix(self.labels.get(label)?.as_str())?.strip_suffix('-')?;
+        Some(Owner { kind: kind.to_owned(), name: name.to_owned() })
+    }
+
+    fn owner_api_version(&self) -> &str {
+        match self.above_replica_set("Rollout", ROLLOUT_HASH_LABEL) {
+            Some(_) => "argoproj.io/v1alpha1",
+            None => self.controller().map_or("apps/v1", |it| &it.api_version),
+        }
     }
 
     fn is_mirror(&self) -> bool {

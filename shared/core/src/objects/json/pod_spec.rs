@@ -39,7 +39,7 @@ pub(super) struct Spec {
     #[serde(deserialize_with = "nullable")]
     overhead: Quantities,
     #[serde(deserialize_with = "nullable")]
-    resource_claims: Vec<IgnoredAny>,
+    resource_claims: Vec<ResourceClaim>,
     scheduler_name: Option<String>,
 }
 
@@ -56,6 +56,12 @@ pub(super) struct PodVolume {
 #[serde(rename_all = "camelCase", default)]
 pub(super) struct ClaimSource {
     pub claim_name: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ResourceClaim {
+    resource_claim_name: Option<IgnoredAny>,
 }
 
 #[derive(Deserialize)]
@@ -150,6 +156,10 @@ impl PodVolume {
 }
 
 impl Spec {
+    pub fn has_named_resource_claim(&self) -> bool {
+        self.resource_claims.iter().any(|claim| claim.resource_claim_name.is_some())
+    }
+
     pub fn has_readiness_probe(&self) -> bool {
         self.containers.iter().any(|container| container.readiness_probe.is_some())
     }

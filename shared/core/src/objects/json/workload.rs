@@ -3,7 +3,7 @@ use serde::{Deserialize, de::IgnoredAny};
 use super::{Condition, NodeSelector, NumberOrText, Wire, WireSelector, nullable, read_through};
 use crate::objects::{Deployment, ObjectName, Pdb, Volume};
 
-fn count(number: i64) -> u32 {
+pub(super) fn count(number: i64) -> u32 {
     u32::try_from(number.max(0)).unwrap_or(u32::MAX)
 }
 

@@ -4,12 +4,11 @@ use std::collections::BTreeSet;
 
 use jiff::Timestamp;
 
-use super::Purpose;
 use crate::{
     blocker::{Blocker, Reason, Step},
     events,
     objects::{Node, Pod},
-    retire::{Flow, Need, Planner, caught},
+    retire::{DrainTerms, Flow, Need, Planner, caught},
     seconds,
 };
 
@@ -18,12 +17,12 @@ const EVENTS_AT_ONCE: usize = 20;
 
 impl<'a> Planner<'a> {
     /// Only if `is_thorough` are the PDBs' other pods read.
-    pub(super) fn set_pod_blockers(&mut self, node: &Node, purpose: Purpose, is_thorough: bool) -> Flow {
-        let (status, now, pods) = (self.status(), self.now, self.waited_for(purpose));
+    pub(super) fn set_pod_blockers(&mut self, node: &Node, terms: DrainTerms, is_thorough: bool) -> Flow {
+        let (status, now, pods) = (self.status(), self.now, self.waited_for(terms));
         let is_stalled = status.drain.as_ref().is_some_and(|drain| now > drain.progress_at + seconds(5));
         let peers = if is_thorough && is_stalled { self.read_peers(&pods)? } else { None };
         let surroundings = self.seen.pods.surroundings(Some(node), peers.unwrap_or_default(), now);
-        let mut blockers = self.eviction_planner(&pods, purpose, |planner| planner.blockers(&surroundings));
+        let mut blockers = self.eviction_planner(&pods, terms, |planner| planner.blockers(&surroundings));
         // A pod that is stopping has a limit of its own, but a stream of them has none.
         let is_completing = blockers.iter().any(|blocker| blocker.reason == Reason::PodCompleting);
         let gives_up_at = self.gives_up_at().filter(|_| !self.is_leaving() && !is_completing);

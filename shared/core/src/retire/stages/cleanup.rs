@@ -28,6 +28,7 @@ impl Planner<'_> {
         if self.status().outcome().is_some_and(Outcome::stays) {
             self.record.status.phase = Phase::Undoing;
             results.push((FailingCall::RestoreNode, caught(self.restore_node())?));
+            let _ = caught(self.put_pods_back())?;
         }
         results.push((FailingCall::RestoreReplacementNode, caught(self.restore_replacement_node())?));
         self.cursor.scratch.failing_undos =
@@ -36,7 +37,7 @@ impl Planner<'_> {
     }
 
     /// A node that serves as another's replacement stays protected from scale-down until a sweep sees that it is free.
-    /// A sweep also puts detached pods back.
+    /// It also makes sure that no detached pod is left.
     pub(super) fn restore_node(&mut self) -> Flow {
         let was_out = self.node_at_start()?.is_some_and(|node| NodeChange::Retiring.is_ours_on(node));
         let is_own = |change: &NodeChange| match change {

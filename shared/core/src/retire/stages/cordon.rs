@@ -87,6 +87,7 @@ impl Planner<'_> {
             add: [NodeChange::Excluded, NodeChange::Cordon, NodeChange::Retiring].into(),
             remove: [NodeChange::Next].into(),
         };
+        patch.add.extend(self.status().is_interrupted().then_some(NodeChange::Interrupted));
         if self.seen.policy().is_some_and(|policy| policy.nth_compatibility) {
             patch.add.extend(self.status().causes.iter().filter_map(|cause| nth_taint(cause.kind)));
         }

@@ -1,6 +1,6 @@
 //! The one drain, whatever the cause: which pods it waits for, and when it is over.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use jiff::Timestamp;
 
@@ -10,27 +10,14 @@ use crate::{
     blocker::Reason,
     error::ApiError,
     node_changes,
-    objects::{Node, Pod},
+    objects::{Node, ObjectName, Pod},
     policy::PodAction,
     record::{CauseKind, EntryKind, Outcome},
-    retire::{Cache, Flow, Need, Planner, Wait, caught, route::Route},
+    retire::{Cache, DrainTerms, Flow, Moves, Need, Planner, Wait, caught, route::Route},
     seconds,
     text::{count, some_of},
     traffic::TargetHealth,
 };
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(in crate::retire) enum Purpose {
-    /// Something of ours holds the instance, and lets it go once pods, volumes and targets have left.
-    Release,
-    /// Nothing holds the instance, so only the pods are worth waiting for.
-    Evacuate,
-    /// Like `Release`, but any pod cancels the retirement instead of being evicted. The consistent list is left to
-    /// the moment of termination.
-    VerifyEmpty,
-    /// Only the pods that an opt-in remedy can free. The cordon is someone else's.
-    Assist,
-}
 
 /// What the drain's stages have found in this reconcile.
 #[derive(Debug, Clone, Default)]
@@ -40,7 +27,7 @@ pub(in crate::retire) struct DrainProgress {
     pub(super) targets: Option<TargetHealth>,
     pub(super) has_pods_to_move: bool,
     pub(super) watch: Option<Watch>,
-    pub(super) survey: Survey,
+    pub(super) survey: Arc<Survey>,
     /// An earlier reconcile found the node drained too.
     was_drained: bool,
 }
@@ -62,28 +49,39 @@ impl<'a> Planner<'a> {
     }
 
     /// Done once evictions may begin.
-    pub(in crate::retire) fn list_pods(&mut self, node: &Node, purpose: Purpose) -> Flow {
+    pub(in crate::retire) fn list_pods(&mut self, node: &Node, terms: DrainTerms) -> Flow {
         self.record.status.ensure_drain(self.now);
-        let cache = match (purpose, self.status().is_drained()) {
-            (Purpose::Release | Purpose::Evacuate, false) => Cache::IfOccupied,
-            (Purpose::Evacuate, true) if !self.status().has_usable_surge() => Cache::IfVacant,
-            (Purpose::VerifyEmpty, _) => Cache::IfVacant,
+        let only_waits = !terms.holds_instance && !self.status().has_usable_surge();
+        let cache = match (terms.moves, self.status().is_drained()) {
+            (Moves::AllPods, false) => Cache::IfOccupied,
+            (Moves::AllPods, true) if only_waits => Cache::IfVacant,
+            (Moves::NoPod, _) => Cache::IfVacant,
             _ => Cache::Never,
         };
-        self.cursor.scratch.drain.targets = self.read_targets(purpose)?;
+        self.cursor.scratch.drain.targets = self.read_targets(terms)?;
         self.read::<()>(Need::NodePods(cache))?;
-        self.count_pods(purpose);
+        self.count_pods(terms);
         let pods = &self.seen.pods;
-        if let Some(pod) =
-            pods.iter().find(|pod| pod.must_leave()).filter(|_| purpose == Purpose::VerifyEmpty)
-        {
+        if let Some(pod) = pods.iter().find(|pod| pod.must_leave()).filter(|_| terms.moves == Moves::NoPod) {
             return self.withdraw(CauseKind::Empty, Outcome::Cancelled, &format!("pod {} arrived", pod.name));
         }
         let has_pods_to_move = !(pods.is_fresh || cache == Cache::IfVacant)
-            || !self.waited_for(purpose).is_empty()
-            || self.objects_go_by(purpose).is_some();
+            || !self.waited_for(terms).is_empty()
+            || self.objects_go_by(terms).is_some();
         self.cursor.scratch.drain.has_pods_to_move = has_pods_to_move;
         if has_pods_to_move { self.await_traffic_stop(node) } else { Ok(()) }
+    }
+
+    pub(super) fn action_for(&self, pod: &Pod) -> PodAction {
+        self.seen.certain_rules().map(|rules| rules.treatment(pod).action).unwrap_or_default()
+    }
+
+    /// The pods that a shutdown of the machine has stopped since this retirement's causes arose.
+    pub(super) fn shut_down<'p>(&self, pods: impl Iterator<Item = &'p Pod>) -> Vec<ObjectName> {
+        let since = self.status().causes.iter().map(|cause| cause.at).min().unwrap_or(self.now);
+        let stopped =
+            pods.filter(|pod| pod.was_shut_down_since(since) && self.action_for(pod) != PodAction::Skip);
+        stopped.map(|pod| pod.name.clone()).collect()
     }
 
     /// It has to leave before the machine does, and no rule says otherwise.
@@ -91,7 +89,7 @@ impl<'a> Planner<'a> {
         pod.must_leave() && self.action_for(pod) != PodAction::Skip
     }
 
-    pub(super) fn waited_for(&self, purpose: Purpose) -> Vec<&'a Pod> {
+    pub(super) fn waited_for(&self, terms: DrainTerms) -> Vec<&'a Pod> {
         let (pods, status) = (&self.seen.pods, self.status());
         // Holding a hook would not save pods that only come back. Their PDB is the one reason to try.
         let drain = status
@@ -102,36 +100,38 @@ impl<'a> Planner<'a> {
             drain.is_some_and(|drain| drain.keeps_returning(pod).is_some()) && !pods.may_have_pdb(pod)
         };
         let to_move = pods.iter().filter(|pod| self.must_move(pod) && !is_left(pod));
-        to_move.filter(|pod| purpose != Purpose::Assist || self.has_remedy_for(pod)).collect()
+        to_move.filter(|pod| !terms.assists() || self.has_remedy_for(pod)).collect()
     }
 
     /// Until when the machine stays for the objects of pods that have stopped. Only its kubelet removes them at once.
-    pub(super) fn objects_go_by(&self, purpose: Purpose) -> Option<Timestamp> {
+    pub(super) fn objects_go_by(&self, terms: DrainTerms) -> Option<Timestamp> {
         let due = self.seen.pods.iter().filter_map(Pod::removal_due_by);
         // The node's clock may be ahead.
         let near = due.filter(|at| (self.now..self.now + seconds(10)).contains(at) && *at != self.now);
-        near.max().filter(|_| purpose == Purpose::Release)
+        near.max().filter(|_| terms.releases())
     }
 
-    pub(super) fn count_pods(&mut self, purpose: Purpose) {
-        let (pods, machine_is_going) = (self.waited_for(purpose), self.seen.is_up() == Some(false));
+    pub(super) fn count_pods(&mut self, terms: DrainTerms) {
+        let (pods, machine_is_going) = (self.waited_for(terms), self.seen.is_up() == Some(false));
         let kubelet_is_dead = self.seen.known_node().is_some_and(|node| node.silent_since().is_some());
         // A pod that keeps returning is not waited for, and is lost all the same.
-        let at_stake = if purpose == Purpose::Assist {
+        let at_stake = if terms.assists() {
             pods.clone()
         } else {
             self.seen.pods.iter().filter(|pod| self.must_move(pod)).collect()
         };
         let on_node: Vec<_> = self.seen.pods.iter().filter(|pod| pod.must_leave()).collect();
-        if self.status().drain.is_some() && purpose != Purpose::VerifyEmpty {
-            self.record.status.note_pods(if purpose == Purpose::Assist { &pods } else { &on_node }, self.now);
+        if self.status().drain.is_some() && terms.moves != Moves::NoPod {
+            self.record.status.note_pods(if terms.assists() { &pods } else { &on_node }, self.now);
         }
         for pod in self.seen.pods.iter().filter(|pod| pod.was_killed && !pod.belongs_to_node()) {
             let message = format!("pod {} did not stop within its grace period, and was killed", pod.name);
             self.note(EntryKind::Warning, message);
         }
+        let shut_down = self.shut_down(self.seen.pods.iter());
         let Some(drain) = &mut self.record.status.drain else { return };
         drain.count(&pods, self.now);
+        drain.note_shutdown(shut_down);
         if machine_is_going || kubelet_is_dead {
             drain.lose(at_stake.iter().map(|pod| pod.name.clone()));
         }
@@ -143,7 +143,7 @@ impl<'a> Planner<'a> {
 
     /// A consistent list has just shown nothing left to wait for. Where nothing is let go on the strength of it,
     /// that list may be a cached one.
-    pub(in crate::retire) fn declare_drained(&mut self, node: &Node, purpose: Purpose) -> Flow {
+    pub(in crate::retire) fn declare_drained(&mut self, node: &Node, terms: DrainTerms) -> Flow {
         let (seen, now) = (self.seen, self.now);
         // The cleanup tries again.
         let _ = caught(self.remove_extra_replicas(&[]))?;
@@ -155,13 +155,13 @@ impl<'a> Planner<'a> {
         }
         let (left, skipped): (Vec<_>, Vec<_>) =
             seen.pods.iter().filter(|pod| pod.must_leave()).partition(|pod| self.must_move(pod));
-        if let Some(drain) = self.record.status.drain.as_mut().filter(|_| purpose != Purpose::Assist) {
+        if let Some(drain) = self.record.status.drain.as_mut().filter(|_| !terms.assists()) {
             let returning: BTreeSet<_> = left.iter().filter_map(|pod| drain.keeps_returning(pod)).collect();
             drain.left_schedulable = !node.unschedulable
                 && self.cursor.scratch.drain.cordon_error.is_some()
                 && seen.is_up() != Some(false);
             let is_alive = seen.is_up() == Some(true) && node.silent_since().is_none();
-            if drain.remaining == 0 && is_alive && !drain.node_changed {
+            if drain.remaining == 0 && is_alive && !drain.node_changed && !drain.shut_down {
                 (drain.cut_short, drain.dead_node, drain.lost_pods) = (false, false, BTreeSet::new());
             }
             drain.cut_short |= !returning.is_empty();
@@ -195,15 +195,15 @@ impl<'a> Planner<'a> {
             .drain
             .cordon_error
             .clone()
-            .filter(|_| purpose != Purpose::Evacuate)
+            .filter(|_| terms.holds_instance)
             .map_or(Ok(()), |error| Err(error.into()))
     }
 
     /// A Node looks Ready for a while after its instance has registered under another name. If it had pods, they
     /// could not have stopped without a kubelet. If it had none, only a list of all Nodes can tell.
-    pub(in crate::retire) fn confirm_node(&mut self, purpose: Purpose) -> Flow {
+    pub(in crate::retire) fn confirm_node(&mut self, terms: DrainTerms) -> Flow {
         let status = self.status();
-        let is_decisive = purpose == Purpose::Release || !self.cursor.scratch.drain.was_drained;
+        let is_decisive = terms.releases() || !self.cursor.scratch.drain.was_drained;
         if !is_decisive
             || status.termination.is_some()
             || status.drain.as_ref().is_some_and(|drain| drain.pods > 0)

@@ -4,14 +4,13 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::Purpose;
 use crate::{
     Period,
-    drain::{Bypass, Deletion, EvictionPlanner, FailedEviction, Removal, Round, Terms},
+    drain::{Bypass, Deletion, EvictionPlanner, EvictionTerms, FailedEviction, Removal, Round},
     events, minutes,
-    objects::{Detached, Eviction, Node, Pod, Refusal},
+    objects::{Eviction, Node, Pod, Refusal},
     record::{CauseKind, Drain, EntryKind, PodEnd},
-    retire::{Action, Cache, Flow, Need, Planner, REQUEUE_AFTER, RESERVE, Store, Wait},
+    retire::{Action, Cache, DrainTerms, Flow, Need, Planner, REQUEUE_AFTER, RESERVE, Store, Wait},
     seconds,
     text::{count, some_of},
 };
@@ -29,6 +28,7 @@ pub(super) struct Watch {
     ends_at: Timestamp,
     store_at: Timestamp,
     has_noted_volumes: bool,
+    has_tended_replicas: bool,
     /// The UIDs of the node's pods when the watch began.
     pods_at_start: Arc<BTreeSet<String>>,
     step: WatchStep,
@@ -42,7 +42,7 @@ enum WatchStep {
     /// Since then.
     Survey(Timestamp),
     StoreSurvey,
-    Detach(Vec<(Pod, Detached)>),
+    Detach,
     ListAgain,
     Send(Round),
     /// Whether to go on watching.
@@ -58,7 +58,7 @@ struct Pause(Option<Timestamp>);
 
 impl Planner<'_> {
     /// Done once a consistent list shows no pod left to wait for.
-    pub(in crate::retire) fn evict(&mut self, node: &Node, purpose: Purpose) -> Flow {
+    pub(in crate::retire) fn evict(&mut self, node: &Node, terms: DrainTerms) -> Flow {
         if !self.cursor.scratch.drain.has_pods_to_move {
             return Ok(());
         }
@@ -70,10 +70,11 @@ impl Planner<'_> {
             store_at: self.now + STORE_EVERY,
             has_noted_volumes: false,
             pods_at_start: Arc::new(self.seen.pods.iter().map(|pod| pod.uid.clone()).collect()),
-            step: WatchStep::ExtraReplicas,
+            has_tended_replicas: false,
+            step: WatchStep::Plan,
         });
         loop {
-            match self.step_watch(&mut watch, node, purpose) {
+            match self.step_watch(&mut watch, node, terms) {
                 Ok(Some(step)) => watch.step = step,
                 Ok(None) => return Ok(()),
                 Err(halt) => {
@@ -86,35 +87,44 @@ impl Planner<'_> {
     }
 
     /// Returns the next step, or `None` if no pod is left to wait for.
-    fn step_watch(&mut self, watch: &mut Watch, node: &Node, purpose: Purpose) -> Flow<Option<WatchStep>> {
+    fn step_watch(&mut self, watch: &mut Watch, node: &Node, terms: DrainTerms) -> Flow<Option<WatchStep>> {
         let next = match &watch.step {
-            WatchStep::ExtraReplicas => self.tend_extra_replicas(node, purpose).map(|()| WatchStep::Plan)?,
-            WatchStep::Plan if self.needs_survey(purpose) => WatchStep::Survey(self.now),
-            &WatchStep::Survey(since) if self.survey(node, purpose, since)? => WatchStep::StoreSurvey,
-            WatchStep::Survey(_) => self.after_survey(purpose),
-            WatchStep::StoreSurvey => self.store(Store::Required).map(|()| self.after_survey(purpose))?,
-            WatchStep::Detach(pods) => self.detach_pods(pods).map(|()| WatchStep::Review(None))?,
-            WatchStep::Plan => match self.waited_for(purpose) {
+            WatchStep::Plan if self.needs_survey(terms) => WatchStep::Survey(self.now),
+            WatchStep::Plan if !watch.has_tended_replicas => WatchStep::ExtraReplicas,
+            WatchStep::ExtraReplicas => {
+                self.tend_extra_replicas(node, terms)?;
+                watch.has_tended_replicas = true;
+                WatchStep::Plan
+            }
+            &WatchStep::Survey(since) if self.survey(node, terms, since)? => WatchStep::StoreSurvey,
+            WatchStep::Survey(_) => self.after_survey(),
+            WatchStep::StoreSurvey => self.store(Store::Required).map(|()| self.after_survey())?,
+            WatchStep::Detach => self.detach_pods(terms).map(|()| WatchStep::Review(None))?,
+            WatchStep::Plan => match self.waited_for(terms) {
                 pods if !pods.is_empty() => {
-                    match self.eviction_planner(&pods, purpose, |planner| planner.round()) {
+                    match self.eviction_planner(&pods, terms, |planner| planner.round()) {
                         round if round.lanes.is_empty() && round.deletions.is_empty() => {
                             WatchStep::Review(Some(Pause(round.replan_at)))
                         }
                         round => WatchStep::Send(round),
                     }
                 }
-                _ if let Some(at) = self.objects_go_by(purpose) => WatchStep::Review(Some(Pause(Some(at)))),
+                _ if let Some(at) = self.objects_go_by(terms) => WatchStep::Review(Some(Pause(Some(at)))),
                 _ if self.seen.pods.is_fresh => return Ok(None),
                 _ => WatchStep::ListAgain,
             },
-            WatchStep::ListAgain => self.follow_pods(Need::NodePods(Cache::Never), purpose)?,
-            WatchStep::Await(until) => self.follow_pods(Need::PodChanges(*until), purpose)?,
-            WatchStep::Send(round) => self.send_round(round, purpose).map(|()| WatchStep::Review(None))?,
-            &WatchStep::Review(pause) => return self.review_watch(watch, pause, node, purpose),
+            WatchStep::ListAgain => self.follow_pods(Need::NodePods(Cache::Never), terms)?,
+            WatchStep::Await(until) => self.follow_pods(Need::PodChanges(*until), terms)?,
+            WatchStep::Send(round) => self.send_round(round, terms).map(|()| WatchStep::Review(None))?,
+            &WatchStep::Review(pause) => return self.review_watch(watch, pause, node, terms),
             &WatchStep::Requeue(wait) => {
-                self.set_pod_blockers(node, purpose, self.is_worker())?;
+                self.set_pod_blockers(node, terms, self.is_worker())?;
                 let Wait::Until(due) = wait else { return wait.end() };
-                let by_time = [self.next_turn_of_events(purpose), self.dead_node_limit(node)];
+                let by_time = [
+                    self.next_turn_of_events(terms),
+                    self.dead_node_limit(node),
+                    self.cursor.scratch.drain.survey.changes_at,
+                ];
                 return Wait::Until(by_time.into_iter().flatten().fold(due, Timestamp::min)).end();
             }
             &WatchStep::Store(pause) => {
@@ -126,14 +136,17 @@ impl Planner<'_> {
         Ok(Some(next))
     }
 
-    fn after_survey(&self, purpose: Purpose) -> WatchStep {
-        let pods = self.pods_to_detach(purpose);
-        if pods.is_empty() { WatchStep::Plan } else { WatchStep::Detach(pods) }
+    fn after_survey(&self) -> WatchStep {
+        if self.cursor.scratch.drain.survey.detachments.is_empty() {
+            WatchStep::Plan
+        } else {
+            WatchStep::Detach
+        }
     }
 
-    fn follow_pods(&mut self, need: Need, purpose: Purpose) -> Flow<WatchStep> {
+    fn follow_pods(&mut self, need: Need, terms: DrainTerms) -> Flow<WatchStep> {
         self.read::<()>(need)?;
-        self.count_pods(purpose);
+        self.count_pods(terms);
         Ok(WatchStep::Plan)
     }
 
@@ -142,7 +155,7 @@ impl Planner<'_> {
         watch: &mut Watch,
         pause: Option<Pause>,
         node: &Node,
-        purpose: Purpose,
+        terms: DrainTerms,
     ) -> Flow<Option<WatchStep>> {
         let (seen, now) = (self.seen, self.now);
         if self.is_worker() && !watch.has_noted_volumes {
@@ -157,16 +170,16 @@ impl Planner<'_> {
         }
         // Someone may have lifted the cordon, and then each evicted pod's successor would land here too.
         let has_newcomer =
-            || self.waited_for(purpose).iter().any(|pod| !watch.pods_at_start.contains(&pod.uid));
+            || self.waited_for(terms).iter().any(|pod| !watch.pods_at_start.contains(&pod.uid));
         // Where nothing waits for the drain's end, it is not worth watching at other nodes' expense.
         let can_wait = seen.api_is_slow
-            && purpose == Purpose::Evacuate
-            && self.waited_for(purpose).iter().all(|pod| pod.is_terminating());
+            && !terms.holds_instance
+            && self.waited_for(terms).iter().all(|pod| pod.is_terminating());
         let throttled_until =
             seen.failed_evictions.values().filter_map(FailedEviction::throttled_until).max();
         let rests_until = throttled_until.filter(|at| *at > now).or(can_wait.then_some(now + REQUEUE_AFTER));
         let is_idle = pause.is_some()
-            && !self.is_moving(purpose)
+            && !self.is_moving(terms)
             && !seen.failed_evictions.values().any(|call| call.in_flight);
         Ok(Some(match rests_until {
             Some(at) => WatchStep::Requeue(Wait::Until(at)),
@@ -174,7 +187,7 @@ impl Planner<'_> {
             None if !self.is_worker() || now >= watch.ends_at => WatchStep::Requeue(Wait::Again),
             None if pause.is_none() && has_newcomer() => WatchStep::Requeue(Wait::Again),
             None if now >= watch.store_at && !(seen.api_is_slow && pause.is_none()) => {
-                self.set_pod_blockers(node, purpose, false)?;
+                self.set_pod_blockers(node, terms, false)?;
                 watch.store_at = now + STORE_EVERY;
                 WatchStep::Store(pause)
             }
@@ -184,20 +197,21 @@ impl Planner<'_> {
 
     fn pause(&self, watch: &Watch, pause: Option<Pause>, node: &Node) -> WatchStep {
         let Some(Pause(replan_at)) = pause else { return WatchStep::Plan };
-        let due = [replan_at, self.dead_node_limit(node), Some(watch.store_at)];
+        let next_survey = Some(self.cursor.scratch.drain.survey.due_at).filter(|at| *at > self.now);
+        let due = [replan_at, self.dead_node_limit(node), Some(watch.store_at), next_survey];
         WatchStep::Await(due.into_iter().flatten().fold(watch.ends_at, Timestamp::min))
     }
 
-    fn send_round(&mut self, round: &Round, purpose: Purpose) -> Flow {
+    fn send_round(&mut self, round: &Round, terms: DrainTerms) -> Flow {
         if self.actions.is_empty() {
-            if purpose != Purpose::Assist {
-                self.back_out_for_claims_of(&self.waited_for(purpose))?;
+            if !terms.assists() {
+                self.back_out_for_claims_of(&self.waited_for(terms))?;
             }
             for drain in self.record.status.drain.iter_mut().filter(|_| round.asks_operators) {
                 drain.asked_at = Some(self.now);
             }
             // Once a pod is gone, only the record knows which volumes to wait for, and what was done to it.
-            if self.record_harm(round, purpose) | (self.status().claim_count() != self.seen.stored_claims) {
+            if self.record_harm(round, terms) | (self.status().claim_count() != self.seen.stored_claims) {
                 self.store(Store::BestEffort)?;
             }
         } else if let Some((Action::Store(store), _)) = self.actions.first() {
@@ -210,9 +224,11 @@ impl Planner<'_> {
     }
 
     /// Entered before the calls, so that no crash leaves harm unrecorded. Returns whether there is any.
-    fn record_harm(&mut self, round: &Round, purpose: Purpose) -> bool {
+    fn record_harm(&mut self, round: &Round, terms: DrainTerms) -> bool {
         let pods = round.lanes.iter().flatten().chain(round.deletions.iter().map(|deletion| &deletion.pod));
-        let limit_of = |pod| self.eviction_planner(&[], purpose, |planner| planner.completion_limit(pod));
+        let lost: Vec<_> =
+            pods.clone().filter(|pod| !terms.assists() && self.is_lost_if_stopped(pod)).collect();
+        let limit_of = |pod| self.eviction_planner(&[], terms, |planner| planner.completion_limit(pod));
         let (cut_short, timed_out): (Vec<_>, Vec<_>) =
             pods.filter_map(|pod| Some((pod, limit_of(pod)?))).partition(|(_, limit)| self.now < *limit);
         for (pod, _) in timed_out {
@@ -224,6 +240,7 @@ impl Planner<'_> {
         // Also harm that is in the record already, which may have come in a wake-up and not be stored.
         let does_harm = !round.deletions.is_empty()
             || !cut_short.is_empty()
+            || !lost.is_empty()
             || round.lanes.iter().flatten().any(|pod| pod.protected_by(self.now).is_some());
         let (status, now) = (&mut self.record.status, self.now);
         for bypass in [Bypass::LastCall, Bypass::Teardown, Bypass::Unready] {
@@ -247,7 +264,7 @@ impl Planner<'_> {
         }
         let drain = status.ensure_drain(now);
         let protected = round.lanes.iter().flatten().filter(|pod| pod.protected_by(now).is_some());
-        for pod in protected.chain(cut_short.into_iter().map(|(pod, _)| pod)) {
+        for pod in protected.chain(cut_short.into_iter().map(|(pod, _)| pod)).chain(lost) {
             drain.disrupted_pods.insert(pod.name.clone());
         }
         does_harm
@@ -260,6 +277,8 @@ impl Planner<'_> {
                 if matches!(removal, Removal::Evict(_)) { PodEnd::Evicted } else { PodEnd::DeletedPastPdb };
             self.record.status.note_pod_end(removal.pod(), how, now);
         }
+        let is_lost = self.status().admitted_for() != Some(CauseKind::OtherDrain)
+            && self.is_lost_if_stopped(removal.pod());
         let Some(drain) = &mut self.record.status.drain else { return };
         match (removal, answer) {
             (_, Eviction::Gone | Eviction::Refused(Refusal::Failed(_) | Refusal::Unanswered))
@@ -281,8 +300,9 @@ impl Planner<'_> {
                         .note(EntryKind::Evicting, format!("evicting {}", count(pods as usize, "pod")), now)
                         .pods = Some(pods);
                 }
-                if let Some(key) = pod.protected_by(now) {
-                    let message = format!("evicted {} although it is annotated {key}", pod.name);
+                let annotated = pod.protected_by(now).map(|key| format!("it is annotated {key}"));
+                if let Some(why) = annotated.or(is_lost.then(|| "it will not be run again".to_owned())) {
+                    let message = format!("evicted {} although {why}", pod.name);
                     self.record.status.note(EntryKind::Forced, message, now).pods = Some(1);
                 }
             }
@@ -300,22 +320,22 @@ impl Planner<'_> {
     pub(in crate::retire) fn eviction_planner<T>(
         &self,
         pods: &[&Pod],
-        purpose: Purpose,
+        terms: DrainTerms,
         ask: impl FnOnce(EvictionPlanner<'_>) -> T,
     ) -> T {
         let (seen, status, now) = (self.seen, self.status(), self.now);
         let remedies = seen.certain_rules().map(|rules| &rules.remedies);
-        let terms = Terms {
+        let terms = EvictionTerms {
             now,
             is_uncordoned: seen.known_node().is_some_and(|node| !node.unschedulable),
             deadline: status.involuntary_deadline(),
             waits_from: status.completion_wait_since.or(status.started_at()).unwrap_or(now),
-            // Someone else's drain has its own ways, and an unready node's pods complete nothing.
-            waits_end_at: match seen.known_node().is_some_and(Node::is_ready) && purpose != Purpose::Assist {
+            // Someone else's drain has its own ways, and a dead node's pods complete nothing.
+            waits_end_at: match self.runs_its_pods() && !terms.assists() {
                 true => self.waits_end_at(),
                 false => Some(now),
             },
-            teardown: seen.in_teardown(now) && purpose != Purpose::Assist,
+            teardown: seen.in_teardown(now) && !terms.assists(),
             honours_do_not_disrupt: self.honours_do_not_disrupt(),
             delete_unready_after: remedies
                 .and_then(|remedies| remedies.delete_unready_after)
@@ -329,17 +349,17 @@ impl Planner<'_> {
     }
 
     /// A drain is worth watching after recent progress, and when a pod is about to end.
-    fn is_moving(&self, purpose: Purpose) -> bool {
+    fn is_moving(&self, terms: DrainTerms) -> bool {
         let is_near = |at: Timestamp| at + seconds(2) > self.now && at < self.now + IDLE_AFTER;
         self.status().drain.as_ref().is_some_and(|drain| self.now < drain.progress_at + IDLE_AFTER)
-            || self.waited_for(purpose).iter().any(|pod| pod.stops_by.is_some_and(is_near))
-            || (self.status().is_interrupted() && !self.cursor.scratch.drain.survey.kept.is_empty())
+            || self.waited_for(terms).iter().any(|pod| pod.stops_by.is_some_and(is_near))
+            || (self.is_hurried() && !self.cursor.scratch.drain.survey.kept.is_empty())
     }
 
     /// The next moment at which the plan changes by time alone. Plain retries can wait for the next reconcile.
-    fn next_turn_of_events(&self, purpose: Purpose) -> Option<Timestamp> {
+    fn next_turn_of_events(&self, terms: DrainTerms) -> Option<Timestamp> {
         let attempts = &Default::default();
-        self.eviction_planner(&self.waited_for(purpose), purpose, |planner| {
+        self.eviction_planner(&self.waited_for(terms), terms, |planner| {
             EvictionPlanner { attempts, ..planner }.round().replan_at
         })
     }

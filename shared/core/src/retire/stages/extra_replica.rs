@@ -1,24 +1,22 @@
 //! The opt-in way past a PDB that pins a Deployment: one more replica for as long as the eviction takes.
 
-use super::Purpose;
 use crate::{
     blocker::{Blocker, Reason},
-    drain::{extra_replica_objection, sole_pdb},
+    drain::{extra_replica_objection, second_copy_objection, sole_pdb},
     error::ApiErrorKind,
     objects::{Deployment, Node, ObjectName, Pod, Volume},
     record::EntryKind,
-    replicas::second_copy_objection,
-    retire::{Action, Call, Flow, Need, Planner, caught},
+    retire::{Action, Call, DrainTerms, Flow, Need, Planner, caught},
 };
 
 impl Planner<'_> {
     /// Adds the replicas that are needed and removes those that have done their work. A failure here only leaves a
     /// pod held, so it does not stop the drain.
-    pub(super) fn tend_extra_replicas(&mut self, node: &Node, purpose: Purpose) -> Flow {
+    pub(super) fn tend_extra_replicas(&mut self, node: &Node, terms: DrainTerms) -> Flow {
         if !self.is_worker() || self.seen.storage.is_err() {
             return Ok(());
         }
-        let mut pods = self.waited_for(purpose);
+        let mut pods = self.waited_for(terms);
         pods.retain(|pod| !pod.is_terminating());
         let still_here: Vec<_> = pods.iter().filter_map(|pod| pod.deployment()).collect();
         let mut tended = caught(self.remove_extra_replicas(&still_here))?;
@@ -28,7 +26,7 @@ impl Planner<'_> {
                 surroundings
                     .obstacle(pod, None)
                     .is_some_and(|blocker| blocker.reason == Reason::PdbNeverAllows)
-                    && !self.starts_new_first(pod, purpose)
+                    && self.cursor.scratch.drain.survey.needs_remedy(pod, terms)
             });
             for pod in pods {
                 tended = tended.and(caught(self.add_extra_replica(pod))?);
@@ -92,7 +90,7 @@ impl Planner<'_> {
         }
         let volumes = self.read::<Vec<Volume>>(Need::Volumes(pod.claim_names().collect()))?;
         let is_autoscaled = *self.read::<bool>(Need::IsAutoscaled(name.clone()))?;
-        let objection = second_copy_objection(pod, Some(deployment), volumes);
+        let objection = second_copy_objection(pod, deployment.recreate, volumes);
         if let Some(objection) = objection.or(extra_replica_objection(deployment, pdb, is_autoscaled)) {
             self.note(EntryKind::Remedy, format!("no extra replica for Deployment {name}: {objection}"));
             return Ok(());

@@ -222,6 +222,7 @@ impl Planner<'_> {
         let pods = self.pods_on(node)?;
         let stranded: Vec<_> =
             pods.iter().filter(|pod| self.must_move(pod)).map(|pod| pod.name.clone()).collect();
+        let shut_down = self.shut_down(pods.iter());
         // The taint has cleared pods away that no record could be kept of.
         let is_open = |drain: &Drain| drain.drained_at.is_none() && !drain.cut_short;
         let was_freed_unrecorded = self.status().drain.as_ref().is_none_or(is_open)
@@ -243,6 +244,7 @@ impl Planner<'_> {
         drain.left_schedulable = false;
         drain.drained_at = drain.drained_at.or(Some(now)).filter(|_| stranded.is_empty());
         drain.lose(stranded);
+        drain.note_shutdown(shut_down);
         self.store(Store::BestEffort)?;
         let changes = [NodeChange::Cordon, NodeChange::Retiring, NodeChange::Excluded]
             .into_iter()

@@ -1,19 +1,28 @@
-//! Notes what a voluntary drain evicts, and waits until it is Ready again.
+//! Notes what a drain moves, and has a voluntary one wait until all of it has settled.
 
 use jiff::{SignedDuration, Timestamp};
 
+use super::verdicts::Owners;
 use crate::{
     blocker::{Blocker, Reason, Step},
     objects::{Node, Pod},
+    policy::DrainRules,
     record::{EntryKind, EvictedWorkload, Outcome, Recovery},
-    replicas::{Evictions, Replicas},
-    retire::{Flow, Need, Planner, REQUEUE_AFTER, Wait, caught},
+    replicas::{Evictions, Replicas, WarmUp},
+    retire::{DrainTerms, Flow, Planner, REQUEUE_AFTER, Wait, caught},
+    text::some_of,
 };
 
 /// A workload that is not back, and why.
 struct Shortfall {
     noted: EvictedWorkload,
     state: String,
+    /// When the wait for it ends.
+    limit: Timestamp,
+    /// A new pod has plainly failed, so there is no wait.
+    has_failed: bool,
+    /// When one of its pods next settles.
+    changes_at: Option<Timestamp>,
 }
 
 impl Planner<'_> {
@@ -21,20 +30,30 @@ impl Planner<'_> {
         self.seen.limits().drain.recovery_timeout.0
     }
 
-    /// During the drain. `leaving` are the pods that have yet to be evicted, and `all` those of their workloads.
+    /// How long a successor is waited for. Switching the wait for recovery off does not switch the pace off.
+    pub(super) fn recovery_patience(&self) -> SignedDuration {
+        Some(self.recovery_timeout())
+            .filter(|it| !it.is_zero())
+            .unwrap_or(DrainRules::default().recovery_timeout.0)
+    }
+
+    /// During the drain. `leaving` are the pods that have yet to be evicted, and `all` those of their workloads. A drain
+    /// that cannot back out notes only the workloads whose size nothing else can tell.
     pub(super) fn track_recovery(
         &mut self,
         recovery: &mut Recovery,
         leaving: &[&Pod],
         all: &[Pod],
-        node: &Node,
+        owners: &Owners,
+        terms: DrainTerms,
     ) -> Flow {
-        let Some(drain) = self.status().drain.clone().filter(|_| !self.recovery_timeout().is_zero()) else {
-            return Ok(());
-        };
-        let is_here = |pod: &&Pod| !drain.is_latecomer(pod) && leaving.iter().any(|it| it.uid == pod.uid);
+        let Some(drain) = self.status().drain.clone() else { return Ok(()) };
+        let is_here =
+            |pod: &&Pod| pod.ready && !drain.is_latecomer(pod) && leaving.iter().any(|it| it.uid == pod.uid);
+        let is_tracked =
+            |workload: &_| terms.may_back_out || owners.get(workload).is_none_or(|it| it.replicas.is_none());
         for workload in leaving.iter().filter_map(|pod| pod.workload()) {
-            if !recovery.workloads.iter().any(|noted| noted.workload == workload) {
+            if !recovery.workloads.iter().any(|noted| noted.workload == workload) && is_tracked(&workload) {
                 recovery.workloads.push(EvictedWorkload {
                     workload,
                     ready: 0,
@@ -43,114 +62,150 @@ impl Planner<'_> {
                 });
             }
         }
-        let (mut open, mut short) = (Vec::new(), Vec::new());
-        for mut noted in std::mem::take(&mut recovery.workloads) {
+        let mut short = Vec::new();
+        for noted in recovery.workloads.iter_mut().filter(|noted| is_tracked(&noted.workload)) {
             let replicas = Replicas::of(&noted.workload, all);
-            let here: Vec<_> = replicas.ready().filter(is_here).collect();
-            let (ready, on_node) = (replicas.ready().count() as u32, here.len() as u32);
+            let here: Vec<_> = replicas.attached().filter(is_here).collect();
+            let (ready, on_node) =
+                (replicas.attached().filter(|pod| pod.ready).count() as u32, here.len() as u32);
+            // Until a pod has gone, whatever changes is not this drain's doing.
             if on_node >= noted.on_node {
-                // None has gone yet, so whatever has changed is not this drain's doing.
-                let mut revisions: Vec<_> = here.iter().filter_map(|pod| pod.revision().cloned()).collect();
-                revisions.sort();
-                revisions.dedup();
-                open.extend((on_node > 0).then_some(EvictedWorkload { ready, on_node, revisions, ..noted }));
-                continue;
+                let revisions = std::collections::BTreeSet::from_iter(
+                    here.iter().filter_map(|pod| pod.revision().cloned()),
+                );
+                (noted.ready, noted.on_node, noted.revisions) = (ready, on_node, Vec::from_iter(revisions));
+            } else {
+                short.extend(self.shortfall(
+                    noted,
+                    &replicas,
+                    owners,
+                    noted.on_node - on_node,
+                    drain.progress_at,
+                ));
             }
-            noted.ready = noted.ready.max(ready);
-            match self.shortfall(&noted, &replicas, noted.on_node - on_node, drain.progress_at)? {
-                None if on_node == 0 && !replicas.iter().any(|pod| pod.node.as_ref() == Some(&node.name)) => {
-                    self.note_ready_again(&noted, &replicas);
-                    continue;
-                }
-                shortfall => short.extend(shortfall),
-            }
-            open.push(noted);
         }
-        recovery.workloads = open;
-        if self.now >= drain.progress_at + self.recovery_timeout() { self.back_out(&short) } else { Ok(()) }
+        recovery.workloads.retain(|noted| noted.on_node > 0);
+        if terms.may_back_out && !self.recovery_timeout().is_zero() {
+            self.back_out_if_failed(&short)
+        } else {
+            Ok(())
+        }
     }
 
+    /// `pods` of the workload have gone, the last of them at `ended_at`.
     fn shortfall(
         &self,
         noted: &EvictedWorkload,
         replicas: &Replicas<'_>,
+        owners: &Owners,
         pods: u32,
         ended_at: Timestamp,
-    ) -> Flow<Option<Shortfall>> {
-        let ready = replicas.ready().count() as u32;
-        let desired = if ready >= noted.ready { None } else { self.desired_replicas(&noted.workload)? };
+    ) -> Option<Shortfall> {
+        let (owner, now) = (owners.get(&noted.workload).cloned().unwrap_or_default(), self.now);
+        let warm_up = WarmUp::of(&owner, self.seen.limits());
         let began_at = self.status().drain.as_ref().map_or(ended_at, |drain| drain.started_at);
-        if replicas.have_recovered(noted, desired, Evictions { began_at, ended_at, pods }, self.now) {
-            return Ok(None);
+        if replicas.have_recovered(
+            noted,
+            owner.replicas,
+            Evictions { began_at, ended_at, pods },
+            warm_up,
+            now,
+        ) {
+            return None;
         }
-        let wanted = noted.ready.min(desired.unwrap_or(u32::MAX));
-        let state = format!("{ready} of {wanted} Ready; {}", replicas.shortfall());
-        Ok(Some(Shortfall { noted: noted.clone(), state }))
+        let ready = replicas.attached().filter(|pod| pod.ready).count() as u32;
+        let (wanted, failure) = (
+            noted.ready.min(owner.replicas.unwrap_or(u32::MAX)),
+            replicas.plain_failure(noted, began_at, now),
+        );
+        let time_to_settle =
+            if ready >= wanted { warm_up.min_ready + warm_up.settle_time } else { SignedDuration::ZERO };
+        Some(Shortfall {
+            noted: noted.clone(),
+            has_failed: failure.is_some(),
+            state: format!(
+                "{ready} of {wanted} Ready; {}",
+                failure.unwrap_or_else(|| replicas.shortfall(warm_up, now))
+            ),
+            limit: ended_at + self.recovery_timeout() + time_to_settle,
+            changes_at: replicas.next_change(warm_up, now),
+        })
     }
 
     fn note_ready_again(&mut self, noted: &EvictedWorkload, replicas: &Replicas<'_>) {
-        let mut ready_at: Vec<_> =
-            replicas.ready().map(|pod| pod.ready_changed_at.unwrap_or(self.now)).collect();
+        let mut ready_at: Vec<_> = replicas
+            .attached()
+            .filter(|pod| pod.ready)
+            .map(|pod| pod.ready_changed_at.unwrap_or(self.now))
+            .collect();
         ready_at.sort();
         if let Some(at) = (noted.ready as usize).checked_sub(1).and_then(|last| ready_at.get(last)) {
             self.record.status.note_ready_again(&noted.workload, self.now.min(*at));
         }
     }
 
-    /// After the drain. Pods on `drained` are about to go, and do not count.
+    /// After the drain. All are looked at each time, since they must serve together. Pods on `drained` are about to
+    /// go, and do not count.
     fn shortfalls(&mut self, drained: Option<&Node>, since: Timestamp) -> Flow<Vec<Shortfall>> {
-        let noted = &self.status().recovery.workloads.clone();
-        let workloads = noted.iter().map(|noted| noted.workload.clone()).collect();
-        let all = self.read::<Vec<Pod>>(Need::PodsOf { workloads, in_a_hurry: false })?;
+        let (noted, owners) =
+            (self.status().recovery.workloads.clone(), self.read_owners(&[], Owners::new())?);
+        let all = self.read_replicas(noted.iter().map(|noted| noted.workload.clone()).collect(), &owners)?;
         let mut short = Vec::new();
-        for noted in noted {
+        for noted in &noted {
             let lasting =
                 all.iter().filter(|pod| drained.is_none_or(|node| pod.node.as_ref() != Some(&node.name)));
             let replicas = Replicas::of(&noted.workload, lasting);
-            match self.shortfall(noted, &replicas, noted.on_node, since)? {
+            match self.shortfall(noted, &replicas, &owners, noted.on_node, since) {
                 Some(shortfall) => short.push(shortfall),
                 None => self.note_ready_again(noted, &replicas),
             }
         }
-        self.record.status.recovery.workloads = short.iter().map(|it| it.noted.clone()).collect();
         if short.is_empty() {
-            self.note(EntryKind::WorkloadsReady, "the workloads that were evicted are Ready again");
+            self.record.status.recovery.settled_at = Some(self.now);
+            self.note(EntryKind::WorkloadsReady, "the workloads that were moved have settled");
         }
         Ok(short)
     }
 
+    /// Why the wait is over although these workloads are not back, if it is.
     fn failure(&self, short: &[Shortfall]) -> Option<String> {
-        let (Shortfall { noted, state }, others) = short.split_first()?;
-        let others = crate::text::some_of(others.iter().map(|it| &it.noted.workload));
+        let first = short.iter().find(|it| it.has_failed).or(short.iter().find(|it| self.now >= it.limit))?;
+        let others =
+            some_of(short.iter().map(|it| &it.noted.workload).filter(|it| **it != first.noted.workload));
         let others = if others.is_empty() { others } else { format!("; nor did {others}") };
         let timeout = self.seen.limits().drain.recovery_timeout;
-        Some(format!("{} did not recover within {timeout}: {state}{others}", noted.workload))
+        let when = if first.has_failed { String::new() } else { format!(" within {timeout}") };
+        Some(format!("{} did not recover{when}: {}{others}", first.noted.workload, first.state))
     }
 
     /// Opens the node again, so that the pods can return to it.
-    fn back_out(&mut self, short: &[Shortfall]) -> Flow {
+    fn back_out_if_failed(&mut self, short: &[Shortfall]) -> Flow {
         let Some(why) = self.failure(short) else { return Ok(()) };
         self.record.status.recovery.failure = Some(crate::text::clip(&why, 1_000));
         self.give_up(&why)
     }
 
+    /// Done if nothing is short.
     fn wait_for_recovery(&mut self, short: &[Shortfall], since: Timestamp, step: Step) -> Flow {
-        let (now, limit) = (self.now, since + self.recovery_timeout());
-        let blocker = |Shortfall { noted, state }: &Shortfall| {
+        let blocker = |Shortfall { noted, state, limit, .. }: &Shortfall| {
             Blocker::new(Reason::WorkloadRecovering)
                 .about(format!("{} to recover: {state}", noted.workload))
-                .then(step, limit)
+                .then(step, *limit)
         };
-        self.record.status.set_blockers(short.iter().map(blocker).collect(), now);
-        Wait::Until(limit.min(
-            now + (now.duration_since(since) / 4).clamp(SignedDuration::from_millis(500), REQUEUE_AFTER),
-        ))
-        .end()
+        let changes = short.iter().flat_map(|it| [Some(it.limit), it.changes_at]).flatten();
+        let Some(changes_at) = changes.min() else { return Ok(()) };
+        self.record.status.set_blockers(short.iter().map(blocker).collect(), self.now);
+        let pause =
+            (self.now.duration_since(since) / 4).clamp(SignedDuration::from_millis(500), REQUEUE_AFTER);
+        // A pod that is Ready needs no further look until its time has come.
+        let is_only_settling = short.iter().all(|it| it.changes_at.is_some());
+        Wait::Until(changes_at.min(self.now + if is_only_settling { REQUEUE_AFTER } else { pause })).end()
     }
 
     fn awaits_recovery(&self) -> bool {
         let status = self.status();
         !status.recovery.workloads.is_empty()
+            && status.admitted_for().is_some()
             && !self.recovery_timeout().is_zero()
             && !status.is_urgent(self.now)
     }
@@ -162,23 +217,27 @@ impl Planner<'_> {
             && !surge.is_some_and(|it| it.is_usable() || it.replacement().is_some())
     }
 
-    /// Done once every workload is back, or the instance has to go first.
-    pub(in crate::retire) fn await_recovery(&mut self) -> Flow {
-        let drained_at = self.status().drained_at();
-        let applies =
-            self.awaits_recovery() && self.protects_workloads() && !self.goes_before_its_replacement();
-        let Some(since) = drained_at.filter(|_| applies) else { return Ok(()) };
+    /// No node can come for its pods while the instance is there. Karpenter launches for pods that are pending.
+    pub(super) fn drains_before_any_launch(&self) -> bool {
+        self.goes_before_its_replacement() && self.seen.owner().node_pool().is_none()
+    }
+
+    /// Done once every workload has settled, or the instance has to go first.
+    pub(in crate::retire) fn await_recovery(&mut self, terms: DrainTerms) -> Flow {
+        let applies = self.awaits_recovery() && terms.may_back_out && !self.goes_before_its_replacement();
+        let Some(drained_at) = self.status().drained_at().filter(|_| applies) else { return Ok(()) };
+        // While something else holds the instance, a workload that falls short again gets its whole time.
+        let since = self.status().recovery.settled_at.map_or(drained_at, |at| at.max(drained_at));
         let short = self.shortfalls(self.seen.known_node(), since)?;
-        if short.is_empty() || self.now >= since + self.recovery_timeout() {
-            return self.back_out(&short);
-        }
+        self.back_out_if_failed(&short)?;
         self.wait_for_recovery(&short, since, Step::GiveUp)
     }
 
     /// Where nothing is left to back out to, the retirement still keeps its place in the budget.
     pub(in crate::retire) fn await_late_recovery(&mut self) -> Flow {
         let has_gone_ahead = self.status().outcome().is_some_and(|it| it.left() || it == Outcome::Recovered);
-        if !self.awaits_recovery() || !has_gone_ahead || self.seen.in_teardown(self.now) {
+        let has_settled = self.status().recovery.settled_at.is_some();
+        if !self.awaits_recovery() || has_settled || !has_gone_ahead || self.seen.in_teardown(self.now) {
             return Ok(());
         }
         if !self.is_worker() {
@@ -187,11 +246,11 @@ impl Planner<'_> {
         let since = *self.record.status.recovery.waiting_since.get_or_insert(self.now);
         let is_overdue = self.now >= since + self.recovery_timeout();
         let failure = match caught(self.shortfalls(None, since))? {
-            Ok(short) if short.is_empty() || is_overdue => self.failure(&short),
+            Ok(short) if let Some(why) = self.failure(&short) => Some(why),
             Ok(short) => return self.wait_for_recovery(&short, since, Step::ReportUnrecovered),
             Err(error) if is_overdue => {
                 let workloads = self.status().recovery.workloads.iter().map(|noted| &noted.workload);
-                Some(format!("{} could not be seen to recover: {error}", crate::text::some_of(workloads)))
+                Some(format!("{} could not be seen to recover: {error}", some_of(workloads)))
             }
             Err(error) => return Err(error.into()),
         };

@@ -1,138 +1,166 @@
-//! Has a Deployment's new pod Ready before the old one stops.
+//! Has a Deployment's new pod serving before the old one stops.
 //!
 //! Without its hash label a pod is no longer its ReplicaSet's, which starts another. It still serves, and no count
 //! changes that an autoscaler or a GitOps tool would set back.
 
-use super::Purpose;
+use std::sync::Arc;
+
+use jiff::SignedDuration;
+
+use super::survey::Workload;
 use crate::{
     blocker::{Blocker, Reason},
+    drain::{Candidate, Verdict},
     error::{ApiError, ApiErrorKind},
     node_changes::NodeChange,
-    objects::{Deployment, Detached, Node, Pod, Volume},
+    objects::{Detached, Node, Pod, PodIndex},
     policy::PodAction,
     record::EntryKind,
-    replicas::{Replicas, second_copy_objection},
-    retire::{Action, Flow, Need, NodePatch, Planner, caught},
+    retire::{Action, DrainTerms, Flow, Need, NodePatch, Planner, caught},
+    room, seconds,
 };
 
-fn refused(pod: &Pod, error: &ApiError) -> Blocker {
-    Blocker::on(pod, Reason::StartNewFirstRefused).about(&error.message)
-}
+/// A ReplicaSet has made its pod by then, and the scheduler has tried it more than once.
+const SUCCESSOR_SHOWS_WITHIN: SignedDuration = seconds(30);
 
 impl Planner<'_> {
-    /// Its rule says so, and there is time.
-    pub(super) fn starts_new_first(&self, pod: &Pod, purpose: Purpose) -> bool {
-        self.action_for(pod) == PodAction::StartNewFirst
-            && self.eviction_planner(&[], purpose, |it| it.waits_end_at(pod).is_none_or(|at| self.now < at))
-    }
-
-    /// `None`: the pod may go, because its successor is Ready or it can have none.
-    pub(super) fn await_successor(
+    /// Whether to take this pod from its ReplicaSet, or to put it back. `ready_before` is set if its successor is due.
+    pub(super) fn detachment(
         &mut self,
-        pod: &Pod,
-        node: &Node,
-        replicas: Option<&Replicas<'_>>,
-        to_detach: &mut Vec<(Pod, Detached)>,
-    ) -> Flow<Option<Blocker>> {
-        let drain = self.status().drain.as_ref();
-        let has_come_back =
-            |pod: &Pod| pod.node.as_ref() == Some(&node.name) && drain.is_some_and(|it| it.is_latecomer(pod));
-        if let Some(((detached, workload), replicas)) =
-            pod.detached.as_ref().zip(pod.workload()).zip(replicas)
+        &Candidate { pod, verdict, .. }: &Candidate<'_>,
+        workload: &Workload<'_>,
+        ready_before: Option<u32>,
+    ) -> Flow<Option<(Pod, Option<Detached>)>> {
+        let objection = if let Verdict::Paced { stops_first, .. } = verdict { stops_first } else { None };
+        if let Some(why) =
+            objection.filter(|_| self.action_for(pod) == PodAction::StartNewFirst && !self.moves_plainly(pod))
         {
-            let wanted = detached.ready_before.min(self.desired_replicas(&workload)?.unwrap_or(u32::MAX));
-            let starting = Blocker::on(pod, Reason::ReplicaStarting);
-            return Ok(match replicas.failure() {
-                _ if replicas.ready().filter(|new| !has_come_back(new)).count() as u32 >= wanted => None,
-                Some(why) => Some(Blocker::on(pod, Reason::LastReadyPod).about(why)),
-                None => Some(starting),
-            });
+            self.note_plain_move(pod, why);
         }
-        // Its successor would land here too.
-        if has_come_back(pod) || !self.seen.known_node().is_some_and(|node| node.unschedulable) {
+        if !self.is_worker() {
             return Ok(None);
         }
-        let deployment = match pod.deployment() {
-            Some(name) => caught(self.read::<Option<Deployment>>(Need::Deployment(name)))?,
-            None => Ok(&None),
-        };
-        let deployment = match deployment {
-            Err(error) if error.kind == ApiErrorKind::Refused => return Ok(self.keep_refused(pod, &error)),
-            deployment => deployment?.as_ref(),
-        };
-        let volumes = self.read::<Vec<Volume>>(Need::Volumes(pod.claim_names().collect()))?;
-        if let Some(objection) = second_copy_objection(pod, deployment, volumes) {
-            let owner = pod
-                .owner
-                .as_ref()
-                .map_or(format!("pod {}", pod.name), |it| format!("{it} in {}", pod.name.namespace));
-            self.note(
-                EntryKind::Warning,
-                format!("StartNewFirst is refused for {owner}, and a plain eviction follows: {objection}"),
-            );
-            return Ok(None);
+        if pod.detached.is_some() {
+            let why = objection.map(str::to_owned).or_else(|| self.why_no_successor(pod, workload));
+            return Ok(why.map(|why| self.move_plainly(pod, &why)).map(|()| (pod.clone(), None)));
         }
-        let Some((deployment, hash)) = deployment.zip(pod.labels.get(Detached::HASH_LABEL)) else {
+        let (Some(ready_before), Some(deployment)) = (ready_before, pod.deployment()) else {
             return Ok(None);
         };
-        to_detach.push((
-            pod.clone(),
-            Detached {
-                deployment: deployment.name.name.clone(),
-                hash: hash.clone(),
-                replica_set_uid: pod.controller_uid.clone(),
-                ready_before: replicas.map_or(1, |replicas| replicas.serving().count() as u32),
-            },
-        ));
-        Ok(Some(Blocker::on(pod, Reason::ReplicaStarting)))
+        let why = match pod.labels.get(Detached::HASH_LABEL) {
+            None => "it has no label pod-template-hash",
+            Some(_) if !self.seen.known_node().is_some_and(|node| node.unschedulable) => {
+                "the node is not cordoned"
+            }
+            Some(_) if self.is_in_its_successors_way(pod)? => {
+                "its anti-affinity leaves no place for a second pod"
+            }
+            Some(hash) => {
+                let (hash, replica_set_uid) = (hash.clone(), pod.controller_uid.clone());
+                return Ok(Some((
+                    pod.clone(),
+                    Some(Detached { deployment: deployment.name, hash, replica_set_uid, ready_before }),
+                )));
+            }
+        };
+        self.move_plainly(pod, why);
+        Ok(None)
     }
 
-    /// An involuntary drain says so and evicts.
-    fn keep_refused(&mut self, pod: &Pod, error: &ApiError) -> Option<Blocker> {
-        if self.is_leaving() {
-            self.note(EntryKind::Warning, refused(pod, error).to_string());
+    fn is_in_its_successors_way(&self, pod: &Pod) -> Flow<bool> {
+        if !room::may_crowd_out_its_successor(pod) {
+            return Ok(false);
         }
-        (!self.is_leaving()).then(|| refused(pod, error))
+        let pods = self.read::<Vec<Pod>>(Need::PodsIn([pod.name.namespace.clone()].into()))?;
+        Ok(room::crowds_out_its_successor(pod, &PodIndex::of(pods), self.read::<Vec<Node>>(Need::Nodes)?))
     }
 
-    /// The pods whose turn has come, but for their successors.
-    pub(super) fn pods_to_detach(&self, purpose: Purpose) -> Vec<(Pod, Detached)> {
-        let (mut wanted, kept) = (self.cursor.scratch.drain.survey.to_detach.clone(), &Default::default());
-        if !wanted.is_empty() {
-            self.eviction_planner(&self.waited_for(purpose), purpose, |planner| {
-                let planner = crate::drain::EvictionPlanner { kept, ..planner };
-                wanted.retain(|(pod, _)| planner.due().any(|due| due.uid == pod.uid));
-            });
+    /// Why a successor cannot come while this pod is there. One that only lacks a node may yet get one.
+    fn why_no_successor(
+        &self,
+        pod: &Pod,
+        Workload { owner, replicas, size, .. }: &Workload<'_>,
+    ) -> Option<String> {
+        let is_overdue = |since| self.now >= since + SUCCESSOR_SHOWS_WITHIN;
+        if (replicas.attached().count() as u32) < *size.min(&pod.detached.as_ref()?.ready_before) {
+            let has_waited = self.status().drain.as_ref().is_some_and(|drain| is_overdue(drain.progress_at));
+            return owner
+                .creation_failure
+                .clone()
+                .or(has_waited.then(|| "its ReplicaSet makes no further pod".into()));
         }
-        wanted
+        let is_in_the_way =
+            room::may_crowd_out_its_successor(pod) || (!self.is_leaving() && self.drains_before_any_launch());
+        let mut homeless =
+            replicas.attached().filter(|new| new.unschedulable.is_some() && is_overdue(new.created_at));
+        homeless.next().filter(|_| is_in_the_way)?.trouble()
+    }
+
+    fn moves_plainly(&self, pod: &Pod) -> bool {
+        let drain = self.status().drain.as_ref();
+        drain.zip(pod.deployment()).is_some_and(|(drain, name)| drain.without_overlap.contains(&name))
+    }
+
+    fn move_plainly(&mut self, pod: &Pod, why: &str) {
+        if !self.moves_plainly(pod) {
+            self.note_plain_move(pod, why);
+            self.record.status.ensure_drain(self.now).without_overlap.extend(pod.deployment());
+        }
+    }
+
+    fn note_plain_move(&mut self, pod: &Pod, why: &str) {
+        let owner = pod.controller().map_or(format!("pod {}", pod.name), |owner| owner.to_string());
+        self.note(
+            EntryKind::Warning,
+            format!("no new pod can start first for {owner}, so a plain eviction follows: {why}"),
+        );
     }
 
     /// The node is annotated first, so that a sweep finds the pods whatever crashes or is deleted.
-    pub(super) fn detach_pods(&mut self, pods: &[(Pod, Detached)]) -> Flow {
-        let protected = caught(self.patch_own_node(NodePatch::adding([NodeChange::DetachedPods])))?;
+    pub(super) fn detach_pods(&mut self, terms: DrainTerms) -> Flow {
+        let survey = self.cursor.scratch.drain.survey.clone();
+        let marked = caught(self.patch_own_node(NodePatch::adding([NodeChange::DetachedPods])))?;
         let mut results = Vec::new();
-        for (pod, detached) in pods {
-            results.push(match &protected {
-                Ok(()) => caught(self.act(Action::DetachPod(Box::new(pod.clone()), detached.clone())))?,
+        for (pod, detached) in &survey.detachments {
+            results.push(match &marked {
+                Ok(()) => caught(self.act(Action::SetDetached(Box::new(pod.clone()), detached.clone())))?,
                 Err(error) => Err(error.clone()),
             });
         }
-        for ((pod, _), result) in pods.iter().zip(results) {
+        for ((pod, _), result) in
+            survey.detachments.iter().zip(results).filter(|((_, detached), _)| detached.is_some())
+        {
             match result {
                 Ok(()) => {
                     self.record.status.drain.iter_mut().for_each(|drain| drain.advance(self.now));
                     self.note(EntryKind::Remedy, format!("starting a new pod before {} stops", pod.name));
                 }
-                Err(error) if error.kind == ApiErrorKind::Refused => {
-                    let blocker = self.keep_refused(pod, &error);
-                    let kept = &mut self.cursor.scratch.drain.survey.kept;
-                    kept.remove(&pod.uid);
-                    kept.extend(blocker.map(|blocker| (pod.uid.clone(), blocker)));
-                }
+                Err(error) if error.kind == ApiErrorKind::Refused => self.after_refusal(pod, &error, terms),
                 // The next survey shows whether it took effect.
                 Err(_) => {}
             }
         }
         Ok(())
+    }
+
+    /// Whoever has asked for a successor by name would rather have the node stay.
+    fn after_refusal(&mut self, pod: &Pod, error: &ApiError, terms: DrainTerms) {
+        let refused = Blocker::on(pod, Reason::StartNewFirstRefused).about(&error.message);
+        if terms.may_back_out && self.action_for(pod) == PodAction::StartNewFirst {
+            Arc::make_mut(&mut self.cursor.scratch.drain.survey).kept.insert(pod.uid.clone(), refused);
+        } else {
+            self.move_plainly(pod, &refused.to_string());
+        }
+    }
+
+    /// A pod that stays is its ReplicaSet's again at once. What fails here is left to the next sweep.
+    pub(super) fn put_pods_back(&self) -> Flow {
+        let Some(node) = self.node_at_start()?.filter(|node| NodeChange::DetachedPods.is_ours_on(node))
+        else {
+            return Ok(());
+        };
+        let mut detached =
+            self.pods_on(node)?.iter().filter(|pod| pod.detached.is_some() && !pod.is_terminating());
+        detached.try_for_each(|pod| self.act(Action::SetDetached(Box::new(pod.clone()), None)))
     }
 }

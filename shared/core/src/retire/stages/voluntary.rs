@@ -37,6 +37,7 @@ impl Planner<'_> {
             return self.conclude(Outcome::Cancelled, &format!("the instance is {}", state.0));
         }
         self.check_circuit_breakers()?;
+        self.await_steady_node()?;
         match kind {
             Some(kind @ CauseKind::Surplus) if !self.status().has_usable_surge() => {
                 return self.withdraw(
@@ -58,6 +59,22 @@ impl Planner<'_> {
             _ => {}
         }
         Ok(())
+    }
+
+    /// While a node is briefly not Ready, its pods read as unready too, and would lose their protection.
+    fn await_steady_node(&mut self) -> Flow {
+        let status = self.status();
+        let is_replaced =
+            status.admitted_for().is_some_and(|kind| (CauseKind::Manual..=CauseKind::Roll).contains(&kind));
+        let since = status
+            .unready_since
+            .filter(|_| is_replaced && !status.is_urgent(self.now) && self.runs_its_pods());
+        let Some(limit) = since.map(|since| since + self.seen.limits().drain.dead_node_timeout.0) else {
+            return Ok(());
+        };
+        self.wait_for(
+            Blocker::new(Reason::NodeNotReady).then(Step::GoOn, limit.max(self.now + REQUEUE_AFTER)),
+        )
     }
 
     /// In a wider failure an unready node's pods may well be running, so it must not be taken for dead.
@@ -120,7 +137,8 @@ impl Planner<'_> {
             cause.is_urgent(self.now)
                 || (cause.kind.is_involuntary() && cause.kind != CauseKind::TerminateHook)
         };
-        !self.status().causes.iter().any(overrides) && self.seen.known_node().is_none_or(Node::is_ready)
+        !self.status().causes.iter().any(overrides)
+            && (self.seen.known_node().is_none() || self.runs_its_pods())
     }
 
     pub(in crate::retire) fn end_assist(&mut self) -> Flow {

@@ -2,12 +2,11 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::Purpose;
 use crate::{
     blocker::{Blocker, Reason, Step},
     objects::{Node, ObjectName, Volume},
     record::EntryKind,
-    retire::{Flow, Need, Planner, REQUEUE_AFTER, caught},
+    retire::{DrainTerms, Flow, Need, Planner, REQUEUE_AFTER, caught},
     seconds,
     text::some_of,
     traffic::TargetHealth,
@@ -16,11 +15,11 @@ use crate::{
 const UNREAD: &str = "they have not been read yet";
 
 impl Planner<'_> {
-    pub(super) fn read_targets(&mut self, purpose: Purpose) -> Flow<Option<TargetHealth>> {
+    pub(super) fn read_targets(&mut self, terms: DrainTerms) -> Flow<Option<TargetHealth>> {
         let (status, now) = (self.status(), self.now);
         let Some(drain) = &status.drain else { return Ok(None) };
-        let is_past_use = purpose == Purpose::Evacuate && drain.first_eviction_at.is_some();
-        if drain.deregistered || is_past_use || purpose == Purpose::Assist {
+        let is_past_use = !terms.holds_instance && drain.first_eviction_at.is_some();
+        if drain.deregistered || is_past_use || terms.assists() {
             return Ok(Some(TargetHealth::default()));
         }
         let in_a_hurry = !self.is_worker()

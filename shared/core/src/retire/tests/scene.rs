@@ -1,5 +1,7 @@
 //! One instance with fixed answers to the planner's reads.
 
+use std::collections::BTreeMap;
+
 use jiff::{SignedDuration, Timestamp};
 
 use crate::{
@@ -8,7 +10,7 @@ use crate::{
     error::{ApiError, ApiErrorKind},
     minutes, node_changes,
     notice::Destination,
-    objects::{Eviction, Node, NodeCondition, ObjectName, Pod},
+    objects::{Eviction, Node, NodeCondition, ObjectName, Owner, OwnerSpec, Pod, WorkloadRef},
     ownership::{MANAGED_TAG, Scope, TERMINATE_HOOK},
     policy::{Mode, Policy},
     record::{Cause, CauseKind, Hook, Record},
@@ -118,6 +120,7 @@ impl Scene {
             pods: Ok(vec![Pod {
                 name,
                 uid: "web".into(),
+                owner: Some(Owner { kind: "StatefulSet".into(), name: "web".into() }),
                 ready: true,
                 grace: seconds(30),
                 ..Pod::default()
@@ -196,7 +199,11 @@ impl Scene {
                 seen.pods = NodePods::new(self.pods.clone()?, false);
                 ().into()
             }
-            Need::PodsOn { .. } | Need::PodsIn(_) => self.pods.clone()?.into(),
+            Need::PodsOn { .. } | Need::PodsIn(_) | Need::PodsOf { .. } => self.pods.clone()?.into(),
+            Need::PodsOnNodes(_) => Vec::<Pod>::new().into(),
+            Need::Owners { .. } => BTreeMap::<WorkloadRef, OwnerSpec>::new().into(),
+            Need::Nodes | Need::NodesNamed { .. } => Vec::from_iter(self.node.clone()?).into(),
+            Need::NodeNamed(_) => None::<Node>.into(),
             Need::Ahead(_) => ().into(),
             Need::LocalClaims(_) => self.local_claims.clone().into(),
             Need::LivelierNode => false.into(),

@@ -1,0 +1,299 @@
+//! Which of one workload's pods on a node may go now, given where its other pods are.
+//!
+//! Drains do not talk to each other. They rank their nodes in the same way, interrupted ones first and then by name, and
+//! each leaves the workload's spare pods to the nodes before it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{Pace, Verdict};
+use crate::{
+    minutes,
+    node_changes::Outlook,
+    objects::{OwnerSpec, Pdb, Pod},
+    replicas::{Replicas, WarmUp},
+    seconds,
+};
+
+/// By then, an eviction elsewhere that was decided on before this node's cordon has been sent.
+const CORDON_KNOWN_AFTER: SignedDuration = seconds(5);
+/// A drain that has not taken its turn within this time, which is more than it sleeps, is held up by something else.
+const TURN_LAPSES_AFTER: SignedDuration = seconds(20);
+/// A pod that has been unready for longer is no longer just starting.
+const SLOW_START: SignedDuration = minutes(5);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Turn {
+    Go,
+    /// It stays, and its successor is to be started.
+    StartSuccessor,
+    Wait,
+}
+
+/// A pod that is on the node and whose order has come.
+#[derive(Debug, Clone, Copy)]
+pub struct Candidate<'a> {
+    pub pod: &'a Pod,
+    pub verdict: Verdict,
+    pub pdb: Option<&'a Pdb>,
+}
+
+pub struct Turns<'a> {
+    /// On all nodes. A pod that has come back to this node is no successor, and is left out.
+    pub replicas: &'a Replicas<'a>,
+    pub owner: &'a OwnerSpec,
+    pub size: u32,
+    pub warm_up: WarmUp,
+    /// This node, as it ranks.
+    pub node: (Outlook, &'a str),
+    /// The other nodes, by name. One that is missing lasts.
+    pub outlooks: &'a BTreeMap<String, Outlook>,
+    pub cordoned_at: Timestamp,
+    /// There may be no time for one successor after another, so all are started at once.
+    pub is_hurried: bool,
+    pub now: Timestamp,
+}
+
+impl<'a> Turns<'a> {
+    /// One for each candidate, in order.
+    pub fn of(&self, candidates: &[Candidate<'_>]) -> Vec<Turn> {
+        let mut queue: Vec<_> = candidates.iter().enumerate().collect();
+        // A pod that its PDB holds for good must not keep the others behind it.
+        queue.sort_by_key(|(_, Candidate { pod, pdb, .. })| {
+            let is_stuck = pod.detached.is_none() && pdb.is_some_and(Pdb::never_allows);
+            (is_stuck, self.serves(pod), pod.detached.is_none(), pod.created_at, &pod.uid)
+        });
+        let (mut turns, mut going) = (vec![Turn::Go; candidates.len()], BTreeSet::new());
+        let mut detached = self.replicas.iter().filter(|pod| pod.detached.is_some()).count() as u32;
+        for (index, candidate) in queue.into_iter().filter(|(_, it)| it.pod.ready) {
+            let pod = candidate.pod;
+            let may_go =
+                self.has_one_to_spare(candidate, going.len() as u32) && self.is_outlasted(candidate, &going);
+            turns[index] = if self.wants_successor(candidate, may_go, going.len() as u32, detached) {
+                detached += 1;
+                Turn::StartSuccessor
+            } else if may_go {
+                going.insert(pod.uid.as_str());
+                Turn::Go
+            } else {
+                Turn::Wait
+            };
+        }
+        turns
+    }
+
+    /// How many pods the workload is to have serving again once a detached one has gone.
+    pub fn serving_before(&self) -> u32 {
+        let earlier = self.replicas.iter().filter_map(|pod| Some(pod.detached.as_ref()?.ready_before));
+        earlier.fold(self.serving(), u32::min)
+    }
+
+    fn serves(&self, pod: &Pod) -> bool {
+        self.warm_up.serves(pod, self.now)
+    }
+
+    fn rank_of(&self, pod: &'a Pod) -> (Outlook, &'a str) {
+        match pod.node.as_deref().unwrap_or_default() {
+            name if name == self.node.1 => self.node,
+            name => (self.outlooks.get(name).copied().unwrap_or(Outlook::Lasting), name),
+        }
+    }
+
+    /// This node's pods count from when they are Ready, since those that do not serve yet go first.
+    fn serving(&self) -> u32 {
+        self.replicas.ready().filter(|pod| self.serves(pod) || self.rank_of(pod) == self.node).count() as u32
+    }
+
+    /// The nodes of the Ready pods that other drains of ours are about to move, one entry for each pod.
+    fn rivals(&self) -> impl Iterator<Item = (Outlook, &'a str)> {
+        let ranks = self.replicas.ready().map(|pod| self.rank_of(pod));
+        ranks.filter(|rank| rank.0 <= Outlook::Retiring && *rank != self.node)
+    }
+
+    fn is_cordon_known(&self) -> bool {
+        self.now >= self.cordoned_at + CORDON_KNOWN_AFTER
+    }
+
+    /// Since when no pod has come to serve.
+    fn quiet_since(&self) -> Timestamp {
+        self.replicas
+            .iter()
+            .filter_map(|pod| self.warm_up.serves_at(pod))
+            .fold(self.cordoned_at, Timestamp::max)
+    }
+
+    /// How many pods of the nodes before this one have a claim to go first.
+    fn ahead(&self) -> u32 {
+        let ahead: Vec<_> = self.rivals().filter(|rank| *rank < self.node).collect();
+        let nodes = BTreeSet::from_iter(&ahead).len() as i32;
+        if self.now >= self.quiet_since() + TURN_LAPSES_AFTER * nodes { 0 } else { ahead.len() as u32 }
+    }
+
+    /// Whether enough would still serve without this pod, and the `going` ones before it.
+    fn has_one_to_spare(&self, &Candidate { pod, verdict, pdb }: &Candidate<'_>, going: u32) -> bool {
+        let floor = match (verdict, pdb) {
+            (Verdict::Paced { pace: Pace::AtMost(down), .. }, _) => self.size.saturating_sub(down),
+            // The API server holds all drains to the PDB, but counts a successor from when it is Ready.
+            (Verdict::Paced { .. }, Some(pdb)) => {
+                let warming = self.replicas.ready().count() as u32 - self.serving();
+                return warming == 0 || pdb.allowed == 0 || going + warming < pdb.allowed;
+            }
+            _ => self.size,
+        };
+        // A workload that was short already is to be left no shorter.
+        let floor = pod.detached.as_ref().map_or(floor, |was| floor.min(was.ready_before));
+        let may_be_unseen = self.rivals().next().is_some() && !self.is_cordon_known();
+        floor == 0 || (!may_be_unseen && self.serving() > floor + going + self.ahead())
+    }
+
+    /// Whether a pod that will be there longer can be trusted, or none is owed.
+    fn is_outlasted(&self, &Candidate { pod, verdict, .. }: &Candidate<'_>, going: &BTreeSet<&str>) -> bool {
+        let settles_at = |pod| self.warm_up.settles_at(pod).unwrap_or(Timestamp::MAX);
+        let outlasts = |other: &'a Pod| {
+            let lasts = match self.rank_of(other) {
+                (Outlook::Lasting, _) => true,
+                (Outlook::Uncertain, _) => false,
+                rank if rank == self.node => other.uid != pod.uid && !going.contains(other.uid.as_str()),
+                rank => rank > self.node && self.is_cordon_known(),
+            };
+            lasts && settles_at(other) <= self.now.max(settles_at(pod))
+        };
+        let least = if verdict == Verdict::StartNewFirst { 1 } else { 2 };
+        self.size < least || self.replicas.ready().any(outlasts)
+    }
+
+    fn wants_successor(&self, candidate: &Candidate<'_>, may_go: bool, going: u32, detached: u32) -> bool {
+        let &Candidate { pod, verdict, pdb } = candidate;
+        let has_surge_left = self.is_hurried || detached < self.owner.max_surge().max(1);
+        match verdict {
+            _ if pod.detached.is_some() || !has_surge_left => false,
+            Verdict::StartNewFirst => !may_go && self.replicas.attached().count() as u32 <= self.size + going,
+            Verdict::Paced { stops_first: None, .. } if self.is_hurried => {
+                !may_go || pdb.is_some_and(|pdb| pdb.allowed <= going)
+            }
+            Verdict::Paced { stops_first: None, .. } => !may_go && going == 0 && self.is_at_a_standstill(),
+            _ => false,
+        }
+    }
+
+    /// Waiting would change nothing: what is missing was missing before the drain, or is on nodes that will not last.
+    fn is_at_a_standstill(&self) -> bool {
+        let is_on_its_way = |pod: &Pod| {
+            !self.warm_up.has_settled(pod, self.now)
+                && (pod.is_made_since(self.cordoned_at)
+                    || (pod.trouble().is_none() && self.now < pod.created_at + SLOW_START))
+        };
+        self.now >= self.quiet_since() + TURN_LAPSES_AFTER
+            && self.ahead() == 0
+            && !self.replicas.iter().any(is_on_its_way)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        diagnosis::tests::{NOW, pdb, pod},
+        objects::Detached,
+    };
+
+    const ONE: Verdict = Verdict::Paced { pace: Pace::AtMost(1), stops_first: None };
+    const STATEFUL: Verdict = Verdict::Paced { pace: Pace::AtMost(1), stops_first: Some("it is stateful") };
+    const BY_PDB: Verdict = Verdict::Paced { pace: Pace::Pdb, stops_first: None };
+
+    /// A word is a pod's node and its state: settled, `+` serving, `~` Ready, `-` starting, `!` long broken or `d`
+    /// detached. Node `m` is this one. Offramp drains `a` and `z` too, someone else drains `x`, and `o` lasts.
+    fn turns(words: &str, size: u32, verdict: Verdict, second: i64, is_hurried: bool) -> String {
+        let now = NOW + seconds(second);
+        let described = |(index, word): (usize, &str)| {
+            let (node, state) = word.split_at(1);
+            let age =
+                [("+", 10), ("~", 1), ("-", 0)].iter().find(|(it, _)| *it == state).map_or(9_000, |it| it.1);
+            let was = || Detached {
+                deployment: "web".into(),
+                hash: "h".into(),
+                replica_set_uid: "".into(),
+                ready_before: size,
+            };
+            Pod {
+                node: Some(node.into()),
+                created_at: now - seconds(age),
+                ready: !matches!(state, "-" | "!"),
+                detached: (state == "d").then(was),
+                ..pod(&index.to_string())
+            }
+        };
+        let pods: Vec<_> = words.split(' ').enumerate().map(described).collect();
+        let outlooks = [("a", Outlook::Retiring), ("z", Outlook::Retiring), ("x", Outlook::Uncertain)];
+        let budget = pdb(size, pods.iter().filter(|pod| pod.ready).count() as u32, size - 1);
+        let here = pods.iter().filter(|pod| pod.node.as_deref() == Some("m"));
+        let candidates: Vec<_> =
+            here.map(|pod| Candidate { pod, verdict, pdb: (verdict == BY_PDB).then_some(&budget) }).collect();
+        let turns = Turns {
+            replicas: &Replicas::of(&pods[0].workload().unwrap(), &pods),
+            owner: &OwnerSpec::default(),
+            size,
+            warm_up: WarmUp { settle_time: seconds(30), ..WarmUp::default() },
+            node: (Outlook::Retiring, "m"),
+            outlooks: &outlooks.map(|(name, outlook)| (name.to_owned(), outlook)).into(),
+            cordoned_at: NOW,
+            is_hurried,
+            now,
+        };
+        Vec::from_iter(turns.of(&candidates).iter().map(|turn| format!("{turn:?}"))).join(" ")
+    }
+
+    #[test]
+    fn pods_go_one_by_one_as_their_successors_serve_and_the_last_once_one_has_settled() {
+        for (pods, verdict, expected) in [
+            ("m m m", ONE, "Go Wait Wait"),
+            ("m m o-", ONE, "Wait Wait"),
+            ("m m o~", ONE, "Wait Wait"),
+            ("m m o+", ONE, "Go Wait"),
+            ("m o+ o+", ONE, "Wait"),
+            ("m o o+", ONE, "Go"),
+            ("m m- m", ONE, "Wait Go Wait"),
+            ("m m o~", BY_PDB, "Wait Wait"),
+            ("m m o+", BY_PDB, "Go Wait"),
+        ] {
+            assert_eq!(turns(pods, 3, verdict, 15, false), expected, "{pods}");
+        }
+    }
+
+    #[test]
+    fn a_single_replica_stays_until_its_successor_has_settled() {
+        for (pods, expected) in
+            [("m", "StartSuccessor"), ("md o-", "Wait"), ("md o+", "Wait"), ("md x", "Wait"), ("md o", "Go")]
+        {
+            assert_eq!(turns(pods, 1, Verdict::StartNewFirst, 15, false), expected, "{pods}");
+        }
+        assert_eq!(turns("m", 1, STATEFUL, 0, false), "Go");
+    }
+
+    #[test]
+    fn drains_take_turns_and_one_that_is_held_up_loses_its_turn() {
+        for (pods, second, expected) in [
+            ("m z o", 1, "Wait"),
+            ("m z o", 6, "Go"),
+            ("a m o", 6, "Wait"),
+            ("a m o", 21, "Go"),
+            ("m z z", 6, "Go"),
+            ("a a m", 500, "Wait"),
+            ("m x x", 500, "Wait"),
+        ] {
+            assert_eq!(turns(pods, 3, STATEFUL, second, false), expected, "{pods} at {second}");
+        }
+    }
+
+    #[test]
+    fn successors_start_early_in_a_hurry_and_where_waiting_would_change_nothing() {
+        assert_eq!(turns("m m m", 3, ONE, 0, true), "Go StartSuccessor StartSuccessor");
+        assert_eq!(turns("m m m", 3, BY_PDB, 0, true), "Go StartSuccessor StartSuccessor");
+        assert_eq!(turns("m m m", 3, STATEFUL, 0, true), "Go Wait Wait");
+        for pods in ["m x x", "m o o!"] {
+            assert_eq!([10, 25].map(|second| turns(pods, 3, ONE, second, false)), ["Wait", "StartSuccessor"]);
+        }
+        assert_eq!(turns("m o o-", 3, ONE, 500, false), "Wait");
+    }
+}

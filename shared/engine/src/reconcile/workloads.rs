@@ -1,0 +1,55 @@
+//! Reads the workloads of a node's pods: their owners, their other pods, and the nodes of those.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures::{StreamExt, TryFutureExt, TryStreamExt, future::try_join_all, stream, try_join};
+use offramp_core::{
+    Labels,
+    objects::{Node, OwnerSpec, Pod, Requirement, WorkloadRef},
+};
+
+use crate::{Engine, Result};
+
+const LISTS_AT_ONCE: usize = 6;
+const NODES_AT_ONCE: usize = 16;
+
+pub(super) async fn owners(
+    engine: &Engine,
+    owners: &BTreeSet<WorkloadRef>,
+) -> Result<BTreeMap<WorkloadRef, OwnerSpec>> {
+    let specs = try_join_all(owners.iter().map(|owner| engine.reads.owner(owner))).await?;
+    Ok(owners.iter().cloned().zip(specs).collect())
+}
+
+/// One list for each namespace.
+pub(super) async fn pods(engine: &Engine, workloads: &BTreeMap<WorkloadRef, Labels>) -> Result<Vec<Pod>> {
+    let workloads = Vec::from_iter(workloads);
+    let list = |these: &[(&WorkloadRef, &Labels)]| {
+        let (workloads, selectors): (Vec<_>, Vec<_>) =
+            these.iter().map(|&(workload, labels)| (workload.clone(), labels)).unzip();
+        let narrowing = Requirement::covering(&selectors);
+        async move { engine.cluster.pods_of(&workloads[0].namespace, &workloads, narrowing.as_ref()).await }
+    };
+    let lists: Vec<_> =
+        workloads.chunk_by(|one, other| one.0.namespace == other.0.namespace).map(list).collect();
+    stream::iter(lists).buffered(LISTS_AT_ONCE).try_concat().await
+}
+
+pub(super) async fn pods_on(engine: &Engine, nodes: &[String]) -> Result<Vec<Pod>> {
+    let lists: Vec<_> =
+        nodes.iter().map(|node| engine.cluster.cached_pods_on(node).map_ok(|list| list.items)).collect();
+    stream::iter(lists).buffered(LISTS_AT_ONCE).try_concat().await
+}
+
+pub(super) async fn nodes(
+    engine: &Engine,
+    names: &BTreeSet<String>,
+    with_cordoned: bool,
+) -> Result<Vec<Node>> {
+    let reads: Vec<_> = names.iter().map(|name| engine.cluster.node(name)).collect();
+    let named = stream::iter(reads).buffered(NODES_AT_ONCE).try_collect::<Vec<_>>();
+    let cordoned =
+        async { if with_cordoned { engine.reads.cordoned_nodes().await } else { Ok(Default::default()) } };
+    let (named, cordoned) = try_join!(named, cordoned)?;
+    Ok(named.into_iter().flatten().chain(cordoned.iter().cloned()).collect())
+}
