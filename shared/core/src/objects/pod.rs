@@ -72,6 +72,8 @@ pub struct Pod {
     pub own_argo_annotations: Vec<String>,
     /// It has an emptyDir volume on disk, and has not declared it disposable.
     pub local_data: bool,
+    /// The directories of the node that it mounts for writing; see [`Pod::data_on_node`].
+    pub host_paths: Vec<String>,
     pub placement: Placement,
 }
 
@@ -261,6 +263,14 @@ impl Pod {
     /// The claims that its successor would use too.
     pub fn lasting_claims(&self) -> impl Iterator<Item = ObjectName> {
         self.claim_names().filter(|claim| !self.ephemeral_claims.contains(&claim.name))
+    }
+
+    /// A StatefulSet's pod expects to find again what it has written, so each of its `hostPath` directories is a
+    /// local volume. They are named like `shop/ledger-0:/mnt/ledger`.
+    pub fn data_on_node(&self) -> impl Iterator<Item = ObjectName> {
+        let is_stateful = self.owner.as_ref().is_some_and(|owner| owner.kind == "StatefulSet");
+        let named = |path| ObjectName::new(&self.name.namespace, format!("{}:{path}", self.name.name));
+        self.host_paths.iter().filter(move |_| is_stateful).map(named)
     }
 
     pub fn deployment(&self) -> Option<ObjectName> {

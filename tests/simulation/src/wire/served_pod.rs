@@ -56,6 +56,7 @@ pub(super) fn written(pod: &Pod) -> Value {
         has_named_resource_claim,
         own_argo_annotations: _,
         local_data,
+        host_paths,
         placement,
     } = pod;
     let claims = claims.iter().map(|claim| match claim.strip_prefix(&format!("{}-", pod.name.name)) {
@@ -63,6 +64,8 @@ pub(super) fn written(pod: &Pod) -> Value {
         _ => json!({"name": claim, "persistentVolumeClaim": {"claimName": claim}}),
     });
     let volumes = claims.chain(local_data.then(|| json!({"name": "scratch", "emptyDir": {}})));
+    let volumes =
+        volumes.chain(host_paths.iter().map(|path| json!({"name": path, "hostPath": {"path": path}})));
     let mut spec = json!({
         "nodeName": node, "priority": priority, "terminationGracePeriodSeconds": grace.as_secs(),
         "restartPolicy": if *runs_to_completion { "Never" } else { "Always" },
@@ -70,6 +73,7 @@ pub(super) fn written(pod: &Pod) -> Value {
         "volumes": Value::from_iter(volumes),
         "containers": [{
             "name": "app",
+            "volumeMounts": Value::from_iter(host_paths.iter().map(|path| json!({"name": path}))),
             "readinessProbe": (!has_no_probe).then(|| json!({"tcpSocket": {"port": 8080}})),
             "lifecycle": {"preStop": pre_stop_sleep.map(|sleep| json!({"sleep": {"seconds": sleep.as_secs()}}))},
         }],

@@ -137,6 +137,7 @@ impl Wire<Spec, Status> {
                 .volumes
                 .iter()
                 .any(|volume| volume.is_empty_dir_on_disk() && !is_disposable(volume)),
+            host_paths: spec.written_host_paths(),
             placement: spec.placement(&metadata.labels),
             uid: metadata.uid,
             labels: metadata.labels,

@@ -50,6 +50,22 @@ pub(super) struct PodVolume {
     pub persistent_volume_claim: Option<ClaimSource>,
     pub ephemeral: Option<IgnoredAny>,
     empty_dir: Option<EmptyDir>,
+    host_path: Option<HostPath>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct HostPath {
+    path: String,
+    #[serde(rename = "type")]
+    kind: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct VolumeMount {
+    name: String,
+    read_only: Option<bool>,
 }
 
 #[derive(Default, Deserialize)]
@@ -128,6 +144,8 @@ struct Container {
     #[serde(deserialize_with = "nullable")]
     lifecycle: Lifecycle,
     readiness_probe: Option<IgnoredAny>,
+    #[serde(deserialize_with = "nullable")]
+    volume_mounts: Vec<VolumeMount>,
 }
 
 #[derive(Default, Deserialize)]
@@ -155,7 +173,25 @@ impl PodVolume {
     }
 }
 
+impl HostPath {
+    /// Sockets, devices and the system's own files are often mounted without `readOnly`, and every node has them.
+    fn can_keep_data(&self) -> bool {
+        const OF_THE_SYSTEM: [&str; 8] =
+            ["/dev", "/etc", "/lib", "/proc", "/run", "/sys", "/usr/share", "/var/run"];
+        matches!(self.kind.as_deref(), None | Some("" | "Directory" | "DirectoryOrCreate"))
+            && !OF_THE_SYSTEM.iter().any(|directory| std::path::Path::new(&self.path).starts_with(directory))
+    }
+}
+
 impl Spec {
+    pub fn written_host_paths(&self) -> Vec<String> {
+        let mounts = || self.containers.iter().chain(&self.init_containers).flat_map(|it| &it.volume_mounts);
+        let is_written =
+            |volume: &&PodVolume| mounts().any(|it| it.name == volume.name && it.read_only != Some(true));
+        let sources = self.volumes.iter().filter(is_written).filter_map(|volume| volume.host_path.as_ref());
+        sources.filter(|source| source.can_keep_data()).map(|source| source.path.clone()).collect()
+    }
+
     pub fn has_named_resource_claim(&self) -> bool {
         self.resource_claims.iter().any(|claim| claim.resource_claim_name.is_some())
     }

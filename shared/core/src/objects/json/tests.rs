@@ -179,3 +179,24 @@ fn a_pods_protection_is_read_in_each_form_that_karpenter_and_the_autoscaler_take
         );
     }
 }
+
+#[test]
+fn only_a_directory_that_a_stateful_sets_pod_writes_to_keeps_data_on_the_node() {
+    for (kind, source, read_only, expected) in [
+        ("StatefulSet", json!({"path": "/mnt/ledger"}), false, true),
+        ("StatefulSet", json!({"path": "/devices", "type": "DirectoryOrCreate"}), false, true),
+        ("StatefulSet", json!({"path": "/mnt/ledger"}), true, false),
+        ("StatefulSet", json!({"path": "/opt/agent.sock", "type": "Socket"}), false, false),
+        ("StatefulSet", json!({"path": "/var/run/datadog"}), false, false),
+        ("StatefulSet", json!({"path": "/etc/localtime"}), false, false),
+        ("ReplicaSet", json!({"path": "/mnt/cache"}), false, false),
+    ] {
+        let owner = json!({"kind": kind, "name": "ledger", "controller": true});
+        let container = json!({"volumeMounts": [{"name": "data", "readOnly": read_only}]});
+        let pod: Pod = read(json!({
+            "metadata": {"namespace": "shop", "name": "ledger-0", "ownerReferences": [owner]},
+            "spec": {"volumes": [{"name": "data", "hostPath": source}], "containers": [container]},
+        }));
+        assert_eq!(pod.data_on_node().count(), usize::from(expected), "{kind} {source}");
+    }
+}
