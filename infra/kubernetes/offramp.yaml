@@ -21,7 +21,7 @@ spec:
     singular: retirement
     categories:
     - offramp
-    - offramp-schema-2
+    - offramp-schema-3
   versions:
   - name: v1
     served: true
@@ -280,6 +280,8 @@ spec:
                       - PodsKeepReturning
                       - LastReadyPod
                       - StartNewFirstRefused
+                      - NotRunAgain
+                      - NoRoom
                       - NoNodeInZone
                       - LastHealthyTarget
                       - GroupSuspended
@@ -293,6 +295,8 @@ spec:
                       - CriticalGoesLast
                       - LowerOrderFirst
                       - ReplicaStarting
+                      - NewNodeUnproven
+                      - NodeNotReady
                       - PodCompleting
                       - WorkloadRecovering
                       - Held
@@ -624,8 +628,8 @@ spec:
                       - namespace
                       - name
                     description: >-
-                      The pods that were stopped although they are annotated do-not-disrupt, or
-                      before the end of a wait for their completion.
+                      The pods that were stopped although they are annotated do-not-disrupt, were
+                      waited for to complete, or would not be run again.
                   lostPods:
                     type: array
                     items:
@@ -675,6 +679,9 @@ spec:
                   nodeChanged:
                     type: boolean
                     description: The instance registered as another Node while pods were still on the first.
+                  shutDown:
+                    type: boolean
+                    description: The machine shut down, and its kubelet stopped pods that had not been evicted.
                   leftSchedulable:
                     type: boolean
                     description: The node was empty but could not be cordoned, so pods may have come since.
@@ -717,6 +724,22 @@ spec:
                       format: int64
                       minimum: 0
                     description: Evictions of pods that came after the cordon, by owner.
+                  withoutOverlap:
+                    type: array
+                    items:
+                      description: The name of a namespaced object.
+                      type: object
+                      properties:
+                        namespace:
+                          type: string
+                        name:
+                          type: string
+                      required:
+                      - namespace
+                      - name
+                    description: >-
+                      The Deployments for which a new pod could not be started first, so that their
+                      pods move the plain way.
                 required:
                 - startedAt
                 - progressAt
@@ -763,10 +786,16 @@ spec:
                     type: string
                     format: date-time
                     description: When the wait began, if the instance had to go first.
+                  settledAt:
+                    type: string
+                    format: date-time
+                    description: When they were last seen to have settled, all at the same time.
                   failure:
                     type: string
                     description: Which workload did not recover in time, and why.
-                description: What a voluntary retirement has evicted and has yet to see Ready again.
+                description: >-
+                  The workloads that a drain moves, which a voluntary retirement waits to see
+                  serving again.
               launchFallback:
                 type: string
                 enum:
@@ -841,6 +870,12 @@ spec:
                 type: string
                 format: date-time
                 description: When the instance was last seen running without a Node.
+              unreadySince:
+                type: string
+                format: date-time
+                description: >-
+                  Since when the Node has not been steadily Ready. Its condition's own time
+                  restarts whenever it flaps.
               outcome:
                 type: string
                 enum:
@@ -1018,6 +1053,8 @@ spec:
                       - PodsKeepReturning
                       - LastReadyPod
                       - StartNewFirstRefused
+                      - NotRunAgain
+                      - NoRoom
                       - NoNodeInZone
                       - LastHealthyTarget
                       - GroupSuspended
@@ -1031,6 +1068,8 @@ spec:
                       - CriticalGoesLast
                       - LowerOrderFirst
                       - ReplicaStarting
+                      - NewNodeUnproven
+                      - NodeNotReady
                       - PodCompleting
                       - WorkloadRecovering
                       - Held
@@ -1228,7 +1267,7 @@ spec:
     plural: pastretirements
     singular: pastretirement
     categories:
-    - offramp-schema-2
+    - offramp-schema-3
   versions:
   - name: v1
     served: true
@@ -1283,7 +1322,7 @@ spec:
     singular: roll
     categories:
     - offramp
-    - offramp-schema-2
+    - offramp-schema-3
   versions:
   - name: v1
     served: true
@@ -1594,7 +1633,7 @@ spec:
     singular: pause
     categories:
     - offramp
-    - offramp-schema-2
+    - offramp-schema-3
   versions:
   - name: v1
     served: true
@@ -1681,7 +1720,7 @@ spec:
     singular: retirementpolicy
     categories:
     - offramp
-    - offramp-schema-2
+    - offramp-schema-3
   versions:
   - name: v1
     served: true
@@ -1940,8 +1979,16 @@ spec:
                     type: string
                     minLength: 2
                     pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
-                    description: "How long the workloads that a voluntary retirement has evicted have to be Ready again. `0s`: no wait."
+                    description: "How long moved workloads have to serve again. `0s`: a voluntary retirement does not wait for that."
                     default: 10m
+                  settleTime:
+                    type: string
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    description: >-
+                      How long a moved pod must serve before it is trusted. `0s` leaves only its
+                      owner's `minReadySeconds`.
+                    default: 30s
                 description: Limits of a drain.
                 default: {}
               workloads:
@@ -2006,14 +2053,15 @@ spec:
                           maxItems: 20
                           default: []
                     action:
-                      description: "`WaitForCompletion` lets a pod finish. `Skip` leaves it to go with the machine. `StartNewFirst` has a Deployment's new pod Ready before the old one stops, and needs `offramp manifest --start-new-first`."
+                      description: "`Auto` moves a pod no more harshly than its owner's own rollout. `Evict` does too, but never starts a new pod first, nor waits for a Job or a bare pod. `WaitForCompletion` lets a pod finish. `Skip` leaves it to go with the machine. `StartNewFirst` starts each of a Deployment's new pods before the old one stops."
                       type: string
                       enum:
+                      - Auto
                       - Evict
                       - WaitForCompletion
                       - Skip
                       - StartNewFirst
-                      default: Evict
+                      default: Auto
                     order:
                       description: "Lower goes first, and is gone before the next starts. Unset: 0, or last for a system-critical pod."
                       type: integer
@@ -2540,7 +2588,14 @@ spec:
                           - Hold
                           - Discard
                         recoveryTimeout:
-                          description: "How long the workloads that a voluntary retirement has evicted have to be Ready again. `0s`: no wait."
+                          description: "How long moved workloads have to serve again. `0s`: a voluntary retirement does not wait for that."
+                          type: string
+                          minLength: 2
+                          pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                        settleTime:
+                          description: >-
+                            How long a moved pod must serve before it is trusted. `0s` leaves only its
+                            owner's `minReadySeconds`.
                           type: string
                           minLength: 2
                           pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
@@ -2605,9 +2660,10 @@ spec:
                                     fieldPath: .values
                                 maxItems: 20
                           action:
-                            description: "`WaitForCompletion` lets a pod finish. `Skip` leaves it to go with the machine. `StartNewFirst` has a Deployment's new pod Ready before the old one stops, and needs `offramp manifest --start-new-first`."
+                            description: "`Auto` moves a pod no more harshly than its owner's own rollout. `Evict` does too, but never starts a new pod first, nor waits for a Job or a bare pod. `WaitForCompletion` lets a pod finish. `Skip` leaves it to go with the machine. `StartNewFirst` starts each of a Deployment's new pods before the old one stops."
                             type: string
                             enum:
+                            - Auto
                             - Evict
                             - WaitForCompletion
                             - Skip
@@ -2972,6 +3028,54 @@ rules:
   - get
   - list
 - apiGroups:
+  - apps
+  resources:
+  - deployments
+  verbs:
+  - get
+- apiGroups:
+  - apps
+  resources:
+  - replicasets
+  verbs:
+  - get
+- apiGroups:
+  - apps
+  resources:
+  - statefulsets
+  verbs:
+  - get
+- apiGroups:
+  - batch
+  resources:
+  - jobs
+  verbs:
+  - get
+- apiGroups:
+  - argoproj.io
+  resources:
+  - rollouts
+  verbs:
+  - get
+- apiGroups:
+  - apps.kruise.io
+  resources:
+  - clonesets
+  verbs:
+  - get
+- apiGroups:
+  - apps.kruise.io
+  resources:
+  - statefulsets
+  verbs:
+  - get
+- apiGroups:
+  - core.strimzi.io
+  resources:
+  - strimzipodsets
+  verbs:
+  - get
+- apiGroups:
   - "*"
   resources:
   - "*/scale"
@@ -3166,6 +3270,66 @@ rules:
   verbs:
   - list
 - apiGroups:
+  - apps
+  resources:
+  - deployments
+  verbs:
+  - list
+- apiGroups:
+  - apps
+  resources:
+  - replicasets
+  verbs:
+  - list
+- apiGroups:
+  - apps
+  resources:
+  - statefulsets
+  verbs:
+  - list
+- apiGroups:
+  - batch
+  resources:
+  - jobs
+  verbs:
+  - list
+- apiGroups:
+  - argoproj.io
+  resources:
+  - rollouts
+  verbs:
+  - list
+- apiGroups:
+  - apps.kruise.io
+  resources:
+  - clonesets
+  verbs:
+  - list
+- apiGroups:
+  - apps.kruise.io
+  resources:
+  - statefulsets
+  verbs:
+  - list
+- apiGroups:
+  - core.strimzi.io
+  resources:
+  - strimzipodsets
+  verbs:
+  - list
+- apiGroups:
+  - ""
+  resources:
+  - services
+  verbs:
+  - list
+- apiGroups:
+  - elbv2.k8s.aws
+  resources:
+  - targetgroupbindings
+  verbs:
+  - list
+- apiGroups:
   - coordination.k8s.io
   resources:
   - leases
@@ -3247,6 +3411,66 @@ rules:
   verbs:
   - list
 - apiGroups:
+  - apps
+  resources:
+  - deployments
+  verbs:
+  - list
+- apiGroups:
+  - apps
+  resources:
+  - replicasets
+  verbs:
+  - list
+- apiGroups:
+  - apps
+  resources:
+  - statefulsets
+  verbs:
+  - list
+- apiGroups:
+  - batch
+  resources:
+  - jobs
+  verbs:
+  - list
+- apiGroups:
+  - argoproj.io
+  resources:
+  - rollouts
+  verbs:
+  - list
+- apiGroups:
+  - apps.kruise.io
+  resources:
+  - clonesets
+  verbs:
+  - list
+- apiGroups:
+  - apps.kruise.io
+  resources:
+  - statefulsets
+  verbs:
+  - list
+- apiGroups:
+  - core.strimzi.io
+  resources:
+  - strimzipodsets
+  verbs:
+  - list
+- apiGroups:
+  - ""
+  resources:
+  - services
+  verbs:
+  - list
+- apiGroups:
+  - elbv2.k8s.aws
+  resources:
+  - targetgroupbindings
+  verbs:
+  - list
+- apiGroups:
   - offramp.internal
   resources:
   - retirements
@@ -3315,3 +3539,92 @@ spec:
   policyName: offramp-records
   validationActions:
   - Deny
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: offramp-start-new-first
+  labels:
+    app.kubernetes.io/name: offramp
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - ""
+      apiVersions:
+      - v1
+      operations:
+      - UPDATE
+      resources:
+      - pods
+  matchConditions:
+  - name: by-offramp
+    expression: "'offramp' in request.userInfo.?groups.orValue([])"
+  validations:
+  - expression: object.spec == oldObject.spec
+    message: Offramp may only take a pod from its ReplicaSet and put it back
+    reason: Forbidden
+  - expression: "!(dyn(object.metadata).?finalizers.orValue([]) != (oldObject == null ? [] : dyn(oldObject.metadata).?finalizers.orValue([])))"
+    message: Offramp may only take a pod from its ReplicaSet and put it back
+    reason: Forbidden
+  - expression: >-
+      object.metadata.?labels.orValue({}).all(key, key in ["pod-template-hash"] ||
+      (key in oldObject.metadata.?labels.orValue({}) &&
+      object.metadata.?labels.orValue({})[key] == oldObject.metadata.?labels.orValue({})[key])) &&
+      oldObject.metadata.?labels.orValue({}).all(key, key in ["pod-template-hash"] || (key in
+      object.metadata.?labels.orValue({}) && oldObject.metadata.?labels.orValue({})[key] ==
+      object.metadata.?labels.orValue({})[key]))
+    message: Offramp may only take a pod from its ReplicaSet and put it back
+    reason: Forbidden
+  - expression: >-
+      object.metadata.?annotations.orValue({}).all(key, key in
+      ["argocd.argoproj.io/sync-options", "argocd.argoproj.io/compare-options", "offramp/detached"] || (key
+      in oldObject.metadata.?annotations.orValue({}) &&
+      object.metadata.?annotations.orValue({})[key] == oldObject.metadata.?annotations.orValue({})[key])) &&
+      oldObject.metadata.?annotations.orValue({}).all(key, key in
+      ["argocd.argoproj.io/sync-options", "argocd.argoproj.io/compare-options", "offramp/detached"] || (key in
+      object.metadata.?annotations.orValue({}) &&
+      oldObject.metadata.?annotations.orValue({})[key] == object.metadata.?annotations.orValue({})[key]))
+    message: Offramp may only take a pod from its ReplicaSet and put it back
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: offramp-start-new-first
+  labels:
+    app.kubernetes.io/name: offramp
+spec:
+  policyName: offramp-start-new-first
+  validationActions:
+  - Deny
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: offramp-start-new-first
+  labels:
+    app.kubernetes.io/name: offramp
+rules:
+- apiGroups:
+  - ""
+  resources:
+  - pods
+  verbs:
+  - patch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: offramp-start-new-first
+  labels:
+    app.kubernetes.io/name: offramp
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: offramp-start-new-first
+subjects:
+- apiGroup: rbac.authorization.k8s.io
+  kind: Group
+  name: offramp

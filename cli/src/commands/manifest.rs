@@ -17,14 +17,18 @@ pub struct Args {
     #[arg(long)]
     extra_replica: bool,
 
-    /// Also let the functions relabel pods, for the action StartNewFirst
+    /// Leave out the role that relabels pods, without which a single replica stops before its successor starts
     #[arg(long)]
+    no_start_new_first: bool,
+
+    /// Include that role, which is the default
+    #[arg(long, conflicts_with = "no_start_new_first")]
     start_new_first: bool,
 
     /// Also let the functions query this Service, for a gate; may be repeated
     #[arg(long, value_name = "NAMESPACE/NAME:PORT")]
     prometheus_service: Vec<ServicePort>,
-    /// Leave out each ValidatingAdmissionPolicy, which Kubernetes 1.29 does not have
+    /// Leave out each ValidatingAdmissionPolicy, which Kubernetes 1.29 does not have, and so the role that relabels pods
     #[arg(long)]
     no_admission_policy: bool,
 }
@@ -37,8 +41,10 @@ pub fn run(args: &Args, terminal: &Terminal) -> Result<Exit> {
     if args.extra_replica {
         objects.extend(extra_replica(!args.no_admission_policy));
     }
-    if args.start_new_first {
-        objects.extend(start_new_first(!args.no_admission_policy));
+    if !args.no_start_new_first && !args.no_admission_policy {
+        objects.extend(start_new_first());
+    } else if args.start_new_first {
+        terminal.warn("the role for starting a successor first is left out, since only its admission policy keeps it narrow");
     }
     objects.extend(args.prometheus_service.iter().flat_map(access::prometheus_service));
     if terminal.wants_json() {

@@ -22,6 +22,16 @@ const VIEW: &[Grant] = &[
     grant("", "pods", &["list"]),
     grant("", "persistentvolumes", &["list"]),
     grant("policy", "poddisruptionbudgets", &["list"]),
+    grant("apps", "deployments", &["list"]),
+    grant("apps", "replicasets", &["list"]),
+    grant("apps", "statefulsets", &["list"]),
+    grant("batch", "jobs", &["list"]),
+    grant("argoproj.io", "rollouts", &["list"]),
+    grant("apps.kruise.io", "clonesets", &["list"]),
+    grant("apps.kruise.io", "statefulsets", &["list"]),
+    grant("core.strimzi.io", "strimzipodsets", &["list"]),
+    grant("", "services", &["list"]),
+    grant("elbv2.k8s.aws", "targetgroupbindings", &["list"]),
 ];
 
 /// No status, with which one could claim an involuntary cause, and no deletion, which would lose what is to be undone.

@@ -56,12 +56,13 @@ pub fn objects() -> [Value; 2] {
     )
 }
 
-/// `patch` on pods would also let the functions change an image.
+/// `patch` on pods would also let the functions change an image, or add or strip a finalizer.
 pub fn start_new_first() -> [Value; 2] {
     let annotations: Vec<_> =
         Detached::ARGO_ANNOTATIONS.iter().map(|(key, _)| *key).chain([Detached::ANNOTATION]).collect();
     let checks = [
         "object.spec == oldObject.spec".to_owned(),
+        format!("!({})", changes("metadata", "finalizers", "[]")),
         keeps_all_but("labels", &[Detached::HASH_LABEL]),
         keeps_all_but("annotations", &annotations),
     ];

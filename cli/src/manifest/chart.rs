@@ -41,8 +41,7 @@ pub fn access() -> String {
         only_if(".Values.admissionPolicy", admission::objects()),
         only_if(".Values.extraReplica", access::extra_replica()),
         only_if("and .Values.extraReplica .Values.admissionPolicy", admission::extra_replica()),
-        only_if(".Values.startNewFirst", access::start_new_first()),
-        only_if("and .Values.startNewFirst .Values.admissionPolicy", admission::start_new_first()),
+        only_if("and .Values.startNewFirst .Values.admissionPolicy", super::start_new_first()),
         format!("{{{{- range .Values.prometheusServices }}}}\n{gate}{{{{- end }}}}\n"),
     ]
     .concat()

@@ -30,10 +30,9 @@ pub fn extra_replica(with_admission_policy: bool) -> Vec<Value> {
     narrowing.chain(access::extra_replica()).collect()
 }
 
-/// The same for `StartNewFirst`.
-pub fn start_new_first(with_admission_policy: bool) -> Vec<Value> {
-    let narrowing = admission::start_new_first().into_iter().filter(|_| with_admission_policy);
-    narrowing.chain(access::start_new_first()).collect()
+/// The role for starting a successor first. It never comes without the policy that narrows it, and comes after it.
+pub fn start_new_first() -> Vec<Value> {
+    [admission::start_new_first(), access::start_new_first()].concat()
 }
 
 pub fn yaml(objects: &[Value]) -> Result<String> {
@@ -50,14 +49,14 @@ mod tests {
     use crate::golden::assert_current;
 
     fn usual() -> Vec<Value> {
-        [required(), admission::objects().into()].concat()
+        [required(), admission::objects().into(), start_new_first()].concat()
     }
 
     #[test]
     fn the_shipped_manifests_are_current() {
         assert_current("infra/kubernetes/offramp.yaml", |_| yaml(&usual()).unwrap());
         assert_current("infra/kubernetes/extra-replica.yaml", |_| yaml(&extra_replica(true)).unwrap());
-        assert_current("infra/kubernetes/start-new-first.yaml", |_| yaml(&start_new_first(true)).unwrap());
+        assert_current("infra/kubernetes/start-new-first.yaml", |_| yaml(&start_new_first()).unwrap());
     }
 
     #[test]
@@ -82,7 +81,7 @@ mod tests {
     fn a_new_field_or_value_comes_with_a_new_schema_revision() {
         let definitions = json!(resources::definitions());
         let size = (definitions.to_string().matches(r#""type":""#).count(), enum_values(&definitions));
-        assert_eq!((offramp_core::SCHEMA_REVISION, size), (2, (524, 450)), "after a release, raise both");
+        assert_eq!((offramp_core::SCHEMA_REVISION, size), (3, (524, 450)), "after a release, raise both");
     }
 
     #[test]

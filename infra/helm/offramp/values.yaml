@@ -5,8 +5,8 @@ policy: {}
 admissionPolicy: true
 # Lets the functions scale Deployments, for remedies.extraReplica.
 extraReplica: false
-# Lets the functions relabel pods, for the action StartNewFirst.
-startNewFirst: false
+# Lets the functions relabel pods, so that a single replica's successor starts first. Needs admissionPolicy.
+startNewFirst: true
 # Services that gates may query, each as NAMESPACE/NAME:PORT.
 prometheusServices: []
 
