@@ -21,9 +21,11 @@ impl Engine {
         limit: SignedDuration,
     ) -> BTreeSet<String> {
         let is_in_work = |node: &Node| {
-            records
-                .iter()
-                .any(|record| Some(&record.instance) == node.instance.as_ref() && record.status.is_active())
+            // An interruption's drain goes on without its record.
+            node_changes::ours(node).contains(&NodeChange::Interrupted)
+                || records.iter().any(|record| {
+                    Some(&record.instance) == node.instance.as_ref() && record.status.is_active()
+                })
         };
         let marked = nodes
             .iter()

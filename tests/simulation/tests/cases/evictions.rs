@@ -3,7 +3,7 @@
 use crate::scene::*;
 
 fn app(name: &str) -> Workload {
-    Workload::deployment("shop", name, 1)
+    plain(Workload::deployment("shop", name, 1))
 }
 
 #[tokio::test(start_paused = true)]
@@ -59,7 +59,7 @@ async fn each_refusal_gets_its_own_reason_and_other_pods_proceed() {
 #[tokio::test(start_paused = true)]
 async fn throttling_is_honoured_and_is_no_pdb_block() {
     let throttled = Refusal::Throttled { retry_after: Some(seconds(12)) };
-    let mut scene = Scene::running(web(1).with(|web| web.behaviour.refusal = Some(throttled)));
+    let mut scene = Scene::running(app("web").with(|web| web.behaviour.refusal = Some(throttled)));
     scene.scale_in();
     scene.run_for(seconds(49)).await;
     assert_eq!((scene.reasons(&scene.first), scene.status().blocked_since), (vec![Reason::Throttled], None));
@@ -79,13 +79,13 @@ async fn a_workload_that_tolerates_everything_is_evicted_a_few_times_and_then_na
     let evictions = scene.ways("web").into_iter().filter(|way| *way == Way::Evicted).count();
     assert!((2..=8).contains(&evictions), "{evictions}");
     assert_eq!(scene.answer().0, HookResult::Continue);
-    assert!(scene.entries(EntryKind::Warning)[0].1.contains("Deployment web in shop"));
+    assert!(scene.entries(EntryKind::Warning).iter().any(|(_, it)| it.contains("Deployment web in shop")));
 }
 
 #[tokio::test(start_paused = true)]
 async fn agents_outlive_the_app_and_critical_pods_go_last() {
     let mut scene = Scene::running(
-        web(1).with(|web| (web.template.grace, web.behaviour.stops_in) = (seconds(150), seconds(120))),
+        app("web").with(|web| (web.template.grace, web.behaviour.stops_in) = (seconds(150), seconds(120))),
     );
     scene.put(app("dns").with(|dns| dns.template.priority = 2_000_000_000));
     scene.add_workload(Workload::daemon_set("kube-system", "logs"), &[]);

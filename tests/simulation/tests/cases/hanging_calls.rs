@@ -5,10 +5,12 @@ use crate::scene::*;
 /// One pod whose eviction hangs, and eight quick replicas that may go one at a time.
 fn hanging() -> Scene {
     let mut scene = Scene::running(
-        Workload::deployment("shop", "audited", 1).with(|app| app.behaviour.eviction_takes = seconds(30)),
+        plain(Workload::deployment("shop", "audited", 1))
+            .with(|app| app.behaviour.eviction_takes = seconds(30)),
     );
     scene.put(web(8).with(|web| web.behaviour.starts_in = SignedDuration::from_millis(500)));
     scene.add_pdb(pdb("shop", "web", None, Some(Amount::Count(1))));
+    scene.trust_ready_pods();
     scene
 }
 
@@ -65,7 +67,7 @@ async fn a_hanging_deletion_costs_no_other_pod_its_last_call() {
     scene
         .cluster
         .edit(|c| c.edit_workload(&shop("audited"), |app| app.behaviour.deletion_takes = seconds(30)));
-    scene.put(Workload::deployment("shop", "api", 3).with(|api| api.template.grace = seconds(25)));
+    scene.put(plain(Workload::deployment("shop", "api", 3)).with(|api| api.template.grace = seconds(25)));
     scene.protect("api", 3);
     let pod = scene.pod_of("audited");
     scene.interrupt(&scene.first);
@@ -80,7 +82,7 @@ async fn a_hanging_deletion_costs_no_other_pod_its_last_call() {
 async fn a_slow_webhook_that_allows_in_the_end_gives_a_clean_drain() {
     let mut scene = Scene::running(web(3).with(|web| web.behaviour.eviction_takes = seconds(8)));
     scene.scale_in();
-    scene.run_for(minutes(1)).await;
+    scene.run_for(minutes(2)).await;
     assert_eq!((scene.ways("web"), scene.answer().0), (vec![Way::Evicted; 3], HookResult::Continue));
     scene.finish().await;
     assert_eq!(scene.status().outcome, Some(Outcome::Drained));

@@ -5,7 +5,7 @@ use crate::scene::*;
 const KEY: &str = "hold.offramp/shards";
 
 fn held(step: &str) -> Scene {
-    let scene = Scene::running(web(1));
+    let scene = Scene::running(plain(web(1)));
     scene.edit_node(&scene.first, |node| drop(node.annotations.insert(KEY.into(), step.into())));
     scene
 }

@@ -57,7 +57,7 @@ async fn a_hook_gets_its_answer_at_the_deadline_even_if_the_cluster_never_comes_
 #[tokio::test(start_paused = true)]
 async fn continue_waits_for_a_terminating_pod_through_a_refused_read() {
     let mut scene = Scene::running(
-        web(1).with(|web| (web.template.grace, web.behaviour.stops_in) = (seconds(120), seconds(90))),
+        plain(web(1)).with(|web| (web.template.grace, web.behaviour.stops_in) = (seconds(120), seconds(90))),
     );
     scene.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Refused)).calls(&["pods_on"]).times(1));
     scene.scale_in();
@@ -83,6 +83,7 @@ async fn a_drain_goes_on_when_its_pdb_opens_after_minutes() {
 async fn a_moving_drain_goes_again_the_moment_its_pdb_opens() {
     let mut scene = Scene::running(web(5).with(|web| web.behaviour.starts_in = seconds(7)));
     scene.protect("web", 4);
+    scene.trust_ready_pods();
     scene.scale_in();
     scene.finish().await;
     let removals = scene.removals("web");

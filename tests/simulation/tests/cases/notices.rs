@@ -224,7 +224,7 @@ async fn an_event_for_a_vanished_instance_is_acknowledged() {
 async fn a_refused_patch_and_a_slow_drain_delay_no_other_node_of_the_batch() {
     let mut scene = Scene::of(workers(12));
     let ids = scene.ids[..10].to_vec();
-    scene.add_workload(web(10), &ids.iter().collect::<Vec<_>>());
+    scene.add_workload(unpaced(web(10)), &ids.iter().collect::<Vec<_>>());
     let slow_pod = scene
         .cluster
         .read(|c| c.pods_on(&c.node_of(&ids[1]).unwrap().name).next().unwrap().name.name.clone());
@@ -233,6 +233,7 @@ async fn a_refused_patch_and_a_slow_drain_delay_no_other_node_of_the_batch() {
         .about(scene.node_name(&ids[0]));
     scene.inject(refused.lasting(seconds(30)));
     scene.inject(Rule::new(InjectedFault::Slow(seconds(8))).calls(&["evict"]).about(slow_pod).times(1));
+    scene.trust_ready_pods();
     ids.iter().for_each(|id| scene.interrupt(id));
     scene.run_for(seconds(2)).await;
 
@@ -273,8 +274,9 @@ async fn a_spot_drain_goes_ahead_while_ec2_throttles_every_call() {
     ]));
     scene.interrupt(&scene.first);
     scene.run_for(seconds(3)).await;
-    assert_eq!(scene.ways("web"), [Way::Evicted; 3]);
+    assert_eq!(scene.ways("web"), [Way::Evicted]);
     scene.finish().await;
+    assert_eq!(scene.ways("web"), [Way::Evicted; 3]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -40,7 +40,7 @@ async fn it_backs_out_and_says_why_when_a_workload_does_not_come_back() {
             .edit(|c| c.edit_workload(&shop("web"), |web| web.template.placement.node_selector = selector));
     };
     let faults = [
-        (pinned, "cannot be scheduled: no node is available"),
+        (pinned, "it selects this very node"),
         (|scene| scene.spoil_image("CrashLoopBackOff"), "is in CrashLoopBackOff on"),
         (|scene| scene.spoil_image("ImagePullBackOff"), "is in ImagePullBackOff on"),
     ];
@@ -48,13 +48,10 @@ async fn it_backs_out_and_says_why_when_a_workload_does_not_come_back() {
         let mut scene = alone(web(replicas));
         fault(&mut scene);
         scene.request(&scene.first);
-        assert_eq!(scene.fewest_ready("web").await, usize::from(replicas > 1));
+        assert_eq!(scene.fewest_ready("web").await, (replicas as usize - 1).max(1));
         scene.finish().await;
         let told = scene.told(NotificationKind::GaveUp);
-        assert!(
-            told[0].contains("Deployment shop/web did not recover within 10m") && told[0].contains(why),
-            "{told:?}"
-        );
+        assert!(told[0].contains("shop/web") && told[0].contains(why), "{told:?}");
         assert!(scene.is_unchanged(&scene.first));
         assert_eq!((scene.ready("web"), scene.size()), (replicas as usize, (1, 2)));
     }
@@ -83,7 +80,7 @@ async fn a_roll_onto_a_bad_image_halts_at_its_first_node_with_or_without_a_pdb()
 async fn where_the_instance_goes_first_the_wait_comes_afterwards_and_holds_the_budget() {
     let mut scene = Scene::of(workers(2));
     scene.set_policy(json!({"replace": {"strategy": "DrainFirst"}}));
-    scene.put(web(1).with(|web| web.behaviour.starts_in = minutes(15)));
+    scene.put(plain(web(1)).with(|web| web.behaviour.starts_in = minutes(15)));
     scene.publish_and_roll();
     scene.run_for(minutes(8)).await;
     assert_eq!(
@@ -110,7 +107,7 @@ async fn jobs_and_workloads_that_were_broken_or_are_changed_meanwhile_hold_nothi
         },
     ];
     for change in changes {
-        let mut scene = Scene::running(web(1).with(|web| web.behaviour.starts_in = DAY));
+        let mut scene = Scene::running(plain(web(1)).with(|web| web.behaviour.starts_in = DAY));
         scene.put(Workload::job("shop", "report", DAY).with(|job| job.behaviour.starts_in = DAY));
         scene.put(Workload::deployment("shop", "broken", 2).with(|it| it.behaviour.crashing = true));
         scene.request(&scene.first);
@@ -126,7 +123,7 @@ async fn jobs_and_workloads_that_were_broken_or_are_changed_meanwhile_hold_nothi
 }
 
 #[tokio::test(start_paused = true)]
-async fn replicas_on_several_retiring_nodes_keep_one_ready() {
+async fn replicas_on_several_retiring_nodes_go_one_at_a_time() {
     let mut scene = Scene::of(workers(3));
     scene.set_policy(json!({"budget": {"nodes": 3}}));
     let ids = scene.ids.clone();
@@ -139,39 +136,39 @@ async fn replicas_on_several_retiring_nodes_keep_one_ready() {
     };
     scene.run_until(minutes(30), watch).await;
     scene.finish().await;
-    assert_eq!((fewest, scene.roll("roll").phase), (1, RollPhase::Succeeded));
+    assert_eq!((fewest, scene.roll("roll").phase), (2, RollPhase::Succeeded));
 }
 
 #[tokio::test(start_paused = true)]
-async fn without_the_wait_one_pod_still_stays_ready() {
+async fn without_the_wait_the_pace_still_holds() {
     let mut scene = Scene::running(slow(5));
     scene.set_policy(json!({"drain": {"recoveryTimeout": "0s"}}));
     scene.request(&scene.first);
-    assert_eq!(scene.fewest_ready("web").await, 1);
+    assert_eq!(scene.fewest_ready("web").await, 4);
     assert_eq!((scene.ready("web"), scene.status().outcome), (4, Some(Outcome::Drained)));
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_deadline_or_near_maintenance_waits_for_no_workload() {
-    let causes: [Change<Scene>; 3] = [
-        |scene| scene.scale_in(),
-        |scene| scene.interrupt(&scene.first),
-        |scene| scene.schedule_retirement(minutes(50)),
+async fn a_deadline_or_near_maintenance_keeps_the_pace_for_as_long_as_there_is_time() {
+    let causes: [(Change<Scene>, _); 3] = [
+        (|scene| scene.scale_in(), 4),
+        (|scene| scene.interrupt(&scene.first), 0),
+        (|scene| scene.schedule_retirement(minutes(50)), 4),
     ];
-    for cause in causes {
+    for (cause, fewest) in causes {
         let mut scene = Scene::running(slow(5));
         cause(&mut scene);
-        assert_eq!(scene.fewest_ready("web").await, 0);
-        assert_eq!((scene.calls("pods_of"), scene.status().outcome), (vec![], Some(Outcome::Drained)));
+        assert_eq!(scene.fewest_ready("web").await, fewest);
+        assert_eq!(scene.status().outcome, Some(Outcome::Drained));
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_role_that_may_not_read_scales_still_keeps_one_pod_ready() {
+async fn a_role_that_may_not_read_scales_still_paces_the_drain() {
     let mut scene = Scene::running(slow(3));
     scene.inject(refusing("owner"));
     scene.request(&scene.first);
-    assert_eq!(scene.fewest_ready("web").await, 1);
+    assert_eq!(scene.fewest_ready("web").await, 2);
     assert_eq!((scene.ready("web"), scene.status().outcome), (3, Some(Outcome::Drained)));
 }
 

@@ -67,7 +67,7 @@ async fn an_extra_replica_is_refused_where_it_is_unsafe() {
         (|web| web.template.claims = vec!["data".into()], "single-writer"),
     ];
     for (variant, word) in variants {
-        let mut scene = Scene::running(web(1).with(variant));
+        let mut scene = Scene::running(plain(web(1)).with(variant));
         let volume = offramp_core::objects::Volume {
             claim: shop("data"),
             name: "pv".into(),
@@ -101,7 +101,7 @@ async fn a_crash_looping_app_is_named_with_the_setting_that_frees_it() {
 #[tokio::test(start_paused = true)]
 async fn deleting_unready_pods_is_delayed_and_spares_ready_ones() {
     let mut scene = crash_looping();
-    scene.put(Workload::deployment("shop", "api", 1));
+    scene.put(plain(Workload::deployment("shop", "api", 1)));
     scene.protect("api", 1);
     scene.set_policy(json!({"remedies": {"deleteUnreadyAfter": "5m"}}));
     scene.scale_in();
@@ -140,7 +140,8 @@ async fn a_dead_node_gets_a_short_deadline_and_its_pods_are_not_forced_while_it_
 async fn last_call_fits_a_late_spot_notice_and_a_hook_does_not_extend_it() {
     for last_call in [true, false] {
         let mut scene = Scene::running(
-            web(1).with(|web| (web.template.grace, web.behaviour.stops_in) = (seconds(60), seconds(60))),
+            plain(web(1))
+                .with(|web| (web.template.grace, web.behaviour.stops_in) = (seconds(60), seconds(60))),
         );
         scene.protect("web", 1);
         scene.set_policy(json!({"remedies": {"lastCall": last_call}}));

@@ -229,7 +229,7 @@ async fn a_listed_condition_has_its_own_toleration_and_beats_a_preset() {
 
 /// A Ready node with a bad condition, whose repair has begun to drain it.
 async fn draining_for_a_deadlock(min_available: u32) -> (Scene, InstanceId) {
-    let mut scene = Scene::running(web(2).with(|web| web.behaviour.starts_in = minutes(1)));
+    let mut scene = Scene::running(plain(web(2)).with(|web| web.behaviour.starts_in = minutes(1)));
     scene.protect("web", min_available);
     scene.set_policy(json!({
         "repair": {"mode": "Act", "presets": ["NodeProblemDetector"]}, "drain": {"giveUpAfter": "10m"},
@@ -304,7 +304,7 @@ async fn a_node_that_is_ready_in_between_starts_its_toleration_afresh() {
 #[tokio::test(start_paused = true)]
 async fn a_drain_that_can_never_end_does_not_keep_a_dead_node_from_repair() {
     let mut scene = repairing(workers(10));
-    scene.put(web(1));
+    scene.put(plain(web(1)));
     scene.protect("web", 1);
     scene.request(&scene.first);
     scene.run_to_phase(Phase::Draining).await;

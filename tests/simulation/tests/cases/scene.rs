@@ -52,6 +52,16 @@ pub fn web(replicas: u32) -> Workload {
     Workload::deployment("shop", "web", replicas)
 }
 
+/// Annotated so that no new pod is started before one of its pods stops.
+pub fn plain(workload: Workload) -> Workload {
+    workload.with(|it| it.template.action = Some("Evict".into()))
+}
+
+/// Its own rollout lets every pod go at once.
+pub fn unpaced(workload: Workload) -> Workload {
+    workload.with(|it| it.scale.recreate = true)
+}
+
 pub fn refusing(call: &'static str) -> Rule {
     Rule::new(InjectedFault::Fail(ApiErrorKind::Refused)).calls(&[call])
 }
@@ -82,9 +92,9 @@ impl Scene {
         scene
     }
 
-    /// One replica on the first node, under a PDB that can never let it go.
+    /// One replica on the first node, under a PDB that can never let it go. No successor may start first.
     pub fn pinned() -> Self {
-        let mut scene = Self::running(web(1));
+        let mut scene = Self::running(plain(web(1)));
         scene.protect("web", 1);
         scene
     }
@@ -101,6 +111,10 @@ impl Scene {
 
     pub fn set_policy(&self, spec: serde_json::Value) {
         self.cluster.edit(|cluster| cluster.policy = Policy::from_spec(&spec).unwrap());
+    }
+
+    pub fn trust_ready_pods(&self) {
+        self.set_policy(json!({"drain": {"settleTime": "0s"}}));
     }
 
     pub fn edit_group(&self, change: impl FnOnce(&mut ScalingGroup)) {
@@ -164,12 +178,13 @@ impl Scene {
         self.cluster.edit(|cluster| cluster.edit_node(&name, change));
     }
 
-    /// Starts a pod on the first node, which nothing replaces. It has the label `app=APP`.
+    /// Starts a pod on the first node, which nothing replaces and which may be evicted. It has the label `app=APP`.
     pub fn start_pod(&self, app: &str, name: &str, change: impl FnOnce(&mut Pod)) {
         let mut pod = Pod {
             name: shop(name),
             node: Some(self.node_name(&self.first)),
             owner: None,
+            action: Some("Evict".into()),
             phase: PodPhase::Running,
             ready: true,
             created_at: self.now(),

@@ -6,8 +6,9 @@ use crate::scene::*;
 fn interrupted(nodes: u32) -> Scene {
     let mut scene = Scene::of(workers(nodes).limited(1, nodes));
     for (index, id) in scene.ids.clone().iter().enumerate() {
-        scene.add_workload(Workload::deployment("shop", &format!("app{index}"), 10), &[id]);
+        scene.add_workload(unpaced(Workload::deployment("shop", &format!("app{index}"), 10)), &[id]);
     }
+    scene.trust_ready_pods();
     scene.ids.iter().for_each(|id| scene.interrupt(id));
     scene
 }
@@ -40,7 +41,8 @@ async fn evictions_that_are_in_flight_when_intake_runs_out_of_time_are_not_sent_
 
 #[tokio::test(start_paused = true)]
 async fn a_node_that_has_its_process_to_itself_gets_more_evictions_at_once() {
-    let mut scene = Scene::running(web(40));
+    let mut scene = Scene::running(unpaced(web(40)));
+    scene.trust_ready_pods();
     scene.inject(Rule::new(InjectedFault::Slow(seconds(1))).calls(&["evict"]));
     scene.scale_in();
     scene.run_for(SignedDuration::from_millis(900)).await;
@@ -51,8 +53,9 @@ async fn a_node_that_has_its_process_to_itself_gets_more_evictions_at_once() {
 async fn evictions_that_hang_on_one_node_do_not_hold_up_another() {
     let mut scene = Scene::of(workers(2));
     let ids = scene.ids.clone();
-    scene.add_workload(Workload::deployment("shop", "guarded", 24), &[&ids[0]]);
-    scene.add_workload(web(1), &[&ids[1]]);
+    scene.add_workload(unpaced(Workload::deployment("shop", "guarded", 24)), &[&ids[0]]);
+    scene.add_workload(unpaced(web(1)), &[&ids[1]]);
+    scene.trust_ready_pods();
     scene.inject(Rule::new(InjectedFault::Slow(seconds(10))).calls(&["evict"]).times(12));
     scene.inject(Rule::new(InjectedFault::Slow(seconds(1))).calls(&["retirement"]).about(&ids[1]).times(1));
     ids.iter().for_each(|id| scene.interrupt(id));

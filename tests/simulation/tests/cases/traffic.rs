@@ -52,7 +52,7 @@ async fn no_pod_is_evicted_while_new_traffic_still_comes() {
 
 #[tokio::test(start_paused = true)]
 async fn a_spot_notice_shortens_the_wait_for_traffic_that_does_not_stop() {
-    let mut scene = Scene::running(web(1));
+    let mut scene = Scene::running(plain(web(1)));
     scene.account.edit(|account| {
         let arn = account.add_target_group("by-hand", minutes(5));
         account.target_groups.get_mut(&arn).unwrap().add_healthy(&scene.first);

@@ -11,7 +11,7 @@ async fn a_record_that_vanishes_at_any_time_leaks_no_capacity_and_no_cordon() {
     for max in [3, 6] {
         for after in [31, 33, 40, 60, 90, 120, 180, 300] {
             let mut scene = Scene::of(workers(3).limited(3, max));
-            scene.put(web(1));
+            scene.put(plain(web(1)));
             scene.protect("web", 1);
             scene.request(&scene.first);
             scene.run_for(seconds(after)).await;

@@ -95,7 +95,7 @@ impl Observer for Nobody {
 
 #[tokio::test(start_paused = true)]
 async fn a_shadow_run_lists_its_plan_and_changes_nothing() {
-    let scene = Scene::running(web(1));
+    let scene = Scene::running(plain(web(1)));
     scene.request(&scene.ids[1]);
     let revisions = (scene.account.revision(), scene.cluster.revision());
     let shadow = Shadow::over(scene.cluster.clone(), scene.account.clone());

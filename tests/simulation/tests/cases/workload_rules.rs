@@ -18,10 +18,10 @@ fn has_detached_pod(world: &World) -> bool {
 #[tokio::test(start_paused = true)]
 async fn a_lower_order_is_gone_before_the_next_starts_unless_a_deadline_is_near() {
     for (is_spot, expected) in [(false, 80), (true, 50)] {
-        let slow =
-            web(1).with(|web| (web.behaviour.stops_in, web.template.grace) = (seconds(80), seconds(90)));
+        let slow = unpaced(web(1))
+            .with(|web| (web.behaviour.stops_in, web.template.grace) = (seconds(80), seconds(90)));
         let mut scene = Scene::running(slow);
-        scene.put(Workload::deployment("shop", "db", 1));
+        scene.put(unpaced(Workload::deployment("shop", "db", 1)));
         scene.set_policy(json!({"workloads": [rule("db", json!({"order": 1}))]}));
         if is_spot {
             scene.interrupt(&scene.first)
@@ -130,7 +130,7 @@ async fn no_second_copy_is_started_where_that_is_unsafe() {
         let mut scene = Scene::running(asking("StartNewFirst", workload));
         scene.request(&scene.first);
         scene.finish().await;
-        assert!(scene.was_told("StartNewFirst is refused") && scene.was_told(why), "{why}");
+        assert!(scene.was_told("no new pod can start first") && scene.was_told(why), "{why}");
         assert_eq!((scene.calls("set_detached"), scene.status().outcome), (vec![], Some(Outcome::Drained)));
     }
 }
@@ -160,7 +160,7 @@ async fn a_detached_pod_is_put_back_after_a_failure_and_after_its_record_is_lost
 
 #[tokio::test(start_paused = true)]
 async fn without_its_permissions_start_new_first_holds_a_voluntary_drain_and_names_the_flag() {
-    for call in ["deployment", "set_detached"] {
+    for call in ["owner", "set_detached"] {
         let mut scene = Scene::running(asking("StartNewFirst", web(1)));
         scene.inject(refusing(call));
         scene.request(&scene.first);
@@ -169,7 +169,7 @@ async fn without_its_permissions_start_new_first_holds_a_voluntary_drain_and_nam
             (scene.ways("web"), scene.reasons(&scene.first)),
             (vec![], vec![Reason::StartNewFirstRefused])
         );
-        assert!(scene.was_told("--start-new-first"));
+        assert!(scene.was_told("start-new-first"));
         scene.interrupt(&scene.first);
         scene.run_for(seconds(10)).await;
         assert_eq!(scene.ways("web"), [Way::Evicted]);
@@ -178,7 +178,7 @@ async fn without_its_permissions_start_new_first_holds_a_voluntary_drain_and_nam
 
 #[tokio::test(start_paused = true)]
 async fn an_extra_replica_that_gitops_takes_back_is_reported_once_and_not_fought() {
-    let mut scene = Scene::running(web(1).with(|web| web.behaviour.starts_in = minutes(1)));
+    let mut scene = Scene::running(plain(web(1)).with(|web| web.behaviour.starts_in = minutes(1)));
     scene.protect("web", 1);
     scene.set_policy(json!({"remedies": {"extraReplica": true}}));
     scene.scale_in();

@@ -13,7 +13,7 @@ use crate::{
     drain::{Candidate, Verdict},
     error::{ApiError, ApiErrorKind},
     node_changes::NodeChange,
-    objects::{Detached, Node, Pod, PodIndex},
+    objects::{Detached, Node, OwnerSpec, Pod, PodIndex},
     policy::PodAction,
     record::EntryKind,
     retire::{Action, DrainTerms, Flow, Need, NodePatch, Planner, caught},
@@ -65,6 +65,12 @@ impl Planner<'_> {
         };
         self.move_plainly(pod, why);
         Ok(None)
+    }
+
+    pub(super) fn lacks_role_for_its_rule(&self, pod: &Pod, owner: &OwnerSpec) -> bool {
+        self.action_for(pod) == PodAction::StartNewFirst
+            && pod.deployment().is_some()
+            && owner.strategy.is_none()
     }
 
     fn is_in_its_successors_way(&self, pod: &Pod) -> Flow<bool> {

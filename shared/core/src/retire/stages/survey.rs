@@ -210,7 +210,7 @@ impl<'a> Planner<'a> {
     /// A drain that cannot back out waits only for a pod that can finish, and not for a stream of them.
     fn keep_what_would_be_lost(&mut self, pods: &[&Pod], terms: DrainTerms, survey: &mut Survey) -> Flow {
         let drain = self.drain();
-        let limit = drain.started_at + self.seen.limits().drain.give_up_after.0;
+        let limit = drain.progress_at + self.seen.limits().drain.give_up_after.0;
         for pod in pods {
             let Some(&Verdict::NotRunAgain { why, can_finish }) = survey.verdicts.get(&pod.uid) else {
                 continue;
@@ -254,6 +254,12 @@ impl<'a> Planner<'a> {
                 };
                 let blocker = match turn {
                     _ if helps_until.is_some_and(|at| now >= at) => continue,
+                    Turn::Go if terms.may_back_out && self.lacks_role_for_its_rule(pod, workload.owner) => {
+                        Some(
+                            Blocker::on(pod, Reason::StartNewFirstRefused)
+                                .about("its Deployment cannot be read"),
+                        )
+                    }
                     Turn::Go if stops_first && is_unproven && pod.ready => {
                         Some(Blocker::on(pod, Reason::NewNodeUnproven))
                     }
@@ -363,7 +369,8 @@ impl<'a> Planner<'a> {
         is_under_way
     }
 
-    /// A successor that has not come by then is not coming. One that no node is left for never will.
+    /// A successor that has not come by then is not coming. Nor is one that no node is left for, or that keeps
+    /// landing on this node.
     fn waiting_helps_until(&self, Workload { replicas, warm_up, .. }: &Workload<'_>) -> Flow<Timestamp> {
         let drain = self.drain();
         let unsettled = || replicas.attached().filter(|pod| !warm_up.has_settled(pod, self.now));
@@ -372,7 +379,10 @@ impl<'a> Planner<'a> {
         let is_scaled_to_zero = self.seen.group().is_some_and(|group| group.desired == 0)
             && unsettled().any(|pod| pod.unschedulable.is_some())
             && !self.read::<Vec<Node>>(Need::Nodes)?.iter().any(|node| Outlook::of(node) == Outlook::Lasting);
-        Ok(if is_scaled_to_zero {
+        let is_returning = |pod: &Pod| {
+            drain.keeps_returning(pod).is_some() && replicas.iter().any(|it| it.workload() == pod.workload())
+        };
+        Ok(if is_scaled_to_zero || self.seen.pods.iter().any(is_returning) {
             since.min(self.now)
         } else {
             since + self.recovery_patience() + warm_up.min_ready + warm_up.settle_time

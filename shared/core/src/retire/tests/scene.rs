@@ -10,7 +10,7 @@ use crate::{
     error::{ApiError, ApiErrorKind},
     minutes, node_changes,
     notice::Destination,
-    objects::{Eviction, Node, NodeCondition, ObjectName, Owner, OwnerSpec, Pod, WorkloadRef},
+    objects::{Eviction, Node, NodeCondition, ObjectName, OwnerSpec, Pod, WorkloadRef},
     ownership::{MANAGED_TAG, Scope, TERMINATE_HOOK},
     policy::{Mode, Policy},
     record::{Cause, CauseKind, Hook, Record},
@@ -120,7 +120,7 @@ impl Scene {
             pods: Ok(vec![Pod {
                 name,
                 uid: "web".into(),
-                owner: Some(Owner { kind: "StatefulSet".into(), name: "web".into() }),
+                action: Some("Evict".into()),
                 ready: true,
                 grace: seconds(30),
                 ..Pod::default()
