@@ -55,6 +55,9 @@ locals {
         ]
         Resource = "*"
       },
+      # A retirement reads the gates again before its first eviction.
+      { Sid = "ReadAlarms", Action = "cloudwatch:DescribeAlarms", Resource = "*" },
+      { Sid = "QueryPrometheus", Action = "aps:QueryMetrics", Resource = "${local.arn.aps}:workspace/*" },
       { Sid = "ReceiveEvents", Action = local.receive, Resource = aws_sqs_queue.this["Events"].arn },
       { when = local.acts, Sid = "SendAndReceiveWakeUps", Action = concat(["sqs:SendMessage"], local.receive), Resource = aws_sqs_queue.this["Wake"].arn },
       { when = local.acts, Sid = "AskSweeper", Action = "sqs:SendMessage", Resource = aws_sqs_queue.this["Sweep"].arn },

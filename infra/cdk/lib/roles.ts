@@ -44,6 +44,9 @@ export function addDrainRole(scope: Construct, inputs: RoleInputs): iam.Role {
       ],
       "*",
     ),
+    // A retirement reads the gates again before its first eviction.
+    allow("ReadAlarms", ["cloudwatch:DescribeAlarms"], "*"),
+    allow("QueryPrometheus", ["aps:QueryMetrics"], arn("aps", "workspace/*")),
     allow("ReceiveEvents", RECEIVE, inputs.eventsQueue.queueArn),
   ];
   if (!inputs.shadow) {

@@ -1,7 +1,7 @@
 //! The annotations with which people and other tools ask something of Offramp on a Node.
 
 use crate::{
-    node_changes::{NO_SCALE_DOWN_ANNOTATION, NodeChange},
+    node_changes::{NO_DISRUPTION_ANNOTATION, NO_SCALE_DOWN_ANNOTATION, NodeChange},
     objects::Node,
 };
 
@@ -32,8 +32,12 @@ pub fn vetoes_repair(node: &Node) -> bool {
 
 /// The key of the annotation with which someone asks to leave this node be.
 pub fn do_not_disrupt(node: &Node) -> Option<&'static str> {
-    ["offramp/do-not-disrupt", "karpenter.sh/do-not-disrupt", NO_SCALE_DOWN_ANNOTATION]
-        .into_iter()
-        .filter(|key| node.annotations.get(*key).is_some_and(|value| value.eq_ignore_ascii_case("true")))
-        .find(|key| *key != NO_SCALE_DOWN_ANNOTATION || !NodeChange::NoScaleDown.is_ours_on(node))
+    [
+        ("offramp/do-not-disrupt", None),
+        (NO_DISRUPTION_ANNOTATION, Some(NodeChange::NoDisruption)),
+        (NO_SCALE_DOWN_ANNOTATION, Some(NodeChange::NoScaleDown)),
+    ]
+    .into_iter()
+    .filter(|(key, _)| node.annotations.get(*key).is_some_and(|value| value.eq_ignore_ascii_case("true")))
+    .find_map(|(key, change)| change.is_none_or(|change| !change.is_ours_on(node)).then_some(key))
 }

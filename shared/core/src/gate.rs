@@ -1,11 +1,15 @@
 //! What the answers of CloudWatch and Prometheus mean for a gate.
 
+use std::collections::BTreeMap;
+
 use serde::Deserialize;
 use serde_json::Value;
 
 use crate::{
     Labels,
-    policy::{Gate, PrometheusQuery},
+    blocker::{Blocker, Reason},
+    policy::{Gate, PrometheusQuery, Rules},
+    record::CauseKind,
     text::{clip, printable},
 };
 
@@ -26,6 +30,28 @@ pub enum GateState {
 impl Gate {
     pub fn signal(&self) -> Option<Signal> {
         self.cloud_watch_alarm.clone().map(Signal::Alarm).or(self.prometheus.clone().map(Signal::Query))
+    }
+}
+
+impl Rules {
+    pub(crate) fn gates_for(&self, cause: CauseKind) -> impl Iterator<Item = &Gate> {
+        self.gates.iter().filter(move |gate| gate.causes.contains(&cause))
+    }
+
+    /// A blocker for each gate that is closed to this cause. `None` if one has not been read.
+    pub(crate) fn closed_gates(
+        &self,
+        cause: CauseKind,
+        states: &BTreeMap<Signal, GateState>,
+    ) -> Option<Vec<Blocker>> {
+        let mut closed = Vec::new();
+        for gate in self.gates_for(cause) {
+            if let GateState::Closed(why) = states.get(&gate.signal()?)? {
+                closed
+                    .push(Blocker::new(Reason::GateClosed).about(format!("{} is closed: {why}", gate.name)));
+            }
+        }
+        Some(closed)
     }
 }
 

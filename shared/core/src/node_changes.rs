@@ -14,6 +14,7 @@ pub const NEXT_TAINT: &str = "offramp/next";
 pub const OUT_OF_SERVICE_TAINT: &str = "node.kubernetes.io/out-of-service";
 pub const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 pub const NO_SCALE_DOWN_ANNOTATION: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
+pub const NO_DISRUPTION_ANNOTATION: &str = "karpenter.sh/do-not-disrupt";
 /// Keeps a value of [`EXCLUDE_LABEL`] that means false, while ours stands in for it.
 const EXCLUSION_WAS_ANNOTATION: &str = "offramp/exclusion-was";
 
@@ -36,6 +37,8 @@ pub enum NodeChange {
     DetachedPods,
     /// AWS is about to take the machine, so other drains let its pods go first.
     Interrupted,
+    /// Karpenter leaves a drained node alone, so that there is one to back out to.
+    NoDisruption,
 }
 
 pub type NodeChanges = BTreeSet<NodeChange>;
@@ -54,7 +57,7 @@ const fn taint(key: &'static str) -> Form {
 }
 
 /// The names are stored on nodes and must stay as they are.
-const FORMS: [(NodeChange, &str, Form); 12] = [
+const FORMS: [(NodeChange, &str, Form); 13] = [
     (NodeChange::Cordon, "cordon", Form::Cordon),
     (NodeChange::Retiring, "retiring", taint(RETIRING_TAINT)),
     (NodeChange::Excluded, "excluded", Form::Exclusion),
@@ -83,6 +86,7 @@ const FORMS: [(NodeChange, &str, Form); 12] = [
     ),
     (NodeChange::DetachedPods, "detached-pods", Form::Annotation("offramp/detached-pods")),
     (NodeChange::Interrupted, "interrupted", Form::Annotation("offramp/interrupted")),
+    (NodeChange::NoDisruption, "no-disruption", Form::Annotation(NO_DISRUPTION_ANNOTATION)),
 ];
 
 impl Form {
@@ -259,8 +263,8 @@ mod tests {
     }
 
     #[test]
-    fn our_own_scale_down_annotation_is_no_request_to_leave_the_node_be() {
-        let changed = with_changes(&Node::default(), &NodeChanges::from([NodeChange::NoScaleDown])).unwrap();
+    fn our_own_annotations_are_no_request_to_leave_the_node_be() {
+        let changed = with_changes(&Node::default(), &every_change()).unwrap();
         assert_eq!(do_not_disrupt(&changed), None);
     }
 }

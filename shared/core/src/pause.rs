@@ -1,11 +1,17 @@
-//! The Pause resource: one person's reason why voluntary retirements must not start.
+//! The Pause resource: one person's reason why voluntary retirements must not begin to evict.
 
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use crate::record::CauseKind;
+use crate::{
+    account::{Group, Instance},
+    blocker::{Blocker, Reason, Step},
+    owner::NodeOwner,
+    record::CauseKind,
+    text::{clip, printable},
+};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Pause {
@@ -37,6 +43,16 @@ pub struct PauseSpec {
     pub causes: Vec<CauseKind>,
 }
 
+/// The names by which a Pause may know an instance's group.
+pub(crate) fn group_names<'a>(instance: Option<&'a Instance>, group: Option<&'a Group>) -> Vec<&'a str> {
+    let names = [
+        NodeOwner::of(instance, group).name(),
+        instance.and_then(Instance::group),
+        group.and_then(Group::node_group),
+    ];
+    names.into_iter().flatten().collect()
+}
+
 impl Pause {
     pub fn has_ended(&self, now: Timestamp) -> bool {
         self.spec.until.is_some_and(|until| now >= until)
@@ -49,6 +65,21 @@ impl Pause {
             && !self.has_ended(now)
             && (groups.is_empty() || groups.iter().any(|group| names.contains(&group.as_str())))
             && (causes.is_empty() || causes.contains(&cause))
+    }
+}
+
+impl Blocker {
+    /// Names the Pause that holds this cause longest.
+    pub(crate) fn by_pauses(
+        pauses: &[Pause],
+        cause: CauseKind,
+        names: &[&str],
+        now: Timestamp,
+    ) -> Option<Self> {
+        let holding = pauses.iter().filter(|pause| pause.holds(cause, names, now));
+        let longest = holding.max_by_key(|pause| (pause.spec.until.is_none(), pause.spec.until))?;
+        let blocker = Self::new(Reason::HeldByPause).about(printable(&clip(&longest.to_string(), 500)));
+        Some(blocker.then_if(Step::Start, longest.spec.until))
     }
 }
 

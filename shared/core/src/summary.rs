@@ -1,5 +1,7 @@
 //! What a sweep saw. It is the note on the fleet Lease, where `offramp status` reads it.
 
+use std::collections::BTreeMap;
+
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
@@ -38,6 +40,9 @@ pub struct FleetSummary {
     /// The Retirements and Rolls that cannot be decoded, each with the reason and the fix.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub unreadable: Vec<String>,
+    /// By node, why its pods may not be put back in their ReplicaSets.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub left_detached: BTreeMap<String, String>,
     /// The groups that have outdated instances.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub drift: Vec<GroupDrift>,

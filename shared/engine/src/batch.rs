@@ -10,7 +10,9 @@ use offramp_core::{
     InstanceId,
     account::{ClusterState, Group, Instance, LifecycleHook, Member},
     objects::{Node, OwnerSpec, Volume, WorkloadRef},
+    pause::Pause,
     policy::Policy,
+    roll::Roll,
 };
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -81,6 +83,8 @@ pub(crate) struct Reads {
     cluster_state: Batcher<(), ClusterState>,
     seen_active_at: Mutex<Option<Instant>>,
     policy: Batcher<(), Policy>,
+    pauses: Batcher<(), Pause>,
+    rolls: Batcher<(), Roll>,
     pinned_volumes: Batcher<(), Volume>,
     nodes: Batcher<(), Node>,
     cordoned_nodes: Batcher<(), Node>,
@@ -94,6 +98,8 @@ impl Reads {
             policy: Batcher::new(cluster, gather_for, |cluster, _| async move {
                 Ok(vec![cluster.policy().await?])
             }),
+            pauses: Batcher::new(cluster, gather_for, |cluster, _| async move { cluster.pauses().await }),
+            rolls: Batcher::new(cluster, gather_for, |cluster, _| async move { cluster.rolls().await }),
             pinned_volumes: Batcher::new(cluster, gather_for, |cluster, _| async move {
                 cluster.pinned_volumes().await
             }),
@@ -147,6 +153,14 @@ impl Reads {
 
     pub async fn policy(&self) -> Result<Policy> {
         Ok(self.policy.find((), |_| true).await?.unwrap_or_default())
+    }
+
+    pub async fn pauses(&self) -> Result<Arc<Vec<Pause>>> {
+        self.pauses.join(()).await
+    }
+
+    pub async fn rolls(&self) -> Result<Arc<Vec<Roll>>> {
+        self.rolls.join(()).await
     }
 
     pub async fn pinned_volumes(&self) -> Result<Arc<Vec<Volume>>> {

@@ -95,9 +95,9 @@ fn import(world: &mut World, script: &Script, mut snapshot: Snapshot) {
     // A dump has no NodePools, so each gets Karpenter's default budget.
     let budgets = vec![PoolBudget { nodes: "10%".into(), ..PoolBudget::default() }];
     let pools = pools.into_iter().map(|name| NodePool {
-        replicas: None,
         name: name.clone(),
         budgets: budgets.clone(),
+        ..NodePool::default()
     });
     world.cluster.edit(|cluster| cluster.node_pools.extend(pools));
     for (id, node) in of_karpenter {

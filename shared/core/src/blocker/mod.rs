@@ -45,6 +45,7 @@ pub enum Reason {
     StartNewFirstRefused,
     NotRunAgain,
     NoRoom,
+    ImageFailed,
     NoNodeInZone,
     LastHealthyTarget,
     GroupSuspended,
@@ -125,6 +126,11 @@ impl Reason {
                 | Self::EmptyRecheck
                 | Self::InstanceLeaving
         )
+    }
+
+    /// A person, a gate or a circuit breaker has said stop.
+    pub(crate) fn is_a_stop(self) -> bool {
+        matches!(self, Self::Paused | Self::HeldByPause | Self::GateClosed | Self::Brake)
     }
 
     pub fn is_outage(self) -> bool {

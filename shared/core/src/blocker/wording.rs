@@ -33,6 +33,12 @@ impl Blocker {
             Reason::EvictionForbidden => format!("Offramp may not evict {pod}{aside}"),
             Reason::WebhookRefuses => format!("an admission webhook stops the eviction of {pod}{aside}"),
             Reason::EvictionUnanswered => format!("the API server does not answer the eviction of {pod}"),
+            Reason::ImageFailed => {
+                format!("pods have failed on what the group launches, so no more is launched. See {detail}")
+            }
+            Reason::LocalVolume if self.names_host_path() => {
+                format!("the node has the only copy of the data in {detail}")
+            }
             Reason::LocalVolume => format!("the node has the only copy of the data of claim {detail}"),
             Reason::PodsKeepReturning => format!("{pod} came to the node during the drain{aside}"),
             Reason::LastReadyPod => {
@@ -136,6 +142,18 @@ impl Blocker {
             Reason::EvictionUnanswered => {
                 "look for an admission webhook on pods/eviction that hangs".to_owned()
             }
+            Reason::ImageFailed => {
+                let command = match detail.split(':').next().unwrap_or_default().split_once(' ') {
+                    Some(("node", name)) => format!("offramp retire {name}"),
+                    other => format!("kubectl delete retirement {}", other.unwrap_or_default().1),
+                };
+                format!("give the group another image or template version, or resume with `{command}`")
+            }
+            Reason::LocalVolume if self.names_host_path() => {
+                "move the data to a claim, mount the directory read-only, or set drain.localVolumes to Discard in \
+                 the policy"
+                    .to_owned()
+            }
             Reason::LocalVolume => {
                 "move the data and delete the claim, or set drain.localVolumes to Discard in the policy"
                     .to_owned()
@@ -192,6 +210,11 @@ impl Blocker {
             Reason::NoGroup => "set replace.terminateUngrouped in the policy".to_owned(),
             _ => return None,
         }))
+    }
+
+    /// No claim's name has a colon; see [`crate::objects::Pod::data_on_node`].
+    fn names_host_path(&self) -> bool {
+        self.detail.as_ref().is_some_and(|detail| detail.contains(':'))
     }
 
     /// More replicas help only against a `minAvailable` that they can exceed.

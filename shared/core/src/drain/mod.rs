@@ -43,6 +43,8 @@ pub struct EvictionTerms {
     /// After this no rule holds a pod back.
     pub waits_end_at: Option<Timestamp>,
     pub teardown: bool,
+    /// The node is a replacement on which moved pods have not settled.
+    pub backs_out: bool,
     pub honours_do_not_disrupt: bool,
     pub delete_unready_after: Option<SignedDuration>,
 }
@@ -66,6 +68,7 @@ pub enum Bypass {
     LastCall,
     Teardown,
     Unready,
+    BackOut,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -211,6 +214,9 @@ impl EvictionPlanner<'_> {
 
     /// Why we ourselves do not evict this pod yet.
     fn held_back(&self, pod: &Pod, first_order: Option<i32>) -> Option<Blocker> {
+        if self.is_stranded(pod) {
+            return None;
+        }
         let has_come = |at: Option<Timestamp>| at.is_some_and(|at| self.terms.now >= at);
         let last_call_at = self.last_call_at(pod).filter(|at| self.terms.now >= *at);
         let honours_annotation = self.terms.honours_do_not_disrupt
@@ -240,6 +246,13 @@ impl EvictionPlanner<'_> {
             return Some(Blocker::on(pod, Reason::CriticalGoesLast));
         }
         self.held_by_rules(pod, first_order)
+    }
+
+    /// It serves nobody on a node that is being backed out of, so nothing that protects it is worth its outage.
+    fn is_stranded(&self, pod: &Pod) -> bool {
+        let is_run_again =
+            pod.workload().is_some() || (pod.failure_reason().is_some() && !self.kept.contains_key(&pod.uid));
+        self.terms.backs_out && !pod.ready && is_run_again && !self.drain.is_latecomer(pod)
     }
 
     /// When a pod only just has time for its grace period, and never before half the notice has run.
@@ -281,6 +294,7 @@ impl EvictionPlanner<'_> {
                 (Bypass::LastCall, pod.grace.min(seconds(left.as_secs())))
             }
             _ if self.terms.teardown => (Bypass::Teardown, pod.grace),
+            _ if is_held_by_pdb && self.is_stranded(pod) => (Bypass::BackOut, pod.grace),
             _ if is_held_by_pdb && self.delete_unready_at(pod).is_some_and(|at| now >= at) => {
                 (Bypass::Unready, pod.grace)
             }
@@ -369,6 +383,7 @@ mod tests {
             waits_from: NOW,
             waits_end_at: None,
             teardown: false,
+            backs_out: false,
             honours_do_not_disrupt: false,
             delete_unready_after: None,
         }

@@ -66,7 +66,11 @@ impl Drain {
         self.pods += remaining.saturating_sub(self.remaining);
         (self.remaining, self.latecomers) = (remaining, Some(latecomers).filter(|count| *count > 0));
         self.remaining_pods = pods.iter().take(NAMED_PODS).map(|pod| pod.name.clone()).collect();
-        self.claims.extend(pods.iter().flat_map(|pod| pod.claim_names()));
+        for pod in pods {
+            self.claims.extend(pod.claim_names());
+            self.ephemeral_claims.extend(pod.ephemeral_claim_names());
+            self.host_paths.extend(pod.data_on_node());
+        }
     }
 
     /// The owner of a pod that is not evicted, because that would only bring another.

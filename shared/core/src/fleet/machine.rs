@@ -101,10 +101,7 @@ impl Machine<'_> {
 
     /// The names by which a Pause may know its group.
     pub fn group_names(&self) -> Vec<&str> {
-        [self.pool(), self.instance.group(), self.group.and_then(Group::node_group)]
-            .into_iter()
-            .flatten()
-            .collect()
+        crate::pause::group_names(Some(self.instance), self.group)
     }
 
     /// What to call it in a command.

@@ -7,6 +7,7 @@ mod census;
 mod circuit_breakers;
 mod drift;
 mod empty;
+mod failed_images;
 mod findings;
 mod groups;
 mod lost_hooks;
@@ -41,6 +42,7 @@ use crate::{
     InstanceId,
     account::{InstanceStatus, LaunchTemplate, ZonalShift},
     blocker::Blocker,
+    error::{ApiError, ApiErrorKind},
     gate::{GateState, Signal},
     minutes,
     objects::{Node, NodePool, ObjectName, Pod, Volume},
@@ -55,6 +57,8 @@ use crate::{
 const QUEUED_A_SWEEP: usize = 250;
 /// Up to this many Rolls are stored twice in the sweep that starts them.
 const FEW_ROLLS: usize = 24;
+/// The Lease that carries the summary has room for only so many objects of a kind.
+const NAMED: usize = 20;
 const STUCK_AFTER: SignedDuration = minutes(15);
 const UNREPAIRED_AFTER: SignedDuration = minutes(30);
 
@@ -91,25 +95,28 @@ pub struct Readings {
     pub other_work: BTreeMap<String, Option<&'static str>>,
     /// By group: read afresh for those being rolled, and lately for the others.
     pub launch_templates: BTreeMap<String, Vec<LaunchTemplate>>,
-    /// By roll, the pods on its new nodes.
+    /// By roll, the pods on its new nodes, and the siblings of those that are not Ready.
     pub pods_on_new_nodes: BTreeMap<String, Vec<Pod>>,
     pub pauses: Option<Result<Vec<Pause>, String>>,
     pub gates: BTreeMap<Signal, GateState>,
     pub zonal_shifts: Option<Result<Vec<ZonalShift>, String>>,
-    /// The nodes whose detached pods this sweep has put back.
-    pub reattached: BTreeSet<String>,
+    /// By node, whether this sweep has put its detached pods back.
+    pub reattached: BTreeMap<String, Result<(), ApiError>>,
 }
 
 /// The bound volumes that may exist on one machine only.
 #[derive(Debug, Default)]
 pub struct PinnedVolumes {
     pub volumes: Vec<Volume>,
-    /// By node, the claims of pods in the namespaces where a volume follows its pod.
+    /// By node, the claims of pods in those volumes' namespaces.
     pub claims: BTreeMap<String, BTreeSet<ObjectName>>,
 }
 
 impl PinnedVolumes {
+    /// Also leaves out the volumes that go with these pods.
     pub fn add_claims_of(&mut self, pods: &[Pod]) {
+        let ephemeral: BTreeSet<_> = pods.iter().flat_map(Pod::ephemeral_claim_names).collect();
+        self.volumes.retain(|volume| !ephemeral.contains(&volume.claim));
         for pod in pods.iter().filter(|pod| !pod.belongs_to_node()) {
             self.claims.entry(pod.node.clone().unwrap_or_default()).or_default().extend(pod.claim_names());
         }
@@ -195,11 +202,13 @@ impl Fleet<'_> {
 
         records.all.values_mut().for_each(|record| record.observe_spec(self.now));
         self.step_rolls(&mut rolls, &mut records);
+        self.review_failed_images(&mut records, &rolls);
         self.find_causes(&mut records);
         let mut summary = self.admit(&mut records, &rolls);
         self.expire(&mut records);
         self.count(&records, &mut summary);
         summary.unreadable = name_unreadable(stored, stored_rolls);
+        summary.left_detached = self.name_refused_returns();
 
         let new_rolls = self.find_drift(&rolls, &mut summary);
 
@@ -255,6 +264,14 @@ impl Fleet<'_> {
         plan.summary.follow(last, records, has_archive)
     }
 
+    fn name_refused_returns(&self) -> BTreeMap<String, String> {
+        let refusal = |(node, result): (&String, &Result<(), ApiError>)| {
+            let error = result.as_ref().err().filter(|error| error.kind == ApiErrorKind::Refused)?;
+            Some((node.clone(), text::printable(&text::clip(&error.message, 300))))
+        };
+        self.readings.reattached.iter().filter_map(refusal).take(NAMED).collect()
+    }
+
     fn count(&self, records: &Records, summary: &mut FleetSummary) {
         let live = records.all.values().filter(|record| !records.expired.contains(&record.instance));
         for status in live.map(|record| &record.status).filter(|s| !s.is_finished() && !s.causes.is_empty()) {
@@ -274,9 +291,7 @@ impl Fleet<'_> {
     }
 }
 
-/// The Lease that carries the summary has room for only so many.
 fn name_unreadable(records: &[Record], rolls: &[Roll]) -> Vec<String> {
-    const NAMED: usize = 20;
     let records = records.iter().map(|record| ("retirement", record.instance.as_str(), &record.unreadable));
     let rolls = rolls.iter().map(|roll| ("roll", roll.name.as_str(), &roll.unreadable));
     let sentence = |(kind, name, why): (&str, &str, &Option<String>)| {

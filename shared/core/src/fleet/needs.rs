@@ -25,6 +25,8 @@ pub struct Needs<'a> {
     pub gates: BTreeSet<Signal>,
     /// To be asked whether something else is replacing their instances.
     pub groups: Vec<&'a Group>,
+    /// Those of `groups` in which a recovery has failed, whose launch templates are read afresh.
+    pub failed_groups: BTreeSet<String>,
 }
 
 impl<'a> Needs<'a> {
@@ -54,7 +56,11 @@ impl<'a> Needs<'a> {
             machines.values().filter(|it| it.in_service()).filter(is_candidate).collect();
         let looks_for_empty =
             reach == Reach::Sweep && machines.values().any(|it| it.rules.empty.mode != Mode::Ignore);
-        let groups = candidates.iter().filter_map(|machine| machine.group);
+        let failed = records.iter().filter(|record| record.status.failed_image.is_some());
+        let failed_groups: BTreeSet<_> = failed.filter_map(|record| record.status.group.clone()).collect();
+        let has_failed = |group: &&Group| failed_groups.contains(&group.name);
+        let failed = machines.values().filter_map(|machine| machine.group).filter(has_failed);
+        let groups = candidates.iter().filter_map(|machine| machine.group).chain(failed);
         let groups: BTreeMap<_, _> = groups.map(|group| (&group.name, group)).collect();
         Self {
             pods: looks_for_empty || candidates.iter().any(|machine| machine.is_ready()),
@@ -69,6 +75,7 @@ impl<'a> Needs<'a> {
                 .filter_map(|gate| gate.signal())
                 .collect(),
             groups: groups.into_values().collect(),
+            failed_groups,
         }
     }
 }

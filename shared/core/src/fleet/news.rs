@@ -4,6 +4,7 @@ use jiff::Timestamp;
 
 use crate::{
     notification::{Notification, NotificationKind},
+    objects::Detached,
     record::CauseKind,
     roll::{Roll, RollPhase},
     summary::{CircuitBreaker, CircuitBreakerKind, FleetSummary, GroupDrift},
@@ -31,7 +32,7 @@ pub fn roll_news(before: &Roll, after: &Roll, now: Timestamp) -> Vec<Notificatio
     news.into_iter().flatten().map(notification).collect()
 }
 
-/// The circuit breakers, unreadable objects and drift that the last sweep did not have.
+/// The circuit breakers, unreadable objects, pods left detached and drift that the last sweep did not have.
 pub fn fleet_news(summary: &FleetSummary, last: &FleetSummary, rolls: &[Roll]) -> Vec<Notification> {
     let now = summary.swept_at;
     let finding = |message: &String| Notification::of_fleet(NotificationKind::Finding, message.clone(), now);
@@ -45,7 +46,15 @@ pub fn fleet_news(summary: &FleetSummary, last: &FleetSummary, rolls: &[Roll]) -
     let unreadable = summary.unreadable.iter().filter(|it| !last.unreadable.contains(it)).map(finding);
     let drifted = summary.drift.iter().filter(|it| !is_known(it));
     let drifted = drifted.map(|it| Notification { group: Some(it.group.clone()), ..finding(&it.message) });
-    breakers.chain(unreadable).chain(drifted).collect()
+    let detached = summary.left_detached.iter().filter(|(node, _)| !last.left_detached.contains_key(*node));
+    let detached = detached.map(|(node, why)| {
+        finding(&format!(
+            "a pod on {node} has no owner, because putting it back in its ReplicaSet was refused: {why}. Fix: allow \
+             that to the group `offramp`, or delete the pod that is annotated {}",
+            Detached::ANNOTATION
+        ))
+    });
+    breakers.chain(unreadable).chain(detached).chain(drifted).collect()
 }
 
 fn tripped(breaker: &CircuitBreaker, at: Timestamp) -> Notification {

@@ -112,7 +112,7 @@ mod tests {
             duration: Some(minutes(480)),
         };
         let budgets = vec![PoolBudget { nodes: "25%".into(), ..PoolBudget::default() }, freeze];
-        NodePool { replicas: None, name: "default".into(), budgets }.allowance(
+        NodePool { name: "default".into(), budgets, ..NodePool::default() }.allowance(
             10,
             CauseKind::Empty,
             at.parse().unwrap(),

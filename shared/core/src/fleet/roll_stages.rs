@@ -5,8 +5,9 @@ use std::collections::BTreeSet;
 use super::{Fleet, Machine, Machines, Records};
 use crate::{
     minutes,
-    objects::Pod,
+    objects::{Pod, WorkloadRef},
     repair,
+    replicas::Replicas,
     roll::{Roll, RollInstance, RollPhase, RollState, Soak},
     seconds,
     text::{clip, moment, printable},
@@ -29,6 +30,17 @@ pub fn new_machines<'a, 'b>(
             && !old.contains(&machine.instance.id)
     };
     machines.values().filter(is_new).collect()
+}
+
+/// Whether a pod on a new node fails for its workload's own reasons: its revision fails on old nodes too, or is being
+/// rolled out and is Ready nowhere.
+fn is_bad_release(pod: &Pod, workload: &WorkloadRef, pods: &[Pod], new: &[&Machine<'_>]) -> bool {
+    let replicas = Replicas::of(workload, pods);
+    let alike = || replicas.iter().filter(|other| other.revision() == pod.revision());
+    let is_on_old_node = |pod: &Pod| !new.iter().any(|machine| pod.node.as_deref() == Some(machine.name()));
+    let is_rolled_out = matches!(workload.kind.as_str(), "Deployment" | "Rollout");
+    alike().any(|other| !other.ready && other.failure_reason().is_some() && is_on_old_node(other))
+        || (is_rolled_out && !alike().any(|other| other.ready) && replicas.ready().next().is_some())
 }
 
 impl Fleet<'_> {
@@ -115,11 +127,18 @@ impl Fleet<'_> {
         unready.find_map(|pod| {
             let machine = new.iter().find(|machine| pod.node.as_deref() == Some(machine.name()))?;
             let workload = pod.workload().filter(|workload| roll.status.moved.contains(workload))?;
+            if is_bad_release(pod, &workload, pods, &new) {
+                return None;
+            }
             // A pod that came later, as in a scale-up, has as long to start as an evicted one.
             let patience = machine.rules.drain.recovery_timeout.0.max(minutes(1));
             let was_ready =
                 pod.ready_changed_at.is_some_and(|at| at > soak.since.max(pod.created_at + seconds(30)));
             let state = match pod.failure_reason() {
+                // One throttled pull is tried again by the next sweep.
+                Some(reason) if reason.contains("Image") && self.now < pod.created_at + minutes(1) => {
+                    return None;
+                }
                 Some(reason) => format!("is in {reason}"),
                 None if was_ready || self.now >= pod.created_at + patience => "is not Ready".to_owned(),
                 None => return None,

@@ -2,10 +2,9 @@
 
 use super::{Fleet, Machine, admission::Verdict};
 use crate::{
-    blocker::{Blocker, Reason, Step},
-    gate::GateState,
+    blocker::{Blocker, Reason},
     record::{Cause, CauseKind},
-    text::{clip, printable},
+    text::printable,
 };
 
 impl Fleet<'_> {
@@ -42,26 +41,13 @@ impl Fleet<'_> {
             Some(Err(why)) => return Some(Blocker::new(Reason::ClusterUnreadable).about(why).into()),
             Some(Ok(pauses)) => pauses,
         };
-        let names = machine.group_names();
-        let holding = pauses.iter().filter(|pause| pause.holds(cause.kind, &names, self.now));
-        let longest = holding.max_by_key(|pause| (pause.spec.until.is_none(), pause.spec.until))?;
-        let blocker = Blocker::new(Reason::HeldByPause).about(printable(&clip(&longest.to_string(), 500)));
-        Some(longest.spec.until.map_or(blocker.clone(), |until| blocker.then(Step::Start, until)).into())
+        Blocker::by_pauses(pauses, cause.kind, &machine.group_names(), self.now).map(Into::into)
     }
 
     fn by_gates(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
-        let mut closed = Vec::new();
-        for gate in machine.rules.gates.iter().filter(|gate| gate.causes.contains(&cause.kind)) {
-            match gate.signal().and_then(|signal| self.readings.gates.get(&signal)) {
-                None => return Some(Verdict::Unknown),
-                Some(GateState::Open) => {}
-                Some(GateState::Closed(why)) => {
-                    closed.push(
-                        Blocker::new(Reason::GateClosed).about(format!("{} is closed: {why}", gate.name)),
-                    );
-                }
-            }
+        match machine.rules.closed_gates(cause.kind, &self.readings.gates) {
+            Some(closed) => (!closed.is_empty()).then_some(Verdict::Wait(closed)),
+            None => Some(Verdict::Unknown),
         }
-        (!closed.is_empty()).then_some(Verdict::Wait(closed))
     }
 }

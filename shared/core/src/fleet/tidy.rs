@@ -64,8 +64,8 @@ impl Fleet<'_> {
             let node = self.machines.get(id).and_then(|machine| machine.node);
             let explains_a_cordon = status.outcome() == Some(Outcome::LeftCordoned)
                 && node.is_some_and(|node| !node_changes::ours(node).is_empty());
-            let holds_a_cause_off =
-                status.closed_causes.iter().any(|closed| closed.retry_at.is_some_and(|at| self.now < at));
+            let holds_a_cause_off = status.failed_image.is_some()
+                || status.closed_causes.iter().any(|closed| closed.retry_at.is_some_and(|at| self.now < at));
             let is_blank =
                 status.is_blank() && record.created_at.is_some_and(|at| self.now >= at + BLANK_KEPT_FOR);
             if is_blank
@@ -99,7 +99,8 @@ impl Fleet<'_> {
                 let change = status.blockers.iter().find(|blocker| blocker.reason == Reason::DoNotDisrupt);
                 let is_next = status.has(CauseKind::Roll)
                     || status.is_blocked_by(Reason::BudgetFull)
-                    || status.is_blocked_by(Reason::PodCompleting);
+                    || status.is_blocked_by(Reason::PodCompleting)
+                    || self.awaits_another_try(status);
                 // A node that a pod holds comes free only if no more such pods land on it.
                 !status.is_finished() && change.map_or(is_next, |change| change.pod.is_some())
             });
@@ -108,7 +109,7 @@ impl Fleet<'_> {
                 replacements.contains(id).then_some(NodeChange::NoScaleDown),
                 node_changes::ours(node)
                     .take(&NodeChange::DetachedPods)
-                    .filter(|_| !self.readings.reattached.contains(&node.name)),
+                    .filter(|_| self.readings.reattached.get(&node.name) != Some(&Ok(()))),
             ];
             let wanted: NodeChanges = wanted.into_iter().flatten().collect();
             Some((node.clone(), node_changes::with_changes(node, &wanted)?))
@@ -121,6 +122,14 @@ impl Fleet<'_> {
                     .is_some_and(|id| records.all.contains_key(id) || replacements.contains(id))
         };
         self.inventory.nodes.iter().filter(worth_a_look).filter_map(change).collect()
+    }
+
+    /// The pods that it gave up for would otherwise have successors there by its next try. After a failed recovery,
+    /// pods are meant to come back to it.
+    fn awaits_another_try(&self, status: &Status) -> bool {
+        let is_put_off = |cause| status.retry_at(cause, self.now).is_some();
+        status.failed_image.is_none()
+            && status.causes.iter().filter(|it| it.kind.is_voluntary()).any(is_put_off)
     }
 
     /// Whether a node that we took out of service has come back into it.

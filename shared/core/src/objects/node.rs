@@ -155,6 +155,20 @@ pub struct NodePool {
     pub budgets: Vec<PoolBudget>,
     /// A pool that has this keeps that many nodes, whatever the pods need.
     pub replicas: Option<u32>,
+    /// For each of its `limits`, how much is left.
+    pub headroom: Resources,
+}
+
+impl NodePool {
+    /// Why Karpenter would launch no node like this one for pending pods, while it is still there.
+    pub fn why_no_launch_beside(&self, node: &Node) -> Option<String> {
+        let is_short =
+            |(name, left): &(&String, &i64)| **left < node.allocatable.get(*name).map_or(1, |it| *it);
+        match (self.replicas, self.headroom.iter().find(is_short)) {
+            (Some(_), _) => Some(format!("NodePool {} has a fixed number of nodes", self.name)),
+            (None, short) => Some(format!("NodePool {} is at its limit of {}", self.name, short?.0)),
+        }
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

@@ -265,6 +265,11 @@ impl Pod {
         self.claim_names().filter(|claim| !self.ephemeral_claims.contains(&claim.name))
     }
 
+    /// The claims that go with it, as an emptyDir does.
+    pub fn ephemeral_claim_names(&self) -> impl Iterator<Item = ObjectName> {
+        self.ephemeral_claims.iter().map(|claim| ObjectName::new(&self.name.namespace, claim))
+    }
+
     /// A StatefulSet's pod expects to find again what it has written, so each of its `hostPath` directories is a
     /// local volume. They are named like `shop/ledger-0:/mnt/ledger`.
     pub fn data_on_node(&self) -> impl Iterator<Item = ObjectName> {

@@ -3,8 +3,8 @@
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    Attempt, Cause, CauseKind, ClosedCause, Ending, EntryKind, Outcome, Phase, Record, Recovery, Start,
-    State, Status,
+    Attempt, Cause, CauseKind, ClosedCause, Ending, EntryKind, FailedImage, Outcome, Phase, Record, Recovery,
+    Start, State, Status,
 };
 use crate::{
     minutes,
@@ -125,6 +125,7 @@ impl Status {
             timeline: earlier.timeline,
             pods: earlier.pods,
             notified: earlier.notified,
+            failed_image: earlier.failed_image,
             closed_causes: earlier.closed_causes,
             earlier_attempts: earlier.earlier_attempts,
             observed_spec: earlier.observed_spec,
@@ -219,7 +220,19 @@ impl Status {
             !cause.kind.queues()
                 || matches!(cause.kind, CauseKind::Health | CauseKind::Repair | CauseKind::OtherDrain)
         });
+        self.note_failed_image(now);
         self.conclude(Outcome::GaveUp, why, now);
+    }
+
+    /// The pods of an unused replacement go back to old nodes, which says nothing of the image.
+    fn note_failed_image(&mut self, now: Timestamp) {
+        let failure =
+            self.recovery.failure.as_ref().filter(|_| self.admitted_for() != Some(CauseKind::Surplus));
+        if let Some(why) = failure.filter(|_| self.group.is_some()) {
+            let replacement = self.surge.as_ref().and_then(|it| Some(it.replacement()?.instance.clone()));
+            self.failed_image =
+                Some(FailedImage { at: now, why: crate::text::clip(why, 300), replacement, launch: None });
+        }
     }
 
     /// Decides the outcome. The first decision holds. A queued retirement has nothing to undo, and so finishes.
@@ -243,6 +256,7 @@ impl Status {
     pub(crate) fn report_unrecovered(&mut self, why: &str, now: Timestamp) {
         self.recovery = Recovery { failure: Some(why.to_owned()), ..Recovery::default() };
         self.note(EntryKind::Warning, why, now);
+        self.note_failed_image(now);
         if let State::CleaningUp(_, ending) = &mut self.state {
             let before = ending.reason.take().unwrap_or_default();
             ending.reason = Some(crate::text::clip(&format!("{before}; {why}"), 2_000));
@@ -350,6 +364,14 @@ impl Record {
 }
 
 impl Cause {
+    /// Begins the key of an unused replacement's cause, if pods that were moved there have not settled.
+    pub(crate) const BACK_OUT: &str = "back-out:";
+
+    /// Pods may be down until it is done, so it waits for nothing that it need not.
+    pub fn is_back_out(&self) -> bool {
+        self.kind == CauseKind::Surplus && self.key.starts_with(Self::BACK_OUT)
+    }
+
     /// Folds another copy of this cause into it. `false` if the other is a new lifecycle action instead.
     fn merge(&mut self, other: &Self) -> bool {
         match (&mut self.hook, &other.hook) {

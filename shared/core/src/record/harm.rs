@@ -49,6 +49,7 @@ impl Drain {
         }
         self.disrupted_pods.extend(other.disrupted_pods.iter().cloned());
         self.lose(other.lost_pods.iter().cloned());
+        self.host_paths.extend(other.host_paths.iter().cloned());
         self.cut_short |= other.cut_short;
         self.node_changed |= other.node_changed;
         self.shut_down |= other.shut_down;

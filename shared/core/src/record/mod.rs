@@ -23,8 +23,8 @@ use jiff::Timestamp;
 pub use past::PastRetirement;
 pub use pods::{PodEnd, PodEntry};
 pub use progress::{
-    Drain, EvictedWorkload, Failing, FailingCall, LaunchFallback, Recovery, RepairStep, Termination, Token,
-    ZonalLaunch,
+    Drain, EvictedWorkload, FailedImage, Failing, FailingCall, LaunchFallback, Recovery, RepairStep,
+    Termination, Token, ZonalLaunch,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

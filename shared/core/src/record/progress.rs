@@ -73,6 +73,14 @@ pub struct Drain {
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     #[schemars(with = "Vec<ObjectName>")]
     pub claims: BTreeSet<ObjectName>,
+    /// Those of `claims` that go with their pod.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    #[schemars(with = "Vec<ObjectName>")]
+    pub ephemeral_claims: BTreeSet<ObjectName>,
+    /// The directories of the node that StatefulSets' pods wrote to, each named `POD:PATH`.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    #[schemars(with = "Vec<ObjectName>")]
+    pub host_paths: BTreeSet<ObjectName>,
     /// In teardown, the versions of the PDBs that were making progress at the last look.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pdb_versions: Vec<String>,
@@ -98,6 +106,20 @@ pub struct Recovery {
     pub settled_at: Option<Timestamp>,
     /// Which workload did not recover in time, and why.
     pub failure: Option<String>,
+}
+
+/// A recovery has failed, so nothing voluntary launches the same into the group until that changes or a person resumes.
+#[skip_serializing_none]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct FailedImage {
+    pub at: Timestamp,
+    /// Which workload did not recover, and why.
+    pub why: String,
+    /// The instance that was launched for the pods.
+    pub replacement: Option<InstanceId>,
+    /// What the group launched then. A sweep fills it in.
+    pub launch: Option<String>,
 }
 
 /// A workload as it was before its pods were evicted.

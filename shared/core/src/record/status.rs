@@ -3,8 +3,8 @@
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    Attempt, Cause, CauseKind, ClosedCause, Condition, Drain, Entry, Failing, FailingCall, LaunchFallback,
-    Outcome, Phase, Recovery, RepairStep, RetirementSpec, Surge, Termination, Token,
+    Attempt, Cause, CauseKind, ClosedCause, Condition, Drain, Entry, FailedImage, Failing, FailingCall,
+    LaunchFallback, Outcome, Phase, Recovery, RepairStep, RetirementSpec, Surge, Termination, Token,
 };
 use crate::{blocker::Blocker, minutes, objects::ObjectName};
 
@@ -39,6 +39,7 @@ pub struct Status {
     pub(crate) unready_since: Option<Timestamp>,
 
     // What outlasts an attempt.
+    pub(crate) failed_image: Option<FailedImage>,
     pub(crate) closed_causes: Vec<ClosedCause>,
     pub(crate) earlier_attempts: Vec<Attempt>,
     pub(crate) observed_spec: RetirementSpec,
@@ -228,9 +229,14 @@ impl Status {
         self.surge.is_some()
     }
 
-    /// How many claims the drain has noted.
+    /// It takes back a replacement on which moved pods have failed, or have yet to settle.
+    pub(crate) fn is_back_out(&self) -> bool {
+        self.admitted_for() == Some(CauseKind::Surplus) && self.causes.iter().any(Cause::is_back_out)
+    }
+
+    /// How many claims and directories the drain has noted.
     pub fn claim_count(&self) -> usize {
-        self.drain.as_ref().map_or(0, |drain| drain.claims.len())
+        self.drain.as_ref().map_or(0, |drain| drain.claims.len() + drain.host_paths.len())
     }
 
     pub(crate) fn add_extra_replicas(&mut self, deployments: impl IntoIterator<Item = ObjectName>) {

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::{
-    Attempt, Cause, CauseKind, ClosedCause, Condition, Drain, Entry, Failing, LaunchFallback, Outcome, Phase,
-    PodEntry, Recovery, RepairStep, RetirementSpec, Termination, Token, ZonalLaunch,
+    Attempt, Cause, CauseKind, ClosedCause, Condition, Drain, Entry, FailedImage, Failing, LaunchFallback,
+    Outcome, Phase, PodEntry, Recovery, RepairStep, RetirementSpec, Termination, Token, ZonalLaunch,
 };
 use crate::{
     InstanceId,
@@ -48,6 +48,7 @@ pub struct RetirementStatus {
     pub rung: Option<RepairStep>,
     pub drain: Option<Drain>,
     pub recovery: Option<Recovery>,
+    pub failed_image: Option<FailedImage>,
     pub launch_fallback: Option<LaunchFallback>,
     /// When its turn came, and it stayed in the queue for pods to complete.
     pub completion_wait_since: Option<Timestamp>,

@@ -13,9 +13,12 @@ use crate::{
     },
     drain::Round,
     error::ApiError,
+    gate::{GateState, Signal},
     node_changes::{NodeChange, NodeChanges},
     objects::{Deployment, Detached, Node, NodePool, ObjectName, OwnerSpec, Pod, Volume, WorkloadRef},
+    pause::Pause,
     record::Record,
+    roll::Roll,
     summary::FleetSummary,
     traffic::TargetHealth,
 };
@@ -77,6 +80,12 @@ pub enum Need {
     RecordOf(InstanceId),
     /// `Records`.
     Records,
+    /// `Rolls`: those of these names.
+    Rolls(BTreeSet<String>),
+    /// `Pauses`.
+    Pauses,
+    /// `Gates`. One that cannot be read is closed.
+    Gates(BTreeSet<Signal>),
     /// `Summary`.
     FleetSummary,
     /// `Targets`, which is empty if no recent reading covers the instance.
@@ -118,6 +127,8 @@ pub struct LocalClaims {
     pub node_names: Vec<String>,
     /// The claims of the machine's pods.
     pub in_use: BTreeSet<ObjectName>,
+    /// Those of evicted pods that go with their pod, and may not be gone yet.
+    pub ephemeral: BTreeSet<ObjectName>,
     /// Only these claims. Absent: every bound one.
     pub among: Option<Vec<ObjectName>>,
     /// Whether it is worth a list of all Nodes to find the names of the instance's earlier ones.
@@ -384,6 +395,9 @@ facts! {
     Deployment(Option<Deployment>),
     Record(Option<Record>),
     Records(Vec<Record>),
+    Rolls(Vec<Roll>),
+    Pauses(Vec<Pause>),
+    Gates(BTreeMap<Signal, GateState>),
     Summary(FleetSummary),
     Targets(Option<TargetHealth>),
     Member(Option<Member>),

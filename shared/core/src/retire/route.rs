@@ -36,11 +36,13 @@ pub enum Route {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
     CheckAllowed,
+    CheckSwitches,
     CheckHealth,
     RepairStep,
     CheckEmpty,
     CheckDeparture,
     Join,
+    CheckHostPaths,
     CheckPods,
     Surge,
     CheckRoom,
@@ -73,17 +75,17 @@ impl Route {
     pub fn stages(self) -> &'static [Stage] {
         use Stage::*;
         match self {
-            Self::Replace =>           &[CheckAllowed, CheckPods, Surge, Preflight, CheckRoom, DrainHolds,
+            Self::Replace =>           &[CheckAllowed, CheckHostPaths, CheckPods, Surge, CheckSwitches, Preflight, CheckRoom, DrainHolds,
                                          Cordon, ListPods, Evict, Drained, Detach,
                                          Recovery, TerminateHolds, ConfirmNode, Terminate],
             Self::RepairByReplacing => &[CheckAllowed, CheckHealth, RepairStep,
-                                         CheckPods, Surge, Preflight, CheckRoom, DrainHolds,
+                                         CheckHostPaths, CheckPods, Surge, CheckSwitches, Preflight, CheckRoom, DrainHolds,
                                          Cordon, ListPods, Evict, Drained, Detach,
                                          Recovery, TerminateHolds, ConfirmNode, CheckHealth, Terminate],
-            Self::RepairByRebooting => &[CheckAllowed, CheckHealth, RepairStep, CheckPods, Preflight, DrainHolds,
+            Self::RepairByRebooting => &[CheckAllowed, CheckHealth, RepairStep, CheckPods, CheckSwitches, Preflight, DrainHolds,
                                          Cordon, ListPods, Evict, Drained, Detach,
                                          TerminateHolds, ConfirmNode, Reboot],
-            Self::RemoveEmpty =>       &[CheckAllowed, CheckEmpty, DrainHolds,
+            Self::RemoveEmpty =>       &[CheckAllowed, CheckEmpty, CheckSwitches, DrainHolds,
                                          Cordon, ListPods, Evict, Drained, Detach,
                                          TerminateHolds, RecheckEmpty, Terminate],
             Self::Assist =>            &[CheckAllowed, ListPods, Evict, Drained, EndAssist],
@@ -159,12 +161,14 @@ impl Planner<'_> {
             };
         };
         match stage {
-            Stage::CheckAllowed => self.check_allowed(),
+            Stage::CheckAllowed => self.check_allowed(terms),
+            Stage::CheckSwitches => self.check_switches(),
             Stage::CheckHealth => self.check_health(),
             Stage::RepairStep => self.take_repair_step(),
             Stage::CheckEmpty => self.check_empty(),
             Stage::CheckDeparture => self.check_departure(),
             Stage::Join => self.await_join(),
+            Stage::CheckHostPaths => self.on_node(route, Self::check_host_paths),
             Stage::CheckPods => self.on_node(route, |planner, node| planner.check_pods(node, terms)),
             Stage::CheckRoom => self.on_node(route, |planner, node| planner.check_room_for_pods(node, terms)),
             Stage::Surge => self.surge(),

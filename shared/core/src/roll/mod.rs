@@ -12,7 +12,12 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 pub use stages::{Soak, Stage, stage_ends};
 
-use crate::{InstanceId, Period, objects::WorkloadRef, record::Condition};
+use crate::{
+    InstanceId, Period,
+    blocker::{Blocker, Reason},
+    objects::WorkloadRef,
+    record::Condition,
+};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Roll {
@@ -174,6 +179,12 @@ impl Roll {
 
     pub fn is_running(&self) -> bool {
         self.status.started_at.is_some() && !self.is_finished()
+    }
+
+    /// What holds its instances, if it is paused or cannot be read.
+    pub(crate) fn pause(&self) -> Option<Blocker> {
+        (self.spec.paused || self.unreadable.is_some())
+            .then(|| Blocker::new(Reason::Paused).about(format!("roll {}", self.name)))
     }
 
     /// What happened before this is not held against it.

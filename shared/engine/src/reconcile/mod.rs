@@ -10,7 +10,7 @@ mod read_ahead;
 mod removals;
 mod store;
 mod terminations;
-mod workloads;
+pub(crate) mod workloads;
 mod write_once;
 
 use jiff::{SignedDuration, Timestamp};

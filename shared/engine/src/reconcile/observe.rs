@@ -108,6 +108,15 @@ impl<'e> Reconciler<'e> {
             Need::IsAutoscaled(name) => cluster.is_autoscaled(name).await?.into(),
             Need::RecordOf(other) => self.briefly(Api::Cluster, engine.record(other)).await?.into(),
             Need::Records => engine.records().await?.into(),
+            Need::Rolls(names) => {
+                let rolls = self.reads_for(&self.store.record.status).rolls().await?;
+                Vec::from_iter(rolls.iter().filter(|roll| names.contains(&roll.name)).cloned()).into()
+            }
+            Need::Pauses => Vec::clone(&*self.reads_for(&self.store.record.status).pauses().await?).into(),
+            Need::Gates(signals) => {
+                let limit = self.seen.until.duration_since(engine.now());
+                engine.read_gates(signals.clone(), limit).await.into()
+            }
             Need::FleetSummary => {
                 let note = cluster.lease(FLEET_LEASE).await?.and_then(|lease| lease.note);
                 FleetSummary::from_note(note.as_deref()).unwrap_or_default().into()
@@ -222,12 +231,14 @@ impl<'e> Reconciler<'e> {
             Some(claims) => Arc::new(cluster.volumes(claims).await?),
             None => self.engine.reads.pinned_volumes().await?,
         };
-        if let Some(node) =
-            host.node.filter(|_| asked.among.is_none() && volumes.iter().any(Volume::follows_its_pod))
-        {
+        let mut ephemeral = asked.ephemeral.clone();
+        let may_be_here = |volume: &Volume| volume.follows_its_pod() || volume.is_pinned_to(&host);
+        if let Some(node) = host.node.filter(|_| asked.among.is_none() && volumes.iter().any(may_be_here)) {
             let pods = cluster.pods_on(&node.name).await?.items;
             host.claims.extend(pods.iter().filter(|pod| !pod.belongs_to_node()).flat_map(Pod::claim_names));
+            ephemeral.extend(pods.iter().flat_map(Pod::ephemeral_claim_names));
         }
+        let volumes = Vec::from_iter(volumes.iter().filter(|it| !ephemeral.contains(&it.claim)).cloned());
         let pinned = || volumes.iter().filter(|volume| volume.is_pinned_to(&host));
         let may_be_shared = pinned().any(|volume| volume.may_be_shared_with(&host));
         let nodes = match may_be_shared || (asked.seeks_earlier_nodes && !volumes.is_empty()) {

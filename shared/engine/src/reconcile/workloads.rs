@@ -22,7 +22,7 @@ pub(super) async fn owners(
 }
 
 /// One list for each namespace.
-pub(super) async fn pods(engine: &Engine, workloads: &BTreeMap<WorkloadRef, Labels>) -> Result<Vec<Pod>> {
+pub(crate) async fn pods(engine: &Engine, workloads: &BTreeMap<WorkloadRef, Labels>) -> Result<Vec<Pod>> {
     let workloads = Vec::from_iter(workloads);
     let list = |these: &[(&WorkloadRef, &Labels)]| {
         let (workloads, selectors): (Vec<_>, Vec<_>) =

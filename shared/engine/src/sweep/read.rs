@@ -131,13 +131,15 @@ impl Engine {
             Ok(census)
         };
         let (until, patience) = (self.now() + limit, self.now() + (limit / 3).min(THROTTLED_FOR));
+        let failed_groups = &needs.failed_groups;
         let of_group = |group| async move {
             let group: &Group = group;
             if let Some(templates) = just_started.get(&group.name) {
                 return (group.name.clone(), None, Some(templates.clone()));
             }
             let read = async {
-                let templates = is_rolled(&group.name).then(|| self.cloud.launch_templates(group));
+                let is_watched = is_rolled(&group.name) || failed_groups.contains(&group.name);
+                let templates = is_watched.then(|| self.cloud.launch_templates(group));
                 let (other_work, templates) =
                     join!(self.other_work_on(group, patience), OptionFuture::from(templates));
                 Ok((group.name.clone(), other_work, templates.and_then(Result::ok)))
@@ -204,8 +206,9 @@ impl Engine {
     async fn read_pinned_volumes(&self) -> Result<PinnedVolumes> {
         let mut pinned =
             PinnedVolumes { volumes: self.cluster.pinned_volumes().await?, ..PinnedVolumes::default() };
-        let following = pinned.volumes.iter().filter(|volume| volume.follows_its_pod());
-        for namespace in following.map(|volume| volume.claim.namespace.clone()).collect::<BTreeSet<_>>() {
+        for namespace in
+            pinned.volumes.iter().map(|volume| volume.claim.namespace.clone()).collect::<BTreeSet<_>>()
+        {
             pinned.add_claims_of(&self.cluster.pods_in(&namespace).await?);
         }
         Ok(pinned)

@@ -1,6 +1,6 @@
 //! Puts pods back in their ReplicaSets, when the retirement that took them out is over or its record is gone.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use futures::future::{join_all, try_join_all};
 use jiff::SignedDuration;
@@ -13,13 +13,13 @@ use offramp_core::{
 use crate::{Api, Engine, Result};
 
 impl Engine {
-    /// Returns the nodes that have none left. The others keep their annotation, for the next sweep.
+    /// Returns what became of each node that may have had any. One that fails keeps its annotation, for the next sweep.
     pub(super) async fn reattach_pods(
         &self,
         nodes: &[Node],
         records: &[Record],
         limit: SignedDuration,
-    ) -> BTreeSet<String> {
+    ) -> BTreeMap<String, Result<()>> {
         let is_in_work = |node: &Node| {
             // An interruption's drain goes on without its record.
             node_changes::ours(node).contains(&NodeChange::Interrupted)
@@ -32,14 +32,12 @@ impl Engine {
             .filter(|node| node_changes::ours(node).contains(&NodeChange::DetachedPods) && !is_in_work(node));
         let results = marked.map(|node| async move {
             let result = self.within(Api::Cluster, limit, self.reattach_pods_on(&node.name)).await;
-            result
-                .inspect_err(
-                    |error| tracing::warn!(fault = %error, node = node.name, "could not put detached pods back"),
-                )
-                .ok()?;
-            Some(node.name.clone())
+            if let Err(error) = &result {
+                tracing::warn!(fault = %error, node = node.name, "could not put detached pods back");
+            }
+            (node.name.clone(), result)
         });
-        join_all(results).await.into_iter().flatten().collect()
+        join_all(results).await.into_iter().collect()
     }
 
     async fn reattach_pods_on(&self, node: &str) -> Result<()> {

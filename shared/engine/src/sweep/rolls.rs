@@ -13,7 +13,7 @@ use offramp_core::{
 };
 
 use super::GROUPS_AT_ONCE;
-use crate::{Api, Engine, Result};
+use crate::{Api, Engine, Result, reconcile::workloads};
 
 /// Of a roll with more new nodes, each sweep looks at another part.
 const NEW_NODES_A_SWEEP: usize = 40;
@@ -43,7 +43,19 @@ impl Engine {
                 nodes.chunks(NEW_NODES_A_SWEEP).nth(minute % nodes.len().div_ceil(NEW_NODES_A_SWEEP).max(1));
             let lists: Vec<_> =
                 part.unwrap_or_default().iter().map(|node| self.cluster.cached_pods_on(&node.name)).collect();
-            let pods = stream::iter(lists).buffered(GROUPS_AT_ONCE).map_ok(|list| list.items).try_concat();
+            let pods = async {
+                let mut pods: Vec<Pod> = stream::iter(lists)
+                    .buffered(GROUPS_AT_ONCE)
+                    .map_ok(|list| list.items)
+                    .try_concat()
+                    .await?;
+                let unready =
+                    pods.iter().filter(|pod| !pod.ready && pod.must_leave() && !pod.is_terminating());
+                let workloads =
+                    unready.filter_map(Pod::workload).map(|it| (it, Default::default())).collect();
+                pods.extend(workloads::pods(self, &workloads).await?);
+                Ok(pods)
+            };
             Some((
                 roll.name.clone(),
                 self.optional("the pods on a roll's new nodes", limit, true, pods).await?,

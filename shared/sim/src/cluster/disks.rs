@@ -66,6 +66,11 @@ impl KubeState {
         self.disks.remove(claim);
     }
 
+    /// The garbage collector deletes them with their pod.
+    pub(super) fn delete_ephemeral_claims(&mut self, pod: &Pod) {
+        pod.ephemeral_claim_names().for_each(|claim| self.delete_claim(&claim));
+    }
+
     /// The claims stay bound, so their pods stay Pending.
     pub(crate) fn lose_volumes_of(&mut self, instance: &InstanceId) {
         let at = self.now();

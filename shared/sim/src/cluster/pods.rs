@@ -221,6 +221,7 @@ impl KubeState {
         if let Some(Resident { pod, .. }) = self.residents.remove(name) {
             self.note(Actor::Kubernetes, pod.node.as_deref(), format_args!("pod {name} is gone"));
             self.journal.tag(|| Effect::Pod(name.clone(), PodChange::Gone));
+            self.delete_ephemeral_claims(&pod);
             self.feeds.pod_gone(pod, version);
         }
     }

@@ -53,9 +53,7 @@ async fn eks_drains_its_own_nodes() {
 #[tokio::test(start_paused = true)]
 async fn karpenter_finishes_a_deleted_node() {
     let mut world = without_offramp();
-    let id = world
-        .add_node_pool(NodePool { replicas: None, name: "pool".into(), budgets: Vec::new() }, 1)
-        .remove(0);
+    let id = world.add_node_pool(NodePool { name: "pool".into(), ..NodePool::default() }, 1).remove(0);
     let delete = |world: &World| {
         let name = world.node(&id).unwrap().name;
         world.cluster.edit(|cluster| cluster.delete_node(&name));

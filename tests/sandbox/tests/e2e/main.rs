@@ -31,6 +31,7 @@ mod roll_fields;
 mod rolls;
 mod rules;
 mod settings;
+mod stopping;
 mod teardown;
 mod upgrades;
 mod visibility;

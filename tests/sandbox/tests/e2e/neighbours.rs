@@ -86,6 +86,10 @@ async fn add_node_pool(s: &Sandbox, name: &str, budget: &str) -> Result<Instance
     let spec = json!({"disruption": {"budgets": [{"nodes": budget}]}});
     let pool = json!({"apiVersion": "karpenter.sh/v1", "kind": "NodePool", "metadata": {"name": name}, "spec": spec});
     until("NodePools to be served", async || Ok(s.api.create(pool.clone()).await.ok())).await?;
+    add_karpenter_node(s, name).await
+}
+
+pub async fn add_karpenter_node(s: &Sandbox, name: &str) -> Result<InstanceId> {
     let id = s.account.edit(|account| {
         let (id, tags) =
             (account.unused_id(), [("karpenter.sh/nodepool", name), ("eks:eks-cluster-name", CLUSTER)]);

@@ -156,7 +156,7 @@ fn neighbours(world: &mut World, random: &mut Rng) -> Vec<InstanceId> {
         }
         2 => {
             let budgets = vec![PoolBudget { nodes: "1".into(), ..PoolBudget::default() }];
-            world.add_node_pool(NodePool { replicas: None, name: "pool".into(), budgets }, 2)
+            world.add_node_pool(NodePool { name: "pool".into(), budgets, ..NodePool::default() }, 2)
         }
         3 => {
             let tags = labels(&[(MANAGED_TAG, CLUSTER), ("aws:eks:cluster-name", CLUSTER)]);

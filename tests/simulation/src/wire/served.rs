@@ -263,14 +263,14 @@ impl Served for OwnerSpec {
 
 impl Served for NodePool {
     fn served(self) -> Self {
-        let Self { name, budgets, replicas } = self;
+        let Self { name, budgets, replicas, headroom } = self;
         let budgets = budgets.into_iter().map(|PoolBudget { nodes, reasons, schedule, duration }| {
             let duration = duration.map(|duration| format!("{}m", duration.as_mins()));
             json!({"nodes": nodes, "reasons": reasons, "schedule": schedule, "duration": duration})
         });
         decoded(json!({
             "metadata": {"name": name},
-            "spec": {"replicas": replicas, "disruption": {"budgets": Value::from_iter(budgets)}},
+            "spec": {"replicas": replicas, "limits": quantities(&headroom), "disruption": {"budgets": Value::from_iter(budgets)}},
         }))
     }
 }

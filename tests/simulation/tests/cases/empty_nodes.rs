@@ -118,7 +118,7 @@ async fn no_more_start_in_one_sweep_than_the_limit() {
 async fn karpenters_empty_nodes_are_deleted() {
     let mut scene = emptying(workers(1).limited(1, 1));
     let budgets = vec![PoolBudget { nodes: "50%".into(), ..PoolBudget::default() }];
-    scene.ids = scene.add_node_pool(NodePool { replicas: None, name: "pool".into(), budgets }, 4);
+    scene.ids = scene.add_node_pool(NodePool { name: "pool".into(), budgets, ..NodePool::default() }, 4);
     scene.run_for(minutes(20)).await;
     assert_eq!((scene.calls("delete_node").len(), scene.still_up()), (4, 0));
 }

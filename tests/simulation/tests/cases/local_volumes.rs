@@ -249,9 +249,7 @@ async fn an_unused_replacement_that_has_got_data_is_kept() {
 #[tokio::test(start_paused = true)]
 async fn a_karpenter_node_with_data_is_not_deleted() {
     let mut scene = Scene::of(workers(1));
-    scene.first = scene
-        .add_node_pool(NodePool { replicas: None, name: "pool".into(), budgets: Vec::new() }, 2)
-        .remove(0);
+    scene.first = scene.add_node_pool(NodePool { name: "pool".into(), ..NodePool::default() }, 2).remove(0);
     scene.add_database(|_| {});
     scene.request(&scene.first);
     scene.run_for(minutes(20)).await;

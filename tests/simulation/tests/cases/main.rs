@@ -1,6 +1,7 @@
 //! Situations in which drainers have failed, each played out on the real engine with the safety rules checked.
 #![allow(clippy::unwrap_used)]
 
+mod back_outs;
 mod damaged_records;
 mod empty_nodes;
 mod evictions;
@@ -13,6 +14,8 @@ mod idle_sweeps;
 mod latecomers;
 mod local_volumes;
 mod neighbours;
+mod node_data;
+mod node_pools;
 mod notices;
 mod outcomes;
 mod promptness;
@@ -23,6 +26,7 @@ mod repair;
 mod replacement;
 mod rolls;
 mod scene;
+mod stopping;
 mod storms;
 mod teardown;
 mod traffic;

@@ -30,7 +30,7 @@ fn in_pool(pool: NodePool, size: usize) -> Scene {
 fn pool(nodes: &str, reasons: &[&str]) -> NodePool {
     let reasons = reasons.iter().map(ToString::to_string).collect();
     let budgets = vec![PoolBudget { nodes: nodes.into(), reasons, ..PoolBudget::default() }];
-    NodePool { name: "pool".into(), budgets, replicas: None }
+    NodePool { name: "pool".into(), budgets, ..NodePool::default() }
 }
 
 #[tokio::test(start_paused = true)]

@@ -190,7 +190,7 @@ async fn a_karpenter_node_is_deleted_within_its_pools_budget() {
     let mut scene = Scene::of(workers(1));
     let budget = |nodes: &str| vec![PoolBudget { nodes: nodes.into(), ..PoolBudget::default() }];
     scene.first = scene
-        .add_node_pool(NodePool { replicas: None, name: "pool".into(), budgets: budget("0") }, 2)
+        .add_node_pool(NodePool { name: "pool".into(), budgets: budget("0"), ..NodePool::default() }, 2)
         .remove(0);
     scene.put(web(1));
     scene.schedule_retirement(DAY * 14);

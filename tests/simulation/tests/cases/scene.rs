@@ -139,6 +139,11 @@ impl Scene {
         self.cluster.edit(|cluster| cluster.edit_retirement(id, |spec| spec.cancelled_at = Some(now)));
     }
 
+    pub fn pause(&self, name: &str, spec: offramp_core::pause::PauseSpec) {
+        let pause = offramp_core::pause::Pause { name: name.into(), spec, unreadable: None };
+        self.cluster.edit(|cluster| cluster.pauses.insert(name.into(), pause));
+    }
+
     pub fn edit_roll(&self, name: &str, change: impl FnOnce(&mut RollSpec)) {
         self.cluster.edit(|cluster| {
             cluster.edit_roll(name, |spec| {

@@ -1,11 +1,6 @@
 //! Stages, order, gates, Pauses, drift and zonal shifts.
 
-use offramp_core::{
-    Period,
-    account::ZonalShift,
-    pause::{Pause, PauseSpec},
-    roll::RollSpec,
-};
+use offramp_core::{Period, account::ZonalShift, pause::PauseSpec, roll::RollSpec};
 
 use crate::scene::*;
 
@@ -99,6 +94,40 @@ async fn a_workload_that_stops_being_ready_on_the_canary_halts_the_roll() {
             && status.message.contains("Deployment shop/api has stopped being Ready"),
         "{status:?}"
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_bad_release_during_a_soak_is_not_held_against_the_image() {
+    for fails_on_old_node in [false, true] {
+        let mut scene = staged(3, &["1,soak=30m"]);
+        run_to_roll(&mut scene, "roll", RollPhase::Soaking).await;
+        let (canary, old) = (scene.replacement(), scene.ids[2].clone());
+        scene.add_workload(Workload::deployment("shop", "api", 3), &[&canary, &canary, &old]);
+        scene.run_for(minutes(3)).await;
+        let on = |id| {
+            let is_there = |pod: &&Pod| pod.labels["app"] == "api" && pod.node == Some(scene.node_name(id));
+            scene
+                .cluster
+                .read(|it| it.pods().cloned().collect::<Vec<_>>())
+                .iter()
+                .find(is_there)
+                .unwrap()
+                .name
+                .clone()
+        };
+        if fails_on_old_node {
+            for pod in [on(&canary), on(&old)] {
+                scene.cluster.edit(|cluster| cluster.edit_pod(&pod, |it| it.behaviour.crashing = true));
+            }
+        } else {
+            scene.ids[1..].iter().for_each(|id| scene.edit_node(id, |node| node.unschedulable = true));
+            let broken = Behaviour { crashing: true, ..Behaviour::default() };
+            scene.cluster.edit(|cluster| cluster.roll_out(&shop("api"), broken));
+        }
+        scene.run_for(minutes(15)).await;
+        assert!(scene.cluster.read(|it| it.pods().any(|pod| pod.failure_reason().is_some())));
+        assert_eq!(scene.roll("roll").phase, RollPhase::Soaking);
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -206,9 +235,7 @@ async fn each_pause_holds_by_itself_within_its_time_and_its_groups() {
         ("gpu", PauseSpec { groups: vec!["gpu".into()], ..PauseSpec::default() }),
         ("rolls", PauseSpec { causes: vec![CauseKind::Roll], ..PauseSpec::default() }),
     ] {
-        scene
-            .cluster
-            .edit(|it| it.pauses.insert(name.into(), Pause { name: name.into(), spec, unreadable: None }));
+        scene.pause(name, spec);
     }
     scene.request(&scene.first);
     scene.run_for(minutes(10)).await;

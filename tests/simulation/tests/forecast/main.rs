@@ -71,9 +71,9 @@ fn build(world: &mut World, owner: Owner, has_room: bool, random: &mut Rng) -> I
         Owner::ManagedNodeGroup => world
             .add_group(ScalingGroup::managed_by_eks(NAME, CLUSTER, 2).limited(1, max).tagged("team", "data"))
             .remove(0),
-        Owner::Karpenter => world
-            .add_node_pool(NodePool { replicas: None, name: NAME.into(), budgets: Vec::new() }, 2)
-            .remove(0),
+        Owner::Karpenter => {
+            world.add_node_pool(NodePool { name: NAME.into(), ..NodePool::default() }, 2).remove(0)
+        }
         Owner::Nobody => world.account.edit(|account| {
             let tags: Labels =
                 labels(&[(MANAGED_TAG, CLUSTER), ("aws:eks:cluster-name", CLUSTER), ("team", "data")]);

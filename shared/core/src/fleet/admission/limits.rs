@@ -84,6 +84,9 @@ impl Round<'_> {
     }
 
     pub(super) fn by_limits(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
+        if cause.is_back_out() {
+            return None;
+        }
         let usage = self.ledger.of(machine);
         if let Some(verdict) =
             machine.owner().node_pool().and_then(|name| self.by_node_pool(name, machine, cause))

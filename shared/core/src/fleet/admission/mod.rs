@@ -7,7 +7,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 
-use super::{Fleet, Machine, Records, budget::Ledger, circuit_breakers::Health, zone_turns::ZoneTurns};
+use super::{
+    Fleet, Machine, Records, budget::Ledger, circuit_breakers::Health, failed_images::FailedImages,
+    zone_turns::ZoneTurns,
+};
 use crate::{
     InstanceId,
     account::Group,
@@ -41,6 +44,7 @@ struct Round<'a> {
     held_back: BTreeMap<&'a InstanceId, Blocker>,
     ledger: Ledger,
     health: Health,
+    failed_images: FailedImages,
     history_breakers: Vec<CircuitBreaker>,
     /// Each pending pod keeps one empty node, and is then taken off this list.
     pending_pods: Option<Vec<&'a Pod>>,
@@ -118,6 +122,7 @@ impl<'a> Round<'a> {
             held_back: rolls.iter().filter(|roll| roll.is_running()).flat_map(Roll::held_back).collect(),
             ledger: fleet.ledger(records),
             health: fleet.health(records),
+            failed_images: records.failed_images(),
             history_breakers: Vec::new(),
             pending_pods: fleet.readings.pending_pods.as_ref().map(Vec::from_iter),
             surges: active.filter_map(|status| status.surge.clone()).collect(),

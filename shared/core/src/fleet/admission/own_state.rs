@@ -16,6 +16,12 @@ use crate::{
 /// Advice that no interruption has followed by then is out of date.
 const ADVICE_LIFETIME: SignedDuration = minutes(60);
 
+/// A sweep cannot tell which pods serve. The drain can, and one that serving pods hold comes back to wait its turn.
+fn is_first_try_to_back_out(records: &Records, machine: &Machine<'_>, cause: &Cause) -> bool {
+    let mut attempts = records.status(&machine.instance.id).into_iter().flat_map(|it| &it.earlier_attempts);
+    cause.is_back_out() && !attempts.any(|attempt| attempt.admitted_for == Some(CauseKind::Surplus))
+}
+
 impl Round<'_> {
     pub(super) fn by_own_state(
         &mut self,
@@ -30,11 +36,12 @@ impl Round<'_> {
         let gave_up =
             |at| Blocker::new(Reason::NotDue).about("the last attempt gave up").then(Step::Start, at);
         self.by_cause(records, machine, cause)
+            .or_else(|| self.fleet.by_failed_image(&self.failed_images, machine, cause).map(Verdict::from))
             .or_else(|| retry_at.map(gave_up).map(Verdict::from))
             .or_else(|| self.by_switches(machine, cause).map(Verdict::from))
             .or_else(|| self.fleet.by_outside_switches(machine, cause))
             .or_else(|| self.by_local_volumes(machine, cause))
-            .or_else(|| self.by_do_not_disrupt(machine, cause))
+            .or_else(|| self.by_do_not_disrupt(records, machine, cause))
     }
 
     /// What the policy says of this kind of cause.
@@ -121,13 +128,9 @@ impl Round<'_> {
         if let Some(stop) = self.stop_switch(machine) {
             return Some(stop);
         }
-        if cause.kind == CauseKind::Roll
-            && self
-                .rolls
-                .iter()
-                .any(|roll| roll.name == cause.key && (roll.spec.paused || roll.unreadable.is_some()))
-        {
-            return Some(Blocker::new(Reason::Paused).about(format!("roll {}", cause.key)));
+        let roll = self.rolls.iter().find(|roll| cause.kind == CauseKind::Roll && roll.name == cause.key);
+        if let Some(pause) = roll.and_then(|roll| roll.pause()) {
+            return Some(pause);
         }
         if let Some(blocker) =
             self.held_back.get(&machine.instance.id).filter(|_| cause.kind == CauseKind::Roll)
@@ -180,12 +183,12 @@ impl Round<'_> {
             .map(Into::into)
     }
 
-    fn by_do_not_disrupt(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
+    fn by_do_not_disrupt(&self, records: &Records, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
         let node = machine.node.filter(|_| !cause.is_urgent(self.fleet.now))?;
         let protected = match annotations::do_not_disrupt(node) {
             Some(key) => Blocker::new(Reason::DoNotDisrupt).about(key),
             // The pods of a dead node are disrupted already.
-            None if !node.is_ready() => return None,
+            None if !node.is_ready() || is_first_try_to_back_out(records, machine, cause) => return None,
             None => {
                 let Some(pods) = &self.fleet.readings.pods else { return Some(Verdict::Unknown) };
                 pods.protected_pod(&node.name)?.clone()
@@ -204,7 +207,8 @@ impl Round<'_> {
         cause: &Cause,
     ) -> Option<Blocker> {
         let now = self.fleet.now;
-        let node = machine.node.filter(|node| node.is_ready() && !cause.is_urgent(now))?;
+        let can_wait = !cause.is_urgent(now) && !is_first_try_to_back_out(records, machine, cause);
+        let node = machine.node.filter(|node| node.is_ready() && can_wait)?;
         let since = records.status(&machine.instance.id).and_then(|status| status.completion_wait_since);
         self.fleet.readings.pods.as_ref()?.completing(&node.name, &machine.rules, since.unwrap_or(now), now)
     }

@@ -2,7 +2,7 @@ use serde::Deserialize;
 
 use super::{
     Condition, Metadata, NumberOrText, Wire, nullable,
-    quantity::{Quantities, resources},
+    quantity::{Quantities, resources, thousandths},
     read_through,
 };
 use crate::{
@@ -76,6 +76,8 @@ struct WirePool {
     metadata: Metadata,
     #[serde(default)]
     spec: PoolSpec,
+    #[serde(default, deserialize_with = "nullable")]
+    status: PoolStatus,
 }
 
 #[derive(Default, Deserialize)]
@@ -83,6 +85,15 @@ struct WirePool {
 struct PoolSpec {
     disruption: Disruption,
     replicas: Option<u32>,
+    #[serde(deserialize_with = "nullable")]
+    limits: Quantities,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct PoolStatus {
+    #[serde(deserialize_with = "nullable")]
+    resources: Quantities,
 }
 
 #[derive(Default, Deserialize)]
@@ -116,7 +127,14 @@ impl WirePool {
             }
         };
         let budgets = self.spec.disruption.budgets.unwrap_or_else(|| vec![WireBudget::default()]);
+        let used = resources(self.status.resources, 0);
+        let left = |(name, limit): (String, NumberOrText)| {
+            let left = thousandths(&limit.into_text())?.saturating_sub(used.get(&name).copied().unwrap_or(0));
+            Some((name, left.max(0)))
+        };
+        let headroom = self.spec.limits.into_iter().filter_map(left).collect();
         Ok(NodePool {
+            headroom,
             name: self.metadata.name,
             budgets: budgets.into_iter().map(budget).collect(),
             replicas: self.spec.replicas,

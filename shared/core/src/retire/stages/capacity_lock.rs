@@ -72,8 +72,16 @@ impl<'a> CapacityLock<'a> {
             && group.counted_members().count() + launching >= group.desired as usize
     }
 
+    /// The group is no larger than it was before this retirement's surge. `undone` of the others' surges do not count.
+    pub fn shows_taken_back(self, status: &Status, group: &Group, undone: u32) -> bool {
+        let before = status.surge.as_ref().and_then(|surge| surge.desired_without_surges);
+        before.is_some_and(|before| {
+            self.desired_without_surges(group) + undone + self.emptied_during(status) <= before
+        })
+    }
+
     /// How many empty nodes have been taken off the desired capacity since this retirement started.
-    pub fn emptied_during(self, status: &Status) -> u32 {
+    fn emptied_during(self, status: &Status) -> u32 {
         let empty = self.others.iter().filter(|other| other.status.admitted_for() == Some(CauseKind::Empty));
         let calls = empty.filter_map(|other| other.status.termination.as_ref());
         calls.filter(|call| call.decrement && call.confirmed && Some(call.at) > status.started_at()).count()

@@ -25,7 +25,7 @@ impl Planner<'_> {
             self.read::<()>(Need::Ahead(Ahead::Pods { node: node.name.clone(), cache: Cache::IfOccupied }))?;
             self.read::<()>(Need::Ahead(Ahead::TargetGroups))?;
         }
-        let Err(error) = caught(self.try_cordon(node))? else { return Ok(()) };
+        let Err(error) = caught(self.try_cordon(node, route))? else { return Ok(()) };
         let has_waited = |deadline: Deadline| {
             let patience = (deadline.at.duration_since(deadline.noticed_at) / 4).min(PATIENCE);
             deadline.cause != CauseKind::TerminateHook || self.now >= deadline.noticed_at + patience
@@ -40,7 +40,7 @@ impl Planner<'_> {
         Ok(())
     }
 
-    fn try_cordon(&mut self, node: &Node) -> Flow {
+    fn try_cordon(&mut self, node: &Node, route: Route) -> Flow {
         let (now, is_open, is_tainted) =
             (self.now, !node.unschedulable, NodeChange::Retiring.is_ours_on(node));
         let is_first_plan = self.actions.is_empty();
@@ -64,7 +64,7 @@ impl Planner<'_> {
         {
             return Err(error.clone().into());
         }
-        self.patch_for_drain()?;
+        self.patch_for_drain(route)?;
         if self.seen.node()?.map(node_changes::ours) != Some(node_changes::ours(node)) {
             self.note(
                 EntryKind::Cordoned,
@@ -75,7 +75,7 @@ impl Planner<'_> {
         Ok(())
     }
 
-    fn patch_for_drain(&mut self) -> Flow {
+    fn patch_for_drain(&mut self, route: Route) -> Flow {
         let nth_taint = |kind| match kind {
             CauseKind::Spot => Some(NodeChange::NthSpot),
             CauseKind::Rebalance => Some(NodeChange::NthRebalance),
@@ -88,6 +88,9 @@ impl Planner<'_> {
             remove: [NodeChange::Next].into(),
         };
         patch.add.extend(self.status().is_interrupted().then_some(NodeChange::Interrupted));
+        if route.terms().may_back_out && self.seen.owner().node_pool().is_some() {
+            patch.add.insert(NodeChange::NoDisruption);
+        }
         if self.seen.policy().is_some_and(|policy| policy.nth_compatibility) {
             patch.add.extend(self.status().causes.iter().filter_map(|cause| nth_taint(cause.kind)));
         }

@@ -243,7 +243,7 @@ impl Planner<'_> {
             || !lost.is_empty()
             || round.lanes.iter().flatten().any(|pod| pod.protected_by(self.now).is_some());
         let (status, now) = (&mut self.record.status, self.now);
-        for bypass in [Bypass::LastCall, Bypass::Teardown, Bypass::Unready] {
+        for bypass in [Bypass::LastCall, Bypass::Teardown, Bypass::Unready, Bypass::BackOut] {
             let drain = status.ensure_drain(now);
             let pods = round
                 .deletions
@@ -336,6 +336,7 @@ impl Planner<'_> {
                 false => Some(now),
             },
             teardown: seen.in_teardown(now) && !terms.assists(),
+            backs_out: status.is_back_out(),
             honours_do_not_disrupt: self.honours_do_not_disrupt(),
             delete_unready_after: remedies
                 .and_then(|remedies| remedies.delete_unready_after)
@@ -397,5 +398,6 @@ fn title(bypass: Bypass) -> &'static str {
         Bypass::LastCall => "last call",
         Bypass::Teardown => "teardown",
         Bypass::Unready => "unready for too long",
+        Bypass::BackOut => "not serving on the node that is being taken back",
     }
 }

@@ -88,7 +88,7 @@ impl Planner<'_> {
             }
             return Ok(());
         }
-        let volumes = self.read::<Vec<Volume>>(Need::Volumes(pod.claim_names().collect()))?;
+        let volumes = self.read::<Vec<Volume>>(Need::Volumes(pod.lasting_claims().collect()))?;
         let is_autoscaled = *self.read::<bool>(Need::IsAutoscaled(name.clone()))?;
         let objection = second_copy_objection(pod, deployment.recreate, volumes);
         if let Some(objection) = objection.or(extra_replica_objection(deployment, pdb, is_autoscaled)) {

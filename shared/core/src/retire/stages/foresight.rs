@@ -71,9 +71,10 @@ impl<'a> Planner<'a> {
     /// Done once every pod that serves has a place to go.
     pub(in crate::retire) fn check_room_for_pods(&mut self, node: &Node, terms: DrainTerms) -> Flow {
         // Karpenter launches whatever the pods need, and `DrainFirst` asks to wait for the group's own launch.
-        let comes_later = self.seen.owner().node_pool().is_some()
-            || (self.seen.limits().replace.strategy == Strategy::DrainFirst
-                && self.goes_before_its_replacement());
+        let comes_later = match self.goes_before_its_replacement() {
+            true => self.seen.limits().replace.strategy == Strategy::DrainFirst,
+            false => self.seen.owner().node_pool().is_some(),
+        };
         if !self.has_yet_to_drain(terms) || comes_later {
             return Ok(());
         }

@@ -7,7 +7,7 @@ use jiff::SignedDuration;
 use crate::{
     blocker::Blocker,
     error::ApiError,
-    objects::{ObjectName, Pod},
+    objects::{Node, ObjectName, Pod},
     policy::LocalVolumes,
     record::{EntryKind, Outcome},
     retire::{Flow, LocalClaims, Need, Planner, caught},
@@ -34,13 +34,37 @@ impl<'a> Planner<'a> {
             .flat_map(|pod| pod.claim_names())
             .chain(of_evicted)
             .collect();
+        let ephemeral =
+            self.status().drain.as_ref().map(|it| it.ephemeral_claims.clone()).unwrap_or_default();
         self.read(Need::LocalClaims(Box::new(LocalClaims {
             node_names,
             in_use,
+            ephemeral,
             among,
             seeks_earlier_nodes,
             limit,
         })))
+    }
+
+    /// The directories of the node that these pods write to, or that those which have left did.
+    fn host_paths(&self, pods: &[&Pod]) -> BTreeSet<ObjectName> {
+        let of_evicted = self.status().drain.iter().flat_map(|drain| drain.host_paths.iter().cloned());
+        pods.iter().flat_map(|pod| pod.data_on_node()).chain(of_evicted).collect()
+    }
+
+    /// A sweep sees no pod's volumes, and would admit it again at once. So it gives up.
+    fn give_up_for_host_paths(&mut self, pods: &[&Pod]) -> Flow {
+        let blocker = Blocker::by_local_volumes(&Vec::from_iter(self.host_paths(pods)));
+        blocker.filter(|_| self.holds_for_local_volumes()).map_or(Ok(()), |it| self.give_up(&it.to_string()))
+    }
+
+    /// Before a replacement is launched.
+    pub(in crate::retire) fn check_host_paths(&mut self, node: &Node) -> Flow {
+        let status = self.status();
+        if status.drain.is_some() || status.surge.is_some() || !self.holds_for_local_volumes() {
+            return Ok(());
+        }
+        self.give_up_for_host_paths(&Vec::from_iter(self.pods_on(node)?))
     }
 
     fn holds_for_local_volumes(&self) -> bool {
@@ -52,6 +76,7 @@ impl<'a> Planner<'a> {
         if !self.holds_for_local_volumes() {
             return Ok(());
         }
+        self.give_up_for_host_paths(&Vec::from_iter(self.seen.pods.iter()))?;
         let claims = self.local_claims(&[], None, None)?;
         self.record.status.drain.iter_mut().for_each(|drain| drain.local_volumes = Some(claims.clone()));
         self.back_out_for(claims)
@@ -59,7 +84,8 @@ impl<'a> Planner<'a> {
 
     /// For pods that are about to be evicted. Each claim is looked up once in an invocation.
     pub(super) fn back_out_for_claims_of(&mut self, pods: &[&Pod]) -> Flow {
-        let claims: BTreeSet<_> = pods.iter().flat_map(|pod| pod.claim_names()).collect();
+        self.give_up_for_host_paths(pods)?;
+        let claims: BTreeSet<_> = pods.iter().flat_map(|pod| pod.lasting_claims()).collect();
         let unseen: Vec<_> = claims.difference(&self.seen.movable_claims).cloned().collect();
         // The answer has changed which claims are unseen.
         let local = match self.reads.first() {
@@ -87,6 +113,7 @@ impl<'a> Planner<'a> {
             return Ok(Ok(()));
         }
         Ok(caught(self.local_claims(pods, None, Some(seconds(3))))?.map(|claims| {
+            let claims = Vec::from_iter(claims.iter().cloned().chain(self.host_paths(pods)));
             // A volume may be tied to the name of an earlier Node, which only EC2 can tell.
             if claims.is_empty() && self.seen.account().instance.is_err() {
                 return;
@@ -94,10 +121,11 @@ impl<'a> Planner<'a> {
             if !claims.is_empty() {
                 // The Node may have gone before any drain began.
                 self.record.status.ensure_drain(self.now);
-                let (volumes, names) = (count(claims.len(), "local volume"), some_of(claims));
+                let (volumes, names) = (count(claims.len(), "local volume"), some_of(&claims));
+                let kind = if names.contains(':') { "" } else { "claim " };
                 self.note(
                     EntryKind::Warning,
-                    format!("the data of {volumes} will be lost with the instance: claim {names}"),
+                    format!("the data of {volumes} will be lost with the instance: {kind}{names}"),
                 );
             }
             self.record.status.drain.iter_mut().for_each(|drain| drain.local_volumes = Some(claims.clone()));

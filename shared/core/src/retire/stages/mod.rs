@@ -22,6 +22,7 @@ mod replacement;
 mod start_new_first;
 mod surge;
 mod survey;
+mod switches;
 mod terminate;
 mod verdicts;
 mod voluntary;

@@ -213,13 +213,8 @@ impl Planner<'_> {
     /// Only its termination makes the group launch the node that its pods may need.
     pub(super) fn goes_before_its_replacement(&self) -> bool {
         let surge = self.status().surge.as_ref();
-        self.seen.lifecycle().is_some()
+        (self.seen.lifecycle().is_some() || self.status().launch_fallback.is_some())
             && !surge.is_some_and(|it| it.is_usable() || it.replacement().is_some())
-    }
-
-    /// No node can come for its pods while the instance is there. Karpenter launches for pods that are pending.
-    pub(super) fn drains_before_any_launch(&self) -> bool {
-        self.goes_before_its_replacement() && self.seen.owner().node_pool().is_none()
     }
 
     /// Done once every workload has settled, or the instance has to go first.

@@ -129,11 +129,15 @@ impl Planner<'_> {
         // A scale-in that took the old instance and brought the group back to its size has undone the surge.
         let was_scaled_in = has_left
             && status.cause == Some(CauseKind::TerminateHook)
-            && surge
-                .desired_without_surges
-                .is_some_and(|before| without_others + lock.emptied_during(status) <= before);
+            && lock.shows_taken_back(status, group, 0);
         if group.desired <= group.min || was_scaled_in {
             self.change_surge(Surge::release);
+            return Ok(None);
+        }
+        let own = surge.replacement().map(|replacement| &replacement.instance);
+        let bad_node = own.filter(|id| self.has_unsettled_pods() && group.has_in_service(id));
+        if bad_node.is_none() && own.is_some() && !has_left && self.is_set_back(lock, group) {
+            self.accept_set_back(group);
             return Ok(None);
         }
         if has_left && counted.iter().any(|member| member.id == *self.id()) {
@@ -144,7 +148,6 @@ impl Planner<'_> {
             };
         }
         // If the old instance has left, its pods have moved to the replacement.
-        let own = surge.replacement().map(|replacement| &replacement.instance);
         let assignments = ReplacementAssignments::beside(surge, own.filter(|_| has_left), lock.others);
         let mut new: Vec<_> =
             self.new_members(group, surge, true)?.iter().map(|(id, node)| (id, node.is_some())).collect();
@@ -166,6 +169,13 @@ impl Planner<'_> {
             return Ok(Some("the new instance is being replaced in its turn"));
         }
         new.retain(|(id, _)| assignments.is_free(id));
+        // No other retirement is served by a node on which pods fail.
+        let is_busy =
+            |id: &InstanceId| lock.others.iter().any(|it| it.instance == *id && it.status.is_active());
+        if let Some(id) = bad_node.filter(|id| new.iter().any(|(new, _)| new == id) && !is_busy(id)) {
+            self.begin_transfer(id);
+            return Ok(None);
+        }
         // Only we can use an instance that is older than the others' surges, so it goes first.
         let could_serve_another = |id: &InstanceId| {
             lock.active()
@@ -202,17 +212,39 @@ impl Planner<'_> {
                 return Ok(Some("the new instance may be a node that has no spec.providerID"));
             }
             Some((id, false)) => return self.shrink(group, Some((*id).clone())),
-            Some((id, true))
-                if lock.others.iter().any(|other| other.instance == **id && other.status.is_active()) =>
-            {
-                return Ok(Some("the new instance is still joining"));
-            }
-            Some((id, true)) => self.change_surge(|surge| {
-                surge.state =
-                    SurgeState::Transferring { to: (*id).clone(), replacement: surge.replacement().cloned() };
-            }),
+            Some((id, true)) if is_busy(id) => return Ok(Some("the new instance is still joining")),
+            Some((id, true)) => self.begin_transfer(id),
         }
         Ok(None)
+    }
+
+    fn begin_transfer(&mut self, to: &InstanceId) {
+        self.change_surge(|surge| {
+            surge.state =
+                SurgeState::Transferring { to: to.clone(), replacement: surge.replacement().cloned() };
+        });
+    }
+
+    /// The node stays, and what was moved from it has failed or has yet to settle.
+    fn has_unsettled_pods(&self) -> bool {
+        let (status, recovery) = (self.status(), &self.status().recovery);
+        status.outcome().is_some_and(Outcome::stays)
+            && (recovery.failure.is_some()
+                || (!recovery.workloads.is_empty() && recovery.settled_at.is_none()))
+    }
+
+    /// Someone else has brought the group back to its size before the surge, or below. An unused replacement's record
+    /// is younger than its surge, and cannot tell.
+    pub(super) fn is_set_back(&self, lock: CapacityLock<'_>, group: &Group) -> bool {
+        self.status().admitted_for().is_some_and(|kind| kind != CauseKind::Surplus)
+            && lock.shows_taken_back(self.status(), group, lock.surges_undone(group))
+    }
+
+    pub(super) fn accept_set_back(&mut self, Group { name, desired, .. }: &Group) {
+        let message =
+            format!("someone else has lowered group {name} to {desired}, so Offramp does not lower it too");
+        self.note(EntryKind::Warning, message);
+        self.change_surge(Surge::release);
     }
 
     /// Lowers the desired capacity by one: with an instance that has no pods to lose, or with none at all.
@@ -258,7 +290,8 @@ impl Planner<'_> {
 
     /// A replacement that has joined may have pods by now, so it gets a retirement of its own, and the surge.
     fn transfer_surge(&mut self, to: &InstanceId, surge: &Surge) -> Flow {
-        let (now, key) = (self.now, format!("{}/{}", self.id(), surge.changed_at.as_millisecond()));
+        let prefix = if self.has_unsettled_pods() { Cause::BACK_OUT } else { "" };
+        let (now, key) = (self.now, format!("{prefix}{}/{}", self.id(), surge.changed_at.as_millisecond()));
         let cause =
             Cause::new(CauseKind::Surplus, key, now).with_detail(&format!("launched for {}", self.id()));
         let mut record = self

@@ -95,8 +95,8 @@ impl Planner<'_> {
                 .clone()
                 .or(has_waited.then(|| "its ReplicaSet makes no further pod".into()));
         }
-        let is_in_the_way =
-            room::may_crowd_out_its_successor(pod) || (!self.is_leaving() && self.drains_before_any_launch());
+        let is_in_the_way = room::may_crowd_out_its_successor(pod)
+            || (!self.is_leaving() && self.goes_before_its_replacement());
         let mut homeless =
             replicas.attached().filter(|new| new.unschedulable.is_some() && is_overdue(new.created_at));
         homeless.next().filter(|_| is_in_the_way)?.trouble()

@@ -11,12 +11,12 @@ use crate::{
     blocker::{Blocker, Reason},
     error::ApiErrorKind,
     node_changes::NodeChange,
-    objects::Node,
+    objects::{Node, NodePool},
     policy::{Rules, Strategy},
     record::{
         CauseKind, EntryKind, LaunchFallback, MaxSize, MaxSizeRaise, Phase, Surge, SurgeState, ZonalLaunch,
     },
-    retire::{Call, Flow, NodePatch, Planner, REQUEUE_AFTER, Sent, Store, Wait},
+    retire::{Call, Flow, Need, NodePatch, Planner, REQUEUE_AFTER, Sent, Store, Wait},
     seconds,
     zones::{ReplacementZone, ZoneNeed},
 };
@@ -47,6 +47,7 @@ impl Planner<'_> {
             Some((Call::Launch { group, zone, .. }, sent)) => return self.after_launch(group, zone, sent),
             _ => {}
         }
+        self.check_node_pool()?;
         let (seen, surge) = (self.seen, self.status().surge.clone());
         let Some(group) = seen.group().filter(|_| self.needs_replacement(seen.limits())) else {
             return Ok(());
@@ -69,6 +70,15 @@ impl Planner<'_> {
                 None => self.await_replacement(&surge),
             },
         }
+    }
+
+    /// A full NodePool launches only once a node is being deleted, so its pods cannot be waited for before that.
+    fn check_node_pool(&mut self) -> Flow {
+        let is_decided = self.status().drain.is_some() || self.status().launch_fallback.is_some();
+        let in_pool = self.seen.owner().node_pool().zip(self.seen.known_node());
+        let Some((name, node)) = in_pool.filter(|_| !is_decided) else { return Ok(()) };
+        let pool = self.read::<Vec<NodePool>>(Need::NodePools)?.iter().find(|pool| pool.name == name);
+        pool.and_then(|pool| pool.why_no_launch_beside(node)).map_or(Ok(()), |why| self.drain_first(&why))
     }
 
     fn scale_up(&mut self, name: &str) -> Flow {

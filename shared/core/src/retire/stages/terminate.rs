@@ -54,7 +54,7 @@ impl Planner<'_> {
             }
         }
         if let Some(member) = member.as_ref().filter(|_| has_surge) {
-            self.lock(&member.group)?;
+            let lock = self.lock(&member.group)?;
             let Some(group) = self.read_group(&member.group, Members::With)? else {
                 return Wait::Again.end();
             };
@@ -64,6 +64,14 @@ impl Planner<'_> {
             if group.desired <= group.min {
                 // Someone has taken the surge back, or raised the minimum to it.
                 self.change_surge(Surge::release);
+                return Wait::Again.end();
+            }
+            // A read that lags behind another's surge looks the same at first.
+            if self.is_set_back(lock, group)
+                && let Some(group) = self.read_current_group(lock, &member.group, Members::With)?
+                && self.is_set_back(lock, group)
+            {
+                self.accept_set_back(group);
                 return Wait::Again.end();
             }
         }

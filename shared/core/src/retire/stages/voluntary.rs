@@ -1,6 +1,6 @@
 //! What only a voluntary retirement does: it checks that it may go on, and gives up when it is stuck.
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use crate::{
     annotations,
@@ -8,19 +8,24 @@ use crate::{
     error::{ApiError, ApiErrorKind},
     objects::Node,
     record::{Cause, CauseKind, EntryKind, FailingCall, Outcome, Phase},
-    retire::{Flow, Need, Planner, REQUEUE_AFTER, Wait},
+    retire::{DrainTerms, Flow, Need, Planner, REQUEUE_AFTER, Wait},
     seconds,
     summary::FleetSummary,
     traffic::TargetHealth,
 };
 
+/// How long a sweep's word on the circuit breakers is trusted.
+const BREAKERS_HOLD_FOR: SignedDuration = seconds(150);
+
 impl Planner<'_> {
-    pub(in crate::retire) fn check_allowed(&mut self) -> Flow {
+    pub(in crate::retire) fn check_allowed(&mut self, terms: DrainTerms) -> Flow {
         let (seen, kind) = (self.seen, self.status().admitted_for());
         seen.account().error().cloned().map_or(Ok(()), Err)?;
         if self.status().termination.is_some() {
             return self.wait_for_unknown_write();
         }
+        self.back_out_while_held(terms)?;
+        self.check_roll()?;
         // Retiring an unused replacement is cleanup, which goes on regardless.
         if kind != Some(CauseKind::Surplus) {
             if seen.in_teardown(self.now) || seen.is_torn_down() {
@@ -85,8 +90,14 @@ impl Planner<'_> {
             _ => self.seen.node()?.is_some_and(|node| !node.is_ready()),
         };
         let Some(instance) = self.seen.instance().filter(|_| applies) else { return Ok(()) };
-        let breakers = &self.read::<FleetSummary>(Need::FleetSummary)?.brakes;
-        match breakers.iter().find(|breaker| breaker.stops(&instance.zone, self.status().group())) {
+        let summary = self.read::<FleetSummary>(Need::FleetSummary)?;
+        // The sweep that admitted it has judged them too, and may not have stored its summary yet.
+        let is_recent = |at: Timestamp| self.now.duration_since(at).abs() < BREAKERS_HOLD_FOR;
+        if !is_recent(summary.swept_at) && !self.status().started_at().is_some_and(is_recent) {
+            let why = "no recent sweep has ruled out a wider failure";
+            return self.wait_for(Blocker::new(Reason::Brake).about(why));
+        }
+        match summary.brakes.iter().find(|breaker| breaker.stops(&instance.zone, self.status().group())) {
             Some(breaker) => self.wait_for(Blocker::new(Reason::Brake).about(&breaker.message)),
             None => Ok(()),
         }
@@ -103,13 +114,18 @@ impl Planner<'_> {
             let pods: Vec<_> = pods.iter().filter(|pod| self.must_move(pod)).collect();
             let on_node =
                 annotations::do_not_disrupt(node).map(|key| Blocker::new(Reason::DoNotDisrupt).about(key));
+            // A back-out frees the pods that do not serve first, and then waits for the others.
             let on_pod = pods.iter().find_map(|pod| Blocker::by_annotation(pod, self.now));
+            let on_pod = on_pod.filter(|_| !self.status().is_back_out());
             if let Some(blocker) = on_node.or(on_pod).filter(|_| self.honours_do_not_disrupt()) {
                 return self.wait_for(blocker);
             }
             self.check_zones(node, &pods)?;
             self.check_load_balancers()?;
-            if self.seen.owner().node_pool().is_some() && !pods.is_empty() {
+            if self.seen.owner().node_pool().is_some()
+                && !pods.is_empty()
+                && !self.goes_before_its_replacement()
+            {
                 self.note(
                     EntryKind::Waiting,
                     "the node is drained first, as Karpenter launches only for pods that are pending",
@@ -184,7 +200,7 @@ impl Planner<'_> {
         };
         let (status, now) = (self.status(), self.now);
         let is_held_back =
-            [Reason::Paused, Reason::Brake, Reason::Held].into_iter().any(|it| status.is_blocked_by(it));
+            status.blockers.iter().any(|it| it.reason.is_a_stop() || it.reason == Reason::Held);
         let is_stuck = status.outcome().is_none()
             && status.termination.is_none()
             && !status.blockers.iter().any(|blocker| blocker.reason.limits_itself())
@@ -203,11 +219,17 @@ impl Planner<'_> {
             );
             match blocker.reason {
                 // A pause is no fault of this node's, so its causes go back to the queue.
-                Reason::Paused => self.record.status.conclude(Outcome::Cancelled, &why, now),
+                Reason::Paused | Reason::HeldByPause | Reason::GateClosed => {
+                    self.record.status.conclude(Outcome::Cancelled, &why, now)
+                }
                 // Giving up would write its surge off.
                 reason
                     if is_surplus
-                        && (reason.is_outage() || matches!(reason, Reason::Brake | Reason::CapacityBusy)) =>
+                        && (reason.is_outage()
+                            || matches!(
+                                reason,
+                                Reason::Brake | Reason::CapacityBusy | Reason::DoNotDisrupt
+                            )) =>
                 {
                     self.record.status.conclude(Outcome::Cancelled, &why, now)
                 }

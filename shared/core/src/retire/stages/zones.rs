@@ -12,7 +12,7 @@ use crate::{
 
 impl<'a> Planner<'a> {
     fn zonal_volumes<'p>(&self, pods: &[&'p Pod]) -> Flow<Vec<(&'p Pod, &'a Volume)>> {
-        let claims: Vec<_> = pods.iter().flat_map(|pod| pod.claim_names()).collect();
+        let claims: Vec<_> = pods.iter().flat_map(|pod| pod.lasting_claims()).collect();
         if claims.is_empty() {
             return Ok(Vec::new());
         }

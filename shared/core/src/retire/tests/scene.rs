@@ -206,6 +206,7 @@ impl Scene {
             Need::NodeNamed(_) => None::<Node>.into(),
             Need::Ahead(_) => ().into(),
             Need::LocalClaims(_) => self.local_claims.clone().into(),
+            Need::Pauses => Vec::<crate::pause::Pause>::new().into(),
             Need::LivelierNode => false.into(),
             Need::TargetHealth { .. } => Some(TargetHealth::default()).into(),
             Need::FleetSummary => FleetSummary::default().into(),

@@ -109,8 +109,7 @@ async fn a_volume_of_an_instances_earlier_node_is_named_when_it_is_lost() {
 #[tokio::test(start_paused = true)]
 async fn karpenters_instance_still_goes_if_it_had_another_node_than_the_one_that_was_deleted() {
     let (mut sim, _) = with(Simulation::default(), workers());
-    let id =
-        sim.add_node_pool(NodePool { replicas: None, name: "pool".into(), budgets: Vec::new() }, 1).remove(0);
+    let id = sim.add_node_pool(NodePool { name: "pool".into(), ..NodePool::default() }, 1).remove(0);
     sim.inject(Rule::new(InjectedFault::Slow(seconds(2))).calls(&["delete_node"]).times(1));
     retire(&sim, &id);
     let is_sent = |world: &World| world.retirement(&id).unwrap().status.termination.is_some();
