@@ -84,7 +84,6 @@ rules:
   resources:
   - deployments
   verbs:
-  - get
   - patch
 - apiGroups:
   - autoscaling

@@ -3028,54 +3028,6 @@ rules:
   - get
   - list
 - apiGroups:
-  - apps
-  resources:
-  - deployments
-  verbs:
-  - get
-- apiGroups:
-  - apps
-  resources:
-  - replicasets
-  verbs:
-  - get
-- apiGroups:
-  - apps
-  resources:
-  - statefulsets
-  verbs:
-  - get
-- apiGroups:
-  - batch
-  resources:
-  - jobs
-  verbs:
-  - get
-- apiGroups:
-  - argoproj.io
-  resources:
-  - rollouts
-  verbs:
-  - get
-- apiGroups:
-  - apps.kruise.io
-  resources:
-  - clonesets
-  verbs:
-  - get
-- apiGroups:
-  - apps.kruise.io
-  resources:
-  - statefulsets
-  verbs:
-  - get
-- apiGroups:
-  - core.strimzi.io
-  resources:
-  - strimzipodsets
-  verbs:
-  - get
-- apiGroups:
   - "*"
   resources:
   - "*/scale"
@@ -3148,6 +3100,54 @@ rules:
   - rolls/status
   verbs:
   - update
+- apiGroups:
+  - apps
+  resources:
+  - deployments
+  verbs:
+  - get
+- apiGroups:
+  - apps
+  resources:
+  - replicasets
+  verbs:
+  - get
+- apiGroups:
+  - apps
+  resources:
+  - statefulsets
+  verbs:
+  - get
+- apiGroups:
+  - batch
+  resources:
+  - jobs
+  verbs:
+  - get
+- apiGroups:
+  - argoproj.io
+  resources:
+  - rollouts
+  verbs:
+  - get
+- apiGroups:
+  - apps.kruise.io
+  resources:
+  - clonesets
+  verbs:
+  - get
+- apiGroups:
+  - apps.kruise.io
+  resources:
+  - statefulsets
+  verbs:
+  - get
+- apiGroups:
+  - core.strimzi.io
+  resources:
+  - strimzipodsets
+  verbs:
+  - get
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -3270,6 +3270,18 @@ rules:
   verbs:
   - list
 - apiGroups:
+  - ""
+  resources:
+  - services
+  verbs:
+  - list
+- apiGroups:
+  - elbv2.k8s.aws
+  resources:
+  - targetgroupbindings
+  verbs:
+  - list
+- apiGroups:
   - apps
   resources:
   - deployments
@@ -3315,18 +3327,6 @@ rules:
   - core.strimzi.io
   resources:
   - strimzipodsets
-  verbs:
-  - list
-- apiGroups:
-  - ""
-  resources:
-  - services
-  verbs:
-  - list
-- apiGroups:
-  - elbv2.k8s.aws
-  resources:
-  - targetgroupbindings
   verbs:
   - list
 - apiGroups:
@@ -3411,6 +3411,18 @@ rules:
   verbs:
   - list
 - apiGroups:
+  - ""
+  resources:
+  - services
+  verbs:
+  - list
+- apiGroups:
+  - elbv2.k8s.aws
+  resources:
+  - targetgroupbindings
+  verbs:
+  - list
+- apiGroups:
   - apps
   resources:
   - deployments
@@ -3456,18 +3468,6 @@ rules:
   - core.strimzi.io
   resources:
   - strimzipodsets
-  verbs:
-  - list
-- apiGroups:
-  - ""
-  resources:
-  - services
-  verbs:
-  - list
-- apiGroups:
-  - elbv2.k8s.aws
-  resources:
-  - targetgroupbindings
   verbs:
   - list
 - apiGroups:

@@ -24,6 +24,9 @@ spec:
   - expression: object.spec == oldObject.spec
     message: Offramp may only take a pod from its ReplicaSet and put it back
     reason: Forbidden
+  - expression: "!(dyn(object.metadata).?finalizers.orValue([]) != (oldObject == null ? [] : dyn(oldObject.metadata).?finalizers.orValue([])))"
+    message: Offramp may only take a pod from its ReplicaSet and put it back
+    reason: Forbidden
   - expression: >-
       object.metadata.?labels.orValue({}).all(key, key in ["pod-template-hash"] ||
       (key in oldObject.metadata.?labels.orValue({}) &&
@@ -69,12 +72,6 @@ rules:
   - pods
   verbs:
   - patch
-- apiGroups:
-  - apps
-  resources:
-  - deployments
-  verbs:
-  - get
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -6,23 +6,22 @@ use offramp_core::{
     Timestamp, annotations,
     blocker::{Blocker, Reason},
     diagnosis::Surroundings,
-    objects::{Node, ObjectName, Owner, Pdb, Pod, PodIndex},
-    policy::{LocalVolumes, PodAction, Policy},
+    drain::Verdict,
+    objects::{NODE_GROUP_LABEL, Node, ObjectName, Owner, Pdb, Pod, PodIndex},
+    policy::{LocalVolumes, Policy},
     retire::forecast_hold,
     text::some_of,
 };
 
 use super::{
-    actions::Actions,
     coverage::Coverage,
     inventory::Inventory,
     next::next,
     report::{Finding, Kind, PlacedPod, Report, Risk},
     risks::{self, Risks},
     room::unmodelled_constraints,
+    verdicts::{Elsewhere, Verdicts, key_of},
     volumes::Storage,
-    weak_workloads::WeakWorkloads,
-    workloads::Elsewhere,
 };
 
 pub struct DrainCheck<'a> {
@@ -44,8 +43,8 @@ impl DrainCheck<'_> {
             ruled.iter().map(|(node, rules)| (node.name.as_str(), (*node, rules))).collect();
         let index = PodIndex::of(self.pods);
         let (coverage, risks) = (Coverage::of(self.pods, &index, self.pdbs), Risks::of(&self.elsewhere));
-        let workloads = WeakWorkloads::among(self.pods);
-        let actions = Actions::of(self.elsewhere.deployments, self.elsewhere.volumes);
+        let verdicts = Verdicts::of(self.pods, &self.elsewhere, &coverage);
+        let forecast = self.elsewhere.forecast_with(&ruled, self.pods, &index, &verdicts);
         let mut sorted = Vec::from_iter(self.pods);
         sorted.sort_by(|a, b| a.name.cmp(&b.name));
         let unchecked = self.inventory.unmatched(self.policy, nodes).into_iter().collect();
@@ -64,23 +63,31 @@ impl DrainCheck<'_> {
             } else {
                 report.pods += 1;
                 report.has_claims |= !pod.claims.is_empty();
-                let (action, _) = actions.for_pod(pod, rules);
-                if action != PodAction::Skip {
-                    let last_ready = || Some(self.blocked(&workloads.last_ready(pod)?, node));
-                    findings.extend(self.obstacle(pod, node, action, &coverage).or_else(last_ready));
+                let verdict = verdicts.on(pod, rules);
+                if verdict != Verdict::Skip {
+                    let lasting = match verdict {
+                        Verdict::NotRunAgain { why, can_finish: false } if !pod.is_terminating() => {
+                            Some(Blocker::on(pod, Reason::NotRunAgain).about(why))
+                        }
+                        _ if forecast.stranded.contains(&pod.name) => {
+                            Some(Blocker::on(pod, Reason::NoRoom).about("it selects this very node"))
+                        }
+                        _ => None,
+                    };
+                    findings.extend(lasting.map(|blocker| self.blocked(&blocker, node)));
+                    let not_spared = || Some(self.blocked(&verdicts.cannot_be_spared(pod, verdict)?, node));
+                    findings.extend(self.obstacle(pod, node, verdict, &coverage).or_else(not_spared));
                 }
-                let is_exposed = workloads.is_on_one_node(pod) && coverage.pdbs_of(pod).is_empty();
-                findings.extend(is_exposed.then(|| risks::replicas_on_one_node(pod)));
-                findings.extend(risks.of_pod(pod, node));
+                findings.extend(risks.of_pod(pod, node, verdict, &verdicts));
             }
             for finding in findings {
                 add(finding, Some(PlacedPod { name: pod.name.name.clone(), node: node.name.clone() }));
             }
         }
-        report.workloads = self.elsewhere.forecast_with(&ruled, self.pods, &index, &coverage, &actions);
-        report
-            .unchecked
-            .extend(unmodelled_constraints(self.pods.iter().filter(|pod| checked(pod).is_some())));
+        report.workloads = forecast.workloads;
+        let checked_pods = || self.pods.iter().filter(|pod| checked(pod).is_some());
+        report.unchecked.extend(unmodelled_constraints(checked_pods()));
+        report.assumed = verdicts.assumptions(checked_pods());
         let mut pods_on = HashMap::<_, Vec<&Pod>>::new();
         for pod in sorted.iter().copied().filter(|pod| !pod.is_finished()) {
             pods_on.entry(pod.node.as_deref()).or_default().push(pod);
@@ -97,6 +104,12 @@ impl DrainCheck<'_> {
                     add(self.local_volume(&claim, node), Some(placed));
                 }
             }
+            for (pod, directory) in pods.iter().flat_map(|pod| pod.data_on_node().map(move |it| (pod, it))) {
+                let (_, kind, name) = key_of(pod);
+                let workload = Owner { kind: kind.to_owned(), name: name.to_owned() };
+                let placed = PlacedPod { name: pod.name.name.clone(), node: node.name.clone() };
+                add(Finding { workload, ..self.local_volume(&directory, node) }, Some(placed));
+            }
             let holds = some_of(annotations::holds(node).map(|(key, _)| key));
             if !holds.is_empty() {
                 add(self.blocked(&Blocker::new(Reason::Held).about(holds), node), None);
@@ -110,27 +123,32 @@ impl DrainCheck<'_> {
         report
     }
 
-    fn obstacle(
-        &self,
-        pod: &Pod,
-        node: &Node,
-        action: PodAction,
-        coverage: &Coverage<'_>,
-    ) -> Option<Finding> {
+    fn obstacle(&self, pod: &Pod, node: &Node, verdict: Verdict, coverage: &Coverage<'_>) -> Option<Finding> {
         let pdbs = coverage.pdbs_of(pod);
         let around =
             Surroundings { node: Some(node), pdbs: &pdbs, peers: coverage.peers_of(pod), now: self.now };
         let blocker = around.blocker(pod, None).filter(|blocker| blocker.reason.needs_attention())?;
-        let is_lifted = action == PodAction::StartNewFirst && blocker.reason == Reason::PdbNeverAllows;
+        let is_lifted = verdict == Verdict::StartNewFirst && blocker.reason == Reason::PdbNeverAllows;
         let held = |blocker: &Blocker| Finding {
             next: self.next(blocker, node, Some((pod, &pdbs))),
             ..self.blocked(blocker, node)
         };
-        if !is_lifted && around.awaits_operator(pod, &blocker).is_none() {
-            return Some(held(&blocker));
-        }
-        let protected = Blocker::by_annotation(pod, self.now).as_ref().map(held);
-        protected.or((!is_lifted).then(|| Finding { pdbs: blocker.pdbs, ..risks::awaits_operator(pod) }))
+        let lesser = match is_lifted {
+            // People check such a group before they have EKS update it.
+            true if node.labels.contains_key(NODE_GROUP_LABEL) => {
+                let next =
+                    "EKS's update of this node group fails. Offramp's own drains start a new pod first"
+                        .into();
+                Finding { next, ..held(&blocker) }
+            }
+            true => risks::pinned(pod),
+            false if around.awaits_operator(pod, &blocker).is_some() => risks::awaits_operator(pod),
+            false => return Some(held(&blocker)),
+        };
+        Blocker::by_annotation(pod, self.now)
+            .as_ref()
+            .map(held)
+            .or(Some(Finding { pdbs: blocker.pdbs, ..lesser }))
     }
 
     fn blocked(&self, blocker: &Blocker, node: &Node) -> Finding {

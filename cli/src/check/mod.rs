@@ -1,6 +1,5 @@
 //! What would hold up a drain, found before there is one.
 
-mod actions;
 mod coverage;
 mod findings;
 #[cfg(test)]
@@ -13,8 +12,9 @@ mod risks;
 mod room;
 #[cfg(test)]
 mod tests;
+mod verdicts;
 mod volumes;
-mod weak_workloads;
+
 mod workloads;
 
 use offramp_core::objects::{Node, live_nodes};
@@ -23,8 +23,9 @@ pub use findings::DrainCheck;
 pub use inventory::Inventory;
 pub use report::{Finding, Kind, Report, Risk};
 pub use room::unmodelled_constraints;
+pub use verdicts::{Elsewhere, assumed, key_of};
 pub use volumes::Storage;
-pub use workloads::{Elsewhere, WorkloadForecast};
+pub use workloads::WorkloadForecast;
 
 use crate::exit::Problem;
 

@@ -18,6 +18,13 @@ pub fn next(reason: Reason, forecast: HoldForecast) -> String {
             "Offramp starts no voluntary retirement; a scale-in or a spot interruption loses the data"
                 .to_owned()
         }
+        (Reason::NotRunAgain, ..) => {
+            "a voluntary retirement gives up; a scale-in or a spot interruption ends the pod".to_owned()
+        }
+        (Reason::NoRoom, ..) => {
+            "a voluntary retirement gives up; a scale-in or a spot interruption leaves the pod Pending"
+                .to_owned()
+        }
         (Reason::DoNotDisrupt, ..) => match do_not_disrupt_holds {
             Holds::ScaleInsToo => "replacements and scale-ins wait; a spot interruption does not",
             Holds::VoluntaryRetirements => "replacements wait; a scale-in or a spot interruption does not",

@@ -14,6 +14,8 @@ pub struct Report {
     pub partial: bool,
     /// What could not be checked, each with its remedy.
     pub unchecked: Vec<String>,
+    /// What stands in for owners that were not read.
+    pub assumed: Option<String>,
     /// What would block a drain, worst first.
     pub findings: Vec<Finding>,
     pub warnings: Vec<Finding>,
@@ -58,8 +60,11 @@ pub enum Risk {
     LocalVolumeDiscarded,
     AwaitsOperator,
     OnlyNodeOfZone,
-    ReplicasOnOneNode,
-    NoController,
+    PinnedByPdb,
+    MustFinish,
+    PendingRevision,
+    NoReadinessGate,
+    SkewedBySuccessor,
     SlowToStop,
     LocalData,
 }

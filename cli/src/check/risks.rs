@@ -4,14 +4,16 @@ use std::collections::{BTreeMap, HashMap};
 
 use offramp_core::{
     Period, SignedDuration,
-    objects::{Node, ObjectName, Owner, Pod},
+    drain::Verdict,
+    objects::{Detached, Node, ObjectName, Owner, Pod},
     seconds,
 };
 
 use super::{
     report::{Finding, Kind, Risk},
-    workloads::Elsewhere,
+    verdicts::{Elsewhere, Verdicts},
 };
+use crate::input::owners::Owners;
 
 const SPOT_NOTICE: SignedDuration = seconds(120);
 
@@ -20,6 +22,7 @@ pub struct Risks<'a> {
     zones: HashMap<&'a ObjectName, &'a [String]>,
     /// By zone, the nodes that take pods.
     open_nodes: BTreeMap<&'a str, Vec<&'a str>>,
+    owners: Option<&'a Owners>,
 }
 
 impl<'a> Risks<'a> {
@@ -29,52 +32,59 @@ impl<'a> Risks<'a> {
             open_nodes.entry(node.zone().unwrap_or_default()).or_default().push(node.name.as_str());
         }
         let zonal = elsewhere.volumes.iter().filter(|volume| !volume.zones.is_empty() && !volume.is_pinned());
-        Self { zones: zonal.map(|volume| (&volume.claim, &volume.zones[..])).collect(), open_nodes }
+        Self {
+            zones: zonal.map(|volume| (&volume.claim, &volume.zones[..])).collect(),
+            open_nodes,
+            owners: elsewhere.owners,
+        }
     }
 
-    pub fn of_pod(&self, pod: &Pod, node: &Node) -> Vec<Finding> {
+    pub fn of_pod(
+        &self,
+        pod: &'a Pod,
+        node: &Node,
+        verdict: Verdict,
+        verdicts: &Verdicts<'a>,
+    ) -> Vec<Finding> {
         let mut risks = Vec::new();
+        let mut warn = |risk, problem: &str, next, fix| risks.push(warning(pod, risk, problem, next, fix));
         if node.zone().is_some() && self.has_no_other_node(pod, node) {
             let next = "they stay Pending until it has one, which only a voluntary retirement launches first";
             let fix = "keep two nodes in that zone, or give it a group of its own";
-            risks.push(warning(
-                pod,
-                Risk::OnlyNodeOfZone,
-                "a volume whose zone has no other node",
-                next,
-                fix,
-            ));
+            warn(Risk::OnlyNodeOfZone, "a volume whose zone has no other node", next, fix);
         }
-        if pod.owner.is_none() {
-            let fix = "run them under a Deployment, StatefulSet or Job";
-            risks.push(warning(
-                pod,
-                Risk::NoController,
-                "no controller",
-                "nothing starts them again after a drain",
-                fix,
-            ));
+        if matches!(verdict, Verdict::NotRunAgain { can_finish: true, .. }) && !pod.is_terminating() {
+            let next = "a drain waits for them, until drain.giveUpAfter or a deadline. A deadline ends them for good";
+            let fix = "give a Job retries or a podFailurePolicy that ignores DisruptionTarget, or set offramp/action=Evict";
+            warn(Risk::MustFinish, "work that would not be run again", next, fix);
+        }
+        if verdicts.owner(pod).is_some_and(|owner| owner.has_an_update_for(pod)) {
+            let next = "a drain makes them again from their owner's newest revision";
+            warn(
+                Risk::PendingRevision,
+                "an update that has not reached them",
+                next,
+                "finish or undo that update first",
+            );
+        }
+        if !pod.awaits_target_health && self.owners.is_some_and(|owners| owners.is_ip_target(pod)) {
+            let next = "a successor counts as serving before its load balancer sends to it";
+            let fix = "label the namespace elbv2.k8s.aws/pod-readiness-gate-inject=enabled, and restart them";
+            warn(Risk::NoReadinessGate, "IP targets and no readiness gate", next, fix);
+        }
+        if verdict == Verdict::StartNewFirst && verdicts.size(pod) > 1 && counts_against_its_successor(pod) {
+            let next = "a successor that starts first may land in another domain, and leave them uneven";
+            let fix = "add matchLabelKeys: [pod-template-hash] to the constraint";
+            warn(Risk::SkewedBySuccessor, "a spread constraint that counts the old pod", next, fix);
         }
         if pod.grace >= SPOT_NOTICE && may_be_spot(node) {
             let problem = format!("a grace period of {}", Period(pod.grace));
             let fix = "shorten terminationGracePeriodSeconds, or keep them off spot nodes";
-            risks.push(warning(
-                pod,
-                Risk::SlowToStop,
-                &problem,
-                "a spot notice leaves under 2m to stop",
-                fix,
-            ));
+            warn(Risk::SlowToStop, &problem, "a spot notice leaves under 2m to stop", fix);
         }
         if pod.local_data {
             let fix = "use a PersistentVolume for data that must last";
-            risks.push(warning(
-                pod,
-                Risk::LocalData,
-                "an emptyDir volume",
-                "a drain loses its contents",
-                fix,
-            ));
+            warn(Risk::LocalData, "an emptyDir volume", "a drain loses its contents", fix);
         }
         risks
     }
@@ -83,7 +93,7 @@ impl<'a> Risks<'a> {
         let has_another = |zone: &String| {
             self.open_nodes.get(zone.as_str()).into_iter().flatten().any(|name| *name != node.name)
         };
-        pod.claim_names()
+        pod.lasting_claims()
             .filter_map(|claim| self.zones.get(&claim))
             .any(|zones| !zones.iter().any(has_another))
     }
@@ -96,10 +106,22 @@ pub fn awaits_operator(pod: &Pod) -> Finding {
     warning(pod, Risk::AwaitsOperator, "a PDB that stays closed", next, fix)
 }
 
-pub fn replicas_on_one_node(pod: &Pod) -> Finding {
-    let next = "a voluntary drain keeps one Ready, but a spot interruption takes them together";
-    let fix = "spread them with topologySpreadConstraints, and add a PDB";
-    warning(pod, Risk::ReplicasOnOneNode, "all replicas on one node and no PDB", next, fix)
+pub fn pinned(pod: &Pod) -> Finding {
+    let next = "Offramp starts a new pod first, but kubectl drain and an autoscaler's drain hang";
+    warning(
+        pod,
+        Risk::PinnedByPdb,
+        "a PDB that needs every one",
+        next,
+        "run one more replica, or give the PDB maxUnavailable: 1",
+    )
+}
+
+/// A spread constraint would still select it once it has lost its hash label.
+fn counts_against_its_successor(pod: &Pod) -> bool {
+    pod.placement.neighbours.iter().flat_map(|it| &it.spread).any(|(term, _)| {
+        term.selector.matches(&pod.labels) && term.selector.0.iter().all(|it| it.key != Detached::HASH_LABEL)
+    })
 }
 
 fn warning(pod: &Pod, risk: Risk, problem: &str, next: &str, fix: &str) -> Finding {

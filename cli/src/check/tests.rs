@@ -27,6 +27,11 @@ fn check(nodes: &[Node], pods: &[Pod], pdbs: &[Pdb], policy: &Policy) -> Report 
     .check(&nodes.iter().collect::<Vec<_>>())
 }
 
+/// No successor can start beside it.
+fn stateful(app: &str, on: u64) -> Pod {
+    Pod { owner: Some(Owner { kind: "StatefulSet".into(), name: app.into() }), ..pod(app, on) }
+}
+
 fn reasons(report: &Report) -> Vec<Kind> {
     report.findings.iter().map(|finding| finding.reason).collect()
 }
@@ -39,7 +44,7 @@ fn findings_come_by_workload_and_worst_first_and_then_the_warnings() {
         Pod { do_not_disrupt: Some("karpenter.sh/do-not-disrupt".into()), ..pod("backup", 1) },
         crashing(1),
         crashing(2),
-        pod("ledger", 2),
+        stateful("ledger", 2),
         Pod { owner: None, local_data: true, ..pod("debug\u{1b}[2J", 1) },
         Pod { grace: minutes(10), ..pod("queue", 2) },
     ];
@@ -73,7 +78,7 @@ fn pods_that_can_go_stay_behind_or_run_elsewhere_are_no_finding() {
 fn a_pdb_without_a_status_is_judged_by_its_pods() {
     let uncounted = [Pdb { observed: false, ..pdb("web", 1, 0, 0) }];
     let of = |pods: &[Pod]| reasons(&check(&[node(1)], pods, &uncounted, &Policy::default()));
-    assert_eq!(of(&[pod("web", 1)]), [Kind::Blocker(Reason::PdbNeverAllows)]);
+    assert_eq!(of(&[stateful("web", 1)]), [Kind::Blocker(Reason::PdbNeverAllows)]);
     assert_eq!(of(&[pod("web", 1), pod("web", 2)]), []);
 }
 
@@ -82,8 +87,8 @@ fn what_happens_next_follows_the_rules_of_the_nodes_group() {
     let policy =
         Policy::from_spec(&json!({"overrides": [{"groups": ["db"], "remedies": {"extraReplica": true}}]}))
             .unwrap();
-    let next =
-        |node| check(&[node], &[pod("web", 1)], &[pdb("web", 1, 1, 1)], &policy).findings.remove(0).next;
+    let web = [Pod { action: Some("Evict".into()), ..pod("web", 1) }];
+    let next = |node| check(&[node], &web, &[pdb("web", 1, 1, 1)], &policy).findings.remove(0).next;
     let labels = [("eks.amazonaws.com/nodegroup".into(), "db".into())].into();
     assert!(next(Node { labels, ..node(1) }).starts_with("Offramp tries an extra replica"));
     assert!(next(node(1)).starts_with("a drain hangs"));
@@ -93,7 +98,8 @@ fn what_happens_next_follows_the_rules_of_the_nodes_group() {
 fn what_happens_next_follows_the_pods_own_rule_for_last_call() {
     let rule = json!({"name": "ledger", "selector": {"matchLabels": {"app": "ledger"}}, "lastCall": false});
     let policy = Policy::from_spec(&json!({"workloads": [rule]})).unwrap();
-    let next = |app| check(&[node(1)], &[pod(app, 1)], &[pdb(app, 1, 1, 1)], &policy).findings.remove(0).next;
+    let next =
+        |app| check(&[node(1)], &[stateful(app, 1)], &[pdb(app, 1, 1, 1)], &policy).findings.remove(0).next;
     assert!(next("ledger").ends_with("loses the pod with the machine"));
     assert!(next("web").ends_with("just before its deadline"));
 }
@@ -198,8 +204,8 @@ fn a_pdb_that_cannot_sync_or_expects_a_failed_pod_never_opens() {
         assert_eq!(reasons(&report), [Kind::Blocker(Reason::PdbNeverAllows)]);
         report.findings.remove(0).fix.unwrap()
     };
-    let failed = Pod { phase: PodPhase::Failed, ready: false, ..pod("web", 2) };
-    assert!(fix(&[pod("web", 1), failed], pdb("web", 1, 1, 2)).contains("maxUnavailable"));
+    let failed = Pod { phase: PodPhase::Failed, ready: false, ..stateful("web", 2) };
+    assert!(fix(&[stateful("web", 1), failed], pdb("web", 1, 1, 2)).contains("maxUnavailable"));
     let unsynced = Pdb { sync_failure: Some("no scale".into()), allowed: 0, ..pdb("web", 1, 2, 2) };
     for pdb in [unsynced, pdb("web", 0, 0, 0)] {
         assert!(fix(&[pod("web", 1), pod("web", 2)], pdb).contains("minAvailable"));
@@ -223,7 +229,7 @@ fn an_annotation_counts_until_it_runs_out_and_on_a_node_agent_too() {
 }
 
 #[test]
-fn replicas_on_one_node_and_a_zones_only_node_are_warnings() {
+fn a_zones_only_node_is_a_warning_and_replicas_on_one_node_are_none() {
     let in_zone =
         |number, zone: &str| Node { labels: [(ZONE_LABEL.into(), zone.into())].into(), ..node(number) };
     let pods = [
@@ -248,9 +254,6 @@ fn replicas_on_one_node_and_a_zones_only_node_are_warnings() {
         }
         .check(&[&nodes[0]])
     };
-    assert_eq!(
-        warned(&with("b", &[])),
-        [(Kind::Risk(Risk::OnlyNodeOfZone), "queue"), (Kind::Risk(Risk::ReplicasOnOneNode), "resolver")]
-    );
+    assert_eq!(warned(&with("b", &[])), [(Kind::Risk(Risk::OnlyNodeOfZone), "queue")]);
     assert_eq!(warned(&with("a", &[pdb("resolver", 1, 2, 2)])), []);
 }

@@ -38,6 +38,11 @@ impl<'a> Storage<'a> {
                 .flat_map(|pod| pod.claim_names())
                 .collect(),
         };
-        host.local_claims(&self.pinned, self.nodes)
+        let mut claims = host.local_claims(&self.pinned, self.nodes);
+        let goes_with = |pod: &&Pod, claim: &ObjectName| {
+            pod.name.namespace == claim.namespace && pod.ephemeral_claims.contains(&claim.name)
+        };
+        claims.retain(|claim| !pods.iter().any(|pod| goes_with(pod, claim)));
+        claims
     }
 }

@@ -104,15 +104,18 @@ pub fn run(args: &Args, terminal: &Terminal) -> Result<Exit> {
         pods: &dump.pods,
         pdbs: &dump.pdbs,
         storage: Storage::new(&dump.volumes, &nodes),
-        elsewhere: Elsewhere { nodes: &nodes, deployments: &dump.deployments, volumes: &dump.volumes },
+        elsewhere: Elsewhere { nodes: &nodes, owners: Some(&dump.owners), volumes: &dump.volumes },
         policy: &policy,
         inventory: &Inventory::of_snapshot(),
         now,
     };
     let mut report = check.check(&selected);
     report.unchecked.extend(unchecked);
+    report.assumed = report
+        .assumed
+        .map(|it| format!("{it}, which the snapshot lacks; make it with: {}", snapshot::COMMAND));
     // The process is about to end, and freeing a large cluster's objects one by one would only delay that.
-    std::mem::forget((dump.pods, dump.pdbs, dump.deployments));
+    std::mem::forget((dump.pods, dump.pdbs, dump.deployments, dump.owners));
     show(&report, terminal)
 }
 

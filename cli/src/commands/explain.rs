@@ -72,7 +72,7 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     if let Some(node) = target.node.as_ref().filter(|_| stays) {
         let (policy, pauses) = futures::try_join!(session.cluster.policy(), session.cluster.pauses())?;
         let inventory = session.inventory_for_overrides(&policy, &[node]).await.with_records(&target.record);
-        let around = Surroundings::read(&session, &[node], &policy, &inventory).await?;
+        let around = Surroundings::read(&session, &[node]).await?;
         let check = around.report(&[node], &policy, &inventory);
         explanation.stays_because = match node.instance.as_ref().filter(|_| !node.is_out_of_scope()) {
             None => vec![

@@ -122,7 +122,7 @@ async fn plan(session: &Session, target: &Target, instance: &InstanceId) -> Resu
     let (policy, pauses) = futures::try_join!(session.cluster.policy(), session.cluster.pauses())?;
     let inventory = session.inventory(std::slice::from_ref(instance)).await.with_records(&target.record);
     let node = target.node.as_ref();
-    let around = Surroundings::read(session, node.as_slice(), &policy, &inventory).await?;
+    let around = Surroundings::read(session, node.as_slice()).await?;
     let (mut check, has_read_aws) =
         (around.report(node.as_slice(), &policy, &inventory), inventory.get(instance).is_some());
     if !has_read_aws {
@@ -150,7 +150,7 @@ pub fn steps(
 ) -> Vec<String> {
     let wait = wait_step(&preview.request(machine), preview.now);
     let drain = format!(
-        "Take it out of its load balancers, cordon it, and evict {}, respecting PDBs.",
+        "Take it out of its load balancers, cordon it, and move {}, each as its PDB or its own rollout allows.",
         count(check.pods, "pod")
     );
     let forecast = has_read_aws.then(|| forecast(machine, CauseKind::Manual, preview.now));
@@ -180,7 +180,7 @@ pub fn steps(
     };
     let timeout = machine.rules.drain.recovery_timeout;
     let awaits_recovery = drains && check.pods > 0 && !timeout.0.is_zero();
-    let recovery = format!("Wait up to {timeout} for its workloads to be Ready again");
+    let recovery = format!("Wait up to {timeout} for its workloads to serve again");
     let goes_first = forecast.is_some_and(|it| it.departure == Some(Departure::Member { decrement: false }));
     let ending = match (awaits_recovery, goes_first) {
         (false, _) => vec![end.to_owned()],

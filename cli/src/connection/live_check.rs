@@ -3,24 +3,27 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use futures::future::{join_all, try_join_all};
+use futures::future::try_join_all;
 use offramp_core::{
     InstanceId, Timestamp,
     fleet::Preview,
-    objects::{Deployment, Node, Pdb, Pod, Volume},
+    objects::{Node, Pdb, Pod, Volume},
     pause::Pause,
-    policy::{PodAction, Policy},
+    policy::Policy,
 };
 use offramp_engine::Cluster;
 
 use super::{errors::FORBIDDEN, session::Session};
 use crate::{
     check::{DrainCheck, Elsewhere, Inventory, Report, Storage, groups},
+    input::owners::{Owners, Part, TARGET_GROUP_BINDING, is_read_whole},
     terminal::Terminal,
 };
 
 /// For more nodes, one list of all pods is the lighter load.
 const FEW_NODES: usize = 20;
+/// The same for a list of owners.
+const FEW_NAMESPACES: usize = 5;
 /// Up to this many nodes, all pods are listed to see how much room each has.
 const SMALL_CLUSTER: usize = 200;
 pub const VOLUMES_UNCHECKED: &str = "volumes could not be checked, as you may not list persistentvolumes; \
@@ -33,7 +36,7 @@ pub struct Surroundings {
     pdbs: Vec<Pdb>,
     /// `None` if the caller may not list them.
     volumes: Option<Vec<Volume>>,
-    deployments: Vec<Deployment>,
+    owners: Owners,
 }
 
 pub async fn report(
@@ -42,24 +45,19 @@ pub async fn report(
     policy: &Policy,
     inventory: &Inventory,
 ) -> Result<Report> {
-    Ok(Surroundings::read(session, nodes, policy, inventory).await?.report(nodes, policy, inventory))
+    Ok(Surroundings::read(session, nodes).await?.report(nodes, policy, inventory))
 }
 
 impl Surroundings {
-    pub async fn read(
-        session: &Session,
-        nodes: &[&Node],
-        policy: &Policy,
-        inventory: &Inventory,
-    ) -> Result<Self> {
+    pub async fn read(session: &Session, nodes: &[&Node]) -> Result<Self> {
         let all_nodes = session.cluster.nodes(None).await?;
         let (pods, pdbs, volumes) = futures::try_join!(
             pods_around(session, nodes, all_nodes.len()),
             session.cluster.pdbs(None),
             bound_volumes(session)
         )?;
-        let deployments = starting_new_first(session, nodes, &pods, policy, inventory).await;
-        Ok(Self { all_nodes, pods, pdbs: pdbs.items, volumes, deployments })
+        let owners = owners_on(session, nodes, &pods).await?;
+        Ok(Self { all_nodes, pods, pdbs: pdbs.items, volumes, owners })
     }
 
     pub fn report(&self, nodes: &[&Node], policy: &Policy, inventory: &Inventory) -> Report {
@@ -68,12 +66,17 @@ impl Surroundings {
             pods: &self.pods,
             pdbs: &self.pdbs,
             storage: Storage::new(volumes, &self.all_nodes),
-            elsewhere: Elsewhere { nodes: &self.all_nodes, deployments: &self.deployments, volumes },
+            elsewhere: Elsewhere { nodes: &self.all_nodes, owners: Some(&self.owners), volumes },
             policy,
             inventory,
             now: Timestamp::now(),
         };
         let mut report = check.check(nodes);
+        report.assumed = report.assumed.map(|it| {
+            format!(
+                "{it}, which could not be listed; `offramp manifest | kubectl apply -f -` lets offramp-viewer"
+            )
+        });
         report.unchecked.extend(self.volumes.is_none().then(|| VOLUMES_UNCHECKED.to_owned()));
         report
     }
@@ -85,23 +88,48 @@ impl Surroundings {
     }
 }
 
-/// The Deployments for which `StartNewFirst` may be refused, as far as the caller may read them.
-async fn starting_new_first(
+/// The owners of these nodes' pods, and the load balancers in front of them, as far as the caller may list them.
+async fn owners_on(session: &Session, nodes: &[&Node], pods: &[Pod]) -> offramp_engine::Result<Owners> {
+    let names: BTreeSet<_> = nodes.iter().map(|node| &node.name).collect();
+    let leaving =
+        pods.iter().filter(|pod| pod.must_leave() && pod.node.as_ref().is_some_and(|it| names.contains(it)));
+    let mut kinds = BTreeMap::<_, BTreeSet<&str>>::new();
+    for pod in leaving {
+        let owner = pod
+            .owner
+            .as_ref()
+            .filter(|it| is_read_whole(&it.kind))
+            .map(|it| (&*pod.owner_api_version, &*it.kind));
+        for kind in owner.into_iter().chain([("elbv2.k8s.aws/v1beta1", TARGET_GROUP_BINDING)]) {
+            kinds.entry(kind).or_default().insert(&pod.name.namespace);
+        }
+    }
+    let mut owners = Owners::default();
+    owners.extend(
+        try_join_all(kinds.iter().map(|(kind, namespaces)| parts(session, *kind, namespaces)))
+            .await?
+            .into_iter()
+            .flatten(),
+    );
+    let services = parts(session, ("v1", "Service"), &owners.namespaces_with_ip_targets()).await?;
+    owners.extend(services);
+    Ok(owners)
+}
+
+/// At least those of these namespaces.
+async fn parts(
     session: &Session,
-    nodes: &[&Node],
-    pods: &[Pod],
-    policy: &Policy,
-    inventory: &Inventory,
-) -> Vec<Deployment> {
-    let rules: BTreeMap<_, _> =
-        nodes.iter().map(|node| (&node.name, inventory.rules(policy, node))).collect();
-    let starts_new_first = |pod: &&Pod| {
-        let rules = pod.node.as_ref().and_then(|node| rules.get(node));
-        rules.is_some_and(|rules| rules.treatment(pod).action == PodAction::StartNewFirst)
+    (version, kind): (&str, &str),
+    namespaces: &BTreeSet<&str>,
+) -> offramp_engine::Result<Vec<Part>> {
+    let scopes = match namespaces.len() > FEW_NAMESPACES {
+        true => vec![None],
+        false => namespaces.iter().copied().map(Some).collect(),
     };
-    let names: BTreeSet<_> = pods.iter().filter(starts_new_first).filter_map(Pod::deployment).collect();
-    let deployments = join_all(names.iter().map(|name| session.cluster.deployment(name))).await;
-    deployments.into_iter().flatten().flatten().collect()
+    let read = |object| Part::of(kind, &object).ok().flatten();
+    let lists =
+        scopes.into_iter().map(|namespace| session.cluster.visible_objects(version, kind, namespace, read));
+    Ok(try_join_all(lists).await?.into_iter().flatten().collect())
 }
 
 /// `None` if the caller may not list them, as with the roles of an earlier release.

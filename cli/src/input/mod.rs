@@ -4,6 +4,7 @@ mod cluster_info;
 mod encoding;
 pub mod events;
 pub mod names;
+pub mod owners;
 pub mod policy;
 pub mod samples;
 pub mod snapshot;

@@ -25,12 +25,15 @@ use serde::{
 use serde_json::{Map, Value};
 use walkdir::WalkDir;
 
-use super::Input;
+use super::{
+    Input,
+    owners::{Owners, Part},
+};
 use crate::exit::Problem;
 
 const LIMIT_MIB: u64 = 512;
 /// The command that makes a snapshot.
-pub const COMMAND: &str = "kubectl get nodes,pods,pdb,deploy,hpa,pvc,pv -A -o json";
+pub const COMMAND: &str = "kubectl get nodes,pods,pdb,deploy,sts,jobs,hpa,pvc,pv -A -o json";
 
 /// Each kind is sorted by name. An object that was dumped twice counts once, as it was last.
 #[derive(Debug, Default)]
@@ -41,6 +44,7 @@ pub struct Snapshot {
     /// The Deployments that a HorizontalPodAutoscaler targets.
     pub autoscaled: BTreeSet<ObjectName>,
     pub deployments: Vec<Deployment>,
+    pub owners: Owners,
     pub volumes: Vec<Volume>,
     pub policy: Option<Policy>,
 }
@@ -106,12 +110,15 @@ impl Snapshot {
                 Object::Node(node) => snapshot.nodes.push(*node),
                 Object::Pod(pod) => pods.push(pod),
                 Object::Pdb(pdb) => snapshot.pdbs.push(pdb),
-                Object::Deployment(deployment) => snapshot.deployments.push(deployment),
+                Object::Deployment(deployment, owner) => {
+                    snapshot.deployments.push(deployment);
+                    snapshot.owners.extend(owner);
+                }
+                Object::Other(part) => snapshot.owners.extend(part),
                 Object::Autoscaler(name, autoscaler) => drop(autoscalers.insert(name, autoscaler)),
                 Object::Claim(claim) => claims.push(claim),
                 Object::Volume(volume) => drop(volumes.insert(volume.name.clone(), volume)),
                 Object::Policy(policy) => snapshot.policy = Some(*policy),
-                Object::Other => {}
             }
         }
         keep_last_by_name(&mut snapshot.nodes, |it| &it.name);
@@ -142,8 +149,10 @@ impl Snapshot {
     pub fn latest_change(&self) -> Timestamp {
         let conditions = self.nodes.iter().flat_map(|node| &node.conditions).map(|condition| condition.since);
         let nodes = self.nodes.iter().map(|node| Some(node.created_at));
-        let pods =
-            self.pods.iter().flat_map(|pod| [Some(pod.created_at), pod.ready_changed_at, pod.finished_at]);
+        let pods = self
+            .pods
+            .iter()
+            .flat_map(|pod| [Some(pod.created_at), pod.ready_changed_at, pod.restarted_at, pod.finished_at]);
         conditions.chain(nodes).chain(pods).flatten().max().unwrap_or_default()
     }
 }
@@ -205,12 +214,12 @@ enum Object {
     Node(Box<Node>),
     Pod(Box<Pod>),
     Pdb(Pdb),
-    Deployment(Deployment),
+    Deployment(Deployment, Option<Part>),
     Autoscaler(ObjectName, Autoscaler),
     Claim(Claim),
     Volume(PersistentVolume),
     Policy(Box<Policy>),
-    Other,
+    Other(Option<Part>),
 }
 
 impl Document {
@@ -261,14 +270,14 @@ fn object(kind: &str, value: &Value) -> Result<Object, String> {
         "Node" => typed(value).map(Box::new).map(Object::Node),
         "Pod" => typed(value).map(Box::new).map(Object::Pod),
         "PodDisruptionBudget" => typed(value).map(Object::Pdb),
-        "Deployment" => typed(value).map(Object::Deployment),
+        "Deployment" => typed(value).and_then(|it| Ok(Object::Deployment(it, Part::of(kind, value)?))),
         "HorizontalPodAutoscaler" => {
             typed(value).map(|it| Object::Autoscaler(ObjectName::new(field("namespace"), field("name")), it))
         }
         "PersistentVolumeClaim" => typed(value).map(Object::Claim),
         "PersistentVolume" => typed(value).map(Object::Volume),
         "RetirementPolicy" if field("name") == POLICY_NAME => typed(value).map(Box::new).map(Object::Policy),
-        _ => Ok(Object::Other),
+        _ => Part::of(kind, value).map(Object::Other),
     };
     object.map_err(|error| clip(&format!("{kind} {:?}: {error}", field("name")), 300))
 }

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 const RBAC: &str = "rbac.authorization.k8s.io";
 const READ: &[&str] = &["get", "list", "watch"];
 
-/// Enough for `status`, `explain`, `history`, `check`, `empty` and `exporter`.
+/// With the owners, enough for `status`, `explain`, `history`, `check`, `empty` and `exporter`.
 const VIEW: &[Grant] = &[
     grant(API_GROUP, "retirements", READ),
     grant(API_GROUP, "pastretirements", READ),
@@ -22,14 +22,6 @@ const VIEW: &[Grant] = &[
     grant("", "pods", &["list"]),
     grant("", "persistentvolumes", &["list"]),
     grant("policy", "poddisruptionbudgets", &["list"]),
-    grant("apps", "deployments", &["list"]),
-    grant("apps", "replicasets", &["list"]),
-    grant("apps", "statefulsets", &["list"]),
-    grant("batch", "jobs", &["list"]),
-    grant("argoproj.io", "rollouts", &["list"]),
-    grant("apps.kruise.io", "clonesets", &["list"]),
-    grant("apps.kruise.io", "statefulsets", &["list"]),
-    grant("core.strimzi.io", "strimzipodsets", &["list"]),
     grant("", "services", &["list"]),
     grant("elbv2.k8s.aws", "targetgroupbindings", &["list"]),
 ];
@@ -46,9 +38,13 @@ pub fn roles() -> Vec<Value> {
     for object in &mut in_namespace {
         object["metadata"]["namespace"] = json!(NAMESPACE);
     }
-    let mut objects = [for_functions("ClusterRole", "offramp", rbac::CLUSTER_WIDE), in_namespace].concat();
-    objects.push(for_people("offramp-viewer", VIEW));
-    objects.push(for_people("offramp-requester", &[VIEW, REQUEST].concat()));
+    let mut objects =
+        [for_functions("ClusterRole", "offramp", &[rbac::CLUSTER_WIDE, rbac::OWNERS].concat()), in_namespace]
+            .concat();
+    let owners = rbac::OWNERS.iter().map(|owner| Grant { verbs: &["list"], ..*owner });
+    let view = Vec::from_iter(VIEW.iter().copied().chain(owners));
+    objects.push(for_people("offramp-viewer", &view));
+    objects.push(for_people("offramp-requester", &[&view, REQUEST].concat()));
     objects
 }
 

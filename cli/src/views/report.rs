@@ -68,6 +68,9 @@ impl Report {
             draw_fix(page, first);
         }
         super::workloads::draw(&self.workloads, page);
+        if let Some(assumed) = &self.assumed {
+            page.gap().hang(Line::toned(Tone::Faint, "ASSUMES "), assumed);
+        }
         for gap in &self.unchecked {
             page.gap().hang(Line::toned(Tone::Warning, "UNSEEN  "), gap);
         }

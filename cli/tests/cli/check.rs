@@ -13,7 +13,7 @@ fn a_pinned_pod_in_a_snapshot_fails_the_check_of_its_node_and_group() {
         (clear.status, clear.stdout.as_str()),
         (
             0,
-            "WORKLOAD             READY  DIPS TO\nDeployment bank/api  2      1\n\nNothing would block a drain. Checked 1 pod on 1 node.\n"
+            "WORKLOAD             READY  DIPS TO  MOVES\nDeployment bank/api  2      1        1 at a time\n\nNothing would block a drain. Checked 1 pod on 1 node.\n"
         )
     );
 }

@@ -5,6 +5,7 @@ mod habits;
 mod layers;
 mod migrate_nth;
 mod replay;
+mod verdicts;
 
 use std::{
     fs,

@@ -143,5 +143,9 @@ pub async fn cluster_checks(cluster: &KubeCluster) -> Vec<Check> {
             "the endpoint, access entry, resources, policy and RBAC are in order",
         )];
     }
-    findings.into_iter().map(|finding| Check::failed(NAME, finding.problem, finding.fix)).collect()
+    let check = |finding: offramp_cluster::PreflightFinding| match finding.is_optional {
+        true => Check::warning(NAME, finding.problem, finding.fix),
+        false => Check::failed(NAME, finding.problem, finding.fix),
+    };
+    findings.into_iter().map(check).collect()
 }

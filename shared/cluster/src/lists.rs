@@ -8,7 +8,7 @@ use offramp_core::objects::{
 };
 use offramp_engine::{ApiError, ApiErrorKind, Listing, Result};
 use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::value::RawValue;
+use serde_json::{Value, value::RawValue};
 
 use crate::{
     paths,
@@ -53,6 +53,33 @@ struct Row {
 #[derive(Deserialize)]
 struct RowObject {
     metadata: Metadata,
+}
+
+impl crate::KubeCluster {
+    /// What `pick` makes of each object of a kind. There are none if it is not installed, or the caller may not list it.
+    pub async fn visible_objects<T: Send>(
+        &self,
+        api_version: &str,
+        kind: &str,
+        namespace: Option<&str>,
+        mut pick: impl FnMut(Value) -> Option<T> + Send,
+    ) -> Result<Vec<T>> {
+        let (plural, mut found) = (format!("{}s", kind.to_lowercase()), Vec::new());
+        let Some(api) = paths::api(api_version) else { return Ok(found) };
+        let path = namespace.map_or(format!("{api}/{plural}"), |it| paths::namespaced(&api, it, &plural));
+        let listed =
+            self.api.pages(Call::get(path).with("limit", OBJECTS_A_PAGE), |page: Page<Value>, first| {
+                if first {
+                    found.clear();
+                }
+                found.extend(page.items.into_iter().filter_map(&mut pick));
+                Ok(())
+            });
+        match listed.await {
+            Err(error) if !matches!(error.status, Some(403 | 404)) => Err(error),
+            _ => Ok(found),
+        }
+    }
 }
 
 impl Transport {

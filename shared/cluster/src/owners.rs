@@ -44,7 +44,7 @@ impl Transport {
         let path = |plural: &str| named(&paths::namespaced(&api, &owner.namespace, plural), &owner.name);
         let (group, plural) =
             (owner.api_version.split('/').next(), format!("{}s", owner.kind.to_lowercase()));
-        if rbac::CLUSTER_WIDE.iter().any(|grant| Some(grant.api_group) == group && grant.resource == plural) {
+        if rbac::OWNERS.iter().any(|grant| Some(grant.api_group) == group && grant.resource == plural) {
             match self.send(&Call::get(path(&plural))).await? {
                 answer if answer.is_absent() => return Ok(OwnerSpec::gone()),
                 answer if answer.code == StatusCode::FORBIDDEN || answer.is_not_installed() => {}

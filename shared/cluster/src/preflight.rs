@@ -1,11 +1,14 @@
 //! Finds what would stop the functions from working in this cluster, before a drain does.
 
+use std::collections::BTreeSet;
+
 use futures::future::try_join_all;
 use http::{Method, StatusCode};
 use offramp_core::{
     NAMESPACE, SCHEMA_CATEGORY, SCHEMA_REVISION,
     policy::{PodAction, Policy, Rules},
     rbac::{self, Grant},
+    text::some_of,
 };
 use offramp_engine::{Cluster, Result};
 use serde::{Deserialize, Serialize};
@@ -21,6 +24,8 @@ use crate::{
 pub struct PreflightFinding {
     pub problem: String,
     pub fix: String,
+    /// Someone may have chosen this, and drains go on.
+    pub is_optional: bool,
 }
 
 pub const INSTALL: &str = "run `offramp manifest | kubectl apply -f -`";
@@ -29,7 +34,7 @@ const REACH: &str = "let the functions reach the cluster's endpoint: for a priva
                      VPC and allow port 443 from their security group";
 
 fn finding(problem: impl ToString, fix: impl Into<String>) -> PreflightFinding {
-    PreflightFinding { problem: problem.to_string(), fix: fix.into() }
+    PreflightFinding { problem: problem.to_string(), fix: fix.into(), is_optional: false }
 }
 
 /// That of the oldest definition. The first release named none.
@@ -88,10 +93,11 @@ impl KubeCluster {
             findings.extend(
                 denied.iter().map(|action| finding(format!("the functions may not {action}"), INSTALL)),
             );
+            findings.extend(self.lacking_owners().await?);
         }
 
         match self.policy().await {
-            Ok(policy) => findings.extend(self.lacking_options(&policy).await?),
+            Ok(policy) if denied.len() < verbs => findings.extend(self.lacking_options(&policy).await?),
             Err(error) if denied.is_empty() => {
                 findings.push(finding(error, "see `kubectl edit retirementpolicy default`"))
             }
@@ -100,30 +106,38 @@ impl KubeCluster {
         Ok(findings)
     }
 
-    /// The opt-in permissions that the policy counts on.
+    async fn lacking_owners(&self) -> Result<Option<PreflightFinding>> {
+        let denied = self.denied(rbac::OWNERS, None).await?;
+        let problem = format!(
+            "the functions may not {}, so drains do not follow such an owner's update strategy or retries",
+            some_of(BTreeSet::from_iter(&denied))
+        );
+        Ok((!denied.is_empty()).then(|| finding(problem, INSTALL)))
+    }
+
+    /// The permissions that an installation may leave out.
     async fn lacking_options(&self, policy: &Policy) -> Result<Vec<PreflightFinding>> {
-        let starts_new_first =
-            |rules: Rules| rules.workloads.iter().any(|rule| rule.action == PodAction::StartNewFirst);
-        let options = [
-            (
-                policy.all_rules().any(|rules| rules.remedies.extra_replica),
-                "remedies.extraReplica is on",
-                rbac::EXTRA_REPLICA,
-                "--extra-replica",
-            ),
-            (
-                policy.all_rules().any(starts_new_first),
-                "a rule has the action StartNewFirst",
-                rbac::START_NEW_FIRST,
-                "--start-new-first",
-            ),
-        ];
         let mut findings = Vec::new();
-        for (_, setting, grants, flag) in options.into_iter().filter(|(is_used, ..)| *is_used) {
-            for action in self.denied(grants, None).await? {
-                let fix = format!("run `offramp manifest {flag} | kubectl apply -f -`");
-                findings.push(finding(format!("{setting}, but the functions may not {action}"), fix));
+        if policy.all_rules().any(|rules| rules.remedies.extra_replica) {
+            for action in self.denied(rbac::EXTRA_REPLICA, None).await? {
+                let fix = "run `offramp manifest --extra-replica | kubectl apply -f -`";
+                findings.push(finding(
+                    format!("remedies.extraReplica is on, but the functions may not {action}"),
+                    fix,
+                ));
             }
+        }
+        let asks = |rules: Rules| rules.workloads.iter().any(|rule| rule.action == PodAction::StartNewFirst);
+        let is_optional = !policy.all_rules().any(asks);
+        for action in self.denied(rbac::START_NEW_FIRST, None).await? {
+            let problem = match is_optional {
+                true => format!(
+                    "the functions may not {action}, so a single replica stops before its successor starts, and one that its PDB pins holds a drain"
+                ),
+                false => format!("a rule has the action StartNewFirst, but the functions may not {action}"),
+            };
+            let fix = format!("{INSTALL} without --no-start-new-first, which needs Kubernetes 1.30");
+            findings.push(PreflightFinding { problem, fix, is_optional });
         }
         Ok(findings)
     }

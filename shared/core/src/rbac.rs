@@ -24,14 +24,6 @@ pub const CLUSTER_WIDE: &[Grant] = &[
     grant("", "events", &["create"]),
     grant("", "persistentvolumeclaims", &["get"]),
     grant("", "persistentvolumes", &["get", "list"]),
-    grant("apps", "deployments", &["get"]),
-    grant("apps", "replicasets", &["get"]),
-    grant("apps", "statefulsets", &["get"]),
-    grant("batch", "jobs", &["get"]),
-    grant("argoproj.io", "rollouts", &["get"]),
-    grant("apps.kruise.io", "clonesets", &["get"]),
-    grant("apps.kruise.io", "statefulsets", &["get"]),
-    grant("core.strimzi.io", "strimzipodsets", &["get"]),
     grant("*", "*/scale", &["get"]),
     grant("policy", "poddisruptionbudgets", &["list", "watch"]),
     grant("storage.k8s.io", "volumeattachments", &["list"]),
@@ -43,6 +35,18 @@ pub const CLUSTER_WIDE: &[Grant] = &[
     grant(API_GROUP, "pauses", &["list"]),
     grant(API_GROUP, "rolls", &["list", "create", "delete"]),
     grant(API_GROUP, "rolls/status", &["update"]),
+];
+
+/// Cluster-wide too: the owners that a drain reads whole. Without these it knows only their sizes.
+pub const OWNERS: &[Grant] = &[
+    grant("apps", "deployments", &["get"]),
+    grant("apps", "replicasets", &["get"]),
+    grant("apps", "statefulsets", &["get"]),
+    grant("batch", "jobs", &["get"]),
+    grant("argoproj.io", "rollouts", &["get"]),
+    grant("apps.kruise.io", "clonesets", &["get"]),
+    grant("apps.kruise.io", "statefulsets", &["get"]),
+    grant("core.strimzi.io", "strimzipodsets", &["get"]),
 ];
 
 /// In Offramp's own namespace only.

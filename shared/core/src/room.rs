@@ -33,6 +33,18 @@ pub fn replacement_of(node: &Node) -> Node {
     new
 }
 
+/// Those of a node's pods that select it by something that a new node would not have, such as its name.
+pub fn unhelped_by_a_replacement<'p>(node: &Node, pods: &[&'p Pod]) -> Vec<&'p Pod> {
+    let replacement = replacement_of(node);
+    let is_unhelped =
+        |pod: &&Pod| needs_room(pod) && !pod.placement.selects(&replacement) && pod.placement.selects(node);
+    pods.iter().copied().filter(is_unhelped).collect()
+}
+
+pub fn selects_only(pod: &Pod, node: &Node, nodes: &[Node]) -> bool {
+    !nodes.iter().any(|other| other.name != node.name && pod.placement.selects(other))
+}
+
 /// While it runs, it counts against its successor in a domain that is larger than its node.
 pub fn may_crowd_out_its_successor(pod: &Pod) -> bool {
     let terms = pod

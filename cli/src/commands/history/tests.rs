@@ -23,7 +23,7 @@ fn night() -> (Vec<Retirement>, Vec<Pod>) {
         let ids = world.add_group(ScalingGroup::attached("workers", CLUSTER, 3));
         world.add_workload(Workload::deployment("shop", "web", 2), &[&ids[0], &ids[2]]);
         world.add_workload(Workload::deployment("shop", "ledger", 1), &[&ids[1]]);
-        world.add_pdb(pdb("shop", "ledger", Some(Amount::Count(1)), None));
+        world.add_pdb(pdb("shop", "ledger", None, Some(Amount::Count(0))));
         let node = world.node(&ids[0]).unwrap().name;
         world.cluster.edit(|it| {
             it.edit_node(&node, |node| {

@@ -4,12 +4,15 @@ use std::collections::BTreeSet;
 
 use offramp_core::{
     Period, SignedDuration,
-    objects::{Node, Pod},
+    objects::{Node, ObjectName, Pod},
     seconds,
     text::some_of,
 };
 
-use crate::{check::unmodelled_constraints, input::snapshot::Snapshot};
+use crate::{
+    check::{assumed, key_of, unmodelled_constraints},
+    input::snapshot::Snapshot,
+};
 
 /// Nobody has chosen Kubernetes' default, so it says nothing of the pod.
 const USUAL_GRACE: SignedDuration = seconds(30);
@@ -35,5 +38,13 @@ pub fn of(snapshot: &Snapshot, nodes: &[&Node]) -> Vec<String> {
     let volumes = snapshot
         .lacks_for_volumes()
         .map(|kind| format!("the snapshot has no {kind}, so no volume ties a pod to a node or zone"));
-    [stopping, operators, volumes, unmodelled_constraints(pods.into_iter())].into_iter().flatten().collect()
+    let is_dumped = |(namespace, kind, name): &(&str, &str, &str)| {
+        snapshot.owners.known.contains_key(&(ObjectName::new(*namespace, *name), (*kind).to_owned()))
+    };
+    let unread: BTreeSet<_> = pods.iter().map(|pod| key_of(pod)).filter(|key| !is_dumped(key)).collect();
+    let owners = assumed(unread).map(|it| format!("{it}, which the snapshot lacks"));
+    [stopping, operators, owners, volumes, unmodelled_constraints(pods.into_iter())]
+        .into_iter()
+        .flatten()
+        .collect()
 }

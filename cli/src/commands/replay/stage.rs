@@ -7,7 +7,7 @@ use offramp_core::{
     account::InstanceState,
     minutes,
     notice::{Destination, HookNotice, Notice, NoticeKind, Transition},
-    objects::{KARPENTER_POOL, Node, NodePool, PoolBudget, live_nodes},
+    objects::{KARPENTER_POOL, Node, NodePool, ObjectName, PoolBudget, WorkloadRef, live_nodes},
     ownership::{EKS_HOOKS, MANAGED_TAG, TERMINATE_HOOK},
     policy::Amount,
 };
@@ -133,6 +133,12 @@ fn import(world: &mut World, script: &Script, mut snapshot: Snapshot) {
         for dumped in &snapshot.deployments {
             cluster.import_deployment(dumped, snapshot.autoscaled.contains(&dumped.name));
         }
+        for ((ObjectName { namespace, name }, kind), dumped) in snapshot.owners.known {
+            cluster.import_owner(
+                &WorkloadRef { namespace, kind, name, api_version: String::new() },
+                &dumped.spec,
+            );
+        }
     });
 }
 
@@ -146,10 +152,16 @@ fn rewind(snapshot: &mut Snapshot, start: Timestamp) {
     }
     for pod in &mut snapshot.pods {
         back(&mut pod.created_at);
-        [&mut pod.ready_changed_at, &mut pod.stops_by, &mut pod.finished_at, &mut pod.protected_until]
-            .into_iter()
-            .flatten()
-            .for_each(back);
+        [
+            &mut pod.ready_changed_at,
+            &mut pod.restarted_at,
+            &mut pod.stops_by,
+            &mut pod.finished_at,
+            &mut pod.protected_until,
+        ]
+        .into_iter()
+        .flatten()
+        .for_each(back);
     }
 }
 

@@ -22,7 +22,10 @@ use super::{
     script::{Cue, Script},
     timeline::{self, Moment},
 };
-use crate::check::{Elsewhere, WorkloadForecast};
+use crate::{
+    check::{Elsewhere, WorkloadForecast},
+    input::owners::{KnownOwner, Owners},
+};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -243,13 +246,17 @@ impl Fate {
 fn forecast(cluster: &KubeState, node: Option<&str>, group: Option<&str>) -> Vec<WorkloadForecast> {
     let (nodes, pods): (Vec<_>, Vec<_>) =
         (cluster.nodes().cloned().collect(), cluster.pods().cloned().collect());
-    let deployments: Vec<_> = cluster.workloads().map(|workload| workload.scale.clone()).collect();
+    let mut owners = Owners::default();
+    owners.known.extend(cluster.workloads().map(|workload| {
+        let owner = KnownOwner { spec: cluster.spec_of(workload), update: None };
+        ((workload.scale.name.clone(), workload.owner.kind.clone()), owner)
+    }));
     let volumes: Vec<_> = cluster.volumes.values().cloned().collect();
     let rules = cluster.policy.rules_for(group.as_slice(), &[]);
     let drained: Vec<_> =
         nodes.iter().filter(|it| Some(it.name.as_str()) == node).map(|it| (it, rules.clone())).collect();
     let pdbs: Vec<_> = cluster.pdbs().cloned().collect();
-    Elsewhere { nodes: &nodes, deployments: &deployments, volumes: &volumes }.forecast(&drained, &pods, &pdbs)
+    Elsewhere { nodes: &nodes, owners: Some(&owners), volumes: &volumes }.forecast(&drained, &pods, &pdbs)
 }
 
 fn handled(world: &World, message: u64) -> Option<&Handled> {

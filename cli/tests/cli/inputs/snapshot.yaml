@@ -95,4 +95,8 @@ items:
     selector:
       matchLabels: {app: ledger}
   status: {currentHealthy: 1, desiredHealthy: 1, disruptionsAllowed: 0, expectedPods: 1, observedGeneration: 1}
+- apiVersion: apps/v1
+  kind: Deployment
+  metadata: {name: api, namespace: bank}
+  spec: {replicas: 2}
 kind: List

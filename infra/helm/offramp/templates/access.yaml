@@ -134,6 +134,54 @@ rules:
   - rolls/status
   verbs:
   - update
+- apiGroups:
+  - apps
+  resources:
+  - deployments
+  verbs:
+  - get
+- apiGroups:
+  - apps
+  resources:
+  - replicasets
+  verbs:
+  - get
+- apiGroups:
+  - apps
+  resources:
+  - statefulsets
+  verbs:
+  - get
+- apiGroups:
+  - batch
+  resources:
+  - jobs
+  verbs:
+  - get
+- apiGroups:
+  - argoproj.io
+  resources:
+  - rollouts
+  verbs:
+  - get
+- apiGroups:
+  - apps.kruise.io
+  resources:
+  - clonesets
+  verbs:
+  - get
+- apiGroups:
+  - apps.kruise.io
+  resources:
+  - statefulsets
+  verbs:
+  - get
+- apiGroups:
+  - core.strimzi.io
+  resources:
+  - strimzipodsets
+  verbs:
+  - get
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -256,6 +304,66 @@ rules:
   verbs:
   - list
 - apiGroups:
+  - ""
+  resources:
+  - services
+  verbs:
+  - list
+- apiGroups:
+  - elbv2.k8s.aws
+  resources:
+  - targetgroupbindings
+  verbs:
+  - list
+- apiGroups:
+  - apps
+  resources:
+  - deployments
+  verbs:
+  - list
+- apiGroups:
+  - apps
+  resources:
+  - replicasets
+  verbs:
+  - list
+- apiGroups:
+  - apps
+  resources:
+  - statefulsets
+  verbs:
+  - list
+- apiGroups:
+  - batch
+  resources:
+  - jobs
+  verbs:
+  - list
+- apiGroups:
+  - argoproj.io
+  resources:
+  - rollouts
+  verbs:
+  - list
+- apiGroups:
+  - apps.kruise.io
+  resources:
+  - clonesets
+  verbs:
+  - list
+- apiGroups:
+  - apps.kruise.io
+  resources:
+  - statefulsets
+  verbs:
+  - list
+- apiGroups:
+  - core.strimzi.io
+  resources:
+  - strimzipodsets
+  verbs:
+  - list
+- apiGroups:
   - coordination.k8s.io
   resources:
   - leases
@@ -334,6 +442,66 @@ rules:
   - policy
   resources:
   - poddisruptionbudgets
+  verbs:
+  - list
+- apiGroups:
+  - ""
+  resources:
+  - services
+  verbs:
+  - list
+- apiGroups:
+  - elbv2.k8s.aws
+  resources:
+  - targetgroupbindings
+  verbs:
+  - list
+- apiGroups:
+  - apps
+  resources:
+  - deployments
+  verbs:
+  - list
+- apiGroups:
+  - apps
+  resources:
+  - replicasets
+  verbs:
+  - list
+- apiGroups:
+  - apps
+  resources:
+  - statefulsets
+  verbs:
+  - list
+- apiGroups:
+  - batch
+  resources:
+  - jobs
+  verbs:
+  - list
+- apiGroups:
+  - argoproj.io
+  resources:
+  - rollouts
+  verbs:
+  - list
+- apiGroups:
+  - apps.kruise.io
+  resources:
+  - clonesets
+  verbs:
+  - list
+- apiGroups:
+  - apps.kruise.io
+  resources:
+  - statefulsets
+  verbs:
+  - list
+- apiGroups:
+  - core.strimzi.io
+  resources:
+  - strimzipodsets
   verbs:
   - list
 - apiGroups:
@@ -421,7 +589,6 @@ rules:
   resources:
   - deployments
   verbs:
-  - get
   - patch
 - apiGroups:
   - autoscaling
@@ -520,43 +687,6 @@ spec:
   validationActions:
   - Deny
 {{- end }}
-{{- if .Values.startNewFirst }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: offramp-start-new-first
-  labels:
-    app.kubernetes.io/name: offramp
-rules:
-- apiGroups:
-  - ""
-  resources:
-  - pods
-  verbs:
-  - patch
-- apiGroups:
-  - apps
-  resources:
-  - deployments
-  verbs:
-  - get
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: offramp-start-new-first
-  labels:
-    app.kubernetes.io/name: offramp
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: offramp-start-new-first
-subjects:
-- apiGroup: rbac.authorization.k8s.io
-  kind: Group
-  name: offramp
-{{- end }}
 {{- if and .Values.startNewFirst .Values.admissionPolicy }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -582,6 +712,9 @@ spec:
     expression: "'offramp' in request.userInfo.?groups.orValue([])"
   validations:
   - expression: object.spec == oldObject.spec
+    message: Offramp may only take a pod from its ReplicaSet and put it back
+    reason: Forbidden
+  - expression: "!(dyn(object.metadata).?finalizers.orValue([]) != (oldObject == null ? [] : dyn(oldObject.metadata).?finalizers.orValue([])))"
     message: Offramp may only take a pod from its ReplicaSet and put it back
     reason: Forbidden
   - expression: >-
@@ -615,6 +748,35 @@ spec:
   policyName: offramp-start-new-first
   validationActions:
   - Deny
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: offramp-start-new-first
+  labels:
+    app.kubernetes.io/name: offramp
+rules:
+- apiGroups:
+  - ""
+  resources:
+  - pods
+  verbs:
+  - patch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: offramp-start-new-first
+  labels:
+    app.kubernetes.io/name: offramp
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: offramp-start-new-first
+subjects:
+- apiGroup: rbac.authorization.k8s.io
+  kind: Group
+  name: offramp
 {{- end }}
 {{- range .Values.prometheusServices }}
 ---

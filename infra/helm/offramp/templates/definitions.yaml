@@ -18,7 +18,7 @@ spec:
     singular: retirement
     categories:
     - offramp
-    - offramp-schema-2
+    - offramp-schema-3
   versions:
   - name: v1
     served: true
@@ -277,6 +277,8 @@ spec:
                       - PodsKeepReturning
                       - LastReadyPod
                       - StartNewFirstRefused
+                      - NotRunAgain
+                      - NoRoom
                       - NoNodeInZone
                       - LastHealthyTarget
                       - GroupSuspended
@@ -290,6 +292,8 @@ spec:
                       - CriticalGoesLast
                       - LowerOrderFirst
                       - ReplicaStarting
+                      - NewNodeUnproven
+                      - NodeNotReady
                       - PodCompleting
                       - WorkloadRecovering
                       - Held
@@ -621,8 +625,8 @@ spec:
                       - namespace
                       - name
                     description: >-
-                      The pods that were stopped although they are annotated do-not-disrupt, or
-                      before the end of a wait for their completion.
+                      The pods that were stopped although they are annotated do-not-disrupt, were
+                      waited for to complete, or would not be run again.
                   lostPods:
                     type: array
                     items:
@@ -672,6 +676,9 @@ spec:
                   nodeChanged:
                     type: boolean
                     description: The instance registered as another Node while pods were still on the first.
+                  shutDown:
+                    type: boolean
+                    description: The machine shut down, and its kubelet stopped pods that had not been evicted.
                   leftSchedulable:
                     type: boolean
                     description: The node was empty but could not be cordoned, so pods may have come since.
@@ -714,6 +721,22 @@ spec:
                       format: int64
                       minimum: 0
                     description: Evictions of pods that came after the cordon, by owner.
+                  withoutOverlap:
+                    type: array
+                    items:
+                      description: The name of a namespaced object.
+                      type: object
+                      properties:
+                        namespace:
+                          type: string
+                        name:
+                          type: string
+                      required:
+                      - namespace
+                      - name
+                    description: >-
+                      The Deployments for which a new pod could not be started first, so that their
+                      pods move the plain way.
                 required:
                 - startedAt
                 - progressAt
@@ -760,10 +783,16 @@ spec:
                     type: string
                     format: date-time
                     description: When the wait began, if the instance had to go first.
+                  settledAt:
+                    type: string
+                    format: date-time
+                    description: When they were last seen to have settled, all at the same time.
                   failure:
                     type: string
                     description: Which workload did not recover in time, and why.
-                description: What a voluntary retirement has evicted and has yet to see Ready again.
+                description: >-
+                  The workloads that a drain moves, which a voluntary retirement waits to see
+                  serving again.
               launchFallback:
                 type: string
                 enum:
@@ -838,6 +867,12 @@ spec:
                 type: string
                 format: date-time
                 description: When the instance was last seen running without a Node.
+              unreadySince:
+                type: string
+                format: date-time
+                description: >-
+                  Since when the Node has not been steadily Ready. Its condition's own time
+                  restarts whenever it flaps.
               outcome:
                 type: string
                 enum:
@@ -1015,6 +1050,8 @@ spec:
                       - PodsKeepReturning
                       - LastReadyPod
                       - StartNewFirstRefused
+                      - NotRunAgain
+                      - NoRoom
                       - NoNodeInZone
                       - LastHealthyTarget
                       - GroupSuspended
@@ -1028,6 +1065,8 @@ spec:
                       - CriticalGoesLast
                       - LowerOrderFirst
                       - ReplicaStarting
+                      - NewNodeUnproven
+                      - NodeNotReady
                       - PodCompleting
                       - WorkloadRecovering
                       - Held
@@ -1228,7 +1267,7 @@ spec:
     plural: pastretirements
     singular: pastretirement
     categories:
-    - offramp-schema-2
+    - offramp-schema-3
   versions:
   - name: v1
     served: true
@@ -1286,7 +1325,7 @@ spec:
     singular: roll
     categories:
     - offramp
-    - offramp-schema-2
+    - offramp-schema-3
   versions:
   - name: v1
     served: true
@@ -1600,7 +1639,7 @@ spec:
     singular: pause
     categories:
     - offramp
-    - offramp-schema-2
+    - offramp-schema-3
   versions:
   - name: v1
     served: true
@@ -1690,7 +1729,7 @@ spec:
     singular: retirementpolicy
     categories:
     - offramp
-    - offramp-schema-2
+    - offramp-schema-3
   versions:
   - name: v1
     served: true
@@ -1949,8 +1988,16 @@ spec:
                     type: string
                     minLength: 2
                     pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
-                    description: "How long the workloads that a voluntary retirement has evicted have to be Ready again. `0s`: no wait."
+                    description: "How long moved workloads have to serve again. `0s`: a voluntary retirement does not wait for that."
                     default: 10m
+                  settleTime:
+                    type: string
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    description: >-
+                      How long a moved pod must serve before it is trusted. `0s` leaves only its
+                      owner's `minReadySeconds`.
+                    default: 30s
                 description: Limits of a drain.
                 default: {}
               workloads:
@@ -2015,14 +2062,15 @@ spec:
                           maxItems: 20
                           default: []
                     action:
-                      description: "`WaitForCompletion` lets a pod finish. `Skip` leaves it to go with the machine. `StartNewFirst` has a Deployment's new pod Ready before the old one stops, and needs `offramp manifest --start-new-first`."
+                      description: "`Auto` moves a pod no more harshly than its owner's own rollout. `Evict` does too, but never starts a new pod first, nor waits for a Job or a bare pod. `WaitForCompletion` lets a pod finish. `Skip` leaves it to go with the machine. `StartNewFirst` starts each of a Deployment's new pods before the old one stops."
                       type: string
                       enum:
+                      - Auto
                       - Evict
                       - WaitForCompletion
                       - Skip
                       - StartNewFirst
-                      default: Evict
+                      default: Auto
                     order:
                       description: "Lower goes first, and is gone before the next starts. Unset: 0, or last for a system-critical pod."
                       type: integer
@@ -2549,7 +2597,14 @@ spec:
                           - Hold
                           - Discard
                         recoveryTimeout:
-                          description: "How long the workloads that a voluntary retirement has evicted have to be Ready again. `0s`: no wait."
+                          description: "How long moved workloads have to serve again. `0s`: a voluntary retirement does not wait for that."
+                          type: string
+                          minLength: 2
+                          pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                        settleTime:
+                          description: >-
+                            How long a moved pod must serve before it is trusted. `0s` leaves only its
+                            owner's `minReadySeconds`.
                           type: string
                           minLength: 2
                           pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
@@ -2614,9 +2669,10 @@ spec:
                                     fieldPath: .values
                                 maxItems: 20
                           action:
-                            description: "`WaitForCompletion` lets a pod finish. `Skip` leaves it to go with the machine. `StartNewFirst` has a Deployment's new pod Ready before the old one stops, and needs `offramp manifest --start-new-first`."
+                            description: "`Auto` moves a pod no more harshly than its owner's own rollout. `Evict` does too, but never starts a new pod first, nor waits for a Job or a bare pod. `WaitForCompletion` lets a pod finish. `Skip` leaves it to go with the machine. `StartNewFirst` starts each of a Deployment's new pods before the old one stops."
                             type: string
                             enum:
+                            - Auto
                             - Evict
                             - WaitForCompletion
                             - Skip

@@ -66,6 +66,8 @@ pub struct Pod {
     pub claims: Vec<String>,
     /// Those of `claims` that are made for this pod and go with it.
     pub ephemeral_claims: Vec<String>,
+    /// A readiness gate keeps it unready until its load balancer finds it healthy.
+    pub awaits_target_health: bool,
     /// It uses a ResourceClaim by name, which its successor would need too.
     pub has_named_resource_claim: bool,
     /// The keys of [`Detached::ARGO_ANNOTATIONS`] to which its owner gives other values.

@@ -1,7 +1,8 @@
 //! What one version stored, the next must read: records outlive an upgrade, and so do messages on the queue.
 //!
 //! The files in `v1/` have every field of the first release set, and those in `revision-2/` every field of
-//! that schema revision. Once released they never change; a new format gets a new folder.
+//! that schema revision. `revision-3/` has the resources that it changed. Once released
+//! they never change; a new format gets a new folder.
 
 #![allow(clippy::unwrap_used)]
 
@@ -91,6 +92,10 @@ fn each_resource_opens_whole() {
     for file in ["pause.json", "past-retirement.json"] {
         assert_resource_opens_whole(fixture_of("revision-2", file));
     }
+    for file in ["retirement.json", "policy.json"] {
+        assert_resource_opens_whole(fixture_of("revision-3", file));
+    }
+    assert_converts_whole(&fixture_of("revision-3", "retirement.json")["status"]);
 }
 
 #[test]

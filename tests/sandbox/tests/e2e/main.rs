@@ -32,6 +32,7 @@ mod rolls;
 mod rules;
 mod settings;
 mod stopping;
+mod successors;
 mod teardown;
 mod upgrades;
 mod visibility;

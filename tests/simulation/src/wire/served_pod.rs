@@ -53,6 +53,7 @@ pub(super) fn written(pod: &Pod) -> Value {
         protected_until: _,
         claims,
         ephemeral_claims,
+        awaits_target_health,
         has_named_resource_claim,
         own_argo_annotations: _,
         local_data,
@@ -69,6 +70,7 @@ pub(super) fn written(pod: &Pod) -> Value {
     let mut spec = json!({
         "nodeName": node, "priority": priority, "terminationGracePeriodSeconds": grace.as_secs(),
         "restartPolicy": if *runs_to_completion { "Never" } else { "Always" },
+        "readinessGates": awaits_target_health.then(|| [json!({"conditionType": "target-health.elbv2.k8s.aws/web"})]),
         "resourceClaims": has_named_resource_claim.then(|| [json!({"resourceClaimName": "gpu"})]),
         "volumes": Value::from_iter(volumes),
         "containers": [{

@@ -118,6 +118,10 @@ impl Wire<Spec, Status> {
             grace: seconds(grace.clamp(0, LONGEST_GRACE_SECONDS)),
             priority: spec.priority.unwrap_or(0),
             pre_stop_sleep: spec.pre_stop_sleep(),
+            awaits_target_health: spec
+                .readiness_gates
+                .iter()
+                .any(|gate| gate.condition_type.starts_with("target-health.")),
             do_not_disrupt,
             protected_until,
             claims: spec.volumes.iter().filter_map(claim).collect(),

@@ -41,6 +41,14 @@ pub(super) struct Spec {
     #[serde(deserialize_with = "nullable")]
     resource_claims: Vec<ResourceClaim>,
     scheduler_name: Option<String>,
+    #[serde(deserialize_with = "nullable")]
+    pub readiness_gates: Vec<ReadinessGate>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub(super) struct ReadinessGate {
+    pub condition_type: String,
 }
 
 #[derive(Default, Deserialize)]

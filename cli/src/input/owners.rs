@@ -1,0 +1,116 @@
+//! What a check needs to know beyond the pods: their owners, and the load balancers that send to them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use offramp_core::{
+    Labels,
+    objects::{ObjectName, OwnerSpec, Pod, json::Json},
+    rbac,
+};
+use serde::Deserialize;
+use serde_json::Value;
+
+pub const TARGET_GROUP_BINDING: &str = "TargetGroupBinding";
+
+/// From a snapshot or a live cluster. Any may be missing.
+#[derive(Debug, Default)]
+pub struct Owners {
+    /// By name and kind.
+    pub known: BTreeMap<(ObjectName, String), KnownOwner>,
+    selectors_of_services: BTreeMap<ObjectName, Labels>,
+    /// The Services whose pods are a load balancer's targets, by IP address.
+    bound_services: BTreeSet<ObjectName>,
+}
+
+#[derive(Debug, Default)]
+pub struct KnownOwner {
+    pub spec: OwnerSpec,
+    /// Of a StatefulSet and its like: the revision from which it makes a pod again, from this ordinal up.
+    pub update: Option<(String, u64)>,
+}
+
+/// One object, reduced as soon as it is read.
+pub enum Part {
+    Owner(ObjectName, String, Box<KnownOwner>),
+    Service(ObjectName, Labels),
+    BoundService(ObjectName),
+}
+
+/// Whether a drain reads the whole of such an owner, and not just its size.
+pub fn is_read_whole(kind: &str) -> bool {
+    rbac::OWNERS
+        .iter()
+        .any(|grant| grant.resource.strip_suffix('s').is_some_and(|it| it.eq_ignore_ascii_case(kind)))
+}
+
+impl Part {
+    /// `None` for an object that has no part in a check.
+    pub fn of(kind: &str, object: &Value) -> serde_json::Result<Option<Self>> {
+        let text = |pointer| object.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
+        let named = |pointer| ObjectName::new(text("/metadata/namespace"), text(pointer));
+        Ok(match kind {
+            "Service" => Option::deserialize(&object["spec"]["selector"])?
+                .map(|selector| Self::Service(named("/metadata/name"), selector)),
+            TARGET_GROUP_BINDING => {
+                (text("/spec/targetType") == "ip").then(|| Self::BoundService(named("/spec/serviceRef/name")))
+            }
+            // In the API's own lists, only the list has a kind.
+            _ if is_read_whole(kind) && object.is_object() && object["kind"] != kind => {
+                let mut object = object.clone();
+                object["kind"] = kind.into();
+                Self::of(kind, &object)?
+            }
+            _ if is_read_whole(kind) => {
+                let partition =
+                    object.pointer("/spec/updateStrategy/rollingUpdate/partition").and_then(Value::as_u64);
+                let revision = Some(text("/status/updateRevision")).filter(|it| !it.is_empty());
+                let update = revision.map(|revision| (revision.to_owned(), partition.unwrap_or(0)));
+                let owner = KnownOwner { spec: Json::deserialize(object).map(|Json(spec)| spec)?, update };
+                Some(Self::Owner(named("/metadata/name"), kind.to_owned(), Box::new(owner)))
+            }
+            _ => None,
+        })
+    }
+}
+
+impl Extend<Part> for Owners {
+    fn extend<Parts: IntoIterator<Item = Part>>(&mut self, parts: Parts) {
+        for part in parts {
+            match part {
+                Part::Owner(name, kind, owner) => _ = self.known.insert((name, kind), *owner),
+                Part::Service(name, selector) => _ = self.selectors_of_services.insert(name, selector),
+                Part::BoundService(name) => _ = self.bound_services.insert(name),
+            }
+        }
+    }
+}
+
+impl Owners {
+    pub fn namespaces_with_ip_targets(&self) -> BTreeSet<&str> {
+        self.bound_services.iter().map(|name| name.namespace.as_str()).collect()
+    }
+
+    pub fn is_ip_target(&self, pod: &Pod) -> bool {
+        if self.bound_services.is_empty() {
+            return false;
+        }
+        let from = self.bound_services.range(ObjectName::new(&pod.name.namespace, "")..);
+        let selectors = from
+            .take_while(|name| name.namespace == pod.name.namespace)
+            .filter_map(|name| self.selectors_of_services.get(name));
+        selectors
+            .filter(|it| !it.is_empty())
+            .any(|it| it.iter().all(|(key, value)| pod.labels.get(key) == Some(value)))
+    }
+}
+
+impl KnownOwner {
+    /// Its successor would be made from a newer template than it was.
+    pub fn has_an_update_for(&self, pod: &Pod) -> bool {
+        let ordinal = pod.name.name.rsplit('-').next().and_then(|it| it.parse::<u64>().ok());
+        // A CloneSet's pods have only the end of the revision's name.
+        self.update.as_ref().zip(pod.revision()).is_some_and(|((newest, partition), own)| {
+            !newest.ends_with(own.as_str()) && ordinal.is_none_or(|ordinal| ordinal >= *partition)
+        })
+    }
+}

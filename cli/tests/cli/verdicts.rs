@@ -1,0 +1,291 @@
+//! `check` and `replay` on the same small snapshots: what the one foresees, the other does.
+
+#![allow(clippy::unwrap_used)]
+
+use serde_json::{Value, json};
+
+use crate::{command, run};
+
+const LONG_AGO: &str = "2026-01-01T00:00:00Z";
+
+/// Sets each of `changes` by a path such as `spec.replicas`.
+fn with(mut object: Value, changes: Value) -> Value {
+    for (path, value) in changes.as_object().unwrap() {
+        *path.split('.').fold(&mut object, |part, field| &mut part[field]) = value.clone();
+    }
+    object
+}
+
+fn object(kind: &str, name: &str, changes: Value) -> Value {
+    let metadata = json!({"name": name, "namespace": "shop", "uid": name, "creationTimestamp": LONG_AGO});
+    with(json!({"kind": kind, "metadata": metadata}), changes)
+}
+
+fn ready() -> Value {
+    json!([{"type": "Ready", "status": "True", "lastTransitionTime": LONG_AGO}])
+}
+
+fn node(number: usize) -> Value {
+    let name = format!("node-{number}");
+    let labels = json!({"kubernetes.io/hostname": name, "topology.kubernetes.io/zone": "eu-west-1a", "host": name, "os": "linux"});
+    let provider = format!("aws:///eu-west-1a/i-0000000000000000{number}");
+    let room = json!({"cpu": "4", "pods": "100"});
+    object(
+        "Node",
+        &name,
+        json!({"metadata.labels": labels, "spec.providerID": provider, "status.conditions": ready(), "status.allocatable": room}),
+    )
+}
+
+/// The pods of an owner called `app`, on these nodes.
+fn pods(kind: &str, on: &[usize], changes: Value) -> Vec<Value> {
+    let (owner, mut labels) = match kind {
+        "Deployment" => {
+            (json!({"kind": "ReplicaSet", "name": "app-old"}), json!({"pod-template-hash": "old"}))
+        }
+        _ => (json!({"kind": kind, "name": "app"}), json!({"controller-revision-hash": "app-old"})),
+    };
+    labels["app"] = json!("app");
+    let owner = with(owner, json!({"apiVersion": "apps/v1", "uid": "owner", "controller": true}));
+    let usual = json!({
+        "metadata.labels": labels, "metadata.ownerReferences": (!kind.is_empty()).then_some([owner]),
+        "status.phase": "Running", "status.conditions": ready(),
+    });
+    let pod = |(index, on)| {
+        with(
+            object("Pod", &format!("app-{index}"), usual.clone()),
+            json!({"spec.nodeName": format!("node-{on}")}),
+        )
+    };
+    on.iter().enumerate().map(|it| with(pod(it), changes.clone())).collect()
+}
+
+fn owned(kind: &str, on: &[usize], of_pods: Value, of_owner: Value) -> Vec<Value> {
+    let owner = with(object(kind, "app", json!({"spec.replicas": on.len()})), of_owner);
+    [pods(kind, on, of_pods), vec![owner]].concat()
+}
+
+fn pdb(rule: Value) -> Vec<Value> {
+    vec![with(
+        object("PodDisruptionBudget", "app", json!({"spec.selector.matchLabels": {"app": "app"}})),
+        rule,
+    )]
+}
+
+fn on_snapshot(line: &str, objects: &[Value]) -> crate::Run {
+    let items = [&[node(1), node(2), node(3)], objects].concat();
+    run(&mut command(&format!("{line} --snapshot - -o json")), json!({"items": items}).to_string().as_bytes())
+}
+
+/// The findings, the warnings after a `?`, and then the verdict and how far the workload dips.
+fn check(objects: &[Value]) -> String {
+    let check = on_snapshot("check node-1", objects);
+    let report = check.json();
+    let reasons = |list: &str, mark: &str| {
+        Vec::from_iter(report[list].as_array().unwrap().iter().map(|it| format!("{mark}{}", it["reason"])))
+    };
+    assert_eq!(check.status, i32::from(report["findings"] != json!([])));
+    let workload = &report["workloads"][0];
+    let verdict = format!("{} {}", workload["verdict"], workload["lowestReady"]);
+    [reasons("findings", ""), reasons("warnings", "?"), vec![verdict]].concat().join(" ").replace('"', "")
+}
+
+/// Whether a retirement by choice takes the node.
+fn leaves(objects: &[Value]) -> bool {
+    on_snapshot("replay health-retirement --node node-1", objects).json()["instances"][0]["outcome"]
+        == "Drained"
+}
+
+#[track_caller]
+fn assert_cases(cases: &[(Vec<Value>, &str, bool)]) {
+    let found = cases.iter().map(|(objects, ..)| (check(objects), leaves(objects)));
+    let expected = cases.iter().map(|(_, said, leaves)| ((*said).to_owned(), *leaves));
+    assert_eq!(Vec::from_iter(found), Vec::from_iter(expected));
+}
+
+fn none() -> Value {
+    json!({})
+}
+
+#[test]
+fn replicas_dip_as_far_as_their_pdb_or_their_own_rollout_allows() {
+    let deployment = |on: &[usize], owner| owned("Deployment", on, none(), owner);
+    let quorum = || owned("StatefulSet", &[1, 1, 2], none(), none());
+    let annotated = |action| {
+        owned("Deployment", &[1], json!({"metadata.annotations": {"offramp/action": action}}), none())
+    };
+    assert_cases(&[
+        (quorum(), "Paced 2", true),
+        ([quorum(), pdb(json!({"spec.minAvailable": 1}))].concat(), "Paced 1", true),
+        (pods("Cluster", &[1, 1, 2], none()), "Paced 2", true),
+        (deployment(&[1; 8], none()), "Paced 6", true),
+        (deployment(&[1; 4], json!({"spec.strategy.rollingUpdate.maxUnavailable": "100%"})), "Paced 1", true),
+        (deployment(&[1], none()), "StartNewFirst 1", true),
+        (deployment(&[1], json!({"spec.strategy.type": "Recreate"})), "Paced 0", true),
+        (annotated("Evict"), "Paced 0", true),
+        (annotated("Skipp"), "StartNewFirst 1", true),
+        (
+            [deployment(&[1], none()), pdb(json!({"spec.minAvailable": 1}))].concat(),
+            "?PinnedByPdb StartNewFirst 1",
+            true,
+        ),
+        (
+            [deployment(&[1], none()), pdb(json!({"spec.maxUnavailable": 0}))].concat(),
+            "PdbNeverAllows Paced 1",
+            false,
+        ),
+    ]);
+}
+
+#[test]
+fn a_pinned_replica_still_fails_the_check_of_a_group_that_eks_updates() {
+    let managed = with(node(1), json!({"metadata.labels": {"eks.amazonaws.com/nodegroup": "general"}}));
+    let objects =
+        [owned("Deployment", &[1], none(), none()), pdb(json!({"spec.minAvailable": 1})), vec![managed]];
+    assert_eq!(check(&objects.concat()), "PdbNeverAllows StartNewFirst 1");
+}
+
+#[test]
+fn what_would_not_be_run_again_is_named_and_keeps_its_node() {
+    let once = || json!({"spec.restartPolicy": "Never"});
+    let job = |on: &[usize], limit| owned("Job", on, once(), json!({"spec.backoffLimit": limit}));
+    assert_cases(&[
+        (job(&[1], 0), "?MustFinish NotRunAgain 1", false),
+        (job(&[1, 1], 1), "?MustFinish NotRunAgain 2", false),
+        (job(&[1, 2], 1), "Evict 1", true),
+        (pods("Workflow", &[1], once()), "?MustFinish NotRunAgain 1", false),
+        (pods("", &[1], none()), "NotRunAgain NotRunAgain 1", false),
+        (pods("", &[1], json!({"metadata.annotations": {"offramp/action": "Evict"}})), "Evict 0", true),
+    ]);
+}
+
+#[test]
+fn a_pod_that_no_other_node_can_take_is_a_finding_and_keeps_its_node() {
+    let placed = |changes| owned("Deployment", &[1], changes, none());
+    let term = |term| {
+        placed(
+            json!({"spec.affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms": [term]}),
+        )
+    };
+    let among = |key, names: &[&str]| json!([{"key": key, "operator": "In", "values": names}]);
+    assert_cases(&[
+        (
+            placed(json!({"spec.nodeSelector": {"kubernetes.io/hostname": "node-1"}})),
+            "NoRoom StartNewFirst 1",
+            false,
+        ),
+        (term(json!({"matchFields": among("metadata.name", &["node-1"])})), "NoRoom StartNewFirst 1", false),
+        (
+            term(json!({"matchExpressions": among("kubernetes.io/hostname", &["node-1", "gone"])})),
+            "NoRoom StartNewFirst 1",
+            false,
+        ),
+        (
+            term(json!({"matchExpressions": among("kubernetes.io/hostname", &["node-1", "node-2"])})),
+            "StartNewFirst 1",
+            true,
+        ),
+    ]);
+}
+
+#[test]
+fn a_stateful_sets_directory_is_a_local_volume_and_a_pods_own_scratch_disk_is_none() {
+    let mounting = |kind, is_read_only| {
+        let mounts = json!([{"name": "app", "volumeMounts": [{"name": "data", "mountPath": "/data", "readOnly": is_read_only}]}]);
+        owned(
+            kind,
+            &[1],
+            json!({"spec.volumes": [{"name": "data", "hostPath": {"path": "/mnt/ledger"}}], "spec.containers": mounts}),
+            none(),
+        )
+    };
+    let on_disk = |kind, source| {
+        let here = json!([{"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": ["node-1"]}]}]);
+        let volume =
+            json!({"spec.local.path": "/mnt/disk", "spec.nodeAffinity.required.nodeSelectorTerms": here});
+        let disk = vec![
+            object("PersistentVolume", "disk", volume),
+            object("PersistentVolumeClaim", "app-0-data", json!({"spec.volumeName": "disk"})),
+        ];
+        [owned(kind, &[1], json!({"spec.volumes": [with(json!({"name": "data"}), source)]}), none()), disk]
+            .concat()
+    };
+    assert_cases(&[
+        (mounting("StatefulSet", false), "LocalVolume Paced 0", false),
+        (mounting("StatefulSet", true), "Paced 0", true),
+        (mounting("Deployment", false), "StartNewFirst 1", true),
+        (on_disk("Deployment", json!({"ephemeral": {}})), "StartNewFirst 1", true),
+        (on_disk("StatefulSet", json!({"ephemeral": {}})), "Paced 0", true),
+        (
+            on_disk("StatefulSet", json!({"persistentVolumeClaim.claimName": "app-0-data"})),
+            "LocalVolume Paced 0",
+            false,
+        ),
+    ]);
+}
+
+#[test]
+fn a_pending_revision_a_missing_readiness_gate_and_a_spread_that_counts_the_old_pod_are_warnings() {
+    let updated = |kind, revision, partition| {
+        owned(
+            kind,
+            &[1, 2],
+            none(),
+            json!({"status.updateRevision": revision, "spec.updateStrategy.rollingUpdate.partition": partition}),
+        )
+    };
+    let balanced = |target, selected, of_pods| {
+        let binding = object(
+            "TargetGroupBinding",
+            "web",
+            json!({"spec.targetType": target, "spec.serviceRef.name": "web"}),
+        );
+        [
+            owned("Deployment", &[1, 2], of_pods, none()),
+            vec![binding, object("Service", "web", json!({"spec.selector": {"app": selected}}))],
+        ]
+        .concat()
+    };
+    let gate = |kind| json!({"spec.readinessGates": [{"conditionType": kind}]});
+    let spread = |changes, least| {
+        let usual = json!({"maxSkew": 1, "topologyKey": "host", "whenUnsatisfiable": "DoNotSchedule", "labelSelector": {"matchLabels": {"app": "app"}}});
+        let of_pods = json!({"spec.topologySpreadConstraints": [with(usual, changes)]});
+        [owned("Deployment", &[1, 2, 3], of_pods, none()), pdb(json!({"spec.minAvailable": least}))].concat()
+    };
+    for (objects, warning, is_expected) in [
+        (updated("StatefulSet", "app-new", 0), "?PendingRevision", true),
+        (updated("CloneSet", "app-new", 0), "?PendingRevision", true),
+        (updated("StatefulSet", "app-old", 0), "?PendingRevision", false),
+        (updated("StatefulSet", "app-new", 1), "?PendingRevision", false),
+        (balanced("ip", "app", none()), "?NoReadinessGate", true),
+        (balanced("ip", "app", gate("example.com/warm")), "?NoReadinessGate", true),
+        (balanced("ip", "app", gate("target-health.elbv2.k8s.aws/web")), "?NoReadinessGate", false),
+        (balanced("ip", "other", none()), "?NoReadinessGate", false),
+        (balanced("instance", "app", none()), "?NoReadinessGate", false),
+        (spread(none(), 3), "?SkewedBySuccessor", true),
+        (spread(json!({"matchLabelKeys": ["pod-template-hash"]}), 3), "?SkewedBySuccessor", false),
+        (spread(json!({"whenUnsatisfiable": "ScheduleAnyway"}), 3), "?SkewedBySuccessor", false),
+        (spread(none(), 2), "?SkewedBySuccessor", false),
+    ] {
+        assert_eq!(check(&objects).contains(warning), is_expected, "{warning} for {objects:?}");
+    }
+}
+
+#[test]
+fn a_snapshot_without_owners_says_what_it_assumes() {
+    let alone = pods("Deployment", &[1], none());
+    assert_eq!((check(&alone), leaves(&alone)), ("StartNewFirst 1".into(), true));
+    assert!(on_snapshot("check", &alone).json()["assumed"].to_string().contains("Deployment shop/app"));
+    assert!(on_snapshot("replay scale-in", &alone).stderr.contains("assumed"));
+    assert_eq!(
+        on_snapshot("check", &owned("Deployment", &[1], none(), none())).json()["assumed"],
+        Value::Null
+    );
+}
+
+#[test]
+fn pods_take_the_room_that_is_left_one_after_another() {
+    let large = json!({"spec.containers": [{"name": "app", "resources": {"requests": {"cpu": "1500m"}}}]});
+    let report = on_snapshot("check node-1", &owned("Deployment", &[1, 1, 2, 2, 3], large, none())).json();
+    assert_eq!((&report["workloads"][0]["podsWithoutRoom"], &report["findings"]), (&json!(1), &json!([])));
+}
