@@ -21,8 +21,10 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-#[command(after_help = "With a NAME, nothing new starts and what is under way finishes.\n\
-                        Without one, everything stops where it is, even in mid-drain.")]
+#[command(
+    after_help = "With a NAME, a retirement that has evicted nothing waits, and one that has finishes.\n\
+                        Without one, everything stops where it is, even in mid-drain."
+)]
 pub struct Args {
     /// Make a Pause of this name, which only `offramp resume NAME` or its end lifts
     name: Option<String>,
@@ -97,7 +99,7 @@ pub async fn pause(args: Args, terminal: &Terminal) -> Result<Exit> {
         page.gap().text(if args.consent.dry_run {
             "This would make that Pause."
         } else {
-            "Retirements under way finish. Spot interruptions and lifecycle hooks are still handled."
+            "Retirements that have evicted a pod finish, and the others wait. Spot interruptions and lifecycle hooks are still handled."
         });
     })?;
     Ok(Exit::Fine)

@@ -35,7 +35,7 @@ impl<'a> Planner<'a> {
         if !self.has_yet_to_drain(terms) || self.status().surge.is_some() {
             return Ok(());
         }
-        let mut pods = self.pods_to_move(node)?;
+        let pods = self.pods_to_move(node)?;
         for pod in &pods {
             if let Verdict::NotRunAgain { why, can_finish: false } =
                 self.verdict(pod, &pods, &Owners::new(), 1, &[])
@@ -43,18 +43,12 @@ impl<'a> Planner<'a> {
                 return self.give_up(&Blocker::on(pod, Reason::NotRunAgain).about(why).to_string());
             }
         }
-        let replacement = room::replacement_of(node);
-        pods.retain(|pod| {
-            room::needs_room(pod) && pod.placement.selects(node) && !pod.placement.selects(&replacement)
-        });
+        let pods = room::unhelped_by_a_replacement(node, &pods);
         if pods.is_empty() || self.is_rebooting() {
             return Ok(());
         }
-        let others = || {
-            self.read::<Vec<Node>>(Need::Nodes).map(|all| all.iter().filter(|other| other.name != node.name))
-        };
         for pod in pods {
-            if !others()?.any(|other| pod.placement.selects(other)) {
+            if room::selects_only(pod, node, self.read::<Vec<Node>>(Need::Nodes)?) {
                 return self.give_up(
                     &Blocker::on(pod, Reason::NoRoom).about("it selects this very node").to_string(),
                 );
