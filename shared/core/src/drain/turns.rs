@@ -83,6 +83,20 @@ impl<'a> Turns<'a> {
         turns
     }
 
+    /// While the node is a load balancer's last healthy target. With `externalTrafficPolicy: Local` only a node that
+    /// runs a pod is one, so a workload that is nowhere else gets a successor.
+    pub fn while_all_stay(&self, candidates: &[Candidate<'_>]) -> Vec<Turn> {
+        let mut needs_one =
+            self.replicas.iter().all(|pod| pod.detached.is_none() && self.rank_of(pod) == self.node);
+        let turn = |candidate: &Candidate<'_>| match candidate.verdict {
+            _ if !candidate.pod.ready => Turn::Go,
+            Verdict::Paced { stops_first: Some(_), .. } => Turn::Wait,
+            _ if std::mem::take(&mut needs_one) => Turn::StartSuccessor,
+            _ => Turn::Wait,
+        };
+        candidates.iter().map(turn).collect()
+    }
+
     /// How many pods the workload is to have serving again once a detached one has gone.
     pub fn serving_before(&self) -> u32 {
         let earlier = self.replicas.iter().filter_map(|pod| Some(pod.detached.as_ref()?.ready_before));

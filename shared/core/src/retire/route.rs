@@ -172,7 +172,7 @@ impl Planner<'_> {
             Stage::CheckPods => self.on_node(route, |planner, node| planner.check_pods(node, terms)),
             Stage::CheckRoom => self.on_node(route, |planner, node| planner.check_room_for_pods(node, terms)),
             Stage::Surge => self.surge(),
-            Stage::Preflight => self.on_node(route, Self::preflight),
+            Stage::Preflight => self.on_node(route, |planner, node| planner.preflight(node, terms)),
             Stage::DrainHolds => self.await_holds(HeldStep::Drain),
             Stage::TerminateHolds => self.await_holds(HeldStep::Terminate),
             Stage::Recovery => self.await_recovery(terms),

@@ -25,7 +25,7 @@ pub struct Workload {
     pub volumes: bool,
     /// Those volumes are local: each is on the node where its pod first runs.
     pub local_volumes: bool,
-    /// Its kind has a scale subresource.
+    /// Its kind has a scale subresource, and the role may read it.
     pub has_scale: bool,
     /// A HorizontalPodAutoscaler targets it.
     pub autoscaled: bool,
@@ -173,7 +173,7 @@ impl KubeState {
                 ..OwnerSpec::default()
             };
         }
-        if !is_deployment && !workload.is("StatefulSet") {
+        if !workload.has_scale || !(is_deployment || workload.is("StatefulSet")) {
             return OwnerSpec {
                 replicas: workload.has_scale.then_some(scale.replicas),
                 ..OwnerSpec::default()

@@ -54,7 +54,8 @@ async fn a_hanging_eviction_is_named_and_a_choice_gives_up_on_it() {
     scene.request(&scene.first);
     scene.run_to_first_removal().await;
     scene.run_for(minutes(5)).await;
-    assert_eq!(scene.reasons(&scene.first), [Reason::EvictionUnanswered]);
+    scene.run_to(&scene.first.clone(), minutes(1), |it| it.is_blocked_by(Reason::EvictionUnanswered)).await;
+    assert_eq!(scene.reasons(&scene.first).len(), 1);
     scene.run_for(minutes(15)).await;
     assert!(scene.is_unchanged(&scene.first) && scene.ways("audited").is_empty());
     assert!(scene.status().outcome == Some(Outcome::GaveUp) && scene.was_told("shop/audited-"));

@@ -62,7 +62,7 @@ async fn a_closure_undoes_only_our_marks_and_a_replay_does_nothing() {
     let mut scene = Scene::pinned();
     scene.set_policy(json!({"budget": {"nodes": 2}}));
     let (ours, theirs) = (scene.first.clone(), scene.ids[1].clone());
-    scene.add_workload(Workload::deployment("shop", "api", 1), &[&theirs]);
+    scene.add_workload(plain(Workload::deployment("shop", "api", 1)), &[&theirs]);
     scene.protect("api", 1);
     let name = scene.node_name(&theirs);
     scene.cluster.edit(|cluster| cluster.edit_node(&name, |node| node.unschedulable = true));

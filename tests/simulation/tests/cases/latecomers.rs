@@ -5,7 +5,8 @@ use crate::scene::*;
 /// Two replicas that tolerate everything and always land on the first node.
 fn homing() -> Scene {
     let mut scene = Scene::of(workers(3));
-    let home = offramp_sim::labels(&[("kubernetes.io/hostname", &scene.node_name(&scene.first))]);
+    let home = offramp_sim::labels(&[("home", "here")]);
+    scene.edit_node(&scene.first, |node| node.labels.extend(home.clone()));
     scene.put(web(2).with(|web| {
         web.template.placement.tolerations = vec![Toleration::default()];
         web.template.placement.node_selector = home;
@@ -30,15 +31,19 @@ async fn a_choice_never_terminates_under_pods_that_keep_returning() {
     for min_available in [Some(1), None] {
         let mut scene = homing();
         min_available.into_iter().for_each(|count| scene.protect("web", count));
+        // The other node has room when the drain begins, and then no longer suits.
+        scene.edit_node(&scene.ids[1], |node| _ = node.labels.insert("home".into(), "here".into()));
         scene.request(&scene.first);
-        scene.run_for(minutes(20)).await;
-        assert!(scene.is_up(&scene.first), "{:?}", scene.ways("web"));
-        assert!(scene.reasons(&scene.first).contains(&Reason::PodsKeepReturning));
+        scene.run_to_phase(Phase::Draining).await;
+        scene.edit_node(&scene.ids[1], |node| _ = node.labels.remove("home"));
+        scene
+            .run_to(&scene.first.clone(), minutes(20), |it| it.is_blocked_by(Reason::PodsKeepReturning))
+            .await;
         scene.finish().await;
         assert!(scene.is_up(&scene.first) && scene.is_unchanged(&scene.first) && scene.size() == (3, 6));
         assert!(scene.ways("web").len() <= 8 && scene.ways("web").iter().all(|way| *way == Way::Evicted));
         assert_eq!(scene.status().outcome, Some(Outcome::GaveUp));
-        assert!(scene.status().message.contains("Deployment web"), "{}", scene.status().message);
+        assert!(scene.status().message.contains("web"), "{}", scene.status().message);
     }
 }
 

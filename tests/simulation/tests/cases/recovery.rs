@@ -40,7 +40,7 @@ async fn it_backs_out_and_says_why_when_a_workload_does_not_come_back() {
             .edit(|c| c.edit_workload(&shop("web"), |web| web.template.placement.node_selector = selector));
     };
     let faults = [
-        (pinned, "it selects this very node"),
+        (pinned, "cannot be scheduled: no node is available"),
         (|scene| scene.spoil_image("CrashLoopBackOff"), "is in CrashLoopBackOff on"),
         (|scene| scene.spoil_image("ImagePullBackOff"), "is in ImagePullBackOff on"),
     ];
@@ -98,16 +98,19 @@ async fn jobs_and_workloads_that_were_broken_or_are_changed_meanwhile_hold_nothi
     let changes: [Change<Scene>; 2] = [
         |scene| scene.cluster.edit(|c| c.edit_workload(&shop("web"), |web| web.scale.replicas = 0)),
         |scene| {
-            let (broken, waiting) =
-                (Behaviour { crashing: true, ..Behaviour::default() }, scene.pod_of("web"));
+            let broken = Behaviour { crashing: true, ..Behaviour::default() };
             scene.cluster.edit(|cluster| {
+                let is_waiting = |pod: &&Pod| !pod.ready && pod.name.name.starts_with("web");
+                let waiting = cluster.pods().find(is_waiting).unwrap().name.clone();
                 cluster.roll_out(&shop("web"), broken);
                 cluster.remove_pod(&waiting, seconds(0), Way::ByAnother);
             });
         },
     ];
     for change in changes {
-        let mut scene = Scene::running(plain(web(1)).with(|web| web.behaviour.starts_in = DAY));
+        let mut scene = Scene::of(workers(3));
+        let ids = scene.ids.clone();
+        scene.add_workload(web(2).with(|web| web.behaviour.starts_in = DAY), &[&ids[0], &ids[1]]);
         scene.put(Workload::job("shop", "report", DAY).with(|job| job.behaviour.starts_in = DAY));
         scene.put(Workload::deployment("shop", "broken", 2).with(|it| it.behaviour.crashing = true));
         scene.request(&scene.first);
@@ -165,8 +168,7 @@ async fn a_deadline_or_near_maintenance_keeps_the_pace_for_as_long_as_there_is_t
 
 #[tokio::test(start_paused = true)]
 async fn a_role_that_may_not_read_scales_still_paces_the_drain() {
-    let mut scene = Scene::running(slow(3));
-    scene.inject(refusing("owner"));
+    let mut scene = Scene::running(slow(3).with(|web| web.has_scale = false));
     scene.request(&scene.first);
     assert_eq!(scene.fewest_ready("web").await, 2);
     assert_eq!((scene.ready("web"), scene.status().outcome), (3, Some(Outcome::Drained)));

@@ -39,6 +39,13 @@ pub struct Scene {
     pub first: InstanceId,
 }
 
+/// A scale-in, a spot notice and a Health notice for two weeks ahead, each for the first instance.
+pub const CAUSES: [(&str, Change<Scene>); 3] = [
+    ("hook", |scene| scene.scale_in()),
+    ("spot", |scene| scene.interrupt(&scene.first)),
+    ("health", |scene| scene.schedule_retirement(DAY * 14)),
+];
+
 pub fn workers(size: u32) -> ScalingGroup {
     ScalingGroup::attached(GROUP, CLUSTER, size)
 }

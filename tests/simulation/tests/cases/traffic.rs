@@ -102,3 +102,25 @@ async fn calls_do_not_grow_as_nodes_times_target_groups() {
     }
     assert!(calls[1] <= calls[0] + 1_000 && calls[1] <= 500 * 6, "{calls:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn where_only_a_node_with_a_pod_is_healthy_the_successor_comes_before_the_exclusion() {
+    for replicas in [1, 3] {
+        let mut scene = Scene::of(workers(1));
+        scene.put(web(replicas));
+        let (arn, old) = (scene.add_load_balancer("web", seconds(30)), scene.first.clone());
+        scene.account.edit(|account| account.target_groups.get_mut(&arn).unwrap().healthy_after = DAY);
+        scene.request(&old);
+        let new = scene.run_to_new_node().await;
+        scene.run_for(minutes(5)).await;
+        assert_eq!((scene.ready("web"), scene.ways("web")), (replicas as usize + 1, vec![]));
+        assert_eq!(state(&scene, &arn, &old), Some(TargetState::Healthy));
+        assert!(scene.reasons(&old).contains(&Reason::LastHealthyTarget));
+
+        scene.account.edit(|account| account.target_groups.get_mut(&arn).unwrap().add_healthy(&new));
+        scene.run_to_first_removal().await;
+        assert_ne!(state(&scene, &arn, &old), Some(TargetState::Healthy));
+        scene.finish().await;
+        assert_eq!((scene.status().outcome, scene.ready("web")), (Some(Outcome::Drained), replicas as usize));
+    }
+}

@@ -25,6 +25,9 @@ impl Planner<'_> {
             self.read::<()>(Need::Ahead(Ahead::Pods { node: node.name.clone(), cache: Cache::IfOccupied }))?;
             self.read::<()>(Need::Ahead(Ahead::TargetGroups))?;
         }
+        if self.terms_of(route).may_back_out && !node.labels.contains_key(node_changes::EXCLUDE_LABEL) {
+            self.cursor.scratch.drain.last_target_of = self.last_target_of()?;
+        }
         let Err(error) = caught(self.try_cordon(node, route))? else { return Ok(()) };
         let has_waited = |deadline: Deadline| {
             let patience = (deadline.at.duration_since(deadline.noticed_at) / 4).min(PATIENCE);
@@ -65,13 +68,23 @@ impl Planner<'_> {
             return Err(error.clone().into());
         }
         self.patch_for_drain(route)?;
-        if self.seen.node()?.map(node_changes::ours) != Some(node_changes::ours(node)) {
-            self.note(
-                EntryKind::Cordoned,
-                format!("cordoned {} and excluded it from load balancers", node.name),
-            );
+        let (before, after) =
+            (node_changes::ours(node), self.seen.node()?.map(node_changes::ours).unwrap_or_default());
+        if after != before {
+            let message = match &self.cursor.scratch.drain.last_target_of {
+                Some(group) => format!(
+                    "cordoned {}, which stays in {group} until that has another healthy target",
+                    node.name
+                ),
+                None => format!("cordoned {} and excluded it from load balancers", node.name),
+            };
+            self.note(EntryKind::Cordoned, message);
         }
-        self.record.status.drain.iter_mut().filter(|_| is_open).for_each(|drain| drain.restart(now));
+        // The wait for traffic to stop counts from the exclusion.
+        let is_newly_excluded = after.difference(&before).any(|change| *change == NodeChange::Excluded);
+        let begins_anew =
+            |drain: &&mut Drain| is_open || (is_newly_excluded && drain.first_eviction_at.is_none());
+        self.record.status.drain.iter_mut().filter(begins_anew).for_each(|drain| drain.restart(now));
         Ok(())
     }
 
@@ -84,9 +97,10 @@ impl Planner<'_> {
             _ => None,
         };
         let mut patch = NodePatch {
-            add: [NodeChange::Excluded, NodeChange::Cordon, NodeChange::Retiring].into(),
+            add: [NodeChange::Cordon, NodeChange::Retiring].into(),
             remove: [NodeChange::Next].into(),
         };
+        patch.add.extend(self.cursor.scratch.drain.last_target_of.is_none().then_some(NodeChange::Excluded));
         patch.add.extend(self.status().is_interrupted().then_some(NodeChange::Interrupted));
         if route.terms().may_back_out && self.seen.owner().node_pool().is_some() {
             patch.add.insert(NodeChange::NoDisruption);

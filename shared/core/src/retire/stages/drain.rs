@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::{evict::Watch, survey::Survey};
 use crate::{
     Period,
-    blocker::Reason,
+    blocker::{Blocker, Reason},
     error::ApiError,
     node_changes,
     objects::{Node, ObjectName, Pod},
@@ -25,6 +25,8 @@ pub(in crate::retire) struct DrainProgress {
     pub(super) cordon_error: Option<ApiError>,
     /// `None`: not known, so each wait for traffic runs to its limit.
     pub(super) targets: Option<TargetHealth>,
+    /// The node is cordoned but not excluded, since this target group has no other healthy target.
+    pub(super) last_target_of: Option<String>,
     pub(super) has_pods_to_move: bool,
     pub(super) watch: Option<Watch>,
     pub(super) survey: Arc<Survey>,
@@ -69,7 +71,8 @@ impl<'a> Planner<'a> {
             || !self.waited_for(terms).is_empty()
             || self.objects_go_by(terms).is_some();
         self.cursor.scratch.drain.has_pods_to_move = has_pods_to_move;
-        if has_pods_to_move { self.await_traffic_stop(node) } else { Ok(()) }
+        let is_excluded = self.cursor.scratch.drain.last_target_of.is_none();
+        if has_pods_to_move && is_excluded { self.await_traffic_stop(node) } else { Ok(()) }
     }
 
     pub(super) fn action_for(&self, pod: &Pod) -> PodAction {
@@ -145,6 +148,9 @@ impl<'a> Planner<'a> {
     /// that list may be a cached one.
     pub(in crate::retire) fn declare_drained(&mut self, node: &Node, terms: DrainTerms) -> Flow {
         let (seen, now) = (self.seen, self.now);
+        if let Some(group) = self.cursor.scratch.drain.last_target_of.clone() {
+            return self.wait_for(Blocker::new(Reason::LastHealthyTarget).about(group));
+        }
         // The cleanup tries again.
         let _ = caught(self.remove_extra_replicas(&[]))?;
         let _ = self.note_local_volumes(&Vec::from_iter(seen.pods.iter()))?;

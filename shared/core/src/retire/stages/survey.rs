@@ -238,8 +238,16 @@ impl<'a> Planner<'a> {
         survey: &mut Survey,
     ) -> Flow {
         let outlooks = self.read_outlooks(workloads, node, terms)?;
-        let all_turns: Vec<_> =
-            workloads.iter().map(|it| self.turns(it, node, &outlooks).of(&it.candidates)).collect();
+        let last_target_of = self.cursor.scratch.drain.last_target_of.clone();
+        let turns_of = |workload: &Workload<'_>| {
+            let turns = self.turns(workload, node, &outlooks);
+            if last_target_of.is_some() {
+                turns.while_all_stay(&workload.candidates)
+            } else {
+                turns.of(&workload.candidates)
+            }
+        };
+        let all_turns: Vec<_> = workloads.iter().map(turns_of).collect();
         let is_unproven =
             terms.may_back_out && self.is_new_node_unproven(workloads, &all_turns, all, &survey.owners);
         for (workload, turns) in workloads.iter().zip(all_turns) {
@@ -250,6 +258,9 @@ impl<'a> Planner<'a> {
                 let stops_first = matches!(candidate.verdict, Verdict::Paced { stops_first: Some(_), .. });
                 let waiting = match workload.replicas.failure() {
                     Some(why) => Blocker::on(pod, Reason::LastReadyPod).about(why),
+                    None if let Some(group) = &last_target_of => {
+                        Blocker::on(pod, Reason::LastHealthyTarget).about(group)
+                    }
                     None => Blocker::on(pod, Reason::ReplicaStarting),
                 };
                 let blocker = match turn {
@@ -356,7 +367,11 @@ impl<'a> Planner<'a> {
             .iter()
             .zip(turns)
             .any(|(it, turns)| it.candidates.iter().zip(turns).any(is_setting_out));
-        for (workload, owner) in owners.iter().filter(|(_, owner)| owner.max_surge() > 0) {
+        let was_serving = |workload: &WorkloadRef| {
+            self.status().recovery.workloads.iter().any(|it| it.workload == *workload)
+        };
+        for (workload, owner) in owners.iter().filter(|(it, owner)| owner.max_surge() > 0 && was_serving(it))
+        {
             let (warm_up, replicas) = (WarmUp::of(owner, self.seen.limits()), Replicas::of(workload, all));
             for pod in replicas.iter().filter(|pod| pod.is_made_since(began_at)) {
                 let has_settled = warm_up.has_settled(pod, self.now);

@@ -104,7 +104,7 @@ impl Planner<'_> {
     }
 
     /// Before the cordon, makes sure that the pods may leave and have somewhere to go.
-    pub(in crate::retire) fn preflight(&mut self, node: &Node) -> Flow {
+    pub(in crate::retire) fn preflight(&mut self, node: &Node, terms: DrainTerms) -> Flow {
         if self.status().drain.is_some() {
             return Ok(());
         }
@@ -121,7 +121,10 @@ impl Planner<'_> {
                 return self.wait_for(blocker);
             }
             self.check_zones(node, &pods)?;
-            self.check_load_balancers()?;
+            // A successor may be what gives a load balancer its next healthy target.
+            if !pods.iter().any(|pod| pod.ready && pod.deployment().is_some()) || !terms.may_back_out {
+                self.check_load_balancers()?;
+            }
             if self.seen.owner().node_pool().is_some()
                 && !pods.is_empty()
                 && !self.goes_before_its_replacement()
@@ -136,11 +139,14 @@ impl Planner<'_> {
     }
 
     pub(super) fn check_load_balancers(&mut self) -> Flow {
+        let group = self.last_target_of()?;
+        group.map_or(Ok(()), |group| self.wait_for(Blocker::new(Reason::LastHealthyTarget).about(group)))
+    }
+
+    /// A target group that would have no healthy target without this node.
+    pub(super) fn last_target_of(&mut self) -> Flow<Option<String>> {
         match self.read::<Option<TargetHealth>>(Need::TargetHealth { in_a_hurry: false })? {
-            Some(TargetHealth { last_healthy: Some(group), .. }) => {
-                self.wait_for(Blocker::new(Reason::LastHealthyTarget).about(group))
-            }
-            Some(_) => Ok(()),
+            Some(health) => Ok(health.last_healthy.clone()),
             None => self
                 .block(Blocker::new(Reason::TrafficStopping).about("they have not been read yet"), seconds(2))
                 .end(),
