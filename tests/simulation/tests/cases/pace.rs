@@ -158,6 +158,11 @@ async fn a_short_spell_of_not_ready_on_the_old_node_drops_no_protection() {
         let mut scene = Scene::running(web(2).with(|web| web.behaviour.starts_in = minutes(4)));
         scene.request(&scene.first);
         scene.run_to_first_removal().await;
+        let here = scene.node_name(&scene.first);
+        scene.cluster.edit(|cluster| {
+            let last = cluster.pods_on(&here).find(|pod| pod.is_up()).unwrap().name.clone();
+            cluster.edit_pod(&last, |it| it.behaviour.starts_in = seconds(1));
+        });
         scene.set_condition("Ready", "False");
         scene.run_for(seconds(unready_for)).await;
         scene.set_condition("Ready", "True");
@@ -183,11 +188,9 @@ async fn a_hook_does_not_wait_for_successors_that_have_nowhere_to_go() {
 #[tokio::test(start_paused = true)]
 async fn nothing_is_evicted_by_choice_that_no_node_has_room_for() {
     let mut scene = Scene::of(workers(2));
-    scene.edit_node(&scene.first, |node| _ = node.allocatable.insert("example.com/licence".into(), 1_000));
-    scene.put(
-        stateful(1)
-            .with(|it| it.template.placement.requests = [("example.com/licence".into(), 1_000)].into()),
-    );
+    let set_by_hand = offramp_sim::labels(&[("licensed", "true")]);
+    scene.edit_node(&scene.first, |node| node.labels.extend(set_by_hand.clone()));
+    scene.put(stateful(1).with(|it| it.template.placement.node_selector = set_by_hand));
     scene.request(&scene.first);
     scene.finish().await;
     assert_eq!((scene.ways("web"), scene.status().outcome), (vec![], Some(Outcome::GaveUp)));

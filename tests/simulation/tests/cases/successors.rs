@@ -38,7 +38,7 @@ async fn where_no_successor_can_come_the_pod_is_put_back_and_moved_plainly() {
             |scene| scene.cluster.edit(|it| it.edit_workload(&shop("web"), |web| web.quota = Some(1))),
             "exceeded quota",
         ),
-        (|scene| scene.inject(refusing("set_detached")), "refused"),
+        (|scene| scene.inject(refusing("set_detached")), "may not start a new pod"),
     ];
     for (cause, begin) in CAUSES {
         for (obstacle, why) in obstacles {

@@ -93,9 +93,9 @@ async fn a_skipped_pod_goes_with_its_machine_and_is_named() {
 #[tokio::test(start_paused = true)]
 async fn a_rule_exempts_its_pods_from_last_call() {
     let mut scene = Scene::pinned();
-    scene.put(plain(Workload::deployment("shop", "db", 1)));
+    scene.put(Workload::deployment("shop", "db", 1));
     scene.protect("db", 1);
-    scene.set_policy(json!({"workloads": [rule("db", json!({"lastCall": false}))]}));
+    scene.set_policy(json!({"workloads": [rule("db", json!({"action": "Evict", "lastCall": false}))]}));
     scene.interrupt(&scene.first);
     scene.finish().await;
     assert_eq!((scene.ways("web")[0], scene.ways("db")[0]), (Way::Deleted(seconds(30)), Way::Killed));
@@ -159,7 +159,7 @@ async fn a_detached_pod_is_put_back_after_a_failure_and_after_its_record_is_lost
 }
 
 #[tokio::test(start_paused = true)]
-async fn without_its_permissions_start_new_first_holds_a_voluntary_drain_and_names_the_flag() {
+async fn without_its_permissions_start_new_first_holds_a_voluntary_drain_and_names_the_fix() {
     for has_scale in [false, true] {
         let mut scene = Scene::running(asking("StartNewFirst", web(1).with(|web| web.has_scale = has_scale)));
         scene.inject(refusing("set_detached"));
@@ -169,7 +169,7 @@ async fn without_its_permissions_start_new_first_holds_a_voluntary_drain_and_nam
             (scene.ways("web"), scene.reasons(&scene.first)),
             (vec![], vec![Reason::StartNewFirstRefused])
         );
-        assert!(scene.was_told("start-new-first"));
+        assert!(scene.was_told("offramp manifest"));
         scene.interrupt(&scene.first);
         scene.run_for(seconds(10)).await;
         assert_eq!(scene.ways("web"), [Way::Evicted]);

@@ -15,6 +15,7 @@ mod holds;
 mod involuntary;
 mod join;
 mod local_volumes;
+mod pace;
 mod recovery;
 mod release_surge;
 mod repair;

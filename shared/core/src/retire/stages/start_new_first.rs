@@ -52,6 +52,7 @@ impl Planner<'_> {
             Some(_) if !self.seen.known_node().is_some_and(|node| node.unschedulable) => {
                 "the node is not cordoned"
             }
+            Some(_) if self.successors_land_here(pod) => "its pods come back to the cordoned node",
             Some(_) if self.is_in_its_successors_way(pod)? => {
                 "its anti-affinity leaves no place for a second pod"
             }

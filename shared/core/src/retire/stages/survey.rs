@@ -10,13 +10,12 @@ use jiff::{SignedDuration, Timestamp};
 use super::verdicts::Owners;
 use crate::{
     blocker::{Blocker, Reason, Step},
-    drain::{Candidate, EvictionPlanner, Pace, Turn, Turns, Verdict},
+    drain::{Candidate, EvictionPlanner, Pace, Verdict},
     minutes,
-    node_changes::Outlook,
     objects::{Detached, Node, ObjectName, OwnerSpec, Pod, WorkloadRef},
     record::{Drain, Recovery},
     replicas::{Replicas, WarmUp},
-    retire::{DrainTerms, Flow, Moves, Need, Planner, Wait, caught},
+    retire::{DrainTerms, Flow, Moves, Planner, caught},
     seconds,
 };
 
@@ -25,8 +24,6 @@ const SURVEY_EVERY: SignedDuration = seconds(2);
 const LONGEST_PAUSE: SignedDuration = seconds(8);
 /// With less time than this from the notice to the deadline, one successor may not be able to wait for another.
 const SHORT_NOTICE: SignedDuration = minutes(5);
-/// Of a workload on more nodes, only the cordoned ones are looked up.
-const NODES_READ_BY_NAME: usize = 8;
 
 /// What the latest survey has found. The maps of pods go by UID.
 #[derive(Debug, Clone, Default)]
@@ -44,7 +41,7 @@ pub(super) struct Survey {
     /// How many evictions each PDB allowed.
     allowed: BTreeMap<ObjectName, u32>,
     /// Kept for one reconcile.
-    owners: Owners,
+    pub owners: Owners,
 }
 
 impl Survey {
@@ -193,7 +190,7 @@ impl<'a> Planner<'a> {
         self.track_recovery(recovery, pods, all, &owners, terms)
     }
 
-    fn drain(&self) -> Drain {
+    pub(super) fn drain(&self) -> Drain {
         self.status().drain.clone().unwrap_or(Drain::begin(self.now))
     }
 
@@ -227,180 +224,5 @@ impl<'a> Planner<'a> {
             survey.kept.insert(pod.uid.clone(), blocker);
         }
         Ok(())
-    }
-
-    fn take_turns(
-        &mut self,
-        workloads: &[Workload<'_>],
-        all: &[Pod],
-        node: &Node,
-        terms: DrainTerms,
-        survey: &mut Survey,
-    ) -> Flow {
-        let outlooks = self.read_outlooks(workloads, node, terms)?;
-        let last_target_of = self.cursor.scratch.drain.last_target_of.clone();
-        let turns_of = |workload: &Workload<'_>| {
-            let turns = self.turns(workload, node, &outlooks);
-            if last_target_of.is_some() {
-                turns.while_all_stay(&workload.candidates)
-            } else {
-                turns.of(&workload.candidates)
-            }
-        };
-        let all_turns: Vec<_> = workloads.iter().map(turns_of).collect();
-        let is_unproven =
-            terms.may_back_out && self.is_new_node_unproven(workloads, &all_turns, all, &survey.owners);
-        for (workload, turns) in workloads.iter().zip(all_turns) {
-            let helps_until =
-                if terms.may_back_out { None } else { Some(self.waiting_helps_until(workload)?) };
-            for (candidate, turn) in workload.candidates.iter().zip(turns) {
-                let (pod, now) = (candidate.pod, self.now);
-                let stops_first = matches!(candidate.verdict, Verdict::Paced { stops_first: Some(_), .. });
-                let waiting = match workload.replicas.failure() {
-                    Some(why) => Blocker::on(pod, Reason::LastReadyPod).about(why),
-                    None if let Some(group) = &last_target_of => {
-                        Blocker::on(pod, Reason::LastHealthyTarget).about(group)
-                    }
-                    None => Blocker::on(pod, Reason::ReplicaStarting),
-                };
-                let blocker = match turn {
-                    _ if helps_until.is_some_and(|at| now >= at) => continue,
-                    Turn::Go if terms.may_back_out && self.lacks_role_for_its_rule(pod, workload.owner) => {
-                        Some(
-                            Blocker::on(pod, Reason::StartNewFirstRefused)
-                                .about("its Deployment cannot be read"),
-                        )
-                    }
-                    Turn::Go if stops_first && is_unproven && pod.ready => {
-                        Some(Blocker::on(pod, Reason::NewNodeUnproven))
-                    }
-                    Turn::Go => None,
-                    Turn::StartSuccessor | Turn::Wait => Some(waiting.then_if(Step::Evict, helps_until)),
-                };
-                survey.kept.extend(blocker.map(|blocker| (pod.uid.clone(), blocker)));
-                let ready_before = (turn == Turn::StartSuccessor)
-                    .then(|| self.turns(workload, node, &outlooks).serving_before());
-                survey.detachments.extend(self.detachment(candidate, workload, ready_before)?);
-            }
-        }
-        let changes = survey.owners.iter().filter_map(|(workload, owner)| {
-            Replicas::of(workload, all).next_change(WarmUp::of(owner, self.seen.limits()), self.now)
-        });
-        survey.changes_at = changes.min().filter(|_| !survey.kept.is_empty());
-        Ok(())
-    }
-
-    fn turns<'t>(
-        &self,
-        workload: &'t Workload<'t>,
-        node: &'t Node,
-        outlooks: &'t BTreeMap<String, Outlook>,
-    ) -> Turns<'t> {
-        let outlook = if self.status().is_interrupted() { Outlook::Interrupted } else { Outlook::Retiring };
-        Turns {
-            replicas: &workload.replicas,
-            owner: workload.owner,
-            size: workload.size,
-            warm_up: workload.warm_up,
-            node: (outlook, &node.name),
-            outlooks,
-            cordoned_at: self.status().drain.as_ref().map_or(self.now, |drain| drain.started_at),
-            is_hurried: self.is_hurried(),
-            now: self.now,
-        }
-    }
-
-    /// The other nodes of those workloads that would lose a pod if all of them lasted.
-    fn read_outlooks(
-        &self,
-        workloads: &[Workload<'_>],
-        node: &Node,
-        terms: DrainTerms,
-    ) -> Flow<BTreeMap<String, Outlook>> {
-        let (mut names, mut with_cordoned, mut takes_unready) = (BTreeSet::new(), false, false);
-        for workload in workloads {
-            let turns = self.turns(workload, node, &BTreeMap::new()).of(&workload.candidates);
-            let going = || workload.candidates.iter().zip(&turns).filter(|(_, turn)| **turn == Turn::Go);
-            takes_unready |= terms.may_back_out && going().any(|(it, _)| !it.pod.ready);
-            if going().any(|(it, _)| it.pod.ready) {
-                let others: BTreeSet<_> = workload
-                    .replicas
-                    .ready()
-                    .filter_map(|pod| pod.node.clone())
-                    .filter(|name| *name != node.name)
-                    .collect();
-                with_cordoned |= others.len() > NODES_READ_BY_NAME;
-                names.extend(others.into_iter().take(NODES_READ_BY_NAME));
-            }
-        }
-        names.extend(takes_unready.then(|| node.name.clone()));
-        if names.is_empty() {
-            return Ok(BTreeMap::new());
-        }
-        let nodes = self.read::<Vec<Node>>(Need::NodesNamed { names: names.clone(), with_cordoned })?;
-        // Its pods are unready only because the node is, which the next reconcile will see.
-        if node.is_ready() && nodes.iter().any(|fresh| fresh.name == node.name && !fresh.is_ready()) {
-            return Wait::Again.end();
-        }
-        let gone = names.into_iter().map(|name| (name, Outlook::Uncertain));
-        Ok(gone.chain(nodes.iter().map(|node| (node.name.clone(), Outlook::of(node)))).collect())
-    }
-
-    /// Pods that can be moved at no risk are on their way, and none has settled where the others would go.
-    fn is_new_node_unproven(
-        &self,
-        workloads: &[Workload<'_>],
-        turns: &[Vec<Turn>],
-        all: &[Pod],
-        owners: &Owners,
-    ) -> bool {
-        let (began_at, surge) = (self.drain().started_at, self.status().surge.as_ref());
-        let new_node = surge.and_then(|surge| surge.replacement()).map(|it| &it.node);
-        let is_setting_out = |(candidate, turn): (&Candidate<'_>, &Turn)| {
-            let is_held = candidate.pdb.is_some_and(|pdb| pdb.allowed == 0)
-                || self.seen.failed_evictions.contains_key(&candidate.pod.uid);
-            let overlaps = !matches!(candidate.verdict, Verdict::Paced { stops_first: Some(_), .. });
-            *turn == Turn::StartSuccessor
-                || (*turn == Turn::Go && overlaps && candidate.pod.ready && !is_held)
-        };
-        let mut is_under_way = workloads
-            .iter()
-            .zip(turns)
-            .any(|(it, turns)| it.candidates.iter().zip(turns).any(is_setting_out));
-        let was_serving = |workload: &WorkloadRef| {
-            self.status().recovery.workloads.iter().any(|it| it.workload == *workload)
-        };
-        for (workload, owner) in owners.iter().filter(|(it, owner)| owner.max_surge() > 0 && was_serving(it))
-        {
-            let (warm_up, replicas) = (WarmUp::of(owner, self.seen.limits()), Replicas::of(workload, all));
-            for pod in replicas.iter().filter(|pod| pod.is_made_since(began_at)) {
-                let has_settled = warm_up.has_settled(pod, self.now);
-                if has_settled && new_node.is_none_or(|name| pod.node.as_ref() == Some(name)) {
-                    return false;
-                }
-                is_under_way |= !has_settled && self.now < began_at + self.recovery_patience();
-            }
-        }
-        is_under_way
-    }
-
-    /// A successor that has not come by then is not coming. Nor is one that no node is left for, or that keeps
-    /// landing on this node.
-    fn waiting_helps_until(&self, Workload { replicas, warm_up, .. }: &Workload<'_>) -> Flow<Timestamp> {
-        let drain = self.drain();
-        let unsettled = || replicas.attached().filter(|pod| !warm_up.has_settled(pod, self.now));
-        let since =
-            unsettled().map(|pod| pod.created_at.max(drain.started_at)).min().unwrap_or(drain.progress_at);
-        let is_scaled_to_zero = self.seen.group().is_some_and(|group| group.desired == 0)
-            && unsettled().any(|pod| pod.unschedulable.is_some())
-            && !self.read::<Vec<Node>>(Need::Nodes)?.iter().any(|node| Outlook::of(node) == Outlook::Lasting);
-        let is_returning = |pod: &Pod| {
-            drain.keeps_returning(pod).is_some() && replicas.iter().any(|it| it.workload() == pod.workload())
-        };
-        Ok(if is_scaled_to_zero || self.seen.pods.iter().any(is_returning) {
-            since.min(self.now)
-        } else {
-            since + self.recovery_patience() + warm_up.min_ready + warm_up.settle_time
-        })
     }
 }
