@@ -31,6 +31,25 @@ fn a_spot_interruption_is_drained_before_its_deadline() {
 #[test]
 fn a_bad_replacement_is_caught_and_the_old_node_stays() {
     offramp("replay health-retirement --bad-image").assert_prints("replay-bad-image.txt");
+    let story = offramp("replay health-retirement --bad-image -o json").json();
+    let fewest = story["services"].as_array().unwrap().iter().map(|service| &service["fewestReady"]);
+    assert_eq!(fewest.collect::<Vec<_>>(), [1, 2]);
+}
+
+#[test]
+fn a_service_that_a_bad_image_takes_down_is_named() {
+    let policy = json!({
+        "apiVersion": "offramp.internal/v1", "kind": "RetirementPolicy", "metadata": {"name": "default"},
+        "spec": {"workloads": [{"name": "plain", "selector": {"matchLabels": {"app": "mailer"}}, "action": "Evict"}]},
+    });
+    let said =
+        run(&mut command("replay health-retirement --bad-image --policy -"), policy.to_string().as_bytes());
+    assert!(
+        said.stdout.contains("Down for a time: Deployment shop/mailer."),
+        "{}{}",
+        said.stdout,
+        said.stderr
+    );
 }
 
 #[test]

@@ -99,7 +99,7 @@ async fn soak(s: &Sandbox, options: &Options) -> Result<()> {
 
 async fn populate(s: &Sandbox, size: u32) -> Result<Vec<InstanceId>> {
     s.install("").await?;
-    s.set_policy(json!({"budget": {"nodes": "50%", "maxNodes": 30}})).await?;
+    s.set_policy(json!({"budget": {"nodes": "50%", "maxNodes": 30}, "drain": {"settleTime": "2s"}})).await?;
     let (mut ids, replicas) = (Vec::new(), size as usize * 2);
     for name in GROUPS {
         // Half of the groups are at their maximum, which a replacement must lift and lower again.

@@ -8,14 +8,17 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
-use offramp_core::{InstanceId, SignedDuration, Timestamp};
+use offramp_core::{
+    InstanceId, SignedDuration, Timestamp,
+    record::{Entry, RetirementStatus},
+};
 use offramp_sandbox::{
     Pace, Sandbox,
     hosts::{Hosts, is_in_bed},
     identity::CLUSTER,
     kubernetes::{ControlPlane, Controllers},
     sync::{PATIENCE, until},
-    traffic::{Cause, Census, Client, Drainer, Findings, RETIRING_GROUP, Service, Trial, Workload},
+    traffic::{Cause, Census, Client, Drainer, Findings, RETIRING_GROUP, Service, Tally, Trial, Workload},
 };
 use offramp_sim::account::{Interruption, ScalingGroup};
 use serde_json::json;
@@ -28,9 +31,9 @@ const SWEEP_PAUSE: Duration = Duration::from_secs(60);
 /// Requests go on for this long after the last change.
 const AFTERMATH: Duration = Duration::from_secs(3);
 /// A bad image is watched for at least this long, so that pods that have moved get to crash.
-const TIME_TO_CRASH: Duration = Duration::from_secs(75);
+const TIME_TO_CRASH: Duration = Duration::from_secs(60);
 /// A voluntary retirement has this long to back out of a bad image.
-const TIME_TO_BACK_OUT: Duration = Duration::from_secs(180);
+const TIME_TO_BACK_OUT: Duration = Duration::from_secs(300);
 
 pub async fn run(trial: Trial) -> Result<()> {
     let findings = if is_in_bed() {
@@ -60,22 +63,36 @@ async fn measure(s: &Sandbox, trial: &Trial) -> Result<Findings> {
     sleep(AFTERMATH).await;
 
     let (node, old_node_runs) = (s.node_name(&old), s.is_running(&old));
-    let pods = |it: &Workload| (*it, census.fewest_ready(*it), census.stayed_on(*it, &node));
-    let pods: Vec<_> = trial.workloads.iter().map(pods).collect();
+    let service = |&workload| Service {
+        workload,
+        requests: Tally::default(),
+        fewest_ready: census.fewest_ready(workload),
+        has_crashed: census.has_crashed(workload),
+        stayed: if old_node_runs { census.stayed_on(workload, &node) } else { 0 },
+        on_old_node: if old_node_runs { census.serving_on(workload, &node) } else { 0 },
+    };
+    let services: Vec<_> = trial.workloads.iter().map(service).collect();
     let record = s.retirement(&old).await?.unwrap_or_default();
     let tallies = try_join_all(clients.into_iter().map(Client::finish)).await?;
-    let services = pods.into_iter().zip(tallies).map(|((workload, fewest_ready, stayed), requests)| {
-        Service { workload, requests, fewest_ready, stayed: if old_node_runs { stayed } else { 0 } }
-    });
-    let (outcome, message) = (record.outcome, record.message);
+    let line = |entry: &Entry| format!("{} {}\n", entry.at.strftime("%T"), entry.message);
     Ok(Findings {
-        services: services.collect(),
+        services: services
+            .into_iter()
+            .zip(tallies)
+            .map(|(it, requests)| Service { requests, ..it })
+            .collect(),
         seconds,
         old_node_runs,
-        outcome,
-        message,
+        outcome: ending(&record).and_then(|entry| entry.outcome),
+        message: ending(&record).map_or(&record.message, |entry| &entry.message).clone(),
+        timeline: record.timeline.iter().map(line).collect(),
         report: s.report(),
     })
+}
+
+/// A cause that has been given up goes back to the queue, so only the timeline keeps that outcome.
+fn ending(record: &RetirementStatus) -> Option<&Entry> {
+    record.timeline.iter().find(|entry| entry.outcome.is_some())
 }
 
 fn hosts(s: &Sandbox) -> Result<&Hosts> {
@@ -136,7 +153,7 @@ async fn retire_and_watch(s: &Sandbox, trial: &Trial, old: &InstanceId, census: 
     let node = s.node_name(old);
     let is_over = async || match trial.drainer {
         Drainer::Offramp(_) => {
-            anyhow::Ok(s.retirement(old).await?.is_some_and(|record| record.is_finished()))
+            anyhow::Ok(s.retirement(old).await?.is_some_and(|record| ending(&record).is_some()))
         }
         // NTH only drains, and leaves the instance to AWS.
         Drainer::Nth(Cause::Health, _) => Ok(s.pods_on(old).await?.is_empty()),
@@ -147,8 +164,11 @@ async fn retire_and_watch(s: &Sandbox, trial: &Trial, old: &InstanceId, census: 
         retire(s, &trial.drainer, old).await?;
         loop {
             hosts(s)?.running()?;
-            if is_over().await? && (!is_sound || trial.workloads.iter().all(|it| census.has_left(*it, &node)))
-            {
+            let is_at_rest = |it: &Workload| match is_sound {
+                true => census.has_left(*it, &node),
+                false => !s.is_running(old) || census.serving_on(*it, &node) == it.replicas(),
+            };
+            if is_over().await? && trial.workloads.iter().all(is_at_rest) {
                 return anyhow::Ok(());
             }
             sleep(Duration::from_millis(500)).await;

@@ -42,6 +42,12 @@ impl App {
         self
     }
 
+    /// Its pods are evicted as they are: none gets a successor first, and one with no controller may be lost.
+    #[must_use]
+    pub fn plainly_evicted(self) -> Self {
+        self.annotated("offramp/action", "Evict")
+    }
+
     #[must_use]
     pub fn with_grace(mut self, seconds: u32) -> Self {
         self.template["spec"]["terminationGracePeriodSeconds"] = seconds.into();
@@ -89,6 +95,14 @@ impl App {
 
     pub fn daemon_set(&self) -> Value {
         self.object("apps/v1", "DaemonSet", json!({"template": self.template}))
+    }
+
+    pub fn job(&self, retries: u32) -> Value {
+        let mut template = self.template.clone();
+        template["spec"]["restartPolicy"] = "Never".into();
+        let metadata = json!({"name": self.name, "namespace": self.namespace});
+        let spec = json!({"backoffLimit": retries, "template": template});
+        json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec})
     }
 
     pub fn stateful_set(&self) -> Value {

@@ -10,6 +10,7 @@ use offramp_core::{
 use offramp_sim::PodChange;
 
 use super::{
+    services::Service,
     story::{Fate, Reception, Story},
     timeline::Moment,
 };
@@ -128,6 +129,7 @@ fn summary(story: &Story, page: &mut Page) {
         &[],
         story.instances.iter().map(|fate| vec![Line::from(format!("  {}", fate.instance)), ending(fate)]),
     );
+    services(&story.services, page);
     let with = |result| story.events.iter().filter(move |event| event.result == result);
     for (result, word) in [(Reception::Handled, "handled"), (Reception::Ignored, "ignored")] {
         let number = with(result).count();
@@ -140,6 +142,19 @@ fn summary(story: &Story, page: &mut Page) {
         let places = some_of(with(Reception::Malformed).map(|event| &event.source));
         page.hang("  ", Line::toned(Tone::Bad, number).join(format!(": {places}")));
     }
+}
+
+fn services(services: &[Service], page: &mut Page) {
+    if services.is_empty() {
+        return;
+    }
+    let down = some_of(services.iter().filter(|it| it.fewest_ready == 0).map(|it| &it.workload));
+    let headline = match down.is_empty() {
+        true => Line::toned(Tone::Good, "No service was down."),
+        false => Line::toned(Tone::Bad, format!("Down for a time: {down}.")),
+    };
+    let lows = services.iter().map(|it| format!("{} of {} in {}", it.fewest_ready, it.ready, it.workload));
+    page.hang("  ", headline.join(format!(" The fewest Ready pods at any moment were {}.", some_of(lows))));
 }
 
 fn ending(fate: &Fate) -> Line {

@@ -6,6 +6,7 @@ mod drawing;
 mod live;
 mod run;
 mod script;
+mod services;
 mod stage;
 mod story;
 mod timeline;

@@ -9,6 +9,7 @@ use offramp_sim::{Actor, World};
 
 use super::{
     script::Script,
+    services::Service,
     stage,
     story::{Delivery, Story},
 };
@@ -33,6 +34,10 @@ pub async fn play(
         world.cluster.edit(|cluster| cluster.policy = policy);
     }
     let mut story = Story::opening(script, &world, from_snapshot);
+    if has_bad_image {
+        story.services =
+            Service::all_on(story.instances.iter().filter_map(|fate| fate.node.as_deref()), &world);
+    }
     // Sweeps delete day-old records, and the script may span longer.
     let mut records = BTreeMap::<InstanceId, RetirementStatus>::new();
     let mut remember = |world: &World| {
@@ -42,7 +47,7 @@ pub async fn play(
     };
     let (mut deliveries, mut told) = (Vec::new(), BTreeSet::new());
     for cue in &script.cues {
-        run_until_idle(&mut world, cue.at, &mut told).await;
+        run_until_idle(&mut world, cue.at, &mut told, &mut story.services).await;
         remember(&world);
         skip_to(&mut world, cue.at).await;
         let place = world.journal.lines().len();
@@ -51,13 +56,18 @@ pub async fn play(
         let message = cue.parsed.is_ok().then(|| world.send_event(cue.event.body.clone()));
         deliveries.push(Delivery { place, message });
     }
-    run_until_idle(&mut world, Timestamp::MAX, &mut told).await;
+    run_until_idle(&mut world, Timestamp::MAX, &mut told, &mut story.services).await;
     remember(&world);
     story.complete(script, &deliveries, &world, records);
     story
 }
 
-async fn run_until_idle(world: &mut World, until: Timestamp, told: &mut BTreeSet<InstanceId>) {
+async fn run_until_idle(
+    world: &mut World,
+    until: Timestamp,
+    told: &mut BTreeSet<InstanceId>,
+    services: &mut [Service],
+) {
     let end = until.min(world.now() + LONGEST);
     let left = |world: &World| end.duration_since(world.now());
     let has_queued =
@@ -68,6 +78,7 @@ async fn run_until_idle(world: &mut World, until: Timestamp, told: &mut BTreeSet
         world
             .run_until(left(world), |world| {
                 note_pdb_waits(world, told);
+                services.iter_mut().for_each(|service| service.count(world));
                 world.is_idle()
             })
             .await;

@@ -20,6 +20,7 @@ use serde::Serialize;
 
 use super::{
     script::{Cue, Script},
+    services::Service,
     timeline::{self, Moment},
 };
 use crate::{
@@ -35,6 +36,9 @@ pub struct Story {
     pub from_snapshot: bool,
     pub events: Vec<Verdict>,
     pub instances: Vec<Fate>,
+    /// Counted only on a bad image, since that reads their pods at every step.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub services: Vec<Service>,
     pub timeline: Vec<Moment>,
 }
 
@@ -97,7 +101,14 @@ pub struct Delivery {
 impl Story {
     pub fn opening(script: &Script, world: &World, from_snapshot: bool) -> Self {
         let instances = script.instances().into_iter().map(|id| Fate::before(id, world)).collect();
-        Self { started_at: script.start, from_snapshot, events: Vec::new(), instances, timeline: Vec::new() }
+        Self {
+            started_at: script.start,
+            from_snapshot,
+            events: Vec::new(),
+            instances,
+            services: Vec::new(),
+            timeline: Vec::new(),
+        }
     }
 
     pub fn has_malformed_events(&self) -> bool {

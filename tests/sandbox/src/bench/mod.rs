@@ -24,7 +24,7 @@ use offramp_sandbox::{
     Pace, Sandbox,
     kubernetes::{ControlPlane, Controllers, Delays},
 };
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use self::{drains::Peers, fleet::Fleet};
 
@@ -176,6 +176,8 @@ async fn installed(plane: Arc<ControlPlane>) -> Result<Sandbox> {
         objects.retain(|object| !object.contains("\nkind: ValidatingAdmissionPolicy"));
     }
     sandbox.apply_manifest(&objects.join("\n---\n")).await?;
+    // The benchmarks time Offramp's own work, so no pod is given time to settle.
+    sandbox.set_policy(json!({"drain": {"settleTime": "0s"}})).await?;
     Ok(sandbox)
 }
 

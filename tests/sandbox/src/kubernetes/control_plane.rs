@@ -25,7 +25,7 @@ use crate::{
 const API_SERVER: &str = "kube-apiserver";
 
 /// What `reset` empties, owners first.
-const COLLECTIONS: [&str; 18] = [
+const COLLECTIONS: &[&str] = &[
     "/apis/offramp.internal/v1/pastretirements",
     "/apis/offramp.internal/v1/retirementpolicies",
     "/apis/offramp.internal/v1/rolls",
@@ -39,6 +39,7 @@ const COLLECTIONS: [&str; 18] = [
     "/apis/apps/v1/namespaces/default/statefulsets",
     "/apis/batch/v1/namespaces/default/jobs",
     "/apis/policy/v1/namespaces/default/poddisruptionbudgets",
+    "/api/v1/namespaces/default/resourcequotas",
     "/api/v1/namespaces/default/pods",
     "/api/v1/namespaces/default/persistentvolumeclaims",
     "/api/v1/persistentvolumes",
@@ -310,7 +311,7 @@ impl ControlPlane {
     fn start_controllers(&self) -> Result<()> {
         let common = "--kubeconfig=system.kubeconfig --secure-port=0 --leader-elect=false
                       --kube-api-qps=2000 --kube-api-burst=4000";
-        let controllers = "deployment,replicaset,statefulset,daemonset,job,disruption,garbagecollector,namespace,horizontalpodautoscaling";
+        let controllers = "deployment,replicaset,statefulset,daemonset,job,disruption,garbagecollector,namespace,horizontalpodautoscaling,resourcequota";
         let for_hosts = match self.controllers {
             Controllers::ForRealHosts => ",nodelifecycle,taint-eviction-controller,endpointslice,podgc",
             Controllers::On | Controllers::Off => "",

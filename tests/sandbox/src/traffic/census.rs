@@ -33,6 +33,7 @@ struct State {
     first_pods: BTreeSet<String>,
     /// By app.
     fewest: BTreeMap<String, usize>,
+    crashed: BTreeSet<String>,
 }
 
 impl State {
@@ -44,6 +45,9 @@ impl State {
             true => self.pods.insert(uid, Pod { app: app.clone(), node, serves }),
             false => self.pods.remove(&uid),
         };
+        if pod["status"]["containerStatuses"][0]["restartCount"].as_u64() > Some(0) {
+            self.crashed.insert(app.clone());
+        }
         let serving = self.serving(&app).count();
         self.fewest.entry(app).and_modify(|fewest| *fewest = serving.min(*fewest));
     }
@@ -91,6 +95,14 @@ impl Census {
             .serving(&workload.name())
             .filter(|(uid, pod)| pod.node == node && state.first_pods.contains(*uid))
             .count()
+    }
+
+    pub fn has_crashed(&self, workload: Workload) -> bool {
+        lock(&self.state).crashed.contains(&workload.name())
+    }
+
+    pub fn serving_on(&self, workload: Workload, node: &str) -> usize {
+        lock(&self.state).serving(&workload.name()).filter(|(_, pod)| pod.node == node).count()
     }
 
     /// All of its replicas serve, on other nodes than this.

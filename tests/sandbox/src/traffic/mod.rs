@@ -77,9 +77,10 @@ pub struct Findings {
     pub services: Vec<Service>,
     pub seconds: f64,
     pub old_node_runs: bool,
-    /// From Offramp's record, as is the message.
+    /// How Offramp's first attempt ended, by its record, which also gives the message and the timeline.
     pub outcome: Option<Outcome>,
     pub message: String,
+    pub timeline: String,
     /// The logs, for when something has gone wrong.
     pub report: String,
 }
@@ -92,6 +93,10 @@ pub struct Service {
     pub fewest_ready: usize,
     /// How many of the pods that began on the old node still serve there at the end.
     pub stayed: usize,
+    /// How many serve there at the end, new ones included.
+    pub on_old_node: usize,
+    /// A container of one of its pods has crashed.
+    pub has_crashed: bool,
 }
 
 impl Trial {

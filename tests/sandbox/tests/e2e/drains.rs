@@ -31,7 +31,13 @@ fn a_terminate_hook_is_continued_only_after_the_last_pod_is_gone() {
         s.api.create(App::new("agent").daemon_set()).await?;
         s.ready_pods("agent", 2).await?;
         s.api
-            .create(App::new("slow").annotated(HOLD, "").with_grace(600).pod("slow", &s.node_name(id)))
+            .create(
+                App::new("slow")
+                    .plainly_evicted()
+                    .annotated(HOLD, "")
+                    .with_grace(600)
+                    .pod("slow", &s.node_name(id)),
+            )
             .await?;
         s.ready_pods("slow", 1).await?;
 
@@ -78,7 +84,9 @@ fn a_terminate_hook_is_continued_only_after_the_last_pod_is_gone() {
 fn a_spot_drain_outlives_a_killed_worker() {
     scenario(async |s| {
         let id = &s.add_attached_group("workers", 2).await?[0];
-        s.api.create(App::new("slow").annotated(HOLD, "").pod("slow", &s.node_name(id))).await?;
+        s.api
+            .create(App::new("slow").plainly_evicted().annotated(HOLD, "").pod("slow", &s.node_name(id)))
+            .await?;
         s.ready_pods("slow", 1).await?;
 
         s.account.edit(|account| account.interrupt(id, Interruption::Spot));

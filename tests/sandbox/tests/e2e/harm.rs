@@ -78,7 +78,11 @@ async fn register_again(s: &Sandbox, id: &InstanceId) -> Result<()> {
     s.nodes.register_again(id, LIVE_NODE).await?;
     backdate_silence(s, id).await?;
     for name in ["web-1", "web-2"] {
-        s.api.create(App::new("web").annotated(HOLD, "").with_grace(600).pod(name, LIVE_NODE)).await?;
+        s.api
+            .create(
+                App::new("web").plainly_evicted().annotated(HOLD, "").with_grace(600).pod(name, LIVE_NODE),
+            )
+            .await?;
     }
     s.ready_pods("web", 2).await.map(drop)
 }

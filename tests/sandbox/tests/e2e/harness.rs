@@ -13,6 +13,7 @@ use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
     annotations::RETIRE_ANNOTATION,
     blocker::{Blocker, Reason},
+    record::Outcome,
 };
 use offramp_sandbox::{
     Pace, RETIREMENTS, Sandbox,
@@ -33,14 +34,30 @@ pub const SWEEP_PAUSE: Duration = Duration::from_millis(700);
 static PLANES_AT_ONCE: Semaphore = Semaphore::const_new(2);
 static IDLE_PLANES: Mutex<Vec<Arc<ControlPlane>>> = Mutex::new(Vec::new());
 
+/// Pods are trusted as soon as they are Ready, which spares each drain half a minute.
+///
 /// The test must put back whatever it changes beyond what `ControlPlane::reset` removes.
 pub fn scenario(test: impl AsyncFnOnce(&Sandbox) -> Result<()>) {
+    run(without_settling(test), true);
+}
+
+/// For a test of the defaults.
+pub fn scenario_with_no_policy(test: impl AsyncFnOnce(&Sandbox) -> Result<()>) {
     run(test, true);
+}
+
+fn without_settling(
+    test: impl AsyncFnOnce(&Sandbox) -> Result<()>,
+) -> impl AsyncFnOnce(&Sandbox) -> Result<()> {
+    async |s| {
+        s.set_policy(json!({"drain": {"settleTime": "0s"}})).await?;
+        test(s).await
+    }
 }
 
 /// For a test that leaves its control plane unfit for others.
 pub fn spoiling_scenario(test: impl AsyncFnOnce(&Sandbox) -> Result<()>) {
-    run(test, false);
+    run(without_settling(test), false);
 }
 
 /// For a test in which the developer has one of the shipped roles.
@@ -121,9 +138,9 @@ fn record_calls(sandbox: &Sandbox) -> Result<()> {
     Ok(fs::write(folder.join(format!("{test}.jsonl")), lines.collect::<String>())?)
 }
 
-/// One replica under `minAvailable: 1`.
+/// One replica under `minAvailable: 1`, which gets no successor to free it.
 pub async fn pin_on(s: &Sandbox, id: &InstanceId, app: App) -> Result<()> {
-    let app = s.deploy_on(id, app, 1).await?;
+    let app = s.deploy_on(id, app.plainly_evicted(), 1).await?;
     s.add_pdb(app.pdb(json!({"minAvailable": 1})), 1).await
 }
 
@@ -133,6 +150,18 @@ pub async fn blocker(s: &Sandbox, id: &InstanceId, reason: Reason) -> Result<Blo
     let status =
         s.retirement_where(id, &format!("{reason:?}"), |status| find(&status.blockers).is_some()).await?;
     find(&status.blockers).ok_or_else(|| anyhow!("no such blocker"))
+}
+
+/// Waits until an attempt has been given up, and returns why.
+pub async fn given_up(s: &Sandbox, id: &InstanceId) -> Result<String> {
+    until(&format!("{id} to be given up"), async || {
+        let timeline = s.retirement(id).await?.unwrap_or_default().timeline;
+        Ok(timeline
+            .into_iter()
+            .find(|entry| entry.outcome == Some(Outcome::GaveUp))
+            .map(|entry| entry.message))
+    })
+    .await
 }
 
 /// Moves every time in the instance's record back, in place of a wait too long for a test.

@@ -79,7 +79,7 @@ fn a_hanging_eviction_costs_its_pod_no_last_call_and_its_neighbours_no_time() {
         let id = &s.add_attached_group("workers", 3).await?[0];
         let web = s.deploy_on(id, App::new("web").annotated(READY_AFTER_MS, "500"), 8).await?;
         s.add_pdb(web.pdb(json!({"maxUnavailable": 1})), 8).await?;
-        s.api.create(App::new("stuck").pod("stuck", &s.node_name(id))).await?;
+        s.api.create(App::new("stuck").plainly_evicted().pod("stuck", &s.node_name(id))).await?;
         s.ready_pods("stuck", 1).await?;
         hang_evictions_of(s, "stuck").await?;
 
@@ -137,7 +137,11 @@ fn pods_are_told_to_stop_in_time_although_the_cordon_is_refused() {
         refuse_cordons(s, &ids[0]).await?;
         for number in 0..6 {
             s.api
-                .create(App::new("web").pod(&format!("web-{number}"), &s.node_name(&ids[number % 2])))
+                .create(
+                    App::new("web")
+                        .plainly_evicted()
+                        .pod(&format!("web-{number}"), &s.node_name(&ids[number % 2])),
+                )
                 .await?;
         }
         s.ready_pods("web", 6).await?;

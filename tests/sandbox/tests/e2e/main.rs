@@ -17,11 +17,13 @@ mod history;
 mod holds;
 #[cfg(target_os = "linux")]
 mod installer;
+mod irreplaceable;
 mod isolation;
 mod limits;
 mod messages;
 mod names;
 mod neighbours;
+mod obstacles;
 mod pdbs;
 mod refusals;
 mod rehearsals;

@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 use crate::harness::{SWEEP_PAUSE, assert_names, blocker, request_retirement, scenario};
 
 /// The fewest pods of an app that served at any moment of `work`, by a watch that misses no change.
-async fn fewest_ready(s: &Sandbox, app: &str, work: impl Future<Output = Result<()>>) -> Result<usize> {
+pub async fn fewest_ready(s: &Sandbox, app: &str, work: impl Future<Output = Result<()>>) -> Result<usize> {
     let serves = |pod: &Value| pod["metadata"]["labels"]["app"] == app && is_ready(pod) && !is_stopping(pod);
     let list = s.api.get(PODS).await?;
     let pods = list["items"].as_array().into_iter().flatten();
@@ -51,7 +51,6 @@ async fn retire(s: &Sandbox, id: &offramp_core::InstanceId) -> Result<()> {
 fn a_roll_onto_nodes_where_pods_never_become_ready_halts_after_one_with_the_service_up() {
     scenario(async |s| {
         let old = s.add_group(ScalingGroup::attached("workers", CLUSTER, 3).limited(3, 3)).await?;
-        s.set_policy(json!({"drain": {"recoveryTimeout": "8s"}})).await?;
         let good: Vec<_> = old.iter().map(|id| s.node_name(id)).collect();
         s.api.create(App::new("web").annotated(READY_ONLY_ON, &good.join(",")).deployment(6)).await?;
         s.ready_pods("web", 6).await?;
@@ -60,7 +59,7 @@ fn a_roll_onto_nodes_where_pods_never_become_ready_halts_after_one_with_the_serv
         s.keep_sweeping(SWEEP_PAUSE);
         let roll = async {
             let said = s.offramp("roll workers --yes").await?.exiting(1)?;
-            assert_names(&said, &["Deployment default/web did not recover within 8s", "CrashLoopBackOff"]);
+            assert_names(&said, &["Deployment default/web did not recover", "CrashLoopBackOff"]);
             s.ready_pods("web", 6).await.map(drop)
         };
         assert!(fewest_ready(s, "web", roll).await? >= 3);
@@ -73,13 +72,13 @@ fn a_roll_onto_nodes_where_pods_never_become_ready_halts_after_one_with_the_serv
 }
 
 #[test]
-fn five_replicas_with_no_pdb_on_one_node_never_reach_zero() {
+fn five_replicas_with_no_pdb_on_one_node_go_one_at_a_time_as_in_their_own_rollout() {
     scenario(async |s| {
         let ids = s.add_attached_group("workers", 2).await?;
         s.deploy_on(&ids[0], App::new("web").annotated(READY_AFTER_MS, "1500"), 5).await?;
         let foreseen = &s.offramp(&format!("check {} -o json", ids[0])).await?.json()?["workloads"][0];
-        assert_eq!((&foreseen["ready"], &foreseen["lowestReady"]), (&json!(5), &json!(1)));
-        assert_eq!(fewest_ready(s, "web", retire(s, &ids[0])).await?, 1);
+        assert_eq!((&foreseen["ready"], &foreseen["lowestReady"]), (&json!(5), &json!(4)));
+        assert_eq!(fewest_ready(s, "web", retire(s, &ids[0])).await?, 4);
         assert_eq!(s.pods_of("web").await?.iter().filter(|pod| is_ready(pod)).count(), 5);
         Ok(())
     });
@@ -88,7 +87,6 @@ fn five_replicas_with_no_pdb_on_one_node_never_reach_zero() {
 #[test]
 fn a_pinned_single_replica_under_an_hpa_moves_with_no_moment_unready() {
     scenario(async |s| {
-        s.install("--start-new-first").await?;
         let ids = s.add_attached_group("workers", 2).await?;
         let app = App::new("gateway")
             .annotated(READY_AFTER_MS, "1500")
@@ -115,7 +113,6 @@ fn a_pinned_single_replica_under_an_hpa_moves_with_no_moment_unready() {
 #[test]
 fn a_detached_pod_goes_back_to_its_replica_set_when_the_retirement_is_cancelled() {
     scenario(async |s| {
-        s.install("--start-new-first").await?;
         let ids = s.add_attached_group("workers", 2).await?;
         let app = App::new("gateway").annotated(READY_ONLY_ON, &s.node_name(&ids[0]));
         s.deploy_on(&ids[0], app.annotated("offramp/action", "StartNewFirst"), 1).await?;
@@ -139,7 +136,7 @@ fn a_detached_pod_goes_back_to_its_replica_set_when_the_retirement_is_cancelled(
 #[test]
 fn the_opt_in_roles_cannot_change_an_image() {
     scenario(async |s| {
-        s.install("--start-new-first --extra-replica").await?;
+        s.install("--extra-replica").await?;
         let ids = s.add_attached_group("workers", 1).await?;
         s.deploy_on(&ids[0], App::new("web"), 1).await?;
         let pod = format!("pod/{}", name_of(&s.pods_of("web").await?[0]));
@@ -171,10 +168,7 @@ fn a_job_finishes_before_its_node_goes() {
         let ids = s.add_attached_group("workers", 1).await?;
         let rule = json!({"name": "reports", "selector": {"matchLabels": {"app": "report"}}, "action": "WaitForCompletion"});
         s.set_policy(json!({"workloads": [rule]})).await?;
-        let mut template = App::new("report").template;
-        template["spec"]["restartPolicy"] = json!("Never");
-        let metadata = json!({"name": "report", "namespace": "default"});
-        s.api.create(json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": {"template": template}})).await?;
+        s.api.create(App::new("report").job(6)).await?;
         let pod = s.ready_pods("report", 1).await?.remove(0);
 
         s.keep_sweeping(SWEEP_PAUSE);

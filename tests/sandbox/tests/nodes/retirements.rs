@@ -1,15 +1,11 @@
 //! One trial for each cause and set of workloads, judged by the table of cases.
 
-use std::sync::LazyLock;
-
 use anyhow::Result;
 use offramp_core::record::Outcome;
 use offramp_sandbox::traffic::{BEDS_AT_ONCE, Cause, Drainer, Findings, Service, Trial, Workload};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::cases::CASES;
-
-static KUBECTL: LazyLock<Findings> = LazyLock::new(|| run(Drainer::Kubectl, Workload::SOUND));
 
 /// Waits for room for one more bed, however many tests cargo starts at once.
 pub fn turn() -> Result<SemaphorePermit<'static>> {
@@ -29,25 +25,17 @@ fn service(findings: &Findings, workload: Workload) -> &Service {
 fn judge(cause: Cause, workloads: &[Workload]) -> Findings {
     let findings = run(Drainer::Offramp(cause), workloads);
     let (mut lines, mut is_broken) = (format!("\n{cause}, watched for {:.0} s\n", findings.seconds), false);
-    for case in CASES.iter().filter(|case| workloads.contains(&case.workload)) {
-        let must_hold = case.holds.contains(&cause);
-        if !must_hold && !case.fails.contains(&cause) {
-            continue;
-        }
+    for case in CASES.iter().filter(|case| workloads.contains(&case.workload) && case.causes.contains(&cause))
+    {
         let seen = service(&findings, case.workload);
         assert!(seen.requests.sent >= 100, "too few requests to judge by: {seen:?}");
-        let (is_met, seen) = case.goal.judge(seen, &findings, || service(&KUBECTL, case.workload).requests);
-        let verdict = match (is_met, must_hold) {
-            (true, true) => "holds",
-            (true, false) => "met once",
-            (false, false) => "FAILING",
-            (false, true) => "BROKEN",
-        };
-        is_broken |= must_hold && !is_met;
-        lines += &format!("  {verdict:9}{cause}: {}: {:?}: {seen}\n", case.workload.title(), case.goal);
+        let (is_met, seen) = case.goal.judge(seen, &findings);
+        let verdict = if is_met { "holds" } else { "BROKEN" };
+        is_broken |= !is_met;
+        lines += &format!("  {verdict:7}{cause}: {}: {:?}: {seen}\n", case.workload.title(), case.goal);
     }
     println!("{lines}");
-    assert!(!is_broken, "{}\n{lines}", findings.report);
+    assert!(!is_broken, "{}\n{}{lines}", findings.report, findings.timeline);
     findings
 }
 
@@ -67,12 +55,7 @@ fn meets_bad_image(cause: Cause) {
         for workloads in cause.workload_sets().into_iter().filter(|set| *set != Workload::SOUND) {
             scope.spawn(move || {
                 let findings = judge(cause, workloads);
-                let is_untouched = |it: &Service| it.stayed == it.workload.replicas();
-                assert!(
-                    !findings.services.iter().all(is_untouched),
-                    "no pod met the image:\n{}",
-                    findings.report
-                );
+                assert!(findings.services.iter().all(|it| it.has_crashed), "{}", findings.timeline);
             });
         }
     });
@@ -103,7 +86,8 @@ trials! {
 #[test]
 #[ignore = "needs root: make test-nodes"]
 fn kubectl_drain_takes_down_a_single_replica_and_spares_those_under_a_pdb() {
-    let (single, guarded) = (service(&KUBECTL, Workload::Single), service(&KUBECTL, Workload::Pdb));
+    let findings = &run(Drainer::Kubectl, &[Workload::Single, Workload::Pdb]);
+    let (single, guarded) = (service(findings, Workload::Single), service(findings, Workload::Pdb));
     assert!(single.requests.failed > 0 && single.requests.longest_gap > 1.0, "{single:?}");
     assert_eq!((single.fewest_ready, guarded.fewest_ready, guarded.requests.failed), (0, 2, 0));
 }
