@@ -13,9 +13,10 @@ use tokio::{net::TcpListener, task::AbortHandle, time::Instant};
 /// Long enough for a machine that is busy with other work. It only bounds how long a failure takes to show.
 pub const PATIENCE: Duration = Duration::from_secs(300);
 
-/// Looks until `look` finds something.
+/// Looks until `look` finds something. `SANDBOX_PATIENCE`, in seconds, makes a failure show sooner.
 pub async fn until<T>(what: &str, look: impl AsyncFnMut() -> Result<Option<T>>) -> Result<T> {
-    until_within(PATIENCE, what, look).await
+    let chosen = std::env::var("SANDBOX_PATIENCE").ok().and_then(|seconds| seconds.parse().ok());
+    until_within(chosen.map_or(PATIENCE, Duration::from_secs), what, look).await
 }
 
 pub async fn until_within<T>(
