@@ -12,8 +12,11 @@ while read -r cgroup; do
     for file in cpuset.{cpus,mems}; do cat "$cgroup/../$file" >"$cgroup/$file"; done
     echo 1 >"$cgroup/cgroup.clone_children"
   fi
-  # Otherwise all of its hosts together would get the processor time of one process.
-  if [[ -e $cgroup/cpu.shares ]]; then echo 8192 >"$cgroup/cpu.shares"; fi
+  # On a busy machine, the control plane and the hosts get one share together, so that neither starves the other.
+  if [[ -e $cgroup/cpu.shares ]]; then
+    echo 2048 >"$cgroup/cpu.shares"
+    echo $$ >"$cgroup/cgroup.procs"
+  fi
   mkdir -p "$hierarchy"
   mount --bind "$cgroup" "$hierarchy"
 done <<<"$CGROUPS"
