@@ -71,21 +71,25 @@ async fn measure(s: &Sandbox, trial: &Trial) -> Result<Findings> {
         stayed: if old_node_runs { census.stayed_on(workload, &node) } else { 0 },
         on_old_node: if old_node_runs { census.serving_on(workload, &node) } else { 0 },
     };
-    let services: Vec<_> = trial.workloads.iter().map(service).collect();
+    let mut services: Vec<_> = trial.workloads.iter().map(service).collect();
     let record = s.retirement(&old).await?.unwrap_or_default();
     let tallies = try_join_all(clients.into_iter().map(Client::finish)).await?;
-    let line = |entry: &Entry| format!("{} {}\n", entry.at.strftime("%T"), entry.message);
+    let mut timeline = census.changes();
+    timeline
+        .extend(record.timeline.iter().map(|entry| format!("{} {}", entry.at.strftime("%T"), entry.message)));
+    for (service, (tally, failures)) in services.iter_mut().zip(tallies) {
+        service.requests = tally;
+        timeline
+            .extend(failures.iter().map(|failure| format!("{failure}, from {}", service.workload.name())));
+    }
+    timeline.sort();
     Ok(Findings {
-        services: services
-            .into_iter()
-            .zip(tallies)
-            .map(|(it, requests)| Service { requests, ..it })
-            .collect(),
+        services,
         seconds,
         old_node_runs,
         outcome: ending(&record).and_then(|entry| entry.outcome),
         message: ending(&record).map_or(&record.message, |entry| &entry.message).clone(),
-        timeline: record.timeline.iter().map(line).collect(),
+        timeline: timeline.join("\n"),
         report: s.report(),
     })
 }

@@ -9,6 +9,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use futures::StreamExt;
+use jiff::Timestamp;
 use kube::api::WatchEvent;
 use serde_json::Value;
 
@@ -16,7 +17,7 @@ use super::Workload;
 use crate::{
     kubernetes::{Api, items},
     sync::{Task, lock},
-    workloads::{PODS, is_ready, is_stopping},
+    workloads::{PODS, is_ready, is_stopping, name_of},
 };
 
 struct Pod {
@@ -34,6 +35,7 @@ struct State {
     /// By app.
     fewest: BTreeMap<String, usize>,
     crashed: BTreeSet<String>,
+    changes: Vec<String>,
 }
 
 impl State {
@@ -41,6 +43,11 @@ impl State {
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         let (uid, app) = (text(&pod["metadata"]["uid"]), text(&pod["metadata"]["labels"]["app"]));
         let (node, serves) = (text(&pod["spec"]["nodeName"]), is_ready(pod) && !is_stopping(pod));
+        if self.pods.get(&uid).is_some_and(|before| before.serves != serves) {
+            let (now, change) =
+                (Timestamp::now().strftime("%T"), if serves { "serves" } else { "stops serving" });
+            self.changes.push(format!("{now} pod {} {change} on {node}", name_of(pod)));
+        }
         match exists {
             true => self.pods.insert(uid, Pod { app: app.clone(), node, serves }),
             false => self.pods.remove(&uid),
@@ -95,6 +102,11 @@ impl Census {
             .serving(&workload.name())
             .filter(|(uid, pod)| pod.node == node && state.first_pods.contains(*uid))
             .count()
+    }
+
+    /// When each pod began or ceased to serve.
+    pub fn changes(&self) -> Vec<String> {
+        lock(&self.state).changes.clone()
     }
 
     pub fn has_crashed(&self, workload: Workload) -> bool {

@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -70,7 +71,7 @@ impl fmt::Display for Tally {
 
 pub struct Client {
     stop: oneshot::Sender<()>,
-    tally: JoinHandle<Tally>,
+    tally: JoinHandle<(Tally, Vec<String>)>,
 }
 
 impl Client {
@@ -79,7 +80,7 @@ impl Client {
         let mut ports = WARM_UP_PORTS;
         until(&format!("answers from the Service at {service}"), async || {
             for port in ports.by_ref().take(30) {
-                if !is_answered(service, port).await {
+                if request(service, port).await.is_err() {
                     return Ok(None);
                 }
             }
@@ -99,28 +100,34 @@ impl Client {
                     _ = &mut stopped => break,
                 }
                 let at = start.elapsed().as_secs_f64();
-                requests.spawn(async move { (at, is_answered(service, port).await) });
+                requests.spawn(async move { (at, Timestamp::now(), request(service, port).await) });
             }
             let end = start.elapsed().as_secs_f64();
             let mut requests = requests.join_all().await;
             requests.sort_by(|a, b| a.0.total_cmp(&b.0));
-            Tally::of(&requests, end)
+            let failure = |(_, at, result): &(_, Timestamp, Result<()>)| {
+                Some(format!("{} {}", at.strftime("%T"), result.as_ref().err()?))
+            };
+            let mut failures: Vec<_> = requests.iter().filter_map(failure).collect();
+            failures.dedup();
+            let answers: Vec<_> = requests.iter().map(|(at, _, result)| (*at, result.is_ok())).collect();
+            (Tally::of(&answers, end), failures)
         });
         Self { stop, tally }
     }
 
-    /// Stops sending at once. The result waits for the open requests.
-    pub fn finish(self) -> impl Future<Output = Result<Tally>> {
+    /// Stops sending at once. The result waits for the open requests, and lists when and how requests failed.
+    pub fn finish(self) -> impl Future<Output = Result<(Tally, Vec<String>)>> {
         drop(self.stop);
         async { Ok(self.tally.await?) }
     }
 }
 
-async fn is_answered(service: Ipv4Addr, port: u16) -> bool {
-    matches!(timeout(TIME_TO_ANSWER, request(service, port)).await, Ok(Ok(())))
+async fn request(service: Ipv4Addr, port: u16) -> Result<()> {
+    timeout(TIME_TO_ANSWER, exchange(service, port)).await?
 }
 
-async fn request(service: Ipv4Addr, port: u16) -> Result<()> {
+async fn exchange(service: Ipv4Addr, port: u16) -> Result<()> {
     let socket = TcpSocket::new_v4()?;
     // The clients of other Services use the same ports.
     socket.set_reuseaddr(true)?;

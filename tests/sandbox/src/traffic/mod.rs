@@ -77,9 +77,10 @@ pub struct Findings {
     pub services: Vec<Service>,
     pub seconds: f64,
     pub old_node_runs: bool,
-    /// How Offramp's first attempt ended, by its record, which also gives the message and the timeline.
+    /// How Offramp's first attempt ended, by its record, which also gives the message.
     pub outcome: Option<Outcome>,
     pub message: String,
+    /// The record's entries, the pods' changes and the failed requests, in order.
     pub timeline: String,
     /// The logs, for when something has gone wrong.
     pub report: String,
