@@ -11,7 +11,7 @@ use crate::harness::{assert_names, scale_in, scenario};
 fn a_live_replay_changes_nothing_without_yes() {
     scenario(async |s| {
         let id = &s.add_attached_group("workers", 2).await?[0];
-        s.deploy_on(id, App::new("web"), 1).await?;
+        s.deploy_on(id, App::new("web").plainly_evicted(), 1).await?;
         let event = json!({
             "source": "aws.ec2", "detail-type": "EC2 Spot Instance Interruption Warning",
             "time": Timestamp::now(), "detail": {"instance-id": id, "instance-action": "terminate"},
