@@ -282,6 +282,7 @@ spec:
                       - StartNewFirstRefused
                       - NotRunAgain
                       - NoRoom
+                      - ImageFailed
                       - NoNodeInZone
                       - LastHealthyTarget
                       - GroupSuspended
@@ -710,6 +711,36 @@ spec:
                       - namespace
                       - name
                     description: Claims of the pods that had to leave, whose volumes are waited for.
+                  ephemeralClaims:
+                    type: array
+                    items:
+                      description: The name of a namespaced object.
+                      type: object
+                      properties:
+                        namespace:
+                          type: string
+                        name:
+                          type: string
+                      required:
+                      - namespace
+                      - name
+                    description: Those of `claims` that go with their pod.
+                  hostPaths:
+                    type: array
+                    items:
+                      description: The name of a namespaced object.
+                      type: object
+                      properties:
+                        namespace:
+                          type: string
+                        name:
+                          type: string
+                      required:
+                      - namespace
+                      - name
+                    description: >-
+                      The directories of the node that StatefulSets' pods wrote to, each named
+                      `POD:PATH`.
                   pdbVersions:
                     type: array
                     items:
@@ -796,6 +827,27 @@ spec:
                 description: >-
                   The workloads that a drain moves, which a voluntary retirement waits to see
                   serving again.
+              failedImage:
+                type: object
+                properties:
+                  at:
+                    type: string
+                    format: date-time
+                  why:
+                    type: string
+                    description: Which workload did not recover, and why.
+                  replacement:
+                    type: string
+                    description: The instance that was launched for the pods.
+                  launch:
+                    type: string
+                    description: What the group launched then. A sweep fills it in.
+                required:
+                - at
+                - why
+                description: >-
+                  A recovery has failed, so nothing voluntary launches the same into the group
+                  until that changes or a person resumes.
               launchFallback:
                 type: string
                 enum:
@@ -1055,6 +1107,7 @@ spec:
                       - StartNewFirstRefused
                       - NotRunAgain
                       - NoRoom
+                      - ImageFailed
                       - NoNodeInZone
                       - LastHealthyTarget
                       - GroupSuspended

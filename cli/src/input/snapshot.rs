@@ -256,7 +256,23 @@ impl TryFrom<Value> for Item {
     }
 }
 
+/// To Kubernetes a null is an absent field. kubectl writes hardly any, so they are looked for only after a failure.
 fn object(kind: &str, value: &Value) -> Result<Object, String> {
+    fn without_nulls(value: &Value) -> Value {
+        match value {
+            Value::Object(fields) => fields
+                .iter()
+                .filter(|(_, it)| !it.is_null())
+                .map(|(key, it)| (key.clone(), without_nulls(it)))
+                .collect(),
+            Value::Array(items) => items.iter().map(without_nulls).collect(),
+            other => other.clone(),
+        }
+    }
+    as_written(kind, value).or_else(|_| as_written(kind, &without_nulls(value)))
+}
+
+fn as_written(kind: &str, value: &Value) -> Result<Object, String> {
     fn typed<T>(value: &Value) -> serde_json::Result<T>
     where
         Json<T>: DeserializeOwned,

@@ -36,7 +36,7 @@ impl Harm {
             ("Forced", "deleted past their PDB", &self.deleted_pods),
             ("Forced", "stopped despite do-not-disrupt or WaitForCompletion", &self.disrupted_pods),
             ("Lost", "pods still on the machine", &self.lost_pods),
-            ("Lost", "the data of the claims", &self.lost_volumes),
+            ("Lost", "the data of", &self.lost_volumes),
         ] {
             if !names.is_empty() {
                 let names: Vec<_> = names.iter().map(ToString::to_string).collect();

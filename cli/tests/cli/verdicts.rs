@@ -289,3 +289,13 @@ fn pods_take_the_room_that_is_left_one_after_another() {
     let report = on_snapshot("check node-1", &owned("Deployment", &[1, 1, 2, 2, 3], large, none())).json();
     assert_eq!((&report["workloads"][0]["podsWithoutRoom"], &report["findings"]), (&json!(1), &json!([])));
 }
+
+#[test]
+fn a_null_is_an_absent_field() {
+    let of_pods = json!({"metadata.uid": null, "spec.volumes": [{"name": null}]});
+    let objects = owned("Deployment", &[1], of_pods, json!({"spec.paused": null}));
+    assert_eq!(
+        check(&[objects, vec![with(node(1), json!({"spec.unschedulable": null}))]].concat()),
+        "StartNewFirst 1"
+    );
+}

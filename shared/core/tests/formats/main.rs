@@ -1,7 +1,7 @@
 //! What one version stored, the next must read: records outlive an upgrade, and so do messages on the queue.
 //!
 //! The files in `v1/` have every field of the first release set, and those in `revision-2/` every field of
-//! that schema revision. `revision-3/` has the resources that it changed. Once released
+//! that schema revision. `revision-3/` has what it changed. Once released
 //! they never change; a new format gets a new folder.
 
 #![allow(clippy::unwrap_used)]
@@ -163,5 +163,6 @@ fn the_notes_on_the_leases_open_whole() {
     }
     assert_note_opens_whole::<FleetSummary>("v1", "fleet-note.json");
     assert_note_opens_whole::<FleetSummary>("revision-2", "fleet-note.json");
+    assert_note_opens_whole::<FleetSummary>("revision-3", "fleet-note.json");
     assert_note_opens_whole::<TrafficReading>("v1", "traffic-note.json");
 }
