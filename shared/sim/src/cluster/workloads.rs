@@ -320,7 +320,12 @@ impl KubeState {
             if let Some(owner) = pod.owner.as_ref().filter(|_| pod.must_leave() && !pod.is_terminating()) {
                 let fresh = Workload::new(&owner.kind, &pod.name.namespace, &owner.name, 0);
                 let workload = self.workloads.entry(fresh.key()).or_insert_with(|| Workload {
-                    template: pod.clone(),
+                    // A successor gets ephemeral volumes of its own, wherever it lands.
+                    template: Pod {
+                        claims: pod.lasting_claims().map(|claim| claim.name).collect(),
+                        ephemeral_claims: Vec::new(),
+                        ..pod.clone()
+                    },
                     behaviour: behaviour.clone(),
                     ..fresh
                 });
