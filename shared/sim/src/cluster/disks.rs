@@ -40,6 +40,11 @@ impl KubeState {
     /// What `WaitForFirstConsumer` does once the pod has a node. A node that reuses the name of a lost volume's
     /// node gives that volume a new, empty disk.
     pub(super) fn bind_local_volumes(&mut self, pod: &Pod) {
+        for (directory, node) in pod.data_on_node().zip(pod.node.iter().cycle()) {
+            if !self.disks.contains_key(&directory) {
+                self.put_on_disk(directory, node);
+            }
+        }
         let is_local = self.workload_of(pod).is_some_and(|workload| workload.local_volumes);
         let Some(node) = pod.node.as_deref().filter(|_| is_local) else { return };
         for claim in pod.claim_names() {
@@ -51,13 +56,14 @@ impl KubeState {
         }
     }
 
-    /// The bound claims whose data is on this machine, each with the time since which it is.
+    /// The bound claims and the `hostPath` directories whose data is on this machine, each with the time since which it is.
     pub fn local_volumes_on<'a>(
         &'a self,
         instance: &'a InstanceId,
     ) -> impl Iterator<Item = (&'a ObjectName, Timestamp)> {
         let here = self.disks.iter().filter(move |(_, (home, _))| home == instance);
-        here.filter(|(claim, _)| self.volumes.contains_key(claim)).map(|(claim, (_, since))| (claim, *since))
+        let is_kept = |name: &ObjectName| self.volumes.contains_key(name) || name.name.contains(':');
+        here.filter(move |(claim, _)| is_kept(claim)).map(|(claim, (_, since))| (claim, *since))
     }
 
     /// Deletes the claim and its volume, as a person does who gives the data up.

@@ -78,6 +78,7 @@ async fn a_node_that_was_given_up_for_its_pods_gets_no_more_of_them_before_the_n
     scene.run_for(minutes(80)).await;
     assert_eq!(scene.told(NotificationKind::GaveUp).len(), 1);
     assert!(scene.node(&scene.first).unwrap().has_taint(node_changes::NEXT_TAINT));
+    scene.run_for(minutes(60)).await;
     scene.finish().await;
     assert_eq!((scene.status().outcome, scene.ways("report")), (Some(Outcome::Drained), vec![]));
 }

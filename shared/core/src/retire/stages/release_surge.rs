@@ -136,7 +136,9 @@ impl Planner<'_> {
         }
         let own = surge.replacement().map(|replacement| &replacement.instance);
         let bad_node = own.filter(|id| self.has_unsettled_pods() && group.has_in_service(id));
-        if bad_node.is_none() && own.is_some() && !has_left && self.is_set_back(lock, group) {
+        // A node on which pods have failed goes even so, and none like it is launched in its place.
+        let may_stay = own.is_some() && !has_left && status.recovery.failure.is_none();
+        if may_stay && self.is_set_back(lock, group) {
             self.accept_set_back(group);
             return Ok(None);
         }

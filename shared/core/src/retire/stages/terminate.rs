@@ -45,6 +45,14 @@ impl Planner<'_> {
         if status.surge.as_ref().is_some_and(Surge::has_unknown_write) {
             return self.wait_for_unknown_write();
         }
+        // A back-out is admitted whatever the node's agents ask, and that holds only for freeing its pods.
+        let mut serving = seen.pods.iter().filter(|pod| pod.is_up());
+        if let Some(blocker) = serving.find_map(|pod| Blocker::by_annotation(pod, self.now))
+            && status.is_back_out()
+            && route.is_voluntary()
+        {
+            return self.wait_for(blocker);
+        }
         self.back_out_for_local_volumes()?;
         let member = seen.account().member.as_ref().map_err(Clone::clone)?;
         if self.status().admitted_for() == Some(CauseKind::Empty) {
