@@ -32,7 +32,7 @@ async fn roll_about_to_drain(s: &Sandbox) -> Result<InstanceId> {
 fn an_aborted_roll_evicts_nothing_although_no_sweep_runs() {
     scenario(async |s| {
         let id = roll_about_to_drain(s).await?;
-        s.offramp("roll workers --abort").await?.exiting(0)?;
+        s.offramp("roll workers --abort --yes --no-wait").await?.exiting(0)?;
         annotate(s, &id, HOLD, None).await?;
         assert_eq!(s.outcome(&id).await?, Outcome::Cancelled);
         until("the replacement to go", async || Ok((s.capacity("workers").0 == 1).then_some(()))).await?;
