@@ -74,7 +74,9 @@ impl Referee {
         if !is_by_choice || truth.rules(id).drain.local_volumes != LocalVolumes::Hold {
             return;
         }
-        let is_hit = |claim: &ObjectName| pod.is_none_or(|pod| pod.claim_names().any(|own| own == *claim));
+        let is_hit = |claim: &ObjectName| {
+            pod.is_none_or(|pod| pod.lasting_claims().chain(pod.data_on_node()).any(|own| own == *claim))
+        };
         let hit = truth.cluster.local_volumes_on(id).filter(|(claim, _)| is_hit(claim));
         // No read can rule out a claim that is bound just before the write.
         let with_excuses = |(claim, since): (&ObjectName, Timestamp)| {

@@ -48,7 +48,7 @@ async fn a_roll_can_be_paused_and_a_second_one_is_refused() {
     scene.run_for(minutes(30)).await;
     assert_eq!(
         (scene.roll("roll").phase, scene.roll("second").phase, scene.still_up()),
-        (RollPhase::Paused, RollPhase::Refused, 2)
+        (RollPhase::Paused, RollPhase::Refused, 3)
     );
     scene.edit_roll("roll", |spec| spec.paused = false);
     scene.finish().await;
