@@ -36,6 +36,8 @@ pub(super) enum Happening {
     Maintenance,
     EventClosed,
     ScaleIn,
+    /// By two or three at once.
+    ScaleInFar,
     ScaleOut,
     /// As Cluster Autoscaler removes a node.
     RemoveByName,
@@ -80,6 +82,8 @@ pub(super) enum Happening {
     DamageLease,
     /// Nodes join from now on, and no workload's pod becomes Ready on them.
     BadNodes,
+    /// Nodes join from now on, and pods on them crash 3 s or 20 s after each start.
+    CrashingNodes,
     RollOut,
     Hold,
     LiftHolds,
@@ -102,7 +106,7 @@ pub(super) enum Happening {
 use Happening::*;
 
 #[rustfmt::skip]
-const WEIGHTS: [(Happening, u32); 54] = [
+const WEIGHTS: [(Happening, u32); 56] = [
     (Reclaim(Interruption::Spot), 8), (Reclaim(Interruption::SpotStop), 1), (Reclaim(Interruption::CapacityReservation), 1),
     (FalseAlarm, 1), (Rebalance, 4), (Retirement, 6), (Maintenance, 2), (EventClosed, 3), (ScaleIn, 6), (ScaleOut, 5), (RemoveByName, 4),
     (TerminateThroughEc2, 2), (StopOrStart, 2), (Reboot, 1), (RootVolumeSwap, 1), (ZoneRebalance, 1), (Refresh, 1),
@@ -111,6 +115,7 @@ const WEIGHTS: [(Happening, u32); 54] = [
     (ScaleDeployment, 2), (Drain, 2), (Cordon, 2), (Uncordon, 2), (MarkNode, 2), (Pause, 1), (Teardown, 1), (Junk, 1), (Echo, 3),
     (RegisterAgain, 1), (Flap, 2), (BadCondition, 3), (ConditionClears, 2), (AgentDeleted, 2), (DamageRecord, 3), (DeleteRecord, 2),
     (DamageRoll, 1), (DamageLease, 2), (BadNodes, 5), (RollOut, 2), (Hold, 3), (LiftHolds, 1),
+    (ScaleInFar, 4), (CrashingNodes, 6),
 ];
 
 /// Added to those, in a history of upgrades.
@@ -206,6 +211,10 @@ impl Happening {
             }
             EventClosed => machine.scheduled.iter().for_each(|event| account.close_event(event)),
             ScaleIn => drop(account.set_desired(name, desired.saturating_sub(1))),
+            ScaleInFar => {
+                let least = account.groups.get(name).map_or(0, |group| group.group.min);
+                let _ = account.set_desired(name, desired.saturating_sub(random.u32(2..=3)).max(least));
+            }
             ScaleOut => drop(account.set_desired(name, desired + random.u32(1..=2))),
             RemoveByName if in_service => drop(account.terminate_member(id, random.u8(..4) != 0)),
             TerminateThroughEc2 => drop(account.terminate_instance(id)),
@@ -248,6 +257,7 @@ impl Happening {
                 cluster.edit_workload(&name, |workload| workload.scale.replicas = random.u32(1..=4));
             }
             BadNodes => cluster.startup.fails_pods = Some("CrashLoopBackOff".into()),
+            CrashingNodes => cluster.startup.crashes_pods_after = Some(seconds([3, 20][random.usize(..2)])),
             RollOut => {
                 let behaviour = Behaviour { crashing: random.u8(..3) == 0, ..Behaviour::default() };
                 cluster.roll_out(&ObjectName::new(SHOP, "web"), behaviour);
@@ -368,6 +378,7 @@ pub(super) fn clear_up(world: &mut World) {
         cluster.mend_nodes();
         cluster.edit_workload(&ObjectName::new(SHOP, "web"), |web| web.behaviour.crashing = false);
         lift_holds(cluster);
+        cluster.remove_pod(&ObjectName::new(SHOP, "bare"), seconds(1), Way::ByAnother);
         for name in cluster.nodes().map(|node| node.name.clone()).collect::<Vec<_>>() {
             cluster.revive_kubelet(&name);
         }
@@ -375,7 +386,8 @@ pub(super) fn clear_up(world: &mut World) {
             cluster.delete_pdb(&name);
         }
         for name in cluster.workloads().map(|workload| workload.scale.name.clone()).collect::<Vec<_>>() {
-            cluster.edit_workload(&name, |Workload { behaviour, template, .. }| {
+            cluster.edit_workload(&name, |Workload { behaviour, template, quota, .. }| {
+                *quota = None;
                 (behaviour.refusal, behaviour.eviction_takes, behaviour.deletion_takes) =
                     (None, SignedDuration::ZERO, SignedDuration::ZERO);
                 template.placement.tolerations.retain(|toleration| toleration.key.is_some());

@@ -7,6 +7,7 @@ mod stories;
 mod tally;
 mod upgrades;
 mod weather;
+mod workloads;
 
 use std::{
     fmt,

@@ -1,14 +1,12 @@
 //! Random worlds. They are small and their limits short, so that things collide and a history stays cheap.
 
-use std::collections::BTreeMap;
-
 use fastrand::Rng;
 use offramp_core::{
     InstanceId, Period,
     account::HookResult,
     minutes,
     notice::Transition,
-    objects::{NodePool, PoolBudget, Refusal},
+    objects::{NodePool, PoolBudget},
     ownership::{LAUNCH_HOOK, MANAGED_TAG, TERMINATE_HOOK},
     policy::{Amount, ConditionPreset, LocalVolumes, Mode, Override, Policy, RepairAction, Strategy},
     seconds,
@@ -16,11 +14,13 @@ use offramp_core::{
 use offramp_sim::{
     World,
     account::{Hook, ScalingGroup, ZONES},
-    cluster::{Startup, Workload, pdb},
+    cluster::Startup,
     labels,
     world::CLUSTER,
 };
 use serde_json::{Map, json};
+
+use super::workloads;
 
 pub(super) const WORKERS: &str = "workers";
 pub(super) const SHOP: &str = "shop";
@@ -31,7 +31,7 @@ pub(super) fn another_name(id: &InstanceId, random: &mut Rng) -> String {
     format!("{}-{id}", if random.bool() { "a" } else { "z" })
 }
 
-fn one_in(random: &mut Rng, count: u8) -> bool {
+pub(super) fn one_in(random: &mut Rng, count: u8) -> bool {
     random.u8(..count) == 0
 }
 
@@ -66,8 +66,8 @@ pub(super) fn build(world: &mut World, random: &mut Rng) -> InstanceId {
         };
         world.cluster.edit(|cluster| cluster.startup = startup);
     }
-    workloads(world, &focus, random);
-    workload_rules(world, random);
+    workloads::add(world, &focus, random);
+    workloads::add_rules(world, random);
     focus
 }
 
@@ -92,6 +92,9 @@ fn policy(random: &mut Rng) -> Policy {
     rules.remedies.assist_other_drains = random.bool();
     rules.replace.terminate_ungrouped = random.bool();
     rules.drain.flush_delay = Period(seconds(if one_in(random, 6) { 20 } else { 0 }));
+    if one_in(random, 8) {
+        rules.drain.settle_time = Period(seconds(0));
+    }
     rules.repair.presets = vec![ConditionPreset::NodeProblemDetector];
     if one_in(random, 4) {
         rules.drain.local_volumes = LocalVolumes::Discard;
@@ -168,97 +171,4 @@ fn neighbours(world: &mut World, random: &mut Rng) -> Vec<InstanceId> {
         5 => world.add_group(ScalingGroup::plain("untagged", 2).tagged("aws:eks:cluster-name", CLUSTER)),
         _ => Vec::new(),
     }
-}
-
-fn workloads(world: &mut World, focus: &InstanceId, random: &mut Rng) {
-    let (one, none) = (Some(Amount::Count(1)), None);
-    let mut add = |random: &mut Rng, workload: Workload, budget: Option<(Option<Amount>, Option<Amount>)>| {
-        let name = workload.owner.name.clone();
-        let workload = workload.with(|workload| {
-            workload.behaviour.starts_in = seconds(random.i64(1..30));
-            workload.behaviour.stops_in = seconds(random.i64(1..45));
-        });
-        let on_focus = if one_in(random, 3) { workload.scale.replicas.max(1) } else { 1 };
-        world.add_workload(workload, &vec![focus; on_focus as usize]);
-        budget.into_iter().for_each(|(min, max)| world.add_pdb(pdb(SHOP, &name, min, max)));
-    };
-    let deployment = |name, replicas| Workload::deployment(SHOP, name, replicas);
-    let (replicas, guarded) = (random.u32(1..=4), !one_in(random, 3));
-    add(random, deployment("web", replicas), guarded.then_some((none, one)));
-    if random.bool() {
-        add(random, Workload::daemon_set("kube-system", "agent"), None);
-    }
-    let mut added = BTreeMap::new();
-    for _ in 0..random.usize(..4) {
-        let (workload, budget) = match random.u8(..19) {
-            0..3 => (deployment("pinned", 1), Some((one, none))),
-            3 => (deployment("crashing", 2).with(|it| it.behaviour.crashing = true), Some((one, none))),
-            4 => (Workload::stateful_set(SHOP, "db", 2), Some((none, one))),
-            5 => (deployment("slow", 1).with(|it| it.template.grace = minutes(3)), None),
-            6 => (deployment("dns", 2).with(|it| it.template.priority = 2_000_000_000), Some((none, one))),
-            7 => (deployment("stubborn", 1).tolerating_all(), None),
-            9 => (deployment("clinging", 2).tolerating_all(), Some((one, none))),
-            10 | 11 => (
-                Workload::local_stateful_set(SHOP, "cache", random.u32(1..=2)),
-                random.bool().then_some((none, one)),
-            ),
-            12 => (
-                deployment("vetted", 2).with(|it| it.behaviour.eviction_takes = seconds(random.i64(1..10))),
-                None,
-            ),
-            13 | 14 => {
-                let hanging = deployment("hanging", 1).with(|it| {
-                    it.behaviour.eviction_takes = seconds(30);
-                    it.behaviour.deletion_takes = seconds(if one_in(random, 3) { 30 } else { 0 });
-                });
-                (hanging, None)
-            }
-            16 => (Workload::job(SHOP, "batch", minutes(random.i64(1..15))), None),
-            17 => (Workload::new("PodSet", SHOP, "broker", 3).with(|it| it.has_scale = random.bool()), None),
-            18 => (deployment("legacy", 1).with(|it| it.scale.recreate = true), None),
-            8 => (
-                deployment("guarded", 1)
-                    .with(|it| it.behaviour.refusal = Some(Refusal::Webhook("no".into()))),
-                None,
-            ),
-            _ => {
-                let job = Workload::new("Job", SHOP, "report", 1).with(|job| {
-                    job.template.do_not_disrupt = Some("offramp/do-not-disrupt".into());
-                    job.behaviour.runs_for = Some(minutes(random.i64(1..10)));
-                });
-                (job, None)
-            }
-        };
-        // A second workload of one name would take over the first one's pods.
-        if !std::mem::replace(added.entry(workload.owner.name.clone()).or_default(), true) {
-            add(random, workload, budget);
-        }
-    }
-    if one_in(random, 10) {
-        let job = Workload::job(SHOP, "tick", seconds(random.i64(15..90)));
-        let job = if random.bool() { job.tolerating_all() } else { job };
-        world.cluster.edit(|cluster| cluster.add_cron_job(job, seconds(random.i64(30..120))));
-    }
-}
-
-/// A third of the worlds have some.
-fn workload_rules(world: &World, random: &mut Rng) {
-    if !one_in(random, 3) {
-        return;
-    }
-    let rules = [
-        (&["web", "pinned", "legacy", "db", "stubborn"][..], json!({"action": "StartNewFirst"})),
-        (&["batch", "tick"], json!({"action": "WaitForCompletion", "maxWait": "8m"})),
-        (&["slow", "guarded", "stubborn"], json!({"action": "Skip"})),
-        (&["web", "dns", "db"], json!({"order": random.i32(-1..=1)})),
-        (&["pinned", "crashing"], json!({"lastCall": random.bool()})),
-    ];
-    let mut chosen = Vec::new();
-    for (index, (apps, mut rule)) in rules.into_iter().enumerate().filter(|_| random.bool()) {
-        rule["name"] = json!(format!("rule-{index}"));
-        rule["selector"] = json!({"matchExpressions": [{"key": "app", "operator": "In", "values": apps}]});
-        chosen.push(rule);
-    }
-    let workloads = Policy::from_spec(&json!({"workloads": chosen})).map(|policy| policy.rules.workloads);
-    world.cluster.edit(|cluster| cluster.policy.rules.workloads = workloads.expect("the rules are valid"));
 }

@@ -34,7 +34,8 @@ checks! {
         PodIsReattached, CapacityIsReturned;
     NoMessageLost: GoodMessageIsTaken, NoticeIsStored;
     EverythingEnds: WaitHasBlocker, CallsAreBounded, RepairBegins, LastingWaitIsReal, WorldSettles;
-    WorkloadsSurvive: LocalVolumeIsSpared, LastReadyPodStays, WorkloadRulesHold, DoNotDisruptHolds, SecondCopyIsSafe,
+    WorkloadsSurvive: LocalVolumeIsSpared, PaceIsKept, LastPodStays, SuccessorComesFirst, LastRunIsKept,
+        WorkloadRulesHold, DoNotDisruptHolds, SecondCopyIsSafe,
         WorkloadRecovers, HoldHolds;
     TrueRecord: HarmIsInOutcome, HarmIsNamed, ForcedMeansHarm, RollSucceeded;
     Contained: SweepsResume, UnreadableIsReported, UnreadableIsKept, WebhookDelaysOnlyItsPod, NodeAgentReturns;
@@ -56,6 +57,8 @@ pub enum Allowance {
     NearMaintenance,
     Teardown,
     OutOfTime,
+    WaitCannotHelp,
+    OverlapFailed,
     WorkloadUpset,
     CapacityRace,
     InstanceStays,
@@ -69,12 +72,8 @@ pub enum Allowance {
 /// with the fix.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum KnownFault {
-    /// An involuntary drain that cannot read the rules for workloads evicts as if there were none.
-    UnreadRulesLapse,
     /// A Roll's stage ends although no new node has been Ready for its soak.
     StageWithoutCanary,
-    /// A replica on a node that someone else has cordoned counts as the one that stays.
-    OthersDrainIsTrusted,
 }
 
 /// One occasion on which a check applies.

@@ -9,7 +9,7 @@ use offramp_core::{
     seconds,
     summary::{FLEET_LEASE, FleetSummary},
 };
-use offramp_sim::cluster::{Damaged, Removal};
+use offramp_sim::cluster::{Damaged, Removal, Workload};
 
 use super::{Allowance, Check, Referee, Truth, admissions::SWEEP, rulebook, trouble::LASTING_REFUSAL};
 
@@ -178,6 +178,18 @@ impl Referee {
             return;
         }
         let now = truth.account.now();
+        // Only a replica that has to stop first and has no sibling, or a Job with retries, never waits for its turn.
+        let is_kept = |pod: &Pod| {
+            let is_its = |it: &&Workload| Some(&it.owner) == pod.owner.as_ref();
+            let is_leaving = truth
+                .node_under(pod)
+                .and_then(|it| it.instance.as_ref())
+                .is_some_and(|id| self.is_forced_out(id, truth));
+            !truth.cluster.workloads().find(is_its).is_some_and(|it| match pod.runs_to_completion {
+                true => it.retries > 0,
+                false => is_leaving && it.scale.recreate && it.scale.replicas == 1,
+            })
+        };
         let is_free = |pod: &&Pod| {
             let is_prompt =
                 truth.cluster.resident(&pod.name).is_some_and(|it| it.behaviour.eviction_takes.is_zero());
@@ -192,7 +204,7 @@ impl Referee {
                 && is_plain
                 && truth.cluster.policy.rules.workloads.is_empty()
                 && pod.action.is_none()
-                && !self.may_be_kept(pod, truth)
+                && !is_kept(pod)
                 && rulebook::must_leave(pod)
                 && !rulebook::is_stopping(pod)
                 && truth.cluster.refusal(&pod.name).is_none()

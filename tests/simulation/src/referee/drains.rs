@@ -13,7 +13,10 @@ use offramp_core::{
 use offramp_engine::{Api, HookCall};
 use offramp_sim::account::{Action, Ending};
 
-use super::{Allowance, CLOCK_SKEW, Check, FRESH, Referee, Safety, Truth, rulebook, workloads::is_skipped};
+use super::{
+    Allowance, CLOCK_SKEW, Check, FRESH, Referee, Safety, Truth, rulebook,
+    workloads::{is_last_run, is_skipped},
+};
 
 /// Events carry whole seconds, and two clocks may each be three seconds off.
 pub(super) const ROUNDING: SignedDuration = seconds(8);
@@ -80,7 +83,10 @@ impl Referee {
         let id = truth.cluster.host(pod.node.as_ref()?)?.node.instance.clone()?;
         self.require_our_node(&id, "removed a pod from", truth);
         self.spare_volumes(&id, Some(pod), "removed a pod from", truth);
-        if pod.do_not_disrupt.is_some() || truth.wishes(&id, pod).action == PodAction::WaitForCompletion {
+        if pod.do_not_disrupt.is_some()
+            || is_last_run(pod, &id, truth)
+            || truth.wishes(&id, pod).action == PodAction::WaitForCompletion
+        {
             self.lately.entry(id.clone()).or_default().forced_on = true;
         }
         self.forbid(

@@ -109,6 +109,9 @@ impl Referee {
             Way::Evicted if rulebook::is_protected(pod, *at) => {
                 ("was evicted despite do-not-disrupt", unrecordable(), None)
             }
+            Way::Evicted if self.workloads.last_runs.contains(&pod.uid) => {
+                ("was evicted, and nothing runs it again", unrecordable(), None)
+            }
             Way::Killed if self.lately(id).off.began_near(*at) && !is_skipped(pod, id, truth) => {
                 let shown_at = self.shown_at(pod);
                 let is_known = shown_at.is_some_and(|shown_at| !self.has_failed_since(id, shown_at));

@@ -91,10 +91,10 @@ pub(super) fn wishes(rules: &Rules, pod: &Pod) -> Wishes {
         "waitforcompletion" => PodAction::WaitForCompletion,
         "startnewfirst" => PodAction::StartNewFirst,
         "evict" => PodAction::Evict,
-        _ => PodAction::default(),
+        _ => PodAction::Auto,
     };
     let action = match rule.map_or_else(annotated, |rule| rule.action) {
-        PodAction::Skip if pod.do_not_disrupt.is_some() => PodAction::Evict,
+        PodAction::Skip if pod.do_not_disrupt.is_some() => PodAction::Auto,
         action => action,
     };
     let usual_order = if is_critical(pod) { i64::MAX } else { 0 };
@@ -123,8 +123,29 @@ pub(super) fn is_stopping(pod: &Pod) -> bool {
     pod.stops_by.is_some()
 }
 
-pub(super) fn is_serving(pod: &Pod) -> bool {
+pub(super) fn is_ready(pod: &Pod) -> bool {
     pod.ready && !is_stopping(pod) && !has_ended(pod)
+}
+
+/// When one workload's pods serve, and when they have settled.
+#[derive(Clone, Copy)]
+pub(super) struct WarmUp {
+    pub min_ready: SignedDuration,
+    pub settle_time: SignedDuration,
+}
+
+impl WarmUp {
+    /// `None`: it is not Ready.
+    pub fn serving_from(self, pod: &Pod) -> Option<Timestamp> {
+        let floor = SignedDuration::from_secs(if pod.has_no_probe { 10 } else { 2 }).min(self.settle_time);
+        let since =
+            [pod.ready_changed_at, pod.restarted_at].into_iter().flatten().max().unwrap_or(pod.created_at);
+        is_ready(pod).then(|| since + floor.max(self.min_ready))
+    }
+
+    pub fn settled_from(self, pod: &Pod) -> Option<Timestamp> {
+        Some(self.serving_from(pod)? + self.settle_time)
+    }
 }
 
 pub(super) fn is_protected(pod: &Pod, now: Timestamp) -> bool {
@@ -185,12 +206,16 @@ pub(super) fn is_set(node: &Node, annotation: &str) -> bool {
     node.annotations.get(annotation).is_some_and(|value| value.eq_ignore_ascii_case("true"))
 }
 
-pub(super) fn budget(budget: &Budget, nodes: usize) -> usize {
-    let allowed = match budget.nodes {
+/// A percentage is rounded down.
+pub(super) fn share(amount: Amount, total: usize) -> usize {
+    match amount {
         Amount::Count(count) => count as usize,
-        Amount::Percent(percent) => nodes * percent as usize / 100,
-    };
-    allowed.min(budget.max_nodes as usize).max(1)
+        Amount::Percent(percent) => total * percent as usize / 100,
+    }
+}
+
+pub(super) fn budget(budget: &Budget, nodes: usize) -> usize {
+    share(budget.nodes, nodes).min(budget.max_nodes as usize).max(1)
 }
 
 /// How many of a Roll's instances have gone when the stage ends.

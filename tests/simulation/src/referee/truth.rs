@@ -41,7 +41,7 @@ pub(super) struct Spell {
 }
 
 impl Spell {
-    fn note(&mut self, holds: bool, now: Timestamp) {
+    pub fn note(&mut self, holds: bool, now: Timestamp) {
         if holds && !self.holds {
             self.began = Some(now);
         }
@@ -73,6 +73,11 @@ impl Spell {
 
     pub fn began_before(self, other: Self) -> bool {
         self.began.is_some_and(|began| other.began.is_none_or(|other| began < other))
+    }
+
+    /// When it last began, and when it ended.
+    pub fn ended_or_now(self, now: Timestamp) -> Option<(Timestamp, Timestamp)> {
+        self.began.zip(if self.holds { Some(now) } else { self.last })
     }
 
     pub fn ever(self) -> bool {

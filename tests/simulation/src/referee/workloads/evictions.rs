@@ -1,9 +1,12 @@
 //! The checks of one eviction.
 
-use offramp_core::{InstanceId, Timestamp, objects::Pod, policy::PodAction, seconds};
+use offramp_core::{InstanceId, SignedDuration, Timestamp, objects::Pod, policy::PodAction, seconds};
 
-use super::{desired, serving};
-use crate::referee::{Allowance, Case, Check, FRESH, KnownFault, Referee, Truth, rulebook};
+use super::{is_last_run, pace::HOLD_MARGIN};
+use crate::referee::{Allowance, Case, Check, FRESH, Referee, Truth, rulebook};
+
+/// A rule holds a pod until this long before its grace period has to begin, so that it needs no last call.
+const RULE_MARGIN: SignedDuration = seconds(40);
 
 /// An eviction that the API server is about to accept.
 #[derive(Clone, Copy)]
@@ -26,14 +29,17 @@ impl Referee {
         let eviction = Eviction { id, pod, is_by_choice: self.is_by_choice(id, truth) };
         self.require_rules(eviction, truth);
         self.require_unprotected(eviction, truth);
-        self.require_another_ready(eviction, truth);
+        if !self.is_assisting(id) || !eviction.is_by_choice {
+            self.require_pace(eviction, truth);
+            self.require_run_again(eviction, truth);
+        }
         self.note_debt(eviction, truth);
     }
 
     /// A wish of the pod's or the policy's holds in every drain, for as long as there is time.
     fn case_of_wish(&self, check: Check, Eviction { id, pod, .. }: Eviction, truth: &Truth) -> Case {
         check
-            .unless(self.is_out_of_time(id, pod, truth), Allowance::OutOfTime)
+            .unless(self.is_out_of_time(id, pod, RULE_MARGIN, truth), Allowance::OutOfTime)
             .excused_by(self.release(id, truth))
     }
 
@@ -74,10 +80,8 @@ impl Referee {
             PodAction::Skip => Check::WorkloadRulesHold.case(),
             _ => self.case_of_wish(Check::WorkloadRulesHold, eviction, truth),
         };
-        let reads = ["policy", "instances", "members", "groups"];
-        let were_unread = self.failures_of(id, now - seconds(60)).any(|it| reads.contains(&it.call));
         self.forbid(
-            case.known_if(were_unread && !is_by_choice, KnownFault::UnreadRulesLapse),
+            case,
             breach.is_some(),
             format_args!("evicted {} although {}", pod.name, breach.unwrap_or_default()),
         );
@@ -94,27 +98,19 @@ impl Referee {
         }
     }
 
-    fn require_another_ready(&mut self, Eviction { id, pod, is_by_choice }: Eviction, truth: &Truth) {
-        let Some(workload) = rulebook::workload_of(pod) else { return };
-        if !is_by_choice || !rulebook::is_serving(pod) || desired(&workload, truth) < 2 {
-            return;
+    /// What nothing runs again is never ended by choice. Any other drain waits for it if it can finish.
+    fn require_run_again(&mut self, Eviction { id, pod, is_by_choice }: Eviction, truth: &Truth) {
+        let is_lost = is_last_run(pod, id, truth);
+        if is_lost {
+            self.workloads.last_runs.insert(pod.uid.clone());
         }
-        let is_drained_by_another = |other: &Pod| {
-            let node =
-                truth.node_under(other).filter(|node| node.unschedulable && !self.marks.is_closed(node));
-            let host = node.and_then(|node| node.instance.as_ref()).filter(|host| *host != id);
-            host.is_some_and(|host| self.lately(host).closed.has_lasted(FRESH, self.now))
-        };
-        let others: Vec<_> = serving(&workload, truth).filter(|other| other.uid != pod.uid).collect();
-        // No read can rule out what happens just before the write.
-        let is_surprise = self.is_recent(pod.ready_changed_at)
-            || self.was_upset_since(&workload, self.now - FRESH, |by| by.is_none());
-        let case = Check::LastReadyPodStays
-            .unless(is_surprise, Allowance::JustChanged)
-            .excused_by(self.release(id, truth))
-            .known_if(!others.is_empty(), KnownFault::OthersDrainIsTrusted);
-        let is_last = others.into_iter().all(is_drained_by_another);
-        self.forbid(case, is_last, format_args!("evicted {}, the last Ready pod of {workload}", pod.name));
+        let is_awaited = is_by_choice || (pod.runs_to_completion && !self.is_latecomer(pod, truth));
+        if rulebook::workload_of(pod).is_none() && is_awaited {
+            let case = Check::LastRunIsKept
+                .unless(self.is_out_of_time(id, pod, HOLD_MARGIN, truth), Allowance::OutOfTime)
+                .excused_by(self.release(id, truth));
+            self.forbid(case, is_lost, format_args!("evicted {}, which nothing runs again", pod.name));
+        }
     }
 
     /// It came to its node after the engine had cordoned that.

@@ -1,13 +1,14 @@
 //! Whether drains leave workloads serving, judged by the Ready pods that the world has.
 //!
 //! This file keeps what has happened to each workload. `terms` says what binds a drain at this moment, `evictions`
-//! has one function for each check of an eviction, and `recovery` checks the end of a retirement.
+//! and `pace` have one function for each check of an eviction, and `recovery` checks the end of a retirement.
 
 mod evictions;
+mod pace;
 mod recovery;
 mod terms;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
     InstanceId, Timestamp,
@@ -15,13 +16,19 @@ use offramp_core::{
     policy::PodAction,
 };
 
-use super::{Check, Referee, Truth, rulebook};
+use offramp_sim::cluster::Workload;
+
+use super::{Check, Referee, Truth, rulebook, truth::Spell};
 
 #[derive(Default)]
 pub(super) struct Ledger {
-    /// What each retirement has evicted, and the world has not had Ready again since.
+    /// What each voluntary retirement has evicted.
     debts: BTreeMap<(InstanceId, WorkloadRef), recovery::Debt>,
     courses: BTreeMap<WorkloadRef, Course>,
+    /// By UID, how many pods of its workload served when a successor was started for it.
+    serving_when_detached: BTreeMap<String, usize>,
+    /// The UIDs of the evicted pods that nothing runs again.
+    pub last_runs: BTreeSet<String>,
 }
 
 /// What has happened to one workload.
@@ -30,10 +37,22 @@ struct Course {
     /// Its desired size and its revision.
     spec: (u32, Option<String>),
     ready: Vec<String>,
-    /// When it lost a Ready pod or was changed, and by which voluntary retirement if it was by one.
-    upsets: Vec<(Timestamp, Option<InstanceId>)>,
+    /// When it lost a Ready pod or was changed.
+    upsets: Vec<(Timestamp, Cause)>,
+    /// One of its pods has no node.
+    homeless: Spell,
     /// When a pod last became Ready.
     gained_at: Option<Timestamp>,
+}
+
+/// What has upset a workload.
+#[derive(PartialEq)]
+enum Cause {
+    /// The drain of this instance, while it was bound by the workload's needs.
+    Drain(InstanceId),
+    /// A pod that was made at this time has failed by itself.
+    Crash(Timestamp),
+    Other,
 }
 
 fn pods_of<'a>(workload: &'a WorkloadRef, truth: &Truth<'a>) -> impl Iterator<Item = &'a Pod> + use<'a> {
@@ -43,12 +62,33 @@ fn pods_of<'a>(workload: &'a WorkloadRef, truth: &Truth<'a>) -> impl Iterator<It
     truth.cluster.pods_in(&workload.namespace).filter(is_its)
 }
 
-fn serving<'a>(workload: &'a WorkloadRef, truth: &Truth<'a>) -> impl Iterator<Item = &'a Pod> + use<'a> {
-    pods_of(workload, truth).filter(|pod| rulebook::is_serving(pod))
+fn ready<'a>(workload: &'a WorkloadRef, truth: &Truth<'a>) -> impl Iterator<Item = &'a Pod> + use<'a> {
+    pods_of(workload, truth).filter(|pod| rulebook::is_ready(pod))
 }
 
 fn desired(workload: &WorkloadRef, truth: &Truth) -> usize {
     truth.cluster.workload(workload).map_or(0, |it| it.scale.replicas as usize)
+}
+
+fn may_run_twice(pod: &Pod, truth: &Truth) -> bool {
+    let mut lasting = pod.claim_names().filter(|claim| !pod.ephemeral_claims.contains(&claim.name));
+    let has_one_writer =
+        lasting.any(|claim| truth.cluster.volumes.get(&claim).is_some_and(|it| it.single_writer));
+    let deployment = pod.deployment().and_then(|name| truth.cluster.deployment(&name));
+    !has_one_writer && !pod.has_named_resource_claim && deployment.is_some_and(|it| !it.recreate)
+}
+
+/// Nothing would run it again, and no rule says that it may be evicted all the same.
+pub(super) fn is_last_run(pod: &Pod, id: &InstanceId, truth: &Truth) -> bool {
+    let is_its_job = |it: &&Workload| {
+        it.owner.kind == "Job"
+            && Some(&it.owner) == pod.owner.as_ref()
+            && it.scale.name.namespace == pod.name.namespace
+    };
+    rulebook::must_leave(pod)
+        && rulebook::workload_of(pod).is_none()
+        && truth.cluster.workloads().find(is_its_job).is_none_or(|job| job.retries <= 0)
+        && matches!(truth.wishes(id, pod).action, PodAction::Auto | PodAction::StartNewFirst)
 }
 
 /// The policy lets it go with its machine.
@@ -61,56 +101,49 @@ impl Referee {
         let now = self.now;
         for found in truth.cluster.workloads() {
             let Some(workload) = rulebook::workload_of(&found.template) else { continue };
-            let ready: Vec<_> = serving(&workload, truth).map(|pod| pod.uid.clone()).collect();
+            let pods: Vec<_> = pods_of(&workload, truth).collect();
+            let ready: Vec<_> =
+                pods.iter().filter(|pod| rulebook::is_ready(pod)).map(|pod| pod.uid.clone()).collect();
             let spec = (found.scale.replicas, found.template.revision().cloned());
-            let course = self.workloads.courses.entry(workload).or_insert_with(|| Course {
+            let course = self.workloads.courses.entry(workload.clone()).or_insert_with(|| Course {
                 spec: spec.clone(),
                 ready: ready.clone(),
                 ..Course::default()
             });
-            if course.spec != spec || course.ready.iter().any(|uid| !ready.contains(uid)) {
-                course.upsets.push((now, None));
+            if course.spec != spec {
+                course.upsets.push((now, Cause::Other));
             }
+            for uid in course.ready.iter().filter(|uid| !ready.contains(uid)) {
+                let is_on_ready_node =
+                    |pod: &Pod| truth.node_under(pod).is_some_and(|it| rulebook::readiness(it) == "True");
+                let crashed = pods
+                    .iter()
+                    .find(|pod| pod.uid == *uid && !rulebook::is_stopping(pod) && is_on_ready_node(pod));
+                course.upsets.push((now, crashed.map_or(Cause::Other, |pod| Cause::Crash(pod.created_at))));
+            }
+            course.homeless.note(pods.iter().any(|pod| pod.node.is_none()), now);
             if ready.iter().any(|uid| !course.ready.contains(uid)) {
                 course.gained_at = Some(now);
             }
             (course.spec, course.ready) = (spec, ready);
         }
-        self.settle_debts(truth);
     }
 
-    /// Whether the workload was changed or lost a Ready pod, by a voluntary retirement or something else that `by` accepts.
-    fn was_upset_since(
-        &self,
-        workload: &WorkloadRef,
-        since: Timestamp,
-        by: impl Fn(Option<&InstanceId>) -> bool,
-    ) -> bool {
-        let mut upsets = self.workloads.courses.get(workload).into_iter().flat_map(|course| &course.upsets);
-        upsets.any(|(at, id)| *at >= since && by(id.as_ref()))
+    fn was_upset_since(&self, workload: &WorkloadRef, since: Timestamp, by: impl Fn(&Cause) -> bool) -> bool {
+        let upsets = self.workloads.courses.get(workload).into_iter().flat_map(|course| &course.upsets);
+        upsets.rev().take_while(|(at, _)| *at >= since).any(|(_, cause)| by(cause))
     }
 
     fn has_just_grown(&self, workload: &WorkloadRef) -> bool {
         self.is_recent(self.workloads.courses.get(workload).and_then(|course| course.gained_at))
     }
 
-    /// No other Ready pod of its workload is on a node that stays.
-    pub(super) fn may_be_kept(&self, pod: &Pod, truth: &Truth) -> bool {
-        let Some(workload) = rulebook::workload_of(pod) else { return false };
-        let stays = |pod: &Pod| truth.node_under(pod).is_some_and(|node| !self.marks.is_closed(node));
-        desired(&workload, truth) > 1
-            && (self.has_just_grown(&workload) || !serving(&workload, truth).any(stays))
-    }
-
     pub(super) fn set_detached(&mut self, pod: &Pod, is_detached: bool, truth: &Truth) {
         if !is_detached || self.disturb(pod, truth).is_none() {
             return;
         }
-        let has_one_writer = pod
-            .claim_names()
-            .any(|claim| truth.cluster.volumes.get(&claim).is_some_and(|it| it.single_writer));
-        let deployment = pod.deployment().and_then(|name| truth.cluster.deployment(&name));
-        let is_unsafe = has_one_writer || deployment.is_none_or(|deployment| deployment.recreate);
+        self.note_detached(pod, truth);
+        let is_unsafe = !may_run_twice(pod, truth);
         self.forbid(
             Check::SecondCopyIsSafe,
             is_unsafe,

@@ -6,47 +6,57 @@ use offramp_core::{
     record::{Outcome, Retirement},
 };
 
-use super::{desired, evictions::Eviction, pods_of, serving};
-use crate::referee::{Allowance, Check, FRESH, Referee, Truth, rulebook};
+use super::{Cause, desired, evictions::Eviction, pace::HOLD_MARGIN, pods_of, ready};
+use crate::referee::{
+    Allowance, CLOCK_SKEW, Check, FRESH, Referee, Truth,
+    rulebook::{self, WarmUp},
+};
 
 pub(super) struct Debt {
     /// How many were Ready just before the first eviction.
     ready: usize,
+    /// Pods that were made since then may be this retirement's doing.
+    began_at: Timestamp,
     at: Timestamp,
 }
 
 impl Referee {
     pub(super) fn note_debt(&mut self, Eviction { id, pod, is_by_choice }: Eviction, truth: &Truth) {
-        let Some(workload) = rulebook::workload_of(pod).filter(|_| rulebook::is_serving(pod)) else { return };
-        if !is_by_choice || self.release(id, truth).is_some() {
+        let Some(workload) = rulebook::workload_of(pod).filter(|_| rulebook::is_ready(pod)) else { return };
+        if self.release(id, truth).is_some() || self.is_out_of_time(id, pod, HOLD_MARGIN, truth) {
             return;
         }
         let now = self.now;
         let is_rolled = pod.detached.is_none()
             && pods_of(&workload, truth).any(|it| it.detached.is_none() && it.revision() != pod.revision());
-        let is_owed = !(self.has_just_grown(&workload) || self.is_latecomer(pod, truth) || is_rolled);
+        let is_owed =
+            is_by_choice && !(self.has_just_grown(&workload) || self.is_latecomer(pod, truth) || is_rolled);
         let Some(course) = self.workloads.courses.get_mut(&workload) else { return };
         course.ready.retain(|uid| *uid != pod.uid);
-        course.upsets.push((now, Some(id.clone())));
+        course.upsets.push((now, Cause::Drain(id.clone())));
         if is_owed {
             // A pod and the copy that was started for it count once.
             let began_at = self.admissions.get(id).map_or(now, |admission| admission.at);
             let has_copy =
-                pod.detached.is_some() && serving(&workload, truth).any(|it| it.created_at > began_at);
-            let ready = serving(&workload, truth).count() - usize::from(has_copy);
-            self.workloads.debts.entry((id.clone(), workload)).or_insert(Debt { ready, at: now });
+                pod.detached.is_some() && ready(&workload, truth).any(|it| it.created_at > began_at);
+            let debt =
+                Debt { ready: ready(&workload, truth).count() - usize::from(has_copy), began_at, at: now };
+            self.workloads.debts.entry((id.clone(), workload)).or_insert(debt);
         }
     }
 
-    pub(super) fn settle_debts(&mut self, truth: &Truth) {
-        self.workloads.debts.retain(|(id, workload), debt| {
-            let node = truth.cluster.node_of(id).filter(|node| node.unschedulable).map(|node| &node.name);
-            let lasting = serving(workload, truth).filter(|pod| node.is_none() || pod.node.as_ref() != node);
-            lasting.count() < debt.ready.min(desired(workload, truth))
-        });
+    /// As many pods have settled on other nodes as were Ready before, or as the workload now wants.
+    fn is_paid(&self, id: &InstanceId, workload: &WorkloadRef, debt: &Debt, truth: &Truth) -> bool {
+        let Some(spec) = truth.cluster.workload(workload) else { return true };
+        let warm_up = WarmUp { min_ready: spec.min_ready, settle_time: truth.rules(id).drain.settle_time.0 };
+        let node = truth.cluster.node_of(id).filter(|node| node.unschedulable).map(|node| &node.name);
+        let lasting = ready(workload, truth).filter(|pod| node.is_none() || pod.node.as_ref() != node);
+        let settled =
+            lasting.filter(|pod| warm_up.settled_from(pod).is_some_and(|at| at <= self.now + CLOCK_SKEW));
+        settled.count() >= debt.ready.min(desired(workload, truth))
     }
 
-    /// Requires that what this retirement has evicted is Ready again, unless something else is to blame.
+    /// Requires that all that this retirement has evicted has settled, unless something else is to blame.
     fn require_no_debt(&mut self, id: &InstanceId, allowance: Option<Allowance>, deed: &str, truth: &Truth) {
         let Some(since) = self.admissions.get(id).map(|it| it.at).max(self.record_lost_at(id)) else {
             return;
@@ -55,15 +65,27 @@ impl Referee {
             return;
         }
         let debts = self.workloads.debts.iter().filter(|((of, _), debt)| of == id && debt.at >= since);
+        let debts: Vec<_> = debts.collect();
+        if debts.is_empty() {
+            return;
+        }
         let with_blame = |((_, workload), debt): (&(_, WorkloadRef), &Debt)| {
-            (self.was_upset_since(workload, debt.at - FRESH, |by| by != Some(id)), workload.to_string())
+            // The crash of a successor is what the wait is for.
+            let is_anothers = |cause: &Cause| match cause {
+                Cause::Drain(by) => by != id,
+                Cause::Crash(made_at) => *made_at < debt.began_at,
+                Cause::Other => true,
+            };
+            (self.was_upset_since(workload, debt.at - FRESH, is_anothers), workload.to_string())
         };
-        let debt = debts.map(with_blame).min();
+        let unpaid =
+            debts.into_iter().filter(|((_, workload), debt)| !self.is_paid(id, workload, debt, truth));
+        let debt = unpaid.map(with_blame).min();
         let (is_upset, workload) = debt.clone().unwrap_or_default();
         self.forbid(
             Check::WorkloadRecovers.unless(is_upset, Allowance::WorkloadUpset).excused_by(allowance),
             debt.is_some(),
-            format_args!("{deed} before {workload} had recovered"),
+            format_args!("{deed} before {workload} had settled"),
         );
     }
 

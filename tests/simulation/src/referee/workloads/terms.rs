@@ -4,9 +4,6 @@ use offramp_core::{InstanceId, SignedDuration, Timestamp, objects::Pod, record::
 
 use crate::referee::{Allowance, FRESH, Referee, Truth, admissions::SWEEP, drains::ROUNDING, rulebook};
 
-/// A pod is evicted this long before its grace period has to begin, so that it needs no last call.
-const EVICTION_MARGIN: SignedDuration = seconds(40);
-
 impl Referee {
     /// Offramp has chosen to retire it, and nothing else takes it.
     pub(in crate::referee) fn is_by_choice(&self, id: &InstanceId, truth: &Truth) -> bool {
@@ -45,13 +42,24 @@ impl Referee {
             .then_some(Allowance::NodeUnready))
     }
 
-    /// The instance goes anyway, and too soon for this pod to wait any longer.
-    pub(super) fn is_out_of_time(&self, id: &InstanceId, pod: &Pod, truth: &Truth) -> bool {
-        let is_near =
-            |(_, due): (Timestamp, Timestamp)| self.now + pod.grace + EVICTION_MARGIN + ROUNDING >= due;
+    /// The instance goes anyway, and too soon for this pod to wait any longer than `margin` before its grace period.
+    pub(super) fn is_out_of_time(
+        &self,
+        id: &InstanceId,
+        pod: &Pod,
+        margin: SignedDuration,
+        truth: &Truth,
+    ) -> bool {
+        let is_near = |(_, due): (Timestamp, Timestamp)| self.now + pod.grace + margin + ROUNDING >= due;
         let has_time = |deadlines: Vec<_>| !deadlines.is_empty() && !deadlines.into_iter().any(is_near);
         self.is_forced_out(id, truth)
             && (self.lately(id).off.is_recent(self.now) || !has_time(self.deadlines(id, truth)))
+    }
+
+    /// The earliest that the pod's drain can have begun: at its cordon or its notice.
+    pub(super) fn drain_began_at(&self, id: &InstanceId, pod: &Pod, truth: &Truth) -> Option<Timestamp> {
+        let announced = self.deadlines(id, truth).into_iter().map(|(at, _)| at);
+        announced.chain(truth.node_under(pod).and_then(|node| self.marks.closed_at(node))).min()
     }
 
     /// Offramp only lends its remedies to someone else's drain.
