@@ -386,8 +386,7 @@ pub(super) fn clear_up(world: &mut World) {
             cluster.delete_pdb(&name);
         }
         for name in cluster.workloads().map(|workload| workload.scale.name.clone()).collect::<Vec<_>>() {
-            cluster.edit_workload(&name, |Workload { behaviour, template, quota, .. }| {
-                *quota = None;
+            cluster.edit_workload(&name, |Workload { behaviour, template, .. }| {
                 (behaviour.refusal, behaviour.eviction_takes, behaviour.deletion_takes) =
                     (None, SignedDuration::ZERO, SignedDuration::ZERO);
                 template.placement.tolerations.retain(|toleration| toleration.key.is_some());

@@ -76,6 +76,9 @@ impl Referee {
             format_args!("admitted {id} for a {kind} that the world does not show"),
         );
         self.require_switches_open(id, kind, process, truth);
+        if held.is_none() {
+            self.require_sound_image(id, kind, truth);
+        }
         if kind == CauseKind::Roll {
             self.require_its_roll(id, process, truth);
         }
@@ -135,11 +138,11 @@ impl Referee {
             let (other, serves) =
                 (&machine.instance.id, machine.stage().is_none_or(|stage| stage == Stage::InService));
             let has_joined = now > machine.instance.launched_at + rules.replace.join_timeout.0 + SWEEP;
-            // One sweep's writes land in any order, and an unready node may have been admitted last.
+            // One sweep's writes land in any order, and an unready node or a back-out may have been admitted last.
             let may_be_later = |admission: &Admission| {
-                !is_down(id)
-                    && self.is_recent(Some(admission.at))
-                    && self.lately(other).unready.within(SWEEP, now)
+                self.is_recent(Some(admission.at))
+                    && ((!is_down(id) && self.lately(other).unready.within(SWEEP, now))
+                        || self.is_backed_out_of(other, Some(admission.kind), truth))
             };
             stays(other)
                 && match self.admissions.get(other).filter(|it| it.ended_at.is_none() && !may_be_later(it)) {
@@ -170,7 +173,8 @@ impl Referee {
         }
         for (whose, out, budget) in counts {
             self.forbid(
-                Check::BudgetHasRoom,
+                Check::BudgetHasRoom
+                    .unless(self.is_backed_out_of(id, Some(kind), truth), Allowance::BackingOut),
                 out > budget,
                 format_args!("admitted {id} as number {out} in {whose} budget of {budget}"),
             );

@@ -91,6 +91,7 @@ impl Referee {
             format_args!("overwrote the unreadable record of {id}"),
         );
         self.note_added(record);
+        self.note_ending(record, stored, truth);
         self.note_open_writes(record, truth);
         match status.capacity.as_ref().filter(|capacity| capacity.raise == Raise::Intended) {
             Some(it) => self.capacity.intents.insert(id.clone(), (it.group.clone(), status.started_at)),

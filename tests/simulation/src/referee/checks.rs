@@ -39,6 +39,7 @@ checks! {
         WorkloadRecovers, HoldHolds;
     TrueRecord: HarmIsInOutcome, HarmIsNamed, ForcedMeansHarm, RollSucceeded;
     Contained: SweepsResume, UnreadableIsReported, UnreadableIsKept, WebhookDelaysOnlyItsPod, NodeAgentReturns;
+    StopMeansStop: NothingGoesAfterAStop, FailedImageStaysOut;
 }
 
 /// Something that no engine could know or prevent, or that the rules permit. `docs/simulation.md` gives each its
@@ -57,6 +58,7 @@ pub enum Allowance {
     NearMaintenance,
     Teardown,
     OutOfTime,
+    BackingOut,
     WaitCannotHelp,
     OverlapFailed,
     WorkloadUpset,

@@ -222,7 +222,7 @@ impl Referee {
             self.containment.free_since.insert(pod.uid.clone(), since);
             self.forbid(
                 Check::WebhookDelaysOnlyItsPod
-                    .unless(self.was_held_up_since(id, since), Allowance::CallsFailed),
+                    .unless(self.has_troubled_since(id, since - NEIGHBOUR_WAITS), Allowance::CallsFailed),
                 now > since + NEIGHBOUR_WAITS,
                 format_args!("{} waits for another pod's webhook", pod.name),
             );

@@ -89,6 +89,10 @@ impl Referee {
         {
             self.lately.entry(id.clone()).or_default().forced_on = true;
         }
+        // A Job that cannot be read is taken to have no retry left.
+        if rulebook::workload_of(pod).is_none() && self.has_failed_since(&id, self.now - FRESH) {
+            self.lately.entry(id.clone()).or_default().stopped_blindly = true;
+        }
         self.forbid(
             Check::PodsNodeIsLeaving,
             !self.is_on_its_way(&id, truth),
@@ -105,6 +109,7 @@ impl Referee {
     pub(super) fn delete_pod(&mut self, pod: &Pod, grace: SignedDuration, truth: &Truth) {
         let Some(id) = self.disturb(pod, truth) else { return };
         self.lately.entry(id.clone()).or_default().forced_on = true;
+        self.require_no_stop(&id, pod, truth);
         if self.lately(&id).down.is_recent(self.now) {
             return;
         }
@@ -132,7 +137,7 @@ impl Referee {
                 .delete_unready_after
                 .is_some_and(|after| self.now + CLOCK_SKEW >= unready_since + after.0);
         self.forbid(
-            Check::DeletionIsAllowed,
+            Check::DeletionIsAllowed.unless(self.is_stranded(&id, pod, truth), Allowance::BackingOut),
             !(last_call || unready || self.was_teardown_lately()),
             format_args!("deleted {} on {id} with no right to", pod.name),
         );

@@ -29,7 +29,7 @@ const REPAIR_WITHIN: SignedDuration = minutes(5);
 #[derive(Default)]
 pub(super) struct Ledger {
     pdbs_seen: usize,
-    pdb_deleted_at: Option<Timestamp>,
+    pub pdb_deleted_at: Option<Timestamp>,
     removals_seen: usize,
     /// The instances that a forced notice is on its way to or has just reached, when it arrives, and since
     /// when the cordon is due.

@@ -227,8 +227,11 @@ impl Referee {
         let had_lost_pods =
             self.harm.left_with.contains_key(id) || truth.cluster.removals.iter().any(died_with_it);
         let case = Check::ForcedMeansHarm
-            .unless(lately.dead.began_before(lately.off), Allowance::NodeUnready)
-            .unless(stop_failed, Allowance::CallsFailed);
+            .unless(
+                lately.dead.began_before(lately.off) && lately.dead.is_recent(self.now),
+                Allowance::NodeUnready,
+            )
+            .unless(stop_failed || lately.stopped_blindly, Allowance::CallsFailed);
         self.forbid(
             case,
             !(is_harmed || was_at_risk || had_lost_pods),

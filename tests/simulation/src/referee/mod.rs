@@ -13,6 +13,7 @@ mod progress;
 mod races;
 mod rulebook;
 mod sight;
+mod stops;
 mod terminations;
 mod trouble;
 mod truth;
@@ -56,6 +57,7 @@ pub enum Safety {
     WorkloadsSurvive,
     TrueRecord,
     Contained,
+    StopMeansStop,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -98,6 +100,7 @@ pub(crate) struct Referee {
     duties: duties::Ledger,
     harm: harm::Ledger,
     sight: sight::Ledger,
+    stops: stops::Ledger,
     marks: node_changes::Ledger,
     messages: messages::Ledger,
     progress: progress::Ledger,
@@ -125,6 +128,7 @@ impl Referee {
             duties: Default::default(),
             harm: Default::default(),
             sight: Default::default(),
+            stops: Default::default(),
             coverage: Coverage::default(),
             trouble: Default::default(),
             marks: Default::default(),

@@ -125,6 +125,7 @@ impl Referee {
                 truth.cluster.policy.paused
                     || Self::rolls_of(id, truth).any(|roll| roll.spec.paused || roll.unreadable.is_some())
             }
+            Reason::ImageFailed => self.has_met_failed_image(id, truth),
             Reason::Teardown => self.is_in_teardown(id, truth),
             Reason::OutsideWindow => causes.any(|it| self.is_outside_windows(id, it.kind, now, truth)),
             Reason::PoolBudget => {
@@ -207,11 +208,18 @@ impl Referee {
         let record = truth.cluster.retirements().find(open).map(|Retirement { instance, status, .. }| {
             format!("{instance} is {}: {}", status.phase, status.message)
         });
+        let awaits_image = |roll: &Roll| {
+            let mut records = roll.status.instances.iter().filter_map(|it| truth.cluster.retirement(&it.id));
+            records.any(|it| {
+                self.rests(it, truth) && it.status.blockers.iter().any(|it| it.reason == Reason::ImageFailed)
+            })
+        };
         let roll = || {
             truth.cluster.rolls().find(|roll| {
                 !roll.is_finished()
                     && !roll.spec.paused
                     && !is_stalled(roll, truth)
+                    && !awaits_image(roll)
                     && roll.unreadable.is_none()
             })
         };

@@ -50,7 +50,7 @@ impl Referee {
     /// The write is on its way, or a failure or a lost record has kept the engine from learning its fate.
     fn is_in_doubt(&self, id: &InstanceId, opened_at: Timestamp) -> bool {
         self.now <= opened_at + FRESH
-            || (self.has_failed_since(id, opened_at) && self.was_held_up_since(id, self.now - LEARNT_WITHIN))
+            || (self.has_failed_since(id, opened_at) && self.was_set_back_since(id, self.now - LEARNT_WITHIN))
             || self.awaits_restore(id)
             || self.record_lost_at(id).is_some_and(|at| at >= opened_at && self.now < at + DOUBT_LASTS)
     }

@@ -144,13 +144,12 @@ impl Referee {
         self.failures_of(id, since).next().is_some()
     }
 
-    /// Intake or a worker has been held up in its work on this instance at some time since then.
-    pub(super) fn was_held_up_since(&self, id: &InstanceId, since: Timestamp) -> bool {
-        self.troubles_of(id, since - LONGEST_AFTERMATH)
-            .any(|it| it.function != Function::Sweeper && it.until() >= since)
+    /// A call of intake's or a worker's about this instance has failed or been slow since then.
+    pub(super) fn has_troubled_since(&self, id: &InstanceId, since: Timestamp) -> bool {
+        self.troubles_of(id, since).any(|it| it.function != Function::Sweeper)
     }
 
-    /// As that, by a failure and not by slow calls alone.
+    /// A failure has kept intake or a worker from this instance at some time since then.
     pub(super) fn was_set_back_since(&self, id: &InstanceId, since: Timestamp) -> bool {
         self.failures_of(id, since - LONGEST_AFTERMATH).any(|it| it.until() >= since)
     }

@@ -118,6 +118,8 @@ pub(super) struct Lately {
     pub had_volume: bool,
     /// The engine has tried to stop one of its pods by force.
     pub forced_on: bool,
+    /// The engine has tried to stop a pod that is no replica while calls failed.
+    pub stopped_blindly: bool,
     /// The engine has written to its cordoned node, and so has been there in time to see its pods.
     pub attended: bool,
 }

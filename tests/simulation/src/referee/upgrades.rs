@@ -15,6 +15,7 @@ use super::{Allowance, CLOCK_SKEW, Check, KnownFault, Referee, Truth, admissions
 
 /// A read of AWS may be five seconds old, and the reader's clock three seconds behind.
 const STALE: SignedDuration = seconds(8);
+const ZONAL_SHIFT: &str = "a zonal shift:";
 /// The one switch that also holds urgent maintenance.
 const POLICY_PAUSE: &str = "the policy's pause";
 
@@ -69,7 +70,7 @@ impl Referee {
         let shifts = truth.account.zonal_shifts.iter().filter(|shift| shift.group.as_ref().is_none_or(is_in));
         (gates.map(|gate| format!("gate {}", gate.name)))
             .chain(pauses.map(|pause| format!("Pause {} {:?}", pause.name, pause.spec)))
-            .chain(shifts.map(|shift| format!("{shift:?}")))
+            .chain(shifts.map(|shift| format!("{ZONAL_SHIFT} {shift:?}")))
             .chain(truth.cluster.policy.paused.then(|| POLICY_PAUSE.into()))
             .collect()
     }
@@ -105,6 +106,25 @@ impl Referee {
         let group = truth.account.group_of(id).map(|scaling| &scaling.group.name);
         !self.closed_switches(truth, Some((kind, group))).is_empty()
             || self.is_outside_windows(id, kind, self.now, truth)
+    }
+
+    /// The gates, pauses and stopped Rolls that hold this kind of work on the instance, each since it has.
+    pub(super) fn stops_of(
+        &self,
+        id: &InstanceId,
+        kind: CauseKind,
+        truth: &Truth,
+    ) -> Vec<(Timestamp, String)> {
+        let mut stops = self.closed_switches(truth, Some((kind, truth.group_name(id))));
+        stops.retain(|switch| !switch.starts_with(ZONAL_SHIFT));
+        if kind == CauseKind::Roll {
+            let of_rolls: Option<Vec<_>> = Self::rolls_of(id, truth).map(stop_of).collect();
+            stops.extend(of_rolls.into_iter().flatten());
+        }
+        stops
+            .into_iter()
+            .map(|it| (self.upgrades.closed_since.get(&it).copied().unwrap_or(self.now), it))
+            .collect()
     }
 
     pub(super) fn note_switches(&mut self, truth: &Truth) {

@@ -10,7 +10,7 @@ use offramp_core::{
 };
 use offramp_engine::ApiErrorKind;
 use offramp_sim::{account::ScalingGroup, cluster::Workload, world::CLUSTER};
-use offramp_simulation::{InjectedFault, KnownFault, Rule, Simulation};
+use offramp_simulation::{Check, InjectedFault, KnownFault, Rule, Simulation};
 use serde_json::json;
 
 /// The product's functions that decide what the referee checks. `rulebook.rs` has its own.
@@ -20,6 +20,7 @@ const PRODUCT_RULES: &[&str] = &[
     "rounded_down", "must_leave", "belongs_to_node", "is_serving", "is_terminating", "is_critical", "protected_by",
     "owns", "covers", "tolerates", "matches", "is_ready", "silent_since", "hard_taints", "is_torn_down", "node_group",
     "karpenter_pool", "rebalances_itself", "is_urgent", "is_voluntary", "is_stalled", "is_exposed",
+    "max_surge", "serves_at", "settles_at", "has_settled", "verdict", "is_of_job", "lasting_claims", "is_back_out", "spec_of",
 ];
 const PRODUCT_MODULES: &[&str] =
     &["annotations::holds", "annotations::do_not_disrupt", "is_retiring", "retire::", "fleet::"];
@@ -59,7 +60,7 @@ fn assert_known(sim: &Simulation, fault: KnownFault) {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_hook_that_cannot_read_the_rules_evicts_a_job_that_was_to_complete() {
+async fn a_hook_that_cannot_read_the_rules_leaves_a_job_to_complete() {
     let (mut sim, ids) = workers(2);
     let policy =
         Policy::from_spec(&json!({"workloads": [{"name": "all", "action": "WaitForCompletion"}]})).unwrap();
@@ -70,7 +71,8 @@ async fn a_hook_that_cannot_read_the_rules_evicts_a_job_that_was_to_complete() {
     sim.run_for(minutes(2)).await;
     sim.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Unknown)).calls(&["policy"]).lasting(seconds(40)));
     sim.run_for(minutes(2)).await;
-    assert_known(&sim, KnownFault::UnreadRulesLapse);
+    sim.assert_safe();
+    assert_eq!(sim.calls("evict"), []);
 }
 
 #[tokio::test(start_paused = true)]
@@ -92,7 +94,7 @@ async fn a_stage_is_completed_by_a_scale_in_and_has_no_canary() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_replica_on_a_node_that_someone_else_has_cordoned_counts_as_the_one_that_stays() {
+async fn a_replica_on_a_node_that_someone_else_has_cordoned_is_not_the_one_that_stays() {
     let (mut sim, ids) = workers(2);
     sim.add_workload(Workload::deployment("shop", "web", 2), &[&ids[0], &ids[1]]);
     let (other, now) = (sim.node(&ids[1]).unwrap().name, sim.now());
@@ -102,5 +104,6 @@ async fn a_replica_on_a_node_that_someone_else_has_cordoned_counts_as_the_one_th
         cluster.edit_retirement(&ids[0], |spec| spec.requested_at = Some(now));
     });
     sim.run_for(minutes(10)).await;
-    assert_known(&sim, KnownFault::OthersDrainIsTrusted);
+    sim.assert_safe();
+    assert_eq!(sim.coverage().of(Check::LastPodStays).judged, 1);
 }

@@ -27,6 +27,7 @@ impl Referee {
         }
         self.watch_workloads(truth);
         let eviction = Eviction { id, pod, is_by_choice: self.is_by_choice(id, truth) };
+        self.require_no_stop(id, pod, truth);
         self.require_rules(eviction, truth);
         self.require_unprotected(eviction, truth);
         if !self.is_assisting(id) || !eviction.is_by_choice {
@@ -40,6 +41,7 @@ impl Referee {
     fn case_of_wish(&self, check: Check, Eviction { id, pod, .. }: Eviction, truth: &Truth) -> Case {
         check
             .unless(self.is_out_of_time(id, pod, RULE_MARGIN, truth), Allowance::OutOfTime)
+            .unless(self.is_stranded(id, pod, truth), Allowance::BackingOut)
             .excused_by(self.release(id, truth))
     }
 
@@ -77,7 +79,11 @@ impl Referee {
             _ => None,
         };
         let case = match wishes.action {
-            PodAction::Skip => Check::WorkloadRulesHold.case(),
+            // Rules that cannot be read are waited for only until the deadline.
+            PodAction::Skip => Check::WorkloadRulesHold.unless(
+                self.has_failed_since(id, now - FRESH) && self.is_out_of_time(id, pod, RULE_MARGIN, truth),
+                Allowance::CallsFailed,
+            ),
             _ => self.case_of_wish(Check::WorkloadRulesHold, eviction, truth),
         };
         self.forbid(
@@ -108,6 +114,7 @@ impl Referee {
         if rulebook::workload_of(pod).is_none() && is_awaited {
             let case = Check::LastRunIsKept
                 .unless(self.is_out_of_time(id, pod, HOLD_MARGIN, truth), Allowance::OutOfTime)
+                .unless(self.is_stranded(id, pod, truth), Allowance::BackingOut)
                 .excused_by(self.release(id, truth));
             self.forbid(case, is_lost, format_args!("evicted {}, which nothing runs again", pod.name));
         }

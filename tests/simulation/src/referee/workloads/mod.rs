@@ -139,9 +139,8 @@ impl Referee {
     }
 
     pub(super) fn set_detached(&mut self, pod: &Pod, is_detached: bool, truth: &Truth) {
-        if !is_detached || self.disturb(pod, truth).is_none() {
-            return;
-        }
+        let Some(id) = is_detached.then(|| self.disturb(pod, truth)).flatten() else { return };
+        self.note_successor(&id);
         self.note_detached(pod, truth);
         let is_unsafe = !may_run_twice(pod, truth);
         self.forbid(

@@ -91,6 +91,7 @@ impl Referee {
     ) -> Case {
         // No read can rule out what happens just before the write.
         let is_surprise = self.is_recent(pod.ready_changed_at)
+            || self.is_recent(self.duties.pdb_deleted_at)
             || self
                 .was_upset_since(service.name, self.now - FRESH, |cause| !matches!(cause, Cause::Drain(_)));
         check
@@ -100,7 +101,7 @@ impl Referee {
             .unless(self.is_waiting_in_vain(eviction, service, truth), Allowance::WaitCannotHelp)
     }
 
-    /// A drain that cannot back out has given a successor its whole time, or no node is left for one.
+    /// A drain that cannot back out has given a successor its whole time, or successors have only its own node or none.
     fn is_waiting_in_vain(
         &self,
         Eviction { id, pod, is_by_choice }: Eviction,
@@ -120,8 +121,9 @@ impl Referee {
         let is_at_zero = |group: &Group| group.desired == 0;
         let is_shut =
             |id| self.lately(id).closed.is_recent(self.now) || self.lately(id).unready.is_recent(self.now);
-        self.now + ROUNDING
-            >= since.map_or(began_at, |at| at.max(began_at)) + patience + service.warm_up.settle_time
+        pods_of(service.name, truth).any(|it| it.node == pod.node && self.is_latecomer(it, truth))
+            || self.now + ROUNDING
+                >= since.map_or(began_at, |at| at.max(began_at)) + patience + service.warm_up.settle_time
             || (truth.account.group_of(id).is_some_and(|it| is_at_zero(&it.group))
                 && truth.cluster.nodes().filter_map(|node| node.instance.as_ref()).all(is_shut))
     }

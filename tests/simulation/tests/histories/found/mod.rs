@@ -3,6 +3,7 @@
 mod capacity;
 mod harm;
 mod messages;
+mod pace;
 mod unused_replacements;
 
 use offramp_core::{

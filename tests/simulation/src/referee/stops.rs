@@ -1,0 +1,173 @@
+//! Stop means stop: nothing is evicted after a person has said so, and a failed image is not launched again.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use offramp_core::{
+    InstanceId, SignedDuration, Timestamp,
+    account::{LaunchSource, LaunchTemplate},
+    objects::Pod,
+    policy::RepairAction,
+    record::{CauseKind, Outcome, Retirement},
+    seconds,
+};
+
+use super::{Allowance, Check, Referee, Truth, admissions::SWEEP, rulebook};
+
+/// A drain reads the switches again after ten seconds of watching, and that read may be slow or stale.
+const STOPS_WITHIN: SignedDuration = seconds(30);
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    /// The instances from which the present attempt has removed a pod.
+    have_evicted: BTreeSet<InstanceId>,
+    /// The instances for one of whose pods the present attempt has started a successor.
+    have_detached: BTreeSet<InstanceId>,
+    /// By group, when a retirement last backed out after it had begun to move pods.
+    backed_out_at: BTreeMap<String, Timestamp>,
+    /// What each instance's group launched when the instance was admitted.
+    launches: BTreeMap<InstanceId, Option<LaunchTemplate>>,
+    /// By group.
+    failed_images: BTreeMap<String, FailedImage>,
+}
+
+struct FailedImage {
+    at: Timestamp,
+    /// Whose pods did not recover.
+    instance: InstanceId,
+    launch: Option<LaunchTemplate>,
+}
+
+fn launch_of<'a>(id: &InstanceId, truth: &Truth<'a>) -> Option<&'a LaunchTemplate> {
+    truth.account.groups.get(pool_of(id, truth)?)?.group.launch_sources().find_map(|source| match source {
+        LaunchSource::Template { id, .. } => truth.account.templates.get(id),
+        _ => None,
+    })
+}
+
+/// Its group or its NodePool.
+fn pool_of<'a>(id: &InstanceId, truth: &Truth<'a>) -> Option<&'a str> {
+    let instance = &truth.account.machines.get(id)?.instance;
+    instance.group().or(rulebook::node_pool(instance).map(String::as_str))
+}
+
+impl Referee {
+    /// A pod is about to be told to stop.
+    pub(super) fn require_no_stop(&mut self, id: &InstanceId, pod: &Pod, truth: &Truth) {
+        let is_first = self.stops.have_evicted.insert(id.clone());
+        let Some(admission) =
+            self.admissions.get(id).copied().filter(|_| is_first && self.is_by_choice(id, truth))
+        else {
+            return;
+        };
+        if matches!(admission.kind, CauseKind::Surplus | CauseKind::OtherDrain) {
+            return;
+        }
+        let spec = truth.cluster.retirement(id).map(|record| &record.spec);
+        let cancelled_at = spec
+            .and_then(|it| it.cancelled_at.filter(|at| *at >= admission.at && Some(*at) > it.requested_at));
+        let stops = self.stops_of(id, admission.kind, truth).into_iter();
+        let stop = stops.chain(cancelled_at.map(|at| (at, "a cancel".into()))).min();
+        let case = Check::NothingGoesAfterAStop
+            .unless(self.has_near_maintenance(id, truth), Allowance::NearMaintenance)
+            .unless(
+                stop.as_ref().is_some_and(|(at, _)| self.now <= *at + STOPS_WITHIN),
+                Allowance::JustChanged,
+            );
+        self.forbid(
+            case,
+            stop.is_some(),
+            format_args!("began to evict from {id}, with {}, after {}", pod.name, stop.unwrap_or_default().1),
+        );
+    }
+
+    pub(super) fn note_successor(&mut self, id: &InstanceId) {
+        self.stops.have_detached.insert(id.clone());
+    }
+
+    pub(super) fn note_ending(
+        &mut self,
+        Retirement { instance: id, status, .. }: &Retirement,
+        stored: Option<&Retirement>,
+        truth: &Truth,
+    ) {
+        let Some(pool) = pool_of(id, truth) else { return };
+        let stops = &mut self.stops;
+        let has_moved = stops.have_evicted.contains(id) || stops.have_detached.contains(id);
+        if has_moved && status.outcome.is_some_and(|it| !Outcome::left(it)) {
+            stops.backed_out_at.insert(pool.into(), self.now);
+        }
+        let has_failed = |status: &offramp_core::record::RetirementStatus| {
+            status.recovery.as_ref().is_some_and(|it| it.failure.is_some())
+        };
+        let is_undoing = self.admissions.get(id).is_none_or(|it| it.kind == CauseKind::Surplus);
+        if has_failed(status) && !stored.is_some_and(|it| has_failed(&it.status)) && !is_undoing {
+            let launch = stops.launches.get(id).cloned().flatten();
+            stops
+                .failed_images
+                .insert(pool.into(), FailedImage { at: self.now, instance: id.clone(), launch });
+        }
+        if status.is_finished() {
+            stops.have_evicted.remove(id);
+            stops.have_detached.remove(id);
+        }
+    }
+
+    /// It was launched for a retirement that then moved pods and backed out, and is being given back.
+    pub(super) fn is_backed_out_of(&self, id: &InstanceId, kind: Option<CauseKind>, truth: &Truth) -> bool {
+        let launched_at = truth.account.machines.get(id).map(|it| it.instance.launched_at);
+        kind == Some(CauseKind::Surplus)
+            && pool_of(id, truth)
+                .and_then(|pool| self.stops.backed_out_at.get(pool))
+                .is_some_and(|at| Some(*at) > launched_at)
+    }
+
+    /// Nothing delays a back-out for a pod that does not serve.
+    pub(super) fn is_stranded(&self, id: &InstanceId, pod: &Pod, truth: &Truth) -> bool {
+        (!pod.ready || self.is_recent(pod.ready_changed_at))
+            && self.is_backed_out_of(id, self.admitted_for(id), truth)
+    }
+
+    /// When a recovery failed in the instance's group, unless what that launches has changed or a person has resumed.
+    pub(super) fn image_failed_at(&self, id: &InstanceId, truth: &Truth) -> Option<Timestamp> {
+        let pool = pool_of(id, truth)?;
+        let FailedImage { at, instance, launch } = self.stops.failed_images.get(pool)?;
+        let since = Some(*at - SWEEP);
+        let is_rolled_anew = truth.cluster.rolls().any(|roll| {
+            roll.spec.group == pool
+                && (roll.spec.resumes.is_some() || (!roll.spec.for_drift && Some(roll.created_at) >= since))
+        });
+        let is_requested = truth.cluster.retirement(instance).is_none_or(|it| it.spec.requested_at >= since);
+        let is_lifted = is_rolled_anew
+            || is_requested
+            || self.record_lost_at(instance) >= since
+            || launch.as_ref() != launch_of(id, truth);
+        (!is_lifted).then_some(*at)
+    }
+
+    pub(super) fn has_met_failed_image(&self, id: &InstanceId, truth: &Truth) -> bool {
+        pool_of(id, truth).is_some_and(|pool| self.stops.failed_images.contains_key(pool))
+    }
+
+    pub(super) fn require_sound_image(&mut self, id: &InstanceId, kind: CauseKind, truth: &Truth) {
+        self.stops.launches.insert(id.clone(), launch_of(id, truth).cloned());
+        let launches = match kind {
+            CauseKind::Surplus | CauseKind::Empty | CauseKind::OtherDrain => false,
+            CauseKind::Repair => truth.rules(id).repair.actions.contains(&RepairAction::Replace),
+            _ => true,
+        };
+        if launches {
+            let failed_at = self.image_failed_at(id, truth);
+            let case = Check::FailedImageStaysOut
+                .unless(
+                    kind == CauseKind::Health && self.has_near_maintenance(id, truth),
+                    Allowance::NearMaintenance,
+                )
+                .unless(self.is_recent(failed_at), Allowance::JustChanged);
+            self.forbid(
+                case,
+                failed_at.is_some(),
+                format_args!("admitted {id} for a {kind} although its group's image has failed"),
+            );
+        }
+    }
+}
