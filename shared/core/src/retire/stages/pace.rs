@@ -44,7 +44,7 @@ impl Planner<'_> {
             terms.may_back_out && self.is_new_node_unproven(workloads, &all_turns, all, &survey.owners);
         for (workload, turns) in workloads.iter().zip(all_turns) {
             let helps_until =
-                if terms.may_back_out { None } else { Some(self.waiting_helps_until(workload)?) };
+                if terms.may_back_out { None } else { Some(self.waiting_helps_until(workload, &turns)?) };
             for (candidate, turn) in workload.candidates.iter().zip(turns) {
                 let (pod, now) = (candidate.pod, self.now);
                 let stops_first = matches!(candidate.verdict, Verdict::Paced { stops_first: Some(_), .. });
@@ -186,11 +186,17 @@ impl Planner<'_> {
 
     /// A successor that has not come by then is not coming. Nor is one that no node is left for, or that keeps
     /// landing on this node.
-    fn waiting_helps_until(&self, Workload { replicas, warm_up, .. }: &Workload<'_>) -> Flow<Timestamp> {
+    fn waiting_helps_until(
+        &self,
+        Workload { replicas, warm_up, .. }: &Workload<'_>,
+        turns: &[Turn],
+    ) -> Flow<Timestamp> {
         let drain = self.drain();
         let unsettled = || replicas.attached().filter(|pod| !warm_up.has_settled(pod, self.now));
-        let since =
-            unsettled().map(|pod| pod.created_at.max(drain.started_at)).min().unwrap_or(drain.progress_at);
+        // However long something else has held the drain up, a successor that is only now due gets its time.
+        let idle_since =
+            if turns.iter().all(|turn| *turn == Turn::Wait) { drain.progress_at } else { self.now };
+        let since = unsettled().map(|pod| pod.created_at.max(drain.started_at)).min().unwrap_or(idle_since);
         let is_scaled_to_zero = self.seen.group().is_some_and(|group| group.desired == 0)
             && unsettled().any(|pod| pod.unschedulable.is_some())
             && !self.read::<Vec<Node>>(Need::Nodes)?.iter().any(|node| Outlook::of(node) == Outlook::Lasting);

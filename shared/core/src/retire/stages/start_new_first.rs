@@ -50,6 +50,11 @@ impl Planner<'_> {
         let why = match pod.labels.get(Detached::HASH_LABEL) {
             None => "it has no label pod-template-hash",
             Some(_) if !self.seen.known_node().is_some_and(|node| node.unschedulable) => {
+                // The next reconcile tries the cordon again, and the deadline ends that wait.
+                let error = self.cursor.scratch.drain.cordon_error.as_ref();
+                if error.is_some_and(|error| error.kind != ApiErrorKind::Refused) {
+                    return Ok(None);
+                }
                 "the node is not cordoned"
             }
             Some(_) if self.successors_land_here(pod) => "its pods come back to the cordoned node",

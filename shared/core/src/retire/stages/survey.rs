@@ -38,8 +38,8 @@ pub(super) struct Survey {
     verdicts: BTreeMap<String, Verdict>,
     /// The pods whose order had come.
     judged: BTreeSet<String>,
-    /// How many evictions each PDB allowed.
-    allowed: BTreeMap<ObjectName, u32>,
+    /// The version of each PDB, which may close and open again between two surveys.
+    pdb_versions: BTreeMap<ObjectName, String>,
     /// Kept for one reconcile.
     pub owners: Owners,
 }
@@ -92,8 +92,12 @@ impl<'a> Planner<'a> {
     pub(super) fn needs_survey(&self, terms: DrainTerms) -> bool {
         let ((pods, due), last) = (self.pods_to_survey(terms), &self.cursor.scratch.drain.survey);
         // The successor that has opened a PDB may not serve yet.
-        let has_opened =
-            self.seen.pods.pdbs().iter().any(|pdb| Some(&pdb.allowed) > last.allowed.get(&pdb.name));
+        let has_opened = self
+            .seen
+            .pods
+            .pdbs()
+            .iter()
+            .any(|pdb| pdb.allowed > 0 && Some(&pdb.version) != last.pdb_versions.get(&pdb.name));
         !due.is_subset(&last.judged) || (!pods.is_empty() && (has_opened || self.now >= last.due_at))
     }
 
@@ -106,7 +110,8 @@ impl<'a> Planner<'a> {
         let (mut survey, recovery) = found?;
         let by_pace = now + (now.duration_since(began_at) * 4).clamp(SURVEY_EVERY, LONGEST_PAUSE);
         survey.due_at = survey.changes_at.map_or(by_pace, |at| at.clamp(now + seconds(1) / 5, by_pace));
-        survey.allowed = self.seen.pods.pdbs().iter().map(|pdb| (pdb.name.clone(), pdb.allowed)).collect();
+        survey.pdb_versions =
+            self.seen.pods.pdbs().iter().map(|pdb| (pdb.name.clone(), pdb.version.clone())).collect();
         self.cursor.scratch.drain.survey = Arc::new(survey);
         let before = std::mem::replace(&mut self.record.status.recovery, recovery);
         Ok(terms.may_back_out
