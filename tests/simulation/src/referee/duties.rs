@@ -16,7 +16,8 @@ use offramp_sim::{
 };
 
 use super::{
-    Allowance, Case, Check, Referee, Safety, Told, Truth, admissions::SWEEP, rulebook, workloads::is_skipped,
+    Allowance, Case, Check, KnownFault, Referee, Safety, Told, Truth, admissions::SWEEP, rulebook,
+    workloads::is_skipped,
 };
 
 /// Intake may have to wait for other batches, and for nothing else.
@@ -176,7 +177,8 @@ impl Referee {
             Allowance::NodeUnready,
         );
         let what = format_args!("{} was never told to stop before the deadline of {id}", pod.name);
-        self.forbid(case, true, what);
+        let has_outlived_one = self.reclaims(id, truth).any(|(_, due)| due + LAST_CHANCE < self.now);
+        self.forbid(case.known_if(has_outlived_one, KnownFault::PassedDeadlineStays), true, what);
     }
 
     /// The one unhealthy instance of a calm cluster is taken up for repair, whatever its conditions' dates say.
@@ -239,6 +241,7 @@ impl Referee {
                 || self.admissions.values().any(is_busy)
                 || never_joined >= 3)
             && !self.is_forced_out(id, truth)
+            && !self.has_met_failed_image(id, truth)
             && !self.was_sweep_held_up_since(self.now)
             && truth.cluster.local_volumes_on(id).next().is_none()
             && self.is_ours(id, truth)

@@ -75,7 +75,9 @@ impl Referee {
             return;
         }
         let is_hit = |claim: &ObjectName| {
-            pod.is_none_or(|pod| pod.lasting_claims().chain(pod.data_on_node()).any(|own| own == *claim))
+            pod.is_none_or(|pod| {
+                rulebook::lasting_claims(pod).chain(pod.data_on_node()).any(|own| own == *claim)
+            })
         };
         let hit = truth.cluster.local_volumes_on(id).filter(|(claim, _)| is_hit(claim));
         // No read can rule out a claim that is bound just before the write.
@@ -127,7 +129,10 @@ impl Referee {
                         .any(|it| it.at <= shown_at + FRESH && it.may_lose_notes())
                 };
                 // Until the machine goes, a record has only the first few names.
-                let is_unlisted = !self.was_shown_since(pod, *at) && self.was_unrecordable(id, *at + FRESH);
+                // The engine must both list the pods and learn from EC2 that they are dead.
+                let failures = || self.failures_of(id, *at).filter(|it| it.at <= *at + FRESH);
+                let is_unlisted = failures().any(|it| it.call == "instances")
+                    || (!self.was_shown_since(pod, *at) && self.was_unrecordable(id, *at + FRESH));
                 let unnamed = match shown_at.filter(|_| self.lately(id).attended) {
                     Some(shown_at) => {
                         (is_unstored(shown_at) || is_unlisted).then_some(Allowance::CallsFailed)
@@ -214,9 +219,7 @@ impl Referee {
         let lately = self.lately(id);
         let was_at_risk = lately.forced_on || lately.had_volume || self.is_named_by_a_volume(id, truth);
         let since = self.harm.closed_at.get(id).copied().unwrap_or(Timestamp::MIN);
-        let stop_failed = self
-            .failures_of(id, since)
-            .any(|it| it.fault.is_crash() || matches!(it.call, "evict" | "delete_pod"));
+        let stop_failed = self.failures_of(id, since).any(|it| matches!(it.call, "evict" | "delete_pod"));
         // The termination of a stopped instance may tell of the pods that died when it stopped.
         let died_with_it = |it: &Removal| {
             it.way == Way::Killed

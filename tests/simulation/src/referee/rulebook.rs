@@ -5,7 +5,7 @@ use jiff::{ToSpan, tz::TimeZone};
 use offramp_core::{
     Labels, SignedDuration, Timestamp,
     account::{Group, Instance},
-    objects::{Node, Operator, Pdb, Pod, PodPhase, Taint, WorkloadRef},
+    objects::{Node, ObjectName, Operator, Pdb, Pod, PodPhase, Taint, WorkloadRef},
     policy::{Amount, Budget, Mode, PodAction, Policy, Rules, Window, WorkloadRule},
 };
 use serde_json::Value;
@@ -146,6 +146,11 @@ impl WarmUp {
     pub fn settled_from(self, pod: &Pod) -> Option<Timestamp> {
         Some(self.serving_from(pod)? + self.settle_time)
     }
+}
+
+/// The claims that do not go with the pod.
+pub(super) fn lasting_claims(pod: &Pod) -> impl Iterator<Item = ObjectName> {
+    pod.claim_names().filter(|claim| !pod.ephemeral_claims.contains(&claim.name))
 }
 
 pub(super) fn is_protected(pod: &Pod, now: Timestamp) -> bool {

@@ -20,9 +20,7 @@ const STOPS_WITHIN: SignedDuration = seconds(30);
 pub(super) struct Ledger {
     /// The instances from which the present attempt has removed a pod.
     have_evicted: BTreeSet<InstanceId>,
-    /// The instances for one of whose pods the present attempt has started a successor.
-    have_detached: BTreeSet<InstanceId>,
-    /// By group, when a retirement last backed out after it had begun to move pods.
+    /// By group, when a retirement last backed out after it had cordoned its node.
     backed_out_at: BTreeMap<String, Timestamp>,
     /// What each instance's group launched when the instance was admitted.
     launches: BTreeMap<InstanceId, Option<LaunchTemplate>>,
@@ -80,10 +78,6 @@ impl Referee {
         );
     }
 
-    pub(super) fn note_successor(&mut self, id: &InstanceId) {
-        self.stops.have_detached.insert(id.clone());
-    }
-
     pub(super) fn note_ending(
         &mut self,
         Retirement { instance: id, status, .. }: &Retirement,
@@ -92,8 +86,8 @@ impl Referee {
     ) {
         let Some(pool) = pool_of(id, truth) else { return };
         let stops = &mut self.stops;
-        let has_moved = stops.have_evicted.contains(id) || stops.have_detached.contains(id);
-        if has_moved && status.outcome.is_some_and(|it| !Outcome::left(it)) {
+        let has_begun = truth.cluster.node_of(id).is_some_and(|node| self.marks.is_closed(node));
+        if has_begun && status.outcome.is_some_and(|it| !Outcome::left(it)) {
             stops.backed_out_at.insert(pool.into(), self.now);
         }
         let has_failed = |status: &offramp_core::record::RetirementStatus| {
@@ -108,11 +102,10 @@ impl Referee {
         }
         if status.is_finished() {
             stops.have_evicted.remove(id);
-            stops.have_detached.remove(id);
         }
     }
 
-    /// It was launched for a retirement that then moved pods and backed out, and is being given back.
+    /// It was launched for a retirement that then began its drain and backed out, and is being given back.
     pub(super) fn is_backed_out_of(&self, id: &InstanceId, kind: Option<CauseKind>, truth: &Truth) -> bool {
         let launched_at = truth.account.machines.get(id).map(|it| it.instance.launched_at);
         kind == Some(CauseKind::Surplus)

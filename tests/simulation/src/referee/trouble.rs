@@ -146,7 +146,7 @@ impl Referee {
 
     /// A call of intake's or a worker's about this instance has failed or been slow since then.
     pub(super) fn has_troubled_since(&self, id: &InstanceId, since: Timestamp) -> bool {
-        self.troubles_of(id, since).any(|it| it.function != Function::Sweeper)
+        self.troubles_of(id, since).any(|it| it.function != Function::Sweeper && it.call != "wake")
     }
 
     /// A failure has kept intake or a worker from this instance at some time since then.

@@ -9,7 +9,11 @@ use offramp_core::{
     seconds,
 };
 use offramp_engine::ApiErrorKind;
-use offramp_sim::{account::ScalingGroup, cluster::Workload, world::CLUSTER};
+use offramp_sim::{
+    account::{Interruption, ScalingGroup},
+    cluster::{Workload, pdb},
+    world::CLUSTER,
+};
 use offramp_simulation::{Check, InjectedFault, KnownFault, Rule, Simulation};
 use serde_json::json;
 
@@ -106,4 +110,23 @@ async fn a_replica_on_a_node_that_someone_else_has_cordoned_is_not_the_one_that_
     sim.run_for(minutes(10)).await;
     sim.assert_safe();
     assert_eq!(sim.coverage().of(Check::LastPodStays).judged, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_false_alarms_deadline_keeps_last_call_from_a_second_notice() {
+    let (mut sim, ids) = workers(2);
+    sim.add_workload(Workload::stateful_set("shop", "db", 1), &[&ids[0]]);
+    sim.add_pdb(pdb("shop", "db", Some(Amount::Count(1)), None));
+    sim.inject(
+        Rule::new(InjectedFault::Fail(ApiErrorKind::Unknown)).calls(&["delete_pod"]).lasting(minutes(2)),
+    );
+    sim.account.edit(|account| {
+        let unharmed = account.machines[&ids[0]].clone();
+        account.interrupt(&ids[0], Interruption::Spot);
+        account.machines.insert(ids[0].clone(), unharmed);
+    });
+    sim.run_for(seconds(90)).await;
+    sim.account.edit(|account| account.interrupt(&ids[0], Interruption::Spot));
+    sim.run_for(minutes(3)).await;
+    assert_known(&sim, KnownFault::PassedDeadlineStays);
 }

@@ -71,9 +71,8 @@ fn desired(workload: &WorkloadRef, truth: &Truth) -> usize {
 }
 
 fn may_run_twice(pod: &Pod, truth: &Truth) -> bool {
-    let mut lasting = pod.claim_names().filter(|claim| !pod.ephemeral_claims.contains(&claim.name));
-    let has_one_writer =
-        lasting.any(|claim| truth.cluster.volumes.get(&claim).is_some_and(|it| it.single_writer));
+    let has_one_writer = rulebook::lasting_claims(pod)
+        .any(|claim| truth.cluster.volumes.get(&claim).is_some_and(|it| it.single_writer));
     let deployment = pod.deployment().and_then(|name| truth.cluster.deployment(&name));
     !has_one_writer && !pod.has_named_resource_claim && deployment.is_some_and(|it| !it.recreate)
 }
@@ -139,8 +138,9 @@ impl Referee {
     }
 
     pub(super) fn set_detached(&mut self, pod: &Pod, is_detached: bool, truth: &Truth) {
-        let Some(id) = is_detached.then(|| self.disturb(pod, truth)).flatten() else { return };
-        self.note_successor(&id);
+        if !is_detached || self.disturb(pod, truth).is_none() {
+            return;
+        }
         self.note_detached(pod, truth);
         let is_unsafe = !may_run_twice(pod, truth);
         self.forbid(

@@ -1,7 +1,6 @@
 //! Capacity that was given back twice, or never.
 
 use offramp_core::SignedDuration;
-use offramp_sim::cluster::pdb;
 
 use super::*;
 
@@ -317,7 +316,8 @@ async fn a_scale_up_whose_record_became_unreadable_is_given_back_although_the_gr
 #[tokio::test(start_paused = true)]
 async fn an_extra_replica_is_taken_back_although_the_lease_was_busy_and_the_record_is_deleted() {
     let (mut sim, ids) = with(Simulation::default(), workers());
-    let pinned = Workload::deployment("shop", "pinned", 1).with(|it| it.behaviour.starts_in = minutes(5));
+    let pinned = Workload::deployment("shop", "pinned", 1)
+        .with(|it| (it.behaviour.starts_in, it.template.action) = (minutes(5), Some("Evict".into())));
     sim.add_workload(pinned, &[&ids[0]]);
     sim.add_pdb(pdb("shop", "pinned", Some(Amount::Count(1)), None));
     sim.cluster.edit(|cluster| cluster.policy.rules.remedies.extra_replica = true);
@@ -376,7 +376,7 @@ fn announce_retirement(world: &World, id: &InstanceId, after: SignedDuration) {
 
 fn pin_a_pod_to(sim: &mut Simulation, name: &str, id: &InstanceId) {
     sim.add_workload(Workload::deployment("shop", name, 1), &[id]);
-    sim.add_pdb(pdb("shop", name, Some(Amount::Count(1)), None));
+    forbid_evictions(sim, name);
 }
 
 #[tokio::test(start_paused = true)]

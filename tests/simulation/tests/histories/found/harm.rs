@@ -3,7 +3,6 @@ use offramp_core::{
     node_changes::OUT_OF_SERVICE_TAINT,
     objects::{Node, NodePool},
 };
-use offramp_sim::cluster::pdb;
 
 use super::*;
 
@@ -49,7 +48,7 @@ async fn pods_that_were_freed_while_no_record_could_be_stored_are_no_clean_drain
 async fn an_instance_that_returns_from_a_root_volume_swap_names_the_pods_that_last_call_stopped() {
     let group = workers().with_hook(Hook::new(LAUNCH_HOOK, Transition::Launch));
     let (mut sim, ids) = with(Simulation::default(), group);
-    sim.add_pdb(pdb("shop", "web", Some(Amount::Count(2)), None));
+    forbid_evictions(&mut sim, "web");
     sim.cluster.edit(|cluster| cluster.policy.rules.drain.hook_deadline.0 = minutes(3));
     sim.account.edit(|account| account.send_away(&ids[0], Destination::Group, "a new root volume"));
     sim.settle().await;
@@ -62,7 +61,7 @@ async fn an_instance_that_returns_from_a_root_volume_swap_names_the_pods_that_la
 async fn pods_that_a_drain_still_waited_for_are_no_clean_drain_when_they_were_freed_unrecorded() {
     let (mut sim, ids) = with(Simulation::default(), workers());
     let id = &ids[0];
-    sim.add_pdb(pdb("shop", "web", Some(Amount::Count(2)), None));
+    forbid_evictions(&mut sim, "web");
     sim.account.edit(|account| account.timings.health_check = minutes(10));
     sim.account.edit(|account| account.interrupt(id, Interruption::SpotStop));
     sim.run_for(seconds(20)).await;

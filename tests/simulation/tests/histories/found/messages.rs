@@ -171,7 +171,7 @@ async fn a_roll_ends_although_a_record_could_not_be_stored_when_its_instance_was
 #[tokio::test(start_paused = true)]
 async fn a_notice_that_outlasts_an_outage_takes_over_from_a_wake_up_that_did_not() {
     let (mut sim, ids) = with(Simulation::default(), workers());
-    sim.add_pdb(offramp_sim::cluster::pdb("shop", "web", Some(Amount::Count(2)), None));
+    forbid_evictions(&mut sim, "web");
     replacement_of(&mut sim, &ids[0]).await;
     sim.run_for(minutes(4)).await;
     sim.next_sweep = None;

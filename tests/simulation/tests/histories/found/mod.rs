@@ -19,7 +19,7 @@ use offramp_engine::{Api, ApiErrorKind, Cluster};
 use offramp_sim::{
     Journal, World,
     account::{Ending, Hook, Interruption, ScalingGroup},
-    cluster::Workload,
+    cluster::{Workload, pdb},
     world::CLUSTER,
 };
 use offramp_simulation::{InjectedFault, Rule, Simulation};
@@ -78,4 +78,9 @@ async fn leave_unused_replacement(sim: &mut Simulation, id: &InstanceId) -> Inst
         |world: &World| world.retirement(&new).is_some_and(|record| record.status.has(CauseKind::Surplus));
     assert!(sim.run_until(minutes(2), is_surplus).await);
     new
+}
+
+/// A PDB that no successor opens.
+fn forbid_evictions(sim: &mut Simulation, name: &str) {
+    sim.add_pdb(pdb("shop", name, None, Some(Amount::Count(0))));
 }

@@ -43,3 +43,19 @@ async fn one_failed_cordon_does_not_cost_a_single_replica_its_successor() {
     sim.run_for(minutes(2)).await;
     assert_eq!(ready_at_evictions(&sim), [1]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_pdb_that_reopens_between_two_surveys_still_waits_for_the_successor_to_serve() {
+    let mut sim = Simulation::default();
+    let id = sim.add_group(workers()).remove(0);
+    sim.add_workload(
+        Workload::deployment("shop", "api", 4).with(|it| it.template.has_no_probe = true),
+        &[&id; 4],
+    );
+    sim.add_pdb(pdb("shop", "api", None, Some(Amount::Count(1))));
+    sim.account.edit(|account| account.terminate_member(&id, true)).unwrap();
+    sim.run_for(minutes(5)).await;
+    let times: Vec<_> = sim.cluster.read(|cluster| cluster.removals.iter().map(|it| it.at).collect());
+    assert_eq!(times.len(), 4);
+    assert!(times.windows(2).all(|pair| pair[1] >= pair[0] + seconds(10)), "{times:?}");
+}
