@@ -40,7 +40,11 @@ fn a_bad_replacement_is_caught_and_the_old_node_stays() {
 fn a_service_that_a_bad_image_takes_down_is_named() {
     let policy = json!({
         "apiVersion": "offramp.internal/v1", "kind": "RetirementPolicy", "metadata": {"name": "default"},
-        "spec": {"workloads": [{"name": "plain", "selector": {"matchLabels": {"app": "mailer"}}, "action": "Evict"}]},
+        "spec": {"workloads": [
+            {"name": "plain", "selector": {"matchLabels": {"app": "mailer"}}, "action": "Evict"},
+            // Or these would go first, and show the fault.
+            {"name": "later", "namespaces": ["shop"], "order": 1},
+        ]},
     });
     let said =
         run(&mut command("replay health-retirement --bad-image --policy -"), policy.to_string().as_bytes());
