@@ -7,6 +7,8 @@ use clap::ValueEnum;
 use futures::{StreamExt, TryStreamExt, stream};
 use offramp_sandbox::traffic::{BEDS_AT_ONCE, Cause, Drainer, Findings, Tally, Trial, Workload};
 
+use super::figures::at_most;
+
 #[derive(clap::Args)]
 pub struct Options {
     /// The causes to run [default: all]
@@ -64,17 +66,23 @@ pub async fn run(options: Options) -> Result<()> {
             "NTH is left out. To compare with it, give the path of its binary: make bench-nodes NTH=PATH"
         );
     }
+    let total = |trial: Option<Trial>, workload| {
+        let runs = results.iter().filter(|(run, _)| Some(run) == trial.as_ref());
+        let tallies = runs.filter_map(|(_, findings)| Some(findings.of(workload)?.requests));
+        trial.is_some().then(|| tallies.sum::<Tally>())
+    };
     for cause in causes {
+        let totals = |workload| row(cause, workload).map(|trial| total(trial, workload));
         println!("\n{cause:34}{:20}{:20}NTH", "Offramp", "kubectl drain");
         for workload in &workloads {
-            let cell = |trial: Trial| {
-                let runs = results.iter().filter(|(run, _)| *run == trial);
-                runs.filter_map(|(_, findings)| Some(findings.of(*workload)?.requests))
-                    .sum::<Tally>()
-                    .to_string()
-            };
-            let [offramp, kubectl, nth] = row(cause, *workload).map(|trial| trial.map_or("-".into(), cell));
+            let [offramp, kubectl, nth] =
+                totals(*workload).map(|cell| cell.map_or("-".into(), |it| it.to_string()));
             println!("  {:32}{offramp:20}{kubectl:20}{nth}", workload.title());
+        }
+        if workloads.contains(&Workload::NoPreStop)
+            && let [Some(offramp), Some(kubectl), _] = totals(Workload::NoPreStop)
+        {
+            at_most("failed with no preStop, against kubectl", offramp.failed as f64, kubectl.failed as f64);
         }
     }
     Ok(())
