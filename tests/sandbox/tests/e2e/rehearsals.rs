@@ -11,7 +11,7 @@ use offramp_sandbox::{
 };
 use serde_json::{Value, json};
 
-use crate::harness::{blocker, pin_on, scale_in, scenario};
+use crate::harness::{blocker, pin_on, scale_in, scenario, scenario_with_no_policy};
 
 const APPS: [&str; 7] = ["free", "guarded", "pinned", "unscalable", "apart", "large", "zonal"];
 
@@ -80,7 +80,8 @@ fn the_pods_that_are_held_and_those_that_find_no_room_are_the_ones_predicted() {
             let rests =
                 |pod: &Value| is_ready(pod) || pod["status"]["conditions"][0]["reason"] == "Unschedulable";
             let left = pods.iter().filter(|pod| pod["spec"]["nodeName"] == s.node_name(id)).count();
-            let is_over = left <= 2 && pods.len() == 12 && pods.iter().all(rests);
+            // The single replica stays beside its pending successor.
+            let is_over = left <= 3 && pods.len() == 13 && pods.iter().all(rests);
             Ok(is_over.then_some(pods))
         })
         .await?;
@@ -91,10 +92,11 @@ fn the_pods_that_are_held_and_those_that_find_no_room_are_the_ones_predicted() {
                     .filter_map(|pod| pod["metadata"]["name"].as_str()),
             )
         };
-        let (held, pending) = (apps_on(s.node_name(id).into()), apps_on(Value::Null));
+        let (mut held, pending) = (apps_on(s.node_name(id).into()), apps_on(Value::Null));
+        assert!(held.remove("zonal") && pending.contains("zonal"));
         assert_eq!((held.len(), pending.len()), (2, 3));
 
-        assert_eq!(apps_in(column(&check["findings"], "/workload/name")), held);
+        assert_eq!(apps_in(column(&check["findings"], "/workload/name")), &held | &pending);
         let replay = &replay["instances"][0];
         let forced = replay["message"].as_str().into_iter().flat_map(|message| message.split(' '));
         assert_eq!(apps_in(forced), held);
@@ -112,7 +114,7 @@ fn the_pods_that_are_held_and_those_that_find_no_room_are_the_ones_predicted() {
 
 #[test]
 fn the_api_server_refuses_each_policy_that_replay_refuses() {
-    scenario(async |s| {
+    scenario_with_no_policy(async |s| {
         let file = programs::repository().join("cli/tests/cli/inputs/refused-policies.yaml");
         let (cases, policy) = (fs::read_to_string(file)?, s.plane.janitor.folder().join("policy.yaml"));
         let specs: Vec<_> =

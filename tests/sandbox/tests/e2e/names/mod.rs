@@ -12,7 +12,7 @@ use anyhow::{Result, ensure};
 use documented::NAMES;
 pub use witness::Witness;
 
-use crate::harness::scenario;
+use crate::harness::scenario_with_no_policy;
 
 /// Each test of `proofs.txt`, with one of its patterns.
 fn proofs() -> Vec<(&'static str, &'static str)> {
@@ -59,7 +59,7 @@ fn every_documented_name_has_a_test_that_runs() -> Result<()> {
 
 #[test]
 fn the_api_server_takes_each_resource_that_the_docs_show() {
-    scenario(async |s| {
+    scenario_with_no_policy(async |s| {
         let pages = documented::pages()?.concat();
         let blocks = pages.split("```yaml\n").skip(1).filter_map(|rest| rest.split("```").next());
         let policy = "apiVersion: offramp.internal/v1\nkind: RetirementPolicy\nmetadata: {name: default}\n";
