@@ -98,14 +98,11 @@ fn a_roll_goes_by_zone_starts_nothing_while_paused_and_is_undone_by_an_abort() {
         for id in [&ids[0], &ids[3]] {
             annotate(s, id, "hold.offramp/test", None).await?;
         }
-        leave(s, &[&ids[0], &ids[3]]).await?;
-        s.outcome(&ids[0]).await?;
-        s.outcome(&ids[3]).await?;
-        s.sweep().await?;
-        stay(s, &[&ids[1], &ids[2]], Reason::Paused).await?;
+        stay(s, &Vec::from_iter(&ids), Reason::Paused).await?;
         assert_eq!(s.capacity("workers").2, 2);
 
         request(s, "roll workers --resume --no-wait").await?;
+        leave(s, &[&ids[0], &ids[3]]).await?;
         until("the next zone's launch", async || Ok((s.capacity("workers") == (5, 8, 3)).then_some(())))
             .await?;
         request(s, "roll workers --abort --yes --no-wait").await?;

@@ -9,14 +9,16 @@ use offramp_core::{blocker::Reason, record::Outcome};
 use offramp_sandbox::{
     Sandbox,
     identity::CLUSTER,
-    kubernetes::{READY_AFTER_MS, READY_ONLY_ON},
+    kubernetes::{READY_AFTER_MS, READY_ONLY_ON, UNREADY_AFTER_MS},
     sync::until,
     workloads::{App, DEPLOYMENTS, PODS, is_ready, is_stopping, name_of},
 };
 use offramp_sim::account::ScalingGroup;
 use serde_json::{Value, json};
 
-use crate::harness::{SWEEP_PAUSE, assert_names, blocker, request_retirement, scenario};
+use crate::harness::{
+    SWEEP_PAUSE, assert_names, blocker, request_retirement, scenario, scenario_with_no_policy,
+};
 
 /// The fewest pods of an app that served at any moment of `work`, by a watch that misses no change.
 pub async fn fewest_ready(s: &Sandbox, app: &str, work: impl Future<Output = Result<()>>) -> Result<usize> {
@@ -42,6 +44,11 @@ pub async fn fewest_ready(s: &Sandbox, app: &str, work: impl Future<Output = Res
     }
 }
 
+/// Elsewhere its pods fail their probe at once. They do not crash, so nothing but time tells that they have failed.
+fn unready_but_on(name: &str, nodes: &str) -> App {
+    App::new(name).annotated(READY_ONLY_ON, nodes).annotated(UNREADY_AFTER_MS, "0")
+}
+
 async fn retire(s: &Sandbox, id: &offramp_core::InstanceId) -> Result<()> {
     s.keep_sweeping(SWEEP_PAUSE);
     s.offramp(&format!("retire {id} --yes")).await?.exiting(0).map(drop)
@@ -51,18 +58,19 @@ async fn retire(s: &Sandbox, id: &offramp_core::InstanceId) -> Result<()> {
 fn a_roll_onto_nodes_where_pods_never_become_ready_halts_after_one_with_the_service_up() {
     scenario(async |s| {
         let old = s.add_group(ScalingGroup::attached("workers", CLUSTER, 3).limited(3, 3)).await?;
+        s.set_policy(json!({"drain": {"recoveryTimeout": "8s", "settleTime": "2s"}})).await?;
         let good: Vec<_> = old.iter().map(|id| s.node_name(id)).collect();
-        s.api.create(App::new("web").annotated(READY_ONLY_ON, &good.join(",")).deployment(6)).await?;
+        s.api.create(unready_but_on("web", &good.join(",")).deployment(6)).await?;
         s.ready_pods("web", 6).await?;
         s.account.edit(|account| account.publish_template_version("workers"));
 
         s.keep_sweeping(SWEEP_PAUSE);
         let roll = async {
             let said = s.offramp("roll workers --yes").await?.exiting(1)?;
-            assert_names(&said, &["Deployment default/web did not recover", "CrashLoopBackOff"]);
+            assert_names(&said, &["Deployment default/web did not recover within 8s", "is not Ready"]);
             s.ready_pods("web", 6).await.map(drop)
         };
-        assert!(fewest_ready(s, "web", roll).await? >= 3);
+        assert_eq!(fewest_ready(s, "web", roll).await?, 5);
         let status = &s.api.list("/apis/offramp.internal/v1/rolls").await?[0]["status"];
         assert_eq!((&status["phase"], &status["replaced"]), (&json!("Halted"), &json!(0)));
         assert!(old.iter().all(|id| s.is_running(id)));
@@ -87,6 +95,7 @@ fn five_replicas_with_no_pdb_on_one_node_go_one_at_a_time_as_in_their_own_rollou
 #[test]
 fn a_pinned_single_replica_under_an_hpa_moves_with_no_moment_unready() {
     scenario(async |s| {
+        s.install("--start-new-first").await?;
         let ids = s.add_attached_group("workers", 2).await?;
         let app = App::new("gateway")
             .annotated(READY_AFTER_MS, "1500")
@@ -112,14 +121,18 @@ fn a_pinned_single_replica_under_an_hpa_moves_with_no_moment_unready() {
 
 #[test]
 fn a_detached_pod_goes_back_to_its_replica_set_when_the_retirement_is_cancelled() {
-    scenario(async |s| {
+    scenario_with_no_policy(async |s| {
         let ids = s.add_attached_group("workers", 2).await?;
-        let app = App::new("gateway").annotated(READY_ONLY_ON, &s.node_name(&ids[0]));
-        s.deploy_on(&ids[0], app.annotated("offramp/action", "StartNewFirst"), 1).await?;
+        let app = unready_but_on("gateway", &s.node_name(&ids[0]));
+        s.deploy_on(&ids[0], app, 1).await?;
         let before = s.pods_of("gateway").await?.remove(0)["metadata"].take();
         s.keep_sweeping(SWEEP_PAUSE);
         request_retirement(s, &ids[0]).await?;
-        blocker(s, &ids[0], Reason::LastReadyPod).await?;
+        until("a successor that fails its probe", async || {
+            let fails = |pod: &Value| pod["status"]["phase"] == "Running" && !is_ready(pod);
+            Ok(s.pods_of("gateway").await?.iter().any(fails).then_some(()))
+        })
+        .await?;
 
         s.offramp(&format!("cancel {} --yes", ids[0])).await?.exiting(0)?;
         let pods =
