@@ -96,7 +96,7 @@ fn the_pods_that_are_held_and_those_that_find_no_room_are_the_ones_predicted() {
         assert!(held.remove("zonal") && pending.contains("zonal"));
         assert_eq!((held.len(), pending.len()), (2, 3));
 
-        assert_eq!(apps_in(column(&check["findings"], "/workload/name")), &held | &pending);
+        assert_eq!(apps_in(column(&check["findings"], "/workload/name")), held);
         let replay = &replay["instances"][0];
         let forced = replay["message"].as_str().into_iter().flat_map(|message| message.split(' '));
         assert_eq!(apps_in(forced), held);
