@@ -23,7 +23,7 @@ use crate::{hosts::CLIENT, sync::until};
 const PAUSE: Duration = Duration::from_millis(50);
 /// Long, so that a busy machine fails no request. A connection stays with the pod that it was first sent to, so
 /// waiting saves none.
-const TIME_TO_ANSWER: Duration = Duration::from_secs(5);
+const TIME_TO_ANSWER: Duration = Duration::from_secs(20);
 /// Each is used once for a Service. conntrack would send a second use to the same pod, even if that is gone.
 const PORTS: Range<u16> = 33_000..65_000;
 const WARM_UP_PORTS: Range<u16> = 2_000..14_000;
