@@ -64,7 +64,7 @@ impl std::iter::Sum for Tally {
 
 impl fmt::Display for Tally {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let gap = (self.failed > 0).then(|| format!(", {:.1} s", self.longest_gap)).unwrap_or_default();
+        let gap = if self.failed > 0 { format!(", {:.1} s", self.longest_gap) } else { String::new() };
         f.pad(&format!("{}/{}{gap}", self.failed, self.sent))
     }
 }
