@@ -171,7 +171,8 @@ impl Planner<'_> {
     fn failure(&self, short: &[Shortfall]) -> Option<String> {
         let first = short.iter().find(|it| it.has_failed).or(short.iter().find(|it| self.now >= it.limit))?;
         let others =
-            some_of(short.iter().map(|it| &it.noted.workload).filter(|it| **it != first.noted.workload));
+            short.iter().filter(|it| it.has_failed || self.now >= it.limit).map(|it| &it.noted.workload);
+        let others = some_of(others.filter(|it| **it != first.noted.workload));
         let others = if others.is_empty() { others } else { format!("; nor did {others}") };
         let timeout = self.seen.limits().drain.recovery_timeout;
         let when = if first.has_failed { String::new() } else { format!(" within {timeout}") };
