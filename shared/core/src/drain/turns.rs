@@ -20,6 +20,8 @@ use crate::{
 const CORDON_KNOWN_AFTER: SignedDuration = seconds(5);
 /// A drain that has not taken its turn within this time, which is more than it sleeps, is held up by something else.
 const TURN_LAPSES_AFTER: SignedDuration = seconds(20);
+/// The rest of a turn is for its evictions to be seen.
+const TURN_USED_FOR: SignedDuration = seconds(16);
 /// A pod that has been unready for longer is no longer just starting.
 const SLOW_START: SignedDuration = minutes(5);
 
@@ -137,11 +139,17 @@ impl<'a> Turns<'a> {
             .fold(self.cordoned_at, Timestamp::max)
     }
 
-    /// How many pods of the nodes before this one have a claim to go first.
+    /// How many pods of other nodes have a claim to go first.
     fn ahead(&self) -> u32 {
-        let ahead: Vec<_> = self.rivals().filter(|rank| *rank < self.node).collect();
-        let nodes = BTreeSet::from_iter(&ahead).len() as i32;
-        if self.now >= self.quiet_since() + TURN_LAPSES_AFTER * nodes { 0 } else { ahead.len() as u32 }
+        if self.now < self.quiet_since() + TURN_LAPSES_AFTER {
+            return self.rivals().filter(|rank| *rank < self.node).count() as u32;
+        }
+        // The turn then goes round by the clock, since two drains may be freed at the same moment.
+        let (others, slot) = (BTreeSet::from_iter(self.rivals()), TURN_LAPSES_AFTER.as_secs());
+        let (second, place) = (self.now.as_second(), others.range(..self.node).count() as i64);
+        let is_ours =
+            second / slot % (others.len() as i64 + 1) == place && second % slot < TURN_USED_FOR.as_secs();
+        if is_ours { 0 } else { self.rivals().count() as u32 }
     }
 
     /// Whether enough would still serve without this pod, and the `going` ones before it.
@@ -292,6 +300,9 @@ mod tests {
             ("m z o", 6, "Go"),
             ("a m o", 6, "Wait"),
             ("a m o", 21, "Go"),
+            ("m z o", 21, "Wait"),
+            ("a m o", 38, "Wait"),
+            ("m z o", 41, "Go"),
             ("m z z", 6, "Go"),
             ("a a m", 500, "Wait"),
             ("m x x", 500, "Wait"),

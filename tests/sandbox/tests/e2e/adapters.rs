@@ -20,6 +20,7 @@ use offramp_sim::account::{AccountState, Hook, ScalingGroup};
 use crate::harness::scenario;
 
 /// Each struct is spelt out, so that a new field does not compile until it has a value here that is not its default.
+#[cfg(test)]
 fn furnish(account: &mut AccountState) -> Vec<InstanceId> {
     let mut ids = account.add_group(ScalingGroup::managed_by_eks("managed", CLUSTER, 1));
     let odd = ScalingGroup::attached("odd", CLUSTER, 2).with_hook(Hook::new("theirs", Transition::Launch));

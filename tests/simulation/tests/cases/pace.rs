@@ -210,3 +210,13 @@ async fn a_pod_that_selects_this_very_node_costs_no_launch_and_no_outage() {
     );
     assert!(scene.was_told("it selects this very node"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_scale_in_that_is_seen_before_its_hooks_event_drops_no_protection() {
+    let mut scene = Scene::running(web(3).with(|web| web.behaviour.starts_in = minutes(2)));
+    scene.request(&scene.first);
+    scene.run_to_first_removal().await;
+    scene.courier = Box::new(|_| vec![seconds(14)]);
+    scene.scale_in();
+    assert_eq!(scene.fewest_ready("web").await, 2);
+}

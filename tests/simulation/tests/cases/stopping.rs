@@ -117,7 +117,9 @@ async fn after_a_failed_recovery(strategy: &str) -> Scene {
     scene.request(&first);
     scene.run_to(&first, minutes(30), RetirementStatus::is_finished).await;
     scene.edit_node(&second, |node| node.unschedulable = false);
-    scene.account.edit(|it| it.schedule_event(&[second.clone()], "instance-retirement", it.now() + DAY * 3));
+    scene.account.edit(|it| {
+        it.schedule_event(std::slice::from_ref(&second), "instance-retirement", it.now() + DAY * 3)
+    });
     scene.run_for(DAY + minutes(120)).await;
     assert_eq!(
         (scene.reasons(&second), scene.launches(), scene.ways("api")),

@@ -18,8 +18,15 @@ impl Planner<'_> {
     pub(super) fn waits_end_at(&self) -> Option<Timestamp> {
         let (seen, status, now) = (self.seen, self.status(), self.now);
         let has_no_time = self.is_leaving() && status.involuntary_deadline().is_none();
-        if has_no_time || seen.in_teardown(now) || seen.is_torn_down() || seen.is_up() == Some(false) {
+        if seen.in_teardown(now) || seen.is_torn_down() || seen.is_up() == Some(false) {
             return Some(now);
+        }
+        if has_no_time {
+            // The hook's own event, which has the deadline, may be a moment behind.
+            let is_in_hook = seen.lifecycle().is_some_and(|state| state.0 == "Terminating:Wait");
+            return Some(
+                status.terminating_at.filter(|_| is_in_hook).map_or(now, |at| at + crate::seconds(15)),
+            );
         }
         Some(status.causes.iter().filter_map(Cause::window_opens_at).min()? - URGENT_FOR / 2)
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    drain::{PodFacts, Verdict},
+    drain::{Pace, PodFacts, Verdict},
     objects::{OwnerSpec, Pdb, Pod, Volume, WorkloadRef},
     policy::PodAction,
     retire::{Flow, Need, Planner},
@@ -80,6 +80,12 @@ impl<'a> Planner<'a> {
                 .zip(pod.deployment())
                 .is_some_and(|(failed, name)| failed.contains(&name)),
         };
-        facts.verdict()
+        match facts.verdict() {
+            // A PDB that could not be read may be stricter than the owner.
+            Verdict::Paced { pace: Pace::AtMost(_), stops_first } if self.seen.pods.may_have_pdb(pod) => {
+                Verdict::Paced { pace: Pace::AtMost(1), stops_first }
+            }
+            verdict => verdict,
+        }
     }
 }
