@@ -67,7 +67,7 @@ fn compare(world: &World, id: &InstanceId, predicted: &Prospect, seed: u64) -> O
     };
     // A wait can end between the prediction and the sweep.
     let over_at = predicted.blockers.first().and_then(|blocker| blocker.next).map(|next| next.at);
-    if over_at.zip(status.started_at).is_some_and(|(over_at, started_at)| over_at <= started_at) {
+    if over_at.is_some_and(|at| at <= world.now()) {
         return None;
     }
     let blocker = status.blockers.first().filter(|_| status.started_at.is_none());

@@ -58,7 +58,14 @@ impl Service<'_> {
             .cluster
             .pdbs()
             .any(|it| rulebook::covers(it, pod) && it.max_unavailable.is_some_and(is_none));
-        surges && !asks_first && super::may_run_twice(pod, truth)
+        // Its own rollout could place no second pod either.
+        let fills_the_only_domain =
+            pod.placement.neighbours.iter().flat_map(|it| &it.apart_from).any(|term| {
+                let own = truth.node_under(pod).and_then(|node| node.labels.get(&term.topology_key));
+                term.selector.matches(&pod.labels)
+                    && truth.cluster.nodes().all(|node| node.labels.get(&term.topology_key) == own)
+            });
+        surges && !asks_first && !fills_the_only_domain && super::may_run_twice(pod, truth)
     }
 }
 
