@@ -177,11 +177,12 @@ pub(super) fn workload_of(pod: &Pod) -> Option<WorkloadRef> {
 }
 
 pub(super) fn covers(pdb: &Pdb, pod: &Pod) -> bool {
+    pdb.name.namespace == pod.name.namespace && pdb.selector.as_ref().is_some_and(|it| picks(it, pod))
+}
+
+pub(super) fn picks(selector: &offramp_core::objects::Selector, pod: &Pod) -> bool {
     let name = |operator: Operator| format!("{operator:?}");
-    pdb.name.namespace == pod.name.namespace
-        && pdb.selector.as_ref().is_some_and(|selector| {
-            selector.0.iter().all(|it| meets(&pod.labels, &it.key, &name(it.operator), &it.values))
-        })
+    selector.0.iter().all(|it| meets(&pod.labels, &it.key, &name(it.operator), &it.values))
 }
 
 pub(super) fn bars(taint: &Taint, pod: &Pod) -> bool {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use offramp_core::{
-    InstanceId, SignedDuration,
+    InstanceId, SignedDuration, Timestamp,
     blocker::Reason::{self, *},
     fleet::{Preview, Prospect},
     minutes,
@@ -18,7 +18,8 @@ use crate::{departure_of, inventory};
 
 const SEEDS: u64 = 200;
 /// What a preview says that it leaves out.
-const OF_THE_FLEET: [Reason; 12] = [
+const OF_THE_FLEET: [Reason; 13] = [
+    ImageFailed,
     BudgetFull,
     PoolBudget,
     Brake,
@@ -71,6 +72,16 @@ fn compare(world: &World, id: &InstanceId, predicted: &Prospect, seed: u64) -> O
         return None;
     }
     let blocker = status.blockers.first().filter(|_| status.started_at.is_none());
+    // A node is found empty a moment later than predicted, so that wait can outlast the one for its age.
+    let found_at = status.causes.iter().find(|it| it.kind == predicted.cause.kind)?.at;
+    let ends_just_later = |at: Timestamp, over_at: Timestamp| {
+        at > over_at && at <= over_at + found_at.duration_since(predicted.cause.at)
+    };
+    let due_at =
+        blocker.filter(|it| (expected, it.reason) == (Some(TooYoung), NotDue)).and_then(|it| it.next);
+    if due_at.zip(over_at).is_some_and(|(due, over_at)| ends_just_later(due.at, over_at)) {
+        return None;
+    }
     // Another retirement may be counting on the instance.
     let is_of_fleet =
         blocker.is_some_and(|it| OF_THE_FLEET.contains(&it.reason) || (it.reason, it.next) == (NotDue, None));

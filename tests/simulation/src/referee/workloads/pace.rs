@@ -62,7 +62,7 @@ impl Service<'_> {
         let fills_the_only_domain =
             pod.placement.neighbours.iter().flat_map(|it| &it.apart_from).any(|term| {
                 let own = truth.node_under(pod).and_then(|node| node.labels.get(&term.topology_key));
-                term.selector.matches(&pod.labels)
+                rulebook::picks(&term.selector, pod)
                     && truth.cluster.nodes().all(|node| node.labels.get(&term.topology_key) == own)
             });
         surges && !asks_first && !fills_the_only_domain && super::may_run_twice(pod, truth)
