@@ -75,6 +75,11 @@ fn a_hook_waits_for_each_hold_as_far_as_its_deadline_allows() {
         // Half of the hour is left for the evictions, and the answer waits for all but its end.
         age(s, forgotten, minutes(31)).await?;
         until_running_on(s, forgotten, &[]).await?;
+        // The stopped pod's object lingers, and the deadline must not come before its end is seen.
+        s.retirement_where(forgotten, "drained", |it| {
+            it.drain.as_ref().is_some_and(|it| it.drained_at.is_some())
+        })
+        .await?;
         hook_waits(s, forgotten, Reason::Held).await?;
         age(s, forgotten, minutes(29)).await?;
         hook_continues(s, forgotten).await?;
