@@ -99,10 +99,7 @@ impl Elsewhere<'_> {
         index: &PodIndex<'_>,
         verdicts: &Verdicts<'a>,
     ) -> Forecast<'a> {
-        let mut pods_on = BTreeMap::<&str, Vec<&Pod>>::new();
-        for pod in pods.iter().filter(|pod| !pod.is_finished() && !pod.is_terminating()) {
-            pods_on.entry(pod.node.as_deref().unwrap_or_default()).or_default().push(pod);
-        }
+        let pods_on = room::live_pods_by_node(pods);
         let room = Room::of(self.nodes, &pods_on, self.volumes);
         let (mut forecasts, mut stranded) = (BTreeMap::new(), HashSet::new());
         for (node, rules) in nodes {

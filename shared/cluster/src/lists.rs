@@ -64,7 +64,7 @@ impl crate::KubeCluster {
         namespace: Option<&str>,
         mut pick: impl FnMut(Value) -> Option<T> + Send,
     ) -> Result<Vec<T>> {
-        let (plural, mut found) = (format!("{}s", kind.to_lowercase()), Vec::new());
+        let (plural, mut found) = (paths::plural(kind), Vec::new());
         let Some(api) = paths::api(api_version) else { return Ok(found) };
         let path = namespace.map_or(format!("{api}/{plural}"), |it| paths::namespaced(&api, it, &plural));
         let listed =

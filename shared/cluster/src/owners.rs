@@ -42,8 +42,7 @@ impl Transport {
             return Ok(OwnerSpec::default());
         };
         let path = |plural: &str| named(&paths::namespaced(&api, &owner.namespace, plural), &owner.name);
-        let (group, plural) =
-            (owner.api_version.split('/').next(), format!("{}s", owner.kind.to_lowercase()));
+        let (group, plural) = (owner.api_version.split('/').next(), paths::plural(&owner.kind));
         if rbac::OWNERS.iter().any(|grant| Some(grant.api_group) == group && grant.resource == plural) {
             match self.send(&Call::get(path(&plural))).await? {
                 answer if answer.is_absent() => return Ok(OwnerSpec::gone()),
@@ -64,7 +63,7 @@ impl Transport {
 
     async fn scalable_resource(&self, api: &str, kind: &str) -> Result<Option<String>> {
         if api == "/apis/apps/v1" && ["Deployment", "StatefulSet", "ReplicaSet"].contains(&kind) {
-            return Ok(Some(format!("{}s", kind.to_lowercase())));
+            return Ok(Some(paths::plural(kind)));
         }
         let answer = self.send(&Call::get(api)).await?;
         if answer.code == StatusCode::NOT_FOUND {

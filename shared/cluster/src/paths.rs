@@ -84,3 +84,8 @@ impl Custom {
         format!("{}/status", self.one(name))
     }
 }
+
+/// The resource of a kind whose plural is regular.
+pub fn plural(kind: &str) -> String {
+    format!("{}s", kind.to_lowercase())
+}

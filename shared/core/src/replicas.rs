@@ -183,7 +183,7 @@ impl EvictedWorkload {
     /// It belongs to someone's rollout, and not to the drain. Only a ReplicaSet replaces an evicted pod by one of the
     /// same revision: under other owners the drain itself brings the newest.
     fn is_rollout(&self, pod: &Pod) -> bool {
-        matches!(self.workload.kind.as_str(), "Deployment" | "Rollout")
+        self.workload.has_replica_sets()
             && pod.revision().is_some_and(|revision| !self.revisions.contains(revision))
     }
 }

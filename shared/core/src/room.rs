@@ -26,6 +26,15 @@ pub fn needs_room(pod: &Pod) -> bool {
     pod.workload().is_some() && pod.is_up() && !is_placeholder(pod)
 }
 
+/// The pods that are neither finished nor stopping.
+pub fn live_pods_by_node(pods: &[Pod]) -> BTreeMap<&str, Vec<&Pod>> {
+    let mut pods_on = BTreeMap::<&str, Vec<&Pod>>::new();
+    for pod in pods.iter().filter(|pod| !pod.is_finished() && !pod.is_terminating()) {
+        pods_on.entry(pod.node.as_deref().unwrap_or_default()).or_default().push(pod);
+    }
+    pods_on
+}
+
 /// A new node of the same kind.
 pub fn replacement_of(node: &Node) -> Node {
     let mut new = Node { name: format!("replacement-of-{}", node.name), ..node.clone() };

@@ -21,6 +21,13 @@ pub enum Verdict {
     Paced { pace: Pace, stops_first: Option<&'static str> },
 }
 
+impl Verdict {
+    /// Why a replica has to stop before its successor can start, if it does.
+    pub fn stops_first(self) -> Option<&'static str> {
+        if let Self::Paced { stops_first, .. } = self { stops_first } else { None }
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Pace {
     /// As fast as its PDB allows.

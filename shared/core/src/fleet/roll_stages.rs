@@ -38,9 +38,10 @@ fn is_bad_release(pod: &Pod, workload: &WorkloadRef, pods: &[Pod], new: &[&Machi
     let replicas = Replicas::of(workload, pods);
     let alike = || replicas.iter().filter(|other| other.revision() == pod.revision());
     let is_on_old_node = |pod: &Pod| !new.iter().any(|machine| pod.node.as_deref() == Some(machine.name()));
-    let is_rolled_out = matches!(workload.kind.as_str(), "Deployment" | "Rollout");
     alike().any(|other| !other.ready && other.failure_reason().is_some() && is_on_old_node(other))
-        || (is_rolled_out && !alike().any(|other| other.ready) && replicas.ready().next().is_some())
+        || (workload.has_replica_sets()
+            && !alike().any(|other| other.ready)
+            && replicas.ready().next().is_some())
 }
 
 impl Fleet<'_> {

@@ -17,6 +17,11 @@ pub struct WorkloadRef {
 }
 
 impl WorkloadRef {
+    /// It has a ReplicaSet for each revision.
+    pub fn has_replica_sets(&self) -> bool {
+        matches!(self.kind.as_str(), "Deployment" | "Rollout")
+    }
+
     pub fn owns(&self, pod: &Pod) -> bool {
         pod.name.namespace == self.namespace
             && pod.owner.as_ref().is_some_and(|owner| {

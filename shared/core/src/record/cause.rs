@@ -1,12 +1,15 @@
 use std::fmt;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 use strum::{Display, VariantArray};
 
-use crate::{Period, account::HookResult, notice::Destination};
+use crate::{Period, account::HookResult, minutes, notice::Destination};
+
+/// How long before its maintenance window a Health cause overrides do-not-disrupt and windows.
+pub(crate) const URGENT_FOR: SignedDuration = minutes(60);
 
 /// Listed from the most pressing to the least.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
@@ -41,6 +44,11 @@ pub enum CauseKind {
 }
 
 impl CauseKind {
+    /// It waits for a sweep to admit it.
+    pub fn queues(self) -> bool {
+        self.is_voluntary() || self == Self::OtherDrain
+    }
+
     /// The instance goes whatever we do.
     pub fn is_involuntary(self) -> bool {
         self <= Self::InstanceDown
@@ -128,6 +136,52 @@ impl Cause {
 
     pub fn is_same(&self, other: &Self) -> bool {
         self.kind == other.kind && self.key == other.key
+    }
+
+    /// Begins the key of an unused replacement's cause, if pods that were moved there have not settled.
+    pub(crate) const BACK_OUT: &str = "back-out:";
+
+    /// Pods may be down until it is done, so it waits for nothing that it need not.
+    pub fn is_back_out(&self) -> bool {
+        self.kind == CauseKind::Surplus && self.key.starts_with(Self::BACK_OUT)
+    }
+
+    /// Folds another copy of this cause into it. `false` if the other is a new lifecycle action instead.
+    pub(super) fn merge(&mut self, other: &Self) -> bool {
+        match (&mut self.hook, &other.hook) {
+            (Some(known), Some(new)) => {
+                let is_same_action = match (&known.token, &new.token) {
+                    (Some(known), Some(new)) => known == new,
+                    _ => known.settled_at.is_none(),
+                };
+                if is_same_action && known.token.is_none() && new.token.is_some() {
+                    (known.token, known.destination) = (new.token.clone(), new.destination);
+                    self.at = self.at.min(other.at);
+                }
+                return is_same_action;
+            }
+            // Maintenance can be rescheduled, so the latest word holds.
+            _ if self.kind == CauseKind::Health => {
+                if other.at > self.at && other.deadline != self.deadline {
+                    (self.at, self.deadline) = (other.at, other.deadline);
+                }
+            }
+            _ => {
+                self.at = self.at.min(other.at);
+                self.deadline = self.deadline.into_iter().chain(other.deadline).min();
+            }
+        }
+        true
+    }
+
+    /// The start of a Health cause's maintenance window, if that was announced ahead of time.
+    pub(crate) fn window_opens_at(&self) -> Option<Timestamp> {
+        self.deadline.filter(|opens| self.kind == CauseKind::Health && *opens > self.at)
+    }
+
+    /// In the last hour before that window.
+    pub fn is_urgent(&self, now: Timestamp) -> bool {
+        self.window_opens_at().is_some_and(|opens| now >= opens - URGENT_FOR)
     }
 }
 

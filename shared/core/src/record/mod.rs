@@ -16,8 +16,8 @@ mod surge;
 mod timeline;
 mod v1;
 
-pub(crate) use attempt::URGENT_FOR;
 pub use backup::{SurgeBackup, SurgeBackups};
+pub(crate) use cause::URGENT_FOR;
 pub use cause::{Cause, CauseKind, ClosedCause, Hook, HookTerms};
 use jiff::Timestamp;
 pub use past::PastRetirement;

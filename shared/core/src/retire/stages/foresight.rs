@@ -1,6 +1,6 @@
 //! Before a voluntary drain touches anything, looks for pods that it would lose or leave with nowhere to go.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{cmp::Reverse, collections::BTreeSet};
 
 use super::verdicts::Owners;
 use crate::{
@@ -9,7 +9,7 @@ use crate::{
     minutes,
     node_changes::Outlook,
     objects::{Node, Pod, PodIndex, Volume},
-    policy::Strategy,
+    policy::{RepairAction, Strategy},
     record::CauseKind,
     retire::{DrainTerms, Flow, Need, Planner},
     room::{self, Room},
@@ -26,7 +26,7 @@ impl<'a> Planner<'a> {
             && self.status().admitted_for() != Some(CauseKind::Surplus)
     }
 
-    fn pods_to_move(&self, node: &Node) -> Flow<Vec<&'a Pod>> {
+    pub(super) fn pods_to_move(&self, node: &Node) -> Flow<Vec<&'a Pod>> {
         Ok(self.pods_on(node)?.iter().filter(|pod| self.must_move(pod) && !pod.is_terminating()).collect())
     }
 
@@ -59,7 +59,7 @@ impl<'a> Planner<'a> {
 
     fn is_rebooting(&self) -> bool {
         self.status().admitted_for() == Some(CauseKind::Repair)
-            && self.repair_action() == Some(crate::policy::RepairAction::Reboot)
+            && self.repair_action() == Some(RepairAction::Reboot)
     }
 
     /// Done once every pod that serves has a place to go.
@@ -74,12 +74,7 @@ impl<'a> Planner<'a> {
         }
         let mut pods = self.pods_to_move(node)?;
         pods.retain(|pod| room::needs_room(pod));
-        let claims: Vec<_> = pods.iter().flat_map(|pod| pod.lasting_claims()).collect();
-        let mut volumes = if claims.is_empty() {
-            Vec::new()
-        } else {
-            self.read::<Vec<Volume>>(Need::Volumes(claims))?.clone()
-        };
+        let mut volumes = self.read_lasting_volumes(pods.iter().copied())?.to_vec();
         // The preflight has dealt with zones that the group will refill, and with volumes that go with the machine.
         volumes.retain(|volume| !volume.is_pinned() && !self.goes_before_its_replacement());
         let Some(pod) = self.homeless(node, &pods, &volumes)? else { return Ok(()) };
@@ -90,8 +85,7 @@ impl<'a> Planner<'a> {
     fn homeless<'p>(&self, node: &Node, pods: &[&'p Pod], volumes: &[Volume]) -> Flow<Option<&'p Pod>> {
         let replacement = self.status().surge.as_ref().and_then(|surge| surge.replacement());
         let have_neighbours = pods.iter().filter(|pod| pod.placement.neighbours.is_some());
-        let namespaces: std::collections::BTreeSet<_> =
-            have_neighbours.map(|pod| pod.name.namespace.clone()).collect();
+        let namespaces: BTreeSet<_> = have_neighbours.map(|pod| pod.name.namespace.clone()).collect();
         if pods.is_empty() {
             return Ok(None);
         }
@@ -123,11 +117,7 @@ impl<'a> Planner<'a> {
         let residents = self.read::<Vec<Pod>>(Need::PodsOnNodes(
             open.iter().take(NODES_READ).map(|node| node.name.clone()).collect(),
         ))?;
-        let mut pods_on = BTreeMap::<&str, Vec<&Pod>>::new();
-        for pod in residents.iter().filter(|pod| !pod.is_finished() && !pod.is_terminating()) {
-            pods_on.entry(pod.node.as_deref().unwrap_or_default()).or_default().push(pod);
-        }
-        let room = Room::of(nodes, &pods_on, volumes);
+        let room = Room::of(nodes, &room::live_pods_by_node(residents), volumes);
         Ok(room.and_then(|room| room.homeless(from, pods, &PodIndex::of(neighbours)).first().copied()))
     }
 }

@@ -12,6 +12,8 @@ use crate::{
 
 /// What is left of a deadline to answer a hook or to terminate in.
 const DEADLINE_MARGIN: SignedDuration = seconds(15);
+/// How long after a hook shows in the lifecycle state its event, which has the deadline, is waited for.
+const HOOK_EVENT_LAG: SignedDuration = seconds(15);
 
 impl Planner<'_> {
     /// After this no hold or rule is waited for. Half of the last hour before maintenance is kept for the drain.
@@ -22,11 +24,8 @@ impl Planner<'_> {
             return Some(now);
         }
         if has_no_time {
-            // The hook's own event, which has the deadline, may be a moment behind.
             let is_in_hook = seen.lifecycle().is_some_and(|state| state.0 == "Terminating:Wait");
-            return Some(
-                status.terminating_at.filter(|_| is_in_hook).map_or(now, |at| at + crate::seconds(15)),
-            );
+            return Some(status.terminating_at.filter(|_| is_in_hook).map_or(now, |at| at + HOOK_EVENT_LAG));
         }
         Some(status.causes.iter().filter_map(Cause::window_opens_at).min()? - URGENT_FOR / 2)
     }

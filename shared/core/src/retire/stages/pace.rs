@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     blocker::{Blocker, Reason, Step},
-    drain::{Candidate, Turn, Turns, Verdict},
+    drain::{Candidate, Turn, Turns},
     node_changes::Outlook,
     objects::{Node, Pod, WorkloadRef},
     replicas::{Replicas, WarmUp},
@@ -45,10 +45,11 @@ impl Planner<'_> {
         for (workload, turns) in workloads.iter().zip(all_turns) {
             let helps_until =
                 if terms.may_back_out { None } else { Some(self.waiting_helps_until(workload, &turns)?) };
+            let failure = workload.replicas.failure();
             for (candidate, turn) in workload.candidates.iter().zip(turns) {
                 let (pod, now) = (candidate.pod, self.now);
-                let stops_first = matches!(candidate.verdict, Verdict::Paced { stops_first: Some(_), .. });
-                let waiting = match workload.replicas.failure() {
+                let stops_first = candidate.verdict.stops_first().is_some();
+                let waiting = match &failure {
                     Some(why) => Blocker::on(pod, Reason::LastReadyPod).about(why),
                     None if let Some(group) = &last_target_of => {
                         Blocker::on(pod, Reason::LastHealthyTarget).about(group)
@@ -151,7 +152,7 @@ impl Planner<'_> {
         let is_setting_out = |(candidate, turn): (&Candidate<'_>, &Turn)| {
             let is_held = candidate.pdb.is_some_and(|pdb| pdb.allowed == 0)
                 || self.seen.failed_evictions.contains_key(&candidate.pod.uid);
-            let overlaps = !matches!(candidate.verdict, Verdict::Paced { stops_first: Some(_), .. });
+            let overlaps = candidate.verdict.stops_first().is_none();
             *turn == Turn::StartSuccessor
                 || (*turn == Turn::Go && overlaps && candidate.pod.ready && !is_held)
         };

@@ -10,7 +10,7 @@ use jiff::SignedDuration;
 use super::survey::Workload;
 use crate::{
     blocker::{Blocker, Reason},
-    drain::{Candidate, Verdict},
+    drain::Candidate,
     error::{ApiError, ApiErrorKind},
     node_changes::NodeChange,
     objects::{Detached, Node, OwnerSpec, Pod, PodIndex},
@@ -31,7 +31,7 @@ impl Planner<'_> {
         workload: &Workload<'_>,
         ready_before: Option<u32>,
     ) -> Flow<Option<(Pod, Option<Detached>)>> {
-        let objection = if let Verdict::Paced { stops_first, .. } = verdict { stops_first } else { None };
+        let objection = verdict.stops_first();
         if let Some(why) =
             objection.filter(|_| self.action_for(pod) == PodAction::StartNewFirst && !self.moves_plainly(pod))
         {

@@ -146,7 +146,9 @@ impl<'a> Planner<'a> {
         let rules = self.seen.rules_for_pods()?;
         let owners = self.read_owners(pods, self.cursor.scratch.drain.survey.owners.clone())?;
         survey.owners.clone_from(&owners);
-        let volumes = self.read_volumes_of_deployments(pods)?;
+        // Only a Deployment's volumes have a part in a verdict.
+        let volumes =
+            self.read_lasting_volumes(pods.iter().copied().filter(|pod| pod.deployment().is_some()))?;
         let mut here = BTreeMap::<WorkloadRef, Vec<&Pod>>::new();
         for pod in pods {
             match pod.workload() {

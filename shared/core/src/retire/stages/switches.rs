@@ -83,8 +83,7 @@ impl Planner<'_> {
         let Some(node) = self.seen.known_node().filter(|_| !self.status().is_drained()) else {
             return self.await_recovery(terms);
         };
-        let leaving = self.pods_on(node)?.iter().filter(|pod| self.must_move(pod) && !pod.is_terminating());
-        let (leaving, mut recovery) = (Vec::from_iter(leaving), self.status().recovery.clone());
+        let (leaving, mut recovery) = (self.pods_to_move(node)?, self.status().recovery.clone());
         let owners = self.read_owners(&[], Owners::new())?;
         let all =
             self.read_replicas(recovery.workloads.iter().map(|it| it.workload.clone()).collect(), &owners)?;

@@ -39,13 +39,9 @@ impl<'a> Planner<'a> {
         Ok(self.read::<Vec<Pod>>(Need::PodsOf { workloads, in_a_hurry: self.is_hurried() })?)
     }
 
-    /// Only a Deployment's volumes have a part in a verdict.
-    pub(super) fn read_volumes_of_deployments(&self, pods: &[&Pod]) -> Flow<&'a [Volume]> {
-        let claims: Vec<_> = pods
-            .iter()
-            .filter(|pod| pod.deployment().is_some())
-            .flat_map(|pod| pod.lasting_claims())
-            .collect();
+    /// The volumes that outlast these pods.
+    pub(super) fn read_lasting_volumes<'p>(&self, pods: impl Iterator<Item = &'p Pod>) -> Flow<&'a [Volume]> {
+        let claims: Vec<_> = pods.flat_map(Pod::lasting_claims).collect();
         if claims.is_empty() { Ok(&[]) } else { Ok(self.read::<Vec<Volume>>(Need::Volumes(claims))?) }
     }
 
