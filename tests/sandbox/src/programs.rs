@@ -2,17 +2,16 @@
 
 use std::{
     env,
+    fs::File,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
-    sync::{Mutex, OnceLock},
+    process::{Command, Output, Stdio},
+    sync::OnceLock,
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
 
 const KUBERNETES: [&str; 5] =
     ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubectl"];
-
-use crate::sync::lock;
 
 pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
@@ -37,7 +36,7 @@ fn kubernetes_folders() -> Result<Vec<PathBuf>> {
         return Ok(folders);
     }
     let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("install-kubernetes.sh");
-    let installed = Command::new(&script).stderr(Stdio::inherit()).output()?;
+    let installed = run_installer(&script, &[])?;
     ensure!(
         installed.status.success(),
         "{} failed. Put {} on PATH or in KUBEBUILDER_ASSETS.",
@@ -54,10 +53,16 @@ pub fn tool(name: &str) -> Result<PathBuf> {
 
 /// The folder of one set of `scripts/install-tools.sh`, installed if need be.
 pub fn installed(name: &str) -> Result<PathBuf> {
-    static INSTALLING: Mutex<()> = Mutex::new(());
-    let (_turn, script) = (lock(&INSTALLING), repository().join("scripts/install-tools.sh"));
-    ensure!(Command::new(&script).arg(name).status()?.success(), "{} failed", script.display());
+    let script = repository().join("scripts/install-tools.sh");
+    ensure!(run_installer(&script, &[name])?.status.success(), "{} failed", script.display());
     Ok(repository().join(format!(".tools/{name}")))
+}
+
+/// One run at a time, since tests and the sandboxes that they start may all ask at once.
+fn run_installer(script: &Path, args: &[&str]) -> Result<Output> {
+    let turn = File::open(script)?;
+    turn.lock()?;
+    Ok(Command::new(script).args(args).stderr(Stdio::inherit()).output()?)
 }
 
 /// The folder that cargo built the running program's profile into, such as `target/debug`.
