@@ -25,7 +25,7 @@ pub use report::{Finding, Kind, Report, Risk};
 pub use room::unmodelled_constraints;
 pub use verdicts::{Elsewhere, assumed, key_of};
 pub use volumes::Storage;
-pub use workloads::WorkloadForecast;
+pub use workloads::{UnderDeadline, WorkloadForecast};
 
 use crate::exit::Problem;
 

@@ -38,6 +38,27 @@ pub struct WorkloadForecast {
     pub pods_without_room: usize,
     /// Why the action is not the one that was asked for.
     pub refusal: Option<String>,
+    /// For `NotRunAgain`: it runs to completion.
+    #[serde(skip)]
+    pub can_finish: bool,
+    /// Only in a replay of a hook or an interruption.
+    #[serde(skip)]
+    pub under_deadline: Option<UnderDeadline>,
+}
+
+/// What a deadline makes of a verdict. The numbers are of pods.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct UnderDeadline {
+    /// The machine goes before any of its pods is told to stop.
+    pub is_undrained: bool,
+    /// It dips further than its verdict allows.
+    pub is_rushed: bool,
+    /// Their successors start first.
+    pub overlapped: usize,
+    /// Past their PDB.
+    pub deleted: usize,
+    /// With the machine.
+    pub lost: usize,
 }
 
 pub(super) struct Forecast<'a> {
@@ -48,6 +69,7 @@ pub(super) struct Forecast<'a> {
 
 fn before_any_drain(pod: &Pod, rules: &Rules, verdict: Verdict, ready: usize) -> WorkloadForecast {
     let (treatment, (namespace, kind, name)) = (rules.treatment(pod), key_of(pod));
+    let can_finish = matches!(verdict, Verdict::NotRunAgain { can_finish: true, .. });
     let (verdict, max_down, why) = match verdict {
         Verdict::Skip => ("Skip", None, None),
         Verdict::Evict => ("Evict", None, None),
@@ -81,6 +103,8 @@ fn before_any_drain(pod: &Pod, rules: &Rules, verdict: Verdict, ready: usize) ->
         lowest_ready: ready,
         pods_without_room: 0,
         refusal,
+        can_finish,
+        under_deadline: None,
     }
 }
 

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use offramp_core::{policy::PodAction, text::count};
 
 use crate::{
-    check::WorkloadForecast,
+    check::{UnderDeadline, WorkloadForecast},
     terminal::{Line, Page, Tone},
 };
 
@@ -46,20 +46,56 @@ fn notes(workload: &WorkloadForecast) -> Vec<String> {
     };
     let room = (*pods_without_room > 0)
         .then(|| format!("no room on the other nodes for {}", count(*pods_without_room, "pod")));
-    [Some(verdict_in_words(workload)), treatment, refusal.clone(), room].into_iter().flatten().collect()
+    let others = [treatment, refusal.clone(), room].into_iter().flatten();
+    let moves = match workload.under_deadline {
+        Some(course) => under_deadline(workload, course),
+        None => vec![verdict_in_words(workload)],
+    };
+    moves.into_iter().chain(others).collect()
 }
 
-fn verdict_in_words(
-    WorkloadForecast { verdict, max_down, why, lowest_ready, refusal, .. }: &WorkloadForecast,
-) -> String {
+fn verdict_in_words(workload: &WorkloadForecast) -> String {
+    let WorkloadForecast { verdict, max_down, why, lowest_ready, refusal, .. } = workload;
+    // One that a deadline alone takes down still moves at its pace until then.
+    let is_down = *lowest_ready == 0 && workload.under_deadline.is_none_or(|it| !it.is_rushed);
     match (*verdict, max_down, why.filter(|_| refusal.is_none())) {
         ("Skip", ..) => "goes with the machine".into(),
         ("Evict", ..) => "evicted".into(),
         ("WaitForCompletion", ..) => "is waited for".into(),
         ("StartNewFirst", ..) => "new pod first".into(),
-        ("NotRunAgain", _, why) => format!("not by choice: {}", why.unwrap_or("it would not be run again")),
-        (_, _, Some(why)) if *lowest_ready == 0 => format!("stops first: {why}"),
+        ("NotRunAgain", ..) => {
+            let then = match (workload.under_deadline.is_some(), workload.can_finish) {
+                (false, false) => {
+                    "it blocks a voluntary retirement, such as a Roll; a scale-in or a spot interruption evicts it"
+                }
+                (false, true) => {
+                    "it is waited for; a scale-in or a spot interruption evicts it at its deadline"
+                }
+                (true, false) => "it is evicted for good",
+                (true, true) => "it is waited for until the deadline nears, then evicted for good",
+            };
+            format!("{}, so {then}", why.unwrap_or("nothing would run it again"))
+        }
+        (_, _, Some(why)) if is_down => format!("stops first: {why}"),
         (_, Some(down), _) => format!("{down} at a time"),
         (_, None, _) => "as its PDB allows".into(),
     }
+}
+
+fn under_deadline(workload: &WorkloadForecast, course: UnderDeadline) -> Vec<String> {
+    if course.is_undrained {
+        return vec!["goes with the machine".into()];
+    }
+    let overlapped = if workload.verdict == "Paced" { course.overlapped } else { 0 };
+    let pods = |number, what| (number > 0).then(|| format!("{} {what}", count(number, "pod")));
+    let harm = [pods(course.deleted, "deleted past a PDB"), pods(course.lost, "lost with the machine")];
+    // The words for that verdict tell of the deadline already.
+    let is_rushed =
+        course.is_rushed && workload.verdict != "NotRunAgain" && course.deleted + course.lost == 0;
+    let notes = [
+        Some(verdict_in_words(workload)),
+        (overlapped > 0).then(|| format!("new pod first for {overlapped}")),
+        is_rushed.then(|| "evicted when the wait runs out".to_owned()),
+    ];
+    notes.into_iter().chain(harm).flatten().collect()
 }

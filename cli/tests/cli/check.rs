@@ -19,6 +19,14 @@ fn a_pinned_pod_in_a_snapshot_fails_the_check_of_its_node_and_group() {
 }
 
 #[test]
+fn the_manual_shows_the_table_that_check_prints() {
+    let said = offramp("check --snapshot shop.yaml node-a").stdout;
+    let table = said.split("\n\n").find(|part| part.starts_with("WORKLOAD")).unwrap().trim_end();
+    let manual = include_str!("../../../docs/workloads.md");
+    assert!(manual.contains(&format!("```\n{table}\n```")), "docs/workloads.md should show:\n{table}");
+}
+
+#[test]
 fn a_check_that_would_look_at_nothing_is_misuse() {
     let unknown = offramp("check --snapshot snapshot.yaml --group genral");
     assert!(unknown.status == 2 && unknown.stderr.contains("labels name general"), "{unknown:?}");

@@ -72,6 +72,32 @@ fn a_snapshot_shows_the_pod_that_its_pdb_pins() {
 }
 
 #[test]
+fn a_hook_shows_its_own_verdicts_and_each_of_its_waits() {
+    offramp("replay scale-in --snapshot shop.yaml --node node-a").assert_prints("replay-hook-waits.txt");
+}
+
+#[test]
+fn the_table_of_verdicts_follows_the_cause() {
+    // All of the StatefulSet is on the node, and each pod takes longer to serve than a spot notice lasts.
+    let slow = include_str!("inputs/shop.yaml")
+        .replace("nodeName: node-b", "nodeName: node-a")
+        .replace("db, namespace: shop}\nspec: {", "db, namespace: shop}\nspec: {minReadySeconds: 300, ");
+    for (sample, row) in [
+        ("health-retirement", "Pod shop/debug 1 1 it has no controller, so it blocks a voluntary"),
+        ("spot-interruption", "Pod shop/debug 1 0 it has no controller, so it is evicted for good"),
+        ("scale-in", "StatefulSet shop/db 3 2 1 at a time Deployment"),
+        ("spot-interruption", "StatefulSet shop/db 3 1 1 at a time; evicted when the wait runs out"),
+        ("spot-hibernation", "Job shop/report 1 0 goes with the machine"),
+        ("instance-terminated", "Deployment shop/web 3 0 goes with the machine"),
+    ] {
+        let line = format!("replay {sample} --snapshot - --node node-a");
+        let said = run(&mut command(&line), slow.as_bytes());
+        let words = Vec::from_iter(said.stdout.split_whitespace()).join(" ");
+        assert!(words.contains(row), "{row}:\n{}{}", said.stdout, said.stderr);
+    }
+}
+
+#[test]
 fn junk_in_a_batch_is_set_aside_and_the_rest_is_handled() {
     let replay = offramp("replay batch.json");
     assert_eq!(replay.status, 1);

@@ -48,6 +48,10 @@ impl fmt::Display for Actor {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Effect {
     Pod(ObjectName, PodChange),
+    /// Its containers do not get to run.
+    PodFails(ObjectName),
+    /// A pod that stayed beside its successor is its ReplicaSet's again.
+    PodAdopted,
     HookAnswered,
     /// `TerminateInstanceInAutoScalingGroup` took the instance out of service.
     TerminationAccepted,

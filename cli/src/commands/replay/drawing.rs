@@ -2,12 +2,13 @@
 
 use offramp_core::{
     InstanceId,
+    blocker::Blocker,
     objects::Pdb,
     record::{EntryKind, Outcome, Phase},
     seconds,
     text::{count, some_of},
 };
-use offramp_sim::PodChange;
+use offramp_sim::{Effect, PodChange};
 
 use super::{
     services::Service,
@@ -75,8 +76,21 @@ fn timeline(story: &Story, page: &mut Page) {
             let id = moment.instance.as_ref().map(short).unwrap_or_default();
             label = label.join(Line::toned(Tone::Faint, id).padded(SHORT_ID + 3));
         }
-        page.hang(label, Line::toned(tone, without_domains(moment, text)));
+        page.hang(label, Line::toned(tone, without_domains(moment, in_context(story, moment, text))));
         (last_time, last_actor) = (time, &moment.actor);
+    }
+}
+
+/// A record's entries each stand alone. In a story, the reason for a back-out is given once.
+fn in_context(story: &Story, moment: &Moment, text: String) -> String {
+    let has_undone = || story.timeline.iter().any(|it| it.instance == moment.instance && it.undoes());
+    if let Some(reason) = moment.reason_to_give_up().filter(|_| has_undone()) {
+        return format!("backing out: {reason}");
+    }
+    let fate = story.instances.iter().find(|fate| moment.instance.as_ref() == Some(&fate.instance));
+    match fate.and_then(|fate| fate.failed_image.as_ref()) {
+        Some(held) => text.replace(&held.problem(), &Blocker { detail: None, ..held.clone() }.problem()),
+        None => text,
     }
 }
 
@@ -91,7 +105,9 @@ fn tones(moment: &Moment) -> (Tone, Tone) {
     match moment.kind {
         Some(Drained) => (Tone::Accent, Tone::Good),
         Some(Blocked | Finding | Forced | OutOfService | Warning) => (Tone::Accent, Tone::Warning),
+        Some(_) if moment.reason_to_give_up().is_some() => (Tone::Accent, Tone::Warning),
         Some(_) => (Tone::Accent, Tone::Plain),
+        None if matches!(moment.effect, Some(Effect::PodFails(_))) => (Tone::Faint, Tone::Bad),
         None if moment.actor == Moment::EVENT => (Tone::Strong, Tone::Strong),
         None => (Tone::Faint, Tone::Faint),
     }
@@ -158,6 +174,7 @@ fn services(services: &[Service], page: &mut Page) {
 }
 
 fn ending(fate: &Fate) -> Line {
+    let has_backed_out = fate.gave_up && fate.phase == Some(Phase::Queued);
     let (word, tone) = match (fate.outcome, fate.phase) {
         (Some(outcome @ (Outcome::Drained | Outcome::Joined)), _) => (outcome.to_string(), Tone::Good),
         (Some(outcome @ (Outcome::Undrained | Outcome::Unrecovered | Outcome::NeverJoined)), _) => {
@@ -165,14 +182,13 @@ fn ending(fate: &Fate) -> Line {
         }
         (Some(outcome @ (Outcome::Forced | Outcome::GaveUp)), _) => (outcome.to_string(), Tone::Warning),
         (Some(outcome), _) => (outcome.to_string(), Tone::Strong),
-        (None, Some(Phase::Queued)) if fate.gave_up => {
-            ("Backed out, and still running".to_owned(), Tone::Warning)
-        }
+        (None, _) if has_backed_out => ("Backed out, and still running".to_owned(), Tone::Warning),
         (None, Some(phase)) => (format!("Still {phase}"), Tone::Warning),
         (None, None) => return Line::from("Left alone."),
     };
     let pods = &fate.pods;
     let ways = [
+        (if has_backed_out { pods.stayed } else { 0 }, "stayed"),
         (pods.evicted, "evicted"),
         (pods.deleted, "deleted past a PDB"),
         (pods.lost, "lost with the machine"),
@@ -181,7 +197,8 @@ fn ending(fate: &Fate) -> Line {
         ways.iter().filter(|(n, _)| *n > 0).map(|(n, way)| format!("{} {way}", count(*n, "pod"))).collect();
     let took = fate.drain_seconds.filter(|_| fate.outcome == Some(Outcome::Drained));
     let took = took.map(|length| format!(" in {}", words::duration(seconds(length)))).unwrap_or_default();
-    let why = fate.message.clone().filter(|_| ways.is_empty() || fate.outcome != Some(Outcome::Drained));
+    let is_told = fate.outcome == Some(Outcome::Drained) || (has_backed_out && fate.failed_image.is_some());
+    let why = fate.message.clone().filter(|_| ways.is_empty() || !is_told);
     let facts: Vec<_> = why.into_iter().chain((!ways.is_empty()).then(|| ways.join(", "))).collect();
     let colon = if facts.is_empty() { "" } else { ": " };
     Line::toned(tone, word).join(format!("{took}{colon}{}.", facts.join("; ")))

@@ -3,7 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
-    InstanceId, SignedDuration, Timestamp, blocker::Reason, minutes, policy::Policy, record::RetirementStatus,
+    InstanceId, SignedDuration, Timestamp,
+    blocker::{Blocker, Reason},
+    minutes,
+    objects::ObjectName,
+    policy::Policy,
+    record::RetirementStatus,
 };
 use offramp_sim::{Actor, World};
 
@@ -21,6 +26,9 @@ const LONGEST: SignedDuration = minutes(4 * 60);
 const PATIENCE: SignedDuration = minutes(2);
 /// Tokio's timers reach about two years ahead.
 const LONGEST_SLEEP: SignedDuration = minutes(365 * 24 * 60);
+
+/// The waits that have a line already.
+type Told = BTreeSet<(InstanceId, Reason, Option<ObjectName>)>;
 
 pub async fn play(
     script: &Script,
@@ -62,12 +70,7 @@ pub async fn play(
     story
 }
 
-async fn run_until_idle(
-    world: &mut World,
-    until: Timestamp,
-    told: &mut BTreeSet<InstanceId>,
-    services: &mut [Service],
-) {
+async fn run_until_idle(world: &mut World, until: Timestamp, told: &mut Told, services: &mut [Service]) {
     let end = until.min(world.now() + LONGEST);
     let left = |world: &World| end.duration_since(world.now());
     let has_queued =
@@ -77,7 +80,7 @@ async fn run_until_idle(
     while world.now() < end {
         world
             .run_until(left(world), |world| {
-                note_pdb_waits(world, told);
+                note_waits(world, told);
                 services.iter_mut().for_each(|service| service.count(world));
                 world.is_idle()
             })
@@ -88,16 +91,33 @@ async fn run_until_idle(
     }
 }
 
-/// A PDB that works as meant gets no entry in a record's timeline, but explains the pauses in a replay.
-fn note_pdb_waits(world: &World, told: &mut BTreeSet<InstanceId>) {
+/// A wait that passes by itself gets no entry in a record's timeline, but explains a pause in a replay.
+fn note_waits(world: &World, told: &mut Told) {
+    // The lines of Kubernetes and EC2 tell of a pod or an instance on its way out.
+    let is_untold = |blocker: &&Blocker| {
+        !blocker.reason.needs_attention()
+            && !matches!(blocker.reason, Reason::PodStopping | Reason::InstanceLeaving)
+    };
     world.cluster.read(|cluster| {
-        for record in cluster.retirements() {
-            let waiting =
-                record.status.blockers.iter().find(|blocker| blocker.reason == Reason::PdbProgressing);
-            let held = waiting.and_then(|blocker| blocker.pod.as_ref().zip(blocker.pdbs.first()));
-            if let Some((pod, pdb)) = held.filter(|_| told.insert(record.instance.clone())) {
-                let text = format_args!("{pod} waits its turn under PDB {}", pdb.name);
-                world.journal.note(world.now(), Actor::Offramp, Some(&record.instance), text);
+        for record in cluster.retirements().filter(|record| record.status.is_active()) {
+            // One pod stands for those of its workload.
+            let mut seen = BTreeSet::new();
+            for blocker in record.status.blockers.iter().filter(is_untold) {
+                let Blocker { reason, pod, owner, .. } = blocker;
+                // A PDB and the pace take turns at holding a pod, which is one wait.
+                let wait = if *reason == Reason::PdbProgressing { Reason::ReplicaStarting } else { *reason };
+                if seen.insert((wait, pod.as_ref().map(|pod| &pod.namespace), owner))
+                    && told.insert((record.instance.clone(), wait, pod.clone()))
+                {
+                    let text = match (pod, blocker.pdbs.first()) {
+                        // Without the PDB's counts, which lag behind the eviction on the line before.
+                        (Some(pod), Some(pdb)) if *reason == Reason::PdbProgressing => {
+                            format!("pod {pod} waits its turn under PDB {}", pdb.name)
+                        }
+                        _ => Blocker { owner: None, ..blocker.clone() }.problem(),
+                    };
+                    world.journal.note(world.now(), Actor::Offramp, Some(&record.instance), text);
+                }
             }
         }
     });

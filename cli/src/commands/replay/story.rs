@@ -5,15 +5,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use offramp_core::{
     InstanceId, Timestamp,
     account::InstanceState,
+    blocker::{Blocker, Reason},
     notice::{Destination, Notice, NoticeKind, Parsed, Transition},
     objects::{ObjectName, Pdb, Pod, live_nodes},
-    record::{EntryKind, Outcome, Phase, RetirementStatus},
+    record::{CauseKind, EntryKind, Outcome, Phase, RetirementStatus},
     text::moment,
 };
 use offramp_engine::{Disposition, Handled};
 use offramp_sim::{
     Actor, Effect, Line, PodChange, World,
-    cluster::{KubeState, Way},
+    cluster::{KubeState, Removal, Way},
     world::Function,
 };
 use serde::Serialize;
@@ -24,7 +25,7 @@ use super::{
     timeline::{self, Moment},
 };
 use crate::{
-    check::{Elsewhere, WorkloadForecast},
+    check::{Elsewhere, UnderDeadline, WorkloadForecast, key_of},
     input::owners::{KnownOwner, Owners},
 };
 
@@ -70,11 +71,14 @@ pub struct Fate {
     /// From its first event until the last pod had left.
     pub drain_seconds: Option<i64>,
     pub pods: Pods,
-    /// What `offramp check` foresees for a voluntary drain of its node.
+    /// What `offramp check` foresees for its node or, under a hook or an interruption, what that makes of it.
     pub workloads: Vec<WorkloadForecast>,
     /// An earlier attempt backed out, and its cause has gone back to the queue.
     #[serde(skip)]
     pub gave_up: bool,
+    /// What keeps it there, if pods have failed on a replacement.
+    #[serde(skip)]
+    pub failed_image: Option<Blocker>,
     /// The budgets that covered its pods at the start.
     #[serde(skip)]
     pub pdbs: Vec<Pdb>,
@@ -89,6 +93,9 @@ pub struct Pods {
     pub deleted: usize,
     /// Still running when the machine went off.
     pub lost: usize,
+    /// Not stopped by anyone.
+    #[serde(skip)]
+    pub stayed: usize,
 }
 
 /// What became of a cue.
@@ -124,10 +131,19 @@ impl Story {
     ) {
         let named = script.instances();
         let journal = world.journal.lines();
-        let pod_is_ready = |line: &Line| matches!(line.effect, Some(Effect::Pod(_, PodChange::Ready)));
+        let failed: BTreeSet<_> = journal
+            .iter()
+            .filter_map(|line| if let Some(Effect::PodFails(pod)) = &line.effect { Some(pod) } else { None })
+            .collect();
+        // Successors run on instances that no event names.
+        let is_of_successor = |line: &Line| match &line.effect {
+            Some(Effect::Pod(_, PodChange::Ready) | Effect::PodFails(_)) => true,
+            Some(Effect::Pod(pod, _)) => failed.contains(pod),
+            _ => false,
+        };
         let matters = |line: &&Line| match line.actor {
             Actor::Lambda | Actor::Call => false,
-            _ => line.instance.as_ref().is_some_and(|id| named.contains(id)) || pod_is_ready(line),
+            _ => line.instance.as_ref().is_some_and(|id| named.contains(id)) || is_of_successor(line),
         };
         let ends = deliveries.iter().skip(1).map(|delivery| delivery.place).chain([journal.len()]);
         for ((cue, delivery), end) in script.cues.iter().zip(deliveries).zip(ends) {
@@ -217,6 +233,7 @@ impl Fate {
             pods,
             workloads,
             gave_up: false,
+            failed_image: None,
             pdbs,
         }
     }
@@ -227,6 +244,7 @@ impl Fate {
             self.message = Some(record.message.clone()).filter(|message| !message.is_empty());
             self.gave_up =
                 record.earlier_episodes.last().is_some_and(|it| it.outcome == Some(Outcome::GaveUp));
+            self.failed_image = record.blockers.iter().find(|it| it.reason == Reason::ImageFailed).cloned();
             self.node = self.node.take().or(record.node.clone());
             self.group = self.group.take().or(record.group.clone());
         }
@@ -239,6 +257,9 @@ impl Fate {
                 .removals
                 .iter()
                 .filter(|removal| self.node.is_some() && removal.pod.node == self.node);
+            if record.and_then(|record| record.cause).is_some_and(CauseKind::is_involuntary) {
+                self.workloads.iter_mut().for_each(|workload| put_under_deadline(workload, here.clone()));
+            }
             let (mut ways, mut lost) = (BTreeMap::<&ObjectName, Way>::new(), BTreeSet::new());
             for removal in here {
                 match removal.way {
@@ -250,8 +271,27 @@ impl Fate {
             self.pods.evicted = ways.values().filter(|way| **way == Way::Evicted).count();
             self.pods.deleted = ways.values().filter(|way| matches!(way, Way::Deleted(_))).count();
             self.pods.lost = lost.len();
+            self.pods.stayed = self.pods.total.saturating_sub(ways.len() + lost.len());
         });
     }
+}
+
+/// What fits before a deadline depends on timing, so it is taken from how the node's pods went in the replay.
+fn put_under_deadline<'a>(forecast: &mut WorkloadForecast, removals: impl Iterator<Item = &'a Removal>) {
+    let key = (&*forecast.namespace, &*forecast.workload.kind, &*forecast.workload.name);
+    let its: Vec<_> = removals.filter(|removal| key_of(&removal.pod) == key).collect();
+    let pods = |test: fn(&Removal) -> bool| {
+        BTreeSet::from_iter(its.iter().filter(|it| test(it)).map(|it| &it.pod.uid)).len()
+    };
+    let lowest_ready = its.iter().map(|it| it.ready_siblings).fold(forecast.ready, usize::min);
+    forecast.under_deadline = Some(UnderDeadline {
+        is_undrained: its.first().is_some_and(|it| it.way == Way::Killed),
+        is_rushed: lowest_ready < forecast.lowest_ready,
+        overlapped: pods(|it| it.pod.detached.is_some()),
+        deleted: pods(|it| matches!(it.way, Way::Deleted(_))),
+        lost: pods(|it| it.way == Way::Killed),
+    });
+    forecast.lowest_ready = lowest_ready;
 }
 
 fn forecast(cluster: &KubeState, node: Option<&str>, group: Option<&str>) -> Vec<WorkloadForecast> {

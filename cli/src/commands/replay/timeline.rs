@@ -1,6 +1,10 @@
 //! The lines of a replay, in an order that reads as cause and effect.
 
-use offramp_core::{InstanceId, Timestamp, objects::ObjectName, record::EntryKind};
+use offramp_core::{
+    InstanceId, Timestamp,
+    objects::ObjectName,
+    record::{EntryKind, Outcome},
+};
 use offramp_sim::{Effect, PodChange};
 use serde::Serialize;
 
@@ -24,6 +28,16 @@ impl Moment {
         if let Some(Effect::Pod(pod, change)) = &self.effect { Some((pod, *change)) } else { None }
     }
 
+    /// Why the retirement gives up, if this line says so.
+    pub fn reason_to_give_up(&self) -> Option<&str> {
+        let (outcome, reason) = self.message.split_once(": ")?;
+        (self.kind == Some(EntryKind::Finished) && outcome == Outcome::GaveUp.to_string()).then_some(reason)
+    }
+
+    pub fn undoes(&self) -> bool {
+        self.kind == Some(EntryKind::Undone) || self.effect == Some(Effect::PodAdopted)
+    }
+
     pub fn is_effect_of(&self, kind: EntryKind) -> bool {
         matches!(
             (kind, &self.effect),
@@ -38,10 +52,12 @@ impl Moment {
 /// effects, so such an entry goes in before them.
 pub fn insert(timeline: &mut Vec<Moment>, mut moment: Moment) {
     let earlier = timeline.iter().enumerate().rev().filter(|(_, other)| other.instance == moment.instance);
+    // An ending is recorded once all is undone, but its reason is why.
+    let undoing = earlier.clone().take_while(|(_, other)| other.undoes());
+    let mut place = moment.reason_to_give_up().and_then(|_| undoing.last()).map(|(index, _)| index);
     let this_time = earlier.take_while(|(_, other)| {
         moment.kind.is_some() && other.kind != moment.kind && other.kind != Some(EntryKind::Finished)
     });
-    let mut place = None;
     for (index, other) in this_time {
         if moment.kind.is_some_and(|kind| other.is_effect_of(kind)) {
             place = Some(index);

@@ -239,7 +239,7 @@ fn following_a_retirement_prints_only_news() {
     assert_draws("retire-following.txt", |page| {
         commentary.draw_news(page, &record);
         commentary.draw_news(page, &record);
-        note(&mut record, EntryKind::Drained, "5 pods left", now());
+        note(&mut record, EntryKind::Drained, "drained the node of 5 pods", now());
         record.status.drain = Some(Drain { pods: 5, ..Drain::default() });
         record.status.blockers = vec![Blocker::new(Reason::FlushDelay)];
         commentary.draw_news(page, &record);

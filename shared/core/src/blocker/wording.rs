@@ -34,7 +34,8 @@ impl Blocker {
             Reason::WebhookRefuses => format!("an admission webhook stops the eviction of {pod}{aside}"),
             Reason::EvictionUnanswered => format!("the API server does not answer the eviction of {pod}"),
             Reason::ImageFailed => {
-                format!("pods have failed on what the group launches, so no more is launched. See {detail}")
+                let see = self.detail.as_ref().map(|detail| format!(". See {detail}")).unwrap_or_default();
+                format!("pods have failed on what the group launches, so no more is launched{see}")
             }
             Reason::LocalVolume if self.names_host_path() => {
                 format!("the node has the only copy of the data in {detail}")

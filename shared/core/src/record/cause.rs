@@ -23,7 +23,7 @@ pub enum CauseKind {
     TerminateHook,
     #[strum(to_string = "instance going down")]
     InstanceDown,
-    #[strum(to_string = "unused replacement")]
+    #[strum(to_string = "surplus replacement")]
     Surplus,
     #[strum(to_string = "repair")]
     Repair,

@@ -67,10 +67,7 @@ impl Drain {
         });
         let disrupted = (!self.disrupted_pods.is_empty()).then(|| {
             let pods = count(self.disrupted_pods.len(), "pod");
-            format!(
-                "; {pods} had to be stopped that should have been left to finish{}",
-                named(&self.disrupted_pods)
-            )
+            format!("; {pods} that should have kept running had to be stopped{}", named(&self.disrupted_pods))
         });
         deleted.into_iter().chain(disrupted).collect()
     }

@@ -183,11 +183,18 @@ impl KubeState {
             (pod.phase, pod.ready, pod.ready_changed_at) = (PodPhase::Running, ready, Some(stamp));
             // A container that is in a crash loop has been started again at least twice.
             pod.restarts = pod.restarts.max(if failure.as_deref() == Some(CRASH_LOOP) { 2 } else { 0 });
-            pod.waiting_reason = failure;
+            pod.waiting_reason.clone_from(&failure);
         });
         if ready && !self.residents[name].pod.belongs_to_node() {
             self.note(Actor::Kubernetes, Some(&node), format_args!("pod {name} is Ready on {node}"));
             self.journal.tag(|| Effect::Pod(name.clone(), PodChange::Ready));
+        } else if let Some(failure) = failure {
+            self.note(
+                Actor::Kubernetes,
+                Some(&node),
+                format_args!("pod {name} fails with {failure} on {node}"),
+            );
+            self.journal.tag(|| Effect::PodFails(name.clone()));
         }
     }
 }

@@ -10,7 +10,7 @@ use offramp_core::{
 };
 
 use super::{Behaviour, KubeState, Resident, Way};
-use crate::{Actor, labels};
+use crate::{Actor, Effect, labels};
 
 /// A Deployment, StatefulSet, DaemonSet or Job. Any other kind of owner acts as a Deployment does.
 #[derive(Debug, Clone)]
@@ -246,6 +246,9 @@ impl KubeState {
             pod.node.as_deref(),
             format_args!("pod {} is {how} by its ReplicaSet", pod.name),
         );
+        if detached.is_none() {
+            self.journal.tag(|| Effect::PodAdopted);
+        }
     }
 
     pub fn deployment(&self, name: &ObjectName) -> Option<&Deployment> {

@@ -29,7 +29,10 @@ fn a_live_replay_changes_nothing_without_yes() {
         assert!(s.audit.requests()?.iter().all(|request| !request.is_write()));
         assert!(s.aws.calls().iter().all(|call| !call.is_write()));
 
-        assert_names(&s.offramp(&format!("{replay} --yes")).await?.exiting(0)?, &["done evicting 1 pod"]);
+        assert_names(
+            &s.offramp(&format!("{replay} --yes")).await?.exiting(0)?,
+            &["done began evictions, with 1 pod to move"],
+        );
         s.retirement_where(id, "the worker to end the drain", |status| {
             status
                 .conditions

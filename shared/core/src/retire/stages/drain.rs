@@ -178,9 +178,9 @@ impl<'a> Planner<'a> {
                 let message = match drain.pods as usize {
                     0 => format!("{} has no pods to move", node.name),
                     pods => format!(
-                        "{} left {} in {}",
-                        count(pods, "pod"),
+                        "drained {} of {} in {}",
                         node.name,
+                        count(pods, "pod"),
                         Period(now.duration_since(drain.started_at))
                     ),
                 };

@@ -295,10 +295,8 @@ impl Planner<'_> {
                 if drain.first_eviction_at.is_none() {
                     let pods = drain.pods;
                     drain.first_eviction_at = Some(now);
-                    self.record
-                        .status
-                        .note(EntryKind::Evicting, format!("evicting {}", count(pods as usize, "pod")), now)
-                        .pods = Some(pods);
+                    let message = format!("began evictions, with {} to move", count(pods as usize, "pod"));
+                    self.record.status.note(EntryKind::Evicting, message, now).pods = Some(pods);
                 }
                 let annotated = pod.protected_by(now).map(|key| format!("it is annotated {key}"));
                 if let Some(why) = annotated.or(is_lost.then(|| "it will not be run again".to_owned())) {

@@ -195,7 +195,7 @@ impl Planner<'_> {
             };
         }
         if !has_left && status.admitted_for() == Some(CauseKind::Surplus) {
-            self.abandon_surge("the unused replacement could not be retired");
+            self.abandon_surge("the surplus replacement could not be retired");
             return Ok(None);
         }
         match new.first() {
@@ -316,7 +316,7 @@ impl Planner<'_> {
         // Also when an earlier try has stored the record, since the Lease has to know of it before this one lets go.
         self.act(Action::StoreOther(Box::new(record)))?;
         self.change_surge(Surge::close);
-        self.note(EntryKind::Undone, format!("the unused replacement {to} will be retired in its turn"));
+        self.note(EntryKind::Undone, format!("the replacement {to} will be drained and terminated"));
         Ok(())
     }
 
