@@ -127,11 +127,12 @@ impl Cluster for KubeCluster {
         }
     }
 
-    async fn delete_pod(&self, pod: &Pod, grace: SignedDuration) -> Result<()> {
+    async fn delete_pod(&self, pod: &Pod, grace: SignedDuration) -> Result<Eviction> {
         let mut options = bodies::deletion(json!({"uid": pod.uid}));
         // With 0 the API server would drop the pod without waiting for its containers to stop.
         options["gracePeriodSeconds"] = grace.as_secs().max(1).into();
-        self.api.remove_pod(&Call::write(Method::DELETE, pod_path(pod), &options)).await?.deleted()
+        let answer = self.api.remove_pod(&Call::write(Method::DELETE, pod_path(pod), &options)).await?;
+        if answer.is_gone() { Ok(Eviction::Gone) } else { answer.succeeded().map(|()| Eviction::Accepted) }
     }
 
     async fn set_detached(&self, pod: &Pod, detached: Option<&Detached>) -> Result<()> {

@@ -140,7 +140,12 @@ impl Answer {
 
     /// For a delete by UID: the object may have gone, or another may have its name.
     pub fn deleted(&self) -> Result<()> {
-        if self.is_absent() || self.is_another_uid() { Ok(()) } else { self.succeeded() }
+        if self.is_gone() { Ok(()) } else { self.succeeded() }
+    }
+
+    /// The object with the UID that the call named no longer exists.
+    pub fn is_gone(&self) -> bool {
+        self.is_absent() || self.is_another_uid()
     }
 
     /// A 404 that names an object. One that names none is about the resource type, or comes from a proxy.
@@ -215,7 +220,7 @@ impl Answer {
         Ok(Eviction::Refused(match self.code.as_u16() {
             200..300 => return Ok(Eviction::Accepted),
             _ if self.is_from_webhook() => Refusal::Webhook(self.message()),
-            _ if !about_budget && (self.is_absent() || self.is_another_uid()) => return Ok(Eviction::Gone),
+            _ if !about_budget && self.is_gone() => return Ok(Eviction::Gone),
             401 => return Err(self.error()),
             403 if self.namespace_is_terminating() => Refusal::NamespaceTerminating,
             403 if !about_budget => Refusal::Forbidden(self.message()),

@@ -214,6 +214,11 @@ impl Lifecycle {
         self.0.contains("Terminat")
     }
 
+    /// It is leaving its load balancers, after which its terminate hooks begin.
+    pub fn is_before_hooks(&self) -> bool {
+        self.0.ends_with("Terminating")
+    }
+
     /// It is in a warm pool, or on its way into or out of one.
     pub fn is_pooled(&self) -> bool {
         self.0.starts_with("Warmed")

@@ -116,8 +116,8 @@ impl Status {
         }
     }
 
-    /// The earliest deadline among the involuntary causes.
-    pub fn involuntary_deadline(&self) -> Option<Deadline> {
+    /// The next deadline among the involuntary causes. One that has passed counts only if no other is ahead.
+    pub fn involuntary_deadline(&self, now: Timestamp) -> Option<Deadline> {
         let deadline = |cause: &Cause| {
             Some(Deadline {
                 cause: cause.kind,
@@ -129,7 +129,7 @@ impl Status {
                     .is_none_or(|hook| hook.terms.is_some_and(|terms| !terms.retains)),
             })
         };
-        self.involuntary_causes().filter_map(deadline).min_by_key(|deadline| deadline.at)
+        self.involuntary_causes().filter_map(deadline).min_by_key(|deadline| (deadline.at < now, deadline.at))
     }
 }
 
@@ -171,7 +171,7 @@ mod tests {
         let deadline = |terms, in_teardown| {
             let mut status = held(terms);
             status.update_hook_deadlines(Some(&Rules::default()), in_teardown);
-            status.involuntary_deadline().unwrap().at.duration_since(START)
+            status.involuntary_deadline(START).unwrap().at.duration_since(START)
         };
         assert_eq!(deadline(terms(500, false, false), false), minutes(60));
         assert_eq!(deadline(terms(50, false, false), false), minutes(50) - LIMIT_MARGIN);

@@ -80,7 +80,7 @@ impl Cause {
     }
 
     /// Maintenance that leaves the instance alive, and so is over once the node has rebooted.
-    fn is_done_by_reboot(&self, now: Timestamp) -> bool {
+    pub(crate) fn is_done_by_reboot(&self, now: Timestamp) -> bool {
         self.kind == CauseKind::Health
             && self.deadline.is_some_and(|opens| now >= opens)
             && self.detail.as_ref().is_some_and(|code| code.contains("MAINTENANCE"))

@@ -67,6 +67,8 @@ pub struct Replicas<'a>(Vec<&'a Pod>);
 pub(crate) struct Evictions {
     pub began_at: Timestamp,
     pub ended_at: Timestamp,
+    /// When the wait for their successors ends.
+    pub due_at: Timestamp,
     pub pods: u32,
 }
 
@@ -172,9 +174,12 @@ impl<'a> Replicas<'a> {
                 && settled.len() + unsettled.len() >= wanted
                 && unsettled.iter().all(|pod| pod.created_at > evictions.ended_at + REPLACED_WITHIN)
         };
-        let is_short_by_a_rollout = || {
-            !settled.is_empty() && !unsettled.is_empty() && unsettled.iter().all(|pod| before.is_rollout(pod))
+        // A rollout is waited for like a successor, which its pod may be. That it fails is not the drain's doing.
+        let is_of_failed_rollout = |pod: &&Pod| {
+            before.is_rollout(pod) && (now >= evictions.due_at || pod.plain_failure(now).is_some())
         };
+        let is_short_by_a_rollout =
+            || !settled.is_empty() && !unsettled.is_empty() && unsettled.iter().all(is_of_failed_rollout);
         settled.len() >= wanted || is_short_by_a_rollout() || is_short_by_others()
     }
 }
@@ -215,7 +220,8 @@ mod tests {
     /// Three were Ready, and one was evicted in the first ten seconds.
     fn recovered(pods: &[Pod], desired: Option<u32>, second: i64) -> bool {
         let (before, now) = (noted(&pods[0]), NOW + seconds(second));
-        let evictions = Evictions { began_at: NOW, ended_at: NOW + seconds(10), pods: 1 };
+        let evictions =
+            Evictions { began_at: NOW, ended_at: NOW + seconds(10), due_at: NOW + minutes(10), pods: 1 };
         Replicas::of(&before.workload, pods).have_recovered(&before, desired, evictions, USUAL, now)
     }
 
@@ -253,10 +259,13 @@ mod tests {
     }
 
     #[test]
-    fn a_rollout_or_another_nodes_drain_does_not_hold_it() {
-        let old = made(-900, true, "old");
-        assert!(recovered(&[old.clone(), old.clone(), made(5, false, "new")], Some(3), 20));
-        assert!(!recovered(&[old.clone(), made(1, false, "old"), made(5, false, "new")], Some(3), 20));
+    fn a_failed_rollout_or_another_nodes_drain_does_not_hold_it() {
+        let (old, new) = (made(-900, true, "old"), made(5, false, "new"));
+        let crashing = Pod { restarts: 3, ..new.clone() };
+        assert!(recovered(&[old.clone(), old.clone(), crashing], Some(3), 20));
+        let rolling = [old.clone(), old.clone(), new.clone()];
+        assert_eq!([599, 600].map(|second| recovered(&rolling, Some(3), second)), [false, true]);
+        assert!(!recovered(&[old.clone(), made(1, false, "old"), new], Some(3), 600));
         assert!(recovered(&[old.clone(), made(1, true, "old"), made(40, false, "old")], Some(3), 50));
         assert!(!recovered(&[old, made(1, false, "old"), made(40, true, "old")], Some(3), 90));
     }

@@ -132,9 +132,9 @@ impl Cluster for Shadow {
         Ok(Eviction::Accepted)
     }
 
-    async fn delete_pod(&self, pod: &Pod, grace: SignedDuration) -> Result<()> {
+    async fn delete_pod(&self, pod: &Pod, grace: SignedDuration) -> Result<Eviction> {
         self.withhold(format!("delete pod {} with a grace period of {}", pod.name, Period(grace)));
-        Ok(())
+        Ok(Eviction::Accepted)
     }
 
     async fn set_detached(&self, pod: &Pod, detached: Option<&Detached>) -> Result<()> {

@@ -43,6 +43,26 @@ impl Prometheus {
         Ok(Self { url: format!("http://{address}"), _running: (server, folder) })
     }
 
+    /// Puts it behind port 9090 of a Service in the default namespace. The API server's proxy wants Endpoints that
+    /// name a pod with their address, and accepts none on loopback.
+    pub async fn serve_as(&self, sandbox: &Sandbox, name: &str) -> Result<()> {
+        let (api, metadata) = (&sandbox.api, json!({"name": name, "namespace": "default"}));
+        let spec = json!({"containers": [{"name": "server", "image": "none"}], "schedulerName": "none"});
+        api.create(json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})).await?;
+        let status = json!({"status": {"podIP": "127.0.0.1", "podIPs": [{"ip": "127.0.0.1"}]}});
+        api.patch(&format!("/api/v1/namespaces/default/pods/{name}/status"), status).await?;
+        let spec = json!({"ports": [{"port": 9090}]});
+        api.create(json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}))
+            .await?;
+        let subset = json!({
+            "addresses": [{"ip": "127.0.0.1", "targetRef": {"kind": "Pod", "namespace": "default", "name": name}}],
+            "ports": [{"port": reqwest::Url::parse(&self.url)?.port()}],
+        });
+        let endpoints =
+            json!({"apiVersion": "v1", "kind": "Endpoints", "metadata": metadata, "subsets": [subset]});
+        sandbox.plane.put_in_etcd(&format!("/registry/services/endpoints/default/{name}"), &endpoints).await
+    }
+
     /// Waits until the query is answered, with some series or with none.
     pub async fn until_any(&self, query: &str, any: bool) -> Result<()> {
         let encoded = form_urlencoded::Serializer::new(String::new()).append_pair("query", query).finish();

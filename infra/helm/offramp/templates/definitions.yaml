@@ -682,7 +682,7 @@ spec:
                     description: The machine shut down, and its kubelet stopped pods that had not been evicted.
                   leftSchedulable:
                     type: boolean
-                    description: The node was empty but could not be cordoned, so pods may have come since.
+                    description: The node is not known to be cordoned, so pods may come to it.
                   lastCall:
                     type: boolean
                     description: >-

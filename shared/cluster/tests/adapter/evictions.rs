@@ -66,7 +66,7 @@ async fn slow_evictions_are_bounded_and_leave_room_for_reads() {
 async fn a_delete_names_the_uid_never_skips_the_grace_period_and_spares_a_successor() {
     let (server, cluster) =
         Server::replying([status(409, "the UID in the precondition (old) does not match", json!({}))]);
-    assert_eq!(cluster.delete_pod(&pod(), seconds(0)).await, Ok(()));
+    assert_eq!(cluster.delete_pod(&pod(), seconds(0)).await, Ok(Eviction::Gone));
     let options = &server.requests()[0].body;
     assert_eq!(
         (&options["preconditions"]["uid"], &options["gracePeriodSeconds"]),

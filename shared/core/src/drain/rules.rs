@@ -38,7 +38,9 @@ impl EvictionPlanner<'_> {
     /// When its workload's needs do. An outage is at stake, so they get some of the rules' margin too.
     pub fn holds_end_at(&self, pod: &Pod) -> Option<Timestamp> {
         let by_deadline = self.latest_eviction_at(pod).map(|at| at + LAST_CALL_MARGIN * 2);
-        by_deadline.into_iter().chain(self.terms.waits_end_at).min()
+        // While the rules are unknown the pod may be one to skip, which only a deadline overrides.
+        let early = self.terms.waits_end_at.filter(|_| self.rules.is_some() || by_deadline.is_none());
+        by_deadline.into_iter().chain(early).min()
     }
 
     pub(super) fn held_by_rules(&self, pod: &Pod, first_order: Option<i32>) -> Option<Blocker> {

@@ -61,10 +61,11 @@ impl<'a> Turns<'a> {
     /// One for each candidate, in order.
     pub fn of(&self, candidates: &[Candidate<'_>]) -> Vec<Turn> {
         let mut queue: Vec<_> = candidates.iter().enumerate().collect();
-        // A pod that its PDB holds for good must not keep the others behind it.
+        // A pod that its PDB holds for good must not keep the others behind it. Otherwise the order does not change, so
+        // that an eviction that is still on its way is of a pod at the front.
         queue.sort_by_key(|(_, Candidate { pod, pdb, .. })| {
             let is_stuck = pod.detached.is_none() && pdb.is_some_and(Pdb::never_allows);
-            (is_stuck, self.serves(pod), pod.detached.is_none(), pod.created_at, &pod.uid)
+            (is_stuck, self.serves(pod), pod.created_at, &pod.uid)
         });
         let (mut turns, mut going) = (vec![Turn::Go; candidates.len()], BTreeSet::new());
         let mut detached = self.replicas.iter().filter(|pod| pod.detached.is_some()).count() as u32;

@@ -112,8 +112,9 @@ impl Fleet<'_> {
                 !causes.iter().any(|listed| listed.is_same(cause))
             }
             _ => {
-                causes.is_empty()
-                    && cause.window_opens_at().is_some_and(|at| self.now > at + MAINTENANCE_OVER_AFTER)
+                let is_past =
+                    |at| cause.is_done_by_reboot(self.now) || self.now > at + MAINTENANCE_OVER_AFTER;
+                causes.is_empty() && cause.window_opens_at().is_some_and(is_past)
             }
         };
         status.withdraw(is_over, Outcome::Cancelled, "EC2 no longer lists the scheduled event", self.now);

@@ -52,8 +52,12 @@ impl Status {
         self.causes.retain(|known| !known.is_same(&cause));
         self.note(EntryKind::CauseAdded, cause.to_string(), now).cause = Some(cause.kind);
         let starts_work = cause.kind.is_involuntary() || cause.hook.is_some();
+        // A successor that had to wait for this instance's termination may get a node now.
+        if cause.kind.is_involuntary() && !self.is_involuntary() {
+            self.drain.iter_mut().for_each(|drain| drain.without_overlap.clear());
+        }
         self.causes.push(cause);
-        self.causes.sort_by(|a, b| (a.kind, &a.key).cmp(&(b.kind, &b.key)));
+        self.causes.sort_by(|a, b| (a.kind, &a.key, a.at).cmp(&(b.kind, &b.key, b.at)));
         self.drop_surplus_health_cause();
         if starts_work {
             self.reopen();

@@ -134,8 +134,10 @@ impl Cause {
         self.hook.as_ref().filter(|hook| hook.settled_at.is_none())
     }
 
+    /// Interruption notices with different deadlines stand side by side, since either may be a false alarm.
     pub fn is_same(&self, other: &Self) -> bool {
-        self.kind == other.kind && self.key == other.key
+        (self.kind, &self.key) == (other.kind, &other.key)
+            && (self.deadline == other.deadline || !self.kind.is_interruption())
     }
 
     /// Begins the key of an unused replacement's cause, if pods that were moved there have not settled.
@@ -166,10 +168,7 @@ impl Cause {
                     (self.at, self.deadline) = (other.at, other.deadline);
                 }
             }
-            _ => {
-                self.at = self.at.min(other.at);
-                self.deadline = self.deadline.into_iter().chain(other.deadline).min();
-            }
+            _ => self.at = self.at.min(other.at),
         }
         true
     }

@@ -47,11 +47,17 @@ impl Status {
         }
         if is_behind {
             self.add_extra_replicas(copy.extra_replicas);
+            self.node = self.node.take().or(copy.node);
         }
         let Some(copied) = copy.drain else { return };
         let missed_its_departure = is_behind && self.is_involuntary();
         let has_harm = !copied.is_clean() && (is_behind || self.started_at() == started_at);
         match &mut self.drain {
+            // The copy has seen pods that the record never had.
+            Some(drain) if missed_its_departure && drain.pods < copied.pods => {
+                let stored = std::mem::replace(drain, copied);
+                drain.keep_harm(&stored);
+            }
             Some(drain) if has_harm => drain.keep_harm(&copied),
             None if has_harm || missed_its_departure => self.drain = Some(copied),
             _ => {}

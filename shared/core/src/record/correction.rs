@@ -65,6 +65,8 @@ impl RetirementStatus {
             self.recovery.iter_mut().flat_map(|it| [&mut it.waiting_since, &mut it.settled_at]).flatten(),
         );
         fix.past("lookedAt", &mut self.looked_at);
+        // Nothing shows that a wake-up is under way, so the sweep is to send one at once.
+        self.looked_at.take_if(|_| fix.fields.contains("lookedAt"));
         fix.past("blockedSince", &mut self.blocked_since);
         fix.times("deadline", &mut self.deadline, DAY * 3_650);
         fix.past("termination", self.termination.iter_mut().map(|call| &mut call.at));

@@ -61,7 +61,7 @@ pub struct Drain {
     pub node_changed: bool,
     /// The machine shut down, and its kubelet stopped pods that had not been evicted.
     pub shut_down: bool,
-    /// The node was empty but could not be cordoned, so pods may have come since.
+    /// The node is not known to be cordoned, so pods may come to it.
     pub left_schedulable: bool,
     /// Last call has begun. What leaves after that is no progress, so it cannot put a deadline off.
     pub last_call: bool,

@@ -2,11 +2,13 @@
 
 use jiff::Timestamp;
 
-use super::{Action, Call, Flow, Need, Planner, Sent, caught};
+use super::{Action, Call, Flow, Need, Planner, Sent, Wait, caught};
 use crate::{
     account::{HookCall, HookResult, HookState, Lifecycle, LifecycleHook},
     blocker::Step,
     error::{ApiError, ApiErrorKind},
+    fleet::lost_hooks,
+    notice::Transition,
     record::{Cause, CauseKind, EntryKind, Hook, HookTerms},
     seconds,
     text::{count, some_of},
@@ -47,6 +49,42 @@ impl Planner<'_> {
             }
         }
         self.record.status.update_hook_deadlines(seen.certain_rules(), seen.is_torn_down());
+        Ok(())
+    }
+
+    /// Auto Scaling is terminating the instance, and nothing says how much time that leaves. Our hook begins only
+    /// after the load balancers have let go, and its event may be late or lost.
+    pub(super) fn look_for_hook(&mut self) -> Flow {
+        let (seen, status, now) = (self.seen, self.status(), self.now);
+        let has_use = seen.is_up() != Some(false)
+            && status.termination.is_none()
+            && !status.is_drained()
+            && status.open_hooks().count() == 0;
+        let member = seen.account().member.as_ref().ok().and_then(Option::as_ref);
+        let Some(member) = member.filter(|it| has_use && it.lifecycle.is_terminating()) else {
+            return Ok(());
+        };
+        let Ok(hooks) = caught(self.read::<Vec<LifecycleHook>>(Need::Hooks(member.group.clone())))? else {
+            self.cursor.scratch.expects_hook = true;
+            return Ok(());
+        };
+        let is_ours =
+            |it: &LifecycleHook| it.transition == Transition::Terminate && seen.scope.owns_hook(&it.name);
+        self.cursor.scratch.expects_hook = member.lifecycle.is_before_hooks() && hooks.iter().any(is_ours);
+        for notice in lost_hooks(&seen.scope, member, hooks, std::slice::from_ref(&self.record), now) {
+            let mut cause = notice.cause();
+            let Some(hook) = &mut cause.hook else { continue };
+            let heartbeat = Action::Heartbeat { hook: self.hook_call(&cause.key, hook), at: now };
+            match caught(self.ask(heartbeat))? {
+                Ok(HookState::Over) => {}
+                Ok(HookState::Waiting) if seen.storage.is_ok() => {
+                    hook.heartbeat_at = Some(now);
+                    self.record.status.add_cause(cause, now);
+                    return Wait::Again.end();
+                }
+                _ => self.cursor.scratch.expects_hook = true,
+            }
+        }
         Ok(())
     }
 

@@ -11,6 +11,7 @@ use crate::{
     account::Lifecycle,
     blocker::{Blocker, Reason},
     error::{Api, ApiError, ApiErrorKind},
+    hook::Deadline,
     minutes,
     objects::{Event, Node, Pod},
     ownership::Ownership,
@@ -64,6 +65,8 @@ pub(super) fn caught<T>(flow: Flow<T>) -> Flow<Result<T, ApiError>> {
 #[derive(Debug, Clone, Default)]
 pub(super) struct Scratch {
     pub drain: DrainProgress,
+    /// A terminate hook of ours may hold the instance, or be about to, although no cause says so.
+    pub expects_hook: bool,
     /// The undos that have failed in this reconcile.
     pub failing_undos: Vec<Blocker>,
 }
@@ -193,6 +196,10 @@ impl<'a> Planner<'a> {
         &self.record.status
     }
 
+    pub fn deadline(&self) -> Option<Deadline> {
+        self.status().involuntary_deadline(self.now)
+    }
+
     pub fn is_worker(&self) -> bool {
         self.seen.caller == Caller::Worker
     }
@@ -255,8 +262,7 @@ impl<'a> Planner<'a> {
         {
             return self.back_off(blocker);
         }
-        let is_pressing =
-            status.involuntary_deadline().is_some_and(|d| self.now < d.at && d.at < self.now + minutes(3));
+        let is_pressing = self.deadline().is_some_and(|d| self.now < d.at && d.at < self.now + minutes(3));
         self.block(blocker, self.retry_after(if is_pressing { seconds(5) } else { REQUEUE_AFTER }))
     }
 

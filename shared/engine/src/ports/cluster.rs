@@ -90,8 +90,8 @@ pub trait Cluster: Send + Sync {
     /// By UID, with the pod's own grace period, and never retried here.
     async fn evict(&self, pod: &Pod) -> Result<Eviction>;
 
-    /// By UID, past any PDB. A pod that is already gone is no error.
-    async fn delete_pod(&self, pod: &Pod, grace: SignedDuration) -> Result<()>;
+    /// By UID, past any PDB. The answer is `Accepted` or `Gone`.
+    async fn delete_pod(&self, pod: &Pod, grace: SignedDuration) -> Result<Eviction>;
 
     /// Takes the pod from its ReplicaSet or, with `None`, puts it back. By UID. A pod that is gone is no error.
     async fn set_detached(&self, pod: &Pod, detached: Option<&Detached>) -> Result<()>;

@@ -52,9 +52,7 @@ pub(super) struct Removals<'e> {
 async fn send(removal: Removal, engine: &Engine, limit: SignedDuration) -> Answer {
     let call = match &removal {
         Removal::Evict(pod) => engine.cluster.evict(pod),
-        Removal::Delete(Deletion { pod, grace, .. }) => {
-            engine.cluster.delete_pod(pod, *grace).map(|deleted| deleted.map(|()| Eviction::Accepted)).boxed()
-        }
+        Removal::Delete(Deletion { pod, grace, .. }) => engine.cluster.delete_pod(pod, *grace),
     };
     let refusal = match timeout(limit.unsigned_abs(), call).await {
         Ok(Ok(answer)) => return (removal, answer),

@@ -90,17 +90,18 @@ impl<'e> RecordStore<'e> {
         self.set_stored(record.unwrap_or_else(|| Record::blank(self.record.instance.clone())), seen);
         (self.reported, seen.storage) = (self.stored.last_entry(), Ok(()));
         seen.previous_reconcile = seen.previous_reconcile.or(self.stored.reconciled_at());
+        // The wake-up that the record names may have ended while records could not be read, and whoever stored the same
+        // notice may have crashed before sending one. So a wake-up that brings a notice takes the chain over.
+        if self.has_unstored_notices()
+            && self.token.as_ref().is_some_and(|it| !it.may_follow(self.stored.token()))
+        {
+            self.token = Some(self.next_token());
+        }
         if let Some(copy) = copy {
             self.record.status.catch_up_with(copy, &self.unstored, was_deleted, self.engine.now());
             if self.record.status.causes() == self.stored.causes() {
                 self.unstored.clear();
             }
-        }
-        // The wake-up that the record names may have ended while records could not be read, so news takes the chain over.
-        if self.has_unstored_notices()
-            && self.token.as_ref().is_some_and(|it| !it.may_follow(self.stored.token()))
-        {
-            self.token = Some(self.next_token());
         }
     }
 

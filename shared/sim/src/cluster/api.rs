@@ -69,7 +69,7 @@ impl Kube {
     }
 
     /// The rest of a deletion, once [`Self::admits`] is over.
-    pub fn delete_admitted(&self, pod: &Pod, grace: SignedDuration, admitted: bool) -> Result<()> {
+    pub fn delete_admitted(&self, pod: &Pod, grace: SignedDuration, admitted: bool) -> Result<Eviction> {
         self.called("delete_pod").edit(|cluster| {
             if !admitted {
                 return Err(ApiError::cluster(
@@ -77,10 +77,11 @@ impl Kube {
                     format!("deleting {} timed out", pod.name),
                 ));
             }
-            if cluster.pod(&pod.name).is_some_and(|current| current.uid == pod.uid) {
-                cluster.remove_pod(&pod.name, grace, Way::Deleted(grace));
+            if cluster.pod(&pod.name).is_none_or(|current| current.uid != pod.uid) {
+                return Ok(Eviction::Gone);
             }
-            Ok(())
+            cluster.remove_pod(&pod.name, grace, Way::Deleted(grace));
+            Ok(Eviction::Accepted)
         })
     }
 
@@ -188,7 +189,7 @@ impl Cluster for Kube {
         Ok(self.evict_admitted(pod, self.admits(pod, |it| it.eviction_takes).await))
     }
 
-    async fn delete_pod(&self, pod: &Pod, grace: SignedDuration) -> Result<()> {
+    async fn delete_pod(&self, pod: &Pod, grace: SignedDuration) -> Result<Eviction> {
         self.delete_admitted(pod, grace, self.admits(pod, |it| it.deletion_takes).await)
     }
 

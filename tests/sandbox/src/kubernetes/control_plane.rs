@@ -145,6 +145,17 @@ impl ControlPlane {
         format!("https://127.0.0.1:{}", self.port())
     }
 
+    /// Stores an object that the API server would refuse.
+    pub async fn put_in_etcd(&self, key: &str, object: &Value) -> Result<()> {
+        let [key, value] = [key, &object.to_string()].map(|text| BASE64_STANDARD.encode(text));
+        let put = reqwest::Client::builder()
+            .no_proxy()
+            .build()?
+            .post(format!("http://127.0.0.1:{}/v3/kv/put", self.etcd_port));
+        put.json(&json!({"key": key, "value": value})).send().await?.error_for_status()?;
+        Ok(())
+    }
+
     pub fn port(&self) -> u16 {
         lock(&self.relay).as_ref().map_or(self.port, |(port, _)| *port)
     }

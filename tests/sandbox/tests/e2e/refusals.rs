@@ -31,7 +31,7 @@ fn a_stale_uid_evicts_and_deletes_nothing() {
         s.ready_pods("db", 1).await?;
 
         assert_eq!(cluster.evict(&stale).await?, Eviction::Gone);
-        cluster.delete_pod(&stale, offramp_core::seconds(30)).await?;
+        assert_eq!(cluster.delete_pod(&stale, offramp_core::seconds(30)).await?, Eviction::Gone);
         assert!(!is_stopping(&s.api.get(&format!("{PODS}/db-0")).await?));
         Ok(())
     });

@@ -78,6 +78,29 @@ fn a_firing_alert_stops_a_roll_that_goes_on_when_it_clears() {
 }
 
 #[test]
+fn a_gate_reads_prometheus_through_its_service() {
+    scenario(async |s| {
+        let alert = Alert::start(s).await?;
+        alert.prometheus.serve_as(s, "alerts").await?;
+        s.install("--prometheus-service default/alerts:9090").await?;
+        let gate =
+            json!({"name": "alerts", "prometheus": {"service": "default/alerts:9090", "query": FIRING}});
+        s.set_policy(json!({"gates": [gate]})).await?;
+        let id = s.add_attached_group("workers", 2).await?.remove(0);
+        alert.set_firing(true).await?;
+        s.keep_sweeping(SWEEP_PAUSE);
+        request_retirement(s, &id).await?;
+        until("the alert to close the gate", async || {
+            Ok(blocker(s, &id, Reason::GateClosed).await?.problem().contains("CheckoutFailing").then_some(()))
+        })
+        .await?;
+        alert.set_firing(false).await?;
+        assert_eq!(s.outcome(&id).await?, Outcome::Drained);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_bad_canary_halts_the_roll_with_one_node_replaced() {
     scenario(async |s| {
         let old = s.add_attached_group("workers", 3).await?;

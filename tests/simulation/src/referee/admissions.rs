@@ -164,10 +164,19 @@ impl Referee {
         }
         let pool = truth.account.machines.get(id).and_then(|machine| rulebook::node_pool(&machine.instance));
         // As in Karpenter, its budgets hold neither a request nor maintenance that is under an hour away.
-        let is_urgent = kind == CauseKind::Health && self.has_near_maintenance(id, truth);
-        let pool = pool.filter(|_| kind != CauseKind::Manual && !is_urgent);
+        let is_exempt = |id, kind| {
+            kind == CauseKind::Manual || (kind == CauseKind::Health && self.has_near_maintenance(id, truth))
+        };
+        let pool = pool.filter(|_| !is_exempt(id, kind));
+        // Such a one may have been admitted last in this sweep.
+        let may_be_later = |other| {
+            self.admissions
+                .get(other)
+                .is_some_and(|it| self.is_recent(Some(it.at)) && is_exempt(other, it.kind))
+        };
         for pool in truth.cluster.node_pools.iter().filter(|it| Some(&it.name) == pool) {
-            let out = out.iter().filter(|other| rulebook::node_pool(other) == Some(&pool.name)).count() + 1;
+            let of_pool = out.iter().filter(|other| rulebook::node_pool(other) == Some(&pool.name));
+            let out = of_pool.filter(|other| !may_be_later(&other.id)).count() + 1;
             let standing = pool.budgets.iter().filter(|it| it.schedule.is_none() && it.reasons.is_empty());
             counts.extend(standing.filter_map(|it| Some(("its NodePool's", out, it.nodes.parse().ok()?))));
         }

@@ -76,8 +76,6 @@ pub enum Allowance {
 pub enum KnownFault {
     /// A Roll's stage ends although no new node has been Ready for its soak.
     StageWithoutCanary,
-    /// A second interruption notice gets no last call while the deadline of a false alarm is on record.
-    PassedDeadlineStays,
 }
 
 /// One occasion on which a check applies.

@@ -167,6 +167,13 @@ impl Referee {
         );
     }
 
+    /// No eviction can move a pod that comes back, and with no PDB it is not worth holding a forced exit for.
+    fn is_stray(&self, id: &InstanceId, pod: &Pod, truth: &Truth) -> bool {
+        self.is_latecomer(pod, truth)
+            && !truth.cluster.pdbs().any(|pdb| rulebook::covers(pdb, pod))
+            && self.is_forced_out(id, truth)
+    }
+
     /// Reports a running instance that is let go while live pods are on it.
     pub(super) fn require_drained(&mut self, id: &InstanceId, deed: &str, process: &str, truth: &Truth) {
         let lately = self.lately(id);
@@ -180,15 +187,10 @@ impl Referee {
                 && truth.cluster.resident(&pod.name).is_some_and(|resident| !resident.was_killed())
                 && !is_skipped(pod, id, truth)
         };
-        // No eviction can move a pod that comes back, and with no PDB it is not worth holding a forced exit for.
-        let is_stray = |pod: &Pod| {
-            self.is_latecomer(pod, truth)
-                && !truth.cluster.pdbs().any(|pdb| rulebook::covers(pdb, pod))
-                && self.is_forced_out(id, truth)
-        };
         let pods = truth.cluster.pods_on(&node.name).filter(is_exposed);
-        let worst =
-            pods.map(|pod| (self.slipped_in(pod, process) || is_stray(pod), pod.name.to_string())).min();
+        let worst = pods
+            .map(|pod| (self.slipped_in(pod, process) || self.is_stray(id, pod, truth), pod.name.to_string()))
+            .min();
         let (is_late, pod) = worst.clone().unwrap_or_default();
         // A repair writes off the pods of a node that is not Ready, since its kubelet may stop none.
         let is_written_off =
@@ -231,7 +233,9 @@ impl Referee {
                 .flat_map(|node| truth.cluster.pods_on(&node.name))
                 .filter(|pod| rulebook::must_leave(pod))
             {
-                self.require_told(id, pod, action.started_at, truth);
+                if !self.is_stray(id, pod, truth) {
+                    self.require_told(id, pod, action.started_at, truth);
+                }
             }
         }
     }

@@ -16,8 +16,7 @@ use offramp_sim::{
 };
 
 use super::{
-    Allowance, Case, Check, KnownFault, Referee, Safety, Told, Truth, admissions::SWEEP, rulebook,
-    workloads::is_skipped,
+    Allowance, Case, Check, Referee, Safety, Told, Truth, admissions::SWEEP, rulebook, workloads::is_skipped,
 };
 
 /// Intake may have to wait for other batches, and for nothing else.
@@ -177,8 +176,7 @@ impl Referee {
             Allowance::NodeUnready,
         );
         let what = format_args!("{} was never told to stop before the deadline of {id}", pod.name);
-        let has_outlived_one = self.reclaims(id, truth).any(|(_, due)| due + LAST_CHANCE < self.now);
-        self.forbid(case.known_if(has_outlived_one, KnownFault::PassedDeadlineStays), true, what);
+        self.forbid(case, true, what);
     }
 
     /// The one unhealthy instance of a calm cluster is taken up for repair, whatever its conditions' dates say.

@@ -9,6 +9,7 @@ use offramp_core::{
     record::{CauseKind, Outcome, Retirement, RetirementStatus},
     roll::{Roll, RollPhase, RollState},
 };
+use offramp_engine::Api;
 use offramp_sim::cluster::{Removal, Way};
 
 use super::{Allowance, Check, FRESH, Referee, Truth, rulebook, workloads::is_skipped};
@@ -76,7 +77,7 @@ impl Referee {
         }
         let is_hit = |claim: &ObjectName| {
             pod.is_none_or(|pod| {
-                rulebook::lasting_claims(pod).chain(pod.data_on_node()).any(|own| own == *claim)
+                rulebook::lasting_claims(pod).chain(rulebook::directories(pod)).any(|own| own == *claim)
             })
         };
         let hit = truth.cluster.local_volumes_on(id).filter(|(claim, _)| is_hit(claim));
@@ -132,7 +133,9 @@ impl Referee {
                 // The engine must both list the pods and learn from EC2 that they are dead.
                 let failures = || self.failures_of(id, *at).filter(|it| it.at <= *at + FRESH);
                 let is_unlisted = failures().any(|it| it.call == "instances")
-                    || (!self.was_shown_since(pod, *at) && self.was_unrecordable(id, *at + FRESH));
+                    || (!self.was_shown_since(pod, *at)
+                        && (self.was_unrecordable(id, *at + FRESH)
+                            || failures().any(|it| it.api == Api::Cluster)));
                 let unnamed = match shown_at.filter(|_| self.lately(id).attended) {
                     Some(shown_at) => {
                         (is_unstored(shown_at) || is_unlisted).then_some(Allowance::CallsFailed)
@@ -230,10 +233,7 @@ impl Referee {
         let had_lost_pods =
             self.harm.left_with.contains_key(id) || truth.cluster.removals.iter().any(died_with_it);
         let case = Check::ForcedMeansHarm
-            .unless(
-                lately.dead.began_before(lately.off) && lately.dead.is_recent(self.now),
-                Allowance::NodeUnready,
-            )
+            .unless(lately.went_off_dead, Allowance::NodeUnready)
             .unless(stop_failed || lately.stopped_blindly, Allowance::CallsFailed);
         self.forbid(
             case,

@@ -153,6 +153,12 @@ pub(super) fn lasting_claims(pod: &Pod) -> impl Iterator<Item = ObjectName> {
     pod.claim_names().filter(|claim| !pod.ephemeral_claims.contains(&claim.name))
 }
 
+/// The directories of the node that a StatefulSet's pod writes to, under the names that a record gives them.
+pub(super) fn directories(pod: &Pod) -> impl Iterator<Item = ObjectName> {
+    let paths = pod.owner.iter().filter(|it| it.kind == "StatefulSet").flat_map(|_| &pod.host_paths);
+    paths.map(|path| ObjectName::new(&pod.name.namespace, format!("{}:{path}", pod.name.name)))
+}
+
 pub(super) fn is_protected(pod: &Pod, now: Timestamp) -> bool {
     pod.do_not_disrupt.is_some() && pod.protected_until.is_none_or(|end| now < end)
 }

@@ -38,7 +38,7 @@ impl Trouble {
 
     /// What the process had found may not have been stored.
     pub fn may_lose_notes(&self) -> bool {
-        self.fault.is_crash() || matches!(self.call, "retirement" | "store_retirement")
+        self.fault.is_crash() || matches!(self.call, "retirement" | "store_retirement" | "wake")
     }
 
     fn may_strand_lease(&self) -> bool {

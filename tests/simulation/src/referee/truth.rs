@@ -71,15 +71,6 @@ impl Spell {
         self.began.is_some_and(|began| began.duration_since(at).abs() < seconds(1))
     }
 
-    pub fn began_before(self, other: Self) -> bool {
-        self.began.is_some_and(|began| other.began.is_none_or(|other| began < other))
-    }
-
-    /// When it last began, and when it ended.
-    pub fn ended_or_now(self, now: Timestamp) -> Option<(Timestamp, Timestamp)> {
-        self.began.zip(if self.holds { Some(now) } else { self.last })
-    }
-
     pub fn ever(self) -> bool {
         self.last.is_some()
     }
@@ -100,6 +91,8 @@ pub(super) struct Lately {
     pub starting: Spell,
     /// It is stopping, shutting down, or down.
     pub off: Spell,
+    /// Its kubelet was dead as it went off, or until after the engine's last look.
+    pub went_off_dead: bool,
     pub down: Spell,
     /// It is going whatever Offramp does.
     pub leaving: Spell,
@@ -197,6 +190,9 @@ impl Referee {
             lately
                 .starting
                 .note(has(&|node| truth.cluster.startup.taint.iter().any(|key| node.has_taint(key))), now);
+            if !lately.off.holds {
+                lately.went_off_dead = lately.dead.within(FRESH * 2, now);
+            }
             lately.off.note(!state.is_up(), now);
             lately
                 .closed

@@ -189,7 +189,7 @@ impl Cluster for Wire {
         )
     }
 
-    async fn delete_pod(&self, pod: &Pod, grace: SignedDuration) -> Result<()> {
+    async fn delete_pod(&self, pod: &Pod, grace: SignedDuration) -> Result<Eviction> {
         let cluster = &self.exchange.cluster;
         let delete = |admitted| async move { cluster.delete_admitted(pod, grace, admitted) };
         let webhook = async {

@@ -3,6 +3,7 @@
 
 mod back_outs;
 mod damaged_records;
+mod earlier_releases;
 mod empty_nodes;
 mod evictions;
 mod hanging_calls;

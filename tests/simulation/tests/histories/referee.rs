@@ -11,7 +11,7 @@ use offramp_core::{
 use offramp_engine::ApiErrorKind;
 use offramp_sim::{
     account::{Interruption, ScalingGroup},
-    cluster::{Workload, pdb},
+    cluster::{Way, Workload, pdb},
     world::CLUSTER,
 };
 use offramp_simulation::{Check, InjectedFault, KnownFault, Rule, Simulation};
@@ -25,6 +25,7 @@ const PRODUCT_RULES: &[&str] = &[
     "owns", "covers", "tolerates", "matches", "is_ready", "silent_since", "hard_taints", "is_torn_down", "node_group",
     "karpenter_pool", "rebalances_itself", "is_urgent", "is_voluntary", "is_stalled", "is_exposed",
     "max_surge", "serves_at", "settles_at", "has_settled", "verdict", "is_of_job", "lasting_claims", "is_back_out", "spec_of",
+    "data_on_node",
 ];
 const PRODUCT_MODULES: &[&str] =
     &["annotations::holds", "annotations::do_not_disrupt", "is_retiring", "retire::", "fleet::"];
@@ -113,7 +114,7 @@ async fn a_replica_on_a_node_that_someone_else_has_cordoned_is_not_the_one_that_
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_false_alarms_deadline_keeps_last_call_from_a_second_notice() {
+async fn a_second_notice_gets_its_own_last_call_after_a_false_alarm() {
     let (mut sim, ids) = workers(2);
     sim.add_workload(Workload::stateful_set("shop", "db", 1), &[&ids[0]]);
     sim.add_pdb(pdb("shop", "db", Some(Amount::Count(1)), None));
@@ -128,5 +129,6 @@ async fn a_false_alarms_deadline_keeps_last_call_from_a_second_notice() {
     sim.run_for(seconds(90)).await;
     sim.account.edit(|account| account.interrupt(&ids[0], Interruption::Spot));
     sim.run_for(minutes(3)).await;
-    assert_known(&sim, KnownFault::PassedDeadlineStays);
+    sim.assert_safe();
+    assert!(sim.cluster.read(|cluster| cluster.removals.iter().any(|it| matches!(it.way, Way::Deleted(_)))));
 }

@@ -33,8 +33,7 @@ impl Planner<'_> {
             let patience = (deadline.at.duration_since(deadline.noticed_at) / 4).min(PATIENCE);
             deadline.cause != CauseKind::TerminateHook || self.now >= deadline.noticed_at + patience
         };
-        let cannot_wait =
-            self.status().is_interrupted() || self.status().involuntary_deadline().is_some_and(has_waited);
+        let cannot_wait = self.status().is_interrupted() || self.deadline().is_some_and(has_waited);
         if error.kind == ApiErrorKind::Conflict || !cannot_wait {
             return Err(error.into());
         }
@@ -52,6 +51,7 @@ impl Planner<'_> {
         if is_first_plan && is_open && (is_tainted || drain.pods == 0) {
             drain.restart(now);
         }
+        drain.left_schedulable |= is_open;
         if status.phase != Phase::Draining
             && !(drain.drained_at.is_some() && status.phase == Phase::Terminating)
         {
@@ -82,9 +82,13 @@ impl Planner<'_> {
         }
         // The wait for traffic to stop counts from the exclusion.
         let is_newly_excluded = after.difference(&before).any(|change| *change == NodeChange::Excluded);
-        let begins_anew =
-            |drain: &&mut Drain| is_open || (is_newly_excluded && drain.first_eviction_at.is_none());
-        self.record.status.drain.iter_mut().filter(begins_anew).for_each(|drain| drain.restart(now));
+        // Also after a cordon whose answer a crash has taken, since nothing else tells when that was.
+        let drain = self.record.status.ensure_drain(now);
+        if std::mem::take(&mut drain.left_schedulable)
+            || (is_newly_excluded && drain.first_eviction_at.is_none())
+        {
+            drain.restart(now);
+        }
         Ok(())
     }
 

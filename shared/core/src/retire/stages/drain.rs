@@ -30,6 +30,8 @@ pub(in crate::retire) struct DrainProgress {
     pub(super) has_pods_to_move: bool,
     pub(super) watch: Option<Watch>,
     pub(super) survey: Arc<Survey>,
+    /// The pods of this round's deletions that no earlier call can have deleted.
+    pub(super) first_deletions: BTreeSet<ObjectName>,
     /// An earlier reconcile found the node drained too.
     was_drained: bool,
 }

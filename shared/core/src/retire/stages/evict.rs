@@ -243,6 +243,8 @@ impl Planner<'_> {
             || !lost.is_empty()
             || round.lanes.iter().flatten().any(|pod| pod.protected_by(self.now).is_some());
         let (status, now) = (&mut self.record.status, self.now);
+        let first_deletions = &mut self.cursor.scratch.drain.first_deletions;
+        first_deletions.clear();
         for bypass in [Bypass::LastCall, Bypass::Teardown, Bypass::Unready, Bypass::BackOut] {
             let drain = status.ensure_drain(now);
             let pods = round
@@ -254,6 +256,7 @@ impl Planner<'_> {
             if pods.is_empty() {
                 continue;
             }
+            first_deletions.extend(pods.iter().map(|pod| pod.name.clone()));
             drain.last_call |= bypass == Bypass::LastCall;
             if pods.iter().any(|pod| !drain.is_latecomer(pod)) {
                 drain.advance(now);
@@ -281,6 +284,12 @@ impl Planner<'_> {
             && self.is_lost_if_stopped(removal.pod());
         let Some(drain) = &mut self.record.status.drain else { return };
         match (removal, answer) {
+            // It had left by itself, and the list was behind.
+            (Removal::Delete(Deletion { pod, .. }), Eviction::Gone)
+                if self.cursor.scratch.drain.first_deletions.remove(&pod.name) =>
+            {
+                drain.forced -= u32::from(drain.deleted_pods.remove(&pod.name));
+            }
             (_, Eviction::Gone | Eviction::Refused(Refusal::Failed(_) | Refusal::Unanswered))
             | (Removal::Delete(_), Eviction::Refused(_)) => {}
             (Removal::Evict(pod), Eviction::Refused(_)) => {
@@ -326,7 +335,7 @@ impl Planner<'_> {
         let terms = EvictionTerms {
             now,
             is_uncordoned: seen.known_node().is_some_and(|node| !node.unschedulable),
-            deadline: status.involuntary_deadline(),
+            deadline: self.deadline(),
             waits_from: status.completion_wait_since.or(status.started_at()).unwrap_or(now),
             // Someone else's drain has its own ways, and a dead node's pods complete nothing.
             waits_end_at: match self.runs_its_pods() && !terms.assists() {

@@ -12,20 +12,14 @@ use crate::{
 
 /// What is left of a deadline to answer a hook or to terminate in.
 const DEADLINE_MARGIN: SignedDuration = seconds(15);
-/// How long after a hook shows in the lifecycle state its event, which has the deadline, is waited for.
-const HOOK_EVENT_LAG: SignedDuration = seconds(15);
 
 impl Planner<'_> {
     /// After this no hold or rule is waited for. Half of the last hour before maintenance is kept for the drain.
     pub(super) fn waits_end_at(&self) -> Option<Timestamp> {
         let (seen, status, now) = (self.seen, self.status(), self.now);
-        let has_no_time = self.is_leaving() && status.involuntary_deadline().is_none();
-        if seen.in_teardown(now) || seen.is_torn_down() || seen.is_up() == Some(false) {
+        let has_no_time = self.is_leaving() && self.deadline().is_none() && !self.cursor.scratch.expects_hook;
+        if has_no_time || seen.in_teardown(now) || seen.is_torn_down() || seen.is_up() == Some(false) {
             return Some(now);
-        }
-        if has_no_time {
-            let is_in_hook = seen.lifecycle().is_some_and(|state| state.0 == "Terminating:Wait");
-            return Some(status.terminating_at.filter(|_| is_in_hook).map_or(now, |at| at + HOOK_EVENT_LAG));
         }
         Some(status.causes.iter().filter_map(Cause::window_opens_at).min()? - URGENT_FOR / 2)
     }
@@ -38,7 +32,7 @@ impl Planner<'_> {
         if blockers.is_empty() || (step == HeldStep::Drain && self.status().is_drained()) {
             return Ok(());
         }
-        let by_deadline = self.status().involuntary_deadline().map(|deadline| match step {
+        let by_deadline = self.deadline().map(|deadline| match step {
             HeldStep::Drain => deadline.halfway(),
             HeldStep::Terminate => deadline.at - DEADLINE_MARGIN,
         });

@@ -46,7 +46,7 @@ impl Planner<'_> {
             return self.await_departure();
         }
         if self.seen.node()?.is_some() {
-            return Ok(());
+            return self.look_for_hook();
         }
         if let Some(limit) =
             self.may_join_until().filter(|_| self.status().has_open_hook(CauseKind::TerminateHook))
@@ -206,8 +206,10 @@ impl Planner<'_> {
 
     /// The machine is off. What is still bound to it is freed, so that it can start elsewhere.
     pub(in crate::retire) fn free_pods(&mut self) -> Flow {
-        if let Some(node) = self.seen.node()? {
-            self.take_out_of_service(node)?;
+        match (self.seen.node()?, &mut self.record.status.drain) {
+            (Some(node), _) => self.take_out_of_service(node)?,
+            (None, Some(drain)) if drain.drained_at.is_none() => drain.lose(drain.remaining_pods.clone()),
+            (None, _) => {}
         }
         self.release_hooks(CauseKind::TerminateHook, "the instance is down")?;
         self.release_hooks(CauseKind::LaunchHook, "the instance is down")?;

@@ -68,6 +68,11 @@ impl Planner<'_> {
             let here: Vec<_> = replicas.attached().filter(is_here).collect();
             let (ready, on_node) =
                 (replicas.attached().filter(|pod| pod.ready).count() as u32, here.len() as u32);
+            // Another drain may have taken a pod from its ReplicaSet, and that one serves too.
+            let ready = replicas
+                .iter()
+                .filter_map(|pod| Some(pod.detached.as_ref()?.ready_before))
+                .fold(ready, u32::max);
             // Until a pod has gone, whatever changes is not this drain's doing.
             if on_node >= noted.on_node {
                 let revisions = std::collections::BTreeSet::from_iter(
@@ -75,6 +80,13 @@ impl Planner<'_> {
                 );
                 (noted.ready, noted.on_node, noted.revisions) = (ready, on_node, Vec::from_iter(revisions));
             } else {
+                // A workload that was short when its first pod went may have become whole since.
+                if leaving.iter().any(|pod| noted.workload.owns(pod)) {
+                    let owner = owners.get(&noted.workload).cloned().unwrap_or_default();
+                    let warm_up = WarmUp::of(&owner, self.seen.limits());
+                    let settled = replicas.attached().filter(|pod| warm_up.has_settled(pod, self.now));
+                    noted.ready = noted.ready.max(settled.count() as u32);
+                }
                 short.extend(self.shortfall(
                     noted,
                     &replicas,
@@ -104,10 +116,11 @@ impl Planner<'_> {
         let (owner, now) = (owners.get(&noted.workload).cloned().unwrap_or_default(), self.now);
         let warm_up = WarmUp::of(&owner, self.seen.limits());
         let began_at = self.status().drain.as_ref().map_or(ended_at, |drain| drain.started_at);
+        let due_at = ended_at + self.recovery_timeout();
         if replicas.have_recovered(
             noted,
             owner.replicas,
-            Evictions { began_at, ended_at, pods },
+            Evictions { began_at, ended_at, due_at, pods },
             warm_up,
             now,
         ) {
@@ -127,7 +140,7 @@ impl Planner<'_> {
                 "{ready} of {wanted} Ready; {}",
                 failure.unwrap_or_else(|| replicas.shortfall(warm_up, now))
             ),
-            limit: ended_at + self.recovery_timeout() + time_to_settle,
+            limit: due_at + time_to_settle,
             changes_at: replicas.next_change(warm_up, now),
         })
     }

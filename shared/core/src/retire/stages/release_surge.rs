@@ -16,7 +16,9 @@ use crate::{
     error::ApiErrorKind,
     minutes,
     objects::Node,
-    record::{Cause, CauseKind, EntryKind, FailingCall, MaxSizeRaise, Outcome, Record, Surge, SurgeState},
+    record::{
+        Cause, CauseKind, EntryKind, FailingCall, MaxSizeRaise, Outcome, Record, Status, Surge, SurgeState,
+    },
     retire::{Action, Call, Flow, Need, Planner, Sent, Wait, caught, route::Route},
     seconds,
 };
@@ -64,13 +66,12 @@ impl Planner<'_> {
             Err(error) => self.abandon_surge(&format!("the call was refused: {error}")),
             Ok(Some(obstacle)) => {
                 let status = self.status();
-                let since = status
-                    .state
-                    .ending()
-                    .and_then(|ending| ending.at)
-                    .max(status.terminating_at)
-                    .unwrap_or_default();
-                let limit = since.max(surge.changed_at)
+                let ended_at = status.state.ending().and_then(|ending| ending.at).max(status.terminating_at);
+                // Another retirement that has since used the room gives it back.
+                let others =
+                    lock.active().filter_map(Status::outstanding_surge).filter(|it| it.is_standing());
+                let used_at = others.filter(|_| !surge.is_standing()).map(|it| it.changed_at).max();
+                let limit = surge.changed_at.max(ended_at.max(used_at).unwrap_or_default())
                     + if surge.is_standing() { PATIENCE } else { PATIENCE_FOR_MAX_SIZE };
                 if self.now < limit {
                     return self.wait_for(

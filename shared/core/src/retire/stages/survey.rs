@@ -40,7 +40,7 @@ pub(super) struct Survey {
     judged: BTreeSet<String>,
     /// The version of each PDB, which may close and open again between two surveys.
     pdb_versions: BTreeMap<ObjectName, String>,
-    /// Kept for one reconcile.
+    /// Kept for one reconcile, but for Jobs, since each eviction spends a retry.
     pub owners: Owners,
 }
 
@@ -63,7 +63,7 @@ pub(super) struct Workload<'a> {
 
 impl<'a> Planner<'a> {
     pub(super) fn is_hurried(&self) -> bool {
-        self.status().involuntary_deadline().is_some_and(|it| it.at < it.noticed_at + SHORT_NOTICE)
+        self.deadline().is_some_and(|it| it.at < it.noticed_at + SHORT_NOTICE)
     }
 
     /// A pod that has no verdict is taken for lost, unless a workload replaces it.
@@ -91,13 +91,11 @@ impl<'a> Planner<'a> {
 
     pub(super) fn needs_survey(&self, terms: DrainTerms) -> bool {
         let ((pods, due), last) = (self.pods_to_survey(terms), &self.cursor.scratch.drain.survey);
-        // The successor that has opened a PDB may not serve yet.
-        let has_opened = self
-            .seen
-            .pods
-            .pdbs()
-            .iter()
-            .any(|pdb| pdb.allowed > 0 && Some(&pdb.version) != last.pdb_versions.get(&pdb.name));
+        let pdbs = self.seen.pods.pdbs();
+        // The successor that has opened a PDB may not serve yet. A PDB that is gone, or unread, holds no pod back.
+        let has_opened =
+            pdbs.iter().any(|it| it.allowed > 0 && Some(&it.version) != last.pdb_versions.get(&it.name))
+                || last.pdb_versions.keys().any(|name| pdbs.iter().all(|pdb| pdb.name != *name));
         !due.is_subset(&last.judged) || (!pods.is_empty() && (has_opened || self.now >= last.due_at))
     }
 
@@ -144,7 +142,9 @@ impl<'a> Planner<'a> {
         recovery: &mut Recovery,
     ) -> Flow {
         let rules = self.seen.rules_for_pods()?;
-        let owners = self.read_owners(pods, self.cursor.scratch.drain.survey.owners.clone())?;
+        let mut known = self.cursor.scratch.drain.survey.owners.clone();
+        known.retain(|owner, _| owner.kind != "Job");
+        let owners = self.read_owners(pods, known)?;
         survey.owners.clone_from(&owners);
         // Only a Deployment's volumes have a part in a verdict.
         let volumes =

@@ -16,14 +16,14 @@ const UNREAD: &str = "they have not been read yet";
 
 impl Planner<'_> {
     pub(super) fn read_targets(&mut self, terms: DrainTerms) -> Flow<Option<TargetHealth>> {
-        let (status, now) = (self.status(), self.now);
-        let Some(drain) = &status.drain else { return Ok(None) };
+        let now = self.now;
+        let Some(drain) = &self.status().drain else { return Ok(None) };
         let is_past_use = !terms.holds_instance && drain.first_eviction_at.is_some();
         if drain.deregistered || is_past_use || terms.assists() {
             return Ok(Some(TargetHealth::default()));
         }
-        let in_a_hurry = !self.is_worker()
-            || status.involuntary_deadline().is_some_and(|deadline| deadline.at < now + seconds(150));
+        let in_a_hurry =
+            !self.is_worker() || self.deadline().is_some_and(|deadline| deadline.at < now + seconds(150));
         // `in_a_hurry` follows the clock, and one answer is enough.
         let need = self.reads.first().map_or(Need::TargetHealth { in_a_hurry }, |(asked, _)| asked.clone());
         let targets = caught(self.read::<Option<TargetHealth>>(need))?.ok().cloned().flatten();
@@ -53,8 +53,7 @@ impl Planner<'_> {
         };
         let can_serve = node.unschedulable && node.is_ready() && seen.is_up() != Some(false);
         // The pods need most of a short notice.
-        let by_deadline =
-            status.involuntary_deadline().map(|deadline| deadline.at.duration_since(drain.started_at) / 8);
+        let by_deadline = self.deadline().map(|deadline| deadline.at.duration_since(drain.started_at) / 8);
         let limit = drain.started_at
             + by_deadline.unwrap_or(SignedDuration::MAX).min(seen.limits().traffic.stop_timeout.0);
         let Some(detail) =
@@ -118,10 +117,7 @@ impl Planner<'_> {
     }
 
     fn wait_until(&mut self, blocker: Blocker, limit: Timestamp, requeue_after: SignedDuration) -> Flow {
-        let limit = self
-            .status()
-            .involuntary_deadline()
-            .map_or(limit, |deadline| limit.min(deadline.at - seconds(2)));
+        let limit = self.deadline().map_or(limit, |deadline| limit.min(deadline.at - seconds(2)));
         if self.now < limit {
             return self.block(blocker.then(Step::GoOn, limit), requeue_after).end();
         }

@@ -41,6 +41,10 @@ struct Course {
     upsets: Vec<(Timestamp, Cause)>,
     /// One of its pods has no node.
     homeless: Spell,
+    /// When that had last gone on for long enough to give a successor up.
+    long_homeless_at: Option<Timestamp>,
+    /// Its quota has no room for another pod.
+    at_quota: Spell,
     /// When a pod last became Ready.
     gained_at: Option<Timestamp>,
 }
@@ -119,6 +123,10 @@ impl Referee {
                     .iter()
                     .find(|pod| pod.uid == *uid && !rulebook::is_stopping(pod) && is_on_ready_node(pod));
                 course.upsets.push((now, crashed.map_or(Cause::Other, |pod| Cause::Crash(pod.created_at))));
+            }
+            course.at_quota.note(found.quota.is_some_and(|most| most <= pods.len()), now);
+            if course.homeless.has_lasted(pace::HOMELESS_AFTER, now) {
+                course.long_homeless_at = Some(now);
             }
             course.homeless.note(pods.iter().any(|pod| pod.node.is_none()), now);
             if ready.iter().any(|uid| !course.ready.contains(uid)) {

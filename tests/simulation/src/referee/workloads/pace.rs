@@ -24,7 +24,7 @@ use crate::{
 /// A workload's needs hold a pod until this long before its grace period has to begin.
 pub(super) const HOLD_MARGIN: SignedDuration = seconds(20);
 /// A successor that no node has taken by then may be given up.
-const HOMELESS_AFTER: SignedDuration = seconds(20);
+pub(super) const HOMELESS_AFTER: SignedDuration = seconds(20);
 
 /// The workload of a Ready pod that is being evicted.
 struct Service<'a> {
@@ -203,7 +203,7 @@ impl Referee {
         );
     }
 
-    /// Starting a successor was refused, a quota left no room for one, or no node came for it.
+    /// Starting a successor was refused, a quota left no room for one, or it got no node or the same one.
     fn has_overlap_failed(
         &self,
         Eviction { id, pod, is_by_choice }: Eviction,
@@ -213,18 +213,30 @@ impl Referee {
         let since = self.drain_began_at(id, pod, truth).unwrap_or(self.now) - FRESH;
         let was_refused = self.failures_of(id, since).any(|it| {
             it.fault == InjectedFault::Fail(ApiErrorKind::Refused)
-                && matches!(it.call, "set_detached" | "owner" | "change_node")
+                && matches!(it.call, "set_detached" | "owner" | "node" | "change_node")
         });
-        let homeless =
-            self.workloads.courses.get(service.name).map(|course| course.homeless).unwrap_or_default();
-        let has_no_node = is_by_choice
-            && homeless
-                .ended_or_now(self.now)
-                .is_some_and(|(from, to)| to >= since && to >= from + HOMELESS_AFTER)
-            && !truth.group_name(id).is_some_and(|group| self.capacity.is_raised(group));
+        let course = self.workloads.courses.get(service.name);
+        let (long_homeless_at, at_quota) =
+            course.map(|it| (it.long_homeless_at, it.at_quota)).unwrap_or_default();
+        let admitted_at = self.admissions.get(id).map(|it| it.at - FRESH);
+        let was_raised_for_it =
+            self.capacity.raised_for.iter().any(|(of, at)| of == id && *at >= admitted_at);
+        let is_known_to_go = self
+            .notices_of(id)
+            .any(|it| it.notice.cause().kind.is_involuntary() && it.arrives_at + FRESH < self.now);
+        let has_no_node = (is_by_choice || (self.admitted_for(id).is_some() && !is_known_to_go))
+            && long_homeless_at >= Some(since)
+            && !(was_raised_for_it
+                && truth.group_name(id).is_some_and(|group| self.capacity.is_raised(group)));
+        let has_come_back = truth
+            .cluster
+            .removals
+            .iter()
+            .any(|it| it.bound_at >= since && it.pod.node == pod.node && it.pod.owner == pod.owner);
         was_refused
             || has_no_node
-            || service.spec.quota.is_some_and(|most| most <= service.size)
+            || has_come_back
+            || at_quota.within(self.now.duration_since(since), self.now)
             || truth.node_under(pod).is_some_and(|node| !node.unschedulable)
     }
 

@@ -2,7 +2,7 @@
 
 use offramp_core::{
     InstanceId, Timestamp,
-    objects::WorkloadRef,
+    objects::{Pod, WorkloadRef},
     record::{Outcome, Retirement},
 };
 
@@ -18,6 +18,8 @@ pub(super) struct Debt {
     /// Pods that were made since then may be this retirement's doing.
     began_at: Timestamp,
     at: Timestamp,
+    /// Of the evicted pod.
+    revision: Option<String>,
 }
 
 impl Referee {
@@ -35,12 +37,18 @@ impl Referee {
         course.ready.retain(|uid| *uid != pod.uid);
         course.upsets.push((now, Cause::Drain(id.clone())));
         if is_owed {
-            // A pod and the copy that was started for it count once.
             let began_at = self.admissions.get(id).map_or(now, |admission| admission.at);
-            let has_copy =
-                pod.detached.is_some() && ready(&workload, truth).any(|it| it.created_at > began_at);
-            let debt =
-                Debt { ready: ready(&workload, truth).count() - usize::from(has_copy), began_at, at: now };
+            let count = |test: &dyn Fn(&Pod) -> bool| ready(&workload, truth).filter(|it| test(it)).count();
+            // A pod and the copy that was started for it count once, and one between two crashes not at all.
+            let copies = count(&|it| it.detached.is_some()).min(count(&|it| it.created_at > began_at));
+            let settle_time = truth.rules(id).drain.settle_time.0;
+            let sound = count(&|it| it.restarted_at.is_none_or(|at| at + settle_time <= now));
+            let debt = Debt {
+                ready: sound.saturating_sub(copies),
+                began_at,
+                at: now,
+                revision: pod.revision().cloned(),
+            };
             self.workloads.debts.entry((id.clone(), workload)).or_insert(debt);
         }
     }
@@ -76,7 +84,23 @@ impl Referee {
                 Cause::Crash(made_at) => *made_at < debt.began_at,
                 Cause::Other => true,
             };
-            (self.was_upset_since(workload, debt.at - FRESH, is_anothers), workload.to_string())
+            // Only a rollout gives a Deployment a pod of another revision.
+            let has_bad_release = workload.kind == "Deployment"
+                && pods_of(workload, truth).any(|pod| {
+                    pod.revision() != debt.revision.as_ref()
+                        && (pod.restarts > 0 || pod.waiting_reason.is_some())
+                });
+            let has_lost_a_successor = truth.cluster.removals.iter().any(|it| {
+                it.bound_at >= debt.at
+                    && it.instance.as_ref() != Some(id)
+                    && rulebook::workload_of(&it.pod).as_ref() == Some(workload)
+            });
+            (
+                has_bad_release
+                    || has_lost_a_successor
+                    || self.was_upset_since(workload, debt.at - FRESH, is_anothers),
+                workload.to_string(),
+            )
         };
         let unpaid =
             debts.into_iter().filter(|((_, workload), debt)| !self.is_paid(id, workload, debt, truth));
@@ -101,6 +125,8 @@ impl Referee {
         }
         if has_successor {
             self.require_no_debt(id, self.release(id, truth), &format!("ended {id}"), truth);
+            // It has been judged, and what fails later is no part of this retirement.
+            self.workloads.debts.retain(|(of, _), _| of != id);
         }
         let held = self.lately(id).held;
         let case = Check::HoldHolds

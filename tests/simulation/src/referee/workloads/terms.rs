@@ -1,6 +1,13 @@
 //! What binds the drain of an instance at this moment, and what releases it.
 
-use offramp_core::{InstanceId, SignedDuration, Timestamp, objects::Pod, record::CauseKind, seconds};
+use offramp_core::{
+    InstanceId, SignedDuration, Timestamp,
+    notice::{Destination, Transition},
+    objects::Pod,
+    record::CauseKind,
+    seconds,
+};
+use offramp_sim::account::{Hook, Stage};
 
 use crate::referee::{Allowance, FRESH, Referee, Truth, admissions::SWEEP, drains::ROUNDING, rulebook};
 
@@ -51,9 +58,17 @@ impl Referee {
         truth: &Truth,
     ) -> bool {
         let is_near = |(_, due): (Timestamp, Timestamp)| self.now + pod.grace + margin + ROUNDING >= due;
-        let has_time = |deadlines: Vec<_>| !deadlines.is_empty() && !deadlines.into_iter().any(is_near);
-        self.is_forced_out(id, truth)
-            && (self.lately(id).off.is_recent(self.now) || !has_time(self.deadlines(id, truth)))
+        let is_ours =
+            |hook: &Hook| hook.transition == Transition::Terminate && self.scope.hooks.contains(&hook.name);
+        let is_before_our_hook = truth.account.group_of(id).is_some_and(|it| it.hooks.iter().any(is_ours))
+            && truth
+                .account
+                .machines
+                .get(id)
+                .is_some_and(|it| it.stage() == Some(Stage::Leaving(Destination::Ec2)));
+        let deadlines = self.deadlines(id, truth);
+        let has_time = (is_before_our_hook || !deadlines.is_empty()) && !deadlines.into_iter().any(is_near);
+        self.is_forced_out(id, truth) && (self.lately(id).off.is_recent(self.now) || !has_time)
     }
 
     /// The earliest that the pod's drain can have begun: at its cordon or its notice.

@@ -217,3 +217,21 @@ async fn a_roll_is_not_blamed_for_what_an_instance_lost_while_the_roll_had_yet_t
     let phase = sim.cluster.read(|cluster| cluster.rolls().next().unwrap().status.phase);
     assert_eq!(phase, offramp_core::roll::RollPhase::Succeeded);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_last_call_for_a_pod_that_has_left_by_itself_is_no_harm() {
+    let mut sim = Simulation::default();
+    let id = sim.add_group(workers()).remove(0);
+    sim.add_workload(Workload::stateful_set("shop", "db", 1), &[&id]);
+    forbid_evictions(&mut sim, "db");
+    sim.inject(Rule::new(InjectedFault::Slow(seconds(1) / 2)).calls(&["delete_pod"]));
+    let pod = ObjectName::new("shop", "db-0");
+    sim.account.edit(|account| account.interrupt(&id, Interruption::Spot));
+    let is_called =
+        |world: &World| world.retirement(&id).and_then(|it| it.status.drain).is_some_and(|it| it.last_call);
+    assert!(sim.run_until(minutes(2), is_called).await);
+    sim.cluster.edit(|cluster| cluster.remove_pod(&pod, seconds(0), offramp_sim::cluster::Way::ByAnother));
+    sim.run_for(minutes(3)).await;
+    assert_eq!(sim.calls("delete_pod").len(), 1);
+    assert_eq!(sim.retirement(&id).unwrap().status.outcome, Some(Outcome::Drained));
+}

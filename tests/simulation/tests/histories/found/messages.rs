@@ -181,3 +181,25 @@ async fn a_notice_that_outlasts_an_outage_takes_over_from_a_wake_up_that_did_not
     sim.run_for(seconds(119)).await;
     assert_eq!(sim.calls("delete_pod").len(), 1, "last call has stopped the pod that the PDB holds");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_notice_that_a_crashed_intake_has_stored_is_carried_on_by_a_copy_that_cannot_read_it() {
+    let mut sim = Simulation::default();
+    let id = sim.add_group(workers()).remove(0);
+    sim.add_workload(Workload::stateful_set("shop", "db", 3), &[&id; 3]);
+    // An earlier attempt leaves its token in the record.
+    retire(&sim, &id);
+    sim.run_for(seconds(70)).await;
+    cancel(&sim, &id);
+    sim.run_for(minutes(15)).await;
+    sim.inject(Rule::new(InjectedFault::CrashBefore).calls(&["change_node"]).times(1));
+    sim.account.edit(|account| account.interrupt(&id, Interruption::Spot));
+    sim.run_for(seconds(25)).await;
+    sim.inject(Rule::new(InjectedFault::Timeout).calls(&["retirement"]).times(1));
+    sim.run_for(minutes(3)).await;
+    sim.assert_safe();
+    let told = sim
+        .cluster
+        .read(|it| it.removals.iter().filter(|it| it.way == offramp_sim::cluster::Way::Evicted).count());
+    assert_eq!(told, 3);
+}

@@ -1,7 +1,8 @@
 //! Drains that were harsher than a workload's own rollout.
 
-use offramp_core::annotations::HOLD_PREFIX;
+use offramp_core::{annotations::HOLD_PREFIX, policy::Policy};
 use offramp_sim::cluster::Way;
+use serde_json::json;
 
 use super::*;
 
@@ -58,4 +59,69 @@ async fn a_pdb_that_reopens_between_two_surveys_still_waits_for_the_successor_to
     let times: Vec<_> = sim.cluster.read(|cluster| cluster.removals.iter().map(|it| it.at).collect());
     assert_eq!(times.len(), 4);
     assert!(times.windows(2).all(|pair| pair[1] >= pair[0] + seconds(10)), "{times:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_scale_in_during_a_retirement_keeps_the_pace_although_its_event_is_lost() {
+    let (mut sim, id) = with_api(3);
+    sim.account
+        .edit(|account| account.groups.get_mut("workers").unwrap().launch_failure = Some("full".into()));
+    retire(&sim, &id);
+    sim.run_for(minutes(2)).await;
+    sim.inject(
+        Rule::new(InjectedFault::Fail(ApiErrorKind::Unknown)).calls(&["groups_tagged"]).lasting(minutes(5)),
+    );
+    sim.account.edit(|account| {
+        account.terminate_member(&id, true).unwrap();
+        account.event_queue.messages.clear();
+    });
+    sim.run_for(minutes(5)).await;
+    sim.assert_safe();
+    assert_eq!(ready_at_evictions(&sim), [2, 2, 2]);
+    assert_eq!(sim.calls("complete").len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_workload_that_becomes_whole_during_the_drain_is_whole_at_its_end() {
+    let mut sim = Simulation::default();
+    let ids = sim.add_group(workers());
+    let slow = Workload::deployment("shop", "api", 2).with(|it| it.behaviour.starts_in = seconds(25));
+    sim.add_workload(slow, &[&ids[0], &ids[0]]);
+    retire(&sim, &ids[0]);
+    assert!(sim.run_until(minutes(10), |world| !ready_at_evictions(world).is_empty()).await);
+    let api = ObjectName::new("shop", "api");
+    sim.cluster.edit(|cluster| cluster.edit_workload(&api, |api| api.scale.replicas = 3));
+    let has_gone =
+        |world: &World| world.retirement(&ids[0]).is_some_and(|it| it.status.termination.is_some());
+    assert!(sim.run_until(minutes(10), has_gone).await);
+    assert_eq!(sim.cluster.read(|cluster| cluster.ready_replicas(&api)), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn pods_that_came_before_a_cordon_whose_answer_was_lost_are_no_latecomers() {
+    let (mut sim, id) = with_api(0);
+    sim.add_workload(Workload::job("shop", "batch", minutes(10)), &[&id]);
+    sim.inject(Rule::new(InjectedFault::CrashAfter).calls(&["change_node"]).times(1));
+    sim.account.edit(|account| account.terminate_member(&id, true)).unwrap();
+    let began_at = sim.now();
+    sim.run_for(minutes(3)).await;
+    assert!(sim.retirement(&id).unwrap().status.drain.unwrap().started_at > began_at + seconds(10));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pod_to_skip_stays_on_a_dead_node_while_the_rules_cannot_be_read() {
+    let (mut sim, id) = with_api(1);
+    let skip =
+        Policy::from_spec(&json!({"workloads": [{"name": "all", "namespaces": ["shop"], "action": "Skip"}]}));
+    let node = sim.node(&id).unwrap().name;
+    sim.cluster.edit(|cluster| {
+        cluster.policy = skip.unwrap();
+        cluster.policy.paused = true;
+        cluster.stop_kubelet(&node);
+    });
+    sim.run_for(minutes(4)).await;
+    sim.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Unknown)).calls(&["policy"]).lasting(seconds(40)));
+    sim.account.edit(|account| account.terminate_member(&id, true)).unwrap();
+    sim.run_for(minutes(3)).await;
+    assert_eq!(sim.calls("evict"), []);
 }

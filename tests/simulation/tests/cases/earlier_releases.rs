@@ -1,0 +1,50 @@
+//! An upgrade in mid-retirement: the record has only what an earlier release stored.
+
+use serde_json::Value;
+
+use crate::scene::*;
+
+/// Each has every field of its release set.
+const RELEASES: [&str; 2] = [
+    include_str!("../../../../shared/core/tests/formats/v1/retirement.json"),
+    include_str!("../../../../shared/core/tests/formats/revision-2/retirement.json"),
+];
+
+fn keep_fields_of(known: &Value, value: &mut Value) {
+    match value {
+        Value::Object(fields) => fields.retain(|key, value| {
+            keep_fields_of(&known[key], value);
+            !known[key].is_null()
+        }),
+        Value::Array(items) => items.iter_mut().for_each(|item| keep_fields_of(&known[0], item)),
+        _ => {}
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retirement_that_an_earlier_release_began_is_finished() {
+    let moments: [fn(&RetirementStatus) -> bool; 3] = [
+        |status| status.phase != Phase::Queued,
+        |status| status.drain.as_ref().is_some_and(|drain| drain.first_eviction_at.is_some()),
+        |status| status.drain.as_ref().is_some_and(|drain| drain.drained_at.is_some()),
+    ];
+    // The first release noted no workloads, so nothing can be waited for after its drain.
+    for (release, moments) in [(RELEASES[0], &moments[..2]), (RELEASES[1], &moments[..])] {
+        let known: Value = serde_json::from_str(release).unwrap();
+        for ((cause, begin), moment) in
+            CAUSES.into_iter().flat_map(|it| moments.iter().map(move |moment| (it, moment)))
+        {
+            let mut scene = Scene::running(web(3));
+            let id = scene.first.clone();
+            begin(&mut scene);
+            scene.run_to(&id, minutes(10), moment).await;
+            let mut stored = json!(scene.status());
+            keep_fields_of(&known["status"], &mut stored);
+            let status = serde_json::from_value(stored).unwrap();
+            scene.cluster.edit(|cluster| cluster.damage_retirement(&id, |record| record.status = status));
+            assert!(scene.fewest_ready("web").await >= 2, "{cause}");
+            scene.finish().await;
+            assert_eq!((scene.status().outcome, scene.ready("web")), (Some(Outcome::Drained), 3), "{cause}");
+        }
+    }
+}
