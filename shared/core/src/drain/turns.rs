@@ -16,11 +16,11 @@ use crate::{
     seconds,
 };
 
-/// By then, an eviction elsewhere that was decided on before this node's cordon has been sent.
-const CORDON_KNOWN_AFTER: SignedDuration = seconds(5);
+/// An eviction shows within this time, also behind an admission webhook that takes its default timeout of 10 s.
+const EVICTION_SHOWS_WITHIN: SignedDuration = seconds(12);
+/// A short notice has no time for such webhooks.
+const EVICTION_SHOWS_IN_A_HURRY: SignedDuration = seconds(4);
 /// A drain that has not taken its turn within this time, which is more than it sleeps, is held up by something else.
-const TURN_LAPSES_AFTER: SignedDuration = seconds(20);
-/// The rest of a turn is for its evictions to be seen.
 const TURN_USED_FOR: SignedDuration = seconds(16);
 /// A pod that has been unready for longer is no longer just starting.
 const SLOW_START: SignedDuration = minutes(5);
@@ -128,8 +128,18 @@ impl<'a> Turns<'a> {
         ranks.filter(|rank| rank.0 <= Outlook::Retiring && *rank != self.node)
     }
 
+    fn eviction_shows_within(&self) -> SignedDuration {
+        if self.is_hurried { EVICTION_SHOWS_IN_A_HURRY } else { EVICTION_SHOWS_WITHIN }
+    }
+
+    /// The end of a turn is for its evictions to show.
+    fn turn_length(&self) -> SignedDuration {
+        TURN_USED_FOR + self.eviction_shows_within()
+    }
+
+    /// An eviction elsewhere that was decided on before this node's cordon shows by now.
     fn is_cordon_known(&self) -> bool {
-        self.now >= self.cordoned_at + CORDON_KNOWN_AFTER
+        self.now >= self.cordoned_at + self.eviction_shows_within()
     }
 
     /// Since when no pod has come to serve.
@@ -142,11 +152,11 @@ impl<'a> Turns<'a> {
 
     /// How many pods of other nodes have a claim to go first.
     fn ahead(&self) -> u32 {
-        if self.now < self.quiet_since() + TURN_LAPSES_AFTER {
+        if self.now < self.quiet_since() + self.turn_length() {
             return self.rivals().filter(|rank| *rank < self.node).count() as u32;
         }
         // The turn then goes round by the clock, since two drains may be freed at the same moment.
-        let (others, slot) = (BTreeSet::from_iter(self.rivals()), TURN_LAPSES_AFTER.as_secs());
+        let (others, slot) = (BTreeSet::from_iter(self.rivals()), self.turn_length().as_secs());
         let (second, place) = (self.now.as_second(), others.range(..self.node).count() as i64);
         let is_ours =
             second / slot % (others.len() as i64 + 1) == place && second % slot < TURN_USED_FOR.as_secs();
@@ -207,7 +217,7 @@ impl<'a> Turns<'a> {
                 && (pod.is_made_since(self.cordoned_at)
                     || (pod.trouble().is_none() && self.now < pod.created_at + SLOW_START))
         };
-        self.now >= self.quiet_since() + TURN_LAPSES_AFTER
+        self.now >= self.quiet_since() + self.turn_length()
             && self.ahead() == 0
             && !self.replicas.iter().any(is_on_its_way)
     }
@@ -297,14 +307,14 @@ mod tests {
     #[test]
     fn drains_take_turns_and_one_that_is_held_up_loses_its_turn() {
         for (pods, second, expected) in [
-            ("m z o", 1, "Wait"),
-            ("m z o", 6, "Go"),
-            ("a m o", 6, "Wait"),
-            ("a m o", 21, "Go"),
-            ("m z o", 21, "Wait"),
-            ("a m o", 38, "Wait"),
-            ("m z o", 41, "Go"),
-            ("m z z", 6, "Go"),
+            ("m z o", 11, "Wait"),
+            ("m z o", 12, "Go"),
+            ("a m o", 12, "Wait"),
+            ("a m o", 29, "Go"),
+            ("m z o", 29, "Wait"),
+            ("a m o", 45, "Wait"),
+            ("m z o", 57, "Go"),
+            ("m z z", 12, "Go"),
             ("a a m", 500, "Wait"),
             ("m x x", 500, "Wait"),
         ] {
@@ -318,7 +328,7 @@ mod tests {
         assert_eq!(turns("m m m", 3, BY_PDB, 0, true), "Go StartSuccessor StartSuccessor");
         assert_eq!(turns("m m m", 3, STATEFUL, 0, true), "Go Wait Wait");
         for pods in ["m x x", "m o o!"] {
-            assert_eq!([10, 25].map(|second| turns(pods, 3, ONE, second, false)), ["Wait", "StartSuccessor"]);
+            assert_eq!([25, 30].map(|second| turns(pods, 3, ONE, second, false)), ["Wait", "StartSuccessor"]);
         }
         assert_eq!(turns("m o o-", 3, ONE, 500, false), "Wait");
     }

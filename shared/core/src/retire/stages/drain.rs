@@ -151,6 +151,8 @@ impl<'a> Planner<'a> {
     pub(in crate::retire) fn declare_drained(&mut self, node: &Node, terms: DrainTerms) -> Flow {
         let (seen, now) = (self.seen, self.now);
         if let Some(group) = self.cursor.scratch.drain.last_target_of.clone() {
+            // A node that counts as drained would wait without a limit.
+            self.record.status.drain.iter_mut().for_each(|drain| drain.drained_at = None);
             return self.wait_for(Blocker::new(Reason::LastHealthyTarget).about(group));
         }
         // The cleanup tries again.

@@ -113,7 +113,14 @@ impl Referee {
                 ready: ready.clone(),
                 ..Course::default()
             });
-            if course.spec != spec {
+            // A pod that was on its way to being Ready has lost its node.
+            let is_orphaned = |pod: &&Pod| {
+                pod.node.is_some()
+                    && truth.node_under(pod).is_none()
+                    && !pod.ready
+                    && !rulebook::is_stopping(pod)
+            };
+            if course.spec != spec || pods.iter().any(is_orphaned) {
                 course.upsets.push((now, Cause::Other));
             }
             for uid in course.ready.iter().filter(|uid| !ready.contains(uid)) {

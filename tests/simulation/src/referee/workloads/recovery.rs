@@ -90,15 +90,8 @@ impl Referee {
                     pod.revision() != debt.revision.as_ref()
                         && (pod.restarts > 0 || pod.waiting_reason.is_some())
                 });
-            let has_lost_a_successor = truth.cluster.removals.iter().any(|it| {
-                it.bound_at >= debt.at
-                    && it.instance.as_ref() != Some(id)
-                    && rulebook::workload_of(&it.pod).as_ref() == Some(workload)
-            });
             (
-                has_bad_release
-                    || has_lost_a_successor
-                    || self.was_upset_since(workload, debt.at - FRESH, is_anothers),
+                has_bad_release || self.was_upset_since(workload, debt.at - FRESH, is_anothers),
                 workload.to_string(),
             )
         };
