@@ -3390,6 +3390,15 @@ rules:
   - get
   resourceNames:
   - fleet
+- apiGroups:
+  - rbac.authorization.k8s.io
+  resources:
+  - clusterrolebindings
+  verbs:
+  - get
+  resourceNames:
+  - offramp
+  - offramp-start-new-first
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -3547,6 +3556,15 @@ rules:
   - get
   resourceNames:
   - fleet
+- apiGroups:
+  - rbac.authorization.k8s.io
+  resources:
+  - clusterrolebindings
+  verbs:
+  - get
+  resourceNames:
+  - offramp
+  - offramp-start-new-first
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy

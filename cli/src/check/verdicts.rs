@@ -55,6 +55,7 @@ pub struct Verdicts<'a> {
     /// By claim.
     volumes: HashMap<&'a ObjectName, &'a Volume>,
     coverage: &'a Coverage<'a>,
+    none_may_overlap: bool,
 }
 
 impl<'a> Verdicts<'a> {
@@ -83,6 +84,7 @@ impl<'a> Verdicts<'a> {
             job_pods,
             volumes: elsewhere.volumes.iter().map(|it| (&it.claim, it)).collect(),
             coverage,
+            none_may_overlap: elsewhere.owners.is_some_and(|it| it.none_may_overlap),
         }
     }
 
@@ -100,7 +102,6 @@ impl<'a> Verdicts<'a> {
 
     pub fn size(&self, pod: &'a Pod) -> u32 {
         let its = self.siblings(pod);
-
         its.owner.and_then(|owner| owner.spec.replicas).unwrap_or(its.attached)
     }
 
@@ -121,7 +122,7 @@ impl<'a> Verdicts<'a> {
             on_node: self.job_pods.get(&(key_of(pod), pod.node.as_deref())).copied().unwrap_or(1),
             pdb: pdbs.first(),
             volumes: &Vec::from_iter(volumes),
-            overlap_has_failed: false,
+            overlap_has_failed: self.none_may_overlap,
         };
         facts.verdict()
     }

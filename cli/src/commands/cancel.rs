@@ -54,7 +54,7 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
             (_, true) => format!("This would cancel the retirement of {name}.").into(),
             _ => format!(
                 "Asked to cancel the retirement of {name}. Unless it is terminated first, Offramp undoes its cordon \
-                 and any extra capacity. Pods that have moved stay where they are."
+                 and any extra capacity. If a replacement has joined, it is drained, so pods that went there move once more."
             )
             .into(),
         });

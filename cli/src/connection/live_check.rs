@@ -113,6 +113,7 @@ async fn owners_on(session: &Session, nodes: &[&Node], pods: &[Pod]) -> offramp_
     );
     let services = parts(session, ("v1", "Service"), &owners.namespaces_with_ip_targets()).await?;
     owners.extend(services);
+    owners.none_may_overlap = session.cluster.lacks_start_new_first().await?;
     Ok(owners)
 }
 

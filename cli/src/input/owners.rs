@@ -17,6 +17,8 @@ pub const TARGET_GROUP_BINDING: &str = "TargetGroupBinding";
 pub struct Owners {
     /// By name and kind.
     pub known: BTreeMap<(ObjectName, String), KnownOwner>,
+    /// The installation lacks the role for starting a successor.
+    pub none_may_overlap: bool,
     selectors_of_services: BTreeMap<ObjectName, Labels>,
     /// The Services whose pods are a load balancer's targets, by IP address.
     bound_services: BTreeSet<ObjectName>,

@@ -77,7 +77,9 @@ fn for_functions(kind: &str, name: &str, grants: &[Grant]) -> [Value; 2] {
 fn for_people(name: &str, grants: &[Grant]) -> Value {
     let mut summary = rule(&grant("coordination.k8s.io", "leases", &["get"]));
     summary["resourceNames"] = json!([FLEET_LEASE]);
-    let rules: Vec<_> = grants.iter().map(rule).chain([summary]).collect();
+    let mut bindings = rule(&grant(RBAC, "clusterrolebindings", &["get"]));
+    bindings["resourceNames"] = json!(["offramp", "offramp-start-new-first"]);
+    let rules: Vec<_> = grants.iter().map(rule).chain([summary, bindings]).collect();
     object("ClusterRole", name, json!({"rules": rules}))
 }
 

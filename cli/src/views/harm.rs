@@ -34,7 +34,7 @@ impl Harm {
     pub fn draw(&self, page: &mut Page) {
         for (heading, what, names) in [
             ("Forced", "deleted past their PDB", &self.deleted_pods),
-            ("Forced", "stopped although they should have kept running", &self.disrupted_pods),
+            ("Forced", "stopped, and should have kept running", &self.disrupted_pods),
             ("Lost", "pods still on the machine", &self.lost_pods),
             ("Lost", "the data of", &self.lost_volumes),
         ] {

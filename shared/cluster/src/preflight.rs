@@ -136,7 +136,7 @@ impl KubeCluster {
                 ),
                 false => format!("a rule has the action StartNewFirst, but the functions may not {action}"),
             };
-            let fix = format!("{INSTALL} without --no-start-new-first, which needs Kubernetes 1.30");
+            let fix = format!("{INSTALL} without --no-start-new-first. The role needs Kubernetes 1.30");
             findings.push(PreflightFinding { problem, fix, is_optional });
         }
         Ok(findings)

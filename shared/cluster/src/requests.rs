@@ -36,6 +36,16 @@ impl KubeCluster {
         Ok(api["resources"].as_array().is_some_and(|all| all.iter().any(|it| it["name"] == resource.plural)))
     }
 
+    /// Offramp is installed without the role for starting a successor. `false` if the caller may not see that.
+    pub async fn lacks_start_new_first(&self) -> Result<bool> {
+        let binding =
+            |name| self.object_at(format!("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/{name}"));
+        match futures::try_join!(binding("offramp"), binding("offramp-start-new-first")) {
+            Err(error) if error.status == Some(StatusCode::FORBIDDEN.as_u16()) => Ok(false),
+            bindings => Ok(matches!(bindings?, (Some(_), None))),
+        }
+    }
+
     /// Empty for a role that may not list them. Blockers still name them.
     pub async fn visible_pauses(&self) -> Result<Vec<Pause>> {
         match self.pauses().await {

@@ -371,6 +371,15 @@ rules:
   - get
   resourceNames:
   - fleet
+- apiGroups:
+  - rbac.authorization.k8s.io
+  resources:
+  - clusterrolebindings
+  verbs:
+  - get
+  resourceNames:
+  - offramp
+  - offramp-start-new-first
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -528,6 +537,15 @@ rules:
   - get
   resourceNames:
   - fleet
+- apiGroups:
+  - rbac.authorization.k8s.io
+  resources:
+  - clusterrolebindings
+  verbs:
+  - get
+  resourceNames:
+  - offramp
+  - offramp-start-new-first
 {{- if .Values.admissionPolicy }}
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -14,7 +14,8 @@ use serde_json::{Value, json};
 use crate::{
     cases::{fill, fire_hook, hook_continues, leave, one_node_each, run_beside, running_on},
     harness::{
-        SWEEP_PAUSE, as_developer, assert_names, blocker, request_retirement, scenario, spoiling_scenario,
+        SWEEP_PAUSE, as_developer, assert_names, bind_developer, blocker, request_retirement, scenario,
+        spoiling_scenario,
     },
 };
 
@@ -79,6 +80,10 @@ fn without_the_role_or_with_the_last_releases_a_node_is_still_drained_and_the_do
         )
         .await?;
         fill(s, &ids).await?;
+        bind_developer(s, "offramp-viewer").await?;
+        let report: Value = s.offramp_as(User::Developer, "check -o json").await?.stdout.parse()?;
+        let chosen = &report["workloads"][0];
+        assert_eq!((&chosen["verdict"], &chosen["lowestReady"]), (&json!("Paced"), &json!(0)), "{report}");
         request_retirement(s, &ids[0]).await?;
         s.keep_sweeping(SWEEP_PAUSE);
         assert_eq!(s.outcome(&ids[0]).await?, Outcome::Drained);
