@@ -22,6 +22,8 @@ const EVICTION_SHOWS_WITHIN: SignedDuration = seconds(12);
 const EVICTION_SHOWS_IN_A_HURRY: SignedDuration = seconds(4);
 /// A drain that has not taken its turn within this time, which is more than it sleeps, is held up by something else.
 const TURN_USED_FOR: SignedDuration = seconds(16);
+/// The rest of a turn is for its evictions to show. It is the same in a hurry, since all drains must agree on it.
+const TURN_LAPSES_AFTER: SignedDuration = TURN_USED_FOR.saturating_add(EVICTION_SHOWS_WITHIN);
 /// A pod that has been unready for longer is no longer just starting.
 const SLOW_START: SignedDuration = minutes(5);
 
@@ -128,18 +130,15 @@ impl<'a> Turns<'a> {
         ranks.filter(|rank| rank.0 <= Outlook::Retiring && *rank != self.node)
     }
 
-    fn eviction_shows_within(&self) -> SignedDuration {
-        if self.is_hurried { EVICTION_SHOWS_IN_A_HURRY } else { EVICTION_SHOWS_WITHIN }
-    }
-
-    /// The end of a turn is for its evictions to show.
-    fn turn_length(&self) -> SignedDuration {
-        TURN_USED_FOR + self.eviction_shows_within()
+    pub fn has_rivals(&self) -> bool {
+        self.rivals().next().is_some()
     }
 
     /// An eviction elsewhere that was decided on before this node's cordon shows by now.
     fn is_cordon_known(&self) -> bool {
-        self.now >= self.cordoned_at + self.eviction_shows_within()
+        self.now
+            >= self.cordoned_at
+                + if self.is_hurried { EVICTION_SHOWS_IN_A_HURRY } else { EVICTION_SHOWS_WITHIN }
     }
 
     /// Since when no pod has come to serve.
@@ -152,11 +151,11 @@ impl<'a> Turns<'a> {
 
     /// How many pods of other nodes have a claim to go first.
     fn ahead(&self) -> u32 {
-        if self.now < self.quiet_since() + self.turn_length() {
+        if self.now < self.quiet_since() + TURN_LAPSES_AFTER {
             return self.rivals().filter(|rank| *rank < self.node).count() as u32;
         }
         // The turn then goes round by the clock, since two drains may be freed at the same moment.
-        let (others, slot) = (BTreeSet::from_iter(self.rivals()), self.turn_length().as_secs());
+        let (others, slot) = (BTreeSet::from_iter(self.rivals()), TURN_LAPSES_AFTER.as_secs());
         let (second, place) = (self.now.as_second(), others.range(..self.node).count() as i64);
         let is_ours =
             second / slot % (others.len() as i64 + 1) == place && second % slot < TURN_USED_FOR.as_secs();
@@ -176,7 +175,7 @@ impl<'a> Turns<'a> {
         };
         // A workload that was short already is to be left no shorter.
         let floor = pod.detached.as_ref().map_or(floor, |was| floor.min(was.ready_before));
-        let may_be_unseen = self.rivals().next().is_some() && !self.is_cordon_known();
+        let may_be_unseen = self.has_rivals() && !self.is_cordon_known();
         floor == 0 || (!may_be_unseen && self.serving() > floor + going + self.ahead())
     }
 
@@ -217,7 +216,7 @@ impl<'a> Turns<'a> {
                 && (pod.is_made_since(self.cordoned_at)
                     || (pod.trouble().is_none() && self.now < pod.created_at + SLOW_START))
         };
-        self.now >= self.quiet_since() + self.turn_length()
+        self.now >= self.quiet_since() + TURN_LAPSES_AFTER
             && self.ahead() == 0
             && !self.replicas.iter().any(is_on_its_way)
     }

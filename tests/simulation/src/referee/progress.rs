@@ -219,7 +219,9 @@ impl Referee {
                 !roll.is_finished()
                     && !roll.spec.paused
                     && !is_stalled(roll, truth)
-                    && !awaits_image(roll)
+                    && !truth.cluster.rolls().any(|it| {
+                        (it.name == roll.name || roll.spec.after.contains(&it.name)) && awaits_image(it)
+                    })
                     && roll.unreadable.is_none()
             })
         };

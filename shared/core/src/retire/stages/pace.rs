@@ -43,8 +43,11 @@ impl Planner<'_> {
         let is_unproven =
             terms.may_back_out && self.is_new_node_unproven(workloads, &all_turns, all, &survey.owners);
         for (workload, turns) in workloads.iter().zip(all_turns) {
+            // Beside another drain, a turn comes by itself.
+            let is_idle = turns.iter().all(|turn| *turn == Turn::Wait)
+                && !self.turns(workload, node, &outlooks).has_rivals();
             let helps_until =
-                if terms.may_back_out { None } else { Some(self.waiting_helps_until(workload, &turns)?) };
+                if terms.may_back_out { None } else { Some(self.waiting_helps_until(workload, is_idle)?) };
             let failure = workload.replicas.failure();
             for (candidate, turn) in workload.candidates.iter().zip(turns) {
                 let (pod, now) = (candidate.pod, self.now);
@@ -190,13 +193,12 @@ impl Planner<'_> {
     fn waiting_helps_until(
         &self,
         Workload { replicas, warm_up, .. }: &Workload<'_>,
-        turns: &[Turn],
+        is_idle: bool,
     ) -> Flow<Timestamp> {
         let drain = self.drain();
         let unsettled = || replicas.attached().filter(|pod| !warm_up.has_settled(pod, self.now));
         // However long something else has held the drain up, a successor that is only now due gets its time.
-        let idle_since =
-            if turns.iter().all(|turn| *turn == Turn::Wait) { drain.progress_at } else { self.now };
+        let idle_since = if is_idle { drain.progress_at } else { self.now };
         let since = unsettled().map(|pod| pod.created_at.max(drain.started_at)).min().unwrap_or(idle_since);
         let is_scaled_to_zero = self.seen.group().is_some_and(|group| group.desired == 0)
             && unsettled().any(|pod| pod.unschedulable.is_some())

@@ -125,3 +125,23 @@ async fn a_pod_to_skip_stays_on_a_dead_node_while_the_rules_cannot_be_read() {
     sim.run_for(minutes(3)).await;
     assert_eq!(sim.calls("evict"), []);
 }
+
+#[tokio::test(start_paused = true)]
+async fn two_hooks_that_were_held_up_for_long_still_take_turns() {
+    let mut sim = Simulation::default();
+    let ids = sim.add_group(ScalingGroup::attached("workers", CLUSTER, 4).limited(1, 6));
+    sim.add_workload(Workload::stateful_set("shop", "db", 3), &[&ids[0], &ids[1], &ids[2]]);
+    let (nodes, hold) = ([0, 1].map(|it| sim.node(&ids[it]).unwrap().name), format!("{HOLD_PREFIX}backup"));
+    for (node, id) in nodes.iter().zip(&ids) {
+        sim.cluster.edit(|it| {
+            it.edit_node(node, |node| drop(node.annotations.insert(hold.clone(), "drain".into())))
+        });
+        sim.account.edit(|account| account.terminate_member(id, true)).unwrap();
+    }
+    sim.run_for(minutes(15)).await;
+    for node in &nodes {
+        sim.cluster.edit(|it| it.edit_node(node, |node| drop(node.annotations.remove(&hold))));
+    }
+    sim.run_for(minutes(8)).await;
+    assert_eq!(ready_at_evictions(&sim), [2, 2]);
+}
