@@ -43,9 +43,13 @@ impl Planner<'_> {
         let is_unproven =
             terms.may_back_out && self.is_new_node_unproven(workloads, &all_turns, all, &survey.owners);
         for (workload, turns) in workloads.iter().zip(all_turns) {
-            // Beside another drain, a turn comes by itself.
+            // Beside another drain a turn comes by itself, and so does the successor of a pod that is stopping.
+            let its = workload.candidates.first().and_then(|it| it.pod.workload());
+            let is_stopping =
+                |pod: &Pod| pod.stops_by > Some(self.now) && its.as_ref().is_some_and(|it| it.owns(pod));
             let is_idle = turns.iter().all(|turn| *turn == Turn::Wait)
-                && !self.turns(workload, node, &outlooks).has_rivals();
+                && !self.turns(workload, node, &outlooks).has_rivals()
+                && !all.iter().any(is_stopping);
             let helps_until =
                 if terms.may_back_out { None } else { Some(self.waiting_helps_until(workload, is_idle)?) };
             let failure = workload.replicas.failure();

@@ -130,7 +130,7 @@ async fn a_pod_to_skip_stays_on_a_dead_node_while_the_rules_cannot_be_read() {
 async fn two_hooks_that_were_held_up_for_long_still_take_turns() {
     let mut sim = Simulation::default();
     let ids = sim.add_group(ScalingGroup::attached("workers", CLUSTER, 4).limited(1, 6));
-    sim.add_workload(Workload::stateful_set("shop", "db", 3), &[&ids[0], &ids[1], &ids[2]]);
+    sim.add_workload(Workload::new("StatefulSet", "shop", "db", 3), &[&ids[0], &ids[1], &ids[2]]);
     let (nodes, hold) = ([0, 1].map(|it| sim.node(&ids[it]).unwrap().name), format!("{HOLD_PREFIX}backup"));
     for (node, id) in nodes.iter().zip(&ids) {
         sim.cluster.edit(|it| {
