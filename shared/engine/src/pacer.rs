@@ -8,6 +8,8 @@ use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
 const PERMITS: usize = 36;
 /// What an eviction takes while the process has other nodes too, as in a storm. A lone node's takes one.
 const PERMITS_IN_COMPANY: u32 = 3;
+/// With this many nodes in one batch, other processes are likely to have full batches too.
+const NODES_IN_A_STORM: usize = 5;
 
 pub(crate) struct Pacer(Arc<Semaphore>);
 
@@ -32,8 +34,15 @@ impl Pacer {
 impl Line {
     pub async fn place(&self) -> Option<SemaphorePermit<'_>> {
         let _at_the_front = self.front.lock().await;
-        // The pacer holds one reference, and each line another.
-        let is_alone = Arc::strong_count(&self.permits) <= 2;
-        self.permits.acquire_many(if is_alone { 1 } else { PERMITS_IN_COMPANY }).await.ok()
+        self.permits.acquire_many(if self.nodes() == 1 { 1 } else { PERMITS_IN_COMPANY }).await.ok()
+    }
+
+    pub fn is_in_a_storm(&self) -> bool {
+        self.nodes() >= NODES_IN_A_STORM
+    }
+
+    /// The pacer holds one reference, and each line another.
+    fn nodes(&self) -> usize {
+        Arc::strong_count(&self.permits) - 1
     }
 }

@@ -57,8 +57,8 @@ pub struct Observation {
     pub pods: NodePods,
 
     // What this invocation has learned from its own calls.
-    /// The API server has been slow to answer, so what can wait does.
-    pub api_is_slow: bool,
+    /// The API server has been slow to answer, or many nodes are drained at once, so what can wait does.
+    pub api_is_busy: bool,
     /// By pod UID.
     pub failed_evictions: BTreeMap<String, FailedEviction>,
     /// The claims that have been found not to be of local volumes.
@@ -122,7 +122,7 @@ impl Observation {
             rules: Err(unread.clone()),
             node: Err(unread),
             pods: NodePods::default(),
-            api_is_slow: false,
+            api_is_busy: false,
             failed_evictions: BTreeMap::new(),
             movable_claims: BTreeSet::new(),
             slow_cordon: None,

@@ -106,8 +106,8 @@ impl<'e> Reconciler<'e> {
         if !reconciler.store.can_wait_in_wave(&reconciler.seen) {
             return reconciler.requeue(due).await.map(|()| None);
         }
-        let is_slow = reconciler.seen.api_is_slow;
-        let events_to_put_off = reconciler.store.events.extract_if(.., |it| is_slow && !it.warning).collect();
+        let is_busy = reconciler.seen.api_is_busy;
+        let events_to_put_off = reconciler.store.events.extract_if(.., |it| is_busy && !it.warning).collect();
         reconciler.tell_others().await;
         Ok(Some(StaysInWave { instance, token: reconciler.store.next_token(), due, events_to_put_off }))
     }
@@ -219,7 +219,7 @@ impl<'e> Reconciler<'e> {
     async fn tell_others(&mut self) {
         self.store.ask_sweeper().await;
         let mut events = std::mem::take(&mut self.store.events);
-        if self.seen.api_is_slow {
+        if self.seen.api_is_busy {
             events = self.engine.put_off_routine_events(events).await;
         }
         self.engine.write_events(events, self.seen.until).await;

@@ -92,7 +92,7 @@ impl PodWatch {
             None => PodList::with_pdbs(cluster, node, cluster.pods_on(node).await?, true).await,
         };
         (*self, seen.pods) = (Self { feeds, changes: None }, pods);
-        seen.api_is_slow |= was_slow;
+        seen.api_is_busy |= was_slow;
         Ok(())
     }
 

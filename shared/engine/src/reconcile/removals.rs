@@ -82,6 +82,7 @@ impl<'e> Removals<'e> {
         // Intake has no later round, so it awaits each call, briefly, and stops at the first that fails.
         let is_intake = seen.caller == Caller::Intake;
         let (asked_at, has_many_lanes) = (self.engine.now(), round.lanes.len() > 1);
+        seen.api_is_busy |= has_many_lanes && self.line.is_in_a_storm();
         let (engine, line, slow_pods) = (self.engine, &self.line, &self.slow_pods);
         let stops = &AtomicBool::new(false);
         // A call that is cut off has to be sent again, so the last ones get all the time there is.
@@ -150,7 +151,7 @@ impl<'e> Removals<'e> {
             self.slow_pods.insert(uid.clone());
             self.in_flight.get_mut().push(call);
         }
-        seen.api_is_slow |= has_many_lanes && engine.now() > asked_at + SLOW_ROUND;
+        seen.api_is_busy |= has_many_lanes && engine.now() > asked_at + SLOW_ROUND;
     }
 
     /// Awaits `other`, and takes the answers to slow calls that come meanwhile. `note` is due for them.

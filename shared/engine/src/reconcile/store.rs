@@ -177,7 +177,7 @@ impl<'e> RecordStore<'e> {
         let (engine, asked_at) = (self.engine, self.engine.now());
         let stored = engine.briefly(Api::Cluster, seen.until, engine.store_record(self.record.clone())).await;
         // Creating a record takes two calls.
-        seen.api_is_slow |= self.record.version.is_some() && engine.now() > asked_at + SLOW_ANSWER;
+        seen.api_is_busy |= self.record.version.is_some() && engine.now() > asked_at + SLOW_ANSWER;
         stored
     }
 

@@ -76,6 +76,18 @@ async fn a_slow_api_server_gets_the_evictions_now_and_the_events_later() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_storm_puts_its_events_off_before_the_api_server_slows_and_a_few_nodes_do_not() {
+    for (nodes, is_storm) in [(4, false), (10, true)] {
+        let mut scene = interrupted(nodes);
+        scene.run_for(seconds(12)).await;
+        assert!(scene.calls("evict").len() >= 10 * nodes as usize);
+        assert_eq!(told_of_evictions(&scene) == 0, is_storm);
+        scene.run_for(seconds(50)).await;
+        assert_eq!(told_of_evictions(&scene), scene.calls("evict").len());
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn events_that_cannot_be_put_off_are_written_at_once() {
     let mut scene = interrupted(1);
     scene.inject(Rule::new(InjectedFault::Slow(seconds(1))).calls(&["store_retirement"]));
