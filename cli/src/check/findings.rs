@@ -70,7 +70,7 @@ impl DrainCheck<'_> {
                             Some(Blocker::on(pod, Reason::NotRunAgain).about(why))
                         }
                         _ if forecast.stranded.contains(&pod.name) => {
-                            Some(Blocker::on(pod, Reason::NoRoom).about("it selects this very node"))
+                            Some(Blocker::on(pod, Reason::NoRoom).about(Blocker::SELECTS_ITS_NODE))
                         }
                         _ => None,
                     };

@@ -6,6 +6,9 @@ use super::{Blocker, Next, PdbFacts, Reason, Step};
 use crate::text::{moment, printable};
 
 impl Blocker {
+    /// The detail of `NoRoom` for a pod that no other node can ever take.
+    pub const SELECTS_ITS_NODE: &str = "it selects this very node";
+
     /// What is in the way. Like every sentence here, it is one line and safe to print.
     pub fn problem(&self) -> String {
         let pod = match (&self.pod, &self.owner) {
@@ -174,6 +177,9 @@ impl Blocker {
                 "let it end, or allow its eviction with `kubectl annotate pod {} offramp/action=Evict`",
                 pod.unwrap_or_default()
             ),
+            Reason::NoRoom if detail == Self::SELECTS_ITS_NODE => {
+                "select nodes by a label that others have too, and not by this one's name".to_owned()
+            }
             Reason::NoRoom => {
                 "add a node that it fits, raise the group's maximum size, or loosen its node selector"
                     .to_owned()

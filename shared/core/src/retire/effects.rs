@@ -14,7 +14,7 @@ use crate::{
 impl Planner<'_> {
     pub(super) fn take_effects(&mut self) {
         let seen = self.seen;
-        seen.removals.iter().for_each(|(removal, answer)| self.record_removal(removal, answer));
+        self.record_removals(&seen.removals);
         match seen.actions.last().filter(|_| seen.has_acted) {
             Some((Action::Heartbeat { hook, at }, answer)) => {
                 self.record_heartbeat(&hook.name, *at, value(answer).copied())

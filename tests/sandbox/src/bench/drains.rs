@@ -24,9 +24,10 @@ pub async fn calm_down() {
     tokio::time::sleep(Duration::from_millis(500)).await;
 }
 
-/// A new group whose nodes each hold this many Ready pods with no controller.
+/// A new group whose nodes each hold this many Ready pods with no controller, which all allow their eviction.
 pub async fn fill(s: &Sandbox, app: &App, nodes: usize, pods: usize) -> Result<Vec<InstanceId>> {
     let ids = s.add_attached_group(app.name(), nodes.try_into()?).await?;
+    let app = &app.clone().plainly_evicted();
     let pods_of = |id| (0..pods).map(move |index| app.pod(&format!("{id}-{index}"), &s.node_name(id)));
     create_all(s, ids.iter().flat_map(pods_of)).await?;
     s.ready_pods(app.name(), nodes * pods).await?;

@@ -63,6 +63,18 @@ async fn a_deadline_that_takes_such_a_pod_makes_the_outcome_forced_and_names_it(
 }
 
 #[tokio::test(start_paused = true)]
+async fn such_pods_that_go_together_share_one_entry() {
+    let mut scene = Scene::of(workers(3));
+    (0..5).for_each(|index| scene.start_pod("debug", &format!("debug-{index}"), |pod| pod.action = None));
+    scene.interrupt(&scene.first);
+    scene.finish().await;
+    let [(_, message)] = &scene.entries(EntryKind::Forced)[..] else {
+        panic!("{:?}", scene.status().timeline)
+    };
+    assert!(message.ends_with("and 2 more although each will not be run again"), "{message}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_hook_evicts_nothing_while_it_cannot_read_the_rules() {
     for call in ["policy", "instances", "groups", "owner"] {
         let mut scene = Scene::running(Workload::job("shop", "report", minutes(20)));

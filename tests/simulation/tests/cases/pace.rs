@@ -212,6 +212,25 @@ async fn a_pod_that_selects_this_very_node_costs_no_launch_and_no_outage() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_hook_that_stops_waiting_for_a_successor_names_the_workload() {
+    for can_move in [true, false] {
+        let mut scene = Scene::of(workers(2));
+        let home = offramp_sim::labels(&[("kubernetes.io/hostname", &scene.node_name(&scene.first))]);
+        scene.put(if can_move {
+            web(3)
+        } else {
+            web(3).with(|web| web.template.placement.node_selector = home)
+        });
+        scene.scale_in();
+        scene.finish().await;
+        let warnings = scene.entries(EntryKind::Warning);
+        let names_it =
+            |(_, message): &(_, String)| message.contains("no new pod serves for Deployment shop/web");
+        assert_eq!(warnings.iter().any(names_it), !can_move, "{warnings:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_scale_in_that_is_seen_before_its_hooks_event_drops_no_protection() {
     let mut scene = Scene::running(web(3).with(|web| web.behaviour.starts_in = minutes(2)));
     scene.request(&scene.first);

@@ -5,11 +5,10 @@ use std::{collections::BTreeSet, sync::Arc};
 use jiff::{SignedDuration, Timestamp};
 
 use crate::{
-    Period,
-    drain::{Bypass, Deletion, EvictionPlanner, EvictionTerms, FailedEviction, Removal, Round},
-    events, minutes,
-    objects::{Eviction, Node, Pod, Refusal},
-    record::{CauseKind, Drain, EntryKind, PodEnd},
+    drain::{EvictionPlanner, EvictionTerms, FailedEviction, Round},
+    minutes,
+    objects::{Node, Pod},
+    record::{CauseKind, Drain, EntryKind},
     retire::{Action, Cache, DrainTerms, Flow, Need, Planner, REQUEUE_AFTER, RESERVE, Store, Wait},
     seconds,
     text::{count, some_of},
@@ -223,107 +222,6 @@ impl Planner<'_> {
         self.act(Action::RemovePods { round: round.clone(), until: last_start.min(self.now + seconds(12)) })
     }
 
-    /// Entered before the calls, so that no crash leaves harm unrecorded. Returns whether there is any.
-    fn record_harm(&mut self, round: &Round, terms: DrainTerms) -> bool {
-        let pods = round.lanes.iter().flatten().chain(round.deletions.iter().map(|deletion| &deletion.pod));
-        let lost: Vec<_> =
-            pods.clone().filter(|pod| !terms.assists() && self.is_lost_if_stopped(pod)).collect();
-        let limit_of = |pod| self.eviction_planner(&[], terms, |planner| planner.completion_limit(pod));
-        let (cut_short, timed_out): (Vec<_>, Vec<_>) =
-            pods.filter_map(|pod| Some((pod, limit_of(pod)?))).partition(|(_, limit)| self.now < *limit);
-        for (pod, _) in timed_out {
-            self.note(
-                EntryKind::Warning,
-                format!("pod {} has not completed within maxWait, and is evicted", pod.name),
-            );
-        }
-        // Also harm that is in the record already, which may have come in a wake-up and not be stored.
-        let does_harm = !round.deletions.is_empty()
-            || !cut_short.is_empty()
-            || !lost.is_empty()
-            || round.lanes.iter().flatten().any(|pod| pod.protected_by(self.now).is_some());
-        let (status, now) = (&mut self.record.status, self.now);
-        let first_deletions = &mut self.cursor.scratch.drain.first_deletions;
-        first_deletions.clear();
-        for bypass in [Bypass::LastCall, Bypass::Teardown, Bypass::Unready, Bypass::BackOut] {
-            let drain = status.ensure_drain(now);
-            let pods = round
-                .deletions
-                .iter()
-                .filter(|deletion| deletion.bypass == bypass)
-                .map(|deletion| &deletion.pod);
-            let pods: Vec<_> = pods.filter(|pod| drain.delete_past_pdb(&pod.name)).collect();
-            if pods.is_empty() {
-                continue;
-            }
-            first_deletions.extend(pods.iter().map(|pod| pod.name.clone()));
-            drain.last_call |= bypass == Bypass::LastCall;
-            if pods.iter().any(|pod| !drain.is_latecomer(pod)) {
-                drain.advance(now);
-            }
-            let (held, names) = (count(pods.len(), "held pod"), some_of(pods.iter().map(|pod| &pod.name)));
-            let message = format!("{}: deleting {held} gracefully: {names}", title(bypass));
-            status.note(EntryKind::Forced, message, now).pods = Some(pods.len() as u32);
-        }
-        let drain = status.ensure_drain(now);
-        let protected = round.lanes.iter().flatten().filter(|pod| pod.protected_by(now).is_some());
-        for pod in protected.chain(cut_short.into_iter().map(|(pod, _)| pod)).chain(lost) {
-            drain.disrupted_pods.insert(pod.name.clone());
-        }
-        does_harm
-    }
-
-    pub(in crate::retire) fn record_removal(&mut self, removal: &Removal, answer: &Eviction) {
-        let (seen, now) = (self.seen, self.now);
-        if *answer == Eviction::Accepted {
-            let how =
-                if matches!(removal, Removal::Evict(_)) { PodEnd::Evicted } else { PodEnd::DeletedPastPdb };
-            self.record.status.note_pod_end(removal.pod(), how, now);
-        }
-        let is_lost = self.status().admitted_for() != Some(CauseKind::OtherDrain)
-            && self.is_lost_if_stopped(removal.pod());
-        let Some(drain) = &mut self.record.status.drain else { return };
-        match (removal, answer) {
-            // It had left by itself, and the list was behind.
-            (Removal::Delete(Deletion { pod, .. }), Eviction::Gone)
-                if self.cursor.scratch.drain.first_deletions.remove(&pod.name) =>
-            {
-                drain.forced -= u32::from(drain.deleted_pods.remove(&pod.name));
-            }
-            (_, Eviction::Gone | Eviction::Refused(Refusal::Failed(_) | Refusal::Unanswered))
-            | (Removal::Delete(_), Eviction::Refused(_)) => {}
-            (Removal::Evict(pod), Eviction::Refused(_)) => {
-                // Unless an earlier call has stopped it, the pod may yet finish in its own time.
-                if seen.pods.iter().any(|known| known.uid == pod.uid && !known.is_terminating()) {
-                    drain.disrupted_pods.remove(&pod.name);
-                }
-            }
-            (Removal::Evict(pod), Eviction::Accepted) => {
-                self.events.extend(seen.known_node().map(|node| seen.dialect().evicted(pod, node, now)));
-                drain.count_eviction(pod, now);
-                if drain.first_eviction_at.is_none() {
-                    let pods = drain.pods;
-                    drain.first_eviction_at = Some(now);
-                    let message = format!("began evictions, with {} to move", count(pods as usize, "pod"));
-                    self.record.status.note(EntryKind::Evicting, message, now).pods = Some(pods);
-                }
-                let annotated = pod.protected_by(now).map(|key| format!("it is annotated {key}"));
-                if let Some(why) = annotated.or(is_lost.then(|| "it will not be run again".to_owned())) {
-                    let message = format!("evicted {} although {why}", pod.name);
-                    self.record.status.note(EntryKind::Forced, message, now).pods = Some(1);
-                }
-            }
-            (Removal::Delete(Deletion { pod, grace, bypass }), Eviction::Accepted) => {
-                let message = format!(
-                    "{}: Offramp deleted the pod with a grace period of {}",
-                    title(*bypass),
-                    Period(*grace)
-                );
-                self.events.push(events::deleted(pod, message, now));
-            }
-        }
-    }
-
     pub(in crate::retire) fn eviction_planner<T>(
         &self,
         pods: &[&Pod],
@@ -397,14 +295,5 @@ impl Planner<'_> {
             format!("the kubelet is dead, so {} cannot be waited for: {names}", count(left as usize, "pod"));
         self.record.status.note(EntryKind::Forced, message, self.now).pods = Some(left);
         None
-    }
-}
-
-fn title(bypass: Bypass) -> &'static str {
-    match bypass {
-        Bypass::LastCall => "last call",
-        Bypass::Teardown => "teardown",
-        Bypass::Unready => "unready for too long",
-        Bypass::BackOut => "not serving on the node that is being taken back",
     }
 }

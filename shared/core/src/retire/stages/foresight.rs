@@ -49,9 +49,8 @@ impl<'a> Planner<'a> {
         }
         for pod in pods {
             if room::selects_only(pod, node, self.read::<Vec<Node>>(Need::Nodes)?) {
-                return self.give_up(
-                    &Blocker::on(pod, Reason::NoRoom).about("it selects this very node").to_string(),
-                );
+                return self
+                    .give_up(&Blocker::on(pod, Reason::NoRoom).about(Blocker::SELECTS_ITS_NODE).to_string());
             }
         }
         Ok(())

@@ -18,6 +18,7 @@ mod local_volumes;
 mod pace;
 mod recovery;
 mod release_surge;
+mod removals;
 mod repair;
 mod replacement;
 mod start_new_first;

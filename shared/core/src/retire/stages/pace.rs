@@ -13,8 +13,10 @@ use crate::{
     drain::{Candidate, Turn, Turns},
     node_changes::Outlook,
     objects::{Node, Pod, WorkloadRef},
+    record::EntryKind,
     replicas::{Replicas, WarmUp},
     retire::{DrainTerms, Flow, Need, Planner, Wait},
+    text::some_of,
 };
 
 /// Of a workload on more nodes, only the cordoned ones are looked up.
@@ -42,6 +44,7 @@ impl Planner<'_> {
         let all_turns: Vec<_> = workloads.iter().map(turns_of).collect();
         let is_unproven =
             terms.may_back_out && self.is_new_node_unproven(workloads, &all_turns, all, &survey.owners);
+        let mut out_of_turn = BTreeSet::new();
         for (workload, turns) in workloads.iter().zip(all_turns) {
             // Beside another drain a turn comes by itself, and so does the successor of a pod that is stopping.
             let its = workload.candidates.first().and_then(|it| it.pod.workload());
@@ -64,7 +67,10 @@ impl Planner<'_> {
                     None => Blocker::on(pod, Reason::ReplicaStarting),
                 };
                 let blocker = match turn {
-                    _ if helps_until.is_some_and(|at| now >= at) => continue,
+                    _ if helps_until.is_some_and(|at| now >= at) => {
+                        out_of_turn.extend(its.clone().filter(|_| turn != Turn::Go));
+                        continue;
+                    }
                     Turn::Go if terms.may_back_out && self.lacks_role_for_its_rule(pod, workload.owner) => {
                         Some(
                             Blocker::on(pod, Reason::StartNewFirstRefused)
@@ -82,6 +88,13 @@ impl Planner<'_> {
                     .then(|| self.turns(workload, node, &outlooks).serving_before());
                 survey.detachments.extend(self.detachment(candidate, workload, ready_before)?);
             }
+        }
+        if !out_of_turn.is_empty() {
+            let workloads = some_of(out_of_turn);
+            self.note(
+                EntryKind::Warning,
+                format!("no new pod serves for {workloads}, and the wait for one is over"),
+            );
         }
         let changes = survey.owners.iter().filter_map(|(workload, owner)| {
             Replicas::of(workload, all).next_change(WarmUp::of(owner, self.seen.limits()), self.now)
