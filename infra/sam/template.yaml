@@ -42,6 +42,24 @@ Parameters:
     Description: With false, the functions may not call LaunchInstances, so the group chooses each replacement's zone.
     Default: "true"
     AllowedValues: ["true", "false"]
+  NodeRoleArns:
+    Type: String
+    Description: The nodes' IAM roles, comma-separated. Lets LaunchInstances run instances with them, should AWS refuse it otherwise.
+    Default: ""
+    AllowedPattern: "(arn:[a-z-]+:iam::[0-9]{12}:role/[0-9A-Za-z/_+=.@-]+(,arn:[a-z-]+:iam::[0-9]{12}:role/[0-9A-Za-z/_+=.@-]+)*)?"
+    ConstraintDescription: must be ARNs of IAM roles, not of instance profiles, with commas between them and no spaces or wildcards
+  PrometheusWorkspaceArns:
+    Type: String
+    Description: The Prometheus workspaces that gates may query, comma-separated. By default, all in this account and region.
+    Default: ""
+    AllowedPattern: "(arn:[a-z-]+:aps:[a-z0-9-]+:[0-9]{12}:workspace/[0-9A-Za-z*-]+(,arn:[a-z-]+:aps:[a-z0-9-]+:[0-9]{12}:workspace/[0-9A-Za-z*-]+)*)?"
+    ConstraintDescription: must be ARNs of Prometheus workspaces with commas between them and no spaces
+  WorkerConcurrency:
+    Type: Number
+    Description: The most workers that run at once, from 2 to 1000. With 0, there is no cap.
+    Default: 0
+    MinValue: 0
+    MaxValue: 1000
   ImageParameters:
     Type: String
     Description: Your SSM parameters that launch templates name their AMIs by, such as /amis/*. AWS's public ones are always readable.
@@ -120,6 +138,10 @@ Rules:
     Assertions:
       - Assert: !Not [!Equals [!Ref SubnetIds, ""]]
         AssertDescription: SecurityGroupIds needs SubnetIds.
+  LambdaTakesNoCapOfOne:
+    Assertions:
+      - Assert: !Not [!Equals [!Ref WorkerConcurrency, "1"]]
+        AssertDescription: WorkerConcurrency must be at least 2, or 0 for no cap.
   TemplateFormatNeedsTemplate:
     RuleCondition: !Equals [!Ref WebhookFormat, template]
     Assertions:
@@ -134,10 +156,15 @@ Rules:
 Conditions:
   Acts: !Equals [!Ref Shadow, "false"]
   LaunchesInZones: !And [!Condition Acts, !Equals [!Ref ZonalLaunch, "true"]]
+  RunsNodes: !And [!Condition LaunchesInZones, !Not [!Equals [!Ref NodeRoleArns, ""]]]
+  RunsOwnImages: !And [!Condition RunsNodes, !Condition HasImageParameters]
   ActsOnExtraTags: !And [!Condition Acts, !Not [!Equals [!Ref ExtraTags, ""]]]
   Publishes: !And [!Condition Acts, !Not [!Equals [!Ref NotifyTopicArn, ""]]]
   InVpc: !And [!Not [!Equals [!Ref SubnetIds, ""]], !Not [!Equals [!Ref SecurityGroupIds, ""]]]
   HasImageParameters: !Not [!Equals [!Ref ImageParameters, ""]]
+  HasWorkspaces: !Not [!Equals [!Ref PrometheusWorkspaceArns, ""]]
+  CapsWorkers: !Not [!Equals [!Ref WorkerConcurrency, "0"]]
+  DetectsRecursion: !Equals [!Ref AWS::Partition, aws]
   HasHookTopic: !Not [!Equals [!Ref HookTopicArn, ""]]
   HasAlarmTopic: !Not [!Equals [!Ref AlarmTopicArn, ""]]
   HasBoundary: !Not [!Equals [!Ref PermissionsBoundaryArn, ""]]
@@ -152,7 +179,8 @@ Globals:
     Handler: bootstrap
     Architectures: [!Ref Architecture]
     # A long drain is a chain of wake-ups, which Lambda would otherwise cut at about 16.
-    RecursiveLoop: Allow
+    # Other partitions have neither the limit nor the setting.
+    RecursiveLoop: !If [DetectsRecursion, Allow, !Ref AWS::NoValue]
     LoggingConfig:
       LogGroup: !Ref Logs
     VpcConfig: !If
@@ -178,6 +206,7 @@ Resources:
     Type: AWS::SQS::Queue
     Properties:
       SqsManagedSseEnabled: true
+      MaximumMessageSize: 262144
       VisibilityTimeout: 30
       RedrivePolicy: { deadLetterTargetArn: !GetAtt EventsDeadLetters.Arn, maxReceiveCount: 30 }
 
@@ -185,6 +214,7 @@ Resources:
     Type: AWS::SQS::Queue
     Properties:
       SqsManagedSseEnabled: true
+      MaximumMessageSize: 262144
       VisibilityTimeout: 70
       RedrivePolicy: { deadLetterTargetArn: !GetAtt WakeDeadLetters.Arn, maxReceiveCount: 13 }
 
@@ -193,6 +223,7 @@ Resources:
     Type: AWS::SQS::Queue
     Properties:
       SqsManagedSseEnabled: true
+      MaximumMessageSize: 262144
       VisibilityTimeout: 70
       RedrivePolicy: { deadLetterTargetArn: !GetAtt WakeDeadLetters.Arn, maxReceiveCount: 13 }
 
@@ -200,12 +231,14 @@ Resources:
     Type: AWS::SQS::Queue
     Properties:
       SqsManagedSseEnabled: true
+      MaximumMessageSize: 262144
       MessageRetentionPeriod: 1209600
 
   WakeDeadLetters:
     Type: AWS::SQS::Queue
     Properties:
       SqsManagedSseEnabled: true
+      MaximumMessageSize: 262144
       MessageRetentionPeriod: 1209600
 
   # The rules are granted by name, so that they can come after the policies and lose no early event.
@@ -516,6 +549,7 @@ Resources:
       EventSourceArn: !GetAtt WakeQueue.Arn
       BatchSize: 10
       FunctionResponseTypes: [ReportBatchItemFailures]
+      ScalingConfig: !If [CapsWorkers, { MaximumConcurrency: !Ref WorkerConcurrency }, !Ref AWS::NoValue]
 
   # Admissions take turns, so more at once would only wait.
   SweeperMapping:
@@ -590,7 +624,10 @@ Resources:
               - Sid: QueryPrometheus
                 Effect: Allow
                 Action: aps:QueryMetrics
-                Resource: !Sub arn:${AWS::Partition}:aps:${AWS::Region}:${AWS::AccountId}:workspace/*
+                Resource: !If
+                  - HasWorkspaces
+                  - !Split [",", !Ref PrometheusWorkspaceArns]
+                  - !Sub arn:${AWS::Partition}:aps:${AWS::Region}:${AWS::AccountId}:workspace/*
               - Sid: ReceiveEvents
                 Effect: Allow
                 Action: [sqs:ReceiveMessage, sqs:DeleteMessage, sqs:GetQueueAttributes]
@@ -638,7 +675,7 @@ Resources:
                   Condition:
                     StringEquals: { aws:ResourceTag/offramp/managed: !Ref ClusterName }
                 - !Ref AWS::NoValue
-              # LaunchInstances checks these two on its caller. A fleet has no tag to limit it by.
+              # LaunchInstances checks these two on its caller. A fleet has no tag to limit it by, so the role may not ask for one itself.
               - !If
                 - LaunchesInZones
                 - Sid: LetLaunchInstancesRun
@@ -646,7 +683,51 @@ Resources:
                   Action: [ec2:CreateFleet, ec2:DescribeLaunchTemplateVersions]
                   Resource: "*"
                   Condition:
+                    Bool: { aws:ViaAWSService: "true" }
                     StringEquals: { aws:RequestedRegion: !Ref AWS::Region }
+                - !Ref AWS::NoValue
+              # What EC2 checks if that fleet runs as the caller.
+              - !If
+                - RunsNodes
+                - Sid: RunNodes
+                  Effect: Allow
+                  Action: ec2:RunInstances
+                  Resource: "*"
+                  Condition:
+                    Bool: { aws:ViaAWSService: "true" }
+                    StringEquals: { aws:RequestedRegion: !Ref AWS::Region }
+                - !Ref AWS::NoValue
+              - !If
+                - RunsNodes
+                - Sid: TagNewNodes
+                  Effect: Allow
+                  Action: ec2:CreateTags
+                  Resource: "*"
+                  Condition:
+                    StringEquals: { ec2:CreateAction: [CreateFleet, RunInstances] }
+                - !Ref AWS::NoValue
+              - !If
+                - RunsNodes
+                - Sid: PassNodeRoles
+                  Effect: Allow
+                  Action: iam:PassRole
+                  Resource: !Split [",", !Ref NodeRoleArns]
+                  Condition:
+                    StringEquals: { iam:PassedToService: [ec2.amazonaws.com, ec2.amazonaws.com.cn] }
+                - !Ref AWS::NoValue
+              - !If
+                - RunsNodes
+                - Sid: ResolvePublicImages
+                  Effect: Allow
+                  Action: ssm:GetParameters
+                  Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}::parameter/aws/service/*
+                - !Ref AWS::NoValue
+              - !If
+                - RunsOwnImages
+                - Sid: ResolveOwnImages
+                  Effect: Allow
+                  Action: ssm:GetParameters
+                  Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter${ImageParameters}
                 - !Ref AWS::NoValue
 
   # An extra tag may sit on the instances alone, and may be the same in every cluster. So IAM
@@ -756,7 +837,10 @@ Resources:
               - Sid: QueryPrometheus
                 Effect: Allow
                 Action: aps:QueryMetrics
-                Resource: !Sub arn:${AWS::Partition}:aps:${AWS::Region}:${AWS::AccountId}:workspace/*
+                Resource: !If
+                  - HasWorkspaces
+                  - !Split [",", !Ref PrometheusWorkspaceArns]
+                  - !Sub arn:${AWS::Partition}:aps:${AWS::Region}:${AWS::AccountId}:workspace/*
               # EC2 checks this on whoever has it resolve a template's `resolve:ssm:` AMI.
               - Sid: ResolvePublicImages
                 Effect: Allow

@@ -13,6 +13,9 @@ locals {
     Sweeper = { does = "looks over the fleet each minute", role = "Sweep", memory = 1024, timeout = 55, queue = "Sweep" }
   }
 
+  # Admissions take turns, so more sweepers at once would only wait.
+  concurrency = { Intake = null, Worker = var.worker_concurrency, Sweeper = 2 }
+
   settings = {
     OFFRAMP_CLUSTER         = var.cluster_name
     OFFRAMP_WAKE_QUEUE_URL  = aws_sqs_queue.this["Wake"].url
@@ -89,8 +92,9 @@ resource "aws_lambda_function" "this" {
 }
 
 # A long drain is a chain of wake-ups, which Lambda would otherwise cut at about 16.
+# Other partitions have neither the limit nor the setting.
 resource "aws_lambda_function_recursion_config" "this" {
-  for_each = local.functions
+  for_each = { for name, function in local.functions : name => function if var.partition == "aws" }
 
   function_name  = aws_lambda_function.this[each.key].function_name
   recursive_loop = "Allow"
@@ -106,9 +110,8 @@ resource "aws_lambda_event_source_mapping" "this" {
   function_response_types = ["ReportBatchItemFailures"]
   tags                    = var.tags
 
-  # Admissions take turns, so more at once would only wait.
   dynamic "scaling_config" {
-    for_each = each.key == "Sweeper" ? [2] : []
+    for_each = local.concurrency[each.key][*]
 
     content {
       maximum_concurrency = scaling_config.value

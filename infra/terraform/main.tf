@@ -1,8 +1,17 @@
 # infra/sam and infra/cdk build the same resources, and a test holds the three equal: change all.
 
 data "aws_caller_identity" "this" {}
-data "aws_partition" "this" {}
 data "aws_region" "this" {}
+
+# This cannot decide which resources exist: a caller's depends_on leaves it unknown until the apply.
+data "aws_partition" "this" {
+  lifecycle {
+    postcondition {
+      condition     = self.partition == var.partition
+      error_message = "The provider's region is in another partition. Give the module partition = \"${self.partition}\"."
+    }
+  }
+}
 
 locals {
   region = data.aws_region.this.region

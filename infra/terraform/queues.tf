@@ -6,6 +6,7 @@ resource "aws_sqs_queue" "dead_letters" {
 
   name                      = "${local.name}-${each.key}DeadLetters"
   sqs_managed_sse_enabled   = true
+  max_message_size          = 262144
   message_retention_seconds = 1209600
   tags                      = var.tags
 }
@@ -19,6 +20,7 @@ resource "aws_sqs_queue" "this" {
 
   name                       = "${local.name}-${each.key}Queue"
   sqs_managed_sse_enabled    = true
+  max_message_size           = 262144
   visibility_timeout_seconds = each.value.visibility
   redrive_policy = jsonencode({
     deadLetterTargetArn = aws_sqs_queue.dead_letters[each.value.dead_letters].arn

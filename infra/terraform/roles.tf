@@ -14,7 +14,12 @@ locals {
     "autoscaling:TerminateInstanceInAutoScalingGroup",
     "autoscaling:UpdateAutoScalingGroup",
   ]
-  webhook_from = local.notification_settings.OFFRAMP_WEBHOOK_URL_FROM
+  webhook_from    = local.notification_settings.OFFRAMP_WEBHOOK_URL_FROM
+  workspaces      = coalescelist(var.prometheus_workspace_arns, ["${local.arn.aps}:workspace/*"])
+  public_images   = "arn:${data.aws_partition.this.partition}:ssm:${local.region}::parameter/aws/service/*"
+  own_images      = "${local.arn.ssm}:parameter${coalesce(var.image_parameters, "/")}"
+  runs_nodes      = local.acts && var.zonal_launch && length(var.node_role_arns) > 0
+  through_service = { Bool = { "aws:ViaAWSService" = "true" }, StringEquals = { "aws:RequestedRegion" = local.region } }
 
   # A statement that has `when` is granted only if that is true.
   common_statements = [
@@ -57,7 +62,7 @@ locals {
       },
       # A retirement reads the gates again before its first eviction.
       { Sid = "ReadAlarms", Action = "cloudwatch:DescribeAlarms", Resource = "*" },
-      { Sid = "QueryPrometheus", Action = "aps:QueryMetrics", Resource = "${local.arn.aps}:workspace/*" },
+      { Sid = "QueryPrometheus", Action = "aps:QueryMetrics", Resource = local.workspaces },
       { Sid = "ReceiveEvents", Action = local.receive, Resource = aws_sqs_queue.this["Events"].arn },
       { when = local.acts, Sid = "SendAndReceiveWakeUps", Action = concat(["sqs:SendMessage"], local.receive), Resource = aws_sqs_queue.this["Wake"].arn },
       { when = local.acts, Sid = "AskSweeper", Action = "sqs:SendMessage", Resource = aws_sqs_queue.this["Sweep"].arn },
@@ -70,14 +75,32 @@ locals {
         Resource  = local.any_group
         Condition = local.is_managed
       },
-      # LaunchInstances checks these two on its caller. A fleet has no tag to limit it by.
+      # LaunchInstances checks these two on its caller. A fleet has no tag to limit it by, so the role may not ask for one itself.
       {
         when      = local.acts && var.zonal_launch
         Sid       = "LetLaunchInstancesRun"
         Action    = ["ec2:CreateFleet", "ec2:DescribeLaunchTemplateVersions"]
         Resource  = "*"
-        Condition = { StringEquals = { "aws:RequestedRegion" = local.region } }
+        Condition = local.through_service
       },
+      # What EC2 checks if that fleet runs as the caller.
+      { when = local.runs_nodes, Sid = "RunNodes", Action = "ec2:RunInstances", Resource = "*", Condition = local.through_service },
+      {
+        when      = local.runs_nodes
+        Sid       = "TagNewNodes"
+        Action    = "ec2:CreateTags"
+        Resource  = "*"
+        Condition = { StringEquals = { "ec2:CreateAction" = ["CreateFleet", "RunInstances"] } }
+      },
+      {
+        when      = local.runs_nodes
+        Sid       = "PassNodeRoles"
+        Action    = "iam:PassRole"
+        Resource  = var.node_role_arns
+        Condition = { StringEquals = { "iam:PassedToService" = ["ec2.amazonaws.com", "ec2.amazonaws.com.cn"] } }
+      },
+      { when = local.runs_nodes, Sid = "ResolvePublicImages", Action = "ssm:GetParameters", Resource = local.public_images },
+      { when = local.runs_nodes && var.image_parameters != null, Sid = "ResolveOwnImages", Action = "ssm:GetParameters", Resource = local.own_images },
     ]
     Sweep = [
       {
@@ -96,19 +119,10 @@ locals {
       },
       # Composite alarms and ARC's list cannot be narrowed.
       { Sid = "ReadSignals", Action = ["arc-zonal-shift:ListManagedResources", "cloudwatch:DescribeAlarms"], Resource = "*" },
-      { Sid = "QueryPrometheus", Action = "aps:QueryMetrics", Resource = "${local.arn.aps}:workspace/*" },
+      { Sid = "QueryPrometheus", Action = "aps:QueryMetrics", Resource = local.workspaces },
       # EC2 checks this on whoever has it resolve a template's `resolve:ssm:` AMI.
-      {
-        Sid      = "ResolvePublicImages"
-        Action   = "ssm:GetParameters"
-        Resource = "arn:${data.aws_partition.this.partition}:ssm:${local.region}::parameter/aws/service/*"
-      },
-      {
-        when     = var.image_parameters != null
-        Sid      = "ResolveOwnImages"
-        Action   = "ssm:GetParameters"
-        Resource = "${local.arn.ssm}:parameter${coalesce(var.image_parameters, "/")}"
-      },
+      { Sid = "ResolvePublicImages", Action = "ssm:GetParameters", Resource = local.public_images },
+      { when = var.image_parameters != null, Sid = "ResolveOwnImages", Action = "ssm:GetParameters", Resource = local.own_images },
       { Sid = "ReadNodeGroups", Action = "eks:DescribeNodegroup", Resource = "${local.arn.eks}:nodegroup/${var.cluster_name}/*/*" },
       { when = local.acts, Sid = "SendWakeUps", Action = "sqs:SendMessage", Resource = aws_sqs_queue.this["Wake"].arn },
       { when = local.acts, Sid = "SendAndReceiveSweepRequests", Action = concat(["sqs:SendMessage"], local.receive), Resource = aws_sqs_queue.this["Sweep"].arn },

@@ -8,6 +8,13 @@ variable "cluster_name" {
   }
 }
 
+variable "partition" {
+  description = "The partition of the provider's region, such as aws-us-gov or aws-cn."
+  type        = string
+  default     = "aws"
+  nullable    = false
+}
+
 variable "groups" {
   description = "Auto Scaling groups to tag and hook, under keys of your choice that are known at plan time."
   type = map(object({
@@ -96,6 +103,41 @@ variable "zonal_launch" {
   type        = bool
   default     = true
   nullable    = false
+}
+
+variable "node_role_arns" {
+  description = "The nodes' IAM roles. Lets LaunchInstances run instances with them, should AWS refuse it otherwise."
+  type        = list(string)
+  default     = []
+  nullable    = false
+
+  validation {
+    condition     = alltrue([for arn in var.node_role_arns : can(regex("^arn:[a-z-]+:iam::[0-9]{12}:role/[0-9A-Za-z/_+=.@-]+$", arn))])
+    error_message = "node_role_arns must list ARNs of IAM roles, not of instance profiles, without wildcards."
+  }
+}
+
+variable "prometheus_workspace_arns" {
+  description = "The Prometheus workspaces that gates may query. By default, all in the provider's account and region."
+  type        = list(string)
+  default     = []
+  nullable    = false
+
+  validation {
+    condition     = alltrue([for arn in var.prometheus_workspace_arns : can(regex("^arn:[a-z-]+:aps:[a-z0-9-]+:[0-9]{12}:workspace/[0-9A-Za-z*-]+$", arn))])
+    error_message = "prometheus_workspace_arns must list ARNs of Prometheus workspaces."
+  }
+}
+
+variable "worker_concurrency" {
+  description = "The most workers that run at once. By default there is no cap."
+  type        = number
+  default     = null
+
+  validation {
+    condition     = var.worker_concurrency == null ? true : contains(range(2, 1001), var.worker_concurrency)
+    error_message = "worker_concurrency must be a whole number from 2 to 1000."
+  }
 }
 
 variable "image_parameters" {

@@ -1,6 +1,6 @@
 import { existsSync } from "node:fs";
 import { join } from "node:path";
-import { Duration } from "aws-cdk-lib";
+import { Aws, CfnCondition, Duration, Fn } from "aws-cdk-lib";
 import type * as iam from "aws-cdk-lib/aws-iam";
 import * as lambda from "aws-cdk-lib/aws-lambda";
 import type * as sqs from "aws-cdk-lib/aws-sqs";
@@ -47,9 +47,10 @@ export function addFunctions(scope: Construct, inputs: RoleInputs): Functions {
     timeout: Duration.seconds(55),
     environment: notificationSettings(inputs),
   });
+  allowRecursion(scope, [intake, worker, sweeper]);
   addMapping(scope, "IntakeMapping", inputs.eventsQueue, intake);
   if (!inputs.shadow) {
-    addMapping(scope, "WorkerMapping", inputs.wakeQueue, worker);
+    addMapping(scope, "WorkerMapping", inputs.wakeQueue, worker, inputs.workerConcurrency);
     // Admissions take turns, so more at once would only wait.
     addMapping(scope, "SweeperMapping", inputs.sweepQueue, sweeper, 2);
   }
@@ -77,13 +78,21 @@ function addFunction(scope: Construct, id: string, inputs: RoleInputs, spec: Spe
     runtime: lambda.Runtime.PROVIDED_AL2023,
     handler: "bootstrap",
     architecture,
-    // A long drain is a chain of wake-ups, which Lambda would otherwise cut at about 16.
-    recursiveLoop: lambda.RecursiveLoop.ALLOW,
     logGroup: inputs.logGroup,
     vpc: inputs.network?.vpc,
     vpcSubnets: inputs.network?.subnets,
     securityGroups: inputs.network?.securityGroups.slice(),
   });
+}
+
+/**
+ * A long drain is a chain of wake-ups, which Lambda would otherwise cut at about 16.
+ * Other partitions have neither the limit nor the setting.
+ */
+function allowRecursion(scope: Construct, functions: lambda.Function[]): void {
+  const detects = new CfnCondition(scope, "DetectsRecursion", { expression: Fn.conditionEquals(Aws.PARTITION, "aws") });
+  const setting = Fn.conditionIf(detects.logicalId, lambda.RecursiveLoop.ALLOW, Aws.NO_VALUE).toString();
+  for (const { node } of functions) (node.defaultChild as lambda.CfnFunction).recursiveLoop = setting;
 }
 
 function notificationSettings({ notifyTopic, webhook }: OfframpProps): Settings {

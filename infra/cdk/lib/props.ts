@@ -1,5 +1,6 @@
 import { Token } from "aws-cdk-lib";
 import type * as ec2 from "aws-cdk-lib/aws-ec2";
+import type * as iam from "aws-cdk-lib/aws-iam";
 import type * as lambda from "aws-cdk-lib/aws-lambda";
 import type * as logs from "aws-cdk-lib/aws-logs";
 import type * as secretsmanager from "aws-cdk-lib/aws-secretsmanager";
@@ -30,6 +31,18 @@ export interface OfframpProps {
   readonly shadow?: boolean;
   /** With `false`, the functions may not call `LaunchInstances`, so the group chooses each replacement's zone. */
   readonly zonalLaunch?: boolean;
+  /** The nodes' roles. Lets `LaunchInstances` run instances with them, should AWS refuse it otherwise. */
+  readonly nodeRoles?: readonly iam.IRole[];
+  /**
+   * The Prometheus workspaces that gates may query.
+   * @default all in the stack's account and region
+   */
+  readonly prometheusWorkspaceArns?: readonly string[];
+  /**
+   * The most workers that run at once, from 2 to 1000.
+   * @default no cap
+   */
+  readonly workerConcurrency?: number;
   /** Your SSM parameters that launch templates name their AMIs by, such as `/amis/*`. */
   readonly imageParameters?: string;
   /** Needed when the cluster's endpoint is private or restricted by address. */
@@ -69,7 +82,8 @@ export interface AttachOptions {
 }
 
 /** Refuses at synthesis what would otherwise fail in the deployment, or at the functions' start. */
-export function validate({ clusterName, hooks, extraTags, network, webhook }: OfframpProps): void {
+export function validate(props: OfframpProps): void {
+  const { clusterName, hooks, extraTags, network, webhook, prometheusWorkspaceArns, workerConcurrency } = props;
   const breaks = (text: string, pattern: RegExp): boolean => !Token.isUnresolved(text) && !pattern.test(text);
 
   if (breaks(clusterName, /^[0-9A-Za-z][\w-]{0,99}$/)) {
@@ -82,6 +96,14 @@ export function validate({ clusterName, hooks, extraTags, network, webhook }: Of
     throw new Error(
       `extraTags must list one key or key=value in each item, without wildcards, not ${JSON.stringify(extraTags)}`,
     );
+  }
+  if (prometheusWorkspaceArns?.some((arn) => breaks(arn, /^arn:[a-z-]+:aps:[a-z\d-]+:\d{12}:workspace\/[\w*-]+$/))) {
+    throw new Error(
+      `prometheusWorkspaceArns must list ARNs of workspaces, not ${JSON.stringify(prometheusWorkspaceArns)}`,
+    );
+  }
+  if (workerConcurrency !== undefined && breaks(String(workerConcurrency), /^([2-9]|[1-9]\d\d?|1000)$/)) {
+    throw new Error(`workerConcurrency must be a whole number from 2 to 1000, not ${workerConcurrency}`);
   }
   if (network?.securityGroups.length === 0) {
     throw new Error("network.securityGroups is empty. The cluster's own security group will do");

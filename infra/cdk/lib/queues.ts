@@ -8,20 +8,20 @@ export interface QueuePair {
 }
 
 const RETRY_FOR = Duration.minutes(15);
-const SECURE = { encryption: sqs.QueueEncryption.SQS_MANAGED, enforceSSL: true };
+const COMMON = { encryption: sqs.QueueEncryption.SQS_MANAGED, enforceSSL: true, maxMessageSizeBytes: 256 * 1024 };
 
 /**
  * A queue and its dead letters. `visibility` must outlast the reader's timeout, yet bring a failed
  * message back inside a spot notice's two minutes.
  */
 export function addQueuePair(scope: Construct, name: string, visibility: Duration): QueuePair {
-  const deadLetters = new sqs.Queue(scope, `${name}DeadLetters`, { ...SECURE, retentionPeriod: Duration.days(14) });
+  const deadLetters = new sqs.Queue(scope, `${name}DeadLetters`, { ...COMMON, retentionPeriod: Duration.days(14) });
   return { queue: addQueue(scope, name, visibility, deadLetters), deadLetters };
 }
 
 export function addQueue(scope: Construct, name: string, visibility: Duration, deadLetters: sqs.IQueue): sqs.Queue {
   return new sqs.Queue(scope, `${name}Queue`, {
-    ...SECURE,
+    ...COMMON,
     visibilityTimeout: visibility,
     deadLetterQueue: { queue: deadLetters, maxReceiveCount: Math.ceil(RETRY_FOR.toSeconds() / visibility.toSeconds()) },
   });

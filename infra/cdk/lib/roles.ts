@@ -24,6 +24,7 @@ const CHANGE_GROUP = [
 ];
 const CHANGE_INSTANCE = ["ec2:RebootInstances", "ec2:TerminateInstances"];
 const ANY_GROUP = "autoScalingGroup:*:autoScalingGroupName/*";
+const THROUGH_SERVICE = { Bool: { "aws:ViaAWSService": "true" }, StringEquals: { "aws:RequestedRegion": Aws.REGION } };
 
 /** The role of intake and worker. */
 export function addDrainRole(scope: Construct, inputs: RoleInputs): iam.Role {
@@ -46,7 +47,7 @@ export function addDrainRole(scope: Construct, inputs: RoleInputs): iam.Role {
     ),
     // A retirement reads the gates again before its first eviction.
     allow("ReadAlarms", ["cloudwatch:DescribeAlarms"], "*"),
-    allow("QueryPrometheus", ["aps:QueryMetrics"], arn("aps", "workspace/*")),
+    queryPrometheus(inputs),
     allow("ReceiveEvents", RECEIVE, inputs.eventsQueue.queueArn),
   ];
   if (!inputs.shadow) {
@@ -58,11 +59,11 @@ export function addDrainRole(scope: Construct, inputs: RoleInputs): iam.Role {
       allow("ChangeManagedInstances", CHANGE_INSTANCE, arn("ec2", "instance/*"), managed),
     );
     if (inputs.zonalLaunch !== false) {
-      const inRegion = { StringEquals: { "aws:RequestedRegion": Aws.REGION } };
       statements.push(
         allow("LaunchInManagedGroups", ["autoscaling:LaunchInstances"], arn("autoscaling", ANY_GROUP), managed),
-        // LaunchInstances checks these two on its caller. A fleet has no tag to limit it by.
-        allow("LetLaunchInstancesRun", ["ec2:CreateFleet", "ec2:DescribeLaunchTemplateVersions"], "*", inRegion),
+        // LaunchInstances checks these two on its caller. A fleet has no tag to limit it by, so the role may not ask for one itself.
+        allow("LetLaunchInstancesRun", ["ec2:CreateFleet", "ec2:DescribeLaunchTemplateVersions"], "*", THROUGH_SERVICE),
+        ...runNodes(inputs),
       );
     }
   }
@@ -89,20 +90,10 @@ export function addSweepRole(scope: Construct, inputs: RoleInputs): iam.Role {
     ),
     // Composite alarms and ARC's list cannot be narrowed.
     allow("ReadSignals", ["arc-zonal-shift:ListManagedResources", "cloudwatch:DescribeAlarms"], "*"),
-    allow("QueryPrometheus", ["aps:QueryMetrics"], arn("aps", "workspace/*")),
-    // EC2 checks this on whoever has it resolve a template's `resolve:ssm:` AMI.
-    allow(
-      "ResolvePublicImages",
-      ["ssm:GetParameters"],
-      `arn:${Aws.PARTITION}:ssm:${Aws.REGION}::parameter/aws/service/*`,
-    ),
-  ];
-  if (inputs.imageParameters) {
-    statements.push(allow("ResolveOwnImages", ["ssm:GetParameters"], arn("ssm", `parameter${inputs.imageParameters}`)));
-  }
-  statements.push(
+    queryPrometheus(inputs),
+    ...resolveImages(inputs),
     allow("ReadNodeGroups", ["eks:DescribeNodegroup"], arn("eks", `nodegroup/${inputs.clusterName}/*/*`)),
-  );
+  ];
   if (!inputs.shadow) {
     statements.push(
       allow("SendWakeUps", ["sqs:SendMessage"], inputs.wakeQueue.queueArn),
@@ -112,6 +103,33 @@ export function addSweepRole(scope: Construct, inputs: RoleInputs): iam.Role {
   }
   if (inputs.webhook) statements.push(readWebhookUrl(inputs.webhook));
   return addRole(scope, "Sweep", "Offramp sweeper", inputs, statements);
+}
+
+/** What EC2 checks if the fleet of `LaunchInstances` runs as the caller. */
+function runNodes(inputs: RoleInputs): iam.PolicyStatement[] {
+  const roleArns = inputs.nodeRoles?.map(({ roleArn }) => roleArn);
+  if (!roleArns?.length) return [];
+  const atLaunch = { StringEquals: { "ec2:CreateAction": ["CreateFleet", "RunInstances"] } };
+  const toEc2 = { StringEquals: { "iam:PassedToService": ["ec2.amazonaws.com", "ec2.amazonaws.com.cn"] } };
+  return [
+    allow("RunNodes", ["ec2:RunInstances"], "*", THROUGH_SERVICE),
+    allow("TagNewNodes", ["ec2:CreateTags"], "*", atLaunch),
+    allow("PassNodeRoles", ["iam:PassRole"], roleArns, toEc2),
+    ...resolveImages(inputs),
+  ];
+}
+
+/** EC2 checks this on whoever has it resolve a template's `resolve:ssm:` AMI. */
+function resolveImages({ imageParameters }: RoleInputs): iam.PolicyStatement[] {
+  const read = ["ssm:GetParameters"];
+  return [
+    allow("ResolvePublicImages", read, `arn:${Aws.PARTITION}:ssm:${Aws.REGION}::parameter/aws/service/*`),
+    ...(imageParameters ? [allow("ResolveOwnImages", read, arn("ssm", `parameter${imageParameters}`))] : []),
+  ];
+}
+
+function queryPrometheus({ prometheusWorkspaceArns: named }: RoleInputs): iam.PolicyStatement {
+  return allow("QueryPrometheus", ["aps:QueryMetrics"], named?.length ? named : arn("aps", "workspace/*"));
 }
 
 function readWebhookUrl({ urlFrom }: Webhook): iam.PolicyStatement {
@@ -209,8 +227,13 @@ function addExtraTagsPolicy(scope: Construct, role: iam.IRole, clusterName: stri
   });
 }
 
-function allow(sid: string, actions: string[], resource: string, conditions?: iam.Conditions): iam.PolicyStatement {
-  return new iam.PolicyStatement({ sid, actions, resources: [resource], conditions });
+function allow(
+  sid: string,
+  actions: string[],
+  resource: string | readonly string[],
+  conditions?: iam.Conditions,
+): iam.PolicyStatement {
+  return new iam.PolicyStatement({ sid, actions, resources: [resource].flat(), conditions });
 }
 
 function arn(service: string, resource: string): string {

@@ -4,6 +4,7 @@ import { App, CfnParameter, PermissionsBoundary, Stack, Stage } from "aws-cdk-li
 import { Template as Assertions } from "aws-cdk-lib/assertions";
 import * as autoscaling from "aws-cdk-lib/aws-autoscaling";
 import * as ec2 from "aws-cdk-lib/aws-ec2";
+import * as iam from "aws-cdk-lib/aws-iam";
 import * as lambda from "aws-cdk-lib/aws-lambda";
 import * as logs from "aws-cdk-lib/aws-logs";
 import * as secretsmanager from "aws-cdk-lib/aws-secretsmanager";
@@ -45,6 +46,9 @@ function withEveryOption(overrides: (stack: Stack) => Partial<OfframpProps> = ()
     architecture: lambda.Architecture.ARM_64,
     extraTags: EVERY_OPTION.ExtraTags.split(","),
     imageParameters: EVERY_OPTION.ImageParameters,
+    nodeRoles: EVERY_OPTION.NodeRoleArns.split(",").map((arn, at) => iam.Role.fromRoleArn(stack, `Node${at}`, arn)),
+    prometheusWorkspaceArns: EVERY_OPTION.PrometheusWorkspaceArns.split(","),
+    workerConcurrency: Number(EVERY_OPTION.WorkerConcurrency),
     hooks: EVERY_OPTION.Hooks.split(","),
     network: {
       vpc: importVpc(stack),
@@ -69,10 +73,10 @@ function withEveryOption(overrides: (stack: Stack) => Partial<OfframpProps> = ()
 }
 
 /** The construct's ids are the SAM template's, inside a prefix and a hash. */
-function deployCdk(stack: Stack): Deployed {
+function deployCdk(stack: Stack, partition?: string): Deployed {
   const template = Assertions.fromStack(stack).toJSON() as Template;
   // The only rule is CDK's own, about its bootstrap stack.
-  return deploy({ ...template, Rules: {} }, {}, (logicalId) =>
+  return deploy({ ...template, Rules: {} }, {}, partition, (logicalId) =>
     logicalId.replace(/^Offramp|[0-9A-F]{8}$/g, "").replace(/^EventsQueueTestHooks.*/, "HookSubscription"),
   );
 }
@@ -85,6 +89,12 @@ test("by default the construct creates what the SAM template does", () => {
   const stack = newStack();
   addOfframp(stack);
   assertSameResources(stack, {});
+});
+
+test("in GovCloud the construct creates what the SAM template does", () => {
+  const stack = newStack();
+  addOfframp(stack);
+  assertSame(deployCdk(stack, "aws-us-gov"), deploySam({}, "aws-us-gov"));
 });
 
 test("with every option the construct creates what the SAM template does, and cdk-nag finds nothing", () => {
@@ -184,6 +194,9 @@ test("props that cannot work are refused, with the fix", () => {
     [{ hooks: [] }, /hooks must list/],
     [{ hooks: ["one,two"] }, /hooks must list/],
     [{ extraTags: ["=value"] }, /extraTags must list/],
+    [{ workerConcurrency: 1 }, /workerConcurrency must be/],
+    [{ workerConcurrency: 2.5 }, /workerConcurrency must be/],
+    [{ prometheusWorkspaceArns: ["ws-0a1b"] }, /prometheusWorkspaceArns must list/],
     [{ network: { vpc: importVpc(newStack()), securityGroups: [] } }, /cluster's own security group/],
     [{ webhook: { urlFrom, format: "template" } }, /both or neither/],
     [{ webhook: { urlFrom, format: "slack", template: "{}" } }, /both or neither/],

@@ -1,7 +1,7 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { arn, type Deployed } from "./support/cloudformation";
-import { allows, grantedActions, MANAGED, type Tags } from "./support/iam";
+import { ACCOUNT, arn, REGION, type Deployed } from "./support/cloudformation";
+import { allows, grantedActions, MANAGED, type Call, type Tags } from "./support/iam";
 import { FUNCTIONS } from "./support/paths";
 import { CLUSTER, deploySam, EVERY_OPTION, WEBHOOK_SECRET } from "./support/sam";
 
@@ -15,6 +15,8 @@ const GROUP_CHANGES = [
 const INSTANCE_CHANGES = ["ec2:RebootInstances", "ec2:TerminateInstances"];
 const CHANGES = [...GROUP_CHANGES, ...INSTANCE_CHANGES];
 const NTH: Tags = { "aws-node-termination-handler/managed": "" };
+/** A service makes the call with its caller's permissions. */
+const FORWARDED = { "aws:ViaAWSService": "true" };
 
 const plain = deploySam();
 const full = deploySam(EVERY_OPTION);
@@ -67,6 +69,59 @@ test("a launch into a zone takes three actions, reaches only our groups, and can
     grantedActions(plain, "worker").filter((action) => !without.includes(action)),
     [launch, "ec2:CreateFleet", "ec2:DescribeLaunchTemplateVersions"],
   );
+});
+
+test("a fleet can be created only for a launch through Auto Scaling, in the stack's region", async () => {
+  const resource = arn("ec2", "fleet/*");
+  for (const stack of [plain, full]) {
+    assert.equal(await allows(stack, "worker", "ec2:CreateFleet", { resource }), false);
+    assert.equal(await allows(stack, "worker", "ec2:CreateFleet", { resource, context: FORWARDED }), true);
+    const context = { ...FORWARDED, "aws:RequestedRegion": "us-east-2" };
+    assert.equal(await allows(stack, "worker", "ec2:CreateFleet", { resource, context }), false);
+  }
+});
+
+test("node roles let a group's launch run, tag and pass only those roles, and the code launch nothing", async () => {
+  const toEc2 = { "iam:PassedToService": "ec2.amazonaws.com" };
+  const role = (name: string): string => `arn:aws:iam::${ACCOUNT}:role/${name}`;
+  const needed: [string, Call][] = [
+    ["ec2:RunInstances", { context: FORWARDED }],
+    ["ec2:RunInstances", { context: FORWARDED, resource: `arn:aws:ec2:${REGION}::image/ami-0aaaa1111` }],
+    ["ec2:CreateTags", { context: { "ec2:CreateAction": "CreateFleet" } }],
+    ["ec2:CreateTags", { context: { "ec2:CreateAction": "RunInstances" } }],
+    ["iam:PassRole", { resource: role("workers"), context: toEc2 }],
+    ["iam:PassRole", { resource: role("nodes/batch"), context: toEc2 }],
+    ["ssm:GetParameters", { resource: arn("ssm", "parameter/amis/web") }],
+  ];
+  const refused: [string, Call][] = [
+    ["ec2:RunInstances", {}],
+    // Otherwise the role could give any instance the tag that lets it be terminated.
+    ["ec2:CreateTags", {}],
+    ["ec2:CreateTags", { context: FORWARDED }],
+    ["iam:PassRole", { resource: role("admin"), context: toEc2 }],
+    ["iam:PassRole", { resource: role("workers"), context: { "iam:PassedToService": "lambda.amazonaws.com" } }],
+    ["ssm:GetParameters", { resource: EVERY_OPTION.WebhookUrlFrom }],
+  ];
+  const without = Object.entries({ NodeRoleArns: "", ZonalLaunch: "false", Shadow: "true" }).map(([name, value]) =>
+    deploySam({ ...EVERY_OPTION, [name]: value }),
+  );
+  for (const [action, call] of needed) {
+    assert.equal(await allows(full, "worker", action, call), true, action);
+    for (const stack of without) assert.equal(await allows(stack, "worker", action, call), false, action);
+  }
+  for (const [action, call] of refused) assert.equal(await allows(full, "worker", action, call), false, action);
+});
+
+test("gates query the named Prometheus workspaces, or else those of the stack's account and region", async () => {
+  const [named, local] = [EVERY_OPTION.PrometheusWorkspaceArns, arn("aps", "workspace/ws-2c3d")];
+  const ours = named.replace("444455556666", ACCOUNT);
+  const inOtherRegion = deploySam({ PrometheusWorkspaceArns: `${named},${ours}` });
+  for (const name of FUNCTIONS) {
+    assert.equal(await allows(plain, name, "aps:QueryMetrics", { resource: local }), true);
+    assert.equal(await allows(plain, name, "aps:QueryMetrics", { resource: ours }), false);
+    assert.equal(await allows(inOtherRegion, name, "aps:QueryMetrics", { resource: ours }), true);
+    assert.equal(await allows(inOtherRegion, name, "aps:QueryMetrics", { resource: local }), false);
+  }
 });
 
 test("the sweeper changes no group or instance", async () => {

@@ -53,6 +53,19 @@ test("Lambda does not cut a long chain of wake-ups", () => {
   assert.equal(properties(stack, "Worker").RecursiveLoop, "Allow");
 });
 
+test("no function has the recursion setting where Lambda lacks it", () => {
+  for (const partition of ["aws-us-gov", "aws-cn"]) {
+    for (const [, reader] of READERS)
+      assert.equal(properties(deploySam({}, partition), reader).RecursiveLoop, undefined);
+  }
+});
+
+test("the worker's concurrency is capped only on request, and intake's never", () => {
+  assert.equal(properties(stack, "WorkerMapping").ScalingConfig, undefined);
+  assert.deepEqual(properties(full, "WorkerMapping").ScalingConfig, { MaximumConcurrency: 4 });
+  assert.equal(properties(full, "IntakeMapping").ScalingConfig, undefined);
+});
+
 test("a sweep ends before the next begins", () => {
   assert.equal(properties(stack, "SweepRule").ScheduleExpression, "rate(1 minute)");
   assert.ok(Number(properties(stack, "Sweeper").Timeout) < 60);
@@ -115,6 +128,11 @@ test("parameters that cannot work are refused before anything is created", () =>
     [{ NotifyTopicArn: arn("sns", "ordered.fifo") }, /NotifyTopicArn/],
     [{ SubnetIds: EVERY_OPTION.SubnetIds }, /needs SecurityGroupIds/],
     [{ SecurityGroupIds: EVERY_OPTION.SecurityGroupIds }, /needs SubnetIds/],
+    [{ NodeRoleArns: "arn:aws:iam::111122223333:role/*" }, /NodeRoleArns/],
+    [{ NodeRoleArns: "arn:aws:iam::111122223333:instance-profile/workers" }, /NodeRoleArns/],
+    [{ NodeRoleArns: EVERY_OPTION.NodeRoleArns.replace(",", ", ") }, /NodeRoleArns/],
+    [{ PrometheusWorkspaceArns: "ws-0a1b" }, /PrometheusWorkspaceArns/],
+    [{ WorkerConcurrency: "1" }, /WorkerConcurrency must be/],
     [{ WebhookFormat: "template" }, /needs WebhookTemplate/],
   ];
   for (const [parameters, message] of refusals) assert.throws(() => deploySam(parameters), message);

@@ -1,7 +1,7 @@
 // The Terraform module as released, applied by OpenTofu to moto.
 import assert from "node:assert/strict";
 import { execFile } from "node:child_process";
-import { readFileSync, writeFileSync } from "node:fs";
+import { cpSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { describe, test, type TestContext } from "node:test";
 import { promisify } from "node:util";
@@ -14,7 +14,7 @@ import { madeUpZips, ROOT, scratchDirectory } from "./support/paths";
 import { unpackRelease } from "./support/release";
 import { CLUSTER, deploySam, EVERY_OPTION, WEBHOOK_SECRET } from "./support/sam";
 import { asCloudFormation } from "./support/terraform-state";
-import { Tofu } from "./support/tofu";
+import { Tofu, type StateResource } from "./support/tofu";
 
 /** A group of the user's, whose own resource carries the tag as docs/terraform.md says. */
 const GROUP = {
@@ -38,6 +38,9 @@ const EVERY_VARIABLE = {
   architecture: EVERY_OPTION.Architecture,
   extra_tags: EVERY_OPTION.ExtraTags.split(","),
   image_parameters: EVERY_OPTION.ImageParameters,
+  node_role_arns: EVERY_OPTION.NodeRoleArns.split(","),
+  prometheus_workspace_arns: EVERY_OPTION.PrometheusWorkspaceArns.split(","),
+  worker_concurrency: Number(EVERY_OPTION.WorkerConcurrency),
   hooks: EVERY_OPTION.Hooks.split(","),
   hook_topic_arns: ["${aws_sns_topic.hooks.arn}"],
   network: { subnet_ids: ["${aws_default_subnet.this.id}"], security_group_ids: ["${aws_security_group.this.id}"] },
@@ -76,7 +79,8 @@ async function apply(context: TestContext, variables: JsonObject, resource: Json
   const source = await releasedModule((variables.architecture ?? "x86_64") as string);
   const root = {
     provider: { aws: { region: REGION, skip_metadata_api_check: true, max_retries: 1 } },
-    module: { offramp: { source, cluster_name: CLUSTER, ...variables } },
+    variable: { zonal_launch: { type: "bool", default: null } },
+    module: { offramp: { source, cluster_name: CLUSTER, zonal_launch: "${var.zonal_launch}", ...variables } },
     resource,
   };
   writeFileSync(join(tofu.directory, "main.tf.json"), JSON.stringify(root));
@@ -84,6 +88,24 @@ async function apply(context: TestContext, variables: JsonObject, resource: Json
   // The provider waits out SQS's propagation for each queue and policy.
   await tofu.run("apply", "-auto-approve", "-parallelism=40");
   return { moto, endpoint, tofu, created: asCloudFormation(await tofu.resources()) };
+}
+
+const ADMIN_CIDR = "203.0.113.0/24";
+
+/** No registry is asked, so a stand-in takes the place of the EKS module. */
+async function planExample(context: TestContext): Promise<StateResource[]> {
+  const moto = await Moto.start();
+  context.after(moto.stop);
+  const tofu = new Tofu(join(await releasedModule("x86_64"), "examples/eks"), moto.endpoint);
+  cpSync(join(ROOT, "infra/cdk/test/support/eks-module"), join(tofu.directory, "eks"), { recursive: true });
+  const main = join(tofu.directory, "main.tf");
+  const published = /"terraform-aws-modules\/eks\/aws"\s+version = "~> 21\.\d+"/;
+  writeFileSync(main, readFileSync(main, "utf8").replace(published, '"./eks"'));
+  const variables = { vpc_id: "vpc-0aaa", subnet_ids: ["subnet-0aaa", "subnet-0bbb"], admin_cidrs: [ADMIN_CIDR] };
+  writeFileSync(join(tofu.directory, "terraform.tfvars.json"), JSON.stringify(variables));
+  await tofu.run("init");
+  await tofu.run("plan", "-out=plan");
+  return tofu.resources("plan");
 }
 
 function assertEqualsSam(created: Deployed, parameters: Record<string, string>): void {
@@ -111,6 +133,30 @@ describe("the Terraform module", { concurrency: true }, () => {
     assert.match(await tofu.run("validate"), /The configuration is valid/);
     const output = await tofu.run("test", `-var=package_directory=${madeUpZips()}`);
     assert.match(output, /Success! [1-9]\d* passed, 0 failed/);
+  });
+
+  test("has an example whose nodes join, whose cluster can be reached, and whose group waits for a Roll", async (context) => {
+    const planned = await planExample(context);
+    const all = (type: string): JsonObject[] => planned.filter((it) => it.type === type).map((it) => it.values);
+
+    const addons = planned.filter(({ type }) => type === "aws_eks_addon");
+    assert.deepEqual(addons.map(({ name, index }) => `${name} ${index ?? ""}`).sort(), [
+      "before_compute vpc-cni",
+      "this coredns",
+      "this kube-proxy",
+    ]);
+    const [endpoint] = all("aws_eks_cluster")[0]?.vpc_config as JsonObject[];
+    assert.equal(endpoint?.endpoint_public_access, true);
+    assert.deepEqual(endpoint.public_access_cidrs, [ADMIN_CIDR]);
+
+    const [workers] = all("aws_autoscaling_group");
+    assert.deepEqual(workers?.instance_refresh, []);
+    // `offramp attach` makes the tag propagate, so anything else would be undone and planned again.
+    const tags = [workers, ...all("aws_autoscaling_group_tag")].flatMap(({ tag }) => tag as JsonObject[]);
+    assert.deepEqual(
+      tags.filter(({ key }) => key === "offramp/managed"),
+      Array(3).fill({ key: "offramp/managed", value: CLUSTER, propagate_at_launch: true }),
+    );
   });
 
   test("equals the stack by default, delivers an event, leaves no change and is found by doctor", async (context) => {
@@ -153,14 +199,19 @@ describe("the Terraform module", { concurrency: true }, () => {
   });
 
   test("equals the stack with every option", async (context) => {
-    const { created } = await apply(context, { ...EVERY_VARIABLE, zonal_launch: false }, TOPIC_AND_NETWORK);
-    assertEqualsSam(created, { ...EVERY_OPTION, ZonalLaunch: "false" });
+    const { created, tofu } = await apply(context, EVERY_VARIABLE, TOPIC_AND_NETWORK);
+    assertEqualsSam(created, EVERY_OPTION);
+
+    await tofu.run("apply", "-auto-approve", "-refresh=false", "-var=zonal_launch=false");
+    assertEqualsSam(asCloudFormation(await tofu.resources()), { ...EVERY_OPTION, ZonalLaunch: "false" });
   });
 
   test("equals the stack in shadow mode", async (context) => {
     const variables = { ...EVERY_VARIABLE, shadow: true, webhook: { url_from: WEBHOOK_SECRET, format: "slack" } };
     const webhook = { WebhookUrlFrom: WEBHOOK_SECRET, WebhookFormat: "slack", WebhookTemplate: "" };
-    const { created } = await apply(context, variables, TOPIC_AND_NETWORK);
+    // This keeps the module's data sources unknown until the apply.
+    const waiting = { depends_on: ["aws_sns_topic.hooks"] };
+    const { created } = await apply(context, { ...variables, ...waiting }, TOPIC_AND_NETWORK);
     assertEqualsSam(created, { ...EVERY_OPTION, ...webhook, Shadow: "true" });
   });
 });

@@ -50,6 +50,34 @@ run "shadow_mode_tags_and_adds_no_hook" {
   }
 }
 
+run "a_region_of_another_partition_is_named" {
+  command = plan
+
+  variables {
+    partition = "aws-us-gov"
+  }
+
+  expect_failures = [data.aws_partition.this]
+}
+
+run "the_queues_are_read_where_lambda_lacks_the_recursion_setting" {
+  command = plan
+
+  override_data {
+    target = data.aws_partition.this
+    values = { partition = "aws-us-gov" }
+  }
+
+  variables {
+    partition = "aws-us-gov"
+  }
+
+  assert {
+    condition     = length(aws_lambda_function_recursion_config.this) == 0 && length(aws_lambda_event_source_mapping.this) == 3
+    error_message = "GovCloud refuses the setting."
+  }
+}
+
 run "the_longest_cluster_name_fits" {
   command = plan
 
@@ -74,9 +102,16 @@ run "values_that_cannot_work_are_refused" {
     notify_topic_arn   = "arn:aws:sns:eu-west-1:111122223333:ordered.fifo"
     webhook            = { url_from = "https://hooks.example/secret" }
     log_retention_days = 31
+
+    node_role_arns            = ["arn:aws:iam::111122223333:role/*"]
+    prometheus_workspace_arns = ["ws-0a1b"]
+    worker_concurrency        = 1
   }
 
-  expect_failures = [var.cluster_name, var.extra_tags, var.groups, var.network, var.notify_topic_arn, var.webhook, var.log_retention_days]
+  expect_failures = [
+    var.cluster_name, var.extra_tags, var.groups, var.network, var.notify_topic_arn, var.webhook, var.log_retention_days,
+    var.node_role_arns, var.prometheus_workspace_arns, var.worker_concurrency,
+  ]
 }
 
 run "a_template_format_needs_a_template" {

@@ -1,6 +1,5 @@
 // Works out what a template would create, as far as our two stacks use the language.
 import assert from "node:assert/strict";
-import { isDeepStrictEqual } from "node:util";
 
 export type Json = string | number | boolean | null | Json[] | JsonObject;
 export interface JsonObject {
@@ -49,12 +48,13 @@ export function ofType(stack: Deployed, type: string): [string, JsonObject][] {
 export function deploy(
   template: Template,
   given: Record<string, string>,
+  partition = "aws",
   nameOf: (logicalId: string) => string = (logicalId) => logicalId,
 ): Deployed {
   const values = new Map<string, Json | undefined>([
     ["AWS::AccountId", ACCOUNT],
     ["AWS::Region", REGION],
-    ["AWS::Partition", "aws"],
+    ["AWS::Partition", partition],
     ["AWS::StackName", "stack"],
     ["AWS::StackId", arn("cloudformation", "stack/stack/00000000-0000-4000-8000-0123456789ab")],
     ["AWS::NoValue", undefined],
@@ -91,7 +91,8 @@ export function deploy(
         assert.ok((first as number) < (second as Json[]).length, "Fn::Select is out of range");
         return (second as Json[])[first as number];
       case "Fn::Equals":
-        return isDeepStrictEqual(first, second);
+        // CloudFormation compares even a number as text.
+        return (first as string | number).toString() === (second as string | number).toString();
       case "Fn::Not":
         return first === false;
       case "Fn::And":

@@ -1,6 +1,6 @@
 import assert from "node:assert/strict";
 import { runSimulation } from "@cloud-copilot/iam-simulate";
-import { ACCOUNT, arn, ofType, properties, type Deployed, type JsonObject } from "./cloudformation";
+import { ACCOUNT, arn, ofType, properties, REGION, type Deployed, type JsonObject } from "./cloudformation";
 import { FUNCTIONS } from "./paths";
 import { CLUSTER, EVERY_OPTION, WEBHOOK_SECRET } from "./sam";
 
@@ -59,6 +59,8 @@ export interface Call {
   readonly tags?: Tags;
   /** Lambda makes the call on the function's behalf. */
   readonly byLambda?: boolean;
+  /** Further keys of the request. */
+  readonly context?: Record<string, string>;
 }
 
 /** Asks an IAM policy simulator, which also refuses malformed policies and unknown actions. */
@@ -78,6 +80,9 @@ export async function allows(stack: Deployed, name: FunctionName, action: string
         action,
         resource: { accountId: ACCOUNT, resource: call.resource ?? usualResource(action) },
         contextVariables: {
+          "aws:RequestedRegion": REGION,
+          "aws:ViaAWSService": "false",
+          ...call.context,
           ...Object.fromEntries(tags),
           ...(call.byLambda ? {} : { "lambda:SourceFunctionArn": arn("lambda", `function:${name}`) }),
         },

@@ -10,6 +10,9 @@ export const EVERY_OPTION = {
   Architecture: "arm64",
   ExtraTags: "aws-node-termination-handler/managed,team=core",
   ImageParameters: "/amis/*",
+  NodeRoleArns: "arn:aws:iam::111122223333:role/workers,arn:aws:iam::111122223333:role/nodes/batch",
+  PrometheusWorkspaceArns: "arn:aws:aps:us-east-2:444455556666:workspace/ws-0a1b",
+  WorkerConcurrency: "4",
   Hooks: "offramp-terminate,drain",
   HookTopicArn: arn("sns", "hooks"),
   SubnetIds: "subnet-0aaaa1111bbbb2222,subnet-0cccc3333dddd4444",
@@ -28,8 +31,8 @@ export const WEBHOOK_SECRET = arn("secretsmanager", "secret:webhook-AbCdEf");
 
 export const samTemplate = load(SAM_TEMPLATE);
 
-export function deploySam(parameters: Record<string, string> = {}): Deployed {
-  return deploy(samTemplate, { ClusterName: CLUSTER, ...parameters });
+export function deploySam(parameters: Record<string, string> = {}, partition?: string): Deployed {
+  return deploy(samTemplate, { ClusterName: CLUSTER, ...parameters }, partition);
 }
 
 /** Our functions use no SAM shorthand but Globals, so that is all of the transform that applies. */

@@ -67,6 +67,7 @@ export function asCloudFormation(state: StateResource[]): Deployed {
           "SQS::Queue",
           {
             ...renamed(values, "sqs_managed_sse_enabled"),
+            MaximumMessageSize: values.max_message_size,
             RedrivePolicy: parsed(values.redrive_policy),
             ...(isDeadLetters
               ? { MessageRetentionPeriod: values.message_retention_seconds }

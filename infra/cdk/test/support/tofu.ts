@@ -39,11 +39,13 @@ export class Tofu {
     }
   }
 
-  /** Those of the only module that the directory calls. */
-  async resources(): Promise<StateResource[]> {
-    const state = JSON.parse(await this.run("show", "-json")) as {
-      values: { root_module: { child_modules: { resources: StateResource[] }[] } };
-    };
-    return state.values.root_module.child_modules.flatMap((it) => it.resources).filter((it) => it.mode === "managed");
+  /** Those of the modules that the directory calls, from the state or from a saved plan. */
+  async resources(plan?: string): Promise<StateResource[]> {
+    const shown = JSON.parse(await this.run("show", "-json", ...(plan ? [`-plan=${plan}`] : []))) as Record<
+      "values" | "planned_values",
+      { root_module: { child_modules: { resources: StateResource[] }[] } }
+    >;
+    const { child_modules } = shown[plan ? "planned_values" : "values"].root_module;
+    return child_modules.flatMap((it) => it.resources).filter((it) => it.mode === "managed");
   }
 }
