@@ -11,7 +11,7 @@ RUST_ONLY_TESTS := $(filter-out moto,$(notdir $(patsubst %/main.rs,%,\
 	$(wildcard cli/tests/*/main.rs shared/*/tests/*/main.rs tests/simulation/tests/*/main.rs))))
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-18s %s\n", $$1, $$2 }' Makefile
 
 test: test-safeguards ## Run every test, installing what they need into .tools/
 	scripts/install-tools.sh python node
@@ -23,7 +23,7 @@ test: test-safeguards ## Run every test, installing what they need into .tools/
 test-unit: ## Run the tests that need only Rust
 	$(OFFLINE) cargo test --locked --workspace --exclude offramp-sandbox --lib --bins $(addprefix --test ,$(RUST_ONLY_TESTS))
 
-lint: lint-rust lint-infra ## Run every formatter's check, linter and type checker
+lint: lint-rust lint-infra lint-dependencies ## Run every formatter's check, linter and type checker
 
 lint-rust: ## Run rustfmt and clippy
 	cargo fmt --all --check
@@ -63,6 +63,7 @@ test-iam: ## Hold the roles against the AWS calls that the end-to-end tests reco
 lint-infra: ## Lint the template, the module, the chart, the TypeScript, the scripts and the workflows
 	scripts/install-tools.sh python node lint terraform helm
 	.tools/terraform/bin/tofu fmt -check -diff -recursive infra/terraform
+	.tools/terraform/bin/tofu fmt -check -diff infra/cdk/test/support/eks-module
 	.tools/terraform/bin/tflint --chdir infra/terraform --recursive --call-module-type local
 	$(OFFLINE) .tools/helm/bin/helm lint --strict --quiet $(CHART)
 	.tools/venv/bin/cfn-lint $(SAM_TEMPLATE)
@@ -71,6 +72,32 @@ lint-infra: ## Lint the template, the module, the chart, the TypeScript, the scr
 	.tools/venv/bin/mypy --strict --cache-dir /dev/null scripts
 	.tools/lint/bin/shellcheck scripts/*.sh tests/*/*.sh tests/sandbox/hosts/*.sh .ci/run
 	.tools/lint/bin/actionlint -shellcheck .tools/lint/bin/shellcheck
+
+# The supply chain. SECURITY.md describes these.
+
+CARGO_DENY := .tools/conda/cargo-deny-0.19.0
+SYFT := .tools/conda/syft-1.44.0
+CONDA = $(shell command -v micromamba || command -v mamba || echo conda)
+
+.PHONY: lint-dependencies audit sbom
+
+.tools/conda/%/.installed:
+	rm -rf $(@D)
+	$(CONDA) create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels -c conda-forge \
+		$$(echo $* | sed 's/-\([0-9.]*\)$$/=\1/') >/dev/null
+	touch $@
+
+lint-dependencies: $(CARGO_DENY)/.installed ## Check the crates' licences, bans and sources, and that actions are pinned by commit
+	$(CARGO_DENY)/bin/cargo-deny --locked check licenses bans sources
+	@if grep -En '^[ -]*uses:' .github/workflows/* | grep -Ev '@[0-9a-f]{40} # v'; then \
+		echo "Pin these as OWNER/NAME@COMMIT # vVERSION" >&2; exit 1; fi
+
+audit: $(CARGO_DENY)/.installed ## Check the crates against RustSec's advisories (needs the internet)
+	$(CARGO_DENY)/bin/cargo-deny --locked check advisories
+
+sbom: $(SYFT)/.installed ## List the locked crates in dist/offramp-sbom.cdx.json
+	SYFT_CHECK_FOR_APP_UPDATE=false SYFT_FILE_METADATA_SELECTION=none $(SYFT)/bin/syft scan file:Cargo.lock --source-name offramp \
+		--source-version "$$(sed -n 's/^version = "\(.*\)"$$/\1/p' Cargo.toml)" --output cyclonedx-json=dist/offramp-sbom.cdx.json
 
 .PHONY: soak-simulation test-safeguards
 
