@@ -8,6 +8,8 @@
 #   promtool  in .tools/promtool/bin
 #   terraform  tofu, tflint and the AWS provider in .tools/terraform
 #   helm     in .tools/helm/bin
+#   helm3    the older major version, in .tools/helm3/bin
+#   argocd   Argo CD's CLI in .tools/argocd/bin
 #   hosts    containerd, runc, the CNI plugins and iptables in .tools/hosts, for make test-nodes
 #   package  cargo-lambda, cargo-zigbuild and zig in .tools/package/bin
 #
@@ -19,6 +21,8 @@ LINTERS=(actionlint=1.7.12 shellcheck=0.11.0)
 PROMETHEUS=prometheus=2.34.0
 TERRAFORM=(opentofu=1.11.5 terraform-provider-aws=6.46.0 tflint=0.62.1)
 HELM=kubernetes-helm=4.2.0
+HELM3=kubernetes-helm=3.19.0
+ARGOCD=argocd-cli=3.4.3
 HOST_PACKAGES=(containerd runc containernetworking-plugins iptables
   libip4tc2 libip6tc2 libxtables12 libmnl0 libnfnetlink0 libnetfilter-conntrack3 libnftnl11 libseccomp2)
 PACKAGERS=(cargo-lambda==1.9.2 cargo-zigbuild==0.24.1 ziglang==0.17.1)
@@ -70,6 +74,7 @@ install_programs() {
   mkdir -p "$dir/bin"
   for tool in "${@%%=*}"; do
     tool=${tool#kubernetes-}
+    tool=${tool%-cli}
     has "$tool" || die "$tool is missing. Install it (brew install $tool), or install micromamba."
     ln -s "$(command -v "$tool")" "$dir/bin/"
   done
@@ -131,8 +136,10 @@ for name in "$@"; do
   promtool) once .tools/promtool "" install_promtool ;;
   terraform) once .tools/terraform "${TERRAFORM[*]}" install_terraform ;;
   helm) once .tools/helm "$HELM" install_programs .tools/helm "$HELM" ;;
+  helm3) once .tools/helm3 "$HELM3" install_programs .tools/helm3 "$HELM3" ;;
+  argocd) once .tools/argocd "$ARGOCD" install_programs .tools/argocd "$ARGOCD" ;;
   hosts) once .tools/hosts "${HOST_PACKAGES[*]}" install_host_programs ;;
   package) once .tools/package "${PACKAGERS[*]}" make_venv .tools/package "${PACKAGERS[@]}" ;;
-  *) die "unknown set '$name'. Choose from python, node, lint, prometheus, promtool, terraform, helm, hosts and package." ;;
+  *) die "unknown set '$name'. Choose from python, node, lint, prometheus, promtool, terraform, helm, helm3, argocd, hosts and package." ;;
   esac
 done

@@ -28,3 +28,13 @@ tests:
           - { labels: '{alertname="OfframpNodeUnrepaired"}', value: 1 }
           - { labels: '{alertname="OfframpCircuitBreakerTripped"}', value: 1 }
           - { labels: '{alertname="OfframpUnreadableObject"}', value: 1 }
+  # In shadow mode no sweep is recorded.
+  - interval: 1m
+    input_series:
+      - { series: 'offramp_build_info', values: 1x40 }
+      - { series: 'offramp_last_sweep_timestamp_seconds', values: 0x40 }
+    promql_expr_test:
+      - expr: count by (alertname, severity) (ALERTS{alertstate="firing"})
+        eval_time: 40m
+        exp_samples:
+          - { labels: '{alertname="OfframpNeverSwept",severity="warning"}', value: 1 }

@@ -20,45 +20,32 @@ spec:
   matchConditions:
   - name: by-offramp
     expression: "'offramp' in request.userInfo.?groups.orValue([])"
+  variables:
+  - name: before
+    expression: "oldObject == null ? dyn({}) : dyn(oldObject)"
+  - name: after
+    expression: dyn(object)
+  - name: unlisted
+    expression: >-
+      (variables.before.map(key, string(key)) + variables.after.map(key,
+      string(key))).filter(key, !(key in ["apiVersion", "kind", "metadata", "spec"]) &&
+      variables.before[?key] != variables.after[?key]).map(key, '' + key) +
+      (variables.before.?metadata.orValue({}).map(key, string(key)) +
+      variables.after.?metadata.orValue({}).map(key, string(key))).filter(key, !(key in ["generation", "managedFields",
+      "resourceVersion", "annotations"]) && variables.before.?metadata.orValue({})[?key] !=
+      variables.after.?metadata.orValue({})[?key]).map(key, 'metadata.' + key) +
+      (variables.before.?metadata.orValue({}).?annotations.orValue({}).map(key, string(key)) +
+      variables.after.?metadata.orValue({}).?annotations.orValue({}).map(key,
+      string(key))).filter(key, !(key in ["offramp/extra-replica"]) &&
+      variables.before.?metadata.orValue({}).?annotations.orValue({})[?key] !=
+      variables.after.?metadata.orValue({}).?annotations.orValue({})[?key]).map(key, 'metadata.annotations.' + key) +
+      (variables.before.?spec.orValue({}).map(key, string(key)) +
+      variables.after.?spec.orValue({}).map(key, string(key))).filter(key, !(key in ["replicas"]) &&
+      variables.before.?spec.orValue({})[?key] !=
+      variables.after.?spec.orValue({})[?key]).map(key, 'spec.' + key)
   validations:
-  - expression: dyn(object.spec).?template == dyn(oldObject.spec).?template
-    message: Offramp may only change a Deployment's replicas
-    reason: Forbidden
-  - expression: dyn(object.spec).?strategy == dyn(oldObject.spec).?strategy
-    message: Offramp may only change a Deployment's replicas
-    reason: Forbidden
-  - expression: dyn(object.spec).?paused == dyn(oldObject.spec).?paused
-    message: Offramp may only change a Deployment's replicas
-    reason: Forbidden
-  - expression: dyn(object.spec).?minReadySeconds == dyn(oldObject.spec).?minReadySeconds
-    message: Offramp may only change a Deployment's replicas
-    reason: Forbidden
-  - expression: >-
-      dyn(object.spec).?revisionHistoryLimit ==
-      dyn(oldObject.spec).?revisionHistoryLimit
-    message: Offramp may only change a Deployment's replicas
-    reason: Forbidden
-  - expression: >-
-      dyn(object.spec).?progressDeadlineSeconds ==
-      dyn(oldObject.spec).?progressDeadlineSeconds
-    message: Offramp may only change a Deployment's replicas
-    reason: Forbidden
-  - expression: >-
-      object.metadata.?labels.orValue({}).all(key, key in [] || (key in
-      oldObject.metadata.?labels.orValue({}) && object.metadata.?labels.orValue({})[key] ==
-      oldObject.metadata.?labels.orValue({})[key])) &&
-      oldObject.metadata.?labels.orValue({}).all(key, key in [] || (key in object.metadata.?labels.orValue({}) &&
-      oldObject.metadata.?labels.orValue({})[key] == object.metadata.?labels.orValue({})[key]))
-    message: Offramp may only change a Deployment's replicas
-    reason: Forbidden
-  - expression: >-
-      object.metadata.?annotations.orValue({}).all(key, key in
-      ["offramp/extra-replica"] || (key in oldObject.metadata.?annotations.orValue({}) &&
-      object.metadata.?annotations.orValue({})[key] == oldObject.metadata.?annotations.orValue({})[key]))
-      && oldObject.metadata.?annotations.orValue({}).all(key, key in
-      ["offramp/extra-replica"] || (key in object.metadata.?annotations.orValue({}) &&
-      oldObject.metadata.?annotations.orValue({})[key] == object.metadata.?annotations.orValue({})[key]))
-    message: Offramp may only change a Deployment's replicas
+  - expression: size(variables.unlisted) == 0
+    messageExpression: "\"Offramp may only change the replicas of a Deployment, and not change its \" + variables.unlisted[0]"
     reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1

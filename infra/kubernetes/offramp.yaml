@@ -1669,6 +1669,8 @@ spec:
               finishedAt:
                 type: string
                 format: date-time
+            default:
+              observedGeneration: -1
         type: object
 ---
 apiVersion: apiextensions.k8s.io/v1
@@ -3566,6 +3568,46 @@ rules:
   - offramp
   - offramp-start-new-first
 ---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: offramp-exporter
+  labels:
+    app.kubernetes.io/name: offramp
+rules:
+- apiGroups:
+  - offramp.internal
+  resources:
+  - retirements
+  verbs:
+  - list
+- apiGroups:
+  - offramp.internal
+  resources:
+  - rolls
+  verbs:
+  - list
+- apiGroups:
+  - offramp.internal
+  resources:
+  - pauses
+  verbs:
+  - list
+- apiGroups:
+  - offramp.internal
+  resources:
+  - retirementpolicies
+  verbs:
+  - get
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  verbs:
+  - get
+  resourceNames:
+  - fleet
+---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -3586,18 +3628,18 @@ spec:
       resources:
       - retirements
       - rolls
+  variables:
+  - name: before
+    expression: "oldObject == null ? dyn({}) : dyn(oldObject)"
+  - name: after
+    expression: dyn(object)
+  - name: unlisted
+    expression: "(variables.before.map(key, string(key)) + variables.after.map(key, string(key))).filter(key, !(key in [\"apiVersion\", \"kind\", \"metadata\", \"spec\"]) && variables.before[?key] != variables.after[?key]).map(key, '' + key) + (variables.before.?metadata.orValue({}).map(key, string(key)) + variables.after.?metadata.orValue({}).map(key, string(key))).filter(key, !(key in [\"generation\", \"managedFields\", \"resourceVersion\", \"name\", \"generateName\", \"uid\", \"creationTimestamp\", \"labels\", \"annotations\"]) && variables.before.?metadata.orValue({})[?key] != variables.after.?metadata.orValue({})[?key]).map(key, 'metadata.' + key) + (variables.before.?spec.orValue({}).map(key, string(key)) + variables.after.?spec.orValue({}).map(key, string(key))).filter(key, !(key in (request.kind.kind == 'Retirement' ? [\"requestedAt\", \"reason\", \"cancelledAt\"] : [\"group\", \"all\", \"olderThan\", \"stages\", \"approved\", \"byZone\", \"after\", \"resumes\", \"paused\", \"aborted\"] + (oldObject == null ? [\"ttlAfterFinished\", \"forDrift\"] : []))) && variables.before.?spec.orValue({})[?key] != variables.after.?spec.orValue({})[?key]).map(key, 'spec.' + key)"
   validations:
-  - expression: "!(dyn(object.metadata).?ownerReferences.orValue([]) != (oldObject == null ? [] : dyn(oldObject.metadata).?ownerReferences.orValue([]))) || authorizer.requestResource.check('delete').allowed()"
-    message: only those who may delete this object may change its metadata.ownerReferences
-    reason: Forbidden
-  - expression: "!(dyn(object.metadata).?finalizers.orValue([]) != (oldObject == null ? [] : dyn(oldObject.metadata).?finalizers.orValue([]))) || authorizer.requestResource.check('delete').allowed()"
-    message: only those who may delete this object may change its metadata.finalizers
-    reason: Forbidden
-  - expression: "!(request.kind.kind == 'Roll' && oldObject != null && dyn(object.spec).?ttlAfterFinished.orValue('') != (oldObject == null ? '' : dyn(oldObject.spec).?ttlAfterFinished.orValue(''))) || authorizer.requestResource.check('delete').allowed()"
-    message: only those who may delete this object may change its spec.ttlAfterFinished
-    reason: Forbidden
-  - expression: "!(request.kind.kind == 'Roll' && oldObject != null && dyn(object.spec).?forDrift.orValue(false) != (oldObject == null ? false : dyn(oldObject.spec).?forDrift.orValue(false))) || authorizer.requestResource.check('delete').allowed()"
-    message: only those who may delete this object may change its spec.forDrift
+  - expression: >-
+      size(variables.unlisted) == 0 ||
+      authorizer.requestResource.check('delete').allowed()
+    messageExpression: "\"only those who may delete this object may change its \" + variables.unlisted[0]"
     reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -3632,32 +3674,16 @@ spec:
   matchConditions:
   - name: by-offramp
     expression: "'offramp' in request.userInfo.?groups.orValue([])"
+  variables:
+  - name: before
+    expression: "oldObject == null ? dyn({}) : dyn(oldObject)"
+  - name: after
+    expression: dyn(object)
+  - name: unlisted
+    expression: "(variables.before.map(key, string(key)) + variables.after.map(key, string(key))).filter(key, !(key in [\"apiVersion\", \"kind\", \"metadata\"]) && variables.before[?key] != variables.after[?key]).map(key, '' + key) + (variables.before.?metadata.orValue({}).map(key, string(key)) + variables.after.?metadata.orValue({}).map(key, string(key))).filter(key, !(key in [\"generation\", \"managedFields\", \"resourceVersion\", \"labels\", \"annotations\"] + ((variables.before.metadata.?ownerReferences.orValue([]) + variables.after.metadata.?ownerReferences.orValue([])).all(owner, owner.apiVersion == 'apps/v1' && owner.kind == 'ReplicaSet') ? ['ownerReferences'] : [])) && variables.before.?metadata.orValue({})[?key] != variables.after.?metadata.orValue({})[?key]).map(key, 'metadata.' + key) + (variables.before.?metadata.orValue({}).?labels.orValue({}).map(key, string(key)) + variables.after.?metadata.orValue({}).?labels.orValue({}).map(key, string(key))).filter(key, !(key in [\"pod-template-hash\"]) && variables.before.?metadata.orValue({}).?labels.orValue({})[?key] != variables.after.?metadata.orValue({}).?labels.orValue({})[?key]).map(key, 'metadata.labels.' + key) + (variables.before.?metadata.orValue({}).?annotations.orValue({}).map(key, string(key)) + variables.after.?metadata.orValue({}).?annotations.orValue({}).map(key, string(key))).filter(key, !(key in [\"argocd.argoproj.io/sync-options\", \"argocd.argoproj.io/compare-options\", \"offramp/detached\"]) && variables.before.?metadata.orValue({}).?annotations.orValue({})[?key] != variables.after.?metadata.orValue({}).?annotations.orValue({})[?key]).map(key, 'metadata.annotations.' + key)"
   validations:
-  - expression: object.spec == oldObject.spec
-    message: Offramp may only take a pod from its ReplicaSet and put it back
-    reason: Forbidden
-  - expression: "!(dyn(object.metadata).?finalizers.orValue([]) != (oldObject == null ? [] : dyn(oldObject.metadata).?finalizers.orValue([])))"
-    message: Offramp may only take a pod from its ReplicaSet and put it back
-    reason: Forbidden
-  - expression: >-
-      object.metadata.?labels.orValue({}).all(key, key in ["pod-template-hash"] ||
-      (key in oldObject.metadata.?labels.orValue({}) &&
-      object.metadata.?labels.orValue({})[key] == oldObject.metadata.?labels.orValue({})[key])) &&
-      oldObject.metadata.?labels.orValue({}).all(key, key in ["pod-template-hash"] || (key in
-      object.metadata.?labels.orValue({}) && oldObject.metadata.?labels.orValue({})[key] ==
-      object.metadata.?labels.orValue({})[key]))
-    message: Offramp may only take a pod from its ReplicaSet and put it back
-    reason: Forbidden
-  - expression: >-
-      object.metadata.?annotations.orValue({}).all(key, key in
-      ["argocd.argoproj.io/sync-options", "argocd.argoproj.io/compare-options", "offramp/detached"] || (key
-      in oldObject.metadata.?annotations.orValue({}) &&
-      object.metadata.?annotations.orValue({})[key] == oldObject.metadata.?annotations.orValue({})[key])) &&
-      oldObject.metadata.?annotations.orValue({}).all(key, key in
-      ["argocd.argoproj.io/sync-options", "argocd.argoproj.io/compare-options", "offramp/detached"] || (key in
-      object.metadata.?annotations.orValue({}) &&
-      oldObject.metadata.?annotations.orValue({})[key] == object.metadata.?annotations.orValue({})[key]))
-    message: Offramp may only take a pod from its ReplicaSet and put it back
+  - expression: size(variables.unlisted) == 0
+    messageExpression: "\"Offramp may only take a pod from its ReplicaSet and put it back, and not change its \" + variables.unlisted[0]"
     reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1

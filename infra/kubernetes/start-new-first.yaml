@@ -20,32 +20,16 @@ spec:
   matchConditions:
   - name: by-offramp
     expression: "'offramp' in request.userInfo.?groups.orValue([])"
+  variables:
+  - name: before
+    expression: "oldObject == null ? dyn({}) : dyn(oldObject)"
+  - name: after
+    expression: dyn(object)
+  - name: unlisted
+    expression: "(variables.before.map(key, string(key)) + variables.after.map(key, string(key))).filter(key, !(key in [\"apiVersion\", \"kind\", \"metadata\"]) && variables.before[?key] != variables.after[?key]).map(key, '' + key) + (variables.before.?metadata.orValue({}).map(key, string(key)) + variables.after.?metadata.orValue({}).map(key, string(key))).filter(key, !(key in [\"generation\", \"managedFields\", \"resourceVersion\", \"labels\", \"annotations\"] + ((variables.before.metadata.?ownerReferences.orValue([]) + variables.after.metadata.?ownerReferences.orValue([])).all(owner, owner.apiVersion == 'apps/v1' && owner.kind == 'ReplicaSet') ? ['ownerReferences'] : [])) && variables.before.?metadata.orValue({})[?key] != variables.after.?metadata.orValue({})[?key]).map(key, 'metadata.' + key) + (variables.before.?metadata.orValue({}).?labels.orValue({}).map(key, string(key)) + variables.after.?metadata.orValue({}).?labels.orValue({}).map(key, string(key))).filter(key, !(key in [\"pod-template-hash\"]) && variables.before.?metadata.orValue({}).?labels.orValue({})[?key] != variables.after.?metadata.orValue({}).?labels.orValue({})[?key]).map(key, 'metadata.labels.' + key) + (variables.before.?metadata.orValue({}).?annotations.orValue({}).map(key, string(key)) + variables.after.?metadata.orValue({}).?annotations.orValue({}).map(key, string(key))).filter(key, !(key in [\"argocd.argoproj.io/sync-options\", \"argocd.argoproj.io/compare-options\", \"offramp/detached\"]) && variables.before.?metadata.orValue({}).?annotations.orValue({})[?key] != variables.after.?metadata.orValue({}).?annotations.orValue({})[?key]).map(key, 'metadata.annotations.' + key)"
   validations:
-  - expression: object.spec == oldObject.spec
-    message: Offramp may only take a pod from its ReplicaSet and put it back
-    reason: Forbidden
-  - expression: "!(dyn(object.metadata).?finalizers.orValue([]) != (oldObject == null ? [] : dyn(oldObject.metadata).?finalizers.orValue([])))"
-    message: Offramp may only take a pod from its ReplicaSet and put it back
-    reason: Forbidden
-  - expression: >-
-      object.metadata.?labels.orValue({}).all(key, key in ["pod-template-hash"] ||
-      (key in oldObject.metadata.?labels.orValue({}) &&
-      object.metadata.?labels.orValue({})[key] == oldObject.metadata.?labels.orValue({})[key])) &&
-      oldObject.metadata.?labels.orValue({}).all(key, key in ["pod-template-hash"] || (key in
-      object.metadata.?labels.orValue({}) && oldObject.metadata.?labels.orValue({})[key] ==
-      object.metadata.?labels.orValue({})[key]))
-    message: Offramp may only take a pod from its ReplicaSet and put it back
-    reason: Forbidden
-  - expression: >-
-      object.metadata.?annotations.orValue({}).all(key, key in
-      ["argocd.argoproj.io/sync-options", "argocd.argoproj.io/compare-options", "offramp/detached"] || (key
-      in oldObject.metadata.?annotations.orValue({}) &&
-      object.metadata.?annotations.orValue({})[key] == oldObject.metadata.?annotations.orValue({})[key])) &&
-      oldObject.metadata.?annotations.orValue({}).all(key, key in
-      ["argocd.argoproj.io/sync-options", "argocd.argoproj.io/compare-options", "offramp/detached"] || (key in
-      object.metadata.?annotations.orValue({}) &&
-      oldObject.metadata.?annotations.orValue({})[key] == object.metadata.?annotations.orValue({})[key]))
-    message: Offramp may only take a pod from its ReplicaSet and put it back
+  - expression: size(variables.unlisted) == 0
+    messageExpression: "\"Offramp may only take a pod from its ReplicaSet and put it back, and not change its \" + variables.unlisted[0]"
     reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1

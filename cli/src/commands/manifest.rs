@@ -13,6 +13,10 @@ use crate::{
 #[derive(clap::Args)]
 #[command(after_help = "Install or upgrade with: offramp manifest | kubectl apply -f -")]
 pub struct Args {
+    /// Let the functions only read, for shadow mode
+    #[arg(long)]
+    shadow: bool,
+
     /// Also let the functions scale Deployments, for the policy's remedies.extraReplica
     #[arg(long)]
     extra_replica: bool,
@@ -47,6 +51,9 @@ pub fn run(args: &Args, terminal: &Terminal) -> Result<Exit> {
         terminal.warn("the role for starting a successor first is left out, since only its admission policy keeps it narrow");
     }
     objects.extend(args.prometheus_service.iter().flat_map(access::prometheus_service));
+    if args.shadow {
+        objects = access::for_shadow_mode(objects);
+    }
     if terminal.wants_json() {
         terminal.json(&json!({"apiVersion": "v1", "kind": "List", "items": objects}))?;
     } else {

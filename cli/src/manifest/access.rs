@@ -1,4 +1,4 @@
-//! Roles: the functions' own, and two that an administrator may bind to people.
+//! Roles: the functions' own, the exporter's, and two that an administrator may bind to people.
 
 use offramp_core::{
     API_GROUP, NAMESPACE,
@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 const RBAC: &str = "rbac.authorization.k8s.io";
 const READ: &[&str] = &["get", "list", "watch"];
 
-/// With the owners, enough for `status`, `explain`, `history`, `check`, `empty` and `exporter`.
+/// With the owners, enough for `status`, `explain`, `history`, `check` and `empty`.
 const VIEW: &[Grant] = &[
     grant(API_GROUP, "retirements", READ),
     grant(API_GROUP, "pastretirements", READ),
@@ -26,6 +26,13 @@ const VIEW: &[Grant] = &[
     grant("elbv2.k8s.aws", "targetgroupbindings", &["list"]),
 ];
 
+const EXPORT: &[Grant] = &[
+    grant(API_GROUP, "retirements", &["list"]),
+    grant(API_GROUP, "rolls", &["list"]),
+    grant(API_GROUP, "pauses", &["list"]),
+    grant(API_GROUP, "retirementpolicies", &["get"]),
+];
+
 /// No status, with which one could claim an involuntary cause, and no deletion, which would lose what is to be undone.
 /// The admission policy closes the indirect routes to a deletion.
 const REQUEST: &[Grant] = &[
@@ -33,18 +40,41 @@ const REQUEST: &[Grant] = &[
     grant(API_GROUP, "rolls", &["create", "patch", "update"]),
 ];
 
-pub fn roles() -> Vec<Value> {
+pub fn of_functions() -> Vec<Value> {
     let mut in_namespace = for_functions("Role", "offramp", rbac::IN_NAMESPACE);
     for object in &mut in_namespace {
         object["metadata"]["namespace"] = json!(NAMESPACE);
     }
-    let mut objects =
-        [for_functions("ClusterRole", "offramp", &[rbac::CLUSTER_WIDE, rbac::OWNERS].concat()), in_namespace]
-            .concat();
+    [for_functions("ClusterRole", "offramp", &[rbac::CLUSTER_WIDE, rbac::OWNERS].concat()), in_namespace]
+        .concat()
+}
+
+/// The roles that the manifest binds to nobody.
+pub fn unbound() -> [Value; 3] {
     let owners = rbac::OWNERS.iter().map(|owner| Grant { verbs: &["list"], ..*owner });
     let view = Vec::from_iter(VIEW.iter().copied().chain(owners));
-    objects.push(for_people("offramp-viewer", &view));
-    objects.push(for_people("offramp-requester", &[&view, REQUEST].concat()));
+    let export: Vec<_> = EXPORT.iter().map(rule).chain([fleet_summary()]).collect();
+    [
+        for_people("offramp-viewer", &view),
+        for_people("offramp-requester", &[&view, REQUEST].concat()),
+        object("ClusterRole", "offramp-exporter", json!({"rules": export})),
+    ]
+}
+
+/// Takes each write from the roles that these objects give the functions. A role that is left with no rule stays, so
+/// that applying it empties the cluster's.
+pub fn for_shadow_mode(mut objects: Vec<Value>) -> Vec<Value> {
+    let bindings = objects.iter().filter(|it| it["subjects"][0]["name"] == rbac::GROUP);
+    let bound: Vec<_> = bindings.map(|binding| binding["roleRef"]["name"].clone()).collect();
+    for role in objects.iter_mut().filter(|it| bound.contains(&it["metadata"]["name"])) {
+        if let Some(Value::Array(rules)) = role.get_mut("rules") {
+            rules.retain_mut(|rule| {
+                let Some(Value::Array(verbs)) = rule.get_mut("verbs") else { return false };
+                verbs.retain(|verb| READ.iter().any(|read| verb == read));
+                !verbs.is_empty()
+            });
+        }
+    }
     objects
 }
 
@@ -74,12 +104,16 @@ fn for_functions(kind: &str, name: &str, grants: &[Grant]) -> [Value; 2] {
     [object(kind, name, json!({"rules": rules})), object(&format!("{kind}Binding"), name, binding)]
 }
 
-fn for_people(name: &str, grants: &[Grant]) -> Value {
+fn fleet_summary() -> Value {
     let mut summary = rule(&grant("coordination.k8s.io", "leases", &["get"]));
     summary["resourceNames"] = json!([FLEET_LEASE]);
+    summary
+}
+
+fn for_people(name: &str, grants: &[Grant]) -> Value {
     let mut bindings = rule(&grant(RBAC, "clusterrolebindings", &["get"]));
     bindings["resourceNames"] = json!(["offramp", "offramp-start-new-first"]);
-    let rules: Vec<_> = grants.iter().map(rule).chain([summary, bindings]).collect();
+    let rules: Vec<_> = grants.iter().map(rule).chain([fleet_summary(), bindings]).collect();
     object("ClusterRole", name, json!({"rules": rules}))
 }
 

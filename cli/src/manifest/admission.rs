@@ -1,4 +1,5 @@
-//! Admission policies, for limits that RBAC cannot express.
+//! Admission policies, for limits that RBAC cannot express. Each lists what may change and refuses the rest, so a
+//! field that Kubernetes or Offramp adds later is refused too.
 
 use offramp_core::{
     API_GROUP, API_VERSION,
@@ -12,35 +13,26 @@ use super::object::object;
 pub const NAME: &str = "offramp-records";
 pub const API: &str = "admissionregistration.k8s.io/v1";
 
+/// The API server writes these on any change.
+const BOOKKEEPING: [&str; 3] = ["generation", "managedFields", "resourceVersion"];
+const IDENTITY: [&str; 4] = ["name", "generateName", "uid", "creationTimestamp"];
+const RETIREMENT_SPEC: [&str; 3] = ["requestedAt", "reason", "cancelledAt"];
+const ROLL_SPEC: [&str; 10] =
+    ["group", "all", "olderThan", "stages", "approved", "byZone", "after", "resumes", "paused", "aborted"];
+/// These have the sweep delete a Roll, so only its creator may choose them.
+const ROLL_LIFETIME: [&str; 2] = ["ttlAfterFinished", "forDrift"];
+
 /// Keeps those who may only write a record from having something else delete it.
 pub fn objects() -> [Value; 2] {
-    let guarded = [
-        (changes("metadata", "ownerReferences", "[]"), "metadata.ownerReferences"),
-        (changes("metadata", "finalizers", "[]"), "metadata.finalizers"),
-        // Whoever creates a Roll may say how long it stays.
-        (
-            format!(
-                "request.kind.kind == 'Roll' && oldObject != null && {}",
-                changes("spec", "ttlAfterFinished", "''")
-            ),
-            "spec.ttlAfterFinished",
-        ),
-        (
-            format!(
-                "request.kind.kind == 'Roll' && oldObject != null && {}",
-                changes("spec", "forDrift", "false")
-            ),
-            "spec.forDrift",
-        ),
+    let metadata = [&BOOKKEEPING[..], &IDENTITY, &["labels", "annotations"]].concat();
+    let spec = format!(
+        "(request.kind.kind == 'Retirement' ? {RETIREMENT_SPEC:?} : {ROLL_SPEC:?} + (oldObject == null ? {ROLL_LIFETIME:?} : []))"
+    );
+    let parts = [
+        ("", list(&["apiVersion", "kind", "metadata", "spec"])),
+        ("metadata", list(&metadata)),
+        ("spec", spec),
     ];
-    // The authorizer is asked only about such a change, so no ordinary write waits for it.
-    let validations = guarded.map(|(is_changed, field)| {
-        json!({
-            "expression": format!("!({is_changed}) || authorizer.requestResource.check('delete').allowed()"),
-            "message": format!("only those who may delete this object may change its {field}"),
-            "reason": "Forbidden",
-        })
-    });
     bound(
         NAME,
         json!({
@@ -51,7 +43,12 @@ pub fn objects() -> [Value; 2] {
                 "operations": ["CREATE", "UPDATE"],
                 "resources": ["retirements", "rolls"],
             }]},
-            "validations": validations,
+            "variables": unlisted_changes(&parts),
+            // The authorizer is asked only about such a change, so no ordinary write waits for it.
+            "validations": [refusal(
+                "size(variables.unlisted) == 0 || authorizer.requestResource.check('delete').allowed()",
+                "only those who may delete this object may change its ",
+            )],
         }),
     )
 }
@@ -60,42 +57,34 @@ pub fn objects() -> [Value; 2] {
 pub fn start_new_first() -> [Value; 2] {
     let annotations: Vec<_> =
         Detached::ARGO_ANNOTATIONS.iter().map(|(key, _)| *key).chain([Detached::ANNOTATION]).collect();
-    let checks = [
-        "object.spec == oldObject.spec".to_owned(),
-        format!("!({})", changes("metadata", "finalizers", "[]")),
-        keeps_all_but("labels", &[Detached::HASH_LABEL]),
-        keeps_all_but("annotations", &annotations),
+    let metadata = list(&[&BOOKKEEPING[..], &["labels", "annotations"]].concat());
+    let owners = |object| format!("variables.{object}.metadata.?ownerReferences.orValue([])");
+    let is_replica_sets = format!(
+        "({} + {}).all(owner, owner.apiVersion == 'apps/v1' && owner.kind == 'ReplicaSet')",
+        owners("before"),
+        owners("after")
+    );
+    let parts = [
+        ("", list(&["apiVersion", "kind", "metadata"])),
+        ("metadata", format!("{metadata} + ({is_replica_sets} ? ['ownerReferences'] : [])")),
+        ("metadata.labels", list(&[Detached::HASH_LABEL])),
+        ("metadata.annotations", list(&annotations)),
     ];
-    narrowing(
-        "offramp-start-new-first",
-        "",
-        "pods",
-        &checks,
-        "take a pod from its ReplicaSet and put it back",
-    )
+    narrowing("offramp-start-new-first", "", "pods", &parts, "take a pod from its ReplicaSet and put it back")
 }
 
-/// `patch` on Deployments would also let the functions change a pod template.
+/// `patch` on Deployments would also let the functions change a pod template, or have the Deployment collected.
 pub fn extra_replica() -> [Value; 2] {
-    let fields = [
-        "template",
-        "strategy",
-        "paused",
-        "minReadySeconds",
-        "revisionHistoryLimit",
-        "progressDeadlineSeconds",
+    let parts = [
+        ("", list(&["apiVersion", "kind", "metadata", "spec"])),
+        ("metadata", list(&[&BOOKKEEPING[..], &["annotations"]].concat())),
+        ("metadata.annotations", list(&[Deployment::EXTRA_REPLICA_ANNOTATION])),
+        ("spec", list(&["replicas"])),
     ];
-    let same = |field| format!("dyn(object.spec).?{field} == dyn(oldObject.spec).?{field}");
-    let mut checks = Vec::from(fields.map(same));
-    checks.extend([
-        keeps_all_but("labels", &[]),
-        keeps_all_but("annotations", &[Deployment::EXTRA_REPLICA_ANNOTATION]),
-    ]);
-    narrowing("offramp-extra-replica", "apps", "deployments", &checks, "change a Deployment's replicas")
+    narrowing("offramp-extra-replica", "apps", "deployments", &parts, "change the replicas of a Deployment")
 }
 
-fn narrowing(name: &str, api_group: &str, resource: &str, checks: &[String], allowed: &str) -> [Value; 2] {
-    let validation = |check| json!({"expression": check, "message": format!("Offramp may only {allowed}"), "reason": "Forbidden"});
+fn narrowing(name: &str, api_group: &str, resource: &str, parts: &[Part], allowed: &str) -> [Value; 2] {
     let is_offramp = format!("'{}' in request.userInfo.?groups.orValue([])", rbac::GROUP);
     bound(
         name,
@@ -105,7 +94,11 @@ fn narrowing(name: &str, api_group: &str, resource: &str, checks: &[String], all
                 {"apiGroups": [api_group], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": [resource]},
             ]},
             "matchConditions": [{"name": "by-offramp", "expression": is_offramp}],
-            "validations": checks.iter().map(validation).collect::<Vec<_>>(),
+            "variables": unlisted_changes(parts),
+            "validations": [refusal(
+                "size(variables.unlisted) == 0",
+                &format!("Offramp may only {allowed}, and not change its "),
+            )],
         }),
     )
 }
@@ -119,17 +112,55 @@ fn bound(name: &str, spec: Value) -> [Value; 2] {
     ]
 }
 
-/// In CEL: of the labels or annotations, the request changes only these.
-fn keeps_all_but(field: &str, keys: &[&str]) -> String {
-    let of = |object| format!("{object}.metadata.?{field}.orValue({{}})");
-    let within = |one, other| {
-        format!("{}.all(key, key in {keys:?} || (key in {1} && {0}[key] == {1}[key]))", of(one), of(other))
-    };
-    format!("{} && {}", within("object", "oldObject"), within("oldObject", "object"))
+/// The path of a map in the object, and in CEL the list of its keys that may change.
+type Part = (&'static str, String);
+
+fn list(keys: &[&str]) -> String {
+    format!("{keys:?}")
 }
 
-/// In CEL: the request sets, alters or removes this field.
-fn changes(part: &str, field: &str, unset: &str) -> String {
-    let value = |object| format!("dyn({object}.{part}).?{field}.orValue({unset})");
-    format!("{} != (oldObject == null ? {unset} : {})", value("object"), value("oldObject"))
+/// The variable `unlisted` has the path of each other key that the request sets, alters or removes.
+fn unlisted_changes(parts: &[Part]) -> Value {
+    let in_part = |(path, listed): &Part| {
+        let steps: Vec<_> = path.split_terminator('.').collect();
+        let [before, after] = ["variables.before", "variables.after"].map(|object| {
+            steps.iter().fold(object.to_owned(), |map, step| format!("{map}.?{step}.orValue({{}})"))
+        });
+        let prefix = if path.is_empty() { String::new() } else { format!("{path}.") };
+        format!(
+            "({before}.map(key, string(key)) + {after}.map(key, string(key)))\
+             .filter(key, !(key in {listed}) && {before}[?key] != {after}[?key]).map(key, '{prefix}' + key)"
+        )
+    };
+    json!([
+        {"name": "before", "expression": "oldObject == null ? dyn({}) : dyn(oldObject)"},
+        {"name": "after", "expression": "dyn(object)"},
+        {"name": "unlisted", "expression": Vec::from_iter(parts.iter().map(in_part)).join(" + ")},
+    ])
+}
+
+/// The message goes on with the field.
+fn refusal(unless: &str, message: &str) -> Value {
+    json!({"expression": unless, "messageExpression": format!("{message:?} + variables.unlisted[0]"), "reason": "Forbidden"})
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use offramp_core::{record::RetirementSpec, roll::RollSpec};
+
+    use super::*;
+    use crate::manifest::schema;
+
+    #[test]
+    fn each_field_of_a_request_is_listed() {
+        for (spec, listed) in [
+            (schema::of::<RetirementSpec>(), RETIREMENT_SPEC.to_vec()),
+            (schema::of::<RollSpec>(), [&ROLL_SPEC[..], &ROLL_LIFETIME].concat()),
+        ] {
+            let fields = spec["properties"].as_object().unwrap().keys().map(String::as_str);
+            assert_eq!(BTreeSet::from_iter(fields), BTreeSet::from_iter(listed));
+        }
+    }
 }

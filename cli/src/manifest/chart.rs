@@ -21,9 +21,31 @@ fn kept(mut object: Value) -> Value {
     object
 }
 
+fn is_of_policy(definition: &Value) -> bool {
+    definition["spec"]["names"]["kind"] == "RetirementPolicy"
+}
+
 /// As templates, since Helm never upgrades what is in `crds/`.
 pub fn definitions() -> String {
-    HEADER.to_owned() + &documents(resources::definitions().map(kept))
+    HEADER.to_owned()
+        + &documents(resources::definitions().into_iter().filter(|it| !is_of_policy(it)).map(kept))
+}
+
+/// For `crds/`, from where `policy-definition.yaml` takes it over. It bears the release's name that the docs use.
+pub fn policy_definition() -> String {
+    let mut definition = kept(resources::definitions().into_iter().find(is_of_policy).unwrap());
+    let metadata = &mut definition["metadata"];
+    metadata["labels"]["app.kubernetes.io/managed-by"] = json!("Helm");
+    metadata["annotations"]["meta.helm.sh/release-name"] = json!("offramp");
+    metadata["annotations"]["meta.helm.sh/release-namespace"] = json!("kube-system");
+    super::yaml(&[definition]).unwrap()
+}
+
+/// Roles of the functions, which the value `shadow` narrows.
+fn roles_if(condition: &str, roles: impl Into<Vec<Value>>) -> String {
+    let roles = roles.into();
+    only_if(&format!("and {condition} .Values.shadow"), access::for_shadow_mode(roles.clone()))
+        + &only_if(&format!("and {condition} (not .Values.shadow)"), roles)
 }
 
 pub fn access() -> String {
@@ -37,11 +59,13 @@ pub fn access() -> String {
             &format!("ne .Release.Namespace {NAMESPACE:?}"),
             [kept(object("v1", "Namespace", NAMESPACE, json!({})))],
         ),
-        documents(access::roles()),
+        roles_if("true", access::of_functions()),
+        documents(access::unbound()),
         only_if(".Values.admissionPolicy", admission::objects()),
-        only_if(".Values.extraReplica", access::extra_replica()),
+        roles_if(".Values.extraReplica", access::extra_replica()),
         only_if("and .Values.extraReplica .Values.admissionPolicy", admission::extra_replica()),
-        only_if("and .Values.startNewFirst .Values.admissionPolicy", super::start_new_first()),
+        only_if("and .Values.startNewFirst .Values.admissionPolicy", admission::start_new_first()),
+        roles_if(".Values.startNewFirst .Values.admissionPolicy", access::start_new_first()),
         format!("{{{{- range .Values.prometheusServices }}}}\n{gate}{{{{- end }}}}\n"),
     ]
     .concat()
@@ -56,6 +80,7 @@ pub fn values_schema() -> String {
     let mut root = fields(json!({
         "global": free,
         "enabled": flag,
+        "shadow": flag,
         "admissionPolicy": flag,
         "extraReplica": flag,
         "startNewFirst": flag,

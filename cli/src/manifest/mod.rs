@@ -20,7 +20,8 @@ use object::object;
 pub fn required() -> Vec<Value> {
     let mut objects = vec![object("v1", "Namespace", NAMESPACE, json!({}))];
     objects.extend(resources::definitions());
-    objects.extend(access::roles());
+    objects.extend(access::of_functions());
+    objects.extend(access::unbound());
     objects
 }
 
@@ -62,6 +63,7 @@ mod tests {
     #[test]
     fn the_chart_is_current() {
         assert_current("infra/helm/offramp/templates/definitions.yaml", |_| chart::definitions());
+        assert_current("infra/helm/offramp/crds/retirementpolicies.yaml", |_| chart::policy_definition());
         assert_current("infra/helm/offramp/templates/access.yaml", |_| chart::access());
         assert_current("infra/helm/offramp/values.schema.json", |_| chart::values_schema());
     }

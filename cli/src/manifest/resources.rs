@@ -78,10 +78,13 @@ fn roll() -> Value {
         {"rule": "self.aborted || !oldSelf.aborted", "message": "an aborted Roll stays so; create another Roll"},
     ]);
     spec["properties"]["after"]["items"]["maxLength"] = json!(253);
+    let mut status = schema::without_defaults(schema::of::<RollStatus>());
+    // To kstatus, and so to Flux and Helm, an object with no status is done.
+    status["default"] = json!({"observedGeneration": -1});
     let root = json!({
         "description": "Replaces the outdated instances of one Auto Scaling group.",
         "required": ["spec"],
-        "properties": {"spec": spec, "status": schema::without_defaults(schema::of::<RollStatus>())},
+        "properties": {"spec": spec, "status": status},
     });
     let columns = [
         column("Group", "string", ".spec.group"),

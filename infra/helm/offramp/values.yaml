@@ -1,6 +1,8 @@
 # The spec of the RetirementPolicy. While this is empty, the chart leaves the policy to you.
 policy: {}
 
+# Lets the functions only read, for shadow mode.
+shadow: false
 # The ValidatingAdmissionPolicies. Set to false on Kubernetes 1.29, which has none.
 admissionPolicy: true
 # Lets the functions scale Deployments, for remedies.extraReplica.

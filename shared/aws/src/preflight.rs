@@ -134,9 +134,9 @@ fn judge(service: &str, region: &str, answer: Result<()>) -> Check {
 }
 
 /// The connection, the access entry, the resources, the policy and each RBAC verb.
-pub async fn cluster_checks(cluster: &KubeCluster) -> Vec<Check> {
+pub async fn cluster_checks(cluster: &KubeCluster, shadow: bool) -> Vec<Check> {
     const NAME: &str = "kubernetes";
-    let findings = cluster.preflight().await;
+    let findings = cluster.preflight(shadow).await;
     if findings.is_empty() {
         return vec![Check::passed(
             NAME,

@@ -37,6 +37,12 @@ fn finding(problem: impl ToString, fix: impl Into<String>) -> PreflightFinding {
     PreflightFinding { problem: problem.to_string(), fix: fix.into(), is_optional: false }
 }
 
+/// Each verb of the grants that the functions use. In shadow mode they only read.
+fn needed(grants: &[Grant], shadow: bool) -> impl Iterator<Item = (&Grant, &'static str)> {
+    let all = grants.iter().flat_map(|grant| grant.verbs.iter().map(move |verb| (grant, *verb)));
+    all.filter(move |(_, verb)| !shadow || matches!(*verb, "get" | "list" | "watch"))
+}
+
 /// That of the oldest definition. The first release named none.
 fn schema_revision(discovery: &Value) -> u32 {
     let revision = |resource: &Value| {
@@ -52,11 +58,11 @@ fn schema_revision(discovery: &Value) -> u32 {
 
 impl KubeCluster {
     /// Checks the connection, the resources, the policy and each permission. Empty if all is well.
-    pub async fn preflight(&self) -> Vec<PreflightFinding> {
-        self.inspect().await.unwrap_or_else(|error| vec![finding(error, REACH)])
+    pub async fn preflight(&self, shadow: bool) -> Vec<PreflightFinding> {
+        self.inspect(shadow).await.unwrap_or_else(|error| vec![finding(error, REACH)])
     }
 
-    async fn inspect(&self) -> Result<Vec<PreflightFinding>> {
+    async fn inspect(&self, shadow: bool) -> Result<Vec<PreflightFinding>> {
         let group = rbac::GROUP;
         let discovery = self.api.send(&Call::get(paths::our_api())).await?;
         let served = match discovery.code {
@@ -82,10 +88,9 @@ impl KubeCluster {
             findings.push(finding(OUTDATED, format!("{INSTALL}, or upgrade the chart")));
         }
 
-        let mut denied = self.denied(rbac::CLUSTER_WIDE, None).await?;
-        denied.extend(self.denied(rbac::IN_NAMESPACE, Some(NAMESPACE)).await?);
-        let verbs: usize =
-            rbac::CLUSTER_WIDE.iter().chain(rbac::IN_NAMESPACE).map(|grant| grant.verbs.len()).sum();
+        let mut denied = self.denied(rbac::CLUSTER_WIDE, None, shadow).await?;
+        denied.extend(self.denied(rbac::IN_NAMESPACE, Some(NAMESPACE), shadow).await?);
+        let verbs = needed(rbac::CLUSTER_WIDE, shadow).chain(needed(rbac::IN_NAMESPACE, shadow)).count();
         if denied.len() == verbs {
             let fix = format!("{INSTALL}, and give their access entry the Kubernetes group `{group}`");
             findings.push(finding("the functions have none of the permissions that they need", fix));
@@ -97,7 +102,9 @@ impl KubeCluster {
         }
 
         match self.policy().await {
-            Ok(policy) if denied.len() < verbs => findings.extend(self.lacking_options(&policy).await?),
+            Ok(policy) if denied.len() < verbs => {
+                findings.extend(self.lacking_options(&policy, shadow).await?)
+            }
             Err(error) if denied.is_empty() => {
                 findings.push(finding(error, "see `kubectl edit retirementpolicy default`"))
             }
@@ -107,7 +114,7 @@ impl KubeCluster {
     }
 
     async fn lacking_owners(&self) -> Result<Option<PreflightFinding>> {
-        let denied = self.denied(rbac::OWNERS, None).await?;
+        let denied = self.denied(rbac::OWNERS, None, false).await?;
         let problem = format!(
             "the functions may not {}, so drains do not follow such an owner's update strategy or retries",
             some_of(BTreeSet::from_iter(&denied))
@@ -116,10 +123,10 @@ impl KubeCluster {
     }
 
     /// The permissions that an installation may leave out.
-    async fn lacking_options(&self, policy: &Policy) -> Result<Vec<PreflightFinding>> {
+    async fn lacking_options(&self, policy: &Policy, shadow: bool) -> Result<Vec<PreflightFinding>> {
         let mut findings = Vec::new();
         if policy.all_rules().any(|rules| rules.remedies.extra_replica) {
-            for action in self.denied(rbac::EXTRA_REPLICA, None).await? {
+            for action in self.denied(rbac::EXTRA_REPLICA, None, shadow).await? {
                 let fix = "run `offramp manifest --extra-replica | kubectl apply -f -`";
                 findings.push(finding(
                     format!("remedies.extraReplica is on, but the functions may not {action}"),
@@ -129,7 +136,7 @@ impl KubeCluster {
         }
         let asks = |rules: Rules| rules.workloads.iter().any(|rule| rule.action == PodAction::StartNewFirst);
         let is_optional = !policy.all_rules().any(asks);
-        for action in self.denied(rbac::START_NEW_FIRST, None).await? {
+        for action in self.denied(rbac::START_NEW_FIRST, None, shadow).await? {
             let problem = match is_optional {
                 true => format!(
                     "the functions may not {action}, so a single replica stops before its successor starts, and one that its PDB pins holds a drain"
@@ -143,10 +150,10 @@ impl KubeCluster {
     }
 
     /// Each action that is not allowed, such as `create pods/eviction`.
-    async fn denied(&self, grants: &[Grant], namespace: Option<&str>) -> Result<Vec<String>> {
+    async fn denied(&self, grants: &[Grant], namespace: Option<&str>, shadow: bool) -> Result<Vec<String>> {
         let mut reviews = Vec::new();
-        for grant in grants {
-            reviews.extend(grant.verbs.iter().map(|verb| self.review(grant, verb, namespace)));
+        for (grant, verb) in needed(grants, shadow) {
+            reviews.push(self.review(grant, verb, namespace));
         }
         Ok(try_join_all(reviews).await?.into_iter().flatten().collect())
     }

@@ -71,7 +71,7 @@ impl Context {
     }
 
     pub async fn cluster_checks(&self) -> Vec<Check> {
-        preflight::cluster_checks(&self.cluster).await
+        preflight::cluster_checks(&self.cluster, self.settings.shadow).await
     }
 }
 

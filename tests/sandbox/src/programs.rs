@@ -46,9 +46,9 @@ fn kubernetes_folders() -> Result<Vec<PathBuf>> {
     Ok(vec![String::from_utf8(installed.stdout)?.trim().into()])
 }
 
-/// Prometheus, promtool or Helm. The first call installs it if need be.
+/// Such as `promtool`, or `helm3` for that major version of `helm`. The first call installs it if need be.
 pub fn tool(name: &str) -> Result<PathBuf> {
-    Ok(installed(name)?.join("bin").join(name))
+    Ok(installed(name)?.join("bin").join(name.trim_end_matches(char::is_numeric)))
 }
 
 /// The folder of one set of `scripts/install-tools.sh`, installed if need be.

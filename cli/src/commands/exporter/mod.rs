@@ -28,30 +28,36 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-#[command(after_help = "Needs only the role offramp-viewer. In a pod it uses its service account.")]
+#[command(after_help = "Needs only the role offramp-exporter. In a pod it uses its service account.")]
 pub struct Args {
     /// Where to serve /metrics, such as :9090 for every interface
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9090", value_parser = address)]
-    listen: SocketAddr,
+    listen: Addresses,
 
     #[command(flatten)]
     connection: Connection,
 }
 
-fn address(text: &str) -> Result<SocketAddr, &'static str> {
-    let whole = match text.rsplit_once(':') {
-        Some(("", port)) => format!("0.0.0.0:{port}"),
-        Some(("localhost", port)) => format!("127.0.0.1:{port}"),
-        _ => text.to_owned(),
+/// The first that can be bound is used.
+#[derive(Clone)]
+struct Addresses(Vec<SocketAddr>);
+
+fn address(text: &str) -> Result<Addresses, &'static str> {
+    let candidates = match text.rsplit_once(':') {
+        // The first takes IPv4 too, and fails only on a host without IPv6.
+        Some(("", port)) => vec![format!("[::]:{port}"), format!("0.0.0.0:{port}")],
+        Some(("localhost", port)) => vec![format!("127.0.0.1:{port}")],
+        _ => vec![text.to_owned()],
     };
-    whole.parse().map_err(|_| "write it like 127.0.0.1:9090 or :9090")
+    let parsed: Result<_, _> = candidates.iter().map(|it| it.parse()).collect();
+    parsed.map(Addresses).map_err(|_| "write it like 127.0.0.1:9090 or :9090")
 }
 
 pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     let session = args.connection.open().await?;
-    let listener = TcpListener::bind(args.listen).await.map_err(|error| {
+    let listener = TcpListener::bind(&args.listen.0[..]).await.map_err(|error| {
         Problem::failure(
-            format!("cannot listen on {}: {error}", args.listen),
+            format!("cannot listen on {}: {error}", args.listen.0[0]),
             "choose another address with --listen",
         )
     })?;
@@ -85,4 +91,18 @@ async fn read(session: &Session) -> offramp_engine::Result<Reading> {
     let (records, rolls, pauses, policy) =
         futures::try_join!(cluster.retirements(), cluster.rolls(), cluster.pauses(), cluster.policy())?;
     Ok(Reading { fleet, records, rolls, pauses, policy, now: Timestamp::now() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bare_port_is_every_interface_of_both_families() {
+        let read = |text| address(text).map(|it| Vec::from_iter(it.0.iter().map(ToString::to_string)));
+        assert_eq!(read(":9090").unwrap(), ["[::]:9090", "0.0.0.0:9090"]);
+        assert_eq!(read("[::1]:9090").unwrap(), ["[::1]:9090"]);
+        assert_eq!(read("localhost:9090").unwrap(), ["127.0.0.1:9090"]);
+        assert!(read(":metrics").is_err());
+    }
 }

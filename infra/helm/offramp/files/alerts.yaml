@@ -8,8 +8,15 @@ groups:
         annotations:
           summary: No metrics of Offramp have been scraped for 10 minutes.
           runbook: docs/prometheus.md
+      - alert: OfframpNeverSwept
+        expr: offramp_last_sweep_timestamp_seconds == 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: No sweep is on record. The functions are in shadow mode, or have never reached the cluster.
+          runbook: docs/alarms.md#silentsweeper
       - alert: OfframpSweepsStopped
-        expr: time() - offramp_last_sweep_timestamp_seconds > 300
+        expr: time() - (offramp_last_sweep_timestamp_seconds > 0) > 300
         for: 5m
         labels: { severity: critical }
         annotations:

@@ -11,6 +11,188 @@ metadata:
     helm.sh/resource-policy: keep
     argocd.argoproj.io/sync-options: Prune=false,Delete=false
 {{- end }}
+{{- if and true .Values.shadow }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: offramp
+  labels:
+    app.kubernetes.io/name: offramp
+rules:
+- apiGroups:
+  - ""
+  resources:
+  - nodes
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - ""
+  resources:
+  - pods
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - ""
+  resources:
+  - persistentvolumeclaims
+  verbs:
+  - get
+- apiGroups:
+  - ""
+  resources:
+  - persistentvolumes
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - "*"
+  resources:
+  - "*/scale"
+  verbs:
+  - get
+- apiGroups:
+  - policy
+  resources:
+  - poddisruptionbudgets
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - storage.k8s.io
+  resources:
+  - volumeattachments
+  verbs:
+  - list
+- apiGroups:
+  - karpenter.sh
+  resources:
+  - nodepools
+  verbs:
+  - list
+- apiGroups:
+  - offramp.internal
+  resources:
+  - retirementpolicies
+  verbs:
+  - get
+- apiGroups:
+  - offramp.internal
+  resources:
+  - retirements
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - offramp.internal
+  resources:
+  - pauses
+  verbs:
+  - list
+- apiGroups:
+  - offramp.internal
+  resources:
+  - rolls
+  verbs:
+  - list
+- apiGroups:
+  - apps
+  resources:
+  - deployments
+  verbs:
+  - get
+- apiGroups:
+  - apps
+  resources:
+  - replicasets
+  verbs:
+  - get
+- apiGroups:
+  - apps
+  resources:
+  - statefulsets
+  verbs:
+  - get
+- apiGroups:
+  - batch
+  resources:
+  - jobs
+  verbs:
+  - get
+- apiGroups:
+  - argoproj.io
+  resources:
+  - rollouts
+  verbs:
+  - get
+- apiGroups:
+  - apps.kruise.io
+  resources:
+  - clonesets
+  verbs:
+  - get
+- apiGroups:
+  - apps.kruise.io
+  resources:
+  - statefulsets
+  verbs:
+  - get
+- apiGroups:
+  - core.strimzi.io
+  resources:
+  - strimzipodsets
+  verbs:
+  - get
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: offramp
+  labels:
+    app.kubernetes.io/name: offramp
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: offramp
+subjects:
+- apiGroup: rbac.authorization.k8s.io
+  kind: Group
+  name: offramp
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: offramp
+  labels:
+    app.kubernetes.io/name: offramp
+  namespace: offramp
+rules:
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  verbs:
+  - get
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: offramp
+  labels:
+    app.kubernetes.io/name: offramp
+  namespace: offramp
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: offramp
+subjects:
+- apiGroup: rbac.authorization.k8s.io
+  kind: Group
+  name: offramp
+{{- end }}
+{{- if and true (not .Values.shadow) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -230,6 +412,7 @@ subjects:
 - apiGroup: rbac.authorization.k8s.io
   kind: Group
   name: offramp
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -546,6 +729,46 @@ rules:
   resourceNames:
   - offramp
   - offramp-start-new-first
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: offramp-exporter
+  labels:
+    app.kubernetes.io/name: offramp
+rules:
+- apiGroups:
+  - offramp.internal
+  resources:
+  - retirements
+  verbs:
+  - list
+- apiGroups:
+  - offramp.internal
+  resources:
+  - rolls
+  verbs:
+  - list
+- apiGroups:
+  - offramp.internal
+  resources:
+  - pauses
+  verbs:
+  - list
+- apiGroups:
+  - offramp.internal
+  resources:
+  - retirementpolicies
+  verbs:
+  - get
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  verbs:
+  - get
+  resourceNames:
+  - fleet
 {{- if .Values.admissionPolicy }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -568,18 +791,18 @@ spec:
       resources:
       - retirements
       - rolls
+  variables:
+  - name: before
+    expression: "oldObject == null ? dyn({}) : dyn(oldObject)"
+  - name: after
+    expression: dyn(object)
+  - name: unlisted
+    expression: "(variables.before.map(key, string(key)) + variables.after.map(key, string(key))).filter(key, !(key in [\"apiVersion\", \"kind\", \"metadata\", \"spec\"]) && variables.before[?key] != variables.after[?key]).map(key, '' + key) + (variables.before.?metadata.orValue({}).map(key, string(key)) + variables.after.?metadata.orValue({}).map(key, string(key))).filter(key, !(key in [\"generation\", \"managedFields\", \"resourceVersion\", \"name\", \"generateName\", \"uid\", \"creationTimestamp\", \"labels\", \"annotations\"]) && variables.before.?metadata.orValue({})[?key] != variables.after.?metadata.orValue({})[?key]).map(key, 'metadata.' + key) + (variables.before.?spec.orValue({}).map(key, string(key)) + variables.after.?spec.orValue({}).map(key, string(key))).filter(key, !(key in (request.kind.kind == 'Retirement' ? [\"requestedAt\", \"reason\", \"cancelledAt\"] : [\"group\", \"all\", \"olderThan\", \"stages\", \"approved\", \"byZone\", \"after\", \"resumes\", \"paused\", \"aborted\"] + (oldObject == null ? [\"ttlAfterFinished\", \"forDrift\"] : []))) && variables.before.?spec.orValue({})[?key] != variables.after.?spec.orValue({})[?key]).map(key, 'spec.' + key)"
   validations:
-  - expression: "!(dyn(object.metadata).?ownerReferences.orValue([]) != (oldObject == null ? [] : dyn(oldObject.metadata).?ownerReferences.orValue([]))) || authorizer.requestResource.check('delete').allowed()"
-    message: only those who may delete this object may change its metadata.ownerReferences
-    reason: Forbidden
-  - expression: "!(dyn(object.metadata).?finalizers.orValue([]) != (oldObject == null ? [] : dyn(oldObject.metadata).?finalizers.orValue([]))) || authorizer.requestResource.check('delete').allowed()"
-    message: only those who may delete this object may change its metadata.finalizers
-    reason: Forbidden
-  - expression: "!(request.kind.kind == 'Roll' && oldObject != null && dyn(object.spec).?ttlAfterFinished.orValue('') != (oldObject == null ? '' : dyn(oldObject.spec).?ttlAfterFinished.orValue(''))) || authorizer.requestResource.check('delete').allowed()"
-    message: only those who may delete this object may change its spec.ttlAfterFinished
-    reason: Forbidden
-  - expression: "!(request.kind.kind == 'Roll' && oldObject != null && dyn(object.spec).?forDrift.orValue(false) != (oldObject == null ? false : dyn(oldObject.spec).?forDrift.orValue(false))) || authorizer.requestResource.check('delete').allowed()"
-    message: only those who may delete this object may change its spec.forDrift
+  - expression: >-
+      size(variables.unlisted) == 0 ||
+      authorizer.requestResource.check('delete').allowed()
+    messageExpression: "\"only those who may delete this object may change its \" + variables.unlisted[0]"
     reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -593,7 +816,38 @@ spec:
   validationActions:
   - Deny
 {{- end }}
-{{- if .Values.extraReplica }}
+{{- if and .Values.extraReplica .Values.shadow }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: offramp-extra-replica
+  labels:
+    app.kubernetes.io/name: offramp
+rules:
+- apiGroups:
+  - autoscaling
+  resources:
+  - horizontalpodautoscalers
+  verbs:
+  - list
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: offramp-extra-replica
+  labels:
+    app.kubernetes.io/name: offramp
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: offramp-extra-replica
+subjects:
+- apiGroup: rbac.authorization.k8s.io
+  kind: Group
+  name: offramp
+{{- end }}
+{{- if and .Values.extraReplica (not .Values.shadow) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -653,45 +907,32 @@ spec:
   matchConditions:
   - name: by-offramp
     expression: "'offramp' in request.userInfo.?groups.orValue([])"
+  variables:
+  - name: before
+    expression: "oldObject == null ? dyn({}) : dyn(oldObject)"
+  - name: after
+    expression: dyn(object)
+  - name: unlisted
+    expression: >-
+      (variables.before.map(key, string(key)) + variables.after.map(key,
+      string(key))).filter(key, !(key in ["apiVersion", "kind", "metadata", "spec"]) &&
+      variables.before[?key] != variables.after[?key]).map(key, '' + key) +
+      (variables.before.?metadata.orValue({}).map(key, string(key)) +
+      variables.after.?metadata.orValue({}).map(key, string(key))).filter(key, !(key in ["generation", "managedFields",
+      "resourceVersion", "annotations"]) && variables.before.?metadata.orValue({})[?key] !=
+      variables.after.?metadata.orValue({})[?key]).map(key, 'metadata.' + key) +
+      (variables.before.?metadata.orValue({}).?annotations.orValue({}).map(key, string(key)) +
+      variables.after.?metadata.orValue({}).?annotations.orValue({}).map(key,
+      string(key))).filter(key, !(key in ["offramp/extra-replica"]) &&
+      variables.before.?metadata.orValue({}).?annotations.orValue({})[?key] !=
+      variables.after.?metadata.orValue({}).?annotations.orValue({})[?key]).map(key, 'metadata.annotations.' + key) +
+      (variables.before.?spec.orValue({}).map(key, string(key)) +
+      variables.after.?spec.orValue({}).map(key, string(key))).filter(key, !(key in ["replicas"]) &&
+      variables.before.?spec.orValue({})[?key] !=
+      variables.after.?spec.orValue({})[?key]).map(key, 'spec.' + key)
   validations:
-  - expression: dyn(object.spec).?template == dyn(oldObject.spec).?template
-    message: Offramp may only change a Deployment's replicas
-    reason: Forbidden
-  - expression: dyn(object.spec).?strategy == dyn(oldObject.spec).?strategy
-    message: Offramp may only change a Deployment's replicas
-    reason: Forbidden
-  - expression: dyn(object.spec).?paused == dyn(oldObject.spec).?paused
-    message: Offramp may only change a Deployment's replicas
-    reason: Forbidden
-  - expression: dyn(object.spec).?minReadySeconds == dyn(oldObject.spec).?minReadySeconds
-    message: Offramp may only change a Deployment's replicas
-    reason: Forbidden
-  - expression: >-
-      dyn(object.spec).?revisionHistoryLimit ==
-      dyn(oldObject.spec).?revisionHistoryLimit
-    message: Offramp may only change a Deployment's replicas
-    reason: Forbidden
-  - expression: >-
-      dyn(object.spec).?progressDeadlineSeconds ==
-      dyn(oldObject.spec).?progressDeadlineSeconds
-    message: Offramp may only change a Deployment's replicas
-    reason: Forbidden
-  - expression: >-
-      object.metadata.?labels.orValue({}).all(key, key in [] || (key in
-      oldObject.metadata.?labels.orValue({}) && object.metadata.?labels.orValue({})[key] ==
-      oldObject.metadata.?labels.orValue({})[key])) &&
-      oldObject.metadata.?labels.orValue({}).all(key, key in [] || (key in object.metadata.?labels.orValue({}) &&
-      oldObject.metadata.?labels.orValue({})[key] == object.metadata.?labels.orValue({})[key]))
-    message: Offramp may only change a Deployment's replicas
-    reason: Forbidden
-  - expression: >-
-      object.metadata.?annotations.orValue({}).all(key, key in
-      ["offramp/extra-replica"] || (key in oldObject.metadata.?annotations.orValue({}) &&
-      object.metadata.?annotations.orValue({})[key] == oldObject.metadata.?annotations.orValue({})[key]))
-      && oldObject.metadata.?annotations.orValue({}).all(key, key in
-      ["offramp/extra-replica"] || (key in object.metadata.?annotations.orValue({}) &&
-      oldObject.metadata.?annotations.orValue({})[key] == object.metadata.?annotations.orValue({})[key]))
-    message: Offramp may only change a Deployment's replicas
+  - expression: size(variables.unlisted) == 0
+    messageExpression: "\"Offramp may only change the replicas of a Deployment, and not change its \" + variables.unlisted[0]"
     reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -728,32 +969,16 @@ spec:
   matchConditions:
   - name: by-offramp
     expression: "'offramp' in request.userInfo.?groups.orValue([])"
+  variables:
+  - name: before
+    expression: "oldObject == null ? dyn({}) : dyn(oldObject)"
+  - name: after
+    expression: dyn(object)
+  - name: unlisted
+    expression: "(variables.before.map(key, string(key)) + variables.after.map(key, string(key))).filter(key, !(key in [\"apiVersion\", \"kind\", \"metadata\"]) && variables.before[?key] != variables.after[?key]).map(key, '' + key) + (variables.before.?metadata.orValue({}).map(key, string(key)) + variables.after.?metadata.orValue({}).map(key, string(key))).filter(key, !(key in [\"generation\", \"managedFields\", \"resourceVersion\", \"labels\", \"annotations\"] + ((variables.before.metadata.?ownerReferences.orValue([]) + variables.after.metadata.?ownerReferences.orValue([])).all(owner, owner.apiVersion == 'apps/v1' && owner.kind == 'ReplicaSet') ? ['ownerReferences'] : [])) && variables.before.?metadata.orValue({})[?key] != variables.after.?metadata.orValue({})[?key]).map(key, 'metadata.' + key) + (variables.before.?metadata.orValue({}).?labels.orValue({}).map(key, string(key)) + variables.after.?metadata.orValue({}).?labels.orValue({}).map(key, string(key))).filter(key, !(key in [\"pod-template-hash\"]) && variables.before.?metadata.orValue({}).?labels.orValue({})[?key] != variables.after.?metadata.orValue({}).?labels.orValue({})[?key]).map(key, 'metadata.labels.' + key) + (variables.before.?metadata.orValue({}).?annotations.orValue({}).map(key, string(key)) + variables.after.?metadata.orValue({}).?annotations.orValue({}).map(key, string(key))).filter(key, !(key in [\"argocd.argoproj.io/sync-options\", \"argocd.argoproj.io/compare-options\", \"offramp/detached\"]) && variables.before.?metadata.orValue({}).?annotations.orValue({})[?key] != variables.after.?metadata.orValue({}).?annotations.orValue({})[?key]).map(key, 'metadata.annotations.' + key)"
   validations:
-  - expression: object.spec == oldObject.spec
-    message: Offramp may only take a pod from its ReplicaSet and put it back
-    reason: Forbidden
-  - expression: "!(dyn(object.metadata).?finalizers.orValue([]) != (oldObject == null ? [] : dyn(oldObject.metadata).?finalizers.orValue([])))"
-    message: Offramp may only take a pod from its ReplicaSet and put it back
-    reason: Forbidden
-  - expression: >-
-      object.metadata.?labels.orValue({}).all(key, key in ["pod-template-hash"] ||
-      (key in oldObject.metadata.?labels.orValue({}) &&
-      object.metadata.?labels.orValue({})[key] == oldObject.metadata.?labels.orValue({})[key])) &&
-      oldObject.metadata.?labels.orValue({}).all(key, key in ["pod-template-hash"] || (key in
-      object.metadata.?labels.orValue({}) && oldObject.metadata.?labels.orValue({})[key] ==
-      object.metadata.?labels.orValue({})[key]))
-    message: Offramp may only take a pod from its ReplicaSet and put it back
-    reason: Forbidden
-  - expression: >-
-      object.metadata.?annotations.orValue({}).all(key, key in
-      ["argocd.argoproj.io/sync-options", "argocd.argoproj.io/compare-options", "offramp/detached"] || (key
-      in oldObject.metadata.?annotations.orValue({}) &&
-      object.metadata.?annotations.orValue({})[key] == oldObject.metadata.?annotations.orValue({})[key])) &&
-      oldObject.metadata.?annotations.orValue({}).all(key, key in
-      ["argocd.argoproj.io/sync-options", "argocd.argoproj.io/compare-options", "offramp/detached"] || (key in
-      object.metadata.?annotations.orValue({}) &&
-      oldObject.metadata.?annotations.orValue({})[key] == object.metadata.?annotations.orValue({})[key]))
-    message: Offramp may only take a pod from its ReplicaSet and put it back
+  - expression: size(variables.unlisted) == 0
+    messageExpression: "\"Offramp may only take a pod from its ReplicaSet and put it back, and not change its \" + variables.unlisted[0]"
     reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -766,6 +991,33 @@ spec:
   policyName: offramp-start-new-first
   validationActions:
   - Deny
+{{- end }}
+{{- if and .Values.startNewFirst .Values.admissionPolicy .Values.shadow }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: offramp-start-new-first
+  labels:
+    app.kubernetes.io/name: offramp
+rules: []
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: offramp-start-new-first
+  labels:
+    app.kubernetes.io/name: offramp
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: offramp-start-new-first
+subjects:
+- apiGroup: rbac.authorization.k8s.io
+  kind: Group
+  name: offramp
+{{- end }}
+{{- if and .Values.startNewFirst .Values.admissionPolicy (not .Values.shadow) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -8,10 +8,10 @@ kind: ServiceAccount
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: offramp-exporter
+  name: offramp-exporter-reads
   labels:
     {{- include "offramp.exporter.labels" . | nindent 4 }}
-roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: offramp-viewer }
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: offramp-exporter }
 subjects:
   - { kind: ServiceAccount, name: offramp-exporter, namespace: {{ .Release.Namespace | quote }} }
 ---

@@ -9,15 +9,11 @@ metadata:
   annotations:
     # Without the policy, the functions would go by the defaults.
     helm.sh/resource-policy: keep
-    argocd.argoproj.io/sync-options: SkipDryRunOnMissingResource=true
-    {{- if not ($.Capabilities.APIVersions.Has "offramp.internal/v1") }}
-    # Helm cannot create an object together with its definition. So the first policy comes as a
-    # hook, marked in such a way that the next upgrade adopts it.
-    helm.sh/hook: post-install,post-upgrade
-    helm.sh/hook-delete-policy: hook-failed
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false,SkipDryRunOnMissingResource=true
+    # For policy-adoption.yaml.
+    checksum/spec: {{ toJson . | sha256sum | quote }}
     meta.helm.sh/release-name: {{ $.Release.Name | quote }}
     meta.helm.sh/release-namespace: {{ $.Release.Namespace | quote }}
-    {{- end }}
 spec:
   {{- toYaml . | nindent 2 }}
 {{- end }}

@@ -12,9 +12,9 @@ fn shipped(file: &str) -> Result<String> {
 }
 
 #[test]
-fn a_viewer_serves_metrics_that_survive_its_restart_and_feed_the_rules_and_the_dashboard() {
+fn its_own_role_serves_metrics_that_survive_its_restart_and_feed_the_rules_and_the_dashboard() {
     spoiling_scenario(async |s| {
-        s.kubectl("create clusterrolebinding viewer --clusterrole=offramp-viewer --user=developer")
+        s.kubectl("create clusterrolebinding exporter --clusterrole=offramp-exporter --user=developer")
             .await?
             .exiting(0)?;
         let address = format!("127.0.0.1:{}", free_port()?);
