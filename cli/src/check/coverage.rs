@@ -8,6 +8,8 @@ pub struct Coverage<'a> {
     /// Each with the pods that can explain why it is closed.
     pdbs: Vec<(Pdb, Vec<Pod>)>,
     by_pod: HashMap<&'a ObjectName, Vec<usize>>,
+    /// Those that select none of the pods.
+    idle: Vec<usize>,
 }
 
 impl<'a> Coverage<'a> {
@@ -17,10 +19,12 @@ impl<'a> Coverage<'a> {
         for pod in pods.iter().filter(|pod| pod.deployment().is_none()) {
             by_owner.entry(owner_of(pod)).or_default().push(pod);
         }
-        let mut coverage = Self { pdbs: Vec::new(), by_pod: HashMap::with_capacity(pods.len()) };
+        let mut coverage =
+            Self { pdbs: Vec::new(), by_pod: HashMap::with_capacity(pods.len()), idle: Vec::new() };
         for (number, pdb) in pdbs.iter().enumerate() {
             let covered = index.covered_by(pdb);
             covered.iter().for_each(|pod| coverage.by_pod.entry(&pod.name).or_default().push(number));
+            coverage.idle.extend(covered.is_empty().then_some(number));
             let pdb = with_status(pdb, &covered);
             let peers = match covered.iter().find(|pod| pod.is_up() && pdb.pins_a_role(pod)) {
                 Some(pinned) => by_owner.get(&owner_of(pinned)).cloned().unwrap_or_default(),
@@ -36,6 +40,11 @@ impl<'a> Coverage<'a> {
             [only] => std::slice::from_ref(&self.pdbs[*only].0).into(),
             numbers => numbers.iter().map(|number| self.pdbs[*number].0.clone()).collect(),
         }
+    }
+
+    /// The PDBs that select no pod, here or by their controller's count.
+    pub fn selecting_nothing(&self) -> impl Iterator<Item = &Pdb> {
+        self.idle.iter().map(|number| &self.pdbs[*number].0).filter(|pdb| pdb.healthy == 0)
     }
 
     pub fn peers_of(&self, pod: &Pod) -> &[Pod] {

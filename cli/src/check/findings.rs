@@ -1,6 +1,6 @@
 //! Looks at each pod as a drain would, and groups what it finds by workload.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use offramp_core::{
     Timestamp, annotations,
@@ -47,13 +47,16 @@ impl DrainCheck<'_> {
         let forecast = self.elsewhere.forecast_with(&ruled, self.pods, &index, &verdicts);
         let mut sorted = Vec::from_iter(self.pods);
         sorted.sort_by(|a, b| a.name.cmp(&b.name));
-        let unchecked = self.inventory.unmatched(self.policy, nodes).into_iter().collect();
-        let mut report = Report { nodes: nodes.len(), unchecked, ..Report::default() };
+        let mut report = Report { nodes: nodes.len(), ..Report::default() };
+        if let Some(gap) = self.inventory.unmatched(self.policy, nodes) {
+            report.lacks(gap);
+        }
         let mut found = BTreeMap::new();
         let mut add = |finding: Finding, pod: Option<PlacedPod>| {
             let key = (finding.reason, finding.namespace.clone(), finding.workload.clone());
             found.entry(key).or_insert(finding).pods.extend(pod);
         };
+        let mut pinned_and_unread = BTreeSet::new();
         let checked = |pod: &Pod| pod.node.as_deref().and_then(|name| by_name.get(name)).copied();
         for pod in sorted.iter().copied().filter(|pod| !pod.is_finished()) {
             let Some((node, rules)) = checked(pod) else { continue };
@@ -69,6 +72,9 @@ impl DrainCheck<'_> {
                         Verdict::NotRunAgain { why, can_finish: false } if !pod.is_terminating() => {
                             Some(Blocker::on(pod, Reason::NotRunAgain).about(why))
                         }
+                        _ if pod.workload().is_some() && verdicts.names_its_node(pod) => {
+                            Some(Blocker::on(pod, Reason::PodsKeepReturning))
+                        }
                         _ if forecast.stranded.contains(&pod.name) => {
                             Some(Blocker::on(pod, Reason::NoRoom).about(Blocker::SELECTS_ITS_NODE))
                         }
@@ -78,7 +84,11 @@ impl DrainCheck<'_> {
                     let not_spared = || Some(self.blocked(&verdicts.cannot_be_spared(pod, verdict)?, node));
                     findings.extend(self.obstacle(pod, node, verdict, &coverage).or_else(not_spared));
                 }
-                findings.extend(risks.of_pod(pod, node, verdict, &verdicts));
+                findings.extend(risks.of_pod(pod, node, rules, verdict, &verdicts));
+            }
+            let is_lifted = |finding: &Finding| finding.reason == Kind::Risk(Risk::PinnedByPdb);
+            if findings.iter().any(is_lifted) && verdicts.owner(pod).is_none() {
+                pinned_and_unread.insert(key_of(pod));
             }
             for finding in findings {
                 add(finding, Some(PlacedPod { name: pod.name.name.clone(), node: node.name.clone() }));
@@ -87,6 +97,22 @@ impl DrainCheck<'_> {
         report.workloads = forecast.workloads;
         let checked_pods = || self.pods.iter().filter(|pod| checked(pod).is_some());
         report.unchecked.extend(unmodelled_constraints(checked_pods()));
+        report.unchecked.extend(self.elsewhere.attachment_limits(self.pods, checked_pods()));
+        if !pinned_and_unread.is_empty() {
+            let names = pinned_and_unread.iter().map(|(namespace, _, name)| format!("{namespace}/{name}"));
+            report.lacks(format!(
+                "whether a PDB holds {} for good depends on the Deployment's strategy; include deployments",
+                some_of(names)
+            ));
+        }
+        let is_whole_cluster = nodes.len() >= self.elsewhere.nodes.len();
+        let namespaces: BTreeSet<_> =
+            checked_pods().filter(|pod| pod.must_leave()).map(|pod| &pod.name.namespace).collect();
+        for pdb in coverage.selecting_nothing() {
+            if is_whole_cluster || namespaces.contains(&pdb.name.namespace) {
+                add(risks::selects_nothing(pdb), None);
+            }
+        }
         report.assumed = verdicts.assumptions(checked_pods());
         let mut pods_on = HashMap::<_, Vec<&Pod>>::new();
         for pod in sorted.iter().copied().filter(|pod| !pod.is_finished()) {
@@ -141,7 +167,7 @@ impl DrainCheck<'_> {
                         .into();
                 Finding { next, ..held(&blocker) }
             }
-            true => risks::pinned(pod),
+            true => risks::pinned(pod, &blocker),
             false if around.awaits_operator(pod, &blocker).is_some() => risks::awaits_operator(pod),
             false => return Some(held(&blocker)),
         };
@@ -159,8 +185,13 @@ impl DrainCheck<'_> {
             reason: Kind::Blocker(blocker.reason),
             namespace: blocker.pod.as_ref().map(|pod| pod.namespace.clone()),
             workload: blocker.owner.clone().unwrap_or(subject),
-            // The workload heads the finding, so the sentence need not name it again.
-            problem: Blocker { owner: None, ..blocker.clone() }.problem(),
+            problem: match blocker.reason {
+                Reason::PodsKeepReturning => {
+                    format!("its pod template has nodeName: {}, which no cordon stops", node.name)
+                }
+                // The workload heads the finding, so the sentence need not name it again.
+                _ => Blocker { owner: None, ..blocker.clone() }.problem(),
+            },
             next: self.next(blocker, node, None),
             fix: blocker.fix(),
             pdbs: blocker.pdbs.clone(),

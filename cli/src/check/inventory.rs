@@ -42,7 +42,7 @@ impl Inventory {
     }
 
     pub fn of_snapshot() -> Self {
-        Self::unread("a snapshot has neither")
+        Self::unread("a snapshot has neither, so check the cluster itself")
     }
 
     /// Falls back on the groups that these records name.

@@ -4,6 +4,7 @@ mod coverage;
 mod findings;
 #[cfg(test)]
 pub mod fixtures;
+mod gaps;
 pub mod groups;
 mod inventory;
 mod next;
@@ -20,6 +21,7 @@ mod workloads;
 use offramp_core::objects::{Node, live_nodes};
 
 pub use findings::DrainCheck;
+pub use gaps::unlisted_nodes;
 pub use inventory::Inventory;
 pub use report::{Finding, Kind, Report, Risk};
 pub use room::unmodelled_constraints;

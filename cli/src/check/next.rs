@@ -25,6 +25,11 @@ pub fn next(reason: Reason, forecast: HoldForecast) -> String {
             "a voluntary retirement gives up; a scale-in or a spot interruption leaves the pod Pending"
                 .to_owned()
         }
+        (Reason::PodsKeepReturning, ..) => {
+            "each eviction brings another pod to the node, so a voluntary retirement gives up; once the node has \
+             gone, none can run"
+                .to_owned()
+        }
         (Reason::DoNotDisrupt, ..) => match do_not_disrupt_holds {
             Holds::ScaleInsToo => "replacements and scale-ins wait; a spot interruption does not",
             Holds::VoluntaryRetirements => "replacements wait; a scale-in or a spot interruption does not",

@@ -10,7 +10,7 @@ pub struct Report {
     pub nodes: usize,
     /// The pods that a drain would move.
     pub pods: usize,
-    /// The group may have further nodes, which were not checked.
+    /// Something that could hide a finding is known to be missing, so the check does not pass.
     pub partial: bool,
     /// What could not be checked, each with its remedy.
     pub unchecked: Vec<String>,
@@ -23,6 +23,18 @@ pub struct Report {
     /// One of the pods has a claim, whose volume may be tied to a zone.
     #[serde(skip)]
     pub has_claims: bool,
+}
+
+impl Report {
+    /// Records what is missing from the view, and how to include it.
+    pub fn lacks(&mut self, gap: impl Into<String>) {
+        self.partial = true;
+        self.unchecked.push(gap.into());
+    }
+
+    pub fn passes(&self) -> bool {
+        self.findings.is_empty() && !self.partial
+    }
 }
 
 #[derive(Debug, Serialize)]
@@ -61,10 +73,13 @@ pub enum Risk {
     AwaitsOperator,
     OnlyNodeOfZone,
     PinnedByPdb,
+    IgnoresCordon,
+    PdbSelectsNothing,
     MustFinish,
     PendingRevision,
     NoReadinessGate,
     SkewedBySuccessor,
+    OutlastsHook,
     SlowToStop,
     LocalData,
 }

@@ -4,8 +4,10 @@ use std::collections::{BTreeMap, HashMap};
 
 use offramp_core::{
     Period, SignedDuration,
+    blocker::Blocker,
     drain::Verdict,
-    objects::{Detached, Node, ObjectName, Owner, Pod},
+    objects::{Detached, Node, ObjectName, Owner, Pdb, Pod, Taint},
+    policy::Rules,
     seconds,
 };
 
@@ -23,6 +25,7 @@ pub struct Risks<'a> {
     /// By zone, the nodes that take pods.
     open_nodes: BTreeMap<&'a str, Vec<&'a str>>,
     owners: Option<&'a Owners>,
+    cordon: Taint,
 }
 
 impl<'a> Risks<'a> {
@@ -36,6 +39,11 @@ impl<'a> Risks<'a> {
             zones: zonal.map(|volume| (&volume.claim, &volume.zones[..])).collect(),
             open_nodes,
             owners: elsewhere.owners,
+            cordon: Taint {
+                key: "node.kubernetes.io/unschedulable".to_owned(),
+                effect: "NoSchedule".to_owned(),
+                ..Taint::default()
+            },
         }
     }
 
@@ -43,6 +51,7 @@ impl<'a> Risks<'a> {
         &self,
         pod: &'a Pod,
         node: &Node,
+        rules: &Rules,
         verdict: Verdict,
         verdicts: &Verdicts<'a>,
     ) -> Vec<Finding> {
@@ -55,8 +64,19 @@ impl<'a> Risks<'a> {
         }
         if matches!(verdict, Verdict::NotRunAgain { can_finish: true, .. }) && !pod.is_terminating() {
             let next = "a drain waits for them, until drain.giveUpAfter or a deadline. A deadline ends them for good";
-            let fix = "give a Job retries or a podFailurePolicy that ignores DisruptionTarget, or set offramp/action=Evict";
+            let fix = "none, if they end in time. If the work can safely start again, give a Job retries or a \
+                       podFailurePolicy that ignores DisruptionTarget. If it may be lost, set offramp/action=Evict";
             warn(Risk::MustFinish, "work that would not be run again", next, fix);
+        }
+        // A template that names a replica's node is a finding.
+        let can_return = match verdicts.names_its_node(pod) {
+            true => pod.workload().is_none(),
+            false => pod.owner.is_some() && pod.placement.tolerates(&self.cordon),
+        };
+        if can_return {
+            let next = "their successors can land on the node again, which fails EKS's update with PodEvictionFailure";
+            let fix = "tolerate only the taints that they need, each by its key, and set no nodeName";
+            warn(Risk::IgnoresCordon, "a way past the cordon", next, fix);
         }
         if verdicts.owner(pod).is_some_and(|owner| owner.has_an_update_for(pod)) {
             let next = "a drain makes them again from their owner's newest revision";
@@ -76,6 +96,13 @@ impl<'a> Risks<'a> {
             let next = "a successor that starts first may land in another domain, and leave them uneven";
             let fix = "add matchLabelKeys: [pod-template-hash] to the constraint";
             warn(Risk::SkewedBySuccessor, "a spread constraint that counts the old pod", next, fix);
+        }
+        let hook_deadline = rules.drain.hook_deadline;
+        if pod.grace >= hook_deadline.0 {
+            let problem = format!("a grace period of {}, against {hook_deadline}", Period(pod.grace));
+            let next = "a scale-in waits only for drain.hookDeadline, and then the machine goes";
+            let fix = "raise drain.hookDeadline in the policy, or shorten terminationGracePeriodSeconds";
+            warn(Risk::OutlastsHook, &problem, next, fix);
         }
         if pod.grace >= SPOT_NOTICE && may_be_spot(node) {
             let problem = format!("a grace period of {}", Period(pod.grace));
@@ -106,15 +133,27 @@ pub fn awaits_operator(pod: &Pod) -> Finding {
     warning(pod, Risk::AwaitsOperator, "a PDB that stays closed", next, fix)
 }
 
-pub fn pinned(pod: &Pod) -> Finding {
+pub fn pinned(pod: &Pod, blocker: &Blocker) -> Finding {
     let next = "Offramp starts a new pod first, but kubectl drain and an autoscaler's drain hang";
-    warning(
-        pod,
-        Risk::PinnedByPdb,
-        "a PDB that needs every one",
-        next,
-        "run one more replica, or give the PDB maxUnavailable: 1",
-    )
+    let fix = match blocker.is_closed_on_purpose() {
+        true => "leave the PDB as it is, and ask the resource that owns it for one more replica",
+        false => "run one more replica, or give the PDB maxUnavailable: 1",
+    };
+    warning(pod, Risk::PinnedByPdb, "a PDB that needs every one", next, fix)
+}
+
+pub fn selects_nothing(pdb: &Pdb) -> Finding {
+    Finding {
+        reason: Kind::Risk(Risk::PdbSelectsNothing),
+        namespace: Some(pdb.name.namespace.clone()),
+        workload: Owner { kind: "PodDisruptionBudget".to_owned(), name: pdb.name.name.clone() },
+        problem: "a selector that matches no pod".to_owned(),
+        next: "they protect nothing".to_owned(),
+        fix: Some("correct the selector or the namespace, unless the workload is scaled to zero".to_owned()),
+        pdbs: vec![pdb.into()],
+        pods: Vec::new(),
+        node: None,
+    }
 }
 
 /// A spread constraint would still select it once it has lost its hash label.

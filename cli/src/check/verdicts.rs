@@ -96,6 +96,11 @@ impl<'a> Verdicts<'a> {
         self.siblings(pod).owner
     }
 
+    /// Its owner's template binds each new pod to the node that it is on.
+    pub fn names_its_node(&self, pod: &'a Pod) -> bool {
+        self.owner(pod).is_some_and(|owner| owner.node_name.is_some() && owner.node_name == pod.node)
+    }
+
     pub fn ready(&self, pod: &'a Pod) -> usize {
         self.siblings(pod).ready
     }

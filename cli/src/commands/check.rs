@@ -1,9 +1,6 @@
 //! `offramp check`: what would hold up a drain, found before there is one.
 
-use std::{
-    collections::{BTreeSet, HashSet},
-    path::PathBuf,
-};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use offramp_core::objects::Node;
@@ -11,14 +8,16 @@ use offramp_core::objects::Node;
 #[cfg(feature = "aws")]
 use crate::connection::{Connection, live_check};
 use crate::{
-    check::{DrainCheck, Elsewhere, Inventory, Report, Storage, by_name, groups},
+    check::{DrainCheck, Elsewhere, Inventory, Report, Storage, by_name, groups, unlisted_nodes},
     exit::{Exit, Problem},
     input::snapshot,
     terminal::Terminal,
 };
 
 #[derive(clap::Args)]
-#[command(after_help = "Changes nothing. Exits 1 if a drain would be blocked; warnings alone exit 0.")]
+#[command(
+    after_help = "Changes nothing. Exits 1 if a drain would be blocked, or if part of the cluster could not be seen. Warnings alone exit 0."
+)]
 pub struct Args {
     /// Node names or instance ids [default: every node]
     #[arg(value_name = "NODE")]
@@ -66,40 +65,33 @@ pub async fn run_live(args: &Args, terminal: &Terminal) -> Result<Exit> {
             .recorded
             .extend(selected.iter().filter_map(|node| Some((node.instance.clone()?, group.clone()))));
     }
-    let report = live_check::report(&session, &selected, &policy, &inventory).await?;
-    show(&Report { partial, ..report }, terminal)
+    let mut report = live_check::report(&session, &selected, &policy, &inventory).await?;
+    if partial {
+        report.lacks(
+            "the group may have more nodes than Offramp's records name; give AWS credentials that may describe it, \
+             or leave out --group",
+        );
+    }
+    show(&report, terminal)
 }
 
 pub fn run(args: &Args, terminal: &Terminal) -> Result<Exit> {
     let dump = snapshot::read(&args.snapshot)?;
-    if dump.pods.is_empty() && (dump.volumes.is_empty() || dump.nodes.is_empty()) {
+    if dump.pods.iter().all(|pod| pod.node.is_none()) && (dump.volumes.is_empty() || dump.nodes.is_empty()) {
         let fix = format!("make it with: {}", snapshot::COMMAND);
-        return Err(Problem::misuse("the snapshot has no pods, so there is nothing to check", fix).into());
+        let cause = "the snapshot has no pods on any node, so there is nothing to check";
+        return Err(Problem::misuse(cause, fix).into());
     }
-    if dump.pdbs.is_empty() {
-        terminal.warn(format!(
-            "the snapshot has no PDBs; if the cluster has, make it with: {}",
-            snapshot::COMMAND
-        ));
-    }
-    let now = dump.latest_change();
-    let unchecked = dump.lacks_for_volumes().map(|lacking| {
-        format!(
-            "volumes could not be checked, as the snapshot has no {lacking}; make it with: {}",
-            snapshot::COMMAND
-        )
-    });
-    let mut nodes = dump.nodes;
     // A dump of pods and PDBs alone still says which nodes there are.
-    let listed: HashSet<_> = nodes.iter().map(|node| &node.name).collect();
-    let named = dump.pods.iter().filter_map(|pod| pod.node.as_ref());
-    let unlisted: BTreeSet<_> = named.filter(|name| !listed.contains(name)).collect();
-    nodes.extend(unlisted.into_iter().map(|name| Node { name: name.clone(), ..Node::default() }));
+    let mut unlisted = unlisted_nodes(&dump);
+    let by_name_alone = unlisted.iter().map(|name| Node { name: (*name).clone(), ..Node::default() });
+    let nodes: Vec<_> = dump.nodes.iter().cloned().chain(by_name_alone).collect();
     let selected = match &args.group {
         Some(group) => groups::require_members(group, &nodes, groups::labelled(group, &nodes))?,
         None => by_name(&args.nodes, &nodes)?,
     };
-    let policy = dump.policy.unwrap_or_default();
+    unlisted.retain(|name| args.nodes.is_empty() || args.nodes.contains(name));
+    let policy = dump.policy.clone().unwrap_or_default();
     let check = DrainCheck {
         pods: &dump.pods,
         pdbs: &dump.pdbs,
@@ -107,10 +99,10 @@ pub fn run(args: &Args, terminal: &Terminal) -> Result<Exit> {
         elsewhere: Elsewhere { nodes: &nodes, owners: Some(&dump.owners), volumes: &dump.volumes },
         policy: &policy,
         inventory: &Inventory::of_snapshot(),
-        now,
+        now: dump.latest_change(),
     };
     let mut report = check.check(&selected);
-    report.unchecked.extend(unchecked);
+    report.add_gaps_of(&dump, &selected, &unlisted);
     report.assumed = report
         .assumed
         .map(|it| format!("{it}, which the snapshot lacks; make it with: {}", snapshot::COMMAND));
@@ -121,5 +113,5 @@ pub fn run(args: &Args, terminal: &Terminal) -> Result<Exit> {
 
 fn show(report: &Report, terminal: &Terminal) -> Result<Exit> {
     terminal.show(report, |page| report.draw(page))?;
-    Ok(if report.findings.is_empty() { Exit::Fine } else { Exit::Finding })
+    Ok(if report.passes() { Exit::Fine } else { Exit::Finding })
 }

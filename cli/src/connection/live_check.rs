@@ -77,7 +77,9 @@ impl Surroundings {
                 "{it}, which could not be listed; `offramp manifest | kubectl apply -f -` lets offramp-viewer"
             )
         });
-        report.unchecked.extend(self.volumes.is_none().then(|| VOLUMES_UNCHECKED.to_owned()));
+        if self.volumes.is_none() {
+            report.lacks(VOLUMES_UNCHECKED);
+        }
         report
     }
 

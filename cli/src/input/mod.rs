@@ -1,8 +1,10 @@
 //! The one reader of what users hand to a command: a file or `-`, as JSON or YAML.
 
 mod cluster_info;
+mod dump;
 mod encoding;
 pub mod events;
+mod fields;
 pub mod names;
 pub mod owners;
 pub mod policy;
@@ -86,7 +88,11 @@ impl Input {
 
     /// Each document of a YAML file, or each value of a JSON file. Empty documents are left out.
     pub fn documents<T: DeserializeOwned>(&self) -> Result<Vec<T>, Problem> {
-        if self.text.trim_start().starts_with(['{', '[']) { self.json() } else { self.yaml() }
+        if self.is_json() { self.json() } else { self.yaml() }
+    }
+
+    fn is_json(&self) -> bool {
+        self.text.trim_start().starts_with(['{', '['])
     }
 
     /// The JSON values that follow each other in the file, on one line each or not.
@@ -190,6 +196,8 @@ fn yaml_problem(error: &serde_saphyr::Error) -> (String, &'static str) {
         | Error::AliasReplayStackDepthExceeded { .. } => {
             ("its YAML aliases expand beyond the limit".to_owned(), "write the values out, without aliases")
         }
+        // The YAML is sound, and what it holds is not.
+        Error::Message { msg, .. } => (offramp_core::text::clip(msg, 300), CORRECT_IT),
         _ => {
             let cause = offramp_core::text::clip(&UserMessageFormatter.format_message(error), 200);
             (format!("cannot read it as YAML: {cause}"), CORRECT_IT)

@@ -10,6 +10,8 @@ use offramp_core::{
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::fields;
+
 pub const TARGET_GROUP_BINDING: &str = "TargetGroupBinding";
 
 /// From a snapshot or a live cluster. Any may be missing.
@@ -19,6 +21,8 @@ pub struct Owners {
     pub known: BTreeMap<(ObjectName, String), KnownOwner>,
     /// The installation lacks the role for starting a successor.
     pub none_may_overlap: bool,
+    /// By node, how many volumes it can attach through the strictest of its CSI drivers.
+    pub attachment_limits: BTreeMap<String, u64>,
     selectors_of_services: BTreeMap<ObjectName, Labels>,
     /// The Services whose pods are a load balancer's targets, by IP address.
     bound_services: BTreeSet<ObjectName>,
@@ -29,6 +33,8 @@ pub struct KnownOwner {
     pub spec: OwnerSpec,
     /// Of a StatefulSet and its like: the revision from which it makes a pod again, from this ordinal up.
     pub update: Option<(String, u64)>,
+    /// The `nodeName` of its pod template.
+    pub node_name: Option<String>,
 }
 
 /// One object, reduced as soon as it is read.
@@ -36,6 +42,17 @@ pub enum Part {
     Owner(ObjectName, String, Box<KnownOwner>),
     Service(ObjectName, Labels),
     BoundService(ObjectName),
+    AttachmentLimit(String, u64),
+}
+
+#[derive(Deserialize)]
+struct Service {
+    spec: Option<ServiceSpec>,
+}
+
+#[derive(Deserialize)]
+struct ServiceSpec {
+    selector: Option<Labels>,
 }
 
 /// Whether a drain reads the whole of such an owner, and not just its size.
@@ -47,12 +64,19 @@ pub fn is_read_whole(kind: &str) -> bool {
 
 impl Part {
     /// `None` for an object that has no part in a check.
-    pub fn of(kind: &str, object: &Value) -> serde_json::Result<Option<Self>> {
+    pub fn of(kind: &str, object: &Value) -> Result<Option<Self>, String> {
         let text = |pointer| object.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
         let named = |pointer| ObjectName::new(text("/metadata/namespace"), text(pointer));
         Ok(match kind {
-            "Service" => Option::deserialize(&object["spec"]["selector"])?
+            "Service" => fields::read::<Service>(object)?
+                .spec
+                .and_then(|spec| spec.selector)
                 .map(|selector| Self::Service(named("/metadata/name"), selector)),
+            "CSINode" => {
+                let drivers = object["spec"]["drivers"].as_array().into_iter().flatten();
+                let limit = drivers.filter_map(|driver| driver["allocatable"]["count"].as_u64()).min();
+                limit.map(|limit| Self::AttachmentLimit(text("/metadata/name").to_owned(), limit))
+            }
             TARGET_GROUP_BINDING => {
                 (text("/spec/targetType") == "ip").then(|| Self::BoundService(named("/spec/serviceRef/name")))
             }
@@ -67,7 +91,9 @@ impl Part {
                     object.pointer("/spec/updateStrategy/rollingUpdate/partition").and_then(Value::as_u64);
                 let revision = Some(text("/status/updateRevision")).filter(|it| !it.is_empty());
                 let update = revision.map(|revision| (revision.to_owned(), partition.unwrap_or(0)));
-                let owner = KnownOwner { spec: Json::deserialize(object).map(|Json(spec)| spec)?, update };
+                let node_name = Some(text("/spec/template/spec/nodeName")).filter(|it| !it.is_empty());
+                let Json(spec) = fields::read(object)?;
+                let owner = KnownOwner { spec, update, node_name: node_name.map(str::to_owned) };
                 Some(Self::Owner(named("/metadata/name"), kind.to_owned(), Box::new(owner)))
             }
             _ => None,
@@ -82,6 +108,7 @@ impl Extend<Part> for Owners {
                 Part::Owner(name, kind, owner) => _ = self.known.insert((name, kind), *owner),
                 Part::Service(name, selector) => _ = self.selectors_of_services.insert(name, selector),
                 Part::BoundService(name) => _ = self.bound_services.insert(name),
+                Part::AttachmentLimit(node, limit) => _ = self.attachment_limits.insert(node, limit),
             }
         }
     }

@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fmt,
     path::{Path, PathBuf},
 };
 
@@ -10,30 +9,21 @@ use offramp_core::{
     Timestamp,
     objects::{
         Deployment, Node, ObjectName, Pdb, Pod, PodPhase, Volume,
-        json::{Autoscaler, Claim, Json, PersistentVolume},
+        json::{Claim, PersistentVolume},
     },
-    policy::{POLICY_NAME, Policy},
-    text::clip,
+    policy::Policy,
 };
-use serde::{
-    Deserialize, Deserializer,
-    de::{
-        self, DeserializeOwned,
-        value::{MapAccessDeserializer, SeqAccessDeserializer},
-    },
-};
-use serde_json::{Map, Value};
 use walkdir::WalkDir;
 
+pub use super::dump::COMMAND;
 use super::{
     Input,
-    owners::{Owners, Part},
+    dump::{self, Object},
+    owners::Owners,
 };
 use crate::exit::Problem;
 
 const LIMIT_MIB: u64 = 512;
-/// The command that makes a snapshot.
-pub const COMMAND: &str = "kubectl get nodes,pods,pdb,deploy,sts,jobs,hpa,pvc,pv -A -o json";
 
 /// Each kind is sorted by name. An object that was dumped twice counts once, as it was last.
 #[derive(Debug, Default)]
@@ -47,6 +37,11 @@ pub struct Snapshot {
     pub owners: Owners,
     pub volumes: Vec<Volume>,
     pub policy: Option<Policy>,
+    /// The kinds that came in the API's own lists, such as `Pod` for a `PodList`.
+    pub listed_kinds: BTreeSet<String>,
+    /// One of its lists is only the first page.
+    pub has_further_pages: bool,
+    bound_claims: Vec<ObjectName>,
 }
 
 pub fn read(paths: &[PathBuf]) -> Result<Snapshot, Problem> {
@@ -87,17 +82,7 @@ impl Snapshot {
     pub fn of(inputs: impl IntoIterator<Item = Result<Input, Problem>>) -> Result<Self, Problem> {
         let mut objects = Vec::new();
         for input in inputs {
-            let input = input?;
-            let problem = |cause| {
-                Problem::misuse(format!("{}: {cause}", input.name()), format!("make it with: {COMMAND}"))
-            };
-            let documents: Vec<ListOrArray> = input.documents()?;
-            if documents.is_empty() {
-                return Err(problem("it is empty".to_owned()));
-            }
-            for ListOrArray(document) in documents {
-                objects.extend(document.objects().map_err(problem)?);
-            }
+            objects.extend(dump::objects(&input?)?);
         }
         Ok(Self::linked(objects))
     }
@@ -114,11 +99,13 @@ impl Snapshot {
                     snapshot.deployments.push(deployment);
                     snapshot.owners.extend(owner);
                 }
-                Object::Other(part) => snapshot.owners.extend(part),
+                Object::Other(part) => snapshot.owners.extend([part]),
                 Object::Autoscaler(name, autoscaler) => drop(autoscalers.insert(name, autoscaler)),
                 Object::Claim(claim) => claims.push(claim),
                 Object::Volume(volume) => drop(volumes.insert(volume.name.clone(), volume)),
                 Object::Policy(policy) => snapshot.policy = Some(*policy),
+                Object::ListOf(kind) => _ = snapshot.listed_kinds.insert(kind),
+                Object::FirstPage => snapshot.has_further_pages = true,
             }
         }
         keep_last_by_name(&mut snapshot.nodes, |it| &it.name);
@@ -129,20 +116,27 @@ impl Snapshot {
         keep_last_by_name(&mut snapshot.deployments, |it| &it.name);
         keep_last_by_name(&mut claims, |it| &it.name);
         snapshot.autoscaled = autoscalers.into_values().filter_map(|it| it.deployment).collect();
+        snapshot.bound_claims =
+            claims.iter().filter(|claim| claim.volume.is_some()).map(|claim| claim.name.clone()).collect();
         let bound = |claim: Claim| Some(volumes.remove(&claim.volume?)?.bound_to(claim.name));
         snapshot.volumes = claims.into_iter().filter_map(bound).collect();
         snapshot.volumes.extend(volumes.into_values().filter_map(PersistentVolume::bound));
         snapshot
     }
 
-    /// The kind of object without which it cannot be told which volumes exist only on one node.
-    pub fn lacks_for_volumes(&self) -> Option<&'static str> {
+    /// The claims that are bound, or that one of these pods runs with, and whose volumes are not in the snapshot.
+    pub fn claims_without_volumes<'a>(
+        &self,
+        pods: impl IntoIterator<Item = &'a Pod>,
+    ) -> BTreeSet<ObjectName> {
+        let running = pods.into_iter().filter(|pod| pod.phase == PodPhase::Running);
+        let mut claims: BTreeSet<_> = running.flat_map(Pod::lasting_claims).collect();
+        // Beside other volumes, an idle claim's may have been deleted.
         if self.volumes.is_empty() {
-            let has_claims =
-                self.pods.iter().any(|pod| pod.phase == PodPhase::Running && !pod.claims.is_empty());
-            return has_claims.then_some("PersistentVolumes");
+            claims.extend(self.bound_claims.iter().cloned());
         }
-        (self.nodes.is_empty() && self.volumes.iter().any(Volume::is_pinned)).then_some("Nodes")
+        self.volumes.iter().for_each(|volume| _ = claims.remove(&volume.claim));
+        claims
     }
 
     /// The latest change of a node or pod. The dump was taken no earlier.
@@ -162,140 +156,6 @@ fn keep_last_by_name<T, Name: Ord>(objects: &mut Vec<T>, name: impl Fn(&T) -> &N
     objects.reverse();
     objects.sort_by(|one, other| name(one).cmp(name(other)));
     objects.dedup_by(|one, other| name(one) == name(other));
-}
-
-/// A list, or a single object.
-#[derive(Deserialize)]
-struct Document {
-    items: Option<Vec<Item>>,
-    #[serde(flatten)]
-    rest: Map<String, Value>,
-}
-
-/// A document, or a bare array as from `jq .items`.
-struct ListOrArray(Document);
-
-impl<'de> Deserialize<'de> for ListOrArray {
-    // An untagged enum would hold the whole dump as a tree.
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Shape;
-        impl<'de> de::Visitor<'de> for Shape {
-            type Value = Document;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("Kubernetes objects, as kubectl get writes them with -o json or -o yaml")
-            }
-
-            fn visit_map<A: de::MapAccess<'de>>(self, fields: A) -> Result<Document, A::Error> {
-                Document::deserialize(MapAccessDeserializer::new(fields))
-            }
-
-            fn visit_seq<A: de::SeqAccess<'de>>(self, items: A) -> Result<Document, A::Error> {
-                Ok(Document {
-                    items: Some(Vec::deserialize(SeqAccessDeserializer::new(items))?),
-                    rest: Map::new(),
-                })
-            }
-        }
-        deserializer.deserialize_any(Shape).map(Self)
-    }
-}
-
-/// Reduced as soon as it is read, so that a large dump is never held as a tree.
-#[derive(Deserialize)]
-#[serde(try_from = "Value")]
-enum Item {
-    Read(Vec<Object>),
-    /// In the API's own lists, only the list has a kind.
-    WithoutKind(Value),
-}
-
-enum Object {
-    Node(Box<Node>),
-    Pod(Box<Pod>),
-    Pdb(Pdb),
-    Deployment(Deployment, Option<Part>),
-    Autoscaler(ObjectName, Autoscaler),
-    Claim(Claim),
-    Volume(PersistentVolume),
-    Policy(Box<Policy>),
-    Other(Option<Part>),
-}
-
-impl Document {
-    fn objects(self) -> Result<Vec<Object>, String> {
-        let rest = Value::Object(self.rest);
-        let kind = rest["kind"].as_str().unwrap_or_default();
-        let Some(items) = self.items else {
-            return Ok(vec![object(kind, &rest)?]);
-        };
-        let mut objects = Vec::new();
-        for item in items {
-            match item {
-                Item::Read(read) => objects.extend(read),
-                Item::WithoutKind(value) => {
-                    objects.push(object(kind.strip_suffix("List").unwrap_or_default(), &value)?)
-                }
-            }
-        }
-        Ok(objects)
-    }
-}
-
-impl TryFrom<Value> for Item {
-    type Error = String;
-
-    fn try_from(value: Value) -> Result<Self, String> {
-        match value["kind"].as_str() {
-            Some(_) if value["items"].is_array() => {
-                Document::deserialize(value).map_err(|error| error.to_string())?.objects().map(Self::Read)
-            }
-            Some(kind) => Ok(Self::Read(vec![object(kind, &value)?])),
-            None => Ok(Self::WithoutKind(value)),
-        }
-    }
-}
-
-/// To Kubernetes a null is an absent field. kubectl writes hardly any, so they are looked for only after a failure.
-fn object(kind: &str, value: &Value) -> Result<Object, String> {
-    fn without_nulls(value: &Value) -> Value {
-        match value {
-            Value::Object(fields) => fields
-                .iter()
-                .filter(|(_, it)| !it.is_null())
-                .map(|(key, it)| (key.clone(), without_nulls(it)))
-                .collect(),
-            Value::Array(items) => items.iter().map(without_nulls).collect(),
-            other => other.clone(),
-        }
-    }
-    as_written(kind, value).or_else(|_| as_written(kind, &without_nulls(value)))
-}
-
-fn as_written(kind: &str, value: &Value) -> Result<Object, String> {
-    fn typed<T>(value: &Value) -> serde_json::Result<T>
-    where
-        Json<T>: DeserializeOwned,
-    {
-        Json::deserialize(value).map(|Json(object)| object)
-    }
-
-    let field = |name: &str| value["metadata"][name].as_str().unwrap_or_default();
-    let object = match kind {
-        "" => return Err("it holds something with no kind, which is not a Kubernetes object".to_owned()),
-        "Node" => typed(value).map(Box::new).map(Object::Node),
-        "Pod" => typed(value).map(Box::new).map(Object::Pod),
-        "PodDisruptionBudget" => typed(value).map(Object::Pdb),
-        "Deployment" => typed(value).and_then(|it| Ok(Object::Deployment(it, Part::of(kind, value)?))),
-        "HorizontalPodAutoscaler" => {
-            typed(value).map(|it| Object::Autoscaler(ObjectName::new(field("namespace"), field("name")), it))
-        }
-        "PersistentVolumeClaim" => typed(value).map(Object::Claim),
-        "PersistentVolume" => typed(value).map(Object::Volume),
-        "RetirementPolicy" if field("name") == POLICY_NAME => typed(value).map(Box::new).map(Object::Policy),
-        _ => Part::of(kind, value).map(Object::Other),
-    };
-    object.map_err(|error| clip(&format!("{kind} {:?}: {error}", field("name")), 300))
 }
 
 #[cfg(test)]
@@ -407,15 +267,49 @@ mod tests {
     fn what_is_no_dump_is_refused_with_the_reason() {
         for (text, cause) in [
             ("", "dump: it is empty"),
-            (r#"{"detail-type": "x"}"#, "dump: it holds something with no kind"),
+            (r#"{"detail-type": "x"}"#, "it holds something with no kind"),
             ("NAME  READY\nweb-1  1/1", "expected Kubernetes objects, as kubectl get writes them"),
             (
                 r#"{"items": [{"kind": "Pod", "metadata": {"name": "a", "labels": 7}}]}"#,
-                "Pod \"a\": invalid type",
+                "Pod \"a\": metadata.labels: invalid type",
             ),
+            (
+                "kind: Pod\nmetadata: {name: a}\nspec: {containers: [{}, {ports: [{hostPort: http}]}]}",
+                "Pod \"a\": spec.containers[1].ports[0].hostPort: invalid type",
+            ),
+            ("kind: Job\nmetadata: {name: a}\nspec: {backoffLimit: []}", "spec.backoffLimit: invalid type"),
+            ("kind: Service\nmetadata: {name: a}\nspec: {selector: 7}", "spec.selector: invalid type"),
+            ("apiVersion: v1\nitems:\n- {kind: Node, metadata: {name: a}}", "may be cut short"),
+            ("kind: PodDistruptionBudgets", "write PodDisruptionBudget"),
+            ("kind: pdb", "write PodDisruptionBudget"),
+            ("kind: pod", "write Pod"),
+            ("kind: Pod Disruption Budget", "only ASCII letters"),
+            ("kind: Pod\nmetadata: {generateName: web-}", "metadata.name must be"),
+            ("kind: Statefulset", "write StatefulSet"),
         ] {
             let refusal = snapshot(&[text]).unwrap_err();
             assert!(refusal.contains(cause), "{refusal}");
         }
+    }
+
+    #[test]
+    fn the_first_item_that_is_no_object_ends_the_reading() {
+        for start in ["[", "[[", r#"{"items": ["#, ""] {
+            let refusal = snapshot(&[&format!(r#"{start}{{"size": 1}}, never read"#)]).unwrap_err();
+            assert!(refusal.contains("something with no kind"), "{start} {refusal}");
+        }
+    }
+
+    #[test]
+    fn other_kinds_are_passed_over_even_if_they_are_named_like_ours() {
+        let snapshot = snapshot(&["items:
+- {apiVersion: v1, kind: Node, metadata: {name: a, uid: ours}}
+- {apiVersion: longhorn.io/v1beta2, kind: Node, metadata: {name: a}, status: {conditions: {}}}
+- {apiVersion: example.com/v1, kind: Mode, metadata: {name: a}}
+- {kind: Role}
+- {kind: CronJob}
+- {kind: EventList, items: null}"])
+        .unwrap();
+        assert_eq!(Vec::from_iter(snapshot.nodes.iter().map(|node| &node.uid)), ["ours"]);
     }
 }

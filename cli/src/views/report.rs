@@ -17,6 +17,9 @@ impl Report {
         self.draw_details(page);
         let checked = format!("{} on {}", count(self.pods, "pod"), count(self.nodes, "node"));
         let verdict = match self.findings.len() {
+            0 if self.partial => {
+                Line::toned(Tone::Bad, "Part of the cluster is unseen, so the check does not pass.")
+            }
             0 if !self.unchecked.is_empty() => {
                 Line::toned(Tone::Warning, "Nothing that could be checked would block a drain.")
             }
@@ -25,8 +28,7 @@ impl Report {
                 Line::toned(Tone::Bad, format!("{} would block a drain.", count(blockers, "finding")))
             }
         };
-        let caveat = if self.partial { " The group may have more nodes." } else { "" };
-        page.gap().text(verdict.join(format!(" Checked {checked}.")).and(Tone::Warning, caveat));
+        page.gap().text(verdict.join(format!(" Checked {checked}.")));
     }
 
     pub fn draw_details(&self, page: &mut Page) {
@@ -45,11 +47,15 @@ impl Report {
             page.hang(label("Next"), &finding.next);
             draw_fix(page, finding);
         }
-        for alike in self.warnings.chunk_by(|a, b| a.reason == b.reason) {
+        for alike in self.warnings.chunk_by(|a, b| a.reason == b.reason && a.fix == b.fix) {
             let first = &alike[0];
-            let varies = first.reason == Kind::Risk(Risk::SlowToStop);
+            let varies = matches!(first.reason, Kind::Risk(Risk::SlowToStop | Risk::OutlastsHook));
             let problem = if varies { "a long grace period" } else { &first.problem };
-            let subjects = if first.node.is_some() { "Claims" } else { "Pods" };
+            let subjects = match first.reason {
+                Kind::Risk(Risk::LocalVolumeDiscarded) => "Claims",
+                Kind::Risk(Risk::PdbSelectsNothing) => "PDBs",
+                _ => "Pods",
+            };
             let title = format!("{subjects} with {problem}: {}", first.next);
             page.gap().hang(Line::toned(Tone::Warning, "WARNS   "), Line::toned(Tone::Strong, title));
             for warning in alike.iter().take(WARNINGS_OF_A_KIND) {

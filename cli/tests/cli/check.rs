@@ -55,12 +55,3 @@ fn a_local_volume_that_the_policy_discards_is_only_a_warning() {
     assert_eq!(check.status, 0);
     assert_eq!(reasons, ["LocalVolumeDiscarded"; 2]);
 }
-
-#[test]
-fn a_snapshot_with_claims_and_no_volumes_says_that_they_were_not_checked() {
-    let pod = b"kind: Pod\nmetadata: {name: a}\nstatus: {phase: Running}\n\
-                spec: {nodeName: n, volumes: [{name: data, persistentVolumeClaim: {claimName: data}}]}";
-    let check = run(&mut command("check --snapshot -"), pod);
-    assert!(check.stdout.contains("volumes could not be checked"), "{check:?}");
-    assert!(!check.stdout.contains("Nothing would block"), "{check:?}");
-}

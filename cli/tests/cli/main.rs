@@ -1,10 +1,12 @@
 //! Runs the built command as a user would.
 
 mod check;
+mod gaps;
 mod habits;
 mod layers;
 mod migrate_nth;
 mod replay;
+mod snapshots;
 mod verdicts;
 
 use std::{

@@ -4,78 +4,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{command, run};
-
-const LONG_AGO: &str = "2026-01-01T00:00:00Z";
-
-/// Sets each of `changes` by a path such as `spec.replicas`.
-fn with(mut object: Value, changes: Value) -> Value {
-    for (path, value) in changes.as_object().unwrap() {
-        *path.split('.').fold(&mut object, |part, field| &mut part[field]) = value.clone();
-    }
-    object
-}
-
-fn object(kind: &str, name: &str, changes: Value) -> Value {
-    let metadata = json!({"name": name, "namespace": "shop", "uid": name, "creationTimestamp": LONG_AGO});
-    with(json!({"kind": kind, "metadata": metadata}), changes)
-}
-
-fn ready() -> Value {
-    json!([{"type": "Ready", "status": "True", "lastTransitionTime": LONG_AGO}])
-}
-
-fn node(number: usize) -> Value {
-    let name = format!("node-{number}");
-    let labels = json!({"kubernetes.io/hostname": name, "topology.kubernetes.io/zone": "eu-west-1a", "host": name, "os": "linux"});
-    let provider = format!("aws:///eu-west-1a/i-0000000000000000{number}");
-    let room = json!({"cpu": "4", "pods": "100"});
-    object(
-        "Node",
-        &name,
-        json!({"metadata.labels": labels, "spec.providerID": provider, "status.conditions": ready(), "status.allocatable": room}),
-    )
-}
-
-/// The pods of an owner called `app`, on these nodes.
-fn pods(kind: &str, on: &[usize], changes: Value) -> Vec<Value> {
-    let (owner, mut labels) = match kind {
-        "Deployment" => {
-            (json!({"kind": "ReplicaSet", "name": "app-old"}), json!({"pod-template-hash": "old"}))
-        }
-        _ => (json!({"kind": kind, "name": "app"}), json!({"controller-revision-hash": "app-old"})),
-    };
-    labels["app"] = json!("app");
-    let owner = with(owner, json!({"apiVersion": "apps/v1", "uid": "owner", "controller": true}));
-    let usual = json!({
-        "metadata.labels": labels, "metadata.ownerReferences": (!kind.is_empty()).then_some([owner]),
-        "status.phase": "Running", "status.conditions": ready(),
-    });
-    let pod = |(index, on)| {
-        with(
-            object("Pod", &format!("app-{index}"), usual.clone()),
-            json!({"spec.nodeName": format!("node-{on}")}),
-        )
-    };
-    on.iter().enumerate().map(|it| with(pod(it), changes.clone())).collect()
-}
-
-fn owned(kind: &str, on: &[usize], of_pods: Value, of_owner: Value) -> Vec<Value> {
-    let owner = with(object(kind, "app", json!({"spec.replicas": on.len()})), of_owner);
-    [pods(kind, on, of_pods), vec![owner]].concat()
-}
-
-fn pdb(rule: Value) -> Vec<Value> {
-    vec![with(
-        object("PodDisruptionBudget", "app", json!({"spec.selector.matchLabels": {"app": "app"}})),
-        rule,
-    )]
-}
-
-fn on_snapshot(line: &str, objects: &[Value]) -> crate::Run {
-    let items = [&[node(1), node(2), node(3)], objects].concat();
-    run(&mut command(&format!("{line} --snapshot - -o json")), json!({"items": items}).to_string().as_bytes())
-}
+use crate::snapshots::{node, none, object, on_snapshot, owned, pdb, pods, with};
 
 /// The findings, the warnings after a `?`, and then the verdict and how far the workload dips.
 fn check(objects: &[Value]) -> String {
@@ -101,10 +30,6 @@ fn assert_cases(cases: &[(Vec<Value>, &str, bool)]) {
     let found = cases.iter().map(|(objects, ..)| (check(objects), leaves(objects)));
     let expected = cases.iter().map(|(_, said, leaves)| ((*said).to_owned(), *leaves));
     assert_eq!(Vec::from_iter(found), Vec::from_iter(expected));
-}
-
-fn none() -> Value {
-    json!({})
 }
 
 #[test]
@@ -273,7 +198,7 @@ fn a_pending_revision_a_missing_readiness_gate_and_a_spread_that_counts_the_old_
 
 #[test]
 fn a_snapshot_without_owners_says_what_it_assumes() {
-    let alone = pods("Deployment", &[1], none());
+    let alone = [pods("Deployment", &[1], none()), vec![json!({"kind": "PodDisruptionBudgetList"})]].concat();
     assert_eq!((check(&alone), leaves(&alone)), ("StartNewFirst 1".into(), true));
     assert!(on_snapshot("check", &alone).json()["assumed"].to_string().contains("Deployment shop/app"));
     assert!(on_snapshot("replay scale-in", &alone).stderr.contains("assumed"));
@@ -298,4 +223,118 @@ fn a_null_is_an_absent_field() {
         check(&[objects, vec![with(node(1), json!({"spec.unschedulable": null}))]].concat()),
         "StartNewFirst 1"
     );
+}
+
+#[test]
+fn a_template_that_names_its_node_is_a_finding_and_keeps_that_node() {
+    let naming = |kind, node| owned(kind, &[1], none(), json!({"spec.template.spec.nodeName": node}));
+    assert_cases(&[
+        (naming("Deployment", "node-1"), "PodsKeepReturning StartNewFirst 1", false),
+        (naming("StatefulSet", "node-1"), "PodsKeepReturning Paced 0", false),
+        (naming("Deployment", ""), "StartNewFirst 1", true),
+    ]);
+    assert_eq!(check(&naming("Job", "node-1")), "?IgnoresCordon Evict 0");
+}
+
+#[test]
+fn a_pod_that_tolerates_the_cordon_is_a_warning_and_comes_back_to_the_emptiest_node() {
+    let requesting = |cpu| json!([{"name": "app", "resources": {"requests": {"cpu": cpu}}}]);
+    let busy = |number: usize| {
+        let changes = json!({"metadata.name": format!("busy-{number}"), "spec.containers": requesting("3")});
+        pods("DaemonSet", &[number], changes)
+    };
+    for (toleration, returns) in [
+        (json!({"operator": "Exists"}), true),
+        (json!({"operator": "Exists", "effect": "NoSchedule"}), true),
+        (json!({"operator": "Exists", "key": "node.kubernetes.io/unschedulable"}), true),
+        (json!({"operator": "Exists", "effect": "NoExecute"}), false),
+        (json!({"operator": "Exists", "key": "CriticalAddonsOnly"}), false),
+    ] {
+        let of_pods = json!({"spec.tolerations": [toleration], "spec.containers": requesting("200m")});
+        let objects = [owned("Deployment", &[1], of_pods, none()), busy(2), busy(3)].concat();
+        assert_eq!(check(&objects).contains("?IgnoresCordon"), returns, "{toleration}");
+        // Any other pod shuns the node for Offramp's own soft taint.
+        if toleration == json!({"operator": "Exists"}) || !returns {
+            let story = on_snapshot("replay scale-in --node node-1", &objects).stdout;
+            assert_eq!(story.contains("keep coming back"), returns, "{toleration}: {story}");
+        }
+    }
+}
+
+#[test]
+fn a_pod_that_counts_as_a_daemon_sets_stays_on_its_node() {
+    let marked = |value| {
+        pods(
+            "",
+            &[1],
+            json!({"metadata.annotations": {"cluster-autoscaler.kubernetes.io/daemonset-pod": value}}),
+        )
+    };
+    assert_cases(&[
+        (marked("true"), "null null", true),
+        (marked("false"), "NotRunAgain NotRunAgain 1", false),
+    ]);
+    let story = on_snapshot("replay scale-in --node node-1", &marked("true")).json();
+    assert_eq!(story["instances"][0]["pods"], json!({"total": 0, "evicted": 0, "deleted": 0, "lost": 0}));
+}
+
+#[test]
+fn only_a_finalizer_that_has_kept_a_pod_past_its_time_holds_a_drain_and_either_is_named() {
+    let finalized = |deleted_at: Value| {
+        let changes =
+            json!({"metadata.finalizers": ["shop.example/backup"], "metadata.deletionTimestamp": deleted_at});
+        owned("StatefulSet", &[1], changes, none())
+    };
+    let (stuck, running) = (finalized(json!("2025-12-31T00:00:00Z")), finalized(Value::Null));
+    assert_cases(&[(stuck.clone(), "Finalizer null null", false), (running.clone(), "Paced 0", true)]);
+    let replay = |objects| on_snapshot("replay scale-in --node node-1", objects);
+    assert!(replay(&stuck).stdout.contains("held by the finalizer shop.example/backup"));
+    assert!(replay(&running).stderr.contains("shop.example/backup"));
+}
+
+#[test]
+fn nobody_is_told_to_loosen_a_pdb_that_is_closed_on_purpose() {
+    let owner = |kind: &str, version: &str, name: &str| json!({"metadata.ownerReferences": [{"apiVersion": version, "kind": kind, "name": name, "controller": true}]});
+    let closed = |changes| vec![with(pdb(changes).remove(0), json!({"spec.minAvailable": 1}))];
+    let unsynced = json!({"status.conditions": [{"type": "DisruptionAllowed", "reason": "SyncFailed"}]});
+    let (of_database, game) =
+        (owner("Database", "db.example/v1", "orders"), owner("GameServer", "agones.dev/v1", "app-0"));
+    for (objects, list, words) in [
+        (
+            [owned("StatefulSet", &[1], none(), none()), closed(of_database.clone())],
+            "findings",
+            "its owner, Database orders, has closed it and would undo an edit",
+        ),
+        ([owned("Deployment", &[1], none(), none()), closed(of_database)], "warnings", "PinnedByPdb"),
+        ([pods("", &[1], game.clone()), closed(none())], "findings", "it guards GameServer app-0"),
+        ([pods("", &[1], game), closed(unsynced)], "findings", "it guards GameServer app-0"),
+    ] {
+        let said = on_snapshot("check", &objects.concat()).json()[list][0].to_string();
+        assert!(said.contains(words) && said.contains("leave the PDB as it is"), "{said}");
+        assert!(!said.contains("maxUnavailable") && !said.contains("give the PDB"), "{said}");
+    }
+    let longhorn = pods("", &[1], owner("InstanceManager", "longhorn.io/v1beta2", "app-0"));
+    assert_eq!(check(&[longhorn, closed(none())].concat()), "?AwaitsOperator Paced 1");
+}
+
+#[test]
+fn a_pdb_that_selects_nothing_and_a_grace_period_that_outlasts_a_hook_are_warnings() {
+    let guarded = |changes| [owned("Deployment", &[1, 2], none(), none()), pdb(changes)].concat();
+    let slow = |seconds: u32, deadline| {
+        let policy = json!({"kind": "RetirementPolicy", "metadata": {"name": "default"}, "spec": {"drain": {"hookDeadline": deadline}}});
+        let of_pods = json!({"spec.terminationGracePeriodSeconds": seconds});
+        [owned("Deployment", &[1, 2], of_pods, none()), vec![policy]].concat()
+    };
+    for (objects, warning, is_expected) in [
+        (guarded(json!({"spec.selector.matchLabels.app": "ap"})), "PdbSelectsNothing", true),
+        (guarded(json!({"spec.selector": null})), "PdbSelectsNothing", true),
+        (guarded(json!({"metadata.namespace": "default"})), "PdbSelectsNothing", true),
+        (guarded(json!({"spec.selector": {}})), "PdbSelectsNothing", false),
+        (slow(7200, "1h"), "OutlastsHook", true),
+        (slow(7200, "3h"), "OutlastsHook", false),
+        (slow(600, "1h"), "OutlastsHook", false),
+    ] {
+        let check = on_snapshot("check", &objects);
+        assert_eq!((check.status, check.stdout.contains(warning)), (0, is_expected), "{objects:?}");
+    }
 }

@@ -75,11 +75,13 @@ impl Surroundings<'_> {
             pod.owner.as_ref().is_some_and(|owner| owner.kind == "VirtualMachineInstance");
         if obstacle.reason != Reason::PdbNeverAllows {
             None
+        } else if pod.owner_api_version.starts_with("longhorn.io/") {
+            Some(waiting("Longhorn removes its PDB once the node is cordoned and its data is safe"))
         } else if pdb.pins_a_role(pod) && self.peers.iter().any(can_take_over) {
             Some(waiting("its PDB covers one role, which another replica can take over"))
         } else {
             let is_rolled_by_request = pdb.expected > 1 || is_virtual_machine;
-            (pdb.is_operators && pod.is_operators() && is_rolled_by_request)
+            (pdb.owner.is_some() && pod.is_operators() && is_rolled_by_request)
                 .then(|| waiting("the operator keeps its PDB closed, and may answer an eviction itself"))
         }
     }
@@ -132,16 +134,17 @@ impl Surroundings<'_> {
         let counts_pods = matches!(pdb.min_available, Some(Amount::Count(_)));
         let finished =
             || self.peers.iter().filter(|peer| counts_pods && peer.is_finished() && pdb.covers(peer)).count();
+        let never = |why: Option<&str>| held(Reason::PdbNeverAllows).with_why_it_is_closed(pod, pdb, why);
         Some(if !pdb.observed {
             held(Reason::PdbProgressing)
         } else if let Some(why) = &pdb.sync_failure {
-            held(Reason::PdbNeverAllows).about(why)
+            never(Some(why))
         } else if self.is_stuck(pod) {
             held_by_unready(pod)
         } else if pdb.expected == 0 {
-            held(Reason::PdbNeverAllows).about("it counts no pods, as their controller has no scale")
+            never(Some("it counts no pods, as their controller has no scale"))
         } else if pdb.desired_healthy as usize + finished() >= pdb.expected as usize {
-            held(Reason::PdbNeverAllows)
+            never(None)
         } else if let Some(why) = peers().find_map(|peer| peer.unschedulable.as_ref()) {
             held(Reason::ReplacementUnschedulable).about(why)
         } else {

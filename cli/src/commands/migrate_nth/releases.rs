@@ -43,8 +43,8 @@ pub fn releases_in(object: &Value, config_maps: &ConfigMaps<'_>) -> Vec<Release>
     let spec = &object["spec"];
     match object["kind"].as_str() {
         Some("HelmRelease") => vec![flux(spec, config_maps)],
-        Some("Application") => argo_cd(spec),
-        Some("ApplicationSet") => argo_cd(&spec["template"]["spec"]),
+        Some("Application") => argo_cd(spec, &Value::Null),
+        Some("ApplicationSet") => argo_cd(&spec["template"]["spec"], &spec["generators"]),
         Some("HelmChart" | "HelmChartConfig") => vec![k3s(spec)],
         Some("Cluster") => kops(spec).into_iter().collect(),
         _ if object["helmCharts"].is_array() => list(&object["helmCharts"]).iter().map(kustomize).collect(),
@@ -78,10 +78,11 @@ fn flux(spec: &Value, config_maps: &ConfigMaps<'_>) -> Release {
     release
 }
 
-fn argo_cd(spec: &Value) -> Vec<Release> {
+fn argo_cd(spec: &Value, generators: &Value) -> Vec<Release> {
     let release = |source: &Value| {
-        let (mut release, helm) =
-            (Release::of_chart(&json!([source["chart"], source["path"]])), &source["helm"]);
+        let (chart, helm) = (json!([source["chart"], source["path"]]), &source["helm"]);
+        let is_placeholder = chart.to_string().contains("{{");
+        let mut release = Release::of_chart(&json!([chart, is_placeholder.then_some(generators)]));
         release.cannot_read("helm.valueFiles", &helm["valueFiles"]);
         // Argo CD takes one of the two, and does not merge them.
         match &helm["valuesObject"] {
@@ -104,13 +105,13 @@ fn k3s(spec: &Value) -> Release {
     release
 }
 
-/// kOps reads a queue unless told otherwise.
+/// kOps reads a queue unless told otherwise, and always turns Kubernetes Events on.
 fn kops(spec: &Value) -> Option<Release> {
     const FIELD: &str = "nodeTerminationHandler";
     let settings =
         spec.get(FIELD).or(spec["cloudProvider"]["aws"].get(FIELD)).filter(|it| it["enabled"] != false)?;
     let mut release = Release { is_named: true, ..Release::default() };
-    release.merge(&json!({"enableSQSTerminationDraining": true}));
+    release.merge(&json!({"enableSQSTerminationDraining": true, "emitKubernetesEvents": true}));
     release.merge(settings);
     Some(release)
 }

@@ -256,3 +256,32 @@ fn a_template_is_found_in_its_config_map_and_printed_on_one_line() {
         assert!(page.plain().contains(r"WebhookTemplate=$'It\'s\n{{ node }}'"), "{}", page.plain());
     }
 }
+
+#[test]
+fn a_taints_effect_is_lost_only_if_it_would_stop_pods() {
+    for (effect, expected) in [("NoExecute", NoEquivalent), ("NoSchedule", NotNeeded)] {
+        let migration = deployment(json!({"env": environment(&[("TAINT_EFFECT", effect)])}));
+        let (status, note) = verdict(&migration, "TAINT_EFFECT");
+        assert_eq!((status, note.contains("always PreferNoSchedule")), (expected, true));
+    }
+}
+
+#[test]
+fn a_chart_that_a_generator_names_is_known_by_that_generator() {
+    let set = |chart: &str| {
+        let source = json!({"chart": "{{ .addon }}", "helm": {"valueFiles": ["{{ .addon }}.yaml"]}});
+        let generators = json!([{"list": {"elements": [{"addon": chart}]}}]);
+        let spec = json!({"generators": generators, "template": {"spec": {"sources": [source]}}});
+        migrate(&json!({"kind": "ApplicationSet", "spec": spec}).to_string())
+    };
+    assert!(
+        set("aws-node-termination-handler").unwrap().to_do.iter().any(|it| it.contains("helm.valueFiles"))
+    );
+    assert!(set("cert-manager").unwrap_err().contains("holds no setting"));
+}
+
+#[test]
+fn kops_always_has_nths_events() {
+    let migration = migrate("kind: Cluster\nspec: {nodeTerminationHandler: {cpuRequest: 10m}}").unwrap();
+    assert_eq!(migration.policy["spec"], json!({"nthCompatibility": true}));
+}

@@ -187,12 +187,15 @@ impl<'a> Work<'a> {
                 self.field(&[variable], "nthCompatibility", json!(true));
             }
         }
-        let differs = matches!(self.text("TAINT_EFFECT"), Some("NoExecute" | "PreferNoSchedule"));
-        self.rule(
-            "TAINT_EFFECT",
-            if differs { NoEquivalent } else { NotNeeded },
-            "The effect is always NoSchedule.",
-        );
+        // The cordon does what NoSchedule would.
+        let (status, note) = match self.text("TAINT_EFFECT") {
+            Some("NoExecute") => (
+                NoEquivalent,
+                "The effect is always PreferNoSchedule, so a DaemonSet's pods run until the machine goes.",
+            ),
+            _ => (NotNeeded, "The effect is always PreferNoSchedule, and the cordon keeps pods away."),
+        };
+        self.rule("TAINT_EFFECT", status, note);
         Ok(())
     }
 

@@ -3,19 +3,27 @@
 use std::collections::BTreeSet;
 
 use offramp_core::{
-    Period, SignedDuration,
+    Period, SignedDuration, Timestamp,
     objects::{Node, ObjectName, Pod},
     seconds,
     text::some_of,
 };
 
 use crate::{
-    check::{assumed, key_of, unmodelled_constraints},
+    check::{Elsewhere, assumed, key_of, unmodelled_constraints},
     input::snapshot::Snapshot,
 };
 
 /// Nobody has chosen Kubernetes' default, so it says nothing of the pod.
 const USUAL_GRACE: SignedDuration = seconds(30);
+
+/// Kubernetes puts it on each pod of a Job, and takes it off again.
+const JOB_TRACKING: &str = "batch.kubernetes.io/job-tracking";
+
+/// It should have gone by now.
+pub fn is_overdue(pod: &Pod, now: Timestamp) -> bool {
+    pod.stops_by.is_some_and(|at| at < now)
+}
 
 /// One sentence for each thing that may go otherwise when these nodes are drained.
 pub fn of(snapshot: &Snapshot, nodes: &[&Node]) -> Vec<String> {
@@ -35,15 +43,27 @@ pub fn of(snapshot: &Snapshot, nodes: &[&Node]) -> Vec<String> {
     let operators = (!held.is_empty()).then(|| {
         format!("no operator or webhook runs here, and one may move {} past its closed PDB", some_of(held))
     });
-    let volumes = snapshot
-        .lacks_for_volumes()
-        .map(|kind| format!("the snapshot has no {kind}, so no volume ties a pod to a node or zone"));
+    let claims = some_of(snapshot.claims_without_volumes(pods.iter().copied()));
+    let volumes = (!claims.is_empty()).then(|| {
+        format!("the snapshot has no PersistentVolume for {claims}, so none ties a pod to a node or zone")
+    });
+    let now = snapshot.latest_change();
+    let finalizers: BTreeSet<_> = pods
+        .iter()
+        .filter(|pod| !is_overdue(pod, now))
+        .flat_map(|pod| &pod.finalizers)
+        .filter(|finalizer| *finalizer != JOB_TRACKING)
+        .collect();
+    let finalizers = (!finalizers.is_empty())
+        .then(|| format!("a controller is taken to remove the finalizer {} at once", some_of(finalizers)));
+    let elsewhere = Elsewhere { owners: Some(&snapshot.owners), ..Elsewhere::default() };
+    let attachments = elsewhere.attachment_limits(&snapshot.pods, pods.iter().copied());
     let is_dumped = |(namespace, kind, name): &(&str, &str, &str)| {
         snapshot.owners.known.contains_key(&(ObjectName::new(*namespace, *name), (*kind).to_owned()))
     };
     let unread: BTreeSet<_> = pods.iter().map(|pod| key_of(pod)).filter(|key| !is_dumped(key)).collect();
     let owners = assumed(unread).map(|it| format!("{it}, which the snapshot lacks"));
-    [stopping, operators, owners, volumes, unmodelled_constraints(pods.into_iter())]
+    [stopping, operators, owners, volumes, finalizers, attachments, unmodelled_constraints(pods.into_iter())]
         .into_iter()
         .flatten()
         .collect()

@@ -18,7 +18,10 @@ use offramp_sim::{
     labels,
 };
 
-use super::script::{Script, USUAL_GROUP};
+use super::{
+    assumptions::is_overdue,
+    script::{Script, USUAL_GROUP},
+};
 use crate::{check::groups, input::snapshot::Snapshot};
 
 pub fn build(script: &Script, snapshot: Option<Snapshot>, has_bad_image: bool) -> World {
@@ -84,6 +87,9 @@ fn invent(world: &mut World, script: &Script, uses_new_nodes: bool) {
 /// A dump says nothing of the account, so the nodes' labels name their owners. Karpenter's nodes are in no group, and
 /// every other set of nodes becomes an attached Auto Scaling group.
 fn import(world: &mut World, script: &Script, mut snapshot: Snapshot) {
+    // No controller runs here to remove a finalizer, so only those stay that have kept a pod past its time already.
+    let now = snapshot.latest_change();
+    snapshot.pods.iter_mut().filter(|pod| !is_overdue(pod, now)).for_each(|pod| pod.finalizers.clear());
     rewind(&mut snapshot, script.start);
     let label = |node: &Node| groups::names(node).next().map(str::to_owned);
     let live = live_nodes(snapshot.nodes.iter().filter(|node| !node.is_out_of_scope()));
@@ -137,6 +143,7 @@ fn import(world: &mut World, script: &Script, mut snapshot: Snapshot) {
             cluster.import_owner(
                 &WorkloadRef { namespace, kind, name, api_version: String::new() },
                 &dumped.spec,
+                dumped.node_name,
             );
         }
     });

@@ -299,7 +299,7 @@ fn forecast(cluster: &KubeState, node: Option<&str>, group: Option<&str>) -> Vec
         (cluster.nodes().cloned().collect(), cluster.pods().cloned().collect());
     let mut owners = Owners::default();
     owners.known.extend(cluster.workloads().map(|workload| {
-        let owner = KnownOwner { spec: cluster.spec_of(workload), update: None };
+        let owner = KnownOwner { spec: cluster.spec_of(workload), ..KnownOwner::default() };
         ((workload.scale.name.clone(), workload.owner.kind.clone()), owner)
     }));
     let volumes: Vec<_> = cluster.volumes.values().cloned().collect();

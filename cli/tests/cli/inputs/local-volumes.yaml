@@ -38,6 +38,7 @@ items:
   - kind: Pod
     metadata:
       name: mail-0
+      labels: {app: mail}
       namespace: shop
       ownerReferences: [{kind: StatefulSet, name: mail, controller: true}]
     spec:

@@ -3,11 +3,42 @@
 use std::fmt;
 
 use super::{Blocker, Next, PdbFacts, Reason, Step};
-use crate::text::{moment, printable};
+use crate::{
+    objects::{Pdb, Pod},
+    text::{moment, printable},
+};
+
+// How the detail of `PdbNeverAllows` starts where the PDB is closed on purpose.
+const CLOSED_BY_OWNER: &str = "its owner, ";
+const GUARDS_RESOURCE: &str = "it guards ";
 
 impl Blocker {
     /// The detail of `NoRoom` for a pod that no other node can ever take.
     pub const SELECTS_ITS_NODE: &str = "it selects this very node";
+
+    /// Adds what keeps this pod's PDB closed: the resource that it is closed for, if any, and `cause`.
+    #[must_use]
+    pub(crate) fn with_why_it_is_closed(self, pod: &Pod, pdb: &Pdb, cause: Option<&str>) -> Self {
+        let purpose = match (&pdb.owner, &pod.owner) {
+            (Some(owner), _) => {
+                Some(format!("{CLOSED_BY_OWNER}{owner}, has closed it and would undo an edit"))
+            }
+            // Such a pod is no replica but one of a kind, as a game server is.
+            (None, Some(owner)) if pod.is_operators() && owner.name == pod.name.name => {
+                Some(format!("{GUARDS_RESOURCE}{owner}, for which no other pod can stand in"))
+            }
+            _ => None,
+        };
+        let parts: Vec<_> = purpose.as_deref().into_iter().chain(cause).collect();
+        if parts.is_empty() { self } else { self.about(parts.join("; ")) }
+    }
+
+    /// Its PDB is an operator's way to protect something, so loosening it is no fix.
+    pub fn is_closed_on_purpose(&self) -> bool {
+        let detail = self.detail.as_deref().unwrap_or_default();
+        self.reason == Reason::PdbNeverAllows
+            && [CLOSED_BY_OWNER, GUARDS_RESOURCE].iter().any(|start| detail.starts_with(start))
+    }
 
     /// What is in the way. Like every sentence here, it is one line and safe to print.
     pub fn problem(&self) -> String {
@@ -23,6 +54,9 @@ impl Blocker {
         printable(&match self.reason {
             Reason::ClusterUnreadable => format!("the cluster cannot be read or changed{aside}"),
             Reason::CloudUnreadable => format!("AWS cannot be read{aside}"),
+            Reason::PdbNeverAllows if self.is_closed_on_purpose() => {
+                format!("{pod} is held by {pdbs}{aside}")
+            }
             Reason::PdbNeverAllows => {
                 format!("{pod} is held by {pdbs}, which can never allow an eviction{aside}")
             }
@@ -132,6 +166,11 @@ impl Blocker {
             | Reason::CloudUnreadable
             | Reason::EvictionForbidden
             | Reason::CallRefused => "run `offramp doctor --cluster NAME`".to_owned(),
+            Reason::PdbNeverAllows if self.is_closed_on_purpose() => {
+                "leave the PDB as it is, and look at that resource: its health, its size and what it says of \
+                 disruptions"
+                    .to_owned()
+            }
             Reason::PdbNeverAllows => self.fix_for_pinned_pod(),
             Reason::PdbsOverlap => "narrow the selectors so that one PDB covers each pod".to_owned(),
             Reason::PdbHeldByUnreadyPods => {

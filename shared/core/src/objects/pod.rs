@@ -29,7 +29,9 @@ pub struct Pod {
     pub runs_to_completion: bool,
     /// The annotation [`ACTION_ANNOTATION`], as written.
     pub action: Option<String>,
-    pub mirror: bool,
+    /// No DaemonSet made it, yet it serves this node alone: a mirror pod, or one that is annotated to count as a
+    /// DaemonSet's, as a CSI driver's mount pod is.
+    pub tied_to_node: bool,
     pub phase: PodPhase,
     pub ready: bool,
     /// When its Ready condition last changed.
@@ -137,7 +139,7 @@ pub struct Toleration {
 pub struct PodBrief {
     pub name: ObjectName,
     pub node: String,
-    /// A DaemonSet or mirror pod.
+    /// As [`Pod::belongs_to_node`].
     pub belongs_to_node: bool,
     pub do_not_disrupt: Option<String>,
     pub protected_until: Option<Timestamp>,
@@ -220,7 +222,7 @@ impl Pod {
     }
 
     pub fn belongs_to_node(&self) -> bool {
-        self.mirror || self.owner.as_ref().is_some_and(Owner::is_per_node)
+        self.tied_to_node || self.owner.as_ref().is_some_and(Owner::is_per_node)
     }
 
     /// A drain is not over while this pod is there.

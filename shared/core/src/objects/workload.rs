@@ -3,7 +3,7 @@ use std::{fmt, str::FromStr};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{ObjectName, Pod, Selector};
+use super::{ObjectName, Owner, Pod, Selector};
 use crate::policy::Amount;
 
 /// A controller that keeps pods running, such as a Deployment, a StatefulSet or an operator's resource.
@@ -100,8 +100,8 @@ pub struct Pdb {
     pub allowed: u32,
     /// Why its controller cannot count its pods. It then allows nothing, and the counts are out of date.
     pub sync_failure: Option<String>,
-    /// A controller made it, and would undo an edit.
-    pub is_operators: bool,
+    /// The resource whose controller made it, and would undo an edit.
+    pub owner: Option<Owner>,
 }
 
 impl Pdb {

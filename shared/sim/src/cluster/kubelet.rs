@@ -59,6 +59,10 @@ impl KubeState {
         let Resident { pod, behaviour, .. } = resident;
         let after = |since: Timestamp, wait| self.timer.reached(since + wait);
         let goes = pod.finalizers.is_empty().then_some(Turn::Goes);
+        // It was stuck already, and nothing here does what its finalizer waits for.
+        if self.is_imported && pod.is_terminating() && goes.is_none() {
+            return None;
+        }
         if let Some(since) = resident.orphaned_at {
             return after(since, ORPHAN_COLLECTED_AFTER).then_some(Turn::Goes);
         }

@@ -73,6 +73,8 @@ pub struct KubeState {
     pub startup: Startup,
     /// By claim, the machine that holds a local volume's data, and since when.
     disks: BTreeMap<ObjectName, (InstanceId, Timestamp)>,
+    /// It was imported from a real cluster, so its pods have the requests and the finalizers that matter there.
+    is_imported: bool,
     cron_jobs: Vec<cron::CronJob>,
     hosts: BTreeMap<String, Host>,
     residents: residents::Residents,

@@ -17,7 +17,16 @@ impl KubeState {
             && pod.placement.requests.iter().all(|(resource, wanted)| fits(resource, used(resource) + wanted))
     }
 
-    /// Prefers a node with no soft taint, then with the fewest pods of the same owner, then the fewest of all.
+    /// The thousandths of its CPU and of its memory that are requested, added up.
+    fn load(node: &Node, neighbours: &Tenants) -> i64 {
+        let share = |resource: &str| {
+            neighbours.requests.get(resource)?.checked_div(node.allocatable.get(resource)? / 1_000)
+        };
+        ["cpu", "memory"].into_iter().filter_map(share).fold(0, i64::saturating_add)
+    }
+
+    /// Prefers a node with no soft taint, then with the fewest pods of the same owner, then the fewest of all. In an
+    /// imported cluster a pod that is leaving is no sibling, and the least load comes before the fewest pods.
     pub(super) fn best_node(&self, pod: &Pod) -> Option<String> {
         let vacant = Tenants::default();
         let neighbours = |node: &Node| self.residents.tenants(&node.name).unwrap_or(&vacant);
@@ -45,7 +54,14 @@ impl KubeState {
         let rank = |node: &&Node| {
             let shunned = node.taints.iter().any(|taint| !pod.placement.tolerates(taint));
             let siblings = neighbours(node).by_owner.get(&pod.owner).copied().unwrap_or(0);
-            (shunned, siblings, neighbours(node).count)
+            if !self.is_imported {
+                return (shunned, siblings, 0, neighbours(node).count);
+            }
+            let is_leaving =
+                |other: &&Pod| (other.is_terminating() || other.detached.is_some()) && !other.is_finished();
+            let leaving = || self.pods_on(&node.name).filter(is_leaving).filter(|it| it.owner == pod.owner);
+            let staying = if siblings > 0 { siblings - leaving().count() as i64 } else { 0 };
+            (shunned, staying, Self::load(node, neighbours(node)), neighbours(node).count)
         };
         self.nodes().filter(suits).min_by_key(rank).map(|node| node.name.clone())
     }

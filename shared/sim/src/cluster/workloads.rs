@@ -37,6 +37,8 @@ pub struct Workload {
     pub quota: Option<usize>,
     /// A Job's `backoffLimit`, less the pods that have been taken from it. Below zero it has failed.
     pub retries: i64,
+    /// The `nodeName` of its template. No scheduler sees its pods, so no cordon stops them.
+    node_name: Option<String>,
     /// Pods of an earlier revision are being replaced, one at a time and the new one first.
     rolling_out: bool,
 }
@@ -70,6 +72,7 @@ impl Workload {
             strategy: UpdateStrategy::default(),
             quota: None,
             retries: 6,
+            node_name: None,
             rolling_out: false,
         }
     }
@@ -211,11 +214,11 @@ impl KubeState {
     }
 
     /// Adds what a dump says of a pod's owner.
-    pub fn import_owner(&mut self, of: &WorkloadRef, dumped: &OwnerSpec) {
+    pub fn import_owner(&mut self, of: &WorkloadRef, dumped: &OwnerSpec, node_name: Option<String>) {
         let key = (of.namespace.clone(), Owner { kind: of.kind.clone(), name: of.name.clone() });
         if let Some(workload) = self.workloads.get_mut(&key) {
             (workload.min_ready, workload.retries) = (dumped.min_ready, dumped.spare_retries.into());
-            workload.strategy = dumped.strategy.unwrap_or_default();
+            (workload.strategy, workload.node_name) = (dumped.strategy.unwrap_or_default(), node_name);
         }
     }
 
@@ -313,6 +316,7 @@ impl KubeState {
     /// Takes over a dump of a real cluster. Each owner becomes a workload that keeps as many pods as it has now,
     /// and pods that are not Ready stay so.
     pub fn import(&mut self, nodes: Vec<Node>, pods: Vec<Pod>, pdbs: Vec<Pdb>) {
+        self.is_imported = true;
         nodes.into_iter().for_each(|node| self.add_node(node));
         for pod in pods {
             let running_unready = pod.phase == PodPhase::Running && !pod.ready;
@@ -416,7 +420,7 @@ impl KubeState {
         };
         Some(Pod {
             name,
-            node,
+            node: node.or_else(|| workload.node_name.clone()),
             claims,
             uid: String::new(),
             phase: PodPhase::Pending,
@@ -440,12 +444,19 @@ impl KubeState {
         let wanting = |key| {
             let workload = self.workloads.get(key)?;
             let pods: Vec<_> = self.pods_of(workload).filter(|pod| pod.detached.is_none()).collect();
+            // With no scheduler in between, an eviction and its successor could chase each other in no time at all.
+            let is_new = |pod: &&Pod| !self.timer.reached(pod.created_at + seconds(1));
+            if workload.node_name.is_some() && pods.iter().any(is_new) {
+                return None;
+            }
             let wants = self.wants_of(workload, &pods);
             (!wants.is_empty()).then(|| (workload.clone(), wants))
         };
         let wanted: Vec<_> = due.iter().filter_map(wanting).collect();
-        // A DaemonSet follows the nodes too.
-        due.retain(|(_, owner)| owner.kind == "DaemonSet");
+        // A DaemonSet follows the nodes too, and a workload that names its node the clock.
+        let names_node =
+            |key: &(String, Owner)| self.workloads.get(key).is_some_and(|it| it.node_name.is_some());
+        due.retain(|key| key.1.kind == "DaemonSet" || names_node(key));
         self.residents.changed_owners = due;
         let moved = !wanted.is_empty();
         for (workload, wants) in wanted {

@@ -129,8 +129,10 @@ fn roles_that_may_not_list_volumes_are_told_so() {
             }
             s.api.patch(&path, json!({"rules": rules})).await?;
         }
-        let blind = until("the older role", async || Ok(check().await?.exiting(0).ok())).await?;
-        assert_names(&blind, &["volumes could not be checked"]);
+        let is_blind = |said: &String| said.contains("volumes could not be checked");
+        let blind =
+            until("the older role", async || Ok(Some(check().await?.exiting(1)?).filter(is_blind))).await?;
+        assert_names(&blind, &["the check does not pass"]);
         let diagnosis = s.offramp(&format!("doctor --cluster {CLUSTER}")).await?.exiting(1)?;
         assert_names(&diagnosis, &["may not list persistentvolumes"]);
         Ok(())

@@ -107,7 +107,7 @@ pub(super) fn wishes(rules: &Rules, pod: &Pod) -> Wishes {
 }
 
 pub(super) fn is_node_agent(pod: &Pod) -> bool {
-    pod.mirror
+    pod.tied_to_node
         || pod.owner.as_ref().is_some_and(|it| it.kind.contains("DaemonSet") || it.kind == "StorageCluster")
 }
 

@@ -167,7 +167,7 @@ impl Served for Pdb {
             desired_healthy,
             allowed,
             sync_failure,
-            is_operators,
+            owner,
         } = self;
         let failure = sync_failure.map(|why| {
             [json!({"type": "DisruptionAllowed", "status": "False", "reason": "SyncFailed", "message": why})]
@@ -175,7 +175,7 @@ impl Served for Pdb {
         decoded(json!({
             "metadata": {
                 "namespace": namespace, "name": name, "resourceVersion": version, "generation": 1,
-                "ownerReferences": is_operators.then(|| [json!({"kind": "Cluster", "name": name})]),
+                "ownerReferences": owner.map(|owner| [owner]),
             },
             "spec": {
                 "selector": selector.as_ref().map(expressions),

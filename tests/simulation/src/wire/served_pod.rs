@@ -31,7 +31,7 @@ pub(super) fn written(pod: &Pod) -> Value {
         detached: _,
         runs_to_completion,
         action: _,
-        mirror: _,
+        tied_to_node: _,
         phase,
         ready,
         ready_changed_at,
@@ -132,7 +132,7 @@ fn annotations(pod: &Pod) -> Labels {
         protection,
         pod.action.clone().map(|action| (ACTION_ANNOTATION, action)),
         pod.detached.as_ref().map(|detached| (Detached::ANNOTATION, detached.to_string())),
-        pod.mirror.then(|| ("kubernetes.io/config.mirror", String::new())),
+        pod.tied_to_node.then(|| ("kubernetes.io/config.mirror", String::new())),
     ];
     let own = pod.own_argo_annotations.iter().map(|key| (key.as_str(), "Replace=true".to_owned()));
     all.into_iter().flatten().chain(own).map(|(key, value)| (key.to_owned(), value)).collect()

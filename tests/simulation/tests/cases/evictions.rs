@@ -93,7 +93,7 @@ async fn agents_outlive_the_app_and_critical_pods_go_last() {
     let pod = |name: &str, phase| Pod { name: shop(name), node: node.clone(), phase, ..Pod::default() };
     let owner = |kind: &str| Some(Owner { kind: kind.into(), name: "other".into() });
     let stay = [
-        Pod { mirror: true, ready: true, ..pod("static", PodPhase::Running) },
+        Pod { tied_to_node: true, ready: true, ..pod("static", PodPhase::Running) },
         Pod { owner: owner("Job"), ..pod("job", PodPhase::Succeeded) },
         Pod { owner: owner("DaemonSet"), ..pod("failed-agent", PodPhase::Failed) },
     ];

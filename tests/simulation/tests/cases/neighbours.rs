@@ -16,7 +16,8 @@ fn brokers(moved_in: Option<SignedDuration>) -> Scene {
     });
     let ids = scene.ids.clone();
     scene.add_workload(brokers, &ids.iter().collect::<Vec<_>>());
-    scene.add_pdb(Pdb { is_operators: true, ..pdb("shop", "kafka", None, Some(Amount::Count(0))) });
+    let owner = Some(offramp_core::objects::Owner { kind: "Kafka".into(), name: "kafka".into() });
+    scene.add_pdb(Pdb { owner, ..pdb("shop", "kafka", None, Some(Amount::Count(0))) });
     scene
 }
 

@@ -8,8 +8,13 @@ use super::{
 };
 use crate::notice::{Destination, HookNotice, Notice, NoticeKind, Transition};
 
+pub const TEST_NOTIFICATION: &str = "autoscaling:TEST_NOTIFICATION";
+
 /// `announced` is the transition that the envelope names, if there is one.
 pub fn action(fields: Fields, announced: Option<Transition>, at: Timestamp) -> Result<Parsed, Malformed> {
+    if ["Event", "LifecycleTransition"].iter().any(|name| fields.text(name) == Some(TEST_NOTIFICATION)) {
+        return Ok(test());
+    }
     let transition = match (fields.required("LifecycleTransition"), announced) {
         (Ok(Transition::LAUNCHING), _) => Transition::Launch,
         (Ok(Transition::TERMINATING), _) => Transition::Terminate,
@@ -32,4 +37,8 @@ pub fn action(fields: Fields, announced: Option<Transition>, at: Timestamp) -> R
         destination,
     };
     Ok(Parsed::Notices(vec![Notice { instance, at, kind: NoticeKind::Hook(hook) }]))
+}
+
+pub fn test() -> Parsed {
+    Parsed::Irrelevant("Auto Scaling is testing a hook's target".to_owned())
 }

@@ -62,10 +62,13 @@ fn unwrapped(message: Fields, received_at: Timestamp) -> Result<Parsed, Malforme
     } else if message.has("LifecycleTransition") || message.has("LifecycleHookName") {
         hook::action(message, None, message.event_time("Time", received_at))
     } else if let Some(event) = message.text("Event").filter(|event| event.starts_with("autoscaling:")) {
-        Ok(Parsed::Irrelevant(match event {
-            "autoscaling:TEST_NOTIFICATION" => "Auto Scaling is testing a hook's target".to_owned(),
-            _ => format!("the Auto Scaling notification {} is not a lifecycle action", quoted(event)),
-        }))
+        Ok(match event {
+            hook::TEST_NOTIFICATION => hook::test(),
+            _ => Parsed::Irrelevant(format!(
+                "the Auto Scaling notification {} is not a lifecycle action",
+                quoted(event)
+            )),
+        })
     } else {
         Err(Malformed(
             "the body is neither an EventBridge event (it has no detail-type) nor a lifecycle action (it \

@@ -15,6 +15,7 @@ use crate::{
 
 /// Lists the emptyDir volumes whose contents may be lost.
 const DISPOSABLE_VOLUMES: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
+const COUNTS_AS_DAEMON_SET_POD: &str = "cluster-autoscaler.kubernetes.io/daemonset-pod";
 /// The exit code of a container that got SIGKILL.
 const KILLED: i32 = 137;
 const DEFAULT_GRACE_SECONDS: i64 = 30;
@@ -97,7 +98,7 @@ impl Wire<Spec, Status> {
             detached: metadata.detached(),
             runs_to_completion: matches!(spec.restart_policy.as_deref(), Some("Never" | "OnFailure")),
             action: metadata.annotations.get(ACTION_ANNOTATION).cloned(),
-            mirror: metadata.is_mirror(),
+            tied_to_node: metadata.is_tied_to_node(),
             phase: status.phase,
             ready: condition("Ready").is_some_and(|ready| ready.status == "True"),
             ready_changed_at: condition("Ready").and_then(|ready| ready.last_transition_time.0),
@@ -183,8 +184,9 @@ impl Metadata {
         }
     }
 
-    fn is_mirror(&self) -> bool {
+    fn is_tied_to_node(&self) -> bool {
         self.annotations.contains_key("kubernetes.io/config.mirror")
+            || self.annotations.get(COUNTS_AS_DAEMON_SET_POD).is_some_and(|value| value == "true")
     }
 
     /// The brief of the unfinished pod on `node` that this describes.
@@ -195,7 +197,7 @@ impl Metadata {
         PodBrief {
             name: self.object_name(),
             node,
-            belongs_to_node: self.is_mirror() || owner.as_ref().is_some_and(Owner::is_per_node),
+            belongs_to_node: self.is_tied_to_node() || owner.as_ref().is_some_and(Owner::is_per_node),
             do_not_disrupt,
             protected_until,
             owner,

@@ -175,6 +175,13 @@ struct Lifecycle {
     pre_stop: serde_json::Value,
 }
 
+impl Container {
+    /// Of an init container: it keeps running.
+    fn is_sidecar(&self) -> bool {
+        self.restart_policy.as_deref() == Some("Always")
+    }
+}
+
 impl PodVolume {
     pub fn is_empty_dir_on_disk(&self) -> bool {
         self.empty_dir.as_ref().is_some_and(|dir| dir.medium.as_deref().is_none_or(str::is_empty))
@@ -219,7 +226,13 @@ impl Spec {
             let in_command = words.nth(1).and_then(|length| length.trim_end_matches('s').parse().ok());
             hook["sleep"]["seconds"].as_i64().or(in_command)
         };
-        self.containers.iter().filter_map(sleep).max().map(|length| crate::drain::bounded(seconds(length)))
+        let sidecars = self.init_containers.iter().filter(|init| init.is_sidecar());
+        self.containers
+            .iter()
+            .chain(sidecars)
+            .filter_map(sleep)
+            .max()
+            .map(|length| crate::drain::bounded(seconds(length)))
     }
 
     pub fn placement(mut self, labels: &Labels) -> Placement {
@@ -295,30 +308,36 @@ impl Term {
     }
 }
 
-/// Containers and sidecars run together; other init containers run one at a time, before them. What the pod as a
-/// whole asks for replaces their sum.
+/// Containers and sidecars run together. Each other init container runs before them, beside the sidecars that come
+/// before it. What the pod as a whole asks for replaces their sum.
 fn requests(
     containers: Vec<Container>,
     init_containers: Vec<Container>,
     of_pod: Requirements,
     overhead: Quantities,
 ) -> Resources {
-    let (sidecars, one_at_a_time): (Vec<_>, Vec<_>) =
-        init_containers.into_iter().partition(|init| init.restart_policy.as_deref() == Some("Always"));
-    let mut total = Resources::new();
-    let mut combine = |quantities: Quantities, by: fn(i64, i64) -> i64| {
-        for (name, amount) in resources(quantities, 0) {
+    fn combine(total: &mut Resources, more: Resources, by: fn(i64, i64) -> i64) {
+        for (name, amount) in more {
             let so_far = total.entry(name).or_default();
             *so_far = by(*so_far, amount);
         }
-    };
-    for container in containers.into_iter().chain(sidecars) {
-        combine(container.resources.requests, i64::saturating_add);
     }
-    for container in one_at_a_time {
-        combine(container.resources.requests, i64::max);
+
+    let (mut total, mut while_starting) = (Resources::new(), Resources::new());
+    for init in init_containers {
+        let (is_sidecar, mut asked) = (init.is_sidecar(), resources(init.resources.requests, 0));
+        if is_sidecar {
+            combine(&mut total, asked, i64::saturating_add);
+        } else {
+            combine(&mut asked, total.clone(), i64::saturating_add);
+            combine(&mut while_starting, asked, i64::max);
+        }
     }
-    combine(of_pod.requests, |_, whole| whole);
-    combine(overhead, i64::saturating_add);
+    for container in containers {
+        combine(&mut total, resources(container.resources.requests, 0), i64::saturating_add);
+    }
+    combine(&mut total, while_starting, i64::max);
+    combine(&mut total, resources(of_pod.requests, 0), |_, whole| whole);
+    combine(&mut total, resources(overhead, 0), i64::saturating_add);
     total
 }

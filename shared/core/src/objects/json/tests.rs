@@ -67,7 +67,7 @@ fn a_pod_is_read_with_its_deployment_claims_and_requests() {
     assert_eq!(pod.owner.unwrap().to_string(), "Deployment web");
     assert_eq!((pod.claims, pod.local_data), (vec!["db".into(), "web-5d8-x-scratch".into()], false));
     assert_eq!((pod.grace, pod.waiting_reason.as_deref()), (seconds(30), Some("CrashLoopBackOff")));
-    assert_eq!(pod.placement.requests["cpu"], 1_200);
+    assert_eq!(pod.placement.requests["cpu"], 1_300);
     let tolerates = |key: &str, value: &str| {
         pod.placement.tolerates(&Taint { key: key.into(), value: Some(value.into()), ..Taint::default() })
     };
@@ -198,5 +198,19 @@ fn only_a_directory_that_a_stateful_sets_pod_writes_to_keeps_data_on_the_node() 
             "spec": {"volumes": [{"name": "data", "hostPath": source}], "containers": [container]},
         }));
         assert_eq!(pod.data_on_node().count(), usize::from(expected), "{kind} {source}");
+    }
+}
+
+#[test]
+fn an_init_container_runs_beside_the_sidecars_before_it_and_a_sidecars_sleep_counts() {
+    let asking = |cpu: &str| json!({"resources": {"requests": {"cpu": cpu}}});
+    let sleeping = |seconds: u32| json!({"preStop": {"sleep": {"seconds": seconds}}});
+    let (mut sidecar, mut init) = (asking("300m"), asking("2"));
+    (sidecar["restartPolicy"], sidecar["lifecycle"]) = (json!("Always"), sleeping(20));
+    init["lifecycle"] = sleeping(90);
+    for (order, cpu) in [([&sidecar, &init], 2_300), ([&init, &sidecar], 2_000)] {
+        let spec = json!({"containers": [asking("1")], "initContainers": order});
+        let pod: Pod = read(json!({"metadata": {"name": "web"}, "spec": spec}));
+        assert_eq!((pod.placement.requests["cpu"], pod.pre_stop_sleep), (cpu, Some(seconds(20))));
     }
 }

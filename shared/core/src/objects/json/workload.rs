@@ -1,7 +1,7 @@
 use serde::{Deserialize, de::IgnoredAny};
 
 use super::{Condition, NodeSelector, NumberOrText, Wire, WireSelector, nullable, read_through};
-use crate::objects::{Deployment, ObjectName, Pdb, Volume};
+use crate::objects::{Deployment, ObjectName, Owner, Pdb, Volume};
 
 pub(super) fn count(number: i64) -> u32 {
     u32::try_from(number.max(0)).unwrap_or(u32::MAX)
@@ -39,7 +39,11 @@ impl Wire<PdbSpec, PdbStatus> {
             .map(|it| it.message.unwrap_or_default());
         Ok(Pdb {
             name: metadata.object_name(),
-            is_operators: !metadata.owner_references.is_empty(),
+            owner: metadata
+                .owner_references
+                .into_iter()
+                .next()
+                .map(|it| Owner { kind: it.kind, name: it.name }),
             version: metadata.resource_version,
             selector: spec.selector.map(WireSelector::read),
             min_available: amount(spec.min_available),

@@ -22,7 +22,10 @@ fn is_sibling(pod: &Pod, other: &Pod) -> bool {
 impl<'a> Planner<'a> {
     fn agents_on(&self, node: &Node) -> Flow<Vec<&'a Pod>> {
         let pods = self.pods_on(node)?;
-        Ok(pods.iter().filter(|pod| pod.belongs_to_node() && !pod.mirror && !pod.is_terminating()).collect())
+        Ok(pods
+            .iter()
+            .filter(|pod| pod.belongs_to_node() && !pod.tied_to_node && !pod.is_terminating())
+            .collect())
     }
 
     /// Says which DaemonSet is not Ready on the new node. One that does not work on the old node either is let be.

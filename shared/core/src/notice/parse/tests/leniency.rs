@@ -151,3 +151,16 @@ fn a_malformed_body_is_told_what_is_wrong() {
         assert_eq!(changed(name, &[(pointer, value)]), malformed(reason));
     }
 }
+
+#[test]
+fn a_test_notification_is_ignored_whatever_else_it_carries() {
+    for (name, pointer) in [
+        ("direct-scale-in", "/Event"),
+        ("direct-scale-in", "/LifecycleTransition"),
+        ("scale-in", "/detail/Event"),
+        ("scale-in", "/detail/LifecycleTransition"),
+    ] {
+        let parsed = changed(name, &[(pointer, json!("autoscaling:TEST_NOTIFICATION"))]);
+        assert_eq!(parsed, irrelevant("Auto Scaling is testing a hook's target"), "{name} {pointer}");
+    }
+}
