@@ -52,6 +52,7 @@ async fn deploy(rig: &Rig) -> String {
         ("FunctionName=intake", mapping("events")),
         ("FunctionName=worker", mapping("wake")),
         ("/recursion-config", json!({"RecursiveLoop": "Allow"})),
+        ("/account-settings", json!({"AccountLimit": {"UnreservedConcurrentExecutions": 1_000}})),
         ("/invocations", json!(Report::new(Role::Worker, checks))),
         ("Marker=more", json!({"Functions": [function("demo", "worker"), function("demo", "sweeper")]})),
         (
@@ -87,7 +88,10 @@ async fn the_doctor_follows_an_installation_and_names_what_breaks() {
         .unwrap()
         .insert(0, ("/worker/invocations", json!(Report::new(Role::Worker, vec![denied]))));
     rig.lambda.lock().unwrap().insert(0, ("/recursion-config", json!({"RecursiveLoop": "Terminate"})));
+    let new_account = json!({"AccountLimit": {"UnreservedConcurrentExecutions": 10}});
+    rig.lambda.lock().unwrap().insert(0, ("/account-settings", new_account));
     let found = [
+        "only 10 functions at once",
         "dead holds 1 message",
         "notices is disabled",
         "no terminate hook",
@@ -104,4 +108,19 @@ async fn the_doctor_follows_an_installation_and_names_what_breaks() {
 
     rig.lambda.lock().unwrap().clear();
     doctor().await.ends(1, &["not deployed, yet it is attached to workers"]);
+}
+
+#[tokio::test]
+async fn the_doctor_asks_for_no_recursion_setting_in_a_partition_that_has_none() {
+    let rig = Rig::start().await;
+    deploy(&rig).await;
+    for (_, answer) in rig.lambda.lock().unwrap().iter_mut() {
+        let moved = answer.to_string().replace("arn:aws:lambda", "arn:aws-us-gov:lambda");
+        *answer = moved.parse().unwrap();
+    }
+    let report = rig.offramp("doctor --cluster demo").await.out;
+    assert!(
+        report.contains("intake, worker and sweeper are deployed") && !report.contains("recursion"),
+        "{report}"
+    );
 }

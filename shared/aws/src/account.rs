@@ -40,6 +40,7 @@ pub struct Account {
     ec2: OnceLock<aws_sdk_ec2::Client>,
     eks: OnceLock<aws_sdk_eks::Client>,
     sqs: OnceLock<aws_sdk_sqs::Client>,
+    http: OnceLock<reqwest::Result<reqwest::Client>>,
     pub(crate) unsized_groups: UnsizedGroups,
 }
 
@@ -71,6 +72,7 @@ impl Account {
             ec2: OnceLock::new(),
             eks: OnceLock::new(),
             sqs: OnceLock::new(),
+            http: OnceLock::new(),
             unsized_groups: UnsizedGroups::default(),
         }))
     }
@@ -98,6 +100,12 @@ impl Account {
 
     pub fn sqs(&self) -> &aws_sdk_sqs::Client {
         self.sqs.get_or_init(|| aws_sdk_sqs::Client::new(&self.config))
+    }
+
+    /// For services without an SDK. It keeps no idle connection, which could die unseen while a function is frozen.
+    pub(crate) fn http(&self) -> Result<&reqwest::Client, &reqwest::Error> {
+        let client = || reqwest::Client::builder().redirect(reqwest::redirect::Policy::none());
+        self.http.get_or_init(|| client().pool_max_idle_per_host(0).build()).as_ref()
     }
 
     pub(crate) fn classic_balancing(&self) -> &aws_sdk_elasticloadbalancing::Client {

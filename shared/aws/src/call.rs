@@ -24,7 +24,7 @@ const BUSY_CODES: [&str; 10] = [
     "ThrottlingException",
     "TooManyRequestsException",
 ];
-const FIRST_PAUSE: Duration = Duration::from_millis(200);
+pub(crate) const FIRST_PAUSE: Duration = Duration::from_millis(200);
 
 /// A request's name, such as `ec2:DescribeInstances`, and how hard to try it.
 #[derive(Debug, Clone, Copy)]
@@ -161,7 +161,7 @@ impl Call {
     }
 }
 
-fn kind_of(status: u16, code: &str) -> ApiErrorKind {
+pub(crate) fn kind_of(status: u16, code: &str) -> ApiErrorKind {
     if BUSY_CODES.contains(&code) || status == 429 {
         ApiErrorKind::Busy
     } else if (400..500).contains(&status) && status != 408 && !code.starts_with("RequestTimeout") {

@@ -1,9 +1,11 @@
 //! What a function finds when it tries its own permissions and routes, as `offramp doctor` reads it.
 
+use std::collections::BTreeMap;
+
 use futures::future::{BoxFuture, FutureExt, TryFutureExt, join_all};
 use offramp_cluster::KubeCluster;
-use offramp_core::{InstanceId, SignedDuration};
-use offramp_engine::{ApiErrorKind, Cloud, Members, Result};
+use offramp_core::{InstanceId, SignedDuration, gate::Signal, ownership::Scope};
+use offramp_engine::{ApiError, ApiErrorKind, Cloud, Cluster, Members, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -101,6 +103,55 @@ pub async fn aws_checks(cloud: &AwsCloud, role: Role, shadow: bool) -> Vec<Check
     let region = cloud.account.region();
     join_all(probes.into_iter().map(|(service, probe)| probe.map(move |end| judge(service, region, end))))
         .await
+}
+
+/// Reads zonal shifts and each gate as a sweep does. Voluntary work waits for any that cannot be read.
+pub async fn switch_checks(cloud: &AwsCloud, cluster: &KubeCluster, scope: &Scope) -> Vec<Check> {
+    let (shifts, gates) = futures::join!(zonal_shift_check(cloud, scope), gate_checks(cloud, cluster));
+    shifts.into_iter().chain(gates).collect()
+}
+
+/// `None` if EKS or Auto Scaling cannot say whether ARC is needed, which [`aws_checks`] reports.
+async fn zonal_shift_check(cloud: &AwsCloud, scope: &Scope) -> Option<Check> {
+    cloud.cluster_state().await.ok()?;
+    let mut names = Vec::new();
+    for tag in scope.search_tags() {
+        let groups = cloud.groups_tagged(&tag).await.ok()?.into_iter();
+        names.extend(groups.filter(|group| group.zonal_shift_enabled).map(|group| group.name));
+    }
+    let error = cloud.zonal_shifts(&names).await.err()?;
+    Some(judge("arc-zonal-shift", cloud.account.region(), Err(error)))
+}
+
+/// Nothing if the policy cannot be read, which [`cluster_checks`] reports.
+async fn gate_checks(cloud: &AwsCloud, cluster: &KubeCluster) -> Vec<Check> {
+    const NAME: &str = "gates";
+    const FIX: &str = "correct the gate in the policy, or give the functions a route to its source; \
+                       until then it stays closed";
+    let Ok(policy) = cluster.policy().await else { return Vec::new() };
+    let gates = policy.all_rules().flat_map(|rules| rules.gates);
+    let gates: BTreeMap<_, _> = gates.filter_map(|gate| Some((gate.signal()?, gate.name))).collect();
+    let check = |(signal, name): (Signal, String)| async move {
+        match read_signal(cloud, cluster, signal).await {
+            Ok(()) => Check::passed(NAME, format!("{name} can be read")),
+            Err(error) => Check::failed(NAME, format!("{name} cannot be read: {}", error.message), FIX),
+        }
+    };
+    join_all(gates.into_iter().map(check)).await
+}
+
+async fn read_signal(cloud: &AwsCloud, cluster: &KubeCluster, signal: Signal) -> Result<()> {
+    match signal {
+        Signal::Alarm(name) => {
+            let absent =
+                ApiError::cloud(ApiErrorKind::Refused, format!("CloudWatch has no alarm called {name}"));
+            if cloud.alarm_states(&[name]).await?.is_empty() { Err(absent) } else { Ok(()) }
+        }
+        Signal::Query(asked) => match &asked.service {
+            Some(service) => cluster.query_prometheus_service(service, &asked.query).await.map(drop),
+            None => cloud.query_prometheus(&asked.url.unwrap_or_default(), &asked.query).await.map(drop),
+        },
+    }
 }
 
 async fn one_target_group(cloud: &AwsCloud) -> Result<()> {

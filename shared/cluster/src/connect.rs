@@ -14,8 +14,16 @@ pub trait Connector: Send + Sync {
     /// Called before every request, so it keeps its client.
     async fn client(&self) -> Result<kube::Client, ApiError>;
 
-    /// The client's credentials were refused or its connection failed: the next one is to be made afresh.
-    async fn invalidate(&self);
+    /// The next client is to have that part made afresh.
+    async fn invalidate(&self, stale: Stale);
+}
+
+/// The part of a client that has failed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Stale {
+    Credentials,
+    /// Where one connection has failed or gone silent, the idle ones beside it may be dead too.
+    Connections,
 }
 
 /// A client that gives up on a connection in seconds and never repeats a request by itself.
@@ -78,7 +86,7 @@ impl Connector for KubeconfigConnector {
         }
     }
 
-    async fn invalidate(&self) {
+    async fn invalidate(&self, _: Stale) {
         *self.client.lock().await = None;
     }
 }

@@ -15,7 +15,7 @@ mod watch;
 
 use std::sync::Arc;
 
-pub use connect::{Connector, KubeconfigConnector, client_for};
+pub use connect::{Connector, KubeconfigConnector, Stale, client_for};
 pub use preflight::PreflightFinding;
 
 pub struct KubeCluster {

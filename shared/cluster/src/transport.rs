@@ -14,7 +14,7 @@ use tokio::{
     time::{Instant, sleep, timeout, timeout_at},
 };
 
-use crate::{Connector, answer::Answer, connect::describe};
+use crate::{Connector, Stale, answer::Answer, connect::describe};
 
 const CALL_LIMIT: Duration = Duration::from_secs(10);
 /// The API server itself retries an eviction for about 10 s when several contend for one PDB.
@@ -161,7 +161,8 @@ impl Transport {
                 Ok(Err(error)) => Err(unreachable(call, &describe(&error))),
                 Err(_) => Err(unreachable(call, "no answer in time")),
             };
-            self.connector.invalidate().await;
+            let stale = if result.is_ok() { Stale::Credentials } else { Stale::Connections };
+            self.connector.invalidate(stale).await;
             let stale_read = call.method == Method::GET && began.elapsed() < Duration::from_secs(1);
             if !(std::mem::take(&mut first) && (result.is_ok() || stale_read)) {
                 return result;
@@ -183,7 +184,7 @@ impl Transport {
             Ok(Err(error)) => describe(&error),
             Err(_) => "its answer did not end in time".to_owned(),
         };
-        self.connector.invalidate().await;
+        self.connector.invalidate(Stale::Connections).await;
         Err(unreachable(call, &why))
     }
 }

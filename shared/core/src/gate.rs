@@ -85,12 +85,15 @@ impl GateState {
 }
 
 #[derive(Deserialize)]
-#[serde(tag = "status", rename_all = "lowercase")]
+#[serde(tag = "status", rename_all = "lowercase", rename_all_fields = "camelCase")]
 enum Answer {
     Success {
         data: Data,
         #[serde(default)]
         warnings: Vec<String>,
+        /// Set by VictoriaMetrics, which gives no warning.
+        #[serde(default)]
+        is_partial: bool,
     },
     Error {
         error: String,
@@ -111,16 +114,19 @@ struct Series {
 
 /// The series in an answer of `/api/v1/query`, as PromQL writes them. `None` if it is not Prometheus's.
 pub fn series_in(body: &[u8]) -> Option<Result<Vec<String>, String>> {
-    let (data, warnings) = match serde_json::from_slice(body).ok()? {
-        Answer::Success { data, warnings } => (data, warnings),
+    let (data, warnings, is_partial) = match serde_json::from_slice(body).ok()? {
+        Answer::Success { data, warnings, is_partial } => (data, warnings, is_partial),
         Answer::Error { error } => return Some(Err(format!("Prometheus says: {error}"))),
     };
     if !matches!(data.result_type.as_str(), "vector" | "matrix") {
         return Some(Err(format!("the query gives a {}, and must give series", data.result_type)));
     }
     let series: Vec<Series> = serde_json::from_value(data.result).ok()?;
-    if let Some(warning) = warnings.first().filter(|_| series.is_empty()) {
-        return Some(Err(format!("the answer may be incomplete: {warning}")));
+    // Some versions of Prometheus and Thanos put mere hints among the warnings.
+    let warning = warnings.iter().map(String::as_str).find(|warning| !warning.starts_with("PromQL info"));
+    let doubt = warning.or(is_partial.then_some("the server marks it as partial"));
+    if let Some(doubt) = doubt.filter(|_| series.is_empty()) {
+        return Some(Err(format!("the answer may be incomplete: {doubt}")));
     }
     let written = |Series { mut metric }| {
         let name = metric.remove("__name__").unwrap_or_default();
@@ -150,6 +156,18 @@ mod tests {
         assert!(read("scalar", json!([1, "0"]), &[]).unwrap_err().contains("must give series"));
         assert_eq!(series_in(b"<html>Sign in</html>"), None);
         assert_eq!(series_in(br#"{"status": "success"}"#), None);
+    }
+
+    #[test]
+    fn a_hint_is_no_warning_and_a_partial_answer_needs_none() {
+        let hint = "PromQL info: metric might not be a counter";
+        assert_eq!(read("vector", json!([]), &[hint]), Ok(vec![]));
+        assert!(read("vector", json!([]), &[hint, "a store is down"]).is_err());
+        for is_partial in [true, false] {
+            let data = json!({"resultType": "vector", "result": []});
+            let body = json!({"status": "success", "isPartial": is_partial, "data": data});
+            assert_eq!(series_in(body.to_string().as_bytes()).unwrap().is_err(), is_partial);
+        }
     }
 
     #[test]

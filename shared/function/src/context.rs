@@ -70,6 +70,10 @@ impl Context {
         checks
     }
 
+    pub async fn switch_checks(&self) -> Vec<Check> {
+        preflight::switch_checks(&self.cloud, &self.cluster, &self.settings.scope).await
+    }
+
     pub async fn cluster_checks(&self) -> Vec<Check> {
         preflight::cluster_checks(&self.cluster, self.settings.shadow).await
     }

@@ -47,7 +47,8 @@ impl Function for Sweeper {
     }
 
     async fn own_checks(&self) -> Vec<Check> {
-        self.notifier.checks().await
+        let (webhook, switches) = tokio::join!(self.notifier.checks(), self.context.switch_checks());
+        [webhook, switches].concat()
     }
 }
 

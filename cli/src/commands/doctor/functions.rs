@@ -34,9 +34,11 @@ pub async fn check(site: &Site, found: &Installation) -> Vec<Check> {
         };
         (function.role, checks)
     }));
-    let recursion = join_all(found.function(Role::Worker).map(|worker| recursion(&client, worker)));
-    let (reports, recursion) = futures::join!(reports, recursion);
-    [judge(found), recursion, merge(reports)].concat()
+    // Lambda detects loops only in the partition `aws`, and has no such setting elsewhere.
+    let worker = found.function(Role::Worker).filter(|worker| worker.arn.starts_with("arn:aws:"));
+    let recursion = join_all(worker.map(|worker| recursion(&client, worker)));
+    let (reports, recursion, concurrency) = futures::join!(reports, recursion, concurrency(&client));
+    [judge(found), recursion, vec![concurrency], merge(reports)].concat()
 }
 
 fn judge(found: &Installation) -> Vec<Check> {
@@ -81,6 +83,23 @@ async fn recursion(client: &Client, worker: &Function) -> Check {
             ),
         ),
         Err(failure) => unread(NAME, &failure.error),
+    }
+}
+
+async fn concurrency(client: &Client) -> Check {
+    const NAME: &str = "concurrency";
+    /// A storm of spot notices has about this many processes at work. A new account may be limited to 10.
+    const ENOUGH: i32 = 50;
+    let request = client.get_account_settings();
+    let answer = Call::repeatable("lambda:GetAccountSettings").send(|| request.clone().send()).await;
+    match answer.map(|answer| answer.account_limit.and_then(|limit| limit.unreserved_concurrent_executions)) {
+        Ok(Some(limit)) if limit < ENOUGH => Check::warning(
+            NAME,
+            format!("the account runs only {limit} functions at once, so drains can hold up a spot notice"),
+            "raise Lambda's quota \"Concurrent executions\" in Service Quotas",
+        ),
+        Ok(_) => Check::passed(NAME, "the account's limit leaves room for many drains at once"),
+        Err(failure) => Check { status: Status::Warning, ..unread(NAME, &failure.error) },
     }
 }
 

@@ -231,8 +231,9 @@ pub async fn resize(account: &Account, group: &str, size: Resize) -> Result<()> 
 }
 
 pub async fn launch(account: &Account, group: &str, zone: &str, client_token: &str) -> Result<Launch> {
+    const ACTION: &str = "autoscaling:LaunchInstances";
     // The call waits for EC2. The token makes a repeat harmless, and the whole must end while the Lease is held.
-    let call = Call::repeatable("autoscaling:LaunchInstances").each_try_within(Duration::from_secs(12));
+    let call = Call::repeatable(ACTION).each_try_within(Duration::from_secs(12));
     let request = account
         .autoscaling()
         .launch_instances()
@@ -247,10 +248,20 @@ pub async fn launch(account: &Account, group: &str, zone: &str, client_token: &s
         (Some(id), _) => Ok(Launch::Started(id.parse().map_err(|_| call.lacks("instance id"))?)),
         (None, Some(error)) => {
             let parts: Vec<_> = [error.error_code(), error.error_message()].into_iter().flatten().collect();
-            Ok(Launch::Failed(offramp_core::text::clip(&parts.join(": "), 600)))
+            let why = offramp_core::text::clip(&parts.join(": "), 600);
+            if answer.errors().iter().all(|error| error.error_code().is_some_and(is_denial)) {
+                return Err(ApiError::cloud(ApiErrorKind::Refused, format!("{ACTION}: {why}")));
+            }
+            Ok(Launch::Failed(why))
         }
         (None, None) => Err(call.lacks("instance or error")),
     }
+}
+
+/// The group may still launch what this role may not. Any other error, such as a missing image, would stop the group
+/// too, so it must not lead to a drain that counts on the group.
+fn is_denial(code: &str) -> bool {
+    ["Unauthorized", "AccessDenied", "AuthFailure"].iter().any(|denial| code.contains(denial))
 }
 
 pub async fn terminate(account: &Account, instance: &InstanceId, decrement: bool) -> Result<()> {

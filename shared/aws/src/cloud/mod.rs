@@ -10,12 +10,7 @@ mod signals;
 mod signed;
 mod templates;
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering},
-};
-
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use async_trait::async_trait;
 use aws_sdk_eks::types::{ClusterStatus, NodegroupStatus};
@@ -31,6 +26,7 @@ use offramp_core::{
     wake::WakeUp,
 };
 use offramp_engine::{ApiError, ApiErrorKind, Cloud, HookCall, HookState, Members, Resize, Result};
+use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 use crate::{
@@ -50,8 +46,8 @@ pub struct AwsCloud {
     sweep_queue: Option<String>,
     /// A cluster never moves to another VPC.
     vpc: OnceCell<String>,
-    /// Of the cluster, when it was last described.
-    zonal_shift_enabled: AtomicBool,
+    /// Of the cluster, when it was last described. `None` until then.
+    zonal_shift_enabled: Mutex<Option<bool>>,
     templates: templates::Templates,
 }
 
@@ -64,7 +60,7 @@ impl AwsCloud {
             wake_queue: None,
             sweep_queue: None,
             vpc: OnceCell::new(),
-            zonal_shift_enabled: AtomicBool::new(false),
+            zonal_shift_enabled: Mutex::default(),
         }
     }
 
@@ -107,7 +103,7 @@ impl Cloud for AwsCloud {
     async fn cluster_state(&self) -> Result<ClusterState> {
         let cluster = self.account.cluster(&self.cluster).await?;
         let enabled = cluster.as_ref().and_then(|cluster| cluster.zonal_shift_config()?.enabled);
-        self.zonal_shift_enabled.store(enabled == Some(true), Ordering::Relaxed);
+        *self.zonal_shift_enabled.lock() = Some(enabled == Some(true));
         Ok(match cluster {
             None => ClusterState::Gone,
             Some(cluster) if cluster.status == Some(ClusterStatus::Deleting) => ClusterState::Deleting,
@@ -152,7 +148,11 @@ impl Cloud for AwsCloud {
     }
 
     async fn zonal_shifts(&self, groups: &[String]) -> Result<Vec<ZonalShift>> {
-        let cluster = self.zonal_shift_enabled.load(Ordering::Relaxed).then_some(self.cluster.as_str());
+        let is_enabled = || *self.zonal_shift_enabled.lock();
+        if is_enabled().is_none() {
+            self.cluster_state().await?;
+        }
+        let cluster = (is_enabled() == Some(true)).then_some(self.cluster.as_str());
         signals::zonal_shifts(&self.account, cluster, groups).await
     }
 

@@ -9,7 +9,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 use super::signed::{self, Signing};
-use crate::Account;
+use crate::{Account, account::domain_of};
 
 const ALARMS_A_CALL: usize = 100;
 
@@ -21,12 +21,12 @@ async fn read<T: DeserializeOwned>(
 ) -> Result<T> {
     let signing = Signing { service, region: account.region() };
     let (status, body) = signed::send(account, action, request, Some(signing)).await?;
-    let failed = |why: String| ApiError::cloud(ApiErrorKind::Unknown, format!("{action}: {why}"));
+    let failed = |kind, why: String| ApiError::cloud(kind, format!("{action}: {why}"));
     if status.is_success() {
         return serde_json::from_slice(&body)
-            .map_err(|error| failed(format!("cannot read the answer: {error}")));
+            .map_err(|error| failed(ApiErrorKind::Unknown, format!("cannot read the answer: {error}")));
     }
-    Err(failed(refusal(status, &body)))
+    Err(failed(signed::kind_of_failure(status, &body), refusal(status, &body)))
 }
 
 /// A signature error goes on to quote the whole request, session token included.
@@ -40,12 +40,15 @@ fn refusal(status: http::StatusCode, body: &[u8]) -> String {
     )
 }
 
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "PascalCase", default)]
+/// In AWS's JSON protocols, a list with nothing in it may be absent or `null`.
+type List<T> = Option<Vec<T>>;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
 struct Alarms {
-    metric_alarms: Vec<Alarm>,
-    composite_alarms: Vec<Alarm>,
-    log_alarms: Vec<Alarm>,
+    metric_alarms: List<Alarm>,
+    composite_alarms: List<Alarm>,
+    log_alarms: List<Alarm>,
     next_token: Option<String>,
 }
 
@@ -57,11 +60,20 @@ struct Alarm {
 }
 
 pub async fn alarm_states(account: &Account, names: &[String]) -> Result<BTreeMap<String, String>> {
+    let mut states = states_of(account, names, &["MetricAlarm", "CompositeAlarm"]).await?;
+    let missing: Vec<_> = names.iter().filter(|name| !states.contains_key(*name)).cloned().collect();
+    match states_of(account, &missing, &["LogAlarm"]).await {
+        // A region without log alarms may refuse the type.
+        Err(error) if error.kind == ApiErrorKind::Refused => {}
+        log_alarms => states.extend(log_alarms?),
+    }
+    Ok(states)
+}
+
+async fn states_of(account: &Account, names: &[String], types: &[&str]) -> Result<BTreeMap<String, String>> {
     let mut states = BTreeMap::new();
     for names in names.chunks(ALARMS_A_CALL) {
-        // Without the types, only metric alarms come back.
-        let mut body =
-            json!({"AlarmNames": names, "AlarmTypes": ["MetricAlarm", "CompositeAlarm", "LogAlarm"]});
+        let mut body = json!({"AlarmNames": names, "AlarmTypes": types});
         loop {
             let request = Request::post(signed::endpoint(account, "monitoring") + "/")
                 .header(CONTENT_TYPE, "application/x-amz-json-1.0")
@@ -69,7 +81,7 @@ pub async fn alarm_states(account: &Account, names: &[String]) -> Result<BTreeMa
                 .body(body.to_string());
             let page: Alarms = read(account, "cloudwatch:DescribeAlarms", "monitoring", request).await?;
             let alarms = [page.metric_alarms, page.composite_alarms, page.log_alarms].into_iter().flatten();
-            states.extend(alarms.map(|alarm| (alarm.alarm_name, alarm.state_value)));
+            states.extend(alarms.flatten().map(|alarm| (alarm.alarm_name, alarm.state_value)));
             let Some(token) = page.next_token.filter(|token| !token.is_empty()) else { break };
             body["NextToken"] = json!(token);
         }
@@ -80,16 +92,16 @@ pub async fn alarm_states(account: &Account, names: &[String]) -> Result<BTreeMa
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct ManagedResources {
-    items: Vec<ManagedResource>,
+    items: List<ManagedResource>,
     next_token: Option<String>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct ManagedResource {
-    arn: String,
-    zonal_shifts: Vec<Shift>,
-    autoshifts: Vec<Shift>,
+    arn: Option<String>,
+    zonal_shifts: List<Shift>,
+    autoshifts: List<Shift>,
 }
 
 #[derive(Deserialize)]
@@ -113,7 +125,8 @@ pub async fn zonal_shifts(
         let request = Request::get(url).body(String::new());
         let page: ManagedResources =
             read(account, "arc-zonal-shift:ListManagedResources", "arc-zonal-shift", request).await?;
-        for ManagedResource { arn, zonal_shifts, autoshifts } in page.items {
+        for ManagedResource { arn, zonal_shifts, autoshifts } in page.items.into_iter().flatten() {
+            let arn = arn.unwrap_or_default();
             let group = match arn.split_once(":autoScalingGroupName/") {
                 Some((_, name)) if groups.iter().any(|group| group == name) => Some(name.to_owned()),
                 None if cluster.is_some_and(|name| {
@@ -124,8 +137,11 @@ pub async fn zonal_shifts(
                 }
                 _ => continue,
             };
-            let applied =
-                zonal_shifts.into_iter().chain(autoshifts).filter(|shift| shift.applied_status == "APPLIED");
+            let applied = zonal_shifts
+                .into_iter()
+                .chain(autoshifts)
+                .flatten()
+                .filter(|shift| shift.applied_status == "APPLIED");
             shifts
                 .extend(applied.map(|shift| ZonalShift { group: group.clone(), away_from: shift.away_from }));
         }
@@ -138,15 +154,27 @@ fn form(key: &str, value: &str) -> String {
     format!("{key}={}", form_urlencoded::byte_serialize(value.as_bytes()).collect::<String>())
 }
 
-/// Only AWS's own host is sent a signature.
+/// The region of a workspace's regional, FIPS, dual-stack or VPC endpoint. No other host is sent a signature.
 fn managed_region(url: &str) -> Option<&str> {
-    let host = url.strip_prefix("https://aps-workspaces.")?.split('/').next()?;
-    let (region, domain) = host.split_once('.')?;
-    (domain == crate::account::domain_of(region)).then_some(region)
+    let host = url.strip_prefix("https://")?.split('/').next()?;
+    let is_interface = host.starts_with("vpce-");
+    let host = if is_interface { host.split_once('.')?.1 } else { host };
+    let (service, rest) = host.split_once('.')?;
+    let (region, domain) = rest.split_once('.')?;
+    let is_of_aws = match is_interface {
+        true => domain.strip_prefix("vpce.") == Some(domain_of(region)),
+        false => [domain_of(region), "api.aws"].contains(&domain),
+    };
+    // Anyone may own a bucket, whose host has `s3` in the region's place.
+    let is_region = region.split_once('-').is_some_and(|(area, _)| area.chars().all(char::is_alphabetic));
+    (matches!(service, "aps-workspaces" | "aps-workspaces-fips") && is_region && is_of_aws).then_some(region)
 }
 
 pub async fn query_prometheus(account: &Account, url: &str, query: &str) -> Result<Vec<String>> {
-    let request = Request::post(format!("{}/api/v1/query", url.trim_end_matches('/')))
+    const PATH: &str = "/api/v1/query";
+    // The console shows a workspace's address with the path.
+    let server = url.trim_end_matches('/').trim_end_matches(PATH);
+    let request = Request::post(format!("{server}{PATH}"))
         .header(CONTENT_TYPE, "application/x-www-form-urlencoded")
         .body(form("query", query));
     let signing = managed_region(url).map(|region| Signing { service: "aps", region });
@@ -161,10 +189,23 @@ mod tests {
 
     #[test]
     fn only_a_workspace_of_aws_gets_a_signature() {
-        let region = managed_region("https://aps-workspaces.eu-west-1.amazonaws.com/workspaces/ws-1");
-        assert_eq!(region, Some("eu-west-1"));
+        for host in [
+            "aps-workspaces.eu-west-1.amazonaws.com",
+            "aps-workspaces.eu-west-1.api.aws",
+            "aps-workspaces-fips.eu-west-1.amazonaws.com",
+            "vpce-0a1b-c2d3.aps-workspaces.eu-west-1.vpce.amazonaws.com",
+        ] {
+            assert_eq!(
+                managed_region(&format!("https://{host}/workspaces/ws-1")),
+                Some("eu-west-1"),
+                "{host}"
+            );
+        }
         for other in [
             "https://aps-workspaces.eu-west-1.amazonaws.com.example.com/workspaces/ws-1",
+            "https://aps-workspaces.s3.amazonaws.com/workspaces/ws-1",
+            "https://aps-workspaces.s3-eu-west-1.amazonaws.com/workspaces/ws-1",
+            "https://vpce-0a1b-c2d3.vpce-svc-4e5f.eu-west-1.vpce.amazonaws.com/workspaces/ws-1",
             "http://aps-workspaces.eu-west-1.amazonaws.com/workspaces/ws-1",
             "https://prometheus.example.com/aps-workspaces.eu-west-1.amazonaws.com",
         ] {

@@ -10,9 +10,13 @@ use aws_sigv4::{
 };
 use http::StatusCode;
 use offramp_engine::{ApiError, ApiErrorKind, Result};
-use reqwest::{Client, redirect};
+use reqwest::Client;
 
-use crate::{Account, account::domain_of, call::causes};
+use crate::{
+    Account,
+    account::domain_of,
+    call::{FIRST_PAUSE, causes, kind_of},
+};
 
 const TIME_LIMIT: Duration = Duration::from_secs(4);
 const LONGEST_BODY: usize = 4 << 20;
@@ -31,7 +35,7 @@ pub fn endpoint(account: &Account, host_prefix: &str) -> String {
     }
 }
 
-/// Sent once, and never redirected. `what` leads each error.
+/// Sent once more after throttling or a server's error, and never redirected. `what` leads each error.
 pub async fn send(
     account: &Account,
     what: &str,
@@ -39,19 +43,36 @@ pub async fn send(
     signing: Option<Signing<'_>>,
 ) -> Result<(StatusCode, Vec<u8>)> {
     let failed = |why: String| ApiError::cloud(ApiErrorKind::Unknown, format!("{what}: {why}"));
-    let unsent = |error: reqwest::Error| failed(causes(&error.without_url()));
     let mut request = request.map_err(|error| failed(error.to_string()))?;
     if let Some(signing) = signing {
         add_signature(account, &mut request, signing).await.map_err(failed)?;
     }
-    let client =
-        Client::builder().redirect(redirect::Policy::none()).timeout(TIME_LIMIT).build().map_err(unsent)?;
-    let mut response = client.execute(request.try_into().map_err(unsent)?).await.map_err(unsent)?;
+    let client = account.http().map_err(|error| failed(causes(error)))?;
+    let (status, body) = exchange(client, request.clone()).await.map_err(failed)?;
+    if status.is_success() || kind_of_failure(status, &body) == ApiErrorKind::Refused {
+        return Ok((status, body));
+    }
+    tokio::time::sleep(FIRST_PAUSE).await;
+    exchange(client, request).await.map_err(failed)
+}
+
+/// AWS's JSON protocols may tell of throttling only in the body's `__type`, with status 400.
+pub fn kind_of_failure(status: StatusCode, body: &[u8]) -> ApiErrorKind {
+    let body: serde_json::Value = serde_json::from_slice(body).unwrap_or_default();
+    let code = body["__type"].as_str().and_then(|name| name.rsplit('#').next());
+    kind_of(status.as_u16(), code.unwrap_or_default())
+}
+
+async fn exchange(client: &Client, request: http::Request<String>) -> Result<(StatusCode, Vec<u8>), String> {
+    let unsent = |error: reqwest::Error| causes(&error.without_url());
+    let mut request = reqwest::Request::try_from(request).map_err(unsent)?;
+    *request.timeout_mut() = Some(TIME_LIMIT);
+    let mut response = client.execute(request).await.map_err(unsent)?;
     let mut body = Vec::new();
     while let Some(chunk) = response.chunk().await.map_err(unsent)? {
         body.extend_from_slice(&chunk);
         if body.len() > LONGEST_BODY {
-            return Err(failed("the answer is over 4 MiB".into()));
+            return Err("the answer is over 4 MiB".into());
         }
     }
     Ok((response.status(), body))

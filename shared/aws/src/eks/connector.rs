@@ -1,17 +1,11 @@
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use aws_credential_types::provider::ProvideCredentials;
 use base64::{Engine, engine::general_purpose::STANDARD};
 use http::{HeaderValue, Request, Uri, header::AUTHORIZATION};
 use kube::{Client, client::Body};
-use offramp_cluster::{Connector, client_for};
+use offramp_cluster::{Connector, Stale, client_for};
 use offramp_core::{SignedDuration, Timestamp, minutes, seconds};
 use offramp_engine::{ApiError, ApiErrorKind, Clock, Result};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
@@ -52,7 +46,7 @@ struct Link {
     endpoint: Arc<Endpoint>,
     read_at: Timestamp,
     client: Client,
-    broke: Arc<AtomicBool>,
+    broke: bool,
 }
 
 #[derive(PartialEq)]
@@ -87,7 +81,7 @@ impl EksConnector {
             let link = Link::to(Arc::new(self.endpoint().await?), self.clock.now())?;
             return Ok(state.link.insert(link).clone());
         };
-        let broke = known.broke.load(Ordering::Relaxed);
+        let broke = known.broke;
         if self.clock.now() >= known.read_at + if broke { REREAD_GAP } else { REREAD_AFTER } {
             let endpoint = match timeout(REREAD_LIMIT, self.endpoint()).await {
                 Ok(Ok(endpoint)) => Arc::new(endpoint),
@@ -144,8 +138,12 @@ impl Connector for EksConnector {
         client
     }
 
-    async fn invalidate(&self) {
-        self.state.lock().await.signed_in = None;
+    async fn invalidate(&self, stale: Stale) {
+        let mut state = self.state.lock().await;
+        state.signed_in = None;
+        if let Some(link) = &mut state.link {
+            link.broke |= stale == Stale::Connections;
+        }
     }
 }
 
@@ -153,16 +151,14 @@ impl Link {
     fn to(endpoint: Arc<Endpoint>, read_at: Timestamp) -> Result<Self> {
         let mut config = kube::Config::new(endpoint.url.clone());
         config.root_cert = Some(endpoint.authorities.clone());
-        Ok(Self { client: client_for(config)?, endpoint, read_at, broke: Arc::default() })
+        Ok(Self { client: client_for(config)?, endpoint, read_at, broke: false })
     }
 
     fn signed_in(self, authorization: HeaderValue) -> Client {
         let service = tower::service_fn(move |mut request: Request<Body>| {
             request.headers_mut().insert(AUTHORIZATION, authorization.clone());
-            let link = self.clone();
-            async move {
-                link.client.send(request).await.inspect_err(|_| link.broke.store(true, Ordering::Relaxed))
-            }
+            let client = self.client.clone();
+            async move { client.send(request).await }
         });
         Client::new(service, "default")
     }

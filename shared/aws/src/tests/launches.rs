@@ -37,6 +37,25 @@ async fn a_success_may_launch_nothing_and_an_empty_one_proves_nothing() {
 }
 
 #[tokio::test]
+async fn a_denial_inside_a_success_is_a_refused_call() {
+    for (codes, is_refused) in [
+        (&["UnauthorizedOperation"][..], true),
+        (&["Client.UnauthorizedOperation", "AccessDenied"], true),
+        (&["UnauthorizedOperation", "InsufficientInstanceCapacity"], false),
+        (&["SpotMaxPriceTooLow"], false),
+        (&["InvalidAMIID.NotFound"], false),
+    ] {
+        let errors: Vec<_> =
+            codes.iter().map(|code| format!("<member><ErrorCode>{code}</ErrorCode></member>")).collect();
+        let errors = format!("<Errors>{}</Errors>", errors.concat());
+        let (cloud, _stub) = cloud(move |asked, _| query_answer(asked, &errors)).await;
+        let wanted =
+            if is_refused { Err(ApiErrorKind::Refused) } else { Ok(Launch::Failed(codes[0].into())) };
+        assert_eq!(cloud.launch("workers", "a", "t").await.map_err(|error| error.kind), wanted, "{codes:?}");
+    }
+}
+
+#[tokio::test]
 async fn launch_configurations_warm_pools_and_mixed_markets_rule_a_launch_out() {
     let shares = |base, percent| {
         format!(

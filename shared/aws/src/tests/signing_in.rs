@@ -61,7 +61,8 @@ fn certify() -> rcgen::CertifiedKey<rcgen::KeyPair> {
 }
 
 impl Rig {
-    async fn start(rejects: fn(usize) -> bool) -> Self {
+    /// `status` answers a request, given the number of earlier ones.
+    async fn start(status: fn(usize) -> u16) -> Self {
         let (own, connections) = (certify(), Arc::<AtomicUsize>::default());
         let key = PrivateKeyDer::try_from(own.signing_key.serialize_der()).unwrap();
         let config =
@@ -76,7 +77,8 @@ impl Rig {
         let listener =
             TlsListener { tcp, tls: Arc::new(config.unwrap()).into(), connections: connections.clone() };
         let server = Stub::serve(url.clone(), listener, move |_, earlier| {
-            let (code, reason) = if rejects(earlier) { (401, "Unauthorized") } else { (404, "NotFound") };
+            let code = status(earlier);
+            let reason = if code == 401 { "Unauthorized" } else { "NotFound" };
             let details = json!({"name": "a", "kind": "nodes"});
             (code, json!({"kind": "Status", "status": "Failure", "reason": reason, "code": code, "details": details}).to_string())
         });
@@ -117,7 +119,7 @@ async fn skip(seconds: u64) {
 
 #[tokio::test]
 async fn the_first_uses_share_one_lookup_and_trust_the_whole_bundle() {
-    let rig = Rig::start(|_| false).await;
+    let rig = Rig::start(|_| 404).await;
     assert_eq!(rig.eks.asked().len(), 0);
     assert!(join_all((0..5).map(|_| rig.read())).await.iter().all(Result::is_ok));
     assert_eq!(rig.eks.asked()[0].path, "/clusters/demo");
@@ -129,7 +131,7 @@ async fn the_first_uses_share_one_lookup_and_trust_the_whole_bundle() {
 
 #[tokio::test]
 async fn an_old_token_is_renewed_even_while_eks_is_down() {
-    let rig = Rig::start(|_| false).await;
+    let rig = Rig::start(|_| 404).await;
     rig.read().await.unwrap();
     rig.give(None);
     for wait in [13 * 60, 60] {
@@ -143,7 +145,7 @@ async fn an_old_token_is_renewed_even_while_eks_is_down() {
 
 #[tokio::test]
 async fn a_rejected_token_is_renewed_and_tried_once_on_the_same_connection() {
-    let rig = Rig::start(|earlier| earlier == 1 || earlier > 2).await;
+    let rig = Rig::start(|earlier| if earlier == 1 || earlier > 2 { 401 } else { 404 }).await;
     rig.read().await.unwrap();
     skip(5).await;
     rig.read().await.unwrap();
@@ -155,7 +157,7 @@ async fn a_rejected_token_is_renewed_and_tried_once_on_the_same_connection() {
 
 #[tokio::test]
 async fn a_failed_connection_has_the_authority_read_again() {
-    let rig = Rig::start(|_| false).await;
+    let rig = Rig::start(|_| 404).await;
     rig.give(Some(certify().cert.pem()));
     rig.read().await.unwrap_err();
     assert_eq!(rig.tokens().len(), 0);
@@ -165,8 +167,25 @@ async fn a_failed_connection_has_the_authority_read_again() {
 }
 
 #[tokio::test]
+async fn after_a_silent_connection_its_idle_neighbours_are_not_used() {
+    let rig = Rig::start(|earlier| if earlier == 5 { stub::HANG } else { 404 }).await;
+    assert!(join_all((0..5).map(|_| rig.read())).await.iter().all(Result::is_ok));
+    let outwait = async {
+        while rig.tokens().len() < 6 {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        skip(60).await;
+    };
+    let (silent, ()) = tokio::join!(rig.read(), outwait);
+    assert!(silent.unwrap_err().message.contains("no answer in time"));
+    let before = rig.connections.load(Relaxed);
+    rig.read().await.unwrap();
+    assert!(before > 1 && rig.connections.load(Relaxed) > before);
+}
+
+#[tokio::test]
 async fn a_failed_lookup_is_a_fault_of_the_cluster_that_passes() {
-    let rig = Rig::start(|_| false).await;
+    let rig = Rig::start(|_| 404).await;
     rig.give(None);
     let error = rig.read().await.unwrap_err();
     assert!(error.api == Api::Cluster && error.message.contains("eks:DescribeCluster"), "{error}");

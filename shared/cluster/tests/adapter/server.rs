@@ -5,7 +5,7 @@ use std::sync::{
 
 use async_trait::async_trait;
 use kube::client::Body;
-use offramp_cluster::{Connector, KubeCluster};
+use offramp_cluster::{Connector, KubeCluster, Stale};
 use offramp_core::{
     InstanceId,
     objects::{ObjectName, Pod},
@@ -133,7 +133,7 @@ impl Connector for Server {
         Ok(kube::Client::new(tower::service_fn(move |request| server.clone().serve(request)), "default"))
     }
 
-    async fn invalidate(&self) {
+    async fn invalidate(&self, _: Stale) {
         self.invalidations.fetch_add(1, SeqCst);
     }
 }

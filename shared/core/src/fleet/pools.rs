@@ -12,9 +12,6 @@ use crate::{
 impl NodePool {
     /// How many of its `nodes` may be out at once for this cause. A budget that cannot be read allows none.
     pub(super) fn allowance(&self, nodes: usize, cause: CauseKind, now: Timestamp) -> usize {
-        if self.budgets.is_empty() {
-            return Amount::Percent(10).rounded_up(nodes);
-        }
         let reason = match cause {
             CauseKind::Empty => "Empty",
             CauseKind::Repair => "Unhealthy",
@@ -25,8 +22,11 @@ impl NodePool {
             (Some(true), Ok(amount)) => amount.rounded_up(nodes),
             _ => 0,
         };
-        let applies =
-            |budget: &&PoolBudget| budget.reasons.is_empty() || budget.reasons.iter().any(|r| r == reason);
+        // As in Karpenter, a budget that names no reason leaves repairs alone.
+        let applies = |budget: &&PoolBudget| match budget.reasons.as_slice() {
+            [] => cause != CauseKind::Repair,
+            reasons => reasons.iter().any(|named| named == reason),
+        };
         self.budgets.iter().filter(applies).map(allows).min().unwrap_or(usize::MAX)
     }
 }
@@ -125,6 +125,11 @@ mod tests {
         assert_eq!(allowance("0 9 * * mon-fri", "2026-03-02T17:00:00Z"), 3);
         assert_eq!(allowance("0 9 * * mon-fri", "2026-03-01T12:00:00Z"), 3);
         assert_eq!(allowance("*/30 0,12 1 * 3", "2026-03-04T13:00:00Z"), 0);
+    }
+
+    #[test]
+    fn an_empty_list_of_budgets_sets_no_limit() {
+        assert_eq!(NodePool::default().allowance(10, CauseKind::Health, Timestamp::UNIX_EPOCH), usize::MAX);
     }
 
     #[test]

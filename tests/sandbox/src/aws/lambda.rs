@@ -9,6 +9,7 @@ pub fn action(path: &[&str]) -> &'static str {
     match path {
         [_, "functions"] | [_, "functions", ""] => "ListFunctions",
         [_, "functions", _, "invocations"] => "InvokeFunction",
+        [_, "account-settings", ..] => "GetAccountSettings",
         _ => "Unknown",
     }
 }
@@ -25,6 +26,7 @@ pub async fn answer(functions: &[Arc<Function>], path: &[&str], payload: &Value)
             });
             Ok(json!({"Functions": Value::from_iter(described)}))
         }
+        "GetAccountSettings" => Ok(json!({"AccountLimit": {"UnreservedConcurrentExecutions": 1_000}})),
         "InvokeFunction" => {
             let function = functions.iter().find(|function| function.name() == path[2]);
             let answer =

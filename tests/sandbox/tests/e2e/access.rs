@@ -46,6 +46,22 @@ fn with_a_badly_signed_token_the_hook_is_held_until_access_returns() {
 }
 
 #[test]
+fn the_doctor_names_each_gate_that_cannot_be_read() {
+    scenario(async |s| {
+        s.account.edit(|account| account.alarms.insert("errors".into(), "ALARM".into()));
+        s.set_policy(json!({"gates": [
+            {"name": "firing", "cloudWatchAlarm": "errors"},
+            {"name": "misspelt", "cloudWatchAlarm": "erors"},
+            {"name": "unrouted", "prometheus": {"url": "http://127.0.0.1:9", "query": "up == 0"}},
+        ]}))
+        .await?;
+        let diagnosis = s.offramp(&format!("doctor --cluster {CLUSTER}")).await?.exiting(1)?;
+        assert_names(&diagnosis, &["firing can be read", "no alarm called erors", "unrouted cannot be read"]);
+        Ok(())
+    });
+}
+
+#[test]
 fn the_preflight_names_a_missing_rbac_verb_and_a_missing_access_entry() {
     scenario(async |s| {
         let preflight = json!({"offramp": "preflight"});

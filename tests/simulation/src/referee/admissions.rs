@@ -163,9 +163,10 @@ impl Referee {
             counts.push(("its group's", out, rulebook::budget(&rules.budget, members.len())));
         }
         let pool = truth.account.machines.get(id).and_then(|machine| rulebook::node_pool(&machine.instance));
-        // As in Karpenter, its budgets hold neither a request nor maintenance that is under an hour away.
+        // As in Karpenter, its general budgets hold no request, no repair, and no maintenance that is under an hour away.
         let is_exempt = |id, kind| {
-            kind == CauseKind::Manual || (kind == CauseKind::Health && self.has_near_maintenance(id, truth))
+            matches!(kind, CauseKind::Manual | CauseKind::Repair)
+                || (kind == CauseKind::Health && self.has_near_maintenance(id, truth))
         };
         let pool = pool.filter(|_| !is_exempt(id, kind));
         // Such a one may have been admitted last in this sweep.

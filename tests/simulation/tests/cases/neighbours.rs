@@ -133,12 +133,15 @@ async fn a_freeze_on_drift_holds_no_request_imminent_maintenance_or_repair() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_budget_for_every_reason_holds_a_repair() {
-    let mut scene = in_pool(pool("0", &[]), 10);
-    scene.set_policy(json!({"repair": {"mode": "Act"}}));
-    scene.kill_kubelet(&scene.first);
-    scene.run_for(minutes(30)).await;
-    assert_eq!(scene.reasons(&scene.first), [Reason::PoolBudget]);
+async fn only_a_budget_that_names_unhealthy_nodes_holds_a_repair() {
+    for (reasons, is_held) in [(&["Unhealthy"][..], true), (&[], false)] {
+        let mut scene = in_pool(pool("0", reasons), 10);
+        scene.set_policy(json!({"repair": {"mode": "Act"}}));
+        scene.kill_kubelet(&scene.first);
+        scene.run_for(minutes(30)).await;
+        assert_eq!(scene.is_up(&scene.first), is_held, "{}", scene.status().message);
+        assert_eq!(scene.reasons(&scene.first) == [Reason::PoolBudget], is_held);
+    }
 }
 
 #[tokio::test(start_paused = true)]
