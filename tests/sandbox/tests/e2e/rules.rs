@@ -31,6 +31,7 @@ fn rules_select_the_pods_that_are_skipped_or_go_last() {
         // A rule wins over the annotation.
         for app in [
             App::new("cache"),
+            App::new("agent").annotated("cluster-autoscaler.kubernetes.io/daemonset-pod", "true"),
             tiered,
             App::new("db").annotated("offramp/action", "Skip"),
             App::new("web").annotated(HOLD, "").with_grace(600),
@@ -42,7 +43,7 @@ fn rules_select_the_pods_that_are_skipped_or_go_last() {
         fire_hook(s, id)?;
         s.stopping_pod(&web).await?;
         hook_waits(s, id, Reason::LowerOrderFirst).await?;
-        assert_eq!(running_on(s, id).await?, ["cache", "db", "queue"]);
+        assert_eq!(running_on(s, id).await?, ["agent", "cache", "db", "queue"]);
         s.release(&web).await?;
         hook_continues(s, id).await?;
         assert_eq!(s.outcome(id).await?, Outcome::Drained);
