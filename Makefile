@@ -75,28 +75,21 @@ lint-infra: ## Lint the template, the module, the chart, the TypeScript, the scr
 
 # The supply chain. SECURITY.md describes these.
 
-CARGO_DENY := .tools/conda/cargo-deny-0.19.0
-SYFT := .tools/conda/syft-1.44.0
-CONDA = $(shell command -v micromamba || command -v mamba || echo conda)
-
 .PHONY: lint-dependencies audit sbom
 
-.tools/conda/%/.installed:
-	rm -rf $(@D)
-	$(CONDA) create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels -c conda-forge \
-		$$(echo $* | sed 's/-\([0-9.]*\)$$/=\1/') >/dev/null
-	touch $@
-
-lint-dependencies: $(CARGO_DENY)/.installed ## Check the crates' licences, bans and sources, and that actions are pinned by commit
-	$(CARGO_DENY)/bin/cargo-deny --locked check licenses bans sources
+lint-dependencies: ## Check the crates' licences, bans and sources, and that actions are pinned by commit
+	scripts/install-tools.sh deny
+	.tools/deny/bin/cargo-deny --locked check licenses bans sources
 	@if grep -En '^[ -]*uses:' .github/workflows/* | grep -Ev '@[0-9a-f]{40} # v'; then \
 		echo "Pin these as OWNER/NAME@COMMIT # vVERSION" >&2; exit 1; fi
 
-audit: $(CARGO_DENY)/.installed ## Check the crates against RustSec's advisories (needs the internet)
-	$(CARGO_DENY)/bin/cargo-deny --locked check advisories
+audit: ## Check the crates against RustSec's advisories (needs the internet)
+	scripts/install-tools.sh deny
+	.tools/deny/bin/cargo-deny --locked check advisories
 
-sbom: $(SYFT)/.installed ## List the locked crates in dist/offramp-sbom.cdx.json
-	SYFT_CHECK_FOR_APP_UPDATE=false SYFT_FILE_METADATA_SELECTION=none $(SYFT)/bin/syft scan file:Cargo.lock --source-name offramp \
+sbom: ## List the locked crates in dist/offramp-sbom.cdx.json
+	scripts/install-tools.sh syft
+	SYFT_CHECK_FOR_APP_UPDATE=false SYFT_FILE_METADATA_SELECTION=none .tools/syft/bin/syft scan file:Cargo.lock --source-name offramp \
 		--source-version "$$(sed -n 's/^version = "\(.*\)"$$/\1/p' Cargo.toml)" --output cyclonedx-json=dist/offramp-sbom.cdx.json
 
 .PHONY: soak-simulation test-safeguards

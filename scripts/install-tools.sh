@@ -10,6 +10,8 @@
 #   helm     in .tools/helm/bin
 #   helm3    the older major version, in .tools/helm3/bin
 #   argocd   Argo CD's CLI in .tools/argocd/bin
+#   deny     cargo-deny in .tools/deny/bin
+#   syft     in .tools/syft/bin, for the SBOM
 #   hosts    containerd, runc, the CNI plugins and iptables in .tools/hosts, for make test-nodes
 #   package  cargo-lambda, cargo-zigbuild and zig in .tools/package/bin
 #
@@ -23,6 +25,8 @@ TERRAFORM=(opentofu=1.11.5 terraform-provider-aws=6.46.0 tflint=0.62.1)
 HELM=kubernetes-helm=4.2.0
 HELM3=kubernetes-helm=3.19.0
 ARGOCD=argocd-cli=3.4.3
+DENY=cargo-deny=0.19.0
+SYFT=syft=1.44.0
 HOST_PACKAGES=(containerd runc containernetworking-plugins iptables
   libip4tc2 libip6tc2 libxtables12 libmnl0 libnfnetlink0 libnetfilter-conntrack3 libnftnl11 libseccomp2)
 PACKAGERS=(cargo-lambda==1.9.2 cargo-zigbuild==0.24.1 ziglang==0.17.1)
@@ -138,8 +142,10 @@ for name in "$@"; do
   helm) once .tools/helm "$HELM" install_programs .tools/helm "$HELM" ;;
   helm3) once .tools/helm3 "$HELM3" install_programs .tools/helm3 "$HELM3" ;;
   argocd) once .tools/argocd "$ARGOCD" install_programs .tools/argocd "$ARGOCD" ;;
+  deny) once .tools/deny "$DENY" install_programs .tools/deny "$DENY" ;;
+  syft) once .tools/syft "$SYFT" install_programs .tools/syft "$SYFT" ;;
   hosts) once .tools/hosts "${HOST_PACKAGES[*]}" install_host_programs ;;
   package) once .tools/package "${PACKAGERS[*]}" make_venv .tools/package "${PACKAGERS[@]}" ;;
-  *) die "unknown set '$name'. Choose from python, node, lint, prometheus, promtool, terraform, helm, helm3, argocd, hosts and package." ;;
+  *) die "unknown set '$name'. Choose from python, node, lint, prometheus, promtool, terraform, helm, helm3, argocd, deny, syft, hosts and package." ;;
   esac
 done

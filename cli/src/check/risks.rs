@@ -40,7 +40,7 @@ impl<'a> Risks<'a> {
             open_nodes,
             owners: elsewhere.owners,
             cordon: Taint {
-                key: "node.kubernetes.io/unschedulable".to_owned(),
+                key: Taint::UNSCHEDULABLE.to_owned(),
                 effect: "NoSchedule".to_owned(),
                 ..Taint::default()
             },

@@ -3,13 +3,12 @@
 use offramp_core::{
     API_GROUP, NAMESPACE,
     policy::ServicePort,
-    rbac::{self, Grant, grant},
+    rbac::{self, Grant, READ, grant},
     summary::FLEET_LEASE,
 };
 use serde_json::{Value, json};
 
 const RBAC: &str = "rbac.authorization.k8s.io";
-const READ: &[&str] = &["get", "list", "watch"];
 
 /// With the owners, enough for `status`, `explain`, `history`, `check` and `empty`.
 const VIEW: &[Grant] = &[

@@ -40,7 +40,7 @@ fn finding(problem: impl ToString, fix: impl Into<String>) -> PreflightFinding {
 /// Each verb of the grants that the functions use. In shadow mode they only read.
 fn needed(grants: &[Grant], shadow: bool) -> impl Iterator<Item = (&Grant, &'static str)> {
     let all = grants.iter().flat_map(|grant| grant.verbs.iter().map(move |verb| (grant, *verb)));
-    all.filter(move |(_, verb)| !shadow || matches!(*verb, "get" | "list" | "watch"))
+    all.filter(move |(_, verb)| !shadow || rbac::READ.contains(verb))
 }
 
 /// That of the oldest definition. The first release named none.

@@ -4,6 +4,8 @@ use crate::API_GROUP;
 
 /// The Kubernetes group that the functions' access entry names.
 pub const GROUP: &str = "offramp";
+/// The verbs that change nothing, and all that shadow mode has.
+pub const READ: &[&str] = &["get", "list", "watch"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Grant {

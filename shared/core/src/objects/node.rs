@@ -42,6 +42,11 @@ pub struct Taint {
     pub time_added: Option<String>,
 }
 
+impl Taint {
+    /// The key of the taint that Kubernetes gives a cordoned node.
+    pub const UNSCHEDULABLE: &str = "node.kubernetes.io/unschedulable";
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct NodeCondition {
     pub kind: String,
@@ -109,7 +114,7 @@ impl Node {
         let shared =
             |taint: &Taint| !transient(&taint.key) && other.is_none_or(|other| other.has_taint(&taint.key));
         // The cordon's own taint follows `unschedulable` with a lag.
-        let mut taints = self.hard_taints().filter(|taint| taint.key != "node.kubernetes.io/unschedulable");
+        let mut taints = self.hard_taints().filter(|taint| taint.key != Taint::UNSCHEDULABLE);
         self.is_ready() && !self.unschedulable && !self.deleting && taints.all(shared)
     }
 

@@ -296,7 +296,7 @@ impl Pod {
     /// Other pods may need it while they stop: it is `system-cluster-critical` or above, or an operator runs it on
     /// cordoned nodes too, as it would an agent.
     pub fn is_critical(&self) -> bool {
-        let names_cordon = |it: &Toleration| it.key.as_deref() == Some("node.kubernetes.io/unschedulable");
+        let names_cordon = |it: &Toleration| it.key.as_deref() == Some(Taint::UNSCHEDULABLE);
         self.priority >= 2_000_000_000
             || (self.is_operators() && self.placement.tolerations.iter().any(names_cordon))
     }
