@@ -87,6 +87,10 @@ pub struct Group {
     /// Mixed-instance overrides that have an AMI of their own, by instance type.
     pub image_overrides: Vec<(Option<String>, String)>,
     pub zones: Vec<String>,
+    /// It launches into its Capacity Reservations first, and not into its emptiest zone.
+    pub fills_reservations_first: bool,
+    /// The AWS service that operates it, and alone may change it.
+    pub operator: Option<String>,
     pub zonal_shift_enabled: bool,
     /// `LaunchInstances` supports it: it has a launch template, no warm pool, and no mix of Spot and On-Demand.
     pub can_launch_in_zone: bool,

@@ -195,7 +195,7 @@ impl Outlook {
             || node.is_disrupted_by_karpenter()
             || node.has_taint("ToBeDeletedByClusterAutoscaler")
             || node.has_taint(OUT_OF_SERVICE_TAINT)
-            || is_true("DrainInProgress")
+            || ["DrainInProgress", "Drained", "MaintenanceInProgress"].into_iter().any(is_true)
             || cordoned_by_another(node);
         if NodeChange::Interrupted.is_ours_on(node) {
             Self::Interrupted

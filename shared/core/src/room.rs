@@ -120,6 +120,7 @@ impl<'a> Room<'a> {
                 moved.get(&other.name).or(stays.and_then(|host| self.nodes.get(host))).copied()
             };
             let topology = Topology::around(pod, index, host_of, || self.nodes.values().copied());
+            let placement = pod.placement.as_placed_on(from);
             let fits = |(node, free): &&(&'a Node, Resources)| {
                 let free = changed.get(node.name.as_str()).unwrap_or(free);
                 let can_attach = |volume: &&Volume| {
@@ -130,12 +131,8 @@ impl<'a> Room<'a> {
                 };
                 node.name != from.name
                     && free.get("pods").is_none_or(|left| *left > 0)
-                    && pod
-                        .placement
-                        .requests
-                        .iter()
-                        .all(|(name, amount)| free.get(name).unwrap_or(&0) >= amount)
-                    && pod.placement.fits(node)
+                    && placement.requests.iter().all(|(name, amount)| free.get(name).unwrap_or(&0) >= amount)
+                    && placement.fits(node)
                     && volumes.iter().all(can_attach)
                     && topology.admits(node)
             };

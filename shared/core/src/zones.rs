@@ -53,7 +53,11 @@ impl Group {
 
     /// Whether this member's successor will be launched in its zone.
     pub fn refills_zone_of(&self, id: &InstanceId) -> bool {
-        self.zone_of(id).is_some_and(|zone| self.emptiest_zones(&[id]) == [zone])
+        self.zone_of(id).is_some_and(|zone| self.surely_launches_in(zone, &[id]))
+    }
+
+    fn surely_launches_in(&self, zone: &str, except: &[&InstanceId]) -> bool {
+        self.emptiest_zones(except) == [zone] && (!self.fills_reservations_first || self.zones.len() == 1)
     }
 
     /// `replaced` are the members that have a replacement already.
@@ -70,7 +74,7 @@ impl Group {
         match need {
             ZoneNeed::None if emptiest == [zone] || !keeps_balance => ReplacementZone::Any,
             _ if self.can_launch_in_zone => ReplacementZone::Same,
-            _ if emptiest == [zone] => ReplacementZone::Any,
+            _ if self.surely_launches_in(zone, &[]) => ReplacementZone::Any,
             ZoneNeed::OnlyNode if self.refills_zone_of(id) => ReplacementZone::AfterDrain,
             _ => ReplacementZone::Uncertain,
         }

@@ -147,6 +147,11 @@ fn group(call: Call, name: String, found: types::AutoScalingGroup, members: Memb
         suspended: found.suspended_processes.into_iter().flatten().filter_map(|p| p.process_name).collect(),
         target_groups,
         zones: found.availability_zones.unwrap_or_default(),
+        fills_reservations_first: found
+            .availability_zone_distribution
+            .and_then(|it| it.capacity_distribution_strategy)
+            == Some(types::CapacityDistributionStrategy::ReservationsThenBalanced),
+        operator: found.operator.and_then(|it| non_empty(it.principal)),
         can_launch_in_zone,
         image_overrides,
         zonal_shift_enabled: found.availability_zone_impairment_policy.and_then(|it| it.zonal_shift_enabled)

@@ -129,7 +129,7 @@ impl Blocker {
             Reason::FlushDelay => "giving the node's agents time to flush".to_owned(),
             Reason::RepairSettling => format!("waiting to see whether the node recovers after {detail}"),
             Reason::EmptyRecheck => "cordoned, and about to look again that it is empty".to_owned(),
-            Reason::InstanceLeaving => "waiting for the instance to go".to_owned(),
+            Reason::InstanceLeaving => format!("waiting for the instance to go{aside}"),
             Reason::ReportOnly => format!("only reported, because {detail} is Report"),
             Reason::SwitchedOff => format!("not acted on, because {detail} is Ignore"),
             Reason::NotDue => format!("not due yet{aside}"),

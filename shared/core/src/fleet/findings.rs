@@ -240,7 +240,13 @@ impl Fleet<'_> {
             return;
         };
         if machine.node.is_some_and(|node| held_pods.contains_key(&node.name)) {
-            status.add_cause(Cause::new(CauseKind::OtherDrain, "", self.now), self.now);
+            let mut cause = Cause::new(CauseKind::OtherDrain, "", self.now);
+            // EKS cordons all old nodes when its update begins, and may reach this one hours later.
+            if machine.group.is_some_and(|group| group.node_group().is_some()) {
+                cause =
+                    cause.with_detail("an EKS update fails if these pods are still held when it gets here");
+            }
+            status.add_cause(cause, self.now);
         } else {
             let why = "no pod holds up a drain of this node any more";
             status.withdraw(|cause| cause.kind == CauseKind::OtherDrain, Outcome::Recovered, why, self.now);

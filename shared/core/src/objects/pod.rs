@@ -335,6 +335,15 @@ impl Placement {
             && (self.affinity.is_empty() || self.affinity.iter().any(|term| term.matches_node(node)))
     }
 
+    /// Leaves out the extended resources that its own node does not offer. Those come through Dynamic Resource
+    /// Allocation, so no Node shows them.
+    #[must_use]
+    pub fn as_placed_on(&self, node: &Node) -> Self {
+        let mut placement = self.clone();
+        placement.requests.retain(|name, _| !name.contains('/') || node.allocatable.contains_key(name));
+        placement
+    }
+
     /// Whether the node, if empty, could take the pod. Its neighbours are not looked at.
     pub fn fits(&self, node: &Node) -> bool {
         let has_room = |(resource, wanted): (&String, &i64)| {

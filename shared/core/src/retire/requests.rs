@@ -179,6 +179,8 @@ pub enum Action {
     },
     /// A call that must not be sent twice. Its intent is in the record, which is stored first.
     WriteOnce(Box<Call>),
+    /// For an instance that its group is terminating already, so a repeat does no harm.
+    TerminateThroughEc2,
     /// Waits until reads show the group at another size, so that the Lease's next holder sees our write.
     AwaitResize(Box<Group>),
     Sleep(SignedDuration),

@@ -18,6 +18,8 @@ pub fn refusal(group: &Group, refreshing: bool) -> Option<String> {
             "{name} belongs to the EKS managed node group {node_group}, whose new AMIs and templates come through \
              EKS: run `aws eks update-nodegroup-version`"
         ))
+    } else if let Some(operator) = &group.operator {
+        Some(format!("{name} is operated by {operator}, which alone may change it"))
     } else if refreshing {
         Some(format!("an instance refresh is under way in {name}: wait for it, or cancel it"))
     } else if group.is_torn_down() {

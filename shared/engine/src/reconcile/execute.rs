@@ -50,6 +50,9 @@ impl Reconciler<'_> {
             Action::RestoreReplicas { deployment, replicas } => {
                 engine.cluster.scale_deployment(deployment, *replicas, None).await?
             }
+            Action::TerminateThroughEc2 => {
+                engine.cloud.terminate_instance(&self.store.record.instance).await?
+            }
             Action::AwaitResize(old) => self.await_resize(old).await,
             Action::Sleep(pause) => engine.clock.sleep_until(engine.now() + *pause).await,
             Action::Unlock { store, keep_lease } => self.unlock(*store, *keep_lease).await?,

@@ -53,7 +53,15 @@ impl Reconciler<'_> {
                 cloud.resize(&group.name, *size).await?;
             }
             Call::Launch { group, zone, client_token } => {
-                return cloud.launch(&group.name, zone, client_token).await.map(Sent::Answered);
+                let launch = || cloud.launch(&group.name, zone, client_token);
+                return match launch().await {
+                    // With the same token, a repeat launches no other instance and tells what became of the first.
+                    Err(lost) if lost.kind == ApiErrorKind::Unknown && self.lease()?.check().is_ok() => {
+                        launch().await.or(Err(lost))
+                    }
+                    answer => answer,
+                }
+                .map(Sent::Answered);
             }
             Call::Terminate(Departure::Member { decrement }) => {
                 let together = OptionFuture::from(

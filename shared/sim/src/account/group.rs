@@ -62,7 +62,7 @@ pub struct ScalingGroup {
     /// `LaunchInstances` leaves its desired capacity as it is, which AWS does not rule out.
     pub launch_is_uncounted: bool,
     /// What `LaunchInstances` has answered, by client token.
-    pub(super) launch_answers: BTreeMap<String, Launch>,
+    pub launch_answers: BTreeMap<String, Launch>,
     /// New instances boot but never join the cluster.
     pub broken_image: bool,
     /// Scale-in stops instances and keeps them in a warm pool, from which launches draw first.

@@ -77,6 +77,10 @@ fn group(group: Group) -> Value {
         "Tags": Value::from_iter(tags(&group)),
     });
     described["Instances"] = group.members.iter().map(member).collect();
+    let strategy =
+        if group.fills_reservations_first { "reservations-then-balanced" } else { "balanced-best-effort" };
+    described["AvailabilityZoneDistribution"] = json!({"CapacityDistributionStrategy": strategy});
+    described["Operator"] = json!(group.operator.as_ref().map(|principal| json!({"Principal": principal})));
     described["DesiredCapacityType"] = json!(group.weighted.then_some("vcpu"));
     described["AvailabilityZoneImpairmentPolicy"] = json!({"ZonalShiftEnabled": group.zonal_shift_enabled});
     let with_template = group

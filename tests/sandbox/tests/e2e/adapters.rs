@@ -46,6 +46,8 @@ fn furnish(account: &mut AccountState) -> Vec<InstanceId> {
         launch: odd.group.launch.clone(),
         launch_overrides: vec![(Some("m7g.large".into()), other_template)],
         image_overrides: vec![(Some("c7i.large".into()), "ami-0b0b0b0b0b0b0b0b0".into())],
+        fills_reservations_first: true,
+        operator: Some("ecs.amazonaws.com".into()),
         zonal_shift_enabled: true,
         // The account works these out.
         zones: Vec::new(),

@@ -246,8 +246,9 @@ impl Referee {
     }
 
     /// A launch counts as a raise when the desired capacity follows, by itself or by the engine's next write.
-    pub(super) fn launch(&mut self, name: &str, zone: &str, process: &str, truth: &Truth) {
-        let Some(scaling) = truth.account.groups.get(name) else { return };
+    pub(super) fn launch(&mut self, name: &str, zone: &str, token: &str, process: &str, truth: &Truth) {
+        let scaling = truth.account.groups.get(name);
+        let Some(scaling) = scaling.filter(|it| !it.launch_answers.contains_key(token)) else { return };
         let fails = scaling.launch_failure.is_some() || scaling.full_zones.iter().any(|full| full == zone);
         if !fails && !scaling.launch_is_uncounted {
             self.resize(name, Resize { desired: Some(scaling.group.desired + 1), max: None }, process, truth);

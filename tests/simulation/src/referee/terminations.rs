@@ -88,6 +88,21 @@ impl Referee {
         }
     }
 
+    /// Cutting a hook short is right only for a node that can stop no pod.
+    pub(super) fn terminate_through_ec2(&mut self, id: &InstanceId, process: &str, truth: &Truth) {
+        let stage = truth.account.machines.get(id).and_then(|machine| machine.stage());
+        if !stage.is_some_and(|stage| stage.word().starts_with("Terminating")) {
+            return self.terminate(id, false, process, truth);
+        }
+        self.require_ours(id, "terminated", truth);
+        let is_alive = !self.lately(id).dead.is_recent(self.now);
+        self.forbid(
+            Check::TerminatedOnce,
+            is_alive,
+            format_args!("cut the hook of the live node {id} short"),
+        );
+    }
+
     pub(super) fn reboot(&mut self, id: &InstanceId, process: &str, truth: &Truth) {
         let attempt = self.act_on(id, "rebooted", false, truth);
         self.require_drained(id, "rebooted", process, truth);

@@ -34,7 +34,8 @@ pub(crate) enum Write<'a> {
     Complete(&'a HookCall, HookResult),
     Resize(&'a str, Resize),
     /// A group, and a zone.
-    Launch(&'a str, &'a str),
+    /// The group, the zone and the client token.
+    Launch(&'a str, &'a str, &'a str),
     TerminateMember(&'a InstanceId, bool),
     TerminateInstance(&'a InstanceId),
     Reboot(&'a InstanceId),
@@ -49,7 +50,7 @@ impl<'a> Write<'a> {
             Self::Evict(pod) => (Api::Cluster, "evict", &pod.name.name),
             Self::DeletePod(pod, _) => (Api::Cluster, "delete_pod", &pod.name.name),
             Self::SetDetached(pod, _) => (Api::Cluster, "set_detached", &pod.name.name),
-            Self::Launch(group, _) => (Api::Cloud, "launch", group),
+            Self::Launch(group, ..) => (Api::Cloud, "launch", group),
             Self::Scale(deployment, _) => (Api::Cluster, "scale_deployment", &deployment.name.name),
             Self::StoreRetirement(record) => (Api::Cluster, "store_retirement", record.instance.as_str()),
             Self::DeleteRetirement(record) => (Api::Cluster, "delete_retirement", record.instance.as_str()),
@@ -80,7 +81,7 @@ impl fmt::Display for Write<'_> {
             }
             Self::DeletePod(_, grace) => write!(f, " grace={grace:#}"),
             Self::SetDetached(_, is_detached) => write!(f, " {is_detached}"),
-            Self::Launch(_, zone) => write!(f, " into {zone}"),
+            Self::Launch(_, zone, _) => write!(f, " into {zone}"),
             Self::Scale(from, replicas) => write!(f, " from {} to {replicas}", from.replicas),
             Self::StoreRetirement(Retirement { status, .. }) => {
                 let causes: Vec<_> = status.causes.iter().map(|cause| cause.kind).collect();

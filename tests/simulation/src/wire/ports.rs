@@ -368,8 +368,10 @@ impl Cloud for Wire {
     }
 
     async fn launch(&self, group: &str, zone: &str, client_token: &str) -> Result<Launch> {
-        self.write(Write::Launch(group, zone), || self.exchange.account.launch(group, zone, client_token))
-            .await
+        self.write(Write::Launch(group, zone, client_token), || {
+            self.exchange.account.launch(group, zone, client_token)
+        })
+        .await
     }
 
     async fn terminate_member(&self, instance: &InstanceId, decrement: bool) -> Result<()> {

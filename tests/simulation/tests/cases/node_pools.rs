@@ -57,3 +57,14 @@ async fn under_drain_first_a_full_pools_node_is_deleted_before_its_pods_are_wait
         assert!(scene.now() < START + minutes(5));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_skipped_pod_that_holds_up_karpenters_own_drain_is_named_and_not_waited_for_for_ever() {
+    let mut scene = in_pool(NodePool::default(), 2);
+    scene.start_pod("agent", "agent", |pod| pod.action = Some("Skip".into()));
+    scene.protect("agent", 1);
+    scene.run_to_phase(Phase::Terminating).await;
+    scene.run_for(minutes(1)).await;
+    assert!(scene.status().message.contains("skipped pod shop/agent"), "{}", scene.status().message);
+    scene.run_to(&scene.first.clone(), minutes(35), RetirementStatus::is_finished).await;
+}

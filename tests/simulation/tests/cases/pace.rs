@@ -69,8 +69,12 @@ async fn nodes_that_leave_together_share_the_workloads_allowance() {
 
 #[tokio::test(start_paused = true)]
 async fn a_replica_on_a_node_that_someone_else_is_emptying_is_not_the_one_that_stays() {
-    let marks: [Change<Node>; 3] = [
+    let marks: [Change<Node>; 4] = [
         |node| node.unschedulable = true,
+        |node| {
+            let ready = node.conditions[0].clone();
+            node.conditions.push_mut(ready).kind = "MaintenanceInProgress".into();
+        },
         |node| {
             node.taints.push(Taint {
                 key: "ToBeDeletedByClusterAutoscaler".into(),

@@ -348,3 +348,16 @@ async fn a_node_in_no_group_that_a_reboot_does_not_heal_stays_cordoned() {
     assert!(scene.is_cordoned(&id));
     scene.finish().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_dead_node_of_a_managed_node_group_does_not_wait_out_the_hook_of_eks() {
+    let mut scene = Scene::of(ScalingGroup::managed_by_eks(GROUP, CLUSTER, 3));
+    scene.put(web(1));
+    scene.set_policy(json!({"repair": {"mode": "Act"}}));
+    scene.kill_kubelet(&scene.first);
+    scene.run_to(&scene.first.clone(), minutes(60), |status| status.termination.is_some()).await;
+    scene.run_for(minutes(2)).await;
+    assert!(!scene.is_up(&scene.first));
+    scene.finish().await;
+    assert_eq!((scene.size().0, scene.launches()), (3, 1));
+}

@@ -276,3 +276,26 @@ async fn a_managed_node_group_without_its_tag_is_not_rolled() {
     scene.run_for(minutes(20)).await;
     assert_eq!((scene.still_up(), scene.roll("roll").phase), (2, RollPhase::Refused));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_live_node_waits_in_anothers_hook_and_says_so() {
+    let mut scene = Scene::of(ScalingGroup::managed_by_eks(GROUP, CLUSTER, 3));
+    scene.start_pod("agent", "agent", |pod| pod.action = Some("Skip".into()));
+    scene.protect("agent", 1);
+    scene.request(&scene.first);
+    scene.run_to_phase(Phase::Terminating).await;
+    scene.run_for(minutes(2)).await;
+    assert!(scene.is_up(&scene.first) && scene.status().message.contains("hook that is not Offramp's"));
+    scene.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_group_that_an_aws_service_operates_is_left_alone() {
+    let mut scene = Scene::of(changed(workers(3), |it| it.group.operator = Some("ecs.amazonaws.com".into())));
+    scene.request(&scene.first);
+    scene.publish_and_roll();
+    scene.run_for(minutes(10)).await;
+    assert!(scene.status().message.contains("ecs.amazonaws.com"), "{}", scene.status().message);
+    assert_eq!((scene.roll("roll").phase, scene.launches()), (RollPhase::Refused, 0));
+    assert!(scene.is_unchanged(&scene.first));
+}

@@ -92,3 +92,34 @@ async fn a_fixed_size_group_whose_maximum_cannot_be_raised_is_drained_first_with
     assert!(scene.was_told("maximum could not be raised"));
     assert_eq!((scene.status().outcome, scene.size()), (Some(Outcome::Drained), (2, 2)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_launch_whose_answer_is_lost_is_asked_about_with_its_token() {
+    let mut scene = with_database(changed(workers(3), |group| group.launch_is_uncounted = true));
+    scene.inject(Rule::new(InjectedFault::LostReply).calls(&["launch"]).times(1));
+    assert_replaced_in_its_zone(&mut scene).await;
+    assert_eq!((scene.calls("launch").len(), scene.still_up()), (2, 2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_group_that_fills_its_reservations_first_is_not_trusted_to_refill_a_zone() {
+    let mut scene = with_database(changed(workers(3), |it| it.group.fills_reservations_first = true));
+    scene.set_policy(json!({"replace": {"strategy": "DrainFirst"}}));
+    scene.request(&scene.first);
+    scene.run_for(minutes(5)).await;
+    assert_eq!((scene.reasons(&scene.first), scene.ready("db")), (vec![Reason::NoNodeInZone], 1));
+    scene.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_device_that_no_node_lists_strands_no_pod() {
+    let mut scene = Scene::of(workers(6));
+    scene.put(Workload::stateful_set("shop", "db", 1));
+    let pod = scene.pod_of("db");
+    scene.cluster.edit(|cluster| {
+        cluster.edit_pod(&pod, |it| _ = it.pod.placement.requests.insert("example.com/gpu".into(), 1))
+    });
+    scene.request(&scene.first);
+    scene.finish().await;
+    assert_eq!((scene.status().outcome, scene.ready("db")), (Some(Outcome::Drained), 1));
+}

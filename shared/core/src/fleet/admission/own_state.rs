@@ -140,6 +140,10 @@ impl Round<'_> {
         if let Some(work) = machine.group.and_then(|group| *fleet.readings.other_work.get(&group.name)?) {
             return Some(Blocker::new(Reason::GroupUpdating).about(work));
         }
+        if let Some(operator) = machine.group.and_then(|group| group.operator.as_ref()) {
+            let work = format!("its operator {operator}, which alone may change it");
+            return Some(Blocker::new(Reason::GroupUpdating).about(work));
+        }
         if cause.kind != CauseKind::Empty && machine.group.is_some_and(|group| group.suspends("Launch")) {
             return Some(Blocker::new(Reason::GroupSuspended).about("Launch"));
         }

@@ -106,10 +106,11 @@ impl<'a> Planner<'a> {
         volumes: &[Volume],
         neighbours: &[Pod],
     ) -> Flow<Option<&'p Pod>> {
+        let placements: Vec<_> = pods.iter().map(|pod| pod.placement.as_placed_on(from)).collect();
         let could_help = |node: &&Node| {
             Outlook::of(node) == Outlook::Lasting
                 && node.name != from.name
-                && pods.iter().any(|pod| pod.placement.fits(node))
+                && placements.iter().any(|placement| placement.fits(node))
         };
         let mut open: Vec<_> = nodes.iter().filter(could_help).collect();
         open.sort_by_key(|node| Reverse(node.created_at));

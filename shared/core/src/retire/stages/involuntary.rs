@@ -11,7 +11,7 @@ use crate::{
     notice::Destination,
     objects::{Node, Pod},
     record::{Cause, CauseKind, Drain, EntryKind, FailingCall, Outcome, Phase},
-    retire::{Flow, NodePatch, Planner, Store, Wait, caught},
+    retire::{Action, Flow, NodePatch, Planner, Store, Wait, caught},
     seconds,
 };
 
@@ -201,7 +201,47 @@ impl Planner<'_> {
     }
 
     pub(in crate::retire) fn await_departure(&mut self) -> Flow {
-        self.wait_for(Blocker::new(Reason::InstanceLeaving))
+        self.skip_eks_drain_of_dead_node()?;
+        let blocker = Blocker::new(Reason::InstanceLeaving);
+        let is_deleted = self.seen.known_node().is_some_and(|node| node.deleting);
+        let held = self.seen.pods.iter().find(|pod| pod.must_leave() && !pod.is_terminating());
+        self.wait_for(match held.filter(|_| is_deleted) {
+            Some(pod) => blocker.about(format!("Karpenter first has to evict the skipped pod {}", pod.name)),
+            None if self.is_in_anothers_hook() => {
+                blocker.about("a lifecycle hook that is not Offramp's holds it")
+            }
+            None => blocker,
+        })
+    }
+
+    /// Whether the instance has waited in a terminate hook for a while, and in none of ours.
+    fn is_in_anothers_hook(&self) -> bool {
+        let status = self.status();
+        let answers = status.causes.iter().filter_map(|cause| cause.hook.as_ref()?.settled_at);
+        self.seen.lifecycle().is_some_and(|state| state.is_terminating() && !state.waits_for().is_empty())
+            && status.open_hooks().next().is_none()
+            && answers.chain(status.terminating_at).max().is_some_and(|at| self.now > at + LIFECYCLE_LAG)
+    }
+
+    /// EKS's hook waits up to half an hour for pods that a dead kubelet never stops, and their volumes with them.
+    fn skip_eks_drain_of_dead_node(&mut self) -> Flow {
+        let seen = self.seen;
+        let is_dead = seen.known_node().is_some_and(|node| node.silent_since().is_some());
+        let is_of_eks = seen.group().is_some_and(|group| group.node_group().is_some());
+        let is_our_doing = self.status().termination.is_some() && seen.is_up() == Some(true);
+        if is_dead && is_of_eks && is_our_doing && self.is_in_anothers_hook() {
+            match caught(self.act(Action::TerminateThroughEc2))? {
+                Ok(()) => self.note(
+                    EntryKind::Remedy,
+                    "terminated the instance through EC2, since EKS's hook cannot drain a dead node",
+                ),
+                Err(error) if error.kind == ApiErrorKind::Refused => {
+                    self.note(EntryKind::Warning, format!("the dead node waits out EKS's hook: {error}"))
+                }
+                Err(_) => {}
+            }
+        }
+        Ok(())
     }
 
     /// The machine is off. What is still bound to it is freed, so that it can start elsewhere.

@@ -26,11 +26,9 @@ impl<'a> Planner<'a> {
     /// The blocker of a pod that no other node in its volume's zone could run.
     fn stranded_pod(&self, node: &Node, volumes: &[(&Pod, &Volume)]) -> Flow<Option<Blocker>> {
         for (pod, volume) in volumes {
+            let placement = pod.placement.as_placed_on(node);
             let can_run_it = |other: &Node| {
-                other.name != node.name
-                    && other.is_ready()
-                    && !other.unschedulable
-                    && pod.placement.fits(other)
+                other.name != node.name && other.is_ready() && !other.unschedulable && placement.fits(other)
             };
             let mut has_a_place = false;
             for zone in BTreeSet::from_iter(&volume.zones) {
