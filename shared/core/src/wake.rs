@@ -21,9 +21,9 @@ pub enum WakeUp {
     Canary,
     /// A notice that is not yet known to be ours, or that a sweep recovered.
     Notice { notice: Notice },
-    /// Kubernetes Events that were put off while the API server was slow.
+    /// Kubernetes Events to write. It is never sent, but a queue may still hold one.
     Events { events: Vec<Event> },
-    /// The next reconcile of several empty nodes, which one process can give them together.
+    /// The next reconcile of several retirements. It is never sent, but a queue may still hold one.
     Wave { tokens: BTreeMap<InstanceId, Token> },
     /// A retirement has been queued, or a place in the budget has come free.
     Admit { at: Timestamp },

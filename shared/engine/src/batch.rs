@@ -22,6 +22,8 @@ use crate::{Cloud, Cluster, Members, Result};
 /// Learning of a cluster's deletion this much later only keeps its PDBs in force for as long.
 const STAYS_ACTIVE_FOR: Duration = Duration::from_secs(10);
 
+/// How long a read waits for others to share its call.
+const GATHER_FOR: Duration = Duration::from_millis(2);
 const OWNERS_AT_ONCE: usize = 16;
 
 type Answer<V> = BoxFuture<'static, Result<Arc<Vec<V>>>>;
@@ -33,12 +35,10 @@ type Gathering<K, V> = Arc<Mutex<Option<(BTreeSet<K>, WeakShared<Answer<V>>)>>>;
 pub struct Batcher<K, V> {
     gathering: Gathering<K, V>,
     fetch: Fetch<K, V>,
-    /// How long a read waits for company.
-    gather_for: Duration,
 }
 
 impl<K: Ord + Send + 'static, V: Clone + Send + Sync + 'static> Batcher<K, V> {
-    pub fn new<P, F>(port: &Arc<P>, gather_for: Duration, fetch: fn(Arc<P>, Vec<K>) -> F) -> Self
+    pub fn new<P, F>(port: &Arc<P>, fetch: fn(Arc<P>, Vec<K>) -> F) -> Self
     where
         P: ?Sized + Send + Sync + 'static,
         F: Future<Output = Result<Vec<V>>> + Send + 'static,
@@ -46,7 +46,6 @@ impl<K: Ord + Send + 'static, V: Clone + Send + Sync + 'static> Batcher<K, V> {
         let port = port.clone();
         Self {
             gathering: Gathering::default(),
-            gather_for,
             fetch: Arc::new(move |keys| fetch(port.clone(), keys).boxed()),
         }
     }
@@ -59,9 +58,9 @@ impl<K: Ord + Send + 'static, V: Clone + Send + Sync + 'static> Batcher<K, V> {
             keys.insert(key);
             return answer;
         }
-        let (slot, fetch, gather_for) = (self.gathering.clone(), self.fetch.clone(), self.gather_for);
+        let (slot, fetch) = (self.gathering.clone(), self.fetch.clone());
         let answer = async move {
-            tokio::time::sleep(gather_for).await;
+            tokio::time::sleep(GATHER_FOR).await;
             let gathered = slot.lock().take();
             fetch(gathered.into_iter().flat_map(|(keys, _)| keys).collect()).await.map(Arc::new)
         };
@@ -92,44 +91,35 @@ pub(crate) struct Reads {
 }
 
 impl Reads {
-    pub fn over(cloud: &Arc<dyn Cloud>, cluster: &Arc<dyn Cluster>, gather_for: Duration) -> Self {
+    pub fn over(cloud: &Arc<dyn Cloud>, cluster: &Arc<dyn Cluster>) -> Self {
         Self {
             seen_active_at: Mutex::default(),
-            policy: Batcher::new(cluster, gather_for, |cluster, _| async move {
-                Ok(vec![cluster.policy().await?])
-            }),
-            pauses: Batcher::new(cluster, gather_for, |cluster, _| async move { cluster.pauses().await }),
-            rolls: Batcher::new(cluster, gather_for, |cluster, _| async move { cluster.rolls().await }),
-            pinned_volumes: Batcher::new(cluster, gather_for, |cluster, _| async move {
-                cluster.pinned_volumes().await
-            }),
-            nodes: Batcher::new(cluster, gather_for, |cluster, _| async move { cluster.nodes(None).await }),
-            cordoned_nodes: Batcher::new(cluster, gather_for, |cluster, _| async move {
-                cluster.cordoned_nodes().await
-            }),
-            owners: Batcher::new(cluster, gather_for, |cluster, owners: Vec<WorkloadRef>| async move {
+            policy: Batcher::new(cluster, |cluster, _| async move { Ok(vec![cluster.policy().await?]) }),
+            pauses: Batcher::new(cluster, |cluster, _| async move { cluster.pauses().await }),
+            rolls: Batcher::new(cluster, |cluster, _| async move { cluster.rolls().await }),
+            pinned_volumes: Batcher::new(cluster, |cluster, _| async move { cluster.pinned_volumes().await }),
+            nodes: Batcher::new(cluster, |cluster, _| async move { cluster.nodes(None).await }),
+            cordoned_nodes: Batcher::new(cluster, |cluster, _| async move { cluster.cordoned_nodes().await }),
+            owners: Batcher::new(cluster, |cluster, owners: Vec<WorkloadRef>| async move {
                 let each: Vec<_> = owners
                     .iter()
                     .map(|owner| cluster.owner(owner).map(|spec| (owner.clone(), spec)))
                     .collect();
                 Ok(futures::stream::iter(each).buffer_unordered(OWNERS_AT_ONCE).collect().await)
             }),
-            instances: Batcher::new(
-                cloud,
-                gather_for,
-                |cloud, ids| async move { cloud.instances(&ids).await },
-            ),
-            members: Batcher::new(cloud, gather_for, |cloud, ids| async move { cloud.members(&ids).await }),
-            groups: Batcher::new(cloud, gather_for, |cloud, names| async move {
+            instances: Batcher::new(cloud, |cloud, ids| async move { cloud.instances(&ids).await }),
+            members: Batcher::new(cloud, |cloud, ids| async move { cloud.members(&ids).await }),
+            groups: Batcher::new(cloud, |cloud, names| async move {
                 cloud.groups(&names, Members::Without).await
             }),
-            hooks: Batcher::new(cloud, gather_for, |cloud, groups: Vec<String>| async move {
+            hooks: Batcher::new(cloud, |cloud, groups: Vec<String>| async move {
                 let each = groups.iter().map(|group| cloud.hooks(group).map(|hooks| (group.clone(), hooks)));
                 Ok(futures::future::join_all(each).await)
             }),
-            cluster_state: Batcher::new(cloud, gather_for, |cloud, _| async move {
-                Ok(vec![cloud.cluster_state().await?])
-            }),
+            cluster_state: Batcher::new(
+                cloud,
+                |cloud, _| async move { Ok(vec![cloud.cluster_state().await?]) },
+            ),
         }
     }
 

@@ -1,11 +1,8 @@
 //! Leases. The API server neither expires nor enforces one: exclusion comes from the conflict on writing it.
 
-use std::{
-    collections::BTreeMap,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
 };
 
 use jiff::{SignedDuration, Timestamp};
@@ -31,22 +28,6 @@ pub(crate) const CLOCK_SKEW: SignedDuration = seconds(10);
 pub(crate) enum Urgency {
     Reconcile,
     Sweep,
-}
-
-/// Each Lease as this process's last sweep stored it, which spares the next a read. If another process has written
-/// the Lease since, a write that rests on this copy conflicts.
-#[derive(Default)]
-pub(crate) struct LastStored(Mutex<BTreeMap<String, Lease>>);
-
-impl LastStored {
-    /// A copy serves once, so that a stale one costs one conflict.
-    pub fn take(&self, name: &str) -> Option<Lease> {
-        self.0.lock().remove(name)
-    }
-
-    pub fn keep(&self, lease: Lease) {
-        self.0.lock().insert(lease.name.clone(), lease);
-    }
 }
 
 /// Dropping it leaves the Lease to run out, which is right while a write may still be on its way.
@@ -122,7 +103,11 @@ impl Engine {
         }
     }
 
-    async fn take_fleet_lease(&self, patience: Timestamp, urgency: Urgency) -> Result<Option<Held>> {
+    pub(crate) async fn take_fleet_lease(
+        &self,
+        patience: Timestamp,
+        urgency: Urgency,
+    ) -> Result<Option<Held>> {
         let Ok(place) =
             tokio::time::timeout(self.clock.time_until(patience), self.fleet_line.clone().lock_owned()).await
         else {
@@ -207,8 +192,8 @@ impl Held {
         }
     }
 
-    /// Returns the Lease as stored, with the note. `None`: that failed, and the Lease runs out by itself.
-    pub async fn release(self, note: Option<String>) -> Option<Lease> {
+    /// Returns whether it was stored, with the note. If not, the Lease runs out by itself.
+    pub async fn release(self, note: Option<String>) -> bool {
         let (lease, surges) = (self.lease.lock().clone(), self.surges().encode());
         let released = Lease { holder: None, until: None, note: note.or(lease.note), surges, ..lease };
         let stored = self.cluster.store_lease(&released).await;
@@ -216,6 +201,6 @@ impl Held {
             .inspect_err(
                 |error| tracing::warn!(fault = %error, lease = released.name, "could not release a Lease"),
             )
-            .ok()
+            .is_ok()
     }
 }

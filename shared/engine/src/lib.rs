@@ -16,14 +16,10 @@ mod shadow;
 mod surges;
 mod sweep;
 mod traffic;
-mod waves;
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering},
-    },
-    time::Duration,
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
 };
 
 pub use batch::Batcher;
@@ -65,30 +61,19 @@ pub struct Engine {
     identity: String,
     tokens: AtomicU64,
     reads: batch::Reads,
-    /// For empty nodes, which come by the hundred and can wait for each other.
-    unhurried_reads: batch::Reads,
     /// When this process last began to read the fleet for an admission that was asked for.
     admitted_at: Mutex<Option<Timestamp>>,
     target_groups: traffic::TargetGroups,
-    known_templates: sweep::KnownTemplates,
-    /// Whether this process's last look at the fleet needed EC2's status checks. The default policy does.
-    needed_instance_statuses: AtomicBool,
-    last_stored_leases: lease::LastStored,
     /// Lines this process's reconciles up for the fleet Lease, so that only one of them asks the API server.
     fleet_line: Arc<tokio::sync::Mutex<()>>,
-    shared_locks: reconcile::SharedLocks,
     pacer: pacer::Pacer,
 }
 
 impl Engine {
     pub fn new(Parts { cluster, cloud, observer, scope, clock, identity }: Parts) -> Self {
         Self {
-            known_templates: sweep::KnownTemplates::default(),
-            needed_instance_statuses: true.into(),
-            reads: batch::Reads::over(&cloud, &cluster, Duration::from_millis(2)),
-            unhurried_reads: batch::Reads::over(&cloud, &cluster, Duration::from_millis(250)),
+            reads: batch::Reads::over(&cloud, &cluster),
             admitted_at: Mutex::default(),
-            last_stored_leases: lease::LastStored::default(),
             cluster,
             cloud,
             observer,
@@ -98,7 +83,6 @@ impl Engine {
             tokens: AtomicU64::new(0),
             target_groups: traffic::TargetGroups::default(),
             fleet_line: Arc::default(),
-            shared_locks: reconcile::SharedLocks::default(),
             pacer: pacer::Pacer::default(),
         }
     }

@@ -56,7 +56,13 @@ impl Engine {
             }
             WakeUp::Notice { notice } => self.take_notices(vec![notice], until).await,
             WakeUp::Wave { tokens } => {
-                self.take_wave(tokens, until).await?;
+                let singles = tokens.into_iter().map(|(instance, token)| WakeUp::Reconcile {
+                    instance,
+                    token,
+                    copy: None,
+                    unstored: Vec::new(),
+                });
+                self.wake_all(singles.collect()).await;
                 Ok(Handled::Reconciled)
             }
             WakeUp::Reconcile { instance, token, copy, unstored } => {

@@ -2,22 +2,14 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::{
-        Arc, Weak,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Duration,
+    sync::{Arc, Weak},
 };
 
 use aws_sdk_ec2::types::{self, Filter};
-use futures::{future::OptionFuture, join};
 use offramp_core::account::{Group, LaunchSource, LaunchTemplate};
 use offramp_engine::{ApiErrorKind, Batcher, Result};
 use parking_lot::Mutex;
-use tokio::{
-    sync::{OnceCell, Semaphore},
-    time::timeout,
-};
+use tokio::sync::{OnceCell, Semaphore};
 
 use super::{ec2::VALUES_IN_A_FILTER, in_batches};
 use crate::{
@@ -30,10 +22,6 @@ const DESCRIBE_VERSIONS: Call = Call::repeatable("ec2:DescribeLaunchTemplateVers
 const TEMPLATE_NOT_FOUND: &str = "InvalidLaunchTemplateId.NotFound";
 const VERSION_NOT_FOUND: &str = "InvalidLaunchTemplateId.VersionNotFound";
 const PAGE: i32 = 200;
-/// For fewer templates, a page of the whole region's versions is not worth its size.
-const MANY: usize = 10;
-/// That page only saves calls, so nothing waits long for it.
-const LONGEST_LIST: Duration = Duration::from_secs(2);
 /// EC2 allows the account a burst of 100 calls of one kind, and then 20 a second.
 const SINGLE_CALLS_AT_ONCE: usize = 4;
 
@@ -44,55 +32,21 @@ pub struct Templates {
     account: Arc<Account>,
     /// Groups that are read side by side share one call.
     by_name: Batcher<String, types::LaunchTemplate>,
-    versions: Arc<KnownVersions>,
+    /// Each `ImageId` as written, by template id and version. EC2 never changes a version, nor uses its number again.
+    images: Mutex<BTreeMap<(String, u64), String>>,
     /// For the calls that ask about one template.
     single_calls: Semaphore,
     /// By parameter. An answer lasts only while a group waits for it, since the parameter may change.
     resolving: Mutex<BTreeMap<String, Weak<OnceCell<Resolved>>>>,
 }
 
-#[derive(Default)]
-struct KnownVersions {
-    /// Each `ImageId` as written, by template id and version. EC2 never changes a version, nor uses its number again.
-    images: Mutex<BTreeMap<(String, u64), String>>,
-    has_listed_region: AtomicBool,
-}
-
-impl KnownVersions {
-    /// Spares a new process a call for each template. What the page lacks is asked for by itself.
-    async fn list_region_once(&self, account: &Account) {
-        if self.has_listed_region.swap(true, Ordering::Relaxed) {
-            return;
-        }
-        let request = account.ec2().describe_launch_template_versions();
-        let request = request.versions("$Latest").versions("$Default").max_results(PAGE);
-        let page = match timeout(LONGEST_LIST, DESCRIBE_VERSIONS.send(|| request.clone().send())).await {
-            Ok(Ok(page)) => page,
-            Ok(Err(failure)) => {
-                return tracing::warn!(fault = %failure.error, "each template version is read by itself");
-            }
-            Err(_) => return tracing::warn!("EC2 is slow, so each template version is read by itself"),
-        };
-        let known = page.launch_template_versions.into_iter().flatten().filter_map(|found| {
-            let key = (found.launch_template_id?, found.version_number?.try_into().ok()?);
-            Some((key, found.launch_template_data?.image_id?))
-        });
-        self.images.lock().extend(known);
-    }
-}
-
 impl Templates {
     pub fn new(account: Arc<Account>) -> Self {
-        let versions = Arc::<KnownVersions>::default();
-        let shared = Arc::new((account.clone(), versions.clone()));
-        let by_name = Batcher::new(&shared, Duration::from_millis(2), |shared, names| async move {
-            let (account, versions) = &*shared;
-            let listed =
-                OptionFuture::from((names.len() >= MANY).then(|| versions.list_region_once(account)));
-            join!(in_batches(&names, VALUES_IN_A_FILTER, |names| named(account, names)), listed).0
+        let by_name = Batcher::new(&account, |account, names| async move {
+            in_batches(&names, VALUES_IN_A_FILTER, |names| named(&account, names)).await
         });
         let single_calls = Semaphore::new(SINGLE_CALLS_AT_ONCE);
-        Self { account, by_name, versions, single_calls, resolving: Mutex::default() }
+        Self { account, by_name, images: Mutex::default(), single_calls, resolving: Mutex::default() }
     }
 
     /// A deleted template is left out.
@@ -156,10 +110,10 @@ impl Templates {
 
     async fn image_as_written(&self, id: &str, version: u64) -> Result<Option<String>, Failure> {
         let key = (id.to_owned(), version);
-        let mut image = self.versions.images.lock().get(&key).cloned();
+        let mut image = self.images.lock().get(&key).cloned();
         if image.is_none() {
             image = self.read_image(id, version, None).await?;
-            self.versions.images.lock().extend(image.clone().map(|image| (key, image)));
+            self.images.lock().extend(image.clone().map(|image| (key, image)));
         }
         Ok(image)
     }

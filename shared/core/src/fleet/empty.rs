@@ -1,6 +1,6 @@
 //! Empty nodes: finding them, and why one stays.
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use super::{Fleet, Machine};
 use crate::{
@@ -8,8 +8,25 @@ use crate::{
     blocker::{Blocker, Reason, Step},
     objects::{Node, Pod},
     policy::{EmptyRules, Mode},
-    record::{Cause, CauseKind, Outcome, Status},
+    record::{Cause, CauseKind, Outcome, Record, Status},
+    seconds,
 };
+
+/// This many empty nodes start together, as one batch of SQS messages, and then the next after a pause.
+/// That keeps them within the 20 calls a second that Auto Scaling allows.
+const STARTING_TOGETHER: usize = 10;
+const BETWEEN_STARTS: SignedDuration = seconds(2);
+
+/// Gives each record the delay of its wake-up, which only empty nodes have.
+pub fn with_start_delays<'a>(
+    records: impl Iterator<Item = &'a Record>,
+) -> impl Iterator<Item = (&'a Record, SignedDuration)> {
+    records.scan(0, |earlier, record| {
+        let can_wait = record.status.removes_empty_node() && !record.status.is_involuntary();
+        let turn = if can_wait { std::mem::replace(earlier, *earlier + 1) / STARTING_TOGETHER } else { 0 };
+        Some((record, BETWEEN_STARTS * turn as i32))
+    })
+}
 
 /// Why a node that has been empty since then stays, as far as the cluster alone can tell.
 pub(super) fn node_blocker(

@@ -29,6 +29,7 @@ mod zone_turns;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use census::PodCensus;
+pub use empty::with_start_delays;
 use jiff::{SignedDuration, Timestamp};
 pub use lost_hooks::lost_hooks;
 pub use machine::{Inventory, Machine, Machines};
@@ -55,8 +56,6 @@ use crate::{
 };
 
 const QUEUED_A_SWEEP: usize = 250;
-/// Up to this many Rolls are stored twice in the sweep that starts them.
-const FEW_ROLLS: usize = 24;
 /// The Lease that carries the summary has room for only so many objects of a kind.
 const NAMED: usize = 20;
 const STUCK_AFTER: SignedDuration = minutes(15);
@@ -137,23 +136,6 @@ pub struct FleetPlan {
     /// Nodes as they are, and as they should be.
     pub nodes: Vec<(Node, Node)>,
     pub summary: FleetSummary,
-}
-
-impl FleetPlan {
-    /// Leaves out the writes that can wait for the next sweep. `just_started` are groups whose Roll was just stored.
-    pub fn put_off(&mut self, reach: Reach, just_started: &BTreeSet<&String>) {
-        if just_started.len() > FEW_ROLLS {
-            // A Roll in which nothing starts can say why then.
-            let is_idle =
-                |group: &str| self.admitted.iter().all(|record| record.status.group() != Some(group));
-            self.changed_rolls.retain(|roll| {
-                !(roll.is_running() && just_started.contains(&roll.spec.group) && is_idle(&roll.spec.group))
-            });
-        }
-        if reach == Reach::Admission {
-            (self.expired, self.archived, self.expired_rolls) = Default::default();
-        }
-    }
 }
 
 /// The records while they are being planned.
@@ -238,22 +220,6 @@ impl Fleet<'_> {
             }
         }
         plan
-    }
-
-    /// The plan, if nothing is under way, nobody is to be told anything, and only its summary is to be stored.
-    pub fn plan_if_idle(&self, records: &[Record], rolls: &[Roll]) -> Option<FleetPlan> {
-        let is_busy = |record: &Record| {
-            let status = &record.status;
-            status.is_active()
-                || status.outstanding_surge().is_some()
-                || !status.extra_replicas.is_empty()
-                || !record.untold().is_empty()
-        };
-        if records.iter().any(is_busy) || rolls.iter().any(Roll::is_running) {
-            return None;
-        }
-        let plan = self.plan(records, rolls);
-        (plan == FleetPlan { summary: plan.summary.clone(), ..FleetPlan::default() }).then_some(plan)
     }
 
     /// Adds to the plan's summary what only earlier sweeps know. Returns whether PastRetirements are to be expired now.

@@ -22,11 +22,13 @@ pub struct Needs<'a> {
     pub volumes: bool,
     pub pauses: bool,
     pub zonal_shifts: bool,
+    /// The pods that hold up someone else's drain.
+    pub held_pods: bool,
     pub gates: BTreeSet<Signal>,
     /// To be asked whether something else is replacing their instances.
     pub groups: Vec<&'a Group>,
-    /// Those of `groups` in which a recovery has failed, whose launch templates are read afresh.
-    pub failed_groups: BTreeSet<String>,
+    /// The groups whose launch templates are needed: for a Roll, after a failed recovery, or to find drift.
+    pub templates: Vec<&'a Group>,
 }
 
 impl<'a> Needs<'a> {
@@ -58,10 +60,14 @@ impl<'a> Needs<'a> {
             reach == Reach::Sweep && machines.values().any(|it| it.rules.empty.mode != Mode::Ignore);
         let failed = records.iter().filter(|record| record.status.failed_image.is_some());
         let failed_groups: BTreeSet<_> = failed.filter_map(|record| record.status.group.clone()).collect();
-        let has_failed = |group: &&Group| failed_groups.contains(&group.name);
-        let failed = machines.values().filter_map(|machine| machine.group).filter(has_failed);
-        let groups = candidates.iter().filter_map(|machine| machine.group).chain(failed);
-        let groups: BTreeMap<_, _> = groups.map(|group| (&group.name, group)).collect();
+        let has_a_target = |machine: &&Machine<'a>| {
+            machine.group.is_some_and(|group| {
+                let minds_drift = machine.rules.drift.mode != Mode::Ignore && group.node_group().is_none();
+                (minds_drift && reach == Reach::Sweep)
+                    || failed_groups.contains(&group.name)
+                    || rolls.iter().any(|roll| roll.is_at_work_on(&group.name))
+            })
+        };
         Self {
             pods: looks_for_empty || candidates.iter().any(|machine| machine.is_ready()),
             pending_pods: looks_for_empty,
@@ -74,10 +80,16 @@ impl<'a> Needs<'a> {
                 .flat_map(|it| &it.rules.gates)
                 .filter_map(|gate| gate.signal())
                 .collect(),
-            groups: groups.into_values().collect(),
-            failed_groups,
+            held_pods: reach == Reach::Sweep,
+            groups: groups_of(candidates.iter().copied()),
+            templates: groups_of(machines.values().filter(has_a_target)),
         }
     }
+}
+
+fn groups_of<'m, 'a: 'm>(machines: impl Iterator<Item = &'m Machine<'a>>) -> Vec<&'a Group> {
+    let by_name = machines.filter_map(|machine| machine.group).map(|group| (&group.name, group));
+    BTreeMap::from_iter(by_name).into_values().collect()
 }
 
 fn may_start_by(Record { spec, status, .. }: &Record, machine: &Machine<'_>) -> bool {

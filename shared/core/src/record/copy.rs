@@ -2,7 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{CauseKind, Start, State, Status};
+use super::{Start, State, Status};
 use crate::{minutes, notice::Notice};
 
 /// How long a copy stands in for a record that cannot be read or has been deleted.
@@ -62,22 +62,6 @@ impl Status {
             None if has_harm || missed_its_departure => self.drain = Some(copied),
             _ => {}
         }
-    }
-
-    /// Offramp has found its node empty and terminated the instance.
-    pub fn was_let_go_empty(&self) -> bool {
-        self.is_active()
-            && self.admitted_for() == Some(CauseKind::Empty)
-            && self.termination.is_some()
-            && self.is_drained()
-            && !self.is_interrupted()
-    }
-
-    /// It is an empty node's, and has nothing that a copy would have to carry through an outage.
-    pub fn is_woken_in_waves(&self) -> bool {
-        self.admitted_for() == Some(CauseKind::Empty)
-            && self.open_hooks().next().is_none()
-            && (!self.is_involuntary() || self.was_let_go_empty())
     }
 
     /// While records cannot be stored, only hooks and recent involuntary causes need a chain of wake-ups. A sweep

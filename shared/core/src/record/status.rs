@@ -229,6 +229,10 @@ impl Status {
         self.surge.is_some()
     }
 
+    pub(crate) fn removes_empty_node(&self) -> bool {
+        self.admitted_for() == Some(CauseKind::Empty)
+    }
+
     /// It takes back a replacement on which moved pods have failed, or have yet to settle.
     pub(crate) fn is_back_out(&self) -> bool {
         self.admitted_for() == Some(CauseKind::Surplus) && self.causes.iter().any(Cause::is_back_out)

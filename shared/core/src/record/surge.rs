@@ -226,6 +226,6 @@ impl Status {
         let may_have_scaled_down =
             self.termination.as_ref().is_some_and(|call| call.decrement && !call.confirmed);
         self.is_active()
-            && self.surge.as_ref().is_some_and(|surge| surge.has_unknown_write() || may_have_scaled_down)
+            && (may_have_scaled_down || self.surge.as_ref().is_some_and(Surge::has_unknown_write))
     }
 }

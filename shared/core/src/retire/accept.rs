@@ -2,7 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Action, Ahead, Flow, Halt, Need, Observation, Plan, Planner, caught};
+use super::{Action, Flow, Halt, Need, Observation, Plan, Planner, caught};
 use crate::{
     account::{HookState, Instance, Lifecycle},
     error::{ApiError, ApiErrorKind},
@@ -65,16 +65,10 @@ impl Planner<'_> {
         if cause.hook.is_some() && !seen.scope.owns_hook(&cause.key) {
             return ignore(format!("the hook {} is not in OFFRAMP_HOOKS", cause.key));
         }
-        if cause.kind == CauseKind::InstanceDown && caught(self.is_end_of_empty_node())? == Ok(true) {
-            return ignore("Offramp has terminated this empty node, and its next reconcile sees it go");
-        }
         let hook_group = cause.hook.as_ref().map(|hook| hook.group.clone());
-        self.read::<()>(Need::RecordAndAccount { hook_group: hook_group.clone() })?;
+        self.read::<()>(Need::RecordAndAccount { hook_group })?;
         if seen.ownership() == Some(Ownership::Foreign) && !self.status().is_active() {
             return self.foreign(notice);
-        }
-        if let Some(group) = hook_group.filter(|_| !self.status().was_let_go_empty()) {
-            self.read::<()>(Need::Ahead(Ahead::Hooks(group)))?;
         }
         self.read::<()>(Need::Node)?;
         self.prove_ours(&cause)?;
@@ -112,16 +106,6 @@ impl Planner<'_> {
             return ignore("the hook got a heartbeat, and the next sweep looks again");
         }
         Ok(cause)
-    }
-
-    /// Hundreds of these come at once, and AWS rations its calls. Only a pod that has come since would be news.
-    fn is_end_of_empty_node(&self) -> Flow<bool> {
-        let record = self.read::<Option<Record>>(Need::RecordOf(self.id().clone()))?.as_ref();
-        let status = record.map(|record| &record.status).filter(|status| {
-            status.was_let_go_empty() && status.open_hooks().all(|(_, hook)| hook.result.is_some())
-        });
-        let Some(node) = status.and_then(|status| status.node.clone()) else { return Ok(false) };
-        Ok(!self.read::<Vec<Pod>>(Need::CachedPodsOn(node))?.iter().any(Pod::must_leave))
     }
 
     /// A heartbeat would add nothing: the group holds the instance on its way out, and this is the first word of a

@@ -32,11 +32,7 @@ impl Planner<'_> {
     pub(super) fn send_heartbeats(&mut self) -> Flow {
         let seen = self.seen;
         for (name, mut hook) in self.open_hooks(|_| true) {
-            // Intake is about to answer, and no term of the hook could change that.
-            let is_brief =
-                !self.is_worker() && self.status().was_let_go_empty() && self.now < hook.heartbeat_due_at();
             if hook.terms.is_none()
-                && !is_brief
                 && let Some(group) = seen.group()
                 && let Ok(hooks) = caught(self.read::<Vec<LifecycleHook>>(Need::Hooks(hook.group.clone())))?
             {

@@ -26,9 +26,7 @@ pub use forecast::{Forecast, HoldForecast, Holds, Remedy, forecast, forecast_hol
 use jiff::{SignedDuration, Timestamp};
 pub use node_pods::{Cache, NodePods};
 pub use observation::{Account, Caller, NodeLookup, Observation};
-pub use requests::{
-    Action, Ahead, Call, Departure, Fact, LocalClaims, Lock, Need, NodePatch, Room, Sent, Store, Target,
-};
+pub use requests::{Action, Call, Departure, Fact, LocalClaims, Lock, Need, NodePatch, Sent, Store, Target};
 
 use self::{
     planner::{Flow, Halt, Planner, Scratch, Wait, caught},
@@ -36,7 +34,6 @@ use self::{
     terms::{DrainTerms, Moves},
 };
 use crate::{
-    blocker::Reason,
     error::{Api, ApiError, ApiErrorKind},
     minutes,
     objects::Event,
@@ -210,8 +207,7 @@ impl Planner<'_> {
         };
         let at =
             due.map_or(now, |at| at.min(self.next_hook_duty()).max(now + SignedDuration::from_millis(200)));
-        // A wave of empty nodes would not come back from the queue together.
-        let is_soon = at <= now + LONGEST_SLEEP || self.status().is_blocked_by(Reason::EmptyRecheck);
+        let is_soon = at <= now + LONGEST_SLEEP;
         Requeue { at, in_process: self.is_worker() && is_soon }
     }
 }

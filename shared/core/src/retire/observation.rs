@@ -57,8 +57,8 @@ pub struct Observation {
     pub pods: NodePods,
 
     // What this invocation has learned from its own calls.
-    /// The API server has been slow to answer, or many nodes are drained at once, so what can wait does.
-    pub api_is_busy: bool,
+    /// Many nodes are being drained at once, so the API server is spared all that can wait.
+    pub is_in_a_storm: bool,
     /// By pod UID.
     pub failed_evictions: BTreeMap<String, FailedEviction>,
     /// The claims that have been found not to be of local volumes.
@@ -122,7 +122,7 @@ impl Observation {
             rules: Err(unread.clone()),
             node: Err(unread),
             pods: NodePods::default(),
-            api_is_busy: false,
+            is_in_a_storm: false,
             failed_evictions: BTreeMap::new(),
             movable_claims: BTreeSet::new(),
             slow_cordon: None,

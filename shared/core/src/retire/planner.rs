@@ -19,10 +19,6 @@ use crate::{
     seconds,
 };
 
-/// The least wait of an empty node that is throttled or crowded out. With its spread, it ends before a sweep would
-/// revive the retirement.
-const BACK_OFF_FOR: SignedDuration = seconds(20);
-
 /// Why planning stops short of a result.
 pub(super) enum Halt {
     Read(Box<Need>),
@@ -239,12 +235,6 @@ impl<'a> Planner<'a> {
         Wait::Until(limit.map_or(due, |limit| limit.min(due)))
     }
 
-    /// Each reconcile costs calls to AWS. If hundreds of empty nodes all came back soon, none would be left for
-    /// whoever has the lock.
-    pub fn back_off(&mut self, blocker: Blocker) -> Wait {
-        self.block(blocker, BACK_OFF_FOR + seconds(i64::from(self.now.subsec_millisecond()) % 30))
-    }
-
     /// Soon at first, and less often the longer the retirement has been blocked.
     pub fn retry_after(&self, longest: SignedDuration) -> SignedDuration {
         let lasted = self.status().blocked_since.map(|since| self.now.duration_since(since));
@@ -253,14 +243,9 @@ impl<'a> Planner<'a> {
 
     /// A failed call is only ever a reason to wait.
     pub fn wait_out(&mut self, error: &ApiError) -> Wait {
-        let (status, mut blocker) = (self.status(), Blocker::by_error(error));
+        let mut blocker = Blocker::by_error(error);
         if let Some((step, at)) = self.next_limit() {
             blocker = blocker.then(step, at);
-        }
-        let is_unhurried = !status.is_interrupted() && status.open_hooks().next().is_none();
-        if error.kind == ApiErrorKind::Busy && is_unhurried && status.admitted_for() == Some(CauseKind::Empty)
-        {
-            return self.back_off(blocker);
         }
         let is_pressing = self.deadline().is_some_and(|d| self.now < d.at && d.at < self.now + minutes(3));
         self.block(blocker, self.retry_after(if is_pressing { seconds(5) } else { REQUEUE_AFTER }))

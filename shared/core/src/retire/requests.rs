@@ -28,8 +28,6 @@ use crate::{
 pub enum Need {
     /// `Done`, once the record, the policy and the account are in the observation.
     RecordAndAccount { hook_group: Option<String> },
-    /// `Done` at once. The read goes on beside the next requests, until it is asked for or the reconcile ends.
-    Ahead(Ahead),
     /// `Done`, once the observation has the instance's Node afresh.
     Node,
     /// `Flag`: whether a list of all Nodes shows a livelier one, which the observation then has.
@@ -40,8 +38,6 @@ pub enum Need {
     PodChanges(Timestamp),
     /// `Pods`: a consistent list, apart from those that are watched.
     PodsOn { node: String, in_a_hurry: bool },
-    /// `Pods`, from the API server's cache.
-    CachedPodsOn(String),
     /// `Pods`.
     PodsIn(BTreeSet<String>),
     /// `Pods`, from the API server's cache.
@@ -102,23 +98,8 @@ pub enum Need {
     Instances(Vec<InstanceId>),
     /// `InstanceStatus`.
     InstanceStatus,
-    /// `Lock`: the fleet Lease, with the group's other records.
-    Lock(String),
-    /// `Lock`: the fleet Lease as this process's empty nodes share it, with the records that hold up their groups.
-    SharedLock,
-    /// `Room`, once it is this node's turn under the shared lock.
-    Room(String),
-}
-
-/// A read whose answer may be a moment old.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Ahead {
-    /// For [`Need::Hooks`].
-    Hooks(String),
-    /// For [`Need::NodePods`], as far as the cache will do.
-    Pods { node: String, cache: Cache },
-    /// For [`Need::TargetHealth`], which target groups there are.
-    TargetGroups,
+    /// `Lock`: the fleet Lease, with the group's other records or else their surges as the Lease has them.
+    Lock { group: String, with_records: bool },
 }
 
 /// Which claims have a volume that exists only on this machine.
@@ -142,14 +123,6 @@ pub enum Lock {
     Busy,
     /// This invocation has too little time left for a write, and ends soon.
     NoTime,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Room {
-    /// How far the group is above its minimum size.
-    AboveMinimum(u32),
-    /// The turn took so long to come that what was read before is stale.
-    Stale,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -183,7 +156,6 @@ pub enum Action {
     TerminateThroughEc2,
     /// Waits until reads show the group at another size, so that the Lease's next holder sees our write.
     AwaitResize(Box<Group>),
-    Sleep(SignedDuration),
     Unlock {
         store: bool,
         keep_lease: bool,
@@ -410,6 +382,5 @@ facts! {
     Instances(Vec<Instance>),
     InstanceStatus(Option<InstanceStatus>),
     Lock(Lock),
-    Room(Room),
     Sent(Sent),
 }

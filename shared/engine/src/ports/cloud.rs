@@ -77,9 +77,6 @@ pub trait Cloud: Send + Sync {
     /// Through Auto Scaling, which fires the terminate hooks.
     async fn terminate_member(&self, instance: &InstanceId, decrement: bool) -> Result<()>;
 
-    /// Up to 100 members of one group, which shrinks by as many. A refusal means that none was terminated.
-    async fn terminate_members(&self, group: &str, instances: &[InstanceId]) -> Result<()>;
-
     /// Through EC2, for an instance in no group.
     async fn terminate_instance(&self, instance: &InstanceId) -> Result<()>;
 

@@ -54,7 +54,6 @@ impl Reconciler<'_> {
                 engine.cloud.terminate_instance(&self.store.record.instance).await?
             }
             Action::AwaitResize(old) => self.await_resize(old).await,
-            Action::Sleep(pause) => engine.clock.sleep_until(engine.now() + *pause).await,
             Action::Unlock { store, keep_lease } => self.unlock(*store, *keep_lease).await?,
         }
         Ok(().into())

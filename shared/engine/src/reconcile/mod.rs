@@ -6,10 +6,8 @@ mod execute;
 mod nodes;
 mod observe;
 mod pod_watch;
-mod read_ahead;
 mod removals;
 mod store;
-mod terminations;
 pub(crate) mod workloads;
 mod write_once;
 
@@ -17,23 +15,16 @@ use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
     InstanceId,
     notice::Notice,
-    objects::Event,
     record::{Record, Status, Token},
     retire::{self, Caller, Next, Observation, Plan, RESERVE, Requeue, Verdict},
     seconds,
 };
 
-pub(crate) use self::capacity_lock::SharedLocks;
-use self::{
-    capacity_lock::CapacityLock, pod_watch::PodWatch, read_ahead::ReadAhead, removals::Removals,
-    store::RecordStore,
-};
-use crate::{Api, ApiErrorKind, Engine, Result};
+use self::{pod_watch::PodWatch, removals::Removals, store::RecordStore};
+use crate::{Api, ApiErrorKind, Engine, Result, lease::Held};
 
 /// The least time in which a reconcile is worth starting.
 const SHORTEST_RECONCILE: SignedDuration = seconds(8);
-/// Several times what a call takes on an API server at ease.
-const SLOW_ANSWER: SignedDuration = SignedDuration::from_millis(200);
 const MAX_CONFLICTS: u32 = 8;
 
 pub(crate) struct Reconciler<'e> {
@@ -41,19 +32,10 @@ pub(crate) struct Reconciler<'e> {
     seen: Observation,
     store: RecordStore<'e>,
     pod_watch: PodWatch,
-    ahead: ReadAhead<'e>,
     removals: Removals<'e>,
-    lock: Option<CapacityLock>,
+    lock: Option<Held>,
     /// The group that the notice in hand names.
     hook_group: Option<String>,
-}
-
-/// A retirement's part in its wave's next wake-up.
-pub(crate) struct StaysInWave {
-    pub instance: InstanceId,
-    pub token: Token,
-    pub due: Timestamp,
-    pub events_to_put_off: Vec<Event>,
 }
 
 impl<'e> Reconciler<'e> {
@@ -64,7 +46,6 @@ impl<'e> Reconciler<'e> {
             seen,
             store,
             pod_watch: PodWatch::default(),
-            ahead: ReadAhead::default(),
             removals: Removals::new(engine),
             lock: None,
             hook_group: None,
@@ -90,28 +71,6 @@ impl<'e> Reconciler<'e> {
         if reconciler.observe().await { reconciler.run().await } else { Ok(()) }
     }
 
-    /// As [`Self::resume`]. A retirement that can wait with the others leaves its wake-up to the wave.
-    pub async fn resume_in_wave(
-        engine: &'e Engine,
-        instance: InstanceId,
-        token: Token,
-        until: Timestamp,
-    ) -> Result<Option<StaysInWave>> {
-        let store = RecordStore::new(engine, instance.clone()).with_wake_up(token, None, Vec::new());
-        let mut reconciler = Self::new(store, engine, Caller::Worker, until);
-        if !reconciler.observe().await {
-            return Ok(None);
-        }
-        let due = reconciler.reconcile().await;
-        if !reconciler.store.can_wait_in_wave(&reconciler.seen) {
-            return reconciler.requeue(due).await.map(|()| None);
-        }
-        let is_busy = reconciler.seen.api_is_busy;
-        let events_to_put_off = reconciler.store.events.extract_if(.., |it| is_busy && !it.warning).collect();
-        reconciler.tell_others().await;
-        Ok(Some(StaysInWave { instance, token: reconciler.store.next_token(), due, events_to_put_off }))
-    }
-
     /// An error means that the notice cannot be judged or stored yet.
     pub async fn accept(&mut self, notice: &Notice) -> Result<Verdict> {
         let verdict =
@@ -126,12 +85,12 @@ impl<'e> Reconciler<'e> {
 
     pub async fn run(&mut self) -> Result<()> {
         let due = self.reconcile().await;
-        self.requeue(due).await
-    }
-
-    async fn requeue(&mut self, at: Timestamp) -> Result<()> {
-        let requeued = self.store.requeue(at, &self.seen).await;
-        self.tell_others().await;
+        let requeued = self.store.requeue(due, &self.seen).await;
+        self.store.ask_sweeper().await;
+        let mut events = std::mem::take(&mut self.store.events);
+        // Other nodes' evictions need the API server more.
+        events.retain(|event| event.warning || !self.seen.is_in_a_storm);
+        self.engine.write_events(events, self.seen.until).await;
         requeued
     }
 
@@ -149,7 +108,7 @@ impl<'e> Reconciler<'e> {
                     Requeue { at: self.engine.now(), in_process: self.seen.caller == Caller::Worker }
                 }
             };
-            (requeue_at, self.ahead) = (requeue.at, ReadAhead::default());
+            requeue_at = requeue.at;
             let has_time =
                 requeue.at + SHORTEST_RECONCILE + RESERVE < self.seen.until && conflicts < MAX_CONFLICTS;
             let lost_a_notice =
@@ -189,7 +148,6 @@ impl<'e> Reconciler<'e> {
                 // An eviction that is still in flight must not land on a node that is back in service.
                 self.removals.drop_calls_in_flight(&mut self.seen);
             }
-            let ahead = self.ahead.clone();
             let request = async {
                 match next {
                     Next::Done(done) => return Some(Ok(done)),
@@ -205,24 +163,13 @@ impl<'e> Reconciler<'e> {
                 }
                 None
             };
-            match logged(engine.within(Api::Cluster, limit, async { Ok(ahead.beside(request).await) }).await)
-            {
+            match logged(engine.within(Api::Cluster, limit, async { Ok(request.await) }).await) {
                 Ok(Some(result)) => return result,
                 Ok(None) => {}
                 // The Lease runs out by itself, as a write may still be on its way.
                 Err(timed_out) => (self.seen.timed_out, self.lock) = (Some(timed_out), None),
             }
         }
-    }
-
-    /// An API server under strain gets only the warnings now, since other nodes' evictions need it more.
-    async fn tell_others(&mut self) {
-        self.store.ask_sweeper().await;
-        let mut events = std::mem::take(&mut self.store.events);
-        if self.seen.api_is_busy {
-            events = self.engine.put_off_routine_events(events).await;
-        }
-        self.engine.write_events(events, self.seen.until).await;
     }
 
     fn briefly<T>(&self, api: Api, call: impl Future<Output = Result<T>>) -> impl Future<Output = Result<T>> {

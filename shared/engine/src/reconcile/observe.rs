@@ -6,20 +6,19 @@ use futures::{FutureExt, future::OptionFuture, join, try_join};
 use offramp_core::{
     account::{Group, Instance},
     objects::{Host, ObjectName, Pod, Volume},
-    record::{CauseKind, Status},
-    retire::{Account, Cache, Caller, Fact, LocalClaims, Need},
+    retire::{Account, Caller, Fact, LocalClaims, Need},
     seconds,
     summary::{FLEET_LEASE, FleetSummary},
 };
 use tokio::time::timeout;
 
-use super::{Reconciler, nodes, pod_watch::PodList, workloads};
-use crate::{Api, Members, Result, batch::Reads};
+use super::{Reconciler, nodes, workloads};
+use crate::{Api, Members, Result};
 
 /// How long the other reads of a wake-up wait to see whether its record still needs them.
 const HEAD_START: Duration = Duration::from_millis(300);
 
-impl<'e> Reconciler<'e> {
+impl Reconciler<'_> {
     pub(super) async fn read(&mut self, need: &Need) -> Result<Fact> {
         let (engine, id) = (self.engine, &self.store.record.instance);
         let (cluster, cloud) = (&*engine.cluster, &*engine.cloud);
@@ -29,22 +28,13 @@ impl<'e> Reconciler<'e> {
                 self.read_record_and_account().await;
                 ().into()
             }
-            Need::Ahead(what) => {
-                self.read_ahead(what.clone());
-                ().into()
-            }
             Need::Node => {
                 self.read_node().await;
                 ().into()
             }
             Need::LivelierNode => self.find_livelier_node().await?.into(),
             Need::NodePods(cache) => {
-                let cached = match (self.ahead.take_pods(engine.now()).await, self.seen.known_node()) {
-                    (Some(read), _) if *cache != Cache::Never => read,
-                    (_, Some(node)) => PodList::cached(engine, &node.name, *cache).await,
-                    (_, None) => None,
-                };
-                self.pod_watch.list(cluster, cached, &mut self.seen).await?;
+                self.pod_watch.list(cluster, *cache, &mut self.seen).await?;
                 ().into()
             }
             Need::PodChanges(until) => {
@@ -57,9 +47,6 @@ impl<'e> Reconciler<'e> {
                 self.briefly(Api::Cluster, cluster.pods_on(node)).await?.items.into()
             }
             Need::PodsOn { node, in_a_hurry: false } => cluster.pods_on(node).await?.items.into(),
-            Need::CachedPodsOn(node) => {
-                self.briefly(Api::Cluster, cluster.cached_pods_on(node)).await?.items.into()
-            }
             Need::PodsIn(namespaces) => {
                 let mut pods = Vec::new();
                 for namespace in namespaces {
@@ -109,10 +96,10 @@ impl<'e> Reconciler<'e> {
             Need::RecordOf(other) => self.briefly(Api::Cluster, engine.record(other)).await?.into(),
             Need::Records => engine.records().await?.into(),
             Need::Rolls(names) => {
-                let rolls = self.reads_for(&self.store.record.status).rolls().await?;
+                let rolls = engine.reads.rolls().await?;
                 Vec::from_iter(rolls.iter().filter(|roll| names.contains(&roll.name)).cloned()).into()
             }
-            Need::Pauses => Vec::clone(&*self.reads_for(&self.store.record.status).pauses().await?).into(),
+            Need::Pauses => Vec::clone(&*engine.reads.pauses().await?).into(),
             Need::Gates(signals) => {
                 let limit = self.seen.until.duration_since(engine.now());
                 engine.read_gates(signals.clone(), limit).await.into()
@@ -122,7 +109,7 @@ impl<'e> Reconciler<'e> {
                 FleetSummary::from_note(note.as_deref()).unwrap_or_default().into()
             }
             Need::TargetHealth { in_a_hurry } => engine.target_health(id, *in_a_hurry).await?.into(),
-            Need::Member => self.reads_for(&self.store.record.status).member(id).await?.into(),
+            Need::Member => engine.reads.member(id).await?.into(),
             Need::Group { name, members, not_before, in_a_hurry } => {
                 if let Some(at) = not_before {
                     engine.clock.sleep_until(*at).await;
@@ -130,19 +117,11 @@ impl<'e> Reconciler<'e> {
                 let read = self.read_group(name, *members);
                 if *in_a_hurry { self.briefly(Api::Cloud, read).await } else { read.await }?.into()
             }
-            Need::Hooks(group) => match self.ahead.take_hooks(group).await {
-                Some(read) => read?.into(),
-                None => self
-                    .briefly(Api::Cloud, self.reads_for(&self.store.record.status).hooks(group))
-                    .await?
-                    .into(),
-            },
+            Need::Hooks(group) => self.briefly(Api::Cloud, engine.reads.hooks(group)).await?.into(),
             Need::Activities(group) => cloud.activities(group).await?.into(),
             Need::Instances(ids) => cloud.instances(ids).await?.into(),
             Need::InstanceStatus => cloud.instance_statuses(Some(id)).await?.pop().into(),
-            Need::Lock(group) => self.lock_group(group).await?.into(),
-            Need::SharedLock => self.join_shared_lock().await?.into(),
-            Need::Room(group) => self.await_room(group).await?.into(),
+            Need::Lock { group, with_records } => self.lock_group(group, *with_records).await?.into(),
         })
     }
 
@@ -150,18 +129,18 @@ impl<'e> Reconciler<'e> {
         let record = self.store.read(self.seen.until).shared();
         let the_rest = async {
             // Many wake-ups have been overtaken, and AWS rations its calls.
-            let (mut reads, mut group) = (self.reads_for(&self.store.record.status), self.hook_group.clone());
+            let mut group = self.hook_group.clone();
             if self.seen.caller == Caller::Worker
                 && let Ok(Ok(Some(record))) = timeout(HEAD_START, record.clone()).await
             {
                 if self.store.has_nothing_to_do_for(&record.status) {
                     return None;
                 }
-                (reads, group) = (self.reads_for(&record.status), record.status.group().map(str::to_owned));
+                group = record.status.group().map(str::to_owned);
             }
             Some(join!(
-                self.briefly(Api::Cluster, reads.policy()),
-                self.read_account(reads, group.as_deref())
+                self.briefly(Api::Cluster, self.engine.reads.policy()),
+                self.read_account(group.as_deref())
             ))
         };
         let (stored, the_rest) = join!(record.clone(), the_rest);
@@ -172,15 +151,11 @@ impl<'e> Reconciler<'e> {
         self.store.adopt(stored, &mut self.seen);
     }
 
-    fn reads_for(&self, status: &Status) -> &'e Reads {
-        let is_unhurried = status.admitted_for() == Some(CauseKind::Empty) && !status.is_interrupted();
-        if is_unhurried { &self.engine.unhurried_reads } else { &self.engine.reads }
-    }
-
     /// AWS gets little time, because a spot drain can go ahead without it. The group that is expected is read beside
     /// the instance, and counts only if the instance then names it.
-    async fn read_account(&self, reads: &Reads, expected_group: Option<&str>) -> Account {
+    async fn read_account(&self, expected_group: Option<&str>) -> Account {
         let (engine, id, status) = (self.engine, &self.store.record.instance, &self.store.record.status);
+        let reads = &engine.reads;
         let is_pressing = self.seen.caller == Caller::Intake || status.is_interrupted();
         let limit =
             (self.seen.until.duration_since(engine.now()) / 8).min(seconds(if is_pressing { 2 } else { 6 }));

@@ -8,14 +8,10 @@ use futures::{
     stream::{self, BoxStream, SelectAll},
 };
 use jiff::{SignedDuration, Timestamp};
-use offramp_core::{
-    objects::Pod,
-    retire::{Cache, NodePods, Observation},
-};
+use offramp_core::retire::{Cache, NodePods, Observation};
 use tokio::sync::Mutex;
 
-use super::SLOW_ANSWER;
-use crate::{ApiError, ApiErrorKind, Change, Cluster, Engine, Feed, Listing, Result};
+use crate::{ApiError, ApiErrorKind, Change, Cluster, Engine, Feed, Result};
 
 /// With pods in more namespaces, one list of all PDBs is cheaper than one each.
 const NAMESPACES_READ_APART: usize = 6;
@@ -32,27 +28,19 @@ pub(super) struct PodWatch {
     changes: Option<Mutex<Changes>>,
 }
 
-/// The pods as listed, and the watches that would keep them current.
-#[derive(Clone)]
-pub(super) struct PodList {
-    pods: NodePods,
-    feeds: Vec<Feed>,
-    was_slow: bool,
-}
-
-impl PodList {
-    /// `None` if the API server's cache will not do.
-    pub async fn cached(engine: &Engine, node: &str, cache: Cache) -> Option<Self> {
-        if cache == Cache::Never {
-            return None;
-        }
-        let (cluster, asked_at) = (&*engine.cluster, engine.now());
-        let listing = cluster.cached_pods_on(node).await.ok().filter(|it| cache.accepts(&it.items))?;
-        let list = Self::with_pdbs(cluster, node, listing, false).await;
-        Some(Self { was_slow: engine.now() > asked_at + SLOW_ANSWER, ..list })
-    }
-
-    async fn with_pdbs(cluster: &dyn Cluster, node: &str, listing: Listing<Pod>, is_fresh: bool) -> Self {
+impl PodWatch {
+    /// Lists the pods from the API server's cache if that will do, and else consistently.
+    pub async fn list(&mut self, cluster: &dyn Cluster, cache: Cache, seen: &mut Observation) -> Result<()> {
+        let gone = || ApiError::cluster(ApiErrorKind::Conflict, "the node went before its pods were listed");
+        let node = &seen.node()?.ok_or_else(gone)?.name;
+        let cached = match cache {
+            Cache::Never => None,
+            _ => cluster.cached_pods_on(node).await.ok().filter(|it| cache.accepts(&it.items)),
+        };
+        let (listing, is_fresh) = match cached {
+            Some(listing) => (listing, false),
+            None => (cluster.pods_on(node).await?, true),
+        };
         let mut pods = NodePods::new(listing.items, is_fresh);
         let mut feeds = vec![Feed::Pods { node: node.to_owned(), since: listing.version }];
 
@@ -73,26 +61,7 @@ impl PodList {
                 }
             }
         }
-        Self { pods, feeds, was_slow: false }
-    }
-}
-
-impl PodWatch {
-    /// Starts from the cached list if there is one, and else from a consistent one.
-    pub async fn list(
-        &mut self,
-        cluster: &dyn Cluster,
-        cached: Option<PodList>,
-        seen: &mut Observation,
-    ) -> Result<()> {
-        let gone = || ApiError::cluster(ApiErrorKind::Conflict, "the node went before its pods were listed");
-        let node = &seen.node()?.ok_or_else(gone)?.name;
-        let PodList { pods, feeds, was_slow } = match cached {
-            Some(list) => list,
-            None => PodList::with_pdbs(cluster, node, cluster.pods_on(node).await?, true).await,
-        };
         (*self, seen.pods) = (Self { feeds, changes: None }, pods);
-        seen.api_is_busy |= was_slow;
         Ok(())
     }
 
@@ -127,7 +96,7 @@ impl PodWatch {
             received.into_iter().collect::<Option<Vec<_>>>().filter(|changes| !changes.is_empty())
         else {
             clock.sleep_until(until.min(clock.now() + POLL_EVERY)).await;
-            return self.list(cluster, None, seen).await;
+            return self.list(cluster, Cache::Never, seen).await;
         };
         for change in changes {
             match change {

@@ -35,9 +35,6 @@ const INTAKE_CALL_LIMIT: SignedDuration = seconds(4);
 /// Intake's calls end this long before its reserve, so that their answers are still noted.
 const BEFORE_RESERVE: SignedDuration = SignedDuration::from_millis(200);
 
-/// A round that takes longer shows that the API server is under strain.
-const SLOW_ROUND: SignedDuration = seconds(2);
-
 type Answer = (Removal, Eviction);
 
 pub(super) struct Removals<'e> {
@@ -81,8 +78,7 @@ impl<'e> Removals<'e> {
     pub async fn send(&mut self, round: Round, until: Timestamp, seen: &mut Observation) {
         // Intake has no later round, so it awaits each call, briefly, and stops at the first that fails.
         let is_intake = seen.caller == Caller::Intake;
-        let (asked_at, has_many_lanes) = (self.engine.now(), round.lanes.len() > 1);
-        seen.api_is_busy |= has_many_lanes && self.line.is_in_a_storm();
+        seen.is_in_a_storm |= round.lanes.len() > 1 && self.line.is_in_a_storm();
         let (engine, line, slow_pods) = (self.engine, &self.line, &self.slow_pods);
         let stops = &AtomicBool::new(false);
         // A call that is cut off has to be sent again, so the last ones get all the time there is.
@@ -151,7 +147,6 @@ impl<'e> Removals<'e> {
             self.slow_pods.insert(uid.clone());
             self.in_flight.get_mut().push(call);
         }
-        seen.api_is_busy |= has_many_lanes && engine.now() > asked_at + SLOW_ROUND;
     }
 
     /// Awaits `other`, and takes the answers to slow calls that come meanwhile. `note` is due for them.

@@ -6,11 +6,10 @@ use offramp_core::{
     notice::Notice,
     objects::Event,
     record::{Cause, Entry, Record, Status, Token},
-    retire::{Caller, Observation, Store},
+    retire::{Observation, Store},
     wake::WakeUp,
 };
 
-use super::SLOW_ANSWER;
 use crate::{Api, ApiErrorKind, Engine, Result};
 
 pub(super) struct RecordStore<'e> {
@@ -158,9 +157,9 @@ impl<'e> RecordStore<'e> {
         if self.record.status == self.stored && !even_if_unchanged {
             return Ok(());
         }
-        let stored = match self.write(seen).await {
+        let stored = match self.write(seen.until).await {
             Err(error) if error.kind == ApiErrorKind::Conflict && self.rebase(seen.until).await => {
-                self.write(seen).await
+                self.write(seen.until).await
             }
             stored => stored,
         };
@@ -173,12 +172,8 @@ impl<'e> RecordStore<'e> {
         Ok(())
     }
 
-    async fn write(&self, seen: &mut Observation) -> Result<Record> {
-        let (engine, asked_at) = (self.engine, self.engine.now());
-        let stored = engine.briefly(Api::Cluster, seen.until, engine.store_record(self.record.clone())).await;
-        // Creating a record takes two calls.
-        seen.api_is_busy |= self.record.version.is_some() && engine.now() > asked_at + SLOW_ANSWER;
-        stored
+    async fn write(&self, until: Timestamp) -> Result<Record> {
+        self.engine.briefly(Api::Cluster, until, self.engine.store_record(self.record.clone())).await
     }
 
     /// A sweep that claims notifications changes nothing that a plan rests on, so the plan stands.
@@ -220,12 +215,7 @@ impl<'e> RecordStore<'e> {
         }
     }
 
-    /// All that it knows is stored, and the record needs no wake-up of its own.
-    pub fn can_wait_in_wave(&self, seen: &Observation) -> bool {
-        self.has_work() && seen.storage.is_ok() && self.unstored.is_empty() && self.stored.is_woken_in_waves()
-    }
-
-    pub fn next_token(&self) -> Token {
+    fn next_token(&self) -> Token {
         let known = [self.token.as_ref(), self.stored.token()].into_iter().flatten();
         self.engine.token_after(known.max_by_key(|token| token.sequence))
     }
@@ -233,10 +223,7 @@ impl<'e> RecordStore<'e> {
     /// Sends the next wake-up. The message that brought us here is acknowledged only after that.
     pub async fn requeue(&self, at: Timestamp, seen: &Observation) -> Result<()> {
         let needs_record = !self.record.status.needs_wake_ups_without_record(self.engine.now());
-        // The wave that terminated it comes back by itself.
-        let has_a_wave =
-            seen.caller == Caller::Intake && self.can_wait_in_wave(seen) && self.stored.was_let_go_empty();
-        if !self.has_work() || has_a_wave || (seen.storage.is_err() && needs_record) {
+        if !self.has_work() || (seen.storage.is_err() && needs_record) {
             return Ok(());
         }
         self.engine

@@ -4,7 +4,6 @@
 //! afresh, the Lease is checked and the call is sent once. If its answer is lost, the stored intent keeps other
 //! retirements from resizing the group until reads have shown whether it was applied.
 
-use futures::future::OptionFuture;
 use offramp_core::retire::{Call, Departure, Sent};
 
 use super::{Reconciler, logged};
@@ -64,13 +63,7 @@ impl Reconciler<'_> {
                 .map(Sent::Answered);
             }
             Call::Terminate(Departure::Member { decrement }) => {
-                let together = OptionFuture::from(
-                    self.lock.as_mut().map(|lock| lock.terminate_together(self.engine, id)),
-                );
-                match together.await.flatten() {
-                    Some(result) => result?,
-                    None => cloud.terminate_member(id, *decrement).await?,
-                }
+                cloud.terminate_member(id, *decrement).await?
             }
             Call::Terminate(Departure::Instance) => cloud.terminate_instance(id).await?,
             Call::Terminate(Departure::DeleteNode) => {

@@ -6,24 +6,18 @@ mod recover;
 mod requests;
 mod rolls;
 mod switches;
-mod templates;
 mod write;
 
-use futures::{FutureExt, future::OptionFuture, join, try_join};
+use futures::{future::OptionFuture, join};
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
     fleet::{Fleet, Inventory, Needs, Reach, Readings, fleet_news},
     notification::Notification,
-    objects::Lease,
     record::Record,
-    roll::Roll,
     seconds,
-    summary::{FLEET_LEASE, FleetSummary},
+    summary::FleetSummary,
 };
 
-pub(crate) use templates::KnownTemplates;
-
-use self::rolls::Rolls;
 use crate::{
     Api, Engine, Result,
     lease::{Held, Urgency},
@@ -47,48 +41,11 @@ impl Engine {
     /// Lost hooks are recovered even if the cluster cannot be read, and overdue retirements are revived even
     /// if AWS cannot. An error says which it was.
     pub async fn sweep(&self, until: Timestamp) -> Result<Sweep> {
-        let lease = self.take_sweep_lease(self.now() + SWEEP_PATIENCE - seconds(1));
+        let lease = self.await_lease(SWEEP_LEASE, self.now() + SWEEP_PATIENCE - seconds(1), Urgency::Sweep);
         let lease = self.within(Api::Cluster, SWEEP_PATIENCE, lease).await.ok().flatten();
         let sweep = self.look_over_fleet(Reach::Sweep, until).await;
-        OptionFuture::from(lease.map(|lease| self.release_sweep_lease(lease))).await;
+        OptionFuture::from(lease.map(|lease| lease.release(None))).await;
         sweep.inspect(|sweep| sweep.summary.unreadable.iter().for_each(|object| tracing::error!("{object}")))
-    }
-
-    /// This process was most likely the last holder. If not, the write conflicts and the Lease is read.
-    async fn take_sweep_lease(&self, patience: Timestamp) -> Result<Option<Held>> {
-        if let Some(released) = self.last_stored_leases.take(SWEEP_LEASE)
-            && let Some(held) = self.take_lease(released).await?
-        {
-            return Ok(Some(held));
-        }
-        self.await_lease(SWEEP_LEASE, patience, Urgency::Sweep).await
-    }
-
-    async fn release_sweep_lease(&self, lease: Held) {
-        if let Some(released) = lease.release(None).await {
-            self.last_stored_leases.keep(released);
-        }
-    }
-
-    /// A sweep that changes nothing need not hold the fleet Lease, nor read the records again under it. One
-    /// conditional write stores its summary. `None`: it has to go the long way.
-    async fn sweep_if_idle(&self, fleet: &Fleet<'_>, records: &[Record], rolls: &[Roll]) -> Option<Sweep> {
-        let last_stored = self.last_stored_leases.take(FLEET_LEASE);
-        let mut plan = fleet.plan_if_idle(records, rolls)?;
-        let lease = match last_stored {
-            Some(lease) => lease,
-            None => self.read_lease(FLEET_LEASE).await.ok()?,
-        };
-        if lease.holder.is_some() || lease.surges.is_some() {
-            return None;
-        }
-        let last = FleetSummary::from_note(lease.note.as_deref());
-        let is_to_trim = fleet.follow(&mut plan, last.as_ref(), records);
-        let note = serde_json::to_string(&plan.summary).ok().filter(|_| !is_to_trim)?;
-        let stored = self.cluster.store_lease(&Lease { note: Some(note), ..lease }).await.ok()?;
-        self.last_stored_leases.keep(stored);
-        let notifications = fleet_news(&plan.summary, &last.unwrap_or_default(), rolls);
-        Some(Sweep { summary: plan.summary, notifications })
     }
 
     /// A whole sweep also recovers hooks and revives retirements, from whatever it could read.
@@ -114,25 +71,21 @@ impl Engine {
 
     async fn look_over_fleet(&self, reach: Reach, until: Timestamp) -> Result<Sweep> {
         let is_whole = reach == Reach::Sweep;
-        let reading_time = until.duration_since(self.now()) / 2;
-        let ((inventory, records), statuses_ahead) = try_join!(
-            self.take_inventory(reach, reading_time),
-            self.read_instance_statuses_ahead(reading_time / 3).map(Ok)
-        )?;
+        let (inventory, records) = self.take_inventory(reach, until.duration_since(self.now()) / 2).await?;
 
         let (policy, rolls, cluster_is_deleting) =
             join!(self.cluster.policy(), self.cluster.rolls(), self.reads.cluster_is_deleting());
         let (policy, rolls) = (policy?, rolls?);
         let machines = inventory.machines(&self.scope, &policy);
-        let rolls = match reach {
+        let (rolls, mut notifications) = match reach {
             Reach::Sweep => self.start_rolls(rolls, &inventory, until.duration_since(self.now()) / 4).await,
-            Reach::Admission => Rolls { all: rolls, ..Rolls::default() },
+            Reach::Admission => (rolls, Vec::new()),
         };
         let time = until.duration_since(self.now()) / 2;
         let readings = async {
-            let instance_statuses = self.instance_statuses_for(&machines, statuses_ahead, time / 3).await;
-            let needs = Needs::of(reach, &machines, &records, &rolls.all, instance_statuses.as_ref());
-            let rest = self.read_what_is_needed(&inventory, &machines, needs, &rolls, reach, time).await;
+            let instance_statuses = self.read_instance_statuses(&machines, time / 3).await;
+            let needs = Needs::of(reach, &machines, &records, &rolls, instance_statuses.as_ref());
+            let rest = self.read_what_is_needed(&inventory, &machines, needs, &rolls, time).await;
             Readings { instance_statuses, ..rest }
         };
         let (readings, reattached) = join!(
@@ -140,19 +93,6 @@ impl Engine {
             OptionFuture::from(is_whole.then(|| self.reattach_pods(&inventory.nodes, &records, time)))
         );
         let readings = Readings { reattached: reattached.unwrap_or_default(), ..readings };
-        let Rolls { all: rolls, news: mut notifications, just_started } = rolls;
-        let fleet_at = |now| Fleet {
-            now,
-            policy: &policy,
-            teardown: cluster_is_deleting || policy.in_teardown(now),
-            inventory: &inventory,
-            machines: &machines,
-            readings: &readings,
-        };
-        if is_whole && let Some(sweep) = self.sweep_if_idle(&fleet_at(self.now()), &records, &rolls).await {
-            notifications.extend(sweep.notifications);
-            return Ok(Sweep { notifications, ..sweep });
-        }
         drop(records);
 
         let patience = (self.now() + seconds(20)).min(until - seconds(12));
@@ -164,9 +104,16 @@ impl Engine {
                 (None, self.records().await?)
             }
         };
-        let fleet = fleet_at(self.now());
+        let now = self.now();
+        let fleet = Fleet {
+            now,
+            policy: &policy,
+            teardown: cluster_is_deleting || policy.in_teardown(now),
+            inventory: &inventory,
+            machines: &machines,
+            readings: &readings,
+        };
         let mut plan = fleet.plan(&records, &rolls);
-        plan.put_off(reach, &just_started.keys().collect());
         let last = FleetSummary::from_note(lease.as_ref().and_then(Held::note).as_deref());
         let is_to_trim = fleet.follow(&mut plan, last.as_ref(), &records);
         let (summary, note) =

@@ -1,30 +1,32 @@
 //! What a sweep reads. No request is made per node, and pods are listed only if something needs them.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::atomic::Ordering,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
-use futures::{StreamExt, future::OptionFuture, join, stream};
+use futures::{
+    FutureExt, StreamExt,
+    future::{OptionFuture, join_all},
+    join, stream,
+};
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
     InstanceId,
     account::{Group, InstanceStatus},
     blocker::Blocker,
-    fleet::{Inventory, Machines, Needs, PinnedVolumes, PodCensus, Reach, Readings, other_drains},
+    fleet::{Inventory, Machines, Needs, PinnedVolumes, PodCensus, Readings, other_drains},
     objects::Pod,
+    roll::Roll,
     seconds,
 };
 
-use super::{GROUPS_AT_ONCE, Rolls};
+use super::GROUPS_AT_ONCE;
 use crate::{Api, ApiError, ApiErrorKind, Engine, Members, Result};
 
 const UNKNOWN_WORK: &str = "an update, for all that could be read";
 const NODES_READ_APART: usize = 20;
 /// How long a sweep waits out AWS's throttling, for all groups together.
 const THROTTLED_FOR: SignedDuration = seconds(6);
-
-type InstanceStatuses = BTreeMap<InstanceId, InstanceStatus>;
+/// How long a sweep waits for the launch templates. Those that it has not read are left to the next.
+const TEMPLATES_READ_WITHIN: SignedDuration = seconds(6);
 
 impl Engine {
     /// Returns what it could read even on a fault, since the groups alone are enough to recover hooks.
@@ -80,35 +82,14 @@ impl Engine {
         read.inspect_err(|error| tracing::warn!(fault = %error, "the sweep goes on without {what}")).ok()
     }
 
-    /// They cover the whole region and take as long as the instances do, so they need not wait for those.
-    /// `None`: the last look did not need them.
-    pub(super) async fn read_instance_statuses_ahead(
-        &self,
-        limit: SignedDuration,
-    ) -> Option<Option<InstanceStatuses>> {
-        let is_likely = self.needed_instance_statuses.load(Ordering::Relaxed);
-        OptionFuture::from(is_likely.then(|| self.read_instance_statuses(limit))).await
-    }
-
-    /// `None` if they are not needed, or cannot be read.
-    pub(super) async fn instance_statuses_for(
+    /// Returns `None` if they are not needed, or cannot be read.
+    pub(super) async fn read_instance_statuses(
         &self,
         machines: &Machines<'_>,
-        read_ahead: Option<Option<InstanceStatuses>>,
         limit: SignedDuration,
-    ) -> Option<InstanceStatuses> {
-        let is_needed = Needs::instance_statuses(machines);
-        self.needed_instance_statuses.store(is_needed, Ordering::Relaxed);
-        match read_ahead {
-            _ if !is_needed => None,
-            Some(read) => read,
-            None => self.read_instance_statuses(limit).await,
-        }
-    }
-
-    async fn read_instance_statuses(&self, limit: SignedDuration) -> Option<InstanceStatuses> {
-        let read = self.cloud.instance_statuses(None);
-        let all = self.optional("EC2's status checks and events", limit, true, read).await?;
+    ) -> Option<BTreeMap<InstanceId, InstanceStatus>> {
+        let (is_needed, read) = (Needs::instance_statuses(machines), self.cloud.instance_statuses(None));
+        let all = self.optional("EC2's status checks and events", limit, is_needed, read).await?;
         Some(all.into_iter().map(|status| (status.id.clone(), status)).collect())
     }
 
@@ -117,37 +98,30 @@ impl Engine {
         inventory: &Inventory,
         machines: &Machines<'_>,
         needs: Needs<'_>,
-        Rolls { all: rolls, just_started, .. }: &Rolls,
-        reach: Reach,
+        rolls: &[Roll],
         limit: SignedDuration,
     ) -> Readings {
-        let is_whole = reach == Reach::Sweep;
-
-        let is_rolled = |group: &str| rolls.iter().any(|roll| roll.is_at_work_on(group));
-
         let census = async {
             let mut census = PodCensus::default();
             self.cluster.survey_pods(&mut census.counter(machines, self.now())).await?;
             Ok(census)
         };
         let (until, patience) = (self.now() + limit, self.now() + (limit / 3).min(THROTTLED_FOR));
-        let failed_groups = &needs.failed_groups;
         let of_group = |group| async move {
             let group: &Group = group;
-            if let Some(templates) = just_started.get(&group.name) {
-                return (group.name.clone(), None, Some(templates.clone()));
-            }
-            let read = async {
-                let is_watched = is_rolled(&group.name) || failed_groups.contains(&group.name);
-                let templates = is_watched.then(|| self.cloud.launch_templates(group));
-                let (other_work, templates) =
-                    join!(self.other_work_on(group, patience), OptionFuture::from(templates));
-                Ok((group.name.clone(), other_work, templates.and_then(Result::ok)))
-            };
-            let what = format!("group {}", group.name);
-            let read = self.optional(&what, until.duration_since(self.now()), true, read).await;
-            read.unwrap_or((group.name.clone(), Some(UNKNOWN_WORK), None))
+            let (what, read) = (format!("group {}", group.name), self.other_work_on(group, patience).map(Ok));
+            let work = self.optional(&what, until.duration_since(self.now()), true, read).await;
+            (group.name.clone(), work.unwrap_or(Some(UNKNOWN_WORK)))
         };
+        // All at once, so that they share one call.
+        let templates = needs.templates.iter().map(|group| async move {
+            let (what, read) =
+                (format!("the templates of {}", group.name), self.cloud.launch_templates(group));
+            Some((
+                group.name.clone(),
+                self.optional(&what, limit.min(TEMPLATES_READ_WITHIN), true, read).await?,
+            ))
+        });
         let mut of_groups: Vec<_> = needs.groups.iter().copied().map(of_group).collect();
         // If time runs out, it is not the same groups that go unread each minute.
         let first =
@@ -162,7 +136,7 @@ impl Engine {
             pools,
             held_pods,
             volumes,
-            of_groups,
+            other_work,
             pauses,
             gates,
             zonal_shifts,
@@ -172,18 +146,16 @@ impl Engine {
             self.optional("the pods", limit, needs.pods, census),
             self.optional("the pending pods", limit, needs.pending_pods, self.cluster.pending_pods()),
             self.optional("Karpenter's NodePools", limit, needs.node_pools, self.cluster.node_pools()),
-            self.optional("other drains", limit, is_whole, self.read_held_pods(machines)),
+            self.optional("other drains", limit, needs.held_pods, self.read_held_pods(machines)),
             OptionFuture::from(volumes),
-            stream::iter(of_groups).buffer_unordered(GROUPS_AT_ONCE).collect::<Vec<_>>(),
+            stream::iter(of_groups).buffer_unordered(GROUPS_AT_ONCE).collect(),
             OptionFuture::from(pauses),
             self.read_gates(needs.gates, limit),
             OptionFuture::from(shifts),
-            OptionFuture::from(
-                is_whole.then(|| self.read_templates_for_drift(inventory, machines, is_rolled, limit))
-            ),
+            join_all(templates),
             self.read_pods_on_new_nodes(machines, rolls, limit),
         );
-        let mut readings = Readings {
+        Readings {
             pods,
             pending_pods,
             pools,
@@ -192,15 +164,11 @@ impl Engine {
             pauses: pauses.map(|read| read.map_err(|error| error.message)),
             gates,
             zonal_shifts,
-            launch_templates: launch_templates.unwrap_or_default(),
+            other_work,
+            launch_templates: launch_templates.into_iter().flatten().collect(),
             pods_on_new_nodes,
             ..Readings::default()
-        };
-        for (name, other_work, templates) in of_groups {
-            readings.launch_templates.extend(templates.map(|templates| (name.clone(), templates)));
-            readings.other_work.insert(name, other_work);
         }
-        readings
     }
 
     async fn read_pinned_volumes(&self) -> Result<PinnedVolumes> {

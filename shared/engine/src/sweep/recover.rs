@@ -3,7 +3,7 @@
 use futures::{StreamExt, stream};
 use jiff::SignedDuration;
 use offramp_core::{
-    fleet::{Inventory, lost_hooks},
+    fleet::{Inventory, lost_hooks, with_start_delays},
     record::Record,
     seconds,
     wake::WakeUp,
@@ -24,6 +24,12 @@ impl Engine {
         self.wake_records(records.iter().filter(is_overdue)).await;
     }
 
+    /// Wakes each of these retirements. Empty nodes come by the hundred, so they are spread over time.
+    pub(crate) async fn wake_records<'a>(&self, records: impl Iterator<Item = &'a Record>) {
+        let wake_ups = with_start_delays(records).map(|(record, delay)| (self.wake_up_for(record), delay));
+        self.wake_after(wake_ups.collect()).await;
+    }
+
     pub(crate) fn wake_up_for(&self, record: &Record) -> WakeUp {
         WakeUp::reconcile(record, self.token_after(record.status.token()), Vec::new())
     }
@@ -33,7 +39,7 @@ impl Engine {
         self.wake_after(wake_ups.into_iter().map(|wake_up| (wake_up, SignedDuration::ZERO)).collect()).await;
     }
 
-    pub(crate) async fn wake_after(&self, wake_ups: Vec<(WakeUp, SignedDuration)>) {
+    async fn wake_after(&self, wake_ups: Vec<(WakeUp, SignedDuration)>) {
         let send = |(wake_up, delay): (WakeUp, SignedDuration)| async move {
             if let Err(error) = self.cloud.wake(&wake_up, delay).await {
                 tracing::warn!(fault = %error, instance = wake_up.instance().map(|id| id.as_str()), "could not send a wake-up");

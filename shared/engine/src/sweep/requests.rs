@@ -4,7 +4,8 @@
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{fleet::Reach, notification::Notification, record::Record, seconds, wake::WakeUp};
 
-use crate::{Api, Engine, Result};
+use super::SWEEP_LEASE;
+use crate::{Api, Engine, Result, lease::Urgency};
 
 /// How long an admission waits for a sweep, or another admission, to end.
 const PATIENCE: SignedDuration = seconds(15);
@@ -48,12 +49,12 @@ impl Engine {
     }
 
     async fn admit(&self, until: Timestamp) -> Result<Vec<Notification>> {
-        let Some(lease) = self.take_sweep_lease(self.now() + PATIENCE).await? else {
+        let Some(lease) = self.await_lease(SWEEP_LEASE, self.now() + PATIENCE, Urgency::Sweep).await? else {
             return Ok(Vec::new());
         };
         *self.admitted_at.lock() = Some(self.now());
         let admitted = self.look_over_fleet(Reach::Admission, until).await;
-        self.release_sweep_lease(lease).await;
+        lease.release(None).await;
         Ok(admitted?.notifications)
     }
 }

@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures::{StreamExt, TryStreamExt, future::join_all, join, stream};
 use offramp_core::{
     SignedDuration,
-    account::LaunchTemplate,
     fleet::{Inventory, Machines, RollStart, new_machines, roll_news},
     notification::Notification,
     objects::Pod,
@@ -17,15 +16,6 @@ use crate::{Api, Engine, Result, reconcile::workloads};
 
 /// Of a roll with more new nodes, each sweep looks at another part.
 const NEW_NODES_A_SWEEP: usize = 40;
-
-#[derive(Default)]
-pub(super) struct Rolls {
-    pub all: Vec<Roll>,
-    pub news: Vec<Notification>,
-    /// The groups whose roll this sweep has started, with their templates. They have no instance refresh either, so
-    /// the rest of the sweep need not ask again.
-    pub just_started: BTreeMap<String, Vec<LaunchTemplate>>,
-}
 
 impl Engine {
     pub(super) async fn read_pods_on_new_nodes(
@@ -74,8 +64,8 @@ impl Engine {
         mut rolls: Vec<Roll>,
         inventory: &Inventory,
         limit: SignedDuration,
-    ) -> Rolls {
-        let (mut news, mut just_started) = (Vec::new(), BTreeMap::new());
+    ) -> (Vec<Roll>, Vec<Notification>) {
+        let mut news = Vec::new();
         rolls.sort_by(|a, b| (a.created_at, &a.name).cmp(&(b.created_at, &b.name)));
         let mut waiting: Vec<_> = (0..rolls.len()).filter(|index| rolls[*index].awaits_start()).collect();
         let until = self.now() + limit;
@@ -85,10 +75,8 @@ impl Engine {
             let start = |index: usize| async move {
                 let resolved = self.start_roll(all[index].clone(), all, inventory);
                 match self.within(Api::Cloud, until.duration_since(self.now()), resolved).await {
-                    Ok((waiting, _)) if waiting == all[index] => (index, Ok((waiting, None))),
-                    Ok((started, templates)) => {
-                        (index, self.cluster.store_roll(&started).await.map(|stored| (stored, templates)))
-                    }
+                    Ok(waiting) if waiting == all[index] => (index, Ok(waiting)),
+                    Ok(started) => (index, self.cluster.store_roll(&started).await),
                     Err(error) => (index, Err(error)),
                 }
             };
@@ -98,9 +86,8 @@ impl Engine {
                 stream::iter(firsts).map(start).buffer_unordered(GROUPS_AT_ONCE).collect().await;
             for (index, started) in started {
                 match started {
-                    Ok((started, templates)) => {
+                    Ok(started) => {
                         news.extend(roll_news(&rolls[index], &started, self.now()));
-                        just_started.extend(templates.map(|read| (started.spec.group.clone(), read)));
                         rolls[index] = started;
                     }
                     Err(error) => {
@@ -111,21 +98,15 @@ impl Engine {
                 }
             }
         }
-        Rolls { all: rolls, news, just_started }
+        (rolls, news)
     }
 
-    async fn start_roll(
-        &self,
-        mut roll: Roll,
-        rolls: &[Roll],
-        inventory: &Inventory,
-    ) -> Result<(Roll, Option<Vec<LaunchTemplate>>)> {
+    async fn start_roll(&self, mut roll: Roll, rolls: &[Roll], inventory: &Inventory) -> Result<Roll> {
         let start = RollStart { now: self.now(), scope: &self.scope, inventory, rolls };
-        let Some(group) = start.group_of(&mut roll) else { return Ok((roll, None)) };
+        let Some(group) = start.group_of(&mut roll) else { return Ok(roll) };
         let (is_refreshing, templates) =
             join!(self.cloud.is_refreshing(&group.name), self.cloud.launch_templates(group));
         start.begin(&mut roll, group, is_refreshing?, templates.as_deref())?;
-        let templates = templates.ok().filter(|_| roll.is_running());
-        Ok((roll, templates))
+        Ok(roll)
     }
 }

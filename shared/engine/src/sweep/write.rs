@@ -17,7 +17,7 @@ use offramp_core::{
 use crate::{ApiErrorKind, Engine, Result, lease::Held};
 
 const PARALLEL_WRITES: usize = 12;
-/// Past this the routine ones are left to a worker, since the sweep's notifications wait for its end.
+/// Past this the routine ones are dropped, since the sweep's notifications wait for its end.
 const EVENTS_A_SWEEP: usize = 100;
 
 pub(super) struct Writer<'a> {
@@ -52,7 +52,7 @@ impl<'a> Writer<'a> {
                 self.store_records(plan.admitted, self.engine.now() + lease.time_left()).await;
             // The next holder must count an admission that is still on its way.
             let has_note = note.is_some();
-            is_noted = !may_still_land && lease.release(note).await.is_some() && has_note;
+            is_noted = !may_still_land && lease.release(note).await && has_note;
         }
         // The rolls come first: a record forgets why it gave up once its next attempt begins.
         let stored = self
@@ -122,9 +122,8 @@ impl<'a> Writer<'a> {
     }
 
     pub async fn finish(mut self) {
-        if self.events.len() > EVENTS_A_SWEEP {
-            self.events = self.engine.put_off_routine_events(self.events).await;
-        }
+        let mut routine = 0..EVENTS_A_SWEEP;
+        self.events.retain(|event| event.warning || routine.next().is_some());
         self.engine.write_events(self.events, self.until).await;
     }
 }

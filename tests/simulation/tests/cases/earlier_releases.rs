@@ -1,5 +1,7 @@
 //! An upgrade in mid-retirement: the record has only what an earlier release stored.
 
+use offramp_core::wake::WakeUp;
+use offramp_engine::Cloud;
 use serde_json::Value;
 
 use crate::scene::*;
@@ -47,4 +49,20 @@ async fn a_retirement_that_an_earlier_release_began_is_finished() {
             assert_eq!((scene.status().outcome, scene.ready("web")), (Some(Outcome::Drained), 3), "{cause}");
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wave_that_is_still_in_the_queue_carries_its_retirements_on() {
+    let mut scene = Scene::of(workers(3).limited(0, 3));
+    scene.set_policy(json!({"empty": {"mode": "Act"}}));
+    let ids = scene.ids.clone();
+    let are_cordoned = |world: &World| ids.iter().all(|id| world.node(id).unwrap().unschedulable);
+    assert!(scene.run_until(minutes(20), are_cordoned).await);
+    scene.run_for(seconds(1)).await;
+    scene.next_sweep = None;
+    scene.account.edit(|account| account.wake_queue.messages.clear());
+    let tokens = ids.iter().map(|id| (id.clone(), scene.status_of(id).token.unwrap())).collect();
+    scene.account.wake(&WakeUp::Wave { tokens }, seconds(0)).await.unwrap();
+    scene.run_for(minutes(1)).await;
+    assert_eq!(scene.still_up(), 0);
 }

@@ -169,13 +169,13 @@ async fn a_minimum_that_was_raised_meanwhile_stops_a_shared_turn() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_groups_empty_nodes_go_in_one_call_whose_lost_answer_costs_no_second_decrement() {
+async fn a_termination_whose_answer_is_lost_costs_no_second_decrement() {
     let mut scene = emptying(workers(8).limited(0, 8));
     scene.put(web(1));
     scene.inject(Rule::new(InjectedFault::LostReply).calls(&["terminate_member"]).times(1));
     scene.run_for(minutes(15)).await;
     let calls = scene.calls("terminate_member");
-    assert_eq!((calls.len(), scene.size(), scene.is_up(&scene.first)), (1, (1, 8), true));
+    assert_eq!((calls.len(), scene.size(), scene.is_up(&scene.first)), (7, (1, 8), true));
     scene.finish().await;
 }
 
@@ -193,19 +193,12 @@ async fn switching_removal_off_saves_the_nodes_that_are_already_admitted() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_empty_node_costs_one_call_of_its_own_to_aws() {
+async fn many_empty_nodes_go_at_the_pace_that_auto_scaling_allows() {
     let mut scene = emptying(workers(64).limited(0, 64));
-    scene.run_for(minutes(10)).await;
-    let earlier = scene.all_calls().len();
     scene.finish().await;
-    let calls = scene.all_calls().split_off(earlier);
-    let count = |name| calls.iter().filter(|call| call.name == name).count();
-    assert_eq!((count("complete"), count("heartbeat")), (64, 0));
-    assert!(count("hooks") < 4, "the hooks were described {} times", count("hooks"));
-    assert!(
-        ["wake", "instances", "members", "groups"].map(count).iter().all(|calls| *calls < 40),
-        "{calls:?}"
-    );
+    let times: Vec<_> = scene.calls("terminate_member").iter().map(|call| call.at).collect();
+    assert_eq!(times.len(), 64);
+    assert!(times.windows(21).all(|some| some[20] >= some[0] + seconds(1)), "{times:?}");
     assert!(scene.ids.iter().all(|id| scene.status_of(id).outcome == Some(Outcome::Drained)));
 }
 
@@ -224,21 +217,4 @@ async fn a_pod_that_lands_on_an_empty_node_as_it_shuts_down_is_named() {
     let pod = scene.pod_of("web").to_string();
     scene.run_for(seconds(4)).await;
     assert!(scene.status().drain.unwrap().lost_pods.iter().any(|lost| lost.to_string() == pod));
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_wave_whose_next_wake_up_is_lost_is_revived_as_one() {
-    let mut scene = emptying(workers(8).limited(0, 8));
-    let id = scene.first.clone();
-    scene
-        .run_until(minutes(20), |world| {
-            world.retirement(&id).is_some_and(|it| it.status.termination.is_some())
-        })
-        .await;
-    scene.run_for(seconds(5)).await;
-    scene.account.edit(|account| account.wake_queue.messages.clear());
-    let earlier = scene.calls("wake").len();
-    scene.finish().await;
-    assert_eq!(scene.calls("wake").len() - earlier, 1);
-    assert!(scene.ids.iter().all(|id| scene.status_of(id).outcome == Some(Outcome::Drained)));
 }

@@ -117,24 +117,6 @@ async fn a_new_node_goes_to_the_retirement_that_has_waited_longest() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn five_round_trips_lie_between_a_hook_and_its_first_eviction() {
-    let mut scene = Scene::running(web(2));
-    scene.next_sweep = None;
-    let round_trips = [
-        &["retirement", "policy", "instances", "members", "groups", "cluster_state", "target_groups"][..],
-        &["find_node", "hooks", "heartbeat", "cached_pods_on", "pdbs", "store_retirement", "change_node"],
-    ];
-    scene.inject(
-        Rule::new(InjectedFault::Slow(SignedDuration::from_millis(500))).calls(round_trips.concat().leak()),
-    );
-    let start = scene.now();
-    scene.scale_in();
-    scene.run_for(seconds(10)).await;
-    // Creating the record is one call here, and two to an API server.
-    assert_eq!(scene.calls("evict")[0].at.duration_since(start).as_millis() / 500, 4);
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_hook_whose_event_is_late_gets_a_heartbeat_before_anything_is_evicted() {
     let mut scene = Scene::running(web(2));
     scene.next_sweep = None;

@@ -64,36 +64,13 @@ async fn evictions_that_hang_on_one_node_do_not_hold_up_another() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_slow_api_server_gets_the_evictions_now_and_the_events_later() {
-    let mut scene = interrupted(1);
-    scene.inject(Rule::new(InjectedFault::Slow(seconds(1))).calls(&["store_retirement", "cached_pods_on"]));
-    scene.run_for(seconds(12)).await;
-    assert_eq!((scene.ways("app0").len(), told_of_evictions(&scene), scene.calls("watch").len()), (10, 0, 0));
-    scene.run_for(seconds(30)).await;
-    assert_eq!(told_of_evictions(&scene), 10);
-    scene.finish().await;
-    assert_eq!(scene.status().outcome, Some(Outcome::Drained));
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_storm_puts_its_events_off_before_the_api_server_slows_and_a_few_nodes_do_not() {
-    for (nodes, is_storm) in [(4, false), (10, true)] {
+async fn only_a_storm_drops_its_routine_events() {
+    for (nodes, told) in [(4, 40), (10, 0)] {
         let mut scene = interrupted(nodes);
+        scene.inject(Rule::new(InjectedFault::Slow(seconds(1))).calls(&["store_retirement"]));
         scene.run_for(seconds(12)).await;
-        assert!(scene.calls("evict").len() >= 10 * nodes as usize);
-        assert_eq!(told_of_evictions(&scene) == 0, is_storm);
-        scene.run_for(seconds(50)).await;
-        assert_eq!(told_of_evictions(&scene), scene.calls("evict").len());
+        assert_eq!((scene.ways("app0").len(), told_of_evictions(&scene)), (10, told));
     }
-}
-
-#[tokio::test(start_paused = true)]
-async fn events_that_cannot_be_put_off_are_written_at_once() {
-    let mut scene = interrupted(1);
-    scene.inject(Rule::new(InjectedFault::Slow(seconds(1))).calls(&["store_retirement"]));
-    scene.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Busy)).calls(&["wake"]).skip(1).times(1));
-    scene.run_for(seconds(10)).await;
-    assert_eq!(told_of_evictions(&scene), 10);
 }
 
 #[tokio::test(start_paused = true)]

@@ -8,7 +8,7 @@ use crate::{
     record::{Cause, CauseKind, Surge, SurgeState},
 };
 
-/// About a minute of the engine's waves, whose pace is set by Auto Scaling's rate limit.
+/// At the pace that Auto Scaling's rate limit allows, the last of these starts before a sweep would revive it.
 const MOST_EMPTIED_A_SWEEP: u32 = 512;
 
 impl Round<'_> {

@@ -6,7 +6,7 @@ use crate::{
     account::{Group, Members},
     blocker::{Blocker, Reason},
     record::{CauseKind, MaxSizeRaise, Record, Status, Surge, SurgeState, Termination},
-    retire::{Action, Flow, Lock, Need, Planner, Wait},
+    retire::{Action, Flow, Lock, Need, Planner, Wait, planner::value},
     seconds,
 };
 
@@ -99,7 +99,14 @@ impl Lock {
 impl<'a> Planner<'a> {
     /// The lock is released when the stage ends.
     pub(super) fn lock(&mut self, group: &str) -> Flow<CapacityLock<'a>> {
-        match self.read::<Lock>(Need::Lock(group.to_owned()))? {
+        self.take_lock(group, true)
+    }
+
+    pub(super) fn take_lock(&mut self, group: &str, with_records: bool) -> Flow<CapacityLock<'a>> {
+        if !self.is_worker() {
+            return Wait::Again.end();
+        }
+        match self.read::<Lock>(Need::Lock { group: group.to_owned(), with_records })? {
             Lock::NoTime => Wait::Again.end(),
             Lock::Busy => self.block(Blocker::new(Reason::CapacityBusy), seconds(4)).end(),
             lock if lock.is_held_up() => self.wait_for_others_write(),
@@ -109,15 +116,7 @@ impl<'a> Planner<'a> {
 
     /// For the lock that this stage has asked for.
     pub(in crate::retire) fn is_held_up(&self) -> bool {
-        let lock = self.locked_group().and_then(|group| self.read(Need::Lock(group.to_owned())).ok());
-        lock.is_some_and(Lock::is_held_up)
-    }
-
-    /// The group whose lock this stage has asked for.
-    pub(super) fn locked_group(&self) -> Option<&'a str> {
-        self.reads
-            .iter()
-            .find_map(|(need, _)| if let Need::Lock(group) = need { Some(group.as_str()) } else { None })
+        self.reads.iter().any(|(_, answer)| value(answer).is_ok_and(Lock::is_held_up))
     }
 
     pub(super) fn wait_for_capacity<T>(&mut self, why: &str, requeue_after: SignedDuration) -> Flow<T> {

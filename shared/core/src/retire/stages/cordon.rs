@@ -8,7 +8,7 @@ use crate::{
     node_changes::{self, NodeChange},
     objects::Node,
     record::{CauseKind, Drain, EntryKind, Phase},
-    retire::{Action, Ahead, Cache, Flow, Need, NodePatch, Planner, Store, Target, caught, route::Route},
+    retire::{Action, Flow, NodePatch, Planner, Store, Target, caught, route::Route},
     seconds,
 };
 
@@ -21,10 +21,6 @@ const RETRY_SLOW_CORDON_AFTER: SignedDuration = seconds(30);
 impl Planner<'_> {
     /// An involuntary drain goes on even if this fails, since its pods must be told to stop.
     pub(in crate::retire) fn cordon(&mut self, node: &Node, route: Route) -> Flow {
-        if route.is_involuntary() && !self.is_worker() && !node.unschedulable && !self.status().is_drained() {
-            self.read::<()>(Need::Ahead(Ahead::Pods { node: node.name.clone(), cache: Cache::IfOccupied }))?;
-            self.read::<()>(Need::Ahead(Ahead::TargetGroups))?;
-        }
         if self.terms_of(route).may_back_out && !node.labels.contains_key(node_changes::EXCLUDE_LABEL) {
             self.cursor.scratch.drain.last_target_of = self.last_target_of()?;
         }

@@ -171,7 +171,7 @@ impl Planner<'_> {
         let has_newcomer =
             || self.waited_for(terms).iter().any(|pod| !watch.pods_at_start.contains(&pod.uid));
         // Where nothing waits for the drain's end, it is not worth watching at other nodes' expense.
-        let can_wait = seen.api_is_busy
+        let can_wait = seen.is_in_a_storm
             && !terms.holds_instance
             && self.waited_for(terms).iter().all(|pod| pod.is_terminating());
         let throttled_until =
@@ -185,7 +185,7 @@ impl Planner<'_> {
             None if is_idle && self.is_worker() => WatchStep::Requeue(Wait::Until(now + REQUEUE_AFTER)),
             None if !self.is_worker() || now >= watch.ends_at => WatchStep::Requeue(Wait::Again),
             None if pause.is_none() && has_newcomer() => WatchStep::Requeue(Wait::Again),
-            None if now >= watch.store_at && !(seen.api_is_busy && pause.is_none()) => {
+            None if now >= watch.store_at && !(seen.is_in_a_storm && pause.is_none()) => {
                 self.set_pod_blockers(node, terms, false)?;
                 watch.store_at = now + STORE_EVERY;
                 WatchStep::Store(pause)
@@ -217,7 +217,7 @@ impl Planner<'_> {
             self.store(*store)?;
         }
         // The calls in flight need time to end. A worker also has reads to make after them.
-        let margin = seconds(if self.seen.api_is_busy && self.is_worker() { 3 } else { 2 });
+        let margin = seconds(if self.seen.is_in_a_storm && self.is_worker() { 3 } else { 2 });
         let last_start = self.seen.until - RESERVE - margin;
         self.act(Action::RemovePods { round: round.clone(), until: last_start.min(self.now + seconds(12)) })
     }

@@ -253,7 +253,7 @@ impl Planner<'_> {
         }
         self.release_hooks(CauseKind::TerminateHook, "the instance is down")?;
         self.release_hooks(CauseKind::LaunchHook, "the instance is down")?;
-        // An older role may not list volumes, and the outcome then says that they could not be checked.
+        // A refusal would last, so the outcome says that the volumes could not be checked.
         match self.note_local_volumes(&[])? {
             Err(error) if error.kind != ApiErrorKind::Refused => Err(error.into()),
             _ => Ok(()),

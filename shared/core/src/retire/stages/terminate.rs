@@ -102,12 +102,12 @@ impl Planner<'_> {
     }
 
     fn after_termination(&mut self, sent: &Sent) -> Flow {
-        self.retry_if_throttled(sent)?;
         sent.check()?;
         let sent_at = self.status().terminating_at.unwrap_or(self.now);
         self.record.status.set_blockers(vec![Blocker::new(Reason::InstanceLeaving)], self.now);
         // The lock is in hand, so `MaxSize` is lowered at once.
-        if let Some(name) = self.locked_group() {
+        let surge = self.status().surge.as_ref().filter(|_| self.holds_lock());
+        if let Some(name) = &surge.map(|surge| surge.group.clone()) {
             let lock = self.lock(name)?;
             if let Some(group) = self.read_group(name, Members::With)? {
                 self.await_resize(group)?;

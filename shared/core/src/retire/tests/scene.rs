@@ -15,8 +15,7 @@ use crate::{
     policy::{Mode, Policy},
     record::{Cause, CauseKind, Hook, Record},
     retire::{
-        Account, Action, Call, Caller, Fact, Lock, Need, Next, NodePods, Observation, Room, Sent, Target,
-        plan,
+        Account, Action, Call, Caller, Fact, Lock, Need, Next, NodePods, Observation, Sent, Target, plan,
     },
     seconds,
     summary::FleetSummary,
@@ -205,7 +204,6 @@ impl Scene {
             Need::Nodes | Need::NodesNamed { .. } => Vec::from_iter(self.node.clone()?).into(),
             Need::NodePools => Vec::<NodePool>::new().into(),
             Need::NodeNamed(_) => None::<Node>.into(),
-            Need::Ahead(_) => ().into(),
             Need::LocalClaims(_) => self.local_claims.clone().into(),
             Need::Pauses => Vec::<crate::pause::Pause>::new().into(),
             Need::LivelierNode => false.into(),
@@ -215,10 +213,7 @@ impl Scene {
             Need::Member => self.member().into(),
             Need::Group { not_before: None, .. } => self.stale_group.clone().or(self.group.clone()).into(),
             Need::Group { .. } => self.group.clone().into(),
-            Need::Lock(_) | Need::SharedLock => self.lock.clone().into(),
-            Need::Room(_) => {
-                Room::AboveMinimum(self.group.as_ref().map_or(0, |group| group.desired - group.min)).into()
-            }
+            Need::Lock { .. } => self.lock.clone().into(),
             other => panic!("the scene has no answer to {other:?}"),
         })
     }
