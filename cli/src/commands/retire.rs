@@ -5,8 +5,9 @@ use offramp_core::{
     InstanceId, Timestamp,
     fleet::{Machine, Preview, Prospect},
     objects::Node,
+    pool::Departure,
     record::{CauseKind, Outcome, Retirement, RetirementStatus},
-    retire::{Departure, Forecast, forecast},
+    retire::{Forecast, forecast},
     text::{clip, count},
     zones::{ReplacementZone, ZoneNeed},
 };

@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{InstanceId, Labels, notice::Transition, objects::Node, owner::NodeOwner};
+use crate::{InstanceId, Labels, notice::Transition, objects::Node};
 
 const NODE_GROUP_TAG: &str = "eks:nodegroup-name";
 
@@ -114,10 +114,6 @@ impl Group {
     /// A desired capacity of 0 alone does not count: the pods may have somewhere else to go.
     pub fn is_torn_down(&self) -> bool {
         self.deleting || self.max == 0
-    }
-
-    pub fn owner(&self) -> NodeOwner<'_> {
-        NodeOwner::of(None, Some(self))
     }
 
     /// The members that count toward its desired capacity.

@@ -7,6 +7,7 @@ use crate::{
     minutes,
     notice::{Notice, NoticeKind, Transition},
     objects::Node,
+    pool::{Pool, PoolId},
     record::{Cause, CauseKind, Hook, Outcome, Status},
     seconds,
 };
@@ -130,8 +131,11 @@ impl Status {
     pub fn identify(&mut self, instance: Option<&Instance>, node: Option<&Node>) {
         let hook_group =
             self.causes.iter().find_map(|cause| cause.hook.as_ref()).map(|hook| hook.group.as_str());
-        if let Some(group) = instance.and_then(|i| i.group().or(i.karpenter_pool())).or(hook_group) {
-            self.group = Some(group.to_owned());
+        let group = instance.and_then(Instance::group).map(PoolId::of_group);
+        if let Some(pool) =
+            group.or(Pool::of(instance, None).map(Pool::id)).or(hook_group.map(PoolId::of_group))
+        {
+            (self.group, self.group_kind) = (Some(pool.name.into_owned()), pool.kind);
         }
         if let Some(node) = node {
             self.node = Some(node.name.clone());

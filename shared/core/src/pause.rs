@@ -6,9 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use crate::{
-    account::{Group, Instance},
     blocker::{Blocker, Reason, Step},
-    owner::NodeOwner,
     record::CauseKind,
     text::{clip, printable},
 };
@@ -41,16 +39,6 @@ pub struct PauseSpec {
     /// The voluntary causes that wait. Empty: all.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub causes: Vec<CauseKind>,
-}
-
-/// The names by which a Pause may know an instance's group.
-pub(crate) fn group_names<'a>(instance: Option<&'a Instance>, group: Option<&'a Group>) -> Vec<&'a str> {
-    let names = [
-        NodeOwner::of(instance, group).name(),
-        instance.and_then(Instance::group),
-        group.and_then(Group::node_group),
-    ];
-    names.into_iter().flatten().collect()
 }
 
 impl Pause {

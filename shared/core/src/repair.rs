@@ -7,6 +7,7 @@ use crate::{
     minutes,
     objects::{Node, NodeCondition},
     policy::{ConditionPreset, ConditionRule, RepairRules, Rules},
+    pool::PoolId,
     record::{Outcome, Record},
     seconds,
 };
@@ -135,10 +136,10 @@ fn toleration(condition: &NodeCondition, repair: &RepairRules) -> Option<SignedD
 /// How many of a group's instances have failed to join since one last did.
 pub fn failed_joins<'a>(
     records: impl Iterator<Item = &'a Record>,
-    group: &str,
+    pool: &PoolId<'_>,
     last_join: Option<Timestamp>,
 ) -> usize {
-    let in_group = records.filter(|record| record.status.group.as_deref() == Some(group));
+    let in_group = records.filter(|record| record.status.pool().as_ref() == Some(pool));
     let attempts: Vec<_> = in_group.flat_map(|record| record.status.attempts()).collect();
     let joined = attempts.iter().filter(|attempt| attempt.outcome == Some(Outcome::Joined));
     let last_join = joined.filter_map(|attempt| attempt.finished_at).chain(last_join).max();

@@ -8,6 +8,7 @@ use serde_with::skip_serializing_none;
 
 use crate::{
     minutes,
+    pool::{PoolId, PoolKind},
     record::{CauseKind, Entry, EntryKind, Outcome, Record},
 };
 
@@ -62,7 +63,7 @@ impl FleetSummary {
     /// Adds what only earlier sweeps know. Returns whether PastRetirements are to be expired now.
     pub(crate) fn follow(&mut self, last: Option<&Self>, records: &[Record], has_archive: bool) -> bool {
         let now = self.swept_at;
-        for group in &mut self.groups {
+        for group in self.groups.iter_mut().filter(|group| group.kind == PoolKind::AutoScalingGroup) {
             let drift = self.drift.iter().find(|drift| drift.group == group.name);
             group.outdated = drift.map_or(group.outdated, |drift| drift.outdated);
         }
@@ -83,6 +84,8 @@ impl FleetSummary {
 #[serde(rename_all = "camelCase", default)]
 pub struct GroupSummary {
     pub name: String,
+    #[serde(skip_serializing_if = "PoolKind::is_default")]
+    pub kind: PoolKind,
     pub size: usize,
     pub outdated: usize,
     pub unhealthy: usize,
@@ -143,15 +146,25 @@ pub struct CircuitBreaker {
     pub kind: CircuitBreakerKind,
     /// The group or zone. Absent: the whole cluster.
     pub scope: Option<String>,
+    #[serde(default, skip_serializing_if = "PoolKind::is_default")]
+    pub scope_kind: PoolKind,
     pub message: String,
 }
 
 impl CircuitBreaker {
+    /// Returns one for a pool or, with none, for the whole cluster.
+    pub(crate) fn on(pool: Option<&PoolId<'_>>, kind: CircuitBreakerKind, message: String) -> Self {
+        let (scope, scope_kind) = pool.map(|pool| (pool.name.to_string(), pool.kind)).unzip();
+        Self { kind, scope, scope_kind: scope_kind.unwrap_or_default(), message }
+    }
+
     /// Whether it says that a node of this zone and group is caught in a wider failure.
-    pub fn stops(&self, zone: &str, group: Option<&str>) -> bool {
+    pub fn stops(&self, zone: &str, pool: Option<PoolId<'_>>) -> bool {
         match (self.kind, self.scope.as_deref()) {
             (CircuitBreakerKind::ZoneUnhealthy, scope) => scope == Some(zone),
-            (CircuitBreakerKind::TooManyUnhealthy, scope) => scope.is_none() || scope == group,
+            (CircuitBreakerKind::TooManyUnhealthy, scope) => {
+                scope.is_none_or(|name| pool == Some(PoolId { name: name.into(), kind: self.scope_kind }))
+            }
             (CircuitBreakerKind::HourlyLimit | CircuitBreakerKind::FailedJoins, _) => false,
         }
     }

@@ -9,6 +9,7 @@ use serde_with::skip_serializing_none;
 use crate::{
     InstanceId,
     account::{CLASSIC_PREFIX, Target, TargetState},
+    record::{CauseKind, Record},
     seconds,
 };
 
@@ -48,6 +49,23 @@ pub fn pause_between_readings(target_groups: usize) -> SignedDuration {
 }
 
 impl TrafficReading {
+    /// Returns a blank reading that covers `asking` and the instances of these retirements that are under way, and
+    /// those of them that will stop serving.
+    pub fn begin(asking: &InstanceId, active: &[Record], at: Timestamp) -> (Self, BTreeSet<InstanceId>) {
+        let is_leaving = |it: &&Record| it.status.is_involuntary() || it.status.admitted_for().is_some();
+        // An unused replacement yields, or it and the node that needs it would wait for each other.
+        let yields = |Record { status, .. }: &&Record| {
+            status.admitted_for() == Some(CauseKind::Surplus)
+                && !status.is_involuntary()
+                && !status.is_draining()
+        };
+        let mut leaving: BTreeSet<_> =
+            active.iter().filter(is_leaving).map(|it| &it.instance).chain([asking]).cloned().collect();
+        let instances = leaving.iter().map(|id| (id.clone(), TargetHealth::default())).collect();
+        active.iter().filter(yields).for_each(|record| _ = leaving.remove(&record.instance));
+        (Self { at, instances }, leaving)
+    }
+
     /// Adds one target group. `leaving` are the instances that will stop serving. `registered_by_group` says
     /// that an instance's Auto Scaling group put it there, and so ignores the exclusion label and takes it
     /// out on termination.

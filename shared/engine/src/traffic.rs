@@ -6,7 +6,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
     InstanceId,
-    record::{CauseKind, Record},
+    record::Record,
     seconds,
     traffic::{TRAFFIC_LEASE, TargetHealth, TrafficReading, pause_between_readings},
 };
@@ -74,16 +74,6 @@ impl Engine {
     async fn read_targets(&self, id: &InstanceId, target_groups: &[String]) -> Result<TrafficReading> {
         let mut records: Vec<Record> = self.records().await?;
         records.retain(|record| record.status.is_active());
-        let is_leaving =
-            |record: &&Record| record.status.is_involuntary() || record.status.admitted_for().is_some();
-        // An unused replacement yields, or it and the node that needs it would wait for each other.
-        let yields = |Record { status, .. }: &&Record| {
-            status.admitted_for() == Some(CauseKind::Surplus)
-                && !status.is_involuntary()
-                && !status.is_draining()
-        };
-        let mut leaving: BTreeSet<_> =
-            records.iter().filter(is_leaving).map(|r| r.instance.clone()).chain([id.clone()]).collect();
         let names: BTreeSet<_> =
             records.iter().filter_map(|record| record.status.group().map(str::to_owned)).collect();
         let groups = self.cloud.groups(&Vec::from_iter(names), Members::Without).await?;
@@ -92,9 +82,7 @@ impl Engine {
             groups.iter().find(|group| group.name == name)
         };
 
-        let instances = leaving.iter().map(|id| (id.clone(), TargetHealth::default())).collect();
-        records.iter().filter(yields).for_each(|record| _ = leaving.remove(&record.instance));
-        let mut reading = TrafficReading { at: self.now(), instances };
+        let (mut reading, leaving) = TrafficReading::begin(id, &records, self.now());
         let reads = target_groups.iter().map(|arn| async move { Ok((arn, self.cloud.targets(arn).await?)) });
         let mut reads = stream::iter(reads.collect::<Vec<_>>()).buffered(PARALLEL_READS);
         while let Some((arn, targets)) = reads.try_next().await? {

@@ -114,7 +114,11 @@ async fn ask_aws(
     nodes: &[Node],
     terminal: &Terminal,
 ) -> Result<Option<Preview>> {
-    use offramp_core::{ownership::MANAGED_TAG, policy::Strategy, roll};
+    use offramp_core::{
+        ownership::MANAGED_TAG,
+        policy::Strategy,
+        pool::{Arrival, Pool},
+    };
     use offramp_engine::{Cloud, Members};
 
     use crate::exit::Problem;
@@ -147,7 +151,8 @@ async fn ask_aws(
     {
         group.learn_node_group(node);
     }
-    if let Some(refusal) = roll::refusal(&group, refreshing) {
+    let pool = Pool::of_group(&group);
+    if let Some(refusal) = pool.why_no_roll(refreshing) {
         anyhow::bail!(refusal);
     }
     if let Some((ours, theirs)) =
@@ -160,8 +165,8 @@ async fn ask_aws(
         terminal.warn(format!("no instance of {name} in this AWS account is a node of {}", session.name));
         return Ok(None);
     }
-    let outdated = roll::outdated(&group, &templates, &instances, spec, Timestamp::now());
-    if let Some(why) = roll::unknown_image(&group, &templates) {
+    let outdated = spec.select(pool.members(&templates, &instances), Timestamp::now());
+    if let Some(why) = pool.unknown_image(&templates) {
         terminal.warn(why);
         return Ok(None);
     }
@@ -172,9 +177,9 @@ async fn ask_aws(
     let rules = policy.rules_of(None, Some(&group));
     let size = group.counted_members().count();
     let at_once = rules.budget.of(size);
-    let adds_first = rules.replace.strategy == Strategy::ReplaceFirst && group.owner().can_surge();
+    let adds_first = rules.replace.strategy == Strategy::ReplaceFirst && pool.arrival() == Arrival::BySurge;
     Ok(Some(Preview {
-        target: roll::target(&group, &templates),
+        target: pool.target(&templates),
         size,
         at_once,
         raises_maximum: (adds_first

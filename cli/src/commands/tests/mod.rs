@@ -124,6 +124,7 @@ fn status_puts_blocked_drains_first_and_folds_a_queue() {
     spot.status.phase = Phase::Terminating;
     let records = [spot, blocked(1), finished(3, 4), finished(4, 90)].into_iter().chain((5..10).map(waiting));
     let breaker = CircuitBreaker {
+        scope_kind: Default::default(),
         kind: CircuitBreakerKind::HourlyLimit,
         scope: None,
         message: "10 repairs in the last hour".into(),

@@ -37,8 +37,7 @@ async fn an_absurd_group_is_listed_as_one_that_cannot_scale() {
     let answer = format!("<AutoScalingGroups>{}</AutoScalingGroups>", groups.concat());
     let (cloud, stub) = cloud(move |asked, _| query_answer(asked, &answer)).await;
     let found = cloud.groups_tagged(&any_tag()).await.unwrap();
-    let seen: Vec<_> =
-        found.iter().map(|it| (&*it.name, it.owner().can_surge() && !it.suspends("Launch"))).collect();
+    let seen: Vec<_> = found.iter().map(|it| (&*it.name, !it.weighted && !it.suspends("Launch"))).collect();
     assert_eq!(
         seen,
         [("sound", true), ("huge", true), ("negative", false), ("no-maximum", false), ("odd-member", false)]

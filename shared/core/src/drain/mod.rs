@@ -15,7 +15,7 @@ use crate::{
     blocker::{Blocker, Reason, Step},
     diagnosis::Surroundings,
     hook::Deadline,
-    objects::{Deployment, ObjectName, Pdb, Pod, PodPhase, Refusal},
+    objects::{Deployment, Eviction, ObjectName, Pdb, Pod, PodPhase, Refusal},
     policy::{Amount, Rules},
     record::{CauseKind, Drain},
     seconds,
@@ -90,6 +90,11 @@ impl Removal {
         match self {
             Self::Evict(pod) | Self::Delete(Deletion { pod, .. }) => pod,
         }
+    }
+
+    /// Whether the rest of its lane would get the same refusal from their PDB.
+    pub fn ends_lane(&self, answer: &Eviction) -> bool {
+        *answer == Eviction::Refused(Refusal::Pdb) && self.pod().ready
     }
 }
 

@@ -7,6 +7,7 @@ use crate::{
     blocker::{Blocker, Reason},
     minutes,
     policy::Strategy,
+    pool::{Arrival, PoolId},
     record::{CauseKind, Outcome, Record, Status, Surge},
     repair,
     text::count,
@@ -31,7 +32,7 @@ pub(super) struct Usage {
 #[derive(Debug, Default)]
 pub(super) struct Ledger {
     pub cluster: Usage,
-    pools: BTreeMap<String, Usage>,
+    pools: BTreeMap<PoolId<'static>, Usage>,
 }
 
 impl Fleet<'_> {
@@ -51,8 +52,8 @@ impl Fleet<'_> {
                     && !status.blockers.iter().any(|blocker| blocker.reason.is_outage());
             let is_lowering_max_size = status.outcome().is_some_and(Outcome::left)
                 && status.outstanding_surge().is_some_and(Surge::is_released);
-            let pool = status.group.as_ref().filter(|_| status.is_active());
-            let pool = pool.map(|pool| ledger.pools.entry(pool.clone()).or_default());
+            let pool = status.pool().filter(|_| status.is_active());
+            let pool = pool.map(|pool| ledger.pools.entry(pool.into_owned()).or_default());
             for usage in pool.into_iter().chain([&mut ledger.cluster]) {
                 usage.retiring += usize::from(status.holds_budget());
                 usage.retiring_unready += usize::from(status.holds_budget() && is_unready && !is_stuck);
@@ -75,8 +76,8 @@ impl Fleet<'_> {
             let is_unready = !is_counted && !is_booting && !is_leaving && is_out;
             ledger.cluster.nodes += usize::from(!is_launching);
             ledger.cluster.unavailable += usize::from(is_unready);
-            if let Some(pool) = machine.pool() {
-                let usage = ledger.pools.entry(pool.to_owned()).or_default();
+            if let Some(pool) = machine.pool_id() {
+                let usage = ledger.pools.entry(pool.into_owned()).or_default();
                 usage.nodes += usize::from(!is_launching);
                 usage.unavailable += usize::from(is_unready || (is_leaving && !is_counted));
                 usage.booting += usize::from(is_booting && !is_leaving);
@@ -107,13 +108,13 @@ impl Fleet<'_> {
             let limit = machine.rules.budget.of(usage.nodes);
             // Where the replacement comes after the drain, the place is free only once it has joined.
             let drains_first = machine.rules.replace.strategy == Strategy::DrainFirst
-                || (machine.group.is_some() && !machine.owner().can_surge());
+                || pool.arrival() == Arrival::AfterDeparture;
             let unlaunched = machine
                 .group
                 .filter(|group| !group.weighted)
                 .map_or(0, |group| (group.desired as usize).saturating_sub(group.counted_members().count()));
             if used(usage, if drains_first { usage.booting + unlaunched } else { 0 }) >= limit {
-                return Some(full(&format!("group {pool}"), limit));
+                return Some(full(&pool.id().to_string(), limit));
             }
         }
         let limit = self.policy.rules.budget.of(ledger.cluster.nodes);
@@ -134,16 +135,12 @@ fn is_stranded(machine: &Machine<'_>, records: &Records) -> bool {
 }
 
 impl Ledger {
-    pub fn of_pool(&self, name: &str) -> Usage {
-        self.pools.get(name).copied().unwrap_or_default()
-    }
-
     pub fn of(&self, machine: &Machine<'_>) -> Usage {
-        machine.pool().map(|pool| self.of_pool(pool)).unwrap_or_default()
+        machine.pool_id().and_then(|pool| self.pools.get(&pool.into_owned()).copied()).unwrap_or_default()
     }
 
     pub fn admit(&mut self, machine: &Machine<'_>, kind: CauseKind) {
-        let pool = machine.pool().map(|pool| self.pools.entry(pool.to_owned()).or_default());
+        let pool = machine.pool_id().map(|pool| self.pools.entry(pool.into_owned()).or_default());
         for usage in pool.into_iter().chain([&mut self.cluster]) {
             if kind == CauseKind::Empty {
                 usage.emptying += 1;

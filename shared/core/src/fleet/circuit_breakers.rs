@@ -6,10 +6,18 @@ use super::{Fleet, Machine, Records};
 use crate::{
     minutes,
     policy::{Amount, Mode},
+    pool::PoolId,
     record::CauseKind,
     repair::{self, MAX_FAILED_JOINS},
     summary::{CircuitBreaker, CircuitBreakerKind},
 };
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Place<'a> {
+    /// `None` is the whole cluster.
+    Pool(Option<PoolId<'a>>),
+    Zone(&'a str),
+}
 
 #[derive(Default)]
 struct Tally {
@@ -25,14 +33,14 @@ pub(super) struct Health {
 
 impl Health {
     pub fn breaker_on(&self, machine: &Machine<'_>) -> Option<&CircuitBreaker> {
-        self.breakers.iter().find(|breaker| breaker.stops(&machine.instance.zone, machine.pool()))
+        self.breakers.iter().find(|breaker| breaker.stops(&machine.instance.zone, machine.pool_id()))
     }
 }
 
 impl Fleet<'_> {
     /// Counts every node that is unhealthy now, due or not, since an outage does not reach all at once.
     pub(super) fn health(&self, records: &Records) -> Health {
-        let mut tallies: BTreeMap<(bool, Option<&str>), Tally> = BTreeMap::new();
+        let mut tallies: BTreeMap<Place<'_>, Tally> = BTreeMap::new();
         for (id, machine) in self.machines.iter().filter(|(_, machine)| machine.in_service()) {
             let is_leaving =
                 records.status(id).is_some_and(|status| status.is_active() && status.is_involuntary());
@@ -41,9 +49,9 @@ impl Fleet<'_> {
             }
             let is_unhealthy = !self.unhealthy_conditions(machine).is_empty();
             let scopes = [
-                Some(((false, None), self.policy.rules.repair.max_unhealthy)),
-                machine.pool().map(|pool| ((false, Some(pool)), machine.rules.repair.max_unhealthy)),
-                Some(((true, Some(machine.instance.zone.as_str())), Amount::Percent(100))),
+                Some((Place::Pool(None), self.policy.rules.repair.max_unhealthy)),
+                machine.pool_id().map(|pool| (Place::Pool(Some(pool)), machine.rules.repair.max_unhealthy)),
+                Some((Place::Zone(&machine.instance.zone), Amount::Percent(100))),
             ];
             for (scope, limit) in scopes.into_iter().flatten() {
                 let tally = tallies.entry(scope).or_default();
@@ -52,26 +60,24 @@ impl Fleet<'_> {
                 tally.limit = Some(limit);
             }
         }
-        let unhealthy = tallies.get(&(false, None)).map_or(0, |cluster| cluster.unhealthy);
-        let breaker =
-            |((is_zone, scope), Tally { nodes, unhealthy, limit }): ((bool, Option<&str>), Tally)| {
-                let limit = limit?;
-                let (kind, is_tripped, message) = if is_zone {
-                    let message = format!("all {nodes} nodes in zone {} are unhealthy", scope?);
-                    (CircuitBreakerKind::ZoneUnhealthy, unhealthy == nodes, message)
-                } else {
-                    let message = format!(
-                        "{unhealthy} of {nodes} nodes in {} are unhealthy, more than {limit}",
-                        place(scope)
-                    );
-                    (CircuitBreakerKind::TooManyUnhealthy, unhealthy > limit.rounded_down(nodes), message)
-                };
-                (is_tripped && unhealthy > 1).then(|| CircuitBreaker {
-                    kind,
-                    scope: scope.map(Into::into),
-                    message,
-                })
-            };
+        let unhealthy = tallies.get(&Place::Pool(None)).map_or(0, |cluster| cluster.unhealthy);
+        let breaker = |(at, Tally { nodes, unhealthy, limit })| match (at, limit?) {
+            _ if unhealthy < 2 => None,
+            (Place::Zone(zone), _) => (unhealthy == nodes).then(|| {
+                let message = format!("all {nodes} nodes in zone {zone} are unhealthy");
+                CircuitBreaker {
+                    scope: Some(zone.into()),
+                    ..CircuitBreaker::on(None, CircuitBreakerKind::ZoneUnhealthy, message)
+                }
+            }),
+            (Place::Pool(pool), limit) => (unhealthy > limit.rounded_down(nodes)).then(|| {
+                let message = format!(
+                    "{unhealthy} of {nodes} nodes in {} are unhealthy, more than {limit}",
+                    place(pool.as_ref())
+                );
+                CircuitBreaker::on(pool.as_ref(), CircuitBreakerKind::TooManyUnhealthy, message)
+            }),
+        };
         Health { unhealthy, breakers: tallies.into_iter().filter_map(breaker).collect() }
     }
 
@@ -80,10 +86,15 @@ impl Fleet<'_> {
     }
 
     /// How many retirements began for this cause in the last hour, in one group or in all.
-    pub(super) fn started_this_hour(&self, records: &Records, kind: CauseKind, pool: Option<&str>) -> usize {
+    pub(super) fn started_this_hour(
+        &self,
+        records: &Records,
+        kind: CauseKind,
+        pool: Option<&PoolId<'_>>,
+    ) -> usize {
         let statuses = records.all.values().map(|record| &record.status);
         statuses
-            .filter(|status| pool.is_none() || status.group.as_deref() == pool)
+            .filter(|status| pool.is_none() || status.pool().as_ref() == pool)
             .flat_map(|status| status.attempts())
             .filter(|e| {
                 e.admitted_for == Some(kind) && e.started_at.is_some_and(|at| self.now < at + minutes(60))
@@ -97,31 +108,25 @@ impl Fleet<'_> {
         records: &Records,
         machine: &Machine<'_>,
     ) -> Option<CircuitBreaker> {
-        let pool = machine.pool();
+        let id = machine.pool_id();
+        let pool = id.as_ref();
         let limits =
             [(None, self.policy.rules.repair.max_per_hour), (pool, machine.rules.repair.max_per_hour)];
         for (scope, limit) in limits {
             if self.started_this_hour(records, CauseKind::Repair, scope) >= limit as usize {
                 let message = format!("{} has reached its limit of {limit} repairs an hour", place(scope));
-                return Some(CircuitBreaker {
-                    kind: CircuitBreakerKind::HourlyLimit,
-                    scope: scope.map(Into::into),
-                    message,
-                });
+                return Some(CircuitBreaker::on(scope, CircuitBreakerKind::HourlyLimit, message));
             }
         }
-        let joined = self.machines.values().filter(|other| other.pool() == pool && other.is_ready());
+        let joined = self.machines.values().filter(|other| other.pool_id() == id && other.is_ready());
         let last_join = joined.filter_map(|other| other.node).map(|node| node.created_at).max();
         (repair::failed_joins(records.all.values(), pool?, last_join) >= MAX_FAILED_JOINS).then(|| {
-            CircuitBreaker {
-                kind: CircuitBreakerKind::FailedJoins,
-                scope: pool.map(Into::into),
-                message: format!("{MAX_FAILED_JOINS} instances in a row failed to join in {}", place(pool)),
-            }
+            let message = format!("{MAX_FAILED_JOINS} instances in a row failed to join in {}", place(pool));
+            CircuitBreaker::on(pool, CircuitBreakerKind::FailedJoins, message)
         })
     }
 }
 
-fn place(group: Option<&str>) -> String {
-    group.map_or("the cluster".to_owned(), |group| format!("group {group}"))
+fn place(pool: Option<&PoolId<'_>>) -> String {
+    pool.map_or("the cluster".to_owned(), PoolId::to_string)
 }

@@ -9,7 +9,8 @@ use crate::{
     account::Group,
     minutes,
     policy::{DriftRules, Mode},
-    roll::{self, Roll, RollPhase, RollSpec},
+    pool::Pool,
+    roll::{Roll, RollPhase, RollSpec},
     summary::{FleetSummary, GroupDrift},
     text::{clip, count, printable},
 };
@@ -42,11 +43,12 @@ impl Fleet<'_> {
                 for_drift: true,
                 ..RollSpec::default()
             };
+            let pool = Pool::of_group(group);
             let mut outdated =
-                roll::outdated(group, templates, machines.iter().map(|it| it.instance), &spec, self.now);
+                spec.select(pool.members(templates, machines.iter().map(|it| it.instance)), self.now);
             outdated.retain(|found| self.machines.get(&found.id).is_some_and(Machine::in_service));
             let Some(oldest) = outdated.first().filter(|_| mode != Mode::Ignore) else { continue };
-            let target = roll::target(group, templates);
+            let target = pool.target(templates);
             let next = self.why_no_roll(group, &target, mode, rolls).unwrap_or_else(|| {
                 new_rolls.push(spec);
                 "A Roll is being started".to_owned()
@@ -93,7 +95,7 @@ impl Fleet<'_> {
             format!("Roll {} is {:?}, and its target is not tried again", failed.name, failed.status.phase)
         } else if mode != Mode::Act {
             format!("To replace them: offramp roll {}", group.name)
-        } else if let Some(refusal) = roll::refusal(group, false) {
+        } else if let Some(refusal) = Pool::of_group(group).why_no_roll(false) {
             format!("No Roll can start: {refusal}")
         } else if self.teardown || self.policy.paused {
             "No Roll starts while Offramp is paused or in teardown".to_owned()

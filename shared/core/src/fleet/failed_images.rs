@@ -7,17 +7,18 @@ use crate::{
     InstanceId,
     blocker::{Blocker, Reason},
     policy::RepairAction,
+    pool::{Pool, PoolId},
     record::{Cause, CauseKind, FailedImage, Status},
-    roll::{self, Roll},
+    roll::Roll,
 };
 
 /// By group or NodePool, the latest failure and whose retirement met it.
-pub(super) type FailedImages = BTreeMap<String, (InstanceId, FailedImage)>;
+pub(super) type FailedImages = BTreeMap<PoolId<'static>, (InstanceId, FailedImage)>;
 
 impl Records {
     pub(super) fn failed_images(&self) -> FailedImages {
         let failures = self.all.iter().filter_map(|(id, record)| {
-            Some((record.status.group.clone()?, (id.clone(), record.status.failed_image.clone()?)))
+            Some((record.status.pool()?.into_owned(), (id.clone(), record.status.failed_image.clone()?)))
         });
         let mut failures = Vec::from_iter(failures);
         failures.sort_by_key(|(_, (_, failed))| failed.at);
@@ -35,30 +36,32 @@ impl FailedImage {
 impl Fleet<'_> {
     pub(super) fn review_failed_images(&self, records: &mut Records, rolls: &[Roll]) {
         let mut resumed = Vec::new();
-        for Status { group, failed_image, causes, .. } in records.all.values().map(|record| &record.status) {
-            let Some((group, failed)) = group.as_ref().zip(failed_image.as_ref()) else { continue };
+        for status @ Status { failed_image, causes, .. } in records.all.values().map(|record| &record.status)
+        {
+            let Some((pool, failed)) = status.pool().zip(failed_image.as_ref()) else { continue };
             let is_rolled_anew = |roll: &Roll| {
                 let asked_at = roll.status.resumed_at.max((!roll.spec.for_drift).then_some(roll.created_at));
-                roll.spec.group == *group && asked_at > Some(failed.at)
+                PoolId::of_group(&roll.spec.group) == pool && asked_at > Some(failed.at)
             };
             if causes.iter().any(|cause| failed.is_answered_by(cause)) || rolls.iter().any(is_rolled_anew) {
-                resumed.push((group.clone(), failed.at));
+                resumed.push((pool.into_owned(), failed.at));
             }
         }
         for status in records.all.values_mut().map(|record| &mut record.status) {
-            let Some(group) = &status.group else { continue };
+            let Some(pool) = status.pool().map(PoolId::into_owned) else { continue };
             status.failed_image.take_if(|failed| {
-                resumed.iter().any(|(name, at)| name == group && failed.at <= *at)
-                    || self.has_moved_on(group, failed)
+                resumed.iter().any(|(other, at)| *other == pool && failed.at <= *at)
+                    || self.has_moved_on(&pool, failed)
             });
         }
     }
 
     /// Whether the group launches something else by now. The first look notes what it launches.
-    fn has_moved_on(&self, name: &str, failed: &mut FailedImage) -> bool {
-        let Some(group) = self.inventory.groups.get(name) else {
+    fn has_moved_on(&self, id: &PoolId<'_>, failed: &mut FailedImage) -> bool {
+        let Some(pool) = self.inventory.groups.get(&*id.name).map(Pool::of_group).filter(|it| it.id() == *id)
+        else {
             // Only its newest instance shows what a NodePool launches.
-            let members = self.machines.values().filter(|machine| machine.pool() == Some(name));
+            let members = self.machines.values().filter(|machine| machine.pool_id().as_ref() == Some(id));
             let Some(newest) = members.map(|machine| machine.instance).max_by_key(|it| it.launched_at) else {
                 return true;
             };
@@ -66,18 +69,15 @@ impl Fleet<'_> {
             return *failed.launch.get_or_insert_with(|| image.clone()) != image
                 && newest.launched_at > failed.at;
         };
-        let Some(templates) = self.readings.launch_templates.get(name) else { return false };
-        let target = roll::target(group, templates);
+        let Some(templates) = self.readings.launch_templates.get(&*id.name) else { return false };
+        let target = pool.target(templates);
         let Some(launch) = &failed.launch else {
             failed.launch = Some(target);
             // It may have been changed while the pods were failing.
             let tried = failed.replacement.as_ref().and_then(|id| self.machines.get(id));
-            return tried
-                .and_then(|it| roll::drift(group, it.member?, Some(it.instance), templates))
-                .is_some();
+            return tried.and_then(|it| it.drift(templates)).is_some();
         };
-        let is_only_unreadable =
-            roll::unknown_image(group, templates).is_some() && launch.starts_with(&target);
+        let is_only_unreadable = pool.unknown_image(templates).is_some() && launch.starts_with(&target);
         *launch != target && !is_only_unreadable
     }
 
@@ -88,7 +88,7 @@ impl Fleet<'_> {
         machine: &Machine<'_>,
         cause: &Cause,
     ) -> Option<Blocker> {
-        let (id, failed) = failures.get(machine.pool()?)?;
+        let (id, failed) = failures.get(&machine.pool_id()?.into_owned())?;
         let launches = match cause.kind {
             CauseKind::Surplus | CauseKind::Empty => false,
             CauseKind::Repair => machine.rules.repair.actions.contains(&RepairAction::Replace),

@@ -9,6 +9,7 @@ use crate::{
     minutes,
     node_changes::NodeChange,
     policy::Mode,
+    pool::Pool,
     record::{Cause, CauseKind, Outcome, Status},
     repair::{self, NO_NODE, STATUS_CHECK, UnhealthyCondition},
 };
@@ -242,7 +243,7 @@ impl Fleet<'_> {
         if machine.node.is_some_and(|node| held_pods.contains_key(&node.name)) {
             let mut cause = Cause::new(CauseKind::OtherDrain, "", self.now);
             // EKS cordons all old nodes when its update begins, and may reach this one hours later.
-            if machine.group.is_some_and(|group| group.node_group().is_some()) {
+            if machine.pool().is_some_and(Pool::is_drained_by_eks) {
                 cause =
                     cause.with_detail("an EKS update fails if these pods are still held when it gets here");
             }

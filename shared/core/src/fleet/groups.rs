@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use super::{Fleet, Machine, Records};
-use crate::{blocker::Reason, record::CauseKind, summary::GroupSummary, text::clip};
+use crate::{blocker::Reason, pool::PoolId, record::CauseKind, summary::GroupSummary, text::clip};
 
 /// The Lease that carries the summary has room for only so many.
 const LISTED: usize = 300;
@@ -13,10 +13,10 @@ impl Fleet<'_> {
     pub(super) fn groups(&self, records: &Records) -> Vec<GroupSummary> {
         let (ledger, mut by_pool) = (self.ledger(records), BTreeMap::<_, Vec<&Machine<'_>>>::new());
         for machine in self.machines.values() {
-            machine.pool().into_iter().for_each(|pool| by_pool.entry(pool).or_default().push(machine));
+            machine.pool_id().into_iter().for_each(|pool| by_pool.entry(pool).or_default().push(machine));
         }
-        let summarise = |(name, machines): (&str, Vec<&Machine<'_>>)| {
-            let usage = ledger.of_pool(name);
+        let summarise = |(pool, machines): (PoolId<'_>, Vec<&Machine<'_>>)| {
+            let usage = machines.first().map(|machine| ledger.of(machine)).unwrap_or_default();
             let open = || {
                 machines
                     .iter()
@@ -31,7 +31,8 @@ impl Fleet<'_> {
                 machine.in_service() && !self.unhealthy_conditions(machine).is_empty()
             };
             GroupSummary {
-                name: name.to_owned(),
+                name: pool.name.into_owned(),
+                kind: pool.kind,
                 size: usage.nodes,
                 outdated: open().filter(|status| status.has(CauseKind::Roll)).count(),
                 unhealthy: machines.iter().filter(is_unhealthy).count(),

@@ -7,11 +7,11 @@ use std::{
 
 use crate::{
     InstanceId,
-    account::{Group, Instance, InstanceState, Member},
+    account::{Group, Instance, InstanceState, LaunchTemplate, Member},
     objects::{Node, live_nodes},
-    owner::NodeOwner,
     ownership::{Ownership, Scope},
     policy::{Policy, Rules},
+    pool::{Pool, PoolId},
 };
 
 /// The instances and groups that may be ours, and all nodes.
@@ -78,7 +78,7 @@ impl Inventory {
     }
 }
 
-impl Machine<'_> {
+impl<'a> Machine<'a> {
     /// Running, and neither launching, leaving, in Standby nor in a warm pool.
     pub fn in_service(&self) -> bool {
         self.instance.state == InstanceState::Running
@@ -90,18 +90,17 @@ impl Machine<'_> {
         self.node.is_some_and(Node::is_ready)
     }
 
-    pub fn owner(&self) -> NodeOwner<'_> {
-        NodeOwner::of(Some(self.instance), self.group)
+    pub fn pool(&self) -> Option<Pool<'a>> {
+        Pool::of(Some(self.instance), self.group)
     }
 
-    /// Its Auto Scaling group or Karpenter NodePool.
-    pub fn pool(&self) -> Option<&str> {
-        self.owner().name()
+    pub fn pool_id(&self) -> Option<PoolId<'a>> {
+        self.pool().map(Pool::id)
     }
 
-    /// The names by which a Pause may know its group.
-    pub fn group_names(&self) -> Vec<&str> {
-        crate::pause::group_names(Some(self.instance), self.group)
+    /// Returns how it differs from what its pool would launch in its place.
+    pub fn drift(&self, templates: &[LaunchTemplate]) -> Option<String> {
+        self.pool()?.drift(self.member, Some(self.instance), templates)
     }
 
     /// What to call it in a command.

@@ -38,6 +38,7 @@ pub use news::{fleet_news, roll_news};
 pub use preview::{Preview, Prospect};
 pub use roll_stages::new_machines;
 pub use roll_start::RollStart;
+pub use tidy::with_pods_left_detached;
 
 use crate::{
     InstanceId,

@@ -9,6 +9,7 @@ use crate::{
     annotations::RETIRE_ANNOTATION,
     gate::Signal,
     policy::{LocalVolumes, Mode},
+    pool::Pool,
     record::{CauseKind, Record},
     roll::Roll,
 };
@@ -62,7 +63,8 @@ impl<'a> Needs<'a> {
         let failed_groups: BTreeSet<_> = failed.filter_map(|record| record.status.group.clone()).collect();
         let has_a_target = |machine: &&Machine<'a>| {
             machine.group.is_some_and(|group| {
-                let minds_drift = machine.rules.drift.mode != Mode::Ignore && group.node_group().is_none();
+                let minds_drift =
+                    machine.rules.drift.mode != Mode::Ignore && !Pool::of_group(group).updates_itself();
                 (minds_drift && reach == Reach::Sweep)
                     || failed_groups.contains(&group.name)
                     || rolls.iter().any(|roll| roll.is_at_work_on(&group.name))
@@ -71,7 +73,7 @@ impl<'a> Needs<'a> {
         Self {
             pods: looks_for_empty || candidates.iter().any(|machine| machine.is_ready()),
             pending_pods: looks_for_empty,
-            node_pools: machines.values().any(|machine| machine.instance.karpenter_pool().is_some()),
+            node_pools: machines.values().any(|machine| machine.pool().and_then(Pool::node_pool).is_some()),
             volumes: candidates.iter().any(|it| it.rules.drain.local_volumes == LocalVolumes::Hold),
             pauses: !candidates.is_empty(),
             zonal_shifts: !candidates.is_empty() || has_cordon(machines),
@@ -106,6 +108,6 @@ fn may_gain_a_cause(machine: &Machine<'_>, rolls: &[Roll]) -> bool {
     let rules = &machine.rules;
     (rules.repair.mode == Mode::Act && !machine.is_ready())
         || (rules.empty.mode == Mode::Act && rules.empty.after.0.is_zero())
-        || machine.pool().is_some_and(|pool| rolls.iter().any(|roll| roll.is_at_work_on(pool)))
+        || machine.group.is_some_and(|group| rolls.iter().any(|roll| roll.is_at_work_on(&group.name)))
         || machine.node.is_some_and(|node| node.annotations.contains_key(RETIRE_ANNOTATION))
 }

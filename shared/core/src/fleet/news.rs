@@ -36,8 +36,11 @@ pub fn roll_news(before: &Roll, after: &Roll, now: Timestamp) -> Vec<Notificatio
 pub fn fleet_news(summary: &FleetSummary, last: &FleetSummary, rolls: &[Roll]) -> Vec<Notification> {
     let now = summary.swept_at;
     let finding = |message: &String| Notification::of_fleet(NotificationKind::Finding, message.clone(), now);
-    let was_on =
-        |new: &CircuitBreaker| last.brakes.iter().any(|old| (old.kind, &old.scope) == (new.kind, &new.scope));
+    let was_on = |new: &CircuitBreaker| {
+        last.brakes
+            .iter()
+            .any(|old| (old.kind, &old.scope, old.scope_kind) == (new.kind, &new.scope, new.scope_kind))
+    };
     let is_known = |new: &GroupDrift| {
         rolls.iter().any(|roll| !roll.is_finished() && roll.spec.group == new.group)
             || last.drift.iter().any(|old| (&old.group, &old.target) == (&new.group, &new.target))

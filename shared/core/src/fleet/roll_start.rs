@@ -7,6 +7,7 @@ use crate::{
     account::{Group, LaunchTemplate},
     error::ApiError,
     ownership::{Ownership, Scope},
+    pool::{self, Pool},
     roll::{self, Precedence, Roll, RollPhase},
     text::{count, printable},
 };
@@ -45,22 +46,23 @@ impl<'a> RollStart<'a> {
         is_refreshing: bool,
         templates: Result<&[LaunchTemplate], &ApiError>,
     ) -> Result<(), ApiError> {
-        if let Some(why) = roll::refusal(group, is_refreshing) {
+        let pool = Pool::of_group(group);
+        if let Some(why) = pool.why_no_roll(is_refreshing) {
             self.refuse(roll, &why);
             return Ok(());
         }
         let (templates, instances) = (templates.map_err(Clone::clone)?, &self.inventory.instances);
         let members = group.members.iter().filter_map(|member| instances.get(&member.id));
-        let mut outdated = roll::outdated(group, templates, members, &roll.spec, self.now);
-        if let Some(why) = roll::unknown_image(group, templates).filter(|_| outdated.is_empty()) {
+        let mut outdated = roll.spec.select(pool.members(templates, members), self.now);
+        if let Some(why) = pool.unknown_image(templates).filter(|_| outdated.is_empty()) {
             self.refuse(roll, &why);
             return Ok(());
         }
         roll::arrange(&mut outdated, &roll.spec, group, self.rolls);
         let message = format!("replacing {}", count(outdated.len(), "instance"));
         let status = &mut roll.status;
-        status.origin = roll::origin(group, &outdated, instances);
-        (status.target, status.total) = (roll::target(group, templates), outdated.len() as u32);
+        status.origin = pool::origin(group, &outdated.iter().map(|it| &it.id).collect(), instances);
+        (status.target, status.total) = (pool.target(templates), outdated.len() as u32);
         (status.instances, status.started_at) = (outdated, Some(self.now));
         roll.set_phase(RollPhase::Running, message, self.now);
         Ok(())

@@ -4,9 +4,10 @@ use super::{Fleet, Machine, Records, new_machines};
 use crate::{
     blocker::Reason,
     node_changes::NodeChange,
+    pool::Pool,
     record::{Cause, CauseKind, Outcome, Status},
     repair::NO_NODE,
-    roll::{Roll, RollInstance, RollPhase, RollState, drift, target},
+    roll::{Roll, RollInstance, RollPhase, RollState},
     text::{clip, count, some_of},
 };
 
@@ -75,7 +76,7 @@ impl Fleet<'_> {
         let group = self.inventory.groups.get(&roll.spec.group);
         if let Some((group, templates)) = group.zip(self.readings.launch_templates.get(&roll.spec.group)) {
             roll.status.changed_target =
-                Some(target(group, templates)).filter(|it| *it != roll.status.target);
+                Some(Pool::of_group(group).target(templates)).filter(|it| *it != roll.status.target);
         }
         if roll.status.halted.is_none() && !roll.spec.aborted {
             roll.status.halted = self.outdated_replacement(roll).or_else(|| self.step_stages(roll, records));
@@ -231,7 +232,7 @@ impl Fleet<'_> {
         let templates = self.readings.launch_templates.get(&roll.spec.group)?;
         let new = new_machines(roll, &roll.status.instances, self.machines);
         new.into_iter().filter(|_| roll.status.changed_target.is_none()).find_map(|machine| {
-            let why = drift(machine.group?, machine.member?, Some(machine.instance), templates)?;
+            let why = machine.drift(templates)?;
             Some(format!(
                 "the new instance {} is outdated itself: it {why}. If the group has a warm pool, terminate the \
                  instances in it, so that it fills anew",

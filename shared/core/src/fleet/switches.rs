@@ -3,6 +3,7 @@
 use super::{Fleet, Machine, admission::Verdict};
 use crate::{
     blocker::{Blocker, Reason},
+    pool::Pool,
     record::{Cause, CauseKind},
     text::printable,
 };
@@ -41,7 +42,13 @@ impl Fleet<'_> {
             Some(Err(why)) => return Some(Blocker::new(Reason::ClusterUnreadable).about(why).into()),
             Some(Ok(pauses)) => pauses,
         };
-        Blocker::by_pauses(pauses, cause.kind, &machine.group_names(), self.now).map(Into::into)
+        Blocker::by_pauses(
+            pauses,
+            cause.kind,
+            &Pool::names_of(Some(machine.instance), machine.group),
+            self.now,
+        )
+        .map(Into::into)
     }
 
     fn by_gates(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {

@@ -10,7 +10,7 @@ use crate::{
     minutes,
     node_changes::{self, NodeChange, NodeChanges},
     objects::Node,
-    record::{CauseKind, Outcome, Status},
+    record::{CauseKind, Outcome, Record, Status},
     roll::{Roll, RollPhase},
 };
 
@@ -23,6 +23,21 @@ const EXPIRED_A_SWEEP: usize = 1_000;
 const BLANK_KEPT_FOR: SignedDuration = minutes(10);
 /// How long the inventory may go on showing an instance in service after it has left.
 const INVENTORY_LAG: SignedDuration = minutes(2);
+
+/// Returns the nodes that may have pods outside their ReplicaSets, and no retirement to put them back.
+pub fn with_pods_left_detached<'a>(
+    nodes: &'a [Node],
+    records: &'a [Record],
+) -> impl Iterator<Item = &'a Node> {
+    nodes.iter().filter(|node| {
+        let is_its =
+            |record: &Record| Some(&record.instance) == node.instance.as_ref() && record.status.is_active();
+        // An interruption's drain goes on without its record.
+        NodeChange::DetachedPods.is_ours_on(node)
+            && !NodeChange::Interrupted.is_ours_on(node)
+            && !records.iter().any(is_its)
+    })
+}
 
 impl Fleet<'_> {
     fn has_outlived(&self, finished_at: Option<Timestamp>, kept_for: SignedDuration) -> bool {

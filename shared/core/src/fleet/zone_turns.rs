@@ -3,11 +3,11 @@
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use super::{Machine, Machines, Records};
-use crate::record::Status;
+use crate::{pool::PoolId, record::Status};
 
 /// By group and zone.
 #[derive(Default)]
-pub(super) struct ZoneTurns<'a>(BTreeMap<(Option<&'a str>, &'a str), Zone>);
+pub(super) struct ZoneTurns<'a>(BTreeMap<(Option<PoolId<'a>>, &'a str), Zone>);
 
 #[derive(Default)]
 struct Zone {
@@ -35,6 +35,6 @@ impl<'a> ZoneTurns<'a> {
     }
 
     fn zone_of(&mut self, machine: &'a Machine<'_>) -> &mut Zone {
-        self.0.entry((machine.pool(), &machine.instance.zone)).or_default()
+        self.0.entry((machine.pool_id(), &machine.instance.zone)).or_default()
     }
 }

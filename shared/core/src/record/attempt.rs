@@ -3,8 +3,8 @@
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    Attempt, Cause, CauseKind, ClosedCause, Ending, EntryKind, FailedImage, Outcome, Phase, Record, Recovery,
-    Start, State, Status, URGENT_FOR,
+    Attempt, Cause, CauseKind, ClosedCause, Ending, EntryKind, FailedImage, Outcome, Record, Recovery, Start,
+    State, Status, URGENT_FOR,
 };
 use crate::{
     minutes,
@@ -124,6 +124,7 @@ impl Status {
             surge,
             node: earlier.node,
             group: earlier.group,
+            group_kind: earlier.group_kind,
             timeline: earlier.timeline,
             pods: earlier.pods,
             notified: earlier.notified,
@@ -286,7 +287,6 @@ impl Status {
             // EC2's word that it went may still be on its way, and must not begin another attempt.
             self.close(&Cause::new(CauseKind::InstanceDown, "", now), now, None);
         }
-        self.phase = Phase::Finished;
         self.blockers.clear();
         self.blocked_since = None;
         self.failing.clear();

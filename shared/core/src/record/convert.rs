@@ -7,7 +7,7 @@ use super::{
 
 impl From<RetirementStatus> for Status {
     fn from(stored: RetirementStatus) -> Self {
-        // The first release kept these two times on the timeline alone.
+        // Schema revision 1 has these two times on the timeline alone.
         let is_active = stored.is_active();
         let recent = || {
             stored.timeline.iter().rev().take_while(|entry| is_active && entry.kind != EntryKind::Finished)
@@ -38,6 +38,7 @@ impl From<RetirementStatus> for Status {
             blocked_since: stored.blocked_since,
             node: stored.node,
             group: stored.group,
+            group_kind: stored.group_kind.unwrap_or_default(),
             boot_id: stored.boot_id,
             drain: stored.drain,
             recovery: stored.recovery.unwrap_or_default(),
@@ -84,6 +85,7 @@ impl From<Status> for RetirementStatus {
             blocked_since: status.blocked_since,
             node: status.node,
             group: status.group,
+            group_kind: Some(status.group_kind).filter(|kind| !kind.is_default()),
             boot_id: status.boot_id,
             drain: status.drain,
             recovery: Some(status.recovery).filter(|recovery| *recovery != Recovery::default()),

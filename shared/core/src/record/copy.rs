@@ -64,12 +64,12 @@ impl Status {
         }
     }
 
-    /// While records cannot be stored, only hooks and recent involuntary causes need a chain of wake-ups. A sweep
-    /// revives the rest.
-    pub fn needs_wake_ups_without_record(&self, now: Timestamp) -> bool {
+    /// Whether the chain of wake-ups goes on. While records cannot be stored, it does so only for hooks and recent
+    /// involuntary causes. A sweep revives the rest.
+    pub fn needs_wake_up(&self, can_be_stored: bool, now: Timestamp) -> bool {
         let is_recent = |cause: &super::Cause| {
             cause.kind.is_involuntary() && cause.hook.is_none() && now < cause.at + COPY_LIFETIME
         };
-        self.open_hooks().next().is_some() || self.causes.iter().any(is_recent)
+        can_be_stored || self.open_hooks().next().is_some() || self.causes.iter().any(is_recent)
     }
 }

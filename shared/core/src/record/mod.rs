@@ -8,6 +8,7 @@ mod copy;
 mod correction;
 mod harm;
 mod past;
+mod phase;
 mod pods;
 mod progress;
 mod report;

@@ -139,7 +139,7 @@ impl Status {
 
     /// Brings the fields that kubectl shows in line with the rest. Call it before storing.
     pub fn summarise(&mut self, now: Timestamp) {
-        self.cause = self.main_cause();
+        (self.phase, self.cause) = (self.current_phase(), self.main_cause());
         self.deadline = self.involuntary_deadline(now).map(|deadline| deadline.at);
         self.message = match (self.blockers.first(), self.outcome_reason()) {
             (Some(blocker), _) => blocker.problem(),

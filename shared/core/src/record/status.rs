@@ -6,12 +6,19 @@ use super::{
     Attempt, Cause, CauseKind, ClosedCause, Condition, Drain, Entry, FailedImage, Failing, FailingCall,
     LaunchFallback, Outcome, Phase, Recovery, RepairStep, RetirementSpec, Surge, Termination, Token,
 };
-use crate::{blocker::Blocker, minutes, objects::ObjectName};
+use crate::{
+    blocker::Blocker,
+    minutes,
+    objects::ObjectName,
+    pool::{PoolId, PoolKind},
+};
 
 /// Permissions that are broken for a moment must not cost an instance for good.
 const FAILING_CALL_LIMIT: SignedDuration = minutes(30);
 /// How often a reconcile that changes nothing else still shows that the retirement is looked after.
 const RECONCILE_NOTED_EVERY: SignedDuration = SignedDuration::from_secs(30);
+/// Longer than a worker's run and the longest wait between two reconciles.
+const OVERDUE_AFTER: SignedDuration = SignedDuration::from_secs(100);
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Status {
@@ -21,6 +28,7 @@ pub struct Status {
     pub(crate) blocked_since: Option<Timestamp>,
     pub(crate) node: Option<String>,
     pub(crate) group: Option<String>,
+    pub(crate) group_kind: PoolKind,
     pub(crate) boot_id: Option<String>,
 
     // What this attempt has done.
@@ -47,7 +55,7 @@ pub struct Status {
     pub(crate) reconciled_at: Option<Timestamp>,
 
     // What people see.
-    pub(crate) phase: Phase,
+    pub(super) phase: Phase,
     pub(crate) cause: Option<CauseKind>,
     pub(crate) message: String,
     pub(crate) conditions: Vec<Condition>,
@@ -153,10 +161,15 @@ impl Status {
         matches!(self.state, State::Running(_) | State::CleaningUp(..))
     }
 
-    /// It waits in the queue for a cause that takes a place in the budget.
-    pub fn awaits_admission(&self) -> bool {
-        self.state == State::Queued
-            && self.causes.iter().any(|cause| cause.kind.is_voluntary() && cause.kind != CauseKind::Empty)
+    /// Whether an admission could start it, or end a stage of its Roll.
+    pub fn is_worth_an_admission(&self) -> bool {
+        let takes_budget = |cause: &Cause| cause.kind.is_voluntary() && cause.kind != CauseKind::Empty;
+        (self.state == State::Queued && self.causes.iter().any(takes_budget)) || self.has(CauseKind::Roll)
+    }
+
+    /// Whether its chain of wake-ups seems to have ended before its work has.
+    pub fn is_overdue(&self, now: Timestamp) -> bool {
+        self.is_active() && self.reconciled_at.is_none_or(|at| now > at + OVERDUE_AFTER)
     }
 
     /// It has never had a cause.
@@ -211,6 +224,10 @@ impl Status {
 
     pub fn group(&self) -> Option<&str> {
         self.group.as_deref()
+    }
+
+    pub fn pool(&self) -> Option<PoolId<'_>> {
+        Some(PoolId { name: self.group.as_ref()?.into(), kind: self.group_kind })
     }
 
     pub fn observed_spec(&self) -> &RetirementSpec {

@@ -14,6 +14,7 @@ use crate::{
     InstanceId,
     blocker::{Blocker, Reason},
     objects::ObjectName,
+    pool::PoolKind,
 };
 
 #[skip_serializing_none]
@@ -32,6 +33,8 @@ pub struct RetirementStatus {
     pub node: Option<String>,
     /// Its Auto Scaling group, or its Karpenter NodePool.
     pub group: Option<String>,
+    /// Which of the two `group` is. Absent: an Auto Scaling group.
+    pub group_kind: Option<PoolKind>,
     /// The node's boot id when the attempt began.
     pub boot_id: Option<String>,
     pub causes: Vec<Cause>,

@@ -14,6 +14,7 @@ use crate::{
     objects::{Node, Pod},
     ownership::{MANAGED_TAG, Ownership, TERMINATE_HOOK},
     policy::Mode,
+    pool::Pool,
     record::{Cause, CauseKind, Outcome, Record},
 };
 
@@ -216,7 +217,7 @@ impl Planner<'_> {
             let mode = match &notice.kind {
                 NoticeKind::StateChange { .. } => return not_yet("EC2 still shows the instance as up"),
                 NoticeKind::Health { code, closed: false, .. } => seen.rules()?.health.for_code(code).0,
-                NoticeKind::Rebalance if seen.owner().rebalances_itself() => {
+                NoticeKind::Rebalance if seen.pool().is_some_and(Pool::rebalances_itself) => {
                     return ignore("the group replaces the instance by itself");
                 }
                 NoticeKind::Rebalance => seen.rules()?.rebalance.mode,

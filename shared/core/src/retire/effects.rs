@@ -5,9 +5,7 @@ use crate::{
     InstanceId,
     account::{Group, Launch, Members},
     notice::Destination,
-    record::{
-        Cause, CauseKind, EntryKind, LaunchFallback, MaxSizeRaise, Phase, SHOWS_WITHIN, Surge, SurgeState,
-    },
+    record::{Cause, CauseKind, EntryKind, LaunchFallback, MaxSizeRaise, SHOWS_WITHIN, Surge, SurgeState},
     seconds,
 };
 
@@ -127,13 +125,13 @@ impl Planner<'_> {
         if decrement {
             status.change_surge(self.now, Surge::release);
         }
-        (status.phase, status.terminating_at) = (Phase::Terminating, Some(self.now));
+        status.terminating_at = Some(self.now);
         let message = match (self.seen.group(), decrement) {
             (Some(group), true) => {
                 format!("terminating the instance, and lowering group {} by one", group.name)
             }
             (Some(group), false) => format!("terminating the instance; group {} replaces it", group.name),
-            (None, _) if self.seen.owner().node_pool().is_some() => {
+            (None, _) if self.seen.leaves_by_node_deletion() => {
                 "deleted the Node; Karpenter terminates the instance".to_owned()
             }
             (None, _) => "terminating the instance".to_owned(),
@@ -174,7 +172,7 @@ impl Planner<'_> {
         };
         let was_applied = match seen.lifecycle() {
             Some(state) => state.is_terminating() || status.causes.iter().any(is_on_the_way_out),
-            None if seen.owner().node_pool().is_some() => {
+            None if seen.leaves_by_node_deletion() => {
                 seen.node().is_ok_and(|node| node.is_none_or(|node| node.deleting))
             }
             None => {
@@ -191,13 +189,13 @@ impl Planner<'_> {
     /// Karpenter ends an instance only when its live Node is deleted, and the one that we deleted was an earlier one.
     fn reopen_if_node_remains(&mut self) {
         let (seen, now, status) = (self.seen, self.now, &mut self.record.status);
-        let remains = seen.owner().node_pool().is_some()
+        let remains = seen.leaves_by_node_deletion()
             && seen.is_up() == Some(true)
             && seen.known_node().is_some_and(|node| !node.deleting);
         if remains
             && status.termination.take_if(|call| call.confirmed && now > call.at + seconds(10)).is_some()
         {
-            (status.phase, status.terminating_at) = (Phase::Draining, None);
+            status.terminating_at = None;
         }
     }
 

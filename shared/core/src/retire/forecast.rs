@@ -2,18 +2,18 @@
 
 use jiff::Timestamp;
 
-use super::{Account, Caller, Departure, NodePods, Observation, Planner, route::Route};
+use super::{Account, Caller, NodePods, Observation, Planner, route::Route};
 use crate::{
     InstanceId, Period,
     account::Group,
     blocker::{Blocker, Reason, Step},
-    drain::{Bypass, FailedEviction, sole_pdb},
+    drain::{Bypass, Removal},
     fleet::Machine,
     minutes,
     objects::{Node, Pdb, Pod, Refusal},
-    owner::NodeOwner,
     ownership::Scope,
     policy::{Policy, Strategy},
+    pool::{Departure, Pool},
     record::{Cause, CauseKind, Drain, Record},
 };
 
@@ -87,7 +87,7 @@ pub fn forecast(machine: &Machine<'_>, cause: CauseKind, now: Timestamp) -> Fore
     let surges = cause != CauseKind::Empty && planner.needs_replacement(&machine.rules);
     let depends_on_room = cause != CauseKind::Empty
         && machine.rules.replace.strategy == Strategy::ReplaceFirst
-        && matches!(machine.owner(), NodeOwner::ManagedNodeGroup(_, group) if !group.weighted);
+        && machine.pool().is_some_and(Pool::surge_depends_on_room);
     Forecast {
         surges,
         depends_on_room,
@@ -108,15 +108,7 @@ pub fn forecast_hold(
     if let Some((pod, pdbs)) = pod {
         seen.pods = NodePods::new(vec![pod.clone()], true);
         seen.pods.add_pdbs(pdbs.to_vec());
-        let pdb_version = sole_pdb(pod, pdbs).map(|pdb| pdb.version.clone());
-        let refused = FailedEviction {
-            refusal: Refusal::Pdb,
-            at: now,
-            pdb_version,
-            was_deletion: false,
-            in_flight: false,
-        };
-        seen.failed_evictions.insert(pod.uid.clone(), refused);
+        seen.note_refusal(&Removal::Evict(pod.clone()), Refusal::Pdb, false, now);
     }
     let draining_for = |cause| {
         let mut record = started_for(cause, node.instance.clone().unwrap_or(InstanceId::numbered(0)));

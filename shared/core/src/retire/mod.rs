@@ -16,6 +16,7 @@ mod observation;
 mod planner;
 mod requests;
 pub mod route;
+mod sending;
 mod stages;
 mod terms;
 #[cfg(test)]
@@ -26,7 +27,8 @@ pub use forecast::{Forecast, HoldForecast, Holds, Remedy, forecast, forecast_hol
 use jiff::{SignedDuration, Timestamp};
 pub use node_pods::{Cache, NodePods};
 pub use observation::{Account, Caller, NodeLookup, Observation};
-pub use requests::{Action, Call, Departure, Fact, LocalClaims, Lock, Need, NodePatch, Sent, Store, Target};
+pub use requests::{Action, Call, Fact, LocalClaims, Lock, Need, NodePatch, Sent, Store, Target};
+pub use sending::Sending;
 
 use self::{
     planner::{Flow, Halt, Planner, Scratch, Wait, caught},

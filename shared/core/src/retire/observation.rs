@@ -4,17 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 
-use super::{Action, Cursor, Fact, Need, NodePods};
+use super::{Action, Cursor, Fact, Need, NodePods, Sending};
 use crate::{
     account::{Group, Instance, Lifecycle, Member},
-    drain::{FailedEviction, Removal},
+    drain::{FailedEviction, Removal, sole_pdb},
     error::{ApiError, ApiErrorKind},
     events::Dialect,
-    objects::{Eviction, Node, ObjectName},
-    owner::NodeOwner,
+    objects::{Eviction, Node, ObjectName, Refusal},
     ownership::{Ownership, Scope},
     policy::{Policy, Rules},
-    record::{Cause, CauseKind, Phase, Record},
+    pool::{Arrival, Departure, Pool},
+    record::{Cause, CauseKind, Record},
     seconds,
 };
 
@@ -75,7 +75,7 @@ pub struct Observation {
     /// The last of `actions` has yet to be entered in the record.
     pub(super) has_acted: bool,
     /// Answers to evictions and deletions that have yet to be.
-    pub removals: Vec<(Removal, Eviction)>,
+    pub(super) removals: Vec<(Removal, Eviction)>,
     /// The route ran out of time.
     pub timed_out: Option<ApiError>,
 }
@@ -185,6 +185,36 @@ impl Observation {
         self.has_acted = true;
     }
 
+    pub fn note_removals(&mut self, answers: Vec<(Removal, Eviction)>, now: Timestamp) {
+        for (removal, answer) in answers {
+            match &answer {
+                Eviction::Refused(refusal) => self.note_refusal(&removal, refusal.clone(), false, now),
+                Eviction::Accepted | Eviction::Gone => _ = self.failed_evictions.remove(&removal.pod().uid),
+            }
+            self.pods.note_answer(&removal, &answer, now);
+            self.removals.push((removal, answer));
+        }
+    }
+
+    /// Takes note of a call that is left in flight.
+    pub fn note_slow_removal(&mut self, removal: &Removal, now: Timestamp) {
+        let earlier = self.failed_evictions.get(&removal.pod().uid).map(|failed| failed.refusal.clone());
+        self.note_refusal(removal, earlier.unwrap_or_else(Sending::no_answer_yet), true, now);
+    }
+
+    pub(super) fn note_refusal(
+        &mut self,
+        removal: &Removal,
+        refusal: Refusal,
+        in_flight: bool,
+        at: Timestamp,
+    ) {
+        let (pod, was_deletion) = (removal.pod(), matches!(removal, Removal::Delete(_)));
+        let pdb_version = sole_pdb(pod, self.pods.pdbs()).map(|pdb| pdb.version.clone());
+        self.failed_evictions
+            .insert(pod.uid.clone(), FailedEviction { refusal, at, pdb_version, was_deletion, in_flight });
+    }
+
     pub fn node(&self) -> Result<Option<&Node>> {
         self.node.as_ref().map(Option::as_ref).map_err(Clone::clone)
     }
@@ -218,8 +248,16 @@ impl Observation {
         self.policy().map_or(Dialect::Offramp, Dialect::of)
     }
 
-    pub fn owner(&self) -> NodeOwner<'_> {
-        NodeOwner::of(self.instance(), self.group())
+    pub fn pool(&self) -> Option<Pool<'_>> {
+        Pool::of(self.instance(), self.group())
+    }
+
+    pub(super) fn arrival(&self) -> Option<Arrival> {
+        self.pool().map(Pool::arrival)
+    }
+
+    pub(super) fn leaves_by_node_deletion(&self) -> bool {
+        self.pool().is_some_and(|pool| pool.departure(false) == Departure::DeleteNode)
     }
 
     pub fn rules(&self) -> Result<&Rules> {
@@ -287,11 +325,10 @@ impl Observation {
         let has_time = |(cause, _): (&Cause, _)| {
             cause.kind == CauseKind::LaunchHook && cause.deadline.is_some_and(|at| now + seconds(30) < at)
         };
-        let is_joining =
-            status.phase == Phase::Joining && !status.is_involuntary() && status.open_hooks().all(has_time);
-        let is_let_go = status.phase == Phase::Terminating
-            && status.node.is_some()
-            && status.open_hooks().next().is_none();
+        let is_joining = status.has(CauseKind::LaunchHook)
+            && !status.is_involuntary()
+            && status.open_hooks().all(has_time);
+        let is_let_go = status.is_let_go() && status.node.is_some() && status.open_hooks().next().is_none();
         let only_waits = self.caller == Caller::Worker
             && (is_joining || is_let_go)
             && !self.is_first_reconcile_this_minute(now);

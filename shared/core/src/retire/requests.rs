@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::Cache;
+use super::{Cache, Sending};
 use crate::{
     InstanceId, Labels,
     account::{
@@ -17,6 +17,7 @@ use crate::{
     node_changes::{NodeChange, NodeChanges},
     objects::{Deployment, Detached, Node, NodePool, ObjectName, OwnerSpec, Pod, Volume, WorkloadRef},
     pause::Pause,
+    pool::Departure,
     record::Record,
     roll::Roll,
     summary::FleetSummary,
@@ -141,7 +142,7 @@ pub enum Action {
     PatchNode(Target, NodePatch),
     RemovePods {
         round: Round,
-        until: Timestamp,
+        sending: Sending,
     },
     /// Takes a pod from its ReplicaSet, which then starts another. `None` puts it back.
     SetDetached(Box<Pod>, Option<Detached>),
@@ -240,17 +241,6 @@ pub enum Call {
         why: String,
         is_repeat: bool,
     },
-}
-
-/// How a drained instance is ended.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Departure {
-    /// Through Auto Scaling.
-    Member { decrement: bool },
-    /// Karpenter terminates the instance.
-    DeleteNode,
-    /// Through EC2.
-    Instance,
 }
 
 impl Call {

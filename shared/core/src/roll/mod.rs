@@ -1,12 +1,10 @@
 //! The Roll resource: replacing the outdated instances of one group.
 
 mod order;
-mod outdated;
 mod stages;
 
 use jiff::Timestamp;
 pub use order::{Precedence, arrange, precedence};
-pub use outdated::{drift, origin, outdated, refusal, target, unknown_image};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
@@ -16,6 +14,7 @@ use crate::{
     InstanceId, Period,
     blocker::{Blocker, Reason},
     objects::WorkloadRef,
+    pool::PoolMember,
     record::Condition,
 };
 
@@ -147,6 +146,20 @@ pub struct RollInstance {
     /// A halted roll has launched it, so it goes first.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub suspect: bool,
+}
+
+impl RollSpec {
+    /// Returns those of the members that it replaces, each with the reason.
+    pub fn select(&self, members: Vec<PoolMember<'_>>, now: Timestamp) -> Vec<RollInstance> {
+        let to_replace = |PoolMember { id, launched_at, drift }| {
+            let too_old = self.older_than.filter(|age| launched_at.is_some_and(|at| at + age.0 <= now));
+            let reason = drift
+                .or(too_old.map(|age| format!("older than {age}")))
+                .or(self.all.then(|| "all instances were asked for".to_owned()))?;
+            Some(RollInstance::waiting(id.clone(), reason))
+        };
+        members.into_iter().filter_map(to_replace).collect()
+    }
 }
 
 impl RollInstance {

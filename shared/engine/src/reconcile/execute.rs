@@ -39,8 +39,8 @@ impl Reconciler<'_> {
                 );
             }
             Action::PatchNode(target, patch) => self.patch_node(target, patch).await?,
-            Action::RemovePods { round, until } => {
-                self.removals.send(round.clone(), *until, &mut self.seen).await
+            Action::RemovePods { round, sending } => {
+                self.removals.send(round.clone(), *sending, &mut self.seen).await
             }
             Action::SetDetached(pod, detached) => {
                 engine

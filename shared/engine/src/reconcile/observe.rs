@@ -40,7 +40,7 @@ impl Reconciler<'_> {
             Need::PodChanges(until) => {
                 let changes = self.pod_watch.await_change(engine, *until, &mut self.seen);
                 let (changed, answers) = self.removals.while_waiting(changes).await;
-                self.removals.note(answers, &mut self.seen);
+                self.seen.note_removals(answers, engine.now());
                 changed?.into()
             }
             Need::PodsOn { node, in_a_hurry: true } => {

@@ -13,12 +13,10 @@ use futures::{
     future::{BoxFuture, Either, select},
     stream::{self, FuturesUnordered},
 };
-use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
-    drain::{Deletion, FailedEviction, Removal, Round, sole_pdb},
+    drain::{Deletion, Removal, Round},
     objects::Refusal,
-    retire::{Caller, Observation, RESERVE},
-    seconds,
+    retire::{Observation, Sending},
 };
 use tokio::{sync::Mutex, time::timeout};
 
@@ -30,10 +28,6 @@ const PARALLEL_CALLS: usize = 32;
 const SLOW_AFTER: Duration = Duration::from_secs(2);
 /// The same for a pod whose last call was slow.
 const SLOW_AGAIN_AFTER: Duration = Duration::from_millis(100);
-const CALL_LIMIT: SignedDuration = seconds(12);
-const INTAKE_CALL_LIMIT: SignedDuration = seconds(4);
-/// Intake's calls end this long before its reserve, so that their answers are still noted.
-const BEFORE_RESERVE: SignedDuration = SignedDuration::from_millis(200);
 
 type Answer = (Removal, Eviction);
 
@@ -46,7 +40,8 @@ pub(super) struct Removals<'e> {
     in_flight: Mutex<FuturesUnordered<BoxFuture<'e, Answer>>>,
 }
 
-async fn send(removal: Removal, engine: &Engine, limit: SignedDuration) -> Answer {
+async fn send(removal: Removal, engine: &Engine, sending: Sending) -> Answer {
+    let (limit, if_unanswered) = sending.call_limit(engine.now());
     let call = match &removal {
         Removal::Evict(pod) => engine.cluster.evict(pod),
         Removal::Delete(Deletion { pod, grace, .. }) => engine.cluster.delete_pod(pod, *grace),
@@ -57,8 +52,7 @@ async fn send(removal: Removal, engine: &Engine, limit: SignedDuration) -> Answe
             Refusal::Forbidden(error.message)
         }
         Ok(Err(error)) => Refusal::Failed(error.message),
-        Err(_) if limit == CALL_LIMIT => Refusal::Unanswered,
-        Err(_) => Refusal::Failed("no answer yet".into()),
+        Err(_) => if_unanswered,
     };
     (removal, Eviction::Refused(refusal))
 }
@@ -73,16 +67,12 @@ impl<'e> Removals<'e> {
         seen.failed_evictions.clear();
     }
 
-    /// Stops at the first sign of throttling, and at the first call that turns slow, so that the plan is made
-    /// again. A lane stops at a PDB's refusal, which holds for the rest of it. No call starts after `until`.
-    pub async fn send(&mut self, round: Round, until: Timestamp, seen: &mut Observation) {
-        // Intake has no later round, so it awaits each call, briefly, and stops at the first that fails.
-        let is_intake = seen.caller == Caller::Intake;
+    /// Also stops at the first call that turns slow, so that the plan is made again.
+    pub async fn send(&mut self, round: Round, sending: Sending, seen: &mut Observation) {
         seen.is_in_a_storm |= round.lanes.len() > 1 && self.line.is_in_a_storm();
         let (engine, line, slow_pods) = (self.engine, &self.line, &self.slow_pods);
         let stops = &AtomicBool::new(false);
-        // A call that is cut off has to be sent again, so the last ones get all the time there is.
-        let cut_off_at = seen.until - RESERVE - BEFORE_RESERVE;
+        let until = sending.last_start;
         let run = |lane: Vec<Removal>| async move {
             let mut calls = Vec::new();
             for removal in lane {
@@ -91,32 +81,24 @@ impl<'e> Removals<'e> {
                     Removal::Evict(_) => timeout(engine.clock.time_until(until), line.place()).await,
                     Removal::Delete(_) => Ok(None),
                 };
-                let now = engine.now();
-                if place.is_err() || stops.load(Ordering::Relaxed) || now >= until {
+                if place.is_err() || stops.load(Ordering::Relaxed) || engine.now() >= until {
                     break;
                 }
                 let was_slow = slow_pods.contains(&removal.pod().uid);
-                let limit = if is_intake {
-                    cut_off_at.duration_since(now).min(INTAKE_CALL_LIMIT)
-                } else {
-                    CALL_LIMIT
-                };
-                let mut call = send(removal.clone(), engine, limit).boxed();
+                let mut call = send(removal.clone(), engine, sending).boxed();
                 let answer = timeout(if was_slow { SLOW_AGAIN_AFTER } else { SLOW_AFTER }, &mut call).await;
                 drop(place);
                 let (removal, answer) = match answer {
                     Ok(answer) => answer,
-                    Err(_) if is_intake => call.await,
+                    Err(_) if sending.cut_off_at.is_some() => call.await,
                     Err(_) => {
                         stops.fetch_or(!was_slow, Ordering::Relaxed);
                         calls.push(Either::Right((removal, call)));
                         continue;
                     }
                 };
-                let is_throttled = matches!(answer, Eviction::Refused(Refusal::Throttled { .. }));
-                let gives_up = is_intake && matches!(answer, Eviction::Refused(Refusal::Failed(_)));
-                stops.fetch_or(is_throttled || gives_up, Ordering::Relaxed);
-                let ends_lane = answer == Eviction::Refused(Refusal::Pdb) && removal.pod().ready;
+                stops.fetch_or(sending.ends_at(&answer), Ordering::Relaxed);
+                let ends_lane = removal.ends_lane(&answer);
                 calls.push(Either::Left((removal, answer)));
                 if ends_lane {
                     break;
@@ -137,41 +119,17 @@ impl<'e> Removals<'e> {
                 Either::Right(slow) => slow_calls.push(slow),
             }
         }
-        self.note(answers, seen);
+        seen.note_removals(answers, engine.now());
         for (removal, call) in slow_calls {
-            let uid = &removal.pod().uid;
-            let earlier = seen.failed_evictions.get(uid).map(|failed| failed.refusal.clone());
-            let failed =
-                self.failure(&removal, earlier.unwrap_or(Refusal::Failed("no answer yet".into())), seen);
-            seen.failed_evictions.insert(uid.clone(), FailedEviction { in_flight: true, ..failed });
-            self.slow_pods.insert(uid.clone());
+            seen.note_slow_removal(&removal, engine.now());
+            self.slow_pods.insert(removal.pod().uid.clone());
             self.in_flight.get_mut().push(call);
         }
     }
 
-    /// Awaits `other`, and takes the answers to slow calls that come meanwhile. `note` is due for them.
+    /// Awaits `other`, and returns with it the answers to slow calls that come meanwhile.
     pub async fn while_waiting<T>(&mut self, other: impl Future<Output = T>) -> (T, Vec<Answer>) {
         beside(self.in_flight.get_mut(), other).await
-    }
-
-    pub fn note(&self, answers: Vec<Answer>, seen: &mut Observation) {
-        for (removal, answer) in answers {
-            let uid = removal.pod().uid.clone();
-            match &answer {
-                Eviction::Refused(refusal) => {
-                    seen.failed_evictions.insert(uid, self.failure(&removal, refusal.clone(), seen))
-                }
-                Eviction::Accepted | Eviction::Gone => seen.failed_evictions.remove(&uid),
-            };
-            seen.pods.note_answer(&removal, &answer, self.engine.now());
-            seen.removals.push((removal, answer));
-        }
-    }
-
-    fn failure(&self, removal: &Removal, refusal: Refusal, seen: &Observation) -> FailedEviction {
-        let was_deletion = matches!(removal, Removal::Delete(_));
-        let pdb_version = sole_pdb(removal.pod(), seen.pods.pdbs()).map(|pdb| pdb.version.clone());
-        FailedEviction { refusal, at: self.engine.now(), pdb_version, was_deletion, in_flight: false }
     }
 }
 

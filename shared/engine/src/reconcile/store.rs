@@ -222,8 +222,7 @@ impl<'e> RecordStore<'e> {
 
     /// Sends the next wake-up. The message that brought us here is acknowledged only after that.
     pub async fn requeue(&self, at: Timestamp, seen: &Observation) -> Result<()> {
-        let needs_record = !self.record.status.needs_wake_ups_without_record(self.engine.now());
-        if !self.has_work() || (seen.storage.is_err() && needs_record) {
+        if !self.has_work() || !self.record.status.needs_wake_up(seen.storage.is_ok(), self.engine.now()) {
             return Ok(());
         }
         self.engine

@@ -4,7 +4,10 @@
 //! afresh, the Lease is checked and the call is sent once. If its answer is lost, the stored intent keeps other
 //! retirements from resizing the group until reads have shown whether it was applied.
 
-use offramp_core::retire::{Call, Departure, Sent};
+use offramp_core::{
+    pool::Departure,
+    retire::{Call, Sent},
+};
 
 use super::{Reconciler, logged};
 use crate::{Api, ApiErrorKind, HookState, Result};

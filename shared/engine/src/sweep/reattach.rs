@@ -4,11 +4,7 @@ use std::collections::BTreeMap;
 
 use futures::future::{join_all, try_join_all};
 use jiff::SignedDuration;
-use offramp_core::{
-    node_changes::{self, NodeChange},
-    objects::Node,
-    record::Record,
-};
+use offramp_core::{fleet::with_pods_left_detached, objects::Node, record::Record};
 
 use crate::{Api, Engine, Result};
 
@@ -20,17 +16,7 @@ impl Engine {
         records: &[Record],
         limit: SignedDuration,
     ) -> BTreeMap<String, Result<()>> {
-        let is_in_work = |node: &Node| {
-            // An interruption's drain goes on without its record.
-            node_changes::ours(node).contains(&NodeChange::Interrupted)
-                || records.iter().any(|record| {
-                    Some(&record.instance) == node.instance.as_ref() && record.status.is_active()
-                })
-        };
-        let marked = nodes
-            .iter()
-            .filter(|node| node_changes::ours(node).contains(&NodeChange::DetachedPods) && !is_in_work(node));
-        let results = marked.map(|node| async move {
+        let results = with_pods_left_detached(nodes, records).map(|node| async move {
             let result = self.within(Api::Cluster, limit, self.reattach_pods_on(&node.name)).await;
             if let Err(error) = &result {
                 tracing::warn!(fault = %error, node = node.name, "could not put detached pods back");

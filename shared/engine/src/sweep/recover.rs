@@ -5,23 +5,16 @@ use jiff::SignedDuration;
 use offramp_core::{
     fleet::{Inventory, lost_hooks, with_start_delays},
     record::Record,
-    seconds,
     wake::WakeUp,
 };
 
 use crate::Engine;
 
-/// Longer than a worker's run and the longest wait between two reconciles.
-const OVERDUE_AFTER: SignedDuration = seconds(100);
 const PARALLEL_CALLS: usize = 8;
 
 impl Engine {
     pub(super) async fn revive(&self, records: &[Record]) {
-        let is_overdue = |record: &&Record| {
-            record.status.is_active()
-                && record.status.reconciled_at().is_none_or(|at| self.now() > at + OVERDUE_AFTER)
-        };
-        self.wake_records(records.iter().filter(is_overdue)).await;
+        self.wake_records(records.iter().filter(|record| record.status.is_overdue(self.now()))).await;
     }
 
     /// Wakes each of these retirements. Empty nodes come by the hundred, so they are spread over time.

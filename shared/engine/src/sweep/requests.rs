@@ -2,7 +2,7 @@
 //! too, so a request that is lost or fails costs only time.
 
 use jiff::{SignedDuration, Timestamp};
-use offramp_core::{fleet::Reach, notification::Notification, record::Record, seconds, wake::WakeUp};
+use offramp_core::{fleet::Reach, notification::Notification, seconds, wake::WakeUp};
 
 use super::SWEEP_LEASE;
 use crate::{Api, Engine, Result, lease::Urgency};
@@ -31,11 +31,7 @@ impl Engine {
         let mut notifications = Vec::new();
         let work = async {
             let mut records = if admits || notifies { self.records().await? } else { Vec::new() };
-            // With its last node gone, a roll has a stage to end.
-            let has_work = |record: &Record| {
-                record.status.awaits_admission() || record.status.has(offramp_core::record::CauseKind::Roll)
-            };
-            let admits = admits && records.iter().any(has_work);
+            let admits = admits && records.iter().any(|record| record.status.is_worth_an_admission());
             records.retain(|record| notifies && record.status.has_untold_harm());
             notifications = self.claim_notifications(records, until - seconds(5)).await;
             if admits {

@@ -68,3 +68,17 @@ async fn a_skipped_pod_that_holds_up_karpenters_own_drain_is_named_and_not_waite
     assert!(scene.status().message.contains("skipped pod shop/agent"), "{}", scene.status().message);
     scene.run_to(&scene.first.clone(), minutes(35), RetirementStatus::is_finished).await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_group_and_a_node_pool_of_one_name_share_no_budget() {
+    let mut scene = Scene::pinned();
+    let in_pool = scene.add_node_pool(NodePool { name: GROUP.into(), ..NodePool::default() }, 2);
+    scene.set_policy(
+        json!({"budget": {"nodes": 4}, "overrides": [{"groups": [GROUP], "budget": {"nodes": 1}}]}),
+    );
+    [&scene.first, &scene.ids[1]].map(|id| scene.request(id));
+    scene.run_for(minutes(3)).await;
+    scene.request(&in_pool[0]);
+    scene.run_for(minutes(3)).await;
+    assert_eq!((scene.reasons(&scene.ids[1]), scene.is_up(&in_pool[0])), (vec![Reason::BudgetFull], false));
+}

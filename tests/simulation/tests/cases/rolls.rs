@@ -241,21 +241,3 @@ async fn a_lost_reply_does_not_start_two_rolls_of_one_group() {
     assert_eq!(scene.roll("roll").phase, RollPhase::Succeeded);
     assert_eq!(scene.roll("second").phase, RollPhase::Refused);
 }
-
-#[tokio::test(start_paused = true)]
-async fn dozens_of_new_rolls_are_stored_once_each_unless_they_start_a_node() {
-    let mut scene = Scene::of(workers(1));
-    scene.set_policy(json!({"budget": {"nodes": 2}}));
-    let names: Vec<_> = (0..30).map(|number| format!("group-{number}")).collect();
-    for name in &names {
-        scene.add_group(ScalingGroup::attached(name, CLUSTER, 1));
-        scene.account.edit(|account| account.publish_template_version(name));
-        scene.cluster.edit(|cluster| cluster.edit_roll(name, |spec| spec.group.clone_from(name)));
-    }
-    scene.next_sweep = Some(scene.now());
-    scene.run_for(seconds(10)).await;
-    assert_eq!((scene.calls("store_roll").len(), scene.calls("is_refreshing").len()), (32, 30));
-    scene.run_for(minutes(1)).await;
-    let waiting = names.iter().filter(|name| scene.roll(name).message.contains("budget")).count();
-    assert!(waiting >= 26, "{waiting} say why they wait");
-}

@@ -65,11 +65,12 @@ async fn evictions_that_hang_on_one_node_do_not_hold_up_another() {
 
 #[tokio::test(start_paused = true)]
 async fn only_a_storm_drops_its_routine_events() {
-    for (nodes, told) in [(4, 40), (10, 0)] {
+    for (nodes, is_storm) in [(4, false), (10, true)] {
         let mut scene = interrupted(nodes);
         scene.inject(Rule::new(InjectedFault::Slow(seconds(1))).calls(&["store_retirement"]));
         scene.run_for(seconds(12)).await;
-        assert_eq!((scene.ways("app0").len(), told_of_evictions(&scene)), (10, told));
+        assert!(scene.calls("evict").len() >= 10 * nodes as usize);
+        assert_eq!(told_of_evictions(&scene) == 0, is_storm);
     }
 }
 

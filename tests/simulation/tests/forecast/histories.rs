@@ -7,8 +7,9 @@ use offramp_core::{
     blocker::Reason::{self, *},
     fleet::{Preview, Prospect},
     minutes,
+    pool::Departure,
     record::{CauseKind, Retirement},
-    retire::{Departure, forecast},
+    retire::forecast,
     seconds,
 };
 use offramp_sim::{Journal, World, world::block_on};

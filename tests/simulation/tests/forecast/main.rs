@@ -12,8 +12,9 @@ use offramp_core::{
     objects::NodePool,
     ownership::MANAGED_TAG,
     policy::{Policy, Strategy},
+    pool::Departure,
     record::CauseKind,
-    retire::{Departure, Forecast, forecast},
+    retire::{Forecast, forecast},
     seconds,
 };
 use offramp_engine::{Cloud, Members};

@@ -5,6 +5,7 @@ use crate::{
     blocker::{Blocker, Reason},
     fleet::{Machine, Records},
     objects::Node,
+    pool::{Pool, PoolId},
     record::{Cause, CauseKind, Surge, SurgeState},
 };
 
@@ -48,7 +49,7 @@ impl Round<'_> {
             (_, Some(replacement)) => replacement.instance == *id,
             (_, None) => {
                 !surge.is_released()
-                    && machine.pool() == Some(&surge.group)
+                    && machine.pool_id() == Some(PoolId::of_group(&surge.group))
                     && !surge.earlier_members.contains(id)
             }
         };
@@ -76,7 +77,7 @@ impl Round<'_> {
             .fleet
             .machines
             .values()
-            .filter(|it| it.pool() == Some(name) && it.node.is_some_and(is_going));
+            .filter(|it| it.pool_id() == machine.pool_id() && it.node.is_some_and(is_going));
         let others_out = if machine.is_ready() { usage.unavailable + going.count() } else { 0 };
         let allowed = pool.map_or(0, |pool| pool.allowance(usage.nodes, cause.kind, self.fleet.now));
         (usage.retiring + usage.emptying + others_out >= allowed)
@@ -89,7 +90,7 @@ impl Round<'_> {
         }
         let usage = self.ledger.of(machine);
         if let Some(verdict) =
-            machine.owner().node_pool().and_then(|name| self.by_node_pool(name, machine, cause))
+            machine.pool().and_then(Pool::node_pool).and_then(|name| self.by_node_pool(name, machine, cause))
         {
             return Some(verdict);
         }

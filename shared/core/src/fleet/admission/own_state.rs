@@ -10,6 +10,7 @@ use crate::{
     minutes,
     objects::Host,
     policy::{LocalVolumes, Mode, RepairAction, Window},
+    pool::Pool,
     record::{Cause, CauseKind, URGENT_FOR},
 };
 
@@ -98,10 +99,11 @@ impl Round<'_> {
         cause: &Cause,
     ) -> Option<String> {
         let rules = &machine.rules.rebalance;
-        let replaced = self.fleet.started_this_hour(records, CauseKind::Rebalance, machine.pool());
+        let replaced =
+            self.fleet.started_this_hour(records, CauseKind::Rebalance, machine.pool_id().as_ref());
         let why = if rules.mode != Mode::Act {
             format!("rebalance.mode is {:?}. To act on it: offramp retire {}", rules.mode, machine.name())
-        } else if machine.owner().rebalances_itself() {
+        } else if machine.pool().is_some_and(Pool::rebalances_itself) {
             "the group replaces the instance by itself".to_owned()
         } else if machine.pool().is_none() {
             "the instance is in no group, so nothing would replace it".to_owned()

@@ -4,7 +4,7 @@ use crate::{
     blocker::{Blocker, Step},
     error::ApiError,
     node_changes::{self, NodeChange},
-    record::{EntryKind, FailingCall, Outcome, Phase},
+    record::{EntryKind, FailingCall, Outcome},
     retire::{Action, Flow, NodePatch, Planner, REQUEUE_AFTER, Store, Target, Wait, caught},
     seconds,
     text::some_of,
@@ -26,7 +26,6 @@ impl Planner<'_> {
         }
         let mut results = vec![(FailingCall::ScaleDownDeployment, caught(self.remove_extra_replicas(&[]))?)];
         if self.status().outcome().is_some_and(Outcome::stays) {
-            self.record.status.phase = Phase::Undoing;
             results.push((FailingCall::RestoreNode, caught(self.restore_node())?));
             let _ = caught(self.put_pods_back())?;
         }

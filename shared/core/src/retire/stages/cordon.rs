@@ -7,7 +7,8 @@ use crate::{
     hook::Deadline,
     node_changes::{self, NodeChange},
     objects::Node,
-    record::{CauseKind, Drain, EntryKind, Phase},
+    pool::Pool,
+    record::{CauseKind, EntryKind},
     retire::{Action, Flow, NodePatch, Planner, Store, Target, caught, route::Route},
     seconds,
 };
@@ -43,17 +44,14 @@ impl Planner<'_> {
             (self.now, !node.unschedulable, NodeChange::Retiring.is_ours_on(node));
         let is_first_plan = self.actions.is_empty();
         let status = &mut self.record.status;
-        let drain = status.drain.get_or_insert(Drain::begin(now));
+        if !status.is_draining() {
+            status.set_blockers(Vec::new(), now);
+        }
+        let drain = status.ensure_drain(now);
         if is_first_plan && is_open && (is_tainted || drain.pods == 0) {
             drain.restart(now);
         }
         drain.left_schedulable |= is_open;
-        if status.phase != Phase::Draining
-            && !(drain.drained_at.is_some() && status.phase == Phase::Terminating)
-        {
-            status.phase = Phase::Draining;
-            status.set_blockers(Vec::new(), now);
-        }
         // Stored before the cordon, so that a sweep never finds a change that no record accounts for.
         if is_open || !is_tainted {
             self.store(Store::BestEffort)?;
@@ -102,9 +100,9 @@ impl Planner<'_> {
         };
         patch.add.extend(self.cursor.scratch.drain.last_target_of.is_none().then_some(NodeChange::Excluded));
         patch.add.extend(self.status().is_interrupted().then_some(NodeChange::Interrupted));
-        if route.terms().may_back_out && self.seen.owner().node_pool().is_some() {
-            patch.add.insert(NodeChange::NoDisruption);
-        }
+        patch
+            .add
+            .extend(self.seen.pool().and_then(Pool::mark_to_stay).filter(|_| route.terms().may_back_out));
         if self.seen.policy().is_some_and(|policy| policy.nth_compatibility) {
             patch.add.extend(self.status().causes.iter().filter_map(|cause| nth_taint(cause.kind)));
         }

@@ -9,7 +9,7 @@ use crate::{
     minutes,
     objects::{Node, Pod},
     record::{CauseKind, Drain, EntryKind},
-    retire::{Action, Cache, DrainTerms, Flow, Need, Planner, REQUEUE_AFTER, RESERVE, Store, Wait},
+    retire::{Action, Cache, DrainTerms, Flow, Need, Planner, REQUEUE_AFTER, RESERVE, Sending, Store, Wait},
     seconds,
     text::{count, some_of},
 };
@@ -219,7 +219,10 @@ impl Planner<'_> {
         // The calls in flight need time to end. A worker also has reads to make after them.
         let margin = seconds(if self.seen.is_in_a_storm && self.is_worker() { 3 } else { 2 });
         let last_start = self.seen.until - RESERVE - margin;
-        self.act(Action::RemovePods { round: round.clone(), until: last_start.min(self.now + seconds(12)) })
+        // A call that is cut off has to be sent again, so intake's get all the time there is to note their answers.
+        let cut_off_at = (!self.is_worker()).then(|| self.seen.until - RESERVE - seconds(1) / 5);
+        let sending = Sending { last_start: last_start.min(self.now + seconds(12)), cut_off_at };
+        self.act(Action::RemovePods { round: round.clone(), sending })
     }
 
     pub(in crate::retire) fn eviction_planner<T>(

@@ -10,6 +10,7 @@ use crate::{
     node_changes::Outlook,
     objects::{Node, Pod, PodIndex, Volume},
     policy::{RepairAction, Strategy},
+    pool::Arrival,
     record::CauseKind,
     retire::{DrainTerms, Flow, Need, Planner},
     room::{self, Room},
@@ -66,7 +67,7 @@ impl<'a> Planner<'a> {
         // Karpenter launches whatever the pods need, and `DrainFirst` asks to wait for the group's own launch.
         let comes_later = match self.goes_before_its_replacement() {
             true => self.seen.limits().replace.strategy == Strategy::DrainFirst,
-            false => self.seen.owner().node_pool().is_some(),
+            false => self.seen.arrival() == Some(Arrival::ForPendingPods),
         };
         if !self.has_yet_to_drain(terms) || comes_later {
             return Ok(());

@@ -10,7 +10,8 @@ use crate::{
     node_changes::NodeChange,
     notice::Destination,
     objects::{Node, Pod},
-    record::{Cause, CauseKind, Drain, EntryKind, FailingCall, Outcome, Phase},
+    pool::Pool,
+    record::{Cause, CauseKind, Drain, EntryKind, FailingCall, Outcome},
     retire::{Action, Flow, NodePatch, Planner, Store, Wait, caught},
     seconds,
 };
@@ -51,7 +52,6 @@ impl Planner<'_> {
         if let Some(limit) =
             self.may_join_until().filter(|_| self.status().has_open_hook(CauseKind::TerminateHook))
         {
-            self.record.status.phase = Phase::Joining;
             return self.block(Blocker::new(Reason::NodeJoining).then(Step::GoOn, limit), seconds(5)).end();
         }
         if self.seen.is_up() == Some(true) {
@@ -227,7 +227,7 @@ impl Planner<'_> {
     fn skip_eks_drain_of_dead_node(&mut self) -> Flow {
         let seen = self.seen;
         let is_dead = seen.known_node().is_some_and(|node| node.silent_since().is_some());
-        let is_of_eks = seen.group().is_some_and(|group| group.node_group().is_some());
+        let is_of_eks = seen.pool().is_some_and(Pool::is_drained_by_eks);
         let is_our_doing = self.status().termination.is_some() && seen.is_up() == Some(true);
         if is_dead && is_of_eks && is_our_doing && self.is_in_anothers_hook() {
             match caught(self.act(Action::TerminateThroughEc2))? {

@@ -7,7 +7,8 @@ use crate::{
     node_changes::NodeChange,
     notice::Destination,
     objects::Node,
-    record::{Cause, CauseKind, Drain, Outcome, Phase, Record},
+    pool::PoolId,
+    record::{Cause, CauseKind, Drain, Outcome, Record},
     repair::{self, MAX_FAILED_JOINS},
     retire::{Call, Flow, Need, Planner, Store, Wait, caught},
     seconds,
@@ -32,7 +33,6 @@ impl Planner<'_> {
             self.release_hooks(CauseKind::LaunchHook, "the instance is only being warmed")?;
             return self.end_launch();
         }
-        self.record.status.phase = Phase::Joining;
         if self.status().is_involuntary() {
             // It has come back, from the warm pool or with a new root volume, before we saw it go.
             self.record.status.withdraw(
@@ -85,7 +85,7 @@ impl Planner<'_> {
         // Abandoning launches another, and where none joins that would go on for ever.
         let others =
             self.read::<Vec<Record>>(Need::Records)?.iter().filter(|record| record.instance != *self.id());
-        let (result, why) = match repair::failed_joins(others, &hook.group, None) {
+        let (result, why) = match repair::failed_joins(others, &PoolId::of_group(&hook.group), None) {
             ..MAX_FAILED_JOINS => (HookResult::Abandon, "the node did not become Ready in time"),
             _ => (HookResult::Continue, "the node did not become Ready, and neither did those before it"),
         };

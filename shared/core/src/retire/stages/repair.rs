@@ -4,7 +4,7 @@ use crate::{
     account::InstanceStatus,
     blocker::{Blocker, Reason, Step},
     policy::RepairAction,
-    record::{CauseKind, EntryKind, Outcome, Phase, RepairStep},
+    record::{CauseKind, EntryKind, Outcome, RepairStep},
     repair::{self, STATUS_CHECK},
     retire::{Call, Flow, Need, Planner, Wait},
 };
@@ -66,7 +66,6 @@ impl Planner<'_> {
         };
         let next = match step.tried_at.map(|at| at + self.seen.limits().repair.after.0) {
             Some(limit) if self.now < limit => {
-                self.record.status.phase = Phase::Repairing;
                 let tried = if action == RepairAction::Reboot { "its reboot" } else { "the notification" };
                 return self
                     .wait_for(Blocker::new(Reason::RepairSettling).about(tried).then(Step::GoOn, limit));

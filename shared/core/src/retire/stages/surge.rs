@@ -13,9 +13,8 @@ use crate::{
     node_changes::NodeChange,
     objects::{Node, NodePool},
     policy::{Rules, Strategy},
-    record::{
-        CauseKind, EntryKind, LaunchFallback, MaxSize, MaxSizeRaise, Phase, Surge, SurgeState, ZonalLaunch,
-    },
+    pool::{Arrival, Pool},
+    record::{CauseKind, EntryKind, LaunchFallback, MaxSize, MaxSizeRaise, Surge, SurgeState, ZonalLaunch},
     retire::{Call, Flow, Need, NodePatch, Planner, REQUEUE_AFTER, Sent, Store, Wait},
     seconds,
     zones::{ReplacementZone, ZoneNeed},
@@ -31,8 +30,9 @@ impl Planner<'_> {
         let (seen, status) = (self.seen, self.status());
         let is_dead = status.admitted_for() == Some(CauseKind::Repair)
             && !seen.known_node().is_some_and(Node::is_ready);
-        let wants_one =
-            rules.replace.strategy == Strategy::ReplaceFirst && seen.owner().can_surge() && !is_dead;
+        let wants_one = rules.replace.strategy == Strategy::ReplaceFirst
+            && seen.arrival() == Some(Arrival::BySurge)
+            && !is_dead;
         let is_member = seen.group().is_some() && seen.lifecycle().is_some();
         is_member
             && !status.has(CauseKind::Surplus)
@@ -56,7 +56,6 @@ impl Planner<'_> {
         {
             return Ok(());
         }
-        self.record.status.phase = Phase::Replacing;
         self.store(Store::Required)?;
         self.patch_own_node(NodePatch::adding([NodeChange::NoScaleDown, NodeChange::Next]))?;
         match surge.filter(|surge| surge.state != SurgeState::RoomMade) {
@@ -75,7 +74,7 @@ impl Planner<'_> {
     /// A full NodePool launches only once a node is being deleted, so its pods cannot be waited for before that.
     fn check_node_pool(&mut self) -> Flow {
         let is_decided = self.status().drain.is_some() || self.status().launch_fallback.is_some();
-        let in_pool = self.seen.owner().node_pool().zip(self.seen.known_node());
+        let in_pool = self.seen.pool().and_then(Pool::node_pool).zip(self.seen.known_node());
         let Some((name, node)) = in_pool.filter(|_| !is_decided) else { return Ok(()) };
         let pool = self.read::<Vec<NodePool>>(Need::NodePools)?.iter().find(|pool| pool.name == name);
         pool.and_then(|pool| pool.why_no_launch_beside(node)).map_or(Ok(()), |why| self.drain_first(&why))
@@ -87,7 +86,7 @@ impl Planner<'_> {
         let Some(group) = self.read_current_group(lock, name, Members::With)? else {
             return Wait::Again.end();
         };
-        if group.is_torn_down() || !group.owner().can_surge() {
+        if group.is_torn_down() || Pool::of_group(group).arrival() != Arrival::BySurge {
             return Wait::Until(self.now + seconds(1)).end();
         }
         if group.counted_members().count() > group.desired as usize {

@@ -6,7 +6,8 @@ use super::verdicts::Owners;
 use crate::{
     blocker::{Blocker, Reason},
     gate::{GateState, Signal},
-    pause::{self, Pause},
+    pause::Pause,
+    pool::Pool,
     record::{Cause, CauseKind, Outcome},
     retire::{DrainTerms, Flow, Halt, Need, Planner, REQUEUE_AFTER, Wait},
     roll::Roll,
@@ -46,8 +47,7 @@ impl Planner<'_> {
     pub(in crate::retire) fn check_switches(&mut self) -> Flow {
         let kind = self.status().admitted_for().filter(|kind| *kind != CauseKind::Surplus);
         let Some(kind) = kind.filter(|_| self.can_be_held()) else { return Ok(()) };
-        let (rules, names) =
-            (self.seen.rules()?, pause::group_names(self.seen.instance(), self.seen.group()));
+        let (rules, names) = (self.seen.rules()?, Pool::names_of(self.seen.instance(), self.seen.group()));
         if let Some(pause) =
             Blocker::by_pauses(self.read::<Vec<Pause>>(Need::Pauses)?, kind, &names, self.now)
         {

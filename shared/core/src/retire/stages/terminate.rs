@@ -4,8 +4,9 @@ use crate::{
     account::{Lifecycle, Members},
     blocker::{Blocker, Reason},
     error::ApiError,
-    record::{CauseKind, Outcome, Phase, Surge, Termination},
-    retire::{Call, Departure, Flow, Halt, Planner, REQUEUE_AFTER, Sent, Store, Wait, route::Route},
+    pool::Departure,
+    record::{CauseKind, Outcome, Surge, Termination},
+    retire::{Call, Flow, Halt, Planner, REQUEUE_AFTER, Sent, Store, Wait, route::Route},
     seconds,
 };
 
@@ -15,9 +16,7 @@ impl Planner<'_> {
         let (seen, is_empty) = (self.seen, self.status().admitted_for() == Some(CauseKind::Empty));
         Ok(match seen.account().member.as_ref().map_err(Clone::clone)? {
             Some(_) => Some(Departure::Member { decrement: has_surge || is_empty }),
-            None if seen.owner().node_pool().is_some() && seen.node()?.is_some() => {
-                Some(Departure::DeleteNode)
-            }
+            None if seen.leaves_by_node_deletion() && seen.node()?.is_some() => Some(Departure::DeleteNode),
             None if seen.instance().is_some_and(|it| it.group().is_none())
                 && seen.rules()?.replace.terminate_ungrouped =>
             {
@@ -39,7 +38,6 @@ impl Planner<'_> {
         if route.is_involuntary()
             && !(has_surge && can_be_named && status.termination.is_none() && seen.storage.is_ok())
         {
-            self.record.status.phase = Phase::Terminating;
             return Ok(());
         }
         if status.surge.as_ref().is_some_and(Surge::has_unknown_write) {

@@ -7,7 +7,8 @@ use crate::{
     blocker::{Blocker, Reason, Step},
     error::{ApiError, ApiErrorKind},
     objects::Node,
-    record::{Cause, CauseKind, EntryKind, FailingCall, Outcome, Phase},
+    pool::Arrival,
+    record::{Cause, CauseKind, EntryKind, FailingCall, Outcome},
     retire::{DrainTerms, Flow, Need, Planner, REQUEUE_AFTER, Wait},
     seconds,
     summary::FleetSummary,
@@ -60,7 +61,6 @@ impl Planner<'_> {
                     &format!("the node is annotated {}", annotations::DO_NOT_REPAIR),
                 );
             }
-            Some(CauseKind::OtherDrain) => self.record.status.phase = Phase::Assisting,
             _ => {}
         }
         Ok(())
@@ -97,7 +97,7 @@ impl Planner<'_> {
             let why = "no recent sweep has ruled out a wider failure";
             return self.wait_for(Blocker::new(Reason::Brake).about(why));
         }
-        match summary.brakes.iter().find(|breaker| breaker.stops(&instance.zone, self.status().group())) {
+        match summary.brakes.iter().find(|breaker| breaker.stops(&instance.zone, self.status().pool())) {
             Some(breaker) => self.wait_for(Blocker::new(Reason::Brake).about(&breaker.message)),
             None => Ok(()),
         }
@@ -125,7 +125,7 @@ impl Planner<'_> {
             if !pods.iter().any(|pod| pod.ready && pod.deployment().is_some()) || !terms.may_back_out {
                 self.check_load_balancers()?;
             }
-            if self.seen.owner().node_pool().is_some()
+            if self.seen.arrival() == Some(Arrival::ForPendingPods)
                 && !pods.is_empty()
                 && !self.goes_before_its_replacement()
             {

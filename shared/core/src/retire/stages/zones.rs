@@ -6,6 +6,7 @@ use crate::{
     account::Members,
     blocker::{Blocker, Reason},
     objects::{Node, NodePool, Pod, Volume},
+    pool::Pool,
     retire::{Flow, Need, Planner},
     zones::ZoneNeed,
 };
@@ -57,7 +58,7 @@ impl<'a> Planner<'a> {
     /// A pod with a zonal volume needs another node in its zone. Karpenter launches one for it, unless
     /// the pool has a fixed size, and so may a group.
     pub(super) fn check_zones(&mut self, node: &Node, pods: &[&Pod]) -> Flow {
-        if let Some(name) = self.seen.owner().node_pool() {
+        if let Some(name) = self.seen.pool().and_then(Pool::node_pool) {
             let is_static = |pool: &NodePool| pool.name == name && pool.replicas.is_some();
             if pods.iter().all(|pod| pod.claims.is_empty())
                 || !self.read::<Vec<NodePool>>(Need::NodePools)?.iter().any(is_static)

@@ -1,38 +1,13 @@
-//! Which of a group's instances a roll replaces, and why.
+//! What an Auto Scaling group launches, and how a member differs from that.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use jiff::Timestamp;
-
-use super::{RollInstance, RollSpec};
 use crate::{
     InstanceId,
     account::{Group, Instance, LaunchSource, LaunchTemplate, Member},
 };
 
-/// Why this group cannot be rolled now.
-pub fn refusal(group: &Group, refreshing: bool) -> Option<String> {
-    let name = &group.name;
-    if let Some(node_group) = group.node_group() {
-        Some(format!(
-            "{name} belongs to the EKS managed node group {node_group}, whose new AMIs and templates come through \
-             EKS: run `aws eks update-nodegroup-version`"
-        ))
-    } else if let Some(operator) = &group.operator {
-        Some(format!("{name} is operated by {operator}, which alone may change it"))
-    } else if refreshing {
-        Some(format!("an instance refresh is under way in {name}: wait for it, or cancel it"))
-    } else if group.is_torn_down() {
-        Some(format!("{name} is being deleted or has a maximum size of 0"))
-    } else if group.suspends("Launch") {
-        Some(format!("{name} cannot launch replacements: resume its Launch process"))
-    } else {
-        None
-    }
-}
-
-/// What the group launches from now, with `$Latest` and `$Default` resolved.
-pub fn target(group: &Group, templates: &[LaunchTemplate]) -> String {
+pub(super) fn target(group: &Group, templates: &[LaunchTemplate]) -> String {
     let with_image = |source| {
         let image = parameter_image(source, templates).and_then(|image| image.as_ref().ok());
         describe(&resolve(source, templates)) + &image.map(|image| format!(" ({image})")).unwrap_or_default()
@@ -43,36 +18,12 @@ pub fn target(group: &Group, templates: &[LaunchTemplate]) -> String {
     sources.join(", ")
 }
 
-/// Why it cannot be told whether the group's instances have the AMI that it would launch now.
-pub fn unknown_image(group: &Group, templates: &[LaunchTemplate]) -> Option<String> {
+pub(super) fn unknown_image(group: &Group, templates: &[LaunchTemplate]) -> Option<String> {
     let why = group.launch_sources().find_map(|source| parameter_image(source, templates)?.as_ref().err())?;
     Some(format!("the SSM parameter that names the AMI of {} cannot be read: {why}", group.name))
 }
 
-/// Oldest first. Standby and warm-pool instances are left alone.
-pub fn outdated<'a>(
-    group: &Group,
-    templates: &[LaunchTemplate],
-    instances: impl IntoIterator<Item = &'a Instance>,
-    spec: &RollSpec,
-    now: Timestamp,
-) -> Vec<RollInstance> {
-    let instances: BTreeMap<_, _> = instances.into_iter().map(|instance| (&instance.id, instance)).collect();
-    let launched_at = |member: &Member| instances.get(&member.id).map(|instance| instance.launched_at);
-    let mut members: Vec<_> = group.counted_members().collect();
-    members.sort_by_key(|member| (launched_at(member), &member.id));
-    let to_replace = |member: &Member| {
-        let too_old = spec.older_than.filter(|age| launched_at(member).is_some_and(|at| at + age.0 <= now));
-        let reason = drift(group, member, instances.get(&member.id).copied(), templates)
-            .or(too_old.map(|age| format!("older than {age}")))
-            .or(spec.all.then(|| "all instances were asked for".to_owned()))?;
-        Some(RollInstance::waiting(member.id.clone(), reason))
-    };
-    members.into_iter().filter_map(to_replace).collect()
-}
-
-/// How the member differs from what the group would launch in its place.
-pub fn drift(
+pub(super) fn drift(
     group: &Group,
     member: &Member,
     instance: Option<&Instance>,
@@ -125,13 +76,12 @@ fn parameter_image<'a>(
     template.parameter_images.get(&template.number_of(version)?)
 }
 
-/// What most of these members were launched from.
+/// Returns what most of these members were launched from.
 pub fn origin(
     group: &Group,
-    of: &[RollInstance],
+    ids: &BTreeSet<&InstanceId>,
     instances: &BTreeMap<InstanceId, Instance>,
 ) -> Option<String> {
-    let ids: BTreeSet<_> = of.iter().map(|instance| &instance.id).collect();
     let mut counts = BTreeMap::<String, usize>::new();
     for member in group.members.iter().filter(|member| ids.contains(&member.id)) {
         let image = instances.get(&member.id).and_then(|instance| instance.image.as_ref());
@@ -172,6 +122,8 @@ fn describe(source: &LaunchSource) -> String {
 
 #[cfg(test)]
 mod tests {
+    use jiff::Timestamp;
+
     use super::*;
     use crate::account::{InstanceState, Lifecycle};
 
@@ -211,10 +163,7 @@ mod tests {
             operated_by_aws: false,
             tags_in_metadata: false,
         };
-        let group = Group { members: vec![member], ..group };
-        outdated(&group, &templates, [&instance], &RollSpec::default(), Timestamp::UNIX_EPOCH)
-            .pop()
-            .map(|found| found.reason)
+        drift(&group, &member, Some(&instance), &templates)
     }
 
     fn launching(source: LaunchSource) -> Group {
