@@ -29,6 +29,8 @@ pub enum ApiErrorKind {
     Unknown,
 }
 
+pub type ApiResult<T> = Result<T, ApiError>;
+
 impl ApiError {
     pub fn cluster(kind: ApiErrorKind, message: impl Into<String>) -> Self {
         Self { api: Api::Cluster, kind, status: None, message: message.into() }

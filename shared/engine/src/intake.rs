@@ -1,7 +1,9 @@
 //! Takes in one notice: has it judged, stores its cause, and makes the first reconcile.
 
 use jiff::{SignedDuration, Timestamp};
-use offramp_core::{minutes, notice::Notice, ownership::MANAGED_TAG, retire::Verdict, seconds, wake::WakeUp};
+use offramp_core::{
+    minutes, notice::Notice, ownership::MANAGED_TAG, retire::Acceptance, seconds, wake::WakeUp,
+};
 use tracing::Instrument;
 
 use crate::{ApiError, Engine, Result, reconcile::Reconciler};
@@ -32,9 +34,9 @@ impl Engine {
         let mut reconciler = Reconciler::for_intake(self, notice.instance.clone(), until);
         let handle = async {
             match reconciler.accept(&notice).await {
-                Ok(Verdict::Take(_)) => reconciler.run().await.map(|()| Disposition::Taken),
-                Ok(Verdict::Ignore(why)) => Ok(Disposition::Ignored(why)),
-                Ok(Verdict::LostTag) => Ok(Disposition::Unprotected(format!(
+                Ok(Acceptance::Take(_)) => reconciler.run().await.map(|()| Disposition::Taken),
+                Ok(Acceptance::Ignore(why)) => Ok(Disposition::Ignored(why)),
+                Ok(Acceptance::LostTag) => Ok(Disposition::Unprotected(format!(
                     "the instance has our hook and not the tag {MANAGED_TAG}. Fix: run `offramp attach`, and keep \
                      the tag in the group's definition"
                 ))),

@@ -33,6 +33,7 @@ use offramp_core::{
     objects::{Event, Node},
     ownership::Scope,
     record::{Record, Retirement, Token},
+    retire::brief_share,
     seconds,
     wake::WakeUp,
 };
@@ -129,14 +130,13 @@ impl Engine {
         self.cloud.wake(wake_up, seconds(delay.max(0))).await
     }
 
-    /// Gives a call a quarter of the time that is left, so that a few in a row leave time for the next wake-up.
     fn briefly<T>(
         &self,
         api: Api,
         until: Timestamp,
         call: impl Future<Output = Result<T>>,
     ) -> impl Future<Output = Result<T>> {
-        self.within(api, (until.duration_since(self.now()) / 4).min(seconds(10)), call)
+        self.within(api, brief_share(until, self.now()), call)
     }
 
     /// Gives a call less time than its adapter would, where something more pressing must follow.

@@ -250,9 +250,19 @@ impl Status {
         self.admitted_for() == Some(CauseKind::Empty)
     }
 
+    /// Returns the cause that names its Roll, if it was admitted for one.
+    pub(crate) fn admitting_roll(&self) -> Option<&Cause> {
+        self.cause_of(CauseKind::Roll).filter(|cause| self.admitted_for() == Some(cause.kind))
+    }
+
+    /// Whether its instance is a replacement that was not used, and goes again.
+    pub(crate) fn returns_replacement(&self) -> bool {
+        self.admitted_for() == Some(CauseKind::Surplus)
+    }
+
     /// It takes back a replacement on which moved pods have failed, or have yet to settle.
     pub(crate) fn is_back_out(&self) -> bool {
-        self.admitted_for() == Some(CauseKind::Surplus) && self.causes.iter().any(Cause::is_back_out)
+        self.returns_replacement() && self.causes.iter().any(Cause::is_back_out)
     }
 
     /// How many claims and directories the drain has noted.

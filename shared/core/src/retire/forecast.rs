@@ -2,7 +2,15 @@
 
 use jiff::Timestamp;
 
-use super::{Account, Caller, NodePods, Observation, Planner, route::Route};
+use super::{
+    limits,
+    node_pods::NodePods,
+    observation::{AwsView, Caller, Observation},
+    planner::Planner,
+    route::Route,
+    stages::{blockers, extra_replica, pods, terminate},
+    terms::Terms,
+};
 use crate::{
     InstanceId, Period,
     account::Group,
@@ -57,7 +65,7 @@ pub enum Remedy {
 }
 
 /// A forecast takes it that the instance is Offramp's, so it needs no scope.
-fn observation(policy: Policy, account: Account, node: Option<&Node>, now: Timestamp) -> Observation {
+fn observation(policy: Policy, account: AwsView, node: Option<&Node>, now: Timestamp) -> Observation {
     let mut seen = Observation::new(Scope::of(""), Caller::Worker, now);
     seen.set_account(Ok(policy), account);
     seen.set_node(Ok(node.cloned()));
@@ -74,7 +82,7 @@ fn started_for(cause: Cause, instance: InstanceId) -> Record {
 }
 
 pub fn forecast(machine: &Machine<'_>, cause: CauseKind, now: Timestamp) -> Forecast {
-    let account = Account {
+    let account = AwsView {
         instance: Ok(Some(machine.instance.clone())),
         member: Ok(machine.member.cloned()),
         group: Ok(machine.group.map(|group| Group { members: Vec::new(), ..group.clone() })),
@@ -84,7 +92,8 @@ pub fn forecast(machine: &Machine<'_>, cause: CauseKind, now: Timestamp) -> Fore
     let seen = observation(policy, account, machine.node, now);
     let planner =
         Planner::new(&seen, started_for(Cause::new(cause, "", now), machine.instance.id.clone()), now);
-    let surges = cause != CauseKind::Empty && planner.needs_replacement(&machine.rules);
+    let route = if cause == CauseKind::Empty { Route::RemoveEmpty } else { Route::Replace };
+    let surges = Terms::of(route, &seen, planner.status(), now).replaces_first;
     let depends_on_room = cause != CauseKind::Empty
         && machine.rules.replace.strategy == Strategy::ReplaceFirst
         && machine.pool().is_some_and(Pool::surge_depends_on_room);
@@ -92,7 +101,7 @@ pub fn forecast(machine: &Machine<'_>, cause: CauseKind, now: Timestamp) -> Fore
         surges,
         depends_on_room,
         drains: machine.node.is_some(),
-        departure: planner.departure(surges).ok().flatten(),
+        departure: terminate::departure(planner.seen, surges || cause == CauseKind::Empty).ok().flatten(),
     }
 }
 
@@ -104,45 +113,47 @@ pub fn forecast_hold(
     pod: Option<(&Pod, &[Pdb])>,
     now: Timestamp,
 ) -> HoldForecast {
-    let mut seen = observation(policy, Account::unread(), Some(node), now);
+    let mut seen = observation(policy, AwsView::unread(), Some(node), now);
     if let Some((pod, pdbs)) = pod {
         seen.pods = NodePods::new(vec![pod.clone()], true);
         seen.pods.add_pdbs(pdbs.to_vec());
         seen.note_refusal(&Removal::Evict(pod.clone()), Refusal::Pdb, false, now);
     }
-    let draining_for = |cause| {
+    let draining_for = |route, cause| {
         let mut record = started_for(cause, node.instance.clone().unwrap_or(InstanceId::numbered(0)));
         record.status.drain = Some(Drain::begin(now));
-        Planner::new(&seen, record, now)
+        (Terms::of(route, &seen, &record.status, now), Planner::new(&seen, record, now))
     };
-    let voluntary = draining_for(Cause::new(CauseKind::Manual, "", now));
-    let interrupted =
-        draining_for(Cause { deadline: Some(now + minutes(2)), ..Cause::new(CauseKind::Spot, "", now) });
+    let (terms, voluntary) = draining_for(Route::Replace, Cause::new(CauseKind::Manual, "", now));
+    let (interrupted_terms, interrupted) = draining_for(
+        Route::Interruption,
+        Cause { deadline: Some(now + minutes(2)), ..Cause::new(CauseKind::Spot, "", now) },
+    );
     let (pods, after) = (Vec::from_iter(seen.pods.iter()), |at: Timestamp| Period(at.duration_since(now)));
     let around = seen.pods.surroundings(Some(node), &[], now);
-    let (deletions, blockers) = voluntary.eviction_planner(&pods, Route::Replace.terms(), |planner| {
+    let (deletions, blockers) = pods::eviction_planner(&voluntary, &pods, terms, |planner| {
         (planner.round().deletions, planner.blockers(&around))
     });
-    let in_a_scale_in = draining_for(Cause::new(CauseKind::TerminateHook, "", now)).eviction_planner(
-        &pods,
-        Route::Interruption.terms(),
-        |planner| planner.blockers(&around),
-    );
+    let (hook_terms, hooked) =
+        draining_for(Route::Interruption, Cause::new(CauseKind::TerminateHook, "", now));
+    let in_a_scale_in =
+        pods::eviction_planner(&hooked, &pods, hook_terms, |planner| planner.blockers(&around));
     let remedy = match blockers.first().and_then(|blocker| blocker.next) {
         _ if deletions.iter().any(|deletion| deletion.bypass == Bypass::Teardown) => Some(Remedy::Teardown),
-        _ if voluntary.tries_extra_replica(blocker) => Some(Remedy::ExtraReplica),
+        _ if extra_replica::tries_extra_replica(&seen, now, blocker) => Some(Remedy::ExtraReplica),
         Some(next) if next.step == Step::DeleteUnready => Some(Remedy::DeleteUnready(after(next.at))),
         _ => None,
     };
     HoldForecast {
         remedy,
-        limit: voluntary.drain_limit(node, voluntary.gives_up_at()).map(|(step, at)| (step, after(at))),
-        has_last_call: interrupted.eviction_planner(&pods, Route::Interruption.terms(), |planner| {
+        limit: blockers::drain_limit(&voluntary, node, limits::gives_up_at(&seen, voluntary.status()), terms)
+            .map(|(step, at)| (step, after(at))),
+        has_last_call: pods::eviction_planner(&interrupted, &pods, interrupted_terms, |planner| {
             pods.iter().any(|pod| planner.has_last_call(pod))
         }),
         do_not_disrupt_holds: if in_a_scale_in.iter().any(|it| it.reason == Reason::DoNotDisrupt) {
             Holds::ScaleInsToo
-        } else if voluntary.honours_do_not_disrupt() || blocker.pod.is_none() {
+        } else if terms.honours_do_not_disrupt || blocker.pod.is_none() {
             // A node's own annotation holds up admission, whether it is Ready or not.
             Holds::VoluntaryRetirements
         } else {

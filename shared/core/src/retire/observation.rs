@@ -1,24 +1,27 @@
 //! What has been read for a reconcile. Every reading keeps its error, so that none passes for an absence.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use super::{Action, Cursor, Fact, Need, NodePods, Sending};
+use super::{
+    cursor::Cursor,
+    node_pods::NodePods,
+    requests::{Answer, Ask, Request},
+    sending::Sending,
+};
 use crate::{
     account::{Group, Instance, Lifecycle, Member},
     drain::{FailedEviction, Removal, sole_pdb},
-    error::{ApiError, ApiErrorKind},
+    error::{ApiError, ApiErrorKind, ApiResult},
     events::Dialect,
-    objects::{Eviction, Node, ObjectName, Refusal},
+    objects::{Eviction, Node, Refusal},
     ownership::{Ownership, Scope},
     policy::{Policy, Rules},
     pool::{Arrival, Departure, Pool},
     record::{Cause, CauseKind, Record},
     seconds,
 };
-
-type Result<T> = std::result::Result<T, ApiError>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Caller {
@@ -27,12 +30,13 @@ pub enum Caller {
     Worker,
 }
 
+/// What AWS says of the instance.
 #[derive(Debug, Clone)]
-pub struct Account {
-    pub instance: Result<Option<Instance>>,
-    pub member: Result<Option<Member>>,
+pub struct AwsView {
+    pub instance: ApiResult<Option<Instance>>,
+    pub member: ApiResult<Option<Member>>,
     /// Without its members.
-    pub group: Result<Option<Group>>,
+    pub group: ApiResult<Option<Group>>,
     /// EKS reports the cluster as deleting or gone.
     pub cluster_is_deleting: bool,
 }
@@ -46,14 +50,14 @@ pub struct Observation {
     /// When the invocation before this one took the retirement up.
     pub previous_reconcile: Option<Timestamp>,
     /// An error while the record cannot be read or stored. Only involuntary work goes on then, from a copy.
-    pub storage: Result<()>,
+    pub storage: ApiResult<()>,
     /// How many of the drain's claims the stored record has.
     pub stored_claims: usize,
 
-    account: Account,
-    policy: Result<Policy>,
-    rules: Result<Rules>,
-    node: Result<Option<Node>>,
+    account: AwsView,
+    policy: ApiResult<Policy>,
+    rules: ApiResult<Rules>,
+    node: ApiResult<Option<Node>>,
     pub pods: NodePods,
 
     // What this invocation has learned from its own calls.
@@ -61,19 +65,16 @@ pub struct Observation {
     pub is_in_a_storm: bool,
     /// By pod UID.
     pub failed_evictions: BTreeMap<String, FailedEviction>,
-    /// The claims that have been found not to be of local volumes.
-    pub movable_claims: BTreeSet<ObjectName>,
     /// When a cordon last got no answer.
     pub slow_cordon: Option<(Timestamp, ApiError)>,
 
     // What this reconcile has asked for.
     pub(super) cursor: Cursor,
-    pub(super) reads: Vec<(Need, Result<Fact>)>,
-    pub(super) actions: Vec<(Action, Result<Fact>)>,
+    pub(super) answers: Vec<(Request, ApiResult<Answer>)>,
     /// The Node as the current stage found it, if it has changed since.
     pub(super) node_before: Option<Node>,
-    /// The last of `actions` has yet to be entered in the record.
-    pub(super) has_acted: bool,
+    /// The last of `answers` has yet to be entered in the record.
+    pub(super) is_just_answered: bool,
     /// Answers to evictions and deletions that have yet to be.
     pub(super) removals: Vec<(Removal, Eviction)>,
     /// The route ran out of time.
@@ -90,7 +91,7 @@ pub struct NodeLookup {
     pub trusts_unready: bool,
 }
 
-impl Account {
+impl AwsView {
     pub fn unread() -> Self {
         let unread = ApiError::cloud(ApiErrorKind::Unknown, "not read yet");
         Self {
@@ -117,31 +118,29 @@ impl Observation {
             previous_reconcile: None,
             storage: Ok(()),
             stored_claims: 0,
-            account: Account::unread(),
+            account: AwsView::unread(),
             policy: Err(unread.clone()),
             rules: Err(unread.clone()),
             node: Err(unread),
             pods: NodePods::default(),
             is_in_a_storm: false,
             failed_evictions: BTreeMap::new(),
-            movable_claims: BTreeSet::new(),
             slow_cordon: None,
             cursor: Cursor::default(),
-            reads: Vec::new(),
-            actions: Vec::new(),
+            answers: Vec::new(),
             node_before: None,
-            has_acted: false,
+            is_just_answered: false,
             removals: Vec::new(),
             timed_out: None,
         }
     }
 
-    pub fn set_account(&mut self, policy: Result<Policy>, account: Account) {
+    pub fn set_account(&mut self, policy: ApiResult<Policy>, account: AwsView) {
         (self.policy, self.account) = (policy, account);
         self.resolve_rules();
     }
 
-    pub fn set_node(&mut self, node: Result<Option<Node>>) {
+    pub fn set_node(&mut self, node: ApiResult<Option<Node>>) {
         let before = std::mem::replace(&mut self.node, node);
         self.node_before = self.node_before.take().or(before.ok().flatten());
         if let (Ok(Some(group)), Ok(Some(node))) = (&mut self.account.group, &self.node)
@@ -170,19 +169,20 @@ impl Observation {
     /// Takes note that a plan has been made from all that was known.
     pub fn follow(&mut self, cursor: Cursor) {
         if cursor.moves != self.cursor.moves {
-            (self.reads, self.actions, self.node_before) = Default::default();
+            (self.answers, self.node_before) = Default::default();
         }
-        (self.cursor, self.has_acted, self.timed_out) = (cursor, false, None);
+        (self.cursor, self.is_just_answered, self.timed_out) = (cursor, false, None);
         self.removals.clear();
     }
 
-    pub fn has_read(&mut self, need: Need, answer: Result<Fact>) {
-        self.reads.push((need, answer));
+    pub fn note_answer(&mut self, request: Request, answer: ApiResult<Answer>) {
+        self.answers.push((request, answer));
+        self.is_just_answered = true;
     }
 
-    pub fn has_done(&mut self, action: Action, answer: Result<Fact>) {
-        self.actions.push((action, answer));
-        self.has_acted = true;
+    /// Returns the request that was answered since the last plan, if it is of this kind.
+    pub(super) fn just_answered<R: Ask>(&self) -> Option<(&R, ApiResult<&R::Answer>)> {
+        as_answered(self.answers.last().filter(|_| self.is_just_answered)?)
     }
 
     pub fn note_removals(&mut self, answers: Vec<(Removal, Eviction)>, now: Timestamp) {
@@ -215,7 +215,7 @@ impl Observation {
             .insert(pod.uid.clone(), FailedEviction { refusal, at, pdb_version, was_deletion, in_flight });
     }
 
-    pub fn node(&self) -> Result<Option<&Node>> {
+    pub fn node(&self) -> ApiResult<Option<&Node>> {
         self.node.as_ref().map(Option::as_ref).map_err(Clone::clone)
     }
 
@@ -236,7 +236,7 @@ impl Observation {
         Some(&self.account.member.as_ref().ok()?.as_ref()?.lifecycle)
     }
 
-    pub(super) fn account(&self) -> &Account {
+    pub(super) fn account(&self) -> &AwsView {
         &self.account
     }
 
@@ -260,7 +260,7 @@ impl Observation {
         self.pool().is_some_and(|pool| pool.departure(false) == Departure::DeleteNode)
     }
 
-    pub fn rules(&self) -> Result<&Rules> {
+    pub fn rules(&self) -> ApiResult<&Rules> {
         self.rules.as_ref().map_err(Clone::clone)
     }
 
@@ -271,7 +271,7 @@ impl Observation {
     }
 
     /// The rules, if all that could select an override was read too. Only these say what is done to a pod.
-    pub fn rules_for_pods(&self) -> Result<&Rules> {
+    pub fn rules_for_pods(&self) -> ApiResult<&Rules> {
         let needs_account = self.policy().is_some_and(|policy| !policy.overrides.is_empty());
         let unread = self.account.instance.as_ref().err().or(self.account.group.as_ref().err());
         unread.filter(|_| needs_account).map_or_else(|| self.rules(), |error| Err(error.clone()))
@@ -340,4 +340,11 @@ impl Observation {
             trusts_unready: has_final_name || (only_waits && status.drain.is_none()),
         }
     }
+}
+
+/// Returns the request with its answer, if it is of this kind.
+pub(super) fn as_answered<R: Ask>(
+    (request, answer): &(Request, ApiResult<Answer>),
+) -> Option<(&R, ApiResult<&R::Answer>)> {
+    Some((R::within(request)?, answer.as_ref().map(Answer::to::<R>).map_err(Clone::clone).transpose()?))
 }

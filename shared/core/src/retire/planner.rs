@@ -1,41 +1,60 @@
-//! What the stages are written with: asking for a read or an action, and the ways to wait.
+//! What the stages are written with: the ways to ask, to note and to wait.
 
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    Action, Call, Caller, Cursor, Fact, Lock, Need, Next, NodePatch, Observation, Plan, REQUEUE_AFTER, Sent,
-    Step, Store, Target, requests::FactValue, stages::DrainProgress,
+    calls::{Call, Sent, Store},
+    cursor::{Cursor, Wait},
+    observation::Observation,
+    observation::as_answered,
+    requests::{
+        Answer, Ask, ListPodsOn, Lock, NodePatch, PatchNode, Request, StoreRecord, TakeLock, TimeLimit,
+        WhichNode, WriteOnce,
+    },
 };
 use crate::{
     InstanceId,
-    account::Lifecycle,
     blocker::{Blocker, Reason},
-    error::{Api, ApiError, ApiErrorKind},
+    error::{Api, ApiError, ApiErrorKind, ApiResult},
     hook::Deadline,
-    minutes,
     objects::{Event, Node, Pod},
-    ownership::Ownership,
-    record::{CauseKind, Drain, EntryKind, Outcome, Record, Status, Surge},
+    record::{EntryKind, Outcome, Record, Status, Surge},
     seconds,
 };
 
+/// How often a retirement that is waiting is reconciled.
+pub(super) const REQUEUE_AFTER: SignedDuration = seconds(15);
+/// The time that each invocation keeps back for answering hooks, storing and the next wake-up.
+pub const RESERVE: SignedDuration = seconds(5);
+
+#[derive(Debug)]
+pub struct Plan<T> {
+    pub record: Record,
+    pub next: Move<T>,
+    /// Events about pods. Those about the Node come from the timeline.
+    pub events: Vec<Event>,
+    /// To be given to [`Observation::follow`].
+    pub cursor: Cursor,
+}
+
+/// What the engine is to do next.
+#[derive(Debug, PartialEq)]
+pub enum Move<T> {
+    Ask(Request, Option<TimeLimit>),
+    Done(T),
+    /// In a reconcile this is always a conflict, after which the record is to be read again.
+    Failed(ApiError),
+}
+
 /// Why planning stops short of a result.
 pub(super) enum Halt {
-    Read(Box<Need>),
-    Act(Box<Action>),
+    Ask(Request, Option<TimeLimit>),
     /// The route ends here for this reconcile.
     Wait(Wait),
     Failed(ApiError),
 }
 
 pub(super) type Flow<T = ()> = Result<T, Halt>;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Wait {
-    /// Something has changed: reconcile again at once.
-    Again,
-    Until(Timestamp),
-}
 
 impl From<ApiError> for Halt {
     fn from(error: ApiError) -> Self {
@@ -57,129 +76,112 @@ pub(super) fn caught<T>(flow: Flow<T>) -> Flow<Result<T, ApiError>> {
     }
 }
 
-/// What one stage of a reconcile leaves for later ones.
-#[derive(Debug, Clone, Default)]
-pub(super) struct Scratch {
-    pub drain: DrainProgress,
-    /// A terminate hook of ours may hold the instance, or be about to, although no cause says so.
-    pub expects_hook: bool,
-    /// The undos that have failed in this reconcile.
-    pub failing_undos: Vec<Blocker>,
-}
-
 pub(super) struct Planner<'a> {
     pub seen: &'a Observation,
     pub record: Record,
     pub now: Timestamp,
     pub cursor: Cursor,
     pub events: Vec<Event>,
-    // The results of the current step.
-    pub reads: &'a [(Need, Result<Fact, ApiError>)],
-    pub actions: &'a [(Action, Result<Fact, ApiError>)],
+    // What has come since the cursor last moved.
+    answers: &'a [(Request, ApiResult<Answer>)],
     node_before: Option<&'a Node>,
-}
-
-pub(super) fn value<T: FactValue>(answer: &Result<Fact, ApiError>) -> Result<&T, ApiError> {
-    let mismatch = || ApiError::cluster(ApiErrorKind::Unknown, "an answer does not fit its request");
-    T::of(answer.as_ref().map_err(Clone::clone)?).ok_or_else(mismatch)
 }
 
 impl<'a> Planner<'a> {
     pub fn new(seen: &'a Observation, record: Record, now: Timestamp) -> Self {
         let (cursor, node_before) = (seen.cursor.clone(), seen.node_before.as_ref());
-        Self {
-            seen,
-            record,
-            now,
-            cursor,
-            events: Vec::new(),
-            reads: &seen.reads,
-            actions: &seen.actions,
-            node_before,
-        }
+        Self { seen, record, now, cursor, events: Vec::new(), answers: &seen.answers, node_before }
     }
 
     pub fn into_plan<T>(self, result: Flow<T>) -> Plan<T> {
         let next = match result {
-            Ok(done) => Next::Done(done),
-            Err(Halt::Read(need)) => Next::Read(*need),
-            Err(Halt::Act(action)) => Next::Act(*action),
-            Err(Halt::Failed(error)) => Next::Failed(error),
+            Ok(done) => Move::Done(done),
+            Err(Halt::Ask(request, limit)) => Move::Ask(request, limit),
+            Err(Halt::Failed(error)) => Move::Failed(error),
             Err(Halt::Wait(_)) => {
-                Next::Failed(ApiError::cluster(ApiErrorKind::Conflict, "a wait outside the route"))
+                Move::Failed(ApiError::cluster(ApiErrorKind::Conflict, "a wait outside the route"))
             }
         };
         Plan { record: self.record, next, events: self.events, cursor: self.cursor }
     }
 
-    pub fn move_to(&mut self, step: Step) {
-        self.cursor.step = step;
-        self.forget_results();
-    }
-
     /// From here on, each request is made anew.
-    pub fn forget_results(&mut self) {
+    pub fn forget_answers(&mut self) {
         self.cursor.moves = self.cursor.moves.wrapping_add(1);
-        (self.reads, self.actions, self.node_before) = (&[], &[], None);
+        (self.answers, self.node_before) = (&[], None);
     }
 
-    /// The answer if this step has it, and else a request for it.
-    pub fn read<T: FactValue>(&self, need: Need) -> Flow<&'a T> {
-        match self.reads.iter().find(|(asked, _)| *asked == need) {
-            Some((_, answer)) => Ok(value(answer)?),
-            None => Err(Halt::Read(Box::new(need))),
-        }
+    /// Returns the answer if this step has it, and else halts to ask for it.
+    pub fn ask<R: Ask>(&self, request: R) -> Flow<&'a R::Answer> {
+        self.ask_within(None, request)
     }
 
-    /// A consistent list, apart from the one that a drain watches.
+    pub fn ask_within<R: Ask>(&self, limit: Option<TimeLimit>, request: R) -> Flow<&'a R::Answer> {
+        self.ask_unless(limit, request, R::eq)
+    }
+
+    /// Takes this step's answer to any request of the kind. It is for a request whose fields follow the clock.
+    pub fn ask_once<R: Ask>(&self, request: R) -> Flow<&'a R::Answer> {
+        self.ask_unless(None, request, |_, _| true)
+    }
+
+    pub fn ask_unless<R: Ask>(
+        &self,
+        limit: Option<TimeLimit>,
+        request: R,
+        is_same: impl Fn(&R, &R) -> bool,
+    ) -> Flow<&'a R::Answer> {
+        let earlier = self.answered().find(|(earlier, _)| is_same(earlier, &request));
+        Ok(earlier.ok_or_else(|| Halt::Ask(request.into(), limit))?.1?)
+    }
+
+    /// Returns this step's requests of one kind with their answers, in order.
+    pub fn answered<R: Ask>(
+        &self,
+    ) -> impl DoubleEndedIterator<Item = (&'a R, ApiResult<&'a R::Answer>)> + use<'a, R> {
+        self.answers.iter().filter_map(as_answered)
+    }
+
+    pub fn briefly(&self, api: Api) -> Option<TimeLimit> {
+        Some(TimeLimit { api, time: brief_share(self.seen.until, self.now) })
+    }
+
+    pub fn act(&self, request: impl Ask<Answer = ()>) -> Flow {
+        self.ask(request).copied()
+    }
+
+    /// Returns a consistent list, apart from the one that a drain watches.
     pub fn pods_on(&self, node: &Node) -> Flow<&'a Vec<Pod>> {
-        self.read(Need::PodsOn { node: node.name.clone(), in_a_hurry: false })
-    }
-
-    /// The result if this step has done it, and else a request to.
-    pub fn ask<T: FactValue>(&self, action: Action) -> Flow<&'a T> {
-        match self.actions.iter().find(|(done, _)| done.is_same(&action)) {
-            Some((_, answer)) => Ok(value(answer)?),
-            None => Err(Halt::Act(Box::new(action))),
-        }
-    }
-
-    pub fn act(&self, action: Action) -> Flow {
-        self.ask(action).copied()
+        self.ask(ListPodsOn { node: node.name.clone() })
     }
 
     pub fn store(&self, store: Store) -> Flow {
-        self.act(Action::Store(store))
+        self.act(StoreRecord { store })
     }
 
     pub fn patch_own_node(&self, patch: NodePatch) -> Flow {
-        self.act(Action::PatchNode(Target::OwnNode { limit: None }, patch))
+        self.act(PatchNode { node: WhichNode::Own { limit: None }, patch })
     }
 
-    /// Enters the intent in the record, and asks for the call, unless this step has done so already.
+    /// Enters the intent in the record and asks for the call, unless this step has done so already.
     pub fn write_once(&mut self, call: Call, intend: impl FnOnce(&mut Status)) -> Flow<&'a Sent> {
-        let sent = self.ask(Action::WriteOnce(Box::new(call)));
-        if matches!(sent, Err(Halt::Act(_))) {
+        let sent = self.ask_unless(None, WriteOnce { call }, |one, other| one.call.is_same(&other.call));
+        if matches!(sent, Err(Halt::Ask(..))) {
             intend(&mut self.record.status);
         }
         sent
     }
 
-    /// The calls that this step has sent or tried to, in order.
+    /// Returns the calls that this step has sent or tried to, in order.
     pub fn writes(&self) -> impl DoubleEndedIterator<Item = (&'a Call, &'a Sent)> + use<'a> {
-        self.actions.iter().filter_map(|(action, answer)| match action {
-            Action::WriteOnce(call) => Some((&**call, value(answer).ok()?)),
-            _ => None,
-        })
+        self.answered().filter_map(|(WriteOnce { call }, sent)| Some((call, sent.ok()?)))
     }
 
     pub fn holds_lock(&self) -> bool {
-        self.reads
-            .iter()
-            .any(|(_, answer)| matches!(answer, Ok(Fact::Lock(lock)) if matches!(**lock, Lock::Held(_))))
+        self.answered::<TakeLock>().any(|(_, lock)| matches!(lock, Ok(Lock::Held(_))))
     }
 
-    /// The Node as this step found it, before its own patches.
+    /// Returns the Node as this step found it, before its own patches.
     pub fn node_at_start(&self) -> Flow<Option<&'a Node>> {
         Ok(self.node_before.map_or_else(|| self.seen.node(), |node| Ok(Some(node)))?)
     }
@@ -196,10 +198,6 @@ impl<'a> Planner<'a> {
         self.status().involuntary_deadline(self.now)
     }
 
-    pub fn is_worker(&self) -> bool {
-        self.seen.caller == Caller::Worker
-    }
-
     pub fn note(&mut self, kind: EntryKind, message: impl AsRef<str>) {
         self.record.status.note_once(kind, message, self.now);
     }
@@ -213,8 +211,10 @@ impl<'a> Planner<'a> {
         Wait::Again.end()
     }
 
-    pub fn withdraw<T>(&mut self, kind: CauseKind, outcome: Outcome, why: &str) -> Flow<T> {
-        self.record.status.withdraw(|cause| cause.kind == kind, outcome, why, self.now);
+    /// Takes out the cause for which the retirement was admitted.
+    pub fn withdraw<T>(&mut self, outcome: Outcome, why: &str) -> Flow<T> {
+        let kind = self.status().admitted_for();
+        self.record.status.withdraw(|cause| Some(cause.kind) == kind, outcome, why, self.now);
         Wait::Again.end()
     }
 
@@ -235,74 +235,10 @@ impl<'a> Planner<'a> {
         Wait::Until(limit.map_or(due, |limit| limit.min(due)))
     }
 
-    /// Soon at first, and less often the longer the retirement has been blocked.
+    /// Returns a pause that is short at first, and longer the longer the retirement has been blocked.
     pub fn retry_after(&self, longest: SignedDuration) -> SignedDuration {
         let lasted = self.status().blocked_since.map(|since| self.now.duration_since(since));
         lasted.unwrap_or_default().clamp(seconds(2), longest)
-    }
-
-    /// A failed call is only ever a reason to wait.
-    pub fn wait_out(&mut self, error: &ApiError) -> Wait {
-        let mut blocker = Blocker::by_error(error);
-        if let Some((step, at)) = self.next_limit() {
-            blocker = blocker.then(step, at);
-        }
-        let is_pressing = self.deadline().is_some_and(|d| self.now < d.at && d.at < self.now + minutes(3));
-        self.block(blocker, self.retry_after(if is_pressing { seconds(5) } else { REQUEUE_AFTER }))
-    }
-
-    pub fn unless_conflict(&mut self, error: ApiError) -> Flow<Wait> {
-        if error.kind == ApiErrorKind::Conflict { Err(error.into()) } else { Ok(self.wait_out(&error)) }
-    }
-
-    /// Brings the causes up to date with what was just observed.
-    pub fn review_causes(&mut self) {
-        let (seen, now) = (self.seen, self.now);
-        self.record.observe_spec(now);
-        self.review_readiness();
-        let status = &mut self.record.status;
-        if status.node.is_none() && seen.node() == Ok(None) && seen.is_up() == Some(true) {
-            status.nodeless_at.take_if(|at| now >= *at + REQUEUE_AFTER);
-            status.nodeless_at.get_or_insert(now);
-        }
-        let has_new_name =
-            seen.known_node().zip(status.node.as_ref()).is_some_and(|(node, known)| node.name != *known);
-        // A kubelet that registers under another name kills the pods that are bound to the old one.
-        let may_have_pods = |drain: &&mut Drain| drain.remaining > 0 || drain.drained_at.is_none();
-        if let Some(drain) = status.drain.as_mut().filter(|_| has_new_name).filter(may_have_pods) {
-            (drain.node_changed, drain.cut_short) = (true, true);
-            drain.lose(drain.remaining_pods.clone());
-        }
-        if let Some(instance) = seen.instance() {
-            self.record.status.drop_overtaken_causes(instance, seen.known_node(), now);
-        }
-        if seen.ownership() == Some(Ownership::Foreign) && seen.is_up() == Some(true) {
-            self.record.status.withdraw(
-                |_| true,
-                Outcome::Cancelled,
-                "the instance is not tagged as managed",
-                now,
-            );
-        }
-    }
-
-    /// EC2 does not know a new instance at once, and forgets a terminated one only after a while.
-    pub fn is_down(&self) -> bool {
-        let account = self.seen.account();
-        let is_forgotten = matches!((&account.instance, &account.member), (Ok(None), Ok(None)))
-            && self.status().started_at().is_some_and(|at| self.now > at + minutes(2));
-        self.seen.is_confirmed_down() || is_forgotten
-    }
-
-    /// The instance leaves whatever we do now.
-    pub fn is_leaving(&self) -> bool {
-        let status = self.status();
-        let is_back = status.has_open_hook(CauseKind::LaunchHook) && status.has_only_ended_hooks();
-        let is_taken_by_others =
-            self.seen.lifecycle().is_some_and(Lifecycle::is_terminating) || self.seen.is_up() == Some(false);
-        (status.is_involuntary() && !is_back)
-            || status.termination.as_ref().is_some_and(|termination| termination.confirmed)
-            || (is_taken_by_others && status.admitted_for().is_some())
     }
 }
 
@@ -321,4 +257,9 @@ impl Blocker {
         };
         Self::new(reason).about(&error.message)
     }
+}
+
+/// Returns a quarter of the time that is left, so that a few requests in a row leave time for the next wake-up.
+pub fn brief_share(until: Timestamp, now: Timestamp) -> SignedDuration {
+    (until.duration_since(now) / 4).min(seconds(10))
 }

@@ -3,13 +3,6 @@
 //! Every reconcile starts at the first stage of its route. A stage whose work is done passes at once, and the first
 //! one that has to wait ends the reconcile.
 
-use super::{Flow, Planner};
-use crate::{
-    annotations::HeldStep,
-    policy::RepairAction,
-    record::{CauseKind, Outcome},
-};
-
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Route {
     /// The outcome is decided.
@@ -26,6 +19,8 @@ pub enum Route {
     /// Intake leaves voluntary work to the worker.
     LeaveToWorker,
     Replace,
+    /// The instance is a replacement that was not used, and its pods go back.
+    ReturnReplacement,
     RepairByReplacing,
     RepairByRebooting,
     RemoveEmpty,
@@ -36,6 +31,7 @@ pub enum Route {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
     CheckAllowed,
+    CheckSpare,
     CheckSwitches,
     CheckHealth,
     RepairStep,
@@ -60,12 +56,15 @@ pub enum Stage {
     ReleaseHook,
     Reboot,
     Terminate,
+    TerminateIfReplaced,
     AwaitDeparture,
     EndAssist,
     FreePods,
     SetOutcome,
+    Cancel,
     Undo,
     ReleaseSurge,
+    ReleaseUsedSurge,
     LateRecovery,
     Finish,
 }
@@ -76,6 +75,9 @@ impl Route {
         use Stage::*;
         match self {
             Self::Replace =>           &[CheckAllowed, CheckHostPaths, CheckPods, Surge, CheckSwitches, Preflight, CheckRoom, DrainHolds,
+                                         Cordon, ListPods, Evict, Drained, Detach,
+                                         Recovery, TerminateHolds, ConfirmNode, Terminate],
+            Self::ReturnReplacement => &[CheckAllowed, CheckSpare, CheckHostPaths, Preflight, DrainHolds,
                                          Cordon, ListPods, Evict, Drained, Detach,
                                          Recovery, TerminateHolds, ConfirmNode, Terminate],
             Self::RepairByReplacing => &[CheckAllowed, CheckHealth, RepairStep,
@@ -90,110 +92,27 @@ impl Route {
                                          TerminateHolds, RecheckEmpty, Terminate],
             Self::Assist =>            &[CheckAllowed, ListPods, Evict, Drained, EndAssist],
             Self::TerminateHook =>     &[CheckDeparture, Cordon, DrainHolds, ListPods, Evict, Drained, Detach,
-                                         TerminateHolds, ConfirmNode, ReleaseHook, Terminate, ReleaseSurge, AwaitDeparture],
+                                         TerminateHolds, ConfirmNode, ReleaseHook, TerminateIfReplaced, ReleaseUsedSurge, AwaitDeparture],
             Self::Interruption =>      &[CheckDeparture, Cordon, DrainHolds, ListPods, Evict, Drained,
-                                         TerminateHolds, ConfirmNode, ReleaseHook, Terminate, ReleaseSurge, AwaitDeparture],
+                                         TerminateHolds, ConfirmNode, ReleaseHook, TerminateIfReplaced, ReleaseUsedSurge, AwaitDeparture],
             Self::LaunchHook =>        &[Join],
             Self::InstanceDown =>      &[FreePods, SetOutcome, Undo, ReleaseSurge, LateRecovery, Finish],
             Self::CleanUp =>           &[Undo, ReleaseSurge, LateRecovery, Finish],
-            Self::Withdrawn | Self::LeaveToWorker => &[],
+            Self::Withdrawn =>         &[Cancel],
+            Self::LeaveToWorker =>     &[],
         }
     }
 
-    /// Offramp decided on it, and may back out.
+    /// Whether Offramp decided on it, and may back out.
     pub(super) fn is_voluntary(self) -> bool {
         matches!(
             self,
             Self::Replace
+                | Self::ReturnReplacement
                 | Self::RepairByReplacing
                 | Self::RepairByRebooting
                 | Self::RemoveEmpty
                 | Self::Assist
         )
-    }
-
-    pub(super) fn is_involuntary(self) -> bool {
-        matches!(self, Self::TerminateHook | Self::Interruption)
-    }
-}
-
-impl Planner<'_> {
-    pub(super) fn choose_route(&mut self) -> Flow<Route> {
-        if self.status().outcome().is_none() {
-            self.seen.node()?;
-        }
-        if self.seen.storage.is_ok() && self.is_worker() {
-            self.resolve_unknown_writes()?;
-        }
-        let status = self.status();
-        Ok(match status.admitted_for().filter(|kind| status.has(*kind)) {
-            _ if status.outcome().is_some() => Route::CleanUp,
-            _ if self.is_down() => Route::InstanceDown,
-            _ if self.is_leaving() && status.has_open_hook(CauseKind::TerminateHook) => Route::TerminateHook,
-            _ if self.is_leaving() => Route::Interruption,
-            _ if status.has(CauseKind::LaunchHook) => Route::LaunchHook,
-            None => Route::Withdrawn,
-            Some(_) if !self.is_worker() => Route::LeaveToWorker,
-            Some(kind) => {
-                // Nothing voluntary is done on a partial view.
-                self.seen.storage.clone()?;
-                self.seen.rules()?;
-                match kind {
-                    CauseKind::OtherDrain => Route::Assist,
-                    CauseKind::Empty => Route::RemoveEmpty,
-                    CauseKind::Repair if self.repair_action() == Some(RepairAction::Reboot) => {
-                        Route::RepairByRebooting
-                    }
-                    CauseKind::Repair => Route::RepairByReplacing,
-                    _ => Route::Replace,
-                }
-            }
-        })
-    }
-
-    pub(super) fn run_stage(&mut self, route: Route, index: usize) -> Flow {
-        let terms = self.terms_of(route);
-        let Some(stage) = route.stages().get(index) else {
-            return if route == Route::Withdrawn {
-                self.conclude(Outcome::Cancelled, "its cause no longer applies")
-            } else {
-                Ok(())
-            };
-        };
-        match stage {
-            Stage::CheckAllowed => self.check_allowed(terms),
-            Stage::CheckSwitches => self.check_switches(),
-            Stage::CheckHealth => self.check_health(),
-            Stage::RepairStep => self.take_repair_step(),
-            Stage::CheckEmpty => self.check_empty(),
-            Stage::CheckDeparture => self.check_departure(),
-            Stage::Join => self.await_join(),
-            Stage::CheckHostPaths => self.on_node(route, Self::check_host_paths),
-            Stage::CheckPods => self.on_node(route, |planner, node| planner.check_pods(node, terms)),
-            Stage::CheckRoom => self.on_node(route, |planner, node| planner.check_room_for_pods(node, terms)),
-            Stage::Surge => self.surge(),
-            Stage::Preflight => self.on_node(route, |planner, node| planner.preflight(node, terms)),
-            Stage::DrainHolds => self.await_holds(HeldStep::Drain),
-            Stage::TerminateHolds => self.await_holds(HeldStep::Terminate),
-            Stage::Recovery => self.await_recovery(terms),
-            Stage::LateRecovery => self.await_late_recovery(),
-            Stage::Cordon => self.on_node(route, |planner, node| planner.cordon(node, route)),
-            Stage::ListPods => self.on_node(route, |planner, node| planner.list_pods(node, terms)),
-            Stage::Evict => self.on_node(route, |planner, node| planner.evict(node, terms)),
-            Stage::Drained => self.on_node(route, |planner, node| planner.declare_drained(node, terms)),
-            Stage::Detach => self.on_node(route, Self::await_detach),
-            Stage::ConfirmNode => self.on_node(route, |planner, _| planner.confirm_node(terms)),
-            Stage::RecheckEmpty => self.recheck_empty(),
-            Stage::ReleaseHook => self.release_terminate_hooks(),
-            Stage::Reboot => self.reboot(),
-            Stage::Terminate => self.terminate(route),
-            Stage::AwaitDeparture => self.await_departure(),
-            Stage::EndAssist => self.end_assist(),
-            Stage::FreePods => self.free_pods(),
-            Stage::SetOutcome => self.set_outcome(),
-            Stage::Undo => self.undo(),
-            Stage::ReleaseSurge => self.release_surge(route),
-            Stage::Finish => self.finish(),
-        }
     }
 }

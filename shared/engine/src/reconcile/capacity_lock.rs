@@ -2,7 +2,7 @@
 
 use jiff::SignedDuration;
 use offramp_core::{
-    retire::{Lock, RESERVE, Store},
+    retire::{RESERVE, Store, requests::Lock},
     seconds,
 };
 

@@ -1,8 +1,8 @@
 //! Reconciles one retirement: asks the planner, does the one thing that it says, and asks again. When there is
 //! something to wait for, it requeues the retirement.
 
+mod answer;
 mod capacity_lock;
-mod execute;
 mod nodes;
 mod observe;
 mod pod_watch;
@@ -11,12 +11,13 @@ mod store;
 pub(crate) mod workloads;
 mod write_once;
 
+use futures::FutureExt;
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
     InstanceId,
     notice::Notice,
     record::{Record, Status, Token},
-    retire::{self, Caller, Next, Observation, Plan, RESERVE, Requeue, Verdict},
+    retire::{self, Acceptance, Caller, Move, Observation, Plan, RESERVE, Requeue, requests::TimeLimit},
     seconds,
 };
 
@@ -72,13 +73,13 @@ impl<'e> Reconciler<'e> {
     }
 
     /// An error means that the notice cannot be judged or stored yet.
-    pub async fn accept(&mut self, notice: &Notice) -> Result<Verdict> {
+    pub async fn accept(&mut self, notice: &Notice) -> Result<Acceptance> {
         let verdict =
             self.follow_plans(|seen, record, now| retire::accept(seen, record, notice, now)).await?;
-        if let Verdict::Take(cause) = &verdict
+        if let Acceptance::Take(cause) = &verdict
             && !self.store.add(notice, cause, &mut self.seen).await?
         {
-            return Ok(Verdict::Ignore("it is a late copy of a notice that has been dealt with".into()));
+            return Ok(Acceptance::Ignore("it is a late copy of a notice that has been dealt with".into()));
         }
         Ok(verdict)
     }
@@ -148,24 +149,19 @@ impl<'e> Reconciler<'e> {
                 // An eviction that is still in flight must not land on a node that is back in service.
                 self.removals.drop_calls_in_flight(&mut self.seen);
             }
-            let request = async {
-                match next {
-                    Next::Done(done) => return Some(Ok(done)),
-                    Next::Failed(error) => return Some(Err(error)),
-                    Next::Read(need) => {
-                        let answer = logged(self.read(&need).await);
-                        self.seen.has_read(need, answer);
-                    }
-                    Next::Act(action) => {
-                        let answer = logged(self.execute(&action).await);
-                        self.seen.has_done(action, answer);
-                    }
-                }
-                None
+            let (request, own_limit) = match next {
+                Move::Done(done) => return Ok(done),
+                Move::Failed(error) => return Err(error),
+                Move::Ask(request, limit) => (request, limit),
             };
-            match logged(engine.within(Api::Cluster, limit, async { Ok(request.await) }).await) {
-                Ok(Some(result)) => return result,
-                Ok(None) => {}
+            let answer = match own_limit {
+                Some(TimeLimit { api, time }) => {
+                    engine.within(api, time, self.answer(&request)).left_future()
+                }
+                None => self.answer(&request).right_future(),
+            };
+            match logged(engine.within(Api::Cluster, limit, answer.map(Ok)).await) {
+                Ok(answer) => self.seen.note_answer(request, logged(answer)),
                 // The Lease runs out by itself, as a write may still be on its way.
                 Err(timed_out) => (self.seen.timed_out, self.lock) = (Some(timed_out), None),
             }

@@ -5,7 +5,10 @@ use offramp_core::{
     account::Instance,
     node_changes,
     objects::Node,
-    retire::{NodeLookup, NodePatch, Target},
+    retire::{
+        NodeLookup,
+        requests::{NodePatch, WhichNode},
+    },
     seconds,
 };
 
@@ -54,12 +57,12 @@ impl Reconciler<'_> {
         self.seen.node().map(|_| is_another)
     }
 
-    pub(super) async fn patch_node(&mut self, target: &Target, change: &NodePatch) -> Result<()> {
+    pub(super) async fn patch_node(&mut self, which: &WhichNode, change: &NodePatch) -> Result<()> {
         let (engine, cluster) = (self.engine, &*self.engine.cluster);
-        let other = match target {
-            Target::Node(node) => Some((**node).clone()),
-            Target::Named(name, id) => by_name(cluster, id, std::slice::from_ref(name)).await?,
-            Target::OwnNode { limit } => {
+        let other = match which {
+            WhichNode::Other(node) => Some((**node).clone()),
+            WhichNode::Named(name, id) => by_name(cluster, id, std::slice::from_ref(name)).await?,
+            WhichNode::Own { limit } => {
                 let Some(node) = self.seen.node()?.cloned() else { return Ok(()) };
                 let (asked_at, limit) = (engine.now(), limit.unwrap_or(seconds(60)));
                 let patched = engine.within(Api::Cluster, limit, patch(cluster, node, change)).await;

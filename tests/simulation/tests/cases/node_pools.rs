@@ -76,7 +76,7 @@ async fn a_group_and_a_node_pool_of_one_name_share_no_budget() {
     scene.set_policy(
         json!({"budget": {"nodes": 4}, "overrides": [{"groups": [GROUP], "budget": {"nodes": 1}}]}),
     );
-    [&scene.first, &scene.ids[1]].map(|id| scene.request(id));
+    scene.ids[..2].iter().for_each(|id| scene.request(id));
     scene.run_for(minutes(3)).await;
     scene.request(&in_pool[0]);
     scene.run_for(minutes(3)).await;

@@ -4,7 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::{
     objects::{Node, Pod},
-    retire::{Flow, Planner},
+    retire::planner::{Flow, Planner},
     seconds,
 };
 
@@ -19,29 +19,28 @@ fn is_sibling(pod: &Pod, other: &Pod) -> bool {
     pod.name.namespace == other.name.namespace && pod.owner == other.owner
 }
 
-impl<'a> Planner<'a> {
-    fn agents_on(&self, node: &Node) -> Flow<Vec<&'a Pod>> {
-        let pods = self.pods_on(node)?;
-        Ok(pods
-            .iter()
-            .filter(|pod| pod.belongs_to_node() && !pod.tied_to_node && !pod.is_terminating())
-            .collect())
-    }
+fn agents_on<'a>(planner: &Planner<'a>, node: &Node) -> Flow<Vec<&'a Pod>> {
+    let pods = planner.pods_on(node)?;
+    Ok(pods
+        .iter()
+        .filter(|pod| pod.belongs_to_node() && !pod.tied_to_node && !pod.is_terminating())
+        .collect())
+}
 
-    /// Says which DaemonSet is not Ready on the new node. One that does not work on the old node either is let be.
-    pub(super) fn unready_agent(&self, new: &Node, old: Option<&Node>) -> Flow<Option<String>> {
-        let (agents, before) = (self.agents_on(new)?, old.map_or(Ok(Vec::new()), |old| self.agents_on(old))?);
-        let is_excused = |pod: &Pod| before.iter().any(|old| is_sibling(pod, old) && !old.ready);
-        if let Some(pod) = agents.iter().find(|pod| !pod.ready && !is_excused(pod)) {
-            let state = pod.failure_reason().map_or("not Ready".to_owned(), |reason| format!("in {reason}"));
-            return Ok(Some(format!("the DaemonSet pod {} on {} is {state}", pod.name, new.name)));
-        }
-        let is_missing = |old: &&&Pod| {
-            old.ready
-                && !agents.iter().any(|pod| is_sibling(pod, old))
-                && self.now < ready_since(new) + CREATED_WITHIN
-        };
-        let missing = before.iter().find(is_missing).and_then(|old| old.owner.as_ref());
-        Ok(missing.map(|owner| format!("{owner} has no pod on {} yet", new.name)))
+/// Says which DaemonSet is not Ready on the new node. One that does not work on the old node either is let be.
+pub(super) fn unready_agent(planner: &Planner<'_>, new: &Node, old: Option<&Node>) -> Flow<Option<String>> {
+    let (agents, before) =
+        (agents_on(planner, new)?, old.map_or(Ok(Vec::new()), |old| agents_on(planner, old))?);
+    let is_excused = |pod: &Pod| before.iter().any(|old| is_sibling(pod, old) && !old.ready);
+    if let Some(pod) = agents.iter().find(|pod| !pod.ready && !is_excused(pod)) {
+        let state = pod.failure_reason().map_or("not Ready".to_owned(), |reason| format!("in {reason}"));
+        return Ok(Some(format!("the DaemonSet pod {} on {} is {state}", pod.name, new.name)));
     }
+    let is_missing = |old: &&&Pod| {
+        old.ready
+            && !agents.iter().any(|pod| is_sibling(pod, old))
+            && planner.now < ready_since(new) + CREATED_WITHIN
+    };
+    let missing = before.iter().find(is_missing).and_then(|old| old.owner.as_ref());
+    Ok(missing.map(|owner| format!("{owner} has no pod on {} yet", new.name)))
 }

@@ -1,12 +1,21 @@
 //! The right to change one group's capacity: the fleet Lease, and the group's other records as read under it.
 
+use std::collections::BTreeSet;
+
 use jiff::{SignedDuration, Timestamp};
 
 use crate::{
+    InstanceId,
     account::{Group, Members},
     blocker::{Blocker, Reason},
-    record::{CauseKind, MaxSizeRaise, Record, Status, Surge, SurgeState, Termination},
-    retire::{Action, Flow, Lock, Need, Planner, Wait, planner::value},
+    objects::Node,
+    record::{CauseKind, EntryKind, MaxSizeRaise, Record, Status, Surge, SurgeState, Termination},
+    retire::{
+        calls::Sent,
+        cursor::Wait,
+        planner::{Flow, Planner},
+        requests::{AwaitResize, DescribeGroup, FindNodesOf, Lock, TakeLock},
+    },
     seconds,
 };
 
@@ -82,7 +91,7 @@ impl<'a> CapacityLock<'a> {
 
     /// How many empty nodes have been taken off the desired capacity since this retirement started.
     fn emptied_during(self, status: &Status) -> u32 {
-        let empty = self.others.iter().filter(|other| other.status.admitted_for() == Some(CauseKind::Empty));
+        let empty = self.others.iter().filter(|other| other.status.removes_empty_node());
         let calls = empty.filter_map(|other| other.status.termination.as_ref());
         calls.filter(|call| call.decrement && call.confirmed && Some(call.at) > status.started_at()).count()
             as u32
@@ -96,102 +105,134 @@ impl Lock {
     }
 }
 
-impl<'a> Planner<'a> {
-    /// The lock is released when the stage ends.
-    pub(super) fn lock(&mut self, group: &str) -> Flow<CapacityLock<'a>> {
-        self.take_lock(group, true)
-    }
+/// The lock is released when the stage ends.
+pub(super) fn lock<'a>(planner: &mut Planner<'a>, group: &str) -> Flow<CapacityLock<'a>> {
+    take_lock(planner, group, true)
+}
 
-    pub(super) fn take_lock(&mut self, group: &str, with_records: bool) -> Flow<CapacityLock<'a>> {
-        if !self.is_worker() {
-            return Wait::Again.end();
-        }
-        match self.read::<Lock>(Need::Lock { group: group.to_owned(), with_records })? {
-            Lock::NoTime => Wait::Again.end(),
-            Lock::Busy => self.block(Blocker::new(Reason::CapacityBusy), seconds(4)).end(),
-            lock if lock.is_held_up() => self.wait_for_others_write(),
-            Lock::Held(others) => Ok(CapacityLock { others }),
-        }
+pub(super) fn take_lock<'a>(
+    planner: &mut Planner<'a>,
+    group: &str,
+    with_records: bool,
+) -> Flow<CapacityLock<'a>> {
+    match planner.ask(TakeLock { group: group.to_owned(), with_records })? {
+        Lock::NoTime => Wait::Again.end(),
+        Lock::Busy => planner.block(Blocker::new(Reason::CapacityBusy), seconds(4)).end(),
+        lock if lock.is_held_up() => wait_for_others_write(planner),
+        Lock::Held(others) => Ok(CapacityLock { others }),
     }
+}
 
-    /// For the lock that this stage has asked for.
-    pub(in crate::retire) fn is_held_up(&self) -> bool {
-        self.reads.iter().any(|(_, answer)| value(answer).is_ok_and(Lock::is_held_up))
-    }
+/// Whether this stage has the lock, and may not use it.
+pub(in crate::retire) fn is_held_up(planner: &Planner<'_>) -> bool {
+    planner.answered::<TakeLock>().any(|(_, lock)| lock.is_ok_and(Lock::is_held_up))
+}
 
-    pub(super) fn wait_for_capacity<T>(&mut self, why: &str, requeue_after: SignedDuration) -> Flow<T> {
-        self.block(Blocker::new(Reason::CapacityBusy).about(why), requeue_after).end()
-    }
+pub(super) fn wait_for_capacity<T>(
+    planner: &mut Planner<'_>,
+    why: &str,
+    requeue_after: SignedDuration,
+) -> Flow<T> {
+    planner.block(Blocker::new(Reason::CapacityBusy).about(why), requeue_after).end()
+}
 
-    pub(super) fn wait_for_others_write<T>(&mut self) -> Flow<T> {
-        self.wait_for_capacity("another change to it is not yet confirmed", seconds(5))
-    }
+fn wait_for_others_write<T>(planner: &mut Planner<'_>) -> Flow<T> {
+    wait_for_capacity(planner, "another change to it is not yet confirmed", seconds(5))
+}
 
-    pub(super) fn wait_for_unknown_write<T>(&mut self) -> Flow<T> {
-        self.wait_for_capacity("the outcome of a call is not known yet", seconds(5))
-    }
+pub(super) fn wait_for_unknown_write<T>(planner: &mut Planner<'_>) -> Flow<T> {
+    wait_for_capacity(planner, "the outcome of a call is not known yet", seconds(5))
+}
 
-    pub(super) fn read_group(&self, name: &str, members: Members) -> Flow<Option<&'a Group>> {
-        self.read_group_after(name, members, None)
-    }
+pub(super) fn read_group<'a>(planner: &Planner<'a>, name: &str, members: Members) -> Flow<Option<&'a Group>> {
+    read_group_after(planner, name, members, None)
+}
 
-    pub(super) fn read_group_after(
-        &self,
-        name: &str,
-        members: Members,
-        not_before: Option<Timestamp>,
-    ) -> Flow<Option<&'a Group>> {
-        self.read(Need::Group { name: name.to_owned(), members, not_before, in_a_hurry: false })
-            .map(Option::as_ref)
-    }
+pub(super) fn read_group_after<'a>(
+    planner: &Planner<'a>,
+    name: &str,
+    members: Members,
+    not_before: Option<Timestamp>,
+) -> Flow<Option<&'a Group>> {
+    planner.ask(DescribeGroup { name: name.to_owned(), members, not_before }).map(Option::as_ref)
+}
 
-    /// For a write that sets a number. One read that showed the last holder's change does not make the next one
-    /// show it, so this waits until the answer does, or until all must.
-    pub(super) fn read_current_group(
-        &self,
-        lock: CapacityLock<'_>,
-        name: &str,
-        members: Members,
-    ) -> Flow<Option<&'a Group>> {
-        let is_delayed = |need: &&Need| matches!(need, Need::Group { members: asked, not_before: Some(_), .. } if *asked == members);
-        if let Some(need) = self.reads.iter().map(|(need, _)| need).find(is_delayed) {
-            return self.read::<Option<Group>>(need.clone()).map(Option::as_ref);
-        }
-        let Some(group) = self.read_group(name, members)? else { return Ok(None) };
-        // A call that is not on record as confirmed may have been sent just now.
-        let sent_at = |call: &Termination| if call.confirmed { call.at } else { self.now };
-        let own_surges = self.status().surge.iter().filter(|surge| surge.is_standing()).count() as u32;
-        let without_surges = lock.desired_without_surges(group).saturating_sub(own_surges);
-        let unseen_write = |record @ Record { status, .. }: &Record| match &status.surge {
-            _ if members == Members::With && lock.shows_decrement_of(record, group) => None,
-            Some(surge) if surge.is_standing() && group.desired > surge.desired_before => None,
-            // Later decrements can hide a raise. The number is right all the same if it is what the records add up to.
-            Some(surge) if surge.is_standing() && surge.desired_without_surges == Some(without_surges) => {
-                None
-            }
-            Some(surge) if surge.is_standing() => Some(surge.changed_at + CLOCK_SKEW),
-            // Once the room has been given back, a maximum that shows it is out of date.
-            Some(surge) if surge.has_unused_room() && group.max > surge.desired_before => None,
-            Some(surge) => Some(surge.changed_at),
-            None => status.termination.as_ref().filter(|call| call.decrement).map(sent_at),
-        };
-        let own = self
-            .status()
-            .surge
-            .as_ref()
-            .is_some_and(|it| it.is_standing() || it.state == SurgeState::RoomMade)
-            .then_some(&self.record);
-        // A record that has been queued again no longer says what its last attempt wrote.
-        let forgotten_write = |Record { status, .. }: &Record| {
-            status.earlier_attempts.last().filter(|attempt| attempt.admitted_for.is_some())?.finished_at
-        };
-        let forgotten = lock.others.iter().chain([&self.record]).filter_map(forgotten_write);
-        let latest = lock.others.iter().chain(own).filter_map(unseen_write).chain(forgotten).max();
-        let Some(at) = latest.filter(|at| self.now < *at + READ_LAG) else { return Ok(Some(group)) };
-        self.read_group_after(name, members, Some(at.min(self.now) + READ_LAG))
+/// For a write that sets a number. One read that showed the last holder's change does not make the next one
+/// show it, so this waits until the answer does, or until all must.
+pub(super) fn read_current_group<'a>(
+    planner: &Planner<'a>,
+    lock: CapacityLock<'_>,
+    name: &str,
+    members: Members,
+) -> Flow<Option<&'a Group>> {
+    if let Some((_, group)) =
+        planner.answered::<DescribeGroup>().find(|(it, _)| it.members == members && it.not_before.is_some())
+    {
+        return Ok(group?.as_ref());
     }
+    let Some(group) = read_group(planner, name, members)? else { return Ok(None) };
+    // A call that is not on record as confirmed may have been sent just now.
+    let sent_at = |call: &Termination| if call.confirmed { call.at } else { planner.now };
+    let own_surges = planner.status().surge.iter().filter(|surge| surge.is_standing()).count() as u32;
+    let without_surges = lock.desired_without_surges(group).saturating_sub(own_surges);
+    let unseen_write = |record @ Record { status, .. }: &Record| match &status.surge {
+        _ if members == Members::With && lock.shows_decrement_of(record, group) => None,
+        Some(surge) if surge.is_standing() && group.desired > surge.desired_before => None,
+        // Later decrements can hide a raise. The number is right all the same if it is what the records add up to.
+        Some(surge) if surge.is_standing() && surge.desired_without_surges == Some(without_surges) => None,
+        Some(surge) if surge.is_standing() => Some(surge.changed_at + CLOCK_SKEW),
+        // Once the room has been given back, a maximum that shows it is out of date.
+        Some(surge) if surge.has_unused_room() && group.max > surge.desired_before => None,
+        Some(surge) => Some(surge.changed_at),
+        None => status.termination.as_ref().filter(|call| call.decrement).map(sent_at),
+    };
+    let own = planner
+        .status()
+        .surge
+        .as_ref()
+        .is_some_and(|it| it.is_standing() || it.state == SurgeState::RoomMade)
+        .then_some(&planner.record);
+    // A record that has been queued again no longer says what its last attempt wrote.
+    let forgotten_write = |Record { status, .. }: &Record| {
+        status.earlier_attempts.last().filter(|attempt| attempt.admitted_for.is_some())?.finished_at
+    };
+    let forgotten = lock.others.iter().chain([&planner.record]).filter_map(forgotten_write);
+    let latest = lock.others.iter().chain(own).filter_map(unseen_write).chain(forgotten).max();
+    let Some(at) = latest.filter(|at| planner.now < *at + READ_LAG) else { return Ok(Some(group)) };
+    read_group_after(planner, name, members, Some(at.min(planner.now) + READ_LAG))
+}
 
-    pub(super) fn await_resize(&self, old: &Group) -> Flow {
-        self.act(Action::AwaitResize(Box::new(Group { members: Vec::new(), ..old.clone() })))
-    }
+pub(super) fn await_resize(planner: &Planner<'_>, old: &Group) -> Flow {
+    planner.act(AwaitResize { group: Group { members: Vec::new(), ..old.clone() } })
+}
+
+/// The members that came after the scale-up, each with its Node.
+pub(super) fn new_members<'a>(
+    planner: &Planner<'a>,
+    group: &Group,
+    surge: &Surge,
+    may_list: bool,
+) -> Flow<&'a Vec<(InstanceId, Option<Node>)>> {
+    let earlier: BTreeSet<_> = surge.earlier_members.iter().chain([planner.id()]).collect();
+    let new = group.counted_members().filter(|member| !earlier.contains(&member.id));
+    planner.ask_once(FindNodesOf { instances: new.map(|member| member.id.clone()).collect(), may_list })
+}
+
+pub(super) fn after_resize(planner: &Planner<'_>, group: &Group, sent: &Sent) -> Flow {
+    if *sent == Sent::Applied { await_resize(planner, group) } else { sent.check() }
+}
+
+/// Someone else has brought the group back to its size before the surge, or below. An unused replacement's record
+/// is younger than its surge, and cannot tell.
+pub(super) fn is_set_back(status: &Status, lock: CapacityLock<'_>, group: &Group) -> bool {
+    status.admitted_for().is_some()
+        && !status.returns_replacement()
+        && lock.shows_taken_back(status, group, lock.surges_undone(group))
+}
+
+pub(super) fn accept_set_back(planner: &mut Planner<'_>, Group { name, desired, .. }: &Group) {
+    let message =
+        format!("someone else has lowered group {name} to {desired}, so Offramp does not lower it too");
+    planner.note(EntryKind::Warning, message);
+    planner.change_surge(Surge::release);
 }

@@ -2,133 +2,159 @@
 
 use std::collections::BTreeSet;
 
-use jiff::SignedDuration;
-
 use crate::{
     blocker::Blocker,
-    error::ApiError,
-    objects::{Node, ObjectName, Pod},
+    error::{Api, ApiError},
+    objects::{Host, Node, ObjectName, Pod, Volume},
     policy::LocalVolumes,
-    record::{EntryKind, Outcome},
-    retire::{Flow, LocalClaims, Need, Planner, caught},
+    record::{EntryKind, Outcome, Status},
+    retire::{
+        causes,
+        observation::Observation,
+        planner::{Flow, Planner, caught},
+        requests::{GetVolumes, ListNodes, ListPinnedVolumes, ListPodsOn, TimeLimit},
+    },
     seconds,
     text::{count, some_of},
 };
 
-impl<'a> Planner<'a> {
-    fn local_claims(
-        &self,
-        pods: &[&Pod],
-        among: Option<Vec<ObjectName>>,
-        limit: Option<SignedDuration>,
-    ) -> Flow<&'a Vec<ObjectName>> {
-        let mut node_names = self.id().usual_node_names(self.seen.instance());
-        let has_usual_name = self.seen.known_node().is_some_and(|node| node_names.contains(&node.name));
-        // With a limit, the drain is in a hurry.
-        let seeks_earlier_nodes = among.is_none() && (limit.is_none() || !has_usual_name);
-        node_names.extend(self.status().node.clone());
-        let of_evicted = self.status().drain.iter().flat_map(|drain| drain.claims.iter().cloned());
-        let in_use = pods
-            .iter()
-            .filter(|pod| !pod.belongs_to_node())
-            .flat_map(|pod| pod.claim_names())
-            .chain(of_evicted)
-            .collect();
-        let ephemeral =
-            self.status().drain.as_ref().map(|it| it.ephemeral_claims.clone()).unwrap_or_default();
-        self.read(Need::LocalClaims(Box::new(LocalClaims {
-            node_names,
-            in_use,
-            ephemeral,
-            among,
-            seeks_earlier_nodes,
-            limit,
-        })))
+/// Returns the claims whose volume exists only on this machine: of those in `among`, or else of all bound ones.
+fn local_claims(
+    planner: &Planner<'_>,
+    pods: &[&Pod],
+    among: Option<Vec<ObjectName>>,
+    limit: Option<TimeLimit>,
+) -> Flow<Vec<ObjectName>> {
+    let (node, drain, is_of_all) =
+        (planner.seen.known_node(), planner.status().drain.as_ref(), among.is_none());
+    let claims_of = |pod: &Pod| Vec::from_iter(pod.claim_names().filter(|_| !pod.belongs_to_node()));
+    let mut host =
+        Host { node, names: planner.id().usual_node_names(planner.seen.instance()), ..Host::default() };
+    // With a limit, the drain is in a hurry.
+    let seeks_earlier_nodes =
+        is_of_all && (limit.is_none() || node.is_none_or(|it| !host.names.contains(&it.name)));
+    host.names.extend(planner.status().node.clone());
+    host.claims.extend(
+        pods.iter().flat_map(|pod| claims_of(pod)).chain(drain.iter().flat_map(|it| it.claims.clone())),
+    );
+    let mut ephemeral = drain.map(|it| it.ephemeral_claims.clone()).unwrap_or_default();
+    let mut volumes = match among {
+        Some(claims) => planner.ask_within(limit, GetVolumes { claims })?.clone(),
+        None => planner.ask_within(limit, ListPinnedVolumes)?.to_vec(),
+    };
+    let may_be_here = |volume: &Volume| volume.follows_its_pod() || volume.is_pinned_to(&host);
+    if let Some(node) = node.filter(|_| is_of_all && volumes.iter().any(may_be_here)) {
+        let pods = planner.ask_within(limit, ListPodsOn { node: node.name.clone() })?;
+        host.claims.extend(pods.iter().flat_map(claims_of));
+        ephemeral.extend(pods.iter().flat_map(Pod::ephemeral_claim_names));
     }
-
-    /// The directories of the node that these pods write to, or that those which have left did.
-    fn host_paths(&self, pods: &[&Pod]) -> BTreeSet<ObjectName> {
-        let of_evicted = self.status().drain.iter().flat_map(|drain| drain.host_paths.iter().cloned());
-        pods.iter().flat_map(|pod| pod.data_on_node()).chain(of_evicted).collect()
-    }
-
-    /// A sweep sees no pod's volumes, and would admit it again at once. So it gives up.
-    fn give_up_for_host_paths(&mut self, pods: &[&Pod]) -> Flow {
-        let blocker = Blocker::by_local_volumes(&Vec::from_iter(self.host_paths(pods)));
-        blocker.filter(|_| self.holds_for_local_volumes()).map_or(Ok(()), |it| self.give_up(&it.to_string()))
-    }
-
-    /// Before a replacement is launched.
-    pub(in crate::retire) fn check_host_paths(&mut self, node: &Node) -> Flow {
-        let status = self.status();
-        if status.drain.is_some() || status.surge.is_some() || !self.holds_for_local_volumes() {
-            return Ok(());
-        }
-        self.give_up_for_host_paths(&Vec::from_iter(self.pods_on(node)?))
-    }
-
-    fn holds_for_local_volumes(&self) -> bool {
-        !self.is_leaving() && self.seen.limits().drain.local_volumes == LocalVolumes::Hold
-    }
-
-    /// For the moments before a cordon and before a termination.
-    pub(super) fn back_out_for_local_volumes(&mut self) -> Flow {
-        if !self.holds_for_local_volumes() {
-            return Ok(());
-        }
-        self.give_up_for_host_paths(&Vec::from_iter(self.seen.pods.iter()))?;
-        let claims = self.local_claims(&[], None, None)?;
-        self.record.status.drain.iter_mut().for_each(|drain| drain.local_volumes = Some(claims.clone()));
-        self.back_out_for(claims)
-    }
-
-    /// For pods that are about to be evicted. Each claim is looked up once in an invocation.
-    pub(super) fn back_out_for_claims_of(&mut self, pods: &[&Pod]) -> Flow {
-        self.give_up_for_host_paths(pods)?;
-        let claims: BTreeSet<_> = pods.iter().flat_map(|pod| pod.lasting_claims()).collect();
-        let unseen: Vec<_> = claims.difference(&self.seen.movable_claims).cloned().collect();
-        // The answer has changed which claims are unseen.
-        let local = match self.reads.first() {
-            Some((asked, _)) => self.read(asked.clone())?,
-            None if unseen.is_empty() || !self.holds_for_local_volumes() => return Ok(()),
-            None => self.local_claims(pods, Some(unseen), None)?,
+    volumes.retain(|volume| !ephemeral.contains(&volume.claim));
+    let pinned: Vec<_> = volumes.iter().filter(|volume| volume.is_pinned_to(&host)).collect();
+    let may_be_shared = pinned.iter().any(|volume| volume.may_be_shared_with(&host));
+    let needs_nodes = may_be_shared || (seeks_earlier_nodes && !volumes.is_empty());
+    let nodes: &[Node] =
+        match needs_nodes.then(|| caught(planner.ask_within(limit, ListNodes))).transpose()? {
+            Some(Ok(nodes)) => nodes,
+            Some(Err(error)) if may_be_shared || pinned.is_empty() => return Err(error.into()),
+            // The list could only add to claims that are known to be local already.
+            Some(Err(_)) | None => &[],
         };
-        self.back_out_for(local)
-    }
+    host.add_names_of(planner.id(), nodes);
+    Ok(host.local_claims(&volumes, nodes))
+}
 
-    /// Its causes go back to the queue, where they wait without a place in the budget.
-    fn back_out_for(&mut self, claims: &[ObjectName]) -> Flow {
-        match Blocker::by_local_volumes(claims) {
-            // A repair that starts with a lesser action would be admitted again at once.
-            Some(blocker) if self.status().repair_step.is_some() => self.give_up(&blocker.to_string()),
-            Some(blocker) => self.conclude(Outcome::Cancelled, &blocker.to_string()),
-            None => Ok(()),
-        }
-    }
+/// The directories of the node that these pods write to, or that those which have left did.
+fn host_paths(status: &Status, pods: &[&Pod]) -> BTreeSet<ObjectName> {
+    let of_evicted = status.drain.iter().flat_map(|drain| drain.host_paths.iter().cloned());
+    pods.iter().flat_map(|pod| pod.data_on_node()).chain(of_evicted).collect()
+}
 
-    /// Tells of the data that goes with the machine. If that cannot be read, a later reconcile tries again.
-    pub(super) fn note_local_volumes(&mut self, pods: &[&Pod]) -> Flow<Result<(), ApiError>> {
-        let is_unread = self.status().drain.as_ref().is_none_or(|drain| drain.local_volumes.is_none());
-        if !is_unread || self.holds_for_local_volumes() {
-            return Ok(Ok(()));
-        }
-        Ok(caught(self.local_claims(pods, None, Some(seconds(3))))?.map(|claims| {
-            let claims = Vec::from_iter(claims.iter().cloned().chain(self.host_paths(pods)));
+/// A sweep sees no pod's volumes, and would admit it again at once. So it gives up.
+fn give_up_for_host_paths(planner: &mut Planner<'_>, pods: &[&Pod]) -> Flow {
+    let blocker = Blocker::by_local_volumes(&Vec::from_iter(host_paths(planner.status(), pods)));
+    blocker
+        .filter(|_| holds_for_local_volumes(planner.seen, planner.status()))
+        .map_or(Ok(()), |it| planner.give_up(&it.to_string()))
+}
+
+/// Before a replacement is launched.
+pub(super) fn check_host_paths(planner: &mut Planner<'_>, node: &Node) -> Flow {
+    let status = planner.status();
+    if status.drain.is_some()
+        || status.surge.is_some()
+        || !holds_for_local_volumes(planner.seen, planner.status())
+    {
+        return Ok(());
+    }
+    give_up_for_host_paths(planner, &Vec::from_iter(planner.pods_on(node)?))
+}
+
+fn holds_for_local_volumes(seen: &Observation, status: &Status) -> bool {
+    !causes::is_leaving(seen, status) && seen.limits().drain.local_volumes == LocalVolumes::Hold
+}
+
+/// For the moments before a cordon and before a termination.
+pub(super) fn back_out_for_local_volumes(planner: &mut Planner<'_>) -> Flow {
+    if !holds_for_local_volumes(planner.seen, planner.status()) {
+        return Ok(());
+    }
+    give_up_for_host_paths(planner, &Vec::from_iter(planner.seen.pods.iter()))?;
+    let claims = local_claims(planner, &[], None, None)?;
+    planner.record.status.drain.iter_mut().for_each(|drain| drain.local_volumes = Some(claims.clone()));
+    back_out_for(planner, &claims)
+}
+
+/// For pods that are about to be evicted. Each claim is looked up once in a reconcile.
+pub(super) fn back_out_for_claims_of(planner: &mut Planner<'_>, pods: &[&Pod]) -> Flow {
+    give_up_for_host_paths(planner, pods)?;
+    let claims: BTreeSet<_> = pods.iter().flat_map(|pod| pod.lasting_claims()).collect();
+    let unseen: Vec<_> = claims.difference(&planner.cursor.drain.movable_claims).cloned().collect();
+    if unseen.is_empty() || !holds_for_local_volumes(planner.seen, planner.status()) {
+        return Ok(());
+    }
+    back_out_for(planner, &local_claims(planner, pods, Some(unseen.clone()), None)?)?;
+    planner.cursor.drain.movable_claims.extend(unseen);
+    Ok(())
+}
+
+/// Its causes go back to the queue, where they wait without a place in the budget.
+fn back_out_for(planner: &mut Planner<'_>, claims: &[ObjectName]) -> Flow {
+    match Blocker::by_local_volumes(claims) {
+        // A repair that starts with a lesser action would be admitted again at once.
+        Some(blocker) if planner.status().repair_step.is_some() => planner.give_up(&blocker.to_string()),
+        Some(blocker) => planner.conclude(Outcome::Cancelled, &blocker.to_string()),
+        None => Ok(()),
+    }
+}
+
+/// Tells of the data that goes with the machine. If that cannot be read, a later reconcile tries again.
+pub(super) fn note_local_volumes(planner: &mut Planner<'_>, pods: &[&Pod]) -> Flow<Result<(), ApiError>> {
+    let is_unread = planner.status().drain.as_ref().is_none_or(|drain| drain.local_volumes.is_none());
+    if !is_unread || holds_for_local_volumes(planner.seen, planner.status()) {
+        return Ok(Ok(()));
+    }
+    Ok(caught(local_claims(planner, pods, None, Some(TimeLimit { api: Api::Cluster, time: seconds(3) })))?
+        .map(|claims| {
+            let claims = Vec::from_iter(claims.into_iter().chain(host_paths(planner.status(), pods)));
             // A volume may be tied to the name of an earlier Node, which only EC2 can tell.
-            if claims.is_empty() && self.seen.account().instance.is_err() {
+            if claims.is_empty() && planner.seen.account().instance.is_err() {
                 return;
             }
             if !claims.is_empty() {
                 // The Node may have gone before any drain began.
-                self.record.status.ensure_drain(self.now);
+                planner.record.status.ensure_drain(planner.now);
                 let (volumes, names) = (count(claims.len(), "local volume"), some_of(&claims));
                 let kind = if names.contains(':') { "" } else { "claim " };
-                self.note(
+                planner.note(
                     EntryKind::Warning,
                     format!("the data of {volumes} will be lost with the instance: {kind}{names}"),
                 );
             }
-            self.record.status.drain.iter_mut().for_each(|drain| drain.local_volumes = Some(claims.clone()));
+            planner
+                .record
+                .status
+                .drain
+                .iter_mut()
+                .for_each(|drain| drain.local_volumes = Some(claims.clone()));
         }))
-    }
 }

@@ -4,10 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 
-use super::{
-    survey::{Survey, Workload},
-    verdicts::Owners,
-};
+use super::{pods, recovery, start_new_first, survey::WorkloadView};
 use crate::{
     blocker::{Blocker, Reason, Step},
     drain::{Candidate, Turn, Turns},
@@ -15,215 +12,221 @@ use crate::{
     objects::{Node, Pod, WorkloadRef},
     record::EntryKind,
     replicas::{Replicas, WarmUp},
-    retire::{DrainTerms, Flow, Need, Planner, Wait},
+    retire::{
+        cursor::{Owners, Survey, Wait},
+        planner::{Flow, Planner},
+        requests::{GetNodes, ListNodes},
+        terms::Terms,
+    },
     text::some_of,
 };
 
 /// Of a workload on more nodes, only the cordoned ones are looked up.
 const NODES_READ_BY_NAME: usize = 8;
 
-impl Planner<'_> {
-    pub(super) fn take_turns(
-        &mut self,
-        workloads: &[Workload<'_>],
-        all: &[Pod],
-        node: &Node,
-        terms: DrainTerms,
-        survey: &mut Survey,
-    ) -> Flow {
-        let outlooks = self.read_outlooks(workloads, node, terms)?;
-        let last_target_of = self.cursor.scratch.drain.last_target_of.clone();
-        let turns_of = |workload: &Workload<'_>| {
-            let turns = self.turns(workload, node, &outlooks);
-            if last_target_of.is_some() {
-                turns.while_all_stay(&workload.candidates)
-            } else {
-                turns.of(&workload.candidates)
-            }
-        };
-        let all_turns: Vec<_> = workloads.iter().map(turns_of).collect();
-        let is_unproven =
-            terms.may_back_out && self.is_new_node_unproven(workloads, &all_turns, all, &survey.owners);
-        let mut out_of_turn = BTreeSet::new();
-        for (workload, turns) in workloads.iter().zip(all_turns) {
-            // Beside another drain a turn comes by itself, and so does the successor of a pod that is stopping.
-            let its = workload.candidates.first().and_then(|it| it.pod.workload());
-            let is_stopping =
-                |pod: &Pod| pod.stops_by > Some(self.now) && its.as_ref().is_some_and(|it| it.owns(pod));
-            let is_idle = turns.iter().all(|turn| *turn == Turn::Wait)
-                && !self.turns(workload, node, &outlooks).has_rivals()
-                && !all.iter().any(is_stopping);
-            let helps_until =
-                if terms.may_back_out { None } else { Some(self.waiting_helps_until(workload, is_idle)?) };
-            let failure = workload.replicas.failure();
-            for (candidate, turn) in workload.candidates.iter().zip(turns) {
-                let (pod, now) = (candidate.pod, self.now);
-                let stops_first = candidate.verdict.stops_first().is_some();
-                let waiting = match &failure {
-                    Some(why) => Blocker::on(pod, Reason::LastReadyPod).about(why),
-                    None if let Some(group) = &last_target_of => {
-                        Blocker::on(pod, Reason::LastHealthyTarget).about(group)
-                    }
-                    None => Blocker::on(pod, Reason::ReplicaStarting),
-                };
-                let blocker = match turn {
-                    _ if helps_until.is_some_and(|at| now >= at) => {
-                        out_of_turn.extend(its.clone().filter(|_| turn != Turn::Go));
-                        continue;
-                    }
-                    Turn::Go if terms.may_back_out && self.lacks_role_for_its_rule(pod, workload.owner) => {
-                        Some(
-                            Blocker::on(pod, Reason::StartNewFirstRefused)
-                                .about("its Deployment cannot be read"),
-                        )
-                    }
-                    Turn::Go if stops_first && is_unproven && pod.ready => {
-                        Some(Blocker::on(pod, Reason::NewNodeUnproven))
-                    }
-                    Turn::Go => None,
-                    Turn::StartSuccessor | Turn::Wait => Some(waiting.then_if(Step::Evict, helps_until)),
-                };
-                survey.kept.extend(blocker.map(|blocker| (pod.uid.clone(), blocker)));
-                let ready_before = (turn == Turn::StartSuccessor)
-                    .then(|| self.turns(workload, node, &outlooks).serving_before());
-                survey.detachments.extend(self.detachment(candidate, workload, ready_before)?);
-            }
-        }
-        if !out_of_turn.is_empty() {
-            let workloads = some_of(out_of_turn);
-            self.note(
-                EntryKind::Warning,
-                format!("no new pod serves for {workloads}, and the wait for one is over"),
-            );
-        }
-        let changes = survey.owners.iter().filter_map(|(workload, owner)| {
-            Replicas::of(workload, all).next_change(WarmUp::of(owner, self.seen.limits()), self.now)
-        });
-        survey.changes_at = changes.min().filter(|_| !survey.kept.is_empty());
-        Ok(())
-    }
-
-    fn turns<'t>(
-        &self,
-        workload: &'t Workload<'t>,
-        node: &'t Node,
-        outlooks: &'t BTreeMap<String, Outlook>,
-    ) -> Turns<'t> {
-        let outlook = if self.status().is_interrupted() { Outlook::Interrupted } else { Outlook::Retiring };
-        Turns {
-            replicas: &workload.replicas,
-            owner: workload.owner,
-            size: workload.size,
-            warm_up: workload.warm_up,
-            node: (outlook, &node.name),
-            outlooks,
-            cordoned_at: self.status().drain.as_ref().map_or(self.now, |drain| drain.started_at),
-            is_hurried: self.is_hurried(),
-            now: self.now,
-        }
-    }
-
-    /// The other nodes of those workloads that would lose a pod if all of them lasted.
-    fn read_outlooks(
-        &self,
-        workloads: &[Workload<'_>],
-        node: &Node,
-        terms: DrainTerms,
-    ) -> Flow<BTreeMap<String, Outlook>> {
-        let (mut names, mut with_cordoned, mut takes_unready) = (BTreeSet::new(), false, false);
-        for workload in workloads {
-            let turns = self.turns(workload, node, &BTreeMap::new()).of(&workload.candidates);
-            let going = || workload.candidates.iter().zip(&turns).filter(|(_, turn)| **turn == Turn::Go);
-            takes_unready |= terms.may_back_out && going().any(|(it, _)| !it.pod.ready);
-            if going().any(|(it, _)| it.pod.ready) {
-                let others: BTreeSet<_> = workload
-                    .replicas
-                    .ready()
-                    .filter_map(|pod| pod.node.clone())
-                    .filter(|name| *name != node.name)
-                    .collect();
-                with_cordoned |= others.len() > NODES_READ_BY_NAME;
-                names.extend(others.into_iter().take(NODES_READ_BY_NAME));
-            }
-        }
-        names.extend(takes_unready.then(|| node.name.clone()));
-        if names.is_empty() {
-            return Ok(BTreeMap::new());
-        }
-        let nodes = self.read::<Vec<Node>>(Need::NodesNamed { names: names.clone(), with_cordoned })?;
-        // Its pods are unready only because the node is, which the next reconcile will see.
-        if node.is_ready() && nodes.iter().any(|fresh| fresh.name == node.name && !fresh.is_ready()) {
-            return Wait::Again.end();
-        }
-        let gone = names.into_iter().map(|name| (name, Outlook::Uncertain));
-        Ok(gone.chain(nodes.iter().map(|node| (node.name.clone(), Outlook::of(node)))).collect())
-    }
-
-    /// Pods that can be moved at no risk are on their way, and none has settled where the others would go.
-    fn is_new_node_unproven(
-        &self,
-        workloads: &[Workload<'_>],
-        turns: &[Vec<Turn>],
-        all: &[Pod],
-        owners: &Owners,
-    ) -> bool {
-        let (began_at, surge) = (self.drain().started_at, self.status().surge.as_ref());
-        let new_node = surge.and_then(|surge| surge.replacement()).map(|it| &it.node);
-        let is_setting_out = |(candidate, turn): (&Candidate<'_>, &Turn)| {
-            let is_held = candidate.pdb.is_some_and(|pdb| pdb.allowed == 0)
-                || self.seen.failed_evictions.contains_key(&candidate.pod.uid);
-            let overlaps = candidate.verdict.stops_first().is_none();
-            *turn == Turn::StartSuccessor
-                || (*turn == Turn::Go && overlaps && candidate.pod.ready && !is_held)
-        };
-        let mut is_under_way = workloads
-            .iter()
-            .zip(turns)
-            .any(|(it, turns)| it.candidates.iter().zip(turns).any(is_setting_out));
-        let was_serving = |workload: &WorkloadRef| {
-            self.status().recovery.workloads.iter().any(|it| it.workload == *workload)
-        };
-        for (workload, owner) in owners.iter().filter(|(it, owner)| owner.max_surge() > 0 && was_serving(it))
-        {
-            let (warm_up, replicas) = (WarmUp::of(owner, self.seen.limits()), Replicas::of(workload, all));
-            for pod in replicas.iter().filter(|pod| pod.is_made_since(began_at)) {
-                let has_settled = warm_up.has_settled(pod, self.now);
-                if has_settled && new_node.is_none_or(|name| pod.node.as_ref() == Some(name)) {
-                    return false;
-                }
-                is_under_way |= !has_settled && self.now < began_at + self.recovery_patience();
-            }
-        }
-        is_under_way
-    }
-
-    pub(super) fn successors_land_here(&self, pod: &Pod) -> bool {
-        let Some(drain) = &self.status().drain else { return false };
-        self.seen
-            .pods
-            .iter()
-            .any(|other| drain.keeps_returning(other).is_some() && other.workload() == pod.workload())
-    }
-
-    /// A successor that has not come by then is not coming. Nor is one that no node is left for, or that keeps
-    /// landing on this node.
-    fn waiting_helps_until(
-        &self,
-        Workload { replicas, warm_up, .. }: &Workload<'_>,
-        is_idle: bool,
-    ) -> Flow<Timestamp> {
-        let drain = self.drain();
-        let unsettled = || replicas.attached().filter(|pod| !warm_up.has_settled(pod, self.now));
-        // However long something else has held the drain up, a successor that is only now due gets its time.
-        let idle_since = if is_idle { drain.progress_at } else { self.now };
-        let since = unsettled().map(|pod| pod.created_at.max(drain.started_at)).min().unwrap_or(idle_since);
-        let is_scaled_to_zero = self.seen.group().is_some_and(|group| group.desired == 0)
-            && unsettled().any(|pod| pod.unschedulable.is_some())
-            && !self.read::<Vec<Node>>(Need::Nodes)?.iter().any(|node| Outlook::of(node) == Outlook::Lasting);
-        Ok(if is_scaled_to_zero || replicas.iter().any(|pod| self.successors_land_here(pod)) {
-            since.min(self.now)
+pub(super) fn take_turns(
+    planner: &mut Planner<'_>,
+    workloads: &[WorkloadView<'_>],
+    all: &[Pod],
+    node: &Node,
+    terms: Terms,
+    survey: &mut Survey,
+) -> Flow {
+    let outlooks = read_outlooks(planner, workloads, node, terms)?;
+    let last_target_of = planner.cursor.drain.last_target_of.clone();
+    let turns_of = |workload: &WorkloadView<'_>| {
+        let turns = turns_for(planner, workload, node, &outlooks, terms);
+        if last_target_of.is_some() {
+            turns.while_all_stay(&workload.candidates)
         } else {
-            since + self.recovery_patience() + warm_up.min_ready + warm_up.settle_time
-        })
+            turns.of(&workload.candidates)
+        }
+    };
+    let all_turns: Vec<_> = workloads.iter().map(turns_of).collect();
+    let is_unproven =
+        terms.may_back_out && is_new_node_unproven(planner, workloads, &all_turns, all, &survey.owners);
+    let mut out_of_turn = BTreeSet::new();
+    for (workload, turns) in workloads.iter().zip(all_turns) {
+        // Beside another drain a turn comes by itself, and so does the successor of a pod that is stopping.
+        let its = workload.candidates.first().and_then(|it| it.pod.workload());
+        let is_stopping =
+            |pod: &Pod| pod.stops_by > Some(planner.now) && its.as_ref().is_some_and(|it| it.owns(pod));
+        let is_idle = turns.iter().all(|turn| *turn == Turn::Wait)
+            && !turns_for(planner, workload, node, &outlooks, terms).has_rivals()
+            && !all.iter().any(is_stopping);
+        let helps_until =
+            if terms.may_back_out { None } else { Some(waiting_helps_until(planner, workload, is_idle)?) };
+        let failure = workload.replicas.failure();
+        for (candidate, turn) in workload.candidates.iter().zip(turns) {
+            let (pod, now) = (candidate.pod, planner.now);
+            let stops_first = candidate.verdict.stops_first().is_some();
+            let waiting = match &failure {
+                Some(why) => Blocker::on(pod, Reason::LastReadyPod).about(why),
+                None if let Some(group) = &last_target_of => {
+                    Blocker::on(pod, Reason::LastHealthyTarget).about(group)
+                }
+                None => Blocker::on(pod, Reason::ReplicaStarting),
+            };
+            let blocker = match turn {
+                _ if helps_until.is_some_and(|at| now >= at) => {
+                    out_of_turn.extend(its.clone().filter(|_| turn != Turn::Go));
+                    continue;
+                }
+                Turn::Go
+                    if terms.may_back_out
+                        && start_new_first::lacks_role_for_its_rule(planner.seen, pod, workload.owner) =>
+                {
+                    Some(
+                        Blocker::on(pod, Reason::StartNewFirstRefused).about("its Deployment cannot be read"),
+                    )
+                }
+                Turn::Go if stops_first && is_unproven && pod.ready => {
+                    Some(Blocker::on(pod, Reason::NewNodeUnproven))
+                }
+                Turn::Go => None,
+                Turn::StartSuccessor | Turn::Wait => Some(waiting.then_if(Step::Evict, helps_until)),
+            };
+            survey.kept.extend(blocker.map(|blocker| (pod.uid.clone(), blocker)));
+            let ready_before = (turn == Turn::StartSuccessor)
+                .then(|| turns_for(planner, workload, node, &outlooks, terms).serving_before());
+            survey.detachments.extend(start_new_first::detachment(
+                planner,
+                candidate,
+                workload,
+                ready_before,
+                terms,
+            )?);
+        }
     }
+    if !out_of_turn.is_empty() {
+        let workloads = some_of(out_of_turn);
+        planner.note(
+            EntryKind::Warning,
+            format!("no new pod serves for {workloads}, and the wait for one is over"),
+        );
+    }
+    let changes = survey.owners.iter().filter_map(|(workload, owner)| {
+        Replicas::of(workload, all).next_change(WarmUp::of(owner, planner.seen.limits()), planner.now)
+    });
+    survey.changes_at = changes.min().filter(|_| !survey.kept.is_empty());
+    Ok(())
+}
+
+fn turns_for<'t>(
+    planner: &Planner<'_>,
+    workload: &'t WorkloadView<'t>,
+    node: &'t Node,
+    outlooks: &'t BTreeMap<String, Outlook>,
+    terms: Terms,
+) -> Turns<'t> {
+    let outlook = if terms.is_interrupted { Outlook::Interrupted } else { Outlook::Retiring };
+    Turns {
+        replicas: &workload.replicas,
+        owner: workload.owner,
+        size: workload.size,
+        warm_up: workload.warm_up,
+        node: (outlook, &node.name),
+        outlooks,
+        cordoned_at: planner.status().drain.as_ref().map_or(planner.now, |drain| drain.started_at),
+        is_hurried: pods::is_hurried(planner),
+        now: planner.now,
+    }
+}
+
+/// The other nodes of those workloads that would lose a pod if all of them lasted.
+fn read_outlooks(
+    planner: &Planner<'_>,
+    workloads: &[WorkloadView<'_>],
+    node: &Node,
+    terms: Terms,
+) -> Flow<BTreeMap<String, Outlook>> {
+    let (mut names, mut with_cordoned, mut takes_unready) = (BTreeSet::new(), false, false);
+    for workload in workloads {
+        let turns = turns_for(planner, workload, node, &BTreeMap::new(), terms).of(&workload.candidates);
+        let going = || workload.candidates.iter().zip(&turns).filter(|(_, turn)| **turn == Turn::Go);
+        takes_unready |= terms.may_back_out && going().any(|(it, _)| !it.pod.ready);
+        if going().any(|(it, _)| it.pod.ready) {
+            let others: BTreeSet<_> = workload
+                .replicas
+                .ready()
+                .filter_map(|pod| pod.node.clone())
+                .filter(|name| *name != node.name)
+                .collect();
+            with_cordoned |= others.len() > NODES_READ_BY_NAME;
+            names.extend(others.into_iter().take(NODES_READ_BY_NAME));
+        }
+    }
+    names.extend(takes_unready.then(|| node.name.clone()));
+    if names.is_empty() {
+        return Ok(BTreeMap::new());
+    }
+    let nodes = planner.ask(GetNodes { names: names.clone(), with_cordoned })?;
+    // Its pods are unready only because the node is, which the next reconcile will see.
+    if node.is_ready() && nodes.iter().any(|fresh| fresh.name == node.name && !fresh.is_ready()) {
+        return Wait::Again.end();
+    }
+    let gone = names.into_iter().map(|name| (name, Outlook::Uncertain));
+    Ok(gone.chain(nodes.iter().map(|node| (node.name.clone(), Outlook::of(node)))).collect())
+}
+
+/// Pods that can be moved at no risk are on their way, and none has settled where the others would go.
+fn is_new_node_unproven(
+    planner: &Planner<'_>,
+    workloads: &[WorkloadView<'_>],
+    turns: &[Vec<Turn>],
+    all: &[Pod],
+    owners: &Owners,
+) -> bool {
+    let (began_at, surge) =
+        (pods::drain_so_far(planner.status(), planner.now).started_at, planner.status().surge.as_ref());
+    let new_node = surge.and_then(|surge| surge.replacement()).map(|it| &it.node);
+    let is_setting_out = |(candidate, turn): (&Candidate<'_>, &Turn)| {
+        let is_held = candidate.pdb.is_some_and(|pdb| pdb.allowed == 0)
+            || planner.seen.failed_evictions.contains_key(&candidate.pod.uid);
+        let overlaps = candidate.verdict.stops_first().is_none();
+        *turn == Turn::StartSuccessor || (*turn == Turn::Go && overlaps && candidate.pod.ready && !is_held)
+    };
+    let mut is_under_way =
+        workloads.iter().zip(turns).any(|(it, turns)| it.candidates.iter().zip(turns).any(is_setting_out));
+    let was_serving = |workload: &WorkloadRef| {
+        planner.status().recovery.workloads.iter().any(|it| it.workload == *workload)
+    };
+    for (workload, owner) in owners.iter().filter(|(it, owner)| owner.max_surge() > 0 && was_serving(it)) {
+        let (warm_up, replicas) = (WarmUp::of(owner, planner.seen.limits()), Replicas::of(workload, all));
+        for pod in replicas.iter().filter(|pod| pod.is_made_since(began_at)) {
+            let has_settled = warm_up.has_settled(pod, planner.now);
+            if has_settled && new_node.is_none_or(|name| pod.node.as_ref() == Some(name)) {
+                return false;
+            }
+            is_under_way |=
+                !has_settled && planner.now < began_at + recovery::recovery_patience(planner.seen);
+        }
+    }
+    is_under_way
+}
+
+/// A successor that has not come by then is not coming. Nor is one that no node is left for, or that keeps
+/// landing on this node.
+fn waiting_helps_until(
+    planner: &Planner<'_>,
+    WorkloadView { replicas, warm_up, .. }: &WorkloadView<'_>,
+    is_idle: bool,
+) -> Flow<Timestamp> {
+    let drain = pods::drain_so_far(planner.status(), planner.now);
+    let unsettled = || replicas.attached().filter(|pod| !warm_up.has_settled(pod, planner.now));
+    // However long something else has held the drain up, a successor that is only now due gets its time.
+    let idle_since = if is_idle { drain.progress_at } else { planner.now };
+    let since = unsettled().map(|pod| pod.created_at.max(drain.started_at)).min().unwrap_or(idle_since);
+    let is_scaled_to_zero = planner.seen.group().is_some_and(|group| group.desired == 0)
+        && unsettled().any(|pod| pod.unschedulable.is_some())
+        && !planner.ask(ListNodes)?.iter().any(|node| Outlook::of(node) == Outlook::Lasting);
+    Ok(
+        if is_scaled_to_zero
+            || replicas.iter().any(|pod| pods::successors_land_here(planner.seen, planner.status(), pod))
+        {
+            since.min(planner.now)
+        } else {
+            since + recovery::recovery_patience(planner.seen) + warm_up.min_ready + warm_up.settle_time
+        },
+    )
 }

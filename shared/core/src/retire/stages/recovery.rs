@@ -2,14 +2,20 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::verdicts::Owners;
+use super::verdicts;
 use crate::{
     blocker::{Blocker, Reason, Step},
     objects::{Node, Pod},
     policy::DrainRules,
     record::{EntryKind, EvictedWorkload, Outcome, Recovery},
     replicas::{Evictions, Replicas, WarmUp},
-    retire::{DrainTerms, Flow, Planner, REQUEUE_AFTER, Wait, caught},
+    retire::{
+        causes,
+        cursor::{Owners, Wait},
+        observation::Observation,
+        planner::{Flow, Planner, REQUEUE_AFTER, caught},
+        terms::Terms,
+    },
     text::some_of,
 };
 
@@ -25,245 +31,245 @@ struct Shortfall {
     changes_at: Option<Timestamp>,
 }
 
-impl Planner<'_> {
-    fn recovery_timeout(&self) -> SignedDuration {
-        self.seen.limits().drain.recovery_timeout.0
-    }
+fn recovery_timeout(seen: &Observation) -> SignedDuration {
+    seen.limits().drain.recovery_timeout.0
+}
 
-    /// How long a successor is waited for. Switching the wait for recovery off does not switch the pace off.
-    pub(super) fn recovery_patience(&self) -> SignedDuration {
-        Some(self.recovery_timeout())
-            .filter(|it| !it.is_zero())
-            .unwrap_or(DrainRules::default().recovery_timeout.0)
-    }
+/// How long a successor is waited for. Switching the wait for recovery off does not switch the pace off.
+pub(super) fn recovery_patience(seen: &Observation) -> SignedDuration {
+    Some(recovery_timeout(seen))
+        .filter(|it| !it.is_zero())
+        .unwrap_or(DrainRules::default().recovery_timeout.0)
+}
 
-    /// During the drain. `leaving` are the pods that have yet to be evicted, and `all` those of their workloads. A drain
-    /// that cannot back out notes only the workloads whose size nothing else can tell.
-    pub(super) fn track_recovery(
-        &mut self,
-        recovery: &mut Recovery,
-        leaving: &[&Pod],
-        all: &[Pod],
-        owners: &Owners,
-        terms: DrainTerms,
-    ) -> Flow {
-        let Some(drain) = self.status().drain.clone() else { return Ok(()) };
-        let is_here =
-            |pod: &&Pod| pod.ready && !drain.is_latecomer(pod) && leaving.iter().any(|it| it.uid == pod.uid);
-        let is_tracked =
-            |workload: &_| terms.may_back_out || owners.get(workload).is_none_or(|it| it.replicas.is_none());
-        for workload in leaving.iter().filter_map(|pod| pod.workload()) {
-            if !recovery.workloads.iter().any(|noted| noted.workload == workload) && is_tracked(&workload) {
-                recovery.workloads.push(EvictedWorkload {
-                    workload,
-                    ready: 0,
-                    on_node: 0,
-                    revisions: Vec::new(),
-                });
-            }
+/// During the drain. `leaving` are the pods that have yet to be evicted, and `all` those of their workloads. A drain
+/// that cannot back out notes only the workloads whose size nothing else can tell.
+pub(super) fn track_recovery(
+    planner: &mut Planner<'_>,
+    recovery: &mut Recovery,
+    leaving: &[&Pod],
+    all: &[Pod],
+    owners: &Owners,
+    terms: Terms,
+) -> Flow {
+    let Some(drain) = planner.status().drain.clone() else { return Ok(()) };
+    let is_here =
+        |pod: &&Pod| pod.ready && !drain.is_latecomer(pod) && leaving.iter().any(|it| it.uid == pod.uid);
+    let is_tracked =
+        |workload: &_| terms.may_back_out || owners.get(workload).is_none_or(|it| it.replicas.is_none());
+    for workload in leaving.iter().filter_map(|pod| pod.workload()) {
+        if !recovery.workloads.iter().any(|noted| noted.workload == workload) && is_tracked(&workload) {
+            recovery.workloads.push(EvictedWorkload {
+                workload,
+                ready: 0,
+                on_node: 0,
+                revisions: Vec::new(),
+            });
         }
-        let mut short = Vec::new();
-        for noted in recovery.workloads.iter_mut().filter(|noted| is_tracked(&noted.workload)) {
-            let replicas = Replicas::of(&noted.workload, all);
-            let here: Vec<_> = replicas.attached().filter(is_here).collect();
-            let (ready, on_node) =
-                (replicas.attached().filter(|pod| pod.ready).count() as u32, here.len() as u32);
-            // Another drain may have taken a pod from its ReplicaSet, and that one serves too.
-            let ready = replicas
-                .iter()
-                .filter_map(|pod| Some(pod.detached.as_ref()?.ready_before))
-                .fold(ready, u32::max);
-            // Until a pod has gone, whatever changes is not this drain's doing.
-            if on_node >= noted.on_node {
-                let revisions = std::collections::BTreeSet::from_iter(
-                    here.iter().filter_map(|pod| pod.revision().cloned()),
-                );
-                (noted.ready, noted.on_node, noted.revisions) = (ready, on_node, Vec::from_iter(revisions));
-            } else {
-                // A workload that was short when its first pod went may have become whole since.
-                if leaving.iter().any(|pod| noted.workload.owns(pod)) {
-                    let owner = owners.get(&noted.workload).cloned().unwrap_or_default();
-                    let warm_up = WarmUp::of(&owner, self.seen.limits());
-                    let settled = replicas.attached().filter(|pod| warm_up.has_settled(pod, self.now));
-                    noted.ready = noted.ready.max(settled.count() as u32);
-                }
-                short.extend(self.shortfall(
-                    noted,
-                    &replicas,
-                    owners,
-                    noted.on_node - on_node,
-                    drain.progress_at,
-                ));
-            }
-        }
-        recovery.workloads.retain(|noted| noted.on_node > 0);
-        if terms.may_back_out && !self.recovery_timeout().is_zero() {
-            self.back_out_if_failed(&short)
+    }
+    let mut short = Vec::new();
+    for noted in recovery.workloads.iter_mut().filter(|noted| is_tracked(&noted.workload)) {
+        let replicas = Replicas::of(&noted.workload, all);
+        let here: Vec<_> = replicas.attached().filter(is_here).collect();
+        let (ready, on_node) =
+            (replicas.attached().filter(|pod| pod.ready).count() as u32, here.len() as u32);
+        // Another drain may have taken a pod from its ReplicaSet, and that one serves too.
+        let ready =
+            replicas.iter().filter_map(|pod| Some(pod.detached.as_ref()?.ready_before)).fold(ready, u32::max);
+        // Until a pod has gone, whatever changes is not this drain's doing.
+        if on_node >= noted.on_node {
+            let revisions =
+                std::collections::BTreeSet::from_iter(here.iter().filter_map(|pod| pod.revision().cloned()));
+            (noted.ready, noted.on_node, noted.revisions) = (ready, on_node, Vec::from_iter(revisions));
         } else {
-            Ok(())
-        }
-    }
-
-    /// `pods` of the workload have gone, the last of them at `ended_at`.
-    fn shortfall(
-        &self,
-        noted: &EvictedWorkload,
-        replicas: &Replicas<'_>,
-        owners: &Owners,
-        pods: u32,
-        ended_at: Timestamp,
-    ) -> Option<Shortfall> {
-        let (owner, now) = (owners.get(&noted.workload).cloned().unwrap_or_default(), self.now);
-        let warm_up = WarmUp::of(&owner, self.seen.limits());
-        let began_at = self.status().drain.as_ref().map_or(ended_at, |drain| drain.started_at);
-        let due_at = ended_at + self.recovery_timeout();
-        if replicas.have_recovered(
-            noted,
-            owner.replicas,
-            Evictions { began_at, ended_at, due_at, pods },
-            warm_up,
-            now,
-        ) {
-            return None;
-        }
-        let ready = replicas.attached().filter(|pod| pod.ready).count() as u32;
-        let (wanted, failure) = (
-            noted.ready.min(owner.replicas.unwrap_or(u32::MAX)),
-            replicas.plain_failure(noted, began_at, now),
-        );
-        let time_to_settle =
-            if ready >= wanted { warm_up.min_ready + warm_up.settle_time } else { SignedDuration::ZERO };
-        Some(Shortfall {
-            noted: noted.clone(),
-            has_failed: failure.is_some(),
-            state: format!(
-                "{ready} of {wanted} Ready; {}",
-                failure.unwrap_or_else(|| replicas.shortfall(warm_up, now))
-            ),
-            limit: due_at + time_to_settle,
-            changes_at: replicas.next_change(warm_up, now),
-        })
-    }
-
-    fn note_ready_again(&mut self, noted: &EvictedWorkload, replicas: &Replicas<'_>) {
-        let mut ready_at: Vec<_> = replicas
-            .attached()
-            .filter(|pod| pod.ready)
-            .map(|pod| pod.ready_changed_at.unwrap_or(self.now))
-            .collect();
-        ready_at.sort();
-        if let Some(at) = (noted.ready as usize).checked_sub(1).and_then(|last| ready_at.get(last)) {
-            self.record.status.note_ready_again(&noted.workload, self.now.min(*at));
-        }
-    }
-
-    /// After the drain. All are looked at each time, since they must serve together. Pods on `drained` are about to
-    /// go, and do not count.
-    fn shortfalls(&mut self, drained: Option<&Node>, since: Timestamp) -> Flow<Vec<Shortfall>> {
-        let (noted, owners) =
-            (self.status().recovery.workloads.clone(), self.read_owners(&[], Owners::new())?);
-        let all = self.read_replicas(noted.iter().map(|noted| noted.workload.clone()).collect(), &owners)?;
-        let mut short = Vec::new();
-        for noted in &noted {
-            let lasting =
-                all.iter().filter(|pod| drained.is_none_or(|node| pod.node.as_ref() != Some(&node.name)));
-            let replicas = Replicas::of(&noted.workload, lasting);
-            match self.shortfall(noted, &replicas, &owners, noted.on_node, since) {
-                Some(shortfall) => short.push(shortfall),
-                None => self.note_ready_again(noted, &replicas),
+            // A workload that was short when its first pod went may have become whole since.
+            if leaving.iter().any(|pod| noted.workload.owns(pod)) {
+                let owner = owners.get(&noted.workload).cloned().unwrap_or_default();
+                let warm_up = WarmUp::of(&owner, planner.seen.limits());
+                let settled = replicas.attached().filter(|pod| warm_up.has_settled(pod, planner.now));
+                noted.ready = noted.ready.max(settled.count() as u32);
             }
+            short.extend(shortfall(
+                planner,
+                noted,
+                &replicas,
+                owners,
+                noted.on_node - on_node,
+                drain.progress_at,
+            ));
         }
-        if short.is_empty() {
-            self.record.status.recovery.settled_at = Some(self.now);
-            self.note(EntryKind::WorkloadsReady, "the workloads that were moved have settled");
-        }
-        Ok(short)
     }
-
-    /// Why the wait is over although these workloads are not back, if it is.
-    fn failure(&self, short: &[Shortfall]) -> Option<String> {
-        let first = short.iter().find(|it| it.has_failed).or(short.iter().find(|it| self.now >= it.limit))?;
-        let others =
-            short.iter().filter(|it| it.has_failed || self.now >= it.limit).map(|it| &it.noted.workload);
-        let others = some_of(others.filter(|it| **it != first.noted.workload));
-        let others = if others.is_empty() { others } else { format!("; nor did {others}") };
-        let timeout = self.seen.limits().drain.recovery_timeout;
-        let when = if first.has_failed { String::new() } else { format!(" within {timeout}") };
-        Some(format!("{} did not recover{when}: {}{others}", first.noted.workload, first.state))
-    }
-
-    /// Opens the node again, so that the pods can return to it.
-    fn back_out_if_failed(&mut self, short: &[Shortfall]) -> Flow {
-        let Some(why) = self.failure(short) else { return Ok(()) };
-        self.record.status.recovery.failure = Some(crate::text::clip(&why, 1_000));
-        self.give_up(&why)
-    }
-
-    /// Done if nothing is short.
-    fn wait_for_recovery(&mut self, short: &[Shortfall], since: Timestamp, step: Step) -> Flow {
-        let blocker = |Shortfall { noted, state, limit, .. }: &Shortfall| {
-            Blocker::new(Reason::WorkloadRecovering)
-                .about(format!("{} to recover: {state}", noted.workload))
-                .then(step, *limit)
-        };
-        let changes = short.iter().flat_map(|it| [Some(it.limit), it.changes_at]).flatten();
-        let Some(changes_at) = changes.min() else { return Ok(()) };
-        self.record.status.set_blockers(short.iter().map(blocker).collect(), self.now);
-        let pause =
-            (self.now.duration_since(since) / 4).clamp(SignedDuration::from_millis(500), REQUEUE_AFTER);
-        // A pod that is Ready needs no further look until its time has come.
-        let is_only_settling = short.iter().all(|it| it.changes_at.is_some());
-        Wait::Until(changes_at.min(self.now + if is_only_settling { REQUEUE_AFTER } else { pause })).end()
-    }
-
-    fn awaits_recovery(&self) -> bool {
-        let status = self.status();
-        !status.recovery.workloads.is_empty()
-            && status.admitted_for().is_some()
-            && !self.recovery_timeout().is_zero()
-            && !status.is_urgent(self.now)
-    }
-
-    /// Only its termination makes the group launch the node that its pods may need.
-    pub(super) fn goes_before_its_replacement(&self) -> bool {
-        let surge = self.status().surge.as_ref();
-        (self.seen.lifecycle().is_some() || self.status().launch_fallback.is_some())
-            && !surge.is_some_and(|it| it.is_usable() || it.replacement().is_some())
-    }
-
-    /// Done once every workload has settled, or the instance has to go first.
-    pub(in crate::retire) fn await_recovery(&mut self, terms: DrainTerms) -> Flow {
-        let applies = self.awaits_recovery() && terms.may_back_out && !self.goes_before_its_replacement();
-        let Some(drained_at) = self.status().drained_at().filter(|_| applies) else { return Ok(()) };
-        // While something else holds the instance, a workload that falls short again gets its whole time.
-        let since = self.status().recovery.settled_at.map_or(drained_at, |at| at.max(drained_at));
-        let short = self.shortfalls(self.seen.known_node(), since)?;
-        self.back_out_if_failed(&short)?;
-        self.wait_for_recovery(&short, since, Step::GiveUp)
-    }
-
-    /// Where nothing is left to back out to, the retirement still keeps its place in the budget.
-    pub(in crate::retire) fn await_late_recovery(&mut self) -> Flow {
-        let has_gone_ahead = self.status().outcome().is_some_and(|it| it.left() || it == Outcome::Recovered);
-        let has_settled = self.status().recovery.settled_at.is_some();
-        if !self.awaits_recovery() || has_settled || !has_gone_ahead || self.seen.in_teardown(self.now) {
-            return Ok(());
-        }
-        if !self.is_worker() {
-            return Wait::Again.end();
-        }
-        let since = *self.record.status.recovery.waiting_since.get_or_insert(self.now);
-        let is_overdue = self.now >= since + self.recovery_timeout();
-        let failure = match caught(self.shortfalls(None, since))? {
-            Ok(short) if let Some(why) = self.failure(&short) => Some(why),
-            Ok(short) => return self.wait_for_recovery(&short, since, Step::ReportUnrecovered),
-            Err(error) if is_overdue => {
-                let workloads = self.status().recovery.workloads.iter().map(|noted| &noted.workload);
-                Some(format!("{} could not be seen to recover: {error}", some_of(workloads)))
-            }
-            Err(error) => return Err(error.into()),
-        };
-        failure.iter().for_each(|why| self.record.status.report_unrecovered(why, self.now));
+    recovery.workloads.retain(|noted| noted.on_node > 0);
+    if terms.may_back_out && !recovery_timeout(planner.seen).is_zero() {
+        back_out_if_failed(planner, &short)
+    } else {
         Ok(())
     }
+}
+
+/// `pods` of the workload have gone, the last of them at `ended_at`.
+fn shortfall(
+    planner: &Planner<'_>,
+    noted: &EvictedWorkload,
+    replicas: &Replicas<'_>,
+    owners: &Owners,
+    pods: u32,
+    ended_at: Timestamp,
+) -> Option<Shortfall> {
+    let (owner, now) = (owners.get(&noted.workload).cloned().unwrap_or_default(), planner.now);
+    let warm_up = WarmUp::of(&owner, planner.seen.limits());
+    let began_at = planner.status().drain.as_ref().map_or(ended_at, |drain| drain.started_at);
+    let due_at = ended_at + recovery_timeout(planner.seen);
+    if replicas.have_recovered(
+        noted,
+        owner.replicas,
+        Evictions { began_at, ended_at, due_at, pods },
+        warm_up,
+        now,
+    ) {
+        return None;
+    }
+    let ready = replicas.attached().filter(|pod| pod.ready).count() as u32;
+    let (wanted, failure) =
+        (noted.ready.min(owner.replicas.unwrap_or(u32::MAX)), replicas.plain_failure(noted, began_at, now));
+    let time_to_settle =
+        if ready >= wanted { warm_up.min_ready + warm_up.settle_time } else { SignedDuration::ZERO };
+    Some(Shortfall {
+        noted: noted.clone(),
+        has_failed: failure.is_some(),
+        state: format!(
+            "{ready} of {wanted} Ready; {}",
+            failure.unwrap_or_else(|| replicas.shortfall(warm_up, now))
+        ),
+        limit: due_at + time_to_settle,
+        changes_at: replicas.next_change(warm_up, now),
+    })
+}
+
+fn note_ready_again(planner: &mut Planner<'_>, noted: &EvictedWorkload, replicas: &Replicas<'_>) {
+    let mut ready_at: Vec<_> = replicas
+        .attached()
+        .filter(|pod| pod.ready)
+        .map(|pod| pod.ready_changed_at.unwrap_or(planner.now))
+        .collect();
+    ready_at.sort();
+    if let Some(at) = (noted.ready as usize).checked_sub(1).and_then(|last| ready_at.get(last)) {
+        planner.record.status.note_ready_again(&noted.workload, planner.now.min(*at));
+    }
+}
+
+/// After the drain. All are looked at each time, since they must serve together. Pods on `drained` are about to
+/// go, and do not count.
+fn shortfalls(
+    planner: &mut Planner<'_>,
+    drained: Option<&Node>,
+    since: Timestamp,
+    terms: Terms,
+) -> Flow<Vec<Shortfall>> {
+    let (noted, owners) = (
+        planner.status().recovery.workloads.clone(),
+        verdicts::read_owners(planner, &[], Owners::new(), terms)?,
+    );
+    let all = verdicts::read_replicas(
+        planner,
+        noted.iter().map(|noted| noted.workload.clone()).collect(),
+        &owners,
+        terms,
+    )?;
+    let mut short = Vec::new();
+    for noted in &noted {
+        let lasting =
+            all.iter().filter(|pod| drained.is_none_or(|node| pod.node.as_ref() != Some(&node.name)));
+        let replicas = Replicas::of(&noted.workload, lasting);
+        match shortfall(planner, noted, &replicas, &owners, noted.on_node, since) {
+            Some(shortfall) => short.push(shortfall),
+            None => note_ready_again(planner, noted, &replicas),
+        }
+    }
+    if short.is_empty() {
+        planner.record.status.recovery.settled_at = Some(planner.now);
+        planner.note(EntryKind::WorkloadsReady, "the workloads that were moved have settled");
+    }
+    Ok(short)
+}
+
+/// Why the wait is over although these workloads are not back, if it is.
+fn failure(seen: &Observation, now: Timestamp, short: &[Shortfall]) -> Option<String> {
+    let first = short.iter().find(|it| it.has_failed).or(short.iter().find(|it| now >= it.limit))?;
+    let others = short.iter().filter(|it| it.has_failed || now >= it.limit).map(|it| &it.noted.workload);
+    let others = some_of(others.filter(|it| **it != first.noted.workload));
+    let others = if others.is_empty() { others } else { format!("; nor did {others}") };
+    let timeout = seen.limits().drain.recovery_timeout;
+    let when = if first.has_failed { String::new() } else { format!(" within {timeout}") };
+    Some(format!("{} did not recover{when}: {}{others}", first.noted.workload, first.state))
+}
+
+/// Opens the node again, so that the pods can return to it.
+fn back_out_if_failed(planner: &mut Planner<'_>, short: &[Shortfall]) -> Flow {
+    let Some(why) = failure(planner.seen, planner.now, short) else { return Ok(()) };
+    planner.record.status.recovery.failure = Some(crate::text::clip(&why, 1_000));
+    planner.give_up(&why)
+}
+
+/// Done if nothing is short.
+fn wait_for_recovery(planner: &mut Planner<'_>, short: &[Shortfall], since: Timestamp, step: Step) -> Flow {
+    let blocker = |Shortfall { noted, state, limit, .. }: &Shortfall| {
+        Blocker::new(Reason::WorkloadRecovering)
+            .about(format!("{} to recover: {state}", noted.workload))
+            .then(step, *limit)
+    };
+    let changes = short.iter().flat_map(|it| [Some(it.limit), it.changes_at]).flatten();
+    let Some(changes_at) = changes.min() else { return Ok(()) };
+    planner.record.status.set_blockers(short.iter().map(blocker).collect(), planner.now);
+    let pause =
+        (planner.now.duration_since(since) / 4).clamp(SignedDuration::from_millis(500), REQUEUE_AFTER);
+    // A pod that is Ready needs no further look until its time has come.
+    let is_only_settling = short.iter().all(|it| it.changes_at.is_some());
+    Wait::Until(changes_at.min(planner.now + if is_only_settling { REQUEUE_AFTER } else { pause })).end()
+}
+
+fn awaits_recovery(planner: &Planner<'_>) -> bool {
+    let status = planner.status();
+    !status.recovery.workloads.is_empty()
+        && status.admitted_for().is_some()
+        && !recovery_timeout(planner.seen).is_zero()
+        && !status.is_urgent(planner.now)
+}
+
+/// Done once every workload has settled, or the instance has to go first.
+pub(super) fn await_recovery(planner: &mut Planner<'_>, terms: Terms) -> Flow {
+    let applies = awaits_recovery(planner)
+        && terms.may_back_out
+        && !causes::goes_before_its_replacement(planner.seen, planner.status());
+    let Some(drained_at) = planner.status().drained_at().filter(|_| applies) else { return Ok(()) };
+    // While something else holds the instance, a workload that falls short again gets its whole time.
+    let since = planner.status().recovery.settled_at.map_or(drained_at, |at| at.max(drained_at));
+    let short = shortfalls(planner, planner.seen.known_node(), since, terms)?;
+    back_out_if_failed(planner, &short)?;
+    wait_for_recovery(planner, &short, since, Step::GiveUp)
+}
+
+/// Where nothing is left to back out to, the retirement still keeps its place in the budget.
+pub(super) fn await_late_recovery(planner: &mut Planner<'_>, terms: Terms) -> Flow {
+    let has_gone_ahead = planner.status().outcome().is_some_and(|it| it.left() || it == Outcome::Recovered);
+    let has_settled = planner.status().recovery.settled_at.is_some();
+    if !awaits_recovery(planner) || has_settled || !has_gone_ahead || planner.seen.in_teardown(planner.now) {
+        return Ok(());
+    }
+    if !terms.watches {
+        return Wait::Again.end();
+    }
+    let since = *planner.record.status.recovery.waiting_since.get_or_insert(planner.now);
+    let is_overdue = planner.now >= since + recovery_timeout(planner.seen);
+    let failure = match caught(shortfalls(planner, None, since, terms))? {
+        Ok(short) if let Some(why) = failure(planner.seen, planner.now, &short) => Some(why),
+        Ok(short) => return wait_for_recovery(planner, &short, since, Step::ReportUnrecovered),
+        Err(error) if is_overdue => {
+            let workloads = planner.status().recovery.workloads.iter().map(|noted| &noted.workload);
+            Some(format!("{} could not be seen to recover: {error}", some_of(workloads)))
+        }
+        Err(error) => return Err(error.into()),
+    };
+    failure.iter().for_each(|why| planner.record.status.report_unrecovered(why, planner.now));
+    Ok(())
 }

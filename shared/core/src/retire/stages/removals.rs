@@ -2,133 +2,131 @@
 
 use std::collections::BTreeMap;
 
+use super::pods;
 use crate::{
     Period,
     drain::{Bypass, Deletion, Removal, Round},
     events,
     objects::{Eviction, Pod, Refusal},
-    record::{CauseKind, EntryKind, PodEnd},
-    retire::{DrainTerms, Planner},
+    record::{EntryKind, PodEnd},
+    retire::{planner::Planner, terms::Terms},
     text::{count, some_of},
 };
 
-impl Planner<'_> {
-    /// Entered before the calls, so that no crash leaves harm unrecorded. Returns whether there is any.
-    pub(super) fn record_harm(&mut self, round: &Round, terms: DrainTerms) -> bool {
-        let pods = round.lanes.iter().flatten().chain(round.deletions.iter().map(|deletion| &deletion.pod));
-        let lost: Vec<_> =
-            pods.clone().filter(|pod| !terms.assists() && self.is_lost_if_stopped(pod)).collect();
-        let limit_of = |pod| self.eviction_planner(&[], terms, |planner| planner.completion_limit(pod));
-        let (cut_short, timed_out): (Vec<_>, Vec<_>) =
-            pods.filter_map(|pod| Some((pod, limit_of(pod)?))).partition(|(_, limit)| self.now < *limit);
-        for (pod, _) in timed_out {
-            self.note(
-                EntryKind::Warning,
-                format!("pod {} has not completed within maxWait, and is evicted", pod.name),
-            );
-        }
-        // Also harm that is in the record already, which may have come in a wake-up and not be stored.
-        let does_harm = !round.deletions.is_empty()
-            || !cut_short.is_empty()
-            || !lost.is_empty()
-            || round.lanes.iter().flatten().any(|pod| pod.protected_by(self.now).is_some());
-        let (status, now) = (&mut self.record.status, self.now);
-        let first_deletions = &mut self.cursor.scratch.drain.first_deletions;
-        first_deletions.clear();
-        for bypass in [Bypass::LastCall, Bypass::Teardown, Bypass::Unready, Bypass::BackOut] {
-            let drain = status.ensure_drain(now);
-            let pods = round
-                .deletions
-                .iter()
-                .filter(|deletion| deletion.bypass == bypass)
-                .map(|deletion| &deletion.pod);
-            let pods: Vec<_> = pods.filter(|pod| drain.delete_past_pdb(&pod.name)).collect();
-            if pods.is_empty() {
-                continue;
-            }
-            first_deletions.extend(pods.iter().map(|pod| pod.name.clone()));
-            drain.last_call |= bypass == Bypass::LastCall;
-            if pods.iter().any(|pod| !drain.is_latecomer(pod)) {
-                drain.advance(now);
-            }
-            let (held, names) = (count(pods.len(), "held pod"), some_of(pods.iter().map(|pod| &pod.name)));
-            let message = format!("{}: deleting {held} gracefully: {names}", title(bypass));
-            status.note(EntryKind::Forced, message, now).pods = Some(pods.len() as u32);
-        }
+/// Entered before the calls, so that no crash leaves harm unrecorded. Returns whether there is any.
+pub(super) fn record_harm(planner: &mut Planner<'_>, round: &Round, terms: Terms) -> bool {
+    let pods = round.lanes.iter().flatten().chain(round.deletions.iter().map(|deletion| &deletion.pod));
+    let lost: Vec<_> =
+        pods.clone().filter(|pod| !terms.assists() && pods::is_lost_if_stopped(planner, pod)).collect();
+    let limit_of = |pod| pods::eviction_planner(planner, &[], terms, |planner| planner.completion_limit(pod));
+    let (cut_short, timed_out): (Vec<_>, Vec<_>) =
+        pods.filter_map(|pod| Some((pod, limit_of(pod)?))).partition(|(_, limit)| planner.now < *limit);
+    for (pod, _) in timed_out {
+        planner.note(
+            EntryKind::Warning,
+            format!("pod {} has not completed within maxWait, and is evicted", pod.name),
+        );
+    }
+    // Also harm that is in the record already, which may have come in a wake-up and not be stored.
+    let does_harm = !round.deletions.is_empty()
+        || !cut_short.is_empty()
+        || !lost.is_empty()
+        || round.lanes.iter().flatten().any(|pod| pod.protected_by(planner.now).is_some());
+    let (status, now) = (&mut planner.record.status, planner.now);
+    let first_deletions = &mut planner.cursor.drain.first_deletions;
+    first_deletions.clear();
+    for bypass in [Bypass::LastCall, Bypass::Teardown, Bypass::Unready, Bypass::BackOut] {
         let drain = status.ensure_drain(now);
-        let protected = round.lanes.iter().flatten().filter(|pod| pod.protected_by(now).is_some());
-        for pod in protected.chain(cut_short.into_iter().map(|(pod, _)| pod)).chain(lost) {
-            drain.disrupted_pods.insert(pod.name.clone());
+        let pods =
+            round.deletions.iter().filter(|deletion| deletion.bypass == bypass).map(|deletion| &deletion.pod);
+        let pods: Vec<_> = pods.filter(|pod| drain.delete_past_pdb(&pod.name)).collect();
+        if pods.is_empty() {
+            continue;
         }
-        does_harm
+        first_deletions.extend(pods.iter().map(|pod| pod.name.clone()));
+        drain.last_call |= bypass == Bypass::LastCall;
+        if pods.iter().any(|pod| !drain.is_latecomer(pod)) {
+            drain.advance(now);
+        }
+        let (held, names) = (count(pods.len(), "held pod"), some_of(pods.iter().map(|pod| &pod.name)));
+        let message = format!("{}: deleting {held} gracefully: {names}", title(bypass));
+        status.note(EntryKind::Forced, message, now).pods = Some(pods.len() as u32);
     }
+    let drain = status.ensure_drain(now);
+    let protected = round.lanes.iter().flatten().filter(|pod| pod.protected_by(now).is_some());
+    for pod in protected.chain(cut_short.into_iter().map(|(pod, _)| pod)).chain(lost) {
+        drain.disrupted_pods.insert(pod.name.clone());
+    }
+    does_harm
+}
 
-    /// Pods that are harmed alike share one entry, since each entry is also an Event and a notification.
-    pub(in crate::retire) fn record_removals(&mut self, removals: &[(Removal, Eviction)]) {
-        let mut harmed = BTreeMap::<_, Vec<_>>::new();
-        for (removal, answer) in removals {
-            self.record_removal(removal, answer);
-            if let (Removal::Evict(pod), Eviction::Accepted) = (removal, answer)
-                && let Some(harm) = self.harm_of_evicting(pod)
-            {
-                harmed.entry(harm).or_default().push(&pod.name);
-            }
-        }
-        for (harm, names) in harmed {
-            let which = if names.len() == 1 { "it" } else { "each" };
-            let message = format!("evicted {} although {which} {harm}", some_of(&names));
-            self.record.status.note(EntryKind::Forced, message, self.now).pods = Some(names.len() as u32);
+/// Pods that are harmed alike share one entry, since each entry is also an Event and a notification.
+pub(in crate::retire) fn record_removals(
+    planner: &mut Planner<'_>,
+    removals: &[(Removal, Eviction)],
+    terms: Terms,
+) {
+    let mut harmed = BTreeMap::<_, Vec<_>>::new();
+    for (removal, answer) in removals {
+        record_removal(planner, removal, answer);
+        if let (Removal::Evict(pod), Eviction::Accepted) = (removal, answer)
+            && let Some(harm) = harm_of_evicting(planner, pod, terms)
+        {
+            harmed.entry(harm).or_default().push(&pod.name);
         }
     }
-
-    fn harm_of_evicting(&self, pod: &Pod) -> Option<String> {
-        let is_lost =
-            self.status().admitted_for() != Some(CauseKind::OtherDrain) && self.is_lost_if_stopped(pod);
-        let annotated = pod.protected_by(self.now).map(|key| format!("is annotated {key}"));
-        annotated.or(is_lost.then(|| "will not be run again".to_owned()))
+    for (harm, names) in harmed {
+        let which = if names.len() == 1 { "it" } else { "each" };
+        let message = format!("evicted {} although {which} {harm}", some_of(&names));
+        planner.record.status.note(EntryKind::Forced, message, planner.now).pods = Some(names.len() as u32);
     }
+}
 
-    fn record_removal(&mut self, removal: &Removal, answer: &Eviction) {
-        let (seen, now) = (self.seen, self.now);
-        if *answer == Eviction::Accepted {
-            let how =
-                if matches!(removal, Removal::Evict(_)) { PodEnd::Evicted } else { PodEnd::DeletedPastPdb };
-            self.record.status.note_pod_end(removal.pod(), how, now);
+fn harm_of_evicting(planner: &Planner<'_>, pod: &Pod, terms: Terms) -> Option<String> {
+    let is_lost = !terms.assists() && pods::is_lost_if_stopped(planner, pod);
+    let annotated = pod.protected_by(planner.now).map(|key| format!("is annotated {key}"));
+    annotated.or(is_lost.then(|| "will not be run again".to_owned()))
+}
+
+fn record_removal(planner: &mut Planner<'_>, removal: &Removal, answer: &Eviction) {
+    let (seen, now) = (planner.seen, planner.now);
+    if *answer == Eviction::Accepted {
+        let how = if matches!(removal, Removal::Evict(_)) { PodEnd::Evicted } else { PodEnd::DeletedPastPdb };
+        planner.record.status.note_pod_end(removal.pod(), how, now);
+    }
+    let Some(drain) = &mut planner.record.status.drain else { return };
+    match (removal, answer) {
+        // It had left by itself, and the list was behind.
+        (Removal::Delete(Deletion { pod, .. }), Eviction::Gone)
+            if planner.cursor.drain.first_deletions.remove(&pod.name) =>
+        {
+            drain.forced -= u32::from(drain.deleted_pods.remove(&pod.name));
         }
-        let Some(drain) = &mut self.record.status.drain else { return };
-        match (removal, answer) {
-            // It had left by itself, and the list was behind.
-            (Removal::Delete(Deletion { pod, .. }), Eviction::Gone)
-                if self.cursor.scratch.drain.first_deletions.remove(&pod.name) =>
-            {
-                drain.forced -= u32::from(drain.deleted_pods.remove(&pod.name));
+        (_, Eviction::Gone | Eviction::Refused(Refusal::Failed(_) | Refusal::Unanswered))
+        | (Removal::Delete(_), Eviction::Refused(_)) => {}
+        (Removal::Evict(pod), Eviction::Refused(_)) => {
+            // Unless an earlier call has stopped it, the pod may yet finish in its own time.
+            if seen.pods.iter().any(|known| known.uid == pod.uid && !known.is_terminating()) {
+                drain.disrupted_pods.remove(&pod.name);
             }
-            (_, Eviction::Gone | Eviction::Refused(Refusal::Failed(_) | Refusal::Unanswered))
-            | (Removal::Delete(_), Eviction::Refused(_)) => {}
-            (Removal::Evict(pod), Eviction::Refused(_)) => {
-                // Unless an earlier call has stopped it, the pod may yet finish in its own time.
-                if seen.pods.iter().any(|known| known.uid == pod.uid && !known.is_terminating()) {
-                    drain.disrupted_pods.remove(&pod.name);
-                }
+        }
+        (Removal::Evict(pod), Eviction::Accepted) => {
+            planner.events.extend(seen.known_node().map(|node| seen.dialect().evicted(pod, node, now)));
+            drain.count_eviction(pod, now);
+            if drain.first_eviction_at.is_none() {
+                let pods = drain.pods;
+                drain.first_eviction_at = Some(now);
+                let message = format!("began evictions, with {} to move", count(pods as usize, "pod"));
+                planner.record.status.note(EntryKind::Evicting, message, now).pods = Some(pods);
             }
-            (Removal::Evict(pod), Eviction::Accepted) => {
-                self.events.extend(seen.known_node().map(|node| seen.dialect().evicted(pod, node, now)));
-                drain.count_eviction(pod, now);
-                if drain.first_eviction_at.is_none() {
-                    let pods = drain.pods;
-                    drain.first_eviction_at = Some(now);
-                    let message = format!("began evictions, with {} to move", count(pods as usize, "pod"));
-                    self.record.status.note(EntryKind::Evicting, message, now).pods = Some(pods);
-                }
-            }
-            (Removal::Delete(Deletion { pod, grace, bypass }), Eviction::Accepted) => {
-                let message = format!(
-                    "{}: Offramp deleted the pod with a grace period of {}",
-                    title(*bypass),
-                    Period(*grace)
-                );
-                self.events.push(events::deleted(pod, message, now));
-            }
+        }
+        (Removal::Delete(Deletion { pod, grace, bypass }), Eviction::Accepted) => {
+            let message = format!(
+                "{}: Offramp deleted the pod with a grace period of {}",
+                title(*bypass),
+                Period(*grace)
+            );
+            planner.events.push(events::deleted(pod, message, now));
         }
     }
 }

@@ -2,15 +2,19 @@
 
 use jiff::SignedDuration;
 
-use super::assignments::ReplacementAssignments;
+use super::{agents, assignments::ReplacementAssignments, capacity_lock, restore};
 use crate::{
     InstanceId,
-    account::{Activity, Group, Members},
+    account::Members,
     blocker::{Blocker, Reason, Step},
     node_changes::NodeChange,
     objects::{Node, Resources},
     record::{EntryKind, Replacement, Surge},
-    retire::{Action, Flow, Need, NodePatch, Planner, Target, Wait, caught},
+    retire::{
+        cursor::Wait,
+        planner::{Flow, Planner, caught},
+        requests::{DescribeActivities, GetNode, NodePatch, PatchNode, WhichNode},
+    },
     seconds,
 };
 
@@ -23,127 +27,106 @@ fn next_check_after(waited: SignedDuration, is_node_starting: bool) -> SignedDur
     backoff.max(FIRST_CHECK_AFTER - waited).clamp(seconds(1), seconds(15))
 }
 
-impl<'a> Planner<'a> {
-    /// Keeps Cluster Autoscaler off the replacement, or looks for another if it is no longer fit.
-    pub(super) fn keep_replacement(&mut self, replacement: &Replacement) -> Flow {
-        let (old, node) =
-            (self.seen.node()?, self.read::<Option<Node>>(Need::NodeNamed(replacement.node.clone()))?);
-        let is_fit = |node: &&Node| {
-            node.instance.as_ref() == Some(&replacement.instance) && node.is_initialized_like(old)
-        };
-        if let Some(node) = node.as_ref().filter(is_fit) {
-            return self.act(Action::PatchNode(
-                Target::Node(Box::new(node.clone())),
-                NodePatch::adding([NodeChange::NoScaleDown]),
-            ));
-        }
-        self.restore_replacement_node()?;
-        self.change_surge(|surge| surge.set_replacement(None));
-        Wait::Again.end()
+/// Keeps Cluster Autoscaler off the replacement, or looks for another if it is no longer fit.
+pub(super) fn keep_replacement(planner: &mut Planner<'_>, replacement: &Replacement) -> Flow {
+    let (old, node) = (planner.seen.node()?, planner.ask(GetNode { name: replacement.node.clone() })?);
+    let is_fit =
+        |node: &&Node| node.instance.as_ref() == Some(&replacement.instance) && node.is_initialized_like(old);
+    if let Some(node) = node.as_ref().filter(is_fit) {
+        let (node, patch) =
+            (WhichNode::Other(Box::new(node.clone())), NodePatch::adding([NodeChange::NoScaleDown]));
+        return planner.act(PatchNode { node, patch });
     }
+    restore::restore_replacement_node(planner)?;
+    planner.change_surge(|surge| surge.set_replacement(None));
+    Wait::Again.end()
+}
 
-    pub(super) fn await_replacement(&mut self, surge: &Surge) -> Flow {
-        let (old, now, timeout) = (self.seen.node()?, self.now, self.seen.limits().replace.join_timeout);
-        let Some(group) = self.read_group(&surge.group, Members::With)? else { return Wait::Again.end() };
-        let limit = surge.changed_at + timeout.0;
-        let new =
-            self.new_members(group, surge, self.seen.is_first_reconcile_this_minute(now) || now >= limit)?;
-        let mut ready: Vec<_> = new.iter().filter_map(|(id, node)| Some((id, node.as_ref()?))).collect();
-        let is_ready = |id, node: &Node| group.has_in_service(id) && node.is_initialized_like(old);
-        ready.retain(|(id, node)| is_ready(id, node));
-        let wanted = if ready.is_empty() { Resources::new() } else { self.extended_requests(old)? };
-        let (mut fit, mut unfit) = (Vec::new(), None);
-        for (id, node) in ready {
-            let lacking =
-                node.lacks(&wanted).map(|resource| format!("the new node does not offer {resource}"));
-            match lacking.map_or_else(|| self.unready_agent(node, old), |why| Ok(Some(why)))? {
-                Some(why) => unfit = unfit.or(Some(why)),
-                None => fit.push((id, node)),
-            }
+pub(super) fn await_replacement(planner: &mut Planner<'_>, surge: &Surge) -> Flow {
+    let (old, now, timeout) = (planner.seen.node()?, planner.now, planner.seen.limits().replace.join_timeout);
+    let Some(group) = capacity_lock::read_group(planner, &surge.group, Members::With)? else {
+        return Wait::Again.end();
+    };
+    let limit = surge.changed_at + timeout.0;
+    let new = capacity_lock::new_members(
+        planner,
+        group,
+        surge,
+        planner.seen.is_first_reconcile_this_minute(now) || now >= limit,
+    )?;
+    let mut ready: Vec<_> = new.iter().filter_map(|(id, node)| Some((id, node.as_ref()?))).collect();
+    let is_ready = |id, node: &Node| group.has_in_service(id) && node.is_initialized_like(old);
+    ready.retain(|(id, node)| is_ready(id, node));
+    let wanted = if ready.is_empty() { Resources::new() } else { extended_requests(planner, old)? };
+    let (mut fit, mut unfit) = (Vec::new(), None);
+    for (id, node) in ready {
+        let lacking = node.lacks(&wanted).map(|resource| format!("the new node does not offer {resource}"));
+        match lacking.map_or_else(|| agents::unready_agent(planner, node, old), |why| Ok(Some(why)))? {
+            Some(why) => unfit = unfit.or(Some(why)),
+            None => fit.push((id, node)),
         }
-        if !fit.is_empty() {
-            let lock = self.lock(&surge.group)?;
-            let assignments = ReplacementAssignments::beside(surge, None, lock.others);
-            let is_in_zone = |id: &InstanceId| {
-                let zone = surge.zonal_launch.as_ref().map(|launch| &launch.zone);
-                group.members.iter().any(|member| member.id == *id && Some(&member.zone) == zone)
-            };
-            // If the launch into the zone has failed since, the group's own substitute has to do.
-            let awaits_zone = new.iter().any(|(id, _)| assignments.is_free(id) && is_in_zone(id));
-            fit.retain(|(id, _)| assignments.is_free(id) && (is_in_zone(id) || !awaits_zone));
-            // First come, first served. Who has waited longer looks less often, and would lose every race.
-            let has_own = fit.iter().any(|(id, _)| surge.launched() == Some(*id));
-            if !has_own && now < limit && (1..=lock.waiting_before(surge)).contains(&fit.len()) {
-                fit.clear();
-                unfit = Some("the new node goes to a retirement that has waited longer".to_owned());
-            }
-            if let Some((id, node)) = fit.into_iter().min_by_key(|(id, _)| surge.launched() != Some(*id)) {
-                let replacement = Replacement { instance: id.clone(), node: node.name.clone() };
-                self.change_surge(|surge| surge.set_replacement(Some(replacement)));
-                self.note(
-                    EntryKind::ReplacementReady,
-                    format!("the replacement {} ({id}) is Ready", node.name),
-                );
-                return Wait::Again.end();
-            }
-        }
-        let is_node_starting = unfit.is_some()
-            || new.iter().any(|(id, node)| node.as_ref().is_some_and(|node| !is_ready(id, node)));
-        let state = match unfit {
-            Some(why) => why,
-            None if new.is_empty() => "no instance has launched".to_owned(),
-            None => "an instance has launched, but is no Ready, schedulable node".to_owned(),
-        };
-        if now < limit {
-            let requeue_after = next_check_after(now.duration_since(surge.changed_at), is_node_starting);
-            return self
-                .block(
-                    Blocker::new(Reason::ReplacementJoining).about(state).then(Step::GiveUp, limit),
-                    requeue_after,
-                )
-                .end();
-        }
-        let activities = caught(self.read::<Vec<Activity>>(Need::Activities(surge.group.clone())))?;
-        let mut recent = activities
-            .into_iter()
-            .flatten()
-            .filter(|activity| activity.started_at + seconds(60) >= surge.changed_at);
-        let because = recent
-            .find_map(|activity| Some(format!(" ({})", activity.failure.as_ref()?)))
-            .unwrap_or_default();
-        self.record.status.join_failed = true;
-        self.give_up(&format!("no replacement within {timeout}: {state}{because}"))
     }
+    if !fit.is_empty() {
+        let lock = capacity_lock::lock(planner, &surge.group)?;
+        let assignments = ReplacementAssignments::beside(surge, None, lock.others);
+        let is_in_zone = |id: &InstanceId| {
+            let zone = surge.zonal_launch.as_ref().map(|launch| &launch.zone);
+            group.members.iter().any(|member| member.id == *id && Some(&member.zone) == zone)
+        };
+        // If the launch into the zone has failed since, the group's own substitute has to do.
+        let awaits_zone = new.iter().any(|(id, _)| assignments.is_free(id) && is_in_zone(id));
+        fit.retain(|(id, _)| assignments.is_free(id) && (is_in_zone(id) || !awaits_zone));
+        // First come, first served. Who has waited longer looks less often, and would lose every race.
+        let has_own = fit.iter().any(|(id, _)| surge.launched() == Some(*id));
+        if !has_own && now < limit && (1..=lock.waiting_before(surge)).contains(&fit.len()) {
+            fit.clear();
+            unfit = Some("the new node goes to a retirement that has waited longer".to_owned());
+        }
+        if let Some((id, node)) = fit.into_iter().min_by_key(|(id, _)| surge.launched() != Some(*id)) {
+            let replacement = Replacement { instance: id.clone(), node: node.name.clone() };
+            planner.change_surge(|surge| surge.set_replacement(Some(replacement)));
+            planner
+                .note(EntryKind::ReplacementReady, format!("the replacement {} ({id}) is Ready", node.name));
+            return Wait::Again.end();
+        }
+    }
+    let is_node_starting =
+        unfit.is_some() || new.iter().any(|(id, node)| node.as_ref().is_some_and(|node| !is_ready(id, node)));
+    let state = match unfit {
+        Some(why) => why,
+        None if new.is_empty() => "no instance has launched".to_owned(),
+        None => "an instance has launched, but is no Ready, schedulable node".to_owned(),
+    };
+    if now < limit {
+        let requeue_after = next_check_after(now.duration_since(surge.changed_at), is_node_starting);
+        return planner
+            .block(
+                Blocker::new(Reason::ReplacementJoining).about(state).then(Step::GiveUp, limit),
+                requeue_after,
+            )
+            .end();
+    }
+    let activities = caught(planner.ask(DescribeActivities { group: surge.group.clone() }))?;
+    let mut recent = activities
+        .into_iter()
+        .flatten()
+        .filter(|activity| activity.started_at + seconds(60) >= surge.changed_at);
+    let because =
+        recent.find_map(|activity| Some(format!(" ({})", activity.failure.as_ref()?))).unwrap_or_default();
+    planner.record.status.join_failed = true;
+    planner.give_up(&format!("no replacement within {timeout}: {state}{because}"))
+}
 
-    /// The most of each extended resource that one of the old node's pods asks for.
-    fn extended_requests(&self, old: Option<&Node>) -> Flow<Resources> {
-        let Some(node) = old.filter(|node| node.extended_resources().next().is_some()) else {
-            return Ok(Resources::new());
-        };
-        let pods = self.pods_on(node)?;
-        let most = |name: &String| {
-            let requests =
-                pods.iter().filter(|pod| pod.must_leave()).filter_map(|pod| pod.placement.requests.get(name));
-            Some((name.clone(), *requests.max()?))
-        };
-        Ok(node.extended_resources().filter_map(most).collect())
-    }
-
-    /// The members that came after the scale-up, each with its Node.
-    pub(super) fn new_members(
-        &self,
-        group: &Group,
-        surge: &Surge,
-        may_list: bool,
-    ) -> Flow<&'a Vec<(InstanceId, Option<Node>)>> {
-        // `may_list` follows the clock, and one answer is enough.
-        let asked = self.reads.iter().map(|(need, _)| need).find(|need| matches!(need, Need::NodesOf { .. }));
-        let earlier: std::collections::BTreeSet<_> =
-            surge.earlier_members.iter().chain([self.id()]).collect();
-        let new = group.counted_members().filter(|member| !earlier.contains(&member.id));
-        self.read(asked.cloned().unwrap_or_else(|| Need::NodesOf {
-            instances: new.map(|member| member.id.clone()).collect(),
-            may_list,
-        }))
-    }
+/// The most of each extended resource that one of the old node's pods asks for.
+fn extended_requests(planner: &Planner<'_>, old: Option<&Node>) -> Flow<Resources> {
+    let Some(node) = old.filter(|node| node.extended_resources().next().is_some()) else {
+        return Ok(Resources::new());
+    };
+    let pods = planner.pods_on(node)?;
+    let most = |name: &String| {
+        let requests =
+            pods.iter().filter(|pod| pod.must_leave()).filter_map(|pod| pod.placement.requests.get(name));
+        Some((name.clone(), *requests.max()?))
+    };
+    Ok(node.extended_resources().filter_map(most).collect())
 }

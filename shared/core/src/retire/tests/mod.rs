@@ -3,7 +3,7 @@
 pub(crate) mod scene;
 
 use self::scene::{NOW, Scene, timeout};
-use super::{Caller, Lock, Sent};
+use super::{Caller, Sent, requests::Lock};
 use crate::{
     InstanceId,
     account::InstanceState,
@@ -43,6 +43,7 @@ fn without_pods(scene: &mut Scene) {
 }
 
 fn with_a_local_volume(scene: &mut Scene) {
+    scene.pods.iter_mut().flatten().for_each(|pod| pod.claims.push("data".into()));
     scene.local_claims.push(ObjectName { namespace: "shop".into(), name: "data".into() });
 }
 

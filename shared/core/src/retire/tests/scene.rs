@@ -6,19 +6,20 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::{
     InstanceId, Labels,
-    account::{Group, HookState, Instance, InstanceState, Lifecycle, LifecycleHook, Member},
+    account::{Group, HookState, Instance, InstanceState, Lifecycle, Member},
+    drain::Removal,
     error::{ApiError, ApiErrorKind},
     minutes, node_changes,
     notice::Destination,
-    objects::{Eviction, Node, NodeCondition, NodePool, ObjectName, OwnerSpec, Pod, WorkloadRef},
+    objects::{Eviction, Node, NodeCondition, ObjectName, Pod, Volume},
     ownership::{MANAGED_TAG, Scope, TERMINATE_HOOK},
     policy::{Mode, Policy},
     record::{Cause, CauseKind, Hook, Record},
     retire::{
-        Account, Action, Call, Caller, Fact, Lock, Need, Next, NodePods, Observation, Sent, Target, plan,
+        AwsView, Call, Caller, Move, NodePods, Observation, Sent, plan,
+        requests::{Answer, Ask, Lock, Request, WhichNode},
     },
     seconds,
-    summary::FleetSummary,
     traffic::TargetHealth,
 };
 
@@ -138,7 +139,7 @@ impl Scene {
         let scope =
             Scope { cluster: "prod".into(), extra_tags: Vec::new(), hooks: vec![TERMINATE_HOOK.into()] };
         let mut seen = Observation::new(scope, self.caller, NOW + minutes(1));
-        let account = Account {
+        let account = AwsView {
             instance: Ok(Some(self.instance.clone())),
             member: Ok(self.member()),
             group: Ok(self.group.clone()),
@@ -163,19 +164,12 @@ impl Scene {
             self.record = planned.record;
             seen.follow(planned.cursor);
             match planned.next {
-                Next::Read(need) => {
-                    let answer = self.read(&need, &mut seen, &mut now);
-                    seen.has_read(need, answer);
+                Move::Ask(request, _) => {
+                    let answer = self.answer(&request, &mut seen, &mut now, &mut story);
+                    seen.note_answer(request, answer);
                 }
-                Next::Act(action) => {
-                    let answer = self.act(&action, &mut seen, &mut story);
-                    if matches!(action, Action::PatchNode(..)) {
-                        now += self.patch_takes;
-                    }
-                    seen.has_done(action, answer);
-                }
-                Next::Done(_) => break,
-                Next::Failed(error) => panic!("{error}"),
+                Move::Done(_) => break,
+                Move::Failed(error) => panic!("{error}"),
             }
         }
         let status = &self.record.status;
@@ -184,81 +178,87 @@ impl Scene {
         story.join(", ")
     }
 
-    fn read(&mut self, need: &Need, seen: &mut Observation, now: &mut Timestamp) -> Result<Fact, ApiError> {
-        Ok(match need {
-            Need::NodePods(_) => {
+    fn answer(
+        &mut self,
+        request: &Request,
+        seen: &mut Observation,
+        now: &mut Timestamp,
+        story: &mut Vec<String>,
+    ) -> Result<Answer, ApiError> {
+        Ok(match request {
+            Request::ObservePods(it) => {
                 seen.pods = NodePods::new(self.pods.clone()?, true);
-                ().into()
+                it.answer(())
             }
-            Need::PodChanges(until) => {
-                *now = *until;
+            Request::AwaitPodChanges(it) => {
+                *now = it.until;
                 self.pods
                     .iter_mut()
                     .for_each(|pods| pods.retain(|pod| !pod.is_terminating() || !pod.finalizers.is_empty()));
                 seen.pods = NodePods::new(self.pods.clone()?, false);
-                ().into()
+                it.answer(())
             }
-            Need::PodsOn { .. } | Need::PodsIn(_) | Need::PodsOf { .. } => self.pods.clone()?.into(),
-            Need::PodsOnNodes(_) => Vec::<Pod>::new().into(),
-            Need::Owners { .. } => BTreeMap::<WorkloadRef, OwnerSpec>::new().into(),
-            Need::Nodes | Need::NodesNamed { .. } => Vec::from_iter(self.node.clone()?).into(),
-            Need::NodePools => Vec::<NodePool>::new().into(),
-            Need::NodeNamed(_) => None::<Node>.into(),
-            Need::LocalClaims(_) => self.local_claims.clone().into(),
-            Need::Pauses => Vec::<crate::pause::Pause>::new().into(),
-            Need::LivelierNode => false.into(),
-            Need::TargetHealth { .. } => Some(TargetHealth::default()).into(),
-            Need::FleetSummary => FleetSummary::default().into(),
-            Need::Hooks(_) => Vec::<LifecycleHook>::new().into(),
-            Need::Member => self.member().into(),
-            Need::Group { not_before: None, .. } => self.stale_group.clone().or(self.group.clone()).into(),
-            Need::Group { .. } => self.group.clone().into(),
-            Need::Lock { .. } => self.lock.clone().into(),
-            other => panic!("the scene has no answer to {other:?}"),
-        })
-    }
-
-    fn act(
-        &mut self,
-        action: &Action,
-        seen: &mut Observation,
-        story: &mut Vec<String>,
-    ) -> Result<Fact, ApiError> {
-        match action {
-            Action::PatchNode(Target::OwnNode { .. }, patch) => {
+            Request::ListPodsOn(it) => it.answer(self.pods.clone()?),
+            Request::ListPodsIn(it) => it.answer(self.pods.clone()?),
+            Request::ListCachedPodsOn(it) => it.answer(Vec::new()),
+            Request::GetOwners(it) => it.answer(BTreeMap::new()),
+            Request::ListNodes(it) => it.answer(Vec::from_iter(self.node.clone()?).into()),
+            Request::ListNodePools(it) => it.answer(Vec::new()),
+            Request::ListPinnedVolumes(it) => {
+                let on_host =
+                    |claim: &ObjectName| Volume { claim: claim.clone(), on_host: true, ..Volume::default() };
+                it.answer(Vec::from_iter(self.local_claims.iter().map(on_host)).into())
+            }
+            Request::ListPauses(it) => it.answer(Vec::new().into()),
+            Request::FindLivelierNode(it) => it.answer(false),
+            Request::ReadTargetHealth(it) => it.answer(Some(TargetHealth::default())),
+            Request::DescribeHooks(it) => it.answer(Vec::new()),
+            Request::DescribeMember(it) => it.answer(self.member()),
+            Request::DescribeGroup(it) => {
+                it.answer(self.stale_group.clone().filter(|_| it.not_before.is_none()).or(self.group.clone()))
+            }
+            Request::TakeLock(it) => it.answer(self.lock.clone()),
+            Request::Unlock(it) => it.answer(()),
+            Request::AwaitResize(it) => it.answer(()),
+            Request::FlushWarnings(it) => it.answer(()),
+            Request::SendHeartbeat(it) => it.answer(HookState::Waiting),
+            Request::StoreRecord(it) => {
+                self.record.status.identify(seen.instance(), seen.known_node());
+                it.answer(())
+            }
+            Request::PatchNode(it) => {
+                *now += self.patch_takes;
                 self.patched.clone()?;
-                let Ok(Some(node)) = &mut self.node else { return Ok(().into()) };
-                let patched = node_changes::with_changes(node, &patch.applied_to(&node_changes::ours(node)))
-                    .unwrap_or(node.clone());
-                if patched.unschedulable != node.unschedulable {
-                    story.push(if patched.unschedulable { "cordon" } else { "uncordon" }.into());
+                if let (WhichNode::Own { .. }, Ok(Some(node))) = (&it.node, &mut self.node) {
+                    let changes = it.patch.applied_to(&node_changes::ours(node));
+                    let patched = node_changes::with_changes(node, &changes).unwrap_or(node.clone());
+                    if patched.unschedulable != node.unschedulable {
+                        story.push(if patched.unschedulable { "cordon" } else { "uncordon" }.into());
+                    }
+                    *node = patched;
+                    seen.set_node(self.node.clone());
                 }
-                *node = patched;
-                seen.set_node(self.node.clone());
+                it.answer(())
             }
-            Action::RemovePods { round, .. } => {
-                let evictions = round.lanes.iter().flatten().cloned().map(crate::drain::Removal::Evict);
-                for removal in evictions {
-                    story.push(format!("evict {}", removal.pod().name));
-                    let same = self.pods.iter_mut().flatten().filter(|pod| pod.uid == removal.pod().uid);
+            Request::RemovePods(it) => {
+                for pod in it.round.lanes.iter().flatten() {
+                    story.push(format!("evict {}", pod.name));
+                    let same = self.pods.iter_mut().flatten().filter(|other| other.uid == pod.uid);
                     same.for_each(|pod| pod.stops_by = Some(NOW + pod.grace));
-                    seen.pods.note_answer(&removal, &Eviction::Accepted, NOW);
-                    seen.removals.push((removal, Eviction::Accepted));
+                    seen.note_removals(vec![(Removal::Evict(pod.clone()), Eviction::Accepted)], NOW);
                 }
+                it.answer(())
             }
-            Action::WriteOnce(call) => {
-                story.push(match &**call {
+            Request::WriteOnce(it) => {
+                story.push(match &it.call {
                     Call::ScaleUp { size, .. } => format!("scale to {:?}, max {:?}", size.desired, size.max),
                     Call::LowerMaxSize { size, .. } => format!("lower max to {:?}", size.max),
                     Call::CompleteHook { result, .. } => format!("answer {result:?}"),
                     other => format!("{other:?}"),
                 });
-                return Ok(self.sent.clone().into());
+                it.answer(self.sent.clone())
             }
-            Action::Store(_) => self.record.status.identify(seen.instance(), seen.known_node()),
-            Action::Heartbeat { .. } => return Ok(HookState::Waiting.into()),
-            _ => {}
-        }
-        Ok(().into())
+            other => panic!("the scene has no answer to {other:?}"),
+        })
     }
 }

@@ -1,0 +1,89 @@
+//! Brings a retirement's causes up to date with what has been observed, and tells whether its instance is going.
+
+use jiff::SignedDuration;
+
+use super::{
+    observation::Observation,
+    planner::{Planner, REQUEUE_AFTER},
+};
+use crate::{
+    account::Lifecycle,
+    minutes,
+    objects::Node,
+    ownership::Ownership,
+    record::{CauseKind, Drain, Outcome, Status},
+    seconds,
+};
+
+/// The pods of a node that has come back need this long to be Ready again.
+const STEADY_AFTER: SignedDuration = seconds(30);
+
+/// Brings the causes up to date with what was just observed.
+pub(super) fn review_causes(planner: &mut Planner<'_>) {
+    let (seen, now) = (planner.seen, planner.now);
+    planner.record.observe_spec(now);
+    review_readiness(planner);
+    let status = &mut planner.record.status;
+    if status.node.is_none() && seen.node() == Ok(None) && seen.is_up() == Some(true) {
+        status.nodeless_at.take_if(|at| now >= *at + REQUEUE_AFTER);
+        status.nodeless_at.get_or_insert(now);
+    }
+    let has_new_name =
+        seen.known_node().zip(status.node.as_ref()).is_some_and(|(node, known)| node.name != *known);
+    // A kubelet that registers under another name kills the pods that are bound to the old one.
+    let may_have_pods = |drain: &&mut Drain| drain.remaining > 0 || drain.drained_at.is_none();
+    if let Some(drain) = status.drain.as_mut().filter(|_| has_new_name).filter(may_have_pods) {
+        (drain.node_changed, drain.cut_short) = (true, true);
+        drain.lose(drain.remaining_pods.clone());
+    }
+    if let Some(instance) = seen.instance() {
+        planner.record.status.drop_overtaken_causes(instance, seen.known_node(), now);
+    }
+    if seen.ownership() == Some(Ownership::Foreign) && seen.is_up() == Some(true) {
+        planner.record.status.withdraw(
+            |_| true,
+            Outcome::Cancelled,
+            "the instance is not tagged as managed",
+            now,
+        );
+    }
+}
+
+fn review_readiness(planner: &mut Planner<'_>) {
+    let (Some(node), now) = (planner.seen.known_node(), planner.now) else { return };
+    let since = &mut planner.record.status.unready_since;
+    match Node::unready_since(node) {
+        Some(at) => *since = since.or(Some(at.min(now))),
+        None => {
+            let ready_since = node.condition("Ready").and_then(|ready| ready.since);
+            since.take_if(|_| {
+                ready_since.is_none_or(|at| !(at - STEADY_AFTER..at + STEADY_AFTER).contains(&now))
+            });
+        }
+    }
+}
+
+/// EC2 does not know a new instance at once, and forgets a terminated one only after a while.
+pub(super) fn is_down(planner: &Planner<'_>) -> bool {
+    let account = planner.seen.account();
+    let is_forgotten = matches!((&account.instance, &account.member), (Ok(None), Ok(None)))
+        && planner.status().started_at().is_some_and(|at| planner.now > at + minutes(2));
+    planner.seen.is_confirmed_down() || is_forgotten
+}
+
+/// The instance leaves whatever we do now.
+pub(super) fn is_leaving(seen: &Observation, status: &Status) -> bool {
+    let is_back = status.has_open_hook(CauseKind::LaunchHook) && status.has_only_ended_hooks();
+    let is_taken_by_others =
+        seen.lifecycle().is_some_and(Lifecycle::is_terminating) || seen.is_up() == Some(false);
+    (status.is_involuntary() && !is_back)
+        || status.termination.as_ref().is_some_and(|termination| termination.confirmed)
+        || (is_taken_by_others && status.admitted_for().is_some())
+}
+
+/// Only its termination makes the group launch the node that its pods may need.
+pub(super) fn goes_before_its_replacement(seen: &Observation, status: &Status) -> bool {
+    let surge = status.surge.as_ref();
+    (seen.lifecycle().is_some() || status.launch_fallback.is_some())
+        && !surge.is_some_and(|it| it.is_usable() || it.replacement().is_some())
+}

@@ -1,0 +1,142 @@
+//! How far a reconcile has come, and what its stages leave for later ones. None of it is stored.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use jiff::Timestamp;
+
+use super::{requests::Unlock, route::Route};
+use crate::{
+    blocker::Blocker,
+    drain::{Round, Verdict},
+    error::ApiError,
+    objects::{Detached, ObjectName, OwnerSpec, Pod, WorkloadRef},
+    traffic::TargetHealth,
+};
+
+#[derive(Debug, Clone, Default)]
+pub struct Cursor {
+    pub(super) at: Position,
+    /// Counts the moves. Answers belong to the position that asked for them.
+    pub(super) moves: u32,
+    pub(super) drain: DrainProgress,
+    /// A terminate hook of ours may hold the instance, or be about to, although no cause says so.
+    pub(super) expects_hook: bool,
+    /// The undos that have failed in this reconcile.
+    pub(super) failing_undos: Vec<Blocker>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub(super) enum Position {
+    #[default]
+    Review,
+    Heartbeat,
+    ChooseRoute,
+    Stage(Route, usize),
+    /// The stage has ended in this way, and still holds the capacity lock.
+    Unlock {
+        route: Route,
+        stage: usize,
+        ended: Ended,
+        unlock: Unlock,
+    },
+    AnswerOverdueHooks(Wait),
+    Store(Wait),
+}
+
+/// How a stage ended. `Ok(None)` means that it is done, and the next one follows.
+pub(super) type Ended = Result<Option<Wait>, ApiError>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Wait {
+    /// Something has changed: reconcile again at once.
+    Again,
+    Until(Timestamp),
+}
+
+impl Cursor {
+    /// Whether the next request is part of the route, which must leave time for the hooks.
+    pub fn is_on_route(&self) -> bool {
+        matches!(self.at, Position::ChooseRoute | Position::Stage(..) | Position::Unlock { .. })
+    }
+}
+
+/// What the drain's stages have found.
+#[derive(Debug, Clone, Default)]
+pub(super) struct DrainProgress {
+    pub has_begun_cordon: bool,
+    pub cordon_error: Option<ApiError>,
+    /// Absent if it is not known, so that each wait for traffic runs to its limit.
+    pub targets: Option<TargetHealth>,
+    /// The node is cordoned but not excluded, since this target group has no other healthy target.
+    pub last_target_of: Option<String>,
+    pub has_pods_to_move: bool,
+    pub watch: Option<Watch>,
+    pub survey: Arc<Survey>,
+    /// The claims that have been found not to be of local volumes.
+    pub movable_claims: BTreeSet<ObjectName>,
+    /// The pods of this round's deletions that no earlier call can have deleted.
+    pub first_deletions: BTreeSet<ObjectName>,
+    /// An earlier reconcile found the node drained too.
+    pub was_drained: bool,
+}
+
+/// A few seconds of evicting pods and watching them go.
+#[derive(Debug, Clone)]
+pub(super) struct Watch {
+    pub started_at: Timestamp,
+    pub ends_at: Timestamp,
+    pub store_at: Timestamp,
+    pub has_noted_volumes: bool,
+    pub has_tended_replicas: bool,
+    /// The UIDs of the node's pods when the watch began.
+    pub pods_at_start: Arc<BTreeSet<String>>,
+    pub step: WatchStep,
+}
+
+/// Each `Lull` is absent if a round has just been sent, since the next one may have work at once.
+#[derive(Debug, Clone)]
+pub(super) enum WatchStep {
+    Plan,
+    ExtraReplicas,
+    /// The survey began at this time.
+    Survey(Timestamp),
+    StoreSurvey,
+    Detach,
+    ListAgain,
+    Prepare(Round),
+    StoreHarm(Round),
+    Send(Round),
+    /// Decides whether to go on watching.
+    Review(Option<Lull>),
+    Requeue(Wait),
+    Store(Option<Lull>),
+    Await(Timestamp),
+}
+
+/// Nothing is to be sent until the pods change, or until this time.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Lull(pub Option<Timestamp>);
+
+pub(super) type Owners = BTreeMap<WorkloadRef, OwnerSpec>;
+
+/// What the latest survey has found. The maps of pods go by UID.
+#[derive(Debug, Clone, Default)]
+pub(super) struct Survey {
+    pub due_at: Timestamp,
+    /// When a pod that is waited for begins to serve or settles.
+    pub changes_at: Option<Timestamp>,
+    /// The pods that stay for now.
+    pub kept: BTreeMap<String, Blocker>,
+    /// The pods to take from their ReplicaSets or, with `None`, to put back.
+    pub detachments: Vec<(Pod, Option<Detached>)>,
+    pub verdicts: BTreeMap<String, Verdict>,
+    /// The pods whose order had come.
+    pub judged: BTreeSet<String>,
+    /// The version of each PDB, which may close and open again between two surveys.
+    pub pdb_versions: BTreeMap<ObjectName, String>,
+    /// Kept for one reconcile, but for Jobs, since each eviction spends a retry.
+    pub owners: Owners,
+}

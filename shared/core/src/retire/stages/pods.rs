@@ -1,0 +1,169 @@
+//! Which of the node's pods a drain waits for, and the terms on which they are evicted.
+
+use jiff::{SignedDuration, Timestamp};
+
+use crate::{
+    blocker::Reason,
+    drain::{EvictionPlanner, EvictionTerms, Verdict},
+    minutes,
+    objects::{Node, ObjectName, Pdb, Pod},
+    policy::PodAction,
+    record::{Cause, Drain, Status, URGENT_FOR},
+    retire::{
+        causes,
+        observation::Observation,
+        planner::{Flow, Planner},
+        terms::{DeadWhen, Terms},
+    },
+    seconds,
+};
+
+/// With less time than this from the notice to the deadline, one successor may not be able to wait for another.
+const SHORT_NOTICE: SignedDuration = minutes(5);
+
+pub(super) fn action_for(seen: &Observation, pod: &Pod) -> PodAction {
+    seen.certain_rules().map(|rules| rules.treatment(pod).action).unwrap_or_default()
+}
+
+/// The pods that a shutdown of the machine has stopped since this retirement's causes arose.
+pub(super) fn shut_down<'p>(planner: &Planner<'_>, pods: impl Iterator<Item = &'p Pod>) -> Vec<ObjectName> {
+    let since = planner.status().causes.iter().map(|cause| cause.at).min().unwrap_or(planner.now);
+    let stopped =
+        pods.filter(|pod| pod.was_shut_down_since(since) && action_for(planner.seen, pod) != PodAction::Skip);
+    stopped.map(|pod| pod.name.clone()).collect()
+}
+
+/// It has to leave before the machine does, and no rule says otherwise.
+pub(super) fn must_move(seen: &Observation, pod: &Pod) -> bool {
+    pod.must_leave() && action_for(seen, pod) != PodAction::Skip
+}
+
+pub(super) fn waited_for<'a>(planner: &Planner<'a>, terms: Terms) -> Vec<&'a Pod> {
+    let (pods, status) = (&planner.seen.pods, planner.status());
+    let drain = status.drain.as_ref().filter(|_| terms.leaves_returning_pods);
+    let is_left = |pod: &Pod| {
+        drain.is_some_and(|drain| drain.keeps_returning(pod).is_some()) && !pods.may_have_pdb(pod)
+    };
+    let to_move = pods.iter().filter(|pod| must_move(planner.seen, pod) && !is_left(pod));
+    to_move.filter(|pod| !terms.assists() || has_remedy_for(planner, pod)).collect()
+}
+
+/// Until when the machine stays for the objects of pods that have stopped. Only its kubelet removes them at once.
+pub(super) fn objects_go_by(seen: &Observation, now: Timestamp, terms: Terms) -> Option<Timestamp> {
+    let due = seen.pods.iter().filter_map(Pod::removal_due_by);
+    // The node's clock may be ahead.
+    let near = due.filter(|at| (now..now + seconds(10)).contains(at) && *at != now);
+    near.max().filter(|_| terms.releases())
+}
+
+pub(super) fn is_hurried(planner: &Planner<'_>) -> bool {
+    planner.deadline().is_some_and(|it| it.at < it.noticed_at + SHORT_NOTICE)
+}
+
+/// A pod that has no verdict is taken for lost, unless a workload replaces it.
+pub(super) fn is_lost_if_stopped(planner: &Planner<'_>, pod: &Pod) -> bool {
+    match planner.cursor.drain.survey.verdicts.get(&pod.uid) {
+        Some(verdict) => matches!(verdict, Verdict::NotRunAgain { .. }),
+        None => pod.workload().is_none(),
+    }
+}
+
+pub(super) fn drain_so_far(status: &Status, now: Timestamp) -> Drain {
+    status.drain.clone().unwrap_or(Drain::begin(now))
+}
+
+pub(super) fn pods_to_move<'a>(planner: &Planner<'a>, node: &Node) -> Flow<Vec<&'a Pod>> {
+    Ok(planner
+        .pods_on(node)?
+        .iter()
+        .filter(|pod| must_move(planner.seen, pod) && !pod.is_terminating())
+        .collect())
+}
+
+/// Whether a remedy that is switched on could free this pod from someone else's drain.
+fn has_remedy_for(planner: &Planner<'_>, pod: &Pod) -> bool {
+    let Some(remedies) =
+        planner.seen.certain_rules().map(|rules| &rules.remedies).filter(|it| it.assist_other_drains)
+    else {
+        return false;
+    };
+    let deployment = pod.deployment();
+    let reason = planner
+        .seen
+        .pods
+        .surroundings(None, &[], planner.now)
+        .obstacle(pod, None)
+        .map(|blocker| blocker.reason);
+    !pod.is_terminating()
+        && (deployment.as_ref().is_some_and(|name| planner.status().extra_replicas.contains(name))
+            || (remedies.extra_replica && deployment.is_some() && reason == Some(Reason::PdbNeverAllows))
+            || (remedies.delete_unready_after.is_some() && !pod.ready && reason.is_some()))
+}
+
+pub(super) fn pdb_of<'a>(seen: &'a Observation, pod: &Pod) -> Option<&'a Pdb> {
+    seen.pods.pdbs().iter().find(|pdb| pdb.covers(pod))
+}
+
+pub(in crate::retire) fn eviction_planner<T>(
+    planner: &Planner<'_>,
+    pods: &[&Pod],
+    terms: Terms,
+    ask: impl FnOnce(EvictionPlanner<'_>) -> T,
+) -> T {
+    let (seen, status, now) = (planner.seen, planner.status(), planner.now);
+    let remedies = seen.certain_rules().map(|rules| &rules.remedies);
+    let terms = EvictionTerms {
+        now,
+        is_uncordoned: seen.known_node().is_some_and(|node| !node.unschedulable),
+        deadline: planner.deadline(),
+        waits_from: status.completion_wait_since.or(status.started_at()).unwrap_or(now),
+        // Someone else's drain has its own ways, and a dead node's pods complete nothing.
+        waits_end_at: match terms.runs_its_pods && !terms.assists() {
+            true => waits_end_at(planner),
+            false => Some(now),
+        },
+        teardown: seen.in_teardown(now) && !terms.assists(),
+        backs_out: status.is_back_out(),
+        honours_do_not_disrupt: terms.honours_do_not_disrupt,
+        delete_unready_after: remedies
+            .and_then(|remedies| remedies.delete_unready_after)
+            .map(|after| after.0),
+    };
+    let unbegun = Drain::begin(now);
+    let drain = status.drain.as_ref().unwrap_or(&unbegun);
+    let (pdbs, attempts, kept) =
+        (seen.pods.pdbs(), &seen.failed_evictions, &planner.cursor.drain.survey.kept);
+    ask(EvictionPlanner { pods, pdbs, attempts, drain, rules: seen.certain_rules(), kept, terms })
+}
+
+/// When to stop waiting for pods whose end no kubelet will confirm.
+pub(super) fn dead_node_limit(planner: &Planner<'_>, node: &Node, terms: Terms) -> Option<Timestamp> {
+    let dead_since = match terms.dead_when {
+        DeadWhen::Never => None,
+        DeadWhen::NotReady => node.unready_since(),
+        DeadWhen::Silent => node.silent_since(),
+    }?;
+    // The node's own clock may be anywhere.
+    let dead_since = Some(dead_since).filter(|since| *since < planner.now + minutes(1)).unwrap_or_default();
+    Some(
+        dead_since.max(planner.status().drain.as_ref()?.started_at)
+            + planner.seen.limits().drain.dead_node_timeout.0,
+    )
+}
+
+pub(super) fn successors_land_here(seen: &Observation, status: &Status, pod: &Pod) -> bool {
+    let Some(drain) = &status.drain else { return false };
+    seen.pods.iter().any(|other| drain.keeps_returning(other).is_some() && other.workload() == pod.workload())
+}
+
+/// After this no hold or rule is waited for. Half of the last hour before maintenance is kept for the drain.
+pub(super) fn waits_end_at(planner: &Planner<'_>) -> Option<Timestamp> {
+    let (seen, status, now) = (planner.seen, planner.status(), planner.now);
+    let has_no_time = causes::is_leaving(planner.seen, planner.status())
+        && planner.deadline().is_none()
+        && !planner.cursor.expects_hook;
+    if has_no_time || seen.in_teardown(now) || seen.is_torn_down() || seen.is_up() == Some(false) {
+        return Some(now);
+    }
+    Some(status.causes.iter().filter_map(Cause::window_opens_at).min()? - URGENT_FOR / 2)
+}

@@ -1,0 +1,43 @@
+//! Takes Offramp's changes off nodes and pods.
+
+use crate::{
+    node_changes::{self, NodeChange},
+    record::EntryKind,
+    retire::{
+        planner::{Flow, Planner},
+        requests::{NodePatch, PatchNode, SetDetached, WhichNode},
+    },
+};
+
+/// A pod that stays is its ReplicaSet's again at once. What fails here is left to the next sweep.
+pub(super) fn put_pods_back(planner: &Planner<'_>) -> Flow {
+    let Some(node) = planner.node_at_start()?.filter(|node| NodeChange::DetachedPods.is_ours_on(node)) else {
+        return Ok(());
+    };
+    let mut detached =
+        planner.pods_on(node)?.iter().filter(|pod| pod.detached.is_some() && !pod.is_terminating());
+    detached.try_for_each(|pod| planner.act(SetDetached { pod: pod.clone(), detached: None }))
+}
+
+/// A node that serves as another's replacement stays protected from scale-down until a sweep sees that it is free.
+/// It also makes sure that no detached pod is left.
+pub(super) fn restore_node(planner: &mut Planner<'_>) -> Flow {
+    let was_out = planner.node_at_start()?.is_some_and(|node| NodeChange::Retiring.is_ours_on(node));
+    let is_own = |change: &NodeChange| match change {
+        NodeChange::NoScaleDown => planner.status().admitted_for().is_some(),
+        change => *change != NodeChange::DetachedPods,
+    };
+    planner.patch_own_node(NodePatch::removing(node_changes::all().filter(is_own)))?;
+    if was_out {
+        planner.note(EntryKind::Undone, "removed Offramp's cordon, taints and label from the node");
+    }
+    Ok(())
+}
+
+pub(super) fn restore_replacement_node(planner: &Planner<'_>) -> Flow {
+    let Some(new) = planner.status().surge.as_ref().and_then(|surge| surge.replacement()) else {
+        return Ok(());
+    };
+    let node = WhichNode::Named(new.node.clone(), new.instance.clone());
+    planner.act(PatchNode { node, patch: NodePatch::removing([NodeChange::NoScaleDown]) })
+}
