@@ -39,7 +39,11 @@ CDK := npm --prefix infra/cdk run --silent
 SAM_TEMPLATE := infra/sam/template.yaml
 CHART := infra/helm/offramp
 
-.PHONY: package deploy test-infra test-iam lint-infra
+.PHONY: stacks package deploy test-infra test-iam lint-infra
+
+stacks: ## Write infra/stack.yaml into the SAM template, the CDK construct and the Terraform module
+	scripts/install-tools.sh node terraform
+	$(CDK) stacks
 
 package: ## Build the Lambda zips (ARCH=x86_64 or arm64)
 	scripts/package.sh $(ARCH)

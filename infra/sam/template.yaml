@@ -1,4 +1,4 @@
-# infra/cdk builds the same resources, and a test holds the two equal: change both.
+# The parts between "Generated" and "End of generated" come from infra/stack.yaml. Edit that, and run `make stacks`.
 AWSTemplateFormatVersion: "2010-09-09"
 Transform: AWS::Serverless-2016-10-31
 Description: Offramp drains, repairs and replaces the EC2 nodes of one EKS cluster.
@@ -154,24 +154,35 @@ Rules:
         AssertDescription: WebhookTemplate needs WebhookFormat=template. For another format, clear it with WebhookTemplate=
 
 Conditions:
-  Acts: !Equals [!Ref Shadow, "false"]
-  LaunchesInZones: !And [!Condition Acts, !Equals [!Ref ZonalLaunch, "true"]]
-  RunsNodes: !And [!Condition LaunchesInZones, !Not [!Equals [!Ref NodeRoleArns, ""]]]
-  RunsOwnImages: !And [!Condition RunsNodes, !Condition HasImageParameters]
-  ActsOnExtraTags: !And [!Condition Acts, !Not [!Equals [!Ref ExtraTags, ""]]]
-  Publishes: !And [!Condition Acts, !Not [!Equals [!Ref NotifyTopicArn, ""]]]
-  InVpc: !And [!Not [!Equals [!Ref SubnetIds, ""]], !Not [!Equals [!Ref SecurityGroupIds, ""]]]
-  HasImageParameters: !Not [!Equals [!Ref ImageParameters, ""]]
-  HasWorkspaces: !Not [!Equals [!Ref PrometheusWorkspaceArns, ""]]
-  CapsWorkers: !Not [!Equals [!Ref WorkerConcurrency, "0"]]
   DetectsRecursion: !Equals [!Ref AWS::Partition, aws]
   HasHookTopic: !Not [!Equals [!Ref HookTopicArn, ""]]
-  HasAlarmTopic: !Not [!Equals [!Ref AlarmTopicArn, ""]]
-  HasBoundary: !Not [!Equals [!Ref PermissionsBoundaryArn, ""]]
-  HasDashboard: !Equals [!Ref Dashboard, "true"]
-  # The padding gives an empty value a third field to select.
-  WebhookInParameter: !Equals [!Select [2, !Split [":", !Sub "${WebhookUrlFrom}:::"]], ssm]
-  WebhookInSecret: !Equals [!Select [2, !Split [":", !Sub "${WebhookUrlFrom}:::"]], secretsmanager]
+  WithNetwork: !And [!Not [!Equals [!Ref SubnetIds, ""]], !Not [!Equals [!Ref SecurityGroupIds, ""]]]
+  # The colons give an empty value a third field to select.
+  WithWebhookParameter: !Equals [!Select [2, !Split [":", !Sub "${WebhookUrlFrom}:::"]], ssm]
+  WithWebhookSecret: !Equals [!Select [2, !Split [":", !Sub "${WebhookUrlFrom}:::"]], secretsmanager]
+
+  # Generated conditions
+  WithoutShadow: !Equals [!Ref Shadow, "false"]
+  WithWorkerConcurrency: !Not [!Equals [!Ref WorkerConcurrency, "0"]]
+  WithPrometheusWorkspaceArns: !Not [!Equals [!Ref PrometheusWorkspaceArns, ""]]
+  WithoutPrometheusWorkspaceArns: !Equals [!Ref PrometheusWorkspaceArns, ""]
+  WithoutShadowWithZonalLaunch: !And [!Equals [!Ref Shadow, "false"], !Not [!Equals [!Ref ZonalLaunch, "false"]]]
+  WithoutShadowWithZonalLaunchWithNodeRoleArns: !And
+    - !Equals [!Ref Shadow, "false"]
+    - !Not [!Equals [!Ref ZonalLaunch, "false"]]
+    - !Not [!Equals [!Ref NodeRoleArns, ""]]
+  WithoutShadowWithZonalLaunchWithNodeRoleArnsWithImageParameters: !And
+    - !Equals [!Ref Shadow, "false"]
+    - !Not [!Equals [!Ref ZonalLaunch, "false"]]
+    - !Not [!Equals [!Ref NodeRoleArns, ""]]
+    - !Not [!Equals [!Ref ImageParameters, ""]]
+  WithPermissionsBoundaryArn: !Not [!Equals [!Ref PermissionsBoundaryArn, ""]]
+  WithImageParameters: !Not [!Equals [!Ref ImageParameters, ""]]
+  WithoutShadowWithNotifyTopicArn: !And [!Equals [!Ref Shadow, "false"], !Not [!Equals [!Ref NotifyTopicArn, ""]]]
+  WithoutShadowWithExtraTags: !And [!Equals [!Ref Shadow, "false"], !Not [!Equals [!Ref ExtraTags, ""]]]
+  WithAlarmTopicArn: !Not [!Equals [!Ref AlarmTopicArn, ""]]
+  WithDashboard: !Not [!Equals [!Ref Dashboard, "false"]]
+  # End of generated conditions
 
 Globals:
   Function:
@@ -184,7 +195,7 @@ Globals:
     LoggingConfig:
       LogGroup: !Ref Logs
     VpcConfig: !If
-      - InVpc
+      - WithNetwork
       - SubnetIds: !Split [",", !Ref SubnetIds]
         SecurityGroupIds: !Split [",", !Ref SecurityGroupIds]
       - !Ref AWS::NoValue
@@ -199,150 +210,11 @@ Globals:
         OFFRAMP_LOG_LEVEL: !Ref LogLevel
 
 Resources:
-  # Queues. A failed message comes back well inside a spot notice's two minutes,
-  # and is tried for a quarter of an hour before it is dead-lettered.
-
-  EventsQueue:
-    Type: AWS::SQS::Queue
+  Logs:
+    Type: AWS::Logs::LogGroup
     Properties:
-      SqsManagedSseEnabled: true
-      MaximumMessageSize: 262144
-      VisibilityTimeout: 30
-      RedrivePolicy: { deadLetterTargetArn: !GetAtt EventsDeadLetters.Arn, maxReceiveCount: 30 }
-
-  WakeQueue:
-    Type: AWS::SQS::Queue
-    Properties:
-      SqsManagedSseEnabled: true
-      MaximumMessageSize: 262144
-      VisibilityTimeout: 70
-      RedrivePolicy: { deadLetterTargetArn: !GetAtt WakeDeadLetters.Arn, maxReceiveCount: 13 }
-
-  # Admissions and notifications that should not wait for the next sweep.
-  SweepQueue:
-    Type: AWS::SQS::Queue
-    Properties:
-      SqsManagedSseEnabled: true
-      MaximumMessageSize: 262144
-      VisibilityTimeout: 70
-      RedrivePolicy: { deadLetterTargetArn: !GetAtt WakeDeadLetters.Arn, maxReceiveCount: 13 }
-
-  EventsDeadLetters:
-    Type: AWS::SQS::Queue
-    Properties:
-      SqsManagedSseEnabled: true
-      MaximumMessageSize: 262144
-      MessageRetentionPeriod: 1209600
-
-  WakeDeadLetters:
-    Type: AWS::SQS::Queue
-    Properties:
-      SqsManagedSseEnabled: true
-      MaximumMessageSize: 262144
-      MessageRetentionPeriod: 1209600
-
-  # The rules are granted by name, so that they can come after the policies and lose no early event.
-  # The second pattern is for the unnamed rules of the first release, while an upgrade replaces them.
-  EventsQueuePolicy:
-    Type: AWS::SQS::QueuePolicy
-    Properties:
-      Queues: [!Ref EventsQueue]
-      PolicyDocument:
-        Version: "2012-10-17"
-        Statement:
-          - Effect: Deny
-            Principal: { AWS: "*" }
-            Action: sqs:*
-            Resource: !GetAtt EventsQueue.Arn
-            Condition:
-              Bool: { aws:SecureTransport: "false" }
-          - Effect: Allow
-            Principal: { Service: events.amazonaws.com }
-            Action: sqs:SendMessage
-            Resource: !GetAtt EventsQueue.Arn
-            Condition:
-              ArnLike:
-                aws:SourceArn:
-                  - !Sub
-                    - arn:${AWS::Partition}:events:${AWS::Region}:${AWS::AccountId}:rule/offramp-${Id}-*
-                    - { Id: !Select [4, !Split ["-", !Select [2, !Split ["/", !Ref AWS::StackId]]]] }
-                  - !Sub arn:${AWS::Partition}:events:${AWS::Region}:${AWS::AccountId}:rule/${AWS::StackName}-*Rule*
-          - !If
-            - HasHookTopic
-            - Effect: Allow
-              Principal: { Service: sns.amazonaws.com }
-              Action: sqs:SendMessage
-              Resource: !GetAtt EventsQueue.Arn
-              Condition:
-                ArnEquals: { aws:SourceArn: !Ref HookTopicArn }
-            - !Ref AWS::NoValue
-
-  EventsDeadLettersPolicy:
-    Type: AWS::SQS::QueuePolicy
-    Properties:
-      Queues: [!Ref EventsDeadLetters]
-      PolicyDocument:
-        Version: "2012-10-17"
-        Statement:
-          - Effect: Deny
-            Principal: { AWS: "*" }
-            Action: sqs:*
-            Resource: !GetAtt EventsDeadLetters.Arn
-            Condition:
-              Bool: { aws:SecureTransport: "false" }
-          - Effect: Allow
-            Principal: { Service: events.amazonaws.com }
-            Action: sqs:SendMessage
-            Resource: !GetAtt EventsDeadLetters.Arn
-            Condition:
-              ArnLike:
-                aws:SourceArn:
-                  - !Sub
-                    - arn:${AWS::Partition}:events:${AWS::Region}:${AWS::AccountId}:rule/offramp-${Id}-*
-                    - { Id: !Select [4, !Split ["-", !Select [2, !Split ["/", !Ref AWS::StackId]]]] }
-                  - !Sub arn:${AWS::Partition}:events:${AWS::Region}:${AWS::AccountId}:rule/${AWS::StackName}-*Rule*
-
-  WakeQueuePolicy:
-    Type: AWS::SQS::QueuePolicy
-    Properties:
-      Queues: [!Ref WakeQueue]
-      PolicyDocument:
-        Version: "2012-10-17"
-        Statement:
-          - Effect: Deny
-            Principal: { AWS: "*" }
-            Action: sqs:*
-            Resource: !GetAtt WakeQueue.Arn
-            Condition:
-              Bool: { aws:SecureTransport: "false" }
-
-  SweepQueuePolicy:
-    Type: AWS::SQS::QueuePolicy
-    Properties:
-      Queues: [!Ref SweepQueue]
-      PolicyDocument:
-        Version: "2012-10-17"
-        Statement:
-          - Effect: Deny
-            Principal: { AWS: "*" }
-            Action: sqs:*
-            Resource: !GetAtt SweepQueue.Arn
-            Condition:
-              Bool: { aws:SecureTransport: "false" }
-
-  WakeDeadLettersPolicy:
-    Type: AWS::SQS::QueuePolicy
-    Properties:
-      Queues: [!Ref WakeDeadLetters]
-      PolicyDocument:
-        Version: "2012-10-17"
-        Statement:
-          - Effect: Deny
-            Principal: { AWS: "*" }
-            Action: sqs:*
-            Resource: !GetAtt WakeDeadLetters.Arn
-            Condition:
-              Bool: { aws:SecureTransport: "false" }
+      LogGroupName: !Sub /offramp/${ClusterName}
+      RetentionInDays: !Ref LogRetentionDays
 
   HookSubscription:
     Type: AWS::SNS::Subscription
@@ -353,107 +225,6 @@ Resources:
       Region: !Ref AWS::Region
       Protocol: sqs
       Endpoint: !GetAtt EventsQueue.Arn
-
-  # Rules. EC2's events name no cluster, so intake tells ours from the rest.
-
-  InterruptionRule:
-    Type: AWS::Events::Rule
-    DependsOn: [EventsQueuePolicy, EventsDeadLettersPolicy]
-    Properties:
-      Name: !Sub
-        - offramp-${Id}-InterruptionRule
-        - { Id: !Select [4, !Split ["-", !Select [2, !Split ["/", !Ref AWS::StackId]]]] }
-      Description: Offramp, interruptions and rebalance recommendations
-      State: ENABLED
-      EventPattern:
-        source: [aws.ec2]
-        detail-type:
-          - EC2 Spot Instance Interruption Warning
-          - EC2 Capacity Reservation Instance Interruption Warning
-          - EC2 Instance Rebalance Recommendation
-      Targets:
-        - Id: Target0
-          Arn: !GetAtt EventsQueue.Arn
-          DeadLetterConfig: { Arn: !GetAtt EventsDeadLetters.Arn }
-
-  StateChangeRule:
-    Type: AWS::Events::Rule
-    DependsOn: [EventsQueuePolicy, EventsDeadLettersPolicy]
-    Properties:
-      Name: !Sub
-        - offramp-${Id}-StateChangeRule
-        - { Id: !Select [4, !Split ["-", !Select [2, !Split ["/", !Ref AWS::StackId]]]] }
-      Description: Offramp, instances that stop or terminate
-      State: ENABLED
-      EventPattern:
-        source: [aws.ec2]
-        detail-type: [EC2 Instance State-change Notification]
-        detail:
-          state: [stopping, stopped, shutting-down, terminated]
-      Targets:
-        - Id: Target0
-          Arn: !GetAtt EventsQueue.Arn
-          DeadLetterConfig: { Arn: !GetAtt EventsDeadLetters.Arn }
-
-  HealthRule:
-    Type: AWS::Events::Rule
-    DependsOn: [EventsQueuePolicy, EventsDeadLettersPolicy]
-    Properties:
-      Name: !Sub
-        - offramp-${Id}-HealthRule
-        - { Id: !Select [4, !Split ["-", !Select [2, !Split ["/", !Ref AWS::StackId]]]] }
-      Description: Offramp, scheduled changes and degraded hardware
-      State: ENABLED
-      EventPattern:
-        source: [aws.health]
-        detail-type: [AWS Health Event]
-        detail:
-          service: [EC2]
-          eventTypeCategory: [scheduledChange, issue]
-          eventScopeCode: [{ anything-but: [PUBLIC] }, { exists: false }]
-          eventRegion: [!Ref AWS::Region, { exists: false }]
-      Targets:
-        - Id: Target0
-          Arn: !GetAtt EventsQueue.Arn
-          DeadLetterConfig: { Arn: !GetAtt EventsDeadLetters.Arn }
-
-  LifecycleRule:
-    Type: AWS::Events::Rule
-    DependsOn: [EventsQueuePolicy, EventsDeadLettersPolicy]
-    Properties:
-      Name: !Sub
-        - offramp-${Id}-LifecycleRule
-        - { Id: !Select [4, !Split ["-", !Select [2, !Split ["/", !Ref AWS::StackId]]]] }
-      Description: Offramp, lifecycle hooks
-      State: ENABLED
-      EventPattern:
-        source: [aws.autoscaling]
-        detail-type:
-          - EC2 Instance-terminate Lifecycle Action
-          - EC2 Instance-launch Lifecycle Action
-        detail:
-          LifecycleHookName: !Split [",", !Ref Hooks]
-      Targets:
-        - Id: Target0
-          Arn: !GetAtt EventsQueue.Arn
-          DeadLetterConfig: { Arn: !GetAtt EventsDeadLetters.Arn }
-
-  # The canary also keeps functions in a VPC from going inactive.
-  CanaryRule:
-    Type: AWS::Events::Rule
-    DependsOn: [EventsQueuePolicy, EventsDeadLettersPolicy]
-    Properties:
-      Name: !Sub
-        - offramp-${Id}-CanaryRule
-        - { Id: !Select [4, !Split ["-", !Select [2, !Split ["/", !Ref AWS::StackId]]]] }
-      Description: Offramp, canary
-      State: ENABLED
-      ScheduleExpression: rate(5 minutes)
-      Targets:
-        - Id: Target0
-          Arn: !GetAtt EventsQueue.Arn
-          DeadLetterConfig: { Arn: !GetAtt EventsDeadLetters.Arn }
-          Input: '{"offramp":"canary"}'
 
   SweepRule:
     Type: AWS::Events::Rule
@@ -474,13 +245,281 @@ Resources:
       Principal: events.amazonaws.com
       SourceArn: !GetAtt SweepRule.Arn
 
-  # Functions. `make package` builds the zips.
-
-  Logs:
-    Type: AWS::Logs::LogGroup
+  # A failed sweep is not retried, because the next one follows in a minute.
+  SweeperInvokeConfig:
+    Type: AWS::Lambda::EventInvokeConfig
     Properties:
-      LogGroupName: !Sub /offramp/${ClusterName}
-      RetentionInDays: !Ref LogRetentionDays
+      FunctionName: !Ref Sweeper
+      Qualifier: $LATEST
+      MaximumEventAgeInSeconds: 60
+      MaximumRetryAttempts: 0
+
+  # Generated resources
+
+  EventsDeadLetters:
+    Type: AWS::SQS::Queue
+    Properties:
+      SqsManagedSseEnabled: true
+      MaximumMessageSize: 262144
+      MessageRetentionPeriod: 1209600
+
+  EventsDeadLettersPolicy:
+    Type: AWS::SQS::QueuePolicy
+    Properties:
+      Queues: [!Ref EventsDeadLetters]
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Deny
+            Principal:
+              AWS: "*"
+            Action: sqs:*
+            Resource: !GetAtt EventsDeadLetters.Arn
+            Condition:
+              Bool:
+                aws:SecureTransport: "false"
+          # The policy names the rules by prefix, so that it can exist before they send their first event.
+          - Effect: Allow
+            Principal:
+              Service: events.amazonaws.com
+            Action: sqs:SendMessage
+            Resource: !GetAtt EventsDeadLetters.Arn
+            Condition:
+              ArnLike:
+                aws:SourceArn: !Sub
+                  - arn:${AWS::Partition}:events:${AWS::Region}:${AWS::AccountId}:rule/offramp-${Id}-*
+                  - Id: !Select [4, !Split ["-", !Select [2, !Split [/, !Ref AWS::StackId]]]]
+
+  WakeDeadLetters:
+    Type: AWS::SQS::Queue
+    Properties:
+      SqsManagedSseEnabled: true
+      MaximumMessageSize: 262144
+      MessageRetentionPeriod: 1209600
+
+  WakeDeadLettersPolicy:
+    Type: AWS::SQS::QueuePolicy
+    Properties:
+      Queues: [!Ref WakeDeadLetters]
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Deny
+            Principal:
+              AWS: "*"
+            Action: sqs:*
+            Resource: !GetAtt WakeDeadLetters.Arn
+            Condition:
+              Bool:
+                aws:SecureTransport: "false"
+
+  EventsQueue:
+    Type: AWS::SQS::Queue
+    Properties:
+      SqsManagedSseEnabled: true
+      MaximumMessageSize: 262144
+      VisibilityTimeout: 30
+      RedrivePolicy:
+        deadLetterTargetArn: !GetAtt EventsDeadLetters.Arn
+        maxReceiveCount: 30
+
+  EventsQueuePolicy:
+    Type: AWS::SQS::QueuePolicy
+    Properties:
+      Queues: [!Ref EventsQueue]
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Deny
+            Principal:
+              AWS: "*"
+            Action: sqs:*
+            Resource: !GetAtt EventsQueue.Arn
+            Condition:
+              Bool:
+                aws:SecureTransport: "false"
+          # The policy names the rules by prefix, so that it can exist before they send their first event.
+          - Effect: Allow
+            Principal:
+              Service: events.amazonaws.com
+            Action: sqs:SendMessage
+            Resource: !GetAtt EventsQueue.Arn
+            Condition:
+              ArnLike:
+                aws:SourceArn: !Sub
+                  - arn:${AWS::Partition}:events:${AWS::Region}:${AWS::AccountId}:rule/offramp-${Id}-*
+                  - Id: !Select [4, !Split ["-", !Select [2, !Split [/, !Ref AWS::StackId]]]]
+          - !If
+            - HasHookTopic
+            - Effect: Allow
+              Principal:
+                Service: sns.amazonaws.com
+              Action: sqs:SendMessage
+              Resource: !GetAtt EventsQueue.Arn
+              Condition:
+                ArnEquals:
+                  aws:SourceArn: !Ref HookTopicArn
+            - !Ref AWS::NoValue
+
+  WakeQueue:
+    Type: AWS::SQS::Queue
+    Properties:
+      SqsManagedSseEnabled: true
+      MaximumMessageSize: 262144
+      VisibilityTimeout: 70
+      RedrivePolicy:
+        deadLetterTargetArn: !GetAtt WakeDeadLetters.Arn
+        maxReceiveCount: 13
+
+  WakeQueuePolicy:
+    Type: AWS::SQS::QueuePolicy
+    Properties:
+      Queues: [!Ref WakeQueue]
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Deny
+            Principal:
+              AWS: "*"
+            Action: sqs:*
+            Resource: !GetAtt WakeQueue.Arn
+            Condition:
+              Bool:
+                aws:SecureTransport: "false"
+
+  SweepQueue:
+    # Admissions and notifications that should not wait for the next sweep.
+    Type: AWS::SQS::Queue
+    Properties:
+      SqsManagedSseEnabled: true
+      MaximumMessageSize: 262144
+      VisibilityTimeout: 70
+      RedrivePolicy:
+        deadLetterTargetArn: !GetAtt WakeDeadLetters.Arn
+        maxReceiveCount: 13
+
+  SweepQueuePolicy:
+    Type: AWS::SQS::QueuePolicy
+    Properties:
+      Queues: [!Ref SweepQueue]
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Deny
+            Principal:
+              AWS: "*"
+            Action: sqs:*
+            Resource: !GetAtt SweepQueue.Arn
+            Condition:
+              Bool:
+                aws:SecureTransport: "false"
+
+  InterruptionRule:
+    # EC2's events name no cluster, so intake drops those of other instances.
+    Type: AWS::Events::Rule
+    DependsOn: [EventsQueuePolicy, EventsDeadLettersPolicy]
+    Properties:
+      Name: !Sub
+        - offramp-${Id}-InterruptionRule
+        - Id: !Select [4, !Split ["-", !Select [2, !Split [/, !Ref AWS::StackId]]]]
+      Description: Offramp, interruptions and rebalance recommendations
+      State: ENABLED
+      EventPattern:
+        source: [aws.ec2]
+        detail-type:
+          - EC2 Spot Instance Interruption Warning
+          - EC2 Capacity Reservation Instance Interruption Warning
+          - EC2 Instance Rebalance Recommendation
+      Targets:
+        - Id: Target0
+          Arn: !GetAtt EventsQueue.Arn
+          DeadLetterConfig:
+            Arn: !GetAtt EventsDeadLetters.Arn
+
+  StateChangeRule:
+    Type: AWS::Events::Rule
+    DependsOn: [EventsQueuePolicy, EventsDeadLettersPolicy]
+    Properties:
+      Name: !Sub
+        - offramp-${Id}-StateChangeRule
+        - Id: !Select [4, !Split ["-", !Select [2, !Split [/, !Ref AWS::StackId]]]]
+      Description: Offramp, instances that stop or terminate
+      State: ENABLED
+      EventPattern:
+        source: [aws.ec2]
+        detail-type: [EC2 Instance State-change Notification]
+        detail:
+          state: [stopping, stopped, shutting-down, terminated]
+      Targets:
+        - Id: Target0
+          Arn: !GetAtt EventsQueue.Arn
+          DeadLetterConfig:
+            Arn: !GetAtt EventsDeadLetters.Arn
+
+  HealthRule:
+    Type: AWS::Events::Rule
+    DependsOn: [EventsQueuePolicy, EventsDeadLettersPolicy]
+    Properties:
+      Name: !Sub
+        - offramp-${Id}-HealthRule
+        - Id: !Select [4, !Split ["-", !Select [2, !Split [/, !Ref AWS::StackId]]]]
+      Description: Offramp, scheduled changes and degraded hardware
+      State: ENABLED
+      EventPattern:
+        source: [aws.health]
+        detail-type: [AWS Health Event]
+        detail:
+          service: [EC2]
+          eventTypeCategory: [scheduledChange, issue]
+          eventScopeCode:
+            - anything-but: [PUBLIC]
+            - exists: false
+          eventRegion:
+            - !Ref AWS::Region
+            - exists: false
+      Targets:
+        - Id: Target0
+          Arn: !GetAtt EventsQueue.Arn
+          DeadLetterConfig:
+            Arn: !GetAtt EventsDeadLetters.Arn
+
+  LifecycleRule:
+    Type: AWS::Events::Rule
+    DependsOn: [EventsQueuePolicy, EventsDeadLettersPolicy]
+    Properties:
+      Name: !Sub
+        - offramp-${Id}-LifecycleRule
+        - Id: !Select [4, !Split ["-", !Select [2, !Split [/, !Ref AWS::StackId]]]]
+      Description: Offramp, lifecycle hooks
+      State: ENABLED
+      EventPattern:
+        source: [aws.autoscaling]
+        detail-type: [EC2 Instance-terminate Lifecycle Action, EC2 Instance-launch Lifecycle Action]
+        detail:
+          LifecycleHookName: !Split [",", !Ref Hooks]
+      Targets:
+        - Id: Target0
+          Arn: !GetAtt EventsQueue.Arn
+          DeadLetterConfig:
+            Arn: !GetAtt EventsDeadLetters.Arn
+
+  CanaryRule:
+    # The canary also keeps functions in a VPC from going inactive.
+    Type: AWS::Events::Rule
+    DependsOn: [EventsQueuePolicy, EventsDeadLettersPolicy]
+    Properties:
+      Name: !Sub
+        - offramp-${Id}-CanaryRule
+        - Id: !Select [4, !Split ["-", !Select [2, !Split [/, !Ref AWS::StackId]]]]
+      Description: Offramp, canary
+      State: ENABLED
+      ScheduleExpression: rate(5 minutes)
+      Targets:
+        - Id: Target0
+          Arn: !GetAtt EventsQueue.Arn
+          DeadLetterConfig:
+            Arn: !GetAtt EventsDeadLetters.Arn
+          Input: '{"offramp":"canary"}'
 
   Intake:
     Type: AWS::Serverless::Function
@@ -494,6 +533,15 @@ Resources:
         Variables:
           OFFRAMP_FUNCTION: intake
 
+  IntakeMapping:
+    # There is no batching window, because on a quiet queue any window can add 20 s.
+    Type: AWS::Lambda::EventSourceMapping
+    Properties:
+      FunctionName: !Ref Intake
+      EventSourceArn: !GetAtt EventsQueue.Arn
+      BatchSize: 10
+      FunctionResponseTypes: [ReportBatchItemFailures]
+
   Worker:
     Type: AWS::Serverless::Function
     Properties:
@@ -506,13 +554,27 @@ Resources:
         Variables:
           OFFRAMP_FUNCTION: worker
 
+  WorkerMapping:
+    # There is no batching window, because on a quiet queue any window can add 20 s.
+    Type: AWS::Lambda::EventSourceMapping
+    Condition: WithoutShadow
+    Properties:
+      FunctionName: !Ref Worker
+      EventSourceArn: !GetAtt WakeQueue.Arn
+      BatchSize: 10
+      FunctionResponseTypes: [ReportBatchItemFailures]
+      ScalingConfig: !If
+        - WithWorkerConcurrency
+        - MaximumConcurrency: !Ref WorkerConcurrency
+        - !Ref AWS::NoValue
+
   Sweeper:
+    # A sweep may parse every pod of the cluster, and Lambda gives processor time in proportion to memory.
     Type: AWS::Serverless::Function
     Properties:
       Description: Offramp sweeper, which looks over the fleet each minute
       CodeUri: ../../target/lambda/offramp-sweeper/bootstrap.zip
       Role: !GetAtt SweepRole.Arn
-      # For the processor time that comes with it: a sweep may parse every pod of the cluster.
       MemorySize: 1024
       Timeout: 55
       Environment:
@@ -523,56 +585,30 @@ Resources:
           OFFRAMP_WEBHOOK_FORMAT: !Ref WebhookFormat
           OFFRAMP_WEBHOOK_TEMPLATE: !Ref WebhookTemplate
 
-  # The next sweep is a failed one's retry.
-  SweeperInvokeConfig:
-    Type: AWS::Lambda::EventInvokeConfig
-    Properties:
-      FunctionName: !Ref Sweeper
-      Qualifier: $LATEST
-      MaximumEventAgeInSeconds: 60
-      MaximumRetryAttempts: 0
-
-  # No batching window: on a quiet queue any window can add 20 s.
-  IntakeMapping:
-    Type: AWS::Lambda::EventSourceMapping
-    Properties:
-      FunctionName: !Ref Intake
-      EventSourceArn: !GetAtt EventsQueue.Arn
-      BatchSize: 10
-      FunctionResponseTypes: [ReportBatchItemFailures]
-
-  WorkerMapping:
-    Type: AWS::Lambda::EventSourceMapping
-    Condition: Acts
-    Properties:
-      FunctionName: !Ref Worker
-      EventSourceArn: !GetAtt WakeQueue.Arn
-      BatchSize: 10
-      FunctionResponseTypes: [ReportBatchItemFailures]
-      ScalingConfig: !If [CapsWorkers, { MaximumConcurrency: !Ref WorkerConcurrency }, !Ref AWS::NoValue]
-
-  # Admissions take turns, so more at once would only wait.
   SweeperMapping:
+    # There is no batching window, because on a quiet queue any window can add 20 s.
     Type: AWS::Lambda::EventSourceMapping
-    Condition: Acts
+    Condition: WithoutShadow
     Properties:
       FunctionName: !Ref Sweeper
       EventSourceArn: !GetAtt SweepQueue.Arn
       BatchSize: 10
       FunctionResponseTypes: [ReportBatchItemFailures]
-      ScalingConfig: { MaximumConcurrency: 2 }
-
-  # Permissions. Describe calls cannot be limited to a resource.
+      ScalingConfig:
+        MaximumConcurrency: 2
 
   DrainRole:
     Type: AWS::IAM::Role
     Properties:
       Description: Offramp intake and worker
-      PermissionsBoundary: !If [HasBoundary, !Ref PermissionsBoundaryArn, !Ref AWS::NoValue]
+      PermissionsBoundary: !If [WithPermissionsBoundaryArn, !Ref PermissionsBoundaryArn, !Ref AWS::NoValue]
       AssumeRolePolicyDocument:
         Version: "2012-10-17"
         Statement:
-          - { Effect: Allow, Principal: { Service: lambda.amazonaws.com }, Action: sts:AssumeRole }
+          - Effect: Allow
+            Principal:
+              Service: lambda.amazonaws.com
+            Action: sts:AssumeRole
       Policies:
         - PolicyName: offramp
           PolicyDocument:
@@ -583,7 +619,8 @@ Resources:
                 Action: [logs:CreateLogStream, logs:PutLogEvents]
                 Resource: !GetAtt Logs.Arn
               - !If
-                - InVpc
+                - WithNetwork
+                # Only Lambda's own calls lack lambda:SourceFunctionArn, so the code cannot use these actions.
                 - Sid: JoinVpc
                   Effect: Allow
                   Action:
@@ -594,9 +631,9 @@ Resources:
                     - ec2:DescribeSubnets
                     - ec2:UnassignPrivateIpAddresses
                   Resource: "*"
-                  # Lambda's own calls lack this key; the code's calls carry it.
                   Condition:
-                    "Null": { lambda:SourceFunctionArn: "true" }
+                    "Null":
+                      lambda:SourceFunctionArn: "true"
                 - !Ref AWS::NoValue
               - Sid: FindCluster
                 Effect: Allow
@@ -621,30 +658,40 @@ Resources:
                 Effect: Allow
                 Action: cloudwatch:DescribeAlarms
                 Resource: "*"
-              - Sid: QueryPrometheus
-                Effect: Allow
-                Action: aps:QueryMetrics
-                Resource: !If
-                  - HasWorkspaces
-                  - !Split [",", !Ref PrometheusWorkspaceArns]
-                  - !Sub arn:${AWS::Partition}:aps:${AWS::Region}:${AWS::AccountId}:workspace/*
+              - !If
+                - WithPrometheusWorkspaceArns
+                - Sid: QueryPrometheus
+                  Effect: Allow
+                  Action: aps:QueryMetrics
+                  Resource: !Split [",", !Ref PrometheusWorkspaceArns]
+                - !Ref AWS::NoValue
+              - !If
+                - WithoutPrometheusWorkspaceArns
+                - Sid: QueryPrometheus
+                  Effect: Allow
+                  Action: aps:QueryMetrics
+                  Resource: !Sub arn:${AWS::Partition}:aps:${AWS::Region}:${AWS::AccountId}:workspace/*
+                - !Ref AWS::NoValue
               - Sid: ReceiveEvents
                 Effect: Allow
                 Action: [sqs:ReceiveMessage, sqs:DeleteMessage, sqs:GetQueueAttributes]
                 Resource: !GetAtt EventsQueue.Arn
               - !If
-                - Acts
+                - WithoutShadow
                 - Sid: SendAndReceiveWakeUps
                   Effect: Allow
                   Action: [sqs:SendMessage, sqs:ReceiveMessage, sqs:DeleteMessage, sqs:GetQueueAttributes]
                   Resource: !GetAtt WakeQueue.Arn
                 - !Ref AWS::NoValue
               - !If
-                - Acts
-                - { Sid: AskSweeper, Effect: Allow, Action: sqs:SendMessage, Resource: !GetAtt SweepQueue.Arn }
+                - WithoutShadow
+                - Sid: AskSweeper
+                  Effect: Allow
+                  Action: sqs:SendMessage
+                  Resource: !GetAtt SweepQueue.Arn
                 - !Ref AWS::NoValue
               - !If
-                - Acts
+                - WithoutShadow
                 - Sid: ChangeManagedGroups
                   Effect: Allow
                   Action:
@@ -655,137 +702,111 @@ Resources:
                     - autoscaling:UpdateAutoScalingGroup
                   Resource: !Sub arn:${AWS::Partition}:autoscaling:${AWS::Region}:${AWS::AccountId}:autoScalingGroup:*:autoScalingGroupName/*
                   Condition:
-                    StringEquals: { aws:ResourceTag/offramp/managed: !Ref ClusterName }
+                    StringEquals:
+                      aws:ResourceTag/offramp/managed: !Ref ClusterName
                 - !Ref AWS::NoValue
               - !If
-                - Acts
+                - WithoutShadow
                 - Sid: ChangeManagedInstances
                   Effect: Allow
                   Action: [ec2:RebootInstances, ec2:TerminateInstances]
                   Resource: !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:instance/*
                   Condition:
-                    StringEquals: { aws:ResourceTag/offramp/managed: !Ref ClusterName }
+                    StringEquals:
+                      aws:ResourceTag/offramp/managed: !Ref ClusterName
                 - !Ref AWS::NoValue
               - !If
-                - LaunchesInZones
+                - WithoutShadowWithZonalLaunch
                 - Sid: LaunchInManagedGroups
                   Effect: Allow
                   Action: autoscaling:LaunchInstances
                   Resource: !Sub arn:${AWS::Partition}:autoscaling:${AWS::Region}:${AWS::AccountId}:autoScalingGroup:*:autoScalingGroupName/*
                   Condition:
-                    StringEquals: { aws:ResourceTag/offramp/managed: !Ref ClusterName }
+                    StringEquals:
+                      aws:ResourceTag/offramp/managed: !Ref ClusterName
                 - !Ref AWS::NoValue
-              # LaunchInstances checks these two on its caller. A fleet has no tag to limit it by, so the role may not ask for one itself.
               - !If
-                - LaunchesInZones
+                - WithoutShadowWithZonalLaunch
+                # LaunchInstances needs these of its caller. No tag can limit a fleet, so the role may not create one directly.
                 - Sid: LetLaunchInstancesRun
                   Effect: Allow
                   Action: [ec2:CreateFleet, ec2:DescribeLaunchTemplateVersions]
                   Resource: "*"
                   Condition:
-                    Bool: { aws:ViaAWSService: "true" }
-                    StringEquals: { aws:RequestedRegion: !Ref AWS::Region }
+                    Bool:
+                      aws:ViaAWSService: "true"
+                    StringEquals:
+                      aws:RequestedRegion: !Ref AWS::Region
                 - !Ref AWS::NoValue
-              # What EC2 checks if that fleet runs as the caller.
               - !If
-                - RunsNodes
+                - WithoutShadowWithZonalLaunchWithNodeRoleArns
+                # EC2 checks this statement and the next four if the fleet runs with the caller's permissions.
                 - Sid: RunNodes
                   Effect: Allow
                   Action: ec2:RunInstances
                   Resource: "*"
                   Condition:
-                    Bool: { aws:ViaAWSService: "true" }
-                    StringEquals: { aws:RequestedRegion: !Ref AWS::Region }
+                    Bool:
+                      aws:ViaAWSService: "true"
+                    StringEquals:
+                      aws:RequestedRegion: !Ref AWS::Region
                 - !Ref AWS::NoValue
               - !If
-                - RunsNodes
+                - WithoutShadowWithZonalLaunchWithNodeRoleArns
                 - Sid: TagNewNodes
                   Effect: Allow
                   Action: ec2:CreateTags
                   Resource: "*"
                   Condition:
-                    StringEquals: { ec2:CreateAction: [CreateFleet, RunInstances] }
+                    StringEquals:
+                      ec2:CreateAction: [CreateFleet, RunInstances]
                 - !Ref AWS::NoValue
               - !If
-                - RunsNodes
+                - WithoutShadowWithZonalLaunchWithNodeRoleArns
                 - Sid: PassNodeRoles
                   Effect: Allow
                   Action: iam:PassRole
                   Resource: !Split [",", !Ref NodeRoleArns]
                   Condition:
-                    StringEquals: { iam:PassedToService: [ec2.amazonaws.com, ec2.amazonaws.com.cn] }
+                    StringEquals:
+                      iam:PassedToService: [ec2.amazonaws.com, ec2.amazonaws.com.cn]
                 - !Ref AWS::NoValue
               - !If
-                - RunsNodes
+                - WithoutShadowWithZonalLaunchWithNodeRoleArns
                 - Sid: ResolvePublicImages
                   Effect: Allow
                   Action: ssm:GetParameters
                   Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}::parameter/aws/service/*
                 - !Ref AWS::NoValue
               - !If
-                - RunsOwnImages
+                - WithoutShadowWithZonalLaunchWithNodeRoleArnsWithImageParameters
                 - Sid: ResolveOwnImages
                   Effect: Allow
                   Action: ssm:GetParameters
                   Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter${ImageParameters}
                 - !Ref AWS::NoValue
 
-  # An extra tag may sit on the instances alone, and may be the same in every cluster. So IAM
-  # checks the cluster's own tags, and the functions check the extra one.
-  # The document is a string because only a string can have the cluster's name in a key.
-  ExtraTagsPolicy:
-    Type: AWS::IAM::ManagedPolicy
-    Condition: ActsOnExtraTags
+  DrainAccess:
+    # `offramp manifest` binds this Kubernetes group to its RBAC.
+    Type: AWS::EKS::AccessEntry
     Properties:
-      Description: Offramp, changes to groups and instances that carry the cluster's own tag
-      Roles: [!Ref DrainRole]
-      PolicyDocument: !Sub |
-        {"Version": "2012-10-17", "Statement": [
-          {"Effect": "Allow",
-           "Action": ["autoscaling:CompleteLifecycleAction", "autoscaling:RecordLifecycleActionHeartbeat",
-                      "autoscaling:SetDesiredCapacity", "autoscaling:TerminateInstanceInAutoScalingGroup",
-                      "autoscaling:UpdateAutoScalingGroup"],
-           "Resource": "arn:${AWS::Partition}:autoscaling:${AWS::Region}:${AWS::AccountId}:autoScalingGroup:*:autoScalingGroupName/*",
-           "Condition": {"Null": {"aws:ResourceTag/kubernetes.io/cluster/${ClusterName}": "false"},
-                         "StringEqualsIfExists": {"aws:ResourceTag/offramp/managed": "${ClusterName}"}}},
-          {"Effect": "Allow",
-           "Action": ["autoscaling:CompleteLifecycleAction", "autoscaling:RecordLifecycleActionHeartbeat",
-                      "autoscaling:SetDesiredCapacity", "autoscaling:TerminateInstanceInAutoScalingGroup",
-                      "autoscaling:UpdateAutoScalingGroup"],
-           "Resource": "arn:${AWS::Partition}:autoscaling:${AWS::Region}:${AWS::AccountId}:autoScalingGroup:*:autoScalingGroupName/*",
-           "Condition": {"StringEquals": {"aws:ResourceTag/eks:cluster-name": "${ClusterName}"},
-                         "StringEqualsIfExists": {"aws:ResourceTag/offramp/managed": "${ClusterName}"}}},
-          {"Effect": "Allow",
-           "Action": ["ec2:RebootInstances", "ec2:TerminateInstances"],
-           "Resource": "arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:instance/*",
-           "Condition": {"Null": {"aws:ResourceTag/kubernetes.io/cluster/${ClusterName}": "false"},
-                         "StringEqualsIfExists": {"aws:ResourceTag/offramp/managed": "${ClusterName}"}}},
-          {"Effect": "Allow",
-           "Action": ["ec2:RebootInstances", "ec2:TerminateInstances"],
-           "Resource": "arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:instance/*",
-           "Condition": {"StringEquals": {"aws:ResourceTag/eks:cluster-name": "${ClusterName}"},
-                         "StringEqualsIfExists": {"aws:ResourceTag/offramp/managed": "${ClusterName}"}}},
-          {"Effect": "Allow",
-           "Action": ["ec2:RebootInstances", "ec2:TerminateInstances"],
-           "Resource": "arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:instance/*",
-           "Condition": {"StringEquals": {"aws:ResourceTag/aws:eks:cluster-name": "${ClusterName}"},
-                         "StringEqualsIfExists": {"aws:ResourceTag/offramp/managed": "${ClusterName}"}}},
-          {"Effect": "Allow",
-           "Action": ["ec2:RebootInstances", "ec2:TerminateInstances"],
-           "Resource": "arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:instance/*",
-           "Condition": {"StringEquals": {"aws:ResourceTag/eks:eks-cluster-name": "${ClusterName}"},
-                         "StringEqualsIfExists": {"aws:ResourceTag/offramp/managed": "${ClusterName}"}}}
-        ]}
+      ClusterName: !Ref ClusterName
+      PrincipalArn: !GetAtt DrainRole.Arn
+      Type: STANDARD
+      KubernetesGroups: [offramp]
 
   SweepRole:
     Type: AWS::IAM::Role
     Properties:
       Description: Offramp sweeper
-      PermissionsBoundary: !If [HasBoundary, !Ref PermissionsBoundaryArn, !Ref AWS::NoValue]
+      PermissionsBoundary: !If [WithPermissionsBoundaryArn, !Ref PermissionsBoundaryArn, !Ref AWS::NoValue]
       AssumeRolePolicyDocument:
         Version: "2012-10-17"
         Statement:
-          - { Effect: Allow, Principal: { Service: lambda.amazonaws.com }, Action: sts:AssumeRole }
+          - Effect: Allow
+            Principal:
+              Service: lambda.amazonaws.com
+            Action: sts:AssumeRole
       Policies:
         - PolicyName: offramp
           PolicyDocument:
@@ -796,7 +817,8 @@ Resources:
                 Action: [logs:CreateLogStream, logs:PutLogEvents]
                 Resource: !GetAtt Logs.Arn
               - !If
-                - InVpc
+                - WithNetwork
+                # Only Lambda's own calls lack lambda:SourceFunctionArn, so the code cannot use these actions.
                 - Sid: JoinVpc
                   Effect: Allow
                   Action:
@@ -807,9 +829,9 @@ Resources:
                     - ec2:DescribeSubnets
                     - ec2:UnassignPrivateIpAddresses
                   Resource: "*"
-                  # Lambda's own calls lack this key; the code's calls carry it.
                   Condition:
-                    "Null": { lambda:SourceFunctionArn: "true" }
+                    "Null":
+                      lambda:SourceFunctionArn: "true"
                 - !Ref AWS::NoValue
               - Sid: FindCluster
                 Effect: Allow
@@ -827,27 +849,32 @@ Resources:
                   - ec2:DescribeLaunchTemplates
                   - ec2:DescribeLaunchTemplateVersions
                 Resource: "*"
-              # Composite alarms and ARC's list cannot be narrowed.
+              # Reading composite alarms and listing ARC's resources cannot be limited to a resource.
               - Sid: ReadSignals
                 Effect: Allow
-                Action:
-                  - arc-zonal-shift:ListManagedResources
-                  - cloudwatch:DescribeAlarms
+                Action: [arc-zonal-shift:ListManagedResources, cloudwatch:DescribeAlarms]
                 Resource: "*"
-              - Sid: QueryPrometheus
-                Effect: Allow
-                Action: aps:QueryMetrics
-                Resource: !If
-                  - HasWorkspaces
-                  - !Split [",", !Ref PrometheusWorkspaceArns]
-                  - !Sub arn:${AWS::Partition}:aps:${AWS::Region}:${AWS::AccountId}:workspace/*
-              # EC2 checks this on whoever has it resolve a template's `resolve:ssm:` AMI.
+              - !If
+                - WithPrometheusWorkspaceArns
+                - Sid: QueryPrometheus
+                  Effect: Allow
+                  Action: aps:QueryMetrics
+                  Resource: !Split [",", !Ref PrometheusWorkspaceArns]
+                - !Ref AWS::NoValue
+              - !If
+                - WithoutPrometheusWorkspaceArns
+                - Sid: QueryPrometheus
+                  Effect: Allow
+                  Action: aps:QueryMetrics
+                  Resource: !Sub arn:${AWS::Partition}:aps:${AWS::Region}:${AWS::AccountId}:workspace/*
+                - !Ref AWS::NoValue
+              # EC2 needs this of a caller that asks it to resolve a launch template's `resolve:ssm:` AMI.
               - Sid: ResolvePublicImages
                 Effect: Allow
                 Action: ssm:GetParameters
                 Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}::parameter/aws/service/*
               - !If
-                - HasImageParameters
+                - WithImageParameters
                 - Sid: ResolveOwnImages
                   Effect: Allow
                   Action: ssm:GetParameters
@@ -858,39 +885,43 @@ Resources:
                 Action: eks:DescribeNodegroup
                 Resource: !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:nodegroup/${ClusterName}/*/*
               - !If
-                - Acts
-                - { Sid: SendWakeUps, Effect: Allow, Action: sqs:SendMessage, Resource: !GetAtt WakeQueue.Arn }
+                - WithoutShadow
+                - Sid: SendWakeUps
+                  Effect: Allow
+                  Action: sqs:SendMessage
+                  Resource: !GetAtt WakeQueue.Arn
                 - !Ref AWS::NoValue
               - !If
-                - Acts
+                - WithoutShadow
                 - Sid: SendAndReceiveSweepRequests
                   Effect: Allow
                   Action: [sqs:SendMessage, sqs:ReceiveMessage, sqs:DeleteMessage, sqs:GetQueueAttributes]
                   Resource: !GetAtt SweepQueue.Arn
                 - !Ref AWS::NoValue
               - !If
-                - Publishes
-                - { Sid: Notify, Effect: Allow, Action: sns:Publish, Resource: !Ref NotifyTopicArn }
+                - WithoutShadowWithNotifyTopicArn
+                - Sid: Notify
+                  Effect: Allow
+                  Action: sns:Publish
+                  Resource: !Ref NotifyTopicArn
                 - !Ref AWS::NoValue
               - !If
-                - WebhookInParameter
-                - { Sid: ReadWebhookParameter, Effect: Allow, Action: ssm:GetParameter, Resource: !Ref WebhookUrlFrom }
+                - WithWebhookParameter
+                - Sid: ReadWebhookParameter
+                  Effect: Allow
+                  Action: ssm:GetParameter
+                  Resource: !Ref WebhookUrlFrom
                 - !Ref AWS::NoValue
               - !If
-                - WebhookInSecret
-                - { Sid: ReadWebhookSecret, Effect: Allow, Action: secretsmanager:GetSecretValue, Resource: !Ref WebhookUrlFrom }
+                - WithWebhookSecret
+                - Sid: ReadWebhookSecret
+                  Effect: Allow
+                  Action: secretsmanager:GetSecretValue
+                  Resource: !Ref WebhookUrlFrom
                 - !Ref AWS::NoValue
-
-  # `offramp manifest` binds this Kubernetes group to its RBAC.
-  DrainAccess:
-    Type: AWS::EKS::AccessEntry
-    Properties:
-      ClusterName: !Ref ClusterName
-      PrincipalArn: !GetAtt DrainRole.Arn
-      Type: STANDARD
-      KubernetesGroups: [offramp]
 
   SweepAccess:
+    # `offramp manifest` binds this Kubernetes group to its RBAC.
     Type: AWS::EKS::AccessEntry
     Properties:
       ClusterName: !Ref ClusterName
@@ -898,24 +929,55 @@ Resources:
       Type: STANDARD
       KubernetesGroups: [offramp]
 
-  # Alarms. Those on a sweep's gauges keep their state while no sweep reports.
+  ExtraTagsPolicy:
+    # An extra tag may be on instances only, or in every cluster. So IAM checks the cluster's tags, and the functions check the extra one.
+    Type: AWS::IAM::ManagedPolicy
+    Condition: WithoutShadowWithExtraTags
+    Properties:
+      Description: Offramp, changes to groups and instances that carry the cluster's own tag
+      Roles: [!Ref DrainRole]
+      PolicyDocument: !Sub |
+        {"Version":"2012-10-17","Statement":[
+          {"Effect":"Allow","Action":["autoscaling:CompleteLifecycleAction","autoscaling:RecordLifecycleActionHeartbeat","autoscaling:SetDesiredCapacity","autoscaling:TerminateInstanceInAutoScalingGroup","autoscaling:UpdateAutoScalingGroup"],
+           "Resource":"arn:${AWS::Partition}:autoscaling:${AWS::Region}:${AWS::AccountId}:autoScalingGroup:*:autoScalingGroupName/*",
+           "Condition":{"Null":{"aws:ResourceTag/kubernetes.io/cluster/${ClusterName}":"false"},"StringEqualsIfExists":{"aws:ResourceTag/offramp/managed":"${ClusterName}"}}},
+          {"Effect":"Allow","Action":["autoscaling:CompleteLifecycleAction","autoscaling:RecordLifecycleActionHeartbeat","autoscaling:SetDesiredCapacity","autoscaling:TerminateInstanceInAutoScalingGroup","autoscaling:UpdateAutoScalingGroup"],
+           "Resource":"arn:${AWS::Partition}:autoscaling:${AWS::Region}:${AWS::AccountId}:autoScalingGroup:*:autoScalingGroupName/*",
+           "Condition":{"StringEquals":{"aws:ResourceTag/eks:cluster-name":"${ClusterName}"},"StringEqualsIfExists":{"aws:ResourceTag/offramp/managed":"${ClusterName}"}}},
+          {"Effect":"Allow","Action":["ec2:RebootInstances","ec2:TerminateInstances"],
+           "Resource":"arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:instance/*",
+           "Condition":{"Null":{"aws:ResourceTag/kubernetes.io/cluster/${ClusterName}":"false"},"StringEqualsIfExists":{"aws:ResourceTag/offramp/managed":"${ClusterName}"}}},
+          {"Effect":"Allow","Action":["ec2:RebootInstances","ec2:TerminateInstances"],
+           "Resource":"arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:instance/*",
+           "Condition":{"StringEquals":{"aws:ResourceTag/eks:cluster-name":"${ClusterName}"},"StringEqualsIfExists":{"aws:ResourceTag/offramp/managed":"${ClusterName}"}}},
+          {"Effect":"Allow","Action":["ec2:RebootInstances","ec2:TerminateInstances"],
+           "Resource":"arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:instance/*",
+           "Condition":{"StringEquals":{"aws:ResourceTag/aws:eks:cluster-name":"${ClusterName}"},"StringEqualsIfExists":{"aws:ResourceTag/offramp/managed":"${ClusterName}"}}},
+          {"Effect":"Allow","Action":["ec2:RebootInstances","ec2:TerminateInstances"],
+           "Resource":"arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:instance/*",
+           "Condition":{"StringEquals":{"aws:ResourceTag/eks:eks-cluster-name":"${ClusterName}"},"StringEqualsIfExists":{"aws:ResourceTag/offramp/managed":"${ClusterName}"}}}
+        ]}
 
   DeadLettersAlarm:
     Type: AWS::CloudWatch::Alarm
     Properties:
       AlarmName: !Sub offramp-${ClusterName}-DeadLetters
       AlarmDescription: "A message could not be handled and lies in a dead-letter queue. Runbook: docs/alarms.md#deadletters"
-      AlarmActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
-      OKActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      AlarmActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      OKActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       Metrics:
-        - { Id: expr_1, Expression: SUM(METRICS()), ReturnData: true }
+        - Id: expr_1
+          Expression: SUM(METRICS())
+          ReturnData: true
         - Id: events
           ReturnData: false
           MetricStat:
             Metric:
               Namespace: AWS/SQS
               MetricName: ApproximateNumberOfMessagesVisible
-              Dimensions: [{ Name: QueueName, Value: !GetAtt EventsDeadLetters.QueueName }]
+              Dimensions:
+                - Name: QueueName
+                  Value: !GetAtt EventsDeadLetters.QueueName
             Period: 300
             Stat: Maximum
         - Id: wake
@@ -924,7 +986,9 @@ Resources:
             Metric:
               Namespace: AWS/SQS
               MetricName: ApproximateNumberOfMessagesVisible
-              Dimensions: [{ Name: QueueName, Value: !GetAtt WakeDeadLetters.QueueName }]
+              Dimensions:
+                - Name: QueueName
+                  Value: !GetAtt WakeDeadLetters.QueueName
             Period: 300
             Stat: Maximum
       EvaluationPeriods: 1
@@ -937,17 +1001,21 @@ Resources:
     Properties:
       AlarmName: !Sub offramp-${ClusterName}-FunctionErrors
       AlarmDescription: "A function has been crashing or timing out for 10 minutes. Runbook: docs/alarms.md#functionerrors"
-      AlarmActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
-      OKActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      AlarmActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      OKActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       Metrics:
-        - { Id: expr_1, Expression: SUM(METRICS()), ReturnData: true }
+        - Id: expr_1
+          Expression: SUM(METRICS())
+          ReturnData: true
         - Id: intake
           ReturnData: false
           MetricStat:
             Metric:
               Namespace: AWS/Lambda
               MetricName: Errors
-              Dimensions: [{ Name: FunctionName, Value: !Ref Intake }]
+              Dimensions:
+                - Name: FunctionName
+                  Value: !Ref Intake
             Period: 300
             Stat: Sum
         - Id: worker
@@ -956,7 +1024,9 @@ Resources:
             Metric:
               Namespace: AWS/Lambda
               MetricName: Errors
-              Dimensions: [{ Name: FunctionName, Value: !Ref Worker }]
+              Dimensions:
+                - Name: FunctionName
+                  Value: !Ref Worker
             Period: 300
             Stat: Sum
         - Id: sweeper
@@ -965,7 +1035,9 @@ Resources:
             Metric:
               Namespace: AWS/Lambda
               MetricName: Errors
-              Dimensions: [{ Name: FunctionName, Value: !Ref Sweeper }]
+              Dimensions:
+                - Name: FunctionName
+                  Value: !Ref Sweeper
             Period: 300
             Stat: Sum
       EvaluationPeriods: 2
@@ -978,11 +1050,13 @@ Resources:
     Properties:
       AlarmName: !Sub offramp-${ClusterName}-SilentCanary
       AlarmDescription: "No canary came through for 15 minutes, so notices may be going unhandled. Runbook: docs/alarms.md#silentcanary"
-      AlarmActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
-      OKActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      AlarmActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      OKActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       Namespace: Offramp
       MetricName: Canary
-      Dimensions: [{ Name: Cluster, Value: !Ref ClusterName }]
+      Dimensions:
+        - Name: Cluster
+          Value: !Ref ClusterName
       Statistic: Sum
       Period: 300
       EvaluationPeriods: 3
@@ -995,11 +1069,13 @@ Resources:
     Properties:
       AlarmName: !Sub offramp-${ClusterName}-SilentSweeper
       AlarmDescription: "No sweep ended for 10 minutes. Runbook: docs/alarms.md#silentsweeper"
-      AlarmActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
-      OKActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      AlarmActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      OKActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       Namespace: Offramp
       MetricName: ClusterUnreachable
-      Dimensions: [{ Name: Cluster, Value: !Ref ClusterName }]
+      Dimensions:
+        - Name: Cluster
+          Value: !Ref ClusterName
       Statistic: SampleCount
       Period: 300
       EvaluationPeriods: 2
@@ -1012,11 +1088,13 @@ Resources:
     Properties:
       AlarmName: !Sub offramp-${ClusterName}-ClusterUnreachable
       AlarmDescription: "The cluster could not be read for 5 minutes. Runbook: docs/alarms.md#clusterunreachable"
-      AlarmActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
-      OKActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      AlarmActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      OKActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       Namespace: Offramp
       MetricName: ClusterUnreachable
-      Dimensions: [{ Name: Cluster, Value: !Ref ClusterName }]
+      Dimensions:
+        - Name: Cluster
+          Value: !Ref ClusterName
       Statistic: Minimum
       Period: 60
       EvaluationPeriods: 5
@@ -1029,11 +1107,13 @@ Resources:
     Properties:
       AlarmName: !Sub offramp-${ClusterName}-StuckDrain
       AlarmDescription: "A drain has been blocked for 15 minutes. Runbook: docs/alarms.md#stuckdrain"
-      AlarmActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
-      OKActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      AlarmActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      OKActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       Namespace: Offramp
       MetricName: StuckDrains
-      Dimensions: [{ Name: Cluster, Value: !Ref ClusterName }]
+      Dimensions:
+        - Name: Cluster
+          Value: !Ref ClusterName
       Statistic: Maximum
       Period: 60
       EvaluationPeriods: 1
@@ -1046,11 +1126,13 @@ Resources:
     Properties:
       AlarmName: !Sub offramp-${ClusterName}-UnrepairedNode
       AlarmDescription: "A node has been due for repair for 30 minutes and nothing is repairing it. Runbook: docs/alarms.md#unrepairednode"
-      AlarmActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
-      OKActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      AlarmActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      OKActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       Namespace: Offramp
       MetricName: UnrepairedNodes
-      Dimensions: [{ Name: Cluster, Value: !Ref ClusterName }]
+      Dimensions:
+        - Name: Cluster
+          Value: !Ref ClusterName
       Statistic: Maximum
       Period: 60
       EvaluationPeriods: 1
@@ -1063,11 +1145,13 @@ Resources:
     Properties:
       AlarmName: !Sub offramp-${ClusterName}-UndrainedTermination
       AlarmDescription: "An instance went away with pods still on it. Runbook: docs/alarms.md#undrainedtermination"
-      AlarmActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
-      OKActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      AlarmActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      OKActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       Namespace: Offramp
       MetricName: UndrainedTerminations
-      Dimensions: [{ Name: Cluster, Value: !Ref ClusterName }]
+      Dimensions:
+        - Name: Cluster
+          Value: !Ref ClusterName
       Statistic: Sum
       Period: 300
       EvaluationPeriods: 1
@@ -1080,11 +1164,13 @@ Resources:
     Properties:
       AlarmName: !Sub offramp-${ClusterName}-ForcedTermination
       AlarmDescription: "An instance went away after pods were forced off it, or with a local volume. Runbook: docs/alarms.md#forcedtermination"
-      AlarmActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
-      OKActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      AlarmActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      OKActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       Namespace: Offramp
       MetricName: ForcedTerminations
-      Dimensions: [{ Name: Cluster, Value: !Ref ClusterName }]
+      Dimensions:
+        - Name: Cluster
+          Value: !Ref ClusterName
       Statistic: Sum
       Period: 300
       EvaluationPeriods: 1
@@ -1097,11 +1183,13 @@ Resources:
     Properties:
       AlarmName: !Sub offramp-${ClusterName}-UnreadableObject
       AlarmDescription: "A Retirement or Roll cannot be decoded, so its work has stopped. Runbook: docs/alarms.md#unreadableobject"
-      AlarmActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
-      OKActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      AlarmActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      OKActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       Namespace: Offramp
       MetricName: UnreadableObjects
-      Dimensions: [{ Name: Cluster, Value: !Ref ClusterName }]
+      Dimensions:
+        - Name: Cluster
+          Value: !Ref ClusterName
       Statistic: Maximum
       Period: 60
       EvaluationPeriods: 1
@@ -1114,11 +1202,13 @@ Resources:
     Properties:
       AlarmName: !Sub offramp-${ClusterName}-BrakeTripped
       AlarmDescription: "A circuit breaker has stopped repairs or replacements. Runbook: docs/alarms.md#braketripped"
-      AlarmActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
-      OKActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      AlarmActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      OKActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       Namespace: Offramp
       MetricName: BrakesTripped
-      Dimensions: [{ Name: Cluster, Value: !Ref ClusterName }]
+      Dimensions:
+        - Name: Cluster
+          Value: !Ref ClusterName
       Statistic: Maximum
       Period: 60
       EvaluationPeriods: 1
@@ -1131,11 +1221,13 @@ Resources:
     Properties:
       AlarmName: !Sub offramp-${ClusterName}-NotificationFailures
       AlarmDescription: "A notification could not be delivered. Runbook: docs/alarms.md#notificationfailures"
-      AlarmActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
-      OKActions: !If [HasAlarmTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      AlarmActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+      OKActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       Namespace: Offramp
       MetricName: NotificationFailures
-      Dimensions: [{ Name: Cluster, Value: !Ref ClusterName }]
+      Dimensions:
+        - Name: Cluster
+          Value: !Ref ClusterName
       Statistic: Sum
       Period: 900
       EvaluationPeriods: 1
@@ -1145,64 +1237,54 @@ Resources:
 
   MetricsDashboard:
     Type: AWS::CloudWatch::Dashboard
-    Condition: HasDashboard
+    Condition: WithDashboard
     Properties:
       DashboardName: !Sub offramp-${ClusterName}-${AWS::Region}
       DashboardBody: !Sub |
-        {"widgets": [
-          {"type": "metric", "width": 8, "height": 6, "properties": {
-            "title": "Retirements by cause and outcome", "region": "${AWS::Region}", "stat": "Sum", "period": 300, "metrics": [
-              [{"id": "retirements", "expression": "SEARCH('{Offramp,Cluster,Cause,Outcome} MetricName=\"Retirements\" Cluster=\"${ClusterName}\"', 'Sum')"}]]}},
-          {"type": "metric", "width": 8, "height": 6, "properties": {
-            "title": "Under way", "region": "${AWS::Region}", "stat": "Maximum", "period": 300, "metrics": [
-              ["Offramp", "ActiveRetirements", "Cluster", "${ClusterName}"],
-              ["Offramp", "BlockedDrains", "Cluster", "${ClusterName}"],
-              ["Offramp", "StuckDrains", "Cluster", "${ClusterName}"]]}},
-          {"type": "metric", "width": 8, "height": 6, "properties": {
-            "title": "Nodes", "region": "${AWS::Region}", "stat": "Maximum", "period": 300, "metrics": [
-              ["Offramp", "UnhealthyNodes", "Cluster", "${ClusterName}"],
-              ["Offramp", "UnrepairedNodes", "Cluster", "${ClusterName}"],
-              ["Offramp", "EmptyNodes", "Cluster", "${ClusterName}"]]}},
-          {"type": "metric", "width": 8, "height": 6, "properties": {
-            "title": "Event to first eviction, p90", "region": "${AWS::Region}", "stat": "p90", "period": 300, "metrics": [
-              ["Offramp", "FirstEvictionSeconds", "Cluster", "${ClusterName}"]]}},
-          {"type": "metric", "width": 8, "height": 6, "properties": {
-            "title": "Drain time, p90", "region": "${AWS::Region}", "stat": "p90", "period": 300, "metrics": [
-              ["Offramp", "DrainSeconds", "Cluster", "${ClusterName}"]]}},
-          {"type": "metric", "width": 8, "height": 6, "properties": {
-            "title": "Forced and undrained", "region": "${AWS::Region}", "stat": "Sum", "period": 300, "metrics": [
-              ["Offramp", "PodsForced", "Cluster", "${ClusterName}"],
-              ["Offramp", "ForcedTerminations", "Cluster", "${ClusterName}"],
-              ["Offramp", "UndrainedTerminations", "Cluster", "${ClusterName}"],
-              ["Offramp", "LocalVolumesLost", "Cluster", "${ClusterName}"]]}},
-          {"type": "metric", "width": 8, "height": 6, "properties": {
-            "title": "Circuit breakers and reach", "region": "${AWS::Region}", "stat": "Maximum", "period": 300, "metrics": [
-              ["Offramp", "BrakesTripped", "Cluster", "${ClusterName}"],
-              ["Offramp", "UnreadableObjects", "Cluster", "${ClusterName}"],
-              ["Offramp", "ClusterUnreachable", "Cluster", "${ClusterName}"]]}},
-          {"type": "metric", "width": 8, "height": 6, "properties": {
-            "title": "Canaries and failed notifications", "region": "${AWS::Region}", "stat": "Sum", "period": 300, "metrics": [
-              ["Offramp", "Canary", "Cluster", "${ClusterName}"],
-              ["Offramp", "NotificationFailures", "Cluster", "${ClusterName}"]]}},
-          {"type": "metric", "width": 8, "height": 6, "properties": {
-            "title": "Function errors", "region": "${AWS::Region}", "stat": "Sum", "period": 300, "metrics": [
-              ["AWS/Lambda", "Errors", "FunctionName", "${Intake}"],
-              ["AWS/Lambda", "Errors", "FunctionName", "${Worker}"],
-              ["AWS/Lambda", "Errors", "FunctionName", "${Sweeper}"]]}},
-          {"type": "metric", "width": 8, "height": 6, "properties": {
-            "title": "Function throttles", "region": "${AWS::Region}", "stat": "Sum", "period": 300, "metrics": [
-              ["AWS/Lambda", "Throttles", "FunctionName", "${Intake}"],
-              ["AWS/Lambda", "Throttles", "FunctionName", "${Worker}"],
-              ["AWS/Lambda", "Throttles", "FunctionName", "${Sweeper}"]]}},
-          {"type": "metric", "width": 8, "height": 6, "properties": {
-            "title": "Oldest message, seconds", "region": "${AWS::Region}", "stat": "Maximum", "period": 300, "metrics": [
-              ["AWS/SQS", "ApproximateAgeOfOldestMessage", "QueueName", "${EventsQueue.QueueName}"],
-              ["AWS/SQS", "ApproximateAgeOfOldestMessage", "QueueName", "${WakeQueue.QueueName}"]]}},
-          {"type": "metric", "width": 8, "height": 6, "properties": {
-            "title": "Dead letters", "region": "${AWS::Region}", "stat": "Maximum", "period": 300, "metrics": [
-              ["AWS/SQS", "ApproximateNumberOfMessagesVisible", "QueueName", "${EventsDeadLetters.QueueName}"],
-              ["AWS/SQS", "ApproximateNumberOfMessagesVisible", "QueueName", "${WakeDeadLetters.QueueName}"]]}}
+        {"widgets":[
+          {"type":"metric","width":8,"height":6,"properties":{"title":"Retirements by cause and outcome","region":"${AWS::Region}","stat":"Sum","period":300,
+           "metrics":[[{"id":"retirements","expression":"SEARCH('{Offramp,Cluster,Cause,Outcome} MetricName=\"Retirements\" Cluster=\"${ClusterName}\"', 'Sum')"}]]}},
+          {"type":"metric","width":8,"height":6,"properties":{"title":"Under way","region":"${AWS::Region}","stat":"Maximum","period":300,
+           "metrics":[["Offramp","ActiveRetirements","Cluster","${ClusterName}"],
+           ["Offramp","BlockedDrains","Cluster","${ClusterName}"],
+           ["Offramp","StuckDrains","Cluster","${ClusterName}"]]}},
+          {"type":"metric","width":8,"height":6,"properties":{"title":"Nodes","region":"${AWS::Region}","stat":"Maximum","period":300,
+           "metrics":[["Offramp","UnhealthyNodes","Cluster","${ClusterName}"],
+           ["Offramp","UnrepairedNodes","Cluster","${ClusterName}"],
+           ["Offramp","EmptyNodes","Cluster","${ClusterName}"]]}},
+          {"type":"metric","width":8,"height":6,"properties":{"title":"Event to first eviction, p90","region":"${AWS::Region}","stat":"p90","period":300,
+           "metrics":[["Offramp","FirstEvictionSeconds","Cluster","${ClusterName}"]]}},
+          {"type":"metric","width":8,"height":6,"properties":{"title":"Drain time, p90","region":"${AWS::Region}","stat":"p90","period":300,
+           "metrics":[["Offramp","DrainSeconds","Cluster","${ClusterName}"]]}},
+          {"type":"metric","width":8,"height":6,"properties":{"title":"Forced and undrained","region":"${AWS::Region}","stat":"Sum","period":300,
+           "metrics":[["Offramp","PodsForced","Cluster","${ClusterName}"],
+           ["Offramp","ForcedTerminations","Cluster","${ClusterName}"],
+           ["Offramp","UndrainedTerminations","Cluster","${ClusterName}"],
+           ["Offramp","LocalVolumesLost","Cluster","${ClusterName}"]]}},
+          {"type":"metric","width":8,"height":6,"properties":{"title":"Circuit breakers and reach","region":"${AWS::Region}","stat":"Maximum","period":300,
+           "metrics":[["Offramp","BrakesTripped","Cluster","${ClusterName}"],
+           ["Offramp","UnreadableObjects","Cluster","${ClusterName}"],
+           ["Offramp","ClusterUnreachable","Cluster","${ClusterName}"]]}},
+          {"type":"metric","width":8,"height":6,"properties":{"title":"Canaries and failed notifications","region":"${AWS::Region}","stat":"Sum","period":300,
+           "metrics":[["Offramp","Canary","Cluster","${ClusterName}"],
+           ["Offramp","NotificationFailures","Cluster","${ClusterName}"]]}},
+          {"type":"metric","width":8,"height":6,"properties":{"title":"Function errors","region":"${AWS::Region}","stat":"Sum","period":300,
+           "metrics":[["AWS/Lambda","Errors","FunctionName","${Intake}"],
+           ["AWS/Lambda","Errors","FunctionName","${Worker}"],
+           ["AWS/Lambda","Errors","FunctionName","${Sweeper}"]]}},
+          {"type":"metric","width":8,"height":6,"properties":{"title":"Function throttles","region":"${AWS::Region}","stat":"Sum","period":300,
+           "metrics":[["AWS/Lambda","Throttles","FunctionName","${Intake}"],
+           ["AWS/Lambda","Throttles","FunctionName","${Worker}"],
+           ["AWS/Lambda","Throttles","FunctionName","${Sweeper}"]]}},
+          {"type":"metric","width":8,"height":6,"properties":{"title":"Oldest message, seconds","region":"${AWS::Region}","stat":"Maximum","period":300,
+           "metrics":[["AWS/SQS","ApproximateAgeOfOldestMessage","QueueName","${EventsQueue.QueueName}"],
+           ["AWS/SQS","ApproximateAgeOfOldestMessage","QueueName","${WakeQueue.QueueName}"]]}},
+          {"type":"metric","width":8,"height":6,"properties":{"title":"Dead letters","region":"${AWS::Region}","stat":"Maximum","period":300,
+           "metrics":[["AWS/SQS","ApproximateNumberOfMessagesVisible","QueueName","${EventsDeadLetters.QueueName}"],
+           ["AWS/SQS","ApproximateNumberOfMessagesVisible","QueueName","${WakeDeadLetters.QueueName}"]]}}
         ]}
+
+  # End of generated resources
 
 Outputs:
   EventsQueueArn:

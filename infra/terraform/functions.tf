@@ -6,16 +6,6 @@ locals {
   )
   zips = { for name in keys(local.functions) : name => "${local.package_directory}/offramp-${lower(name)}/bootstrap.zip" }
 
-  functions = {
-    Intake = { does = "stores notices and starts drains", role = "Drain", memory = 512, timeout = 20, queue = "Events" }
-    Worker = { does = "carries each retirement to its end", role = "Drain", memory = 512, timeout = 60, queue = "Wake" }
-    # For the processor time that comes with the memory: a sweep may parse every pod of the cluster.
-    Sweeper = { does = "looks over the fleet each minute", role = "Sweep", memory = 1024, timeout = 55, queue = "Sweep" }
-  }
-
-  # Admissions take turns, so more sweepers at once would only wait.
-  concurrency = { Intake = null, Worker = var.worker_concurrency, Sweeper = 2 }
-
   settings = {
     OFFRAMP_CLUSTER         = var.cluster_name
     OFFRAMP_WAKE_QUEUE_URL  = aws_sqs_queue.this["Wake"].url
@@ -26,13 +16,11 @@ locals {
     OFFRAMP_LOG_LEVEL       = var.log_level
   }
 
-  webhook_template = try(coalesce(var.webhook.template), "")
-  notification_settings = {
-    OFFRAMP_NOTIFY_TOPIC_ARN = try(coalesce(var.notify_topic_arn), "")
-    OFFRAMP_WEBHOOK_URL_FROM = try(var.webhook.url_from, "")
-    OFFRAMP_WEBHOOK_FORMAT   = try(coalesce(var.webhook.format), local.webhook_template == "" ? "json" : "template")
-    OFFRAMP_WEBHOOK_TEMPLATE = local.webhook_template
-  }
+  webhook_url_from       = try(var.webhook.url_from, "")
+  webhook_template       = try(coalesce(var.webhook.template), "")
+  webhook_format         = try(coalesce(var.webhook.format), local.webhook_template == "" ? "json" : "template")
+  with_webhook_parameter = can(regex("^arn:[^:]+:ssm:", local.webhook_url_from))
+  with_webhook_secret    = can(regex("^arn:[^:]+:secretsmanager:", local.webhook_url_from))
 }
 
 resource "aws_cloudwatch_log_group" "this" {
@@ -45,13 +33,13 @@ resource "aws_lambda_function" "this" {
   for_each = local.functions
 
   function_name    = "${local.name}-${each.key}"
-  description      = "Offramp ${lower(each.key)}, which ${each.value.does}"
+  description      = each.value.description
   role             = aws_iam_role.this[each.value.role].arn
   runtime          = "provided.al2023"
   handler          = "bootstrap"
   architectures    = [var.architecture]
-  memory_size      = each.value.memory
-  timeout          = each.value.timeout
+  memory_size      = each.value.memoryMb
+  timeout          = each.value.timeoutSeconds
   filename         = local.zips[each.key]
   source_code_hash = try(filebase64sha256(local.zips[each.key]), null)
   tags             = var.tags
@@ -61,8 +49,8 @@ resource "aws_lambda_function" "this" {
       for name, value in merge(
         local.settings,
         { OFFRAMP_FUNCTION = lower(each.key) },
-        each.key == "Sweeper" ? local.notification_settings : {},
-      ) : name => value if value != ""
+        each.value.environment,
+      ) : name => value if value != null && value != ""
     }
   }
 
@@ -100,18 +88,18 @@ resource "aws_lambda_function_recursion_config" "this" {
   recursive_loop = "Allow"
 }
 
-# No batching window: on a quiet queue any window can add 20 s.
+# There is no batching window, because on a quiet queue any window can add 20 s.
 resource "aws_lambda_event_source_mapping" "this" {
   for_each = { for name, function in local.functions : name => function if name == "Intake" || !var.shadow }
 
   function_name           = aws_lambda_function.this[each.key].function_name
   event_source_arn        = aws_sqs_queue.this[each.value.queue].arn
-  batch_size              = 10
+  batch_size              = local.messages.batchSize
   function_response_types = ["ReportBatchItemFailures"]
   tags                    = var.tags
 
   dynamic "scaling_config" {
-    for_each = local.concurrency[each.key][*]
+    for_each = each.value.concurrency[*]
 
     content {
       maximum_concurrency = scaling_config.value

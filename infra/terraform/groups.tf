@@ -1,4 +1,4 @@
-# The tag comes before a hook and goes after it, because without the tag IAM lets nobody answer one.
+# The tag is created before a hook and destroyed after it, because IAM lets the functions answer only a tagged group's hooks.
 resource "aws_autoscaling_group_tag" "managed" {
   for_each = var.groups
 
@@ -11,7 +11,7 @@ resource "aws_autoscaling_group_tag" "managed" {
   }
 }
 
-# In shadow mode there are none: an unanswered hook would hold up each termination.
+# Shadow mode adds no hook, because an unanswered one would hold up each termination.
 resource "aws_autoscaling_lifecycle_hook" "this" {
   for_each = merge(
     { for key, group in var.groups : "${key}/offramp-terminate" => { group = key, transition = "TERMINATING" } if group.terminate_hook && !var.shadow },

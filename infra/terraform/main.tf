@@ -1,4 +1,4 @@
-# infra/sam and infra/cdk build the same resources, and a test holds the three equal: change all.
+# stack.tf holds the sizes, rules, IAM statements, alarms and graphs. The other files make resources from them.
 
 data "aws_caller_identity" "this" {}
 data "aws_region" "this" {}
@@ -14,14 +14,12 @@ data "aws_partition" "this" {
 }
 
 locals {
-  region = data.aws_region.this.region
+  partition  = data.aws_partition.this.partition
+  region     = data.aws_region.this.region
+  account_id = data.aws_caller_identity.this.account_id
+
   # A role's name has room for 64 characters, the region's included.
   name = "offramp-${length(var.cluster_name) <= 32 ? var.cluster_name : "${substr(var.cluster_name, 0, 23)}-${substr(sha256(var.cluster_name), 0, 8)}"}"
-  # A dot is in no cluster's name, so this is the prefix of no other installation's rules.
+  # A cluster's name cannot hold a dot, so no other installation's rules have this prefix.
   rule_prefix = "${local.name}."
-
-  arn = {
-    for service in ["aps", "autoscaling", "ec2", "eks", "events", "ssm"] :
-    service => "arn:${data.aws_partition.this.partition}:${service}:${local.region}:${data.aws_caller_identity.this.account_id}"
-  }
 }

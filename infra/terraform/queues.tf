@@ -1,30 +1,23 @@
-# A failed message comes back well inside a spot notice's two minutes, and is tried for a quarter
-# of an hour before it is dead-lettered.
-
 resource "aws_sqs_queue" "dead_letters" {
-  for_each = toset(["Events", "Wake"])
+  for_each = toset(local.dead_letters)
 
   name                      = "${local.name}-${each.key}DeadLetters"
   sqs_managed_sse_enabled   = true
-  max_message_size          = 262144
-  message_retention_seconds = 1209600
+  max_message_size          = local.messages.maxBytes
+  message_retention_seconds = local.messages.deadLetterSeconds
   tags                      = var.tags
 }
 
 resource "aws_sqs_queue" "this" {
-  for_each = {
-    Events = { visibility = 30, dead_letters = "Events" }
-    Wake   = { visibility = 70, dead_letters = "Wake" }
-    Sweep  = { visibility = 70, dead_letters = "Wake" }
-  }
+  for_each = local.queues
 
   name                       = "${local.name}-${each.key}Queue"
   sqs_managed_sse_enabled    = true
-  max_message_size           = 262144
-  visibility_timeout_seconds = each.value.visibility
+  max_message_size           = local.messages.maxBytes
+  visibility_timeout_seconds = each.value.visibilitySeconds
   redrive_policy = jsonencode({
-    deadLetterTargetArn = aws_sqs_queue.dead_letters[each.value.dead_letters].arn
-    maxReceiveCount     = ceil(900 / each.value.visibility)
+    deadLetterTargetArn = aws_sqs_queue.dead_letters[each.value.deadLetters].arn
+    maxReceiveCount     = each.value.maxReceiveCount
   })
   tags = var.tags
 }
@@ -46,8 +39,8 @@ resource "aws_sqs_queue_policy" "this" {
         Resource  = each.value.arn
         Condition = { Bool = { "aws:SecureTransport" = "false" } }
       }],
-      # The rules are granted by name, so that they can come after the policies and lose no early event.
-      [for source in ["${local.arn.events}:rule/${local.rule_prefix}*"] : {
+      # The policy names the rules by prefix, so that it can exist before they send their first event.
+      [for source in ["arn:${local.partition}:events:${local.region}:${local.account_id}:rule/${local.rule_prefix}*"] : {
         Effect    = "Allow"
         Principal = { Service = "events.amazonaws.com" }
         Action    = "sqs:SendMessage"

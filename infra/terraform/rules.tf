@@ -1,57 +1,8 @@
-# EC2's events name no cluster, so intake tells ours from the rest.
-
-locals {
-  rules = {
-    Interruption = {
-      description = "interruptions and rebalance recommendations"
-      pattern = {
-        source = ["aws.ec2"]
-        detail-type = [
-          "EC2 Spot Instance Interruption Warning",
-          "EC2 Capacity Reservation Instance Interruption Warning",
-          "EC2 Instance Rebalance Recommendation",
-        ]
-      }
-    }
-    StateChange = {
-      description = "instances that stop or terminate"
-      pattern = {
-        source      = ["aws.ec2"]
-        detail-type = ["EC2 Instance State-change Notification"]
-        detail      = { state = ["stopping", "stopped", "shutting-down", "terminated"] }
-      }
-    }
-    Health = {
-      description = "scheduled changes and degraded hardware"
-      pattern = {
-        source      = ["aws.health"]
-        detail-type = ["AWS Health Event"]
-        detail = {
-          service           = ["EC2"]
-          eventTypeCategory = ["scheduledChange", "issue"]
-          eventScopeCode    = [{ anything-but = ["PUBLIC"] }, { exists = false }]
-          eventRegion       = [local.region, { exists = false }]
-        }
-      }
-    }
-    Lifecycle = {
-      description = "lifecycle hooks"
-      pattern = {
-        source      = ["aws.autoscaling"]
-        detail-type = ["EC2 Instance-terminate Lifecycle Action", "EC2 Instance-launch Lifecycle Action"]
-        detail      = { LifecycleHookName = var.hooks }
-      }
-    }
-    # The canary also keeps functions in a VPC from going inactive.
-    Canary = { description = "canary", schedule = "rate(5 minutes)", input = { offramp = "canary" } }
-  }
-}
-
 resource "aws_cloudwatch_event_rule" "events" {
   for_each = local.rules
 
   name                = "${local.rule_prefix}${each.key}Rule"
-  description         = "Offramp, ${each.value.description}"
+  description         = each.value.description
   state               = "ENABLED"
   event_pattern       = try(jsonencode(each.value.pattern), null)
   schedule_expression = try(each.value.schedule, null)
@@ -81,7 +32,7 @@ resource "aws_cloudwatch_event_rule" "sweep" {
   tags                = var.tags
 }
 
-# The next sweep is a failed one's retry, so neither EventBridge nor Lambda makes another.
+# A failed sweep is not retried, because the next one follows in a minute.
 resource "aws_cloudwatch_event_target" "sweep" {
   rule      = aws_cloudwatch_event_rule.sweep.name
   target_id = "Target0"

@@ -3,85 +3,69 @@ import { join } from "node:path";
 import { Aws, CfnCondition, Duration, Fn } from "aws-cdk-lib";
 import type * as iam from "aws-cdk-lib/aws-iam";
 import * as lambda from "aws-cdk-lib/aws-lambda";
+import type * as logs from "aws-cdk-lib/aws-logs";
 import type * as sqs from "aws-cdk-lib/aws-sqs";
 import type { Construct } from "constructs";
 import { DEFAULT_HOOKS } from "./names";
 import type { OfframpProps } from "./props";
-import { addDrainRole, addSweepRole, type RoleInputs } from "./roles";
+import { fill, named, STACK, type FunctionSpec, type Values } from "./stack";
 
-export interface Functions {
-  readonly intake: lambda.Function;
-  readonly worker: lambda.Function;
-  readonly sweeper: lambda.Function;
+interface Inputs {
+  readonly props: OfframpProps;
+  readonly values: Values;
+  readonly queues: Record<string, sqs.IQueue>;
+  readonly roles: Record<string, iam.IRole>;
+  readonly logGroup: logs.ILogGroup;
 }
 
-interface Spec {
-  readonly description: string;
-  readonly role: iam.IRole;
-  readonly memorySize: number;
-  readonly timeout: Duration;
-  readonly environment?: Settings;
-}
-
-type Settings = Record<string, string | undefined>;
-
-export function addFunctions(scope: Construct, inputs: RoleInputs): Functions {
-  const drainRole = addDrainRole(scope, inputs);
-  const intake = addFunction(scope, "Intake", inputs, {
-    description: "Offramp intake, which stores notices and starts drains",
-    role: drainRole,
-    memorySize: 512,
-    timeout: Duration.seconds(20),
-  });
-  const worker = addFunction(scope, "Worker", inputs, {
-    description: "Offramp worker, which carries each retirement to its end",
-    role: drainRole,
-    memorySize: 512,
-    timeout: Duration.seconds(60),
-  });
-  const sweeper = addFunction(scope, "Sweeper", inputs, {
-    description: "Offramp sweeper, which looks over the fleet each minute",
-    role: addSweepRole(scope, inputs),
-    // For the processor time that comes with it: a sweep may parse every pod of the cluster.
-    memorySize: 1024,
-    timeout: Duration.seconds(55),
-    environment: notificationSettings(inputs),
-  });
-  allowRecursion(scope, [intake, worker, sweeper]);
-  addMapping(scope, "IntakeMapping", inputs.eventsQueue, intake);
-  if (!inputs.shadow) {
-    addMapping(scope, "WorkerMapping", inputs.wakeQueue, worker, inputs.workerConcurrency);
-    // Admissions take turns, so more at once would only wait.
-    addMapping(scope, "SweeperMapping", inputs.sweepQueue, sweeper, 2);
+/** Adds each function with the mapping from its queue, and returns the functions by name. */
+export function addFunctions(scope: Construct, inputs: Inputs): Record<string, lambda.Function> {
+  const functions: Record<string, lambda.Function> = {};
+  for (const [name, spec] of Object.entries(fill(STACK.functions, inputs.values))) {
+    functions[name] = addFunction(scope, name, spec, inputs);
+    if (inputs.props.shadow && name !== "Intake") continue;
+    // There is no batching window, because on a quiet queue any window can add 20 s.
+    new lambda.EventSourceMapping(scope, `${name}Mapping`, {
+      target: functions[name],
+      eventSourceArn: named(inputs.queues, `${spec.queue}Queue`).queueArn,
+      batchSize: STACK.messages.batchSize,
+      maxConcurrency: spec.concurrency,
+      reportBatchItemFailures: true,
+    });
   }
-  return { intake, worker, sweeper };
+  allowRecursion(scope, Object.values(functions));
+  return functions;
 }
 
-function addFunction(scope: Construct, id: string, inputs: RoleInputs, spec: Spec): lambda.Function {
+function addFunction(scope: Construct, id: string, spec: FunctionSpec, inputs: Inputs): lambda.Function {
+  const { props, queues, roles, logGroup } = inputs;
   const name = id.toLowerCase();
-  const architecture = inputs.architecture ?? lambda.Architecture.X86_64;
-  const settings: Settings = {
+  const architecture = props.architecture ?? lambda.Architecture.X86_64;
+  const settings = {
     OFFRAMP_FUNCTION: name,
-    OFFRAMP_CLUSTER: inputs.clusterName,
-    OFFRAMP_WAKE_QUEUE_URL: inputs.wakeQueue.queueUrl,
-    OFFRAMP_SWEEP_QUEUE_URL: inputs.sweepQueue.queueUrl,
-    OFFRAMP_EXTRA_TAGS: inputs.extraTags?.join(","),
-    OFFRAMP_HOOKS: (inputs.hooks ?? DEFAULT_HOOKS).join(","),
-    OFFRAMP_SHADOW: String(inputs.shadow ?? false),
-    OFFRAMP_LOG_LEVEL: inputs.logLevel ?? "info",
+    OFFRAMP_CLUSTER: props.clusterName,
+    OFFRAMP_WAKE_QUEUE_URL: named(queues, "WakeQueue").queueUrl,
+    OFFRAMP_SWEEP_QUEUE_URL: named(queues, "SweepQueue").queueUrl,
+    OFFRAMP_EXTRA_TAGS: props.extraTags?.join(","),
+    OFFRAMP_HOOKS: (props.hooks ?? DEFAULT_HOOKS).join(","),
+    OFFRAMP_SHADOW: String(props.shadow ?? false),
+    OFFRAMP_LOG_LEVEL: props.logLevel ?? "info",
     ...spec.environment,
   };
   return new lambda.Function(scope, id, {
-    ...spec,
+    description: spec.description,
+    role: named(roles, spec.role),
+    memorySize: spec.memoryMb,
+    timeout: Duration.seconds(spec.timeoutSeconds),
     environment: Object.fromEntries(Object.entries(settings).flatMap(([key, value]) => (value ? [[key, value]] : []))),
-    code: lambda.Code.fromAsset(findZip(name, architecture, inputs.packageDirectory)),
+    code: lambda.Code.fromAsset(findZip(name, architecture, props.packageDirectory)),
     runtime: lambda.Runtime.PROVIDED_AL2023,
     handler: "bootstrap",
     architecture,
-    logGroup: inputs.logGroup,
-    vpc: inputs.network?.vpc,
-    vpcSubnets: inputs.network?.subnets,
-    securityGroups: inputs.network?.securityGroups.slice(),
+    logGroup,
+    vpc: props.network?.vpc,
+    vpcSubnets: props.network?.subnets,
+    securityGroups: props.network?.securityGroups.slice(),
   });
 }
 
@@ -93,33 +77,6 @@ function allowRecursion(scope: Construct, functions: lambda.Function[]): void {
   const detects = new CfnCondition(scope, "DetectsRecursion", { expression: Fn.conditionEquals(Aws.PARTITION, "aws") });
   const setting = Fn.conditionIf(detects.logicalId, lambda.RecursiveLoop.ALLOW, Aws.NO_VALUE).toString();
   for (const { node } of functions) (node.defaultChild as lambda.CfnFunction).recursiveLoop = setting;
-}
-
-function notificationSettings({ notifyTopic, webhook }: OfframpProps): Settings {
-  const urlFrom = webhook?.urlFrom;
-  return {
-    OFFRAMP_NOTIFY_TOPIC_ARN: notifyTopic?.topicArn,
-    OFFRAMP_WEBHOOK_URL_FROM: urlFrom && ("parameterArn" in urlFrom ? urlFrom.parameterArn : urlFrom.secretArn),
-    OFFRAMP_WEBHOOK_FORMAT: webhook?.format ?? (webhook?.template ? "template" : "json"),
-    OFFRAMP_WEBHOOK_TEMPLATE: webhook?.template,
-  };
-}
-
-/** No batching window: on a quiet queue any window can add 20 s. */
-function addMapping(
-  scope: Construct,
-  id: string,
-  queue: sqs.IQueue,
-  target: lambda.IFunction,
-  maxConcurrency?: number,
-): void {
-  new lambda.EventSourceMapping(scope, id, {
-    target,
-    eventSourceArn: queue.queueArn,
-    batchSize: 10,
-    maxConcurrency,
-    reportBatchItemFailures: true,
-  });
 }
 
 function findZip(name: string, architecture: lambda.Architecture, directory: string | undefined): string {

@@ -7,10 +7,13 @@ import { Construct } from "constructs";
 import { addAlarms } from "./alarms";
 import { addDashboard } from "./dashboard";
 import { addFunctions } from "./functions";
-import { DEFAULT_HOOKS, LAUNCH_HOOK, MANAGED_TAG, TERMINATE_HOOK } from "./names";
+import { LAUNCH_HOOK, MANAGED_TAG, TERMINATE_HOOK } from "./names";
+import { parameters } from "./parameters";
 import { validate, type AttachOptions, type OfframpProps } from "./props";
-import { addQueue, addQueuePair } from "./queues";
+import { addQueues } from "./queues";
+import { addRoles } from "./roles";
 import { addEventRules, addSweepSchedule } from "./rules";
+import { named } from "./stack";
 
 /**
  * Offramp's AWS side for one EKS cluster: the same resources as the SAM template.
@@ -30,30 +33,28 @@ export class Offramp extends Construct {
     super(scope, id);
     validate(props);
 
-    const events = addQueuePair(this, "Events", Duration.seconds(30));
-    const wake = addQueuePair(this, "Wake", Duration.seconds(70));
-    const sweepQueue = addQueue(this, "Sweep", Duration.seconds(70), wake.deadLetters);
+    const queues = addQueues(this);
     const logGroup = new logs.LogGroup(this, "Logs", {
       logGroupName: `/offramp/${props.clusterName}`,
       retention: props.logRetention ?? logs.RetentionDays.ONE_MONTH,
       removalPolicy: RemovalPolicy.DESTROY,
     });
-    const functions = addFunctions(this, {
-      ...props,
-      logGroup,
-      eventsQueue: events.queue,
-      wakeQueue: wake.queue,
-      sweepQueue,
-    });
-    addEventRules(this, events, props.hooks ?? DEFAULT_HOOKS);
-    addSweepSchedule(this, functions.sweeper);
+    const values = parameters(props);
+    values.set("Logs.Arn", logGroup.logGroupArn);
+    for (const [name, queue] of Object.entries(queues)) {
+      values.set(`${name}.Arn`, queue.queueArn).set(`${name}.QueueName`, queue.queueName);
+    }
 
-    const monitored = { ...functions, clusterName: props.clusterName, events, wake };
-    addAlarms(this, monitored, props.alarmTopic);
-    if (props.dashboard) addDashboard(this, monitored);
+    const roles = addRoles(this, props, values);
+    const functions = addFunctions(this, { props, values, queues, roles, logGroup });
+    for (const [name, { functionName }] of Object.entries(functions)) values.set(name, functionName);
 
-    this.eventsQueue = events.queue;
-    this.sweepRole = functions.sweeper.grantPrincipal;
+    this.eventsQueue = named(queues, "EventsQueue");
+    this.sweepRole = named(roles, "Sweep");
+    addEventRules(this, this.eventsQueue, named(queues, "EventsDeadLetters"), values);
+    addSweepSchedule(this, named(functions, "Sweeper"));
+    addAlarms(this, props, values);
+    if (props.dashboard) addDashboard(this, props, values);
   }
 
   /**

@@ -1,28 +1,27 @@
 import { Duration } from "aws-cdk-lib";
 import * as sqs from "aws-cdk-lib/aws-sqs";
 import type { Construct } from "constructs";
+import { named, STACK } from "./stack";
 
-export interface QueuePair {
-  readonly queue: sqs.Queue;
-  readonly deadLetters: sqs.Queue;
-}
-
-const RETRY_FOR = Duration.minutes(15);
-const COMMON = { encryption: sqs.QueueEncryption.SQS_MANAGED, enforceSSL: true, maxMessageSizeBytes: 256 * 1024 };
-
-/**
- * A queue and its dead letters. `visibility` must outlast the reader's timeout, yet bring a failed
- * message back inside a spot notice's two minutes.
- */
-export function addQueuePair(scope: Construct, name: string, visibility: Duration): QueuePair {
-  const deadLetters = new sqs.Queue(scope, `${name}DeadLetters`, { ...COMMON, retentionPeriod: Duration.days(14) });
-  return { queue: addQueue(scope, name, visibility, deadLetters), deadLetters };
-}
-
-export function addQueue(scope: Construct, name: string, visibility: Duration, deadLetters: sqs.IQueue): sqs.Queue {
-  return new sqs.Queue(scope, `${name}Queue`, {
-    ...COMMON,
-    visibilityTimeout: visibility,
-    deadLetterQueue: { queue: deadLetters, maxReceiveCount: Math.ceil(RETRY_FOR.toSeconds() / visibility.toSeconds()) },
-  });
+/** Adds the queues and their dead-letter queues, and returns them by id, such as `WakeQueue`. */
+export function addQueues(scope: Construct): Record<string, sqs.Queue> {
+  const queues: Record<string, sqs.Queue> = {};
+  const add = (id: string, props: sqs.QueueProps): void => {
+    queues[id] = new sqs.Queue(scope, id, {
+      encryption: sqs.QueueEncryption.SQS_MANAGED,
+      enforceSSL: true,
+      maxMessageSizeBytes: STACK.messages.maxBytes,
+      ...props,
+    });
+  };
+  for (const name of STACK.deadLetters) {
+    add(`${name}DeadLetters`, { retentionPeriod: Duration.seconds(STACK.messages.deadLetterSeconds) });
+  }
+  for (const [name, { visibilitySeconds, deadLetters, maxReceiveCount }] of Object.entries(STACK.queues)) {
+    add(`${name}Queue`, {
+      visibilityTimeout: Duration.seconds(visibilitySeconds),
+      deadLetterQueue: { queue: named(queues, `${deadLetters}DeadLetters`), maxReceiveCount },
+    });
+  }
+  return queues;
 }

@@ -1,90 +1,42 @@
-import { Aws, Duration, Fn, Stack } from "aws-cdk-lib";
+import { Aws, Duration, Fn } from "aws-cdk-lib";
 import * as events from "aws-cdk-lib/aws-events";
 import * as iam from "aws-cdk-lib/aws-iam";
 import * as lambda from "aws-cdk-lib/aws-lambda";
+import type * as sqs from "aws-cdk-lib/aws-sqs";
 import type { Construct } from "constructs";
-import type { QueuePair } from "./queues";
+import { fill, STACK, type Values } from "./stack";
 
-/** EC2's events name no cluster, so intake tells ours from the rest. */
-export function addEventRules(scope: Construct, { queue, deadLetters }: QueuePair, hooks: readonly string[]): void {
+export function addEventRules(scope: Construct, queue: sqs.IQueue, deadLetters: sqs.IQueue, values: Values): void {
   const stackId = Fn.select(4, Fn.split("-", Fn.select(2, Fn.split("/", Aws.STACK_ID))));
   const prefix = `offramp-${stackId}${scope.node.addr.slice(-8)}-`;
-  // The stock SqsQueue target would grant more than SendMessage, in a statement for each rule.
-  const toQueue = (id: string, props: events.RuleProps, input?: events.RuleTargetInput): events.Rule =>
-    new events.Rule(scope, id, {
-      ...props,
-      ruleName: prefix + id,
+  const rules = Object.entries(fill(STACK.rules, values)).map(([name, rule]) => {
+    const input = rule.input && events.RuleTargetInput.fromObject(rule.input);
+    return new events.Rule(scope, `${name}Rule`, {
+      ruleName: `${prefix}${name}Rule`,
+      description: rule.description,
+      eventPattern: rule.pattern,
+      schedule: rule.schedule ? events.Schedule.expression(rule.schedule) : undefined,
+      // The CDK's SqsQueue target would grant more than SendMessage, in a statement for each rule.
       targets: [{ bind: () => ({ arn: queue.queueArn, deadLetterConfig: { arn: deadLetters.queueArn }, input }) }],
     });
+  });
 
-  const rules = [
-    toQueue("InterruptionRule", {
-      description: "Offramp, interruptions and rebalance recommendations",
-      eventPattern: {
-        source: ["aws.ec2"],
-        detailType: [
-          "EC2 Spot Instance Interruption Warning",
-          "EC2 Capacity Reservation Instance Interruption Warning",
-          "EC2 Instance Rebalance Recommendation",
-        ],
-      },
-    }),
-    toQueue("StateChangeRule", {
-      description: "Offramp, instances that stop or terminate",
-      eventPattern: {
-        source: ["aws.ec2"],
-        detailType: ["EC2 Instance State-change Notification"],
-        detail: { state: ["stopping", "stopped", "shutting-down", "terminated"] },
-      },
-    }),
-    toQueue("HealthRule", {
-      description: "Offramp, scheduled changes and degraded hardware",
-      eventPattern: {
-        source: ["aws.health"],
-        detailType: ["AWS Health Event"],
-        detail: {
-          service: ["EC2"],
-          eventTypeCategory: ["scheduledChange", "issue"],
-          eventScopeCode: [{ "anything-but": ["PUBLIC"] }, { exists: false }],
-          eventRegion: [Stack.of(scope).region, { exists: false }],
-        },
-      },
-    }),
-    toQueue("LifecycleRule", {
-      description: "Offramp, lifecycle hooks",
-      eventPattern: {
-        source: ["aws.autoscaling"],
-        detailType: ["EC2 Instance-terminate Lifecycle Action", "EC2 Instance-launch Lifecycle Action"],
-        detail: { LifecycleHookName: [...hooks] },
-      },
-    }),
-    // The canary also keeps functions in a VPC from going inactive.
-    toQueue(
-      "CanaryRule",
-      { description: "Offramp, canary", schedule: events.Schedule.rate(Duration.minutes(5)) },
-      events.RuleTargetInput.fromObject({ offramp: "canary" }),
-    ),
-  ];
-
-  // The rules are granted by name, so that they can come after the policies and lose no early event.
-  // The second pattern is for the unnamed rules of the first release, while an upgrade replaces them.
-  const sources = [`${prefix}*`, `${Aws.STACK_NAME}-*Rule*`].map(
-    (name) => `arn:${Aws.PARTITION}:events:${Aws.REGION}:${Aws.ACCOUNT_ID}:rule/${name}`,
-  );
+  // The policies name the rules by prefix, so that they can exist before a rule sends its first event.
+  const source = `arn:${Aws.PARTITION}:events:${Aws.REGION}:${Aws.ACCOUNT_ID}:rule/${prefix}*`;
   for (const target of [queue, deadLetters]) {
     const { policyDependable } = target.addToResourcePolicy(
       new iam.PolicyStatement({
         principals: [new iam.ServicePrincipal("events.amazonaws.com")],
         actions: ["sqs:SendMessage"],
         resources: [target.queueArn],
-        conditions: { ArnLike: { "aws:SourceArn": sources } },
+        conditions: { ArnLike: { "aws:SourceArn": source } },
       }),
     );
     if (policyDependable) for (const rule of rules) rule.node.addDependency(policyDependable);
   }
 }
 
-/** The next sweep is a failed one's retry, so neither EventBridge nor Lambda makes another. */
+/** Runs the sweeper each minute. A failed sweep is not retried, because the next one follows. */
 export function addSweepSchedule(scope: Construct, sweeper: lambda.IFunction): void {
   const interval = Duration.minutes(1);
   const retryPolicy = { maximumEventAgeInSeconds: interval.toSeconds(), maximumRetryAttempts: 0 };

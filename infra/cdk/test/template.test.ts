@@ -3,6 +3,7 @@ import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
+import { generatedFiles } from "../generate/files";
 import { arn, ofType, properties, type JsonObject } from "./support/cloudformation";
 import { ROOT } from "./support/paths";
 import { deploySam, EVERY_OPTION, samTemplate } from "./support/sam";
@@ -17,6 +18,23 @@ const READERS = [
 const stack = deploySam();
 const full = deploySam(EVERY_OPTION);
 const page = (name: string): string => readFileSync(join(ROOT, "docs", name), "utf8");
+
+test("each stack has what infra/stack.yaml says", () => {
+  const stale = [...generatedFiles()].filter(([path, text]) => readFileSync(path, "utf8") !== text);
+  assert.deepEqual(
+    stale.map(([path]) => path),
+    [],
+    'run "make stacks"',
+  );
+});
+
+test("the stacks are compared with every parameter changed", () => {
+  const changedElsewhere = ["ClusterName", "Shadow", "ZonalLaunch"];
+  assert.deepEqual(
+    new Set([...Object.keys(EVERY_OPTION), ...changedElsewhere]),
+    new Set(Object.keys(samTemplate.Parameters ?? {})),
+  );
+});
 
 test("the cluster's name is the only required parameter", () => {
   const required = Object.entries(samTemplate.Parameters ?? {}).filter(([, { Default }]) => Default === undefined);
@@ -82,12 +100,12 @@ test("the events queue and its dead letters accept our rules and no other sender
     .filter(([, { Targets }]) => (Targets as JsonObject[]).some(({ Arn }) => Arn === arn("sqs", "EventsQueue")))
     .map(([, { Name }]) => Name as string);
   assert.ok(rules.length > 0 && rules.every((name) => name.startsWith("offramp-0123456789ab-")), rules.join());
-  const sources = ["offramp-0123456789ab-*", "stack-*Rule*"].map((name) => arn("events", `rule/${name}`));
+  const source = arn("events", "rule/offramp-0123456789ab-*");
   for (const [name, { PolicyDocument }] of ofType(stack, "AWS::SQS::QueuePolicy")) {
     const senders = ((PolicyDocument as JsonObject).Statement as JsonObject[])
       .filter(({ Effect }) => Effect === "Allow")
       .map(({ Condition }) => Condition);
-    assert.deepEqual(senders, name.startsWith("Events") ? [{ ArnLike: { "aws:SourceArn": sources } }] : [], name);
+    assert.deepEqual(senders, name.startsWith("Events") ? [{ ArnLike: { "aws:SourceArn": source } }] : [], name);
   }
 });
 

@@ -79,8 +79,7 @@ async function apply(context: TestContext, variables: JsonObject, resource: Json
   const source = await releasedModule((variables.architecture ?? "x86_64") as string);
   const root = {
     provider: { aws: { region: REGION, skip_metadata_api_check: true, max_retries: 1 } },
-    variable: { zonal_launch: { type: "bool", default: null } },
-    module: { offramp: { source, cluster_name: CLUSTER, zonal_launch: "${var.zonal_launch}", ...variables } },
+    module: { offramp: { source, cluster_name: CLUSTER, ...variables } },
     resource,
   };
   writeFileSync(join(tofu.directory, "main.tf.json"), JSON.stringify(root));
@@ -111,9 +110,7 @@ async function planExample(context: TestContext): Promise<StateResource[]> {
 function assertEqualsSam(created: Deployed, parameters: Record<string, string>): void {
   const network = properties(created, "Intake").VpcConfig as Record<string, string[]> | undefined;
   const ids = Object.fromEntries(Object.entries(network ?? {}).map(([key, list]) => [key, list.join()]));
-  // A stack also lets in the rules that CloudFormation named in the first release, which had no module.
-  const stack = JSON.stringify(deploySam({ ...parameters, ...ids })).replace(/,"[^"]*:rule\/stack-\*Rule\*"/g, "");
-  assertSame(created, JSON.parse(stack) as Deployed);
+  assertSame(created, deploySam({ ...parameters, ...ids }));
 }
 
 async function doctor(endpoint: string): Promise<{ name: string; status: string }[]> {
@@ -199,11 +196,8 @@ describe("the Terraform module", { concurrency: true }, () => {
   });
 
   test("equals the stack with every option", async (context) => {
-    const { created, tofu } = await apply(context, EVERY_VARIABLE, TOPIC_AND_NETWORK);
+    const { created } = await apply(context, EVERY_VARIABLE, TOPIC_AND_NETWORK);
     assertEqualsSam(created, EVERY_OPTION);
-
-    await tofu.run("apply", "-auto-approve", "-refresh=false", "-var=zonal_launch=false");
-    assertEqualsSam(asCloudFormation(await tofu.resources()), { ...EVERY_OPTION, ZonalLaunch: "false" });
   });
 
   test("equals the stack in shadow mode", async (context) => {

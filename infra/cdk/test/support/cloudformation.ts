@@ -55,7 +55,6 @@ export function deploy(
     ["AWS::AccountId", ACCOUNT],
     ["AWS::Region", REGION],
     ["AWS::Partition", partition],
-    ["AWS::StackName", "stack"],
     ["AWS::StackId", arn("cloudformation", "stack/stack/00000000-0000-4000-8000-0123456789ab")],
     ["AWS::NoValue", undefined],
     ...parameterValues(template, given),
