@@ -75,6 +75,24 @@ spec:
                 description: Set or change this to ask for the node's retirement.
                 pattern: >-
                   ^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9:]{8}(\.[0-9]{1,9})?(Z|[+-](0[0-9]|1[0-4]):[0-5][0-9])$
+              requestedBy:
+                type: object
+                properties:
+                  user:
+                    type: string
+                    description: As `kubectl auth whoami` gives it.
+                    minLength: 1
+                    maxLength: 512
+                  at:
+                    type: string
+                    format: date-time
+                    description: The `requestedAt` that this user set. A request with another time has no name.
+                    pattern: >-
+                      ^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9:]{8}(\.[0-9]{1,9})?(Z|[+-](0[0-9]|1[0-4]):[0-5][0-9])$
+                required:
+                - user
+                - at
+                description: Who set `requestedAt`. The admission policy refuses any name but the caller's.
               reason:
                 type: string
                 description: Why, for the timeline.
@@ -193,6 +211,9 @@ spec:
                       format: date-time
                     detail:
                       description: A Health event's code, a person's reason, or what is wrong with the node.
+                      type: string
+                    by:
+                      description: Who made a manual request, if known.
                       type: string
                     hook:
                       description: A lifecycle action that waits for Offramp.
@@ -1275,6 +1296,22 @@ spec:
                     type: string
                     format: date-time
                     description: Set or change this to ask for the node's retirement.
+                  requestedBy:
+                    type: object
+                    properties:
+                      user:
+                        type: string
+                        description: As `kubectl auth whoami` gives it.
+                        minLength: 1
+                        maxLength: 512
+                      at:
+                        type: string
+                        format: date-time
+                        description: The `requestedAt` that this user set. A request with another time has no name.
+                    required:
+                    - user
+                    - at
+                    description: Who set `requestedAt`. The admission policy refuses any name but the caller's.
                   reason:
                     type: string
                     description: Why, for the timeline.
@@ -1461,6 +1498,18 @@ spec:
                 format: int64
                 minimum: 0
                 description: The number of the last stage, from 1, that a person has approved.
+              approvedBy:
+                type: object
+                additionalProperties:
+                  type: string
+                description: >-
+                  Who approved each stage, by its number. The admission policy refuses any name
+                  but the caller's.
+              requestedBy:
+                type: string
+                description: Who created it. The admission policy refuses any name but the caller's.
+                minLength: 1
+                maxLength: 512
               byZone:
                 type: boolean
                 description: Finish one zone before the next begins.
@@ -1968,10 +2017,10 @@ spec:
                         service:
                           description: >-
                             A Service that is reached through the API server's proxy, as
-                            `NAMESPACE/NAME:PORT`.
+                            `NAMESPACE/NAME:PORT`. The path before `/api/v1/query` may follow, such as `/prometheus`.
                           type: string
-                          maxLength: 150
-                          pattern: ^[a-z0-9-]+/[a-z0-9-]+:[a-z0-9-]+$
+                          maxLength: 300
+                          pattern: ^[a-z0-9-]+/[a-z0-9-]+:[a-z0-9-]+(/[A-Za-z0-9_:/-]*)?$
                       required:
                       - query
                       x-kubernetes-validations:
@@ -2587,10 +2636,10 @@ spec:
                               service:
                                 description: >-
                                   A Service that is reached through the API server's proxy, as
-                                  `NAMESPACE/NAME:PORT`.
+                                  `NAMESPACE/NAME:PORT`. The path before `/api/v1/query` may follow, such as `/prometheus`.
                                 type: string
-                                maxLength: 150
-                                pattern: ^[a-z0-9-]+/[a-z0-9-]+:[a-z0-9-]+$
+                                maxLength: 300
+                                pattern: ^[a-z0-9-]+/[a-z0-9-]+:[a-z0-9-]+(/[A-Za-z0-9_:/-]*)?$
                             required:
                             - query
                             x-kubernetes-validations:
@@ -3634,12 +3683,18 @@ spec:
   - name: after
     expression: dyn(object)
   - name: unlisted
-    expression: "(variables.before.map(key, string(key)) + variables.after.map(key, string(key))).filter(key, !(key in [\"apiVersion\", \"kind\", \"metadata\", \"spec\"]) && variables.before[?key] != variables.after[?key]).map(key, '' + key) + (variables.before.?metadata.orValue({}).map(key, string(key)) + variables.after.?metadata.orValue({}).map(key, string(key))).filter(key, !(key in [\"generation\", \"managedFields\", \"resourceVersion\", \"name\", \"generateName\", \"uid\", \"creationTimestamp\", \"labels\", \"annotations\"]) && variables.before.?metadata.orValue({})[?key] != variables.after.?metadata.orValue({})[?key]).map(key, 'metadata.' + key) + (variables.before.?spec.orValue({}).map(key, string(key)) + variables.after.?spec.orValue({}).map(key, string(key))).filter(key, !(key in (request.kind.kind == 'Retirement' ? [\"requestedAt\", \"reason\", \"cancelledAt\"] : [\"group\", \"all\", \"olderThan\", \"stages\", \"approved\", \"byZone\", \"after\", \"resumes\", \"paused\", \"aborted\"] + (oldObject == null ? [\"ttlAfterFinished\", \"forDrift\"] : []))) && variables.before.?spec.orValue({})[?key] != variables.after.?spec.orValue({})[?key]).map(key, 'spec.' + key)"
+    expression: "(variables.before.map(key, string(key)) + variables.after.map(key, string(key))).filter(key, !(key in [\"apiVersion\", \"kind\", \"metadata\", \"spec\"]) && variables.before[?key] != variables.after[?key]).map(key, '' + key) + (variables.before.?metadata.orValue({}).map(key, string(key)) + variables.after.?metadata.orValue({}).map(key, string(key))).filter(key, !(key in [\"generation\", \"managedFields\", \"resourceVersion\", \"name\", \"generateName\", \"uid\", \"creationTimestamp\", \"labels\", \"annotations\"]) && variables.before.?metadata.orValue({})[?key] != variables.after.?metadata.orValue({})[?key]).map(key, 'metadata.' + key) + (variables.before.?spec.orValue({}).map(key, string(key)) + variables.after.?spec.orValue({}).map(key, string(key))).filter(key, !(key in (request.kind.kind == 'Retirement' ? [\"requestedAt\", \"requestedBy\", \"reason\", \"cancelledAt\"] : [\"group\", \"all\", \"olderThan\", \"stages\", \"approved\", \"approvedBy\", \"byZone\", \"after\", \"resumes\", \"paused\", \"aborted\"] + (oldObject == null ? [\"ttlAfterFinished\", \"forDrift\", \"requestedBy\"] : []))) && variables.before.?spec.orValue({})[?key] != variables.after.?spec.orValue({})[?key]).map(key, 'spec.' + key)"
   validations:
   - expression: >-
       size(variables.unlisted) == 0 ||
       authorizer.requestResource.check('delete').allowed()
     messageExpression: "\"only those who may delete this object may change its \" + variables.unlisted[0]"
+    reason: Forbidden
+  - expression: "!has(variables.after.?spec.orValue({}).requestedBy) || (request.kind.kind == 'Roll' ? variables.after.?spec.orValue({}).requestedBy == request.userInfo.username || variables.after.?spec.orValue({}).?requestedBy == variables.before.?spec.orValue({}).?requestedBy : variables.after.?spec.orValue({}).requestedBy.user == request.userInfo.username || (variables.after.?spec.orValue({}).?requestedBy == variables.before.?spec.orValue({}).?requestedBy && (!has(variables.after.?spec.orValue({}).requestedAt) || variables.after.?spec.orValue({}).?requestedAt == variables.before.?spec.orValue({}).?requestedAt || timestamp(variables.after.?spec.orValue({}).requestedAt) != timestamp(variables.after.?spec.orValue({}).requestedBy.at))))"
+    messageExpression: "'requestedBy and approvedBy may name only you, ' + request.userInfo.username"
+    reason: Forbidden
+  - expression: "!has(variables.after.?spec.orValue({}).approvedBy) || variables.after.?spec.orValue({}).approvedBy.all(stage, variables.after.?spec.orValue({}).approvedBy[stage] == request.userInfo.username || variables.after.?spec.orValue({}).approvedBy[?stage] == variables.before.?spec.orValue({}).?approvedBy[?stage])"
+    messageExpression: "'requestedBy and approvedBy may name only you, ' + request.userInfo.username"
     reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -10,6 +10,8 @@ pub struct Coverage<'a> {
     by_pod: HashMap<&'a ObjectName, Vec<usize>>,
     /// Those that select none of the pods.
     idle: Vec<usize>,
+    /// Those of them whose controller counts healthy pods all the same.
+    pub with_unseen_pods: Vec<ObjectName>,
 }
 
 impl<'a> Coverage<'a> {
@@ -19,12 +21,19 @@ impl<'a> Coverage<'a> {
         for pod in pods.iter().filter(|pod| pod.deployment().is_none()) {
             by_owner.entry(owner_of(pod)).or_default().push(pod);
         }
-        let mut coverage =
-            Self { pdbs: Vec::new(), by_pod: HashMap::with_capacity(pods.len()), idle: Vec::new() };
+        let mut coverage = Self {
+            pdbs: Vec::new(),
+            by_pod: HashMap::with_capacity(pods.len()),
+            idle: Vec::new(),
+            with_unseen_pods: Vec::new(),
+        };
         for (number, pdb) in pdbs.iter().enumerate() {
             let covered = index.covered_by(pdb);
             covered.iter().for_each(|pod| coverage.by_pod.entry(&pod.name).or_default().push(number));
-            coverage.idle.extend(covered.is_empty().then_some(number));
+            if covered.is_empty() {
+                coverage.idle.push(number);
+                coverage.with_unseen_pods.extend((pdb.healthy > 0).then(|| pdb.name.clone()));
+            }
             let pdb = with_status(pdb, &covered);
             let peers = match covered.iter().find(|pod| pod.is_up() && pdb.pins_a_role(pod)) {
                 Some(pinned) => by_owner.get(&owner_of(pinned)).cloned().unwrap_or_default(),

@@ -113,6 +113,7 @@ impl DrainCheck<'_> {
                 add(risks::selects_nothing(pdb), None);
             }
         }
+        report.pdbs_with_unseen_pods.clone_from(&coverage.with_unseen_pods);
         report.assumed = verdicts.assumptions(checked_pods());
         let mut pods_on = HashMap::<_, Vec<&Pod>>::new();
         for pod in sorted.iter().copied().filter(|pod| !pod.is_finished()) {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 
 use offramp_core::{
-    objects::{Node, Pod, PodIndex},
+    objects::{Node, ObjectName, Pod},
     text::some_of,
 };
 
@@ -28,7 +28,7 @@ impl Report {
         let gaps = [
             (!unlisted.is_empty())
                 .then(|| format!("nodes could not be checked, as the snapshot lacks {}", some_of(unlisted))),
-            missing_pods(snapshot),
+            missing_pods(snapshot, &self.pdbs_with_unseen_pods),
             (!claims.is_empty()).then(|| {
                 let claims = some_of(&claims);
                 format!("volumes could not be checked, as the snapshot has no PersistentVolume for {claims}")
@@ -60,7 +60,7 @@ fn leaves_kinds_out(snapshot: &Snapshot) -> bool {
         || (snapshot.deployments.is_empty() && snapshot.pods.iter().any(|pod| pod.deployment().is_some()))
 }
 
-fn missing_pods(snapshot: &Snapshot) -> Option<String> {
+fn missing_pods(snapshot: &Snapshot, pdbs: &[ObjectName]) -> Option<String> {
     let Some(first) = snapshot.pods.first() else {
         return Some("pods could not be checked, as the snapshot has none".to_owned());
     };
@@ -76,8 +76,5 @@ fn missing_pods(snapshot: &Snapshot) -> Option<String> {
             "the snapshot has only the pods of namespace {namespace}, and no node's agents"
         ));
     }
-    let index = PodIndex::of(&snapshot.pods);
-    let unseen = snapshot.pdbs.iter().filter(|pdb| pdb.healthy > 0 && index.covered_by(pdb).is_empty());
-    let pdbs = some_of(unseen.map(|pdb| &pdb.name));
-    (!pdbs.is_empty()).then(|| format!("the snapshot lacks the pods that PDB {pdbs} counts"))
+    (!pdbs.is_empty()).then(|| format!("the snapshot lacks the pods that PDB {} counts", some_of(pdbs)))
 }

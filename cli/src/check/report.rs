@@ -1,6 +1,9 @@
 //! What a check found, as `-o json` prints it.
 
-use offramp_core::{blocker::Reason, objects::Owner};
+use offramp_core::{
+    blocker::Reason,
+    objects::{ObjectName, Owner},
+};
 use serde::Serialize;
 
 use super::workloads::WorkloadForecast;
@@ -23,6 +26,9 @@ pub struct Report {
     /// One of the pods has a claim, whose volume may be tied to a zone.
     #[serde(skip)]
     pub has_claims: bool,
+    /// The PDBs that count healthy pods and select none of those that were read.
+    #[serde(skip)]
+    pub pdbs_with_unseen_pods: Vec<ObjectName>,
 }
 
 impl Report {

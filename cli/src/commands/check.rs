@@ -58,7 +58,8 @@ pub async fn run_live(args: &Args, terminal: &Terminal) -> Result<Exit> {
         }
         None => (by_name(&args.nodes, &nodes)?, false),
     };
-    let policy = session.policy_or_defaults(terminal).await?;
+    let visible = session.visible_policy(terminal).await?;
+    let policy = visible.clone().unwrap_or_default();
     let mut inventory = session.inventory_for_overrides(&policy, &selected).await;
     if let Some(group) = args.group.as_ref().filter(|_| partial) {
         inventory
@@ -66,6 +67,11 @@ pub async fn run_live(args: &Args, terminal: &Terminal) -> Result<Exit> {
             .extend(selected.iter().filter_map(|node| Some((node.instance.clone()?, group.clone()))));
     }
     let mut report = live_check::report(&session, &selected, &policy, &inventory).await?;
+    if visible.is_none() {
+        report.lacks(
+            "the policy could not be read, so its rules were not checked; ask for the role offramp-viewer",
+        );
+    }
     if partial {
         report.lacks(
             "the group may have more nodes than Offramp's records name; give AWS credentials that may describe it, \

@@ -84,7 +84,7 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
         session.pauses_or_none(terminal),
         cluster.is_installed()
     )?;
-    let policy = session.policy_or_defaults(terminal).await?;
+    let policy = session.visible_policy(terminal).await?.unwrap_or_default();
     let mut records = None;
     if installed {
         records = Some(cluster.retirements().await?);

@@ -190,6 +190,9 @@ impl Status {
         for breaker in self.fleet.iter().flat_map(|fleet| &fleet.brakes) {
             page.hang(toned_label(Tone::Bad, "Breaker"), &breaker.message);
         }
+        for warning in self.fleet.iter().flat_map(|fleet| &fleet.status_check_warnings) {
+            page.hang(toned_label(Tone::Warning, "EC2"), warning);
+        }
         for drift in self.fleet.iter().flat_map(|fleet| &fleet.drift) {
             page.hang(label("Drift"), &drift.message);
         }
@@ -228,7 +231,7 @@ fn draw_queue(page: &mut Page, queued: &[&RecordView], limit: usize, now: Timest
     let mut alike = BTreeMap::<_, Vec<&RecordView>>::new();
     for record in queued {
         alike
-            .entry((record.cause, record.blockers.first().map(|view| &view.problem)))
+            .entry((record.cause, &record.requested_by, record.blockers.first().map(|view| &view.problem)))
             .or_default()
             .push(record);
     }

@@ -82,6 +82,17 @@ pub async fn states(site: &Site, groups: Vec<Group>) -> Result<Vec<GroupState>> 
     stream::iter(groups).map(state).buffered(GROUPS_AT_ONCE).try_collect().await
 }
 
+/// A warning if EKS repairs this group's nodes too, or may.
+pub async fn second_repairer(site: &Site, group: &Group) -> Option<String> {
+    let name = group.node_group()?;
+    match site.account.node_group(&site.name, name).await {
+        Ok(found) => found?.node_repair_config?.enabled?.then(|| {
+            format!("EKS repairs the nodes of {name} too, and neither it nor Offramp counts the other's work")
+        }),
+        Err(error) => Some(format!("whether EKS repairs the nodes of {name} too is unknown: {error}")),
+    }
+}
+
 fn exists(instance: &Instance) -> bool {
     !matches!(instance.state, InstanceState::ShuttingDown | InstanceState::Terminated)
 }

@@ -127,16 +127,17 @@ impl Session {
         self.inventory(&nodes.iter().filter_map(|node| node.instance.clone()).collect::<Vec<_>>()).await
     }
 
-    /// For commands that also work before Offramp is installed, or without the right to read its policy.
-    pub async fn policy_or_defaults(&self, terminal: &Terminal) -> Result<Policy> {
+    /// For commands that also work before Offramp is installed. `None`: there may be a policy, which cannot be read.
+    pub async fn visible_policy(&self, terminal: &Terminal) -> Result<Option<Policy>> {
         match self.cluster.policy().await {
             Err(error) if error.kind == ApiErrorKind::Refused => {
-                if self.cluster.is_installed().await? {
-                    terminal.warn(format!("going by the default policy: {error}"));
+                if !self.cluster.is_installed().await? {
+                    return Ok(Some(Policy::default()));
                 }
-                Ok(Policy::default())
+                terminal.warn(format!("going by the default policy: {error}"));
+                Ok(None)
             }
-            result => Ok(result?),
+            result => Ok(Some(result?)),
         }
     }
 

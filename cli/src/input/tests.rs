@@ -105,6 +105,8 @@ fn a_policy_that_the_api_server_would_refuse_is_refused_with_its_field() {
             policy::read(&Input::from_bytes("in", case["spec"].to_string()).unwrap()).unwrap_err().cause;
         assert!(refusal.contains(case["field"].as_str().unwrap()), "{case}: {refusal}");
     }
+    let spaced = Input::from_bytes("in", "teardownUntil: 2027-03-01 09:00:00Z").unwrap();
+    assert!(policy::read(&spaced).unwrap_err().cause.ends_with("such as 2027-01-31T18:00:00Z"));
     let with_nulls = "budget: {nodes: 20%, maxNodes: null}\nrepair:\n";
     assert!(policy::read(&Input::from_bytes("in", with_nulls).unwrap()).is_ok());
 }

@@ -16,23 +16,54 @@ pub const API: &str = "admissionregistration.k8s.io/v1";
 /// The API server writes these on any change.
 const BOOKKEEPING: [&str; 3] = ["generation", "managedFields", "resourceVersion"];
 const IDENTITY: [&str; 4] = ["name", "generateName", "uid", "creationTimestamp"];
-const RETIREMENT_SPEC: [&str; 3] = ["requestedAt", "reason", "cancelledAt"];
-const ROLL_SPEC: [&str; 10] =
-    ["group", "all", "olderThan", "stages", "approved", "byZone", "after", "resumes", "paused", "aborted"];
-/// These have the sweep delete a Roll, so only its creator may choose them.
-const ROLL_LIFETIME: [&str; 2] = ["ttlAfterFinished", "forDrift"];
+const RETIREMENT_SPEC: [&str; 4] = ["requestedAt", "requestedBy", "reason", "cancelledAt"];
+const ROLL_SPEC: [&str; 11] = [
+    "group",
+    "all",
+    "olderThan",
+    "stages",
+    "approved",
+    "approvedBy",
+    "byZone",
+    "after",
+    "resumes",
+    "paused",
+    "aborted",
+];
+/// Only a Roll's creator may choose these. The first two have the sweep delete it.
+const ROLL_ORIGIN: [&str; 3] = ["ttlAfterFinished", "forDrift", "requestedBy"];
 
-/// Keeps those who may only write a record from having something else delete it.
+/// In CEL, that each name which a request writes is the caller's. Going back to the `requestedAt` of an earlier name
+/// counts as writing that name.
+const OWN_NAMES: [&str; 2] = [
+    "!has(NEW.requestedBy) || (request.kind.kind == 'Roll' \
+     ? NEW.requestedBy == CALLER || NEW.?requestedBy == OLD.?requestedBy \
+     : NEW.requestedBy.user == CALLER || (NEW.?requestedBy == OLD.?requestedBy && (!has(NEW.requestedAt) \
+     || NEW.?requestedAt == OLD.?requestedAt || timestamp(NEW.requestedAt) != timestamp(NEW.requestedBy.at))))",
+    "!has(NEW.approvedBy) || NEW.approvedBy.all(stage, \
+     NEW.approvedBy[stage] == CALLER || NEW.approvedBy[?stage] == OLD.?approvedBy[?stage])",
+];
+
+/// Keeps those who may only write a record from having something else delete it, and anyone from naming another.
 pub fn objects() -> [Value; 2] {
     let metadata = [&BOOKKEEPING[..], &IDENTITY, &["labels", "annotations"]].concat();
     let spec = format!(
-        "(request.kind.kind == 'Retirement' ? {RETIREMENT_SPEC:?} : {ROLL_SPEC:?} + (oldObject == null ? {ROLL_LIFETIME:?} : []))"
+        "(request.kind.kind == 'Retirement' ? {RETIREMENT_SPEC:?} : {ROLL_SPEC:?} + (oldObject == null ? {ROLL_ORIGIN:?} : []))"
     );
     let parts = [
         ("", list(&["apiVersion", "kind", "metadata", "spec"])),
         ("metadata", list(&metadata)),
         ("spec", spec),
     ];
+    let [requester, approvers] = OWN_NAMES.map(|rule| {
+        let rule = rule.replace("CALLER", "request.userInfo.username");
+        let rule = rule.replace("OLD", "variables.before.?spec.orValue({})");
+        json!({
+            "expression": rule.replace("NEW", "variables.after.?spec.orValue({})"),
+            "messageExpression": "'requestedBy and approvedBy may name only you, ' + request.userInfo.username",
+            "reason": "Forbidden",
+        })
+    });
     bound(
         NAME,
         json!({
@@ -48,7 +79,7 @@ pub fn objects() -> [Value; 2] {
             "validations": [refusal(
                 "size(variables.unlisted) == 0 || authorizer.requestResource.check('delete').allowed()",
                 "only those who may delete this object may change its ",
-            )],
+            ), requester, approvers],
         }),
     )
 }
@@ -157,7 +188,7 @@ mod tests {
     fn each_field_of_a_request_is_listed() {
         for (spec, listed) in [
             (schema::of::<RetirementSpec>(), RETIREMENT_SPEC.to_vec()),
-            (schema::of::<RollSpec>(), [&ROLL_SPEC[..], &ROLL_LIFETIME].concat()),
+            (schema::of::<RollSpec>(), [&ROLL_SPEC[..], &ROLL_ORIGIN].concat()),
         ] {
             let fields = spec["properties"].as_object().unwrap().keys().map(String::as_str);
             assert_eq!(BTreeSet::from_iter(fields), BTreeSet::from_iter(listed));

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::{object::object, schema};
 
 /// Narrower than Kubernetes' `date-time`, which lets through times that cannot be read or computed with.
-const TIME: &str =
+pub const TIME: &str =
     r"^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9:]{8}(\.[0-9]{1,9})?(Z|[+-](0[0-9]|1[0-4]):[0-5][0-9])$";
 
 pub const OVERRIDE_NEEDS_GROUPS: &str = "an override needs groups or tags";

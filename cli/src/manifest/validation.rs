@@ -52,6 +52,9 @@ fn explained(error: &ValidationError<'_>) -> String {
                 unexpected.first().map_or("", String::as_str)
             )
         }
+        ValidationErrorKind::Pattern { pattern } if pattern == resources::TIME => {
+            format!("spec{path} is not a time as Kubernetes writes one, such as 2027-01-31T18:00:00Z")
+        }
         // A gate's URL may hold a password.
         _ => format!("spec{path}: {}", error.masked_with("its value")),
     };

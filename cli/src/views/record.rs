@@ -28,6 +28,8 @@ pub struct RecordView {
     pub cause: Option<CauseKind>,
     /// Each cause in words.
     pub causes: Vec<String>,
+    /// Who made the manual request, if there is one and that is known.
+    pub requested_by: Option<String>,
     pub pods: Option<Pods>,
     pub blockers: Vec<BlockerView>,
     pub deadline: Option<Timestamp>,
@@ -87,15 +89,19 @@ impl From<&Retirement> for RecordView {
         // A new request would otherwise show as the end of the attempt before it.
         let fresh = has_new_request(record) && (earlier.is_finished() || earlier.causes.is_empty());
         let status = if fresh { &Default::default() } else { earlier };
-        let mut causes: Vec<_> = status.causes.iter().map(Cause::to_string).collect();
-        causes.extend(fresh.then(|| CauseKind::Manual.to_string()));
+        let request = fresh.then(|| Cause {
+            by: record.spec.requester().map(Into::into),
+            ..Cause::new(CauseKind::Manual, "", Timestamp::UNIX_EPOCH)
+        });
+        let causes = || status.causes.iter().chain(&request);
         Self {
             instance: record.instance.clone(),
             node: earlier.node.clone(),
             group: earlier.group.clone(),
             phase: status.phase,
             cause: status.cause.or(fresh.then_some(CauseKind::Manual)),
-            causes,
+            causes: causes().map(Cause::to_string).collect(),
+            requested_by: causes().find_map(|cause| cause.by.clone()),
             pods: status.drain.as_ref().map(|d| Pods {
                 total: d.pods,
                 remaining: d.remaining,
@@ -122,7 +128,11 @@ impl RecordView {
     }
 
     pub fn main_cause(&self) -> String {
-        self.cause.map_or_else(|| "no cause".to_owned(), |cause| cause.to_string())
+        match (self.cause, &self.requested_by) {
+            (Some(cause @ CauseKind::Manual), Some(user)) => format!("{cause} by {user}"),
+            (Some(cause), _) => cause.to_string(),
+            (None, _) => "no cause".to_owned(),
+        }
     }
 
     /// `Draining  ████░░░░░░ 2/5 pods  spot interruption, deadline in 1m 30s`

@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp, minutes,
     roll::{Roll, RollInstance, RollPhase, RollState},
+    text::user,
 };
 use serde::Serialize;
 
-use super::labels::toned_label;
+use super::labels::{label, toned_label};
 use crate::terminal::{
     Line, Page, Tone,
     words::{clock, duration},
@@ -19,6 +20,10 @@ use crate::terminal::{
 pub struct RollView {
     pub name: String,
     pub group: String,
+    pub requested_by: Option<String>,
+    pub for_drift: bool,
+    /// By the number of each stage that has its approval, who gave that.
+    pub approved_by: BTreeMap<u32, Option<String>>,
     pub phase: RollPhase,
     pub message: String,
     pub target: String,
@@ -42,7 +47,14 @@ impl From<&Roll> for RollView {
             RollPhase::Paused if !roll.spec.paused => RollPhase::Running,
             phase => phase,
         };
+        let spec = &roll.spec;
+        let approved = (1..=spec.approved.unwrap_or(0)).zip(&spec.stages).filter(|(_, stage)| stage.approve);
         Self {
+            requested_by: spec.requested_by.clone(),
+            for_drift: spec.for_drift,
+            approved_by: approved
+                .map(|(number, _)| (number, spec.approved_by.get(&number.to_string()).cloned()))
+                .collect(),
             name: roll.name.clone(),
             group: roll.spec.group.clone(),
             phase,
@@ -60,13 +72,20 @@ impl From<&Roll> for RollView {
 
 impl RollView {
     pub fn draw(&self, page: &mut Page, now: Timestamp) {
+        let origin = match self.requested_by.as_deref() {
+            None if self.for_drift => "for drift".to_owned(),
+            name => format!("by {}", user(name)),
+        };
         page.text(
             Line::toned(Tone::Strong, format!("Roll of {}", self.group))
-                .and(Tone::Faint, format!("  {}", self.name)),
+                .and(Tone::Faint, format!("  {}, {origin}", self.name)),
         );
         page.hang("  ", self.progress(now));
         if !self.message.is_empty() {
             page.hang("  ", &self.message);
+        }
+        for (number, name) in &self.approved_by {
+            page.hang(label("Approved"), format!("stage {number} by {}", user(name.as_deref())));
         }
         for instance in self.instances.iter().filter(|instance| instance.state == RollState::SetAside) {
             let why = instance.blocker.as_deref().unwrap_or("no reason is recorded");

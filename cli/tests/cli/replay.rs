@@ -214,3 +214,11 @@ fn a_karpenter_node_of_a_snapshot_is_in_no_auto_scaling_group() {
     assert!(scales_up(&dump.replace("eks.amazonaws.com/nodegroup", "kops.k8s.io/instancegroup")));
     assert!(!scales_up(&dump.replace("eks.amazonaws.com/nodegroup", "karpenter.sh/nodepool")));
 }
+
+#[test]
+fn a_health_event_that_is_ignored_for_its_category_has_that_quoted() {
+    let mut event = sample("health-retirement");
+    event["detail"]["eventTypeCategory"] = json!("scheduledchange");
+    let story = piped("", &event).stdout;
+    assert!(story.contains(r#"of category \"scheduledchange\""#), "{story}");
+}

@@ -12,6 +12,6 @@ mod sign_in;
 mod tests;
 
 pub use account::Account;
-pub use cloud::AwsCloud;
+pub use cloud::{AwsCloud, LAUNCH_INSTANCES};
 pub use eks::EksConnector;
 pub use sign_in::SignInError;

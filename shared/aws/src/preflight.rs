@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use futures::future::{BoxFuture, FutureExt, TryFutureExt, join_all};
 use offramp_cluster::KubeCluster;
-use offramp_core::{InstanceId, SignedDuration, gate::Signal, ownership::Scope};
-use offramp_engine::{ApiError, ApiErrorKind, Cloud, Cluster, Members, Result};
+use offramp_core::{InstanceId, SignedDuration, gate::GateState, ownership::Scope};
+use offramp_engine::{ApiErrorKind, Cloud, Cluster, Engine, Members, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -106,8 +106,13 @@ pub async fn aws_checks(cloud: &AwsCloud, role: Role, shadow: bool) -> Vec<Check
 }
 
 /// Reads zonal shifts and each gate as a sweep does. Voluntary work waits for any that cannot be read.
-pub async fn switch_checks(cloud: &AwsCloud, cluster: &KubeCluster, scope: &Scope) -> Vec<Check> {
-    let (shifts, gates) = futures::join!(zonal_shift_check(cloud, scope), gate_checks(cloud, cluster));
+pub async fn switch_checks(
+    cloud: &AwsCloud,
+    cluster: &KubeCluster,
+    engine: &Engine,
+    scope: &Scope,
+) -> Vec<Check> {
+    let (shifts, gates) = futures::join!(zonal_shift_check(cloud, scope), gate_checks(cluster, engine));
     shifts.into_iter().chain(gates).collect()
 }
 
@@ -124,34 +129,19 @@ async fn zonal_shift_check(cloud: &AwsCloud, scope: &Scope) -> Option<Check> {
 }
 
 /// Nothing if the policy cannot be read, which [`cluster_checks`] reports.
-async fn gate_checks(cloud: &AwsCloud, cluster: &KubeCluster) -> Vec<Check> {
+async fn gate_checks(cluster: &KubeCluster, engine: &Engine) -> Vec<Check> {
     const NAME: &str = "gates";
-    const FIX: &str = "correct the gate in the policy, or give the functions a route to its source; \
+    const FIX: &str = "correct the gate in the policy, give the functions a route to its source, or wait for that to warm up; \
                        until then it stays closed";
     let Ok(policy) = cluster.policy().await else { return Vec::new() };
     let gates = policy.all_rules().flat_map(|rules| rules.gates);
     let gates: BTreeMap<_, _> = gates.filter_map(|gate| Some((gate.signal()?, gate.name))).collect();
-    let check = |(signal, name): (Signal, String)| async move {
-        match read_signal(cloud, cluster, signal).await {
-            Ok(()) => Check::passed(NAME, format!("{name} can be read")),
-            Err(error) => Check::failed(NAME, format!("{name} cannot be read: {}", error.message), FIX),
-        }
+    let states = engine.read_gates(gates.keys().cloned().collect(), SignedDuration::MAX).await;
+    let check = |(signal, name)| match states.get(&signal) {
+        Some(GateState::Unreadable(why)) => Check::failed(NAME, format!("{name} cannot be read: {why}"), FIX),
+        _ => Check::passed(NAME, format!("{name} can be read")),
     };
-    join_all(gates.into_iter().map(check)).await
-}
-
-async fn read_signal(cloud: &AwsCloud, cluster: &KubeCluster, signal: Signal) -> Result<()> {
-    match signal {
-        Signal::Alarm(name) => {
-            let absent =
-                ApiError::cloud(ApiErrorKind::Refused, format!("CloudWatch has no alarm called {name}"));
-            if cloud.alarm_states(&[name]).await?.is_empty() { Err(absent) } else { Ok(()) }
-        }
-        Signal::Query(asked) => match &asked.service {
-            Some(service) => cluster.query_prometheus_service(service, &asked.query).await.map(drop),
-            None => cloud.query_prometheus(&asked.url.unwrap_or_default(), &asked.query).await.map(drop),
-        },
-    }
+    gates.into_iter().map(check).collect()
 }
 
 async fn one_target_group(cloud: &AwsCloud) -> Result<()> {

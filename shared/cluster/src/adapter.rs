@@ -2,7 +2,7 @@ use async_trait::async_trait;
 use futures::{future::try_join_all, stream::BoxStream};
 use http::{Method, StatusCode};
 use offramp_core::{
-    InstanceId, SignedDuration, Timestamp,
+    InstanceId, SignedDuration, Timestamp, gate,
     objects::{
         Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, OwnerSpec, Pdb, Pod, PodBrief,
         Refusal, Requirement, Volume, WorkloadRef, ZONE_LABEL,
@@ -10,7 +10,7 @@ use offramp_core::{
     },
     pause::Pause,
     policy::{POLICY_NAME, Policy, ServicePort},
-    record::{PastRetirement, Retirement},
+    record::{PastRetirement, Retirement, RetirementSpec},
     roll::{Roll, RollSpec},
 };
 use offramp_engine::{ApiError, ApiErrorKind, Change, Cluster, Eviction, Feed, Listing, Result};
@@ -211,7 +211,11 @@ impl Cluster for KubeCluster {
         let name = retirement.instance.as_str();
         let version = match &retirement.version {
             Some(version) => Some(version.clone()),
-            None => retirement_in(&self.create(RETIREMENTS, name, json!(retirement.spec)).await?)?.version,
+            None => {
+                // Only its owner may write a name. The status keeps it.
+                let spec = RetirementSpec { requested_by: None, ..retirement.spec.clone() };
+                retirement_in(&self.create(RETIREMENTS, name, json!(spec)).await?)?.version
+            }
         };
         retirement_in(
             &self.store_status(RETIREMENTS, name, version.as_deref(), json!(retirement.status)).await?,
@@ -259,10 +263,14 @@ impl Cluster for KubeCluster {
     }
 
     async fn query_prometheus_service(&self, service: &ServicePort, query: &str) -> Result<Vec<String>> {
-        let services = paths::core(&service.namespace, "services");
-        let call = Call::get(format!("{services}/{}/proxy/api/v1/query", service.name_and_port))
-            .with("query", query);
-        self.api.send(&call).await?.series()
+        let ServicePort { namespace, name_and_port, path } = service;
+        let server = format!("{}/{name_and_port}/proxy{path}", paths::core(namespace, "services"));
+        let call = Call::get(format!("{server}{}", gate::QUERY_PATH)).with("query", query);
+        let series = self.api.send(&call).await?.series()?;
+        if series.is_empty() {
+            self.api.send(&Call::get(format!("{server}{}", gate::RUNTIME_PATH))).await?.warmed_up()?;
+        }
+        Ok(series)
     }
 
     async fn store_roll(&self, roll: &Roll) -> Result<Roll> {

@@ -134,6 +134,11 @@ impl Answer {
         }
     }
 
+    pub fn warmed_up(&self) -> Result<()> {
+        offramp_core::gate::warmed_up(&self.body, offramp_core::Timestamp::now())
+            .map_err(|why| ApiError::cluster(ApiErrorKind::Refused, why))
+    }
+
     pub fn succeeded(&self) -> Result<()> {
         if self.code.is_success() { Ok(()) } else { Err(self.error()) }
     }

@@ -6,7 +6,7 @@ use offramp_core::{
     objects::{Pod, Volume, json::PersistentVolume},
     pause::{Pause, PauseSpec},
     policy::{POLICY_NAME, Policy},
-    record::{PastRetirement, Retirement},
+    record::{PastRetirement, Requester, Retirement},
     roll::Roll,
 };
 use offramp_engine::{Cluster, Result};
@@ -110,12 +110,14 @@ impl KubeCluster {
         reason: Option<&str>,
         at: Timestamp,
     ) -> Result<Retirement> {
-        let spec = json!({"requestedAt": at, "reason": reason, "cancelledAt": null});
+        let by = self.user_name().await.map(|user| Requester { user, at });
+        let spec = json!({"requestedAt": at, "requestedBy": by, "reason": reason, "cancelledAt": null});
         retirement_in(&self.set_spec(RETIREMENTS, instance.as_str(), spec).await?)
     }
 
     pub async fn cancel_retirement(&self, instance: &InstanceId, at: Timestamp) -> Result<Retirement> {
-        let patch = json!({"spec": {"cancelledAt": at, "requestedAt": null, "reason": null}});
+        let patch =
+            json!({"spec": {"cancelledAt": at, "requestedAt": null, "requestedBy": null, "reason": null}});
         retirement_in(&self.write(Method::PATCH, RETIREMENTS.one(instance.as_str()), patch).await?)
     }
 

@@ -281,6 +281,13 @@ pub struct InstanceStatus {
     /// A system or instance status check is failing.
     pub impaired: bool,
     pub impaired_since: Option<Timestamp>,
+    /// Those of [`Self::REPORTED_CHECKS`] that are failing.
+    pub reported_checks: Vec<&'static str>,
+}
+
+impl InstanceStatus {
+    /// These start no repair. An impaired volume, for one, would only move to the next node.
+    pub const REPORTED_CHECKS: [&str; 2] = ["attached-ebs-status", "performance-status"];
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -2,16 +2,23 @@
 
 use std::collections::BTreeMap;
 
+use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 use serde_json::Value;
 
 use crate::{
     Labels,
     blocker::{Blocker, Reason},
+    minutes,
     policy::{Gate, PrometheusQuery, Rules},
     record::CauseKind,
-    text::{clip, printable},
+    text::{clip, moment, printable},
 };
+
+pub const QUERY_PATH: &str = "/api/v1/query";
+pub const RUNTIME_PATH: &str = "/api/v1/status/runtimeinfo";
+/// A Prometheus that starts with no data holds each alert pending for its whole `for`, often 15 minutes.
+const WARM_UP: SignedDuration = minutes(20);
 
 /// What a gate asks. Gates that ask the same share one reading.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,6 +32,8 @@ pub enum GateState {
     Open,
     /// With the reason.
     Closed(String),
+    /// There is no answer to go by, and why. It holds as a closed one does.
+    Unreadable(String),
 }
 
 impl Gate {
@@ -46,10 +55,12 @@ impl Rules {
     ) -> Option<Vec<Blocker>> {
         let mut closed = Vec::new();
         for gate in self.gates_for(cause) {
-            if let GateState::Closed(why) = states.get(&gate.signal()?)? {
-                closed
-                    .push(Blocker::new(Reason::GateClosed).about(format!("{} is closed: {why}", gate.name)));
-            }
+            let why = match states.get(&gate.signal()?)? {
+                GateState::Open => continue,
+                GateState::Closed(why) => why.clone(),
+                GateState::Unreadable(why) => format!("it cannot be read: {why}"),
+            };
+            closed.push(Blocker::new(Reason::GateClosed).about(format!("{} is closed: {why}", gate.name)));
         }
         Some(closed)
     }
@@ -61,7 +72,7 @@ impl GateState {
         match state {
             Some("OK" | "INSUFFICIENT_DATA") => Self::Open,
             Some(state) => Self::closed(&format!("alarm {name} is in {state}")),
-            None => Self::closed(&format!("CloudWatch has no alarm called {name}")),
+            None => Self::unreadable(format!("CloudWatch has no alarm called {name}")),
         }
     }
 
@@ -76,7 +87,7 @@ impl GateState {
     }
 
     pub fn unreadable(why: impl std::fmt::Display) -> Self {
-        Self::closed(&format!("it cannot be read: {why}"))
+        Self::Unreadable(printable(&clip(&why.to_string(), 380)))
     }
 
     fn closed(why: &str) -> Self {
@@ -136,6 +147,19 @@ pub fn series_in(body: &[u8]) -> Option<Result<Vec<String>, String>> {
     Some(Ok(series.into_iter().map(written).collect()))
 }
 
+/// Whether an empty answer can be believed, going by the body from [`RUNTIME_PATH`]. A server that does not say
+/// when it started is believed.
+pub fn warmed_up(body: &[u8], now: Timestamp) -> Result<(), String> {
+    let body: Value = serde_json::from_slice(body).unwrap_or_default();
+    let started_at = Timestamp::deserialize(&body["data"]["startTime"]).ok();
+    match started_at.and_then(|at| at.checked_add(WARM_UP).ok()).filter(|warm_at| now < *warm_at) {
+        Some(warm_at) => {
+            Err(format!("Prometheus has just started, and may miss alerts until {}", moment(warm_at)))
+        }
+        None => Ok(()),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;
@@ -180,6 +204,20 @@ mod tests {
             (None, false),
         ] {
             assert_eq!(GateState::of_alarm("errors", state) == GateState::Open, is_open, "{state:?}");
+        }
+    }
+
+    #[test]
+    fn an_empty_answer_counts_once_the_server_has_run_for_a_while() {
+        let info =
+            json!({"status": "success", "data": {"startTime": "2026-03-02T11:00:00.25+01:00"}}).to_string();
+        let at = |time: &str| format!("2026-03-02T{time}:00Z").parse().unwrap();
+        assert!(
+            warmed_up(info.as_bytes(), at("10:19")).unwrap_err().ends_with("until 2026-03-02 10:20:00 UTC")
+        );
+        assert_eq!(warmed_up(info.as_bytes(), at("10:21")), Ok(()));
+        for silent in ["404 page not found", r#"{"status": "error", "error": "not implemented"}"#] {
+            assert_eq!(warmed_up(silent.as_bytes(), at("10:00")), Ok(()));
         }
     }
 }

@@ -43,6 +43,11 @@ pub struct FleetSummary {
     /// By node, why its pods may not be put back in their ReplicaSets.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub left_detached: BTreeMap<String, String>,
+    /// Since when EC2's status checks and scheduled events could not be read.
+    pub status_checks_unread_since: Option<Timestamp>,
+    /// That, once it has lasted, and the nodes that fail a check which starts no repair.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub status_check_warnings: Vec<String>,
     /// The groups that have outdated instances.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub drift: Vec<GroupDrift>,

@@ -37,6 +37,11 @@ pub fn clip(text: &str, limit: usize) -> String {
     text.chars().take(limit.saturating_sub(1)).chain(['…']).collect()
 }
 
+/// Whoever asked or approved, whose name may not be on record.
+pub fn user(name: Option<&str>) -> &str {
+    name.unwrap_or("an unknown user")
+}
+
 /// `1 pod`, `2 pods`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })

@@ -71,7 +71,7 @@ impl Context {
     }
 
     pub async fn switch_checks(&self) -> Vec<Check> {
-        preflight::switch_checks(&self.cloud, &self.cluster, &self.settings.scope).await
+        preflight::switch_checks(&self.cloud, &self.cluster, &self.run().engine, &self.settings.scope).await
     }
 
     pub async fn cluster_checks(&self) -> Vec<Check> {

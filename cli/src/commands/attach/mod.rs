@@ -95,6 +95,7 @@ pub async fn attach(args: AttachArgs, terminal: &Terminal) -> Result<Exit> {
             .context("nothing was changed, as --repair needs the cluster's nodes")?;
         for (plan, state) in plans.iter_mut().zip(&states) {
             plan.doubt = plan.doubt.take().or(plan::doubt_about_repair(&state.group, &nodes));
+            plan.notes.extend(fleet::second_repairer(&site, &state.group).await);
         }
     }
     warn_of_unanswered_hooks(&site, &plans, terminal).await;

@@ -1,4 +1,4 @@
-//! Whether the cluster keeps a requester from having a record deleted.
+//! Whether the cluster keeps a requester from having a record deleted, or asking in another's name.
 
 use offramp_aws::preflight::Check;
 use offramp_engine::Result;
@@ -27,12 +27,12 @@ fn judge(found: Result<(Option<Value>, Option<Value>)>) -> Check {
     };
     match found {
         Ok((Some(_), Some(binding))) if denies(&binding) => {
-            Check::passed(NAME, "a requester cannot have a record deleted")
+            Check::passed(NAME, "a requester cannot have a record deleted, or ask in another's name")
         }
         Ok(_) => Check::warning(
             NAME,
             format!(
-                "the ValidatingAdmissionPolicy {POLICY} is not in force, so offramp-requester can have records deleted"
+                "the ValidatingAdmissionPolicy {POLICY} is not in force, so offramp-requester can have records deleted and ask in any name"
             ),
             "run `offramp manifest | kubectl apply -f -`, which needs Kubernetes 1.30 for this",
         ),

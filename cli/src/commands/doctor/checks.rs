@@ -1,8 +1,6 @@
 //! What the parts of `doctor` share.
 
-use offramp_aws::preflight::Check;
-#[cfg(test)]
-use offramp_aws::preflight::Status;
+use offramp_aws::preflight::{Check, Status};
 use offramp_engine::ApiError;
 
 pub const REDEPLOY: &str = "deploy the stack again; if that changes nothing, look for drift in CloudFormation or with `terraform plan`";
@@ -11,6 +9,11 @@ pub const REDEPLOY: &str = "deploy the stack again; if that changes nothing, loo
 pub fn unread(name: &str, error: &ApiError) -> Check {
     let fix = "run it again, as an identity that may make this call; docs/doctor.md lists them all";
     Check::failed(name, format!("not checked: {error}"), fix)
+}
+
+/// The doctor needs no access to the cluster, so a lack of it is only a warning.
+pub fn unread_in_cluster(name: &str, error: &ApiError) -> Check {
+    Check { status: Status::Warning, ..unread(name, error) }
 }
 
 /// The findings, or else one line to say that there are none.

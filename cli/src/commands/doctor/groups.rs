@@ -8,11 +8,12 @@ use offramp_core::{
     InstanceId,
     account::Instance,
     ownership::{EKS_HOOKS, LAUNCH_HOOK, MANAGED_TAG, Ownership, Scope, TERMINATE_HOOK},
+    policy::Mode,
     text,
 };
 use offramp_engine::Cluster;
 
-use super::checks::{or_passed, unread};
+use super::checks::{or_passed, unread, unread_in_cluster};
 use crate::commands::attach::{HEARTBEAT_TIMEOUT, propagating_groups};
 use crate::connection::{
     Site,
@@ -43,6 +44,9 @@ pub async fn check(site: &Site, found: &Installation) -> Vec<Check> {
             Err(error) => checks.push(unread("tags", &error)),
         }
     }
+    if nodes.is_ok() {
+        checks.extend(check_repairs(site, &found.scope, &groups).await);
+    }
     checks.extend(nodes.err().map(|error| {
         let detail = format!("they were found by their tags alone, as you cannot list them: {error}");
         Check::warning(
@@ -51,6 +55,24 @@ pub async fn check(site: &Site, found: &Installation) -> Vec<Check> {
             "run this as an identity, and from a network, that can reach the cluster",
         )
     }));
+    checks
+}
+
+async fn check_repairs(site: &Site, scope: &Scope, groups: &[GroupState]) -> Vec<Check> {
+    const NAME: &str = "repair";
+    const FIX: &str = "leave repair to one of them: switch off the node group's nodeRepairConfig, or set \
+                       repair.mode to Report for it";
+    let policy = match site.cluster().policy().await {
+        Ok(policy) => policy,
+        Err(error) => return vec![unread_in_cluster(NAME, &error)],
+    };
+    let mut checks = Vec::new();
+    for state in groups.iter().filter(|state| is_ours(scope, state)) {
+        if policy.rules_of(state.instances.first(), Some(&state.group)).repair.mode == Mode::Act {
+            let warning = fleet::second_repairer(site, &state.group).await;
+            checks.extend(warning.map(|detail| Check::warning(NAME, detail, FIX)));
+        }
+    }
     checks
 }
 

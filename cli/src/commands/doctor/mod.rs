@@ -5,6 +5,7 @@ mod checks;
 mod eks;
 mod functions;
 mod groups;
+mod launches;
 mod routes;
 
 use anyhow::Result;
@@ -24,13 +25,15 @@ pub async fn run(args: SiteArgs, terminal: &Terminal) -> Result<Exit> {
     let cluster = site.describe().await?;
     let checks = match Installation::find(site).await {
         Ok(Some(found)) => {
-            let (functions, admission, routes, groups) = futures::join!(
+            let (functions, admission, routes, groups, launches) = futures::join!(
                 functions::check(site, &found),
                 admission::check(site),
                 routes::check(site, &found),
-                groups::check(site, &found)
+                groups::check(site, &found),
+                launches::check(site)
             );
-            [eks::judge(&cluster, Some(&found)), functions, vec![admission], routes, groups].concat()
+            [eks::judge(&cluster, Some(&found)), functions, vec![admission], routes, groups, vec![launches]]
+                .concat()
         }
         Ok(None) => [eks::judge(&cluster, None), vec![groups::check_undeployed(site).await]].concat(),
         Err(error) => [eks::judge(&cluster, None), vec![unread("functions", &error)]].concat(),

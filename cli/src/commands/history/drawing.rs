@@ -78,7 +78,7 @@ pub fn retirements(history: &History, kept_for: SignedDuration, page: &mut Page)
             node.into(),
             took.into(),
             outcome(row.outcome),
-            cause(row.cause),
+            row.why.as_str().into(),
         ]
     };
     if !history.retirements.is_empty() {

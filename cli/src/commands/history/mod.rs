@@ -124,7 +124,7 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
             history.add_recovery_from(&session.cluster.pods_in(namespace).await.unwrap_or_default());
         }
     }
-    let kept_for = session.policy_or_defaults(terminal).await?.history.kept_for();
+    let kept_for = session.visible_policy(terminal).await?.unwrap_or_default().history.kept_for();
     let summary = Summary::of(&history.retirements, &history.pods);
     terminal.show(&Report { history: &history, summary }, |page| match (args.summary, names_pods) {
         (true, _) => drawing::summary(&history, kept_for, page),

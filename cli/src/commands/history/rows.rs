@@ -7,7 +7,7 @@ use offramp_core::{
     blocker::Reason,
     minutes,
     objects::{ObjectName, Owner, Pod},
-    record::{CauseKind, EntryKind, Outcome, PodEnd, PodEntry, Retirement},
+    record::{CauseKind, EntryKind, Outcome, PodEnd, PodEntry, Retirement, RetirementStatus},
     seconds,
 };
 use serde::Serialize;
@@ -41,6 +41,8 @@ pub struct RetirementRow {
     pub node: Option<String>,
     pub group: Option<String>,
     pub cause: Option<CauseKind>,
+    /// The cause in words, with its detail and who asked.
+    pub why: String,
     pub started_at: Timestamp,
     /// Both are absent while it is under way.
     pub finished_at: Option<Timestamp>,
@@ -174,11 +176,13 @@ fn attempts_in(Retirement { instance, status, .. }: &Retirement) -> Vec<Retireme
             .iter()
             .find(|entry| entry.kind == EntryKind::Finished && Some(entry.at) == finished_at);
         let message = ending.and_then(|entry| entry.ending_reason()).unwrap_or(message);
+        let cause = ending.and_then(|entry| entry.cause).or(cause);
         Some(RetirementRow {
             instance: instance.clone(),
             node: status.node.clone(),
             group: status.group.clone(),
-            cause: ending.and_then(|entry| entry.cause).or(cause),
+            cause,
+            why: why(status, cause, finished_at),
             started_at: started_at.filter(|_| outcome != Some(Outcome::Joined))?,
             finished_at,
             outcome: outcome.filter(|_| finished_at.is_some()),
@@ -188,14 +192,19 @@ fn attempts_in(Retirement { instance, status, .. }: &Retirement) -> Vec<Retireme
     earlier.chain([present]).filter_map(row).collect()
 }
 
-fn pod_row(record: &Retirement, entry: &PodEntry, attempts: &[RetirementRow], now: Timestamp) -> PodRow {
-    let status = &record.status;
+/// The cause as the timeline last worded it by that time.
+fn why(status: &RetirementStatus, cause: Option<CauseKind>, by: Option<Timestamp>) -> String {
     let added = status.timeline.iter().rev().find(|it| {
         it.kind == EntryKind::CauseAdded
-            && it.cause == entry.cause
-            && entry.ended_at.is_none_or(|at| it.at.as_second() <= at.as_second())
+            && it.cause == cause
+            && by.is_none_or(|at| it.at.as_second() <= at.as_second())
     });
-    let cause = entry.cause.map_or_else(|| "an unknown cause".to_owned(), |cause| cause.to_string());
+    let kind = || cause.map_or_else(|| "an unknown cause".to_owned(), |cause| cause.to_string());
+    added.map_or_else(kind, |it| it.message.clone())
+}
+
+fn pod_row(record: &Retirement, entry: &PodEntry, attempts: &[RetirementRow], now: Timestamp) -> PodRow {
+    let status = &record.status;
     PodRow {
         pod: entry.pod.clone(),
         workload: entry.owner.clone(),
@@ -203,7 +212,7 @@ fn pod_row(record: &Retirement, entry: &PodEntry, attempts: &[RetirementRow], no
         node: status.node.clone(),
         group: status.group.clone(),
         cause: entry.cause,
-        why: added.map_or(cause, |it| it.message.clone()),
+        why: why(status, entry.cause, entry.ended_at),
         how: entry.how,
         at: entry.ended_at,
         held_by: entry.held_by,

@@ -56,16 +56,20 @@ pub(super) async fn run(
         let draw = |page: &mut Page| draw_all(page, &rolls);
         args.consent.agrees(terminal, &json!({}), draw, &format!("Abort {}?", count(rolls.len(), "roll")))?;
     }
+    let user = session.cluster.user_name().await;
     for roll in &mut rolls {
-        *roll = session.cluster.change_roll(&roll.name, change(args, roll)).await?;
+        *roll = session.cluster.change_roll(&roll.name, change(args, roll, user.as_deref())).await?;
     }
     report(args, &rolls, news, terminal)
 }
 
-fn change(args: &Args, roll: &Roll) -> Value {
+fn change(args: &Args, roll: &Roll, user: Option<&str>) -> Value {
     match args {
         Args { abort: true, .. } => json!({"aborted": true}),
-        Args { approve: true, .. } => json!({"approved": roll.stage().map(|(number, _)| number)}),
+        Args { approve: true, .. } => {
+            let number = roll.stage().map(|(number, _)| number);
+            json!({"approved": number, "approvedBy": number.map_or(json!({}), |it| json!({it.to_string(): user}))})
+        }
         Args { resume: true, .. } if roll.status.halted.is_some() => {
             json!({"paused": false, "resumes": roll.status.resumes.unwrap_or(0).saturating_add(1)})
         }

@@ -87,10 +87,14 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
         if !wanted.is_empty() && !args.consent.agrees(terminal, &plan, |page| plan.draw(page), &question)? {
             return Ok(Exit::Fine);
         }
+        let user = session.cluster.user_name().await;
         for group in wanted {
             let earlier = rolls.iter().filter(|roll| group.spec.after.contains(&roll.spec.group));
-            let spec =
-                RollSpec { after: earlier.map(|roll| roll.name.clone()).collect(), ..group.spec.clone() };
+            let spec = RollSpec {
+                after: earlier.map(|roll| roll.name.clone()).collect(),
+                requested_by: user.clone(),
+                ..group.spec.clone()
+            };
             rolls.push(session.cluster.create_roll(&spec).await?);
         }
     }

@@ -213,10 +213,10 @@ spec:
                         service:
                           description: >-
                             A Service that is reached through the API server's proxy, as
-                            `NAMESPACE/NAME:PORT`.
+                            `NAMESPACE/NAME:PORT`. The path before `/api/v1/query` may follow, such as `/prometheus`.
                           type: string
-                          maxLength: 150
-                          pattern: ^[a-z0-9-]+/[a-z0-9-]+:[a-z0-9-]+$
+                          maxLength: 300
+                          pattern: ^[a-z0-9-]+/[a-z0-9-]+:[a-z0-9-]+(/[A-Za-z0-9_:/-]*)?$
                       required:
                       - query
                       x-kubernetes-validations:
@@ -832,10 +832,10 @@ spec:
                               service:
                                 description: >-
                                   A Service that is reached through the API server's proxy, as
-                                  `NAMESPACE/NAME:PORT`.
+                                  `NAMESPACE/NAME:PORT`. The path before `/api/v1/query` may follow, such as `/prometheus`.
                                 type: string
-                                maxLength: 150
-                                pattern: ^[a-z0-9-]+/[a-z0-9-]+:[a-z0-9-]+$
+                                maxLength: 300
+                                pattern: ^[a-z0-9-]+/[a-z0-9-]+:[a-z0-9-]+(/[A-Za-z0-9_:/-]*)?$
                             required:
                             - query
                             x-kubernetes-validations:

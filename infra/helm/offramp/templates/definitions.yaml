@@ -72,6 +72,24 @@ spec:
                 description: Set or change this to ask for the node's retirement.
                 pattern: >-
                   ^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9:]{8}(\.[0-9]{1,9})?(Z|[+-](0[0-9]|1[0-4]):[0-5][0-9])$
+              requestedBy:
+                type: object
+                properties:
+                  user:
+                    type: string
+                    description: As `kubectl auth whoami` gives it.
+                    minLength: 1
+                    maxLength: 512
+                  at:
+                    type: string
+                    format: date-time
+                    description: The `requestedAt` that this user set. A request with another time has no name.
+                    pattern: >-
+                      ^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9:]{8}(\.[0-9]{1,9})?(Z|[+-](0[0-9]|1[0-4]):[0-5][0-9])$
+                required:
+                - user
+                - at
+                description: Who set `requestedAt`. The admission policy refuses any name but the caller's.
               reason:
                 type: string
                 description: Why, for the timeline.
@@ -190,6 +208,9 @@ spec:
                       format: date-time
                     detail:
                       description: A Health event's code, a person's reason, or what is wrong with the node.
+                      type: string
+                    by:
+                      description: Who made a manual request, if known.
                       type: string
                     hook:
                       description: A lifecycle action that waits for Offramp.
@@ -1272,6 +1293,22 @@ spec:
                     type: string
                     format: date-time
                     description: Set or change this to ask for the node's retirement.
+                  requestedBy:
+                    type: object
+                    properties:
+                      user:
+                        type: string
+                        description: As `kubectl auth whoami` gives it.
+                        minLength: 1
+                        maxLength: 512
+                      at:
+                        type: string
+                        format: date-time
+                        description: The `requestedAt` that this user set. A request with another time has no name.
+                    required:
+                    - user
+                    - at
+                    description: Who set `requestedAt`. The admission policy refuses any name but the caller's.
                   reason:
                     type: string
                     description: Why, for the timeline.
@@ -1464,6 +1501,18 @@ spec:
                 format: int64
                 minimum: 0
                 description: The number of the last stage, from 1, that a person has approved.
+              approvedBy:
+                type: object
+                additionalProperties:
+                  type: string
+                description: >-
+                  Who approved each stage, by its number. The admission policy refuses any name
+                  but the caller's.
+              requestedBy:
+                type: string
+                description: Who created it. The admission policy refuses any name but the caller's.
+                minLength: 1
+                maxLength: 512
               byZone:
                 type: boolean
                 description: Finish one zone before the next begins.

@@ -230,10 +230,12 @@ pub async fn resize(account: &Account, group: &str, size: Resize) -> Result<()> 
     Ok(())
 }
 
+/// Leads the message of each refusal, which the timeline keeps.
+pub const LAUNCH_INSTANCES: &str = "autoscaling:LaunchInstances";
+
 pub async fn launch(account: &Account, group: &str, zone: &str, client_token: &str) -> Result<Launch> {
-    const ACTION: &str = "autoscaling:LaunchInstances";
     // The call waits for EC2. The token makes a repeat harmless, and the whole must end while the Lease is held.
-    let call = Call::repeatable(ACTION).each_try_within(Duration::from_secs(12));
+    let call = Call::repeatable(LAUNCH_INSTANCES).each_try_within(Duration::from_secs(12));
     let request = account
         .autoscaling()
         .launch_instances()
@@ -250,7 +252,7 @@ pub async fn launch(account: &Account, group: &str, zone: &str, client_token: &s
             let parts: Vec<_> = [error.error_code(), error.error_message()].into_iter().flatten().collect();
             let why = offramp_core::text::clip(&parts.join(": "), 600);
             if answer.errors().iter().all(|error| error.error_code().is_some_and(is_denial)) {
-                return Err(ApiError::cloud(ApiErrorKind::Refused, format!("{ACTION}: {why}")));
+                return Err(ApiError::cloud(ApiErrorKind::Refused, format!("{LAUNCH_INSTANCES}: {why}")));
             }
             Ok(Launch::Failed(why))
         }

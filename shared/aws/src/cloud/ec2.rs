@@ -1,10 +1,15 @@
-use aws_sdk_ec2::types::{self, Filter, InstanceMetadataTagsState, InstanceStateName, SummaryStatus};
+use std::collections::BTreeMap;
+
+use aws_sdk_ec2::types::{
+    self, EventCode, Filter, InstanceMetadataTagsState, InstanceStateName, SummaryStatus,
+};
+use futures::future::try_join_all;
 use offramp_core::{
     InstanceId, Timestamp,
     account::{Instance, InstanceState, InstanceStatus, ScheduledEvent},
     ownership::TagMatch,
 };
-use offramp_engine::Result;
+use offramp_engine::{ApiErrorKind, Result};
 
 use super::{
     in_batches, non_empty,
@@ -96,9 +101,35 @@ fn instance(call: Call, found: types::Instance) -> Option<Instance> {
     })
 }
 
+/// Unfiltered, EC2 lists every running instance of the region. Filters only narrow one another, so each has a call.
 pub async fn instance_statuses(account: &Account, only: Option<&InstanceId>) -> Result<Vec<InstanceStatus>> {
+    if only.is_some() {
+        return describe_statuses(account, only, None).await;
+    }
+    let impaired = |check| Filter::builder().name(format!("{check}.status")).values("impaired").build();
+    let codes = EventCode::values().iter().map(ToString::to_string).collect();
+    let scheduled = Filter::builder().name("event.code").set_values(Some(codes)).build();
+    let needed = [scheduled, impaired("system-status"), impaired("instance-status")].map(|it| (it, false));
+    let optional = InstanceStatus::REPORTED_CHECKS.map(|check| (impaired(check), true));
+    let read = |(filter, is_optional): (Filter, bool)| async move {
+        match describe_statuses(account, None, Some(filter)).await {
+            // A region may not have the check yet.
+            Err(error) if is_optional && error.kind == ApiErrorKind::Refused => Ok(Vec::new()),
+            statuses => statuses,
+        }
+    };
+    let reads: Vec<_> = needed.into_iter().chain(optional).map(read).collect();
+    let found = try_join_all(reads).await?.into_iter().flatten();
+    Ok(found.map(|status| (status.id.clone(), status)).collect::<BTreeMap<_, _>>().into_values().collect())
+}
+
+async fn describe_statuses(
+    account: &Account,
+    only: Option<&InstanceId>,
+    filter: Option<Filter>,
+) -> Result<Vec<InstanceStatus>> {
     const ACTION: &str = "ec2:DescribeInstanceStatus";
-    let request = account.ec2().describe_instance_status();
+    let request = account.ec2().describe_instance_status().set_filters(filter.map(|filter| vec![filter]));
     // This call has no filter for ids, and takes either ids or a page size.
     let (call, request) = match only {
         Some(id) => (Call::repeatable(ACTION), request.instance_ids(id.as_str())),
@@ -127,7 +158,14 @@ fn instance_status(call: Call, status: types::InstanceStatus) -> Option<Instance
     let impaired = !failing.is_empty();
     let details = failing.iter().flat_map(|check| check.details());
     let impaired_since = details.filter_map(|detail| timestamp(detail.impaired_since)).min();
-    if !impaired && events.is_empty() {
+    let others = [
+        status.attached_ebs_status.and_then(|check| check.status),
+        status.performance_status.and_then(|check| check.status),
+    ];
+    let reported_checks: Vec<_> = (InstanceStatus::REPORTED_CHECKS.into_iter().zip(others))
+        .filter_map(|(name, status)| (status == Some(SummaryStatus::Impaired)).then_some(name))
+        .collect();
+    if !impaired && events.is_empty() && reported_checks.is_empty() {
         return None;
     }
     Some(InstanceStatus {
@@ -135,6 +173,7 @@ fn instance_status(call: Call, status: types::InstanceStatus) -> Option<Instance
         events,
         impaired,
         impaired_since,
+        reported_checks,
     })
 }
 

@@ -13,6 +13,7 @@ mod templates;
 use std::{collections::BTreeMap, sync::Arc};
 
 use async_trait::async_trait;
+pub use autoscaling::LAUNCH_INSTANCES;
 use aws_sdk_eks::types::{ClusterStatus, NodegroupStatus};
 use futures::{StreamExt, TryStreamExt, stream};
 pub(crate) use oddities::UnsizedGroups;

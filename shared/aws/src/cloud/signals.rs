@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use http::{Request, header::CONTENT_TYPE};
-use offramp_core::{account::ZonalShift, gate, text::clip};
+use offramp_core::{Timestamp, account::ZonalShift, gate, text::clip};
 use offramp_engine::{ApiError, ApiErrorKind, Result};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
@@ -75,7 +75,7 @@ async fn states_of(account: &Account, names: &[String], types: &[&str]) -> Resul
     for names in names.chunks(ALARMS_A_CALL) {
         let mut body = json!({"AlarmNames": names, "AlarmTypes": types});
         loop {
-            let request = Request::post(signed::endpoint(account, "monitoring") + "/")
+            let request = Request::post(signed::endpoint(account, "CloudWatch", "monitoring") + "/")
                 .header(CONTENT_TYPE, "application/x-amz-json-1.0")
                 .header("x-amz-target", "GraniteServiceVersion20100801.DescribeAlarms")
                 .body(body.to_string());
@@ -120,8 +120,10 @@ pub async fn zonal_shifts(
     let mut shifts = Vec::new();
     let mut next_page = (cluster.is_some() || !groups.is_empty()).then(String::new);
     while let Some(page) = next_page {
-        let url =
-            format!("{}/managedresources?maxResults=100{page}", signed::endpoint(account, "arc-zonal-shift"));
+        let url = format!(
+            "{}/managedresources?maxResults=100{page}",
+            signed::endpoint(account, "ARC Zonal Shift", "arc-zonal-shift")
+        );
         let request = Request::get(url).body(String::new());
         let page: ManagedResources =
             read(account, "arc-zonal-shift:ListManagedResources", "arc-zonal-shift", request).await?;
@@ -171,16 +173,23 @@ fn managed_region(url: &str) -> Option<&str> {
 }
 
 pub async fn query_prometheus(account: &Account, url: &str, query: &str) -> Result<Vec<String>> {
-    const PATH: &str = "/api/v1/query";
     // The console shows a workspace's address with the path.
-    let server = url.trim_end_matches('/').trim_end_matches(PATH);
-    let request = Request::post(format!("{server}{PATH}"))
+    let server = url.trim_end_matches('/').trim_end_matches(gate::QUERY_PATH);
+    let request = Request::post(format!("{server}{}", gate::QUERY_PATH))
         .header(CONTENT_TYPE, "application/x-www-form-urlencoded")
         .body(form("query", query));
     let signing = managed_region(url).map(|region| Signing { service: "aps", region });
     let (status, body) = signed::send(account, url, request, signing).await?;
     let foreign = || Err(format!("{url} does not answer as Prometheus does ({})", refusal(status, &body)));
-    gate::series_in(&body).unwrap_or_else(foreign).map_err(|why| ApiError::cloud(ApiErrorKind::Refused, why))
+    let refused = |why: String| ApiError::cloud(ApiErrorKind::Refused, why);
+    let series = gate::series_in(&body).unwrap_or_else(foreign).map_err(refused)?;
+    // A managed workspace has no start time.
+    if series.is_empty() && managed_region(url).is_none() {
+        let request = Request::get(format!("{server}{}", gate::RUNTIME_PATH)).body(String::new());
+        let (_, body) = signed::send(account, url, request, None).await?;
+        gate::warmed_up(&body, Timestamp::now()).map_err(refused)?;
+    }
+    Ok(series)
 }
 
 #[cfg(test)]

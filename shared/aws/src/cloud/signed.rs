@@ -8,6 +8,7 @@ use aws_sigv4::{
     http_request::{SignableBody, SignableRequest, SigningSettings, sign},
     sign::v4::SigningParams,
 };
+use aws_types::service_config::ServiceConfigKey;
 use http::StatusCode;
 use offramp_engine::{ApiError, ApiErrorKind, Result};
 use reqwest::Client;
@@ -27,12 +28,20 @@ pub struct Signing<'a> {
     pub region: &'a str,
 }
 
-/// The service's regional endpoint, unless the SDK's settings name another.
-pub fn endpoint(account: &Account, host_prefix: &str) -> String {
-    match account.config().endpoint_url() {
-        Some(url) => url.trim_end_matches('/').to_owned(),
-        None => format!("https://{host_prefix}.{}.{}", account.region(), domain_of(account.region())),
+/// The endpoint that the service's SDK would use: its own setting, that of all services, or the region's.
+pub fn endpoint(account: &Account, service_id: &str, host_prefix: &str) -> String {
+    let (config, region) = (account.config(), account.region());
+    let key =
+        ServiceConfigKey::builder().service_id(service_id).env("AWS_ENDPOINT_URL").profile("endpoint_url");
+    let own =
+        config.service_config().zip(key.build().ok()).and_then(|(settings, key)| settings.load_config(key));
+    if let Some(url) = own.as_deref().or(config.endpoint_url()) {
+        return url.trim_end_matches('/').to_owned();
     }
+    // In GovCloud, CloudWatch's usual endpoint is its FIPS one.
+    let has_one_name = service_id == "CloudWatch" && region.starts_with("us-gov-");
+    let fips = if config.use_fips() == Some(true) && !has_one_name { "-fips" } else { "" };
+    format!("https://{host_prefix}{fips}.{region}.{}", domain_of(region))
 }
 
 /// Sent once more after throttling or a server's error, and never redirected. `what` leads each error.
@@ -96,4 +105,58 @@ async fn add_signature(
         .map_err(|_| "the request cannot be signed")?;
     signed.into_parts().0.apply_to_request_http1x(request);
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use aws_config::{Region, SdkConfig};
+    use aws_types::service_config::LoadServiceConfig;
+
+    use super::*;
+
+    /// As `AWS_ENDPOINT_URL_CLOUDWATCH` would have it.
+    #[derive(Debug)]
+    struct OwnEndpoint;
+
+    impl LoadServiceConfig for OwnEndpoint {
+        fn load_config(&self, key: ServiceConfigKey<'_>) -> Option<String> {
+            ((key.env(), key.service_id()) == ("AWS_ENDPOINT_URL", "CloudWatch"))
+                .then(|| "http://127.0.0.1:1/".into())
+        }
+    }
+
+    #[test]
+    fn an_endpoint_follows_the_sdks_settings() {
+        let config = |region| SdkConfig::builder().region(Region::from_static(region));
+        for (config, expected) in [
+            (
+                config("cn-north-1"),
+                ["https://monitoring.cn-north-1.amazonaws.com.cn", "https://arc.cn-north-1.amazonaws.com.cn"],
+            ),
+            (
+                config("us-east-2").use_fips(true),
+                [
+                    "https://monitoring-fips.us-east-2.amazonaws.com",
+                    "https://arc-fips.us-east-2.amazonaws.com",
+                ],
+            ),
+            (
+                config("us-gov-west-1").use_fips(true),
+                [
+                    "https://monitoring.us-gov-west-1.amazonaws.com",
+                    "https://arc-fips.us-gov-west-1.amazonaws.com",
+                ],
+            ),
+            (
+                config("us-east-2").endpoint_url("http://127.0.0.1:2").service_config(OwnEndpoint),
+                ["http://127.0.0.1:1", "http://127.0.0.1:2"],
+            ),
+        ] {
+            let account = Account::new(&config.build()).unwrap();
+            assert_eq!(
+                [endpoint(&account, "CloudWatch", "monitoring"), endpoint(&account, "ARC", "arc")],
+                expected
+            );
+        }
+    }
 }

@@ -22,7 +22,7 @@ impl Account {
         }
     }
 
-    pub(crate) async fn node_group(&self, cluster: &str, name: &str) -> Result<Option<Nodegroup>> {
+    pub async fn node_group(&self, cluster: &str, name: &str) -> Result<Option<Nodegroup>> {
         let call = Call::repeatable("eks:DescribeNodegroup");
         let request = self.eks().describe_nodegroup().cluster_name(cluster).nodegroup_name(name);
         match call.send(|| request.clone().send()).await {

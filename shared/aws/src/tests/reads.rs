@@ -113,6 +113,23 @@ async fn finished_scheduled_events_are_left_out() {
 }
 
 #[tokio::test]
+async fn the_regions_statuses_are_asked_for_by_filter_and_only_a_newer_check_may_be_refused() {
+    let slow = "<instanceStatusSet><item><instanceId>i-00000000000000001</instanceId>\
+                <performanceStatus><status>impaired</status></performanceStatus></item></instanceStatusSet>";
+    for (refused, is_read) in [("attached-ebs-status.status", true), ("system-status.status", false)] {
+        let (cloud, _stub) = cloud(move |asked, _| match asked.field("Filter.1.Name").as_str() {
+            name if name == refused || name.is_empty() => error(asked, 400, "InvalidParameterValue", "no"),
+            "performance-status.status" => ec2_answer(asked, slow),
+            _ => ec2_answer(asked, ""),
+        })
+        .await;
+        let found = cloud.instance_statuses(None).await.ok().and_then(|mut all| all.pop());
+        let found = found.map(|status| (status.impaired, status.reported_checks));
+        assert_eq!(found, is_read.then(|| (false, vec!["performance-status"])));
+    }
+}
+
+#[tokio::test]
 async fn a_mixed_group_is_read_whole_and_a_deleted_template_is_left_out() {
     let template = |id| {
         format!(

@@ -20,6 +20,7 @@ mod preview;
 mod roll_stages;
 mod roll_start;
 mod rolls;
+mod status_checks;
 mod switches;
 #[cfg(test)]
 mod tests;
@@ -259,6 +260,7 @@ impl Fleet<'_> {
     /// Adds to the plan's summary what only earlier sweeps know. Returns whether PastRetirements are to be expired now.
     pub fn follow(&self, plan: &mut FleetPlan, last: Option<&FleetSummary>, records: &[Record]) -> bool {
         self.keep_unread_drift(&mut plan.summary, last);
+        self.report_status_checks(&mut plan.summary, last);
         let has_archive =
             !plan.archived.is_empty() || self.policy.history.keep_for > History::default().keep_for;
         plan.summary.follow(last, records, has_archive)

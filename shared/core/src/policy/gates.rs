@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::Rules;
-use crate::record::CauseKind;
+use crate::{gate::QUERY_PATH, record::CauseKind};
 
 #[skip_serializing_none]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -34,11 +34,12 @@ pub struct PrometheusQuery {
     /// The server's address, without `/api/v1/query`. Requests to Amazon Managed Service for Prometheus are signed.
     #[schemars(length(max = 500), regex(pattern = "^https?://[^/@?# ]+(/[^?# ]*)?$"))]
     pub url: Option<String>,
-    /// A Service that is reached through the API server's proxy, as `NAMESPACE/NAME:PORT`.
+    /// A Service that is reached through the API server's proxy, as `NAMESPACE/NAME:PORT`. The path before `/api/v1/query`
+    /// may follow, such as `/prometheus`.
     #[schemars(
         with = "Option<String>",
-        length(max = 150),
-        regex(pattern = "^[a-z0-9-]+/[a-z0-9-]+:[a-z0-9-]+$")
+        length(max = 300),
+        regex(pattern = "^[a-z0-9-]+/[a-z0-9-]+:[a-z0-9-]+(/[A-Za-z0-9_:/-]*)?$")
     )]
     pub service: Option<ServicePort>,
 }
@@ -49,6 +50,8 @@ pub struct ServicePort {
     pub namespace: String,
     /// `NAME:PORT`, as the proxy and RBAC both name it.
     pub name_and_port: String,
+    /// Empty, or with a slash before it and none after.
+    pub path: String,
 }
 
 impl std::str::FromStr for ServicePort {
@@ -58,13 +61,19 @@ impl std::str::FromStr for ServicePort {
         let is_label = |part: &str| {
             !part.is_empty() && part.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-')
         };
-        let is_valid = |(namespace, rest): &(&str, &str)| {
-            is_label(namespace)
-                && rest.split_once(':').is_some_and(|(name, port)| is_label(name) && is_label(port))
-        };
-        let (namespace, rest) = (text.split_once('/').filter(is_valid))
-            .ok_or("a Service is given as NAMESPACE/NAME:PORT, such as monitoring/prometheus:9090")?;
-        Ok(Self { namespace: namespace.into(), name_and_port: rest.into() })
+        let (namespace, rest) = text.split_once('/').unwrap_or_default();
+        let (name_and_port, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+        let is_valid = is_label(namespace)
+            && name_and_port.split_once(':').is_some_and(|(name, port)| is_label(name) && is_label(port))
+            // With no dot or escape, it cannot lead out of the Service's proxy.
+            && path.chars().all(|c| c.is_ascii_alphanumeric() || "_:/-".contains(c));
+        if !is_valid {
+            return Err(
+                "a Service is given as NAMESPACE/NAME:PORT[/PATH], such as monitoring/prometheus:9090".into(),
+            );
+        }
+        let path = path.trim_end_matches('/').trim_end_matches(QUERY_PATH);
+        Ok(Self { namespace: namespace.into(), name_and_port: name_and_port.into(), path: path.into() })
     }
 }
 
@@ -78,7 +87,7 @@ impl TryFrom<String> for ServicePort {
 
 impl From<ServicePort> for String {
     fn from(service: ServicePort) -> Self {
-        format!("{}/{}", service.namespace, service.name_and_port)
+        format!("{}/{}{}", service.namespace, service.name_and_port, service.path)
     }
 }
 
@@ -114,7 +123,7 @@ impl Rules {
 mod tests {
     use serde_json::json;
 
-    use crate::policy::Policy;
+    use crate::policy::{Policy, ServicePort};
 
     #[test]
     fn a_wrong_gate_is_named_by_its_field_and_its_url_is_not_repeated() {
@@ -127,5 +136,18 @@ mod tests {
             let error = Policy::from_spec(&json!({"gates": [gate]})).unwrap_err();
             assert!(error.contains(field) && !error.contains("secret"), "{error}");
         }
+    }
+
+    #[test]
+    fn a_service_may_have_a_path_that_stays_inside_its_proxy() {
+        let path =
+            |tail: &str| format!("metrics/select:8481{tail}").parse::<ServicePort>().map(|it| it.path).ok();
+        assert_eq!(path("").as_deref(), Some(""));
+        for tail in
+            ["/select/0:1/prometheus", "/select/0:1/prometheus/", "/select/0:1/prometheus/api/v1/query"]
+        {
+            assert_eq!(path(tail).as_deref(), Some("/select/0:1/prometheus"));
+        }
+        assert_eq!([path("/../../pods"), path("/%2e%2e"), path("/a?b")], [None, None, None]);
     }
 }

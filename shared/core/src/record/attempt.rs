@@ -351,7 +351,8 @@ impl Record {
         }
         if requested > cancelled {
             status.closed_causes.retain(|closed| closed.kind != CauseKind::Manual || !closed.key.is_empty());
-            let cause = Cause::new(CauseKind::Manual, "", now);
+            let cause =
+                Cause { by: spec.requester().map(Into::into), ..Cause::new(CauseKind::Manual, "", now) };
             status.add_cause(
                 spec.reason.as_deref().map_or(cause.clone(), |reason| cause.with_detail(reason)),
                 now,

@@ -85,6 +85,8 @@ pub struct Cause {
     pub deadline: Option<Timestamp>,
     /// A Health event's code, a person's reason, or what is wrong with the node.
     pub detail: Option<String>,
+    /// Who made a manual request, if known.
+    pub by: Option<String>,
     pub hook: Option<Hook>,
 }
 
@@ -121,7 +123,7 @@ pub struct HookTerms {
 
 impl Cause {
     pub fn new(kind: CauseKind, key: impl Into<String>, at: Timestamp) -> Self {
-        Self { kind, key: key.into(), at, deadline: None, detail: None, hook: None }
+        Self { kind, key: key.into(), at, deadline: None, detail: None, by: None, hook: None }
     }
 
     #[must_use]
@@ -189,6 +191,9 @@ impl fmt::Display for Cause {
         write!(f, "{}", self.kind)?;
         if self.hook.is_some() || self.kind == CauseKind::Roll {
             write!(f, " {}", self.key)?;
+        }
+        if self.kind == CauseKind::Manual {
+            write!(f, " by {}", crate::text::user(self.by.as_deref()))?;
         }
         self.detail.as_ref().map_or(Ok(()), |detail| write!(f, " ({detail})"))
     }

@@ -62,11 +62,29 @@ pub struct Retirement<S = RetirementStatus> {
 pub struct RetirementSpec {
     /// Set or change this to ask for the node's retirement.
     pub requested_at: Option<Timestamp>,
+    /// Who set `requestedAt`. The admission policy refuses any name but the caller's.
+    pub requested_by: Option<Requester>,
     /// Why, for the timeline.
     #[schemars(length(max = 1000))]
     pub reason: Option<String>,
     /// Set or change this to cancel the voluntary causes and undo what they did.
     pub cancelled_at: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Requester {
+    /// As `kubectl auth whoami` gives it.
+    #[schemars(length(min = 1, max = 512))]
+    pub user: String,
+    /// The `requestedAt` that this user set. A request with another time has no name.
+    pub at: Timestamp,
+}
+
+impl RetirementSpec {
+    /// Who made the present request, if known.
+    pub fn requester(&self) -> Option<&str> {
+        self.requested_by.as_ref().filter(|by| Some(by.at) == self.requested_at).map(|by| by.user.as_str())
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, Display)]

@@ -4,6 +4,8 @@ mod order;
 mod outdated;
 mod stages;
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 pub use order::{Precedence, arrange, precedence};
 pub use outdated::{drift, origin, outdated, refusal, target, unknown_image};
@@ -50,6 +52,12 @@ pub struct RollSpec {
     pub stages: Vec<Stage>,
     /// The number of the last stage, from 1, that a person has approved.
     pub approved: Option<u32>,
+    /// Who approved each stage, by its number. The admission policy refuses any name but the caller's.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub approved_by: BTreeMap<String, String>,
+    /// Who created it. The admission policy refuses any name but the caller's.
+    #[schemars(length(min = 1, max = 512))]
+    pub requested_by: Option<String>,
     /// Finish one zone before the next begins.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub by_zone: bool,

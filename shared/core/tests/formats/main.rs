@@ -92,7 +92,7 @@ fn each_resource_opens_whole() {
     for file in ["pause.json", "past-retirement.json"] {
         assert_resource_opens_whole(fixture_of("revision-2", file));
     }
-    for file in ["retirement.json", "policy.json"] {
+    for file in ["retirement.json", "roll.json", "policy.json"] {
         assert_resource_opens_whole(fixture_of("revision-3", file));
     }
     assert_converts_whole(&fixture_of("revision-3", "retirement.json")["status"]);

@@ -20,7 +20,7 @@ const LONGEST_READ: SignedDuration = seconds(4);
 
 impl Engine {
     /// The state of each gate. One that cannot be read is closed.
-    pub(crate) async fn read_gates(
+    pub async fn read_gates(
         &self,
         signals: BTreeSet<Signal>,
         limit: SignedDuration,

@@ -22,6 +22,8 @@ pub struct Machine {
     pub boots: u32,
     pub scheduled: Vec<ScheduledEvent>,
     pub impaired_since: Option<Timestamp>,
+    /// Those of `InstanceStatus::REPORTED_CHECKS` that it fails.
+    pub reported_checks: Vec<&'static str>,
     /// When EC2 takes it away, and the state that it then enters.
     pub reclaim: Option<(Timestamp, InstanceState)>,
     /// When its state last changed, or it rebooted.
@@ -38,12 +40,14 @@ pub enum Interruption {
 
 impl Machine {
     pub fn instance_status(&self) -> Option<InstanceStatus> {
-        let troubled = !self.scheduled.is_empty() || self.impaired_since.is_some();
+        let troubled =
+            !self.scheduled.is_empty() || self.impaired_since.is_some() || !self.reported_checks.is_empty();
         (troubled && self.instance.state == InstanceState::Running).then(|| InstanceStatus {
             id: self.instance.id.clone(),
             events: self.scheduled.clone(),
             impaired: self.impaired_since.is_some(),
             impaired_since: self.impaired_since,
+            reported_checks: self.reported_checks.clone(),
         })
     }
 }
@@ -94,6 +98,7 @@ impl AccountState {
             boots: 1,
             scheduled: Vec::new(),
             impaired_since: None,
+            reported_checks: Vec::new(),
             reclaim: None,
             changed_at: launched_at,
         };

@@ -73,6 +73,8 @@ pub struct ScalingGroup {
     pub node_group: Option<String>,
     /// EKS is updating the managed node group.
     pub updating: bool,
+    /// EKS's own repair is on for the managed node group.
+    pub eks_repairs: bool,
     /// Oldest first.
     pub activities: Vec<Activity>,
     /// How many instances it has launched.

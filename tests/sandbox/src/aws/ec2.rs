@@ -44,6 +44,10 @@ fn select<'a>(state: &'a AccountState, form: &Form) -> Result<(Vec<&'a Machine>,
             "instance-state-name" => {
                 machines.retain(|m| values.iter().any(|v| json!(m.instance.state) == **v))
             }
+            "event.code" => machines.retain(|m| m.scheduled.iter().any(|event| values.contains(&event.code))),
+            // The region has no performance check.
+            "system-status.status" | "instance-status.status" | "attached-ebs-status.status" => machines
+                .retain(|m| values.iter().any(|v| v == status_of(m, name.trim_end_matches(".status")))),
             _ if name.starts_with("tag") => {
                 machines.retain(|m| passes(&m.instance.tags, filter) == Some(true))
             }
@@ -75,6 +79,14 @@ fn describe_instances(state: &AccountState, form: &Form) -> Answer {
     Ok(Value::from_iter([("reservationSet", reservations.collect()), ("nextToken", json!(next))]))
 }
 
+fn status_of(machine: &Machine, check: &str) -> &'static str {
+    let is_impaired = match check {
+        "instance-status" => machine.impaired_since.is_some(),
+        _ => machine.reported_checks.contains(&check),
+    };
+    if is_impaired { "impaired" } else { "ok" }
+}
+
 fn describe_statuses(state: &AccountState, form: &Form) -> Answer {
     let (page, next) = select(state, form)?;
     let statuses = page.iter().filter(|machine| machine.instance.state.is_up()).map(|machine| {
@@ -89,6 +101,7 @@ fn describe_statuses(state: &AccountState, form: &Form) -> Answer {
             "eventsSet": Value::from_iter(events),
             "systemStatus": {"status": "ok"},
             "instanceStatus": check,
+            "attachedEbsStatus": {"status": status_of(machine, "attached-ebs-status")},
         })
     });
     Ok(Value::from_iter([("instanceStatusSet", statuses.collect()), ("nextToken", json!(next))]))

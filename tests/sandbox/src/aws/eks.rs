@@ -46,7 +46,10 @@ pub fn answer(state: &AccountState, plane: &ControlPlane, path: &[&str]) -> Answ
                 _ => "ACTIVE",
             };
             let resources = json!({"autoScalingGroups": [{"name": group.group.name}]});
-            Ok(json!({"nodegroup": {"nodegroupName": name, "status": status, "resources": resources}}))
+            let repair = json!({"enabled": group.eks_repairs});
+            Ok(
+                json!({"nodegroup": {"nodegroupName": name, "status": status, "resources": resources, "nodeRepairConfig": repair}}),
+            )
         }
         _ => Err(Refusal::unknown(&path.join("/"))),
     }

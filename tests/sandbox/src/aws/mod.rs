@@ -11,7 +11,7 @@ mod signals;
 mod wire;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
@@ -79,6 +79,7 @@ pub struct Aws {
     calls: Mutex<Vec<Call>>,
     buckets: Mutex<BTreeMap<String, Bucket>>,
     delay: Mutex<Duration>,
+    denied: Mutex<BTreeSet<String>>,
 }
 
 impl Aws {
@@ -93,6 +94,7 @@ impl Aws {
             calls: Mutex::default(),
             buckets: Mutex::default(),
             delay: Mutex::default(),
+            denied: Mutex::default(),
         })
     }
 
@@ -132,6 +134,15 @@ impl Aws {
         *lock(&self.delay) = by;
     }
 
+    /// Takes an action, as IAM names it, from every caller.
+    pub fn deny(&self, action: &str) {
+        lock(&self.denied).insert(action.into());
+    }
+
+    fn is_denied(&self, action: &str) -> bool {
+        lock(&self.denied).contains(action)
+    }
+
     fn queue(&self, body: &Value) -> Result<&Queue, Refusal> {
         let is_named =
             |queue: &&Arc<Queue>| body["QueueUrl"].as_str().is_some_and(|url| url.ends_with(queue.name));
@@ -162,6 +173,12 @@ impl Aws {
 
     fn answer_form(&self, by: Principal, service: &str, action: &str, form: &Form) -> Answer {
         match (service, action) {
+            // Its fleet runs as the caller, and tells of a denial in a reply that succeeds.
+            ("autoscaling", "LaunchInstances") if self.is_denied("ec2:RunInstances") => {
+                Ok(json!({"Errors": [
+                    {"ErrorCode": "UnauthorizedOperation", "ErrorMessage": "No policy allows ec2:RunInstances"},
+                ]}))
+            }
             ("autoscaling", _) => autoscaling::answer(&self.account, action, form),
             ("ec2", _) => ec2::answer(&self.account, action, form),
             ("elasticloadbalancing", _) => self.account.read(|state| balancing::answer(state, action, form)),
@@ -247,18 +264,22 @@ async fn handle(State(aws): State<Arc<Aws>>, uri: Uri, headers: HeaderMap, body:
     };
     let json = || serde_json::from_slice(&body).unwrap_or_default();
     let functions = lock(&aws.functions).clone();
+    let in_iam = format!("{}:{action}", if service == "monitoring" { "cloudwatch" } else { service });
     let answer = match (aws.admit(service), service, protocol) {
         (Err(throttled), ..) => Err(throttled),
+        _ if aws.is_denied(&in_iam) => {
+            Err(Refusal::new("AccessDenied", format!("No policy allows {in_iam}"))
+                .with(StatusCode::FORBIDDEN))
+        }
         (_, "eks", _) => aws.account.read(|state| eks::answer(state, &aws.plane, &path)),
         (_, "arc-zonal-shift", _) => Ok(aws.account.read(signals::managed_resources)),
-        (_, "monitoring", _) => Ok(aws.account.read(|state| signals::alarms(state, &json()))),
+        (_, "monitoring", _) => aws.account.read(|state| signals::alarms(state, &json())),
         (_, "lambda", _) => lambda::answer(&functions, &path, &json()).await,
         (_, "sqs", _) if action == "ReceiveMessage" => aws.receive_message(&json()).await,
         (_, _, Protocol::Json) => aws.answer_json(service, action, &json()),
         _ => aws.answer_form(by, service, action, &form),
     };
     let refused = answer.as_ref().err().map(|refusal| refusal.code);
-    let service = if service == "monitoring" { "cloudwatch" } else { service };
-    lock(&aws.calls).push(Call { at, by, region, action: format!("{service}:{action}"), refused });
+    lock(&aws.calls).push(Call { at, by, region, action: in_iam, refused });
     protocol.respond(action, answer)
 }

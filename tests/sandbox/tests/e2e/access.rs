@@ -1,7 +1,15 @@
 //! Signing in to the cluster, and what happens without access.
 
-use offramp_core::{account::HookResult, notice::Transition, ownership::TERMINATE_HOOK, seconds};
+use anyhow::Result;
+use offramp_core::{
+    account::{HookResult, ZonalShift},
+    notice::Transition,
+    ownership::TERMINATE_HOOK,
+    record::{LaunchFallback, Outcome},
+    seconds,
+};
 use offramp_sandbox::{
+    Sandbox,
     identity::{CLUSTER, Principal},
     sync::until,
     workloads::App,
@@ -9,7 +17,7 @@ use offramp_sandbox::{
 use offramp_sim::account::{Hook, ScalingGroup};
 use serde_json::{Value, json};
 
-use crate::harness::{assert_names, scale_in, scenario};
+use crate::harness::{SWEEP_PAUSE, assert_names, request_retirement, scale_in, scenario};
 
 fn failed_checks(report: &Value) -> Vec<String> {
     let checks = report["checks"].as_array().expect("a preflight report lists its checks");
@@ -57,6 +65,77 @@ fn the_doctor_names_each_gate_that_cannot_be_read() {
         .await?;
         let diagnosis = s.offramp(&format!("doctor --cluster {CLUSTER}")).await?.exiting(1)?;
         assert_names(&diagnosis, &["firing can be read", "no alarm called erors", "unrouted cannot be read"]);
+        Ok(())
+    });
+}
+
+/// The doctor's checks of one name.
+async fn diagnosis(s: &Sandbox, name: &str) -> Result<String> {
+    let report: Value = s.offramp(&format!("doctor --cluster {CLUSTER} -o json")).await?.stdout.parse()?;
+    let checks = report["checks"].as_array().into_iter().flatten();
+    Ok(checks.filter(|check| check["name"] == name).map(Value::to_string).collect())
+}
+
+#[test]
+fn the_doctor_asks_arc_only_where_zonal_shift_is_on() {
+    scenario(async |s| {
+        const ACTION: &str = "arc-zonal-shift:ListManagedResources";
+        s.add_attached_group("workers", 1).await?;
+        let arc_calls = || s.aws.calls().iter().filter(|call| call.action == ACTION).count();
+        assert!(!diagnosis(s, "aws").await?.contains("failed") && arc_calls() == 0);
+
+        s.account.edit(|it| it.zonal_shifts.push(ZonalShift { group: None, away_from: "euw1-az2".into() }));
+        assert!(!diagnosis(s, "aws").await?.contains("failed") && arc_calls() == 1);
+        s.aws.deny(ACTION);
+        assert_names(&diagnosis(s, "aws").await?, &["failed", ACTION]);
+
+        s.account.edit(|account| {
+            account.zonal_shifts.clear();
+            account.groups.values_mut().for_each(|it| it.group.zonal_shift_enabled = true);
+        });
+        assert_names(&diagnosis(s, "aws").await?, &["failed", ACTION]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_fleet_that_may_not_run_instances_is_no_lack_of_capacity_and_the_doctor_quotes_it() {
+    scenario(async |s| {
+        let id = &s.add_attached_group("workers", 3).await?[2];
+        assert_names(&diagnosis(s, "launches").await?, &["passed"]);
+        s.aws.deny("ec2:RunInstances");
+        request_retirement(s, id).await?;
+        s.keep_sweeping(SWEEP_PAUSE);
+        let status = s.retirement_where(id, "a fallback", |status| status.launch_fallback.is_some()).await?;
+        assert_eq!(status.launch_fallback, Some(LaunchFallback::WithoutLaunchInstances));
+        assert_eq!(s.outcome(id).await?, Outcome::Drained);
+        let words = [
+            "warning",
+            id.as_str(),
+            "UnauthorizedOperation: No policy allows ec2:RunInstances",
+            "NodeRoleArns",
+        ];
+        assert_names(&diagnosis(s, "launches").await?, &words);
+        Ok(())
+    });
+}
+
+#[test]
+fn attach_and_the_doctor_warn_where_eks_repairs_too() {
+    scenario(async |s| {
+        const WARNING: &str = "EKS repairs the nodes of both too";
+        for (name, eks_repairs) in [("both", true), ("ours", false)] {
+            let mut group = ScalingGroup::managed_by_eks(name, CLUSTER, 1);
+            group.eks_repairs = eks_repairs;
+            s.add_group(group).await?;
+        }
+        assert_eq!(diagnosis(s, "repair").await?, "");
+        let attached =
+            s.offramp(&format!("attach --cluster {CLUSTER} --all --repair --yes")).await?.exiting(0)?;
+        for said in [attached, diagnosis(s, "repair").await?] {
+            assert_names(&said, &[WARNING]);
+            assert!(!said.contains("nodes of ours"), "{said}");
+        }
         Ok(())
     });
 }

@@ -74,6 +74,7 @@ fn furnish(account: &mut AccountState) -> Vec<InstanceId> {
         };
     }
     account.machines.get_mut(&ids[0]).unwrap().impaired_since = Some(now);
+    account.machines.get_mut(&ids[2]).unwrap().reported_checks = vec!["attached-ebs-status"];
     account.schedule_event(&ids[1..2], "instance-retirement", now + minutes(600));
     account.alarms.insert("errors".into(), "ALARM".into());
     account.zonal_shifts.push(ZonalShift { group: Some("odd".into()), away_from: "euw1-az2".into() });

@@ -243,10 +243,13 @@ fn with_no_capacity_to_be_had_a_replacement_backs_out_and_says_why() {
 }
 
 #[test]
-fn an_instance_that_fails_its_status_checks_is_replaced() {
+fn an_instance_that_fails_its_status_checks_is_replaced_and_one_with_an_impaired_volume_is_reported() {
     scenario(async |s| {
         s.set_policy(json!({"repair": {"mode": "Act"}})).await?;
-        let id = &s.add_attached_group("workers", 2).await?[0];
+        let ids = s.add_attached_group("workers", 2).await?;
+        let id = &ids[0];
+        s.account
+            .edit(|it| it.machines.get_mut(&ids[1]).unwrap().reported_checks = vec!["attached-ebs-status"]);
         let since = Timestamp::now() - SignedDuration::from_mins(11);
         s.account.edit(|account| account.machines.get_mut(id).unwrap().impaired_since = Some(since));
 
@@ -254,6 +257,9 @@ fn an_instance_that_fails_its_status_checks_is_replaced() {
         assert_eq!(s.outcome(id).await?, Outcome::Drained);
         whole_again(s, 2).await?;
         assert_eq!(s.capacity("workers"), (2, 4, 1));
+        let warning = format!("{} fails attached-ebs-status", s.node_name(&ids[1]));
+        assert_names(&s.offramp("status").await?.exiting(0)?, &[&warning]);
+        assert!(s.is_running(&ids[1]));
         Ok(())
     });
 }

@@ -1,14 +1,19 @@
 //! What the roles for people allow, and what becomes of a record that goes all the same.
 
 use anyhow::Result;
-use offramp_core::{InstanceId, blocker::Reason};
+use offramp_core::{InstanceId, Timestamp, blocker::Reason, record::Outcome};
 use offramp_sandbox::{
-    RETIREMENTS, Sandbox, identity::CLUSTER, kubernetes::User, sync::until, workloads::App,
+    RETIREMENTS, Sandbox,
+    identity::CLUSTER,
+    kubernetes::User,
+    sync::until,
+    workloads::{App, name_of},
 };
 use serde_json::{Value, json};
 
 use crate::harness::{
-    ROLLS, SWEEP_PAUSE, assert_names, bind_developer, blocker, pin_on, scenario, spoiling_scenario,
+    ROLLS, SWEEP_PAUSE, as_developer, assert_names, bind_developer, blocker, pin_on, scenario,
+    spoiling_scenario,
 };
 
 /// The garbage collector deletes whatever has this.
@@ -83,6 +88,119 @@ async fn try_each_route(s: &Sandbox) -> Result<()> {
         assert_eq!(s.api.find(&one).await?, None);
     }
     Ok(())
+}
+
+#[test]
+fn a_request_and_an_approval_bear_the_callers_name_or_none() {
+    as_developer("offramp-requester", async |s| {
+        let developer = async |command: &str| s.offramp_as(User::Developer, command).await?.exiting(0);
+        let id = &s.add_attached_group("workers", 2).await?[0];
+        let path = format!("{RETIREMENTS}/{id}");
+        let until_cause = async |cause: &str| {
+            until(cause, async || {
+                let explained = s.offramp(&format!("explain {id} -o json")).await?.json()?;
+                Ok((explained["retirement"]["causes"] == json!([cause])).then_some(()))
+            })
+            .await
+        };
+        s.set_policy(json!({"paused": true})).await?;
+        developer(&format!("retire {id} --reason disk --yes --no-wait")).await?;
+        assert_names(&developer("status").await?, &["manual request by developer"]);
+        s.keep_sweeping(SWEEP_PAUSE);
+        until_cause("manual request by developer (disk)").await?;
+        let first = s.api.get(&path).await?["spec"].take();
+
+        // With kubectl alone, the earlier name stays in the spec, and does not count.
+        s.api.patch(&path, json!({"spec": {"cancelledAt": Timestamp::now()}})).await?;
+        assert_eq!(s.outcome(id).await?, Outcome::Cancelled);
+        s.api.patch(&path, json!({"spec": {"requestedAt": Timestamp::now()}})).await?;
+        until_cause("manual request by an unknown user (disk)").await?;
+        if s.has_admission_policies().await? {
+            try_anothers_name(s, &path, &first).await?;
+        }
+        developer(&format!("cancel {id} --yes")).await?;
+        assert_eq!(s.outcome(id).await?, Outcome::Cancelled);
+        developer(&format!("retire {id} --yes --no-wait")).await?;
+        s.set_policy(json!({"paused": false})).await?;
+        s.retirement_where(id, "its end", |status| {
+            status.is_finished() && status.outcome == Some(Outcome::Drained)
+        })
+        .await?;
+        assert_names(&developer("history").await?, &["manual request by developer"]);
+
+        developer("roll workers --all --stage 1,approve --stage 2,approve --yes --no-wait").await?;
+        until("an approval to be due", async || Ok(developer("roll workers --approve").await.ok())).await?;
+        let roll = format!("{ROLLS}/{}", name_of(&s.api.list(ROLLS).await?[0]));
+        s.api.patch(&roll, json!({"spec": {"approved": 2}})).await?;
+        let names = [", by developer", "stage 1 by developer", "stage 2 by an unknown user"];
+        assert_names(&developer("status").await?, &names);
+        Ok(())
+    });
+}
+
+/// `first` is the spec of the developer's earlier request. Not even an administrator may use that name.
+async fn try_anothers_name(s: &Sandbox, path: &str, first: &Value) -> Result<()> {
+    const GUARD: &str = "may name only you";
+    let (requester, administrator) = (s.plane.api(User::Developer)?, s.plane.api(User::Administrator)?);
+    let (now, trial) = (Timestamp::now(), format!("{path}?dryRun=All"));
+    let forged = json!({"spec": {"requestedAt": now, "requestedBy": {"at": now}}});
+    until("the policy", async || Ok(administrator.patch(&trial, forged.clone()).await.err())).await?;
+    let respelt = first["requestedAt"].as_str().map(|at| at.replace('Z', "+00:00"));
+    for patch in [forged, json!({"spec": first}), json!({"spec": {"requestedAt": respelt}})] {
+        assert_refused(administrator.patch(&trial, patch).await, GUARD);
+    }
+    assert_refused(requester.patch(&trial, json!({"spec": {"requestedBy": {"user": "boss"}}})).await, GUARD);
+
+    let roll = |spec| json!({"apiVersion": "offramp.internal/v1", "kind": "Roll", "metadata": {"name": "named"}, "spec": spec});
+    for (field, value) in [("requestedBy", json!("boss")), ("approvedBy", json!({"1": "boss"}))] {
+        assert_refused(requester.create(roll(json!({"group": "none", field: value}))).await, GUARD);
+    }
+    let own = json!({"group": "none", "requestedBy": "developer", "approvedBy": {"1": "developer"}});
+    requester.create(roll(own)).await?;
+    let named = format!("{ROLLS}/named");
+    assert_refused(
+        administrator.patch(&named, json!({"spec": {"approvedBy": {"2": "developer"}}})).await,
+        GUARD,
+    );
+    assert_refused(
+        requester.patch(&named, json!({"spec": {"requestedBy": null}})).await,
+        "only those who may delete",
+    );
+    administrator.patch(&named, json!({"spec": {"paused": true}})).await?;
+    administrator.delete(&named).await
+}
+
+#[test]
+fn check_does_not_pass_while_a_list_that_it_needs_is_forbidden() {
+    spoiling_scenario(async |s| {
+        let id = &s.add_attached_group("workers", 2).await?[0];
+        let app = s.deploy_on(id, App::new("web"), 1).await?;
+        s.add_pdb(app.pdb(json!({"minAvailable": 1})), 1).await?;
+        bind_developer(s, "offramp-viewer").await?;
+        let path = "/apis/rbac.authorization.k8s.io/v1/clusterroles/offramp-viewer";
+        let shipped: Vec<Value> = serde_json::from_value(s.api.get(path).await?["rules"].take())?;
+        let check = async || s.offramp_as(User::Developer, "check").await;
+        check().await?.exiting(0)?;
+        for (resource, words) in [
+            ("nodes", r#""nodes""#),
+            ("pods", r#""pods""#),
+            ("poddisruptionbudgets", r#""poddisruptionbudgets""#),
+            ("deployments", "include deployments"),
+            ("retirementpolicies", "the policy could not be read"),
+        ] {
+            let rules = shipped.iter().filter(|rule| rule["resources"][0] != resource);
+            s.api.patch(path, json!({"rules": Vec::from_iter(rules)})).await?;
+            let code = until(words, async || {
+                let said = check().await?;
+                let text =
+                    [said.stdout, said.stderr].concat().split_whitespace().collect::<Vec<_>>().join(" ");
+                Ok(text.contains(words).then_some(said.code))
+            })
+            .await?;
+            assert_eq!(code, Some(1), "without {resource}");
+        }
+        Ok(())
+    });
 }
 
 #[test]

@@ -54,13 +54,16 @@ fn a_firing_alert_stops_a_roll_that_goes_on_when_it_clears() {
         let alert = Alert::start(s).await?;
         let old = s.add_attached_group("workers", 2).await?;
         s.set_policy(
-            json!({"gates": [{"name": "alerts", "prometheus": {"url": alert.prometheus.url, "query": FIRING}}]}),
+            json!({"gates": [{"name": "alerts", "prometheus": {"url": alert.url, "query": FIRING}}]}),
         )
         .await?;
         s.account.edit(|account| account.publish_template_version("workers"));
         alert.set_firing(false).await?;
         s.keep_sweeping(SWEEP_PAUSE);
         s.offramp("roll workers --stage 1,approve --yes --no-wait").await?.exiting(0)?;
+        roll_saying(s, "Prometheus has just started").await?;
+        assert_eq!(s.capacity("workers").2, 0);
+        alert.age();
         roll_saying(s, "stage 1 awaits approval").await?;
 
         alert.set_firing(true).await?;
@@ -81,20 +84,24 @@ fn a_firing_alert_stops_a_roll_that_goes_on_when_it_clears() {
 fn a_gate_reads_prometheus_through_its_service() {
     scenario(async |s| {
         let alert = Alert::start(s).await?;
-        alert.prometheus.serve_as(s, "alerts").await?;
+        alert.serve_as(s, "alerts").await?;
         s.install("--prometheus-service default/alerts:9090").await?;
-        let gate =
-            json!({"name": "alerts", "prometheus": {"service": "default/alerts:9090", "query": FIRING}});
+        let gate = json!({"name": "alerts", "prometheus": {"service": "default/alerts:9090/prometheus", "query": FIRING}});
         s.set_policy(json!({"gates": [gate]})).await?;
         let id = s.add_attached_group("workers", 2).await?.remove(0);
         alert.set_firing(true).await?;
         s.keep_sweeping(SWEEP_PAUSE);
         request_retirement(s, &id).await?;
-        until("the alert to close the gate", async || {
-            Ok(blocker(s, &id, Reason::GateClosed).await?.problem().contains("CheckoutFailing").then_some(()))
-        })
-        .await?;
+        let closed_by = async |words: &str| {
+            until(words, async || {
+                Ok(blocker(s, &id, Reason::GateClosed).await?.problem().contains(words).then_some(()))
+            })
+            .await
+        };
+        closed_by("CheckoutFailing").await?;
         alert.set_firing(false).await?;
+        closed_by("Prometheus has just started").await?;
+        alert.age();
         assert_eq!(s.outcome(&id).await?, Outcome::Drained);
         Ok(())
     });

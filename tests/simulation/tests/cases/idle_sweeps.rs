@@ -116,3 +116,14 @@ async fn slow_status_checks_do_not_hold_up_the_rest_of_the_inventory() {
     assert_eq!(scene.all_calls().iter().skip(earlier).filter(|call| call.fault.is_some()).count(), 2);
     assert_near(stored_summary(&scene).swept_at, due_at + seconds(5), seconds(2));
 }
+
+#[tokio::test(start_paused = true)]
+async fn status_checks_that_stay_unread_are_named_in_the_summary_until_they_are_read() {
+    let mut scene = idle().await;
+    scene.inject(refusing("instance_statuses").times(5));
+    for (after, expected) in [(2, 0), (3, 1), (2, 0)] {
+        scene.run_for(minutes(after)).await;
+        let warnings = stored_summary(&scene).status_check_warnings;
+        assert_eq!(warnings.iter().filter(|it| it.contains("have gone unread since")).count(), expected);
+    }
+}

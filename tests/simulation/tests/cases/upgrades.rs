@@ -208,7 +208,7 @@ async fn a_gate_that_is_closed_or_unreadable_says_why_and_holds_no_interruption(
     assert_eq!(
         problems(&scene),
         [
-            "gate errors is closed: CloudWatch has no alarm called 5xx",
+            "gate errors is closed: it cannot be read: CloudWatch has no alarm called 5xx",
             "gate alerts is closed: it cannot be read: http://prometheus does not answer",
         ]
     );

@@ -24,14 +24,16 @@ pub fn event(envelope: Fields, detail: Fields, at: Timestamp) -> Result<Parsed, 
         return irrelevant("is a backup copy from another region".to_owned());
     }
     let code = detail.required("eventTypeCode")?;
-    let starts_at = match detail.required("eventTypeCategory")? {
+    let category = detail.required("eventTypeCategory")?;
+    let starts_at = match category {
         "scheduledChange" => detail.time("startTime"),
         // An issue's start is when the fault began. It has no window.
         "issue" if is_fault_of_one_machine(code) && detail.text("eventScopeCode") != Some("PUBLIC") => None,
         _ => {
             return irrelevant(format!(
-                "{} is neither a scheduled change nor a faulty instance",
-                quoted(code)
+                "{}, of category {}, is neither a scheduled change nor a faulty instance",
+                quoted(code),
+                quoted(category)
             ));
         }
     };

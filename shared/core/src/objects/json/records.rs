@@ -9,7 +9,7 @@ use crate::{
     objects::Lease,
     pause::Pause,
     policy::Policy,
-    record::{Entry, PastRetirement, PodEntry, Retirement, RetirementSpec},
+    record::{Entry, PastRetirement, PodEntry, Requester, Retirement, RetirementSpec},
     roll::Roll,
     seconds,
 };
@@ -28,6 +28,7 @@ struct WireRetirement {
 #[serde(rename_all = "camelCase", default)]
 struct Request {
     requested_at: Time,
+    requested_by: Value,
     reason: Option<String>,
     cancelled_at: Time,
 }
@@ -49,6 +50,7 @@ impl WireRetirement {
             created_at: metadata.creation_timestamp.0,
             spec: RetirementSpec {
                 requested_at: spec.requested_at.0,
+                requested_by: Requester::deserialize(spec.requested_by).ok(),
                 reason: spec.reason,
                 cancelled_at: spec.cancelled_at.0,
             },
