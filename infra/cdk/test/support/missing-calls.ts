@@ -64,6 +64,8 @@ export async function withMissingCalls(moto: string): Promise<string> {
       )
       .catch(() => response.destroy());
   }).listen(0, "127.0.0.1");
+  // Closing an idle connection just as the provider reuses it would fail the apply, which does not retry.
+  server.keepAliveTimeout = server.headersTimeout = server.requestTimeout = 0;
   await once(server, "listening");
   server.unref();
   return `http://127.0.0.1:${(server.address() as AddressInfo).port}`;
