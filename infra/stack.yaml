@@ -46,7 +46,7 @@ functions:
     description: Offramp sweeper, which looks over the fleet each minute
     role: Sweep
     queue: Sweep
-    memoryMb: 1024
+    memoryMb: ${SweeperMemory}
     timeoutSeconds: 55
     # Admissions run one at a time, so more sweepers would only wait.
     concurrency: 2

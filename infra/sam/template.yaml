@@ -60,6 +60,12 @@ Parameters:
     Default: 0
     MinValue: 0
     MaxValue: 1000
+  SweeperMemory:
+    Type: Number
+    Description: The sweeper's memory in MB. More memory also gives it more processor time, for a large cluster.
+    Default: 1024
+    MinValue: 128
+    MaxValue: 10240
   ImageParameters:
     Type: String
     Description: Your SSM parameters that launch templates name their AMIs by, such as /amis/*. AWS's public ones are always readable.
@@ -575,7 +581,7 @@ Resources:
       Description: Offramp sweeper, which looks over the fleet each minute
       CodeUri: ../../target/lambda/offramp-sweeper/bootstrap.zip
       Role: !GetAtt SweepRole.Arn
-      MemorySize: 1024
+      MemorySize: !Ref SweeperMemory
       Timeout: 55
       Environment:
         Variables:

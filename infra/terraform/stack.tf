@@ -36,7 +36,7 @@ locals {
       description    = "Offramp sweeper, which looks over the fleet each minute"
       role           = "Sweep"
       queue          = "Sweep"
-      memoryMb       = 1024
+      memoryMb       = var.sweeper_memory
       timeoutSeconds = 55
       concurrency    = 2
       environment = {

@@ -140,6 +140,18 @@ variable "worker_concurrency" {
   }
 }
 
+variable "sweeper_memory" {
+  description = "The sweeper's memory in MB. More memory also gives it more processor time, for a large cluster."
+  type        = number
+  default     = 1024
+  nullable    = false
+
+  validation {
+    condition     = var.sweeper_memory >= 128 && var.sweeper_memory <= 10240 && var.sweeper_memory % 1 == 0
+    error_message = "sweeper_memory must be a whole number of MB from 128 to 10240."
+  }
+}
+
 variable "image_parameters" {
   description = "Your SSM parameters that launch templates name their AMIs by, such as /amis/*."
   type        = string

@@ -43,6 +43,11 @@ export interface OfframpProps {
    * @default no cap
    */
   readonly workerConcurrency?: number;
+  /**
+   * The sweeper's memory in MB, from 128 to 10240. More memory also gives it more processor time, for a large cluster.
+   * @default 1024
+   */
+  readonly sweeperMemory?: number;
   /** Your SSM parameters that launch templates name their AMIs by, such as `/amis/*`. */
   readonly imageParameters?: string;
   /** Needed when the cluster's endpoint is private or restricted by address. */
@@ -104,6 +109,11 @@ export function validate(props: OfframpProps): void {
   }
   if (workerConcurrency !== undefined && breaks(String(workerConcurrency), /^([2-9]|[1-9]\d\d?|1000)$/)) {
     throw new Error(`workerConcurrency must be a whole number from 2 to 1000, not ${workerConcurrency}`);
+  }
+  const { sweeperMemory: memory } = props;
+  const isMemorySize = (mb: number): boolean => Number.isInteger(mb) && mb >= 128 && mb <= 10240;
+  if (memory !== undefined && !Token.isUnresolved(memory) && !isMemorySize(memory)) {
+    throw new Error(`sweeperMemory must be a whole number of MB from 128 to 10240, not ${memory}`);
   }
   if (network?.securityGroups.length === 0) {
     throw new Error("network.securityGroups is empty. The cluster's own security group will do");

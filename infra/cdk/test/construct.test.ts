@@ -49,6 +49,7 @@ function withEveryOption(overrides: (stack: Stack) => Partial<OfframpProps> = ()
     nodeRoles: EVERY_OPTION.NodeRoleArns.split(",").map((arn, at) => iam.Role.fromRoleArn(stack, `Node${at}`, arn)),
     prometheusWorkspaceArns: EVERY_OPTION.PrometheusWorkspaceArns.split(","),
     workerConcurrency: Number(EVERY_OPTION.WorkerConcurrency),
+    sweeperMemory: Number(EVERY_OPTION.SweeperMemory),
     hooks: EVERY_OPTION.Hooks.split(","),
     network: {
       vpc: importVpc(stack),
@@ -196,6 +197,8 @@ test("props that cannot work are refused, with the fix", () => {
     [{ extraTags: ["=value"] }, /extraTags must list/],
     [{ workerConcurrency: 1 }, /workerConcurrency must be/],
     [{ workerConcurrency: 2.5 }, /workerConcurrency must be/],
+    [{ sweeperMemory: 2 }, /sweeperMemory must be/],
+    [{ sweeperMemory: 10241 }, /sweeperMemory must be/],
     [{ prometheusWorkspaceArns: ["ws-0a1b"] }, /prometheusWorkspaceArns must list/],
     [{ network: { vpc: importVpc(newStack()), securityGroups: [] } }, /cluster's own security group/],
     [{ webhook: { urlFrom, format: "template" } }, /both or neither/],

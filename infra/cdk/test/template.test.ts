@@ -84,6 +84,11 @@ test("the worker's concurrency is capped only on request, and intake's never", (
   assert.equal(properties(full, "IntakeMapping").ScalingConfig, undefined);
 });
 
+test("the sweeper has 1,024 MB unless it is given another size", () => {
+  assert.equal(properties(stack, "Sweeper").MemorySize, 1024);
+  assert.equal(properties(full, "Sweeper").MemorySize, 2048);
+});
+
 test("a sweep ends before the next begins", () => {
   assert.equal(properties(stack, "SweepRule").ScheduleExpression, "rate(1 minute)");
   assert.ok(Number(properties(stack, "Sweeper").Timeout) < 60);

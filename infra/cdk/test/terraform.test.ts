@@ -41,6 +41,7 @@ const EVERY_VARIABLE = {
   node_role_arns: EVERY_OPTION.NodeRoleArns.split(","),
   prometheus_workspace_arns: EVERY_OPTION.PrometheusWorkspaceArns.split(","),
   worker_concurrency: Number(EVERY_OPTION.WorkerConcurrency),
+  sweeper_memory: Number(EVERY_OPTION.SweeperMemory),
   hooks: EVERY_OPTION.Hooks.split(","),
   hook_topic_arns: ["${aws_sns_topic.hooks.arn}"],
   network: { subnet_ids: ["${aws_default_subnet.this.id}"], security_group_ids: ["${aws_security_group.this.id}"] },

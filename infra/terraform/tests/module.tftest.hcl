@@ -106,11 +106,12 @@ run "values_that_cannot_work_are_refused" {
     node_role_arns            = ["arn:aws:iam::111122223333:role/*"]
     prometheus_workspace_arns = ["ws-0a1b"]
     worker_concurrency        = 1
+    sweeper_memory            = 2
   }
 
   expect_failures = [
     var.cluster_name, var.extra_tags, var.groups, var.network, var.notify_topic_arn, var.webhook, var.log_retention_days,
-    var.node_role_arns, var.prometheus_workspace_arns, var.worker_concurrency,
+    var.node_role_arns, var.prometheus_workspace_arns, var.worker_concurrency, var.sweeper_memory,
   ]
 }
 

@@ -5,7 +5,7 @@ import { SAM_TEMPLATE } from "./paths";
 
 export const CLUSTER = "demo";
 
-/** Every parameter that adds a resource or a permission, but for the webhook's other source. */
+/** A value other than the default for each optional parameter, except those that take permissions away. */
 export const EVERY_OPTION = {
   Architecture: "arm64",
   ExtraTags: "aws-node-termination-handler/managed,team=core",
@@ -13,6 +13,7 @@ export const EVERY_OPTION = {
   NodeRoleArns: "arn:aws:iam::111122223333:role/workers,arn:aws:iam::111122223333:role/nodes/batch",
   PrometheusWorkspaceArns: "arn:aws:aps:us-east-2:444455556666:workspace/ws-0a1b",
   WorkerConcurrency: "4",
+  SweeperMemory: "2048",
   Hooks: "offramp-terminate,drain",
   HookTopicArn: arn("sns", "hooks"),
   SubnetIds: "subnet-0aaaa1111bbbb2222,subnet-0cccc3333dddd4444",
