@@ -92,3 +92,14 @@ async fn status_checks_are_read_once_a_sweep_and_only_while_the_policy_needs_the
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn status_checks_that_stay_unread_are_named_in_the_summary_until_they_are_read() {
+    let mut scene = idle().await;
+    scene.inject(refusing("instance_statuses").times(5));
+    for (after, expected) in [(2, 0), (3, 1), (2, 0)] {
+        scene.run_for(minutes(after)).await;
+        let warnings = stored_summary(&scene).status_check_warnings;
+        assert_eq!(warnings.iter().filter(|it| it.contains("have gone unread since")).count(), expected);
+    }
+}
