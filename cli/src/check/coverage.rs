@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, collections::HashMap};
 
-use offramp_core::objects::{ObjectName, Pdb, Pod, PodIndex};
+use offramp_core::kubernetes::{ObjectName, Pdb, Pod, PodIndex};
 
 pub struct Coverage<'a> {
     /// Each with the pods that can explain why it is closed.

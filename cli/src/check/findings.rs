@@ -3,12 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use offramp_core::{
-    Timestamp, annotations,
-    blocker::{Blocker, Reason},
-    diagnosis::Surroundings,
+    Timestamp,
     drain::Verdict,
-    objects::{NODE_GROUP_LABEL, Node, ObjectName, Owner, Pdb, Pod, PodIndex},
+    kubernetes::{NODE_GROUP_LABEL, Node, ObjectName, Owner, Pdb, Pod, PodIndex, annotations},
     policy::{LocalVolumes, Policy},
+    record::blocker::{Blocker, Reason, diagnosis::Surroundings},
     retire::forecast_hold,
     text::some_of,
 };

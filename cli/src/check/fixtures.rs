@@ -1,12 +1,10 @@
 //! A small cluster for the tests of several commands.
 
 use offramp_core::{
-    InstanceId, Labels, Timestamp,
-    account::{Group, Instance, InstanceState, Lifecycle, Member},
-    minutes,
-    objects::{Node, NodeCondition, ObjectName, Owner, Pdb, Pod, PodPhase, Selector},
-    policy::Amount,
-    seconds,
+    Amount, InstanceId, Labels, Timestamp,
+    aws::{Group, Instance, InstanceState, Lifecycle, Member},
+    kubernetes::{Node, NodeCondition, ObjectName, Owner, Pdb, Pod, PodPhase, Selector},
+    minutes, seconds,
 };
 
 use super::inventory::Inventory;

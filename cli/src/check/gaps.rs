@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 
 use offramp_core::{
-    objects::{Node, ObjectName, Pod},
+    kubernetes::{Node, ObjectName, Pod},
     text::some_of,
 };
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use offramp_core::{
-    objects::{KARPENTER_POOL, NODE_GROUP_LABEL, Node},
+    kubernetes::{KARPENTER_POOL, NODE_GROUP_LABEL, Node},
     text::some_of,
 };
 

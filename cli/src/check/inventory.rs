@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use offramp_core::{
     InstanceId,
-    account::{Group, Instance, InstanceState, Lifecycle, Member},
+    aws::{Group, Instance, InstanceState, Lifecycle, Member},
     fleet::Machine,
-    objects::{KARPENTER_POOL, NODE_GROUP_LABEL, Node},
+    kubernetes::{KARPENTER_POOL, NODE_GROUP_LABEL, Node},
     policy::{Override, Policy, Rules},
     record::Retirement,
     text::some_of,

@@ -18,7 +18,7 @@ mod volumes;
 
 mod workloads;
 
-use offramp_core::objects::{Node, live_nodes};
+use offramp_core::kubernetes::{Node, live_nodes};
 
 pub use findings::DrainCheck;
 pub use gaps::unlisted_nodes;

@@ -1,7 +1,7 @@
 //! Puts into words what the planner would do about a blocker.
 
 use offramp_core::{
-    blocker::{Reason, Step},
+    record::blocker::{Reason, Step},
     retire::{HoldForecast, Holds, Remedy},
 };
 

@@ -1,8 +1,8 @@
 //! What a check found, as `-o json` prints it.
 
 use offramp_core::{
-    blocker::Reason,
-    objects::{ObjectName, Owner},
+    kubernetes::{ObjectName, Owner},
+    record::blocker::Reason,
 };
 use serde::Serialize;
 
@@ -52,7 +52,7 @@ pub struct Finding {
     pub problem: String,
     pub next: String,
     pub fix: Option<String>,
-    pub pdbs: Vec<offramp_core::blocker::PdbFacts>,
+    pub pdbs: Vec<offramp_core::record::blocker::PdbFacts>,
     pub pods: Vec<PlacedPod>,
     /// The node that has a claim's volume.
     #[serde(skip_serializing_if = "Option::is_none")]

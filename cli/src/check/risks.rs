@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, HashMap};
 
 use offramp_core::{
     Period, SignedDuration,
-    blocker::Blocker,
     drain::Verdict,
-    objects::{Detached, Node, ObjectName, Owner, Pdb, Pod, Taint},
+    kubernetes::{Detached, Node, ObjectName, Owner, Pdb, Pod, Taint},
     policy::Rules,
+    record::blocker::Blocker,
     seconds,
 };
 

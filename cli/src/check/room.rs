@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use offramp_core::{objects::Pod, text::some_of};
+use offramp_core::{kubernetes::Pod, text::some_of};
 
 use super::verdicts::Elsewhere;
 

@@ -1,9 +1,9 @@
 use offramp_core::{
-    account::Group,
-    blocker::Reason,
+    aws::Group,
+    kubernetes::{Node, ObjectName, Owner, Pdb, Pod, PodPhase, Volume, ZONE_LABEL},
     minutes,
-    objects::{Node, ObjectName, Owner, Pdb, Pod, PodPhase, Volume, ZONE_LABEL},
     policy::Policy,
+    record::blocker::Reason,
 };
 use serde_json::json;
 

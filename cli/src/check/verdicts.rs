@@ -6,11 +6,10 @@ use std::{
 };
 
 use offramp_core::{
-    blocker::{Blocker, Reason},
-    drain::{Pace, PodFacts, Verdict},
-    objects::{Node, ObjectName, OwnerSpec, Pod, UpdateStrategy, Volume},
+    drain::{Pace, PodFacts, Verdict, replicas::Replicas},
+    kubernetes::{Node, ObjectName, OwnerSpec, Pod, UpdateStrategy, Volume},
     policy::Rules,
-    replicas::Replicas,
+    record::blocker::{Blocker, Reason},
     text::some_of,
 };
 

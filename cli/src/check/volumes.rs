@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use offramp_core::{
     InstanceId,
-    objects::{Host, Node, ObjectName, Pod, Volume},
+    kubernetes::{Host, Node, ObjectName, Pod, Volume},
 };
 
 /// A cluster's bound volumes, and the nodes that could have them.

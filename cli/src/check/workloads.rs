@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, HashSet};
 
 use offramp_core::{
     drain::{Pace, Verdict},
-    objects::{ACTION_ANNOTATION, Node, ObjectName, Owner, Pdb, Pod, PodIndex},
+    kubernetes::{
+        ACTION_ANNOTATION, Node, ObjectName, Owner, Pdb, Pod, PodIndex,
+        room::{self, Room},
+    },
     policy::{PodAction, Rules},
-    room::{self, Room},
 };
 use serde::Serialize;
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use offramp_core::objects::Node;
+use offramp_core::kubernetes::Node;
 
 #[cfg(feature = "aws")]
 use crate::connection::{Connection, live_check};

@@ -4,12 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use offramp_core::{
-    InstanceId, Timestamp,
-    blocker::Reason,
+    CauseKind, InstanceId, Timestamp,
     fleet::Preview,
-    objects::{Node, PodBrief, live_nodes},
+    kubernetes::{Node, PodBrief, live_nodes},
     policy::{Mode, Policy},
-    record::{CauseKind, Phase, Retirement},
+    record::{Phase, Retirement, blocker::Reason},
     text::count,
 };
 use offramp_engine::Cluster;

@@ -2,11 +2,10 @@
 
 use anyhow::Result;
 use offramp_core::{
-    InstanceId, Timestamp,
+    CauseKind, InstanceId, Timestamp,
     fleet::Prospect,
-    node_changes,
-    objects::Node,
-    record::{CauseKind, Entry, Outcome, Retirement},
+    kubernetes::{Node, node_changes},
+    record::{Entry, Outcome, Retirement},
     text::count,
 };
 use offramp_engine::Cluster;

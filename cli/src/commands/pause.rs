@@ -4,9 +4,8 @@ use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use jiff::Unit;
 use offramp_core::{
-    Period, Timestamp,
-    pause::{Pause, PauseSpec},
-    record::CauseKind,
+    CauseKind, Period, Timestamp,
+    policy::pause::{Pause, PauseSpec},
     text::some_of,
 };
 use offramp_engine::{ApiErrorKind, Cluster};

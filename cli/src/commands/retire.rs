@@ -2,14 +2,16 @@
 
 use anyhow::Result;
 use offramp_core::{
-    InstanceId, Timestamp,
+    CauseKind, InstanceId, Timestamp,
     fleet::{Machine, Preview, Prospect},
-    objects::Node,
-    pool::Departure,
-    record::{CauseKind, Outcome, Retirement, RetirementStatus},
+    kubernetes::Node,
+    pool::{
+        Departure,
+        zones::{ReplacementZone, ZoneNeed},
+    },
+    record::{Outcome, Retirement, RetirementStatus},
     retire::{Forecast, forecast},
     text::{clip, count},
-    zones::{ReplacementZone, ZoneNeed},
 };
 use offramp_engine::Cluster;
 use serde::Serialize;

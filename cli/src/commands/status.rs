@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use offramp_core::{
-    SignedDuration, Timestamp, minutes,
-    summary::{FleetSummary, GroupSummary},
+    SignedDuration, Timestamp,
+    fleet::summary::{FleetSummary, GroupSummary},
+    minutes,
     text::{count, moment, some_of},
 };
 use offramp_engine::Cluster;

@@ -6,9 +6,10 @@ use aws_sdk_autoscaling::types::LifecycleHook;
 use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
 use offramp_core::{
     InstanceId, Labels,
-    account::{Group, Instance, InstanceState},
-    notice::Transition,
-    ownership::{MANAGED_TAG, Scope, TagMatch},
+    aws::{
+        Group, Instance, InstanceState, Transition,
+        ownership::{MANAGED_TAG, Scope, TagMatch},
+    },
 };
 use offramp_engine::{Cloud, Result};
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use aws_sdk_lambda::types::FunctionConfiguration;
 use offramp_aws::{call::Call, preflight::Role};
-use offramp_core::ownership::{Scope, split_list};
+use offramp_core::aws::ownership::{Scope, split_list};
 use offramp_engine::Result;
 
 use super::site::Site;

@@ -7,9 +7,8 @@ use futures::future::try_join_all;
 use offramp_core::{
     InstanceId, Timestamp,
     fleet::Preview,
-    objects::{Node, Pdb, Pod, Volume},
-    pause::Pause,
-    policy::Policy,
+    kubernetes::{Node, Pdb, Pod, Volume},
+    policy::{Policy, pause::Pause},
 };
 use offramp_engine::Cluster;
 

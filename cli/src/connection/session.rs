@@ -5,7 +5,12 @@ use std::{collections::BTreeSet, path::PathBuf, sync::Arc};
 use anyhow::Result;
 use futures::TryFutureExt;
 use offramp_cluster::{KubeCluster, KubeconfigConnector};
-use offramp_core::{InstanceId, objects::Node, pause::Pause, policy::Policy, record::Retirement};
+use offramp_core::{
+    InstanceId,
+    kubernetes::Node,
+    policy::{Policy, pause::Pause},
+    record::Retirement,
+};
 use offramp_engine::{ApiError, ApiErrorKind, Cloud, Cluster, Members};
 use tokio::sync::OnceCell;
 

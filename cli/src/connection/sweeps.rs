@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 use offramp_core::{
-    SignedDuration, Timestamp, minutes,
-    summary::{FLEET_LEASE, FleetSummary},
+    SignedDuration, Timestamp,
+    fleet::summary::{FLEET_LEASE, FleetSummary},
+    minutes,
 };
 use offramp_engine::Cluster;
 

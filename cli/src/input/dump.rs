@@ -4,7 +4,7 @@
 use std::fmt;
 
 use offramp_core::{
-    objects::{
+    kubernetes::{
         Deployment, Node, ObjectName, Pdb, Pod,
         json::{Autoscaler, Claim, Json, PersistentVolume},
     },

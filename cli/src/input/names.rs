@@ -1,6 +1,6 @@
 //! Checks of names on the command line.
 
-use offramp_core::ownership::Scope;
+use offramp_core::aws::ownership::Scope;
 
 pub fn cluster_name(text: &str) -> Result<String, &'static str> {
     if Scope::is_cluster_name(text) {

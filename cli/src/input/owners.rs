@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
     Labels,
-    objects::{ObjectName, OwnerSpec, Pod, json::Json},
-    rbac,
+    kubernetes::{ObjectName, OwnerSpec, Pod, json::Json, rbac},
 };
 use serde::Deserialize;
 use serde_json::Value;

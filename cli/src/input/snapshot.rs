@@ -7,7 +7,7 @@ use std::{
 
 use offramp_core::{
     Timestamp,
-    objects::{
+    kubernetes::{
         Deployment, Node, ObjectName, Pdb, Pod, PodPhase, Volume,
         json::{Claim, PersistentVolume},
     },

@@ -2,9 +2,9 @@
 
 use offramp_core::{
     API_GROUP, NAMESPACE,
+    fleet::summary::FLEET_LEASE,
+    kubernetes::rbac::{self, Grant, READ, grant},
     policy::ServicePort,
-    rbac::{self, Grant, READ, grant},
-    summary::FLEET_LEASE,
 };
 use serde_json::{Value, json};
 

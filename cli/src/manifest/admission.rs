@@ -3,8 +3,7 @@
 
 use offramp_core::{
     API_GROUP, API_VERSION,
-    objects::{Deployment, Detached},
-    rbac,
+    kubernetes::{Deployment, Detached, rbac},
 };
 use serde_json::{Value, json};
 

@@ -1,10 +1,9 @@
 //! The CustomResourceDefinitions.
 
 use offramp_core::{
-    API_GROUP, API_VERSION, SCHEMA_CATEGORY, SCHEMA_REVISION,
-    pause::PauseSpec,
-    policy::{Gate, POLICY_NAME, Policy, Window, WorkloadRule},
-    record::{CauseKind, RetirementSpec, RetirementStatus},
+    API_GROUP, API_VERSION, CauseKind, SCHEMA_CATEGORY, SCHEMA_REVISION,
+    policy::{Gate, POLICY_NAME, Policy, Window, WorkloadRule, pause::PauseSpec},
+    record::{RetirementSpec, RetirementStatus},
     roll::{RollSpec, RollStatus},
 };
 use schemars::JsonSchema;

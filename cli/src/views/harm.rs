@@ -1,7 +1,7 @@
 //! What a retirement cost, by name.
 
 use offramp_core::{
-    objects::ObjectName,
+    kubernetes::ObjectName,
     record::{Outcome, RetirementStatus},
 };
 use serde::Serialize;

@@ -2,7 +2,7 @@
 
 use offramp_core::{
     Timestamp,
-    pause::{Pause, PauseSpec},
+    policy::pause::{Pause, PauseSpec},
     text::moment,
 };
 use serde::Serialize;

@@ -1,9 +1,11 @@
 //! A retirement as the commands show it.
 
 use offramp_core::{
-    InstanceId, Timestamp,
-    blocker::{Blocker, Reason},
-    record::{Cause, CauseKind, Entry, EntryKind, Outcome, Phase, Retirement},
+    CauseKind, InstanceId, Timestamp,
+    record::{
+        Cause, Entry, EntryKind, Outcome, Phase, Retirement,
+        blocker::{Blocker, Reason},
+    },
     text::count,
 };
 use serde::Serialize;

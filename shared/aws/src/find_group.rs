@@ -1,8 +1,10 @@
 //! Finds the group that a person means.
 
 use offramp_core::{
-    account::Group,
-    ownership::{Scope, TagMatch},
+    aws::{
+        Group,
+        ownership::{Scope, TagMatch},
+    },
     text,
 };
 use offramp_engine::{ApiError, ApiErrorKind, Members, Result};

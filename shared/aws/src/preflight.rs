@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use futures::future::{BoxFuture, FutureExt, TryFutureExt, join_all};
 use offramp_cluster::KubeCluster;
-use offramp_core::{InstanceId, SignedDuration, gate::GateState, ownership::Scope};
+use offramp_core::{InstanceId, SignedDuration, aws::ownership::Scope, policy::gate::GateState};
 use offramp_engine::{ApiErrorKind, Cloud, Cluster, Engine, Members, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;

@@ -2,14 +2,13 @@ use async_trait::async_trait;
 use futures::{future::try_join_all, stream::BoxStream};
 use http::{Method, StatusCode};
 use offramp_core::{
-    InstanceId, SignedDuration, Timestamp, gate,
-    objects::{
+    InstanceId, SignedDuration, Timestamp,
+    kubernetes::{
         Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, OwnerSpec, Pdb, Pod, PodBrief,
         Refusal, Requirement, Volume, WorkloadRef, ZONE_LABEL,
         json::{Attachment, Autoscaler, Claim, PersistentVolume},
     },
-    pause::Pause,
-    policy::{POLICY_NAME, Policy, ServicePort},
+    policy::{POLICY_NAME, Policy, ServicePort, gate, pause::Pause},
     record::{PastRetirement, Retirement, RetirementSpec},
     roll::{Roll, RollSpec},
 };

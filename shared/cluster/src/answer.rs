@@ -5,7 +5,7 @@ use std::{fmt, time::Duration};
 use http::{StatusCode, header, response::Parts};
 use offramp_core::{
     API_GROUP,
-    objects::{Refusal, json::Json},
+    kubernetes::{Refusal, json::Json},
     text::clip,
 };
 use offramp_engine::{ApiError, ApiErrorKind, Eviction, Result};
@@ -122,7 +122,7 @@ impl Answer {
     /// Of Prometheus, behind the proxy.
     pub fn series(&self) -> Result<Vec<String>> {
         let refused = |why| ApiError::cluster(ApiErrorKind::Refused, why);
-        match offramp_core::gate::series_in(&self.body) {
+        match offramp_core::policy::gate::series_in(&self.body) {
             Some(series) => series.map_err(refused),
             None if self.code == StatusCode::FORBIDDEN => Err(refused(format!(
                 "{}. Fix: apply `offramp manifest --prometheus-service`",
@@ -135,7 +135,7 @@ impl Answer {
     }
 
     pub fn warmed_up(&self) -> Result<()> {
-        offramp_core::gate::warmed_up(&self.body, offramp_core::Timestamp::now())
+        offramp_core::policy::gate::warmed_up(&self.body, offramp_core::Timestamp::now())
             .map_err(|why| ApiError::cluster(ApiErrorKind::Refused, why))
     }
 

@@ -2,7 +2,7 @@
 
 use offramp_core::{
     API_GROUP, API_VERSION, Labels, Timestamp,
-    objects::{Detached, Event, Lease, Node, Pod, Subject},
+    kubernetes::{Detached, Event, Lease, Node, Pod, Subject},
     record::{PastRetirement, Retirement},
     seconds,
     text::clip,

@@ -2,7 +2,7 @@
 
 use futures::try_join;
 use http::StatusCode;
-use offramp_core::objects::{
+use offramp_core::kubernetes::{
     PodBrief,
     json::{Json, Metadata, nullable},
 };

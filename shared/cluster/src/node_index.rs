@@ -6,7 +6,7 @@ use std::{
     time::Instant,
 };
 
-use offramp_core::{InstanceId, objects::Node};
+use offramp_core::{InstanceId, kubernetes::Node};
 use offramp_engine::{Cluster, Result};
 
 use crate::{KubeCluster, paths, transport::Call};

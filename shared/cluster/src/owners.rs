@@ -1,10 +1,7 @@
 //! A pod's owner: whole where the role allows that, and else its size from the scale subresource.
 
 use http::StatusCode;
-use offramp_core::{
-    objects::{OwnerSpec, WorkloadRef},
-    rbac,
-};
+use offramp_core::kubernetes::{OwnerSpec, WorkloadRef, rbac};
 use offramp_engine::Result;
 use serde::Deserialize;
 

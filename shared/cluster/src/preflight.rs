@@ -6,8 +6,8 @@ use futures::future::try_join_all;
 use http::{Method, StatusCode};
 use offramp_core::{
     NAMESPACE, SCHEMA_CATEGORY, SCHEMA_REVISION,
+    kubernetes::rbac::{self, Grant},
     policy::{PodAction, Policy, Rules},
-    rbac::{self, Grant},
     text::some_of,
 };
 use offramp_engine::{Cluster, Result};

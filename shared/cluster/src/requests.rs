@@ -3,9 +3,11 @@
 use http::{Method, StatusCode};
 use offramp_core::{
     InstanceId, Timestamp,
-    objects::{Pod, Volume, json::PersistentVolume},
-    pause::{Pause, PauseSpec},
-    policy::{POLICY_NAME, Policy},
+    kubernetes::{Pod, Volume, json::PersistentVolume},
+    policy::{
+        POLICY_NAME, Policy,
+        pause::{Pause, PauseSpec},
+    },
     record::{PastRetirement, Requester, Retirement},
     roll::Roll,
 };

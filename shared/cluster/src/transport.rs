@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use http::{Method, Request, Response, StatusCode, header};
 use http_body_util::BodyExt;
 use kube::client::Body;
-use offramp_core::objects::json::Json;
+use offramp_core::kubernetes::json::Json;
 use offramp_engine::{ApiError, ApiErrorKind, Result};
 use serde::de::DeserializeOwned;
 use serde_json::Value;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures::{StreamExt, stream::BoxStream};
 use http_body_util::BodyExt;
 use kube::client::Body;
-use offramp_core::objects::{Pdb, Pod, json::Json};
+use offramp_core::kubernetes::{Pdb, Pod, json::Json};
 use offramp_engine::{ApiError, ApiErrorKind, Change, Feed, Result};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::value::RawValue;

@@ -1,43 +1,40 @@
 //! What Offramp knows and decides. Nothing here does I/O, reads a clock or uses an SDK.
+//!
+//! Each folder is a layer, and uses only those above it in this list:
+//!
+//! | Layer | Holds |
+//! |---|---|
+//! | `basics` | Ids, durations, amounts, errors and the kinds of cause |
+//! | [`kubernetes`] | Nodes, pods, volumes and their owners, and Offramp's marks on them |
+//! | [`aws`] | Instances, groups, hooks and notices |
+//! | [`pool`] | What differs between plain groups, managed node groups and NodePools |
+//! | [`policy`] | What people set: the RetirementPolicy, its gates, and Pauses |
+//! | [`record`] | The Retirement, with its causes, blockers and timeline |
+//! | [`drain`] | Which pod goes when |
+//! | [`roll`] | The Roll |
+//! | [`fleet`] | The planner of a sweep |
+//! | [`retire`] | The planner of one retirement |
 
-pub mod account;
-pub mod annotations;
-pub mod blocker;
-pub mod diagnosis;
+pub mod aws;
+mod basics;
 pub mod drain;
-pub mod error;
-pub mod events;
 pub mod fleet;
-pub mod gate;
-pub mod hook;
-pub mod intake;
-pub mod node_changes;
-pub mod notice;
-pub mod notification;
-pub mod objects;
-pub mod ownership;
-pub mod pause;
+pub mod kubernetes;
 pub mod policy;
 pub mod pool;
-pub mod rbac;
 pub mod record;
-pub mod repair;
-pub mod replicas;
 pub mod retire;
 pub mod roll;
-pub mod room;
-pub mod summary;
-pub mod text;
-pub mod traffic;
-pub mod wake;
-pub mod zones;
 
-mod instance_id;
-mod time;
-
-pub use instance_id::{InstanceId, InvalidInstanceId};
+pub use basics::{
+    amount::Amount,
+    cause_kind::CauseKind,
+    error,
+    instance_id::{InstanceId, InvalidInstanceId},
+    text,
+    time::{Period, minutes, seconds},
+};
 pub use jiff::{SignedDuration, Timestamp};
-pub use time::{Period, minutes, seconds};
 
 /// Labels, annotations or tags.
 pub type Labels = std::collections::BTreeMap<String, String>;

@@ -8,10 +8,9 @@ use futures::{
 };
 use offramp_core::{
     InstanceId,
-    account::{ClusterState, Group, Instance, LifecycleHook, Member},
-    objects::{Node, OwnerSpec, Volume, WorkloadRef},
-    pause::Pause,
-    policy::Policy,
+    aws::{ClusterState, Group, Instance, LifecycleHook, Member},
+    kubernetes::{Node, OwnerSpec, Volume, WorkloadRef},
+    policy::{Policy, pause::Pause},
     roll::Roll,
 };
 use parking_lot::Mutex;

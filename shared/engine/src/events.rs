@@ -2,7 +2,7 @@
 
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
-use offramp_core::objects::Event;
+use offramp_core::kubernetes::Event;
 
 use crate::Engine;
 

@@ -2,7 +2,11 @@
 
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
-    minutes, notice::Notice, ownership::MANAGED_TAG, retire::Acceptance, seconds, wake::WakeUp,
+    aws::{notice::Notice, ownership::MANAGED_TAG},
+    minutes,
+    record::wake::WakeUp,
+    retire::Acceptance,
+    seconds,
 };
 use tracing::Instrument;
 

@@ -7,10 +7,10 @@ use std::sync::{
 
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
-    objects::Lease,
+    fleet::summary::FLEET_LEASE,
+    kubernetes::Lease,
     record::{Record, SurgeBackups},
     seconds,
-    summary::FLEET_LEASE,
 };
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::OwnedMutexGuard;

@@ -29,13 +29,11 @@ use jiff::{SignedDuration, Timestamp};
 pub use messages::{Handled, MessageError};
 use offramp_core::{
     InstanceId, Period,
-    events::Dialect,
-    objects::{Event, Node},
-    ownership::Scope,
-    record::{Record, Retirement, Token},
+    aws::ownership::Scope,
+    kubernetes::{Event, Node},
+    record::{Record, Retirement, Token, events::Dialect, wake::WakeUp},
     retire::brief_share,
     seconds,
-    wake::WakeUp,
 };
 use parking_lot::Mutex;
 pub use ports::*;

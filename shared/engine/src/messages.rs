@@ -4,8 +4,8 @@ use futures::future::join_all;
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
     InstanceId,
-    notice::{self, Notice, Parsed},
-    wake::WakeUp,
+    aws::notice::{self, Notice, Parsed},
+    record::wake::WakeUp,
 };
 use tracing::Instrument;
 

@@ -6,22 +6,18 @@ use async_trait::async_trait;
 use futures::stream::BoxStream;
 use offramp_core::{
     InstanceId, Period, SignedDuration,
-    account::{
+    aws::{
         Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, Launch, LaunchTemplate,
-        LifecycleHook, Member, Target, ZonalShift,
+        LifecycleHook, Member, Target, ZonalShift, ownership::TagMatch,
     },
-    node_changes::CHANGES_ANNOTATION,
-    objects::{
+    kubernetes::{
         Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, OwnerSpec, Pdb, Pod, PodBrief,
-        Requirement, Volume, WorkloadRef,
+        Requirement, Volume, WorkloadRef, node_changes::CHANGES_ANNOTATION,
     },
-    ownership::TagMatch,
-    pause::Pause,
-    policy::{Policy, ServicePort},
-    record::{Entry, Retirement},
+    policy::{Policy, ServicePort, pause::Pause},
+    record::{Entry, Retirement, wake::WakeUp},
     roll::{Roll, RollSpec},
     text::printable,
-    wake::WakeUp,
 };
 use parking_lot::Mutex;
 

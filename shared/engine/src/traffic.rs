@@ -6,9 +6,9 @@ use futures::{StreamExt, TryStreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
     InstanceId,
+    fleet::traffic::{TRAFFIC_LEASE, TargetHealth, TrafficReading, pause_between_readings},
     record::Record,
     seconds,
-    traffic::{TRAFFIC_LEASE, TargetHealth, TrafficReading, pause_between_readings},
 };
 
 use crate::{Api, Engine, Members, Result, lease::CLOCK_SKEW};

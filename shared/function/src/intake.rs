@@ -3,7 +3,7 @@ use lambda_runtime::Diagnostic;
 use offramp_aws::preflight::Role;
 use offramp_core::{
     Timestamp,
-    notice::{self, Notice, Parsed},
+    aws::notice::{self, Notice, Parsed},
 };
 use offramp_engine::{ApiError, Disposition, Handled, MessageError};
 use serde_json::{Value, json};

@@ -2,8 +2,8 @@
 
 use offramp_core::{
     Timestamp,
+    fleet::summary::FleetSummary,
     record::{Entry, EntryKind, Outcome, Retirement},
-    summary::FleetSummary,
 };
 use serde_json::{Value, json};
 
@@ -109,9 +109,9 @@ pub fn of_summary(summary: &FleetSummary) -> [Metric; 8] {
 #[cfg(test)]
 mod tests {
     use offramp_core::{
-        InstanceId,
-        objects::ObjectName,
-        record::{Cause, CauseKind, Drain},
+        CauseKind, InstanceId,
+        kubernetes::ObjectName,
+        record::{Cause, Drain},
         seconds,
     };
 

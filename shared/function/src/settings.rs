@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, ffi::OsString};
 
-use offramp_core::ownership::{Scope, split_list};
+use offramp_core::aws::ownership::{Scope, split_list};
 use tracing::Level;
 
 /// A setting that stops the start. It never quotes the value, which may be a secret put in the wrong place.

@@ -1,6 +1,6 @@
 use lambda_runtime::Diagnostic;
 use offramp_aws::preflight::{Check, Role};
-use offramp_core::{SignedDuration, seconds, summary::FleetSummary, wake::WakeUp};
+use offramp_core::{SignedDuration, fleet::summary::FleetSummary, record::wake::WakeUp, seconds};
 use offramp_engine::{Api, Sweep};
 use serde_json::{Value, json};
 

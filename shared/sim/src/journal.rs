@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use offramp_core::{InstanceId, Timestamp, objects::ObjectName, record::EntryKind};
+use offramp_core::{InstanceId, Timestamp, kubernetes::ObjectName, record::EntryKind};
 use serde::Serialize;
 
 use crate::live::lock;

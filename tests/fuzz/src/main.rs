@@ -19,13 +19,7 @@ mod terminal;
 use std::sync::LazyLock;
 
 use input::Input;
-use offramp_core::{
-    Timestamp, minutes,
-    notice::{self, Parsed},
-    policy::Policy,
-    text::printable,
-    wake::WakeUp,
-};
+use offramp_core::{Timestamp, minutes, aws::notice::{self, Parsed}, policy::Policy, text::printable, record::wake::WakeUp};
 
 /// Gives `None` for what it refuses.
 type Parser = fn(&[u8]) -> Option<()>;

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use offramp_core::{
     InstanceId, Timestamp,
-    account::{HookResult, InstanceState},
+    aws::{HookResult, InstanceState},
     record::{Outcome, RetirementStatus},
 };
 use offramp_sim::account::{Ending, Machine};

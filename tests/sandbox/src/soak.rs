@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Result, ensure};
 use fastrand::Rng;
 use offramp_core::{
-    InstanceId, SignedDuration, Timestamp, account::HookResult, annotations::RETIRE_ANNOTATION,
+    InstanceId, SignedDuration, Timestamp, aws::HookResult, kubernetes::annotations::RETIRE_ANNOTATION,
 };
 use offramp_sandbox::{
     Pace, RETIREMENTS, Sandbox,

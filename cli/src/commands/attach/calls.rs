@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use aws_sdk_autoscaling::types::{Filter, Tag};
 use offramp_aws::call::Call;
 use offramp_cluster::KubeCluster;
-use offramp_core::{InstanceId, ownership::MANAGED_TAG};
+use offramp_core::{InstanceId, aws::ownership::MANAGED_TAG};
 use offramp_engine::Result;
 
 use super::plan::{self, Change, DEFAULT_RESULT, HEARTBEAT_TIMEOUT};

@@ -7,8 +7,7 @@ use anyhow::{Context, Result};
 pub use calls::propagating_groups;
 use offramp_cluster::KubeCluster;
 use offramp_core::{
-    account::{ClusterState, Group},
-    ownership::Scope,
+    aws::{ClusterState, Group, ownership::Scope},
     policy::Policy,
     record::Retirement,
     text,

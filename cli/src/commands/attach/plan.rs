@@ -4,9 +4,11 @@ use std::fmt;
 
 use offramp_core::{
     InstanceId,
-    account::Group,
-    objects::Node,
-    ownership::{LAUNCH_HOOK, MANAGED_TAG, Scope, TERMINATE_HOOK},
+    aws::{
+        Group,
+        ownership::{LAUNCH_HOOK, MANAGED_TAG, Scope, TERMINATE_HOOK},
+    },
+    kubernetes::Node,
     policy::{Mode, Override, Policy},
     record::Retirement,
     text,
@@ -210,7 +212,7 @@ pub fn overrides(policy: &Policy, group: &str, repair: bool) -> Vec<Value> {
 
 #[cfg(test)]
 mod tests {
-    use offramp_core::account::{Lifecycle, Member};
+    use offramp_core::aws::{Lifecycle, Member};
 
     use super::*;
     use crate::connection::fleet::tests::{MANAGED, OF_DEMO, hook, workers};

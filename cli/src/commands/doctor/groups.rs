@@ -6,8 +6,10 @@ use aws_sdk_autoscaling::types::LifecycleHook;
 use offramp_aws::preflight::Check;
 use offramp_core::{
     InstanceId,
-    account::Instance,
-    ownership::{EKS_HOOKS, LAUNCH_HOOK, MANAGED_TAG, Ownership, Scope, TERMINATE_HOOK},
+    aws::{
+        Instance,
+        ownership::{EKS_HOOKS, LAUNCH_HOOK, MANAGED_TAG, Ownership, Scope, TERMINATE_HOOK},
+    },
     policy::Mode,
     text,
 };

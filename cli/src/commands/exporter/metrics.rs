@@ -3,12 +3,11 @@
 use std::fmt::Debug;
 
 use offramp_core::{
-    Timestamp,
-    pause::Pause,
-    policy::Policy,
-    record::{CauseKind, Outcome, Retirement},
+    CauseKind, Timestamp,
+    fleet::summary::{FleetSummary, GroupSummary, Totals},
+    policy::{Policy, pause::Pause},
+    record::{Outcome, Retirement},
     roll::Roll,
-    summary::{FleetSummary, GroupSummary, Totals},
 };
 use prometheus::{GaugeVec, IntCounter, IntCounterVec, Opts, Registry, Result, TextEncoder};
 use strum::VariantArray;

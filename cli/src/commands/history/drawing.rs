@@ -1,8 +1,8 @@
 //! The history as text.
 
 use offramp_core::{
-    Period, SignedDuration,
-    record::{CauseKind, Outcome, PodEnd},
+    CauseKind, Period, SignedDuration,
+    record::{Outcome, PodEnd},
     seconds,
     text::{count, moment},
 };

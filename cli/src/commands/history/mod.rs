@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use jiff::{Zoned, civil, tz::TimeZone};
-use offramp_core::{Period, Timestamp, minutes, objects::ObjectName, record::Retirement};
+use offramp_core::{Period, Timestamp, kubernetes::ObjectName, minutes, record::Retirement};
 use offramp_engine::Cluster;
 use rows::{Filter, History};
 use summary::Summary;

@@ -3,11 +3,10 @@
 use std::{cmp::Reverse, collections::BTreeSet};
 
 use offramp_core::{
-    InstanceId, SignedDuration, Timestamp,
-    blocker::Reason,
+    CauseKind, InstanceId, SignedDuration, Timestamp,
+    kubernetes::{ObjectName, Owner, Pod},
     minutes,
-    objects::{ObjectName, Owner, Pod},
-    record::{CauseKind, EntryKind, Outcome, PodEnd, PodEntry, Retirement, RetirementStatus},
+    record::{EntryKind, Outcome, PodEnd, PodEntry, Retirement, RetirementStatus, blocker::Reason},
     seconds,
 };
 use serde::Serialize;

@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use offramp_core::{blocker::Reason, objects::Owner, summary::Total};
+use offramp_core::{fleet::summary::Total, kubernetes::Owner, record::blocker::Reason};
 use serde::Serialize;
 
 use super::rows::{PodRow, RetirementRow};

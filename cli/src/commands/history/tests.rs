@@ -1,10 +1,9 @@
 //! On the records that the engine leaves in a simulated cluster.
 
 use offramp_core::{
-    annotations::RETIRE_ANNOTATION,
-    objects::Pod,
-    policy::Amount,
-    record::{CauseKind, Outcome, PodEnd},
+    Amount, CauseKind,
+    kubernetes::{Pod, annotations::RETIRE_ANNOTATION},
+    record::{Outcome, PodEnd},
 };
 use offramp_sim::{
     World,

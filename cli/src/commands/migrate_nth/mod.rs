@@ -13,7 +13,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use anyhow::Result;
 use offramp_core::{
     API_GROUP, API_VERSION,
-    ownership::{LAUNCH_HOOK, TERMINATE_HOOK},
+    aws::ownership::{LAUNCH_HOOK, TERMINATE_HOOK},
     policy::POLICY_NAME,
 };
 use serde::Serialize;

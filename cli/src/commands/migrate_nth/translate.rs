@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use offramp_core::{Period, ownership::TagMatch, policy::Rules, seconds, text::clip};
+use offramp_core::{Period, aws::ownership::TagMatch, policy::Rules, seconds, text::clip};
 use serde::Serialize;
 use serde_json::{Value, json};
 

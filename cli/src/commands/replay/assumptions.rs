@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use offramp_core::{
     Period, SignedDuration, Timestamp,
-    objects::{Node, ObjectName, Pod},
+    kubernetes::{Node, ObjectName, Pod},
     seconds,
     text::some_of,
 };

@@ -2,9 +2,8 @@
 
 use offramp_core::{
     InstanceId,
-    blocker::Blocker,
-    objects::Pdb,
-    record::{EntryKind, Outcome, Phase},
+    kubernetes::Pdb,
+    record::{EntryKind, Outcome, Phase, blocker::Blocker},
     seconds,
     text::{count, some_of},
 };

@@ -6,8 +6,10 @@ use anyhow::Result;
 use jiff::Timestamp;
 use offramp_core::{
     InstanceId,
-    notice::{self, Notice, Parsed},
-    ownership::Scope,
+    aws::{
+        notice::{self, Notice, Parsed},
+        ownership::Scope,
+    },
     seconds,
 };
 use offramp_engine::{Clock, Cloud, Cluster, Disposition, Engine, Parts, Rehearsal, Shadow};

@@ -14,7 +14,7 @@ mod timeline;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use offramp_core::objects::Node;
+use offramp_core::kubernetes::Node;
 
 use crate::{
     check::Inventory,

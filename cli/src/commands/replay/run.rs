@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
-    blocker::{Blocker, Reason},
+    kubernetes::ObjectName,
     minutes,
-    objects::ObjectName,
     policy::Policy,
-    record::RetirementStatus,
+    record::{
+        RetirementStatus,
+        blocker::{Blocker, Reason},
+    },
 };
 use offramp_sim::{Actor, World};
 

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use offramp_core::{
     InstanceId, Timestamp,
-    notice::{self, HookNotice, Malformed, Notice, NoticeKind, Parsed},
-    objects::Node,
+    aws::notice::{self, HookNotice, Malformed, Notice, NoticeKind, Parsed},
+    kubernetes::Node,
     text::some_of,
 };
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use offramp_core::objects::WorkloadRef;
+use offramp_core::kubernetes::WorkloadRef;
 use offramp_sim::World;
 use serde::Serialize;
 

@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
-    InstanceId, SignedDuration, Timestamp,
-    account::InstanceState,
+    Amount, InstanceId, SignedDuration, Timestamp,
+    aws::{
+        InstanceState, Transition,
+        notice::{Destination, HookNotice, Notice, NoticeKind},
+        ownership::{EKS_HOOKS, MANAGED_TAG, TERMINATE_HOOK},
+    },
+    kubernetes::{KARPENTER_POOL, Node, NodePool, ObjectName, PoolBudget, WorkloadRef, live_nodes},
     minutes,
-    notice::{Destination, HookNotice, Notice, NoticeKind, Transition},
-    objects::{KARPENTER_POOL, Node, NodePool, ObjectName, PoolBudget, WorkloadRef, live_nodes},
-    ownership::{EKS_HOOKS, MANAGED_TAG, TERMINATE_HOOK},
-    policy::Amount,
 };
 use offramp_sim::{
     Journal, World,

@@ -3,12 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
-    InstanceId, Timestamp,
-    account::InstanceState,
-    blocker::{Blocker, Reason},
-    notice::{Destination, Notice, NoticeKind, Parsed, Transition},
-    objects::{ObjectName, Pdb, Pod, live_nodes},
-    record::{CauseKind, EntryKind, Outcome, Phase, RetirementStatus},
+    CauseKind, InstanceId, Timestamp,
+    aws::{
+        InstanceState, Transition,
+        notice::{Destination, Notice, NoticeKind, Parsed},
+    },
+    kubernetes::{ObjectName, Pdb, Pod, live_nodes},
+    record::{
+        EntryKind, Outcome, Phase, RetirementStatus,
+        blocker::{Blocker, Reason},
+    },
     text::moment,
 };
 use offramp_engine::{Disposition, Handled};

@@ -2,7 +2,7 @@
 
 use offramp_core::{
     InstanceId, Timestamp,
-    objects::ObjectName,
+    kubernetes::ObjectName,
     record::{EntryKind, Outcome},
 };
 use offramp_sim::{Effect, PodChange};

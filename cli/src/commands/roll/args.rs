@@ -1,6 +1,6 @@
 //! The options of `offramp roll`.
 
-use offramp_core::{Period, roll::Stage};
+use offramp_core::{Period, policy::RollStage};
 
 use crate::{commands::consent::Consent, connection::Connection};
 
@@ -24,7 +24,7 @@ pub struct Args {
 
     /// A stage, such as 1,soak=30m or 25%,approve; give it once for each. What is left goes last
     #[arg(long, value_name = "UP_TO[,soak=DURATION][,approve]", conflicts_with = "control")]
-    pub(super) stage: Vec<Stage>,
+    pub(super) stage: Vec<RollStage>,
     /// Finish one zone before the next begins
     #[arg(long, conflicts_with = "control")]
     pub(super) by_zone: bool,

@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use offramp_core::{
-    InstanceId, Timestamp,
-    objects::{Node, live_nodes},
+    CauseKind, InstanceId, Timestamp,
+    kubernetes::{Node, live_nodes},
     policy::{Policy, Rules, Window},
-    record::CauseKind,
     roll::RollSpec,
     text::count,
 };
@@ -115,7 +114,7 @@ async fn ask_aws(
     terminal: &Terminal,
 ) -> Result<Option<Preview>> {
     use offramp_core::{
-        ownership::MANAGED_TAG,
+        aws::ownership::MANAGED_TAG,
         policy::Strategy,
         pool::{Arrival, Pool},
     };

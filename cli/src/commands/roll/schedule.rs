@@ -3,10 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
-    Period, SignedDuration, Timestamp, minutes,
-    pause::Pause,
-    policy::Rules,
-    record::CauseKind,
+    CauseKind, Period, SignedDuration, Timestamp, minutes,
+    policy::{Rules, pause::Pause},
     roll::{RollSpec, stage_ends},
     text::count,
 };

@@ -1,7 +1,7 @@
 use offramp_core::{
     Labels,
-    objects::{ObjectName, Owner, Pod, Selector, Volume},
-    pause::Pause,
+    kubernetes::{ObjectName, Owner, Pod, Selector, Volume},
+    policy::pause::Pause,
 };
 
 use super::*;

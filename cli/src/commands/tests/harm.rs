@@ -1,6 +1,6 @@
 //! Harm, local volumes and damaged records.
 
-use offramp_core::{Timestamp, objects::ObjectName};
+use offramp_core::{Timestamp, kubernetes::ObjectName};
 
 use super::*;
 use crate::views::unreadable::Unreadable;

@@ -4,16 +4,21 @@ mod empty;
 mod harm;
 
 use offramp_core::{
-    InstanceId,
-    account::Group,
-    blocker::{Blocker, Reason, Step},
-    fleet, minutes,
-    objects::Node,
+    CauseKind, InstanceId,
+    aws::Group,
+    fleet::{
+        self,
+        summary::{CircuitBreaker, CircuitBreakerKind, FleetSummary},
+    },
+    kubernetes::Node,
+    minutes,
     policy::Policy,
-    record::{Cause, CauseKind, Drain, EntryKind, Outcome, Phase, Record, Retirement},
+    record::{
+        Cause, Drain, EntryKind, Outcome, Phase, Record, Retirement,
+        blocker::{Blocker, Reason, Step},
+    },
     roll::{Roll, RollInstance, RollPhase, RollSpec, RollState, RollStatus},
     seconds,
-    summary::{CircuitBreaker, CircuitBreakerKind, FleetSummary},
 };
 use serde_json::json;
 
@@ -201,7 +206,7 @@ fn staying(node: &Node, policy: serde_json::Value) -> Vec<String> {
 fn explain_knows_the_conditions_that_the_policy_repairs() {
     let mut node = node(1);
     let ready = node.conditions[0].clone();
-    node.conditions.push(offramp_core::objects::NodeCondition { kind: "KernelDeadlock".into(), ..ready });
+    node.conditions.push(offramp_core::kubernetes::NodeCondition { kind: "KernelDeadlock".into(), ..ready });
     let policy = json!({"paused": true, "repair": {"mode": "Act", "presets": ["NodeProblemDetector"]}});
     let reason = staying(&node, policy).remove(0);
     assert!(reason.contains("KernelDeadlock") && reason.ends_with("Offramp is paused."), "{reason}");

@@ -3,9 +3,9 @@ use std::time::Duration;
 use aws_sdk_autoscaling::types::{self, InstanceRefreshStatus, RetryStrategy, ScalingActivityStatusCode};
 use offramp_core::{
     InstanceId,
-    account::{Activity, HookResult, Instance, Launch, LifecycleHook, Member},
-    notice::Transition,
-    ownership::LAUNCH_HOOK,
+    aws::{
+        Activity, HookResult, Instance, Launch, LifecycleHook, Member, Transition, ownership::LAUNCH_HOOK,
+    },
     seconds,
 };
 use offramp_engine::{ApiError, ApiErrorKind, HookCall, HookState, Members, Resize, Result};

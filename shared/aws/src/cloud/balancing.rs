@@ -1,5 +1,5 @@
 use aws_sdk_elasticloadbalancingv2::types::{TargetHealthDescription, TargetHealthStateEnum, TargetTypeEnum};
-use offramp_core::account::{Target, TargetState};
+use offramp_core::aws::{Target, TargetState};
 use offramp_engine::Result;
 
 use crate::{Account, call::Call};

@@ -1,7 +1,7 @@
 //! Classic Load Balancers, which a `LoadBalancer` Service gets without the AWS Load Balancer Controller.
 
 use aws_sdk_elasticloadbalancing::types::InstanceState;
-use offramp_core::account::{CLASSIC_PREFIX, Target, TargetState};
+use offramp_core::aws::{CLASSIC_PREFIX, Target, TargetState};
 use offramp_engine::Result;
 
 use crate::{Account, call::Call};

@@ -6,8 +6,7 @@ use aws_sdk_ec2::types::{
 use futures::future::try_join_all;
 use offramp_core::{
     InstanceId, Timestamp,
-    account::{Instance, InstanceState, InstanceStatus, ScheduledEvent},
-    ownership::TagMatch,
+    aws::{Instance, InstanceState, InstanceStatus, ScheduledEvent, ownership::TagMatch},
 };
 use offramp_engine::{ApiErrorKind, Result};
 

@@ -6,8 +6,7 @@ use aws_sdk_autoscaling::{
 };
 use offramp_core::{
     InstanceId,
-    account::{CLASSIC_PREFIX, Group, LaunchSource, Lifecycle, Member},
-    ownership::TagMatch,
+    aws::{CLASSIC_PREFIX, Group, LaunchSource, Lifecycle, Member, ownership::TagMatch},
 };
 use offramp_engine::{Members, Result};
 

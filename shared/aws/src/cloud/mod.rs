@@ -19,12 +19,11 @@ use futures::{StreamExt, TryStreamExt, stream};
 pub(crate) use oddities::UnsizedGroups;
 use offramp_core::{
     InstanceId, SignedDuration,
-    account::{
+    aws::{
         Activity, CLASSIC_PREFIX, ClusterState, Group, HookResult, Instance, InstanceStatus, Launch,
-        LaunchTemplate, LifecycleHook, Member, Target, ZonalShift,
+        LaunchTemplate, LifecycleHook, Member, Target, ZonalShift, ownership::TagMatch,
     },
-    ownership::TagMatch,
-    wake::WakeUp,
+    record::wake::WakeUp,
 };
 use offramp_engine::{ApiError, ApiErrorKind, Cloud, HookCall, HookState, Members, Resize, Result};
 use parking_lot::Mutex;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use http::{Request, header::CONTENT_TYPE};
-use offramp_core::{Timestamp, account::ZonalShift, gate, text::clip};
+use offramp_core::{Timestamp, aws::ZonalShift, policy::gate, text::clip};
 use offramp_engine::{ApiError, ApiErrorKind, Result};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};

@@ -6,7 +6,7 @@ use std::{
 };
 
 use aws_sdk_ec2::types::{self, Filter};
-use offramp_core::account::{Group, LaunchSource, LaunchTemplate};
+use offramp_core::aws::{Group, LaunchSource, LaunchTemplate};
 use offramp_engine::{ApiErrorKind, Batcher, Result};
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, Semaphore};

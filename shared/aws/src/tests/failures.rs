@@ -1,4 +1,4 @@
-use offramp_core::{InstanceId, account::HookResult};
+use offramp_core::{InstanceId, aws::HookResult};
 use offramp_engine::{ApiErrorKind, Cloud, HookCall, HookState, Resize};
 
 use super::{

@@ -1,4 +1,4 @@
-use offramp_core::{InstanceId, account::Launch};
+use offramp_core::{InstanceId, aws::Launch};
 use offramp_engine::{ApiErrorKind, Cloud, Members};
 
 use super::{

@@ -1,6 +1,10 @@
 //! One absurd entry beside sound ones.
 
-use offramp_core::{InstanceId, minutes, notice::Transition, ownership::TagMatch};
+use offramp_core::{
+    InstanceId,
+    aws::{Transition, ownership::TagMatch},
+    minutes,
+};
 use offramp_engine::{ApiErrorKind, Cloud, Members, Resize};
 
 use super::{

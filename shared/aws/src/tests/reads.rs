@@ -1,6 +1,6 @@
 use offramp_core::{
     InstanceId,
-    account::{LaunchSource, TargetState},
+    aws::{LaunchSource, TargetState},
 };
 use offramp_engine::{Cloud, Members};
 use serde_json::json;
@@ -212,7 +212,7 @@ async fn target_groups_are_those_of_the_clusters_vpc_that_hold_instances() {
         query_answer(asked, &result)
     })
     .await;
-    let classic = format!("{}ours", offramp_core::account::CLASSIC_PREFIX);
+    let classic = format!("{}ours", offramp_core::aws::CLASSIC_PREFIX);
     assert_eq!(cloud.target_groups().await.unwrap(), ["c", &classic]);
     let states: Vec<_> = cloud.targets(&classic).await.unwrap().iter().map(|target| target.state).collect();
     assert_eq!(states, [TargetState::Healthy, TargetState::Draining]);

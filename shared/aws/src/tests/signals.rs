@@ -1,4 +1,4 @@
-use offramp_core::account::ZonalShift;
+use offramp_core::aws::ZonalShift;
 use offramp_engine::Cloud;
 use serde_json::json;
 

@@ -15,11 +15,10 @@ use moto::{Moto, ROLE};
 use offramp_aws::AwsCloud;
 use offramp_core::{
     InstanceId, Timestamp,
-    account::{ClusterState, InstanceState, LaunchSource, TargetState},
+    aws::{ClusterState, InstanceState, LaunchSource, TargetState, Transition},
     minutes,
-    notice::Transition,
+    record::wake::WakeUp,
     seconds,
-    wake::WakeUp,
 };
 use offramp_engine::{ApiErrorKind, Cloud, Members, Resize};
 

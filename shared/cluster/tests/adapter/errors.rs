@@ -1,4 +1,4 @@
-use offramp_core::{InstanceId, objects::Node, policy::Policy};
+use offramp_core::{InstanceId, kubernetes::Node, policy::Policy};
 use offramp_engine::{ApiErrorKind, Cluster};
 use serde_json::json;
 

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use offramp_core::{objects::Refusal, seconds};
+use offramp_core::{kubernetes::Refusal, seconds};
 use offramp_engine::{Cluster, Eviction};
 use serde_json::json;
 

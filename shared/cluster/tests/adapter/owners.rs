@@ -1,4 +1,4 @@
-use offramp_core::objects::WorkloadRef;
+use offramp_core::kubernetes::WorkloadRef;
 use offramp_engine::Cluster;
 use serde_json::json;
 

@@ -8,7 +8,7 @@ use kube::client::Body;
 use offramp_cluster::{Connector, KubeCluster, Stale};
 use offramp_core::{
     InstanceId,
-    objects::{ObjectName, Pod},
+    kubernetes::{ObjectName, Pod},
 };
 use offramp_engine::ApiError;
 use serde_json::{Value, json};

@@ -1,6 +1,6 @@
 use offramp_core::{
     InstanceId, Timestamp,
-    objects::{Event, Lease, Node, Subject, json::Json},
+    kubernetes::{Event, Lease, Node, Subject, json::Json},
     record::Retirement,
 };
 use offramp_engine::Cluster;

@@ -1,6 +1,7 @@
 //! The planner for one node: which pods to evict now, which to delete, and which to leave for later.
 
 mod progress;
+pub mod replicas;
 mod rules;
 mod turns;
 mod verdict;
@@ -12,12 +13,15 @@ pub use turns::{Candidate, Turn, Turns};
 pub use verdict::{Pace, PodFacts, Verdict, second_copy_objection};
 
 use crate::{
-    blocker::{Blocker, Reason, Step},
-    diagnosis::Surroundings,
-    hook::Deadline,
-    objects::{Deployment, Eviction, ObjectName, Pdb, Pod, PodPhase, Refusal},
-    policy::{Amount, Rules},
-    record::{CauseKind, Drain},
+    Amount, CauseKind,
+    basics::time::bounded,
+    kubernetes::{Deployment, Eviction, ObjectName, Pdb, Pod, PodPhase, Refusal},
+    policy::Rules,
+    record::{
+        Drain,
+        blocker::{Blocker, Reason, Step, diagnosis::Surroundings},
+        hook::Deadline,
+    },
     seconds,
 };
 
@@ -314,11 +318,6 @@ fn ignores_cordon(pod: &Pod) -> bool {
     keys.any(|key| key.is_none_or(|key| key.ends_with("/unschedulable")))
 }
 
-/// Kubernetes accepts grace periods that no date could hold.
-pub fn bounded(grace: SignedDuration) -> SignedDuration {
-    grace.clamp(SignedDuration::ZERO, SignedDuration::from_hours(24 * 365))
-}
-
 /// Evicting it spends one of its PDB's allowed disruptions.
 pub fn counts_as_healthy(pod: &Pod) -> bool {
     pod.ready && pod.phase != PodPhase::Pending
@@ -373,7 +372,7 @@ pub fn extra_replica_objection(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::diagnosis::tests::{NOW, pdb, pod};
+    use crate::record::blocker::diagnosis::tests::{NOW, pdb, pod};
 
     fn spot(second: i64) -> EvictionTerms {
         EvictionTerms {

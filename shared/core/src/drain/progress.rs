@@ -3,7 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 
 use super::ignores_cordon;
-use crate::{objects::Pod, record::Drain, seconds};
+use crate::{kubernetes::Pod, record::Drain, seconds};
 
 /// How often one owner's pods are evicted for coming back to the cordoned node.
 pub(super) const MAX_RETURNS: u32 = 3;

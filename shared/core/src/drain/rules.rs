@@ -4,9 +4,9 @@ use jiff::Timestamp;
 
 use super::{EvictionPlanner, LAST_CALL_MARGIN};
 use crate::{
-    blocker::{Blocker, Reason, Step},
-    objects::Pod,
+    kubernetes::Pod,
     policy::{PodAction, Treatment},
+    record::blocker::{Blocker, Reason, Step},
 };
 
 impl EvictionPlanner<'_> {

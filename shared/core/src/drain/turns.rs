@@ -9,11 +9,9 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{Pace, Verdict};
 use crate::{
-    minutes,
-    node_changes::Outlook,
-    objects::{OwnerSpec, Pdb, Pod},
-    replicas::{Replicas, WarmUp},
-    seconds,
+    drain::replicas::{Replicas, WarmUp},
+    kubernetes::{OwnerSpec, Pdb, Pod, node_changes::Outlook},
+    minutes, seconds,
 };
 
 /// An eviction shows within this time, also behind an admission webhook that takes its default timeout of 10 s.
@@ -226,8 +224,8 @@ impl<'a> Turns<'a> {
 mod tests {
     use super::*;
     use crate::{
-        diagnosis::tests::{NOW, pdb, pod},
-        objects::Detached,
+        kubernetes::Detached,
+        record::blocker::diagnosis::tests::{NOW, pdb, pod},
     };
 
     const ONE: Verdict = Verdict::Paced { pace: Pace::AtMost(1), stops_first: None };

@@ -1,7 +1,7 @@
 //! The one verdict on each pod: how any drain moves it, whatever the cause and wherever its siblings are.
 
 use crate::{
-    objects::{OwnerSpec, Pdb, Pod, UpdateStrategy, Volume},
+    kubernetes::{OwnerSpec, Pdb, Pod, UpdateStrategy, Volume},
     policy::PodAction,
 };
 
@@ -143,9 +143,9 @@ mod tests {
 
     use super::*;
     use crate::{
-        diagnosis::tests::{pdb, pod},
-        objects::{ObjectName, Owner},
-        policy::Amount,
+        Amount,
+        kubernetes::{ObjectName, Owner},
+        record::blocker::diagnosis::tests::{pdb, pod},
     };
 
     fn owned_by(kind: &str) -> Pod {

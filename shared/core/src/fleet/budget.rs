@@ -4,12 +4,15 @@ use std::collections::BTreeMap;
 
 use super::{Fleet, Machine, Records};
 use crate::{
-    blocker::{Blocker, Reason},
+    CauseKind,
+    fleet::repair,
     minutes,
     policy::Strategy,
     pool::{Arrival, PoolId},
-    record::{CauseKind, Outcome, Record, Status, Surge},
-    repair,
+    record::{
+        Outcome, Record, Status, Surge,
+        blocker::{Blocker, Reason},
+    },
     text::count,
 };
 

@@ -6,9 +6,9 @@ use jiff::Timestamp;
 
 use super::Machines;
 use crate::{
-    blocker::{Blocker, Reason, Step},
-    objects::PodBrief,
+    kubernetes::PodBrief,
     policy::{PodAction, Rules},
+    record::blocker::{Blocker, Reason, Step},
 };
 
 /// By node, for those that have any pod that would have to leave or asks not to be disrupted.

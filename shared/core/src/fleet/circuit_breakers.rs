@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 
 use super::{Fleet, Machine, Records};
 use crate::{
+    Amount, CauseKind,
+    fleet::{
+        repair::{self, MAX_FAILED_JOINS},
+        summary::{CircuitBreaker, CircuitBreakerKind},
+    },
     minutes,
-    policy::{Amount, Mode},
+    policy::Mode,
     pool::PoolId,
-    record::CauseKind,
-    repair::{self, MAX_FAILED_JOINS},
-    summary::{CircuitBreaker, CircuitBreakerKind},
 };
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]

@@ -6,12 +6,12 @@ use jiff::SignedDuration;
 
 use super::{Fleet, Machine};
 use crate::{
-    account::Group,
+    aws::Group,
+    fleet::summary::{FleetSummary, GroupDrift},
     minutes,
     policy::{DriftRules, Mode},
     pool::Pool,
     roll::{Roll, RollPhase, RollSpec},
-    summary::{FleetSummary, GroupDrift},
     text::{clip, count, printable},
 };
 

@@ -4,11 +4,13 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{Fleet, Machine};
 use crate::{
-    annotations,
-    blocker::{Blocker, Reason, Step},
-    objects::{Node, Pod},
+    CauseKind,
+    kubernetes::{Node, Pod, annotations},
     policy::{EmptyRules, Mode},
-    record::{Cause, CauseKind, Outcome, Record, Status},
+    record::{
+        Cause, Outcome, Record, Status,
+        blocker::{Blocker, Reason, Step},
+    },
     seconds,
 };
 

@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 
 use super::{Fleet, Machine, Records};
 use crate::{
-    InstanceId,
-    blocker::{Blocker, Reason},
+    CauseKind, InstanceId,
     policy::RepairAction,
     pool::{Pool, PoolId},
-    record::{Cause, CauseKind, FailedImage, Status},
+    record::{
+        Cause, FailedImage, Status,
+        blocker::{Blocker, Reason},
+    },
     roll::Roll,
 };
 

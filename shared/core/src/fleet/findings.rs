@@ -4,14 +4,14 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{Fleet, Machine, Records};
 use crate::{
-    account::ScheduledEvent,
-    annotations::RETIRE_ANNOTATION,
+    CauseKind,
+    aws::ScheduledEvent,
+    fleet::repair::{self, NO_NODE, STATUS_CHECK, UnhealthyCondition},
+    kubernetes::{annotations::RETIRE_ANNOTATION, node_changes::NodeChange},
     minutes,
-    node_changes::NodeChange,
     policy::Mode,
     pool::Pool,
-    record::{Cause, CauseKind, Outcome, Status},
-    repair::{self, NO_NODE, STATUS_CHECK, UnhealthyCondition},
+    record::{Cause, Outcome, Status},
 };
 
 /// Health causes that come from EC2's scheduled events have keys that start like this.

@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use super::{Fleet, Machine, Records};
-use crate::{blocker::Reason, pool::PoolId, record::CauseKind, summary::GroupSummary, text::clip};
+use crate::{CauseKind, fleet::summary::GroupSummary, pool::PoolId, record::blocker::Reason, text::clip};
 
 /// The Lease that carries the summary has room for only so many.
 const LISTED: usize = 300;

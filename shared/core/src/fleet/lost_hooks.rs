@@ -7,9 +7,11 @@ use jiff::{SignedDuration, Timestamp};
 use super::Inventory;
 use crate::{
     InstanceId,
-    account::{Group, LifecycleHook, Member},
-    notice::{Destination, HookNotice, Notice, NoticeKind},
-    ownership::{Ownership, Scope},
+    aws::{
+        Group, LifecycleHook, Member,
+        notice::{Destination, HookNotice, Notice, NoticeKind},
+        ownership::{Ownership, Scope},
+    },
     record::Record,
     seconds,
 };

@@ -7,9 +7,11 @@ use std::{
 
 use crate::{
     InstanceId,
-    account::{Group, Instance, InstanceState, LaunchTemplate, Member},
-    objects::{Node, live_nodes},
-    ownership::{Ownership, Scope},
+    aws::{
+        Group, Instance, InstanceState, LaunchTemplate, Member,
+        ownership::{Ownership, Scope},
+    },
+    kubernetes::{Node, live_nodes},
     policy::{Policy, Rules},
     pool::{Pool, PoolId},
 };

@@ -17,14 +17,17 @@ mod news;
 pub mod other_drains;
 mod pools;
 mod preview;
+pub mod repair;
 mod roll_stages;
 mod roll_start;
 mod rolls;
 mod status_checks;
+pub mod summary;
 mod switches;
 #[cfg(test)]
 mod tests;
 mod tidy;
+pub mod traffic;
 mod zone_turns;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -42,18 +45,19 @@ pub use roll_start::RollStart;
 pub use tidy::with_pods_left_detached;
 
 use crate::{
-    InstanceId,
-    account::{InstanceStatus, LaunchTemplate, ZonalShift},
-    blocker::Blocker,
+    CauseKind, InstanceId,
+    aws::{InstanceStatus, LaunchTemplate, ZonalShift},
     error::{ApiError, ApiErrorKind},
-    gate::{GateState, Signal},
+    fleet::summary::FleetSummary,
+    kubernetes::{Node, NodePool, ObjectName, Pod, Volume},
     minutes,
-    objects::{Node, NodePool, ObjectName, Pod, Volume},
-    pause::Pause,
-    policy::{History, Policy},
-    record::{CauseKind, Record, Status},
+    policy::{
+        History, Policy,
+        gate::{GateState, Signal},
+        pause::Pause,
+    },
+    record::{Record, Status, blocker::Blocker},
     roll::{Roll, RollSpec},
-    summary::FleetSummary,
     text,
 };
 

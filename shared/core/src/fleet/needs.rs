@@ -4,13 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Machine, Machines, Reach, other_drains::has_cordon};
 use crate::{
-    InstanceId,
-    account::{Group, InstanceStatus},
-    annotations::RETIRE_ANNOTATION,
-    gate::Signal,
-    policy::{LocalVolumes, Mode},
+    CauseKind, InstanceId,
+    aws::{Group, InstanceStatus},
+    kubernetes::annotations::RETIRE_ANNOTATION,
+    policy::{LocalVolumes, Mode, gate::Signal},
     pool::Pool,
-    record::{CauseKind, Record},
+    record::Record,
     roll::Roll,
 };
 

@@ -3,11 +3,11 @@
 use jiff::Timestamp;
 
 use crate::{
-    notification::{Notification, NotificationKind},
-    objects::Detached,
-    record::CauseKind,
+    CauseKind,
+    fleet::summary::{CircuitBreaker, CircuitBreakerKind, FleetSummary, GroupDrift},
+    kubernetes::Detached,
+    record::notification::{Notification, NotificationKind},
     roll::{Roll, RollPhase},
-    summary::{CircuitBreaker, CircuitBreakerKind, FleetSummary, GroupDrift},
     text::printable,
 };
 

@@ -6,11 +6,9 @@ use jiff::Timestamp;
 
 use super::Machines;
 use crate::{
-    account::ZonalShift,
-    blocker::{Blocker, Reason},
-    diagnosis::Surroundings,
-    node_changes,
-    objects::{Pdb, Pod},
+    aws::ZonalShift,
+    kubernetes::{Pdb, Pod, node_changes},
+    record::blocker::{Blocker, Reason, diagnosis::Surroundings},
 };
 
 pub fn cordoned_nodes<'a>(machines: &Machines<'a>) -> BTreeSet<&'a String> {

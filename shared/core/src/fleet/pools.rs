@@ -3,10 +3,9 @@
 use jiff::{Timestamp, tz::TimeZone};
 
 use crate::{
+    Amount, CauseKind,
+    kubernetes::{NodePool, PoolBudget},
     minutes,
-    objects::{NodePool, PoolBudget},
-    policy::Amount,
-    record::CauseKind,
 };
 
 impl NodePool {

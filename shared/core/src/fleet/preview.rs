@@ -9,12 +9,13 @@ use jiff::Timestamp;
 
 use super::{Fleet, Inventory, Machine, Machines, PinnedVolumes, PodCensus, Readings, Records};
 use crate::{
-    blocker::{Blocker, Reason, Step},
-    gate::GateState,
-    objects::{Node, Pod, PodBrief, Volume},
-    pause::Pause,
-    policy::{Mode, Policy, Rules},
-    record::{Cause, CauseKind, Record},
+    CauseKind,
+    kubernetes::{Node, Pod, PodBrief, Volume},
+    policy::{Mode, Policy, Rules, gate::GateState, pause::Pause},
+    record::{
+        Cause, Record,
+        blocker::{Blocker, Reason, Step},
+    },
 };
 
 /// Enough for a wait that is followed by a window and then by a Pause.

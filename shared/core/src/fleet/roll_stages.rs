@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use super::{Fleet, Machine, Machines, Records};
 use crate::{
+    drain::replicas::Replicas,
+    fleet::repair,
+    kubernetes::{Pod, WorkloadRef},
     minutes,
-    objects::{Pod, WorkloadRef},
-    repair,
-    replicas::Replicas,
     roll::{Roll, RollInstance, RollPhase, RollState, Soak},
     seconds,
     text::{clip, moment, printable},

@@ -4,9 +4,11 @@ use jiff::Timestamp;
 
 use super::Inventory;
 use crate::{
-    account::{Group, LaunchTemplate},
+    aws::{
+        Group, LaunchTemplate,
+        ownership::{Ownership, Scope},
+    },
     error::ApiError,
-    ownership::{Ownership, Scope},
     pool::{self, Pool},
     roll::{self, Precedence, Roll, RollPhase},
     text::{count, printable},

@@ -2,11 +2,11 @@
 
 use super::{Fleet, Machine, Records, new_machines};
 use crate::{
-    blocker::Reason,
-    node_changes::NodeChange,
+    CauseKind,
+    fleet::repair::NO_NODE,
+    kubernetes::node_changes::NodeChange,
     pool::Pool,
-    record::{Cause, CauseKind, Outcome, Status},
-    repair::NO_NODE,
+    record::{Cause, Outcome, Status, blocker::Reason},
     roll::{Roll, RollInstance, RollPhase, RollState},
     text::{clip, count, some_of},
 };

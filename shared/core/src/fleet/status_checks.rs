@@ -3,7 +3,7 @@
 use jiff::SignedDuration;
 
 use super::{Fleet, NAMED, Needs};
-use crate::{minutes, summary::FleetSummary, text::moment};
+use crate::{fleet::summary::FleetSummary, minutes, text::moment};
 
 /// A read that fails for a sweep or two is no news.
 const LASTING: SignedDuration = minutes(3);

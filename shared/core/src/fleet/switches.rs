@@ -2,9 +2,12 @@
 
 use super::{Fleet, Machine, admission::Verdict};
 use crate::{
-    blocker::{Blocker, Reason},
+    CauseKind,
     pool::Pool,
-    record::{Cause, CauseKind},
+    record::{
+        Cause,
+        blocker::{Blocker, Reason},
+    },
     text::printable,
 };
 

@@ -4,10 +4,12 @@ use jiff::Timestamp;
 
 use super::*;
 use crate::{
-    account::{Group, LaunchSource, Lifecycle, LifecycleHook},
-    annotations::RETIRE_ANNOTATION,
-    notice::{NoticeKind, Transition},
-    ownership::{MANAGED_TAG, Scope, TERMINATE_HOOK},
+    aws::{
+        Group, LaunchSource, Lifecycle, LifecycleHook, Transition,
+        notice::NoticeKind,
+        ownership::{MANAGED_TAG, Scope, TERMINATE_HOOK},
+    },
+    kubernetes::annotations::RETIRE_ANNOTATION,
     policy::Mode,
     record::Cause,
     retire::tests::scene::{NOW, Scene, timeout},

@@ -6,11 +6,13 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{Fleet, Records};
 use crate::{
-    blocker::Reason,
+    CauseKind,
+    kubernetes::{
+        Node,
+        node_changes::{self, NodeChange, NodeChanges},
+    },
     minutes,
-    node_changes::{self, NodeChange, NodeChanges},
-    objects::Node,
-    record::{CauseKind, Outcome, Record, Status},
+    record::{Outcome, Record, Status, blocker::Reason},
     roll::{Roll, RollPhase},
 };
 

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::Rules;
-use crate::{gate::QUERY_PATH, record::CauseKind};
+use crate::{CauseKind, policy::gate::QUERY_PATH};
 
 #[skip_serializing_none]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

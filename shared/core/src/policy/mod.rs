@@ -1,14 +1,17 @@
 //! The RetirementPolicy resource. Doc comments here become its schema's descriptions and the policy reference.
 
-mod amount;
+pub mod gate;
 mod gates;
+mod json;
+pub mod pause;
+mod roll_stage;
 mod rules;
 mod window;
 mod workloads;
 
-pub use amount::Amount;
 pub use gates::{Gate, PrometheusQuery, ServicePort};
 use jiff::{SignedDuration, Timestamp};
+pub use roll_stage::RollStage;
 pub use rules::{
     Budget, ConditionPreset, ConditionRule, DrainRules, DriftRules, EmptyRules, HealthRules, HealthTiming,
     LocalVolumes, Mode, RebalanceRules, Remedies, RepairAction, RepairRules, ReplaceRules, Rules, Strategy,
@@ -22,7 +25,7 @@ pub use workloads::{PodAction, Treatment, WorkloadRule};
 
 use crate::{
     Labels, Period,
-    account::{Group, Instance},
+    aws::{Group, Instance},
     minutes,
 };
 

@@ -3,8 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Amount, Gate, Window, WorkloadRule};
-use crate::{Period, minutes, roll::Stage, seconds};
+use super::{Gate, Window, WorkloadRule};
+use crate::{Amount, Period, minutes, policy::RollStage, seconds};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
@@ -49,7 +49,7 @@ pub struct DriftRules {
     pub max_age: Option<Period>,
     /// The stages of the Roll that `Act` starts.
     #[schemars(length(max = 20))]
-    pub stages: Vec<Stage>,
+    pub stages: Vec<RollStage>,
 }
 
 impl Default for DriftRules {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::Rules;
 use crate::{
     Labels, Period,
-    objects::{Operator, Pod, PodBrief, Requirement, Selector},
+    kubernetes::{Operator, Pod, PodBrief, Requirement, Selector},
 };
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -187,7 +187,7 @@ impl Treatment<'_> {
     pub fn source(&self) -> String {
         match self.rule {
             Some(name) => format!("rule {name} says"),
-            None => format!("its annotation {} says", crate::objects::ACTION_ANNOTATION),
+            None => format!("its annotation {} says", crate::kubernetes::ACTION_ANNOTATION),
         }
     }
 }
@@ -197,7 +197,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::{diagnosis::tests::pod, policy::Policy};
+    use crate::{policy::Policy, record::blocker::diagnosis::tests::pod};
 
     #[test]
     fn the_first_rule_that_selects_a_pod_wins_also_over_its_annotation() {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     InstanceId,
-    account::{Group, Instance, LaunchSource, LaunchTemplate, Member},
+    aws::{Group, Instance, LaunchSource, LaunchTemplate, Member},
 };
 
 pub(super) fn target(group: &Group, templates: &[LaunchTemplate]) -> String {
@@ -125,7 +125,7 @@ mod tests {
     use jiff::Timestamp;
 
     use super::*;
-    use crate::account::{InstanceState, Lifecycle};
+    use crate::aws::{InstanceState, Lifecycle};
 
     fn template(name: &str, version: &str) -> LaunchSource {
         LaunchSource::Template { id: format!("lt-{name}"), name: name.into(), version: version.into() }

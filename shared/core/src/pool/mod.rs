@@ -2,6 +2,7 @@
 //! differ only here.
 
 mod launch;
+pub mod zones;
 
 use std::{borrow::Cow, collections::BTreeMap, fmt};
 
@@ -12,8 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     InstanceId,
-    account::{Group, Instance, LaunchTemplate, Member},
-    node_changes::NodeChange,
+    aws::{Group, Instance, LaunchTemplate, Member},
+    kubernetes::node_changes::NodeChange,
 };
 
 #[derive(Debug, Clone, Copy)]

@@ -3,11 +3,11 @@
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    Attempt, Cause, CauseKind, ClosedCause, Ending, EntryKind, FailedImage, Outcome, Record, Recovery, Start,
-    State, Status, URGENT_FOR,
+    Attempt, Cause, ClosedCause, Ending, EntryKind, FailedImage, Outcome, Record, Recovery, Start, State,
+    Status, URGENT_FOR,
 };
 use crate::{
-    minutes,
+    CauseKind, minutes,
     policy::{Mode, Rules},
 };
 
@@ -428,14 +428,14 @@ mod tests {
     #[test]
     fn a_record_stays_small_however_much_happens() {
         let mut status = Status::default();
-        let name = |number| crate::objects::ObjectName::new("n".repeat(63), format!("{number:063}"));
+        let name = |number| crate::kubernetes::ObjectName::new("n".repeat(63), format!("{number:063}"));
         for number in 0..1_000 {
             let health = Cause {
                 deadline: Some(at(9_000 - number)),
                 ..Cause::new(CauseKind::Health, format!("{number:0200}"), at(0))
             };
             status.add_cause(health, at(number));
-            let pod = crate::objects::Pod {
+            let pod = crate::kubernetes::Pod {
                 name: name(number),
                 uid: format!("{number:036}"),
                 ..Default::default()

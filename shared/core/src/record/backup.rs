@@ -7,13 +7,12 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Capacity, Cause, CauseKind, Drain, EntryKind, Outcome, Raise, Record, SHOWS_WITHIN, Surge, SurgeState,
-    Termination,
+    Capacity, Cause, Drain, EntryKind, Outcome, Raise, Record, SHOWS_WITHIN, Surge, SurgeState, Termination,
 };
 use crate::{
-    InstanceId,
-    account::{Group, Instance},
-    objects::ObjectName,
+    CauseKind, InstanceId,
+    aws::{Group, Instance},
+    kubernetes::ObjectName,
     seconds,
 };
 

@@ -4,71 +4,15 @@ use jiff::{SignedDuration, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
-use strum::{Display, VariantArray};
 
-use crate::{Period, account::HookResult, minutes, notice::Destination};
+use crate::{
+    CauseKind, Period,
+    aws::{HookResult, notice::Destination},
+    minutes,
+};
 
 /// How long before its maintenance window a Health cause overrides do-not-disrupt and windows.
 pub(crate) const URGENT_FOR: SignedDuration = minutes(60);
-
-/// Listed from the most pressing to the least.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
-#[derive(Display, VariantArray)]
-pub enum CauseKind {
-    #[strum(to_string = "spot interruption")]
-    Spot,
-    #[strum(to_string = "capacity reservation interruption")]
-    CapacityReservation,
-    #[strum(to_string = "terminate hook")]
-    TerminateHook,
-    #[strum(to_string = "instance going down")]
-    InstanceDown,
-    #[strum(to_string = "surplus replacement")]
-    Surplus,
-    #[strum(to_string = "repair")]
-    Repair,
-    #[strum(to_string = "manual request")]
-    Manual,
-    #[strum(to_string = "AWS Health notice")]
-    Health,
-    #[strum(to_string = "rebalance recommendation")]
-    Rebalance,
-    #[strum(to_string = "roll")]
-    Roll,
-    #[strum(to_string = "empty node")]
-    Empty,
-    #[strum(to_string = "launch hook")]
-    LaunchHook,
-    #[strum(to_string = "someone else's drain")]
-    OtherDrain,
-}
-
-impl CauseKind {
-    /// It waits for a sweep to admit it.
-    pub fn queues(self) -> bool {
-        self.is_voluntary() || self == Self::OtherDrain
-    }
-
-    /// The instance goes whatever we do.
-    pub fn is_involuntary(self) -> bool {
-        self <= Self::InstanceDown
-    }
-
-    /// AWS takes the machine at a deadline, which no hook puts off.
-    pub fn is_interruption(self) -> bool {
-        matches!(self, Self::Spot | Self::CapacityReservation)
-    }
-
-    /// We decided, and may wait or back out. The launch hook and another party's drain are neither.
-    pub fn is_voluntary(self) -> bool {
-        (Self::Surplus..=Self::Empty).contains(&self)
-    }
-
-    /// Those that a window, a gate or a Pause can hold. Nothing holds up the return of an unused replacement.
-    pub fn holdable() -> impl Iterator<Item = Self> {
-        Self::VARIANTS.iter().copied().filter(|kind| kind.is_voluntary() && *kind != Self::Surplus)
-    }
-}
 
 /// A reason for an instance to leave.
 #[skip_serializing_none]

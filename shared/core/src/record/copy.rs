@@ -3,7 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 
 use super::{Start, State, Status};
-use crate::{minutes, notice::Notice};
+use crate::{aws::notice::Notice, minutes};
 
 /// How long a copy stands in for a record that cannot be read or has been deleted.
 const COPY_LIFETIME: SignedDuration = minutes(60);

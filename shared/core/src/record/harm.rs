@@ -1,8 +1,9 @@
 //! What a retirement cost the pods and their data, and the outcome that says so.
 
-use super::{CauseKind, Drain, Outcome, Status};
+use super::{Drain, Outcome, Status};
 use crate::{
-    objects::ObjectName,
+    CauseKind,
+    kubernetes::ObjectName,
     policy::LocalVolumes,
     text::{count, some_of},
 };

@@ -2,11 +2,17 @@
 
 mod attempt;
 mod backup;
+pub mod blocker;
 mod cause;
 mod convert;
 mod copy;
 mod correction;
+pub mod events;
 mod harm;
+pub mod hook;
+pub mod intake;
+mod json;
+pub mod notification;
 mod past;
 mod phase;
 mod pods;
@@ -16,10 +22,11 @@ mod status;
 mod surge;
 mod timeline;
 mod v1;
+pub mod wake;
 
 pub use backup::{SurgeBackup, SurgeBackups};
 pub(crate) use cause::URGENT_FOR;
-pub use cause::{Cause, CauseKind, ClosedCause, Hook, HookTerms};
+pub use cause::{Cause, ClosedCause, Hook, HookTerms};
 use jiff::Timestamp;
 pub use past::PastRetirement;
 pub use pods::{PodEnd, PodEntry};
@@ -37,7 +44,7 @@ pub(crate) use surge::{MaxSize, Replacement, SHOWS_WITHIN, Surge, SurgeState};
 pub use timeline::{Entry, EntryKind};
 pub use v1::{Capacity, MaxSizeRaise, Raise, RetirementStatus};
 
-use crate::InstanceId;
+use crate::{CauseKind, InstanceId};
 
 /// A Retirement as the planners work on it. The engine converts it when it reads or stores one.
 pub type Record = Retirement<Status>;

@@ -1,7 +1,7 @@
 //! The phase that people see. It follows from the rest of the status, and no decision rests on it.
 
-use super::{CauseKind, Phase, State, Status};
-use crate::blocker::Reason;
+use super::{Phase, State, Status};
+use crate::{CauseKind, record::blocker::Reason};
 
 impl Status {
     pub(super) fn current_phase(&self) -> Phase {

@@ -5,11 +5,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{CauseKind, Outcome, Status, attempt::keep_last};
+use super::{Outcome, Status, attempt::keep_last};
 use crate::{
-    blocker::{Blocker, Reason},
-    objects::{ObjectName, Owner, Pod, WorkloadRef},
-    time::whole_second,
+    CauseKind,
+    basics::time::whole_second,
+    kubernetes::{ObjectName, Owner, Pod, WorkloadRef},
+    record::blocker::{Blocker, Reason},
 };
 
 /// As many as a node runs at most, with prefix delegation.

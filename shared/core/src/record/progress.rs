@@ -9,7 +9,7 @@ use serde_with::skip_serializing_none;
 
 use crate::{
     InstanceId,
-    objects::{ObjectName, WorkloadRef},
+    kubernetes::{ObjectName, WorkloadRef},
 };
 
 #[skip_serializing_none]

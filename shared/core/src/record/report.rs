@@ -2,13 +2,16 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{CauseKind, Condition, Entry, EntryKind, Outcome, Record, Status, attempt::keep_last};
+use super::{Condition, Entry, EntryKind, Outcome, Record, Status, attempt::keep_last};
 use crate::{
-    blocker::{Blocker, Reason},
+    CauseKind,
+    basics::time::whole_second,
     minutes,
-    notification::{Notification, NotificationKind},
+    record::{
+        blocker::{Blocker, Reason},
+        notification::{Notification, NotificationKind},
+    },
     text::{clip, count, printable},
-    time::whole_second,
 };
 
 const KEPT_ENTRIES: usize = 60;

@@ -3,14 +3,15 @@
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    Attempt, Cause, CauseKind, ClosedCause, Condition, Drain, Entry, FailedImage, Failing, FailingCall,
-    LaunchFallback, Outcome, Phase, Recovery, RepairStep, RetirementSpec, Surge, Termination, Token,
+    Attempt, Cause, ClosedCause, Condition, Drain, Entry, FailedImage, Failing, FailingCall, LaunchFallback,
+    Outcome, Phase, Recovery, RepairStep, RetirementSpec, Surge, Termination, Token,
 };
 use crate::{
-    blocker::Blocker,
+    CauseKind,
+    kubernetes::ObjectName,
     minutes,
-    objects::ObjectName,
     pool::{PoolId, PoolKind},
+    record::blocker::Blocker,
 };
 
 /// Permissions that are broken for a moment must not cost an instance for good.

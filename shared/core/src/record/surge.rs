@@ -2,8 +2,8 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{CauseKind, MaxSizeRaise, Status, ZonalLaunch};
-use crate::{InstanceId, account::Group, seconds};
+use super::{MaxSizeRaise, Status, ZonalLaunch};
+use crate::{CauseKind, InstanceId, aws::Group, seconds};
 
 /// A call whose outcome is unknown has been applied, and shows, within this time or never.
 pub(crate) const SHOWS_WITHIN: SignedDuration = seconds(45);

@@ -3,7 +3,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{CauseKind, Outcome};
+use super::Outcome;
+use crate::CauseKind;
 
 /// One thing that happened to a retirement. Logs, Events, metrics and notifications all come from these.
 #[skip_serializing_none]

@@ -7,14 +7,14 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::{
-    Attempt, Cause, CauseKind, ClosedCause, Condition, Drain, Entry, FailedImage, Failing, LaunchFallback,
-    Outcome, Phase, PodEntry, Recovery, RepairStep, RetirementSpec, Termination, Token, ZonalLaunch,
+    Attempt, Cause, ClosedCause, Condition, Drain, Entry, FailedImage, Failing, LaunchFallback, Outcome,
+    Phase, PodEntry, Recovery, RepairStep, RetirementSpec, Termination, Token, ZonalLaunch,
 };
 use crate::{
-    InstanceId,
-    blocker::{Blocker, Reason},
-    objects::ObjectName,
+    CauseKind, InstanceId,
+    kubernetes::ObjectName,
     pool::PoolKind,
+    record::blocker::{Blocker, Reason},
 };
 
 #[skip_serializing_none]

@@ -9,18 +9,18 @@ use super::{
     requests::{ListPodsOn, ObserveInstance, ObserveNode, ReleaseHook, SendHeartbeat},
 };
 use crate::{
-    account::{HookState, Instance, Lifecycle},
+    CauseKind,
+    aws::{
+        HookState, Instance, Lifecycle,
+        notice::{Notice, NoticeKind},
+        ownership::{MANAGED_TAG, Ownership, TERMINATE_HOOK},
+    },
     error::{Api, ApiError, ApiErrorKind},
-    hook::SHORTEST_BEAT,
-    intake::STATE_LAG,
+    kubernetes::{Node, node_changes::NodeChange},
     minutes,
-    node_changes::NodeChange,
-    notice::{Notice, NoticeKind},
-    objects::Node,
-    ownership::{MANAGED_TAG, Ownership, TERMINATE_HOOK},
     policy::Mode,
     pool::Pool,
-    record::{Cause, CauseKind, Outcome, Record, Status},
+    record::{Cause, Outcome, Record, Status, hook::SHORTEST_BEAT, intake::STATE_LAG},
 };
 
 /// EC2 and Auto Scaling may not know a new instance, or its tags, for a moment.

@@ -2,9 +2,9 @@
 
 use crate::{
     InstanceId,
-    account::{Group, HookCall, HookResult, Launch, Members, Resize},
+    aws::{Group, HookCall, HookResult, Launch, Members, Resize},
     error::ApiError,
-    objects::Deployment,
+    kubernetes::Deployment,
     pool::Departure,
 };
 

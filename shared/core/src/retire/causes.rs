@@ -7,11 +7,11 @@ use super::{
     planner::{Planner, REQUEUE_AFTER},
 };
 use crate::{
-    account::Lifecycle,
+    CauseKind,
+    aws::{Lifecycle, ownership::Ownership},
+    kubernetes::Node,
     minutes,
-    objects::Node,
-    ownership::Ownership,
-    record::{CauseKind, Drain, Outcome, Status},
+    record::{Drain, Outcome, Status},
     seconds,
 };
 

@@ -9,11 +9,11 @@ use jiff::Timestamp;
 
 use super::{requests::Unlock, route::Route};
 use crate::{
-    blocker::Blocker,
     drain::{Round, Verdict},
     error::ApiError,
-    objects::{Detached, ObjectName, OwnerSpec, Pod, WorkloadRef},
-    traffic::TargetHealth,
+    fleet::traffic::TargetHealth,
+    kubernetes::{Detached, ObjectName, OwnerSpec, Pod, WorkloadRef},
+    record::blocker::Blocker,
 };
 
 #[derive(Debug, Clone, Default)]

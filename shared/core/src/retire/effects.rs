@@ -8,11 +8,10 @@ use super::{
     stages::capacity_lock::READ_LAG,
 };
 use crate::{
-    InstanceId,
-    account::{Group, Launch, Members},
+    CauseKind, InstanceId,
+    aws::{Group, Launch, Members, notice::Destination},
     error::Api,
-    notice::Destination,
-    record::{Cause, CauseKind, EntryKind, LaunchFallback, MaxSizeRaise, SHOWS_WITHIN, Surge, SurgeState},
+    record::{Cause, EntryKind, LaunchFallback, MaxSizeRaise, SHOWS_WITHIN, Surge, SurgeState},
     seconds,
 };
 

@@ -12,17 +12,18 @@ use super::{
     terms::Terms,
 };
 use crate::{
-    InstanceId, Period,
-    account::Group,
-    blocker::{Blocker, Reason, Step},
+    CauseKind, InstanceId, Period,
+    aws::{Group, ownership::Scope},
     drain::{Bypass, Removal},
     fleet::Machine,
+    kubernetes::{Node, Pdb, Pod, Refusal},
     minutes,
-    objects::{Node, Pdb, Pod, Refusal},
-    ownership::Scope,
     policy::{Policy, Strategy},
     pool::{Departure, Pool},
-    record::{Cause, CauseKind, Drain, Record},
+    record::{
+        Cause, Drain, Record,
+        blocker::{Blocker, Reason, Step},
+    },
 };
 
 /// For a voluntary retirement that is admitted now.

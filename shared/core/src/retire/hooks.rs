@@ -10,11 +10,11 @@ use super::{
     requests::{DescribeHooks, SendHeartbeat},
 };
 use crate::{
-    account::{HookCall, HookResult, HookState, Lifecycle, LifecycleHook},
+    CauseKind,
+    aws::{HookCall, HookResult, HookState, Lifecycle, LifecycleHook, Transition},
     error::{ApiError, ApiErrorKind},
     fleet::lost_hooks,
-    notice::Transition,
-    record::{Cause, CauseKind, EntryKind, Hook, HookTerms, Status},
+    record::{Cause, EntryKind, Hook, HookTerms, Status},
     seconds,
     text::{count, some_of},
 };

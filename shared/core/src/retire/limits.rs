@@ -10,10 +10,12 @@ use super::{
     terms::{Moves, Terms},
 };
 use crate::{
-    blocker::{Blocker, Reason, Step},
     error::{ApiError, ApiErrorKind},
     minutes,
-    record::{Cause, FailingCall, Outcome, Status},
+    record::{
+        Cause, FailingCall, Outcome, Status,
+        blocker::{Blocker, Reason, Step},
+    },
     seconds,
 };
 

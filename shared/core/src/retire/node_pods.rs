@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 
 use crate::{
-    diagnosis::Surroundings,
-    drain::{Removal, bounded, counts_as_healthy},
-    objects::{Eviction, Node, ObjectName, Pdb, Pod},
+    basics::time::bounded,
+    drain::{Removal, counts_as_healthy},
+    kubernetes::{Eviction, Node, ObjectName, Pdb, Pod},
+    record::blocker::diagnosis::Surroundings,
     seconds,
 };
 

@@ -11,15 +11,17 @@ use super::{
     sending::Sending,
 };
 use crate::{
-    account::{Group, Instance, Lifecycle, Member},
+    CauseKind,
+    aws::{
+        Group, Instance, Lifecycle, Member,
+        ownership::{Ownership, Scope},
+    },
     drain::{FailedEviction, Removal, sole_pdb},
     error::{ApiError, ApiErrorKind, ApiResult},
-    events::Dialect,
-    objects::{Eviction, Node, Refusal},
-    ownership::{Ownership, Scope},
+    kubernetes::{Eviction, Node, Refusal},
     policy::{Policy, Rules},
     pool::{Arrival, Departure, Pool},
-    record::{Cause, CauseKind, Record},
+    record::{Cause, Record, events::Dialect},
     seconds,
 };
 

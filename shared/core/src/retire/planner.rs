@@ -14,11 +14,13 @@ use super::{
 };
 use crate::{
     InstanceId,
-    blocker::{Blocker, Reason},
     error::{Api, ApiError, ApiErrorKind, ApiResult},
-    hook::Deadline,
-    objects::{Event, Node, Pod},
-    record::{EntryKind, Outcome, Record, Status, Surge},
+    kubernetes::{Event, Node, Pod},
+    record::{
+        EntryKind, Outcome, Record, Status, Surge,
+        blocker::{Blocker, Reason},
+        hook::Deadline,
+    },
     seconds,
 };
 

@@ -15,10 +15,11 @@ use super::{
     terms::{Terms, repair_action},
 };
 use crate::{
+    CauseKind,
     error::{Api, ApiErrorKind},
     minutes,
     policy::RepairAction,
-    record::{CauseKind, Record},
+    record::Record,
     seconds,
 };
 

@@ -15,19 +15,20 @@ use super::{
 };
 use crate::{
     InstanceId, Labels,
-    account::{
-        Activity, Group, HookCall, HookState, Instance, InstanceStatus, LifecycleHook, Member, Members,
-    },
+    aws::{Activity, Group, HookCall, HookState, Instance, InstanceStatus, LifecycleHook, Member, Members},
     drain::Round,
     error::Api,
-    gate::{GateState, Signal},
-    node_changes::{NodeChange, NodeChanges},
-    objects::{Deployment, Detached, Node, NodePool, ObjectName, OwnerSpec, Pod, Volume, WorkloadRef},
-    pause::Pause,
+    fleet::{summary::FleetSummary, traffic::TargetHealth},
+    kubernetes::{
+        Deployment, Detached, Node, NodePool, ObjectName, OwnerSpec, Pod, Volume, WorkloadRef,
+        node_changes::{NodeChange, NodeChanges},
+    },
+    policy::{
+        gate::{GateState, Signal},
+        pause::Pause,
+    },
     record::Record,
     roll::Roll,
-    summary::FleetSummary,
-    traffic::TargetHealth,
 };
 
 /// A kind of request.

@@ -3,7 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 
 use crate::{
-    objects::{Eviction, Refusal},
+    kubernetes::{Eviction, Refusal},
     seconds,
 };
 

@@ -8,12 +8,15 @@ use super::{
     route::Route,
 };
 use crate::{
-    node_changes::{NodeChange, NodeChanges},
-    objects::Node,
+    CauseKind,
+    fleet::repair,
+    kubernetes::{
+        Node,
+        node_changes::{NodeChange, NodeChanges},
+    },
     policy::{RepairAction, Strategy},
     pool::{Arrival, Pool},
-    record::{Cause, CauseKind, LaunchFallback, Status},
-    repair,
+    record::{Cause, LaunchFallback, Status},
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -1,5 +1,6 @@
 //! The Roll resource: replacing the outdated instances of one group.
 
+mod json;
 mod order;
 mod stages;
 
@@ -10,14 +11,17 @@ pub use order::{Precedence, arrange, precedence};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
-pub use stages::{Soak, Stage, stage_ends};
+pub use stages::{Soak, stage_ends};
 
 use crate::{
     InstanceId, Period,
-    blocker::{Blocker, Reason},
-    objects::WorkloadRef,
+    kubernetes::WorkloadRef,
+    policy::RollStage,
     pool::PoolMember,
-    record::Condition,
+    record::{
+        Condition,
+        blocker::{Blocker, Reason},
+    },
 };
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -48,7 +52,7 @@ pub struct RollSpec {
     /// Steps in which to go, such as one node and then 25%. What is left goes last.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 20))]
-    pub stages: Vec<Stage>,
+    pub stages: Vec<RollStage>,
     /// The number of the last stage, from 1, that a person has approved.
     pub approved: Option<u32>,
     /// Who approved each stage, by its number. The admission policy refuses any name but the caller's.

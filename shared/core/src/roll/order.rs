@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Roll, RollInstance, RollPhase, RollSpec};
-use crate::account::Group;
+use crate::aws::Group;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Precedence {

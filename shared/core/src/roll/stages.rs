@@ -1,6 +1,6 @@
 //! The steps in which a roll goes, and which instances the present one lets start.
 
-use std::{collections::BTreeMap, str::FromStr};
+use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use schemars::JsonSchema;
@@ -8,23 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{Roll, RollInstance, RollPhase, RollState};
 use crate::{
-    InstanceId, Period,
-    blocker::{Blocker, Reason},
-    policy::Amount,
+    InstanceId,
+    policy::RollStage,
+    record::blocker::{Blocker, Reason},
 };
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Stage {
-    /// How many instances are replaced by its end, earlier stages included: a count or a percentage.
-    pub up_to: Amount,
-    /// How long to watch the new nodes and their workloads afterwards.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub soak: Option<Period>,
-    /// A person must then approve.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub approve: bool,
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -33,29 +20,9 @@ pub struct Soak {
     pub until: Timestamp,
 }
 
-/// `UP_TO[,soak=DURATION][,approve]`
-impl FromStr for Stage {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let mut parts = text.split(',').map(str::trim);
-        let up_to: Amount = parts.next().unwrap_or_default().parse()?;
-        if up_to.rounded_up(1) == 0 {
-            return Err("a stage replaces at least one instance".into());
-        }
-        parts.try_fold(Self { up_to, soak: None, approve: false }, |stage, part| match part.split_once('=') {
-            Some(("soak", time)) => Ok(Self { soak: Some(time.parse()?), ..stage }),
-            None if part == "approve" => Ok(Self { approve: true, ..stage }),
-            _ => Err(format!(
-                "{part:?} is neither soak=DURATION nor approve; give --stage once for each stage"
-            )),
-        })
-    }
-}
-
 /// How many of `total` instances are replaced by the end of each stage.
-pub fn stage_ends(stages: &[Stage], total: usize) -> Vec<usize> {
-    let grow = |end: &mut usize, stage: &Stage| {
+pub fn stage_ends(stages: &[RollStage], total: usize) -> Vec<usize> {
+    let grow = |end: &mut usize, stage: &RollStage| {
         *end = stage.up_to.rounded_up(total).max(*end).min(total);
         Some(*end)
     };
@@ -64,7 +31,7 @@ pub fn stage_ends(stages: &[Stage], total: usize) -> Vec<usize> {
 
 impl Roll {
     /// The present stage, with its number from 1. `None` for what is left after the last.
-    pub fn stage(&self) -> Option<(u32, &Stage)> {
+    pub fn stage(&self) -> Option<(u32, &RollStage)> {
         let done = self.status.stages_done.unwrap_or(0);
         Some((done.saturating_add(1), self.spec.stages.get(done as usize)?))
     }
@@ -115,7 +82,7 @@ impl Roll {
 mod tests {
     use super::*;
 
-    fn stages(texts: &[&str]) -> Vec<Stage> {
+    fn stages(texts: &[&str]) -> Vec<RollStage> {
         texts.iter().map(|text| text.parse().unwrap()).collect()
     }
 
@@ -124,7 +91,7 @@ mod tests {
         assert_eq!(stage_ends(&stages(&["1", "25%", "2", "50"]), 10), [1, 3, 3, 10]);
         assert_eq!(stage_ends(&stages(&["1,soak=5m,approve"]), 0), [0]);
         for wrong in ["", "0", "0%", "1,25%", "1,soak", "1,soak=soon"] {
-            assert!(wrong.parse::<Stage>().is_err(), "{wrong}");
+            assert!(wrong.parse::<RollStage>().is_err(), "{wrong}");
         }
     }
 

@@ -9,14 +9,11 @@
 use std::collections::BTreeMap;
 
 use offramp_core::{
-    objects::json::Json,
-    pause::Pause,
-    policy::Policy,
-    record::{PastRetirement, Retirement, RetirementStatus, Status},
+    fleet::{summary::FleetSummary, traffic::TrafficReading},
+    kubernetes::json::Json,
+    policy::{Policy, pause::Pause},
+    record::{PastRetirement, Retirement, RetirementStatus, Status, wake::WakeUp},
     roll::Roll,
-    summary::FleetSummary,
-    traffic::TrafficReading,
-    wake::WakeUp,
 };
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};

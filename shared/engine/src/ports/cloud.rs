@@ -3,12 +3,11 @@ use std::collections::BTreeMap;
 use async_trait::async_trait;
 use offramp_core::{
     InstanceId, SignedDuration,
-    account::{
+    aws::{
         Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, Launch, LaunchTemplate,
-        LifecycleHook, Member, Target, ZonalShift,
+        LifecycleHook, Member, Target, ZonalShift, ownership::TagMatch,
     },
-    ownership::TagMatch,
-    wake::WakeUp,
+    record::wake::WakeUp,
 };
 
 use super::{HookCall, HookState, Members, Resize, Result};

@@ -2,12 +2,11 @@ use async_trait::async_trait;
 use futures::stream::BoxStream;
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
-    objects::{
+    kubernetes::{
         Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, OwnerSpec, Pdb, Pod, PodBrief,
         Requirement, Volume, WorkloadRef,
     },
-    pause::Pause,
-    policy::{Policy, ServicePort},
+    policy::{Policy, ServicePort, pause::Pause},
     record::Retirement,
     roll::{Roll, RollSpec},
 };

@@ -10,9 +10,9 @@ pub use cloud::Cloud;
 pub use cluster::{Change, Cluster, Feed, Listing};
 use offramp_core::record::{Entry, Retirement};
 pub use offramp_core::{
-    account::{HookCall, HookState, Members, Resize},
+    aws::{HookCall, HookState, Members, Resize},
     error::{Api, ApiError, ApiErrorKind},
-    objects::Eviction,
+    kubernetes::Eviction,
 };
 
 pub type Result<T, E = ApiError> = std::result::Result<T, E>;

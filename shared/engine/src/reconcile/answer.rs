@@ -4,10 +4,10 @@ use std::slice::from_ref;
 
 use futures::{join, try_join};
 use offramp_core::{
-    account::{Group, HookResult},
+    aws::{Group, HookResult},
+    fleet::summary::{FLEET_LEASE, FleetSummary},
     retire::requests::{Answer, Ask, Request},
     seconds,
-    summary::{FLEET_LEASE, FleetSummary},
 };
 
 use super::{Reconciler, nodes, workloads};

@@ -15,7 +15,7 @@ use futures::FutureExt;
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
     InstanceId,
-    notice::Notice,
+    aws::notice::Notice,
     record::{Record, Status, Token},
     retire::{self, Acceptance, Caller, Move, Observation, Plan, RESERVE, Requeue, requests::TimeLimit},
     seconds,

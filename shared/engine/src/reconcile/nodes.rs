@@ -2,9 +2,8 @@
 
 use offramp_core::{
     InstanceId,
-    account::Instance,
-    node_changes,
-    objects::Node,
+    aws::Instance,
+    kubernetes::{Node, node_changes},
     retire::{
         NodeLookup,
         requests::{NodePatch, WhichNode},

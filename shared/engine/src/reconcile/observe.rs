@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures::{FutureExt, future::OptionFuture, join};
 use offramp_core::{
-    account::{Group, Instance},
+    aws::{Group, Instance},
     retire::{AwsView, Caller},
     seconds,
 };

@@ -15,7 +15,7 @@ use futures::{
 };
 use offramp_core::{
     drain::{Deletion, Removal, Round},
-    objects::Refusal,
+    kubernetes::Refusal,
     retire::{Observation, Sending},
 };
 use tokio::{sync::Mutex, time::timeout};

@@ -3,11 +3,10 @@
 use jiff::Timestamp;
 use offramp_core::{
     InstanceId,
-    notice::Notice,
-    objects::Event,
-    record::{Cause, Entry, Record, Status, Token},
+    aws::notice::Notice,
+    kubernetes::Event,
+    record::{Cause, Entry, Record, Status, Token, wake::WakeUp},
     retire::{Observation, Store},
-    wake::WakeUp,
 };
 
 use crate::{Api, ApiErrorKind, Engine, Result};

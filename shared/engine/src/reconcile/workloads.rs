@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures::{StreamExt, TryFutureExt, TryStreamExt, future::try_join_all, stream, try_join};
 use offramp_core::{
     Labels,
-    objects::{Node, OwnerSpec, Pod, Requirement, WorkloadRef},
+    kubernetes::{Node, OwnerSpec, Pod, Requirement, WorkloadRef},
 };
 
 use crate::{Engine, Result};

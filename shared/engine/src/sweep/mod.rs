@@ -11,11 +11,9 @@ mod write;
 use futures::{future::OptionFuture, join};
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
-    fleet::{Fleet, Inventory, Needs, Reach, Readings, fleet_news},
-    notification::Notification,
-    record::Record,
+    fleet::{Fleet, Inventory, Needs, Reach, Readings, fleet_news, summary::FleetSummary},
+    record::{Record, notification::Notification},
     seconds,
-    summary::FleetSummary,
 };
 
 use crate::{

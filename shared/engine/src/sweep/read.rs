@@ -10,10 +10,10 @@ use futures::{
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
     InstanceId,
-    account::{Group, InstanceStatus},
-    blocker::Blocker,
+    aws::{Group, InstanceStatus},
     fleet::{Inventory, Machines, Needs, PinnedVolumes, PodCensus, Readings, other_drains},
-    objects::Pod,
+    kubernetes::Pod,
+    record::blocker::Blocker,
     roll::Roll,
     seconds,
 };

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use futures::future::{join_all, try_join_all};
 use jiff::SignedDuration;
-use offramp_core::{fleet::with_pods_left_detached, objects::Node, record::Record};
+use offramp_core::{fleet::with_pods_left_detached, kubernetes::Node, record::Record};
 
 use crate::{Api, Engine, Result};
 

@@ -4,8 +4,7 @@ use futures::{StreamExt, stream};
 use jiff::SignedDuration;
 use offramp_core::{
     fleet::{Inventory, lost_hooks, with_start_delays},
-    record::Record,
-    wake::WakeUp,
+    record::{Record, wake::WakeUp},
 };
 
 use crate::Engine;

@@ -2,7 +2,11 @@
 //! too, so a request that is lost or fails costs only time.
 
 use jiff::{SignedDuration, Timestamp};
-use offramp_core::{fleet::Reach, notification::Notification, seconds, wake::WakeUp};
+use offramp_core::{
+    fleet::Reach,
+    record::{notification::Notification, wake::WakeUp},
+    seconds,
+};
 
 use super::SWEEP_LEASE;
 use crate::{Api, Engine, Result, lease::Urgency};

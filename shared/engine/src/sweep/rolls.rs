@@ -6,8 +6,8 @@ use futures::{StreamExt, TryStreamExt, future::join_all, join, stream};
 use offramp_core::{
     SignedDuration,
     fleet::{Inventory, Machines, RollStart, new_machines, roll_news},
-    notification::Notification,
-    objects::Pod,
+    kubernetes::Pod,
+    record::notification::Notification,
     roll::Roll,
 };
 

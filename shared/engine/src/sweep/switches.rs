@@ -5,11 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures::{future::join_all, join};
 use jiff::SignedDuration;
 use offramp_core::{
-    account::ZonalShift,
+    aws::ZonalShift,
     fleet::Inventory,
-    gate::{GateState, Signal},
-    node_changes,
-    policy::PrometheusQuery,
+    kubernetes::node_changes,
+    policy::{
+        PrometheusQuery,
+        gate::{GateState, Signal},
+    },
     seconds,
 };
 

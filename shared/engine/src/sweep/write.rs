@@ -6,11 +6,9 @@ use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use offramp_core::{
     InstanceId,
-    events::Dialect,
     fleet::{Fleet, FleetPlan, roll_news},
-    notification::Notification,
-    objects::Event,
-    record::Record,
+    kubernetes::Event,
+    record::{Record, events::Dialect, notification::Notification},
     roll::Roll,
 };
 

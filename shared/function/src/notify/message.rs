@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 
 use offramp_core::{
-    InstanceId, Timestamp,
-    blocker::{Blocker, Reason},
-    notification::{Notification, NotificationKind},
-    record::{CauseKind, Outcome},
+    CauseKind, InstanceId, Timestamp,
+    record::{
+        Outcome,
+        blocker::{Blocker, Reason},
+        notification::{Notification, NotificationKind},
+    },
     text,
 };
 use serde_json::{Value, json};

@@ -14,9 +14,11 @@ use futures::future::join_all;
 use offramp_aws::{Account, AwsCloud, call::Call, preflight::Check};
 use offramp_core::{
     SignedDuration, Timestamp, minutes,
-    notification::Notification,
+    record::{
+        notification::Notification,
+        wake::{Channel, WakeUp},
+    },
     seconds, text,
-    wake::{Channel, WakeUp},
 };
 use offramp_engine::{ApiError, ApiErrorKind, Cloud};
 use serde_json::Value;

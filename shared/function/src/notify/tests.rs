@@ -5,12 +5,14 @@ mod stub;
 use aws_sdk_sns::config as sdk;
 use offramp_aws::preflight::Status;
 use offramp_core::{
-    InstanceId, Timestamp,
-    blocker::{Blocker, PdbFacts, Reason},
+    CauseKind, InstanceId, Timestamp,
+    kubernetes::ObjectName,
     minutes,
-    notification::NotificationKind,
-    objects::ObjectName,
-    record::{CauseKind, Outcome},
+    record::{
+        Outcome,
+        blocker::{Blocker, PdbFacts, Reason},
+        notification::NotificationKind,
+    },
 };
 use serde_json::json;
 use stub::{Asked, HANG, Stub};

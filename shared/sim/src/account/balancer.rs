@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
-    account::{CLASSIC_PREFIX, Target, TargetState},
+    aws::{CLASSIC_PREFIX, Target, TargetState},
     seconds,
 };
 

@@ -5,13 +5,12 @@ use std::collections::BTreeMap;
 use async_trait::async_trait;
 use offramp_core::{
     InstanceId, SignedDuration,
-    account::{
+    aws::{
         Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, Launch, LaunchSource,
-        LaunchTemplate, LifecycleHook, Member, Target, ZonalShift,
+        LaunchTemplate, LifecycleHook, Member, Target, ZonalShift, ownership::TagMatch,
     },
-    ownership::TagMatch,
+    record::wake::WakeUp,
     seconds,
-    wake::WakeUp,
 };
 use offramp_engine::{ApiError, ApiErrorKind, Cloud, HookCall, HookState, Members, Resize, Result};
 

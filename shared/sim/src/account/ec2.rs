@@ -2,7 +2,7 @@
 
 use offramp_core::{
     InstanceId, Labels, SignedDuration, Timestamp,
-    account::{Instance, InstanceState, InstanceStatus, ScheduledEvent},
+    aws::{Instance, InstanceState, InstanceStatus, ScheduledEvent},
     minutes, seconds,
 };
 

@@ -2,8 +2,7 @@
 
 use offramp_core::{
     InstanceId, Timestamp,
-    account::{InstanceState, ScheduledEvent},
-    notice::{Destination, Transition},
+    aws::{InstanceState, ScheduledEvent, Transition, notice::Destination},
 };
 use serde_json::{Value, json};
 

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use offramp_core::{
     SignedDuration, Timestamp,
-    account::{Activity, Group, HookResult, Launch, LaunchSource, LifecycleHook},
+    aws::{
+        Activity, Group, HookResult, Launch, LaunchSource, LifecycleHook, Transition,
+        ownership::{MANAGED_TAG, TERMINATE_HOOK},
+    },
     minutes,
-    notice::Transition,
-    ownership::{MANAGED_TAG, TERMINATE_HOOK},
 };
 
 use super::ZONES;

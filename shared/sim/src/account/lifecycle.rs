@@ -2,8 +2,7 @@
 
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
-    account::{HookResult, InstanceState, LaunchSource, Lifecycle, Member},
-    notice::{Destination, Transition},
+    aws::{HookResult, InstanceState, LaunchSource, Lifecycle, Member, Transition, notice::Destination},
 };
 use offramp_engine::{HookCall, HookState};
 

@@ -17,7 +17,7 @@ pub use group::{EKS_TERMINATE_HOOK, Hook, ScalingGroup};
 pub use lifecycle::{Action, Ending, Membership, Stage};
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
-    account::{ClusterState, LaunchTemplate, ZonalShift},
+    aws::{ClusterState, LaunchTemplate, ZonalShift},
     seconds,
 };
 use offramp_engine::Clock;

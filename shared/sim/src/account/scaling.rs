@@ -4,8 +4,9 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 use offramp_core::{
     InstanceId,
-    account::{Activity, Group, Instance, InstanceState, Launch, LaunchSource, LaunchTemplate},
-    notice::Destination,
+    aws::{
+        Activity, Group, Instance, InstanceState, Launch, LaunchSource, LaunchTemplate, notice::Destination,
+    },
 };
 use offramp_engine::{Members, Resize};
 

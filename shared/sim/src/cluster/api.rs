@@ -4,12 +4,11 @@ use async_trait::async_trait;
 use futures::{StreamExt, stream::BoxStream};
 use offramp_core::{
     InstanceId, Labels, SignedDuration,
-    objects::{
+    kubernetes::{
         Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, OwnerSpec, Pdb, Pod, PodBrief,
         Refusal, Requirement, Selector, Volume, WorkloadRef,
     },
-    pause::Pause,
-    policy::{Policy, ServicePort},
+    policy::{Policy, ServicePort, pause::Pause},
     record::Retirement,
     roll::{Roll, RollSpec},
     seconds,

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use offramp_core::{
-    objects::{ObjectName, Pdb, Pod, PodIndex, PodPhase, Refusal, Selector},
-    policy::Amount,
+    Amount,
+    kubernetes::{ObjectName, Pdb, Pod, PodIndex, PodPhase, Refusal, Selector},
 };
 use offramp_engine::Eviction;
 

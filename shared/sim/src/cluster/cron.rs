@@ -1,6 +1,6 @@
 //! The CronJob controller.
 
-use offramp_core::{SignedDuration, Timestamp, objects::Owner};
+use offramp_core::{SignedDuration, Timestamp, kubernetes::Owner};
 
 use super::{KubeState, Way, Workload};
 

@@ -2,7 +2,7 @@
 
 use offramp_core::{
     InstanceId, Timestamp,
-    objects::{ObjectName, Pod, Selector, Volume},
+    kubernetes::{ObjectName, Pod, Selector, Volume},
 };
 
 use super::KubeState;

@@ -1,10 +1,9 @@
 //! What kubelets and the pod garbage collector do to pods, with the delays that real ones have.
 
 use offramp_core::{
-    SignedDuration, Timestamp, minutes,
-    node_changes::OUT_OF_SERVICE_TAINT,
-    objects::{ObjectName, Pod, PodPhase},
-    seconds,
+    SignedDuration, Timestamp,
+    kubernetes::{ObjectName, Pod, PodPhase, node_changes::OUT_OF_SERVICE_TAINT},
+    minutes, seconds,
 };
 
 use super::{Host, KubeState, Resident, Way};

@@ -24,9 +24,8 @@ pub(crate) use nodes::others_evict;
 pub use nodes::{Host, Startup, ready_node};
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
-    objects::{Event, Lease, NodePool, ObjectName, Owner, Volume},
-    pause::Pause,
-    policy::Policy,
+    kubernetes::{Event, Lease, NodePool, ObjectName, Owner, Volume},
+    policy::{Policy, pause::Pause},
     record::Retirement,
     roll::Roll,
     seconds,

@@ -2,8 +2,10 @@
 
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
-    node_changes::{EXCLUDE_LABEL, is_excluded},
-    objects::{KARPENTER_POOL, Node, NodeCondition, Pod, PodPhase, Resources, Taint, ZONE_LABEL},
+    kubernetes::{
+        KARPENTER_POOL, Node, NodeCondition, Pod, PodPhase, Resources, Taint, ZONE_LABEL,
+        node_changes::{EXCLUDE_LABEL, is_excluded},
+    },
     seconds,
 };
 

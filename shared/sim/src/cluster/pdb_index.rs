@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use offramp_core::objects::{ObjectName, Operator, Pdb, Pod, Requirement};
+use offramp_core::kubernetes::{ObjectName, Operator, Pdb, Pod, Requirement};
 
 type Names = BTreeSet<ObjectName>;
 
@@ -53,7 +53,7 @@ impl PdbIndex {
 
 #[cfg(test)]
 mod tests {
-    use offramp_core::objects::Selector;
+    use offramp_core::kubernetes::Selector;
 
     use super::*;
     use crate::labels;

@@ -2,7 +2,7 @@
 
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
-    objects::{ObjectName, Pod, PodPhase, Refusal},
+    kubernetes::{ObjectName, Pod, PodPhase, Refusal},
     seconds,
 };
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use offramp_core::objects::{ObjectName, Owner, Pod, Resources};
+use offramp_core::kubernetes::{ObjectName, Owner, Pod, Resources};
 
 use super::Resident;
 

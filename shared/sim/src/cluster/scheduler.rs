@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use offramp_core::objects::{Node, ObjectName, Pod, PodIndex, Selector, Taint, Topology};
+use offramp_core::kubernetes::{Node, ObjectName, Pod, PodIndex, Selector, Taint, Topology};
 
 use super::{KubeState, nodes::UNSCHEDULABLE_TAINT, residents::Tenants};
 use crate::Actor;

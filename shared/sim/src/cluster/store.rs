@@ -2,7 +2,7 @@
 
 use offramp_core::{
     InstanceId,
-    objects::Lease,
+    kubernetes::Lease,
     record::{Retirement, RetirementSpec},
     roll::{Roll, RollSpec},
 };

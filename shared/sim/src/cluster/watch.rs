@@ -1,7 +1,7 @@
 //! Watches of pods and PDBs.
 
 use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
-use offramp_core::objects::{ObjectName, Pdb, Pod};
+use offramp_core::kubernetes::{ObjectName, Pdb, Pod};
 use offramp_engine::{Change, Feed};
 
 use super::KubeState;

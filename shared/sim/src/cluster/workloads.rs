@@ -2,7 +2,7 @@
 
 use offramp_core::{
     SignedDuration,
-    objects::{
+    kubernetes::{
         Deployment, Detached, Node, ObjectName, Owner, OwnerSpec, Pdb, Pod, PodPhase, Toleration,
         UpdateStrategy, Volume, WorkloadRef,
     },

@@ -5,10 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
     InstanceId, Timestamp,
-    account::{HookResult, InstanceState, TargetState},
-    node_changes,
-    objects::{KARPENTER_POOL, Node, ZONE_LABEL},
-    ownership::Scope,
+    aws::{HookResult, InstanceState, TargetState, ownership::Scope},
+    kubernetes::{KARPENTER_POOL, Node, ZONE_LABEL, node_changes},
 };
 use offramp_engine::HookCall;
 

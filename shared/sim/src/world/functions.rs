@@ -5,10 +5,8 @@ use std::{fmt, sync::Arc};
 use futures::future::join_all;
 use offramp_core::{
     SignedDuration, Timestamp,
-    notification::Notification,
-    record::{Entry, Retirement},
+    record::{Entry, Retirement, notification::Notification, wake::WakeUp},
     seconds,
-    wake::WakeUp,
 };
 use offramp_engine::{ApiError, Clock, Engine, Handled, MessageError, Observer, Sweep};
 use tokio::sync::Notify;

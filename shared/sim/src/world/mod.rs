@@ -12,11 +12,10 @@ pub use functions::{Function, Process, Receipt};
 use futures::{future::LocalBoxFuture, stream::FuturesUnordered};
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
-    notification::Notification,
-    objects::{KARPENTER_POOL, Node, NodePool, Pdb},
-    ownership::{Scope, TagMatch},
-    record::Retirement,
-    summary::FleetSummary,
+    aws::ownership::{Scope, TagMatch},
+    fleet::summary::FleetSummary,
+    kubernetes::{KARPENTER_POOL, Node, NodePool, Pdb},
+    record::{Retirement, notification::Notification},
 };
 use offramp_engine::{Clock, Cloud, Cluster};
 use serde_json::Value;

@@ -1,10 +1,11 @@
 use offramp_core::{
     InstanceId, Timestamp,
-    account::{HookResult, InstanceState},
-    minutes,
-    notice::{self, Destination, Parsed, Transition},
-    ownership::TERMINATE_HOOK,
-    seconds,
+    aws::{
+        HookResult, InstanceState, Transition,
+        notice::{self, Destination, Parsed},
+        ownership::TERMINATE_HOOK,
+    },
+    minutes, seconds,
 };
 use offramp_engine::{Clock, Cloud, HookCall, HookState};
 use offramp_sim::{

@@ -1,8 +1,7 @@
 use futures::{FutureExt, StreamExt};
 use offramp_core::{
-    InstanceId, Timestamp,
-    objects::{Pod, PodPhase, Refusal},
-    policy::Amount,
+    Amount, InstanceId, Timestamp,
+    kubernetes::{Pod, PodPhase, Refusal},
     record::Retirement,
     seconds,
 };

@@ -1,10 +1,8 @@
 use offramp_core::{
     InstanceId,
-    account::{InstanceState, TargetState},
-    minutes,
-    node_changes::EXCLUDE_LABEL,
-    objects::{NodePool, Refusal},
-    seconds,
+    aws::{InstanceState, TargetState},
+    kubernetes::{NodePool, Refusal, node_changes::EXCLUDE_LABEL},
+    minutes, seconds,
 };
 use offramp_engine::{Cluster, Eviction};
 use offramp_sim::{

@@ -1,6 +1,5 @@
 use offramp_core::{
-    account::{Group, HookResult, Launch, LaunchSource, Member},
-    notice::Transition,
+    aws::{Group, HookResult, Launch, LaunchSource, Member, Transition},
     seconds,
 };
 use offramp_engine::{HookCall, HookState, Members, Resize};

@@ -1,4 +1,4 @@
-use offramp_core::account::{CLASSIC_PREFIX, TargetState};
+use offramp_core::aws::{CLASSIC_PREFIX, TargetState};
 use offramp_sim::account::AccountState;
 use serde_json::{Value, json};
 

@@ -1,6 +1,6 @@
 use std::collections::BTreeSet;
 
-use offramp_core::{InstanceId, account::LaunchTemplate};
+use offramp_core::{InstanceId, aws::LaunchTemplate};
 use offramp_sim::{
     Account,
     account::{AccountState, Machine},

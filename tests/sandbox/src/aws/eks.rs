@@ -1,4 +1,4 @@
-use offramp_core::account::ClusterState;
+use offramp_core::aws::ClusterState;
 use offramp_sim::account::AccountState;
 use serde_json::json;
 

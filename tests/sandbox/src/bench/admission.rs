@@ -1,7 +1,7 @@
 //! How soon voluntary work starts. No sweep runs.
 
 use anyhow::Result;
-use offramp_core::{InstanceId, Timestamp, account::InstanceState, minutes};
+use offramp_core::{InstanceId, Timestamp, aws::InstanceState, minutes};
 use offramp_sandbox::{Sandbox, aws::Call, sync::until};
 use offramp_sim::account::AccountState;
 use serde_json::json;

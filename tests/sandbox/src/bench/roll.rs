@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
-use offramp_core::{InstanceId, Timestamp, account::InstanceState, seconds};
+use offramp_core::{InstanceId, Timestamp, aws::InstanceState, seconds};
 use offramp_sandbox::{
     Sandbox,
     identity::CLUSTER,

@@ -3,7 +3,7 @@
 use std::{fs, path::Path, process::Command, time::Instant};
 
 use anyhow::{Result, ensure};
-use offramp_core::{InstanceId, objects::ACTION_ANNOTATION};
+use offramp_core::{InstanceId, kubernetes::ACTION_ANNOTATION};
 use offramp_sandbox::{programs, workloads::App};
 use serde_json::{Value, json};
 

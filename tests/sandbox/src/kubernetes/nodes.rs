@@ -11,8 +11,7 @@ use anyhow::Result;
 use futures::{StreamExt, stream};
 use offramp_core::{
     InstanceId, Timestamp,
-    account::{Instance, InstanceState},
-    ownership::Scope,
+    aws::{Instance, InstanceState, ownership::Scope},
 };
 use offramp_sim::{Account, account::Machine};
 use serde_json::{Value, json};

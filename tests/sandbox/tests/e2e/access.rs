@@ -2,9 +2,7 @@
 
 use anyhow::Result;
 use offramp_core::{
-    account::{HookResult, ZonalShift},
-    notice::Transition,
-    ownership::TERMINATE_HOOK,
+    aws::{HookResult, Transition, ZonalShift, ownership::TERMINATE_HOOK},
     record::{LaunchFallback, Outcome},
     seconds,
 };

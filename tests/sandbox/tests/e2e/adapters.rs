@@ -7,11 +7,11 @@ use aws_credential_types::{Credentials, provider::SharedCredentialsProvider};
 use offramp_aws::AwsCloud;
 use offramp_core::{
     InstanceId, Timestamp,
-    account::{Group, Instance, LaunchSource, Members, ZonalShift},
-    minutes,
-    notice::Transition,
-    ownership::{MANAGED_TAG, TagMatch},
-    seconds,
+    aws::{
+        Group, Instance, LaunchSource, Members, Transition, ZonalShift,
+        ownership::{MANAGED_TAG, TagMatch},
+    },
+    minutes, seconds,
 };
 use offramp_engine::Cloud;
 use offramp_sandbox::identity::{CLUSTER, Principal, REGION};

@@ -1,7 +1,10 @@
 //! What lets a voluntary retirement start: budgets, windows, gates, Pauses and annotations.
 
 use jiff::tz::TimeZone;
-use offramp_core::{Timestamp, blocker::Reason, minutes, record::Outcome};
+use offramp_core::{
+    Timestamp, minutes,
+    record::{Outcome, blocker::Reason},
+};
 use offramp_sandbox::{RETIREMENTS, identity::CLUSTER, sync::until, workloads::App};
 use offramp_sim::account::ScalingGroup;
 use serde_json::json;

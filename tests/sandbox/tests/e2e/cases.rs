@@ -1,7 +1,7 @@
 //! Many small cases side by side in one sandbox: each is a group with an override of its own.
 
 use anyhow::{Context, Result, ensure};
-use offramp_core::{InstanceId, account::HookResult, blocker::Reason};
+use offramp_core::{InstanceId, aws::HookResult, record::blocker::Reason};
 use offramp_sandbox::{
     Sandbox,
     sync::until,

@@ -1,7 +1,10 @@
 //! What the policy says of each cause: Health notices, rebalance recommendations, faults and empty nodes.
 
 use anyhow::Result;
-use offramp_core::{InstanceId, Timestamp, blocker::Reason, minutes, record::Outcome};
+use offramp_core::{
+    InstanceId, Timestamp, minutes,
+    record::{Outcome, blocker::Reason},
+};
 use offramp_sandbox::{Sandbox, sync::until};
 
 use serde_json::{Value, json};

@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::Result;
-use offramp_core::{account::HookResult, record::Outcome};
+use offramp_core::{aws::HookResult, record::Outcome};
 use offramp_sandbox::{Output, RETIREMENTS, Sandbox, programs, sync::until, workloads::App};
 use serde_json::{Value, json};
 

@@ -1,9 +1,8 @@
 //! The `offramp` command against a live cluster and account.
 
 use offramp_core::{
-    blocker::Reason,
-    ownership::{LAUNCH_HOOK, MANAGED_TAG, TERMINATE_HOOK},
-    record::Outcome,
+    aws::ownership::{LAUNCH_HOOK, MANAGED_TAG, TERMINATE_HOOK},
+    record::{Outcome, blocker::Reason},
 };
 use offramp_sandbox::{
     identity::CLUSTER,

@@ -1,13 +1,14 @@
 //! Forced causes and lifecycle hooks, from the event to the answer.
 
 use offramp_core::{
-    Timestamp,
-    account::HookResult,
-    blocker::Reason,
-    node_changes::EXCLUDE_LABEL,
-    notice::{Destination, Transition},
-    ownership::{LAUNCH_HOOK, TERMINATE_HOOK},
-    record::{CauseKind, Outcome},
+    CauseKind, Timestamp,
+    aws::{
+        HookResult, Transition,
+        notice::Destination,
+        ownership::{LAUNCH_HOOK, TERMINATE_HOOK},
+    },
+    kubernetes::node_changes::EXCLUDE_LABEL,
+    record::{Outcome, blocker::Reason},
     seconds,
 };
 use offramp_sandbox::{

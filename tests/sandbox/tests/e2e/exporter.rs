@@ -1,7 +1,7 @@
 //! `offramp exporter`, scraped by a real Prometheus that has the shipped rules.
 
 use anyhow::Result;
-use offramp_core::{blocker::Reason, minutes};
+use offramp_core::{minutes, record::blocker::Reason};
 use offramp_sandbox::{free_port, kubernetes::User, programs, prometheus::Prometheus, workloads::App};
 use serde_json::Value;
 

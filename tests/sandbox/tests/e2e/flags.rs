@@ -3,7 +3,12 @@
 use std::fs;
 
 use anyhow::Result;
-use offramp_core::{Timestamp, blocker::Reason, minutes, ownership::TERMINATE_HOOK, record::Outcome};
+use offramp_core::{
+    Timestamp,
+    aws::ownership::TERMINATE_HOOK,
+    minutes,
+    record::{Outcome, blocker::Reason},
+};
 use offramp_sandbox::{
     Sandbox, free_port,
     identity::{ACCOUNT_ID, CLUSTER, Principal},

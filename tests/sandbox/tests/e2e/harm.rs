@@ -1,7 +1,12 @@
 //! What runs on a machine comes to no avoidable harm, and harm is never recorded as a clean drain.
 
 use anyhow::Result;
-use offramp_core::{InstanceId, Timestamp, account::HookResult, blocker::Reason, minutes, record::Outcome};
+use offramp_core::{
+    InstanceId, Timestamp,
+    aws::HookResult,
+    minutes,
+    record::{Outcome, blocker::Reason},
+};
 use offramp_sandbox::{
     Sandbox,
     kubernetes::HOLD,

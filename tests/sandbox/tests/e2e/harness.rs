@@ -11,9 +11,11 @@ use anyhow::{Result, anyhow};
 use futures::FutureExt;
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
-    annotations::RETIRE_ANNOTATION,
-    blocker::{Blocker, Reason},
-    record::Outcome,
+    kubernetes::annotations::RETIRE_ANNOTATION,
+    record::{
+        Outcome,
+        blocker::{Blocker, Reason},
+    },
 };
 use offramp_sandbox::{
     Pace, RETIREMENTS, Sandbox,

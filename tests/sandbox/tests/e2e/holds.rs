@@ -1,7 +1,10 @@
 //! Another party's hold on a node's drain or termination.
 
 use anyhow::Result;
-use offramp_core::{InstanceId, blocker::Reason, minutes, record::Outcome};
+use offramp_core::{
+    InstanceId, minutes,
+    record::{Outcome, blocker::Reason},
+};
 use offramp_sandbox::{Sandbox, sync::until};
 use serde_json::json;
 

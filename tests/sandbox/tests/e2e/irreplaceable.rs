@@ -1,7 +1,10 @@
 //! Work that nothing would run again is waited for, and named if it is lost. No policy is set.
 
 use anyhow::Result;
-use offramp_core::{InstanceId, blocker::Reason, record::Outcome};
+use offramp_core::{
+    InstanceId,
+    record::{Outcome, blocker::Reason},
+};
 use offramp_sandbox::{
     Sandbox,
     sync::until,

@@ -1,7 +1,11 @@
 //! The waits of a drain, each beside a node that has the default, and the ways to replace a node.
 
 use anyhow::Result;
-use offramp_core::{InstanceId, blocker::Reason, record::Outcome, seconds};
+use offramp_core::{
+    InstanceId,
+    record::{Outcome, blocker::Reason},
+    seconds,
+};
 use offramp_sandbox::{
     Sandbox,
     sync::until,

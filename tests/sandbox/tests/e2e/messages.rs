@@ -1,6 +1,6 @@
 //! What becomes of messages and settings that are not a drain.
 
-use offramp_core::{account::HookResult, notice::Transition};
+use offramp_core::aws::{HookResult, Transition};
 use offramp_sandbox::{identity::CLUSTER, sync::until};
 use offramp_sim::account::{Hook, Interruption, ScalingGroup};
 use serde_json::{Value, json};

@@ -1,7 +1,7 @@
 //! The tags, labels and taints of aws-node-termination-handler, Karpenter and EKS.
 
 use anyhow::Result;
-use offramp_core::{InstanceId, blocker::Reason, notice::Transition};
+use offramp_core::{InstanceId, aws::Transition, record::blocker::Reason};
 use offramp_sandbox::{Sandbox, identity::CLUSTER, sync::until, workloads::App};
 use offramp_sim::{
     account::{Hook, ScalingGroup, ZONES},

@@ -2,10 +2,9 @@
 
 use anyhow::Result;
 use offramp_core::{
-    InstanceId, Timestamp,
-    account::HookResult,
-    blocker::Reason,
-    record::{CauseKind, EntryKind, Outcome},
+    CauseKind, InstanceId, Timestamp,
+    aws::HookResult,
+    record::{EntryKind, Outcome, blocker::Reason},
     seconds,
 };
 use offramp_sandbox::{

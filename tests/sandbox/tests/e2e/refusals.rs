@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Context, Result};
 use offramp_cluster::{KubeCluster, KubeconfigConnector};
-use offramp_core::blocker::Reason;
+use offramp_core::record::blocker::Reason;
 use offramp_engine::{Cluster, Eviction};
 use offramp_sandbox::{
     Sandbox,

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, fs};
 
 use anyhow::Result;
-use offramp_core::blocker::Reason;
+use offramp_core::record::blocker::Reason;
 use offramp_sandbox::{
     Sandbox, programs,
     sync::until,

@@ -3,10 +3,8 @@
 use anyhow::Result;
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
-    account::InstanceState,
-    blocker::Reason,
-    ownership::MANAGED_TAG,
-    record::{Entry, Outcome},
+    aws::{InstanceState, ownership::MANAGED_TAG},
+    record::{Entry, Outcome, blocker::Reason},
 };
 use offramp_sandbox::{
     Sandbox,

@@ -1,7 +1,10 @@
 //! What the roles for people allow, and what becomes of a record that goes all the same.
 
 use anyhow::Result;
-use offramp_core::{InstanceId, Timestamp, blocker::Reason, record::Outcome};
+use offramp_core::{
+    InstanceId, Timestamp,
+    record::{Outcome, blocker::Reason},
+};
 use offramp_sandbox::{
     RETIREMENTS, Sandbox,
     identity::CLUSTER,

@@ -1,7 +1,7 @@
 //! What each field of a Roll does, and each of drift's.
 
 use anyhow::Result;
-use offramp_core::{InstanceId, SignedDuration, Timestamp, blocker::Reason, minutes};
+use offramp_core::{InstanceId, SignedDuration, Timestamp, minutes, record::blocker::Reason};
 use offramp_sandbox::{Sandbox, kubernetes::User, sync::until, workloads::name_of};
 use serde_json::{Value, json};
 

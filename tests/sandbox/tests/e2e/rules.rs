@@ -1,6 +1,6 @@
 //! The policy's rules for particular pods.
 
-use offramp_core::{blocker::Reason, record::Outcome};
+use offramp_core::record::{Outcome, blocker::Reason};
 use offramp_sandbox::{
     kubernetes::HOLD,
     sync::until,

@@ -1,7 +1,10 @@
 //! Stopping a retirement, and backing out of one.
 
 use anyhow::Result;
-use offramp_core::{InstanceId, blocker::Reason, record::Outcome};
+use offramp_core::{
+    InstanceId,
+    record::{Outcome, blocker::Reason},
+};
 use offramp_sandbox::{Sandbox, kubernetes::READY_ONLY_ON, sync::until, workloads::App};
 use serde_json::json;
 

@@ -1,7 +1,7 @@
 //! What decides whether a successor starts first, and how long it must serve.
 
 use anyhow::Result;
-use offramp_core::{blocker::Reason, record::Outcome};
+use offramp_core::record::{Outcome, blocker::Reason};
 use offramp_sandbox::{
     Sandbox,
     identity::CLUSTER,

@@ -2,10 +2,9 @@
 
 use offramp_core::{
     Timestamp,
-    account::{ClusterState, HookResult},
-    blocker::Reason,
+    aws::{ClusterState, HookResult},
     minutes,
-    record::Outcome,
+    record::{Outcome, blocker::Reason},
 };
 use offramp_sandbox::{sync::until, workloads::App};
 use serde_json::json;

@@ -1,7 +1,10 @@
 //! Upgrades that nobody watches.
 
 use anyhow::Result;
-use offramp_core::{account::ZonalShift, blocker::Reason, record::Outcome};
+use offramp_core::{
+    aws::ZonalShift,
+    record::{Outcome, blocker::Reason},
+};
 use offramp_sandbox::{
     Sandbox,
     prometheus::{Alert, FIRING},

@@ -8,7 +8,7 @@ use axum::{
     http::{HeaderMap, StatusCode},
     routing::post,
 };
-use offramp_core::{InstanceId, Timestamp, blocker::Reason};
+use offramp_core::{InstanceId, Timestamp, record::blocker::Reason};
 use offramp_sandbox::{
     Sandbox,
     identity::{CLUSTER, arn},

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, pin::pin};
 use anyhow::{Result, bail};
 use futures::StreamExt;
 use kube::api::WatchEvent;
-use offramp_core::{blocker::Reason, record::Outcome};
+use offramp_core::record::{Outcome, blocker::Reason};
 use offramp_sandbox::{
     Sandbox,
     identity::CLUSTER,

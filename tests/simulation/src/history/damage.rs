@@ -1,7 +1,11 @@
 //! What a hand edit or a restore does to Offramp's stored objects.
 
 use fastrand::Rng;
-use offramp_core::{InstanceId, Timestamp, record::Outcome, record::Phase, summary::FLEET_LEASE};
+use offramp_core::{
+    InstanceId, Timestamp,
+    fleet::summary::FLEET_LEASE,
+    record::{Outcome, Phase},
+};
 use offramp_sim::cluster::KubeState;
 
 const UNREADABLE: &str = "unknown variant `Paused`";

@@ -3,12 +3,13 @@
 use fastrand::Rng;
 use offramp_core::{
     InstanceId, SignedDuration,
-    account::InstanceState,
-    annotations::{self, HOLD_PREFIX, RETIRE_ANNOTATION},
+    aws::{InstanceState, notice::Destination},
+    kubernetes::{
+        Node, ObjectName, Taint,
+        annotations::{self, HOLD_PREFIX, RETIRE_ANNOTATION},
+        node_changes::EXCLUDE_LABEL,
+    },
     minutes,
-    node_changes::EXCLUDE_LABEL,
-    notice::Destination,
-    objects::{Node, ObjectName, Taint},
     policy::Mode,
     record::Outcome,
     roll::RollSpec,

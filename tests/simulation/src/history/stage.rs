@@ -2,13 +2,14 @@
 
 use fastrand::Rng;
 use offramp_core::{
-    InstanceId, Period,
-    account::HookResult,
+    Amount, InstanceId, Period,
+    aws::{
+        HookResult, Transition,
+        ownership::{LAUNCH_HOOK, MANAGED_TAG, TERMINATE_HOOK},
+    },
+    kubernetes::{NodePool, PoolBudget},
     minutes,
-    notice::Transition,
-    objects::{NodePool, PoolBudget},
-    ownership::{LAUNCH_HOOK, MANAGED_TAG, TERMINATE_HOOK},
-    policy::{Amount, ConditionPreset, LocalVolumes, Mode, Override, Policy, RepairAction, Strategy},
+    policy::{ConditionPreset, LocalVolumes, Mode, Override, Policy, RepairAction, Strategy},
     seconds,
 };
 use offramp_sim::{

@@ -2,11 +2,10 @@
 
 use fastrand::Rng;
 use offramp_core::{
-    account::InstanceState,
+    Amount,
+    aws::{InstanceState, Transition, ownership::LAUNCH_HOOK},
     minutes,
-    notice::Transition,
-    ownership::LAUNCH_HOOK,
-    policy::{Amount, Mode},
+    policy::Mode,
     record::Outcome,
     seconds,
 };

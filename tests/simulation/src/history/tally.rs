@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, ops::AddAssign};
 
-use offramp_core::record::CauseKind;
+use offramp_core::CauseKind;
 use offramp_sim::world::START;
 
 use crate::{Coverage, Simulation, referee::add_counts};

@@ -2,13 +2,14 @@
 
 use fastrand::Rng;
 use offramp_core::{
-    Period,
-    account::ZonalShift,
+    Amount, CauseKind, Period,
+    aws::ZonalShift,
     minutes,
-    pause::{Pause, PauseSpec},
-    policy::{Amount, Gate, Mode, PrometheusQuery, Window},
-    record::CauseKind,
-    roll::{RollSpec, Stage},
+    policy::{
+        Gate, Mode, PrometheusQuery, RollStage, Window,
+        pause::{Pause, PauseSpec},
+    },
+    roll::RollSpec,
     seconds,
 };
 use offramp_sim::World;
@@ -18,8 +19,8 @@ use super::happenings::Happening::{self, *};
 const ALARM: &str = "errors";
 const QUERY: &str = "ALERTS";
 
-fn stage(up_to: Amount, soak: i64, approve: bool) -> Stage {
-    Stage { up_to, soak: Some(Period(minutes(soak))), approve }
+fn stage(up_to: Amount, soak: i64, approve: bool) -> RollStage {
+    RollStage { up_to, soak: Some(Period(minutes(soak))), approve }
 }
 
 fn add_gates(world: &World) {

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use offramp_core::{
-    InstanceId, minutes,
-    objects::{ObjectName, Pod, PodPhase, Refusal, UpdateStrategy},
-    policy::{Amount, Policy},
+    Amount, InstanceId,
+    kubernetes::{ObjectName, Pod, PodPhase, Refusal, UpdateStrategy},
+    minutes,
+    policy::Policy,
     seconds,
 };
 use offramp_sim::{

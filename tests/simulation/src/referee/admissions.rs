@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 
 use offramp_core::{
-    InstanceId, SignedDuration, Timestamp,
-    account::InstanceState,
-    annotations::RETIRE_ANNOTATION,
-    notice::NoticeKind,
-    record::{CauseKind, Retirement},
+    CauseKind, InstanceId, SignedDuration, Timestamp,
+    aws::{InstanceState, notice::NoticeKind},
+    fleet::summary::FLEET_LEASE,
+    kubernetes::annotations::RETIRE_ANNOTATION,
+    record::Retirement,
     seconds,
-    summary::FLEET_LEASE,
 };
 use offramp_sim::account::Stage;
 

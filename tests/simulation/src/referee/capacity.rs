@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use offramp_core::{
-    InstanceId, Timestamp,
-    account::TargetState,
+    CauseKind, InstanceId, Timestamp,
+    aws::TargetState,
+    kubernetes::Node,
     minutes,
-    objects::Node,
-    record::{CauseKind, Outcome, Raise, Retirement, RetirementStatus},
+    record::{Outcome, Raise, Retirement, RetirementStatus},
     seconds,
 };
 use offramp_engine::{ApiErrorKind, Resize};

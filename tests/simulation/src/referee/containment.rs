@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use offramp_core::{
-    InstanceId, SignedDuration, Timestamp, minutes,
-    objects::{ObjectName, Pod},
+    InstanceId, SignedDuration, Timestamp,
+    fleet::summary::{FLEET_LEASE, FleetSummary},
+    kubernetes::{ObjectName, Pod},
+    minutes,
     record::Retirement,
     seconds,
-    summary::{FLEET_LEASE, FleetSummary},
 };
 use offramp_sim::cluster::{Damaged, Removal, Workload};
 
@@ -84,7 +85,7 @@ impl Referee {
     }
 
     pub(super) fn note_added(&mut self, Retirement { instance, status, .. }: &Retirement) {
-        let is_open = !status.is_finished() || status.has(offramp_core::record::CauseKind::Surplus);
+        let is_open = !status.is_finished() || status.has(offramp_core::CauseKind::Surplus);
         let group = status.capacity.as_ref().filter(|_| is_open).map(|it| it.group.clone());
         self.containment
             .added
@@ -210,7 +211,7 @@ impl Referee {
                 && truth.cluster.refusal(&pod.name).is_none()
         };
         let hosts = self.containment.calls_in_flight.keys().filter_map(|node| truth.cluster.host(node));
-        let is_assisted = |id| self.admitted_for(id) == Some(offramp_core::record::CauseKind::OtherDrain);
+        let is_assisted = |id| self.admitted_for(id) == Some(offramp_core::CauseKind::OtherDrain);
         let drained = hosts
             .filter(|host| host.node.unschedulable && !host.node.instance.as_ref().is_some_and(is_assisted));
         let free: Vec<_> =

@@ -1,13 +1,11 @@
 //! Evictions, deletions and the answers to hooks.
 
 use offramp_core::{
-    InstanceId, SignedDuration, Timestamp,
-    account::HookResult,
+    CauseKind, InstanceId, SignedDuration, Timestamp,
+    aws::{HookResult, Transition},
+    kubernetes::{Node, Pod},
     minutes,
-    notice::Transition,
-    objects::{Node, Pod},
     policy::PodAction,
-    record::CauseKind,
     seconds,
 };
 use offramp_engine::{Api, HookCall};

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
-    InstanceId, SignedDuration, Timestamp, annotations, minutes,
-    notice::{NoticeKind, Transition},
-    objects::Pod,
+    CauseKind, InstanceId, SignedDuration, Timestamp,
+    aws::{Transition, notice::NoticeKind},
+    kubernetes::{Pod, annotations},
+    minutes,
     policy::Mode,
-    record::CauseKind,
     seconds,
 };
 use offramp_sim::{

@@ -3,10 +3,10 @@
 use std::{collections::BTreeMap, fmt};
 
 use offramp_core::{
-    InstanceId, Timestamp,
-    objects::{ObjectName, Pod},
+    CauseKind, InstanceId, Timestamp,
+    kubernetes::{ObjectName, Pod},
     policy::LocalVolumes,
-    record::{CauseKind, Outcome, Retirement, RetirementStatus},
+    record::{Outcome, Retirement, RetirementStatus},
     roll::{Roll, RollPhase, RollState},
 };
 use offramp_engine::Api;

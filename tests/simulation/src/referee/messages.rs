@@ -1,11 +1,13 @@
 //! No message is acknowledged before its work is done, stored or passed on, and no good one is set aside.
 
 use offramp_core::{
-    Timestamp,
-    notice::{self, Notice, NoticeKind, Parsed, Transition},
+    CauseKind, Timestamp,
+    aws::{
+        Transition,
+        notice::{self, Notice, NoticeKind, Parsed},
+    },
     policy::Mode,
-    record::{Cause, CauseKind, RetirementStatus, Status},
-    wake::WakeUp,
+    record::{Cause, RetirementStatus, Status, wake::WakeUp},
 };
 use offramp_engine::{HookCall, MessageError};
 use offramp_sim::{

@@ -30,7 +30,10 @@ use checks::Case;
 pub(crate) use checks::add_counts;
 pub use checks::{Allowance, Check, Count, Coverage, KnownFault};
 use offramp_core::{
-    InstanceId, SignedDuration, Timestamp, notice::Notice, ownership::Scope, seconds, summary::FLEET_LEASE,
+    InstanceId, SignedDuration, Timestamp,
+    aws::{notice::Notice, ownership::Scope},
+    fleet::summary::FLEET_LEASE,
+    seconds,
 };
 use offramp_sim::{Actor, Journal};
 pub(crate) use truth::Truth;

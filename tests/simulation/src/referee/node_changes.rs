@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
-    InstanceId, Timestamp,
-    objects::{Deployment, Node, ObjectName},
-    record::{CauseKind, Outcome},
+    CauseKind, InstanceId, Timestamp,
+    kubernetes::{Deployment, Node, ObjectName},
+    record::Outcome,
 };
 use offramp_sim::account::Stage;
 

@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 
 use offramp_core::{
-    InstanceId, SignedDuration, Timestamp,
-    account::InstanceState,
-    annotations::DO_NOT_REPAIR,
-    blocker::{Blocker, Reason},
+    CauseKind, InstanceId, SignedDuration, Timestamp,
+    aws::InstanceState,
+    kubernetes::annotations::DO_NOT_REPAIR,
     minutes,
     policy::Mode,
-    record::{Cause, CauseKind, Retirement},
+    record::{
+        Cause, Retirement,
+        blocker::{Blocker, Reason},
+    },
     roll::{Roll, RollPhase},
 };
 use offramp_sim::account::Stage;

@@ -4,8 +4,8 @@
 use std::collections::BTreeMap;
 
 use offramp_core::{
-    InstanceId, SignedDuration, Timestamp, minutes,
-    record::{CauseKind, MaxSizeRaise, Raise, Retirement},
+    CauseKind, InstanceId, SignedDuration, Timestamp, minutes,
+    record::{MaxSizeRaise, Raise, Retirement},
 };
 use offramp_sim::account::Stage;
 

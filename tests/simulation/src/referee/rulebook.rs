@@ -3,10 +3,10 @@
 
 use jiff::{ToSpan, tz::TimeZone};
 use offramp_core::{
-    Labels, SignedDuration, Timestamp,
-    account::{Group, Instance},
-    objects::{Node, ObjectName, Operator, Pdb, Pod, PodPhase, Taint, WorkloadRef},
-    policy::{Amount, Budget, Mode, PodAction, Policy, Rules, Window, WorkloadRule},
+    Amount, Labels, SignedDuration, Timestamp,
+    aws::{Group, Instance},
+    kubernetes::{Node, ObjectName, Operator, Pdb, Pod, PodPhase, Taint, WorkloadRef},
+    policy::{Budget, Mode, PodAction, Policy, Rules, Window, WorkloadRule},
 };
 use serde_json::Value;
 
@@ -186,7 +186,7 @@ pub(super) fn covers(pdb: &Pdb, pod: &Pod) -> bool {
     pdb.name.namespace == pod.name.namespace && pdb.selector.as_ref().is_some_and(|it| picks(it, pod))
 }
 
-pub(super) fn picks(selector: &offramp_core::objects::Selector, pod: &Pod) -> bool {
+pub(super) fn picks(selector: &offramp_core::kubernetes::Selector, pod: &Pod) -> bool {
     let name = |operator: Operator| format!("{operator:?}");
     selector.0.iter().all(|it| meets(&pod.labels, &it.key, &name(it.operator), &it.values))
 }

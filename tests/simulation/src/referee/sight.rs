@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use offramp_core::{InstanceId, Timestamp, objects::Pod};
+use offramp_core::{InstanceId, Timestamp, kubernetes::Pod};
 
 use super::{Referee, Truth, rulebook};
 

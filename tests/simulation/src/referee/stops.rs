@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
-    InstanceId, SignedDuration, Timestamp,
-    account::{LaunchSource, LaunchTemplate},
-    objects::Pod,
+    CauseKind, InstanceId, SignedDuration, Timestamp,
+    aws::{LaunchSource, LaunchTemplate},
+    kubernetes::Pod,
     policy::RepairAction,
-    record::{CauseKind, Outcome, Retirement},
+    record::{Outcome, Retirement},
     seconds,
 };
 

@@ -1,10 +1,10 @@
 //! Terminations and reboots.
 
 use offramp_core::{
-    InstanceId, minutes,
-    notice::NoticeKind,
+    CauseKind, InstanceId,
+    aws::notice::NoticeKind,
+    minutes,
     policy::{Mode, RepairAction},
-    record::CauseKind,
 };
 use offramp_sim::account::Stage;
 

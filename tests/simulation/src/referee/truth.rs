@@ -4,11 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
     InstanceId, Labels, SignedDuration, Timestamp,
-    account::{ClusterState, InstanceState},
-    annotations::RETIRE_ANNOTATION,
+    aws::{ClusterState, InstanceState, notice::NoticeKind},
+    kubernetes::{Node, Pod, annotations::RETIRE_ANNOTATION},
     minutes,
-    notice::NoticeKind,
-    objects::{Node, Pod},
     policy::Rules,
     record::RetirementStatus,
     seconds,

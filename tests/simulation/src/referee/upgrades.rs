@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 
 use offramp_core::{
-    InstanceId, SignedDuration, Timestamp,
-    account::InstanceState,
+    CauseKind, InstanceId, SignedDuration, Timestamp,
+    aws::InstanceState,
     policy::{Gate, Mode},
-    record::CauseKind,
     roll::{Roll, RollPhase, RollSpec},
     seconds,
 };

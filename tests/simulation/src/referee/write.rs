@@ -4,12 +4,10 @@ use std::fmt;
 
 use offramp_core::{
     InstanceId, SignedDuration,
-    account::HookResult,
-    node_changes::CHANGES_ANNOTATION,
-    objects::{Deployment, Event, Lease, Node, Pod},
-    record::Retirement,
+    aws::HookResult,
+    kubernetes::{Deployment, Event, Lease, Node, Pod, node_changes::CHANGES_ANNOTATION},
+    record::{Retirement, wake::WakeUp},
     roll::{Roll, RollSpec},
-    wake::WakeUp,
 };
 use offramp_engine::{Api, HookCall, Resize};
 

@@ -16,7 +16,7 @@ use std::{
 };
 
 pub(crate) use digest::{Digest, hash};
-use offramp_core::{SignedDuration, Timestamp, minutes, objects::Pod, seconds};
+use offramp_core::{SignedDuration, Timestamp, kubernetes::Pod, minutes, seconds};
 use offramp_engine::{Api, ApiError, ApiErrorKind, Clock, Listing, Result};
 use offramp_sim::{Account, Actor, Journal, Kube, cluster::Behaviour, world::Process};
 

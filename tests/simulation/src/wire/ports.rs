@@ -6,20 +6,17 @@ use async_trait::async_trait;
 use futures::{StreamExt, stream::BoxStream};
 use offramp_core::{
     InstanceId, SignedDuration,
-    account::{
+    aws::{
         Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, Launch, LaunchTemplate,
-        LifecycleHook, Member, Target, ZonalShift,
+        LifecycleHook, Member, Target, ZonalShift, ownership::TagMatch,
     },
-    objects::{
+    kubernetes::{
         Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, OwnerSpec, Pdb, Pod, PodBrief,
         Refusal, Requirement, Volume, WorkloadRef,
     },
-    ownership::TagMatch,
-    pause::Pause,
-    policy::{Policy, ServicePort},
-    record::Retirement,
+    policy::{Policy, ServicePort, pause::Pause},
+    record::{Retirement, wake::WakeUp},
     roll::{Roll, RollSpec},
-    wake::WakeUp,
 };
 use offramp_engine::{
     Api, ApiErrorKind, Change, Cloud, Cluster, Eviction, Feed, HookCall, HookState, Listing, Members, Resize,

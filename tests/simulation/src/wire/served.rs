@@ -7,13 +7,12 @@ use std::{cell::RefCell, collections::BTreeMap, thread::LocalKey};
 
 use offramp_core::{
     Labels,
-    objects::{
+    kubernetes::{
         Deployment, Lease, Node, NodeCondition, NodePool, ObjectName, OwnerSpec, Pdb, Pod, PoolBudget,
         Selector, UpdateStrategy, Volume,
         json::{Json, PersistentVolume},
     },
-    pause::Pause,
-    policy::Policy,
+    policy::{Policy, pause::Pause},
     record::Retirement,
     roll::Roll,
 };
@@ -101,7 +100,7 @@ pub(super) fn expressions(Selector(requirements): &Selector) -> Value {
     json!({"matchExpressions": Value::from_iter(written)})
 }
 
-pub(super) fn quantities(resources: &offramp_core::objects::Resources) -> Labels {
+pub(super) fn quantities(resources: &offramp_core::kubernetes::Resources) -> Labels {
     resources.iter().map(|(name, thousandths)| (name.clone(), format!("{thousandths}m"))).collect()
 }
 

@@ -2,7 +2,7 @@
 
 use offramp_core::{
     Labels,
-    objects::{
+    kubernetes::{
         ACTION_ANNOTATION, Detached, Neighbours, Placement, Pod, PodBrief, PodsInDomain, Toleration,
         json::Metadata,
     },

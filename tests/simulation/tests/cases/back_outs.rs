@@ -1,6 +1,6 @@
 //! Backing out always works, and fast.
 
-use offramp_core::pause::PauseSpec;
+use offramp_core::policy::pause::PauseSpec;
 
 use crate::scene::*;
 
@@ -61,7 +61,10 @@ async fn nothing_that_protects_a_pod_strands_it_on_the_bad_node() {
         |scene| scene.protect("web", 3),
         |scene| {
             scene.protect("web", 1);
-            scene.add_pdb(offramp_core::objects::Pdb { name: shop("too"), ..pdb("shop", "web", None, None) });
+            scene.add_pdb(offramp_core::kubernetes::Pdb {
+                name: shop("too"),
+                ..pdb("shop", "web", None, None)
+            });
         },
         |scene| {
             let protect =

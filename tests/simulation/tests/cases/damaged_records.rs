@@ -1,10 +1,10 @@
 //! Retirements, Rolls and Leases that a hand edit or a restore has made absurd or unreadable.
 
 use offramp_core::{
-    objects::NodeCondition,
+    fleet::summary::FLEET_LEASE,
+    kubernetes::NodeCondition,
     record::{Retirement, Token},
     roll::Roll,
-    summary::FLEET_LEASE,
 };
 
 use crate::scene::*;

@@ -1,6 +1,6 @@
 //! An upgrade in mid-retirement: the record has only what an earlier release stored.
 
-use offramp_core::wake::WakeUp;
+use offramp_core::record::wake::WakeUp;
 use offramp_engine::Cloud;
 use serde_json::Value;
 

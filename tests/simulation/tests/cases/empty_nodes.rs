@@ -1,6 +1,6 @@
 //! Removing nodes that hold nothing.
 
-use offramp_core::objects::{NodePool, PoolBudget};
+use offramp_core::kubernetes::{NodePool, PoolBudget};
 
 use crate::scene::*;
 

@@ -35,7 +35,7 @@ async fn each_refusal_gets_its_own_reason_and_other_pods_proceed() {
         scene.put(app(name));
         scene.protect(name, 1);
     }
-    scene.add_pdb(offramp_core::objects::Pdb {
+    scene.add_pdb(offramp_core::kubernetes::Pdb {
         name: shop("again"),
         ..pdb("shop", "twice", None, Some(Amount::Count(1)))
     });

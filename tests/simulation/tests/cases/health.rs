@@ -7,7 +7,7 @@ fn schedule(
     ids: &[InstanceId],
     code: &str,
     after: SignedDuration,
-) -> offramp_core::account::ScheduledEvent {
+) -> offramp_core::aws::ScheduledEvent {
     scene.account.edit(|account| account.schedule_event(ids, code, account.now() + after))
 }
 

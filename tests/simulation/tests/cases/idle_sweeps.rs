@@ -1,6 +1,6 @@
 //! Sweeps that have nothing to change.
 
-use offramp_core::summary::{FLEET_LEASE, FleetSummary};
+use offramp_core::fleet::summary::{FLEET_LEASE, FleetSummary};
 
 use crate::scene::*;
 

@@ -1,6 +1,6 @@
 //! Volumes whose only copy is on the machine.
 
-use offramp_core::objects::{NodePool, Operator, Requirement, Selector, Volume};
+use offramp_core::kubernetes::{NodePool, Operator, Requirement, Selector, Volume};
 
 use crate::scene::*;
 

@@ -1,8 +1,8 @@
 //! Operators, Karpenter, load balancers and EKS's agents, as their own documentation describes them.
 
 use offramp_core::{
-    account::TargetState,
-    objects::{NodePool, Pdb, PoolBudget},
+    aws::TargetState,
+    kubernetes::{NodePool, Pdb, PoolBudget},
 };
 
 use crate::scene::*;
@@ -16,7 +16,7 @@ fn brokers(moved_in: Option<SignedDuration>) -> Scene {
     });
     let ids = scene.ids.clone();
     scene.add_workload(brokers, &ids.iter().collect::<Vec<_>>());
-    let owner = Some(offramp_core::objects::Owner { kind: "Kafka".into(), name: "kafka".into() });
+    let owner = Some(offramp_core::kubernetes::Owner { kind: "Kafka".into(), name: "kafka".into() });
     scene.add_pdb(Pdb { owner, ..pdb("shop", "kafka", None, Some(Amount::Count(0))) });
     scene
 }
@@ -107,7 +107,7 @@ async fn karpenters_mark_on_a_daemon_set_keeps_its_nodes_but_the_autoscalers_doe
 async fn do_not_repair_stops_a_repair_and_nothing_else() {
     let mut scene = Scene::of(workers(10));
     scene.set_policy(json!({"repair": {"mode": "Act"}}));
-    scene.annotate(&scene.first, offramp_core::annotations::DO_NOT_REPAIR);
+    scene.annotate(&scene.first, offramp_core::kubernetes::annotations::DO_NOT_REPAIR);
     scene.kill_kubelet(&scene.first);
     scene.run_for(minutes(40)).await;
     assert_eq!((scene.reasons(&scene.first), scene.launches()), (vec![Reason::DoNotDisrupt], 0));

@@ -1,6 +1,6 @@
 //! Karpenter's nodes, for which no replacement can be launched ahead.
 
-use offramp_core::objects::NodePool;
+use offramp_core::kubernetes::NodePool;
 
 use crate::scene::*;
 

@@ -1,6 +1,6 @@
 //! With no policy, no drain is harsher than the workload's own rolling update.
 
-use offramp_core::objects::UpdateStrategy;
+use offramp_core::kubernetes::UpdateStrategy;
 use offramp_sim::Actor;
 
 use crate::scene::*;

@@ -68,7 +68,7 @@ async fn an_extra_replica_is_refused_where_it_is_unsafe() {
     ];
     for (variant, word) in variants {
         let mut scene = Scene::running(plain(web(1)).with(variant));
-        let volume = offramp_core::objects::Volume {
+        let volume = offramp_core::kubernetes::Volume {
             claim: shop("data"),
             name: "pv".into(),
             zones: vec![],

@@ -1,6 +1,6 @@
 //! Dead and unhealthy nodes, and the brakes.
 
-use offramp_core::summary::CircuitBreakerKind;
+use offramp_core::fleet::summary::CircuitBreakerKind;
 
 use crate::scene::*;
 

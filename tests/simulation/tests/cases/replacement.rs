@@ -1,6 +1,6 @@
 //! Capacity around a chosen retirement, and who owns the node.
 
-use offramp_core::objects::{NODE_GROUP_LABEL, NodePool, PoolBudget};
+use offramp_core::kubernetes::{NODE_GROUP_LABEL, NodePool, PoolBudget};
 
 use crate::scene::*;
 

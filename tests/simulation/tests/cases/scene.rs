@@ -3,15 +3,16 @@
 use std::ops::{Deref, DerefMut};
 
 pub use offramp_core::{
-    InstanceId, SignedDuration, Timestamp,
-    account::{HookResult, InstanceState},
-    blocker::Reason,
-    minutes, node_changes,
-    notice::{Destination, Transition},
-    notification::{Notification, NotificationKind},
-    objects::{Node, ObjectName, Owner, Pod, PodPhase, Refusal, Taint, Toleration},
-    policy::{Amount, Policy},
-    record::{CauseKind, EntryKind, Outcome, Phase, RetirementStatus},
+    Amount, CauseKind, InstanceId, SignedDuration, Timestamp,
+    aws::{HookResult, InstanceState, Transition, notice::Destination},
+    kubernetes::{Node, ObjectName, Owner, Pod, PodPhase, Refusal, Taint, Toleration, node_changes},
+    minutes,
+    policy::Policy,
+    record::{
+        EntryKind, Outcome, Phase, RetirementStatus,
+        blocker::Reason,
+        notification::{Notification, NotificationKind},
+    },
     roll::{RollPhase, RollSpec, RollState, RollStatus},
     seconds,
 };
@@ -146,8 +147,8 @@ impl Scene {
         self.cluster.edit(|cluster| cluster.edit_retirement(id, |spec| spec.cancelled_at = Some(now)));
     }
 
-    pub fn pause(&self, name: &str, spec: offramp_core::pause::PauseSpec) {
-        let pause = offramp_core::pause::Pause { name: name.into(), spec, unreadable: None };
+    pub fn pause(&self, name: &str, spec: offramp_core::policy::pause::PauseSpec) {
+        let pause = offramp_core::policy::pause::Pause { name: name.into(), spec, unreadable: None };
         self.cluster.edit(|cluster| cluster.pauses.insert(name.into(), pause));
     }
 

@@ -1,6 +1,6 @@
 //! Stop means stop: what has evicted nothing evicts nothing, and a failed image is not launched again.
 
-use offramp_core::pause::PauseSpec;
+use offramp_core::policy::pause::PauseSpec;
 
 use crate::scene::*;
 

@@ -1,6 +1,6 @@
 //! A single replica gets its successor first, and is moved plainly where that cannot work.
 
-use offramp_core::objects::{Neighbours, PodsInDomain, Selector, ZONE_LABEL};
+use offramp_core::kubernetes::{Neighbours, PodsInDomain, Selector, ZONE_LABEL};
 
 use crate::scene::*;
 

@@ -1,6 +1,6 @@
 //! Groups and clusters that are being taken down.
 
-use offramp_core::account::ClusterState;
+use offramp_core::aws::ClusterState;
 use offramp_engine::Resize;
 
 use crate::scene::*;

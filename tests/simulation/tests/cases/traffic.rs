@@ -1,6 +1,6 @@
 //! Load balancers in which the instance is a target.
 
-use offramp_core::account::TargetState;
+use offramp_core::aws::TargetState;
 
 use crate::scene::*;
 

@@ -1,6 +1,6 @@
 //! Stages, order, gates, Pauses, drift and zonal shifts.
 
-use offramp_core::{Period, account::ZonalShift, pause::PauseSpec, roll::RollSpec};
+use offramp_core::{Period, aws::ZonalShift, policy::pause::PauseSpec, roll::RollSpec};
 
 use crate::scene::*;
 
@@ -307,7 +307,7 @@ async fn a_zonal_shift_holds_chosen_work_and_its_cordons_are_no_drain() {
     for by_taint in [false, true] {
         let mut scene = Scene::pinned();
         scene.set_policy(json!({"remedies": {"extraReplica": true, "assistOtherDrains": true}}));
-        let taint = offramp_core::objects::Taint {
+        let taint = offramp_core::kubernetes::Taint {
             key: "eks-arc-zonal-shift/impaired-zone".into(),
             effect: "NoSchedule".into(),
             ..Default::default()

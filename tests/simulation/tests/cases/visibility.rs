@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use offramp_core::{
-    notice::{Notice, NoticeKind},
-    objects::Subject,
+    aws::notice::{Notice, NoticeKind},
+    kubernetes::Subject,
     record::{Entry, Retirement},
 };
 use offramp_engine::{Cluster, Engine, Observer, Parts, Shadow};

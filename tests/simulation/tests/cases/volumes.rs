@@ -1,6 +1,6 @@
 //! Volumes that linger, and the out-of-service taint.
 
-use offramp_core::objects::Volume;
+use offramp_core::kubernetes::Volume;
 
 use crate::scene::*;
 

@@ -3,12 +3,14 @@
 use std::collections::BTreeSet;
 
 use offramp_core::{
-    InstanceId, SignedDuration, Timestamp,
-    blocker::Reason::{self, *},
+    CauseKind, InstanceId, SignedDuration, Timestamp,
     fleet::{Preview, Prospect},
     minutes,
     pool::Departure,
-    record::{CauseKind, Retirement},
+    record::{
+        Retirement,
+        blocker::Reason::{self, *},
+    },
     retire::forecast,
     seconds,
 };

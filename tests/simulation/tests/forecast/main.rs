@@ -6,14 +6,13 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use offramp_core::{
-    InstanceId, Labels,
+    CauseKind, InstanceId, Labels,
+    aws::ownership::MANAGED_TAG,
     fleet::Inventory,
+    kubernetes::NodePool,
     minutes,
-    objects::NodePool,
-    ownership::MANAGED_TAG,
     policy::{Policy, Strategy},
     pool::Departure,
-    record::CauseKind,
     retire::{Forecast, forecast},
     seconds,
 };

@@ -3,9 +3,8 @@
 use std::{fs, path::Path};
 
 use offramp_core::{
-    InstanceId, Period, minutes,
-    policy::{Amount, Policy},
-    roll::Stage,
+    Amount, InstanceId, Period, minutes,
+    policy::{Policy, RollStage},
     seconds,
 };
 use offramp_engine::ApiErrorKind;
@@ -83,7 +82,7 @@ async fn a_hook_that_cannot_read_the_rules_leaves_a_job_to_complete() {
 #[tokio::test(start_paused = true)]
 async fn a_stage_is_completed_by_a_scale_in_and_has_no_canary() {
     let (mut sim, ids) = workers(4);
-    let stages = vec![Stage { up_to: Amount::Count(1), soak: Some(Period(minutes(10))), approve: false }];
+    let stages = vec![RollStage { up_to: Amount::Count(1), soak: Some(Period(minutes(10))), approve: false }];
     sim.cluster.edit(|cluster| {
         cluster.policy.rules.budget.nodes = Amount::Count(3);
         cluster.policy.paused = true;

@@ -2,11 +2,14 @@
 
 use super::{Round, Verdict};
 use crate::{
-    blocker::{Blocker, Reason},
+    CauseKind,
     fleet::{Machine, Records},
-    objects::Node,
+    kubernetes::Node,
     pool::{Pool, PoolId},
-    record::{Cause, CauseKind, Surge, SurgeState},
+    record::{
+        Cause, Surge, SurgeState,
+        blocker::{Blocker, Reason},
+    },
 };
 
 /// At the pace that Auto Scaling's rate limit allows, the last of these starts before a sweep would revive it.

@@ -12,14 +12,18 @@ use super::{
     zone_turns::ZoneTurns,
 };
 use crate::{
-    InstanceId,
-    account::Group,
-    blocker::{Blocker, Reason},
-    objects::Pod,
-    record::{Cause, CauseKind, EntryKind, Outcome, Status, Surge},
-    repair::NO_NODE,
+    CauseKind, InstanceId,
+    aws::Group,
+    fleet::{
+        repair::NO_NODE,
+        summary::{CircuitBreaker, FleetSummary},
+    },
+    kubernetes::Pod,
+    record::{
+        Cause, EntryKind, Outcome, Status, Surge,
+        blocker::{Blocker, Reason},
+    },
     roll::Roll,
-    summary::{CircuitBreaker, FleetSummary},
 };
 
 pub(super) enum Verdict {

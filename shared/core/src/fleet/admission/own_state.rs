@@ -4,14 +4,16 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{Round, Verdict};
 use crate::{
-    annotations,
-    blocker::{Blocker, Reason, Step},
+    CauseKind,
     fleet::{Machine, Records, empty},
+    kubernetes::{Host, annotations},
     minutes,
-    objects::Host,
     policy::{LocalVolumes, Mode, RepairAction, Window},
     pool::Pool,
-    record::{Cause, CauseKind, URGENT_FOR},
+    record::{
+        Cause, URGENT_FOR,
+        blocker::{Blocker, Reason, Step},
+    },
 };
 
 /// Advice that no interruption has followed by then is out of date.

@@ -3,7 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 
 use crate::{
-    objects::{Node, Pod},
+    kubernetes::{Node, Pod},
     retire::planner::{Flow, Planner},
     seconds,
 };

@@ -6,10 +6,12 @@ use jiff::Timestamp;
 
 use super::{extra_replica, pods};
 use crate::{
-    blocker::{Blocker, Reason, Step},
-    events,
-    objects::{Node, Pod},
-    record::Status,
+    kubernetes::{Node, Pod},
+    record::{
+        Status,
+        blocker::{Blocker, Reason, Step},
+        events,
+    },
     retire::{
         causes, limits,
         planner::{Flow, Planner, caught},

@@ -5,11 +5,13 @@ use std::collections::BTreeSet;
 use jiff::{SignedDuration, Timestamp};
 
 use crate::{
-    InstanceId,
-    account::{Group, Members},
-    blocker::{Blocker, Reason},
-    objects::Node,
-    record::{CauseKind, EntryKind, MaxSizeRaise, Record, Status, Surge, SurgeState, Termination},
+    CauseKind, InstanceId,
+    aws::{Group, Members},
+    kubernetes::Node,
+    record::{
+        EntryKind, MaxSizeRaise, Record, Status, Surge, SurgeState, Termination,
+        blocker::{Blocker, Reason},
+    },
     retire::{
         calls::Sent,
         cursor::Wait,

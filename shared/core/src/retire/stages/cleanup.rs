@@ -2,9 +2,11 @@
 
 use super::{extra_replica, restore};
 use crate::{
-    blocker::{Blocker, Step},
     error::ApiError,
-    record::{EntryKind, FailingCall, Outcome},
+    record::{
+        EntryKind, FailingCall, Outcome,
+        blocker::{Blocker, Step},
+    },
     retire::{
         calls::Store,
         cursor::Wait,

@@ -4,11 +4,13 @@ use jiff::SignedDuration;
 
 use super::preflight;
 use crate::{
+    CauseKind,
     error::ApiErrorKind,
-    hook::Deadline,
-    node_changes::{self, NodeChange},
-    objects::Node,
-    record::{CauseKind, EntryKind},
+    kubernetes::{
+        Node,
+        node_changes::{self, NodeChange},
+    },
+    record::{EntryKind, hook::Deadline},
     retire::{
         calls::Store,
         planner::{Flow, Planner, caught},

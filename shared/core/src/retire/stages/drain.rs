@@ -5,9 +5,11 @@ use std::collections::BTreeSet;
 use super::{extra_replica, local_volumes, pods, waits};
 use crate::{
     Period,
-    blocker::{Blocker, Reason},
-    objects::Node,
-    record::{EntryKind, Outcome},
+    kubernetes::Node,
+    record::{
+        EntryKind, Outcome,
+        blocker::{Blocker, Reason},
+    },
     retire::{
         cursor::Wait,
         node_pods::Cache,

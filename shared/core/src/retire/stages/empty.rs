@@ -4,10 +4,11 @@ use jiff::SignedDuration;
 
 use super::{capacity_lock, preflight};
 use crate::{
-    annotations,
-    blocker::{Blocker, Reason, Step},
-    objects::Pod,
-    record::Outcome,
+    kubernetes::{Pod, annotations},
+    record::{
+        Outcome,
+        blocker::{Blocker, Reason, Step},
+    },
     retire::{
         cursor::Wait,
         planner::{Flow, Planner},

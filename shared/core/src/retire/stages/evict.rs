@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::{blockers, drain, extra_replica, local_volumes, pods, removals, start_new_first, survey};
 use crate::{
     drain::{EvictionPlanner, FailedEviction, Round},
-    objects::Node,
+    kubernetes::Node,
     record::EntryKind,
     retire::{
         calls::Store,

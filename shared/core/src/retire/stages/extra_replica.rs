@@ -4,11 +4,13 @@ use jiff::Timestamp;
 
 use super::pods;
 use crate::{
-    blocker::{Blocker, Reason},
     drain::{Verdict, extra_replica_objection, second_copy_objection, sole_pdb},
     error::ApiErrorKind,
-    objects::{Deployment, Node, ObjectName, Pod},
-    record::EntryKind,
+    kubernetes::{Deployment, Node, ObjectName, Pod},
+    record::{
+        EntryKind,
+        blocker::{Blocker, Reason},
+    },
     retire::{
         calls::Call,
         observation::Observation,

@@ -4,14 +4,19 @@ use std::{cmp::Reverse, collections::BTreeSet};
 
 use super::{pods, verdicts};
 use crate::{
-    blocker::{Blocker, Reason},
     drain::Verdict,
+    kubernetes::{
+        Node, Pod, PodIndex, Volume,
+        node_changes::Outlook,
+        room::{self, Room},
+    },
     minutes,
-    node_changes::Outlook,
-    objects::{Node, Pod, PodIndex, Volume},
     policy::Strategy,
     pool::Arrival,
-    record::Status,
+    record::{
+        Status,
+        blocker::{Blocker, Reason},
+    },
     retire::{
         causes,
         cursor::Owners,
@@ -19,7 +24,6 @@ use crate::{
         requests::{GetNode, ListCachedPodsOn, ListNodes, ListPodsIn},
         terms::Terms,
     },
-    room::{self, Room},
 };
 
 /// Each costs a list of its pods. Any further node is taken to be empty.

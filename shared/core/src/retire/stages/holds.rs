@@ -4,9 +4,11 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::pods;
 use crate::{
-    annotations::{self, HeldStep},
-    blocker::{Blocker, Reason, Step},
-    record::EntryKind,
+    kubernetes::annotations::{self, HeldStep},
+    record::{
+        EntryKind,
+        blocker::{Blocker, Reason, Step},
+    },
     retire::{
         cursor::Wait,
         planner::{Flow, Planner, REQUEUE_AFTER},

@@ -4,15 +4,16 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{local_volumes, outcome, pods};
 use crate::{
-    account::{InstanceState, Lifecycle},
-    blocker::{Blocker, Reason, Step},
+    CauseKind,
+    aws::{InstanceState, Lifecycle, notice::Destination},
     error::ApiErrorKind,
+    kubernetes::{Node, Pod, node_changes::NodeChange},
     minutes,
-    node_changes::NodeChange,
-    notice::Destination,
-    objects::{Node, Pod},
     pool::Pool,
-    record::{Cause, CauseKind, Drain, EntryKind, FailingCall, Outcome, Status},
+    record::{
+        Cause, Drain, EntryKind, FailingCall, Outcome, Status,
+        blocker::{Blocker, Reason, Step},
+    },
     retire::{
         calls::Store,
         hooks,

@@ -5,14 +5,15 @@ use super::{
     restore,
 };
 use crate::{
-    account::HookResult,
-    blocker::{Blocker, Reason, Step},
-    node_changes::NodeChange,
-    notice::Destination,
-    objects::Node,
+    CauseKind,
+    aws::{HookResult, notice::Destination},
+    fleet::repair::{self, MAX_FAILED_JOINS},
+    kubernetes::{Node, node_changes::NodeChange},
     pool::PoolId,
-    record::{Cause, CauseKind, Drain, Outcome},
-    repair::{self, MAX_FAILED_JOINS},
+    record::{
+        Cause, Drain, Outcome,
+        blocker::{Blocker, Reason, Step},
+    },
     retire::{
         calls::{Call, Store},
         cursor::Wait,

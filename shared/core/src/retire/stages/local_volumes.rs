@@ -3,11 +3,10 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    blocker::Blocker,
     error::{Api, ApiError},
-    objects::{Host, Node, ObjectName, Pod, Volume},
+    kubernetes::{Host, Node, ObjectName, Pod, Volume},
     policy::LocalVolumes,
-    record::{EntryKind, Outcome, Status},
+    record::{EntryKind, Outcome, Status, blocker::Blocker},
     retire::{
         causes,
         observation::Observation,

@@ -40,7 +40,10 @@ use super::{
     route::{Route, Stage},
     terms::Terms,
 };
-use crate::{annotations::HeldStep, node_changes, objects::Node, record::Outcome};
+use crate::{
+    kubernetes::{Node, annotations::HeldStep, node_changes},
+    record::Outcome,
+};
 
 pub(super) fn run_stage(planner: &mut Planner<'_>, route: Route, index: usize) -> Flow {
     let Some(stage) = route.stages().get(index) else { return Ok(()) };

@@ -3,9 +3,9 @@
 use jiff::{SignedDuration, Timestamp};
 
 use crate::{
-    account::InstanceState,
+    aws::InstanceState,
+    kubernetes::node_changes::NodeChange,
     minutes,
-    node_changes::NodeChange,
     record::{Cause, Outcome, Status},
     retire::{
         calls::Store,

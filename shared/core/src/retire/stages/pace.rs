@@ -6,12 +6,15 @@ use jiff::Timestamp;
 
 use super::{pods, recovery, start_new_first, survey::WorkloadView};
 use crate::{
-    blocker::{Blocker, Reason, Step},
-    drain::{Candidate, Turn, Turns},
-    node_changes::Outlook,
-    objects::{Node, Pod, WorkloadRef},
-    record::EntryKind,
-    replicas::{Replicas, WarmUp},
+    drain::{
+        Candidate, Turn, Turns,
+        replicas::{Replicas, WarmUp},
+    },
+    kubernetes::{Node, Pod, WorkloadRef, node_changes::Outlook},
+    record::{
+        EntryKind,
+        blocker::{Blocker, Reason, Step},
+    },
     retire::{
         cursor::{Owners, Survey, Wait},
         planner::{Flow, Planner},

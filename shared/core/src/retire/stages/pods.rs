@@ -3,12 +3,11 @@
 use jiff::{SignedDuration, Timestamp};
 
 use crate::{
-    blocker::Reason,
     drain::{EvictionPlanner, EvictionTerms, Verdict},
+    kubernetes::{Node, ObjectName, Pdb, Pod},
     minutes,
-    objects::{Node, ObjectName, Pdb, Pod},
     policy::PodAction,
-    record::{Cause, Drain, Status, URGENT_FOR},
+    record::{Cause, Drain, Status, URGENT_FOR, blocker::Reason},
     retire::{
         causes,
         observation::Observation,

@@ -2,11 +2,12 @@
 
 use super::{local_volumes, pods, zones};
 use crate::{
-    annotations,
-    blocker::{Blocker, Reason},
-    objects::Node,
+    kubernetes::{Node, annotations},
     pool::Arrival,
-    record::EntryKind,
+    record::{
+        EntryKind,
+        blocker::{Blocker, Reason},
+    },
     retire::{
         causes,
         planner::{Flow, Planner},

@@ -4,11 +4,13 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::verdicts;
 use crate::{
-    blocker::{Blocker, Reason, Step},
-    objects::{Node, Pod},
+    drain::replicas::{Evictions, Replicas, WarmUp},
+    kubernetes::{Node, Pod},
     policy::DrainRules,
-    record::{EntryKind, EvictedWorkload, Outcome, Recovery},
-    replicas::{Evictions, Replicas, WarmUp},
+    record::{
+        EntryKind, EvictedWorkload, Outcome, Recovery,
+        blocker::{Blocker, Reason, Step},
+    },
     retire::{
         causes,
         cursor::{Owners, Wait},

@@ -10,13 +10,13 @@ use super::{
     capacity_lock::{self, CapacityLock, READ_LAG},
 };
 use crate::{
-    InstanceId,
-    account::{Group, Members, Resize},
-    blocker::{Blocker, Reason, Step},
+    CauseKind, InstanceId,
+    aws::{Group, Members, Resize},
     error::ApiErrorKind,
     minutes,
     record::{
-        Cause, CauseKind, EntryKind, FailingCall, MaxSizeRaise, Outcome, Record, Status, Surge, SurgeState,
+        Cause, EntryKind, FailingCall, MaxSizeRaise, Outcome, Record, Status, Surge, SurgeState,
+        blocker::{Blocker, Reason, Step},
     },
     retire::{
         calls::Call,

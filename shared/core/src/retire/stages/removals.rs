@@ -6,9 +6,8 @@ use super::pods;
 use crate::{
     Period,
     drain::{Bypass, Deletion, Removal, Round},
-    events,
-    objects::{Eviction, Pod, Refusal},
-    record::{EntryKind, PodEnd},
+    kubernetes::{Eviction, Pod, Refusal},
+    record::{EntryKind, PodEnd, events},
     retire::{planner::Planner, terms::Terms},
     text::{count, some_of},
 };

@@ -1,11 +1,14 @@
 //! The steps of a repair. Health is read again before each, and a node that has recovered is let be.
 
 use crate::{
-    annotations,
-    blocker::{Blocker, Reason, Step},
+    CauseKind,
+    fleet::repair::{self, STATUS_CHECK},
+    kubernetes::annotations,
     policy::RepairAction,
-    record::{CauseKind, EntryKind, Outcome, RepairStep},
-    repair::{self, STATUS_CHECK},
+    record::{
+        EntryKind, Outcome, RepairStep,
+        blocker::{Blocker, Reason, Step},
+    },
     retire::{
         calls::Call,
         cursor::Wait,

@@ -5,11 +5,12 @@ use jiff::SignedDuration;
 use super::{agents, assignments::ReplacementAssignments, capacity_lock, restore};
 use crate::{
     InstanceId,
-    account::Members,
-    blocker::{Blocker, Reason, Step},
-    node_changes::NodeChange,
-    objects::{Node, Resources},
-    record::{EntryKind, Replacement, Surge},
+    aws::Members,
+    kubernetes::{Node, Resources, node_changes::NodeChange},
+    record::{
+        EntryKind, Replacement, Surge,
+        blocker::{Blocker, Reason, Step},
+    },
     retire::{
         cursor::Wait,
         planner::{Flow, Planner, caught},

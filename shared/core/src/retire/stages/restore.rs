@@ -1,7 +1,7 @@
 //! Takes Offramp's changes off nodes and pods.
 
 use crate::{
-    node_changes::{self, NodeChange},
+    kubernetes::node_changes::{self, NodeChange},
     record::EntryKind,
     retire::{
         planner::{Flow, Planner},

@@ -9,13 +9,14 @@ use jiff::SignedDuration;
 
 use super::{pods, survey::WorkloadView};
 use crate::{
-    blocker::{Blocker, Reason},
     drain::Candidate,
     error::{ApiError, ApiErrorKind},
-    node_changes::NodeChange,
-    objects::{Detached, OwnerSpec, Pod, PodIndex},
+    kubernetes::{Detached, OwnerSpec, Pod, PodIndex, node_changes::NodeChange, room},
     policy::PodAction,
-    record::{EntryKind, Status},
+    record::{
+        EntryKind, Status,
+        blocker::{Blocker, Reason},
+    },
     retire::{
         causes,
         observation::Observation,
@@ -23,7 +24,7 @@ use crate::{
         requests::{ListNodes, ListPodsIn, NodePatch, SetDetached},
         terms::Terms,
     },
-    room, seconds,
+    seconds,
 };
 
 /// A ReplicaSet has made its pod by then, and the scheduler has tried it more than once.

@@ -10,12 +10,17 @@ use super::{
     replacement, zones,
 };
 use crate::{
-    account::{Group, Launch, Members, Resize},
-    blocker::{Blocker, Reason},
+    aws::{Group, Launch, Members, Resize},
     error::ApiErrorKind,
-    node_changes::NodeChange,
-    pool::{Arrival, Pool},
-    record::{EntryKind, LaunchFallback, MaxSize, MaxSizeRaise, Status, Surge, SurgeState, ZonalLaunch},
+    kubernetes::node_changes::NodeChange,
+    pool::{
+        Arrival, Pool,
+        zones::{ReplacementZone, ZoneNeed},
+    },
+    record::{
+        EntryKind, LaunchFallback, MaxSize, MaxSizeRaise, Status, Surge, SurgeState, ZonalLaunch,
+        blocker::{Blocker, Reason},
+    },
     retire::{
         calls::{Call, Sent, Store},
         cursor::Wait,
@@ -25,7 +30,6 @@ use crate::{
         terms::Terms,
     },
     seconds,
-    zones::{ReplacementZone, ZoneNeed},
 };
 
 /// How long room that one retirement has made in a group is left to it.

@@ -9,11 +9,15 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{pace, pods, recovery, verdicts};
 use crate::{
-    blocker::{Blocker, Reason, Step},
-    drain::{Candidate, EvictionPlanner, Pace, Verdict},
-    objects::{Node, OwnerSpec, Pod, WorkloadRef},
-    record::Recovery,
-    replicas::{Replicas, WarmUp},
+    drain::{
+        Candidate, EvictionPlanner, Pace, Verdict,
+        replicas::{Replicas, WarmUp},
+    },
+    kubernetes::{Node, OwnerSpec, Pod, WorkloadRef},
+    record::{
+        Recovery,
+        blocker::{Blocker, Reason, Step},
+    },
     retire::{
         cursor::Survey,
         planner::{Flow, Planner, caught},

@@ -6,9 +6,11 @@ use jiff::Timestamp;
 
 use super::{pods, recovery, verdicts};
 use crate::{
-    blocker::{Blocker, Reason},
     pool::Pool,
-    record::{Cause, Outcome, Status},
+    record::{
+        Cause, Outcome, Status,
+        blocker::{Blocker, Reason},
+    },
     retire::{
         cursor::{Owners, Wait},
         planner::{Flow, Halt, Planner, REQUEUE_AFTER},

@@ -2,11 +2,14 @@
 
 use super::{capacity_lock, empty, local_volumes, release_surge};
 use crate::{
-    account::{Lifecycle, Members},
-    blocker::{Blocker, Reason},
+    CauseKind,
+    aws::{Lifecycle, Members},
     error::ApiError,
     pool::Departure,
-    record::{CauseKind, Outcome, Surge, Termination},
+    record::{
+        Outcome, Surge, Termination,
+        blocker::{Blocker, Reason},
+    },
     retire::{
         calls::{Call, Sent, Store},
         cursor::Wait,

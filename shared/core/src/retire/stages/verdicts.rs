@@ -6,7 +6,7 @@ use super::pods;
 use crate::{
     drain::{Pace, PodFacts, Verdict},
     error::Api,
-    objects::{Pod, Volume, WorkloadRef},
+    kubernetes::{Pod, Volume, WorkloadRef},
     policy::PodAction,
     record::Status,
     retire::{

@@ -4,8 +4,10 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{capacity_lock, switches};
 use crate::{
-    blocker::{Blocker, Reason, Step},
-    record::Outcome,
+    record::{
+        Outcome,
+        blocker::{Blocker, Reason, Step},
+    },
     retire::{
         planner::{Flow, Planner, REQUEUE_AFTER},
         requests::GetFleetSummary,

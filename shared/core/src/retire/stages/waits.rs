@@ -3,9 +3,12 @@
 use jiff::{SignedDuration, Timestamp};
 
 use crate::{
-    blocker::{Blocker, Reason, Step},
-    objects::{Node, ObjectName},
-    record::EntryKind,
+    fleet::traffic::TargetHealth,
+    kubernetes::{Node, ObjectName},
+    record::{
+        EntryKind,
+        blocker::{Blocker, Reason, Step},
+    },
     retire::{
         planner::{Flow, Planner, REQUEUE_AFTER, caught},
         requests::{GetAttachedVolumes, ReadTargetHealth},
@@ -13,7 +16,6 @@ use crate::{
     },
     seconds,
     text::some_of,
-    traffic::TargetHealth,
 };
 
 const UNREAD: &str = "they have not been read yet";

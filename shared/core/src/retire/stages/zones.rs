@@ -4,16 +4,15 @@ use std::collections::BTreeSet;
 
 use super::{capacity_lock, pods};
 use crate::{
-    account::Members,
-    blocker::{Blocker, Reason},
-    objects::{Node, NodePool, Pod, Volume},
-    pool::Pool,
+    aws::Members,
+    kubernetes::{Node, NodePool, Pod, Volume},
+    pool::{Pool, zones::ZoneNeed},
+    record::blocker::{Blocker, Reason},
     retire::{
         causes,
         planner::{Flow, Planner},
         requests::{GetVolumes, ListNodePools, ListNodesInZone},
     },
-    zones::ZoneNeed,
 };
 
 fn zonal_volumes<'a, 'p>(planner: &Planner<'a>, pods: &[&'p Pod]) -> Flow<Vec<(&'p Pod, &'a Volume)>> {

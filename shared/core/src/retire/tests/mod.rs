@@ -5,15 +5,12 @@ pub(crate) mod scene;
 use self::scene::{NOW, Scene, timeout};
 use super::{Caller, Sent, requests::Lock};
 use crate::{
+    CauseKind::{self, Empty, Manual, Spot, TerminateHook},
     InstanceId,
-    account::InstanceState,
+    aws::{InstanceState, ownership::MANAGED_TAG},
     error::{ApiError, ApiErrorKind},
-    objects::{KARPENTER_POOL, ObjectName},
-    ownership::MANAGED_TAG,
-    record::{
-        CauseKind::{self, Empty, Manual, Spot, TerminateHook},
-        MaxSize, MaxSizeRaise, Outcome, Record, Surge, SurgeState,
-    },
+    kubernetes::{KARPENTER_POOL, ObjectName},
+    record::{MaxSize, MaxSizeRaise, Outcome, Record, Surge, SurgeState},
     seconds,
 };
 

@@ -5,22 +5,24 @@ use std::collections::BTreeMap;
 use jiff::{SignedDuration, Timestamp};
 
 use crate::{
-    InstanceId, Labels,
-    account::{Group, HookState, Instance, InstanceState, Lifecycle, Member},
+    CauseKind, InstanceId, Labels,
+    aws::{
+        Group, HookState, Instance, InstanceState, Lifecycle, Member,
+        notice::Destination,
+        ownership::{MANAGED_TAG, Scope, TERMINATE_HOOK},
+    },
     drain::Removal,
     error::{ApiError, ApiErrorKind},
-    minutes, node_changes,
-    notice::Destination,
-    objects::{Eviction, Node, NodeCondition, ObjectName, Pod, Volume},
-    ownership::{MANAGED_TAG, Scope, TERMINATE_HOOK},
+    fleet::traffic::TargetHealth,
+    kubernetes::{Eviction, Node, NodeCondition, ObjectName, Pod, Volume, node_changes},
+    minutes,
     policy::{Mode, Policy},
-    record::{Cause, CauseKind, Hook, Record},
+    record::{Cause, Hook, Record},
     retire::{
         AwsView, Call, Caller, Move, NodePods, Observation, Sent, plan,
         requests::{Answer, Ask, Lock, Request, WhichNode},
     },
     seconds,
-    traffic::TargetHealth,
 };
 
 pub const NOW: Timestamp = Timestamp::constant(1_800_000_000, 0);

@@ -1,6 +1,6 @@
 //! The checks of one eviction.
 
-use offramp_core::{InstanceId, SignedDuration, Timestamp, objects::Pod, policy::PodAction, seconds};
+use offramp_core::{InstanceId, SignedDuration, Timestamp, kubernetes::Pod, policy::PodAction, seconds};
 
 use super::{is_last_run, pace::HOLD_MARGIN};
 use crate::referee::{Allowance, Case, Check, FRESH, Referee, Truth, rulebook};

@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
     InstanceId, Timestamp,
-    objects::{Pod, WorkloadRef},
+    kubernetes::{Pod, WorkloadRef},
     policy::PodAction,
 };
 

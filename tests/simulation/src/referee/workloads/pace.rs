@@ -1,11 +1,11 @@
 //! No drain is harsher than the workload's own rolling update: its pace, its last pod, and a single replica.
 
 use offramp_core::{
-    SignedDuration, Timestamp,
-    account::Group,
+    Amount, SignedDuration, Timestamp,
+    aws::Group,
+    kubernetes::{Pod, UpdateStrategy, WorkloadRef},
     minutes,
-    objects::{Pod, UpdateStrategy, WorkloadRef},
-    policy::{Amount, PodAction},
+    policy::PodAction,
     seconds,
 };
 use offramp_engine::ApiErrorKind;

@@ -2,7 +2,7 @@
 
 use offramp_core::{
     InstanceId, Timestamp,
-    objects::{Pod, WorkloadRef},
+    kubernetes::{Pod, WorkloadRef},
     record::{Outcome, Retirement},
 };
 

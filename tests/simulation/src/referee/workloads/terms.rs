@@ -1,10 +1,9 @@
 //! What binds the drain of an instance at this moment, and what releases it.
 
 use offramp_core::{
-    InstanceId, SignedDuration, Timestamp,
-    notice::{Destination, Transition},
-    objects::Pod,
-    record::CauseKind,
+    CauseKind, InstanceId, SignedDuration, Timestamp,
+    aws::{Transition, notice::Destination},
+    kubernetes::Pod,
     seconds,
 };
 use offramp_sim::account::{Hook, Stage};

@@ -1,7 +1,6 @@
 use offramp_core::{
-    blocker::Reason,
-    node_changes::OUT_OF_SERVICE_TAINT,
-    objects::{Node, NodePool},
+    kubernetes::{Node, NodePool, node_changes::OUT_OF_SERVICE_TAINT},
+    record::blocker::Reason,
 };
 
 use super::*;

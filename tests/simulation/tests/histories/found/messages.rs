@@ -1,6 +1,6 @@
 //! Messages that were lost or came at a bad time.
 
-use offramp_core::{account::HookResult, ownership::TERMINATE_HOOK};
+use offramp_core::aws::{HookResult, ownership::TERMINATE_HOOK};
 use offramp_engine::HookCall;
 use offramp_sim::cluster::pdb;
 

@@ -7,12 +7,11 @@ mod pace;
 mod unused_replacements;
 
 use offramp_core::{
-    InstanceId, minutes,
-    notice::{Destination, Transition},
-    objects::{NODE_GROUP_LABEL, ObjectName, Refusal},
-    ownership::LAUNCH_HOOK,
-    policy::Amount,
-    record::{Capacity, Cause, CauseKind, Outcome, Raise},
+    Amount, CauseKind, InstanceId,
+    aws::{Transition, notice::Destination, ownership::LAUNCH_HOOK},
+    kubernetes::{NODE_GROUP_LABEL, ObjectName, Refusal},
+    minutes,
+    record::{Capacity, Cause, Outcome, Raise},
     seconds,
 };
 use offramp_engine::{Api, ApiErrorKind, Cluster};

@@ -1,6 +1,6 @@
 //! Drains that were harsher than a workload's own rollout.
 
-use offramp_core::{annotations::HOLD_PREFIX, policy::Policy};
+use offramp_core::{kubernetes::annotations::HOLD_PREFIX, policy::Policy};
 use offramp_sim::cluster::Way;
 use serde_json::json;
 

@@ -1,0 +1,7 @@
+//! What Offramp reads from AWS, the notices that AWS sends, and which instances are ours.
+
+mod account;
+pub mod notice;
+pub mod ownership;
+
+pub use account::*;

@@ -1,0 +1,184 @@
+//! What a sweep saw. It is the note on the fleet Lease, where `offramp status` reads it.
+
+use std::collections::BTreeMap;
+
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+use crate::{
+    CauseKind, minutes,
+    pool::{PoolId, PoolKind},
+    record::{Entry, EntryKind, Outcome, Record},
+};
+
+/// A worker's invocation and a sweep's together are shorter, so the sweep has read each entry of this age.
+const STORED_WITHIN: SignedDuration = minutes(2);
+const TRIM_EVERY: SignedDuration = minutes(60);
+
+/// Held to admit voluntary retirements and to change a group's capacity.
+pub const FLEET_LEASE: &str = "fleet";
+
+#[skip_serializing_none]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct FleetSummary {
+    pub swept_at: Timestamp,
+    /// Managed instances that are in service.
+    pub nodes: usize,
+    pub budget: usize,
+    pub budget_used: usize,
+    pub active_retirements: usize,
+    pub queued_retirements: usize,
+    pub blocked_drains: usize,
+    /// Blocked for 15 minutes or more.
+    pub stuck_drains: usize,
+    pub unhealthy_nodes: usize,
+    /// Due for repair for 30 minutes and not being repaired.
+    pub unrepaired_nodes: usize,
+    pub empty_nodes: usize,
+    pub brakes: Vec<CircuitBreaker>,
+    /// The Retirements and Rolls that cannot be decoded, each with the reason and the fix.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unreadable: Vec<String>,
+    /// By node, why its pods may not be put back in their ReplicaSets.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub left_detached: BTreeMap<String, String>,
+    /// Since when EC2's status checks and scheduled events could not be read.
+    pub status_checks_unread_since: Option<Timestamp>,
+    /// That, once it has lasted, and the nodes that fail a check which starts no repair.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub status_check_warnings: Vec<String>,
+    /// The groups that have outdated instances.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub drift: Vec<GroupDrift>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub groups: Vec<GroupSummary>,
+    pub totals: Option<Totals>,
+    /// When PastRetirements are next expired. Absent while there have been none.
+    pub history_trim_at: Option<Timestamp>,
+}
+
+impl FleetSummary {
+    /// From the Lease's note. `None` if there is none, or it cannot be decoded.
+    pub fn from_note(note: Option<&str>) -> Option<Self> {
+        serde_json::from_str(note?).ok()
+    }
+
+    /// Adds what only earlier sweeps know. Returns whether PastRetirements are to be expired now.
+    pub(crate) fn follow(&mut self, last: Option<&Self>, records: &[Record], has_archive: bool) -> bool {
+        let now = self.swept_at;
+        for group in self.groups.iter_mut().filter(|group| group.kind == PoolKind::AutoScalingGroup) {
+            let drift = self.drift.iter().find(|drift| drift.group == group.name);
+            group.outdated = drift.map_or(group.outdated, |drift| drift.outdated);
+        }
+        let mut totals =
+            last.and_then(|last| last.totals.clone()).filter(|it| it.until <= now).unwrap_or_default();
+        let until = now - STORED_WITHIN;
+        totals.count(records.iter().flat_map(|record| record.status.entries_after(0)), until);
+        self.totals = Some(totals);
+        let due_at = last.and_then(|last| last.history_trim_at).or(has_archive.then_some(now));
+        let is_due = due_at.is_some_and(|at| at <= now || at > now + TRIM_EVERY * 2);
+        self.history_trim_at = if is_due { Some(now + TRIM_EVERY) } else { due_at };
+        is_due
+    }
+}
+
+/// An Auto Scaling group or Karpenter NodePool.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct GroupSummary {
+    pub name: String,
+    #[serde(skip_serializing_if = "PoolKind::is_default")]
+    pub kind: PoolKind,
+    pub size: usize,
+    pub outdated: usize,
+    pub unhealthy: usize,
+    pub budget: usize,
+    pub budget_used: usize,
+    /// The worst thing that keeps one of its nodes in the queue, or blocks a drain.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub held_by: Option<String>,
+}
+
+/// Running counts, which outlast the records and so never fall.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Totals {
+    /// Timeline entries up to this time are counted.
+    pub until: Timestamp,
+    pub retirements: Vec<Total>,
+    pub pods_forced: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Total {
+    pub cause: Option<CauseKind>,
+    pub outcome: Outcome,
+    pub count: u64,
+}
+
+impl Totals {
+    pub fn count<'a>(&mut self, entries: impl Iterator<Item = &'a Entry>, until: Timestamp) {
+        for entry in entries.filter(|entry| self.until < entry.at && entry.at <= until) {
+            let forced = (entry.kind == EntryKind::Forced).then(|| entry.pods.unwrap_or(1));
+            self.pods_forced = self.pods_forced.saturating_add(forced.unwrap_or(0).into());
+            let Some(outcome) = entry.outcome else { continue };
+            match self.retirements.iter_mut().find(|it| (it.cause, it.outcome) == (entry.cause, outcome)) {
+                Some(total) => total.count = total.count.saturating_add(1),
+                None => self.retirements.push(Total { cause: entry.cause, outcome, count: 1 }),
+            }
+        }
+        self.until = self.until.max(until);
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct GroupDrift {
+    pub group: String,
+    pub outdated: usize,
+    /// What it would launch now.
+    pub target: String,
+    /// Why the oldest is outdated, and what happens next.
+    pub message: String,
+}
+
+/// A reason why repair has stopped.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CircuitBreaker {
+    pub kind: CircuitBreakerKind,
+    /// The group or zone. Absent: the whole cluster.
+    pub scope: Option<String>,
+    #[serde(default, skip_serializing_if = "PoolKind::is_default")]
+    pub scope_kind: PoolKind,
+    pub message: String,
+}
+
+impl CircuitBreaker {
+    /// Returns one for a pool or, with none, for the whole cluster.
+    pub(crate) fn on(pool: Option<&PoolId<'_>>, kind: CircuitBreakerKind, message: String) -> Self {
+        let (scope, scope_kind) = pool.map(|pool| (pool.name.to_string(), pool.kind)).unzip();
+        Self { kind, scope, scope_kind: scope_kind.unwrap_or_default(), message }
+    }
+
+    /// Whether it says that a node of this zone and group is caught in a wider failure.
+    pub fn stops(&self, zone: &str, pool: Option<PoolId<'_>>) -> bool {
+        match (self.kind, self.scope.as_deref()) {
+            (CircuitBreakerKind::ZoneUnhealthy, scope) => scope == Some(zone),
+            (CircuitBreakerKind::TooManyUnhealthy, scope) => {
+                scope.is_none_or(|name| pool == Some(PoolId { name: name.into(), kind: self.scope_kind }))
+            }
+            (CircuitBreakerKind::HourlyLimit | CircuitBreakerKind::FailedJoins, _) => false,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CircuitBreakerKind {
+    TooManyUnhealthy,
+    ZoneUnhealthy,
+    HourlyLimit,
+    FailedJoins,
+}

@@ -1,0 +1,270 @@
+//! Everything that Offramp does to a Node object, and how it is undone.
+//!
+//! Each change is written together with an annotation that lists it. The node itself thus says what is ours
+//! to undo, whatever crashed or was deleted meanwhile, and a change that someone else had made is never listed.
+
+use std::collections::BTreeSet;
+
+use crate::kubernetes::{Node, Taint};
+
+/// Lists the changes that Offramp made to a node.
+pub const CHANGES_ANNOTATION: &str = "offramp/marks";
+pub const RETIRING_TAINT: &str = "offramp/retiring";
+pub const NEXT_TAINT: &str = "offramp/next";
+pub const OUT_OF_SERVICE_TAINT: &str = "node.kubernetes.io/out-of-service";
+pub const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+pub const NO_SCALE_DOWN_ANNOTATION: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
+pub const NO_DISRUPTION_ANNOTATION: &str = "karpenter.sh/do-not-disrupt";
+/// Keeps a value of [`EXCLUDE_LABEL`] that means false, while ours stands in for it.
+const EXCLUSION_WAS_ANNOTATION: &str = "offramp/exclusion-was";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum NodeChange {
+    Cordon,
+    Retiring,
+    /// Out of the load balancers.
+    Excluded,
+    OutOfService,
+    /// A soft taint on a node that waits its turn.
+    Next,
+    /// Cluster Autoscaler leaves both nodes of a replacement alone.
+    NoScaleDown,
+    NthSpot,
+    NthRebalance,
+    NthMaintenance,
+    NthLifecycle,
+    /// Some of its pods may have been taken from their ReplicaSets, which a sweep then puts back.
+    DetachedPods,
+    /// AWS is about to take the machine, so other drains let its pods go first.
+    Interrupted,
+    /// Karpenter leaves a drained node alone, so that there is one to back out to.
+    NoDisruption,
+}
+
+pub type NodeChanges = BTreeSet<NodeChange>;
+
+enum Form {
+    Cordon,
+    Exclusion,
+    Annotation(&'static str),
+    Taint { key: &'static str, value: Option<&'static str>, effect: &'static str },
+}
+
+/// The cordon keeps pods away. A hard taint would also keep out DaemonSet pods, such as a CSI node plugin
+/// that is replaced during the drain.
+const fn taint(key: &'static str) -> Form {
+    Form::Taint { key, value: None, effect: "PreferNoSchedule" }
+}
+
+/// The names are stored on nodes and must stay as they are.
+const FORMS: [(NodeChange, &str, Form); 13] = [
+    (NodeChange::Cordon, "cordon", Form::Cordon),
+    (NodeChange::Retiring, "retiring", taint(RETIRING_TAINT)),
+    (NodeChange::Excluded, "excluded", Form::Exclusion),
+    (
+        NodeChange::OutOfService,
+        "out-of-service",
+        Form::Taint { key: OUT_OF_SERVICE_TAINT, value: Some("nodeshutdown"), effect: "NoExecute" },
+    ),
+    (NodeChange::Next, "next", taint(NEXT_TAINT)),
+    (NodeChange::NoScaleDown, "no-scale-down", Form::Annotation(NO_SCALE_DOWN_ANNOTATION)),
+    (NodeChange::NthSpot, "nth-spot", taint("aws-node-termination-handler/spot-itn")),
+    (
+        NodeChange::NthRebalance,
+        "nth-rebalance",
+        taint("aws-node-termination-handler/rebalance-recommendation"),
+    ),
+    (
+        NodeChange::NthMaintenance,
+        "nth-maintenance",
+        taint("aws-node-termination-handler/scheduled-maintenance"),
+    ),
+    (
+        NodeChange::NthLifecycle,
+        "nth-lifecycle",
+        taint("aws-node-termination-handler/asg-lifecycle-termination"),
+    ),
+    (NodeChange::DetachedPods, "detached-pods", Form::Annotation("offramp/detached-pods")),
+    (NodeChange::Interrupted, "interrupted", Form::Annotation("offramp/interrupted")),
+    (NodeChange::NoDisruption, "no-disruption", Form::Annotation(NO_DISRUPTION_ANNOTATION)),
+];
+
+impl Form {
+    fn is_on(&self, node: &Node) -> bool {
+        match *self {
+            Self::Cordon => node.unschedulable,
+            Self::Exclusion => is_excluded(node),
+            Self::Annotation(key) => node.annotations.contains_key(key),
+            Self::Taint { key, .. } => node.has_taint(key),
+        }
+    }
+
+    fn set(&self, node: &mut Node, on: bool) {
+        match *self {
+            Self::Cordon => node.unschedulable = on,
+            Self::Exclusion if on => {
+                let was = node.labels.insert(EXCLUDE_LABEL.into(), "true".into());
+                node.annotations.extend(was.map(|was| (EXCLUSION_WAS_ANNOTATION.into(), was)));
+            }
+            Self::Exclusion => {
+                node.labels.remove(EXCLUDE_LABEL);
+                let was = node.annotations.remove(EXCLUSION_WAS_ANNOTATION);
+                node.labels.extend(was.map(|was| (EXCLUDE_LABEL.into(), was)));
+            }
+            Self::Annotation(key) if on => drop(node.annotations.insert(key.into(), "true".into())),
+            Self::Annotation(key) => drop(node.annotations.remove(key)),
+            Self::Taint { key, value, effect } if on => node.taints.push(Taint {
+                key: key.into(),
+                value: value.map(Into::into),
+                effect: effect.into(),
+                time_added: None,
+            }),
+            Self::Taint { key, .. } => node.taints.retain(|taint| taint.key != key),
+        }
+    }
+}
+
+impl NodeChange {
+    pub(crate) fn is_ours_on(self, node: &Node) -> bool {
+        ours(node).contains(&self)
+    }
+}
+
+pub fn all() -> impl Iterator<Item = NodeChange> {
+    FORMS.iter().map(|(change, ..)| *change)
+}
+
+/// The changes that Offramp made to this node.
+pub fn ours(node: &Node) -> NodeChanges {
+    let listed = node.annotations.get(CHANGES_ANNOTATION).map_or("", String::as_str);
+    FORMS
+        .iter()
+        .filter(|(_, name, _)| listed.split(',').any(|l| l == *name))
+        .map(|(change, ..)| *change)
+        .collect()
+}
+
+/// The node with exactly these changes of ours, or `None` if it is that way already.
+pub fn with_changes(node: &Node, wanted: &NodeChanges) -> Option<Node> {
+    let held = ours(node);
+    if held.is_empty() && wanted.is_empty() {
+        return None;
+    }
+    let mut changed = node.clone();
+    let mut names = Vec::new();
+    for (change, name, form) in &FORMS {
+        match (wanted.contains(change), held.contains(change), form.is_on(node)) {
+            (true, _, false) => {
+                form.set(&mut changed, true);
+                names.push(*name);
+            }
+            (true, true, true) => names.push(*name),
+            (false, true, _) => form.set(&mut changed, false),
+            (_, false, _) => {}
+        }
+    }
+    if names.is_empty() {
+        changed.annotations.remove(CHANGES_ANNOTATION);
+    } else {
+        changed.annotations.insert(CHANGES_ANNOTATION.into(), names.join(","));
+    }
+    (changed != *node).then_some(changed)
+}
+
+/// Offramp drains it, or has.
+pub fn is_retiring(node: &Node) -> bool {
+    ours(node).iter().any(|change| matches!(change, NodeChange::Cordon | NodeChange::Retiring))
+}
+
+/// What lies ahead of a node's pods, from the soonest end to none.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Outlook {
+    /// Offramp drains it, and has minutes at most.
+    Interrupted,
+    /// Offramp drains it, by the same rules as any other node.
+    Retiring,
+    /// It has failed, or someone else drains it or has marked it for removal. Its pods may go at any time.
+    Uncertain,
+    Lasting,
+}
+
+impl Outlook {
+    pub fn of(node: &Node) -> Self {
+        let is_true = |kind| node.condition(kind).is_some_and(|it| it.status == "True");
+        let is_marked = node.deleting
+            || node.is_disrupted_by_karpenter()
+            || node.has_taint("ToBeDeletedByClusterAutoscaler")
+            || node.has_taint(OUT_OF_SERVICE_TAINT)
+            || ["DrainInProgress", "Drained", "MaintenanceInProgress"].into_iter().any(is_true)
+            || cordoned_by_another(node);
+        if NodeChange::Interrupted.is_ours_on(node) {
+            Self::Interrupted
+        } else if is_marked || !node.is_ready() {
+            Self::Uncertain
+        } else if is_retiring(node) {
+            Self::Retiring
+        } else {
+            Self::Lasting
+        }
+    }
+}
+
+/// The service controller keeps a node in its load balancers if the label's value is one of Go's words for false.
+pub fn is_excluded(node: &Node) -> bool {
+    node.labels
+        .get(EXCLUDE_LABEL)
+        .is_some_and(|value| !matches!(&**value, "0" | "f" | "F" | "false" | "False" | "FALSE"))
+}
+
+pub fn cordoned_by_another(node: &Node) -> bool {
+    node.unschedulable && !NodeChange::Cordon.is_ours_on(node) && !is_in_impaired_zone(node)
+}
+
+/// EKS has cordoned it for a zonal shift, and means its pods to stay.
+pub fn is_in_impaired_zone(node: &Node) -> bool {
+    node.taints.iter().any(|taint| taint.key == "eks-arc-zonal-shift/impaired-zone")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kubernetes::annotations::do_not_disrupt;
+
+    fn every_change() -> NodeChanges {
+        all().collect()
+    }
+
+    #[test]
+    fn undoing_restores_the_node_exactly() {
+        let node = Node::default();
+        let changed = with_changes(&node, &every_change()).unwrap();
+        assert_eq!(ours(&changed), every_change());
+        assert_eq!(with_changes(&changed, &every_change()), None);
+        assert_eq!(with_changes(&changed, &NodeChanges::new()), Some(node));
+    }
+
+    #[test]
+    fn what_someone_else_had_set_stays() {
+        let mut node = Node { unschedulable: true, ..Node::default() };
+        node.labels.insert(EXCLUDE_LABEL.into(), "theirs".into());
+        node.annotations.insert(NO_SCALE_DOWN_ANNOTATION.into(), "true".into());
+        let changed = with_changes(&node, &every_change()).unwrap();
+        assert!(cordoned_by_another(&changed));
+        assert_eq!(do_not_disrupt(&changed), Some(NO_SCALE_DOWN_ANNOTATION));
+        assert_eq!(with_changes(&changed, &NodeChanges::new()), Some(node));
+    }
+
+    #[test]
+    fn an_exclusion_label_that_says_false_is_overwritten_and_then_restored() {
+        let node = Node { labels: [(EXCLUDE_LABEL.into(), "False".into())].into(), ..Node::default() };
+        let changed = with_changes(&node, &every_change()).unwrap();
+        assert_eq!(changed.labels[EXCLUDE_LABEL], "true");
+        assert_eq!(with_changes(&changed, &NodeChanges::new()), Some(node));
+    }
+
+    #[test]
+    fn our_own_annotations_are_no_request_to_leave_the_node_be() {
+        let changed = with_changes(&Node::default(), &every_change()).unwrap();
+        assert_eq!(do_not_disrupt(&changed), None);
+    }
+}

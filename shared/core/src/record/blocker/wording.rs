@@ -1,0 +1,326 @@
+//! The sentences for each blocker: what is wrong, what happens next, and the fix.
+
+use std::fmt;
+
+use super::{Blocker, Next, PdbFacts, Reason, Step};
+use crate::{
+    kubernetes::{Pdb, Pod},
+    text::{moment, printable},
+};
+
+// How the detail of `PdbNeverAllows` starts where the PDB is closed on purpose.
+const CLOSED_BY_OWNER: &str = "its owner, ";
+const GUARDS_RESOURCE: &str = "it guards ";
+
+impl Blocker {
+    /// The detail of `NoRoom` for a pod that no other node can ever take.
+    pub const SELECTS_ITS_NODE: &str = "it selects this very node";
+
+    /// Adds what keeps this pod's PDB closed: the resource that it is closed for, if any, and `cause`.
+    #[must_use]
+    pub(crate) fn with_why_it_is_closed(self, pod: &Pod, pdb: &Pdb, cause: Option<&str>) -> Self {
+        let purpose = match (&pdb.owner, &pod.owner) {
+            (Some(owner), _) => {
+                Some(format!("{CLOSED_BY_OWNER}{owner}, has closed it and would undo an edit"))
+            }
+            // Such a pod is no replica but one of a kind, as a game server is.
+            (None, Some(owner)) if pod.is_operators() && owner.name == pod.name.name => {
+                Some(format!("{GUARDS_RESOURCE}{owner}, for which no other pod can stand in"))
+            }
+            _ => None,
+        };
+        let parts: Vec<_> = purpose.as_deref().into_iter().chain(cause).collect();
+        if parts.is_empty() { self } else { self.about(parts.join("; ")) }
+    }
+
+    /// Its PDB is an operator's way to protect something, so loosening it is no fix.
+    pub fn is_closed_on_purpose(&self) -> bool {
+        let detail = self.detail.as_deref().unwrap_or_default();
+        self.reason == Reason::PdbNeverAllows
+            && [CLOSED_BY_OWNER, GUARDS_RESOURCE].iter().any(|start| detail.starts_with(start))
+    }
+
+    /// What is in the way. Like every sentence here, it is one line and safe to print.
+    pub fn problem(&self) -> String {
+        let pod = match (&self.pod, &self.owner) {
+            (Some(pod), Some(owner)) => format!("pod {pod} ({owner})"),
+            (Some(pod), None) => format!("pod {pod}"),
+            (None, _) => "the node".to_owned(),
+        };
+        let pdbs = self.pdbs.iter().map(PdbFacts::to_string).collect::<Vec<_>>().join(" and ");
+        let pdbs = if pdbs.is_empty() { "its PDB" } else { &pdbs };
+        let detail = self.detail.as_deref().unwrap_or("no detail");
+        let aside = self.detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default();
+        printable(&match self.reason {
+            Reason::ClusterUnreadable => format!("the cluster cannot be read or changed{aside}"),
+            Reason::CloudUnreadable => format!("AWS cannot be read{aside}"),
+            Reason::PdbNeverAllows if self.is_closed_on_purpose() => {
+                format!("{pod} is held by {pdbs}{aside}")
+            }
+            Reason::PdbNeverAllows => {
+                format!("{pod} is held by {pdbs}, which can never allow an eviction{aside}")
+            }
+            Reason::PdbsOverlap => format!("{pod} cannot be evicted because several PDBs select it: {pdbs}"),
+            Reason::PdbHeldByUnreadyPods => {
+                format!("{pod} is held by {pdbs}, whose pods are not Ready{aside}")
+            }
+            Reason::ReplacementUnschedulable => {
+                format!("{pod} is held by {pdbs} while a replacement cannot be scheduled{aside}")
+            }
+            Reason::EvictionForbidden => format!("Offramp may not evict {pod}{aside}"),
+            Reason::WebhookRefuses => format!("an admission webhook stops the eviction of {pod}{aside}"),
+            Reason::EvictionUnanswered => format!("the API server does not answer the eviction of {pod}"),
+            Reason::ImageFailed => {
+                let see = self.detail.as_ref().map(|detail| format!(". See {detail}")).unwrap_or_default();
+                format!("pods have failed on what the group launches, so no more is launched{see}")
+            }
+            Reason::LocalVolume if self.names_host_path() => {
+                format!("the node has the only copy of the data in {detail}")
+            }
+            Reason::LocalVolume => format!("the node has the only copy of the data of claim {detail}"),
+            Reason::PodsKeepReturning => format!("{pod} came to the node during the drain{aside}"),
+            Reason::LastReadyPod => {
+                format!("{pod} stays until enough other pods of its workload serve{aside}")
+            }
+            Reason::StartNewFirstRefused => {
+                format!("Offramp may not start a new pod before {pod} stops{aside}")
+            }
+            Reason::LowerOrderFirst => format!("{pod} goes after the pods of a lower order"),
+            Reason::ReplicaStarting => {
+                format!("{pod} waits for other pods of its workload to serve{aside}")
+            }
+            Reason::NewNodeUnproven => {
+                format!(
+                    "{pod} must stop before its successor starts, so it waits for other moved pods to settle"
+                )
+            }
+            Reason::NotRunAgain => format!("{pod} would not be run again: {detail}"),
+            Reason::NoRoom => format!("no other node has room for {pod}{aside}"),
+            Reason::NodeNotReady => "the node has stopped being Ready, and may come back".to_owned(),
+            Reason::PodCompleting => format!("waiting for {pod} to complete, as {detail}"),
+            Reason::WorkloadRecovering => format!("waiting for {detail}"),
+            Reason::Held => format!("the node is held by the annotation {detail}"),
+            Reason::Finalizer => format!("{pod} is held by the finalizer {detail}"),
+            Reason::KubeletDead => {
+                format!("the node's kubelet does not confirm the end of {pod}")
+            }
+            Reason::DoNotDisrupt => format!("{pod} is annotated {detail}"),
+            Reason::NoNodeInZone => {
+                format!("{pod} has a volume in {detail}, where no other node could run it")
+            }
+            Reason::LastHealthyTarget => format!("the instance is the last healthy target of {detail}"),
+            Reason::GroupSuspended => format!("the group's {detail} process is suspended"),
+            Reason::CallRefused => format!("a call was refused{aside}"),
+            Reason::PdbProgressing => format!("{pod} waits its turn under {pdbs}"),
+            Reason::OperatorMoving => format!("{pod} waits for its operator to move it{aside}"),
+            Reason::EvictionFailed => format!("the eviction of {pod} failed and will be tried again{aside}"),
+            Reason::Throttled => format!("the API server is throttling the eviction of {pod}"),
+            Reason::NamespaceTerminating => format!("{pod} goes with its namespace, which is being deleted"),
+            Reason::PodStopping => format!("{pod} is stopping"),
+            Reason::CriticalGoesLast => format!("{pod} is critical and goes after the other pods"),
+            Reason::NodeJoining => format!("the instance is not a Ready node yet{aside}"),
+            Reason::ReplacementJoining => format!("waiting for a replacement node{aside}"),
+            Reason::CapacityBusy => format!("waiting to change the group's capacity{aside}"),
+            Reason::TrafficStopping => {
+                format!("waiting for load balancers to stop sending new traffic{aside}")
+            }
+            Reason::TargetDraining => format!("waiting for load balancers to deregister the instance{aside}"),
+            Reason::VolumeAttached => format!("waiting for volumes to detach{aside}"),
+            Reason::FlushDelay => "giving the node's agents time to flush".to_owned(),
+            Reason::RepairSettling => format!("waiting to see whether the node recovers after {detail}"),
+            Reason::EmptyRecheck => "cordoned, and about to look again that it is empty".to_owned(),
+            Reason::InstanceLeaving => format!("waiting for the instance to go{aside}"),
+            Reason::ReportOnly => format!("only reported, because {detail} is Report"),
+            Reason::SwitchedOff => format!("not acted on, because {detail} is Ignore"),
+            Reason::NotDue => format!("not due yet{aside}"),
+            Reason::Paused => format!("{detail} is paused"),
+            Reason::Teardown => "voluntary retirements are stopped for teardown".to_owned(),
+            Reason::OutsideWindow => "outside the maintenance windows".to_owned(),
+            Reason::HeldByPause => format!("held by Pause {detail}"),
+            Reason::GateClosed => format!("gate {detail}"),
+            Reason::ZonalShift => format!("nothing starts during a zonal shift{aside}"),
+            Reason::RollStage => format!("its turn has not come{aside}"),
+            Reason::BudgetFull => format!("the budget of {detail} is in use"),
+            Reason::PoolBudget => format!("the disruption budget of NodePool {detail} allows no more"),
+            Reason::Brake => format!("a circuit breaker is on{aside}"),
+            Reason::GroupUpdating => format!("the group is busy with {detail}"),
+            Reason::NotInService => format!("the instance is {detail}, not in service"),
+            Reason::MinimumSize => format!("group {detail} would fall below its minimum size"),
+            Reason::ScaleInProtected => "the instance is protected from scale-in".to_owned(),
+            Reason::TooYoung => "the node is younger than empty.minAge".to_owned(),
+            Reason::PendingPods => format!("pending {pod} could run here"),
+            Reason::SweepLimit => {
+                "this sweep has reached empty.maxPerSweep, or as many as Auto Scaling can take".to_owned()
+            }
+            Reason::NoGroup => "the instance is in no group".to_owned(),
+        })
+    }
+
+    /// What a person can do, where there is anything.
+    pub fn fix(&self) -> Option<String> {
+        let detail = self.detail.as_deref().unwrap_or_default();
+        let pod = self.pod.as_ref().map(|pod| format!("-n {} {}", pod.namespace, pod.name));
+        let namespace = self.pod.as_ref().map_or("NAMESPACE", |pod| &pod.namespace);
+        Some(printable(&match self.reason {
+            Reason::ClusterUnreadable
+            | Reason::CloudUnreadable
+            | Reason::EvictionForbidden
+            | Reason::CallRefused => "run `offramp doctor --cluster NAME`".to_owned(),
+            Reason::PdbNeverAllows if self.is_closed_on_purpose() => {
+                "leave the PDB as it is, and look at that resource: its health, its size and what it says of \
+                 disruptions"
+                    .to_owned()
+            }
+            Reason::PdbNeverAllows => self.fix_for_pinned_pod(),
+            Reason::PdbsOverlap => "narrow the selectors so that one PDB covers each pod".to_owned(),
+            Reason::PdbHeldByUnreadyPods => {
+                "fix the unready pods, set `unhealthyPodEvictionPolicy: AlwaysAllow` on the PDB, or set \
+                 remedies.deleteUnreadyAfter in the policy"
+                    .to_owned()
+            }
+            Reason::ReplacementUnschedulable => {
+                format!("add capacity that the pending pod fits; see `kubectl get pods -n {namespace}`")
+            }
+            Reason::WebhookRefuses => "check that the webhook is up, and what it requires".to_owned(),
+            Reason::EvictionUnanswered => {
+                "look for an admission webhook on pods/eviction that hangs".to_owned()
+            }
+            Reason::ImageFailed => {
+                let command = match detail.split(':').next().unwrap_or_default().split_once(' ') {
+                    Some(("node", name)) => format!("offramp retire {name}"),
+                    other => format!("kubectl delete retirement {}", other.unwrap_or_default().1),
+                };
+                format!("give the group another image or template version, or resume with `{command}`")
+            }
+            Reason::LocalVolume if self.names_host_path() => {
+                "move the data to a claim, mount the directory read-only, or set drain.localVolumes to Discard in \
+                 the policy"
+                    .to_owned()
+            }
+            Reason::LocalVolume => {
+                "move the data and delete the claim, or set drain.localVolumes to Discard in the policy"
+                    .to_owned()
+            }
+            Reason::PodsKeepReturning => {
+                "keep its owner's pods off cordoned nodes: narrow their tolerations, or drop their nodeName"
+                    .to_owned()
+            }
+            Reason::LastReadyPod => {
+                format!("get its other pods Ready; see `kubectl get pods -n {namespace} -o wide`")
+            }
+            Reason::StartNewFirstRefused if detail.contains("denied") => {
+                "exempt the group `offramp` from that admission rule".to_owned()
+            }
+            Reason::StartNewFirstRefused => "run `offramp manifest | kubectl apply -f -`".to_owned(),
+            Reason::NotRunAgain => format!(
+                "let it end, or allow its eviction with `kubectl annotate pod {} offramp/action=Evict`",
+                pod.unwrap_or_default()
+            ),
+            Reason::NoRoom if detail == Self::SELECTS_ITS_NODE => {
+                "select nodes by a label that others have too, and not by this one's name".to_owned()
+            }
+            Reason::NoRoom => {
+                "add a node that it fits, raise the group's maximum size, or loosen its node selector"
+                    .to_owned()
+            }
+            Reason::Held => {
+                format!("whoever set it removes it, or run `kubectl annotate node NODE {detail}-`")
+            }
+            Reason::Finalizer => "check the controller that owns the finalizer".to_owned(),
+            Reason::KubeletDead => "restart the kubelet, or retire the node with `offramp retire`".to_owned(),
+            Reason::DoNotDisrupt => match pod {
+                Some(pod) => format!("let it finish, or run `kubectl annotate pod {pod} {detail}-`"),
+                None => format!("remove the annotation {detail} from the node"),
+            },
+            Reason::NoNodeInZone => format!("add a node in {detail}, or give the group that one zone"),
+            Reason::LastHealthyTarget => {
+                "make another target healthy, for example with a second replica".to_owned()
+            }
+            Reason::GroupSuspended => {
+                format!("resume it: `aws autoscaling resume-processes --scaling-processes {detail}`")
+            }
+            Reason::ReportOnly | Reason::SwitchedOff => format!("set {detail} to Act in the policy"),
+            Reason::Paused if detail.starts_with("roll") => {
+                "run `offramp roll --resume` for its group".to_owned()
+            }
+            Reason::Paused => "run `offramp resume`".to_owned(),
+            Reason::HeldByPause => {
+                format!("wait, or run `offramp resume {}`", detail.split(' ').next().unwrap_or_default())
+            }
+            Reason::BudgetFull => "wait, or raise budget.nodes in the policy".to_owned(),
+            Reason::Brake => {
+                "find the common cause; `offramp retire NODE` replaces one node by hand".to_owned()
+            }
+            Reason::MinimumSize => "lower the group's minimum size".to_owned(),
+            Reason::ScaleInProtected => "remove the instance's scale-in protection".to_owned(),
+            Reason::NoGroup => "set replace.terminateUngrouped in the policy".to_owned(),
+            _ => return None,
+        }))
+    }
+
+    /// No claim's name has a colon; see [`crate::kubernetes::Pod::data_on_node`].
+    fn names_host_path(&self) -> bool {
+        self.detail.as_ref().is_some_and(|detail| detail.contains(':'))
+    }
+
+    /// More replicas help only against a `minAvailable` that they can exceed.
+    fn fix_for_pinned_pod(&self) -> String {
+        if self.pdbs.iter().any(|pdb| pdb.sync_failed || pdb.expected == 0) {
+            return "give the PDB a whole number in `minAvailable`, the only rule that needs no scale, or narrow \
+                    its selector"
+                .to_owned();
+        }
+        let replicas_help =
+            self.pdbs.iter().all(|pdb| pdb.rule.starts_with("minAvailable") && !pdb.rule.ends_with("100%"));
+        match (replicas_help, self.is_of_deployment()) {
+            (true, true) => "run more replicas, give the PDB `maxUnavailable: 1`, or set remedies.extraReplica in the policy",
+            (true, false) => "run more replicas, or give the PDB `maxUnavailable: 1`",
+            (false, _) => "give the PDB `maxUnavailable: 1`",
+        }
+        .to_owned()
+    }
+}
+
+/// The problem, what happens next and the fix, on one line.
+impl fmt::Display for Blocker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.problem())?;
+        if let Some(next) = self.next {
+            write!(f, ". Next: {next}")?;
+        }
+        self.fix().map_or(Ok(()), |fix| write!(f, ". Fix: {fix}"))
+    }
+}
+
+impl fmt::Display for Next {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at {}", self.step, moment(self.at))
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::LastCall => "last call deletes the pod gracefully",
+            Self::DeleteUnready => "the unready pod is deleted gracefully",
+            Self::InstanceGoes => "the instance goes",
+            Self::AnswerHook => "the hook gets its final answer",
+            Self::GiveUp => "Offramp gives up and undoes its changes",
+            Self::LeaveCordoned => "Offramp stops trying and leaves the node cordoned",
+            Self::GoOn => "Offramp goes on",
+            Self::Start => "it can start",
+            Self::Evict => "the pod is evicted",
+            Self::ReportUnrecovered => "Offramp stops waiting and reports it",
+        })
+    }
+}
+
+impl fmt::Display for PdbFacts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, rule, expected, healthy, desired_healthy, .. } = self;
+        if self.sync_failed {
+            return write!(f, "PDB {name} ({rule}; SyncFailed)");
+        }
+        write!(f, "PDB {name} ({rule}; {healthy} of {expected} healthy, needs {desired_healthy})")
+    }
+}

@@ -1,0 +1,85 @@
+//! Reads a Retirement and a PastRetirement from the API server's JSON.
+
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::Value;
+
+use super::{Entry, PastRetirement, PodEntry, Requester, Retirement, RetirementSpec, blocker::Blocker};
+use crate::kubernetes::json::{Metadata, Time, nullable, part, read_through};
+
+#[derive(Deserialize)]
+struct WireRetirement {
+    metadata: Metadata,
+    #[serde(default, deserialize_with = "nullable")]
+    spec: WireRequest,
+    #[serde(default)]
+    status: Value,
+}
+
+/// People write this, so a time that Kubernetes accepts and we cannot read counts as unset.
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct WireRequest {
+    requested_at: Time,
+    requested_by: Value,
+    reason: Option<String>,
+    cancelled_at: Time,
+}
+
+read_through!(WireRetirement => Option<Retirement>);
+
+impl WireRetirement {
+    /// An unreadable status is flagged, and never taken for an empty one: it may hold a hook or extra capacity.
+    fn read(self) -> Result<Option<Retirement>, String> {
+        let Self { metadata, spec, mut status } = self;
+        let Ok(instance) = metadata.name.parse() else { return Ok(None) };
+        keep_readable::<Blocker>(&mut status, "blockers");
+        keep_readable::<Entry>(&mut status, "timeline");
+        keep_readable::<PodEntry>(&mut status, "pods");
+        let status = part(status, "status");
+        Ok(Some(Retirement {
+            instance,
+            version: metadata.version(),
+            created_at: metadata.creation_timestamp.0,
+            spec: RetirementSpec {
+                requested_at: spec.requested_at.0,
+                requested_by: Requester::deserialize(spec.requested_by).ok(),
+                reason: spec.reason,
+                cancelled_at: spec.cancelled_at.0,
+            },
+            unreadable: status.as_ref().err().cloned(),
+            status: status.unwrap_or_default(),
+        }))
+    }
+}
+
+#[derive(Deserialize)]
+struct WirePastRetirement {
+    spec: ArchivedRetirement,
+}
+
+#[derive(Deserialize)]
+struct ArchivedRetirement {
+    instance: String,
+    #[serde(default)]
+    status: Value,
+}
+
+read_through!(WirePastRetirement => PastRetirement);
+
+impl WirePastRetirement {
+    fn read(self) -> Result<PastRetirement, String> {
+        let ArchivedRetirement { instance, status } = self.spec;
+        let metadata = Metadata { name: instance, ..Metadata::default() };
+        let retirement = WireRetirement { metadata, spec: WireRequest::default(), status }.read()?;
+        retirement
+            .map(PastRetirement)
+            .ok_or_else(|| "a PastRetirement's spec.instance is no instance id".into())
+    }
+}
+
+/// A newer version may know kinds of blockers and entries that this one does not. They only inform.
+fn keep_readable<T: DeserializeOwned>(status: &mut Value, list: &str) {
+    if let Some(Value::Array(items)) = status.get_mut(list) {
+        items.retain(|item| T::deserialize(item).is_ok());
+    }
+}
