@@ -14,7 +14,7 @@ use offramp_core::{
 
 use super::{
     coverage::Coverage,
-    inventory::Inventory,
+    inventory::GroupInventory,
     next::next,
     report::{Finding, Kind, PlacedPod, Report, Risk},
     risks::{self, Risks},
@@ -30,7 +30,7 @@ pub struct DrainCheck<'a> {
     pub storage: Storage<'a>,
     pub elsewhere: Elsewhere<'a>,
     pub policy: &'a Policy,
-    pub inventory: &'a Inventory,
+    pub inventory: &'a GroupInventory,
     pub now: Timestamp,
 }
 

@@ -7,7 +7,7 @@ use offramp_core::{
     minutes, seconds,
 };
 
-use super::inventory::Inventory;
+use super::inventory::GroupInventory;
 
 pub fn now() -> Timestamp {
     "2026-05-12T09:30:00Z".parse().unwrap()
@@ -79,7 +79,7 @@ pub fn instance(key: &str, value: &str) -> Instance {
 }
 
 /// An account in which node 1 is in this group.
-pub fn member_of(mut group: Group) -> Inventory {
+pub fn member_of(mut group: Group) -> GroupInventory {
     group.members.push(Member {
         id: InstanceId::numbered(1),
         group: group.name.clone(),
@@ -89,5 +89,5 @@ pub fn member_of(mut group: Group) -> Inventory {
         zone: "eu-west-1a".into(),
         launch: None,
     });
-    Inventory::new(vec![instance(Instance::GROUP_TAG, &group.name)], vec![group])
+    GroupInventory::new(vec![instance(Instance::GROUP_TAG, &group.name)], vec![group])
 }

@@ -13,7 +13,7 @@ use offramp_core::{
 };
 
 #[derive(Default)]
-pub struct Inventory {
+pub struct GroupInventory {
     instances: BTreeMap<InstanceId, Instance>,
     members: BTreeMap<InstanceId, Member>,
     /// Without their members.
@@ -24,7 +24,7 @@ pub struct Inventory {
     pub why_unread: String,
 }
 
-impl Inventory {
+impl GroupInventory {
     pub fn new(instances: Vec<Instance>, mut groups: Vec<Group>) -> Self {
         let members = groups.iter_mut().flat_map(|group| std::mem::take(&mut group.members));
         Self {

@@ -22,7 +22,7 @@ use offramp_core::kubernetes::{Node, live_nodes};
 
 pub use findings::DrainCheck;
 pub use gaps::unlisted_nodes;
-pub use inventory::Inventory;
+pub use inventory::GroupInventory;
 pub use report::{Finding, Kind, Report, Risk};
 pub use room::unmodelled_constraints;
 pub use verdicts::{Elsewhere, assumed, key_of};

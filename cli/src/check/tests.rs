@@ -8,7 +8,7 @@ use offramp_core::{
 use serde_json::json;
 
 use super::{
-    DrainCheck, Elsewhere, Inventory, Kind, Report, Risk, Storage, by_name,
+    DrainCheck, Elsewhere, GroupInventory, Kind, Report, Risk, Storage, by_name,
     fixtures::{member_of, node, now, pdb, pod},
     groups,
 };
@@ -21,7 +21,7 @@ fn check(nodes: &[Node], pods: &[Pod], pdbs: &[Pdb], policy: &Policy) -> Report 
         storage: Storage::default(),
         elsewhere: Default::default(),
         policy,
-        inventory: &Inventory::of_snapshot(),
+        inventory: &GroupInventory::of_snapshot(),
         now: now(),
     }
     .check(&nodes.iter().collect::<Vec<_>>())
@@ -158,14 +158,14 @@ fn overrides_go_by_the_instance_and_its_group_or_are_named_as_unmatched() {
         {"groups": ["db"], "remedies": {"lastCall": false}},
     ]}))
     .unwrap();
-    let facts = |inventory: &Inventory| {
+    let facts = |inventory: &GroupInventory| {
         let remedies = inventory.rules(&policy, &node(1)).remedies;
         (remedies.extra_replica, remedies.last_call, inventory.undecided(&policy, &node(1)))
     };
     let db = Group { name: "db".into(), tags: [("team".into(), "data".into())].into(), ..Group::default() };
     assert_eq!(facts(&member_of(db)), (true, false, vec![]));
     assert_eq!(facts(&member_of(Group { name: "web".into(), ..Group::default() })), (false, true, vec![]));
-    let mut unread = Inventory::unread("no credentials");
+    let mut unread = GroupInventory::unread("no credentials");
     assert_eq!(facts(&unread), (false, true, vec![0, 1]));
     unread.recorded.insert(node(1).instance.unwrap(), "db".into());
     assert_eq!(facts(&unread), (false, false, vec![0]));
@@ -242,7 +242,7 @@ fn a_zones_only_node_is_a_warning_and_replicas_on_one_node_are_none() {
     let with = |other_zone, pdbs: &[Pdb]| {
         let nodes = [in_zone(1, "a"), in_zone(2, other_zone)];
         let elsewhere = Elsewhere { nodes: &nodes, volumes: &volumes, ..Elsewhere::default() };
-        let (policy, inventory) = (&Policy::default(), &Inventory::of_snapshot());
+        let (policy, inventory) = (&Policy::default(), &GroupInventory::of_snapshot());
         DrainCheck {
             pods: &pods,
             pdbs,

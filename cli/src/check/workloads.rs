@@ -63,7 +63,7 @@ pub struct UnderDeadline {
     pub lost: usize,
 }
 
-pub(super) struct Forecast<'a> {
+pub(super) struct DrainForecast<'a> {
     pub workloads: Vec<WorkloadForecast>,
     /// The pods that have room neither on another node nor on a replacement.
     pub stranded: HashSet<&'a ObjectName>,
@@ -124,7 +124,7 @@ impl Elsewhere<'_> {
         pods: &'a [Pod],
         index: &PodIndex<'_>,
         verdicts: &Verdicts<'a>,
-    ) -> Forecast<'a> {
+    ) -> DrainForecast<'a> {
         let pods_on = room::live_pods_by_node(pods);
         let room = Room::of(self.nodes, &pods_on, self.volumes);
         let (mut forecasts, mut stranded) = (BTreeMap::new(), HashSet::new());
@@ -155,6 +155,6 @@ impl Elsewhere<'_> {
                 forecast.pods_without_room = forecast.pods_without_room.max(without_room);
             }
         }
-        Forecast { workloads: forecasts.into_values().collect(), stranded }
+        DrainForecast { workloads: forecasts.into_values().collect(), stranded }
     }
 }

@@ -8,7 +8,7 @@ use offramp_core::kubernetes::Node;
 #[cfg(feature = "aws")]
 use crate::connection::{Connection, live_check};
 use crate::{
-    check::{DrainCheck, Elsewhere, Inventory, Report, Storage, by_name, groups, unlisted_nodes},
+    check::{DrainCheck, Elsewhere, GroupInventory, Report, Storage, by_name, groups, unlisted_nodes},
     exit::{Exit, Problem},
     input::snapshot,
     terminal::Terminal,
@@ -104,7 +104,7 @@ pub fn run(args: &Args, terminal: &Terminal) -> Result<Exit> {
         storage: Storage::new(&dump.volumes, &nodes),
         elsewhere: Elsewhere { nodes: &nodes, owners: Some(&dump.owners), volumes: &dump.volumes },
         policy: &policy,
-        inventory: &Inventory::of_snapshot(),
+        inventory: &GroupInventory::of_snapshot(),
         now: dump.latest_change(),
     };
     let mut report = check.check(&selected);

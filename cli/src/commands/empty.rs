@@ -15,7 +15,7 @@ use offramp_engine::Cluster;
 use serde::Serialize;
 
 use crate::{
-    check::Inventory,
+    check::GroupInventory,
     connection::{Connection, live_check, sweeps},
     exit::Exit,
     terminal::{
@@ -64,7 +64,7 @@ pub struct EmptyCheck<'a> {
     /// Absent if Offramp is not installed.
     pub records: Option<&'a [Retirement]>,
     pub policy: &'a Policy,
-    pub inventory: &'a Inventory,
+    pub inventory: &'a GroupInventory,
 }
 
 pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
@@ -170,9 +170,9 @@ impl Empties {
         }
         for (fate, nodes) in by_fate {
             page.gap().text(match &fate {
-                Fate::Leaves => Line::toned(Tone::Good, "Leaving now"),
-                Fate::Due => Line::toned(Tone::Good, "Going, if still empty"),
-                Fate::Stays(why) => Line::toned(Tone::Warning, "Staying: ").join(why),
+                EmptyNodeFate::Leaves => Line::toned(Tone::Good, "Leaving now"),
+                EmptyNodeFate::Due => Line::toned(Tone::Good, "Going, if still empty"),
+                EmptyNodeFate::Stays(why) => Line::toned(Tone::Warning, "Staying: ").join(why),
             });
             page.table(&[], nodes.iter().map(|node| node.row(&fate, now)));
         }
@@ -191,14 +191,14 @@ impl Empties {
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Fate {
+enum EmptyNodeFate {
     Leaves,
     Due,
     Stays(String),
 }
 
 impl EmptyNode {
-    fn fate(&self) -> Fate {
+    fn fate(&self) -> EmptyNodeFate {
         let why = |view: &BlockerView| match view.blocker.reason {
             Reason::SwitchedOff => "empty.mode is Ignore".to_owned(),
             Reason::ReportOnly => "empty.mode is Report".to_owned(),
@@ -207,18 +207,18 @@ impl EmptyNode {
         let lasting: Vec<_> =
             self.blockers.iter().filter(|view| view.blocker.next.is_none()).map(why).collect();
         match self.phase {
-            Some(_) => Fate::Leaves,
-            None if lasting.is_empty() => Fate::Due,
-            None => Fate::Stays(lasting.join("; ")),
+            Some(_) => EmptyNodeFate::Leaves,
+            None if lasting.is_empty() => EmptyNodeFate::Due,
+            None => EmptyNodeFate::Stays(lasting.join("; ")),
         }
     }
 
-    fn row(&self, fate: &Fate, now: Timestamp) -> Vec<Line> {
+    fn row(&self, fate: &EmptyNodeFate, now: Timestamp) -> Vec<Line> {
         let empty_for = self.since.map_or("?".to_owned(), |since| duration(now.duration_since(since)));
         let due = self.blockers.iter().filter_map(|view| view.blocker.next).map(|next| next.at).max();
         let last = match (fate, due.filter(|due| *due > now)) {
-            (Fate::Due, Some(due)) => format!("goes {}", relative(due, now)),
-            (Fate::Due, None) => "due now".to_owned(),
+            (EmptyNodeFate::Due, Some(due)) => format!("goes {}", relative(due, now)),
+            (EmptyNodeFate::Due, None) => "due now".to_owned(),
             _ => format!("{} old", duration(now.duration_since(self.created_at))),
         };
         vec![format!("  {}", self.node).into(), format!("empty for {empty_for}, {last}").into()]

@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use crate::{
     check::{Report, no_such_node},
-    connection::{Connection, live_check::Surroundings, sweeps},
+    connection::{Connection, live_check::NodeSurroundings, sweeps},
     exit::Exit,
     terminal::{Line, Page, Terminal, Tone, words::relative},
     views::{
@@ -71,7 +71,7 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     if let Some(node) = target.node.as_ref().filter(|_| stays) {
         let (policy, pauses) = futures::try_join!(session.cluster.policy(), session.cluster.pauses())?;
         let inventory = session.inventory_for_overrides(&policy, &[node]).await.with_records(&target.record);
-        let around = Surroundings::read(&session, &[node]).await?;
+        let around = NodeSurroundings::read(&session, &[node]).await?;
         let check = around.report(&[node], &policy, &inventory);
         explanation.stays_because = match node.instance.as_ref().filter(|_| !node.is_out_of_scope()) {
             None => vec![

@@ -19,7 +19,9 @@ use serde::Serialize;
 use super::consent::Consent;
 use crate::{
     check::Report,
-    connection::{Connection, Session, Target, follow, live_check::Surroundings, request_time, sweeps},
+    connection::{
+        Connection, NamedInstance, Session, follow, live_check::NodeSurroundings, request_time, sweeps,
+    },
     exit::{Exit, Problem},
     terminal::{Page, Terminal},
     views::{
@@ -53,7 +55,7 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-pub struct Plan {
+pub struct RetirePlan {
     pub cluster: String,
     pub instance: InstanceId,
     pub node: Option<String>,
@@ -102,7 +104,7 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     follow_to_end(&session, record, terminal).await
 }
 
-fn retirable(target: &Target) -> Result<InstanceId, Problem> {
+fn retirable(target: &NamedInstance) -> Result<InstanceId, Problem> {
     let name = target.name();
     let has_left = target.record.as_ref().is_some_and(|record| {
         target.node.is_none()
@@ -121,11 +123,11 @@ fn retirable(target: &Target) -> Result<InstanceId, Problem> {
     }
 }
 
-async fn plan(session: &Session, target: &Target, instance: &InstanceId) -> Result<Plan> {
+async fn plan(session: &Session, target: &NamedInstance, instance: &InstanceId) -> Result<RetirePlan> {
     let (policy, pauses) = futures::try_join!(session.cluster.policy(), session.cluster.pauses())?;
     let inventory = session.inventory(std::slice::from_ref(instance)).await.with_records(&target.record);
     let node = target.node.as_ref();
-    let around = Surroundings::read(session, node.as_slice()).await?;
+    let around = NodeSurroundings::read(session, node.as_slice()).await?;
     let (mut check, has_read_aws) =
         (around.report(node.as_slice(), &policy, &inventory), inventory.get(instance).is_some());
     if !has_read_aws {
@@ -133,7 +135,7 @@ async fn plan(session: &Session, target: &Target, instance: &InstanceId) -> Resu
             .unchecked
             .push(format!("the instance and its group could not be read: {}", inventory.why_unread));
     }
-    Ok(Plan {
+    Ok(RetirePlan {
         cluster: session.name.clone(),
         instance: instance.clone(),
         node: target.node_name().map(str::to_owned),
@@ -214,7 +216,7 @@ fn scale_up_step(Machine { instance, group, .. }: &Machine<'_>, check: &Report) 
     format!("Scale its group up by one, and wait until the new node is Ready.{aside}")
 }
 
-impl Plan {
+impl RetirePlan {
     pub fn draw(&self, page: &mut Page) {
         let name = self.node.as_deref().unwrap_or(self.instance.as_str());
         page.text(title(name, Some(&self.instance), self.group.as_deref()));

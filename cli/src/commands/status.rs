@@ -47,7 +47,7 @@ pub struct Args {
 
 #[derive(Debug, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Status {
+pub struct StatusReport {
     pub cluster: String,
     pub paused: bool,
     pub teardown_until: Option<Timestamp>,
@@ -84,7 +84,7 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     Ok(Exit::Fine)
 }
 
-async fn read(session: &Session) -> offramp_engine::Result<Status> {
+async fn read(session: &Session) -> offramp_engine::Result<StatusReport> {
     let cluster = &session.cluster;
     let (policy, fleet, rolls, records) =
         futures::try_join!(cluster.policy(), last_sweep(session), cluster.rolls(), cluster.retirements())?;
@@ -92,7 +92,7 @@ async fn read(session: &Session) -> offramp_engine::Result<Status> {
     let windows = policy.all_rules().flat_map(|rules| rules.windows);
     // To the minute, or an open window would change the view at every look.
     let minute = Timestamp::from_second(now.as_second() / 60 * 60).unwrap_or(now);
-    Ok(Status {
+    Ok(StatusReport {
         pauses: pauses.iter().filter(|pause| !pause.has_ended(now)).map(PauseView::from).collect(),
         next_window: windows.filter_map(|window| window.next_open(minute)).min(),
         cluster: session.name.clone(),
@@ -109,7 +109,7 @@ async fn read(session: &Session) -> offramp_engine::Result<Status> {
     })
 }
 
-impl Status {
+impl StatusReport {
     pub fn draw(&self, page: &mut Page, all: bool, now: Timestamp) {
         self.draw_fleet(page, now);
         self.unreadable.iter().for_each(|object| object.draw(page));

@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 
 use aws_sdk_lambda::types::FunctionConfiguration;
-use offramp_aws::{call::Call, preflight::Role};
+use offramp_aws::{call::AwsCall, preflight::Role};
 use offramp_core::aws::ownership::{Scope, split_list};
 use offramp_engine::Result;
 
 use super::site::Site;
 
 #[derive(Debug, Clone)]
-pub struct Function {
+pub struct InstalledFunction {
     pub role: Role,
     pub name: String,
     pub arn: String,
@@ -18,7 +18,7 @@ pub struct Function {
     pub variables: HashMap<String, String>,
 }
 
-impl Function {
+impl InstalledFunction {
     fn of(cluster: &str, found: FunctionConfiguration) -> Option<Self> {
         let variables = found.environment?.variables?;
         let is = |name: &str, wanted: &str| variables.get(name).is_some_and(|value| value.trim() == wanted);
@@ -41,7 +41,7 @@ impl Function {
 /// It has at least one function.
 #[derive(Debug, Clone)]
 pub struct Installation {
-    pub functions: Vec<Function>,
+    pub functions: Vec<InstalledFunction>,
     pub scope: Scope,
     pub shadow: bool,
     pub wake_queue_url: String,
@@ -50,18 +50,18 @@ pub struct Installation {
 impl Installation {
     pub async fn find(site: &Site) -> Result<Option<Self>> {
         let request = aws_sdk_lambda::Client::new(site.account.config()).list_functions();
-        let functions = Call::patient("lambda:ListFunctions").pages(
+        let functions = AwsCall::patient("lambda:ListFunctions").pages(
             |marker| request.clone().set_marker(marker).send(),
             |page| {
                 let all = page.functions.into_iter().flatten();
-                (all.filter_map(|found| Function::of(&site.name, found)).collect(), page.next_marker)
+                (all.filter_map(|found| InstalledFunction::of(&site.name, found)).collect(), page.next_marker)
             },
         );
         Ok(Self::of(&site.name, functions.await?))
     }
 
     /// A setting that is not valid stops its function, and the preflight then says so.
-    pub fn of(cluster: &str, mut functions: Vec<Function>) -> Option<Self> {
+    pub fn of(cluster: &str, mut functions: Vec<InstalledFunction>) -> Option<Self> {
         functions.sort_by(|a, b| (a.role, &a.name).cmp(&(b.role, &b.name)));
         let first = functions.first()?;
         let mut scope = Scope::of(cluster);
@@ -74,7 +74,7 @@ impl Installation {
         Some(Self { functions, scope, shadow, wake_queue_url })
     }
 
-    pub fn function(&self, role: Role) -> Option<&Function> {
+    pub fn function(&self, role: Role) -> Option<&InstalledFunction> {
         self.functions.iter().find(|function| function.role == role)
     }
 }
@@ -84,7 +84,7 @@ pub mod tests {
     use super::*;
 
     pub fn installation(settings: &[(&str, &str)]) -> Installation {
-        let function = |role: Role| Function {
+        let function = |role: Role| InstalledFunction {
             role,
             name: role.name().into(),
             arn: format!("arn:{}", role.name()),

@@ -14,7 +14,7 @@ use offramp_engine::Cluster;
 
 use super::{errors::FORBIDDEN, session::Session};
 use crate::{
-    check::{DrainCheck, Elsewhere, Inventory, Report, Storage, groups},
+    check::{DrainCheck, Elsewhere, GroupInventory, Report, Storage, groups},
     input::owners::{Owners, Part, TARGET_GROUP_BINDING, is_read_whole},
     terminal::Terminal,
 };
@@ -29,7 +29,7 @@ pub const VOLUMES_UNCHECKED: &str = "volumes could not be checked, as you may no
                                      `offramp manifest | kubectl apply -f -` adds that to offramp-viewer";
 
 /// What is read for a check of some nodes.
-pub struct Surroundings {
+pub struct NodeSurroundings {
     all_nodes: Vec<Node>,
     pods: Vec<Pod>,
     pdbs: Vec<Pdb>,
@@ -42,12 +42,12 @@ pub async fn report(
     session: &Session,
     nodes: &[&Node],
     policy: &Policy,
-    inventory: &Inventory,
+    inventory: &GroupInventory,
 ) -> Result<Report> {
-    Ok(Surroundings::read(session, nodes).await?.report(nodes, policy, inventory))
+    Ok(NodeSurroundings::read(session, nodes).await?.report(nodes, policy, inventory))
 }
 
-impl Surroundings {
+impl NodeSurroundings {
     pub async fn read(session: &Session, nodes: &[&Node]) -> Result<Self> {
         let all_nodes = session.cluster.nodes(None).await?;
         let (pods, pdbs, volumes) = futures::try_join!(
@@ -59,7 +59,7 @@ impl Surroundings {
         Ok(Self { all_nodes, pods, pdbs: pdbs.items, volumes, owners })
     }
 
-    pub fn report(&self, nodes: &[&Node], policy: &Policy, inventory: &Inventory) -> Report {
+    pub fn report(&self, nodes: &[&Node], policy: &Policy, inventory: &GroupInventory) -> Report {
         let volumes = self.volumes.as_deref().unwrap_or_default();
         let check = DrainCheck {
             pods: &self.pods,
@@ -134,7 +134,7 @@ async fn parts(
     Ok(try_join_all(lists).await?.into_iter().flatten().collect())
 }
 
-/// `None` if the caller may not list them, as with the roles of an earlier release.
+/// Returns `None` if the caller may not list them.
 pub async fn bound_volumes(session: &Session) -> offramp_engine::Result<Option<Vec<Volume>>> {
     match session.cluster.bound_volumes().await {
         Err(error) if error.status == FORBIDDEN => Ok(None),

@@ -10,5 +10,5 @@ mod site;
 pub mod sweeps;
 
 pub use errors::{FORBIDDEN, with_fix};
-pub use session::{Connection, Session, Target, request_time};
+pub use session::{Connection, NamedInstance, Session, request_time};
 pub use site::{Credentials, Site, SiteArgs};

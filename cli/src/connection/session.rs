@@ -16,7 +16,7 @@ use tokio::sync::OnceCell;
 
 use super::errors::FORBIDDEN;
 use crate::{
-    check::{Inventory, no_such_node},
+    check::{GroupInventory, no_such_node},
     exit::Problem,
     terminal::Terminal,
     views::unreadable::Unreadable,
@@ -56,7 +56,7 @@ pub struct Session {
 }
 
 /// What a person named on the command line.
-pub struct Target {
+pub struct NamedInstance {
     /// Absent for a node that is no EC2 instance.
     pub instance: Option<InstanceId>,
     pub node: Option<Node>,
@@ -111,7 +111,7 @@ impl Session {
     }
 
     /// Reads these instances and their groups. Many people have no AWS access, so a failure is only noted.
-    pub async fn inventory(&self, ids: &[InstanceId]) -> Inventory {
+    pub async fn inventory(&self, ids: &[InstanceId]) -> GroupInventory {
         let read = async {
             let (account, cluster) = self.account().await?;
             let cloud = offramp_aws::AwsCloud::new(account, cluster.unwrap_or_default());
@@ -119,15 +119,15 @@ impl Session {
             let names: BTreeSet<_> =
                 instances.iter().filter_map(|it| it.group().map(str::to_owned)).collect();
             let groups = cloud.groups(&Vec::from_iter(names), Members::With).await?;
-            Ok::<_, ApiError>(Inventory::new(instances, groups))
+            Ok::<_, ApiError>(GroupInventory::new(instances, groups))
         };
-        read.await.unwrap_or_else(|error| Inventory::unread(error.message))
+        read.await.unwrap_or_else(|error| GroupInventory::unread(error.message))
     }
 
     /// Asks AWS only if the policy has overrides to match.
-    pub async fn inventory_for_overrides(&self, policy: &Policy, nodes: &[&Node]) -> Inventory {
+    pub async fn inventory_for_overrides(&self, policy: &Policy, nodes: &[&Node]) -> GroupInventory {
         if policy.overrides.is_empty() {
-            return Inventory::default();
+            return GroupInventory::default();
         }
         self.inventory(&nodes.iter().filter_map(|node| node.instance.clone()).collect::<Vec<_>>()).await
     }
@@ -172,7 +172,7 @@ impl Session {
     }
 
     /// For commands that write to the record, and so must know what it says.
-    pub async fn readable_target(&self, name: &str) -> Result<Target> {
+    pub async fn readable_target(&self, name: &str) -> Result<NamedInstance> {
         let target = self.target(name).await?;
         match target.record.as_ref().and_then(Unreadable::retirement) {
             Some(unreadable) => Err(Problem::from(unreadable).into()),
@@ -191,7 +191,7 @@ impl Session {
     }
 
     /// Finds a node or instance, also one that is gone and has only its record left.
-    pub async fn target(&self, name: &str) -> Result<Target> {
+    pub async fn target(&self, name: &str) -> Result<NamedInstance> {
         self.require_installed().await?;
         let (instance, node) = match (name.parse::<InstanceId>(), self.cluster.node(name).await?) {
             (_, Some(named)) => match named.instance.clone() {
@@ -215,11 +215,11 @@ impl Session {
             Some(instance) => self.record(instance).await?,
             None => None,
         };
-        Ok(Target { instance, node, record })
+        Ok(NamedInstance { instance, node, record })
     }
 }
 
-impl Target {
+impl NamedInstance {
     pub fn node_name(&self) -> Option<&str> {
         let recorded = || self.record.as_ref()?.status.node.as_deref();
         self.node.as_ref().map(|node| node.name.as_str()).or_else(recorded)

@@ -55,10 +55,11 @@ pub enum Object {
 pub fn objects(input: &Input) -> Result<Vec<Object>, Problem> {
     let remake = format!("make it with: {COMMAND}");
     let problem = |cause: &str| Problem::misuse(format!("{}: {cause}", input.name()), &remake);
-    let documents: Vec<Entry> = input.documents().map_err(|error| match error.cause.ends_with(NO_KIND) {
-        true => Problem::misuse(error.cause, &remake),
-        false => error,
-    })?;
+    let documents: Vec<DumpEntry> =
+        input.documents().map_err(|error| match error.cause.ends_with(NO_KIND) {
+            true => Problem::misuse(error.cause, &remake),
+            false => error,
+        })?;
     if documents.is_empty() {
         return Err(problem("it is empty"));
     }
@@ -66,18 +67,18 @@ pub fn objects(input: &Input) -> Result<Vec<Object>, Problem> {
     for document in documents {
         match document {
             // Unlike JSON, YAML that ends early is still sound.
-            Entry::UnclosedList(_) if !input.is_json() => {
+            DumpEntry::UnclosedList(_) if !input.is_json() => {
                 return Err(problem("its list lacks the closing `kind: List`, so it may be cut short"));
             }
-            Entry::Read(read) | Entry::UnclosedList(read) => objects.extend(read),
-            Entry::WithoutKind(_) => return Err(problem(NO_KIND)),
+            DumpEntry::Read(read) | DumpEntry::UnclosedList(read) => objects.extend(read),
+            DumpEntry::WithoutKind(_) => return Err(problem(NO_KIND)),
         }
     }
     Ok(objects)
 }
 
 /// A document or an item: an object, a list, or a bare array as from `jq .items`.
-enum Entry {
+enum DumpEntry {
     Read(Vec<Object>),
     /// It has the `apiVersion` that kubectl writes before the items, and not the `kind` that it writes after them.
     UnclosedList(Vec<Object>),
@@ -85,7 +86,7 @@ enum Entry {
     WithoutKind(String),
 }
 
-impl Entry {
+impl DumpEntry {
     fn into_objects(self, kind_of_items: &str) -> Result<Vec<Object>, String> {
         match self {
             Self::Read(objects) | Self::UnclosedList(objects) => Ok(objects),
@@ -120,7 +121,7 @@ impl Entry {
     }
 }
 
-impl<'de> Deserialize<'de> for Entry {
+impl<'de> Deserialize<'de> for DumpEntry {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_any(Shape)
     }
@@ -129,13 +130,13 @@ impl<'de> Deserialize<'de> for Entry {
 struct Shape;
 
 impl<'de> de::Visitor<'de> for Shape {
-    type Value = Entry;
+    type Value = DumpEntry;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Kubernetes objects, as kubectl get writes them with -o json or -o yaml")
     }
 
-    fn visit_map<A: de::MapAccess<'de>>(self, mut fields: A) -> Result<Entry, A::Error> {
+    fn visit_map<A: de::MapAccess<'de>>(self, mut fields: A) -> Result<DumpEntry, A::Error> {
         let (mut kept, mut items) = (Map::new(), None);
         while let Some(key) = fields.next_key::<String>()? {
             match key.as_str() {
@@ -146,15 +147,15 @@ impl<'de> de::Visitor<'de> for Shape {
                 _ => _ = fields.next_value::<IgnoredAny>()?,
             }
         }
-        Entry::of(&Value::Object(kept), items).map_err(de::Error::custom)
+        DumpEntry::of(&Value::Object(kept), items).map_err(de::Error::custom)
     }
 
-    fn visit_seq<A: de::SeqAccess<'de>>(self, mut items: A) -> Result<Entry, A::Error> {
+    fn visit_seq<A: de::SeqAccess<'de>>(self, mut items: A) -> Result<DumpEntry, A::Error> {
         let mut objects = Vec::new();
-        while let Some(item) = items.next_element::<Entry>()? {
+        while let Some(item) = items.next_element::<DumpEntry>()? {
             objects.extend(item.into_objects("").map_err(de::Error::custom)?);
         }
-        Ok(Entry::Read(objects))
+        Ok(DumpEntry::Read(objects))
     }
 }
 

@@ -16,7 +16,7 @@ const FORMS: &str = "give an event, an array of them, JSON Lines, a Lambda event
                      `aws sqs receive-message`";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Event {
+pub struct InputEvent {
     /// Where it came from: `file:line`, or a sample's name.
     pub label: String,
     /// What the events queue would deliver.
@@ -24,12 +24,12 @@ pub struct Event {
 }
 
 /// Reads files, `-` and built-in samples. A file wins over a sample of the same name.
-pub fn read(sources: &[PathBuf]) -> Result<Vec<Event>, Problem> {
+pub fn read(sources: &[PathBuf]) -> Result<Vec<InputEvent>, Problem> {
     let mut events = Vec::new();
     for source in sources {
         match SAMPLES.iter().find(|sample| source == Path::new(sample.name)) {
             Some(sample) if !source.is_file() => {
-                events.push(Event { label: sample.name.to_owned(), body: sample.body.to_owned() });
+                events.push(InputEvent { label: sample.name.to_owned(), body: sample.body.to_owned() });
             }
             _ if source != Path::new("-") && matches!(source.try_exists(), Ok(false)) => {
                 let cause = format!("{} is neither a file nor a built-in sample", source.display());
@@ -42,7 +42,7 @@ pub fn read(sources: &[PathBuf]) -> Result<Vec<Event>, Problem> {
 }
 
 /// Adds the events of one file.
-pub fn extract(input: &Input, events: &mut Vec<Event>) -> Result<(), Problem> {
+pub fn extract(input: &Input, events: &mut Vec<InputEvent>) -> Result<(), Problem> {
     let before = events.len();
     let mut finder = Finder { input, events, counted_to: 0, line: 1 };
     input.json()?.into_iter().try_for_each(|value| finder.search(value))?;
@@ -54,7 +54,7 @@ pub fn extract(input: &Input, events: &mut Vec<Event>) -> Result<(), Problem> {
 
 struct Finder<'a> {
     input: &'a Input,
-    events: &'a mut Vec<Event>,
+    events: &'a mut Vec<InputEvent>,
     /// Events come in the order of the text, so its lines are counted only once.
     counted_to: usize,
     line: usize,
@@ -89,7 +89,7 @@ impl Finder<'_> {
         }
         self.line += self.input.text().get(self.counted_to..offset).unwrap_or_default().matches('\n').count();
         self.counted_to = offset;
-        self.events.push(Event { label: format!("{}:{}", self.input.name(), self.line), body });
+        self.events.push(InputEvent { label: format!("{}:{}", self.input.name(), self.line), body });
         Ok(())
     }
 }

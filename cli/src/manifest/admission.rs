@@ -114,7 +114,13 @@ pub fn extra_replica() -> [Value; 2] {
     narrowing("offramp-extra-replica", "apps", "deployments", &parts, "change the replicas of a Deployment")
 }
 
-fn narrowing(name: &str, api_group: &str, resource: &str, parts: &[Part], allowed: &str) -> [Value; 2] {
+fn narrowing(
+    name: &str,
+    api_group: &str,
+    resource: &str,
+    parts: &[MutablePart],
+    allowed: &str,
+) -> [Value; 2] {
     let is_offramp = format!("'{}' in request.userInfo.?groups.orValue([])", rbac::GROUP);
     bound(
         name,
@@ -143,15 +149,15 @@ fn bound(name: &str, spec: Value) -> [Value; 2] {
 }
 
 /// The path of a map in the object, and in CEL the list of its keys that may change.
-type Part = (&'static str, String);
+type MutablePart = (&'static str, String);
 
 fn list(keys: &[&str]) -> String {
     format!("{keys:?}")
 }
 
 /// The variable `unlisted` has the path of each other key that the request sets, alters or removes.
-fn unlisted_changes(parts: &[Part]) -> Value {
-    let in_part = |(path, listed): &Part| {
+fn unlisted_changes(parts: &[MutablePart]) -> Value {
+    let in_part = |(path, listed): &MutablePart| {
         let steps: Vec<_> = path.split_terminator('.').collect();
         let [before, after] = ["variables.before", "variables.after"].map(|object| {
             steps.iter().fold(object.to_owned(), |map, step| format!("{map}.?{step}.orValue({{}})"))

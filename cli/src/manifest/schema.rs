@@ -3,7 +3,7 @@
 use schemars::{JsonSchema, generate::SchemaSettings};
 use serde_json::{Map, Value, json};
 
-type Fields = Map<String, Value>;
+type SchemaFields = Map<String, Value>;
 
 pub fn of<T: JsonSchema>() -> Value {
     let generator =
@@ -14,7 +14,7 @@ pub fn of<T: JsonSchema>() -> Value {
 }
 
 /// Visits a schema, and then those of its fields and items.
-pub fn each(schema: &mut Value, visit: &dyn Fn(&mut Fields)) {
+pub fn each(schema: &mut Value, visit: &dyn Fn(&mut SchemaFields)) {
     let Value::Object(fields) = schema else { return };
     visit(fields);
     for (key, inner) in fields {
@@ -38,7 +38,7 @@ pub fn add(object: &mut Value, more: Value) {
     }
 }
 
-fn make_structural(fields: &mut Fields) {
+fn make_structural(fields: &mut SchemaFields) {
     fields.retain(|key, value| !(key == "$schema" || key == "title" || value.is_null()));
     // The API server drops a null before it validates, so an optional value needs only its own type.
     for key in ["anyOf", "allOf"] {

@@ -32,7 +32,7 @@ pub struct RecordView {
     pub causes: Vec<String>,
     /// Who made the manual request, if there is one and that is known.
     pub requested_by: Option<String>,
-    pub pods: Option<Pods>,
+    pub pods: Option<PodCounts>,
     pub blockers: Vec<BlockerView>,
     pub deadline: Option<Timestamp>,
     pub started_at: Option<Timestamp>,
@@ -43,13 +43,13 @@ pub struct RecordView {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
-pub struct Pods {
+pub struct PodCounts {
     pub total: u32,
     pub remaining: u32,
     pub forced: u32,
 }
 
-impl Pods {
+impl PodCounts {
     fn bar(self) -> Line {
         Line::progress(self.total.saturating_sub(self.remaining) as usize, self.total as usize).join(" pods")
     }
@@ -104,7 +104,7 @@ impl From<&Retirement> for RecordView {
             cause: status.cause.or(fresh.then_some(CauseKind::Manual)),
             causes: causes().map(Cause::to_string).collect(),
             requested_by: causes().find_map(|cause| cause.by.clone()),
-            pods: status.drain.as_ref().map(|d| Pods {
+            pods: status.drain.as_ref().map(|d| PodCounts {
                 total: d.pods,
                 remaining: d.remaining,
                 forced: d.forced,
@@ -209,7 +209,7 @@ pub fn draw_blocker(page: &mut Page, blocker: &Blocker, others: usize, now: Time
 /// Prints only what has changed, so that it reads well in a pipeline's log too.
 pub struct Commentary {
     last_entry: u32,
-    pods: Option<Pods>,
+    pods: Option<PodCounts>,
     waits_for: Option<Reason>,
 }
 

@@ -135,12 +135,12 @@ impl RollView {
 
 /// Prints only what has changed, so that it reads well in a pipeline's log too.
 #[derive(Default)]
-pub struct Commentary {
+pub struct RollCommentary {
     states: BTreeMap<InstanceId, RollState>,
     scores: BTreeMap<String, (RollPhase, String)>,
 }
 
-impl Commentary {
+impl RollCommentary {
     pub fn draw_news(&mut self, page: &mut Page, roll: &RollView, now: Timestamp) {
         let label = || Line::toned(Tone::Faint, format!("{} ", clock(now)));
         let score = (roll.phase, roll.message.clone());

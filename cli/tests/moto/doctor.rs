@@ -1,6 +1,6 @@
 use aws_sdk_eventbridge::types::Target;
 use aws_sdk_sqs::types::QueueAttributeName::{Policy, RedrivePolicy};
-use offramp_aws::preflight::{Check, Report, Role};
+use offramp_aws::preflight::{Check, PreflightReport, Role};
 use serde_json::{Value, json};
 
 use crate::{OF_DEMO, Rig};
@@ -53,7 +53,7 @@ async fn deploy(rig: &Rig) -> String {
         ("FunctionName=worker", mapping("wake")),
         ("/recursion-config", json!({"RecursiveLoop": "Allow"})),
         ("/account-settings", json!({"AccountLimit": {"UnreservedConcurrentExecutions": 1_000}})),
-        ("/invocations", json!(Report::new(Role::Worker, checks))),
+        ("/invocations", json!(PreflightReport::new(Role::Worker, checks))),
         ("Marker=more", json!({"Functions": [function("demo", "worker"), function("demo", "sweeper")]})),
         (
             "/functions",
@@ -86,7 +86,7 @@ async fn the_doctor_follows_an_installation_and_names_what_breaks() {
     rig.lambda
         .lock()
         .unwrap()
-        .insert(0, ("/worker/invocations", json!(Report::new(Role::Worker, vec![denied]))));
+        .insert(0, ("/worker/invocations", json!(PreflightReport::new(Role::Worker, vec![denied]))));
     rig.lambda.lock().unwrap().insert(0, ("/recursion-config", json!({"RecursiveLoop": "Terminate"})));
     let new_account = json!({"AccountLimit": {"UnreservedConcurrentExecutions": 10}});
     rig.lambda.lock().unwrap().insert(0, ("/account-settings", new_account));

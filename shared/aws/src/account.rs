@@ -6,7 +6,10 @@ use std::{
 use aws_config::{SdkConfig, retry::RetryConfig, timeout::TimeoutConfig};
 use offramp_engine::{ApiError, ApiErrorKind, Result};
 
-use crate::cloud::UnsizedGroups;
+use std::{
+    collections::BTreeSet,
+    sync::{Mutex, PoisonError},
+};
 
 /// A missing route or VPC endpoint shows as a connection that never opens.
 const CONNECT_LIMIT: Duration = Duration::from_secs(2);
@@ -114,5 +117,24 @@ impl Account {
 
     pub(crate) fn balancing(&self) -> &aws_sdk_elasticloadbalancingv2::Client {
         self.balancing.get_or_init(|| aws_sdk_elasticloadbalancingv2::Client::new(&self.config))
+    }
+}
+
+/// The groups whose sizes were stand-ins when last read. No new size may be worked out from those.
+#[derive(Default)]
+pub(crate) struct UnsizedGroups(Mutex<BTreeSet<String>>);
+
+impl UnsizedGroups {
+    pub(crate) fn set(&self, group: &str, is_unsized: bool) {
+        let mut groups = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if is_unsized {
+            groups.insert(group.to_owned());
+        } else {
+            groups.remove(group);
+        }
+    }
+
+    pub(crate) fn contains(&self, group: &str) -> bool {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).contains(group)
     }
 }

@@ -28,7 +28,7 @@ pub(crate) const FIRST_PAUSE: Duration = Duration::from_millis(200);
 
 /// A request's name, such as `ec2:DescribeInstances`, and how hard to try it.
 #[derive(Debug, Clone, Copy)]
-pub struct Call {
+pub struct AwsCall {
     action: &'static str,
     tries: u32,
     try_limit: Duration,
@@ -38,25 +38,25 @@ pub struct Call {
 
 /// A call that failed.
 #[derive(Debug, Clone)]
-pub struct Failure {
+pub struct CallFailure {
     /// AWS's error code, if it answered.
     pub code: Option<String>,
     pub error: ApiError,
 }
 
-impl Failure {
+impl CallFailure {
     pub fn is(&self, code: &str) -> bool {
         self.code.as_deref() == Some(code)
     }
 }
 
-impl From<Failure> for ApiError {
-    fn from(failure: Failure) -> Self {
+impl From<CallFailure> for ApiError {
+    fn from(failure: CallFailure) -> Self {
         failure.error
     }
 }
 
-impl Call {
+impl AwsCall {
     /// A small read, or a write that does no harm twice. It gives up soon, as a spot notice may be waiting.
     pub const fn repeatable(action: &'static str) -> Self {
         Self { action, tries: 3, try_limit: Duration::from_secs(3), retry_within: Duration::from_secs(4) }
@@ -77,7 +77,7 @@ impl Call {
         Self { try_limit, ..self }
     }
 
-    pub async fn send<T, E, F>(self, mut request: impl FnMut() -> F) -> Result<T, Failure>
+    pub async fn send<T, E, F>(self, mut request: impl FnMut() -> F) -> Result<T, CallFailure>
     where
         F: Future<Output = Result<T, SdkError<E, HttpResponse>>>,
         E: ProvideErrorMetadata + Error + 'static,
@@ -111,7 +111,7 @@ impl Call {
         self,
         mut request: impl FnMut(Option<String>) -> F,
         mut read: impl FnMut(Page) -> (Vec<T>, Option<String>),
-    ) -> Result<Vec<T>, Failure>
+    ) -> Result<Vec<T>, CallFailure>
     where
         F: Future<Output = Result<Page, SdkError<E, HttpResponse>>>,
         E: ProvideErrorMetadata + Error + 'static,
@@ -133,19 +133,19 @@ impl Call {
         self.unknown(&format!("the answer has no valid {field}")).error
     }
 
-    fn unknown(self, why: &str) -> Failure {
+    fn unknown(self, why: &str) -> CallFailure {
         self.failure(None, ApiErrorKind::Unknown, why)
     }
 
-    fn failure(self, code: Option<&str>, kind: ApiErrorKind, why: &str) -> Failure {
+    fn failure(self, code: Option<&str>, kind: ApiErrorKind, why: &str) -> CallFailure {
         let message = format!("{}: {}", self.action, text::clip(why, 600));
-        Failure { code: code.map(str::to_owned), error: ApiError::cloud(kind, message) }
+        CallFailure { code: code.map(str::to_owned), error: ApiError::cloud(kind, message) }
     }
 
     fn failure_of<E: ProvideErrorMetadata + Error + 'static>(
         self,
         error: &SdkError<E, HttpResponse>,
-    ) -> Failure {
+    ) -> CallFailure {
         match error {
             SdkError::ServiceError(answer) => {
                 let status = answer.raw().status().as_u16();

@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 
 use futures::future::{BoxFuture, FutureExt, TryFutureExt, join_all};
 use offramp_cluster::KubeCluster;
-use offramp_core::{InstanceId, SignedDuration, aws::ownership::Scope, policy::gate::GateState};
+use offramp_core::{InstanceId, SignedDuration, aws::ownership::Scope, policy::signal::GateState};
 use offramp_engine::{ApiErrorKind, Cloud, Cluster, Engine, Members, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{AwsCloud, call::Call};
+use crate::{AwsCloud, call::AwsCall};
 
-/// The payload that asks a function for its [`Report`].
+/// The payload that asks a function for its [`PreflightReport`].
 pub const REQUEST: &str = r#"{"offramp":"preflight"}"#;
-/// The version of the [`Report`] format.
+/// The version of the [`PreflightReport`] format.
 pub const VERSION: u32 = 1;
 
 pub fn is_request(payload: &Value) -> bool {
@@ -41,7 +41,7 @@ impl Role {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Report {
+pub struct PreflightReport {
     pub version: u32,
     pub function: Role,
     /// Offramp's own version.
@@ -49,7 +49,7 @@ pub struct Report {
     pub checks: Vec<Check>,
 }
 
-impl Report {
+impl PreflightReport {
     pub fn new(function: Role, checks: Vec<Check>) -> Self {
         Self { version: VERSION, function, release: env!("CARGO_PKG_VERSION").to_owned(), checks }
     }
@@ -59,14 +59,14 @@ impl Report {
 pub struct Check {
     /// Stays the same from release to release. Several checks may share one.
     pub name: String,
-    pub status: Status,
+    pub status: CheckStatus,
     pub detail: String,
     pub fix: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Status {
+pub enum CheckStatus {
     Passed,
     Warning,
     Failed,
@@ -74,15 +74,15 @@ pub enum Status {
 
 impl Check {
     pub fn passed(name: &str, detail: impl Into<String>) -> Self {
-        Self { name: name.to_owned(), status: Status::Passed, detail: detail.into(), fix: None }
+        Self { name: name.to_owned(), status: CheckStatus::Passed, detail: detail.into(), fix: None }
     }
 
     pub fn warning(name: &str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { status: Status::Warning, fix: Some(fix.into()), ..Self::passed(name, detail) }
+        Self { status: CheckStatus::Warning, fix: Some(fix.into()), ..Self::passed(name, detail) }
     }
 
     pub fn failed(name: &str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { status: Status::Failed, ..Self::warning(name, detail, fix) }
+        Self { status: CheckStatus::Failed, ..Self::warning(name, detail, fix) }
     }
 }
 
@@ -146,7 +146,7 @@ async fn gate_checks(cluster: &KubeCluster, engine: &Engine) -> Vec<Check> {
 
 async fn one_target_group(cloud: &AwsCloud) -> Result<()> {
     let request = cloud.account.balancing().describe_target_groups().page_size(1);
-    Call::repeatable("elasticloadbalancing:DescribeTargetGroups").send(|| request.clone().send()).await?;
+    AwsCall::repeatable("elasticloadbalancing:DescribeTargetGroups").send(|| request.clone().send()).await?;
     Ok(())
 }
 

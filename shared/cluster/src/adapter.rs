@@ -8,7 +8,7 @@ use offramp_core::{
         Refusal, Requirement, Volume, WorkloadRef, ZONE_LABEL,
         json::{Attachment, Autoscaler, Claim, PersistentVolume},
     },
-    policy::{POLICY_NAME, Policy, ServicePort, gate, pause::Pause},
+    policy::{POLICY_NAME, Policy, QUERY_PATH, ServicePort, pause::Pause, signal},
     record::{PastRetirement, Retirement, RetirementSpec},
     roll::{Roll, RollSpec},
 };
@@ -17,14 +17,14 @@ use serde_json::{Value, json};
 
 use crate::{
     KubeCluster,
-    answer::Answer,
+    answer::ApiAnswer,
     bodies,
     lists::UNFINISHED,
     node_index::sighting,
     paths::{
         self, Custom, NODES, PAST_RETIREMENTS, PAUSES, PODS, POLICIES, RETIREMENTS, ROLLS, VOLUMES, named,
     },
-    transport::Call,
+    transport::ApiCall,
 };
 
 #[async_trait]
@@ -39,8 +39,8 @@ impl Cluster for KubeCluster {
 
     async fn nodes(&self, zone: Option<&str>) -> Result<Vec<Node>> {
         let call = match zone {
-            Some(zone) => Call::get(NODES).with("labelSelector", format!("{ZONE_LABEL}={zone}")),
-            None => Call::get(NODES),
+            Some(zone) => ApiCall::get(NODES).with("labelSelector", format!("{ZONE_LABEL}={zone}")),
+            None => ApiCall::get(NODES),
         };
         let nodes = self.api.list(call).await?.items;
         self.index.learn(nodes.iter().filter_map(sighting).collect());
@@ -48,7 +48,7 @@ impl Cluster for KubeCluster {
     }
 
     async fn cordoned_nodes(&self) -> Result<Vec<Node>> {
-        Ok(self.api.list(Call::get(NODES).with("fieldSelector", "spec.unschedulable=true")).await?.items)
+        Ok(self.api.list(ApiCall::get(NODES).with("fieldSelector", "spec.unschedulable=true")).await?.items)
     }
 
     async fn change_node(&self, from: &Node, to: &Node) -> Result<Node> {
@@ -61,16 +61,17 @@ impl Cluster for KubeCluster {
     }
 
     async fn pods_on(&self, node: &str) -> Result<Listing<Pod>> {
-        self.api.list(Call::get(PODS).with("fieldSelector", paths::on_node(node))).await
+        self.api.list(ApiCall::get(PODS).with("fieldSelector", paths::on_node(node))).await
     }
 
     async fn cached_pods_on(&self, node: &str) -> Result<Listing<Pod>> {
-        let call = Call::get(PODS).with("fieldSelector", paths::on_node(node)).with("resourceVersion", "0");
+        let call =
+            ApiCall::get(PODS).with("fieldSelector", paths::on_node(node)).with("resourceVersion", "0");
         self.api.list(call).await
     }
 
     async fn pods_in(&self, namespace: &str) -> Result<Vec<Pod>> {
-        Ok(self.api.list(Call::get(paths::core(namespace, "pods"))).await?.items)
+        Ok(self.api.list(ApiCall::get(paths::core(namespace, "pods"))).await?.items)
     }
 
     async fn pods_of(
@@ -79,7 +80,7 @@ impl Cluster for KubeCluster {
         workloads: &[WorkloadRef],
         narrowing: Option<&Requirement>,
     ) -> Result<Vec<Pod>> {
-        let call = Call::get(paths::core(namespace, "pods")).with("fieldSelector", UNFINISHED);
+        let call = ApiCall::get(paths::core(namespace, "pods")).with("fieldSelector", UNFINISHED);
         let call = match narrowing {
             Some(Requirement { key, values, .. }) => {
                 call.with("labelSelector", format!("{key} in ({})", values.join(",")))
@@ -97,7 +98,7 @@ impl Cluster for KubeCluster {
     async fn pending_pods(&self) -> Result<Vec<Pod>> {
         Ok(self
             .api
-            .list(Call::get(PODS).with("fieldSelector", format!("spec.nodeName=,{UNFINISHED}")))
+            .list(ApiCall::get(PODS).with("fieldSelector", format!("spec.nodeName=,{UNFINISHED}")))
             .await?
             .items)
     }
@@ -107,7 +108,7 @@ impl Cluster for KubeCluster {
     }
 
     async fn pdbs(&self, namespace: Option<&str>) -> Result<Listing<Pdb>> {
-        self.api.list(Call::get(paths::pdbs(namespace))).await
+        self.api.list(ApiCall::get(paths::pdbs(namespace))).await
     }
 
     async fn watch(&self, feed: Feed) -> Result<BoxStream<'static, Result<Change>>> {
@@ -115,7 +116,8 @@ impl Cluster for KubeCluster {
     }
 
     async fn evict(&self, pod: &Pod) -> Result<Eviction> {
-        let call = Call::write(Method::POST, format!("{}/eviction", pod_path(pod)), &bodies::eviction(pod));
+        let call =
+            ApiCall::write(Method::POST, format!("{}/eviction", pod_path(pod)), &bodies::eviction(pod));
         match self.api.remove_pod(&call).await {
             Ok(answer) => answer.eviction(),
             Err(error) => match error.kind {
@@ -130,7 +132,7 @@ impl Cluster for KubeCluster {
         let mut options = bodies::deletion(json!({"uid": pod.uid}));
         // With 0 the API server would drop the pod without waiting for its containers to stop.
         options["gracePeriodSeconds"] = grace.as_secs().max(1).into();
-        let answer = self.api.remove_pod(&Call::write(Method::DELETE, pod_path(pod), &options)).await?;
+        let answer = self.api.remove_pod(&ApiCall::write(Method::DELETE, pod_path(pod), &options)).await?;
         if answer.is_gone() { Ok(Eviction::Gone) } else { answer.succeeded().map(|()| Eviction::Accepted) }
     }
 
@@ -146,12 +148,12 @@ impl Cluster for KubeCluster {
 
     async fn pinned_volumes(&self) -> Result<Vec<Volume>> {
         let pinned = |volume: PersistentVolume| volume.bound().filter(Volume::is_pinned);
-        Ok(self.api.list_some(Call::get(VOLUMES), pinned).await?.items)
+        Ok(self.api.list_some(ApiCall::get(VOLUMES), pinned).await?.items)
     }
 
     async fn attached_volumes(&self, node: &str) -> Result<Vec<String>> {
         let here = |attachment: Attachment| attachment.volume.filter(|_| attachment.node == node);
-        Ok(self.api.list_some(Call::get("/apis/storage.k8s.io/v1/volumeattachments"), here).await?.items)
+        Ok(self.api.list_some(ApiCall::get("/apis/storage.k8s.io/v1/volumeattachments"), here).await?.items)
     }
 
     async fn deployment(&self, name: &ObjectName) -> Result<Option<Deployment>> {
@@ -161,7 +163,7 @@ impl Cluster for KubeCluster {
     async fn is_autoscaled(&self, name: &ObjectName) -> Result<bool> {
         let path = paths::namespaced("/apis/autoscaling/v2", &name.namespace, "horizontalpodautoscalers");
         let targets =
-            self.api.list_some(Call::get(path), |autoscaler: Autoscaler| autoscaler.deployment).await?;
+            self.api.list_some(ApiCall::get(path), |autoscaler: Autoscaler| autoscaler.deployment).await?;
         Ok(targets.items.contains(name))
     }
 
@@ -180,7 +182,7 @@ impl Cluster for KubeCluster {
 
     async fn node_pools(&self) -> Result<Vec<NodePool>> {
         for version in ["v1", "v1beta1"] {
-            let call = Call::get(format!("/apis/karpenter.sh/{version}/nodepools"));
+            let call = ApiCall::get(format!("/apis/karpenter.sh/{version}/nodepools"));
             if !self.api.send(&call.clone().with("limit", "1")).await?.is_not_installed() {
                 return Ok(self.api.list(call).await?.items);
             }
@@ -189,7 +191,7 @@ impl Cluster for KubeCluster {
     }
 
     async fn policy(&self) -> Result<Policy> {
-        let answer = self.api.send(&Call::get(POLICIES.one(POLICY_NAME))).await?;
+        let answer = self.api.send(&ApiCall::get(POLICIES.one(POLICY_NAME))).await?;
         if answer.code == StatusCode::NOT_FOUND { Ok(Policy::default()) } else { answer.object() }
     }
 
@@ -203,7 +205,11 @@ impl Cluster for KubeCluster {
     }
 
     async fn retirements(&self) -> Result<Vec<Retirement>> {
-        Ok(self.api.list_some(Call::get(RETIREMENTS.all()), |record: Option<Retirement>| record).await?.items)
+        Ok(self
+            .api
+            .list_some(ApiCall::get(RETIREMENTS.all()), |record: Option<Retirement>| record)
+            .await?
+            .items)
     }
 
     async fn store_retirement(&self, retirement: &Retirement) -> Result<Retirement> {
@@ -233,12 +239,12 @@ impl Cluster for KubeCluster {
 
     async fn trim_archive(&self, before: Timestamp) -> Result<()> {
         let selector = format!("{}<{}", PastRetirement::HOUR_LABEL, PastRetirement::hour_of(before));
-        let call = Call::write(Method::DELETE, PAST_RETIREMENTS.all(), &bodies::deletion(json!({})));
+        let call = ApiCall::write(Method::DELETE, PAST_RETIREMENTS.all(), &bodies::deletion(json!({})));
         self.api.send(&call.with("labelSelector", selector)).await?.succeeded()
     }
 
     async fn rolls(&self) -> Result<Vec<Roll>> {
-        Ok(self.api.list(Call::get(ROLLS.all())).await?.items)
+        Ok(self.api.list(ApiCall::get(ROLLS.all())).await?.items)
     }
 
     async fn create_roll(&self, spec: &RollSpec) -> Result<Roll> {
@@ -251,7 +257,7 @@ impl Cluster for KubeCluster {
     }
 
     async fn pauses(&self) -> Result<Vec<Pause>> {
-        match self.api.list(Call::get(PAUSES.all())).await {
+        match self.api.list(ApiCall::get(PAUSES.all())).await {
             Ok(listing) => Ok(listing.items),
             // Under an earlier manifest the list is forbidden before it can be missing.
             Err(error) if error.kind == ApiErrorKind::Refused && !self.serves(PAUSES).await? => {
@@ -264,10 +270,10 @@ impl Cluster for KubeCluster {
     async fn query_prometheus_service(&self, service: &ServicePort, query: &str) -> Result<Vec<String>> {
         let ServicePort { namespace, name_and_port, path } = service;
         let server = format!("{}/{name_and_port}/proxy{path}", paths::core(namespace, "services"));
-        let call = Call::get(format!("{server}{}", gate::QUERY_PATH)).with("query", query);
+        let call = ApiCall::get(format!("{server}{QUERY_PATH}")).with("query", query);
         let series = self.api.send(&call).await?.series()?;
         if series.is_empty() {
-            self.api.send(&Call::get(format!("{server}{}", gate::RUNTIME_PATH))).await?.warmed_up()?;
+            self.api.send(&ApiCall::get(format!("{server}{}", signal::RUNTIME_PATH))).await?.warmed_up()?;
         }
         Ok(series)
     }
@@ -304,14 +310,14 @@ impl Cluster for KubeCluster {
 }
 
 impl KubeCluster {
-    pub(crate) async fn write(&self, method: Method, path: String, body: Value) -> Result<Answer> {
+    pub(crate) async fn write(&self, method: Method, path: String, body: Value) -> Result<ApiAnswer> {
         // By default the API server drops a field that an older definition lacks, and says so only in a header.
         let is_ours = method != Method::DELETE && path.starts_with(&paths::our_api());
-        let call = Call::write(method, path, &body);
+        let call = ApiCall::write(method, path, &body);
         self.api.send(&if is_ours { call.with("fieldValidation", "Strict") } else { call }).await
     }
 
-    pub(crate) async fn create(&self, resource: Custom, name: &str, spec: Value) -> Result<Answer> {
+    pub(crate) async fn create(&self, resource: Custom, name: &str, spec: Value) -> Result<ApiAnswer> {
         self.write(
             Method::POST,
             resource.all(),
@@ -326,7 +332,7 @@ impl KubeCluster {
         name: &str,
         version: Option<&str>,
         status: Value,
-    ) -> Result<Answer> {
+    ) -> Result<ApiAnswer> {
         let body =
             bodies::custom(resource, json!({"name": name, "resourceVersion": version}), "status", status);
         self.write(Method::PUT, resource.status(name), body).await
@@ -351,7 +357,7 @@ impl KubeCluster {
     }
 }
 
-pub(crate) fn retirement_in(answer: &Answer) -> Result<Retirement> {
+pub(crate) fn retirement_in(answer: &ApiAnswer) -> Result<Retirement> {
     let nameless =
         || ApiError::cluster(ApiErrorKind::Unknown, "the stored Retirement is not named by an instance id");
     answer.object::<Option<Retirement>>()?.ok_or_else(nameless)

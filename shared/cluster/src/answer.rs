@@ -15,20 +15,22 @@ use serde::{
 };
 use tokio::task::spawn_blocking;
 
-use crate::preflight::{INSTALL, OUTDATED};
+pub(crate) const INSTALL: &str = "run `offramp manifest | kubectl apply -f -`";
+pub(crate) const OUTDATED: &str =
+    "Offramp's resource definitions are from an older release, and would drop fields";
 
-pub struct Answer {
+pub struct ApiAnswer {
     call: String,
     pub code: StatusCode,
     pub retry_after: Option<Duration>,
     body: Vec<u8>,
     /// Empty for a success.
-    failure: Status,
+    failure: ApiStatus,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Status {
+struct ApiStatus {
     message: String,
     details: Details,
 }
@@ -73,14 +75,16 @@ fn unreadable(call: &str, error: &dyn fmt::Display) -> ApiError {
     ApiError::cluster(ApiErrorKind::Unknown, format!("{call}: cannot read the answer: {why}"))
 }
 
-impl Answer {
+impl ApiAnswer {
     pub fn new(call: String, head: &Parts, body: Vec<u8>) -> Self {
         let seconds = |value: &http::HeaderValue| value.to_str().ok()?.parse::<u16>().ok();
         let retry_after = head.headers.get(header::RETRY_AFTER).and_then(seconds);
-        let plain =
-            |_| Status { message: String::from_utf8_lossy(&body).trim().to_owned(), ..Status::default() };
+        let plain = |_| ApiStatus {
+            message: String::from_utf8_lossy(&body).trim().to_owned(),
+            ..ApiStatus::default()
+        };
         let failure = if head.status.is_success() {
-            Status::default()
+            ApiStatus::default()
         } else {
             serde_json::from_slice(&body).unwrap_or_else(plain)
         };
@@ -122,7 +126,7 @@ impl Answer {
     /// Of Prometheus, behind the proxy.
     pub fn series(&self) -> Result<Vec<String>> {
         let refused = |why| ApiError::cluster(ApiErrorKind::Refused, why);
-        match offramp_core::policy::gate::series_in(&self.body) {
+        match offramp_core::policy::signal::series_in(&self.body) {
             Some(series) => series.map_err(refused),
             None if self.code == StatusCode::FORBIDDEN => Err(refused(format!(
                 "{}. Fix: apply `offramp manifest --prometheus-service`",
@@ -135,7 +139,7 @@ impl Answer {
     }
 
     pub fn warmed_up(&self) -> Result<()> {
-        offramp_core::policy::gate::warmed_up(&self.body, offramp_core::Timestamp::now())
+        offramp_core::policy::signal::warmed_up(&self.body, offramp_core::Timestamp::now())
             .map_err(|why| ApiError::cluster(ApiErrorKind::Refused, why))
     }
 

@@ -12,7 +12,7 @@ use serde_json::{Value, value::RawValue};
 
 use crate::{
     paths,
-    transport::{Call, Transport},
+    transport::{ApiCall, Transport},
 };
 
 /// Whole objects run to 20 KiB each.
@@ -24,7 +24,7 @@ pub const UNFINISHED: &str = "status.phase!=Succeeded,status.phase!=Failed";
 /// `metadata` and `items` must be there, so that no other answer passes for an empty list.
 #[derive(Deserialize)]
 #[serde(bound = "T: DeserializeOwned")]
-struct Page<T> {
+struct ListPage<T> {
     metadata: PageMetadata,
     #[serde(alias = "rows", deserialize_with = "nullable")]
     items: Vec<T>,
@@ -67,14 +67,16 @@ impl crate::KubeCluster {
         let (plural, mut found) = (paths::plural(kind), Vec::new());
         let Some(api) = paths::api(api_version) else { return Ok(found) };
         let path = namespace.map_or(format!("{api}/{plural}"), |it| paths::namespaced(&api, it, &plural));
-        let listed =
-            self.api.pages(Call::get(path).with("limit", OBJECTS_A_PAGE), |page: Page<Value>, first| {
+        let listed = self.api.pages(
+            ApiCall::get(path).with("limit", OBJECTS_A_PAGE),
+            |page: ListPage<Value>, first| {
                 if first {
                     found.clear();
                 }
                 found.extend(page.items.into_iter().filter_map(&mut pick));
                 Ok(())
-            });
+            },
+        );
         match listed.await {
             Err(error) if !matches!(error.status, Some(403 | 404)) => Err(error),
             _ => Ok(found),
@@ -83,7 +85,7 @@ impl crate::KubeCluster {
 }
 
 impl Transport {
-    pub async fn list<T: Send + 'static>(&self, call: Call) -> Result<Listing<T>>
+    pub async fn list<T: Send + 'static>(&self, call: ApiCall) -> Result<Listing<T>>
     where
         Json<T>: DeserializeOwned,
     {
@@ -93,14 +95,14 @@ impl Transport {
     /// Keeps only what `pick` makes of each object, so that a large list need not be held.
     pub async fn list_some<T: Send + 'static, U: Send>(
         &self,
-        call: Call,
+        call: ApiCall,
         mut pick: impl FnMut(T) -> Option<U> + Send,
     ) -> Result<Listing<U>>
     where
         Json<T>: DeserializeOwned,
     {
         let mut listing = Listing { items: Vec::new(), version: String::new() };
-        self.pages(call.with("limit", OBJECTS_A_PAGE), |page: Page<Json<T>>, first| {
+        self.pages(call.with("limit", OBJECTS_A_PAGE), |page: ListPage<Json<T>>, first| {
             if first {
                 listing = Listing { items: Vec::new(), version: page.metadata.resource_version };
             }
@@ -113,10 +115,10 @@ impl Transport {
 
     /// Asks for a Table, which has the node and the metadata and leaves out the bulk of each pod.
     pub async fn survey_pods(&self, visit: &mut (dyn FnMut(PodBrief) + Send)) -> Result<()> {
-        let call = Call::get(paths::PODS)
+        let call = ApiCall::get(paths::PODS)
             .into_table()
             .with("fieldSelector", format!("spec.nodeName!=,{UNFINISHED}"));
-        self.pages(call.with("limit", ROWS_A_PAGE), |page: Page<Row>, _| {
+        self.pages(call.with("limit", ROWS_A_PAGE), |page: ListPage<Row>, _| {
             let column = page.columns.iter().position(|column| column.name == "Node");
             for row in page.items {
                 let cell = column.and_then(|column| row.cells.get(column));
@@ -136,8 +138,8 @@ impl Transport {
     /// Hands over each page, and whether it is a first one: a list that expires midway starts again.
     async fn pages<T: DeserializeOwned + Send + 'static>(
         &self,
-        call: Call,
-        mut take: impl FnMut(Page<T>, bool) -> Result<()> + Send,
+        call: ApiCall,
+        mut take: impl FnMut(ListPage<T>, bool) -> Result<()> + Send,
     ) -> Result<()> {
         let (mut answer, mut first, mut restarts) = (self.send(&call).await?, true, 0);
         loop {

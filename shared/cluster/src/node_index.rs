@@ -9,7 +9,7 @@ use std::{
 use offramp_core::{InstanceId, kubernetes::Node};
 use offramp_engine::{Cluster, Result};
 
-use crate::{KubeCluster, paths, transport::Call};
+use crate::{KubeCluster, paths, transport::ApiCall};
 
 #[derive(Default)]
 pub struct NodeIndex {
@@ -73,7 +73,7 @@ impl KubeCluster {
             return result.clone();
         }
         let began = Instant::now();
-        let seen = self.api.list_some(Call::get(paths::NODES), |node: Node| sighting(&node)).await;
+        let seen = self.api.list_some(ApiCall::get(paths::NODES), |node: Node| sighting(&node)).await;
         let result = seen.map(|seen| self.index.learn(seen.items));
         *last = Some((began, result.clone()));
         result

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use crate::{
     paths::{self, named},
-    transport::{Call, Transport},
+    transport::{ApiCall, Transport},
 };
 
 #[derive(Deserialize)]
@@ -41,7 +41,7 @@ impl Transport {
         let path = |plural: &str| named(&paths::namespaced(&api, &owner.namespace, plural), &owner.name);
         let (group, plural) = (owner.api_version.split('/').next(), paths::plural(&owner.kind));
         if rbac::OWNERS.iter().any(|grant| Some(grant.api_group) == group && grant.resource == plural) {
-            match self.send(&Call::get(path(&plural))).await? {
+            match self.send(&ApiCall::get(path(&plural))).await? {
                 answer if answer.is_absent() => return Ok(OwnerSpec::gone()),
                 answer if answer.code == StatusCode::FORBIDDEN || answer.is_not_installed() => {}
                 answer => return answer.object(),
@@ -50,7 +50,7 @@ impl Transport {
         let Some(plural) = self.scalable_resource(&api, &owner.kind).await? else {
             return Ok(OwnerSpec::default());
         };
-        let replicas = match self.send(&Call::get(format!("{}/scale", path(&plural)))).await? {
+        let replicas = match self.send(&ApiCall::get(format!("{}/scale", path(&plural)))).await? {
             answer if answer.is_absent() => Some(0),
             answer if answer.code == StatusCode::FORBIDDEN || answer.lacks_replicas_field() => None,
             answer => Some(answer.parse::<Scale>()?.spec.replicas),
@@ -62,7 +62,7 @@ impl Transport {
         if api == "/apis/apps/v1" && ["Deployment", "StatefulSet", "ReplicaSet"].contains(&kind) {
             return Ok(Some(paths::plural(kind)));
         }
-        let answer = self.send(&Call::get(api)).await?;
+        let answer = self.send(&ApiCall::get(api)).await?;
         if answer.code == StatusCode::NOT_FOUND {
             return Ok(None);
         }

@@ -14,10 +14,11 @@ use offramp_engine::{Cluster, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::answer::{INSTALL, OUTDATED};
 use crate::{
     KubeCluster,
     paths::{self, PAST_RETIREMENTS, POLICIES, RETIREMENTS, ROLLS},
-    transport::Call,
+    transport::ApiCall,
 };
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,8 +29,6 @@ pub struct PreflightFinding {
     pub is_optional: bool,
 }
 
-pub const INSTALL: &str = "run `offramp manifest | kubectl apply -f -`";
-pub const OUTDATED: &str = "Offramp's resource definitions are from an older release, and would drop fields";
 const REACH: &str = "let the functions reach the cluster's endpoint: for a private one, put them in the cluster's \
                      VPC and allow port 443 from their security group";
 
@@ -64,7 +63,7 @@ impl KubeCluster {
 
     async fn inspect(&self, shadow: bool) -> Result<Vec<PreflightFinding>> {
         let group = rbac::GROUP;
-        let discovery = self.api.send(&Call::get(paths::our_api())).await?;
+        let discovery = self.api.send(&ApiCall::get(paths::our_api())).await?;
         let served = match discovery.code {
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
                 let fix = format!(

@@ -17,10 +17,10 @@ use serde_json::{Value, json};
 use crate::{
     KubeCluster,
     adapter::retirement_in,
-    answer::Answer,
+    answer::ApiAnswer,
     bodies,
     paths::{self, Custom, PAST_RETIREMENTS, PAUSES, POLICIES, RETIREMENTS, ROLLS},
-    transport::Call,
+    transport::ApiCall,
 };
 
 /// Enough for that many commands that run side by side.
@@ -29,7 +29,7 @@ const OVERRIDE_TRIES: usize = 20;
 impl KubeCluster {
     /// Whether the cluster serves Offramp's resources.
     pub async fn is_installed(&self) -> Result<bool> {
-        let answer = self.api.send(&Call::get(paths::our_api())).await?;
+        let answer = self.api.send(&ApiCall::get(paths::our_api())).await?;
         if answer.code == StatusCode::NOT_FOUND { Ok(false) } else { answer.succeeded().map(|()| true) }
     }
 
@@ -71,7 +71,7 @@ impl KubeCluster {
 
     pub async fn delete_pause(&self, name: &str) -> Result<()> {
         self.api
-            .send(&Call::write(Method::DELETE, PAUSES.one(name), &bodies::deletion(json!({}))))
+            .send(&ApiCall::write(Method::DELETE, PAUSES.one(name), &bodies::deletion(json!({}))))
             .await?
             .deleted()
     }
@@ -83,17 +83,17 @@ impl KubeCluster {
 
     /// Any object as it is stored. `None` if it, or its kind, does not exist.
     pub async fn object_at(&self, path: String) -> Result<Option<Value>> {
-        let answer = self.api.send(&Call::get(path)).await?;
+        let answer = self.api.send(&ApiCall::get(path)).await?;
         if answer.code == StatusCode::NOT_FOUND { Ok(None) } else { answer.parse().map(Some) }
     }
 
     /// Finished ones too, which a PDB may still count.
     pub async fn all_pods(&self) -> Result<Vec<Pod>> {
-        Ok(self.api.list(Call::get(paths::PODS)).await?.items)
+        Ok(self.api.list(ApiCall::get(paths::PODS)).await?.items)
     }
 
     pub async fn bound_volumes(&self) -> Result<Vec<Volume>> {
-        Ok(self.api.list_some(Call::get(paths::VOLUMES), PersistentVolume::bound).await?.items)
+        Ok(self.api.list_some(ApiCall::get(paths::VOLUMES), PersistentVolume::bound).await?.items)
     }
 
     /// Those that finished in the hour of `since` or later. Empty if their resource type is not installed.
@@ -103,7 +103,7 @@ impl KubeCluster {
         }
         let selector =
             format!("{}>{}", PastRetirement::HOUR_LABEL, (PastRetirement::hour_of(since) - 1).max(0));
-        Ok(self.api.list(Call::get(PAST_RETIREMENTS.all()).with("labelSelector", selector)).await?.items)
+        Ok(self.api.list(ApiCall::get(PAST_RETIREMENTS.all()).with("labelSelector", selector)).await?.items)
     }
 
     pub async fn request_retirement(
@@ -132,7 +132,7 @@ impl KubeCluster {
     pub async fn change_overrides(&self, change: impl Fn(&Policy) -> Vec<Value>) -> Result<()> {
         let (path, mut tries) = (POLICIES.one(POLICY_NAME), 1);
         loop {
-            let read = self.api.send(&Call::get(&path)).await?;
+            let read = self.api.send(&ApiCall::get(&path)).await?;
             let written = if read.is_absent() {
                 self.create(POLICIES, POLICY_NAME, json!({"overrides": change(&Policy::default())})).await?
             } else {
@@ -148,8 +148,8 @@ impl KubeCluster {
         }
     }
 
-    async fn set_spec(&self, resource: Custom, name: &str, mut spec: Value) -> Result<Answer> {
-        let patch = Call::write(Method::PATCH, resource.one(name), &json!({"spec": spec}));
+    async fn set_spec(&self, resource: Custom, name: &str, mut spec: Value) -> Result<ApiAnswer> {
+        let patch = ApiCall::write(Method::PATCH, resource.one(name), &json!({"spec": spec}));
         let patched = self.api.send(&patch).await?;
         if !patched.is_absent() {
             return Ok(patched);

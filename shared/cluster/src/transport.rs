@@ -14,7 +14,7 @@ use tokio::{
     time::{Instant, sleep, timeout, timeout_at},
 };
 
-use crate::{Connector, Stale, answer::Answer, connect::describe};
+use crate::{Connector, Stale, answer::ApiAnswer, connect::describe};
 
 const CALL_LIMIT: Duration = Duration::from_secs(10);
 /// The API server itself retries an eviction for about 10 s when several contend for one PDB.
@@ -28,7 +28,7 @@ const EVICTIONS_AT_ONCE: usize = 256;
 const PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
-pub struct Call {
+pub struct ApiCall {
     method: Method,
     path: String,
     query: Vec<(&'static str, String)>,
@@ -36,7 +36,7 @@ pub struct Call {
     body: bytes::Bytes,
 }
 
-impl Call {
+impl ApiCall {
     pub fn get(path: impl Into<String>) -> Self {
         let (query, body) = Default::default();
         Self { method: Method::GET, path: path.into(), query, accept: "application/json", body }
@@ -100,12 +100,12 @@ impl Transport {
     where
         Json<T>: DeserializeOwned,
     {
-        let answer = self.send(&Call::get(path)).await?;
+        let answer = self.send(&ApiCall::get(path)).await?;
         if answer.is_absent() { Ok(None) } else { answer.object().map(Some) }
     }
 
     /// Any answer is `Ok`, whatever its status.
-    pub async fn send(&self, call: &Call) -> Result<Answer> {
+    pub async fn send(&self, call: &ApiCall) -> Result<ApiAnswer> {
         let mut patience = if call.method == Method::GET { PATIENCE } else { Duration::ZERO };
         loop {
             let answer = self.exchange(call, &self.calls, CALL_LIMIT).await?;
@@ -119,12 +119,12 @@ impl Transport {
     }
 
     /// For an eviction or a deletion, either of which may hang on an admission webhook.
-    pub async fn remove_pod(&self, call: &Call) -> Result<Answer> {
+    pub async fn remove_pod(&self, call: &ApiCall) -> Result<ApiAnswer> {
         self.exchange(call, &self.evictions, EVICTION_LIMIT).await
     }
 
     /// The body of a successful answer, still arriving.
-    pub async fn stream(&self, call: &Call) -> Result<Body> {
+    pub async fn stream(&self, call: &ApiCall) -> Result<Body> {
         let deadline = Instant::now() + CALL_LIMIT;
         let response = self.open(call, deadline).await?;
         if response.status().is_success() {
@@ -134,7 +134,7 @@ impl Transport {
         }
     }
 
-    async fn exchange(&self, call: &Call, share: &Semaphore, limit: Duration) -> Result<Answer> {
+    async fn exchange(&self, call: &ApiCall, share: &Semaphore, limit: Duration) -> Result<ApiAnswer> {
         let Ok(_place) = timeout(QUEUE_LIMIT, share.acquire()).await else {
             return Err(call.failed(ApiErrorKind::Busy, "too many calls are waiting for the API server"));
         };
@@ -145,7 +145,7 @@ impl Transport {
 
     /// Tries once more after a 401, which writes nothing, and when a read's connection broke at once, as a
     /// kept one does after a function was frozen.
-    async fn open(&self, call: &Call, deadline: Instant) -> Result<Response<Body>> {
+    async fn open(&self, call: &ApiCall, deadline: Instant) -> Result<Response<Body>> {
         let began = Instant::now();
         let mut first = true;
         loop {
@@ -170,7 +170,7 @@ impl Transport {
         }
     }
 
-    async fn finish(&self, call: &Call, response: Response<Body>, deadline: Instant) -> Result<Answer> {
+    async fn finish(&self, call: &ApiCall, response: Response<Body>, deadline: Instant) -> Result<ApiAnswer> {
         let (head, mut body) = response.into_parts();
         let mut bytes = Vec::new();
         let read = async {
@@ -180,7 +180,7 @@ impl Transport {
             Ok::<_, kube::Error>(())
         };
         let why = match timeout_at(deadline, read).await {
-            Ok(Ok(())) => return Ok(Answer::new(call.name(), &head, bytes)),
+            Ok(Ok(())) => return Ok(ApiAnswer::new(call.name(), &head, bytes)),
             Ok(Err(error)) => describe(&error),
             Err(_) => "its answer did not end in time".to_owned(),
         };
@@ -189,6 +189,6 @@ impl Transport {
     }
 }
 
-fn unreachable(call: &Call, why: &str) -> ApiError {
+fn unreachable(call: &ApiCall, why: &str) -> ApiError {
     call.failed(ApiErrorKind::Unknown, format_args!("cannot reach the API server: {why}"))
 }

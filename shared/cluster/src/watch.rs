@@ -14,7 +14,7 @@ use tokio::time::{Instant, timeout_at};
 use crate::{
     connect::describe,
     paths,
-    transport::{Call, Transport},
+    transport::{ApiCall, Transport},
 };
 
 /// Also bounds how long a connection that died in silence goes unnoticed.
@@ -28,7 +28,7 @@ struct WatchEvent<'a> {
     object: &'a RawValue,
 }
 
-struct Lines {
+struct WatchLines {
     body: Body,
     unread: Vec<u8>,
     deadline: Instant,
@@ -38,13 +38,13 @@ impl Transport {
     pub async fn watch(&self, feed: Feed) -> Result<BoxStream<'static, Result<Change>>> {
         let (call, since) = match &feed {
             Feed::Pods { node, since } => {
-                (Call::get(paths::PODS).with("fieldSelector", paths::on_node(node)), since)
+                (ApiCall::get(paths::PODS).with("fieldSelector", paths::on_node(node)), since)
             }
-            Feed::Pdbs { namespace, since } => (Call::get(paths::pdbs(namespace.as_deref())), since),
+            Feed::Pdbs { namespace, since } => (ApiCall::get(paths::pdbs(namespace.as_deref())), since),
         };
         let call = call.with("watch", "true").with("resourceVersion", since);
         let body = self.stream(&call.with("timeoutSeconds", LIFETIME.as_secs().to_string())).await?;
-        let lines = Lines { body, unread: Vec::new(), deadline: Instant::now() + LIFETIME };
+        let lines = WatchLines { body, unread: Vec::new(), deadline: Instant::now() + LIFETIME };
         let of_pods = matches!(feed, Feed::Pods { .. });
         let changes = futures::stream::try_unfold(lines, move |mut lines| async move {
             while let Some(line) = lines.next().await? {
@@ -58,7 +58,7 @@ impl Transport {
     }
 }
 
-impl Lines {
+impl WatchLines {
     async fn next(&mut self) -> Result<Option<Vec<u8>>> {
         loop {
             if let Some(end) = self.unread.iter().position(|byte| *byte == b'\n') {

@@ -25,10 +25,10 @@ const STAYS_ACTIVE_FOR: Duration = Duration::from_secs(10);
 const GATHER_FOR: Duration = Duration::from_millis(2);
 const OWNERS_AT_ONCE: usize = 16;
 
-type Answer<V> = BoxFuture<'static, Result<Arc<Vec<V>>>>;
+type SharedRead<V> = BoxFuture<'static, Result<Arc<Vec<V>>>>;
 type Fetch<K, V> = Arc<dyn Fn(Vec<K>) -> BoxFuture<'static, Result<Vec<V>>> + Send + Sync>;
 /// Held weakly, so that a read whose callers have all gone is dropped and not resumed much later.
-type Gathering<K, V> = Arc<Mutex<Option<(BTreeSet<K>, WeakShared<Answer<V>>)>>>;
+type Gathering<K, V> = Arc<Mutex<Option<(BTreeSet<K>, WeakShared<SharedRead<V>>)>>>;
 
 /// A call is sent only after all who share it have asked, so each gets a fresh answer.
 pub struct Batcher<K, V> {
@@ -49,7 +49,7 @@ impl<K: Ord + Send + 'static, V: Clone + Send + Sync + 'static> Batcher<K, V> {
         }
     }
 
-    fn join(&self, key: K) -> Shared<Answer<V>> {
+    fn join(&self, key: K) -> Shared<SharedRead<V>> {
         let mut gathering = self.gathering.lock();
         if let Some((keys, answer)) = &mut *gathering
             && let Some(answer) = answer.upgrade()

@@ -14,7 +14,7 @@ const NODES_IN_A_STORM: usize = 5;
 pub(crate) struct Pacer(Arc<Semaphore>);
 
 /// One node's evictions. Only the first of them queues with other nodes'.
-pub(crate) struct Line {
+pub(crate) struct EvictionLine {
     permits: Arc<Semaphore>,
     front: Mutex<()>,
 }
@@ -26,12 +26,12 @@ impl Default for Pacer {
 }
 
 impl Pacer {
-    pub fn line(&self) -> Line {
-        Line { permits: self.0.clone(), front: Mutex::default() }
+    pub fn line(&self) -> EvictionLine {
+        EvictionLine { permits: self.0.clone(), front: Mutex::default() }
     }
 }
 
-impl Line {
+impl EvictionLine {
     pub async fn place(&self) -> Option<SemaphorePermit<'_>> {
         let _at_the_front = self.front.lock().await;
         self.permits.acquire_many(if self.nodes() == 1 { 1 } else { PERMITS_IN_COMPANY }).await.ok()

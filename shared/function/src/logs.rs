@@ -17,7 +17,7 @@ pub fn start(level: Level) {
 }
 
 pub fn subscriber(level: Level, write: impl Fn(Value) + Send + Sync + 'static) -> impl Subscriber {
-    Registry::default().with(Lines { level, write })
+    Registry::default().with(LogLines { level, write })
 }
 
 /// Writes a line to the log. A closed output is no reason to stop a drain.
@@ -26,15 +26,15 @@ pub fn print(line: Value) {
         std::io::stdout().lock().write_all(format!("{}\n", escape_controls(&line.to_string())).as_bytes());
 }
 
-struct Lines<W> {
+struct LogLines<W> {
     level: Level,
     write: W,
 }
 
 #[derive(Default)]
-struct Fields(Map<String, Value>);
+struct LogFields(Map<String, Value>);
 
-impl<S, W> Layer<S> for Lines<W>
+impl<S, W> Layer<S> for LogLines<W>
 where
     S: Subscriber + for<'a> LookupSpan<'a>,
     W: Fn(Value) + 'static,
@@ -45,7 +45,7 @@ where
     }
 
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
-        let mut fields = Fields::default();
+        let mut fields = LogFields::default();
         attributes.record(&mut fields);
         if let Some(span) = context.span(id) {
             span.extensions_mut().insert(fields);
@@ -54,33 +54,34 @@ where
 
     fn on_record(&self, id: &Id, values: &Record<'_>, context: Context<'_, S>) {
         if let Some(span) = context.span(id)
-            && let Some(fields) = span.extensions_mut().get_mut::<Fields>()
+            && let Some(fields) = span.extensions_mut().get_mut::<LogFields>()
         {
             values.record(fields);
         }
     }
 
     fn on_event(&self, event: &Event<'_>, context: Context<'_, S>) {
-        let mut line = Fields::default();
+        let mut line = LogFields::default();
         line.set("timestamp", format!("{:.3}", Timestamp::now()));
         line.set("level", event.metadata().level().as_str());
         line.set("message", "");
         for span in context.event_scope(event).into_iter().flat_map(|scope| scope.from_root()) {
-            line.0
-                .extend(span.extensions().get::<Fields>().map(|fields| fields.0.clone()).unwrap_or_default());
+            line.0.extend(
+                span.extensions().get::<LogFields>().map(|fields| fields.0.clone()).unwrap_or_default(),
+            );
         }
         event.record(&mut line);
         (self.write)(Value::Object(line.0));
     }
 }
 
-impl Fields {
+impl LogFields {
     fn set(&mut self, name: &str, value: impl Into<Value>) {
         self.0.insert(name.to_owned(), value.into());
     }
 }
 
-impl Visit for Fields {
+impl Visit for LogFields {
     fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
         let text = format!("{value:?}");
         // tracing has no nested values, so a field named `json.plan` carries the field `plan` as JSON.

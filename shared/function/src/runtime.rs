@@ -21,7 +21,7 @@ pub trait Function: Sized {
 
     fn context(&self) -> &Context;
 
-    async fn invoke(&self, payload: Value, deadline: Deadline) -> Result<Value, Diagnostic>;
+    async fn invoke(&self, payload: Value, deadline: TimeLeft) -> Result<Value, Diagnostic>;
 
     /// What it checks in a preflight besides AWS and the cluster.
     async fn own_checks(&self) -> Vec<preflight::Check> {
@@ -31,9 +31,9 @@ pub trait Function: Sized {
 
 /// When Lambda will kill the invocation.
 #[derive(Debug, Clone, Copy)]
-pub struct Deadline(pub Timestamp);
+pub struct TimeLeft(pub Timestamp);
 
-impl Deadline {
+impl TimeLeft {
     /// Earlier by a margin, which never takes more than a quarter of the time that is left.
     pub fn less(self, margin: SignedDuration) -> Self {
         let left = self.0.duration_since(Timestamp::now()).max(SignedDuration::ZERO);
@@ -87,10 +87,10 @@ async fn invoke<F: Function>(function: &F, event: LambdaEvent<Value>) -> Result<
     if preflight::is_request(&event.payload) {
         let (mut checks, own) = tokio::join!(function.context().checks(F::ROLE), function.own_checks());
         checks.extend(own);
-        return Ok(json!(preflight::Report::new(F::ROLE, checks)));
+        return Ok(json!(preflight::PreflightReport::new(F::ROLE, checks)));
     }
     let answer = match Timestamp::try_from(event.context.deadline()) {
-        Ok(deadline) => function.invoke(event.payload, Deadline(deadline)).await,
+        Ok(deadline) => function.invoke(event.payload, TimeLeft(deadline)).await,
         Err(error) => Err(failure("BadInvocation", format!("its deadline is not a time: {error}"))),
     };
     answer.inspect_err(|failed| tracing::error!(fault = failed.error_message, "the invocation failed"))

@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use aws_sdk_autoscaling::types::{Filter, Tag};
-use offramp_aws::call::Call;
+use offramp_aws::call::AwsCall;
 use offramp_cluster::KubeCluster;
 use offramp_core::{InstanceId, aws::ownership::MANAGED_TAG};
 use offramp_engine::Result;
 
-use super::plan::{self, Change, DEFAULT_RESULT, HEARTBEAT_TIMEOUT};
+use super::plan::{self, DEFAULT_RESULT, GroupChange, HEARTBEAT_TIMEOUT};
 use crate::connection::Site;
 
 const INSTANCES_IN_A_CALL: usize = 200;
@@ -17,7 +17,7 @@ const INSTANCES_IN_A_CALL: usize = 200;
 pub async fn propagating_groups(site: &Site) -> Result<BTreeSet<String>> {
     let filter = Filter::builder().name("key").values(MANAGED_TAG).build();
     let request = site.account.autoscaling().describe_tags().filters(filter);
-    let tags = Call::patient("autoscaling:DescribeTags")
+    let tags = AwsCall::patient("autoscaling:DescribeTags")
         .pages(
             |token| request.clone().set_next_token(token).send(),
             |page| (page.tags.unwrap_or_default(), page.next_token),
@@ -29,36 +29,36 @@ pub async fn propagating_groups(site: &Site) -> Result<BTreeSet<String>> {
     Ok(ours.filter_map(|tag| tag.resource_id).collect())
 }
 
-pub async fn apply(site: &Site, cluster: &KubeCluster, group: &str, change: &Change) -> Result<()> {
+pub async fn apply(site: &Site, cluster: &KubeCluster, group: &str, change: &GroupChange) -> Result<()> {
     let (autoscaling, ec2) = (site.account.autoscaling(), site.account.ec2());
     let group_tag = Tag::builder()
         .resource_type("auto-scaling-group")
         .resource_id(group)
-        .propagate_at_launch(*change != Change::TagGroupOnly);
+        .propagate_at_launch(*change != GroupChange::TagGroupOnly);
     let group_tag = group_tag.key(MANAGED_TAG).value(&site.name).build();
     let instance_tag = aws_sdk_ec2::types::Tag::builder().key(MANAGED_TAG).value(&site.name).build();
     match change {
-        Change::TagGroup | Change::TagGroupOnly => {
+        GroupChange::TagGroup | GroupChange::TagGroupOnly => {
             let request = autoscaling.create_or_update_tags().tags(group_tag);
-            Call::patient("autoscaling:CreateOrUpdateTags").send(|| request.clone().send()).await?;
+            AwsCall::patient("autoscaling:CreateOrUpdateTags").send(|| request.clone().send()).await?;
         }
-        Change::UntagGroup => {
+        GroupChange::UntagGroup => {
             let request = autoscaling.delete_tags().tags(group_tag);
-            Call::patient("autoscaling:DeleteTags").send(|| request.clone().send()).await?;
+            AwsCall::patient("autoscaling:DeleteTags").send(|| request.clone().send()).await?;
         }
-        Change::TagInstances { instances } => {
+        GroupChange::TagInstances { instances } => {
             for ids in batches(instances) {
                 let request = ec2.create_tags().set_resources(Some(ids)).tags(instance_tag.clone());
-                Call::patient("ec2:CreateTags").send(|| request.clone().send()).await?;
+                AwsCall::patient("ec2:CreateTags").send(|| request.clone().send()).await?;
             }
         }
-        Change::UntagInstances { instances } => {
+        GroupChange::UntagInstances { instances } => {
             for ids in batches(instances) {
                 let request = ec2.delete_tags().set_resources(Some(ids)).tags(instance_tag.clone());
-                Call::patient("ec2:DeleteTags").send(|| request.clone().send()).await?;
+                AwsCall::patient("ec2:DeleteTags").send(|| request.clone().send()).await?;
             }
         }
-        Change::PutHook { hook, transition } => {
+        GroupChange::PutHook { hook, transition } => {
             let request = autoscaling
                 .put_lifecycle_hook()
                 .auto_scaling_group_name(group)
@@ -66,15 +66,15 @@ pub async fn apply(site: &Site, cluster: &KubeCluster, group: &str, change: &Cha
                 .lifecycle_transition(*transition)
                 .heartbeat_timeout(HEARTBEAT_TIMEOUT)
                 .default_result(DEFAULT_RESULT);
-            Call::patient("autoscaling:PutLifecycleHook").send(|| request.clone().send()).await?;
+            AwsCall::patient("autoscaling:PutLifecycleHook").send(|| request.clone().send()).await?;
         }
-        Change::DeleteHook { hook } => {
+        GroupChange::DeleteHook { hook } => {
             let request =
                 autoscaling.delete_lifecycle_hook().auto_scaling_group_name(group).lifecycle_hook_name(*hook);
-            Call::patient("autoscaling:DeleteLifecycleHook").send(|| request.clone().send()).await?;
+            AwsCall::patient("autoscaling:DeleteLifecycleHook").send(|| request.clone().send()).await?;
         }
-        Change::SwitchRepairOn | Change::RemoveRepairOverride => {
-            let repair = *change == Change::SwitchRepairOn;
+        GroupChange::SwitchRepairOn | GroupChange::RemoveRepairOverride => {
+            let repair = *change == GroupChange::SwitchRepairOn;
             cluster.change_overrides(|policy| plan::overrides(policy, group, repair)).await?;
         }
     }

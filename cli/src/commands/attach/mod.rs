@@ -14,7 +14,7 @@ use offramp_core::{
 };
 use offramp_engine::{Cloud, Cluster};
 pub use plan::HEARTBEAT_TIMEOUT;
-use plan::{Change, Plan, Wanted};
+use plan::{AttachPlan, GroupChange, Wanted};
 use serde_json::json;
 
 use crate::{
@@ -150,10 +150,10 @@ async fn policy_to_change(cluster: &KubeCluster) -> Result<Policy> {
     cluster.policy().await.map_err(unreadable).context(CONTEXT)
 }
 
-async fn warn_of_unanswered_hooks(site: &Site, plans: &[Plan], terminal: &Terminal) {
+async fn warn_of_unanswered_hooks(site: &Site, plans: &[AttachPlan], terminal: &Terminal) {
     let changes = plans.iter().flat_map(|plan| &plan.changes);
     let hooks: Vec<_> = changes
-        .filter_map(|c| if let Change::PutHook { hook, .. } = c { Some(*hook) } else { None })
+        .filter_map(|c| if let GroupChange::PutHook { hook, .. } = c { Some(*hook) } else { None })
         .collect();
     if hooks.is_empty() {
         return;
@@ -193,7 +193,7 @@ impl Selection {
         &self,
         site: &Site,
         cluster: &KubeCluster,
-        mut plans: Vec<Plan>,
+        mut plans: Vec<AttachPlan>,
         terminal: &Terminal,
     ) -> Result<Exit> {
         if !self.dry_run {
@@ -221,7 +221,7 @@ impl Selection {
     }
 }
 
-fn draw(page: &mut Page, plans: &[Plan], dry_run: bool) {
+fn draw(page: &mut Page, plans: &[AttachPlan], dry_run: bool) {
     let label = |tone, word: &str| Line::toned(tone, format!("  {word:<7}"));
     for plan in plans {
         page.heading(&plan.group);

@@ -24,7 +24,7 @@ pub const DEFAULT_RESULT: &str = "CONTINUE";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 #[serde(tag = "action", rename_all = "camelCase")]
-pub enum Change {
+pub enum GroupChange {
     TagGroup,
     /// Without passing the tag on to new instances.
     TagGroupOnly,
@@ -46,7 +46,7 @@ pub enum Change {
     UntagGroup,
 }
 
-impl fmt::Display for Change {
+impl fmt::Display for GroupChange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::TagGroup => write!(f, "tag the group and its future instances {MANAGED_TAG}"),
@@ -67,9 +67,9 @@ impl fmt::Display for Change {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
-pub struct Plan {
+pub struct AttachPlan {
     pub group: String,
-    pub changes: Vec<Change>,
+    pub changes: Vec<GroupChange>,
     pub notes: Vec<String>,
     /// A reason to ask before going ahead.
     pub doubt: Option<String>,
@@ -77,7 +77,7 @@ pub struct Plan {
     pub error: Option<String>,
 }
 
-impl Plan {
+impl AttachPlan {
     fn new(state: &GroupState, scope: &Scope) -> Self {
         let error = state.other_cluster(scope).map(|other| {
             format!(
@@ -104,8 +104,8 @@ pub fn doubt_about_repair(group: &Group, nodes: &[Node]) -> Option<String> {
 }
 
 /// The tag comes first, because without it IAM lets nobody answer the hook.
-pub fn attach(state: &GroupState, propagates: bool, scope: &Scope, wanted: Wanted<'_>) -> Plan {
-    let mut plan = Plan::new(state, scope);
+pub fn attach(state: &GroupState, propagates: bool, scope: &Scope, wanted: Wanted<'_>) -> AttachPlan {
+    let mut plan = AttachPlan::new(state, scope);
     if state.group.deleting {
         plan.notes.push("it is being deleted".into());
     }
@@ -120,15 +120,15 @@ pub fn attach(state: &GroupState, propagates: bool, scope: &Scope, wanted: Wante
     }
     let is_group_tagged = is_tagged(&state.group.tags, scope);
     if state.has_tags_in_metadata() {
-        plan.changes.extend((!is_group_tagged || propagates).then_some(Change::TagGroupOnly));
+        plan.changes.extend((!is_group_tagged || propagates).then_some(GroupChange::TagGroupOnly));
         plan.notes.push(format!(
             "its instances have their tags in instance metadata, where a key such as {MANAGED_TAG} would fail every \
              launch; without that tag, repair cannot reboot them"
         ));
     } else {
-        plan.changes.extend((!is_group_tagged || !propagates).then_some(Change::TagGroup));
+        plan.changes.extend((!is_group_tagged || !propagates).then_some(GroupChange::TagGroup));
         let instances = instances_where(state, scope, false);
-        plan.changes.extend((!instances.is_empty()).then_some(Change::TagInstances { instances }));
+        plan.changes.extend((!instances.is_empty()).then_some(GroupChange::TagInstances { instances }));
     }
 
     let left_to_eks = state.group.node_group().is_some() && !wanted.node_group_hook;
@@ -144,18 +144,18 @@ pub fn attach(state: &GroupState, propagates: bool, scope: &Scope, wanted: Wante
             (found.lifecycle_transition(), found.heartbeat_timeout(), found.default_result())
                 == (Some(transition), Some(HEARTBEAT_TIMEOUT), Some(DEFAULT_RESULT))
         });
-        plan.changes.extend((is_wanted && !is_set).then_some(Change::PutHook { hook, transition }));
+        plan.changes.extend((is_wanted && !is_set).then_some(GroupChange::PutHook { hook, transition }));
     }
     if wanted.repair.is_some_and(|policy| policy.rules_of(None, Some(&state.group)).repair.mode != Mode::Act)
     {
-        plan.changes.push(Change::SwitchRepairOn);
+        plan.changes.push(GroupChange::SwitchRepairOn);
     }
     plan
 }
 
 /// The group's tag goes last, so that `--all` still finds a group that was left half done.
-pub fn detach(state: &GroupState, scope: &Scope, policy: &Policy, retirements: &[Retirement]) -> Plan {
-    let mut plan = Plan::new(state, scope);
+pub fn detach(state: &GroupState, scope: &Scope, policy: &Policy, retirements: &[Retirement]) -> AttachPlan {
+    let mut plan = AttachPlan::new(state, scope);
     // Our own tag on another cluster's group is a mistake that detaching puts right.
     if is_tagged(&state.group.tags, scope) {
         plan.error = None;
@@ -164,14 +164,14 @@ pub fn detach(state: &GroupState, scope: &Scope, policy: &Policy, retirements: &
         return plan;
     }
     let hooks = [TERMINATE_HOOK, LAUNCH_HOOK].into_iter().filter(|hook| state.hook(hook).is_some());
-    plan.changes.extend(hooks.map(|hook| Change::DeleteHook { hook }));
+    plan.changes.extend(hooks.map(|hook| GroupChange::DeleteHook { hook }));
     let has_hooks = !plan.changes.is_empty();
     if policy.overrides.contains(&repair_override(&plan.group)) {
-        plan.changes.push(Change::RemoveRepairOverride);
+        plan.changes.push(GroupChange::RemoveRepairOverride);
     }
     let instances = instances_where(state, scope, true);
-    plan.changes.extend((!instances.is_empty()).then_some(Change::UntagInstances { instances }));
-    plan.changes.extend(is_tagged(&state.group.tags, scope).then_some(Change::UntagGroup));
+    plan.changes.extend((!instances.is_empty()).then_some(GroupChange::UntagInstances { instances }));
+    plan.changes.extend(is_tagged(&state.group.tags, scope).then_some(GroupChange::UntagGroup));
 
     let waiting = state.group.members.iter().filter(|member| !member.lifecycle.waits_for().is_empty());
     let waiting = text::some_of(waiting.map(|member| &member.id));
@@ -217,9 +217,9 @@ mod tests {
     use super::*;
     use crate::connection::fleet::tests::{MANAGED, OF_DEMO, hook, workers};
 
-    const PUT_TERMINATE: Change = Change::PutHook { hook: TERMINATE_HOOK, transition: TERMINATING };
+    const PUT_TERMINATE: GroupChange = GroupChange::PutHook { hook: TERMINATE_HOOK, transition: TERMINATING };
 
-    fn attaching(state: &GroupState, wanted: Wanted<'_>) -> Plan {
+    fn attaching(state: &GroupState, wanted: Wanted<'_>) -> AttachPlan {
         attach(state, true, &Scope::of("demo"), wanted)
     }
 
@@ -231,7 +231,10 @@ mod tests {
     fn tags_come_before_the_hook_and_nothing_is_done_twice() {
         let plan = attaching(&workers(&[], &[OF_DEMO], &[]), Wanted::default());
         let instances = vec![InstanceId::numbered(1)];
-        assert_eq!(plan.changes, [Change::TagGroup, Change::TagInstances { instances }, PUT_TERMINATE]);
+        assert_eq!(
+            plan.changes,
+            [GroupChange::TagGroup, GroupChange::TagInstances { instances }, PUT_TERMINATE]
+        );
         assert_eq!(plan.doubt, None);
         assert_eq!(attaching(&attached(), Wanted::default()).changes, []);
     }
@@ -243,9 +246,12 @@ mod tests {
         let changes = |state: &GroupState, propagates| {
             attach(state, propagates, &Scope::of("demo"), Wanted::default()).changes
         };
-        assert_eq!(changes(&state, false), [Change::TagGroupOnly]);
+        assert_eq!(changes(&state, false), [GroupChange::TagGroupOnly]);
         state.group.tags = attached().group.tags;
-        assert_eq!((changes(&state, true), changes(&state, false)), (vec![Change::TagGroupOnly], vec![]));
+        assert_eq!(
+            (changes(&state, true), changes(&state, false)),
+            (vec![GroupChange::TagGroupOnly], vec![])
+        );
     }
 
     #[test]
@@ -254,7 +260,7 @@ mod tests {
             GroupState { hooks: vec![hook(TERMINATE_HOOK, TERMINATING, 300, "ABANDON")], ..attached() };
         assert_eq!(
             attach(&state, false, &Scope::of("demo"), Wanted::default()).changes,
-            [Change::TagGroup, PUT_TERMINATE]
+            [GroupChange::TagGroup, PUT_TERMINATE]
         );
     }
 
@@ -295,14 +301,14 @@ mod tests {
         let before = Policy::from_spec(&theirs).unwrap();
         let changes =
             |policy| attaching(&attached(), Wanted { repair: Some(policy), ..Wanted::default() }).changes;
-        assert_eq!(changes(&before), [Change::SwitchRepairOn]);
+        assert_eq!(changes(&before), [GroupChange::SwitchRepairOn]);
         let after = Policy::from_spec(&json!({"overrides": overrides(&before, "workers", true)})).unwrap();
         assert_eq!(changes(&after), []);
         assert_eq!(after.rules_for(&["other"], &[]).repair.mode, Mode::Report);
         assert!(
             detach(&attached(), &Scope::of("demo"), &after, &[])
                 .changes
-                .contains(&Change::RemoveRepairOverride)
+                .contains(&GroupChange::RemoveRepairOverride)
         );
         assert_eq!(json!(overrides(&after, "workers", false)), theirs["overrides"]);
     }

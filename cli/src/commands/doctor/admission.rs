@@ -46,7 +46,7 @@ fn judge(found: Result<(Option<Value>, Option<Value>)>) -> Check {
 
 #[cfg(test)]
 mod tests {
-    use offramp_aws::preflight::Status::Warning;
+    use offramp_aws::preflight::CheckStatus::Warning;
     use serde_json::json;
 
     use super::*;

@@ -1,6 +1,6 @@
 //! What the parts of `doctor` share.
 
-use offramp_aws::preflight::{Check, Status};
+use offramp_aws::preflight::{Check, CheckStatus};
 use offramp_engine::ApiError;
 
 pub const REDEPLOY: &str = "deploy the stack again; if that changes nothing, look for drift in CloudFormation or with `terraform plan`";
@@ -13,7 +13,7 @@ pub fn unread(name: &str, error: &ApiError) -> Check {
 
 /// The doctor needs no access to the cluster, so a lack of it is only a warning.
 pub fn unread_in_cluster(name: &str, error: &ApiError) -> Check {
-    Check { status: Status::Warning, ..unread(name, error) }
+    Check { status: CheckStatus::Warning, ..unread(name, error) }
 }
 
 /// The findings, or else one line to say that there are none.
@@ -24,9 +24,9 @@ pub fn or_passed(findings: Vec<Check>, name: &str, detail: impl Into<String>) ->
 /// Asserts that the checks which did not pass have these statuses and mention these words.
 #[cfg(test)]
 #[track_caller]
-pub fn assert_findings(checks: &[Check], wanted: &[(Status, &str)]) {
-    let findings: Vec<_> = checks.iter().filter(|check| check.status != Status::Passed).collect();
-    let fits = |(check, (status, words)): (&&Check, &(Status, &str))| {
+pub fn assert_findings(checks: &[Check], wanted: &[(CheckStatus, &str)]) {
+    let findings: Vec<_> = checks.iter().filter(|check| check.status != CheckStatus::Passed).collect();
+    let fits = |(check, (status, words)): (&&Check, &(CheckStatus, &str))| {
         check.status == *status && format!("{} {}", check.detail, check.fix.as_ref().unwrap()).contains(words)
     };
     assert!(findings.len() == wanted.len() && findings.iter().zip(wanted).all(fits), "{findings:#?}");

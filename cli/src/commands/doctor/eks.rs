@@ -54,7 +54,7 @@ fn endpoint(vpc: &VpcConfigResponse, in_vpc: bool) -> Check {
 #[cfg(test)]
 mod tests {
     use aws_sdk_eks::types::AccessConfigResponse;
-    use offramp_aws::preflight::Status::Failed;
+    use offramp_aws::preflight::CheckStatus::Failed;
 
     use super::*;
     use crate::{commands::doctor::checks::assert_findings, connection::installation::tests::installation};

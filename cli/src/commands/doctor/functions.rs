@@ -5,8 +5,8 @@ use std::time::Duration;
 use aws_sdk_lambda::{Client, primitives::Blob, types::RecursiveLoop};
 use futures::future::join_all;
 use offramp_aws::{
-    call::Call,
-    preflight::{self, Check, Report, Role, Status},
+    call::AwsCall,
+    preflight::{self, Check, CheckStatus, PreflightReport, Role},
 };
 use offramp_core::text;
 use serde_json::Value;
@@ -14,13 +14,13 @@ use serde_json::Value;
 use super::checks::{REDEPLOY, or_passed, unread};
 use crate::connection::{
     Site,
-    installation::{Function, Installation},
+    installation::{Installation, InstalledFunction},
 };
 
 const NAME: &str = "functions";
 const RELEASE: &str = env!("CARGO_PKG_VERSION");
 /// Longer than any of the functions may run.
-const INVOKE: Call = Call::once("lambda:InvokeFunction").each_try_within(Duration::from_secs(70));
+const INVOKE: AwsCall = AwsCall::once("lambda:InvokeFunction").each_try_within(Duration::from_secs(70));
 const SHARED_SETTINGS: [&str; 4] =
     ["OFFRAMP_WAKE_QUEUE_URL", "OFFRAMP_EXTRA_TAGS", "OFFRAMP_HOOKS", "OFFRAMP_SHADOW"];
 
@@ -67,10 +67,10 @@ fn judge(found: &Installation) -> Vec<Check> {
     or_passed(findings, NAME, "intake, worker and sweeper are deployed")
 }
 
-async fn recursion(client: &Client, worker: &Function) -> Check {
+async fn recursion(client: &Client, worker: &InstalledFunction) -> Check {
     const NAME: &str = "recursion";
     let request = client.get_function_recursion_config().function_name(&worker.name);
-    match Call::repeatable("lambda:GetFunctionRecursionConfig").send(|| request.clone().send()).await {
+    match AwsCall::repeatable("lambda:GetFunctionRecursionConfig").send(|| request.clone().send()).await {
         Ok(answer) if answer.recursive_loop == Some(RecursiveLoop::Allow) => {
             Check::passed(NAME, "the worker may wake itself")
         }
@@ -91,7 +91,7 @@ async fn concurrency(client: &Client) -> Check {
     /// A storm of spot notices has about this many processes at work. A new account may be limited to 10.
     const ENOUGH: i32 = 50;
     let request = client.get_account_settings();
-    let answer = Call::repeatable("lambda:GetAccountSettings").send(|| request.clone().send()).await;
+    let answer = AwsCall::repeatable("lambda:GetAccountSettings").send(|| request.clone().send()).await;
     match answer.map(|answer| answer.account_limit.and_then(|limit| limit.unreserved_concurrent_executions)) {
         Ok(Some(limit)) if limit < ENOUGH => Check::warning(
             NAME,
@@ -99,7 +99,7 @@ async fn concurrency(client: &Client) -> Check {
             "raise Lambda's quota \"Concurrent executions\" in Service Quotas",
         ),
         Ok(_) => Check::passed(NAME, "the account's limit leaves room for many drains at once"),
-        Err(failure) => Check { status: Status::Warning, ..unread(NAME, &failure.error) },
+        Err(failure) => Check { status: CheckStatus::Warning, ..unread(NAME, &failure.error) },
     }
 }
 
@@ -112,8 +112,8 @@ fn read_report(found: &Installation, payload: &[u8]) -> Vec<Check> {
             format!("run `aws logs tail /offramp/{}`: a bad setting is named there", found.scope.cluster);
         return vec![Check::failed(NAME, format!("it did not run: {}", text::clip(message, 300)), fix)];
     }
-    let report = serde_json::from_value::<Report>(answer).ok();
-    let Some(Report { release, mut checks, .. }) =
+    let report = serde_json::from_value::<PreflightReport>(answer).ok();
+    let Some(PreflightReport { release, mut checks, .. }) =
         report.filter(|report| report.version == preflight::VERSION)
     else {
         return vec![Check::failed(NAME, "its answer is not one that this command can read", ALIGN)];
@@ -132,11 +132,12 @@ fn read_report(found: &Installation, payload: &[u8]) -> Vec<Check> {
 fn merge(reports: Vec<(Role, Vec<Check>)>) -> Vec<Check> {
     let mut merged: Vec<(Check, Vec<&str>)> = Vec::new();
     for (role, checks) in reports {
-        let aws_is_fine = checks.iter().all(|check| check.name != "aws" || check.status == Status::Passed);
+        let aws_is_fine =
+            checks.iter().all(|check| check.name != "aws" || check.status == CheckStatus::Passed);
         for check in checks {
             let check = match check.status {
-                Status::Passed if check.name == "aws" && !aws_is_fine => continue,
-                Status::Passed if check.name == "aws" => Check::passed("aws", "every service answers"),
+                CheckStatus::Passed if check.name == "aws" && !aws_is_fine => continue,
+                CheckStatus::Passed if check.name == "aws" => Check::passed("aws", "every service answers"),
                 _ => check,
             };
             match merged.iter_mut().find(|(known, _)| *known == check) {
@@ -164,11 +165,11 @@ mod tests {
     #[test]
     fn missing_doubled_and_disagreeing_functions_are_named() {
         let mut found = installation(&[("OFFRAMP_SHADOW", "true")]);
-        assert_findings(&judge(&found), &[(Status::Warning, "shadow mode")]);
+        assert_findings(&judge(&found), &[(CheckStatus::Warning, "shadow mode")]);
         found.functions[2].role = Role::Worker;
         found.functions[2].variables.clear();
         let wanted = ["more than one worker", "no sweeper", "disagree on OFFRAMP_SHADOW"]
-            .map(|words| (Status::Failed, words));
+            .map(|words| (CheckStatus::Failed, words));
         assert_findings(&judge(&found)[..3], &wanted);
     }
 
@@ -177,17 +178,17 @@ mod tests {
         let read = |answer: Value| read_report(&installation(&[]), answer.to_string().as_bytes());
         assert_findings(
             &read(json!({"errorMessage": "exit status 1"})),
-            &[(Status::Failed, "/offramp/demo")],
+            &[(CheckStatus::Failed, "/offramp/demo")],
         );
-        assert_findings(&read(Value::Null), &[(Status::Failed, "same release")]);
-        let report = Report::new(Role::Worker, Vec::new());
+        assert_findings(&read(Value::Null), &[(CheckStatus::Failed, "same release")]);
+        let report = PreflightReport::new(Role::Worker, Vec::new());
         assert_findings(
-            &read(json!(Report { version: 2, ..report.clone() })),
-            &[(Status::Failed, "same release")],
+            &read(json!(PreflightReport { version: 2, ..report.clone() })),
+            &[(CheckStatus::Failed, "same release")],
         );
         assert_findings(
-            &read(json!(Report { release: "0.0.1".into(), ..report })),
-            &[(Status::Warning, "0.0.1")],
+            &read(json!(PreflightReport { release: "0.0.1".into(), ..report })),
+            &[(CheckStatus::Warning, "0.0.1")],
         );
     }
 

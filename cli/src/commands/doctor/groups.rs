@@ -272,7 +272,7 @@ fn judge_nodes(
 
 #[cfg(test)]
 mod tests {
-    use offramp_aws::preflight::Status::{self, Failed, Warning};
+    use offramp_aws::preflight::CheckStatus::{self, Failed, Warning};
 
     use super::*;
     use crate::commands::doctor::checks::assert_findings;
@@ -282,7 +282,7 @@ mod tests {
     };
 
     #[track_caller]
-    fn finds(settings: &[(&str, &str)], state: GroupState, wanted: &[(Status, &str)]) {
+    fn finds(settings: &[(&str, &str)], state: GroupState, wanted: &[(CheckStatus, &str)]) {
         assert_findings(&judge_groups(&installation(settings), &[state]), wanted);
     }
 

@@ -9,7 +9,7 @@ mod launches;
 mod routes;
 
 use anyhow::Result;
-use offramp_aws::preflight::{Check, Status};
+use offramp_aws::preflight::{Check, CheckStatus};
 use offramp_core::text;
 use serde_json::json;
 
@@ -38,7 +38,7 @@ pub async fn run(args: SiteArgs, terminal: &Terminal) -> Result<Exit> {
         Ok(None) => [eks::judge(&cluster, None), vec![groups::check_undeployed(site).await]].concat(),
         Err(error) => [eks::judge(&cluster, None), vec![unread("functions", &error)]].concat(),
     };
-    let is_fine = checks.iter().all(|check| check.status != Status::Failed);
+    let is_fine = checks.iter().all(|check| check.status != CheckStatus::Failed);
     let result =
         json!({"cluster": site.name, "region": site.account.region(), "ok": is_fine, "checks": checks});
     terminal.show(&result, |page| {
@@ -52,9 +52,9 @@ fn draw(page: &mut Page, checks: &[Check]) {
     page.gap();
     for check in checks {
         let (tone, word) = match check.status {
-            Status::Passed => (Tone::Good, "ok    "),
-            Status::Warning => (Tone::Warning, "warn  "),
-            Status::Failed => (Tone::Bad, "FAIL  "),
+            CheckStatus::Passed => (Tone::Good, "ok    "),
+            CheckStatus::Warning => (Tone::Warning, "warn  "),
+            CheckStatus::Failed => (Tone::Bad, "FAIL  "),
         };
         let label = Line::toned(tone, word).and(Tone::Plain, format!("{:<NAME_WIDTH$}", check.name));
         let indent = label.width();
@@ -65,7 +65,11 @@ fn draw(page: &mut Page, checks: &[Check]) {
     }
     let count =
         |status, noun| text::count(checks.iter().filter(|check| check.status == status).count(), noun);
-    page.gap().text(format!("{}, {}.", count(Status::Failed, "fault"), count(Status::Warning, "warning")));
+    page.gap().text(format!(
+        "{}, {}.",
+        count(CheckStatus::Failed, "fault"),
+        count(CheckStatus::Warning, "warning")
+    ));
 }
 
 /// A command that would wrap gets a line of its own, so that it can be copied.

@@ -7,7 +7,7 @@ use aws_sdk_lambda::types::{EventSourceMappingConfiguration as Mapping, Function
 use aws_sdk_sqs::types::QueueAttributeName as Attribute;
 use futures::future::try_join_all;
 use offramp_aws::{
-    call::Call,
+    call::AwsCall,
     preflight::{Check, Role},
 };
 use offramp_core::text;
@@ -17,7 +17,7 @@ use serde_json::Value;
 use super::checks::{REDEPLOY, or_passed, unread};
 use crate::connection::{
     Site,
-    installation::{Function, Installation},
+    installation::{Installation, InstalledFunction},
 };
 
 const EVENTS: [&str; 7] = [
@@ -55,7 +55,7 @@ impl Queue {
 
 /// A queue that a function reads.
 #[derive(Debug, Clone)]
-struct Feed {
+struct QueueFeed {
     mapping: Mapping,
     queue: Queue,
     dead_letters: Option<Queue>,
@@ -89,10 +89,10 @@ pub async fn check(site: &Site, found: &Installation) -> Vec<Check> {
     .concat()
 }
 
-async fn feeds(site: &Site, function: &Function) -> Result<Vec<Feed>> {
+async fn feeds(site: &Site, function: &InstalledFunction) -> Result<Vec<QueueFeed>> {
     let client = aws_sdk_lambda::Client::new(site.account.config());
     let request = client.list_event_source_mappings().function_name(&function.name);
-    let mappings = Call::patient("lambda:ListEventSourceMappings").pages(
+    let mappings = AwsCall::patient("lambda:ListEventSourceMappings").pages(
         |marker| request.clone().set_marker(marker).send(),
         |page| (page.event_source_mappings.unwrap_or_default(), page.next_marker),
     );
@@ -103,7 +103,7 @@ async fn feeds(site: &Site, function: &Function) -> Result<Vec<Feed>> {
         };
         let redrive: Value = serde_json::from_str(source.text(&Attribute::RedrivePolicy)).unwrap_or_default();
         let dead_letters = queue(site, redrive["deadLetterTargetArn"].as_str().unwrap_or_default()).await?;
-        feeds.push(Feed { mapping, queue: source, dead_letters });
+        feeds.push(QueueFeed { mapping, queue: source, dead_letters });
     }
     Ok(feeds)
 }
@@ -112,7 +112,7 @@ async fn feeds(site: &Site, function: &Function) -> Result<Vec<Feed>> {
 async fn queue(site: &Site, arn: &str) -> Result<Option<Queue>> {
     let ["arn", _, "sqs", _, owner, name] = *arn.split(':').collect::<Vec<_>>() else { return Ok(None) };
     let request = site.account.sqs().get_queue_url().queue_name(name).queue_owner_aws_account_id(owner);
-    let url = match Call::repeatable("sqs:GetQueueUrl").send(|| request.clone().send()).await {
+    let url = match AwsCall::repeatable("sqs:GetQueueUrl").send(|| request.clone().send()).await {
         Err(failure)
             if failure.is("AWS.SimpleQueueService.NonExistentQueue") || failure.is("QueueDoesNotExist") =>
         {
@@ -121,24 +121,24 @@ async fn queue(site: &Site, arn: &str) -> Result<Option<Queue>> {
         answer => answer?.queue_url.unwrap_or_default(),
     };
     let request = site.account.sqs().get_queue_attributes().queue_url(&url).attribute_names(Attribute::All);
-    let answer = Call::repeatable("sqs:GetQueueAttributes").send(|| request.clone().send()).await?;
+    let answer = AwsCall::repeatable("sqs:GetQueueAttributes").send(|| request.clone().send()).await?;
     Ok(Some(Queue { arn: arn.to_owned(), url, attributes: answer.attributes.unwrap_or_default() }))
 }
 
 async fn rules(site: &Site, target: &str) -> Result<Vec<Rule>> {
     let client = aws_sdk_eventbridge::Client::new(site.account.config());
     let request = client.list_rule_names_by_target().target_arn(target);
-    let names = Call::patient("events:ListRuleNamesByTarget").pages(
+    let names = AwsCall::patient("events:ListRuleNamesByTarget").pages(
         |token| request.clone().set_next_token(token).send(),
         |page| (page.rule_names.unwrap_or_default(), page.next_token),
     );
     let describe = async |name: String| {
-        Call::patient("events:DescribeRule").send(|| client.describe_rule().name(&name).send()).await
+        AwsCall::patient("events:DescribeRule").send(|| client.describe_rule().name(&name).send()).await
     };
     Ok(try_join_all(names.await?.into_iter().map(describe)).await?)
 }
 
-fn judge_queues(found: &Installation, events: &[Feed], wake: &[Feed]) -> Vec<Check> {
+fn judge_queues(found: &Installation, events: &[QueueFeed], wake: &[QueueFeed]) -> Vec<Check> {
     let mut faults = Vec::new();
     if events.is_empty() {
         faults.push("intake reads no queue".to_owned());
@@ -149,7 +149,7 @@ fn judge_queues(found: &Installation, events: &[Feed], wake: &[Feed]) -> Vec<Che
     {
         faults.push("the worker does not read the queue in OFFRAMP_WAKE_QUEUE_URL".to_owned());
     }
-    for Feed { mapping, queue, dead_letters } in events.iter().chain(wake) {
+    for QueueFeed { mapping, queue, dead_letters } in events.iter().chain(wake) {
         let mut fail =
             |is_so: bool, what: &str| faults.extend(is_so.then(|| format!("{}: {what}", queue.name())));
         let reports_alone =
@@ -162,7 +162,7 @@ fn judge_queues(found: &Installation, events: &[Feed], wake: &[Feed]) -> Vec<Che
         );
         fail(dead_letters.is_none(), "it has no dead-letter queue");
     }
-    for Feed { queue, .. } in events {
+    for QueueFeed { queue, .. } in events {
         let mut fail =
             |is_so: bool, what: &str| faults.extend(is_so.then(|| format!("{}: {what}", queue.name())));
         let is_slow = queue.number(&Attribute::VisibilityTimeout) > LONGEST_VISIBILITY;
@@ -177,7 +177,7 @@ fn judge_queues(found: &Installation, events: &[Feed], wake: &[Feed]) -> Vec<Che
 }
 
 /// Sweeps do its work too, only later.
-fn judge_sweep_queue(found: &Installation, feeds: &[Feed]) -> Vec<Check> {
+fn judge_sweep_queue(found: &Installation, feeds: &[QueueFeed]) -> Vec<Check> {
     let url = found.function(Role::Worker).map_or("", |worker| worker.setting("OFFRAMP_SWEEP_QUEUE_URL"));
     let is_read = feeds.iter().any(|feed| {
         url.rsplit('/').next() == Some(feed.queue.name())
@@ -253,7 +253,7 @@ fn admits(policy: &Value, rule: &str) -> bool {
     })
 }
 
-fn judge_dead_letters<'a>(feeds: impl Iterator<Item = &'a Feed>) -> Vec<Check> {
+fn judge_dead_letters<'a>(feeds: impl Iterator<Item = &'a QueueFeed>) -> Vec<Check> {
     const NAME: &str = "dead-letters";
     let mut queues: Vec<_> = feeds.flat_map(|feed| &feed.dead_letters).collect();
     queues.dedup_by_key(|queue| &queue.arn);
@@ -270,17 +270,17 @@ fn judge_dead_letters<'a>(feeds: impl Iterator<Item = &'a Feed>) -> Vec<Check> {
 
 #[cfg(test)]
 mod tests {
-    use offramp_aws::preflight::Status::Failed;
+    use offramp_aws::preflight::CheckStatus::Failed;
     use serde_json::json;
 
     use super::*;
     use crate::{commands::doctor::checks::assert_findings, connection::installation::tests::installation};
 
-    fn feed(name: &str) -> Feed {
+    fn feed(name: &str) -> QueueFeed {
         let mapping =
             Mapping::builder().function_response_types(FunctionResponseType::ReportBatchItemFailures);
         let queue = Queue { arn: format!("arn:aws:sqs:eu-west-1:1:{name}"), ..Queue::default() };
-        Feed { mapping: mapping.state("Enabled").build(), queue, dead_letters: Some(Queue::default()) }
+        QueueFeed { mapping: mapping.state("Enabled").build(), queue, dead_letters: Some(Queue::default()) }
     }
 
     #[test]
@@ -291,7 +291,7 @@ mod tests {
             &judge_queues(&installation(&[("OFFRAMP_SHADOW", "true")]), &[feed("events")], &[]),
             &[],
         );
-        let mut broken = Feed { dead_letters: None, ..feed("events") };
+        let mut broken = QueueFeed { dead_letters: None, ..feed("events") };
         broken.mapping = Mapping::builder().state("Disabled").maximum_batching_window_in_seconds(1).build();
         broken.queue.attributes = [
             (Attribute::VisibilityTimeout, "120".into()),

@@ -8,7 +8,7 @@ use offramp_core::{
 };
 
 use super::{
-    rows::{History, PodRow, RetirementRow},
+    rows::{HistoryTable, PodRow, RetirementRow},
     summary::Summary,
 };
 use crate::{
@@ -18,7 +18,7 @@ use crate::{
 
 const SHOWN: usize = 30;
 
-pub fn pods(history: &History, kept_for: SignedDuration, page: &mut Page) {
+pub fn pods(history: &HistoryTable, kept_for: SignedDuration, page: &mut Page) {
     if history.pods.is_empty() {
         page.text("Offramp has no record of stopping such a pod.");
         return retirements(history, kept_for, page);
@@ -69,7 +69,7 @@ fn recovery(row: &PodRow) -> String {
     }
 }
 
-pub fn retirements(history: &History, kept_for: SignedDuration, page: &mut Page) {
+pub fn retirements(history: &HistoryTable, kept_for: SignedDuration, page: &mut Page) {
     let row = |row: &RetirementRow| {
         let took = row.finished_at.map(|at| duration(at.duration_since(row.started_at))).unwrap_or_default();
         let node = row.node.as_deref().unwrap_or(row.instance.as_str());
@@ -91,7 +91,7 @@ pub fn retirements(history: &History, kept_for: SignedDuration, page: &mut Page)
     summary(history, kept_for, page);
 }
 
-pub fn summary(history: &History, kept_for: SignedDuration, page: &mut Page) {
+pub fn summary(history: &HistoryTable, kept_for: SignedDuration, page: &mut Page) {
     let summary = Summary::of(&history.retirements, &history.pods);
     let finished: u64 = summary.outcomes.iter().map(|total| total.count).sum();
     let since = if history.since.as_second() > 0 {

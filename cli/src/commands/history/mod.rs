@@ -12,7 +12,7 @@ use anyhow::Result;
 use jiff::{Zoned, civil, tz::TimeZone};
 use offramp_core::{Period, Timestamp, kubernetes::ObjectName, minutes, record::Retirement};
 use offramp_engine::Cluster;
-use rows::{Filter, History};
+use rows::{Filter, HistoryTable};
 use summary::Summary;
 
 use crate::{
@@ -109,7 +109,7 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     records.iter().filter_map(Unreadable::retirement).for_each(|it| terminal.warn(it.warning()));
 
     let filter = Filter { pod, workload, node, group, since, until };
-    let mut history = History::of(&records, &filter, now);
+    let mut history = HistoryTable::of(&records, &filter, now);
     if history.pods.is_empty()
         && let Some(of_workload) = predecessors(&session, &records, &filter, now).await
     {
@@ -126,18 +126,20 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     }
     let kept_for = session.visible_policy(terminal).await?.unwrap_or_default().history.kept_for();
     let summary = Summary::of(&history.retirements, &history.pods);
-    terminal.show(&Report { history: &history, summary }, |page| match (args.summary, names_pods) {
-        (true, _) => drawing::summary(&history, kept_for, page),
-        (_, true) => drawing::pods(&history, kept_for, page),
-        _ => drawing::retirements(&history, kept_for, page),
+    terminal.show(&HistoryReport { history: &history, summary }, |page| {
+        match (args.summary, names_pods) {
+            (true, _) => drawing::summary(&history, kept_for, page),
+            (_, true) => drawing::pods(&history, kept_for, page),
+            _ => drawing::retirements(&history, kept_for, page),
+        }
     })?;
     Ok(Exit::Fine)
 }
 
 #[derive(serde::Serialize)]
-struct Report<'a> {
+struct HistoryReport<'a> {
     #[serde(flatten)]
-    history: &'a History,
+    history: &'a HistoryTable,
     summary: Summary,
 }
 
@@ -147,11 +149,11 @@ async fn predecessors(
     records: &[Retirement],
     filter: &Filter,
     now: Timestamp,
-) -> Option<History> {
+) -> Option<HistoryTable> {
     let name = filter.pod.as_ref()?;
     let pod =
         session.cluster.pods_in(&name.namespace).await.ok()?.into_iter().find(|pod| pod.name == *name)?;
     let workload = Some(ObjectName::new(&name.namespace, pod.owner?.name));
-    Some(History::of(records, &Filter { pod: None, workload, ..filter.clone() }, now))
+    Some(HistoryTable::of(records, &Filter { pod: None, workload, ..filter.clone() }, now))
         .filter(|it| !it.pods.is_empty())
 }

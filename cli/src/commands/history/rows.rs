@@ -26,7 +26,7 @@ pub struct Filter {
 
 /// Both lists have the latest first.
 #[derive(Debug, Serialize)]
-pub struct History {
+pub struct HistoryTable {
     pub since: Timestamp,
     pub until: Timestamp,
     pub retirements: Vec<RetirementRow>,
@@ -96,7 +96,7 @@ impl Filter {
     }
 }
 
-impl History {
+impl HistoryTable {
     pub fn of(records: &[Retirement], filter: &Filter, now: Timestamp) -> Self {
         let (mut retirements, mut pods, mut seen) = (Vec::new(), Vec::new(), BTreeSet::new());
         for record in records

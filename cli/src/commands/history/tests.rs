@@ -44,7 +44,7 @@ fn all() -> Filter {
 #[test]
 fn each_pod_has_its_cause_its_end_and_its_recovery() {
     let (records, live) = night();
-    let mut history = History::of(&[records.clone(), records].concat(), &all(), all().until);
+    let mut history = HistoryTable::of(&[records.clone(), records].concat(), &all(), all().until);
     let ends: Vec<_> = history
         .pods
         .iter()
@@ -66,7 +66,7 @@ fn each_pod_has_its_cause_its_end_and_its_recovery() {
 #[test]
 fn each_filter_selects_its_own_retirement() {
     let (records, _) = night();
-    let whole = History::of(&records, &all(), all().until);
+    let whole = HistoryTable::of(&records, &all(), all().until);
     let (spot, later) = (&whole.pods[0], START + minutes(30));
     for (filter, causes) in [
         (Filter { pod: Some(spot.pod.clone()), ..all() }, &[CauseKind::Spot][..]),
@@ -78,7 +78,7 @@ fn each_filter_selects_its_own_retirement() {
         (Filter { since: later, ..all() }, &[CauseKind::Spot]),
         (Filter { until: later, ..all() }, &[CauseKind::Manual]),
     ] {
-        let history = History::of(&records, &filter, all().until);
+        let history = HistoryTable::of(&records, &filter, all().until);
         assert_eq!(
             history.retirements.iter().flat_map(|row| row.cause).collect::<Vec<_>>(),
             causes,

@@ -6,11 +6,11 @@ pub struct Known {
     /// Its names in the chart's values and in kOps.
     pub helm: &'static [&'static str],
     pub is_switch: bool,
-    pub fate: Fate,
+    pub fate: SettingFate,
 }
 
 #[derive(Clone, Copy)]
-pub enum Fate {
+pub enum SettingFate {
     /// `translate` has a rule for it.
     Ruled,
     /// Whatever its value, nothing is lost.
@@ -22,23 +22,24 @@ pub enum Fate {
     Renamed(&'static str),
 }
 
-const fn text(variable: &'static str, helm: &'static [&'static str], fate: Fate) -> Known {
+const fn text(variable: &'static str, helm: &'static [&'static str], fate: SettingFate) -> Known {
     Known { variable, helm, is_switch: false, fate }
 }
 
-const fn switch(variable: &'static str, helm: &'static [&'static str], fate: Fate) -> Known {
+const fn switch(variable: &'static str, helm: &'static [&'static str], fate: SettingFate) -> Known {
     Known { variable, helm, is_switch: true, fate }
 }
 
-use Fate::{Fixed, Lost, Needless, Renamed, Ruled};
+use SettingFate::{Fixed, Lost, Needless, Renamed, Ruled};
 
 pub const NO_POD: &str = "Offramp runs in Lambda and has no pod.";
-const POD: Fate = Needless(NO_POD);
-const QUEUE: Fate =
+const POD: SettingFate = Needless(NO_POD);
+const QUEUE: SettingFate =
     Needless("The stack has its own queues and its own role, in the region that you deploy it to.");
-const PACE: Fate = Needless("Offramp sets its own pace, and slows down when the API server asks it to.");
-const LOGS: Fate = Needless("Logs are always JSON, in CloudWatch Logs.");
-const METADATA: Fate = Needless("Offramp does not use the instance metadata service.");
+const PACE: SettingFate =
+    Needless("Offramp sets its own pace, and slows down when the API server asks it to.");
+const LOGS: SettingFate = Needless("Logs are always JSON, in CloudWatch Logs.");
+const METADATA: SettingFate = Needless("Offramp does not use the instance metadata service.");
 const METRICS: &str =
     "Metrics go to CloudWatch, and to Prometheus under other names through `offramp exporter`.";
 

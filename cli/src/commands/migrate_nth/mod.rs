@@ -24,7 +24,7 @@ use crate::{
     input::{Input, USUAL_MIB},
     terminal::{Line, Page, Terminal, Tone},
 };
-use translate::{Status, Translation, Verdict};
+use translate::{SettingStatus, SettingVerdict, Translation};
 
 #[derive(clap::Args, Default)]
 pub struct Args {
@@ -45,7 +45,7 @@ pub struct Args {
 pub struct Migration {
     pub policy: Value,
     parameters: BTreeMap<&'static str, String>,
-    settings: Vec<Verdict>,
+    settings: Vec<SettingVerdict>,
     to_do: Vec<String>,
 }
 
@@ -140,9 +140,9 @@ impl Migration {
             notes.line(format!("  {name}={}", on_one_line(value)));
         }
         for (status, title, tone) in [
-            (Status::Translated, "Carried over", Tone::Good),
-            (Status::NoEquivalent, "No equivalent: Offramp behaves differently", Tone::Warning),
-            (Status::NotNeeded, "No equivalent, and none needed", Tone::Accent),
+            (SettingStatus::Translated, "Carried over", Tone::Good),
+            (SettingStatus::NoEquivalent, "No equivalent: Offramp behaves differently", Tone::Warning),
+            (SettingStatus::NotNeeded, "No equivalent, and none needed", Tone::Accent),
         ] {
             let mut by_note: Vec<(&str, Vec<&str>)> = Vec::new();
             for verdict in self.settings.iter().filter(|verdict| verdict.status == status) {
@@ -157,7 +157,7 @@ impl Migration {
             for (note, names) in by_note {
                 let names = Line::toned(tone, names.join(", "));
                 match status {
-                    Status::Translated => notes.hang("  ", names.and(Tone::Faint, " → ").join(note)),
+                    SettingStatus::Translated => notes.hang("  ", names.and(Tone::Faint, " → ").join(note)),
                     _ => notes.hang("  ", names).hang("      ", note),
                 };
             }

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::{Map, Value};
 
 use super::{
-    catalog::{self, Fate, KNOWN, Known},
+    catalog::{self, KNOWN, Known, SettingFate},
     releases::{CHART, ConfigMaps, Release, list, releases_in},
 };
 use crate::{
@@ -172,7 +172,7 @@ impl Source {
 
     fn add(&mut self, name: &str, known: Option<&'static Known>, value: Option<String>, is_flag: bool) {
         let renamed = known.and_then(|known| match known.fate {
-            Fate::Renamed(current) => catalog::by_variable(current),
+            SettingFate::Renamed(current) => catalog::by_variable(current),
             _ => None,
         });
         // Kubernetes fills in `$(NAME)` from the environment.

@@ -1,6 +1,6 @@
 use offramp_core::policy::Policy;
 
-use super::{translate::Status::*, *};
+use super::{translate::SettingStatus::*, *};
 use crate::input::policy;
 
 fn migrate(text: &str) -> Result<Migration, String> {
@@ -25,7 +25,7 @@ fn environment(pairs: &[(&str, &str)]) -> Value {
     queue.iter().chain(pairs).map(|(name, value)| json!({"name": name, "value": value})).collect()
 }
 
-fn verdict<'a>(migration: &'a Migration, setting: &str) -> (Status, &'a str) {
+fn verdict<'a>(migration: &'a Migration, setting: &str) -> (SettingStatus, &'a str) {
     let verdict = migration.settings.iter().find(|verdict| verdict.setting == setting).unwrap();
     (verdict.status, &verdict.note)
 }

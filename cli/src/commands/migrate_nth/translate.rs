@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{
-    catalog::{self, Fate},
+    catalog::{self, SettingFate},
     source::{Setting, Source},
     template::{self, Rewritten},
 };
@@ -18,7 +18,7 @@ const DEFAULT_TAG: &str = "aws-node-termination-handler/managed";
 const LONGEST_HOLD: i64 = 172_800;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-pub enum Status {
+pub enum SettingStatus {
     Translated,
     /// Offramp will behave differently.
     NoEquivalent,
@@ -27,9 +27,9 @@ pub enum Status {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
-pub struct Verdict {
+pub struct SettingVerdict {
     pub setting: String,
-    pub status: Status,
+    pub status: SettingStatus,
     pub note: String,
 }
 
@@ -38,7 +38,7 @@ pub struct Translation {
     pub spec: Value,
     pub parameters: BTreeMap<&'static str, String>,
     /// One for each setting, in the file's order.
-    pub verdicts: Vec<Verdict>,
+    pub verdicts: Vec<SettingVerdict>,
     pub to_do: Vec<String>,
 }
 
@@ -49,7 +49,7 @@ pub fn translate(source: &Source) -> Result<Translation, String> {
     ranked.sort_by_key(|setting| setting.rank);
     counting.extend(ranked.into_iter().filter_map(|setting| Some((setting.known?.variable, setting))));
     let out = Translation { spec: json!({}), ..Translation::default() };
-    let mut work = Work { counting, ruled: BTreeMap::new(), out };
+    let mut work = Translator { counting, ruled: BTreeMap::new(), out };
     const QUEUE_MODE: &str = "ENABLE_SQS_TERMINATION_DRAINING";
     let has_queue = work.switch(QUEUE_MODE)?.unwrap_or(work.is_set("QUEUE_URL"));
     if work.is_hidden(QUEUE_MODE) {
@@ -64,7 +64,7 @@ pub fn translate(source: &Source) -> Result<Translation, String> {
     work.webhook(source.template_file.as_deref());
     for setting in &source.settings {
         let (status, note) = work.verdict(setting)?;
-        work.out.verdicts.push(Verdict { setting: clip(&setting.name, 80), status, note });
+        work.out.verdicts.push(SettingVerdict { setting: clip(&setting.name, 80), status, note });
     }
     if !source.has_own_setting() {
         work.out.to_do.push(
@@ -79,16 +79,16 @@ pub fn translate(source: &Source) -> Result<Translation, String> {
     Ok(work.out)
 }
 
-struct Work<'a> {
+struct Translator<'a> {
     /// By variable: the one that NTH would use.
     counting: BTreeMap<&'static str, &'a Setting>,
-    ruled: BTreeMap<&'static str, (Status, String)>,
+    ruled: BTreeMap<&'static str, (SettingStatus, String)>,
     out: Translation,
 }
 
-use Status::{NoEquivalent, NotNeeded, Translated};
+use SettingStatus::{NoEquivalent, NotNeeded, Translated};
 
-impl<'a> Work<'a> {
+impl<'a> Translator<'a> {
     fn ownership(&mut self, has_queue: bool) -> Result<(), String> {
         let tag = self.text("MANAGED_TAG").unwrap_or(DEFAULT_TAG);
         let is_usable = !tag.contains([',', '=']) && tag.len() <= 128 && tag.parse::<TagMatch>().is_ok();
@@ -279,7 +279,7 @@ impl<'a> Work<'a> {
         }
     }
 
-    fn verdict(&self, setting: &Setting) -> Result<(Status, String), String> {
+    fn verdict(&self, setting: &Setting) -> Result<(SettingStatus, String), String> {
         let Some(known) = setting.known else {
             return Ok(match catalog::is_about_the_pod(&setting.name) {
                 true => (NotNeeded, catalog::NO_POD.into()),
@@ -296,16 +296,16 @@ impl<'a> Work<'a> {
         let needs_its_value =
             !matches!(known.variable, "WEBHOOK_URL" | "WEBHOOK_HEADERS" | "WEBHOOK_TEMPLATE_FILE");
         let (status, note) = match known.fate {
-            Fate::Needless(note) => (NotNeeded, note),
-            Fate::Lost(note) => (NoEquivalent, note),
+            SettingFate::Needless(note) => (NotNeeded, note),
+            SettingFate::Lost(note) => (NoEquivalent, note),
             _ if setting.value.is_none() && needs_its_value => {
                 (NoEquivalent, "Its value is not in this file. Write it in, and run this again.")
             }
-            Fate::Fixed(position, note) if self.switch(known.variable)? == Some(position) => {
+            SettingFate::Fixed(position, note) if self.switch(known.variable)? == Some(position) => {
                 (NotNeeded, note)
             }
-            Fate::Fixed(_, note) => (NoEquivalent, note),
-            Fate::Ruled | Fate::Renamed(_) => match self.ruled.get(known.variable) {
+            SettingFate::Fixed(_, note) => (NoEquivalent, note),
+            SettingFate::Ruled | SettingFate::Renamed(_) => match self.ruled.get(known.variable) {
                 Some((status, note)) => (*status, note.as_str()),
                 None => (NotNeeded, "Switched off."),
             },
@@ -313,7 +313,7 @@ impl<'a> Work<'a> {
         Ok((status, note.to_owned()))
     }
 
-    fn rule(&mut self, variable: &'static str, status: Status, note: &str) {
+    fn rule(&mut self, variable: &'static str, status: SettingStatus, note: &str) {
         self.ruled.insert(variable, (status, note.to_owned()));
     }
 

@@ -19,7 +19,7 @@ use serde_json::json;
 use crate::{
     connection::{Credentials, Site, installation::Installation},
     exit::{Exit, Problem},
-    input::{events::Event, names::cluster_name},
+    input::{events::InputEvent, names::cluster_name},
     terminal::{Line, Page, Terminal, Tone},
 };
 
@@ -45,7 +45,7 @@ pub struct Args {
 
 /// What came, or would come, of one notice or of an event that holds none.
 #[derive(Default, Serialize)]
-struct Report {
+struct LiveReport {
     event: String,
     instance: Option<InstanceId>,
     result: Taken,
@@ -66,7 +66,7 @@ enum Taken {
     Failed,
 }
 
-pub async fn run(args: Args, events: Vec<Event>, terminal: &Terminal) -> Result<Exit> {
+pub async fn run(args: Args, events: Vec<InputEvent>, terminal: &Terminal) -> Result<Exit> {
     // Every event is read before any is acted on.
     let parsed = events.iter().map(|event| {
         notice::parse(&event.body, Timestamp::now()).map_err(|error| {
@@ -92,14 +92,14 @@ pub async fn run(args: Args, events: Vec<Event>, terminal: &Terminal) -> Result<
         let reason = match parsed {
             Parsed::Notices(notices) => {
                 for notice in notices {
-                    reports.push(Report { event: event.label.clone(), ..live.take(notice).await });
+                    reports.push(LiveReport { event: event.label.clone(), ..live.take(notice).await });
                 }
                 continue;
             }
             Parsed::Canary => "a canary".to_owned(),
             Parsed::Irrelevant(reason) => reason,
         };
-        reports.push(Report { event: event.label, reason: Some(reason), ..Report::default() });
+        reports.push(LiveReport { event: event.label, reason: Some(reason), ..LiveReport::default() });
     }
     let result = json!({"cluster": site.name, "dryRun": !args.yes, "notices": reports});
     terminal.show(&result, |page| draw(page, &reports, args.yes))?;
@@ -127,7 +127,7 @@ struct Live {
 }
 
 impl Live {
-    async fn take(&self, notice: Notice) -> Report {
+    async fn take(&self, notice: Notice) -> LiveReport {
         let (mut cluster, mut cloud) = (self.cluster.clone(), self.cloud.clone());
         let shadow = (!self.acts).then(|| Shadow::over(cluster.clone(), cloud.clone()));
         if let Some(shadow) = &shadow {
@@ -148,11 +148,11 @@ impl Live {
         };
         let steps = steps.steps();
         let withheld = shadow.map(|shadow| shadow.withheld()).unwrap_or_default();
-        Report { event: String::new(), instance, result, reason, steps, withheld }
+        LiveReport { event: String::new(), instance, result, reason, steps, withheld }
     }
 }
 
-fn draw(page: &mut Page, reports: &[Report], acted: bool) {
+fn draw(page: &mut Page, reports: &[LiveReport], acted: bool) {
     let label = |tone, word: &str| Line::toned(tone, format!("  {word:<10}"));
     for report in reports {
         page.heading(

@@ -17,7 +17,7 @@ use anyhow::{Context, Result};
 use offramp_core::kubernetes::Node;
 
 use crate::{
-    check::Inventory,
+    check::GroupInventory,
     exit::Exit,
     input::{
         self, Input, USUAL_MIB, events,
@@ -94,7 +94,7 @@ pub fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     let nodes: Vec<_> = snapshot.iter().flat_map(|snapshot| &snapshot.nodes).filter(aimed_at).collect();
     snapshot.iter().flat_map(|snapshot| assumptions::of(snapshot, &nodes)).for_each(|gap| terminal.warn(gap));
     if let Some(policy) = in_force {
-        if let Some(gap) = Inventory::of_snapshot().unmatched(policy, &nodes) {
+        if let Some(gap) = GroupInventory::of_snapshot().unmatched(policy, &nodes) {
             terminal.warn(gap);
         } else if snapshot.is_none() && policy.overrides.iter().any(|it| !it.tags.is_empty()) {
             terminal.warn(

@@ -16,7 +16,7 @@ use offramp_sim::{Actor, World};
 
 use super::{
     script::Script,
-    services::Service,
+    services::SimulatedService,
     stage,
     story::{Delivery, Story},
 };
@@ -46,7 +46,7 @@ pub async fn play(
     let mut story = Story::opening(script, &world, from_snapshot);
     if has_bad_image {
         story.services =
-            Service::all_on(story.instances.iter().filter_map(|fate| fate.node.as_deref()), &world);
+            SimulatedService::all_on(story.instances.iter().filter_map(|fate| fate.node.as_deref()), &world);
     }
     // Sweeps delete day-old records, and the script may span longer.
     let mut records = BTreeMap::<InstanceId, RetirementStatus>::new();
@@ -72,7 +72,12 @@ pub async fn play(
     story
 }
 
-async fn run_until_idle(world: &mut World, until: Timestamp, told: &mut Told, services: &mut [Service]) {
+async fn run_until_idle(
+    world: &mut World,
+    until: Timestamp,
+    told: &mut Told,
+    services: &mut [SimulatedService],
+) {
     let end = until.min(world.now() + LONGEST);
     let left = |world: &World| end.duration_since(world.now());
     let has_queued =

@@ -14,7 +14,7 @@ use serde_json::json;
 use crate::{
     check::groups,
     exit::Problem,
-    input::{events::Event, samples::SAMPLES, snapshot::Snapshot},
+    input::{events::InputEvent, samples::SAMPLES, snapshot::Snapshot},
 };
 
 /// That of the samples.
@@ -31,7 +31,7 @@ pub struct Script {
 }
 
 pub struct Cue {
-    pub event: Event,
+    pub event: InputEvent,
     pub at: Timestamp,
     pub parsed: Result<Parsed, Malformed>,
 }
@@ -47,8 +47,8 @@ impl Cue {
 
 impl Script {
     /// An event with no time arrives with the one before it.
-    pub fn of(events: Vec<Event>) -> Result<Self, Problem> {
-        let time_of = |event: &Event| match notice::parse(&event.body, UNDATED) {
+    pub fn of(events: Vec<InputEvent>) -> Result<Self, Problem> {
+        let time_of = |event: &InputEvent| match notice::parse(&event.body, UNDATED) {
             Ok(Parsed::Notices(notices)) => {
                 notices.first().map(|notice| notice.at).filter(|at| *at < UNDATED)
             }
@@ -57,7 +57,7 @@ impl Script {
         let times: Vec<_> = events.iter().map(time_of).collect();
         let start = times.iter().flatten().min().copied().unwrap_or(USUAL_START);
         let mut at = start;
-        let cue = |(event, time): (Event, Option<Timestamp>)| {
+        let cue = |(event, time): (InputEvent, Option<Timestamp>)| {
             at = time.unwrap_or(at);
             Cue { parsed: notice::parse(&event.body, at), event, at }
         };
@@ -126,7 +126,7 @@ impl Script {
             if let Some(group) = groups::names(node).next().filter(|_| is_sample(&cue)) {
                 body = body.replace(&json!(USUAL_GROUP).to_string(), &json!(group).to_string());
             }
-            Event { body: if is_named { body } else { body.replace(&first, id.as_str()) }, ..cue.event }
+            InputEvent { body: if is_named { body } else { body.replace(&first, id.as_str()) }, ..cue.event }
         };
         Self::of(self.cues.into_iter().map(aimed).collect())
     }

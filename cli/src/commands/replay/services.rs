@@ -8,14 +8,14 @@ use serde::Serialize;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Service {
+pub struct SimulatedService {
     pub workload: WorkloadRef,
     /// At the start.
     pub ready: usize,
     pub fewest_ready: usize,
 }
 
-impl Service {
+impl SimulatedService {
     /// The workloads that have a Ready pod on one of these nodes.
     pub fn all_on<'a>(nodes: impl Iterator<Item = &'a str>, world: &World) -> Vec<Self> {
         let workloads: BTreeSet<_> = world.cluster.read(|cluster| {

@@ -25,7 +25,7 @@ use serde::Serialize;
 
 use super::{
     script::{Cue, Script},
-    services::Service,
+    services::SimulatedService,
     timeline::{self, Moment},
 };
 use crate::{
@@ -39,17 +39,17 @@ pub struct Story {
     pub started_at: Timestamp,
     #[serde(skip)]
     pub from_snapshot: bool,
-    pub events: Vec<Verdict>,
-    pub instances: Vec<Fate>,
+    pub events: Vec<StoryVerdict>,
+    pub instances: Vec<PodFate>,
     /// Counted only on a bad image, since that reads their pods at every step.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub services: Vec<Service>,
+    pub services: Vec<SimulatedService>,
     pub timeline: Vec<Moment>,
 }
 
 /// What intake made of one event.
 #[derive(Serialize)]
-pub struct Verdict {
+pub struct StoryVerdict {
     pub source: String,
     pub result: Reception,
     pub reason: Option<String>,
@@ -64,7 +64,7 @@ pub enum Reception {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Fate {
+pub struct PodFate {
     pub instance: InstanceId,
     pub node: Option<String>,
     pub group: Option<String>,
@@ -74,7 +74,7 @@ pub struct Fate {
     pub message: Option<String>,
     /// From its first event until the last pod had left.
     pub drain_seconds: Option<i64>,
-    pub pods: Pods,
+    pub pods: StoryPods,
     /// What `offramp check` foresees for its node or, under a hook or an interruption, what that makes of it.
     pub workloads: Vec<WorkloadForecast>,
     /// An earlier attempt backed out, and its cause has gone back to the queue.
@@ -89,7 +89,7 @@ pub struct Fate {
 }
 
 #[derive(Default, Serialize)]
-pub struct Pods {
+pub struct StoryPods {
     /// Those that had to leave at the start.
     pub total: usize,
     pub evicted: usize,
@@ -111,7 +111,7 @@ pub struct Delivery {
 
 impl Story {
     pub fn opening(script: &Script, world: &World, from_snapshot: bool) -> Self {
-        let instances = script.instances().into_iter().map(|id| Fate::before(id, world)).collect();
+        let instances = script.instances().into_iter().map(|id| PodFate::before(id, world)).collect();
         Self {
             started_at: script.start,
             from_snapshot,
@@ -205,11 +205,11 @@ impl Story {
                 }
             }
         };
-        self.events.push(Verdict { source, result, reason });
+        self.events.push(StoryVerdict { source, result, reason });
     }
 }
 
-impl Fate {
+impl PodFate {
     fn before(id: &InstanceId, world: &World) -> Self {
         let node =
             world.cluster.read(|cluster| live_nodes(cluster.nodes()).get(id).map(|node| node.name.clone()));
@@ -224,7 +224,7 @@ impl Fate {
         let group =
             world.account.read(|account| Some(account.machines.get(id)?.instance.group()?.to_owned()));
         let workloads = world.cluster.read(|cluster| forecast(cluster, node.as_deref(), group.as_deref()));
-        let pods = Pods { total, ..Pods::default() };
+        let pods = StoryPods { total, ..StoryPods::default() };
         let instance = id.clone();
         Self {
             instance,

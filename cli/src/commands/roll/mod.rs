@@ -22,7 +22,7 @@ use crate::{
     connection::{Session, follow, sweeps},
     exit::{Exit, Problem},
     terminal::Terminal,
-    views::{roll::Commentary, unreadable::Unreadable},
+    views::{roll::RollCommentary, unreadable::Unreadable},
 };
 
 /// How long a finished Roll stays. Nothing would create it again, as a GitOps sync would one of its own.
@@ -124,7 +124,7 @@ fn reattach(args: &Args, roll: &Roll) -> Result<(), Problem> {
 }
 
 async fn follow_to_end(session: &Session, mut rolls: Vec<Roll>, terminal: &Terminal) -> Result<Exit> {
-    let mut commentary = Commentary::default();
+    let mut commentary = RollCommentary::default();
     let mut page = terminal.page();
     page.text("Following. Ctrl-C only stops that; the same command follows on.").gap();
     let mut all = session.cluster.rolls().await?;

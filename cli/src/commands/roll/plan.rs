@@ -13,15 +13,15 @@ use offramp_core::{
 use offramp_engine::Cluster;
 use serde::Serialize;
 
-use super::schedule::{Schedule, Work};
+use super::schedule::{RollWork, Schedule};
 use crate::{
-    check::{Inventory, Report},
+    check::{GroupInventory, Report},
     connection::{Session, live_check},
     terminal::{Line, Page, Terminal, Tone},
 };
 
 #[derive(Serialize)]
-pub struct Plan {
+pub struct RollPlan {
     pub cluster: String,
     pub groups: Vec<GroupPlan>,
 }
@@ -33,7 +33,7 @@ pub struct GroupPlan {
     pub spec: RollSpec,
     /// Absent if AWS could not be asked.
     #[serde(flatten)]
-    pub preview: Option<Preview>,
+    pub preview: Option<GroupPreview>,
     /// What the policy has against starting now.
     pub waits_for: Option<&'static str>,
     #[serde(flatten)]
@@ -42,7 +42,7 @@ pub struct GroupPlan {
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Preview {
+pub struct GroupPreview {
     pub target: String,
     pub size: usize,
     pub at_once: usize,
@@ -59,7 +59,7 @@ pub struct Preview {
     #[serde(skip)]
     pub rules: Rules,
     #[serde(skip)]
-    pub inventory: Inventory,
+    pub inventory: GroupInventory,
 }
 
 #[derive(Serialize)]
@@ -69,7 +69,7 @@ pub struct Outdated {
     pub reason: String,
 }
 
-pub async fn make(session: &Session, specs: Vec<RollSpec>, terminal: &Terminal) -> Result<Plan> {
+pub async fn make(session: &Session, specs: Vec<RollSpec>, terminal: &Terminal) -> Result<RollPlan> {
     let cluster = &session.cluster;
     let (policy, nodes, pauses) =
         futures::try_join!(cluster.policy(), cluster.nodes(None), session.pauses_or_none(terminal))?;
@@ -89,10 +89,10 @@ pub async fn make(session: &Session, specs: Vec<RollSpec>, terminal: &Terminal) 
         let rules =
             preview.as_ref().map_or_else(|| policy.rules_for(&[&spec.group], &[]), |it| it.rules.clone());
         let now = Timestamp::now();
-        let schedule = Schedule::of(&spec, preview.as_ref().map(Preview::work), &rules, &pauses, now);
+        let schedule = Schedule::of(&spec, preview.as_ref().map(GroupPreview::work), &rules, &pauses, now);
         plans.push(GroupPlan { waits_for: waits_for(&policy, &rules, now), spec, preview, schedule });
     }
-    Ok(Plan { cluster: session.name.clone(), groups: plans })
+    Ok(RollPlan { cluster: session.name.clone(), groups: plans })
 }
 
 fn waits_for(policy: &Policy, rules: &Rules, now: Timestamp) -> Option<&'static str> {
@@ -112,7 +112,7 @@ async fn ask_aws(
     policy: &Policy,
     nodes: &[Node],
     terminal: &Terminal,
-) -> Result<Option<Preview>> {
+) -> Result<Option<GroupPreview>> {
     use offramp_core::{
         aws::ownership::MANAGED_TAG,
         policy::Strategy,
@@ -177,7 +177,7 @@ async fn ask_aws(
     let size = group.counted_members().count();
     let at_once = rules.budget.of(size);
     let adds_first = rules.replace.strategy == Strategy::ReplaceFirst && pool.arrival() == Arrival::BySurge;
-    Ok(Some(Preview {
+    Ok(Some(GroupPreview {
         target: pool.target(&templates),
         size,
         at_once,
@@ -192,7 +192,7 @@ async fn ask_aws(
         check: Report::default(),
         zones,
         rules,
-        inventory: Inventory::new(instances, vec![group]),
+        inventory: GroupInventory::new(instances, vec![group]),
     }))
 }
 
@@ -202,7 +202,7 @@ impl GroupPlan {
     }
 }
 
-impl Plan {
+impl RollPlan {
     pub fn draw(&self, page: &mut Page) {
         for plan in &self.groups {
             let name = Line::toned(Tone::Strong, &plan.spec.group).join("  ");
@@ -231,9 +231,9 @@ impl Plan {
     }
 }
 
-impl Preview {
-    pub fn work(&self) -> Work<'_> {
-        Work { instances: self.instances.len(), at_once: self.at_once, zones: &self.zones }
+impl GroupPreview {
+    pub fn work(&self) -> RollWork<'_> {
+        RollWork { instances: self.instances.len(), at_once: self.at_once, zones: &self.zones }
     }
 
     fn draw(&self, page: &mut Page, name: Line) {

@@ -33,7 +33,7 @@ pub struct Schedule {
 }
 
 /// What AWS shows is to be replaced.
-pub struct Work<'a> {
+pub struct RollWork<'a> {
     pub instances: usize,
     pub at_once: usize,
     /// How many of the instances each zone has.
@@ -43,7 +43,7 @@ pub struct Work<'a> {
 impl Schedule {
     pub fn of(
         spec: &RollSpec,
-        work: Option<Work<'_>>,
+        work: Option<RollWork<'_>>,
         rules: &Rules,
         pauses: &[Pause],
         now: Timestamp,
@@ -55,7 +55,7 @@ impl Schedule {
             pauses: pauses.map(PauseView::from).collect(),
             ..Self::default()
         };
-        let Some(Work { instances, at_once, zones }) = work else { return schedule };
+        let Some(RollWork { instances, at_once, zones }) = work else { return schedule };
         schedule.stage_ends = stage_ends(&spec.stages, instances);
         let mut breaks: BTreeSet<_> = schedule.stage_ends.iter().copied().chain([instances]).collect();
         for (zone, size) in zones.iter().filter(|_| spec.by_zone) {

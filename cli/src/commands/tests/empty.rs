@@ -25,7 +25,7 @@ impl Cluster {
             nodes: &self.nodes,
             occupied: &self.occupied.iter().cloned().collect(),
             preview: fleet::Preview::new(now(), policy, &self.nodes, &self.pods, &self.volumes, &self.pauses),
-            inventory: &Inventory::default(),
+            inventory: &GroupInventory::default(),
             records: self.records.as_deref(),
             policy,
         };

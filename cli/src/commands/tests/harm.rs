@@ -63,12 +63,12 @@ fn status_names_unreadable_objects_and_the_harm_of_a_roll() {
     let mut harmed = roll([RollState::Replaced; 4]);
     harmed.status.instances[1].harm = Some("shop/ledger-0 was deleted past its PDB".into());
     harmed.set_phase(RollPhase::Incomplete, "4 of 4 instances replaced".into(), now());
-    let status = Status {
+    let status = StatusReport {
         cluster: "prod".into(),
         fleet: Some(FleetSummary { swept_at: now(), ..FleetSummary::default() }),
         rolls: vec![RollView::from(&harmed)],
         unreadable: Unreadable::among(&records, &rolls),
-        ..Status::default()
+        ..StatusReport::default()
     };
     assert_draws("status-damaged.txt", |page| status.draw(page, false, now()));
 }
@@ -80,11 +80,11 @@ fn the_farthest_dates_and_largest_counts_can_be_drawn() {
     record.status.drain = Some(Drain { pods: 1, remaining: u32::MAX, ..Drain::default() });
     record.status.blockers = vec![Blocker::new(Reason::NotDue).then(Step::Start, Timestamp::MAX)];
     (roll.status.started_at, roll.status.total) = (Some(Timestamp::MIN), u32::MAX);
-    let status = Status {
+    let status = StatusReport {
         fleet: Some(FleetSummary { swept_at: Timestamp::MIN, ..FleetSummary::default() }),
         rolls: vec![RollView::from(&roll)],
         retirements: vec![RecordView::from(&record)],
-        ..Status::default()
+        ..StatusReport::default()
     };
     assert_draws("status-absurd.txt", |page| status.draw(page, true, now()));
 }

@@ -26,18 +26,18 @@ use super::{
     cancel,
     explain::{Explanation, reasons_to_stay},
     retire,
-    roll::plan::{GroupPlan, Outdated, Plan, Preview},
-    status::Status,
+    roll::plan::{GroupPlan, GroupPreview, Outdated, RollPlan},
+    status::StatusReport,
 };
 use crate::{
     check::{
-        Inventory, Report,
+        GroupInventory, Report,
         fixtures::{ago, instance, member_of, node, now, pdb, pod},
     },
     golden::assert_draws,
     views::{
         record::RecordView,
-        roll::{Commentary, RollView},
+        roll::{RollCommentary, RollView},
     },
 };
 
@@ -134,7 +134,7 @@ fn status_puts_blocked_drains_first_and_folds_a_queue() {
         scope: None,
         message: "10 repairs in the last hour".into(),
     };
-    let status = Status {
+    let status = StatusReport {
         cluster: "prod".into(),
         paused: true,
         teardown_until: None,
@@ -164,8 +164,12 @@ fn status_puts_blocked_drains_first_and_folds_a_queue() {
 #[test]
 fn status_does_not_pass_off_silent_functions_as_a_quiet_cluster() {
     let fleet = Some(FleetSummary { swept_at: ago(45), nodes: 3, budget: 1, ..FleetSummary::default() });
-    let status =
-        Status { cluster: "prod".into(), fleet, teardown_until: Some(ago(-30)), ..Status::default() };
+    let status = StatusReport {
+        cluster: "prod".into(),
+        fleet,
+        teardown_until: Some(ago(-30)),
+        ..StatusReport::default()
+    };
     assert_draws("status-silent.txt", |page| status.draw(page, false, now()));
 }
 
@@ -185,7 +189,7 @@ fn explain_draws_the_timeline_and_every_blocker() {
 #[cfg(test)]
 fn preview<T>(
     node: &Node,
-    inventory: &Inventory,
+    inventory: &GroupInventory,
     policy: serde_json::Value,
     ask: impl FnOnce(fleet::Preview<'_>, &fleet::Machine<'_>) -> T,
 ) -> T {
@@ -197,7 +201,7 @@ fn preview<T>(
 }
 
 fn staying(node: &Node, policy: serde_json::Value) -> Vec<String> {
-    preview(node, &Inventory::default(), policy, |mut preview, machine| {
+    preview(node, &GroupInventory::default(), policy, |mut preview, machine| {
         reasons_to_stay(node, &preview.findings(machine, None), 0, now())
     })
 }
@@ -260,7 +264,7 @@ fn an_involuntary_retirement_cannot_be_cancelled() {
 
 #[test]
 fn the_plan_of_a_retirement_follows_the_policy_and_the_owner() {
-    let steps = |inventory: &Inventory, policy| {
+    let steps = |inventory: &GroupInventory, policy| {
         preview(&node(1), inventory, policy, |mut it, machine| {
             retire::steps(
                 &mut it,
@@ -272,7 +276,7 @@ fn the_plan_of_a_retirement_follows_the_policy_and_the_owner() {
     };
     let tags = [("team".into(), "data".into())].into();
     let member = member_of(Group { name: "workers".into(), max: 3, tags, ..Group::default() });
-    let plan = retire::Plan {
+    let plan = retire::RetirePlan {
         cluster: "prod".into(),
         instance: InstanceId::numbered(1),
         node: Some(node(1).name),
@@ -286,11 +290,11 @@ fn the_plan_of_a_retirement_follows_the_policy_and_the_owner() {
     for (inventory, end) in [
         (member, "Terminate the instance, so that its group replaces it."),
         (
-            Inventory::new(vec![instance("team", "data")], Vec::new()),
+            GroupInventory::new(vec![instance("team", "data")], Vec::new()),
             "Leave the instance running, as it is in no group.",
         ),
         (
-            Inventory::new(vec![instance("karpenter.sh/nodepool", "a")], Vec::new()),
+            GroupInventory::new(vec![instance("karpenter.sh/nodepool", "a")], Vec::new()),
             "Delete the Node, so that Karpenter terminates the instance.",
         ),
     ] {
@@ -302,7 +306,7 @@ fn the_plan_of_a_retirement_follows_the_policy_and_the_owner() {
             "{steps:?}"
         );
     }
-    let unread = steps(&Inventory::unread("no credentials"), drain_first());
+    let unread = steps(&GroupInventory::unread("no credentials"), drain_first());
     assert!(unread[1].starts_with("Unknown") && unread[4].starts_with("Unknown"), "{unread:?}");
 }
 
@@ -321,31 +325,35 @@ fn the_plan_of_a_roll_says_which_instances_and_why() {
         waits_for: None,
         schedule: Schedule::default(),
     };
-    let current = || Preview {
+    let current = || GroupPreview {
         target: "launch template db version 1".into(),
         size: 5,
         at_once: 1,
-        ..Preview::default()
+        ..GroupPreview::default()
     };
     let mut staged =
-        group("api", Some(Preview { instances: [3, 4, 5, 6].map(outdated).into(), ..current() }));
+        group("api", Some(GroupPreview { instances: [3, 4, 5, 6].map(outdated).into(), ..current() }));
     staged.spec.stages = ["1,soak=30m", "50%,approve"].map(|stage| stage.parse().unwrap()).into();
     staged.spec.after = vec!["web".into()];
     let gate = serde_json::json!({"gates": [{"name": "errors", "cloudWatchAlarm": "api-5xx"}]});
     let rules = offramp_core::policy::Policy::from_spec(&gate).unwrap().rules;
     staged.schedule =
-        Schedule::of(&staged.spec, staged.preview.as_ref().map(Preview::work), &rules, &[], now());
+        Schedule::of(&staged.spec, staged.preview.as_ref().map(GroupPreview::work), &rules, &[], now());
     let groups = vec![
         group(
             "web",
-            Some(Preview { instances: [1, 2].map(outdated).into(), raises_maximum: Some(5), ..current() }),
+            Some(GroupPreview {
+                instances: [1, 2].map(outdated).into(),
+                raises_maximum: Some(5),
+                ..current()
+            }),
         ),
         group("db", Some(current())),
         GroupPlan { waits_for: Some("a maintenance window"), ..group("batch", None) },
         staged,
     ];
     assert_eq!(groups.iter().map(GroupPlan::has_work).collect::<Vec<_>>(), [true, false, true, true]);
-    assert_draws("roll-plan.txt", |page| Plan { cluster: "prod".into(), groups }.draw(page));
+    assert_draws("roll-plan.txt", |page| RollPlan { cluster: "prod".into(), groups }.draw(page));
 }
 
 #[test]
@@ -356,7 +364,7 @@ fn following_a_roll_prints_only_news_with_an_estimate() {
         [Replaced, Retiring, Waiting, Waiting],
         [Replaced, Replaced, SetAside, Retiring],
     ];
-    let mut commentary = Commentary::default();
+    let mut commentary = RollCommentary::default();
     assert_draws("roll-following.txt", |page| {
         for (states, minute) in looks.into_iter().zip(0..) {
             commentary.draw_news(page, &RollView::from(&roll(states)), now() + minutes(minute * 5));

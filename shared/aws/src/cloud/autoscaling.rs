@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     Account,
-    call::{Call, Failure},
+    call::{AwsCall, CallFailure},
 };
 
 const IDS_IN_A_CALL: usize = 50;
@@ -27,7 +27,7 @@ const TOKEN_LENGTH: usize = 36;
 const INVALID: &str = "ValidationError";
 
 pub async fn members(account: &Account, ids: &[InstanceId]) -> Result<Vec<Member>> {
-    let call = Call::repeatable("autoscaling:DescribeAutoScalingInstances");
+    let call = AwsCall::repeatable("autoscaling:DescribeAutoScalingInstances");
     in_batches(ids, IDS_IN_A_CALL, |ids| async move {
         let asked_for = ids.len();
         let request = account.autoscaling().describe_auto_scaling_instances().set_instance_ids(Some(ids));
@@ -48,7 +48,7 @@ pub async fn members(account: &Account, ids: &[InstanceId]) -> Result<Vec<Member
     .await
 }
 
-fn member(call: Call, found: types::AutoScalingInstanceDetails) -> Option<Member> {
+fn member(call: AwsCall, found: types::AutoScalingInstanceDetails) -> Option<Member> {
     let id = oddities::instance_id(call, found.instance_id.as_deref())?;
     Some(Member {
         lifecycle: lifecycle(call, &id, found.lifecycle_state),
@@ -62,7 +62,7 @@ fn member(call: Call, found: types::AutoScalingInstanceDetails) -> Option<Member
 }
 
 /// `None` if the group is gone. The error's wording is no contract, so a second read confirms that.
-async fn unless_gone<T>(account: &Account, group: &str, answer: Result<T, Failure>) -> Result<Option<T>> {
+async fn unless_gone<T>(account: &Account, group: &str, answer: Result<T, CallFailure>) -> Result<Option<T>> {
     match answer {
         Err(failure) if failure.is(INVALID) => {
             let is_gone = account.groups_named(&[group.to_owned()], Members::Without).await?.is_empty();
@@ -72,7 +72,7 @@ async fn unless_gone<T>(account: &Account, group: &str, answer: Result<T, Failur
     }
 }
 
-const DESCRIBE_HOOKS: Call = Call::repeatable("autoscaling:DescribeLifecycleHooks");
+const DESCRIBE_HOOKS: AwsCall = AwsCall::repeatable("autoscaling:DescribeLifecycleHooks");
 
 impl Account {
     /// A group's hooks with all their fields. Empty if the group is gone.
@@ -118,7 +118,7 @@ fn hook(group: &str, found: types::LifecycleHook) -> Option<LifecycleHook> {
 
 pub async fn activities(account: &Account, group: &str) -> Result<Vec<Activity>> {
     use ScalingActivityStatusCode::{Cancelled, Failed};
-    let call = Call::repeatable("autoscaling:DescribeScalingActivities");
+    let call = AwsCall::repeatable("autoscaling:DescribeScalingActivities");
     let request = account.autoscaling().describe_scaling_activities().auto_scaling_group_name(group);
     let answer = unless_gone(account, group, call.send(|| request.clone().send()).await).await?;
     let activity = |found: types::Activity| {
@@ -145,7 +145,7 @@ pub async fn activities(account: &Account, group: &str) -> Result<Vec<Activity>>
 /// Only one refresh runs at a time and the newest come first, so the first page is enough.
 pub async fn is_refreshing(account: &Account, group: &str) -> Result<bool> {
     use InstanceRefreshStatus::{Cancelled, Failed, RollbackFailed, RollbackSuccessful, Successful};
-    let call = Call::repeatable("autoscaling:DescribeInstanceRefreshes");
+    let call = AwsCall::repeatable("autoscaling:DescribeInstanceRefreshes");
     let request = account.autoscaling().describe_instance_refreshes().auto_scaling_group_name(group);
     let answer = unless_gone(account, group, call.send(|| request.clone().send()).await).await?;
     Ok(answer.and_then(|answer| answer.instance_refreshes).into_iter().flatten().any(|refresh| {
@@ -161,7 +161,7 @@ fn action_of(hook: &HookCall) -> (Option<String>, Option<String>) {
     }
 }
 
-fn hook_state<T>(answer: Result<T, Failure>) -> Result<HookState> {
+fn hook_state<T>(answer: Result<T, CallFailure>) -> Result<HookState> {
     match answer {
         Ok(_) => Ok(HookState::Waiting),
         Err(failure) if failure.is(INVALID) => Ok(HookState::Over),
@@ -178,7 +178,7 @@ pub async fn heartbeat(account: &Account, hook: &HookCall) -> Result<HookState> 
         .lifecycle_hook_name(&hook.name)
         .set_lifecycle_action_token(token)
         .set_instance_id(instance);
-    let call = Call::repeatable("autoscaling:RecordLifecycleActionHeartbeat");
+    let call = AwsCall::repeatable("autoscaling:RecordLifecycleActionHeartbeat");
     hook_state(call.send(|| request.clone().send()).await)
 }
 
@@ -195,7 +195,9 @@ pub async fn complete(account: &Account, hook: &HookCall, result: HookResult) ->
             HookResult::Continue => "CONTINUE",
             HookResult::Abandon => "ABANDON",
         });
-    hook_state(Call::repeatable("autoscaling:CompleteLifecycleAction").send(|| request.clone().send()).await)
+    hook_state(
+        AwsCall::repeatable("autoscaling:CompleteLifecycleAction").send(|| request.clone().send()).await,
+    )
 }
 
 pub async fn resize(account: &Account, group: &str, size: Resize) -> Result<()> {
@@ -217,7 +219,7 @@ pub async fn resize(account: &Account, group: &str, size: Resize) -> Result<()> 
             .set_desired_capacity()
             .auto_scaling_group_name(group)
             .set_desired_capacity(fit(size.desired)?);
-        Call::once("autoscaling:SetDesiredCapacity").send(|| request.clone().send()).await?;
+        AwsCall::once("autoscaling:SetDesiredCapacity").send(|| request.clone().send()).await?;
         return Ok(());
     }
     let request = account
@@ -226,7 +228,7 @@ pub async fn resize(account: &Account, group: &str, size: Resize) -> Result<()> 
         .auto_scaling_group_name(group)
         .set_desired_capacity(fit(size.desired)?)
         .set_max_size(fit(size.max)?);
-    Call::once("autoscaling:UpdateAutoScalingGroup").send(|| request.clone().send()).await?;
+    AwsCall::once("autoscaling:UpdateAutoScalingGroup").send(|| request.clone().send()).await?;
     Ok(())
 }
 
@@ -235,7 +237,7 @@ pub const LAUNCH_INSTANCES: &str = "autoscaling:LaunchInstances";
 
 pub async fn launch(account: &Account, group: &str, zone: &str, client_token: &str) -> Result<Launch> {
     // The call waits for EC2. The token makes a repeat harmless, and the whole must end while the Lease is held.
-    let call = Call::repeatable(LAUNCH_INSTANCES).each_try_within(Duration::from_secs(12));
+    let call = AwsCall::repeatable(LAUNCH_INSTANCES).each_try_within(Duration::from_secs(12));
     let request = account
         .autoscaling()
         .launch_instances()
@@ -272,6 +274,6 @@ pub async fn terminate(account: &Account, instance: &InstanceId, decrement: bool
         .terminate_instance_in_auto_scaling_group()
         .instance_id(instance.as_str())
         .should_decrement_desired_capacity(decrement);
-    Call::once("autoscaling:TerminateInstanceInAutoScalingGroup").send(|| request.clone().send()).await?;
+    AwsCall::once("autoscaling:TerminateInstanceInAutoScalingGroup").send(|| request.clone().send()).await?;
     Ok(())
 }

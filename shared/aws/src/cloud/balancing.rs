@@ -2,13 +2,13 @@ use aws_sdk_elasticloadbalancingv2::types::{TargetHealthDescription, TargetHealt
 use offramp_core::aws::{Target, TargetState};
 use offramp_engine::Result;
 
-use crate::{Account, call::Call};
+use crate::{Account, call::AwsCall};
 
 const PAGE: i32 = 400;
 
 pub async fn target_groups(account: &Account, vpc: &str) -> Result<Vec<String>> {
     let request = account.balancing().describe_target_groups().page_size(PAGE);
-    let arns = Call::patient("elasticloadbalancing:DescribeTargetGroups").pages(
+    let arns = AwsCall::patient("elasticloadbalancing:DescribeTargetGroups").pages(
         |marker| request.clone().set_marker(marker).send(),
         |page| {
             let ours = page.target_groups.into_iter().flatten().filter(|group| {
@@ -23,7 +23,9 @@ pub async fn target_groups(account: &Account, vpc: &str) -> Result<Vec<String>> 
 
 pub async fn targets(account: &Account, target_group: &str) -> Result<Vec<Target>> {
     let request = account.balancing().describe_target_health().target_group_arn(target_group);
-    match Call::repeatable("elasticloadbalancing:DescribeTargetHealth").send(|| request.clone().send()).await
+    match AwsCall::repeatable("elasticloadbalancing:DescribeTargetHealth")
+        .send(|| request.clone().send())
+        .await
     {
         Err(failure) if failure.is("TargetGroupNotFound") => Ok(Vec::new()),
         answer => Ok(answer?.target_health_descriptions.into_iter().flatten().filter_map(target).collect()),

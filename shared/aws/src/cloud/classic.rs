@@ -4,13 +4,13 @@ use aws_sdk_elasticloadbalancing::types::InstanceState;
 use offramp_core::aws::{CLASSIC_PREFIX, Target, TargetState};
 use offramp_engine::Result;
 
-use crate::{Account, call::Call};
+use crate::{Account, call::AwsCall};
 
 const PAGE: i32 = 400;
 
 pub async fn load_balancers(account: &Account, vpc: &str) -> Result<Vec<String>> {
     let request = account.classic_balancing().describe_load_balancers().page_size(PAGE);
-    let names = Call::patient("elasticloadbalancing:DescribeLoadBalancers").pages(
+    let names = AwsCall::patient("elasticloadbalancing:DescribeLoadBalancers").pages(
         |marker| request.clone().set_marker(marker).send(),
         |page| {
             let ours =
@@ -33,7 +33,7 @@ pub async fn load_balancers(account: &Account, vpc: &str) -> Result<Vec<String>>
 
 pub async fn targets(account: &Account, name: &str) -> Result<Vec<Target>> {
     let request = account.classic_balancing().describe_instance_health().load_balancer_name(name);
-    match Call::repeatable("elasticloadbalancing:DescribeInstanceHealth")
+    match AwsCall::repeatable("elasticloadbalancing:DescribeInstanceHealth")
         .send(|| request.clone().send())
         .await
     {

@@ -15,7 +15,7 @@ use super::{
     oddities::{self, instance_id, timestamp},
     tag_filter,
 };
-use crate::{Account, call::Call};
+use crate::{Account, call::AwsCall};
 
 pub const VALUES_IN_A_FILTER: usize = 200;
 const PAGE: i32 = 1000;
@@ -25,7 +25,7 @@ const FEW: usize = 20;
 /// By filter: one unknown id in `InstanceIds` would fail the whole call.
 pub async fn instances(account: &Account, ids: &[InstanceId]) -> Result<Vec<Instance>> {
     in_batches(ids, VALUES_IN_A_FILTER, |ids| {
-        let patience = if ids.len() <= FEW { Call::repeatable } else { Call::patient };
+        let patience = if ids.len() <= FEW { AwsCall::repeatable } else { AwsCall::patient };
         let asked_for = ids.len();
         describe(
             account,
@@ -40,7 +40,7 @@ pub async fn instances(account: &Account, ids: &[InstanceId]) -> Result<Vec<Inst
 pub async fn instances_tagged(account: &Account, tag: &TagMatch) -> Result<Vec<Instance>> {
     let (name, value) = tag_filter(tag);
     let mut found =
-        describe(account, Call::patient, Filter::builder().name(name).values(value).build(), 0).await?;
+        describe(account, AwsCall::patient, Filter::builder().name(name).values(value).build(), 0).await?;
     // EC2 reads `*` and `?` in a filter as wildcards.
     found.retain(|instance| tag.matches(&instance.tags));
     Ok(found)
@@ -48,7 +48,7 @@ pub async fn instances_tagged(account: &Account, tag: &TagMatch) -> Result<Vec<I
 
 async fn describe(
     account: &Account,
-    patience: fn(&'static str) -> Call,
+    patience: fn(&'static str) -> AwsCall,
     filter: Filter,
     asked_for: usize,
 ) -> Result<Vec<Instance>> {
@@ -65,7 +65,7 @@ async fn describe(
 }
 
 /// With no state or launch time it reads as just starting: neither gone nor overdue.
-fn instance(call: Call, found: types::Instance) -> Option<Instance> {
+fn instance(call: AwsCall, found: types::Instance) -> Option<Instance> {
     let id = instance_id(call, found.instance_id.as_deref())?;
     let state = match found.state.and_then(|state| state.name) {
         Some(InstanceStateName::Pending) => InstanceState::Pending,
@@ -131,8 +131,8 @@ async fn describe_statuses(
     let request = account.ec2().describe_instance_status().set_filters(filter.map(|filter| vec![filter]));
     // This call has no filter for ids, and takes either ids or a page size.
     let (call, request) = match only {
-        Some(id) => (Call::repeatable(ACTION), request.instance_ids(id.as_str())),
-        None => (Call::patient(ACTION), request.max_results(PAGE)),
+        Some(id) => (AwsCall::repeatable(ACTION), request.instance_ids(id.as_str())),
+        None => (AwsCall::patient(ACTION), request.max_results(PAGE)),
     };
     let found = call.pages(
         |token| request.clone().set_next_token(token).send(),
@@ -147,7 +147,7 @@ async fn describe_statuses(
     }
 }
 
-fn instance_status(call: Call, status: types::InstanceStatus) -> Option<InstanceStatus> {
+fn instance_status(call: AwsCall, status: types::InstanceStatus) -> Option<InstanceStatus> {
     let failing: Vec<_> = [status.system_status, status.instance_status]
         .into_iter()
         .flatten()
@@ -189,12 +189,12 @@ fn scheduled_event(event: types::InstanceStatusEvent) -> Option<ScheduledEvent> 
 
 pub async fn terminate(account: &Account, instance: &InstanceId) -> Result<()> {
     let request = account.ec2().terminate_instances().instance_ids(instance.as_str());
-    Call::repeatable("ec2:TerminateInstances").send(|| request.clone().send()).await?;
+    AwsCall::repeatable("ec2:TerminateInstances").send(|| request.clone().send()).await?;
     Ok(())
 }
 
 pub async fn reboot(account: &Account, instance: &InstanceId) -> Result<()> {
     let request = account.ec2().reboot_instances().instance_ids(instance.as_str());
-    Call::once("ec2:RebootInstances").send(|| request.clone().send()).await?;
+    AwsCall::once("ec2:RebootInstances").send(|| request.clone().send()).await?;
     Ok(())
 }

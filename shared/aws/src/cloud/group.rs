@@ -11,7 +11,7 @@ use offramp_core::{
 use offramp_engine::{Members, Result};
 
 use super::{in_batches, non_empty, oddities, tag_filter};
-use crate::{Account, call::Call};
+use crate::{Account, call::AwsCall};
 
 const ACTION: &str = "autoscaling:DescribeAutoScalingGroups";
 const NAMES_IN_A_CALL: usize = 50;
@@ -20,8 +20,8 @@ const PAGE: i32 = 100;
 impl Account {
     pub(crate) async fn groups_named(&self, names: &[String], members: Members) -> Result<Vec<Group>> {
         let call = match members {
-            Members::With => Call::patient(ACTION),
-            Members::Without => Call::repeatable(ACTION),
+            Members::With => AwsCall::patient(ACTION),
+            Members::Without => AwsCall::repeatable(ACTION),
         };
         let request = self.autoscaling().describe_auto_scaling_groups();
         in_batches(names, NAMES_IN_A_CALL, |names| {
@@ -35,7 +35,7 @@ impl Account {
         let (name, value) = tag_filter(tag);
         let filter = Filter::builder().name(name).values(value).build();
         let request = self.autoscaling().describe_auto_scaling_groups().filters(filter);
-        let mut found = self.describe(Call::patient(ACTION), request, Members::With, 0).await?;
+        let mut found = self.describe(AwsCall::patient(ACTION), request, Members::With, 0).await?;
         found.retain(|group| tag.matches(&group.tags));
         Ok(found)
     }
@@ -43,12 +43,12 @@ impl Account {
     /// Every group of the region, with its members.
     pub async fn all_groups(&self) -> Result<Vec<Group>> {
         let request = self.autoscaling().describe_auto_scaling_groups();
-        self.describe(Call::patient(ACTION), request, Members::With, 0).await
+        self.describe(AwsCall::patient(ACTION), request, Members::With, 0).await
     }
 
     async fn describe(
         &self,
-        call: Call,
+        call: AwsCall,
         request: Request,
         members: Members,
         asked_for: usize,
@@ -67,7 +67,7 @@ impl Account {
 
     /// A group whose sizes or members make no sense reads as one that neither launches nor terminates.
     /// That holds its voluntary retirements, and leaves its hooks and notices to be handled.
-    fn checked(&self, call: Call, found: types::AutoScalingGroup, members: Members) -> Option<Group> {
+    fn checked(&self, call: AwsCall, found: types::AutoScalingGroup, members: Members) -> Option<Group> {
         let Some(name) = non_empty(found.auto_scaling_group_name.clone()) else {
             oddities::report(call, found.auto_scaling_group_arn().unwrap_or_default(), "group name");
             return None;
@@ -107,7 +107,7 @@ fn supports_launch_instances(found: &types::AutoScalingGroup) -> bool {
 }
 
 /// Without its sizes.
-fn group(call: Call, name: String, found: types::AutoScalingGroup, members: Members) -> Group {
+fn group(call: AwsCall, name: String, found: types::AutoScalingGroup, members: Members) -> Group {
     let can_launch_in_zone = supports_launch_instances(&found);
     let (mixed_template, overrides) =
         match found.mixed_instances_policy.and_then(|mixed| mixed.launch_template) {
@@ -164,11 +164,11 @@ fn group(call: Call, name: String, found: types::AutoScalingGroup, members: Memb
 }
 
 /// A state that is missing is neither in service nor on its way out.
-pub(super) fn lifecycle(call: Call, id: &InstanceId, state: Option<String>) -> Lifecycle {
+pub(super) fn lifecycle(call: AwsCall, id: &InstanceId, state: Option<String>) -> Lifecycle {
     Lifecycle(oddities::or_else(non_empty(state), "Unknown".to_owned(), call, id.as_str(), "lifecycle state"))
 }
 
-fn member(call: Call, group: &str, found: types::Instance) -> Option<Member> {
+fn member(call: AwsCall, group: &str, found: types::Instance) -> Option<Member> {
     let id = oddities::instance_id(call, found.instance_id.as_deref())?;
     Some(Member {
         lifecycle: lifecycle(call, &id, found.lifecycle_state.map(|state| state.as_str().to_owned())),

@@ -16,7 +16,6 @@ use async_trait::async_trait;
 pub use autoscaling::LAUNCH_INSTANCES;
 use aws_sdk_eks::types::{ClusterStatus, NodegroupStatus};
 use futures::{StreamExt, TryStreamExt, stream};
-pub(crate) use oddities::UnsizedGroups;
 use offramp_core::{
     InstanceId, SignedDuration,
     aws::{
@@ -31,7 +30,7 @@ use tokio::sync::OnceCell;
 
 use crate::{
     Account,
-    call::Call,
+    call::AwsCall,
     eks::{DESCRIBE_CLUSTER, no_such_cluster},
 };
 
@@ -87,7 +86,7 @@ impl AwsCloud {
         let delay = (delay.as_secs_f64().ceil() as i32).clamp(0, LONGEST_DELAY);
         let request =
             self.account.sqs().send_message().queue_url(url).message_body(body).delay_seconds(delay);
-        Call::repeatable("sqs:SendMessage").send(|| request.clone().send()).await?;
+        AwsCall::repeatable("sqs:SendMessage").send(|| request.clone().send()).await?;
         Ok(())
     }
 

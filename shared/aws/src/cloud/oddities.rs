@@ -3,15 +3,10 @@
 //! One absurd entry must neither fail its list nor pass for absent. So it is logged, and gets the reading that
 //! makes Offramp do less.
 
-use std::{
-    collections::BTreeSet,
-    sync::{Mutex, PoisonError},
-};
-
 use offramp_core::{InstanceId, Timestamp, text::clip};
 use offramp_engine::Result;
 
-use crate::call::Call;
+use crate::call::AwsCall;
 
 /// Leaves room to add any period without overflow.
 const FAR_FUTURE: Timestamp = Timestamp::constant(100_000_000_000, 0);
@@ -21,19 +16,19 @@ pub(super) fn timestamp(time: Option<aws_smithy_types::DateTime>) -> Option<Time
     Timestamp::from_nanosecond(time?.as_nanos().clamp(0, latest)).ok()
 }
 
-pub(super) fn report(call: Call, subject: &str, field: &str) {
+pub(super) fn report(call: AwsCall, subject: &str, field: &str) {
     tracing::warn!(subject = clip(subject, 255), fault = call.lacks(field).message, "an entry is absurd");
 }
 
 /// The value, or else a stand-in for it.
-pub(super) fn or_else<T>(value: Option<T>, stand_in: T, call: Call, subject: &str, field: &str) -> T {
+pub(super) fn or_else<T>(value: Option<T>, stand_in: T, call: AwsCall, subject: &str, field: &str) -> T {
     value.unwrap_or_else(|| {
         report(call, subject, field);
         stand_in
     })
 }
 
-pub(super) fn instance_id(call: Call, id: Option<&str>) -> Option<InstanceId> {
+pub(super) fn instance_id(call: AwsCall, id: Option<&str>) -> Option<InstanceId> {
     let parsed = id.and_then(|id| id.parse().ok());
     if parsed.is_none() {
         report(call, id.unwrap_or_default(), "instance id");
@@ -42,27 +37,8 @@ pub(super) fn instance_id(call: Call, id: Option<&str>) -> Option<InstanceId> {
 }
 
 /// Drops the entries that say not what they are, unless one could be something that was asked for and is missing.
-pub(super) fn identified<T>(call: Call, entries: Vec<Option<T>>, asked_for: usize) -> Result<Vec<T>> {
+pub(super) fn identified<T>(call: AwsCall, entries: Vec<Option<T>>, asked_for: usize) -> Result<Vec<T>> {
     let listed = entries.len();
     let known: Vec<T> = entries.into_iter().flatten().collect();
     if known.len() < listed.min(asked_for) { Err(call.lacks("id or name")) } else { Ok(known) }
-}
-
-/// The groups whose sizes were stand-ins when last read. No new size may be worked out from those.
-#[derive(Default)]
-pub(crate) struct UnsizedGroups(Mutex<BTreeSet<String>>);
-
-impl UnsizedGroups {
-    pub(super) fn set(&self, group: &str, is_unsized: bool) {
-        let mut groups = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if is_unsized {
-            groups.insert(group.to_owned());
-        } else {
-            groups.remove(group);
-        }
-    }
-
-    pub(super) fn contains(&self, group: &str) -> bool {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).contains(group)
-    }
 }

@@ -3,7 +3,12 @@
 use std::collections::BTreeMap;
 
 use http::{Request, header::CONTENT_TYPE};
-use offramp_core::{Timestamp, aws::ZonalShift, policy::gate, text::clip};
+use offramp_core::{
+    Timestamp,
+    aws::ZonalShift,
+    policy::{QUERY_PATH, signal},
+    text::clip,
+};
 use offramp_engine::{ApiError, ApiErrorKind, Result};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
@@ -174,20 +179,20 @@ fn managed_region(url: &str) -> Option<&str> {
 
 pub async fn query_prometheus(account: &Account, url: &str, query: &str) -> Result<Vec<String>> {
     // The console shows a workspace's address with the path.
-    let server = url.trim_end_matches('/').trim_end_matches(gate::QUERY_PATH);
-    let request = Request::post(format!("{server}{}", gate::QUERY_PATH))
+    let server = url.trim_end_matches('/').trim_end_matches(QUERY_PATH);
+    let request = Request::post(format!("{server}{QUERY_PATH}"))
         .header(CONTENT_TYPE, "application/x-www-form-urlencoded")
         .body(form("query", query));
     let signing = managed_region(url).map(|region| Signing { service: "aps", region });
     let (status, body) = signed::send(account, url, request, signing).await?;
     let foreign = || Err(format!("{url} does not answer as Prometheus does ({})", refusal(status, &body)));
     let refused = |why: String| ApiError::cloud(ApiErrorKind::Refused, why);
-    let series = gate::series_in(&body).unwrap_or_else(foreign).map_err(refused)?;
+    let series = signal::series_in(&body).unwrap_or_else(foreign).map_err(refused)?;
     // A managed workspace has no start time.
     if series.is_empty() && managed_region(url).is_none() {
-        let request = Request::get(format!("{server}{}", gate::RUNTIME_PATH)).body(String::new());
+        let request = Request::get(format!("{server}{}", signal::RUNTIME_PATH)).body(String::new());
         let (_, body) = signed::send(account, url, request, None).await?;
-        gate::warmed_up(&body, Timestamp::now()).map_err(refused)?;
+        signal::warmed_up(&body, Timestamp::now()).map_err(refused)?;
     }
     Ok(series)
 }

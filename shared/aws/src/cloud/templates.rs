@@ -14,11 +14,11 @@ use tokio::sync::{OnceCell, Semaphore};
 use super::{ec2::VALUES_IN_A_FILTER, in_batches};
 use crate::{
     Account,
-    call::{Call, Failure},
+    call::{AwsCall, CallFailure},
 };
 
-const DESCRIBE: Call = Call::repeatable("ec2:DescribeLaunchTemplates");
-const DESCRIBE_VERSIONS: Call = Call::repeatable("ec2:DescribeLaunchTemplateVersions");
+const DESCRIBE: AwsCall = AwsCall::repeatable("ec2:DescribeLaunchTemplates");
+const DESCRIBE_VERSIONS: AwsCall = AwsCall::repeatable("ec2:DescribeLaunchTemplateVersions");
 const TEMPLATE_NOT_FOUND: &str = "InvalidLaunchTemplateId.NotFound";
 const VERSION_NOT_FOUND: &str = "InvalidLaunchTemplateId.VersionNotFound";
 const PAGE: i32 = 200;
@@ -108,7 +108,7 @@ impl Templates {
         }
     }
 
-    async fn image_as_written(&self, id: &str, version: u64) -> Result<Option<String>, Failure> {
+    async fn image_as_written(&self, id: &str, version: u64) -> Result<Option<String>, CallFailure> {
         let key = (id.to_owned(), version);
         let mut image = self.images.lock().get(&key).cloned();
         if image.is_none() {
@@ -119,7 +119,7 @@ impl Templates {
     }
 
     /// Groups that are read side by side share one call for each parameter. Only this needs a permission on it.
-    async fn resolve(&self, parameter: String, id: &str, version: u64) -> Result<Resolved, Failure> {
+    async fn resolve(&self, parameter: String, id: &str, version: u64) -> Result<Resolved, CallFailure> {
         let shared = {
             let mut resolving = self.resolving.lock();
             let under_way = resolving.entry(parameter).or_default();
@@ -143,7 +143,7 @@ impl Templates {
         id: &str,
         version: u64,
         resolve: Option<bool>,
-    ) -> Result<Option<String>, Failure> {
+    ) -> Result<Option<String>, CallFailure> {
         let request = self.account.ec2().describe_launch_template_versions().launch_template_id(id);
         let request = request.versions(version.to_string()).set_resolve_alias(resolve);
         let _permit = self.single_calls.acquire().await;
@@ -154,7 +154,7 @@ impl Templates {
 }
 
 /// Asking again would not help, so the user is told why the AMI is unknown.
-fn refusal(failure: Failure) -> Result<Resolved, Failure> {
+fn refusal(failure: CallFailure) -> Result<Resolved, CallFailure> {
     if failure.error.kind == ApiErrorKind::Refused { Ok(Err(failure.error.message)) } else { Err(failure) }
 }
 

@@ -11,7 +11,7 @@ use offramp_engine::{ApiError, ApiErrorKind, Clock, Result};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use tokio::{sync::Mutex, time::timeout};
 
-use super::{DESCRIBE_CLUSTER, no_such_cluster, token::Token};
+use super::{DESCRIBE_CLUSTER, no_such_cluster, token::EksToken};
 use crate::{Account, call::causes};
 
 /// The certificate authority can be rotated.
@@ -29,11 +29,11 @@ pub struct EksConnector {
     account: Arc<Account>,
     cluster: String,
     clock: Clock,
-    state: Mutex<State>,
+    state: Mutex<ConnectorState>,
 }
 
 #[derive(Default)]
-struct State {
+struct ConnectorState {
     link: Option<Link>,
     /// A client that adds the token to the link's requests, and when to renew that.
     signed_in: Option<(Client, Timestamp)>,
@@ -43,14 +43,14 @@ struct State {
 /// The pool of connections. It knows no token, and so outlives them.
 #[derive(Clone)]
 struct Link {
-    endpoint: Arc<Endpoint>,
+    endpoint: Arc<ClusterEndpoint>,
     read_at: Timestamp,
     client: Client,
     broke: bool,
 }
 
 #[derive(PartialEq)]
-struct Endpoint {
+struct ClusterEndpoint {
     url: Uri,
     authorities: Vec<Vec<u8>>,
 }
@@ -65,7 +65,7 @@ impl EksConnector {
         Self { clock, ..self }
     }
 
-    async fn connect(&self, state: &mut State) -> Result<Client> {
+    async fn connect(&self, state: &mut ConnectorState) -> Result<Client> {
         let link = self.current_link(state).await?;
         if let Some((client, _)) = state.signed_in.as_ref().filter(|(_, until)| self.clock.now() < *until) {
             return Ok(client.clone());
@@ -76,7 +76,7 @@ impl EksConnector {
         Ok(client)
     }
 
-    async fn current_link(&self, state: &mut State) -> Result<Link> {
+    async fn current_link(&self, state: &mut ConnectorState) -> Result<Link> {
         let Some(known) = &mut state.link else {
             let link = Link::to(Arc::new(self.endpoint().await?), self.clock.now())?;
             return Ok(state.link.insert(link).clone());
@@ -97,20 +97,20 @@ impl EksConnector {
         Ok(known.clone())
     }
 
-    async fn endpoint(&self) -> Result<Endpoint> {
+    async fn endpoint(&self) -> Result<ClusterEndpoint> {
         let found = self.account.cluster(&self.cluster).await?;
         let found = found.ok_or_else(|| no_such_cluster(&self.account, &self.cluster))?;
         // A token must never travel in the clear.
         let url = found.endpoint().and_then(|url| url.parse::<Uri>().ok());
         let url = url.filter(|url| url.scheme_str() == Some("https"));
         let authorities = found.certificate_authority().and_then(|authority| certificates(authority.data()?));
-        Ok(Endpoint {
+        Ok(ClusterEndpoint {
             url: url.ok_or_else(|| DESCRIBE_CLUSTER.lacks("https endpoint"))?,
             authorities: authorities.ok_or_else(|| DESCRIBE_CLUSTER.lacks("certificate authority"))?,
         })
     }
 
-    async fn token(&self) -> Result<Token> {
+    async fn token(&self) -> Result<EksToken> {
         let refused =
             |why: &str| ApiError::cluster(ApiErrorKind::Refused, format!("cannot sign an EKS token: {why}"));
         let provider = self.account.config().credentials_provider();
@@ -119,7 +119,7 @@ impl EksConnector {
             .await
             .map_err(|_| refused("the AWS credentials did not come in time"))?
             .map_err(|error| refused(&causes(&error)))?;
-        Token::sign(credentials, self.account.region(), &self.cluster, self.clock.now()).map_err(refused)
+        EksToken::sign(credentials, self.account.region(), &self.cluster, self.clock.now()).map_err(refused)
     }
 }
 
@@ -148,7 +148,7 @@ impl Connector for EksConnector {
 }
 
 impl Link {
-    fn to(endpoint: Arc<Endpoint>, read_at: Timestamp) -> Result<Self> {
+    fn to(endpoint: Arc<ClusterEndpoint>, read_at: Timestamp) -> Result<Self> {
         let mut config = kube::Config::new(endpoint.url.clone());
         config.root_cert = Some(endpoint.authorities.clone());
         Ok(Self { client: client_for(config)?, endpoint, read_at, broke: false })

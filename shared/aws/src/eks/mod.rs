@@ -7,9 +7,9 @@ use aws_sdk_eks::types::{Cluster, Nodegroup};
 pub use connector::EksConnector;
 use offramp_engine::{ApiError, ApiErrorKind, Result};
 
-use crate::{Account, call::Call};
+use crate::{Account, call::AwsCall};
 
-pub(crate) const DESCRIBE_CLUSTER: Call = Call::repeatable("eks:DescribeCluster");
+pub(crate) const DESCRIBE_CLUSTER: AwsCall = AwsCall::repeatable("eks:DescribeCluster");
 const NOT_FOUND: &str = "ResourceNotFoundException";
 
 impl Account {
@@ -23,7 +23,7 @@ impl Account {
     }
 
     pub async fn node_group(&self, cluster: &str, name: &str) -> Result<Option<Nodegroup>> {
-        let call = Call::repeatable("eks:DescribeNodegroup");
+        let call = AwsCall::repeatable("eks:DescribeNodegroup");
         let request = self.eks().describe_nodegroup().cluster_name(cluster).nodegroup_name(name);
         match call.send(|| request.clone().send()).await {
             Err(failure) if failure.is(NOT_FOUND) => Ok(None),

@@ -16,13 +16,13 @@ const LIFETIME: SignedDuration = minutes(15);
 const MARGIN: SignedDuration = minutes(1);
 
 #[derive(Debug)]
-pub struct Token {
+pub struct EksToken {
     /// Marked sensitive, so that `Debug` hides it.
     pub authorization: HeaderValue,
     pub renew_at: Timestamp,
 }
 
-impl Token {
+impl EksToken {
     /// Makes no request. The error says which step failed and holds no part of the token.
     pub fn sign(
         credentials: Credentials,
@@ -75,10 +75,10 @@ mod tests {
         "2026-01-02T03:04:05Z".parse().unwrap()
     }
 
-    fn token(region: &str, credentials_last: Option<SignedDuration>) -> Token {
+    fn token(region: &str, credentials_last: Option<SignedDuration>) -> EksToken {
         let expiry = credentials_last.map(|left| (now() + left).into());
         let session = Some("made/up+session==".to_owned());
-        Token::sign(
+        EksToken::sign(
             Credentials::new("AKIDEXAMPLE", "made-up-secret", session, expiry, "test"),
             region,
             "demo",
@@ -87,7 +87,7 @@ mod tests {
         .unwrap()
     }
 
-    fn url(token: &Token) -> String {
+    fn url(token: &EksToken) -> String {
         let encoded = token.authorization.to_str().unwrap().strip_prefix("Bearer k8s-aws-v1.").unwrap();
         String::from_utf8(URL_SAFE_NO_PAD.decode(encoded).unwrap()).unwrap()
     }

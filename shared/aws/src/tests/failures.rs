@@ -5,7 +5,7 @@ use super::{
     cloud,
     stub::{HANG, error, query_answer},
 };
-use crate::preflight::{Role, Status, aws_checks};
+use crate::preflight::{CheckStatus, Role, aws_checks};
 
 const TOKEN: &str = "00000000-0000-4000-8000-000000000003";
 
@@ -123,7 +123,7 @@ async fn a_preflight_tells_a_missing_permission_from_a_missing_route() {
     .await;
     let checks = aws_checks(&cloud, Role::Sweeper, true).await;
     let seen: Vec<_> = checks.iter().map(|check| check.status).collect();
-    assert_eq!(seen, [Status::Failed, Status::Failed, Status::Passed]);
+    assert_eq!(seen, [CheckStatus::Failed, CheckStatus::Failed, CheckStatus::Passed]);
     assert!(checks[0].fix.as_ref().unwrap().contains("role"));
     assert!(checks[1].fix.as_ref().unwrap().contains("com.amazonaws.eu-west-1.ec2"));
     assert!(stub.asked().iter().all(|asked| !asked.header("x-amz-target").contains("SendMessage")));

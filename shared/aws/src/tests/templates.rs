@@ -1,5 +1,5 @@
 use futures::future::try_join_all;
-use offramp_core::aws::{Group, LaunchSource, LaunchTemplate};
+use offramp_core::aws::{Group, LaunchSource};
 use offramp_engine::Cloud;
 
 use super::{

@@ -15,7 +15,6 @@ mod machine;
 mod needs;
 mod news;
 pub mod other_drains;
-mod pools;
 mod preview;
 pub mod repair;
 mod roll_stages;
@@ -53,8 +52,8 @@ use crate::{
     minutes,
     policy::{
         History, Policy,
-        gate::{GateState, Signal},
         pause::Pause,
+        signal::{GateState, Signal},
     },
     record::{Record, Status, blocker::Blocker},
     roll::{Roll, RollSpec},

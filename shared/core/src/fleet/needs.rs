@@ -7,7 +7,7 @@ use crate::{
     CauseKind, InstanceId,
     aws::{Group, InstanceStatus},
     kubernetes::annotations::RETIRE_ANNOTATION,
-    policy::{LocalVolumes, Mode, gate::Signal},
+    policy::{LocalVolumes, Mode, signal::Signal},
     pool::Pool,
     record::Record,
     roll::Roll,

@@ -11,7 +11,7 @@ use super::{Fleet, Inventory, Machine, Machines, PinnedVolumes, PodCensus, Readi
 use crate::{
     CauseKind,
     kubernetes::{Node, Pod, PodBrief, Volume},
-    policy::{Mode, Policy, Rules, gate::GateState, pause::Pause},
+    policy::{Mode, Policy, Rules, pause::Pause, signal::GateState},
     record::{
         Cause, Record,
         blocker::{Blocker, Reason, Step},

@@ -1,6 +1,6 @@
 //! What holds voluntary retirements from outside: zonal shifts, Pauses and gates.
 
-use super::{Fleet, Machine, admission::Verdict};
+use super::{Fleet, Machine, admission::Decision};
 use crate::{
     CauseKind,
     pool::Pool,
@@ -13,7 +13,7 @@ use crate::{
 
 impl Fleet<'_> {
     /// None of them holds a machine that AWS is about to stop.
-    pub(super) fn by_outside_switches(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
+    pub(super) fn by_outside_switches(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Decision> {
         if cause.is_urgent(self.now) {
             return None;
         }
@@ -26,9 +26,9 @@ impl Fleet<'_> {
     }
 
     /// The impaired zone's pods are meant to stay, and the other zones need all that they have.
-    fn by_zonal_shift(&self, machine: &Machine<'_>) -> Option<Verdict> {
+    fn by_zonal_shift(&self, machine: &Machine<'_>) -> Option<Decision> {
         let why = match &self.readings.zonal_shifts {
-            None => return Some(Verdict::Unknown),
+            None => return Some(Decision::Unknown),
             Some(Err(why)) => format!("one cannot be ruled out: {why}"),
             Some(Ok(shifts)) => {
                 let applies =
@@ -39,9 +39,9 @@ impl Fleet<'_> {
         Some(Blocker::new(Reason::ZonalShift).about(printable(&why)).into())
     }
 
-    fn by_pauses(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
+    fn by_pauses(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Decision> {
         let pauses = match &self.readings.pauses {
-            None => return Some(Verdict::Unknown),
+            None => return Some(Decision::Unknown),
             Some(Err(why)) => return Some(Blocker::new(Reason::ClusterUnreadable).about(why).into()),
             Some(Ok(pauses)) => pauses,
         };
@@ -54,10 +54,10 @@ impl Fleet<'_> {
         .map(Into::into)
     }
 
-    fn by_gates(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
+    fn by_gates(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Decision> {
         match machine.rules.closed_gates(cause.kind, &self.readings.gates) {
-            Some(closed) => (!closed.is_empty()).then_some(Verdict::Wait(closed)),
-            None => Some(Verdict::Unknown),
+            Some(closed) => (!closed.is_empty()).then_some(Decision::Wait(closed)),
+            None => Some(Decision::Unknown),
         }
     }
 }

@@ -9,27 +9,31 @@ pub mod room;
 mod neighbours;
 mod node;
 mod owner_spec;
+mod pdb;
 mod pod;
 mod pod_index;
 mod selector;
+mod topology;
 mod volume;
 mod workload;
 
 use std::fmt;
 
-pub use neighbours::{Neighbours, PodsInDomain, Topology};
+pub use neighbours::{Neighbours, PodsInDomain};
 pub use node::{
     KARPENTER_POOL, NODE_GROUP_LABEL, Node, NodeCondition, NodePool, PoolBudget, Taint, ZONE_LABEL,
     live_nodes,
 };
 pub use owner_spec::{OwnerSpec, UpdateStrategy};
+pub use pdb::{Deployment, Pdb};
 pub use pod::{ACTION_ANNOTATION, Owner, Placement, Pod, PodBrief, PodPhase, Toleration};
 pub use pod_index::PodIndex;
 use schemars::JsonSchema;
 pub use selector::{Operator, Requirement, Selector};
 use serde::{Deserialize, Serialize};
+pub use topology::Topology;
 pub use volume::{Host, Volume};
-pub use workload::{Deployment, Detached, Pdb, WorkloadRef};
+pub use workload::{Detached, WorkloadRef};
 
 use crate::Timestamp;
 

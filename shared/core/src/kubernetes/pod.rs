@@ -320,6 +320,18 @@ impl Pod {
     }
 }
 
+impl WorkloadRef {
+    pub fn owns(&self, pod: &Pod) -> bool {
+        pod.name.namespace == self.namespace
+            && pod.owner.as_ref().is_some_and(|owner| {
+                // Records of schema revision 2 name a Rollout's ReplicaSet.
+                let replica_set = || pod.revision().map(|hash| format!("{}-{hash}", owner.name));
+                (owner.kind == self.kind && owner.name == self.name)
+                    || (self.kind == "ReplicaSet" && replica_set().as_ref() == Some(&self.name))
+            })
+    }
+}
+
 impl Placement {
     pub fn tolerates(&self, taint: &Taint) -> bool {
         self.tolerations.iter().any(|toleration| {

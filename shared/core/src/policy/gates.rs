@@ -4,8 +4,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::Rules;
-use crate::{CauseKind, policy::gate::QUERY_PATH};
+use crate::CauseKind;
+
+pub const QUERY_PATH: &str = "/api/v1/query";
 
 #[skip_serializing_none]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -100,23 +101,21 @@ impl Gate {
     pub const NEEDS_ONE_SERVER: &str = "a query has either url or service";
 }
 
-impl Rules {
-    pub(super) fn check_gates(&self, place: &str) -> Result<(), String> {
-        for (index, gate) in self.gates.iter().enumerate() {
-            let (field, why) = match &gate.prometheus {
-                query if query.is_some() == gate.cloud_watch_alarm.is_some() => ("", Gate::NEEDS_ONE_SOURCE),
-                Some(query) if query.url.is_some() == query.service.is_some() => {
-                    (".prometheus", Gate::NEEDS_ONE_SERVER)
-                }
-                Some(PrometheusQuery { url: Some(url), .. }) if url.contains(['@', '?', '#']) => {
-                    (".prometheus.url", "a URL holds no credentials and no parameters")
-                }
-                _ => continue,
-            };
-            return Err(format!("{place}.gates[{index}]{field}: {why}"));
-        }
-        Ok(())
+pub(super) fn check_gates(gates: &[Gate], place: &str) -> Result<(), String> {
+    for (index, gate) in gates.iter().enumerate() {
+        let (field, why) = match &gate.prometheus {
+            query if query.is_some() == gate.cloud_watch_alarm.is_some() => ("", Gate::NEEDS_ONE_SOURCE),
+            Some(query) if query.url.is_some() == query.service.is_some() => {
+                (".prometheus", Gate::NEEDS_ONE_SERVER)
+            }
+            Some(PrometheusQuery { url: Some(url), .. }) if url.contains(['@', '?', '#']) => {
+                (".prometheus.url", "a URL holds no credentials and no parameters")
+            }
+            _ => continue,
+        };
+        return Err(format!("{place}.gates[{index}]{field}: {why}"));
     }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -1,15 +1,16 @@
 //! The RetirementPolicy resource. Doc comments here become its schema's descriptions and the policy reference.
 
-pub mod gate;
 mod gates;
 mod json;
 pub mod pause;
 mod roll_stage;
 mod rules;
+pub mod signal;
+mod treatment;
 mod window;
 mod workloads;
 
-pub use gates::{Gate, PrometheusQuery, ServicePort};
+pub use gates::{Gate, PrometheusQuery, QUERY_PATH, ServicePort};
 use jiff::{SignedDuration, Timestamp};
 pub use roll_stage::RollStage;
 pub use rules::{
@@ -158,7 +159,7 @@ impl Policy {
 
 fn check_rules(value: &Value, place: &str) -> Result<(), String> {
     let rules: Rules = read(value, place)?;
-    rules.check_workloads(place).and(rules.check_gates(place))
+    workloads::check_workloads(&rules.workloads, place).and(gates::check_gates(&rules.gates, place))
 }
 
 fn read<T: serde::de::DeserializeOwned>(value: &Value, place: &str) -> Result<T, String> {
@@ -181,6 +182,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::Amount;
 
     #[test]
     fn an_override_changes_only_its_fields_and_only_its_groups() {

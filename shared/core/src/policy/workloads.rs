@@ -4,10 +4,9 @@ use jiff::SignedDuration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Rules;
 use crate::{
     Labels, Period,
-    kubernetes::{Operator, Pod, PodBrief, Requirement, Selector},
+    kubernetes::{Operator, Requirement, Selector},
 };
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -118,7 +117,7 @@ impl WorkloadRule {
     pub const MAX_WAIT_NEEDS_WAITING: &str = "applies only with action WaitForCompletion";
     pub const VALUES_FIT_OPERATOR: &str = "In and NotIn need values, and Exists and DoesNotExist take none";
 
-    fn selects(&self, namespace: &str, labels: &Labels) -> bool {
+    pub(super) fn selects(&self, namespace: &str, labels: &Labels) -> bool {
         (self.namespaces.is_empty() || self.namespaces.iter().any(|listed| listed == namespace))
             && self.selector.as_ref().is_none_or(|selector| selector.matches(labels))
     }
@@ -143,45 +142,6 @@ impl WorkloadRule {
     }
 }
 
-impl Rules {
-    /// `place` is the path of these rules in the policy.
-    pub(super) fn check_workloads(&self, place: &str) -> Result<(), String> {
-        for (index, rule) in self.workloads.iter().enumerate() {
-            let is_taken = self.workloads[..index].iter().any(|earlier| earlier.name == rule.name);
-            let taken = is_taken.then(|| ("name".to_owned(), "an earlier rule has this name"));
-            if let Some((field, why)) = rule.problem().or(taken) {
-                return Err(format!("{place}.workloads[{index}].{field}: {why}"));
-            }
-        }
-        Ok(())
-    }
-
-    pub fn treatment(&self, pod: &Pod) -> Treatment<'_> {
-        let treatment = self.treat(&pod.name.namespace, &pod.labels, pod.action.as_deref());
-        // Of two wishes, the one that keeps the pod alive holds.
-        let is_overruled = treatment.action == PodAction::Skip && pod.do_not_disrupt.is_some();
-        if is_overruled { Treatment { action: PodAction::Auto, ..treatment } } else { treatment }
-    }
-
-    pub(crate) fn treatment_of_brief(&self, pod: &PodBrief) -> Treatment<'_> {
-        self.treat(&pod.name.namespace, &pod.labels, pod.action.as_deref())
-    }
-
-    fn treat(&self, namespace: &str, labels: &Labels, annotation: Option<&str>) -> Treatment<'_> {
-        let rule = self.workloads.iter().find(|rule| rule.selects(namespace, labels));
-        Treatment {
-            rule: rule.map(|rule| rule.name.as_str()),
-            action: rule
-                .map(|rule| rule.action)
-                .or(annotation.and_then(PodAction::named))
-                .unwrap_or_default(),
-            order: rule.and_then(|rule| rule.order),
-            max_wait: rule.and_then(|rule| rule.max_wait).unwrap_or(self.drain.give_up_after).0,
-            last_call: rule.and_then(|rule| rule.last_call).unwrap_or(self.remedies.last_call),
-        }
-    }
-}
-
 impl Treatment<'_> {
     /// What asks for the action, as a clause.
     pub fn source(&self) -> String {
@@ -192,11 +152,24 @@ impl Treatment<'_> {
     }
 }
 
+/// `place` is the path of these rules in the policy.
+pub(super) fn check_workloads(rules: &[WorkloadRule], place: &str) -> Result<(), String> {
+    for (index, rule) in rules.iter().enumerate() {
+        let is_taken = rules[..index].iter().any(|earlier| earlier.name == rule.name);
+        let taken = is_taken.then(|| ("name".to_owned(), "an earlier rule has this name"));
+        if let Some((field, why)) = rule.problem().or(taken) {
+            return Err(format!("{place}.workloads[{index}].{field}: {why}"));
+        }
+    }
+    Ok(())
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::{kubernetes::Pod, policy::Rules};
     use crate::{policy::Policy, record::blocker::diagnosis::tests::pod};
 
     #[test]

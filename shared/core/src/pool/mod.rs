@@ -1,6 +1,7 @@
 //! A pool of nodes: its members, which of them are outdated, and how one is added and removed. The kinds of pool
 //! differ only here.
 
+mod budgets;
 mod launch;
 pub mod zones;
 

@@ -41,7 +41,7 @@ pub struct SurgeBackup {
 }
 
 impl SurgeBackups {
-    /// The Retirements fill an account that cannot be read again.
+    /// Returns none if the annotation cannot be parsed. They are then rebuilt from the Retirements.
     pub fn decode(text: Option<&str>) -> Self {
         text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
     }
@@ -93,7 +93,7 @@ impl SurgeBackups {
         records.iter().filter(|record| record.unreadable.is_some()).filter_map(group_of).collect()
     }
 
-    /// Does for one of those what its own reconcile would, before other changes to the group blur the evidence.
+    /// Tells from the group's size whether the scale-up was applied, before other changes hide that.
     pub fn resolve(&mut self, instance: &InstanceId, group: &Group, now: Timestamp) {
         let Some(capacity) = self.0.get_mut(instance).and_then(|backup| backup.capacity.as_mut()) else {
             return;

@@ -174,3 +174,13 @@ impl From<Surge> for Capacity {
         }
     }
 }
+
+impl RetirementStatus {
+    /// Changes it the way a planner would.
+    pub fn edit<T>(&mut self, change: impl FnOnce(&mut Status) -> T) -> T {
+        let mut status = std::mem::take(self).into();
+        let result = change(&mut status);
+        *self = status.into();
+        result
+    }
+}

@@ -69,7 +69,7 @@ read_through!(WirePastRetirement => PastRetirement);
 impl WirePastRetirement {
     fn read(self) -> Result<PastRetirement, String> {
         let ArchivedRetirement { instance, status } = self.spec;
-        let metadata = Metadata { name: instance, ..Metadata::default() };
+        let metadata = Metadata::named(instance);
         let retirement = WireRetirement { metadata, spec: WireRequest::default(), status }.read()?;
         retirement
             .map(PastRetirement)

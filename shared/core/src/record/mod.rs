@@ -3,6 +3,7 @@
 mod attempt;
 mod backup;
 pub mod blocker;
+mod capacity;
 mod cause;
 mod convert;
 mod copy;
@@ -15,6 +16,7 @@ mod json;
 pub mod notification;
 mod past;
 mod phase;
+mod pod_entry;
 mod pods;
 mod progress;
 mod report;
@@ -29,7 +31,7 @@ pub(crate) use cause::URGENT_FOR;
 pub use cause::{Cause, ClosedCause, Hook, HookTerms};
 use jiff::Timestamp;
 pub use past::PastRetirement;
-pub use pods::{PodEnd, PodEntry};
+pub use pod_entry::{PodEnd, PodEntry};
 pub use progress::{
     Drain, EvictedWorkload, FailedImage, Failing, FailingCall, LaunchFallback, Recovery, RepairStep,
     Termination, Token, ZonalLaunch,

@@ -1,68 +1,16 @@
 //! What became of each pod, for `offramp history`.
 
 use jiff::Timestamp;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-use serde_with::skip_serializing_none;
 
-use super::{Outcome, Status, attempt::keep_last};
+use super::{Outcome, PodEnd, PodEntry, Status, attempt::keep_last};
 use crate::{
-    CauseKind,
     basics::time::whole_second,
-    kubernetes::{ObjectName, Owner, Pod, WorkloadRef},
-    record::blocker::{Blocker, Reason},
+    kubernetes::{Pod, WorkloadRef},
+    record::blocker::Blocker,
 };
 
 /// As many as a node runs at most, with prefix delegation.
 const KEPT_PODS: usize = 250;
-
-/// A pod that was on the node during a drain.
-#[skip_serializing_none]
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct PodEntry {
-    #[serde(flatten)]
-    pub pod: ObjectName,
-    pub uid: String,
-    pub owner: Option<Owner>,
-    /// The retirement's most pressing cause when the pod was stopped.
-    pub cause: Option<CauseKind>,
-    /// When the drain first saw it.
-    pub seen_at: Timestamp,
-    /// What last kept it on the node.
-    pub held_by: Option<Reason>,
-    /// Absent while it is still there.
-    pub how: Option<PodEnd>,
-    pub ended_at: Option<Timestamp>,
-    /// When its workload had as many Ready pods as before. Only a voluntary retirement waits to see that.
-    pub ready_again_at: Option<Timestamp>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum PodEnd {
-    Evicted,
-    DeletedPastPdb,
-    // It completed, something else stopped it, or the answer to its eviction was lost.
-    Left,
-    // It went down with the machine.
-    Lost,
-    // The retirement ended without it.
-    Stayed,
-}
-
-impl PodEntry {
-    /// A pod that has stayed gets another entry in the next attempt.
-    fn is_of(&self, uid: &str) -> bool {
-        self.uid == uid && self.how != Some(PodEnd::Stayed)
-    }
-
-    fn end(&mut self, how: PodEnd, cause: Option<CauseKind>, now: Timestamp) {
-        self.how = Some(how);
-        if self.ended_at.is_none() {
-            (self.ended_at, self.cause) = (Some(whole_second(now)), cause.or(self.cause));
-        }
-    }
-}
 
 impl Status {
     /// `pods` are all that have yet to leave.

@@ -2,8 +2,8 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{MaxSizeRaise, Status, ZonalLaunch};
-use crate::{CauseKind, InstanceId, aws::Group, seconds};
+use super::{MaxSizeRaise, ZonalLaunch};
+use crate::{InstanceId, aws::Group, seconds};
 
 /// A call whose outcome is unknown has been applied, and shows, within this time or never.
 pub(crate) const SHOWS_WITHIN: SignedDuration = seconds(45);
@@ -181,51 +181,5 @@ impl Surge {
     /// Neither a transfer nor a scale-down has come about.
     pub fn stand_again(&mut self) {
         self.state = SurgeState::standing(self.replacement().cloned());
-    }
-}
-
-impl Status {
-    pub(crate) fn change_surge(&mut self, now: Timestamp, change: impl FnOnce(&mut Surge)) {
-        if let Some(surge) = &mut self.surge {
-            change(surge);
-            surge.changed_at = now;
-        }
-    }
-
-    /// The scale-up was not applied. Room that was made for it stays, to be used or given back.
-    pub(crate) fn forget_scale_up(&mut self, now: Timestamp) {
-        self.surge.take_if(|surge| surge.max_size.state == MaxSizeRaise::None);
-        self.change_surge(now, |surge| (surge.state, surge.zonal_launch) = (SurgeState::RoomMade, None));
-    }
-
-    /// The surge by which the group is still larger, or may be, because of this record.
-    pub(crate) fn outstanding_surge(&self) -> Option<&Surge> {
-        self.surge.as_ref().filter(|surge| {
-            surge.is_outstanding() && (!self.is_finished() || self.is_still_unused_replacement())
-        })
-    }
-
-    pub(crate) fn has_usable_surge(&self) -> bool {
-        self.surge.as_ref().is_some_and(Surge::is_usable)
-    }
-
-    pub(crate) fn awaits_replacement(&self) -> bool {
-        self.surge.as_ref().is_some_and(|surge| surge.is_standing() && surge.replacement().is_none())
-            && self.holds_budget()
-            && self.outcome().is_none()
-            && self.admitted_for() != Some(CauseKind::Surplus)
-    }
-
-    /// An unused replacement keeps its surge through an attempt that ends for another reason.
-    pub(crate) fn is_still_unused_replacement(&self) -> bool {
-        self.standing_causes().any(|cause| cause.kind == CauseKind::Surplus)
-    }
-
-    /// One of its writes to the group has an unknown outcome, which another's write would blur.
-    pub fn holds_up_its_group(&self) -> bool {
-        let may_have_scaled_down =
-            self.termination.as_ref().is_some_and(|call| call.decrement && !call.confirmed);
-        self.is_active()
-            && (may_have_scaled_down || self.surge.as_ref().is_some_and(Surge::has_unknown_write))
     }
 }

@@ -166,12 +166,4 @@ impl RetirementStatus {
     pub fn last_entry(&self) -> u32 {
         self.timeline.last().map_or(self.notified, |entry| entry.number)
     }
-
-    /// Changes it the way a planner would.
-    pub fn edit<T>(&mut self, change: impl FnOnce(&mut super::Status) -> T) -> T {
-        let mut status = std::mem::take(self).into();
-        let result = change(&mut status);
-        *self = status.into();
-        result
-    }
 }

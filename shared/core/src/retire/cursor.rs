@@ -120,7 +120,7 @@ pub(super) enum WatchStep {
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Lull(pub Option<Timestamp>);
 
-pub(super) type Owners = BTreeMap<WorkloadRef, OwnerSpec>;
+pub(super) type OwnerSpecs = BTreeMap<WorkloadRef, OwnerSpec>;
 
 /// What the latest survey has found. The maps of pods go by UID.
 #[derive(Debug, Clone, Default)]
@@ -138,5 +138,5 @@ pub(super) struct Survey {
     /// The version of each PDB, which may close and open again between two surveys.
     pub pdb_versions: BTreeMap<ObjectName, String>,
     /// Kept for one reconcile, but for Jobs, since each eviction spends a retry.
-    pub owners: Owners,
+    pub owners: OwnerSpecs,
 }

@@ -1,11 +1,12 @@
 //! Enters in the record what became of an action: at once if that is known, and else as later reads show it.
 
+use jiff::SignedDuration;
+
 use super::{
     calls::{Call, Sent},
     hooks,
     planner::{Flow, Planner, caught},
     requests::{DescribeGroup, SendHeartbeat, WriteOnce},
-    stages::capacity_lock::READ_LAG,
 };
 use crate::{
     CauseKind, InstanceId,
@@ -14,6 +15,9 @@ use crate::{
     record::{Cause, EntryKind, LaunchFallback, MaxSizeRaise, SHOWS_WITHIN, Surge, SurgeState},
     seconds,
 };
+
+/// How long any read may still show a group as it was before a write.
+pub(super) const READ_LAG: SignedDuration = seconds(6);
 
 pub(super) fn take_effects(planner: &mut Planner<'_>) {
     if let Some((heartbeat, answer)) = planner.seen.just_answered::<SendHeartbeat>() {

@@ -24,8 +24,8 @@ use crate::{
         node_changes::{NodeChange, NodeChanges},
     },
     policy::{
-        gate::{GateState, Signal},
         pause::Pause,
+        signal::{GateState, Signal},
     },
     record::Record,
     roll::Roll,

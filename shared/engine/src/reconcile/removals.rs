@@ -20,7 +20,7 @@ use offramp_core::{
 };
 use tokio::{sync::Mutex, time::timeout};
 
-use crate::{ApiErrorKind, Engine, Eviction, pacer::Line};
+use crate::{ApiErrorKind, Engine, Eviction, pacer::EvictionLine};
 
 /// Per node. The pacer bounds all nodes of a process together.
 const PARALLEL_CALLS: usize = 32;
@@ -29,18 +29,18 @@ const SLOW_AFTER: Duration = Duration::from_secs(2);
 /// The same for a pod whose last call was slow.
 const SLOW_AGAIN_AFTER: Duration = Duration::from_millis(100);
 
-type Answer = (Removal, Eviction);
+type AnsweredRemoval = (Removal, Eviction);
 
 pub(super) struct Removals<'e> {
     engine: &'e Engine,
-    line: Line,
+    line: EvictionLine,
     /// The UIDs of the pods for which a call has been slow.
     slow_pods: BTreeSet<String>,
     /// Behind a lock only because futures are not `Sync`.
-    in_flight: Mutex<FuturesUnordered<BoxFuture<'e, Answer>>>,
+    in_flight: Mutex<FuturesUnordered<BoxFuture<'e, AnsweredRemoval>>>,
 }
 
-async fn send(removal: Removal, engine: &Engine, sending: Sending) -> Answer {
+async fn send(removal: Removal, engine: &Engine, sending: Sending) -> AnsweredRemoval {
     let (limit, if_unanswered) = sending.call_limit(engine.now());
     let call = match &removal {
         Removal::Evict(pod) => engine.cluster.evict(pod),
@@ -128,15 +128,15 @@ impl<'e> Removals<'e> {
     }
 
     /// Awaits `other`, and returns with it the answers to slow calls that come meanwhile.
-    pub async fn while_waiting<T>(&mut self, other: impl Future<Output = T>) -> (T, Vec<Answer>) {
+    pub async fn while_waiting<T>(&mut self, other: impl Future<Output = T>) -> (T, Vec<AnsweredRemoval>) {
         beside(self.in_flight.get_mut(), other).await
     }
 }
 
 async fn beside<T>(
-    calls: &mut FuturesUnordered<BoxFuture<'_, Answer>>,
+    calls: &mut FuturesUnordered<BoxFuture<'_, AnsweredRemoval>>,
     other: impl Future<Output = T>,
-) -> (T, Vec<Answer>) {
+) -> (T, Vec<AnsweredRemoval>) {
     let (mut other, mut answers) = (pin!(other), Vec::new());
     loop {
         match select(calls.next(), &mut other).await {

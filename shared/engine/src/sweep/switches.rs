@@ -10,7 +10,7 @@ use offramp_core::{
     kubernetes::node_changes,
     policy::{
         PrometheusQuery,
-        gate::{GateState, Signal},
+        signal::{GateState, Signal},
     },
     seconds,
 };

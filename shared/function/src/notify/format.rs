@@ -13,13 +13,13 @@ const FUEL: u64 = 500_000;
 const SLACK_SECTION: usize = 3000;
 
 #[derive(Debug)]
-pub enum Format {
+pub enum MessageFormat {
     Json,
     Slack,
     Template(Template),
 }
 
-impl Format {
+impl MessageFormat {
     pub fn body(&self, message: &Value, secrets: &Value) -> Result<String, String> {
         match self {
             Self::Json => Ok(message.to_string()),

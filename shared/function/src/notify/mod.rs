@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use aws_sdk_sns::types::MessageAttributeValue;
 use futures::future::join_all;
-use offramp_aws::{Account, AwsCloud, call::Call, preflight::Check};
+use offramp_aws::{Account, AwsCloud, call::AwsCall, preflight::Check};
 use offramp_core::{
     SignedDuration, Timestamp, minutes,
     record::{
@@ -26,7 +26,7 @@ use settings::Arn;
 pub use settings::NotifySettings;
 use webhook::Webhook;
 
-use crate::runtime::Deadline;
+use crate::runtime::TimeLeft;
 
 const SUBJECT_LIMIT: usize = 99;
 /// How long a message that a channel does not take is tried again.
@@ -79,7 +79,7 @@ impl Notifier {
     }
 
     /// Returns how many deliveries failed for good.
-    pub async fn send(&self, notifications: &[Notification], deadline: Deadline) -> usize {
+    pub async fn send(&self, notifications: &[Notification], deadline: TimeLeft) -> usize {
         let (messages, now) = (message::messages(&self.cluster, notifications), Timestamp::now());
         let sends =
             [Channel::Sns, Channel::Webhook].map(|channel| self.send_on(channel, &messages, now, deadline));
@@ -87,7 +87,7 @@ impl Notifier {
     }
 
     /// The same for the messages that were queued after a failure.
-    pub async fn send_again(&self, requests: &[WakeUp], deadline: Deadline) -> usize {
+    pub async fn send_again(&self, requests: &[WakeUp], deadline: TimeLeft) -> usize {
         let sends = requests.iter().filter_map(|request| match request {
             WakeUp::Undelivered { channel, since, messages } => {
                 Some(self.send_on(*channel, messages, *since, deadline))
@@ -102,7 +102,7 @@ impl Notifier {
         channel: Channel,
         messages: &[Value],
         since: Timestamp,
-        deadline: Deadline,
+        deadline: TimeLeft,
     ) -> usize {
         match (channel, &self.topic, &self.webhook) {
             _ if messages.is_empty() => 0,
@@ -130,7 +130,7 @@ impl Notifier {
         channel: Channel,
         messages: &[Value],
         since: Timestamp,
-        deadline: Deadline,
+        deadline: TimeLeft,
         send: impl AsyncFn(&Value) -> Result<(), Failure>,
     ) -> usize {
         let (mut failures, cut_off) = (0, deadline.less(QUEUEING));
@@ -203,6 +203,6 @@ async fn publish(client: &aws_sdk_sns::Client, topic: &Arn, message: &Value) -> 
         request =
             request.message_attributes(name, attribute.map_err(|error| Failure::lasting(error.to_string()))?);
     }
-    let answer = Call::repeatable("sns:Publish").send(|| request.clone().send()).await;
+    let answer = AwsCall::repeatable("sns:Publish").send(|| request.clone().send()).await;
     answer.map(drop).map_err(|failure| failure.error.into())
 }

@@ -1,12 +1,12 @@
 use aws_config::{Region, SdkConfig};
 
-use super::format::{Format, Template};
+use super::format::{MessageFormat, Template};
 use crate::settings::{BadSetting, Variables};
 
 #[derive(Debug)]
 pub struct NotifySettings {
     pub topic: Option<Arn>,
-    pub webhook: Option<(UrlSource, Format)>,
+    pub webhook: Option<(UrlSource, MessageFormat)>,
 }
 
 #[derive(Debug)]
@@ -57,15 +57,15 @@ impl NotifySettings {
     }
 }
 
-fn format(variables: &Variables) -> Result<Format, BadSetting> {
+fn format(variables: &Variables) -> Result<MessageFormat, BadSetting> {
     const FORMAT: &str = "OFFRAMP_WEBHOOK_FORMAT";
     const TEMPLATE: &str = "OFFRAMP_WEBHOOK_TEMPLATE";
     let bad = |name, problem: &str| Err(BadSetting { name, problem: problem.into() });
     let format = variables.optional(FORMAT, |text| Ok(text.to_ascii_lowercase()))?;
     match (format.as_deref(), variables.optional(TEMPLATE, Template::new)?) {
-        (None | Some("json"), None) => Ok(Format::Json),
-        (Some("slack"), None) => Ok(Format::Slack),
-        (None | Some("template"), Some(template)) => Ok(Format::Template(template)),
+        (None | Some("json"), None) => Ok(MessageFormat::Json),
+        (Some("slack"), None) => Ok(MessageFormat::Slack),
+        (None | Some("template"), Some(template)) => Ok(MessageFormat::Template(template)),
         (Some("template"), None) => {
             bad(TEMPLATE, "is not set; set it, or choose another OFFRAMP_WEBHOOK_FORMAT")
         }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 
-use offramp_aws::{Account, call::Call};
+use offramp_aws::{Account, call::AwsCall};
 use reqwest::{
     Client, StatusCode, Url,
     header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue},
@@ -11,7 +11,7 @@ use reqwest::{
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use super::{Failure, format::Format, settings::UrlSource};
+use super::{Failure, format::MessageFormat, settings::UrlSource};
 
 const TRIES: u32 = 2;
 const TRY_LIMIT: Duration = Duration::from_secs(3);
@@ -21,7 +21,7 @@ const PAUSE: Duration = Duration::from_secs(1);
 pub struct Webhook {
     pub account: Arc<Account>,
     pub source: UrlSource,
-    pub format: Format,
+    pub format: MessageFormat,
 }
 
 pub struct Endpoint<'a> {
@@ -30,7 +30,7 @@ pub struct Endpoint<'a> {
     headers: HeaderMap,
     /// For the template, such as PagerDuty's routing key.
     secrets: Value,
-    format: &'a Format,
+    format: &'a MessageFormat,
 }
 
 impl Webhook {
@@ -52,14 +52,15 @@ impl Webhook {
             UrlSource::Parameter(arn) => {
                 let client = aws_sdk_ssm::Client::new(&arn.config(self.account.config()));
                 let request = client.get_parameter().name(&arn.text).with_decryption(true);
-                let answer = Call::repeatable("ssm:GetParameter").send(|| request.clone().send()).await;
+                let answer = AwsCall::repeatable("ssm:GetParameter").send(|| request.clone().send()).await;
                 answer.map(|answer| answer.parameter.and_then(|parameter| parameter.value))
             }
             UrlSource::Secret(arn) => {
                 let client = aws_sdk_secretsmanager::Client::new(&arn.config(self.account.config()));
                 let request = client.get_secret_value().secret_id(&arn.text);
-                let answer =
-                    Call::repeatable("secretsmanager:GetSecretValue").send(|| request.clone().send()).await;
+                let answer = AwsCall::repeatable("secretsmanager:GetSecretValue")
+                    .send(|| request.clone().send())
+                    .await;
                 answer.map(|answer| answer.secret_string)
             }
         };

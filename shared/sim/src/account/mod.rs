@@ -7,6 +7,7 @@ mod ec2;
 mod events;
 mod group;
 mod lifecycle;
+mod membership;
 mod scaling;
 
 use std::{collections::BTreeMap, fmt};
@@ -14,7 +15,7 @@ use std::{collections::BTreeMap, fmt};
 pub use balancer::TargetGroup;
 pub use ec2::{Interruption, Machine};
 pub use group::{EKS_TERMINATE_HOOK, Hook, ScalingGroup};
-pub use lifecycle::{Action, Ending, Membership, Stage};
+pub use membership::{Action, Ending, Membership, Stage};
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
     aws::{ClusterState, LaunchTemplate, ZonalShift},

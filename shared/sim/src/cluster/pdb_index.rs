@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::kubernetes::{ObjectName, Operator, Pdb, Pod, Requirement};
 
-type Names = BTreeSet<ObjectName>;
+type PdbNames = BTreeSet<ObjectName>;
 
 /// A namespace, with a label's key and value unless the selector needs no particular one.
 type Key = (String, Option<(String, String)>);
@@ -12,9 +12,9 @@ type Key = (String, Option<(String, String)>);
 /// It may name a PDB that has since changed or gone, so its answers are candidates.
 #[derive(Debug, Default)]
 pub(super) struct PdbIndex {
-    by_label: BTreeMap<Key, Names>,
+    by_label: BTreeMap<Key, PdbNames>,
     /// The PDBs that have counted each pod.
-    by_pod: BTreeMap<ObjectName, Names>,
+    by_pod: BTreeMap<ObjectName, PdbNames>,
 }
 
 impl PdbIndex {
@@ -26,7 +26,7 @@ impl PdbIndex {
             requirement.values.iter().map(key).collect()
         };
         let others = |keys: &Vec<Key>| -> usize {
-            keys.iter().filter_map(|key| self.by_label.get(key)).map(Names::len).sum()
+            keys.iter().filter_map(|key| self.by_label.get(key)).map(PdbNames::len).sum()
         };
         let requirements = pdb.selector.iter().flat_map(|selector| &selector.0);
         let rarest = requirements.filter(|it| it.operator == Operator::In).map(keys_of).min_by_key(others);
@@ -46,7 +46,7 @@ impl PdbIndex {
     }
 
     /// Returns the PDBs that had counted the pod.
-    pub fn forget(&mut self, pod: &ObjectName) -> Names {
+    pub fn forget(&mut self, pod: &ObjectName) -> PdbNames {
         self.by_pod.remove(pod).unwrap_or_default()
     }
 }

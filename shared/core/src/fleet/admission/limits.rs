@@ -1,6 +1,6 @@
 //! What holds a machine in the queue because of the others: circuit breakers, their surges, and budgets.
 
-use super::{Round, Verdict};
+use super::{Admission, Decision};
 use crate::{
     CauseKind,
     fleet::{Machine, Records},
@@ -15,7 +15,7 @@ use crate::{
 /// At the pace that Auto Scaling's rate limit allows, the last of these starts before a sweep would revive it.
 const MOST_EMPTIED_A_SWEEP: u32 = 512;
 
-impl Round<'_> {
+impl Admission<'_> {
     /// In a mass failure, no cause but a person's request takes an unhealthy node.
     pub(super) fn by_circuit_breakers(
         &mut self,
@@ -60,7 +60,7 @@ impl Round<'_> {
         self.surges.iter().any(counts_on_it).then(|| Blocker::new(Reason::NotDue).about(why))
     }
 
-    fn by_node_pool(&self, name: &str, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
+    fn by_node_pool(&self, name: &str, machine: &Machine<'_>, cause: &Cause) -> Option<Decision> {
         if machine.node.is_some_and(Node::is_disrupted_by_karpenter) {
             return Some(
                 Blocker::new(Reason::GroupUpdating).about("Karpenter's own replacement of this node").into(),
@@ -70,7 +70,7 @@ impl Round<'_> {
         if cause.kind == CauseKind::Manual || cause.is_urgent(self.fleet.now) {
             return None;
         }
-        let Some(pools) = &self.fleet.readings.pools else { return Some(Verdict::Unknown) };
+        let Some(pools) = &self.fleet.readings.pools else { return Some(Decision::Unknown) };
         let (pool, usage) = (pools.iter().find(|pool| pool.name == name), self.ledger.of(machine));
         if cause.kind == CauseKind::Empty && pool.is_some_and(|pool| pool.replicas.is_some()) {
             return Some(Blocker::new(Reason::MinimumSize).about(name).into());
@@ -87,7 +87,7 @@ impl Round<'_> {
             .then(|| Blocker::new(Reason::PoolBudget).about(name).into())
     }
 
-    pub(super) fn by_limits(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
+    pub(super) fn by_limits(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Decision> {
         if cause.is_back_out() {
             return None;
         }

@@ -26,7 +26,7 @@ use crate::{
     roll::Roll,
 };
 
-pub(super) enum Verdict {
+pub(super) enum Decision {
     Start,
     Wait(Vec<Blocker>),
     /// Something that the decision needs could not be read.
@@ -34,14 +34,14 @@ pub(super) enum Verdict {
     OnlyReport(String),
 }
 
-impl From<Blocker> for Verdict {
+impl From<Blocker> for Decision {
     fn from(blocker: Blocker) -> Self {
         Self::Wait(vec![blocker])
     }
 }
 
 /// The state of one round of admissions.
-struct Round<'a> {
+struct Admission<'a> {
     fleet: &'a Fleet<'a>,
     rolls: &'a [Roll],
     /// The instances of a roll's later stages and zones.
@@ -61,7 +61,7 @@ impl Fleet<'_> {
     pub(super) fn admit(&self, records: &mut Records, rolls: &[Roll]) -> FleetSummary {
         let instances = rolls.iter().filter(|roll| roll.is_running()).flat_map(|roll| &roll.status.instances);
         let suspects: BTreeSet<_> = instances.filter(|it| it.suspect).map(|it| &it.id).collect();
-        let mut round = Round::new(self, records, rolls);
+        let mut round = Admission::new(self, records, rolls);
         let mut queue: Vec<_> = (records.all.iter())
             .filter(|(_, record)| !record.status.is_finished() && !record.status.is_active())
             .filter_map(|(id, record)| {
@@ -82,7 +82,7 @@ impl Fleet<'_> {
             round.consider(records, &id, machine);
         }
 
-        let Round { ledger: Ledger { cluster, .. }, health, history_breakers, .. } = round;
+        let Admission { ledger: Ledger { cluster, .. }, health, history_breakers, .. } = round;
         FleetSummary {
             swept_at: self.now,
             nodes: cluster.nodes,
@@ -106,8 +106,8 @@ impl Fleet<'_> {
         machine: &Machine<'_>,
         cause: &Cause,
     ) -> Option<Blocker> {
-        match Round::new(self, records, &[]).by_own_state(records, machine, cause)? {
-            Verdict::Wait(blockers) => blockers.into_iter().next(),
+        match Admission::new(self, records, &[]).by_own_state(records, machine, cause)? {
+            Decision::Wait(blockers) => blockers.into_iter().next(),
             _ => None,
         }
     }
@@ -117,7 +117,7 @@ impl Fleet<'_> {
     }
 }
 
-impl<'a> Round<'a> {
+impl<'a> Admission<'a> {
     fn new(fleet: &'a Fleet<'a>, records: &Records, rolls: &'a [Roll]) -> Self {
         let active = records.all.values().map(|record| &record.status).filter(|status| status.is_active());
         Self {
@@ -142,7 +142,7 @@ impl<'a> Round<'a> {
         let mut waits: Option<(Cause, Vec<Blocker>)> = None;
         for cause in causes {
             match self.judge(records, machine, &cause) {
-                Verdict::Start => {
+                Decision::Start => {
                     self.ledger.admit(machine, cause.kind);
                     self.emptied += u32::from(cause.kind == CauseKind::Empty);
                     let status = records.status_mut(id);
@@ -152,7 +152,7 @@ impl<'a> Round<'a> {
                     records.admitted.insert(id.clone());
                     return;
                 }
-                Verdict::OnlyReport(why) => {
+                Decision::OnlyReport(why) => {
                     records.status_mut(id).withdraw(
                         |other| other.is_same(&cause),
                         Outcome::Reported,
@@ -160,7 +160,7 @@ impl<'a> Round<'a> {
                         now,
                     );
                 }
-                Verdict::Wait(blockers) => {
+                Decision::Wait(blockers) => {
                     if blockers.iter().any(|blocker| blocker.reason == Reason::PodCompleting) {
                         records.status_mut(id).completion_wait_since.get_or_insert(now);
                     }
@@ -183,7 +183,7 @@ impl<'a> Round<'a> {
                         waits = Some((cause, blockers));
                     }
                 }
-                Verdict::Unknown => {}
+                Decision::Unknown => {}
             }
         }
         if let Some((cause, blockers)) = waits {
@@ -191,18 +191,18 @@ impl<'a> Round<'a> {
         }
     }
 
-    fn judge(&mut self, records: &Records, machine: &Machine<'_>, cause: &Cause) -> Verdict {
+    fn judge(&mut self, records: &Records, machine: &Machine<'_>, cause: &Cause) -> Decision {
         self.by_own_state(records, machine, cause)
-            .or_else(|| self.by_circuit_breakers(records, machine, cause).map(Verdict::from))
-            .or_else(|| self.by_other_retirements(machine, cause).map(Verdict::from))
+            .or_else(|| self.by_circuit_breakers(records, machine, cause).map(Decision::from))
+            .or_else(|| self.by_other_retirements(machine, cause).map(Decision::from))
             .or_else(|| self.by_limits(machine, cause))
-            .or_else(|| self.by_completions(records, machine, cause).map(Verdict::from))
-            .or_else(|| self.lacks_news_of_group(machine, cause).then_some(Verdict::Unknown))
-            .unwrap_or(Verdict::Start)
+            .or_else(|| self.by_completions(records, machine, cause).map(Decision::from))
+            .or_else(|| self.is_group_activity_unread(machine, cause).then_some(Decision::Unknown))
+            .unwrap_or(Decision::Start)
     }
 
     /// A cause that came after the sweep chose which groups to ask about waits for the next one.
-    fn lacks_news_of_group(&self, machine: &Machine<'_>, cause: &Cause) -> bool {
+    fn is_group_activity_unread(&self, machine: &Machine<'_>, cause: &Cause) -> bool {
         let was_asked = |group: &Group| self.fleet.readings.other_work.contains_key(&group.name);
         cause.kind != CauseKind::Surplus && !machine.group.is_none_or(was_asked)
     }

@@ -2,7 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Round, Verdict};
+use super::{Admission, Decision};
 use crate::{
     CauseKind,
     fleet::{Machine, Records, empty},
@@ -25,13 +25,13 @@ fn is_first_try_to_back_out(records: &Records, machine: &Machine<'_>, cause: &Ca
     cause.is_back_out() && !attempts.any(|attempt| attempt.admitted_for == Some(CauseKind::Surplus))
 }
 
-impl Round<'_> {
+impl Admission<'_> {
     pub(super) fn by_own_state(
         &mut self,
         records: &Records,
         machine: &Machine<'_>,
         cause: &Cause,
-    ) -> Option<Verdict> {
+    ) -> Option<Decision> {
         let retry_at = records.status(&machine.instance.id).and_then(|it| it.retry_at(cause, self.fleet.now));
         if cause.kind == CauseKind::OtherDrain {
             return Some(self.judge_other_drain(machine, retry_at));
@@ -39,16 +39,16 @@ impl Round<'_> {
         let gave_up =
             |at| Blocker::new(Reason::NotDue).about("the last attempt gave up").then(Step::Start, at);
         self.by_cause(records, machine, cause)
-            .or_else(|| self.fleet.by_failed_image(&self.failed_images, machine, cause).map(Verdict::from))
-            .or_else(|| retry_at.map(gave_up).map(Verdict::from))
-            .or_else(|| self.by_switches(machine, cause).map(Verdict::from))
+            .or_else(|| self.fleet.by_failed_image(&self.failed_images, machine, cause).map(Decision::from))
+            .or_else(|| retry_at.map(gave_up).map(Decision::from))
+            .or_else(|| self.by_switches(machine, cause).map(Decision::from))
             .or_else(|| self.fleet.by_outside_switches(machine, cause))
             .or_else(|| self.by_local_volumes(machine, cause))
             .or_else(|| self.by_do_not_disrupt(records, machine, cause))
     }
 
     /// What the policy says of this kind of cause.
-    fn by_cause(&mut self, records: &Records, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
+    fn by_cause(&mut self, records: &Records, machine: &Machine<'_>, cause: &Cause) -> Option<Decision> {
         let (now, rules) = (self.fleet.now, &machine.rules);
         let by_mode = |mode, setting: &str| match mode {
             Mode::Ignore => Some(Blocker::new(Reason::SwitchedOff).about(setting)),
@@ -78,13 +78,13 @@ impl Round<'_> {
                 by_mode(mode, &setting).or(not_before(due_at)).map(Into::into)
             }
             CauseKind::Rebalance => {
-                self.advice_is_only_reported(records, machine, cause).map(Verdict::OnlyReport)
+                self.advice_is_only_reported(records, machine, cause).map(Decision::OnlyReport)
             }
             CauseKind::Empty => {
                 let (Some(node), Some(pending), Some(_)) =
                     (machine.node, &mut self.pending_pods, &self.fleet.readings.pods)
                 else {
-                    return Some(Verdict::Unknown);
+                    return Some(Decision::Unknown);
                 };
                 let blocker = empty::node_blocker(node, &rules.empty, cause.at, pending, now)?;
                 pending.retain(|pod| blocker.pod.as_ref() != Some(&pod.name));
@@ -164,7 +164,7 @@ impl Round<'_> {
         }
     }
 
-    fn by_local_volumes(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
+    fn by_local_volumes(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Decision> {
         let keeps_pods_and_disks = match machine.rules.repair.actions.first() {
             Some(RepairAction::Notify) => true,
             Some(RepairAction::Reboot) => !machine.is_ready(),
@@ -179,7 +179,7 @@ impl Round<'_> {
             Some(Ok(pinned)) if pinned.volumes.is_empty() => return None,
             Some(Ok(pinned)) => pinned,
             Some(Err(why)) => return Some(Blocker::new(Reason::ClusterUnreadable).about(why).into()),
-            None => return Some(Verdict::Unknown),
+            None => return Some(Decision::Unknown),
         };
         let mut host = Host {
             node: machine.node,
@@ -191,14 +191,14 @@ impl Round<'_> {
             .map(Into::into)
     }
 
-    fn by_do_not_disrupt(&self, records: &Records, machine: &Machine<'_>, cause: &Cause) -> Option<Verdict> {
+    fn by_do_not_disrupt(&self, records: &Records, machine: &Machine<'_>, cause: &Cause) -> Option<Decision> {
         let node = machine.node.filter(|_| !cause.is_urgent(self.fleet.now))?;
         let protected = match annotations::do_not_disrupt(node) {
             Some(key) => Blocker::new(Reason::DoNotDisrupt).about(key),
             // The pods of a dead node are disrupted already.
             None if !node.is_ready() || is_first_try_to_back_out(records, machine, cause) => return None,
             None => {
-                let Some(pods) = &self.fleet.readings.pods else { return Some(Verdict::Unknown) };
+                let Some(pods) = &self.fleet.readings.pods else { return Some(Decision::Unknown) };
                 pods.protected_pod(&node.name)?.clone()
             }
         };
@@ -222,10 +222,10 @@ impl Round<'_> {
     }
 
     /// Someone else's drain is always reported, and assisted only where a remedy that is switched on fits.
-    fn judge_other_drain(&self, machine: &Machine<'_>, retry_at: Option<Timestamp>) -> Verdict {
+    fn judge_other_drain(&self, machine: &Machine<'_>, retry_at: Option<Timestamp>) -> Decision {
         let held_pods = self.fleet.readings.held_pods.as_ref().zip(machine.node);
         let Some(held) = held_pods.and_then(|(held, node)| held.get(&node.name)) else {
-            return Verdict::Unknown;
+            return Decision::Unknown;
         };
         let remedies = &machine.rules.remedies;
         let has_remedy = |blocker: &Blocker| match blocker.reason {
@@ -235,6 +235,6 @@ impl Round<'_> {
         };
         let may_assist =
             remedies.assist_other_drains && retry_at.is_none() && self.stop_switch(machine).is_none();
-        if may_assist && held.iter().any(has_remedy) { Verdict::Start } else { Verdict::Wait(held.clone()) }
+        if may_assist && held.iter().any(has_remedy) { Decision::Start } else { Decision::Wait(held.clone()) }
     }
 }

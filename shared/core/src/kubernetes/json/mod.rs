@@ -91,6 +91,10 @@ struct OwnerReference {
 }
 
 impl Metadata {
+    pub(crate) fn named(name: String) -> Self {
+        Self { name, ..Self::default() }
+    }
+
     fn object_name(&self) -> ObjectName {
         ObjectName::new(self.namespace.as_deref().unwrap_or("default"), &self.name)
     }
@@ -148,7 +152,7 @@ impl NumberOrText {
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-struct Condition {
+struct WireCondition {
     #[serde(rename = "type")]
     kind: String,
     status: String,

@@ -1,7 +1,7 @@
 use serde::Deserialize;
 
 use super::{
-    Condition, Metadata, NumberOrText, Wire, nullable,
+    Metadata, NumberOrText, Wire, WireCondition, nullable,
     quantity::{Quantities, resources, thousandths},
     read_through,
 };
@@ -16,7 +16,7 @@ const ANNOTATIONS_IN_USE: [&str; 4] =
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Spec {
+struct WireNodeSpec {
     #[serde(rename = "providerID")]
     provider_id: Option<String>,
     unschedulable: bool,
@@ -26,9 +26,9 @@ struct Spec {
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-struct Status {
+struct WireNodeStatus {
     #[serde(deserialize_with = "nullable")]
-    conditions: Vec<Condition>,
+    conditions: Vec<WireCondition>,
     #[serde(deserialize_with = "nullable")]
     allocatable: Quantities,
     node_info: NodeInfo,
@@ -40,14 +40,14 @@ struct NodeInfo {
     boot_id: Option<String>,
 }
 
-read_through!(Wire<Spec, Status> => Node);
+read_through!(Wire<WireNodeSpec, WireNodeStatus> => Node);
 
-impl Wire<Spec, Status> {
+impl Wire<WireNodeSpec, WireNodeStatus> {
     fn read(self) -> Result<Node, String> {
         let Self { metadata, spec, status } = self;
         let in_use =
             |(key, _): &(String, String)| ANNOTATIONS_IN_USE.iter().any(|start| key.starts_with(start));
-        let condition = |condition: &Condition| NodeCondition {
+        let condition = |condition: &WireCondition| NodeCondition {
             kind: condition.kind.clone(),
             status: condition.status.clone(),
             reason: condition.reason.clone().filter(|reason| !reason.is_empty()),

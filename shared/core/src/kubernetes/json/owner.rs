@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, de::IgnoredAny};
 
-use super::{Condition, NumberOrText, nullable, read_through, workload::count};
+use super::{NumberOrText, WireCondition, nullable, read_through, workload::count};
 use crate::{
     Amount, Labels,
     kubernetes::{OwnerSpec, UpdateStrategy},
@@ -18,22 +18,22 @@ struct WireOwner {
     #[serde(default)]
     kind: String,
     #[serde(default, deserialize_with = "nullable")]
-    spec: Spec,
+    spec: WireOwnerSpec,
     #[serde(default, deserialize_with = "nullable")]
-    status: Status,
+    status: WireOwnerStatus,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-struct Spec {
+struct WireOwnerSpec {
     replicas: Option<i64>,
     /// A StrimziPodSet lists its pods.
     pods: Option<Vec<IgnoredAny>>,
     min_ready_seconds: Option<i64>,
     #[serde(deserialize_with = "nullable")]
-    selector: Selector,
+    selector: OwnerSelector,
     #[serde(deserialize_with = "nullable")]
-    strategy: Strategy,
+    strategy: WireUpdateStrategy,
     backoff_limit: Option<i64>,
     backoff_limit_per_index: Option<i64>,
     #[serde(deserialize_with = "nullable")]
@@ -42,14 +42,14 @@ struct Spec {
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-struct Selector {
+struct OwnerSelector {
     #[serde(deserialize_with = "nullable")]
     match_labels: Labels,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-struct Strategy {
+struct WireUpdateStrategy {
     #[serde(rename = "type")]
     kind: Option<String>,
     #[serde(deserialize_with = "nullable")]
@@ -75,7 +75,7 @@ struct FailurePolicy {
 struct FailureRule {
     action: String,
     #[serde(deserialize_with = "nullable")]
-    on_pod_conditions: Vec<Condition>,
+    on_pod_conditions: Vec<WireCondition>,
     on_exit_codes: Option<ExitCodes>,
 }
 
@@ -89,11 +89,11 @@ struct ExitCodes {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Status {
+struct WireOwnerStatus {
     failed: Option<i64>,
     terminating: Option<i64>,
     #[serde(deserialize_with = "nullable")]
-    conditions: Vec<Condition>,
+    conditions: Vec<WireCondition>,
 }
 
 impl FailureRule {
@@ -107,7 +107,7 @@ impl FailureRule {
     }
 }
 
-impl Strategy {
+impl WireUpdateStrategy {
     fn read(self) -> UpdateStrategy {
         // Unlike a PDB's, these percentages may be over 100.
         let amount = |written: Option<NumberOrText>| {

@@ -1,8 +1,8 @@
 use serde::Deserialize;
 
 use super::{
-    Condition, FAR_FUTURE, Metadata, OwnerReference, Time, Wire, nullable,
-    pod_spec::{PodVolume, Spec},
+    FAR_FUTURE, Metadata, OwnerReference, Time, Wire, WireCondition, nullable,
+    pod_spec::{PodVolume, WirePodSpec},
     read_through, time_of,
 };
 use crate::{
@@ -24,12 +24,12 @@ const LONGEST_GRACE_SECONDS: i64 = 10 * 365 * 86_400;
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-struct Status {
+struct WirePodStatus {
     phase: PodPhase,
     reason: Option<String>,
     start_time: Time,
     #[serde(deserialize_with = "nullable")]
-    conditions: Vec<Condition>,
+    conditions: Vec<WireCondition>,
     #[serde(deserialize_with = "nullable")]
     container_statuses: Vec<ContainerStatus>,
     #[serde(deserialize_with = "nullable")]
@@ -59,9 +59,9 @@ struct StateDetail {
     exit_code: i32,
 }
 
-read_through!(Wire<Spec, Status> => Pod);
+read_through!(Wire<WirePodSpec, WirePodStatus> => Pod);
 
-impl Wire<Spec, Status> {
+impl Wire<WirePodSpec, WirePodStatus> {
     fn read(self) -> Result<Pod, String> {
         let Self { metadata, spec, status } = self;
         let condition = |kind: &str| status.conditions.iter().find(|condition| condition.kind == kind);

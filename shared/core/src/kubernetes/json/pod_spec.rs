@@ -15,7 +15,7 @@ use crate::{
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub(super) struct Spec {
+pub(super) struct WirePodSpec {
     pub node_name: Option<String>,
     pub termination_grace_period_seconds: Option<i64>,
     pub priority: Option<i32>,
@@ -150,7 +150,7 @@ struct Container {
     #[serde(deserialize_with = "nullable")]
     ports: Vec<Port>,
     #[serde(deserialize_with = "nullable")]
-    lifecycle: Lifecycle,
+    lifecycle: WireLifecycle,
     readiness_probe: Option<IgnoredAny>,
     #[serde(deserialize_with = "nullable")]
     volume_mounts: Vec<VolumeMount>,
@@ -171,7 +171,7 @@ struct Port {
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-struct Lifecycle {
+struct WireLifecycle {
     pre_stop: serde_json::Value,
 }
 
@@ -198,7 +198,7 @@ impl HostPath {
     }
 }
 
-impl Spec {
+impl WirePodSpec {
     pub fn written_host_paths(&self) -> Vec<String> {
         let mounts = || self.containers.iter().chain(&self.init_containers).flat_map(|it| &it.volume_mounts);
         let is_written =

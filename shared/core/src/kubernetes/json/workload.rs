@@ -1,6 +1,6 @@
 use serde::{Deserialize, de::IgnoredAny};
 
-use super::{Condition, NodeSelector, NumberOrText, Wire, WireSelector, nullable, read_through};
+use super::{NodeSelector, NumberOrText, Wire, WireCondition, WireSelector, nullable, read_through};
 use crate::kubernetes::{Deployment, ObjectName, Owner, Pdb, Volume};
 
 pub(super) fn count(number: i64) -> u32 {
@@ -25,7 +25,7 @@ struct PdbStatus {
     desired_healthy: i64,
     disruptions_allowed: i64,
     #[serde(deserialize_with = "nullable")]
-    conditions: Vec<Condition>,
+    conditions: Vec<WireCondition>,
 }
 
 read_through!(Wire<PdbSpec, PdbStatus> => Pdb);
@@ -67,11 +67,11 @@ impl Wire<PdbSpec, PdbStatus> {
 struct DeploymentSpec {
     replicas: Option<i64>,
     paused: bool,
-    strategy: Strategy,
+    strategy: WireDeploymentStrategy,
 }
 
 #[derive(Default, Deserialize)]
-struct Strategy {
+struct WireDeploymentStrategy {
     #[serde(rename = "type")]
     kind: Option<String>,
 }

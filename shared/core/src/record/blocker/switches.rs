@@ -9,8 +9,8 @@ use crate::{
     CauseKind,
     policy::{
         Rules,
-        gate::{GateState, Signal},
         pause::Pause,
+        signal::{GateState, Signal},
     },
     text::{clip, printable},
 };

@@ -15,14 +15,13 @@ use crate::{
     retire::{
         calls::Sent,
         cursor::Wait,
+        effects::READ_LAG,
         planner::{Flow, Planner},
         requests::{AwaitResize, DescribeGroup, FindNodesOf, Lock, TakeLock},
     },
     seconds,
 };
 
-/// How long any read may still show a group as it was before a write.
-pub(in crate::retire) const READ_LAG: SignedDuration = seconds(6);
 /// How far the clock of the function that wrote may be behind.
 const CLOCK_SKEW: SignedDuration = seconds(6);
 

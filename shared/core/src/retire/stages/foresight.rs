@@ -19,7 +19,7 @@ use crate::{
     },
     retire::{
         causes,
-        cursor::Owners,
+        cursor::OwnerSpecs,
         planner::{Flow, Planner},
         requests::{GetNode, ListCachedPodsOn, ListNodes, ListPodsIn},
         terms::Terms,
@@ -41,7 +41,7 @@ pub(super) fn check_pods(planner: &mut Planner<'_>, node: &Node, terms: Terms) -
     let pods = pods::pods_to_move(planner, node)?;
     for pod in &pods {
         if let Verdict::NotRunAgain { why, can_finish: false } =
-            verdicts::verdict(planner.seen, planner.status(), pod, &pods, &Owners::new(), 1, &[])
+            verdicts::verdict(planner.seen, planner.status(), pod, &pods, &OwnerSpecs::new(), 1, &[])
         {
             return planner.give_up(&Blocker::on(pod, Reason::NotRunAgain).about(why).to_string());
         }

@@ -4,7 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 
-use super::{pods, recovery, start_new_first, survey::WorkloadView};
+use super::{
+    pods::{self, WorkloadView},
+    recovery, start_new_first,
+};
 use crate::{
     drain::{
         Candidate, Turn, Turns,
@@ -16,7 +19,7 @@ use crate::{
         blocker::{Blocker, Reason, Step},
     },
     retire::{
-        cursor::{Owners, Survey, Wait},
+        cursor::{OwnerSpecs, Survey, Wait},
         planner::{Flow, Planner},
         requests::{GetNodes, ListNodes},
         terms::Terms,
@@ -178,7 +181,7 @@ fn is_new_node_unproven(
     workloads: &[WorkloadView<'_>],
     turns: &[Vec<Turn>],
     all: &[Pod],
-    owners: &Owners,
+    owners: &OwnerSpecs,
 ) -> bool {
     let (began_at, surge) =
         (pods::drain_so_far(planner.status(), planner.now).started_at, planner.status().surge.as_ref());

@@ -3,8 +3,11 @@
 use jiff::{SignedDuration, Timestamp};
 
 use crate::{
-    drain::{EvictionPlanner, EvictionTerms, Verdict},
-    kubernetes::{Node, ObjectName, Pdb, Pod},
+    drain::{
+        Candidate, EvictionPlanner, EvictionTerms, Verdict,
+        replicas::{Replicas, WarmUp},
+    },
+    kubernetes::{Node, ObjectName, OwnerSpec, Pdb, Pod},
     minutes,
     policy::PodAction,
     record::{Cause, Drain, Status, URGENT_FOR, blocker::Reason},
@@ -19,6 +22,16 @@ use crate::{
 
 /// With less time than this from the notice to the deadline, one successor may not be able to wait for another.
 const SHORT_NOTICE: SignedDuration = minutes(5);
+
+/// One workload of the node's pods.
+pub(super) struct WorkloadView<'a> {
+    pub owner: &'a OwnerSpec,
+    pub warm_up: WarmUp,
+    pub size: u32,
+    /// Without the pods of this node that cannot be counted on.
+    pub replicas: Replicas<'a>,
+    pub candidates: Vec<Candidate<'a>>,
+}
 
 pub(super) fn action_for(seen: &Observation, pod: &Pod) -> PodAction {
     seen.certain_rules().map(|rules| rules.treatment(pod).action).unwrap_or_default()

@@ -13,7 +13,7 @@ use crate::{
     },
     retire::{
         causes,
-        cursor::{Owners, Wait},
+        cursor::{OwnerSpecs, Wait},
         observation::Observation,
         planner::{Flow, Planner, REQUEUE_AFTER, caught},
         terms::Terms,
@@ -51,7 +51,7 @@ pub(super) fn track_recovery(
     recovery: &mut Recovery,
     leaving: &[&Pod],
     all: &[Pod],
-    owners: &Owners,
+    owners: &OwnerSpecs,
     terms: Terms,
 ) -> Flow {
     let Some(drain) = planner.status().drain.clone() else { return Ok(()) };
@@ -114,7 +114,7 @@ fn shortfall(
     planner: &Planner<'_>,
     noted: &EvictedWorkload,
     replicas: &Replicas<'_>,
-    owners: &Owners,
+    owners: &OwnerSpecs,
     pods: u32,
     ended_at: Timestamp,
 ) -> Option<Shortfall> {
@@ -170,7 +170,7 @@ fn shortfalls(
 ) -> Flow<Vec<Shortfall>> {
     let (noted, owners) = (
         planner.status().recovery.workloads.clone(),
-        verdicts::read_owners(planner, &[], Owners::new(), terms)?,
+        verdicts::read_owners(planner, &[], OwnerSpecs::new(), terms)?,
     );
     let all = verdicts::read_replicas(
         planner,

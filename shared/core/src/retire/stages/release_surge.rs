@@ -7,7 +7,7 @@ use jiff::SignedDuration;
 
 use super::{
     assignments::ReplacementAssignments,
-    capacity_lock::{self, CapacityLock, READ_LAG},
+    capacity_lock::{self, CapacityLock},
 };
 use crate::{
     CauseKind, InstanceId,
@@ -22,7 +22,7 @@ use crate::{
         calls::Call,
         causes,
         cursor::Wait,
-        effects,
+        effects::{self, READ_LAG},
         planner::{Flow, Planner, caught},
         requests::{DescribeInstances, FindNodeOf, FindUnprovenNode, GetRecord, StoreOtherRecord},
         terms::Terms,

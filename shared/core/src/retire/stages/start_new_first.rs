@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use jiff::SignedDuration;
 
-use super::{pods, survey::WorkloadView};
+use super::pods::{self, WorkloadView};
 use crate::{
     drain::Candidate,
     error::{ApiError, ApiErrorKind},

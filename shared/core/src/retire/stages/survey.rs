@@ -7,7 +7,11 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{pace, pods, recovery, verdicts};
+use super::{
+    pace,
+    pods::{self, WorkloadView},
+    recovery, verdicts,
+};
 use crate::{
     drain::{
         Candidate, EvictionPlanner, Pace, Verdict,
@@ -29,16 +33,6 @@ use crate::{
 const SURVEY_EVERY: SignedDuration = seconds(2);
 /// Where pods are slow to list, surveys come less often, down to this.
 const LONGEST_PAUSE: SignedDuration = seconds(8);
-
-/// One workload of the node's pods.
-pub(super) struct WorkloadView<'a> {
-    pub owner: &'a OwnerSpec,
-    pub warm_up: WarmUp,
-    pub size: u32,
-    /// Without the pods of this node that cannot be counted on.
-    pub replicas: Replicas<'a>,
-    pub candidates: Vec<Candidate<'a>>,
-}
 
 /// The pods that have yet to be told to stop, and the UIDs of those that no rule or annotation holds back.
 fn pods_to_survey<'a>(planner: &Planner<'a>, terms: Terms) -> (Vec<&'a Pod>, BTreeSet<String>) {

@@ -12,7 +12,7 @@ use crate::{
         blocker::{Blocker, Reason},
     },
     retire::{
-        cursor::{Owners, Wait},
+        cursor::{OwnerSpecs, Wait},
         planner::{Flow, Halt, Planner, REQUEUE_AFTER},
         requests::{ListPauses, ListRolls, ReadGates},
         terms::{Moves, Terms},
@@ -82,7 +82,7 @@ fn look_at_moved_pods(planner: &mut Planner<'_>, terms: Terms) -> Flow {
         return recovery::await_recovery(planner, terms);
     };
     let (leaving, mut recovery) = (pods::pods_to_move(planner, node)?, planner.status().recovery.clone());
-    let owners = verdicts::read_owners(planner, &[], Owners::new(), terms)?;
+    let owners = verdicts::read_owners(planner, &[], OwnerSpecs::new(), terms)?;
     let all = verdicts::read_replicas(
         planner,
         recovery.workloads.iter().map(|it| it.workload.clone()).collect(),

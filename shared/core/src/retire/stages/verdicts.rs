@@ -10,7 +10,7 @@ use crate::{
     policy::PodAction,
     record::Status,
     retire::{
-        cursor::Owners,
+        cursor::OwnerSpecs,
         observation::Observation,
         planner::{Flow, Planner},
         requests::{GetOwners, GetVolumes, ListPodsOf, TimeLimit},
@@ -23,9 +23,9 @@ use crate::{
 pub(super) fn read_owners(
     planner: &Planner<'_>,
     pods: &[&Pod],
-    mut known: Owners,
+    mut known: OwnerSpecs,
     terms: Terms,
-) -> Flow<Owners> {
+) -> Flow<OwnerSpecs> {
     let of_pods =
         pods.iter().filter_map(|pod| pod.controller().filter(|_| pod.is_of_job()).or_else(|| pod.workload()));
     let moved = planner.status().recovery.workloads.iter().map(|noted| noted.workload.clone());
@@ -40,7 +40,7 @@ pub(super) fn read_owners(
 pub(super) fn read_replicas<'a>(
     planner: &Planner<'a>,
     workloads: BTreeSet<WorkloadRef>,
-    owners: &Owners,
+    owners: &OwnerSpecs,
     terms: Terms,
 ) -> Flow<&'a [Pod]> {
     let with_selector = |workload: WorkloadRef| {
@@ -75,7 +75,7 @@ pub(super) fn verdict(
     status: &Status,
     pod: &Pod,
     here: &[&Pod],
-    owners: &Owners,
+    owners: &OwnerSpecs,
     replicas: u32,
     volumes: &[Volume],
 ) -> Verdict {

@@ -4,7 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{
     Malformed, Parsed,
-    fields::{Fields, quoted},
+    fields::{EventFields, quoted},
 };
 use crate::{
     aws::{
@@ -17,12 +17,12 @@ use crate::{
 const WARNING: SignedDuration = minutes(2);
 const LONGEST_WARNING: SignedDuration = minutes(24 * 60);
 
-pub fn spot(detail: Fields, at: Timestamp) -> Result<Parsed, Malformed> {
+pub fn spot(detail: EventFields, at: Timestamp) -> Result<Parsed, Malformed> {
     let hibernates = detail.text("instance-action") == Some("hibernate");
     notice(detail, at, NoticeKind::Spot { deadline: if hibernates { at } else { at + WARNING } })
 }
 
-pub fn capacity_reservation(detail: Fields, at: Timestamp) -> Result<Parsed, Malformed> {
+pub fn capacity_reservation(detail: EventFields, at: Timestamp) -> Result<Parsed, Malformed> {
     // AWS's Capacity Block sample repeats the event's own time here. Believing that would delete every pod
     // at once, past its budget; if it is true, the instance is gone whatever we assume.
     let stated = detail.time("instance-termination-time").filter(|time| *time > at);
@@ -30,11 +30,11 @@ pub fn capacity_reservation(detail: Fields, at: Timestamp) -> Result<Parsed, Mal
     notice(detail, at, NoticeKind::CapacityReservation { deadline })
 }
 
-pub fn rebalance(detail: Fields, at: Timestamp) -> Result<Parsed, Malformed> {
+pub fn rebalance(detail: EventFields, at: Timestamp) -> Result<Parsed, Malformed> {
     notice(detail, at, NoticeKind::Rebalance)
 }
 
-pub fn state_change(detail: Fields, at: Timestamp) -> Result<Parsed, Malformed> {
+pub fn state_change(detail: EventFields, at: Timestamp) -> Result<Parsed, Malformed> {
     let state = match detail.required("state")? {
         "stopping" => InstanceState::Stopping,
         "stopped" => InstanceState::Stopped,
@@ -48,6 +48,6 @@ pub fn state_change(detail: Fields, at: Timestamp) -> Result<Parsed, Malformed> 
     notice(detail, at, NoticeKind::StateChange { state })
 }
 
-fn notice(detail: Fields, at: Timestamp, kind: NoticeKind) -> Result<Parsed, Malformed> {
+fn notice(detail: EventFields, at: Timestamp, kind: NoticeKind) -> Result<Parsed, Malformed> {
     Ok(Parsed::Notices(vec![Notice { instance: detail.instance("instance-id")?, at, kind }]))
 }

@@ -16,13 +16,13 @@ const CLOCK_SKEW: SignedDuration = minutes(1);
 const LONGEST_NAME: usize = 1600;
 
 #[derive(Clone, Copy)]
-pub struct Fields<'a> {
+pub struct EventFields<'a> {
     map: &'a Map<String, Value>,
     /// What an error calls this object.
     name: &'static str,
 }
 
-impl<'a> Fields<'a> {
+impl<'a> EventFields<'a> {
     pub fn of(value: &'a Value, name: &'static str) -> Result<Self, Malformed> {
         let map = value.as_object().ok_or_else(|| Malformed(format!("{name} is not a JSON object")))?;
         Ok(Self { map, name })

@@ -7,14 +7,14 @@ use serde_json::Value;
 
 use super::{
     Malformed, Parsed,
-    fields::{Fields, quoted},
+    fields::{EventFields, quoted},
 };
 use crate::{
     InstanceId,
     aws::notice::{Notice, NoticeKind},
 };
 
-pub fn event(envelope: Fields, detail: Fields, at: Timestamp) -> Result<Parsed, Malformed> {
+pub fn event(envelope: EventFields, detail: EventFields, at: Timestamp) -> Result<Parsed, Malformed> {
     let irrelevant = |reason: String| Ok(Parsed::Irrelevant(format!("the Health event {reason}")));
     let service = detail.required("service")?;
     if service != "EC2" {
@@ -61,9 +61,10 @@ fn is_fault_of_one_machine(code: &str) -> bool {
 }
 
 /// Each instance once, and whether its part is resolved. Volumes, hosts and junk are passed over.
-fn instances(envelope: Fields, detail: Fields) -> BTreeMap<InstanceId, bool> {
+fn instances(envelope: EventFields, detail: EventFields) -> BTreeMap<InstanceId, bool> {
     let mut found = BTreeMap::new();
-    for entity in detail.list("affectedEntities").iter().filter_map(|e| Fields::of(e, "an entity").ok()) {
+    for entity in detail.list("affectedEntities").iter().filter_map(|e| EventFields::of(e, "an entity").ok())
+    {
         if let Some(instance) = entity.text("entityValue").and_then(id_or_arn) {
             let resolved = matches!(entity.text("status"), Some("RESOLVED" | "UNIMPAIRED"));
             *found.entry(instance).or_insert(true) &= resolved;

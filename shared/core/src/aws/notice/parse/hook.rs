@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use super::{
     Malformed, Parsed,
-    fields::{Fields, quoted},
+    fields::{EventFields, quoted},
 };
 use crate::aws::{
     Transition,
@@ -14,7 +14,11 @@ use crate::aws::{
 pub const TEST_NOTIFICATION: &str = "autoscaling:TEST_NOTIFICATION";
 
 /// `announced` is the transition that the envelope names, if there is one.
-pub fn action(fields: Fields, announced: Option<Transition>, at: Timestamp) -> Result<Parsed, Malformed> {
+pub fn action(
+    fields: EventFields,
+    announced: Option<Transition>,
+    at: Timestamp,
+) -> Result<Parsed, Malformed> {
     if ["Event", "LifecycleTransition"].iter().any(|name| fields.text(name) == Some(TEST_NOTIFICATION)) {
         return Ok(test());
     }

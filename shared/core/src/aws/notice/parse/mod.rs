@@ -14,7 +14,7 @@ use jiff::Timestamp;
 use serde_json::Value;
 
 use super::Notice;
-use fields::{Fields, quoted};
+use fields::{EventFields, quoted};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Parsed {
@@ -36,11 +36,11 @@ pub struct Malformed(String);
 pub fn parse(body: &str, received_at: Timestamp) -> Result<Parsed, Malformed> {
     let received_at = received_at.clamp(fields::EARLIEST, fields::LATEST);
     let outer = json(body, "the body")?;
-    let message = Fields::of(&outer, "the body")?;
+    let message = EventFields::of(&outer, "the body")?;
     match (message.text("Type"), message.text("Message")) {
         (Some("Notification"), Some(inner)) => {
             let name = "the SNS notification's Message";
-            unwrapped(Fields::of(&json(inner, name)?, name)?, received_at)
+            unwrapped(EventFields::of(&json(inner, name)?, name)?, received_at)
         }
         (Some("SubscriptionConfirmation" | "UnsubscribeConfirmation"), _) => {
             Ok(Parsed::Irrelevant("SNS is confirming a change of subscription".to_owned()))
@@ -54,7 +54,7 @@ fn json(text: &str, name: &str) -> Result<Value, Malformed> {
         .map_err(|error| Malformed(format!("{name} is not JSON: {error}")))
 }
 
-fn unwrapped(message: Fields, received_at: Timestamp) -> Result<Parsed, Malformed> {
+fn unwrapped(message: EventFields, received_at: Timestamp) -> Result<Parsed, Malformed> {
     if let Some(detail_type) = message.text("detail-type").or(message.text("detail_type")) {
         from_eventbridge(message, detail_type, message.event_time("time", received_at))
     } else if message.text("offramp") == Some("canary") {
@@ -78,7 +78,7 @@ fn unwrapped(message: Fields, received_at: Timestamp) -> Result<Parsed, Malforme
     }
 }
 
-fn from_eventbridge(event: Fields, detail_type: &str, at: Timestamp) -> Result<Parsed, Malformed> {
+fn from_eventbridge(event: EventFields, detail_type: &str, at: Timestamp) -> Result<Parsed, Malformed> {
     use super::Transition::{Launch, Terminate};
 
     // Anyone who may put events on a bus can choose a detail-type, but only AWS can use its own sources.

@@ -10,7 +10,7 @@ use crate::{
 
 impl NodePool {
     /// How many of its `nodes` may be out at once for this cause. A budget that cannot be read allows none.
-    pub(super) fn allowance(&self, nodes: usize, cause: CauseKind, now: Timestamp) -> usize {
+    pub(crate) fn allowance(&self, nodes: usize, cause: CauseKind, now: Timestamp) -> usize {
         let reason = match cause {
             CauseKind::Empty => "Empty",
             CauseKind::Repair => "Unhealthy",
@@ -33,20 +33,20 @@ impl NodePool {
 impl PoolBudget {
     fn is_active(&self, now: Timestamp) -> Option<bool> {
         let Some(schedule) = &self.schedule else { return Some(true) };
-        let schedule = Schedule::parse(schedule)?;
+        let schedule = CronSchedule::parse(schedule)?;
         let length = self.duration?.as_mins().min(366 * 24 * 60);
         Some((0..length).any(|ago| schedule.fires(now - minutes(ago))))
     }
 }
 
-/// A five-field cron line, as bit sets. The cron crates need a second date library.
-struct Schedule {
+/// A five-field cron line, as bit sets. `jiff-cron` wants a field for seconds, which Karpenter's lines lack.
+struct CronSchedule {
     fields: [u64; 5],
     /// With both the day of the month and the weekday restricted, either may match.
     either_day: bool,
 }
 
-impl Schedule {
+impl CronSchedule {
     fn parse(line: &str) -> Option<Self> {
         const MONTHS: &str = "jan feb mar apr may jun jul aug sep oct nov dec";
         const DAYS: &str = "sun mon tue wed thu fri sat";

@@ -10,7 +10,6 @@ use crate::{
     text::{clip, moment, printable},
 };
 
-pub const QUERY_PATH: &str = "/api/v1/query";
 pub const RUNTIME_PATH: &str = "/api/v1/status/runtimeinfo";
 /// A Prometheus that starts with no data holds each alert pending for its whole `for`, often 15 minutes.
 const WARM_UP: SignedDuration = minutes(20);
@@ -74,7 +73,7 @@ impl GateState {
 
 #[derive(Deserialize)]
 #[serde(tag = "status", rename_all = "lowercase", rename_all_fields = "camelCase")]
-enum Answer {
+enum QueryAnswer {
     Success {
         data: Data,
         #[serde(default)]
@@ -103,8 +102,8 @@ struct Series {
 /// The series in an answer of `/api/v1/query`, as PromQL writes them. `None` if it is not Prometheus's.
 pub fn series_in(body: &[u8]) -> Option<Result<Vec<String>, String>> {
     let (data, warnings, is_partial) = match serde_json::from_slice(body).ok()? {
-        Answer::Success { data, warnings, is_partial } => (data, warnings, is_partial),
-        Answer::Error { error } => return Some(Err(format!("Prometheus says: {error}"))),
+        QueryAnswer::Success { data, warnings, is_partial } => (data, warnings, is_partial),
+        QueryAnswer::Error { error } => return Some(Err(format!("Prometheus says: {error}"))),
     };
     if !matches!(data.result_type.as_str(), "vector" | "matrix") {
         return Some(Err(format!("the query gives a {}, and must give series", data.result_type)));
