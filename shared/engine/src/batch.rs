@@ -18,7 +18,7 @@ use tokio::time::Instant;
 
 use crate::{Cloud, Cluster, Members, Result};
 
-/// Learning of a cluster's deletion this much later only keeps its PDBs in force for as long.
+/// How long a cluster that was seen active is not checked again. A late deletion only keeps PDBs in force that long.
 const STAYS_ACTIVE_FOR: Duration = Duration::from_secs(10);
 
 /// How long a read waits for others to share its call.
@@ -27,10 +27,10 @@ const OWNERS_AT_ONCE: usize = 16;
 
 type SharedRead<V> = BoxFuture<'static, Result<Arc<Vec<V>>>>;
 type Fetch<K, V> = Arc<dyn Fn(Vec<K>) -> BoxFuture<'static, Result<Vec<V>>> + Send + Sync>;
-/// Held weakly, so that a read whose callers have all gone is dropped and not resumed much later.
+/// The keys of the next call, and its answer. That is held weakly, so a read whose callers have all gone is dropped.
 type Gathering<K, V> = Arc<Mutex<Option<(BTreeSet<K>, WeakShared<SharedRead<V>>)>>>;
 
-/// A call is sent only after all who share it have asked, so each gets a fresh answer.
+/// One call shared by concurrent reads. It is sent only after all have asked, so each answer is fresh.
 pub struct Batcher<K, V> {
     gathering: Gathering<K, V>,
     fetch: Fetch<K, V>,
@@ -130,7 +130,7 @@ impl Reads {
         self.members.find(id.clone(), |member| member.id == *id).await
     }
 
-    /// Without its members.
+    /// Reads a group without its members.
     pub async fn group(&self, name: &str) -> Result<Option<Group>> {
         self.groups.find(name.to_owned(), |group| group.name == name).await
     }
@@ -169,7 +169,7 @@ impl Reads {
         found.map_or(Ok(OwnerSpec::default()), |(_, spec)| spec)
     }
 
-    /// `false` if EKS cannot be asked.
+    /// Whether EKS reports the cluster as deleting or gone. It is `false` if EKS cannot be asked.
     pub async fn cluster_is_deleting(&self) -> bool {
         let seen_active_at = || self.seen_active_at.lock();
         if seen_active_at().is_some_and(|at| at.elapsed() < STAYS_ACTIVE_FOR) {

@@ -12,14 +12,14 @@ use tracing::Instrument;
 
 use crate::{ApiError, Engine, Result, reconcile::Reconciler};
 
-/// A notice that still cannot be judged after this long goes to the dead-letter queue.
+/// How long a notice may stay unjudged before it goes to the dead-letter queue.
 const DEFER_FOR: SignedDuration = minutes(24 * 60);
-/// The most that SQS allows.
+/// The longest message delay that SQS allows.
 const LONGEST_DELAY: SignedDuration = minutes(15);
-/// A hook that still waits is recovered again after this long.
+/// The time between sweeps, each of which recovers a hook that still waits.
 const SWEEP_INTERVAL: SignedDuration = minutes(1);
 
-/// What became of a notice. In each case its message is done with.
+/// What became of a notice. In each case its message may be acknowledged.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Disposition {
     Taken,
@@ -32,7 +32,7 @@ pub enum Disposition {
 }
 
 impl Engine {
-    /// Never waits for a drain. An error means that the notice is neither stored nor passed on.
+    /// Takes in a notice, without waiting for its drain. An error means that it is neither stored nor passed on.
     pub async fn take_notice(&self, notice: Notice, until: Timestamp) -> Result<Disposition> {
         let span = tracing::error_span!("notice", instance = %notice.instance);
         let mut reconciler = Reconciler::for_intake(self, notice.instance.clone(), until);
@@ -50,7 +50,7 @@ impl Engine {
         handle.instrument(span).await
     }
 
-    /// Waiting in the wake queue uses up none of a message's tries.
+    /// Passes the notice on in a delayed wake-up, which uses up none of its message's tries.
     async fn defer(&self, notice: Notice, error: ApiError) -> Result<Disposition> {
         let age = self.now().duration_since(notice.at);
         if notice.is_recovered() && age > SWEEP_INTERVAL {

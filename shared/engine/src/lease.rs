@@ -18,9 +18,9 @@ use tokio::sync::OwnedMutexGuard;
 use crate::{ApiError, ApiErrorKind, Clock, Cluster, Engine, Result};
 
 const LEASE_LENGTH: SignedDuration = seconds(40);
-/// No guarded write starts later than this before the Lease runs out, so that it has landed or failed by then.
+/// How long before the Lease expires the last guarded write may start, so that it has succeeded or failed by then.
 const WRITE_MARGIN: SignedDuration = seconds(20);
-/// More than the functions' clocks differ by.
+/// An upper bound on the difference between the functions' clocks.
 pub(crate) const CLOCK_SKEW: SignedDuration = seconds(10);
 
 /// Who wants the fleet Lease. A sweep comes once a minute, so it must not lose to reconciles that try again soon.
@@ -30,13 +30,13 @@ pub(crate) enum Urgency {
     Sweep,
 }
 
-/// Dropping it leaves the Lease to run out, which is right while a write may still be on its way.
+/// A held Lease. Dropping it leaves the Lease to expire, which is right while a write may still be in flight.
 pub(crate) struct Held {
     cluster: Arc<dyn Cluster>,
     clock: Clock,
-    /// As last stored.
+    /// The Lease as last stored.
     lease: Mutex<Lease>,
-    /// As it is to be stored.
+    /// The surge backups as they are to be stored.
     surges: Mutex<SurgeBackups>,
     has_written_ahead: AtomicBool,
     writable_until: Timestamp,
@@ -44,7 +44,7 @@ pub(crate) struct Held {
 }
 
 impl Engine {
-    /// One that does not exist is blank, and storing it creates it.
+    /// Reads a Lease. One that does not exist comes back blank, and storing it creates it.
     pub(crate) async fn read_lease(&self, name: &str) -> Result<Lease> {
         let stored = self.cluster.lease(name).await?;
         Ok(stored.unwrap_or_else(|| Lease { name: name.to_owned(), ..Lease::default() }))
@@ -144,7 +144,7 @@ impl Held {
         self.lease.lock().note.clone()
     }
 
-    /// Changes are stored with the release, or by `store_surges`.
+    /// Returns the surge backups to edit. Changes are stored with the release, or by `store_surges`.
     pub fn surges(&self) -> MutexGuard<'_, SurgeBackups> {
         self.surges.lock()
     }
@@ -180,7 +180,7 @@ impl Held {
         self.writable_until.duration_since(self.clock.now())
     }
 
-    /// Call this just before each write that the Lease guards.
+    /// Fails if the Lease is about to expire. Call this just before each write that the Lease guards.
     pub fn check(&self) -> Result<()> {
         if self.time_left().is_positive() {
             Ok(())
@@ -192,7 +192,7 @@ impl Held {
         }
     }
 
-    /// Returns whether it was stored, with the note. If not, the Lease runs out by itself.
+    /// Releases the Lease with this note, and returns whether that was stored. If not, it expires by itself.
     pub async fn release(self, note: Option<String>) -> bool {
         let (lease, surges) = (self.lease.lock().clone(), self.surges().encode());
         let released = Lease { holder: None, until: None, note: note.or(lease.note), surges, ..lease };

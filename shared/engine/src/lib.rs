@@ -46,11 +46,11 @@ pub struct Parts {
     pub observer: Arc<dyn Observer>,
     pub scope: Scope,
     pub clock: Clock,
-    /// Unique to this process. It names the holder of a Lease and makes tokens unique.
+    /// A name unique to this process. It names the holder of a Lease and makes tokens unique.
     pub identity: String,
 }
 
-/// One per process. Messages that are handled on it side by side share their reads.
+/// The engine, of which each process has one. Messages that it handles concurrently share their reads.
 pub struct Engine {
     cluster: Arc<dyn Cluster>,
     cloud: Arc<dyn Cloud>,
@@ -63,7 +63,7 @@ pub struct Engine {
     /// When this process last began to read the fleet for an admission that was asked for.
     admitted_at: Mutex<Option<Timestamp>>,
     target_groups: traffic::TargetGroups,
-    /// Lines this process's reconciles up for the fleet Lease, so that only one of them asks the API server.
+    /// The queue of this process's reconciles for the fleet Lease, so that only one of them asks the API server.
     fleet_line: Arc<tokio::sync::Mutex<()>>,
     pacer: pacer::Pacer,
 }
@@ -90,7 +90,7 @@ impl Engine {
         self.clock.now()
     }
 
-    /// All Retirements, with impossible values corrected. Whoever stores one next stores the correction.
+    /// Lists all Retirements, with impossible values corrected. Whoever stores one next stores the correction.
     async fn records(&self) -> Result<Vec<Record>> {
         Ok(self.cluster.retirements().await?.into_iter().map(|stored| self.corrected(stored)).collect())
     }

@@ -11,7 +11,7 @@ use tracing::Instrument;
 
 use crate::{ApiError, Disposition, Engine, reconcile::Reconciler};
 
-/// A Health event can name hundreds of instances. Those that start together share a page of each read.
+/// The most notices handled at once, which share a page of each read. A Health event can name hundreds of instances.
 const PARALLEL_NOTICES: usize = 100;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -74,7 +74,7 @@ impl Engine {
         }
     }
 
-    /// Each notice succeeds or fails alone. If one fails the message comes again, which the others can bear.
+    /// Takes in each notice independently. If one fails the message is redelivered, which is harmless for the others.
     async fn take_notices(&self, notices: Vec<Notice>, until: Timestamp) -> Result<Handled, MessageError> {
         let take = async |notice: &Notice| {
             Ok((notice.instance.clone(), self.take_notice(notice.clone(), until).await?))

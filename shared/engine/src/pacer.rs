@@ -1,14 +1,14 @@
-//! Shares a process's evictions out among its nodes in turn, so that the last node of a batch starts as soon as
-//! the first, and a storm does not bury the API server.
+//! Shares a process's evictions out among its nodes in turn, so that the last node of a batch starts as soon as the
+//! first, and many drains at once do not overload the API server.
 
 use std::sync::Arc;
 
 use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
 
 const PERMITS: usize = 36;
-/// What an eviction takes while the process has other nodes too, as in a storm. A lone node's takes one.
+/// The permits that an eviction takes while the process has other nodes too. For a lone node it takes one.
 const PERMITS_IN_COMPANY: u32 = 3;
-/// With this many nodes in one batch, other processes are likely to have full batches too.
+/// The size of batch from which other processes are likely to have full batches too.
 const NODES_IN_A_STORM: usize = 5;
 
 pub(crate) struct Pacer(Arc<Semaphore>);
@@ -41,7 +41,7 @@ impl EvictionLine {
         self.nodes() >= NODES_IN_A_STORM
     }
 
-    /// The pacer holds one reference, and each line another.
+    /// Counts the nodes that have a line. The pacer holds one reference, and each line another.
     fn nodes(&self) -> usize {
         Arc::strong_count(&self.permits) - 1
     }

@@ -1,4 +1,4 @@
-//! The one place that keeps a shadow run or a preview from writing: it stands between the engine and both APIs.
+//! The one place that keeps a shadow run or a preview from writing: it wraps both APIs for the engine.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -25,7 +25,7 @@ use crate::{
     Change, Cloud, Cluster, Eviction, Feed, HookCall, HookState, Listing, Members, Observer, Resize, Result,
 };
 
-/// Passes reads on, and answers every write as if it had worked.
+/// A wrapper of both APIs that passes reads on, and answers every write as if it had worked.
 pub struct Shadow {
     cluster: Arc<dyn Cluster>,
     cloud: Arc<dyn Cloud>,
@@ -37,7 +37,7 @@ impl Shadow {
         Arc::new(Self { cluster, cloud, withheld: Mutex::default() })
     }
 
-    /// What would have been done, in order. Leases, Events, heartbeats and wake-ups are left out.
+    /// Returns what would have been done, in order. Leases, Events, heartbeats and wake-ups are left out.
     pub fn withheld(&self) -> Vec<String> {
         self.withheld.lock().clone()
     }
@@ -358,7 +358,7 @@ impl Cloud for Shadow {
     }
 }
 
-/// Keeps what only seems to happen out of the log and the metrics.
+/// An observer that collects a shadow run's steps, and so keeps them out of the log and the metrics.
 #[derive(Default)]
 pub struct Rehearsal(Mutex<Vec<String>>);
 

@@ -12,7 +12,7 @@ use crate::{
 };
 
 impl Engine {
-    /// Notes on the Lease what a stored record is about to add, if the Lease can be had at once.
+    /// Notes on the Lease what a stored record is about to add, if the Lease can be taken at once.
     pub(crate) async fn back_up(&self, record: &Record) -> Result<()> {
         let Some((lease, _)) = self.lease_and_records(self.now() + seconds(1), Urgency::Reconcile).await?
         else {
@@ -23,7 +23,7 @@ impl Engine {
         written
     }
 
-    /// One that cannot be restored stays on the Lease for its next holder.
+    /// Restores deleted records from the Lease. One that cannot be restored stays there for the next holder.
     pub(crate) async fn restore_deleted_records(&self, lease: &Held, records: &mut Vec<Record>) {
         let unresolved = lease.surges().unresolved(records);
         for (instance, name) in unresolved {

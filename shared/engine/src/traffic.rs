@@ -16,7 +16,7 @@ use crate::{Api, Engine, Members, Result, lease::CLOCK_SKEW};
 const LIST_KEPT_FOR: SignedDuration = seconds(60);
 const READING_KEPT_FOR: SignedDuration = seconds(4);
 const PARALLEL_READS: usize = 8;
-/// With more target groups, a reading is too slow for a function that must not wait.
+/// The most target groups that a function in a hurry reads.
 const QUICK_TO_READ: usize = 16;
 
 /// The list of target groups, and when it was read.
@@ -24,7 +24,7 @@ const QUICK_TO_READ: usize = 16;
 pub(crate) struct TargetGroups(tokio::sync::Mutex<Option<(Timestamp, Vec<String>)>>);
 
 impl Engine {
-    /// The instance's place in the load balancers. `None`: no recent reading covers it, and none can be
+    /// Returns the instance's state in the load balancers, or `None` if no recent reading covers it and none can be
     /// taken just now.
     pub(crate) async fn target_health(
         &self,
@@ -58,7 +58,7 @@ impl Engine {
         reading.map(|_| note.instances.remove(id))
     }
 
-    /// Target groups seldom change, so an old list serves if a new one cannot be had.
+    /// Lists the target groups. They seldom change, so an old list is returned if a new one cannot be read.
     pub(crate) async fn list_target_groups(&self, in_a_hurry: bool) -> Result<Vec<String>> {
         let refreshed = self.within(Api::Cloud, seconds(if in_a_hurry { 2 } else { 15 }), async {
             let mut cache = self.target_groups.0.lock().await;

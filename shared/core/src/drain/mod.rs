@@ -25,10 +25,10 @@ use crate::{
     seconds,
 };
 
-/// Room for a late wake-up between last call and the grace period that must follow it.
+/// The time allowed for a late wake-up between last call and the grace period that must follow it.
 const LAST_CALL_MARGIN: SignedDuration = seconds(10);
-/// A pod that is deleted at last call stops this long before the deadline, so that its end is seen. The kubelet
-/// adds 2 s to a grace period that a preStop hook has used up.
+/// How long before the deadline a pod that is deleted at last call stops, so that its end is seen. The kubelet adds 2 s
+/// to a grace period that a preStop hook has used up.
 const STOP_MARGIN: SignedDuration = seconds(5);
 
 /// How often an eviction is asked for under a PDB that never allows one. Admission webhooks see it before the PDB
@@ -44,7 +44,7 @@ pub struct EvictionTerms {
     pub deadline: Option<Deadline>,
     /// When the waits for pods to complete began.
     pub waits_from: Timestamp,
-    /// After this no rule holds a pod back.
+    /// When rules stop holding pods back.
     pub waits_end_at: Option<Timestamp>,
     pub teardown: bool,
     /// The node is a replacement on which moved pods have not settled.
@@ -58,7 +58,7 @@ pub struct EvictionTerms {
 pub struct FailedEviction {
     pub refusal: Refusal,
     pub at: Timestamp,
-    /// The version of its PDB then. A new version is worth a new try at once.
+    /// The version of its PDB at the refusal. A new version is worth a new try at once.
     pub pdb_version: Option<String>,
     /// It was a deletion that failed, so the next one waits as an eviction would.
     pub was_deletion: bool,
@@ -104,7 +104,7 @@ impl Removal {
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Round {
-    /// Lanes run side by side. Pods under one PDB share a lane, since parallel evictions contend for it.
+    /// The evictions, in lanes that run in parallel. Pods under one PDB share a lane, since they contend for it.
     pub lanes: Vec<Vec<Pod>>,
     pub deletions: Vec<Deletion>,
     /// Some of its evictions are sure to be refused by a PDB; see [`ASK_EVERY`].
@@ -119,7 +119,7 @@ pub struct EvictionPlanner<'a> {
     pub pdbs: &'a [Pdb],
     pub attempts: &'a BTreeMap<String, FailedEviction>,
     pub drain: &'a Drain,
-    /// Absent if they are not known for certain. There is then no last call.
+    /// The policy's rules, if they are known for certain. Without them there is no last call.
     pub rules: Option<&'a Rules>,
     /// The pods that stay for their workload's sake, by UID.
     pub kept: &'a BTreeMap<String, Blocker>,
@@ -180,7 +180,7 @@ impl EvictionPlanner<'_> {
         round
     }
 
-    /// Why each pod is still there, and what happens to it next.
+    /// Returns why each pod is still there, and what happens to it next.
     pub fn blockers(&self, surroundings: &Surroundings<'_>) -> Vec<Blocker> {
         let first_order = self.first_order();
         let blocker = |pod: &Pod| {
@@ -189,7 +189,7 @@ impl EvictionPlanner<'_> {
                 let has_time = self.drain.gives_operators_time(self.terms.now);
                 surroundings.awaits_operator(pod, &obstacle).filter(|_| has_time).unwrap_or(obstacle)
             });
-            // A PDB that holds a last Ready pod too has more to say.
+            // If a PDB holds a last Ready pod too, its blocker is the more informative.
             let is_said_better = |blocker: &Blocker| {
                 matches!(blocker.reason, Reason::LastReadyPod | Reason::ReplicaStarting)
                     && obstacle.is_some()
@@ -215,13 +215,13 @@ impl EvictionPlanner<'_> {
         self.pods.iter().filter_map(|pod| blocker(pod)).collect()
     }
 
-    /// The pods that nothing of ours holds back.
+    /// Returns the pods that Offramp itself does not hold back.
     pub fn due(&self) -> impl Iterator<Item = &Pod> {
         let first_order = self.first_order();
         self.pods.iter().copied().filter(move |pod| self.held_back(pod, first_order).is_none())
     }
 
-    /// Why we ourselves do not evict this pod yet.
+    /// Returns why Offramp itself does not evict this pod yet.
     fn held_back(&self, pod: &Pod, first_order: Option<i32>) -> Option<Blocker> {
         if self.is_stranded(pod) {
             return None;
@@ -257,20 +257,20 @@ impl EvictionPlanner<'_> {
         self.held_by_rules(pod, first_order)
     }
 
-    /// It serves nobody on a node that is being backed out of, so nothing that protects it is worth its outage.
+    /// Whether the pod is unready on a node that is being backed out of. Protecting it would prolong its outage.
     fn is_stranded(&self, pod: &Pod) -> bool {
         let is_run_again =
             pod.workload().is_some() || (pod.failure_reason().is_some() && !self.kept.contains_key(&pod.uid));
         self.terms.backs_out && !pod.ready && is_run_again && !self.drain.is_latecomer(pod)
     }
 
-    /// When a pod only just has time for its grace period, and never before half the notice has run.
+    /// Returns when a pod only just has time for its grace period, but never before half the notice has run.
     fn last_call_at(&self, pod: &Pod) -> Option<Timestamp> {
         let deadline = self.terms.deadline?;
         Some(deadline.halfway().max(deadline.at - bounded(pod.grace) - LAST_CALL_MARGIN))
     }
 
-    /// Early enough for the pod to be evicted in order, and not need last call.
+    /// Returns the latest time at which the pod can be evicted normally, without needing last call.
     fn latest_eviction_at(&self, pod: &Pod) -> Option<Timestamp> {
         Some(self.terms.deadline?.at - bounded(pod.grace) - LAST_CALL_MARGIN * 4)
     }
@@ -289,8 +289,8 @@ impl EvictionPlanner<'_> {
             && self.terms.deadline.is_some_and(|d| d.is_fatal && self.terms.now < d.at)
     }
 
-    /// The way past whatever holds this pod, if one is open now. A grace period of 0 would skip the
-    /// kubelet's confirmation, and could let two copies of a stateful pod run.
+    /// Returns the deletion that bypasses whatever holds this pod, if one is allowed now. Its grace period is never 0,
+    /// which would skip the kubelet's confirmation and could let two copies of a stateful pod run.
     fn deletion(&self, pod: &Pod) -> Option<Deletion> {
         let now = self.terms.now;
         let refusal = self.attempts.get(&pod.uid).map(|attempt| &attempt.refusal);
@@ -318,19 +318,19 @@ fn ignores_cordon(pod: &Pod) -> bool {
     keys.any(|key| key.is_none_or(|key| key.ends_with("/unschedulable")))
 }
 
-/// Evicting it spends one of its PDB's allowed disruptions.
+/// Whether evicting the pod spends one of its PDB's allowed disruptions.
 pub fn counts_as_healthy(pod: &Pod) -> bool {
     pod.ready && pod.phase != PodPhase::Pending
 }
 
-/// The pod's PDB, unless it has none or several.
+/// Returns the pod's PDB, unless it has none or several.
 pub fn sole_pdb<'a>(pod: &Pod, pdbs: &'a [Pdb]) -> Option<&'a Pdb> {
     let mut covering = pdbs.iter().filter(|pdb| pdb.covers(pod));
     covering.next().filter(|_| covering.next().is_none())
 }
 
 impl FailedEviction {
-    /// `None`: at once.
+    /// Returns when to try again, or `None` for at once.
     fn retry_at(&self, pdb: Option<&Pdb>) -> Option<Timestamp> {
         match self.refusal {
             _ if self.in_flight => Some(self.at + seconds(60)),
@@ -348,7 +348,7 @@ impl FailedEviction {
     }
 }
 
-/// Why an extra replica would be of no use for a pod that this PDB pins.
+/// Returns why an extra replica would be of no use for a pod that this PDB pins.
 pub fn extra_replica_objection(
     deployment: &Deployment,
     pdb: &Pdb,

@@ -17,7 +17,7 @@ impl Drain {
         Self { started_at: now, progress_at: now, ..Self::default() }
     }
 
-    /// The node is being cordoned. Whatever came while it was open came in good faith.
+    /// Restarts the drain at a cordon. Pods that came while the node was schedulable do not count as returning.
     pub(crate) fn restart(&mut self, now: Timestamp) {
         self.started_at = now;
         self.returns.clear();
@@ -33,7 +33,7 @@ impl Drain {
         now < self.progress_at + OPERATORS_TIME
     }
 
-    /// It was made after the cordon, and came here all the same.
+    /// Whether the pod was created after the cordon and landed here all the same.
     pub fn is_latecomer(&self, pod: &Pod) -> bool {
         // An ordinary pod can still land just after the cordon. Later, only one that names its node can.
         pod.created_at > self.started_at + if ignores_cordon(pod) { seconds(0) } else { seconds(60) }
@@ -44,7 +44,8 @@ impl Drain {
         Some(format!("{owner} in {}", pod.name.namespace))
     }
 
-    /// Latecomers are no progress: a stream of them would keep a stuck drain alive for ever.
+    /// Counts an eviction as progress, or as a return if the pod is a latecomer. A stream of latecomers would otherwise
+    /// keep a stuck drain from ever timing out.
     pub fn count_eviction(&mut self, pod: &Pod, now: Timestamp) {
         if !self.is_latecomer(pod) {
             self.advance(now);
@@ -56,7 +57,7 @@ impl Drain {
         }
     }
 
-    /// Takes stock of the pods that are still waited for.
+    /// Updates the counts, claims and host paths from the pods that are still waited for.
     pub fn count(&mut self, pods: &[&Pod], now: Timestamp) {
         let (remaining, latecomers) =
             (pods.len() as u32, pods.iter().filter(|pod| self.is_latecomer(pod)).count() as u32);
@@ -73,7 +74,7 @@ impl Drain {
         }
     }
 
-    /// The owner of a pod that is not evicted, because that would only bring another.
+    /// Returns the pod's owner if the pod is not to be evicted, because that would only bring another.
     pub fn keeps_returning(&self, pod: &Pod) -> Option<String> {
         let is_spent = |owner: &String| self.returns.get(owner).is_some_and(|count| *count >= MAX_RETURNS);
         self.returning_owner(pod).filter(is_spent).filter(|_| !pod.is_terminating())

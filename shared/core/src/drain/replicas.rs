@@ -10,15 +10,15 @@ use crate::{
     seconds,
 };
 
-/// kube-proxy syncs once a second, and may just have done so.
+/// The least time from Ready to serving. kube-proxy syncs once a second, and may just have done so.
 const LEAST_WARM_UP: SignedDuration = seconds(2);
-/// Without a readiness probe, Ready says only that the containers have started.
+/// The same without a readiness probe, where Ready says only that the containers have started.
 const LEAST_WARM_UP_WITHOUT_PROBE: SignedDuration = seconds(10);
-/// A controller has made its new pod within this time of the old one's end.
+/// How soon after a pod's end its controller has created the new one.
 const REPLACED_WITHIN: SignedDuration = seconds(5);
-/// Many programs crash once or twice while something that they need is starting.
+/// The restarts that are not yet a failure. Many programs crash once or twice while a dependency is starting.
 const TOLERATED_CRASHES: u32 = 2;
-/// A pull that was throttled has been tried again by then.
+/// How long a new pod may wait with an error. A throttled image pull has been retried by then.
 const TOLERATED_WAITING: SignedDuration = minutes(1);
 
 /// When one workload's pods count as serving, and when as settled.
@@ -41,7 +41,7 @@ impl WarmUp {
         pod.is_up().then(|| if wait.is_zero() { Timestamp::UNIX_EPOCH } else { since + wait + seconds(1) })
     }
 
-    /// From when it serves, if it stays Ready.
+    /// Returns from when the pod serves, if it stays Ready.
     pub fn serves_at(self, pod: &Pod) -> Option<Timestamp> {
         self.has_been_ready_for(pod, SignedDuration::ZERO)
     }
@@ -73,12 +73,12 @@ pub(crate) struct Evictions {
 }
 
 impl Pod {
-    /// It was made at this time or later, as far as whole seconds can tell.
+    /// Whether the pod was created at this time or later, as far as whole seconds can tell.
     pub fn is_made_since(&self, at: Timestamp) -> bool {
         self.created_at + seconds(1) > at
     }
 
-    /// What keeps it from being Ready, if that is more than a start that takes time.
+    /// Returns what keeps the pod from being Ready, unless it is only slow to start.
     pub fn trouble(&self) -> Option<String> {
         let (name, node) = (&self.name.name, self.node.as_deref().unwrap_or_default());
         match (&self.unschedulable, self.failure_reason()) {
@@ -88,7 +88,7 @@ impl Pod {
         }
     }
 
-    /// Why it is not worth waiting for. A pod that has no node yet may get one from an autoscaler.
+    /// Returns why the pod is not worth waiting for. One that has no node yet may get one from an autoscaler.
     fn plain_failure(&self, now: Timestamp) -> Option<String> {
         let has_failed = match self.failure_reason() {
             Some("CrashLoopBackOff") => self.restarts >= TOLERATED_CRASHES,
@@ -116,17 +116,17 @@ impl<'a> Replicas<'a> {
         self.iter().filter(|pod| pod.ready)
     }
 
-    /// Those that the controller counts.
+    /// Returns the pods that their controller counts, which are those not detached.
     pub fn attached(&self) -> impl Iterator<Item = &'a Pod> + use<'a, '_> {
         self.iter().filter(|pod| pod.detached.is_none())
     }
 
-    /// What keeps one of them from being Ready, if it is more than a start that takes time.
+    /// Returns what keeps one of the pods from being Ready, unless they are only slow to start.
     pub fn failure(&self) -> Option<String> {
         self.attached().find_map(Pod::trouble)
     }
 
-    /// Why no more pods have settled.
+    /// Returns why no more pods have settled.
     pub fn shortfall(&self, warm_up: WarmUp, now: Timestamp) -> String {
         let unsettled = self.attached().filter(|pod| !warm_up.has_settled(pod, now));
         self.failure().unwrap_or_else(|| match unsettled.min_by_key(|pod| (pod.ready, pod.created_at)) {
@@ -137,13 +137,13 @@ impl<'a> Replicas<'a> {
         })
     }
 
-    /// The next moment at which one of them begins to serve or settles.
+    /// Returns the next moment at which one of the pods begins to serve or settles.
     pub fn next_change(&self, warm_up: WarmUp, now: Timestamp) -> Option<Timestamp> {
         let times = self.iter().flat_map(|pod| [warm_up.serves_at(pod), warm_up.settles_at(pod)]);
         times.flatten().filter(|at| *at > now).min()
     }
 
-    /// Why a pod that took an evicted one's place will not come to serve.
+    /// Returns why a pod that replaced an evicted one will not come to serve.
     pub(crate) fn plain_failure(
         &self,
         before: &EvictedWorkload,
@@ -155,7 +155,7 @@ impl<'a> Replicas<'a> {
         successors.find_map(|pod| pod.plain_failure(now))
     }
 
-    /// `desired` is its present size, if that can be read.
+    /// Whether the workload has recovered from these evictions. `desired` is its present size, if that is readable.
     pub(crate) fn have_recovered(
         &self,
         before: &EvictedWorkload,
@@ -185,8 +185,8 @@ impl<'a> Replicas<'a> {
 }
 
 impl EvictedWorkload {
-    /// It belongs to someone's rollout, and not to the drain. Only a ReplicaSet replaces an evicted pod by one of the
-    /// same revision: under other owners the drain itself brings the newest.
+    /// Whether the pod comes from someone's rollout, and not from the drain. Only a ReplicaSet replaces an evicted pod
+    /// by one of the same revision: under other owners the drain itself brings the newest.
     fn is_rollout(&self, pod: &Pod) -> bool {
         self.workload.has_replica_sets()
             && pod.revision().is_some_and(|revision| !self.revisions.contains(revision))

@@ -14,7 +14,7 @@ impl EvictionPlanner<'_> {
         self.rules.map(|rules| rules.treatment(pod))
     }
 
-    /// `None`: the pod is critical and no rule places it, so it goes last.
+    /// Returns the pod's eviction order. `None` is for a critical pod that no rule places, which goes last.
     pub(super) fn order(&self, pod: &Pod) -> Option<i32> {
         self.treatment(pod).and_then(|treatment| treatment.order).or((!pod.is_critical()).then_some(0))
     }
@@ -23,19 +23,19 @@ impl EvictionPlanner<'_> {
         self.pods.iter().filter_map(|pod| self.order(pod)).min()
     }
 
-    /// When the wait for this pod to complete ends, if nothing cuts it short. A stream of latecomers gets none.
+    /// Returns when the wait for this pod to complete ends, if nothing cuts it short. Latecomers get no wait.
     pub fn completion_limit(&self, pod: &Pod) -> Option<Timestamp> {
         let treatment = self.treatment(pod).filter(|it| it.action == PodAction::WaitForCompletion)?;
         (!self.drain.is_latecomer(pod))
             .then(|| self.terms.waits_from.max(pod.created_at) + treatment.max_wait)
     }
 
-    /// When the rules stop holding this pod back.
+    /// Returns when the rules stop holding this pod back.
     fn rules_end_at(&self, pod: &Pod) -> Option<Timestamp> {
         self.latest_eviction_at(pod).into_iter().chain(self.terms.waits_end_at).min()
     }
 
-    /// When its workload's needs do. An outage is at stake, so they get some of the rules' margin too.
+    /// Returns when the pod stops being held for its workload. An outage is at stake, so that is later than for rules.
     pub fn holds_end_at(&self, pod: &Pod) -> Option<Timestamp> {
         let by_deadline = self.latest_eviction_at(pod).map(|at| at + LAST_CALL_MARGIN * 2);
         // While the rules are unknown the pod may be one to skip, which only a deadline overrides.

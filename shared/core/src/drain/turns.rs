@@ -14,15 +14,15 @@ use crate::{
     minutes, seconds,
 };
 
-/// An eviction shows within this time, also behind an admission webhook that takes its default timeout of 10 s.
+/// How soon an eviction is visible, even behind an admission webhook that takes its default timeout of 10 s.
 const EVICTION_SHOWS_WITHIN: SignedDuration = seconds(12);
-/// A short notice has no time for such webhooks.
+/// The same under a short notice, which has no time for such webhooks.
 const EVICTION_SHOWS_IN_A_HURRY: SignedDuration = seconds(4);
-/// A drain that has not taken its turn within this time, which is more than it sleeps, is held up by something else.
+/// How long a drain has to use its turn. That is more than it sleeps, so one that takes longer is blocked.
 const TURN_USED_FOR: SignedDuration = seconds(16);
-/// The rest of a turn is for its evictions to show. It is the same in a hurry, since all drains must agree on it.
+/// The length of a turn, with time for its evictions to show. All drains must agree on it, hurried or not.
 const TURN_LAPSES_AFTER: SignedDuration = TURN_USED_FOR.saturating_add(EVICTION_SHOWS_WITHIN);
-/// A pod that has been unready for longer is no longer just starting.
+/// How long an unready pod counts as still starting.
 const SLOW_START: SignedDuration = minutes(5);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -33,7 +33,7 @@ pub enum Turn {
     Wait,
 }
 
-/// A pod that is on the node and whose order has come.
+/// A pod on the node whose place in the eviction order has been reached.
 #[derive(Debug, Clone, Copy)]
 pub struct Candidate<'a> {
     pub pod: &'a Pod,
@@ -42,14 +42,14 @@ pub struct Candidate<'a> {
 }
 
 pub struct Turns<'a> {
-    /// On all nodes. A pod that has come back to this node is no successor, and is left out.
+    /// The workload's pods on all nodes. One that has come back to this node is no successor, and is left out.
     pub replicas: &'a Replicas<'a>,
     pub owner: &'a OwnerSpec,
     pub size: u32,
     pub warm_up: WarmUp,
-    /// This node, as it ranks.
+    /// This node's rank among the draining nodes.
     pub node: (Outlook, &'a str),
-    /// The other nodes, by name. One that is missing lasts.
+    /// The other nodes' outlooks, by name. A missing one counts as `Lasting`.
     pub outlooks: &'a BTreeMap<String, Outlook>,
     pub cordoned_at: Timestamp,
     /// There may be no time for one successor after another, so all are started at once.
@@ -58,7 +58,7 @@ pub struct Turns<'a> {
 }
 
 impl<'a> Turns<'a> {
-    /// One for each candidate, in order.
+    /// Returns each candidate's turn, in order.
     pub fn of(&self, candidates: &[Candidate<'_>]) -> Vec<Turn> {
         let mut queue: Vec<_> = candidates.iter().enumerate().collect();
         // A pod that its PDB holds for good must not keep the others behind it. Otherwise the order does not change, so
@@ -86,8 +86,8 @@ impl<'a> Turns<'a> {
         turns
     }
 
-    /// While the node is a load balancer's last healthy target. With `externalTrafficPolicy: Local` only a node that
-    /// runs a pod is one, so a workload that is nowhere else gets a successor.
+    /// Returns the turns while the node is a load balancer's last healthy target. With `externalTrafficPolicy: Local`
+    /// only a node that runs a pod is healthy, so a workload that runs nowhere else gets a successor.
     pub fn while_all_stay(&self, candidates: &[Candidate<'_>]) -> Vec<Turn> {
         let mut needs_one =
             self.replicas.iter().all(|pod| pod.detached.is_none() && self.rank_of(pod) == self.node);
@@ -100,7 +100,7 @@ impl<'a> Turns<'a> {
         candidates.iter().map(turn).collect()
     }
 
-    /// How many pods the workload is to have serving again once a detached one has gone.
+    /// Returns how many pods the workload is to have serving again once a detached one has gone.
     pub fn serving_before(&self) -> u32 {
         let earlier = self.replicas.iter().filter_map(|pod| Some(pod.detached.as_ref()?.ready_before));
         earlier.fold(self.serving(), u32::min)
@@ -117,12 +117,12 @@ impl<'a> Turns<'a> {
         }
     }
 
-    /// This node's pods count from when they are Ready, since those that do not serve yet go first.
+    /// Counts the serving pods. This node's count from when they are Ready, since those not yet serving go first.
     fn serving(&self) -> u32 {
         self.replicas.ready().filter(|pod| self.serves(pod) || self.rank_of(pod) == self.node).count() as u32
     }
 
-    /// The nodes of the Ready pods that other drains of ours are about to move, one entry for each pod.
+    /// Returns the node of each Ready pod that another drain of ours is about to move.
     fn rivals(&self) -> impl Iterator<Item = (Outlook, &'a str)> {
         let ranks = self.replicas.ready().map(|pod| self.rank_of(pod));
         ranks.filter(|rank| rank.0 <= Outlook::Retiring && *rank != self.node)
@@ -132,14 +132,14 @@ impl<'a> Turns<'a> {
         self.rivals().next().is_some()
     }
 
-    /// An eviction elsewhere that was decided on before this node's cordon shows by now.
+    /// Whether any eviction elsewhere that was decided on before this node's cordon is visible by now.
     fn is_cordon_known(&self) -> bool {
         self.now
             >= self.cordoned_at
                 + if self.is_hurried { EVICTION_SHOWS_IN_A_HURRY } else { EVICTION_SHOWS_WITHIN }
     }
 
-    /// Since when no pod has come to serve.
+    /// Returns when a pod last began to serve, or the time of the cordon if that is later.
     fn quiet_since(&self) -> Timestamp {
         self.replicas
             .iter()
@@ -147,12 +147,12 @@ impl<'a> Turns<'a> {
             .fold(self.cordoned_at, Timestamp::max)
     }
 
-    /// How many pods of other nodes have a claim to go first.
+    /// Returns how many pods on other nodes are to go first.
     fn ahead(&self) -> u32 {
         if self.now < self.quiet_since() + TURN_LAPSES_AFTER {
             return self.rivals().filter(|rank| *rank < self.node).count() as u32;
         }
-        // The turn then goes round by the clock, since two drains may be freed at the same moment.
+        // The turn then rotates by the clock, since two drains may be unblocked at the same moment.
         let (others, slot) = (BTreeSet::from_iter(self.rivals()), TURN_LAPSES_AFTER.as_secs());
         let (second, place) = (self.now.as_second(), others.range(..self.node).count() as i64);
         let is_ours =
@@ -177,7 +177,7 @@ impl<'a> Turns<'a> {
         floor == 0 || (!may_be_unseen && self.serving() > floor + going + self.ahead())
     }
 
-    /// Whether a pod that will be there longer can be trusted, or none is owed.
+    /// Whether a settled pod will stay longer than this one, or the workload is too small to need one.
     fn is_outlasted(&self, &Candidate { pod, verdict, .. }: &Candidate<'_>, going: &BTreeSet<&str>) -> bool {
         let settles_at = |pod| self.warm_up.settles_at(pod).unwrap_or(Timestamp::MAX);
         let outlasts = |other: &'a Pod| {
@@ -207,7 +207,7 @@ impl<'a> Turns<'a> {
         }
     }
 
-    /// Waiting would change nothing: what is missing was missing before the drain, or is on nodes that will not last.
+    /// Whether waiting is useless: what is missing was missing before the drain, or is on nodes that will not last.
     fn is_at_a_standstill(&self) -> bool {
         let is_on_its_way = |pod: &Pod| {
             !self.warm_up.has_settled(pod, self.now)

@@ -13,7 +13,7 @@ pub enum Verdict {
     Evict,
     /// A rule or its annotation lets it finish, for `maxWait`.
     WaitForCompletion,
-    /// Nothing would run it again, for this reason. No drain by choice ends it, and others wait if it can finish.
+    /// Nothing would run it again, for this reason. No voluntary drain ends it, and others wait if it can finish.
     NotRunAgain { why: &'static str, can_finish: bool },
     /// It stays until its successor serves.
     StartNewFirst,
@@ -22,7 +22,7 @@ pub enum Verdict {
 }
 
 impl Verdict {
-    /// Why a replica has to stop before its successor can start, if it does.
+    /// Returns why a replica has to stop before its successor can start, if it does.
     pub fn stops_first(self) -> Option<&'static str> {
         if let Self::Paced { stops_first, .. } = self { stops_first } else { None }
     }
@@ -100,8 +100,8 @@ impl PodFacts<'_> {
         }
     }
 
-    /// Why no second copy is started while it runs. Only a rule or an annotation overrides what its owner or its PDB
-    /// implies.
+    /// Returns why no second copy is started while the pod runs. Only a rule or an annotation overrides what its owner
+    /// or its PDB implies.
     fn overlap_objection(&self) -> Option<&'static str> {
         let is_implied = self.action != PodAction::StartNewFirst;
         let asks_first = |pdb: &Pdb| {
@@ -121,7 +121,7 @@ impl PodFacts<'_> {
     }
 }
 
-/// Why two copies of this pod must not run at once, or no second one can be started.
+/// Returns why two copies of this pod must not run at once, or no second one can be started.
 pub fn second_copy_objection(pod: &Pod, recreates: bool, volumes: &[Volume]) -> Option<&'static str> {
     let has_single_writer =
         |claim| volumes.iter().any(|volume| volume.claim == claim && volume.single_writer);

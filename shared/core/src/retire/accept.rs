@@ -23,7 +23,7 @@ use crate::{
     record::{Cause, Outcome, Record, Status, hook::SHORTEST_BEAT, intake::STATE_LAG},
 };
 
-/// EC2 and Auto Scaling may not know a new instance, or its tags, for a moment.
+/// How long EC2 and Auto Scaling may not know a new instance, or its tags.
 const NEW_INSTANCE_LAG: SignedDuration = minutes(1);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -54,7 +54,7 @@ fn not_yet<T>(why: &str) -> Result<T, Stop> {
     Err(ApiError::cloud(ApiErrorKind::Busy, why).into())
 }
 
-/// Asked again and again, like [`plan`](super::plan). A failure means that the notice cannot be judged yet.
+/// Plans the next step in judging a notice, like [`plan`](super::plan). A failure means that it cannot be judged yet.
 pub fn accept(seen: &Observation, record: Record, notice: &Notice, now: Timestamp) -> Plan<Acceptance> {
     let mut planner = Planner::new(seen, record, now);
     let verdict = match judge(&mut planner, notice) {
@@ -97,7 +97,7 @@ fn judge(planner: &mut Planner<'_>, notice: &Notice) -> Result<Cause, Stop> {
     match answer {
         Ok(HookState::Over) => return ignore("the lifecycle action is no longer waiting"),
         Ok(HookState::Waiting) => hook.heartbeat_at = Some(planner.now),
-        // Draining on an old copy would be wrong, so the group has to vouch for this one.
+        // Draining on a stale notice would be wrong, so the group's lifecycle state has to confirm this one.
         Err(_)
             if seen.lifecycle().is_some_and(|state| !state.waits_for().is_empty())
                 && hook.token.is_some() => {}
@@ -110,8 +110,8 @@ fn judge(planner: &mut Planner<'_>, notice: &Notice) -> Result<Cause, Stop> {
     Ok(cause)
 }
 
-/// A heartbeat would add nothing: the group holds the instance on its way out, and this is the first event of a
-/// hook that has only just begun, or that our own call began.
+/// Whether the hook is known to wait without a heartbeat: the group holds the terminating instance, and this is the
+/// first event of a hook that has only just begun, or that our own call began.
 fn surely_waits(planner: &Planner<'_>, kind: CauseKind, began_at: Timestamp) -> bool {
     let (seen, status) = (planner.seen, planner.status());
     let is_held = seen.lifecycle().is_some_and(|it| it.is_terminating() && !it.waits_for().is_empty());
@@ -120,13 +120,13 @@ fn surely_waits(planner: &Planner<'_>, kind: CauseKind, began_at: Timestamp) -> 
     kind == CauseKind::TerminateHook && is_held && is_first && is_expected
 }
 
-/// Its retirement ended with the machine gone, and it has not started since.
+/// Whether the retirement ended with the instance down, and the instance has not started since.
 fn is_retired_and_down(seen: &Observation, status: &Status) -> bool {
     status.outcome().is_some_and(Outcome::left)
         && seen.instance().is_some_and(|it| it.state.is_down() && status.finished_at() > Some(it.launched_at))
 }
 
-/// Karpenter, EKS or a warm pool has done its routine work, which is no retirement of ours.
+/// Whether the instance went down with no pods to move, as when Karpenter, EKS or a warm pool removes it.
 fn went_down_in_good_order(planner: &Planner<'_>) -> Flow<bool> {
     let is_pooled = planner.seen.lifecycle().is_some_and(Lifecycle::is_pooled);
     let is_news = !planner.status().is_active() || (is_pooled && !planner.status().is_involuntary());
@@ -191,7 +191,7 @@ fn check_current(planner: &Planner<'_>, notice: &Notice, cause: &Cause) -> Resul
     }
     let instance = match &seen.account().instance {
         Ok(Some(instance)) => instance,
-        // Without EC2's word, a notice is trusted only while its two minutes run.
+        // Unless EC2 confirms it, a notice is trusted only while its two minutes run.
         _ if cause.kind.is_interruption() && cause.deadline.is_some_and(|at| now < at + STATE_LAG) => {
             return Ok(());
         }

@@ -8,7 +8,7 @@ use crate::{
     pool::Departure,
 };
 
-/// Each `group` is as it was read when the call was decided on.
+/// A call that must not be sent twice. Each `group` is as it was read when the call was decided on.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Call {
     ScaleUp {
@@ -21,7 +21,7 @@ pub enum Call {
         zone: String,
         client_token: String,
     },
-    /// With no instance to terminate, the group wants more than it has.
+    /// Lowers the desired capacity by terminating `by`. Without one, the group wants more instances than it has.
     ScaleDown {
         group: Group,
         size: Resize,
@@ -60,7 +60,7 @@ impl Call {
         }
     }
 
-    /// The group that is to be read again between storing the intent and sending the call.
+    /// Returns the group that is to be read again between storing the intent and sending the call.
     pub fn group_to_read_again(&self) -> Option<(&str, Members)> {
         match self {
             Self::ScaleUp { group, .. } | Self::Launch { group, .. } => Some((&group.name, Members::Without)),
@@ -114,12 +114,12 @@ impl Sent {
     }
 }
 
-/// How much rests on storing the record.
+/// How strictly the record must be stored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Store {
     /// Involuntary work goes on without a record, so only a conflict is an error.
     BestEffort,
     Required,
-    /// Even if nothing has changed: a conflict tells of a cancellation or a new cause since the last read.
+    /// Writes even if nothing has changed: a conflict reveals a cancellation or a new cause since the last read.
     Always,
 }

@@ -15,7 +15,7 @@ use crate::{
     seconds,
 };
 
-/// The pods of a node that has come back need this long to be Ready again.
+/// How long the pods of a node that has come back need to be Ready again.
 const STEADY_AFTER: SignedDuration = seconds(30);
 
 /// Brings the causes up to date with what was just observed.
@@ -63,7 +63,7 @@ fn review_readiness(planner: &mut Planner<'_>) {
     }
 }
 
-/// EC2 does not know a new instance at once, and forgets a terminated one only after a while.
+/// Whether the instance is down, or unknown to AWS for longer than a new instance can be.
 pub(super) fn is_down(planner: &Planner<'_>) -> bool {
     let account = planner.seen.account();
     let is_forgotten = matches!((&account.instance, &account.member), (Ok(None), Ok(None)))
@@ -71,7 +71,7 @@ pub(super) fn is_down(planner: &Planner<'_>) -> bool {
     planner.seen.is_confirmed_down() || is_forgotten
 }
 
-/// The instance leaves whatever we do now.
+/// Whether the instance will leave whatever Offramp does.
 pub(super) fn is_leaving(seen: &Observation, status: &Status) -> bool {
     let is_back = status.has_open_hook(CauseKind::LaunchHook) && status.has_only_ended_hooks();
     let is_taken_by_others =
@@ -81,7 +81,7 @@ pub(super) fn is_leaving(seen: &Observation, status: &Status) -> bool {
         || (is_taken_by_others && status.admitted_for().is_some())
 }
 
-/// Only its termination makes the group launch the node that its pods may need.
+/// Whether the node that the pods may need is launched only after this instance is terminated.
 pub(super) fn goes_before_its_replacement(seen: &Observation, status: &Status) -> bool {
     let surge = status.surge.as_ref();
     (seen.lifecycle().is_some() || status.launch_fallback.is_some())

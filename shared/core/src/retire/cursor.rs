@@ -19,7 +19,7 @@ use crate::{
 #[derive(Debug, Clone, Default)]
 pub struct Cursor {
     pub(super) at: Position,
-    /// Counts the moves. Answers belong to the position that asked for them.
+    /// How often the position has changed. Answers belong to the position that asked for them.
     pub(super) moves: u32,
     pub(super) drain: DrainProgress,
     /// A terminate hook of ours may hold the instance, or be about to, although no cause says so.
@@ -68,7 +68,7 @@ impl Cursor {
 pub(super) struct DrainProgress {
     pub has_begun_cordon: bool,
     pub cordon_error: Option<ApiError>,
-    /// Absent if it is not known, so that each wait for traffic runs to its limit.
+    /// The instance's state in the load balancers. If it is unknown, each wait for traffic runs to its limit.
     pub targets: Option<TargetHealth>,
     /// The node is cordoned but not excluded, since this target group has no other healthy target.
     pub last_target_of: Option<String>,
@@ -96,7 +96,7 @@ pub(super) struct Watch {
     pub step: WatchStep,
 }
 
-/// Each `Lull` is absent if a round has just been sent, since the next one may have work at once.
+/// A step of a [`Watch`]. Each `Lull` is absent just after a round, since the next one may have work at once.
 #[derive(Debug, Clone)]
 pub(super) enum WatchStep {
     Plan,
@@ -116,13 +116,13 @@ pub(super) enum WatchStep {
     Await(Timestamp),
 }
 
-/// Nothing is to be sent until the pods change, or until this time.
+/// A wait in which nothing is sent, until the pods change or until this time.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Lull(pub Option<Timestamp>);
 
 pub(super) type OwnerSpecs = BTreeMap<WorkloadRef, OwnerSpec>;
 
-/// What the latest survey has found. The maps of pods go by UID.
+/// What the latest survey has found. The maps of pods are keyed by UID.
 #[derive(Debug, Clone, Default)]
 pub(super) struct Survey {
     pub due_at: Timestamp,
@@ -133,10 +133,10 @@ pub(super) struct Survey {
     /// The pods to take from their ReplicaSets or, with `None`, to put back.
     pub detachments: Vec<(Pod, Option<Detached>)>,
     pub verdicts: BTreeMap<String, Verdict>,
-    /// The pods whose order had come.
+    /// The pods whose place in the eviction order had been reached.
     pub judged: BTreeSet<String>,
     /// The version of each PDB, which may close and open again between two surveys.
     pub pdb_versions: BTreeMap<ObjectName, String>,
-    /// Kept for one reconcile, but for Jobs, since each eviction spends a retry.
+    /// The owners' specs, kept for one reconcile. Jobs are read again, since each eviction spends a retry.
     pub owners: OwnerSpecs,
 }

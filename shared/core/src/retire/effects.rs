@@ -75,7 +75,7 @@ fn confirm(planner: &mut Planner<'_>, call: &Call, was_in_time: bool) {
     }
 }
 
-/// The call had no effect, so its intent goes.
+/// Removes the intent of a call that had no effect.
 fn take_back(planner: &mut Planner<'_>, call: &Call) {
     let (status, now) = (&mut planner.record.status, planner.now);
     match call {
@@ -120,7 +120,7 @@ fn confirm_scale_down(planner: &mut Planner<'_>) {
     planner.note(EntryKind::Undone, message);
 }
 
-/// `desired_before` is once more the size without the surge.
+/// Undoes the intent to scale down, so that `desired_before` is again the size without the surge.
 fn take_back_scale_down(planner: &mut Planner<'_>) {
     planner.change_surge(|surge| {
         surge.stand_again();
@@ -165,8 +165,8 @@ pub(super) fn resolve_unknown_writes(planner: &mut Planner<'_>) -> Flow {
     Ok(())
 }
 
-/// If the instance is going, our call is taken to have been applied: at worst the group keeps one instance too
-/// many, where the opposite mistake would shrink it twice.
+/// Resolves an unconfirmed termination. If the instance is going, the call counts as applied: at worst the group keeps
+/// one instance too many, where the opposite mistake would shrink it twice.
 fn resolve_termination(planner: &mut Planner<'_>) {
     let (seen, status) = (planner.seen, planner.status());
     let unconfirmed = status.termination.as_ref().filter(|termination| !termination.confirmed);
@@ -190,7 +190,8 @@ fn resolve_termination(planner: &mut Planner<'_>) {
     }
 }
 
-/// Karpenter ends an instance only when its live Node is deleted, and the one that we deleted was an earlier one.
+/// Forgets the termination if a Node remains, as the deleted one was an earlier one. Karpenter ends an instance only
+/// when its live Node is deleted.
 fn reopen_if_node_remains(planner: &mut Planner<'_>) {
     let (seen, now, status) = (planner.seen, planner.now, &mut planner.record.status);
     let remains = seen.leaves_by_node_deletion()
@@ -201,7 +202,7 @@ fn reopen_if_node_remains(planner: &mut Planner<'_>) {
     }
 }
 
-/// Any change after a scale-down or a lowering counts as ours, so that neither is repeated.
+/// Resolves a resize from the group as read. Any change after a decrease counts as ours, so that none is repeated.
 fn resolve_resize(planner: &mut Planner<'_>, surge: &Surge, group: &Group) {
     let (now, is_overdue) = (planner.now, planner.now >= surge.changed_at + SHOWS_WITHIN);
     let (desired, max) = (surge.desired_before, surge.max_size.before);

@@ -26,20 +26,20 @@ use crate::{
     },
 };
 
-/// For a voluntary retirement that is admitted now.
+/// What a voluntary retirement would do if it were admitted now.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Forecast {
     /// The group is scaled up first, and the drain waits for the new node.
     pub surges: bool,
-    /// That may yet change: the group's maximum is not ours to raise, and others use and free the room below it.
+    /// Whether `surges` depends on free room below a maximum that Offramp may not raise.
     pub depends_on_room: bool,
     /// The instance has a Node to drain.
     pub drains: bool,
-    /// `None`: the instance is left running.
+    /// How the instance is ended, or `None` if it is left running.
     pub departure: Option<Departure>,
 }
 
-/// For a drain that begins now, and that one blocker holds up for good.
+/// What a drain that begins now would do if one blocker held it up for good.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct HoldForecast {
     /// What any drain tries first.
@@ -65,7 +65,7 @@ pub enum Remedy {
     DeleteUnready(Period),
 }
 
-/// A forecast takes it that the instance is Offramp's, so it needs no scope.
+/// Returns the observation for a forecast, which assumes that the instance is Offramp's and so needs no scope.
 fn observation(policy: Policy, account: AwsView, node: Option<&Node>, now: Timestamp) -> Observation {
     let mut seen = Observation::new(Scope::of(""), Caller::Worker, now);
     seen.set_account(Ok(policy), account);
@@ -106,7 +106,8 @@ pub fn forecast(machine: &Machine<'_>, cause: CauseKind, now: Timestamp) -> Fore
     }
 }
 
-/// `policy` has the node's own rules, and no overrides. `pod` is the one that is held, if any.
+/// Forecasts a drain that `blocker` holds up. `policy` has the node's own rules and no overrides, and `pod` is the one
+/// that is held, if any.
 pub fn forecast_hold(
     policy: Policy,
     node: &Node,

@@ -1,4 +1,4 @@
-//! Heartbeats and answers. These work from a copy too, so an unreadable cluster costs no hook.
+//! Heartbeats and answers for hooks. These work from a wake-up's copy too, so they go on if the cluster is unreadable.
 
 use jiff::Timestamp;
 
@@ -28,7 +28,7 @@ pub(super) fn hook_call(planner: &Planner<'_>, name: &str, hook: &Hook) -> HookC
     }
 }
 
-/// Sends one for each hook in a step, whenever that is planned.
+/// Sends a heartbeat, at most once for each hook in a step.
 pub(super) fn heartbeat(planner: &Planner<'_>, hook: HookCall) -> Flow<HookState> {
     planner
         .ask_unless(None, SendHeartbeat { hook, at: planner.now }, |one, other| one.hook == other.hook)
@@ -58,8 +58,8 @@ pub(super) fn send_heartbeats(planner: &mut Planner<'_>) -> Flow {
     Ok(())
 }
 
-/// Auto Scaling is terminating the instance, and nothing says how much time that leaves. Our hook begins only
-/// after the load balancers have let go, and its event may be late or lost.
+/// Looks for our hook on an instance that Auto Scaling is terminating with no known deadline. The hook begins only
+/// after the load balancers have deregistered the instance, and its event may be late or lost.
 pub(super) fn look_for_hook(planner: &mut Planner<'_>) -> Flow {
     let (seen, status, now) = (planner.seen, planner.status(), planner.now);
     let has_use = seen.is_up() != Some(false)
@@ -93,7 +93,7 @@ pub(super) fn look_for_hook(planner: &mut Planner<'_>) -> Flow {
     Ok(())
 }
 
-/// The group shows that this terminate hook has ended without this record, which a heartbeat can confirm.
+/// Whether the group shows that this open terminate hook has ended, which a heartbeat can confirm.
 fn is_back_from(seen: &Observation, status: &Status, name: &str) -> bool {
     let is_it = |(cause, _): (&Cause, _)| cause.key == name && cause.kind == CauseKind::TerminateHook;
     seen.lifecycle().is_some_and(Lifecycle::is_staying) && status.open_hooks().any(is_it)
@@ -121,7 +121,7 @@ pub(super) fn record_heartbeat(
     }
 }
 
-/// When the next heartbeat or answer is due. One that has just failed is tried again in a moment.
+/// Returns when the next heartbeat or answer is due. One that has just failed is tried again in a moment.
 pub(super) fn next_hook_duty(status: &Status, now: Timestamp) -> Timestamp {
     let hooks = status.open_hooks();
     let duties = hooks.flat_map(|(cause, hook)| [cause.deadline, Some(hook.heartbeat_due_at())]).flatten();
@@ -164,7 +164,7 @@ pub(super) fn answer_hook(
     planner.write_once(call, |status| status.change_hook(name, |hook| hook.result = Some(result)))?.check()
 }
 
-/// Lets the instance go on. The caller has just seen that nothing on it is left to wait for.
+/// Answers CONTINUE to the open hooks of this kind. The caller has just seen that nothing is left to wait for.
 pub(super) fn release_hooks(planner: &mut Planner<'_>, kind: CauseKind, why: &str) -> Flow {
     let hooks = open_hooks(planner.status(), |cause| cause.kind == kind);
     hooks.iter().try_for_each(|(name, hook)| answer_hook(planner, name, hook, HookResult::Continue, why))
@@ -194,7 +194,7 @@ pub(super) fn answer_overdue_hooks(planner: &mut Planner<'_>) -> Flow<bool> {
     Ok(planner.writes().any(|(_, sent)| matches!(sent, Sent::Applied | Sent::TooLate)))
 }
 
-/// For a terminate hook at its deadline. Pods that are still there are entered as lost.
+/// Returns the answer to a terminate hook at its deadline, and why. Pods that remain are recorded as lost.
 fn final_answer(planner: &mut Planner<'_>, hook: &Hook) -> (HookResult, String) {
     let (seen, status) = (planner.seen, &mut planner.record.status);
     let is_drained = status.is_drained() && seen.node().is_ok();

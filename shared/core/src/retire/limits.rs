@@ -1,4 +1,4 @@
-//! What becomes of a wait: a failed call is one, and a voluntary retirement gives up when one has lasted too long.
+//! The limits on waits. A failed call causes a wait, and a voluntary retirement gives up when one lasts too long.
 
 use jiff::Timestamp;
 
@@ -19,7 +19,7 @@ use crate::{
     seconds,
 };
 
-/// A failed call is only ever a reason to wait.
+/// Records a failed call as the blocker, and returns when to try again.
 pub(super) fn wait_out(planner: &mut Planner<'_>, error: &ApiError) -> Wait {
     let mut blocker = Blocker::by_error(error);
     if let Some((step, at)) = next_limit(planner.status()) {
@@ -34,7 +34,7 @@ pub(super) fn unless_conflict(planner: &mut Planner<'_>, error: ApiError) -> Flo
     if error.kind == ApiErrorKind::Conflict { Err(error.into()) } else { Ok(wait_out(planner, &error)) }
 }
 
-/// What ends the present wait if nothing else does.
+/// Returns the deadline that ends the present wait if nothing else does.
 fn next_limit(status: &Status) -> Option<(Step, Timestamp)> {
     let limit = |cause: &Cause| match cause.deadline? {
         at if cause.kind.is_interruption() => Some((Step::InstanceGoes, at)),
@@ -43,7 +43,7 @@ fn next_limit(status: &Status) -> Option<(Step, Timestamp)> {
     status.causes.iter().filter_map(limit).min_by_key(|(_, at)| *at)
 }
 
-/// The limit counts from this node's last progress.
+/// Returns when the retirement gives up, counting from this node's last progress.
 pub(super) fn gives_up_at(seen: &Observation, status: &Status) -> Option<Timestamp> {
     let rules = seen.rules().ok()?;
     let progress = [
@@ -55,7 +55,7 @@ pub(super) fn gives_up_at(seen: &Observation, status: &Status) -> Option<Timesta
     Some(progress.into_iter().flatten().max()? + rules.drain.give_up_after.0)
 }
 
-/// Its pods have moved. Backing out would reopen the node, and move them again to retire its replacement.
+/// Whether the node is drained and is to stay so. Backing out would move its pods again, to retire its replacement.
 fn stays_drained(status: &Status, terms: Terms) -> bool {
     status.is_drained()
         && status.outcome().is_none()
@@ -139,7 +139,7 @@ fn retry_refused(planner: &mut Planner<'_>, error: &ApiError) -> Wait {
     Wait::Again
 }
 
-/// The replacement runs the node's pods, so it stays.
+/// Ends the retirement as `LeftCordoned`. The replacement runs the node's pods, so it stays.
 fn leave_cordoned(planner: &mut Planner<'_>, why: &str) {
     if planner.status().has_usable_surge() {
         let command =

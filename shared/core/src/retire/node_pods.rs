@@ -17,9 +17,9 @@ use crate::{
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Cache {
     Never,
-    /// To start evicting: evictions go by UID, and a watch brings the list up to date.
+    /// If it has pods to evict: evictions go by UID, and a watch brings the list up to date.
     IfOccupied,
-    /// To see that nothing has arrived, where no release or termination rests on that.
+    /// If it has no pods to evict. This is only for where no hook's release or termination depends on that.
     IfVacant,
 }
 
@@ -31,9 +31,9 @@ impl Cache {
 
 #[derive(Debug, Clone, Default)]
 pub struct NodePods {
-    /// By UID.
+    /// The pods, by UID.
     pods: BTreeMap<String, Pod>,
-    /// Evictions go ahead without them, since the API server still judges each.
+    /// The PDBs that cover these pods. Evictions go ahead without them, since the API server still checks each.
     pdbs: Vec<Pdb>,
     /// Some PDBs could not be listed.
     pub lacks_pdbs: bool,
@@ -71,7 +71,7 @@ impl NodePods {
         Surroundings { node, pdbs: &self.pdbs, peers, now }
     }
 
-    /// Assumes what the watches are about to say, so that the next round does not ask again.
+    /// Applies an eviction's effect before the watches report it, so that the next round does not ask again.
     pub fn note_answer(&mut self, removal: &Removal, answer: &Eviction, now: Timestamp) {
         let grace = match (removal, answer) {
             (_, Eviction::Refused(_)) => return,
@@ -105,7 +105,7 @@ impl NodePods {
         self.add_pdbs(vec![pdb]);
     }
 
-    /// Only those that cover a pod here are kept, since every plan goes through them all.
+    /// Adds the PDBs that cover a pod here. The rest are dropped, since every plan goes through them all.
     pub fn add_pdbs(&mut self, pdbs: Vec<Pdb>) {
         self.pdbs.extend(pdbs.into_iter().filter(|pdb| self.pods.values().any(|pod| pdb.covers(pod))));
     }

@@ -1,4 +1,4 @@
-//! What has been read for a reconcile. Every reading keeps its error, so that none passes for an absence.
+//! What has been read for a reconcile. Every reading keeps its error, so that no failure is taken for an absence.
 
 use std::collections::BTreeMap;
 
@@ -27,7 +27,7 @@ use crate::{
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Caller {
-    /// One round of evictions, no waiting, and nothing that needs the fleet Lease.
+    /// The intake function: one round of evictions, no waiting, and nothing that needs the fleet Lease.
     Intake,
     Worker,
 }
@@ -37,7 +37,7 @@ pub enum Caller {
 pub struct AwsView {
     pub instance: ApiResult<Option<Instance>>,
     pub member: ApiResult<Option<Member>>,
-    /// Without its members.
+    /// The instance's group, without its members.
     pub group: ApiResult<Option<Group>>,
     /// EKS reports the cluster as deleting or gone.
     pub cluster_is_deleting: bool,
@@ -63,9 +63,9 @@ pub struct Observation {
     pub pods: NodePods,
 
     // What this invocation has learned from its own calls.
-    /// Many nodes are being drained at once, so the API server is spared all that can wait.
+    /// Many nodes are being drained at once, so calls to the API server that can wait are put off.
     pub is_in_a_storm: bool,
-    /// By pod UID.
+    /// The latest refusal for each pod, by UID.
     pub failed_evictions: BTreeMap<String, FailedEviction>,
     /// When a cordon last got no answer.
     pub slow_cordon: Option<(Timestamp, ApiError)>,
@@ -77,7 +77,7 @@ pub struct Observation {
     pub(super) node_before: Option<Node>,
     /// The last of `answers` has yet to be entered in the record.
     pub(super) is_just_answered: bool,
-    /// Answers to evictions and deletions that have yet to be.
+    /// Answers to evictions and deletions that have yet to be entered in the record.
     pub(super) removals: Vec<(Removal, Eviction)>,
     /// The route ran out of time.
     pub timed_out: Option<ApiError>,
@@ -87,9 +87,9 @@ pub struct Observation {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct NodeLookup {
     pub names: Vec<String>,
-    /// A list of all Nodes is not worth having if none of the names fits.
+    /// Whether to skip the list of all Nodes if none of the names fits.
     pub trusts_absence: bool,
-    /// Nor if the Node that fits is not Ready.
+    /// Whether to skip it also if the Node that fits is not Ready.
     pub trusts_unready: bool,
 }
 
@@ -110,7 +110,7 @@ impl AwsView {
 }
 
 impl Observation {
-    /// With nothing read yet.
+    /// Returns an observation with nothing read yet.
     pub fn new(scope: Scope, caller: Caller, until: Timestamp) -> Self {
         let unread = ApiError::cluster(ApiErrorKind::Unknown, "not read yet");
         Self {
@@ -168,7 +168,7 @@ impl Observation {
         self.follow(Cursor { moves: self.cursor.moves.wrapping_add(1), ..Cursor::default() });
     }
 
-    /// Takes note that a plan has been made from all that was known.
+    /// Takes over a plan's cursor, and marks all answers so far as processed.
     pub fn follow(&mut self, cursor: Cursor) {
         if cursor.moves != self.cursor.moves {
             (self.answers, self.node_before) = Default::default();
@@ -221,7 +221,7 @@ impl Observation {
         self.node.as_ref().map(Option::as_ref).map_err(Clone::clone)
     }
 
-    /// `None` also if it could not be read, like the three below.
+    /// Returns the Node, or `None` if it is absent or unreadable. The next three do likewise.
     pub fn known_node(&self) -> Option<&Node> {
         self.node.as_ref().ok()?.as_ref()
     }
@@ -266,13 +266,13 @@ impl Observation {
         self.rules.as_ref().map_err(Clone::clone)
     }
 
-    /// With the policy unreadable, the defaults give the limits.
+    /// Returns the rules to take limits from, which are the defaults if the policy is unreadable.
     pub(super) fn limits(&self) -> &Rules {
         static DEFAULTS: std::sync::LazyLock<Rules> = std::sync::LazyLock::new(Rules::default);
         self.rules.as_ref().unwrap_or(&DEFAULTS)
     }
 
-    /// The rules, if all that could select an override was read too. Only these say what is done to a pod.
+    /// Returns the rules, if all that could select an override was read too. Only these say what is done to a pod.
     pub fn rules_for_pods(&self) -> ApiResult<&Rules> {
         let needs_account = self.policy().is_some_and(|policy| !policy.overrides.is_empty());
         let unread = self.account.instance.as_ref().err().or(self.account.group.as_ref().err());
@@ -283,7 +283,7 @@ impl Observation {
         self.rules_for_pods().ok()
     }
 
-    /// `None`: what could be read proves neither.
+    /// Returns whose the instance is, or `None` if too little could be read to tell.
     pub(super) fn ownership(&self) -> Option<Ownership> {
         let verdict = self.scope.judge(self.instance(), self.group());
         let is_fully_read = self.account.instance.is_ok() && self.account.group.is_ok();
@@ -291,33 +291,33 @@ impl Observation {
         (verdict != Ownership::Foreign || (is_fully_read && is_anything_known)).then_some(verdict)
     }
 
-    /// The cluster, or this instance's group, is being taken down.
+    /// Whether the cluster, or this instance's group, is being deleted.
     pub(super) fn is_torn_down(&self) -> bool {
         self.account.cluster_is_deleting || self.group().is_some_and(Group::is_torn_down)
     }
 
-    /// Drains delete past PDBs, and voluntary work stops.
+    /// Whether teardown applies, in which drains delete past PDBs and voluntary work stops.
     pub(super) fn in_teardown(&self, now: Timestamp) -> bool {
         self.account.cluster_is_deleting || self.policy().is_some_and(|policy| policy.in_teardown(now))
     }
 
-    /// Whether EC2 says that the machine is pending or running. `None`: it has not said.
+    /// Whether EC2 says that the machine is pending or running, or `None` if that is unknown.
     pub(super) fn is_up(&self) -> Option<bool> {
         self.instance().map(|instance| instance.state.is_up())
     }
 
-    /// EC2 confirms that the machine is off.
+    /// Whether EC2 confirms that the machine is off.
     pub(super) fn is_confirmed_down(&self) -> bool {
         self.instance().is_some_and(|instance| instance.state.is_down())
     }
 
-    /// A list of all Nodes is costly, so where a wait needs one at all, one a minute does.
+    /// Whether no earlier invocation reconciled it in this minute. It limits costly lists of all Nodes to one a minute.
     pub(super) fn is_first_reconcile_this_minute(&self, now: Timestamp) -> bool {
         self.previous_reconcile.is_none_or(|at| at.as_second() / 60 != now.as_second() / 60)
     }
 
-    /// Only a full list shows that an instance has no Node. That is not worth having each time while a launch hook
-    /// waits, or after an instance has been let go.
+    /// Returns how to look for the Node. Only a full list shows that there is none, which is not worth its cost each
+    /// time while a launch hook waits, or after an instance has been let go.
     pub fn node_lookup(&self, record: &Record, now: Timestamp) -> NodeLookup {
         let (status, mut names) = (&record.status, record.instance.usual_node_names(self.instance()));
         if let Some(known) = &status.node {

@@ -35,7 +35,7 @@ pub struct Plan<T> {
     pub next: Move<T>,
     /// Events about pods. Those about the Node come from the timeline.
     pub events: Vec<Event>,
-    /// To be given to [`Observation::follow`].
+    /// The cursor to give to [`Observation::follow`].
     pub cursor: Cursor,
 }
 
@@ -107,7 +107,7 @@ impl<'a> Planner<'a> {
         Plan { record: self.record, next, events: self.events, cursor: self.cursor }
     }
 
-    /// From here on, each request is made anew.
+    /// Forgets this step's answers, so that each request is made anew.
     pub fn forget_answers(&mut self) {
         self.cursor.moves = self.cursor.moves.wrapping_add(1);
         (self.answers, self.node_before) = (&[], None);
@@ -122,7 +122,7 @@ impl<'a> Planner<'a> {
         self.ask_unless(limit, request, R::eq)
     }
 
-    /// Takes this step's answer to any request of the kind. It is for a request whose fields follow the clock.
+    /// Like `ask`, but accepts this step's answer to any request of the kind, for one whose fields follow the clock.
     pub fn ask_once<R: Ask>(&self, request: R) -> Flow<&'a R::Answer> {
         self.ask_unless(None, request, |_, _| true)
     }
@@ -152,7 +152,7 @@ impl<'a> Planner<'a> {
         self.ask(request).copied()
     }
 
-    /// Returns a consistent list, apart from the one that a drain watches.
+    /// Returns a consistent list of the node's pods, separate from the one that a drain watches.
     pub fn pods_on(&self, node: &Node) -> Flow<&'a Vec<Pod>> {
         self.ask(ListPodsOn { node: node.name.clone() })
     }

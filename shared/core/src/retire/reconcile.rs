@@ -23,7 +23,7 @@ use crate::{
     seconds,
 };
 
-/// A shorter wait is spent in the function rather than in the queue.
+/// The longest wait that is spent in the function rather than in the queue.
 const LONGEST_SLEEP: SignedDuration = seconds(3);
 
 /// When the next reconcile is due.
@@ -45,7 +45,7 @@ pub fn plan(seen: &Observation, record: Record, now: Timestamp) -> Plan<Requeue>
     planner.into_plan(result)
 }
 
-/// Hooks are looked after before and after the route, whatever becomes of it.
+/// Runs the reconcile from its cursor. Hooks are handled before and after the route, however that ends.
 fn reconcile(planner: &mut Planner<'_>) -> Flow<Requeue> {
     if let Some(error) = planner.seen.timed_out.as_ref().filter(|_| planner.cursor.is_on_route()) {
         let wait = limits::wait_out(planner, error);
@@ -107,7 +107,7 @@ fn after_stage(planner: &mut Planner<'_>, route: Route, stage: usize, ended: End
     Ok(Position::AnswerOverdueHooks(cleanup::with_failing_undos(planner, wait)))
 }
 
-/// The Lease is kept while a write may still reach Auto Scaling. A read that timed out is no reason to.
+/// Returns how to unlock, if the lock is held. The Lease is kept while a write may still reach Auto Scaling.
 fn unlock_after(planner: &Planner<'_>, ended: &Ended) -> Option<Unlock> {
     let error = ended.as_ref().err();
     let may_still_apply =
@@ -119,8 +119,8 @@ fn unlock_after(planner: &Planner<'_>, ended: &Ended) -> Option<Unlock> {
     })
 }
 
-/// A refusal lasts until a person acts. Meanwhile no stored token ends duplicate wake-ups, and each one that is
-/// sent may be duplicated again, so few are.
+/// Returns how long to wait before storing again. The pause grows under a refusal, which lasts until a person acts:
+/// with no stored token to end duplicate wake-ups, each one sent may be duplicated again.
 fn pause_before_storing(planner: &Planner<'_>) -> SignedDuration {
     let is_refused = planner.seen.storage.as_ref().is_err_and(|error| error.kind == ApiErrorKind::Refused);
     let latest = planner.status().causes.iter().map(|cause| cause.at).max().filter(|_| is_refused);

@@ -38,7 +38,7 @@ pub trait Ask: PartialEq + Into<Request> + 'static {
     /// Returns the request if it is of this kind.
     fn within(request: &Request) -> Option<&Self>;
 
-    /// The only way to make an [`Answer`], so that one of another type does not compile.
+    /// Wraps an answer. It is the only way to make an [`Answer`], so one of another type does not compile.
     fn answer(&self, answer: Self::Answer) -> Answer {
         Answer(Arc::new(answer))
     }
@@ -104,7 +104,7 @@ requests! {
     FindNodeOf { instance: Instance } -> Option<Node>;
     /// Finds each instance's Node. Without `may_list`, one that has an unusual name is missed.
     FindNodesOf { instances: Vec<InstanceId>, may_list: bool } -> Vec<(InstanceId, Option<Node>)>;
-    /// Tells whether a list of all Nodes shows a livelier one for this instance, which the observation then has.
+    /// Tells whether a list of all Nodes shows a live one of another name for this instance, and observes that one.
     FindLivelierNode -> bool;
     /// Tells whether a Ready Node has this instance's name and no provider id.
     FindUnprovenNode { instance: InstanceId } -> bool;
@@ -134,7 +134,7 @@ requests! {
     GetFleetSummary -> FleetSummary;
     /// Reads each gate. One that cannot be read is closed.
     ReadGates { signals: BTreeSet<Signal> } -> BTreeMap<Signal, GateState>;
-    /// Reads the instance's place in the load balancers. The answer is empty if no recent reading covers it.
+    /// Reads the instance's state in the load balancers. The answer is empty if no recent reading covers it.
     ReadTargetHealth { in_a_hurry: bool } -> Option<TargetHealth>;
 
     DescribeMember -> Option<Member>;
@@ -170,7 +170,7 @@ requests! {
     AwaitResize { group: Group } -> ();
 }
 
-/// Less time than the engine would give a request. Running out of it counts as a failure of `api`.
+/// A time limit that is shorter than the engine's own. Running out of it counts as a failure of `api`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct TimeLimit {
     pub api: Api,
@@ -191,7 +191,7 @@ pub enum WhichNode {
         limit: Option<SignedDuration>,
     },
     Other(Box<Node>),
-    /// It is read first, and left alone unless it is this instance's.
+    /// A Node by name, which is read first and left alone unless it is this instance's.
     Named(String, InstanceId),
 }
 

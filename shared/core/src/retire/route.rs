@@ -103,7 +103,7 @@ impl Route {
         }
     }
 
-    /// Whether Offramp decided on it, and may back out.
+    /// Whether Offramp chose this route, and may back out.
     pub(super) fn is_voluntary(self) -> bool {
         matches!(
             self,

@@ -7,15 +7,15 @@ use crate::{
     seconds,
 };
 
-/// A call that has had this long counts as unanswered.
+/// How long a call may take before it counts as unanswered.
 const CALL_LIMIT: SignedDuration = seconds(12);
 const ONLY_ROUND_CALL_LIMIT: SignedDuration = seconds(4);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Sending {
-    /// No call starts after this.
+    /// The latest time at which a call may start.
     pub last_start: Timestamp,
-    /// Set if no later round follows in this invocation. Each call is then awaited, but not past this time.
+    /// Until when calls are awaited. It is set if no later round follows in this invocation.
     pub cut_off_at: Option<Timestamp>,
 }
 

@@ -1,5 +1,5 @@
-//! What a retirement's route, cause and function ask of its stages. The stages read these terms, and ask for none of
-//! the three.
+//! What a retirement's route, cause and Lambda function require of its stages. The stages read these terms, and never
+//! those three directly.
 
 use jiff::Timestamp;
 
@@ -24,8 +24,8 @@ pub(super) struct Terms {
     // By the route.
     pub moves: Moves,
     pub is_by_choice: bool,
-    /// Something of ours holds the instance, and lets it go once pods, volumes and targets have left. Otherwise only
-    /// the pods are worth waiting for.
+    /// Offramp holds the instance until its pods, volumes and targets have left. Otherwise only the pods are worth
+    /// waiting for.
     pub holds_instance: bool,
     /// The node can stay after all. So the drain ends nothing that cannot come back, waits for what it has moved,
     /// and backs out if that fails.
@@ -35,13 +35,13 @@ pub(super) struct Terms {
     /// It undoes another retirement's launch, which no pause or teardown stops.
     pub cleans_up: bool,
 
-    // By the function. Intake never waits, and leaves both to the worker.
+    // By the Lambda function. Intake never waits, and leaves both to the worker.
     pub watches: bool,
     /// It may take the fleet Lease, and give a workload another pod.
     pub changes_capacity: bool,
 
     // By the cause.
-    /// The cause by which Pauses and gates know it.
+    /// The cause against which Pauses and gates are matched.
     pub held_as: Option<CauseKind>,
     pub replaces_first: bool,
     pub is_interrupted: bool,
@@ -53,7 +53,7 @@ pub(super) struct Terms {
     pub honours_do_not_disrupt: bool,
     /// The node has a fault, which may clear as its pods leave and come back with them.
     pub repairs_working_node: bool,
-    /// Holding a hook would not save pods that only come back to the node. Their PDB is the one reason to try.
+    /// Pods that keep returning to the node are left there, unless they have a PDB. Holding a hook would not save them.
     pub leaves_returning_pods: bool,
 }
 
@@ -135,7 +135,7 @@ impl Terms {
         self.moves == Moves::RemediablePods
     }
 
-    /// Whether the instance is let go on the strength of this drain.
+    /// Whether the instance is released or terminated once this drain is done.
     pub fn releases(self) -> bool {
         self.moves == Moves::AllPods && self.holds_instance
     }

@@ -20,48 +20,48 @@ pub trait Cloud: Send + Sync {
 
     async fn instances(&self, ids: &[InstanceId]) -> Result<Vec<Instance>>;
 
-    /// In any state.
+    /// Lists the instances with this tag, in any state.
     async fn instances_tagged(&self, tag: &TagMatch) -> Result<Vec<Instance>>;
 
-    /// Instances with a scheduled event or a failing status check: this one, or all in the region.
+    /// Lists the instances with a scheduled event or a failing status check: this one, or all in the region.
     async fn instance_statuses(&self, only: Option<&InstanceId>) -> Result<Vec<InstanceStatus>>;
 
     async fn members(&self, ids: &[InstanceId]) -> Result<Vec<Member>>;
 
     async fn groups(&self, names: &[String], members: Members) -> Result<Vec<Group>>;
 
-    /// With their members.
+    /// Lists the groups with this tag, with their members.
     async fn groups_tagged(&self, tag: &TagMatch) -> Result<Vec<Group>>;
 
-    /// Empty if the group is gone.
+    /// Lists the group's lifecycle hooks, or none if the group is gone.
     async fn hooks(&self, group: &str) -> Result<Vec<LifecycleHook>>;
 
-    /// The latest page only, newest first.
+    /// Lists the latest page of the group's scaling activities, newest first.
     async fn activities(&self, group: &str) -> Result<Vec<Activity>>;
 
-    /// The templates that this group launches from.
+    /// Returns the templates that this group launches from.
     async fn launch_templates(&self, group: &Group) -> Result<Vec<LaunchTemplate>>;
 
-    /// An instance refresh is pending, under way, or being cancelled or rolled back.
+    /// Whether an instance refresh is pending, under way, or being cancelled or rolled back.
     async fn is_refreshing(&self, group: &str) -> Result<bool>;
 
-    /// EKS is creating, updating or deleting this managed node group.
+    /// Whether EKS is creating, updating or deleting this managed node group.
     async fn is_node_group_busy(&self, node_group: &str) -> Result<bool>;
 
-    /// Those of the cluster and of these groups. No request is made unless there is a group, or the last
-    /// `cluster_state` showed zonal shift enabled.
+    /// Lists the zonal shifts of the cluster and of these groups. No request is made unless there is a group, or the
+    /// last `cluster_state` showed zonal shift enabled.
     async fn zonal_shifts(&self, groups: &[String]) -> Result<Vec<ZonalShift>>;
 
-    /// The state of each CloudWatch alarm, of any type, by name.
+    /// Returns the state of each CloudWatch alarm, of any type, by name.
     async fn alarm_states(&self, names: &[String]) -> Result<BTreeMap<String, String>>;
 
-    /// The series that an instant query returns.
+    /// Runs an instant query, and returns its series.
     async fn query_prometheus(&self, url: &str, query: &str) -> Result<Vec<String>>;
 
-    /// ARNs of the target groups in the cluster's VPC whose targets are instances, and its Classic Load Balancers.
+    /// Lists the ARNs of the instance target groups in the cluster's VPC, and its Classic Load Balancers.
     async fn target_groups(&self) -> Result<Vec<String>>;
 
-    /// Empty if the target group is gone.
+    /// Lists the target group's targets, or none if it is gone.
     async fn targets(&self, target_group: &str) -> Result<Vec<Target>>;
 
     async fn heartbeat(&self, hook: &HookCall) -> Result<HookState>;
@@ -70,17 +70,17 @@ pub trait Cloud: Send + Sync {
 
     async fn resize(&self, group: &str, size: Resize) -> Result<()>;
 
-    /// `LaunchInstances` for one instance. A repeat with the same token launches no other.
+    /// Calls `LaunchInstances` for one instance. A repeat with the same token launches no other.
     async fn launch(&self, group: &str, zone: &str, client_token: &str) -> Result<Launch>;
 
-    /// Through Auto Scaling, which fires the terminate hooks.
+    /// Terminates the instance through Auto Scaling, which fires the terminate hooks.
     async fn terminate_member(&self, instance: &InstanceId, decrement: bool) -> Result<()>;
 
-    /// Through EC2, for an instance in no group.
+    /// Terminates the instance through EC2, and not through a group.
     async fn terminate_instance(&self, instance: &InstanceId) -> Result<()>;
 
     async fn reboot(&self, instance: &InstanceId) -> Result<()>;
 
-    /// Puts a message on the wake queue, or on the sweep queue if it is for that. The delay is whole seconds, at most 900.
+    /// Sends a wake-up to the wake queue or the sweep queue, by its kind. The delay is whole seconds, at most 900.
     async fn wake(&self, wake_up: &WakeUp, delay: SignedDuration) -> Result<()>;
 }

@@ -40,11 +40,11 @@ pub enum Change {
 pub trait Cluster: Send + Sync {
     async fn node(&self, name: &str) -> Result<Option<Node>>;
 
-    /// The node whose provider id names this instance. `guesses` are names to try first. Unless one of them
-    /// is a Ready Node, the answer is the greatest by [`Node::liveness`] in a complete, fresh list.
+    /// Finds the node whose provider id names this instance. `guesses` are names to try first. Unless one of them is a
+    /// Ready Node, the answer is the greatest by [`Node::liveness`] in a complete, fresh list.
     async fn find_node(&self, instance: &InstanceId, guesses: &[String]) -> Result<Option<Node>>;
 
-    /// All nodes, or those of one zone.
+    /// Lists all nodes, or those of one zone.
     async fn nodes(&self, zone: Option<&str>) -> Result<Vec<Node>>;
 
     async fn cordoned_nodes(&self) -> Result<Vec<Node>>;
@@ -52,18 +52,18 @@ pub trait Cluster: Send + Sync {
     /// Writes what differs in `unschedulable`, taints, labels and annotations, and returns the new node.
     async fn change_node(&self, from: &Node, to: &Node) -> Result<Node>;
 
-    /// By UID. A node that is already gone is no error.
+    /// Deletes the node by UID. One that is already gone is no error.
     async fn delete_node(&self, node: &Node) -> Result<()>;
 
     async fn pods_on(&self, node: &str) -> Result<Listing<Pod>>;
 
-    /// The one read that may be stale, so no instance is let go on its word. It comes from the API
-    /// server's cache, where a consistent list may have to read every pod of the cluster from etcd.
+    /// Lists the node's pods from the API server's cache, since a consistent list may have to read every pod from etcd.
+    /// This is the one read that may be stale, so no instance is released or terminated because of it.
     async fn cached_pods_on(&self, node: &str) -> Result<Listing<Pod>>;
 
     async fn pods_in(&self, namespace: &str) -> Result<Vec<Pod>>;
 
-    /// The pods of these workloads, which are all in `namespace` and all meet `narrowing`.
+    /// Lists the pods of these workloads, which are all in `namespace` and all meet `narrowing`.
     async fn pods_of(
         &self,
         namespace: &str,
@@ -71,37 +71,37 @@ pub trait Cluster: Send + Sync {
         narrowing: Option<&Requirement>,
     ) -> Result<Vec<Pod>>;
 
-    /// As much as may be read of a pod's owner.
+    /// Returns as much of a pod's owner as may be read.
     async fn owner(&self, owner: &WorkloadRef) -> Result<OwnerSpec>;
 
-    /// Unfinished pods that have no node.
+    /// Lists the unfinished pods that have no node.
     async fn pending_pods(&self) -> Result<Vec<Pod>>;
 
     /// Streams every unfinished pod that has a node, a page at a time. A pod may be seen twice.
     async fn survey_pods(&self, visit: &mut (dyn FnMut(PodBrief) + Send)) -> Result<()>;
 
-    /// The PDBs of one namespace, or of all.
+    /// Lists the PDBs of one namespace, or of all.
     async fn pdbs(&self, namespace: Option<&str>) -> Result<Listing<Pdb>>;
 
-    /// Changes after a listing. The stream may end or fail at any time; the caller then lists again.
+    /// Streams the changes after a listing. The stream may end or fail at any time; the caller then lists again.
     async fn watch(&self, feed: Feed) -> Result<BoxStream<'static, Result<Change>>>;
 
-    /// By UID, with the pod's own grace period, and never retried here.
+    /// Evicts the pod by UID, with its own grace period. The call is never retried here.
     async fn evict(&self, pod: &Pod) -> Result<Eviction>;
 
-    /// By UID, past any PDB. The answer is `Accepted` or `Gone`.
+    /// Deletes the pod by UID, past any PDB. The answer is `Accepted` or `Gone`.
     async fn delete_pod(&self, pod: &Pod, grace: SignedDuration) -> Result<Eviction>;
 
     /// Takes the pod from its ReplicaSet or, with `None`, puts it back. By UID. A pod that is gone is no error.
     async fn set_detached(&self, pod: &Pod, detached: Option<&Detached>) -> Result<()>;
 
-    /// The volumes of those claims that exist and are bound.
+    /// Returns the volumes of those claims that exist and are bound.
     async fn volumes(&self, claims: &[ObjectName]) -> Result<Vec<Volume>>;
 
-    /// Every bound volume of the cluster that [`Volume::is_pinned`].
+    /// Lists every bound volume of the cluster that [`Volume::is_pinned`].
     async fn pinned_volumes(&self) -> Result<Vec<Volume>>;
 
-    /// The PersistentVolumes that have a VolumeAttachment to this node.
+    /// Lists the PersistentVolumes that have a VolumeAttachment to this node.
     async fn attached_volumes(&self, node: &str) -> Result<Vec<String>>;
 
     async fn deployment(&self, name: &ObjectName) -> Result<Option<Deployment>>;
@@ -117,16 +117,16 @@ pub trait Cluster: Send + Sync {
         extra_replica_note: Option<&str>,
     ) -> Result<()>;
 
-    /// Empty if Karpenter is not installed.
+    /// Lists Karpenter's NodePools, or none if it is not installed.
     async fn node_pools(&self) -> Result<Vec<NodePool>>;
 
-    /// The defaults if there is no policy or its resource type is not installed. An invalid one is an error.
+    /// Returns the policy, or the defaults if it or its resource type is absent. An invalid one is an error.
     async fn policy(&self) -> Result<Policy>;
 
-    /// One that cannot be decoded is an error.
+    /// Reads the instance's Retirement. One that cannot be decoded is an error.
     async fn retirement(&self, instance: &InstanceId) -> Result<Option<Retirement>>;
 
-    /// One that cannot be decoded is listed as `unreadable`, like a Roll.
+    /// Lists all Retirements. One that cannot be decoded is listed as `unreadable`, like a Roll.
     async fn retirements(&self) -> Result<Vec<Retirement>>;
 
     /// Writes the status, first creating the resource if it has no version. Returns it as stored.
@@ -134,7 +134,7 @@ pub trait Cluster: Send + Sync {
 
     async fn delete_retirement(&self, retirement: &Retirement) -> Result<()>;
 
-    /// Stores a finished one as a PastRetirement. One that exists already is no error.
+    /// Stores a finished Retirement as a PastRetirement. One that exists already is no error.
     async fn archive_retirement(&self, retirement: &Retirement) -> Result<()>;
 
     /// Deletes the PastRetirements that finished in an hour before this time's.
@@ -142,7 +142,7 @@ pub trait Cluster: Send + Sync {
 
     async fn rolls(&self) -> Result<Vec<Roll>>;
 
-    /// Names it after its group, with a random ending.
+    /// Creates a Roll that is named after its group, with a random suffix.
     async fn create_roll(&self, spec: &RollSpec) -> Result<Roll>;
 
     /// Writes the status.
@@ -150,17 +150,17 @@ pub trait Cluster: Send + Sync {
 
     async fn delete_roll(&self, roll: &Roll) -> Result<()>;
 
-    /// Empty if their resource type is not installed.
+    /// Lists the Pauses, or none if their resource type is not installed.
     async fn pauses(&self) -> Result<Vec<Pause>>;
 
-    /// The series that an instant query returns, through the API server's proxy.
+    /// Runs an instant query through the API server's proxy, and returns its series.
     async fn query_prometheus_service(&self, service: &ServicePort, query: &str) -> Result<Vec<String>>;
 
     async fn lease(&self, name: &str) -> Result<Option<Lease>>;
 
-    /// Creates it if it has no version. Returns it as stored.
+    /// Writes the Lease, creating it if it has no version. Returns it as stored.
     async fn store_lease(&self, lease: &Lease) -> Result<Lease>;
 
-    /// An event that exists already is no error.
+    /// Creates an Event. One that exists already is no error.
     async fn record_event(&self, event: &Event) -> Result<()>;
 }

@@ -17,7 +17,7 @@ pub use offramp_core::{
 
 pub type Result<T, E = ApiError> = std::result::Result<T, E>;
 
-/// Hears of each timeline entry once it is stored, or, while records cannot be stored, once it is made.
+/// A receiver of each timeline entry once it is stored or, while records cannot be stored, once it is made.
 pub trait Observer: Send + Sync {
     fn happened(&self, retirement: &Retirement, entry: &Entry);
 }

@@ -12,7 +12,7 @@ use crate::{
     lease::{Held, Urgency},
 };
 
-/// Time enough for a guarded write and what follows it.
+/// The time needed for a guarded write and what follows it.
 const TIME_FOR_A_WRITE: SignedDuration = seconds(20);
 const PATIENCE: SignedDuration = seconds(10);
 
@@ -46,7 +46,7 @@ impl Reconciler<'_> {
     pub(super) async fn unlock(&mut self, store: bool, keep_lease: bool) -> Result<()> {
         let lease = self.lock.take().ok_or_else(not_held)?;
         let stored = if store { self.store.store(Store::Required, &mut self.seen).await } else { Ok(()) };
-        // After a conflict, the record in hand may be out of date.
+        // After a conflict, the record in memory may be out of date.
         let is_current = store && !stored.as_ref().is_err_and(|error| error.kind == ApiErrorKind::Conflict);
         if (is_current || lease.has_written_ahead()) && !lease.surges().awaits_restoring(&self.store.record) {
             lease.surges().note(&self.store.record);

@@ -35,7 +35,7 @@ pub(crate) struct Reconciler<'e> {
     pod_watch: PodWatch,
     removals: Removals<'e>,
     lock: Option<Held>,
-    /// The group that the notice in hand names.
+    /// The group that the current notice names.
     hook_group: Option<String>,
 }
 
@@ -72,7 +72,7 @@ impl<'e> Reconciler<'e> {
         if reconciler.observe().await { reconciler.run().await } else { Ok(()) }
     }
 
-    /// An error means that the notice cannot be judged or stored yet.
+    /// Judges a notice, and adds its cause if it is taken. An error means that it cannot be judged or stored yet.
     pub async fn accept(&mut self, notice: &Notice) -> Result<Acceptance> {
         let verdict =
             self.follow_plans(|seen, record, now| retire::accept(seen, record, notice, now)).await?;
@@ -95,7 +95,7 @@ impl<'e> Reconciler<'e> {
         requeued
     }
 
-    /// Goes on for as long as that is worth it in this invocation, and returns when the next reconcile is due.
+    /// Reconciles for as long as that is worth it in this invocation, and returns when the next reconcile is due.
     async fn reconcile(&mut self) -> Timestamp {
         let mut conflicts = 0;
         let mut requeue_at = self.engine.now();
@@ -123,7 +123,7 @@ impl<'e> Reconciler<'e> {
         requeue_at
     }
 
-    /// The reads that every reconcile starts from. Returns whether there is work.
+    /// Makes the reads that every reconcile starts from. Returns whether there is work.
     async fn observe(&mut self) -> bool {
         self.read_record_and_account().await;
         if self.store.has_work() {
@@ -132,7 +132,7 @@ impl<'e> Reconciler<'e> {
         self.store.has_work()
     }
 
-    /// Does as the planner says, until it is done.
+    /// Answers the planner's requests until it is done.
     async fn follow_plans<T>(
         &mut self,
         planner: impl Fn(&Observation, Record, Timestamp) -> Plan<T>,

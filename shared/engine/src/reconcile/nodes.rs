@@ -14,7 +14,7 @@ use offramp_core::{
 use super::Reconciler;
 use crate::{Api, ApiError, ApiErrorKind, Cluster, Engine, Result};
 
-/// A kubelet writes its Node every so often, so one conflict says nothing.
+/// How often a patch is tried. A kubelet writes its Node every so often, so a conflict is routine.
 const PATCH_TRIES: usize = 4;
 
 impl Reconciler<'_> {
@@ -82,7 +82,7 @@ impl Reconciler<'_> {
     }
 }
 
-/// Returns the Node as it then is. `None`: it is gone.
+/// Patches the Node, and returns it as it then is, or `None` if it is gone.
 async fn patch(cluster: &dyn Cluster, mut node: Node, patch: &NodePatch) -> Result<Option<Node>> {
     let mut tries = 1;
     loop {
@@ -101,7 +101,7 @@ async fn patch(cluster: &dyn Cluster, mut node: Node, patch: &NodePatch) -> Resu
     }
 }
 
-/// A name is only a guess, which the provider id must confirm.
+/// Returns the first Node of these names whose provider id names the instance.
 async fn by_name(cluster: &dyn Cluster, id: &InstanceId, names: &[String]) -> Result<Option<Node>> {
     for name in names {
         let node = cluster.node(name).await?;
@@ -112,7 +112,7 @@ async fn by_name(cluster: &dyn Cluster, id: &InstanceId, names: &[String]) -> Re
     Ok(None)
 }
 
-/// The name of a Ready Node that has this running instance's name, and no provider id.
+/// Returns the name of a Ready Node that has this running instance's name, and no provider id.
 pub(super) async fn unproven(cluster: &dyn Cluster, instance: &Instance) -> Result<Option<String>> {
     let name = instance.private_dns_name.as_deref().filter(|name| !name.is_empty() && instance.state.is_up());
     let Some(name) = name else { return Ok(None) };

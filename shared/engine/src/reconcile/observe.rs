@@ -20,7 +20,7 @@ impl Reconciler<'_> {
     pub(super) async fn read_record_and_account(&mut self) {
         let record = self.store.read(self.seen.until).shared();
         let the_rest = async {
-            // Many wake-ups have been overtaken, and AWS rations its calls.
+            // Many wake-ups have been superseded, and AWS throttles calls.
             let mut group = self.hook_group.clone();
             if self.seen.caller == Caller::Worker
                 && let Ok(Ok(Some(record))) = timeout(HEAD_START, record.clone()).await
@@ -43,8 +43,8 @@ impl Reconciler<'_> {
         self.store.adopt(stored, &mut self.seen);
     }
 
-    /// AWS gets little time, because a spot drain can go ahead without it. The group that is expected is read beside
-    /// the instance, and counts only if the instance then names it.
+    /// Reads what AWS says of the instance, with a short time limit because a spot drain can go ahead without it. The
+    /// expected group is read in parallel, and counts only if the instance then names it.
     async fn read_account(&self, expected_group: Option<&str>) -> AwsView {
         let (engine, id, status) = (self.engine, &self.store.record.instance, &self.store.record.status);
         let reads = &engine.reads;

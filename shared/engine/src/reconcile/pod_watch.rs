@@ -13,18 +13,18 @@ use tokio::sync::Mutex;
 
 use crate::{ApiError, ApiErrorKind, Change, Cluster, Engine, Feed, Result};
 
-/// With pods in more namespaces, one list of all PDBs is cheaper than one each.
+/// The most namespaces whose PDBs are listed separately. Beyond that, one list of all PDBs is cheaper.
 const NAMESPACES_READ_APART: usize = 6;
 /// Without watches, how often to list.
 const POLL_EVERY: SignedDuration = SignedDuration::from_secs(1);
 
-/// `None` marks the end of one of the watches.
+/// The merged watches, in which `None` marks the end of one of them.
 type Changes = SelectAll<BoxStream<'static, Option<Change>>>;
 
 #[derive(Default)]
 pub(super) struct PodWatch {
     feeds: Vec<Feed>,
-    /// Behind a lock only because streams are not `Sync`.
+    /// The open watches. They are behind a lock only because streams are not `Sync`.
     changes: Option<Mutex<Changes>>,
 }
 
@@ -65,7 +65,7 @@ impl PodWatch {
         Ok(())
     }
 
-    /// Returns after the next changes, or at the given time.
+    /// Waits for the next changes and applies them, or returns at the given time.
     pub async fn await_change(
         &mut self,
         engine: &Engine,

@@ -22,9 +22,9 @@ use tokio::{sync::Mutex, time::timeout};
 
 use crate::{ApiErrorKind, Engine, Eviction, pacer::EvictionLine};
 
-/// Per node. The pacer bounds all nodes of a process together.
+/// The most calls at once for one node. The pacer bounds all nodes of a process together.
 const PARALLEL_CALLS: usize = 32;
-/// A call that takes longer makes room for others.
+/// How long a call may take before it makes room for others.
 const SLOW_AFTER: Duration = Duration::from_secs(2);
 /// The same for a pod whose last call was slow.
 const SLOW_AGAIN_AFTER: Duration = Duration::from_millis(100);
@@ -36,7 +36,7 @@ pub(super) struct Removals<'e> {
     line: EvictionLine,
     /// The UIDs of the pods for which a call has been slow.
     slow_pods: BTreeSet<String>,
-    /// Behind a lock only because futures are not `Sync`.
+    /// The slow calls. They are behind a lock only because futures are not `Sync`.
     in_flight: Mutex<FuturesUnordered<BoxFuture<'e, AnsweredRemoval>>>,
 }
 
@@ -67,7 +67,7 @@ impl<'e> Removals<'e> {
         seen.failed_evictions.clear();
     }
 
-    /// Also stops at the first call that turns slow, so that the plan is made again.
+    /// Sends a round. It stops early at the first call that turns slow, so that the plan is made again.
     pub async fn send(&mut self, round: Round, sending: Sending, seen: &mut Observation) {
         seen.is_in_a_storm |= round.lanes.len() > 1 && self.line.is_in_a_storm();
         let (engine, line, slow_pods) = (self.engine, &self.line, &self.slow_pods);

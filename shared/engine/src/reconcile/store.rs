@@ -1,4 +1,4 @@
-//! Keeps the record in hand and the stored one in step: versions, conflicts, tokens and the wake-up's copy.
+//! Keeps the record in memory and the stored one in step: versions, conflicts, tokens and the wake-up's copy.
 
 use jiff::Timestamp;
 use offramp_core::{
@@ -21,11 +21,11 @@ pub(super) struct RecordStore<'e> {
     stored_harm: bool,
     /// The status as the API server last had it.
     stored: Status,
-    /// Of the wake-up that this invocation serves. Intake has none.
+    /// The token of the wake-up that this invocation serves. Intake has none.
     token: Option<Token>,
     /// Notices that `record` has and the stored one may not.
     unstored: Vec<Notice>,
-    /// The number of the last timeline entry that the observer has heard of.
+    /// The number of the last timeline entry that was reported to the observer.
     reported: u32,
 }
 
@@ -50,7 +50,7 @@ impl<'e> RecordStore<'e> {
         Self { token: Some(token), unstored, reported: self.record.status.last_entry(), ..self }
     }
 
-    /// For the planner, whose plan has it again.
+    /// Moves the record out for the planner, which returns it in its plan.
     pub fn lend(&mut self) -> Record {
         let blank = Record::blank(self.record.instance.clone());
         std::mem::replace(&mut self.record, blank)
@@ -64,12 +64,12 @@ impl<'e> RecordStore<'e> {
         !self.unstored.is_empty()
     }
 
-    /// The stored record is at rest, or in another wake-up's care.
+    /// Whether the stored record is inactive, or another wake-up has taken it over.
     pub fn has_nothing_to_do_for(&self, stored: &Status) -> bool {
         self.is_superseded_in(stored) || (!stored.is_active() && self.unstored.is_empty())
     }
 
-    /// Another wake-up has taken the chain over, and this one brings nothing new.
+    /// Whether another wake-up has taken the chain over, and this one brings nothing new.
     fn is_superseded_in(&self, stored: &Status) -> bool {
         self.token.as_ref().is_some_and(|token| !token.may_follow(stored.token())) && self.unstored.is_empty()
     }
@@ -78,7 +78,7 @@ impl<'e> RecordStore<'e> {
         self.engine.briefly(Api::Cluster, until, self.engine.record(&self.record.instance)).await
     }
 
-    /// Works from what was read, keeping only what the stored record cannot know yet.
+    /// Adopts the record that was read, keeping from memory only what the stored one cannot have yet.
     pub fn adopt(&mut self, read: Result<Option<Record>>, seen: &mut Observation) {
         let record = match read {
             Ok(record) => record,
@@ -108,7 +108,7 @@ impl<'e> RecordStore<'e> {
         self.record = record;
     }
 
-    /// After a conflict.
+    /// Reads the record again after a conflict.
     pub async fn reload(&mut self, seen: &mut Observation) -> Result<()> {
         let read = self.read(seen.until).await;
         let (lost, reported) = (self.record.status.clone(), self.reported);
@@ -119,7 +119,7 @@ impl<'e> RecordStore<'e> {
         seen.storage.clone()
     }
 
-    /// Returns whether the notice is news. An involuntary one is stored with the first thing that is done for it.
+    /// Adds the cause, and returns whether the notice is new. An involuntary one is stored with its first action.
     pub async fn add(&mut self, notice: &Notice, cause: &Cause, seen: &mut Observation) -> Result<bool> {
         while self.record.status.take_notice(notice, cause, self.engine.now()) {
             if !cause.kind.is_voluntary() {
@@ -175,7 +175,8 @@ impl<'e> RecordStore<'e> {
         self.engine.briefly(Api::Cluster, until, self.engine.store_record(self.record.clone())).await
     }
 
-    /// A sweep that claims notifications changes nothing that a plan rests on, so the plan stands.
+    /// Adopts the stored version if a sweep has only claimed notifications, which no plan depends on. Returns whether
+    /// it did.
     async fn rebase(&mut self, until: Timestamp) -> bool {
         let Ok(Some(fresh)) = self.read(until).await else { return false };
         let is_rebased = fresh.spec == self.record.spec
@@ -219,7 +220,7 @@ impl<'e> RecordStore<'e> {
         self.engine.token_after(known.max_by_key(|token| token.sequence))
     }
 
-    /// Sends the next wake-up. The message that brought us here is acknowledged only after that.
+    /// Sends the next wake-up. The current message is acknowledged only after that.
     pub async fn requeue(&self, at: Timestamp, seen: &Observation) -> Result<()> {
         if !self.has_work() || !self.record.status.needs_wake_up(seen.storage.is_ok(), self.engine.now()) {
             return Ok(());

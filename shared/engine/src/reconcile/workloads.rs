@@ -21,7 +21,7 @@ pub(super) async fn owners(
     Ok(owners.iter().cloned().zip(specs).collect())
 }
 
-/// One list for each namespace.
+/// Lists the pods of these workloads, with one list for each namespace.
 pub(crate) async fn pods(engine: &Engine, workloads: &BTreeMap<WorkloadRef, Labels>) -> Result<Vec<Pod>> {
     let workloads = Vec::from_iter(workloads);
     let list = |these: &[(&WorkloadRef, &Labels)]| {

@@ -25,7 +25,7 @@ impl Reconciler<'_> {
         }
     }
 
-    /// Returns whether the call is still right.
+    /// Stores the intent and makes the checks before a call. Returns whether the call is still right.
     async fn prepare(&mut self, call: &Call) -> Result<bool> {
         self.store.store(call.store(), &mut self.seen).await?;
         if let Call::AddReplica { needs_backup, .. } = call {

@@ -21,23 +21,23 @@ use crate::{
     lease::{Held, Urgency},
 };
 
-/// Groups are asked about side by side, so that a slow one delays only itself.
+/// The most groups that are read at once, so that a slow one delays only itself.
 const GROUPS_AT_ONCE: usize = 24;
-/// Held while the fleet is read and planned, so that no plan rests on older readings than the one before it.
+/// The Lease held while the fleet is read and planned, so that no plan uses older readings than the one before it.
 const SWEEP_LEASE: &str = "sweep";
-/// The sweep is the safety net, so it goes ahead without that Lease after this long.
+/// How long a sweep waits for that Lease. It then goes ahead without it, since it recovers from other failures.
 const SWEEP_PATIENCE: SignedDuration = seconds(5);
 
 #[derive(Debug, Clone, Default)]
 pub struct Sweep {
     pub summary: FleetSummary,
-    /// For the caller to send. Each is handed out once.
+    /// The notifications for the caller to send. Each is handed out once.
     pub notifications: Vec<Notification>,
 }
 
 impl Engine {
-    /// Lost hooks are recovered even if the cluster cannot be read, and overdue retirements are revived even
-    /// if AWS cannot. An error says which it was.
+    /// Runs one sweep. Lost hooks are recovered even if the cluster cannot be read, and overdue retirements are woken
+    /// even if AWS cannot. An error says which it was.
     pub async fn sweep(&self, until: Timestamp) -> Result<Sweep> {
         let lease = self.await_lease(SWEEP_LEASE, self.now() + SWEEP_PATIENCE - seconds(1), Urgency::Sweep);
         let lease = self.within(Api::Cluster, SWEEP_PATIENCE, lease).await.ok().flatten();
@@ -46,7 +46,7 @@ impl Engine {
         sweep.inspect(|sweep| sweep.summary.unreadable.iter().for_each(|object| tracing::error!("{object}")))
     }
 
-    /// A whole sweep also recovers hooks and revives retirements, from whatever it could read.
+    /// Reads the inventory and the records. A full sweep also recovers hooks and wakes overdue retirements.
     async fn take_inventory(
         &self,
         reach: Reach,

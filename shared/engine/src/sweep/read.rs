@@ -29,7 +29,7 @@ const THROTTLED_FOR: SignedDuration = seconds(6);
 const TEMPLATES_READ_WITHIN: SignedDuration = seconds(6);
 
 impl Engine {
-    /// Returns what it could read even on a fault, since the groups alone are enough to recover hooks.
+    /// Reads the groups and instances. Returns what it read even on an error, as groups suffice to recover hooks.
     pub(super) async fn read_account(&self, limit: SignedDuration) -> (Inventory, Option<ApiError>) {
         let mut inventory = Inventory::default();
         let read = async {
@@ -67,7 +67,7 @@ impl Engine {
         (inventory, error)
     }
 
-    /// A reading that fails holds up only the decisions that depend on it.
+    /// Returns a reading if it is needed and succeeds. A failure holds up only the decisions that depend on it.
     pub(super) async fn optional<T>(
         &self,
         what: &str,
@@ -82,7 +82,7 @@ impl Engine {
         read.inspect_err(|error| tracing::warn!(fault = %error, "the sweep goes on without {what}")).ok()
     }
 
-    /// Returns `None` if they are not needed, or cannot be read.
+    /// Reads EC2's status checks and events. Returns `None` if they are not needed, or cannot be read.
     pub(super) async fn read_instance_statuses(
         &self,
         machines: &Machines<'_>,
@@ -182,8 +182,8 @@ impl Engine {
         Ok(pinned)
     }
 
-    /// What else is replacing the group's instances. No answer holds the whole group back until the next sweep,
-    /// so throttling is waited out until `patience`.
+    /// Returns what else is replacing the group's instances. A failed read holds the whole group back until the next
+    /// sweep, so throttling is waited out until `patience`.
     async fn other_work_on(&self, group: &Group, patience: Timestamp) -> Option<&'static str> {
         loop {
             let (is_busy, work) = match group.node_group() {
@@ -203,7 +203,7 @@ impl Engine {
         }
     }
 
-    /// Pods that can never be evicted from nodes that someone else has cordoned.
+    /// Returns the blockers of pods that can never be evicted from nodes that someone else has cordoned.
     async fn read_held_pods(&self, machines: &Machines<'_>) -> Result<BTreeMap<String, Vec<Blocker>>> {
         let cordoned = other_drains::cordoned_nodes(machines);
         let mut held: BTreeMap<String, Vec<Blocker>> = BTreeMap::new();

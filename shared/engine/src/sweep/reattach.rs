@@ -9,7 +9,7 @@ use offramp_core::{fleet::with_pods_left_detached, kubernetes::Node, record::Rec
 use crate::{Api, Engine, Result};
 
 impl Engine {
-    /// Returns what became of each node that may have had any. One that fails keeps its annotation, for the next sweep.
+    /// Reattaches pods, and returns each node's result. One that fails keeps its annotation for the next sweep.
     pub(super) async fn reattach_pods(
         &self,
         nodes: &[Node],

@@ -26,7 +26,7 @@ impl Engine {
         WakeUp::reconcile(record, self.token_after(record.status.token()), Vec::new())
     }
 
-    /// A wake-up that cannot be sent is sent by a later sweep.
+    /// Sends these wake-ups. One that cannot be sent is sent by a later sweep.
     pub(crate) async fn wake_all(&self, wake_ups: Vec<WakeUp>) {
         self.wake_after(wake_ups.into_iter().map(|wake_up| (wake_up, SignedDuration::ZERO)).collect()).await;
     }

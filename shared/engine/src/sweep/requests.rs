@@ -13,7 +13,7 @@ use crate::{Api, Engine, Result, lease::Urgency};
 
 /// How long an admission waits for a sweep, or another admission, to end.
 const PATIENCE: SignedDuration = seconds(15);
-/// In a storm, one message then names several nodes.
+/// The delay of a request to notify, so that one message names several nodes when many drain at once.
 const HARM_GATHERED_FOR: SignedDuration = seconds(1);
 
 impl Engine {

@@ -14,7 +14,7 @@ use offramp_core::{
 use super::GROUPS_AT_ONCE;
 use crate::{Api, Engine, Result, reconcile::workloads};
 
-/// Of a roll with more new nodes, each sweep looks at another part.
+/// The most new nodes of a roll that one sweep reads. With more, each sweep reads another part.
 const NEW_NODES_A_SWEEP: usize = 40;
 
 impl Engine {
@@ -58,7 +58,7 @@ impl Engine {
             .collect()
     }
 
-    /// The list is stored before any instance gets a cause, so a crash resumes the same roll.
+    /// Starts the waiting rolls. Each one's instances are stored before any gets a cause, so a crash resumes it.
     pub(super) async fn start_rolls(
         &self,
         mut rolls: Vec<Roll>,

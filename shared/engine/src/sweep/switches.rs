@@ -17,11 +17,11 @@ use offramp_core::{
 
 use crate::{Api, Engine};
 
-/// A server that hangs costs a sweep no more than this.
+/// The time limit of each read, in case a server hangs.
 const LONGEST_READ: SignedDuration = seconds(4);
 
 impl Engine {
-    /// The state of each gate. One that cannot be read is closed.
+    /// Returns the state of each gate. One that cannot be read is closed.
     pub async fn read_gates(
         &self,
         signals: BTreeSet<Signal>,
@@ -64,7 +64,7 @@ impl Engine {
         (Signal::Query(asked), state)
     }
 
-    /// EKS's taint shows a shift even where ARC cannot be asked.
+    /// Reads the zonal shifts. EKS's taint shows a shift even where ARC cannot be asked.
     pub(super) async fn read_zonal_shifts(
         &self,
         inventory: &Inventory,

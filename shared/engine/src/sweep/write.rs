@@ -15,17 +15,17 @@ use offramp_core::{
 use crate::{ApiErrorKind, Engine, Result, lease::Held};
 
 const PARALLEL_WRITES: usize = 12;
-/// Past this the routine ones are dropped, since the sweep's notifications wait for its end.
+/// The most routine Events that a sweep writes, since its notifications wait for its end.
 const EVENTS_A_SWEEP: usize = 100;
 
 pub(super) struct Writer<'a> {
     engine: &'a Engine,
     fleet: &'a Fleet<'a>,
-    /// As last read or stored.
+    /// The records as last read or stored.
     records: BTreeMap<InstanceId, Record>,
     events: Vec<Event>,
     roll_news: Vec<Notification>,
-    /// No write starts after this.
+    /// The latest time at which a write may start.
     until: Timestamp,
 }
 
@@ -35,7 +35,7 @@ impl<'a> Writer<'a> {
         Self { engine, fleet, records, events: Vec::new(), roll_news: Vec::new(), until }
     }
 
-    /// Returns whether the note was stored on the Lease. Without the Lease, nothing is admitted.
+    /// Writes the plan, and returns whether the note was stored on the Lease. Without the Lease, nothing is admitted.
     pub async fn write(
         &mut self,
         plan: FleetPlan,
@@ -88,7 +88,7 @@ impl<'a> Writer<'a> {
         self.engine.write_each(items, until.min(self.until), write).await
     }
 
-    /// Wakes each record that now has work. Returns whether a write's fate is unknown.
+    /// Stores the records and wakes each that has work. Returns whether the outcome of any write is unknown.
     async fn store_records(&mut self, records: Vec<Record>, until: Timestamp) -> bool {
         let engine = self.engine;
         let results =
@@ -127,7 +127,7 @@ impl<'a> Writer<'a> {
 }
 
 impl Engine {
-    /// No write starts after `until`.
+    /// Writes the items in parallel, and starts no write after `until`.
     async fn write_each<I, T, F>(
         &self,
         items: Vec<I>,
@@ -149,7 +149,7 @@ impl Engine {
         results
     }
 
-    /// Claims what people have not been told yet. The claim is stored first, so nothing is told twice.
+    /// Claims and returns the unsent notifications. The claim is stored first, so that none is sent twice.
     pub(super) async fn claim_notifications(
         &self,
         mut records: Vec<Record>,

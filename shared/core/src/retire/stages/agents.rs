@@ -8,7 +8,7 @@ use crate::{
     seconds,
 };
 
-/// A DaemonSet that wants a node has made its pod by then.
+/// How soon a DaemonSet has created its pod on a new node.
 const CREATED_WITHIN: SignedDuration = seconds(60);
 
 pub(super) fn ready_since(node: &Node) -> Timestamp {
@@ -27,7 +27,7 @@ fn agents_on<'a>(planner: &Planner<'a>, node: &Node) -> Flow<Vec<&'a Pod>> {
         .collect())
 }
 
-/// Says which DaemonSet is not Ready on the new node. One that does not work on the old node either is let be.
+/// Returns which DaemonSet is not Ready on the new node, ignoring any that is not Ready on the old node either.
 pub(super) fn unready_agent(planner: &Planner<'_>, new: &Node, old: Option<&Node>) -> Flow<Option<String>> {
     let (agents, before) =
         (agents_on(planner, new)?, old.map_or(Ok(Vec::new()), |old| agents_on(planner, old))?);

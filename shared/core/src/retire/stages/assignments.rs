@@ -8,14 +8,14 @@ use crate::{
 };
 
 pub(super) struct ReplacementAssignments<'a> {
-    /// They take over from another instance.
+    /// The instances that take over from another instance.
     assigned: BTreeSet<&'a InstanceId>,
-    /// They are on their way out themselves.
+    /// The instances that are leaving themselves.
     leaving: BTreeSet<&'a InstanceId>,
 }
 
 impl<'a> ReplacementAssignments<'a> {
-    /// `in_use` has taken over the pods of the instance that `surge` was made for.
+    /// Works out the assignments from the other records. `in_use` has taken over from the instance of `surge`.
     pub fn beside(surge: &Surge, in_use: Option<&'a InstanceId>, others: &'a [Record]) -> Self {
         let (mut assigned, mut leaving, mut successors) =
             (BTreeSet::from_iter(in_use), BTreeSet::new(), Vec::new());
@@ -41,7 +41,7 @@ impl<'a> ReplacementAssignments<'a> {
                 assigned.insert(replacement);
             }
         }
-        // A new instance that was itself replaced has passed its part on: spare, or taking over from another.
+        // If a new instance was itself replaced, its replacement inherits its role: spare, or taking over from another.
         while let Some(index) = successors.iter().position(|(instance, _)| assigned.contains(instance)) {
             assigned.insert(successors.swap_remove(index).1);
         }

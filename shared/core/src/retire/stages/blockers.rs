@@ -21,10 +21,10 @@ use crate::{
     seconds,
 };
 
-/// As many as the record keeps.
+/// The most blockers that get an Event at once, which is as many as the record keeps.
 const EVENTS_AT_ONCE: usize = 20;
 
-/// Only if `is_thorough` are the PDBs' other pods read.
+/// Records why each pod is still on the node. The PDBs' other pods are read only if `is_thorough`.
 pub(super) fn set_pod_blockers(
     planner: &mut Planner<'_>,
     node: &Node,
@@ -103,7 +103,7 @@ pub(super) fn set_pod_blockers(
     Ok(())
 }
 
-/// What ends the wait for the pods, short of a deadline.
+/// Returns what ends the wait for the pods, short of a deadline.
 pub(in crate::retire) fn drain_limit(
     planner: &Planner<'_>,
     node: &Node,
@@ -119,7 +119,7 @@ fn may_await_operator(status: &Status, now: Timestamp) -> bool {
     status.drain.as_ref().is_some_and(|drain| drain.gives_operators_time(now))
 }
 
-/// The pods of the namespaces in which a PDB is short of healthy pods, or pins a role. `None`: they could not be read.
+/// Lists the pods of the namespaces in which a PDB lacks healthy pods or pins a role. Returns `None` if that fails.
 fn read_peers<'a>(planner: &Planner<'a>, pods: &[&Pod]) -> Flow<Option<&'a [Pod]>> {
     let closed = planner.seen.pods.pdbs().iter().filter(|pdb| pdb.allowed == 0);
     let unwell = closed.filter(|pdb| {
@@ -133,8 +133,8 @@ fn read_peers<'a>(planner: &Planner<'a>, pods: &[&Pod]) -> Flow<Option<&'a [Pod]
     Ok(caught(planner.ask(ListPodsIn { namespaces }))?.ok().map(Vec::as_slice))
 }
 
-/// The nodes of a group that is being deleted take turns under one PDB. While its pods move on any of them,
-/// none has stalled.
+/// Counts a change to a progressing PDB as progress. The nodes of a group that is being deleted take turns under one
+/// PDB, and none has stalled while its pods move on any of them.
 fn count_other_nodes_progress(planner: &mut Planner<'_>, blockers: &[Blocker]) {
     let pods = &planner.seen.pods;
     let is_progressing = |pod: &&Pod| {

@@ -35,7 +35,7 @@ impl<'a> CapacityLock<'a> {
         self.others.iter().map(|other| &other.status).filter(|status| status.is_active())
     }
 
-    /// The other records' outstanding surges. One that is being transferred counts once.
+    /// Returns the other records' outstanding surges. One that is being transferred counts once.
     pub fn outstanding(self) -> impl Iterator<Item = (&'a Status, &'a Surge)> {
         let is_transferred = move |surge: &Surge| {
             self.others.iter().any(|other| {
@@ -55,22 +55,22 @@ impl<'a> CapacityLock<'a> {
         group.desired.saturating_sub(self.standing().count() as u32)
     }
 
-    /// How many others began to wait for any new node before this surge did.
+    /// Returns how many others began to wait for any new node before this surge did.
     pub fn waiting_before(self, surge: &Surge) -> usize {
         let waiting = self.active().filter(|other| other.awaits_replacement());
         let surges = waiting.filter_map(|other| other.surge.as_ref());
         surges.filter(|other| other.launched().is_none() && other.changed_at < surge.changed_at).count()
     }
 
-    /// How many of those surges a scale-in has undone, while their instances still wait in its hook.
+    /// Returns how many of the others' surges a scale-in has undone, while their instances still wait in its hook.
     pub fn surges_undone(self, group: &Group) -> u32 {
         let hooked = || self.standing().filter(|(status, _)| status.has(CauseKind::TerminateHook));
         let before = hooked().filter_map(|(_, surge)| surge.desired_without_surges).max().unwrap_or(0);
         before.saturating_sub(self.desired_without_surges(group)).min(hooked().count() as u32)
     }
 
-    /// The record's last write was to terminate its instance with a decrement, and this reading is from after it.
-    /// Had anything else taken the instance out, the group would be a member short.
+    /// Whether `group` shows the record's last write, a termination with a decrement. Had anything else taken the
+    /// instance out, the group would be a member short.
     fn shows_decrement_of(self, Record { instance, status, .. }: &Record, group: &Group) -> bool {
         let is_last_write = status.termination.as_ref().is_some_and(|call| call.decrement && call.confirmed)
             && status.surge.as_ref().is_none_or(|it| {
@@ -82,7 +82,7 @@ impl<'a> CapacityLock<'a> {
             && group.counted_members().count() + launching >= group.desired as usize
     }
 
-    /// The group is no larger than it was before this retirement's surge. `undone` of the others' surges do not count.
+    /// Whether the group is no larger than before this retirement's surge. `undone` of the others' surges do not count.
     pub fn shows_taken_back(self, status: &Status, group: &Group, undone: u32) -> bool {
         let before = status.surge.as_ref().and_then(|surge| surge.desired_without_surges);
         before.is_some_and(|before| {
@@ -90,7 +90,7 @@ impl<'a> CapacityLock<'a> {
         })
     }
 
-    /// How many empty nodes have been taken off the desired capacity since this retirement started.
+    /// Returns how many empty nodes have been taken off the desired capacity since this retirement started.
     fn emptied_during(self, status: &Status) -> u32 {
         let empty = self.others.iter().filter(|other| other.status.removes_empty_node());
         let calls = empty.filter_map(|other| other.status.termination.as_ref());
@@ -100,13 +100,13 @@ impl<'a> CapacityLock<'a> {
 }
 
 impl Lock {
-    /// It is in hand, but another record's unknown write keeps it from being used.
+    /// Whether the lock is held but unusable, because the outcome of another record's write is unknown.
     fn is_held_up(&self) -> bool {
         matches!(self, Self::Held(others) if others.iter().any(|other| other.status.holds_up_its_group()))
     }
 }
 
-/// The lock is released when the stage ends.
+/// Takes the lock and reads the group's other records. The lock is released when the stage ends.
 pub(super) fn lock<'a>(planner: &mut Planner<'a>, group: &str) -> Flow<CapacityLock<'a>> {
     take_lock(planner, group, true)
 }
@@ -158,8 +158,8 @@ pub(super) fn read_group_after<'a>(
     planner.ask(DescribeGroup { name: name.to_owned(), members, not_before }).map(Option::as_ref)
 }
 
-/// For a write that sets a number. One read that showed the last holder's change does not make the next one
-/// show it, so this waits until the answer does, or until all must.
+/// Reads the group for a write that sets a number. Reads are eventually consistent, so this waits until the answer
+/// shows the last holder's change, or until every read must.
 pub(super) fn read_current_group<'a>(
     planner: &Planner<'a>,
     lock: CapacityLock<'_>,
@@ -207,7 +207,7 @@ pub(super) fn await_resize(planner: &Planner<'_>, old: &Group) -> Flow {
     planner.act(AwaitResize { group: Group { members: Vec::new(), ..old.clone() } })
 }
 
-/// The members that came after the scale-up, each with its Node.
+/// Returns the members that came after the scale-up, each with its Node.
 pub(super) fn new_members<'a>(
     planner: &Planner<'a>,
     group: &Group,
@@ -223,8 +223,8 @@ pub(super) fn after_resize(planner: &Planner<'_>, group: &Group, sent: &Sent) ->
     if *sent == Sent::Applied { await_resize(planner, group) } else { sent.check() }
 }
 
-/// Someone else has brought the group back to its size before the surge, or below. An unused replacement's record
-/// is younger than its surge, and cannot tell.
+/// Whether someone else has lowered the group to its size before the surge, or below. An unused replacement's record is
+/// younger than its surge, and cannot tell.
 pub(super) fn is_set_back(status: &Status, lock: CapacityLock<'_>, group: &Group) -> bool {
     status.admitted_for().is_some()
         && !status.returns_replacement()

@@ -20,7 +20,7 @@ use crate::{
 pub(super) fn undo(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     planner.seen.storage.clone()?;
     if planner.status().open_hooks().next().is_some() {
-        // Whatever ended it, a hook that still waits must be seen to.
+        // Whatever ended the retirement, a hook that still waits must be answered.
         planner.record.status.reopen();
         return Wait::Until(planner.now + seconds(1)).end();
     }
@@ -44,7 +44,7 @@ pub(super) fn undo(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     Ok(())
 }
 
-/// The blocker of an undo that has failed, until its time is up.
+/// Returns the blocker of an undo that has failed, until its time is up.
 fn keep_trying(
     planner: &mut Planner<'_>,
     call: FailingCall,
@@ -70,7 +70,7 @@ fn keep_trying(
     None
 }
 
-/// Only once all is undone, or has been tried for long enough, is the retirement finished.
+/// Finishes the retirement once all is undone, or has been tried for long enough.
 pub(super) fn finish(planner: &mut Planner<'_>) -> Flow {
     let (status, now) = (&mut planner.record.status, planner.now);
     let blockers = std::mem::take(&mut planner.cursor.failing_undos);

@@ -22,11 +22,11 @@ use crate::{
 
 /// How long a hook's drain waits for a cordon that fails.
 const PATIENCE: SignedDuration = seconds(20);
-/// An admission webhook that hangs on the cordon must not use up a short notice.
+/// The time limit of an involuntary cordon, so that a hanging admission webhook cannot use up a short notice.
 const INVOLUNTARY_LIMIT: SignedDuration = seconds(4);
 const RETRY_SLOW_CORDON_AFTER: SignedDuration = seconds(30);
 
-/// An involuntary drain goes on even if this fails, since its pods must be told to stop.
+/// Cordons the node. An involuntary drain goes on even if this fails, since its pods must be told to stop.
 pub(super) fn cordon(planner: &mut Planner<'_>, node: &Node, terms: Terms) -> Flow {
     if terms.may_back_out && !node.labels.contains_key(node_changes::EXCLUDE_LABEL) {
         planner.cursor.drain.last_target_of = preflight::last_target_of(planner)?;
@@ -82,7 +82,7 @@ fn try_cordon(planner: &mut Planner<'_>, node: &Node, terms: Terms) -> Flow {
     }
     // The wait for traffic to stop counts from the exclusion.
     let is_newly_excluded = after.difference(&before).any(|change| *change == NodeChange::Excluded);
-    // Also after a cordon whose answer a crash has taken, since nothing else tells when that was.
+    // Also after a cordon whose answer was lost in a crash, since nothing else tells when that was.
     let drain = planner.record.status.ensure_drain(now);
     if std::mem::take(&mut drain.left_schedulable) || (is_newly_excluded && drain.first_eviction_at.is_none())
     {

@@ -20,7 +20,7 @@ use crate::{
     text::{count, some_of},
 };
 
-/// Done once evictions may begin.
+/// Is done once the pods are listed and evictions may begin.
 pub(super) fn list_pods(planner: &mut Planner<'_>, node: &Node, terms: Terms) -> Flow {
     planner.record.status.ensure_drain(planner.now);
     let only_waits = !terms.holds_instance && !planner.status().has_usable_surge();
@@ -75,8 +75,8 @@ pub(super) fn count_pods(planner: &mut Planner<'_>, terms: Terms) {
     }
 }
 
-/// A consistent list has just shown nothing left to wait for. Where nothing is let go on the strength of it,
-/// that list may be a cached one.
+/// Records the node as drained, after a list has shown nothing left to wait for. That list is a consistent one wherever
+/// a hook's release or a termination depends on it.
 pub(super) fn declare_drained(planner: &mut Planner<'_>, node: &Node, terms: Terms) -> Flow {
     let (seen, now) = (planner.seen, planner.now);
     if let Some(group) = planner.cursor.drain.last_target_of.clone() {
@@ -137,8 +137,8 @@ pub(super) fn declare_drained(planner: &mut Planner<'_>, node: &Node, terms: Ter
         .map_or(Ok(()), |error| Err(error.into()))
 }
 
-/// A Node looks Ready for a while after its instance has registered under another name. If it had pods, they
-/// could not have stopped without a kubelet. If it had none, only a list of all Nodes can tell.
+/// Is done once the drained Node is known to be the instance's live one. A Node looks Ready for a while after its
+/// instance registers under another name. Pods that stopped prove a kubelet; with none, only a list of Nodes can tell.
 pub(super) fn confirm_node(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     let status = planner.status();
     let is_decisive = terms.releases() || !planner.cursor.drain.was_drained;

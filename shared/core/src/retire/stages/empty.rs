@@ -17,7 +17,7 @@ use crate::{
     seconds,
 };
 
-/// A pod that the scheduler placed just before the cordon shows up within this time.
+/// How soon a pod that the scheduler placed just before the cordon shows up.
 const RECHECK_AFTER: SignedDuration = seconds(5);
 
 pub(super) fn check_empty(planner: &mut Planner<'_>) -> Flow {
@@ -53,7 +53,7 @@ pub(super) fn back_out_if_occupied(planner: &mut Planner<'_>) -> Flow {
     Ok(())
 }
 
-/// Done if the group may shrink by this node now.
+/// Is done if the group may shrink by this node now.
 pub(super) fn claim_room_for_empty_node(planner: &mut Planner<'_>, group: &str) -> Flow {
     // Auto Scaling itself refuses to go below the minimum, so a reading that is a moment old will do.
     if planner.seen.group().is_none_or(|group| group.desired <= group.min) {
@@ -61,7 +61,7 @@ pub(super) fn claim_room_for_empty_node(planner: &mut Planner<'_>, group: &str) 
     }
     // A decrement sets no number, so it need not count the other retirements.
     capacity_lock::take_lock(planner, group, false)?;
-    // A second decrement for an instance that someone else has just sent away would cost another node.
+    // A second decrement for an instance that someone else has just terminated would cost another node.
     let member = planner.ask(DescribeMember)?;
     if !member.as_ref().is_some_and(|member| member.group == group && member.lifecycle.in_service()) {
         return Wait::Until(planner.now + seconds(2)).end();

@@ -25,12 +25,12 @@ use crate::{
 
 /// How long to watch before reading the record, the Node and the account again.
 const WATCH_FOR: SignedDuration = seconds(10);
-/// After this long without progress, the drain waits in the queue and not in a billed function.
+/// How long without progress before the drain waits in the queue and not in a billed function.
 const IDLE_AFTER: SignedDuration = seconds(20);
 /// How often progress alone is worth a write.
 const STORE_EVERY: SignedDuration = seconds(2);
 
-/// Done once a consistent list shows no pod left to wait for.
+/// Is done once a consistent list shows no pod left to wait for.
 pub(super) fn evict(planner: &mut Planner<'_>, node: &Node, terms: Terms) -> Flow {
     if !planner.cursor.drain.has_pods_to_move {
         return Ok(());
@@ -192,8 +192,8 @@ fn await_lull(
     WatchStep::Await(due.into_iter().flatten().fold(watch.ends_at, Timestamp::min))
 }
 
-/// Returns whether the record has to be stored first. Once a pod is gone, only that knows which volumes to wait
-/// for, and what was done to the pod.
+/// Prepares a round, and returns whether the record has to be stored first. Once a pod is gone, only the record says
+/// which volumes to wait for and what was done to the pod.
 fn prepare_round(planner: &mut Planner<'_>, round: &Round, terms: Terms) -> Flow<bool> {
     if !terms.assists() {
         local_volumes::back_out_for_claims_of(planner, &pods::waited_for(planner, terms))?;
@@ -215,7 +215,7 @@ fn send_round(planner: &Planner<'_>, round: &Round, terms: Terms) -> Flow {
     planner.ask_once(RemovePods { round: round.clone(), sending }).copied()
 }
 
-/// A drain is worth watching after recent progress, and when a pod is about to end.
+/// Whether the drain is worth watching: it made progress recently, or a pod is about to end.
 fn is_moving(planner: &Planner<'_>, terms: Terms) -> bool {
     let is_near = |at: Timestamp| at + seconds(2) > planner.now && at < planner.now + IDLE_AFTER;
     planner.status().drain.as_ref().is_some_and(|drain| planner.now < drain.progress_at + IDLE_AFTER)
@@ -223,7 +223,7 @@ fn is_moving(planner: &Planner<'_>, terms: Terms) -> bool {
         || (pods::is_hurried(planner) && !planner.cursor.drain.survey.kept.is_empty())
 }
 
-/// The next moment at which the plan changes by time alone. Plain retries can wait for the next reconcile.
+/// Returns when the plan next changes by time alone. Plain retries can wait for the next reconcile.
 fn next_turn_of_events(planner: &Planner<'_>, terms: Terms) -> Option<Timestamp> {
     let attempts = &Default::default();
     pods::eviction_planner(planner, &pods::waited_for(planner, terms), terms, |planner| {
@@ -231,7 +231,7 @@ fn next_turn_of_events(planner: &Planner<'_>, terms: Terms) -> Option<Timestamp>
     })
 }
 
-/// Ends the watch.
+/// Records the remaining pods as lost, and returns `None` to end the watch.
 fn give_up_on_dead_nodes_pods(planner: &mut Planner<'_>) -> Option<WatchStep> {
     let drain = planner.record.status.drain.as_mut().filter(|drain| !drain.dead_node)?;
     (drain.dead_node, drain.drained_at) = (true, Some(planner.now));

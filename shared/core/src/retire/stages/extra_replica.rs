@@ -92,7 +92,7 @@ fn add_extra_replica(planner: &mut Planner<'_>, pod: &Pod, terms: Terms) -> Flow
     planner.write_once(call, |status| status.add_extra_replicas([name]))?.check()
 }
 
-/// The replica count that this retirement set, by the annotation that it wrote with it.
+/// Returns the replica count that this retirement set, from the annotation that it wrote with it.
 fn scaled_to(planner: &Planner<'_>, deployment: &Deployment) -> Option<u32> {
     deployment
         .extra_replica_note
@@ -103,8 +103,8 @@ fn scaled_to(planner: &Planner<'_>, deployment: &Deployment) -> Option<u32> {
         .ok()
 }
 
-/// Each is tried, and the first error is returned. Intake leaves them alone: a worker's scale-up may still be on
-/// its way, and would be taken for one that was never made.
+/// Tries to remove each extra replica, and returns the first error. Intake leaves them alone: a worker's scale-up may
+/// still be in flight, and would be taken for one that was never made.
 pub(super) fn remove_extra_replicas(planner: &mut Planner<'_>, except: &[ObjectName], terms: Terms) -> Flow {
     if !terms.changes_capacity {
         return Ok(());
@@ -116,7 +116,7 @@ pub(super) fn remove_extra_replicas(planner: &mut Planner<'_>, except: &[ObjectN
     Ok(result?)
 }
 
-/// A count that someone has set since is theirs, and stays.
+/// Takes back one extra replica. A count that someone else has set since stays.
 fn remove_extra_replica(planner: &mut Planner<'_>, name: &ObjectName) -> Flow {
     let deployment = planner.ask(GetDeployment { name: name.clone() })?.as_ref();
     if let Some((deployment, scaled_to)) =

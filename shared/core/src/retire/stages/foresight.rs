@@ -26,7 +26,7 @@ use crate::{
     },
 };
 
-/// Each costs a list of its pods. Any further node is taken to be empty.
+/// The most nodes whose pods are listed. Any further node is taken to be empty.
 const NODES_READ: usize = 30;
 
 fn has_yet_to_drain(status: &Status, terms: Terms) -> bool {
@@ -59,7 +59,7 @@ pub(super) fn check_pods(planner: &mut Planner<'_>, node: &Node, terms: Terms) -
     Ok(())
 }
 
-/// Done once every pod that serves has a place to go.
+/// Is done once every pod that serves has a place to go.
 pub(super) fn check_room_for_pods(planner: &mut Planner<'_>, node: &Node, terms: Terms) -> Flow {
     // Karpenter launches whatever the pods need, and `DrainFirst` asks to wait for the group's own launch.
     let comes_later = match causes::goes_before_its_replacement(planner.seen, planner.status()) {
@@ -80,7 +80,7 @@ pub(super) fn check_room_for_pods(planner: &mut Planner<'_>, node: &Node, terms:
     planner.block(Blocker::on(pod, Reason::NoRoom), minutes(1)).end()
 }
 
-/// Most often the replacement can take them all, and the rest of the cluster need not be read.
+/// Returns a pod that fits on no other node. The replacement is tried first, to avoid reading the whole cluster.
 fn homeless<'p>(
     planner: &Planner<'_>,
     node: &Node,

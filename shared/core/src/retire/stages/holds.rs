@@ -17,10 +17,10 @@ use crate::{
     seconds,
 };
 
-/// What is left of a deadline to answer a hook or to terminate in.
+/// The time kept before a deadline to answer a hook or to terminate.
 const DEADLINE_MARGIN: SignedDuration = seconds(15);
 
-/// A hold on the drain that came too late for it still holds the termination.
+/// Is done once no hold delays this step. A hold on the drain that came too late still holds the termination.
 pub(super) fn await_holds(planner: &mut Planner<'_>, step: HeldStep, terms: Terms) -> Flow {
     let (now, node) = (planner.now, planner.seen.node()?);
     let holds = node.into_iter().flat_map(annotations::holds).filter(|(_, held)| *held <= step);

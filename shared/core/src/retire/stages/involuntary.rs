@@ -1,4 +1,4 @@
-//! An instance that goes whatever we do: release its hooks, see it off, and free what it leaves behind.
+//! The stages for an instance that leaves regardless: release its hooks, wait until it is gone, and free its pods.
 
 use jiff::{SignedDuration, Timestamp};
 
@@ -23,14 +23,14 @@ use crate::{
     seconds,
 };
 
-/// A running instance that is younger than this may still join, so its hook is held.
+/// How long after its launch an instance may still join, so that its hook is held.
 const JOIN_WINDOW: SignedDuration = minutes(3);
 /// How long to watch an instance that has been let go.
 const DEPARTURE_LIMIT: SignedDuration = minutes(30);
-/// Auto Scaling may show the earlier state for a moment after a call.
+/// How long Auto Scaling may still show the earlier state after a call.
 const LIFECYCLE_LAG: SignedDuration = seconds(30);
 
-/// Done unless the retirement is over, or the instance may yet become a node.
+/// Is done unless the retirement is over, or the instance may yet become a node.
 pub(super) fn check_departure(planner: &mut Planner<'_>) -> Flow {
     let now = planner.now;
     if !planner.status().is_involuntary() && planner.status().termination.is_none() {
@@ -63,12 +63,12 @@ pub(super) fn check_departure(planner: &mut Planner<'_>) -> Flow {
     local_volumes::note_local_volumes(planner, &[]).map(drop)
 }
 
-/// Nothing but terminate hooks said that the instance would go, and none of them waits any more.
+/// Whether only terminate hooks said that the instance would go, and all of them have ended.
 fn may_stay_after_hooks(status: &Status) -> bool {
     status.is_involuntary() && status.termination.is_none() && status.has_only_ended_hooks()
 }
 
-/// Without EC2's word on its age, the instance is taken to be as young as its hook.
+/// Returns until when the instance may still join. If EC2 gives no launch time, its hook's start is used.
 fn may_join_until(planner: &Planner<'_>) -> Option<Timestamp> {
     let launched_at = match planner.seen.instance() {
         Some(instance) => instance.state.is_up().then_some(instance.launched_at)?,
@@ -79,7 +79,7 @@ fn may_join_until(planner: &Planner<'_>) -> Option<Timestamp> {
         .filter(|until| planner.now < *until && !is_pooled && planner.status().node.is_none())
 }
 
-/// The ways in which a retirement ends while its machine is still up.
+/// Returns the outcome and its reason, if the retirement ends while its machine is still up.
 fn ending_while_up(planner: &Planner<'_>) -> Option<(Outcome, String)> {
     let (seen, status, now) = (planner.seen, planner.status(), planner.now);
     if status.has_open_hook(CauseKind::TerminateHook) || seen.account().error().is_some() {
@@ -156,7 +156,8 @@ fn is_in_anothers_hook(planner: &Planner<'_>) -> bool {
         && answers.chain(status.terminating_at).max().is_some_and(|at| planner.now > at + LIFECYCLE_LAG)
 }
 
-/// EKS's hook waits up to half an hour for pods that a dead kubelet never stops, and their volumes with them.
+/// Terminates a dead node through EC2 if EKS's hook holds it. That hook waits up to half an hour for pods that a dead
+/// kubelet never stops, and their volumes stay attached meanwhile.
 fn skip_eks_drain_of_dead_node(planner: &mut Planner<'_>) -> Flow {
     let seen = planner.seen;
     let is_dead = seen.known_node().is_some_and(|node| node.silent_since().is_some());
@@ -177,7 +178,7 @@ fn skip_eks_drain_of_dead_node(planner: &mut Planner<'_>) -> Flow {
     Ok(())
 }
 
-/// The machine is off. What is still bound to it is freed, so that it can start elsewhere.
+/// Frees the pods and volumes of a machine that is off, so that they can be used elsewhere.
 pub(super) fn free_pods(planner: &mut Planner<'_>) -> Flow {
     match (planner.seen.node()?, &mut planner.record.status.drain) {
         (Some(node), _) => take_out_of_service(planner, node)?,
@@ -198,7 +199,7 @@ fn take_out_of_service(planner: &mut Planner<'_>, node: &Node) -> Flow {
     let stranded: Vec<_> =
         pods.iter().filter(|pod| pods::must_move(planner.seen, pod)).map(|pod| pod.name.clone()).collect();
     let shut_down = pods::shut_down(planner, pods.iter());
-    // The taint has cleared pods away that no record could be kept of.
+    // The taint has removed pods while no record could be stored.
     let is_open = |drain: &Drain| drain.drained_at.is_none() && !drain.cut_short;
     let was_freed_unrecorded = planner.status().drain.as_ref().is_none_or(is_open)
         && outcome::earlier_departure(planner.seen, planner.status()).is_none()

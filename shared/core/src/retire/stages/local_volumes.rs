@@ -62,13 +62,13 @@ fn local_claims(
     Ok(host.local_claims(&volumes, nodes))
 }
 
-/// The directories of the node that these pods write to, or that those which have left did.
+/// Returns the directories of the node that these pods write to, or that those which have left did.
 fn host_paths(status: &Status, pods: &[&Pod]) -> BTreeSet<ObjectName> {
     let of_evicted = status.drain.iter().flat_map(|drain| drain.host_paths.iter().cloned());
     pods.iter().flat_map(|pod| pod.data_on_node()).chain(of_evicted).collect()
 }
 
-/// A sweep sees no pod's volumes, and would admit it again at once. So it gives up.
+/// Gives up if pods keep data on the node. A sweep sees no pod's volumes, and would readmit it at once if cancelled.
 fn give_up_for_host_paths(planner: &mut Planner<'_>, pods: &[&Pod]) -> Flow {
     let blocker = Blocker::by_local_volumes(&Vec::from_iter(host_paths(planner.status(), pods)));
     blocker
@@ -76,7 +76,7 @@ fn give_up_for_host_paths(planner: &mut Planner<'_>, pods: &[&Pod]) -> Flow {
         .map_or(Ok(()), |it| planner.give_up(&it.to_string()))
 }
 
-/// Before a replacement is launched.
+/// Checks for data in host paths before a replacement is launched.
 pub(super) fn check_host_paths(planner: &mut Planner<'_>, node: &Node) -> Flow {
     let status = planner.status();
     if status.drain.is_some()
@@ -92,7 +92,7 @@ fn holds_for_local_volumes(seen: &Observation, status: &Status) -> bool {
     !causes::is_leaving(seen, status) && seen.limits().drain.local_volumes == LocalVolumes::Hold
 }
 
-/// For the moments before a cordon and before a termination.
+/// Backs out if the node has local volumes. It runs just before a cordon and before a termination.
 pub(super) fn back_out_for_local_volumes(planner: &mut Planner<'_>) -> Flow {
     if !holds_for_local_volumes(planner.seen, planner.status()) {
         return Ok(());
@@ -103,7 +103,7 @@ pub(super) fn back_out_for_local_volumes(planner: &mut Planner<'_>) -> Flow {
     back_out_for(planner, &claims)
 }
 
-/// For pods that are about to be evicted. Each claim is looked up once in a reconcile.
+/// Backs out if pods that are about to be evicted have local volumes. Each claim is looked up once in a reconcile.
 pub(super) fn back_out_for_claims_of(planner: &mut Planner<'_>, pods: &[&Pod]) -> Flow {
     give_up_for_host_paths(planner, pods)?;
     let claims: BTreeSet<_> = pods.iter().flat_map(|pod| pod.lasting_claims()).collect();
@@ -116,7 +116,7 @@ pub(super) fn back_out_for_claims_of(planner: &mut Planner<'_>, pods: &[&Pod]) -
     Ok(())
 }
 
-/// Its causes go back to the queue, where they wait without a place in the budget.
+/// Backs out if there are any claims. The causes go back to the queue, where they take no place in the budget.
 fn back_out_for(planner: &mut Planner<'_>, claims: &[ObjectName]) -> Flow {
     match Blocker::by_local_volumes(claims) {
         // A repair that starts with a lesser action would be admitted again at once.
@@ -126,7 +126,7 @@ fn back_out_for(planner: &mut Planner<'_>, claims: &[ObjectName]) -> Flow {
     }
 }
 
-/// Tells of the data that goes with the machine. If that cannot be read, a later reconcile tries again.
+/// Records the data that is lost with the machine. If that cannot be read, a later reconcile tries again.
 pub(super) fn note_local_volumes(planner: &mut Planner<'_>, pods: &[&Pod]) -> Flow<Result<(), ApiError>> {
     let is_unread = planner.status().drain.as_ref().is_none_or(|drain| drain.local_volumes.is_none());
     if !is_unread || holds_for_local_volumes(planner.seen, planner.status()) {

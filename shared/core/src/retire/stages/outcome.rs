@@ -16,9 +16,9 @@ use crate::{
     seconds,
 };
 
-/// No instance registers a Node and starts a pod in less.
+/// The least time in which an instance registers a Node and starts a pod.
 const QUICKEST_JOIN: SignedDuration = seconds(40);
-/// A first look at a node's pods that comes this long after its machine went down proves nothing.
+/// How long after a machine went down a first list of its pods proves nothing.
 const LATE_FIRST_LOOK: SignedDuration = minutes(4);
 
 pub(super) fn outcome_of_leaving(planner: &Planner<'_>, how: &str) -> (Outcome, String) {
@@ -46,7 +46,7 @@ pub(super) fn outcome_of_leaving(planner: &Planner<'_>, how: &str) -> (Outcome, 
     }
 }
 
-/// The earliest time at which the machine may have gone down.
+/// Returns the earliest time at which the machine may have gone down.
 fn went_at(status: &Status, now: Timestamp) -> Timestamp {
     let ended_at = |cause: &Cause| match &cause.hook {
         Some(hook) => hook.settled_at,
@@ -55,7 +55,7 @@ fn went_at(status: &Status, now: Timestamp) -> Timestamp {
     status.involuntary_causes().filter_map(ended_at).fold(now, Timestamp::min)
 }
 
-/// Another wake-up, which could store nothing, may have freed the pods before this one first looked.
+/// Whether another wake-up, which could store nothing, may have freed the pods before this one first listed them.
 fn may_have_emptied_unseen(planner: &Planner<'_>) -> bool {
     let status = planner.status();
     let Some(drain) = status.drain.as_ref().filter(|drain| drain.pods == 0) else { return false };
@@ -68,7 +68,7 @@ fn may_have_emptied_unseen(planner: &Planner<'_>) -> bool {
             || drain.started_at > went_at(planner.status(), planner.now) + LATE_FIRST_LOOK)
 }
 
-/// A Node goes soon after its machine, so finding none only then proves nothing.
+/// Whether the instance may have joined unobserved. A Node goes soon after its machine, so a late look proves nothing.
 fn may_have_joined_unseen(planner: &Planner<'_>) -> bool {
     let (status, went_at) = (planner.status(), went_at(planner.status(), planner.now));
     let looks = [status.nodeless_at, status.drained_at()];
@@ -79,14 +79,14 @@ fn may_have_joined_unseen(planner: &Planner<'_>) -> bool {
         && nodeless_at.is_none_or(|at| went_at > at + QUICKEST_JOIN)
 }
 
-/// How the instance left in an earlier attempt, if it has not been started since.
+/// Returns how the instance left in an earlier attempt, if it has not been started since.
 pub(super) fn earlier_departure(seen: &Observation, status: &Status) -> Option<Outcome> {
     let launched_at = seen.instance().map(|instance| instance.launched_at);
     let attempts = status.earlier_attempts.iter().filter(|attempt| attempt.finished_at >= launched_at);
     attempts.filter_map(|attempt| attempt.outcome).find(|outcome| outcome.left())
 }
 
-/// Done if the cleanup needs no further reconcile, as it has no surge to account for.
+/// Records how the instance left. Is done if there is no surge, so that the cleanup needs no further reconcile.
 pub(super) fn set_outcome(planner: &mut Planner<'_>) -> Flow {
     let has_stopped =
         planner.seen.instance().is_some_and(|instance| instance.state == InstanceState::Stopped);

@@ -27,7 +27,7 @@ use crate::{
     text::some_of,
 };
 
-/// Of a workload on more nodes, only the cordoned ones are looked up.
+/// The most nodes of a workload that are read by name. Beyond that, only the cordoned ones are looked up.
 const NODES_READ_BY_NAME: usize = 8;
 
 pub(super) fn take_turns(
@@ -139,7 +139,7 @@ fn turns_for<'t>(
     }
 }
 
-/// The other nodes of those workloads that would lose a pod if all of them lasted.
+/// Reads the outlooks of the other nodes of each workload that would lose a pod if all those nodes lasted.
 fn read_outlooks(
     planner: &Planner<'_>,
     workloads: &[WorkloadView<'_>],
@@ -175,7 +175,7 @@ fn read_outlooks(
     Ok(gone.chain(nodes.iter().map(|node| (node.name.clone(), Outlook::of(node)))).collect())
 }
 
-/// Pods that can be moved at no risk are on their way, and none has settled where the others would go.
+/// Whether pods that can be moved at no risk are on their way, and none has settled where the others would go.
 fn is_new_node_unproven(
     planner: &Planner<'_>,
     workloads: &[WorkloadView<'_>],
@@ -211,8 +211,8 @@ fn is_new_node_unproven(
     is_under_way
 }
 
-/// A successor that has not come by then is not coming. Nor is one that no node is left for, or that keeps
-/// landing on this node.
+/// Returns when to stop waiting for a successor. That is at once if no node is left for it, or if it keeps landing on
+/// this node.
 fn waiting_helps_until(
     planner: &Planner<'_>,
     WorkloadView { replicas, warm_up, .. }: &WorkloadView<'_>,

@@ -20,7 +20,7 @@ use crate::{
     seconds,
 };
 
-/// With less time than this from the notice to the deadline, one successor may not be able to wait for another.
+/// The time from notice to deadline below which successors may not have time to start one after another.
 const SHORT_NOTICE: SignedDuration = minutes(5);
 
 /// One workload of the node's pods.
@@ -28,7 +28,7 @@ pub(super) struct WorkloadView<'a> {
     pub owner: &'a OwnerSpec,
     pub warm_up: WarmUp,
     pub size: u32,
-    /// Without the pods of this node that cannot be counted on.
+    /// Its pods, without those on this node that cannot be counted on.
     pub replicas: Replicas<'a>,
     pub candidates: Vec<Candidate<'a>>,
 }
@@ -37,7 +37,7 @@ pub(super) fn action_for(seen: &Observation, pod: &Pod) -> PodAction {
     seen.certain_rules().map(|rules| rules.treatment(pod).action).unwrap_or_default()
 }
 
-/// The pods that a shutdown of the machine has stopped since this retirement's causes arose.
+/// Returns the pods that a shutdown of the machine has stopped since this retirement's causes arose.
 pub(super) fn shut_down<'p>(planner: &Planner<'_>, pods: impl Iterator<Item = &'p Pod>) -> Vec<ObjectName> {
     let since = planner.status().causes.iter().map(|cause| cause.at).min().unwrap_or(planner.now);
     let stopped =
@@ -45,7 +45,7 @@ pub(super) fn shut_down<'p>(planner: &Planner<'_>, pods: impl Iterator<Item = &'
     stopped.map(|pod| pod.name.clone()).collect()
 }
 
-/// It has to leave before the machine does, and no rule says otherwise.
+/// Whether the pod has to leave before the machine does, and no rule skips it.
 pub(super) fn must_move(seen: &Observation, pod: &Pod) -> bool {
     pod.must_leave() && action_for(seen, pod) != PodAction::Skip
 }
@@ -60,7 +60,7 @@ pub(super) fn waited_for<'a>(planner: &Planner<'a>, terms: Terms) -> Vec<&'a Pod
     to_move.filter(|pod| !terms.assists() || has_remedy_for(planner, pod)).collect()
 }
 
-/// Until when the machine stays for the objects of pods that have stopped. Only its kubelet removes them at once.
+/// Returns until when to wait for stopped pods to be deleted. Only the node's kubelet deletes them at once.
 pub(super) fn objects_go_by(seen: &Observation, now: Timestamp, terms: Terms) -> Option<Timestamp> {
     let due = seen.pods.iter().filter_map(Pod::removal_due_by);
     // The node's clock may be ahead.
@@ -72,7 +72,7 @@ pub(super) fn is_hurried(planner: &Planner<'_>) -> bool {
     planner.deadline().is_some_and(|it| it.at < it.noticed_at + SHORT_NOTICE)
 }
 
-/// A pod that has no verdict is taken for lost, unless a workload replaces it.
+/// Whether nothing would run the pod again. Without a verdict, that is so unless a workload replaces it.
 pub(super) fn is_lost_if_stopped(planner: &Planner<'_>, pod: &Pod) -> bool {
     match planner.cursor.drain.survey.verdicts.get(&pod.uid) {
         Some(verdict) => matches!(verdict, Verdict::NotRunAgain { .. }),
@@ -129,7 +129,7 @@ pub(in crate::retire) fn eviction_planner<T>(
         is_uncordoned: seen.known_node().is_some_and(|node| !node.unschedulable),
         deadline: planner.deadline(),
         waits_from: status.completion_wait_since.or(status.started_at()).unwrap_or(now),
-        // Someone else's drain has its own ways, and a dead node's pods complete nothing.
+        // Someone else's drain has its own rules, and a dead node's pods complete nothing.
         waits_end_at: match terms.runs_its_pods && !terms.assists() {
             true => waits_end_at(planner),
             false => Some(now),
@@ -148,14 +148,14 @@ pub(in crate::retire) fn eviction_planner<T>(
     ask(EvictionPlanner { pods, pdbs, attempts, drain, rules: seen.certain_rules(), kept, terms })
 }
 
-/// When to stop waiting for pods whose end no kubelet will confirm.
+/// Returns when to stop waiting for pods whose end no kubelet will confirm.
 pub(super) fn dead_node_limit(planner: &Planner<'_>, node: &Node, terms: Terms) -> Option<Timestamp> {
     let dead_since = match terms.dead_when {
         DeadWhen::Never => None,
         DeadWhen::NotReady => node.unready_since(),
         DeadWhen::Silent => node.silent_since(),
     }?;
-    // The node's own clock may be anywhere.
+    // The node's own clock may be wrong by any amount.
     let dead_since = Some(dead_since).filter(|since| *since < planner.now + minutes(1)).unwrap_or_default();
     Some(
         dead_since.max(planner.status().drain.as_ref()?.started_at)
@@ -168,7 +168,7 @@ pub(super) fn successors_land_here(seen: &Observation, status: &Status, pod: &Po
     seen.pods.iter().any(|other| drain.keeps_returning(other).is_some() && other.workload() == pod.workload())
 }
 
-/// After this no hold or rule is waited for. Half of the last hour before maintenance is kept for the drain.
+/// Returns when waits for holds and rules end. Half of the last hour before maintenance is kept for the drain.
 pub(super) fn waits_end_at(planner: &Planner<'_>) -> Option<Timestamp> {
     let (seen, status, now) = (planner.seen, planner.status(), planner.now);
     let has_no_time = causes::is_leaving(planner.seen, planner.status())

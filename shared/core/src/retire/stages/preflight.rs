@@ -57,7 +57,7 @@ pub(super) fn check_load_balancers(planner: &mut Planner<'_>) -> Flow {
     group.map_or(Ok(()), |group| planner.wait_for(Blocker::new(Reason::LastHealthyTarget).about(group)))
 }
 
-/// A target group that would have no healthy target without this node.
+/// Returns a target group that would have no healthy target without this node.
 pub(super) fn last_target_of(planner: &mut Planner<'_>) -> Flow<Option<String>> {
     match planner.ask(ReadTargetHealth { in_a_hurry: false })? {
         Some(health) => Ok(health.last_healthy.clone()),

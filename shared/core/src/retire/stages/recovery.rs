@@ -21,7 +21,7 @@ use crate::{
     text::some_of,
 };
 
-/// A workload that is not back, and why.
+/// A workload that has not recovered, and why.
 struct Shortfall {
     noted: EvictedWorkload,
     state: String,
@@ -37,15 +37,15 @@ fn recovery_timeout(seen: &Observation) -> SignedDuration {
     seen.limits().drain.recovery_timeout.0
 }
 
-/// How long a successor is waited for. Switching the wait for recovery off does not switch the pace off.
+/// Returns how long a successor is waited for. Pods are paced even if the wait for recovery is switched off.
 pub(super) fn recovery_patience(seen: &Observation) -> SignedDuration {
     Some(recovery_timeout(seen))
         .filter(|it| !it.is_zero())
         .unwrap_or(DrainRules::default().recovery_timeout.0)
 }
 
-/// During the drain. `leaving` are the pods that have yet to be evicted, and `all` those of their workloads. A drain
-/// that cannot back out notes only the workloads whose size nothing else can tell.
+/// Tracks the moved workloads during the drain, and backs out if one fails. `leaving` are the pods yet to be evicted,
+/// and `all` those of their workloads. A drain that cannot back out notes only the workloads of unknown size.
 pub(super) fn track_recovery(
     planner: &mut Planner<'_>,
     recovery: &mut Recovery,
@@ -109,7 +109,7 @@ pub(super) fn track_recovery(
     }
 }
 
-/// `pods` of the workload have gone, the last of them at `ended_at`.
+/// Returns the workload's shortfall, unless it has recovered. `pods` of it have gone, the last at `ended_at`.
 fn shortfall(
     planner: &Planner<'_>,
     noted: &EvictedWorkload,
@@ -160,8 +160,8 @@ fn note_ready_again(planner: &mut Planner<'_>, noted: &EvictedWorkload, replicas
     }
 }
 
-/// After the drain. All are looked at each time, since they must serve together. Pods on `drained` are about to
-/// go, and do not count.
+/// Returns the workloads that have not recovered after the drain. All are checked each time, since they must serve
+/// together. Pods on `drained` are about to go, and do not count.
 fn shortfalls(
     planner: &mut Planner<'_>,
     drained: Option<&Node>,
@@ -195,7 +195,7 @@ fn shortfalls(
     Ok(short)
 }
 
-/// Why the wait is over although these workloads are not back, if it is.
+/// Returns why the wait is over although these workloads have not recovered, if it is.
 fn failure(seen: &Observation, now: Timestamp, short: &[Shortfall]) -> Option<String> {
     let first = short.iter().find(|it| it.has_failed).or(short.iter().find(|it| now >= it.limit))?;
     let others = short.iter().filter(|it| it.has_failed || now >= it.limit).map(|it| &it.noted.workload);
@@ -206,14 +206,14 @@ fn failure(seen: &Observation, now: Timestamp, short: &[Shortfall]) -> Option<St
     Some(format!("{} did not recover{when}: {}{others}", first.noted.workload, first.state))
 }
 
-/// Opens the node again, so that the pods can return to it.
+/// Gives up if a workload has failed to recover. That uncordons the node, so that the pods can return to it.
 fn back_out_if_failed(planner: &mut Planner<'_>, short: &[Shortfall]) -> Flow {
     let Some(why) = failure(planner.seen, planner.now, short) else { return Ok(()) };
     planner.record.status.recovery.failure = Some(crate::text::clip(&why, 1_000));
     planner.give_up(&why)
 }
 
-/// Done if nothing is short.
+/// Waits for these workloads, and is done if there are none.
 fn wait_for_recovery(planner: &mut Planner<'_>, short: &[Shortfall], since: Timestamp, step: Step) -> Flow {
     let blocker = |Shortfall { noted, state, limit, .. }: &Shortfall| {
         Blocker::new(Reason::WorkloadRecovering)
@@ -238,7 +238,7 @@ fn awaits_recovery(planner: &Planner<'_>) -> bool {
         && !status.is_urgent(planner.now)
 }
 
-/// Done once every workload has settled, or the instance has to go first.
+/// Is done once every workload has settled, or the instance has to go first.
 pub(super) fn await_recovery(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     let applies = awaits_recovery(planner)
         && terms.may_back_out
@@ -251,7 +251,7 @@ pub(super) fn await_recovery(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     wait_for_recovery(planner, &short, since, Step::GiveUp)
 }
 
-/// Where nothing is left to back out to, the retirement still keeps its place in the budget.
+/// Waits for the moved workloads when it is too late to back out, so that the retirement keeps its place in the budget.
 pub(super) fn await_late_recovery(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     let has_gone_ahead = planner.status().outcome().is_some_and(|it| it.left() || it == Outcome::Recovered);
     let has_settled = planner.status().recovery.settled_at.is_some();

@@ -34,13 +34,13 @@ use crate::{
 const PATIENCE: SignedDuration = minutes(30);
 /// How long to wait for room to lower `MaxSize`, which an autoscaler may have taken.
 const PATIENCE_FOR_MAX_SIZE: SignedDuration = minutes(10);
-/// Lowering the desired capacity just as a launch lands would have the group scale in.
+/// How long a launch may take to show. Lowering the desired capacity meanwhile could make the group scale in.
 const LAUNCH_SHOWS_WITHIN: SignedDuration = seconds(30);
 
 /// What is in the way, if anything is.
 type Obstacle = Option<&'static str>;
 
-/// While the instance is leaving, its surge is released only once our own call has used it.
+/// Releases the surge of a leaving instance, but only after our own call to terminate it.
 pub(super) fn release_used_surge(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     let is_due =
         planner.status().termination.is_some() && terms.changes_capacity && planner.seen.storage.is_ok();
@@ -223,7 +223,7 @@ fn begin_transfer(planner: &mut Planner<'_>, to: &InstanceId) {
     });
 }
 
-/// The node stays, and what was moved from it has failed or has yet to settle.
+/// Whether the node stays, and what was moved from it has failed or has yet to settle.
 fn has_unsettled_pods(status: &Status) -> bool {
     let recovery = &status.recovery;
     status.outcome().is_some_and(Outcome::stays)
@@ -268,7 +268,7 @@ pub(super) fn lower_max_size(planner: &mut Planner<'_>, lock: CapacityLock<'_>) 
     planner.write_once(call, |status| status.change_surge(now, intend)).map(|_| None)
 }
 
-/// A replacement that has joined may have pods by now, so it gets a retirement of its own, and the surge.
+/// Hands the surge to a new retirement of the replacement, which has joined and may have pods by now.
 fn transfer_surge(planner: &mut Planner<'_>, to: &InstanceId, surge: &Surge) -> Flow {
     let prefix = if has_unsettled_pods(planner.status()) { Cause::BACK_OUT } else { "" };
     let (now, key) = (planner.now, format!("{prefix}{}/{}", planner.id(), surge.changed_at.as_millisecond()));
@@ -289,15 +289,15 @@ fn transfer_surge(planner: &mut Planner<'_>, to: &InstanceId, surge: &Surge) -> 
             (Some(surge.group.clone()), Some(Surge { state: SurgeState::Launching, ..surge.clone() }));
         status.summarise(now);
     }
-    // Also when an earlier try has stored the record, since the Lease has to know of it before this one lets go.
+    // Also when an earlier try has stored the record, since the Lease must have it before this surge is closed.
     planner.ask_once(StoreOtherRecord { record })?;
     planner.change_surge(Surge::close);
     planner.note(EntryKind::Undone, format!("the replacement {to} will be drained and terminated"));
     Ok(())
 }
 
-/// Another retirement has used our launch, and left over an instance that was there before our scale-up.
-/// Returns it, and whether it has a Node.
+/// Returns the youngest unassigned instance, and whether it has a Node. It is left over when another retirement has
+/// used our launch.
 fn youngest_unassigned(
     planner: &Planner<'_>,
     lock: CapacityLock<'_>,
@@ -327,7 +327,7 @@ fn youngest_unassigned(
     Ok(Some((youngest.id.clone(), planner.ask(FindNodeOf { instance: youngest.clone() })?.is_some())))
 }
 
-/// The surge then outlives this attempt, and the next one releases it by terminating this instance.
+/// Marks this instance as surplus. The surge outlives this attempt, and the next releases it by terminating it.
 fn become_unused_replacement(planner: &mut Planner<'_>) {
     let cause = Cause::new(CauseKind::Surplus, planner.now.as_millisecond().to_string(), planner.now);
     planner.record.status.add_cause(cause.with_detail("launched for another instance"), planner.now);

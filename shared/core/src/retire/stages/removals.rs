@@ -12,7 +12,7 @@ use crate::{
     text::{count, some_of},
 };
 
-/// Entered before the calls, so that no crash leaves harm unrecorded. Returns whether there is any.
+/// Records a round's harm before its calls, so that no crash leaves it unrecorded. Returns whether there is any.
 pub(super) fn record_harm(planner: &mut Planner<'_>, round: &Round, terms: Terms) -> bool {
     let pods = round.lanes.iter().flatten().chain(round.deletions.iter().map(|deletion| &deletion.pod));
     let lost: Vec<_> =
@@ -59,7 +59,7 @@ pub(super) fn record_harm(planner: &mut Planner<'_>, round: &Round, terms: Terms
     does_harm
 }
 
-/// Pods that are harmed alike share one entry, since each entry is also an Event and a notification.
+/// Records the answers to a round. Pods harmed alike share one entry, since each is also an Event and a notification.
 pub(in crate::retire) fn record_removals(
     planner: &mut Planner<'_>,
     removals: &[(Removal, Eviction)],

@@ -1,4 +1,4 @@
-//! The steps of a repair. Health is read again before each, and a node that has recovered is let be.
+//! The steps of a repair. Health is read again before each, and a node that has recovered is left alone.
 
 use crate::{
     CauseKind,
@@ -53,7 +53,7 @@ pub(super) fn check_health(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     planner.withdraw(Outcome::Recovered, "the node is healthy again")
 }
 
-/// Done if the route is to go on and reboot or replace.
+/// Is done if the route is to go on and reboot or replace.
 pub(super) fn take_repair_step(planner: &mut Planner<'_>) -> Flow {
     let step = planner.status().repair_step.clone().unwrap_or_default();
     let Some(action) = repair_action(planner.seen, planner.status()) else {
@@ -78,7 +78,7 @@ pub(super) fn take_repair_step(planner: &mut Planner<'_>) -> Flow {
     Wait::Again.end()
 }
 
-/// At most once: a reboot that may have been sent counts as tried.
+/// Reboots the instance at most once: a reboot that may have been sent counts as tried.
 pub(super) fn reboot(planner: &mut Planner<'_>) -> Flow {
     let now = planner.now;
     planner

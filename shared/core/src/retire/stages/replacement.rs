@@ -19,10 +19,10 @@ use crate::{
     seconds,
 };
 
-/// An instance hardly boots and turns Ready sooner.
+/// The wait before the first check, since an instance hardly boots and turns Ready sooner.
 const FIRST_CHECK_AFTER: SignedDuration = seconds(10);
 
-/// Each check costs five calls to AWS, so they come close together only once a new Node has registered.
+/// Returns the pause before the next check. Each costs five AWS calls, so it is short only once a Node has registered.
 fn next_check_after(waited: SignedDuration, is_node_starting: bool) -> SignedDuration {
     let backoff = if is_node_starting { waited / 10 } else { waited / 4 };
     backoff.max(FIRST_CHECK_AFTER - waited).clamp(seconds(1), seconds(15))
@@ -77,7 +77,7 @@ pub(super) fn await_replacement(planner: &mut Planner<'_>, surge: &Surge) -> Flo
         // If the launch into the zone has failed since, the group's own substitute has to do.
         let awaits_zone = new.iter().any(|(id, _)| assignments.is_free(id) && is_in_zone(id));
         fit.retain(|(id, _)| assignments.is_free(id) && (is_in_zone(id) || !awaits_zone));
-        // First come, first served. Who has waited longer looks less often, and would lose every race.
+        // The longest waiter is served first. It checks less often, and would otherwise lose every race.
         let has_own = fit.iter().any(|(id, _)| surge.launched() == Some(*id));
         if !has_own && now < limit && (1..=lock.waiting_before(surge)).contains(&fit.len()) {
             fit.clear();
@@ -118,7 +118,7 @@ pub(super) fn await_replacement(planner: &mut Planner<'_>, surge: &Surge) -> Flo
     planner.give_up(&format!("no replacement within {timeout}: {state}{because}"))
 }
 
-/// The most of each extended resource that one of the old node's pods asks for.
+/// Returns the most of each extended resource that one of the old node's pods asks for.
 fn extended_requests(planner: &Planner<'_>, old: Option<&Node>) -> Flow<Resources> {
     let Some(node) = old.filter(|node| node.extended_resources().next().is_some()) else {
         return Ok(Resources::new());

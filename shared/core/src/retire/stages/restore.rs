@@ -9,7 +9,7 @@ use crate::{
     },
 };
 
-/// A pod that stays is its ReplicaSet's again at once. What fails here is left to the next sweep.
+/// Puts the node's detached pods back in their ReplicaSets. What fails here is left to the next sweep.
 pub(super) fn put_pods_back(planner: &Planner<'_>) -> Flow {
     let Some(node) = planner.node_at_start()?.filter(|node| NodeChange::DetachedPods.is_ours_on(node)) else {
         return Ok(());
@@ -19,8 +19,8 @@ pub(super) fn put_pods_back(planner: &Planner<'_>) -> Flow {
     detached.try_for_each(|pod| planner.act(SetDetached { pod: pod.clone(), detached: None }))
 }
 
-/// A node that serves as another's replacement stays protected from scale-down until a sweep sees that it is free.
-/// It also makes sure that no detached pod is left.
+/// Removes Offramp's changes from the node. Two are left for a sweep to check and remove: the mark for detached pods,
+/// and the scale-down protection of a node that is another's replacement.
 pub(super) fn restore_node(planner: &mut Planner<'_>) -> Flow {
     let was_out = planner.node_at_start()?.is_some_and(|node| NodeChange::Retiring.is_ours_on(node));
     let is_own = |change: &NodeChange| match change {

@@ -27,10 +27,10 @@ use crate::{
     seconds,
 };
 
-/// A ReplicaSet has made its pod by then, and the scheduler has tried it more than once.
+/// How soon a ReplicaSet has created its pod and the scheduler has tried it more than once.
 const SUCCESSOR_SHOWS_WITHIN: SignedDuration = seconds(30);
 
-/// Whether to take this pod from its ReplicaSet, or to put it back. `ready_before` is set if its successor is due.
+/// Returns the change, if any, that detaches this pod or puts it back. `ready_before` is set if its successor is due.
 pub(super) fn detachment(
     planner: &mut Planner<'_>,
     &Candidate { pod, verdict, .. }: &Candidate<'_>,
@@ -97,7 +97,7 @@ fn is_in_its_successors_way(planner: &Planner<'_>, pod: &Pod) -> Flow<bool> {
     Ok(room::crowds_out_its_successor(pod, &PodIndex::of(pods), planner.ask(ListNodes)?))
 }
 
-/// Why a successor cannot come while this pod is there. One that only lacks a node may yet get one.
+/// Returns why a successor cannot come while this pod is there. One that only lacks a node may yet get one.
 fn why_no_successor(
     planner: &Planner<'_>,
     pod: &Pod,
@@ -139,7 +139,7 @@ fn note_plain_move(planner: &mut Planner<'_>, pod: &Pod, why: &str) {
     );
 }
 
-/// The node is annotated first, so that a sweep finds the pods whatever crashes or is deleted.
+/// Applies the survey's detachments. The node is annotated first, so that a sweep finds the pods after any crash.
 pub(super) fn detach_pods(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     let survey = planner.cursor.drain.survey.clone();
     let marked = caught(planner.patch_own_node(NodePatch::adding([NodeChange::DetachedPods])))?;
@@ -166,7 +166,7 @@ pub(super) fn detach_pods(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     Ok(())
 }
 
-/// Whoever has asked for a successor by name would rather have the node stay.
+/// Handles a refused detachment. A voluntary drain keeps a pod set to `StartNewFirst`; any other is simply evicted.
 fn after_refusal(planner: &mut Planner<'_>, pod: &Pod, error: &ApiError, terms: Terms) {
     let refused = Blocker::on(pod, Reason::StartNewFirstRefused).about(&error.message);
     if terms.may_back_out && pods::action_for(planner.seen, pod) == PodAction::StartNewFirst {

@@ -37,7 +37,7 @@ const ROOM_KEPT_FOR: SignedDuration = seconds(60);
 /// How long a launch has to show in the desired capacity, before that is set to match.
 const LAUNCH_COUNTED_WITHIN: SignedDuration = seconds(2);
 
-/// Done once there is a Ready replacement, or none is needed.
+/// Is done once there is a Ready replacement, or none is needed.
 pub(super) fn surge(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     match planner.writes().next_back() {
         Some((Call::ScaleUp { group, size }, sent)) => return after_scale_up(planner, group, *size, sent),
@@ -67,7 +67,7 @@ pub(super) fn surge(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     }
 }
 
-/// A full NodePool launches only once a node is being deleted, so its pods cannot be waited for before that.
+/// Switches to draining first if the NodePool is full, since it then launches only once a node is being deleted.
 fn check_node_pool(planner: &mut Planner<'_>) -> Flow {
     let is_decided = planner.status().drain.is_some() || planner.status().launch_fallback.is_some();
     let in_pool = planner.seen.pool().and_then(Pool::node_pool).zip(planner.seen.known_node());
@@ -110,7 +110,7 @@ fn scale_up(planner: &mut Planner<'_>, name: &str) -> Flow {
     planner.write_once(call, |status| status.surge = Some(surge))?.check()
 }
 
-/// One record accounts for one raise of `MaxSize`, so the room that it makes is left to it.
+/// Is done if this retirement may use the group's room. A raise of `MaxSize` is left to the record that made it.
 fn check_room(planner: &mut Planner<'_>, lock: CapacityLock<'_>, group: &Group) -> Flow {
     if planner.status().surge.is_none() {
         let is_kept = |surge: &Surge| {
@@ -143,7 +143,7 @@ fn check_room(planner: &mut Planner<'_>, lock: CapacityLock<'_>, group: &Group) 
     Ok(())
 }
 
-/// `None`: the group may choose.
+/// Returns the zone to launch into, or `None` if the group may choose.
 fn zone_to_launch_in(
     planner: &mut Planner<'_>,
     lock: CapacityLock<'_>,
@@ -256,8 +256,8 @@ fn after_launch(planner: &mut Planner<'_>, group: &Group, zone: &str, sent: &Sen
     Wait::Again.end()
 }
 
-/// AWS implies that a launch raises the desired capacity, and does not promise it. If it has not, the group
-/// would terminate an instance of its own choice.
+/// Makes sure that a launch has raised the desired capacity, which AWS implies and does not promise. If it has not, the
+/// group would terminate an instance of its own choice.
 fn count_launch(planner: &mut Planner<'_>, before: &Group) -> Flow {
     let Some(surge) = planner.status().surge.clone() else { return Wait::Again.end() };
     for not_before in [None, Some(surge.changed_at + LAUNCH_COUNTED_WITHIN)] {

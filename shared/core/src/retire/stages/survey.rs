@@ -31,10 +31,10 @@ use crate::{
 };
 
 const SURVEY_EVERY: SignedDuration = seconds(2);
-/// Where pods are slow to list, surveys come less often, down to this.
+/// The longest pause between surveys, which come less often where pods are slow to list.
 const LONGEST_PAUSE: SignedDuration = seconds(8);
 
-/// The pods that have yet to be told to stop, and the UIDs of those that no rule or annotation holds back.
+/// Returns the pods that are not yet terminating, and the UIDs of those that no rule or annotation holds back.
 fn pods_to_survey<'a>(planner: &Planner<'a>, terms: Terms) -> (Vec<&'a Pod>, BTreeSet<String>) {
     let mut pods = if terms.moves == Moves::AllPods { pods::waited_for(planner, terms) } else { Vec::new() };
     let kept = &BTreeMap::new();
@@ -59,14 +59,14 @@ pub(super) fn needs_survey(planner: &Planner<'_>, terms: Terms) -> bool {
     !due.is_subset(&last.judged) || (!pods.is_empty() && (has_opened || planner.now >= last.due_at))
 }
 
-/// Returns whether it has noted a workload that must be stored before any of its pods is evicted.
+/// Runs a survey. Returns whether it has noted a workload that must be stored before any of its pods is evicted.
 pub(super) fn survey(
     planner: &mut Planner<'_>,
     node: &Node,
     terms: Terms,
     began_at: Timestamp,
 ) -> Flow<bool> {
-    // The same answers must fit each time that this is asked again, so the clock stands still meanwhile.
+    // The same answers must fit each time that this is run again, so `now` is fixed meanwhile.
     let now = std::mem::replace(&mut planner.now, began_at);
     let found = look_at_workloads(planner, node, terms);
     planner.now = now;
@@ -87,7 +87,7 @@ fn look_at_workloads(planner: &mut Planner<'_>, node: &Node, terms: Terms) -> Fl
     match caught(judge_pods(planner, &pods, node, terms, &mut survey, &mut recovery))? {
         Ok(()) => Ok((survey, recovery)),
         Err(error) if terms.may_back_out => Err(error.into()),
-        // What is not known allows nothing. These holds too end in time for a deadline.
+        // If the workloads cannot be read, all pods stay. These holds too end in time for a deadline.
         Err(error) => {
             let unknown = |pod: &&Pod| Blocker { pod: Some(pod.name.clone()), ..Blocker::by_error(&error) };
             survey.kept = pods.iter().map(|pod| (pod.uid.clone(), unknown(pod))).collect();
@@ -131,7 +131,7 @@ fn judge_pods(
 
     let unknown = OwnerSpec::default();
     let owner_of = |workload: &WorkloadRef| owners.get(workload).unwrap_or(&unknown);
-    // Where nothing is owed to a workload, its other pods need not be read.
+    // If a workload needs no pacing, its other pods need not be read.
     here.retain(|workload, its| {
         let goes_freely = |pod: &&Pod| {
             let Some(size) = owner_of(workload).replicas else { return false };
@@ -170,7 +170,7 @@ fn judge_pods(
     recovery::track_recovery(planner, recovery, pods, all, &owners, terms)
 }
 
-/// Not if it goes with this machine, has come back to it, or is being told to stop whatever its workload needs.
+/// Whether the pod counts as a replica: not if it is skipped, came back to this node, or is being stopped regardless.
 fn can_count_on(planner: &Planner<'_>, pod: &Pod, node: &Node, terms: Terms) -> bool {
     pod.node.as_ref() != Some(&node.name)
         || (pods::must_move(planner.seen, pod)
@@ -181,7 +181,8 @@ fn can_count_on(planner: &Planner<'_>, pod: &Pod, node: &Node, terms: Terms) -> 
             }))
 }
 
-/// A drain that cannot back out waits only for a pod that can finish, and not for a stream of them.
+/// Holds the pods that nothing would run again. A drain that cannot back out holds only those that can finish and are
+/// not latecomers.
 fn keep_what_would_be_lost(
     planner: &mut Planner<'_>,
     pods: &[&Pod],

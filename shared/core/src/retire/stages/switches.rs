@@ -1,4 +1,4 @@
-//! Stop means stop: a retirement reads for itself what may stop it, and waits for no sweep to.
+//! Checks what may stop a retirement: its roll, Pauses and gates. It reads them itself, and waits for no sweep.
 
 use std::collections::BTreeSet;
 
@@ -19,7 +19,7 @@ use crate::{
     },
 };
 
-/// A drain that has begun to evict does less harm if it ends than if it stands.
+/// Whether the retirement may still be held. Once a drain has begun to evict, finishing it does less harm.
 fn can_be_held(status: &Status, now: Timestamp) -> bool {
     !status.is_urgent(now)
         && status.drain.as_ref().is_none_or(|drain| drain.first_eviction_at.is_none() && drain.forced == 0)
@@ -41,7 +41,7 @@ pub(super) fn check_roll(planner: &mut Planner<'_>) -> Flow {
     Wait::Again.end()
 }
 
-/// Done unless a Pause or a closed gate holds it. Its replacement stays meanwhile, since most gates soon open.
+/// Is done unless a Pause or a closed gate holds it. Its replacement stays meanwhile, since most gates soon open.
 pub(super) fn check_switches(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     let Some(kind) = terms.held_as.filter(|_| can_be_held(planner.status(), planner.now)) else {
         return Ok(());
@@ -52,7 +52,7 @@ pub(super) fn check_switches(planner: &mut Planner<'_>, terms: Terms) -> Flow {
         return planner.wait_for(pause);
     }
     let signals: BTreeSet<_> = rules.gates_for(kind).filter_map(|gate| gate.signal()).collect();
-    // Empty nodes go by the hundred, seconds after a sweep has asked, and evict nothing.
+    // Empty nodes go by the hundred, seconds after a sweep has read the gates, and evict nothing.
     if signals.is_empty() || terms.moves == Moves::NoPod {
         return Ok(());
     }
@@ -64,7 +64,7 @@ pub(super) fn check_switches(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     Wait::Until(planner.now + REQUEUE_AFTER).end()
 }
 
-/// A retirement that is held does not reach the stages that would see its moved pods fail, so it looks here.
+/// Backs out of a held retirement if its moved pods fail, since it does not reach the stages that would see that.
 pub(super) fn back_out_while_held(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     let is_held =
         planner.status().blockers.iter().any(|it| it.reason.is_a_stop() || it.reason == Reason::Held);

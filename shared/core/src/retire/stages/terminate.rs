@@ -20,7 +20,7 @@ use crate::{
     seconds,
 };
 
-/// `None`: the instance is in no group, and is left running.
+/// Returns how to end the instance, or `None` if it is in no group and is left running.
 pub(in crate::retire) fn departure(seen: &Observation, shrinks: bool) -> Result<Option<Departure>, ApiError> {
     Ok(match seen.account().member.as_ref().map_err(Clone::clone)? {
         Some(_) => Some(Departure::Member { decrement: shrinks }),
@@ -34,7 +34,7 @@ pub(in crate::retire) fn departure(seen: &Observation, shrinks: bool) -> Result<
     })
 }
 
-/// Left to be reclaimed, an instance that has a replacement would get a second one.
+/// Terminates an interrupted instance that has a replacement. If it were reclaimed, its group would launch a second.
 pub(super) fn terminate_if_replaced(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     let (seen, status) = (planner.seen, planner.status());
     let is_due = status.has_usable_surge()
@@ -58,7 +58,7 @@ pub(super) fn terminate(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     if status.surge.as_ref().is_some_and(Surge::has_unknown_write) {
         return capacity_lock::wait_for_unknown_write(planner);
     }
-    // A back-out is admitted whatever the node's agents ask, and that holds only for freeing its pods.
+    // A back-out is admitted despite do-not-disrupt, but only to free pods, so the termination still waits.
     let mut serving = seen.pods.iter().filter(|pod| pod.is_up());
     if let Some(blocker) = serving.find_map(|pod| Blocker::by_annotation(pod, planner.now))
         && status.is_back_out()
@@ -119,7 +119,7 @@ fn after_termination(planner: &mut Planner<'_>, sent: &Sent) -> Flow {
     sent.check()?;
     let sent_at = planner.status().terminating_at.unwrap_or(planner.now);
     planner.record.status.set_blockers(vec![Blocker::new(Reason::InstanceLeaving)], planner.now);
-    // The lock is in hand, so `MaxSize` is lowered at once.
+    // The lock is held, so `MaxSize` is lowered at once.
     let surge = planner.status().surge.as_ref().filter(|_| planner.holds_lock());
     if let Some(name) = &surge.map(|surge| surge.group.clone()) {
         let lock = capacity_lock::lock(planner, name)?;

@@ -19,7 +19,7 @@ use crate::{
     seconds,
 };
 
-/// The owners of these pods and of the workloads that have been moved, beside those that are `known` already.
+/// Returns `known`, with the owners of these pods and of the moved workloads added.
 pub(super) fn read_owners(
     planner: &Planner<'_>,
     pods: &[&Pod],
@@ -36,7 +36,7 @@ pub(super) fn read_owners(
     Ok(known)
 }
 
-/// The pods of these workloads, on all nodes.
+/// Lists the pods of these workloads, on all nodes.
 pub(super) fn read_replicas<'a>(
     planner: &Planner<'a>,
     workloads: BTreeSet<WorkloadRef>,
@@ -54,13 +54,14 @@ pub(super) fn read_replicas<'a>(
     Ok(planner.ask_within(limit_for_workloads(planner, terms), ListPodsOf { workloads })?)
 }
 
-/// Intake leaves a slow read to the worker, and a short notice cannot wait for one.
+/// Returns the time limit for reading workloads. Intake leaves a slow read to the worker, and a short notice cannot
+/// wait for one.
 fn limit_for_workloads(planner: &Planner<'_>, terms: Terms) -> Option<TimeLimit> {
     let time = if terms.watches { pods::is_hurried(planner).then_some(seconds(6))? } else { seconds(3) };
     Some(TimeLimit { api: Api::Cluster, time })
 }
 
-/// The volumes that outlast these pods.
+/// Reads the volumes that outlast these pods.
 pub(super) fn read_lasting_volumes<'a, 'p>(
     planner: &Planner<'a>,
     pods: impl Iterator<Item = &'p Pod>,
@@ -69,7 +70,7 @@ pub(super) fn read_lasting_volumes<'a, 'p>(
     if claims.is_empty() { Ok(&[]) } else { Ok(planner.ask(GetVolumes { claims })?) }
 }
 
-/// `replicas` is the size of the pod's workload, and `here` are all pods that have to leave this node.
+/// Returns the pod's verdict. `replicas` is the size of its workload, and `here` are all pods that have to leave.
 pub(super) fn verdict(
     seen: &Observation,
     status: &Status,
@@ -83,7 +84,7 @@ pub(super) fn verdict(
     let failed = status.drain.as_ref().map(|drain| &drain.without_overlap);
     let facts = PodFacts {
         pod,
-        // The rules see to that wait. Once it is over, the pod is evicted like any other.
+        // The rules handle that wait. Once it is over, the pod is evicted like any other.
         action: Some(pods::action_for(seen, pod))
             .filter(|it| *it != PodAction::WaitForCompletion)
             .unwrap_or(PodAction::Evict),

@@ -16,7 +16,7 @@ use crate::{
     seconds,
 };
 
-/// How long a sweep's word on the circuit breakers is trusted.
+/// How long a sweep's check of the circuit breakers is trusted.
 const BREAKERS_HOLD_FOR: SignedDuration = seconds(150);
 
 pub(super) fn check_allowed(planner: &mut Planner<'_>, terms: Terms) -> Flow {
@@ -54,7 +54,7 @@ pub(super) fn check_spare(planner: &mut Planner<'_>) -> Flow {
     }
 }
 
-/// While a node is briefly not Ready, its pods read as unready too, and would lose their protection.
+/// Waits while the node is briefly not Ready, since its pods then read as unready too and would lose their protection.
 fn await_steady_node(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     let since = planner.status().unready_since.filter(|_| terms.awaits_steady_node);
     let Some(limit) = since.map(|since| since + planner.seen.limits().drain.dead_node_timeout.0) else {
@@ -64,7 +64,7 @@ fn await_steady_node(planner: &mut Planner<'_>, terms: Terms) -> Flow {
         .wait_for(Blocker::new(Reason::NodeNotReady).then(Step::GoOn, limit.max(planner.now + REQUEUE_AFTER)))
 }
 
-/// In a wider failure an unready node's pods may well be running, so it must not be taken for dead.
+/// Is done unless a circuit breaker stops it. In a wider failure an unready node's pods may well be running.
 fn check_circuit_breakers(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     let Some(instance) = planner.seen.instance().filter(|_| terms.obeys_circuit_breakers) else {
         return Ok(());

@@ -36,13 +36,13 @@ pub(super) fn read_targets(planner: &mut Planner<'_>, terms: Terms) -> Flow<Opti
     Ok(targets)
 }
 
-/// The target group in which the instance is registered, for all that is known.
+/// Returns the target group in which the instance is registered, or `UNREAD` if that is not known.
 fn registered_in(planner: &Planner<'_>) -> Option<String> {
     planner.cursor.drain.targets.as_ref().map_or(Some(UNREAD), TargetHealth::registered_in).map(str::to_owned)
 }
 
-/// Evicting first would fail the requests that are still being sent to this node's pods. A Network Load
-/// Balancer goes on sending new connections for a while after a target reads as draining.
+/// Is done once load balancers have stopped sending to the node, since evicting first would fail requests. A Network
+/// Load Balancer goes on sending new connections for a while after a target reads as draining.
 pub(super) fn await_traffic_stop(planner: &mut Planner<'_>, node: &Node) -> Flow {
     let (seen, status, now) = (planner.seen, planner.status(), planner.now);
     let Some(drain) = status.drain.as_ref().filter(|drain| drain.first_eviction_at.is_none()) else {
@@ -63,7 +63,7 @@ pub(super) fn await_traffic_stop(planner: &mut Planner<'_>, node: &Node) -> Flow
         .end()
 }
 
-/// Done once the evicted pods' volumes have detached, the target is deregistered and the agents have had their time.
+/// Is done once the evicted pods' volumes have detached, the target is deregistered and the flush delay is over.
 pub(super) fn await_detach(planner: &mut Planner<'_>, node: &Node) -> Flow {
     let Some(drain) =
         planner.status().drain.clone().filter(|drain| !drain.dead_node && node.silent_since().is_none())

@@ -27,7 +27,7 @@ fn zonal_volumes<'a, 'p>(planner: &Planner<'a>, pods: &[&'p Pod]) -> Flow<Vec<(&
     Ok(volumes.iter().filter(|volume| !volume.zones.is_empty()).filter_map(with_its_pod).collect())
 }
 
-/// The blocker of a pod that no other node in its volume's zone could run.
+/// Returns the blocker of a pod that no other node in its volume's zone could run.
 fn stranded_pod(planner: &Planner<'_>, node: &Node, volumes: &[(&Pod, &Volume)]) -> Flow<Option<Blocker>> {
     for (pod, volume) in volumes {
         let placement = pod.placement.as_placed_on(node);
@@ -60,8 +60,8 @@ pub(super) fn zone_need(planner: &Planner<'_>) -> Flow<ZoneNeed> {
     })
 }
 
-/// A pod with a zonal volume needs another node in its zone. Karpenter launches one for it, unless
-/// the pool has a fixed size, and so may a group.
+/// Is done once each pod with a zonal volume has another node in its zone, or will get one. Karpenter launches one
+/// unless the pool has a fixed size, and so may a group.
 pub(super) fn check_zones(planner: &mut Planner<'_>, node: &Node, pods: &[&Pod]) -> Flow {
     if let Some(name) = planner.seen.pool().and_then(Pool::node_pool) {
         let is_static = |pool: &NodePool| pool.name == name && pool.replicas.is_some();
