@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-/// The end of a command that ran its course.
+/// The result of a command that ran to its end.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Exit {
     Fine,
@@ -29,12 +29,12 @@ pub struct Problem {
 }
 
 impl Problem {
-    /// The command was right but did not succeed: exit 1.
+    /// Returns an error with exit status 1: the command was right but did not succeed.
     pub fn failure(cause: impl Into<String>, fix: impl Into<String>) -> Self {
         Self { cause: cause.into(), fix: fix.into(), status: 1 }
     }
 
-    /// The arguments or the input cannot be used: exit 2.
+    /// Returns an error with exit status 2: the arguments or the input cannot be used.
     pub fn misuse(cause: impl Into<String>, fix: impl Into<String>) -> Self {
         Self { cause: cause.into(), fix: fix.into(), status: 2 }
     }

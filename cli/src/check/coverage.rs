@@ -5,12 +5,12 @@ use std::{borrow::Cow, collections::HashMap};
 use offramp_core::kubernetes::{ObjectName, Pdb, Pod, PodIndex};
 
 pub struct Coverage<'a> {
-    /// Each with the pods that can explain why it is closed.
+    /// Each PDB, with the pods that can explain why it allows no disruption.
     pdbs: Vec<(Pdb, Vec<Pod>)>,
     by_pod: HashMap<&'a ObjectName, Vec<usize>>,
-    /// Those that select none of the pods.
+    /// The indexes of the PDBs that select none of the pods.
     idle: Vec<usize>,
-    /// Those of them whose controller counts healthy pods all the same.
+    /// The PDBs that select none of the pods, although their status counts healthy ones.
     pub with_unseen_pods: Vec<ObjectName>,
 }
 
@@ -51,7 +51,7 @@ impl<'a> Coverage<'a> {
         }
     }
 
-    /// The PDBs that select no pod, here or by their controller's count.
+    /// Returns the PDBs that select no pod, here or by their controller's count.
     pub fn selecting_nothing(&self) -> impl Iterator<Item = &Pdb> {
         self.idle.iter().map(|number| &self.pdbs[*number].0).filter(|pdb| pdb.healthy == 0)
     }
@@ -64,7 +64,7 @@ impl<'a> Coverage<'a> {
     }
 }
 
-/// A PDB that its controller has not counted yet is counted here, so that it cannot pass unseen.
+/// Returns the PDB with a status, computed here if its controller has not yet done so.
 fn with_status(pdb: &Pdb, covered: &[&Pod]) -> Pdb {
     if pdb.observed || pdb.sync_failure.is_some() {
         return Pdb { observed: true, ..pdb.clone() };

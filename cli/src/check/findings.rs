@@ -24,7 +24,7 @@ use super::{
 };
 
 pub struct DrainCheck<'a> {
-    /// Those on the nodes to check, and all others of their namespaces.
+    /// The pods on the nodes to check, and all others of their namespaces.
     pub pods: &'a [Pod],
     pub pdbs: &'a [Pdb],
     pub storage: Storage<'a>,

@@ -32,7 +32,7 @@ pub fn node(number: u64) -> Node {
     }
 }
 
-/// A Ready pod of the Deployment `app`, on a numbered node.
+/// Returns a Ready pod of the Deployment `app`, on a numbered node.
 pub fn pod(app: &str, on: u64) -> Pod {
     Pod {
         name: ObjectName::new("shop", format!("{app}-{on}")),
@@ -63,7 +63,7 @@ pub fn pdb(app: &str, min_available: u32, healthy: u32, expected: u32) -> Pdb {
     }
 }
 
-/// The instance of node 1, with one tag.
+/// Returns the instance of node 1, with one tag.
 pub fn instance(key: &str, value: &str) -> Instance {
     Instance {
         id: InstanceId::numbered(1),
@@ -78,7 +78,7 @@ pub fn instance(key: &str, value: &str) -> Instance {
     }
 }
 
-/// An account in which node 1 is in this group.
+/// Returns an account in which node 1 is in this group.
 pub fn member_of(mut group: Group) -> GroupInventory {
     group.members.push(Member {
         id: InstanceId::numbered(1),

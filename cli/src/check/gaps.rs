@@ -10,17 +10,17 @@ use offramp_core::{
 use super::report::Report;
 use crate::input::snapshot::{COMMAND, Snapshot};
 
-/// Unlike `kubectl get pdb`, it names the kind even if there is none.
+/// The command that lists PDBs. Unlike `kubectl get pdb`, it names the kind even if there is none.
 const LIST_PDBS: &str = "kubectl get --raw /apis/policy/v1/poddisruptionbudgets";
 
-/// The nodes that pods are on and that the snapshot does not have.
+/// Returns the nodes that pods are on and that the snapshot does not have.
 pub fn unlisted_nodes(snapshot: &Snapshot) -> BTreeSet<&String> {
     let listed: HashSet<_> = snapshot.nodes.iter().map(|node| &node.name).collect();
     snapshot.pods.iter().filter_map(|pod| pod.node.as_ref()).filter(|name| !listed.contains(name)).collect()
 }
 
 impl Report {
-    /// `unlisted` are the nodes that are, or may be, among the `checked` ones and are known only by name.
+    /// Records what the snapshot lacks. `unlisted` are nodes that may be among `checked` and are known only by name.
     pub fn add_gaps_of(&mut self, snapshot: &Snapshot, checked: &[&Node], unlisted: &BTreeSet<&String>) {
         let names: HashSet<_> = checked.iter().map(|node| &node.name).collect();
         let is_checked = |pod: &&Pod| pod.node.as_ref().is_some_and(|node| names.contains(node));
@@ -53,7 +53,7 @@ impl Report {
     }
 }
 
-/// It was not made by [`COMMAND`], so a kind's absence says nothing of the cluster.
+/// Whether the snapshot was not made by [`COMMAND`], so that a kind's absence says nothing of the cluster.
 fn leaves_kinds_out(snapshot: &Snapshot) -> bool {
     let is_from_cluster_info = snapshot.listed_kinds.contains("Pod");
     is_from_cluster_info

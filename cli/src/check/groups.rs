@@ -20,7 +20,7 @@ pub fn labelled<'a>(group: &str, nodes: &'a [Node]) -> Vec<&'a Node> {
     nodes.iter().filter(|node| names(node).any(|name| name == group)).collect()
 }
 
-/// Finding no node is an error, so that a misspelt group never passes a check.
+/// Returns `members`, or an error if there are none, so that a misspelt group never passes a check.
 pub fn require_members<'a>(
     group: &str,
     all: &[Node],

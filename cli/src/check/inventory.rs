@@ -16,7 +16,7 @@ use offramp_core::{
 pub struct GroupInventory {
     instances: BTreeMap<InstanceId, Instance>,
     members: BTreeMap<InstanceId, Member>,
-    /// Without their members.
+    /// The groups by name, without their members.
     groups: BTreeMap<String, Group>,
     /// The groups that Retirements name, for instances that were not read.
     pub recorded: BTreeMap<InstanceId, String>,
@@ -53,14 +53,14 @@ impl GroupInventory {
         self
     }
 
-    /// What AWS says of an instance. `None`: it could not be read.
+    /// Returns what AWS says of an instance, or `None` if it could not be read.
     pub fn get(&self, id: &InstanceId) -> Option<(&Instance, Option<&Member>, Option<&Group>)> {
         let instance = self.instances.get(id)?;
         Some((instance, self.members.get(id), instance.group().and_then(|name| self.groups.get(name))))
     }
 
-    /// The machine as a sweep would have it. If AWS was not asked, it is taken to be in service in the group that the
-    /// cluster names.
+    /// Calls `ask` with the machine as a sweep would see it. An instance that was not read from AWS is assumed to be in
+    /// service in the group that the cluster names.
     pub fn with_machine<T>(
         &self,
         policy: &Policy,
@@ -84,7 +84,7 @@ impl GroupInventory {
         self.members.values().filter(|member| member.group == group).cloned().collect()
     }
 
-    /// The engine's rules for a node, less the overrides that are [`Self::undecided`].
+    /// Returns the engine's rules for a node, less the overrides that are [`Self::undecided`].
     pub fn rules(&self, policy: &Policy, node: &Node) -> Rules {
         let Some((instance, _, group)) = node.instance.as_ref().and_then(|id| self.get(id)) else {
             return policy.rules_for(&self.names(node), &[]);
@@ -94,7 +94,7 @@ impl GroupInventory {
         policy.rules_of(Some(instance), group.as_ref())
     }
 
-    /// The overrides that may or may not apply to a node whose instance could not be read, by index.
+    /// Returns the indexes of the overrides that may or may not apply to a node whose instance could not be read.
     pub fn undecided(&self, policy: &Policy, node: &Node) -> Vec<usize> {
         let Some(id) = node.instance.as_ref().filter(|id| !node.is_out_of_scope() && self.get(id).is_none())
         else {
@@ -119,7 +119,7 @@ impl GroupInventory {
         })
     }
 
-    /// The names by which an override selects a node, as far as the cluster knows them.
+    /// Returns the names by which an override selects a node, as far as the cluster knows them.
     fn names<'a>(&'a self, node: &'a Node) -> Vec<&'a str> {
         let labelled =
             [NODE_GROUP_LABEL, KARPENTER_POOL].into_iter().filter_map(|label| node.labels.get(label));

@@ -31,7 +31,7 @@ pub use workloads::{UnderDeadline, WorkloadForecast};
 
 use crate::exit::Problem;
 
-/// All nodes if no name is given.
+/// Returns the nodes with these names or instance ids, or all nodes if none is given.
 pub fn by_name<'a>(names: &[String], nodes: &'a [Node]) -> Result<Vec<&'a Node>, Problem> {
     let live = live_nodes(nodes);
     let goes_by = |node: &Node, name: &String| {

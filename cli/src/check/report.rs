@@ -13,11 +13,11 @@ pub struct Report {
     pub nodes: usize,
     /// The pods that a drain would move.
     pub pods: usize,
-    /// Something that could hide a finding is known to be missing, so the check does not pass.
+    /// Whether something that could hide a finding is known to be missing. The check then does not pass.
     pub partial: bool,
     /// What could not be checked, each with its remedy.
     pub unchecked: Vec<String>,
-    /// What stands in for owners that were not read.
+    /// What is assumed about owners that were not read.
     pub assumed: Option<String>,
     /// What would block a drain, worst first.
     pub findings: Vec<Finding>,
@@ -46,7 +46,7 @@ impl Report {
 #[derive(Debug, Serialize)]
 pub struct Finding {
     pub reason: Kind,
-    /// Absent if the node itself is at issue.
+    /// The namespace. Absent if the finding is about the node itself.
     pub namespace: Option<String>,
     pub workload: Owner,
     pub problem: String,
@@ -72,7 +72,7 @@ pub enum Kind {
     Risk(Risk),
 }
 
-/// Ordered from the worst.
+/// A way in which a drain can finish and still do harm, ordered from the worst.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub enum Risk {
     LocalVolumeDiscarded,

@@ -1,4 +1,4 @@
-//! What lets a drain end and may still hurt.
+//! Risks that do not block a drain but may still do harm.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -156,7 +156,7 @@ pub fn selects_nothing(pdb: &Pdb) -> Finding {
     }
 }
 
-/// A spread constraint would still select it once it has lost its hash label.
+/// Whether a spread constraint would still select the pod once it has lost its hash label.
 fn counts_against_its_successor(pod: &Pod) -> bool {
     pod.placement.neighbours.iter().flat_map(|it| &it.spread).any(|(term, _)| {
         term.selector.matches(&pod.labels) && term.selector.0.iter().all(|it| it.key != Detached::HASH_LABEL)
@@ -180,7 +180,7 @@ fn warning(pod: &Pod, risk: Risk, problem: &str, next: &str, fix: &str) -> Findi
     }
 }
 
-/// Self-managed nodes often have no label that tells.
+/// Whether no label rules out that the node is spot. Self-managed nodes often have no such label.
 fn may_be_spot(node: &Node) -> bool {
     ["eks.amazonaws.com/capacityType", "karpenter.sh/capacity-type"]
         .iter()

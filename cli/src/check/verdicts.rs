@@ -41,7 +41,7 @@ struct Siblings<'a> {
     owner: Option<&'a KnownOwner>,
     live: Vec<&'a Pod>,
     ready: usize,
-    /// Those that their controller counts.
+    /// How many of the pods their controller counts, which leaves out detached ones.
     attached: u32,
     /// What keeps one of them from being Ready.
     failure: Option<String>,
@@ -49,9 +49,9 @@ struct Siblings<'a> {
 
 pub struct Verdicts<'a> {
     siblings: HashMap<Key<'a>, Siblings<'a>>,
-    /// By Job and node.
+    /// The number of live pods, by Job and node.
     job_pods: HashMap<(Key<'a>, Option<&'a str>), u32>,
-    /// By claim.
+    /// The volumes, by claim.
     volumes: HashMap<&'a ObjectName, &'a Volume>,
     coverage: &'a Coverage<'a>,
     none_may_overlap: bool,
@@ -95,7 +95,7 @@ impl<'a> Verdicts<'a> {
         self.siblings(pod).owner
     }
 
-    /// Its owner's template binds each new pod to the node that it is on.
+    /// Whether the owner's template binds each new pod to the node that this pod is on.
     pub fn names_its_node(&self, pod: &'a Pod) -> bool {
         self.owner(pod).is_some_and(|owner| owner.node_name.is_some() && owner.node_name == pod.node)
     }
@@ -131,7 +131,7 @@ impl<'a> Verdicts<'a> {
         facts.verdict()
     }
 
-    /// How many of its workload's pods a drain at this pace keeps serving.
+    /// Returns how many of the workload's pods a drain at this pace keeps serving.
     pub fn floor(&self, pod: &'a Pod, pace: Pace) -> usize {
         let by_pace = match pace {
             Pace::Pdb => self.coverage.pdbs_of(pod).iter().map(|pdb| pdb.desired_healthy).max().unwrap_or(0),
@@ -140,7 +140,8 @@ impl<'a> Verdicts<'a> {
         by_pace.max(u32::from(self.size(pod) > 1)) as usize
     }
 
-    /// Its workload has no pod to spare until a failing one recovers, and no successor can start beside it.
+    /// Returns a blocker if the workload cannot spare this pod until a failing one recovers, and no successor can start
+    /// beside it.
     pub fn cannot_be_spared(&self, pod: &'a Pod, verdict: Verdict) -> Option<Blocker> {
         let Verdict::Paced { pace, stops_first: Some(_) } = verdict else { return None };
         let why = self
@@ -151,7 +152,7 @@ impl<'a> Verdicts<'a> {
         Some(Blocker::on(pod, Reason::LastReadyPod).about(why))
     }
 
-    /// Says which of these pods' owners were not read, and what stands in for them.
+    /// Returns a sentence on which of these pods' owners were not read, and what is assumed of them.
     pub fn assumptions(&self, pods: impl Iterator<Item = &'a Pod>) -> Option<String> {
         let unread: BTreeSet<_> =
             pods.filter(|pod| pod.must_leave() && self.owner(pod).is_none()).map(key_of).collect();
@@ -159,7 +160,7 @@ impl<'a> Verdicts<'a> {
     }
 }
 
-/// Of any other owner only the size counts, and its pods tell that.
+/// Returns a sentence on the defaults assumed for unread Deployments and Jobs. Other owners need only a size.
 pub fn assumed<'a>(unread: impl IntoIterator<Item = Key<'a>>) -> Option<String> {
     let unread = unread.into_iter().filter(|(_, kind, _)| matches!(*kind, "Deployment" | "Job"));
     let names = some_of(unread.map(|(namespace, kind, name)| format!("{kind} {namespace}/{name}")));

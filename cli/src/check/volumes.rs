@@ -16,7 +16,7 @@ pub struct Storage<'a> {
 }
 
 impl<'a> Storage<'a> {
-    /// `nodes` are all of the cluster's.
+    /// Indexes the pinned volumes. `nodes` must be all of the cluster's.
     pub fn new(volumes: &[Volume], nodes: &'a [Node]) -> Self {
         let mut names = BTreeMap::<_, Vec<_>>::new();
         for node in nodes {
@@ -27,7 +27,7 @@ impl<'a> Storage<'a> {
         Self { pinned: volumes.iter().filter(|volume| volume.is_pinned()).cloned().collect(), nodes, names }
     }
 
-    /// The claims whose volumes exist only on this node's machine. `pods` are those on the node.
+    /// Returns the claims whose volumes exist only on this node's machine. `pods` are those on the node.
     pub fn claims_only_on(&self, node: &Node, pods: &[&Pod]) -> Vec<ObjectName> {
         let host = Host {
             node: Some(node),

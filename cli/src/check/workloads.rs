@@ -24,7 +24,7 @@ pub struct WorkloadForecast {
     pub workload: Owner,
     /// The rule in the policy that selects its pods.
     pub rule: Option<String>,
-    /// What is asked for, after any refusal.
+    /// The action that is asked for, after any refusal.
     pub action: PodAction,
     pub order: Option<i32>,
     /// How a drain moves its pods: the name of the engine's verdict.
@@ -34,32 +34,32 @@ pub struct WorkloadForecast {
     /// Why no successor starts first, or why a pod would not be run again.
     pub why: Option<&'static str>,
     pub ready: usize,
-    /// The fewest that would be Ready at any moment.
+    /// The fewest pods that would be Ready at any moment.
     pub lowest_ready: usize,
     /// The most pods of one node that would fit on no other. They need the replacement.
     pub pods_without_room: usize,
     /// Why the action is not the one that was asked for.
     pub refusal: Option<String>,
-    /// For `NotRunAgain`: it runs to completion.
+    /// For `NotRunAgain`: whether the pod runs to completion.
     #[serde(skip)]
     pub can_finish: bool,
-    /// Only in a replay of a hook or an interruption.
+    /// What the deadline changes. Set only in a replay of a hook or an interruption.
     #[serde(skip)]
     pub under_deadline: Option<UnderDeadline>,
 }
 
-/// What a deadline makes of a verdict. The numbers are of pods.
+/// How a deadline changes a workload's drain.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct UnderDeadline {
     /// The machine goes before any of its pods is told to stop.
     pub is_undrained: bool,
-    /// It dips further than its verdict allows.
+    /// Fewer pods stay Ready than the verdict allows.
     pub is_rushed: bool,
-    /// Their successors start first.
+    /// The number of pods whose successors start first.
     pub overlapped: usize,
-    /// Past their PDB.
+    /// The number of pods that are deleted despite their PDB.
     pub deleted: usize,
-    /// With the machine.
+    /// The number of pods that are lost with the machine.
     pub lost: usize,
 }
 
@@ -111,7 +111,7 @@ fn before_any_drain(pod: &Pod, rules: &Rules, verdict: Verdict, ready: usize) ->
 }
 
 impl Elsewhere<'_> {
-    /// `pods` are those on the nodes, and all others of their namespaces.
+    /// Forecasts each workload's drain. `pods` are those on the nodes, and all others of their namespaces.
     pub fn forecast(&self, nodes: &[(&Node, Rules)], pods: &[Pod], pdbs: &[Pdb]) -> Vec<WorkloadForecast> {
         let index = PodIndex::of(pods);
         let coverage = Coverage::of(pods, &index, pdbs);

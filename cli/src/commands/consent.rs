@@ -17,7 +17,7 @@ pub struct Consent {
 }
 
 impl Consent {
-    /// Shows the plan and asks. False in a dry run; a no is an error.
+    /// Shows the plan and asks whether to go ahead. Returns `false` in a dry run, and an error if the answer is no.
     pub fn agrees(
         &self,
         terminal: &Terminal,

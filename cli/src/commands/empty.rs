@@ -50,9 +50,9 @@ pub struct EmptyNode {
     node: String,
     instance: Option<InstanceId>,
     created_at: Timestamp,
-    /// Kubernetes keeps no such time, so it is known only once a sweep has seen the node empty.
+    /// When a sweep first saw the node empty. Kubernetes keeps no such time.
     since: Option<Timestamp>,
-    /// Set once it is on its way out.
+    /// The phase of its retirement, if it has one.
     phase: Option<Phase>,
     blockers: Vec<BlockerView>,
 }
@@ -61,7 +61,7 @@ pub struct EmptyCheck<'a> {
     pub nodes: &'a [Node],
     pub occupied: &'a BTreeSet<String>,
     pub preview: Preview<'a>,
-    /// Absent if Offramp is not installed.
+    /// The Retirements. Absent if Offramp is not installed.
     pub records: Option<&'a [Retirement]>,
     pub policy: &'a Policy,
     pub inventory: &'a GroupInventory,

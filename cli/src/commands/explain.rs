@@ -41,11 +41,11 @@ pub struct Explanation {
     pub group: Option<String>,
     pub retirement: Option<RecordView>,
     pub timeline: Vec<Entry>,
-    /// For a node that is not on its way out.
+    /// Why the node stays, if it is not being retired.
     pub stays_because: Vec<String>,
     /// What a drain of such a node would meet.
     pub check: Option<Report>,
-    /// Its own record if that cannot be read, and every such Roll, since any may be its group's.
+    /// The node's Retirement if it is unreadable, and every unreadable Roll, since any may be its group's.
     pub unreadable: Vec<Unreadable>,
 }
 

@@ -96,7 +96,7 @@ pub enum Online {
     Exporter(exporter::Args),
 }
 
-/// `definition` gives the whole command line, for completion scripts.
+/// Runs a subcommand. `definition` gives the whole command line, for completion scripts.
 pub fn run(command: Command, definition: fn() -> clap::Command, terminal: &Terminal) -> Result<Exit> {
     match command {
         #[cfg(feature = "aws")]

@@ -271,7 +271,7 @@ async fn keeps_if_ungrouped(session: &Session, instance: &InstanceId) -> Result<
         && !inventory.undecided(&policy, &node).into_iter().any(turns_it_on))
 }
 
-/// The policy may mean an instance in no group to be left running. Any other that is left so was meant to go.
+/// Whether the retirement ended as intended. Only an ungrouped instance may be left running, if the policy says so.
 pub fn ended_cleanly(status: &RetirementStatus, keeps_ungrouped: bool) -> bool {
     match status.outcome {
         Some(Outcome::Drained) => true,
@@ -283,7 +283,7 @@ pub fn ended_cleanly(status: &RetirementStatus, keeps_ungrouped: bool) -> bool {
     }
 }
 
-/// How the request ended, even if another cause has since begun a new attempt.
+/// Returns how the request ended, even if another cause has since begun a new attempt.
 pub fn ending(record: &Retirement) -> Option<Outcome> {
     let status = &record.status;
     match status.outcome {

@@ -51,15 +51,15 @@ pub struct StatusReport {
     pub cluster: String,
     pub paused: bool,
     pub teardown_until: Option<Timestamp>,
-    /// Without those that have ended.
+    /// The Pauses that have not ended.
     pub pauses: Vec<PauseView>,
     /// When the first of the policy's windows is open, which may be now. Absent if it has none.
     pub next_window: Option<Timestamp>,
-    /// Absent before the first sweep.
+    /// The last sweep's summary. Absent before the first sweep.
     pub fleet: Option<FleetSummary>,
     pub rolls: Vec<RollView>,
     pub retirements: Vec<RecordView>,
-    /// These are in neither list above.
+    /// The Rolls and Retirements that cannot be read. They are in neither list above.
     pub unreadable: Vec<Unreadable>,
 }
 
@@ -200,7 +200,7 @@ impl StatusReport {
     }
 }
 
-/// Those that something holds back come first.
+/// Draws the table of groups, with those that are held back first.
 fn draw_groups(page: &mut Page, groups: &[GroupSummary], limit: usize) {
     let mut groups = Vec::from_iter(groups);
     groups.sort_by_key(|group| {
@@ -227,7 +227,7 @@ fn draw_groups(page: &mut Page, groups: &[GroupSummary], limit: usize) {
     }
 }
 
-/// Hundreds may wait for the same thing, so those that do are shown as one.
+/// Draws the queued retirements. Hundreds may wait for the same thing, so those are shown as one.
 fn draw_queue(page: &mut Page, queued: &[&RecordView], limit: usize, now: Timestamp) {
     let mut alike = BTreeMap::<_, Vec<&RecordView>>::new();
     for record in queued {

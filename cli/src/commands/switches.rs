@@ -92,7 +92,7 @@ pub async fn teardown(args: TeardownArgs, terminal: &Terminal) -> Result<Exit> {
     switch(&session, &args.consent, terminal, change, true, &sentence).await
 }
 
-/// Does not ask: these changes are undone as easily as they are made.
+/// Changes a switch in the policy. It does not ask first, since the change is easy to undo.
 async fn switch(
     session: &Session,
     consent: &Consent,

@@ -17,7 +17,7 @@ use super::site::Site;
 
 pub const TERMINATING: &str = Transition::TERMINATING;
 pub const LAUNCHING: &str = Transition::LAUNCHING;
-/// Auto Scaling throttles early, and the functions share its limit.
+/// How many groups are read at once. Auto Scaling throttles early, and the functions share its limit.
 const GROUPS_AT_ONCE: usize = 3;
 
 /// A group with all that attaching it touches.
@@ -25,12 +25,12 @@ const GROUPS_AT_ONCE: usize = 3;
 pub struct GroupState {
     pub group: Group,
     pub hooks: Vec<LifecycleHook>,
-    /// Those of its warm pool too.
+    /// Its instances, including those of its warm pool.
     pub instances: Vec<Instance>,
 }
 
 impl GroupState {
-    /// EC2 then refuses every tag key with a slash, also at a launch.
+    /// Whether an instance has its tags in its metadata. EC2 then refuses every tag key with a slash, also at a launch.
     pub fn has_tags_in_metadata(&self) -> bool {
         self.instances.iter().any(|instance| instance.tags_in_metadata)
     }
@@ -43,7 +43,7 @@ impl GroupState {
         [&self.group.tags].into_iter().chain(self.instances.iter().map(|instance| &instance.tags))
     }
 
-    /// Another cluster that the group's tags, or an instance's, name.
+    /// Returns another cluster that the group's tags, or an instance's, name.
     pub fn other_cluster(&self, scope: &Scope) -> Option<&str> {
         self.tag_sets().find_map(|tags| scope.other_cluster(tags))
     }
@@ -53,7 +53,7 @@ pub fn is_tagged(tags: &Labels, scope: &Scope) -> bool {
     tags.get(MANAGED_TAG) == Some(&scope.cluster)
 }
 
-/// The groups and instances that bear the cluster's or Offramp's tag, with `nodes` and their groups.
+/// Returns the groups and instances that bear the cluster's or Offramp's tag, with `nodes` and their groups.
 pub async fn survey(site: &Site, scope: &Scope, nodes: &[InstanceId]) -> Result<(Vec<Group>, Vec<Instance>)> {
     let (cloud, tags) = (site.cloud(), scope.cluster_tags());
     let tagged = try_join_all(tags.iter().map(|tag| cloud.instances_tagged(tag)));
@@ -83,7 +83,7 @@ pub async fn states(site: &Site, groups: Vec<Group>) -> Result<Vec<GroupState>> 
     stream::iter(groups).map(state).buffered(GROUPS_AT_ONCE).try_collect().await
 }
 
-/// A warning if EKS repairs this group's nodes too, or may.
+/// Returns a warning if EKS repairs this group's nodes too, or may.
 pub async fn second_repairer(site: &Site, group: &Group) -> Option<String> {
     let name = group.node_group()?;
     match site.account.node_group(&site.name, name).await {
@@ -128,7 +128,7 @@ pub mod tests {
         hook.heartbeat_timeout(timeout).default_result(default).build()
     }
 
-    /// The group `workers`, with one instance.
+    /// Returns the group `workers`, with one instance.
     pub fn workers(
         tags: &[(&str, &str)],
         instance_tags: &[(&str, &str)],

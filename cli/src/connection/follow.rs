@@ -9,10 +9,10 @@ use tokio::time::{Instant, sleep};
 use crate::terminal::Terminal;
 
 pub const INTERVAL: Duration = Duration::from_secs(2);
-/// Long enough for an API server to restart, or a laptop to find its network again.
+/// How long failed reads are retried: enough for an API server to restart, or a laptop to reconnect.
 const PATIENCE: Duration = Duration::from_secs(300);
 
-/// The next reading, after a pause and through an outage.
+/// Waits one interval and returns the next reading, retrying through an outage.
 pub async fn next<T>(terminal: &Terminal, read: impl AsyncFn() -> offramp_engine::Result<T>) -> Result<T> {
     let mut failing_since: Option<Instant> = None;
     loop {

@@ -32,13 +32,13 @@ impl InstalledFunction {
         })
     }
 
-    /// Empty if unset.
+    /// Returns an environment variable of the function, or an empty string if it is unset.
     pub fn setting(&self, name: &str) -> &str {
         self.variables.get(name).map_or("", |value| value.trim())
     }
 }
 
-/// It has at least one function.
+/// A cluster's functions, of which there is at least one, and their settings.
 #[derive(Debug, Clone)]
 pub struct Installation {
     pub functions: Vec<InstalledFunction>,
@@ -60,7 +60,7 @@ impl Installation {
         Ok(Self::of(&site.name, functions.await?))
     }
 
-    /// A setting that is not valid stops its function, and the preflight then says so.
+    /// Returns the installation, or `None` without functions. An invalid setting is left for the preflight to report.
     pub fn of(cluster: &str, mut functions: Vec<InstalledFunction>) -> Option<Self> {
         functions.sort_by(|a, b| (a.role, &a.name).cmp(&(b.role, &b.name)));
         let first = functions.first()?;

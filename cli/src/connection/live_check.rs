@@ -19,9 +19,9 @@ use crate::{
     terminal::Terminal,
 };
 
-/// For more nodes, one list of all pods is the lighter load.
+/// The most nodes whose pods are listed node by node. For more, one list of all pods is the lighter load.
 const FEW_NODES: usize = 20;
-/// The same for a list of owners.
+/// The most namespaces whose owners are listed one namespace at a time.
 const FEW_NAMESPACES: usize = 5;
 /// Up to this many nodes, all pods are listed to see how much room each has.
 const SMALL_CLUSTER: usize = 200;
@@ -33,7 +33,7 @@ pub struct NodeSurroundings {
     all_nodes: Vec<Node>,
     pods: Vec<Pod>,
     pdbs: Vec<Pdb>,
-    /// `None` if the caller may not list them.
+    /// The bound volumes. `None` if the caller may not list them.
     volumes: Option<Vec<Volume>>,
     owners: Owners,
 }
@@ -82,14 +82,14 @@ impl NodeSurroundings {
         report
     }
 
-    /// For the machines whose nodes were among those to check.
+    /// Returns a preview, which is valid only for the machines whose nodes were among those to check.
     pub fn preview<'a>(&self, policy: &'a Policy, pauses: &[Pause]) -> Preview<'a> {
         let volumes = self.volumes.as_deref().unwrap_or_default();
         Preview::new(Timestamp::now(), policy, &self.all_nodes, &self.pods, volumes, pauses)
     }
 }
 
-/// The owners of these nodes' pods, and the load balancers in front of them, as far as the caller may list them.
+/// Reads the owners of these nodes' pods and their load balancers, as far as the caller may list them.
 async fn owners_on(session: &Session, nodes: &[&Node], pods: &[Pod]) -> offramp_engine::Result<Owners> {
     let names: BTreeSet<_> = nodes.iter().map(|node| &node.name).collect();
     let leaving =
@@ -118,7 +118,7 @@ async fn owners_on(session: &Session, nodes: &[&Node], pods: &[Pod]) -> offramp_
     Ok(owners)
 }
 
-/// At least those of these namespaces.
+/// Lists the objects of one kind, in at least these namespaces.
 async fn parts(
     session: &Session,
     (version, kind): (&str, &str),
@@ -134,7 +134,7 @@ async fn parts(
     Ok(try_join_all(lists).await?.into_iter().flatten().collect())
 }
 
-/// Returns `None` if the caller may not list them.
+/// Returns the bound volumes, or `None` if the caller may not list them.
 pub async fn bound_volumes(session: &Session) -> offramp_engine::Result<Option<Vec<Volume>>> {
     match session.cluster.bound_volumes().await {
         Err(error) if error.status == FORBIDDEN => Ok(None),
@@ -142,7 +142,7 @@ pub async fn bound_volumes(session: &Session) -> offramp_engine::Result<Option<V
     }
 }
 
-/// At least the pods on these nodes, those that wait for a node, and all of each namespace that has a pod to move.
+/// Lists at least the pods on these nodes, the unscheduled ones, and all of each namespace that has a pod to move.
 async fn pods_around(
     session: &Session,
     nodes: &[&Node],
@@ -162,7 +162,7 @@ async fn pods_around(
     Ok(pods.into_iter().chain(of_namespaces.into_iter().flatten()).collect())
 }
 
-/// By the nodes' labels, else by AWS, else by Offramp's records; and whether some may be missing.
+/// Returns the group's nodes, and whether some may be missing. It tries labels, then AWS, then Offramp's records.
 pub async fn members<'a>(
     session: &Session,
     group: &str,

@@ -51,13 +51,13 @@ pub struct Session {
     /// The context or the EKS cluster, so that people see where a change goes.
     pub name: String,
     connection: Connection,
-    /// Signing in may ask the person for something, so it happens once.
+    /// The AWS account. Signing in may prompt the user, so it happens once.
     account: OnceCell<offramp_engine::Result<Arc<offramp_aws::Account>>>,
 }
 
 /// What a person named on the command line.
 pub struct NamedInstance {
-    /// Absent for a node that is no EC2 instance.
+    /// The instance id. Absent for a node that is no EC2 instance.
     pub instance: Option<InstanceId>,
     pub node: Option<Node>,
     pub record: Option<Retirement>,
@@ -94,7 +94,7 @@ impl Connection {
 }
 
 impl Session {
-    /// The AWS account and, where it is known, the cluster's name in EKS.
+    /// Returns the AWS account and, where it is known, the cluster's name in EKS.
     pub async fn account(&self) -> offramp_engine::Result<(Arc<offramp_aws::Account>, Option<&str>)> {
         // `aws eks update-kubeconfig` names a context after the cluster's ARN.
         let (region, cluster) = match self.name.split(':').collect::<Vec<_>>()[..] {
@@ -124,7 +124,7 @@ impl Session {
         read.await.unwrap_or_else(|error| GroupInventory::unread(error.message))
     }
 
-    /// Asks AWS only if the policy has overrides to match.
+    /// Reads the nodes' instances and groups from AWS, but only if the policy has overrides to match.
     pub async fn inventory_for_overrides(&self, policy: &Policy, nodes: &[&Node]) -> GroupInventory {
         if policy.overrides.is_empty() {
             return GroupInventory::default();
@@ -132,7 +132,7 @@ impl Session {
         self.inventory(&nodes.iter().filter_map(|node| node.instance.clone()).collect::<Vec<_>>()).await
     }
 
-    /// For commands that also work before Offramp is installed. `None`: there may be a policy, which cannot be read.
+    /// Returns the policy, the default if Offramp is not installed, or `None` if the caller may not read it.
     pub async fn visible_policy(&self, terminal: &Terminal) -> Result<Option<Policy>> {
         match self.cluster.policy().await {
             Err(error) if error.kind == ApiErrorKind::Refused => {
@@ -146,7 +146,7 @@ impl Session {
         }
     }
 
-    /// For a forecast, which is wrong if it misses a Pause.
+    /// Returns the Pauses. If the caller may not list them, it warns that one may be missed and returns none.
     pub async fn pauses_or_none(&self, terminal: &Terminal) -> offramp_engine::Result<Vec<Pause>> {
         match self.cluster.pauses().await {
             Err(error) if error.status == FORBIDDEN => {
@@ -171,7 +171,7 @@ impl Session {
         .into())
     }
 
-    /// For commands that write to the record, and so must know what it says.
+    /// Finds a node or instance, and fails if its record is unreadable. Commands that write the record use this.
     pub async fn readable_target(&self, name: &str) -> Result<NamedInstance> {
         let target = self.target(name).await?;
         match target.record.as_ref().and_then(Unreadable::retirement) {
@@ -180,7 +180,7 @@ impl Session {
         }
     }
 
-    /// Gives an unreadable record too, which only a list can tell from a failed read.
+    /// Returns the instance's record, even an unreadable one, which only a list can tell from a failed read.
     pub async fn record(&self, instance: &InstanceId) -> offramp_engine::Result<Option<Retirement>> {
         let error = match self.cluster.retirement(instance).await {
             Err(error) => error,
@@ -235,7 +235,7 @@ impl NamedInstance {
     }
 }
 
-/// To the millisecond, so that two requests differ.
+/// Returns the current time to the millisecond, so that two requests differ.
 pub fn request_time() -> Result<jiff::Timestamp> {
     Ok(jiff::Timestamp::now().round(jiff::Unit::Millisecond)?)
 }

@@ -55,12 +55,12 @@ impl Site {
         AwsCloud::new(self.account.clone(), &self.name)
     }
 
-    /// Through EKS and never a kubeconfig, whose context could be another cluster than the one that was named.
+    /// Connects to the cluster through EKS, never through a kubeconfig, whose context could be another cluster.
     pub fn cluster(&self) -> KubeCluster {
         KubeCluster::new(Arc::new(EksConnector::new(self.account.clone(), &self.name)))
     }
 
-    /// Fails unless EKS knows the cluster.
+    /// Returns EKS's description of the cluster, or fails if there is none.
     pub async fn describe(&self) -> Result<aws_sdk_eks::types::Cluster, Problem> {
         let found = self.account.cluster(&self.name).await.map_err(|error| {
             Problem::failure(error.message, "check your AWS credentials, their permissions and the network")

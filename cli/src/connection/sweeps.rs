@@ -11,7 +11,7 @@ use offramp_engine::Cluster;
 use super::session::Session;
 use crate::terminal::{Terminal, words::relative};
 
-/// Sweeps come each minute.
+/// The age from which the last sweep is overdue. Sweeps run each minute.
 const SWEEP_OVERDUE: SignedDuration = minutes(3);
 
 pub async fn last_sweep(session: &Session) -> offramp_engine::Result<Option<FleetSummary>> {
@@ -26,7 +26,7 @@ pub async fn warn_of_silence(session: &Session, terminal: &Terminal) -> Result<(
     Ok(())
 }
 
-/// Says so if the functions do not seem to be running.
+/// Returns a warning if the functions do not seem to be running.
 pub fn silence(fleet: Option<&FleetSummary>, now: Timestamp) -> Option<String> {
     let problem = match fleet {
         None => "no sweep has run yet".to_owned(),

@@ -4,7 +4,7 @@ const START: &str = "\n==== START logs for container ";
 const END: &str = "==== END logs for container ";
 const LAST_LINE: &str = "Cluster info dumped to standard output";
 
-/// Leaves blank lines in place of the logs, so that an error still names the right line.
+/// Replaces the logs with blank lines, so that an error still names the right line.
 pub fn without_logs(text: String) -> String {
     if !text.contains(START) {
         return text;

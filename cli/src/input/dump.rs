@@ -23,7 +23,7 @@ use crate::exit::Problem;
 /// The command that makes a snapshot.
 pub const COMMAND: &str = "kubectl get nodes,pods,pdb,deploy,sts,jobs,hpa,pvc,pv -A -o json";
 const NO_KIND: &str = "it holds something with no kind, which is not a Kubernetes object";
-/// A check would pass without an object of these kinds, so none may be lost to a slip of the hand.
+/// The kinds whose misspellings are errors, since a check could wrongly pass without such an object.
 const KINDS: [&str; 9] = [
     "Node",
     "Pod",
@@ -80,9 +80,9 @@ pub fn objects(input: &Input) -> Result<Vec<Object>, Problem> {
 /// A document or an item: an object, a list, or a bare array as from `jq .items`.
 enum DumpEntry {
     Read(Vec<Object>),
-    /// It has the `apiVersion` that kubectl writes before the items, and not the `kind` that it writes after them.
+    /// A list with the `apiVersion` that kubectl writes before the items, but not the `kind` that it writes after them.
     UnclosedList(Vec<Object>),
-    /// As JSON. In the API's own lists only the list has a kind, which may come last.
+    /// An object without a kind, as JSON. In the API's own lists only the list has a kind, which may come last.
     WithoutKind(String),
 }
 
@@ -159,7 +159,7 @@ impl<'de> de::Visitor<'de> for Shape {
     }
 }
 
-/// `None` for an object that has no part in a check or a replay.
+/// Reads one object. Returns `None` if it has no part in a check or a replay.
 fn object(kind: &str, value: &Value) -> Result<Option<Object>, String> {
     fn typed<T>(value: &Value) -> Result<T, String>
     where
@@ -201,7 +201,7 @@ fn object(kind: &str, value: &Value) -> Result<Option<Object>, String> {
     object.map(Some).map_err(named)
 }
 
-/// The kind that this one misspells or abbreviates, as `pdb` does.
+/// Returns the kind that this one misspells or abbreviates, as `pdb` does.
 fn meant_by(kind: &str) -> Option<&'static str> {
     let is_meant = |known: &&str| {
         let initials: String = known.chars().filter(char::is_ascii_uppercase).collect();

@@ -55,7 +55,7 @@ pub fn extract(input: &Input, events: &mut Vec<InputEvent>) -> Result<(), Proble
 struct Finder<'a> {
     input: &'a Input,
     events: &'a mut Vec<InputEvent>,
-    /// Events come in the order of the text, so its lines are counted only once.
+    /// The offset up to which lines are counted. Events come in the order of the text, so each is counted once.
     counted_to: usize,
     line: usize,
 }

@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-/// A null is an absent field, and an error names its field. Both cost time, so they wait for a failure.
+/// Deserializes an object. Only after a failure does it drop nulls and track the field's path, as both cost time.
 pub fn read<T: DeserializeOwned>(object: &Value) -> Result<T, String> {
     T::deserialize(object)
         .or_else(|_| serde_path_to_error::deserialize(without_nulls(object)))

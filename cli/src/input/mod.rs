@@ -24,7 +24,7 @@ use serde_json::Value;
 
 use crate::exit::Problem;
 
-/// The limit for everything but snapshots.
+/// The size limit in MiB for every input but snapshots.
 pub const USUAL_MIB: u64 = 8;
 const MAX_DEPTH: usize = 64;
 /// What YAML aliases may expand to, in values and in bytes.
@@ -86,7 +86,7 @@ impl Input {
         &self.name
     }
 
-    /// Each document of a YAML file, or each value of a JSON file. Empty documents are left out.
+    /// Returns each document of a YAML file, or each value of a JSON file. Empty documents are left out.
     pub fn documents<T: DeserializeOwned>(&self) -> Result<Vec<T>, Problem> {
         if self.is_json() { self.json() } else { self.yaml() }
     }
@@ -95,7 +95,7 @@ impl Input {
         self.text.trim_start().starts_with(['{', '['])
     }
 
-    /// The JSON values that follow each other in the file, on one line each or not.
+    /// Returns the JSON values that follow each other in the file, on one line each or not.
     pub fn json<'a, T: Deserialize<'a>>(&'a self) -> Result<Vec<T>, Problem> {
         if let Some(offset) = too_deep(&self.text) {
             return Err(self.error_at(offset, &format!("nested deeper than {MAX_DEPTH} levels"), RIGHT_FILE));
@@ -148,7 +148,7 @@ impl Input {
         })
     }
 
-    /// Where a part that [`Self::json`] borrowed from the text starts.
+    /// Returns where a part that [`Self::json`] borrowed from the text starts.
     pub fn offset_of(&self, part: &str) -> usize {
         part.as_ptr().addr().saturating_sub(self.text.as_ptr().addr())
     }
@@ -157,7 +157,7 @@ impl Input {
         &self.text
     }
 
-    /// An error at `name:line:column`.
+    /// Returns an error at `name:line:column`.
     pub fn error_at(&self, offset: usize, cause: &str, fix: &str) -> Problem {
         let before = &self.text[..self.text.floor_char_boundary(offset)];
         let line = before.matches('\n').count() + 1;
@@ -166,7 +166,7 @@ impl Input {
     }
 }
 
-/// The documents, with each Kubernetes list or bare array replaced by its items.
+/// Returns the documents, with each Kubernetes list or bare array replaced by its items.
 pub fn objects(documents: &[Value]) -> impl Iterator<Item = &Value> {
     documents.iter().flat_map(|document| match document.as_array().or(document["items"].as_array()) {
         Some(items) => items.as_slice(),
@@ -177,7 +177,7 @@ pub fn objects(documents: &[Value]) -> impl Iterator<Item = &Value> {
 const CORRECT_IT: &str = "correct the file at that place, or write it anew";
 const RIGHT_FILE: &str = "check that it is the right file";
 
-/// The cause and its fix.
+/// Returns the cause of a YAML error, and its fix.
 fn yaml_problem(error: &serde_saphyr::Error) -> (String, &'static str) {
     use serde_saphyr::{
         Error, ExternalMessageSource, MessageFormatter, UserMessageFormatter, budget::BudgetBreach,
@@ -205,7 +205,7 @@ fn yaml_problem(error: &serde_saphyr::Error) -> (String, &'static str) {
     }
 }
 
-/// Where JSON first nests too deeply. The parser has no such limit for the values that it skips.
+/// Returns the offset at which JSON first nests too deeply. The parser has no such limit for values that it skips.
 fn too_deep(json: &str) -> Option<usize> {
     let (mut depth, mut in_string, mut escaped) = (0_usize, false, false);
     json.bytes().position(|byte| {

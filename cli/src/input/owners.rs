@@ -13,10 +13,10 @@ use super::fields;
 
 pub const TARGET_GROUP_BINDING: &str = "TargetGroupBinding";
 
-/// From a snapshot or a live cluster. Any may be missing.
+/// The owners and Services read from a snapshot or a live cluster. Any may be missing.
 #[derive(Debug, Default)]
 pub struct Owners {
-    /// By name and kind.
+    /// The owners, by name and kind.
     pub known: BTreeMap<(ObjectName, String), KnownOwner>,
     /// The installation lacks the role for starting a successor.
     pub none_may_overlap: bool,
@@ -30,7 +30,7 @@ pub struct Owners {
 #[derive(Debug, Default)]
 pub struct KnownOwner {
     pub spec: OwnerSpec,
-    /// Of a StatefulSet and its like: the revision from which it makes a pod again, from this ordinal up.
+    /// For a StatefulSet or similar: the revision from which it recreates pods, and the first ordinal to get it.
     pub update: Option<(String, u64)>,
     /// The `nodeName` of its pod template.
     pub node_name: Option<String>,
@@ -62,7 +62,7 @@ pub fn is_read_whole(kind: &str) -> bool {
 }
 
 impl Part {
-    /// `None` for an object that has no part in a check.
+    /// Reduces an object. Returns `None` if it has no part in a check.
     pub fn of(kind: &str, object: &Value) -> Result<Option<Self>, String> {
         let text = |pointer| object.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
         let named = |pointer| ObjectName::new(text("/metadata/namespace"), text(pointer));
@@ -133,7 +133,7 @@ impl Owners {
 }
 
 impl KnownOwner {
-    /// Its successor would be made from a newer template than it was.
+    /// Whether the pod's successor would be made from a newer template than the pod was.
     pub fn has_an_update_for(&self, pod: &Pod) -> bool {
         let ordinal = pod.name.name.rsplit('-').next().and_then(|it| it.parse::<u64>().ok());
         // A CloneSet's pods have only the end of the revision's name.

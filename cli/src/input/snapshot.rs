@@ -25,7 +25,7 @@ use crate::exit::Problem;
 
 const LIMIT_MIB: u64 = 512;
 
-/// Each kind is sorted by name. An object that was dumped twice counts once, as it was last.
+/// A cluster's objects, each kind sorted by name. Of an object that was dumped twice, the last copy counts.
 #[derive(Debug, Default)]
 pub struct Snapshot {
     pub nodes: Vec<Node>,
@@ -49,7 +49,7 @@ pub fn read(paths: &[PathBuf]) -> Result<Snapshot, Problem> {
     Snapshot::of(files.iter().flatten().map(|path| Input::read(path, LIMIT_MIB)))
 }
 
-/// The path itself or, for a directory, the JSON and YAML files below it.
+/// Returns the path itself or, for a directory, the JSON and YAML files below it.
 fn files_of(path: &Path) -> Result<Vec<PathBuf>, Problem> {
     if !path.is_dir() {
         return Ok(vec![path.to_owned()]);
@@ -124,7 +124,7 @@ impl Snapshot {
         snapshot
     }
 
-    /// The claims that are bound, or that one of these pods runs with, and whose volumes are not in the snapshot.
+    /// Returns the claims that are bound or that one of these pods runs with, and whose volumes the snapshot lacks.
     pub fn claims_without_volumes<'a>(
         &self,
         pods: impl IntoIterator<Item = &'a Pod>,
@@ -139,7 +139,7 @@ impl Snapshot {
         claims
     }
 
-    /// The latest change of a node or pod. The dump was taken no earlier.
+    /// Returns the time of the latest change to a node or pod. The dump was taken no earlier.
     pub fn latest_change(&self) -> Timestamp {
         let conditions = self.nodes.iter().flat_map(|node| &node.conditions).map(|condition| condition.since);
         let nodes = self.nodes.iter().map(|node| Some(node.created_at));
@@ -151,7 +151,7 @@ impl Snapshot {
     }
 }
 
-/// Sorts them, and keeps the last copy of each.
+/// Sorts the objects by name, and keeps the last copy of each.
 fn keep_last_by_name<T, Name: Ord>(objects: &mut Vec<T>, name: impl Fn(&T) -> &Name) {
     objects.reverse();
     objects.sort_by(|one, other| name(one).cmp(name(other)));

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 
-/// With the owners, enough for `status`, `explain`, `history`, `check` and `empty`.
+/// The read grants that, with the owners, suffice for `status`, `explain`, `history`, `check` and `empty`.
 const VIEW: &[Grant] = &[
     grant(API_GROUP, "retirements", READ),
     grant(API_GROUP, "pastretirements", READ),
@@ -32,8 +32,8 @@ const EXPORT: &[Grant] = &[
     grant(API_GROUP, "retirementpolicies", &["get"]),
 ];
 
-/// No status, with which one could claim an involuntary cause, and no deletion, which would lose what is to be undone.
-/// The admission policy closes the indirect routes to a deletion.
+/// A requester's write grants. They leave out the status, where one could claim an involuntary cause, and deletion,
+/// which would lose what is to be undone. The admission policy closes the indirect routes to a deletion.
 const REQUEST: &[Grant] = &[
     grant(API_GROUP, "retirements", &["create", "patch", "update"]),
     grant(API_GROUP, "rolls", &["create", "patch", "update"]),
@@ -48,7 +48,7 @@ pub fn of_functions() -> Vec<Value> {
         .concat()
 }
 
-/// The roles that the manifest binds to nobody.
+/// Returns the roles that the manifest binds to nobody.
 pub fn unbound() -> [Value; 3] {
     let owners = rbac::OWNERS.iter().map(|owner| Grant { verbs: &["list"], ..*owner });
     let view = Vec::from_iter(VIEW.iter().copied().chain(owners));
@@ -60,8 +60,8 @@ pub fn unbound() -> [Value; 3] {
     ]
 }
 
-/// Takes each write from the roles that these objects give the functions. A role that is left with no rule stays, so
-/// that applying it empties the cluster's.
+/// Removes every write verb from the functions' roles. A role that is left with no rule stays, so that applying it
+/// empties the one in the cluster.
 pub fn for_shadow_mode(mut objects: Vec<Value>) -> Vec<Value> {
     let bindings = objects.iter().filter(|it| it["subjects"][0]["name"] == rbac::GROUP);
     let bound: Vec<_> = bindings.map(|binding| binding["roleRef"]["name"].clone()).collect();
@@ -85,7 +85,7 @@ pub fn start_new_first() -> [Value; 2] {
     for_functions("ClusterRole", "offramp-start-new-first", rbac::START_NEW_FIRST)
 }
 
-/// Lets the functions query this one Service through the API server's proxy.
+/// Returns a Role and binding that let the functions query this one Service through the API server's proxy.
 pub fn prometheus_service(service: &ServicePort) -> [Value; 2] {
     let name = format!("offramp-gate-{}", service.name_and_port.replace(':', "-"));
     let mut objects = for_functions("Role", &name, &[grant("", "services/proxy", &["get"])]);

@@ -12,7 +12,7 @@ use super::object::object;
 pub const NAME: &str = "offramp-records";
 pub const API: &str = "admissionregistration.k8s.io/v1";
 
-/// The API server writes these on any change.
+/// The metadata fields that the API server writes on any change.
 const BOOKKEEPING: [&str; 3] = ["generation", "managedFields", "resourceVersion"];
 const IDENTITY: [&str; 4] = ["name", "generateName", "uid", "creationTimestamp"];
 const RETIREMENT_SPEC: [&str; 4] = ["requestedAt", "requestedBy", "reason", "cancelledAt"];
@@ -29,10 +29,10 @@ const ROLL_SPEC: [&str; 11] = [
     "paused",
     "aborted",
 ];
-/// Only a Roll's creator may choose these. The first two have the sweep delete it.
+/// The fields that only a Roll's creator may set. The first two make the sweep delete it.
 const ROLL_ORIGIN: [&str; 3] = ["ttlAfterFinished", "forDrift", "requestedBy"];
 
-/// In CEL, that each name which a request writes is the caller's. Going back to the `requestedAt` of an earlier name
+/// CEL rules that each name which a request writes is the caller's. Going back to the `requestedAt` of an earlier name
 /// counts as writing that name.
 const OWN_NAMES: [&str; 2] = [
     "!has(NEW.requestedBy) || (request.kind.kind == 'Roll' \
@@ -43,7 +43,7 @@ const OWN_NAMES: [&str; 2] = [
      NEW.approvedBy[stage] == CALLER || NEW.approvedBy[?stage] == OLD.?approvedBy[?stage])",
 ];
 
-/// Keeps those who may only write a record from having something else delete it, and anyone from naming another.
+/// Returns the policy and binding that keep a requester from having a record deleted, and anyone from naming another.
 pub fn objects() -> [Value; 2] {
     let metadata = [&BOOKKEEPING[..], &IDENTITY, &["labels", "annotations"]].concat();
     let spec = format!(
@@ -83,7 +83,7 @@ pub fn objects() -> [Value; 2] {
     )
 }
 
-/// `patch` on pods would also let the functions change an image, or add or strip a finalizer.
+/// Returns the policy and binding that narrow `patch` on pods, which could also change an image or a finalizer.
 pub fn start_new_first() -> [Value; 2] {
     let annotations: Vec<_> =
         Detached::ARGO_ANNOTATIONS.iter().map(|(key, _)| *key).chain([Detached::ANNOTATION]).collect();
@@ -103,7 +103,7 @@ pub fn start_new_first() -> [Value; 2] {
     narrowing("offramp-start-new-first", "", "pods", &parts, "take a pod from its ReplicaSet and put it back")
 }
 
-/// `patch` on Deployments would also let the functions change a pod template, or have the Deployment collected.
+/// Returns the policy and binding that narrow `patch` on Deployments, which could also change a template or an owner.
 pub fn extra_replica() -> [Value; 2] {
     let parts = [
         ("", list(&["apiVersion", "kind", "metadata", "spec"])),
@@ -139,7 +139,7 @@ fn narrowing(
     )
 }
 
-/// A policy and its binding.
+/// Returns a policy and its binding.
 fn bound(name: &str, spec: Value) -> [Value; 2] {
     let binding = json!({"spec": {"policyName": name, "validationActions": ["Deny"]}});
     [
@@ -155,7 +155,7 @@ fn list(keys: &[&str]) -> String {
     format!("{keys:?}")
 }
 
-/// The variable `unlisted` has the path of each other key that the request sets, alters or removes.
+/// Returns the CEL variables. `unlisted` has the path of each other key that the request sets, alters or removes.
 fn unlisted_changes(parts: &[MutablePart]) -> Value {
     let in_part = |(path, listed): &MutablePart| {
         let steps: Vec<_> = path.split_terminator('.').collect();
@@ -175,7 +175,7 @@ fn unlisted_changes(parts: &[MutablePart]) -> Value {
     ])
 }
 
-/// The message goes on with the field.
+/// Returns a validation that refuses a request unless the expression holds. The field's path follows `message`.
 fn refusal(unless: &str, message: &str) -> Value {
     json!({"expression": unless, "messageExpression": format!("{message:?} + variables.unlisted[0]"), "reason": "Forbidden"})
 }

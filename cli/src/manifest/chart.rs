@@ -15,7 +15,7 @@ fn only_if(condition: &str, objects: impl IntoIterator<Item = Value>) -> String 
     format!("{{{{- if {condition} }}}}\n{}{{{{- end }}}}\n", documents(objects))
 }
 
-/// Deleting a definition would delete its records, and deleting the namespace the Lease.
+/// Tells Helm and Argo CD never to delete the object. A definition would take its records, the namespace its Lease.
 fn kept(mut object: Value) -> Value {
     object["metadata"]["annotations"] = json!({"helm.sh/resource-policy": "keep", "argocd.argoproj.io/sync-options": "Prune=false,Delete=false"});
     object
@@ -25,13 +25,14 @@ fn is_of_policy(definition: &Value) -> bool {
     definition["spec"]["names"]["kind"] == "RetirementPolicy"
 }
 
-/// As templates, since Helm never upgrades what is in `crds/`.
+/// Returns the definitions other than the policy's, as templates, since Helm never upgrades what is in `crds/`.
 pub fn definitions() -> String {
     HEADER.to_owned()
         + &documents(resources::definitions().into_iter().filter(|it| !is_of_policy(it)).map(kept))
 }
 
-/// For `crds/`, from where `policy-definition.yaml` takes it over. It bears the release's name that the docs use.
+/// Returns the policy's definition for `crds/`, marked with the docs' release name so that `policy-definition.yaml` can
+/// adopt it.
 pub fn policy_definition() -> String {
     let mut definition = kept(resources::definitions().into_iter().find(is_of_policy).unwrap());
     let metadata = &mut definition["metadata"];
@@ -41,7 +42,7 @@ pub fn policy_definition() -> String {
     super::yaml(&[definition]).unwrap()
 }
 
-/// Roles of the functions, which the value `shadow` narrows.
+/// Returns a template of the functions' roles under a condition. With the value `shadow` they only read.
 fn roles_if(condition: &str, roles: impl Into<Vec<Value>>) -> String {
     let roles = roles.into();
     only_if(&format!("and {condition} .Values.shadow"), access::for_shadow_mode(roles.clone()))

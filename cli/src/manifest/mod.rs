@@ -25,13 +25,13 @@ pub fn required() -> Vec<Value> {
     objects
 }
 
-/// The role for `remedies.extraReplica`, and the policy that narrows it.
+/// Returns the role for `remedies.extraReplica`, and the policy that narrows it.
 pub fn extra_replica(with_admission_policy: bool) -> Vec<Value> {
     let narrowing = admission::extra_replica().into_iter().filter(|_| with_admission_policy);
     narrowing.chain(access::extra_replica()).collect()
 }
 
-/// The role for starting a successor first. It never comes without the policy that narrows it, and comes after it.
+/// Returns the role for starting a successor first, always preceded by the policy that narrows it.
 pub fn start_new_first() -> Vec<Value> {
     [admission::start_new_first(), access::start_new_first()].concat()
 }

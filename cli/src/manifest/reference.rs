@@ -4,7 +4,7 @@ use serde_json::Value;
 
 pub const MARKER: &str = "<!-- Generated from the schema by the tests of `offramp manifest`. -->";
 
-/// A table of the plain fields, then one for each part of the policy.
+/// Returns a table of the plain fields, then one for each part of the policy.
 pub fn markdown(spec: &Value) -> String {
     let (parts, plain): (Vec<_>, Vec<_>) =
         fields(spec).partition(|(_, field)| fields(field).next().is_some());
@@ -23,7 +23,7 @@ fn table(rows: impl Iterator<Item = String>) -> String {
     format!("\n| Field | Value | Default | Meaning |\n|---|---|---|---|\n{}", rows.collect::<String>())
 }
 
-/// The fields of an object, or of a list's items.
+/// Returns the fields of an object, or of a list's items.
 fn fields(schema: &Value) -> impl Iterator<Item = (&str, &Value)> {
     let properties = schema.get("items").unwrap_or(schema)["properties"].as_object();
     properties.into_iter().flatten().map(|(name, field)| (name.as_str(), field))

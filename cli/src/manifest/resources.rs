@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::{object::object, schema};
 
-/// Narrower than Kubernetes' `date-time`, which lets through times that cannot be read or computed with.
+/// The pattern of a time. Kubernetes' `date-time` lets through times that cannot be read or computed with.
 pub const TIME: &str =
     r"^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9:]{8}(\.[0-9]{1,9})?(Z|[+-](0[0-9]|1[0-4]):[0-5][0-9])$";
 

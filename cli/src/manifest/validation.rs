@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{resources, schema};
 
-/// The schema's CEL rules cannot run here. `Policy::from_spec` has all but the one on overrides.
+/// Validates a policy's spec. The schema's CEL rules cannot run here, so `Policy::from_spec` and this repeat them.
 pub fn policy(spec: &Value) -> Result<Policy, String> {
     let spec = without_nulls(if spec.is_null() { json!({}) } else { spec.clone() });
     let policy = Policy::from_spec(&spec)?;
@@ -28,7 +28,7 @@ pub fn policy(spec: &Value) -> Result<Policy, String> {
     repeated_name(&schema, &spec).map_or(Ok(policy), |path| Err(format!("spec{path} repeats a name")))
 }
 
-/// The API server drops these before it validates.
+/// Removes null fields, as the API server does before it validates.
 fn without_nulls(value: Value) -> Value {
     match value {
         Value::Object(fields) => fields
@@ -61,7 +61,7 @@ fn explained(error: &ValidationError<'_>) -> String {
     clip(&sentence, 400)
 }
 
-/// The path of the first item whose key another item of its list has.
+/// Returns the path of the first item whose key another item of its list has.
 fn repeated_name(schema: &Value, value: &Value) -> Option<String> {
     match value {
         Value::Object(fields) => fields.iter().find_map(|(key, field)| {

@@ -45,7 +45,7 @@ impl Line {
         Self::default().and(tone, text)
     }
 
-    /// This line with more text at its end.
+    /// Returns this line with more text at its end.
     pub fn and(mut self, tone: Tone, text: impl AsRef<str>) -> Self {
         self.0.extend(printable(text.as_ref()).chars().map(|c| (c, tone)));
         self
@@ -56,7 +56,7 @@ impl Line {
         self
     }
 
-    /// `████░░░░░░ 2/5`. The bar is full only when all is done, and empty only when nothing is.
+    /// Returns a bar such as `████░░░░░░ 2/5`. It is full only when all is done, and empty only when nothing is.
     pub fn progress(done: usize, total: usize) -> Self {
         const CELLS: usize = 10;
         let full = match done {
@@ -69,12 +69,12 @@ impl Line {
             .and(Tone::Plain, format!(" {done}/{total}"))
     }
 
-    /// The columns that it takes.
+    /// Returns the line's width in columns.
     pub fn width(&self) -> usize {
         width(&self.0)
     }
 
-    /// This line with spaces added up to a width.
+    /// Returns this line with spaces added up to a width.
     pub fn padded(mut self, columns: usize) -> Self {
         let missing = columns.saturating_sub(self.width());
         self.0.extend(std::iter::repeat_n((' ', Tone::Plain), missing));
@@ -98,7 +98,7 @@ impl Line {
         lines
     }
 
-    /// Words with their spaces. A command in backticks is one piece if a line can hold it.
+    /// Splits the line into words with their spaces. A command in backticks is one piece if a line can hold it.
     fn pieces(&self, columns: usize) -> impl Iterator<Item = &[(char, Tone)]> {
         let mut rest = &self.0[..];
         std::iter::from_fn(move || {

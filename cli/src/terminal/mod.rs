@@ -50,12 +50,12 @@ impl Terminal {
         self.closed.load(Ordering::Relaxed)
     }
 
-    /// An empty page for [`Self::print`].
+    /// Returns an empty page for [`Self::print`].
     pub fn page(&self) -> Page {
         Page::new(columns(terminal_size_of(io::stdout())).unwrap_or(80))
     }
 
-    /// An empty page for [`Self::note`]. In a log each note stays on one line, for searching.
+    /// Returns an empty page for [`Self::note`]. In a log each note stays on one line, for searching.
     pub fn notes(&self) -> Page {
         Page::new(columns(terminal_size_of(io::stderr())).unwrap_or(usize::MAX))
     }
@@ -129,7 +129,7 @@ impl Terminal {
     }
 }
 
-/// `COLUMNS`, or else the terminal's width, kept to what reads well.
+/// Returns `COLUMNS`, or else the terminal's width, clamped to a readable range.
 fn columns<Height>(size: Option<(Width, Height)>) -> Option<usize> {
     let asked = std::env::var("COLUMNS").ok().and_then(|columns| columns.parse().ok());
     asked.or(size.map(|(Width(width), _)| width.into())).map(|width: usize| width.clamp(40, 160))

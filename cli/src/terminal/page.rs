@@ -21,13 +21,13 @@ impl Page {
         self.width
     }
 
-    /// A line that is never wrapped, such as a command to copy.
+    /// Adds a line that is never wrapped, such as a command to copy.
     pub fn line(&mut self, line: impl Into<Line>) -> &mut Self {
         self.lines.push(line.into());
         self
     }
 
-    /// An empty line, but never at the top and never two in a row.
+    /// Adds an empty line, but never at the top and never two in a row.
     pub fn gap(&mut self) -> &mut Self {
         if self.lines.last().is_some_and(|line| line.width() > 0) {
             self.lines.push(Line::default());
@@ -39,12 +39,12 @@ impl Page {
         self.gap().text(Line::toned(Tone::Strong, text))
     }
 
-    /// A wrapped paragraph.
+    /// Adds a wrapped paragraph.
     pub fn text(&mut self, text: impl Into<Line>) -> &mut Self {
         self.hang("", text)
     }
 
-    /// A label, and beside it wrapped text that keeps its left edge. Spaces as a label indent a paragraph.
+    /// Adds a label, and beside it wrapped text that keeps its left edge. Spaces as a label indent a paragraph.
     pub fn hang(&mut self, label: impl Into<Line>, text: impl Into<Line>) -> &mut Self {
         let mut label = label.into();
         let indent = label.width();
@@ -54,14 +54,14 @@ impl Page {
         self
     }
 
-    /// The lines of a narrower page, each behind a margin.
+    /// Adds the lines of a narrower page, each behind a margin.
     pub fn nest(&mut self, margin: &Line, inner: Page) -> &mut Self {
         self.lines.extend(inner.lines.into_iter().map(|line| margin.clone().join(line)));
         self
     }
 
-    /// Aligned columns, under headers unless there are none. No cell is ever cut: the last column wraps,
-    /// and moves below its row when the others leave it too little room.
+    /// Adds aligned columns, under headers unless there are none. No cell is ever cut: the last column wraps, and moves
+    /// below its row when the others leave it too little room.
     pub fn table(&mut self, headers: &[&str], rows: impl IntoIterator<Item = Vec<Line>>) -> &mut Self {
         let header: Vec<Line> = headers.iter().map(|text| Line::toned(Tone::Faint, text)).collect();
         let rows: Vec<Vec<Line>> = [header].into_iter().chain(rows).filter(|row| !row.is_empty()).collect();
@@ -92,7 +92,7 @@ impl Page {
         out
     }
 
-    /// The page as a pipe gets it.
+    /// Returns the page without styles, as a pipe gets it.
     #[cfg_attr(not(test), allow(dead_code, reason = "for tests and the fuzzer"))]
     pub fn plain(&self) -> String {
         anstream::adapter::strip_str(&self.styled()).to_string()

@@ -2,7 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-/// The two largest units, without a sign: `45s`, `2m 5s`, `3h`, `2d 4h`.
+/// Formats a duration in its two largest units, without a sign: `45s`, `2m 5s`, `3h`, `2d 4h`.
 pub fn duration(length: SignedDuration) -> String {
     let total = length.as_secs().unsigned_abs();
     let units = [(total / 86_400, 'd'), (total / 3600 % 24, 'h'), (total / 60 % 60, 'm'), (total % 60, 's')];
@@ -12,7 +12,7 @@ pub fn duration(length: SignedDuration) -> String {
     if parts.is_empty() { "0s".to_owned() } else { parts.join(" ") }
 }
 
-/// `in 2m 5s`, `3h ago` or `now`.
+/// Formats a time as `in 2m 5s`, `3h ago` or `now`.
 pub fn relative(at: Timestamp, now: Timestamp) -> String {
     let ahead = at.duration_since(now);
     match ahead.as_secs() {
@@ -22,7 +22,7 @@ pub fn relative(at: Timestamp, now: Timestamp) -> String {
     }
 }
 
-/// The time of day in UTC: `09:30:05`.
+/// Formats the time of day in UTC: `09:30:05`.
 pub fn clock(at: Timestamp) -> String {
     at.strftime("%H:%M:%S").to_string()
 }

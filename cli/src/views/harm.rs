@@ -1,4 +1,4 @@
-//! What a retirement cost, by name.
+//! The harm that a retirement did, with the names of what it affected.
 
 use offramp_core::{
     kubernetes::ObjectName,

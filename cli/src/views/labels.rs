@@ -4,7 +4,7 @@ use offramp_core::InstanceId;
 
 use crate::terminal::{Line, Tone};
 
-/// A node's name, then its instance and group.
+/// Returns a heading: a node's name, then its instance and group.
 pub fn title(name: &str, instance: Option<&InstanceId>, group: Option<&str>) -> Line {
     let asides = instance.map(InstanceId::as_str).filter(|id| *id != name).into_iter().chain(group);
     asides.fold(Line::toned(Tone::Strong, name), |line, aside| line.and(Tone::Faint, format!("  {aside}")))

@@ -19,7 +19,7 @@ use crate::terminal::{
     words::{clock, duration, relative},
 };
 
-/// Without the functions' bookkeeping, which may change.
+/// A retirement without the functions' bookkeeping, whose format may change.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct RecordView {
@@ -69,7 +69,7 @@ impl From<&Blocker> for BlockerView {
     }
 }
 
-/// Blockers that follow one another, as one clause.
+/// Returns one clause for blockers that follow one another.
 pub fn waits(blockers: &[Blocker], now: Timestamp) -> String {
     let clause = |blocker: &Blocker| match blocker.next {
         Some(next) => {
@@ -80,7 +80,7 @@ pub fn waits(blockers: &[Blocker], now: Timestamp) -> String {
     blockers.iter().map(clause).collect::<Vec<_>>().join("; after that, ")
 }
 
-/// Someone has asked for it, and no sweep has seen that yet.
+/// Whether the record has a manual request that no sweep has seen yet.
 pub fn has_new_request(record: &Retirement) -> bool {
     record.spec.requested_at.is_some() && record.spec.requested_at != record.status.observed_spec.requested_at
 }
@@ -137,7 +137,7 @@ impl RecordView {
         }
     }
 
-    /// `Draining  ████░░░░░░ 2/5 pods  spot interruption, deadline in 1m 30s`
+    /// Returns a line such as `Draining  ████░░░░░░ 2/5 pods  spot interruption, deadline in 1m 30s`.
     pub fn progress(&self, now: Timestamp) -> Line {
         let tone = if self.is_blocked() { Tone::Bad } else { Tone::Accent };
         let mut line = Line::toned(tone, format!("{}  ", self.phase));
@@ -163,7 +163,7 @@ impl RecordView {
         Line::toned(tone, self.outcome.map_or_else(|| self.phase.to_string(), |outcome| outcome.to_string()))
     }
 
-    /// The first few blockers. Pods of one owner that are held alike count as one.
+    /// Draws the first few blockers. Pods of one owner that are held alike count as one.
     pub fn draw_blockers(&self, page: &mut Page, limit: usize, now: Timestamp) {
         let mut distinct: Vec<(&Blocker, usize)> = Vec::new();
         for BlockerView { blocker, .. } in &self.blockers {
@@ -206,7 +206,7 @@ pub fn draw_blocker(page: &mut Page, blocker: &Blocker, others: usize, now: Time
     }
 }
 
-/// Prints only what has changed, so that it reads well in a pipeline's log too.
+/// A retirement's progress as last shown. Only changes are printed, so that it reads well in a pipeline's log.
 pub struct Commentary {
     last_entry: u32,
     pods: Option<PodCounts>,

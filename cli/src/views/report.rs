@@ -9,7 +9,7 @@ use crate::{
     terminal::{Line, Page, Tone},
 };
 
-/// Most clusters have many workloads with an emptyDir, and they must not bury the findings.
+/// The most warnings of one kind that are shown. Many workloads have an emptyDir, and must not bury the findings.
 const WARNINGS_OF_A_KIND: usize = 5;
 
 impl Report {

@@ -22,7 +22,7 @@ pub struct RollView {
     pub group: String,
     pub requested_by: Option<String>,
     pub for_drift: bool,
-    /// By the number of each stage that has its approval, who gave that.
+    /// Who approved each approved stage, by the stage's number.
     pub approved_by: BTreeMap<u32, Option<String>>,
     pub phase: RollPhase,
     pub message: String,
@@ -123,7 +123,7 @@ impl RollView {
         line.join(Line::progress(self.replaced as usize, self.total as usize)).join(time)
     }
 
-    /// At the pace so far, in whole minutes.
+    /// Returns the time left at the pace so far, in whole minutes.
     fn time_left(&self, now: Timestamp) -> Option<SignedDuration> {
         let done = i64::from(self.replaced) + i64::from(self.set_aside);
         let left = i64::from(self.total) - done;
@@ -133,7 +133,7 @@ impl RollView {
     }
 }
 
-/// Prints only what has changed, so that it reads well in a pipeline's log too.
+/// The rolls' progress as last shown. Only changes are printed, so that it reads well in a pipeline's log.
 #[derive(Default)]
 pub struct RollCommentary {
     states: BTreeMap<InstanceId, RollState>,
@@ -153,7 +153,7 @@ impl RollCommentary {
                     Line::toned(Tone::Bad, "is replaced without a clean drain: ")
                         .join(harm.as_deref().unwrap_or_default())
                 }
-                // One who joins late gets the score, not the history.
+                // Instances that were replaced before following began appear only in the totals.
                 RollState::Replaced if before.is_none() => continue,
                 RollState::Waiting => Line::from("waits again"),
                 RollState::Retiring => Line::toned(Tone::Accent, "is being replaced"),

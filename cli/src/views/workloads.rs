@@ -89,7 +89,7 @@ fn under_deadline(workload: &WorkloadForecast, course: UnderDeadline) -> Vec<Str
     let overlapped = if workload.verdict == "Paced" { course.overlapped } else { 0 };
     let pods = |number, what| (number > 0).then(|| format!("{} {what}", count(number, "pod")));
     let harm = [pods(course.deleted, "deleted past a PDB"), pods(course.lost, "lost with the machine")];
-    // The words for that verdict tell of the deadline already.
+    // That verdict's wording already mentions the deadline.
     let is_rushed =
         course.is_rushed && workload.verdict != "NotRunAgain" && course.deleted + course.lost == 0;
     let notes = [

@@ -11,7 +11,7 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
-/// A missing route or VPC endpoint shows as a connection that never opens.
+/// The time limit for connecting. A missing route or VPC endpoint shows as a connection that never opens.
 const CONNECT_LIMIT: Duration = Duration::from_secs(2);
 
 /// Region prefixes of the partitions that are not under `amazonaws.com`.
@@ -48,7 +48,7 @@ pub struct Account {
 }
 
 impl Account {
-    /// For a function, whose credentials are in its environment.
+    /// Returns the account of a function, whose credentials are in its environment.
     pub async fn from_environment() -> Result<Arc<Self>> {
         Self::new(&aws_config::load_from_env().await)
     }
@@ -80,7 +80,7 @@ impl Account {
         }))
     }
 
-    /// For the clients of other services.
+    /// Returns the SDK's configuration, for the clients of other services.
     pub fn config(&self) -> &SdkConfig {
         &self.config
     }
@@ -105,7 +105,7 @@ impl Account {
         self.sqs.get_or_init(|| aws_sdk_sqs::Client::new(&self.config))
     }
 
-    /// For services without an SDK. It keeps no idle connection, which could die unseen while a function is frozen.
+    /// Returns the client for services without an SDK. It keeps no idle connection, as one could die during a freeze.
     pub(crate) fn http(&self) -> Result<&reqwest::Client, &reqwest::Error> {
         let client = || reqwest::Client::builder().redirect(reqwest::redirect::Policy::none());
         self.http.get_or_init(|| client().pool_max_idle_per_host(0).build()).as_ref()
@@ -120,7 +120,7 @@ impl Account {
     }
 }
 
-/// The groups whose sizes were stand-ins when last read. No new size may be worked out from those.
+/// The groups whose sizes were invalid when last read. No new size may be computed from their placeholders.
 #[derive(Default)]
 pub(crate) struct UnsizedGroups(Mutex<BTreeSet<String>>);
 

@@ -11,7 +11,7 @@ use offramp_core::text;
 use offramp_engine::{ApiError, ApiErrorKind};
 use tokio::time::{Instant, sleep, timeout};
 
-/// Answers that mean "not now", whatever their HTTP status.
+/// The error codes that mean "try again later", whatever their HTTP status.
 const BUSY_CODES: [&str; 10] = [
     "EC2ThrottledException",
     "KmsThrottled",
@@ -57,17 +57,17 @@ impl From<CallFailure> for ApiError {
 }
 
 impl AwsCall {
-    /// A small read, or a write that does no harm twice. It gives up soon, as a spot notice may be waiting.
+    /// Describes a small read, or a write that does no harm twice. It gives up soon, as a spot notice may be waiting.
     pub const fn repeatable(action: &'static str) -> Self {
         Self { action, tries: 3, try_limit: Duration::from_secs(3), retry_within: Duration::from_secs(4) }
     }
 
-    /// A large read, or a repeatable write, that sits out more throttling.
+    /// Describes a large read, or a repeatable write, that is retried through more throttling.
     pub const fn patient(action: &'static str) -> Self {
         Self { action, tries: 6, try_limit: Duration::from_secs(12), retry_within: Duration::from_secs(14) }
     }
 
-    /// A write that must never be sent twice.
+    /// Describes a write that must never be sent twice.
     pub const fn once(action: &'static str) -> Self {
         Self { action, tries: 1, try_limit: Duration::from_secs(8), retry_within: Duration::ZERO }
     }
@@ -106,7 +106,7 @@ impl AwsCall {
         }
     }
 
-    /// Every page's items. `read` takes a page apart into them and the next page's token.
+    /// Returns the items of every page. `read` splits a page into its items and the next page's token.
     pub async fn pages<Page, T, E, F>(
         self,
         mut request: impl FnMut(Option<String>) -> F,
@@ -128,7 +128,7 @@ impl AwsCall {
         }
     }
 
-    /// For an answer that lacks something. Leaving the item out would make unreadable look like absent.
+    /// Returns the error for an answer that lacks a field. Skipping the item would make unreadable look like absent.
     pub(crate) fn lacks(self, field: &str) -> ApiError {
         self.unknown(&format!("the answer has no valid {field}")).error
     }
@@ -171,7 +171,7 @@ pub(crate) fn kind_of(status: u16, code: &str) -> ApiErrorKind {
     }
 }
 
-/// An error's chain of causes on one line, without the links that say nothing.
+/// Returns an error's chain of causes on one line, without the links that say nothing.
 pub fn causes(error: &(dyn Error + 'static)) -> String {
     let mut links: Vec<String> = std::iter::successors(Some(error), |&error| error.source())
         .map(|error| error.to_string().lines().next().unwrap_or_default().to_owned())

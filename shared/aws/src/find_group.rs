@@ -12,7 +12,7 @@ use offramp_engine::{ApiError, ApiErrorKind, Members, Result};
 use crate::Account;
 
 impl Account {
-    /// The Auto Scaling group of this name, or else the one behind the managed node group of this name.
+    /// Returns the Auto Scaling group of this name, or else the one behind the managed node group of this name.
     pub async fn find_group(&self, name: &str, cluster: Option<&str>) -> Result<Group> {
         let mut found = self.groups_named(&[name.to_owned()], Members::With).await?;
         if found.is_empty() {
@@ -42,7 +42,7 @@ impl Account {
         if !tagged.is_empty() {
             return Ok(tagged);
         }
-        // The tags are a habit of EKS, not a promise.
+        // EKS does not guarantee the tags.
         let resources = self.node_group(cluster, node_group).await?.and_then(|found| found.resources);
         let groups = resources.and_then(|resources| resources.auto_scaling_groups).unwrap_or_default();
         let names: Vec<_> = groups.into_iter().filter_map(|group| group.name).collect();

@@ -57,7 +57,7 @@ impl PreflightReport {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Check {
-    /// Stays the same from release to release. Several checks may share one.
+    /// The check's name, which stays the same from release to release. Several checks may share one.
     pub name: String,
     pub status: CheckStatus,
     pub detail: String,
@@ -116,7 +116,7 @@ pub async fn switch_checks(
     shifts.into_iter().chain(gates).collect()
 }
 
-/// `None` if EKS or Auto Scaling cannot say whether ARC is needed, which [`aws_checks`] reports.
+/// Returns a check if zonal shifts cannot be read. A failure of EKS or Auto Scaling is left to [`aws_checks`].
 async fn zonal_shift_check(cloud: &AwsCloud, scope: &Scope) -> Option<Check> {
     cloud.cluster_state().await.ok()?;
     let mut names = Vec::new();
@@ -128,7 +128,7 @@ async fn zonal_shift_check(cloud: &AwsCloud, scope: &Scope) -> Option<Check> {
     Some(judge("arc-zonal-shift", cloud.account.region(), Err(error)))
 }
 
-/// Nothing if the policy cannot be read, which [`cluster_checks`] reports.
+/// Checks that each gate can be read. Returns nothing if the policy is unreadable, which [`cluster_checks`] reports.
 async fn gate_checks(cluster: &KubeCluster, engine: &Engine) -> Vec<Check> {
     const NAME: &str = "gates";
     const FIX: &str = "correct the gate in the policy, give the functions a route to its source, or wait for that to warm up; \
@@ -174,7 +174,7 @@ fn judge(service: &str, region: &str, answer: Result<()>) -> Check {
     }
 }
 
-/// The connection, the access entry, the resources, the policy and each RBAC verb.
+/// Checks the connection, the access entry, the resources, the policy and each RBAC verb.
 pub async fn cluster_checks(cluster: &KubeCluster, shadow: bool) -> Vec<Check> {
     const NAME: &str = "kubernetes";
     let findings = cluster.preflight(shadow).await;

@@ -14,7 +14,7 @@ use offramp_engine::{ApiError, ApiErrorKind, Result};
 
 use crate::{Account, call::causes};
 
-/// A `credential_process` may ask for a password or open a browser.
+/// The time limit for signing in. A `credential_process` may ask for a password or open a browser.
 const SIGN_IN_LIMIT: Duration = Duration::from_secs(300);
 const RENEW_BEFORE: Duration = Duration::from_secs(60);
 /// Settings of a profile that the SDK does not follow here.
@@ -38,7 +38,7 @@ impl From<SignInError> for ApiError {
 }
 
 impl Account {
-    /// Fetches the credentials now, because a call's own time limit would cut a slow source off.
+    /// Signs in and fetches the credentials at once, because a call's own time limit would cut a slow source off.
     pub async fn sign_in(region: Option<String>, profile: Option<String>) -> Result<Arc<Self>, SignInError> {
         let mut loader = aws_config::from_env();
         if let Some(region) = region {

@@ -24,7 +24,7 @@ pub struct ApiAnswer {
     pub code: StatusCode,
     pub retry_after: Option<Duration>,
     body: Vec<u8>,
-    /// Empty for a success.
+    /// The `Status` object of a failure. Empty for a success.
     failure: ApiStatus,
 }
 
@@ -97,7 +97,7 @@ impl ApiAnswer {
         serde_json::from_slice(&self.body).map_err(|error| unreadable(&self.call, &error))
     }
 
-    /// Leaves the runtime's one thread free to send and receive meanwhile.
+    /// Parses the body on another thread, which leaves the runtime's one thread free to send and receive.
     pub async fn parse_in_background<T: DeserializeOwned + Send + 'static>(self) -> Result<T> {
         let call = self.call.clone();
         spawn_blocking(move || self.parse()).await.map_err(|error| unreadable(&call, &error))?
@@ -123,7 +123,7 @@ impl ApiAnswer {
         self.parse().map(|Json(object)| object)
     }
 
-    /// Of Prometheus, behind the proxy.
+    /// Returns the series in an answer from Prometheus through the API server's proxy.
     pub fn series(&self) -> Result<Vec<String>> {
         let refused = |why| ApiError::cluster(ApiErrorKind::Refused, why);
         match offramp_core::policy::signal::series_in(&self.body) {
@@ -147,17 +147,17 @@ impl ApiAnswer {
         if self.code.is_success() { Ok(()) } else { Err(self.error()) }
     }
 
-    /// For a delete by UID: the object may have gone, or another may have its name.
+    /// Checks the answer to a delete by UID. It also succeeds if the object is gone, or another has its name.
     pub fn deleted(&self) -> Result<()> {
         if self.is_gone() { Ok(()) } else { self.succeeded() }
     }
 
-    /// The object with the UID that the call named no longer exists.
+    /// Whether the object with the UID that the call named is gone.
     pub fn is_gone(&self) -> bool {
         self.is_absent() || self.is_another_uid()
     }
 
-    /// A 404 that names an object. One that names none is about the resource type, or comes from a proxy.
+    /// Whether this is a 404 that names an object. One that names none is about the resource type, or is from a proxy.
     pub fn is_absent(&self) -> bool {
         self.code == StatusCode::NOT_FOUND && !self.failure.details.name.is_empty() && !self.is_from_webhook()
     }
@@ -166,7 +166,7 @@ impl ApiAnswer {
         self.code == StatusCode::NOT_FOUND && self.failure.details.name.is_empty() && !self.is_from_webhook()
     }
 
-    /// The scale of a custom resource that has no size set answers this for good.
+    /// Whether this is the permanent error that the scale of a custom resource with no size set returns.
     pub fn lacks_replicas_field(&self) -> bool {
         self.code == StatusCode::INTERNAL_SERVER_ERROR && self.failure.message.contains("replicas field")
     }
@@ -187,7 +187,7 @@ impl ApiAnswer {
         self.code == StatusCode::CONFLICT && self.failure.message.contains("UID") && !self.is_from_webhook()
     }
 
-    /// A webhook picks its own status, so only the API server's wording gives it away.
+    /// Whether admission control refused the call. A webhook picks its own status, so only the wording shows that.
     fn is_from_webhook(&self) -> bool {
         ["admission webhook \"", "failed calling webhook \"", "ValidatingAdmissionPolicy '"]
             .iter()

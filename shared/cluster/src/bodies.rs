@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 
 use crate::paths::{Custom, PAST_RETIREMENTS};
 
-/// The version makes it conditional, which matters most for taints: a patch replaces the whole list.
+/// Returns a merge patch that is conditional on the node's version, since a patch replaces the whole list of taints.
 pub fn node_patch(from: &Node, to: &Node) -> Value {
     let mut patch = json!({"metadata": {"resourceVersion": from.version}, "spec": {}});
     for (field, from, to) in
@@ -35,7 +35,7 @@ fn differences(from: &Labels, to: &Labels) -> Map<String, Value> {
     keys.filter(|key| from.get(*key) != to.get(*key)).map(|key| (key.clone(), json!(to.get(key)))).collect()
 }
 
-/// A UID cannot be changed, so the patch fails on another pod of the same name.
+/// Returns the patch that detaches a pod or undoes that. Its UID makes it fail on another pod of the same name.
 pub fn detachment(pod: &Pod, detached: Option<&Detached>) -> Value {
     let ours = Detached::ARGO_ANNOTATIONS
         .into_iter()
@@ -73,7 +73,7 @@ pub fn deletion(preconditions: Value) -> Value {
     json!({"apiVersion": "v1", "kind": "DeleteOptions", "preconditions": preconditions})
 }
 
-/// One of Offramp's resources, with its `spec` or its `status`.
+/// Returns one of Offramp's resources, with its `spec` or its `status`.
 pub fn custom(resource: Custom, metadata: Value, part: &str, content: Value) -> Value {
     json!({
         "apiVersion": format!("{API_GROUP}/{API_VERSION}"),
@@ -92,7 +92,7 @@ pub fn past_retirement(Retirement { instance, status, .. }: &Retirement) -> Valu
     custom(PAST_RETIREMENTS, metadata, "spec", json!({"instance": instance, "status": status}))
 }
 
-/// Serves both to create and, since `null` removes a field, as a merge patch.
+/// Returns a Lease's body, which serves both to create it and, since `null` removes a field, as a merge patch.
 pub fn lease(lease: &Lease, now: Timestamp) -> Value {
     // The duration is in whole seconds, so the renewal is dated to make the sum exact.
     let term = lease.until.map(|until| {
@@ -117,7 +117,7 @@ pub fn lease(lease: &Lease, now: Timestamp) -> Value {
     body
 }
 
-/// The Event, and the namespace in which `kubectl describe` finds it.
+/// Returns the namespace in which `kubectl describe` finds the Event, and its body.
 pub fn event(event: &Event) -> (&str, Value) {
     let (kind, namespace, name, uid) = match &event.about {
         Subject::Node { name, uid } => ("Node", None, name, uid),

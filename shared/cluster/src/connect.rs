@@ -11,10 +11,10 @@ use tokio::sync::Mutex;
 /// Hands out a client with working credentials.
 #[async_trait]
 pub trait Connector: Send + Sync {
-    /// Called before every request, so it keeps its client.
+    /// Returns a client. It is called before every request, so an implementation caches it.
     async fn client(&self) -> Result<kube::Client, ApiError>;
 
-    /// The next client is to have that part made afresh.
+    /// Makes the next client renew the part that has failed.
     async fn invalidate(&self, stale: Stale);
 }
 
@@ -22,11 +22,11 @@ pub trait Connector: Send + Sync {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stale {
     Credentials,
-    /// Where one connection has failed or gone silent, the idle ones beside it may be dead too.
+    /// All connections: where one has failed or gone silent, the idle ones may be dead too.
     Connections,
 }
 
-/// A client that gives up on a connection in seconds and never repeats a request by itself.
+/// Returns a client that gives up on a connection in seconds and never repeats a request by itself.
 pub fn client_for(mut config: kube::Config) -> Result<kube::Client, ApiError> {
     // kube would repeat an eviction that a PDB refuses for several minutes.
     config.default_retry = false;
@@ -39,7 +39,7 @@ pub fn client_for(mut config: kube::Config) -> Result<kube::Client, ApiError> {
 
 /// Connects as kubectl does.
 pub struct KubeconfigConnector {
-    /// Read once, so that switching contexts elsewhere never moves a running command to another cluster.
+    /// The configuration, read once, so that switching contexts elsewhere never moves a running command.
     config: kube::Config,
     context: String,
     client: Mutex<Option<kube::Client>>,
@@ -95,7 +95,7 @@ fn unusable(what: &str, error: &(dyn Error + 'static)) -> ApiError {
     ApiError::cluster(ApiErrorKind::Refused, format!("{what}: {}", describe(error)))
 }
 
-/// An error with its causes, on one line.
+/// Returns an error with its causes, on one line.
 pub(crate) fn describe(error: &(dyn Error + 'static)) -> String {
     // kube prints a failed plugin's output, which may hold a token.
     let causes = || std::iter::successors(Some(error), |error| (*error).source());

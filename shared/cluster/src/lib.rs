@@ -24,7 +24,7 @@ pub struct KubeCluster {
 }
 
 impl KubeCluster {
-    /// Keep one per process: it holds the limits on concurrency and the index of nodes.
+    /// Creates the adapter. Keep one per process: it holds the limits on concurrency and the index of nodes.
     pub fn new(connector: Arc<dyn Connector>) -> Self {
         Self { api: transport::Transport::new(connector), index: node_index::NodeIndex::default() }
     }

@@ -15,13 +15,13 @@ use crate::{
     transport::{ApiCall, Transport},
 };
 
-/// Whole objects run to 20 KiB each.
+/// The page size for whole objects, which run to 20 KiB each.
 const OBJECTS_A_PAGE: &str = "500";
 const ROWS_A_PAGE: &str = "2000";
 const RESTARTS: usize = 2;
 pub const UNFINISHED: &str = "status.phase!=Succeeded,status.phase!=Failed";
 
-/// `metadata` and `items` must be there, so that no other answer passes for an empty list.
+/// One page of a list. `metadata` and `items` are required, so that no other answer passes for an empty list.
 #[derive(Deserialize)]
 #[serde(bound = "T: DeserializeOwned")]
 struct ListPage<T> {
@@ -56,7 +56,7 @@ struct RowObject {
 }
 
 impl crate::KubeCluster {
-    /// What `pick` makes of each object of a kind. There are none if it is not installed, or the caller may not list it.
+    /// Lists a kind through `pick`. Returns nothing if the kind is not installed, or the caller may not list it.
     pub async fn visible_objects<T: Send>(
         &self,
         api_version: &str,
@@ -92,7 +92,7 @@ impl Transport {
         self.list_some(call, Some).await
     }
 
-    /// Keeps only what `pick` makes of each object, so that a large list need not be held.
+    /// Lists objects and keeps only what `pick` makes of each, so that a large list need not be held.
     pub async fn list_some<T: Send + 'static, U: Send>(
         &self,
         call: ApiCall,
@@ -113,7 +113,7 @@ impl Transport {
         Ok(listing)
     }
 
-    /// Asks for a Table, which has the node and the metadata and leaves out the bulk of each pod.
+    /// Visits each unfinished pod on a node. It asks for a Table, which leaves out the bulk of each pod.
     pub async fn survey_pods(&self, visit: &mut (dyn FnMut(PodBrief) + Send)) -> Result<()> {
         let call = ApiCall::get(paths::PODS)
             .into_table()
@@ -135,7 +135,7 @@ impl Transport {
         .await
     }
 
-    /// Hands over each page, and whether it is a first one: a list that expires midway starts again.
+    /// Calls `take` with each page, and whether it is a first one: a list that expires midway starts again.
     async fn pages<T: DeserializeOwned + Send + 'static>(
         &self,
         call: ApiCall,

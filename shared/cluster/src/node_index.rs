@@ -13,13 +13,13 @@ use crate::{KubeCluster, paths, transport::ApiCall};
 
 #[derive(Default)]
 pub struct NodeIndex {
-    /// Only ever a guess: names recur when an address is reused.
+    /// Each instance's node name. It is only a guess, as names recur when an address is reused.
     names: Mutex<HashMap<InstanceId, String>>,
-    /// Locked while a search lists the nodes. It says when the last such list began, and how it ended.
+    /// When the last list of nodes began, and how it ended. It is locked while a search lists the nodes.
     last_search: tokio::sync::Mutex<Option<(Instant, Result<()>)>>,
 }
 
-/// Should two Nodes name one instance, the live one sorts last and wins.
+/// A Node's liveness, name and instance. If two Nodes name one instance, the live one sorts last and wins.
 pub type Sighting = (bool, bool, offramp_core::Timestamp, String, InstanceId);
 
 pub fn sighting(node: &Node) -> Option<Sighting> {
@@ -32,7 +32,7 @@ impl NodeIndex {
         self.names.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Adds and never removes, so that an older list that ends late hides no newer node.
+    /// Adds these nodes to the index. It removes none, so that an older list that ends late hides no newer node.
     pub fn learn(&self, mut seen: Vec<Sighting>) {
         seen.sort();
         self.names().extend(seen.into_iter().map(|(.., name, instance)| (instance, name)));
@@ -65,7 +65,7 @@ impl KubeCluster {
         Ok(self.node(name).await?.filter(|node| node.instance.as_ref() == Some(instance)))
     }
 
-    /// Searches that wait together share one list, as long as it began after they did.
+    /// Lists the nodes into the index. Concurrent searches share one list, as long as it began after they did.
     async fn refresh_index(&self) -> Result<()> {
         let asked_at = Instant::now();
         let mut last = self.index.last_search.lock().await;

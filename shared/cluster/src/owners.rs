@@ -28,7 +28,7 @@ struct Scale {
 
 #[derive(Deserialize)]
 struct ScaleSpec {
-    /// Left out if it is 0.
+    /// The number of replicas, which the API server leaves out if it is 0.
     #[serde(default)]
     replicas: u32,
 }

@@ -6,7 +6,7 @@ pub const NODES: &str = "/api/v1/nodes";
 pub const PODS: &str = "/api/v1/pods";
 pub const VOLUMES: &str = "/api/v1/persistentvolumes";
 
-/// A name as one segment of a path, whatever it holds.
+/// Escapes a name as one segment of a path.
 fn escaped(name: &str) -> String {
     form_urlencoded::byte_serialize(name.as_bytes()).collect()
 }
@@ -20,7 +20,7 @@ pub fn named(collection: &str, name: &str) -> String {
     format!("{collection}/{}", escaped(name))
 }
 
-/// `None` if an owner reference's `apiVersion` is none.
+/// Returns the path of an owner reference's `apiVersion`, or `None` if that is not valid.
 pub fn api(version: &str) -> Option<String> {
     match version.split_once('/') {
         None => is_name(version).then(|| named("/api", version)),
@@ -49,7 +49,7 @@ pub fn leases() -> String {
     namespaced("/apis/coordination.k8s.io/v1", NAMESPACE, "leases")
 }
 
-/// The selector for the pods of one node.
+/// Returns the selector for the pods of one node.
 pub fn on_node(node: &str) -> String {
     format!("spec.nodeName={node}")
 }
@@ -85,7 +85,7 @@ impl Custom {
     }
 }
 
-/// The resource of a kind whose plural is regular.
+/// Returns the resource name of a kind whose plural is regular.
 pub fn plural(kind: &str) -> String {
     format!("{}s", kind.to_lowercase())
 }

@@ -25,7 +25,7 @@ use crate::{
 pub struct PreflightFinding {
     pub problem: String,
     pub fix: String,
-    /// Someone may have chosen this, and drains go on.
+    /// Whether drains work despite the finding, which may be deliberate.
     pub is_optional: bool,
 }
 
@@ -36,13 +36,13 @@ fn finding(problem: impl ToString, fix: impl Into<String>) -> PreflightFinding {
     PreflightFinding { problem: problem.to_string(), fix: fix.into(), is_optional: false }
 }
 
-/// Each verb of the grants that the functions use. In shadow mode they only read.
+/// Returns each verb of the grants that the functions use. In shadow mode they only read.
 fn needed(grants: &[Grant], shadow: bool) -> impl Iterator<Item = (&Grant, &'static str)> {
     let all = grants.iter().flat_map(|grant| grant.verbs.iter().map(move |verb| (grant, *verb)));
     all.filter(move |(_, verb)| !shadow || rbac::READ.contains(verb))
 }
 
-/// That of the oldest definition. The first release named none.
+/// Returns the schema revision of the oldest definition. One that names none counts as 1.
 fn schema_revision(discovery: &Value) -> u32 {
     let revision = |resource: &Value| {
         let categories = resource["categories"].as_array()?;
@@ -121,7 +121,7 @@ impl KubeCluster {
         Ok((!denied.is_empty()).then(|| finding(problem, INSTALL)))
     }
 
-    /// The permissions that an installation may leave out.
+    /// Returns a finding for each missing permission that an installation may leave out.
     async fn lacking_options(&self, policy: &Policy, shadow: bool) -> Result<Vec<PreflightFinding>> {
         let mut findings = Vec::new();
         if policy.all_rules().any(|rules| rules.remedies.extra_replica) {
@@ -148,7 +148,7 @@ impl KubeCluster {
         Ok(findings)
     }
 
-    /// Each action that is not allowed, such as `create pods/eviction`.
+    /// Returns each action that is not allowed, such as `create pods/eviction`.
     async fn denied(&self, grants: &[Grant], namespace: Option<&str>, shadow: bool) -> Result<Vec<String>> {
         let mut reviews = Vec::new();
         for (grant, verb) in needed(grants, shadow) {

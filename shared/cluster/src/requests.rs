@@ -23,7 +23,7 @@ use crate::{
     transport::ApiCall,
 };
 
-/// Enough for that many commands that run side by side.
+/// How often a change of the overrides is tried. It is enough for as many concurrent commands.
 const OVERRIDE_TRIES: usize = 20;
 
 impl KubeCluster {
@@ -38,7 +38,7 @@ impl KubeCluster {
         Ok(api["resources"].as_array().is_some_and(|all| all.iter().any(|it| it["name"] == resource.plural)))
     }
 
-    /// Offramp is installed without the role for starting a successor. `false` if the caller may not see that.
+    /// Whether Offramp is installed without the role for starting a successor. `false` if the caller may not see that.
     pub async fn lacks_start_new_first(&self) -> Result<bool> {
         let binding =
             |name| self.object_at(format!("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/{name}"));
@@ -48,7 +48,7 @@ impl KubeCluster {
         }
     }
 
-    /// Empty for a role that may not list them. Blockers still name them.
+    /// Returns the Pauses, or none if the caller may not list them. Blockers still name them.
     pub async fn visible_pauses(&self) -> Result<Vec<Pause>> {
         match self.pauses().await {
             Err(error) if error.status == Some(StatusCode::FORBIDDEN.as_u16()) => Ok(Vec::new()),
@@ -56,7 +56,7 @@ impl KubeCluster {
         }
     }
 
-    /// The caller's user name, if the cluster tells it.
+    /// Returns the caller's user name, if the cluster tells it.
     pub async fn user_name(&self) -> Option<String> {
         let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
         let path = "/apis/authentication.k8s.io/v1/selfsubjectreviews".to_owned();
@@ -64,7 +64,7 @@ impl KubeCluster {
         review["status"]["userInfo"]["username"].as_str().map(str::to_owned)
     }
 
-    /// Fails with a conflict if there is one of that name.
+    /// Creates a Pause. Fails with a conflict if there is one of that name.
     pub async fn create_pause(&self, name: &str, spec: &PauseSpec) -> Result<()> {
         self.create(PAUSES, name, json!(spec)).await?.succeeded()
     }
@@ -76,18 +76,18 @@ impl KubeCluster {
             .deleted()
     }
 
-    /// Merges `changes` into its `spec`.
+    /// Merges `changes` into the Roll's `spec`.
     pub async fn change_roll(&self, name: &str, changes: Value) -> Result<Roll> {
         self.write(Method::PATCH, ROLLS.one(name), json!({"spec": changes})).await?.object()
     }
 
-    /// Any object as it is stored. `None` if it, or its kind, does not exist.
+    /// Returns any object as it is stored, or `None` if it or its kind does not exist.
     pub async fn object_at(&self, path: String) -> Result<Option<Value>> {
         let answer = self.api.send(&ApiCall::get(path)).await?;
         if answer.code == StatusCode::NOT_FOUND { Ok(None) } else { answer.parse().map(Some) }
     }
 
-    /// Finished ones too, which a PDB may still count.
+    /// Lists all pods, including finished ones, which a PDB may still count.
     pub async fn all_pods(&self) -> Result<Vec<Pod>> {
         Ok(self.api.list(ApiCall::get(paths::PODS)).await?.items)
     }
@@ -96,7 +96,7 @@ impl KubeCluster {
         Ok(self.api.list_some(ApiCall::get(paths::VOLUMES), PersistentVolume::bound).await?.items)
     }
 
-    /// Those that finished in the hour of `since` or later. Empty if their resource type is not installed.
+    /// Lists the PastRetirements that finished in the hour of `since` or later, or none if the type is not installed.
     pub async fn past_retirements(&self, since: Timestamp) -> Result<Vec<PastRetirement>> {
         if !self.serves(PAST_RETIREMENTS).await? {
             return Ok(Vec::new());
@@ -128,7 +128,7 @@ impl KubeCluster {
         self.set_spec(POLICIES, POLICY_NAME, changes).await?.object()
     }
 
-    /// The list can only be written whole, so the write holds only if the policy is still as it was read.
+    /// Replaces the policy's overrides. The list is written whole, so it is read again if the policy has changed.
     pub async fn change_overrides(&self, change: impl Fn(&Policy) -> Vec<Value>) -> Result<()> {
         let (path, mut tries) = (POLICIES.one(POLICY_NAME), 1);
         loop {

@@ -17,12 +17,12 @@ use tokio::{
 use crate::{Connector, Stale, answer::ApiAnswer, connect::describe};
 
 const CALL_LIMIT: Duration = Duration::from_secs(10);
-/// The API server itself retries an eviction for about 10 s when several contend for one PDB.
+/// The time limit for an eviction. The API server itself retries one for about 10 s when several contend for a PDB.
 const EVICTION_LIMIT: Duration = Duration::from_secs(15);
 const QUEUE_LIMIT: Duration = Duration::from_secs(15);
-/// Evictions have their own share, so that slow ones never hold up the reads that release a hook.
+/// The most concurrent calls. Evictions count apart, so that slow ones never hold up the reads that release a hook.
 const CALLS_AT_ONCE: usize = 24;
-/// The engine paces evictions. This leaves room for a node's worth that hang.
+/// The most concurrent evictions. The engine paces them, and this leaves room for a node's worth that hang.
 const EVICTIONS_AT_ONCE: usize = 256;
 /// How long a read may wait in all when it is throttled.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -42,7 +42,7 @@ impl ApiCall {
         Self { method: Method::GET, path: path.into(), query, accept: "application/json", body }
     }
 
-    /// A `PATCH` is a JSON merge patch.
+    /// Returns a call with a body. A `PATCH` is a JSON merge patch.
     pub fn write(method: Method, path: impl Into<String>, body: &Value) -> Self {
         Self { method, body: body.to_string().into(), ..Self::get(path) }
     }
@@ -95,7 +95,7 @@ impl Transport {
         Self { connector, calls: Semaphore::new(CALLS_AT_ONCE), evictions: Semaphore::new(EVICTIONS_AT_ONCE) }
     }
 
-    /// The object, or `None` if the API server says that there is none of that name.
+    /// Returns the object, or `None` if the API server says that there is none of that name.
     pub async fn get<T>(&self, path: String) -> Result<Option<T>>
     where
         Json<T>: DeserializeOwned,
@@ -104,7 +104,7 @@ impl Transport {
         if answer.is_absent() { Ok(None) } else { answer.object().map(Some) }
     }
 
-    /// Any answer is `Ok`, whatever its status.
+    /// Sends a call, and repeats a throttled read. Any answer is `Ok`, whatever its status.
     pub async fn send(&self, call: &ApiCall) -> Result<ApiAnswer> {
         let mut patience = if call.method == Method::GET { PATIENCE } else { Duration::ZERO };
         loop {
@@ -118,12 +118,12 @@ impl Transport {
         }
     }
 
-    /// For an eviction or a deletion, either of which may hang on an admission webhook.
+    /// Sends an eviction or a deletion, either of which may hang on an admission webhook.
     pub async fn remove_pod(&self, call: &ApiCall) -> Result<ApiAnswer> {
         self.exchange(call, &self.evictions, EVICTION_LIMIT).await
     }
 
-    /// The body of a successful answer, still arriving.
+    /// Returns the body of a successful answer while it is still arriving.
     pub async fn stream(&self, call: &ApiCall) -> Result<Body> {
         let deadline = Instant::now() + CALL_LIMIT;
         let response = self.open(call, deadline).await?;
@@ -143,8 +143,8 @@ impl Transport {
         self.finish(call, response, deadline).await
     }
 
-    /// Tries once more after a 401, which writes nothing, and when a read's connection broke at once, as a
-    /// kept one does after a function was frozen.
+    /// Sends the request and returns the response, unread. It tries once more after a 401, which writes nothing, and
+    /// when a read's connection broke at once, as an idle one does after a function was frozen.
     async fn open(&self, call: &ApiCall, deadline: Instant) -> Result<Response<Body>> {
         let began = Instant::now();
         let mut first = true;

@@ -17,7 +17,7 @@ use crate::{
     transport::{ApiCall, Transport},
 };
 
-/// Also bounds how long a connection that died in silence goes unnoticed.
+/// How long one watch lasts. It also bounds how long a dead connection goes unnoticed.
 const LIFETIME: Duration = Duration::from_secs(60);
 
 #[derive(Deserialize)]

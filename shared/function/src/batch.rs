@@ -10,12 +10,12 @@ use tracing::Instrument;
 
 use crate::runtime::{TimeLeft, failure};
 
-/// For the engine to store its progress and pass the work on.
+/// The time kept for the engine to store its progress and pass the work on.
 const WRAP_UP: SignedDuration = seconds(4);
-/// To answer Lambda, which would otherwise deliver the whole batch again.
+/// The time kept for answering Lambda, which would otherwise deliver the whole batch again.
 const ANSWER: SignedDuration = SignedDuration::from_millis(500);
 
-/// `take` gets a message's body and the time by which to be done.
+/// Handles a batch and returns its failures. `take` gets a message's body and the time by which to be done.
 pub async fn work(
     payload: Value,
     deadline: TimeLeft,

@@ -21,7 +21,7 @@ pub struct Context {
     pub account: Arc<Account>,
     cluster: Arc<KubeCluster>,
     cloud: Arc<AwsCloud>,
-    /// Absent in shadow mode, so that no engine there can reach the real ports.
+    /// The engine that writes. Absent in shadow mode, so that no engine there can reach the real ports.
     acting: Option<Arc<Engine>>,
 }
 
@@ -42,7 +42,7 @@ impl Context {
         Self { settings, account, cluster, cloud, acting }
     }
 
-    /// The only way to an engine.
+    /// Returns an engine for one piece of work. There is no other way to get one.
     pub fn run(&self) -> Run {
         if let Some(engine) = &self.acting {
             return Run { engine: engine.clone(), shadowed: None };
@@ -80,7 +80,7 @@ impl Context {
 }
 
 impl Run {
-    /// In shadow mode, what the engine would have done and written.
+    /// Returns what the engine would have done and written, in shadow mode only.
     pub fn plan(&self) -> Option<Value> {
         let (shadow, rehearsal) = self.shadowed.as_ref()?;
         Some(json!({"steps": rehearsal.steps(), "withheld": shadow.withheld()}))

@@ -47,7 +47,7 @@ impl Function for Intake {
 }
 
 impl Intake {
-    /// Such an instance gets no record, so nothing else would raise the alarm.
+    /// Counts unprotected instances as undrained terminations. They get no record, so nothing else raises the alarm.
     fn count_unprotected(&self, handled: &Handled) {
         let Handled::Notices(notices) = handled else { return };
         let count = notices.iter().filter(|(_, end)| matches!(end, Disposition::Unprotected(_))).count();

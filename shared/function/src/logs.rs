@@ -39,7 +39,7 @@ where
     S: Subscriber + for<'a> LookupSpan<'a>,
     W: Fn(Value) + 'static,
 {
-    /// Libraries log requests, headers and payloads, so only Offramp's own lines pass.
+    /// Whether to log this. Only Offramp's own lines pass, since libraries log requests, headers and payloads.
     fn enabled(&self, metadata: &Metadata<'_>, _: Context<'_, S>) -> bool {
         metadata.target().starts_with("offramp") && (metadata.is_span() || *metadata.level() <= self.level)
     }
@@ -128,7 +128,7 @@ pub mod tests {
     }
 
     impl Captured {
-        /// One level for all tests, since tracing caches across threads whether a line is wanted.
+        /// Starts capturing, at one level for all tests, since tracing caches across threads whether a line is wanted.
         pub fn start() -> Self {
             let lines = Arc::new(Mutex::new(Vec::new()));
             let sink = lines.clone();
@@ -142,7 +142,7 @@ pub mod tests {
         }
     }
 
-    /// Without it, a thread that captures nothing could cache a line as unwanted.
+    /// Sets a global subscriber that drops all lines. Without it, another thread could cache a line as unwanted.
     fn start_silent() {
         let _ = tracing::subscriber::set_global_default(subscriber(Level::DEBUG, drop));
     }

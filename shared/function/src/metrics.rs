@@ -12,7 +12,7 @@ pub struct Metric {
     name: &'static str,
     value: f64,
     unit: &'static str,
-    /// It is published by cluster alone, and again by cluster and these.
+    /// Further dimensions. The metric is published by cluster alone, and again by cluster and these.
     dimensions: Vec<(&'static str, String)>,
 }
 
@@ -92,7 +92,7 @@ pub fn of_entry(retirement: &Retirement, entry: &Entry) -> Vec<Metric> {
     }
 }
 
-/// Zeros too, so that an alarm clears.
+/// Returns the metrics of a sweep's summary, zeros included, so that an alarm clears.
 pub fn of_summary(summary: &FleetSummary) -> [Metric; 8] {
     [
         Metric::count("ActiveRetirements", summary.active_retirements),

@@ -23,7 +23,7 @@ pub trait Function: Sized {
 
     async fn invoke(&self, payload: Value, deadline: TimeLeft) -> Result<Value, Diagnostic>;
 
-    /// What it checks in a preflight besides AWS and the cluster.
+    /// Returns the function's own preflight checks, besides those of AWS and the cluster.
     async fn own_checks(&self) -> Vec<preflight::Check> {
         Vec::new()
     }
@@ -34,20 +34,20 @@ pub trait Function: Sized {
 pub struct TimeLeft(pub Timestamp);
 
 impl TimeLeft {
-    /// Earlier by a margin, which never takes more than a quarter of the time that is left.
+    /// Returns a deadline that is earlier by a margin, but by no more than a quarter of the time that is left.
     pub fn less(self, margin: SignedDuration) -> Self {
         let left = self.0.duration_since(Timestamp::now()).max(SignedDuration::ZERO);
         Self(self.0 - margin.min(left / 4))
     }
 
-    /// `None` if time ran out first.
+    /// Runs `work` until the deadline. Returns `None` if time ran out first.
     pub async fn limit<T>(self, work: impl Future<Output = T>) -> Option<T> {
         let left = Duration::try_from(self.0.duration_since(Timestamp::now())).unwrap_or_default();
         tokio::time::timeout(left, work).await.ok()
     }
 }
 
-/// Fails an invocation, under a name that stays the same from release to release.
+/// Returns an invocation's error, under a name that stays the same from release to release.
 pub fn failure(name: &str, message: impl Into<String>) -> Diagnostic {
     Diagnostic { error_type: name.to_owned(), error_message: message.into() }
 }

@@ -23,7 +23,7 @@ impl<K: Into<OsString>, V: Into<OsString>> FromIterator<(K, V)> for Variables {
 }
 
 impl Variables {
-    /// `read` says what is wrong, in words that follow the setting's name.
+    /// Reads an optional setting. An error from `read` says what is wrong, in words that follow the setting's name.
     pub fn optional<T>(
         &self,
         name: &'static str,
@@ -53,7 +53,7 @@ impl Variables {
 pub struct Settings {
     pub scope: Scope,
     pub wake_queue_url: String,
-    /// Without it, admissions and notifications wait for the next sweep, and none is tried again later.
+    /// The sweep queue. Without it, admissions and notifications wait for the next sweep, and none is tried again.
     pub sweep_queue_url: Option<String>,
     pub shadow: bool,
     pub log_level: Level,
@@ -96,7 +96,7 @@ fn is_name(text: &str, limit: usize, marks: &str) -> bool {
     (1..=limit).contains(&text.len()) && text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
 }
 
-/// A FIFO queue, whose name ends in `.fifo`, cannot delay a single message.
+/// Whether this is the URL of a standard queue. A FIFO queue (`.fifo`) cannot delay a single message.
 fn is_standard_queue_url(text: &str) -> bool {
     let path = text.strip_prefix("https://").or_else(|| text.strip_prefix("http://"));
     path.and_then(|path| path.rsplit_once('/')).is_some_and(|(_, name)| is_name(name, 80, "-_"))
@@ -110,7 +110,7 @@ fn hooks(list: &str) -> Result<Vec<String>, String> {
     Ok(names)
 }
 
-/// Anything else is refused: a misspelt "true" must not switch on a function that was meant to watch.
+/// Parses `true` or `false` and refuses all else, so that a misspelt "true" cannot turn shadow mode off.
 fn flag(text: &str) -> Result<bool, String> {
     text.to_ascii_lowercase().parse().map_err(|_| "is not valid; set it to true or false".into())
 }

@@ -12,7 +12,7 @@ use crate::{
     settings::{BadSetting, Variables},
 };
 
-/// What the sweep leaves for its notifications.
+/// The time that the sweep leaves for its notifications.
 const NOTIFYING: SignedDuration = seconds(12);
 const ANSWER: SignedDuration = seconds(1);
 
@@ -53,7 +53,7 @@ impl Function for Sweeper {
 }
 
 impl Sweeper {
-    /// No message fails: the next sweep makes up for a request, and the notifier queues its own retries.
+    /// Handles a sweep queue batch. No message fails: the next sweep covers requests, and the notifier queues retries.
     async fn take_requests(&self, batch: &[Value], deadline: TimeLeft) -> Result<Value, Diagnostic> {
         let decode = |message: &Value| {
             let request = WakeUp::decode(message["body"].as_str().unwrap_or_default());
@@ -90,7 +90,7 @@ impl Sweeper {
         self.context.emit(&[Metric::count("ClusterUnreachable", unreachable.into())]);
         let Sweep { summary, notifications } = match swept {
             Ok(sweep) => sweep,
-            // That has an alarm of its own, so the function has not failed.
+            // An unreachable cluster has its own alarm, so the invocation does not fail.
             Err(error) if unreachable => {
                 tracing::error!(fault = %error, "cannot read the cluster; `offramp doctor` says why");
                 return Ok(Value::Null);

@@ -23,7 +23,7 @@ pub enum Actor {
     Lambda,
     /// A person, an autoscaler, or whatever else a test plays.
     Outside,
-    /// A single call of the engine's, or a fault put into one.
+    /// A single call by the engine, or a fault injected into one.
     Call,
 }
 
@@ -72,7 +72,7 @@ pub struct Line {
     pub at: Timestamp,
     pub actor: Actor,
     pub instance: Option<InstanceId>,
-    /// Set for an entry of a retirement's timeline.
+    /// The entry's kind, if the line is from a retirement's timeline.
     pub entry: Option<EntryKind>,
     #[serde(skip)]
     pub effect: Option<Effect>,

@@ -17,7 +17,7 @@ pub use world::World;
 
 use offramp_core::Labels;
 
-/// Labels, annotations or tags from pairs.
+/// Builds labels, annotations or tags from pairs.
 pub fn labels(pairs: &[(&str, &str)]) -> Labels {
     pairs.iter().map(|(key, value)| ((*key).to_owned(), (*value).to_owned())).collect()
 }

@@ -98,12 +98,12 @@ impl<S: Evolving> Live<S> {
         })
     }
 
-    /// For a change to which nothing reacts.
+    /// Changes the state without letting it react.
     pub(crate) fn edit_aside<T>(&self, change: impl FnOnce(&mut S) -> T) -> T {
         change(&mut self.current())
     }
 
-    /// Counts up whenever the state may have changed in a way that something reacts to.
+    /// Returns a counter that rises whenever the state may have changed in a way that something reacts to.
     pub fn revision(&self) -> u64 {
         self.current().timer().revision
     }

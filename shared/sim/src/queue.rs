@@ -15,7 +15,7 @@ pub struct Message {
 pub struct Queue {
     pub visibility: SignedDuration,
     pub max_receives: u32,
-    /// Waiting, delayed or in flight.
+    /// The messages that are waiting, delayed or in flight.
     pub messages: Vec<Message>,
     pub dead_letters: Vec<Message>,
     /// How many messages were ever sent.
@@ -27,7 +27,7 @@ impl Queue {
         Self { visibility, max_receives, messages: Vec::new(), dead_letters: Vec::new(), sent: 0 }
     }
 
-    /// Returns the message's id.
+    /// Adds a message, and returns its id.
     pub fn send(&mut self, body: String, delay: SignedDuration, now: Timestamp) -> u64 {
         self.sent += 1;
         self.messages.push(Message {
@@ -40,7 +40,7 @@ impl Queue {
         self.sent
     }
 
-    /// As in SQS, a message becomes a dead letter when it would be received once too often.
+    /// Receives up to `most` messages. As in SQS, one that would be received once too often becomes a dead letter.
     pub fn receive(&mut self, most: usize, now: Timestamp) -> Vec<Message> {
         let spent =
             |message: &mut Message| message.visible_at <= now && message.receives >= self.max_receives;
@@ -57,7 +57,7 @@ impl Queue {
         self.messages.retain(|message| message.id != id);
     }
 
-    /// `ChangeMessageVisibility`. False if there is no such message.
+    /// Sets when a message is visible, as `ChangeMessageVisibility` does. Returns whether there is such a message.
     pub fn show_at(&mut self, id: u64, at: Timestamp) -> bool {
         self.messages
             .iter_mut()

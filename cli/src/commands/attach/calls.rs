@@ -13,7 +13,7 @@ use crate::connection::Site;
 
 const INSTANCES_IN_A_CALL: usize = 200;
 
-/// The groups that pass Offramp's tag on to new instances.
+/// Returns the groups that pass Offramp's tag on to new instances.
 pub async fn propagating_groups(site: &Site) -> Result<BTreeSet<String>> {
     let filter = Filter::builder().name("key").values(MANAGED_TAG).build();
     let request = site.account.autoscaling().describe_tags().filters(filter);

@@ -101,7 +101,7 @@ pub async fn attach(args: AttachArgs, terminal: &Terminal) -> Result<Exit> {
     args.selection.carry_out(&site, &cluster, plans, terminal).await
 }
 
-/// The cluster may be gone or out of reach by now, and that must not keep a hook in place.
+/// Runs `offramp detach`. It removes the hooks even if the cluster is gone or unreachable.
 pub async fn detach(args: DetachArgs, terminal: &Terminal) -> Result<Exit> {
     let site = args.target.open().await?;
     let (scope, cluster) = (Scope::of(&site.name), site.cluster());
@@ -174,7 +174,7 @@ async fn warn_of_unanswered_hooks(site: &Site, plans: &[AttachPlan], terminal: &
 }
 
 impl Selection {
-    /// A name that is not found fails here, before anything changes.
+    /// Reads the selected groups. A name that is not found fails here, before anything changes.
     async fn read(&self, site: &Site) -> Result<Vec<GroupState>> {
         let mut groups: Vec<Group> = Vec::new();
         if self.all {

@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 
 use crate::connection::fleet::{GroupState, LAUNCHING, TERMINATING, is_tagged};
 
-/// With these, a hook that nobody answers costs five minutes and does no harm.
+/// The hooks' heartbeat timeout in seconds. An unanswered hook costs this long and does no harm.
 pub const HEARTBEAT_TIMEOUT: i32 = 300;
 pub const DEFAULT_RESULT: &str = "CONTINUE";
 
@@ -26,7 +26,7 @@ pub const DEFAULT_RESULT: &str = "CONTINUE";
 #[serde(tag = "action", rename_all = "camelCase")]
 pub enum GroupChange {
     TagGroup,
-    /// Without passing the tag on to new instances.
+    /// Tags the group without passing the tag on to new instances.
     TagGroupOnly,
     TagInstances {
         instances: Vec<InstanceId>,
@@ -73,7 +73,7 @@ pub struct AttachPlan {
     pub notes: Vec<String>,
     /// A reason to ask before going ahead.
     pub doubt: Option<String>,
-    /// Why it is not changed, or not fully.
+    /// Why the group is not changed, or not fully.
     pub error: Option<String>,
 }
 
@@ -96,14 +96,14 @@ pub struct Wanted<'a> {
     pub repair: Option<&'a Policy>,
 }
 
-/// A bastion or a runner can share the cluster's tags, and repair would replace it for never joining.
+/// Returns a warning if no instance of the group is a node. A bastion or a runner can share the cluster's tags.
 pub fn doubt_about_repair(group: &Group, nodes: &[Node]) -> Option<String> {
     group
         .is_foreign_to(nodes)
         .then(|| "none of its instances is a node, so repair would replace them all".to_owned())
 }
 
-/// The tag comes first, because without it IAM lets nobody answer the hook.
+/// Plans attaching a group. The tag comes first, because without it IAM lets nobody answer the hook.
 pub fn attach(state: &GroupState, propagates: bool, scope: &Scope, wanted: Wanted<'_>) -> AttachPlan {
     let mut plan = AttachPlan::new(state, scope);
     if state.group.deleting {
@@ -153,7 +153,7 @@ pub fn attach(state: &GroupState, propagates: bool, scope: &Scope, wanted: Wante
     plan
 }
 
-/// The group's tag goes last, so that `--all` still finds a group that was left half done.
+/// Plans detaching a group. Its tag goes last, so that `--all` still finds a group that was left half done.
 pub fn detach(state: &GroupState, scope: &Scope, policy: &Policy, retirements: &[Retirement]) -> AttachPlan {
     let mut plan = AttachPlan::new(state, scope);
     // Our own tag on another cluster's group is a mistake that detaching puts right.
@@ -191,13 +191,13 @@ fn instances_where(state: &GroupState, scope: &Scope, tagged: bool) -> Vec<Insta
     instances.map(|instance| instance.id.clone()).collect()
 }
 
-/// One to a group, so that `detach` can tell it from what people wrote.
+/// Returns the override that turns repair on. Each group has its own, so `detach` can tell it from what people wrote.
 fn repair_override(group: &str) -> Override {
     let changes = [("repair".to_owned(), json!({"mode": Mode::Act}))].into_iter().collect();
     Override { groups: vec![group.to_owned()], changes, ..Override::default() }
 }
 
-/// The policy's overrides with repair switched on for a group, or with that taken back. The last one wins.
+/// Returns the policy's overrides with this group's repair override added or removed. It goes last, so it wins.
 pub fn overrides(policy: &Policy, group: &str, repair: bool) -> Vec<Value> {
     let ours = repair_override(group);
     let others = policy.overrides.iter().filter(|other| **other != ours);

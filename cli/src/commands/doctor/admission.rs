@@ -18,7 +18,7 @@ pub async fn check(site: &Site) -> Check {
     judge(futures::try_join!(policy, binding))
 }
 
-/// Only ever a warning: drains do not depend on it, and Kubernetes 1.29 cannot have it.
+/// Checks that the admission policy is in force. It only warns, as drains do not need it and Kubernetes 1.29 lacks it.
 fn judge(found: Result<(Option<Value>, Option<Value>)>) -> Check {
     let denies = |binding: &Value| {
         binding["spec"]["validationActions"]

@@ -5,18 +5,18 @@ use offramp_engine::ApiError;
 
 pub const REDEPLOY: &str = "deploy the stack again; if that changes nothing, look for drift in CloudFormation or with `terraform plan`";
 
-/// What could not be read is not known to be in order.
+/// Returns a failed check for something that could not be read.
 pub fn unread(name: &str, error: &ApiError) -> Check {
     let fix = "run it again, as an identity that may make this call; docs/doctor.md lists them all";
     Check::failed(name, format!("not checked: {error}"), fix)
 }
 
-/// The doctor needs no access to the cluster, so a lack of it is only a warning.
+/// Returns a warning for something that could not be read in the cluster, to which `doctor` needs no access.
 pub fn unread_in_cluster(name: &str, error: &ApiError) -> Check {
     Check { status: CheckStatus::Warning, ..unread(name, error) }
 }
 
-/// The findings, or else one line to say that there are none.
+/// Returns the findings, or one passed check if there are none.
 pub fn or_passed(findings: Vec<Check>, name: &str, detail: impl Into<String>) -> Vec<Check> {
     if findings.is_empty() { vec![Check::passed(name, detail)] } else { findings }
 }

@@ -1,4 +1,4 @@
-//! Whether the cluster can let the functions in at all. This needs no deployment.
+//! Whether the cluster's settings let the functions connect. This needs no deployment.
 
 use aws_sdk_eks::types::{AuthenticationMode, Cluster, VpcConfigResponse};
 use offramp_aws::preflight::Check;

@@ -19,7 +19,7 @@ use crate::connection::{
 
 const NAME: &str = "functions";
 const RELEASE: &str = env!("CARGO_PKG_VERSION");
-/// Longer than any of the functions may run.
+/// The call that invokes a function. Its time limit is longer than any function may run.
 const INVOKE: AwsCall = AwsCall::once("lambda:InvokeFunction").each_try_within(Duration::from_secs(70));
 const SHARED_SETTINGS: [&str; 4] =
     ["OFFRAMP_WAKE_QUEUE_URL", "OFFRAMP_EXTRA_TAGS", "OFFRAMP_HOOKS", "OFFRAMP_SHADOW"];
@@ -88,7 +88,7 @@ async fn recursion(client: &Client, worker: &InstalledFunction) -> Check {
 
 async fn concurrency(client: &Client) -> Check {
     const NAME: &str = "concurrency";
-    /// A storm of spot notices has about this many processes at work. A new account may be limited to 10.
+    /// About how many invocations a burst of spot notices runs at once. A new account may be limited to 10.
     const ENOUGH: i32 = 50;
     let request = client.get_account_settings();
     let answer = AwsCall::repeatable("lambda:GetAccountSettings").send(|| request.clone().send()).await;
@@ -128,7 +128,7 @@ fn read_report(found: &Installation, payload: &[u8]) -> Vec<Check> {
     checks
 }
 
-/// Says each thing once, with the functions that saw it. The AWS services that answer share one line.
+/// Merges equal checks into one that names their functions. The AWS services that answer share one line.
 fn merge(reports: Vec<(Role, Vec<Check>)>) -> Vec<Check> {
     let mut merged: Vec<(Check, Vec<&str>)> = Vec::new();
     for (role, checks) in reports {

@@ -23,7 +23,7 @@ use crate::connection::{
     installation::Installation,
 };
 
-/// After a crash, a retirement can go this long before a sweep revives it.
+/// The shortest safe heartbeat timeout in seconds. After a crash, a sweep can take this long to resume a retirement.
 const SHORTEST_TIMEOUT: i32 = 180;
 const LONGEST_TIMEOUT: i32 = 3600;
 

@@ -72,7 +72,7 @@ fn draw(page: &mut Page, checks: &[Check]) {
     ));
 }
 
-/// A command that would wrap gets a line of its own, so that it can be copied.
+/// Draws a fix. A command that would wrap gets a line of its own, so that it can be copied.
 fn draw_fix(page: &mut Page, mut label: Line, fix: &str) {
     let indent = label.width();
     if indent + fix.len() <= page.width() {

@@ -29,7 +29,7 @@ const EVENTS: [&str; 7] = [
     "EC2 Instance-terminate Lifecycle Action",
     "EC2 Instance-launch Lifecycle Action",
 ];
-/// With more, a spot notice whose first delivery fails has little of its two minutes left.
+/// The longest safe visibility timeout in seconds. With more, a redelivered spot notice has little time left.
 const LONGEST_VISIBILITY: u64 = 60;
 
 #[derive(Debug, Clone, Default)]
@@ -108,7 +108,7 @@ async fn feeds(site: &Site, function: &InstalledFunction) -> Result<Vec<QueueFee
     Ok(feeds)
 }
 
-/// `None` if the ARN names no queue that exists.
+/// Reads the queue that the ARN names, or returns `None` if there is none.
 async fn queue(site: &Site, arn: &str) -> Result<Option<Queue>> {
     let ["arn", _, "sqs", _, owner, name] = *arn.split(':').collect::<Vec<_>>() else { return Ok(None) };
     let request = site.account.sqs().get_queue_url().queue_name(name).queue_owner_aws_account_id(owner);
@@ -176,7 +176,7 @@ fn judge_queues(found: &Installation, events: &[QueueFeed], wake: &[QueueFeed]) 
     or_passed(findings, "queues", "they reach their functions, and a message that fails is tried again alone")
 }
 
-/// Sweeps do its work too, only later.
+/// Checks that the sweeper reads the sweep queue, without which no notification is tried again.
 fn judge_sweep_queue(found: &Installation, feeds: &[QueueFeed]) -> Vec<Check> {
     let url = found.function(Role::Worker).map_or("", |worker| worker.setting("OFFRAMP_SWEEP_QUEUE_URL"));
     let is_read = feeds.iter().any(|feed| {
@@ -233,7 +233,7 @@ fn judge_rules(found: &Installation, routes: &[(&Queue, Vec<Rule>)], to_sweeper:
     or_passed(findings, NAME, "every kind of event, the canary and the sweep have one")
 }
 
-/// A value, or each in a list of them, as policies and patterns write it.
+/// Returns a list's items, or a single value as a list of one. Policies and patterns allow both forms.
 fn each(value: &Value) -> &[Value] {
     value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }
@@ -242,7 +242,7 @@ fn lists(list: &Value, wanted: &str) -> bool {
     each(list).iter().any(|item| item == wanted)
 }
 
-/// Gives a wildcard the benefit of the doubt. The canary is the proof.
+/// Whether the queue's policy lets this rule send to it. Any wildcard is assumed to match; the canary tests that.
 fn admits(policy: &Value, rule: &str) -> bool {
     each(&policy["Statement"]).iter().any(|statement| {
         let tests = statement["Condition"].as_object().into_iter().flat_map(|tests| tests.values());

@@ -13,7 +13,7 @@ use prometheus::{GaugeVec, IntCounter, IntCounterVec, Opts, Registry, Result, Te
 use strum::VariantArray;
 
 pub struct Reading {
-    /// Absent before the first sweep.
+    /// The last sweep's summary. Absent before the first sweep.
     pub fleet: Option<FleetSummary>,
     pub records: Vec<Retirement>,
     pub rolls: Vec<Roll>,
@@ -25,7 +25,7 @@ pub struct Reading {
 struct Metrics(Registry);
 
 impl Metrics {
-    /// Values with the same labels add up.
+    /// Registers a gauge. Values with the same labels add up.
     fn gauge<const N: usize>(
         &self,
         name: &str,
@@ -98,7 +98,7 @@ impl Reading {
             longest as f64,
         )?;
         let readable = || self.rolls.iter().filter(|roll| roll.unreadable.is_none());
-        // A later roll of a group answers for an earlier one that halted.
+        // A later roll of a group supersedes an earlier one that halted.
         let is_latest = |roll: &&Roll| {
             !readable().any(|it| it.spec.group == roll.spec.group && it.created_at > roll.created_at)
         };

@@ -38,7 +38,7 @@ pub struct Args {
     connection: Connection,
 }
 
-/// The first that can be bound is used.
+/// The addresses to listen on. The first that can be bound is used.
 #[derive(Clone)]
 struct Addresses(Vec<SocketAddr>);
 
@@ -72,8 +72,8 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     Ok(Exit::Fine)
 }
 
-/// One at a time, so that scrapes cannot pile up on the API server. A failed read fails the scrape, since zeros
-/// would look like health.
+/// Answers a scrape, one at a time so that they cannot pile up on the API server. A failed read fails the scrape, since
+/// zeros would look healthy.
 async fn scrape(State(session): State<Arc<Mutex<Session>>>) -> Response {
     let text = async { anyhow::Ok(read(&*session.lock().await).await?.encode()?) };
     match text.await {

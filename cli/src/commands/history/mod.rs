@@ -143,7 +143,7 @@ struct HistoryReport<'a> {
     summary: Summary,
 }
 
-/// A Deployment's pod has another name than the one that was stopped, and is the one that people see.
+/// Returns the history of the filtered pod's workload, since a Deployment's new pod has another name than the old one.
 async fn predecessors(
     session: &Session,
     records: &[Retirement],

@@ -11,7 +11,7 @@ use offramp_core::{
 };
 use serde::Serialize;
 
-/// A pod that was made later than this after another's end is not taken for its successor.
+/// How soon after a pod's end another must be created to count as its successor.
 const SUCCEEDS_WITHIN: SignedDuration = minutes(10);
 
 #[derive(Debug, Clone, Default)]
@@ -24,7 +24,7 @@ pub struct Filter {
     pub until: Timestamp,
 }
 
-/// Both lists have the latest first.
+/// The retirements and the pods of a period, the latest first.
 #[derive(Debug, Serialize)]
 pub struct HistoryTable {
     pub since: Timestamp,
@@ -43,7 +43,7 @@ pub struct RetirementRow {
     /// The cause in words, with its detail and who asked.
     pub why: String,
     pub started_at: Timestamp,
-    /// Both are absent while it is under way.
+    /// When the attempt finished. This and `outcome` are absent while it is under way.
     pub finished_at: Option<Timestamp>,
     pub outcome: Option<Outcome>,
     pub message: String,
@@ -60,16 +60,16 @@ pub struct PodRow {
     pub cause: Option<CauseKind>,
     /// The cause in words, with its detail.
     pub why: String,
-    /// Both are absent while it is still on the node.
+    /// How the pod ended. This and `at` are absent while it is still on the node.
     pub how: Option<PodEnd>,
     pub at: Option<Timestamp>,
     pub held_by: Option<Reason>,
     pub held_seconds: i64,
-    /// From its end until its workload had as many Ready pods as before.
+    /// The time from the pod's end until its workload had as many Ready pods as before.
     pub recovery_seconds: Option<i64>,
-    /// That comes from the pods that run now, and not from the record.
+    /// Whether `recovery_seconds` comes from the running pods, and not from the record.
     pub recovery_is_estimated: bool,
-    /// That of the attempt.
+    /// The outcome of the attempt.
     pub outcome: Option<Outcome>,
 }
 
@@ -119,7 +119,7 @@ impl HistoryTable {
         Self { since: filter.since, until: filter.until, retirements, pods }
     }
 
-    /// An involuntary retirement does not wait to see its workloads recover, but their present pods may show it.
+    /// Estimates missing recovery times from the running pods. An involuntary retirement does not wait to record them.
     pub fn add_recovery_from(&mut self, live: &[Pod]) {
         let mut successors: Vec<_> = live.iter().filter(|pod| pod.is_up() && pod.owner.is_some()).collect();
         successors.sort_by_key(|pod| pod.created_at);
@@ -155,7 +155,7 @@ impl RetirementRow {
     }
 }
 
-/// Those that started work, which a launch hook that passed did not.
+/// Returns a row for each attempt that started work. A launch hook whose node joined is left out.
 fn attempts_in(Retirement { instance, status, .. }: &Retirement) -> Vec<RetirementRow> {
     let earlier = status
         .earlier_episodes
@@ -191,7 +191,7 @@ fn attempts_in(Retirement { instance, status, .. }: &Retirement) -> Vec<Retireme
     earlier.chain([present]).filter_map(row).collect()
 }
 
-/// The cause as the timeline last worded it by that time.
+/// Returns the cause as the timeline last worded it by that time.
 fn why(status: &RetirementStatus, cause: Option<CauseKind>, by: Option<Timestamp>) -> String {
     let added = status.timeline.iter().rev().find(|it| {
         it.kind == EntryKind::CauseAdded

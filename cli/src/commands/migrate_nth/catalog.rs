@@ -111,7 +111,7 @@ pub const KNOWN: &[Known] = &[
     text("UPTIME_FROM_FILE", &["procUptimeFile"], METADATA),
 ];
 
-/// Helm values that only shape NTH's own Kubernetes objects, also behind one of [`VARIANTS`].
+/// Helm values that only shape NTH's own Kubernetes objects, with or without one of [`VARIANTS`] in front.
 const ABOUT_THE_POD: &str = "affinity customLabels dnsConfig dnsPolicy fullnameOverride global hostNetwork image \
     imagePullSecrets nameOverride nodeSelector nodeSelectorTermsArch nodeSelectorTermsOs podAnnotations \
     podDisruptionBudget podLabels podMonitor podSecurityContext priorityClassName probes rbac replicas resources \

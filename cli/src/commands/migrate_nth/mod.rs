@@ -60,7 +60,7 @@ fn hook_name(name: &str) -> Result<String, &'static str> {
     is_valid.then(|| name.to_owned()).ok_or("a hook's name has only letters, digits, _, - and /")
 }
 
-/// The chart makes one DaemonSet for Linux and one for Windows, so several that agree count as one.
+/// Translates the input. Sources that agree count as one, as the chart has a DaemonSet each for Linux and Windows.
 fn translated(input: &Input) -> Result<Translation, Problem> {
     let problem = |cause: &str, fix| Problem::misuse(format!("{}: {cause}", input.name()), fix);
     let each = source::read(input)?.iter().map(translate::translate).collect::<Result<Vec<_>, _>>();
@@ -84,7 +84,7 @@ fn add_new<T: PartialEq>(known: &mut Vec<T>, mut more: Vec<T>) {
     known.append(&mut more);
 }
 
-/// A value of several lines takes one, in the quotes that bash and zsh turn back into those lines.
+/// Returns the value on one line, quoted so that bash and zsh restore its line breaks and tabs.
 fn on_one_line(value: &str) -> String {
     if !value.contains(['\n', '\t']) {
         return value.to_owned();
@@ -129,7 +129,7 @@ impl Migration {
         Ok(Self { policy, parameters, settings: translation.verdicts, to_do })
     }
 
-    /// The policy as YAML, and all else as its comments, so that the output can go to `kubectl apply`.
+    /// Draws the policy as YAML, and all else as its comments, so that the output can go to `kubectl apply`.
     pub fn draw(&self, page: &mut Page) {
         serde_saphyr::to_string(&self.policy).unwrap_or_default().lines().for_each(|line| {
             page.line(line);

@@ -33,7 +33,7 @@ pub fn list(value: &Value) -> &[Value] {
 #[derive(Default)]
 pub struct Release {
     pub values: Map<String, Value>,
-    /// Something other than its values says that it is NTH.
+    /// Whether something other than its values shows that the release is NTH.
     pub is_named: bool,
     /// Places that may hold further values.
     pub unread: Vec<String>,
@@ -105,7 +105,7 @@ fn k3s(spec: &Value) -> Release {
     release
 }
 
-/// kOps reads a queue unless told otherwise, and always turns Kubernetes Events on.
+/// Returns NTH's settings in a kOps spec. kOps reads a queue by default, and always turns Kubernetes Events on.
 fn kops(spec: &Value) -> Option<Release> {
     const FIELD: &str = "nodeTerminationHandler";
     let settings =
@@ -142,7 +142,7 @@ impl Release {
         Self { is_named: chart.to_string().contains(CHART), ..Self::default() }
     }
 
-    /// Each of NTH's settings is a top-level key, or one below the chart's name in an umbrella chart.
+    /// Merges in values, whose settings are top-level keys or, in an umbrella chart, below the chart's name.
     fn merge(&mut self, values: &Value) {
         self.is_named |= values.get(CHART).is_some();
         self.values.extend(values.get(CHART).unwrap_or(values).as_object().cloned().unwrap_or_default());
@@ -162,7 +162,7 @@ impl Release {
             .for_each(|it| self.set(it["name"].as_str().unwrap_or_default(), &it["value"]));
     }
 
-    /// As `helm --set`.
+    /// Sets one value, as `helm --set` does.
     fn set(&mut self, path: &str, value: &Value) {
         let path = path.strip_prefix(CHART).and_then(|below| below.strip_prefix('.')).unwrap_or(path);
         match path.split(['.', '[']).next().unwrap_or_default() {

@@ -15,13 +15,13 @@ use crate::{
 
 /// A setting that the file gives.
 pub struct Setting {
-    /// As the file spells it.
+    /// The name as the file spells it.
     pub name: String,
-    /// What it is, under its current name.
+    /// Its entry in the catalog, under its current name.
     pub known: Option<&'static Known>,
-    /// Absent if it is kept elsewhere, such as in a Secret.
+    /// The value. Absent if it is kept elsewhere, such as in a Secret.
     pub value: Option<String>,
-    /// Of two that are the same setting, the higher one counts, and then the later one.
+    /// Its precedence. If a setting is given twice, the higher rank counts, and then the later one.
     pub rank: u8,
 }
 
@@ -36,7 +36,7 @@ pub struct Source {
     is_named: bool,
 }
 
-/// One for each installation or DaemonSet, and at least one.
+/// Returns one source for each installation or DaemonSet, and at least one.
 pub fn read(input: &Input) -> Result<Vec<Source>, Problem> {
     const FIX: &str =
         "give the output of `helm get values RELEASE --all` or of `kubectl get deployment NAME -o yaml`";
@@ -148,7 +148,7 @@ impl Source {
         }
     }
 
-    /// As Go reads them: one dash or two, and a switch takes a value only after `=`.
+    /// Adds the flags as Go reads them: one dash or two, and a switch takes a value only after `=`.
     fn flags(&mut self, words: &[String]) {
         let mut words = words.iter().peekable();
         while let Some(word) = words.next() {
@@ -197,7 +197,7 @@ impl Source {
             && self.settings.iter().all(|it| it.known.is_some() || catalog::is_about_the_pod(&it.name))
     }
 
-    /// Sidecars and other charts have a log level or a region too.
+    /// Whether it has a setting specific to NTH. Sidecars and other charts have a log level or a region too.
     pub fn has_own_setting(&self) -> bool {
         const COMMON: [&str; 8] =
             ["AWS_", "LOG_", "JSON_", "NODE_NAME", "POD_NAME", "NAMESPACE", "KUBE_", "KUBERNETES_S"];
@@ -206,7 +206,7 @@ impl Source {
     }
 }
 
-/// NTH takes an empty value as unset.
+/// Whether the value is null or empty, which NTH takes as unset.
 fn is_blank(value: &Value) -> bool {
     value.is_null()
         || value == ""

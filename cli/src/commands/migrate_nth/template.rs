@@ -16,11 +16,11 @@ pub struct Rewritten {
     pub template: String,
     /// NTH's fields that a notification does not have.
     pub left_empty: Vec<String>,
-    /// It was JSON but for raw line breaks or tabs in its strings.
+    /// Whether raw line breaks or tabs in its strings had to be escaped to make it JSON.
     pub was_escaped: bool,
 }
 
-/// An error says why not, in a sentence.
+/// Rewrites a Go template, or returns a sentence that says why it cannot.
 pub fn rewrite(go: &str) -> Result<Rewritten, &'static str> {
     const HAS_LOGIC: &str = "It does more than fill in fields.";
     let (mut template, mut sample, mut left_empty) = (String::new(), String::new(), Vec::new());

@@ -37,12 +37,12 @@ pub struct SettingVerdict {
 pub struct Translation {
     pub spec: Value,
     pub parameters: BTreeMap<&'static str, String>,
-    /// One for each setting, in the file's order.
+    /// A verdict for each setting, in the file's order.
     pub verdicts: Vec<SettingVerdict>,
     pub to_do: Vec<String>,
 }
 
-/// Fails, with the reason, on a value that NTH would refuse too.
+/// Translates NTH's settings. Fails, with the reason, on a value that NTH would refuse too.
 pub fn translate(source: &Source) -> Result<Translation, String> {
     let mut counting = BTreeMap::new();
     let mut ranked: Vec<_> = source.settings.iter().collect();
@@ -80,7 +80,7 @@ pub fn translate(source: &Source) -> Result<Translation, String> {
 }
 
 struct Translator<'a> {
-    /// By variable: the one that NTH would use.
+    /// The setting that NTH would use, by variable.
     counting: BTreeMap<&'static str, &'a Setting>,
     ruled: BTreeMap<&'static str, (SettingStatus, String)>,
     out: Translation,
@@ -340,7 +340,7 @@ impl<'a> Translator<'a> {
         self.counting.get(variable)?.value.as_deref()
     }
 
-    /// Go's spellings, and those that Helm's YAML adds.
+    /// Reads a boolean in any of Go's spellings, or those that Helm's YAML adds.
     fn switch(&self, variable: &str) -> Result<Option<bool>, String> {
         match self.text(variable).map(str::to_lowercase).as_deref() {
             None => Ok(None),
@@ -350,7 +350,7 @@ impl<'a> Translator<'a> {
         }
     }
 
-    /// A negative number means unset.
+    /// Reads a number of seconds. A negative number means unset.
     fn seconds(&self, variable: &str) -> Result<Option<i64>, String> {
         let Some(text) = self.text(variable) else { return Ok(None) };
         let number = text.strip_suffix(".0").unwrap_or(text).parse::<i64>();

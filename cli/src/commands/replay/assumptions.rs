@@ -1,4 +1,4 @@
-//! What a rehearsal on a snapshot cannot know.
+//! What a replay on a snapshot cannot know.
 
 use std::collections::BTreeSet;
 
@@ -14,18 +14,18 @@ use crate::{
     input::snapshot::Snapshot,
 };
 
-/// Nobody has chosen Kubernetes' default, so it says nothing of the pod.
+/// Kubernetes' default grace period, which says nothing of how long a pod takes to stop.
 const USUAL_GRACE: SignedDuration = seconds(30);
 
-/// Kubernetes puts it on each pod of a Job, and takes it off again.
+/// The finalizer that Kubernetes puts on each pod of a Job, and removes by itself.
 const JOB_TRACKING: &str = "batch.kubernetes.io/job-tracking";
 
-/// It should have gone by now.
+/// Whether the pod is still there after its grace period has ended.
 pub fn is_overdue(pod: &Pod, now: Timestamp) -> bool {
     pod.stops_by.is_some_and(|at| at < now)
 }
 
-/// One sentence for each thing that may go otherwise when these nodes are drained.
+/// Returns a sentence for each thing that may differ when these nodes are really drained.
 pub fn of(snapshot: &Snapshot, nodes: &[&Node]) -> Vec<String> {
     let is_there = |pod: &&Pod| nodes.iter().any(|node| pod.node.as_ref() == Some(&node.name));
     let pods: Vec<_> = snapshot.pods.iter().filter(is_there).filter(|pod| pod.must_leave()).collect();

@@ -55,7 +55,7 @@ fn terms(pdb: &Pdb) -> String {
 fn timeline(story: &Story, page: &mut Page) {
     let day = |at: jiff::Timestamp| at.strftime("%Y-%m-%d").to_string();
     let (mut last_day, mut last_time, mut last_actor) = (day(story.started_at), String::new(), "");
-    // The line before has told of the cause, or of the answer.
+    // The line before already gives the cause, or the answer.
     let repeats =
         |m: &&Moment| m.kind == Some(EntryKind::CauseAdded) || m.is_effect_of(EntryKind::HookAnswered);
     let shown: Vec<_> = story.timeline.iter().filter(|moment| !repeats(moment)).collect();
@@ -80,7 +80,7 @@ fn timeline(story: &Story, page: &mut Page) {
     }
 }
 
-/// A record's entries each stand alone. In a story, the reason for a back-out is given once.
+/// Rewords a timeline entry, which stands alone in a record, so that the reason for backing out appears only once.
 fn in_context(story: &Story, moment: &Moment, text: String) -> String {
     let has_undone = || story.timeline.iter().any(|it| it.instance == moment.instance && it.undoes());
     if let Some(reason) = moment.reason_to_give_up().filter(|_| has_undone()) {
@@ -98,7 +98,7 @@ fn short(instance: &InstanceId) -> String {
     format!("…{}", &id[id.len() - SHORT_ID..])
 }
 
-/// The tones of who acted and of what they did.
+/// Returns the tones for a line's actor and for its text.
 fn tones(moment: &Moment) -> (Tone, Tone) {
     use EntryKind::{Blocked, Drained, Finding, Forced, OutOfService, Warning};
     match moment.kind {
@@ -112,7 +112,7 @@ fn tones(moment: &Moment) -> (Tone, Tone) {
     }
 }
 
-/// `ip-10-0-0-11` for `ip-10-0-0-11.eu-west-1.compute.internal`, except where it may be part of a command.
+/// Shortens `ip-10-0-0-11.eu-west-1.compute.internal` to `ip-10-0-0-11`, except where it may be part of a command.
 fn without_domains(moment: &Moment, text: String) -> String {
     if matches!(moment.kind, Some(EntryKind::Finding | EntryKind::Blocked)) {
         return text;
@@ -122,7 +122,7 @@ fn without_domains(moment: &Moment, text: String) -> String {
     words.collect::<Vec<_>>().join(" ")
 }
 
-/// Tells in one line of pods to which the same thing happens at the same time.
+/// Merges the lines of pods to which the same thing happens at the same time.
 fn folded<'a>(timeline: &'a [&'a Moment]) -> impl Iterator<Item = (&'a Moment, String)> {
     let gist = |moment: &'a Moment| Some((moment.pod_change()?.1, moment.at, moment.instance.as_ref()));
     timeline.chunk_by(move |a, b| gist(a).is_some() && gist(a) == gist(b)).map(|run| {

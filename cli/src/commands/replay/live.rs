@@ -107,7 +107,7 @@ pub async fn run(args: Args, events: Vec<InputEvent>, terminal: &Terminal) -> Re
     Ok(if is_fine { Exit::Fine } else { Exit::Finding })
 }
 
-/// A drain that no worker takes over would leave its node cordoned and its hook to expire.
+/// Returns the URL of the worker's queue. Without a worker, a node would stay cordoned and its hook would expire.
 fn wake_queue(given: Option<String>, found: Option<Installation>) -> Result<String, Problem> {
     if found.as_ref().is_some_and(|found| found.shadow) {
         let cause = "nothing was changed: Offramp runs in shadow mode, so no worker would finish the work";

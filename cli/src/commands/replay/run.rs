@@ -24,9 +24,9 @@ use crate::input::snapshot::Snapshot;
 
 /// How long a replay goes on after an event while there is work.
 const LONGEST: SignedDuration = minutes(4 * 60);
-/// A retirement that is still queued after this long with no other work waits for something far off.
+/// How long a replay with no other work waits for a queued retirement to start.
 const PATIENCE: SignedDuration = minutes(2);
-/// Tokio's timers reach about two years ahead.
+/// The longest single sleep. Tokio's timers reach only about two years ahead.
 const LONGEST_SLEEP: SignedDuration = minutes(365 * 24 * 60);
 
 /// The waits that have a line already.
@@ -98,9 +98,9 @@ async fn run_until_idle(
     }
 }
 
-/// A wait that passes by itself gets no entry in a record's timeline, but explains a pause in a replay.
+/// Adds a journal line for each new wait that ends by itself. A record's timeline has no entry for those.
 fn note_waits(world: &World, told: &mut Told) {
-    // The lines of Kubernetes and EC2 tell of a pod or an instance on its way out.
+    // The lines from Kubernetes and EC2 already show a stopping pod or instance.
     let is_untold = |blocker: &&Blocker| {
         !blocker.reason.needs_attention()
             && !matches!(blocker.reason, Reason::PodStopping | Reason::InstanceLeaving)
@@ -130,7 +130,7 @@ fn note_waits(world: &World, told: &mut Told) {
     });
 }
 
-/// Lets a quiet time pass without a sweep each minute.
+/// Advances the clock to `at` without running a sweep each minute.
 async fn skip_to(world: &mut World, at: Timestamp) {
     world.next_sweep = world.next_sweep.map(|next| next.max(at));
     while world.now() < at {

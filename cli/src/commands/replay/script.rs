@@ -17,12 +17,12 @@ use crate::{
     input::{events::InputEvent, samples::SAMPLES, snapshot::Snapshot},
 };
 
-/// That of the samples.
+/// The group that the samples name.
 pub const USUAL_GROUP: &str = "workers";
 const MAX_INSTANCES: usize = 200;
 /// When a replay starts if no event has a time: that of the samples, 2026-05-12T09:30:00Z.
 const USUAL_START: Timestamp = Timestamp::constant(1_778_578_200, 0);
-/// Later than any real event, so that a notice of this time had none: 2150-01-01.
+/// A time later than any real event, 2150-01-01, which marks a notice that had no time.
 const UNDATED: Timestamp = Timestamp::constant(5_680_281_600, 0);
 
 pub struct Script {
@@ -46,7 +46,7 @@ impl Cue {
 }
 
 impl Script {
-    /// An event with no time arrives with the one before it.
+    /// Parses and orders the events. An event with no time arrives with the one before it.
     pub fn of(events: Vec<InputEvent>) -> Result<Self, Problem> {
         let time_of = |event: &InputEvent| match notice::parse(&event.body, UNDATED) {
             Ok(Parsed::Notices(notices)) => {
@@ -87,7 +87,7 @@ impl Script {
         self.notices().map(|notice| &notice.instance).collect()
     }
 
-    /// Makes sure that the events are about a node of the snapshot. Samples go to its busiest node unless told.
+    /// Points the events at a node of the snapshot. Samples go to its busiest node unless `node` is given.
     pub fn aimed_at(self, snapshot: &Snapshot, node: Option<&str>) -> Result<Self, Problem> {
         let nodes = || snapshot.nodes.iter().filter(|node| node.instance.is_some());
         if nodes().next().is_none() {

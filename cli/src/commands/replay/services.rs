@@ -10,13 +10,13 @@ use serde::Serialize;
 #[serde(rename_all = "camelCase")]
 pub struct SimulatedService {
     pub workload: WorkloadRef,
-    /// At the start.
+    /// The number of Ready pods at the start.
     pub ready: usize,
     pub fewest_ready: usize,
 }
 
 impl SimulatedService {
-    /// The workloads that have a Ready pod on one of these nodes.
+    /// Returns the workloads that have a Ready pod on one of these nodes.
     pub fn all_on<'a>(nodes: impl Iterator<Item = &'a str>, world: &World) -> Vec<Self> {
         let workloads: BTreeSet<_> = world.cluster.read(|cluster| {
             let pods = nodes.flat_map(|node| cluster.pods_on(node));

@@ -1,4 +1,4 @@
-//! Builds a world in which the events make sense, and makes each come true when its time comes.
+//! Builds a world that fits the events, and applies each event to it at its time.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -40,7 +40,7 @@ pub fn build(script: &Script, snapshot: Option<Snapshot>, has_bad_image: bool) -
     world
 }
 
-/// Each instance runs a small shop, and its group has spare nodes for the pods to move to.
+/// Builds a sample cluster: each instance runs a small shop, and its group has spare nodes for the pods to move to.
 fn invent(world: &mut World, script: &Script, uses_new_nodes: bool) {
     let mut running = Vec::new();
     let mut groups = BTreeMap::<&str, Vec<InstanceId>>::new();
@@ -66,7 +66,7 @@ fn invent(world: &mut World, script: &Script, uses_new_nodes: bool) {
         }
     });
     world.add_workload(Workload::daemon_set("kube-system", "aws-node"), &[]);
-    // Pods that moved to the next instance to go would tangle the instances' stories.
+    // Pods that moved to the next instance to be retired would mix up the instances' timelines.
     let spare_label = labels(if uses_new_nodes { &[] } else { &[("spare", "true")] });
     for node in spares.iter().filter_map(|id| world.node(id)) {
         world
@@ -85,7 +85,7 @@ fn invent(world: &mut World, script: &Script, uses_new_nodes: bool) {
     }
 }
 
-/// A dump says nothing of the account, so the nodes' labels name their owners. Karpenter's nodes are in no group, and
+/// Builds the world from a snapshot, with groups taken from the nodes' labels. Karpenter's nodes are in no group, and
 /// every other set of nodes becomes an attached Auto Scaling group.
 fn import(world: &mut World, script: &Script, mut snapshot: Snapshot) {
     // No controller runs here to remove a finalizer, so only those stay that have kept a pod past its time already.
@@ -177,7 +177,7 @@ fn group_named_for<'a>(script: &'a Script, id: &InstanceId) -> Option<&'a str> {
     script.hooks().find(|(instance, _)| *instance == id).map(|(_, hook)| hook.group.as_str())
 }
 
-/// A group with the hooks that the events name, or else with Offramp's own terminate hook.
+/// Returns a group with the hooks that the events name, or else with Offramp's own terminate hook.
 fn group(script: &Script, name: &str, cluster: &str, size: usize) -> ScalingGroup {
     let mut group = ScalingGroup::attached(name, cluster, u32::try_from(size).unwrap_or(1));
     let hooks: Vec<_> = script.hooks().map(|(_, hook)| hook).filter(|hook| hook.group == name).collect();
@@ -238,7 +238,7 @@ fn hold(account: &mut AccountState, id: &InstanceId, hook: &HookNotice) {
             membership.stage = Stage::LeaveWait(Destination::WarmPool);
         }
     }
-    // The group meant this, so it does not make up for it.
+    // The group itself made this change, so its desired capacity follows.
     let change = i32::from(counts(account)) - i32::from(counted);
     if let Some(scaling) = account.groups.get_mut(&hook.group) {
         scaling.group.desired = scaling.group.desired.saturating_add_signed(change);

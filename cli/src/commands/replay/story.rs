@@ -1,4 +1,4 @@
-//! What a replay has to tell. Its JSON form is the output of `-o json`.
+//! The result of a replay. Its JSON form is the output of `-o json`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -41,7 +41,7 @@ pub struct Story {
     pub from_snapshot: bool,
     pub events: Vec<StoryVerdict>,
     pub instances: Vec<PodFate>,
-    /// Counted only on a bad image, since that reads their pods at every step.
+    /// Each workload's Ready pods. They are counted only with a bad image, since that reads the pods at every step.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub services: Vec<SimulatedService>,
     pub timeline: Vec<Moment>,
@@ -68,19 +68,19 @@ pub struct PodFate {
     pub instance: InstanceId,
     pub node: Option<String>,
     pub group: Option<String>,
-    /// Absent, like the rest, if it never had a retirement.
+    /// The retirement's phase. Absent, like the fields after it, if the instance had no retirement.
     pub phase: Option<Phase>,
     pub outcome: Option<Outcome>,
     pub message: Option<String>,
-    /// From its first event until the last pod had left.
+    /// The time from its first event until the last pod had left.
     pub drain_seconds: Option<i64>,
     pub pods: StoryPods,
-    /// What `offramp check` foresees for its node or, under a hook or an interruption, what that makes of it.
+    /// What `offramp check` forecasts for its node, adjusted for the deadline of a hook or an interruption.
     pub workloads: Vec<WorkloadForecast>,
     /// An earlier attempt backed out, and its cause has gone back to the queue.
     #[serde(skip)]
     pub gave_up: bool,
-    /// What keeps it there, if pods have failed on a replacement.
+    /// What keeps its retirement queued, if pods have failed on a replacement.
     #[serde(skip)]
     pub failed_image: Option<Blocker>,
     /// The budgets that covered its pods at the start.
@@ -90,19 +90,19 @@ pub struct PodFate {
 
 #[derive(Default, Serialize)]
 pub struct StoryPods {
-    /// Those that had to leave at the start.
+    /// The number of pods that had to leave at the start.
     pub total: usize,
     pub evicted: usize,
-    /// Past their PDB.
+    /// The number that were deleted despite their PDB.
     pub deleted: usize,
-    /// Still running when the machine went off.
+    /// The number that were still running when the machine went off.
     pub lost: usize,
-    /// Not stopped by anyone.
+    /// The number that nobody stopped.
     #[serde(skip)]
     pub stayed: usize,
 }
 
-/// What became of a cue.
+/// How one event of the script was delivered.
 pub struct Delivery {
     /// How many lines the journal had before it.
     pub place: usize,
@@ -280,7 +280,7 @@ impl PodFate {
     }
 }
 
-/// What fits before a deadline depends on timing, so it is taken from how the node's pods went in the replay.
+/// Sets `under_deadline` from how the node's pods left in the replay, since what fits depends on timing.
 fn put_under_deadline<'a>(forecast: &mut WorkloadForecast, removals: impl Iterator<Item = &'a Removal>) {
     let key = (&*forecast.namespace, &*forecast.workload.kind, &*forecast.workload.name);
     let its: Vec<_> = removals.filter(|removal| key_of(&removal.pod) == key).collect();

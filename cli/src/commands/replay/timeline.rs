@@ -11,10 +11,10 @@ use serde::Serialize;
 #[derive(Debug, Serialize)]
 pub struct Moment {
     pub at: Timestamp,
-    /// `event` for one of the input, or who acted.
+    /// Who acted, or `event` for an event of the input.
     pub actor: String,
     pub instance: Option<InstanceId>,
-    /// Set for an entry of a retirement's timeline.
+    /// The entry's kind, if the line is from a retirement's timeline.
     pub kind: Option<EntryKind>,
     #[serde(skip)]
     pub effect: Option<Effect>,
@@ -28,7 +28,7 @@ impl Moment {
         if let Some(Effect::Pod(pod, change)) = &self.effect { Some((pod, *change)) } else { None }
     }
 
-    /// Why the retirement gives up, if this line says so.
+    /// Returns why the retirement gives up, if this line says so.
     pub fn reason_to_give_up(&self) -> Option<&str> {
         let (outcome, reason) = self.message.split_once(": ")?;
         (self.kind == Some(EntryKind::Finished) && outcome == Outcome::GaveUp.to_string()).then_some(reason)
@@ -48,11 +48,11 @@ impl Moment {
     }
 }
 
-/// Adds a line. The engine records an action once it has succeeded, which is after the world has told of its
-/// effects, so such an entry goes in before them.
+/// Adds a line. The engine records an action only after the world has logged its effects, so such an entry is inserted
+/// before them.
 pub fn insert(timeline: &mut Vec<Moment>, mut moment: Moment) {
     let earlier = timeline.iter().enumerate().rev().filter(|(_, other)| other.instance == moment.instance);
-    // An ending is recorded once all is undone, but its reason is why.
+    // The ending is recorded after the undo steps, but it explains them, so it goes first.
     let undoing = earlier.clone().take_while(|(_, other)| other.undoes());
     let mut place = moment.reason_to_give_up().and_then(|_| undoing.last()).map(|(index, _)| index);
     let this_time = earlier.take_while(|(_, other)| {

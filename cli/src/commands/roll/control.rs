@@ -17,7 +17,7 @@ use crate::{
     terminal::{Page, Terminal},
 };
 
-/// `all` come oldest first.
+/// Pauses, resumes, approves or aborts each group's roll. `all` must be sorted oldest first.
 pub(super) async fn run(
     session: &Session,
     args: &Args,

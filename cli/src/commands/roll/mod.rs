@@ -25,9 +25,9 @@ use crate::{
     views::{roll::RollCommentary, unreadable::Unreadable},
 };
 
-/// How long a finished Roll stays. Nothing would create it again, as a GitOps sync would one of its own.
+/// How long a finished Roll is kept. Unlike one from a GitOps sync, it is not created again once deleted.
 const KEPT_FOR: Period = Period(minutes(24 * 60));
-/// One that is left alone must still say why it halted after a weekend.
+/// How long a finished staged Roll is kept. After a weekend it must still say why it halted.
 const STAGED_KEPT_FOR: Period = Period(minutes(7 * 24 * 60));
 
 pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
@@ -104,7 +104,7 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     follow_to_end(&session, rolls, terminal).await
 }
 
-/// Following a narrower roll would report success for instances that it never replaces.
+/// Checks that the roll under way covers the request. Following a narrower one would report a false success.
 fn reattach(args: &Args, roll: &Roll) -> Result<(), Problem> {
     let (spec, group) = (&roll.spec, &roll.spec.group);
     if (!args.stage.is_empty() && args.stage != spec.stages) || (args.by_zone && !spec.by_zone) {
@@ -128,7 +128,7 @@ async fn follow_to_end(session: &Session, mut rolls: Vec<Roll>, terminal: &Termi
     let mut page = terminal.page();
     page.text("Following. Ctrl-C only stops that; the same command follows on.").gap();
     let mut all = session.cluster.rolls().await?;
-    // A roll whose predecessor has halted goes on only after a person has seen to that.
+    // A roll whose predecessor has halted goes on only after a person has stepped in.
     let is_stuck = |roll: &Roll, all: &[Roll]| {
         roll.is_stalled()
             && roll.status.started_at.is_none()

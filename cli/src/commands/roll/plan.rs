@@ -31,10 +31,10 @@ pub struct RollPlan {
 pub struct GroupPlan {
     #[serde(flatten)]
     pub spec: RollSpec,
-    /// Absent if AWS could not be asked.
+    /// What AWS shows of the group. Absent if AWS could not be asked.
     #[serde(flatten)]
     pub preview: Option<GroupPreview>,
-    /// What the policy has against starting now.
+    /// Why the policy does not let the roll start yet.
     pub waits_for: Option<&'static str>,
     #[serde(flatten)]
     pub schedule: Schedule,
@@ -49,7 +49,7 @@ pub struct GroupPreview {
     /// The group's maximum, if the roll has to raise it.
     #[serde(rename = "liftsMaximum")]
     pub raises_maximum: Option<u32>,
-    /// It has several zones, and `LaunchInstances` does not support it.
+    /// Whether the group picks the zones itself: it has several, and `LaunchInstances` does not support it.
     #[serde(rename = "choosesZones")]
     pub chooses_zones: bool,
     pub instances: Vec<Outdated>,
@@ -105,7 +105,7 @@ fn waits_for(policy: &Policy, rules: &Rules, now: Timestamp) -> Option<&'static 
     waits.into_iter().find_map(|(holds, what)| holds.then_some(what))
 }
 
-/// Many people have no AWS access. They can still roll, without seeing the instances first.
+/// Returns a preview of the group's roll, or `None` without AWS access, which a roll does not need.
 async fn ask_aws(
     session: &Session,
     spec: &RollSpec,
@@ -138,7 +138,7 @@ async fn ask_aws(
         )?;
         Ok::<_, offramp_engine::ApiError>((cluster, group, details))
     };
-    // The credentials at hand may be another account's than the kubeconfig's. The functions have the last word.
+    // These credentials may be for another account than the kubeconfig's, so the functions decide.
     let (cluster, mut group, (refreshing, templates, instances)) = match read.await {
         Ok(read) => read,
         Err(error) => {

@@ -15,7 +15,7 @@ use crate::{
     views::pause::PauseView,
 };
 
-/// A launch, a drain, the workloads' recovery and the wait for a sweep. Nothing has been measured on the group.
+/// An estimate, not a measurement, for one node: a launch, a drain, the workloads' recovery and the wait for a sweep.
 const A_NODE_TAKES: SignedDuration = minutes(6);
 
 #[derive(Default, Serialize)]
@@ -23,16 +23,16 @@ const A_NODE_TAKES: SignedDuration = minutes(6);
 pub struct Schedule {
     /// How many instances are replaced by the end of each stage. Empty without AWS access.
     stage_ends: Vec<usize>,
-    /// In their order, if it goes by zone.
+    /// The zones in order, if the roll goes by zone.
     zones: Vec<String>,
     gates: Vec<String>,
-    /// Those that hold it now.
+    /// The Pauses that hold the roll.
     pauses: Vec<PauseView>,
-    /// Soaks included, and waits for approvals, gates and windows not.
+    /// How long the roll should take, with soaks but without waits for approvals, gates and windows.
     estimate: Option<Period>,
 }
 
-/// What AWS shows is to be replaced.
+/// The instances to replace, according to AWS.
 pub struct RollWork<'a> {
     pub instances: usize,
     pub at_once: usize,

@@ -61,7 +61,7 @@ fn member(call: AwsCall, found: types::AutoScalingInstanceDetails) -> Option<Mem
     })
 }
 
-/// `None` if the group is gone. The error's wording is no contract, so a second read confirms that.
+/// Returns the answer, or `None` if the group is gone. The error's wording may change, so a second read confirms that.
 async fn unless_gone<T>(account: &Account, group: &str, answer: Result<T, CallFailure>) -> Result<Option<T>> {
     match answer {
         Err(failure) if failure.is(INVALID) => {
@@ -75,7 +75,7 @@ async fn unless_gone<T>(account: &Account, group: &str, answer: Result<T, CallFa
 const DESCRIBE_HOOKS: AwsCall = AwsCall::repeatable("autoscaling:DescribeLifecycleHooks");
 
 impl Account {
-    /// A group's hooks with all their fields. Empty if the group is gone.
+    /// Returns a group's hooks with all their fields, or none if the group is gone.
     pub async fn hook_details(&self, group: &str) -> Result<Vec<types::LifecycleHook>> {
         let request = self.autoscaling().describe_lifecycle_hooks().auto_scaling_group_name(group);
         let answer = unless_gone(self, group, DESCRIBE_HOOKS.send(|| request.clone().send()).await).await?;
@@ -142,7 +142,7 @@ pub async fn activities(account: &Account, group: &str) -> Result<Vec<Activity>>
     Ok(activities)
 }
 
-/// Only one refresh runs at a time and the newest come first, so the first page is enough.
+/// Whether an instance refresh is under way. Only one runs at a time and the newest come first, so one page is enough.
 pub async fn is_refreshing(account: &Account, group: &str) -> Result<bool> {
     use InstanceRefreshStatus::{Cancelled, Failed, RollbackFailed, RollbackSuccessful, Successful};
     let call = AwsCall::repeatable("autoscaling:DescribeInstanceRefreshes");
@@ -153,7 +153,7 @@ pub async fn is_refreshing(account: &Account, group: &str) -> Result<bool> {
     }))
 }
 
-/// The token or else the instance id. A malformed token would earn the same error as an action that is over.
+/// Returns the token, or else the instance id. A malformed token would get the same error as an action that is over.
 fn action_of(hook: &HookCall) -> (Option<String>, Option<String>) {
     match hook.token.clone().filter(|token| token.len() == TOKEN_LENGTH) {
         Some(token) => (Some(token), None),
@@ -232,7 +232,7 @@ pub async fn resize(account: &Account, group: &str, size: Resize) -> Result<()> 
     Ok(())
 }
 
-/// Leads the message of each refusal, which the timeline keeps.
+/// The name of the call. It begins the message of each refusal, which the timeline keeps.
 pub const LAUNCH_INSTANCES: &str = "autoscaling:LaunchInstances";
 
 pub async fn launch(account: &Account, group: &str, zone: &str, client_token: &str) -> Result<Launch> {
@@ -262,8 +262,8 @@ pub async fn launch(account: &Account, group: &str, zone: &str, client_token: &s
     }
 }
 
-/// The group may still launch what this role may not. Any other error, such as a missing image, would stop the group
-/// too, so it must not lead to a drain that counts on the group.
+/// Whether the code denies this role a permission, so that the group may still launch by itself. Any other error, such
+/// as a missing image, would stop the group too, and must not lead to a drain that counts on it.
 fn is_denial(code: &str) -> bool {
     ["Unauthorized", "AccessDenied", "AuthFailure"].iter().any(|denial| code.contains(denial))
 }

@@ -32,7 +32,7 @@ pub async fn targets(account: &Account, target_group: &str) -> Result<Vec<Target
     }
 }
 
-/// `None` for an address or a function, which a group's own target groups may also hold.
+/// Converts a target. Returns `None` for an address or a function, which a group's target groups may also hold.
 fn target(found: TargetHealthDescription) -> Option<Target> {
     let state = match found.target_health.and_then(|health| health.state) {
         Some(TargetHealthStateEnum::Healthy) => TargetState::Healthy,

@@ -42,7 +42,7 @@ pub async fn targets(account: &Account, name: &str) -> Result<Vec<Target>> {
     }
 }
 
-/// While its connections drain an instance is still `InService`, and only the description tells.
+/// Converts an instance's state. While its connections drain it is still `InService`, and only the description differs.
 fn target(found: InstanceState) -> Option<Target> {
     let description = found.description().unwrap_or_default();
     let state = match found.state() {

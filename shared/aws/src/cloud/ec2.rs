@@ -22,7 +22,7 @@ const PAGE: i32 = 1000;
 /// A request for more instances than this may take a while to answer.
 const FEW: usize = 20;
 
-/// By filter: one unknown id in `InstanceIds` would fail the whole call.
+/// Describes instances through a filter, since one unknown id in `InstanceIds` would fail the whole call.
 pub async fn instances(account: &Account, ids: &[InstanceId]) -> Result<Vec<Instance>> {
     in_batches(ids, VALUES_IN_A_FILTER, |ids| {
         let patience = if ids.len() <= FEW { AwsCall::repeatable } else { AwsCall::patient };
@@ -64,7 +64,7 @@ async fn describe(
     oddities::identified(call, found.await?, asked_for)
 }
 
-/// With no state or launch time it reads as just starting: neither gone nor overdue.
+/// Converts an instance. With no state or launch time it reads as just starting: neither gone nor overdue.
 fn instance(call: AwsCall, found: types::Instance) -> Option<Instance> {
     let id = instance_id(call, found.instance_id.as_deref())?;
     let state = match found.state.and_then(|state| state.name) {
@@ -100,7 +100,7 @@ fn instance(call: AwsCall, found: types::Instance) -> Option<Instance> {
     })
 }
 
-/// Unfiltered, EC2 lists every running instance of the region. Filters only narrow one another, so each has a call.
+/// Returns one instance's status, or all that are impaired or have an event. Filters intersect, so each has a call.
 pub async fn instance_statuses(account: &Account, only: Option<&InstanceId>) -> Result<Vec<InstanceStatus>> {
     if only.is_some() {
         return describe_statuses(account, only, None).await;
@@ -176,7 +176,7 @@ fn instance_status(call: AwsCall, status: types::InstanceStatus) -> Option<Insta
     })
 }
 
-/// A finished event stays listed for up to a week, marked only in its description.
+/// Converts an event, unless it is over. A finished one stays listed for up to a week, marked only in its description.
 fn scheduled_event(event: types::InstanceStatusEvent) -> Option<ScheduledEvent> {
     let description = event.description().unwrap_or_default().trim_start().to_ascii_lowercase();
     if description.starts_with("[completed]") || description.starts_with("[cancel") {

@@ -40,7 +40,7 @@ impl Account {
         Ok(found)
     }
 
-    /// Every group of the region, with its members.
+    /// Returns every group of the region, with its members.
     pub async fn all_groups(&self) -> Result<Vec<Group>> {
         let request = self.autoscaling().describe_auto_scaling_groups();
         self.describe(AwsCall::patient(ACTION), request, Members::With, 0).await
@@ -65,8 +65,8 @@ impl Account {
         oddities::identified(call, found.await?, asked_for)
     }
 
-    /// A group whose sizes or members make no sense reads as one that neither launches nor terminates.
-    /// That holds its voluntary retirements, and leaves its hooks and notices to be handled.
+    /// Converts a group. One with invalid sizes or members reads as one that neither launches nor terminates, which
+    /// holds its voluntary retirements and leaves its hooks and notices to be handled.
     fn checked(&self, call: AwsCall, found: types::AutoScalingGroup, members: Members) -> Option<Group> {
         let Some(name) = non_empty(found.auto_scaling_group_name.clone()) else {
             oddities::report(call, found.auto_scaling_group_arn().unwrap_or_default(), "group name");
@@ -86,7 +86,7 @@ impl Account {
     }
 }
 
-/// The minimum, the desired capacity and the maximum.
+/// Returns the minimum, the desired capacity and the maximum, if they are valid.
 fn sizes(found: &types::AutoScalingGroup) -> Option<[u32; 3]> {
     let size = |size: Option<i32>| u32::try_from(size?).ok();
     let [min, desired, max] = [size(found.min_size)?, size(found.desired_capacity)?, size(found.max_size)?];
@@ -106,7 +106,7 @@ fn supports_launch_instances(found: &types::AutoScalingGroup) -> bool {
         && !shares.is_some_and(mixes_markets)
 }
 
-/// Without its sizes.
+/// Converts a group, except for its sizes.
 fn group(call: AwsCall, name: String, found: types::AutoScalingGroup, members: Members) -> Group {
     let can_launch_in_zone = supports_launch_instances(&found);
     let (mixed_template, overrides) =
@@ -163,7 +163,7 @@ fn group(call: AwsCall, name: String, found: types::AutoScalingGroup, members: M
     }
 }
 
-/// A state that is missing is neither in service nor on its way out.
+/// Converts a lifecycle state. A missing one reads as `Unknown`, which is neither in service nor leaving.
 pub(super) fn lifecycle(call: AwsCall, id: &InstanceId, state: Option<String>) -> Lifecycle {
     Lifecycle(oddities::or_else(non_empty(state), "Unknown".to_owned(), call, id.as_str(), "lifecycle state"))
 }

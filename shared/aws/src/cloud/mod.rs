@@ -43,9 +43,9 @@ pub struct AwsCloud {
     cluster: String,
     wake_queue: Option<String>,
     sweep_queue: Option<String>,
-    /// A cluster never moves to another VPC.
+    /// The cluster's VPC, read once, since a cluster never moves to another.
     vpc: OnceCell<String>,
-    /// Of the cluster, when it was last described. `None` until then.
+    /// Whether the cluster had zonal shift enabled when it was last described. `None` until then.
     zonal_shift_enabled: Mutex<Option<bool>>,
     templates: templates::Templates,
 }
@@ -68,7 +68,7 @@ impl AwsCloud {
         Self { wake_queue: Some(url.to_owned()), ..self }
     }
 
-    /// Without one, what is for the sweeper is dropped.
+    /// Sets the sweep queue. Without one, messages for the sweeper are dropped.
     #[must_use]
     pub fn with_sweep_queue(self, url: Option<&str>) -> Self {
         Self { sweep_queue: url.map(str::to_owned), ..self }
@@ -244,7 +244,7 @@ where
     stream::iter(reads).buffered(BATCHES_AT_ONCE).try_concat().await
 }
 
-/// The name and value of the filter for a tag, which EC2 and Auto Scaling spell alike.
+/// Returns the name and value of the filter for a tag, which EC2 and Auto Scaling spell alike.
 fn tag_filter(tag: &TagMatch) -> (String, &str) {
     match &tag.value {
         Some(value) => (format!("tag:{}", tag.key), value),

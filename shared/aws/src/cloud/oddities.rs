@@ -1,14 +1,14 @@
-//! Reads the odd parts of an answer.
+//! Handles the invalid parts of an answer.
 //!
-//! One absurd entry must neither fail its list nor pass for absent. So it is logged, and gets the reading that
-//! makes Offramp do less.
+//! One invalid entry must neither fail its list nor pass for absent. So it is logged, and read in the way that makes
+//! Offramp do less.
 
 use offramp_core::{InstanceId, Timestamp, text::clip};
 use offramp_engine::Result;
 
 use crate::call::AwsCall;
 
-/// Leaves room to add any period without overflow.
+/// The latest time that is accepted. It leaves room to add any period without overflow.
 const FAR_FUTURE: Timestamp = Timestamp::constant(100_000_000_000, 0);
 
 pub(super) fn timestamp(time: Option<aws_smithy_types::DateTime>) -> Option<Timestamp> {
@@ -20,7 +20,7 @@ pub(super) fn report(call: AwsCall, subject: &str, field: &str) {
     tracing::warn!(subject = clip(subject, 255), fault = call.lacks(field).message, "an entry is absurd");
 }
 
-/// The value, or else a stand-in for it.
+/// Returns the value, or else logs the field and returns `stand_in`.
 pub(super) fn or_else<T>(value: Option<T>, stand_in: T, call: AwsCall, subject: &str, field: &str) -> T {
     value.unwrap_or_else(|| {
         report(call, subject, field);
@@ -36,7 +36,7 @@ pub(super) fn instance_id(call: AwsCall, id: Option<&str>) -> Option<InstanceId>
     parsed
 }
 
-/// Drops the entries that say not what they are, unless one could be something that was asked for and is missing.
+/// Drops the entries without an id or name. Fails if one could be something that was asked for and is missing.
 pub(super) fn identified<T>(call: AwsCall, entries: Vec<Option<T>>, asked_for: usize) -> Result<Vec<T>> {
     let listed = entries.len();
     let known: Vec<T> = entries.into_iter().flatten().collect();

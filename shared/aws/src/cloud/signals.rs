@@ -34,7 +34,7 @@ async fn read<T: DeserializeOwned>(
     Err(failed(signed::kind_of_failure(status, &body), refusal(status, &body)))
 }
 
-/// A signature error goes on to quote the whole request, session token included.
+/// Returns the status and the message's first line. A signature error goes on to quote the session token.
 fn refusal(status: http::StatusCode, body: &[u8]) -> String {
     let body: Value = serde_json::from_slice(body).unwrap_or_default();
     let message = body["message"].as_str().or(body["Message"].as_str()).and_then(|text| text.lines().next());
@@ -116,7 +116,8 @@ struct Shift {
     away_from: String,
 }
 
-/// `cluster` is given if it has zonal shift enabled. Events can be lost, and none tells of an expiry, so this polls.
+/// Returns the zonal shifts of these groups, and of `cluster`, which is given if it has zonal shift enabled. They are
+/// polled because events can be lost, and none reports an expiry.
 pub async fn zonal_shifts(
     account: &Account,
     cluster: Option<&str>,
@@ -161,7 +162,7 @@ fn form(key: &str, value: &str) -> String {
     format!("{key}={}", form_urlencoded::byte_serialize(value.as_bytes()).collect::<String>())
 }
 
-/// The region of a workspace's regional, FIPS, dual-stack or VPC endpoint. No other host is sent a signature.
+/// Returns the region of a workspace's regional, FIPS, dual-stack or VPC endpoint. No other host is sent a signature.
 fn managed_region(url: &str) -> Option<&str> {
     let host = url.strip_prefix("https://")?.split('/').next()?;
     let is_interface = host.starts_with("vpce-");

@@ -28,7 +28,7 @@ pub struct Signing<'a> {
     pub region: &'a str,
 }
 
-/// The endpoint that the service's SDK would use: its own setting, that of all services, or the region's.
+/// Returns the endpoint that the service's SDK would use: its own setting, that of all services, or the region's.
 pub fn endpoint(account: &Account, service_id: &str, host_prefix: &str) -> String {
     let (config, region) = (account.config(), account.region());
     let key =
@@ -44,7 +44,7 @@ pub fn endpoint(account: &Account, service_id: &str, host_prefix: &str) -> Strin
     format!("https://{host_prefix}{fips}.{region}.{}", domain_of(region))
 }
 
-/// Sent once more after throttling or a server's error, and never redirected. `what` leads each error.
+/// Sends a request, and once more after throttling or a server error. It follows no redirect. `what` begins each error.
 pub async fn send(
     account: &Account,
     what: &str,
@@ -65,7 +65,7 @@ pub async fn send(
     exchange(client, request).await.map_err(failed)
 }
 
-/// AWS's JSON protocols may tell of throttling only in the body's `__type`, with status 400.
+/// Classifies a failure. AWS's JSON protocols may show throttling only in the body's `__type`, with status 400.
 pub fn kind_of_failure(status: StatusCode, body: &[u8]) -> ApiErrorKind {
     let body: serde_json::Value = serde_json::from_slice(body).unwrap_or_default();
     let code = body["__type"].as_str().and_then(|name| name.rsplit('#').next());
@@ -114,7 +114,7 @@ mod tests {
 
     use super::*;
 
-    /// As `AWS_ENDPOINT_URL_CLOUDWATCH` would have it.
+    /// A configuration that acts as if `AWS_ENDPOINT_URL_CLOUDWATCH` were set.
     #[derive(Debug)]
     struct OwnEndpoint;
 

@@ -22,7 +22,7 @@ const DESCRIBE_VERSIONS: AwsCall = AwsCall::repeatable("ec2:DescribeLaunchTempla
 const TEMPLATE_NOT_FOUND: &str = "InvalidLaunchTemplateId.NotFound";
 const VERSION_NOT_FOUND: &str = "InvalidLaunchTemplateId.VersionNotFound";
 const PAGE: i32 = 200;
-/// EC2 allows the account a burst of 100 calls of one kind, and then 20 a second.
+/// How many calls about one template run at once. EC2 allows a burst of 100 calls of one kind, then 20 a second.
 const SINGLE_CALLS_AT_ONCE: usize = 4;
 
 /// The AMI that a parameter names, or why that cannot be known.
@@ -30,13 +30,13 @@ type Resolved = Result<String, String>;
 
 pub struct Templates {
     account: Arc<Account>,
-    /// Groups that are read side by side share one call.
+    /// The lookup by name, in which groups that are read concurrently share one call.
     by_name: Batcher<String, types::LaunchTemplate>,
     /// Each `ImageId` as written, by template id and version. EC2 never changes a version, nor uses its number again.
     images: Mutex<BTreeMap<(String, u64), String>>,
-    /// For the calls that ask about one template.
+    /// The limit on concurrent calls that ask about one template.
     single_calls: Semaphore,
-    /// By parameter. An answer lasts only while a group waits for it, since the parameter may change.
+    /// The lookups under way, by parameter. An answer lasts only while a group waits for it, as the value may change.
     resolving: Mutex<BTreeMap<String, Weak<OnceCell<Resolved>>>>,
 }
 
@@ -49,7 +49,7 @@ impl Templates {
         Self { account, by_name, images: Mutex::default(), single_calls, resolving: Mutex::default() }
     }
 
-    /// A deleted template is left out.
+    /// Returns the group's launch templates, leaving out deleted ones.
     pub async fn of(&self, group: &Group) -> Result<Vec<LaunchTemplate>> {
         let mut templates: Vec<LaunchTemplate> = Vec::new();
         for source in group.launch_sources() {
@@ -72,7 +72,7 @@ impl Templates {
         Ok(templates)
     }
 
-    /// Auto Scaling may give only the id or only the name. Only a call for this one template proves it deleted.
+    /// Describes a template by id or name, whichever Auto Scaling gives. Only a call for it alone proves it deleted.
     async fn describe(&self, id: &str, name: &str) -> Result<Option<types::LaunchTemplate>> {
         let is_it = |found: &types::LaunchTemplate| match id {
             "" => found.launch_template_name() == Some(name),
@@ -92,7 +92,7 @@ impl Templates {
         }
     }
 
-    /// `None` if the version names its AMI itself, or is deleted.
+    /// Returns the AMI behind the version's SSM parameter, or `None` if the version names its AMI itself or is deleted.
     async fn parameter_image(&self, id: &str, version: u64) -> Result<Option<Resolved>> {
         let resolved = async {
             match self.image_as_written(id, version).await? {
@@ -118,7 +118,7 @@ impl Templates {
         Ok(image)
     }
 
-    /// Groups that are read side by side share one call for each parameter. Only this needs a permission on it.
+    /// Resolves a parameter to its AMI, in one call for all concurrent readers. Only this needs a permission on it.
     async fn resolve(&self, parameter: String, id: &str, version: u64) -> Result<Resolved, CallFailure> {
         let shared = {
             let mut resolving = self.resolving.lock();
@@ -153,12 +153,12 @@ impl Templates {
     }
 }
 
-/// Asking again would not help, so the user is told why the AMI is unknown.
+/// Turns a refusal into the reason why the AMI is unknown, since asking again would not help.
 fn refusal(failure: CallFailure) -> Result<Resolved, CallFailure> {
     if failure.error.kind == ApiErrorKind::Refused { Ok(Err(failure.error.message)) } else { Err(failure) }
 }
 
-/// By filter: one deleted template in `LaunchTemplateNames` would fail the whole call.
+/// Describes templates through a filter, since one deleted name in `LaunchTemplateNames` would fail the whole call.
 async fn named(account: &Account, names: Vec<String>) -> Result<Vec<types::LaunchTemplate>> {
     let filter = Filter::builder().name("launch-template-name").set_values(Some(names)).build();
     let request = account.ec2().describe_launch_templates().filters(filter).max_results(PAGE);

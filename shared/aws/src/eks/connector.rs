@@ -14,13 +14,13 @@ use tokio::{sync::Mutex, time::timeout};
 use super::{DESCRIBE_CLUSTER, no_such_cluster, token::EksToken};
 use crate::{Account, call::causes};
 
-/// The certificate authority can be rotated.
+/// How often the cluster is described again, since its certificate authority can be rotated.
 const REREAD_AFTER: SignedDuration = minutes(10);
 /// However many requests fail, EKS is asked no more often than this.
 const REREAD_GAP: SignedDuration = seconds(10);
 /// While an endpoint is known, a slow EKS API holds up a drain for no longer than this.
 const REREAD_LIMIT: Duration = Duration::from_secs(1);
-/// Those who queued behind a failed attempt share its result.
+/// How long an error is kept, so that callers who queued behind a failed attempt share it.
 const ERROR_KEPT: SignedDuration = seconds(1);
 const CREDENTIALS_LIMIT: Duration = Duration::from_secs(10);
 
@@ -85,7 +85,7 @@ impl EksConnector {
         if self.clock.now() >= known.read_at + if broke { REREAD_GAP } else { REREAD_AFTER } {
             let endpoint = match timeout(REREAD_LIMIT, self.endpoint()).await {
                 Ok(Ok(endpoint)) => Arc::new(endpoint),
-                // The cluster can be well while the EKS API is not.
+                // The cluster may be reachable while the EKS API is not.
                 _ => known.endpoint.clone(),
             };
             known.read_at = self.clock.now();
@@ -164,7 +164,7 @@ impl Link {
     }
 }
 
-/// Every certificate of the bundle, which holds two during a rotation.
+/// Returns every certificate of the bundle, which holds two during a rotation.
 fn certificates(bundle: &str) -> Option<Vec<Vec<u8>>> {
     let pem = STANDARD.decode(bundle.split_whitespace().collect::<String>()).ok()?;
     let all: Option<Vec<_>> =

@@ -13,7 +13,7 @@ pub(crate) const DESCRIBE_CLUSTER: AwsCall = AwsCall::repeatable("eks:DescribeCl
 const NOT_FOUND: &str = "ResourceNotFoundException";
 
 impl Account {
-    /// `None` only if EKS says that there is no such cluster.
+    /// Describes a cluster. Returns `None` only if EKS says that there is no such cluster.
     pub async fn cluster(&self, name: &str) -> Result<Option<Cluster>> {
         let request = self.eks().describe_cluster().name(name);
         match DESCRIBE_CLUSTER.send(|| request.clone().send()).await {

@@ -17,13 +17,13 @@ const MARGIN: SignedDuration = minutes(1);
 
 #[derive(Debug)]
 pub struct EksToken {
-    /// Marked sensitive, so that `Debug` hides it.
+    /// The `Authorization` header, marked sensitive so that `Debug` hides it.
     pub authorization: HeaderValue,
     pub renew_at: Timestamp,
 }
 
 impl EksToken {
-    /// Makes no request. The error says which step failed and holds no part of the token.
+    /// Signs a token, without any request. The error says which step failed and holds no part of the token.
     pub fn sign(
         credentials: Credentials,
         region: &str,

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::message;
 
 const NAME: &str = "template";
-/// Ends a runaway loop. A digest that lists all it can takes a small part of this.
+/// The most steps that a template may take, which ends a runaway loop. The largest digest takes a small part.
 const FUEL: u64 = 500_000;
 /// The most characters that Slack takes in one block.
 const SLACK_SECTION: usize = 3000;
@@ -31,7 +31,7 @@ impl MessageFormat {
     }
 }
 
-/// Plain-text blocks, in which nothing is markup. `text` serves push messages and Slack's imitators.
+/// Returns a Slack message of plain-text blocks, without markup. `text` serves push messages and compatible services.
 fn slack(message: &Value) -> Value {
     let field = |name: &str, limit| {
         let escaped = message[name].as_str().unwrap_or_default().replace('&', "&amp;");
@@ -61,7 +61,7 @@ fn slack(message: &Value) -> Value {
 pub struct Template(Box<Environment<'static>>);
 
 impl Template {
-    /// Tries it on samples, so that a mistake shows at deployment and not on the night it is needed.
+    /// Compiles a template and renders the samples with it, so that a mistake shows at deployment.
     pub fn new(source: &str) -> Result<Self, String> {
         let mut environment = Environment::new();
         environment.set_undefined_behavior(UndefinedBehavior::SemiStrict);

@@ -14,14 +14,14 @@ use offramp_core::{
 use serde_json::{Value, json};
 
 const VERSION: u32 = 1;
-/// More than this in one sweep become a digest.
+/// The most notifications of one sweep that are sent singly. More become a digest.
 const HANDFUL: usize = 5;
 const BLOCKERS_SHOWN: usize = 10;
 const BLOCKERS_IN_TEXT: usize = 3;
 const DIGEST_LINES: usize = 15;
-/// Harm gets more lines, and whole ones, since they name the pods and claims.
+/// The line limit in a digest for notifications of harm. These lines stay whole, as they name the pods and claims.
 const DIGEST_HARM_LINES: usize = 30;
-/// Leaves room for the rest within SNS's 256 KiB.
+/// The size limit of a digest, which leaves room for the rest within SNS's 256 KiB.
 const DIGEST_BYTES: usize = 200_000;
 
 pub fn messages(cluster: &str, notifications: &[Notification]) -> Vec<Value> {
@@ -51,7 +51,7 @@ fn blocker(blocker: &Blocker) -> Value {
     shown
 }
 
-/// It has every field of a single message, so that one template serves both.
+/// Returns one message for many notifications. It has every field of a single one, so that one template serves both.
 fn digest(cluster: &str, all: &[Notification]) -> Value {
     let mut all: Vec<_> = all.iter().collect();
     all.sort_by_key(|notification| (urgency(notification), notification.at));
@@ -99,7 +99,7 @@ fn digest(cluster: &str, all: &[Notification]) -> Value {
     })
 }
 
-/// What needs a person comes first, and so survives when a digest is cut short.
+/// Returns a notification's rank in a digest. What needs a person comes first, and so survives a cut.
 fn urgency(notification: &Notification) -> u8 {
     match notification.kind {
         NotificationKind::Brake | NotificationKind::RollHalted => 0,
@@ -172,12 +172,12 @@ fn lines(notification: &Notification) -> Vec<String> {
     lines
 }
 
-/// Outside text cannot add a line of its own. A headline and a whole timeline entry fit.
+/// Makes a line printable, so that outside text cannot add a line, and clips it. A headline and a timeline entry fit.
 fn tidy(line: &str) -> String {
     text::clip(&text::printable(line), 1_400)
 }
 
-/// One of each shape that a template must cope with.
+/// Returns one message of each shape that a template must handle.
 pub fn samples() -> Vec<Value> {
     let breaker = Notification {
         kind: NotificationKind::Brake,

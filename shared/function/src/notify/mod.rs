@@ -31,7 +31,7 @@ use crate::runtime::TimeLeft;
 const SUBJECT_LIMIT: usize = 99;
 /// How long a message that a channel does not take is tried again.
 const TRIED_FOR: SignedDuration = minutes(60);
-/// Kept back to queue what is left.
+/// The time kept for queueing the undelivered messages.
 const QUEUEING: SignedDuration = seconds(2);
 
 pub struct Notifier {
@@ -46,7 +46,7 @@ pub struct Notifier {
 #[derive(Clone)]
 struct Failure {
     why: String,
-    /// The same message may be taken later.
+    /// Whether the failure may be temporary.
     may_pass: bool,
 }
 
@@ -78,7 +78,7 @@ impl Notifier {
         Self { account, cluster: cluster.to_owned(), topic: settings.topic, webhook, sweep_queue }
     }
 
-    /// Returns how many deliveries failed for good.
+    /// Sends the notifications on each channel, and returns how many deliveries failed for good.
     pub async fn send(&self, notifications: &[Notification], deadline: TimeLeft) -> usize {
         let (messages, now) = (message::messages(&self.cluster, notifications), Timestamp::now());
         let sends =
@@ -86,7 +86,7 @@ impl Notifier {
         join_all(sends).await.into_iter().sum()
     }
 
-    /// The same for the messages that were queued after a failure.
+    /// Sends the messages that were queued after a failure, and returns how many deliveries failed for good.
     pub async fn send_again(&self, requests: &[WakeUp], deadline: TimeLeft) -> usize {
         let sends = requests.iter().filter_map(|request| match request {
             WakeUp::Undelivered { channel, since, messages } => {
@@ -124,7 +124,8 @@ impl Notifier {
         }
     }
 
-    /// In order, so that a node's start does not arrive after its end. So one failure that may pass queues the rest.
+    /// Sends the messages in order, and returns how many failed for good. A temporary failure queues the rest, so that
+    /// a node's start does not arrive after its end.
     async fn deliver(
         &self,
         channel: Channel,
@@ -165,7 +166,7 @@ impl Notifier {
         failures
     }
 
-    /// Returns whether they will be tried again.
+    /// Queues the messages, and returns whether they will be tried again.
     async fn queue(&self, channel: Channel, messages: &[Value], since: Timestamp) -> bool {
         let age = Timestamp::now().duration_since(since);
         let Some(queue) = self.sweep_queue.as_ref().filter(|_| age < TRIED_FOR) else { return false };
@@ -173,7 +174,7 @@ impl Notifier {
         queue.wake(&undelivered, seconds(age.as_secs()).clamp(seconds(10), minutes(10))).await.is_ok()
     }
 
-    /// Sends nothing.
+    /// Checks that the webhook's URL can be read. It sends nothing.
     pub async fn checks(&self) -> Vec<Check> {
         let Some(webhook) = &self.webhook else { return Vec::new() };
         vec![match webhook.open().await {

@@ -31,7 +31,7 @@ impl Arn {
             .then(|| Self { text: text.into(), region: region.into() })
     }
 
-    /// The resource may be in another region than the function.
+    /// Returns the SDK's configuration for the resource's region, which may not be the function's.
     pub fn config(&self, base: &SdkConfig) -> SdkConfig {
         base.to_builder().region(Region::new(self.region.clone())).build()
     }

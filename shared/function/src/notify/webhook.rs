@@ -15,7 +15,7 @@ use super::{Failure, format::MessageFormat, settings::UrlSource};
 
 const TRIES: u32 = 2;
 const TRY_LIMIT: Duration = Duration::from_secs(3);
-/// Slack takes one message a second.
+/// The pause between messages. Slack takes one a second.
 const PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Webhook {
@@ -28,13 +28,13 @@ pub struct Endpoint<'a> {
     client: Client,
     url: Url,
     headers: HeaderMap,
-    /// For the template, such as PagerDuty's routing key.
+    /// The stored values that a template may use, such as PagerDuty's routing key.
     secrets: Value,
     format: &'a MessageFormat,
 }
 
 impl Webhook {
-    /// Reads the URL afresh, so a rotated one counts from the next sweep.
+    /// Returns the endpoint. It reads the URL each time, so a rotated one counts from the next sweep.
     pub async fn open(&self) -> Result<Endpoint<'_>, Failure> {
         let stored = self.stored().await?;
         let url = read_url(&stored).map_err(Failure::lasting)?;
@@ -112,7 +112,7 @@ impl Endpoint<'_> {
     }
 }
 
-/// The URL alone, or under `url` in the JSON object that the Secrets Manager console makes.
+/// Reads the URL, stored alone or under `url` in the JSON object that the Secrets Manager console makes.
 fn read_url(stored: &str) -> Result<Url, String> {
     let object = serde_json::from_str::<Value>(stored).unwrap_or_default();
     let url = Url::parse(object["url"].as_str().unwrap_or(stored).trim());
@@ -124,7 +124,7 @@ fn read_url(stored: &str) -> Result<Url, String> {
     }
 }
 
-/// An object, or the JSON text of one, since the Secrets Manager console stores only text under a key.
+/// Reads headers from an object or its JSON text, since the Secrets Manager console stores only text under a key.
 fn read_headers(stored: &Value) -> Result<HeaderMap, &'static str> {
     const PROBLEM: &str = r#"the stored headers are not valid; store them as "headers": {"NAME": "VALUE"}"#;
     let pairs = match stored {

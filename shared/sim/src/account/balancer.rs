@@ -16,7 +16,7 @@ pub struct TargetGroup {
     pub deregistration_delay: SignedDuration,
     /// How long a new target takes to pass its health checks.
     pub healthy_after: SignedDuration,
-    /// Each with the time at which it entered its state.
+    /// Each target's state, and the time at which it entered it.
     targets: BTreeMap<InstanceId, (TargetState, Timestamp)>,
 }
 
@@ -35,7 +35,7 @@ impl TargetGroup {
 }
 
 impl AccountState {
-    /// Returns its ARN.
+    /// Adds a target group, and returns its ARN.
     pub fn add_target_group(&mut self, name: &str, deregistration_delay: SignedDuration) -> String {
         let serial = self.next_serial();
         let arn =
@@ -46,7 +46,7 @@ impl AccountState {
         arn
     }
 
-    /// Returns the name by which it is listed among the target groups.
+    /// Adds a Classic Load Balancer, and returns the name by which it is listed among the target groups.
     pub fn add_classic_load_balancer(&mut self, name: &str, connection_draining: SignedDuration) -> String {
         let group = TargetGroup {
             deregistration_delay: connection_draining,

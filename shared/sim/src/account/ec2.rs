@@ -18,7 +18,7 @@ pub struct Machine {
     pub joins: bool,
     /// Its operating system is up.
     pub booted: bool,
-    /// Counts up with each start and reboot.
+    /// How often it has started or rebooted.
     pub boots: u32,
     pub scheduled: Vec<ScheduledEvent>,
     pub impaired_since: Option<Timestamp>,
@@ -53,7 +53,7 @@ impl Machine {
 }
 
 impl AccountState {
-    /// The instances that `DescribeInstances` shows.
+    /// Returns the instances that `DescribeInstances` shows.
     pub fn listed(&self) -> impl Iterator<Item = &Machine> {
         self.machines.values().filter(|machine| self.is_listed(machine))
     }
@@ -71,7 +71,7 @@ impl AccountState {
         }
     }
 
-    /// An instance in no group that has run for a day.
+    /// Adds an instance in no group that has run for a day.
     pub fn add_instance(&mut self, id: &InstanceId, zone: &str, tags: Labels) -> &mut Machine {
         let launched_at = self.now() - SignedDuration::from_hours(24);
         let host = self.machines.len() + 11;
@@ -113,7 +113,7 @@ impl AccountState {
         donors.filter(gone).find_map(|machine| machine.instance.private_dns_name.take())
     }
 
-    /// `RunInstances`.
+    /// Launches an instance, as `RunInstances` does.
     pub fn run_instance(&mut self, id: &InstanceId, zone: &str, tags: Labels) {
         let freed = self.freed_address();
         let machine = self.add_instance(id, zone, tags);

@@ -52,7 +52,7 @@ impl Hook {
 
 #[derive(Debug, Clone, Default)]
 pub struct ScalingGroup {
-    /// Without its members, which the machines hold.
+    /// The group without its members, which the machines hold.
     pub group: Group,
     pub zones: Vec<String>,
     pub hooks: Vec<Hook>,
@@ -76,7 +76,7 @@ pub struct ScalingGroup {
     pub updating: bool,
     /// EKS's own repair is on for the managed node group.
     pub eks_repairs: bool,
-    /// Oldest first.
+    /// Its scaling activities, oldest first.
     pub activities: Vec<Activity>,
     /// How many instances it has launched.
     pub launches: usize,
@@ -84,7 +84,7 @@ pub struct ScalingGroup {
 }
 
 impl ScalingGroup {
-    /// A group that nobody has tagged, with no hook, and room to double.
+    /// Returns a group that nobody has tagged, with no hook, and room to double.
     pub fn plain(name: &str, size: u32) -> Self {
         let id = name.bytes().fold(7_u64, |sum, byte| sum.wrapping_mul(31).wrapping_add(byte.into()));
         let template = LaunchSource::Template {
@@ -102,7 +102,7 @@ impl ScalingGroup {
         Self { group, zones: ZONES.map(Into::into).into(), ..Self::default() }
     }
 
-    /// A group that is attached to this cluster's Offramp: tagged, and with its terminate hook.
+    /// Returns a group that is attached to this cluster's Offramp: tagged, and with its terminate hook.
     pub fn attached(name: &str, cluster: &str, size: u32) -> Self {
         Self::plain(name, size)
             .tagged(MANAGED_TAG, cluster)
@@ -110,7 +110,7 @@ impl ScalingGroup {
             .with_hook(Hook::new(TERMINATE_HOOK, Transition::Terminate))
     }
 
-    /// An EKS managed node group that is tagged for Offramp, and has only EKS's own hook.
+    /// Returns an EKS managed node group that is tagged for Offramp, and has only EKS's own hook.
     pub fn managed_by_eks(name: &str, cluster: &str, size: u32) -> Self {
         let hook = Hook {
             heartbeat_timeout: minutes(30),
@@ -126,14 +126,14 @@ impl ScalingGroup {
         !self.reuses_instances && matches!(self.group.launch, Some(LaunchSource::Template { .. }))
     }
 
-    /// Its instances get the tag too.
+    /// Adds a tag, which the group's instances get too.
     #[must_use]
     pub fn tagged(mut self, key: &str, value: &str) -> Self {
         self.group.tags.insert(key.into(), value.into());
         self
     }
 
-    /// Replaces a hook of the same name.
+    /// Adds a hook, replacing any of the same name.
     #[must_use]
     pub fn with_hook(mut self, hook: Hook) -> Self {
         self.hooks.retain(|other| other.name != hook.name);

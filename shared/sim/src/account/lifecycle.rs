@@ -46,19 +46,19 @@ impl AccountState {
         }
     }
 
-    /// Every lifecycle action that waits.
+    /// Returns every lifecycle action that waits.
     pub fn actions(&self) -> impl Iterator<Item = &Action> {
         self.machines.values().flat_map(Machine::actions)
     }
 
-    /// The waiting action that a call names.
+    /// Returns the waiting action that a call names.
     pub fn action(&self, call: &HookCall) -> Option<&Action> {
         let own = self.machines.get(&call.instance).map_or(&[][..], Machine::actions);
         own.iter().chain(self.actions()).find(|action| action.is_named_by(call))
     }
 
-    /// Sends a member on its way: to EC2 for termination, to the warm pool, or back to the group with a new
-    /// root volume. The desired capacity stays.
+    /// Takes a member out of service: for termination, for the warm pool, or to return with a new root volume. The
+    /// desired capacity stays.
     pub fn send_away(&mut self, id: &InstanceId, to: Destination, why: &str) {
         let Some(group) = self.group_of(id).map(|group| group.group.clone()) else { return };
         self.cut_actions_short(id);
@@ -75,8 +75,8 @@ impl AccountState {
         self.note(Actor::AutoScaling, id, format_args!("takes the instance out of service: {why}"));
     }
 
-    /// `TerminateInstanceInAutoScalingGroup`. AWS does not say what a repeat does, so it does the worst here:
-    /// it decrements again.
+    /// Terminates a member, as `TerminateInstanceInAutoScalingGroup` does. AWS does not say what a repeat does, so this
+    /// assumes the worst and decrements again.
     pub fn terminate_member(&mut self, id: &InstanceId, decrement: bool) -> Result<(), AwsError> {
         let unknown = || {
             AwsError::validation(format!(
@@ -198,7 +198,7 @@ impl AccountState {
         self.timer.reached(action.expires_at()).then(|| Ending::TimedOut(self.now()))
     }
 
-    /// Whether the member's stage has run its course.
+    /// Whether the member is ready for its next lifecycle state.
     fn may_move(&self, machine: &Machine) -> bool {
         let (id, state) = (&machine.instance.id, machine.instance.state);
         match machine.stage() {

@@ -30,7 +30,7 @@ pub struct Membership {
     pub launch: Option<LaunchSource>,
     /// The lifecycle actions that hold it.
     pub actions: Vec<Action>,
-    /// The group is launching a successor, and then terminates this one.
+    /// The group is launching a replacement, and then terminates this instance.
     pub superseded: bool,
     pub(super) from_warm_pool: bool,
 }
@@ -51,7 +51,7 @@ pub struct Action {
 pub enum Ending {
     Answered(HookResult, Timestamp),
     TimedOut(Timestamp),
-    /// By another hook's ABANDON, or because the instance was told to leave.
+    /// Ended by another hook's ABANDON, or because the instance was told to leave.
     CutShort(Timestamp),
 }
 
@@ -89,7 +89,7 @@ impl Stage {
         }
     }
 
-    /// It counts toward the desired capacity.
+    /// Whether a member in this state counts toward the desired capacity.
     pub fn is_capacity(self) -> bool {
         match self {
             Self::Pending | Self::LaunchWait | Self::InService => true,

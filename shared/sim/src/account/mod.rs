@@ -33,7 +33,7 @@ pub const ACCOUNT_ID: &str = "111122223333";
 pub const REGION: &str = "eu-west-1";
 pub const ZONES: [&str; 3] = ["eu-west-1a", "eu-west-1b", "eu-west-1c"];
 
-/// Implements [`offramp_engine::Cloud`]. Everything else goes through `read` and `edit`.
+/// The simulated account. It implements [`offramp_engine::Cloud`]; all else goes through `read` and `edit`.
 pub type Account = Live<AccountState>;
 
 impl Account {
@@ -61,14 +61,14 @@ impl Account {
         Self::around(clock, state)
     }
 
-    /// A copy in which no time passes, to serve stale reads from.
+    /// Returns a copy in which no time passes, to serve stale reads from.
     pub fn frozen(&self) -> Self {
         let mut state = self.read(AccountState::clone);
         state.journal = Journal::default();
         Self::stopped(state)
     }
 
-    /// The events emitted since the last call, as EventBridge delivers them. The caller puts them on a queue.
+    /// Returns the events emitted since the last call, as EventBridge delivers them. The caller puts them on a queue.
     pub fn take_events(&self) -> Vec<Value> {
         self.edit_aside(|account| std::mem::take(&mut account.emitted))
     }
@@ -77,17 +77,17 @@ impl Account {
 /// How long AWS takes.
 #[derive(Debug, Clone, Copy)]
 pub struct Timings {
-    /// Until a group acts on a difference from its desired capacity.
+    /// The time until a group acts on a difference from its desired capacity.
     pub reaction: SignedDuration,
-    /// From `pending` to `running`.
+    /// The time from `pending` to `running`.
     pub pending: SignedDuration,
-    /// From `running`, or a reboot, until the kubelet starts.
+    /// The time from `running`, or a reboot, until the kubelet starts.
     pub boot: SignedDuration,
-    /// From `shutting-down` or `stopping` until the machine is off.
+    /// The time from `shutting-down` or `stopping` until the machine is off.
     pub shutdown: SignedDuration,
-    /// Until a group notices that a member is not running.
+    /// The time until a group notices that a member is not running.
     pub health_check: SignedDuration,
-    /// Between failed launches.
+    /// The time between failed launches.
     pub launch_retry: SignedDuration,
 }
 
@@ -131,12 +131,12 @@ pub struct AccountState {
     pub cluster_state: ClusterState,
     /// A new instance gets the address, and so the node name, of one that was terminated.
     pub reuses_addresses: bool,
-    /// Terminated ones stay here, although EC2 stops listing them after an hour.
+    /// Every instance. Terminated ones stay here, although EC2 stops listing them after an hour.
     pub machines: BTreeMap<InstanceId, Machine>,
     pub groups: BTreeMap<String, ScalingGroup>,
-    /// By id.
+    /// The launch templates, by id.
     pub templates: BTreeMap<String, LaunchTemplate>,
-    /// By ARN.
+    /// The target groups, by ARN.
     pub target_groups: BTreeMap<String, TargetGroup>,
     /// CloudWatch's states, by alarm.
     pub alarms: BTreeMap<String, String>,
@@ -172,7 +172,7 @@ impl AccountState {
         self.journal.note(self.now(), actor, Some(instance), text);
     }
 
-    /// The instances of which this is true.
+    /// Returns the instances that pass the test.
     fn select(&self, test: impl Fn(&Machine) -> bool) -> Vec<InstanceId> {
         self.machines.iter().filter(|(_, machine)| test(machine)).map(|(id, _)| id.clone()).collect()
     }

@@ -28,7 +28,7 @@ impl AccountState {
         ids
     }
 
-    /// The same with given members, whose number becomes its desired capacity.
+    /// Adds a group with these members, whose number becomes its desired capacity.
     pub fn add_group_of(&mut self, mut group: ScalingGroup, ids: &[InstanceId]) {
         if let Some(LaunchSource::Template { id, name, .. }) = &group.group.launch {
             let template = LaunchTemplate {
@@ -48,7 +48,7 @@ impl AccountState {
         }
     }
 
-    /// One more member in service that has run for a day. The desired capacity grows with it.
+    /// Adds a member that has been in service for a day. The desired capacity grows with it.
     pub fn add_member(&mut self, group: &str, id: &InstanceId, zone: &str) {
         let Some(scaling) = self.groups.get_mut(group) else { return };
         scaling.group.desired += 1;
@@ -76,7 +76,7 @@ impl AccountState {
         });
     }
 
-    /// What a new member would be launched from, with `$Latest` or `$Default` resolved.
+    /// Returns what a new member would be launched from, with `$Latest` or `$Default` resolved.
     pub fn current_launch(&self, group: &str) -> Option<LaunchSource> {
         let mut launch = self.groups.get(group)?.group.launch.clone()?;
         if let LaunchSource::Template { id, version, .. } = &mut launch {
@@ -116,7 +116,7 @@ impl AccountState {
             .filter(move |machine| machine.membership.as_ref().is_some_and(|m| m.group == group))
     }
 
-    /// As `DescribeAutoScalingGroups` shows it, which is without the warm pool.
+    /// Returns the group as `DescribeAutoScalingGroups` shows it, which is without the warm pool.
     pub fn describe_group(&self, name: &str, members: Members) -> Option<Group> {
         let scaling = self.groups.get(name)?;
         let (zones, can_launch_in_zone) = (scaling.zones.clone(), scaling.supports_launch_instances());
@@ -128,7 +128,7 @@ impl AccountState {
         Some(group)
     }
 
-    /// `UpdateAutoScalingGroup`. A maximum below the desired capacity pulls that down with it.
+    /// Resizes a group, as `UpdateAutoScalingGroup` does. A maximum below the desired capacity lowers that too.
     pub fn resize(&mut self, name: &str, size: Resize) -> Result<(), AwsError> {
         let group = self.groups.get_mut(name).map(|group| &mut group.group).filter(|group| !group.deleting);
         let group =
@@ -147,12 +147,12 @@ impl AccountState {
         Ok(())
     }
 
-    /// `SetDesiredCapacity`.
+    /// Sets the desired capacity, as `SetDesiredCapacity` does.
     pub fn set_desired(&mut self, group: &str, desired: u32) -> Result<(), AwsError> {
         self.resize(group, Resize { desired: Some(desired), max: None })
     }
 
-    /// `LaunchInstances` for one instance.
+    /// Launches one instance into a zone, as `LaunchInstances` does.
     pub fn launch_instances(
         &mut self,
         name: &str,
@@ -193,7 +193,7 @@ impl AccountState {
         Ok(answer)
     }
 
-    /// Its members leave through their hooks, and then the group is gone.
+    /// Begins to delete a group. Its members leave through their hooks, and then it is gone.
     pub fn delete_group(&mut self, name: &str) {
         if let Some(ScalingGroup { group, .. }) = self.groups.get_mut(name) {
             (group.deleting, group.min, group.max, group.desired) = (true, 0, 0, 0);
@@ -244,7 +244,7 @@ impl AccountState {
         }
     }
 
-    /// From the warm pool, or else into this zone.
+    /// Starts an instance from the warm pool, or else launches one into this zone.
     fn launch_one(&mut self, name: &str, zone: &str) -> InstanceId {
         let is_warm =
             |m: &&Machine| m.stage() == Some(Stage::Warmed) && m.instance.state == InstanceState::Stopped;
@@ -276,7 +276,7 @@ impl AccountState {
             .count()
     }
 
-    /// A move that the group makes without delay.
+    /// Returns a move that the group makes without delay.
     fn urgent_move(&self, name: &str, group: &ScalingGroup, members: &[&Machine]) -> Option<Move> {
         let members = || members.iter().copied();
         let remove =
@@ -320,7 +320,7 @@ impl AccountState {
         None
     }
 
-    /// A move toward the desired capacity. Scale-in takes the oldest member of the fullest zone.
+    /// Returns a move toward the desired capacity. Scale-in takes the oldest member of the fullest zone.
     fn scaling_move(&self, name: &str, group: &ScalingGroup, members: &[&Machine]) -> Option<Move> {
         let members = || members.iter().copied();
         let counted = || {
@@ -349,7 +349,7 @@ impl AccountState {
         Some(Move::Remove(victim.instance.id.clone(), to, "scale-in"))
     }
 
-    /// Each group's urgent move, or else its scaling move. One pass finds all members, as a large account has many groups.
+    /// Returns each group's urgent move, or else its scaling move. One pass finds the members of all groups.
     fn wanted_moves(&self) -> Vec<(String, Option<Move>, Option<Move>)> {
         let mut by_group = BTreeMap::<&str, Vec<&Machine>>::new();
         for machine in self.machines.values() {

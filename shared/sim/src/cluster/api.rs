@@ -20,7 +20,7 @@ use super::{Behaviour, Kube, KubeState, Way, Workload, store::require_version};
 /// How long the adapter waits for the answer to an eviction or a deletion.
 pub const CALL_LIMIT: SignedDuration = seconds(12);
 
-/// A merge patch of what differs, which leaves alone the keys that the writer does not know.
+/// Applies a merge patch of what differs, which leaves alone the keys that the writer does not know.
 fn merge(stored: &mut Labels, from: &Labels, to: &Labels) {
     stored.retain(|key, _| to.contains_key(key) || !from.contains_key(key));
     stored.extend(to.clone());
@@ -53,7 +53,7 @@ impl Kube {
         takes < CALL_LIMIT
     }
 
-    /// The rest of an eviction, once [`Self::admits`] is over.
+    /// Finishes an eviction, once [`Self::admits`] has returned.
     pub fn evict_admitted(&self, pod: &Pod, admitted: bool) -> Eviction {
         // A refusal changes nothing, unless an operator answers it.
         let is_unanswered = |it: &super::Resident| it.behaviour.moved_by_operator_in.is_none();
@@ -67,7 +67,7 @@ impl Kube {
         }
     }
 
-    /// The rest of a deletion, once [`Self::admits`] is over.
+    /// Finishes a deletion, once [`Self::admits`] has returned.
     pub fn delete_admitted(&self, pod: &Pod, grace: SignedDuration, admitted: bool) -> Result<Eviction> {
         self.called("delete_pod").edit(|cluster| {
             if !admitted {
@@ -84,7 +84,7 @@ impl Kube {
         })
     }
 
-    /// For resources that no controller here looks at.
+    /// Writes a resource that no simulated controller reacts to.
     fn store<T>(&self, call: &'static str, write: impl FnOnce(&mut KubeState) -> T) -> T {
         let result = self.called(call).edit_aside(write);
         self.announce();

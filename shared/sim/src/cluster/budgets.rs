@@ -22,7 +22,7 @@ pub(super) struct Budget {
     is_stale: bool,
 }
 
-/// A PDB, named after the workload whose pods it covers.
+/// Returns a PDB, named after the workload whose pods it covers.
 pub fn pdb(
     namespace: &str,
     app: &str,
@@ -69,7 +69,7 @@ impl KubeState {
         }
     }
 
-    /// The expected and the healthy pods. Only a whole `minAvailable` counts pods; the rest count replicas.
+    /// Counts the expected and the healthy pods. Only a whole `minAvailable` counts pods; the rest count replicas.
     fn count(&self, pdb: &Pdb, covered: &BTreeSet<ObjectName>) -> (u32, u32) {
         let (mut pods, mut healthy, mut replicas, mut owners) = (0, 0, 0, Vec::new());
         for pod in self.residents.named(Some(covered)).map(|resident| &resident.pod) {
@@ -139,7 +139,7 @@ impl KubeState {
         }
     }
 
-    /// Why an eviction of the pod of this name would be refused now.
+    /// Returns why an eviction of the pod of this name would be refused now.
     pub fn refusal(&self, name: &ObjectName) -> Option<Refusal> {
         let resident = self.residents.get(name)?;
         let pod = &resident.pod;
@@ -162,7 +162,7 @@ impl KubeState {
         (!free && pdb.allowed == 0).then_some(Refusal::Pdb)
     }
 
-    /// As on a real server, the budget is consulted before the UID.
+    /// Evicts a pod. As on a real server, the PDB is checked before the UID.
     pub(super) fn evict(&mut self, pod: &Pod) -> Eviction {
         if let Some(refusal) = self.refusal(&pod.name) {
             let now = self.now();

@@ -4,7 +4,7 @@ use offramp_core::{SignedDuration, Timestamp, kubernetes::Owner};
 
 use super::{KubeState, Way, Workload};
 
-/// It keeps this many Jobs, finished or not, so that a long run stays small.
+/// How many Jobs are kept, finished or not, so that a long run stays small.
 const KEPT: u64 = 4;
 
 #[derive(Debug)]
@@ -28,7 +28,7 @@ impl KubeState {
         self.cron_jobs.push(CronJob { job, every, next_at: self.now(), runs: 0 });
     }
 
-    /// The Jobs that have started run on.
+    /// Stops all CronJobs. The Jobs that have started run on.
     pub fn suspend_cron_jobs(&mut self) {
         self.cron_jobs.clear();
     }

@@ -37,8 +37,8 @@ impl KubeState {
         self.disks.extend(instance.map(|instance| (claim, (instance, self.timer.now))));
     }
 
-    /// What `WaitForFirstConsumer` does once the pod has a node. A node that reuses the name of a lost volume's
-    /// node gives that volume a new, empty disk.
+    /// Binds a scheduled pod's local volumes, as `WaitForFirstConsumer` does. A node that reuses the name of a lost
+    /// volume's node gives that volume a new, empty disk.
     pub(super) fn bind_local_volumes(&mut self, pod: &Pod) {
         for (directory, node) in pod.data_on_node().zip(pod.node.iter().cycle()) {
             if !self.disks.contains_key(&directory) {
@@ -56,7 +56,7 @@ impl KubeState {
         }
     }
 
-    /// The bound claims and the `hostPath` directories whose data is on this machine, each with the time since which it is.
+    /// Returns the bound claims and `hostPath` directories whose data is on this machine, and since when it is there.
     pub fn local_volumes_on<'a>(
         &'a self,
         instance: &'a InstanceId,
@@ -72,12 +72,12 @@ impl KubeState {
         self.disks.remove(claim);
     }
 
-    /// The garbage collector deletes them with their pod.
+    /// Deletes the pod's ephemeral claims, as the garbage collector does.
     pub(super) fn delete_ephemeral_claims(&mut self, pod: &Pod) {
         pod.ephemeral_claim_names().for_each(|claim| self.delete_claim(&claim));
     }
 
-    /// The claims stay bound, so their pods stay Pending.
+    /// Destroys the data on this machine. The claims stay bound, so their pods stay Pending.
     pub(crate) fn lose_volumes_of(&mut self, instance: &InstanceId) {
         let at = self.now();
         for claim in self.local_volumes_on(instance).map(|(claim, _)| claim.clone()).collect::<Vec<_>>() {

@@ -12,7 +12,7 @@ use crate::{Actor, Effect, PodChange};
 /// The default toleration of a node that is not Ready.
 const TOLERATED: SignedDuration = minutes(5);
 const ORPHAN_COLLECTED_AFTER: SignedDuration = seconds(40);
-/// From being bound until the containers run.
+/// The time from a pod's binding until its containers run.
 const CONTAINERS_START_IN: SignedDuration = seconds(1);
 /// What the containers get after a preStop hook that has used up the grace period.
 const GRACE_OVERRUN: SignedDuration = seconds(2);
@@ -28,23 +28,23 @@ enum Turn {
     Goes,
 }
 
-/// The first restart is at once. The next waits 10 s, and each later one twice as long, up to five minutes.
+/// Returns the delay before a restart: 1 s for the first, then 10 s, doubling up to five minutes.
 fn back_off(restarts: u32) -> SignedDuration {
     restarts.checked_sub(1).map_or(seconds(1), |earlier| seconds(10 << earlier.min(5)).min(minutes(5)))
 }
 
-/// From the end of a deleted pod's containers until its object goes: 0.1 to 1.7 s.
+/// Returns the time from the end of a deleted pod's containers until its object goes: 0.1 to 1.7 s.
 fn removal_delay(pod: &Pod) -> SignedDuration {
     SignedDuration::from_millis(100 + pod.name.name.bytes().map(i64::from).sum::<i64>() % 17 * 100)
 }
 
 impl KubeState {
-    /// Its node, if that can keep it from running.
+    /// Returns the pod's node, if that can keep the pod from running.
     fn troubling_host(&self, pod: &Pod) -> Option<&Host> {
         self.hosts.get(pod.node.as_ref()?).filter(|_| !pod.belongs_to_node())
     }
 
-    /// Why its containers never get to be Ready.
+    /// Returns why the pod's containers never become Ready.
     fn failure_of(&self, Resident { pod, behaviour, .. }: &Resident) -> Option<String> {
         let by_host = self.troubling_host(pod).and_then(|host| host.fails_pods.clone());
         by_host.or(behaviour.crashing.then(|| CRASH_LOOP.into())).filter(|_| pod.node.is_some())
@@ -124,7 +124,7 @@ impl KubeState {
         (starts && (pod.ready || may_start())).then_some(Turn::Runs { ready })
     }
 
-    /// Only a change to the pod or its node can give it a turn.
+    /// Whether nothing more happens to the pod until it or its node changes.
     fn is_settled(&self, resident: &Resident) -> bool {
         let Resident { pod, behaviour, .. } = resident;
         let host = pod.node.as_ref().and_then(|node| self.hosts.get(node));

@@ -40,7 +40,7 @@ use crate::{
     live::{Evolving, Timer},
 };
 
-/// Implements [`offramp_engine::Cluster`]. Everything else goes through `read` and `edit`.
+/// The simulated cluster. It implements [`offramp_engine::Cluster`]; all else goes through `read` and `edit`.
 pub type Kube = Live<KubeState>;
 
 impl Kube {
@@ -49,12 +49,12 @@ impl Kube {
     }
 }
 
-/// Nodes, pods and stored resources have versions and watchers, so they change only through methods.
+/// The cluster's state. Nodes, pods and stored resources have versions and watchers, so only methods change them.
 #[derive(Debug, Default)]
 pub struct KubeState {
     pub policy: Policy,
     pub node_pools: Vec<NodePool>,
-    /// By claim.
+    /// The volumes, by claim.
     pub volumes: BTreeMap<ObjectName, Volume>,
     /// How long a volume stays attached after its pod has gone.
     pub detach_time: SignedDuration,
@@ -66,7 +66,7 @@ pub struct KubeState {
     pub removals: Vec<Removal>,
     /// Every local volume whose machine was terminated, in order.
     pub lost_volumes: Vec<LostVolume>,
-    /// Every stored object that was changed or deleted behind Offramp's back, in order.
+    /// Every stored object that someone other than Offramp changed or deleted, in order.
     pub damages: Vec<(Timestamp, Damaged)>,
     /// What holds back each node that joins from here on.
     pub startup: Startup,
@@ -82,11 +82,11 @@ pub struct KubeState {
     has_new_specs: bool,
     budgets: BTreeMap<ObjectName, budgets::Budget>,
     pdb_index: pdb_index::PdbIndex,
-    /// By node and claim, with the time at which it detaches once no pod uses it.
+    /// The attached volumes by node and claim, each with the time at which it detaches once no pod uses it.
     attachments: BTreeMap<(String, ObjectName), Option<Timestamp>>,
     retirements: BTreeMap<InstanceId, Retirement>,
     rolls: BTreeMap<String, Roll>,
-    /// By name.
+    /// The Pauses, by name.
     pub pauses: BTreeMap<String, Pause>,
     /// What a Prometheus behind any Service returns, by query. It does not answer any other.
     pub series: BTreeMap<String, Vec<String>>,
@@ -103,7 +103,7 @@ impl KubeState {
         self.timer.now
     }
 
-    /// The API server keeps its timestamps in whole seconds.
+    /// Returns the current time in whole seconds, as the API server keeps its timestamps.
     fn stamp(&self) -> Timestamp {
         self.now() - SignedDuration::from_nanos(self.now().subsec_nanosecond().into())
     }

@@ -62,7 +62,7 @@ pub struct Startup {
     pub taint: Option<String>,
     /// What its device plugins then offer, such as `nvidia.com/gpu`.
     pub resources: Resources,
-    /// Counted from when it registers.
+    /// How long its agents take to start, counted from when it registers.
     pub takes: SignedDuration,
     /// Its image is bad: see [`Host::fails_pods`].
     pub fails_pods: Option<String>,
@@ -70,7 +70,7 @@ pub struct Startup {
     pub crashes_pods_after: Option<SignedDuration>,
 }
 
-/// A Ready node with room for 110 pods.
+/// Returns a Ready node with room for 110 pods.
 pub fn ready_node(name: &str, instance: &InstanceId, zone: &str, created_at: Timestamp) -> Node {
     let gibibyte = 1_000 << 30;
     Node {
@@ -95,7 +95,7 @@ pub fn ready_node(name: &str, instance: &InstanceId, zone: &str, created_at: Tim
     }
 }
 
-/// The taints that the node controller derives from a node's state.
+/// Returns the taints that the node controller derives from a node's state.
 fn derived_taints(node: &Node) -> [(&'static str, bool); 3] {
     let unreachable = node.silent_since().is_some();
     [
@@ -105,7 +105,7 @@ fn derived_taints(node: &Node) -> [(&'static str, bool); 3] {
     ]
 }
 
-/// Other drainers leave the pods that tolerate everything, which would only come back.
+/// Whether other drainers evict this pod. They leave pods that tolerate everything, which would only come back.
 pub(crate) fn others_evict(pod: &Pod) -> bool {
     pod.must_leave() && pod.placement.tolerations.iter().all(|toleration| toleration.key.is_some())
 }
@@ -131,13 +131,13 @@ impl KubeState {
         self.hosts.get(name)
     }
 
-    /// The one that its kubelet serves, if it has several.
+    /// Returns the instance's Node. If it has several, this is the one that its kubelet serves.
     pub fn node_of(&self, instance: &InstanceId) -> Option<&Node> {
         let its = self.nodes().filter(|node| node.instance.as_ref() == Some(instance));
         its.max_by(|one, other| one.liveness().cmp(&other.liveness()))
     }
 
-    /// The instance comes back under another host name. Its old Node stays, silent, and the pods on that are dead.
+    /// Registers the instance under another host name. Its old Node stays, silent, and the pods on that are dead.
     pub fn register_again(&mut self, instance: &InstanceId, name: &str) {
         let Some(old) = self.node_of(instance).filter(|_| !self.hosts.contains_key(name)).cloned() else {
             return;
@@ -170,7 +170,7 @@ impl KubeState {
         self.start_kubelet(&name);
     }
 
-    /// Whatever kept pods from running on new nodes is put right, on those that have joined too.
+    /// Removes whatever kept pods from running on new nodes, also on those that have joined.
     pub fn mend_nodes(&mut self) {
         (self.startup.fails_pods, self.startup.crashes_pods_after) = (None, None);
         self.hosts.values_mut().for_each(|host| (host.fails_pods, host.crashes_pods_after) = (None, None));
@@ -241,7 +241,7 @@ impl KubeState {
         self.note(Actor::Kubernetes, Some(name), format_args!("node {name} has {kind}={status}"));
     }
 
-    /// The node goes on looking Ready for 46 seconds, and confirms no pod's end.
+    /// Stops the kubelet. The node goes on looking Ready for 46 seconds, and confirms no pod's end.
     pub fn stop_kubelet(&mut self, name: &str) {
         let now = self.now();
         if let Some(host) = self.hosts.get_mut(name) {
@@ -257,7 +257,7 @@ impl KubeState {
         }
     }
 
-    /// Its kubelet stops no pod, and Ready goes back and forth between False and Unknown until the next boot.
+    /// Makes Ready alternate between False and Unknown until the next boot. Meanwhile the kubelet stops no pod.
     pub fn flap(&mut self, name: &str, every: SignedDuration) {
         let now = self.now();
         self.stop_kubelet(name);
@@ -275,14 +275,14 @@ impl KubeState {
         }
     }
 
-    /// The machine went off, and its running pods with it.
+    /// Turns the machine off, which kills its running pods.
     pub fn power_off(&mut self, name: &str) {
         self.stop_kubelet(name);
         self.hosts.entry(name.into()).and_modify(|host| (host.powered, host.flaps) = (false, None));
         self.kill_pods_on(name, Way::Killed);
     }
 
-    /// A graceful node shutdown: the kubelet stops every pod, whatever its PDB allows, and leaves the objects.
+    /// Shuts the node down gracefully: the kubelet stops every pod, whatever its PDB allows, and leaves the objects.
     pub fn shut_down_gracefully(&mut self, name: &str) {
         let (stamp, running): (_, Vec<_>) = (
             self.stamp(),
@@ -297,7 +297,7 @@ impl KubeState {
         }
     }
 
-    /// `kubectl drain`, or its like: cordons the node and keeps evicting until the node is uncordoned.
+    /// Drains as `kubectl drain` or the like does: cordons the node and keeps evicting until it is uncordoned.
     pub fn drain_by(&mut self, name: &str, actor: Actor) {
         self.edit_node(name, |node| match actor {
             Actor::Karpenter => set_taint(node, KARPENTER_TAINT, true),
@@ -307,7 +307,7 @@ impl KubeState {
         self.note(actor, Some(name), format_args!("drains node {name}"));
     }
 
-    /// Karpenter's finalizer keeps its nodes until it has drained and terminated them.
+    /// Deletes a Node. Karpenter's finalizer keeps its nodes until it has drained and terminated them.
     pub fn delete_node(&mut self, name: &str) {
         match self.hosts.get(name).map(|host| &host.node) {
             Some(node) if node.deleting => {}

@@ -9,7 +9,7 @@ type PdbNames = BTreeSet<ObjectName>;
 /// A namespace, with a label's key and value unless the selector needs no particular one.
 type Key = (String, Option<(String, String)>);
 
-/// It may name a PDB that has since changed or gone, so its answers are candidates.
+/// An index of PDBs by label and by pod. It may name one that has changed or gone, so its answers are candidates.
 #[derive(Debug, Default)]
 pub(super) struct PdbIndex {
     by_label: BTreeMap<Key, PdbNames>,
@@ -45,7 +45,7 @@ impl PdbIndex {
         self.by_pod.entry(pod.clone()).or_default().insert(pdb.clone());
     }
 
-    /// Returns the PDBs that had counted the pod.
+    /// Removes the pod from the index, and returns the PDBs that had counted it.
     pub fn forget(&mut self, pod: &ObjectName) -> PdbNames {
         self.by_pod.remove(pod).unwrap_or_default()
     }

@@ -12,9 +12,9 @@ use crate::{Actor, Effect, PodChange};
 /// How a pod's containers act.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Behaviour {
-    /// From the start of its containers until it answers. Without a probe it is Ready before that.
+    /// The time from the start of its containers until it answers. Without a probe it is Ready before that.
     pub starts_in: SignedDuration,
-    /// From SIGTERM to its end, unless its grace period is shorter.
+    /// The time from SIGTERM to its end, unless its grace period is shorter.
     pub stops_in: SignedDuration,
     /// It runs but never becomes Ready.
     pub crashing: bool,
@@ -29,7 +29,7 @@ pub struct Behaviour {
     /// How long an admission webhook takes over each eviction. From [`CALL_LIMIT`](super::CALL_LIMIT) on it
     /// hangs: the call gets no answer and has no effect.
     pub eviction_takes: SignedDuration,
-    /// The same for a deletion through the `Cluster` trait.
+    /// How long an admission webhook takes over each deletion through the `Cluster` trait.
     pub deletion_takes: SignedDuration,
 }
 
@@ -61,10 +61,10 @@ pub struct Resident {
     pub refused_at: Vec<Timestamp>,
     /// When its containers last started.
     pub runs_since: Timestamp,
-    /// When they crashed, while they wait to be started again.
+    /// When its containers crashed, while they wait to be started again.
     pub(super) crashed_at: Option<Timestamp>,
     pub(super) told_at: Option<Timestamp>,
-    /// When they ended after it was told to stop.
+    /// When its containers ended after it was told to stop.
     pub(super) stopped_at: Option<Timestamp>,
     pub(super) orphaned_at: Option<Timestamp>,
     /// Its containers died with the machine and have not started again.
@@ -72,12 +72,12 @@ pub struct Resident {
 }
 
 impl Resident {
-    /// Its containers died with the machine and have not started again.
+    /// Whether its containers died with the machine and have not started again.
     pub fn was_killed(&self) -> bool {
         self.killed
     }
 
-    /// It has to leave before its machine goes, and has not died already.
+    /// Whether it has to leave before its machine goes, and has not died already.
     pub fn is_exposed(&self) -> bool {
         self.pod.must_leave() && !self.killed
     }
@@ -86,7 +86,7 @@ impl Resident {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Removal {
     pub at: Timestamp,
-    /// As it was just before.
+    /// The pod as it was just before its removal.
     pub pod: Pod,
     pub way: Way,
     /// The instance of its node.
@@ -95,17 +95,17 @@ pub struct Removal {
     pub bound_at: Timestamp,
     /// Why an eviction would have been refused at that moment.
     pub refusal: Option<Refusal>,
-    /// The other pods of its owner that were Ready.
+    /// How many other pods of its owner were Ready.
     pub ready_siblings: usize,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Way {
-    /// Through the `Cluster` trait.
+    /// Evicted through the `Cluster` trait.
     Evicted,
-    /// Through the `Cluster` trait, past any PDB, with this grace period.
+    /// Deleted through the `Cluster` trait, despite any PDB, with this grace period.
     Deleted(SignedDuration),
-    /// By a controller, a person or another drainer.
+    /// Removed by a controller, a person or another drainer.
     ByAnother,
     /// It was still running when its machine went off.
     Killed,
@@ -118,7 +118,7 @@ impl KubeState {
         self.residents.iter().map(|resident| &resident.pod)
     }
 
-    /// The pods of this workload that are Ready and have not been told to stop.
+    /// Counts the pods of this workload that are Ready and have not been told to stop.
     pub fn ready_replicas(&self, workload: &ObjectName) -> usize {
         let serves = |it: &&Resident| it.pod.ready && !it.pod.is_terminating() && !it.killed;
         self.residents.of_owner(workload).filter(serves).count()

@@ -11,9 +11,9 @@ type Names = BTreeSet<ObjectName>;
 #[derive(Debug, Default)]
 pub(super) struct Residents {
     all: BTreeMap<ObjectName, Resident>,
-    /// By the owner's namespace and name.
+    /// The pods, by their owner's namespace and name.
     by_owner: BTreeMap<ObjectName, Names>,
-    /// Pods with no node are under the empty name.
+    /// The pods, by node. Those with no node are under the empty name.
     by_node: BTreeMap<String, Tenants>,
     with_claims: Names,
     /// The pods whose kubelet may have something to do.

@@ -17,7 +17,7 @@ impl KubeState {
             && pod.placement.requests.iter().all(|(resource, wanted)| fits(resource, used(resource) + wanted))
     }
 
-    /// The thousandths of its CPU and of its memory that are requested, added up.
+    /// Returns the requested share of the node's CPU plus that of its memory, in thousandths.
     fn load(node: &Node, neighbours: &Tenants) -> i64 {
         let share = |resource: &str| {
             neighbours.requests.get(resource)?.checked_div(node.allocatable.get(resource)? / 1_000)
@@ -25,8 +25,8 @@ impl KubeState {
         ["cpu", "memory"].into_iter().filter_map(share).fold(0, i64::saturating_add)
     }
 
-    /// Prefers a node with no soft taint, then with the fewest pods of the same owner, then the fewest of all. In an
-    /// imported cluster a pod that is leaving is no sibling, and the least load comes before the fewest pods.
+    /// Picks the pod's node: one with no soft taint, then with the fewest pods of the same owner, then the fewest of
+    /// all. In an imported cluster, terminating siblings do not count and the least load comes before the fewest pods.
     pub(super) fn best_node(&self, pod: &Pod) -> Option<String> {
         let vacant = Tenants::default();
         let neighbours = |node: &Node| self.residents.tenants(&node.name).unwrap_or(&vacant);
@@ -90,13 +90,13 @@ impl KubeState {
         bound
     }
 
-    /// The PersistentVolumes that are attached to a node.
+    /// Returns the PersistentVolumes that are attached to a node.
     pub fn attached_to<'a>(&'a self, node: &'a str) -> impl Iterator<Item = &'a str> {
         let claims = self.attachments.keys().filter(move |(host, _)| host == node);
         claims.filter_map(|(_, claim)| Some(self.volumes.get(claim)?.name.as_str()))
     }
 
-    /// A volume with one writer holds its next pod back until it has left the old node.
+    /// Whether one of the pod's single-writer volumes is still attached to another node.
     pub(super) fn is_attached_elsewhere(&self, pod: &Pod) -> bool {
         pod.claim_names().filter(|claim| self.volumes.get(claim).is_some_and(|v| v.single_writer)).any(
             |claim| {

@@ -12,17 +12,17 @@ use super::KubeState;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Damaged {
-    /// `is_lost`: it was deleted or made unreadable.
+    /// A Retirement. `is_lost` is true if it was deleted or made unreadable.
     Retirement {
         instance: InstanceId,
         is_lost: bool,
     },
-    /// By its name.
+    /// A Roll, by its name.
     Roll(String),
     Lease,
 }
 
-/// A write is taken only if it knows the stored version, or that there is none.
+/// Fails with a conflict unless the writer knows the stored version, or that there is none.
 pub(super) fn require_version(stored: Option<&String>, known: Option<&String>, what: &str) -> Result<()> {
     if stored == known {
         return Ok(());
@@ -47,7 +47,7 @@ impl KubeState {
         self.leases.get(name)
     }
 
-    /// What a person does: creates the Retirement if need be, and changes its spec.
+    /// Changes a Retirement's spec as a person would, creating it if need be.
     pub fn edit_retirement(&mut self, instance: &InstanceId, change: impl FnOnce(&mut RetirementSpec)) {
         let (version, created_at) = (self.next_version(), Some(self.stamp()));
         let fresh = || Retirement { created_at, ..Retirement::new(instance.clone()) };
@@ -56,7 +56,7 @@ impl KubeState {
         record.version = Some(version.to_string());
     }
 
-    /// What a hand edit or a restore does to a stored record. Setting `unreadable` also empties the status.
+    /// Changes a stored record as a manual edit or a restore would. Setting `unreadable` also empties the status.
     pub fn damage_retirement(&mut self, instance: &InstanceId, change: impl FnOnce(&mut Retirement)) {
         self.edit_retirement(instance, |_| {});
         if let Some(record) = self.retirements.get_mut(instance) {
@@ -70,7 +70,7 @@ impl KubeState {
         }
     }
 
-    /// As [`Self::damage_retirement`]. Setting `unreadable` also empties the spec and the status.
+    /// Changes a Roll as a manual edit would. Setting `unreadable` also empties the spec and the status.
     pub fn damage_roll(&mut self, name: &str, change: impl FnOnce(&mut Roll)) {
         self.edit_roll(name, |_| {});
         self.damages.push((self.now(), Damaged::Roll(name.into())));
@@ -97,7 +97,7 @@ impl KubeState {
         self.damages.push((self.now(), Damaged::Lease));
     }
 
-    /// Deletes it behind Offramp's back.
+    /// Deletes a Retirement as someone other than Offramp would.
     pub fn remove_retirement(&mut self, instance: &InstanceId) {
         self.drop_retirement(instance);
         self.damages.push((self.now(), Damaged::Retirement { instance: instance.clone(), is_lost: true }));

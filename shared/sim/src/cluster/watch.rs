@@ -9,7 +9,7 @@ use super::KubeState;
 #[derive(Debug, Default)]
 pub(super) struct Feeds {
     watchers: Vec<(Feed, UnboundedSender<Change>)>,
-    /// The version at which each went, for watches that start from an earlier one.
+    /// The deleted pods, each with the version at which it went, for watches that start from an earlier one.
     gone_pods: Vec<(u64, Option<String>, String)>,
     gone_pdbs: Vec<(u64, ObjectName)>,
 }
@@ -48,7 +48,7 @@ impl Feeds {
 }
 
 impl KubeState {
-    /// Begins with what changed since the listing, each object in its latest state.
+    /// Starts a watch. It begins with what changed since the listing, each object in its latest state.
     pub(super) fn watch(&mut self, feed: Feed) -> UnboundedReceiver<Change> {
         let (Feed::Pods { since, .. } | Feed::Pdbs { since, .. }) = &feed;
         let since = since.parse().unwrap_or(0);

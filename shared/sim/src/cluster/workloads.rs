@@ -31,7 +31,7 @@ pub struct Workload {
     pub autoscaled: bool,
     /// Its `minReadySeconds`.
     pub min_ready: SignedDuration,
-    /// A Deployment's, unless `scale` says `Recreate`.
+    /// A Deployment's update strategy, unless `scale` says `Recreate`.
     pub strategy: UpdateStrategy,
     /// A ResourceQuota allows it only this many pods, detached ones included.
     pub quota: Option<usize>,
@@ -44,7 +44,7 @@ pub struct Workload {
 }
 
 impl Workload {
-    /// Its pods have the label `app=NAME`.
+    /// Returns a workload whose pods have the label `app=NAME`.
     pub fn new(kind: &str, namespace: &str, name: &str, replicas: u32) -> Self {
         let owner = Owner { kind: kind.into(), name: name.into() };
         let name = ObjectName::new(namespace, name);
@@ -85,12 +85,12 @@ impl Workload {
         Self { volumes: true, ..Self::new("StatefulSet", namespace, name, replicas) }
     }
 
-    /// Its pod `NAME-0` has the claim `data-NAME-0`, and so on.
+    /// Returns a StatefulSet with local volumes. Its pod `NAME-0` has the claim `data-NAME-0`, and so on.
     pub fn local_stateful_set(namespace: &str, name: &str, replicas: u32) -> Self {
         Self { local_volumes: true, ..Self::stateful_set(namespace, name, replicas) }
     }
 
-    /// Its pods have only the tolerations that Kubernetes adds.
+    /// Returns a DaemonSet whose pods have only the tolerations that Kubernetes adds.
     pub fn daemon_set(namespace: &str, name: &str) -> Self {
         let tolerated =
             ["not-ready", "unreachable", "disk-pressure", "memory-pressure", "pid-pressure", "unschedulable"];
@@ -100,12 +100,12 @@ impl Workload {
             .with(|set| set.template.placement.tolerations = tolerated.map(toleration).into())
     }
 
-    /// One pod, which succeeds this long after it was bound.
+    /// Returns a Job of one pod, which succeeds this long after it was bound.
     pub fn job(namespace: &str, name: &str, runs_for: SignedDuration) -> Self {
         Self::new("Job", namespace, name, 1).with(|job| job.behaviour.runs_for = Some(runs_for))
     }
 
-    /// Its pods tolerate every taint, and so a cordon.
+    /// Makes its pods tolerate every taint, and so a cordon.
     #[must_use]
     pub fn tolerating_all(self) -> Self {
         self.with(|it| it.template.placement.tolerations.push(Toleration::default()))
@@ -141,7 +141,7 @@ enum Want {
     Fewer(ObjectName),
 }
 
-/// Five characters that look like the ones Kubernetes picks.
+/// Returns five characters that look like the ones Kubernetes picks.
 fn suffix(serial: u64) -> String {
     const LETTERS: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
     let spread = serial.wrapping_mul(2_654_435_761);
@@ -153,7 +153,7 @@ impl KubeState {
         self.workloads.values()
     }
 
-    /// For the controllers to look at again.
+    /// Queues a workload for the controllers to look at again.
     pub(super) fn queue_workload(&mut self, key: (String, Owner)) {
         self.residents.changed_owners.insert(key);
         self.has_new_specs = true;
@@ -167,7 +167,7 @@ impl KubeState {
         self.workloads.get(&(of.namespace.clone(), Owner { kind: of.kind.clone(), name: of.name.clone() }))
     }
 
-    /// What Offramp's role can read of it.
+    /// Returns what Offramp's role can read of the workload.
     pub fn spec_of(&self, workload: &Workload) -> OwnerSpec {
         let (scale, is_deployment) = (&workload.scale, workload.is("Deployment"));
         if workload.is("Job") {
@@ -203,7 +203,7 @@ impl KubeState {
             .is_some_and(|most| self.pods_of(workload).filter(|pod| !pod.is_finished()).count() >= most)
     }
 
-    /// A Job counts a pod that is taken from it as a failure.
+    /// Counts a removed pod as a failure of its Job, if it has one.
     pub(super) fn count_failure(&mut self, pod: &Pod) {
         let key =
             pod.owner.clone().filter(|_| pod.is_of_job() && !pod.is_finished() && !pod.is_terminating());
@@ -260,7 +260,7 @@ impl KubeState {
         found.map(|workload| &workload.scale)
     }
 
-    /// A changed behaviour also applies to the pods that it has.
+    /// Changes a workload. A changed behaviour also applies to its existing pods.
     pub fn edit_workload(&mut self, name: &ObjectName, change: impl FnOnce(&mut Workload)) {
         let version = self.next_version();
         let Some(workload) = self.workloads.values_mut().find(|workload| workload.scale.name == *name) else {
@@ -313,7 +313,7 @@ impl KubeState {
         }
     }
 
-    /// Takes over a dump of a real cluster. Each owner becomes a workload that keeps as many pods as it has now,
+    /// Imports a dump of a real cluster. Each owner becomes a workload that keeps as many pods as it has in the dump,
     /// and pods that are not Ready stay so.
     pub fn import(&mut self, nodes: Vec<Node>, pods: Vec<Pod>, pdbs: Vec<Pdb>) {
         self.is_imported = true;

@@ -29,7 +29,7 @@ use crate::{
 
 /// The cluster's name, unless the scope says otherwise.
 pub const CLUSTER: &str = "demo";
-/// 2026-03-02T10:00:00Z, a Monday.
+/// When a simulation starts: 2026-03-02T10:00:00Z, a Monday.
 pub const START: Timestamp = Timestamp::constant(1_772_445_600, 0);
 
 /// Runs a future on a virtual clock.
@@ -53,7 +53,7 @@ pub struct World {
     pub journal: Journal,
     pub account: Arc<Account>,
     pub cluster: Arc<Kube>,
-    /// Processes that have started keep the scope and the wiring that they began with.
+    /// The installation's scope. Processes that have started keep the scope and the wiring that they began with.
     pub scope: Scope,
     pub wiring: Wiring,
     pub courier: Courier,
@@ -61,14 +61,14 @@ pub struct World {
     /// Concurrent batches of each function that a queue feeds.
     pub concurrency: usize,
     pub batch_size: usize,
-    /// Sweeps follow each other by a minute. With `None` there are none.
+    /// When the next sweep runs; they follow each other by a minute. With `None` there are none.
     pub next_sweep: Option<Timestamp>,
     pub receipts: Vec<Receipt>,
     pub notifications: Vec<Notification>,
-    /// From the latest sweep that succeeded.
+    /// The summary of the latest sweep that succeeded.
     pub summary: Option<FleetSummary>,
     pub billed: BTreeMap<Function, SignedDuration>,
-    /// Invocations that ran into Lambda's time limit.
+    /// How many invocations ran into Lambda's time limit.
     pub timeouts: usize,
     bridge: bridge::Bridge,
     /// The revisions of the account and the cluster when the bridge last looked.
@@ -163,8 +163,8 @@ impl World {
         self.cluster.edit(|cluster| cluster.add_workload(workload, &names));
     }
 
-    /// See [`KubeState::register_again`](crate::cluster::KubeState::register_again). Other Nodes' names begin
-    /// with `ip-`, so `a-…` sorts before them and `z-…` after.
+    /// Registers the instance under another name, as [`crate::cluster::KubeState::register_again`] does. Other Nodes'
+    /// names begin with `ip-`, so `a-…` sorts before them and `z-…` after.
     pub fn register_again(&mut self, instance: &InstanceId, name: &str) {
         self.sync();
         self.cluster.edit(|cluster| cluster.register_again(instance, name));
@@ -180,7 +180,7 @@ impl World {
         self.balance_over_nodes(arn)
     }
 
-    /// The same, as the service controller makes one where the AWS Load Balancer Controller is not installed.
+    /// Adds a Classic Load Balancer of the nodes, as Kubernetes does without the AWS Load Balancer Controller.
     pub fn add_classic_load_balancer(&mut self, name: &str, connection_draining: SignedDuration) -> String {
         let id = self.account.edit(|account| account.add_classic_load_balancer(name, connection_draining));
         self.balance_over_nodes(id)
@@ -212,12 +212,12 @@ impl World {
         self.cluster.read(|cluster| cluster.retirement(instance).cloned())
     }
 
-    /// The processes that are in an invocation.
+    /// Returns the processes that are in an invocation.
     pub fn busy(&self) -> &[Arc<Process>] {
         &self.busy
     }
 
-    /// No function runs, no message waits, no hook holds an instance and no retirement is under way.
+    /// Whether no function runs, no message waits, no hook holds an instance and no retirement is under way.
     pub fn is_idle(&self) -> bool {
         self.busy.is_empty()
             && self.account.read(|account| {
