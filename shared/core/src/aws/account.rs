@@ -14,7 +14,7 @@ const NODE_GROUP_TAG: &str = "eks:nodegroup-name";
 pub struct Instance {
     pub id: InstanceId,
     pub state: InstanceState,
-    /// The latest start: EC2 resets it when a stopped instance starts again.
+    /// The time of its latest start. EC2 resets it when a stopped instance starts again.
     pub launched_at: Timestamp,
     pub zone: String,
     pub private_dns_name: Option<String>,
@@ -40,7 +40,7 @@ impl Instance {
 }
 
 impl InstanceId {
-    /// The names that this instance's Node usually has. Only `spec.providerID` proves one.
+    /// Returns the names that this instance's Node usually has. Only `spec.providerID` proves a match.
     pub fn usual_node_names(&self, instance: Option<&Instance>) -> Vec<String> {
         let dns_name = instance
             .and_then(|instance| instance.private_dns_name.as_deref())
@@ -69,7 +69,7 @@ impl InstanceState {
         matches!(self, Self::Pending | Self::Running)
     }
 
-    /// It can no longer write to a volume. A machine that is still shutting down can.
+    /// Whether the instance is unable to write to a volume. One that is still shutting down can write.
     pub fn is_down(self) -> bool {
         matches!(self, Self::Stopped | Self::Terminated)
     }
@@ -90,7 +90,7 @@ pub struct Group {
     pub weighted: bool,
     /// Its lifecycle policy keeps an instance whose terminate hook is abandoned.
     pub retains_on_abandon: bool,
-    /// Process names such as `Launch`.
+    /// The names of its suspended processes, such as `Launch`.
     pub suspended: Vec<String>,
     /// The target groups and Classic Load Balancers in which the group itself registers its instances.
     pub target_groups: Vec<String>,
@@ -108,29 +108,29 @@ pub struct Group {
     pub zonal_shift_enabled: bool,
     /// `LaunchInstances` supports it: it has a launch template, no warm pool, and no mix of Spot and On-Demand.
     pub can_launch_in_zone: bool,
-    /// Empty unless the members were asked for.
+    /// Its instances. Empty unless it was read with [`Members::With`].
     pub members: Vec<Member>,
 }
 
 impl Group {
-    /// The EKS managed node group that this group backs.
+    /// Returns the name of the EKS managed node group that this group backs.
     pub fn node_group(&self) -> Option<&str> {
         self.tags.get(NODE_GROUP_TAG).map(String::as_str)
     }
 
-    /// AWS does not promise the tag by which a managed node group is known, so a member's Node may supply it.
+    /// Takes the managed node group's name from a member's Node if the tag is missing. AWS does not guarantee the tag.
     pub fn learn_node_group(&mut self, member: &Node) {
         if let Some(name) = member.labels.get(crate::kubernetes::NODE_GROUP_LABEL) {
             self.tags.entry(NODE_GROUP_TAG.to_owned()).or_insert_with(|| name.clone());
         }
     }
 
-    /// A desired capacity of 0 alone does not count: the pods may have somewhere else to go.
+    /// Whether the group is being deleted or has a `MaxSize` of 0. A desired capacity of 0 alone does not count.
     pub fn is_torn_down(&self) -> bool {
         self.deleting || self.max == 0
     }
 
-    /// The members that count toward its desired capacity.
+    /// Returns the members that count toward its desired capacity.
     pub fn counted_members(&self) -> impl Iterator<Item = &Member> {
         self.members.iter().filter(|member| member.lifecycle.is_capacity())
     }
@@ -139,7 +139,7 @@ impl Group {
         self.members.iter().any(|member| member.id == *id && member.lifecycle.in_service())
     }
 
-    /// It has instances in service, and none of them is one of these nodes.
+    /// Whether it has instances in service, and none of them is one of these nodes.
     pub fn is_foreign_to(&self, nodes: &[Node]) -> bool {
         let serving: BTreeSet<_> =
             self.members.iter().filter(|m| m.lifecycle.in_service()).map(|m| &m.id).collect();
@@ -174,7 +174,7 @@ pub struct LaunchTemplate {
 }
 
 impl LaunchTemplate {
-    /// The number of a version that may be given as `$Latest` or `$Default`.
+    /// Returns the number of a version, resolving `$Latest` and `$Default`.
     pub fn number_of(&self, version: &str) -> Option<u64> {
         match version {
             "$Latest" => Some(self.latest_version),
@@ -192,7 +192,7 @@ impl LaunchTemplate {
 /// A zonal shift or autoshift that is applied now.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ZonalShift {
-    /// `None`: it is the cluster's.
+    /// The Auto Scaling group that is shifted, or `None` if the whole cluster is.
     pub group: Option<String>,
     /// A zone's id, such as `euw1-az2`.
     pub away_from: String,
@@ -207,11 +207,11 @@ pub struct Member {
     pub protected_from_scale_in: bool,
     pub instance_type: String,
     pub zone: String,
-    /// Absent once its launch configuration is no longer the group's.
+    /// What it was launched from. Absent once the group has another launch configuration.
     pub launch: Option<LaunchSource>,
 }
 
-/// Auto Scaling's own word, such as `Terminating:Wait`. Kept as text because AWS adds new ones.
+/// An Auto Scaling lifecycle state, such as `Terminating:Wait`. Kept as text because AWS adds new ones.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Lifecycle(pub String);
 
@@ -228,27 +228,27 @@ impl Lifecycle {
         self.0.contains("Terminat")
     }
 
-    /// It is leaving its load balancers, after which its terminate hooks begin.
+    /// Whether the instance is leaving its load balancers, after which its terminate hooks begin.
     pub fn is_before_hooks(&self) -> bool {
         self.0.ends_with("Terminating")
     }
 
-    /// It is in a warm pool, or on its way into or out of one.
+    /// Whether the instance is in a warm pool, or on its way into or out of one.
     pub fn is_pooled(&self) -> bool {
         self.0.starts_with("Warmed")
     }
 
-    /// It counts toward the desired capacity.
+    /// Whether the instance counts toward the desired capacity.
     pub fn is_capacity(&self) -> bool {
         self.in_service() || self.is_pending() || self.0.starts_with("ReplacingRootVolume")
     }
 
-    /// It is in service or about to be, so no terminate hook holds it.
+    /// Whether the instance is in service or waits in a launch hook, so that no terminate hook holds it.
     pub fn is_staying(&self) -> bool {
         self.in_service() || self.waits_for() == [Transition::Launch]
     }
 
-    /// The kinds of hook that may be holding it. The state does not say which hook does.
+    /// Returns the kinds of hook that may be holding the instance. The state does not say which hook does.
     pub fn waits_for(&self) -> &'static [Transition] {
         match self.0.as_str() {
             "Pending:Wait" => &[Transition::Launch],
@@ -268,7 +268,7 @@ pub enum Transition {
 }
 
 impl Transition {
-    /// Auto Scaling's names.
+    /// Auto Scaling's names for the two transitions.
     pub const LAUNCHING: &str = "autoscaling:EC2_INSTANCE_LAUNCHING";
     pub const TERMINATING: &str = "autoscaling:EC2_INSTANCE_TERMINATING";
 }
@@ -292,17 +292,17 @@ pub enum HookResult {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Activity {
     pub started_at: Timestamp,
-    /// Such as `Terminating EC2 instance: i-…`.
+    /// Auto Scaling's description, such as `Terminating EC2 instance: i-…`.
     pub description: String,
     /// The status message, if it failed or was cancelled.
     pub failure: Option<String>,
 }
 
-/// What EC2 has against an instance.
+/// An instance's EC2 status checks and scheduled events.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct InstanceStatus {
     pub id: InstanceId,
-    /// Without those that are completed or cancelled.
+    /// Its scheduled events, without those that are completed or cancelled.
     pub events: Vec<ScheduledEvent>,
     /// A system or instance status check is failing.
     pub impaired: bool,
@@ -312,7 +312,7 @@ pub struct InstanceStatus {
 }
 
 impl InstanceStatus {
-    /// These start no repair. An impaired volume, for one, would only move to the next node.
+    /// The checks that are reported but start no repair. An impaired volume would only move to the next node.
     pub const REPORTED_CHECKS: [&str; 2] = ["attached-ebs-status", "performance-status"];
 }
 
@@ -324,7 +324,7 @@ pub struct ScheduledEvent {
     pub not_before: Option<Timestamp>,
 }
 
-/// Among the ARNs of target groups, this and a name stand for a Classic Load Balancer.
+/// The prefix that marks a Classic Load Balancer's name in a list of target group ARNs.
 pub const CLASSIC_PREFIX: &str = "classic/";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -368,7 +368,7 @@ pub struct HookCall {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum HookState {
-    /// The action was waiting, and took the call.
+    /// The lifecycle action was pending, and Auto Scaling accepted the call.
     Waiting,
     /// No such action is pending: a `ValidationError`.
     Over,
@@ -382,7 +382,7 @@ pub enum Launch {
     Failed(String),
 }
 
-/// Only the fields that are set are written.
+/// A change to a group's size. Only the fields that are set are written.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Resize {
     pub desired: Option<u32>,

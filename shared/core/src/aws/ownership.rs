@@ -49,7 +49,7 @@ impl fmt::Display for TagMatch {
     }
 }
 
-/// The items of a setting that lists tags or hooks.
+/// Splits a comma-separated setting, such as a list of tags or hooks.
 pub fn split_list(list: &str) -> impl Iterator<Item = &str> {
     list.split(',').map(str::trim).filter(|item| !item.is_empty())
 }
@@ -71,7 +71,7 @@ pub enum Ownership {
 }
 
 impl Scope {
-    /// The defaults for a cluster.
+    /// Returns the default scope for a cluster.
     pub fn of(cluster: impl Into<String>) -> Self {
         Self {
             cluster: cluster.into(),
@@ -90,20 +90,20 @@ impl Scope {
         self.hooks.iter().any(|hook| hook == name)
     }
 
-    /// The tags by which to look for instances and groups that may be ours.
+    /// Returns the tags by which to look for instances and groups that may be ours.
     pub fn search_tags(&self) -> Vec<TagMatch> {
         let managed = TagMatch { key: MANAGED_TAG.into(), value: Some(self.cluster.clone()) };
         [managed].into_iter().chain(self.extra_tags.iter().cloned()).collect()
     }
 
-    /// The tags by which to look for everything of the cluster, ours or not.
+    /// Returns the tags by which to look for all of the cluster's instances and groups, ours or not.
     pub fn cluster_tags(&self) -> Vec<TagMatch> {
         let named = |key: &&str| TagMatch { key: (*key).into(), value: Some(self.cluster.clone()) };
         let keyed = TagMatch { key: format!("{CLUSTER_KEY_PREFIX}{}", self.cluster), value: None };
         CLUSTER_NAME_TAGS.iter().chain(&[MANAGED_TAG]).map(named).chain([keyed]).collect()
     }
 
-    /// Another cluster that these tags name. One named only in a key counts unless ours is named too.
+    /// Returns another cluster that these tags name. One named only in a key counts unless ours is named too.
     pub fn other_cluster<'a>(&self, tags: &'a Labels) -> Option<&'a str> {
         let values = CLUSTER_NAME_TAGS.iter().chain(&[MANAGED_TAG]).filter_map(|key| tags.get(*key));
         let keys = tags.keys().filter_map(|key| key.strip_prefix(CLUSTER_KEY_PREFIX));
@@ -117,7 +117,7 @@ impl Scope {
             || CLUSTER_NAME_TAGS.iter().any(|key| tags.get(*key) == Some(&self.cluster))
     }
 
-    /// Judges by tags. Any sign that it belongs to another cluster outweighs every sign that it is ours.
+    /// Decides ownership by tags. Any sign of another cluster outweighs every sign that the instance is ours.
     pub fn judge(&self, instance: Option<&Instance>, group: Option<&Group>) -> Ownership {
         let tag_sets = || instance.map(|i| &i.tags).into_iter().chain(group.map(|g| &g.tags));
         let names_another = |tags: &Labels| self.other_cluster(tags).is_some();

@@ -37,27 +37,27 @@ pub enum CauseKind {
 }
 
 impl CauseKind {
-    /// It waits for a sweep to admit it.
+    /// Whether the cause waits in the queue for a sweep to admit it.
     pub fn queues(self) -> bool {
         self.is_voluntary() || self == Self::OtherDrain
     }
 
-    /// The instance goes whatever we do.
+    /// Whether the instance goes down whatever Offramp does.
     pub fn is_involuntary(self) -> bool {
         self <= Self::InstanceDown
     }
 
-    /// AWS takes the machine at a deadline, which no hook puts off.
+    /// Whether AWS takes the instance at a deadline that no hook can extend.
     pub fn is_interruption(self) -> bool {
         matches!(self, Self::Spot | Self::CapacityReservation)
     }
 
-    /// We decided, and may wait or back out. The launch hook and another party's drain are neither.
+    /// Whether Offramp chose it, and so may wait or back out. False for a launch hook and for another party's drain.
     pub fn is_voluntary(self) -> bool {
         (Self::Surplus..=Self::Empty).contains(&self)
     }
 
-    /// Those that a window, a gate or a Pause can hold. Nothing holds up the return of an unused replacement.
+    /// Returns the causes that a window, a gate or a Pause can hold: every voluntary one but `Surplus`.
     pub fn holdable() -> impl Iterator<Item = Self> {
         Self::VARIANTS.iter().copied().filter(|kind| kind.is_voluntary() && *kind != Self::Surplus)
     }

@@ -25,7 +25,7 @@ pub enum ApiErrorKind {
     Busy,
     /// Not allowed, not valid, or the resource type is not installed. Nothing was written.
     Refused,
-    /// A timeout, a broken connection or a server error. A write may have landed.
+    /// A timeout, a broken connection or a server error. A write may have been applied.
     Unknown,
 }
 

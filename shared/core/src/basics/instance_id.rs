@@ -18,7 +18,7 @@ impl InstanceId {
         &self.0
     }
 
-    /// The instance behind a Node's `spec.providerID`. Fargate and hybrid nodes have none.
+    /// Returns the instance that a Node's `spec.providerID` names. Fargate and hybrid nodes have none.
     pub fn from_provider_id(provider_id: &str) -> Option<Self> {
         if provider_id.contains("://") && !provider_id.starts_with("aws://") {
             return None;
@@ -26,7 +26,7 @@ impl InstanceId {
         provider_id.trim_end_matches('/').rsplit('/').next()?.parse().ok()
     }
 
-    /// A made-up id for simulations.
+    /// Returns a made-up id for simulations.
     pub fn numbered(number: u64) -> Self {
         Self(format!("i-{number:017x}"))
     }

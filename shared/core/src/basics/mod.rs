@@ -1,4 +1,4 @@
-//! The words and values that all other layers use.
+//! The basic types and helpers that all other layers use.
 
 pub(crate) mod amount;
 pub(crate) mod cause_kind;

@@ -1,8 +1,8 @@
-//! Keeps outside text as text, and words counts and times the same way everywhere.
+//! Escapes untrusted text, and formats counts and times the same way everywhere.
 
 use jiff::Timestamp;
 
-/// Spells out whatever could move a cursor, start a new line or reorder what a reader sees.
+/// Escapes every character that could move a cursor, start a new line or reorder what a reader sees.
 pub fn printable(text: &str) -> String {
     let mut out = String::with_capacity(text.len());
     for c in text.chars() {
@@ -16,7 +16,7 @@ pub fn printable(text: &str) -> String {
     out
 }
 
-/// JSON lets some characters through that a terminal would act on. Escaped, they mean the same.
+/// Escapes the characters that JSON allows but a terminal would act on. The JSON's value stays the same.
 pub fn escape_controls(json: &str) -> String {
     let mut out = String::with_capacity(json.len());
     for c in json.chars() {
@@ -29,7 +29,7 @@ pub fn escape_controls(json: &str) -> String {
     out
 }
 
-/// At most `limit` characters, with a mark where the rest was.
+/// Returns at most `limit` characters, ending in an ellipsis if the text was cut.
 pub fn clip(text: &str, limit: usize) -> String {
     if text.chars().nth(limit).is_none() {
         return text.to_owned();
@@ -37,17 +37,17 @@ pub fn clip(text: &str, limit: usize) -> String {
     text.chars().take(limit.saturating_sub(1)).chain(['…']).collect()
 }
 
-/// Whoever asked or approved, whose name may not be on record.
+/// Returns the user's name, or "an unknown user" if none was recorded.
 pub fn user(name: Option<&str>) -> &str {
     name.unwrap_or("an unknown user")
 }
 
-/// `1 pod`, `2 pods`.
+/// Formats a count with its noun: `1 pod`, `2 pods`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// The first few items, then how many were left out.
+/// Lists the first three items, then how many were left out.
 pub fn some_of<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     const SHOWN: usize = 3;
     let mut items = items.into_iter();
@@ -58,7 +58,7 @@ pub fn some_of<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     }
 }
 
-/// A moment to the second, in UTC.
+/// Formats a time to the second, in UTC.
 pub fn moment(at: Timestamp) -> String {
     at.strftime("%Y-%m-%d %H:%M:%S UTC").to_string()
 }

@@ -25,7 +25,7 @@ pub(super) struct Usage {
     retiring_unready: usize,
     /// Those among them whose instance has left, and that have only the group's maximum to lower.
     lowering_max_size: usize,
-    /// Other nodes that are out of action.
+    /// Other nodes that are not Ready, are left cordoned or, in a group's count, are leaving involuntarily.
     pub unavailable: usize,
     booting: usize,
     /// Empty nodes on their way out, whose group has not shrunk yet.
@@ -39,15 +39,15 @@ pub(super) struct Ledger {
 }
 
 impl Fleet<'_> {
-    /// Nodes that are booting or being taken away count only in their own group: in a busy cluster there are
-    /// always some, and they must not stall the work on another group.
+    /// Counts the budget's use in the cluster and in each group. Nodes that are booting or leaving involuntarily count
+    /// only in their own group: a busy cluster always has some, and they must not stall the other groups.
     pub(super) fn ledger(&self, records: &Records) -> Ledger {
         let mut ledger = Ledger::default();
         for Record { instance, status, .. } in records.all.values() {
             let is_emptying = status.is_active() && status.admitted_for() == Some(CauseKind::Empty);
             let machine = self.machines.get(instance);
             let is_unready = machine.is_none_or(|machine| !machine.is_ready());
-            // A dead node's pods are blockers until they are written off.
+            // A dead node's pods are blockers until `drain.deadNodeTimeout` has passed.
             let patience =
                 machine.map_or(&self.policy.rules, |machine| &machine.rules).drain.dead_node_timeout.0;
             let is_stuck =
@@ -89,8 +89,8 @@ impl Fleet<'_> {
         ledger
     }
 
-    /// Retiring a node that is out of action already takes nothing more from the cluster, so it waits only for
-    /// others of its kind. Two dead nodes would otherwise block each other, and a slow drain both.
+    /// Returns a blocker if the group's or the cluster's budget is full. An unready node waits only for retirements of
+    /// other unready nodes, or two dead nodes would block each other, and a slow drain both.
     pub(super) fn budget_blocker(
         &self,
         ledger: &Ledger,
@@ -125,7 +125,7 @@ impl Fleet<'_> {
     }
 }
 
-/// A group's member that we have cordoned, with no replacement and no retirement that carries it on.
+/// Whether the machine is a group's member that we left cordoned, with no replacement and no retirement under way.
 fn is_stranded(machine: &Machine<'_>, records: &Records) -> bool {
     let id = &machine.instance.id;
     let was_left = |status: &Status| {

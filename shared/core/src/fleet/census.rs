@@ -11,20 +11,20 @@ use crate::{
     record::blocker::{Blocker, Reason, Step},
 };
 
-/// By node, for those that have any pod that would have to leave or asks not to be disrupted.
+/// A summary of the pods on each node that has any that would have to leave or asks not to be disrupted.
 #[derive(Debug, Default)]
 pub struct PodCensus(HashMap<String, Residents>);
 
 #[derive(Debug, Default)]
 struct Residents {
     must_leave: bool,
-    /// Of the pod that is protected longest.
+    /// The blocker of the pod that is protected longest.
     protected: Option<Blocker>,
     to_complete: Vec<PodBrief>,
 }
 
 impl PodCensus {
-    /// Returns what takes each pod into this census.
+    /// Returns a closure that adds a pod to this census.
     pub fn counter<'a>(
         &'a mut self,
         machines: &'a Machines<'_>,
@@ -53,13 +53,13 @@ impl PodCensus {
         self.0.get(node).is_none_or(|residents| !residents.must_leave)
     }
 
-    /// The blocker of a pod that asks not to be disrupted.
+    /// Returns the blocker of a pod on this node that asks not to be disrupted.
     pub fn protected_pod(&self, node: &str) -> Option<&Blocker> {
         self.0.get(node)?.protected.as_ref()
     }
 
-    /// The blocker of the pod that is waited for longest. Those that come after one `maxWait` hold the node in the
-    /// queue no more, or a stream of them would for ever.
+    /// Returns the blocker of the pod whose completion is waited for longest. Pods created more than `maxWait` after
+    /// `since` do not count, or a stream of them would hold the node for ever.
     pub(super) fn completing(
         &self,
         node: &str,

@@ -16,7 +16,7 @@ use crate::{
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Place<'a> {
-    /// `None` is the whole cluster.
+    /// A pool, or with `None` the whole cluster.
     Pool(Option<PoolId<'a>>),
     Zone(&'a str),
 }
@@ -40,7 +40,8 @@ impl Health {
 }
 
 impl Fleet<'_> {
-    /// Counts every node that is unhealthy now, due or not, since an outage does not reach all at once.
+    /// Counts the unhealthy nodes, and returns the breakers that they trip. Nodes not yet due for repair count too,
+    /// since an outage does not reach all at once.
     pub(super) fn health(&self, records: &Records) -> Health {
         let mut tallies: BTreeMap<Place<'_>, Tally> = BTreeMap::new();
         for (id, machine) in self.machines.iter().filter(|(_, machine)| machine.in_service()) {
@@ -87,7 +88,7 @@ impl Fleet<'_> {
         self.machines.values().any(|machine| machine.rules.repair.mode != Mode::Ignore)
     }
 
-    /// How many retirements began for this cause in the last hour, in one group or in all.
+    /// Returns how many retirements began for this cause in the last hour, in one group or in all.
     pub(super) fn started_this_hour(
         &self,
         records: &Records,
@@ -104,7 +105,7 @@ impl Fleet<'_> {
             .count()
     }
 
-    /// The circuit breakers that count what repair has done lately.
+    /// Returns the circuit breaker that recent attempts have tripped: the hourly limit, or repeated failures to join.
     pub(super) fn breaker_by_history(
         &self,
         records: &Records,

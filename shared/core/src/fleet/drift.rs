@@ -18,7 +18,7 @@ use crate::{
 /// The least time between two Rolls that drift starts in one group.
 const BETWEEN_ROLLS: SignedDuration = minutes(60);
 
-/// The Lease that carries the summary has room for only so many.
+/// The most groups with drift that the summary lists, since its Lease has limited room.
 const GROUPS_NAMED: usize = 100;
 
 impl Fleet<'_> {
@@ -65,7 +65,7 @@ impl Fleet<'_> {
         new_rolls
     }
 
-    /// A sweep reads only some groups' templates. What the last one found of the others still stands.
+    /// Carries over the last sweep's drift for the groups whose templates this sweep has not read.
     pub(super) fn keep_unread_drift(&self, summary: &mut FleetSummary, last: Option<&FleetSummary>) {
         let is_unread = |drift: &&GroupDrift| {
             let group = self.inventory.groups.get(&drift.group).filter(|group| !group.members.is_empty());

@@ -14,8 +14,8 @@ use crate::{
     seconds,
 };
 
-/// This many empty nodes start together, as one batch of SQS messages, and then the next after a pause.
-/// That keeps them within the 20 calls a second that Auto Scaling allows.
+/// How many empty nodes start together, as one batch of SQS messages, before a pause. That keeps them within the 20
+/// calls a second that Auto Scaling allows.
 const STARTING_TOGETHER: usize = 10;
 const BETWEEN_STARTS: SignedDuration = seconds(2);
 
@@ -30,7 +30,7 @@ pub fn with_start_delays<'a>(
     })
 }
 
-/// Why a node that has been empty since then stays, as far as the cluster alone can tell.
+/// Returns why a node that has been empty from `since` stays, as far as the cluster alone can tell.
 pub(super) fn node_blocker(
     node: &Node,
     rules: &EmptyRules,
@@ -57,7 +57,7 @@ pub(super) fn node_blocker(
 }
 
 impl Fleet<'_> {
-    /// Returns whether the record can simply go: nodes fill and empty all day, and that is no history.
+    /// Raises or withdraws the `Empty` cause. Returns whether the record can be deleted: it has lost its only cause.
     pub(super) fn find_emptiness(&self, status: &mut Status, machine: &Machine<'_>) -> bool {
         if status.is_active() {
             return false;

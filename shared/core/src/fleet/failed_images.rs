@@ -29,7 +29,7 @@ impl Records {
 }
 
 impl FailedImage {
-    /// Giving up drops a request, so this one was made in the knowledge of the failure.
+    /// Whether the cause is a person's request made after the failure, which lifts the hold.
     fn is_answered_by(&self, cause: &Cause) -> bool {
         cause.kind == CauseKind::Manual && cause.key.is_empty() && cause.at >= self.at
     }
@@ -58,7 +58,7 @@ impl Fleet<'_> {
         }
     }
 
-    /// Whether the group launches something else by now. The first look notes what it launches.
+    /// Whether the pool launches something else than when it failed. The first call records what it launches.
     fn has_moved_on(&self, id: &PoolId<'_>, failed: &mut FailedImage) -> bool {
         let Some(pool) = self.inventory.groups.get(&*id.name).map(Pool::of_group).filter(|it| it.id() == *id)
         else {
@@ -83,7 +83,7 @@ impl Fleet<'_> {
         *launch != target && !is_only_unreadable
     }
 
-    /// Maintenance that is under an hour away takes the node in any case.
+    /// Returns a blocker if this cause would launch an image that has failed. Urgent maintenance is not held.
     pub(super) fn by_failed_image(
         &self,
         failures: &FailedImages,

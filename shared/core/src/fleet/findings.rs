@@ -14,13 +14,13 @@ use crate::{
     record::{Cause, Outcome, Status},
 };
 
-/// Health causes that come from EC2's scheduled events have keys that start like this.
+/// The key prefix of the Health causes that come from EC2's scheduled events.
 const FROM_EC2: &str = "ec2:";
-/// Health and EC2 do not close an event at the same moment.
+/// How long EC2 may still list an event after Health has closed it.
 const CLOSURE_LAG: SignedDuration = minutes(10);
-/// Maintenance is over this long after its window opened, even if its closure was lost.
+/// How long after its window opened maintenance counts as over, even if its closure was lost.
 const MAINTENANCE_OVER_AFTER: SignedDuration = minutes(3 * 24 * 60);
-/// An instance that is first missed within this time of its join timeout never joined.
+/// The longest expected time between sweeps. An instance first missed within it of its join timeout never joined.
 const SWEEP_GAP: SignedDuration = minutes(3);
 
 impl Fleet<'_> {
@@ -53,7 +53,7 @@ impl Fleet<'_> {
         }
     }
 
-    /// Checks a record that no reconcile is looking after against its instance.
+    /// Checks a record that is not active against its instance, and requeues or withdraws its causes.
     fn review(&self, status: &mut Status, machine: Option<&Machine<'_>>) {
         let machine = machine.filter(|machine| machine.instance.state.is_up());
         let has_a_future = machine.is_some() || status.outstanding_surge().is_some();
@@ -136,7 +136,7 @@ impl Fleet<'_> {
         }
     }
 
-    /// Uses Health's codes, so that one timing in the policy serves both sources.
+    /// Turns a scheduled event into a cause with Health's code, so that one timing in the policy serves both sources.
     fn health_cause(&self, event: &ScheduledEvent) -> Cause {
         let code = match event.code.as_str() {
             "instance-retirement" => "AWS_EC2_INSTANCE_RETIREMENT_SCHEDULED",
@@ -166,8 +166,8 @@ impl Fleet<'_> {
         )
     }
 
-    /// The cause is raised when a fault is first seen, and keeps the time: a condition's own restarts whenever it
-    /// flaps between False and Unknown. Returns whether the record can simply go, since a blip is no history.
+    /// Raises, updates or withdraws the `Repair` cause. It keeps the time of the first fault, since a condition's own
+    /// restarts when it flaps. Returns whether the record can be deleted: its only fault cleared before it was due.
     fn find_unhealthy(&self, status: &mut Status, machine: &Machine<'_>) -> bool {
         let is_repair = |cause: &Cause| cause.kind == CauseKind::Repair;
         if machine.rules.repair.mode == Mode::Ignore {

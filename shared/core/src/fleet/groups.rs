@@ -5,11 +5,11 @@ use std::{cmp::Reverse, collections::BTreeMap};
 use super::{Fleet, Machine, Records};
 use crate::{CauseKind, fleet::summary::GroupSummary, pool::PoolId, record::blocker::Reason, text::clip};
 
-/// The Lease that carries the summary has room for only so many.
+/// The most groups that the summary lists, since its Lease has limited room.
 const LISTED: usize = 300;
 
 impl Fleet<'_> {
-    /// By name. Of too many, those with no work are left out.
+    /// Returns each group's summary, sorted by name. If there are too many, those with no work are left out first.
     pub(super) fn groups(&self, records: &Records) -> Vec<GroupSummary> {
         let (ledger, mut by_pool) = (self.ledger(records), BTreeMap::<_, Vec<&Machine<'_>>>::new());
         for machine in self.machines.values() {

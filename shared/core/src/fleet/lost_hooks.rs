@@ -16,12 +16,12 @@ use crate::{
     seconds,
 };
 
-/// The group may still show an instance as waiting after our answer.
+/// How long the group may still show an instance as waiting after our answer.
 const ANSWER_LAG: SignedDuration = seconds(30);
 
 impl Inventory {
-    /// A group does not list its warm pool, nor an instance that waits in a hook on its way there, even one
-    /// that has gone down meanwhile.
+    /// Returns the instances that have a group's tag but are not among its members. A group does not list its warm
+    /// pool, nor an instance that waits in a hook on its way there, even one that has gone down meanwhile.
     pub fn unlisted_members(&self) -> Vec<InstanceId> {
         let members = self.groups.values().flat_map(|group| &group.members);
         let listed: BTreeSet<_> = members.map(|member| &member.id).collect();
@@ -29,7 +29,7 @@ impl Inventory {
         unlisted.map(|instance| instance.id.clone()).collect()
     }
 
-    /// The group's members, listed or not, that wait in some hook and may be ours.
+    /// Returns the group's members, listed or not, that wait in some hook and may be ours.
     pub fn waiting_in_hooks<'a>(
         &self,
         scope: &Scope,
@@ -43,8 +43,8 @@ impl Inventory {
     }
 }
 
-/// The lifecycle state does not say which hook waits, so each of ours that could gets a notice. Its heartbeat then
-/// shows whether it does.
+/// Returns a notice for each of our hooks that may hold the member and is on no record. The lifecycle state does not
+/// say which hook waits; a heartbeat then shows it.
 pub fn lost_hooks(
     scope: &Scope,
     member: &Member,

@@ -81,7 +81,7 @@ impl Inventory {
 }
 
 impl<'a> Machine<'a> {
-    /// Running, and neither launching, leaving, in Standby nor in a warm pool.
+    /// Whether it is running, and neither launching, leaving, in Standby nor in a warm pool.
     pub fn in_service(&self) -> bool {
         self.instance.state == InstanceState::Running
             && self.member.map_or(self.instance.group().is_none(), |member| member.lifecycle.in_service())
@@ -105,7 +105,7 @@ impl<'a> Machine<'a> {
         self.pool()?.drift(self.member, Some(self.instance), templates)
     }
 
-    /// What to call it in a command.
+    /// Returns the name to use in a command: its Node's, or else its instance id.
     pub fn name(&self) -> &str {
         self.node.map_or(self.instance.id.as_str(), |node| &node.name)
     }

@@ -61,7 +61,7 @@ use crate::{
 };
 
 const QUEUED_A_SWEEP: usize = 250;
-/// The Lease that carries the summary has room for only so many objects of a kind.
+/// The most objects of one kind that the summary names, since its Lease has limited room.
 const NAMED: usize = 20;
 const STUCK_AFTER: SignedDuration = minutes(15);
 const UNREPAIRED_AFTER: SignedDuration = minutes(30);
@@ -91,13 +91,13 @@ pub struct Readings {
     pub pods: Option<PodCensus>,
     pub pending_pods: Option<Vec<Pod>>,
     pub pools: Option<Vec<NodePool>>,
-    /// `Err` says why they could not be read.
+    /// The pinned volumes, or why they could not be read.
     pub volumes: Option<Result<PinnedVolumes, String>>,
     /// The pods that hold up someone else's drain, by node.
     pub held_pods: Option<BTreeMap<String, Vec<Blocker>>>,
     /// What else, if anything, is replacing the instances of each group that was asked about.
     pub other_work: BTreeMap<String, Option<&'static str>>,
-    /// By group: read afresh for those being rolled, and lately for the others.
+    /// The launch templates by group: read afresh for those being rolled, and recently for the others.
     pub launch_templates: BTreeMap<String, Vec<LaunchTemplate>>,
     /// By roll, the pods on its new nodes, and the siblings of those that are not Ready.
     pub pods_on_new_nodes: BTreeMap<String, Vec<Pod>>,
@@ -117,7 +117,7 @@ pub struct PinnedVolumes {
 }
 
 impl PinnedVolumes {
-    /// Also leaves out the volumes that go with these pods.
+    /// Adds these pods' claims, and drops their ephemeral volumes.
     pub fn add_claims_of(&mut self, pods: &[Pod]) {
         let ephemeral: BTreeSet<_> = pods.iter().flat_map(Pod::ephemeral_claim_names).collect();
         self.volumes.retain(|volume| !ephemeral.contains(&volume.claim));
@@ -149,7 +149,7 @@ struct Records {
     all: BTreeMap<InstanceId, Record>,
     admitted: BTreeSet<InstanceId>,
     expired: BTreeSet<InstanceId>,
-    /// These are not in `all`, and their instances are left alone.
+    /// The instances whose records cannot be decoded. They are not in `all`, and are left alone.
     unreadable: BTreeSet<InstanceId>,
 }
 
@@ -158,7 +158,7 @@ impl Records {
         self.all.get(id).map(|record| &record.status)
     }
 
-    /// Rolls can queue thousands of nodes at once. Those that do not start now lose nothing by a later record.
+    /// Leaves new queued Roll records beyond `QUEUED_A_SWEEP` to a later sweep. A Roll can queue thousands at once.
     fn put_off_new_ones(&mut self) {
         let mut queued = 0;
         self.all.retain(|id, Record { version, status, .. }| {
@@ -170,7 +170,7 @@ impl Records {
         });
     }
 
-    /// A record that gains no cause is not stored.
+    /// Returns the instance's status, from a blank record if it has none. One that gains no cause is not stored.
     fn status_mut(&mut self, id: &InstanceId) -> &mut Status {
         &mut self.all.entry(id.clone()).or_insert_with(|| Record::blank(id.clone())).status
     }

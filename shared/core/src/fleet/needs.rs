@@ -13,7 +13,7 @@ use crate::{
     roll::Roll,
 };
 
-/// Most of it is needed only for a machine that may be admitted. A finding that is only reported needs nothing more.
+/// The optional reads of one sweep. Most are needed only for a machine that may be admitted.
 #[derive(Debug)]
 pub struct Needs<'a> {
     pub pods: bool,
@@ -22,17 +22,17 @@ pub struct Needs<'a> {
     pub volumes: bool,
     pub pauses: bool,
     pub zonal_shifts: bool,
-    /// The pods that hold up someone else's drain.
+    /// Whether to read the pods that hold up someone else's drain.
     pub held_pods: bool,
     pub gates: BTreeSet<Signal>,
-    /// To be asked whether something else is replacing their instances.
+    /// The groups to check for something else that is replacing their instances.
     pub groups: Vec<&'a Group>,
     /// The groups whose launch templates are needed: for a Roll, after a failed recovery, or to find drift.
     pub templates: Vec<&'a Group>,
 }
 
 impl<'a> Needs<'a> {
-    /// These are read first, since they decide the rest.
+    /// Whether to read EC2's instance statuses. They are read first, since they decide the rest.
     pub fn instance_statuses(machines: &Machines<'_>) -> bool {
         machines
             .values()
@@ -102,7 +102,7 @@ fn may_start_by(Record { spec, status, .. }: &Record, machine: &Machine<'_>) -> 
         || (repairs && status.has(CauseKind::Repair))
 }
 
-/// One that is due at once.
+/// Whether this sweep may give the machine a cause that is due at once.
 fn may_gain_a_cause(machine: &Machine<'_>, rolls: &[Roll]) -> bool {
     let rules = &machine.rules;
     (rules.repair.mode == Mode::Act && !machine.is_ready())

@@ -11,7 +11,7 @@ use crate::{
     text::printable,
 };
 
-/// To be sent once `after` has been stored in place of `before`.
+/// Returns the notifications to send once `after` has been stored in place of `before`.
 pub fn roll_news(before: &Roll, after: &Roll, now: Timestamp) -> Vec<Notification> {
     let has_become = |phase| before.status.phase != phase && after.status.phase == phase;
     let has_stalled = after.status.phase == RollPhase::Pending && after.is_stalled() && !before.is_stalled();
@@ -32,7 +32,7 @@ pub fn roll_news(before: &Roll, after: &Roll, now: Timestamp) -> Vec<Notificatio
     news.into_iter().flatten().map(notification).collect()
 }
 
-/// The circuit breakers, unreadable objects, pods left detached and drift that the last sweep did not have.
+/// Returns a notification for each circuit breaker, unreadable object, detached pod and drift that is new.
 pub fn fleet_news(summary: &FleetSummary, last: &FleetSummary, rolls: &[Roll]) -> Vec<Notification> {
     let now = summary.swept_at;
     let finding = |message: &String| Notification::of_fleet(NotificationKind::Finding, message.clone(), now);

@@ -16,7 +16,7 @@ pub fn cordoned_nodes<'a>(machines: &Machines<'a>) -> BTreeSet<&'a String> {
     nodes.filter(|node| node_changes::cordoned_by_another(node)).map(|node| &node.name).collect()
 }
 
-/// Those in which a PDB allows nothing, or may overlap with another.
+/// Returns the namespaces in which a PDB allows nothing, or may overlap with another.
 pub fn namespaces_to_read(pdbs: &[Pdb]) -> BTreeSet<&String> {
     let may_overlap =
         |namespace: &String| pdbs.iter().filter(|pdb| pdb.name.namespace == *namespace).count() > 1;
@@ -35,7 +35,8 @@ pub fn lasting_blocker(pod: &Pod, pdbs: &[Pdb], peers: &[Pod], now: Timestamp) -
         .filter(|blocker| matches!(blocker.reason, PdbNeverAllows | PdbsOverlap | PdbHeldByUnreadyPods))
 }
 
-/// EKS's cordons in a zonal shift mean the pods to stay, and cannot be told from anyone else's.
+/// Returns `held`, emptied during a cluster's zonal shift, or `None` if there is a cordon and shifts are unreadable.
+/// EKS's cordons for a shift are not drains, and cannot be told from anyone else's.
 pub fn outside_zonal_shifts(
     held: Option<BTreeMap<String, Vec<Blocker>>>,
     machines: &Machines<'_>,

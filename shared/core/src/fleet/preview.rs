@@ -18,7 +18,7 @@ use crate::{
     },
 };
 
-/// Enough for a wait that is followed by a window and then by a Pause.
+/// The most blockers in a prospect: enough for a wait that is followed by a window and then by a Pause.
 const MOST_BLOCKERS: usize = 4;
 
 /// One reading of a cluster, which can be asked about any number of its machines.
@@ -27,7 +27,7 @@ pub struct Preview<'a> {
     policy: &'a Policy,
     inventory: Inventory,
     readings: Readings,
-    /// By node.
+    /// The pods by node.
     pods: BTreeMap<String, Vec<PodBrief>>,
 }
 
@@ -41,7 +41,7 @@ pub struct Prospect {
 }
 
 impl<'a> Preview<'a> {
-    /// `pods` has at least those on the nodes to be asked about, and those that wait for a node.
+    /// Builds a preview. `pods` must include those on the nodes to be asked about, and those that wait for a node.
     pub fn new(
         now: Timestamp,
         policy: &'a Policy,
@@ -72,12 +72,12 @@ impl<'a> Preview<'a> {
         self
     }
 
-    /// For a request that a person made now.
+    /// Returns the prospect of a manual request made now.
     pub fn request(&mut self, machine: &Machine<'_>) -> Prospect {
         self.prospect(machine, Cause::new(CauseKind::Manual, "", self.now), &Records::default())
     }
 
-    /// For the causes that a sweep would find, and those that it would if their mode were not `Ignore`.
+    /// Returns the prospect of each cause that a sweep would find, or would if its mode were not `Ignore`.
     pub fn findings(&mut self, machine: &Machine<'_>, record: Option<Record>) -> Vec<Prospect> {
         let looking =
             with_rules(machine, |rules| (rules.repair.mode, rules.empty.mode) = (Mode::Report, Mode::Report));
@@ -88,13 +88,13 @@ impl<'a> Preview<'a> {
         causes.into_iter().map(|cause| self.prospect(machine, cause, &records)).collect()
     }
 
-    /// What keeps an empty node, and what still would under `empty.mode: Act`. A pending pod keeps only the first
-    /// node that it fits, as in a sweep.
+    /// Returns what keeps an empty node, and what still would under `empty.mode: Act`. A pending pod keeps only the
+    /// first node that it fits, as in a sweep.
     pub fn while_empty(&mut self, machine: &Machine<'_>, record: Option<Record>) -> Vec<Blocker> {
         let records = only(record);
         let open = records.status(&machine.instance.id).filter(|status| !status.is_finished());
         let found = open.and_then(|status| status.cause_of(CauseKind::Empty));
-        // A sweep also knows what AWS and the rest of the fleet have against it.
+        // The stored blockers also cover AWS and the rest of the fleet.
         let mut blockers = match open.filter(|status| found.is_some() || status.is_active()) {
             Some(status) if status.is_active() => return status.blockers.clone(),
             Some(status) => status.blockers.clone(),

@@ -1,4 +1,4 @@
-//! What counts as an unhealthy node. The sweep finds by it, and a reconcile checks by it again before acting.
+//! What counts as an unhealthy node. The sweep finds nodes by it, and a reconcile checks again before acting.
 
 use jiff::{SignedDuration, Timestamp};
 
@@ -18,7 +18,7 @@ pub const STATUS_CHECK: &str = "status-check";
 const NOT_READY: &str = "not-ready";
 const CONDITION: &str = "condition";
 
-/// So many launches in a row that never join mean that the next would not either.
+/// The number of failures to join in a row that stops repair in a group, since the next launch would fail too.
 pub const MAX_FAILED_JOINS: usize = 3;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -49,7 +49,7 @@ impl ConditionPreset {
     }
 }
 
-/// It has not been Ready yet, and still has time.
+/// Whether the instance has not been a Ready node since it started, and its join timeout has not passed.
 pub fn is_booting(instance: &Instance, node: Option<&Node>, rules: &Rules, now: Timestamp) -> bool {
     let never_ready = |node: &Node| {
         let is_new = |since| node.silent_since().is_none() && since <= node.created_at + seconds(2);
@@ -64,7 +64,7 @@ pub fn is_of_working_node(key: &str) -> bool {
     matches!(key, CONDITION | STATUS_CHECK)
 }
 
-/// What is wrong with the node, due or not. The fault that falls due first comes first.
+/// Returns the node's faults, due or not, in the order in which they fall due.
 pub fn unhealthy_conditions(
     instance: &Instance,
     node: Option<&Node>,
@@ -117,7 +117,7 @@ pub fn unhealthy_conditions(
     unhealthy_conditions
 }
 
-/// How long the condition is tolerated. `None`: it is no fault. The rules for its type replace any preset's.
+/// Returns how long the condition is tolerated, or `None` if it is no fault. Rules for its type replace any preset.
 fn toleration(condition: &NodeCondition, repair: &RepairRules) -> Option<SignedDuration> {
     let of_type = || repair.conditions.iter().filter(|rule| rule.kind == condition.kind);
     let lists_reason =
@@ -133,7 +133,7 @@ fn toleration(condition: &NodeCondition, repair: &RepairRules) -> Option<SignedD
     matching.map(|rule| rule.after.unwrap_or(repair.after).0).min()
 }
 
-/// How many of a group's instances have failed to join since one last did.
+/// Returns how many of a group's instances have failed to join since one last joined.
 pub fn failed_joins<'a>(
     records: impl Iterator<Item = &'a Record>,
     pool: &PoolId<'_>,

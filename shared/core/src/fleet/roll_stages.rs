@@ -13,10 +13,10 @@ use crate::{
     text::{clip, moment, printable},
 };
 
-/// Keeps the Roll small.
+/// The most workloads that a Roll watches, which keeps the resource small.
 const WATCHED_WORKLOADS: usize = 300;
 
-/// The group's instances in service that have started since the roll did, and that it is not to replace.
+/// Returns the group's instances in service that have started since the roll did, and that it is not to replace.
 pub fn new_machines<'a, 'b>(
     roll: &Roll,
     old: &[RollInstance],
@@ -45,7 +45,7 @@ fn is_bad_release(pod: &Pod, workload: &WorkloadRef, pods: &[Pod], new: &[&Machi
 }
 
 impl Fleet<'_> {
-    /// Returns why the roll must halt.
+    /// Advances the roll through its stages. Returns why it must halt, if it must.
     pub(super) fn step_stages(&self, roll: &mut Roll, records: &Records) -> Option<String> {
         self.note_moved_workloads(roll, records);
         while let Some((number, stage)) = roll.stage().map(|(number, stage)| (number, stage.clone())) {
@@ -70,7 +70,7 @@ impl Fleet<'_> {
         None
     }
 
-    /// The stage's instances have gone, and there is a new node to watch, unless none is on its way.
+    /// Whether the stage's instances have gone, and there is a new node to watch, unless none is on its way.
     fn has_replaced(&self, roll: &Roll, number: u32) -> bool {
         let instances = &roll.status.instances;
         let count = |state| instances.iter().filter(|instance| instance.state == state).count();
@@ -93,7 +93,7 @@ impl Fleet<'_> {
         repair::is_booting(machine.instance, machine.node, &machine.rules, self.now)
     }
 
-    /// Those that a drain has found Ready on an old node, or that are Ready on a new one.
+    /// Adds to `status.moved` the workloads that a drain found Ready on an old node, or that are Ready on a new one.
     fn note_moved_workloads(&self, roll: &mut Roll, records: &Records) {
         if !roll.watches_new_nodes() {
             return;
@@ -152,7 +152,7 @@ impl Fleet<'_> {
         })
     }
 
-    /// The phase and the words for a roll that stands between two stages.
+    /// Returns the phase and the message for a roll that waits between two stages.
     pub(super) fn wait_at_stage(&self, roll: &Roll) -> Option<(RollPhase, String)> {
         let ((number, stage), soak) = roll.stage().zip(roll.status.soak)?;
         Some(if self.now < soak.until {

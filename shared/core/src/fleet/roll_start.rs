@@ -22,7 +22,7 @@ pub struct RollStart<'a> {
 }
 
 impl<'a> RollStart<'a> {
-    /// The group to ask AWS about for [`Self::begin`]. `None`: the Roll's status now says why it waits or is refused.
+    /// Returns the group to read for [`Self::begin`]. If `None`, the Roll's status says why it waits or is refused.
     pub fn group_of(&self, roll: &mut Roll) -> Option<&'a Group> {
         let (name, precedence) = (&roll.spec.group, roll::precedence(roll, self.rolls));
         if let Precedence::Waits(why) | Precedence::Stalled(why) = &precedence {
@@ -70,7 +70,7 @@ impl<'a> RollStart<'a> {
         Ok(())
     }
 
-    /// By its own name, or its managed node group's.
+    /// Returns the group that Offramp manages under this name: its own, or its managed node group's.
     fn managed_group(&self, name: &str) -> Option<&'a Group> {
         let Inventory { groups, instances, .. } = self.inventory;
         let group = groups.get(name).or_else(|| groups.values().find(|it| it.node_group() == Some(name)))?;

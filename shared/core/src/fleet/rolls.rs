@@ -1,4 +1,4 @@
-//! Steps each roll. A roll only hands out causes and keeps score, by instance and never by a count of nodes.
+//! Steps each roll. A roll only raises causes and tracks progress, by instance and never by a count of nodes.
 
 use super::{Fleet, Machine, Records, new_machines};
 use crate::{
@@ -11,7 +11,7 @@ use crate::{
     text::{clip, count, some_of},
 };
 
-/// The harm of an instance that has gone, until a record says how.
+/// The `harm` of an instance that has gone, until its record says how it left.
 const UNSEEN: &str = "it left before Offramp could drain it";
 
 impl Fleet<'_> {
@@ -56,7 +56,7 @@ impl Fleet<'_> {
         // With a start in the future, nothing would count as having happened since.
         roll.status.started_at = roll.status.started_at.min(Some(self.now));
         roll.status.resumed_at = roll.status.resumed_at.min(Some(self.now));
-        // A request from before a halt is no answer to it.
+        // A resume that was asked for before a halt does not end that halt.
         roll.status.resumes =
             roll.spec.resumes.filter(|_| roll.status.halted.is_none()).or(roll.status.resumes);
         for instance in instances.iter_mut().filter(|instance| instance.is_open()) {
@@ -86,7 +86,7 @@ impl Fleet<'_> {
 
         let mut is_tidy = !records.all.iter().any(|(id, record)| {
             let status = &record.status;
-            // An unused replacement that is held for good says so itself.
+            // An unused replacement that is held for good reports that on its own record.
             let is_held = |machine| !status.is_active() && self.lasting_mark(status, machine).is_some();
             status.group.as_ref() == Some(&roll.spec.group)
                 && status.outstanding_surge().is_some()
@@ -217,7 +217,7 @@ impl Fleet<'_> {
         mark.filter(|_| has_lasted).map(ToString::to_string)
     }
 
-    /// A new instance that never joined, which is how a bad launch shows where the policy drains first.
+    /// Returns why to halt if a new instance never joined, which is how a bad launch shows under `DrainFirst`.
     fn failed_launch(&self, roll: &Roll, instances: &[RollInstance]) -> Option<String> {
         let mut new = new_machines(roll, instances, self.machines).into_iter();
         let failed = new.find(|machine| {
@@ -227,7 +227,7 @@ impl Fleet<'_> {
         is_needed.then(|| format!("the new instance {} never joined the cluster", failed.instance.id))
     }
 
-    /// As a warm pool hands out, which a new template leaves as it is.
+    /// Returns why to halt if a new instance is outdated itself, as one from a warm pool can be.
     fn outdated_replacement(&self, roll: &Roll) -> Option<String> {
         let templates = self.readings.launch_templates.get(&roll.spec.group)?;
         let new = new_machines(roll, &roll.status.instances, self.machines);
@@ -241,7 +241,7 @@ impl Fleet<'_> {
         })
     }
 
-    /// Which nodes are new, and how to go on or back.
+    /// Records the new instances of a halted roll, and returns the text that says how to resume or roll back.
     fn way_out(&self, roll: &mut Roll) -> String {
         let new = new_machines(roll, &roll.status.instances, self.machines);
         roll.status.new_instances = new.iter().map(|machine| machine.instance.id.clone()).collect();

@@ -5,7 +5,7 @@ use jiff::SignedDuration;
 use super::{Fleet, NAMED, Needs};
 use crate::{fleet::summary::FleetSummary, minutes, text::moment};
 
-/// A read that fails for a sweep or two is no news.
+/// How long the status checks may go unread before the summary warns of it.
 const LASTING: SignedDuration = minutes(3);
 
 impl Fleet<'_> {

@@ -12,11 +12,11 @@ use crate::{
     record::{Entry, EntryKind, Outcome, Record},
 };
 
-/// A worker's invocation and a sweep's together are shorter, so the sweep has read each entry of this age.
+/// The time within which a sweep has read any timeline entry. It exceeds a worker's run plus a sweep's.
 const STORED_WITHIN: SignedDuration = minutes(2);
 const TRIM_EVERY: SignedDuration = minutes(60);
 
-/// Held to admit voluntary retirements and to change a group's capacity.
+/// The Lease that is held to admit voluntary retirements and to change a group's capacity.
 pub const FLEET_LEASE: &str = "fleet";
 
 #[skip_serializing_none]
@@ -31,10 +31,10 @@ pub struct FleetSummary {
     pub active_retirements: usize,
     pub queued_retirements: usize,
     pub blocked_drains: usize,
-    /// Blocked for 15 minutes or more.
+    /// The drains that have been blocked for 15 minutes or more.
     pub stuck_drains: usize,
     pub unhealthy_nodes: usize,
-    /// Due for repair for 30 minutes and not being repaired.
+    /// The nodes that have been due for repair for 30 minutes and are not being repaired.
     pub unrepaired_nodes: usize,
     pub empty_nodes: usize,
     pub brakes: Vec<CircuitBreaker>,
@@ -46,7 +46,7 @@ pub struct FleetSummary {
     pub left_detached: BTreeMap<String, String>,
     /// Since when EC2's status checks and scheduled events could not be read.
     pub status_checks_unread_since: Option<Timestamp>,
-    /// That, once it has lasted, and the nodes that fail a check which starts no repair.
+    /// Warnings that status checks have long gone unread, or that a node fails a check which starts no repair.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub status_check_warnings: Vec<String>,
     /// The groups that have outdated instances.
@@ -60,7 +60,7 @@ pub struct FleetSummary {
 }
 
 impl FleetSummary {
-    /// From the Lease's note. `None` if there is none, or it cannot be decoded.
+    /// Decodes the Lease's note. `None` if there is none, or it cannot be decoded.
     pub fn from_note(note: Option<&str>) -> Option<Self> {
         serde_json::from_str(note?).ok()
     }
@@ -105,7 +105,7 @@ pub struct GroupSummary {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Totals {
-    /// Timeline entries up to this time are counted.
+    /// The time up to which timeline entries are counted.
     pub until: Timestamp,
     pub retirements: Vec<Total>,
     pub pods_forced: u64,
@@ -157,7 +157,7 @@ pub struct CircuitBreaker {
 }
 
 impl CircuitBreaker {
-    /// Returns one for a pool or, with none, for the whole cluster.
+    /// Returns a circuit breaker for a pool or, with none, for the whole cluster.
     pub(crate) fn on(pool: Option<&PoolId<'_>>, kind: CircuitBreakerKind, message: String) -> Self {
         let (scope, scope_kind) = pool.map(|pool| (pool.name.to_string(), pool.kind)).unzip();
         Self { kind, scope, scope_kind: scope_kind.unwrap_or_default(), message }

@@ -12,7 +12,7 @@ use crate::{
 };
 
 impl Fleet<'_> {
-    /// None of them holds a machine that AWS is about to stop.
+    /// Returns the decision of a zonal shift, Pause or gate that holds this cause. None holds urgent maintenance.
     pub(super) fn by_outside_switches(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Decision> {
         if cause.is_urgent(self.now) {
             return None;
@@ -25,7 +25,7 @@ impl Fleet<'_> {
         by_shift.or_else(|| self.by_pauses(machine, cause)).or_else(|| self.by_gates(machine, cause))
     }
 
-    /// The impaired zone's pods are meant to stay, and the other zones need all that they have.
+    /// Holds the machine during a zonal shift. The impaired zone's pods must stay, and other zones need every node.
     fn by_zonal_shift(&self, machine: &Machine<'_>) -> Option<Decision> {
         let why = match &self.readings.zonal_shifts {
             None => return Some(Decision::Unknown),

@@ -17,11 +17,11 @@ use crate::{
 };
 
 const KEPT_FOR: SignedDuration = minutes(24 * 60);
-/// Each sweep and each change of capacity lists all Retirements, so only this many finished ones stay for a day.
+/// The most finished Retirements that stay for a day, since each sweep and each change of capacity lists them all.
 const FINISHED_IN_SIGHT: usize = 1_000;
 const CROWDED_KEPT_FOR: SignedDuration = minutes(60);
 const EXPIRED_A_SWEEP: usize = 1_000;
-/// A record with no status was left by a crash between its two writes.
+/// How long a record with no status is kept. A crash between its two writes leaves one.
 const BLANK_KEPT_FOR: SignedDuration = minutes(10);
 /// How long the inventory may go on showing an instance in service after it has left.
 const INVENTORY_LAG: SignedDuration = minutes(2);
@@ -96,8 +96,8 @@ impl Fleet<'_> {
         }
     }
 
-    /// The nodes were read before the records, and a reconcile stores its record before it changes a node. So a
-    /// change that no record here accounts for is truly left over.
+    /// Returns the nodes whose marks must change, each before and after. Nodes were read before the records, and a
+    /// reconcile stores its record before it changes a node, so a mark that no record accounts for is left over.
     pub(super) fn node_changes(&self, records: &Records) -> Vec<(Node, Node)> {
         let statuses = records.all.values().map(|record| &record.status);
         let replacing = statuses.filter(|status| status.is_active() && status.outcome().is_none());
@@ -141,8 +141,8 @@ impl Fleet<'_> {
         self.inventory.nodes.iter().filter(worth_a_look).filter_map(change).collect()
     }
 
-    /// The pods that it gave up for would otherwise have successors there by its next try. After a failed recovery,
-    /// pods are meant to come back to it.
+    /// Whether a voluntary cause waits for a retry, so that the node is tainted to keep new blocking pods off it. False
+    /// after a failed recovery, when pods are meant to come back to it.
     fn awaits_another_try(&self, status: &Status) -> bool {
         let is_put_off = |cause| status.retry_at(cause, self.now).is_some();
         status.failed_image.is_none()
@@ -160,7 +160,7 @@ impl Fleet<'_> {
                 machine.instance.launched_at > at || self.now >= at + INVENTORY_LAG
             }
             (Some(_), _) => true,
-            // It is no longer ours, or no longer there. Its kubelet tells which.
+            // It is either unmanaged or gone. Its kubelet tells which.
             (None, _) => {
                 node.is_ready() && !node.deleting && ending.is_none_or(|(_, outcome, _)| outcome.stays())
             }

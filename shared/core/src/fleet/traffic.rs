@@ -13,7 +13,7 @@ use crate::{
     seconds,
 };
 
-/// Held to read the load balancers for everyone. Its note is the reading.
+/// The Lease that is held to read the load balancers for all retirements. Its note is the reading.
 pub const TRAFFIC_LEASE: &str = "traffic";
 
 /// The note on the traffic Lease.
@@ -26,14 +26,14 @@ pub struct TrafficReading {
     pub instances: BTreeMap<InstanceId, TargetHealth>,
 }
 
-/// An instance's place in the load balancers. Each field names one target group of which it holds.
+/// An instance's state in the load balancers. Each field names one target group in which it has that state.
 #[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct TargetHealth {
     pub serving: Option<String>,
     pub draining: Option<String>,
-    /// No healthy target would be left if the retiring instances went.
+    /// A target group that would have no healthy target left if the retiring instances went.
     pub last_healthy: Option<String>,
 }
 
@@ -43,7 +43,7 @@ impl TargetHealth {
     }
 }
 
-/// The pause between two readings, which keeps within the API's rate however many groups there are.
+/// Returns the pause between two readings, which keeps within the API's rate however many groups there are.
 pub fn pause_between_readings(target_groups: usize) -> SignedDuration {
     SignedDuration::from_millis(target_groups as i64 * 60).max(seconds(1))
 }

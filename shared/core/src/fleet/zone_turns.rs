@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 use super::{Machine, Machines, Records};
 use crate::{pool::PoolId, record::Status};
 
-/// By group and zone.
+/// The number of retirements and of instances in each zone of each group.
 #[derive(Default)]
 pub(super) struct ZoneTurns<'a>(BTreeMap<(Option<PoolId<'a>>, &'a str), Zone>);
 

@@ -5,10 +5,10 @@ use crate::kubernetes::{
     node_changes::{NO_DISRUPTION_ANNOTATION, NO_SCALE_DOWN_ANNOTATION, NodeChange},
 };
 
-/// A person sets this on a node to ask for its retirement. The value is the reason.
+/// The annotation that a person sets on a node to ask for its retirement. The value is the reason.
 pub const RETIRE_ANNOTATION: &str = "offramp/retire";
 pub const DO_NOT_REPAIR: &str = "karpenter.sh/do-not-repair";
-/// With a name after it, another party's annotation that holds a node's drain or termination.
+/// The prefix of the annotations with which other parties hold a node's drain or termination.
 pub const HOLD_PREFIX: &str = "hold.offramp/";
 
 /// The step of a retirement that waits for a hold.
@@ -18,7 +18,7 @@ pub enum HeldStep {
     Terminate,
 }
 
-/// The keys of the node's holds. A value that names neither step holds the earlier one.
+/// Returns the key of each hold on the node, and the step that it holds: the drain, unless the value is `terminate`.
 pub fn holds(node: &Node) -> impl Iterator<Item = (&str, HeldStep)> {
     node.annotations.iter().filter(|(key, _)| key.starts_with(HOLD_PREFIX)).map(|(key, value)| {
         let is_later = value.trim().eq_ignore_ascii_case("terminate");
@@ -30,7 +30,7 @@ pub fn vetoes_repair(node: &Node) -> bool {
     node.annotations.get(DO_NOT_REPAIR).is_some_and(|value| value.eq_ignore_ascii_case("true"))
 }
 
-/// The key of the annotation with which someone asks to leave this node be.
+/// Returns the key of the node's do-not-disrupt annotation, unless Offramp set it itself.
 pub fn do_not_disrupt(node: &Node) -> Option<&'static str> {
     [
         ("offramp/do-not-disrupt", None),

@@ -93,7 +93,7 @@ pub enum Refusal {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Lease {
     pub name: String,
-    /// Absent until it is first stored.
+    /// Its `resourceVersion`. Absent until it is first stored.
     pub version: Option<String>,
     pub holder: Option<String>,
     /// `renewTime` plus `leaseDurationSeconds`.
@@ -108,8 +108,8 @@ pub struct Lease {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Event {
     pub about: Subject,
-    /// Tells this event from others about the same object. It is part of the Event's name, so writing the
-    /// same one twice has no effect. Lower-case letters, digits and dashes.
+    /// The part of the Event's name that tells it from others about the same object, so that writing it twice has no
+    /// effect. It has only lower-case letters, digits and dashes.
     pub key: String,
     pub warning: bool,
     pub reason: String,

@@ -9,7 +9,7 @@ use crate::{InstanceId, Labels};
 
 pub const NODE_GROUP_LABEL: &str = "eks.amazonaws.com/nodegroup";
 pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
-/// Both a node label and an instance tag.
+/// The key of the node label, and of the instance tag, that names a Karpenter NodePool.
 pub const KARPENTER_POOL: &str = "karpenter.sh/nodepool";
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -18,7 +18,7 @@ pub struct Node {
     pub uid: String,
     /// Its `resourceVersion`.
     pub version: String,
-    /// From `spec.providerID`, the only thing that ties a node to an instance.
+    /// The instance in `spec.providerID`, the only thing that ties a node to an instance.
     pub instance: Option<InstanceId>,
     pub created_at: Timestamp,
     pub deleting: bool,
@@ -31,7 +31,7 @@ pub struct Node {
     pub allocatable: Resources,
 }
 
-/// Taints are written back as a whole list, so every field of another party's taint is kept.
+/// A node's taint. Taints are written back as a whole list, so every field is kept.
 #[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -65,8 +65,8 @@ impl Node {
         self.condition("Ready").is_some_and(|ready| ready.status == "True")
     }
 
-    /// Of an instance's Nodes, the greatest by this is the one that its kubelet serves. An instance has several
-    /// when it has registered again under another name.
+    /// Returns a sort key that is greatest for the Node that an instance's kubelet serves. An instance has several
+    /// Nodes when it has registered again under another name.
     pub fn liveness(&self) -> (bool, bool, Timestamp, &str) {
         (self.is_ready(), self.silent_since().is_none(), self.created_at, &self.name)
     }
@@ -76,7 +76,7 @@ impl Node {
         (!self.is_ready()).then(|| since.unwrap_or(self.created_at))
     }
 
-    /// Since when its kubelet has not reported, and so confirms no pod's end.
+    /// Returns since when `Ready` has been `Unknown`: the kubelet does not report, and confirms no pod's termination.
     pub fn silent_since(&self) -> Option<Timestamp> {
         self.condition("Ready").filter(|ready| ready.status == "Unknown").and(self.unready_since())
     }
@@ -89,18 +89,18 @@ impl Node {
         self.taints.iter().any(|taint| taint.key == key)
     }
 
-    /// Karpenter has chosen it, and deletes it once its replacement is up.
+    /// Whether Karpenter is disrupting the node, and will delete it once its replacement is up.
     pub fn is_disrupted_by_karpenter(&self) -> bool {
         self.has_taint("karpenter.sh/disrupted") || self.has_taint("karpenter.sh/disruption")
     }
 
-    /// Taints that keep new pods away.
+    /// Returns the taints that keep new pods away.
     pub fn hard_taints(&self) -> impl Iterator<Item = &Taint> {
         self.taints.iter().filter(|taint| taint.effect != "PreferNoSchedule")
     }
 
-    /// Ready, uncordoned and with no hard taint that `other` lacks, so that `other`'s pods can move here.
-    /// Taints that Kubernetes or a drainer puts on a troubled node excuse nothing.
+    /// Whether the node is Ready, uncordoned and has no hard taint that `other` lacks, so that `other`'s pods can move
+    /// here. A startup, node-condition or drain taint disqualifies it even if `other` has that too.
     pub fn is_initialized_like(&self, other: Option<&Node>) -> bool {
         let transient = |key: &str| {
             key.contains("node.kubernetes.io/")
@@ -118,19 +118,19 @@ impl Node {
         self.is_ready() && !self.unschedulable && !self.deleting && taints.all(shared)
     }
 
-    /// Its extended resources, such as GPUs, which a device plugin adds some time after the node is Ready.
+    /// Returns its extended resources, such as GPUs, which a device plugin adds some time after the node is Ready.
     pub fn extended_resources(&self) -> impl Iterator<Item = &String> {
         self.allocatable.keys().filter(|name| name.contains('/') && !name.contains("kubernetes.io/"))
     }
 
-    /// The first of these resources of which it does not offer that much.
+    /// Returns the first resource of which the node has less allocatable than is wanted.
     pub fn lacks<'a>(&self, wanted: &'a Resources) -> Option<&'a str> {
         let is_short =
             |(name, amount): &(&String, &i64)| self.allocatable.get(*name).is_none_or(|has| has < amount);
         wanted.iter().find(is_short).map(|(name, _)| name.as_str())
     }
 
-    /// Auto Mode, Fargate and hybrid nodes are AWS's or the user's to manage.
+    /// Whether Offramp leaves the node alone: it has no EC2 instance, or is an Auto Mode, Fargate or hybrid node.
     pub fn is_out_of_scope(&self) -> bool {
         let compute = self.labels.get("eks.amazonaws.com/compute-type");
         self.instance.is_none()
@@ -138,7 +138,7 @@ impl Node {
     }
 }
 
-/// The Node that each instance's kubelet serves. An instance has several once it has registered under another name.
+/// Returns the Node that each instance's kubelet serves. An instance has several if it registered under another name.
 pub fn live_nodes<'a>(nodes: impl IntoIterator<Item = &'a Node>) -> BTreeMap<&'a InstanceId, &'a Node> {
     let mut live = BTreeMap::<_, &Node>::new();
     for node in nodes {
@@ -158,14 +158,14 @@ pub fn live_nodes<'a>(nodes: impl IntoIterator<Item = &'a Node>) -> BTreeMap<&'a
 pub struct NodePool {
     pub name: String,
     pub budgets: Vec<PoolBudget>,
-    /// A pool that has this keeps that many nodes, whatever the pods need.
+    /// The fixed number of nodes that a static pool keeps, whatever the pods need.
     pub replicas: Option<u32>,
     /// For each of its `limits`, how much is left.
     pub headroom: Resources,
 }
 
 impl NodePool {
-    /// Why Karpenter would launch no node like this one for pending pods, while it is still there.
+    /// Returns why Karpenter would not launch another node like this one for pending pods while this one exists.
     pub fn why_no_launch_beside(&self, node: &Node) -> Option<String> {
         let is_short =
             |(name, left): &(&String, &i64)| **left < node.allocatable.get(*name).map_or(1, |it| *it);
@@ -180,7 +180,7 @@ impl NodePool {
 pub struct PoolBudget {
     /// A count or a percentage, as written.
     pub nodes: String,
-    /// Such as `Empty`, `Drifted` or `Unhealthy`; none means all.
+    /// The reasons that it applies to, such as `Empty`, `Drifted` or `Unhealthy`. None means all.
     pub reasons: Vec<String>,
     /// A cron line in UTC. With `duration`, it says when the budget applies.
     pub schedule: Option<String>,

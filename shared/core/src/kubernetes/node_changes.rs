@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use crate::kubernetes::{Node, Taint};
 
-/// Lists the changes that Offramp made to a node.
+/// The annotation that lists the changes that Offramp made to a node.
 pub const CHANGES_ANNOTATION: &str = "offramp/marks";
 pub const RETIRING_TAINT: &str = "offramp/retiring";
 pub const NEXT_TAINT: &str = "offramp/next";
@@ -15,29 +15,29 @@ pub const OUT_OF_SERVICE_TAINT: &str = "node.kubernetes.io/out-of-service";
 pub const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 pub const NO_SCALE_DOWN_ANNOTATION: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
 pub const NO_DISRUPTION_ANNOTATION: &str = "karpenter.sh/do-not-disrupt";
-/// Keeps a value of [`EXCLUDE_LABEL`] that means false, while ours stands in for it.
+/// The annotation that saves a false value of [`EXCLUDE_LABEL`] while Offramp has overwritten it.
 const EXCLUSION_WAS_ANNOTATION: &str = "offramp/exclusion-was";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum NodeChange {
     Cordon,
     Retiring,
-    /// Out of the load balancers.
+    /// The label that takes the node out of the load balancers.
     Excluded,
     OutOfService,
     /// A soft taint on a node that waits its turn.
     Next,
-    /// Cluster Autoscaler leaves both nodes of a replacement alone.
+    /// The annotation that keeps Cluster Autoscaler from removing the old node or its replacement.
     NoScaleDown,
     NthSpot,
     NthRebalance,
     NthMaintenance,
     NthLifecycle,
-    /// Some of its pods may have been taken from their ReplicaSets, which a sweep then puts back.
+    /// A mark that some of its pods may be detached from their ReplicaSets, so that a sweep puts them back.
     DetachedPods,
-    /// AWS is about to take the machine, so other drains let its pods go first.
+    /// A mark that AWS is about to take the instance, so that other drains let its pods go first.
     Interrupted,
-    /// Karpenter leaves a drained node alone, so that there is one to back out to.
+    /// The annotation that keeps Karpenter from removing a drained node that a back-out may need.
     NoDisruption,
 }
 
@@ -50,13 +50,13 @@ enum Form {
     Taint { key: &'static str, value: Option<&'static str>, effect: &'static str },
 }
 
-/// The cordon keeps pods away. A hard taint would also keep out DaemonSet pods, such as a CSI node plugin
-/// that is replaced during the drain.
+/// Returns a `PreferNoSchedule` taint. The cordon keeps pods away; a hard taint would also keep out DaemonSet pods,
+/// such as a CSI node plugin that is replaced during the drain.
 const fn taint(key: &'static str) -> Form {
     Form::Taint { key, value: None, effect: "PreferNoSchedule" }
 }
 
-/// The names are stored on nodes and must stay as they are.
+/// Each change with its name and its form on the Node. The names are stored on nodes and must not change.
 const FORMS: [(NodeChange, &str, Form); 13] = [
     (NodeChange::Cordon, "cordon", Form::Cordon),
     (NodeChange::Retiring, "retiring", taint(RETIRING_TAINT)),
@@ -134,7 +134,7 @@ pub fn all() -> impl Iterator<Item = NodeChange> {
     FORMS.iter().map(|(change, ..)| *change)
 }
 
-/// The changes that Offramp made to this node.
+/// Returns the changes that Offramp made to this node.
 pub fn ours(node: &Node) -> NodeChanges {
     let listed = node.annotations.get(CHANGES_ANNOTATION).map_or("", String::as_str);
     FORMS
@@ -144,7 +144,7 @@ pub fn ours(node: &Node) -> NodeChanges {
         .collect()
 }
 
-/// The node with exactly these changes of ours, or `None` if it is that way already.
+/// Returns the node with exactly these changes of ours, or `None` if it is that way already.
 pub fn with_changes(node: &Node, wanted: &NodeChanges) -> Option<Node> {
     let held = ours(node);
     if held.is_empty() && wanted.is_empty() {
@@ -171,12 +171,12 @@ pub fn with_changes(node: &Node, wanted: &NodeChanges) -> Option<Node> {
     (changed != *node).then_some(changed)
 }
 
-/// Offramp drains it, or has.
+/// Whether Offramp is draining the node, or has drained it.
 pub fn is_retiring(node: &Node) -> bool {
     ours(node).iter().any(|change| matches!(change, NodeChange::Cordon | NodeChange::Retiring))
 }
 
-/// What lies ahead of a node's pods, from the soonest end to none.
+/// How long a node's pods can expect to stay, from the shortest time to the longest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Outlook {
     /// Offramp drains it, and has minutes at most.
@@ -209,7 +209,7 @@ impl Outlook {
     }
 }
 
-/// The service controller keeps a node in its load balancers if the label's value is one of Go's words for false.
+/// Whether the node is excluded from load balancers. The service controller ignores a label that parses as false.
 pub fn is_excluded(node: &Node) -> bool {
     node.labels
         .get(EXCLUDE_LABEL)
@@ -220,7 +220,7 @@ pub fn cordoned_by_another(node: &Node) -> bool {
     node.unschedulable && !NodeChange::Cordon.is_ours_on(node) && !is_in_impaired_zone(node)
 }
 
-/// EKS has cordoned it for a zonal shift, and means its pods to stay.
+/// Whether EKS has cordoned the node for a zonal shift, during which its pods are meant to stay.
 pub fn is_in_impaired_zone(node: &Node) -> bool {
     node.taints.iter().any(|taint| taint.key == "eks-arc-zonal-shift/impaired-zone")
 }

@@ -4,14 +4,14 @@ use jiff::SignedDuration;
 
 use crate::{Amount, Labels};
 
-/// The default is an owner of which nothing can be read.
+/// The parts of an owner that affect a drain. The default stands for an owner that cannot be read.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct OwnerSpec {
     /// How many pods it wants. An owner that is gone wants none.
     pub replicas: Option<u32>,
     /// Its `minReadySeconds`.
     pub min_ready: SignedDuration,
-    /// Only a Deployment's is known.
+    /// Its update strategy, if it is a Deployment.
     pub strategy: Option<UpdateStrategy>,
     /// The `matchLabels` of its selector.
     pub selector: Labels,
@@ -38,7 +38,7 @@ impl OwnerSpec {
         Self { replicas: Some(0), ..Self::default() }
     }
 
-    /// How many pods its own rollout runs beyond its size.
+    /// Returns how many pods its own rollout runs beyond `replicas`.
     pub fn max_surge(&self) -> u32 {
         match self.strategy {
             Some(UpdateStrategy::RollingUpdate { max_surge, .. }) => {

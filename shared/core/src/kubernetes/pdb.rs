@@ -1,4 +1,4 @@
-//! PodDisruptionBudgets, and the Deployments that they can pin.
+//! PodDisruptionBudgets, and the Deployments whose evictions they can block.
 
 use super::{ObjectName, Owner, Pod, Selector};
 use crate::Amount;
@@ -8,7 +8,7 @@ use crate::Amount;
 pub struct Pdb {
     pub name: ObjectName,
     pub version: String,
-    /// An absent selector matches no pod; an empty one, every pod in the namespace.
+    /// Its selector. An absent one matches no pod; an empty one, every pod in the namespace.
     pub selector: Option<Selector>,
     pub min_available: Option<Amount>,
     pub max_unavailable: Option<Amount>,
@@ -27,14 +27,14 @@ pub struct Pdb {
 }
 
 impl Pdb {
-    /// It stays closed even with every pod healthy.
+    /// Whether it allows no disruption even with every pod healthy.
     pub fn never_allows(&self) -> bool {
         self.observed
             && self.allowed == 0
             && (self.sync_failure.is_some() || self.desired_healthy >= self.expected)
     }
 
-    /// It covers this pod alone, of an owner whose pods can differ, as a database's primary does.
+    /// Whether it covers this pod alone, and the pod may have a role of its own, as a database's primary does.
     pub fn pins_a_role(&self, pod: &Pod) -> bool {
         self.expected == 1 && pod.owner.is_some() && pod.deployment().is_none()
     }
@@ -59,6 +59,6 @@ pub struct Deployment {
 }
 
 impl Deployment {
-    /// Written together with an extra replica, so that the replica can be taken back after any crash.
+    /// The annotation that is written with an extra replica, so that the replica can be removed after any crash.
     pub const EXTRA_REPLICA_ANNOTATION: &str = "offramp/extra-replica";
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Detached, Neighbours, Node, ObjectName, Resources, Selector, Taint, WorkloadRef};
 use crate::Labels;
 
-/// Says how to move a pod that no rule in the policy selects.
+/// The annotation that says how to move a pod that no rule in the policy selects.
 pub const ACTION_ANNOTATION: &str = "offramp/action";
 /// Argo Rollouts's counterpart of `pod-template-hash`.
 pub(super) const ROLLOUT_HASH_LABEL: &str = "rollouts-pod-template-hash";
@@ -18,12 +18,12 @@ pub struct Pod {
     pub uid: String,
     pub node: Option<String>,
     pub labels: Labels,
-    /// Its controller. A ReplicaSet that a Deployment or an Argo Rollout made stands as that.
+    /// Its controller. A Deployment or an Argo Rollout is named in place of its ReplicaSet.
     pub owner: Option<Owner>,
     pub owner_api_version: String,
-    /// For a Deployment's pod, that of its ReplicaSet.
+    /// The UID of its direct controller: for a Deployment's pod, the ReplicaSet's.
     pub controller_uid: String,
-    /// While this is set, `owner` is the Deployment that the pod was taken from.
+    /// The ReplicaSet that it was detached from, if any. `owner` is then that ReplicaSet's Deployment.
     pub detached: Option<Detached>,
     /// Its `restartPolicy` is not `Always`.
     pub runs_to_completion: bool,
@@ -99,7 +99,7 @@ pub struct Owner {
 }
 
 impl Owner {
-    /// It runs a pod on each node, which would come straight back if evicted: a DaemonSet, a kind that is named
+    /// Whether it runs a pod on each node, which would come straight back if evicted: a DaemonSet, a kind that is named
     /// after one, or Portworx's storage agent.
     pub fn is_per_node(&self) -> bool {
         self.kind.contains("DaemonSet") || self.kind == "StorageCluster"
@@ -120,26 +120,26 @@ pub struct Placement {
     pub affinity: Vec<Selector>,
     pub tolerations: Vec<Toleration>,
     pub requests: Resources,
-    /// `None`: it asks nothing of other pods. Few do, and a cluster's pods are many.
+    /// Its required pod affinity, anti-affinity and spread constraints, if any. Boxed, since few pods have them.
     pub neighbours: Option<Box<Neighbours>>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Toleration {
-    /// Absent: every key.
+    /// The taint key that it tolerates. Absent: every key.
     pub key: Option<String>,
-    /// Absent: the operator is `Exists`.
+    /// The taint value that it tolerates. Absent: the operator is `Exists`.
     pub value: Option<String>,
-    /// Absent: every effect.
+    /// The taint effect that it tolerates. Absent: every effect.
     pub effect: Option<String>,
 }
 
-/// The little that a sweep keeps of each unfinished pod that has a node.
+/// The few fields that a sweep keeps of each unfinished pod that has a node.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct PodBrief {
     pub name: ObjectName,
     pub node: String,
-    /// As [`Pod::belongs_to_node`].
+    /// The result of [`Pod::belongs_to_node`].
     pub belongs_to_node: bool,
     pub do_not_disrupt: Option<String>,
     pub protected_until: Option<Timestamp>,
@@ -149,12 +149,12 @@ pub struct PodBrief {
     pub created_at: Timestamp,
 }
 
-/// Those of the annotations that Karpenter heeds on any pod, and ours.
+/// The do-not-disrupt annotations that also count on a per-node pod, such as a DaemonSet's.
 const ALSO_FOR_NODE_AGENTS: [&str; 2] = ["offramp/do-not-disrupt", KARPENTER_DO_NOT_DISRUPT];
 const KARPENTER_DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
 
-/// The key of the annotation, ours, Karpenter's or Cluster Autoscaler's, that asks to leave a pod be, and when it
-/// runs out. A duration counts from the pod's start.
+/// Returns the key of a pod's do-not-disrupt annotation (ours, Karpenter's or Cluster Autoscaler's) and when it
+/// expires. A duration counts from the pod's start.
 pub(super) fn do_not_disrupt(
     annotations: &Labels,
     started_at: Option<Timestamp>,
@@ -189,20 +189,20 @@ fn protection(key: Option<&str>, until: Option<Timestamp>, is_agent: bool, now: 
 }
 
 impl PodBrief {
-    /// As [`Pod::protected_by`].
+    /// Returns the same as [`Pod::protected_by`].
     pub fn protected_by(&self, now: Timestamp) -> Option<&str> {
         protection(self.do_not_disrupt.as_deref(), self.protected_until, self.belongs_to_node, now)
     }
 }
 
 impl Pod {
-    /// The key of the annotation that asks not to disrupt it now. On a node's agent, it keeps the node from being
-    /// chosen.
+    /// Returns the key of the annotation that asks not to disrupt the pod now. On a per-node pod, that annotation keeps
+    /// the node from being chosen.
     pub fn protected_by(&self, now: Timestamp) -> Option<&str> {
         protection(self.do_not_disrupt.as_deref(), self.protected_until, self.belongs_to_node(), now)
     }
 
-    /// Its controller is a custom resource.
+    /// Whether its controller is a custom resource.
     pub fn is_operators(&self) -> bool {
         self.owner.is_some() && !matches!(&*self.owner_api_version, "" | "v1" | "apps/v1" | "batch/v1")
     }
@@ -211,7 +211,7 @@ impl Pod {
         matches!(self.phase, PodPhase::Succeeded | PodPhase::Failed)
     }
 
-    /// A shutdown comes a little before EC2's word of it, which arrives at `noticed_at`.
+    /// Whether a recent node shutdown stopped the pod. That may be up to 10 minutes before EC2's event at `noticed_at`.
     pub fn was_shut_down_since(&self, noticed_at: Timestamp) -> bool {
         let is_recent = self.finished_at.is_none_or(|at| at + crate::minutes(10) >= noticed_at);
         self.was_shut_down && is_recent && !self.belongs_to_node() && !self.is_terminating()
@@ -225,30 +225,30 @@ impl Pod {
         self.tied_to_node || self.owner.as_ref().is_some_and(Owner::is_per_node)
     }
 
-    /// A drain is not over while this pod is there.
+    /// Whether a drain has to move this pod: it is neither finished nor a per-node pod.
     pub fn must_leave(&self) -> bool {
         !self.belongs_to_node() && !self.is_finished()
     }
 
-    /// Until when its kubelet can be expected to remove the object, now that the containers have stopped. Only then
-    /// does a StatefulSet make its successor.
+    /// Returns by when the kubelet should remove a terminating pod whose containers have stopped. Only then does a
+    /// StatefulSet create its successor.
     pub fn removal_due_by(&self) -> Option<Timestamp> {
         const REMOVED_WITHIN: SignedDuration = crate::seconds(5);
         let awaits_kubelet = self.is_terminating() && self.finalizers.is_empty() && !self.belongs_to_node();
         self.finished_at.filter(|_| awaits_kubelet).map(|at| at + REMOVED_WITHIN)
     }
 
-    /// It is Ready, and has not been told to stop.
+    /// Whether it is Ready, and neither terminating nor finished.
     pub fn is_up(&self) -> bool {
         self.ready && !self.is_terminating() && !self.is_finished()
     }
 
-    /// Why a container does not run, such as `CrashLoopBackOff` or `ImagePullBackOff`, unless it is only starting.
+    /// Returns why a container is waiting, such as `CrashLoopBackOff`, unless it is only starting.
     pub fn failure_reason(&self) -> Option<&str> {
         self.waiting_reason.as_deref().filter(|it| !matches!(*it, "ContainerCreating" | "PodInitializing"))
     }
 
-    /// Its controller, of any kind.
+    /// Returns its controller, of any kind.
     pub fn controller(&self) -> Option<WorkloadRef> {
         let Owner { kind, name } = self.owner.clone()?;
         let (namespace, api_version) = (self.name.namespace.clone(), self.owner_api_version.clone());
@@ -259,23 +259,23 @@ impl Pod {
         self.owner.as_ref().is_some_and(|owner| owner.kind == "Job")
     }
 
-    /// The controller that keeps it running and will start another. A Job's pod has none.
+    /// Returns the controller that keeps it running and will start another. A Job's pod has none.
     pub fn workload(&self) -> Option<WorkloadRef> {
         self.controller().filter(|_| !self.is_of_job() && !self.runs_to_completion && !self.belongs_to_node())
     }
 
-    /// The claims that its successor would use too.
+    /// Returns the claims that its successor would use too.
     pub fn lasting_claims(&self) -> impl Iterator<Item = ObjectName> {
         self.claim_names().filter(|claim| !self.ephemeral_claims.contains(&claim.name))
     }
 
-    /// The claims that go with it, as an emptyDir does.
+    /// Returns the claims of its ephemeral volumes, which are deleted with the pod.
     pub fn ephemeral_claim_names(&self) -> impl Iterator<Item = ObjectName> {
         self.ephemeral_claims.iter().map(|claim| ObjectName::new(&self.name.namespace, claim))
     }
 
-    /// A StatefulSet's pod expects to find again what it has written, so each of its `hostPath` directories is a
-    /// local volume. They are named like `shop/ledger-0:/mnt/ledger`.
+    /// Returns a StatefulSet pod's writable `hostPath` directories, named like `shop/ledger-0:/mnt/ledger`. Each counts
+    /// as a local volume, since such a pod expects to find its data again.
     pub fn data_on_node(&self) -> impl Iterator<Item = ObjectName> {
         let is_stateful = self.owner.as_ref().is_some_and(|owner| owner.kind == "StatefulSet");
         let named = |path| ObjectName::new(&self.name.namespace, format!("{}:{path}", self.name.name));
@@ -287,14 +287,14 @@ impl Pod {
         Some(ObjectName::new(&self.name.namespace, &owner.name))
     }
 
-    /// Which version of its owner's template it was made from.
+    /// Returns the hash of the template revision that it was created from.
     pub fn revision(&self) -> Option<&String> {
         let keys = [Detached::HASH_LABEL, ROLLOUT_HASH_LABEL, "controller-revision-hash"];
         keys.iter().find_map(|key| self.labels.get(*key)).or(self.detached.as_ref().map(|was| &was.hash))
     }
 
-    /// Other pods may need it while they stop: it is `system-cluster-critical` or above, or an operator runs it on
-    /// cordoned nodes too, as it would an agent.
+    /// Whether other pods may need it while they stop: it is `system-cluster-critical` or above, or it is an operator's
+    /// pod that tolerates the cordon, as an agent does.
     pub fn is_critical(&self) -> bool {
         let names_cordon = |it: &Toleration| it.key.as_deref() == Some(Taint::UNSCHEDULABLE);
         self.priority >= 2_000_000_000
@@ -347,8 +347,8 @@ impl Placement {
             && (self.affinity.is_empty() || self.affinity.iter().any(|term| term.matches_node(node)))
     }
 
-    /// Leaves out the extended resources that its own node does not offer. Those come through Dynamic Resource
-    /// Allocation, so no Node shows them.
+    /// Returns the placement without the extended resources that the pod's own node does not offer. Those come through
+    /// Dynamic Resource Allocation, so no Node shows them.
     #[must_use]
     pub fn as_placed_on(&self, node: &Node) -> Self {
         let mut placement = self.clone();

@@ -1,4 +1,4 @@
-//! Finds the pods that a selector matches without a look at each, since a namespace may hold tens of thousands.
+//! Finds the pods that a selector matches without scanning all, since a namespace may hold tens of thousands.
 
 use std::collections::HashMap;
 
@@ -7,7 +7,7 @@ use super::{Operator, Pod, Selector};
 #[derive(Default)]
 pub struct PodIndex<'a> {
     by_namespace: HashMap<&'a str, Vec<&'a Pod>>,
-    /// By namespace, key and value.
+    /// The pods by namespace, label key and label value.
     by_label: HashMap<(&'a str, &'a str, &'a str), Vec<&'a Pod>>,
 }
 
@@ -44,7 +44,7 @@ impl<'a> PodIndex<'a> {
         pods
     }
 
-    /// The pods that a PDB covers.
+    /// Returns the pods that a PDB covers.
     pub fn covered_by(&self, pdb: &super::Pdb) -> Vec<&'a Pod> {
         pdb.selector.as_ref().map(|selector| self.matching(&pdb.name.namespace, selector)).unwrap_or_default()
     }

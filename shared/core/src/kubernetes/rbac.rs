@@ -10,7 +10,7 @@ pub const READ: &[&str] = &["get", "list", "watch"];
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Grant {
     pub api_group: &'static str,
-    /// With its subresource, if any: `pods/eviction`.
+    /// The resource, with its subresource if any: `pods/eviction`.
     pub resource: &'static str,
     pub verbs: &'static [&'static str],
 }
@@ -39,7 +39,7 @@ pub const CLUSTER_WIDE: &[Grant] = &[
     grant(API_GROUP, "rolls/status", &["update"]),
 ];
 
-/// Cluster-wide too: the owners that a drain reads whole. Without these it knows only their sizes.
+/// The cluster-wide grants to read pods' owners whole. Without these a drain knows only their sizes.
 pub const OWNERS: &[Grant] = &[
     grant("apps", "deployments", &["get"]),
     grant("apps", "replicasets", &["get"]),
@@ -51,12 +51,12 @@ pub const OWNERS: &[Grant] = &[
     grant("core.strimzi.io", "strimzipodsets", &["get"]),
 ];
 
-/// In Offramp's own namespace only.
+/// The grants in Offramp's own namespace.
 pub const IN_NAMESPACE: &[Grant] = &[grant("coordination.k8s.io", "leases", &["get", "create", "patch"])];
 
-/// Only for `remedies.extraReplica`.
+/// The grants that only `remedies.extraReplica` needs.
 pub const EXTRA_REPLICA: &[Grant] =
     &[grant("apps", "deployments", &["patch"]), grant("autoscaling", "horizontalpodautoscalers", &["list"])];
 
-/// For starting a Deployment's new pod before the old one stops.
+/// The grants for starting a Deployment's new pod before the old one stops.
 pub const START_NEW_FIRST: &[Grant] = &[grant("", "pods", &["patch"])];

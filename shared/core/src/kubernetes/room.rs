@@ -15,17 +15,17 @@ pub struct Room<'a> {
     volumes: BTreeMap<&'a ObjectName, &'a Volume>,
 }
 
-/// It only keeps room free, and any other pod preempts it.
+/// Whether the pod only reserves room: its priority is negative, so other pods preempt it.
 fn is_placeholder(pod: &Pod) -> bool {
     pod.priority < 0
 }
 
-/// Its workload would be the worse for it if it found no node.
+/// Whether the pod's workload would lose a Ready replica if no other node had room for it.
 pub fn needs_room(pod: &Pod) -> bool {
     pod.workload().is_some() && pod.is_up() && !is_placeholder(pod)
 }
 
-/// The pods that are neither finished nor stopping.
+/// Returns the pods that are neither finished nor terminating, by node.
 pub fn live_pods_by_node(pods: &[Pod]) -> BTreeMap<&str, Vec<&Pod>> {
     let mut pods_on = BTreeMap::<&str, Vec<&Pod>>::new();
     for pod in pods.iter().filter(|pod| !pod.is_finished() && !pod.is_terminating()) {
@@ -34,14 +34,14 @@ pub fn live_pods_by_node(pods: &[Pod]) -> BTreeMap<&str, Vec<&Pod>> {
     pods_on
 }
 
-/// A new node of the same kind.
+/// Returns a copy of the node under a new name, to stand for its replacement.
 pub fn replacement_of(node: &Node) -> Node {
     let mut new = Node { name: format!("replacement-of-{}", node.name), ..node.clone() };
     new.labels.insert(HOSTNAME_LABEL.to_owned(), new.name.clone());
     new
 }
 
-/// Those of a node's pods that select it by something that a new node would not have, such as its name.
+/// Returns those of a node's pods that select it by something that a new node would not have, such as its name.
 pub fn unhelped_by_a_replacement<'p>(node: &Node, pods: &[&'p Pod]) -> Vec<&'p Pod> {
     let replacement = replacement_of(node);
     let is_unhelped =
@@ -53,7 +53,7 @@ pub fn selects_only(pod: &Pod, node: &Node, nodes: &[Node]) -> bool {
     !nodes.iter().any(|other| other.name != node.name && pod.placement.selects(other))
 }
 
-/// While it runs, it counts against its successor in a domain that is larger than its node.
+/// Whether the pod counts against its successor's anti-affinity or spread in a domain larger than its node.
 pub fn may_crowd_out_its_successor(pod: &Pod) -> bool {
     let terms = pod
         .placement
@@ -63,7 +63,7 @@ pub fn may_crowd_out_its_successor(pod: &Pod) -> bool {
     terms.into_iter().any(|term| term.topology_key != HOSTNAME_LABEL && term.selector.matches(&pod.labels))
 }
 
-/// Some node would admit its successor once it has gone, and none while it runs.
+/// Whether some node would admit the pod's successor once the pod has gone, and none while it runs.
 pub fn crowds_out_its_successor(pod: &Pod, pods: &PodIndex<'_>, nodes: &[Node]) -> bool {
     let by_name: BTreeMap<_, _> = nodes.iter().map(|node| (&node.name, node)).collect();
     // A pod is never counted against itself.
@@ -86,7 +86,7 @@ fn take(free: &mut Resources, pod: &Pod) {
 }
 
 impl<'a> Room<'a> {
-    /// `None` if the nodes do not say what they have.
+    /// Works out what each schedulable node has free. `None` if there are no nodes, or one reports no allocatable.
     pub fn of(nodes: &'a [Node], pods_on: &BTreeMap<&str, Vec<&Pod>>, volumes: &'a [Volume]) -> Option<Self> {
         let with_free = |node: &'a Node| {
             let mut free = node.allocatable.clone();
@@ -107,7 +107,7 @@ impl<'a> Room<'a> {
         is_known.then_some(Self { free, nodes, volumes })
     }
 
-    /// Those of a node's pods that find no place, when each goes to the first node that it fits.
+    /// Returns those of a node's pods that fit on no other node, when each goes to the first node that it fits.
     pub fn homeless<'p>(&self, from: &Node, pods: &[&'p Pod], index: &PodIndex<'_>) -> Vec<&'p Pod> {
         let (mut changed, mut moved) =
             (BTreeMap::<&str, Resources>::new(), BTreeMap::<&ObjectName, &Node>::new());

@@ -25,7 +25,7 @@ pub enum Operator {
 }
 
 impl Selector {
-    /// The selector that `matchLabels` spells.
+    /// Returns the selector for a `matchLabels` map.
     pub fn of(labels: &Labels) -> Self {
         let equals = |(key, value): (&String, &String)| Requirement {
             key: key.clone(),
@@ -39,7 +39,7 @@ impl Selector {
         self.0.iter().all(|requirement| requirement.holds(labels.get(&requirement.key)))
     }
 
-    /// For a term of a node affinity, whose `matchFields` can ask for a name.
+    /// Whether this term of a node affinity matches the node. Its `matchFields` can ask for the node's name.
     pub fn matches_node(&self, node: &Node) -> bool {
         let value =
             |key: &String| if key == "metadata.name" { Some(&node.name) } else { node.labels.get(key) };
@@ -48,7 +48,7 @@ impl Selector {
 }
 
 impl Requirement {
-    /// The narrowest single requirement that is met by every pod that has one of these sets of labels.
+    /// Returns the narrowest single requirement that each of these sets of labels meets.
     pub fn covering(sets: &[&Labels]) -> Option<Self> {
         let over = |key: &String| {
             let values: Option<BTreeSet<_>> = sets.iter().map(|labels| labels.get(key).cloned()).collect();

@@ -1,22 +1,23 @@
-//! Whether a node suits what a pod asks of its neighbours.
+//! Whether a node meets a pod's affinity, anti-affinity and spread constraints.
 
 use std::collections::BTreeMap;
 
 use super::{Node, Pod, PodIndex, PodsInDomain};
 
-/// Where the pods that matter to one pod are.
+/// How many pods match each of one pod's constraints, by topology domain.
 pub struct Topology<'a> {
     /// For each constraint, its label and how many matching pods each of the label's values has.
     apart_from: Vec<Counts<'a>>,
     beside: Vec<Counts<'a>>,
-    /// With the most that a domain may hold before the pod comes.
+    /// The counts for each spread constraint, with the most that a domain may hold before the pod is added.
     spread: Vec<(Counts<'a>, usize)>,
 }
 
 type Counts<'a> = (&'a str, BTreeMap<&'a str, usize>);
 
 impl<'a> Topology<'a> {
-    /// `host_of` gives the node on which a pod is to be counted. `nodes` are asked for only by a spread constraint.
+    /// Counts the pods for each of `pod`'s constraints. `host_of` gives the node on which a pod is counted. `nodes` is
+    /// called only for a spread constraint.
     pub fn around<Nodes: Iterator<Item = &'a Node>>(
         pod: &'a Pod,
         pods: &PodIndex<'_>,

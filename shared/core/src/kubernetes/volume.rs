@@ -13,7 +13,7 @@ pub struct Volume {
     pub name: String,
     /// The zones that its node affinity allows; none means any.
     pub zones: Vec<String>,
-    /// Only `ReadWriteOnce` or `ReadWriteOncePod`.
+    /// Its only access modes are `ReadWriteOnce` or `ReadWriteOncePod`.
     pub single_writer: bool,
     /// The terms of its required node affinity, of which one must match. `matchFields` are among them.
     pub node_affinity: Vec<Selector>,
@@ -21,7 +21,7 @@ pub struct Volume {
     pub on_host: bool,
 }
 
-/// A machine, as far as a volume can be tied to it.
+/// What is needed of a machine to tell whether a volume is tied to it.
 #[derive(Debug, Clone, Default)]
 pub struct Host<'a> {
     pub node: Option<&'a Node>,
@@ -32,7 +32,7 @@ pub struct Host<'a> {
 }
 
 impl Requirement {
-    /// It asks for certain machines, and not for a place or a kind that a new machine could have too.
+    /// Whether it selects particular machines, and not a zone or a type that a new machine could have too.
     fn picks_machines(&self) -> bool {
         const SHARED_ENDINGS: [&str; 7] =
             ["/zone", "/zone-id", "/region", "/os", "/arch", "/instance-type", "/outpost-id"];
@@ -43,13 +43,13 @@ impl Requirement {
 }
 
 impl Host<'_> {
-    /// An instance that has registered again keeps the disks of its earlier Nodes.
+    /// Adds the names of all the instance's Nodes. One that has registered again keeps its earlier Nodes' disks.
     pub fn add_names_of(&mut self, instance: &InstanceId, nodes: &[Node]) {
         let its = nodes.iter().filter(|node| node.instance.as_ref() == Some(instance));
         self.names.extend(its.map(|node| node.name.clone()));
     }
 
-    /// The claims whose data is lost with this machine. `nodes` are the cluster's.
+    /// Returns the claims whose data is lost with this machine. `nodes` are the cluster's.
     pub fn local_claims(&self, volumes: &[Volume], nodes: &[Node]) -> Vec<ObjectName> {
         let local = volumes.iter().filter(|volume| volume.is_only_on(self, nodes));
         local.map(|volume| volume.claim.clone()).collect()
@@ -68,13 +68,13 @@ impl Host<'_> {
 }
 
 impl Volume {
-    /// It may exist on one machine only. A zonal volume does not: any new node of its zone can attach it.
+    /// Whether it may exist on one machine only. False for a zonal volume, which any node of its zone can attach.
     pub fn is_pinned(&self) -> bool {
         let picks_machines = |term: &Selector| term.0.iter().any(Requirement::picks_machines);
         self.on_host || (!self.node_affinity.is_empty() && self.node_affinity.iter().all(picks_machines))
     }
 
-    /// A `hostPath` volume with no node affinity, whose data is wherever its pod runs.
+    /// Whether it is a `hostPath` volume with no node affinity, whose data is wherever its pod runs.
     pub fn follows_its_pod(&self) -> bool {
         self.on_host && self.node_affinity.is_empty()
     }
@@ -87,7 +87,7 @@ impl Volume {
         self.is_pinned() && self.node_affinity.iter().any(|term| host.matches(term))
     }
 
-    /// Whether only the cluster's other Nodes can tell [`Self::is_only_on`].
+    /// Whether its node affinity may match other machines too, so that [`Self::is_only_on`] needs the other Nodes.
     pub fn may_be_shared_with(&self, host: &Host<'_>) -> bool {
         let names_only_it = |requirement: &Requirement| {
             requirement.picks_machines() && requirement.values.iter().all(|value| host.is_called(value))

@@ -14,7 +14,7 @@ pub struct WorkloadRef {
 }
 
 impl WorkloadRef {
-    /// It has a ReplicaSet for each revision.
+    /// Whether it has a ReplicaSet for each revision.
     pub fn has_replica_sets(&self) -> bool {
         matches!(self.kind.as_str(), "Deployment" | "Rollout")
     }
@@ -26,8 +26,8 @@ impl fmt::Display for WorkloadRef {
     }
 }
 
-/// What a pod was taken from, so that its ReplicaSet would start another while it still serves. It is written on
-/// the pod in the patch that removes the hash, and is all that it takes to put the pod back.
+/// The ReplicaSet from which a pod was detached, so that another would start while it still serves. It is written on
+/// the pod in the patch that removes the hash, and holds all that is needed to put the pod back.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Detached {
     pub deployment: String,
@@ -41,7 +41,7 @@ pub struct Detached {
 impl Detached {
     pub const ANNOTATION: &str = "offramp/detached";
     pub const HASH_LABEL: &str = "pod-template-hash";
-    /// Argo CD may take a pod that has its tracking label and no owner for one to prune.
+    /// The annotations that keep Argo CD from pruning a pod that has its tracking label and no owner.
     pub const ARGO_ANNOTATIONS: [(&str, &str); 2] = [
         ("argocd.argoproj.io/sync-options", "Prune=false"),
         ("argocd.argoproj.io/compare-options", "IgnoreExtraneous"),

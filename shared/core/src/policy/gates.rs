@@ -51,7 +51,7 @@ pub struct ServicePort {
     pub namespace: String,
     /// `NAME:PORT`, as the proxy and RBAC both name it.
     pub name_and_port: String,
-    /// Empty, or with a slash before it and none after.
+    /// The path before `/api/v1/query`: empty, or with a leading slash and no trailing one.
     pub path: String,
 }
 

@@ -30,7 +30,7 @@ use crate::{
     minutes,
 };
 
-/// The name of the one policy that counts.
+/// The name of the only RetirementPolicy that Offramp reads.
 pub const POLICY_NAME: &str = "default";
 
 /// How Offramp retires the nodes of this cluster. Every field is optional.
@@ -65,7 +65,7 @@ impl Default for History {
 }
 
 impl History {
-    /// The hourly limits are counted from the records.
+    /// Returns how long finished records are kept: at least an hour, since the hourly limits are counted from them.
     pub fn kept_for(&self) -> SignedDuration {
         self.keep_for.0.max(minutes(60))
     }
@@ -105,17 +105,17 @@ impl Policy {
         self.teardown_until.is_some_and(|until| now < until)
     }
 
-    /// The policy's own rules, and those that each override makes of them.
+    /// Returns the policy's own rules, and the rules that result from each override.
     pub fn all_rules(&self) -> impl Iterator<Item = Rules> {
         (0..self.overrides.len()).map(|index| self.rules_with(&[index])).chain([self.rules.clone()])
     }
 
-    /// The rules for a group that goes by these names and has these sets of tags.
+    /// Returns the rules for a group that has these names and these sets of tags.
     pub fn rules_for(&self, names: &[&str], tag_sets: &[&Labels]) -> Rules {
         self.rules_with(&self.overrides_for(names, tag_sets))
     }
 
-    /// The rules for an instance, given what is known of it and of its group.
+    /// Returns the rules for an instance, given what is known of it and of its group.
     pub fn rules_of(&self, instance: Option<&Instance>, group: Option<&Group>) -> Rules {
         self.rules_with(&self.overrides_of(instance, group))
     }

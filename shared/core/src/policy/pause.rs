@@ -11,7 +11,7 @@ use crate::CauseKind;
 pub struct Pause {
     pub name: String,
     pub spec: PauseSpec,
-    /// Why its spec cannot be decoded. That is then empty, so it holds everything.
+    /// Why its spec cannot be decoded. `spec` is then empty, so the Pause holds everything.
     pub unreadable: Option<String>,
 }
 
@@ -42,7 +42,7 @@ impl Pause {
         self.spec.until.is_some_and(|until| now >= until)
     }
 
-    /// `names` are those that the instance's group goes by.
+    /// Whether the Pause holds this cause now. `names` are the names of the instance's group.
     pub fn holds(&self, cause: CauseKind, names: &[&str], now: Timestamp) -> bool {
         let PauseSpec { from, groups, causes, .. } = &self.spec;
         from.is_none_or(|from| from <= now)

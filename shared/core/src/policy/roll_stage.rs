@@ -20,7 +20,7 @@ pub struct RollStage {
     pub approve: bool,
 }
 
-/// `UP_TO[,soak=DURATION][,approve]`
+/// Parses `UP_TO[,soak=DURATION][,approve]`.
 impl FromStr for RollStage {
     type Err = String;
 

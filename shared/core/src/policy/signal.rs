@@ -11,10 +11,10 @@ use crate::{
 };
 
 pub const RUNTIME_PATH: &str = "/api/v1/status/runtimeinfo";
-/// A Prometheus that starts with no data holds each alert pending for its whole `for`, often 15 minutes.
+/// How long after Prometheus starts an empty answer is not trusted. An alert is pending for its `for`, often 15m.
 const WARM_UP: SignedDuration = minutes(20);
 
-/// What a gate asks. Gates that ask the same share one reading.
+/// The alarm or query that a gate reads. Gates with the same one share one reading.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Signal {
     Alarm(String),
@@ -24,9 +24,9 @@ pub enum Signal {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum GateState {
     Open,
-    /// With the reason.
+    /// The gate is closed, for this reason.
     Closed(String),
-    /// There is no answer to go by, and why. It holds as a closed one does.
+    /// The gate cannot be read, for this reason. It holds retirements as a closed gate does.
     Unreadable(String),
 }
 
@@ -43,7 +43,7 @@ impl Rules {
 }
 
 impl GateState {
-    /// `state` is CloudWatch's word, or `None` if it lists no such alarm.
+    /// Returns the gate's state for an alarm. `state` is the alarm's, or `None` if CloudWatch has no such alarm.
     pub fn of_alarm(name: &str, state: Option<&str>) -> Self {
         match state {
             Some("OK" | "INSUFFICIENT_DATA") => Self::Open,
@@ -78,7 +78,7 @@ enum QueryAnswer {
         data: Data,
         #[serde(default)]
         warnings: Vec<String>,
-        /// Set by VictoriaMetrics, which gives no warning.
+        /// Whether the result is incomplete. VictoriaMetrics sets this instead of a warning.
         #[serde(default)]
         is_partial: bool,
     },
@@ -99,7 +99,7 @@ struct Series {
     metric: Labels,
 }
 
-/// The series in an answer of `/api/v1/query`, as PromQL writes them. `None` if it is not Prometheus's.
+/// Returns the series in an `/api/v1/query` response, in PromQL notation. `None` if the body is no such response.
 pub fn series_in(body: &[u8]) -> Option<Result<Vec<String>, String>> {
     let (data, warnings, is_partial) = match serde_json::from_slice(body).ok()? {
         QueryAnswer::Success { data, warnings, is_partial } => (data, warnings, is_partial),
@@ -123,8 +123,8 @@ pub fn series_in(body: &[u8]) -> Option<Result<Vec<String>, String>> {
     Some(Ok(series.into_iter().map(written).collect()))
 }
 
-/// Whether an empty answer can be believed, going by the body from [`RUNTIME_PATH`]. A server that does not say
-/// when it started is believed.
+/// Fails if Prometheus started too recently for an empty answer to be trusted. `body` is from [`RUNTIME_PATH`]. A
+/// server that does not say when it started is trusted.
 pub fn warmed_up(body: &[u8], now: Timestamp) -> Result<(), String> {
     let body: Value = serde_json::from_slice(body).unwrap_or_default();
     let started_at = Timestamp::deserialize(&body["data"]["startTime"]).ok();

@@ -9,7 +9,7 @@ use crate::{
 impl Rules {
     pub fn treatment(&self, pod: &Pod) -> Treatment<'_> {
         let treatment = self.treat(&pod.name.namespace, &pod.labels, pod.action.as_deref());
-        // Of two wishes, the one that keeps the pod alive holds.
+        // Do-not-disrupt wins over `Skip`, since it keeps the pod alive.
         let is_overruled = treatment.action == PodAction::Skip && pod.do_not_disrupt.is_some();
         if is_overruled { Treatment { action: PodAction::Auto, ..treatment } } else { treatment }
     }

@@ -51,8 +51,8 @@ pub enum Day {
 impl Window {
     pub const TIME_ZONE_IS_IANA: &str = "a time zone is an IANA name, such as Europe/Berlin";
 
-    /// `now` if it is open, else its next opening. A start that the clocks skip comes that much later, and one that
-    /// they repeat counts the first time.
+    /// Returns `now` if the window is open, else its next opening. A start that daylight saving skips comes that much
+    /// later, and one that it repeats counts the first time.
     pub fn next_open(&self, now: Timestamp) -> Option<Timestamp> {
         let zone = self.time_zone.as_deref().map_or(Ok(TimeZone::UTC), TimeZone::get).ok()?;
         let today = now.to_zoned(zone.clone()).date();
@@ -68,7 +68,7 @@ impl Window {
             .map(|opening| opening.max(now))
     }
 
-    /// When the first of the windows that list this cause is open. `None` if none lists it.
+    /// Returns the earliest time at which a window that lists this cause is open. `None` if none lists it.
     pub fn next_for(windows: &[Self], cause: CauseKind, now: Timestamp) -> Option<Timestamp> {
         let listing = windows.iter().filter(|window| window.causes.contains(&cause));
         listing.filter_map(|window| window.next_open(now)).min()

@@ -77,7 +77,7 @@ pub enum LabelOperator {
 /// How one pod is moved.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Treatment<'a> {
-    /// Absent if no rule selects the pod. Its action is then the annotation's, or the default.
+    /// The name of the rule that selects the pod. With none, the action is the annotation's, or the default.
     pub rule: Option<&'a str>,
     pub action: PodAction,
     pub order: Option<i32>,
@@ -86,7 +86,7 @@ pub struct Treatment<'a> {
 }
 
 impl PodAction {
-    /// The action that a pod's annotation names.
+    /// Parses the value of a pod's action annotation.
     pub fn named(text: &str) -> Option<Self> {
         [Self::Auto, Self::Evict, Self::WaitForCompletion, Self::Skip, Self::StartNewFirst]
             .into_iter()
@@ -122,7 +122,7 @@ impl WorkloadRule {
             && self.selector.as_ref().is_none_or(|selector| selector.matches(labels))
     }
 
-    /// The field that is wrong, and why. The CRD has the same rules.
+    /// Returns the field that is wrong, and why. The CRD has the same rules.
     fn problem(&self) -> Option<(String, &'static str)> {
         let selects_all =
             self.namespaces.is_empty() && self.selector.iter().all(|it| *it == LabelSelector::default());
@@ -143,7 +143,7 @@ impl WorkloadRule {
 }
 
 impl Treatment<'_> {
-    /// What asks for the action, as a clause.
+    /// Returns a clause that names the rule or annotation from which the action comes.
     pub fn source(&self) -> String {
         match self.rule {
             Some(name) => format!("rule {name} says"),
@@ -152,7 +152,7 @@ impl Treatment<'_> {
     }
 }
 
-/// `place` is the path of these rules in the policy.
+/// Validates the workload rules. `place` is their path in the policy, for the error.
 pub(super) fn check_workloads(rules: &[WorkloadRule], place: &str) -> Result<(), String> {
     for (index, rule) in rules.iter().enumerate() {
         let is_taken = rules[..index].iter().any(|earlier| earlier.name == rule.name);

@@ -9,7 +9,7 @@ use crate::{
 };
 
 impl NodePool {
-    /// How many of its `nodes` may be out at once for this cause. A budget that cannot be read allows none.
+    /// Returns how many of its `nodes` may be disrupted at once for this cause. An unreadable budget allows none.
     pub(crate) fn allowance(&self, nodes: usize, cause: CauseKind, now: Timestamp) -> usize {
         let reason = match cause {
             CauseKind::Empty => "Empty",

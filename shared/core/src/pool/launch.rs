@@ -47,7 +47,7 @@ pub(super) fn drift(
     Some(format!("has {has}; the group uses {}", describe(wanted.first()?)))
 }
 
-/// An AMI can change while the template's version does not.
+/// Returns how the member's AMI differs from the group's. An AMI can change while the template's version does not.
 fn image_drift(
     group: &Group,
     member: &Member,

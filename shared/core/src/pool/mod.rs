@@ -27,7 +27,7 @@ pub enum Pool<'a> {
     NodePool(&'a str),
 }
 
-/// Tells pools apart, also a group and a NodePool of one name. A managed node group goes by its Auto Scaling group.
+/// A pool's name and kind, since a group and a NodePool can share a name. A managed node group goes by its group.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PoolId<'a> {
     pub name: Cow<'a, str>,
@@ -53,15 +53,15 @@ pub struct PoolMember<'a> {
 /// How a pool gets the node that takes over from another.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Arrival {
-    /// One more of desired capacity is one more instance.
+    /// Offramp raises the desired capacity by one, which launches one instance.
     BySurge,
-    /// It launches for the pods that a drain leaves pending.
+    /// The pool launches a node for the pods that a drain leaves pending.
     ForPendingPods,
-    /// It launches once the old instance has gone.
+    /// The pool launches a node once the old instance has gone.
     AfterDeparture,
 }
 
-/// How a drained instance is ended.
+/// How a drained instance is terminated.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Departure {
     /// Through Auto Scaling.
@@ -112,7 +112,7 @@ impl<'a> Pool<'a> {
         if let Self::NodePool(name) = self { Some(name) } else { None }
     }
 
-    /// Returns its members, oldest first. Standby and warm-pool instances are none.
+    /// Returns its members, oldest first, without Standby and warm-pool instances.
     pub fn members(
         self,
         templates: &[LaunchTemplate],
@@ -198,7 +198,7 @@ impl<'a> Pool<'a> {
         matches!(self, Self::ManagedNodeGroup(_, group) if !group.weighted)
     }
 
-    /// `shrinks` says that no node is to take its place.
+    /// Returns how a drained member is terminated. `shrinks` says that no node is to take its place.
     pub fn departure(self, shrinks: bool) -> Departure {
         self.group().map_or(Departure::DeleteNode, |_| Departure::Member { decrement: shrinks })
     }

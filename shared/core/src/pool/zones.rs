@@ -12,15 +12,15 @@ use crate::{InstanceId, aws::Group};
 pub enum ZoneNeed {
     #[default]
     None,
-    /// One has a volume there.
+    /// A pod has a volume there.
     Volume,
-    /// One has a volume there, and no other node could run it.
+    /// A pod has a volume there, and no other node could run it.
     OnlyNode,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ReplacementZone {
-    /// A higher desired capacity is right, wherever the group then launches.
+    /// Raising the desired capacity will do, wherever the group then launches.
     Any,
     /// `LaunchInstances` puts it in the old node's zone.
     Same,
@@ -31,7 +31,7 @@ pub enum ReplacementZone {
 }
 
 impl Group {
-    /// How many instances each of its zones has, apart from these. It needs its members.
+    /// Returns how many members each of its zones has, apart from `except`. The members must have been read.
     pub fn zone_sizes(&self, except: &[&InstanceId]) -> BTreeMap<&str, usize> {
         let mut sizes: BTreeMap<_, _> = self.zones.iter().map(|zone| (zone.as_str(), 0)).collect();
         for member in self.counted_members().filter(|it| !except.contains(&&it.id)) {
@@ -40,7 +40,7 @@ impl Group {
         sizes
     }
 
-    /// The zones from which a launch of the group's own would pick.
+    /// Returns the zones with the fewest members, among which the group picks when it launches.
     fn emptiest_zones(&self, except: &[&InstanceId]) -> Vec<&str> {
         let sizes = self.zone_sizes(except);
         let fewest = sizes.values().min().copied();
@@ -60,7 +60,7 @@ impl Group {
         self.emptiest_zones(except) == [zone] && (!self.fills_reservations_first || self.zones.len() == 1)
     }
 
-    /// `replaced` are the members that have a replacement already.
+    /// Decides where this member's replacement is launched. `replaced` are the members that have one already.
     pub fn replacement_zone(
         &self,
         id: &InstanceId,

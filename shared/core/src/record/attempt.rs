@@ -11,9 +11,9 @@ use crate::{
     policy::{Mode, Rules},
 };
 
-/// After giving up, long enough for someone to act on the reason.
+/// How long a cause waits after its first `GaveUp`, so that someone can act on the reason.
 const RETRY_AFTER_GIVING_UP: SignedDuration = minutes(60);
-/// A person's "no" holds for as long as the record is kept.
+/// How long a cancelled cause is not raised again. It is as long as a finished record is kept.
 const RETRY_AFTER_CANCELLING: SignedDuration = minutes(24 * 60);
 const KEPT_CLOSED_CAUSES: usize = 20;
 const KEPT_HEALTH_CAUSES: usize = 20;
@@ -24,9 +24,9 @@ impl Status {
         self.closed_causes.iter().find(|closed| closed.kind == kind && closed.key == key)
     }
 
-    /// Until when a cause that was given up or cancelled stays out.
+    /// Returns when a cause that was given up or cancelled may be tried again, if that is still ahead.
     pub fn retry_at(&self, cause: &Cause, now: Timestamp) -> Option<Timestamp> {
-        // A roll keeps its own account of the instances that it has set aside.
+        // A Roll itself tracks the instances that it has set aside.
         let closed = self.closed(cause.kind, &cause.key).filter(|_| cause.kind != CauseKind::Roll)?;
         closed.retry_at.filter(|retry_at| now < *retry_at)
     }
@@ -66,7 +66,7 @@ impl Status {
         true
     }
 
-    /// One replacement answers them all, so the one that is due last can go.
+    /// Drops the Health cause that is due last if there are too many. One replacement resolves them all.
     fn drop_surplus_health_cause(&mut self) {
         let health = || self.causes.iter().enumerate().filter(|(_, cause)| cause.kind == CauseKind::Health);
         let last = health().max_by_key(|(_, cause)| (cause.deadline, cause.at)).map(|(index, _)| index);
@@ -75,7 +75,7 @@ impl Status {
         }
     }
 
-    /// Takes the outcome back, because there is more to do.
+    /// Discards a decided outcome and goes back to `Running`, because there is more to do.
     pub(crate) fn reopen(&mut self) {
         if let State::CleaningUp(start, _) = self.state {
             self.state = State::Running(start);
@@ -89,7 +89,7 @@ impl Status {
         }
     }
 
-    /// Work begins. Only an involuntary cause is announced here; admission announces a voluntary one.
+    /// Starts work. Only an involuntary cause gets its `Started` entry here; admission adds a voluntary one's.
     fn start(&mut self, now: Timestamp) {
         if self.state == State::Queued {
             (self.blockers, self.blocked_since) = (Vec::new(), None);
@@ -137,7 +137,7 @@ impl Status {
         };
     }
 
-    /// The causes of a finished attempt that still apply, because its instance stayed.
+    /// Returns the causes of a finished attempt that still apply, because its instance stayed.
     pub fn standing_causes(&self) -> impl Iterator<Item = &Cause> {
         let stayed = self.outcome().is_some_and(Outcome::stays);
         self.causes.iter().filter(move |cause| stayed && cause.kind.queues())
@@ -153,7 +153,7 @@ impl Status {
         }
     }
 
-    /// The earlier attempts and this one.
+    /// Returns the earlier attempts and this one.
     pub fn attempts(&self) -> impl Iterator<Item = Attempt> {
         self.earlier_attempts.iter().cloned().chain([self.attempt()])
     }
@@ -207,9 +207,9 @@ impl Status {
         }
     }
 
-    /// Backs out of all voluntary work for a while. Causes that nothing would raise again stay, and wait.
+    /// Ends all voluntary work as `GaveUp`, with a retry time. Health, repair and other-drain causes stay, and wait.
     pub fn give_up(&mut self, why: &str, now: Timestamp) {
-        // Each attempt launches a node and moves the other pods, so they come ever more rarely.
+        // Each attempt launches a node and moves the other pods, so the pause between attempts grows.
         let attempts =
             self.earlier_attempts.iter().filter(|attempt| attempt.outcome == Some(Outcome::GaveUp)).count();
         let pause = (RETRY_AFTER_GIVING_UP * 4_i32.pow(attempts.min(3) as u32)).min(RETRY_AFTER_CANCELLING);
@@ -227,7 +227,7 @@ impl Status {
         self.conclude(Outcome::GaveUp, why, now);
     }
 
-    /// The pods of an unused replacement go back to old nodes, which says nothing of the image.
+    /// Records a failed recovery against the group's image, unless the pods were moving back to old nodes.
     fn note_failed_image(&mut self, now: Timestamp) {
         let failure =
             self.recovery.failure.as_ref().filter(|_| self.admitted_for() != Some(CauseKind::Surplus));
@@ -255,7 +255,7 @@ impl Status {
         }
     }
 
-    /// The instance has gone, or has been rebooted, and what it ran has not come back.
+    /// Records that a workload did not recover after the instance went or was rebooted.
     pub(crate) fn report_unrecovered(&mut self, why: &str, now: Timestamp) {
         self.recovery = Recovery { failure: Some(why.to_owned()), ..Recovery::default() };
         self.note(EntryKind::Warning, why, now);
@@ -284,7 +284,7 @@ impl Status {
             self.close(cause, now, None);
         }
         if outcome.left() {
-            // EC2's word that it went may still be on its way, and must not begin another attempt.
+            // EC2's state-change event may still be on its way, and must not begin another attempt.
             self.close(&Cause::new(CauseKind::InstanceDown, "", now), now, None);
         }
         self.blockers.clear();
@@ -301,7 +301,7 @@ impl Status {
         self.note(EntryKind::Finished, message, now).outcome = Some(outcome);
     }
 
-    /// The setting that no longer lets Offramp act on the cause for which it was admitted.
+    /// Returns the policy setting that is not `Act` for the cause for which the retirement was admitted, if any.
     pub fn switched_off_by(&self, rules: &Rules) -> Option<&'static str> {
         let causes = self.causes.iter().filter(|cause| Some(cause.kind) == self.admitted_for());
         let switches = causes.map(|cause| match cause.kind {
@@ -316,7 +316,7 @@ impl Status {
         switches.max().filter(|(mode, _)| *mode != Mode::Act).map(|(_, setting)| setting)
     }
 
-    /// It waits for the one cause that it has ever had.
+    /// Whether it is still queued for the only cause that it has ever had.
     pub(crate) fn knows_only_one_cause(&self) -> bool {
         self.causes.len() == 1
             && self.started_at().is_none()
@@ -324,7 +324,7 @@ impl Status {
             && self.earlier_attempts.is_empty()
     }
 
-    /// It holds a place in the budget.
+    /// Whether it counts against the budget.
     pub fn holds_budget(&self) -> bool {
         self.is_active()
             && self.admitted_for().is_some_and(|kind| kind.is_voluntary() && kind != CauseKind::Empty)
@@ -367,7 +367,7 @@ impl Record {
 }
 
 impl Outcome {
-    /// The instance stays in service, so all that was done to its node is undone.
+    /// Whether the instance stays in service, so that all changes to its node are undone.
     pub fn stays(self) -> bool {
         !self.left() && self != Self::LeftCordoned
     }

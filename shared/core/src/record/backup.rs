@@ -1,5 +1,5 @@
-//! A second account of the capacity that retirements have added, kept on the fleet Lease. A Retirement that is
-//! deleted is restored from it, so that the capacity is given back.
+//! A backup, on the fleet Lease, of the capacity that retirements have added. A Retirement that is deleted is restored
+//! from it, so that the capacity is given back.
 
 use std::collections::BTreeMap;
 
@@ -16,7 +16,7 @@ use crate::{
     seconds,
 };
 
-/// An object's annotations may have 256 KiB in all.
+/// The most backups that are kept. An object's annotations may have 256 KiB in all.
 const KEPT_SURGES: usize = 300;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,10 +26,10 @@ pub struct SurgeBackups(BTreeMap<InstanceId, SurgeBackup>);
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct SurgeBackup {
-    /// Tells the Retirement from a later one of the same name.
+    /// The Retirement's creation time, which tells it from a later one of the same name.
     record_created_at: Option<Timestamp>,
     started_at: Option<Timestamp>,
-    /// Without `known`, which is long for a large group.
+    /// The surge, without `known`, which is long for a large group.
     capacity: Option<Capacity>,
     #[serde(skip_serializing_if = "Option::is_none")]
     termination: Option<Termination>,
@@ -70,7 +70,7 @@ impl SurgeBackups {
         self.0.get(&record.instance).is_some_and(is_of_another)
     }
 
-    /// Brings the account in line with the stored Retirements, and returns the surges whose own is gone.
+    /// Updates the backups from the stored Retirements, and returns those whose Retirement has been deleted.
     pub fn compare(&mut self, records: &[Record]) -> Vec<(InstanceId, SurgeBackup)> {
         let mut orphaned = self.0.clone();
         for record in records {
@@ -84,7 +84,7 @@ impl SurgeBackups {
         orphaned.into_iter().collect()
     }
 
-    /// The unreadable Retirements whose scale-up has an unknown outcome, each with its group.
+    /// Returns the unreadable Retirements whose scale-up has an unknown outcome, each with its group.
     pub fn unresolved(&self, records: &[Record]) -> Vec<(InstanceId, String)> {
         let group_of = |record: &Record| {
             let capacity = self.0.get(&record.instance)?.capacity.as_ref()?;
@@ -130,7 +130,7 @@ impl SurgeBackup {
         self.capacity.as_ref().map(|capacity| capacity.group.as_str())
     }
 
-    /// Gives `record` what the deleted one had to give back. `instances` are the group's members.
+    /// Restores the deleted Retirement's surge and extra replicas into `record`. `instances` are the group's members.
     pub fn restore(self, record: &mut Record, group: Option<&Group>, instances: &[Instance], now: Timestamp) {
         const WHY: &str =
             "the Retirement was deleted, and has been restored to give back the capacity that it added";

@@ -13,13 +13,13 @@ impl Status {
         }
     }
 
-    /// The scale-up was not applied. Room that was made for it stays, to be used or given back.
+    /// Records that the scale-up was not applied. A raised `MaxSize` stays on record, to be used or lowered again.
     pub(crate) fn forget_scale_up(&mut self, now: Timestamp) {
         self.surge.take_if(|surge| surge.max_size.state == MaxSizeRaise::None);
         self.change_surge(now, |surge| (surge.state, surge.zonal_launch) = (SurgeState::RoomMade, None));
     }
 
-    /// The surge by which the group is still larger, or may be, because of this record.
+    /// Returns the surge by which the group is still larger, or may be, because of this record.
     pub(crate) fn outstanding_surge(&self) -> Option<&Surge> {
         self.surge.as_ref().filter(|surge| {
             surge.is_outstanding() && (!self.is_finished() || self.is_still_unused_replacement())
@@ -37,12 +37,12 @@ impl Status {
             && !self.returns_replacement()
     }
 
-    /// An unused replacement keeps its surge through an attempt that ends for another reason.
+    /// Whether the attempt has ended with a `Surplus` cause still standing. The surge is then kept for the next one.
     pub(crate) fn is_still_unused_replacement(&self) -> bool {
         self.standing_causes().any(|cause| cause.kind == CauseKind::Surplus)
     }
 
-    /// One of its writes to the group has an unknown outcome, which another's write would blur.
+    /// Whether one of its writes to the group has an unknown outcome, which another retirement's write would hide.
     pub fn holds_up_its_group(&self) -> bool {
         let may_have_scaled_down =
             self.termination.as_ref().is_some_and(|call| call.decrement && !call.confirmed);

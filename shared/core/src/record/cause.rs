@@ -75,26 +75,26 @@ impl Cause {
         Self { detail: Some(crate::text::clip(detail, 200)), ..self }
     }
 
-    /// Its hook, while that still waits for an answer.
+    /// Returns its hook, if that still waits for an answer.
     pub fn open_hook(&self) -> Option<&Hook> {
         self.hook.as_ref().filter(|hook| hook.settled_at.is_none())
     }
 
-    /// Interruption notices with different deadlines stand side by side, since either may be a false alarm.
+    /// Whether the two are one cause. Interruptions with different deadlines are not: either may be a false alarm.
     pub fn is_same(&self, other: &Self) -> bool {
         (self.kind, &self.key) == (other.kind, &other.key)
             && (self.deadline == other.deadline || !self.kind.is_interruption())
     }
 
-    /// Begins the key of an unused replacement's cause, if pods that were moved there have not settled.
+    /// The key prefix of an unused replacement's cause, if pods that were moved there have not settled.
     pub(crate) const BACK_OUT: &str = "back-out:";
 
-    /// Pods may be down until it is done, so it waits for nothing that it need not.
+    /// Whether it removes a replacement whose pods have not settled. Pods may be down until then, so it skips waits.
     pub fn is_back_out(&self) -> bool {
         self.kind == CauseKind::Surplus && self.key.starts_with(Self::BACK_OUT)
     }
 
-    /// Folds another copy of this cause into it. `false` if the other is a new lifecycle action instead.
+    /// Merges another copy of this cause into it. Returns `false` if the other is a new lifecycle action instead.
     pub(super) fn merge(&mut self, other: &Self) -> bool {
         match (&mut self.hook, &other.hook) {
             (Some(known), Some(new)) => {
@@ -108,7 +108,7 @@ impl Cause {
                 }
                 return is_same_action;
             }
-            // Maintenance can be rescheduled, so the latest word holds.
+            // Maintenance can be rescheduled, so the latest notice wins.
             _ if self.kind == CauseKind::Health => {
                 if other.at > self.at && other.deadline != self.deadline {
                     (self.at, self.deadline) = (other.at, other.deadline);
@@ -119,12 +119,12 @@ impl Cause {
         true
     }
 
-    /// The start of a Health cause's maintenance window, if that was announced ahead of time.
+    /// Returns the start of a Health cause's maintenance window, if that was announced ahead of time.
     pub(crate) fn window_opens_at(&self) -> Option<Timestamp> {
         self.deadline.filter(|opens| self.kind == CauseKind::Health && *opens > self.at)
     }
 
-    /// In the last hour before that window.
+    /// Whether its maintenance window opens within the hour, or has opened.
     pub fn is_urgent(&self, now: Timestamp) -> bool {
         self.window_opens_at().is_some_and(|opens| now >= opens - URGENT_FOR)
     }

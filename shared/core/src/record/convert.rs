@@ -1,4 +1,4 @@
-//! Between the stored form of a status and the planners'. Whatever Offramp has stored converts without loss.
+//! Converts between the stored form of a status and the planners'. What Offramp has stored converts without loss.
 
 use super::{
     Capacity, Ending, EntryKind, MaxSize, Outcome, Raise, Recovery, Replacement, RetirementStatus, Start,
@@ -176,7 +176,7 @@ impl From<Surge> for Capacity {
 }
 
 impl RetirementStatus {
-    /// Changes it the way a planner would.
+    /// Applies `change` to the planners' form of this status, and converts the result back.
     pub fn edit<T>(&mut self, change: impl FnOnce(&mut Status) -> T) -> T {
         let mut status = std::mem::take(self).into();
         let result = change(&mut status);

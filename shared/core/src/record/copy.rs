@@ -9,7 +9,8 @@ use crate::{aws::notice::Notice, minutes};
 const COPY_LIFETIME: SignedDuration = minutes(60);
 
 impl Status {
-    /// It leaves out all that concerns a group's capacity, so that a stale copy can never change any.
+    /// Returns the copy for a wake-up, if a hook or an involuntary cause is being worked on. It leaves out all that
+    /// concerns a group's capacity, so that a stale copy can never change any.
     pub fn copy(&self) -> Option<Self> {
         let causes: Vec<_> = self.causes.iter().filter(|cause| !cause.kind.queues()).cloned().collect();
         let at = self.started_at().filter(|_| self.is_active() && !causes.is_empty())?;
@@ -64,8 +65,8 @@ impl Status {
         }
     }
 
-    /// Whether the chain of wake-ups goes on. While records cannot be stored, it does so only for hooks and recent
-    /// involuntary causes. A sweep revives the rest.
+    /// Whether to send another wake-up. While records cannot be stored, one is sent only for hooks and recent
+    /// involuntary causes. A sweep restarts the rest.
     pub fn needs_wake_up(&self, can_be_stored: bool, now: Timestamp) -> bool {
         let is_recent = |cause: &super::Cause| {
             cause.kind.is_involuntary() && cause.hook.is_none() && now < cause.at + COPY_LIFETIME

@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::{EntryKind, RetirementStatus};
 use crate::{minutes, text::some_of};
 
-/// Far more than the functions' clocks differ by.
+/// How far ahead a stored time may be. It is far more than the functions' clocks differ by.
 const CLOCK_SKEW: SignedDuration = minutes(5);
 const DAY: SignedDuration = minutes(24 * 60);
 const LARGEST_COUNT: u32 = 1_000_000_000;
@@ -101,7 +101,7 @@ impl RetirementStatus {
         }
         if let Some(capacity) = &mut self.capacity {
             fix.past("capacity", [&mut capacity.changed_at]);
-            // A size that no group has is evidence of no write, so nothing is shrunk on its word.
+            // An impossible size matches no group, so nothing is scaled down because of it.
             let sizes = [&mut capacity.desired_before, &mut capacity.max_before, &mut capacity.max_unlifted];
             fix.counts("capacity", sizes.into_iter().chain(&mut capacity.desired_unraised), LARGEST_COUNT);
         }

@@ -1,4 +1,4 @@
-//! The Kubernetes Events that tell of a retirement.
+//! The Kubernetes Events that report on a retirement.
 
 use jiff::Timestamp;
 

@@ -8,11 +8,11 @@ use crate::{
     text::{count, some_of},
 };
 
-/// More than most nodes run, and well within the size of a wake-up.
+/// The most pod names that a list keeps: more than most nodes run, and well within the size of a wake-up.
 const KEPT_NAMES: usize = 250;
 
 impl Drain {
-    /// Every pod that left did so within its PDB and its annotations, and none went down with the machine.
+    /// Whether every pod that left did so within its PDB and its annotations, and none went down with the machine.
     pub fn is_clean(&self) -> bool {
         self.forced == 0
             && self.disrupted_pods.is_empty()
@@ -33,7 +33,7 @@ impl Drain {
         self.lose(pods);
     }
 
-    /// Returns whether it is news.
+    /// Records that the pod was deleted past its PDB. Returns whether that was not recorded yet.
     pub fn delete_past_pdb(&mut self, pod: &ObjectName) -> bool {
         let is_news = !self.deleted_pods.contains(pod);
         self.forced += u32::from(is_news);
@@ -43,7 +43,7 @@ impl Drain {
         is_news
     }
 
-    /// Takes over what another copy of this drain has done to pods, which no later look could infer.
+    /// Merges in the harm that another copy of this drain has recorded, which no later reconcile could infer.
     pub fn keep_harm(&mut self, other: &Self) {
         for pod in &other.deleted_pods {
             self.delete_past_pdb(pod);
@@ -57,7 +57,7 @@ impl Drain {
         self.local_volumes = self.local_volumes.take().or_else(|| other.local_volumes.clone());
     }
 
-    /// The pods that were stopped against their protection, as clauses that each begin with a semicolon.
+    /// Describes the pods that were stopped against their protection, in clauses that each begin with a semicolon.
     pub(super) fn forced_stops(&self) -> String {
         let deleted = (self.forced > 0).then(|| {
             format!(
@@ -82,7 +82,7 @@ fn named<'a>(objects: impl IntoIterator<Item = &'a ObjectName>) -> String {
 }
 
 impl Status {
-    /// The outcome of an instance that has left in the way that `how` says, and its reason.
+    /// Returns the outcome, and its reason, for an instance that has left in the way that `how` says.
     pub fn departure(&self, how: &str, local_volumes: LocalVolumes, is_pooled: bool) -> (Outcome, String) {
         let nodeless = format!("{how}; it had no node in the cluster");
         let Some(drain) = &self.drain else {

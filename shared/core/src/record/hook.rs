@@ -11,13 +11,13 @@ use crate::{
     seconds,
 };
 
-/// In teardown, a hook is held this long after the last progress.
+/// How long a hook is held after the last progress, in teardown.
 const TEARDOWN_PATIENCE: SignedDuration = minutes(5);
-/// The answer must be ours, so it is given this long before Auto Scaling would apply the default.
+/// How long before a hook's timeout Offramp answers it, so that Auto Scaling does not apply the default.
 const LIMIT_MARGIN: SignedDuration = seconds(30);
-/// The least that Auto Scaling allows, assumed until the hook is described.
+/// The shortest heartbeat timeout that Auto Scaling allows, assumed until the hook is described.
 const SHORTEST_TIMEOUT: SignedDuration = seconds(30);
-/// No heartbeat follows another, or the start of its hook, sooner.
+/// The least time between two heartbeats, or between a hook's start and its first.
 pub(crate) const SHORTEST_BEAT: SignedDuration = seconds(8);
 const LONGEST_TIMEOUT: SignedDuration = minutes(120);
 
@@ -52,19 +52,20 @@ impl HookTerms {
 }
 
 impl Hook {
-    /// A sixth of the timeout leaves room for a crash and a redelivery inside half of it.
+    /// Returns when the next heartbeat is due: after a sixth of the timeout, which leaves room for a crash and a
+    /// redelivery inside half of it.
     pub fn heartbeat_due_at(&self) -> Timestamp {
         let timeout = self.terms.map_or(SHORTEST_TIMEOUT, |terms| terms.heartbeat_timeout.0);
         self.heartbeat_at.map_or(Timestamp::MIN, |last| last + (timeout / 6).max(SHORTEST_BEAT))
     }
 
-    /// When Auto Scaling has ended it at the latest, if no further heartbeat gets through.
+    /// Returns by when Auto Scaling will have ended the lifecycle action if no further heartbeat gets through.
     pub fn expires_by(&self, began_at: Timestamp) -> Timestamp {
         let timeout = self.terms.map_or(LONGEST_TIMEOUT, |terms| terms.heartbeat_timeout.0);
         self.heartbeat_at.unwrap_or(began_at) + timeout + LIMIT_MARGIN
     }
 
-    /// The answer to a terminate hook at its deadline, when pods may remain.
+    /// Returns the answer to a terminate hook at its deadline, when pods may remain.
     pub fn answer_when_undrained(&self, in_teardown: bool) -> HookResult {
         let only_cuts_others_short = self.terms.is_some_and(|terms| terms.shared && !terms.retains);
         if in_teardown || only_cuts_others_short { HookResult::Continue } else { HookResult::Abandon }
@@ -72,7 +73,7 @@ impl Hook {
 }
 
 impl Cause {
-    /// When the time for a drain begins. A hook still waits however late its event is; an interruption does not.
+    /// Returns when the time for a drain begins: when a hook was first seen, or else when the cause arose.
     fn noticed_at(&self) -> Timestamp {
         self.hook.as_ref().and_then(|hook| hook.seen_at).map_or(self.at, |seen_at| seen_at.max(self.at))
     }
@@ -115,7 +116,7 @@ impl Status {
         }
     }
 
-    /// The next deadline among the involuntary causes. One that has passed counts only if no other is ahead.
+    /// Returns the next deadline among the involuntary causes. One that has passed counts only if none is ahead.
     pub fn involuntary_deadline(&self, now: Timestamp) -> Option<Deadline> {
         let deadline = |cause: &Cause| {
             Some(Deadline {

@@ -1,4 +1,4 @@
-//! From a notice to a cause, and whether a cause still applies to the instance as it is now.
+//! Turns a notice into a cause, and tells whether a cause still applies to the instance.
 
 use jiff::{SignedDuration, Timestamp};
 
@@ -15,15 +15,15 @@ use crate::{
     seconds,
 };
 
-/// An instance that is still running this long after its interruption has outlived it.
+/// How long after its interruption deadline an instance that still runs counts as having survived it.
 const OUTLIVED_AFTER: SignedDuration = minutes(5);
-/// Events and launch times are rounded to the second, by different clocks.
+/// The tolerance between an event's time and a launch time, which different clocks round to the second.
 const CLOCK_SLACK: SignedDuration = seconds(2);
-/// EC2 may still say `running` for a moment after it has announced otherwise.
+/// How long EC2 may still say `running` after it has announced another state.
 pub const STATE_LAG: SignedDuration = minutes(1);
 
 impl Notice {
-    /// A hook that a sweep found waiting, and whose token is therefore unknown.
+    /// Whether it is for a hook that a sweep found waiting, whose token is therefore unknown.
     pub fn is_recovered(&self) -> bool {
         matches!(&self.kind, NoticeKind::Hook(hook) if hook.token.is_none())
     }
@@ -64,7 +64,7 @@ impl Notice {
 }
 
 impl Cause {
-    /// Why this cause, which came from a notice, no longer applies to an instance that is up.
+    /// Returns why this cause, which came from a notice, has stopped applying to an instance that is up.
     pub fn overtaken_by(&self, instance: &Instance, now: Timestamp) -> Option<&'static str> {
         let is_interruption = self.kind.is_interruption();
         let ends_with_restart = is_interruption
@@ -83,7 +83,7 @@ impl Cause {
         }
     }
 
-    /// Maintenance that leaves the instance alive, and so is over once the node has rebooted.
+    /// Whether it is maintenance that has begun and leaves the instance alive, and so is over after a reboot.
     pub(crate) fn is_done_by_reboot(&self, now: Timestamp) -> bool {
         self.kind == CauseKind::Health
             && self.deadline.is_some_and(|opens| now >= opens)
@@ -92,12 +92,12 @@ impl Cause {
 }
 
 impl Status {
-    /// Enters the cause of a notice that has been accepted. `false`: it is a late copy of one that has been dealt with.
+    /// Applies an accepted notice to the causes. Returns `false` for a late copy of one that has been dealt with.
     pub fn take_notice(&mut self, notice: &Notice, cause: &Cause, now: Timestamp) -> bool {
         if !matches!(notice.kind, NoticeKind::Health { closed: true, .. }) {
             return self.add_cause(cause.clone(), now);
         }
-        // A closure may overtake the notice that it closes, so it is remembered even if nothing is open.
+        // A closure may arrive before the notice that it closes, so it is remembered even if nothing is open.
         let (why, was_blank) = ("AWS has closed the Health event", self.is_blank());
         if !self.causes.iter().any(|known| known.is_same(cause) && known.at > cause.at) {
             self.withdraw(|known| known.is_same(cause), Outcome::Cancelled, why, now);
@@ -112,7 +112,7 @@ impl Status {
         true
     }
 
-    /// Withdraws the causes that events have overtaken.
+    /// Withdraws the causes that later events have ended, such as a restart or a reboot.
     pub fn drop_overtaken_causes(&mut self, instance: &Instance, node: Option<&Node>, now: Timestamp) {
         while let Some((cause, why)) =
             self.causes.iter().find_map(|cause| Some((cause.clone(), cause.overtaken_by(instance, now)?)))
@@ -130,7 +130,7 @@ impl Status {
         node.is_ready() && self.boot_id.is_some() && node.boot_id.is_some() && node.boot_id != self.boot_id
     }
 
-    /// Remembers where the instance stands, for people and for the budget.
+    /// Records the instance's group, node and boot id.
     pub fn identify(&mut self, instance: Option<&Instance>, node: Option<&Node>) {
         let hook_group =
             self.causes.iter().find_map(|cause| cause.hook.as_ref()).map(|hook| hook.group.as_str());

@@ -15,7 +15,7 @@ struct WireRetirement {
     status: Value,
 }
 
-/// People write this, so a time that Kubernetes accepts and we cannot read counts as unset.
+/// A Retirement's spec. People write it, so a time that Kubernetes accepts and we cannot read counts as unset.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 struct WireRequest {
@@ -28,7 +28,7 @@ struct WireRequest {
 read_through!(WireRetirement => Option<Retirement>);
 
 impl WireRetirement {
-    /// An unreadable status is flagged, and never taken for an empty one: it may hold a hook or extra capacity.
+    /// Converts the resource. An unreadable status is flagged, not taken for empty: it may hold a hook or a surge.
     fn read(self) -> Result<Option<Retirement>, String> {
         let Self { metadata, spec, mut status } = self;
         let Ok(instance) = metadata.name.parse() else { return Ok(None) };
@@ -77,7 +77,7 @@ impl WirePastRetirement {
     }
 }
 
-/// A newer version may know kinds of blockers and entries that this one does not. They only inform.
+/// Drops the items of a status list that cannot be decoded. A newer version may write them, and they only inform.
 fn keep_readable<T: DeserializeOwned>(status: &mut Value, list: &str) {
     if let Some(Value::Array(items)) = status.get_mut(list) {
         items.retain(|item| T::deserialize(item).is_ok());

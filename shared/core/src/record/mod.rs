@@ -1,4 +1,4 @@
-//! The Retirement resource: the stored record of one instance's way out.
+//! The Retirement resource: the stored record of one instance's retirement.
 
 mod attempt;
 mod backup;
@@ -53,7 +53,7 @@ pub type Record = Retirement<Status>;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Retirement<S = RetirementStatus> {
-    /// Also the resource's name.
+    /// The instance's id, which is also the resource's name.
     pub instance: InstanceId,
     /// Its `resourceVersion`. Absent until it is first stored.
     pub version: Option<String>,
@@ -91,7 +91,7 @@ pub struct Requester {
 }
 
 impl RetirementSpec {
-    /// Who made the present request, if known.
+    /// Returns who made the present request, if known.
     pub fn requester(&self) -> Option<&str> {
         self.requested_by.as_ref().filter(|by| Some(by.at) == self.requested_at).map(|by| by.user.as_str())
     }
@@ -135,12 +135,12 @@ pub enum Outcome {
 }
 
 impl Outcome {
-    /// The instance left service.
+    /// Whether the instance left service.
     pub fn left(self) -> bool {
         matches!(self, Self::Drained | Self::Forced | Self::Undrained | Self::Unrecovered)
     }
 
-    /// The instance left, and pods, data or a workload came to harm.
+    /// Whether the instance left, and pods, data or a workload came to harm.
     pub fn is_harmful(self) -> bool {
         self.left() && self != Self::Drained
     }
@@ -180,14 +180,14 @@ impl Retirement {
 }
 
 impl Record {
-    /// The record of an instance that has none stored.
+    /// Returns an empty record for an instance that has none stored.
     pub fn blank(instance: InstanceId) -> Self {
         Retirement::new(instance).convert()
     }
 }
 
 impl<S> Retirement<S> {
-    /// Between the stored form and the planners'.
+    /// Converts between the stored form and the planners'.
     pub fn convert<T: From<S>>(self) -> Retirement<T> {
         let Self { instance, version, created_at, spec, status, unreadable } = self;
         Retirement { instance, version, created_at, spec, status: status.into(), unreadable }

@@ -14,7 +14,7 @@ pub struct Notification {
     pub kind: NotificationKind,
     pub at: Timestamp,
     pub message: String,
-    /// Absent if it is about a roll, a group or the cluster.
+    /// The instance that it is about. Absent if it is about a roll, a group or the cluster.
     pub instance: Option<InstanceId>,
     pub node: Option<String>,
     pub group: Option<String>,
@@ -39,7 +39,7 @@ pub enum NotificationKind {
 }
 
 impl Notification {
-    /// One that is about no single instance.
+    /// Returns a notification that is about no single instance.
     pub fn of_fleet(kind: NotificationKind, message: String, at: Timestamp) -> Self {
         let (instance, node, group, cause, deadline, outcome, blockers) = Default::default();
         Self { kind, at, message, instance, node, group, cause, deadline, outcome, blockers }

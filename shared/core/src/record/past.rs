@@ -4,12 +4,12 @@ use jiff::Timestamp;
 
 use super::Retirement;
 
-/// Its `spec` has the Retirement's name as `instance`, and its `status`.
+/// An archived Retirement. Its `spec` has the Retirement's name as `instance`, and its `status`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct PastRetirement(pub Retirement);
 
 impl PastRetirement {
-    /// When it finished, in hours since 1970, which a label selector can compare.
+    /// The label that says when it finished, in hours since 1970, which a label selector can compare.
     pub const HOUR_LABEL: &str = "offramp/finished-hour";
 
     pub fn hour_of(at: Timestamp) -> i64 {

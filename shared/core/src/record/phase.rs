@@ -25,7 +25,7 @@ impl Status {
         }
     }
 
-    /// Whether the instance is on its way down, and Offramp has nothing left to do but see it go.
+    /// Whether the instance is on its way down, and Offramp only waits for it to go.
     pub(crate) fn is_let_go(&self) -> bool {
         let is_done_with = self.is_blocked_by(Reason::InstanceLeaving)
             || (self.is_drained() && self.open_hooks().next().is_none() && !self.is_blocked_by(Reason::Held));

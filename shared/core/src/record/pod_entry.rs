@@ -47,7 +47,7 @@ pub enum PodEnd {
 }
 
 impl PodEntry {
-    /// A pod that has stayed gets another entry in the next attempt.
+    /// Whether this is the pod's current entry. A pod that has stayed gets another entry in the next attempt.
     pub(super) fn is_of(&self, uid: &str) -> bool {
         self.uid == uid && self.how != Some(PodEnd::Stayed)
     }

@@ -9,11 +9,11 @@ use crate::{
     record::blocker::Blocker,
 };
 
-/// As many as a node runs at most, with prefix delegation.
+/// The most pod entries that are kept: as many as a node can run with prefix delegation.
 const KEPT_PODS: usize = 250;
 
 impl Status {
-    /// `pods` are all that have yet to leave.
+    /// Adds an entry for each new pod, and ends those of pods that have left. `pods` are all that have yet to leave.
     pub(crate) fn note_pods(&mut self, pods: &[&Pod], now: Timestamp) {
         let cause = self.main_cause();
         for pod in pods {
@@ -76,7 +76,7 @@ impl Status {
         }
     }
 
-    /// Takes over what a status that lost a write conflict knew.
+    /// Merges in the ended pod entries of a status that lost a write conflict.
     pub(super) fn keep_pods(&mut self, lost: &Self) {
         for theirs in lost.pods.iter().filter(|entry| entry.how.is_some()) {
             match self

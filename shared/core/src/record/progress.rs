@@ -201,7 +201,7 @@ pub struct Token {
 }
 
 impl Token {
-    /// A later link takes the chain over. Of two links with one number, the first to be stored wins.
+    /// Whether this token may replace the stored one: it is later or the same. With equal numbers, the stored wins.
     pub fn may_follow(&self, stored: Option<&Self>) -> bool {
         stored.is_none_or(|stored| self.sequence > stored.sequence || self == stored)
     }

@@ -16,7 +16,7 @@ use crate::{
 
 const KEPT_ENTRIES: usize = 60;
 const KEPT_BLOCKERS: usize = 20;
-/// A shorter outage is retried without telling anyone.
+/// How long an outage is retried before it is reported.
 const OUTAGE_WORTH_TELLING: SignedDuration = minutes(1);
 
 impl Status {
@@ -34,7 +34,7 @@ impl Status {
         self.timeline.push_mut(entry)
     }
 
-    /// Notes it unless this attempt has said the same before.
+    /// Adds a timeline entry, unless this attempt already has the same one.
     pub fn note_once(&mut self, kind: EntryKind, message: impl AsRef<str>, now: Timestamp) {
         let stored = clip(&printable(message.as_ref()), 1_000);
         if !self.this_attempt().any(|entry| entry.kind == kind && entry.message == stored) {
@@ -42,7 +42,7 @@ impl Status {
         }
     }
 
-    /// Takes over, from a status that lost a write conflict, what was done and no later reconcile could infer.
+    /// Merges in, from a status that lost a write conflict, the actions that no later reconcile could infer.
     pub fn keep_deeds(&mut self, lost: &Self, after_entry: u32) {
         use EntryKind::{Cordoned, Evicting, OutOfService, Rebooted, Remedy, Undone};
         if self.started_at() != lost.started_at() {
@@ -71,7 +71,7 @@ impl Status {
         }
     }
 
-    /// For logs, Events and metrics.
+    /// Returns the timeline entries after this number, for logs, Events and metrics.
     pub fn entries_after(&self, number: u32) -> impl Iterator<Item = &Entry> {
         self.timeline.iter().filter(move |entry| entry.number > number)
     }
@@ -85,7 +85,7 @@ impl Status {
         self.entries_after(self.notified).any(Entry::is_harm)
     }
 
-    /// If `fresh` differs from `self` only in what has been notified, `ours` takes that over and can be stored.
+    /// Whether `fresh` differs from `self` only in `notified` and `reconciled_at`. If so, `ours` gets its `notified`.
     pub fn rebase_on_notified(&self, fresh: &Self, ours: &mut Self) -> bool {
         let is_same =
             *fresh == Self { notified: fresh.notified, reconciled_at: fresh.reconciled_at, ..self.clone() };
@@ -99,12 +99,12 @@ impl Status {
         self.timeline.last().map_or(self.notified, |entry| entry.number)
     }
 
-    /// Newest first.
+    /// Returns this attempt's timeline entries, newest first.
     pub(super) fn this_attempt(&self) -> impl Iterator<Item = &Entry> {
         self.timeline.iter().rev().take_while(|entry| entry.kind != EntryKind::Finished)
     }
 
-    /// The hook and the state change that follow our own termination are not why the instance left.
+    /// Returns the cause to report. A hook or state change that follows Offramp's own termination does not count.
     pub(super) fn main_cause(&self) -> Option<CauseKind> {
         let first = self.causes.first().map(|cause| cause.kind);
         let is_interrupted = first.is_some_and(CauseKind::is_interruption);
@@ -183,7 +183,7 @@ impl Status {
 }
 
 impl Blocker {
-    /// The same thing is in the way, though its numbers may have changed.
+    /// Whether both have the same reason and pod, whatever their details.
     pub fn is_same(&self, other: &Self) -> bool {
         self.reason == other.reason && self.pod == other.pod
     }
@@ -218,7 +218,7 @@ impl Condition {
 }
 
 impl Entry {
-    /// It tells of harm to pods, their data or a workload, which people hear of at once.
+    /// Whether it reports harm to pods, their data or a workload, or a `GaveUp`. Those are notified at once.
     pub fn is_harm(&self) -> bool {
         self.kind == EntryKind::Forced
             || self.outcome.is_some_and(|it| it.is_harmful() || it == Outcome::GaveUp)
@@ -242,7 +242,7 @@ impl Entry {
 }
 
 impl Record {
-    /// What has happened that people have not been told yet.
+    /// Returns a notification for each timeline entry that needs one and has not had it.
     pub fn untold(&self) -> Vec<Notification> {
         let status = &self.status;
         let told = |entry: &Entry| {
@@ -264,7 +264,7 @@ impl Record {
                 },
             })
         };
-        // The quiet end of something that nobody was told of is no news.
+        // A cancellation or a recovery is notified only if something earlier in its attempt was.
         let is_news = |(index, entry): &(usize, &Entry)| {
             let mut attempt =
                 status.timeline[..*index].iter().rev().take_while(|e| e.kind != EntryKind::Finished);

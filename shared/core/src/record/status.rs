@@ -14,11 +14,11 @@ use crate::{
     record::blocker::Blocker,
 };
 
-/// Permissions that are broken for a moment must not cost an instance for good.
+/// How long a failing call is retried, so that briefly broken permissions do not leave an instance behind.
 const FAILING_CALL_LIMIT: SignedDuration = minutes(30);
-/// How often a reconcile that changes nothing else still shows that the retirement is looked after.
+/// How often a reconcile that changes nothing else still updates `reconciled_at`.
 const RECONCILE_NOTED_EVERY: SignedDuration = SignedDuration::from_secs(30);
-/// Longer than a worker's run and the longest wait between two reconciles.
+/// How long without a reconcile counts as overdue. It exceeds a worker's run plus the longest wait between two.
 const OVERDUE_AFTER: SignedDuration = SignedDuration::from_secs(100);
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -61,7 +61,7 @@ pub struct Status {
     pub(crate) message: String,
     pub(crate) conditions: Vec<Condition>,
     pub(crate) deadline: Option<Timestamp>,
-    /// No decision reads it, so nothing outside this module can.
+    /// The timeline. It is private to this module, so that no decision can depend on it.
     pub(super) timeline: Vec<Entry>,
     pub(super) pods: Vec<super::PodEntry>,
     pub(super) notified: u32,
@@ -74,7 +74,7 @@ pub(crate) enum State {
     Running(Start),
     /// The outcome is decided, and what was changed is being undone.
     CleaningUp(Start, Ending),
-    /// `start` is absent if it ended while it was queued.
+    /// The attempt is over. `start` is absent if it ended while it was queued.
     Finished {
         start: Option<Start>,
         ending: Ending,
@@ -85,7 +85,7 @@ pub(crate) enum State {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Start {
     pub at: Timestamp,
-    /// Absent if an involuntary cause or a hook started it, which need no admission.
+    /// The cause that it was admitted for. Absent if an involuntary cause or a hook started it without admission.
     pub admitted_for: Option<CauseKind>,
 }
 
@@ -138,12 +138,12 @@ impl Status {
         self.finished_at().is_some()
     }
 
-    /// Its drain has begun, and may be over.
+    /// Whether its drain has begun. The drain may be over.
     pub fn is_draining(&self) -> bool {
         self.drain.is_some()
     }
 
-    /// When a fresh read last showed that no pod was left to wait for.
+    /// Returns when a fresh read last showed that no pod was left to wait for.
     pub(crate) fn drained_at(&self) -> Option<Timestamp> {
         self.drain.as_ref()?.drained_at
     }
@@ -157,7 +157,7 @@ impl Status {
         self.drain.get_or_insert(Drain::begin(now))
     }
 
-    /// Work has begun and is not over, so a chain of wake-ups carries it.
+    /// Whether work has begun and is not over, so that a chain of wake-ups drives it.
     pub fn is_active(&self) -> bool {
         matches!(self.state, State::Running(_) | State::CleaningUp(..))
     }
@@ -173,7 +173,7 @@ impl Status {
         self.is_active() && self.reconciled_at.is_none_or(|at| now > at + OVERDUE_AFTER)
     }
 
-    /// It has never had a cause.
+    /// Whether it has never had a cause.
     pub(crate) fn is_blank(&self) -> bool {
         self.state == State::Queued
             && self.causes.is_empty()
@@ -205,12 +205,12 @@ impl Status {
         self.involuntary_causes().next().is_some()
     }
 
-    /// Each involuntary cause is a hook that no longer waits.
+    /// Whether each involuntary cause is a hook that has stopped waiting.
     pub(crate) fn has_only_ended_hooks(&self) -> bool {
         self.involuntary_causes().all(|cause| cause.hook.is_some() && cause.open_hook().is_none())
     }
 
-    /// Its maintenance is under an hour away.
+    /// Whether a maintenance window opens within the hour, or has opened.
     pub(crate) fn is_urgent(&self, now: Timestamp) -> bool {
         self.causes.iter().any(|cause| cause.is_urgent(now))
     }
@@ -256,17 +256,17 @@ impl Status {
         self.cause_of(CauseKind::Roll).filter(|cause| self.admitted_for() == Some(cause.kind))
     }
 
-    /// Whether its instance is a replacement that was not used, and goes again.
+    /// Whether it was admitted to remove an unused replacement.
     pub(crate) fn returns_replacement(&self) -> bool {
         self.admitted_for() == Some(CauseKind::Surplus)
     }
 
-    /// It takes back a replacement on which moved pods have failed, or have yet to settle.
+    /// Whether it removes a replacement on which moved pods have failed, or have yet to settle.
     pub(crate) fn is_back_out(&self) -> bool {
         self.returns_replacement() && self.causes.iter().any(Cause::is_back_out)
     }
 
-    /// How many claims and directories the drain has noted.
+    /// Returns how many claims and `hostPath` directories the drain has noted.
     pub fn claim_count(&self) -> usize {
         self.drain.as_ref().map_or(0, |drain| drain.claims.len() + drain.host_paths.len())
     }
@@ -279,7 +279,7 @@ impl Status {
         }
     }
 
-    /// Notes that this wake-up carries the retirement, unless a later one does.
+    /// Stores this wake-up's token as the one that drives the retirement, unless a later one does.
     pub fn take_token(&mut self, token: &Token, now: Timestamp) {
         if token.may_follow(self.token.as_ref()) {
             let is_due = self.reconciled_at.is_none_or(|at| now > at + RECONCILE_NOTED_EVERY);

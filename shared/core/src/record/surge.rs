@@ -5,7 +5,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::{MaxSizeRaise, ZonalLaunch};
 use crate::{InstanceId, aws::Group, seconds};
 
-/// A call whose outcome is unknown has been applied, and shows, within this time or never.
+/// The time within which a call of unknown outcome shows in the group, if it was applied at all.
 pub(crate) const SHOWS_WITHIN: SignedDuration = seconds(45);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -14,7 +14,7 @@ pub(crate) struct Surge {
     pub state: SurgeState,
     /// When any of this last changed.
     pub changed_at: Timestamp,
-    /// The desired capacity just before the latest write. It is evidence, and never written back.
+    /// The desired capacity just before the latest write. It is only compared, and never written back.
     pub desired_before: u32,
     /// The desired capacity without any surge, when this one began. If that has fallen, someone else has scaled in.
     pub desired_without_surges: Option<u32>,
@@ -30,7 +30,7 @@ pub(crate) enum SurgeState {
     RoomMade,
     /// The scale-up may have been sent, and its outcome is unknown.
     Requested,
-    /// Someone else resized the group while that was unknown, so nothing is ever scaled down on its account.
+    /// Someone else resized the group while the outcome was unknown, so nothing is scaled down for this surge.
     Unconfirmed {
         replacement: Option<Replacement>,
     },
@@ -97,7 +97,7 @@ impl Surge {
         }
     }
 
-    /// The instance by whose termination the surge is released, if not the one that was to be replaced.
+    /// Returns the instance whose termination releases the surge, if not the one that was to be replaced.
     pub fn released_by(&self) -> Option<&InstanceId> {
         match &self.state {
             SurgeState::Transferring { to, .. } => Some(to),
@@ -106,17 +106,17 @@ impl Surge {
         }
     }
 
-    /// The group is known to be one larger.
+    /// Whether the group is known to be one instance larger.
     pub fn is_standing(&self) -> bool {
         self.is_usable() || matches!(self.state, SurgeState::Transferring { .. })
     }
 
-    /// The old instance may be terminated against it.
+    /// Whether the old instance may be terminated with a decrement that releases this surge.
     pub fn is_usable(&self) -> bool {
         matches!(self.state, SurgeState::Launching | SurgeState::Ready(_))
     }
 
-    /// `MaxSize` is raised, and nothing has been launched into the room.
+    /// Whether `MaxSize` is raised, and nothing has been launched into the room.
     pub fn has_unused_room(&self) -> bool {
         self.state == SurgeState::RoomMade && self.max_size.state == MaxSizeRaise::Raised
     }
@@ -125,7 +125,7 @@ impl Surge {
         matches!(self.state, SurgeState::Released { .. })
     }
 
-    /// The group is larger, or may be.
+    /// Whether the group's desired capacity or `MaxSize` is still raised, or may be.
     pub fn is_outstanding(&self) -> bool {
         !matches!(
             self.state,
@@ -133,13 +133,13 @@ impl Surge {
         ) || self.max_size.state != MaxSizeRaise::None
     }
 
-    /// A write was sent whose outcome only the group's size can tell, so no other may change that size yet.
+    /// Whether a write was sent whose outcome only the group's size can tell. No other may change that size yet.
     pub fn has_unknown_write(&self) -> bool {
         matches!(self.state, SurgeState::Requested | SurgeState::Releasing { .. })
             || self.max_size.state == MaxSizeRaise::Lowering
     }
 
-    /// While it is `Requested`: the group had no room for the scale-up.
+    /// Whether the scale-up also raises `MaxSize`, because the group had no room. Valid while it is `Requested`.
     pub fn raises_max_size(&self) -> bool {
         self.desired_before >= self.max_size.before
     }
@@ -150,7 +150,7 @@ impl Surge {
             == if self.raises_max_size() { group.max } else { group.desired }
     }
 
-    /// The scale-up was applied.
+    /// Records that the scale-up was applied.
     pub fn confirm(&mut self) {
         let only_made_room = self.zonal_launch.as_ref().is_some_and(|launch| launch.client_token.is_none());
         self.state = if only_made_room { SurgeState::RoomMade } else { SurgeState::Launching };
@@ -159,12 +159,12 @@ impl Surge {
         }
     }
 
-    /// The instance that `LaunchInstances` returned.
+    /// Returns the instance that `LaunchInstances` launched.
     pub fn launched(&self) -> Option<&InstanceId> {
         self.zonal_launch.as_ref()?.instance.as_ref()
     }
 
-    /// The scale-down is done, or is not needed.
+    /// Records that the scale-down is done, or is not needed.
     pub fn release(&mut self) {
         self.state = SurgeState::Released {
             by: self.released_by().cloned(),
@@ -172,13 +172,13 @@ impl Surge {
         };
     }
 
-    /// Nothing more is to be undone, `MaxSize` included.
+    /// Records that nothing more is to be undone, `MaxSize` included.
     pub fn close(&mut self) {
         self.release();
         self.max_size.state = MaxSizeRaise::None;
     }
 
-    /// Neither a transfer nor a scale-down has come about.
+    /// Goes back to `Launching` or `Ready`, after a transfer or a scale-down that did not happen.
     pub fn stand_again(&mut self) {
         self.state = SurgeState::standing(self.replacement().cloned());
     }

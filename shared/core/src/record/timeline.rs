@@ -25,12 +25,12 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// The message of a `Finished` entry, which is the only place where an earlier attempt's reason is kept.
+    /// Formats the message of a `Finished` entry, the only place where an earlier attempt's reason is kept.
     pub(super) fn ending_message(outcome: Outcome, reason: &str) -> String {
         format!("{outcome}: {reason}")
     }
 
-    /// The reason in [`Self::ending_message`].
+    /// Returns the reason from a message that [`Self::ending_message`] formatted.
     pub fn ending_reason(&self) -> Option<&str> {
         self.message.strip_prefix(&Self::ending_message(self.outcome?, ""))
     }

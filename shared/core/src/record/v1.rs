@@ -146,7 +146,7 @@ impl RetirementStatus {
         self.finished_at.is_some()
     }
 
-    /// Work has begun and is not over, so a chain of wake-ups carries it.
+    /// Whether work has begun and is not over, so that a chain of wake-ups drives it.
     pub fn is_active(&self) -> bool {
         self.started_at.is_some() && !self.is_finished()
     }

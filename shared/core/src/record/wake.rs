@@ -17,7 +17,7 @@ const VERSION: u32 = 1;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum WakeUp {
-    /// Shows that both queues and both functions work.
+    /// A test message that shows that both queues and both functions work.
     Canary,
     /// A notice that is not yet known to be ours, or that a sweep recovered.
     Notice { notice: Notice },
@@ -25,9 +25,9 @@ pub enum WakeUp {
     Events { events: Vec<Event> },
     /// The next reconcile of several retirements. It is never sent, but a queue may still hold one.
     Wave { tokens: BTreeMap<InstanceId, Token> },
-    /// A retirement has been queued, or a place in the budget has come free.
+    /// A request for an admission: a retirement has been queued, or a place in the budget has come free.
     Admit { at: Timestamp },
-    /// A record tells of harm.
+    /// A request to send notifications at once, because a record reports harm.
     Notify,
     /// Messages that a channel has not taken yet, in order.
     Undelivered { channel: Channel, since: Timestamp, messages: Vec<serde_json::Value> },
@@ -90,7 +90,7 @@ impl WakeUp {
         }
     }
 
-    /// It goes on the sweep queue.
+    /// Whether it goes on the sweep queue.
     pub fn is_for_sweeper(&self) -> bool {
         matches!(self, Self::Admit { .. } | Self::Notify | Self::Undelivered { .. })
     }

@@ -197,7 +197,7 @@ impl Roll {
         self.status.started_at.is_none() && !self.is_finished() && self.unreadable.is_none()
     }
 
-    /// It is replacing the group's instances, or is about to go on.
+    /// Whether it is replacing this group's instances, or is about to resume.
     pub fn is_at_work_on(&self, group: &str) -> bool {
         (self.is_running() || self.is_to_resume()) && self.spec.group == group
     }
@@ -206,13 +206,13 @@ impl Roll {
         self.status.started_at.is_some() && !self.is_finished()
     }
 
-    /// What holds its instances, if it is paused or cannot be read.
+    /// Returns the blocker for its instances, if it is paused or cannot be read.
     pub(crate) fn pause(&self) -> Option<Blocker> {
         (self.spec.paused || self.unreadable.is_some())
             .then(|| Blocker::new(Reason::Paused).about(format!("roll {}", self.name)))
     }
 
-    /// What happened before this is not held against it.
+    /// Returns when it was last resumed, or else started. Earlier failures do not count against it.
     pub fn attempt_began_at(&self) -> Option<Timestamp> {
         self.status.resumed_at.or(self.status.started_at)
     }
@@ -225,7 +225,7 @@ impl Roll {
         self.set_conditions(is_over && phase != Succeeded, now);
     }
 
-    /// `is_stalled`: it gets no further without a person.
+    /// Sets the conditions from the phase. `is_stalled` says that it gets no further without a person.
     pub fn set_conditions(&mut self, is_stalled: bool, now: Timestamp) {
         let (is_over, status) = (self.is_finished(), &mut self.status);
         let has_succeeded = status.phase == RollPhase::Succeeded;
@@ -250,7 +250,7 @@ impl Roll {
             .any(|condition| condition.kind == "Stalled" && condition.status == "True")
     }
 
-    /// It is halted, and a person has asked since for it to go on.
+    /// Whether it is halted, and a person has since asked to resume it.
     pub fn is_to_resume(&self) -> bool {
         self.status.phase == RollPhase::Halted
             && self.spec.resumes > self.status.resumes

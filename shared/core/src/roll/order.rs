@@ -14,7 +14,7 @@ pub enum Precedence {
     Stalled(String),
 }
 
-/// Whether the rolls in `spec.after` let this one begin.
+/// Returns whether the rolls in `spec.after` let this one begin, and if not, why.
 pub fn precedence(roll: &Roll, rolls: &[Roll]) -> Precedence {
     let mut result = Precedence::Clear;
     let (mut seen, mut open) = (BTreeSet::new(), Vec::from_iter(&roll.spec.after));

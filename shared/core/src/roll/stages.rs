@@ -20,7 +20,7 @@ pub struct Soak {
     pub until: Timestamp,
 }
 
-/// How many of `total` instances are replaced by the end of each stage.
+/// Returns how many of `total` instances are replaced by the end of each stage.
 pub fn stage_ends(stages: &[RollStage], total: usize) -> Vec<usize> {
     let grow = |end: &mut usize, stage: &RollStage| {
         *end = stage.up_to.rounded_up(total).max(*end).min(total);
@@ -30,26 +30,26 @@ pub fn stage_ends(stages: &[RollStage], total: usize) -> Vec<usize> {
 }
 
 impl Roll {
-    /// The present stage, with its number from 1. `None` for what is left after the last.
+    /// Returns the present stage, with its number from 1. `None` after the last stage.
     pub fn stage(&self) -> Option<(u32, &RollStage)> {
         let done = self.status.stages_done.unwrap_or(0);
         Some((done.saturating_add(1), self.spec.stages.get(done as usize)?))
     }
 
-    /// How many instances are replaced by the end of this stage.
+    /// Returns how many instances are replaced by the end of this stage.
     pub fn end_of_stage(&self, number: u32) -> usize {
         let total = self.status.instances.len();
         let Some(index) = (number as usize).checked_sub(1) else { return 0 };
         stage_ends(&self.spec.stages, total).get(index).copied().unwrap_or(total)
     }
 
-    /// A soak or an approval is still to come.
+    /// Whether it is running, and a soak or an approval is still to come.
     pub fn watches_new_nodes(&self) -> bool {
         let mut stages = self.spec.stages.iter().skip(self.status.stages_done.unwrap_or(0) as usize);
         self.is_running() && stages.any(|stage| stage.soak.is_some() || stage.approve)
     }
 
-    /// The waiting instances that belong to a later stage or zone. One that is set aside gives its place to the next.
+    /// Returns a blocker for each waiting instance of a later stage or zone. One that is set aside frees its place.
     pub fn held_back(&self) -> BTreeMap<&InstanceId, Blocker> {
         let instances = &self.status.instances;
         let held = |why: String| Blocker::new(Reason::RollStage).about(format!("roll {} {why}", self.name));

@@ -12,7 +12,7 @@ use crate::{
 };
 pub use parse::{Malformed, Parsed, parse};
 
-/// Wake-ups carry notices whole, so this is a stored format.
+/// A parsed event about one instance. Wake-ups carry notices whole, so this is a stored format.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Notice {
@@ -26,7 +26,7 @@ pub struct Notice {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all_fields = "camelCase")]
 pub enum NoticeKind {
-    /// Two minutes after the event; at once for hibernation.
+    /// A Spot interruption. Its deadline is two minutes after the event, or at once for hibernation.
     Spot {
         deadline: Timestamp,
     },
@@ -34,7 +34,7 @@ pub enum NoticeKind {
         deadline: Timestamp,
     },
     Rebalance,
-    /// Only the states on the way down: stopping, stopped, shutting-down and terminated.
+    /// A change to stopping, stopped, shutting-down or terminated.
     StateChange {
         state: InstanceState,
     },
@@ -57,7 +57,7 @@ pub struct HookNotice {
     pub transition: Transition,
     pub group: String,
     pub name: String,
-    /// Absent when a sweep found the instance waiting and the event was lost.
+    /// The lifecycle action's token. Absent if the event was lost and a sweep found the instance waiting.
     pub token: Option<String>,
     pub destination: Destination,
 }

@@ -12,11 +12,11 @@ use crate::{
     },
 };
 
-/// At the pace that Auto Scaling's rate limit allows, the last of these starts before a sweep would revive it.
+/// The most empty nodes that one sweep starts. At Auto Scaling's rate limit, the last starts before it is overdue.
 const MOST_EMPTIED_A_SWEEP: u32 = 512;
 
 impl Admission<'_> {
-    /// In a mass failure, no cause but a person's request takes an unhealthy node.
+    /// Returns the blocker of a circuit breaker. In a mass failure, only a manual request retires an unhealthy node.
     pub(super) fn by_circuit_breakers(
         &mut self,
         records: &Records,
@@ -41,7 +41,7 @@ impl Admission<'_> {
         Some(blocker)
     }
 
-    /// An instance that was launched for another retirement is left to it, or both would count on one launch.
+    /// Returns a blocker if the instance may be another retirement's replacement, or both would count on one launch.
     pub(super) fn by_other_retirements(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Blocker> {
         let id = &machine.instance.id;
         let cannot_wait = cause.kind == CauseKind::Repair || cause.is_urgent(self.fleet.now);

@@ -50,9 +50,9 @@ struct Admission<'a> {
     health: Health,
     failed_images: FailedImages,
     history_breakers: Vec<CircuitBreaker>,
-    /// Each pending pod keeps one empty node, and is then taken off this list.
+    /// The pending pods. Each keeps one empty node, and is then taken off this list.
     pending_pods: Option<Vec<&'a Pod>>,
-    /// Of the retirements under way.
+    /// The surges of the retirements under way.
     surges: Vec<Surge>,
     emptied: u32,
 }
@@ -99,7 +99,7 @@ impl Fleet<'_> {
         }
     }
 
-    /// The first thing that holds this cause, of those that the rest of the fleet has no part in.
+    /// Returns the first blocker of this cause that does not depend on the rest of the fleet.
     pub(super) fn own_blocker(
         &self,
         records: &Records,
@@ -201,14 +201,14 @@ impl<'a> Admission<'a> {
             .unwrap_or(Decision::Start)
     }
 
-    /// A cause that came after the sweep chose which groups to ask about waits for the next one.
+    /// Whether this sweep has not read what else is replacing the group's instances. The cause then waits a sweep.
     fn is_group_activity_unread(&self, machine: &Machine<'_>, cause: &Cause) -> bool {
         let was_asked = |group: &Group| self.fleet.readings.other_work.contains_key(&group.name);
         cause.kind != CauseKind::Surplus && !machine.group.is_none_or(was_asked)
     }
 }
 
-/// Says why on the timeline, and so in an Event, only when the reason changes.
+/// Sets a queued record's blockers. Adds a timeline entry, and so an Event, only when the reason changes.
 fn keep_waiting(status: &mut Status, cause: &Cause, blockers: Vec<Blocker>, now: Timestamp) {
     let first = blockers
         .first()

@@ -16,10 +16,11 @@ use crate::{
     },
 };
 
-/// Advice that no interruption has followed by then is out of date.
+/// How long a rebalance recommendation is acted on if no interruption follows.
 const ADVICE_LIFETIME: SignedDuration = minutes(60);
 
-/// A sweep cannot tell which pods serve. The drain can, and one that serving pods hold comes back to wait its turn.
+/// Whether this is a back-out's first attempt, which pods do not hold in the queue. A sweep cannot tell which pods
+/// serve; the drain can, and queues the back-out again if serving pods hold it.
 fn is_first_try_to_back_out(records: &Records, machine: &Machine<'_>, cause: &Cause) -> bool {
     let mut attempts = records.status(&machine.instance.id).into_iter().flat_map(|it| &it.earlier_attempts);
     cause.is_back_out() && !attempts.any(|attempt| attempt.admitted_for == Some(CauseKind::Surplus))
@@ -47,7 +48,7 @@ impl Admission<'_> {
             .or_else(|| self.by_do_not_disrupt(records, machine, cause))
     }
 
-    /// What the policy says of this kind of cause.
+    /// Applies the policy's mode and timing for this kind of cause. `None` if they let it start.
     fn by_cause(&mut self, records: &Records, machine: &Machine<'_>, cause: &Cause) -> Option<Decision> {
         let (now, rules) = (self.fleet.now, &machine.rules);
         let by_mode = |mode, setting: &str| match mode {
@@ -207,7 +208,8 @@ impl Admission<'_> {
         Some(protected.then_if(Step::Start, starts_at).into())
     }
 
-    /// The wait begins when the node's turn has come, and is spent in the queue, where it uses no budget.
+    /// Returns a blocker while the node's pods are waited for to complete. The wait begins when the node's turn has
+    /// come, and is spent in the queue, where it uses no budget.
     pub(super) fn by_completions(
         &self,
         records: &Records,
@@ -221,7 +223,7 @@ impl Admission<'_> {
         self.fleet.readings.pods.as_ref()?.completing(&node.name, &machine.rules, since.unwrap_or(now), now)
     }
 
-    /// Someone else's drain is always reported, and assisted only where a remedy that is switched on fits.
+    /// Decides on someone else's drain: it is always reported, and assisted only where an enabled remedy fits.
     fn judge_other_drain(&self, machine: &Machine<'_>, retry_at: Option<Timestamp>) -> Decision {
         let held_pods = self.fleet.readings.held_pods.as_ref().zip(machine.node);
         let Some(held) = held_pods.and_then(|(held, node)| held.get(&node.name)) else {

@@ -1,7 +1,7 @@
 //! Reads Kubernetes JSON into Offramp's own types: `serde_json::from_str::<Json<Pod>>(text)`.
 //!
-//! Only the fields in use are read. Where a value is odd, it gets the reading that makes Offramp do less, so
-//! that one object does not make a whole list unreadable.
+//! Only the fields in use are read. An odd value is read in the way that makes Offramp do less, so that one object does
+//! not make a whole list unreadable.
 
 mod lease;
 mod node;
@@ -109,7 +109,7 @@ pub fn nullable<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(input:
     Ok(Option::deserialize(input)?.unwrap_or_default())
 }
 
-/// Leaves room to add any period without overflow.
+/// The latest time that is read. It leaves room to add any period without overflow.
 const FAR_FUTURE: Timestamp = Timestamp::constant(100_000_000_000, 0);
 
 fn time_of(text: &str) -> Option<Timestamp> {
@@ -190,13 +190,13 @@ struct NodeSelector {
 }
 
 impl WireSelector {
-    /// A term of a node affinity.
+    /// Converts a term of a node affinity, including its `matchFields`.
     fn read_with_fields(mut self) -> Selector {
         self.match_expressions.append(&mut self.match_fields);
         self.read()
     }
 
-    /// An unknown operator counts as met: the PDB covers the pod, and the pending pod keeps the node.
+    /// Converts the selector. An unknown operator counts as met, so a PDB covers more and a pending pod fits more.
     fn read(self) -> Selector {
         let mut selector = Selector::of(&self.match_labels);
         selector.0.extend(self.match_expressions.into_iter().filter_map(|expression| {

@@ -10,7 +10,7 @@ use crate::{
     kubernetes::{Node, NodeCondition, NodePool, PoolBudget, Taint},
 };
 
-/// A sweep holds every node, so other annotations are dropped. Writes send only what differs.
+/// The prefixes of the annotations that are kept, since a sweep holds every node. Writes send only what differs.
 const ANNOTATIONS_IN_USE: [&str; 4] =
     ["offramp/", "hold.offramp/", "karpenter.sh/do-not-", "cluster-autoscaler.kubernetes.io/"];
 

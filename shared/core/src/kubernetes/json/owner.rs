@@ -27,7 +27,7 @@ struct WireOwner {
 #[serde(rename_all = "camelCase", default)]
 struct WireOwnerSpec {
     replicas: Option<i64>,
-    /// A StrimziPodSet lists its pods.
+    /// The pods that a StrimziPodSet lists.
     pods: Option<Vec<IgnoredAny>>,
     min_ready_seconds: Option<i64>,
     #[serde(deserialize_with = "nullable")]
@@ -97,7 +97,8 @@ struct WireOwnerStatus {
 }
 
 impl FailureRule {
-    /// A rule on exit codes counts only if it would fail the Job, since the code is not known beforehand.
+    /// Whether the rule matches an evicted pod. The exit code is not known beforehand, so a rule on codes counts only
+    /// if it would fail the Job.
     fn applies_to_eviction(&self) -> bool {
         let may_match = |codes: &ExitCodes| {
             EXIT_CODES_OF_EVICTION.iter().any(|code| codes.values.contains(code) == (codes.operator == "In"))

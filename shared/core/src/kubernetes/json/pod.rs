@@ -13,13 +13,13 @@ use crate::{
     seconds,
 };
 
-/// Lists the emptyDir volumes whose contents may be lost.
+/// The annotation that lists the emptyDir volumes whose contents may be lost.
 const DISPOSABLE_VOLUMES: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
 const COUNTS_AS_DAEMON_SET_POD: &str = "cluster-autoscaler.kubernetes.io/daemonset-pod";
 /// The exit code of a container that got SIGKILL.
 const KILLED: i32 = 137;
 const DEFAULT_GRACE_SECONDS: i64 = 30;
-/// Kubernetes sets no limit, and a larger number would overflow a date.
+/// The longest grace period that is read. Kubernetes sets no limit, and a larger number would overflow a date.
 const LONGEST_GRACE_SECONDS: i64 = 10 * 365 * 86_400;
 
 #[derive(Default, Deserialize)]
@@ -170,7 +170,7 @@ impl Metadata {
         above.or_else(|| Some(Owner { kind: controller.kind.clone(), name: controller.name.clone() }))
     }
 
-    /// The owner of its ReplicaSet, which is named after that owner and the hash in this label.
+    /// Returns the owner of the pod's ReplicaSet, whose name is that owner's plus the hash in `label`.
     fn above_replica_set(&self, kind: &str, label: &str) -> Option<Owner> {
         let replica_set = self.controller().filter(|it| it.kind == "ReplicaSet")?;
         let name = replica_set.name.strip_suffix(self.labels.get(label)?.as_str())?.strip_suffix('-')?;
@@ -189,7 +189,7 @@ impl Metadata {
             || self.annotations.get(COUNTS_AS_DAEMON_SET_POD).is_some_and(|value| value == "true")
     }
 
-    /// The brief of the unfinished pod on `node` that this describes.
+    /// Returns the [`PodBrief`] of the unfinished pod on `node` that this metadata describes.
     pub fn pod_brief(mut self, node: String) -> PodBrief {
         let owner = self.owner();
         // Metadata has no start time. A retirement looks at the whole pod before it drains.

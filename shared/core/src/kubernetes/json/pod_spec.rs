@@ -176,7 +176,7 @@ struct WireLifecycle {
 }
 
 impl Container {
-    /// Of an init container: it keeps running.
+    /// Whether this init container keeps running beside the other containers.
     fn is_sidecar(&self) -> bool {
         self.restart_policy.as_deref() == Some("Always")
     }
@@ -189,7 +189,8 @@ impl PodVolume {
 }
 
 impl HostPath {
-    /// Sockets, devices and the system's own files are often mounted without `readOnly`, and every node has them.
+    /// Whether the path is a directory that can hold a pod's data. Sockets, devices and system files are often mounted
+    /// without `readOnly`, but every node has them.
     fn can_keep_data(&self) -> bool {
         const OF_THE_SYSTEM: [&str; 8] =
             ["/dev", "/etc", "/lib", "/proc", "/run", "/sys", "/usr/share", "/var/run"];
@@ -215,7 +216,7 @@ impl WirePodSpec {
         self.containers.iter().any(|container| container.readiness_probe.is_some())
     }
 
-    /// The longest sleep of a `preStop` hook, as an action or in a command.
+    /// Returns the longest sleep of a `preStop` hook, as an action or in a command.
     pub fn pre_stop_sleep(&self) -> Option<SignedDuration> {
         let sleep = |container: &Container| {
             let hook = &container.lifecycle.pre_stop;
@@ -299,7 +300,7 @@ impl Term {
         .find_map(|(applies, field)| applies.then_some(field))
     }
 
-    /// With its `maxSkew`. `None`: it has no selector, and so matches no pod.
+    /// Converts the term, and returns it with its `maxSkew`. `None` if it has no selector, and so matches no pod.
     fn read(self, labels: &Labels) -> Option<(PodsInDomain, u32)> {
         let mut selector = self.label_selector?.read();
         let shared = labels.iter().filter(|(key, _)| self.match_label_keys.contains(key));
@@ -308,8 +309,8 @@ impl Term {
     }
 }
 
-/// Containers and sidecars run together. Each other init container runs before them, beside the sidecars that come
-/// before it. What the pod as a whole asks for replaces their sum.
+/// Returns the pod's effective requests. Containers and sidecars run together; each other init container runs before
+/// them, beside the sidecars that precede it. Pod-level requests replace the containers' total.
 fn requests(
     containers: Vec<Container>,
     init_containers: Vec<Container>,

@@ -26,7 +26,7 @@ const SUFFIXES: [(&str, f64, i32); 15] = [
     ("E", 1e3, 6),
 ];
 
-/// In thousandths; what is too large saturates.
+/// Parses a quantity into thousandths of its unit. A value that is too large saturates.
 pub(super) fn thousandths(text: &str) -> Option<i64> {
     let suffixed =
         |(suffix, base, power): &(&str, f64, i32)| Some((text.strip_suffix(suffix)?, base.powi(*power)));
@@ -35,7 +35,7 @@ pub(super) fn thousandths(text: &str) -> Option<i64> {
     Some((number * scale * 1e3).round() as i64)
 }
 
-/// Amounts of zero are left out, since an absent one means the same.
+/// Parses each quantity, using `unreadable` for an invalid one. Zeros are left out, since absent means the same.
 pub(super) fn resources(quantities: Quantities, unreadable: i64) -> Resources {
     quantities
         .into_iter()

@@ -167,7 +167,7 @@ impl PersistentVolume {
         Volume { claim, name: self.name, ..self.volume }
     }
 
-    /// `None` if no claim is bound to it.
+    /// Returns the volume with its claim, or `None` if no claim is bound to it.
     pub fn bound(self) -> Option<Volume> {
         self.claim.clone().map(|claim| self.bound_to(claim))
     }
@@ -238,7 +238,7 @@ impl Wire<VolumeSpec, VolumeStatus> {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Attachment {
     pub node: String,
-    /// Absent for an inline volume.
+    /// The PersistentVolume's name. Absent for an inline volume.
     pub volume: Option<String>,
 }
 

@@ -10,9 +10,9 @@ use crate::{
     seconds,
 };
 
-/// A pod that has been unready for longer is no longer just starting.
+/// How long a pod may be unready before it counts as stuck.
 const SLOW_START: SignedDuration = minutes(5);
-/// What a kubelet may take beyond the grace period.
+/// How long a kubelet may take beyond the grace period.
 const STOP_SLACK: SignedDuration = seconds(30);
 
 pub struct Surroundings<'a> {
@@ -24,7 +24,7 @@ pub struct Surroundings<'a> {
 }
 
 impl Surroundings<'_> {
-    /// What holds this pod, or would hold it in a drain that Offramp chose. `None`: it can go.
+    /// Returns what holds this pod, or would hold it in a voluntary drain. `None` if it can go.
     pub fn blocker(&self, pod: &Pod, refusal: Option<&Refusal>) -> Option<Blocker> {
         let obstacle = self.obstacle(pod, refusal);
         if pod.is_terminating() || obstacle.as_ref().is_some_and(|blocker| blocker.reason.needs_attention()) {
@@ -34,7 +34,7 @@ impl Surroundings<'_> {
         protected.or(self.kubelet_is_silent().then(|| Blocker::on(pod, Reason::KubeletDead))).or(obstacle)
     }
 
-    /// What Kubernetes itself has against this pod's going.
+    /// Returns what in Kubernetes holds this pod: a PDB, a refused eviction or a termination under way.
     pub fn obstacle(&self, pod: &Pod, refusal: Option<&Refusal>) -> Option<Blocker> {
         if let Some(stops_by) = pod.stops_by {
             return Some(self.while_stopping(pod, stops_by));
@@ -55,8 +55,8 @@ impl Surroundings<'_> {
         }
     }
 
-    /// An operator is likely to move this pod itself, although its PDB or a webhook refuses the eviction. Some
-    /// answer the cordon, and others the refused request.
+    /// Returns an `OperatorMoving` blocker if an operator is likely to move this pod itself, although its PDB or a
+    /// webhook refuses the eviction. Some react to the cordon, and others to the refused request.
     pub fn awaits_operator(&self, pod: &Pod, obstacle: &Blocker) -> Option<Blocker> {
         let waiting = |why: &str| Blocker { reason: Reason::OperatorMoving, ..obstacle.clone().about(why) };
         if obstacle.reason == Reason::WebhookRefuses {
@@ -106,7 +106,7 @@ impl Surroundings<'_> {
         Blocker { pdbs, ..Blocker::on(pod, reason) }
     }
 
-    /// Follows the API server's rules for an eviction.
+    /// Returns the blocker that the pod's PDBs cause, by the API server's rules for an eviction.
     fn by_pdbs(&self, pod: &Pod) -> Option<Blocker> {
         if pod.phase == PodPhase::Pending || pod.is_finished() {
             return None;
@@ -130,7 +130,7 @@ impl Surroundings<'_> {
         let peers = || {
             self.peers.iter().filter(|peer| pdb.covers(peer) && !peer.is_terminating() && !peer.is_finished())
         };
-        // A whole `minAvailable` expects finished pods too, which will never be healthy again.
+        // An integer `minAvailable` expects finished pods too, which will never be healthy again.
         let counts_pods = matches!(pdb.min_available, Some(Amount::Count(_)));
         let finished =
             || self.peers.iter().filter(|peer| counts_pods && peer.is_finished() && pdb.covers(peer)).count();

@@ -1,4 +1,4 @@
-//! Typed reasons why a retirement waits. They become sentences last, in `wording`.
+//! Typed reasons why a retirement waits. `wording` turns them into sentences.
 
 pub mod diagnosis;
 mod switches;
@@ -102,17 +102,17 @@ pub enum Reason {
 }
 
 impl Reason {
-    /// Waiting is unlikely to clear it.
+    /// Whether it needs a person, because waiting is unlikely to clear it.
     pub fn needs_attention(self) -> bool {
         self <= Self::CallRefused
     }
 
-    /// The cause's mode is not `Act`.
+    /// Whether the cause waits because its mode is not `Act`.
     pub fn comes_from_mode(self) -> bool {
         matches!(self, Self::SwitchedOff | Self::ReportOnly)
     }
 
-    /// The wait has a limit of its own, so a voluntary retirement does not give up during it.
+    /// Whether the wait has a time limit of its own, so that a voluntary retirement does not give up during it.
     pub fn limits_itself(self) -> bool {
         matches!(
             self,
@@ -130,7 +130,7 @@ impl Reason {
         )
     }
 
-    /// A person, a gate or a circuit breaker has said stop.
+    /// Whether it comes from a pause, a closed gate or a circuit breaker.
     pub(crate) fn is_a_stop(self) -> bool {
         matches!(self, Self::Paused | Self::HeldByPause | Self::GateClosed | Self::Brake)
     }
@@ -200,7 +200,7 @@ impl Blocker {
         Self { reason, pod: None, owner: None, pdbs: Vec::new(), detail: None, next: None }
     }
 
-    /// Names the claims whose volumes exist only on the node. `None` if there are none.
+    /// Returns a blocker that names the claims whose volumes exist only on the node. `None` if there are none.
     pub fn by_local_volumes(claims: &[ObjectName]) -> Option<Self> {
         (!claims.is_empty()).then(|| Self::new(Reason::LocalVolume).about(crate::text::some_of(claims)))
     }
@@ -209,13 +209,13 @@ impl Blocker {
         Self { pod: Some(pod.name.clone()), owner: pod.owner.clone(), ..Self::new(reason) }
     }
 
-    /// The pod's annotation asks not to disrupt it now.
+    /// Returns a blocker for the pod's eviction if its do-not-disrupt annotation applies now.
     pub fn by_annotation(pod: &Pod, now: Timestamp) -> Option<Self> {
         let blocker = Self::on(pod, Reason::DoNotDisrupt).about(pod.protected_by(now)?);
         Some(blocker.then_if(Step::Evict, pod.protected_until))
     }
 
-    /// The pod's annotation keeps its node from being chosen now.
+    /// Returns a blocker that keeps the pod's node in the queue if its do-not-disrupt annotation applies now.
     pub fn on_node_of(pod: &PodBrief, now: Timestamp) -> Option<Self> {
         let blocker = Self {
             pod: Some(pod.name.clone()),

@@ -16,7 +16,7 @@ use crate::{
 };
 
 impl Blocker {
-    /// Names the Pause that holds this cause longest.
+    /// Returns a blocker that names the Pause that holds this cause longest.
     pub(crate) fn by_pauses(
         pauses: &[Pause],
         cause: CauseKind,
@@ -31,7 +31,7 @@ impl Blocker {
 }
 
 impl Rules {
-    /// A blocker for each gate that is closed to this cause. `None` if one has not been read.
+    /// Returns a blocker for each gate that is closed to this cause. `None` if a gate has not been read.
     pub(crate) fn closed_gates(
         &self,
         cause: CauseKind,

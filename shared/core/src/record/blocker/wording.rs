@@ -23,7 +23,7 @@ impl Blocker {
             (Some(owner), _) => {
                 Some(format!("{CLOSED_BY_OWNER}{owner}, has closed it and would undo an edit"))
             }
-            // Such a pod is no replica but one of a kind, as a game server is.
+            // Such a pod is not a replica but unique, as a game server is.
             (None, Some(owner)) if pod.is_operators() && owner.name == pod.name.name => {
                 Some(format!("{GUARDS_RESOURCE}{owner}, for which no other pod can stand in"))
             }
@@ -33,14 +33,14 @@ impl Blocker {
         if parts.is_empty() { self } else { self.about(parts.join("; ")) }
     }
 
-    /// Its PDB is an operator's way to protect something, so loosening it is no fix.
+    /// Whether an operator keeps the PDB closed to protect something, so that loosening it is no fix.
     pub fn is_closed_on_purpose(&self) -> bool {
         let detail = self.detail.as_deref().unwrap_or_default();
         self.reason == Reason::PdbNeverAllows
             && [CLOSED_BY_OWNER, GUARDS_RESOURCE].iter().any(|start| detail.starts_with(start))
     }
 
-    /// What is in the way. Like every sentence here, it is one line and safe to print.
+    /// Describes what is in the way. Like every sentence here, it is one line and safe to print.
     pub fn problem(&self) -> String {
         let pod = match (&self.pod, &self.owner) {
             (Some(pod), Some(owner)) => format!("pod {pod} ({owner})"),
@@ -156,7 +156,7 @@ impl Blocker {
         })
     }
 
-    /// What a person can do, where there is anything.
+    /// Describes what a person can do, if anything.
     pub fn fix(&self) -> Option<String> {
         let detail = self.detail.as_deref().unwrap_or_default();
         let pod = self.pod.as_ref().map(|pod| format!("-n {} {}", pod.namespace, pod.name));
@@ -258,12 +258,13 @@ impl Blocker {
         }))
     }
 
-    /// No claim's name has a colon; see [`crate::kubernetes::Pod::data_on_node`].
+    /// Whether the detail names a `hostPath`. No claim's name has a colon; see
+    /// [`crate::kubernetes::Pod::data_on_node`].
     fn names_host_path(&self) -> bool {
         self.detail.as_ref().is_some_and(|detail| detail.contains(':'))
     }
 
-    /// More replicas help only against a `minAvailable` that they can exceed.
+    /// Returns the fix for `PdbNeverAllows`. More replicas help only against a `minAvailable` that they can exceed.
     fn fix_for_pinned_pod(&self) -> String {
         if self.pdbs.iter().any(|pdb| pdb.sync_failed || pdb.expected == 0) {
             return "give the PDB a whole number in `minAvailable`, the only rule that needs no scale, or narrow \
@@ -281,7 +282,7 @@ impl Blocker {
     }
 }
 
-/// The problem, what happens next and the fix, on one line.
+/// Writes the problem, what happens next and the fix, on one line.
 impl fmt::Display for Blocker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.problem())?;

@@ -6,13 +6,13 @@ use serde_json::{Map, Value};
 use super::Malformed;
 use crate::{InstanceId, minutes, text::clip};
 
-/// 2000-01-01.
+/// The earliest time that is accepted: 2000-01-01.
 pub const EARLIEST: Timestamp = Timestamp::constant(946_684_800, 0);
-/// 2199-01-01, which leaves room for a deadline before 2200.
+/// The latest time that is accepted: 2199-01-01, which leaves room for a deadline before 2200.
 pub const LATEST: Timestamp = Timestamp::constant(7_226_582_400, 0);
 /// How far the sender's clock may be ahead of ours.
 const CLOCK_SKEW: SignedDuration = minutes(1);
-/// Names end up in records and wake-ups, which have size limits. The longest real one is a Health ARN.
+/// The most bytes in a name, since records and wake-ups have size limits. The longest real one is a Health ARN.
 const LONGEST_NAME: usize = 1600;
 
 #[derive(Clone, Copy)]
@@ -36,12 +36,12 @@ impl<'a> EventFields<'a> {
         Self::of(self.map.get(key).ok_or_else(|| self.missing(key))?, key)
     }
 
-    /// An empty string counts as absent, and so does another type.
+    /// Returns a string field. An empty string or another type counts as absent.
     pub fn text(self, key: &str) -> Option<&'a str> {
         self.map.get(key)?.as_str().filter(|text| !text.is_empty())
     }
 
-    /// Text that a notice will keep.
+    /// Returns a string field that a notice will store, or an error if it is too long.
     pub fn name(self, key: &str) -> Result<Option<&'a str>, Malformed> {
         match self.text(key) {
             Some(text) if text.len() > LONGEST_NAME => {
@@ -59,12 +59,12 @@ impl<'a> EventFields<'a> {
         self.required(key)?.parse().map_err(|error| Malformed(format!("{key}: {error}")))
     }
 
-    /// Health writes its booleans as strings.
+    /// Whether the field is `true` or `"true"`. Health writes its booleans as strings.
     pub fn is_true(self, key: &str) -> bool {
         self.map.get(key).is_some_and(|value| *value == true || *value == "true")
     }
 
-    /// A lone value counts as a list of one.
+    /// Returns an array field. A single value counts as a list of one.
     pub fn list(self, key: &str) -> &'a [Value] {
         match self.map.get(key) {
             Some(Value::Array(items)) => items,
@@ -73,14 +73,14 @@ impl<'a> EventFields<'a> {
         }
     }
 
-    /// RFC 3339, or Health's RFC 1123, whose weekday is sometimes wrong.
+    /// Parses a time in RFC 3339, or in Health's RFC 1123, whose weekday is sometimes wrong.
     pub fn time(self, key: &str) -> Option<Timestamp> {
         let text = self.text(key)?.trim();
         let rfc_1123 = || DateTimeParser::new().relaxed_weekday(true).parse_timestamp(text).ok();
         text.parse().ok().or_else(rfc_1123).filter(|time| (EARLIEST..=LATEST).contains(time))
     }
 
-    /// When the event happened. A time in the future would put off its deadline.
+    /// Returns when the event happened, or `received_at` if that is unreadable or in the future.
     pub fn event_time(self, key: &str, received_at: Timestamp) -> Timestamp {
         self.time(key).filter(|time| *time <= received_at + CLOCK_SKEW).unwrap_or(received_at)
     }
@@ -95,7 +95,7 @@ impl<'a> EventFields<'a> {
     }
 }
 
-/// Outside text for a reason: short, and with control characters spelled out.
+/// Quotes untrusted text for a message, shortened and with control characters escaped.
 pub fn quoted(text: &str) -> String {
     format!("{:?}", clip(text, 80))
 }

@@ -1,4 +1,4 @@
-//! AWS Health events. Each page, and each entity on it, stands alone.
+//! AWS Health events. Each page, and each entity on it, is handled independently.
 
 use std::collections::BTreeMap;
 
@@ -54,13 +54,14 @@ pub fn event(envelope: EventFields, detail: EventFields, at: Timestamp) -> Resul
     Ok(Parsed::Notices(notices.collect()))
 }
 
-/// Outages of a zone (`…_ISSUE`) list instances too, but replacing nodes in the middle of one does harm.
+/// Whether the code reports a fault of a single instance. Outages of a zone (`…_ISSUE`) list instances too, but
+/// replacing nodes during one does harm.
 fn is_fault_of_one_machine(code: &str) -> bool {
     let needs_no_replacement = ["_ISSUE", "_SUCCESS", "_NO_ACTION"].iter().any(|end| code.ends_with(end));
     (code.contains("_INSTANCE_") || code.contains("_DEGRADED")) && !needs_no_replacement
 }
 
-/// Each instance once, and whether its part is resolved. Volumes, hosts and junk are passed over.
+/// Returns each affected instance, and whether it is resolved. Entities that are not instances are skipped.
 fn instances(envelope: EventFields, detail: EventFields) -> BTreeMap<InstanceId, bool> {
     let mut found = BTreeMap::new();
     for entity in detail.list("affectedEntities").iter().filter_map(|e| EventFields::of(e, "an entity").ok())

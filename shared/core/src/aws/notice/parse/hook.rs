@@ -13,7 +13,7 @@ use crate::aws::{
 
 pub const TEST_NOTIFICATION: &str = "autoscaling:TEST_NOTIFICATION";
 
-/// `announced` is the transition that the envelope names, if there is one.
+/// Parses a lifecycle action. `announced` is the transition that the envelope names, if there is one.
 pub fn action(
     fields: EventFields,
     announced: Option<Transition>,

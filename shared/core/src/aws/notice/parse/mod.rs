@@ -18,15 +18,15 @@ use fields::{EventFields, quoted};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Parsed {
-    /// Never empty.
+    /// One or more notices.
     Notices(Vec<Notice>),
     /// `{"offramp":"canary"}`, which a schedule sends to show that the queues work.
     Canary,
-    /// A sound message that asks nothing of us, and why.
+    /// A valid message that needs no action, with the reason.
     Irrelevant(String),
 }
 
-/// Why a body is no event. Trying it again cannot help.
+/// Why a message body is not a valid event. A retry cannot help.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Malformed(String);
