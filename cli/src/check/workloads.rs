@@ -134,10 +134,11 @@ impl Elsewhere<'_> {
             leaving.sort_by_key(|pod| key_of(pod));
             let mut moving = leaving.clone();
             moving.retain(|pod| room::needs_room(pod) && rules.treatment(pod).action != PodAction::Skip);
-            let homeless = room.as_ref().map(|room| room.homeless(node, &moving, index)).unwrap_or_default();
+            let without_room =
+                room.as_ref().map(|room| room.without_room(node, &moving, index)).unwrap_or_default();
             let pinned = room::unhelped_by_a_replacement(node, &moving);
             let has_no_place = |pod: &&Pod| {
-                homeless.iter().any(|it| it.name == pod.name) || room::selects_only(pod, node, self.nodes)
+                without_room.iter().any(|it| it.name == pod.name) || room::selects_only(pod, node, self.nodes)
             };
             stranded.extend(pinned.into_iter().filter(has_no_place).map(|pod| &pod.name));
             for here in leaving.chunk_by(|one, other| key_of(one) == key_of(other)) {
@@ -151,7 +152,7 @@ impl Elsewhere<'_> {
                     Verdict::Paced { pace, .. } => left.max(verdicts.floor(pod, pace)),
                     _ => ready,
                 });
-                let without_room = homeless.iter().filter(|pod| key_of(pod) == key).count();
+                let without_room = without_room.iter().filter(|pod| key_of(pod) == key).count();
                 forecast.pods_without_room = forecast.pods_without_room.max(without_room);
             }
         }

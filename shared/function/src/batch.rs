@@ -8,7 +8,7 @@ use offramp_engine::{Disposition, Handled, MessageError};
 use serde_json::{Value, json};
 use tracing::Instrument;
 
-use crate::runtime::{TimeLeft, failure};
+use crate::runtime::{InvocationDeadline, failure};
 
 /// The time kept for the engine to store its progress and pass the work on.
 const WRAP_UP: SignedDuration = seconds(4);
@@ -18,7 +18,7 @@ const ANSWER: SignedDuration = SignedDuration::from_millis(500);
 /// Handles a batch and returns its failures. `take` gets a message's body and the time by which to be done.
 pub async fn work(
     payload: Value,
-    deadline: TimeLeft,
+    deadline: InvocationDeadline,
     take: impl AsyncFn(&str, Timestamp) -> Result<Handled, MessageError>,
 ) -> Result<Value, Diagnostic> {
     let is_batch = payload.get("Records").is_some();
@@ -102,8 +102,8 @@ mod tests {
         json!({"Records": records.collect::<Vec<_>>()})
     }
 
-    fn deadline() -> TimeLeft {
-        TimeLeft(Timestamp::now() + seconds(20))
+    fn deadline() -> InvocationDeadline {
+        InvocationDeadline(Timestamp::now() + seconds(20))
     }
 
     async fn take(body: &str, _: Timestamp) -> Result<Handled, MessageError> {

@@ -12,7 +12,7 @@ use crate::{
     batch,
     context::Context,
     metrics::Metric,
-    runtime::{Function, TimeLeft},
+    runtime::{Function, InvocationDeadline},
     settings::{BadSetting, Variables},
 };
 
@@ -29,7 +29,7 @@ impl Function for Intake {
         &self.0
     }
 
-    async fn invoke(&self, payload: Value, deadline: TimeLeft) -> Result<Value, Diagnostic> {
+    async fn invoke(&self, payload: Value, deadline: InvocationDeadline) -> Result<Value, Diagnostic> {
         batch::work(payload, deadline, async |body, until| {
             if self.0.settings.shadow {
                 self.rehearse(body, until).await

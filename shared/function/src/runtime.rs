@@ -21,7 +21,7 @@ pub trait Function: Sized {
 
     fn context(&self) -> &Context;
 
-    async fn invoke(&self, payload: Value, deadline: TimeLeft) -> Result<Value, Diagnostic>;
+    async fn invoke(&self, payload: Value, deadline: InvocationDeadline) -> Result<Value, Diagnostic>;
 
     /// Returns the function's own preflight checks, besides those of AWS and the cluster.
     async fn own_checks(&self) -> Vec<preflight::Check> {
@@ -31,9 +31,9 @@ pub trait Function: Sized {
 
 /// When Lambda will kill the invocation.
 #[derive(Debug, Clone, Copy)]
-pub struct TimeLeft(pub Timestamp);
+pub struct InvocationDeadline(pub Timestamp);
 
-impl TimeLeft {
+impl InvocationDeadline {
     /// Returns a deadline that is earlier by a margin, but by no more than a quarter of the time that is left.
     pub fn less(self, margin: SignedDuration) -> Self {
         let left = self.0.duration_since(Timestamp::now()).max(SignedDuration::ZERO);
@@ -90,7 +90,7 @@ async fn invoke<F: Function>(function: &F, event: LambdaEvent<Value>) -> Result<
         return Ok(json!(preflight::PreflightReport::new(F::ROLE, checks)));
     }
     let answer = match Timestamp::try_from(event.context.deadline()) {
-        Ok(deadline) => function.invoke(event.payload, TimeLeft(deadline)).await,
+        Ok(deadline) => function.invoke(event.payload, InvocationDeadline(deadline)).await,
         Err(error) => Err(failure("BadInvocation", format!("its deadline is not a time: {error}"))),
     };
     answer.inspect_err(|failed| tracing::error!(fault = failed.error_message, "the invocation failed"))

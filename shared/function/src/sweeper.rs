@@ -8,7 +8,7 @@ use crate::{
     context::Context,
     metrics::{self, Metric},
     notify::{Notifier, NotifySettings},
-    runtime::{Function, TimeLeft, failure},
+    runtime::{Function, InvocationDeadline, failure},
     settings::{BadSetting, Variables},
 };
 
@@ -39,7 +39,7 @@ impl Function for Sweeper {
         &self.context
     }
 
-    async fn invoke(&self, payload: Value, deadline: TimeLeft) -> Result<Value, Diagnostic> {
+    async fn invoke(&self, payload: Value, deadline: InvocationDeadline) -> Result<Value, Diagnostic> {
         match payload["Records"].as_array() {
             Some(batch) => self.take_requests(batch, deadline).await,
             None => self.sweep(deadline).await,
@@ -54,7 +54,11 @@ impl Function for Sweeper {
 
 impl Sweeper {
     /// Handles a sweep queue batch. No message fails: the next sweep covers requests, and the notifier queues retries.
-    async fn take_requests(&self, batch: &[Value], deadline: TimeLeft) -> Result<Value, Diagnostic> {
+    async fn take_requests(
+        &self,
+        batch: &[Value],
+        deadline: InvocationDeadline,
+    ) -> Result<Value, Diagnostic> {
         let decode = |message: &Value| {
             let request = WakeUp::decode(message["body"].as_str().unwrap_or_default());
             request
@@ -82,7 +86,7 @@ impl Sweeper {
         }
     }
 
-    async fn sweep(&self, deadline: TimeLeft) -> Result<Value, Diagnostic> {
+    async fn sweep(&self, deadline: InvocationDeadline) -> Result<Value, Diagnostic> {
         let (run, cut_off) = (self.context.run(), deadline.less(ANSWER));
         let swept = cut_off.limit(run.engine.sweep(deadline.less(NOTIFYING).0)).await;
         let swept = swept.ok_or_else(|| failure("SweepTimedOut", "the sweep did not end in time"))?;

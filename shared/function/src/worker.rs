@@ -8,7 +8,7 @@ use crate::{
     batch,
     context::Context,
     metrics::Metric,
-    runtime::{Function, TimeLeft},
+    runtime::{Function, InvocationDeadline},
     settings::{BadSetting, Variables},
 };
 
@@ -25,7 +25,7 @@ impl Function for Worker {
         &self.0
     }
 
-    async fn invoke(&self, payload: Value, deadline: TimeLeft) -> Result<Value, Diagnostic> {
+    async fn invoke(&self, payload: Value, deadline: InvocationDeadline) -> Result<Value, Diagnostic> {
         batch::work(payload, deadline, async |body, until| self.take(body, until).await).await
     }
 }
@@ -39,7 +39,7 @@ impl Worker {
         let handled = self.0.run().engine.take_wake_up(body, until).await?;
         if matches!(handled, Handled::Canary) {
             self.0.emit(&[Metric::count("Canary", 1)]);
-            let checks = TimeLeft(until).limit(self.0.cluster_checks()).await.unwrap_or_default();
+            let checks = InvocationDeadline(until).limit(self.0.cluster_checks()).await.unwrap_or_default();
             for check in checks.iter().filter(|check| check.status == CheckStatus::Failed) {
                 tracing::error!(
                     check = check.name,

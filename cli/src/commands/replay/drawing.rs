@@ -11,7 +11,7 @@ use offramp_sim::{Effect, PodChange};
 
 use super::{
     services::SimulatedService,
-    story::{PodFate, Reception, Story},
+    story::{InstanceResult, Reception, Story},
     timeline::Moment,
 };
 use crate::terminal::{Line, Page, Tone, words};
@@ -33,7 +33,7 @@ pub fn draw(story: &Story, page: &mut Page) {
     summary(story, page.heading("Summary"));
 }
 
-fn setting(fate: &PodFate, page: &mut Page) {
+fn setting(fate: &InstanceResult, page: &mut Page) {
     let label = |text| Line::toned(Tone::Faint, text).padded(10);
     let group = fate.group.as_ref().map(|group| format!(" in group {group}")).unwrap_or_default();
     page.hang(label("Instance"), format!("{}{group}", fate.instance));
@@ -172,7 +172,7 @@ fn services(services: &[SimulatedService], page: &mut Page) {
     page.hang("  ", headline.join(format!(" The fewest Ready pods at any moment were {}.", some_of(lows))));
 }
 
-fn ending(fate: &PodFate) -> Line {
+fn ending(fate: &InstanceResult) -> Line {
     let has_backed_out = fate.gave_up && fate.phase == Some(Phase::Queued);
     let (word, tone) = match (fate.outcome, fate.phase) {
         (Some(outcome @ (Outcome::Drained | Outcome::Joined)), _) => (outcome.to_string(), Tone::Good),

@@ -40,7 +40,7 @@ pub struct Story {
     #[serde(skip)]
     pub from_snapshot: bool,
     pub events: Vec<StoryVerdict>,
-    pub instances: Vec<PodFate>,
+    pub instances: Vec<InstanceResult>,
     /// Each workload's Ready pods. They are counted only with a bad image, since that reads the pods at every step.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub services: Vec<SimulatedService>,
@@ -64,7 +64,7 @@ pub enum Reception {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct PodFate {
+pub struct InstanceResult {
     pub instance: InstanceId,
     pub node: Option<String>,
     pub group: Option<String>,
@@ -111,7 +111,7 @@ pub struct Delivery {
 
 impl Story {
     pub fn opening(script: &Script, world: &World, from_snapshot: bool) -> Self {
-        let instances = script.instances().into_iter().map(|id| PodFate::before(id, world)).collect();
+        let instances = script.instances().into_iter().map(|id| InstanceResult::before(id, world)).collect();
         Self {
             started_at: script.start,
             from_snapshot,
@@ -209,7 +209,7 @@ impl Story {
     }
 }
 
-impl PodFate {
+impl InstanceResult {
     fn before(id: &InstanceId, world: &World) -> Self {
         let node =
             world.cluster.read(|cluster| live_nodes(cluster.nodes()).get(id).map(|node| node.name.clone()));

@@ -110,10 +110,18 @@ impl<'a> Turns<'a> {
         self.warm_up.serves(pod, self.now)
     }
 
-    fn rank_of(&self, pod: &'a Pod) -> (Outlook, &'a str) {
+    fn outlook_of(&self, pod: &'a Pod) -> (Outlook, &'a str) {
         match pod.node.as_deref().unwrap_or_default() {
             name if name == self.node.1 => self.node,
             name => (self.outlooks.get(name).copied().unwrap_or(Outlook::Lasting), name),
+        }
+    }
+
+    /// Returns the rank of the pod's node, as that node's own drain sees it.
+    fn rank_of(&self, pod: &'a Pod) -> (Outlook, &'a str) {
+        match self.outlook_of(pod) {
+            (Outlook::Contested, name) => (Outlook::Retiring, name),
+            rank => rank,
         }
     }
 
@@ -181,9 +189,9 @@ impl<'a> Turns<'a> {
     fn is_outlasted(&self, &Candidate { pod, verdict, .. }: &Candidate<'_>, going: &BTreeSet<&str>) -> bool {
         let settles_at = |pod| self.warm_up.settles_at(pod).unwrap_or(Timestamp::MAX);
         let outlasts = |other: &'a Pod| {
-            let lasts = match self.rank_of(other) {
+            let lasts = match self.outlook_of(other) {
                 (Outlook::Lasting, _) => true,
-                (Outlook::Uncertain, _) => false,
+                (Outlook::Contested | Outlook::Uncertain, _) => false,
                 rank if rank == self.node => other.uid != pod.uid && !going.contains(other.uid.as_str()),
                 rank => rank > self.node && self.is_cordon_known(),
             };
@@ -233,7 +241,8 @@ mod tests {
     const BY_PDB: Verdict = Verdict::Paced { pace: Pace::Pdb, stops_first: None };
 
     /// A word is a pod's node and its state: settled, `+` serving, `~` Ready, `-` starting, `!` long broken or `d`
-    /// detached. Node `m` is this one. Offramp drains `a` and `z` too, someone else drains `x`, and `o` lasts.
+    /// detached. Node `m` is this one. Offramp drains `a` and `z` too, someone else drains `x`, both drain `b` and `y`, and
+    /// `o` lasts.
     fn turns(words: &str, size: u32, verdict: Verdict, second: i64, is_hurried: bool) -> String {
         let now = NOW + seconds(second);
         let described = |(index, word): (usize, &str)| {
@@ -255,7 +264,13 @@ mod tests {
             }
         };
         let pods: Vec<_> = words.split(' ').enumerate().map(described).collect();
-        let outlooks = [("a", Outlook::Retiring), ("z", Outlook::Retiring), ("x", Outlook::Uncertain)];
+        let outlooks = [
+            ("a", Outlook::Retiring),
+            ("z", Outlook::Retiring),
+            ("x", Outlook::Uncertain),
+            ("b", Outlook::Contested),
+            ("y", Outlook::Contested),
+        ];
         let budget = pdb(size, pods.iter().filter(|pod| pod.ready).count() as u32, size - 1);
         let here = pods.iter().filter(|pod| pod.node.as_deref() == Some("m"));
         let candidates: Vec<_> =
@@ -314,6 +329,10 @@ mod tests {
             ("m z z", 12, "Go"),
             ("a a m", 500, "Wait"),
             ("m x x", 500, "Wait"),
+            ("b m o", 12, "Wait"),
+            ("m y o", 11, "Wait"),
+            ("m y o", 12, "Go"),
+            ("m y y", 12, "Wait"),
         ] {
             assert_eq!(turns(pods, 3, STATEFUL, second, false), expected, "{pods} at {second}");
         }

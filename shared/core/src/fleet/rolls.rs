@@ -87,7 +87,7 @@ impl Fleet<'_> {
         let mut is_tidy = !records.all.iter().any(|(id, record)| {
             let status = &record.status;
             // An unused replacement that is held for good reports that on its own record.
-            let is_held = |machine| !status.is_active() && self.lasting_mark(status, machine).is_some();
+            let is_held = |machine| !status.is_active() && self.lasting_blocker(status, machine).is_some();
             status.group.as_ref() == Some(&roll.spec.group)
                 && status.outstanding_surge().is_some()
                 && !self.machines.get(id).is_some_and(is_held)
@@ -195,7 +195,7 @@ impl Fleet<'_> {
             (_, Some(member)) if !member.lifecycle.is_capacity() => {
                 Some(format!("the instance is {}", member.lifecycle.0))
             }
-            (Some(machine), _) => status.as_deref().and_then(|status| self.lasting_mark(status, machine)),
+            (Some(machine), _) => status.as_deref().and_then(|status| self.lasting_blocker(status, machine)),
             (None, Some(member)) if member.lifecycle.is_pending() => None,
             (None, _) => Some("Offramp does not manage the instance".into()),
         };
@@ -207,7 +207,7 @@ impl Fleet<'_> {
         }
     }
 
-    fn lasting_mark(&self, status: &Status, machine: &Machine<'_>) -> Option<String> {
+    fn lasting_blocker(&self, status: &Status, machine: &Machine<'_>) -> Option<String> {
         let has_lasted =
             status.blocked_since.is_some_and(|since| self.now >= since + machine.rules.drain.give_up_after.0);
         let mark = status
@@ -242,7 +242,7 @@ impl Fleet<'_> {
     }
 
     /// Records the new instances of a halted roll, and returns the text that says how to resume or roll back.
-    fn way_out(&self, roll: &mut Roll) -> String {
+    fn advice_after_halt(&self, roll: &mut Roll) -> String {
         let new = new_machines(roll, &roll.status.instances, self.machines);
         roll.status.new_instances = new.iter().map(|machine| machine.instance.id.clone()).collect();
         let group = &roll.spec.group;
@@ -258,7 +258,8 @@ impl Fleet<'_> {
     }
 
     fn report(&self, roll: &mut Roll, records: &Records, is_tidy: bool) {
-        let way_out = if roll.status.halted.is_some() { self.way_out(roll) } else { String::new() };
+        let advice_after_halt =
+            if roll.status.halted.is_some() { self.advice_after_halt(roll) } else { String::new() };
         let (at_stage, has_stages_left) = (self.wait_at_stage(roll), roll.stage().is_some());
         // Unless it has been seen what the group launches, the new instances may be outdated too.
         let is_confirmed = self.readings.launch_templates.contains_key(&roll.spec.group)
@@ -278,9 +279,10 @@ impl Fleet<'_> {
         }
         let is_done = !status.instances.iter().any(RollInstance::is_open) && !has_stages_left && is_confirmed;
         let (phase, mut message) = match &status.halted {
-            Some(why) if is_tidy => {
-                (RollPhase::Halted, format!("halted with {score}: {}{way_out}", why.trim_end_matches('.')))
-            }
+            Some(why) if is_tidy => (
+                RollPhase::Halted,
+                format!("halted with {score}: {}{advice_after_halt}", why.trim_end_matches('.')),
+            ),
             None if is_tidy && is_done && set_aside == 0 => {
                 (if harmed.is_empty() { RollPhase::Succeeded } else { RollPhase::Incomplete }, score)
             }

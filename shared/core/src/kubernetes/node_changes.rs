@@ -183,6 +183,8 @@ pub enum Outlook {
     Interrupted,
     /// Offramp drains it, by the same rules as any other node.
     Retiring,
+    /// Offramp drains it, and it has also failed or is someone else's to drain. Its pods may go at any time.
+    Contested,
     /// It has failed, or someone else drains it or has marked it for removal. Its pods may go at any time.
     Uncertain,
     Lasting,
@@ -197,14 +199,12 @@ impl Outlook {
             || node.has_taint(OUT_OF_SERVICE_TAINT)
             || ["DrainInProgress", "Drained", "MaintenanceInProgress"].into_iter().any(is_true)
             || cordoned_by_another(node);
-        if NodeChange::Interrupted.is_ours_on(node) {
-            Self::Interrupted
-        } else if is_marked || !node.is_ready() {
-            Self::Uncertain
-        } else if is_retiring(node) {
-            Self::Retiring
-        } else {
-            Self::Lasting
+        match (is_retiring(node), is_marked || !node.is_ready()) {
+            _ if NodeChange::Interrupted.is_ours_on(node) => Self::Interrupted,
+            (true, false) => Self::Retiring,
+            (true, true) => Self::Contested,
+            (false, true) => Self::Uncertain,
+            (false, false) => Self::Lasting,
         }
     }
 }

@@ -108,7 +108,7 @@ impl<'a> Room<'a> {
     }
 
     /// Returns those of a node's pods that fit on no other node, when each goes to the first node that it fits.
-    pub fn homeless<'p>(&self, from: &Node, pods: &[&'p Pod], index: &PodIndex<'_>) -> Vec<&'p Pod> {
+    pub fn without_room<'p>(&self, from: &Node, pods: &[&'p Pod], index: &PodIndex<'_>) -> Vec<&'p Pod> {
         let (mut changed, mut moved) =
             (BTreeMap::<&str, Resources>::new(), BTreeMap::<&ObjectName, &Node>::new());
         let mut finds_a_place = |pod: &'p Pod| {

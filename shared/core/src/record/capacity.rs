@@ -43,7 +43,7 @@ impl Status {
     }
 
     /// Whether one of its writes to the group has an unknown outcome, which another retirement's write would hide.
-    pub fn holds_up_its_group(&self) -> bool {
+    pub fn has_unknown_resize(&self) -> bool {
         let may_have_scaled_down =
             self.termination.as_ref().is_some_and(|call| call.decrement && !call.confirmed);
         self.is_active()

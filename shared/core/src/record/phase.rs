@@ -16,7 +16,9 @@ impl Status {
             _ if self.has(CauseKind::LaunchHook) => Phase::Joining,
             _ if self.admitted_for() == Some(CauseKind::OtherDrain) => Phase::Assisting,
             _ if self.repair_step.as_ref().is_some_and(|step| step.tried_at.is_some()) => Phase::Repairing,
-            _ if self.is_draining() && !self.awaits_replacement() => Phase::Draining,
+            _ if self.is_draining() && (!self.awaits_replacement() || self.terminating_at.is_some()) => {
+                Phase::Draining
+            }
             _ if self.has_surge() => Phase::Replacing,
             _ if [Reason::CapacityBusy, Reason::GroupSuspended].iter().any(|it| self.is_blocked_by(*it)) => {
                 Phase::Replacing

@@ -43,7 +43,7 @@ impl Status {
     }
 
     /// Merges in, from a status that lost a write conflict, the actions that no later reconcile could infer.
-    pub fn keep_deeds(&mut self, lost: &Self, after_entry: u32) {
+    pub fn keep_actions(&mut self, lost: &Self, after_entry: u32) {
         use EntryKind::{Cordoned, Evicting, OutOfService, Rebooted, Remedy, Undone};
         if self.started_at() != lost.started_at() {
             return;

@@ -78,7 +78,7 @@ fn judge(planner: &mut Planner<'_>, notice: &Notice) -> Result<Cause, Stop> {
     planner.ask(ObserveNode)?;
     prove_ours(planner.seen, planner.now, &cause)?;
     check_current(planner, notice, &cause)?;
-    if cause.kind == CauseKind::InstanceDown && went_down_in_good_order(planner)? {
+    if cause.kind == CauseKind::InstanceDown && went_down_empty(planner)? {
         return ignore("the instance is going down with nothing on it to move");
     }
     let Some(hook) = &mut cause.hook else { return Ok(cause) };
@@ -127,7 +127,7 @@ fn is_retired_and_down(seen: &Observation, status: &Status) -> bool {
 }
 
 /// Whether the instance went down with no pods to move, as when Karpenter, EKS or a warm pool removes it.
-fn went_down_in_good_order(planner: &Planner<'_>) -> Flow<bool> {
+fn went_down_empty(planner: &Planner<'_>) -> Flow<bool> {
     let is_pooled = planner.seen.lifecycle().is_some_and(Lifecycle::is_pooled);
     let is_news = !planner.status().is_active() || (is_pooled && !planner.status().is_involuntary());
     Ok(match planner.seen.node() {

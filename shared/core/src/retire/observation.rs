@@ -59,6 +59,7 @@ pub struct Observation {
     account: AwsView,
     policy: ApiResult<Policy>,
     rules: ApiResult<Rules>,
+    rules_for_pods: ApiResult<Rules>,
     node: ApiResult<Option<Node>>,
     pub pods: NodePods,
 
@@ -123,6 +124,7 @@ impl Observation {
             account: AwsView::unread(),
             policy: Err(unread.clone()),
             rules: Err(unread.clone()),
+            rules_for_pods: Err(unread.clone()),
             node: Err(unread),
             pods: NodePods::default(),
             is_in_a_storm: false,
@@ -161,6 +163,14 @@ impl Observation {
             .as_ref()
             .map(|policy| policy.rules_of(self.instance(), self.group()))
             .map_err(Clone::clone);
+        let needs_account = self.policy().is_some_and(|policy| !policy.overrides.is_empty());
+        let unread = self.account.instance.as_ref().err().or(self.account.group.as_ref().err());
+        let certain =
+            unread.filter(|_| needs_account).map_or_else(|| self.rules.clone(), |error| Err(error.clone()));
+        // Rules from earlier in this invocation are better than none: at a deadline, they still spare a skipped pod.
+        if certain.is_ok() || self.rules_for_pods.is_err() {
+            self.rules_for_pods = certain;
+        }
     }
 
     /// Forgets what the last reconcile asked for.
@@ -274,9 +284,7 @@ impl Observation {
 
     /// Returns the rules, if all that could select an override was read too. Only these say what is done to a pod.
     pub fn rules_for_pods(&self) -> ApiResult<&Rules> {
-        let needs_account = self.policy().is_some_and(|policy| !policy.overrides.is_empty());
-        let unread = self.account.instance.as_ref().err().or(self.account.group.as_ref().err());
-        unread.filter(|_| needs_account).map_or_else(|| self.rules(), |error| Err(error.clone()))
+        self.rules_for_pods.as_ref().map_err(Clone::clone)
     }
 
     pub fn certain_rules(&self) -> Option<&Rules> {

@@ -115,7 +115,7 @@ fn unlock_after(planner: &Planner<'_>, ended: &Ended) -> Option<Unlock> {
     planner.holds_lock().then(|| Unlock {
         store: !capacity_lock::is_held_up(planner)
             && error.is_none_or(|error| error.kind != ApiErrorKind::Conflict),
-        keep_lease: may_still_apply && planner.status().holds_up_its_group(),
+        keep_lease: may_still_apply && planner.status().has_unknown_resize(),
     })
 }
 

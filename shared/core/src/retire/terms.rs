@@ -23,7 +23,7 @@ use crate::{
 pub(super) struct Terms {
     // By the route.
     pub moves: Moves,
-    pub is_by_choice: bool,
+    pub is_voluntary: bool,
     /// Offramp holds the instance until its pods, volumes and targets have left. Otherwise only the pods are worth
     /// waiting for.
     pub holds_instance: bool,
@@ -98,7 +98,7 @@ impl Terms {
             && (is_ready || cause != Some(Repair));
         Self {
             moves,
-            is_by_choice: route.is_voluntary(),
+            is_voluntary: route.is_voluntary(),
             holds_instance: route.is_voluntary() || route == Route::TerminateHook,
             may_back_out: route.is_voluntary() && moves == Moves::AllPods && can_stay,
             reboots: route == Route::RepairByRebooting,
@@ -151,7 +151,7 @@ pub(super) fn marks_by_cause(seen: &Observation, status: &Status, terms: Terms) 
         _ => None,
     };
     let is_like_nth = seen.policy().is_some_and(|policy| policy.nth_compatibility);
-    let may_stay = terms.is_by_choice && terms.moves == Moves::AllPods;
+    let may_stay = terms.is_voluntary && terms.moves == Moves::AllPods;
     (status.causes.iter().filter(|_| is_like_nth).filter_map(nth_taint))
         .chain(terms.is_interrupted.then_some(NodeChange::Interrupted))
         .chain(seen.pool().and_then(Pool::mark_to_stay).filter(|_| may_stay))

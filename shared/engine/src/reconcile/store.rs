@@ -114,7 +114,7 @@ impl<'e> RecordStore<'e> {
         let (lost, reported) = (self.record.status.clone(), self.reported);
         self.adopt(read, seen);
         if seen.storage.is_ok() && self.record.status.is_active() {
-            self.record.status.keep_deeds(&lost, reported);
+            self.record.status.keep_actions(&lost, reported);
         }
         seen.storage.clone()
     }

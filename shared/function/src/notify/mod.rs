@@ -26,7 +26,7 @@ use settings::Arn;
 pub use settings::NotifySettings;
 use webhook::Webhook;
 
-use crate::runtime::TimeLeft;
+use crate::runtime::InvocationDeadline;
 
 const SUBJECT_LIMIT: usize = 99;
 /// How long a message that a channel does not take is tried again.
@@ -79,7 +79,7 @@ impl Notifier {
     }
 
     /// Sends the notifications on each channel, and returns how many deliveries failed for good.
-    pub async fn send(&self, notifications: &[Notification], deadline: TimeLeft) -> usize {
+    pub async fn send(&self, notifications: &[Notification], deadline: InvocationDeadline) -> usize {
         let (messages, now) = (message::messages(&self.cluster, notifications), Timestamp::now());
         let sends =
             [Channel::Sns, Channel::Webhook].map(|channel| self.send_on(channel, &messages, now, deadline));
@@ -87,7 +87,7 @@ impl Notifier {
     }
 
     /// Sends the messages that were queued after a failure, and returns how many deliveries failed for good.
-    pub async fn send_again(&self, requests: &[WakeUp], deadline: TimeLeft) -> usize {
+    pub async fn send_again(&self, requests: &[WakeUp], deadline: InvocationDeadline) -> usize {
         let sends = requests.iter().filter_map(|request| match request {
             WakeUp::Undelivered { channel, since, messages } => {
                 Some(self.send_on(*channel, messages, *since, deadline))
@@ -102,7 +102,7 @@ impl Notifier {
         channel: Channel,
         messages: &[Value],
         since: Timestamp,
-        deadline: TimeLeft,
+        deadline: InvocationDeadline,
     ) -> usize {
         match (channel, &self.topic, &self.webhook) {
             _ if messages.is_empty() => 0,
@@ -131,7 +131,7 @@ impl Notifier {
         channel: Channel,
         messages: &[Value],
         since: Timestamp,
-        deadline: TimeLeft,
+        deadline: InvocationDeadline,
         send: impl AsyncFn(&Value) -> Result<(), Failure>,
     ) -> usize {
         let (mut failures, cut_off) = (0, deadline.less(QUEUEING));

@@ -99,7 +99,7 @@ impl Rig {
     }
 
     async fn send(&self, notifications: &[Notification]) -> usize {
-        self.notifier.send(notifications, TimeLeft(Timestamp::now() + minutes(5))).await
+        self.notifier.send(notifications, InvocationDeadline(Timestamp::now() + minutes(5))).await
     }
 
     fn posted(&self) -> Vec<Value> {
@@ -278,7 +278,7 @@ async fn what_may_pass_is_queued_in_order_and_tried_for_an_hour() {
     assert_eq!(rig.send(&[1, 2, 3].map(blocked)).await, 0);
     let queued = rig.queued();
     let [WakeUp::Undelivered { channel, since, messages }] = &queued[..] else { panic!("{queued:?}") };
-    let deadline = TimeLeft(Timestamp::now() + minutes(5));
+    let deadline = InvocationDeadline(Timestamp::now() + minutes(5));
     let old =
         WakeUp::Undelivered { channel: *channel, since: *since - minutes(61), messages: messages.clone() };
     assert_eq!((rig.notifier.send_again(&[old], deadline).await, rig.queued().len()), (2, 1));
@@ -291,7 +291,7 @@ async fn what_may_pass_is_queued_in_order_and_tried_for_an_hour() {
 #[tokio::test]
 async fn a_dead_endpoint_is_left_at_the_deadline() {
     let rig = Rig::start(&[PARAMETER], &[HANG; 10]).await;
-    let deadline = TimeLeft(Timestamp::now() + offramp_core::seconds(1));
+    let deadline = InvocationDeadline(Timestamp::now() + offramp_core::seconds(1));
     assert_eq!(rig.notifier.send(&[1, 2, 3].map(blocked), deadline).await, 3);
     assert!(rig.hook.asked().len() <= 3);
 }

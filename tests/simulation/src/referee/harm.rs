@@ -6,7 +6,7 @@ use offramp_core::{
     CauseKind, InstanceId, Timestamp,
     kubernetes::{ObjectName, Pod},
     policy::LocalVolumes,
-    record::{Outcome, Retirement, RetirementStatus},
+    record::{Outcome, PodEnd, Retirement, RetirementStatus},
     roll::{Roll, RollPhase, RollState},
 };
 use offramp_engine::Api;
@@ -49,7 +49,10 @@ fn names(status: &RetirementStatus, name: &ObjectName) -> bool {
         let pods = [&drain.deleted_pods, &drain.disrupted_pods, &drain.lost_pods];
         pods.into_iter().flatten().chain(drain.local_volumes.iter().flatten()).any(|listed| listed == name)
     });
-    listed || status.outcome_reason.as_ref().is_some_and(|reason| reason.contains(&name.to_string()))
+    let is_in_history = status.pods.iter().any(|entry| entry.pod == *name && entry.how == Some(PodEnd::Lost));
+    listed
+        || is_in_history
+        || status.outcome_reason.as_ref().is_some_and(|reason| reason.contains(&name.to_string()))
 }
 
 /// Something still ties the volume to the machine: its Node, or the name that the machine is known by.

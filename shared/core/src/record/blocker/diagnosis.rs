@@ -214,8 +214,8 @@ pub(crate) mod tests {
         assert_eq!(reason(starting.clone()), Reason::PdbProgressing);
         let crashing = Pod { waiting_reason: Some("CrashLoopBackOff".into()), ..starting.clone() };
         assert_eq!(reason(crashing), Reason::PdbHeldByUnreadyPods);
-        let homeless = Pod { unschedulable: Some("0/3 nodes are available".into()), ..starting };
-        assert_eq!(reason(homeless), Reason::ReplacementUnschedulable);
+        let without_room = Pod { unschedulable: Some("0/3 nodes are available".into()), ..starting };
+        assert_eq!(reason(without_room), Reason::ReplacementUnschedulable);
     }
 
     #[test]

@@ -102,7 +102,7 @@ impl<'a> CapacityLock<'a> {
 impl Lock {
     /// Whether the lock is held but unusable, because the outcome of another record's write is unknown.
     fn is_held_up(&self) -> bool {
-        matches!(self, Self::Held(others) if others.iter().any(|other| other.status.holds_up_its_group()))
+        matches!(self, Self::Held(others) if others.iter().any(|other| other.status.has_unknown_resize()))
     }
 }
 
@@ -225,7 +225,7 @@ pub(super) fn after_resize(planner: &Planner<'_>, group: &Group, sent: &Sent) ->
 
 /// Whether someone else has lowered the group to its size before the surge, or below. An unused replacement's record is
 /// younger than its surge, and cannot tell.
-pub(super) fn is_set_back(status: &Status, lock: CapacityLock<'_>, group: &Group) -> bool {
+pub(super) fn was_lowered_by_another(status: &Status, lock: CapacityLock<'_>, group: &Group) -> bool {
     status.admitted_for().is_some()
         && !status.returns_replacement()
         && lock.shows_taken_back(status, group, lock.surges_undone(group))

@@ -36,7 +36,9 @@ pub(super) fn cordon(planner: &mut Planner<'_>, node: &Node, terms: Terms) -> Fl
         let patience = (deadline.at.duration_since(deadline.noticed_at) / 4).min(PATIENCE);
         deadline.cause != CauseKind::TerminateHook || planner.now >= deadline.noticed_at + patience
     };
-    let cannot_wait = terms.is_interrupted || planner.deadline().is_some_and(has_waited);
+    let cannot_wait = terms.is_interrupted
+        || planner.seen.is_up() == Some(false)
+        || planner.deadline().is_some_and(has_waited);
     if error.kind == ApiErrorKind::Conflict || !cannot_wait {
         return Err(error.into());
     }
@@ -98,7 +100,7 @@ fn patch_for_drain(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     };
     patch.add.extend(planner.cursor.drain.last_target_of.is_none().then_some(NodeChange::Excluded));
     patch.add.extend(marks_by_cause(planner.seen, planner.status(), terms));
-    let node = WhichNode::Own { limit: (!terms.is_by_choice).then_some(INVOLUNTARY_LIMIT) };
+    let node = WhichNode::Own { limit: (!terms.is_voluntary).then_some(INVOLUNTARY_LIMIT) };
     match caught(planner.act(PatchNode { node: node.clone(), patch }))? {
         // An admission policy may guard taints or labels, and the cordon is what matters.
         Err(error) if error.kind == ApiErrorKind::Refused => {

@@ -68,7 +68,7 @@ fn add_extra_replica(planner: &mut Planner<'_>, pod: &Pod, terms: Terms) -> Flow
     if let Some(scaled_to) = scaled_to(planner, deployment) {
         if deployment.replicas < scaled_to {
             let message = format!(
-                "something has taken the extra replica of Deployment {name} back, as Argo CD's planner-heal does. \
+                "something has taken the extra replica of Deployment {name} back, as Argo CD's self-heal does. \
                      Fix: use StartNewFirst for it, leave `replicas` out of Git, or list it under ignoreDifferences"
             );
             planner.note(EntryKind::Warning, message);
@@ -86,7 +86,7 @@ fn add_extra_replica(planner: &mut Planner<'_>, pod: &Pod, terms: Terms) -> Flow
     let call = Call::AddReplica {
         deployment: deployment.clone(),
         replicas,
-        needs_backup: terms.is_by_choice,
+        needs_backup: terms.is_voluntary,
         note: format!("{}={replicas}", planner.id()),
     };
     planner.write_once(call, |status| status.add_extra_replicas([name]))?.check()

@@ -76,12 +76,12 @@ pub(super) fn check_room_for_pods(planner: &mut Planner<'_>, node: &Node, terms:
     volumes.retain(|volume| {
         !volume.is_pinned() && !causes::goes_before_its_replacement(planner.seen, planner.status())
     });
-    let Some(pod) = homeless(planner, node, &pods, &volumes)? else { return Ok(()) };
+    let Some(pod) = without_room(planner, node, &pods, &volumes)? else { return Ok(()) };
     planner.block(Blocker::on(pod, Reason::NoRoom), minutes(1)).end()
 }
 
 /// Returns a pod that fits on no other node. The replacement is tried first, to avoid reading the whole cluster.
-fn homeless<'p>(
+fn without_room<'p>(
     planner: &Planner<'_>,
     node: &Node,
     pods: &[&'p Pod],
@@ -95,15 +95,15 @@ fn homeless<'p>(
     }
     if let Some(replacement) = replacement.filter(|_| namespaces.is_empty()) {
         let only = planner.ask(GetNode { name: replacement.node.clone() })?.as_slice();
-        if homeless_among(planner, node, pods, only, volumes, &[])?.is_none() {
+        if without_room_among(planner, node, pods, only, volumes, &[])?.is_none() {
             return Ok(None);
         }
     }
     let neighbours = planner.ask(ListPodsIn { namespaces })?;
-    homeless_among(planner, node, pods, planner.ask(ListNodes)?, volumes, neighbours)
+    without_room_among(planner, node, pods, planner.ask(ListNodes)?, volumes, neighbours)
 }
 
-fn homeless_among<'p>(
+fn without_room_among<'p>(
     planner: &Planner<'_>,
     from: &Node,
     pods: &[&'p Pod],
@@ -123,5 +123,5 @@ fn homeless_among<'p>(
         nodes: open.iter().take(NODES_READ).map(|node| node.name.clone()).collect(),
     })?;
     let room = Room::of(nodes, &room::live_pods_by_node(residents), volumes);
-    Ok(room.and_then(|room| room.homeless(from, pods, &PodIndex::of(neighbours)).first().copied()))
+    Ok(room.and_then(|room| room.without_room(from, pods, &PodIndex::of(neighbours)).first().copied()))
 }

@@ -136,7 +136,7 @@ fn scale_down(
     let bad_node = own.filter(|id| has_unsettled_pods(planner.status()) && group.has_in_service(id));
     // A node on which pods have failed goes even so, and none like it is launched in its place.
     let may_stay = own.is_some() && !has_left && status.recovery.failure.is_none();
-    if may_stay && capacity_lock::is_set_back(planner.status(), lock, group) {
+    if may_stay && capacity_lock::was_lowered_by_another(planner.status(), lock, group) {
         capacity_lock::accept_set_back(planner, group);
         return Ok(None);
     }

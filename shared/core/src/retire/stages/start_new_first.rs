@@ -114,9 +114,9 @@ fn why_no_successor(
     let is_in_the_way = room::may_crowd_out_its_successor(pod)
         || (!causes::is_leaving(planner.seen, planner.status())
             && causes::goes_before_its_replacement(planner.seen, planner.status()));
-    let mut homeless =
+    let mut without_room =
         replicas.attached().filter(|new| new.unschedulable.is_some() && is_overdue(new.created_at));
-    homeless.next().filter(|_| is_in_the_way)?.trouble()
+    without_room.next().filter(|_| is_in_the_way)?.trouble()
 }
 
 fn moves_plainly(status: &Status, pod: &Pod) -> bool {

@@ -62,7 +62,7 @@ pub(super) fn terminate(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     let mut serving = seen.pods.iter().filter(|pod| pod.is_up());
     if let Some(blocker) = serving.find_map(|pod| Blocker::by_annotation(pod, planner.now))
         && status.is_back_out()
-        && terms.is_by_choice
+        && terms.is_voluntary
     {
         return planner.wait_for(blocker);
     }
@@ -88,10 +88,10 @@ pub(super) fn terminate(planner: &mut Planner<'_>, terms: Terms) -> Flow {
             return Wait::Again.end();
         }
         // A read that lags behind another's surge looks the same at first.
-        if capacity_lock::is_set_back(planner.status(), lock, group)
+        if capacity_lock::was_lowered_by_another(planner.status(), lock, group)
             && let Some(group) =
                 capacity_lock::read_current_group(planner, lock, &member.group, Members::With)?
-            && capacity_lock::is_set_back(planner.status(), lock, group)
+            && capacity_lock::was_lowered_by_another(planner.status(), lock, group)
         {
             capacity_lock::accept_set_back(planner, group);
             return Wait::Again.end();

@@ -40,7 +40,7 @@ struct Course {
     /// When it lost a Ready pod or was changed.
     upsets: Vec<(Timestamp, Cause)>,
     /// One of its pods has no node.
-    homeless: Spell,
+    without_room: Spell,
     /// When that had last gone on for long enough to give a successor up.
     long_homeless_at: Option<Timestamp>,
     /// Its quota has no room for another pod.
@@ -132,10 +132,10 @@ impl Referee {
                 course.upsets.push((now, crashed.map_or(Cause::Other, |pod| Cause::Crash(pod.created_at))));
             }
             course.at_quota.note(found.quota.is_some_and(|most| most <= pods.len()), now);
-            if course.homeless.has_lasted(pace::HOMELESS_AFTER, now) {
+            if course.without_room.has_lasted(pace::HOMELESS_AFTER, now) {
                 course.long_homeless_at = Some(now);
             }
-            course.homeless.note(pods.iter().any(|pod| pod.node.is_none()), now);
+            course.without_room.note(pods.iter().any(|pod| pod.node.is_none()), now);
             if ready.iter().any(|uid| !course.ready.contains(uid)) {
                 course.gained_at = Some(now);
             }

@@ -118,19 +118,22 @@ impl Referee {
         let Some(began_at) = self.drain_began_at(id, pod, truth).filter(|_| !is_by_choice) else {
             return false;
         };
-        let is_unsettled = |it: &&Pod| {
-            !rulebook::is_stopping(it)
-                && service.warm_up.settled_from(it).is_none_or(|at| at > self.now - FRESH)
+        // The engine may have read the pods at any time that still counts as fresh.
+        let waiting_since = |read_at: Timestamp| {
+            let is_unsettled = |it: &&Pod| {
+                !rulebook::is_stopping(it) && service.warm_up.settled_from(it).is_none_or(|at| at > read_at)
+            };
+            let since = pods_of(service.name, truth).filter(is_unsettled).map(|it| it.created_at).min();
+            since.map_or(began_at, |at| at.max(began_at))
         };
-        let since = pods_of(service.name, truth).filter(is_unsettled).map(|it| it.created_at).min();
+        let since = waiting_since(self.now - FRESH).min(waiting_since(self.now));
         let patience =
             Some(truth.rules(id).drain.recovery_timeout.0).filter(|it| !it.is_zero()).unwrap_or(minutes(10));
         let is_at_zero = |group: &Group| group.desired == 0;
         let is_shut =
             |id| self.lately(id).closed.is_recent(self.now) || self.lately(id).unready.is_recent(self.now);
         pods_of(service.name, truth).any(|it| it.node == pod.node && self.is_latecomer(it, truth))
-            || self.now + ROUNDING
-                >= since.map_or(began_at, |at| at.max(began_at)) + patience + service.warm_up.settle_time
+            || self.now + ROUNDING >= since + patience + service.warm_up.settle_time
             || (truth.account.group_of(id).is_some_and(|it| is_at_zero(&it.group))
                 && truth.cluster.nodes().filter_map(|node| node.instance.as_ref()).all(is_shut))
     }
