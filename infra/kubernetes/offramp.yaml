@@ -170,6 +170,12 @@ spec:
               group:
                 type: string
                 description: Its Auto Scaling group, or its Karpenter NodePool.
+              groupKind:
+                type: string
+                enum:
+                - AutoScalingGroup
+                - NodePool
+                description: "Which of the two `group` is. Absent: an Auto Scaling group."
               bootId:
                 type: string
                 description: The node's boot id when the attempt began.

@@ -206,6 +206,7 @@ impl Scene {
             Request::GetOwners(it) => it.answer(BTreeMap::new()),
             Request::ListNodes(it) => it.answer(Vec::from_iter(self.node.clone()?).into()),
             Request::ListNodePools(it) => it.answer(Vec::new()),
+            Request::GetVolumes(it) => it.answer(Vec::new()),
             Request::ListPinnedVolumes(it) => {
                 let on_host =
                     |claim: &ObjectName| Volume { claim: claim.clone(), on_host: true, ..Volume::default() };
