@@ -248,6 +248,15 @@ roles:
         when: [ImageParameters]
         Action: ssm:GetParameters
         Resource: *ownImages
+      - Sid: PromoteImages
+        when: [not Shadow, PromoteParameters]
+        Action: ssm:PutParameter
+        Resource: arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter${PromoteParameters}
+      - Sid: ValidatePromotedImages
+        note: Parameter Store looks up an AMI as its caller before it stores the id.
+        when: [not Shadow, PromoteParameters]
+        Action: ec2:DescribeImages
+        Resource: "*"
       - Sid: ReadNodeGroups
         Action: eks:DescribeNodegroup
         Resource: arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:nodegroup/${ClusterName}/*/*

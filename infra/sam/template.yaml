@@ -72,6 +72,12 @@ Parameters:
     Default: ""
     AllowedPattern: ^(/[A-Za-z0-9_.-][A-Za-z0-9_./*-]*)?$
     ConstraintDescription: must be a parameter's path from its first slash, and may end in *
+  PromoteParameters:
+    Type: String
+    Description: The SSM parameters to which a Roll may promote its AMI, such as /amis/production/*.
+    Default: ""
+    AllowedPattern: ^(/[A-Za-z0-9_.-][A-Za-z0-9_./*-]*)?$
+    ConstraintDescription: must be a parameter's path from its first slash, and may end in *
   SubnetIds:
     Type: String
     Description: Private subnets for the functions, comma-separated. Needed when the cluster's endpoint is private or restricted by address.

@@ -163,6 +163,17 @@ variable "image_parameters" {
   }
 }
 
+variable "promote_parameters" {
+  description = "The SSM parameters to which a Roll may promote its AMI, such as /amis/production/*."
+  type        = string
+  default     = null
+
+  validation {
+    condition     = var.promote_parameters == null || can(regex("^/[A-Za-z0-9_.-][A-Za-z0-9_./*-]*$", var.promote_parameters))
+    error_message = "promote_parameters must be a parameter's path from its first slash, and may end in *."
+  }
+}
+
 variable "network" {
   description = "Private subnets and security groups for the functions. Needed when the cluster's endpoint is private or restricted by address."
   type        = object({ subnet_ids = list(string), security_group_ids = list(string) })

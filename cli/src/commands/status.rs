@@ -191,6 +191,9 @@ impl StatusReport {
         for breaker in self.fleet.iter().flat_map(|fleet| &fleet.brakes) {
             page.hang(toned_label(Tone::Bad, "Breaker"), &breaker.message);
         }
+        for failure in self.fleet.iter().flat_map(|fleet| &fleet.failed_images) {
+            page.hang(toned_label(Tone::Bad, "Image"), failure);
+        }
         for warning in self.fleet.iter().flat_map(|fleet| &fleet.status_check_warnings) {
             page.hang(toned_label(Tone::Warning, "EC2"), warning);
         }

@@ -16,7 +16,7 @@ pub const API: &str = "admissionregistration.k8s.io/v1";
 const BOOKKEEPING: [&str; 3] = ["generation", "managedFields", "resourceVersion"];
 const IDENTITY: [&str; 4] = ["name", "generateName", "uid", "creationTimestamp"];
 const RETIREMENT_SPEC: [&str; 4] = ["requestedAt", "requestedBy", "reason", "cancelledAt"];
-const ROLL_SPEC: [&str; 11] = [
+const ROLL_SPEC: [&str; 12] = [
     "group",
     "all",
     "olderThan",
@@ -25,6 +25,7 @@ const ROLL_SPEC: [&str; 11] = [
     "approvedBy",
     "byZone",
     "after",
+    "promoteTo",
     "resumes",
     "paused",
     "aborted",

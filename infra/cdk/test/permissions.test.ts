@@ -147,6 +147,13 @@ test("only the sweeper reads the webhook's URL, and only from where it is kept",
   assert.ok(!grantedActions(full, "sweeper").includes("secretsmanager:GetSecretValue"));
 });
 
+test("only the sweeper promotes an AMI, and only to the parameters that the stack names", async () => {
+  assert.equal(await allows(full, "sweeper", "ssm:PutParameter"), true);
+  assert.equal(await allows(full, "sweeper", "ssm:PutParameter", { resource: arn("ssm", "parameter/amis/web") }), false);
+  assert.equal(await allows(full, "worker", "ssm:PutParameter"), false);
+  assert.ok(!grantedActions(deploySam({}), "sweeper").includes("ssm:PutParameter"));
+});
+
 test("network interfaces are for Lambda to manage, not for the code", async () => {
   const resource = arn("ec2", "network-interface/eni-0aaaa1111bbbb2222");
   for (const name of FUNCTIONS) {

@@ -19,12 +19,12 @@ const USED_BY_LAMBDA = [
 /** AWS checks these on whoever calls `autoscaling:LaunchInstances`. */
 const NEEDED_TO_LAUNCH = ["ec2:CreateFleet", "ec2:DescribeLaunchTemplateVersions"];
 
-/** EC2 checks the first when it resolves an AMI. The second goes only to AWS's own host, which no test can be. */
-const NEVER_RECORDED = ["ssm:GetParameters", "aps:QueryMetrics"];
+/** AWS checks the first two when it resolves or stores an AMI. The last goes only to its own host, which no test can be. */
+const NEVER_RECORDED = ["ssm:GetParameters", "ec2:DescribeImages", "aps:QueryMetrics"];
 
 // A webhook's URL has one source, so it takes two stacks to hold every permission.
-const { ExtraTags, NotifyTopicArn, WebhookUrlFrom } = EVERY_OPTION;
-const main = deploySam({ ExtraTags, NotifyTopicArn, WebhookUrlFrom });
+const { ExtraTags, NotifyTopicArn, PromoteParameters, WebhookUrlFrom } = EVERY_OPTION;
+const main = deploySam({ ExtraTags, NotifyTopicArn, PromoteParameters, WebhookUrlFrom });
 const stacks = [main, deploySam({ WebhookUrlFrom: WEBHOOK_SECRET })];
 
 interface Call {

@@ -38,6 +38,7 @@ const EVERY_VARIABLE = {
   architecture: EVERY_OPTION.Architecture,
   extra_tags: EVERY_OPTION.ExtraTags.split(","),
   image_parameters: EVERY_OPTION.ImageParameters,
+  promote_parameters: EVERY_OPTION.PromoteParameters,
   node_role_arns: EVERY_OPTION.NodeRoleArns.split(","),
   prometheus_workspace_arns: EVERY_OPTION.PrometheusWorkspaceArns.split(","),
   worker_concurrency: Number(EVERY_OPTION.WorkerConcurrency),

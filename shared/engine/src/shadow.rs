@@ -353,6 +353,11 @@ impl Cloud for Shadow {
         Ok(())
     }
 
+    async fn put_image_parameter(&self, name: &str, image: &str) -> Result<()> {
+        self.withhold(format!("set the parameter {name} to {image}"));
+        Ok(())
+    }
+
     async fn wake(&self, _: &WakeUp, _: SignedDuration) -> Result<()> {
         Ok(())
     }

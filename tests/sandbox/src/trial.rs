@@ -15,7 +15,7 @@ use offramp_core::{
 use offramp_sandbox::{
     Pace, Sandbox,
     hosts::{Hosts, is_in_bed},
-    identity::CLUSTER,
+    identity::{CLUSTER, arn},
     kubernetes::{ControlPlane, Controllers},
     sync::{PATIENCE, until},
     traffic::{Cause, Census, Client, Drainer, Findings, RETIRING_GROUP, Service, Tally, Trial, Workload},
@@ -24,16 +24,18 @@ use offramp_sim::account::{Interruption, ScalingGroup};
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
-use crate::bench::nth::{Nth, Settings};
+use crate::bench::{nth::{Nth, Settings}, roll::ROLLS};
 
 /// As the stack's schedule has it.
 const SWEEP_PAUSE: Duration = Duration::from_secs(60);
+/// A soak is judged more often, to keep its trial short.
+const SWEEP_PAUSE_IN_SOAK: Duration = Duration::from_secs(10);
 /// Requests go on for this long after the last change.
 const AFTERMATH: Duration = Duration::from_secs(3);
 /// A bad image is watched for at least this long, so that pods that have moved get to crash.
 const TIME_TO_CRASH: Duration = Duration::from_secs(60);
 /// A voluntary retirement has this long to back out of a bad image.
-const TIME_TO_BACK_OUT: Duration = Duration::from_secs(300);
+const TIME_TO_BACK_OUT: Duration = Duration::from_secs(480);
 
 pub async fn run(trial: Trial) -> Result<()> {
     let findings = if is_in_bed() {
@@ -50,6 +52,9 @@ pub async fn run(trial: Trial) -> Result<()> {
 async fn measure(s: &Sandbox, trial: &Trial) -> Result<Findings> {
     s.switch_intake(matches!(trial.drainer, Drainer::Offramp(_)));
     s.skip_root_certificates();
+    if has_soak(trial) {
+        s.sweeper.set("OFFRAMP_NOTIFY_TOPIC_ARN", &arn("sns", "operators"));
+    }
     let (_, (old, services)) = tokio::try_join!(s.install(""), set_up(s, &trial.workloads))?;
     let _nth = match &trial.drainer {
         Drainer::Nth(_, program) => Some(Nth::start(s, program, Settings::Defaults).await?),
@@ -89,6 +94,12 @@ async fn measure(s: &Sandbox, trial: &Trial) -> Result<Findings> {
         old_node_runs,
         outcome: ending(&record).and_then(|entry| entry.outcome),
         message: ending(&record).map_or(&record.message, |entry| &entry.message).clone(),
+        roll_phase: roll_phase(s).await?,
+        group_size: s.account.read(|account| {
+            let running = account.members_of(RETIRING_GROUP).filter(|it| it.instance.state.is_up());
+            (account.groups[RETIRING_GROUP].group.desired, running.count())
+        }),
+        notifications: s.aws.published(),
         timeline: timeline.join("\n"),
         report: s.report(),
     })
@@ -97,6 +108,14 @@ async fn measure(s: &Sandbox, trial: &Trial) -> Result<Findings> {
 /// A cause that has been given up goes back to the queue, so only the timeline keeps that outcome.
 fn ending(record: &RetirementStatus) -> Option<&Entry> {
     record.timeline.iter().find(|entry| entry.outcome.is_some())
+}
+
+fn has_soak(trial: &Trial) -> bool {
+    trial.workloads.contains(&Workload::CrashInSoak)
+}
+
+async fn roll_phase(s: &Sandbox) -> Result<Option<String>> {
+    Ok(s.api.list(ROLLS).await?.first().and_then(|roll| roll["status"]["phase"].as_str()).map(Into::into))
 }
 
 fn hosts(s: &Sandbox) -> Result<&Hosts> {
@@ -156,6 +175,7 @@ async fn cordon(s: &Sandbox, node: &str, cordoned: bool) -> Result<()> {
 async fn retire_and_watch(s: &Sandbox, trial: &Trial, old: &InstanceId, census: &Census) -> Result<()> {
     let node = s.node_name(old);
     let is_over = async || match trial.drainer {
+        _ if has_soak(trial) => Ok(matches!(roll_phase(s).await?.as_deref(), Some("Halted" | "Succeeded"))),
         Drainer::Offramp(_) => {
             anyhow::Ok(s.retirement(old).await?.is_some_and(|record| ending(&record).is_some()))
         }
@@ -165,7 +185,7 @@ async fn retire_and_watch(s: &Sandbox, trial: &Trial, old: &InstanceId, census: 
     };
     let is_sound = trial.workloads.iter().all(|workload| workload.crashes_after().is_none());
     let retirement = async {
-        retire(s, &trial.drainer, old).await?;
+        retire(s, trial, old).await?;
         loop {
             hosts(s)?.running()?;
             let is_at_rest = |it: &Workload| match is_sound {
@@ -186,7 +206,8 @@ async fn retire_and_watch(s: &Sandbox, trial: &Trial, old: &InstanceId, census: 
     tokio::join!(timeout(limit, retirement), sleep(TIME_TO_CRASH)).0.unwrap_or(Ok(()))
 }
 
-async fn retire(s: &Sandbox, drainer: &Drainer, old: &InstanceId) -> Result<()> {
+async fn retire(s: &Sandbox, trial: &Trial, old: &InstanceId) -> Result<()> {
+    let drainer = &trial.drainer;
     let (Drainer::Offramp(cause) | Drainer::Nth(cause, _)) = drainer else {
         s.kubectl(&format!("drain {} --ignore-daemonsets", s.node_name(old))).await?.exiting(0)?;
         return Ok(s.account.edit(|account| account.terminate_instance(old))?);
@@ -200,11 +221,12 @@ async fn retire(s: &Sandbox, drainer: &Drainer, old: &InstanceId) -> Result<()> 
         }
         Cause::Roll => {
             s.account.edit(|account| account.publish_template_version(RETIRING_GROUP));
-            s.offramp(&format!("roll {RETIRING_GROUP} --yes --no-wait")).await?.exiting(0)?;
+            let stage = if has_soak(trial) { " --stage 1,soak=30m" } else { "" };
+            s.offramp(&format!("roll {RETIRING_GROUP}{stage} --yes --no-wait")).await?.exiting(0)?;
         }
     }
     if matches!(drainer, Drainer::Offramp(_)) {
-        s.keep_sweeping(SWEEP_PAUSE);
+        s.keep_sweeping(if has_soak(trial) { SWEEP_PAUSE_IN_SOAK } else { SWEEP_PAUSE });
     }
     Ok(())
 }

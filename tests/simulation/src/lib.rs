@@ -8,5 +8,5 @@ mod simulation;
 mod wire;
 
 pub use faults::{Call, InjectedFault, Rule};
-pub use referee::{Allowance, Check, Count, Coverage, KnownFault, Safety, Violation};
+pub use referee::{Allowance, Check, Count, Coverage, Safety, Violation};
 pub use simulation::Simulation;

@@ -5,6 +5,7 @@ mod checks;
 mod eks;
 mod functions;
 mod groups;
+mod images;
 mod launches;
 mod routes;
 
@@ -25,14 +26,15 @@ pub async fn run(args: SiteArgs, terminal: &Terminal) -> Result<Exit> {
     let cluster = site.describe().await?;
     let checks = match Installation::find(site).await {
         Ok(Some(found)) => {
-            let (functions, admission, routes, groups, launches) = futures::join!(
+            let (functions, admission, routes, groups, launches, images) = futures::join!(
                 functions::check(site, &found),
                 admission::check(site),
                 routes::check(site, &found),
                 groups::check(site, &found),
-                launches::check(site)
+                launches::check(site),
+ images::check(site)
             );
-            [eks::judge(&cluster, Some(&found)), functions, vec![admission], routes, groups, vec![launches]]
+            [eks::judge(&cluster, Some(&found)), functions, vec![admission], routes, groups, vec![launches], images]
                 .concat()
         }
         Ok(None) => [eks::judge(&cluster, None), vec![groups::check_undeployed(site).await]].concat(),

@@ -22,8 +22,9 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", conflicts_with_all = ["all", "control"])]
     pub(super) older_than: Option<Period>,
 
-    /// A stage, such as 1,soak=30m or 25%,approve; give it once for each. What is left goes last
-    #[arg(long, value_name = "UP_TO[,soak=DURATION][,approve]", conflicts_with = "control")]
+    /// A stage, such as 1,soak=30m or 25%,approve; give it once for each. What is left goes last. A
+    /// first stage with a soak keeps its old nodes until that ends
+    #[arg(long, value_name = "UP_TO[,soak=DURATION][,approve][,keep-old[=false]]", conflicts_with = "control")]
     pub(super) stage: Vec<RollStage>,
     /// Finish one zone before the next begins
     #[arg(long, conflicts_with = "control")]
@@ -45,6 +46,10 @@ pub struct Args {
     /// End the roll, and undo what it did to instances that are still there
     #[arg(long, group = "control")]
     pub(super) abort: bool,
+
+    /// Set the group back to what it launched before its last roll, with your AWS credentials, and replace the new nodes
+    #[arg(long, group = "control")]
+    pub(super) rollback: bool,
 
     /// Return once it is requested
     #[arg(long)]

@@ -4,6 +4,7 @@ mod args;
 mod control;
 mod output;
 pub mod plan;
+mod rollback;
 pub mod schedule;
 
 use std::collections::BTreeSet;
@@ -41,6 +42,9 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     open.sort_by_key(|roll| roll.created_at);
     if args.pause || args.resume || args.abort || args.approve {
         return control::run(&session, &args, &groups, &open, terminal).await;
+    }
+    if args.rollback {
+        return rollback::run(&session, &args, &groups, &open, terminal).await;
     }
     open.retain(|roll| !has_ended(roll));
     let (mut rolls, mut without_roll) = (Vec::new(), Vec::new());

@@ -243,7 +243,7 @@ impl GroupPreview {
             return;
         }
         page.text(name.join(format!(
-            "replace {} of {size}, up to {} at a time",
+            "replace {} of {size}, one first and then up to {} at a time",
             self.instances.len(),
             self.at_once
         )));

@@ -57,7 +57,7 @@ impl Schedule {
         };
         let Some(RollWork { instances, at_once, zones }) = work else { return schedule };
         schedule.stage_ends = stage_ends(&spec.stages, instances);
-        let mut breaks: BTreeSet<_> = schedule.stage_ends.iter().copied().chain([instances]).collect();
+        let mut breaks: BTreeSet<_> = schedule.stage_ends.iter().copied().chain([instances.min(1), instances]).collect();
         for (zone, size) in zones.iter().filter(|_| spec.by_zone) {
             let before: usize = schedule.zones.iter().filter_map(|zone| zones.get(zone)).sum();
             breaks.insert(before + size);
@@ -80,7 +80,8 @@ impl Schedule {
                 self.stage_ends.get(index).map_or(stage.up_to.to_string(), |end| count(*end, "instance"));
             let soak = stage.soak.map(|soak| format!(", then a soak of {soak}")).unwrap_or_default();
             let approval = if stage.approve { ", then your approval" } else { "" };
-            rows.push(("Stage", format!("{}: up to {size}{soak}{approval}", index + 1)));
+            let kept = if stage.keeps_old(index as u32 + 1) { ". Its old nodes stay until the soak ends" } else { "" };
+            rows.push(("Stage", format!("{}: up to {size}{soak}{approval}{kept}", index + 1)));
         }
         rows.extend((!self.zones.is_empty()).then(|| ("Zones", self.zones.join(", then "))));
         rows.extend((!self.gates.is_empty()).then(|| ("Gates", self.gates.join(", "))));

@@ -43,6 +43,7 @@ function usualResource(action: string): string {
     "sqs:SendMessage": arn("sqs", "WakeQueue"),
     "sns:Publish": EVERY_OPTION.NotifyTopicArn,
     "ssm:GetParameter": EVERY_OPTION.WebhookUrlFrom,
+    "ssm:PutParameter": arn("ssm", "parameter/amis/production/web"),
     "secretsmanager:GetSecretValue": WEBHOOK_SECRET,
   };
   const known = byAction[action];

@@ -109,6 +109,7 @@ fn supports_launch_instances(found: &types::AutoScalingGroup) -> bool {
 /// Converts a group, except for its sizes.
 fn group(call: AwsCall, name: String, found: types::AutoScalingGroup, members: Members) -> Group {
     let can_launch_in_zone = supports_launch_instances(&found);
+    let has_mixed_policy = found.mixed_instances_policy.is_some();
     let (mixed_template, overrides) =
         match found.mixed_instances_policy.and_then(|mixed| mixed.launch_template) {
             Some(mixed) => (mixed.launch_template_specification, mixed.overrides.unwrap_or_default()),
@@ -152,6 +153,7 @@ fn group(call: AwsCall, name: String, found: types::AutoScalingGroup, members: M
             == Some(types::CapacityDistributionStrategy::ReservationsThenBalanced),
         operator: found.operator.and_then(|it| non_empty(it.principal)),
         can_launch_in_zone,
+        has_mixed_policy,
         image_overrides,
         zonal_shift_enabled: found.availability_zone_impairment_policy.and_then(|it| it.zonal_shift_enabled)
             == Some(true),

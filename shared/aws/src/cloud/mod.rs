@@ -5,6 +5,7 @@ mod balancing;
 mod classic;
 mod ec2;
 mod group;
+mod launch_settings;
 mod oddities;
 mod signals;
 mod signed;
@@ -215,6 +216,10 @@ impl Cloud for AwsCloud {
 
     async fn reboot(&self, instance: &InstanceId) -> Result<()> {
         ec2::reboot(&self.account, instance).await
+    }
+
+    async fn put_image_parameter(&self, name: &str, image: &str) -> Result<()> {
+        self.account.put_image_parameter(name, image).await
     }
 
     async fn wake(&self, wake_up: &WakeUp, delay: SignedDuration) -> Result<()> {

@@ -18,7 +18,7 @@ use crate::{Account, account::domain_of};
 
 const ALARMS_A_CALL: usize = 100;
 
-async fn read<T: DeserializeOwned>(
+pub(super) async fn read<T: DeserializeOwned>(
     account: &Account,
     action: &str,
     service: &str,

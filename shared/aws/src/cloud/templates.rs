@@ -21,6 +21,7 @@ const DESCRIBE: AwsCall = AwsCall::repeatable("ec2:DescribeLaunchTemplates");
 const DESCRIBE_VERSIONS: AwsCall = AwsCall::repeatable("ec2:DescribeLaunchTemplateVersions");
 const TEMPLATE_NOT_FOUND: &str = "InvalidLaunchTemplateId.NotFound";
 const VERSION_NOT_FOUND: &str = "InvalidLaunchTemplateId.VersionNotFound";
+const BY_PARAMETER: &str = "resolve:ssm:";
 const PAGE: i32 = 200;
 /// How many calls about one template run at once. EC2 allows a burst of 100 calls of one kind, then 20 a second.
 const SINGLE_CALLS_AT_ONCE: usize = 4;
@@ -67,6 +68,9 @@ impl Templates {
             for version in used.filter_map(number).collect::<BTreeSet<_>>() {
                 let image = self.parameter_image(&template.id, version).await?;
                 template.parameter_images.extend(image.map(|image| (version, image)));
+                let written = self.images.lock().get(&(template.id.clone(), version)).cloned();
+                let name = written.as_deref().and_then(|image| image.strip_prefix(BY_PARAMETER));
+                template.parameters.extend(name.map(|name| (version, name.to_owned())));
             }
         }
         Ok(templates)
@@ -96,7 +100,7 @@ impl Templates {
     async fn parameter_image(&self, id: &str, version: u64) -> Result<Option<Resolved>> {
         let resolved = async {
             match self.image_as_written(id, version).await? {
-                Some(image) if image.starts_with("resolve:ssm:") => {
+                Some(image) if image.starts_with(BY_PARAMETER) => {
                     self.resolve(image, id, version).await.map(Some)
                 }
                 _ => Ok(None),
@@ -178,6 +182,6 @@ fn template(found: types::LaunchTemplate) -> Result<LaunchTemplate> {
         name: found.launch_template_name.unwrap_or_default(),
         default_version: version(found.default_version_number)?,
         latest_version: version(found.latest_version_number)?,
-        parameter_images: BTreeMap::new(),
+        ..LaunchTemplate::default()
     })
 }

@@ -96,6 +96,8 @@ pub struct Group {
     pub target_groups: Vec<String>,
     /// What it launches from. A template's version is as configured, so it may be `$Latest` or `$Default`.
     pub launch: Option<LaunchSource>,
+    /// `launch` is part of a mixed instances policy.
+    pub has_mixed_policy: bool,
     /// Mixed-instance overrides that have a template of their own, by instance type.
     pub launch_overrides: Vec<(Option<String>, LaunchSource)>,
     /// Mixed-instance overrides that have an AMI of their own, by instance type.
@@ -162,7 +164,7 @@ pub enum LaunchSource {
     Configuration(String),
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct LaunchTemplate {
     pub id: String,
     pub name: String,
@@ -171,6 +173,8 @@ pub struct LaunchTemplate {
     /// By version, the AMI that a `resolve:ssm:` parameter names now, or why that cannot be read. Only for the
     /// versions that the group uses.
     pub parameter_images: BTreeMap<u64, Result<String, String>>,
+    /// By version, the name of that parameter.
+    pub parameters: BTreeMap<u64, String>,
 }
 
 impl LaunchTemplate {

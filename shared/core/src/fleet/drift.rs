@@ -35,11 +35,12 @@ impl Fleet<'_> {
             let Some((group, machines)) = self.inventory.groups.get(name).zip(by_group.get(name)) else {
                 continue;
             };
-            let DriftRules { mode, max_age, stages } = self.policy.rules_of(None, Some(group)).drift;
+            let DriftRules { mode, max_age, stages, promote_to } = self.policy.rules_of(None, Some(group)).drift;
             let spec = RollSpec {
                 group: name.clone(),
                 older_than: max_age,
                 stages,
+                promote_to,
                 for_drift: true,
                 ..RollSpec::default()
             };
@@ -80,11 +81,7 @@ impl Fleet<'_> {
 
     fn why_no_roll(&self, group: &Group, target: &str, mode: Mode, rolls: &[Roll]) -> Option<String> {
         let its = || rolls.iter().filter(|roll| roll.spec.group == group.name);
-        let has_failed = |roll: &&Roll| {
-            let status = &roll.status;
-            status.phase != RollPhase::Succeeded
-                && status.changed_target.as_ref().unwrap_or(&status.target) == target
-        };
+        let has_failed = |roll: &&Roll| roll.status.phase != RollPhase::Succeeded && roll.present_target() == target;
         let is_recent = |roll: &Roll| {
             roll.spec.for_drift && roll.status.finished_at.is_some_and(|at| self.now < at + BETWEEN_ROLLS)
         };

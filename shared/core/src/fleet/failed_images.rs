@@ -1,8 +1,9 @@
-//! After a failed recovery, holds the group's voluntary launches until what it launches changes or a person resumes.
+//! After a failed recovery or Roll, holds the group's voluntary launches until what it launches changes or a person
+//! resumes.
 
 use std::collections::BTreeMap;
 
-use super::{Fleet, Machine, Records};
+use super::{Fleet, Machine, NAMED, Records};
 use crate::{
     CauseKind, InstanceId,
     policy::RepairAction,
@@ -12,20 +13,33 @@ use crate::{
         blocker::{Blocker, Reason},
     },
     roll::Roll,
+    text::{clip, printable},
 };
 
-/// By group or NodePool, the latest failure and whose retirement met it.
-pub(super) type FailedImages = BTreeMap<PoolId<'static>, (InstanceId, FailedImage)>;
+/// By group or NodePool, the latest failure and whose retirement met it. A Roll's has no instance.
+pub(super) type FailedImages = BTreeMap<PoolId<'static>, (Option<InstanceId>, FailedImage)>;
 
 impl Records {
-    pub(super) fn failed_images(&self) -> FailedImages {
-        let failures = self.all.iter().filter_map(|(id, record)| {
-            Some((record.status.pool()?.into_owned(), (id.clone(), record.status.failed_image.clone()?)))
+    pub(super) fn failed_images(&self, rolls: &[Roll]) -> FailedImages {
+        let of_records = self.all.iter().filter_map(|(id, record)| {
+            Some((record.status.pool()?.into_owned(), (Some(id.clone()), record.status.failed_image.clone()?)))
         });
-        let mut failures = Vec::from_iter(failures);
-        failures.sort_by_key(|(_, (_, failed))| failed.at);
+        let of_rolls = rolls.iter().filter_map(|roll| {
+            Some((PoolId::of_group(&roll.spec.group).into_owned(), (None, roll.status.failed_image.clone()?)))
+        });
+        let mut failures = Vec::from_iter(of_records.chain(of_rolls));
+        // A retirement's failure holds more, so it counts first.
+        failures.sort_by_key(|(_, (id, failed))| (id.is_some(), failed.at));
         failures.into_iter().collect()
     }
+}
+
+/// Whether a person has made or resumed a Roll of the pool since the failure.
+fn is_rolled_anew(pool: &PoolId<'_>, failed: &FailedImage, rolls: &[Roll]) -> bool {
+    rolls.iter().any(|roll| {
+        let asked_at = roll.status.resumed_at.max((!roll.spec.for_drift).then_some(roll.created_at));
+        PoolId::of_group(&roll.spec.group) == *pool && asked_at > Some(failed.at)
+    })
 }
 
 impl FailedImage {
@@ -36,16 +50,17 @@ impl FailedImage {
 }
 
 impl Fleet<'_> {
-    pub(super) fn review_failed_images(&self, records: &mut Records, rolls: &[Roll]) {
+    pub(super) fn review_failed_images(&self, records: &mut Records, rolls: &mut [Roll]) {
+        for index in 0..rolls.len() {
+            let (pool, mut failed) = (PoolId::of_group(&rolls[index].spec.group), rolls[index].status.failed_image.clone());
+            failed.take_if(|failed| is_rolled_anew(&pool, failed, rolls) || self.has_moved_on(&pool, failed));
+            rolls[index].status.failed_image = failed;
+        }
         let mut resumed = Vec::new();
         for status @ Status { failed_image, causes, .. } in records.all.values().map(|record| &record.status)
         {
             let Some((pool, failed)) = status.pool().zip(failed_image.as_ref()) else { continue };
-            let is_rolled_anew = |roll: &Roll| {
-                let asked_at = roll.status.resumed_at.max((!roll.spec.for_drift).then_some(roll.created_at));
-                PoolId::of_group(&roll.spec.group) == pool && asked_at > Some(failed.at)
-            };
-            if causes.iter().any(|cause| failed.is_answered_by(cause)) || rolls.iter().any(is_rolled_anew) {
+            if causes.iter().any(|cause| failed.is_answered_by(cause)) || is_rolled_anew(&pool, failed, rolls) {
                 resumed.push((pool.into_owned(), failed.at));
             }
         }
@@ -72,15 +87,13 @@ impl Fleet<'_> {
                 && newest.launched_at > failed.at;
         };
         let Some(templates) = self.readings.launch_templates.get(&*id.name) else { return false };
-        let target = pool.target(templates);
         let Some(launch) = &failed.launch else {
-            failed.launch = Some(target);
+            failed.launch = Some(pool.target(templates));
             // It may have been changed while the pods were failing.
             let tried = failed.replacement.as_ref().and_then(|id| self.machines.get(id));
             return tried.and_then(|it| it.drift(templates)).is_some();
         };
-        let is_only_unreadable = pool.unknown_image(templates).is_some() && launch.starts_with(&target);
-        *launch != target && !is_only_unreadable
+        !pool.still_launches(launch, templates)
     }
 
     /// Returns a blocker if this cause would launch an image that has failed. Urgent maintenance is not held.
@@ -93,15 +106,39 @@ impl Fleet<'_> {
         let (id, failed) = failures.get(&machine.pool_id()?.into_owned())?;
         let launches = match cause.kind {
             CauseKind::Surplus | CauseKind::Empty => false,
-            CauseKind::Repair => machine.rules.repair.actions.contains(&RepairAction::Replace),
+            // A Roll also fails when a new node dies, and that node's pods need another.
+            CauseKind::Repair => id.is_some() && machine.rules.repair.actions.contains(&RepairAction::Replace),
             _ => true,
         };
-        let resumes = machine.instance.id == *id && failed.is_answered_by(cause);
-        let whose = match self.machines.get(id).filter(|it| it.in_service()) {
-            Some(machine) => format!("node {}", machine.name()),
-            None => format!("retirement {id}"),
+        let resumes = id.as_ref() == Some(&machine.instance.id) && failed.is_answered_by(cause);
+        let whose = match id.as_ref().map(|id| (id, self.machines.get(id).filter(|it| it.in_service()))) {
+            Some((_, Some(machine))) => format!("node {}", machine.name()),
+            Some((id, None)) => format!("retirement {id}"),
+            None => format!("the roll of {}", machine.pool_id()?.name),
         };
         (launches && !resumes && !cause.is_urgent(self.now))
             .then(|| Blocker::new(Reason::ImageFailed).about(format!("{whose}: {}", failed.why)))
+    }
+
+    /// Whether the machine has an image that has failed, while others of its group do not. `None` if that is unknown.
+    pub(super) fn has_failed_image(&self, failures: &FailedImages, machine: &Machine<'_>) -> Option<bool> {
+        let Some(group) = machine.group.filter(|it| failures.contains_key(&PoolId::of_group(&it.name).into_owned())) else {
+            return Some(false);
+        };
+        let templates = self.readings.launch_templates.get(&group.name)?;
+        let mut others = group.members.iter().filter_map(|member| self.machines.get(&member.id));
+        Some(machine.drift(templates).is_none() && others.any(|it| it.in_service() && it.drift(templates).is_some()))
+    }
+
+    /// Returns a sentence for each pool whose image has failed, with the way back if a Roll knows it.
+    pub(super) fn name_failed_images(&self, failures: &FailedImages, rolls: &[Roll]) -> Vec<String> {
+        let sentence = |(pool, (_, failed)): (&PoolId<'_>, &(_, FailedImage))| {
+            let its = rolls.iter().filter(|it| PoolId::of_group(&it.spec.group) == *pool && it.status.halted.is_some());
+            let way_back = its.max_by_key(|roll| roll.status.started_at).and_then(|roll| self.way_back(roll));
+            let fix = way_back.unwrap_or_else(|| "Fix: give it another image or template version".into());
+            let launch = failed.launch.as_deref().map(|it| format!(", {}", clip(it, 200))).unwrap_or_default();
+            printable(&format!("{pool} still launches what has failed{launch}: {}. {fix}", failed.why))
+        };
+        failures.iter().map(sentence).take(NAMED).collect()
     }
 }

@@ -19,6 +19,7 @@ mod preview;
 pub mod repair;
 mod roll_stages;
 mod roll_start;
+mod roll_watch;
 mod rolls;
 mod status_checks;
 pub mod summary;
@@ -39,8 +40,9 @@ pub use machine::{Inventory, Machine, Machines};
 pub use needs::Needs;
 pub use news::{fleet_news, roll_news};
 pub use preview::{Preview, Prospect};
-pub use roll_stages::new_machines;
 pub use roll_start::RollStart;
+use roll_watch::new_machines;
+pub use roll_watch::{NewNodePods, is_in_doubt, nodes_to_watch};
 pub use tidy::with_pods_left_detached;
 
 use crate::{
@@ -99,8 +101,8 @@ pub struct Readings {
     pub other_work: BTreeMap<String, Option<&'static str>>,
     /// The launch templates by group: read afresh for those being rolled, and recently for the others.
     pub launch_templates: BTreeMap<String, Vec<LaunchTemplate>>,
-    /// By roll, the pods on its new nodes, and the siblings of those that are not Ready.
-    pub pods_on_new_nodes: BTreeMap<String, Vec<Pod>>,
+    /// By roll, the pods on its new nodes.
+    pub pods_on_new_nodes: BTreeMap<String, NewNodePods>,
     pub pauses: Option<Result<Vec<Pause>, String>>,
     pub gates: BTreeMap<Signal, GateState>,
     pub zonal_shifts: Option<Result<Vec<ZonalShift>, String>>,
@@ -189,19 +191,21 @@ impl Fleet<'_> {
 
         records.all.values_mut().for_each(|record| record.observe_spec(self.now));
         self.step_rolls(&mut rolls, &mut records);
-        self.review_failed_images(&mut records, &rolls);
+        self.review_failed_images(&mut records, &mut rolls);
         self.find_causes(&mut records);
         let mut summary = self.admit(&mut records, &rolls);
         self.expire(&mut records);
         self.count(&records, &mut summary);
         summary.unreadable = name_unreadable(stored, stored_rolls);
         summary.left_detached = self.name_refused_returns();
+        let failures = records.failed_images(&rolls);
+        summary.failed_images = self.name_failed_images(&failures, &rolls);
 
         let new_rolls = self.find_drift(&rolls, &mut summary);
 
         summary.groups = self.groups(&records);
         records.put_off_new_ones();
-        let nodes = self.node_changes(&records);
+        let nodes = self.node_changes(&records, &failures);
         let mut plan = FleetPlan { nodes, new_rolls, summary, ..FleetPlan::default() };
         let stored: BTreeMap<_, _> = stored.iter().map(|record| (&record.instance, record)).collect();
         for (id, mut record) in records.all {

@@ -16,13 +16,14 @@ pub fn roll_news(before: &Roll, after: &Roll, now: Timestamp) -> Vec<Notificatio
     let has_become = |phase| before.status.phase != phase && after.status.phase == phase;
     let has_stalled = after.status.phase == RollPhase::Pending && after.is_stalled() && !before.is_stalled();
     let finished = after.status.stages_done.filter(|_| after.status.stages_done > before.status.stages_done);
+    let is_refused = |roll: &Roll| roll.status.promotion.as_ref().is_some_and(|it| it.refusal.is_some());
     let message = &after.status.message;
     let news = [
         finished
             .map(|number| (NotificationKind::StageFinished, format!("stage {number} is over; {message}"))),
         has_become(RollPhase::AwaitingApproval).then(|| (NotificationKind::ApprovalDue, message.clone())),
         has_become(RollPhase::Halted).then(|| (NotificationKind::RollHalted, message.clone())),
-        has_stalled.then(|| (NotificationKind::Finding, message.clone())),
+        (has_stalled || (is_refused(after) && !is_refused(before))).then(|| (NotificationKind::Finding, message.clone())),
     ];
     let notification = |(kind, message)| Notification {
         group: Some(after.spec.group.clone()),

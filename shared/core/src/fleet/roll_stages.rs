@@ -1,167 +1,180 @@
-//! Takes a roll from stage to stage: watches the new nodes during a soak, and waits for an approval.
+//! Takes a roll from stage to stage. A stage passes on what its new nodes show, and never by time alone.
 
 use std::collections::BTreeSet;
 
-use super::{Fleet, Machine, Machines, Records};
+use super::{Fleet, Machine, Records, new_machines, roll_watch::Trial};
 use crate::{
-    drain::replicas::Replicas,
-    fleet::repair,
-    kubernetes::{Pod, WorkloadRef},
-    minutes,
-    roll::{Roll, RollInstance, RollPhase, RollState, Soak},
-    seconds,
+    CauseKind,
+    pool::Pool,
+    record::{FailedImage, Outcome, Status},
+    roll::{Canary, Promotion, Roll, RollInstance, RollPhase, RollState, Soak},
     text::{clip, moment, printable},
 };
 
-/// The most workloads that a Roll watches, which keeps the resource small.
-const WATCHED_WORKLOADS: usize = 300;
+impl<'a> Fleet<'a> {
+    /// Notes a change of what the group launches. Nothing has been shown of that, so the stages begin again.
+    pub(super) fn note_target(&self, roll: &mut Roll) {
+        let name = &roll.spec.group;
+        let Some((group, templates)) = self.inventory.groups.get(name).zip(self.readings.launch_templates.get(name))
+        else {
+            return;
+        };
+        let pool = Pool::of_group(group);
+        if !pool.still_launches(roll.present_target(), templates) {
+            let status = &mut roll.status;
+            status.changed_target = Some(pool.target(templates)).filter(|it| *it != status.target);
+            (status.stages_done, status.soak, status.canary) = (None, None, None);
+        }
+    }
 
-/// Returns the group's instances in service that have started since the roll did, and that it is not to replace.
-pub fn new_machines<'a, 'b>(
-    roll: &Roll,
-    old: &[RollInstance],
-    machines: &'a Machines<'b>,
-) -> Vec<&'a Machine<'b>> {
-    let old: BTreeSet<_> = old.iter().map(|instance| &instance.id).collect();
-    let is_new = |machine: &&Machine<'_>| {
-        machine.member.is_some_and(|member| member.group == roll.spec.group)
-            && machine.in_service()
-            && Some(machine.instance.launched_at) > roll.status.started_at
-            && !old.contains(&machine.instance.id)
-    };
-    machines.values().filter(is_new).collect()
-}
-
-/// Whether a pod on a new node fails for its workload's own reasons: its revision fails on old nodes too, or is being
-/// rolled out and is Ready nowhere.
-fn is_bad_release(pod: &Pod, workload: &WorkloadRef, pods: &[Pod], new: &[&Machine<'_>]) -> bool {
-    let replicas = Replicas::of(workload, pods);
-    let alike = || replicas.iter().filter(|other| other.revision() == pod.revision());
-    let is_on_old_node = |pod: &Pod| !new.iter().any(|machine| pod.node.as_deref() == Some(machine.name()));
-    alike().any(|other| !other.ready && other.failure_reason().is_some() && is_on_old_node(other))
-        || (workload.has_replica_sets()
-            && !alike().any(|other| other.ready)
-            && replicas.ready().next().is_some())
-}
-
-impl Fleet<'_> {
     /// Advances the roll through its stages. Returns why it must halt, if it must.
     pub(super) fn step_stages(&self, roll: &mut Roll, records: &Records) -> Option<String> {
-        self.note_moved_workloads(roll, records);
-        while let Some((number, stage)) = roll.stage().map(|(number, stage)| (number, stage.clone())) {
-            let adds_instances = roll.end_of_stage(number) > roll.end_of_stage(number - 1);
-            let length = stage.soak.filter(|_| adds_instances).map(|soak| soak.0).unwrap_or_default();
-            let since = roll.status.soak.map(|soak| soak.since.min(self.now));
-            let since = since.or_else(|| self.has_replaced(roll, number).then_some(self.now))?;
-            let soak = *roll.status.soak.insert(Soak { since, until: since + length });
-            if (stage.soak.is_some() || stage.approve) && !roll.status.instances.is_empty() {
-                let pods = self.readings.pods_on_new_nodes.get(&roll.name);
-                if let Some(why) = self.soak_failure(roll, records, soak, pods.map_or(&[], Vec::as_slice)) {
-                    return Some(printable(&clip(&format!("after stage {number}, {why}"), 1_000)));
-                }
-                let is_approved = !stage.approve || roll.spec.approved >= Some(number);
-                if self.now < soak.until || !is_approved || pods.is_none() {
-                    return None;
-                }
+        let trial = self.trial(roll, records);
+        let statuses = Vec::from_iter(roll.status.instances.iter().filter_map(|it| records.status(&it.id)));
+        let is_its = |status: &&Status| {
+            status.admitted_for() == Some(CauseKind::Roll) && status.started_at() >= roll.status.started_at
+        };
+        let its = Vec::from_iter(statuses.iter().copied().filter(is_its));
+        let is_busy = its.iter().any(|status| status.is_active() && !status.is_kept());
+        roll.status.has_moved_pods |= roll.status.soak.is_some() || its.iter().any(|it| it.is_kept() || it.outcome().is_some_and(Outcome::left));
+        trial.note_moved_workloads(roll, statuses.iter().flat_map(|status| &status.recovery.workloads));
+        if let Some(why) = trial.failure(roll).filter(|_| roll.status.has_moved_pods) {
+            let stage = roll.stage().map(|(number, _)| format!("in stage {number}, ")).unwrap_or_default();
+            let launch = Some(roll.present_target().clone());
+            let short = printable(&clip(&why, 300));
+            roll.status.failed_image = Some(FailedImage { at: self.now, why: short, replacement: None, launch });
+            return Some(printable(&clip(&format!("{stage}{why}"), 1_000)));
+        }
+        // Without the templates, the target may have changed.
+        let Some(live) = self.live_nodes(roll, &trial) else {
+            roll.status.canary.take_if(|canary| *canary == Canary::Wanted);
+            return None;
+        };
+        let has_moved_pods = roll.status.has_moved_pods;
+        let canary = if has_moved_pods && !live.is_empty() && (!is_busy || roll.status.canary == Some(Canary::Ready)) {
+            Canary::Ready
+        } else if is_busy || (has_moved_pods && self.awaits_node(roll, &trial)) {
+            Canary::UnderWay
+        } else {
+            Canary::Wanted
+        };
+        roll.status.canary = Some(canary);
+        roll.status.soak.take_if(|soak| !live.iter().any(|machine| soak.nodes.contains(&machine.instance.id)));
+        while let Some((number, _)) = roll.stage() {
+            let has_nothing_to_try = canary == Canary::Wanted && count(roll, |it| it.state == RollState::Waiting) == 0;
+            let is_over = has_moved_its_part(roll, number)
+                && (has_nothing_to_try || (canary == Canary::Ready && self.has_soaked(roll, &trial, &live)));
+            if !is_over {
+                break;
             }
             (roll.status.stages_done, roll.status.soak) = (Some(number), None);
         }
-        roll.status.moved.clear();
         None
     }
 
-    /// Whether the stage's instances have gone, and there is a new node to watch, unless none is on its way.
-    fn has_replaced(&self, roll: &Roll, number: u32) -> bool {
-        let instances = &roll.status.instances;
-        let count = |state| instances.iter().filter(|instance| instance.state == state).count();
-        let has_enough =
-            count(RollState::Replaced) >= roll.end_of_stage(number) || count(RollState::Waiting) == 0;
-        let new = new_machines(roll, instances, self.machines);
+    fn trial(&'a self, roll: &Roll, records: &Records) -> Trial<'a> {
+        let mut new = new_machines(roll, &roll.status.instances, self.machines);
+        // A node that AWS takes away, or that is being given back, says nothing about its image.
+        new.retain(|machine| {
+            let status = records.status(&machine.instance.id).filter(|status| !status.is_finished());
+            !status.is_some_and(|status| status.is_involuntary() || status.has(CauseKind::Surplus))
+        });
+        Trial { fleet: self, new, read: self.readings.pods_on_new_nodes.get(&roll.name) }
+    }
+
+    /// Returns the Ready new nodes that count as evidence. While an instance waits, they must be of the present target.
+    fn live_nodes(&self, roll: &Roll, trial: &Trial<'a>) -> Option<Vec<&'a Machine<'a>>> {
+        let has_group = self.inventory.groups.get(&roll.spec.group).is_some_and(|it| !it.members.is_empty());
+        let templates = self.readings.launch_templates.get(&roll.spec.group).map(Vec::as_slice);
+        let templates = templates.or((!has_group).then_some(&[]))?;
+        let is_any_waiting = count(roll, |it| it.state == RollState::Waiting) > 0;
+        let counts = |machine: &&Machine<'_>| machine.is_ready() && (!is_any_waiting || machine.drift(templates).is_none());
+        Some(trial.new.iter().copied().filter(counts).collect())
+    }
+
+    /// Whether the group has a launch to make, or a new instance has yet to join.
+    fn awaits_node(&self, roll: &Roll, trial: &Trial<'_>) -> bool {
         let is_launching = self.inventory.groups.get(&roll.spec.group).is_some_and(|group| {
             let serving = group.members.iter().filter(|member| member.lifecycle.in_service());
             !group.weighted && serving.count() < group.desired as usize
         });
-        let awaits_node = is_launching || new.iter().any(|machine| self.is_booting(machine));
-        has_enough
-            && count(RollState::Retiring) == 0
-            && (!awaits_node
-                || count(RollState::Replaced) == 0
-                || new.iter().any(|machine| machine.is_ready()))
+        is_launching || trial.new.iter().any(|machine| !machine.is_ready() && trial.is_booting(machine))
     }
 
-    fn is_booting(&self, machine: &Machine<'_>) -> bool {
-        repair::is_booting(machine.instance, machine.node, &machine.rules, self.now)
-    }
-
-    /// Adds to `status.moved` the workloads that a drain found Ready on an old node, or that are Ready on a new one.
-    fn note_moved_workloads(&self, roll: &mut Roll, records: &Records) {
-        if !roll.watches_new_nodes() {
-            return;
+    /// Runs the present stage's soak. Returns whether that has passed, and the stage has any approval that it needs.
+    fn has_soaked(&self, roll: &mut Roll, trial: &Trial<'_>, live: &[&Machine<'_>]) -> bool {
+        let Some((number, stage)) = roll.stage().map(|(number, stage)| (number, stage.clone())) else { return true };
+        if stage.soak.is_none() && !stage.approve {
+            return true;
         }
-        let retiring = roll.status.instances.iter().filter(|instance| instance.state == RollState::Retiring);
-        let evicted = retiring.filter_map(|it| records.status(&it.id)).flat_map(|it| &it.recovery.workloads);
-        let pods = self.readings.pods_on_new_nodes.get(&roll.name).map_or(&[][..], Vec::as_slice);
-        let of_pods = |ready| {
-            let pods = pods
-                .iter()
-                .filter(move |pod| pod.ready == ready && pod.must_leave() && !pod.is_terminating());
-            pods.filter_map(Pod::workload).collect::<BTreeSet<_>>()
-        };
-        let evicted: Vec<_> = evicted.map(|noted| noted.workload.clone()).collect();
-        for workload in evicted.into_iter().chain(&of_pods(true) - &of_pods(false)) {
-            if roll.status.moved.len() < WATCHED_WORKLOADS && !roll.status.moved.contains(&workload) {
-                roll.status.moved.push(workload);
-            }
-        }
-    }
-
-    fn soak_failure(&self, roll: &Roll, records: &Records, soak: Soak, pods: &[Pod]) -> Option<String> {
-        let mut new = new_machines(roll, &roll.status.instances, self.machines);
-        // A node that AWS takes away says nothing about its image.
-        new.retain(|machine| {
-            !records.status(&machine.instance.id).is_some_and(|it| it.is_active() && it.is_involuntary())
+        let adds_instances = roll.end_of_stage(number) > roll.end_of_stage(number - 1);
+        let (now, length) = (self.now, stage.soak.filter(|_| adds_instances).map(|soak| soak.0).unwrap_or_default());
+        let nodes = Vec::from_iter(live.iter().map(|machine| machine.instance.id.clone()));
+        let mut soak = roll.status.soak.clone().unwrap_or_else(|| Soak {
+            since: now,
+            until: now,
+            stopped_at: None,
+            nodes: nodes.clone(),
+            checked: 0,
         });
-        if let Some(machine) = new.iter().find(|machine| !machine.is_ready() && !self.is_booting(machine)) {
-            return Some(format!("the new node {} is not Ready", machine.name()));
+        let closed = live.first().and_then(|it| it.rules.closed_gates(CauseKind::Roll, &self.readings.gates));
+        soak.since = soak.since.min(now);
+        if let Some(stopped_at) = soak.stopped_at.take() {
+            soak.since += now.duration_since(stopped_at.clamp(soak.since, now));
         }
-        let mut unready = pods.iter().filter(|pod| !pod.ready && !pod.is_terminating() && !pod.is_finished());
-        unready.find_map(|pod| {
-            let machine = new.iter().find(|machine| pod.node.as_deref() == Some(machine.name()))?;
-            let workload = pod.workload().filter(|workload| roll.status.moved.contains(workload))?;
-            if is_bad_release(pod, &workload, pods, &new) {
-                return None;
-            }
-            // A pod that came later, as in a scale-up, has as long to start as an evicted one.
-            let patience = machine.rules.drain.recovery_timeout.0.max(minutes(1));
-            let was_ready =
-                pod.ready_changed_at.is_some_and(|at| at > soak.since.max(pod.created_at + seconds(30)));
-            let state = match pod.failure_reason() {
-                // One throttled pull is tried again by the next sweep.
-                Some(reason) if reason.contains("Image") && self.now < pod.created_at + minutes(1) => {
-                    return None;
-                }
-                Some(reason) => format!("is in {reason}"),
-                None if was_ready || self.now >= pod.created_at + patience => "is not Ready".to_owned(),
-                None => return None,
-            };
-            Some(format!(
-                "{workload} has stopped being Ready: pod {} {state} on {}",
-                pod.name.name,
-                machine.name()
-            ))
-        })
+        soak.stopped_at = (closed.is_none_or(|it| !it.is_empty()) && !soak.has_passed()).then_some(now);
+        soak.until = soak.since + length;
+        if now < soak.until {
+            soak.checked = 0;
+        } else if soak.stopped_at.is_none() {
+            let is_sound = |id: &&_| !nodes.contains(id) || trial.is_sound(id, roll, soak.until);
+            soak.checked += soak.unchecked().iter().take_while(is_sound).count() as u32;
+        }
+        roll.status.soak.insert(soak).has_passed() && (!stage.approve || roll.spec.approved >= Some(number))
     }
 
     /// Returns the phase and the message for a roll that waits between two stages.
     pub(super) fn wait_at_stage(&self, roll: &Roll) -> Option<(RollPhase, String)> {
-        let ((number, stage), soak) = roll.stage().zip(roll.status.soak)?;
-        Some(if self.now < soak.until {
-            (RollPhase::Soaking, format!("stage {number} soaks until {}", moment(soak.until)))
-        } else if stage.approve && roll.spec.approved < Some(number) {
+        let ((number, _), soak) = roll.stage().zip(roll.status.soak.as_ref())?;
+        Some(if soak.has_passed() {
             let command = format!("offramp roll {} --approve", roll.spec.group);
             (RollPhase::AwaitingApproval, format!("stage {number} awaits approval: run `{command}`"))
+        } else if soak.stopped_at.is_some() {
+            let rules = self.policy.rules_of(None, self.inventory.groups.get(&roll.spec.group));
+            let closed = rules.closed_gates(CauseKind::Roll, &self.readings.gates).unwrap_or_default();
+            let why = closed.first().map_or("its gates have not been read".into(), |gate| gate.problem());
+            (RollPhase::Soaking, format!("the soak of stage {number} stands still: {why}"))
+        } else if self.now < soak.until {
+            (RollPhase::Soaking, format!("stage {number} soaks until {}", moment(soak.until)))
         } else {
-            (RollPhase::Soaking, format!("stage {number} ends once the new nodes' pods can be read"))
+            (RollPhase::Soaking, format!("stage {number} ends once each new node's pods are seen Ready"))
         })
     }
+
+    /// Returns the promotion of a roll that succeeds now, or why it has none.
+    pub(super) fn promotion(&self, roll: &Roll, records: &Records) -> Option<Result<Promotion, String>> {
+        let parameter = roll.spec.promote_to.clone()?;
+        let live = self.live_nodes(roll, &self.trial(roll, records)).unwrap_or_default();
+        let images = BTreeSet::from_iter(live.iter().filter_map(|machine| machine.instance.image.clone()));
+        let why = match Vec::from_iter(images).as_slice() {
+            _ if roll.status.changed_target.is_some() => "the group has changed",
+            [image] if roll.status.has_moved_pods => {
+                return Some(Ok(Promotion { parameter, image: image.clone(), written_at: None, refusal: None }));
+            }
+            [] | [_] => "no new node has been tried",
+            _ => "the new nodes have several AMIs",
+        };
+        Some(Err(format!("The parameter {parameter} is not set, because {why}")))
+    }
+}
+
+fn count(roll: &Roll, is_it: impl Fn(&RollInstance) -> bool) -> usize {
+    roll.status.instances.iter().filter(|instance| is_it(instance)).count()
+}
+
+/// Whether the stage's instances have gone or are kept, and no other is on its way out.
+fn has_moved_its_part(roll: &Roll, number: u32) -> bool {
+    let moved = count(roll, |it| it.state == RollState::Replaced || roll.is_keeping(it));
+    count(roll, |it| it.state == RollState::Retiring && !roll.is_keeping(it)) == 0
+        && (moved >= roll.end_of_stage(number) || count(roll, |it| it.state == RollState::Waiting) == 0)
 }

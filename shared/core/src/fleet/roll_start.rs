@@ -9,7 +9,7 @@ use crate::{
         ownership::{Ownership, Scope},
     },
     error::ApiError,
-    pool::{self, Pool},
+    pool::{LaunchSettings, Pool},
     roll::{self, Precedence, Roll, RollPhase},
     text::{count, printable},
 };
@@ -63,7 +63,8 @@ impl<'a> RollStart<'a> {
         roll::arrange(&mut outdated, &roll.spec, group, self.rolls);
         let message = format!("replacing {}", count(outdated.len(), "instance"));
         let status = &mut roll.status;
-        status.origin = pool::origin(group, &outdated.iter().map(|it| &it.id).collect(), instances);
+        let sound = outdated.iter().filter(|it| !it.suspect).map(|it| &it.id);
+        status.launched_before = LaunchSettings::of_most(group, &sound.collect(), instances);
         (status.target, status.total) = (pool.target(templates), outdated.len() as u32);
         (status.instances, status.started_at) = (outdated, Some(self.now));
         roll.set_phase(RollPhase::Running, message, self.now);

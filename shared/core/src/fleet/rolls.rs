@@ -5,9 +5,9 @@ use crate::{
     CauseKind,
     fleet::repair::NO_NODE,
     kubernetes::node_changes::NodeChange,
-    pool::Pool,
+    pool::Revert,
     record::{Cause, Outcome, Status, blocker::Reason},
-    roll::{Roll, RollInstance, RollPhase, RollState},
+    roll::{Canary, Roll, RollInstance, RollPhase, RollState},
     text::{clip, count, some_of},
 };
 
@@ -43,8 +43,12 @@ impl Fleet<'_> {
     fn resume(&self, roll: &mut Roll) {
         let status = &mut roll.status;
         (status.halted, status.finished_at, status.soak) = (None, None, None);
+        status.failed_image = None;
         (status.resumes, status.resumed_at) = (roll.spec.resumes, Some(self.now));
         status.new_instances.clear();
+        if status.canary != Some(Canary::Ready) {
+            status.stages_done = None;
+        }
         for instance in status.instances.iter_mut().filter(|it| it.state == RollState::SetAside) {
             (instance.state, instance.blocker) = (RollState::Waiting, None);
         }
@@ -61,6 +65,9 @@ impl Fleet<'_> {
             roll.spec.resumes.filter(|_| roll.status.halted.is_none()).or(roll.status.resumes);
         for instance in instances.iter_mut().filter(|instance| instance.is_open()) {
             self.score(roll, instance, &cause, records);
+            let is_kept = records.status(&instance.id).is_some_and(Status::is_kept);
+            instance.kept_in = (instance.kept_in.filter(|_| instance.state == RollState::Retiring))
+                .or(roll.stage().filter(|_| is_kept).map(|(number, _)| number));
         }
         // The record of an instance that something else took may come after the group has let it go.
         for instance in instances.iter_mut().filter(|instance| instance.state == RollState::Replaced) {
@@ -73,11 +80,7 @@ impl Fleet<'_> {
         }
         roll.status.halted = roll.status.halted.take().or_else(|| self.failed_launch(roll, &instances));
         roll.status.instances = instances;
-        let group = self.inventory.groups.get(&roll.spec.group);
-        if let Some((group, templates)) = group.zip(self.readings.launch_templates.get(&roll.spec.group)) {
-            roll.status.changed_target =
-                Some(Pool::of_group(group).target(templates)).filter(|it| *it != roll.status.target);
-        }
+        self.note_target(roll);
         if roll.status.halted.is_none() && !roll.spec.aborted {
             roll.status.halted = self.outdated_replacement(roll).or_else(|| self.step_stages(roll, records));
         }
@@ -245,24 +248,36 @@ impl Fleet<'_> {
     fn advice_after_halt(&self, roll: &mut Roll) -> String {
         let new = new_machines(roll, &roll.status.instances, self.machines);
         roll.status.new_instances = new.iter().map(|machine| machine.instance.id.clone()).collect();
-        let group = &roll.spec.group;
-        let mut text = format!(". To go on, run `offramp roll {group} --resume`");
+        let (name, mut text) = (&roll.spec.group, String::new());
         if !new.is_empty() {
-            let origin = roll.status.origin.as_deref().unwrap_or("what it launched before");
-            text += &format!(
-                ". Already new: {}. To go back, set the group to {origin} and run `offramp roll {group}`",
-                some_of(new.iter().map(|machine| machine.name()))
-            );
+            text += &format!(". Already new: {}", some_of(new.iter().map(|machine| machine.name())));
         }
-        text
+        text += &self.way_back(roll).map(|way| format!(". {way}")).unwrap_or_default();
+        text + &format!(". To go on, run `offramp roll {name} --resume`")
+    }
+
+    /// Returns the sentence that says how to have the roll's group launch what it did before, unless it does.
+    pub(super) fn way_back(&self, roll: &Roll) -> Option<String> {
+        let name = &roll.spec.group;
+        let Some(before) = &roll.status.launched_before else {
+            let origin = roll.status.origin.as_deref().unwrap_or("what it launched before");
+            return Some(format!("To go back, set the group to {origin} and run `offramp roll {name}`"));
+        };
+        let templates = self.readings.launch_templates.get(name).map_or(&[][..], Vec::as_slice);
+        let revert = Some(Revert::of(self.inventory.groups.get(name)?, templates, before)).filter(|it| !it.is_empty())?;
+        Some(match revert.can_be_made() {
+            true => format!("To go back, run `offramp roll {name} --rollback`, which will {revert}"),
+            false => format!("To go back, {revert}, and run `offramp roll {name}`"),
+        })
     }
 
     fn report(&self, roll: &mut Roll, records: &Records, is_tidy: bool) {
         let advice_after_halt =
             if roll.status.halted.is_some() { self.advice_after_halt(roll) } else { String::new() };
         let (at_stage, has_stages_left) = (self.wait_at_stage(roll), roll.stage().is_some());
-        // Unless it has been seen what the group launches, the new instances may be outdated too.
-        let is_confirmed = self.readings.launch_templates.contains_key(&roll.spec.group)
+        // Unless this sweep has seen what the group launches and the new nodes' pods, either may be wrong.
+        let is_confirmed = (self.readings.launch_templates.contains_key(&roll.spec.group)
+            && self.readings.pods_on_new_nodes.contains_key(&roll.name))
             || new_machines(roll, &roll.status.instances, self.machines).is_empty();
         let status = &mut roll.status;
         let in_state = |state| status.instances.iter().filter(move |instance| instance.state == state);
@@ -307,7 +322,14 @@ impl Fleet<'_> {
             message += &format!(". The group has changed to {target} meanwhile; roll again for that");
         }
         (status.replaced, status.set_aside) = (replaced as u32, set_aside as u32);
+        if let Some(promotion) = (phase == RollPhase::Succeeded).then(|| self.promotion(roll, records)).flatten() {
+            message += &format!(". {}", promotion.as_ref().map_or_else(Clone::clone, ToString::to_string));
+            roll.status.promotion = promotion.ok();
+        }
         roll.set_phase(phase, message, self.now);
+        if roll.is_finished() && phase != RollPhase::Halted {
+            roll.status.moved.clear();
+        }
     }
 }
 

@@ -49,6 +49,9 @@ pub struct FleetSummary {
     /// Warnings that status checks have long gone unread, or that a node fails a check which starts no repair.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub status_check_warnings: Vec<String>,
+    /// The groups and NodePools that launch an image which has failed, each with the reason and the fix.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub failed_images: Vec<String>,
     /// The groups that have outdated instances.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub drift: Vec<GroupDrift>,

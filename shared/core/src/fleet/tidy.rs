@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Fleet, Records};
+use super::{Fleet, Records, failed_images::FailedImages};
 use crate::{
     CauseKind,
     kubernetes::{
@@ -60,7 +60,8 @@ impl Fleet<'_> {
             });
         let for_drift = (roll.spec.for_drift && !is_warning).then_some(KEPT_FOR);
         let kept_for = roll.spec.ttl_after_finished.map(|ttl| ttl.0).or(for_drift);
-        !is_awaited && kept_for.is_some_and(|kept_for| self.has_outlived(roll.status.finished_at, kept_for))
+        let has_work_left = roll.status.failed_image.is_some() || roll.due_promotion(rolls).is_some();
+        !is_awaited && !has_work_left && kept_for.is_some_and(|kept_for| self.has_outlived(roll.status.finished_at, kept_for))
     }
 
     /// Whether an expired record is still part of the history.
@@ -98,7 +99,7 @@ impl Fleet<'_> {
 
     /// Returns the nodes whose marks must change, each before and after. Nodes were read before the records, and a
     /// reconcile stores its record before it changes a node, so a mark that no record accounts for is left over.
-    pub(super) fn node_changes(&self, records: &Records) -> Vec<(Node, Node)> {
+    pub(super) fn node_changes(&self, records: &Records, failures: &FailedImages) -> Vec<(Node, Node)> {
         let statuses = records.all.values().map(|record| &record.status);
         let replacing = statuses.filter(|status| status.is_active() && status.outcome().is_none());
         let replacements: BTreeSet<_> =
@@ -107,7 +108,7 @@ impl Fleet<'_> {
             let id = node.instance.as_ref().filter(|id| !records.unreadable.contains(id))?;
             let status = records.status(id);
             let is_out = node_changes::ours(node).iter().any(|change| {
-                !matches!(change, NodeChange::Next | NodeChange::NoScaleDown | NodeChange::DetachedPods)
+                !matches!(change, NodeChange::Next | NodeChange::NoScaleDown | NodeChange::DetachedPods | NodeChange::FailedImage)
             });
             if status.is_some_and(Status::is_active) || (is_out && !self.is_back(node, status)) {
                 return None;
@@ -121,7 +122,9 @@ impl Fleet<'_> {
                 // A node that a pod holds comes free only if no more such pods land on it.
                 !status.is_finished() && change.map_or(is_next, |change| change.pod.is_some())
             });
+            let has_failed_image = self.machines.get(id).map_or(Some(false), |it| self.has_failed_image(failures, it));
             let wanted = [
+                has_failed_image.unwrap_or(NodeChange::FailedImage.is_ours_on(node)).then_some(NodeChange::FailedImage),
                 waits_its_turn.then_some(NodeChange::Next),
                 replacements.contains(id).then_some(NodeChange::NoScaleDown),
                 node_changes::ours(node)
@@ -132,7 +135,8 @@ impl Fleet<'_> {
             Some((node.clone(), node_changes::with_changes(node, &wanted)?))
         };
         let worth_a_look = |node: &&Node| {
-            node.annotations.contains_key(node_changes::CHANGES_ANNOTATION)
+            !failures.is_empty()
+                || node.annotations.contains_key(node_changes::CHANGES_ANNOTATION)
                 || node
                     .instance
                     .as_ref()

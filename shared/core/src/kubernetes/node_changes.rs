@@ -39,6 +39,8 @@ pub enum NodeChange {
     Interrupted,
     /// The annotation that keeps Karpenter from removing a drained node that a back-out may need.
     NoDisruption,
+    /// A soft taint on a node whose image has failed.
+    FailedImage,
 }
 
 pub type NodeChanges = BTreeSet<NodeChange>;
@@ -57,7 +59,7 @@ const fn taint(key: &'static str) -> Form {
 }
 
 /// Each change with its name and its form on the Node. The names are stored on nodes and must not change.
-const FORMS: [(NodeChange, &str, Form); 13] = [
+const FORMS: [(NodeChange, &str, Form); 14] = [
     (NodeChange::Cordon, "cordon", Form::Cordon),
     (NodeChange::Retiring, "retiring", taint(RETIRING_TAINT)),
     (NodeChange::Excluded, "excluded", Form::Exclusion),
@@ -87,6 +89,7 @@ const FORMS: [(NodeChange, &str, Form); 13] = [
     (NodeChange::DetachedPods, "detached-pods", Form::Annotation("offramp/detached-pods")),
     (NodeChange::Interrupted, "interrupted", Form::Annotation("offramp/interrupted")),
     (NodeChange::NoDisruption, "no-disruption", Form::Annotation(NO_DISRUPTION_ANNOTATION)),
+    (NodeChange::FailedImage, "failed-image", taint("offramp/failed-image")),
 ];
 
 impl Form {

@@ -47,6 +47,8 @@ pub struct Pod {
     /// The scheduler's message, if it found no node for the pod.
     pub unschedulable: Option<String>,
     pub created_at: Timestamp,
+    /// When a kubelet took it on.
+    pub started_at: Option<Timestamp>,
     /// Its `deletionTimestamp`: the end of its grace period, once it is terminating.
     pub stops_by: Option<Timestamp>,
     /// When its last container ended, if it is finished.

@@ -18,11 +18,14 @@ pub struct Gate {
     /// The voluntary causes that wait for it.
     #[serde(default = "all_but_repair")]
     pub causes: Vec<CauseKind>,
-    /// A CloudWatch alarm's name. The gate is closed while that is in `ALARM`.
+    /// A CloudWatch alarm's name. The gate is closed unless that is `OK`.
     #[schemars(length(min = 1, max = 255))]
     pub cloud_watch_alarm: Option<String>,
     /// The gate is closed while this query returns any series.
     pub prometheus: Option<PrometheusQuery>,
+    /// If it closes after a Roll has moved pods to new nodes, the Roll fails. One that cannot be read only holds it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub halts_rolls: bool,
 }
 
 #[skip_serializing_none]

@@ -2,6 +2,7 @@
 
 mod gates;
 mod json;
+pub mod metrics;
 pub mod pause;
 mod roll_stage;
 mod rules;

@@ -50,11 +50,14 @@ pub struct DriftRules {
     /// The stages of the Roll that `Act` starts.
     #[schemars(length(max = 20))]
     pub stages: Vec<RollStage>,
+    /// An SSM parameter, such as `/amis/production`, that gets the AMI's id when that Roll has succeeded.
+    #[schemars(length(max = 1_011), regex(pattern = "^(/[A-Za-z0-9_.-]+)+$"))]
+    pub promote_to: Option<String>,
 }
 
 impl Default for DriftRules {
     fn default() -> Self {
-        Self { mode: Mode::Report, max_age: None, stages: Vec::new() }
+        Self { mode: Mode::Report, max_age: None, stages: Vec::new(), promote_to: None }
     }
 }
 

@@ -46,7 +46,10 @@ impl GateState {
     /// Returns the gate's state for an alarm. `state` is the alarm's, or `None` if CloudWatch has no such alarm.
     pub fn of_alarm(name: &str, state: Option<&str>) -> Self {
         match state {
-            Some("OK" | "INSUFFICIENT_DATA") => Self::Open,
+            Some("OK") => Self::Open,
+            Some("INSUFFICIENT_DATA") => Self::unreadable(format!(
+                "alarm {name} has no data. If its metric is silent while all is well, set TreatMissingData to notBreaching"
+            )),
             Some(state) => Self::closed(&format!("alarm {name} is in {state}")),
             None => Self::unreadable(format!("CloudWatch has no alarm called {name}")),
         }
@@ -60,6 +63,14 @@ impl GateState {
                 Self::closed(&format!("its query returns {} series, such as {first}", series.len()))
             }
         }
+    }
+
+    /// Returns the state of a gate whose query names a metric that the server does not know.
+    pub fn of_unknown_metric(name: &str) -> Self {
+        Self::unreadable(format!(
+            "Prometheus has had no metric called {name} for a week. Correct the name, or write {{__name__=\"{name}\"}} \
+             if it may be absent"
+        ))
     }
 
     pub fn unreadable(why: impl std::fmt::Display) -> Self {
@@ -171,10 +182,10 @@ mod tests {
     }
 
     #[test]
-    fn an_alarm_that_is_absent_or_in_a_new_state_closes_its_gate() {
+    fn only_an_alarm_that_is_ok_opens_its_gate() {
         for (state, is_open) in [
             (Some("OK"), true),
-            (Some("INSUFFICIENT_DATA"), true),
+            (Some("INSUFFICIENT_DATA"), false),
             (Some("ALARM"), false),
             (Some("NEW"), false),
             (None, false),

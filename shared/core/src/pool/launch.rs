@@ -1,11 +1,6 @@
 //! What an Auto Scaling group launches, and how a member differs from that.
 
-use std::collections::{BTreeMap, BTreeSet};
-
-use crate::{
-    InstanceId,
-    aws::{Group, Instance, LaunchSource, LaunchTemplate, Member},
-};
+use crate::aws::{Group, Instance, LaunchSource, LaunchTemplate, Member};
 
 pub(super) fn target(group: &Group, templates: &[LaunchTemplate]) -> String {
     let with_image = |source| {
@@ -76,23 +71,6 @@ fn parameter_image<'a>(
     template.parameter_images.get(&template.number_of(version)?)
 }
 
-/// Returns what most of these members were launched from.
-pub fn origin(
-    group: &Group,
-    ids: &BTreeSet<&InstanceId>,
-    instances: &BTreeMap<InstanceId, Instance>,
-) -> Option<String> {
-    let mut counts = BTreeMap::<String, usize>::new();
-    for member in group.members.iter().filter(|member| ids.contains(&member.id)) {
-        let image = instances.get(&member.id).and_then(|instance| instance.image.as_ref());
-        let image = image.map(|image| format!(" ({image})")).unwrap_or_default();
-        if let Some(source) = &member.launch {
-            *counts.entry(describe(source) + &image).or_default() += 1;
-        }
-    }
-    counts.into_iter().max_by_key(|(_, count)| *count).map(|(origin, _)| origin)
-}
-
 fn is_same(one: &LaunchSource, other: &LaunchSource) -> bool {
     match (one, other) {
         (
@@ -106,7 +84,7 @@ fn is_same(one: &LaunchSource, other: &LaunchSource) -> bool {
     }
 }
 
-fn resolve(source: &LaunchSource, templates: &[LaunchTemplate]) -> LaunchSource {
+pub(super) fn resolve(source: &LaunchSource, templates: &[LaunchTemplate]) -> LaunchSource {
     let LaunchSource::Template { version, .. } = source else { return source.clone() };
     let Some(template) = templates.iter().find(|it| it.is_named_by(source)) else { return source.clone() };
     let version = template.number_of(version).map_or(version.clone(), |number| number.to_string());
@@ -122,10 +100,12 @@ fn describe(source: &LaunchSource) -> String {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use jiff::Timestamp;
 
     use super::*;
-    use crate::aws::{InstanceState, Lifecycle};
+    use crate::{InstanceId, aws::{InstanceState, Lifecycle}};
 
     fn template(name: &str, version: &str) -> LaunchSource {
         LaunchSource::Template { id: format!("lt-{name}"), name: name.into(), version: version.into() }
@@ -151,6 +131,7 @@ mod tests {
                 (5, Ok("ami-old".into())),
                 (6, Err("denied".into())),
             ]),
+            ..LaunchTemplate::default()
         });
         let instance = Instance {
             id: member.id.clone(),

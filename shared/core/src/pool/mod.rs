@@ -3,12 +3,13 @@
 
 mod budgets;
 mod launch;
+mod revert;
 pub mod zones;
 
 use std::{borrow::Cow, collections::BTreeMap, fmt};
 
 use jiff::Timestamp;
-pub use launch::origin;
+pub use revert::{LaunchSettings, Revert};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -147,6 +148,12 @@ impl<'a> Pool<'a> {
     /// Returns what it launches from now, with `$Latest` and `$Default` resolved.
     pub fn target(self, templates: &[LaunchTemplate]) -> String {
         self.group().map(|group| launch::target(group, templates)).unwrap_or_default()
+    }
+
+    /// Whether it launches this earlier target. A parameter that cannot be read is no change.
+    pub fn still_launches(self, earlier: &str, templates: &[LaunchTemplate]) -> bool {
+        let target = self.target(templates);
+        earlier == target || (self.unknown_image(templates).is_some() && earlier.starts_with(&format!("{target} (")))
     }
 
     /// Returns why it cannot be told whether its members have the AMI that it would launch now.

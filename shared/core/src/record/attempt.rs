@@ -324,9 +324,15 @@ impl Status {
             && self.earlier_attempts.is_empty()
     }
 
-    /// Whether it counts against the budget.
+    /// Whether its drained node waits for a Roll's soak.
+    pub fn is_kept(&self) -> bool {
+        self.recovery.kept && self.is_active() && self.outcome().is_none() && !self.is_involuntary()
+    }
+
+    /// Whether it counts against the budget. A kept node's pods have settled elsewhere, so it holds up nothing.
     pub fn holds_budget(&self) -> bool {
         self.is_active()
+            && !self.is_kept()
             && self.admitted_for().is_some_and(|kind| kind.is_voluntary() && kind != CauseKind::Empty)
     }
 }

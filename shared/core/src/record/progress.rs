@@ -106,6 +106,9 @@ pub struct Recovery {
     pub settled_at: Option<Timestamp>,
     /// Which workload did not recover in time, and why.
     pub failure: Option<String>,
+    /// The drained node stays through a Roll's soak, so that the pods can come back to it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub kept: bool,
 }
 
 /// A recovery has failed, so nothing voluntary launches the same into the group until that changes or a person resumes.

@@ -31,6 +31,7 @@ pub enum Route {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
     CheckAllowed,
+    StayKept,
     CheckSpare,
     CheckSwitches,
     CheckHealth,
@@ -50,6 +51,7 @@ pub enum Stage {
     Drained,
     Detach,
     Recovery,
+    Keep,
     TerminateHolds,
     ConfirmNode,
     RecheckEmpty,
@@ -74,9 +76,10 @@ impl Route {
     pub fn stages(self) -> &'static [Stage] {
         use Stage::*;
         match self {
-            Self::Replace =>           &[CheckAllowed, CheckHostPaths, CheckPods, Surge, CheckSwitches, Preflight, CheckRoom, DrainHolds,
+            Self::Replace =>           &[CheckAllowed, StayKept,
+                                         CheckHostPaths, CheckPods, Surge, CheckSwitches, Preflight, CheckRoom, DrainHolds,
                                          Cordon, ListPods, Evict, Drained, Detach,
-                                         Recovery, TerminateHolds, ConfirmNode, Terminate],
+                                         Recovery, Keep, TerminateHolds, ConfirmNode, Terminate],
             Self::ReturnReplacement => &[CheckAllowed, CheckSpare, CheckHostPaths, Preflight, DrainHolds,
                                          Cordon, ListPods, Evict, Drained, Detach,
                                          Recovery, TerminateHolds, ConfirmNode, Terminate],

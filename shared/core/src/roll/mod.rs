@@ -2,24 +2,26 @@
 
 mod json;
 mod order;
+mod promotion;
 mod stages;
 
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 pub use order::{Precedence, arrange, precedence};
+pub use promotion::Promotion;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
-pub use stages::{Soak, stage_ends};
+pub use stages::{Canary, Soak, stage_ends};
 
 use crate::{
     InstanceId, Period,
     kubernetes::WorkloadRef,
     policy::RollStage,
-    pool::PoolMember,
+    pool::{LaunchSettings, PoolMember},
     record::{
-        Condition,
+        Condition, FailedImage,
         blocker::{Blocker, Reason},
     },
 };
@@ -68,6 +70,9 @@ pub struct RollSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 100))]
     pub after: Vec<String>,
+    /// An SSM parameter, such as `/amis/production`, that gets the AMI's id when the roll has succeeded.
+    #[schemars(length(max = 1_011), regex(pattern = "^(/[A-Za-z0-9_.-]+)+$"))]
+    pub promote_to: Option<String>,
     /// Raise it by one to have a halted roll go on.
     pub resumes: Option<u32>,
     /// Offramp made it, for `drift.mode: Act`, and deletes it when it is no longer needed.
@@ -94,12 +99,18 @@ pub struct RollStatus {
     pub conditions: Vec<Condition>,
     pub observed_generation: Option<i64>,
     /// What most of the instances to replace were launched from.
+    pub launched_before: Option<LaunchSettings>,
+    /// The same as a sentence, in a roll of schema revision 2.
     pub origin: Option<String>,
+    /// The roll has moved one node's pods, so it watches the new nodes.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_moved_pods: bool,
+    pub canary: Option<Canary>,
     /// How many stages are over, with their soaks and approvals.
     pub stages_done: Option<u32>,
     /// Set once the present stage's instances are replaced.
     pub soak: Option<Soak>,
-    /// The workloads that must stay Ready on the new nodes during a soak.
+    /// The workloads that must stay Ready on the new nodes.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub moved: Vec<WorkloadRef>,
     /// The instances that the group had launched since the start, when the roll halted.
@@ -114,6 +125,10 @@ pub struct RollStatus {
     pub changed_target: Option<String>,
     /// What failed, once it has halted.
     pub halted: Option<String>,
+    /// Set if its new nodes have failed, for as long as the group launches the same and nobody has resumed.
+    pub failed_image: Option<FailedImage>,
+    /// Set once it has succeeded, if it has an AMI for `spec.promoteTo`.
+    pub promotion: Option<Promotion>,
     pub total: u32,
     pub replaced: u32,
     pub set_aside: u32,
@@ -158,6 +173,8 @@ pub struct RollInstance {
     /// A halted roll has launched it, so it goes first.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub suspect: bool,
+    /// The stage through whose soak its drained node stays.
+    pub kept_in: Option<u32>,
 }
 
 impl RollSpec {
@@ -176,7 +193,7 @@ impl RollSpec {
 
 impl RollInstance {
     pub fn waiting(id: InstanceId, reason: String) -> Self {
-        Self { id, reason, state: RollState::Waiting, blocker: None, harm: None, zone: None, suspect: false }
+        Self { id, reason, state: RollState::Waiting, blocker: None, harm: None, zone: None, suspect: false, kept_in: None }
     }
 
     pub fn is_open(&self) -> bool {
@@ -210,6 +227,11 @@ impl Roll {
     pub(crate) fn pause(&self) -> Option<Blocker> {
         (self.spec.paused || self.unreadable.is_some())
             .then(|| Blocker::new(Reason::Paused).about(format!("roll {}", self.name)))
+    }
+
+    /// Returns what the group launches, as the roll last saw it.
+    pub fn present_target(&self) -> &String {
+        self.status.changed_target.as_ref().unwrap_or(&self.status.target)
     }
 
     /// Returns when it was last resumed, or else started. Earlier failures do not count against it.

@@ -81,6 +81,9 @@ pub trait Cloud: Send + Sync {
 
     async fn reboot(&self, instance: &InstanceId) -> Result<()>;
 
+    /// Creates or overwrites an SSM parameter that names an AMI.
+    async fn put_image_parameter(&self, name: &str, image: &str) -> Result<()>;
+
     /// Sends a wake-up to the wake queue or the sweep queue, by its kind. The delay is whole seconds, at most 900.
     async fn wake(&self, wake_up: &WakeUp, delay: SignedDuration) -> Result<()>;
 }

@@ -75,10 +75,13 @@ impl Engine {
             join!(self.cluster.policy(), self.cluster.rolls(), self.reads.cluster_is_deleting());
         let (policy, rolls) = (policy?, rolls?);
         let machines = inventory.machines(&self.scope, &policy);
-        let (rolls, mut notifications) = match reach {
+        let (mut rolls, mut notifications) = match reach {
             Reach::Sweep => self.start_rolls(rolls, &inventory, until.duration_since(self.now()) / 4).await,
             Reach::Admission => (rolls, Vec::new()),
         };
+        if is_whole {
+            notifications.extend(self.promote_images(&mut rolls, until.duration_since(self.now()) / 8).await);
+        }
         let time = until.duration_since(self.now()) / 2;
         let readings = async {
             let instance_statuses = self.read_instance_statuses(&machines, time / 3).await;

@@ -1,21 +1,18 @@
-//! What rolls need read: the launch settings and instances to begin with, and the new nodes' pods during a soak.
+//! The calls that rolls need: to begin, to watch their new nodes, and to promote an AMI.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures::{StreamExt, TryStreamExt, future::join_all, join, stream};
 use offramp_core::{
     SignedDuration,
-    fleet::{Inventory, Machines, RollStart, new_machines, roll_news},
+    fleet::{Inventory, Machines, NewNodePods, RollStart, is_in_doubt, nodes_to_watch, roll_news},
     kubernetes::Pod,
     record::notification::Notification,
     roll::Roll,
 };
 
 use super::GROUPS_AT_ONCE;
-use crate::{Api, Engine, Result, reconcile::workloads};
-
-/// The most new nodes of a roll that one sweep reads. With more, each sweep reads another part.
-const NEW_NODES_A_SWEEP: usize = 40;
+use crate::{Api, ApiErrorKind, Engine, Result, reconcile::workloads};
 
 impl Engine {
     pub(super) async fn read_pods_on_new_nodes(
@@ -23,39 +20,47 @@ impl Engine {
         machines: &Machines<'_>,
         rolls: &[Roll],
         limit: SignedDuration,
-    ) -> BTreeMap<String, Vec<Pod>> {
-        let minute = (self.now().as_second() / 60).unsigned_abs() as usize;
+    ) -> BTreeMap<String, NewNodePods> {
         let read = |roll| async move {
             let roll: &Roll = roll;
-            let new = new_machines(roll, &roll.status.instances, machines);
-            let nodes: Vec<_> = new.iter().filter_map(|machine| machine.node).collect();
-            let part =
-                nodes.chunks(NEW_NODES_A_SWEEP).nth(minute % nodes.len().div_ceil(NEW_NODES_A_SWEEP).max(1));
-            let lists: Vec<_> =
-                part.unwrap_or_default().iter().map(|node| self.cluster.cached_pods_on(&node.name)).collect();
-            let pods = async {
-                let mut pods: Vec<Pod> = stream::iter(lists)
-                    .buffered(GROUPS_AT_ONCE)
-                    .map_ok(|list| list.items)
-                    .try_concat()
-                    .await?;
-                let unready =
-                    pods.iter().filter(|pod| !pod.ready && pod.must_leave() && !pod.is_terminating());
-                let workloads =
-                    unready.filter_map(Pod::workload).map(|it| (it, Default::default())).collect();
-                pods.extend(workloads::pods(self, &workloads).await?);
-                Ok(pods)
-            };
-            Some((
-                roll.name.clone(),
-                self.optional("the pods on a roll's new nodes", limit, true, pods).await?,
-            ))
+            let pods = self.read_new_nodes(roll, nodes_to_watch(roll, machines, self.now()));
+            Some((roll.name.clone(), self.optional("the pods on a roll's new nodes", limit, true, pods).await?))
         };
-        join_all(rolls.iter().filter(|roll| roll.watches_new_nodes()).map(read))
-            .await
-            .into_iter()
-            .flatten()
-            .collect()
+        join_all(rolls.iter().filter(|roll| roll.is_running()).map(read)).await.into_iter().flatten().collect()
+    }
+
+    async fn read_new_nodes(&self, roll: &Roll, nodes: BTreeSet<String>) -> Result<NewNodePods> {
+        let lists = Vec::from_iter(nodes.iter().map(|node| self.cluster.cached_pods_on(node)));
+        let pods: Vec<Pod> = stream::iter(lists).buffered(GROUPS_AT_ONCE).map_ok(|list| list.items).try_concat().await?;
+        let in_doubt = pods.iter().filter(|pod| is_in_doubt(pod, roll)).filter_map(Pod::workload);
+        let workloads = in_doubt.map(|it| (it, Default::default())).collect();
+        let siblings = workloads::pods(self, &workloads).await?;
+        Ok(NewNodePods { nodes, pods, siblings })
+    }
+
+    /// Writes each AMI that is due to its parameter. A repeat after a crash writes the same value.
+    pub(super) async fn promote_images(&self, rolls: &mut [Roll], limit: SignedDuration) -> Vec<Notification> {
+        let (mut news, until) = (Vec::new(), self.now() + limit);
+        for index in 0..rolls.len() {
+            let Some(due) = rolls[index].due_promotion(rolls) else { continue };
+            let write = self.cloud.put_image_parameter(&due.parameter, &due.image);
+            let refusal = match self.within(Api::Cloud, until.duration_since(self.now()), write).await {
+                Err(error) if error.kind != ApiErrorKind::Refused => {
+                    tracing::warn!(fault = %error, roll = rolls[index].name, "could not promote an AMI");
+                    continue;
+                }
+                written => written.err().map(|error| error.message),
+            };
+            let mut noted = rolls[index].clone();
+            noted.note_promotion(refusal.as_deref(), self.now());
+            if noted != rolls[index]
+                && let Ok(stored) = self.cluster.store_roll(&noted).await
+            {
+                news.extend(roll_news(&rolls[index], &stored, self.now()));
+                rolls[index] = stored;
+            }
+        }
+        news
     }
 
     /// Starts the waiting rolls. Each one's instances are stored before any gets a cause, so a crash resumes it.

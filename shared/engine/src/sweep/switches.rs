@@ -9,13 +9,13 @@ use offramp_core::{
     fleet::Inventory,
     kubernetes::node_changes,
     policy::{
-        PrometheusQuery,
+        PrometheusQuery, metrics,
         signal::{GateState, Signal},
     },
     seconds,
 };
 
-use crate::{Api, Engine};
+use crate::{Api, Engine, Result};
 
 /// The time limit of each read, in case a server hangs.
 const LONGEST_READ: SignedDuration = seconds(4);
@@ -52,16 +52,26 @@ impl Engine {
     }
 
     async fn read_query(&self, asked: PrometheusQuery, limit: SignedDuration) -> (Signal, GateState) {
-        let (url, query) = (asked.url.as_deref().unwrap_or_default(), &asked.query);
-        let series = match &asked.service {
-            Some(service) => {
-                self.within(Api::Cluster, limit, self.cluster.query_prometheus_service(service, query)).await
-            }
-            None => self.within(Api::Cloud, limit, self.cloud.query_prometheus(url, query)).await,
+        let api = if asked.service.is_some() { Api::Cluster } else { Api::Cloud };
+        let state = self.within(api, limit, self.state_of_query(&asked)).await;
+        (Signal::Query(asked), state.unwrap_or_else(|error| GateState::unreadable(error.message)))
+    }
+
+    async fn state_of_query(&self, asked: &PrometheusQuery) -> Result<GateState> {
+        let run = async |query: String| match &asked.service {
+            Some(service) => self.cluster.query_prometheus_service(service, &query).await,
+            None => self.cloud.query_prometheus(asked.url.as_deref().unwrap_or_default(), &query).await,
         };
-        let state =
-            series.map_or_else(|error| GateState::unreadable(error.message), |it| GateState::of_series(&it));
-        (Signal::Query(asked), state)
+        let series = run(asked.query.clone()).await?;
+        for name in metrics::named_in(&asked.query).into_iter().filter(|_| series.is_empty()) {
+            // A week of samples is costly to read, unless there are hardly any.
+            if !run(format!("absent({name})")).await?.is_empty()
+                && !run(format!("absent_over_time({name}[1w])")).await?.is_empty()
+            {
+                return Ok(GateState::of_unknown_metric(name));
+            }
+        }
+        Ok(GateState::of_series(&series))
     }
 
     /// Reads the zonal shifts. EKS's taint shows a shift even where ARC cannot be asked.

@@ -168,6 +168,11 @@ impl Cloud for Account {
         Ok(self.called("reboot").edit(|account| account.reboot(instance))?)
     }
 
+    async fn put_image_parameter(&self, name: &str, image: &str) -> Result<()> {
+        self.called("put_image_parameter").edit(|account| account.put_image_parameter(name, image));
+        Ok(())
+    }
+
     async fn wake(&self, wake_up: &WakeUp, delay: SignedDuration) -> Result<()> {
         let refused = |message: String| ApiError::cloud(ApiErrorKind::Refused, message);
         if !(0..=900).contains(&delay.as_secs()) {

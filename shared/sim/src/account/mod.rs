@@ -46,6 +46,7 @@ impl Account {
             groups: BTreeMap::new(),
             templates: BTreeMap::new(),
             target_groups: BTreeMap::new(),
+            parameters: BTreeMap::new(),
             alarms: BTreeMap::new(),
             series: BTreeMap::new(),
             zonal_shifts: Vec::new(),
@@ -136,6 +137,8 @@ pub struct AccountState {
     pub groups: BTreeMap<String, ScalingGroup>,
     /// The launch templates, by id.
     pub templates: BTreeMap<String, LaunchTemplate>,
+    /// The SSM parameters that name AMIs.
+    pub parameters: BTreeMap<String, String>,
     /// The target groups, by ARN.
     pub target_groups: BTreeMap<String, TargetGroup>,
     /// CloudWatch's states, by alarm.

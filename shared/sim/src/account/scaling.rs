@@ -36,7 +36,7 @@ impl AccountState {
                 name: name.clone(),
                 default_version: 1,
                 latest_version: 1,
-                parameter_images: Default::default(),
+                ..LaunchTemplate::default()
             };
             self.templates.entry(id.clone()).or_insert(template);
         }
@@ -96,16 +96,26 @@ impl AccountState {
         }
     }
 
-    /// Has the group's template name its AMI through an SSM parameter, and sets that. No version is added.
+    /// Has the group's template name its AMI through the SSM parameter `/amis/GROUP`, and sets that. No version is added.
     /// EC2 never changes a version, so in the sandbox the first call must come before the first sweep.
     pub fn publish_image(&mut self, group: &str, image: &str) {
         let Some(LaunchSource::Template { id, version, .. }) = self.current_launch(group) else { return };
         if let Some((template, version)) = self.templates.get_mut(&id).zip(version.parse().ok()) {
-            template.parameter_images.insert(version, Ok(image.into()));
+            let name = format!("/amis/{group}");
+            template.parameters.insert(version, name.clone());
+            self.put_image_parameter(&name, image);
         }
     }
 
-    fn current_image(&self, group: &str) -> Option<String> {
+    pub fn put_image_parameter(&mut self, name: &str, image: &str) {
+        self.parameters.insert(name.into(), image.into());
+        for template in self.templates.values_mut() {
+            let versions = template.parameters.iter().filter(|(_, its)| *its == name);
+            template.parameter_images.extend(versions.map(|(version, _)| (*version, Ok(image.into()))));
+        }
+    }
+
+    pub fn current_image(&self, group: &str) -> Option<String> {
         let LaunchSource::Template { id, version, .. } = self.current_launch(group)? else { return None };
         self.templates.get(&id)?.parameter_images.get(&version.parse().ok()?)?.clone().ok()
     }

@@ -89,7 +89,7 @@ fn group(group: Group) -> Value {
     let with_image =
         group.image_overrides.iter().map(|(kind, image)| json!({"InstanceType": kind, "ImageId": image}));
     match Vec::from_iter(with_template.chain(with_image)) {
-        overrides if overrides.is_empty() => add_launch(&mut described, group.launch.as_ref()),
+        overrides if overrides.is_empty() && !group.has_mixed_policy => add_launch(&mut described, group.launch.as_ref()),
         overrides => {
             let base = group.launch.as_ref().and_then(template);
             described["MixedInstancesPolicy"] =
@@ -203,6 +203,21 @@ fn launch_instances(state: &mut AccountState, form: &Form) -> Answer {
     })
 }
 
+/// A launch template by itself replaces a mixed instances policy.
+fn set_version(group: &mut Group, form: &Form) -> Result<(), Refusal> {
+    let mixed = "MixedInstancesPolicy.LaunchTemplate.LaunchTemplateSpecification";
+    for place in ["LaunchTemplate", mixed] {
+        let Some(wanted) = form.get(&format!("{place}.Version")) else { continue };
+        match &mut group.launch {
+            Some(LaunchSource::Template { id, version, .. }) if id == form.need(&format!("{place}.LaunchTemplateId"))? => {
+                (*version, group.has_mixed_policy) = (wanted.into(), place == mixed);
+            }
+            _ => return Err(Refusal::invalid("The specified launch template does not exist")),
+        }
+    }
+    Ok(())
+}
+
 fn change(state: &mut AccountState, action: &str, form: &Form) -> Result<(), Refusal> {
     match action {
         "CompleteLifecycleAction" => {
@@ -213,6 +228,7 @@ fn change(state: &mut AccountState, action: &str, form: &Form) -> Result<(), Ref
         "UpdateAutoScalingGroup" | "SetDesiredCapacity" => {
             let size = Resize { desired: form.number("DesiredCapacity")?, max: form.number("MaxSize")? };
             state.resize(form.need(GROUP)?, size)?;
+            set_version(&mut named_mut(state, form.need(GROUP)?)?.group, form)?;
         }
         "TerminateInstanceInAutoScalingGroup" => {
             let decrement = form.need("ShouldDecrementDesiredCapacity")? == "true";

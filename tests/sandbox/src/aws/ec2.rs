@@ -150,7 +150,7 @@ fn describe_template_versions(state: &AccountState, form: &Form) -> Answer {
     });
     let (page, next) = form.page(found, "MaxResults", 200, 200)?;
     let describe = |(template, number): (&LaunchTemplate, u64)| {
-        let parameter = format!("resolve:ssm:/amis/{}/{number}", template.id);
+        let parameter = format!("resolve:ssm:{}", template.parameters.get(&number).unwrap_or(&template.id));
         let image = match template.parameter_images.get(&number) {
             None => "ami-0a0a0a0a0a0a0a0a0",
             Some(_) if form.get("ResolveAlias") != Some("true") => &parameter,

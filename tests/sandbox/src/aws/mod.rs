@@ -227,6 +227,10 @@ impl Aws {
                 let value = if body["WithDecryption"] == true { value } else { hex::encode(value) };
                 Ok(json!({"Parameter": {"Type": "SecureString", "Value": value}}))
             }
+            ("ssm", "PutParameter") if body["Overwrite"] == true && text("DataType") == "aws:ec2:image" => {
+                self.account.edit(|account| account.put_image_parameter(text("Name"), text("Value")));
+                Ok(json!({"Version": 1, "Tier": "Standard"}))
+            }
             ("secretsmanager", "GetSecretValue") => {
                 Ok(json!({"SecretString": secret("SecretId", "ResourceNotFoundException")?}))
             }

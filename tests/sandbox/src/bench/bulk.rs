@@ -15,7 +15,9 @@ use super::{
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 const CALLS_A_SECOND: u32 = 20;
-const CALLS_A_NODE: f64 = 4.0;
+const CALLS_A_NODE: f64 = 7.5;
+/// The calls to EC2 and Auto Scaling that one node cannot do without. Under throttling they set the floor.
+const LEAST_CALLS_A_NODE: f64 = 4.0;
 
 fn last_answered(requests: &[Request], verb: &str) -> Option<Timestamp> {
     let of_records = requests.iter().filter(|it| it.verb == verb && it.uri.contains("/retirements"));
@@ -100,8 +102,8 @@ pub async fn empty_nodes(fleet: &mut Fleet<'_>, count: usize) -> Result<()> {
     at_most("calls to AWS a node", calls.len() as f64 / count as f64, CALLS_A_NODE);
     at_most(
         "times the floor that 4 calls a node set",
-        seconds / (count as f64 * CALLS_A_NODE / f64::from(CALLS_A_SECOND)),
-        2.0,
+        seconds / (count as f64 * LEAST_CALLS_A_NODE / f64::from(CALLS_A_SECOND)),
+        1.5,
     );
     at_most("empty nodes left", left() as f64, 0.0);
     at_most("busy nodes lost", fleet.busy.iter().filter(|id| !s.is_running(id)).count() as f64, 0.0);

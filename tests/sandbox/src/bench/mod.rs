@@ -10,7 +10,7 @@ mod functions;
 pub mod nth;
 mod profile;
 pub mod requests;
-mod roll;
+pub mod roll;
 mod snapshots;
 mod storm;
 mod sweeps;

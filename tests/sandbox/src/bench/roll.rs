@@ -135,6 +135,8 @@ async fn tight_loop(s: &Sandbox, old: &[InstanceId]) -> Result<f64> {
         s.account.edit(|account| account.terminate_member(id, true))?;
         until("the instance's end", async || Ok(is_terminated(s, id).then_some(()))).await
     };
-    stream::iter(old).map(Ok).try_for_each_concurrent(BUDGET, replace).await?;
+    // A Roll begins with one node.
+    replace(&old[0]).await?;
+    stream::iter(&old[1..]).map(Ok).try_for_each_concurrent(BUDGET, replace).await?;
     Ok(start.elapsed().as_secs_f64())
 }

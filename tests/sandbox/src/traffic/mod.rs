@@ -80,6 +80,12 @@ pub struct Findings {
     /// How Offramp's first attempt ended, by its record, which also gives the message.
     pub outcome: Option<Outcome>,
     pub message: String,
+    /// The phase of the Roll, if there is one.
+    pub roll_phase: Option<String>,
+    /// The group's desired capacity, and how many of its instances run.
+    pub group_size: (u32, usize),
+    /// What went to SNS.
+    pub notifications: Vec<String>,
     /// The record's entries, the pods' changes and the failed requests, in order.
     pub timeline: String,
     /// The logs, for when something has gone wrong.

@@ -33,6 +33,8 @@ pub enum Workload {
     CrashEarly,
     /// On any other node it crashes after 20 s
     CrashLate,
+    /// On any other node it crashes after 150 s, about a minute into the soak that its Roll then has
+    CrashInSoak,
 }
 
 impl Workload {
@@ -55,6 +57,7 @@ impl Workload {
             Self::NoPreStop => "3 replicas, PDB, no preStop",
             Self::CrashEarly => "bad image, crash after 3 s",
             Self::CrashLate => "bad image, crash after 20 s",
+            Self::CrashInSoak => "bad image, crash in the soak",
         }
     }
 
@@ -71,6 +74,7 @@ impl Workload {
         match self {
             Self::CrashEarly => Some(3),
             Self::CrashLate => Some(20),
+            Self::CrashInSoak => Some(150),
             _ => None,
         }
     }

@@ -38,6 +38,7 @@ mod settings;
 mod stopping;
 mod successors;
 mod teardown;
+mod trials;
 mod upgrades;
 mod visibility;
 mod workloads;

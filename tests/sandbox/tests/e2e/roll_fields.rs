@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// Waits until the group's Roll is in this phase, and returns its path.
-async fn roll_in(s: &Sandbox, group: &str, phase: &str) -> Result<String> {
+pub async fn roll_in(s: &Sandbox, group: &str, phase: &str) -> Result<String> {
     let is_it = |roll: &&Value| roll["spec"]["group"] == group && roll["status"]["phase"] == phase;
     until(&format!("the roll of {group} to be {phase}"), async || {
         Ok(s.api.list(ROLLS).await?.iter().find(is_it).map(|roll| format!("{ROLLS}/{}", name_of(roll))))
@@ -90,15 +90,16 @@ fn a_roll_goes_by_zone_starts_nothing_while_paused_and_is_undone_by_an_abort() {
         }
         request(s, "roll workers --all --by-zone --yes --no-wait").await?;
         s.keep_sweeping(SWEEP_PAUSE);
-        stay(s, &[&ids[0], &ids[3]], Reason::Held).await?;
+        stay(s, &[&ids[0]], Reason::Held).await?;
+        stay(s, &Vec::from_iter(&ids[1..]), Reason::RollStage).await?;
+        annotate(s, &ids[0], "hold.offramp/test", None).await?;
+        stay(s, &[&ids[3]], Reason::Held).await?;
         stay(s, &[&ids[1], &ids[2]], Reason::RollStage).await?;
         assert_eq!(s.capacity("workers").2, 2);
 
         request(s, "roll workers --pause").await?;
-        for id in [&ids[0], &ids[3]] {
-            annotate(s, id, "hold.offramp/test", None).await?;
-        }
-        stay(s, &Vec::from_iter(&ids), Reason::Paused).await?;
+        annotate(s, &ids[3], "hold.offramp/test", None).await?;
+        stay(s, &Vec::from_iter(&ids[1..]), Reason::Paused).await?;
         assert_eq!(s.capacity("workers").2, 2);
 
         request(s, "roll workers --resume --no-wait").await?;

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use crate::harness::{ROLLS, SWEEP_PAUSE, assert_names, blocker, request_retirement, scenario};
 
-async fn roll_saying(s: &Sandbox, words: &str) -> Result<Value> {
+pub async fn roll_saying(s: &Sandbox, words: &str) -> Result<Value> {
     let says =
         |roll: &Value| roll["status"]["message"].as_str().is_some_and(|message| message.contains(words));
     until(words, async || Ok(s.api.list(ROLLS).await?.into_iter().find(says))).await
@@ -114,7 +114,7 @@ fn a_gate_reads_prometheus_through_its_service() {
 fn a_bad_canary_halts_the_roll_with_one_node_replaced() {
     scenario(async |s| {
         let old = s.add_attached_group("workers", 3).await?;
-        let drift = json!({"mode": "Act", "stages": [{"upTo": 1, "soak": "10m"}]});
+        let drift = json!({"mode": "Act", "stages": [{"upTo": 1, "soak": "10m", "keepOld": false}]});
         s.set_policy(json!({"budget": {"nodes": 3}, "drift": drift})).await?;
         s.account.edit(|account| account.publish_image("workers", "ami-0b0b0b0b0b0b0b0b0"));
         s.keep_sweeping(SWEEP_PAUSE);

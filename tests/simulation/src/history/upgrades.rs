@@ -20,7 +20,7 @@ const ALARM: &str = "errors";
 const QUERY: &str = "ALERTS";
 
 fn stage(up_to: Amount, soak: i64, approve: bool) -> RollStage {
-    RollStage { up_to, soak: Some(Period(minutes(soak))), approve }
+    RollStage { up_to, soak: Some(Period(minutes(soak))), approve, keep_old: approve.then_some(true) }
 }
 
 fn add_gates(world: &World) {
@@ -29,6 +29,7 @@ fn add_gates(world: &World) {
         causes: vec![CauseKind::Manual, CauseKind::Health, CauseKind::Roll, CauseKind::Empty],
         cloud_watch_alarm,
         prometheus,
+        halts_rolls: name == "service",
     };
     let query = |url, service| Some(PrometheusQuery { query: QUERY.into(), url, service });
     let gates = vec![
@@ -92,6 +93,7 @@ pub(super) fn befall(happening: Happening, world: &World, group: &str, random: &
     let mut spec = RollSpec {
         group: group.into(),
         stages: vec![stage(Amount::Count(1), 2, false)],
+        promote_to: Some("/amis/next".into()),
         ..RollSpec::default()
     };
     match happening {

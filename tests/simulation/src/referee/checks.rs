@@ -70,26 +70,17 @@ pub enum Allowance {
     BothAccountsLost,
 }
 
-/// A fault of the engine's that waits for its fix. It is counted, and does not fail a history. Delete the variant
-/// with the fix.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum KnownFault {
-    /// A Roll's stage ends although no new node has been Ready for its soak.
-    StageWithoutCanary,
-}
-
 /// One occasion on which a check applies.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Case {
     pub check: Check,
     pub rule: Safety,
     pub allowance: Option<Allowance>,
-    pub known_fault: Option<KnownFault>,
 }
 
 impl From<Check> for Case {
     fn from(check: Check) -> Self {
-        Self { check, rule: check.rule(), allowance: None, known_fault: None }
+        Self { check, rule: check.rule(), allowance: None }
     }
 }
 
@@ -112,10 +103,6 @@ impl Case {
         Self { allowance: self.allowance.or(allowance), ..self }
     }
 
-    pub fn known_if(self, applies: bool, fault: KnownFault) -> Self {
-        Self { known_fault: self.known_fault.or(applies.then_some(fault)), ..self }
-    }
-
     /// A breach shows that another rule than the check's own is broken.
     pub fn under_if(self, applies: bool, rule: Safety) -> Self {
         Self { rule: if applies { rule } else { self.rule }, ..self }
@@ -135,7 +122,6 @@ pub struct Count {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Coverage {
     pub checks: BTreeMap<Check, Count>,
-    pub known_faults: BTreeMap<KnownFault, usize>,
 }
 
 impl Coverage {
@@ -171,7 +157,6 @@ impl AddAssign for Coverage {
             sum.excused += count.excused;
             add_counts(&mut sum.let_pass, count.let_pass);
         }
-        add_counts(&mut self.known_faults, other.known_faults);
     }
 }
 
@@ -185,7 +170,7 @@ impl fmt::Display for Coverage {
             let line = format!("  {rule:4} {name:24} {judged:10} {excused:9}  {}", let_pass.join(", "));
             writeln!(f, "{}", line.trim_end())?;
         }
-        write!(f, "  known faults {:?}", self.known_faults)
+        Ok(())
     }
 }
 

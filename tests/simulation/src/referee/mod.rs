@@ -28,7 +28,7 @@ use std::{
 
 use checks::Case;
 pub(crate) use checks::add_counts;
-pub use checks::{Allowance, Check, Count, Coverage, KnownFault};
+pub use checks::{Allowance, Check, Count, Coverage};
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
     aws::{notice::Notice, ownership::Scope},
@@ -151,25 +151,20 @@ impl Referee {
 
     /// Counts a case, and reports it if it is a breach that nothing excuses.
     fn forbid(&mut self, case: impl Into<Case>, is_breach: bool, what: impl fmt::Display) {
-        let Case { check, rule, allowance, known_fault } = case.into();
+        let Case { check, rule, allowance } = case.into();
         let count = self.coverage.checks.entry(check).or_default();
         *if allowance.is_some() { &mut count.excused } else { &mut count.judged } += 1;
         if !is_breach {
             return;
         }
         let violation = Violation { at: self.now, rule, what: what.to_string() };
-        let heading = match (allowance, known_fault) {
-            (Some(allowance), _) => format!("allowed for {allowance:?}"),
-            (None, Some(fault)) => format!("KNOWN FAULT {fault:?}"),
-            (None, None) => "BROKEN".into(),
-        };
+        let heading = allowance.map_or("BROKEN".into(), |allowance| format!("allowed for {allowance:?}"));
         let is_news = self.reported.insert(format!("{heading}: {}", violation.what));
         if is_news {
             self.journal.note(self.now, Actor::Outside, None, format_args!("{heading}: {violation}"));
-            match (allowance, known_fault) {
-                (Some(allowance), _) => *count.let_pass.entry(allowance).or_default() += 1,
-                (None, Some(fault)) => *self.coverage.known_faults.entry(fault).or_default() += 1,
-                (None, None) => self.violations.push(violation),
+            match allowance {
+                Some(allowance) => *count.let_pass.entry(allowance).or_default() += 1,
+                None => self.violations.push(violation),
             }
         }
     }
@@ -211,6 +206,7 @@ impl Referee {
             Write::TerminateMember(id, decrement) => self.terminate(id, decrement, process, truth),
             Write::TerminateInstance(id) => self.terminate_through_ec2(id, process, truth),
             Write::Reboot(id) => self.reboot(id, process, truth),
+            Write::PutParameter(name, image) => self.check_promotion(name, image, truth),
             Write::CreateRoll(spec) => self.check_new_roll(spec, truth),
             Write::StoreRoll(roll) => self.check_roll(roll, truth),
             Write::StoreLease(lease)

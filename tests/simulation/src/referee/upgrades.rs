@@ -4,19 +4,23 @@ use std::collections::BTreeMap;
 
 use offramp_core::{
     CauseKind, InstanceId, SignedDuration, Timestamp,
-    aws::InstanceState,
+    aws::{Instance, InstanceState, LaunchSource},
+    kubernetes::{Node, Pod},
     policy::{Gate, Mode},
     roll::{Roll, RollPhase, RollSpec},
     seconds,
 };
 
-use super::{Allowance, CLOCK_SKEW, Check, KnownFault, Referee, Truth, admissions::SWEEP, rulebook};
+use super::{Allowance, CLOCK_SKEW, Check, Referee, Truth, admissions::SWEEP, rulebook, workloads::is_skipped};
 
 /// A read of AWS may be five seconds old, and the reader's clock three seconds behind.
 const STALE: SignedDuration = seconds(8);
 const ZONAL_SHIFT: &str = "a zonal shift:";
 /// The one switch that also holds urgent maintenance.
 const POLICY_PAUSE: &str = "the policy's pause";
+
+/// A template version, and the AMI if a parameter names it.
+type Target = (Option<LaunchSource>, Option<String>);
 
 #[derive(Default)]
 pub(super) struct Upgrades {
@@ -28,6 +32,11 @@ pub(super) struct Upgrades {
     left_at: BTreeMap<InstanceId, Timestamp>,
     /// When each instance's node was first seen to be Ready.
     ready_at: BTreeMap<InstanceId, Timestamp>,
+    emptied_at: BTreeMap<InstanceId, Timestamp>,
+    /// What each group launches, and since when.
+    targets: BTreeMap<String, (Target, Timestamp)>,
+    /// What each member was launched from.
+    launched: BTreeMap<InstanceId, Option<LaunchSource>>,
 }
 
 /// Why the Roll is to start no further instance.
@@ -43,7 +52,7 @@ fn stop_of(roll: &Roll) -> Option<String> {
 
 fn is_closed(gate: &Gate, truth: &Truth) -> bool {
     match (&gate.cloud_watch_alarm, &gate.prometheus) {
-        (Some(alarm), _) => truth.account.alarms.get(alarm).is_none_or(|state| state == "ALARM"),
+        (Some(alarm), _) => truth.account.alarms.get(alarm).is_none_or(|state| state != "OK"),
         (_, Some(asked)) => {
             let series = if asked.service.is_some() { &truth.cluster.series } else { &truth.account.series };
             series.get(&asked.query).is_none_or(|series| !series.is_empty())
@@ -133,6 +142,24 @@ impl Referee {
         for switch in closed {
             self.upgrades.closed_since.entry(switch).or_insert(self.now);
         }
+        for roll in truth.cluster.rolls() {
+            let name = &roll.spec.group;
+            let target = (truth.account.current_launch(name), truth.account.current_image(name));
+            if self.upgrades.targets.get(name).is_none_or(|(known, _)| *known != target) {
+                self.upgrades.targets.insert(name.clone(), (target, self.now));
+            }
+            for member in truth.account.members_of(name) {
+                let launch = || member.membership.as_ref().and_then(|it| it.launch.clone());
+                self.upgrades.launched.entry(member.instance.id.clone()).or_insert_with(launch);
+            }
+        }
+        for (id, _) in self.admissions.iter().filter(|(_, it)| it.kind == CauseKind::Roll && it.ended_at.is_none()) {
+            let has_to_move = |pod: &Pod| rulebook::must_leave(pod) && !is_skipped(pod, id, truth);
+            let is_empty = |node: &Node| node.unschedulable && !truth.cluster.pods_on(&node.name).any(has_to_move);
+            if truth.cluster.node_of(id).is_some_and(is_empty) {
+                self.upgrades.emptied_at.entry(id.clone()).or_insert(self.now);
+            }
+        }
         for (id, lately) in &self.lately {
             if lately.leaving.ever() && !self.upgrades.left_at.contains_key(id) {
                 self.upgrades.left_at.insert(id.clone(), self.now);
@@ -206,47 +233,97 @@ impl Referee {
                 format_args!("admitted {id} before roll {name} had succeeded"),
             );
         }
-        self.require_its_stage(id, roll, truth);
+        self.require_its_stage(id, roll, process, truth);
     }
 
-    fn require_its_stage(&mut self, id: &InstanceId, roll: &Roll, truth: &Truth) {
+    /// Whether a Roll has drained the instance, and has a stage that may keep it.
+    pub(super) fn may_be_kept(&self, id: &InstanceId, truth: &Truth) -> bool {
+        let keeps = |roll: &Roll| {
+            let mut stages = roll.spec.stages.iter().enumerate();
+            roll.unreadable.is_some() || stages.any(|(at, it)| it.keep_old.unwrap_or(at == 0 && it.soak.is_some()))
+        };
+        self.admissions.get(id).is_some_and(|it| it.kind == CauseKind::Roll)
+            && self.emptied_at(id).is_some()
+            && Self::rolls_of(id, truth).any(keeps)
+    }
+
+    fn require_its_stage(&mut self, id: &InstanceId, roll: &Roll, process: &str, truth: &Truth) {
         let listed = || roll.status.instances.iter().map(|it| &it.id);
         let others = || listed().filter(|other| *other != id);
-        let is_taken = |other: &&InstanceId| {
-            let is_gone = truth
-                .account
-                .machines
-                .get(*other)
-                .is_some_and(|it| it.instance.state == InstanceState::Terminated);
-            let admission = self.admissions.get(*other).filter(|it| Some(it.at) >= roll.status.started_at);
-            admission.is_some_and(|it| it.kind == CauseKind::Roll && (it.ended_at.is_none() || is_gone))
+        let admission_of = |other: &InstanceId| {
+            self.admissions.get(other).filter(|it| it.kind == CauseKind::Roll && Some(it.at) >= roll.status.started_at)
         };
-        let taken = others().filter(is_taken).count();
-        let mut left_at: Vec<_> =
-            others().filter_map(|other| self.upgrades.left_at.get(other).copied()).collect();
-        left_at.sort();
-        let new = truth.account.machines.values().map(|machine| &machine.instance).filter(|instance| {
+        let is_taken = |other: &&InstanceId| {
+            let is_gone = truth.account.machines.get(*other).is_some_and(|it| it.instance.state == InstanceState::Terminated);
+            admission_of(other).is_some_and(|it| it.ended_at.is_none() || is_gone)
+        };
+        let moved_at = |other: &InstanceId| {
+            let emptied_at = self.emptied_at(other).filter(|_| admission_of(other).is_some());
+            emptied_at.into_iter().chain(self.upgrades.left_at.get(other).copied()).min()
+        };
+        let (taken, is_any_unmoved) = (others().filter(is_taken).count(), others().filter(is_taken).any(|it| moved_at(it).is_none()));
+        let mut moved_at = Vec::from_iter(others().filter_map(moved_at));
+        moved_at.sort();
+        let Some(((launch, image), changed_at)) = self.upgrades.targets.get(&roll.spec.group) else { return };
+        let is_of_target = |instance: &&Instance| {
             instance.group() == Some(&roll.spec.group)
                 && instance.launched_at >= roll.created_at
                 && listed().all(|old| *old != instance.id)
-        });
-        let canary_at = new.filter_map(|instance| self.upgrades.ready_at.get(&instance.id).copied()).min();
+                && self.upgrades.launched.get(&instance.id) == Some(launch)
+                && image.as_ref().is_none_or(|image| instance.image.as_ref() == Some(image))
+        };
+        let new = Vec::from_iter(truth.account.machines.values().map(|it| &it.instance).filter(is_of_target));
+        let canary_at = new.iter().filter_map(|instance| self.upgrades.ready_at.get(&instance.id).copied()).min();
+        let lasts = |it: &&Instance| {
+            let (id, lately) = (&it.id, self.lately(&it.id));
+            !lately.unready.within(SWEEP, self.now)
+                && !lately.leaving.ever()
+                && self.notices_of(id).next().is_none()
+                && truth.cluster.retirement(id).is_none_or(|record| record.status.causes.is_empty())
+        };
+        // With no new node to go by, one more may go whatever the stage.
+        let is_canary = !is_any_unmoved && (taken == 0 || !new.iter().any(lasts));
+        let case = Check::StageIsOver
+            .unless(self.roll_damaged_at(&roll.name).is_some(), Allowance::RollDamaged)
+            .unless(*changed_at >= self.looked_at(process) && taken > 0, Allowance::JustChanged);
+        self.forbid(case, !is_canary && canary_at.is_none(), format_args!("admitted {id} before a canary was Ready"));
         let mut before = 0;
-        for (stage, number) in roll.spec.stages.iter().zip(1..) {
+        for (stage, number) in roll.spec.stages.iter().zip(1..).filter(|_| !is_canary) {
             let end = rulebook::end_of_stage(stage.up_to, roll.status.instances.len());
             let soak = stage.soak.filter(|_| end > before).map(|soak| soak.0).unwrap_or_default();
             let has_soaked = |since: Timestamp| self.now + CLOCK_SKEW * 2 >= since + soak;
-            let is_over = left_at.get(end.saturating_sub(1)).is_some_and(|at| has_soaked(*at))
+            let is_over = moved_at.get(end.saturating_sub(1)).is_some_and(|at| has_soaked(*at))
+                && canary_at.is_some_and(has_soaked)
                 && (!stage.approve || roll.spec.approved >= Some(number));
             if taken >= end {
-                let case = Check::StageIsOver
-                    .unless(self.roll_damaged_at(&roll.name).is_some(), Allowance::RollDamaged)
-                    .known_if(is_over, KnownFault::StageWithoutCanary);
-                let is_proven = is_over && (soak.is_zero() || canary_at.is_some_and(has_soaked));
-                self.forbid(case, !is_proven, format_args!("admitted {id} before stage {number} was over"));
+                self.forbid(case, !is_over, format_args!("admitted {id} before stage {number} was over"));
             }
             before = before.max(end);
         }
+    }
+
+    /// When the instance's node was first seen cordoned, with no pod that has to move.
+    fn emptied_at(&self, id: &InstanceId) -> Option<Timestamp> {
+        self.upgrades.emptied_at.get(id).copied()
+    }
+
+    pub(super) fn check_promotion(&mut self, parameter: &str, image: &str, truth: &Truth) {
+        let has_proved = |roll: &Roll| {
+            let mut ran = truth.account.machines.values().map(|machine| &machine.instance);
+            roll.status.phase == RollPhase::Succeeded
+                && roll.spec.promote_to.as_deref() == Some(parameter)
+                && ran.any(|it| {
+                    it.image.as_deref() == Some(image)
+                        && it.launched_at >= roll.created_at
+                        && self.upgrades.ready_at.contains_key(&it.id)
+                })
+        };
+        let is_damaged = truth.cluster.rolls().any(|roll| self.roll_damaged_at(&roll.name).is_some());
+        self.forbid(
+            Check::RollSucceeded.unless(is_damaged, Allowance::RollDamaged),
+            !truth.cluster.rolls().any(has_proved),
+            format_args!("promoted {image}, which no Roll has proved"),
+        );
     }
 
     pub(super) fn check_new_roll(&mut self, spec: &RollSpec, truth: &Truth) {

@@ -31,12 +31,13 @@ pub(crate) enum Write<'a> {
     Heartbeat(&'a HookCall),
     Complete(&'a HookCall, HookResult),
     Resize(&'a str, Resize),
-    /// A group, and a zone.
     /// The group, the zone and the client token.
     Launch(&'a str, &'a str, &'a str),
     TerminateMember(&'a InstanceId, bool),
     TerminateInstance(&'a InstanceId),
     Reboot(&'a InstanceId),
+    /// The parameter and the AMI.
+    PutParameter(&'a str, &'a str),
     Wake(&'a WakeUp, SignedDuration),
 }
 
@@ -63,6 +64,7 @@ impl<'a> Write<'a> {
             Self::TerminateMember(id, _) => (Api::Cloud, "terminate_member", id.as_str()),
             Self::TerminateInstance(id) => (Api::Cloud, "terminate_instance", id.as_str()),
             Self::Reboot(id) => (Api::Cloud, "reboot", id.as_str()),
+            Self::PutParameter(name, _) => (Api::Cloud, "put_image_parameter", name),
             Self::Wake(wake_up, _) => (Api::Cloud, "wake", wake_up.instance().map_or("", InstanceId::as_str)),
         };
         Request { api, name, subject, batch: &[], is_write: true }

@@ -387,6 +387,10 @@ impl Cloud for Wire {
         self.write(Write::Reboot(instance), || self.exchange.account.reboot(instance)).await
     }
 
+    async fn put_image_parameter(&self, name: &str, image: &str) -> Result<()> {
+        self.write(Write::PutParameter(name, image), || self.exchange.account.put_image_parameter(name, image)).await
+    }
+
     async fn wake(&self, wake_up: &WakeUp, delay: SignedDuration) -> Result<()> {
         self.write(Write::Wake(wake_up, delay), || self.exchange.account.wake(wake_up, delay)).await
     }

@@ -28,6 +28,7 @@ pub(super) fn written(pod: &Pod) -> Value {
         owner: _,
         owner_api_version: _,
         controller_uid: _,
+        started_at: _,
         detached: _,
         runs_to_completion,
         action: _,

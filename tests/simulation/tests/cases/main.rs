@@ -34,6 +34,7 @@ mod storms;
 mod successors;
 mod teardown;
 mod traffic;
+mod trials;
 mod two_nodes;
 mod upgrades;
 mod vanished_records;

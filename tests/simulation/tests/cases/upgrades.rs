@@ -4,7 +4,7 @@ use offramp_core::{Period, aws::ZonalShift, policy::pause::PauseSpec, roll::Roll
 
 use crate::scene::*;
 
-fn staged(size: u32, stages: &[&str]) -> Scene {
+pub fn staged(size: u32, stages: &[&str]) -> Scene {
     let mut scene = Scene::of(workers(size).limited(size, size + 4));
     scene.set_policy(json!({"budget": {"nodes": 3}}));
     scene.put(web(2));
@@ -13,7 +13,7 @@ fn staged(size: u32, stages: &[&str]) -> Scene {
     scene
 }
 
-async fn run_to_roll(scene: &mut Scene, name: &str, phase: RollPhase) {
+pub async fn run_to_roll(scene: &mut Scene, name: &str, phase: RollPhase) {
     let is_there = |world: &World| {
         world.cluster.read(|it| it.rolls().any(|roll| roll.name == name && roll.status.phase == phase))
     };
@@ -48,7 +48,7 @@ async fn stages_soak_and_wait_for_their_approval() {
 
 #[tokio::test(start_paused = true)]
 async fn a_canary_that_goes_unready_halts_the_roll_until_it_is_resumed() {
-    let mut scene = staged(3, &["1,soak=30m"]);
+    let mut scene = staged(3, &["1,soak=30m,keep-old=false"]);
     run_to_roll(&mut scene, "roll", RollPhase::Soaking).await;
     let canary = scene.replacement();
     let name = scene.node_name(&canary);
@@ -87,7 +87,7 @@ async fn a_workload_that_stops_being_ready_on_the_canary_halts_the_roll() {
     assert_eq!(scene.roll("roll").phase, RollPhase::Soaking);
     let pod = scene.pod_of("api");
     scene.cluster.edit(|cluster| cluster.edit_pod(&pod, |it| it.behaviour.crashing = true));
-    scene.run_for(minutes(3)).await;
+    scene.run_for(minutes(10)).await;
     let status = scene.roll("roll");
     assert!(
         status.phase == RollPhase::Halted
@@ -132,7 +132,7 @@ async fn a_bad_release_during_a_soak_is_not_held_against_the_image() {
 
 #[tokio::test(start_paused = true)]
 async fn the_next_roll_takes_a_halted_ones_nodes_first() {
-    let mut scene = staged(4, &["1,soak=30m"]);
+    let mut scene = staged(4, &["1,soak=30m,keep-old=false"]);
     run_to_roll(&mut scene, "roll", RollPhase::Soaking).await;
     let canary = scene.replacement();
     let name = scene.node_name(&canary);

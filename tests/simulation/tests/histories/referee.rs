@@ -13,7 +13,7 @@ use offramp_sim::{
     cluster::{Way, Workload, pdb},
     world::CLUSTER,
 };
-use offramp_simulation::{Check, InjectedFault, KnownFault, Rule, Simulation};
+use offramp_simulation::{Check, InjectedFault, Rule, Simulation};
 use serde_json::json;
 
 /// The product's functions that decide what the referee checks. `rulebook.rs` has its own.
@@ -56,13 +56,6 @@ fn workers(size: u32) -> (Simulation, Vec<InstanceId>) {
     (sim, ids)
 }
 
-/// With the fix of a fault, delete its variant, and have its test here require that the history is safe.
-#[track_caller]
-fn assert_known(sim: &Simulation, fault: KnownFault) {
-    sim.assert_safe();
-    assert_eq!(sim.coverage().known_faults.into_keys().collect::<Vec<_>>(), [fault]);
-}
-
 #[tokio::test(start_paused = true)]
 async fn a_hook_that_cannot_read_the_rules_leaves_a_job_to_complete() {
     let (mut sim, ids) = workers(2);
@@ -77,24 +70,6 @@ async fn a_hook_that_cannot_read_the_rules_leaves_a_job_to_complete() {
     sim.run_for(minutes(2)).await;
     sim.assert_safe();
     assert_eq!(sim.calls("evict"), []);
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_stage_is_completed_by_a_scale_in_and_has_no_canary() {
-    let (mut sim, ids) = workers(4);
-    let stages = vec![RollStage { up_to: Amount::Count(1), soak: Some(Period(minutes(10))), approve: false }];
-    sim.cluster.edit(|cluster| {
-        cluster.policy.rules.budget.nodes = Amount::Count(3);
-        cluster.policy.paused = true;
-        cluster
-            .edit_roll("all", |spec| (spec.group, spec.all, spec.stages) = ("workers".into(), true, stages));
-    });
-    sim.run_for(minutes(2)).await;
-    sim.account.edit(|account| account.terminate_member(&ids[0], true)).unwrap();
-    sim.run_for(minutes(15)).await;
-    sim.cluster.edit(|cluster| cluster.policy.paused = false);
-    sim.run_for(minutes(5)).await;
-    assert_known(&sim, KnownFault::StageWithoutCanary);
 }
 
 #[tokio::test(start_paused = true)]

@@ -23,7 +23,7 @@ use crate::{
         Cause, EntryKind, Outcome, Status, Surge,
         blocker::{Blocker, Reason},
     },
-    roll::Roll,
+    roll::{Canary, Roll},
 };
 
 pub(super) enum Decision {
@@ -126,7 +126,7 @@ impl<'a> Admission<'a> {
             held_back: rolls.iter().filter(|roll| roll.is_running()).flat_map(Roll::held_back).collect(),
             ledger: fleet.ledger(records),
             health: fleet.health(records),
-            failed_images: records.failed_images(),
+            failed_images: records.failed_images(rolls),
             history_breakers: Vec::new(),
             pending_pods: fleet.readings.pending_pods.as_ref().map(Vec::from_iter),
             surges: active.filter_map(|status| status.surge.clone()).collect(),
@@ -144,6 +144,7 @@ impl<'a> Admission<'a> {
             match self.judge(records, machine, &cause) {
                 Decision::Start => {
                     self.ledger.admit(machine, cause.kind);
+                    self.hold_behind_canary(&cause);
                     self.emptied += u32::from(cause.kind == CauseKind::Empty);
                     let status = records.status_mut(id);
                     status.identify(Some(machine.instance), machine.node);
@@ -188,6 +189,14 @@ impl<'a> Admission<'a> {
         }
         if let Some((cause, blockers)) = waits {
             keep_waiting(records.status_mut(id), &cause, blockers, now);
+        }
+    }
+
+    /// Holds the rest of a roll whose canary has just been admitted.
+    fn hold_behind_canary(&mut self, cause: &Cause) {
+        let is_its = |roll: &&Roll| cause.kind == CauseKind::Roll && roll.name == cause.key;
+        for roll in self.rolls.iter().filter(is_its).filter(|roll| roll.status.canary == Some(Canary::Wanted)) {
+            self.held_back.extend(roll.status.instances.iter().map(|it| (&it.id, roll.behind_canary())));
         }
     }
 

@@ -100,6 +100,7 @@ impl Wire<WirePodSpec, WirePodStatus> {
             action: metadata.annotations.get(ACTION_ANNOTATION).cloned(),
             tied_to_node: metadata.is_tied_to_node(),
             phase: status.phase,
+            started_at: status.start_time.0,
             ready: condition("Ready").is_some_and(|ready| ready.status == "True"),
             ready_changed_at: condition("Ready").and_then(|ready| ready.last_transition_time.0),
             has_no_probe: !spec.has_readiness_probe(),

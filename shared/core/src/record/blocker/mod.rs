@@ -66,6 +66,7 @@ pub enum Reason {
     NodeNotReady,
     PodCompleting,
     WorkloadRecovering,
+    KeptForSoak,
     Held,
     NodeJoining,
     ReplacementJoining,
@@ -119,6 +120,7 @@ impl Reason {
             Self::PodStopping
                 | Self::PodCompleting
                 | Self::WorkloadRecovering
+                | Self::KeptForSoak
                 | Self::ReplacementJoining
                 | Self::TrafficStopping
                 | Self::TargetDraining

@@ -99,6 +99,7 @@ impl Blocker {
             Reason::NodeNotReady => "the node has stopped being Ready, and may come back".to_owned(),
             Reason::PodCompleting => format!("waiting for {pod} to complete, as {detail}"),
             Reason::WorkloadRecovering => format!("waiting for {detail}"),
+            Reason::KeptForSoak => format!("the drained node stays through the soak of roll {detail}, in case its pods need it back"),
             Reason::Held => format!("the node is held by the annotation {detail}"),
             Reason::Finalizer => format!("{pod} is held by the finalizer {detail}"),
             Reason::KubeletDead => {
@@ -188,6 +189,7 @@ impl Blocker {
             Reason::ImageFailed => {
                 let command = match detail.split(':').next().unwrap_or_default().split_once(' ') {
                     Some(("node", name)) => format!("offramp retire {name}"),
+                    Some(("the", of)) => format!("offramp roll {} --resume", of.trim_start_matches("roll of ")),
                     other => format!("kubectl delete retirement {}", other.unwrap_or_default().1),
                 };
                 format!("give the group another image or template version, or resume with `{command}`")

@@ -14,6 +14,7 @@ mod foresight;
 mod holds;
 mod involuntary;
 mod join;
+mod keep;
 mod local_volumes;
 mod outcome;
 mod pace;
@@ -57,6 +58,7 @@ pub(super) fn run_stage(planner: &mut Planner<'_>, route: Route, index: usize) -
     };
     match stage {
         Stage::CheckAllowed => voluntary::check_allowed(planner, terms),
+        Stage::StayKept => keep::stay_kept(planner, terms),
         Stage::CheckSpare => voluntary::check_spare(planner),
         Stage::CheckSwitches => switches::check_switches(planner, terms),
         Stage::CheckHealth => repair::check_health(planner, terms),
@@ -76,6 +78,7 @@ pub(super) fn run_stage(planner: &mut Planner<'_>, route: Route, index: usize) -
         Stage::Drained => on_node(drain::declare_drained),
         Stage::Detach => on_node(|planner, node, _| waits::await_detach(planner, node)),
         Stage::Recovery => recovery::await_recovery(planner, terms),
+        Stage::Keep => keep::keep(planner, terms),
         Stage::TerminateHolds => holds::await_holds(planner, HeldStep::Terminate, terms),
         Stage::ConfirmNode => on_node(|planner, _, terms| drain::confirm_node(planner, terms)),
         Stage::RecheckEmpty => empty::recheck_empty(planner),

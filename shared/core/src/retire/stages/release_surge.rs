@@ -135,7 +135,7 @@ fn scale_down(
     let own = surge.replacement().map(|replacement| &replacement.instance);
     let bad_node = own.filter(|id| has_unsettled_pods(planner.status()) && group.has_in_service(id));
     // A node on which pods have failed goes even so, and none like it is launched in its place.
-    let may_stay = own.is_some() && !has_left && status.recovery.failure.is_none();
+    let may_stay = own.is_some() && !has_left && status.recovery.failure.is_none() && !status.recovery.kept;
     if may_stay && capacity_lock::was_lowered_by_another(planner.status(), lock, group) {
         capacity_lock::accept_set_back(planner, group);
         return Ok(None);
@@ -223,11 +223,11 @@ fn begin_transfer(planner: &mut Planner<'_>, to: &InstanceId) {
     });
 }
 
-/// Whether the node stays, and what was moved from it has failed or has yet to settle.
+/// Whether the node stays, and what was moved from it has failed, has yet to settle, or was on trial in a soak.
 fn has_unsettled_pods(status: &Status) -> bool {
     let recovery = &status.recovery;
     status.outcome().is_some_and(Outcome::stays)
-        && (recovery.failure.is_some() || (!recovery.workloads.is_empty() && recovery.settled_at.is_none()))
+        && (recovery.failure.is_some() || recovery.kept || (!recovery.workloads.is_empty() && recovery.settled_at.is_none()))
 }
 
 /// Lowers the desired capacity by one: with an instance that has no pods to lose, or with none at all.

@@ -1,0 +1,156 @@
+//! `--rollback`: sets each group back to what it launched before, and rolls it.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use offramp_aws::AwsCloud;
+use offramp_core::{
+    aws::Group,
+    pool::{LaunchSettings, Revert},
+    roll::{Roll, RollSpec},
+    text::count,
+};
+use offramp_engine::{Cloud, Cluster, Members};
+use serde_json::json;
+
+use super::{
+    KEPT_FOR,
+    args::Args,
+    follow_to_end,
+    output::{has_ended, report},
+};
+use crate::{
+    connection::{Session, follow},
+    exit::{Exit, Problem},
+    terminal::{Line, Page, Terminal, Tone},
+};
+
+/// How often, a second apart, AWS is asked whether the change shows.
+const CHECKS: usize = 60;
+
+/// `all` must be sorted oldest first.
+pub(super) async fn run(
+    session: &Session,
+    args: &Args,
+    groups: &[&String],
+    all: &[Roll],
+    terminal: &Terminal,
+) -> Result<Exit> {
+    let befores = groups.iter().map(|group| launched_before(group, all)).collect::<Result<Vec<_>, _>>()?;
+    let (account, cluster) = session.account().await.map_err(|error| by_hand(&error, groups[0], befores[0]))?;
+    let cloud = AwsCloud::new(account.clone(), cluster.unwrap_or_default());
+    let nodes = session.cluster.nodes(None).await?;
+    let mut reverts = Vec::new();
+    for (name, before) in groups.iter().zip(befores) {
+        let (group, revert) = read(&cloud, name, before).await.map_err(|error| by_hand(&error, name, before))?;
+        if group.is_foreign_to(&nodes) {
+            let why = format!("no instance of it in this AWS account is a node of {}", session.name);
+            return Err(by_hand(&why, name, before).into());
+        }
+        if !revert.can_be_made() {
+            let fix = format!("{revert}, and run `offramp roll {name}`");
+            return Err(Problem::failure(format!("{name} has to be set back by hand"), fix).into());
+        }
+        reverts.push(revert);
+    }
+    let is_in_the_way = |roll: &&Roll| groups.contains(&&roll.spec.group) && !has_ended(roll);
+    let under_way = Vec::from_iter(all.iter().filter(is_in_the_way));
+    let question = format!("Roll {} back in {}?", count(reverts.len(), "group"), session.name);
+    let plan = json!({"cluster": session.name, "reverts": reverts});
+    if !args.consent.agrees(terminal, &plan, |page| draw(page, &reverts, &under_way), &question)? {
+        return Ok(Exit::Fine);
+    }
+
+    for roll in &under_way {
+        session.cluster.change_roll(&roll.name, json!({"aborted": true})).await?;
+    }
+    for revert in &reverts {
+        account.revert(revert).await.map_err(|error| by_hand(&error, &revert.group, &revert.to))?;
+        await_change(&cloud, revert).await?;
+    }
+    // A group's second Roll is refused while its first is under way.
+    let mut rolls = all.to_vec();
+    if !under_way.is_empty() {
+        terminal.note(terminal.notes().text("The group is set back. Waiting for the aborted roll to end."));
+    }
+    while rolls.iter().filter(is_in_the_way).any(|roll| under_way.iter().any(|it| it.name == roll.name)) {
+        rolls = follow::next(terminal, async || session.cluster.rolls().await).await?;
+    }
+    let (requested_by, mut back) = (session.cluster.user_name().await, Vec::new());
+    for group in groups {
+        let spec = RollSpec {
+            group: (*group).clone(),
+            requested_by: requested_by.clone(),
+            ttl_after_finished: Some(KEPT_FOR),
+            ..RollSpec::default()
+        };
+        // Drift may have begun one meanwhile.
+        back.push(match rolls.iter().filter(is_in_the_way).find(|roll| roll.spec.group == **group) {
+            Some(roll) => roll.clone(),
+            None => session.cluster.create_roll(&spec).await?,
+        });
+    }
+    if args.no_wait {
+        return report(args, &back, "Follow it with `offramp roll GROUP` or `offramp status`.", terminal);
+    }
+    follow_to_end(session, back, terminal).await
+}
+
+fn launched_before<'a>(group: &str, all: &'a [Roll]) -> Result<&'a LaunchSettings, Problem> {
+    let mut its = all.iter().rev().filter(|roll| roll.spec.group == group);
+    its.find_map(|roll| roll.status.launched_before.as_ref()).ok_or_else(|| {
+        Problem::failure(
+            format!("no Roll says what {group} launched before"),
+            format!("set the group's launch template back yourself, and run `offramp roll {group}`"),
+        )
+    })
+}
+
+fn by_hand(why: &impl std::fmt::Display, group: &str, before: &LaunchSettings) -> Problem {
+    Problem::failure(
+        format!("cannot set {group} back: {why}"),
+        format!("use credentials that may change it, or set it to {before} and run `offramp roll {group}`"),
+    )
+}
+
+async fn read(cloud: &AwsCloud, name: &str, before: &LaunchSettings) -> Result<(Group, Revert)> {
+    let Some(group) = cloud.groups(&[name.to_owned()], Members::With).await?.pop() else {
+        anyhow::bail!("this AWS account and region have no such group");
+    };
+    // The earlier version may name its AMI by a parameter that has changed too.
+    let mut with_both = group.clone();
+    with_both.launch_overrides.push((None, before.source()));
+    let revert = Revert::of(&group, &cloud.launch_templates(&with_both).await?, before);
+    Ok((group, revert))
+}
+
+/// Waits until reads show the change, since a Roll that began on an earlier one would replace the wrong nodes.
+async fn await_change(cloud: &AwsCloud, revert: &Revert) -> Result<()> {
+    for _ in 0..CHECKS {
+        if read(cloud, &revert.group, &revert.to).await?.1.is_empty() {
+            return Ok(());
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+    let why = "AWS took the change and does not show it; the AMI may be deregistered";
+    Err(by_hand(&why, &revert.group, &revert.to).into())
+}
+
+fn draw(page: &mut Page, reverts: &[Revert], under_way: &[&Roll]) {
+    for revert in reverts {
+        page.gap().text(Line::toned(Tone::Strong, &revert.group).join(format!("  back to {}", revert.to)));
+        for roll in under_way.iter().filter(|roll| roll.spec.group == revert.group) {
+            page.hang("  ", format!("This aborts the roll {}.", roll.name));
+        }
+        match revert.is_empty() {
+            true => page.hang("  ", "It launches that already."),
+            false => page.hang("  ", format!("This will {revert}.")),
+        };
+        if revert.parameter.is_some() {
+            page.hang("  ", "That reaches every group whose template names the parameter.");
+        }
+        page.hang("  ", "A Roll then replaces the nodes that differ, beginning with those of a halted roll.");
+    }
+    let warning = "Make the same change in your Terraform or template, or its next apply will undo this.";
+    page.gap().text(Line::toned(Tone::Warning, warning));
+}
