@@ -24,7 +24,10 @@ use offramp_sim::account::{Interruption, ScalingGroup};
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
-use crate::bench::{nth::{Nth, Settings}, roll::ROLLS};
+use crate::bench::{
+    nth::{Nth, Settings},
+    roll::ROLLS,
+};
 
 /// As the stack's schedule has it.
 const SWEEP_PAUSE: Duration = Duration::from_secs(60);

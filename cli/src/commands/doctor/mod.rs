@@ -32,10 +32,18 @@ pub async fn run(args: SiteArgs, terminal: &Terminal) -> Result<Exit> {
                 routes::check(site, &found),
                 groups::check(site, &found),
                 launches::check(site),
- images::check(site)
+                images::check(site)
             );
-            [eks::judge(&cluster, Some(&found)), functions, vec![admission], routes, groups, vec![launches], images]
-                .concat()
+            [
+                eks::judge(&cluster, Some(&found)),
+                functions,
+                vec![admission],
+                routes,
+                groups,
+                vec![launches],
+                images,
+            ]
+            .concat()
         }
         Ok(None) => [eks::judge(&cluster, None), vec![groups::check_undeployed(site).await]].concat(),
         Err(error) => [eks::judge(&cluster, None), vec![unread("functions", &error)]].concat(),

@@ -24,7 +24,11 @@ pub struct Args {
 
     /// A stage, such as 1,soak=30m or 25%,approve; give it once for each. What is left goes last. A
     /// first stage with a soak keeps its old nodes until that ends
-    #[arg(long, value_name = "UP_TO[,soak=DURATION][,approve][,keep-old[=false]]", conflicts_with = "control")]
+    #[arg(
+        long,
+        value_name = "UP_TO[,soak=DURATION][,approve][,keep-old[=false]]",
+        conflicts_with = "control"
+    )]
     pub(super) stage: Vec<RollStage>,
     /// Finish one zone before the next begins
     #[arg(long, conflicts_with = "control")]

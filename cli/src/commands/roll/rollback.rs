@@ -37,12 +37,14 @@ pub(super) async fn run(
     terminal: &Terminal,
 ) -> Result<Exit> {
     let befores = groups.iter().map(|group| launched_before(group, all)).collect::<Result<Vec<_>, _>>()?;
-    let (account, cluster) = session.account().await.map_err(|error| by_hand(&error, groups[0], befores[0]))?;
+    let (account, cluster) =
+        session.account().await.map_err(|error| by_hand(&error, groups[0], befores[0]))?;
     let cloud = AwsCloud::new(account.clone(), cluster.unwrap_or_default());
     let nodes = session.cluster.nodes(None).await?;
     let mut reverts = Vec::new();
     for (name, before) in groups.iter().zip(befores) {
-        let (group, revert) = read(&cloud, name, before).await.map_err(|error| by_hand(&error, name, before))?;
+        let (group, revert) =
+            read(&cloud, name, before).await.map_err(|error| by_hand(&error, name, before))?;
         if group.is_foreign_to(&nodes) {
             let why = format!("no instance of it in this AWS account is a node of {}", session.name);
             return Err(by_hand(&why, name, before).into());

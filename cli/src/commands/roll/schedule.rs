@@ -57,7 +57,8 @@ impl Schedule {
         };
         let Some(RollWork { instances, at_once, zones }) = work else { return schedule };
         schedule.stage_ends = stage_ends(&spec.stages, instances);
-        let mut breaks: BTreeSet<_> = schedule.stage_ends.iter().copied().chain([instances.min(1), instances]).collect();
+        let mut breaks: BTreeSet<_> =
+            schedule.stage_ends.iter().copied().chain([instances.min(1), instances]).collect();
         for (zone, size) in zones.iter().filter(|_| spec.by_zone) {
             let before: usize = schedule.zones.iter().filter_map(|zone| zones.get(zone)).sum();
             breaks.insert(before + size);
@@ -80,7 +81,11 @@ impl Schedule {
                 self.stage_ends.get(index).map_or(stage.up_to.to_string(), |end| count(*end, "instance"));
             let soak = stage.soak.map(|soak| format!(", then a soak of {soak}")).unwrap_or_default();
             let approval = if stage.approve { ", then your approval" } else { "" };
-            let kept = if stage.keeps_old(index as u32 + 1) { ". Its old nodes stay until the soak ends" } else { "" };
+            let kept = if stage.keeps_old(index as u32 + 1) {
+                ". Its old nodes stay until the soak ends"
+            } else {
+                ""
+            };
             rows.push(("Stage", format!("{}: up to {size}{soak}{approval}{kept}", index + 1)));
         }
         rows.extend((!self.zones.is_empty()).then(|| ("Zones", self.zones.join(", then "))));

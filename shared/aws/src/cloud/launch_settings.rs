@@ -28,9 +28,13 @@ impl Account {
         if !revert.sets_version {
             return Ok(());
         }
-        let describe = self.autoscaling().describe_auto_scaling_groups().auto_scaling_group_names(&revert.group);
-        let found = AwsCall::repeatable("autoscaling:DescribeAutoScalingGroups").send(|| describe.clone().send()).await?;
-        let mixed = found.auto_scaling_groups.into_iter().flatten().find_map(|group| group.mixed_instances_policy);
+        let describe =
+            self.autoscaling().describe_auto_scaling_groups().auto_scaling_group_names(&revert.group);
+        let found = AwsCall::repeatable("autoscaling:DescribeAutoScalingGroups")
+            .send(|| describe.clone().send())
+            .await?;
+        let mixed =
+            found.auto_scaling_groups.into_iter().flatten().find_map(|group| group.mixed_instances_policy);
         let template = LaunchTemplateSpecification::builder()
             .launch_template_id(&revert.to.template_id)
             .version(revert.to.version.to_string())
@@ -39,7 +43,10 @@ impl Account {
         let update = match mixed {
             // The policy is sent whole. A launch template by itself would replace it.
             Some(mut mixed) => {
-                mixed.launch_template.iter_mut().for_each(|it| it.launch_template_specification = Some(template.clone()));
+                mixed
+                    .launch_template
+                    .iter_mut()
+                    .for_each(|it| it.launch_template_specification = Some(template.clone()));
                 update.mixed_instances_policy(mixed)
             }
             None => update.launch_template(template),

@@ -35,7 +35,8 @@ impl Fleet<'_> {
             let Some((group, machines)) = self.inventory.groups.get(name).zip(by_group.get(name)) else {
                 continue;
             };
-            let DriftRules { mode, max_age, stages, promote_to } = self.policy.rules_of(None, Some(group)).drift;
+            let DriftRules { mode, max_age, stages, promote_to } =
+                self.policy.rules_of(None, Some(group)).drift;
             let spec = RollSpec {
                 group: name.clone(),
                 older_than: max_age,
@@ -81,7 +82,8 @@ impl Fleet<'_> {
 
     fn why_no_roll(&self, group: &Group, target: &str, mode: Mode, rolls: &[Roll]) -> Option<String> {
         let its = || rolls.iter().filter(|roll| roll.spec.group == group.name);
-        let has_failed = |roll: &&Roll| roll.status.phase != RollPhase::Succeeded && roll.present_target() == target;
+        let has_failed =
+            |roll: &&Roll| roll.status.phase != RollPhase::Succeeded && roll.present_target() == target;
         let is_recent = |roll: &Roll| {
             roll.spec.for_drift && roll.status.finished_at.is_some_and(|at| self.now < at + BETWEEN_ROLLS)
         };

@@ -22,7 +22,10 @@ pub(super) type FailedImages = BTreeMap<PoolId<'static>, (Option<InstanceId>, Fa
 impl Records {
     pub(super) fn failed_images(&self, rolls: &[Roll]) -> FailedImages {
         let of_records = self.all.iter().filter_map(|(id, record)| {
-            Some((record.status.pool()?.into_owned(), (Some(id.clone()), record.status.failed_image.clone()?)))
+            Some((
+                record.status.pool()?.into_owned(),
+                (Some(id.clone()), record.status.failed_image.clone()?),
+            ))
         });
         let of_rolls = rolls.iter().filter_map(|roll| {
             Some((PoolId::of_group(&roll.spec.group).into_owned(), (None, roll.status.failed_image.clone()?)))
@@ -52,7 +55,8 @@ impl FailedImage {
 impl Fleet<'_> {
     pub(super) fn review_failed_images(&self, records: &mut Records, rolls: &mut [Roll]) {
         for index in 0..rolls.len() {
-            let (pool, mut failed) = (PoolId::of_group(&rolls[index].spec.group), rolls[index].status.failed_image.clone());
+            let (pool, mut failed) =
+                (PoolId::of_group(&rolls[index].spec.group), rolls[index].status.failed_image.clone());
             failed.take_if(|failed| is_rolled_anew(&pool, failed, rolls) || self.has_moved_on(&pool, failed));
             rolls[index].status.failed_image = failed;
         }
@@ -60,7 +64,8 @@ impl Fleet<'_> {
         for status @ Status { failed_image, causes, .. } in records.all.values().map(|record| &record.status)
         {
             let Some((pool, failed)) = status.pool().zip(failed_image.as_ref()) else { continue };
-            if causes.iter().any(|cause| failed.is_answered_by(cause)) || is_rolled_anew(&pool, failed, rolls) {
+            if causes.iter().any(|cause| failed.is_answered_by(cause)) || is_rolled_anew(&pool, failed, rolls)
+            {
                 resumed.push((pool.into_owned(), failed.at));
             }
         }
@@ -107,7 +112,9 @@ impl Fleet<'_> {
         let launches = match cause.kind {
             CauseKind::Surplus | CauseKind::Empty => false,
             // A Roll also fails when a new node dies, and that node's pods need another.
-            CauseKind::Repair => id.is_some() && machine.rules.repair.actions.contains(&RepairAction::Replace),
+            CauseKind::Repair => {
+                id.is_some() && machine.rules.repair.actions.contains(&RepairAction::Replace)
+            }
             _ => true,
         };
         let resumes = id.as_ref() == Some(&machine.instance.id) && failed.is_answered_by(cause);
@@ -122,21 +129,29 @@ impl Fleet<'_> {
 
     /// Whether the machine has an image that has failed, while others of its group do not. `None` if that is unknown.
     pub(super) fn has_failed_image(&self, failures: &FailedImages, machine: &Machine<'_>) -> Option<bool> {
-        let Some(group) = machine.group.filter(|it| failures.contains_key(&PoolId::of_group(&it.name).into_owned())) else {
+        let Some(group) =
+            machine.group.filter(|it| failures.contains_key(&PoolId::of_group(&it.name).into_owned()))
+        else {
             return Some(false);
         };
         let templates = self.readings.launch_templates.get(&group.name)?;
         let mut others = group.members.iter().filter_map(|member| self.machines.get(&member.id));
-        Some(machine.drift(templates).is_none() && others.any(|it| it.in_service() && it.drift(templates).is_some()))
+        Some(
+            machine.drift(templates).is_none()
+                && others.any(|it| it.in_service() && it.drift(templates).is_some()),
+        )
     }
 
     /// Returns a sentence for each pool whose image has failed, with the way back if a Roll knows it.
     pub(super) fn name_failed_images(&self, failures: &FailedImages, rolls: &[Roll]) -> Vec<String> {
         let sentence = |(pool, (_, failed)): (&PoolId<'_>, &(_, FailedImage))| {
-            let its = rolls.iter().filter(|it| PoolId::of_group(&it.spec.group) == *pool && it.status.halted.is_some());
+            let its = rolls
+                .iter()
+                .filter(|it| PoolId::of_group(&it.spec.group) == *pool && it.status.halted.is_some());
             let way_back = its.max_by_key(|roll| roll.status.started_at).and_then(|roll| self.way_back(roll));
             let fix = way_back.unwrap_or_else(|| "Fix: give it another image or template version".into());
-            let launch = failed.launch.as_deref().map(|it| format!(", {}", clip(it, 200))).unwrap_or_default();
+            let launch =
+                failed.launch.as_deref().map(|it| format!(", {}", clip(it, 200))).unwrap_or_default();
             printable(&format!("{pool} still launches what has failed{launch}: {}. {fix}", failed.why))
         };
         failures.iter().map(sentence).take(NAMED).collect()

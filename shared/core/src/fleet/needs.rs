@@ -59,8 +59,10 @@ impl<'a> Needs<'a> {
         let looks_for_empty =
             reach == Reach::Sweep && machines.values().any(|it| it.rules.empty.mode != Mode::Ignore);
         let failed = records.iter().filter(|record| record.status.failed_image.is_some());
-        let halted = rolls.iter().filter(|roll| roll.status.failed_image.is_some()).map(|roll| &roll.spec.group);
-        let failed_groups: BTreeSet<_> = failed.filter_map(|record| record.status.group.as_ref()).chain(halted).collect();
+        let halted =
+            rolls.iter().filter(|roll| roll.status.failed_image.is_some()).map(|roll| &roll.spec.group);
+        let failed_groups: BTreeSet<_> =
+            failed.filter_map(|record| record.status.group.as_ref()).chain(halted).collect();
         let has_a_target = |machine: &&Machine<'a>| {
             machine.group.is_some_and(|group| {
                 let minds_drift =

@@ -23,7 +23,8 @@ pub fn roll_news(before: &Roll, after: &Roll, now: Timestamp) -> Vec<Notificatio
             .map(|number| (NotificationKind::StageFinished, format!("stage {number} is over; {message}"))),
         has_become(RollPhase::AwaitingApproval).then(|| (NotificationKind::ApprovalDue, message.clone())),
         has_become(RollPhase::Halted).then(|| (NotificationKind::RollHalted, message.clone())),
-        (has_stalled || (is_refused(after) && !is_refused(before))).then(|| (NotificationKind::Finding, message.clone())),
+        (has_stalled || (is_refused(after) && !is_refused(before)))
+            .then(|| (NotificationKind::Finding, message.clone())),
     ];
     let notification = |(kind, message)| Notification {
         group: Some(after.spec.group.clone()),

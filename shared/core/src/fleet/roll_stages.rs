@@ -15,7 +15,8 @@ impl<'a> Fleet<'a> {
     /// Notes a change of what the group launches. Nothing has been shown of that, so the stages begin again.
     pub(super) fn note_target(&self, roll: &mut Roll) {
         let name = &roll.spec.group;
-        let Some((group, templates)) = self.inventory.groups.get(name).zip(self.readings.launch_templates.get(name))
+        let Some((group, templates)) =
+            self.inventory.groups.get(name).zip(self.readings.launch_templates.get(name))
         else {
             return;
         };
@@ -31,18 +32,18 @@ impl<'a> Fleet<'a> {
     pub(super) fn step_stages(&self, roll: &mut Roll, records: &Records) -> Option<String> {
         let trial = self.trial(roll, records);
         let statuses = Vec::from_iter(roll.status.instances.iter().filter_map(|it| records.status(&it.id)));
-        let is_its = |status: &&Status| {
-            status.admitted_for() == Some(CauseKind::Roll) && status.started_at() >= roll.status.started_at
-        };
+        let is_its = |status: &&Status| status.admitting_roll().is_some_and(|cause| cause.key == roll.name);
         let its = Vec::from_iter(statuses.iter().copied().filter(is_its));
         let is_busy = its.iter().any(|status| status.is_active() && !status.is_kept());
-        roll.status.has_moved_pods |= roll.status.soak.is_some() || its.iter().any(|it| it.is_kept() || it.outcome().is_some_and(Outcome::left));
+        roll.status.has_moved_pods |= roll.status.soak.is_some()
+            || its.iter().any(|it| it.is_kept() || it.outcome().is_some_and(Outcome::left));
         trial.note_moved_workloads(roll, statuses.iter().flat_map(|status| &status.recovery.workloads));
         if let Some(why) = trial.failure(roll).filter(|_| roll.status.has_moved_pods) {
             let stage = roll.stage().map(|(number, _)| format!("in stage {number}, ")).unwrap_or_default();
             let launch = Some(roll.present_target().clone());
             let short = printable(&clip(&why, 300));
-            roll.status.failed_image = Some(FailedImage { at: self.now, why: short, replacement: None, launch });
+            roll.status.failed_image =
+                Some(FailedImage { at: self.now, why: short, replacement: None, launch });
             return Some(printable(&clip(&format!("{stage}{why}"), 1_000)));
         }
         // Without the templates, the target may have changed.
@@ -51,17 +52,23 @@ impl<'a> Fleet<'a> {
             return None;
         };
         let has_moved_pods = roll.status.has_moved_pods;
-        let canary = if has_moved_pods && !live.is_empty() && (!is_busy || roll.status.canary == Some(Canary::Ready)) {
+        let canary = if has_moved_pods
+            && !live.is_empty()
+            && (!is_busy || roll.status.canary == Some(Canary::Ready))
+        {
             Canary::Ready
-        } else if is_busy || (has_moved_pods && self.awaits_node(roll, &trial)) {
+        } else if is_busy || (has_moved_pods && self.awaits_node(roll, &trial, records)) {
             Canary::UnderWay
         } else {
             Canary::Wanted
         };
         roll.status.canary = Some(canary);
-        roll.status.soak.take_if(|soak| !live.iter().any(|machine| soak.nodes.contains(&machine.instance.id)));
+        roll.status
+            .soak
+            .take_if(|soak| !live.iter().any(|machine| soak.nodes.contains(&machine.instance.id)));
         while let Some((number, _)) = roll.stage() {
-            let has_nothing_to_try = canary == Canary::Wanted && count(roll, |it| it.state == RollState::Waiting) == 0;
+            let has_nothing_to_try =
+                canary == Canary::Wanted && count(roll, |it| it.state == RollState::Waiting) == 0;
             let is_over = has_moved_its_part(roll, number)
                 && (has_nothing_to_try || (canary == Canary::Ready && self.has_soaked(roll, &trial, &live)));
             if !is_over {
@@ -88,27 +95,37 @@ impl<'a> Fleet<'a> {
         let templates = self.readings.launch_templates.get(&roll.spec.group).map(Vec::as_slice);
         let templates = templates.or((!has_group).then_some(&[]))?;
         let is_any_waiting = count(roll, |it| it.state == RollState::Waiting) > 0;
-        let counts = |machine: &&Machine<'_>| machine.is_ready() && (!is_any_waiting || machine.drift(templates).is_none());
+        let counts = |machine: &&Machine<'_>| {
+            machine.is_ready() && (!is_any_waiting || machine.drift(templates).is_none())
+        };
         Some(trial.new.iter().copied().filter(counts).collect())
     }
 
-    /// Whether the group has a launch to make, or a new instance has yet to join.
-    fn awaits_node(&self, roll: &Roll, trial: &Trial<'_>) -> bool {
+    /// Whether the group has a launch to make, now or after an interruption, or a new instance has yet to join.
+    fn awaits_node(&self, roll: &Roll, trial: &Trial<'_>, records: &Records) -> bool {
         let is_launching = self.inventory.groups.get(&roll.spec.group).is_some_and(|group| {
             let serving = group.members.iter().filter(|member| member.lifecycle.in_service());
             !group.weighted && serving.count() < group.desired as usize
         });
-        is_launching || trial.new.iter().any(|machine| !machine.is_ready() && trial.is_booting(machine))
+        let is_interrupted = |machine: &Machine<'_>| {
+            records.status(&machine.instance.id).is_some_and(|it| it.is_active() && it.is_involuntary())
+        };
+        is_launching
+            || new_machines(roll, &roll.status.instances, self.machines).into_iter().any(is_interrupted)
+            || trial.new.iter().any(|machine| !machine.is_ready() && trial.is_booting(machine))
     }
 
     /// Runs the present stage's soak. Returns whether that has passed, and the stage has any approval that it needs.
     fn has_soaked(&self, roll: &mut Roll, trial: &Trial<'_>, live: &[&Machine<'_>]) -> bool {
-        let Some((number, stage)) = roll.stage().map(|(number, stage)| (number, stage.clone())) else { return true };
+        let Some((number, stage)) = roll.stage().map(|(number, stage)| (number, stage.clone())) else {
+            return true;
+        };
         if stage.soak.is_none() && !stage.approve {
             return true;
         }
         let adds_instances = roll.end_of_stage(number) > roll.end_of_stage(number - 1);
-        let (now, length) = (self.now, stage.soak.filter(|_| adds_instances).map(|soak| soak.0).unwrap_or_default());
+        let (now, length) =
+            (self.now, stage.soak.filter(|_| adds_instances).map(|soak| soak.0).unwrap_or_default());
         let nodes = Vec::from_iter(live.iter().map(|machine| machine.instance.id.clone()));
         let mut soak = roll.status.soak.clone().unwrap_or_else(|| Soak {
             since: now,
@@ -159,7 +176,12 @@ impl<'a> Fleet<'a> {
         let why = match Vec::from_iter(images).as_slice() {
             _ if roll.status.changed_target.is_some() => "the group has changed",
             [image] if roll.status.has_moved_pods => {
-                return Some(Ok(Promotion { parameter, image: image.clone(), written_at: None, refusal: None }));
+                return Some(Ok(Promotion {
+                    parameter,
+                    image: image.clone(),
+                    written_at: None,
+                    refusal: None,
+                }));
             }
             [] | [_] => "no new node has been tried",
             _ => "the new nodes have several AMIs",

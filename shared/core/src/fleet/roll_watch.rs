@@ -55,7 +55,9 @@ pub fn new_machines<'a, 'b>(
 pub fn nodes_to_watch(roll: &Roll, machines: &Machines<'_>, now: Timestamp) -> BTreeSet<String> {
     let soak = roll.status.soak.as_ref().filter(|soak| now >= soak.until);
     let due = soak.into_iter().flat_map(|soak| soak.unchecked()).filter_map(|id| machines.get(id)?.node);
-    let mut new = Vec::from_iter(new_machines(roll, &roll.status.instances, machines).into_iter().filter_map(|it| it.node));
+    let mut new = Vec::from_iter(
+        new_machines(roll, &roll.status.instances, machines).into_iter().filter_map(|it| it.node),
+    );
     let first = (now.as_second() / 60).unsigned_abs() as usize * NODES_A_SWEEP % new.len().max(1);
     new.rotate_left(first);
     let mut names = BTreeSet::new();
@@ -71,7 +73,10 @@ pub fn is_in_doubt(pod: &Pod, roll: &Roll) -> bool {
 }
 
 fn has_restarted_in_soak(pod: &Pod, roll: &Roll) -> bool {
-    roll.status.soak.as_ref().is_some_and(|soak| pod.created_at < soak.since && pod.restarted_at > Some(soak.since))
+    roll.status
+        .soak
+        .as_ref()
+        .is_some_and(|soak| pod.created_at < soak.since && pod.restarted_at > Some(soak.since))
 }
 
 /// One sweep's view of a roll's new nodes.
@@ -84,9 +89,15 @@ pub(super) struct Trial<'a> {
 
 impl<'a> Trial<'a> {
     /// Adds to `status.moved` the workloads that a drain found Ready on an old node, or that are Ready on a new one.
-    pub fn note_moved_workloads<'r>(&self, roll: &mut Roll, evicted: impl Iterator<Item = &'r EvictedWorkload>) {
+    pub fn note_moved_workloads<'r>(
+        &self,
+        roll: &mut Roll,
+        evicted: impl Iterator<Item = &'r EvictedWorkload>,
+    ) {
         let of_pods = |ready| {
-            let pods = self.pods().filter(move |pod| pod.ready == ready && pod.must_leave() && !pod.is_terminating());
+            let pods = self
+                .pods()
+                .filter(move |pod| pod.ready == ready && pod.must_leave() && !pod.is_terminating());
             pods.filter_map(Pod::workload).collect::<BTreeSet<_>>()
         };
         for workload in evicted.map(|it| it.workload.clone()).chain(&of_pods(true) - &of_pods(false)) {
@@ -109,8 +120,13 @@ impl<'a> Trial<'a> {
             let state = self.state_of(pod, roll, machine)?;
             let alike = Vec::from_iter(self.pods().filter(|it| workload.owns(it) && !it.is_terminating()));
             let failing = alike.iter().filter(|it| self.state_of(it, roll, machine).is_some()).count();
-            ((is_soaking && !pod.ready) || failing * 2 >= alike.len())
-                .then(|| format!("{workload} has stopped being Ready: pod {} {state} on {}", pod.name.name, machine.name()))
+            ((is_soaking && !pod.ready) || failing * 2 >= alike.len()).then(|| {
+                format!(
+                    "{workload} has stopped being Ready: pod {} {state} on {}",
+                    pod.name.name,
+                    machine.name()
+                )
+            })
         };
         self.doubts(roll).find_map(of_pod).or_else(|| self.halting_gate(roll))
     }
@@ -121,7 +137,9 @@ impl<'a> Trial<'a> {
             machine.instance.id == *id && self.read.is_some_and(|read| read.nodes.contains(machine.name()))
         };
         self.new.iter().any(is_read)
-            && !self.doubts(roll).any(|(pod, _, on)| on.instance.id == *id && !pod.ready && pod.created_at <= until)
+            && !self
+                .doubts(roll)
+                .any(|(pod, _, on)| on.instance.id == *id && !pod.ready && pod.created_at <= until)
     }
 
     pub fn is_booting(&self, machine: &Machine<'_>) -> bool {
@@ -155,7 +173,9 @@ impl<'a> Trial<'a> {
             is_on_old_node && ((!other.ready && self.has_failed(other)) || has_restarted_in_soak(other, roll))
         };
         alike().any(fails_on_old_node)
-            || (workload.has_replica_sets() && !alike().any(|other| other.ready) && replicas.ready().next().is_some())
+            || (workload.has_replica_sets()
+                && !alike().any(|other| other.ready)
+                && replicas.ready().next().is_some())
     }
 
     /// Whether an unready pod is more than slow to start.
@@ -168,7 +188,9 @@ impl<'a> Trial<'a> {
         let (now, started_at) = (self.fleet.now, pod.started_at.unwrap_or(pod.created_at));
         // A pod that came later, as in a scale-up, has as long to start as an evicted one.
         let due_at = unready_again_since(pod)
-            .map_or(started_at + machine.rules.drain.recovery_timeout.0.max(minutes(1)), |at| at + PROBE_PATIENCE);
+            .map_or(started_at + machine.rules.drain.recovery_timeout.0.max(minutes(1)), |at| {
+                at + PROBE_PATIENCE
+            });
         match pod.failure_reason() {
             _ if has_restarted_in_soak(pod, roll) => Some("has crashed".into()),
             _ if pod.ready => None,
@@ -190,5 +212,6 @@ impl<'a> Trial<'a> {
 
 /// Returns since when a pod that has been Ready is not. A kubelet first sets the condition as it takes the pod on.
 fn unready_again_since(pod: &Pod) -> Option<Timestamp> {
-    pod.ready_changed_at.filter(|at| !pod.ready && *at > pod.started_at.unwrap_or(pod.created_at) + seconds(5))
+    pod.ready_changed_at
+        .filter(|at| !pod.ready && *at > pod.started_at.unwrap_or(pod.created_at) + seconds(5))
 }

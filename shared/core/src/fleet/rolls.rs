@@ -5,8 +5,8 @@ use crate::{
     CauseKind,
     fleet::repair::NO_NODE,
     kubernetes::node_changes::NodeChange,
-    pool::Revert,
-    record::{Cause, Outcome, Status, blocker::Reason},
+    pool::{PoolId, Revert},
+    record::{Cause, FailedImage, Outcome, Status, blocker::Reason},
     roll::{Canary, Roll, RollInstance, RollPhase, RollState},
     text::{clip, count, some_of},
 };
@@ -82,7 +82,9 @@ impl Fleet<'_> {
         roll.status.instances = instances;
         self.note_target(roll);
         if roll.status.halted.is_none() && !roll.spec.aborted {
-            roll.status.halted = self.outdated_replacement(roll).or_else(|| self.step_stages(roll, records));
+            roll.status.halted =
+                (self.outdated_replacement(roll).or_else(|| failure_elsewhere(roll, records)))
+                    .or_else(|| self.step_stages(roll, records));
         }
         let instances = &roll.status.instances;
         let stop = roll.status.halted.as_ref().map(|_| "halted").or(roll.spec.aborted.then_some("aborted"));
@@ -264,7 +266,8 @@ impl Fleet<'_> {
             return Some(format!("To go back, set the group to {origin} and run `offramp roll {name}`"));
         };
         let templates = self.readings.launch_templates.get(name).map_or(&[][..], Vec::as_slice);
-        let revert = Some(Revert::of(self.inventory.groups.get(name)?, templates, before)).filter(|it| !it.is_empty())?;
+        let revert = Some(Revert::of(self.inventory.groups.get(name)?, templates, before))
+            .filter(|it| !it.is_empty())?;
         Some(match revert.can_be_made() {
             true => format!("To go back, run `offramp roll {name} --rollback`, which will {revert}"),
             false => format!("To go back, {revert}, and run `offramp roll {name}`"),
@@ -310,7 +313,8 @@ impl Fleet<'_> {
             None if !roll.spec.aborted => {
                 let next = in_state(RollState::Retiring).chain(in_state(RollState::Waiting));
                 let mut blockers = next.filter_map(|instance| records.status(&instance.id)?.blockers.first());
-                let blocker = blockers.find(|blocker| blocker.reason != Reason::RollStage);
+                let blocker = blockers
+                    .find(|blocker| !matches!(blocker.reason, Reason::RollStage | Reason::KeptForSoak));
                 match at_stage.or(blocker.map(|blocker| (RollPhase::Running, blocker.problem()))) {
                     Some((phase, what)) => (phase, format!("{score}; {what}")),
                     None => (RollPhase::Running, score),
@@ -322,7 +326,9 @@ impl Fleet<'_> {
             message += &format!(". The group has changed to {target} meanwhile; roll again for that");
         }
         (status.replaced, status.set_aside) = (replaced as u32, set_aside as u32);
-        if let Some(promotion) = (phase == RollPhase::Succeeded).then(|| self.promotion(roll, records)).flatten() {
+        if let Some(promotion) =
+            (phase == RollPhase::Succeeded).then(|| self.promotion(roll, records)).flatten()
+        {
             message += &format!(". {}", promotion.as_ref().map_or_else(Clone::clone, ToString::to_string));
             roll.status.promotion = promotion.ok();
         }
@@ -331,6 +337,17 @@ impl Fleet<'_> {
             roll.status.moved.clear();
         }
     }
+}
+
+/// Returns why to halt if another retirement's pods have failed on what the group launches since the roll began.
+fn failure_elsewhere(roll: &Roll, records: &Records) -> Option<String> {
+    let of_group =
+        records.all.values().filter(|it| it.status.pool() == Some(PoolId::of_group(&roll.spec.group)));
+    let mut failures = of_group.filter_map(|record| record.status.failed_image.as_ref());
+    let is_of_target = |failed: &FailedImage| failed.launch.as_ref() == Some(roll.present_target());
+    failures
+        .find(|it| Some(it.at) > roll.attempt_began_at() && is_of_target(it))
+        .map(|failed| failed.why.clone())
 }
 
 fn harm_in(status: &Status) -> Option<String> {

@@ -61,7 +61,9 @@ impl Fleet<'_> {
         let for_drift = (roll.spec.for_drift && !is_warning).then_some(KEPT_FOR);
         let kept_for = roll.spec.ttl_after_finished.map(|ttl| ttl.0).or(for_drift);
         let has_work_left = roll.status.failed_image.is_some() || roll.due_promotion(rolls).is_some();
-        !is_awaited && !has_work_left && kept_for.is_some_and(|kept_for| self.has_outlived(roll.status.finished_at, kept_for))
+        !is_awaited
+            && !has_work_left
+            && kept_for.is_some_and(|kept_for| self.has_outlived(roll.status.finished_at, kept_for))
     }
 
     /// Whether an expired record is still part of the history.
@@ -108,7 +110,13 @@ impl Fleet<'_> {
             let id = node.instance.as_ref().filter(|id| !records.unreadable.contains(id))?;
             let status = records.status(id);
             let is_out = node_changes::ours(node).iter().any(|change| {
-                !matches!(change, NodeChange::Next | NodeChange::NoScaleDown | NodeChange::DetachedPods | NodeChange::FailedImage)
+                !matches!(
+                    change,
+                    NodeChange::Next
+                        | NodeChange::NoScaleDown
+                        | NodeChange::DetachedPods
+                        | NodeChange::FailedImage
+                )
             });
             if status.is_some_and(Status::is_active) || (is_out && !self.is_back(node, status)) {
                 return None;
@@ -122,9 +130,12 @@ impl Fleet<'_> {
                 // A node that a pod holds comes free only if no more such pods land on it.
                 !status.is_finished() && change.map_or(is_next, |change| change.pod.is_some())
             });
-            let has_failed_image = self.machines.get(id).map_or(Some(false), |it| self.has_failed_image(failures, it));
+            let has_failed_image =
+                self.machines.get(id).map_or(Some(false), |it| self.has_failed_image(failures, it));
             let wanted = [
-                has_failed_image.unwrap_or(NodeChange::FailedImage.is_ours_on(node)).then_some(NodeChange::FailedImage),
+                has_failed_image
+                    .unwrap_or(NodeChange::FailedImage.is_ours_on(node))
+                    .then_some(NodeChange::FailedImage),
                 waits_its_turn.then_some(NodeChange::Next),
                 replacements.contains(id).then_some(NodeChange::NoScaleDown),
                 node_changes::ours(node)

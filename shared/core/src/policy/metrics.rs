@@ -15,7 +15,8 @@ const QUIET: [&str; 2] = ["ALERTS", "ALERTS_FOR_STATE"];
 pub fn named_in(query: &str) -> BTreeSet<&str> {
     let (mut names, mut rest) = (BTreeSet::new(), query);
     while let Some(first) = rest.chars().next() {
-        let length = rest.find(|c: char| !c.is_ascii_alphanumeric() && !"_:.".contains(c)).unwrap_or(rest.len());
+        let length =
+            rest.find(|c: char| !c.is_ascii_alphanumeric() && !"_:.".contains(c)).unwrap_or(rest.len());
         let (word, after) = rest.split_at(length);
         let (next, lower) = (after.trim_start(), word.to_ascii_lowercase());
         rest = match first {
@@ -29,7 +30,9 @@ pub fn named_in(query: &str) -> BTreeSet<&str> {
                 let is_call = next.starts_with('(') || starts_with_grouping(next);
                 let is_number = first.is_ascii_digit() || first == '.';
                 let is_keyword = KEYWORDS.split_whitespace().any(|it| it == lower);
-                names.extend((!is_call && !is_number && !is_keyword && !QUIET.contains(&word)).then_some(word));
+                names.extend(
+                    (!is_call && !is_number && !is_keyword && !QUIET.contains(&word)).then_some(word),
+                );
                 after
             }
         };
@@ -74,7 +77,10 @@ mod tests {
         for (query, expected) in [
             (r#"ALERTS{alertstate="firing",severity=~"a|b}"}"#, ""),
             ("up == 0", "up"),
-            (r#"sum by (job) (rate(errors_total{code=~"5..",x="\"}"}[5m:1m] offset 1h)) > 1e-3"#, "errors_total"),
+            (
+                r#"sum by (job) (rate(errors_total{code=~"5..",x="\"}"}[5m:1m] offset 1h)) > 1e-3"#,
+                "errors_total",
+            ),
             ("SUM(a) WITHOUT(pod) / ON(job) GROUP_LEFT(team) job:b:rate5m > BOOL .5", "a job:b:rate5m"),
             ("a and on() group_left b unless c @ end() # or d\n or e < Inf", "a b c e"),
             (r#"label_replace({__name__="x"}, 'é', `\`, "src", "(.*)") or y"#, "y"),

@@ -105,7 +105,10 @@ mod tests {
     use jiff::Timestamp;
 
     use super::*;
-    use crate::{InstanceId, aws::{InstanceState, Lifecycle}};
+    use crate::{
+        InstanceId,
+        aws::{InstanceState, Lifecycle},
+    };
 
     fn template(name: &str, version: &str) -> LaunchSource {
         LaunchSource::Template { id: format!("lt-{name}"), name: name.into(), version: version.into() }

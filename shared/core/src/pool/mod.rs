@@ -153,7 +153,8 @@ impl<'a> Pool<'a> {
     /// Whether it launches this earlier target. A parameter that cannot be read is no change.
     pub fn still_launches(self, earlier: &str, templates: &[LaunchTemplate]) -> bool {
         let target = self.target(templates);
-        earlier == target || (self.unknown_image(templates).is_some() && earlier.starts_with(&format!("{target} (")))
+        earlier == target
+            || (self.unknown_image(templates).is_some() && earlier.starts_with(&format!("{target} (")))
     }
 
     /// Returns why it cannot be told whether its members have the AMI that it would launch now.

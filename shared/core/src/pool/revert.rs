@@ -38,7 +38,8 @@ impl LaunchSettings {
                 && let Ok(version) = version.parse()
             {
                 let image = instances.get(&member.id).and_then(|instance| instance.image.clone());
-                *counts.entry(Self { template_id: id, template_name: name, version, image }).or_default() += 1;
+                *counts.entry(Self { template_id: id, template_name: name, version, image }).or_default() +=
+                    1;
             }
         }
         counts.into_iter().max_by_key(|(_, count)| *count).map(|(settings, _)| settings)
@@ -113,7 +114,11 @@ impl fmt::Display for Revert {
         let LaunchSettings { template_id: id, template_name: name, version, image } = &self.to;
         let image = image.as_deref().unwrap_or_default();
         if self.has_overrides {
-            return write!(f, "undo the change to its mixed instances policy; most instances had {}", self.to);
+            return write!(
+                f,
+                "undo the change to its mixed instances policy; most instances had {}",
+                self.to
+            );
         }
         if self.needs_new_version() {
             return write!(
@@ -131,8 +136,9 @@ impl fmt::Display for Revert {
                 self.group.replace('\'', r"'\''")
             ),
         };
-        let of_group =
-            self.sets_version.then(|| format!("set the group to launch template {name} version {version} {how}"));
+        let of_group = self
+            .sets_version
+            .then(|| format!("set the group to launch template {name} version {version} {how}"));
         let of_parameter = self.parameter.as_ref().map(|name| {
             format!(
                 "set the parameter {name} to {image} (`aws ssm put-parameter --name {name} --value {image} --type \
@@ -160,7 +166,12 @@ mod tests {
             parameter_images: parameter.iter().map(|_| (1, Ok("ami-new".into()))).collect(),
             parameters: parameter.iter().map(|name| (1, (*name).into())).collect(),
         };
-        let to = LaunchSettings { template_id: id, template_name: name, version: 1, image: Some("ami-old".into()) };
+        let to = LaunchSettings {
+            template_id: id,
+            template_name: name,
+            version: 1,
+            image: Some("ami-old".into()),
+        };
         Revert::of(&group, &[template], &to)
     }
 
@@ -169,13 +180,29 @@ mod tests {
         assert!(revert("$Default", None, |_| {}).is_empty());
         let overridden: fn(&mut Group) = |group| group.image_overrides.push((None, "ami-new".into()));
         for (revert, can_be_made, words) in [
-            (revert("$Latest", None, |_| {}), true, r"'it'\''s web' --launch-template LaunchTemplateId=lt-1,Version=1"),
-            (revert("2", None, |group| group.has_mixed_policy = true), true, "version 1 in its mixed instances policy"),
+            (
+                revert("$Latest", None, |_| {}),
+                true,
+                r"'it'\''s web' --launch-template LaunchTemplateId=lt-1,Version=1",
+            ),
+            (
+                revert("2", None, |group| group.has_mixed_policy = true),
+                true,
+                "version 1 in its mixed instances policy",
+            ),
             (revert("1", Some("/amis/web"), |_| {}), true, "put-parameter --name /amis/web --value ami-old"),
             (revert("2", Some("/amis/web"), |_| {}), true, "Version=1`) and set the parameter /amis/web"),
-            (revert("1", Some("/aws/service/eks/image_id"), |_| {}), false, "--source-version 1 --launch-template-data"),
+            (
+                revert("1", Some("/aws/service/eks/image_id"), |_| {}),
+                false,
+                "--source-version 1 --launch-template-data",
+            ),
             (revert("1", Some("arn:aws:ssm:eu-west-1:1:parameter/web"), |_| {}), false, "ImageId=ami-old"),
-            (revert("1", None, overridden), false, "most instances had launch template web version 1 (ami-old)"),
+            (
+                revert("1", None, overridden),
+                false,
+                "most instances had launch template web version 1 (ami-old)",
+            ),
         ] {
             assert_eq!((revert.is_empty(), revert.can_be_made()), (false, can_be_made), "{revert}");
             assert!(revert.to_string().contains(words), "{revert}");

@@ -72,6 +72,10 @@ impl Group {
         let emptiest = self.emptiest_zones(&[]);
         let keeps_balance = emptiest.contains(&zone) || self.emptiest_zones(replaced).contains(&zone);
         match need {
+            // A launch that the group has yet to make will change which zone is the emptiest.
+            _ if self.can_launch_in_zone && self.desired as usize > self.counted_members().count() => {
+                ReplacementZone::Same
+            }
             ZoneNeed::None if emptiest == [zone] || !keeps_balance => ReplacementZone::Any,
             _ if self.can_launch_in_zone => ReplacementZone::Same,
             _ if self.surely_launches_in(zone, &[]) => ReplacementZone::Any,

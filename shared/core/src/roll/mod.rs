@@ -193,7 +193,16 @@ impl RollSpec {
 
 impl RollInstance {
     pub fn waiting(id: InstanceId, reason: String) -> Self {
-        Self { id, reason, state: RollState::Waiting, blocker: None, harm: None, zone: None, suspect: false, kept_in: None }
+        Self {
+            id,
+            reason,
+            state: RollState::Waiting,
+            blocker: None,
+            harm: None,
+            zone: None,
+            suspect: false,
+            kept_in: None,
+        }
     }
 
     pub fn is_open(&self) -> bool {

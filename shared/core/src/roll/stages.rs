@@ -106,7 +106,9 @@ impl Roll {
             (None | Some(Canary::UnderWay), _) => (0, self.behind_canary()),
             (Some(Canary::Wanted), _) | (_, None) => (usize::MAX, self.behind_canary()),
             (_, Some((number, _))) => match self.status.phase {
-                RollPhase::AwaitingApproval => (0, self.held(format!("awaits the approval of stage {number}"))),
+                RollPhase::AwaitingApproval => {
+                    (0, self.held(format!("awaits the approval of stage {number}")))
+                }
                 _ if self.status.soak.is_some() => (0, self.held(format!("soaks after stage {number}"))),
                 _ => (
                     self.end_of_stage(number).saturating_sub(instances.iter().filter(has_begun).count()),
@@ -114,7 +116,8 @@ impl Roll {
                 ),
             },
         };
-        let zone = instances.iter().find(|it| it.is_open() && !self.is_keeping(it)).and_then(|it| it.zone.as_ref());
+        let zone =
+            instances.iter().find(|it| it.is_open() && !self.is_keeping(it)).and_then(|it| it.zone.as_ref());
         let mut blockers = BTreeMap::new();
         for instance in instances.iter().filter(|instance| instance.state == RollState::Waiting) {
             match zone.filter(|zone| self.spec.by_zone && instance.zone.as_ref() != Some(zone)) {

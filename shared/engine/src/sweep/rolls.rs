@@ -24,14 +24,22 @@ impl Engine {
         let read = |roll| async move {
             let roll: &Roll = roll;
             let pods = self.read_new_nodes(roll, nodes_to_watch(roll, machines, self.now()));
-            Some((roll.name.clone(), self.optional("the pods on a roll's new nodes", limit, true, pods).await?))
+            Some((
+                roll.name.clone(),
+                self.optional("the pods on a roll's new nodes", limit, true, pods).await?,
+            ))
         };
-        join_all(rolls.iter().filter(|roll| roll.is_running()).map(read)).await.into_iter().flatten().collect()
+        join_all(rolls.iter().filter(|roll| roll.is_running()).map(read))
+            .await
+            .into_iter()
+            .flatten()
+            .collect()
     }
 
     async fn read_new_nodes(&self, roll: &Roll, nodes: BTreeSet<String>) -> Result<NewNodePods> {
         let lists = Vec::from_iter(nodes.iter().map(|node| self.cluster.cached_pods_on(node)));
-        let pods: Vec<Pod> = stream::iter(lists).buffered(GROUPS_AT_ONCE).map_ok(|list| list.items).try_concat().await?;
+        let pods: Vec<Pod> =
+            stream::iter(lists).buffered(GROUPS_AT_ONCE).map_ok(|list| list.items).try_concat().await?;
         let in_doubt = pods.iter().filter(|pod| is_in_doubt(pod, roll)).filter_map(Pod::workload);
         let workloads = in_doubt.map(|it| (it, Default::default())).collect();
         let siblings = workloads::pods(self, &workloads).await?;
@@ -39,7 +47,11 @@ impl Engine {
     }
 
     /// Writes each AMI that is due to its parameter. A repeat after a crash writes the same value.
-    pub(super) async fn promote_images(&self, rolls: &mut [Roll], limit: SignedDuration) -> Vec<Notification> {
+    pub(super) async fn promote_images(
+        &self,
+        rolls: &mut [Roll],
+        limit: SignedDuration,
+    ) -> Vec<Notification> {
         let (mut news, until) = (Vec::new(), self.now() + limit);
         for index in 0..rolls.len() {
             let Some(due) = rolls[index].due_promotion(rolls) else { continue };

@@ -89,7 +89,9 @@ fn group(group: Group) -> Value {
     let with_image =
         group.image_overrides.iter().map(|(kind, image)| json!({"InstanceType": kind, "ImageId": image}));
     match Vec::from_iter(with_template.chain(with_image)) {
-        overrides if overrides.is_empty() && !group.has_mixed_policy => add_launch(&mut described, group.launch.as_ref()),
+        overrides if overrides.is_empty() && !group.has_mixed_policy => {
+            add_launch(&mut described, group.launch.as_ref())
+        }
         overrides => {
             let base = group.launch.as_ref().and_then(template);
             described["MixedInstancesPolicy"] =
@@ -209,7 +211,9 @@ fn set_version(group: &mut Group, form: &Form) -> Result<(), Refusal> {
     for place in ["LaunchTemplate", mixed] {
         let Some(wanted) = form.get(&format!("{place}.Version")) else { continue };
         match &mut group.launch {
-            Some(LaunchSource::Template { id, version, .. }) if id == form.need(&format!("{place}.LaunchTemplateId"))? => {
+            Some(LaunchSource::Template { id, version, .. })
+                if id == form.need(&format!("{place}.LaunchTemplateId"))? =>
+            {
                 (*version, group.has_mixed_policy) = (wanted.into(), place == mixed);
             }
             _ => return Err(Refusal::invalid("The specified launch template does not exist")),

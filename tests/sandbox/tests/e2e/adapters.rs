@@ -32,6 +32,7 @@ fn furnish(account: &mut AccountState) -> Vec<InstanceId> {
     let odd = account.groups.get_mut("odd").unwrap();
     odd.refreshing = true;
     odd.group = Group {
+        has_mixed_policy: true,
         name: odd.group.name.clone(),
         min: 1,
         max: 5,

@@ -2,13 +2,7 @@
 
 use anyhow::Result;
 use offramp_core::{InstanceId, aws::LaunchSource, record::blocker::Reason};
-use offramp_sandbox::{
-    Sandbox,
-    identity::CLUSTER,
-    prometheus::Alert,
-    sync::until,
-    workloads::App,
-};
+use offramp_sandbox::{Sandbox, identity::CLUSTER, prometheus::Alert, sync::until, workloads::App};
 use serde_json::json;
 
 use crate::{
@@ -51,7 +45,10 @@ fn a_gate_fails_a_roll_and_one_command_takes_its_nodes_back() {
         roll_saying(s, "stage 1 soaks until").await?;
         set_alarm(s, "ALARM");
         let roll = roll_saying(s, "halted with 1 of 2").await?;
-        assert_names(&roll["status"]["message"].to_string(), &["gate errors has closed", "--rollback", "version 1"]);
+        assert_names(
+            &roll["status"]["message"].to_string(),
+            &["gate errors has closed", "--rollback", "version 1"],
+        );
         let canary = serving(s, "workers").into_iter().find(|id| !old.contains(id)).unwrap();
         until_tainted(s, &canary, "offramp/failed-image").await?;
         let failure = "group workers still launches what has failed";
@@ -60,12 +57,18 @@ fn a_gate_fails_a_roll_and_one_command_takes_its_nodes_back() {
 
         set_alarm(s, "OK");
         let launch = || s.account.read(|account| account.current_launch("workers"));
-        let is_version = |wanted| matches!(launch(), Some(LaunchSource::Template { version, .. }) if version == wanted);
+        let is_version =
+            |wanted| matches!(launch(), Some(LaunchSource::Template { version, .. }) if version == wanted);
         assert_names(&s.offramp("roll workers --rollback --dry-run").await?.exiting(0)?, &["Terraform"]);
         assert!(is_version("2"));
         s.offramp("roll workers --rollback --yes").await?.exiting(0)?;
-        assert!(is_version("1") && s.account.read(|account| account.groups["workers"].group.has_mixed_policy));
-        assert_eq!((s.is_running(&canary), s.is_running(&old[1]), s.capacity("workers")), (false, true, (2, 4, 2)));
+        assert!(
+            is_version("1") && s.account.read(|account| account.groups["workers"].group.has_mixed_policy)
+        );
+        assert_eq!(
+            (s.is_running(&canary), s.is_running(&old[1]), s.capacity("workers")),
+            (false, true, (2, 4, 2))
+        );
         assert!(!s.offramp("status -o json").await?.stdout.contains(failure));
         Ok(())
     });
@@ -126,7 +129,8 @@ fn a_good_image_passes_from_staging_to_production_and_a_bad_one_does_not() {
         leave(s, &[&old[0]]).await?;
         roll_saying(s, &format!("/amis/production is set to {GOOD}")).await?;
         roll_in(s, "production", "Succeeded").await?;
-        let images = Vec::from_iter(serving(s, "production").iter().filter_map(|id| s.machine(id).instance.image));
+        let images =
+            Vec::from_iter(serving(s, "production").iter().filter_map(|id| s.machine(id).instance.image));
         assert_eq!(images, [GOOD]);
         Ok(())
     });
@@ -138,13 +142,18 @@ fn a_query_of_a_misspelt_metric_keeps_its_gate_closed() {
         let alert = Alert::start(s).await?;
         alert.set_firing(false).await?;
         alert.age();
-        let gate = |query| json!({"gates": [{"name": "down", "prometheus": {"url": alert.url, "query": query}}]});
+        let gate =
+            |query| json!({"gates": [{"name": "down", "prometheus": {"url": alert.url, "query": query}}]});
         s.set_policy(gate("sum by (job) (upp) == 0 or ALERTS")).await?;
         let id = s.add_attached_group("workers", 2).await?.remove(0);
         s.keep_sweeping(SWEEP_PAUSE);
         request_retirement(s, &id).await?;
         let is_named = async || -> Result<_> {
-            Ok(blocker(s, &id, Reason::GateClosed).await?.problem().contains("no metric called upp").then_some(()))
+            Ok(blocker(s, &id, Reason::GateClosed)
+                .await?
+                .problem()
+                .contains("no metric called upp")
+                .then_some(()))
         };
         until("the metric to be named", is_named).await?;
         s.set_policy(gate("sum by (job) (up) == 0 or ALERTS")).await?;

@@ -87,15 +87,28 @@ trials! {
 fn a_bad_image_that_fails_in_the_soak_is_undone() {
     let findings = &run(Drainer::Offramp(Cause::Roll), &[Workload::CrashInSoak]);
     let seen = service(findings, Workload::CrashInSoak);
-    println!("\nRoll with a soak, watched for {:.0} s: failed {}\n{}", findings.seconds, seen.requests, findings.timeline);
+    println!(
+        "\nRoll with a soak, watched for {:.0} s: failed {}\n{}",
+        findings.seconds, seen.requests, findings.timeline
+    );
     assert_eq!(
-        (findings.roll_phase.as_deref(), findings.group_size, seen.has_crashed, seen.stayed, seen.on_old_node),
+        (
+            findings.roll_phase.as_deref(),
+            findings.group_size,
+            seen.has_crashed,
+            seen.stayed,
+            seen.on_old_node
+        ),
         (Some("Halted"), (1, 1), true, 0, 3),
         "{}",
         findings.report
     );
     let advice = Vec::from_iter(findings.notifications.iter().filter(|told| told.contains("--rollback")));
-    assert!(advice.len() == 1 && advice[0].contains("in stage 1, Deployment"), "{:#?}", findings.notifications);
+    assert!(
+        advice.len() == 1 && advice[0].contains("in stage 1, Deployment"),
+        "{:#?}",
+        findings.notifications
+    );
     assert!(seen.requests.sent >= 100 && seen.fewest_ready > 0, "{seen:?}");
 }
 

@@ -155,11 +155,15 @@ fn roll_names(world: &World) -> Vec<String> {
     world.cluster.read(|cluster| cluster.rolls().map(|roll| roll.name.clone()).collect())
 }
 
-/// Pauses end by themselves.
+/// Pauses end by themselves. A staged Roll is not left paused, since it may be keeping nodes.
 pub(super) fn clear_up(world: &World) {
     world.cluster.edit(|cluster| cluster.policy.rules.windows.clear());
     open_gates(world);
     for name in roll_names(world) {
-        world.cluster.edit(|cluster| cluster.edit_roll(&name, |spec| spec.approved = Some(u32::MAX)));
+        world.cluster.edit(|cluster| {
+            cluster.edit_roll(&name, |spec| {
+                (spec.approved, spec.paused) = (Some(u32::MAX), spec.paused && spec.stages.is_empty())
+            })
+        });
     }
 }

@@ -145,7 +145,11 @@ impl Referee {
             };
             stays(other)
                 && match self.admissions.get(other).filter(|it| it.ended_at.is_none() && !may_be_later(it)) {
-                    Some(admission) => admission.holds_a_place() && !self.may_be_kept(other, truth) && is_in_its_way(other, admission),
+                    Some(admission) => {
+                        admission.holds_a_place()
+                            && !self.may_be_kept(other, truth)
+                            && is_in_its_way(other, admission)
+                    }
                     None => was_ready && kind != CauseKind::Surplus && serves && has_joined && is_down(other),
                 }
         };

@@ -140,8 +140,13 @@ impl Referee {
                 continue;
             };
             let waits = truth.status(id).is_some_and(|status| !status.is_finished());
-            let soft =
-                |feature: &str| waits && matches!(feature, "taint offramp/next" | "annotation offramp/marks");
+            let has_failed = self.has_met_failed_image(id, truth);
+            let soft = |feature: &str| match feature {
+                "taint offramp/next" => waits,
+                "taint offramp/failed-image" => has_failed,
+                "annotation offramp/marks" => waits || has_failed,
+                _ => false,
+            };
             let Some(ours) = self.marks.added.get(&node.uid) else { continue };
             let left = ours.intersection(&features(node)).find(|feature| !soft(feature)).cloned();
             let case = Check::NodeIsRestored

@@ -138,7 +138,8 @@ impl Referee {
     }
 
     pub(super) fn has_met_failed_image(&self, id: &InstanceId, truth: &Truth) -> bool {
-        let has_halted = |pool| truth.cluster.rolls().any(|it| it.spec.group == pool && it.status.halted.is_some());
+        let has_halted =
+            |pool| truth.cluster.rolls().any(|it| it.spec.group == pool && it.status.halted.is_some());
         pool_of(id, truth).is_some_and(|pool| self.stops.failed_images.contains_key(pool) || has_halted(pool))
     }
 

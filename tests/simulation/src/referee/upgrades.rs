@@ -11,7 +11,9 @@ use offramp_core::{
     seconds,
 };
 
-use super::{Allowance, CLOCK_SKEW, Check, Referee, Truth, admissions::SWEEP, rulebook, workloads::is_skipped};
+use super::{
+    Allowance, CLOCK_SKEW, Check, Referee, Truth, admissions::SWEEP, rulebook, workloads::is_skipped,
+};
 
 /// A read of AWS may be five seconds old, and the reader's clock three seconds behind.
 const STALE: SignedDuration = seconds(8);
@@ -153,9 +155,12 @@ impl Referee {
                 self.upgrades.launched.entry(member.instance.id.clone()).or_insert_with(launch);
             }
         }
-        for (id, _) in self.admissions.iter().filter(|(_, it)| it.kind == CauseKind::Roll && it.ended_at.is_none()) {
+        for (id, _) in
+            self.admissions.iter().filter(|(_, it)| it.kind == CauseKind::Roll && it.ended_at.is_none())
+        {
             let has_to_move = |pod: &Pod| rulebook::must_leave(pod) && !is_skipped(pod, id, truth);
-            let is_empty = |node: &Node| node.unschedulable && !truth.cluster.pods_on(&node.name).any(has_to_move);
+            let is_empty =
+                |node: &Node| node.unschedulable && !truth.cluster.pods_on(&node.name).any(has_to_move);
             if truth.cluster.node_of(id).is_some_and(is_empty) {
                 self.upgrades.emptied_at.entry(id.clone()).or_insert(self.now);
             }
@@ -240,7 +245,8 @@ impl Referee {
     pub(super) fn may_be_kept(&self, id: &InstanceId, truth: &Truth) -> bool {
         let keeps = |roll: &Roll| {
             let mut stages = roll.spec.stages.iter().enumerate();
-            roll.unreadable.is_some() || stages.any(|(at, it)| it.keep_old.unwrap_or(at == 0 && it.soak.is_some()))
+            roll.unreadable.is_some()
+                || stages.any(|(at, it)| it.keep_old.unwrap_or(at == 0 && it.soak.is_some()))
         };
         self.admissions.get(id).is_some_and(|it| it.kind == CauseKind::Roll)
             && self.emptied_at(id).is_some()
@@ -251,17 +257,24 @@ impl Referee {
         let listed = || roll.status.instances.iter().map(|it| &it.id);
         let others = || listed().filter(|other| *other != id);
         let admission_of = |other: &InstanceId| {
-            self.admissions.get(other).filter(|it| it.kind == CauseKind::Roll && Some(it.at) >= roll.status.started_at)
+            self.admissions
+                .get(other)
+                .filter(|it| it.kind == CauseKind::Roll && Some(it.at + CLOCK_SKEW) >= roll.status.started_at)
         };
         let is_taken = |other: &&InstanceId| {
-            let is_gone = truth.account.machines.get(*other).is_some_and(|it| it.instance.state == InstanceState::Terminated);
+            let is_gone = truth
+                .account
+                .machines
+                .get(*other)
+                .is_some_and(|it| it.instance.state == InstanceState::Terminated);
             admission_of(other).is_some_and(|it| it.ended_at.is_none() || is_gone)
         };
         let moved_at = |other: &InstanceId| {
             let emptied_at = self.emptied_at(other).filter(|_| admission_of(other).is_some());
             emptied_at.into_iter().chain(self.upgrades.left_at.get(other).copied()).min()
         };
-        let (taken, is_any_unmoved) = (others().filter(is_taken).count(), others().filter(is_taken).any(|it| moved_at(it).is_none()));
+        let (taken, is_any_unmoved) =
+            (others().filter(is_taken).count(), others().filter(is_taken).any(|it| moved_at(it).is_none()));
         let mut moved_at = Vec::from_iter(others().filter_map(moved_at));
         moved_at.sort();
         let Some(((launch, image), changed_at)) = self.upgrades.targets.get(&roll.spec.group) else { return };
@@ -273,7 +286,8 @@ impl Referee {
                 && image.as_ref().is_none_or(|image| instance.image.as_ref() == Some(image))
         };
         let new = Vec::from_iter(truth.account.machines.values().map(|it| &it.instance).filter(is_of_target));
-        let canary_at = new.iter().filter_map(|instance| self.upgrades.ready_at.get(&instance.id).copied()).min();
+        let canary_at =
+            new.iter().filter_map(|instance| self.upgrades.ready_at.get(&instance.id).copied()).min();
         let lasts = |it: &&Instance| {
             let (id, lately) = (&it.id, self.lately(&it.id));
             !lately.unready.within(SWEEP, self.now)
@@ -286,7 +300,11 @@ impl Referee {
         let case = Check::StageIsOver
             .unless(self.roll_damaged_at(&roll.name).is_some(), Allowance::RollDamaged)
             .unless(*changed_at >= self.looked_at(process) && taken > 0, Allowance::JustChanged);
-        self.forbid(case, !is_canary && canary_at.is_none(), format_args!("admitted {id} before a canary was Ready"));
+        self.forbid(
+            case,
+            !is_canary && canary_at.is_none(),
+            format_args!("admitted {id} before a canary was Ready"),
+        );
         let mut before = 0;
         for (stage, number) in roll.spec.stages.iter().zip(1..).filter(|_| !is_canary) {
             let end = rulebook::end_of_stage(stage.up_to, roll.status.instances.len());

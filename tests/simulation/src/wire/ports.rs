@@ -388,7 +388,10 @@ impl Cloud for Wire {
     }
 
     async fn put_image_parameter(&self, name: &str, image: &str) -> Result<()> {
-        self.write(Write::PutParameter(name, image), || self.exchange.account.put_image_parameter(name, image)).await
+        self.write(Write::PutParameter(name, image), || {
+            self.exchange.account.put_image_parameter(name, image)
+        })
+        .await
     }
 
     async fn wake(&self, wake_up: &WakeUp, delay: SignedDuration) -> Result<()> {

@@ -82,7 +82,9 @@ async fn where_the_instance_goes_first_the_wait_comes_afterwards_and_holds_the_b
     scene.set_policy(json!({"replace": {"strategy": "DrainFirst"}}));
     scene.put(plain(web(1)).with(|web| web.behaviour.starts_in = minutes(15)));
     scene.publish_and_roll();
-    scene.run_for(minutes(8)).await;
+    scene.run_for(minutes(4)).await;
+    scene.request(&scene.ids[1]);
+    scene.run_for(minutes(4)).await;
     assert_eq!(
         (scene.is_up(&scene.first), scene.reasons(&scene.first)),
         (false, vec![Reason::WorkloadRecovering])

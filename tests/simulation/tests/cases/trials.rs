@@ -34,7 +34,10 @@ async fn a_roll_with_no_stages_begins_with_one_node_and_watches_it_to_the_end() 
     scene.edit_roll("roll", |spec| spec.paused = true);
     scene.run_for(minutes(60)).await;
     let status = scene.roll("roll");
-    assert!(status.phase == RollPhase::Halted && status.message.contains("Deployment shop/web"), "{status:?}");
+    assert!(
+        status.phase == RollPhase::Halted && status.message.contains("Deployment shop/web"),
+        "{status:?}"
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -49,7 +52,10 @@ async fn pods_that_fail_in_the_soak_go_back_to_the_kept_node_after_a_crash_at_an
         let crash = Rule::new(InjectedFault::CrashAfter).writes().except(&["record_event", "store_lease"]);
         match write {
             Some(write) if write >= writes => break,
-            Some(write) => drop(scene.inject(crash.skip(write).times(1))),
+            Some(write) => {
+                scene.inject(crash.skip(write).times(1));
+                drop(())
+            }
             None => {}
         }
         run_to_roll(&mut scene, "roll", RollPhase::Halted).await;
@@ -76,7 +82,9 @@ async fn kept_nodes_are_safe_from_autoscalers_and_use_no_budget_even_across_zone
     assert_eq!((scene.is_up(&others[0]), scene.still_up()), (false, 5));
 
     let is_in_second_soak = |world: &World| {
-        world.cluster.read(|it| it.rolls().any(|it| it.status.stages_done == Some(1) && it.status.soak.is_some()))
+        world
+            .cluster
+            .read(|it| it.rolls().any(|it| it.status.stages_done == Some(1) && it.status.soak.is_some()))
     };
     assert!(scene.run_until(minutes(120), is_in_second_soak).await);
     assert!(kept.iter().all(|id| !scene.is_up(id)) && scene.still_up() == 2);
@@ -89,7 +97,8 @@ async fn a_soak_does_not_end_while_a_moved_workloads_pod_is_unready() {
     let mut scene = staged(3, &["1,soak=5m"]);
     run_to_roll(&mut scene, "roll", RollPhase::Soaking).await;
     let slow = Behaviour { starts_in: minutes(9), ..Behaviour::default() };
-    let mut pod = scene.cluster.read(|it| it.pods().find(|pod| pod.name.namespace == "shop").cloned()).unwrap();
+    let mut pod =
+        scene.cluster.read(|it| it.pods().find(|pod| pod.name.namespace == "shop").cloned()).unwrap();
     (pod.name.name, pod.uid, pod.created_at) = ("web-slow".into(), "slow".into(), scene.now());
     (pod.ready, pod.ready_changed_at, pod.phase) = (false, None, PodPhase::Pending);
     scene.cluster.edit(|cluster| {
@@ -128,7 +137,10 @@ async fn a_lost_canary_or_a_changed_target_starts_the_stage_again() {
         scene.run_for(minutes(20)).await;
         change(&mut scene);
         scene.run_for(minutes(30)).await;
-        assert_eq!((scene.roll("roll").phase, scene.launches(), scene.still_up()), (RollPhase::Soaking, 2, 5));
+        assert_eq!(
+            (scene.roll("roll").phase, scene.launches(), scene.still_up()),
+            (RollPhase::Soaking, 2, 5)
+        );
         scene.finish().await;
         assert_eq!((scene.roll("roll").phase, scene.size()), (RollPhase::Succeeded, (5, 9)));
     }
@@ -144,9 +156,12 @@ async fn a_short_soak_looks_at_every_new_node() {
     scene.account.edit(|account| account.set_desired(GROUP, 125)).unwrap();
     run_to_roll(&mut scene, "roll", RollPhase::Soaking).await;
     let before = scene.calls("cached_pods_on").len();
-    let has_passed = |world: &World| world.cluster.read(|it| it.rolls().any(|it| it.status.stages_done.is_some()));
+    let has_passed =
+        |world: &World| world.cluster.read(|it| it.rolls().any(|it| it.status.stages_done.is_some()));
     assert!(scene.run_until(minutes(10), has_passed).await);
-    let read = std::collections::BTreeSet::from_iter(scene.calls("cached_pods_on").split_off(before.saturating_sub(40)).into_iter().map(|it| it.subject));
+    let read = std::collections::BTreeSet::from_iter(
+        scene.calls("cached_pods_on").split_off(before.saturating_sub(40)).into_iter().map(|it| it.subject),
+    );
     assert!(read.len() >= 123, "{}", read.len());
 }
 
@@ -183,9 +198,13 @@ async fn a_gate_fails_only_a_roll_that_has_begun_and_its_image_is_contained_unti
     scene.request(&old);
     scene.account.edit(|account| account.set_desired(GROUP, 4)).unwrap();
     scene.run_for(minutes(10)).await;
-    let tainted = scene.cluster.read(|it| it.nodes().filter(|it| it.has_taint("offramp/failed-image")).count());
-    assert_eq!((tainted, is_tainted(&scene, &old), scene.reasons(&old)), (2, false, vec![Reason::ImageFailed]));
-    assert!(scene.status_of(&old).message.contains("offramp roll workers --resume"));
+    let tainted =
+        scene.cluster.read(|it| it.nodes().filter(|it| it.has_taint("offramp/failed-image")).count());
+    assert_eq!(
+        (tainted, is_tainted(&scene, &old), scene.reasons(&old)),
+        (2, false, vec![Reason::ImageFailed])
+    );
+    assert!(scene.status_of(&old).blockers[0].to_string().contains("offramp roll workers --resume"));
 
     scene.account.edit(|account| account.publish_template_version(GROUP));
     scene.finish().await;
@@ -196,7 +215,9 @@ async fn a_gate_fails_only_a_roll_that_has_begun_and_its_image_is_contained_unti
 async fn only_a_roll_that_succeeds_promotes_its_image_and_a_refusal_is_told_once() {
     let promoted = |scene: &Scene| scene.account.read(|it| it.parameters.get("/amis/next").cloned());
     let mut scene = Scene::running(web(2));
-    scene.set_policy(json!({"drift": {"mode": "Act", "stages": [{"upTo": 1, "soak": "10m"}], "promoteTo": "/amis/next"}}));
+    scene.set_policy(
+        json!({"drift": {"mode": "Act", "stages": [{"upTo": 1, "soak": "10m"}], "promoteTo": "/amis/next"}}),
+    );
     crash_on_new_nodes(&scene, minutes(4));
     scene.account.edit(|account| account.publish_image(GROUP, "ami-0b"));
     scene.run_for(minutes(90)).await;

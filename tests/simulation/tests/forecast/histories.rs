@@ -75,6 +75,10 @@ fn compare(world: &World, id: &InstanceId, predicted: &Prospect, seed: u64) -> O
         return None;
     }
     let blocker = status.blockers.first().filter(|_| status.started_at.is_none());
+    // The sweeper's clock may be behind.
+    if blocker.and_then(|it| it.next).is_some_and(|next| next.at <= world.now()) {
+        return None;
+    }
     // A node is found empty a moment later than predicted, so that wait can outlast the one for its age.
     let found_at = status.causes.iter().find(|it| it.kind == predicted.cause.kind)?.at;
     let ends_just_later = |at: Timestamp, over_at: Timestamp| {

@@ -195,7 +195,8 @@ impl<'a> Admission<'a> {
     /// Holds the rest of a roll whose canary has just been admitted.
     fn hold_behind_canary(&mut self, cause: &Cause) {
         let is_its = |roll: &&Roll| cause.kind == CauseKind::Roll && roll.name == cause.key;
-        for roll in self.rolls.iter().filter(is_its).filter(|roll| roll.status.canary == Some(Canary::Wanted)) {
+        for roll in self.rolls.iter().filter(is_its).filter(|roll| roll.status.canary == Some(Canary::Wanted))
+        {
             self.held_back.extend(roll.status.instances.iter().map(|it| (&it.id, roll.behind_canary())));
         }
     }

@@ -99,7 +99,9 @@ impl Blocker {
             Reason::NodeNotReady => "the node has stopped being Ready, and may come back".to_owned(),
             Reason::PodCompleting => format!("waiting for {pod} to complete, as {detail}"),
             Reason::WorkloadRecovering => format!("waiting for {detail}"),
-            Reason::KeptForSoak => format!("the drained node stays through the soak of roll {detail}, in case its pods need it back"),
+            Reason::KeptForSoak => format!(
+                "the drained node stays through the soak of roll {detail}, in case its pods need it back"
+            ),
             Reason::Held => format!("the node is held by the annotation {detail}"),
             Reason::Finalizer => format!("{pod} is held by the finalizer {detail}"),
             Reason::KubeletDead => {

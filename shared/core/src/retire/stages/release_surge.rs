@@ -227,7 +227,9 @@ fn begin_transfer(planner: &mut Planner<'_>, to: &InstanceId) {
 fn has_unsettled_pods(status: &Status) -> bool {
     let recovery = &status.recovery;
     status.outcome().is_some_and(Outcome::stays)
-        && (recovery.failure.is_some() || recovery.kept || (!recovery.workloads.is_empty() && recovery.settled_at.is_none()))
+        && (recovery.failure.is_some()
+            || recovery.kept
+            || (!recovery.workloads.is_empty() && recovery.settled_at.is_none()))
 }
 
 /// Lowers the desired capacity by one: with an instance that has no pods to lose, or with none at all.
