@@ -217,6 +217,10 @@ roles:
         when: [not Shadow, ZonalLaunch, NodeRoleArns, ImageParameters]
         Action: ssm:GetParameters
         Resource: &ownImages arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter${ImageParameters}
+      - Sid: ResolveSharedImages
+        when: [not Shadow, ZonalLaunch, NodeRoleArns, SharedImageParameterArn]
+        Action: ssm:GetParameters
+        Resource: ${SharedImageParameterArn}
   Sweep:
     description: Offramp sweeper
     statements:
@@ -248,6 +252,10 @@ roles:
         when: [ImageParameters]
         Action: ssm:GetParameters
         Resource: *ownImages
+      - Sid: ResolveSharedImages
+        when: [SharedImageParameterArn]
+        Action: ssm:GetParameters
+        Resource: ${SharedImageParameterArn}
       - Sid: PromoteImages
         when: [not Shadow, PromoteParameters]
         Action: ssm:PutParameter

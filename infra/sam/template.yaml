@@ -72,6 +72,12 @@ Parameters:
     Default: ""
     AllowedPattern: ^(/[A-Za-z0-9_.-][A-Za-z0-9_./*-]*)?$
     ConstraintDescription: must be a parameter's path from its first slash, and may end in *
+  SharedImageParameterArn:
+    Type: String
+    Description: The ARN of an SSM parameter that another account shares, and that launch templates name their AMI by.
+    Default: ""
+    AllowedPattern: ^(arn:aws[a-z-]*:ssm:[a-z0-9-]+:[0-9]{12}:parameter/[A-Za-z0-9_./*-]+)?$
+    ConstraintDescription: must be a parameter's ARN, and may end in *
   PromoteParameters:
     Type: String
     Description: The SSM parameters to which a Roll may promote its AMI, such as /amis/production/*.
@@ -188,8 +194,15 @@ Conditions:
     - !Not [!Equals [!Ref ZonalLaunch, "false"]]
     - !Not [!Equals [!Ref NodeRoleArns, ""]]
     - !Not [!Equals [!Ref ImageParameters, ""]]
+  WithoutShadowWithZonalLaunchWithNodeRoleArnsWithSharedImageParameterArn: !And
+    - !Equals [!Ref Shadow, "false"]
+    - !Not [!Equals [!Ref ZonalLaunch, "false"]]
+    - !Not [!Equals [!Ref NodeRoleArns, ""]]
+    - !Not [!Equals [!Ref SharedImageParameterArn, ""]]
   WithPermissionsBoundaryArn: !Not [!Equals [!Ref PermissionsBoundaryArn, ""]]
   WithImageParameters: !Not [!Equals [!Ref ImageParameters, ""]]
+  WithSharedImageParameterArn: !Not [!Equals [!Ref SharedImageParameterArn, ""]]
+  WithoutShadowWithPromoteParameters: !And [!Equals [!Ref Shadow, "false"], !Not [!Equals [!Ref PromoteParameters, ""]]]
   WithoutShadowWithNotifyTopicArn: !And [!Equals [!Ref Shadow, "false"], !Not [!Equals [!Ref NotifyTopicArn, ""]]]
   WithoutShadowWithExtraTags: !And [!Equals [!Ref Shadow, "false"], !Not [!Equals [!Ref ExtraTags, ""]]]
   WithAlarmTopicArn: !Not [!Equals [!Ref AlarmTopicArn, ""]]
@@ -797,6 +810,13 @@ Resources:
                   Action: ssm:GetParameters
                   Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter${ImageParameters}
                 - !Ref AWS::NoValue
+              - !If
+                - WithoutShadowWithZonalLaunchWithNodeRoleArnsWithSharedImageParameterArn
+                - Sid: ResolveSharedImages
+                  Effect: Allow
+                  Action: ssm:GetParameters
+                  Resource: !Ref SharedImageParameterArn
+                - !Ref AWS::NoValue
 
   DrainAccess:
     # `offramp manifest` binds this Kubernetes group to its RBAC.
@@ -891,6 +911,28 @@ Resources:
                   Effect: Allow
                   Action: ssm:GetParameters
                   Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter${ImageParameters}
+                - !Ref AWS::NoValue
+              - !If
+                - WithSharedImageParameterArn
+                - Sid: ResolveSharedImages
+                  Effect: Allow
+                  Action: ssm:GetParameters
+                  Resource: !Ref SharedImageParameterArn
+                - !Ref AWS::NoValue
+              - !If
+                - WithoutShadowWithPromoteParameters
+                - Sid: PromoteImages
+                  Effect: Allow
+                  Action: ssm:PutParameter
+                  Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter${PromoteParameters}
+                - !Ref AWS::NoValue
+              - !If
+                - WithoutShadowWithPromoteParameters
+                # Parameter Store looks up an AMI as its caller before it stores the id.
+                - Sid: ValidatePromotedImages
+                  Effect: Allow
+                  Action: ec2:DescribeImages
+                  Resource: "*"
                 - !Ref AWS::NoValue
               - Sid: ReadNodeGroups
                 Effect: Allow

@@ -635,6 +635,12 @@ locals {
         Action   = "ssm:GetParameters"
         Resource = "arn:${local.partition}:ssm:${local.region}:${local.account_id}:parameter${var.image_parameters}"
       } : null,
+      !var.shadow && var.zonal_launch && length(var.node_role_arns) > 0 && var.shared_image_parameter_arn != null ? {
+        Sid      = "ResolveSharedImages"
+        Effect   = "Allow"
+        Action   = "ssm:GetParameters"
+        Resource = var.shared_image_parameter_arn
+      } : null,
     ]
     Sweep = [
       {
@@ -711,6 +717,20 @@ locals {
         Action   = "ssm:GetParameters"
         Resource = "arn:${local.partition}:ssm:${local.region}:${local.account_id}:parameter${var.image_parameters}"
       } : null,
+      var.shared_image_parameter_arn != null ? {
+        Sid      = "ResolveSharedImages"
+        Effect   = "Allow"
+        Action   = "ssm:GetParameters"
+        Resource = var.shared_image_parameter_arn
+      } : null,
+      !var.shadow && var.promote_parameters != null ? {
+        Sid      = "PromoteImages"
+        Effect   = "Allow"
+        Action   = "ssm:PutParameter"
+        Resource = "arn:${local.partition}:ssm:${local.region}:${local.account_id}:parameter${var.promote_parameters}"
+      } : null,
+      # Parameter Store looks up an AMI as its caller before it stores the id.
+      !var.shadow && var.promote_parameters != null ? { Sid = "ValidatePromotedImages", Effect = "Allow", Action = "ec2:DescribeImages", Resource = "*" } : null,
       {
         Sid      = "ReadNodeGroups"
         Effect   = "Allow"

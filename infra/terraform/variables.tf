@@ -163,6 +163,17 @@ variable "image_parameters" {
   }
 }
 
+variable "shared_image_parameter_arn" {
+  description = "The ARN of an SSM parameter that another account shares, and that launch templates name their AMI by."
+  type        = string
+  default     = null
+
+  validation {
+    condition     = var.shared_image_parameter_arn == null || can(regex("^arn:aws[a-z-]*:ssm:[a-z0-9-]+:[0-9]{12}:parameter/[A-Za-z0-9_./*-]+$", var.shared_image_parameter_arn))
+    error_message = "shared_image_parameter_arn must be a parameter's ARN, and may end in *."
+  }
+}
+
 variable "promote_parameters" {
   description = "The SSM parameters to which a Roll may promote its AMI, such as /amis/production/*."
   type        = string

@@ -50,6 +50,8 @@ export interface OfframpProps {
   readonly sweeperMemory?: number;
   /** Your SSM parameters that launch templates name their AMIs by, such as `/amis/*`. */
   readonly imageParameters?: string;
+  /** The ARN of an SSM parameter that another account shares, and that launch templates name their AMI by. */
+  readonly sharedImageParameterArn?: string;
   /** The SSM parameters to which a Roll may promote its AMI, such as `/amis/production`. It may end in `*`. */
   readonly promoteParameters?: string;
   /** Needed when the cluster's endpoint is private or restricted by address. */

@@ -46,6 +46,7 @@ function withEveryOption(overrides: (stack: Stack) => Partial<OfframpProps> = ()
     architecture: lambda.Architecture.ARM_64,
     extraTags: EVERY_OPTION.ExtraTags.split(","),
     imageParameters: EVERY_OPTION.ImageParameters,
+    sharedImageParameterArn: EVERY_OPTION.SharedImageParameterArn,
     promoteParameters: EVERY_OPTION.PromoteParameters,
     nodeRoles: EVERY_OPTION.NodeRoleArns.split(",").map((arn, at) => iam.Role.fromRoleArn(stack, `Node${at}`, arn)),
     prometheusWorkspaceArns: EVERY_OPTION.PrometheusWorkspaceArns.split(","),

@@ -38,6 +38,7 @@ const EVERY_VARIABLE = {
   architecture: EVERY_OPTION.Architecture,
   extra_tags: EVERY_OPTION.ExtraTags.split(","),
   image_parameters: EVERY_OPTION.ImageParameters,
+  shared_image_parameter_arn: EVERY_OPTION.SharedImageParameterArn,
   promote_parameters: EVERY_OPTION.PromoteParameters,
   node_role_arns: EVERY_OPTION.NodeRoleArns.split(","),
   prometheus_workspace_arns: EVERY_OPTION.PrometheusWorkspaceArns.split(","),
