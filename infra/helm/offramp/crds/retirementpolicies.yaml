@@ -190,7 +190,7 @@ spec:
                       - Roll
                       - Empty
                     cloudWatchAlarm:
-                      description: A CloudWatch alarm's name. The gate is closed while that is in `ALARM`.
+                      description: A CloudWatch alarm's name. The gate is closed unless that is `OK`.
                       type: string
                       minLength: 1
                       maxLength: 255
@@ -222,6 +222,11 @@ spec:
                       x-kubernetes-validations:
                       - rule: has(self.url) != has(self.service)
                         message: a query has either url or service
+                    haltsRolls:
+                      description: >-
+                        If it closes after a Roll has moved pods to new nodes, the Roll fails. One that
+                        cannot be read only holds it.
+                      type: boolean
                   required:
                   - name
                   x-kubernetes-validations:
@@ -688,11 +693,21 @@ spec:
                         approve:
                           description: A person must then approve.
                           type: boolean
+                        keepOld:
+                          description: "Keep the stage's old nodes, drained and cordoned, until its soak ends. Unset: only a first stage with a soak does."
+                          type: boolean
                       required:
                       - upTo
                     description: The stages of the Roll that `Act` starts.
                     maxItems: 20
                     default: []
+                  promoteTo:
+                    type: string
+                    description: >-
+                      An SSM parameter, such as `/amis/production`, that gets the AMI's id when that
+                      Roll has succeeded.
+                    maxLength: 1011
+                    pattern: ^(/[A-Za-z0-9_.-]+)+$
                 description: >-
                   Instances that differ from what their Auto Scaling group would launch now, or
                   are too old.
@@ -809,7 +824,7 @@ spec:
                               - Roll
                               - Empty
                           cloudWatchAlarm:
-                            description: A CloudWatch alarm's name. The gate is closed while that is in `ALARM`.
+                            description: A CloudWatch alarm's name. The gate is closed unless that is `OK`.
                             type: string
                             minLength: 1
                             maxLength: 255
@@ -841,6 +856,11 @@ spec:
                             x-kubernetes-validations:
                             - rule: has(self.url) != has(self.service)
                               message: a query has either url or service
+                          haltsRolls:
+                            description: >-
+                              If it closes after a Roll has moved pods to new nodes, the Roll fails. One that
+                              cannot be read only holds it.
+                            type: boolean
                         required:
                         - name
                         x-kubernetes-validations:
@@ -1262,9 +1282,19 @@ spec:
                               approve:
                                 description: A person must then approve.
                                 type: boolean
+                              keepOld:
+                                description: "Keep the stage's old nodes, drained and cordoned, until its soak ends. Unset: only a first stage with a soak does."
+                                type: boolean
                             required:
                             - upTo
                           maxItems: 20
+                        promoteTo:
+                          description: >-
+                            An SSM parameter, such as `/amis/production`, that gets the AMI's id when that
+                            Roll has succeeded.
+                          type: string
+                          maxLength: 1011
+                          pattern: ^(/[A-Za-z0-9_.-]+)+$
                   x-kubernetes-validations:
                   - rule: has(self.groups) || has(self.tags)
                     message: an override needs groups or tags

@@ -324,6 +324,7 @@ spec:
                       - NodeNotReady
                       - PodCompleting
                       - WorkloadRecovering
+                      - KeptForSoak
                       - Held
                       - NodeJoining
                       - ReplacementJoining
@@ -848,6 +849,11 @@ spec:
                   failure:
                     type: string
                     description: Which workload did not recover in time, and why.
+                  kept:
+                    type: boolean
+                    description: >-
+                      The drained node stays through a Roll's soak, so that the pods can come back to
+                      it.
                 description: >-
                   The workloads that a drain moves, which a voluntary retirement waits to see
                   serving again.
@@ -1149,6 +1155,7 @@ spec:
                       - NodeNotReady
                       - PodCompleting
                       - WorkloadRecovering
+                      - KeptForSoak
                       - Held
                       - NodeJoining
                       - ReplacementJoining
@@ -1498,6 +1505,9 @@ spec:
                     approve:
                       description: A person must then approve.
                       type: boolean
+                    keepOld:
+                      description: "Keep the stage's old nodes, drained and cordoned, until its soak ends. Unset: only a first stage with a soak does."
+                      type: boolean
                   required:
                   - upTo
                 description: Steps in which to go, such as one node and then 25%. What is left goes last.
@@ -1529,6 +1539,13 @@ spec:
                   maxLength: 253
                 description: Rolls that must succeed before this one begins.
                 maxItems: 100
+              promoteTo:
+                type: string
+                description: >-
+                  An SSM parameter, such as `/amis/production`, that gets the AMI's id when the
+                  roll has succeeded.
+                maxLength: 1011
+                pattern: ^(/[A-Za-z0-9_.-]+)+$
               resumes:
                 type: integer
                 format: int64
@@ -1604,9 +1621,39 @@ spec:
               observedGeneration:
                 type: integer
                 format: int64
+              launchedBefore:
+                type: object
+                properties:
+                  templateId:
+                    type: string
+                  templateName:
+                    type: string
+                  version:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                  image:
+                    type: string
+                required:
+                - templateId
+                - templateName
+                - version
+                description: What most of the instances to replace were launched from.
               origin:
                 type: string
-                description: What most of the instances to replace were launched from.
+                description: The same as a sentence, in a roll of schema revision 2.
+              hasMovedPods:
+                type: boolean
+                description: The roll has moved one node's pods, so it watches the new nodes.
+              canary:
+                type: string
+                enum:
+                - Wanted
+                - UnderWay
+                - Ready
+                description: >-
+                  Whether a new node of the present target carries pods. Until one does, a roll
+                  takes one instance at a time.
               stagesDone:
                 type: integer
                 format: int64
@@ -1618,9 +1665,29 @@ spec:
                   since:
                     type: string
                     format: date-time
+                    description: When it began, put off by the time for which a gate was closed.
                   until:
                     type: string
                     format: date-time
+                  stoppedAt:
+                    type: string
+                    format: date-time
+                    description: Since when a gate has been closed.
+                  nodes:
+                    type: array
+                    items:
+                      description: >-
+                        An EC2 instance id. It is checked on the way in, since it becomes an object's
+                        name and an API filter.
+                      type: string
+                    description: >-
+                      The new nodes that were Ready when it began. It begins again if none of them is
+                      left.
+                  checked:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                    description: How many of those have been found sound since `until`.
                 required:
                 - since
                 - until
@@ -1646,7 +1713,7 @@ spec:
                   - kind
                   - name
                   - apiVersion
-                description: The workloads that must stay Ready on the new nodes during a soak.
+                description: The workloads that must stay Ready on the new nodes.
               newInstances:
                 type: array
                 items:
@@ -1672,6 +1739,45 @@ spec:
               halted:
                 type: string
                 description: What failed, once it has halted.
+              failedImage:
+                type: object
+                properties:
+                  at:
+                    type: string
+                    format: date-time
+                  why:
+                    type: string
+                    description: Which workload did not recover, and why.
+                  replacement:
+                    type: string
+                    description: The instance that was launched for the pods.
+                  launch:
+                    type: string
+                    description: What the group launched then. A sweep fills it in.
+                required:
+                - at
+                - why
+                description: >-
+                  Set if its new nodes have failed, for as long as the group launches the same
+                  and nobody has resumed.
+              promotion:
+                type: object
+                properties:
+                  parameter:
+                    type: string
+                  image:
+                    type: string
+                  writtenAt:
+                    type: string
+                    format: date-time
+                    description: Absent until the parameter is written.
+                  refusal:
+                    type: string
+                    description: Why the last write was refused.
+                required:
+                - parameter
+                - image
+                description: Set once it has succeeded, if it has an AMI for `spec.promoteTo`.
               total:
                 type: integer
                 format: int64
@@ -1716,6 +1822,11 @@ spec:
                     suspect:
                       description: A halted roll has launched it, so it goes first.
                       type: boolean
+                    keptIn:
+                      description: The stage through whose soak its drained node stays.
+                      type: integer
+                      format: int64
+                      minimum: 0
                   required:
                   - id
                   - reason

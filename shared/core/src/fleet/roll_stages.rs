@@ -34,7 +34,9 @@ impl<'a> Fleet<'a> {
         let statuses = Vec::from_iter(roll.status.instances.iter().filter_map(|it| records.status(&it.id)));
         let is_its = |status: &&Status| status.admitting_roll().is_some_and(|cause| cause.key == roll.name);
         let its = Vec::from_iter(statuses.iter().copied().filter(is_its));
-        let is_busy = its.iter().any(|status| status.is_active() && !status.is_kept());
+        // One that is being undone has lost its cause, and still counts.
+        let is_busy =
+            statuses.iter().any(|it| it.holds_budget() && it.admitted_for() == Some(CauseKind::Roll));
         roll.status.has_moved_pods |= roll.status.soak.is_some()
             || its.iter().any(|it| it.is_kept() || it.outcome().is_some_and(Outcome::left));
         trial.note_moved_workloads(roll, statuses.iter().flat_map(|status| &status.recovery.workloads));
@@ -104,7 +106,10 @@ impl<'a> Fleet<'a> {
     /// Whether the group has a launch to make, now or after an interruption, or a new instance has yet to join.
     fn awaits_node(&self, roll: &Roll, trial: &Trial<'_>, records: &Records) -> bool {
         let is_launching = self.inventory.groups.get(&roll.spec.group).is_some_and(|group| {
-            let serving = group.members.iter().filter(|member| member.lifecycle.in_service());
+            // A group takes a while to notice that a member is off.
+            let is_up = |id| self.inventory.instances.get(id).is_none_or(|it| it.state.is_up());
+            let serving =
+                group.members.iter().filter(|member| member.lifecycle.in_service() && is_up(&member.id));
             !group.weighted && serving.count() < group.desired as usize
         });
         let is_interrupted = |machine: &Machine<'_>| {

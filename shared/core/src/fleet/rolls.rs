@@ -317,6 +317,9 @@ impl Fleet<'_> {
                     .find(|blocker| !matches!(blocker.reason, Reason::RollStage | Reason::KeptForSoak));
                 match at_stage.or(blocker.map(|blocker| (RollPhase::Running, blocker.problem()))) {
                     Some((phase, what)) => (phase, format!("{score}; {what}")),
+                    None if status.canary == Some(Canary::UnderWay) && status.has_moved_pods => {
+                        (RollPhase::Running, format!("{score}; waiting for a new node to watch"))
+                    }
                     None => (RollPhase::Running, score),
                 }
             }
