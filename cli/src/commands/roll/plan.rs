@@ -242,8 +242,9 @@ impl GroupPreview {
             page.text(name.join(format!("nothing to replace among {size} on {}", self.target)));
             return;
         }
+        let first = if self.at_once > 1 { "one first and then " } else { "" };
         page.text(name.join(format!(
-            "replace {} of {size}, one first and then up to {} at a time",
+            "replace {} of {size}, {first}up to {} at a time",
             self.instances.len(),
             self.at_once
         )));

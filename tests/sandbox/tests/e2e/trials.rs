@@ -6,7 +6,7 @@ use offramp_sandbox::{Sandbox, identity::CLUSTER, prometheus::Alert, sync::until
 use serde_json::json;
 
 use crate::{
-    cases::{is_cordoned, leave, stay, until_tainted},
+    cases::{is_cordoned, leave, until_tainted},
     harness::{SWEEP_PAUSE, assert_names, blocker, request_retirement, scenario},
     roll_fields::roll_in,
     upgrades::roll_saying,
@@ -83,7 +83,7 @@ fn a_rollback_in_mid_soak_aborts_the_roll_and_sets_the_parameter_back() {
         assert_names(&s.offramp("roll workers --rollback --yes").await?.stderr, &["no Roll says what"]);
         s.keep_sweeping(SWEEP_PAUSE);
         s.offramp("roll workers --stage 1,soak=1h --yes --no-wait").await?.exiting(0)?;
-        stay(s, &[&old], Reason::KeptForSoak).await?;
+        blocker(s, &old, Reason::KeptForSoak).await?;
         assert!(is_cordoned(s, &old).await? && s.pods_on(&old).await?.is_empty());
 
         s.offramp("roll workers --rollback --yes").await?.exiting(0)?;

@@ -52,10 +52,7 @@ async fn pods_that_fail_in_the_soak_go_back_to_the_kept_node_after_a_crash_at_an
         let crash = Rule::new(InjectedFault::CrashAfter).writes().except(&["record_event", "store_lease"]);
         match write {
             Some(write) if write >= writes => break,
-            Some(write) => {
-                scene.inject(crash.skip(write).times(1));
-                drop(())
-            }
+            Some(write) => scene.inject(crash.skip(write).times(1)),
             None => {}
         }
         run_to_roll(&mut scene, "roll", RollPhase::Halted).await;
