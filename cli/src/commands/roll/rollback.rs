@@ -56,7 +56,11 @@ pub(super) async fn run(
         reverts.push(revert);
     }
     let is_in_the_way = |roll: &&Roll| groups.contains(&&roll.spec.group) && !has_ended(roll);
-    let under_way = Vec::from_iter(all.iter().filter(is_in_the_way));
+    // One that goes back already is followed, and not begun again.
+    let is_needed = |roll: &Roll| {
+        roll.status.goes_back && reverts.iter().any(|it| it.group == roll.spec.group && it.is_empty())
+    };
+    let under_way = Vec::from_iter(all.iter().filter(is_in_the_way).filter(|roll| !is_needed(roll)));
     let question = format!("Roll {} back in {}?", count(reverts.len(), "group"), session.name);
     let plan = json!({"cluster": session.name, "reverts": reverts});
     if !args.consent.agrees(terminal, &plan, |page| draw(page, &reverts, &under_way), &question)? {

@@ -42,13 +42,10 @@ impl<'a> Fleet<'a> {
         trial.note_moved_workloads(roll, statuses.iter().flat_map(|status| &status.recovery.workloads));
         if let Some(why) = trial.failure(roll).filter(|_| roll.status.has_moved_pods) {
             let stage = roll.stage().map(|(number, _)| format!("in stage {number}, ")).unwrap_or_default();
-            let launch = Some(roll.present_target().clone());
-            let short = printable(&clip(&why, 300));
-            roll.status.failed_image =
-                Some(FailedImage { at: self.now, why: short, replacement: None, launch });
+            roll.status.failed_image = self.failure_of_target(roll, &trial);
             return Some(printable(&clip(&format!("{stage}{why}"), 1_000)));
         }
-        // Without the templates, the target may have changed.
+        // Without the templates and the pods, nothing shows whether there is a canary.
         let Some(live) = self.live_nodes(roll, &trial) else {
             roll.status.canary.take_if(|canary| *canary == Canary::Wanted);
             return None;
@@ -68,9 +65,12 @@ impl<'a> Fleet<'a> {
         roll.status
             .soak
             .take_if(|soak| !live.iter().any(|machine| soak.nodes.contains(&machine.instance.id)));
+        let has_nothing_to_try =
+            canary == Canary::Wanted && count(roll, |it| it.state == RollState::Waiting) == 0;
+        if has_nothing_to_try && count(roll, |it| roll.is_keeping(it)) > 0 {
+            return Some("no new node is left to try".into());
+        }
         while let Some((number, _)) = roll.stage() {
-            let has_nothing_to_try =
-                canary == Canary::Wanted && count(roll, |it| it.state == RollState::Waiting) == 0;
             let is_over = has_moved_its_part(roll, number)
                 && (has_nothing_to_try || (canary == Canary::Ready && self.has_soaked(roll, &trial, &live)));
             if !is_over {
@@ -79,6 +79,22 @@ impl<'a> Fleet<'a> {
             (roll.status.stages_done, roll.status.soak) = (Some(number), None);
         }
         None
+    }
+
+    /// Returns the failure if the present target's own nodes show it, and not only those of one in between.
+    fn failure_of_target(&self, roll: &Roll, trial: &Trial<'a>) -> Option<FailedImage> {
+        let templates = self.readings.launch_templates.get(&roll.spec.group);
+        let is_of_target = |machine: &&Machine<'_>| {
+            roll.status.changed_target.is_none() || templates.is_some_and(|it| machine.drift(it).is_none())
+        };
+        let new = trial.new.iter().copied().filter(is_of_target).collect();
+        let why = printable(&clip(&Trial { new, ..*trial }.failure(roll)?, 300));
+        Some(FailedImage {
+            at: self.now,
+            why,
+            replacement: None,
+            launch: Some(roll.present_target().clone()),
+        })
     }
 
     fn trial(&'a self, roll: &Roll, records: &Records) -> Trial<'a> {
@@ -91,7 +107,8 @@ impl<'a> Fleet<'a> {
         Trial { fleet: self, new, read: self.readings.pods_on_new_nodes.get(&roll.name) }
     }
 
-    /// Returns the Ready new nodes that count as evidence. While an instance waits, they must be of the present target.
+    /// Returns the Ready new nodes that count as evidence. While an instance waits, they must be of the present target,
+    /// and one must run a moved pod.
     fn live_nodes(&self, roll: &Roll, trial: &Trial<'a>) -> Option<Vec<&'a Machine<'a>>> {
         let has_group = self.inventory.groups.get(&roll.spec.group).is_some_and(|it| !it.members.is_empty());
         let templates = self.readings.launch_templates.get(&roll.spec.group).map(Vec::as_slice);
@@ -100,7 +117,8 @@ impl<'a> Fleet<'a> {
         let counts = |machine: &&Machine<'_>| {
             machine.is_ready() && (!is_any_waiting || machine.drift(templates).is_none())
         };
-        Some(trial.new.iter().copied().filter(counts).collect())
+        let live = Vec::from_iter(trial.new.iter().copied().filter(counts));
+        Some(if is_any_waiting && trial.carry_nothing(&live, roll)? { Vec::new() } else { live })
     }
 
     /// Whether the group has a launch to make, now or after an interruption, or a new instance has yet to join.
@@ -139,7 +157,9 @@ impl<'a> Fleet<'a> {
             nodes: nodes.clone(),
             checked: 0,
         });
-        let closed = live.first().and_then(|it| it.rules.closed_gates(CauseKind::Roll, &self.readings.gates));
+        let closed = live.first().and_then(|it| {
+            it.rules.closed_gates(CauseKind::Roll, roll.status.goes_back, &self.readings.gates)
+        });
         soak.since = soak.since.min(now);
         if let Some(stopped_at) = soak.stopped_at.take() {
             soak.since += now.duration_since(stopped_at.clamp(soak.since, now));
@@ -163,7 +183,9 @@ impl<'a> Fleet<'a> {
             (RollPhase::AwaitingApproval, format!("stage {number} awaits approval: run `{command}`"))
         } else if soak.stopped_at.is_some() {
             let rules = self.policy.rules_of(None, self.inventory.groups.get(&roll.spec.group));
-            let closed = rules.closed_gates(CauseKind::Roll, &self.readings.gates).unwrap_or_default();
+            let closed = rules
+                .closed_gates(CauseKind::Roll, roll.status.goes_back, &self.readings.gates)
+                .unwrap_or_default();
             let why = closed.first().map_or("its gates have not been read".into(), |gate| gate.problem());
             (RollPhase::Soaking, format!("the soak of stage {number} stands still: {why}"))
         } else if self.now < soak.until {

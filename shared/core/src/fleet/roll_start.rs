@@ -9,7 +9,7 @@ use crate::{
         ownership::{Ownership, Scope},
     },
     error::ApiError,
-    pool::{LaunchSettings, Pool},
+    pool::{LaunchSettings, Pool, Revert},
     roll::{self, Precedence, Roll, RollPhase},
     text::{count, printable},
 };
@@ -62,13 +62,29 @@ impl<'a> RollStart<'a> {
         }
         roll::arrange(&mut outdated, &roll.spec, group, self.rolls);
         let message = format!("replacing {}", count(outdated.len(), "instance"));
+        let goes_back = self.goes_back(group, templates);
         let status = &mut roll.status;
         let sound = outdated.iter().filter(|it| !it.suspect).map(|it| &it.id);
-        status.launched_before = LaunchSettings::of_most(group, &sound.collect(), instances);
+        status.launched_before =
+            LaunchSettings::of_most(group, &sound.collect(), instances).filter(|_| !goes_back);
+        status.goes_back = goes_back;
         (status.target, status.total) = (pool.target(templates), outdated.len() as u32);
         (status.instances, status.started_at) = (outdated, Some(self.now));
         roll.set_phase(RollPhase::Running, message, self.now);
         Ok(())
+    }
+
+    /// Whether the group launches again what its last roll replaced.
+    fn goes_back(&self, group: &Group, templates: &[LaunchTemplate]) -> bool {
+        let its = self.rolls.iter().filter(|it| it.spec.group == group.name).map(|it| &it.status);
+        let telling = its.filter(|it| it.launched_before.is_some() || it.phase == RollPhase::Succeeded);
+        telling.max_by_key(|it| it.started_at).is_some_and(|last| {
+            last.target != Pool::of_group(group).target(templates)
+                && last
+                    .launched_before
+                    .as_ref()
+                    .is_some_and(|before| Revert::of(group, templates, before).is_empty())
+        })
     }
 
     /// Returns the group that Offramp manages under this name: its own, or its managed node group's.

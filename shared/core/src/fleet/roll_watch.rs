@@ -9,7 +9,7 @@ use crate::{
     CauseKind, InstanceId,
     drain::replicas::Replicas,
     fleet::repair,
-    kubernetes::{Pod, WorkloadRef},
+    kubernetes::{Pod, PodPhase, WorkloadRef},
     minutes,
     policy::signal::GateState,
     record::EvictedWorkload,
@@ -19,6 +19,7 @@ use crate::{
 
 /// The most workloads that a Roll watches, which keeps the resource small.
 const WATCHED_WORKLOADS: usize = 300;
+const WATCHED_REVISIONS: usize = 1_000;
 /// The most new nodes of a roll whose pods one sweep reads.
 const NODES_A_SWEEP: usize = 40;
 /// How long a pod that was Ready may fail its probe, as a busy one does now and then.
@@ -67,9 +68,15 @@ pub fn nodes_to_watch(roll: &Roll, machines: &Machines<'_>, now: Timestamp) -> B
     names
 }
 
-/// Whether a pod is not Ready, or has restarted in the roll's soak.
+/// Whether a pod is not Ready, has restarted in the roll's soak, or was ended by its kubelet.
 pub fn is_in_doubt(pod: &Pod, roll: &Roll) -> bool {
-    pod.must_leave() && !pod.is_terminating() && (!pod.ready || has_restarted_in_soak(pod, roll))
+    !pod.is_terminating()
+        && (was_ended(pod, roll) || (pod.must_leave() && (!pod.ready || has_restarted_in_soak(pod, roll))))
+}
+
+/// Whether its kubelet has ended a pod of this attempt, as it does when the node's disk or memory runs out.
+fn was_ended(pod: &Pod, roll: &Roll) -> bool {
+    pod.phase == PodPhase::Failed && !pod.belongs_to_node() && Some(pod.created_at) > roll.attempt_began_at()
 }
 
 fn has_restarted_in_soak(pod: &Pod, roll: &Roll) -> bool {
@@ -88,23 +95,34 @@ pub(super) struct Trial<'a> {
 }
 
 impl<'a> Trial<'a> {
-    /// Adds to `status.moved` the workloads that a drain found Ready on an old node, or that are Ready on a new one.
+    /// Notes the workloads that a drain found Ready on an old node, or that are Ready on a new one.
     pub fn note_moved_workloads<'r>(
         &self,
         roll: &mut Roll,
         evicted: impl Iterator<Item = &'r EvictedWorkload>,
     ) {
-        let of_pods = |ready| {
-            let pods = self
-                .pods()
-                .filter(move |pod| pod.ready == ready && pod.must_leave() && !pod.is_terminating());
-            pods.filter_map(Pod::workload).collect::<BTreeSet<_>>()
+        let staying = |ready| {
+            self.pods().filter(move |pod| pod.ready == ready && pod.must_leave() && !pod.is_terminating())
         };
-        for workload in evicted.map(|it| it.workload.clone()).chain(&of_pods(true) - &of_pods(false)) {
-            if roll.status.moved.len() < WATCHED_WORKLOADS && !roll.status.moved.contains(&workload) {
-                roll.status.moved.push(workload);
-            }
-        }
+        let of_pods = |ready| staying(ready).filter_map(Pod::workload).collect::<BTreeSet<_>>();
+        let (evicted, status) = (Vec::from_iter(evicted), &mut roll.status);
+        let workloads = evicted.iter().map(|it| it.workload.clone()).chain(&of_pods(true) - &of_pods(false));
+        add_new(&mut status.moved, workloads, WATCHED_WORKLOADS);
+        let revisions =
+            evicted.iter().flat_map(|it| &it.revisions).chain(staying(true).filter_map(Pod::revision));
+        add_new(&mut status.moved_revisions, revisions.cloned(), WATCHED_REVISIONS);
+    }
+
+    /// Whether pods have been moved, and these nodes run none of their workloads. `None` if no pods could be read.
+    pub fn carry_nothing(&self, machines: &[&Machine<'_>], roll: &Roll) -> Option<bool> {
+        let (read, moved) = (self.read?, &roll.status.moved);
+        let is_moved = |pod: &&Pod| pod.must_leave() && pod.workload().is_some_and(|it| moved.contains(&it));
+        let carrying =
+            BTreeSet::from_iter(self.pods().filter(is_moved).filter_map(|pod| pod.node.as_deref()));
+        let is_idle = |machine: &&Machine<'_>| {
+            read.nodes.contains(machine.name()) && !carrying.contains(machine.name())
+        };
+        Some(!moved.is_empty() && machines.iter().all(is_idle))
     }
 
     /// Returns why the new nodes have failed, if they have. In a soak one lasting failure is enough. Otherwise it takes
@@ -120,7 +138,7 @@ impl<'a> Trial<'a> {
             let state = self.state_of(pod, roll, machine)?;
             let alike = Vec::from_iter(self.pods().filter(|it| workload.owns(it) && !it.is_terminating()));
             let failing = alike.iter().filter(|it| self.state_of(it, roll, machine).is_some()).count();
-            ((is_soaking && !pod.ready) || failing * 2 >= alike.len()).then(|| {
+            ((is_soaking && is_down(pod)) || failing * 2 >= alike.len()).then(|| {
                 format!(
                     "{workload} has stopped being Ready: pod {} {state} on {}",
                     pod.name.name,
@@ -139,7 +157,7 @@ impl<'a> Trial<'a> {
         self.new.iter().any(is_read)
             && !self
                 .doubts(roll)
-                .any(|(pod, _, on)| on.instance.id == *id && !pod.ready && pod.created_at <= until)
+                .any(|(pod, _, on)| on.instance.id == *id && is_down(pod) && pod.created_at <= until)
     }
 
     pub fn is_booting(&self, machine: &Machine<'_>) -> bool {
@@ -159,28 +177,35 @@ impl<'a> Trial<'a> {
         self.pods().filter(|pod| is_in_doubt(pod, roll)).filter_map(|pod| {
             let workload = pod.workload().filter(|workload| roll.status.moved.contains(workload))?;
             let machine = self.machine_of(pod).filter(|machine| machine.is_ready())?;
-            (!self.is_bad_release(pod, &workload, roll)).then_some((pod, workload, machine))
+            (!self.is_bad_release(pod, &workload, machine, roll)).then_some((pod, workload, machine))
         })
     }
 
-    /// Whether a pod fails for its workload's own reasons: its revision fails on old nodes too, or is being rolled out
-    /// and is Ready nowhere.
-    fn is_bad_release(&self, pod: &Pod, workload: &WorkloadRef, roll: &Roll) -> bool {
+    /// Whether a pod fails for its workload's own reasons: its revision has never been Ready, or half of that revision's
+    /// pods on old nodes fail too. Another group's node with the same AMI is no old node.
+    fn is_bad_release(&self, pod: &Pod, workload: &WorkloadRef, on: &Machine<'_>, roll: &Roll) -> bool {
         let replicas = Replicas::of(workload, self.read.into_iter().flat_map(|read| &read.siblings));
         let alike = || replicas.iter().filter(|other| other.revision() == pod.revision());
-        let fails_on_old_node = |other: &Pod| {
-            let is_on_old_node = other.node.is_some() && self.machine_of(other).is_none();
-            is_on_old_node && ((!other.ready && self.has_failed(other)) || has_restarted_in_soak(other, roll))
+        let is_old = |machine: &Machine<'_>| {
+            let is_to_replace =
+                roll.status.instances.iter().any(|it| it.id == machine.instance.id && !it.suspect);
+            machine.is_ready() && (is_to_replace || machine.instance.image != on.instance.image)
         };
-        alike().any(fails_on_old_node)
-            || (workload.has_replica_sets()
-                && !alike().any(|other| other.ready)
-                && replicas.ready().next().is_some())
-    }
-
-    /// Whether an unready pod is more than slow to start.
-    fn has_failed(&self, pod: &Pod) -> bool {
-        pod.failure_reason().is_some() || unready_again_since(pod).is_some()
+        let is_on_old_node = |other: &&Pod| {
+            let machine_called = |name| self.fleet.machines.values().find(|it| it.name() == name);
+            other.node.as_deref().is_some_and(|name| machine_called(name).is_none_or(is_old))
+        };
+        let on_old_nodes = Vec::from_iter(alike().filter(is_on_old_node));
+        let has_failed = |other: &&&Pod| {
+            has_restarted_in_soak(other, roll)
+                || (!other.ready
+                    && (other.failure_reason().is_some() || unready_again_since(other).is_some()))
+        };
+        let is_untried =
+            pod.revision().is_some_and(|revision| !roll.status.moved_revisions.contains(revision));
+        (is_untried && !alike().any(|other| other.ready))
+            || (!on_old_nodes.is_empty()
+                && on_old_nodes.iter().filter(has_failed).count() * 2 >= on_old_nodes.len())
     }
 
     /// Says how the pod has failed, or returns `None` while it may yet be well.
@@ -193,7 +218,8 @@ impl<'a> Trial<'a> {
             });
         match pod.failure_reason() {
             _ if has_restarted_in_soak(pod, roll) => Some("has crashed".into()),
-            _ if pod.ready => None,
+            _ if was_ended(pod, roll) => Some("was ended by the kubelet".into()),
+            _ if !is_down(pod) => None,
             // One throttled pull is tried again by the next sweep.
             Some(reason) if reason.contains("Image") && now < started_at + minutes(1) => None,
             Some(reason) => Some(format!("is in {reason}")),
@@ -202,11 +228,24 @@ impl<'a> Trial<'a> {
     }
 
     fn halting_gate(&self, roll: &Roll) -> Option<String> {
-        let rules = &self.new.first().filter(|_| roll.status.has_moved_pods)?.rules;
+        let rules = &self.new.first().filter(|_| !roll.status.goes_back)?.rules;
         rules.gates_for(CauseKind::Roll).filter(|gate| gate.halts_rolls).find_map(|gate| {
             let GateState::Closed(why) = self.fleet.readings.gates.get(&gate.signal()?)? else { return None };
             Some(format!("gate {} has closed: {why}", gate.name))
         })
+    }
+}
+
+/// Whether the pod is not Ready, and is still meant to be.
+fn is_down(pod: &Pod) -> bool {
+    !pod.ready && !pod.is_finished()
+}
+
+fn add_new<T: PartialEq>(known: &mut Vec<T>, found: impl Iterator<Item = T>, most: usize) {
+    for item in found {
+        if known.len() < most && !known.contains(&item) {
+            known.push(item);
+        }
     }
 }
 

@@ -22,6 +22,10 @@ impl Fleet<'_> {
             if rolls[index].is_to_resume() && !is_in_use(&rolls[index].spec.group) {
                 self.resume(&mut rolls[index]);
             }
+            // For good, since the later roll that has overtaken it may be deleted.
+            if rolls[index].due_promotion(rolls).is_none() {
+                rolls[index].status.promotion.take_if(|it| it.written_at.is_none());
+            }
             let roll = &mut rolls[index];
             if roll.is_running() {
                 self.step_roll(roll, records);
@@ -262,6 +266,9 @@ impl Fleet<'_> {
     pub(super) fn way_back(&self, roll: &Roll) -> Option<String> {
         let name = &roll.spec.group;
         let Some(before) = &roll.status.launched_before else {
+            if roll.status.goes_back {
+                return None;
+            }
             let origin = roll.status.origin.as_deref().unwrap_or("what it launched before");
             return Some(format!("To go back, set the group to {origin} and run `offramp roll {name}`"));
         };
@@ -337,7 +344,7 @@ impl Fleet<'_> {
         }
         roll.set_phase(phase, message, self.now);
         if roll.is_finished() && phase != RollPhase::Halted {
-            roll.status.moved.clear();
+            (roll.status.moved, roll.status.moved_revisions) = Default::default();
         }
     }
 }

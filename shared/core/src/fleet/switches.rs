@@ -8,12 +8,18 @@ use crate::{
         Cause,
         blocker::{Blocker, Reason},
     },
+    roll::{self, Roll},
     text::printable,
 };
 
 impl Fleet<'_> {
     /// Returns the decision of a zonal shift, Pause or gate that holds this cause. None holds urgent maintenance.
-    pub(super) fn by_outside_switches(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Decision> {
+    pub(super) fn by_outside_switches(
+        &self,
+        machine: &Machine<'_>,
+        cause: &Cause,
+        rolls: &[Roll],
+    ) -> Option<Decision> {
         if cause.is_urgent(self.now) {
             return None;
         }
@@ -22,7 +28,7 @@ impl Fleet<'_> {
         if cause.kind == CauseKind::Surplus {
             return by_shift;
         }
-        by_shift.or_else(|| self.by_pauses(machine, cause)).or_else(|| self.by_gates(machine, cause))
+        by_shift.or_else(|| self.by_pauses(machine, cause)).or_else(|| self.by_gates(machine, cause, rolls))
     }
 
     /// Holds the machine during a zonal shift. The impaired zone's pods must stay, and other zones need every node.
@@ -54,8 +60,8 @@ impl Fleet<'_> {
         .map(Into::into)
     }
 
-    fn by_gates(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Decision> {
-        match machine.rules.closed_gates(cause.kind, &self.readings.gates) {
+    fn by_gates(&self, machine: &Machine<'_>, cause: &Cause, rolls: &[Roll]) -> Option<Decision> {
+        match machine.rules.closed_gates(cause.kind, roll::goes_back(cause, rolls), &self.readings.gates) {
             Some(closed) => (!closed.is_empty()).then_some(Decision::Wait(closed)),
             None => Some(Decision::Unknown),
         }

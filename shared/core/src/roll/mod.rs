@@ -16,12 +16,12 @@ use serde_with::skip_serializing_none;
 pub use stages::{Canary, Soak, stage_ends};
 
 use crate::{
-    InstanceId, Period,
+    CauseKind, InstanceId, Period,
     kubernetes::WorkloadRef,
     policy::RollStage,
     pool::{LaunchSettings, PoolMember},
     record::{
-        Condition, FailedImage,
+        Cause, Condition, FailedImage,
         blocker::{Blocker, Reason},
     },
 };
@@ -102,6 +102,9 @@ pub struct RollStatus {
     pub launched_before: Option<LaunchSettings>,
     /// The same as a sentence, in a roll of schema revision 2.
     pub origin: Option<String>,
+    /// It takes the group back to what an earlier roll replaced, so gates with `haltsRolls` do not apply to it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub goes_back: bool,
     /// The roll has moved one node's pods, so it watches the new nodes.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub has_moved_pods: bool,
@@ -113,6 +116,9 @@ pub struct RollStatus {
     /// The workloads that must stay Ready on the new nodes.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub moved: Vec<WorkloadRef>,
+    /// The template revisions in which those have been Ready. Any other is a release that may be bad itself.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub moved_revisions: Vec<String>,
     /// The instances that the group had launched since the start, when the roll halted.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub new_instances: Vec<InstanceId>,
@@ -216,6 +222,11 @@ pub enum RollState {
     Retiring,
     Replaced,
     SetAside,
+}
+
+/// Whether this cause is that of a roll which goes back.
+pub(crate) fn goes_back(cause: &Cause, rolls: &[Roll]) -> bool {
+    cause.kind == CauseKind::Roll && rolls.iter().any(|roll| roll.name == cause.key && roll.status.goes_back)
 }
 
 impl Roll {

@@ -8,6 +8,7 @@ use offramp_core::{
     fleet::{Inventory, Machines, NewNodePods, RollStart, is_in_doubt, nodes_to_watch, roll_news},
     kubernetes::Pod,
     record::notification::Notification,
+    retire::Cache,
     roll::Roll,
 };
 
@@ -37,7 +38,16 @@ impl Engine {
     }
 
     async fn read_new_nodes(&self, roll: &Roll, nodes: BTreeSet<String>) -> Result<NewNodePods> {
-        let lists = Vec::from_iter(nodes.iter().map(|node| self.cluster.cached_pods_on(node)));
+        // An empty node is no canary, so the cache is not trusted to say that one is.
+        let pods_on = |node| async move {
+            let cached = self.cluster.cached_pods_on(node).await?;
+            if Cache::IfOccupied.accepts(&cached.items) {
+                Ok(cached)
+            } else {
+                self.cluster.pods_on(node).await
+            }
+        };
+        let lists = Vec::from_iter(nodes.iter().map(String::as_str).map(pods_on));
         let pods: Vec<Pod> =
             stream::iter(lists).buffered(GROUPS_AT_ONCE).map_ok(|list| list.items).try_concat().await?;
         let in_doubt = pods.iter().filter(|pod| is_in_doubt(pod, roll)).filter_map(Pod::workload);

@@ -55,7 +55,7 @@ fn a_gate_fails_a_roll_and_one_command_takes_its_nodes_back() {
         assert_names(&s.offramp("status -o json").await?.exiting(0)?, &[failure]);
         assert_names(&s.offramp(&format!("doctor --cluster {CLUSTER} -o json")).await?.stdout, &[failure]);
 
-        set_alarm(s, "OK");
+        // The alarm still fires, as it would until the bad node has gone.
         let launch = || s.account.read(|account| account.current_launch("workers"));
         let is_version =
             |wanted| matches!(launch(), Some(LaunchSource::Template { version, .. }) if version == wanted);
@@ -69,6 +69,8 @@ fn a_gate_fails_a_roll_and_one_command_takes_its_nodes_back() {
             (s.is_running(&canary), s.is_running(&old[1]), s.capacity("workers")),
             (false, true, (2, 4, 2))
         );
+        s.offramp("roll workers --rollback --yes").await?.exiting(0)?;
+        assert!(is_version("1"));
         assert!(!s.offramp("status -o json").await?.stdout.contains(failure));
         Ok(())
     });

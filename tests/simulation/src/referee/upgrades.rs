@@ -288,10 +288,19 @@ impl Referee {
         let new = Vec::from_iter(truth.account.machines.values().map(|it| &it.instance).filter(is_of_target));
         let canary_at =
             new.iter().filter_map(|instance| self.upgrades.ready_at.get(&instance.id).copied()).min();
+        let is_moved = |pod: &Pod| {
+            rulebook::must_leave(pod)
+                && rulebook::workload_of(pod).is_some()
+                && pod.created_at < self.now - SWEEP
+        };
         let lasts = |it: &&Instance| {
             let (id, lately) = (&it.id, self.lately(&it.id));
             !lately.unready.within(SWEEP, self.now)
                 && !lately.leaving.ever()
+                && truth
+                    .cluster
+                    .node_of(id)
+                    .is_some_and(|node| truth.cluster.pods_on(&node.name).any(is_moved))
                 && self.notices_of(id).next().is_none()
                 && truth.cluster.retirement(id).is_none_or(|record| record.status.causes.is_empty())
         };

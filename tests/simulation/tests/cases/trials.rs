@@ -134,10 +134,8 @@ async fn a_lost_canary_or_a_changed_target_starts_the_stage_again() {
         scene.run_for(minutes(20)).await;
         change(&mut scene);
         scene.run_for(minutes(30)).await;
-        assert_eq!(
-            (scene.roll("roll").phase, scene.launches(), scene.still_up()),
-            (RollPhase::Soaking, 2, 5)
-        );
+        assert_eq!((scene.roll("roll").phase, scene.still_up()), (RollPhase::Soaking, 5));
+        assert!(scene.ids.iter().filter(|id| scene.is_cordoned(id)).count() <= 2);
         scene.finish().await;
         assert_eq!((scene.roll("roll").phase, scene.size()), (RollPhase::Succeeded, (5, 9)));
     }
@@ -229,4 +227,77 @@ async fn only_a_roll_that_succeeds_promotes_its_image_and_a_refusal_is_told_once
     assert_eq!(promoted(&scene).as_deref(), Some("ami-0c"));
     let told = scene.told(NotificationKind::Finding);
     assert_eq!(told.iter().filter(|it| it.contains("PromoteParameters")).count(), 1, "{told:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn neither_a_sick_replica_nor_another_node_with_the_same_image_excuses_the_canary() {
+    for has_same_image in [false, true] {
+        let mut scene = staged(4, &["1,soak=30m"]);
+        let other = scene.add_group(ScalingGroup::attached("other", CLUSTER, 1)).remove(0);
+        run_to_roll(&mut scene, "roll", RollPhase::Soaking).await;
+        let (canary, old) = (scene.replacement(), scene.ids.clone());
+        let mut on = vec![&canary, if has_same_image { &other } else { &old[1] }];
+        on.extend(old[2..].iter().filter(|_| !has_same_image));
+        scene.add_workload(Workload::deployment("shop", "api", on.len() as u32), &on);
+        scene.run_for(minutes(3)).await;
+        let sick = Vec::from_iter(on[..2].iter().map(|id| Some(scene.node_name(id))));
+        scene.cluster.edit(|cluster| {
+            let pods = cluster.pods().filter(|pod| pod.labels["app"] == "api" && sick.contains(&pod.node));
+            for pod in Vec::from_iter(pods.map(|pod| pod.name.clone())) {
+                cluster.edit_pod(&pod, |it| it.behaviour.crashing = true);
+            }
+        });
+        scene.run_for(minutes(15)).await;
+        assert_eq!((scene.roll("roll").phase, scene.still_up()), (RollPhase::Halted, 4), "{has_same_image}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_release_that_replaces_every_pod_at_once_and_never_starts_halts_no_roll() {
+    let mut scene = Scene::of(workers(1));
+    scene.put(unpaced(web(2)));
+    scene.publish_and_roll();
+    scene.edit_roll("roll", |spec| spec.stages = vec!["1,soak=30m".parse().unwrap()]);
+    run_to_roll(&mut scene, "roll", RollPhase::Soaking).await;
+    scene.cluster.edit(|it| it.roll_out(&shop("web"), Behaviour { crashing: true, ..Behaviour::default() }));
+    scene.run_for(minutes(15)).await;
+    assert_eq!((scene.ready("web"), scene.roll("roll").phase), (0, RollPhase::Soaking));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_kept_node_stays_if_the_only_canary_is_scaled_away() {
+    let mut scene = staged(1, &["1,soak=30m"]);
+    run_to_roll(&mut scene, "roll", RollPhase::Soaking).await;
+    let canary = scene.replacement();
+    scene.account.edit(|account| account.terminate_member(&canary, true)).unwrap();
+    scene.finish().await;
+    assert_eq!((scene.roll("roll").phase, scene.size().0, scene.ready("web")), (RollPhase::Halted, 1, 2));
+    assert!(scene.is_unchanged(&scene.first));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failure_of_the_version_in_between_is_not_held_against_the_present_one() {
+    let mut scene = staged(3, &["1,soak=30m,keep-old=false"]);
+    run_to_roll(&mut scene, "roll", RollPhase::Soaking).await;
+    scene.edit_roll("roll", |spec| spec.paused = true);
+    scene.account.edit(|account| account.publish_template_version(GROUP));
+    scene.kill_kubelet(&scene.replacement());
+    run_to_roll(&mut scene, "roll", RollPhase::Halted).await;
+    assert_eq!(scene.roll("roll").failed_image, None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_overtaken_promotion_is_never_written() {
+    let mut scene = Scene::of(workers(1));
+    scene.inject(refusing("put_image_parameter").lasting(minutes(40)));
+    for (name, image, ttl) in [("first", "ami-0b", None), ("second", "ami-0c", "1h".parse().ok())] {
+        scene.account.edit(|account| account.publish_image(GROUP, image));
+        scene.edit_roll(name, |spec| {
+            (spec.promote_to, spec.ttl_after_finished) = (Some("/amis/next".into()), ttl)
+        });
+        scene.run_for(minutes(15)).await;
+    }
+    scene.run_for(minutes(90)).await;
+    assert_eq!(scene.cluster.read(|cluster| cluster.rolls().count()), 1);
+    assert_eq!(scene.account.read(|account| account.parameters["/amis/next"].clone()), "ami-0c");
 }

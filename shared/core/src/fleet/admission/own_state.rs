@@ -43,7 +43,7 @@ impl Admission<'_> {
             .or_else(|| self.fleet.by_failed_image(&self.failed_images, machine, cause).map(Decision::from))
             .or_else(|| retry_at.map(gave_up).map(Decision::from))
             .or_else(|| self.by_switches(machine, cause).map(Decision::from))
-            .or_else(|| self.fleet.by_outside_switches(machine, cause))
+            .or_else(|| self.fleet.by_outside_switches(machine, cause, self.rolls))
             .or_else(|| self.by_local_volumes(machine, cause))
             .or_else(|| self.by_do_not_disrupt(records, machine, cause))
     }

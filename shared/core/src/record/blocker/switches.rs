@@ -31,14 +31,16 @@ impl Blocker {
 }
 
 impl Rules {
-    /// Returns a blocker for each gate that is closed to this cause. `None` if a gate has not been read.
+    /// Returns a blocker for each gate that is closed to this cause. `None` if a gate has not been read. A gate that
+    /// halts rolls does not hold one that `goes_back`, since only that may open it.
     pub(crate) fn closed_gates(
         &self,
         cause: CauseKind,
+        goes_back: bool,
         states: &BTreeMap<Signal, GateState>,
     ) -> Option<Vec<Blocker>> {
         let mut closed = Vec::new();
-        for gate in self.gates_for(cause) {
+        for gate in self.gates_for(cause).filter(|gate| !(goes_back && gate.halts_rolls)) {
             let why = match states.get(&gate.signal()?)? {
                 GateState::Open => continue,
                 GateState::Closed(why) => why.clone(),

@@ -17,6 +17,7 @@ use crate::{
         requests::{ListPauses, ListRolls, ReadGates},
         terms::{Moves, Terms},
     },
+    roll,
 };
 
 /// Whether the retirement may still be held. Once a drain has begun to evict, finishing it does less harm.
@@ -57,7 +58,11 @@ pub(super) fn check_switches(planner: &mut Planner<'_>, terms: Terms) -> Flow {
         return Ok(());
     }
     let states = planner.ask(ReadGates { signals })?;
-    let Some(closed) = rules.closed_gates(kind, states).filter(|it| !it.is_empty()) else {
+    let goes_back = match planner.status().admitting_roll() {
+        Some(cause) => roll::goes_back(cause, planner.ask(ListRolls)?),
+        None => false,
+    };
+    let Some(closed) = rules.closed_gates(kind, goes_back, states).filter(|it| !it.is_empty()) else {
         return Ok(());
     };
     planner.record.status.set_blockers(closed, planner.now);
