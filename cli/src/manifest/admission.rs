@@ -16,22 +16,21 @@ pub const API: &str = "admissionregistration.k8s.io/v1";
 const BOOKKEEPING: [&str; 3] = ["generation", "managedFields", "resourceVersion"];
 const IDENTITY: [&str; 4] = ["name", "generateName", "uid", "creationTimestamp"];
 const RETIREMENT_SPEC: [&str; 4] = ["requestedAt", "requestedBy", "reason", "cancelledAt"];
-const ROLL_SPEC: [&str; 12] = [
+const ROLL_SPEC: [&str; 10] = [
     "group",
     "all",
     "olderThan",
-    "stages",
     "approved",
     "approvedBy",
     "byZone",
     "after",
-    "promoteTo",
     "resumes",
     "paused",
     "aborted",
 ];
-/// The fields that only a Roll's creator may set. The first two make the sweep delete it.
-const ROLL_ORIGIN: [&str; 3] = ["ttlAfterFinished", "forDrift", "requestedBy"];
+/// The fields that only a Roll's creator may set. The first two make the sweep delete it. An edit of the last two
+/// would skip an approval or promote an AMI under the creator's name.
+const ROLL_ORIGIN: [&str; 5] = ["ttlAfterFinished", "forDrift", "requestedBy", "stages", "promoteTo"];
 
 /// CEL rules that each name which a request writes is the caller's. Going back to the `requestedAt` of an earlier name
 /// counts as writing that name.

@@ -37,8 +37,10 @@ pub(super) async fn run(
     terminal: &Terminal,
 ) -> Result<Exit> {
     let befores = groups.iter().map(|group| launched_before(group, all)).collect::<Result<Vec<_>, _>>()?;
-    let (account, cluster) =
-        session.account().await.map_err(|error| by_hand(&error, groups[0], befores[0]))?;
+    let (account, cluster) = session
+        .account()
+        .await
+        .map_err(|_| by_hand(&"there are no working AWS credentials", groups[0], befores[0]))?;
     let cloud = AwsCloud::new(account.clone(), cluster.unwrap_or_default());
     let nodes = session.cluster.nodes(None).await?;
     let mut reverts = Vec::new();
@@ -61,7 +63,7 @@ pub(super) async fn run(
         roll.status.goes_back && reverts.iter().any(|it| it.group == roll.spec.group && it.is_empty())
     };
     let under_way = Vec::from_iter(all.iter().filter(is_in_the_way).filter(|roll| !is_needed(roll)));
-    let question = format!("Roll {} back in {}?", count(reverts.len(), "group"), session.name);
+    let question = format!("Roll back {} in {}?", count(reverts.len(), "group"), session.name);
     let plan = json!({"cluster": session.name, "reverts": reverts});
     if !args.consent.agrees(terminal, &plan, |page| draw(page, &reverts, &under_way), &question)? {
         return Ok(Exit::Fine);
@@ -81,6 +83,11 @@ pub(super) async fn run(
     }
     while rolls.iter().filter(is_in_the_way).any(|roll| under_way.iter().any(|it| it.name == roll.name)) {
         rolls = follow::next(terminal, async || session.cluster.rolls().await).await?;
+    }
+    for ended in rolls.iter().filter(|roll| under_way.iter().any(|it| it.name == roll.name)) {
+        let news =
+            format!("Roll {} has ended, and the old nodes that it had left are back in use.", ended.name);
+        terminal.note(terminal.notes().text(news));
     }
     let (requested_by, mut back) = (session.cluster.user_name().await, Vec::new());
     for group in groups {
@@ -107,7 +114,7 @@ fn launched_before<'a>(group: &str, all: &'a [Roll]) -> Result<&'a LaunchSetting
     its.find_map(|roll| roll.status.launched_before.as_ref()).ok_or_else(|| {
         Problem::failure(
             format!("no Roll says what {group} launched before"),
-            format!("set the group's launch template back yourself, and run `offramp roll {group}`"),
+            format!("check the group's name, or set its launch template back yourself and run `offramp roll {group}`"),
         )
     })
 }
@@ -152,10 +159,13 @@ fn draw(page: &mut Page, reverts: &[Revert], under_way: &[&Roll]) {
             true => page.hang("  ", "It launches that already."),
             false => page.hang("  ", format!("This will {revert}.")),
         };
+        if let Some(alias) = &revert.stops_following {
+            page.hang("  ", format!("It then ignores newer versions until you set it to {alias} again."));
+        }
         if revert.parameter.is_some() {
             page.hang("  ", "That reaches every group whose template names the parameter.");
         }
-        page.hang("  ", "A Roll then replaces the nodes that differ, beginning with those of a halted roll.");
+        page.hang("  ", "A Roll then replaces any node that differs.");
     }
     let warning = "Make the same change in your Terraform or template, or its next apply will undo this.";
     page.gap().text(Line::toned(Tone::Warning, warning));

@@ -79,9 +79,15 @@ impl Schedule {
         for (index, stage) in spec.stages.iter().enumerate() {
             let size =
                 self.stage_ends.get(index).map_or(stage.up_to.to_string(), |end| count(*end, "instance"));
-            let soak = stage.soak.map(|soak| format!(", then a soak of {soak}")).unwrap_or_default();
+            let ends = &self.stage_ends;
+            let adds_none = index > 0 && ends.get(index).is_some_and(|end| ends.get(index - 1) == Some(end));
+            let soak = match stage.soak {
+                Some(_) if adds_none => ", with no soak since it adds no instance".to_owned(),
+                Some(soak) => format!(", then a soak of {soak}"),
+                None => String::new(),
+            };
             let approval = if stage.approve { ", then your approval" } else { "" };
-            let kept = if stage.keeps_old(index as u32 + 1) {
+            let kept = if stage.keeps_old(index as u32 + 1) && stage.soak.is_some() && !adds_none {
                 ". Its old nodes stay until the soak ends"
             } else {
                 ""

@@ -332,7 +332,7 @@ impl Fleet<'_> {
             }
             _ => (RollPhase::Stopping, format!("{score}; undoing the rest")),
         };
-        if let Some(target) = &status.changed_target {
+        if let Some(target) = status.changed_target.as_ref().filter(|_| !roll.spec.aborted) {
             message += &format!(". The group has changed to {target} meanwhile; roll again for that");
         }
         (status.replaced, status.set_aside) = (replaced as u32, set_aside as u32);

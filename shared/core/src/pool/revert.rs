@@ -66,6 +66,8 @@ pub struct Revert {
     pub to: LaunchSettings,
     /// The group has to name that template and version again.
     pub sets_version: bool,
+    /// The `$Latest` or `$Default` that the group then no longer follows.
+    pub stops_following: Option<String>,
     /// The SSM parameter that has to name that AMI again.
     pub parameter: Option<String>,
     #[serde(skip)]
@@ -82,10 +84,19 @@ impl Revert {
             let image = template.parameter_images.get(&to.version)?.as_ref().ok()?;
             template.parameters.get(&to.version).filter(|_| to.image.as_ref().is_some_and(|it| it != image))
         });
+        let sets_version =
+            group.launch.as_ref().map(|it| launch::resolve(it, templates)) != Some(to.source());
+        let stops_following = match &group.launch {
+            Some(LaunchSource::Template { version, .. }) if sets_version && version.starts_with('$') => {
+                Some(version.clone())
+            }
+            _ => None,
+        };
         Self {
             group: group.name.clone(),
             to: to.clone(),
-            sets_version: group.launch.as_ref().map(|it| launch::resolve(it, templates)) != Some(to.source()),
+            sets_version,
+            stops_following,
             parameter: parameter.cloned(),
             has_mixed_policy: group.has_mixed_policy,
             has_overrides: !group.launch_overrides.is_empty() || !group.image_overrides.is_empty(),

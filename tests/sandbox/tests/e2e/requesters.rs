@@ -78,7 +78,13 @@ async fn try_each_route(s: &Sandbox) -> Result<()> {
         assert_refused(requester.delete(&one).await, "forbidden");
         assert_refused(requester.delete(all).await, "forbidden");
         if kind == "Roll" {
-            assert_refused(requester.patch(&one, json!({"spec": {"ttlAfterFinished": "0s"}})).await, GUARD);
+            for edit in [
+                json!({"ttlAfterFinished": "0s"}),
+                json!({"stages": [{"upTo": 1}]}),
+                json!({"promoteTo": "/amis/web"}),
+            ] {
+                assert_refused(requester.patch(&one, json!({"spec": edit})).await, GUARD);
+            }
         }
 
         // Another's finalizer stays, and stands in the way of no ordinary write.

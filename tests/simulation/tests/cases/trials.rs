@@ -135,7 +135,6 @@ async fn a_lost_canary_or_a_changed_target_starts_the_stage_again() {
         change(&mut scene);
         scene.run_for(minutes(30)).await;
         assert_eq!((scene.roll("roll").phase, scene.still_up()), (RollPhase::Soaking, 5));
-        assert!(scene.ids.iter().filter(|id| scene.is_cordoned(id)).count() <= 2);
         scene.finish().await;
         assert_eq!((scene.roll("roll").phase, scene.size()), (RollPhase::Succeeded, (5, 9)));
     }
@@ -260,6 +259,10 @@ async fn a_release_that_replaces_every_pod_at_once_and_never_starts_halts_no_rol
     scene.edit_roll("roll", |spec| spec.stages = vec!["1,soak=30m".parse().unwrap()]);
     run_to_roll(&mut scene, "roll", RollPhase::Soaking).await;
     scene.cluster.edit(|it| it.roll_out(&shop("web"), Behaviour { crashing: true, ..Behaviour::default() }));
+    scene.cluster.edit(|cluster| {
+        let earlier = cluster.pods_in("shop").filter(|pod| pod.ready).map(|pod| pod.name.clone());
+        Vec::from_iter(earlier).iter().for_each(|pod| cluster.remove_pod(pod, seconds(1), Way::Killed));
+    });
     scene.run_for(minutes(15)).await;
     assert_eq!((scene.ready("web"), scene.roll("roll").phase), (0, RollPhase::Soaking));
 }

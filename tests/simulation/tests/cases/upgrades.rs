@@ -68,7 +68,8 @@ async fn a_canary_that_goes_unready_halts_the_roll_until_it_is_resumed() {
     scene.cluster.edit(|cluster| cluster.revive_kubelet(&name));
     scene.edit_roll("roll", |spec| spec.resumes = Some(1));
     scene.run_for(minutes(25)).await;
-    assert_eq!((scene.roll("roll").phase, scene.launches()), (RollPhase::Soaking, 1));
+    // The pods have left the first canary, so the soak needs a second.
+    assert_eq!((scene.roll("roll").phase, scene.launches()), (RollPhase::Soaking, 2));
     scene.finish().await;
     assert_eq!((scene.roll("roll").phase, scene.launches()), (RollPhase::Succeeded, 3));
 }
