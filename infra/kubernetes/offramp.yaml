@@ -1639,6 +1639,11 @@ spec:
               origin:
                 type: string
                 description: The same as a sentence, in a roll of schema revision 2.
+              goesBack:
+                type: boolean
+                description: >-
+                  It takes the group back to what an earlier roll replaced, so gates with
+                  `haltsRolls` do not apply to it.
               hasMovedPods:
                 type: boolean
                 description: The roll has moved one node's pods, so it watches the new nodes.
@@ -1711,6 +1716,13 @@ spec:
                   - name
                   - apiVersion
                 description: The workloads that must stay Ready on the new nodes.
+              movedRevisions:
+                type: array
+                items:
+                  type: string
+                description: >-
+                  The template revisions in which those have been Ready. Any other is a release
+                  that may be bad itself.
               newInstances:
                 type: array
                 items:
@@ -3830,7 +3842,7 @@ spec:
   - name: after
     expression: dyn(object)
   - name: unlisted
-    expression: "(variables.before.map(key, string(key)) + variables.after.map(key, string(key))).filter(key, !(key in [\"apiVersion\", \"kind\", \"metadata\", \"spec\"]) && variables.before[?key] != variables.after[?key]).map(key, '' + key) + (variables.before.?metadata.orValue({}).map(key, string(key)) + variables.after.?metadata.orValue({}).map(key, string(key))).filter(key, !(key in [\"generation\", \"managedFields\", \"resourceVersion\", \"name\", \"generateName\", \"uid\", \"creationTimestamp\", \"labels\", \"annotations\"]) && variables.before.?metadata.orValue({})[?key] != variables.after.?metadata.orValue({})[?key]).map(key, 'metadata.' + key) + (variables.before.?spec.orValue({}).map(key, string(key)) + variables.after.?spec.orValue({}).map(key, string(key))).filter(key, !(key in (request.kind.kind == 'Retirement' ? [\"requestedAt\", \"requestedBy\", \"reason\", \"cancelledAt\"] : [\"group\", \"all\", \"olderThan\", \"stages\", \"approved\", \"approvedBy\", \"byZone\", \"after\", \"promoteTo\", \"resumes\", \"paused\", \"aborted\"] + (oldObject == null ? [\"ttlAfterFinished\", \"forDrift\", \"requestedBy\"] : []))) && variables.before.?spec.orValue({})[?key] != variables.after.?spec.orValue({})[?key]).map(key, 'spec.' + key)"
+    expression: "(variables.before.map(key, string(key)) + variables.after.map(key, string(key))).filter(key, !(key in [\"apiVersion\", \"kind\", \"metadata\", \"spec\"]) && variables.before[?key] != variables.after[?key]).map(key, '' + key) + (variables.before.?metadata.orValue({}).map(key, string(key)) + variables.after.?metadata.orValue({}).map(key, string(key))).filter(key, !(key in [\"generation\", \"managedFields\", \"resourceVersion\", \"name\", \"generateName\", \"uid\", \"creationTimestamp\", \"labels\", \"annotations\"]) && variables.before.?metadata.orValue({})[?key] != variables.after.?metadata.orValue({})[?key]).map(key, 'metadata.' + key) + (variables.before.?spec.orValue({}).map(key, string(key)) + variables.after.?spec.orValue({}).map(key, string(key))).filter(key, !(key in (request.kind.kind == 'Retirement' ? [\"requestedAt\", \"requestedBy\", \"reason\", \"cancelledAt\"] : [\"group\", \"all\", \"olderThan\", \"approved\", \"approvedBy\", \"byZone\", \"after\", \"resumes\", \"paused\", \"aborted\"] + (oldObject == null ? [\"ttlAfterFinished\", \"forDrift\", \"requestedBy\", \"stages\", \"promoteTo\"] : []))) && variables.before.?spec.orValue({})[?key] != variables.after.?spec.orValue({})[?key]).map(key, 'spec.' + key)"
   validations:
   - expression: >-
       size(variables.unlisted) == 0 ||

@@ -1642,6 +1642,11 @@ spec:
               origin:
                 type: string
                 description: The same as a sentence, in a roll of schema revision 2.
+              goesBack:
+                type: boolean
+                description: >-
+                  It takes the group back to what an earlier roll replaced, so gates with
+                  `haltsRolls` do not apply to it.
               hasMovedPods:
                 type: boolean
                 description: The roll has moved one node's pods, so it watches the new nodes.
@@ -1714,6 +1719,13 @@ spec:
                   - name
                   - apiVersion
                 description: The workloads that must stay Ready on the new nodes.
+              movedRevisions:
+                type: array
+                items:
+                  type: string
+                description: >-
+                  The template revisions in which those have been Ready. Any other is a release
+                  that may be bad itself.
               newInstances:
                 type: array
                 items:
