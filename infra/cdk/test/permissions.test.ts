@@ -149,7 +149,10 @@ test("only the sweeper reads the webhook's URL, and only from where it is kept",
 
 test("only the sweeper promotes an AMI, and only to the parameters that the stack names", async () => {
   assert.equal(await allows(full, "sweeper", "ssm:PutParameter"), true);
-  assert.equal(await allows(full, "sweeper", "ssm:PutParameter", { resource: arn("ssm", "parameter/amis/web") }), false);
+  assert.equal(
+    await allows(full, "sweeper", "ssm:PutParameter", { resource: arn("ssm", "parameter/amis/web") }),
+    false,
+  );
   assert.equal(await allows(full, "worker", "ssm:PutParameter"), false);
   assert.ok(!grantedActions(deploySam({}), "sweeper").includes("ssm:PutParameter"));
 });
