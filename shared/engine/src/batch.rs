@@ -23,6 +23,8 @@ const STAYS_ACTIVE_FOR: Duration = Duration::from_secs(10);
 
 /// How long a read waits for others to share its call.
 const GATHER_FOR: Duration = Duration::from_millis(2);
+/// The same for a reconcile that is in no hurry.
+const GATHER_PATIENTLY_FOR: Duration = Duration::from_millis(500);
 const OWNERS_AT_ONCE: usize = 16;
 
 type SharedRead<V> = BoxFuture<'static, Result<Arc<Vec<V>>>>;
@@ -33,6 +35,7 @@ type Gathering<K, V> = Arc<Mutex<Option<(BTreeSet<K>, WeakShared<SharedRead<V>>)
 /// One call shared by concurrent reads. It is sent only after all have asked, so each answer is fresh.
 pub struct Batcher<K, V> {
     gathering: Gathering<K, V>,
+    gather_for: Duration,
     fetch: Fetch<K, V>,
 }
 
@@ -45,6 +48,7 @@ impl<K: Ord + Send + 'static, V: Clone + Send + Sync + 'static> Batcher<K, V> {
         let port = port.clone();
         Self {
             gathering: Gathering::default(),
+            gather_for: GATHER_FOR,
             fetch: Arc::new(move |keys| fetch(port.clone(), keys).boxed()),
         }
     }
@@ -57,9 +61,9 @@ impl<K: Ord + Send + 'static, V: Clone + Send + Sync + 'static> Batcher<K, V> {
             keys.insert(key);
             return answer;
         }
-        let (slot, fetch) = (self.gathering.clone(), self.fetch.clone());
+        let (slot, fetch, gather_for) = (self.gathering.clone(), self.fetch.clone(), self.gather_for);
         let answer = async move {
-            tokio::time::sleep(GATHER_FOR).await;
+            tokio::time::sleep(gather_for).await;
             let gathered = slot.lock().take();
             fetch(gathered.into_iter().flat_map(|(keys, _)| keys).collect()).await.map(Arc::new)
         };
@@ -120,6 +124,14 @@ impl Reads {
                 |cloud, _| async move { Ok(vec![cloud.cluster_state().await?]) },
             ),
         }
+    }
+
+    /// Has the reads of instances and groups wait longer for others.
+    pub fn patient(mut self) -> Self {
+        self.instances.gather_for = GATHER_PATIENTLY_FOR;
+        self.members.gather_for = GATHER_PATIENTLY_FOR;
+        self.groups.gather_for = GATHER_PATIENTLY_FOR;
+        self
     }
 
     pub async fn instance(&self, id: &InstanceId) -> Result<Option<Instance>> {

@@ -60,6 +60,8 @@ pub struct Engine {
     identity: String,
     tokens: AtomicU64,
     reads: batch::Reads,
+    /// The reads of retirements that are in no hurry.
+    patient_reads: batch::Reads,
     /// When this process last began to read the fleet for an admission that was asked for.
     admitted_at: Mutex<Option<Timestamp>>,
     target_groups: traffic::TargetGroups,
@@ -72,6 +74,7 @@ impl Engine {
     pub fn new(Parts { cluster, cloud, observer, scope, clock, identity }: Parts) -> Self {
         Self {
             reads: batch::Reads::over(&cloud, &cluster),
+            patient_reads: batch::Reads::over(&cloud, &cluster).patient(),
             admitted_at: Mutex::default(),
             cluster,
             cloud,

@@ -17,7 +17,7 @@ use crate::{
 /// How many empty nodes start together, as one batch of SQS messages, before a pause. That keeps them within the 20
 /// calls a second that Auto Scaling allows.
 const STARTING_TOGETHER: usize = 10;
-const BETWEEN_STARTS: SignedDuration = seconds(2);
+const BETWEEN_STARTS: SignedDuration = seconds(6);
 
 /// Gives each record the delay of its wake-up, which only empty nodes have.
 pub fn with_start_delays<'a>(

@@ -247,6 +247,11 @@ impl Status {
         self.surge.is_some()
     }
 
+    /// Whether it removes an empty node that AWS is not taking, so that its calls can wait for those of others.
+    pub fn is_unhurried(&self) -> bool {
+        self.removes_empty_node() && !self.is_interrupted()
+    }
+
     pub(crate) fn removes_empty_node(&self) -> bool {
         self.admitted_for() == Some(CauseKind::Empty)
     }

@@ -6,7 +6,9 @@ use super::{
     hooks,
     observation::Observation,
     planner::{Flow, Halt, Plan, Planner, caught},
-    requests::{ListPodsOn, ObserveInstance, ObserveNode, ReleaseHook, SendHeartbeat},
+    requests::{
+        GetRecord, ListCachedPodsOn, ListPodsOn, ObserveInstance, ObserveNode, ReleaseHook, SendHeartbeat,
+    },
 };
 use crate::{
     CauseKind,
@@ -70,6 +72,9 @@ fn judge(planner: &mut Planner<'_>, notice: &Notice) -> Result<Cause, Stop> {
     if cause.hook.is_some() && !seen.scope.owns_hook(&cause.key) {
         return ignore(format!("the hook {} is not in OFFRAMP_HOOKS", cause.key));
     }
+    if cause.kind == CauseKind::InstanceDown && caught(is_end_of_empty_node(planner))? == Ok(true) {
+        return ignore("Offramp has terminated this empty node, and its next reconcile sees it go");
+    }
     let hook_group = cause.hook.as_ref().map(|hook| hook.group.clone());
     planner.ask(ObserveInstance { hook_group })?;
     if seen.ownership() == Some(Ownership::Foreign) && !planner.status().is_active() {
@@ -108,6 +113,20 @@ fn judge(planner: &mut Planner<'_>, notice: &Notice) -> Result<Cause, Stop> {
         return ignore("the hook got a heartbeat, and the next sweep looks again");
     }
     Ok(cause)
+}
+
+/// Whether the cluster alone shows that this is the end of an empty node. Hundreds come at once, and AWS throttles.
+fn is_end_of_empty_node(planner: &Planner<'_>) -> Flow<bool> {
+    let record =
+        planner.ask_within(planner.briefly(Api::Cluster), GetRecord { instance: planner.id().clone() })?;
+    let status = record.as_ref().map(|record| &record.status).filter(|status| {
+        let is_let_go =
+            status.termination.is_some() && status.open_hooks().all(|(_, hook)| hook.result.is_some());
+        status.is_active() && status.is_unhurried() && status.is_drained() && is_let_go
+    });
+    let Some(node) = status.and_then(|status| status.node.clone()) else { return Ok(false) };
+    let pods = planner.ask_within(planner.briefly(Api::Cluster), ListCachedPodsOn { nodes: vec![node] })?;
+    Ok(!pods.iter().any(|pod| pod.must_leave()))
 }
 
 /// Whether the hook is known to wait without a heartbeat: the group holds the terminating instance, and this is the

@@ -27,7 +27,12 @@ pub(super) fn wait_out(planner: &mut Planner<'_>, error: &ApiError) -> Wait {
     }
     let is_pressing =
         planner.deadline().is_some_and(|d| planner.now < d.at && d.at < planner.now + minutes(3));
-    planner.block(blocker, planner.retry_after(if is_pressing { seconds(5) } else { REQUEUE_AFTER }))
+    let pause = planner.retry_after(if is_pressing { seconds(5) } else { REQUEUE_AFTER });
+    if error.kind == ApiErrorKind::Busy {
+        planner.wait_for_turn(blocker, pause)
+    } else {
+        planner.block(blocker, pause)
+    }
 }
 
 pub(super) fn unless_conflict(planner: &mut Planner<'_>, error: ApiError) -> Flow<Wait> {

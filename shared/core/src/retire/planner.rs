@@ -237,6 +237,14 @@ impl<'a> Planner<'a> {
         Wait::Until(limit.map_or(due, |limit| limit.min(due)))
     }
 
+    /// Waits after throttling or a busy Lease. Empty nodes come by the hundred, and wait longer and apart: if all came
+    /// back soon, their reads would leave no calls for the one that has the Lease.
+    pub fn wait_for_turn(&mut self, blocker: Blocker, usual: SignedDuration) -> Wait {
+        let can_wait = self.status().is_unhurried() && self.status().open_hooks().next().is_none();
+        let spread = seconds(20 + i64::from(self.now.subsec_millisecond()) % 30);
+        self.block(blocker, if can_wait { spread } else { usual })
+    }
+
     /// Returns a pause that is short at first, and longer the longer the retirement has been blocked.
     pub fn retry_after(&self, longest: SignedDuration) -> SignedDuration {
         let lasted = self.status().blocked_since.map(|since| self.now.duration_since(since));

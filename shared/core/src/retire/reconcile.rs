@@ -19,7 +19,7 @@ use crate::{
     error::{Api, ApiErrorKind},
     minutes,
     policy::RepairAction,
-    record::Record,
+    record::{Record, blocker::Reason},
     seconds,
 };
 
@@ -142,7 +142,8 @@ fn requeue(planner: &Planner<'_>, wait: Wait) -> Requeue {
         at.min(hooks::next_hook_duty(planner.status(), planner.now))
             .max(now + SignedDuration::from_millis(200))
     });
-    let is_soon = at <= now + LONGEST_SLEEP;
+    // Empty nodes that started together share their reads, and would not come back from the queue together.
+    let is_soon = at <= now + LONGEST_SLEEP || planner.status().is_blocked_by(Reason::EmptyRecheck);
     Requeue { at, in_process: planner.seen.caller == Caller::Worker && is_soon }
 }
 

@@ -11,7 +11,7 @@ use offramp_core::{
 use tokio::time::timeout;
 
 use super::Reconciler;
-use crate::{Api, Members, Result};
+use crate::{Api, Members, Result, batch::Reads};
 
 /// How long the other reads of a wake-up wait to see whether its record still needs them.
 const HEAD_START: Duration = Duration::from_millis(300);
@@ -21,7 +21,7 @@ impl Reconciler<'_> {
         let record = self.store.read(self.seen.until).shared();
         let the_rest = async {
             // Many wake-ups have been superseded, and AWS throttles calls.
-            let mut group = self.hook_group.clone();
+            let (mut group, mut reads) = (self.hook_group.clone(), &self.engine.reads);
             if self.seen.caller == Caller::Worker
                 && let Ok(Ok(Some(record))) = timeout(HEAD_START, record.clone()).await
             {
@@ -29,10 +29,11 @@ impl Reconciler<'_> {
                     return None;
                 }
                 group = record.status.group().map(str::to_owned);
+                reads = if record.status.is_unhurried() { &self.engine.patient_reads } else { reads };
             }
             Some(join!(
                 self.briefly(Api::Cluster, self.engine.reads.policy()),
-                self.read_account(group.as_deref())
+                self.read_account(reads, group.as_deref())
             ))
         };
         let (stored, the_rest) = join!(record.clone(), the_rest);
@@ -45,9 +46,8 @@ impl Reconciler<'_> {
 
     /// Reads what AWS says of the instance, with a short time limit because a spot drain can go ahead without it. The
     /// expected group is read in parallel, and counts only if the instance then names it.
-    async fn read_account(&self, expected_group: Option<&str>) -> AwsView {
+    async fn read_account(&self, reads: &Reads, expected_group: Option<&str>) -> AwsView {
         let (engine, id, status) = (self.engine, &self.store.record.instance, &self.store.record.status);
-        let reads = &engine.reads;
         let is_pressing = self.seen.caller == Caller::Intake || status.is_interrupted();
         let limit =
             (self.seen.until.duration_since(engine.now()) / 8).min(seconds(if is_pressing { 2 } else { 6 }));

@@ -138,7 +138,7 @@ async fn hundreds_go_within_minutes_under_throttling_and_share_their_turns() {
     let mut scene = emptying(workers(300).limited(0, 300));
     scene.run_for(minutes(10)).await;
     scene.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Busy)).calls(&["terminate_member"]).chance(0.2));
-    scene.run_for(minutes(5)).await;
+    scene.run_for(minutes(8)).await;
     assert_eq!(scene.size(), (0, 300));
     let lists = scene.calls("retirements").len();
     assert!(lists < 200, "the records were listed {lists} times");

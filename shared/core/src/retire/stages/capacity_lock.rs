@@ -118,7 +118,7 @@ pub(super) fn take_lock<'a>(
 ) -> Flow<CapacityLock<'a>> {
     match planner.ask(TakeLock { group: group.to_owned(), with_records })? {
         Lock::NoTime => Wait::Again.end(),
-        Lock::Busy => planner.block(Blocker::new(Reason::CapacityBusy), seconds(4)).end(),
+        Lock::Busy => planner.wait_for_turn(Blocker::new(Reason::CapacityBusy), seconds(4)).end(),
         lock if lock.is_held_up() => wait_for_others_write(planner),
         Lock::Held(others) => Ok(CapacityLock { others }),
     }
