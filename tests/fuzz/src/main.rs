@@ -19,7 +19,14 @@ mod terminal;
 use std::sync::LazyLock;
 
 use input::Input;
-use offramp_core::{Timestamp, minutes, aws::notice::{self, Parsed}, policy::Policy, text::printable, record::wake::WakeUp};
+use offramp_core::{
+    Timestamp,
+    aws::notice::{self, Parsed},
+    minutes,
+    policy::Policy,
+    record::wake::WakeUp,
+    text::printable,
+};
 
 /// Gives `None` for what it refuses.
 type Parser = fn(&[u8]) -> Option<()>;
