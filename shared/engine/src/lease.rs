@@ -103,11 +103,7 @@ impl Engine {
         }
     }
 
-    pub(crate) async fn take_fleet_lease(
-        &self,
-        patience: Timestamp,
-        urgency: Urgency,
-    ) -> Result<Option<Held>> {
+    async fn take_fleet_lease(&self, patience: Timestamp, urgency: Urgency) -> Result<Option<Held>> {
         let Ok(place) =
             tokio::time::timeout(self.clock.time_until(patience), self.fleet_line.clone().lock_owned()).await
         else {

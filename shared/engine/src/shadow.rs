@@ -343,6 +343,13 @@ impl Cloud for Shadow {
         Ok(())
     }
 
+    async fn terminate_members(&self, group: &str, instances: &[InstanceId]) -> Result<()> {
+        instances
+            .iter()
+            .for_each(|instance| self.withhold(format!("terminate {instance} and shrink {group}")));
+        Ok(())
+    }
+
     async fn terminate_instance(&self, instance: &InstanceId) -> Result<()> {
         self.withhold(format!("terminate {instance}"));
         Ok(())

@@ -652,7 +652,7 @@ spec:
                     format: int64
                     minimum: 1
                     description: >-
-                      How many start on their way out in one sweep, up to 100. Empty nodes do not use
+                      How many start on their way out in one sweep, up to 512. Empty nodes do not use
                       the budget.
                     maximum: 1000000
                     default: 100
@@ -1238,7 +1238,7 @@ spec:
                           pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                         maxPerSweep:
                           description: >-
-                            How many start on their way out in one sweep, up to 100. Empty nodes do not use
+                            How many start on their way out in one sweep, up to 512. Empty nodes do not use
                             the budget.
                           type: integer
                           format: int64

@@ -277,3 +277,14 @@ pub async fn terminate(account: &Account, instance: &InstanceId, decrement: bool
     AwsCall::once("autoscaling:TerminateInstanceInAutoScalingGroup").send(|| request.clone().send()).await?;
     Ok(())
 }
+
+pub async fn terminate_several(account: &Account, group: &str, instances: &[InstanceId]) -> Result<()> {
+    let request = account
+        .autoscaling()
+        .terminate_instance_in_auto_scaling_group()
+        .auto_scaling_group_name(group)
+        .set_instance_ids(Some(instances.iter().map(ToString::to_string).collect()))
+        .should_decrement_desired_capacity(true);
+    AwsCall::once("autoscaling:TerminateInstanceInAutoScalingGroup").send(|| request.clone().send()).await?;
+    Ok(())
+}

@@ -210,6 +210,10 @@ impl Cloud for AwsCloud {
         autoscaling::terminate(&self.account, instance, decrement).await
     }
 
+    async fn terminate_members(&self, group: &str, instances: &[InstanceId]) -> Result<()> {
+        autoscaling::terminate_several(&self.account, group, instances).await
+    }
+
     async fn terminate_instance(&self, instance: &InstanceId) -> Result<()> {
         ec2::terminate(&self.account, instance).await
     }

@@ -14,10 +14,10 @@ use crate::{
     seconds,
 };
 
-/// How many empty nodes start together, as one batch of SQS messages, before a pause. That keeps them within the 20
+/// How many empty nodes start together, before a pause. Each one's hook takes a call, so this keeps them within the 20
 /// calls a second that Auto Scaling allows.
-const STARTING_TOGETHER: usize = 10;
-const BETWEEN_STARTS: SignedDuration = seconds(6);
+const STARTING_TOGETHER: usize = 40;
+const BETWEEN_STARTS: SignedDuration = seconds(7);
 
 /// Gives each record the delay of its wake-up, which only empty nodes have.
 pub fn with_start_delays<'a>(

@@ -321,7 +321,7 @@ pub struct EmptyRules {
     pub after: Period,
     /// Younger nodes stay.
     pub min_age: Period,
-    /// How many start on their way out in one sweep, up to 100. Empty nodes do not use the budget.
+    /// How many start on their way out in one sweep, up to 512. Empty nodes do not use the budget.
     #[schemars(range(min = 1, max = 1_000_000))]
     pub max_per_sweep: u32,
 }

@@ -50,20 +50,6 @@ impl SurgeBackups {
         serde_json::to_string(self).ok().filter(|_| !self.0.is_empty())
     }
 
-    /// Returns a stand-in for each Retirement that has a surge, with only that surge and its termination.
-    pub fn as_records(&self) -> Vec<Record> {
-        let stand_in = |(instance, backup): (&InstanceId, &SurgeBackup)| {
-            let (mut record, surge) =
-                (Record::blank(instance.clone()), Surge::from(backup.capacity.clone()?));
-            let status = &mut record.status;
-            status.start_unadmitted(surge.changed_at);
-            (status.group, status.termination) = (Some(surge.group.clone()), backup.termination.clone());
-            status.surge = Some(surge);
-            Some(record)
-        };
-        self.0.iter().filter_map(stand_in).collect()
-    }
-
     /// Whether an earlier Retirement of this name has yet to be restored into this one.
     pub fn awaits_restoring(&self, record: &Record) -> bool {
         let is_of_another = |surge: &SurgeBackup| surge.record_created_at != record.created_at;

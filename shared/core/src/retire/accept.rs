@@ -153,7 +153,8 @@ fn went_down_empty(planner: &Planner<'_>) -> Flow<bool> {
         _ if !is_news || planner.seen.storage.is_err() => false,
         Ok(Some(node)) if !node.deleting => {
             let pods = caught(
-                planner.ask_within(planner.briefly(Api::Cluster), ListPodsOn { node: node.name.clone() }),
+                planner
+                    .ask_within(planner.briefly(Api::Cluster), ListPodsOn { nodes: vec![node.name.clone()] }),
             )?;
             pods.is_ok_and(|pods| {
                 !pods.iter().any(|pod| pod.must_leave() || pod.was_shut_down_since(planner.now))

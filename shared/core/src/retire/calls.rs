@@ -32,6 +32,11 @@ pub enum Call {
         size: Resize,
     },
     Terminate(Departure),
+    /// Terminates this instance and `others`, and lowers the group by as many.
+    TerminateBatch {
+        group: String,
+        others: Vec<InstanceId>,
+    },
     Reboot,
     AddReplica {
         deployment: Deployment,
@@ -56,7 +61,9 @@ impl Call {
             | Self::Launch { .. }
             | Self::ScaleDown { .. }
             | Self::LowerMaxSize { .. } => Store::Required,
-            Self::Terminate(_) | Self::Reboot | Self::AddReplica { .. } => Store::Always,
+            Self::Terminate(_) | Self::TerminateBatch { .. } | Self::Reboot | Self::AddReplica { .. } => {
+                Store::Always
+            }
         }
     }
 

@@ -12,7 +12,10 @@ use crate::{
     CauseKind, InstanceId,
     aws::{Group, Launch, Members, notice::Destination},
     error::Api,
-    record::{Cause, EntryKind, LaunchFallback, MaxSizeRaise, SHOWS_WITHIN, Surge, SurgeState},
+    record::{
+        Cause, EntryKind, LaunchFallback, MaxSizeRaise, SHOWS_WITHIN, Surge, SurgeState,
+        blocker::{Blocker, Reason},
+    },
     seconds,
 };
 
@@ -23,18 +26,22 @@ pub(super) fn take_effects(planner: &mut Planner<'_>) {
     if let Some((heartbeat, answer)) = planner.seen.just_answered::<SendHeartbeat>() {
         hooks::record_heartbeat(planner, &heartbeat.hook.name, heartbeat.at, answer.copied());
     }
-    if let Some((WriteOnce { call }, sent)) = planner.seen.just_answered() {
-        match sent {
-            Ok(Sent::Applied) => confirm(planner, call, true),
-            Ok(Sent::Answered(Launch::Started(id))) => planner.change_surge(|surge| {
-                surge.zonal_launch.iter_mut().for_each(|launch| launch.instance = Some(id.clone()));
-            }),
-            Ok(Sent::TooLate) => confirm(planner, call, false),
-            Ok(Sent::Answered(Launch::Failed(_)) | Sent::Outdated | Sent::NotSent(_) | Sent::Rejected(_)) => {
-                take_back(planner, call)
-            }
-            Ok(Sent::Unknown(_)) | Err(_) => {}
+    if let Some((WriteOnce { call }, Ok(sent))) = planner.seen.just_answered() {
+        take_effect(planner, call, sent);
+    }
+}
+
+pub(super) fn take_effect(planner: &mut Planner<'_>, call: &Call, sent: &Sent) {
+    match sent {
+        Sent::Applied => confirm(planner, call, true),
+        Sent::Answered(Launch::Started(id)) => planner.change_surge(|surge| {
+            surge.zonal_launch.iter_mut().for_each(|launch| launch.instance = Some(id.clone()));
+        }),
+        Sent::TooLate => confirm(planner, call, false),
+        Sent::Answered(Launch::Failed(_)) | Sent::Outdated | Sent::NotSent(_) | Sent::Rejected(_) => {
+            take_back(planner, call)
         }
+        Sent::Unknown(_) => {}
     }
 }
 
@@ -50,9 +57,10 @@ fn confirm(planner: &mut Planner<'_>, call: &Call, was_in_time: bool) {
                 format!("lowered group {}'s maximum to {} again", group.name, group.max - 1),
             );
         }
-        Call::Terminate(_) => {
+        Call::Terminate(_) | Call::TerminateBatch { .. } => {
             // Reads may lag from now on, however long the call took.
             status.termination.iter_mut().for_each(|call| call.at = now);
+            status.set_blockers(vec![Blocker::new(Reason::InstanceLeaving)], now);
             confirm_termination(planner);
         }
         Call::Reboot => planner.note(EntryKind::Rebooted, "rebooted the instance"),
@@ -86,7 +94,7 @@ fn take_back(planner: &mut Planner<'_>, call: &Call) {
         Call::LowerMaxSize { .. } => {
             status.change_surge(now, |surge| surge.max_size.state = MaxSizeRaise::Raised)
         }
-        Call::Terminate(_) => status.termination = None,
+        Call::Terminate(_) | Call::TerminateBatch { .. } => status.termination = None,
         Call::Reboot => status.repair_step.iter_mut().for_each(|step| step.tried_at = None),
         // The Deployment's annotation and the hook's own state tell what became of these.
         Call::AddReplica { .. } | Call::CompleteHook { .. } => {}

@@ -154,7 +154,7 @@ impl<'a> Planner<'a> {
 
     /// Returns a consistent list of the node's pods, separate from the one that a drain watches.
     pub fn pods_on(&self, node: &Node) -> Flow<&'a Vec<Pod>> {
-        self.ask(ListPodsOn { node: node.name.clone() })
+        self.ask(ListPodsOn { nodes: vec![node.name.clone()] })
     }
 
     pub fn store(&self, store: Store) -> Flow {
@@ -237,12 +237,17 @@ impl<'a> Planner<'a> {
         Wait::Until(limit.map_or(due, |limit| limit.min(due)))
     }
 
-    /// Waits after throttling or a busy Lease. Empty nodes come by the hundred, and wait longer and apart: if all came
-    /// back soon, their reads would leave no calls for the one that has the Lease.
+    /// Waits after throttling or a busy Lease. Empty nodes come by the hundred, and wait as long again as they have
+    /// been under way: if all came back soon, their reads would leave no calls for the one that has the Lease.
     pub fn wait_for_turn(&mut self, blocker: Blocker, usual: SignedDuration) -> Wait {
-        let can_wait = self.status().is_unhurried() && self.status().open_hooks().next().is_none();
-        let spread = seconds(20 + i64::from(self.now.subsec_millisecond()) % 30);
-        self.block(blocker, if can_wait { spread } else { usual })
+        let status = self.status();
+        let since = status
+            .drain
+            .as_ref()
+            .map(|it| it.started_at)
+            .or(status.started_at())
+            .filter(|_| status.is_unhurried() && status.open_hooks().next().is_none());
+        self.block(blocker, since.map_or(usual, |at| self.now.duration_since(at).clamp(usual, seconds(45))))
     }
 
     /// Returns a pause that is short at first, and longer the longer the retirement has been blocked.

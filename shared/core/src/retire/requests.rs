@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     InstanceId, Labels,
-    aws::{Activity, Group, HookCall, HookState, Instance, InstanceStatus, LifecycleHook, Member, Members},
+    aws::{Activity, Group, HookCall, HookState, Instance, InstanceStatus, LifecycleHook, Members},
     drain::Round,
     error::Api,
     fleet::{summary::FleetSummary, traffic::TargetHealth},
@@ -111,7 +111,7 @@ requests! {
     ListNodePools -> Vec<NodePool>;
 
     /// Lists consistently, and not from the API server's cache.
-    ListPodsOn { node: String } -> Vec<Pod>;
+    ListPodsOn { nodes: Vec<String> } -> Vec<Pod>;
     ListCachedPodsOn { nodes: Vec<String> } -> Vec<Pod>;
     ListPodsIn { namespaces: BTreeSet<String> } -> Vec<Pod>;
     /// Lists the pods of these workloads on any node. Each workload comes with labels that all its pods have.
@@ -128,6 +128,8 @@ requests! {
     ListPinnedVolumes -> Arc<Vec<Volume>>;
 
     GetRecord { instance: InstanceId } -> Option<Record>;
+    /// Gets those of these records that can be read.
+    GetRecords { instances: Vec<InstanceId> } -> Vec<Record>;
     ListRecords -> Vec<Record>;
     ListRolls -> Arc<Vec<Roll>>;
     ListPauses -> Arc<Vec<Pause>>;
@@ -137,19 +139,20 @@ requests! {
     /// Reads the instance's state in the load balancers. The answer is empty if no recent reading covers it.
     ReadTargetHealth { in_a_hurry: bool } -> Option<TargetHealth>;
 
-    DescribeMember -> Option<Member>;
     DescribeGroup { name: String, members: Members, not_before: Option<Timestamp> } -> Option<Group>;
     DescribeHooks { group: String } -> Vec<LifecycleHook>;
     DescribeActivities { group: String } -> Vec<Activity>;
     DescribeInstances { ids: Vec<InstanceId> } -> Vec<Instance>;
     DescribeInstanceStatus -> Option<InstanceStatus>;
 
-    /// Takes the fleet Lease. Without `with_records`, the group's other records are as the Lease has them.
-    TakeLock { group: String, with_records: bool } -> Lock;
+    /// Takes the fleet Lease. With `only_at`, it tries once, at that time.
+    TakeLock { group: String, only_at: Option<Timestamp> } -> Lock;
     Unlock { store: bool, keep_lease: bool } -> ();
     StoreRecord { store: Store } -> ();
     /// Stores another instance's record, under the lock.
     StoreOtherRecord { record: Record } -> ();
+    /// Stores several such records, each given with its last stored timeline entry. Answers with those that were stored.
+    StoreBatch { records: Vec<(Record, u32)> } -> Vec<Record>;
     /// Writes the Events that warn, without waiting for the end of the reconcile.
     FlushWarnings -> ();
 

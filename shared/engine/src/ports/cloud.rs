@@ -76,6 +76,9 @@ pub trait Cloud: Send + Sync {
     /// Terminates the instance through Auto Scaling, which fires the terminate hooks.
     async fn terminate_member(&self, instance: &InstanceId, decrement: bool) -> Result<()>;
 
+    /// Terminates up to 100 members of one group, which shrinks by as many. A refusal means that none was terminated.
+    async fn terminate_members(&self, group: &str, instances: &[InstanceId]) -> Result<()>;
+
     /// Terminates the instance through EC2, and not through a group.
     async fn terminate_instance(&self, instance: &InstanceId) -> Result<()>;
 

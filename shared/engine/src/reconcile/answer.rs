@@ -2,7 +2,7 @@
 
 use std::slice::from_ref;
 
-use futures::{join, try_join};
+use futures::{future::join_all, join, try_join};
 use offramp_core::{
     aws::{Group, HookResult},
     fleet::summary::{FLEET_LEASE, FleetSummary},
@@ -56,8 +56,12 @@ impl Reconciler<'_> {
             }
             Request::ListNodePools(it) => it.answer(cluster.node_pools().await?),
 
-            Request::ListPodsOn(it) => it.answer(cluster.pods_on(&it.node).await?.items),
-            Request::ListCachedPodsOn(it) => it.answer(workloads::pods_on(engine, &it.nodes).await?),
+            Request::ListPodsOn(it) => {
+                it.answer(workloads::pods_on(&it.nodes, |node| cluster.pods_on(node)).await?)
+            }
+            Request::ListCachedPodsOn(it) => {
+                it.answer(workloads::pods_on(&it.nodes, |node| cluster.cached_pods_on(node)).await?)
+            }
             Request::ListPodsIn(it) => {
                 let mut pods = Vec::new();
                 for namespace in &it.namespaces {
@@ -82,6 +86,10 @@ impl Reconciler<'_> {
             Request::GetRecord(it) => {
                 it.answer(self.briefly(Api::Cluster, engine.record(&it.instance)).await?)
             }
+            Request::GetRecords(it) => {
+                let reads = it.instances.iter().map(|id| self.briefly(Api::Cluster, engine.record(id)));
+                it.answer(join_all(reads).await.into_iter().flatten().flatten().collect())
+            }
             Request::ListRecords(it) => it.answer(engine.records().await?),
             Request::ListRolls(it) => it.answer(reads.rolls().await?),
             Request::ListPauses(it) => it.answer(reads.pauses().await?),
@@ -95,7 +103,6 @@ impl Reconciler<'_> {
             }
             Request::ReadTargetHealth(it) => it.answer(engine.target_health(id, it.in_a_hurry).await?),
 
-            Request::DescribeMember(it) => it.answer(reads.member(id).await?),
             Request::DescribeGroup(it) => {
                 if let Some(at) = it.not_before {
                     engine.clock.sleep_until(at).await;
@@ -107,7 +114,7 @@ impl Reconciler<'_> {
             Request::DescribeInstances(it) => it.answer(cloud.instances(&it.ids).await?),
             Request::DescribeInstanceStatus(it) => it.answer(cloud.instance_statuses(Some(id)).await?.pop()),
 
-            Request::TakeLock(it) => it.answer(self.lock_group(&it.group, it.with_records).await?),
+            Request::TakeLock(it) => it.answer(self.lock_group(&it.group, it.only_at).await?),
             Request::Unlock(it) => it.answer(self.unlock(it.store, it.keep_lease).await?),
             Request::StoreRecord(it) => it.answer(self.store.store(it.store, &mut self.seen).await?),
             Request::StoreOtherRecord(it) => {
@@ -117,6 +124,7 @@ impl Reconciler<'_> {
                 lease.surges().note(&stored);
                 it.answer(lease.store_surges().await?)
             }
+            Request::StoreBatch(it) => it.answer(self.store_batch(&it.records).await),
             Request::FlushWarnings(it) => {
                 let warnings = self.store.events.extract_if(.., |event| event.warning).collect();
                 join!(engine.write_events(warnings, engine.now() + seconds(1)), self.store.ask_sweeper());

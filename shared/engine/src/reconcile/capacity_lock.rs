@@ -1,7 +1,8 @@
 //! Acquires and releases the fleet Lease for changes to a group's capacity.
 
-use jiff::SignedDuration;
+use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
+    record::Record,
     retire::{RESERVE, Store, requests::Lock},
     seconds,
 };
@@ -21,26 +22,34 @@ impl Reconciler<'_> {
         self.lock.as_ref().ok_or_else(not_held)
     }
 
-    pub(super) async fn lock_group(&mut self, group: &str, with_records: bool) -> Result<Lock> {
+    pub(super) async fn lock_group(&mut self, group: &str, only_at: Option<Timestamp>) -> Result<Lock> {
         let (engine, latest_start) = (self.engine, self.seen.until - RESERVE - TIME_FOR_A_WRITE);
         if engine.now() > latest_start {
             self.seen.until = self.seen.until.min(engine.now() + RESERVE + seconds(5));
             return Ok(Lock::NoTime);
         }
-        let patience = latest_start.min(engine.now() + PATIENCE);
-        let taken = match with_records {
-            true => engine.lease_and_records(patience, Urgency::Reconcile).await?,
-            false => engine.take_fleet_lease(patience, Urgency::Reconcile).await?.map(|lease| {
-                let others = lease.surges().as_records();
-                (lease, others)
-            }),
-        };
+        if let Some(at) = only_at {
+            engine.clock.sleep_until(at).await;
+        }
+        let patience = only_at.unwrap_or(latest_start.min(engine.now() + PATIENCE));
+        let taken = engine.lease_and_records(patience, Urgency::Reconcile).await?;
         let Some((lease, mut others)) = taken else { return Ok(Lock::Busy) };
         others.retain(|other| {
             other.instance != self.store.record.instance && other.status.group() == Some(group)
         });
         self.lock = Some(lease);
         Ok(Lock::Held(others))
+    }
+
+    pub(super) async fn store_batch(&self, records: &[(Record, u32)]) -> Vec<Record> {
+        let (engine, dialect) = (self.engine, self.seen.dialect());
+        let store = |(record, last_entry): (Record, u32)| async move {
+            let stored = engine.store_record(record).await?;
+            let span = tracing::error_span!("reconcile", instance = %stored.instance);
+            span.in_scope(|| engine.report(&stored, last_entry, None, dialect));
+            Ok(stored)
+        };
+        engine.write_each(records.to_vec(), self.seen.until, store).await.into_iter().flatten().collect()
     }
 
     pub(super) async fn unlock(&mut self, store: bool, keep_lease: bool) -> Result<()> {

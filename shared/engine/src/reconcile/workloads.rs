@@ -8,7 +8,7 @@ use offramp_core::{
     kubernetes::{Node, OwnerSpec, Pod, Requirement, WorkloadRef},
 };
 
-use crate::{Engine, Result};
+use crate::{Engine, Listing, Result};
 
 const LISTS_AT_ONCE: usize = 6;
 const NODES_AT_ONCE: usize = 16;
@@ -35,9 +35,11 @@ pub(crate) async fn pods(engine: &Engine, workloads: &BTreeMap<WorkloadRef, Labe
     stream::iter(lists).buffered(LISTS_AT_ONCE).try_concat().await
 }
 
-pub(super) async fn pods_on(engine: &Engine, nodes: &[String]) -> Result<Vec<Pod>> {
-    let lists: Vec<_> =
-        nodes.iter().map(|node| engine.cluster.cached_pods_on(node).map_ok(|list| list.items)).collect();
+pub(super) async fn pods_on<'a, F>(nodes: &'a [String], list: impl Fn(&'a str) -> F) -> Result<Vec<Pod>>
+where
+    F: Future<Output = Result<Listing<Pod>>>,
+{
+    let lists: Vec<_> = nodes.iter().map(|node| list(node).map_ok(|list| list.items)).collect();
     stream::iter(lists).buffered(LISTS_AT_ONCE).try_concat().await
 }
 

@@ -68,6 +68,12 @@ impl Reconciler<'_> {
             Call::Terminate(Departure::Member { decrement }) => {
                 cloud.terminate_member(id, *decrement).await?
             }
+            Call::TerminateBatch { others, .. } if others.is_empty() => {
+                cloud.terminate_member(id, true).await?
+            }
+            Call::TerminateBatch { group, others } => {
+                cloud.terminate_members(group, &[std::slice::from_ref(id), others].concat()).await?
+            }
             Call::Terminate(Departure::Instance) => cloud.terminate_instance(id).await?,
             Call::Terminate(Departure::DeleteNode) => {
                 if let Some(node) = self.seen.node()? {

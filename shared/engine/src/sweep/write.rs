@@ -128,7 +128,7 @@ impl<'a> Writer<'a> {
 
 impl Engine {
     /// Writes the items in parallel, and starts no write after `until`.
-    async fn write_each<I, T, F>(
+    pub(crate) async fn write_each<I, T, F>(
         &self,
         items: Vec<I>,
         until: Timestamp,

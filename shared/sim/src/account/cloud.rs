@@ -160,6 +160,13 @@ impl Cloud for Account {
         Ok(self.called("terminate_member").edit(|account| account.terminate_member(instance, decrement))?)
     }
 
+    async fn terminate_members(&self, group: &str, instances: &[InstanceId]) -> Result<()> {
+        self.called("terminate_members").edit(|account| {
+            account.validate_terminations(group, instances)?;
+            Ok(instances.iter().try_for_each(|instance| account.terminate_member(instance, true))?)
+        })
+    }
+
     async fn terminate_instance(&self, instance: &InstanceId) -> Result<()> {
         Ok(self.called("terminate_instance").edit(|account| account.terminate_instance(instance))?)
     }

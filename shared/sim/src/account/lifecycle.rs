@@ -107,6 +107,22 @@ impl AccountState {
         Ok(())
     }
 
+    /// What AWS checks of a batch with a decrement, before it terminates any.
+    pub fn validate_terminations(&self, group: &str, ids: &[InstanceId]) -> Result<(), AwsError> {
+        let is_member = |id| {
+            let membership = self.machines.get(id).and_then(|machine| machine.membership.as_ref());
+            membership.is_some_and(|it| it.group == group && !it.stage.word().starts_with("Warmed"))
+        };
+        let room = self.groups.get(group).map_or(0, |it| it.group.desired.saturating_sub(it.group.min));
+        if !(1..=100).contains(&ids.len()) || !ids.iter().all(is_member) {
+            Err(AwsError::validation(format!("The instances are not 1 to 100 members of {group}")))
+        } else if ids.len() > room as usize {
+            Err(AwsError::validation("Terminating them will violate the group's min size constraint."))
+        } else {
+            Ok(())
+        }
+    }
+
     /// Makes a member wait in a hook under a given token, as the event in hand says it does. Nothing is emitted.
     pub fn hold(
         &mut self,

@@ -234,6 +234,13 @@ fn change(state: &mut AccountState, action: &str, form: &Form) -> Result<(), Ref
             state.resize(form.need(GROUP)?, size)?;
             set_version(&mut named_mut(state, form.need(GROUP)?)?.group, form)?;
         }
+        "TerminateInstanceInAutoScalingGroup" if form.get("InstanceId").is_none() => {
+            let decrement = form.need("ShouldDecrementDesiredCapacity")? == "true";
+            let named = (1..).map_while(|place| form.get(&format!("InstanceIds.member.{place}")));
+            let ids = named.map(instance_id).collect::<Result<Vec<_>, _>>()?;
+            state.validate_terminations(form.need(GROUP)?, &ids)?;
+            ids.iter().try_for_each(|id| state.terminate_member(id, decrement))?;
+        }
         "TerminateInstanceInAutoScalingGroup" => {
             let decrement = form.need("ShouldDecrementDesiredCapacity")? == "true";
             state.terminate_member(&instance_id(form.need("InstanceId")?)?, decrement)?;

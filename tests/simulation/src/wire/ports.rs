@@ -378,6 +378,22 @@ impl Cloud for Wire {
         .await
     }
 
+    /// It meets the faults of a single termination, and the referee judges each instance as it goes.
+    async fn terminate_members(&self, group: &str, instances: &[InstanceId]) -> Result<()> {
+        let request = Request { is_write: true, ..about("terminate_member", instances) };
+        let exchange = &self.exchange;
+        let call = |_| async move {
+            exchange.account.read(|account| account.validate_terminations(group, instances))?;
+            for instance in instances {
+                self.show(Write::TerminateMember(instance, true));
+                exchange.account.terminate_member(instance, true).await?;
+            }
+            exchange.remember();
+            Ok(())
+        };
+        self.pass(request, call).await
+    }
+
     async fn terminate_instance(&self, instance: &InstanceId) -> Result<()> {
         self.write(Write::TerminateInstance(instance), || self.exchange.account.terminate_instance(instance))
             .await

@@ -138,7 +138,7 @@ async fn hundreds_go_within_minutes_under_throttling_and_share_their_turns() {
     let mut scene = emptying(workers(300).limited(0, 300));
     scene.run_for(minutes(10)).await;
     scene.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Busy)).calls(&["terminate_member"]).chance(0.2));
-    scene.run_for(minutes(8)).await;
+    scene.run_for(minutes(6)).await;
     assert_eq!(scene.size(), (0, 300));
     let lists = scene.calls("retirements").len();
     assert!(lists < 200, "the records were listed {lists} times");
@@ -170,12 +170,12 @@ async fn a_minimum_that_was_raised_meanwhile_stops_a_shared_turn() {
 
 #[tokio::test(start_paused = true)]
 async fn a_termination_whose_answer_is_lost_costs_no_second_decrement() {
-    let mut scene = emptying(workers(8).limited(0, 8));
+    let mut scene = emptying(workers(6).limited(0, 6));
     scene.put(web(1));
     scene.inject(Rule::new(InjectedFault::LostReply).calls(&["terminate_member"]).times(1));
     scene.run_for(minutes(15)).await;
     let calls = scene.calls("terminate_member");
-    assert_eq!((calls.len(), scene.size(), scene.is_up(&scene.first)), (7, (1, 8), true));
+    assert_eq!((calls.len(), scene.size(), scene.is_up(&scene.first)), (1, (1, 6), true));
     scene.finish().await;
 }
 
@@ -193,13 +193,53 @@ async fn switching_removal_off_saves_the_nodes_that_are_already_admitted() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn many_empty_nodes_go_at_the_pace_that_auto_scaling_allows() {
+async fn the_nodes_that_are_ready_together_go_in_one_call() {
     let mut scene = emptying(workers(64).limited(0, 64));
     scene.finish().await;
-    let times: Vec<_> = scene.calls("terminate_member").iter().map(|call| call.at).collect();
-    assert_eq!(times.len(), 64);
-    assert!(times.windows(21).all(|some| some[20] >= some[0] + seconds(1)), "{times:?}");
-    assert!(scene.ids.iter().all(|id| scene.status_of(id).outcome == Some(Outcome::Drained)));
+    let calls = scene.calls("terminate_member").len();
+    assert!(calls < 8 && scene.size().0 == 0, "{calls} calls");
+    for status in scene.ids.iter().map(|id| scene.status_of(id)) {
+        let told = status.timeline.iter().filter(|entry| entry.kind == EntryKind::Terminating).count();
+        assert_eq!((status.outcome, told), (Some(Outcome::Drained), 1));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_that_gets_a_pod_a_mark_or_a_cancel_stays_out_of_its_groups_call() {
+    let mut scene = emptying(workers(5).limited(0, 5));
+    let ids = scene.ids.clone();
+    scene.run_until(minutes(20), |world| world.node(&ids[0]).unwrap().unschedulable).await;
+    // The nodes say that they wait a moment before one of them takes the Lease.
+    scene
+        .run_to(&ids[4], minutes(1), |status| {
+            status.blockers.iter().any(|it| it.reason == Reason::CapacityBusy)
+        })
+        .await;
+    scene.add_workload(web(1), &[&ids[3]]);
+    scene.annotate(&ids[2], "offramp/do-not-disrupt");
+    scene.cancel(&ids[4]);
+    scene.run_for(minutes(3)).await;
+    assert_eq!(Vec::from_iter(ids.iter().filter(|id| scene.is_up(id))), [&ids[2], &ids[3], &ids[4]]);
+    assert!(ids[3..].iter().all(|id| scene.is_unchanged(id)));
+    scene.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn slow_lists_of_pods_make_smaller_calls_and_every_node_still_goes() {
+    let mut scene = emptying(workers(60).limited(0, 60));
+    scene.inject(Rule::new(InjectedFault::Slow(seconds(3))).calls(&["pods_on"]));
+    scene.run_for(minutes(15)).await;
+    assert_eq!(scene.size().0, 0);
+    scene.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_a_refused_call_its_sender_goes_alone_and_the_others_follow() {
+    let mut scene = emptying(workers(5).limited(0, 5));
+    scene.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Refused)).calls(&["terminate_member"]).times(1));
+    scene.run_for(minutes(13)).await;
+    assert_eq!((scene.calls("terminate_member").len(), scene.size().0), (3, 0));
+    scene.finish().await;
 }
 
 #[tokio::test(start_paused = true)]

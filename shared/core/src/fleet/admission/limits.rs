@@ -12,8 +12,8 @@ use crate::{
     },
 };
 
-/// The most empty nodes that one sweep starts. It is a minute of starts at the pace of Auto Scaling's rate limit.
-const MOST_EMPTIED_A_SWEEP: u32 = 100;
+/// The most empty nodes that one sweep starts. At Auto Scaling's rate limit, the last starts before it is overdue.
+const MOST_EMPTIED_A_SWEEP: u32 = 512;
 
 impl Admission<'_> {
     /// Returns the blocker of a circuit breaker. In a mass failure, only a manual request retires an unhealthy node.

@@ -108,17 +108,9 @@ impl Lock {
 
 /// Takes the lock and reads the group's other records. The lock is released when the stage ends.
 pub(super) fn lock<'a>(planner: &mut Planner<'a>, group: &str) -> Flow<CapacityLock<'a>> {
-    take_lock(planner, group, true)
-}
-
-pub(super) fn take_lock<'a>(
-    planner: &mut Planner<'a>,
-    group: &str,
-    with_records: bool,
-) -> Flow<CapacityLock<'a>> {
-    match planner.ask(TakeLock { group: group.to_owned(), with_records })? {
+    match planner.ask(TakeLock { group: group.to_owned(), only_at: None })? {
         Lock::NoTime => Wait::Again.end(),
-        Lock::Busy => planner.wait_for_turn(Blocker::new(Reason::CapacityBusy), seconds(4)).end(),
+        Lock::Busy => planner.block(Blocker::new(Reason::CapacityBusy), seconds(4)).end(),
         lock if lock.is_held_up() => wait_for_others_write(planner),
         Lock::Held(others) => Ok(CapacityLock { others }),
     }

@@ -1,19 +1,15 @@
-//! Removing an empty node: cordon it, look again, and shrink its group by it.
+//! Removing an empty node: cordon it, and look again that it is empty.
 
 use jiff::SignedDuration;
 
-use super::{capacity_lock, preflight};
+use super::preflight;
 use crate::{
     kubernetes::{Pod, annotations},
     record::{
         Outcome,
         blocker::{Blocker, Reason, Step},
     },
-    retire::{
-        cursor::Wait,
-        planner::{Flow, Planner},
-        requests::DescribeMember,
-    },
+    retire::planner::{Flow, Planner},
     seconds,
 };
 
@@ -51,20 +47,4 @@ pub(super) fn back_out_if_occupied(planner: &mut Planner<'_>) -> Flow {
         return planner.withdraw(Outcome::Cancelled, "a pod arrived");
     }
     Ok(())
-}
-
-/// Is done if the group may shrink by this node now.
-pub(super) fn claim_room_for_empty_node(planner: &mut Planner<'_>, group: &str) -> Flow {
-    // Auto Scaling itself refuses to go below the minimum, so a reading that is a moment old will do.
-    if planner.seen.group().is_none_or(|group| group.desired <= group.min) {
-        return planner.withdraw(Outcome::Cancelled, "the group is at its minimum size");
-    }
-    // A decrement sets no number, so it need not count the other retirements.
-    capacity_lock::take_lock(planner, group, false)?;
-    // A second decrement for an instance that someone else has just terminated would cost another node.
-    let member = planner.ask(DescribeMember)?;
-    if !member.as_ref().is_some_and(|member| member.group == group && member.lifecycle.in_service()) {
-        return Wait::Until(planner.now + seconds(2)).end();
-    }
-    back_out_if_occupied(planner)
 }

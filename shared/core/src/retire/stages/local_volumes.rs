@@ -43,7 +43,7 @@ fn local_claims(
     };
     let may_be_here = |volume: &Volume| volume.follows_its_pod() || volume.is_pinned_to(&host);
     if let Some(node) = node.filter(|_| is_of_all && volumes.iter().any(may_be_here)) {
-        let pods = planner.ask_within(limit, ListPodsOn { node: node.name.clone() })?;
+        let pods = planner.ask_within(limit, ListPodsOn { nodes: vec![node.name.clone()] })?;
         host.claims.extend(pods.iter().flat_map(claims_of));
         ephemeral.extend(pods.iter().flat_map(Pod::ephemeral_claim_names));
     }

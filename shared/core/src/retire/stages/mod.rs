@@ -2,6 +2,7 @@
 
 mod agents;
 mod assignments;
+mod batch;
 pub(super) mod blockers;
 pub(super) mod capacity_lock;
 pub(super) mod cleanup;

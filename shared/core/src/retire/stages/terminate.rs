@@ -1,15 +1,12 @@
 //! Ends a drained instance, in the way that suits its owner.
 
-use super::{capacity_lock, empty, local_volumes, release_surge};
+use super::{batch, capacity_lock, empty, local_volumes, release_surge};
 use crate::{
     CauseKind,
     aws::{Lifecycle, Members},
     error::ApiError,
     pool::Departure,
-    record::{
-        Outcome, Surge, Termination,
-        blocker::{Blocker, Reason},
-    },
+    record::{Outcome, Surge, Termination, blocker::Blocker},
     retire::{
         calls::{Call, Sent, Store},
         cursor::Wait,
@@ -50,8 +47,12 @@ pub(super) fn terminate_if_replaced(planner: &mut Planner<'_>, terms: Terms) -> 
 }
 
 pub(super) fn terminate(planner: &mut Planner<'_>, terms: Terms) -> Flow {
-    if let Some((_, sent)) = planner.writes().next() {
-        return after_termination(planner, sent);
+    match planner.writes().next() {
+        Some((call @ Call::TerminateBatch { group, .. }, sent)) => {
+            return batch::after_batch(planner, call, group, sent);
+        }
+        Some((_, sent)) => return after_termination(planner, sent),
+        None => {}
     }
     let (seen, status) = (planner.seen, planner.status());
     let (has_surge, is_empty) = (status.has_usable_surge(), terms.moves == Moves::NoPod);
@@ -70,7 +71,7 @@ pub(super) fn terminate(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     let member = seen.account().member.as_ref().map_err(Clone::clone)?;
     if is_empty {
         match member {
-            Some(member) if !has_surge => empty::claim_room_for_empty_node(planner, &member.group)?,
+            Some(member) if !has_surge => return batch::terminate_batch(planner, &member.group),
             _ => empty::back_out_if_occupied(planner)?,
         }
     }
@@ -97,7 +98,7 @@ pub(super) fn terminate(planner: &mut Planner<'_>, terms: Terms) -> Flow {
             return Wait::Again.end();
         }
     }
-    match departure(planner.seen, has_surge || is_empty)? {
+    match departure(planner.seen, has_surge)? {
         Some(departure) => send_termination(planner, departure),
         None if seen.node()?.is_none() => {
             planner.give_up("the instance has no node and is in no group, so it is left running")
@@ -115,10 +116,9 @@ fn send_termination(planner: &mut Planner<'_>, departure: Departure) -> Flow {
     planner.write_once(Call::Terminate(departure), |status| status.termination = Some(intent))?.check()
 }
 
-fn after_termination(planner: &mut Planner<'_>, sent: &Sent) -> Flow {
+pub(super) fn after_termination(planner: &mut Planner<'_>, sent: &Sent) -> Flow {
     sent.check()?;
     let sent_at = planner.status().terminating_at.unwrap_or(planner.now);
-    planner.record.status.set_blockers(vec![Blocker::new(Reason::InstanceLeaving)], planner.now);
     // The lock is held, so `MaxSize` is lowered at once.
     let surge = planner.status().surge.as_ref().filter(|_| planner.holds_lock());
     if let Some(name) = &surge.map(|surge| surge.group.clone()) {

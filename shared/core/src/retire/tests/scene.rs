@@ -216,7 +216,6 @@ impl Scene {
             Request::FindLivelierNode(it) => it.answer(false),
             Request::ReadTargetHealth(it) => it.answer(Some(TargetHealth::default())),
             Request::DescribeHooks(it) => it.answer(Vec::new()),
-            Request::DescribeMember(it) => it.answer(self.member()),
             Request::DescribeGroup(it) => {
                 it.answer(self.stale_group.clone().filter(|_| it.not_before.is_none()).or(self.group.clone()))
             }
