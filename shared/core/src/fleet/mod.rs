@@ -42,7 +42,7 @@ pub use news::{fleet_news, roll_news};
 pub use preview::{Preview, Prospect};
 pub use roll_start::RollStart;
 use roll_watch::new_machines;
-pub use roll_watch::{NewNodePods, is_in_doubt, nodes_to_watch};
+pub use roll_watch::{NewNodePods, drop_earlier_pods, is_in_doubt, nodes_to_watch};
 pub use tidy::with_pods_left_detached;
 
 use crate::{

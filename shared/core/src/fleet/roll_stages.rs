@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Fleet, Machine, Records, new_machines, roll_watch::Trial};
+use super::{Fleet, Machine, Records, roll_watch::Trial};
 use crate::{
     CauseKind,
     pool::Pool,
@@ -29,8 +29,13 @@ impl<'a> Fleet<'a> {
     }
 
     /// Advances the roll through its stages. Returns why it must halt, if it must.
-    pub(super) fn step_stages(&self, roll: &mut Roll, records: &Records) -> Option<String> {
-        let trial = self.trial(roll, records);
+    pub(super) fn step_stages(
+        &self,
+        roll: &mut Roll,
+        new: &[&Machine<'_>],
+        records: &Records,
+    ) -> Option<String> {
+        let trial = self.trial(roll, new, records);
         let statuses = Vec::from_iter(roll.status.instances.iter().filter_map(|it| records.status(&it.id)));
         let is_its = |status: &&Status| status.admitting_roll().is_some_and(|cause| cause.key == roll.name);
         let its = Vec::from_iter(statuses.iter().copied().filter(is_its));
@@ -42,7 +47,7 @@ impl<'a> Fleet<'a> {
         trial.note_moved_workloads(roll, statuses.iter().flat_map(|status| &status.recovery.workloads));
         if let Some(why) = trial.failure(roll).filter(|_| roll.status.has_moved_pods) {
             let stage = roll.stage().map(|(number, _)| format!("in stage {number}, ")).unwrap_or_default();
-            roll.status.failed_image = self.failure_of_target(roll, &trial);
+            roll.status.failed_image = self.failure_of_target(roll, &trial, &why);
             return Some(printable(&clip(&format!("{stage}{why}"), 1_000)));
         }
         // Without the templates and the pods, nothing shows whether there is a canary.
@@ -51,12 +56,20 @@ impl<'a> Fleet<'a> {
             return None;
         };
         let has_moved_pods = roll.status.has_moved_pods;
+        // Nodes from before the roll do not show that a launch still works, so one that is on its way is waited for.
+        let awaits_node = has_moved_pods
+            && !live.iter().any(|machine| roll.existed_at(machine.instance.launched_at))
+            && self.awaits_node(roll, new, &trial, records);
+        // The records are read last, so they may tell of pods that have moved since the new nodes were read.
+        let mut settled_at = its.iter().filter_map(|status| status.recovery.settled_at);
+        let is_behind = trial.read.is_some_and(|read| settled_at.any(|at| read.at < at && at <= self.now));
         let canary = if has_moved_pods
             && !live.is_empty()
+            && !awaits_node
             && (!is_busy || roll.status.canary == Some(Canary::Ready))
         {
             Canary::Ready
-        } else if is_busy || (has_moved_pods && self.awaits_node(roll, &trial, records)) {
+        } else if is_busy || awaits_node || is_behind {
             Canary::UnderWay
         } else {
             Canary::Wanted
@@ -82,23 +95,25 @@ impl<'a> Fleet<'a> {
     }
 
     /// Returns the failure if the present target's own nodes show it, and not only those of one in between.
-    fn failure_of_target(&self, roll: &Roll, trial: &Trial<'a>) -> Option<FailedImage> {
-        let templates = self.readings.launch_templates.get(&roll.spec.group);
-        let is_of_target = |machine: &&Machine<'_>| {
-            roll.status.changed_target.is_none() || templates.is_some_and(|it| machine.drift(it).is_none())
+    fn failure_of_target(&self, roll: &Roll, trial: &Trial<'_>, why: &str) -> Option<FailedImage> {
+        let why = if roll.status.changed_target.is_none() {
+            why.to_owned()
+        } else {
+            let templates = self.readings.launch_templates.get(&roll.spec.group);
+            let is_of_target =
+                |machine: &&Machine<'_>| templates.is_some_and(|it| machine.drift(it).is_none());
+            Trial { new: trial.new.iter().copied().filter(is_of_target).collect(), ..*trial }.failure(roll)?
         };
-        let new = trial.new.iter().copied().filter(is_of_target).collect();
-        let why = printable(&clip(&Trial { new, ..*trial }.failure(roll)?, 300));
         Some(FailedImage {
             at: self.now,
-            why,
+            why: printable(&clip(&why, 300)),
             replacement: None,
             launch: Some(roll.present_target().clone()),
         })
     }
 
-    fn trial(&'a self, roll: &Roll, records: &Records) -> Trial<'a> {
-        let mut new = new_machines(roll, &roll.status.instances, self.machines);
+    fn trial(&'a self, roll: &Roll, new: &[&'a Machine<'a>], records: &Records) -> Trial<'a> {
+        let mut new = new.to_vec();
         // A node that AWS takes away, or that is being given back, says nothing about its image.
         new.retain(|machine| {
             let status = records.status(&machine.instance.id).filter(|status| !status.is_finished());
@@ -122,7 +137,7 @@ impl<'a> Fleet<'a> {
     }
 
     /// Whether the group has a launch to make, now or after an interruption, or a new instance has yet to join.
-    fn awaits_node(&self, roll: &Roll, trial: &Trial<'_>, records: &Records) -> bool {
+    fn awaits_node(&self, roll: &Roll, new: &[&Machine<'_>], trial: &Trial<'_>, records: &Records) -> bool {
         let is_launching = self.inventory.groups.get(&roll.spec.group).is_some_and(|group| {
             // A group takes a while to notice that a member is off.
             let is_up = |id| self.inventory.instances.get(id).is_none_or(|it| it.state.is_up());
@@ -134,7 +149,7 @@ impl<'a> Fleet<'a> {
             records.status(&machine.instance.id).is_some_and(|it| it.is_active() && it.is_involuntary())
         };
         is_launching
-            || new_machines(roll, &roll.status.instances, self.machines).into_iter().any(is_interrupted)
+            || new.iter().copied().any(is_interrupted)
             || trial.new.iter().any(|machine| !machine.is_ready() && trial.is_booting(machine))
     }
 
@@ -196,9 +211,15 @@ impl<'a> Fleet<'a> {
     }
 
     /// Returns the promotion of a roll that succeeds now, or why it has none.
-    pub(super) fn promotion(&self, roll: &Roll, records: &Records) -> Option<Result<Promotion, String>> {
+    pub(super) fn promotion(
+        &self,
+        roll: &Roll,
+        new: &[&Machine<'_>],
+        records: &Records,
+    ) -> Option<Result<Promotion, String>> {
         let parameter = roll.spec.promote_to.clone()?;
-        let live = self.live_nodes(roll, &self.trial(roll, records)).unwrap_or_default();
+        let mut live = self.live_nodes(roll, &self.trial(roll, new, records)).unwrap_or_default();
+        live.retain(|machine| roll.existed_at(machine.instance.launched_at));
         let images = BTreeSet::from_iter(live.iter().filter_map(|machine| machine.instance.image.clone()));
         let why = match Vec::from_iter(images).as_slice() {
             _ if roll.status.changed_target.is_some() => "the group has changed",

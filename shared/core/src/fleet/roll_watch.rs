@@ -13,7 +13,7 @@ use crate::{
     minutes,
     policy::signal::GateState,
     record::EvictedWorkload,
-    roll::{Roll, RollInstance},
+    roll::Roll,
     seconds,
 };
 
@@ -28,24 +28,24 @@ const PROBE_PATIENCE: SignedDuration = seconds(30);
 /// What one sweep has read of a roll's new nodes.
 #[derive(Debug, Default)]
 pub struct NewNodePods {
+    /// When the reading began.
+    pub at: Timestamp,
     /// The names of the nodes that were read.
     pub nodes: BTreeSet<String>,
+    /// Their pods, without those from before the roll.
     pub pods: Vec<Pod>,
     /// The pods, on any node, of the workloads that have a pod in doubt.
     pub siblings: Vec<Pod>,
 }
 
-/// Returns the group's instances in service that have started since the roll did, and that it is not to replace.
-pub fn new_machines<'a, 'b>(
-    roll: &Roll,
-    old: &[RollInstance],
-    machines: &'a Machines<'b>,
-) -> Vec<&'a Machine<'b>> {
-    let old: BTreeSet<_> = old.iter().map(|instance| &instance.id).collect();
+/// Returns the group's instances in service that the roll is not to replace. One from before the roll takes moved pods
+/// like any other, but counts only while it is Ready, since its own failure is not the roll's doing.
+pub fn new_machines<'a, 'b>(roll: &Roll, machines: &'a Machines<'b>) -> Vec<&'a Machine<'b>> {
+    let old: BTreeSet<_> = roll.status.instances.iter().map(|instance| &instance.id).collect();
     let is_new = |machine: &&Machine<'_>| {
         machine.member.is_some_and(|member| member.group == roll.spec.group)
             && machine.in_service()
-            && Some(machine.instance.launched_at) > roll.status.started_at
+            && (roll.existed_at(machine.instance.launched_at) || machine.is_ready())
             && !old.contains(&machine.instance.id)
     };
     machines.values().filter(is_new).collect()
@@ -56,9 +56,7 @@ pub fn new_machines<'a, 'b>(
 pub fn nodes_to_watch(roll: &Roll, machines: &Machines<'_>, now: Timestamp) -> BTreeSet<String> {
     let soak = roll.status.soak.as_ref().filter(|soak| now >= soak.until);
     let due = soak.into_iter().flat_map(|soak| soak.unchecked()).filter_map(|id| machines.get(id)?.node);
-    let mut new = Vec::from_iter(
-        new_machines(roll, &roll.status.instances, machines).into_iter().filter_map(|it| it.node),
-    );
+    let mut new = Vec::from_iter(new_machines(roll, machines).into_iter().filter_map(|it| it.node));
     let first = (now.as_second() / 60).unsigned_abs() as usize * NODES_A_SWEEP % new.len().max(1);
     new.rotate_left(first);
     let mut names = BTreeSet::new();
@@ -66,6 +64,16 @@ pub fn nodes_to_watch(roll: &Roll, machines: &Machines<'_>, now: Timestamp) -> B
         names.extend((names.len() < NODES_A_SWEEP).then(|| node.name.clone()));
     }
     names
+}
+
+/// Drops the pods that a node had before the roll, since those say nothing about it.
+pub fn drop_earlier_pods(pods: &mut Vec<Pod>, roll: &Roll, machines: &Machines<'_>) {
+    let launched = machines.values().filter(|machine| roll.existed_at(machine.instance.launched_at));
+    let launched = BTreeSet::from_iter(launched.map(Machine::name));
+    pods.retain(|pod| {
+        roll.existed_at(pod.started_at.unwrap_or(pod.created_at))
+            || pod.node.as_deref().is_some_and(|name| launched.contains(name))
+    });
 }
 
 /// Whether a pod is not Ready, has restarted in the roll's soak, or was ended by its kubelet.
@@ -191,10 +199,14 @@ impl<'a> Trial<'a> {
                 roll.status.instances.iter().any(|it| it.id == machine.instance.id && !it.suspect);
             machine.is_ready() && (is_to_replace || machine.instance.image != on.instance.image)
         };
-        let is_on_old_node = |other: &&Pod| {
-            let machine_called = |name| self.fleet.machines.values().find(|it| it.name() == name);
-            other.node.as_deref().is_some_and(|name| machine_called(name).is_none_or(is_old))
-        };
+        let mut old_nodes = BTreeSet::from_iter(alike().filter_map(|other| other.node.as_deref()));
+        for machine in self.fleet.machines.values() {
+            if old_nodes.contains(machine.name()) && !is_old(machine) {
+                old_nodes.remove(machine.name());
+            }
+        }
+        let is_on_old_node =
+            |other: &&Pod| other.node.as_deref().is_some_and(|name| old_nodes.contains(name));
         let on_old_nodes = Vec::from_iter(alike().filter(is_on_old_node));
         let has_failed = |other: &&&Pod| {
             has_restarted_in_soak(other, roll)

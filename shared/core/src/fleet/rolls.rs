@@ -82,13 +82,14 @@ impl Fleet<'_> {
             }
             instance.harm = instance.harm.take().or_else(|| status.and_then(harm_in));
         }
-        roll.status.halted = roll.status.halted.take().or_else(|| self.failed_launch(roll, &instances));
         roll.status.instances = instances;
+        let new = new_machines(roll, self.machines);
+        roll.status.halted = roll.status.halted.take().or_else(|| self.failed_launch(roll, &new));
         self.note_target(roll);
         if roll.status.halted.is_none() && !roll.spec.aborted {
             roll.status.halted =
-                (self.outdated_replacement(roll).or_else(|| failure_elsewhere(roll, records)))
-                    .or_else(|| self.step_stages(roll, records));
+                (self.outdated_replacement(roll, &new).or_else(|| failure_elsewhere(roll, records)))
+                    .or_else(|| self.step_stages(roll, &new, records));
         }
         let instances = &roll.status.instances;
         let stop = roll.status.halted.as_ref().map(|_| "halted").or(roll.spec.aborted.then_some("aborted"));
@@ -137,7 +138,7 @@ impl Fleet<'_> {
                 None => {}
             }
         }
-        self.report(roll, records, is_tidy);
+        self.report(roll, &new, records, is_tidy);
     }
 
     fn score(&self, roll: &mut Roll, instance: &mut RollInstance, cause: &Cause, records: &mut Records) {
@@ -227,20 +228,19 @@ impl Fleet<'_> {
     }
 
     /// Returns why to halt if a new instance never joined, which is how a bad launch shows under `DrainFirst`.
-    fn failed_launch(&self, roll: &Roll, instances: &[RollInstance]) -> Option<String> {
-        let mut new = new_machines(roll, instances, self.machines).into_iter();
-        let failed = new.find(|machine| {
+    fn failed_launch(&self, roll: &Roll, new: &[&Machine<'_>]) -> Option<String> {
+        let failed = new.iter().find(|machine| {
             self.unhealthy_conditions(machine).iter().any(|unhealthy| unhealthy.key == NO_NODE)
         })?;
-        let is_needed = instances.iter().any(RollInstance::is_open);
+        let is_needed = roll.status.instances.iter().any(RollInstance::is_open);
         is_needed.then(|| format!("the new instance {} never joined the cluster", failed.instance.id))
     }
 
     /// Returns why to halt if a new instance is outdated itself, as one from a warm pool can be.
-    fn outdated_replacement(&self, roll: &Roll) -> Option<String> {
+    fn outdated_replacement(&self, roll: &Roll, new: &[&Machine<'_>]) -> Option<String> {
         let templates = self.readings.launch_templates.get(&roll.spec.group)?;
-        let new = new_machines(roll, &roll.status.instances, self.machines);
-        new.into_iter().filter(|_| roll.status.changed_target.is_none()).find_map(|machine| {
+        let launched = new.iter().filter(|machine| roll.existed_at(machine.instance.launched_at));
+        launched.filter(|_| roll.status.changed_target.is_none()).find_map(|machine| {
             let why = machine.drift(templates)?;
             Some(format!(
                 "the new instance {} is outdated itself: it {why}. If the group has a warm pool, terminate the \
@@ -251,8 +251,8 @@ impl Fleet<'_> {
     }
 
     /// Records the new instances of a halted roll, and returns the text that says how to resume or roll back.
-    fn advice_after_halt(&self, roll: &mut Roll) -> String {
-        let new = new_machines(roll, &roll.status.instances, self.machines);
+    fn advice_after_halt(&self, roll: &mut Roll, new: &[&Machine<'_>]) -> String {
+        let new = Vec::from_iter(new.iter().filter(|machine| roll.existed_at(machine.instance.launched_at)));
         roll.status.new_instances = new.iter().map(|machine| machine.instance.id.clone()).collect();
         let (name, mut text) = (&roll.spec.group, String::new());
         if !new.is_empty() {
@@ -281,14 +281,14 @@ impl Fleet<'_> {
         })
     }
 
-    fn report(&self, roll: &mut Roll, records: &Records, is_tidy: bool) {
+    fn report(&self, roll: &mut Roll, new: &[&Machine<'_>], records: &Records, is_tidy: bool) {
         let advice_after_halt =
-            if roll.status.halted.is_some() { self.advice_after_halt(roll) } else { String::new() };
+            if roll.status.halted.is_some() { self.advice_after_halt(roll, new) } else { String::new() };
         let (at_stage, has_stages_left) = (self.wait_at_stage(roll), roll.stage().is_some());
         // Unless this sweep has seen what the group launches and the new nodes' pods, either may be wrong.
         let is_confirmed = (self.readings.launch_templates.contains_key(&roll.spec.group)
             && self.readings.pods_on_new_nodes.contains_key(&roll.name))
-            || new_machines(roll, &roll.status.instances, self.machines).is_empty();
+            || new.is_empty();
         let status = &mut roll.status;
         let in_state = |state| status.instances.iter().filter(move |instance| instance.state == state);
         let (replaced, set_aside) =
@@ -337,7 +337,7 @@ impl Fleet<'_> {
         }
         (status.replaced, status.set_aside) = (replaced as u32, set_aside as u32);
         if let Some(promotion) =
-            (phase == RollPhase::Succeeded).then(|| self.promotion(roll, records)).flatten()
+            (phase == RollPhase::Succeeded).then(|| self.promotion(roll, new, records)).flatten()
         {
             message += &format!(". {}", promotion.as_ref().map_or_else(Clone::clone, ToString::to_string));
             roll.status.promotion = promotion.ok();

@@ -259,6 +259,12 @@ impl Roll {
         self.status.resumed_at.or(self.status.started_at)
     }
 
+    /// Whether the Roll existed at this time. EC2 and Kubernetes give whole seconds. `started_at` would not do: it is
+    /// by a function's clock, and the first launch follows it within a second.
+    pub(crate) fn existed_at(&self, time: Timestamp) -> bool {
+        time.as_second() >= self.created_at.as_second()
+    }
+
     pub fn set_phase(&mut self, phase: RollPhase, message: String, now: Timestamp) {
         use RollPhase::{Aborted, Halted, Incomplete, Refused, Succeeded};
         let is_over = matches!(phase, Succeeded | Incomplete | Halted | Aborted | Refused);

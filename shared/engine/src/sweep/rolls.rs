@@ -5,7 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures::{StreamExt, TryStreamExt, future::join_all, join, stream};
 use offramp_core::{
     SignedDuration,
-    fleet::{Inventory, Machines, NewNodePods, RollStart, is_in_doubt, nodes_to_watch, roll_news},
+    fleet::{
+        Inventory, Machines, NewNodePods, RollStart, drop_earlier_pods, is_in_doubt, nodes_to_watch,
+        roll_news,
+    },
     kubernetes::Pod,
     record::notification::Notification,
     retire::Cache,
@@ -24,7 +27,7 @@ impl Engine {
     ) -> BTreeMap<String, NewNodePods> {
         let read = |roll| async move {
             let roll: &Roll = roll;
-            let pods = self.read_new_nodes(roll, nodes_to_watch(roll, machines, self.now()));
+            let pods = self.read_new_nodes(roll, machines);
             Some((
                 roll.name.clone(),
                 self.optional("the pods on a roll's new nodes", limit, true, pods).await?,
@@ -37,7 +40,9 @@ impl Engine {
             .collect()
     }
 
-    async fn read_new_nodes(&self, roll: &Roll, nodes: BTreeSet<String>) -> Result<NewNodePods> {
+    async fn read_new_nodes(&self, roll: &Roll, machines: &Machines<'_>) -> Result<NewNodePods> {
+        let at = self.now();
+        let nodes = nodes_to_watch(roll, machines, at);
         // An empty node is no canary, so the cache is not trusted to say that one is.
         let pods_on = |node| async move {
             let cached = self.cluster.cached_pods_on(node).await?;
@@ -48,12 +53,13 @@ impl Engine {
             }
         };
         let lists = Vec::from_iter(nodes.iter().map(String::as_str).map(pods_on));
-        let pods: Vec<Pod> =
+        let mut pods: Vec<Pod> =
             stream::iter(lists).buffered(GROUPS_AT_ONCE).map_ok(|list| list.items).try_concat().await?;
+        drop_earlier_pods(&mut pods, roll, machines);
         let in_doubt = pods.iter().filter(|pod| is_in_doubt(pod, roll)).filter_map(Pod::workload);
         let workloads = in_doubt.map(|it| (it, Default::default())).collect();
         let siblings = workloads::pods(self, &workloads).await?;
-        Ok(NewNodePods { nodes, pods, siblings })
+        Ok(NewNodePods { at, nodes, pods, siblings })
     }
 
     /// Writes each AMI that is due to its parameter. A repeat after a crash writes the same value.

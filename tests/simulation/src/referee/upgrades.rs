@@ -280,7 +280,6 @@ impl Referee {
         let Some(((launch, image), changed_at)) = self.upgrades.targets.get(&roll.spec.group) else { return };
         let is_of_target = |instance: &&Instance| {
             instance.group() == Some(&roll.spec.group)
-                && instance.launched_at >= roll.created_at
                 && listed().all(|old| *old != instance.id)
                 && self.upgrades.launched.get(&instance.id) == Some(launch)
                 && image.as_ref().is_none_or(|image| instance.image.as_ref() == Some(image))
@@ -289,9 +288,11 @@ impl Referee {
         let canary_at =
             new.iter().filter_map(|instance| self.upgrades.ready_at.get(&instance.id).copied()).min();
         let is_moved = |pod: &Pod| {
+            let placed_at = truth.cluster.resident(&pod.name).map(|it| it.started_at);
             rulebook::must_leave(pod)
                 && rulebook::workload_of(pod).is_some()
-                && pod.created_at < self.now - SWEEP
+                && pod.created_at >= roll.created_at
+                && placed_at.is_some_and(|at| at < self.now - SWEEP)
         };
         let lasts = |it: &&Instance| {
             let (id, lately) = (&it.id, self.lately(&it.id));

@@ -304,3 +304,130 @@ async fn an_overtaken_promotion_is_never_written() {
     assert_eq!(scene.cluster.read(|cluster| cluster.rolls().count()), 1);
     assert_eq!(scene.account.read(|account| account.parameters["/amis/next"].clone()), "ami-0c");
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_canary_counts_though_its_launch_time_is_before_the_start_of_its_roll() {
+    let mut scene = staged(3, &["1,soak=30m"]);
+    scene.skew = Box::new(|_| seconds(2));
+    scene.run_for(seconds(31)).await;
+    let canary = scene.account.read(|account| account.machines.values().last().unwrap().instance.clone());
+    assert!(!scene.ids.contains(&canary.id) && Some(canary.launched_at) < scene.roll("roll").started_at);
+    scene.run_for(minutes(20)).await;
+    assert_eq!((scene.roll("roll").soak.unwrap().nodes, scene.launches()), (vec![canary.id], 1));
+    scene.finish().await;
+}
+
+/// Three old nodes with one pod on the first, and an empty node of the new version from before the Roll.
+async fn with_a_node_ahead_of_the_roll() -> (Scene, InstanceId) {
+    let mut scene = Scene::of(workers(3).limited(3, 8));
+    scene.put(web(1));
+    scene.account.edit(|account| account.publish_template_version(GROUP));
+    scene.account.edit(|account| account.set_desired(GROUP, 4)).unwrap();
+    let early = scene.run_to_new_node().await;
+    let old = scene.ids.clone();
+    scene.add_workload(Workload::deployment("shop", "api", 2), &[&old[1], &old[2]]);
+    scene.run_for(minutes(5)).await;
+    (scene, early)
+}
+
+fn roll_with_a_soak(scene: &Scene) {
+    scene.edit_roll("roll", |spec| spec.stages = vec!["1,soak=30m".parse().unwrap()]);
+}
+
+fn node_of(scene: &Scene, app: &str) -> Option<String> {
+    scene
+        .cluster
+        .read(|it| it.pods_in("shop").find(|pod| pod.ready && pod.labels["app"] == app)?.node.clone())
+}
+
+#[tokio::test(start_paused = true)]
+async fn pods_that_move_to_an_up_to_date_node_from_before_the_roll_are_soaked_and_watched_there() {
+    let (mut scene, early) = with_a_node_ahead_of_the_roll().await;
+    roll_with_a_soak(&scene);
+    scene.run_for(minutes(20)).await;
+    assert_eq!(node_of(&scene, "web"), Some(scene.node_name(&early)));
+    assert_eq!((scene.roll("roll").phase, scene.launches()), (RollPhase::Soaking, 2));
+    let pod = scene.pod_of("web");
+    scene.cluster.edit(|cluster| cluster.edit_pod(&pod, |it| it.behaviour.crashing = true));
+    scene.run_for(minutes(8)).await;
+    assert!(scene.roll("roll").halted.unwrap().contains(&scene.node_name(&early)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn neither_a_node_from_before_the_roll_nor_a_pod_that_it_had_then_halts_it() {
+    for node_dies in [false, true] {
+        let (mut scene, early) = with_a_node_ahead_of_the_roll().await;
+        scene.add_workload(Workload::deployment("shop", "cart", 1), &[&early]);
+        scene.run_for(minutes(1)).await;
+        roll_with_a_soak(&scene);
+        run_to_roll(&mut scene, "roll", RollPhase::Soaking).await;
+        assert!(scene.roll("roll").soak.unwrap().nodes.contains(&early));
+        let pod = scene.pod_of("cart");
+        match node_dies {
+            true => scene.kill_kubelet(&early),
+            false => scene.cluster.edit(|it| it.edit_pod(&pod, |it| it.behaviour.crashing = true)),
+        }
+        scene.run_for(minutes(20)).await;
+        assert_eq!((scene.ready("cart"), scene.roll("roll").halted), (usize::from(node_dies), None));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_from_before_the_roll_does_not_end_the_wait_for_its_first_launch() {
+    let (mut scene, early) = with_a_node_ahead_of_the_roll().await;
+    scene.set_policy(json!({"budget": {"nodes": 3}, "replace": {"strategy": "DrainFirst"}}));
+    scene.edit_group(|group| group.broken_image = true);
+    scene.edit_roll("roll", |_| {});
+    run_to_roll(&mut scene, "roll", RollPhase::Halted).await;
+    assert_eq!((node_of(&scene, "web"), scene.still_up()), (Some(scene.node_name(&early)), 2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_sweep_that_saw_the_canary_empty_starts_no_second_one() {
+    let mut scene = Scene::of(workers(3).limited(3, 8));
+    scene.trust_ready_pods();
+    let quick = Behaviour { starts_in: seconds(1), stops_in: seconds(1), ..Behaviour::default() };
+    scene.put(plain(unpaced(web(1))).with(|it| it.behaviour = quick));
+    let others = scene.ids.clone();
+    scene.add_workload(Workload::deployment("shop", "api", 2), &[&others[1], &others[2]]);
+    scene.publish_and_roll();
+    roll_with_a_soak(&scene);
+    let canary = scene.run_to_new_node().await;
+    assert!(scene.run_until(minutes(2), |world| world.node(&canary).unwrap().is_ready()).await);
+    let (began_at, slow) = (scene.now(), seconds(20));
+    scene.inject(Rule::new(InjectedFault::Slow(slow)).calls(&["survey_pods"]).times(1));
+    scene.next_sweep = Some(began_at);
+    scene.run_for(minutes(10)).await;
+    let settled_at = scene.status().recovery.unwrap().settled_at.unwrap();
+    assert!(settled_at < began_at + slow, "{began_at} {settled_at}");
+    assert_eq!((scene.roll("roll").phase, scene.launches()), (RollPhase::Soaking, 1));
+    scene.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_moved_pod_that_the_kubelet_ends_in_the_soak_halts_the_roll_though_its_successor_is_ready() {
+    let mut scene = Scene::of(workers(1).limited(1, 2));
+    scene.put(web(1));
+    scene.publish_and_roll();
+    roll_with_a_soak(&scene);
+    run_to_roll(&mut scene, "roll", RollPhase::Soaking).await;
+    scene.run_for(minutes(5)).await;
+    let (pod, now) = (scene.pod_of("web"), scene.now());
+    scene.cluster.edit(|cluster| {
+        cluster.edit_pod(&pod, |it| {
+            (it.pod.phase, it.pod.ready, it.pod.finished_at) = (PodPhase::Failed, false, Some(now));
+        });
+    });
+    scene.next_sweep = Some(now + seconds(50));
+    scene.run_for(seconds(49)).await;
+    assert_eq!((scene.ready("web"), scene.roll("roll").halted), (1, None));
+    scene.finish().await;
+    let status = scene.roll("roll");
+    assert_eq!(status.phase, RollPhase::Halted);
+    assert!(
+        status.message.contains(&format!("pod {} was ended by the kubelet", pod.name)),
+        "{}",
+        status.message
+    );
+    assert_eq!((node_of(&scene, "web"), scene.size().0), (Some(scene.node_name(&scene.first)), 1));
+}
