@@ -2,6 +2,7 @@
 
 mod damage;
 mod happenings;
+mod rollback;
 mod stage;
 mod stories;
 mod tally;
@@ -131,6 +132,10 @@ pub async fn storm(seed: u64, journal: Journal) -> Simulation {
     simulation
         .run_for(minutes(if random.u8(..40) == 0 { 40 } else { [0, 2, 4, 12][random.usize(..4)] }))
         .await;
+    // Drawn last, so that a history with no halted Roll does not depend on it.
+    if has_upgrades && random.u8(..4) != 0 && rollback::roll_back(&mut simulation).await {
+        simulation.run_for(minutes(random.i64(2..12))).await;
+    }
     simulation.clear_faults();
     simulation.courier = Box::new(|_| vec![seconds(0)]);
     happenings::clear_up(&mut simulation);

@@ -18,6 +18,7 @@ use offramp_sim::{
 use super::{
     Failure, History,
     happenings::Happening::{self, *},
+    rollback,
     stage::{SHOP, WORKERS, short_limits},
 };
 use crate::{InjectedFault, Simulation};
@@ -33,13 +34,15 @@ pub struct Story {
     pinned: bool,
     /// The instance is terminated in the end, whatever the fault.
     leaves: bool,
+    /// A Roll halts, and its group is then rolled back.
+    rolls_back: bool,
 }
 
 const fn story(name: &'static str, happenings: &'static [(i64, Happening)]) -> Story {
-    Story { name, happenings, full: false, pinned: false, leaves: true }
+    Story { name, happenings, full: false, pinned: false, leaves: true, rolls_back: false }
 }
 
-pub static STORIES: [Story; 17] = [
+pub static STORIES: [Story; 18] = [
     Story { pinned: true, ..story("spot", &[(0, Reclaim(Interruption::Spot))]) },
     story("capacity-reservation", &[(0, Reclaim(Interruption::CapacityReservation))]),
     story("terminate-hook", &[(0, RemoveByName)]),
@@ -54,6 +57,11 @@ pub static STORIES: [Story; 17] = [
     story("roll", &[(0, Roll)]),
     story("canary-behind-a-gate", &[(0, CloseGate), (0, CanaryRoll), (240, OpenGates)]),
     story("paused-and-shifted", &[(0, NamedPause), (0, ShiftZone), (0, Retire), (240, OpenGates)]),
+    Story {
+        leaves: false,
+        rolls_back: true,
+        ..story("rollback", &[(0, CrashingNodes), (0, CanaryRoll), (0, ScaleOut)])
+    },
     story("drift", &[(0, NewImage)]),
     Story { leaves: false, ..story("empty", &[(0, Empty)]) },
     Story { pinned: true, leaves: false, ..story("other-drain", &[(0, Drain)]) },
@@ -101,7 +109,13 @@ impl Story {
             });
             finished && world.is_idle()
         };
+        if self.rolls_back && simulation.run_until(minutes(60), ended).await {
+            rollback::roll_back(&mut simulation).await;
+        }
         let ended = simulation.run_until(minutes(60), ended).await;
+        if self.rolls_back {
+            simulation.require_end(rollback::shortfall(&simulation, WORKERS));
+        }
         let state = simulation.account.read(|account| account.machines[id].instance.state);
         let has_left = matches!(state, InstanceState::ShuttingDown | InstanceState::Terminated);
         let is_short = !ended || (self.leaves && !has_left);

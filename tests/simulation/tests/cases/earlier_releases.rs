@@ -1,10 +1,13 @@
-//! An upgrade in mid-retirement: the record has only what an earlier release stored.
+//! An upgrade in mid-retirement or mid-roll: the resource has only what an earlier release stored.
 
 use offramp_core::record::wake::WakeUp;
 use offramp_engine::Cloud;
 use serde_json::Value;
 
-use crate::scene::*;
+use crate::{
+    scene::*,
+    upgrades::{run_to_roll, staged},
+};
 
 /// Each has every field of its release set.
 const RELEASES: [&str; 2] = [
@@ -65,4 +68,28 @@ async fn a_wave_that_is_still_in_the_queue_carries_its_retirements_on() {
     scene.account.wake(&WakeUp::Wave { tokens }, seconds(0)).await.unwrap();
     scene.run_for(minutes(1)).await;
     assert_eq!(scene.still_up(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_roll_that_an_earlier_release_left_in_its_soak_sits_it_out_and_succeeds() {
+    let known: Value =
+        serde_json::from_str(include_str!("../../../../shared/core/tests/formats/revision-2/roll.json"))
+            .unwrap();
+    // That release kept no old node.
+    let mut scene = staged(4, &["1,soak=30m,keep-old=false", "50%,soak=10m"]);
+    run_to_roll(&mut scene, "roll", RollPhase::Soaking).await;
+    scene.run_for(minutes(10)).await;
+    let (mut stored, until) = (json!(scene.roll("roll")), scene.roll("roll").soak.unwrap().until);
+    keep_fields_of(&known["status"], &mut stored);
+    let status: RollStatus = serde_json::from_value(stored).unwrap();
+    assert!(
+        status.canary.is_none() && !status.has_moved_pods && status.soak.as_ref().unwrap().nodes.is_empty()
+    );
+    scene.cluster.edit(|cluster| cluster.damage_roll("roll", |roll| roll.status = status));
+    scene.edit_roll("roll", |spec| spec.stages[0].keep_old = None);
+    let left = until.duration_since(scene.now());
+    scene.run_for(left).await;
+    assert_eq!((scene.roll("roll").phase, scene.launches()), (RollPhase::Soaking, 1));
+    scene.finish().await;
+    assert_eq!((scene.roll("roll").phase, scene.still_up(), scene.size()), (RollPhase::Succeeded, 0, (4, 8)));
 }
