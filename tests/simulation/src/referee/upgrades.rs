@@ -10,6 +10,7 @@ use offramp_core::{
     roll::{Roll, RollPhase, RollSpec},
     seconds,
 };
+use offramp_sim::account::Machine;
 
 use super::{
     Allowance, CLOCK_SKEW, Check, Referee, Truth, admissions::SWEEP, rulebook, workloads::is_skipped,
@@ -69,7 +70,11 @@ impl Referee {
         let lists = |causes: &[CauseKind]| of.is_none_or(|(kind, _)| causes.contains(&kind));
         let is_in = |name: &String| of.is_none_or(|(_, group)| group == Some(name));
         let gates = truth.cluster.policy.rules.gates.iter();
-        let gates = gates.filter(|gate| lists(&gate.causes) && is_closed(gate, truth));
+        let goes_back = of.is_some_and(|(kind, group)| {
+            kind == CauseKind::Roll && group.is_some_and(|group| self.is_set_back(group, truth))
+        });
+        let gates = gates
+            .filter(|gate| lists(&gate.causes) && is_closed(gate, truth) && !(goes_back && gate.halts_rolls));
         let pauses = truth.cluster.pauses.values().filter(|pause| {
             let spec = &pause.spec;
             spec.from.is_none_or(|from| from <= self.now)
@@ -83,6 +88,22 @@ impl Referee {
             .chain(shifts.map(|shift| format!("{ZONAL_SHIFT} {shift:?}")))
             .chain(truth.cluster.policy.paused.then(|| POLICY_PAUSE.into()))
             .collect()
+    }
+
+    /// Whether the group launches again what a Roll that has ended was to replace as outdated.
+    fn is_set_back(&self, group: &str, truth: &Truth) -> bool {
+        let (launch, image) = (truth.account.current_launch(group), truth.account.current_image(group));
+        let is_of_target = |id: &InstanceId| {
+            let has_image = |it: &Machine| image.is_none() || it.instance.image == image;
+            self.upgrades.launched.get(id) == Some(&launch)
+                && truth.account.machines.get(id).is_some_and(has_image)
+        };
+        let mut ended = truth.cluster.rolls().filter(|roll| roll.spec.group == group && roll.is_finished());
+        ended.any(|roll| {
+            !roll.spec.all
+                && roll.spec.older_than.is_none()
+                && roll.status.instances.iter().any(|it| is_of_target(&it.id))
+        })
     }
 
     /// Some window lists this kind of work, and none that does has been open from then until now.
@@ -288,11 +309,12 @@ impl Referee {
         let canary_at =
             new.iter().filter_map(|instance| self.upgrades.ready_at.get(&instance.id).copied()).min();
         let is_moved = |pod: &Pod| {
-            let placed_at = truth.cluster.resident(&pod.name).map(|it| it.started_at);
+            // One that crashes on any node shows nothing about this one.
+            let resident = truth.cluster.resident(&pod.name).filter(|it| !it.behaviour.crashing);
             rulebook::must_leave(pod)
                 && rulebook::workload_of(pod).is_some()
                 && pod.created_at >= roll.created_at
-                && placed_at.is_some_and(|at| at < self.now - SWEEP)
+                && resident.is_some_and(|it| it.started_at < self.now - SWEEP)
         };
         let lasts = |it: &&Instance| {
             let (id, lately) = (&it.id, self.lately(&it.id));
