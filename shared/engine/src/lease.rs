@@ -121,16 +121,24 @@ impl Engine {
     ) -> Result<Option<Held>> {
         // Processes that collide once should not collide again.
         let jitter = self.identity.bytes().fold(0, |sum, byte| (sum * 31 + i64::from(byte)) % 50);
-        let mut pause = SignedDuration::from_millis(50 + jitter);
+        let shortest = SignedDuration::from_millis(50 + jitter);
+        let (mut pause, mut version, mut changed_at) = (shortest, None, self.now());
         loop {
-            let held = self.take_lease(self.read_lease(name).await?).await?;
+            let lease = self.read_lease(name).await?;
+            if lease.version != version {
+                (version, changed_at) = (lease.version.clone(), self.now());
+            }
+            let held = self.take_lease(lease).await?;
             if held.is_some() || self.now() + pause > patience {
                 return Ok(held);
             }
             self.clock.sleep_until(self.now() + pause).await;
-            if let Urgency::Reconcile = urgency {
-                pause = (pause * 3 / 2).min(seconds(1));
-            }
+            let longer = match urgency {
+                Urgency::Reconcile => pause * 3 / 2,
+                // A holder that keeps it for long has probably crashed.
+                Urgency::Sweep => self.now().duration_since(changed_at) / 8,
+            };
+            pause = longer.clamp(shortest, seconds(1));
         }
     }
 }

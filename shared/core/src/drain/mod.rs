@@ -450,6 +450,13 @@ mod tests {
     }
 
     #[test]
+    fn a_node_that_could_not_be_cordoned_has_no_latecomers() {
+        let late = Pod { created_at: NOW + seconds(90), ..pod("late") };
+        let is_late = |left_schedulable| Drain { left_schedulable, ..Drain::begin(NOW) }.is_latecomer(&late);
+        assert_eq!([false, true].map(is_late), [true, false]);
+    }
+
+    #[test]
     fn a_pod_that_was_there_before_the_cordon_is_never_left_behind() {
         let mut drain = Drain::begin(NOW);
         let late = Pod { created_at: NOW + seconds(90), ..pod("late") };

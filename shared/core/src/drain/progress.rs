@@ -36,7 +36,8 @@ impl Drain {
     /// Whether the pod was created after the cordon and landed here all the same.
     pub fn is_latecomer(&self, pod: &Pod) -> bool {
         // An ordinary pod can still land just after the cordon. Later, only one that names its node can.
-        pod.created_at > self.started_at + if ignores_cordon(pod) { seconds(0) } else { seconds(60) }
+        let closed_at = self.started_at + if ignores_cordon(pod) { seconds(0) } else { seconds(60) };
+        !self.left_schedulable && pod.created_at > closed_at
     }
 
     fn returning_owner(&self, pod: &Pod) -> Option<String> {

@@ -1,7 +1,8 @@
 //! Which of one workload's pods on a node may go now, given where its other pods are.
 //!
 //! Drains do not talk to each other. They rank their nodes in the same way, interrupted ones first and then by name, and
-//! each leaves the workload's spare pods to the nodes before it.
+//! each leaves the workload's spare pods to the nodes before it. A node that could not be marked comes last, since the
+//! others do not know of its drain.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -51,6 +52,7 @@ pub struct Turns<'a> {
     pub node: (Outlook, &'a str),
     /// The other nodes' outlooks, by name. A missing one counts as `Lasting`.
     pub outlooks: &'a BTreeMap<String, Outlook>,
+    /// When the node got its present rank.
     pub cordoned_at: Timestamp,
     /// There may be no time for one successor after another, so all are started at once.
     pub is_hurried: bool,
@@ -133,7 +135,7 @@ impl<'a> Turns<'a> {
     /// Returns the node of each Ready pod that another drain of ours is about to move.
     fn rivals(&self) -> impl Iterator<Item = (Outlook, &'a str)> {
         let ranks = self.replicas.ready().map(|pod| self.rank_of(pod));
-        ranks.filter(|rank| rank.0 <= Outlook::Retiring && *rank != self.node)
+        ranks.filter(|rank| rank.0 <= Outlook::Unmarked && *rank != self.node)
     }
 
     pub fn has_rivals(&self) -> bool {
@@ -172,17 +174,26 @@ impl<'a> Turns<'a> {
     fn has_one_to_spare(&self, &Candidate { pod, verdict, pdb }: &Candidate<'_>, going: u32) -> bool {
         let floor = match (verdict, pdb) {
             (Verdict::Paced { pace: Pace::AtMost(down), .. }, _) => self.size.saturating_sub(down),
-            // The API server holds all drains to the PDB, but counts a successor from when it is Ready.
-            (Verdict::Paced { .. }, Some(pdb)) => {
-                let warming = self.replicas.ready().count() as u32 - self.serving();
-                return warming == 0 || pdb.allowed == 0 || going + warming < pdb.allowed;
-            }
+            (Verdict::Paced { .. }, Some(pdb)) => return self.may_leave_it_to(pdb, going),
             _ => self.size,
         };
         // A workload that was short already is to be left no shorter.
         let floor = pod.detached.as_ref().map_or(floor, |was| floor.min(was.ready_before));
-        let may_be_unseen = self.has_rivals() && !self.is_cordon_known();
+        let may_be_unseen =
+            (self.has_rivals() || self.node.0 == Outlook::Unmarked) && !self.is_cordon_known();
         floor == 0 || (!may_be_unseen && self.serving() > floor + going + self.ahead())
+    }
+
+    /// Whether the PDB is protection enough. The API server holds all drains to it, but counts a successor from when
+    /// it is Ready, which one that is starting may be by the time of the eviction.
+    fn may_leave_it_to(&self, pdb: &Pdb, going: u32) -> bool {
+        let serving = self.serving();
+        let mut spare = pdb.allowed.saturating_sub(self.replicas.ready().count() as u32 - serving);
+        // Its status may be older than the list of pods.
+        if pdb.expected == self.size {
+            spare = spare.min(serving.saturating_sub(pdb.desired_healthy));
+        }
+        pdb.allowed == 0 || self.replicas.iter().count() as u32 == serving || going + self.ahead() < spare
     }
 
     /// Whether a settled pod will stay longer than this one, or the workload is too small to need one.
@@ -240,8 +251,8 @@ mod tests {
     const STATEFUL: Verdict = Verdict::Paced { pace: Pace::AtMost(1), stops_first: Some("it is stateful") };
     const BY_PDB: Verdict = Verdict::Paced { pace: Pace::Pdb, stops_first: None };
 
-    /// A word is a pod's node and its state: settled, `+` serving, `~` Ready, `-` starting, `!` long broken or `d`
-    /// detached. Node `m` is this one. Offramp drains `a` and `z` too, someone else drains `x`, both drain `b` and `y`, and
+    /// A word is a pod's node and its state: settled, `+` serving, `~` Ready, `-` starting, `!` long broken, `d`
+    /// detached or `?` starting in place of one that the PDB still counts. Node `m` is this one. Offramp drains `a` and `z` too, someone else drains `x`, both drain `b` and `y`, and
     /// `o` lasts.
     fn turns(words: &str, size: u32, verdict: Verdict, second: i64, is_hurried: bool) -> String {
         let now = NOW + seconds(second);
@@ -258,7 +269,7 @@ mod tests {
             Pod {
                 node: Some(node.into()),
                 created_at: now - seconds(age),
-                ready: !matches!(state, "-" | "!"),
+                ready: !matches!(state, "-" | "!" | "?"),
                 detached: (state == "d").then(was),
                 ..pod(&index.to_string())
             }
@@ -271,7 +282,8 @@ mod tests {
             ("b", Outlook::Contested),
             ("y", Outlook::Contested),
         ];
-        let budget = pdb(size, pods.iter().filter(|pod| pod.ready).count() as u32, size - 1);
+        let healthy = pods.iter().filter(|pod| pod.ready).count() + words.matches('?').count();
+        let budget = pdb(size, healthy as u32, size - 1);
         let here = pods.iter().filter(|pod| pod.node.as_deref() == Some("m"));
         let candidates: Vec<_> =
             here.map(|pod| Candidate { pod, verdict, pdb: (verdict == BY_PDB).then_some(&budget) }).collect();
@@ -335,6 +347,15 @@ mod tests {
             ("m y y", 12, "Wait"),
         ] {
             assert_eq!(turns(pods, 3, STATEFUL, second, false), expected, "{pods} at {second}");
+        }
+    }
+
+    #[test]
+    fn a_pdb_is_not_trusted_with_two_drains_while_a_successor_could_reopen_it() {
+        for (pods, expected) in
+            [("a m o", "Go"), ("a m o o-", "Wait"), ("m z o o-", "Go"), ("m z o?", "Wait")]
+        {
+            assert_eq!(turns(pods, 3, BY_PDB, 15, false), expected, "{pods}");
         }
     }
 

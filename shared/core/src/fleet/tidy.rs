@@ -138,9 +138,10 @@ impl Fleet<'_> {
                     .then_some(NodeChange::FailedImage),
                 waits_its_turn.then_some(NodeChange::Next),
                 replacements.contains(id).then_some(NodeChange::NoScaleDown),
+                // While the node is cordoned, a worker that has yet to miss its record may detach pods again.
                 node_changes::ours(node)
                     .take(&NodeChange::DetachedPods)
-                    .filter(|_| self.readings.reattached.get(&node.name) != Some(&Ok(()))),
+                    .filter(|_| is_out || self.readings.reattached.get(&node.name) != Some(&Ok(()))),
             ];
             let wanted: NodeChanges = wanted.into_iter().flatten().collect();
             Some((node.clone(), node_changes::with_changes(node, &wanted)?))

@@ -186,6 +186,8 @@ pub enum Outlook {
     Interrupted,
     /// Offramp drains it, by the same rules as any other node.
     Retiring,
+    /// Offramp drains it and could not mark it, so only its Retirement says so. [`Self::of`] never returns this.
+    Unmarked,
     /// Offramp drains it, and it has also failed or is someone else's to drain. Its pods may go at any time.
     Contested,
     /// It has failed, or someone else drains it or has marked it for removal. Its pods may go at any time.
@@ -208,6 +210,15 @@ impl Outlook {
             (true, true) => Self::Contested,
             (false, true) => Self::Uncertain,
             (false, false) => Self::Lasting,
+        }
+    }
+
+    /// Returns the rank of a node that is being drained. It goes by the marks alone, as those are what other drains see.
+    pub fn of_draining(node: &Node) -> Self {
+        match Self::of(node) {
+            Self::Interrupted => Self::Interrupted,
+            Self::Retiring | Self::Contested => Self::Retiring,
+            Self::Unmarked | Self::Uncertain | Self::Lasting => Self::Unmarked,
         }
     }
 }

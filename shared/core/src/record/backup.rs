@@ -7,13 +7,13 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Capacity, Cause, Drain, EntryKind, Outcome, Raise, Record, SHOWS_WITHIN, Surge, SurgeState, Termination,
+    Capacity, Cause, Drain, EntryKind, LAUNCH_TIME_ERROR, Outcome, Raise, Record, SHOWS_WITHIN, Surge,
+    SurgeState, Termination,
 };
 use crate::{
     CauseKind, InstanceId,
     aws::{Group, Instance},
     kubernetes::ObjectName,
-    seconds,
 };
 
 /// The most backups that are kept. An object's annotations may have 256 KiB in all.
@@ -124,8 +124,9 @@ impl SurgeBackup {
         if status.is_finished() {
             status.begin_attempt();
         }
-        let was_there =
-            |instance: &&Instance| self.started_at.is_none_or(|at| instance.launched_at + seconds(2) < at);
+        let was_there = |instance: &&Instance| {
+            self.started_at.is_none_or(|at| instance.launched_at + LAUNCH_TIME_ERROR < at)
+        };
         let capacity = self.capacity.map(|capacity| {
             let is_taken_back = capacity.raise == Raise::Confirmed
                 && self.termination.is_none()

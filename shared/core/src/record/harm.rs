@@ -26,6 +26,14 @@ impl Drain {
         self.lost_pods.extend(pods.into_iter().take(room));
     }
 
+    /// Records that the pods of the last look have gone with the machine, unless the drain had ended by then.
+    pub(crate) fn lose_remaining(&mut self) {
+        if self.drained_at.is_none() {
+            self.cut_short = true;
+            self.lose(self.remaining_pods.clone());
+        }
+    }
+
     /// Takes note of the pods that the machine's shutdown has stopped.
     pub fn note_shutdown(&mut self, pods: Vec<ObjectName>) {
         self.shut_down |= !pods.is_empty();
@@ -41,6 +49,10 @@ impl Drain {
             self.deleted_pods.insert(pod.clone());
         }
         is_news
+    }
+
+    pub(crate) fn forget_deletion(&mut self, pod: &ObjectName) {
+        self.forced -= u32::from(self.deleted_pods.remove(pod));
     }
 
     /// Merges in the harm that another copy of this drain has recorded, which no later reconcile could infer.

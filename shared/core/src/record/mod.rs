@@ -42,7 +42,7 @@ use serde_with::skip_serializing_none;
 pub use status::Status;
 pub(crate) use status::{Ending, Start, State};
 use strum::Display;
-pub(crate) use surge::{MaxSize, Replacement, SHOWS_WITHIN, Surge, SurgeState};
+pub(crate) use surge::{LAUNCH_TIME_ERROR, MaxSize, Replacement, SHOWS_WITHIN, Surge, SurgeState};
 pub use timeline::{Entry, EntryKind};
 pub use v1::{Capacity, MaxSizeRaise, Raise, RetirementStatus};
 

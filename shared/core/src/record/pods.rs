@@ -46,6 +46,10 @@ impl Status {
         self.pods.iter().any(|entry| entry.seen_at >= whole_second(at))
     }
 
+    pub(crate) fn has_evicted(&self, pod: &Pod) -> bool {
+        self.pods.iter().any(|entry| entry.is_of(&pod.uid) && entry.how == Some(PodEnd::Evicted))
+    }
+
     pub(crate) fn note_pod_end(&mut self, pod: &Pod, how: PodEnd, now: Timestamp) {
         let cause = self.main_cause();
         self.pods

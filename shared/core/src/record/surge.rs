@@ -7,6 +7,8 @@ use crate::{InstanceId, aws::Group, seconds};
 
 /// The time within which a call of unknown outcome shows in the group, if it was applied at all.
 pub(crate) const SHOWS_WITHIN: SignedDuration = seconds(45);
+/// How much older than its retirement a replacement may seem. EC2 gives whole seconds, by another clock.
+pub(crate) const LAUNCH_TIME_ERROR: SignedDuration = seconds(5);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Surge {

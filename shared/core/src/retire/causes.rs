@@ -9,7 +9,7 @@ use super::{
 use crate::{
     CauseKind,
     aws::{Lifecycle, ownership::Ownership},
-    kubernetes::Node,
+    kubernetes::{Node, node_changes::NodeChange},
     minutes,
     record::{Drain, Outcome, Status},
     seconds,
@@ -35,6 +35,10 @@ pub(super) fn review_causes(planner: &mut Planner<'_>) {
     if let Some(drain) = status.drain.as_mut().filter(|_| has_new_name).filter(may_have_pods) {
         (drain.node_changed, drain.cut_short) = (true, true);
         drain.lose(drain.remaining_pods.clone());
+    }
+    // Whoever freed the pods may not have been able to store that, and their absence would look like a drain.
+    if seen.known_node().is_some_and(|node| NodeChange::OutOfService.is_ours_on(node)) {
+        status.drain.iter_mut().filter(|drain| drain.remaining > 0).for_each(Drain::lose_remaining);
     }
     if let Some(instance) = seen.instance() {
         planner.record.status.drop_overtaken_causes(instance, seen.known_node(), now);

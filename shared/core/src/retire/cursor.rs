@@ -79,6 +79,8 @@ pub(super) struct DrainProgress {
     pub movable_claims: BTreeSet<ObjectName>,
     /// The pods of this round's deletions that no earlier call can have deleted.
     pub first_deletions: BTreeSet<ObjectName>,
+    /// Likewise the pods that this round is the first to stop although they should keep running.
+    pub first_disruptions: BTreeSet<ObjectName>,
     /// An earlier reconcile found the node drained too.
     pub was_drained: bool,
 }

@@ -89,11 +89,19 @@ pub(super) fn limit_voluntary_wait(
         && !status.blockers.iter().any(|blocker| blocker.reason.limits_itself())
         && (is_held_back || !stays_drained(planner.status(), terms));
     let keeps_cordon = status.drain.is_some() && terms.repairs_working_node;
-    let Some((blocker, limit)) =
-        status.blockers.first().zip(gives_up_at(planner.seen, planner.status())).filter(|_| is_stuck)
+    let Some((blocker, mut limit)) = status
+        .blockers
+        .first()
+        .cloned()
+        .zip(gives_up_at(planner.seen, planner.status()))
+        .filter(|_| is_stuck)
     else {
         return Ok(wait);
     };
+    // Giving up leaves the group one instance larger, so a refusal gets the time that any other undo gives it.
+    if terms.cleans_up && blocker.reason == Reason::CallRefused {
+        limit = limit.max(planner.record.status.fail(FailingCall::Terminate, now));
+    }
     if now >= limit {
         let why = format!(
             "no progress for {}: {}",

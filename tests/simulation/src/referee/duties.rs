@@ -137,11 +137,14 @@ impl Referee {
     pub fn saw_deletion_arrive(&mut self, pod: &Pod, truth: &Truth) {
         if truth.cluster.resident(&pod.name).is_some_and(|it| it.behaviour.deletion_takes >= CALL_LIMIT) {
             self.duties.deletions_hung.insert(pod.uid.clone());
-            if let Some(id) =
-                pod.node.as_ref().and_then(|node| truth.cluster.host(node)?.node.instance.clone())
-            {
-                self.lately.entry(id).or_default().forced_on = true;
-            }
+        }
+    }
+
+    /// The engine cannot take a deletion back, nor know whether one that it got no answer to has arrived.
+    pub fn saw_deletion_sent(&mut self, pod: &Pod, truth: &Truth) {
+        let is_there = truth.cluster.pod(&pod.name).is_some_and(|it| it.uid == pod.uid);
+        if let Some(id) = truth.node_under(pod).and_then(|node| node.instance.clone()).filter(|_| is_there) {
+            self.lately.entry(id).or_default().forced_on = true;
         }
     }
 
@@ -158,8 +161,10 @@ impl Referee {
         let (behaviour, last_call) = (&resident.behaviour, truth.wishes(id, pod).last_call);
         let is_covered = truth.cluster.pdbs().any(|pdb| rulebook::covers(pdb, pod))
             || self.is_recent(self.duties.pdb_deleted_at);
-        let is_evictable =
-            !is_covered && pod.do_not_disrupt.is_none() && truth.cluster.refusal(&pod.name).is_none();
+        let is_evictable = !is_covered
+            && pod.do_not_disrupt.is_none()
+            && truth.cluster.refusal(&pod.name).is_none()
+            && !self.was_just_guarded(pod);
         let was_tried = self.duties.deletions_hung.contains(&pod.uid);
         let is_deletable = last_call && behaviour.deletion_takes < CALL_LIMIT;
         // Last call may be at half time, and what comes after that replaces a pod that it stopped.

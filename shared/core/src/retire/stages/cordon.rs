@@ -83,10 +83,13 @@ fn try_cordon(planner: &mut Planner<'_>, node: &Node, terms: Terms) -> Flow {
         planner.note(EntryKind::Cordoned, message);
     }
     // The wait for traffic to stop counts from the exclusion.
-    let is_newly_excluded = after.difference(&before).any(|change| *change == NodeChange::Excluded);
+    let is_new = |change| after.contains(&change) && !before.contains(&change);
     // Also after a cordon whose answer was lost in a crash, since nothing else tells when that was.
     let drain = planner.record.status.ensure_drain(now);
-    if std::mem::take(&mut drain.left_schedulable) || (is_newly_excluded && drain.first_eviction_at.is_none())
+    if std::mem::take(&mut drain.left_schedulable)
+        || (is_new(NodeChange::Excluded) && drain.first_eviction_at.is_none())
+        // Marks that were refused at first change the node's rank among the drains.
+        || (is_new(NodeChange::Retiring) && is_new(NodeChange::Interrupted))
     {
         drain.restart(now);
     }

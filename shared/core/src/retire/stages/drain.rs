@@ -24,7 +24,11 @@ use crate::{
 pub(super) fn list_pods(planner: &mut Planner<'_>, node: &Node, terms: Terms) -> Flow {
     planner.record.status.ensure_drain(planner.now);
     let only_waits = !terms.holds_instance && !planner.status().has_usable_surge();
+    let is_failing = planner.seen.is_up() == Some(false) || node.silent_since().is_some();
+    let has_lost_none = planner.status().drain.as_ref().is_some_and(|drain| drain.lost_pods.is_empty());
     let cache = match (terms.moves, planner.status().is_drained()) {
+        // What this list shows is recorded as lost, and a cached one may show pods that left long ago.
+        (Moves::AllPods, false) if is_failing && has_lost_none => Cache::Never,
         (Moves::AllPods, false) => Cache::IfOccupied,
         (Moves::AllPods, true) if only_waits => Cache::IfVacant,
         (Moves::NoPod, _) => Cache::IfVacant,
@@ -98,7 +102,8 @@ pub(super) fn declare_drained(planner: &mut Planner<'_>, node: &Node, terms: Ter
         let returning: BTreeSet<_> = left.iter().filter_map(|pod| drain.keeps_returning(pod)).collect();
         drain.left_schedulable =
             !node.unschedulable && planner.cursor.drain.cordon_error.is_some() && seen.is_up() != Some(false);
-        let is_alive = seen.is_up() == Some(true) && node.silent_since().is_none();
+        // A kubelet that has come back has stopped its pods after all, unless the machine's end did that first.
+        let is_alive = node.silent_since().is_none() && (seen.is_up() == Some(true) || !drain.cut_short);
         if drain.remaining == 0 && is_alive && !drain.node_changed && !drain.shut_down {
             (drain.cut_short, drain.dead_node, drain.lost_pods) = (false, false, BTreeSet::new());
         }

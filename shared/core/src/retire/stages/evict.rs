@@ -14,7 +14,7 @@ use crate::{
         cursor::{Lull, Wait, Watch, WatchStep},
         hooks,
         node_pods::Cache,
-        planner::{Flow, Planner, REQUEUE_AFTER, RESERVE},
+        planner::{Flow, Planner, REQUEUE_AFTER, RESERVE, caught},
         requests::{Ask, AwaitPodChanges, FlushWarnings, ObservePods, RemovePods},
         sending::Sending,
         terms::Terms,
@@ -102,7 +102,8 @@ fn step_watch(
         }
         WatchStep::Prepare(round) => WatchStep::Send(round.clone()),
         WatchStep::StoreHarm(round) => {
-            planner.store(Store::BestEffort).map(|()| WatchStep::Send(round.clone()))?
+            caught(planner.store(Store::BestEffort))?.inspect_err(|_| removals::forget_harm(planner))?;
+            WatchStep::Send(round.clone())
         }
         WatchStep::Send(round) => send_round(planner, round, terms).map(|()| WatchStep::Review(None))?,
         &WatchStep::Review(lull) => return review_watch(planner, watch, lull, node, terms),

@@ -6,8 +6,8 @@ use super::{local_volumes, outcome, pods};
 use crate::{
     CauseKind,
     aws::{InstanceState, Lifecycle, notice::Destination},
-    error::ApiErrorKind,
-    kubernetes::{Node, Pod, node_changes::NodeChange},
+    error::{Api, ApiErrorKind},
+    kubernetes::{Node, ObjectName, Pod, node_changes::NodeChange},
     minutes,
     pool::Pool,
     record::{
@@ -18,7 +18,7 @@ use crate::{
         calls::Store,
         hooks,
         planner::{Flow, Planner, caught},
-        requests::{NodePatch, TerminateThroughEc2},
+        requests::{GetNodes, ListPodsOn, NodePatch, TerminateThroughEc2},
     },
     seconds,
 };
@@ -180,10 +180,14 @@ fn skip_eks_drain_of_dead_node(planner: &mut Planner<'_>) -> Flow {
 
 /// Frees the pods and volumes of a machine that is off, so that they can be used elsewhere.
 pub(super) fn free_pods(planner: &mut Planner<'_>) -> Flow {
-    match (planner.seen.node()?, &mut planner.record.status.drain) {
-        (Some(node), _) => take_out_of_service(planner, node)?,
-        (None, Some(drain)) if drain.drained_at.is_none() => drain.lose(drain.remaining_pods.clone()),
-        (None, _) => {}
+    match planner.seen.node()? {
+        Some(node) => take_out_of_service(planner, node)?,
+        None if planner.status().is_draining() && !planner.status().is_drained() => {
+            let orphans = caught(orphaned_pods(planner))?.unwrap_or_default();
+            let drain = planner.record.status.ensure_drain(planner.now);
+            drain.lose(drain.remaining_pods.clone().into_iter().chain(orphans));
+        }
+        None => {}
     }
     hooks::release_hooks(planner, CauseKind::TerminateHook, "the instance is down")?;
     hooks::release_hooks(planner, CauseKind::LaunchHook, "the instance is down")?;
@@ -194,6 +198,19 @@ pub(super) fn free_pods(planner: &mut Planner<'_>) -> Flow {
     }
 }
 
+/// Returns the pods of the instance's deleted Node, which outlast it for a while, unless another Node has its name.
+fn orphaned_pods(planner: &Planner<'_>) -> Flow<Vec<ObjectName>> {
+    let Some(node) = planner.status().node.clone() else { return Ok(Vec::new()) };
+    let pods = planner.ask_within(planner.briefly(Api::Cluster), ListPodsOn { nodes: vec![node.clone()] })?;
+    let is_reused = !pods.is_empty() && read_node(planner, &node)?.is_some();
+    let lost = pods.iter().filter(|pod| !is_reused && pods::must_move(planner.seen, pod));
+    Ok(lost.map(|pod| pod.name.clone()).collect())
+}
+
+fn read_node<'a>(planner: &Planner<'a>, name: &str) -> Flow<Option<&'a Node>> {
+    Ok(planner.ask(GetNodes { names: [name.to_owned()].into(), with_cordoned: false })?.first())
+}
+
 fn take_out_of_service(planner: &mut Planner<'_>, node: &Node) -> Flow {
     let pods = planner.pods_on(node)?;
     let stranded: Vec<_> =
@@ -201,17 +218,20 @@ fn take_out_of_service(planner: &mut Planner<'_>, node: &Node) -> Flow {
     let shut_down = pods::shut_down(planner, pods.iter());
     // The taint has removed pods while no record could be stored.
     let is_open = |drain: &Drain| drain.drained_at.is_none() && !drain.cut_short;
-    let was_freed_unrecorded = planner.status().drain.as_ref().is_none_or(is_open)
+    let drain = planner.status().drain.as_ref();
+    let is_freed = |node: &Node| NodeChange::OutOfService.is_ours_on(node);
+    // It may have come between the reads of the Node and of its pods.
+    let misses_pods = drain.is_some_and(|drain| drain.remaining as usize > stranded.len());
+    let was_freed_unrecorded = drain.is_none_or(is_open)
         && outcome::earlier_departure(planner.seen, planner.status()).is_none()
-        && NodeChange::OutOfService.is_ours_on(node);
+        && (is_freed(node) || (misses_pods && read_node(planner, &node.name)?.is_some_and(is_freed)));
     let (status, now) = (&mut planner.record.status, planner.now);
     if !status.is_involuntary() && status.termination.is_none() {
         status.add_cause(Cause::new(CauseKind::InstanceDown, "", now), now);
     }
     let drain = status.ensure_drain(now);
     if was_freed_unrecorded {
-        drain.cut_short = true;
-        drain.lose(drain.remaining_pods.clone());
+        drain.lose_remaining();
     }
     let needs_taint =
         planner.seen.is_confirmed_down() && (!drain.claims.is_empty() || pods.iter().any(Pod::must_leave));

@@ -15,13 +15,13 @@ use crate::{
     },
     kubernetes::{Node, Pod, WorkloadRef, node_changes::Outlook},
     record::{
-        EntryKind,
+        EntryKind, Record,
         blocker::{Blocker, Reason, Step},
     },
     retire::{
         cursor::{OwnerSpecs, Survey, Wait},
-        planner::{Flow, Planner},
-        requests::{GetNodes, ListNodes},
+        planner::{Flow, Planner, caught},
+        requests::{GetNodes, GetRecord, ListNodes},
         terms::Terms,
     },
     text::some_of,
@@ -41,7 +41,7 @@ pub(super) fn take_turns(
     let outlooks = read_outlooks(planner, workloads, node, terms)?;
     let last_target_of = planner.cursor.drain.last_target_of.clone();
     let turns_of = |workload: &WorkloadView<'_>| {
-        let turns = turns_for(planner, workload, node, &outlooks, terms);
+        let turns = turns_for(planner, workload, node, &outlooks);
         if last_target_of.is_some() {
             turns.while_all_stay(&workload.candidates)
         } else {
@@ -58,7 +58,7 @@ pub(super) fn take_turns(
         let is_stopping =
             |pod: &Pod| pod.stops_by > Some(planner.now) && its.as_ref().is_some_and(|it| it.owns(pod));
         let is_idle = turns.iter().all(|turn| *turn == Turn::Wait)
-            && !turns_for(planner, workload, node, &outlooks, terms).has_rivals()
+            && !turns_for(planner, workload, node, &outlooks).has_rivals()
             && !all.iter().any(is_stopping);
         let helps_until =
             if terms.may_back_out { None } else { Some(waiting_helps_until(planner, workload, is_idle)?) };
@@ -94,7 +94,7 @@ pub(super) fn take_turns(
             };
             survey.kept.extend(blocker.map(|blocker| (pod.uid.clone(), blocker)));
             let ready_before = (turn == Turn::StartSuccessor)
-                .then(|| turns_for(planner, workload, node, &outlooks, terms).serving_before());
+                .then(|| turns_for(planner, workload, node, &outlooks).serving_before());
             survey.detachments.extend(start_new_first::detachment(
                 planner,
                 candidate,
@@ -123,9 +123,11 @@ fn turns_for<'t>(
     workload: &'t WorkloadView<'t>,
     node: &'t Node,
     outlooks: &'t BTreeMap<String, Outlook>,
-    terms: Terms,
 ) -> Turns<'t> {
-    let outlook = if terms.is_interrupted { Outlook::Interrupted } else { Outlook::Retiring };
+    let (outlook, began_at) =
+        (Outlook::of_draining(node), planner.status().drain.as_ref().map_or(planner.now, |it| it.started_at));
+    let interruptions = planner.status().causes.iter().filter(|it| it.kind.is_interruption());
+    let interrupted_at = interruptions.map(|it| it.at.min(planner.now)).min();
     Turns {
         replicas: &workload.replicas,
         owner: workload.owner,
@@ -133,7 +135,7 @@ fn turns_for<'t>(
         warm_up: workload.warm_up,
         node: (outlook, &node.name),
         outlooks,
-        cordoned_at: planner.status().drain.as_ref().map_or(planner.now, |drain| drain.started_at),
+        cordoned_at: interrupted_at.map_or(began_at, |at| at.max(began_at)),
         is_hurried: pods::is_hurried(planner),
         now: planner.now,
     }
@@ -148,7 +150,7 @@ fn read_outlooks(
 ) -> Flow<BTreeMap<String, Outlook>> {
     let (mut names, mut with_cordoned, mut takes_unready) = (BTreeSet::new(), false, false);
     for workload in workloads {
-        let turns = turns_for(planner, workload, node, &BTreeMap::new(), terms).of(&workload.candidates);
+        let turns = turns_for(planner, workload, node, &BTreeMap::new()).of(&workload.candidates);
         let going = || workload.candidates.iter().zip(&turns).filter(|(_, turn)| **turn == Turn::Go);
         takes_unready |= terms.may_back_out && going().any(|(it, _)| !it.pod.ready);
         if going().any(|(it, _)| it.pod.ready) {
@@ -171,8 +173,25 @@ fn read_outlooks(
     if node.is_ready() && nodes.iter().any(|fresh| fresh.name == node.name && !fresh.is_ready()) {
         return Wait::Again.end();
     }
-    let gone = names.into_iter().map(|name| (name, Outlook::Uncertain));
-    Ok(gone.chain(nodes.iter().map(|node| (node.name.clone(), Outlook::of(node)))).collect())
+    let mut outlooks: BTreeMap<_, _> = names.into_iter().map(|name| (name, Outlook::Uncertain)).collect();
+    // What keeps this node from being marked may well do the same to others.
+    let reads_records = Outlook::of_draining(node) == Outlook::Unmarked;
+    for other in nodes {
+        let outlook = match Outlook::of(other) {
+            Outlook::Lasting if reads_records && may_be_draining(planner, other)? => Outlook::Unmarked,
+            Outlook::Uncertain if reads_records && may_be_draining(planner, other)? => Outlook::Contested,
+            outlook => outlook,
+        };
+        outlooks.insert(other.name.clone(), outlook);
+    }
+    Ok(outlooks)
+}
+
+/// Whether the node's Retirement has a drain under way, or cannot be read.
+fn may_be_draining(planner: &Planner<'_>, node: &Node) -> Flow<bool> {
+    let Some(instance) = node.instance.clone() else { return Ok(false) };
+    let is_draining = |Record { status, .. }: &Record| status.is_draining() && status.outcome().is_none();
+    Ok(caught(planner.ask(GetRecord { instance }))?.map_or(true, |it| it.as_ref().is_some_and(is_draining)))
 }
 
 /// Whether pods that can be moved at no risk are on their way, and none has settled where the others would go.

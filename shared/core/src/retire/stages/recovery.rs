@@ -88,8 +88,13 @@ pub(super) fn track_recovery(
             if leaving.iter().any(|pod| noted.workload.owns(pod)) {
                 let owner = owners.get(&noted.workload).cloned().unwrap_or_default();
                 let warm_up = WarmUp::of(&owner, planner.seen.limits());
-                let settled = replicas.attached().filter(|pod| warm_up.has_settled(pod, planner.now));
-                noted.ready = noted.ready.max(settled.count() as u32);
+                let settled = || replicas.iter().filter(|pod| warm_up.has_settled(pod, planner.now));
+                let began_at = planner.status().started_at().unwrap_or(drain.started_at);
+                let attached = settled().filter(|pod| pod.detached.is_none());
+                // A detached pod counts until its successor does.
+                let old = settled()
+                    .filter(|pod| !pod.is_made_since(began_at) && (pod.detached.is_none() || is_here(pod)));
+                noted.ready = noted.ready.max(attached.count().max(old.count()) as u32);
             }
             short.extend(shortfall(
                 planner,

@@ -15,7 +15,8 @@ use crate::{
     error::ApiErrorKind,
     minutes,
     record::{
-        Cause, EntryKind, FailingCall, MaxSizeRaise, Outcome, Record, Status, Surge, SurgeState,
+        Cause, EntryKind, FailingCall, LAUNCH_TIME_ERROR, MaxSizeRaise, Outcome, Record, Status, Surge,
+        SurgeState,
         blocker::{Blocker, Reason, Step},
     },
     retire::{
@@ -319,7 +320,7 @@ fn youngest_unassigned(
     let came_after =
         |surge: &Surge, id| !surge.earlier_members.is_empty() && !surge.earlier_members.contains(id);
     let new = instances.iter().filter(|instance| {
-        first_surge.is_some_and(|at| instance.launched_at + seconds(2) >= at)
+        first_surge.is_some_and(|at| instance.launched_at + LAUNCH_TIME_ERROR >= at)
             || surges().any(|surge| came_after(surge, &instance.id))
     });
     let Some(youngest) = new.max_by_key(|instance| (assignments.is_free(&instance.id), instance.launched_at))

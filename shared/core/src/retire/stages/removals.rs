@@ -8,13 +8,15 @@ use crate::{
     drain::{Bypass, Deletion, Removal, Round},
     kubernetes::{Eviction, Pod, Refusal},
     record::{EntryKind, PodEnd, events},
-    retire::{planner::Planner, terms::Terms},
+    retire::{cursor::DrainProgress, planner::Planner, terms::Terms},
     text::{count, some_of},
 };
 
 /// Records a round's harm before its calls, so that no crash leaves it unrecorded. Returns whether there is any.
 pub(super) fn record_harm(planner: &mut Planner<'_>, round: &Round, terms: Terms) -> bool {
     let pods = round.lanes.iter().flatten().chain(round.deletions.iter().map(|deletion| &deletion.pod));
+    // A list that lags shows a pod again, whose eviction has since spent its Job's last retry.
+    let pods = pods.filter(|pod| !planner.status().has_evicted(pod));
     let lost: Vec<_> =
         pods.clone().filter(|pod| !terms.assists() && pods::is_lost_if_stopped(planner, pod)).collect();
     let limit_of = |pod| pods::eviction_planner(planner, &[], terms, |planner| planner.completion_limit(pod));
@@ -53,10 +55,20 @@ pub(super) fn record_harm(planner: &mut Planner<'_>, round: &Round, terms: Terms
     }
     let drain = status.ensure_drain(now);
     let protected = round.lanes.iter().flatten().filter(|pod| pod.protected_by(now).is_some());
-    for pod in protected.chain(cut_short.into_iter().map(|(pod, _)| pod)).chain(lost) {
-        drain.disrupted_pods.insert(pod.name.clone());
-    }
+    let disrupted = protected.chain(cut_short.into_iter().map(|(pod, _)| pod)).chain(lost);
+    planner.cursor.drain.first_disruptions = disrupted
+        .map(|pod| pod.name.clone())
+        .filter(|pod| drain.disrupted_pods.insert(pod.clone()))
+        .collect();
     does_harm
+}
+
+/// Takes back what [`record_harm`] has just recorded, since the round is not sent.
+pub(super) fn forget_harm(planner: &mut Planner<'_>) {
+    let DrainProgress { first_deletions, first_disruptions, .. } = &planner.cursor.drain;
+    let drain = planner.record.status.ensure_drain(planner.now);
+    first_deletions.iter().for_each(|pod| drain.forget_deletion(pod));
+    drain.disrupted_pods.retain(|pod| !first_disruptions.contains(pod));
 }
 
 /// Records the answers to a round. Pods harmed alike share one entry, since each is also an Event and a notification.
@@ -67,9 +79,10 @@ pub(in crate::retire) fn record_removals(
 ) {
     let mut harmed = BTreeMap::<_, Vec<_>>::new();
     for (removal, answer) in removals {
+        let is_repeat = planner.status().has_evicted(removal.pod());
         record_removal(planner, removal, answer);
         if let (Removal::Evict(pod), Eviction::Accepted) = (removal, answer)
-            && let Some(harm) = harm_of_evicting(planner, pod, terms)
+            && let Some(harm) = harm_of_evicting(planner, pod, terms).filter(|_| !is_repeat)
         {
             harmed.entry(harm).or_default().push(&pod.name);
         }
@@ -99,7 +112,10 @@ fn record_removal(planner: &mut Planner<'_>, removal: &Removal, answer: &Evictio
         (Removal::Delete(Deletion { pod, .. }), Eviction::Gone)
             if planner.cursor.drain.first_deletions.remove(&pod.name) =>
         {
-            drain.forced -= u32::from(drain.deleted_pods.remove(&pod.name));
+            drain.forget_deletion(&pod.name);
+        }
+        (Removal::Evict(pod), Eviction::Gone) if planner.cursor.drain.first_disruptions.remove(&pod.name) => {
+            drain.disrupted_pods.remove(&pod.name);
         }
         (_, Eviction::Gone | Eviction::Refused(Refusal::Failed(_) | Refusal::Unanswered))
         | (Removal::Delete(_), Eviction::Refused(_)) => {}

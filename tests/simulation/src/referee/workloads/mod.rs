@@ -16,7 +16,7 @@ use offramp_core::{
     policy::PodAction,
 };
 
-use offramp_sim::cluster::Workload;
+use offramp_sim::cluster::{CALL_LIMIT, Workload};
 
 use super::{Check, Referee, Truth, rulebook, truth::Spell};
 
@@ -36,7 +36,8 @@ pub(super) struct Ledger {
 struct Course {
     /// Its desired size and its revision.
     spec: (u32, Option<String>),
-    ready: Vec<String>,
+    /// The UID of each Ready pod, and since when it has been so.
+    ready: Vec<(String, Option<Timestamp>)>,
     /// When it lost a Ready pod or was changed.
     upsets: Vec<(Timestamp, Cause)>,
     /// One of its pods has no node.
@@ -45,6 +46,8 @@ struct Course {
     long_homeless_at: Option<Timestamp>,
     /// Its quota has no room for another pod.
     at_quota: Spell,
+    /// A webhook refuses the evictions of its pods, or does not answer.
+    guarded: Spell,
     /// When a pod last became Ready.
     gained_at: Option<Timestamp>,
 }
@@ -105,8 +108,11 @@ impl Referee {
         for found in truth.cluster.workloads() {
             let Some(workload) = rulebook::workload_of(&found.template) else { continue };
             let pods: Vec<_> = pods_of(&workload, truth).collect();
-            let ready: Vec<_> =
-                pods.iter().filter(|pod| rulebook::is_ready(pod)).map(|pod| pod.uid.clone()).collect();
+            let ready: Vec<_> = pods
+                .iter()
+                .filter(|pod| rulebook::is_ready(pod))
+                .map(|pod| (pod.uid.clone(), pod.ready_changed_at))
+                .collect();
             let spec = (found.scale.replicas, found.template.revision().cloned());
             let course = self.workloads.courses.entry(workload.clone()).or_insert_with(|| Course {
                 spec: spec.clone(),
@@ -123,7 +129,7 @@ impl Referee {
             if course.spec != spec || pods.iter().any(is_orphaned) {
                 course.upsets.push((now, Cause::Other));
             }
-            for uid in course.ready.iter().filter(|uid| !ready.contains(uid)) {
+            for (uid, _) in course.ready.iter().filter(|it| !ready.contains(it)) {
                 let is_on_ready_node =
                     |pod: &Pod| truth.node_under(pod).is_some_and(|it| rulebook::readiness(it) == "True");
                 let crashed = pods
@@ -136,7 +142,9 @@ impl Referee {
                 course.long_homeless_at = Some(now);
             }
             course.without_room.note(pods.iter().any(|pod| pod.node.is_none()), now);
-            if ready.iter().any(|uid| !course.ready.contains(uid)) {
+            let behaviour = &found.behaviour;
+            course.guarded.note(behaviour.refusal.is_some() || behaviour.eviction_takes >= CALL_LIMIT, now);
+            if ready.iter().any(|it| !course.ready.contains(it)) {
                 course.gained_at = Some(now);
             }
             (course.spec, course.ready) = (spec, ready);
@@ -146,6 +154,11 @@ impl Referee {
     fn was_upset_since(&self, workload: &WorkloadRef, since: Timestamp, by: impl Fn(&Cause) -> bool) -> bool {
         let upsets = self.workloads.courses.get(workload).into_iter().flat_map(|course| &course.upsets);
         upsets.rev().take_while(|(at, _)| *at >= since).any(|(_, cause)| by(cause))
+    }
+
+    pub(super) fn was_just_guarded(&self, pod: &Pod) -> bool {
+        let course = rulebook::workload_of(pod).and_then(|workload| self.workloads.courses.get(&workload));
+        course.is_some_and(|course| course.guarded.is_recent(self.now))
     }
 
     fn has_just_grown(&self, workload: &WorkloadRef) -> bool {

@@ -34,7 +34,7 @@ impl Referee {
         let is_owed =
             is_by_choice && !(self.has_just_grown(&workload) || self.is_latecomer(pod, truth) || is_rolled);
         let Some(course) = self.workloads.courses.get_mut(&workload) else { return };
-        course.ready.retain(|uid| *uid != pod.uid);
+        course.ready.retain(|(uid, _)| *uid != pod.uid);
         course.upsets.push((now, Cause::Drain(id.clone())));
         if is_owed {
             let began_at = self.admissions.get(id).map_or(now, |admission| admission.at);

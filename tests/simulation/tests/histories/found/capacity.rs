@@ -439,3 +439,26 @@ async fn a_long_wait_for_the_capacity_lock_does_not_write_an_unused_replacement_
     refuse_evictions(&sim, false);
     ends_at_its_old_size(sim).await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_pod_that_is_detached_again_as_a_sweep_undoes_its_deleted_retirement_is_put_back() {
+    let mut sim = Simulation::default();
+    let id = sim.add_group(workers()).remove(0);
+    sim.add_workload(
+        Workload::deployment("shop", "api", 1).with(|it| it.behaviour.starts_in = minutes(9)),
+        &[&id],
+    );
+    sim.cluster.edit(|it| it.policy.rules.replace.strategy = offramp_core::policy::Strategy::DrainFirst);
+    retire(&sim, &id);
+    assert!(sim.run_until(minutes(5), |world| detached_pod(world).is_some()).await);
+    let pod = detached_pod(&sim).unwrap();
+    sim.cluster.edit(|cluster| cluster.remove_retirement(&id));
+    assert!(sim.run_until(minutes(2), |world| !world.node(&id).unwrap().unschedulable).await);
+    assert_eq!(detached_pod(&sim), None);
+    // The last write of a worker that has yet to miss its record.
+    sim.cluster.set_detached(&pod, pod.detached.as_ref()).await.unwrap();
+    assert!(detached_pod(&sim).is_some());
+    sim.settle().await;
+    sim.assert_safe();
+    assert_eq!(detached_pod(&sim), None);
+}

@@ -1,5 +1,8 @@
 use offramp_core::{
-    kubernetes::{Node, NodePool, node_changes::OUT_OF_SERVICE_TAINT},
+    kubernetes::{
+        Node, NodePool,
+        node_changes::{self, NodeChange, OUT_OF_SERVICE_TAINT},
+    },
     record::blocker::Reason,
 };
 
@@ -233,4 +236,132 @@ async fn a_last_call_for_a_pod_that_has_left_by_itself_is_no_harm() {
     sim.run_for(minutes(3)).await;
     assert_eq!(sim.calls("delete_pod").len(), 1);
     assert_eq!(sim.retirement(&id).unwrap().status.outcome, Some(Outcome::Drained));
+}
+
+fn failing(calls: &[&'static str]) -> Rule {
+    Rule::new(InjectedFault::Fail(ApiErrorKind::Unknown)).calls(calls)
+}
+
+/// Its drain waits for a pod that a PDB holds.
+async fn with_a_held_drain() -> (Simulation, InstanceId) {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    forbid_evictions(&mut sim, "web");
+    sim.account.edit(|account| account.timings.health_check = minutes(10));
+    sim.account.edit(|account| account.interrupt(&ids[0], Interruption::SpotStop));
+    sim.run_for(seconds(20)).await;
+    (sim, ids[0].clone())
+}
+
+/// Does what a function does that finds the machine off and can store nothing.
+fn free_pods(sim: &Simulation, id: &InstanceId) {
+    let node = sim.node(id).unwrap();
+    let mut marks = node_changes::ours(&node);
+    marks.insert(NodeChange::OutOfService);
+    let freed = node_changes::with_changes(&node, &marks).unwrap();
+    sim.cluster.edit(|cluster| cluster.edit_node(&node.name, |node| *node = freed));
+}
+
+#[tokio::test(start_paused = true)]
+async fn pods_that_were_freed_unrecorded_are_no_clean_drain_to_a_worker_that_cannot_ask_ec2() {
+    let (mut sim, id) = with_a_held_drain().await;
+    sim.inject(failing(&["instances"]).lasting(minutes(2)));
+    sim.inject(failing(&["retirement", "pods_on", "cached_pods_on"]).lasting(seconds(50)));
+    sim.kill_processes();
+    sim.account.edit(|account| account.stop_instance(&id)).unwrap();
+    sim.run_for(seconds(48)).await;
+    free_pods(&sim, &id);
+    sim.run_for(seconds(70)).await;
+    assert!(sim.retirement(&id).unwrap().status.drain.unwrap().drained_at.is_some());
+    sim.run_for(minutes(3)).await;
+    assert_eq!(outcome(&sim, &id), Some(Outcome::Undrained));
+}
+
+#[tokio::test(start_paused = true)]
+async fn pods_that_are_freed_between_the_reads_of_the_node_and_of_its_pods_are_no_clean_drain() {
+    let (mut sim, id) = with_a_held_drain().await;
+    sim.inject(failing(&["pods_on", "cached_pods_on"]).lasting(seconds(19)));
+    sim.inject(Rule::new(InjectedFault::Slow(seconds(2))).calls(&["pods_on"]));
+    sim.kill_processes();
+    sim.account.edit(|account| account.stop_instance(&id)).unwrap();
+    sim.run_for(seconds(21)).await;
+    assert!(!sim.is_idle() && sim.retirement(&id).unwrap().status.drain.unwrap().is_clean());
+    free_pods(&sim, &id);
+    assert!(sim.run_until(minutes(3), |world| outcome(world, &id).is_some()).await);
+    assert_eq!(outcome(&sim, &id), Some(Outcome::Undrained));
+}
+
+#[tokio::test(start_paused = true)]
+async fn pods_are_named_whose_node_was_deleted_before_they_were_listed() {
+    let mut sim = Simulation::default();
+    let id = &sim.add_group(workers())[0];
+    sim.add_workload(Workload::stateful_set("shop", "db", 1), &[id]);
+    sim.inject(Rule::new(InjectedFault::CrashAfter).calls(&["change_node"]).times(1));
+    sim.account.edit(|account| account.terminate_instance(id)).unwrap();
+    sim.run_for(seconds(2)).await;
+    assert_eq!(sim.retirement(id).unwrap().status.drain.unwrap().pods, 0);
+    let node = sim.node(id).unwrap().name;
+    sim.cluster.edit(|cluster| cluster.delete_node(&node));
+    assert!(sim.run_until(minutes(5), |world| outcome(world, id).is_some()).await);
+    assert!(sim.retirement(id).unwrap().status.outcome_reason.unwrap().contains("shop/db-0"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cached_list_of_a_dead_node_does_not_lose_pods_that_left_long_ago() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    let id = &ids[0];
+    sim.inject(Rule::new(InjectedFault::Stale(seconds(5))).calls(&["cached_pods_on"]).skip(1));
+    sim.account.edit(|account| account.timings.health_check = minutes(2));
+    sim.account.edit(|account| account.interrupt(id, Interruption::SpotStop));
+    assert!(sim.run_until(minutes(4), |world| outcome(world, id) == Some(Outcome::Drained)).await);
+    sim.inject(failing(&["instances"]).lasting(minutes(3)));
+    sim.run_for(minutes(10)).await;
+    assert_eq!(sim.retirement(id).unwrap().status.earlier_episodes.len(), 1);
+    assert_eq!(outcome(&sim, id), Some(Outcome::Drained));
+}
+
+#[tokio::test(start_paused = true)]
+async fn pods_that_a_kubelet_stops_on_its_return_are_not_lost_whatever_ec2_says() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    let (id, node) = (&ids[0], sim.node(&ids[0]).unwrap().name);
+    sim.cluster.edit(|cluster| cluster.stop_kubelet(&node));
+    sim.run_for(minutes(1)).await;
+    sim.account.edit(|account| account.interrupt(id, Interruption::Spot));
+    sim.run_for(seconds(10)).await;
+    assert!(!sim.retirement(id).unwrap().status.drain.unwrap().lost_pods.is_empty());
+    sim.inject(failing(&["instances"]).lasting(seconds(110)));
+    sim.cluster.edit(|cluster| cluster.start_kubelet(&node));
+    assert!(sim.run_until(minutes(5), |world| outcome(world, id).is_some()).await);
+    assert_eq!(outcome(&sim, id), Some(Outcome::Drained));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_second_eviction_of_a_pod_whose_first_spent_its_jobs_last_retry_is_no_harm() {
+    let mut sim = Simulation::default();
+    let id = sim.add_group(workers()).remove(0);
+    let mut job = Workload::job("shop", "batch", minutes(20)).with(|it| it.retries = 1);
+    job.template.grace = seconds(110);
+    sim.add_workload(job, &[&id]);
+    sim.inject(Rule::new(InjectedFault::Stale(seconds(5))).calls(&["cached_pods_on"]).skip(1));
+    sim.account.edit(|account| account.interrupt(&id, Interruption::Spot));
+    assert!(sim.run_until(minutes(5), |world| outcome(world, &id).is_some()).await);
+    assert!(sim.calls("evict").len() > 1);
+    assert_eq!(outcome(&sim, &id), Some(Outcome::Drained));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_last_call_that_is_not_sent_because_its_record_had_changed_is_no_harm() {
+    let mut sim = Simulation::default();
+    let id = sim.add_group(workers()).remove(0);
+    sim.add_workload(Workload::stateful_set("shop", "db", 1), &[&id]);
+    forbid_evictions(&mut sim, "db");
+    sim.account.edit(|account| account.interrupt(&id, Interruption::Spot));
+    sim.run_for(seconds(79)).await;
+    sim.inject(Rule::new(InjectedFault::Slow(seconds(2))).calls(&["store_retirement"]));
+    sim.run_for(seconds(2)).await;
+    retire(&sim, &id);
+    let pod = ObjectName::new("shop", "db-0");
+    sim.cluster.edit(|cluster| cluster.remove_pod(&pod, seconds(0), offramp_sim::cluster::Way::ByAnother));
+    sim.run_for(minutes(3)).await;
+    assert_eq!(sim.calls("delete_pod"), []);
+    assert_eq!(outcome(&sim, &id), Some(Outcome::Drained));
 }

@@ -203,3 +203,15 @@ async fn a_notice_that_a_crashed_intake_has_stored_is_carried_on_by_a_copy_that_
         .read(|it| it.removals.iter().filter(|it| it.way == offramp_sim::cluster::Way::Evicted).count());
     assert_eq!(told, 3);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_admission_asks_ever_more_rarely_for_the_lease_of_a_sweep_that_has_crashed() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    sim.inject(Rule::new(InjectedFault::CrashAfter).calls(&["store_lease"]).about("sweep").times(1));
+    sim.next_sweep = Some(sim.now());
+    sim.run_for(seconds(1)).await;
+    sim.account.edit(|it| it.schedule_event(&ids[..1], "system-reboot", it.now() + minutes(50)));
+    sim.run_for(seconds(20)).await;
+    let reads = sim.calls("lease").len();
+    assert!((20..60).contains(&reads), "{reads}");
+}

@@ -9,7 +9,7 @@ mod unused_replacements;
 use offramp_core::{
     Amount, CauseKind, InstanceId,
     aws::{Transition, notice::Destination, ownership::LAUNCH_HOOK},
-    kubernetes::{NODE_GROUP_LABEL, ObjectName, Refusal},
+    kubernetes::{NODE_GROUP_LABEL, ObjectName, Pod, Refusal},
     minutes,
     record::{Capacity, Cause, Outcome, Raise},
     seconds,
@@ -46,6 +46,10 @@ fn cancel(world: &World, id: &InstanceId) {
 
 fn desired(world: &World) -> u32 {
     world.account.read(|account| account.groups["workers"].group.desired)
+}
+
+fn detached_pod(world: &World) -> Option<Pod> {
+    world.cluster.read(|cluster| cluster.pods().find(|pod| pod.detached.is_some()).cloned())
 }
 
 /// Asks for the retirement, and returns the instance that is launched for it.

@@ -1,6 +1,9 @@
 //! Drains that were harsher than a workload's own rollout.
 
-use offramp_core::{kubernetes::annotations::HOLD_PREFIX, policy::Policy};
+use offramp_core::{
+    kubernetes::{annotations::HOLD_PREFIX, node_changes::RETIRING_TAINT},
+    policy::Policy,
+};
 use offramp_sim::cluster::Way;
 use serde_json::json;
 
@@ -144,4 +147,65 @@ async fn two_hooks_that_were_held_up_for_long_still_take_turns() {
     }
     sim.run_for(minutes(8)).await;
     assert_eq!(ready_at_evictions(&sim), [2, 2]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn drains_take_turns_although_one_or_both_of_their_nodes_cannot_be_marked() {
+    for unmarked in [&[0][..], &[1], &[0, 1]] {
+        let mut sim = Simulation::default();
+        let ids = sim.add_group(ScalingGroup::attached("workers", CLUSTER, 4).limited(1, 6));
+        let db = Workload::new("StatefulSet", "shop", "db", 3).with(|it| it.behaviour.starts_in = minutes(2));
+        sim.add_workload(db, &[&ids[0], &ids[1], &ids[2]]);
+        for &index in unmarked {
+            let fails = Rule::new(InjectedFault::Fail(ApiErrorKind::Unknown)).calls(&["change_node"]);
+            sim.inject(fails.about(sim.node(&ids[index]).unwrap().name));
+        }
+        ids[..2].iter().for_each(|id| sim.account.edit(|account| account.interrupt(id, Interruption::Spot)));
+        sim.run_for(seconds(20)).await;
+        assert!(unmarked.iter().all(|&index| !sim.node(&ids[index]).unwrap().unschedulable));
+        assert_eq!(ready_at_evictions(&sim), [2], "{unmarked:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_whose_marks_come_after_its_cordon_keeps_to_the_rank_that_others_see() {
+    let mut sim = Simulation::default();
+    let ids = sim.add_group(workers());
+    let api = Workload::deployment("shop", "api", 2).with(|it| it.behaviour.eviction_takes = seconds(9));
+    sim.add_workload(api, &[&ids[0], &ids[1]]);
+    let node = sim.node(&ids[0]).unwrap().name;
+    let refusal =
+        || Rule::new(InjectedFault::Fail(ApiErrorKind::Refused)).calls(&["change_node"]).about(&node);
+    sim.inject(refusal().times(1));
+    sim.inject(refusal().skip(1).lasting(seconds(6)));
+    ids.iter().for_each(|id| sim.account.edit(|account| account.interrupt(id, Interruption::Spot)));
+    sim.run_for(seconds(5)).await;
+    assert!(
+        sim.node(&ids[0])
+            .is_some_and(|node| node.unschedulable && node.taints.iter().all(|it| it.key != RETIRING_TAINT))
+    );
+    sim.run_for(seconds(35)).await;
+    assert!(sim.node(&ids[0]).unwrap().has_taint(RETIRING_TAINT));
+    assert_eq!(ready_at_evictions(&sim), [1]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_workload_that_becomes_whole_beside_a_detached_pod_is_whole_at_the_drains_end() {
+    let mut sim = Simulation::default();
+    let ids = sim.add_group(workers());
+    let api = Workload::deployment("shop", "api", 2).with(|it| it.behaviour.starts_in = seconds(25));
+    sim.add_workload(api, &[&ids[0], &ids[1]]);
+    let other = sim.node(&ids[1]).unwrap().name;
+    sim.cluster.edit(|cluster| {
+        cluster.policy.rules.budget.nodes = Amount::Count(2);
+        cluster.stop_kubelet(&other);
+    });
+    retire(&sim, &ids[0]);
+    assert!(sim.run_until(minutes(4), |world| detached_pod(world).is_some()).await);
+    sim.cluster.edit(|cluster| cluster.start_kubelet(&other));
+    let detached_at = sim.now();
+    let has_gone =
+        |world: &World| world.retirement(&ids[0]).is_some_and(|it| it.status.termination.is_some());
+    assert!(sim.run_until(minutes(10), has_gone).await);
+    assert!(sim.now() >= detached_at + seconds(25 + 30));
 }

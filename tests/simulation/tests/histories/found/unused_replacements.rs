@@ -79,3 +79,27 @@ async fn an_unused_replacement_yields_the_last_healthy_target_to_the_node_that_n
     sim.assert_safe();
     assert_eq!(sim.retirement(&ids[0]).unwrap().status.outcome, Some(Outcome::Drained));
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_unused_replacement_outlasts_a_refusal_that_is_longer_than_a_drain_may_stall() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    sim.cluster.edit(|cluster| cluster.policy.rules.drain.give_up_after.0 = minutes(6));
+    sim.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Refused)).calls(&["terminate_member"]));
+    leave_unused_replacement(&mut sim, &ids[0]).await;
+    sim.run_for(minutes(15)).await;
+    assert!(sim.calls("terminate_member").len() > 10);
+    sim.clear_faults();
+    ends_at_its_old_size(sim).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restored_record_knows_its_replacement_although_ec2s_clock_is_behind() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    refuse_evictions(&sim, true);
+    let new = replacement_of(&mut sim, &ids[0]).await;
+    sim.run_for(minutes(2)).await;
+    let began_at = sim.retirement(&ids[0]).unwrap().status.started_at.unwrap();
+    sim.account.edit(|it| it.machines.get_mut(&new).unwrap().instance.launched_at = began_at - seconds(3));
+    sim.cluster.edit(|cluster| cluster.remove_retirement(&ids[0]));
+    ends_at_its_old_size(sim).await;
+}
