@@ -285,6 +285,8 @@ async fn pods_that_are_freed_between_the_reads_of_the_node_and_of_its_pods_are_n
     sim.account.edit(|account| account.stop_instance(&id)).unwrap();
     sim.run_for(seconds(21)).await;
     assert!(!sim.is_idle() && sim.retirement(&id).unwrap().status.drain.unwrap().is_clean());
+    let node = sim.node(&id).unwrap().name;
+    sim.cluster.edit(|cluster| cluster.set_condition(&node, "Ready", "Unknown"));
     free_pods(&sim, &id);
     assert!(sim.run_until(minutes(3), |world| outcome(world, &id).is_some()).await);
     assert_eq!(outcome(&sim, &id), Some(Outcome::Undrained));
