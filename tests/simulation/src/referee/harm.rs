@@ -218,6 +218,10 @@ impl Referee {
             self.harm.left_with.entry(id.clone()).or_insert((harm.at, harm.to_string()));
         }
         self.harm.closed_at.insert(id.clone(), self.now);
+        // The node is back in service, so no drain of it has begun.
+        if outcome.stays() {
+            self.lately.entry(id.clone()).or_default().attended = false;
+        }
     }
 
     /// A forced stop is recorded before it is tried, and a volume's loss before the machine is gone.
