@@ -72,8 +72,18 @@ fn past_retirement() -> Value {
 
 fn roll() -> Value {
     let mut spec = spec_of::<RollSpec>();
+    let unchanged = |field| {
+        format!(
+            "has(self.{field}) ? has(oldSelf.{field}) && self.{field} == oldSelf.{field} : !has(oldSelf.{field})"
+        )
+    };
     spec["x-kubernetes-validations"] = json!([
-        {"rule": "self.group == oldSelf.group", "message": "a Roll's group cannot change; create another Roll"},
+        {"rule": "has(self.group) != has(self.nodePool)", "message": "a Roll names either a group or a nodePool"},
+        {"rule": unchanged("group"), "message": "a Roll's group cannot change; create another Roll"},
+        {"rule": unchanged("nodePool"), "message": "a Roll's nodePool cannot change; create another Roll"},
+        {"rule": unchanged("to"), "message": "a Roll's destination cannot change; create another Roll"},
+        {"rule": "!has(self.to) || has(self.to.group) != has(self.to.nodePool)", "message": "to names either a group or a nodePool"},
+        {"rule": "!has(self.to) || !has(self.byZone) || !self.byZone", "message": "a move takes its zones in turn, since Auto Scaling would rebalance the old group; leave byZone out"},
         {"rule": "self.aborted || !oldSelf.aborted", "message": "an aborted Roll stays so; create another Roll"},
     ]);
     spec["properties"]["after"]["items"]["maxLength"] = json!(253);
@@ -81,12 +91,13 @@ fn roll() -> Value {
     // To kstatus, and so to Flux and Helm, an object with no status is done.
     status["default"] = json!({"observedGeneration": -1});
     let root = json!({
-        "description": "Replaces the outdated instances of one Auto Scaling group.",
+        "description": "Replaces the outdated instances of one group or NodePool, or moves them all to another.",
         "required": ["spec"],
         "properties": {"spec": spec, "status": status},
     });
     let columns = [
         column("Group", "string", ".spec.group"),
+        wide(column("NodePool", "string", ".spec.nodePool")),
         column("Phase", "string", ".status.phase"),
         column("Replaced", "integer", ".status.replaced"),
         column("Total", "integer", ".status.total"),

@@ -4,8 +4,8 @@ use http::{Method, StatusCode};
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
     kubernetes::{
-        Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, OwnerSpec, Pdb, Pod, PodBrief,
-        Refusal, Requirement, Volume, WorkloadRef, ZONE_LABEL,
+        Deployment, Detached, Event, Lease, Node, NodeClaim, NodeClass, NodePool, ObjectName, OwnerSpec, Pdb,
+        Pod, PodBrief, Refusal, Requirement, Volume, WorkloadRef, ZONE_LABEL,
         json::{Attachment, Autoscaler, Claim, PersistentVolume},
     },
     policy::{POLICY_NAME, Policy, QUERY_PATH, ServicePort, pause::Pause, signal},
@@ -22,7 +22,8 @@ use crate::{
     lists::UNFINISHED,
     node_index::sighting,
     paths::{
-        self, Custom, NODES, PAST_RETIREMENTS, PAUSES, PODS, POLICIES, RETIREMENTS, ROLLS, VOLUMES, named,
+        self, Custom, NODE_CLAIMS, NODE_CLASSES, NODES, PAST_RETIREMENTS, PAUSES, PODS, POLICIES,
+        RETIREMENTS, ROLLS, VOLUMES, named,
     },
     transport::ApiCall,
 };
@@ -190,6 +191,28 @@ impl Cluster for KubeCluster {
         Ok(Vec::new())
     }
 
+    async fn node_claims(&self) -> Result<Vec<NodeClaim>> {
+        Ok(self.api.list(ApiCall::get(NODE_CLAIMS)).await?.items)
+    }
+
+    async fn node_claim(&self, name: &str) -> Result<Option<NodeClaim>> {
+        self.api.get(named(NODE_CLAIMS, name)).await
+    }
+
+    async fn create_node_claim(&self, manifest: &serde_json::Value) -> Result<()> {
+        let answer = self.write(Method::POST, NODE_CLAIMS.into(), manifest.clone()).await?;
+        if answer.code == StatusCode::CONFLICT { Ok(()) } else { answer.succeeded() }
+    }
+
+    async fn delete_node_claim(&self, claim: &NodeClaim) -> Result<()> {
+        let options = bodies::deletion(json!({"uid": claim.uid}));
+        self.write(Method::DELETE, named(NODE_CLAIMS, &claim.name), options).await?.deleted()
+    }
+
+    async fn node_class(&self, name: &str) -> Result<Option<NodeClass>> {
+        if paths::is_name(name) { self.api.get(named(NODE_CLASSES, name)).await } else { Ok(None) }
+    }
+
     async fn policy(&self) -> Result<Policy> {
         let answer = self.api.send(&ApiCall::get(POLICIES.one(POLICY_NAME))).await?;
         if answer.code == StatusCode::NOT_FOUND { Ok(Policy::default()) } else { answer.object() }
@@ -248,7 +271,7 @@ impl Cluster for KubeCluster {
     }
 
     async fn create_roll(&self, spec: &RollSpec) -> Result<Roll> {
-        let group = spec.group.to_ascii_lowercase();
+        let group = spec.pool().name.to_ascii_lowercase();
         let words = group.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
         let stem: String = words.flat_map(|word| word.chars().chain(['-'])).take(48).collect();
         let stem = if stem.is_empty() { "roll" } else { stem.trim_end_matches('-') };

@@ -3,6 +3,8 @@
 use offramp_core::{API_GROUP, API_VERSION, NAMESPACE};
 
 pub const NODES: &str = "/api/v1/nodes";
+pub const NODE_CLAIMS: &str = "/apis/karpenter.sh/v1/nodeclaims";
+pub const NODE_CLASSES: &str = "/apis/karpenter.k8s.aws/v1/ec2nodeclasses";
 pub const PODS: &str = "/api/v1/pods";
 pub const VOLUMES: &str = "/api/v1/persistentvolumes";
 

@@ -11,8 +11,8 @@ use offramp_core::{
         LifecycleHook, Member, Target, ZonalShift, ownership::TagMatch,
     },
     kubernetes::{
-        Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, OwnerSpec, Pdb, Pod, PodBrief,
-        Requirement, Volume, WorkloadRef, node_changes::CHANGES_ANNOTATION,
+        Deployment, Detached, Event, Lease, Node, NodeClaim, NodeClass, NodePool, ObjectName, OwnerSpec, Pdb,
+        Pod, PodBrief, Requirement, Volume, WorkloadRef, node_changes::CHANGES_ANNOTATION,
     },
     policy::{Policy, ServicePort, pause::Pause},
     record::{Entry, Retirement, wake::WakeUp},
@@ -170,6 +170,31 @@ impl Cluster for Shadow {
         self.cluster.node_pools().await
     }
 
+    async fn node_claims(&self) -> Result<Vec<NodeClaim>> {
+        self.cluster.node_claims().await
+    }
+
+    async fn node_claim(&self, name: &str) -> Result<Option<NodeClaim>> {
+        self.cluster.node_claim(name).await
+    }
+
+    async fn create_node_claim(&self, manifest: &serde_json::Value) -> Result<()> {
+        self.withhold(format!(
+            "create NodeClaim {}",
+            manifest["metadata"]["name"].as_str().unwrap_or_default()
+        ));
+        Ok(())
+    }
+
+    async fn delete_node_claim(&self, claim: &NodeClaim) -> Result<()> {
+        self.withhold(format!("delete NodeClaim {}", claim.name));
+        Ok(())
+    }
+
+    async fn node_class(&self, name: &str) -> Result<Option<NodeClass>> {
+        self.cluster.node_class(name).await
+    }
+
     async fn policy(&self) -> Result<Policy> {
         self.cluster.policy().await
     }
@@ -211,7 +236,7 @@ impl Cluster for Shadow {
     }
 
     async fn create_roll(&self, spec: &RollSpec) -> Result<Roll> {
-        self.withhold(format!("create a roll of {}", spec.group));
+        self.withhold(format!("create a roll of {}", spec.pool().argument()));
         Ok(Roll { spec: spec.clone(), ..Roll::default() })
     }
 

@@ -116,7 +116,7 @@ async fn ask_aws(
     use offramp_core::{
         aws::ownership::MANAGED_TAG,
         policy::Strategy,
-        pool::{Arrival, Pool},
+        pool::{Arrival, Launcher, Pool},
     };
     use offramp_engine::{Cloud, Members};
 
@@ -150,8 +150,8 @@ async fn ask_aws(
     {
         group.learn_node_group(node);
     }
-    let pool = Pool::of_group(&group);
-    if let Some(refusal) = pool.why_no_roll(refreshing) {
+    let (pool, launcher) = (Pool::of_group(&group), Launcher::Group(&group, &templates));
+    if let Some(refusal) = launcher.why_no_roll(refreshing) {
         anyhow::bail!(refusal);
     }
     if let Some((ours, theirs)) =
@@ -164,8 +164,8 @@ async fn ask_aws(
         terminal.warn(format!("no instance of {name} in this AWS account is a node of {}", session.name));
         return Ok(None);
     }
-    let outdated = spec.select(pool.members(&templates, &instances), Timestamp::now());
-    if let Some(why) = pool.unknown_image(&templates) {
+    let outdated = spec.select(launcher.members(&instances), Timestamp::now());
+    if let Some(why) = launcher.unknown_image() {
         terminal.warn(why);
         return Ok(None);
     }
@@ -178,7 +178,7 @@ async fn ask_aws(
     let at_once = rules.budget.of(size);
     let adds_first = rules.replace.strategy == Strategy::ReplaceFirst && pool.arrival() == Arrival::BySurge;
     Ok(Some(GroupPreview {
-        target: pool.target(&templates),
+        target: launcher.target(),
         size,
         at_once,
         raises_maximum: (adds_first

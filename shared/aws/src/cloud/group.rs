@@ -155,6 +155,7 @@ fn group(call: AwsCall, name: String, found: types::AutoScalingGroup, members: M
         can_launch_in_zone,
         has_mixed_policy,
         image_overrides,
+        has_warm_pool: found.warm_pool_configuration.is_some(),
         zonal_shift_enabled: found.availability_zone_impairment_policy.and_then(|it| it.zonal_shift_enabled)
             == Some(true),
         launch: launch_source(mixed_template.or(found.launch_template), found.launch_configuration_name),

@@ -108,6 +108,7 @@ pub struct Group {
     /// The AWS service that operates it, and alone may change it.
     pub operator: Option<String>,
     pub zonal_shift_enabled: bool,
+    pub has_warm_pool: bool,
     /// `LaunchInstances` supports it: it has a launch template, no warm pool, and no mix of Spot and On-Demand.
     pub can_launch_in_zone: bool,
     /// Its instances. Empty unless it was read with [`Members::With`].

@@ -8,12 +8,12 @@ use std::{
 use crate::{
     InstanceId,
     aws::{
-        Group, Instance, InstanceState, LaunchTemplate, Member,
+        Group, Instance, InstanceState, Member,
         ownership::{Ownership, Scope},
     },
     kubernetes::{Node, live_nodes},
     policy::{Policy, Rules},
-    pool::{Pool, PoolId},
+    pool::{Launcher, Pool, PoolId},
 };
 
 /// The instances and groups that may be ours, and all nodes.
@@ -44,6 +44,16 @@ impl Inventory {
             members.into_iter().for_each(|node| group.learn_node_group(node));
         }
         self.nodes = nodes;
+    }
+
+    /// Returns the group with this name, or the one behind the managed node group with it.
+    pub fn group_named(&self, name: &str) -> Option<&Group> {
+        self.groups.get(name).or_else(|| self.groups.values().find(|it| it.node_group() == Some(name)))
+    }
+
+    /// Returns the pool, unless it is a group that is not listed.
+    pub fn pool<'a>(&'a self, id: &'a PoolId<'_>) -> Option<Pool<'a>> {
+        id.node_pool().map(Pool::NodePool).or_else(|| self.groups.get(&*id.name).map(Pool::of_group))
     }
 
     pub fn machines(&self, scope: &Scope, policy: &Policy) -> Machines<'_> {
@@ -101,8 +111,8 @@ impl<'a> Machine<'a> {
     }
 
     /// Returns how it differs from what its pool would launch in its place.
-    pub fn drift(&self, templates: &[LaunchTemplate]) -> Option<String> {
-        self.pool()?.drift(self.member, Some(self.instance), templates)
+    pub fn drift(&self, launcher: Launcher<'_>) -> Option<String> {
+        launcher.drift(&self.instance.id, self.member, Some(self.instance))
     }
 
     /// Returns the name to use in a command: its Node's, or else its instance id.

@@ -57,6 +57,7 @@ use crate::{
         pause::Pause,
         signal::{GateState, Signal},
     },
+    pool::{ClaimedPool, Launcher, PoolId},
     record::{Record, Status, blocker::Blocker},
     roll::{Roll, RollSpec},
     text,
@@ -101,6 +102,8 @@ pub struct Readings {
     pub other_work: BTreeMap<String, Option<&'static str>>,
     /// The launch templates by group: read afresh for those being rolled, and recently for the others.
     pub launch_templates: BTreeMap<String, Vec<LaunchTemplate>>,
+    /// By name, the NodePools that are being rolled or may have drifted.
+    pub claimed_pools: BTreeMap<String, ClaimedPool>,
     /// By roll, the pods on its new nodes.
     pub pods_on_new_nodes: BTreeMap<String, NewNodePods>,
     pub pauses: Option<Result<Vec<Pause>, String>>,
@@ -205,7 +208,7 @@ impl Fleet<'_> {
 
         summary.groups = self.groups(&records);
         records.put_off_new_ones();
-        let nodes = self.node_changes(&records, &failures);
+        let nodes = self.node_changes(&records, &failures, &rolls);
         let mut plan = FleetPlan { nodes, new_rolls, summary, ..FleetPlan::default() };
         let stored: BTreeMap<_, _> = stored.iter().map(|record| (&record.instance, record)).collect();
         for (id, mut record) in records.all {
@@ -238,6 +241,14 @@ impl Fleet<'_> {
         let has_archive =
             !plan.archived.is_empty() || self.policy.history.keep_for > History::default().keep_for;
         plan.summary.follow(last, records, has_archive)
+    }
+
+    /// Returns the pool with what it launches, if this sweep has read that.
+    fn launcher(&self, pool: &PoolId<'_>) -> Option<Launcher<'_>> {
+        let Some(name) = pool.group() else {
+            return self.readings.claimed_pools.get(&*pool.name).map(Launcher::NodePool);
+        };
+        Some(Launcher::Group(self.inventory.groups.get(name)?, self.readings.launch_templates.get(name)?))
     }
 
     fn name_refused_returns(&self) -> BTreeMap<String, String> {

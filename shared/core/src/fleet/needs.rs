@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Machine, Machines, Reach, other_drains::has_cordon};
+use super::{Inventory, Machine, Machines, Reach, other_drains::has_cordon};
 use crate::{
     CauseKind, InstanceId,
     aws::{Group, InstanceStatus},
     kubernetes::annotations::RETIRE_ANNOTATION,
     policy::{LocalVolumes, Mode, signal::Signal},
-    pool::Pool,
+    pool::{Pool, PoolId},
     record::Record,
     roll::Roll,
 };
@@ -29,6 +29,10 @@ pub struct Needs<'a> {
     pub groups: Vec<&'a Group>,
     /// The groups whose launch templates are needed: for a Roll, after a failed recovery, or to find drift.
     pub templates: Vec<&'a Group>,
+    /// The NodePools whose NodeClaims are needed, for a Roll or after a failed recovery.
+    pub claimed_pools: BTreeSet<String>,
+    /// Those whose NodeClaims are needed only if they leave drift to Offramp.
+    pub drifting_pools: BTreeSet<String>,
 }
 
 impl<'a> Needs<'a> {
@@ -41,6 +45,7 @@ impl<'a> Needs<'a> {
 
     pub fn of(
         reach: Reach,
+        inventory: &'a Inventory,
         machines: &Machines<'a>,
         records: &[Record],
         rolls: &[Roll],
@@ -58,19 +63,25 @@ impl<'a> Needs<'a> {
             machines.values().filter(|it| it.in_service()).filter(is_candidate).collect();
         let looks_for_empty =
             reach == Reach::Sweep && machines.values().any(|it| it.rules.empty.mode != Mode::Ignore);
-        let failed = records.iter().filter(|record| record.status.failed_image.is_some());
-        let halted =
-            rolls.iter().filter(|roll| roll.status.failed_image.is_some()).map(|roll| &roll.spec.group);
-        let failed_groups: BTreeSet<_> =
-            failed.filter_map(|record| record.status.group.as_ref()).chain(halted).collect();
-        let has_a_target = |machine: &&Machine<'a>| {
-            machine.group.is_some_and(|group| {
-                let minds_drift =
-                    machine.rules.drift.mode != Mode::Ignore && !Pool::of_group(group).updates_itself();
-                (minds_drift && reach == Reach::Sweep)
-                    || failed_groups.contains(&group.name)
-                    || rolls.iter().any(|roll| roll.is_at_work_on(&group.name))
-            })
+        let at_work = rolls.iter().filter(|roll| roll.is_running() || roll.is_to_resume());
+        let halted = rolls.iter().filter(|roll| roll.status.failed_image.is_some());
+        let launching: BTreeSet<_> = (at_work.clone().chain(halted).map(Roll::destination))
+            .chain(records.iter().filter_map(|record| record.status.failed_pool()))
+            .collect();
+        let minding =
+            machines.values().filter(|it| reach == Reach::Sweep && it.rules.drift.mode != Mode::Ignore);
+        let drifting: BTreeSet<_> = (minding.filter_map(Machine::pool))
+            .filter(|pool| !matches!(pool, Pool::ManagedNodeGroup(..)))
+            .map(Pool::id)
+            .collect();
+        let destinations = at_work.filter(|roll| roll.spec.to.is_some()).map(Roll::destination);
+        let changing: BTreeSet<_> =
+            candidates.iter().filter_map(|it| it.pool_id()).chain(destinations).collect();
+        let groups_of = |pools: &BTreeSet<PoolId<'_>>| {
+            Vec::from_iter(pools.iter().filter_map(|pool| inventory.groups.get(pool.group()?)))
+        };
+        let node_pools_of = |pools: &BTreeSet<PoolId<'_>>| {
+            pools.iter().filter_map(|pool| pool.node_pool().map(str::to_owned)).collect()
         };
         Self {
             pods: looks_for_empty || candidates.iter().any(|machine| machine.is_ready()),
@@ -85,15 +96,12 @@ impl<'a> Needs<'a> {
                 .filter_map(|gate| gate.signal())
                 .collect(),
             held_pods: reach == Reach::Sweep,
-            groups: groups_of(candidates.iter().copied()),
-            templates: groups_of(machines.values().filter(has_a_target)),
+            groups: groups_of(&changing),
+            templates: groups_of(&(&launching | &drifting)),
+            claimed_pools: node_pools_of(&launching),
+            drifting_pools: node_pools_of(&drifting),
         }
     }
-}
-
-fn groups_of<'m, 'a: 'm>(machines: impl Iterator<Item = &'m Machine<'a>>) -> Vec<&'a Group> {
-    let by_name = machines.filter_map(|machine| machine.group).map(|group| (&group.name, group));
-    BTreeMap::from_iter(by_name).into_values().collect()
 }
 
 fn may_start_by(Record { spec, status, .. }: &Record, machine: &Machine<'_>) -> bool {
@@ -110,6 +118,6 @@ fn may_gain_a_cause(machine: &Machine<'_>, rolls: &[Roll]) -> bool {
     let rules = &machine.rules;
     (rules.repair.mode == Mode::Act && !machine.is_ready())
         || (rules.empty.mode == Mode::Act && rules.empty.after.0.is_zero())
-        || machine.group.is_some_and(|group| rolls.iter().any(|roll| roll.is_at_work_on(&group.name)))
+        || machine.pool_id().is_some_and(|pool| rolls.iter().any(|roll| roll.is_at_work_on(&pool)))
         || machine.node.is_some_and(|node| node.annotations.contains_key(RETIRE_ANNOTATION))
 }

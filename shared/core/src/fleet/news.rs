@@ -27,7 +27,7 @@ pub fn roll_news(before: &Roll, after: &Roll, now: Timestamp) -> Vec<Notificatio
             .then(|| (NotificationKind::Finding, message.clone())),
     ];
     let notification = |(kind, message)| Notification {
-        group: Some(after.spec.group.clone()),
+        group: Some(after.spec.pool().name.into_owned()),
         cause: Some(CauseKind::Roll),
         ..Notification::of_fleet(kind, printable(&format!("roll {}: {message}", after.name)), now)
     };
@@ -44,7 +44,7 @@ pub fn fleet_news(summary: &FleetSummary, last: &FleetSummary, rolls: &[Roll]) -
             .any(|old| (old.kind, &old.scope, old.scope_kind) == (new.kind, &new.scope, new.scope_kind))
     };
     let is_known = |new: &GroupDrift| {
-        rolls.iter().any(|roll| !roll.is_finished() && roll.spec.group == new.group)
+        rolls.iter().any(|roll| !roll.is_finished() && roll.concerns(&new.pool()))
             || last.drift.iter().any(|old| (&old.group, &old.target) == (&new.group, &new.target))
     };
     let breakers = summary.brakes.iter().filter(|it| !was_on(it)).map(|it| tripped(it, now));

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::{Fleet, Machine, Records, roll_watch::Trial};
 use crate::{
     CauseKind,
-    pool::Pool,
+    pool::Launcher,
     record::{FailedImage, Outcome, Status},
     roll::{Canary, Promotion, Roll, RollInstance, RollPhase, RollState, Soak},
     text::{clip, moment, printable},
@@ -14,16 +14,10 @@ use crate::{
 impl<'a> Fleet<'a> {
     /// Notes a change of what the group launches. Nothing has been shown of that, so the stages begin again.
     pub(super) fn note_target(&self, roll: &mut Roll) {
-        let name = &roll.spec.group;
-        let Some((group, templates)) =
-            self.inventory.groups.get(name).zip(self.readings.launch_templates.get(name))
-        else {
-            return;
-        };
-        let pool = Pool::of_group(group);
-        if !pool.still_launches(roll.present_target(), templates) {
+        let Some(launcher) = self.launcher(&roll.destination()) else { return };
+        if !launcher.still_launches(roll.present_target()) {
             let status = &mut roll.status;
-            status.changed_target = Some(pool.target(templates)).filter(|it| *it != status.target);
+            status.changed_target = Some(launcher.target()).filter(|it| *it != status.target);
             (status.stages_done, status.soak, status.canary) = (None, None, None);
         }
     }
@@ -99,15 +93,16 @@ impl<'a> Fleet<'a> {
         let why = if roll.status.changed_target.is_none() {
             why.to_owned()
         } else {
-            let templates = self.readings.launch_templates.get(&roll.spec.group);
+            let launcher = self.launcher(&roll.destination());
             let is_of_target =
-                |machine: &&Machine<'_>| templates.is_some_and(|it| machine.drift(it).is_none());
+                |machine: &&Machine<'_>| launcher.is_some_and(|it| machine.drift(it).is_none());
             Trial { new: trial.new.iter().copied().filter(is_of_target).collect(), ..*trial }.failure(roll)?
         };
         Some(FailedImage {
             at: self.now,
             why: printable(&clip(&why, 300)),
             replacement: None,
+            pool: None,
             launch: Some(roll.present_target().clone()),
         })
     }
@@ -125,12 +120,12 @@ impl<'a> Fleet<'a> {
     /// Returns the Ready new nodes that count as evidence. While an instance waits, they must be of the present target,
     /// and one must run a moved pod.
     fn live_nodes(&self, roll: &Roll, trial: &Trial<'a>) -> Option<Vec<&'a Machine<'a>>> {
-        let has_group = self.inventory.groups.get(&roll.spec.group).is_some_and(|it| !it.members.is_empty());
-        let templates = self.readings.launch_templates.get(&roll.spec.group).map(Vec::as_slice);
-        let templates = templates.or((!has_group).then_some(&[]))?;
+        let Some(launcher) = self.launcher(&roll.destination()) else {
+            return self.inventory.pool(&roll.destination()).is_none().then(Vec::new);
+        };
         let is_any_waiting = count(roll, |it| it.state == RollState::Waiting) > 0;
         let counts = |machine: &&Machine<'_>| {
-            machine.is_ready() && (!is_any_waiting || machine.drift(templates).is_none())
+            machine.is_ready() && (!is_any_waiting || machine.drift(launcher).is_none())
         };
         let live = Vec::from_iter(trial.new.iter().copied().filter(counts));
         Some(if is_any_waiting && trial.carry_nothing(&live, roll)? { Vec::new() } else { live })
@@ -138,7 +133,10 @@ impl<'a> Fleet<'a> {
 
     /// Whether the group has a launch to make, now or after an interruption, or a new instance has yet to join.
     fn awaits_node(&self, roll: &Roll, new: &[&Machine<'_>], trial: &Trial<'_>, records: &Records) -> bool {
-        let is_launching = self.inventory.groups.get(&roll.spec.group).is_some_and(|group| {
+        let is_claiming =
+            matches!(self.launcher(&roll.destination()), Some(Launcher::NodePool(it)) if it.is_launching);
+        let group = roll.destination().group().and_then(|name| self.inventory.groups.get(name));
+        let is_launching = group.is_some_and(|group| {
             // A group takes a while to notice that a member is off.
             let is_up = |id| self.inventory.instances.get(id).is_none_or(|it| it.state.is_up());
             let serving =
@@ -149,6 +147,7 @@ impl<'a> Fleet<'a> {
             records.status(&machine.instance.id).is_some_and(|it| it.is_active() && it.is_involuntary())
         };
         is_launching
+            || is_claiming
             || new.iter().copied().any(is_interrupted)
             || trial.new.iter().any(|machine| !machine.is_ready() && trial.is_booting(machine))
     }
@@ -194,10 +193,10 @@ impl<'a> Fleet<'a> {
     pub(super) fn wait_at_stage(&self, roll: &Roll) -> Option<(RollPhase, String)> {
         let ((number, _), soak) = roll.stage().zip(roll.status.soak.as_ref())?;
         Some(if soak.has_passed() {
-            let command = format!("offramp roll {} --approve", roll.spec.group);
+            let command = format!("{} --approve", roll.command());
             (RollPhase::AwaitingApproval, format!("stage {number} awaits approval: run `{command}`"))
         } else if soak.stopped_at.is_some() {
-            let rules = self.policy.rules_of(None, self.inventory.groups.get(&roll.spec.group));
+            let rules = self.rules_of(&roll.destination());
             let closed = rules
                 .closed_gates(CauseKind::Roll, roll.status.goes_back, &self.readings.gates)
                 .unwrap_or_default();

@@ -38,12 +38,12 @@ pub struct NewNodePods {
     pub siblings: Vec<Pod>,
 }
 
-/// Returns the group's instances in service that the roll is not to replace. One from before the roll takes moved pods
+/// Returns the destination's instances in service that the roll is not to replace. One from before the roll takes moved pods
 /// like any other, but counts only while it is Ready, since its own failure is not the roll's doing.
 pub fn new_machines<'a, 'b>(roll: &Roll, machines: &'a Machines<'b>) -> Vec<&'a Machine<'b>> {
     let old: BTreeSet<_> = roll.status.instances.iter().map(|instance| &instance.id).collect();
     let is_new = |machine: &&Machine<'_>| {
-        machine.member.is_some_and(|member| member.group == roll.spec.group)
+        machine.pool_id() == Some(roll.destination())
             && machine.in_service()
             && (roll.existed_at(machine.instance.launched_at) || machine.is_ready())
             && !old.contains(&machine.instance.id)

@@ -1,11 +1,13 @@
 //! Steps each roll. A roll only raises causes and tracks progress, by instance and never by a count of nodes.
 
+use std::collections::BTreeSet;
+
 use super::{Fleet, Machine, Records, new_machines};
 use crate::{
     CauseKind,
     fleet::repair::NO_NODE,
     kubernetes::node_changes::NodeChange,
-    pool::{PoolId, Revert},
+    pool::Revert,
     record::{Cause, FailedImage, Outcome, Status, blocker::Reason},
     roll::{Canary, Roll, RollInstance, RollPhase, RollState},
     text::{clip, count, some_of},
@@ -17,9 +19,7 @@ const UNSEEN: &str = "it left before Offramp could drain it";
 impl Fleet<'_> {
     pub(super) fn step_rolls(&self, rolls: &mut [Roll], records: &mut Records) {
         for index in 0..rolls.len() {
-            let is_in_use =
-                |group: &String| rolls.iter().any(|it| it.is_running() && it.spec.group == *group);
-            if rolls[index].is_to_resume() && !is_in_use(&rolls[index].spec.group) {
+            if rolls[index].is_to_resume() && rolls[index].rival(rolls).is_none() {
                 self.resume(&mut rolls[index]);
             }
             // For good, since the later roll that has overtaken it may be deleted.
@@ -58,8 +58,25 @@ impl Fleet<'_> {
         }
     }
 
+    /// Adds to a move the nodes that its old pool has launched since it began.
+    fn take_in_newcomers(&self, roll: &mut Roll) {
+        if roll.spec.to.is_none() || roll.spec.aborted || roll.status.halted.is_some() {
+            return;
+        }
+        let id = roll.pool().into_owned();
+        let instances = self.machines.values().filter(|it| it.in_service()).map(|it| it.instance);
+        let mut members = self.inventory.pool(&id).map(|pool| pool.members(instances)).unwrap_or_default();
+        let known = BTreeSet::from_iter(roll.status.instances.iter().map(|it| &it.id));
+        members.retain(|it| !known.contains(it.id) && self.machines.contains_key(it.id));
+        let newcomers = roll.spec.select(members, self.now).into_iter();
+        roll.status.instances.extend(newcomers.map(|it| RollInstance { zone: None, ..it }));
+        roll.status.total = roll.status.instances.len() as u32;
+    }
+
     fn step_roll(&self, roll: &mut Roll, records: &mut Records) {
-        let cause = Cause::new(CauseKind::Roll, &roll.name, self.now);
+        let to = roll.spec.to.as_ref().map(|_| roll.destination().into());
+        let cause = Cause { to, ..Cause::new(CauseKind::Roll, &roll.name, self.now) };
+        self.take_in_newcomers(roll);
         let mut instances = std::mem::take(&mut roll.status.instances);
         // With a start in the future, nothing would count as having happened since.
         roll.status.started_at = roll.status.started_at.min(Some(self.now));
@@ -98,8 +115,7 @@ impl Fleet<'_> {
             let status = &record.status;
             // An unused replacement that is held for good reports that on its own record.
             let is_held = |machine| !status.is_active() && self.lasting_blocker(status, machine).is_some();
-            status.group.as_ref() == Some(&roll.spec.group)
-                && status.outstanding_surge().is_some()
+            status.outstanding_surge().is_some_and(|surge| surge.pool() == roll.destination())
                 && !self.machines.get(id).is_some_and(is_held)
         });
         for instance in instances {
@@ -143,7 +159,10 @@ impl Fleet<'_> {
 
     fn score(&self, roll: &mut Roll, instance: &mut RollInstance, cause: &Cause, records: &mut Records) {
         let machine = self.machines.get(&instance.id);
-        let group = self.inventory.groups.get(&roll.spec.group);
+        let group = roll.pool().group().and_then(|name| self.inventory.groups.get(name));
+        let is_of_node_pool = roll.spec.node_pool.is_some();
+        let is_in_node_pool =
+            is_of_node_pool && self.inventory.instances.get(&instance.id).is_some_and(|it| it.state.is_up());
         let member = machine
             .and_then(|machine| machine.member)
             .or_else(|| group?.members.iter().find(|m| m.id == instance.id));
@@ -166,7 +185,10 @@ impl Fleet<'_> {
         let is_hooked = member.is_some_and(|member| {
             member.lifecycle.is_terminating() && !member.lifecycle.waits_for().is_empty()
         });
+        let is_being_deleted =
+            is_in_node_pool && machine.and_then(|it| it.node).is_some_and(|it| it.deleting);
         if is_hooked
+            || is_being_deleted
             || status.as_ref().is_some_and(|s| {
                 s.is_active() && (s.is_involuntary() || s.admitted_for().is_some_and(CauseKind::is_voluntary))
             })
@@ -174,10 +196,12 @@ impl Fleet<'_> {
             instance.state = RollState::Retiring;
             return;
         }
-        if member.is_none_or(|member| member.lifecycle.is_terminating())
+        if (!is_in_node_pool && member.is_none_or(|member| member.lifecycle.is_terminating()))
             || status.as_deref().is_some_and(has_left)
         {
-            (instance.state, instance.harm) = (RollState::Replaced, Some(UNSEEN.into()));
+            // Karpenter drains what it removes. Any other end leaves a record.
+            (instance.state, instance.harm) =
+                (RollState::Replaced, (!is_of_node_pool).then(|| UNSEEN.into()));
             return;
         }
         instance.state = RollState::Waiting;
@@ -238,15 +262,13 @@ impl Fleet<'_> {
 
     /// Returns why to halt if a new instance is outdated itself, as one from a warm pool can be.
     fn outdated_replacement(&self, roll: &Roll, new: &[&Machine<'_>]) -> Option<String> {
-        let templates = self.readings.launch_templates.get(&roll.spec.group)?;
+        let launcher = self.launcher(&roll.destination())?;
         let launched = new.iter().filter(|machine| roll.existed_at(machine.instance.launched_at));
         launched.filter(|_| roll.status.changed_target.is_none()).find_map(|machine| {
-            let why = machine.drift(templates)?;
-            Some(format!(
-                "the new instance {} is outdated itself: it {why}. If the group has a warm pool, terminate the \
-                 instances in it, so that it fills anew",
-                machine.instance.id
-            ))
+            let why = machine.drift(launcher)?;
+            let hint = ". If the group has a warm pool, terminate the instances in it, so that it fills anew";
+            let hint = if machine.group.is_some() { hint } else { "" };
+            Some(format!("the new instance {} is outdated itself: it {why}{hint}", machine.instance.id))
         })
     }
 
@@ -254,17 +276,26 @@ impl Fleet<'_> {
     fn advice_after_halt(&self, roll: &mut Roll, new: &[&Machine<'_>]) -> String {
         let new = Vec::from_iter(new.iter().filter(|machine| roll.existed_at(machine.instance.launched_at)));
         roll.status.new_instances = new.iter().map(|machine| machine.instance.id.clone()).collect();
-        let (name, mut text) = (&roll.spec.group, String::new());
+        let mut text = String::new();
         if !new.is_empty() {
             text += &format!(". Already new: {}", some_of(new.iter().map(|machine| machine.name())));
         }
         text += &self.way_back(roll).map(|way| format!(". {way}")).unwrap_or_default();
-        text + &format!(". To go on, run `offramp roll {name} --resume`")
+        text + &format!(". To go on, run `{} --resume`", roll.command())
     }
 
     /// Returns the sentence that says how to have the roll's group launch what it did before, unless it does.
     pub(super) fn way_back(&self, roll: &Roll) -> Option<String> {
-        let name = &roll.spec.group;
+        let name = &roll.spec.pool().argument();
+        if let Some(to) = &roll.spec.to {
+            return Some(format!("To go back, run `offramp roll {} --to {name}`", to.id().argument()));
+        }
+        if roll.spec.node_pool.is_some() {
+            return Some(format!(
+                "Karpenter still launches the same for every scale-up. To go back, revert the NodePool or its \
+                 EC2NodeClass, and run `offramp roll {name}`"
+            ));
+        }
         let Some(before) = &roll.status.launched_before else {
             if roll.status.goes_back {
                 return None;
@@ -286,7 +317,7 @@ impl Fleet<'_> {
             if roll.status.halted.is_some() { self.advice_after_halt(roll, new) } else { String::new() };
         let (at_stage, has_stages_left) = (self.wait_at_stage(roll), roll.stage().is_some());
         // Unless this sweep has seen what the group launches and the new nodes' pods, either may be wrong.
-        let is_confirmed = (self.readings.launch_templates.contains_key(&roll.spec.group)
+        let is_confirmed = (self.launcher(&roll.destination()).is_some()
             && self.readings.pods_on_new_nodes.contains_key(&roll.name))
             || new.is_empty();
         let status = &mut roll.status;
@@ -351,8 +382,7 @@ impl Fleet<'_> {
 
 /// Returns why to halt if another retirement's pods have failed on what the group launches since the roll began.
 fn failure_elsewhere(roll: &Roll, records: &Records) -> Option<String> {
-    let of_group =
-        records.all.values().filter(|it| it.status.pool() == Some(PoolId::of_group(&roll.spec.group)));
+    let of_group = records.all.values().filter(|it| it.status.failed_pool() == Some(roll.destination()));
     let mut failures = of_group.filter_map(|record| record.status.failed_image.as_ref());
     let is_of_target = |failed: &FailedImage| failed.launch.as_ref() == Some(roll.present_target());
     failures

@@ -71,8 +71,9 @@ impl FleetSummary {
     /// Adds what only earlier sweeps know. Returns whether PastRetirements are to be expired now.
     pub(crate) fn follow(&mut self, last: Option<&Self>, records: &[Record], has_archive: bool) -> bool {
         let now = self.swept_at;
-        for group in self.groups.iter_mut().filter(|group| group.kind == PoolKind::AutoScalingGroup) {
-            let drift = self.drift.iter().find(|drift| drift.group == group.name);
+        for group in &mut self.groups {
+            let drift =
+                self.drift.iter().find(|drift| (&drift.group, drift.kind) == (&group.name, group.kind));
             group.outdated = drift.map_or(group.outdated, |drift| drift.outdated);
         }
         let mut totals =
@@ -140,6 +141,8 @@ impl Totals {
 #[serde(rename_all = "camelCase")]
 pub struct GroupDrift {
     pub group: String,
+    #[serde(default, skip_serializing_if = "PoolKind::is_default")]
+    pub kind: PoolKind,
     pub outdated: usize,
     /// What it would launch now.
     pub target: String,
@@ -157,6 +160,12 @@ pub struct CircuitBreaker {
     #[serde(default, skip_serializing_if = "PoolKind::is_default")]
     pub scope_kind: PoolKind,
     pub message: String,
+}
+
+impl GroupDrift {
+    pub fn pool(&self) -> PoolId<'_> {
+        PoolId { name: self.group.as_str().into(), kind: self.kind }
+    }
 }
 
 impl CircuitBreaker {

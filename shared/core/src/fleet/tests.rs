@@ -12,7 +12,7 @@ use crate::{
     kubernetes::annotations::RETIRE_ANNOTATION,
     policy::Mode,
     record::Cause,
-    retire::tests::scene::{NOW, Scene, timeout},
+    retire::tests::scene::{NOW, Scene},
 };
 
 struct World {
@@ -97,7 +97,8 @@ fn a_sweep_reads_only_what_some_decision_needs() {
         ),
     ];
     check(rows, |World { inventory, policy, records, rolls }, scope| {
-        let needs = Needs::of(Reach::Sweep, &inventory.machines(scope, policy), records, rolls, None);
+        let needs =
+            Needs::of(Reach::Sweep, inventory, &inventory.machines(scope, policy), records, rolls, None);
         let all = [
             (needs.pods, "pods"),
             (needs.pending_pods, "pending"),
@@ -130,10 +131,12 @@ fn a_roll_waits_is_refused_or_lists_its_instances() {
         let mut roll = world.rolls.pop().unwrap();
         roll.spec.after.extend(world.rolls.iter().filter(|it| it.awaits_start()).map(|it| it.name.clone()));
         let start = RollStart { now: NOW, scope, inventory: &world.inventory, rolls: &world.rolls };
-        if let Some(group) = start.group_of(&mut roll) {
-            let without_templates = start.begin(&mut roll.clone(), group, false, Err(&timeout()));
-            start.begin(&mut roll, group, false, Ok(&[])).unwrap();
-            assert_eq!(without_templates.is_err(), roll.is_running());
+        if start.is_due(&mut roll) {
+            start.begin(
+                &mut roll,
+                crate::pool::Launcher::Group(&world.inventory.groups["workers"], &[]),
+                false,
+            );
         }
         format!("{:?}: {}", roll.status.phase, roll.status.message)
     });

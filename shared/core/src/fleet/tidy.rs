@@ -6,12 +6,13 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{Fleet, Records, failed_images::FailedImages};
 use crate::{
-    CauseKind,
+    CauseKind, InstanceId,
     kubernetes::{
-        Node,
+        KARPENTER_POOL, Node,
         node_changes::{self, NodeChange, NodeChanges},
     },
     minutes,
+    pool::{PoolKind, REPLACES_ANNOTATION},
     record::{Outcome, Record, Status, blocker::Reason},
     roll::{Roll, RollPhase},
 };
@@ -41,6 +42,32 @@ pub fn with_pods_left_detached<'a>(
     })
 }
 
+fn is_replacing(status: &Status) -> bool {
+    status.is_active() && status.outcome().is_none()
+}
+
+/// Returns the instances that no autoscaler may remove: replacements, a soak's nodes, and the NodePools' nodes that
+/// pods are about to come back to.
+fn protected_instances<'a>(records: &'a Records, rolls: &'a [Roll]) -> BTreeSet<&'a InstanceId> {
+    let mut protected = BTreeSet::new();
+    for (id, Record { status, .. }) in &records.all {
+        let Some(surge) = &status.surge else { continue };
+        protected.extend(surge.replacement().map(|it| &it.instance).filter(|_| is_replacing(status)));
+        let spare = surge.released_by().and_then(|spare| records.status(spare));
+        let awaits_pods = spare.is_some_and(|it| !it.is_finished() && it.has(CauseKind::Surplus));
+        protected.extend((awaits_pods && status.group_kind == PoolKind::NodePool).then_some(id));
+    }
+    let soaks = rolls.iter().filter(|roll| roll.is_running() && roll.status.halted.is_none());
+    protected.extend(soaks.filter_map(|roll| roll.status.soak.as_ref()).flat_map(|soak| &soak.nodes));
+    protected
+}
+
+/// Whether the node comes from a NodeClaim that a retirement still waits for.
+fn is_claimed(node: &Node, records: &Records) -> bool {
+    let status = node.annotations.get(REPLACES_ANNOTATION).and_then(|id| records.status(&id.parse().ok()?));
+    status.is_some_and(Status::awaits_replacement)
+}
+
 impl Fleet<'_> {
     fn has_outlived(&self, finished_at: Option<Timestamp>, kept_for: SignedDuration) -> bool {
         finished_at.is_some_and(|at| self.now.duration_since(at) >= kept_for)
@@ -52,9 +79,9 @@ impl Fleet<'_> {
         });
         // While it stays, drift does not try its target again.
         let is_warning = matches!(roll.status.phase, RollPhase::Halted | RollPhase::Aborted)
-            && self.inventory.groups.contains_key(&roll.spec.group)
+            && self.inventory.pool(&roll.pool()).is_some()
             && !rolls.iter().any(|other| {
-                other.spec.group == roll.spec.group
+                other.pool() == roll.pool()
                     && other.status.phase == RollPhase::Succeeded
                     && other.status.finished_at > roll.status.finished_at
             });
@@ -101,11 +128,13 @@ impl Fleet<'_> {
 
     /// Returns the nodes whose marks must change, each before and after. Nodes were read before the records, and a
     /// reconcile stores its record before it changes a node, so a mark that no record accounts for is left over.
-    pub(super) fn node_changes(&self, records: &Records, failures: &FailedImages) -> Vec<(Node, Node)> {
-        let statuses = records.all.values().map(|record| &record.status);
-        let replacing = statuses.filter(|status| status.is_active() && status.outcome().is_none());
-        let replacements: BTreeSet<_> =
-            replacing.filter_map(|status| Some(&status.surge.as_ref()?.replacement()?.instance)).collect();
+    pub(super) fn node_changes(
+        &self,
+        records: &Records,
+        failures: &FailedImages,
+        rolls: &[Roll],
+    ) -> Vec<(Node, Node)> {
+        let protected = protected_instances(records, rolls);
         let change = |node: &Node| {
             let id = node.instance.as_ref().filter(|id| !records.unreadable.contains(id))?;
             let status = records.status(id);
@@ -114,6 +143,7 @@ impl Fleet<'_> {
                     change,
                     NodeChange::Next
                         | NodeChange::NoScaleDown
+                        | NodeChange::NoDisruption
                         | NodeChange::DetachedPods
                         | NodeChange::FailedImage
                 )
@@ -132,12 +162,17 @@ impl Fleet<'_> {
             });
             let has_failed_image =
                 self.machines.get(id).map_or(Some(false), |it| self.has_failed_image(failures, it));
+            let kind = if node.labels.contains_key(KARPENTER_POOL) {
+                PoolKind::NodePool
+            } else {
+                PoolKind::default()
+            };
             let wanted = [
                 has_failed_image
                     .unwrap_or(NodeChange::FailedImage.is_ours_on(node))
                     .then_some(NodeChange::FailedImage),
                 waits_its_turn.then_some(NodeChange::Next),
-                replacements.contains(id).then_some(NodeChange::NoScaleDown),
+                (protected.contains(id) || is_claimed(node, records)).then_some(kind.protection()),
                 // While the node is cordoned, a worker that has yet to miss its record may detach pods again.
                 node_changes::ours(node)
                     .take(&NodeChange::DetachedPods)
@@ -152,7 +187,7 @@ impl Fleet<'_> {
                 || node
                     .instance
                     .as_ref()
-                    .is_some_and(|id| records.all.contains_key(id) || replacements.contains(id))
+                    .is_some_and(|id| records.all.contains_key(id) || protected.contains(id))
         };
         self.inventory.nodes.iter().filter(worth_a_look).filter_map(change).collect()
     }

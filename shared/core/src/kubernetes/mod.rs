@@ -6,6 +6,7 @@ pub mod node_changes;
 pub mod rbac;
 pub mod room;
 
+mod karpenter;
 mod neighbours;
 mod node;
 mod owner_spec;
@@ -19,11 +20,12 @@ mod workload;
 
 use std::fmt;
 
-pub use neighbours::{Neighbours, PodsInDomain};
-pub use node::{
-    KARPENTER_POOL, NODE_GROUP_LABEL, Node, NodeCondition, NodePool, PoolBudget, Taint, ZONE_LABEL,
-    live_nodes,
+pub use karpenter::{
+    ClaimRequirement, ClaimSpec, ClaimTemplate, KARPENTER_POOL, NodeClaim, NodeClass, NodeClassRef, NodePool,
+    POOL_HASH, PoolBudget,
 };
+pub use neighbours::{Neighbours, PodsInDomain};
+pub use node::{NODE_GROUP_LABEL, Node, NodeCondition, Taint, ZONE_LABEL, live_nodes};
 pub use owner_spec::{OwnerSpec, UpdateStrategy};
 pub use pdb::{Deployment, Pdb};
 pub use pod::{ACTION_ANNOTATION, Owner, Placement, Pod, PodBrief, PodPhase, Toleration};

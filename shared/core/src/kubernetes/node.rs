@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
@@ -9,8 +9,6 @@ use crate::{InstanceId, Labels};
 
 pub const NODE_GROUP_LABEL: &str = "eks.amazonaws.com/nodegroup";
 pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
-/// The key of the node label, and of the instance tag, that names a Karpenter NodePool.
-pub const KARPENTER_POOL: &str = "karpenter.sh/nodepool";
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Node {
@@ -151,38 +149,4 @@ pub fn live_nodes<'a>(nodes: impl IntoIterator<Item = &'a Node>) -> BTreeMap<&'a
         live.entry(instance).and_modify(keep_livelier).or_insert(node);
     }
     live
-}
-
-/// A Karpenter NodePool.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct NodePool {
-    pub name: String,
-    pub budgets: Vec<PoolBudget>,
-    /// The fixed number of nodes that a static pool keeps, whatever the pods need.
-    pub replicas: Option<u32>,
-    /// For each of its `limits`, how much is left.
-    pub headroom: Resources,
-}
-
-impl NodePool {
-    /// Returns why Karpenter would not launch another node like this one for pending pods while this one exists.
-    pub fn why_no_launch_beside(&self, node: &Node) -> Option<String> {
-        let is_short =
-            |(name, left): &(&String, &i64)| **left < node.allocatable.get(*name).map_or(1, |it| *it);
-        match (self.replicas, self.headroom.iter().find(is_short)) {
-            (Some(_), _) => Some(format!("NodePool {} has a fixed number of nodes", self.name)),
-            (None, short) => Some(format!("NodePool {} is at its limit of {}", self.name, short?.0)),
-        }
-    }
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct PoolBudget {
-    /// A count or a percentage, as written.
-    pub nodes: String,
-    /// The reasons that it applies to, such as `Empty`, `Drifted` or `Unhealthy`. None means all.
-    pub reasons: Vec<String>,
-    /// A cron line in UTC. With `duration`, it says when the budget applies.
-    pub schedule: Option<String>,
-    pub duration: Option<SignedDuration>,
 }

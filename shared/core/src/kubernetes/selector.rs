@@ -57,7 +57,7 @@ impl Requirement {
         sets.first()?.keys().filter_map(over).max_by_key(|requirement| requirement.values.len())
     }
 
-    fn holds(&self, value: Option<&String>) -> bool {
+    pub(crate) fn holds(&self, value: Option<&String>) -> bool {
         let listed = value.is_some_and(|value| self.values.contains(value));
         let numbers = || Some((value?.parse::<i64>().ok()?, self.values.first()?.parse::<i64>().ok()?));
         match self.operator {

@@ -9,6 +9,22 @@ use crate::{
 };
 
 impl NodePool {
+    /// Whether a budget keeps Karpenter from ever replacing drifted nodes, and so leaves them to Offramp.
+    pub fn holds_drift(&self) -> bool {
+        self.budgets.iter().any(PoolBudget::holds_drift)
+    }
+
+    pub(super) fn why_drift_is_not_held(&self) -> Option<String> {
+        (!self.holds_drift()).then(|| {
+            format!(
+                "Karpenter would replace the drifted nodes of NodePool {} by itself. Fix: in its definition, add \
+                 `{{nodes: \"0\", reasons: [Drifted]}}` to spec.disruption.budgets. If it has no budgets yet, also add \
+                 `{{nodes: \"10%\"}}`, which is the default",
+                self.name
+            )
+        })
+    }
+
     /// Returns how many of its `nodes` may be disrupted at once for this cause. An unreadable budget allows none.
     pub(crate) fn allowance(&self, nodes: usize, cause: CauseKind, now: Timestamp) -> usize {
         let reason = match cause {
@@ -26,11 +42,28 @@ impl NodePool {
             [] => cause != CauseKind::Repair,
             reasons => reasons.iter().any(|named| named == reason),
         };
-        self.budgets.iter().filter(applies).map(allows).min().unwrap_or(usize::MAX)
+        // The hold on drift is meant for Karpenter. A Roll goes by Offramp's budget, and heeds only a freeze.
+        let is_for_karpenter = |budget: &PoolBudget| match cause {
+            CauseKind::Roll => budget.schedule.is_none() || allows(budget) > 0,
+            _ => reason == "Drifted" && budget.holds_drift() && !budget.reasons.is_empty(),
+        };
+        self.budgets
+            .iter()
+            .filter(applies)
+            .filter(|it| !is_for_karpenter(it))
+            .map(allows)
+            .min()
+            .unwrap_or(usize::MAX)
     }
 }
 
 impl PoolBudget {
+    fn holds_drift(&self) -> bool {
+        self.schedule.is_none()
+            && self.nodes.parse::<Amount>().is_ok_and(|amount| amount.rounded_up(usize::from(u16::MAX)) == 0)
+            && (self.reasons.is_empty() || self.reasons.iter().any(|reason| reason == "Drifted"))
+    }
+
     fn is_active(&self, now: Timestamp) -> Option<bool> {
         let Some(schedule) = &self.schedule else { return Some(true) };
         let schedule = CronSchedule::parse(schedule)?;

@@ -2,22 +2,31 @@
 //! differ only here.
 
 mod budgets;
+mod claims;
 mod launch;
+mod launcher;
+mod moves;
 mod revert;
 pub mod zones;
 
 use std::{borrow::Cow, collections::BTreeMap, fmt};
 
+pub use claims::REPLACES_ANNOTATION;
 use jiff::Timestamp;
+pub use launcher::{ClaimedPool, Launcher};
+pub use moves::why_no_move;
 pub use revert::{LaunchSettings, Revert};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use crate::{
     InstanceId,
-    aws::{Group, Instance, LaunchTemplate, Member},
+    aws::{Group, Instance, Member},
     kubernetes::node_changes::NodeChange,
 };
+
+const NODE_POOL_PREFIX: &str = "nodepool/";
 
 #[derive(Debug, Clone, Copy)]
 pub enum Pool<'a> {
@@ -42,10 +51,24 @@ pub enum PoolKind {
     NodePool,
 }
 
+/// An Auto Scaling group or a NodePool, as resources name one. One of the two fields is set.
+#[skip_serializing_none]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PoolRef {
+    /// An Auto Scaling group, or an EKS managed node group.
+    #[schemars(length(min = 1, max = 255))]
+    pub group: Option<String>,
+    /// A Karpenter NodePool.
+    #[schemars(length(min = 1, max = 253))]
+    pub node_pool: Option<String>,
+}
+
 /// An instance that counts toward its pool's size.
 #[derive(Debug, Clone)]
 pub struct PoolMember<'a> {
     pub id: &'a InstanceId,
+    pub zone: String,
     pub launched_at: Option<Timestamp>,
     /// How it differs from what the pool would launch in its place.
     pub drift: Option<String>,
@@ -56,7 +79,7 @@ pub struct PoolMember<'a> {
 pub enum Arrival {
     /// Offramp raises the desired capacity by one, which launches one instance.
     BySurge,
-    /// The pool launches a node for the pods that a drain leaves pending.
+    /// Offramp creates a NodeClaim if it may. The pool also launches a node for any pod that a drain leaves pending.
     ForPendingPods,
     /// The pool launches a node once the old instance has gone.
     AfterDeparture,
@@ -85,7 +108,7 @@ impl<'a> Pool<'a> {
     pub fn id(self) -> PoolId<'a> {
         match self {
             Self::AutoScalingGroup(group) | Self::ManagedNodeGroup(_, group) => PoolId::of_group(&group.name),
-            Self::NodePool(name) => PoolId { name: name.into(), kind: PoolKind::NodePool },
+            Self::NodePool(name) => PoolId::of_node_pool(name),
         }
     }
 
@@ -100,7 +123,7 @@ impl<'a> Pool<'a> {
         names.into_iter().chain(instance.and_then(Instance::group)).collect()
     }
 
-    fn group(self) -> Option<&'a Group> {
+    pub fn group(self) -> Option<&'a Group> {
         if let Self::AutoScalingGroup(group) | Self::ManagedNodeGroup(_, group) = self {
             Some(group)
         } else {
@@ -114,16 +137,22 @@ impl<'a> Pool<'a> {
     }
 
     /// Returns its members, oldest first, without Standby and warm-pool instances.
-    pub fn members(
+    pub fn members(self, instances: impl IntoIterator<Item = &'a Instance>) -> Vec<PoolMember<'a>> {
+        self.members_with(instances, |_, _, _| None)
+    }
+
+    fn members_with(
         self,
-        templates: &[LaunchTemplate],
         instances: impl IntoIterator<Item = &'a Instance>,
+        drift: impl Fn(&InstanceId, Option<&Member>, Option<&Instance>) -> Option<String>,
     ) -> Vec<PoolMember<'a>> {
         let instances: BTreeMap<_, _> = instances.into_iter().map(|it| (&it.id, it)).collect();
         let describe = |id: &'a InstanceId, member: Option<&Member>| {
             let instance = instances.get(id).copied();
-            let drift = self.drift(member, instance, templates);
-            PoolMember { id, launched_at: instance.map(|it| it.launched_at), drift }
+            let drift = drift(id, member, instance);
+            let zone =
+                member.map(|it| it.zone.clone()).or(instance.map(|it| it.zone.clone())).unwrap_or_default();
+            PoolMember { id, zone, launched_at: instance.map(|it| it.launched_at), drift }
         };
         let tagged =
             instances.values().filter(|it| it.karpenter_pool() == self.node_pool() && it.state.is_up());
@@ -133,61 +162,6 @@ impl<'a> Pool<'a> {
         };
         members.sort_by_key(|member| (member.launched_at, member.id));
         members
-    }
-
-    /// Returns how a member differs from what would be launched in its place.
-    pub fn drift(
-        self,
-        member: Option<&Member>,
-        instance: Option<&Instance>,
-        templates: &[LaunchTemplate],
-    ) -> Option<String> {
-        launch::drift(self.group()?, member?, instance, templates)
-    }
-
-    /// Returns what it launches from now, with `$Latest` and `$Default` resolved.
-    pub fn target(self, templates: &[LaunchTemplate]) -> String {
-        self.group().map(|group| launch::target(group, templates)).unwrap_or_default()
-    }
-
-    /// Whether it launches this earlier target. A parameter that cannot be read is no change.
-    pub fn still_launches(self, earlier: &str, templates: &[LaunchTemplate]) -> bool {
-        let target = self.target(templates);
-        earlier == target
-            || (self.unknown_image(templates).is_some() && earlier.starts_with(&format!("{target} (")))
-    }
-
-    /// Returns why it cannot be told whether its members have the AMI that it would launch now.
-    pub fn unknown_image(self, templates: &[LaunchTemplate]) -> Option<String> {
-        launch::unknown_image(self.group()?, templates)
-    }
-
-    /// Whether something else replaces its outdated members, so that Offramp does not look for them.
-    pub fn updates_itself(self) -> bool {
-        !matches!(self, Self::AutoScalingGroup(_))
-    }
-
-    /// Returns why it cannot be rolled now.
-    pub fn why_no_roll(self, is_refreshing: bool) -> Option<String> {
-        let name = self.id().name;
-        Some(match self {
-            Self::NodePool(_) => format!("{name} is a NodePool, whose outdated nodes Karpenter replaces"),
-            Self::ManagedNodeGroup(node_group, _) => format!(
-                "{name} belongs to the EKS managed node group {node_group}, whose new AMIs and templates come \
-                 through EKS: run `aws eks update-nodegroup-version`"
-            ),
-            Self::AutoScalingGroup(group) => match &group.operator {
-                Some(operator) => format!("{name} is operated by {operator}, which alone may change it"),
-                _ if is_refreshing => {
-                    format!("an instance refresh is under way in {name}: wait for it, or cancel it")
-                }
-                _ if group.is_torn_down() => format!("{name} is being deleted or has a maximum size of 0"),
-                _ if group.suspends("Launch") => {
-                    format!("{name} cannot launch replacements: resume its Launch process")
-                }
-                _ => return None,
-            },
-        })
     }
 
     pub fn arrival(self) -> Arrival {
@@ -236,12 +210,57 @@ impl<'a> PoolId<'a> {
         Self { name: name.into(), kind: PoolKind::AutoScalingGroup }
     }
 
+    pub fn of_node_pool(name: &'a str) -> Self {
+        Self { name: name.into(), kind: PoolKind::NodePool }
+    }
+
+    /// Reads a pool's name as commands take it: `nodepool/NAME`, or a group's name.
+    pub fn of_argument(text: &'a str) -> Self {
+        text.strip_prefix(NODE_POOL_PREFIX).map_or(Self::of_group(text), Self::of_node_pool)
+    }
+
+    /// Returns the name as commands take it.
+    pub fn argument(&self) -> String {
+        format!("{}{}", if self.kind == PoolKind::NodePool { NODE_POOL_PREFIX } else { "" }, self.name)
+    }
+
+    /// Returns the name if it is a group's.
+    pub fn group(&self) -> Option<&str> {
+        (self.kind == PoolKind::AutoScalingGroup).then_some(&self.name)
+    }
+
+    /// Returns the name if it is a NodePool's.
+    pub fn node_pool(&self) -> Option<&str> {
+        (self.kind == PoolKind::NodePool).then_some(&self.name)
+    }
+
     pub fn into_owned(self) -> PoolId<'static> {
         PoolId { name: self.name.into_owned().into(), kind: self.kind }
     }
 }
 
+impl PoolRef {
+    pub fn id(&self) -> PoolId<'_> {
+        let group = PoolId::of_group(self.group.as_deref().unwrap_or_default());
+        self.node_pool.as_deref().map_or(group, PoolId::of_node_pool)
+    }
+}
+
+impl From<PoolId<'_>> for PoolRef {
+    fn from(id: PoolId<'_>) -> Self {
+        Self { group: id.group().map(str::to_owned), node_pool: id.node_pool().map(str::to_owned) }
+    }
+}
+
 impl PoolKind {
+    /// Returns the mark that keeps its autoscaler from removing a node.
+    pub fn protection(self) -> NodeChange {
+        match self {
+            Self::AutoScalingGroup => NodeChange::NoScaleDown,
+            Self::NodePool => NodeChange::NoDisruption,
+        }
+    }
+
     /// Whether it is the kind that stored forms leave out.
     pub fn is_default(&self) -> bool {
         *self == Self::default()

@@ -233,8 +233,14 @@ impl Status {
             self.recovery.failure.as_ref().filter(|_| self.admitted_for() != Some(CauseKind::Surplus));
         if let Some(why) = failure.filter(|_| self.group.is_some()) {
             let replacement = self.surge.as_ref().and_then(|it| Some(it.replacement()?.instance.clone()));
-            self.failed_image =
-                Some(FailedImage { at: now, why: crate::text::clip(why, 300), replacement, launch: None });
+            let pool = self.surge.as_ref().filter(|_| self.is_move()).map(|surge| surge.pool().into());
+            self.failed_image = Some(FailedImage {
+                at: now,
+                why: crate::text::clip(why, 300),
+                replacement,
+                launch: None,
+                pool,
+            });
         }
     }
 

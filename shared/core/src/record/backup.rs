@@ -95,7 +95,8 @@ impl SurgeBackups {
 
     pub fn note(&mut self, record: &Record) {
         let status = &record.status;
-        let capacity = status.outstanding_surge();
+        // Karpenter removes a node that is left over by itself.
+        let capacity = status.outstanding_surge().filter(|surge| surge.node_claim.is_none());
         self.0.remove(&record.instance);
         if (capacity.is_some() || !status.extra_replicas.is_empty()) && self.0.len() < KEPT_SURGES {
             let surge = SurgeBackup {

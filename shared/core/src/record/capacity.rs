@@ -2,10 +2,39 @@
 
 use jiff::Timestamp;
 
-use super::{MaxSizeRaise, Status, Surge, SurgeState};
-use crate::CauseKind;
+use super::{MaxSizeRaise, Record, Status, Surge, SurgeState};
+use crate::{
+    CauseKind,
+    pool::{PoolId, PoolRef},
+};
+
+impl Record {
+    /// Returns what bears on this pool's size, or `None` if nothing does. A move has a part in two pools.
+    pub fn as_seen_from(mut self, pool: &PoolId<'_>) -> Option<Self> {
+        let status = &mut self.status;
+        let is_member = status.pool().as_ref() == Some(pool);
+        status.surge.take_if(|surge| surge.pool() != *pool);
+        status.termination.take_if(|_| !is_member);
+        (is_member || status.surge.is_some()).then_some(self)
+    }
+}
 
 impl Status {
+    /// Returns the other pool that the replacement is to come from, if a Roll moves the node.
+    pub(crate) fn move_to(&self) -> Option<PoolId<'_>> {
+        Some(self.admitting_roll()?.to.as_ref()?.id())
+    }
+
+    /// Whether its surge is in another pool than its instance.
+    pub(crate) fn is_move(&self) -> bool {
+        self.surge.as_ref().is_some_and(|surge| self.pool().is_some_and(|own| own != surge.pool()))
+    }
+
+    /// Returns the pool whose image has failed, if one has.
+    pub(crate) fn failed_pool(&self) -> Option<PoolId<'_>> {
+        self.failed_image.as_ref()?.pool.as_ref().map(PoolRef::id).or(self.pool())
+    }
+
     pub(crate) fn change_surge(&mut self, now: Timestamp, change: impl FnOnce(&mut Surge)) {
         if let Some(surge) = &mut self.surge {
             change(surge);

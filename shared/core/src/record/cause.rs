@@ -9,6 +9,7 @@ use crate::{
     CauseKind, Period,
     aws::{HookResult, notice::Destination},
     minutes,
+    pool::PoolRef,
 };
 
 /// How long before its maintenance window a Health cause overrides do-not-disrupt and windows.
@@ -32,6 +33,8 @@ pub struct Cause {
     /// Who made a manual request, if known.
     pub by: Option<String>,
     pub hook: Option<Hook>,
+    /// Where the replacement comes from, if a Roll moves the node to another group or NodePool.
+    pub to: Option<PoolRef>,
 }
 
 /// A lifecycle action that waits for Offramp.
@@ -67,7 +70,7 @@ pub struct HookTerms {
 
 impl Cause {
     pub fn new(kind: CauseKind, key: impl Into<String>, at: Timestamp) -> Self {
-        Self { kind, key: key.into(), at, deadline: None, detail: None, by: None, hook: None }
+        Self { kind, key: key.into(), at, deadline: None, detail: None, by: None, hook: None, to: None }
     }
 
     #[must_use]

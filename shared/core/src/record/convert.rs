@@ -130,6 +130,7 @@ impl From<Capacity> for Surge {
         Self {
             state,
             group: stored.group,
+            node_claim: stored.node_claim,
             changed_at: stored.changed_at,
             desired_before: stored.desired_before,
             desired_without_surges: stored.desired_unraised,
@@ -163,6 +164,7 @@ impl From<Surge> for Capacity {
             replacement_node,
             handed_to: surge.released_by().cloned(),
             group: surge.group,
+            node_claim: surge.node_claim,
             changed_at: surge.changed_at,
             desired_before: surge.desired_before,
             desired_unraised: surge.desired_without_surges,

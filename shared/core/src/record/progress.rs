@@ -123,6 +123,8 @@ pub struct FailedImage {
     pub replacement: Option<InstanceId>,
     /// What the group launched then. A sweep fills it in.
     pub launch: Option<String>,
+    /// The group or NodePool that launched it, if not the old instance's own.
+    pub pool: Option<crate::pool::PoolRef>,
 }
 
 /// A workload as it was before its pods were evicted.

@@ -1,9 +1,9 @@
-//! The surge: the one instance by which a retirement has scaled its group up, to take over from the old one.
+//! The surge: the one instance by which a retirement has scaled a group or NodePool up, to take over from the old one.
 
 use jiff::{SignedDuration, Timestamp};
 
 use super::{MaxSizeRaise, ZonalLaunch};
-use crate::{InstanceId, aws::Group, seconds};
+use crate::{InstanceId, aws::Group, pool::PoolId, seconds};
 
 /// The time within which a call of unknown outcome shows in the group, if it was applied at all.
 pub(crate) const SHOWS_WITHIN: SignedDuration = seconds(45);
@@ -12,7 +12,10 @@ pub(crate) const LAUNCH_TIME_ERROR: SignedDuration = seconds(5);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Surge {
+    /// The group, or the NodePool of `node_claim`.
     pub group: String,
+    /// With a NodeClaim, only `state` and `changed_at` mean anything else.
+    pub node_claim: Option<String>,
     pub state: SurgeState,
     /// When any of this last changed.
     pub changed_at: Timestamp,
@@ -77,6 +80,29 @@ impl SurgeState {
 }
 
 impl Surge {
+    /// Returns the intent to create a NodeClaim.
+    pub fn of_node_claim(pool: &str, name: &str, now: Timestamp) -> Self {
+        Self {
+            group: pool.to_owned(),
+            node_claim: Some(name.to_owned()),
+            state: SurgeState::Requested,
+            changed_at: now,
+            desired_before: 0,
+            desired_without_surges: None,
+            earlier_members: Vec::new(),
+            max_size: MaxSize { state: MaxSizeRaise::None, original: 0, before: 0 },
+            zonal_launch: None,
+        }
+    }
+
+    pub fn pool(&self) -> PoolId<'_> {
+        if self.node_claim.is_some() {
+            PoolId::of_node_pool(&self.group)
+        } else {
+            PoolId::of_group(&self.group)
+        }
+    }
+
     pub fn replacement(&self) -> Option<&Replacement> {
         match &self.state {
             SurgeState::RoomMade | SurgeState::Requested | SurgeState::Launching => None,
@@ -137,7 +163,8 @@ impl Surge {
 
     /// Whether a write was sent whose outcome only the group's size can tell. No other may change that size yet.
     pub fn has_unknown_write(&self) -> bool {
-        matches!(self.state, SurgeState::Requested | SurgeState::Releasing { .. })
+        (matches!(self.state, SurgeState::Requested | SurgeState::Releasing { .. })
+            && self.node_claim.is_none())
             || self.max_size.state == MaxSizeRaise::Lowering
     }
 

@@ -96,7 +96,10 @@ pub struct RetirementStatus {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Capacity {
+    /// The Auto Scaling group, or the NodePool if there is a `nodeClaim`.
     pub group: String,
+    /// The NodeClaim that was created for the replacement.
+    pub node_claim: Option<String>,
     pub raise: Raise,
     /// When any of this last changed.
     pub changed_at: Timestamp,

@@ -31,6 +31,10 @@ pub enum Call {
         group: Group,
         size: Resize,
     },
+    /// A repeat would do no harm, but the claim must be on record before it exists.
+    CreateNodeClaim {
+        manifest: serde_json::Value,
+    },
     Terminate(Departure),
     /// Terminates this instance and `others`, and lowers the group by as many.
     TerminateBatch {
@@ -59,6 +63,7 @@ impl Call {
             Self::CompleteHook { .. } => Store::BestEffort,
             Self::ScaleUp { .. }
             | Self::Launch { .. }
+            | Self::CreateNodeClaim { .. }
             | Self::ScaleDown { .. }
             | Self::LowerMaxSize { .. } => Store::Required,
             Self::Terminate(_) | Self::TerminateBatch { .. } | Self::Reboot | Self::AddReplica { .. } => {

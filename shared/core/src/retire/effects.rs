@@ -49,6 +49,7 @@ fn confirm(planner: &mut Planner<'_>, call: &Call, was_in_time: bool) {
     let (status, now) = (&mut planner.record.status, planner.now);
     match call {
         Call::ScaleUp { .. } | Call::Launch { .. } => confirm_scale_up(planner),
+        Call::CreateNodeClaim { .. } => confirm_node_claim(planner),
         Call::ScaleDown { .. } => confirm_scale_down(planner),
         Call::LowerMaxSize { group, .. } => {
             status.change_surge(now, |surge| surge.max_size.state = MaxSizeRaise::None);
@@ -90,6 +91,7 @@ fn take_back(planner: &mut Planner<'_>, call: &Call) {
         // An instance has been launched, so only the group's size can tell how the surge stands.
         Call::ScaleUp { .. } if status.surge.as_ref().is_some_and(|it| it.launched().is_some()) => {}
         Call::ScaleUp { .. } | Call::Launch { .. } => status.forget_scale_up(now),
+        Call::CreateNodeClaim { .. } => status.surge = None,
         Call::ScaleDown { .. } => take_back_scale_down(planner),
         Call::LowerMaxSize { .. } => {
             status.change_surge(now, |surge| surge.max_size.state = MaxSizeRaise::Raised)
@@ -114,6 +116,19 @@ pub(super) fn confirm_scale_up(planner: &mut Planner<'_>) {
             }
             None => format!("raised group {group} from {from} to {to}{and_max}"),
         };
+    });
+    planner.note(EntryKind::CapacityRaised, message);
+}
+
+pub(super) fn confirm_node_claim(planner: &mut Planner<'_>) {
+    let mut message = String::new();
+    planner.change_surge(|surge| {
+        surge.state = SurgeState::Launching;
+        message = format!(
+            "created NodeClaim {} in {}",
+            surge.node_claim.as_deref().unwrap_or_default(),
+            surge.pool()
+        );
     });
     planner.note(EntryKind::CapacityRaised, message);
 }
@@ -248,6 +263,10 @@ fn resolve_resize(planner: &mut Planner<'_>, surge: &Surge, group: &Group) {
 
 pub(super) fn abandon_surge(planner: &mut Planner<'_>, why: &str) {
     let Some(surge) = &planner.status().surge else { return };
+    if let Some(claim) = &surge.node_claim {
+        planner.note(EntryKind::Warning, format!("NodeClaim {claim} stays, because {why}"));
+        return planner.change_surge(Surge::close);
+    }
     let what = match (surge.is_standing(), surge.max_size.state) {
         (true, MaxSizeRaise::None) => "desired capacity stays",
         (true, _) => "desired capacity and maximum stay",

@@ -16,6 +16,7 @@ use crate::{
     InstanceId,
     error::{Api, ApiError, ApiErrorKind, ApiResult},
     kubernetes::{Event, Node, Pod},
+    pool::{Pool, PoolId},
     record::{
         EntryKind, Outcome, Record, Status, Surge,
         blocker::{Blocker, Reason},
@@ -194,6 +195,18 @@ impl<'a> Planner<'a> {
 
     pub fn status(&self) -> &Status {
         &self.record.status
+    }
+
+    /// Returns the pool that the replacement comes from.
+    pub fn destination(&self) -> Option<PoolId<'static>> {
+        let status = self.status();
+        let chosen = status.surge.as_ref().map(Surge::pool).or(status.move_to());
+        chosen.or(self.seen.pool().map(Pool::id)).map(PoolId::into_owned)
+    }
+
+    /// Whether Karpenter launches a node for any pod that the drain leaves pending.
+    pub fn gets_nodes_on_demand(&self) -> bool {
+        self.destination().is_some_and(|pool| pool.node_pool().is_some())
     }
 
     pub fn deadline(&self) -> Option<Deadline> {

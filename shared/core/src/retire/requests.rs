@@ -20,13 +20,14 @@ use crate::{
     error::Api,
     fleet::{summary::FleetSummary, traffic::TargetHealth},
     kubernetes::{
-        Deployment, Detached, Node, NodePool, ObjectName, OwnerSpec, Pod, Volume, WorkloadRef,
+        Deployment, Detached, Node, NodeClaim, NodePool, ObjectName, OwnerSpec, Pod, Volume, WorkloadRef,
         node_changes::{NodeChange, NodeChanges},
     },
     policy::{
         pause::Pause,
         signal::{GateState, Signal},
     },
+    pool::PoolId,
     record::Record,
     roll::Roll,
 };
@@ -109,6 +110,7 @@ requests! {
     /// Tells whether a Ready Node has this instance's name and no provider id.
     FindUnprovenNode { instance: InstanceId } -> bool;
     ListNodePools -> Vec<NodePool>;
+    GetNodeClaim { name: String } -> Option<NodeClaim>;
 
     /// Lists consistently, and not from the API server's cache.
     ListPodsOn { nodes: Vec<String> } -> Vec<Pod>;
@@ -146,7 +148,7 @@ requests! {
     DescribeInstanceStatus -> Option<InstanceStatus>;
 
     /// Takes the fleet Lease. With `only_at`, it tries once, at that time.
-    TakeLock { group: String, only_at: Option<Timestamp> } -> Lock;
+    TakeLock { pool: PoolId<'static>, only_at: Option<Timestamp> } -> Lock;
     Unlock { store: bool, keep_lease: bool } -> ();
     StoreRecord { store: Store } -> ();
     /// Stores another instance's record, under the lock.
@@ -160,6 +162,7 @@ requests! {
     /// Answers CONTINUE to a hook of an instance whose retirement is over.
     ReleaseHook { hook: HookCall } -> HookState;
     PatchNode { node: WhichNode, patch: NodePatch } -> ();
+    DeleteNodeClaim { claim: NodeClaim } -> ();
     RemovePods { round: Round, sending: Sending } -> ();
     /// Takes a pod from its ReplicaSet, which then starts another. `None` puts it back.
     SetDetached { pod: Pod, detached: Option<Detached> } -> ();

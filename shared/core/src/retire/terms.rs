@@ -94,7 +94,7 @@ impl Terms {
         let can_stay = runs_its_pods && !is_urgent;
         let takes_any_pod = status.involuntary_causes().any(|it| it.kind != TerminateHook) || is_urgent;
         let wants_surge = seen.limits().replace.strategy == Strategy::ReplaceFirst
-            && seen.arrival() == Some(Arrival::BySurge)
+            && matches!(seen.arrival(), Some(Arrival::BySurge | Arrival::ForPendingPods))
             && (is_ready || cause != Some(Repair));
         Self {
             moves,
@@ -106,8 +106,8 @@ impl Terms {
             watches: seen.caller == Caller::Worker,
             changes_capacity: seen.caller == Caller::Worker,
             held_as: cause,
-            replaces_first: (wants_surge || status.surge.is_some())
-                && seen.group().and(seen.lifecycle()).is_some()
+            replaces_first: (wants_surge || status.move_to().is_some() || status.surge.is_some())
+                && (seen.group().and(seen.lifecycle()).is_some() || seen.leaves_by_node_deletion())
                 && moves == Moves::AllPods
                 && !status.has(Surplus)
                 && status.launch_fallback != Some(LaunchFallback::DrainFirst),

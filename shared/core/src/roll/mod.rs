@@ -1,4 +1,4 @@
-//! The Roll resource: replacing the outdated instances of one group.
+//! The Roll resource: replacing the outdated instances of one group or NodePool, or moving them all to another.
 
 mod json;
 mod order;
@@ -19,7 +19,7 @@ use crate::{
     CauseKind, InstanceId, Period,
     kubernetes::WorkloadRef,
     policy::RollStage,
-    pool::{LaunchSettings, PoolMember},
+    pool::{LaunchSettings, PoolId, PoolMember, PoolRef},
     record::{
         Cause, Condition, FailedImage,
         blocker::{Blocker, Reason},
@@ -43,9 +43,15 @@ pub struct Roll {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RollSpec {
-    /// The Auto Scaling group. Its instances that differ from its launch template or configuration are replaced.
+    /// The Auto Scaling group or managed node group. Its instances that differ from what it launches are replaced.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     #[schemars(length(min = 1, max = 255))]
     pub group: String,
+    /// A Karpenter NodePool, in place of `group`. Its drifted nodes are replaced.
+    #[schemars(length(min = 1, max = 253))]
+    pub node_pool: Option<String>,
+    /// Move every node to this other group or NodePool.
+    pub to: Option<PoolRef>,
     /// Replace every instance, outdated or not.
     #[serde(default)]
     pub all: bool,
@@ -98,6 +104,10 @@ pub struct RollStatus {
     /// `Finished` and `Succeeded`, and for GitOps tools `Ready`, `Reconciling` and `Stalled`.
     pub conditions: Vec<Condition>,
     pub observed_generation: Option<i64>,
+    /// The Auto Scaling group behind `spec.group`, if that names a managed node group.
+    pub auto_scaling_group: Option<String>,
+    /// The same for `spec.to.group`.
+    pub to_auto_scaling_group: Option<String>,
     /// What most of the instances to replace were launched from.
     pub launched_before: Option<LaunchSettings>,
     /// The same as a sentence, in a roll of schema revision 2.
@@ -184,14 +194,25 @@ pub struct RollInstance {
 }
 
 impl RollSpec {
-    /// Returns those of the members that it replaces, each with the reason.
+    pub fn of(pool: &PoolId<'_>) -> Self {
+        let (group, node_pool) = (pool.group().unwrap_or_default().into(), pool.node_pool().map(Into::into));
+        Self { group, node_pool, ..Self::default() }
+    }
+
+    /// Returns the pool whose nodes it replaces, as it was named.
+    pub fn pool(&self) -> PoolId<'_> {
+        self.node_pool.as_deref().map_or(PoolId::of_group(&self.group), PoolId::of_node_pool)
+    }
+
+    /// Returns those of the members that it replaces, each with the reason and its zone.
     pub fn select(&self, members: Vec<PoolMember<'_>>, now: Timestamp) -> Vec<RollInstance> {
-        let to_replace = |PoolMember { id, launched_at, drift }| {
+        let to_replace = |PoolMember { id, zone, launched_at, drift }| {
             let too_old = self.older_than.filter(|age| launched_at.is_some_and(|at| at + age.0 <= now));
-            let reason = drift
+            let reason = (self.to.as_ref().map(|to| format!("it moves to {}", to.id())))
+                .or(drift)
                 .or(too_old.map(|age| format!("older than {age}")))
                 .or(self.all.then(|| "all instances were asked for".to_owned()))?;
-            Some(RollInstance::waiting(id.clone(), reason))
+            Some(RollInstance { zone: Some(zone), ..RollInstance::waiting(id.clone(), reason) })
         };
         members.into_iter().filter_map(to_replace).collect()
     }
@@ -234,9 +255,37 @@ impl Roll {
         self.status.started_at.is_none() && !self.is_finished() && self.unreadable.is_none()
     }
 
-    /// Whether it is replacing this group's instances, or is about to resume.
-    pub fn is_at_work_on(&self, group: &str) -> bool {
-        (self.is_running() || self.is_to_resume()) && self.spec.group == group
+    /// Returns the pool whose nodes it replaces.
+    pub fn pool(&self) -> PoolId<'_> {
+        self.status.auto_scaling_group.as_deref().map_or(self.spec.pool(), PoolId::of_group)
+    }
+
+    /// Returns the pool that its new nodes come from.
+    pub fn destination(&self) -> PoolId<'_> {
+        let named = self.spec.to.as_ref().map_or(self.pool(), PoolRef::id);
+        self.status.to_auto_scaling_group.as_deref().map_or(named, PoolId::of_group)
+    }
+
+    /// Whether it takes nodes from this pool, or adds them to it.
+    pub fn concerns(&self, pool: &PoolId<'_>) -> bool {
+        self.pool() == *pool || self.destination() == *pool
+    }
+
+    /// Whether it is changing this pool, or is about to resume.
+    pub fn is_at_work_on(&self, pool: &PoolId<'_>) -> bool {
+        (self.is_running() || self.is_to_resume()) && self.concerns(pool)
+    }
+
+    /// Returns the running Roll, if any, that has a pool in common with this one.
+    pub fn rival<'a>(&self, rolls: &'a [Self]) -> Option<&'a Self> {
+        rolls
+            .iter()
+            .find(|it| it.is_running() && (it.concerns(&self.pool()) || it.concerns(&self.destination())))
+    }
+
+    /// Returns the command that steers it, without its flag.
+    pub fn command(&self) -> String {
+        format!("offramp roll {}", self.spec.pool().argument())
     }
 
     pub fn is_running(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Roll, RollInstance, RollPhase, RollSpec};
-use crate::aws::Group;
+use crate::pool::PoolId;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Precedence {
@@ -44,19 +44,18 @@ pub fn precedence(roll: &Roll, rolls: &[Roll]) -> Precedence {
 }
 
 /// Puts the instances, which come oldest first, into the order in which stages and zones take them. What a halted
-/// roll has launched goes first. Stages take the zones in turn, so that they stay in balance.
-pub fn arrange(instances: &mut [RollInstance], spec: &RollSpec, group: &Group, rolls: &[Roll]) {
-    let halted = rolls.iter().filter(|other| other.spec.group == spec.group && other.status.halted.is_some());
+/// roll has launched goes first. Stages and moves take the zones in turn, so that they stay in balance.
+pub fn arrange(instances: &mut [RollInstance], spec: &RollSpec, pool: &PoolId<'_>, rolls: &[Roll]) {
+    let halted = rolls.iter().filter(|other| other.destination() == *pool && other.status.halted.is_some());
     let suspects: BTreeSet<_> = halted.flat_map(|other| &other.status.new_instances).collect();
-    let zones: BTreeMap<_, _> = group.members.iter().map(|member| (&member.id, &member.zone)).collect();
     let (mut taken, mut turns, mut suspect_zones) = (BTreeMap::new(), BTreeMap::new(), BTreeSet::new());
     for instance in instances.iter_mut() {
-        let zone = zones.get(&instance.id).copied();
+        let zone = instance.zone.take();
         instance.suspect = suspects.contains(&instance.id);
-        instance.zone = zone.filter(|_| spec.by_zone).cloned();
+        instance.zone = zone.clone().filter(|_| spec.by_zone);
         suspect_zones.extend(instance.suspect.then(|| instance.zone.clone()));
         let turn: &mut usize = taken.entry(zone).or_default();
-        *turn += usize::from(!spec.stages.is_empty());
+        *turn += usize::from(!spec.stages.is_empty() || spec.to.is_some());
         turns.insert(instance.id.clone(), *turn);
     }
     instances.sort_by_cached_key(|it| {

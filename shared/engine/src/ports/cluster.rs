@@ -3,8 +3,8 @@ use futures::stream::BoxStream;
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
     kubernetes::{
-        Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, OwnerSpec, Pdb, Pod, PodBrief,
-        Requirement, Volume, WorkloadRef,
+        Deployment, Detached, Event, Lease, Node, NodeClaim, NodeClass, NodePool, ObjectName, OwnerSpec, Pdb,
+        Pod, PodBrief, Requirement, Volume, WorkloadRef,
     },
     policy::{Policy, ServicePort, pause::Pause},
     record::Retirement,
@@ -119,6 +119,20 @@ pub trait Cluster: Send + Sync {
 
     /// Lists Karpenter's NodePools, or none if it is not installed.
     async fn node_pools(&self) -> Result<Vec<NodePool>>;
+
+    /// Lists the NodeClaims. This and the next four need the optional role for NodePools, and are refused without it.
+    async fn node_claims(&self) -> Result<Vec<NodeClaim>>;
+
+    async fn node_claim(&self, name: &str) -> Result<Option<NodeClaim>>;
+
+    /// Creates a NodeClaim. One of that name that exists already is no error.
+    async fn create_node_claim(&self, manifest: &serde_json::Value) -> Result<()>;
+
+    /// Deletes the NodeClaim by UID. One that is already gone is no error.
+    async fn delete_node_claim(&self, claim: &NodeClaim) -> Result<()>;
+
+    /// Reads an EC2NodeClass.
+    async fn node_class(&self, name: &str) -> Result<Option<NodeClass>>;
 
     /// Returns the policy, or the defaults if it or its resource type is absent. An invalid one is an error.
     async fn policy(&self) -> Result<Policy>;

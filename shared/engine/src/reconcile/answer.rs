@@ -55,6 +55,7 @@ impl Reconciler<'_> {
                 })
             }
             Request::ListNodePools(it) => it.answer(cluster.node_pools().await?),
+            Request::GetNodeClaim(it) => it.answer(cluster.node_claim(&it.name).await?),
 
             Request::ListPodsOn(it) => {
                 it.answer(workloads::pods_on(&it.nodes, |node| cluster.pods_on(node)).await?)
@@ -114,7 +115,7 @@ impl Reconciler<'_> {
             Request::DescribeInstances(it) => it.answer(cloud.instances(&it.ids).await?),
             Request::DescribeInstanceStatus(it) => it.answer(cloud.instance_statuses(Some(id)).await?.pop()),
 
-            Request::TakeLock(it) => it.answer(self.lock_group(&it.group, it.only_at).await?),
+            Request::TakeLock(it) => it.answer(self.lock_pool(&it.pool, it.only_at).await?),
             Request::Unlock(it) => it.answer(self.unlock(it.store, it.keep_lease).await?),
             Request::StoreRecord(it) => it.answer(self.store.store(it.store, &mut self.seen).await?),
             Request::StoreOtherRecord(it) => {
@@ -138,6 +139,7 @@ impl Reconciler<'_> {
                 it.answer(self.briefly(Api::Cloud, cloud.complete(&it.hook, HookResult::Continue)).await?)
             }
             Request::PatchNode(it) => it.answer(self.patch_node(&it.node, &it.patch).await?),
+            Request::DeleteNodeClaim(it) => it.answer(cluster.delete_node_claim(&it.claim).await?),
             Request::RemovePods(it) => {
                 it.answer(self.removals.send(it.round.clone(), it.sending, &mut self.seen).await)
             }

@@ -2,6 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
+    pool::PoolId,
     record::Record,
     retire::{RESERVE, Store, requests::Lock},
     seconds,
@@ -22,7 +23,7 @@ impl Reconciler<'_> {
         self.lock.as_ref().ok_or_else(not_held)
     }
 
-    pub(super) async fn lock_group(&mut self, group: &str, only_at: Option<Timestamp>) -> Result<Lock> {
+    pub(super) async fn lock_pool(&mut self, pool: &PoolId<'_>, only_at: Option<Timestamp>) -> Result<Lock> {
         let (engine, latest_start) = (self.engine, self.seen.until - RESERVE - TIME_FOR_A_WRITE);
         if engine.now() > latest_start {
             self.seen.until = self.seen.until.min(engine.now() + RESERVE + seconds(5));
@@ -34,11 +35,9 @@ impl Reconciler<'_> {
         let patience = only_at.unwrap_or(latest_start.min(engine.now() + PATIENCE));
         let taken = engine.lease_and_records(patience, Urgency::Reconcile).await?;
         let Some((lease, mut others)) = taken else { return Ok(Lock::Busy) };
-        others.retain(|other| {
-            other.instance != self.store.record.instance && other.status.group() == Some(group)
-        });
+        others.retain(|other| other.instance != self.store.record.instance);
         self.lock = Some(lease);
-        Ok(Lock::Held(others))
+        Ok(Lock::Held(others.into_iter().filter_map(|other| other.as_seen_from(pool)).collect()))
     }
 
     pub(super) async fn store_batch(&self, records: &[(Record, u32)]) -> Vec<Record> {

@@ -80,6 +80,7 @@ impl Reconciler<'_> {
                     cluster.delete_node(node).await?;
                 }
             }
+            Call::CreateNodeClaim { manifest } => cluster.create_node_claim(manifest).await?,
             Call::Reboot => cloud.reboot(id).await?,
             Call::AddReplica { deployment, replicas, note, .. } => {
                 cluster.scale_deployment(deployment, *replicas, Some(note)).await?

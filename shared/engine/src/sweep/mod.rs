@@ -1,5 +1,6 @@
 //! One look at the whole fleet: read, plan under the Lease, and write what has changed.
 
+mod node_pools;
 mod read;
 mod reattach;
 mod recover;
@@ -85,7 +86,7 @@ impl Engine {
         let time = until.duration_since(self.now()) / 2;
         let readings = async {
             let instance_statuses = self.read_instance_statuses(&machines, time / 3).await;
-            let needs = Needs::of(reach, &machines, &records, &rolls, instance_statuses.as_ref());
+            let needs = Needs::of(reach, &inventory, &machines, &records, &rolls, instance_statuses.as_ref());
             let rest = self.read_what_is_needed(&inventory, &machines, needs, &rolls, time).await;
             Readings { instance_statuses, ..rest }
         };

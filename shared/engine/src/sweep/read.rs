@@ -142,6 +142,7 @@ impl Engine {
             zonal_shifts,
             launch_templates,
             pods_on_new_nodes,
+            claimed_pools,
         ) = join!(
             self.optional("the pods", limit, needs.pods, census),
             self.optional("the pending pods", limit, needs.pending_pods, self.cluster.pending_pods()),
@@ -154,6 +155,12 @@ impl Engine {
             OptionFuture::from(shifts),
             join_all(templates),
             self.read_pods_on_new_nodes(machines, rolls, limit),
+            self.optional(
+                "Karpenter's NodeClaims",
+                limit,
+                true,
+                self.read_pools_in_use(&needs.claimed_pools, &needs.drifting_pools)
+            ),
         );
         Readings {
             pods,
@@ -167,6 +174,7 @@ impl Engine {
             other_work,
             launch_templates: launch_templates.into_iter().flatten().collect(),
             pods_on_new_nodes,
+            claimed_pools: claimed_pools.unwrap_or_default(),
             ..Readings::default()
         }
     }

@@ -10,6 +10,7 @@ use offramp_core::{
         roll_news,
     },
     kubernetes::Pod,
+    pool::{Launcher, PoolId},
     record::notification::Notification,
     retire::Cache,
     roll::Roll,
@@ -103,8 +104,8 @@ impl Engine {
         let mut waiting: Vec<_> = (0..rolls.len()).filter(|index| rolls[*index].awaits_start()).collect();
         let until = self.now() + limit;
         while !waiting.is_empty() {
-            // A group's second roll has to see its first one running.
-            let (mut groups, all) = (BTreeSet::new(), &*rolls);
+            // A pool's second roll has to see its first one running.
+            let (mut pools, all) = (BTreeSet::new(), &*rolls);
             let start = |index: usize| async move {
                 let resolved = self.start_roll(all[index].clone(), all, inventory);
                 match self.within(Api::Cloud, until.duration_since(self.now()), resolved).await {
@@ -113,8 +114,13 @@ impl Engine {
                     Err(error) => (index, Err(error)),
                 }
             };
-            let firsts: Vec<_> =
-                waiting.extract_if(.., |index| groups.insert(&all[*index].spec.group)).collect();
+            let is_first = |index: &mut usize| {
+                let own = pools_of(&all[*index], inventory);
+                let is_first = own.is_disjoint(&pools);
+                pools.extend(own);
+                is_first
+            };
+            let firsts: Vec<_> = waiting.extract_if(.., is_first).collect();
             let started: Vec<_> =
                 stream::iter(firsts).map(start).buffer_unordered(GROUPS_AT_ONCE).collect().await;
             for (index, started) in started {
@@ -126,7 +132,8 @@ impl Engine {
                     Err(error) => {
                         tracing::warn!(fault = %error, roll = rolls[index].name, "could not start a roll");
                         // It may have been stored as running all the same.
-                        waiting.retain(|other| rolls[*other].spec.group != rolls[index].spec.group);
+                        let own = pools_of(&rolls[index], inventory);
+                        waiting.retain(|other| pools_of(&rolls[*other], inventory).is_disjoint(&own));
                     }
                 }
             }
@@ -136,10 +143,38 @@ impl Engine {
 
     async fn start_roll(&self, mut roll: Roll, rolls: &[Roll], inventory: &Inventory) -> Result<Roll> {
         let start = RollStart { now: self.now(), scope: &self.scope, inventory, rolls };
-        let Some(group) = start.group_of(&mut roll) else { return Ok(roll) };
-        let (is_refreshing, templates) =
-            join!(self.cloud.is_refreshing(&group.name), self.cloud.launch_templates(group));
-        start.begin(&mut roll, group, is_refreshing?, templates.as_deref())?;
+        if !start.is_due(&mut roll) {
+            return Ok(roll);
+        }
+        let to = roll.destination().into_owned();
+        if let Some(group) = to.group().and_then(|name| inventory.groups.get(name)) {
+            let (is_refreshing, templates) =
+                join!(self.cloud.is_refreshing(&group.name), self.cloud.launch_templates(group));
+            // A Roll that is refused in any case needs no templates.
+            match Launcher::Group(group, &[]).why_no_roll(is_refreshing?).filter(|_| roll.spec.to.is_none()) {
+                Some(why) => start.refuse(&mut roll, &why),
+                None => start.begin(&mut roll, Launcher::Group(group, &templates?), false),
+            }
+            return Ok(roll);
+        }
+        match self.read_claimed_pools(&[to.name.to_string()].into()).await.map(|mut it| it.pop_first()) {
+            Ok(Some((_, claimed))) => start.begin(&mut roll, Launcher::NodePool(&claimed), false),
+            Ok(None) => start.refuse(&mut roll, &format!("{to} does not exist")),
+            Err(error) if error.kind == ApiErrorKind::Refused => {
+                let fix = "Fix: install Karpenter 1.0 or later, and apply `offramp manifest --node-pools`";
+                start.refuse(&mut roll, &format!("Offramp may not read NodeClaims: {error}. {fix}"));
+            }
+            Err(error) => return Err(error),
+        }
         Ok(roll)
     }
+}
+
+/// Returns the pools that a Roll names, each by its Auto Scaling group if it is a managed node group.
+fn pools_of(roll: &Roll, inventory: &Inventory) -> BTreeSet<PoolId<'static>> {
+    let resolved = |id: PoolId<'_>| {
+        let group = id.group().and_then(|name| inventory.group_named(name));
+        group.map_or(id.clone(), |group| PoolId::of_group(&group.name)).into_owned()
+    };
+    [roll.pool(), roll.destination()].map(resolved).into()
 }

@@ -5,8 +5,8 @@ use futures::{StreamExt, stream::BoxStream};
 use offramp_core::{
     InstanceId, Labels, SignedDuration,
     kubernetes::{
-        Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, OwnerSpec, Pdb, Pod, PodBrief,
-        Refusal, Requirement, Selector, Volume, WorkloadRef,
+        Deployment, Detached, Event, Lease, Node, NodeClaim, NodeClass, NodePool, ObjectName, OwnerSpec, Pdb,
+        Pod, PodBrief, Refusal, Requirement, Selector, Volume, WorkloadRef,
     },
     policy::{Policy, ServicePort, pause::Pause},
     record::Retirement,
@@ -243,6 +243,41 @@ impl Cluster for Kube {
 
     async fn node_pools(&self) -> Result<Vec<NodePool>> {
         Ok(self.called("node_pools").read(|cluster| cluster.node_pools.clone()))
+    }
+
+    async fn node_claims(&self) -> Result<Vec<NodeClaim>> {
+        Err(offramp_engine::ApiError::cluster(
+            offramp_engine::ApiErrorKind::Refused,
+            "the role for NodePools is not installed",
+        ))
+    }
+
+    async fn node_claim(&self, _: &str) -> Result<Option<NodeClaim>> {
+        Err(offramp_engine::ApiError::cluster(
+            offramp_engine::ApiErrorKind::Refused,
+            "the role for NodePools is not installed",
+        ))
+    }
+
+    async fn create_node_claim(&self, _: &serde_json::Value) -> Result<()> {
+        Err(offramp_engine::ApiError::cluster(
+            offramp_engine::ApiErrorKind::Refused,
+            "the role for NodePools is not installed",
+        ))
+    }
+
+    async fn delete_node_claim(&self, _: &NodeClaim) -> Result<()> {
+        Err(offramp_engine::ApiError::cluster(
+            offramp_engine::ApiErrorKind::Refused,
+            "the role for NodePools is not installed",
+        ))
+    }
+
+    async fn node_class(&self, _: &str) -> Result<Option<NodeClass>> {
+        Err(offramp_engine::ApiError::cluster(
+            offramp_engine::ApiErrorKind::Refused,
+            "the role for NodePools is not installed",
+        ))
     }
 
     async fn policy(&self) -> Result<Policy> {

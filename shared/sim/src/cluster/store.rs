@@ -118,7 +118,7 @@ impl KubeState {
     }
 
     pub(super) fn create_roll(&mut self, spec: &RollSpec) -> Result<Roll> {
-        let name = format!("{}-{}", spec.group, self.next_version());
+        let name = format!("{}-{}", spec.pool().name, self.next_version());
         self.edit_roll(&name, |new| *new = spec.clone());
         Ok(self.rolls[&name].clone())
     }

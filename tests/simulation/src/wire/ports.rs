@@ -11,8 +11,8 @@ use offramp_core::{
         LifecycleHook, Member, Target, ZonalShift, ownership::TagMatch,
     },
     kubernetes::{
-        Deployment, Detached, Event, Lease, Node, NodePool, ObjectName, OwnerSpec, Pdb, Pod, PodBrief,
-        Refusal, Requirement, Volume, WorkloadRef,
+        Deployment, Detached, Event, Lease, Node, NodeClaim, NodeClass, NodePool, ObjectName, OwnerSpec, Pdb,
+        Pod, PodBrief, Refusal, Requirement, Volume, WorkloadRef,
     },
     policy::{Policy, ServicePort, pause::Pause},
     record::{Retirement, wake::WakeUp},
@@ -142,6 +142,26 @@ impl Cluster for Wire {
 
     async fn node_pools(&self) -> Result<Vec<NodePool>> {
         self.read_cluster("node_pools", "", self.exchange.cluster.node_pools()).await
+    }
+
+    async fn node_claims(&self) -> Result<Vec<NodeClaim>> {
+        self.exchange.cluster.node_claims().await
+    }
+
+    async fn node_claim(&self, name: &str) -> Result<Option<NodeClaim>> {
+        self.exchange.cluster.node_claim(name).await
+    }
+
+    async fn create_node_claim(&self, manifest: &serde_json::Value) -> Result<()> {
+        self.exchange.cluster.create_node_claim(manifest).await
+    }
+
+    async fn delete_node_claim(&self, claim: &NodeClaim) -> Result<()> {
+        self.exchange.cluster.delete_node_claim(claim).await
+    }
+
+    async fn node_class(&self, name: &str) -> Result<Option<NodeClass>> {
+        self.exchange.cluster.node_class(name).await
     }
 
     async fn policy(&self) -> Result<Policy> {

@@ -262,7 +262,7 @@ impl Served for OwnerSpec {
 
 impl Served for NodePool {
     fn served(self) -> Self {
-        let Self { name, budgets, replicas, headroom } = self;
+        let Self { name, budgets, replicas, headroom, .. } = self;
         let budgets = budgets.into_iter().map(|PoolBudget { nodes, reasons, schedule, duration }| {
             let duration = duration.map(|duration| format!("{}m", duration.as_mins()));
             json!({"nodes": nodes, "reasons": reasons, "schedule": schedule, "duration": duration})

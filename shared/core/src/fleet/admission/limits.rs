@@ -5,7 +5,7 @@ use crate::{
     CauseKind,
     fleet::{Machine, Records},
     kubernetes::Node,
-    pool::{Pool, PoolId},
+    pool::Pool,
     record::{
         Cause, Surge, SurgeState,
         blocker::{Blocker, Reason},
@@ -52,7 +52,8 @@ impl Admission<'_> {
             (_, Some(replacement)) => replacement.instance == *id,
             (_, None) => {
                 !surge.is_released()
-                    && machine.pool_id() == Some(PoolId::of_group(&surge.group))
+                    && surge.node_claim.is_none()
+                    && machine.pool_id() == Some(surge.pool())
                     && !surge.earlier_members.contains(id)
             }
         };
@@ -67,7 +68,7 @@ impl Admission<'_> {
             );
         }
         // Karpenter's budgets hold neither a Node that someone deletes nor scheduled maintenance.
-        if cause.kind == CauseKind::Manual || cause.is_urgent(self.fleet.now) {
+        if matches!(cause.kind, CauseKind::Manual | CauseKind::Surplus) || cause.is_urgent(self.fleet.now) {
             return None;
         }
         let Some(pools) = &self.fleet.readings.pools else { return Some(Decision::Unknown) };

@@ -13,7 +13,6 @@ use super::{
 };
 use crate::{
     CauseKind, InstanceId,
-    aws::Group,
     fleet::{
         repair::NO_NODE,
         summary::{CircuitBreaker, FleetSummary},
@@ -213,9 +212,15 @@ impl<'a> Admission<'a> {
 
     /// Whether this sweep has not read what else is replacing the group's instances. The cause then waits a sweep.
     fn is_group_activity_unread(&self, machine: &Machine<'_>, cause: &Cause) -> bool {
-        let was_asked = |group: &Group| self.fleet.readings.other_work.contains_key(&group.name);
-        cause.kind != CauseKind::Surplus && !machine.group.is_none_or(was_asked)
+        let was_asked = |name: &str| self.fleet.readings.other_work.contains_key(name);
+        cause.kind != CauseKind::Surplus && !groups_to_change(machine, cause).all(was_asked)
     }
+}
+
+/// Returns the names of the groups that a retirement for this cause changes.
+fn groups_to_change<'a>(machine: &Machine<'a>, cause: &'a Cause) -> impl Iterator<Item = &'a str> {
+    let own = machine.group.map(|group| group.name.as_str());
+    own.into_iter().chain(cause.to.as_ref().and_then(|to| to.group.as_deref()))
 }
 
 /// Sets a queued record's blockers. Adds a timeline entry, and so an Event, only when the reason changes.

@@ -2,7 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Admission, Decision};
+use super::{Admission, Decision, groups_to_change};
 use crate::{
     CauseKind,
     fleet::{Machine, Records, empty},
@@ -142,14 +142,19 @@ impl Admission<'_> {
         {
             return Some(blocker.clone());
         }
-        if let Some(work) = machine.group.and_then(|group| *fleet.readings.other_work.get(&group.name)?) {
+        if let Some(work) =
+            groups_to_change(machine, cause).find_map(|name| *fleet.readings.other_work.get(name)?)
+        {
             return Some(Blocker::new(Reason::GroupUpdating).about(work));
         }
         if let Some(operator) = machine.group.and_then(|group| group.operator.as_ref()) {
             let work = format!("its operator {operator}, which alone may change it");
             return Some(Blocker::new(Reason::GroupUpdating).about(work));
         }
-        if cause.kind != CauseKind::Empty && machine.group.is_some_and(|group| group.suspends("Launch")) {
+        if cause.kind != CauseKind::Empty
+            && cause.to.is_none()
+            && machine.group.is_some_and(|group| group.suspends("Launch"))
+        {
             return Some(Blocker::new(Reason::GroupSuspended).about("Launch"));
         }
         let opens_at = Window::next_for(&machine.rules.windows, cause.kind, fleet.now)?;

@@ -3,6 +3,7 @@
 //! Only the fields in use are read. An odd value is read in the way that makes Offramp do less, so that one object does
 //! not make a whole list unreadable.
 
+mod karpenter;
 mod lease;
 mod node;
 mod owner;
@@ -26,7 +27,7 @@ use crate::Labels;
 
 /// A `T` read from its Kubernetes form.
 ///
-/// `T` is a Node, NodePool, Pod, Pdb, Deployment, OwnerSpec, [`Claim`], [`PersistentVolume`], [`Attachment`],
+/// `T` is a Node, NodePool, NodeClaim, NodeClass, Pod, Pdb, Deployment, OwnerSpec, [`Claim`], [`PersistentVolume`], [`Attachment`],
 /// [`Autoscaler`], Lease, Roll or Policy, or an `Option<Retirement>`, which is `None` for a resource that is
 /// not named by an instance id.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -1,13 +1,13 @@
 use serde::Deserialize;
 
 use super::{
-    Metadata, NumberOrText, Wire, WireCondition, nullable,
-    quantity::{Quantities, resources, thousandths},
+    Wire, WireCondition, nullable,
+    quantity::{Quantities, resources},
     read_through,
 };
 use crate::{
     InstanceId,
-    kubernetes::{Node, NodeCondition, NodePool, PoolBudget, Taint},
+    kubernetes::{Node, NodeCondition, Taint},
 };
 
 /// The prefixes of the annotations that are kept, since a sweep holds every node. Writes send only what differs.
@@ -67,77 +67,6 @@ impl Wire<WireNodeSpec, WireNodeStatus> {
             conditions: status.conditions.iter().map(condition).collect(),
             boot_id: status.node_info.boot_id.filter(|id| !id.is_empty()),
             allocatable: resources(status.allocatable, i64::MAX),
-        })
-    }
-}
-
-#[derive(Deserialize)]
-struct WirePool {
-    metadata: Metadata,
-    #[serde(default)]
-    spec: PoolSpec,
-    #[serde(default, deserialize_with = "nullable")]
-    status: PoolStatus,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct PoolSpec {
-    disruption: Disruption,
-    replicas: Option<u32>,
-    #[serde(deserialize_with = "nullable")]
-    limits: Quantities,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct PoolStatus {
-    #[serde(deserialize_with = "nullable")]
-    resources: Quantities,
-}
-
-#[derive(Default, Deserialize)]
-struct Disruption {
-    budgets: Option<Vec<WireBudget>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct WireBudget {
-    nodes: Option<NumberOrText>,
-    #[serde(deserialize_with = "nullable")]
-    reasons: Vec<String>,
-    schedule: Option<String>,
-    duration: Option<String>,
-}
-
-read_through!(WirePool => NodePool);
-
-impl WirePool {
-    fn read(self) -> Result<NodePool, String> {
-        const KARPENTER_DEFAULT: &str = "10%";
-        let budget = |budget: WireBudget| {
-            let duration = budget.duration.and_then(|text| text.parse().ok());
-            PoolBudget {
-                nodes: budget.nodes.map_or_else(|| KARPENTER_DEFAULT.to_owned(), NumberOrText::into_text),
-                reasons: budget.reasons,
-                // Without a readable duration the budget always applies.
-                schedule: budget.schedule.filter(|_| duration.is_some()),
-                duration,
-            }
-        };
-        let budgets = self.spec.disruption.budgets.unwrap_or_else(|| vec![WireBudget::default()]);
-        let used = resources(self.status.resources, 0);
-        let left = |(name, limit): (String, NumberOrText)| {
-            let left = thousandths(&limit.into_text())?.saturating_sub(used.get(&name).copied().unwrap_or(0));
-            Some((name, left.max(0)))
-        };
-        let headroom = self.spec.limits.into_iter().filter_map(left).collect();
-        Ok(NodePool {
-            headroom,
-            name: self.metadata.name,
-            budgets: budgets.into_iter().map(budget).collect(),
-            replicas: self.spec.replicas,
         })
     }
 }

@@ -33,7 +33,11 @@ impl<'a> ReplacementAssignments<'a> {
             };
             let has_left =
                 status.outcome().is_some_and(|outcome| !outcome.stays()) || status.termination.is_some();
-            if has_left && theirs.is_released() && !surge.earlier_members.contains(instance) {
+            if has_left
+                && theirs.is_released()
+                && !status.is_move()
+                && !surge.earlier_members.contains(instance)
+            {
                 successors.push((instance, replacement));
             } else if has_left
                 || (status.is_active() && (!theirs.is_released() || status.outcome().is_none()))

@@ -9,6 +9,7 @@ use crate::{
     aws::{Group, Instance, Members, ownership::Ownership},
     error::ApiErrorKind,
     kubernetes::{Node, annotations},
+    pool::PoolId,
     record::{
         Outcome, Record, Termination,
         blocker::{Blocker, Reason, Step},
@@ -39,9 +40,10 @@ pub(super) fn terminate_batch(planner: &mut Planner<'_>, group: &str) -> Flow {
     let wait =
         planner.wait_for_turn(Blocker::new(Reason::CapacityBusy).then_if(Step::GiveUp, limit), seconds(4));
     planner.store(Store::Required)?;
-    let others = match planner
-        .ask_once(TakeLock { group: group.to_owned(), only_at: Some(planner.now + GATHER_FOR) })?
-    {
+    let others = match planner.ask_once(TakeLock {
+        pool: PoolId::of_group(group).into_owned(),
+        only_at: Some(planner.now + GATHER_FOR),
+    })? {
         Lock::NoTime => return Wait::Again.end(),
         Lock::Held(others) if !capacity_lock::is_held_up(planner) => others,
         _ => return wait.end(),

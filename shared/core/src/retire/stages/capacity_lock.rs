@@ -8,6 +8,7 @@ use crate::{
     CauseKind, InstanceId,
     aws::{Group, Members},
     kubernetes::Node,
+    pool::PoolId,
     record::{
         EntryKind, MaxSizeRaise, Record, Status, Surge, SurgeState, Termination,
         blocker::{Blocker, Reason},
@@ -90,9 +91,10 @@ impl<'a> CapacityLock<'a> {
         })
     }
 
-    /// Returns how many empty nodes have been taken off the desired capacity since this retirement started.
+    /// Returns how many empty or moved nodes have been taken off the desired capacity since this retirement started.
     fn emptied_during(self, status: &Status) -> u32 {
-        let empty = self.others.iter().filter(|other| other.status.removes_empty_node());
+        let empty =
+            self.others.iter().filter(|it| it.status.removes_empty_node() || it.status.move_to().is_some());
         let calls = empty.filter_map(|other| other.status.termination.as_ref());
         calls.filter(|call| call.decrement && call.confirmed && Some(call.at) > status.started_at()).count()
             as u32
@@ -107,8 +109,8 @@ impl Lock {
 }
 
 /// Takes the lock and reads the group's other records. The lock is released when the stage ends.
-pub(super) fn lock<'a>(planner: &mut Planner<'a>, group: &str) -> Flow<CapacityLock<'a>> {
-    match planner.ask(TakeLock { group: group.to_owned(), only_at: None })? {
+pub(super) fn lock<'a>(planner: &mut Planner<'a>, pool: &PoolId<'_>) -> Flow<CapacityLock<'a>> {
+    match planner.ask(TakeLock { pool: pool.clone().into_owned(), only_at: None })? {
         Lock::NoTime => Wait::Again.end(),
         Lock::Busy => planner.block(Blocker::new(Reason::CapacityBusy), seconds(4)).end(),
         lock if lock.is_held_up() => wait_for_others_write(planner),

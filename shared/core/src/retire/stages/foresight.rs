@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
-use super::{pods, verdicts};
+use super::{pods, replacement, verdicts};
 use crate::{
     drain::Verdict,
     kubernetes::{
@@ -12,7 +12,6 @@ use crate::{
     },
     minutes,
     policy::Strategy,
-    pool::Arrival,
     record::{
         Status,
         blocker::{Blocker, Reason},
@@ -61,10 +60,13 @@ pub(super) fn check_pods(planner: &mut Planner<'_>, node: &Node, terms: Terms) -
 
 /// Is done once every pod that serves has a place to go.
 pub(super) fn check_room_for_pods(planner: &mut Planner<'_>, node: &Node, terms: Terms) -> Flow {
+    if has_yet_to_drain(planner.status(), terms) {
+        check_move(planner, node)?;
+    }
     // Karpenter launches whatever the pods need, and `DrainFirst` asks to wait for the group's own launch.
     let comes_later = match causes::goes_before_its_replacement(planner.seen, planner.status()) {
         true => planner.seen.limits().replace.strategy == Strategy::DrainFirst,
-        false => planner.seen.arrival() == Some(Arrival::ForPendingPods),
+        false => planner.gets_nodes_on_demand(),
     };
     if !has_yet_to_drain(planner.status(), terms) || comes_later {
         return Ok(());
@@ -78,6 +80,25 @@ pub(super) fn check_room_for_pods(planner: &mut Planner<'_>, node: &Node, terms:
     });
     let Some(pod) = without_room(planner, node, &pods, &volumes)? else { return Ok(()) };
     planner.block(Blocker::on(pod, Reason::NoRoom), minutes(1)).end()
+}
+
+/// Gives a move up if a pod could not run on the new pool's nodes. The old pool's others have room only for now.
+fn check_move(planner: &mut Planner<'_>, node: &Node) -> Flow {
+    let surge = planner.status().surge.as_ref().filter(|_| planner.status().is_move());
+    let Some(name) = surge.and_then(|surge| Some(surge.replacement()?.node.clone())) else { return Ok(()) };
+    let Some(new) = planner.ask(GetNode { name })? else { return Ok(()) };
+    let is_unwelcome = |pod: &&Pod| {
+        !pod.placement.selects(new) || !new.hard_taints().all(|taint| pod.placement.tolerates(taint))
+    };
+    let pods = pods::pods_to_move(planner, node)?;
+    let Some(pod) = pods.into_iter().filter(|pod| room::needs_room(pod)).find(is_unwelcome) else {
+        return Ok(());
+    };
+    let why = format!(
+        "pod {} cannot run on the new node {}, by its node selector, node affinity or tolerations",
+        pod.name, new.name
+    );
+    replacement::fail_to_join(planner, &why)
 }
 
 /// Returns a pod that fits on no other node. The replacement is tried first, to avoid reading the whole cluster.

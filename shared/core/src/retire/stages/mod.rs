@@ -17,6 +17,7 @@ mod involuntary;
 mod join;
 mod keep;
 mod local_volumes;
+mod node_claim;
 mod outcome;
 mod pace;
 pub(super) mod pods;

@@ -3,7 +3,6 @@
 use super::{local_volumes, pods, zones};
 use crate::{
     kubernetes::{Node, annotations},
-    pool::Arrival,
     record::{
         EntryKind,
         blocker::{Blocker, Reason},
@@ -39,7 +38,8 @@ pub(super) fn preflight(planner: &mut Planner<'_>, node: &Node, terms: Terms) ->
         if !pods.iter().any(|pod| pod.ready && pod.deployment().is_some()) || !terms.may_back_out {
             check_load_balancers(planner)?;
         }
-        if planner.seen.arrival() == Some(Arrival::ForPendingPods)
+        if planner.gets_nodes_on_demand()
+            && planner.status().surge.is_none()
             && !pods.is_empty()
             && !causes::goes_before_its_replacement(planner.seen, planner.status())
         {

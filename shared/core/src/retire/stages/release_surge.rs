@@ -8,6 +8,7 @@ use jiff::SignedDuration;
 use super::{
     assignments::ReplacementAssignments,
     capacity_lock::{self, CapacityLock},
+    node_claim,
 };
 use crate::{
     CauseKind, InstanceId,
@@ -39,7 +40,7 @@ const PATIENCE_FOR_MAX_SIZE: SignedDuration = minutes(10);
 const LAUNCH_SHOWS_WITHIN: SignedDuration = seconds(30);
 
 /// What is in the way, if anything is.
-type Obstacle = Option<&'static str>;
+pub(super) type Obstacle = Option<&'static str>;
 
 /// Releases the surge of a leaving instance, but only after our own call to terminate it.
 pub(super) fn release_used_surge(planner: &mut Planner<'_>, terms: Terms) -> Flow {
@@ -68,7 +69,7 @@ pub(super) fn release_surge(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     if !terms.changes_capacity {
         return Wait::Again.end();
     }
-    let lock = capacity_lock::lock(planner, &surge.group)?;
+    let lock = capacity_lock::lock(planner, &surge.pool())?;
     let call = if surge.is_standing() { FailingCall::ScaleDownGroup } else { FailingCall::LowerMaxSize };
     match caught(release_under(planner, lock, &surge))? {
         Err(error)
@@ -98,6 +99,9 @@ pub(super) fn release_surge(planner: &mut Planner<'_>, terms: Terms) -> Flow {
 }
 
 fn release_under(planner: &mut Planner<'_>, lock: CapacityLock<'_>, surge: &Surge) -> Flow<Obstacle> {
+    if let Some(name) = &surge.node_claim {
+        return node_claim::give_back(planner, surge, name);
+    }
     if let Some((Call::ScaleDown { group, .. } | Call::LowerMaxSize { group, .. }, sent)) =
         planner.writes().next()
     {
@@ -124,6 +128,12 @@ fn scale_down(
 ) -> Flow<Obstacle> {
     let (status, now) = (planner.status(), planner.now);
     let has_left = status.outcome().is_some_and(Outcome::left);
+    // Nothing else takes the place of a NodePool's node. A group makes its own loss up, so then this surge is spare.
+    if has_left && status.is_move() && status.pool().is_some_and(|pool| pool.node_pool().is_some()) {
+        planner.change_surge(Surge::release);
+        return Ok(None);
+    }
+    let has_left = has_left && !status.is_move();
     let counted: Vec<_> = group.counted_members().collect();
     let without_others = lock.desired_without_surges(group);
     // A scale-in that took the old instance and brought the group back to its size has undone the surge.
@@ -218,7 +228,11 @@ fn scale_down(
     Ok(None)
 }
 
-fn begin_transfer(planner: &mut Planner<'_>, to: &InstanceId) {
+pub(super) fn is_busy(planner: &Planner<'_>, id: &InstanceId) -> Flow<bool> {
+    Ok(planner.ask(GetRecord { instance: id.clone() })?.as_ref().is_some_and(|it| it.status.is_active()))
+}
+
+pub(super) fn begin_transfer(planner: &mut Planner<'_>, to: &InstanceId) {
     planner.change_surge(|surge| {
         surge.state = SurgeState::Transferring { to: to.clone(), replacement: surge.replacement().cloned() };
     });
@@ -272,7 +286,7 @@ pub(super) fn lower_max_size(planner: &mut Planner<'_>, lock: CapacityLock<'_>) 
 }
 
 /// Hands the surge to a new retirement of the replacement, which has joined and may have pods by now.
-fn transfer_surge(planner: &mut Planner<'_>, to: &InstanceId, surge: &Surge) -> Flow {
+pub(super) fn transfer_surge(planner: &mut Planner<'_>, to: &InstanceId, surge: &Surge) -> Flow {
     let prefix = if has_unsettled_pods(planner.status()) { Cause::BACK_OUT } else { "" };
     let (now, key) = (planner.now, format!("{prefix}{}/{}", planner.id(), surge.changed_at.as_millisecond()));
     let cause =
@@ -290,6 +304,7 @@ fn transfer_surge(planner: &mut Planner<'_>, to: &InstanceId, surge: &Surge) -> 
         status.add_cause(cause, now);
         (status.group, status.surge) =
             (Some(surge.group.clone()), Some(Surge { state: SurgeState::Launching, ..surge.clone() }));
+        status.group_kind = surge.pool().kind;
         status.summarise(now);
     }
     // Also when an earlier try has stored the record, since the Lease must have it before this surge is closed.

@@ -6,7 +6,8 @@ use super::{agents, assignments::ReplacementAssignments, capacity_lock, restore}
 use crate::{
     InstanceId,
     aws::Members,
-    kubernetes::{Node, Resources, node_changes::NodeChange},
+    kubernetes::{Node, Resources},
+    pool::PoolKind,
     record::{
         EntryKind, Replacement, Surge,
         blocker::{Blocker, Reason, Step},
@@ -28,14 +29,14 @@ fn next_check_after(waited: SignedDuration, is_node_starting: bool) -> SignedDur
     backoff.max(FIRST_CHECK_AFTER - waited).clamp(seconds(1), seconds(15))
 }
 
-/// Keeps Cluster Autoscaler off the replacement, or looks for another if it is no longer fit.
-pub(super) fn keep_replacement(planner: &mut Planner<'_>, replacement: &Replacement) -> Flow {
-    let (old, node) = (planner.seen.node()?, planner.ask(GetNode { name: replacement.node.clone() })?);
-    let is_fit =
-        |node: &&Node| node.instance.as_ref() == Some(&replacement.instance) && node.is_initialized_like(old);
-    if let Some(node) = node.as_ref().filter(is_fit) {
+/// Keeps the pool's autoscaler off the replacement, or looks for another if it is no longer fit.
+pub(super) fn keep_replacement(planner: &mut Planner<'_>, replacement: &Replacement, kind: PoolKind) -> Flow {
+    if let Some(node) = planner.ask(GetNode { name: replacement.node.clone() })?
+        && node.instance.as_ref() == Some(&replacement.instance)
+        && is_open(planner, node)?
+    {
         let (node, patch) =
-            (WhichNode::Other(Box::new(node.clone())), NodePatch::adding([NodeChange::NoScaleDown]));
+            (WhichNode::Other(Box::new(node.clone())), NodePatch::adding([kind.protection()]));
         return planner.act(PatchNode { node, patch });
     }
     restore::restore_replacement_node(planner)?;
@@ -43,8 +44,50 @@ pub(super) fn keep_replacement(planner: &mut Planner<'_>, replacement: &Replacem
     Wait::Again.end()
 }
 
+/// Whether the new node takes pods as the old one does. Another pool's may have other taints, as its owner wishes.
+pub(super) fn is_open(planner: &Planner<'_>, new: &Node) -> Flow<bool> {
+    Ok(new.is_initialized_like(planner.seen.node()?.filter(|_| !planner.status().is_move())))
+}
+
+/// Returns what an open new node still lacks.
+pub(super) fn why_unfit(planner: &Planner<'_>, new: &Node) -> Flow<Option<String>> {
+    let old = planner.seen.node()?;
+    match new.lacks(&extended_requests(planner, old)?) {
+        Some(resource) => Ok(Some(format!("the new node does not offer {resource}"))),
+        None => agents::unready_agent(planner, new, old),
+    }
+}
+
+pub(super) fn accept(planner: &mut Planner<'_>, replacement: Replacement) -> Flow {
+    let message = format!("the replacement {} ({}) is Ready", replacement.node, replacement.instance);
+    planner.change_surge(|surge| surge.set_replacement(Some(replacement)));
+    planner.note(EntryKind::ReplacementReady, message);
+    Wait::Again.end()
+}
+
+/// Is done once the replacement's time is up.
+pub(super) fn wait_to_join(
+    planner: &mut Planner<'_>,
+    surge: &Surge,
+    state: &str,
+    is_node_starting: bool,
+) -> Flow {
+    let (now, limit) = (planner.now, surge.changed_at + planner.seen.limits().replace.join_timeout.0);
+    if now >= limit {
+        return Ok(());
+    }
+    let blocker = Blocker::new(Reason::ReplacementJoining).about(state).then(Step::GiveUp, limit);
+    planner.block(blocker, next_check_after(now.duration_since(surge.changed_at), is_node_starting)).end()
+}
+
+/// Gives up for want of a replacement, which also halts a Roll.
+pub(super) fn fail_to_join(planner: &mut Planner<'_>, why: &str) -> Flow {
+    planner.record.status.join_failed = true;
+    planner.give_up(why)
+}
+
 pub(super) fn await_replacement(planner: &mut Planner<'_>, surge: &Surge) -> Flow {
-    let (old, now, timeout) = (planner.seen.node()?, planner.now, planner.seen.limits().replace.join_timeout);
+    let (now, timeout) = (planner.now, planner.seen.limits().replace.join_timeout);
     let Some(group) = capacity_lock::read_group(planner, &surge.group, Members::With)? else {
         return Wait::Again.end();
     };
@@ -55,20 +98,19 @@ pub(super) fn await_replacement(planner: &mut Planner<'_>, surge: &Surge) -> Flo
         surge,
         planner.seen.is_first_reconcile_this_minute(now) || now >= limit,
     )?;
-    let mut ready: Vec<_> = new.iter().filter_map(|(id, node)| Some((id, node.as_ref()?))).collect();
-    let is_ready = |id, node: &Node| group.has_in_service(id) && node.is_initialized_like(old);
-    ready.retain(|(id, node)| is_ready(id, node));
-    let wanted = if ready.is_empty() { Resources::new() } else { extended_requests(planner, old)? };
-    let (mut fit, mut unfit) = (Vec::new(), None);
-    for (id, node) in ready {
-        let lacking = node.lacks(&wanted).map(|resource| format!("the new node does not offer {resource}"));
-        match lacking.map_or_else(|| agents::unready_agent(planner, node, old), |why| Ok(Some(why)))? {
+    let (mut fit, mut unfit, mut is_node_starting) = (Vec::new(), None, false);
+    for (id, node) in new.iter().filter_map(|(id, node)| Some((id, node.as_ref()?))) {
+        if !group.has_in_service(id) || !is_open(planner, node)? {
+            is_node_starting = true;
+            continue;
+        }
+        match why_unfit(planner, node)? {
             Some(why) => unfit = unfit.or(Some(why)),
             None => fit.push((id, node)),
         }
     }
     if !fit.is_empty() {
-        let lock = capacity_lock::lock(planner, &surge.group)?;
+        let lock = capacity_lock::lock(planner, &surge.pool())?;
         let assignments = ReplacementAssignments::beside(surge, None, lock.others);
         let is_in_zone = |id: &InstanceId| {
             let zone = surge.zonal_launch.as_ref().map(|launch| &launch.zone);
@@ -84,29 +126,16 @@ pub(super) fn await_replacement(planner: &mut Planner<'_>, surge: &Surge) -> Flo
             unfit = Some("the new node goes to a retirement that has waited longer".to_owned());
         }
         if let Some((id, node)) = fit.into_iter().min_by_key(|(id, _)| surge.launched() != Some(*id)) {
-            let replacement = Replacement { instance: id.clone(), node: node.name.clone() };
-            planner.change_surge(|surge| surge.set_replacement(Some(replacement)));
-            planner
-                .note(EntryKind::ReplacementReady, format!("the replacement {} ({id}) is Ready", node.name));
-            return Wait::Again.end();
+            return accept(planner, Replacement { instance: id.clone(), node: node.name.clone() });
         }
     }
-    let is_node_starting =
-        unfit.is_some() || new.iter().any(|(id, node)| node.as_ref().is_some_and(|node| !is_ready(id, node)));
+    is_node_starting |= unfit.is_some();
     let state = match unfit {
         Some(why) => why,
         None if new.is_empty() => "no instance has launched".to_owned(),
         None => "an instance has launched, but is no Ready, schedulable node".to_owned(),
     };
-    if now < limit {
-        let requeue_after = next_check_after(now.duration_since(surge.changed_at), is_node_starting);
-        return planner
-            .block(
-                Blocker::new(Reason::ReplacementJoining).about(state).then(Step::GiveUp, limit),
-                requeue_after,
-            )
-            .end();
-    }
+    wait_to_join(planner, surge, &state, is_node_starting)?;
     let activities = caught(planner.ask(DescribeActivities { group: surge.group.clone() }))?;
     let mut recent = activities
         .into_iter()
@@ -114,8 +143,7 @@ pub(super) fn await_replacement(planner: &mut Planner<'_>, surge: &Surge) -> Flo
         .filter(|activity| activity.started_at + seconds(60) >= surge.changed_at);
     let because =
         recent.find_map(|activity| Some(format!(" ({})", activity.failure.as_ref()?))).unwrap_or_default();
-    planner.record.status.join_failed = true;
-    planner.give_up(&format!("no replacement within {timeout}: {state}{because}"))
+    fail_to_join(planner, &format!("no replacement within {timeout}: {state}{because}"))
 }
 
 /// Returns the most of each extended resource that one of the old node's pods asks for.

@@ -19,12 +19,16 @@ pub(super) fn put_pods_back(planner: &Planner<'_>) -> Flow {
     detached.try_for_each(|pod| planner.act(SetDetached { pod: pod.clone(), detached: None }))
 }
 
-/// Removes Offramp's changes from the node. Two are left for a sweep to check and remove: the mark for detached pods,
-/// and the scale-down protection of a node that is another's replacement.
+/// Removes Offramp's changes from the node. Some are left for a sweep to check and remove: the mark for detached pods,
+/// and the protection of a node that is another's replacement, or that pods are to come back to.
 pub(super) fn restore_node(planner: &mut Planner<'_>) -> Flow {
     let was_out = planner.node_at_start()?.is_some_and(|node| NodeChange::Retiring.is_ours_on(node));
     let is_own = |change: &NodeChange| match change {
         NodeChange::NoScaleDown => planner.status().admitted_for().is_some(),
+        // Karpenter would remove the empty node before the pods are back.
+        NodeChange::NoDisruption => {
+            !planner.status().surge.as_ref().is_some_and(|it| it.replacement().is_some())
+        }
         change => *change != NodeChange::DetachedPods,
     };
     planner.patch_own_node(NodePatch::removing(node_changes::all().filter(is_own)))?;
@@ -35,9 +39,10 @@ pub(super) fn restore_node(planner: &mut Planner<'_>) -> Flow {
 }
 
 pub(super) fn restore_replacement_node(planner: &Planner<'_>) -> Flow {
-    let Some(new) = planner.status().surge.as_ref().and_then(|surge| surge.replacement()) else {
+    let Some((surge, new)) = planner.status().surge.as_ref().and_then(|it| Some((it, it.replacement()?)))
+    else {
         return Ok(());
     };
     let node = WhichNode::Named(new.node.clone(), new.instance.clone());
-    planner.act(PatchNode { node, patch: NodePatch::removing([NodeChange::NoScaleDown]) })
+    planner.act(PatchNode { node, patch: NodePatch::removing([surge.pool().kind.protection()]) })
 }

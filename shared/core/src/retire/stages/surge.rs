@@ -1,4 +1,4 @@
-//! Scales the group up by one, exactly once.
+//! Gets a replacement before the drain, for which it scales a group up by one, exactly once.
 //!
 //! Auto Scaling has no compare-and-swap. If the outcome of a call is unknown, the group's size tells it, and no other
 //! retirement changes that size until it has.
@@ -7,18 +7,18 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{
     capacity_lock::{self, CapacityLock},
-    replacement, zones,
+    node_claim, replacement, zones,
 };
 use crate::{
     aws::{Group, Launch, Members, Resize},
     error::ApiErrorKind,
-    kubernetes::node_changes::NodeChange,
+    kubernetes::{Node, node_changes::NodeChange},
     pool::{
-        Arrival, Pool,
+        Arrival, Pool, PoolId,
         zones::{ReplacementZone, ZoneNeed},
     },
     record::{
-        EntryKind, LaunchFallback, MaxSize, MaxSizeRaise, Status, Surge, SurgeState, ZonalLaunch,
+        EntryKind, LaunchFallback, MaxSize, MaxSizeRaise, Outcome, Status, Surge, SurgeState, ZonalLaunch,
         blocker::{Blocker, Reason},
     },
     retire::{
@@ -26,7 +26,7 @@ use crate::{
         cursor::Wait,
         effects,
         planner::{Flow, Planner, REQUEUE_AFTER},
-        requests::{ListNodePools, NodePatch},
+        requests::NodePatch,
         terms::Terms,
     },
     seconds,
@@ -42,46 +42,70 @@ pub(super) fn surge(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     match planner.writes().next_back() {
         Some((Call::ScaleUp { group, size }, sent)) => return after_scale_up(planner, group, *size, sent),
         Some((Call::Launch { group, zone, .. }, sent)) => return after_launch(planner, group, zone, sent),
+        Some((Call::CreateNodeClaim { .. }, sent)) => return node_claim::after_creation(planner, sent),
         _ => {}
     }
-    check_node_pool(planner)?;
-    let (seen, surge) = (planner.seen, planner.status().surge.clone());
-    let Some(group) = seen.group().filter(|_| terms.replaces_first) else {
-        return Ok(());
-    };
-    if planner.status().drain.is_some() && surge.as_ref().is_some_and(|surge| surge.replacement().is_some()) {
+    let Some(pool) = planner.destination() else { return Ok(()) };
+    if pool.node_pool().is_some() {
+        node_claim::check_limits(planner, &pool)?;
+    }
+    let (status, surge) = (planner.status(), planner.status().surge.clone());
+    let has_replacement = surge.as_ref().is_some_and(|surge| surge.replacement().is_some());
+    if !terms.replaces_first
+        || (status.drain.is_some() && (has_replacement || (surge.is_none() && pool.node_pool().is_some())))
+    {
         return Ok(());
     }
-    planner.store(Store::Required)?;
-    planner.patch_own_node(NodePatch::adding([NodeChange::NoScaleDown, NodeChange::Next]))?;
+    if pool.node_pool().is_some() && surge.as_ref().is_none_or(|surge| surge.state == SurgeState::Requested) {
+        return check_minimum(planner).and_then(|()| node_claim::claim_node(planner, &pool));
+    }
+    protect_old_node(planner)?;
     match surge.filter(|surge| surge.state != SurgeState::RoomMade) {
-        None if group.suspends("Launch") => {
+        None if planner.seen.group().is_some_and(|it| it.name == pool.name && it.suspends("Launch")) => {
             planner.wait_for(Blocker::new(Reason::GroupSuspended).about("Launch"))
         }
-        None => scale_up(planner, &group.name),
+        None => check_minimum(planner).and_then(|()| scale_up(planner, &pool.name)),
         Some(surge) if surge.state == SurgeState::Requested => capacity_lock::wait_for_unknown_write(planner),
-        Some(surge) => match surge.replacement() {
-            Some(replacement) => replacement::keep_replacement(planner, replacement),
-            None => replacement::await_replacement(planner, &surge),
+        Some(surge) => match (surge.replacement(), &surge.node_claim) {
+            (Some(replacement), _) => replacement::keep_replacement(planner, replacement, pool.kind),
+            (None, Some(name)) => node_claim::await_node(planner, &surge, name),
+            (None, None) => replacement::await_replacement(planner, &surge),
         },
     }
 }
 
-/// Switches to draining first if the NodePool is full, since it then launches only once a node is being deleted.
-fn check_node_pool(planner: &mut Planner<'_>) -> Flow {
-    let is_decided = planner.status().drain.is_some() || planner.status().launch_fallback.is_some();
-    let in_pool = planner.seen.pool().and_then(Pool::node_pool).zip(planner.seen.known_node());
-    let Some((name, node)) = in_pool.filter(|_| !is_decided) else { return Ok(()) };
-    let pool = planner.ask(ListNodePools)?.iter().find(|pool| pool.name == name);
-    pool.and_then(|pool| pool.why_no_launch_beside(node)).map_or(Ok(()), |why| drain_first(planner, &why))
+/// Keeps the node's autoscaler off it. That does not call off a disruption which Karpenter has begun.
+pub(super) fn protect_old_node(planner: &mut Planner<'_>) -> Flow {
+    let kind = planner.seen.pool().map(|pool| pool.id().kind).unwrap_or_default();
+    planner.store(Store::Required)?;
+    planner.patch_own_node(NodePatch::adding([kind.protection(), NodeChange::Next]))?;
+    if planner.status().surge.is_none()
+        && planner.seen.known_node().is_some_and(Node::is_disrupted_by_karpenter)
+    {
+        return planner.conclude(Outcome::Cancelled, "Karpenter is replacing the node itself");
+    }
+    Ok(())
+}
+
+/// Is done unless the instance is to move out of a group that cannot shrink.
+fn check_minimum(planner: &mut Planner<'_>) -> Flow {
+    match planner.seen.group().filter(|it| planner.status().move_to().is_some() && it.desired <= it.min) {
+        Some(group) => planner.wait_for(Blocker::new(Reason::MinimumSize).about(&group.name)),
+        None => Ok(()),
+    }
 }
 
 fn scale_up(planner: &mut Planner<'_>, name: &str) -> Flow {
     let need = zones::zone_need(planner)?;
-    let lock = capacity_lock::lock(planner, name)?;
+    let lock = capacity_lock::lock(planner, &PoolId::of_group(name))?;
     let Some(group) = capacity_lock::read_current_group(planner, lock, name, Members::With)? else {
-        return Wait::Again.end();
+        return planner.give_up(&format!("group {name} does not exist"));
     };
+    // The sizes of the group that a node moves to stay its owner's.
+    if planner.status().move_to().is_some() && (group.desired >= group.max || group.suspends("Launch")) {
+        let why = format!("group {name} is at its maximum size, or its Launch process is suspended");
+        return capacity_lock::wait_for_capacity(planner, &why, REQUEUE_AFTER);
+    }
     if group.is_torn_down() || Pool::of_group(group).arrival() != Arrival::BySurge {
         return Wait::Until(planner.now + seconds(1)).end();
     }
@@ -156,6 +180,10 @@ fn zone_to_launch_in(
         lock.others.iter().filter(|other| other.status.is_active() && other.status.has_usable_surge());
     let replaced: Vec<_> = replaced.map(|other| &other.instance).collect();
     let group = Group { can_launch_in_zone: group.can_launch_in_zone && fallback.is_none(), ..group.clone() };
+    if planner.status().move_to().is_some() {
+        let has_a_choice = group.can_launch_in_zone && group.zones.len() > 1 && group.zones.contains(&zone);
+        return Ok((has_a_choice && need != ZoneNeed::None).then_some(zone));
+    }
     match group.replacement_zone(planner.id(), need, &replaced) {
         ReplacementZone::Same => return Ok(Some(zone)),
         // A zone that has no capacity now may have none to refill it with.
@@ -173,7 +201,7 @@ fn zone_to_launch_in(
     Ok(None)
 }
 
-fn drain_first<T>(planner: &mut Planner<'_>, why: &str) -> Flow<T> {
+pub(super) fn drain_first<T>(planner: &mut Planner<'_>, why: &str) -> Flow<T> {
     planner.record.status.launch_fallback = Some(LaunchFallback::DrainFirst);
     planner.note(
         EntryKind::Warning,
@@ -198,6 +226,7 @@ fn intended_surge(status: &Status, now: Timestamp, lock: CapacityLock<'_>, group
     let raised = lock.outstanding().map(|(_, other)| other.max_size).chain(own);
     Surge {
         group: group.name.clone(),
+        node_claim: None,
         state: SurgeState::Requested,
         changed_at: now,
         desired_before: group.desired,

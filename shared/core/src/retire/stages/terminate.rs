@@ -5,8 +5,11 @@ use crate::{
     CauseKind,
     aws::{Lifecycle, Members},
     error::ApiError,
-    pool::Departure,
-    record::{Outcome, Surge, Termination, blocker::Blocker},
+    pool::{Departure, PoolId},
+    record::{
+        Outcome, Surge, Termination,
+        blocker::{Blocker, Reason},
+    },
     retire::{
         calls::{Call, Sent, Store},
         cursor::Wait,
@@ -76,12 +79,16 @@ pub(super) fn terminate(planner: &mut Planner<'_>, terms: Terms) -> Flow {
         }
     }
     if let Some(member) = member.as_ref().filter(|_| has_surge) {
-        let lock = capacity_lock::lock(planner, &member.group)?;
+        let lock = capacity_lock::lock(planner, &PoolId::of_group(&member.group))?;
         let Some(group) = capacity_lock::read_group(planner, &member.group, Members::With)? else {
             return Wait::Again.end();
         };
         if !group.has_in_service(planner.id()) {
             return Wait::Until(planner.now + seconds(2)).end();
+        }
+        let is_move = planner.status().is_move();
+        if group.desired <= group.min && is_move {
+            return planner.wait_for(Blocker::new(Reason::MinimumSize).about(&group.name));
         }
         if group.desired <= group.min {
             // Someone has taken the surge back, or raised the minimum to it.
@@ -89,7 +96,8 @@ pub(super) fn terminate(planner: &mut Planner<'_>, terms: Terms) -> Flow {
             return Wait::Again.end();
         }
         // A read that lags behind another's surge looks the same at first.
-        if capacity_lock::was_lowered_by_another(planner.status(), lock, group)
+        if !is_move
+            && capacity_lock::was_lowered_by_another(planner.status(), lock, group)
             && let Some(group) =
                 capacity_lock::read_current_group(planner, lock, &member.group, Members::With)?
             && capacity_lock::was_lowered_by_another(planner.status(), lock, group)
@@ -98,8 +106,14 @@ pub(super) fn terminate(planner: &mut Planner<'_>, terms: Terms) -> Flow {
             return Wait::Again.end();
         }
     }
+    // The Lease has a second account of a group's surge, which must learn that it is used.
+    if let Some(pool) =
+        planner.destination().filter(|it| has_surge && member.is_none() && it.group().is_some())
+    {
+        capacity_lock::lock(planner, &pool)?;
+    }
     match departure(planner.seen, has_surge)? {
-        Some(departure) => send_termination(planner, departure),
+        Some(departure) => send_termination(planner, departure, has_surge),
         None if seen.node()?.is_none() => {
             planner.give_up("the instance has no node and is in no group, so it is left running")
         }
@@ -110,8 +124,7 @@ pub(super) fn terminate(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     }
 }
 
-fn send_termination(planner: &mut Planner<'_>, departure: Departure) -> Flow {
-    let decrement = departure == Departure::Member { decrement: true };
+fn send_termination(planner: &mut Planner<'_>, departure: Departure, decrement: bool) -> Flow {
     let intent = Termination { at: planner.now, decrement, confirmed: false };
     planner.write_once(Call::Terminate(departure), |status| status.termination = Some(intent))?.check()
 }
@@ -120,9 +133,10 @@ pub(super) fn after_termination(planner: &mut Planner<'_>, sent: &Sent) -> Flow 
     sent.check()?;
     let sent_at = planner.status().terminating_at.unwrap_or(planner.now);
     // The lock is held, so `MaxSize` is lowered at once.
-    let surge = planner.status().surge.as_ref().filter(|_| planner.holds_lock());
+    let surge =
+        planner.status().surge.as_ref().filter(|_| planner.holds_lock() && !planner.status().is_move());
     if let Some(name) = &surge.map(|surge| surge.group.clone()) {
-        let lock = capacity_lock::lock(planner, name)?;
+        let lock = capacity_lock::lock(planner, &PoolId::of_group(name))?;
         if let Some(group) = capacity_lock::read_group(planner, name, Members::With)? {
             capacity_lock::await_resize(planner, group)?;
         }

@@ -6,7 +6,7 @@ use super::{capacity_lock, pods};
 use crate::{
     aws::Members,
     kubernetes::{Node, NodePool, Pod, Volume},
-    pool::{Pool, zones::ZoneNeed},
+    pool::{PoolId, zones::ZoneNeed},
     record::blocker::{Blocker, Reason},
     retire::{
         causes,
@@ -46,7 +46,8 @@ fn stranded_pod(planner: &Planner<'_>, node: &Node, volumes: &[(&Pod, &Volume)])
 }
 
 pub(super) fn zone_need(planner: &Planner<'_>) -> Flow<ZoneNeed> {
-    let has_a_choice = planner.seen.group().is_some_and(|group| group.zones.len() > 1);
+    let has_a_choice = planner.seen.group().is_some_and(|group| group.zones.len() > 1)
+        || planner.status().move_to().is_some();
     let Some(node) = planner.seen.node()?.filter(|_| has_a_choice) else { return Ok(ZoneNeed::None) };
     let pods = planner.pods_on(node)?;
     let volumes = zonal_volumes(
@@ -63,7 +64,7 @@ pub(super) fn zone_need(planner: &Planner<'_>) -> Flow<ZoneNeed> {
 /// Is done once each pod with a zonal volume has another node in its zone, or will get one. Karpenter launches one
 /// unless the pool has a fixed size, and so may a group.
 pub(super) fn check_zones(planner: &mut Planner<'_>, node: &Node, pods: &[&Pod]) -> Flow {
-    if let Some(name) = planner.seen.pool().and_then(Pool::node_pool) {
+    if let Some(name) = planner.destination().as_ref().and_then(PoolId::node_pool) {
         let is_static = |pool: &NodePool| pool.name == name && pool.replicas.is_some();
         if pods.iter().all(|pod| pod.claims.is_empty()) || !planner.ask(ListNodePools)?.iter().any(is_static)
         {

@@ -113,6 +113,7 @@ fn a_scale_up_whose_outcome_is_unknown_is_not_sent_again() {
 #[test]
 fn a_maximum_is_not_lowered_from_a_read_that_still_shows_room_that_another_has_given_back() {
     let surge = |state, raise| Surge {
+        node_claim: None,
         group: "workers".into(),
         state,
         changed_at: NOW,
@@ -135,9 +136,7 @@ fn a_maximum_is_not_lowered_from_a_read_that_still_shows_room_that_another_has_g
 
 #[test]
 fn an_empty_node_shrinks_its_group_unless_that_is_at_its_minimum() {
-    for (min, expected) in
-        [(0, "Terminate(Member { decrement: true }), waits: InstanceLeaving"), (1, "ends Cancelled")]
-    {
+    for (min, expected) in [(0, "terminate with 0 others, waits: InstanceLeaving"), (1, "ends Cancelled")] {
         let mut scene = Scene::new(Empty);
         without_pods(&mut scene);
         scene.group.iter_mut().for_each(|group| group.min = min);
@@ -154,7 +153,7 @@ fn the_wait_for_a_late_pod_counts_from_the_answer_to_the_cordon() {
     scene.reconcile(NOW);
     scene.patch_takes = seconds(0);
     assert_eq!(scene.reconcile(NOW + seconds(7)), "waits: EmptyRecheck");
-    assert!(scene.reconcile(NOW + seconds(8)).starts_with("Terminate"));
+    assert!(scene.reconcile(NOW + seconds(8)).starts_with("terminate"));
 }
 
 fn go_down(scene: &mut Scene) -> String {

@@ -205,6 +205,8 @@ impl Scene {
             Request::ListCachedPodsOn(it) => it.answer(Vec::new()),
             Request::GetOwners(it) => it.answer(BTreeMap::new()),
             Request::ListNodes(it) => it.answer(Vec::from_iter(self.node.clone()?).into()),
+            Request::GetNode(it) => it.answer(self.node.clone()?),
+            Request::DescribeInstances(it) => it.answer(Vec::new()),
             Request::ListNodePools(it) => it.answer(Vec::new()),
             Request::GetVolumes(it) => it.answer(Vec::new()),
             Request::ListPinnedVolumes(it) => {
@@ -256,6 +258,7 @@ impl Scene {
                     Call::ScaleUp { size, .. } => format!("scale to {:?}, max {:?}", size.desired, size.max),
                     Call::LowerMaxSize { size, .. } => format!("lower max to {:?}", size.max),
                     Call::CompleteHook { result, .. } => format!("answer {result:?}"),
+                    Call::TerminateBatch { others, .. } => format!("terminate with {} others", others.len()),
                     other => format!("{other:?}"),
                 });
                 it.answer(self.sent.clone())
