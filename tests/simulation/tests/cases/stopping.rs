@@ -39,9 +39,14 @@ fn switches() -> [(Reason, Change<Scene>, Change<Scene>); 4] {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_abort_a_deleted_roll_or_a_cancel_needs_no_sweep_to_give_the_replacement_back() {
-    let stops: [Change<Scene>; 3] = [
+async fn an_abort_a_halt_a_deleted_roll_or_a_cancel_needs_no_sweep_to_give_the_replacement_back() {
+    let stops: [Change<Scene>; 4] = [
         |scene| scene.edit_roll("roll", |spec| spec.aborted = true),
+        |scene| {
+            scene
+                .cluster
+                .edit(|cluster| cluster.rolls.get_mut("roll").unwrap().status.halted = Some("bad".into()))
+        },
         |scene| scene.cluster.edit(|cluster| cluster.remove_roll("roll")),
         |scene| scene.cancel(&scene.first),
     ];

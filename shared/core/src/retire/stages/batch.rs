@@ -3,7 +3,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{capacity_lock, empty, terminate};
+use super::{capacity_lock, empty};
 use crate::{
     InstanceId,
     aws::{Group, Instance, Members, ownership::Ownership},
@@ -35,18 +35,18 @@ const ADDED_AT_ONCE: usize = 12;
 const MOST_IN_A_CALL: u32 = 100;
 
 pub(super) fn terminate_batch(planner: &mut Planner<'_>, group: &str) -> Flow {
-    // With its limit at once, since a second write would conflict with the one of the Lease's holder.
-    let limit = limits::gives_up_at(planner.seen, planner.status());
-    let wait =
-        planner.wait_for_turn(Blocker::new(Reason::CapacityBusy).then_if(Step::GiveUp, limit), seconds(4));
-    planner.store(Store::Required)?;
+    // After a failed call its blocker stays, since that paces the next try.
+    if planner.status().blocked_since.is_none() {
+        wait_for_lease(planner);
+        planner.store(Store::Required)?;
+    }
     let others = match planner.ask_once(TakeLock {
         pool: PoolId::of_group(group).into_owned(),
         only_at: Some(planner.now + GATHER_FOR),
     })? {
         Lock::NoTime => return Wait::Again.end(),
         Lock::Held(others) if !capacity_lock::is_held_up(planner) => others,
-        _ => return wait.end(),
+        _ => return wait_for_lease(planner).end(),
     };
     // Auto Scaling itself refuses to go below the minimum, so a reading that is a moment old will do.
     let Some(group) =
@@ -72,7 +72,13 @@ pub(super) fn terminate_batch(planner: &mut Planner<'_>, group: &str) -> Flow {
     let waiting = Vec::from_iter(others.iter().filter(|other| is_waiting(other, group)).take(room));
     let locked_at = planner.answered::<TakeLock>().find_map(|(lock, _)| lock.only_at).unwrap_or(planner.now);
     let joined = take_along(planner, group, &waiting, locked_at + FILL_FOR)?;
-    send(planner, &group.name, joined)
+    send(planner, &group.name, joined)?.check()
+}
+
+/// Sets the blocker with its limit at once, since a second write would conflict with the one of the Lease's holder.
+fn wait_for_lease(planner: &mut Planner<'_>) -> Wait {
+    let limit = limits::gives_up_at(planner.seen, planner.status());
+    planner.wait_for_turn(Blocker::new(Reason::CapacityBusy).then_if(Step::GiveUp, limit), seconds(4))
 }
 
 /// Stores the intent in the record of each that may still go, and returns those.
@@ -114,17 +120,23 @@ fn take_along<'a>(
 }
 
 /// Enters the call's outcome in the other nodes' records. One that cannot be stored learns it from the group.
-pub(super) fn after_batch(planner: &mut Planner<'_>, call: &Call, group: &str, sent: &Sent) -> Flow {
+/// Returns what became of this instance's own termination.
+pub(super) fn after_batch<'a>(
+    planner: &mut Planner<'a>,
+    call: &Call,
+    group: &str,
+    sent: &'a Sent,
+) -> Flow<&'a Sent> {
     let stored = planner.answered::<StoreBatch>().take_while(|(batch, _)| has_intents(batch));
     let joined = Vec::from_iter(stored.filter_map(|(_, stored)| stored.ok()).flatten());
     store(planner, joined.iter().copied(), |other| effects::take_effect(other, call, sent))?;
     match (planner.writes().nth(1), sent) {
-        (Some((_, alone)), _) => terminate::after_termination(planner, alone),
+        (Some((_, alone)), _) => Ok(alone),
         // One instance that has left, or one too many for the minimum, has all of them refused.
         (None, Sent::Rejected(error)) if error.kind != ApiErrorKind::Busy && !joined.is_empty() => {
             send(planner, group, Vec::new())
         }
-        (None, _) => terminate::after_termination(planner, sent),
+        (None, _) => Ok(sent),
     }
 }
 
@@ -189,8 +201,8 @@ fn store<'a>(
     Ok(planner.ask_unless(None, StoreBatch { records }, |one, other| versions(one) == versions(other))?)
 }
 
-fn send(planner: &mut Planner<'_>, group: &str, others: Vec<InstanceId>) -> Flow {
+fn send<'a>(planner: &mut Planner<'a>, group: &str, others: Vec<InstanceId>) -> Flow<&'a Sent> {
     let intent = intent(planner.now);
     let call = Call::TerminateBatch { group: group.to_owned(), others };
-    planner.write_once(call, |status| status.termination = Some(intent))?.check()
+    planner.write_once(call, |status| status.termination = Some(intent))
 }

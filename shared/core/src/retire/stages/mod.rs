@@ -33,6 +33,7 @@ mod surge;
 mod survey;
 mod switches;
 pub(super) mod terminate;
+mod transfer;
 mod verdicts;
 mod voluntary;
 mod waits;

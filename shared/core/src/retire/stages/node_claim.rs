@@ -2,9 +2,8 @@
 //! claim that is left over costs nothing for long: a sweep takes its mark off, and Karpenter consolidates it.
 
 use super::{
-    capacity_lock,
-    release_surge::{self, Obstacle},
-    replacement, surge,
+    capacity_lock, replacement,
+    transfer::{self, Obstacle},
 };
 use crate::{
     error::{ApiError, ApiErrorKind},
@@ -43,7 +42,7 @@ pub(super) fn claim_node(planner: &mut Planner<'_>, pool: &PoolId<'_>) -> Flow {
         effects::confirm_node_claim(planner);
         return Wait::Again.end();
     }
-    surge::protect_old_node(planner)?;
+    replacement::protect_old_node(planner)?;
     let lock = capacity_lock::lock(planner, pool)?;
     let Some(node_pool) = planner.ask(ListNodePools)?.iter().find(|it| it.name == pool.name) else {
         return planner.give_up(&format!("{pool} does not exist"));
@@ -79,7 +78,7 @@ fn after_refusal(planner: &mut Planner<'_>, error: &ApiError) -> Flow {
     let why = format!("a NodeClaim could not be created: {error}");
     match (error.kind, planner.status().admitting_roll()) {
         (ApiErrorKind::Refused, Some(_)) => replacement::fail_to_join(planner, &why),
-        (ApiErrorKind::Refused, None) => surge::drain_first(planner, &why),
+        (ApiErrorKind::Refused, None) => replacement::drain_first(planner, &why),
         _ => Err(error.clone().into()),
     }
 }
@@ -114,7 +113,7 @@ pub(super) fn await_node(planner: &mut Planner<'_>, surge: &Surge, name: &str) -
 pub(super) fn give_back(planner: &mut Planner<'_>, surge: &Surge, name: &str) -> Flow<Obstacle> {
     let status = planner.status();
     if let SurgeState::Transferring { to, .. } = &surge.state {
-        return release_surge::transfer_surge(planner, to, surge).map(|()| None);
+        return transfer::transfer_surge(planner, to, surge).map(|()| None);
     }
     if status.outcome().is_some_and(Outcome::left) || status.returns_replacement() {
         planner.change_surge(Surge::close);
@@ -126,10 +125,10 @@ pub(super) fn give_back(planner: &mut Planner<'_>, surge: &Surge, name: &str) ->
         }
         None => planner.change_surge(Surge::close),
         Some(claim) => match claim.node.as_ref().and(claim.instance.as_ref()) {
-            Some(instance) if release_surge::is_busy(planner, instance)? => {
+            Some(instance) if transfer::is_busy(planner, instance)? => {
                 return Ok(Some("the new instance is on its own way out"));
             }
-            Some(instance) => release_surge::begin_transfer(planner, instance),
+            Some(instance) => transfer::begin_transfer(planner, instance),
             None => {
                 planner.act(DeleteNodeClaim { claim: claim.clone() })?;
                 planner.change_surge(Surge::close);
@@ -150,7 +149,7 @@ pub(super) fn check_limits(planner: &mut Planner<'_>, pool: &PoolId<'_>) -> Flow
         Some(why) if status.move_to().is_some() => {
             planner.wait_for(Blocker::new(Reason::CapacityBusy).about(why))
         }
-        Some(why) => surge::drain_first(planner, &why),
+        Some(why) => replacement::drain_first(planner, &why),
         None => Ok(()),
     }
 }

@@ -9,6 +9,7 @@ use super::{
     assignments::ReplacementAssignments,
     capacity_lock::{self, CapacityLock},
     node_claim,
+    transfer::{Obstacle, begin_transfer, has_unsettled_pods, transfer_surge},
 };
 use crate::{
     CauseKind, InstanceId,
@@ -16,8 +17,7 @@ use crate::{
     error::ApiErrorKind,
     minutes,
     record::{
-        Cause, EntryKind, FailingCall, LAUNCH_TIME_ERROR, MaxSizeRaise, Outcome, Record, Status, Surge,
-        SurgeState,
+        Cause, FailingCall, LAUNCH_TIME_ERROR, MaxSizeRaise, Outcome, Status, Surge, SurgeState,
         blocker::{Blocker, Reason, Step},
     },
     retire::{
@@ -26,7 +26,7 @@ use crate::{
         cursor::Wait,
         effects::{self, READ_LAG},
         planner::{Flow, Planner, caught},
-        requests::{DescribeInstances, FindNodeOf, FindUnprovenNode, GetRecord, StoreOtherRecord},
+        requests::{DescribeInstances, FindNodeOf, FindUnprovenNode},
         terms::Terms,
     },
     seconds,
@@ -38,9 +38,6 @@ const PATIENCE: SignedDuration = minutes(30);
 const PATIENCE_FOR_MAX_SIZE: SignedDuration = minutes(10);
 /// How long a launch may take to show. Lowering the desired capacity meanwhile could make the group scale in.
 const LAUNCH_SHOWS_WITHIN: SignedDuration = seconds(30);
-
-/// What is in the way, if anything is.
-pub(super) type Obstacle = Option<&'static str>;
 
 /// Releases the surge of a leaving instance, but only after our own call to terminate it.
 pub(super) fn release_used_surge(planner: &mut Planner<'_>, terms: Terms) -> Flow {
@@ -228,25 +225,6 @@ fn scale_down(
     Ok(None)
 }
 
-pub(super) fn is_busy(planner: &Planner<'_>, id: &InstanceId) -> Flow<bool> {
-    Ok(planner.ask(GetRecord { instance: id.clone() })?.as_ref().is_some_and(|it| it.status.is_active()))
-}
-
-pub(super) fn begin_transfer(planner: &mut Planner<'_>, to: &InstanceId) {
-    planner.change_surge(|surge| {
-        surge.state = SurgeState::Transferring { to: to.clone(), replacement: surge.replacement().cloned() };
-    });
-}
-
-/// Whether the node stays, and what was moved from it has failed, has yet to settle, or was on trial in a soak.
-fn has_unsettled_pods(status: &Status) -> bool {
-    let recovery = &status.recovery;
-    status.outcome().is_some_and(Outcome::stays)
-        && (recovery.failure.is_some()
-            || recovery.kept
-            || (!recovery.workloads.is_empty() && recovery.settled_at.is_none()))
-}
-
 /// Lowers the desired capacity by one: with an instance that has no pods to lose, or with none at all.
 fn shrink(planner: &mut Planner<'_>, group: &Group, by: Option<InstanceId>) -> Flow<Obstacle> {
     let (now, size) = (planner.now, Resize { desired: Some(group.desired - 1), max: None });
@@ -283,35 +261,6 @@ pub(super) fn lower_max_size(planner: &mut Planner<'_>, lock: CapacityLock<'_>) 
         (surge.max_size.state, surge.max_size.before) = (MaxSizeRaise::Lowering, group.max)
     };
     planner.write_once(call, |status| status.change_surge(now, intend)).map(|_| None)
-}
-
-/// Hands the surge to a new retirement of the replacement, which has joined and may have pods by now.
-pub(super) fn transfer_surge(planner: &mut Planner<'_>, to: &InstanceId, surge: &Surge) -> Flow {
-    let prefix = if has_unsettled_pods(planner.status()) { Cause::BACK_OUT } else { "" };
-    let (now, key) = (planner.now, format!("{prefix}{}/{}", planner.id(), surge.changed_at.as_millisecond()));
-    let cause =
-        Cause::new(CauseKind::Surplus, key, now).with_detail(&format!("launched for {}", planner.id()));
-    let mut record =
-        planner.ask(GetRecord { instance: to.clone() })?.clone().unwrap_or_else(|| Record::blank(to.clone()));
-    let status = &mut record.status;
-    if !status.causes.iter().any(|known| known.is_same(&cause))
-        && status.closed(cause.kind, &cause.key).is_none()
-    {
-        if status.is_active() || status.outstanding_surge().is_some() {
-            planner.change_surge(Surge::stand_again);
-            return Ok(());
-        }
-        status.add_cause(cause, now);
-        (status.group, status.surge) =
-            (Some(surge.group.clone()), Some(Surge { state: SurgeState::Launching, ..surge.clone() }));
-        status.group_kind = surge.pool().kind;
-        status.summarise(now);
-    }
-    // Also when an earlier try has stored the record, since the Lease must have it before this surge is closed.
-    planner.ask_once(StoreOtherRecord { record })?;
-    planner.change_surge(Surge::close);
-    planner.note(EntryKind::Undone, format!("the replacement {to} will be drained and terminated"));
-    Ok(())
 }
 
 /// Returns the youngest unassigned instance, and whether it has a Node. It is left over when another retirement has

@@ -1,4 +1,4 @@
-//! Finds the node that a scale-up has brought, once it can take the old one's pods.
+//! Finds the node that a surge has brought, once it can take the old one's pods.
 
 use jiff::SignedDuration;
 
@@ -6,13 +6,14 @@ use super::{agents, assignments::ReplacementAssignments, capacity_lock, restore}
 use crate::{
     InstanceId,
     aws::Members,
-    kubernetes::{Node, Resources},
+    kubernetes::{Node, Resources, node_changes::NodeChange},
     pool::PoolKind,
     record::{
-        EntryKind, Replacement, Surge,
+        EntryKind, LaunchFallback, Outcome, Replacement, Surge,
         blocker::{Blocker, Reason, Step},
     },
     retire::{
+        calls::Store,
         cursor::Wait,
         planner::{Flow, Planner, caught},
         requests::{DescribeActivities, GetNode, NodePatch, PatchNode, WhichNode},
@@ -27,6 +28,28 @@ const FIRST_CHECK_AFTER: SignedDuration = seconds(10);
 fn next_check_after(waited: SignedDuration, is_node_starting: bool) -> SignedDuration {
     let backoff = if is_node_starting { waited / 10 } else { waited / 4 };
     backoff.max(FIRST_CHECK_AFTER - waited).clamp(seconds(1), seconds(15))
+}
+
+/// Keeps the node's autoscaler off it. That does not call off a disruption which Karpenter has begun.
+pub(super) fn protect_old_node(planner: &mut Planner<'_>) -> Flow {
+    let kind = planner.seen.pool().map(|pool| pool.id().kind).unwrap_or_default();
+    planner.store(Store::Required)?;
+    planner.patch_own_node(NodePatch::adding([kind.protection(), NodeChange::Next]))?;
+    if planner.status().surge.is_none()
+        && planner.seen.known_node().is_some_and(Node::is_disrupted_by_karpenter)
+    {
+        return planner.conclude(Outcome::Cancelled, "Karpenter is replacing the node itself");
+    }
+    Ok(())
+}
+
+pub(super) fn drain_first<T>(planner: &mut Planner<'_>, why: &str) -> Flow<T> {
+    planner.record.status.launch_fallback = Some(LaunchFallback::DrainFirst);
+    planner.note(
+        EntryKind::Warning,
+        format!("the node is drained before its replacement is launched, because {why}"),
+    );
+    Wait::Again.end()
 }
 
 /// Keeps the pool's autoscaler off the replacement, or looks for another if it is no longer fit.

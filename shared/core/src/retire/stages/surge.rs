@@ -12,21 +12,19 @@ use super::{
 use crate::{
     aws::{Group, Launch, Members, Resize},
     error::ApiErrorKind,
-    kubernetes::{Node, node_changes::NodeChange},
     pool::{
         Arrival, Pool, PoolId,
         zones::{ReplacementZone, ZoneNeed},
     },
     record::{
-        EntryKind, LaunchFallback, MaxSize, MaxSizeRaise, Outcome, Status, Surge, SurgeState, ZonalLaunch,
+        EntryKind, LaunchFallback, MaxSize, MaxSizeRaise, Status, Surge, SurgeState, ZonalLaunch,
         blocker::{Blocker, Reason},
     },
     retire::{
-        calls::{Call, Sent, Store},
+        calls::{Call, Sent},
         cursor::Wait,
         effects,
         planner::{Flow, Planner, REQUEUE_AFTER},
-        requests::NodePatch,
         terms::Terms,
     },
     seconds,
@@ -59,7 +57,7 @@ pub(super) fn surge(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     if pool.node_pool().is_some() && surge.as_ref().is_none_or(|surge| surge.state == SurgeState::Requested) {
         return check_minimum(planner).and_then(|()| node_claim::claim_node(planner, &pool));
     }
-    protect_old_node(planner)?;
+    replacement::protect_old_node(planner)?;
     match surge.filter(|surge| surge.state != SurgeState::RoomMade) {
         None if planner.seen.group().is_some_and(|it| it.name == pool.name && it.suspends("Launch")) => {
             planner.wait_for(Blocker::new(Reason::GroupSuspended).about("Launch"))
@@ -72,19 +70,6 @@ pub(super) fn surge(planner: &mut Planner<'_>, terms: Terms) -> Flow {
             (None, None) => replacement::await_replacement(planner, &surge),
         },
     }
-}
-
-/// Keeps the node's autoscaler off it. That does not call off a disruption which Karpenter has begun.
-pub(super) fn protect_old_node(planner: &mut Planner<'_>) -> Flow {
-    let kind = planner.seen.pool().map(|pool| pool.id().kind).unwrap_or_default();
-    planner.store(Store::Required)?;
-    planner.patch_own_node(NodePatch::adding([kind.protection(), NodeChange::Next]))?;
-    if planner.status().surge.is_none()
-        && planner.seen.known_node().is_some_and(Node::is_disrupted_by_karpenter)
-    {
-        return planner.conclude(Outcome::Cancelled, "Karpenter is replacing the node itself");
-    }
-    Ok(())
 }
 
 /// Is done unless the instance is to move out of a group that cannot shrink.
@@ -190,7 +175,7 @@ fn zone_to_launch_in(
         _ if fallback == Some(LaunchFallback::AnyZone) => {}
         ReplacementZone::AfterDrain => {
             let why = format!("no instance can be launched into {zone} by name, where a volume needs one");
-            return drain_first(planner, &why);
+            return replacement::drain_first(planner, &why);
         }
         ReplacementZone::Uncertain if fallback.is_none() => planner.note(
             EntryKind::Remedy,
@@ -199,15 +184,6 @@ fn zone_to_launch_in(
         ReplacementZone::Uncertain | ReplacementZone::Any => {}
     }
     Ok(None)
-}
-
-pub(super) fn drain_first<T>(planner: &mut Planner<'_>, why: &str) -> Flow<T> {
-    planner.record.status.launch_fallback = Some(LaunchFallback::DrainFirst);
-    planner.note(
-        EntryKind::Warning,
-        format!("the node is drained before its replacement is launched, because {why}"),
-    );
-    Wait::Again.end()
 }
 
 fn intended_surge(status: &Status, now: Timestamp, lock: CapacityLock<'_>, group: &Group) -> Surge {
@@ -248,12 +224,14 @@ fn intended_surge(status: &Status, now: Timestamp, lock: CapacityLock<'_>, group
 fn after_scale_up(planner: &mut Planner<'_>, group: &Group, size: Resize, sent: &Sent) -> Flow {
     match sent {
         Sent::Outdated => Wait::Until(planner.now + seconds(1)).end(),
-        Sent::Rejected(error) if error.kind == ApiErrorKind::Refused && size.max.is_some() => drain_first(
-            planner,
-            &format!(
-                "the group's maximum could not be raised: {error}. Fix: give it a maximum above its desired capacity"
-            ),
-        ),
+        Sent::Rejected(error) if error.kind == ApiErrorKind::Refused && size.max.is_some() => {
+            replacement::drain_first(
+                planner,
+                &format!(
+                    "the group's maximum could not be raised: {error}. Fix: give it a maximum above its desired capacity"
+                ),
+            )
+        }
         Sent::Rejected(error)
             if error.kind == ApiErrorKind::Refused
                 && planner.status().surge.as_ref().is_none_or(|it| it.launched().is_none()) =>

@@ -31,6 +31,8 @@ pub(super) fn check_roll(planner: &mut Planner<'_>) -> Flow {
     let why = match planner.ask(ListRolls)?.iter().find(|roll| roll.name == cause.key) {
         None => "its roll is gone",
         Some(roll) if roll.spec.aborted => "the roll was aborted",
+        // The sweep that halted it may have ended before it withdrew the causes.
+        Some(roll) if roll.status.halted.is_some() && !roll.is_to_resume() => "the roll was halted",
         Some(roll) => {
             return roll
                 .pause()

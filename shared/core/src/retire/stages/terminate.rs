@@ -52,7 +52,8 @@ pub(super) fn terminate_if_replaced(planner: &mut Planner<'_>, terms: Terms) -> 
 pub(super) fn terminate(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     match planner.writes().next() {
         Some((call @ Call::TerminateBatch { group, .. }, sent)) => {
-            return batch::after_batch(planner, call, group, sent);
+            let own = batch::after_batch(planner, call, group, sent)?;
+            return after_termination(planner, own);
         }
         Some((_, sent)) => return after_termination(planner, sent),
         None => {}
@@ -129,7 +130,7 @@ fn send_termination(planner: &mut Planner<'_>, departure: Departure, decrement: 
     planner.write_once(Call::Terminate(departure), |status| status.termination = Some(intent))?.check()
 }
 
-pub(super) fn after_termination(planner: &mut Planner<'_>, sent: &Sent) -> Flow {
+fn after_termination(planner: &mut Planner<'_>, sent: &Sent) -> Flow {
     sent.check()?;
     let sent_at = planner.status().terminating_at.unwrap_or(planner.now);
     // The lock is held, so `MaxSize` is lowered at once.
