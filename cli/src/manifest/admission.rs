@@ -16,8 +16,10 @@ pub const API: &str = "admissionregistration.k8s.io/v1";
 const BOOKKEEPING: [&str; 3] = ["generation", "managedFields", "resourceVersion"];
 const IDENTITY: [&str; 4] = ["name", "generateName", "uid", "creationTimestamp"];
 const RETIREMENT_SPEC: [&str; 4] = ["requestedAt", "requestedBy", "reason", "cancelledAt"];
-const ROLL_SPEC: [&str; 10] = [
+const ROLL_SPEC: [&str; 12] = [
     "group",
+    "nodePool",
+    "to",
     "all",
     "olderThan",
     "approved",

@@ -42,12 +42,12 @@ pub struct PoolBudget {
 pub struct ClaimTemplate {
     pub labels: Labels,
     pub annotations: Labels,
-    pub spec: ClaimSpec,
+    pub spec: NodeClaimSpec,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct ClaimSpec {
+pub struct NodeClaimSpec {
     pub node_class_ref: NodeClassRef,
     pub requirements: Vec<ClaimRequirement>,
     /// The taints, `expireAfter` and whatever else a release of Karpenter has. They are copied as they are.

@@ -21,8 +21,8 @@ mod workload;
 use std::fmt;
 
 pub use karpenter::{
-    ClaimRequirement, ClaimSpec, ClaimTemplate, KARPENTER_POOL, NodeClaim, NodeClass, NodeClassRef, NodePool,
-    POOL_HASH, PoolBudget,
+    ClaimRequirement, ClaimTemplate, KARPENTER_POOL, NodeClaim, NodeClaimSpec, NodeClass, NodeClassRef,
+    NodePool, POOL_HASH, PoolBudget,
 };
 pub use neighbours::{Neighbours, PodsInDomain};
 pub use node::{NODE_GROUP_LABEL, Node, NodeCondition, Taint, ZONE_LABEL, live_nodes};

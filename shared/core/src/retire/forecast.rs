@@ -94,7 +94,7 @@ pub fn forecast(machine: &Machine<'_>, cause: CauseKind, now: Timestamp) -> Fore
     let planner =
         Planner::new(&seen, started_for(Cause::new(cause, "", now), machine.instance.id.clone()), now);
     let route = if cause == CauseKind::Empty { Route::RemoveEmpty } else { Route::Replace };
-    let surges = Terms::of(route, &seen, planner.status(), now).replaces_first;
+    let surges = Terms::of(route, &seen, planner.status(), now).replaces_first && machine.group.is_some();
     let depends_on_room = cause != CauseKind::Empty
         && machine.rules.replace.strategy == Strategy::ReplaceFirst
         && machine.pool().is_some_and(Pool::surge_depends_on_room);

@@ -45,7 +45,7 @@ async fn an_abort_a_halt_a_deleted_roll_or_a_cancel_needs_no_sweep_to_give_the_r
         |scene| {
             scene
                 .cluster
-                .edit(|cluster| cluster.rolls.get_mut("roll").unwrap().status.halted = Some("bad".into()))
+                .edit(|cluster| cluster.damage_roll("roll", |roll| roll.status.halted = Some("bad".into())))
         },
         |scene| scene.cluster.edit(|cluster| cluster.remove_roll("roll")),
         |scene| scene.cancel(&scene.first),

@@ -8,7 +8,7 @@ use super::{
 use crate::{
     InstanceId,
     kubernetes::{
-        ClaimSpec, ClaimTemplate, KARPENTER_POOL, NodeClaim, NodeClass, NodePool, POOL_HASH, PoolBudget,
+        ClaimTemplate, KARPENTER_POOL, NodeClaim, NodeClaimSpec, NodeClass, NodePool, POOL_HASH, PoolBudget,
     },
 };
 
@@ -36,7 +36,7 @@ struct PoolSpec {
 struct WireTemplate {
     #[serde(deserialize_with = "nullable")]
     metadata: Metadata,
-    spec: ClaimSpec,
+    spec: NodeClaimSpec,
 }
 
 #[derive(Default, Deserialize)]

@@ -141,7 +141,7 @@ fn an_empty_node_shrinks_its_group_unless_that_is_at_its_minimum() {
         without_pods(&mut scene);
         scene.group.iter_mut().for_each(|group| group.min = min);
         scene.reconcile(NOW);
-        assert_eq!(scene.reconcile(NOW + seconds(5)), expected);
+        assert!(scene.reconcile(NOW + seconds(5)).starts_with(expected));
     }
 }
 

@@ -207,6 +207,9 @@ impl Scene {
             Request::ListNodes(it) => it.answer(Vec::from_iter(self.node.clone()?).into()),
             Request::GetNode(it) => it.answer(self.node.clone()?),
             Request::DescribeInstances(it) => it.answer(Vec::new()),
+            Request::GetNodeClaim(_) => {
+                return Err(ApiError::cluster(ApiErrorKind::Refused, "no role for NodePools"));
+            }
             Request::ListNodePools(it) => it.answer(Vec::new()),
             Request::GetVolumes(it) => it.answer(Vec::new()),
             Request::ListPinnedVolumes(it) => {
