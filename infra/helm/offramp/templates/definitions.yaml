@@ -277,6 +277,22 @@ spec:
                       required:
                       - group
                       - destination
+                    to:
+                      description: >-
+                        Where the replacement comes from, if a Roll moves the node to another group or
+                        NodePool.
+                      type: object
+                      properties:
+                        group:
+                          description: An Auto Scaling group, or an EKS managed node group.
+                          type: string
+                          minLength: 1
+                          maxLength: 255
+                        nodePool:
+                          description: A Karpenter NodePool.
+                          type: string
+                          minLength: 1
+                          maxLength: 253
                   required:
                   - kind
                   - at
@@ -478,6 +494,10 @@ spec:
                 properties:
                   group:
                     type: string
+                    description: The Auto Scaling group, or the NodePool if there is a `nodeClaim`.
+                  nodeClaim:
+                    type: string
+                    description: The NodeClaim that was created for the replacement.
                   raise:
                     type: string
                     enum:
@@ -872,6 +892,20 @@ spec:
                   launch:
                     type: string
                     description: What the group launched then. A sweep fills it in.
+                  pool:
+                    type: object
+                    properties:
+                      group:
+                        type: string
+                        description: An Auto Scaling group, or an EKS managed node group.
+                        minLength: 1
+                        maxLength: 255
+                      nodePool:
+                        type: string
+                        description: A Karpenter NodePool.
+                        minLength: 1
+                        maxLength: 253
+                    description: The group or NodePool that launched it, if not the old instance's own.
                 required:
                 - at
                 - why
@@ -1439,6 +1473,10 @@ spec:
     - name: Group
       type: string
       jsonPath: .spec.group
+    - name: NodePool
+      type: string
+      jsonPath: .spec.nodePool
+      priority: 1
     - name: Phase
       type: string
       jsonPath: .status.phase
@@ -1463,7 +1501,9 @@ spec:
       jsonPath: .status.message
     schema:
       openAPIV3Schema:
-        description: Replaces the outdated instances of one Auto Scaling group.
+        description: >-
+          Replaces the outdated instances of one group or NodePool, or moves them all to
+          another.
         required:
         - spec
         properties:
@@ -1473,10 +1513,29 @@ spec:
               group:
                 type: string
                 description: >-
-                  The Auto Scaling group. Its instances that differ from its launch template or
-                  configuration are replaced.
+                  The Auto Scaling group or managed node group. Its instances that differ from
+                  what it launches are replaced.
                 minLength: 1
                 maxLength: 255
+              nodePool:
+                type: string
+                description: A Karpenter NodePool, in place of `group`. Its drifted nodes are replaced.
+                minLength: 1
+                maxLength: 253
+              to:
+                type: object
+                properties:
+                  group:
+                    type: string
+                    description: An Auto Scaling group, or an EKS managed node group.
+                    minLength: 1
+                    maxLength: 255
+                  nodePool:
+                    type: string
+                    description: A Karpenter NodePool.
+                    minLength: 1
+                    maxLength: 253
+                description: Move every node to this other group or NodePool.
               all:
                 type: boolean
                 description: Replace every instance, outdated or not.
@@ -1567,11 +1626,21 @@ spec:
                 minLength: 2
                 pattern: ^([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                 description: "Delete the Roll this long after it has finished. Unset: it stays, so that a GitOps sync never runs it again."
-            required:
-            - group
             x-kubernetes-validations:
-            - rule: self.group == oldSelf.group
+            - rule: has(self.group) != has(self.nodePool)
+              message: a Roll names either a group or a nodePool
+            - rule: "has(self.group) ? has(oldSelf.group) && self.group == oldSelf.group : !has(oldSelf.group)"
               message: a Roll's group cannot change; create another Roll
+            - rule: "has(self.nodePool) ? has(oldSelf.nodePool) && self.nodePool == oldSelf.nodePool : !has(oldSelf.nodePool)"
+              message: a Roll's nodePool cannot change; create another Roll
+            - rule: "has(self.to) ? has(oldSelf.to) && self.to == oldSelf.to : !has(oldSelf.to)"
+              message: a Roll's destination cannot change; create another Roll
+            - rule: "!has(self.to) || has(self.to.group) != has(self.to.nodePool)"
+              message: to names either a group or a nodePool
+            - rule: "!has(self.to) || !has(self.byZone) || !self.byZone"
+              message: >-
+                a move takes its zones in turn, since Auto Scaling would rebalance the old
+                group; leave byZone out
             - rule: self.aborted || !oldSelf.aborted
               message: an aborted Roll stays so; create another Roll
           status:
@@ -1621,6 +1690,12 @@ spec:
               observedGeneration:
                 type: integer
                 format: int64
+              autoScalingGroup:
+                type: string
+                description: The Auto Scaling group behind `spec.group`, if that names a managed node group.
+              toAutoScalingGroup:
+                type: string
+                description: The same for `spec.to.group`.
               launchedBefore:
                 type: object
                 properties:
@@ -1766,6 +1841,20 @@ spec:
                   launch:
                     type: string
                     description: What the group launched then. A sweep fills it in.
+                  pool:
+                    type: object
+                    properties:
+                      group:
+                        type: string
+                        description: An Auto Scaling group, or an EKS managed node group.
+                        minLength: 1
+                        maxLength: 255
+                      nodePool:
+                        type: string
+                        description: A Karpenter NodePool.
+                        minLength: 1
+                        maxLength: 253
+                    description: The group or NodePool that launched it, if not the old instance's own.
                 required:
                 - at
                 - why
