@@ -8,7 +8,8 @@ use offramp_core::{
     InstanceId, Period, SignedDuration,
     aws::{
         Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, Launch, LaunchTemplate,
-        LifecycleHook, Member, Target, ZonalShift, ownership::TagMatch,
+        LifecycleHook, Member, NodeGroup, Target, UpdateRequest, UpdateState, ZonalShift,
+        ownership::TagMatch,
     },
     kubernetes::{
         Deployment, Detached, Event, Lease, Node, NodeClaim, NodeClass, NodePool, ObjectName, OwnerSpec, Pdb,
@@ -331,6 +332,19 @@ impl Cloud for Shadow {
 
     async fn is_node_group_busy(&self, node_group: &str) -> Result<bool> {
         self.cloud.is_node_group_busy(node_group).await
+    }
+
+    async fn node_group(&self, name: &str) -> Result<Option<NodeGroup>> {
+        self.cloud.node_group(name).await
+    }
+
+    async fn start_update(&self, request: &UpdateRequest) -> Result<String> {
+        self.withhold(format!("have EKS update node group {} to {}", request.node_group, request.to));
+        Ok("withheld".into())
+    }
+
+    async fn update_state(&self, node_group: &str, id: &str) -> Result<UpdateState> {
+        self.cloud.update_state(node_group, id).await
     }
 
     async fn target_groups(&self) -> Result<Vec<String>> {

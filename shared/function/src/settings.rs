@@ -78,6 +78,7 @@ impl Settings {
         if let Some(hooks) = variables.optional("OFFRAMP_HOOKS", hooks)? {
             scope.hooks = hooks;
         }
+        scope.node_group_updates = variables.optional("OFFRAMP_NODE_GROUP_UPDATES", flag)?.unwrap_or(false);
         let wanted = "the URL of the wake queue, a standard SQS queue, not its ARN";
         Ok(Self {
             scope,
@@ -180,6 +181,7 @@ mod tests {
             ("OFFRAMP_EXTRA_TAGS", "=x", "key=value"),
             ("OFFRAMP_HOOKS", "a b", "with commas"),
             ("OFFRAMP_HOOKS", ",", "with commas"),
+            ("OFFRAMP_NODE_GROUP_UPDATES", "yes", "true or false"),
             ("OFFRAMP_SHADOW", "ture", "true or false"),
             ("OFFRAMP_LOG_LEVEL", "trace", "info or debug"),
         ] {

@@ -6,6 +6,7 @@ mod classic;
 mod ec2;
 mod group;
 mod launch_settings;
+mod node_groups;
 mod oddities;
 mod signals;
 mod signed;
@@ -15,13 +16,14 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use async_trait::async_trait;
 pub use autoscaling::LAUNCH_INSTANCES;
-use aws_sdk_eks::types::{ClusterStatus, NodegroupStatus};
+use aws_sdk_eks::types::ClusterStatus;
 use futures::{StreamExt, TryStreamExt, stream};
 use offramp_core::{
     InstanceId, SignedDuration,
     aws::{
         Activity, CLASSIC_PREFIX, ClusterState, Group, HookResult, Instance, InstanceStatus, Launch,
-        LaunchTemplate, LifecycleHook, Member, Target, ZonalShift, ownership::TagMatch,
+        LaunchTemplate, LifecycleHook, Member, NodeGroup, Target, UpdateRequest, UpdateState, ZonalShift,
+        ownership::TagMatch,
     },
     record::wake::WakeUp,
 };
@@ -169,9 +171,24 @@ impl Cloud for AwsCloud {
     }
 
     async fn is_node_group_busy(&self, node_group: &str) -> Result<bool> {
-        use NodegroupStatus::{Creating, Deleting, Updating};
-        let found = self.account.node_group(&self.cluster, node_group).await?;
-        Ok(matches!(found.and_then(|found| found.status), Some(Creating | Updating | Deleting)))
+        Ok(self
+            .account
+            .node_group(&self.cluster, node_group)
+            .await?
+            .as_ref()
+            .is_some_and(node_groups::is_busy))
+    }
+
+    async fn node_group(&self, name: &str) -> Result<Option<NodeGroup>> {
+        self.read_node_group(name).await
+    }
+
+    async fn start_update(&self, request: &UpdateRequest) -> Result<String> {
+        self.update_node_group(request).await
+    }
+
+    async fn update_state(&self, node_group: &str, id: &str) -> Result<UpdateState> {
+        self.describe_update(node_group, id).await
     }
 
     async fn target_groups(&self) -> Result<Vec<String>> {

@@ -56,7 +56,7 @@ impl Templates {
         for source in group.launch_sources() {
             let LaunchSource::Template { id, name, .. } = source else { continue };
             if !templates.iter().any(|known| known.is_named_by(source)) {
-                templates.extend(self.describe(id, name).await?.map(template).transpose()?);
+                templates.extend(self.versions_of(id, name).await?);
             }
         }
         for template in &mut templates {
@@ -74,6 +74,11 @@ impl Templates {
             }
         }
         Ok(templates)
+    }
+
+    /// Returns a template with its default and latest versions, unless it is deleted.
+    pub async fn versions_of(&self, id: &str, name: &str) -> Result<Option<LaunchTemplate>> {
+        self.describe(id, name).await?.map(template).transpose()
     }
 
     /// Describes a template by id or name, whichever Auto Scaling gives. Only a call for it alone proves it deleted.

@@ -10,6 +10,7 @@ use offramp_engine::{ApiError, ApiErrorKind, Result};
 use crate::{Account, call::AwsCall};
 
 pub(crate) const DESCRIBE_CLUSTER: AwsCall = AwsCall::repeatable("eks:DescribeCluster");
+pub(crate) const DESCRIBE_NODE_GROUP: AwsCall = AwsCall::repeatable("eks:DescribeNodegroup");
 const NOT_FOUND: &str = "ResourceNotFoundException";
 
 impl Account {
@@ -23,11 +24,10 @@ impl Account {
     }
 
     pub async fn node_group(&self, cluster: &str, name: &str) -> Result<Option<Nodegroup>> {
-        let call = AwsCall::repeatable("eks:DescribeNodegroup");
         let request = self.eks().describe_nodegroup().cluster_name(cluster).nodegroup_name(name);
-        match call.send(|| request.clone().send()).await {
+        match DESCRIBE_NODE_GROUP.send(|| request.clone().send()).await {
             Err(failure) if failure.is(NOT_FOUND) => Ok(None),
-            answer => answer?.nodegroup.map(Some).ok_or_else(|| call.lacks("node group")),
+            answer => answer?.nodegroup.map(Some).ok_or_else(|| DESCRIBE_NODE_GROUP.lacks("node group")),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod failures;
 mod launches;
+mod node_groups;
 mod oddities;
 mod reads;
 mod signals;

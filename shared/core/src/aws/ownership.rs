@@ -60,6 +60,8 @@ pub struct Scope {
     pub cluster: String,
     pub extra_tags: Vec<TagMatch>,
     pub hooks: Vec<String>,
+    /// A Roll may start EKS's own update of a managed node group.
+    pub node_group_updates: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -77,6 +79,7 @@ impl Scope {
             cluster: cluster.into(),
             extra_tags: Vec::new(),
             hooks: vec![TERMINATE_HOOK.into(), LAUNCH_HOOK.into()],
+            node_group_updates: false,
         }
     }
 

@@ -12,6 +12,7 @@ use crate::{
     policy::Mode,
     pool::Pool,
     record::{Cause, Outcome, Status},
+    roll::Roll,
 };
 
 /// The key prefix of the Health causes that come from EC2's scheduled events.
@@ -24,7 +25,7 @@ const MAINTENANCE_OVER_AFTER: SignedDuration = minutes(3 * 24 * 60);
 const SWEEP_GAP: SignedDuration = minutes(3);
 
 impl Fleet<'_> {
-    pub(super) fn find_causes(&self, records: &mut Records) {
+    pub(super) fn find_causes(&self, records: &mut Records, rolls: &[Roll]) {
         for record in records.all.values_mut() {
             self.review(&mut record.status, self.machines.get(&record.instance));
         }
@@ -42,7 +43,7 @@ impl Fleet<'_> {
                 self.find_request(status, machine);
                 self.find_scheduled_events(status, machine);
                 let was_a_blip = self.find_unhealthy(status, machine);
-                self.find_other_drain(status, machine);
+                self.find_other_drain(status, machine, rolls);
                 if (self.find_emptiness(status, machine) || was_a_blip) && status.is_finished() {
                     records.expired.insert((*id).clone());
                 }
@@ -236,18 +237,23 @@ impl Fleet<'_> {
         false
     }
 
-    fn find_other_drain(&self, status: &mut Status, machine: &Machine<'_>) {
+    /// Raises or withdraws the `OtherDrain` cause. Its key names the Roll, if any, that has had EKS drain the node.
+    fn find_other_drain(&self, status: &mut Status, machine: &Machine<'_>, rolls: &[Roll]) {
         let Some(held_pods) = self.readings.held_pods.as_ref().filter(|_| !status.is_active()) else {
             return;
         };
         if machine.node.is_some_and(|node| held_pods.contains_key(&node.name)) {
-            let mut cause = Cause::new(CauseKind::OtherDrain, "", self.now);
+            let mut updating = rolls.iter().filter(|roll| roll.is_running() && roll.status.update.is_some());
+            let roll = updating.find(|roll| Some(roll.pool()) == machine.pool_id());
+            let mut cause = Cause::new(CauseKind::OtherDrain, roll.map_or("", |it| &it.name), self.now);
             // EKS cordons all old nodes when its update begins, and may reach this one hours later.
             if machine.pool().is_some_and(Pool::is_drained_by_eks) {
                 cause =
                     cause.with_detail("an EKS update fails if these pods are still held when it gets here");
             }
-            status.add_cause(cause, self.now);
+            let is_earlier = |other: &Cause| other.kind == cause.kind && other.key != cause.key;
+            status.add_cause(cause.clone(), self.now);
+            status.withdraw(is_earlier, Outcome::Cancelled, "EKS's update has begun or ended", self.now);
         } else {
             let why = "no pod holds up a drain of this node any more";
             status.withdraw(|cause| cause.kind == CauseKind::OtherDrain, Outcome::Recovered, why, self.now);

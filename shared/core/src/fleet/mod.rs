@@ -28,6 +28,9 @@ mod switches;
 mod tests;
 mod tidy;
 pub mod traffic;
+mod update_check;
+mod update_progress;
+mod update_start;
 mod zone_turns;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -44,6 +47,8 @@ pub use roll_start::RollStart;
 use roll_watch::new_machines;
 pub use roll_watch::{NewNodePods, drop_earlier_pods, is_in_doubt, nodes_to_watch};
 pub use tidy::with_pods_left_detached;
+pub use update_check::{UpdateCheck, UpdateOutlook};
+pub use update_start::{UpdateSwitches, UpdateWish, Updates};
 
 use crate::{
     CauseKind, InstanceId,
@@ -195,7 +200,7 @@ impl Fleet<'_> {
         records.all.values_mut().for_each(|record| record.observe_spec(self.now));
         self.step_rolls(&mut rolls, &mut records);
         self.review_failed_images(&mut records, &mut rolls);
-        self.find_causes(&mut records);
+        self.find_causes(&mut records, &rolls);
         let mut summary = self.admit(&mut records, &rolls);
         self.expire(&mut records);
         self.count(&records, &mut summary);

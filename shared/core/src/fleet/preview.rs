@@ -82,7 +82,7 @@ impl<'a> Preview<'a> {
         let looking =
             with_rules(machine, |rules| (rules.repair.mode, rules.empty.mode) = (Mode::Report, Mode::Report));
         let mut records = only(record);
-        self.with_fleet(&looking, self.now, |fleet| fleet.find_causes(&mut records));
+        self.with_fleet(&looking, self.now, |fleet| fleet.find_causes(&mut records, &[]));
         let open = records.status(&machine.instance.id).filter(|status| !status.is_finished());
         let causes = open.map(|status| status.causes.clone()).unwrap_or_default();
         causes.into_iter().map(|cause| self.prospect(machine, cause, &records)).collect()

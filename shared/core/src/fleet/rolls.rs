@@ -27,7 +27,7 @@ impl Fleet<'_> {
                 rolls[index].status.promotion.take_if(|it| it.written_at.is_none());
             }
             let roll = &mut rolls[index];
-            if roll.is_running() {
+            if roll.is_running() && roll.status.update.is_none() {
                 self.step_roll(roll, records);
             } else if roll.is_finished() && !roll.is_to_resume() {
                 roll.set_conditions(roll.status.phase != RollPhase::Succeeded, self.now);
@@ -45,6 +45,9 @@ impl Fleet<'_> {
     }
 
     fn resume(&self, roll: &mut Roll) {
+        if roll.status.update.is_some() {
+            return roll.update_anew(self.now);
+        }
         let status = &mut roll.status;
         (status.halted, status.finished_at, status.soak) = (None, None, None);
         status.failed_image = None;
@@ -390,7 +393,7 @@ fn failure_elsewhere(roll: &Roll, records: &Records) -> Option<String> {
         .map(|failed| failed.why.clone())
 }
 
-fn harm_in(status: &Status) -> Option<String> {
+pub(super) fn harm_in(status: &Status) -> Option<String> {
     let outcome = status.outcome().filter(|outcome| !outcome.stays() && *outcome != Outcome::Drained)?;
     Some(clip(&format!("{outcome}: {}", status.message), 400))
 }

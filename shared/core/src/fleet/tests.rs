@@ -25,7 +25,7 @@ struct World {
 type Row = (fn(&mut World), &'static str);
 
 fn check(rows: &[Row], outcome: impl Fn(&mut World, &Scope) -> String) {
-    let scope = Scope { cluster: "prod".into(), extra_tags: Vec::new(), hooks: vec![TERMINATE_HOOK.into()] };
+    let scope = Scope { hooks: vec![TERMINATE_HOOK.into()], ..Scope::of("prod") };
     for (index, (arrange, expected)) in rows.iter().enumerate() {
         let Scene { instance, group, node, .. } = Scene::new(CauseKind::Manual);
         let inventory = Inventory {

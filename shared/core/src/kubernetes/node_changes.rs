@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::kubernetes::{Node, Taint};
+use crate::kubernetes::{NODE_GROUP_LABEL, Node, Taint};
 
 /// The annotation that lists the changes that Offramp made to a node.
 pub const CHANGES_ANNOTATION: &str = "offramp/marks";
@@ -231,7 +231,17 @@ pub fn is_excluded(node: &Node) -> bool {
 }
 
 pub fn cordoned_by_another(node: &Node) -> bool {
-    node.unschedulable && !NodeChange::Cordon.is_ours_on(node) && !is_in_impaired_zone(node)
+    let is_by_another = node.unschedulable && !NodeChange::Cordon.is_ours_on(node);
+    (is_by_another || has_update_taint(node)) && !is_in_impaired_zone(node)
+}
+
+pub fn is_cordoned(node: &Node) -> bool {
+    node.unschedulable || has_update_taint(node)
+}
+
+/// Whether the node has the taint that EKS's update may use in place of a cordon.
+fn has_update_taint(node: &Node) -> bool {
+    node.taints.iter().any(|it| it.key == NODE_GROUP_LABEL && it.value.as_deref() == Some("unschedulable"))
 }
 
 /// Whether EKS has cordoned the node for a zonal shift, during which its pods are meant to stay.

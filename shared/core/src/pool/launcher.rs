@@ -120,7 +120,8 @@ impl<'a> Launcher<'a> {
             (Self::NodePool(claimed), _) => claimed.pool.why_drift_is_not_held(),
             (_, Pool::ManagedNodeGroup(node_group, group)) => Some(format!(
                 "{} belongs to the EKS managed node group {node_group}, whose new AMIs and templates come through \
-                 EKS. Fix: move its nodes to a second group with `offramp roll {node_group} --to NEW`",
+                 EKS. Fix: move its nodes to a second group with `offramp roll {node_group} --to NEW`, or set the \
+                 stack's NodeGroupUpdates to true, so that a Roll can start EKS's own update",
                 group.name
             )),
             (Self::Group(group, _), _) => group.why_no_launch(is_refreshing),

@@ -6,6 +6,7 @@ mod claims;
 mod launch;
 mod launcher;
 mod moves;
+mod outdated_node_group;
 mod revert;
 pub mod zones;
 
@@ -15,6 +16,7 @@ pub use claims::REPLACES_ANNOTATION;
 use jiff::Timestamp;
 pub use launcher::{ClaimedPool, Launcher};
 pub use moves::why_no_move;
+pub use outdated_node_group::OutdatedNodeGroup;
 pub use revert::{LaunchSettings, Revert};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

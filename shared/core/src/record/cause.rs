@@ -97,6 +97,11 @@ impl Cause {
         self.kind == CauseKind::Surplus && self.key.starts_with(Self::BACK_OUT)
     }
 
+    /// Whether it is EKS's drain in an update that a Roll has started. The key is then the Roll's name.
+    pub(crate) fn is_own_update(&self) -> bool {
+        self.kind == CauseKind::OtherDrain && !self.key.is_empty()
+    }
+
     /// Merges another copy of this cause into it. Returns `false` if the other is a new lifecycle action instead.
     pub(super) fn merge(&mut self, other: &Self) -> bool {
         match (&mut self.hook, &other.hook) {

@@ -62,7 +62,7 @@ pub(super) enum Moves {
     AllPods,
     /// Any pod cancels the retirement. The consistent list is left to the moment of termination.
     NoPod,
-    /// Only the pods that an opt-in remedy can free. The cordon is someone else's.
+    /// Only the pods that a remedy, or in a Roll's update a successor, can free. The cordon is someone else's.
     RemediablePods,
 }
 

@@ -4,6 +4,7 @@ mod json;
 mod order;
 mod promotion;
 mod stages;
+mod update;
 
 use std::collections::BTreeMap;
 
@@ -14,6 +15,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 pub use stages::{Canary, Soak, stage_ends};
+pub use update::EksUpdate;
 
 use crate::{
     CauseKind, InstanceId, Period,
@@ -145,6 +147,8 @@ pub struct RollStatus {
     pub failed_image: Option<FailedImage>,
     /// Set once it has succeeded, if it has an AMI for `spec.promoteTo`.
     pub promotion: Option<Promotion>,
+    /// Set if EKS replaces the nodes, by its own update of a managed node group.
+    pub update: Option<EksUpdate>,
     pub total: u32,
     pub replaced: u32,
     pub set_aside: u32,

@@ -5,7 +5,8 @@ use offramp_core::{
     InstanceId, SignedDuration,
     aws::{
         Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, Launch, LaunchTemplate,
-        LifecycleHook, Member, Target, ZonalShift, ownership::TagMatch,
+        LifecycleHook, Member, NodeGroup, Target, UpdateRequest, UpdateState, ZonalShift,
+        ownership::TagMatch,
     },
     record::wake::WakeUp,
 };
@@ -47,6 +48,15 @@ pub trait Cloud: Send + Sync {
 
     /// Whether EKS is creating, updating or deleting this managed node group.
     async fn is_node_group_busy(&self, node_group: &str) -> Result<bool>;
+
+    /// Describes a managed node group, with the cluster's version, its template and the recommended release.
+    async fn node_group(&self, name: &str) -> Result<Option<NodeGroup>>;
+
+    /// Calls `UpdateNodegroupVersion`, never with `force`, and returns the update's id. A busy group is `Busy`.
+    async fn start_update(&self, request: &UpdateRequest) -> Result<String>;
+
+    /// Describes an update of this managed node group. One that EKS does not know is `Refused`.
+    async fn update_state(&self, node_group: &str, id: &str) -> Result<UpdateState>;
 
     /// Lists the zonal shifts of the cluster and of these groups. No request is made unless there is a group, or the
     /// last `cluster_state` showed zonal shift enabled.

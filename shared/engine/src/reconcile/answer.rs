@@ -70,7 +70,7 @@ impl Reconciler<'_> {
                 }
                 it.answer(pods)
             }
-            Request::ListPodsOf(it) => it.answer(workloads::pods(engine, &it.workloads).await?),
+            Request::ListPodsOf(it) => it.answer(workloads::pods(&*engine.cluster, &it.workloads).await?),
             Request::GetOwners(it) => it.answer(workloads::owners(engine, &it.owners).await?),
             Request::GetDeployment(it) => it.answer(cluster.deployment(&it.name).await?),
             Request::FindAutoscaler(it) => it.answer(cluster.is_autoscaled(&it.deployment).await?),

@@ -8,7 +8,7 @@ use offramp_core::{
     kubernetes::{Node, OwnerSpec, Pod, Requirement, WorkloadRef},
 };
 
-use crate::{Engine, Listing, Result};
+use crate::{Cluster, Engine, Listing, Result};
 
 const LISTS_AT_ONCE: usize = 6;
 const NODES_AT_ONCE: usize = 16;
@@ -22,13 +22,16 @@ pub(super) async fn owners(
 }
 
 /// Lists the pods of these workloads, with one list for each namespace.
-pub(crate) async fn pods(engine: &Engine, workloads: &BTreeMap<WorkloadRef, Labels>) -> Result<Vec<Pod>> {
+pub(crate) async fn pods(
+    cluster: &dyn Cluster,
+    workloads: &BTreeMap<WorkloadRef, Labels>,
+) -> Result<Vec<Pod>> {
     let workloads = Vec::from_iter(workloads);
     let list = |these: &[(&WorkloadRef, &Labels)]| {
         let (workloads, selectors): (Vec<_>, Vec<_>) =
             these.iter().map(|&(workload, labels)| (workload.clone(), labels)).unzip();
         let narrowing = Requirement::covering(&selectors);
-        async move { engine.cluster.pods_of(&workloads[0].namespace, &workloads, narrowing.as_ref()).await }
+        async move { cluster.pods_of(&workloads[0].namespace, &workloads, narrowing.as_ref()).await }
     };
     let lists: Vec<_> =
         workloads.chunk_by(|one, other| one.0.namespace == other.0.namespace).map(list).collect();

@@ -7,16 +7,18 @@ mod recover;
 mod requests;
 mod rolls;
 mod switches;
+mod updates;
 mod write;
 
 use futures::{future::OptionFuture, join};
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
-    fleet::{Fleet, Inventory, Needs, Reach, Readings, fleet_news, summary::FleetSummary},
+    fleet::{Fleet, Inventory, Needs, Reach, Readings, Updates, fleet_news, summary::FleetSummary},
     record::{Record, notification::Notification},
     seconds,
 };
 
+pub use self::updates::read_update_check;
 use crate::{
     Api, Engine, Result,
     lease::{Held, Urgency},
@@ -76,8 +78,16 @@ impl Engine {
             join!(self.cluster.policy(), self.cluster.rolls(), self.reads.cluster_is_deleting());
         let (policy, rolls) = (policy?, rolls?);
         let machines = inventory.machines(&self.scope, &policy);
+        let updates = Updates {
+            now: self.now(),
+            policy: &policy,
+            teardown: cluster_is_deleting || policy.in_teardown(self.now()),
+            inventory: &inventory,
+            machines: &machines,
+            records: &records,
+        };
         let (mut rolls, mut notifications) = match reach {
-            Reach::Sweep => self.start_rolls(rolls, &inventory, until.duration_since(self.now()) / 4).await,
+            Reach::Sweep => self.start_rolls(rolls, &updates, until.duration_since(self.now()) / 4).await,
             Reach::Admission => (rolls, Vec::new()),
         };
         if is_whole {

@@ -6,7 +6,7 @@ use futures::{StreamExt, TryStreamExt, future::join_all, join, stream};
 use offramp_core::{
     SignedDuration,
     fleet::{
-        Inventory, Machines, NewNodePods, RollStart, drop_earlier_pods, is_in_doubt, nodes_to_watch,
+        Inventory, Machines, NewNodePods, RollStart, Updates, drop_earlier_pods, is_in_doubt, nodes_to_watch,
         roll_news,
     },
     kubernetes::Pod,
@@ -34,7 +34,7 @@ impl Engine {
                 self.optional("the pods on a roll's new nodes", limit, true, pods).await?,
             ))
         };
-        join_all(rolls.iter().filter(|roll| roll.is_running()).map(read))
+        join_all(rolls.iter().filter(|roll| roll.is_running() && roll.status.update.is_none()).map(read))
             .await
             .into_iter()
             .flatten()
@@ -59,7 +59,7 @@ impl Engine {
         drop_earlier_pods(&mut pods, roll, machines);
         let in_doubt = pods.iter().filter(|pod| is_in_doubt(pod, roll)).filter_map(Pod::workload);
         let workloads = in_doubt.map(|it| (it, Default::default())).collect();
-        let siblings = workloads::pods(self, &workloads).await?;
+        let siblings = workloads::pods(&*self.cluster, &workloads).await?;
         Ok(NewNodePods { at, nodes, pods, siblings })
     }
 
@@ -96,12 +96,13 @@ impl Engine {
     pub(super) async fn start_rolls(
         &self,
         mut rolls: Vec<Roll>,
-        inventory: &Inventory,
+        updates: &Updates<'_>,
         limit: SignedDuration,
     ) -> (Vec<Roll>, Vec<Notification>) {
-        let mut news = Vec::new();
+        let (mut news, inventory) = (Vec::new(), updates.inventory);
         rolls.sort_by(|a, b| (a.created_at, &a.name).cmp(&(b.created_at, &b.name)));
         let mut waiting: Vec<_> = (0..rolls.len()).filter(|index| rolls[*index].awaits_start()).collect();
+        waiting.retain(|index| !self.is_by_eks(&rolls[*index], updates));
         let until = self.now() + limit;
         while !waiting.is_empty() {
             // A pool's second roll has to see its first one running.
@@ -138,6 +139,7 @@ impl Engine {
                 }
             }
         }
+        news.extend(self.step_updates(&mut rolls, updates, limit).await);
         (rolls, news)
     }
 

@@ -7,7 +7,8 @@ use offramp_core::{
     InstanceId, SignedDuration,
     aws::{
         Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, Launch, LaunchSource,
-        LaunchTemplate, LifecycleHook, Member, Target, ZonalShift, ownership::TagMatch,
+        LaunchTemplate, LifecycleHook, Member, NodeGroup, Target, UpdateRequest, UpdateState, ZonalShift,
+        ownership::TagMatch,
     },
     record::wake::WakeUp,
     seconds,
@@ -20,7 +21,8 @@ const ACTIVITY_PAGE: usize = 100;
 
 impl From<AwsError> for ApiError {
     fn from(error: AwsError) -> Self {
-        Self::cloud(ApiErrorKind::Refused, error.to_string())
+        let is_busy = error.code == "ResourceInUseException";
+        Self::cloud(if is_busy { ApiErrorKind::Busy } else { ApiErrorKind::Refused }, error.to_string())
     }
 }
 
@@ -127,6 +129,18 @@ impl Cloud for Account {
                 && (group.updating || group.group.deleting)
         };
         Ok(self.called("is_node_group_busy").read(|account| account.groups.values().any(busy)))
+    }
+
+    async fn node_group(&self, name: &str) -> Result<Option<NodeGroup>> {
+        Ok(self.called("node_group").read(|account| account.describe_node_group(name)))
+    }
+
+    async fn start_update(&self, request: &UpdateRequest) -> Result<String> {
+        Ok(self.called("start_update").edit(|account| account.start_update(request, false))?)
+    }
+
+    async fn update_state(&self, _: &str, id: &str) -> Result<UpdateState> {
+        Ok(self.called("update_state").read(|account| account.update_state(id))?)
     }
 
     async fn target_groups(&self) -> Result<Vec<String>> {

@@ -11,7 +11,7 @@ use offramp_core::{
     minutes,
 };
 
-use super::ZONES;
+use super::{NodeGroupSettings, ZONES};
 
 pub const EKS_TERMINATE_HOOK: &str = "Terminate-LC-Hook";
 
@@ -72,6 +72,7 @@ pub struct ScalingGroup {
     pub refreshing: bool,
     /// The managed node group that EKS knows it as, whatever its tags say.
     pub node_group: Option<String>,
+    pub node_group_settings: NodeGroupSettings,
     /// EKS is updating the managed node group.
     pub updating: bool,
     /// EKS's own repair is on for the managed node group.

@@ -8,6 +8,7 @@ mod events;
 mod group;
 mod lifecycle;
 mod membership;
+mod node_group;
 mod scaling;
 
 use std::{collections::BTreeMap, fmt};
@@ -16,6 +17,7 @@ pub use balancer::TargetGroup;
 pub use ec2::{Interruption, Machine};
 pub use group::{EKS_TERMINATE_HOOK, Hook, ScalingGroup};
 pub use membership::{Action, Ending, Membership, Stage};
+pub use node_group::{Eks, EksDuty, NodeGroupSettings, Update};
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
     aws::{ClusterState, LaunchTemplate, ZonalShift},
@@ -41,6 +43,7 @@ impl Account {
         let state = AccountState {
             timings: Timings::default(),
             cluster_state: ClusterState::Active,
+            eks: Eks::default(),
             reuses_addresses: false,
             machines: BTreeMap::new(),
             groups: BTreeMap::new(),
@@ -130,6 +133,7 @@ impl std::error::Error for AwsError {}
 pub struct AccountState {
     pub timings: Timings,
     pub cluster_state: ClusterState,
+    pub eks: Eks,
     /// A new instance gets the address, and so the node name, of one that was terminated.
     pub reuses_addresses: bool,
     /// Every instance. Terminated ones stay here, although EC2 stops listing them after an hour.
@@ -187,6 +191,10 @@ impl Evolving for AccountState {
     }
 
     fn step(&mut self) -> bool {
-        self.step_machines() | self.step_members() | self.step_groups() | self.step_targets()
+        self.step_machines()
+            | self.step_members()
+            | self.step_groups()
+            | self.step_targets()
+            | self.step_updates()
     }
 }

@@ -55,7 +55,7 @@ impl Bridge {
     pub(super) fn sync(&mut self, account: &Account, cluster: &Kube, scope: &Scope) {
         loop {
             let links = account.read(|account| cluster.read(|cluster| self.links(account, cluster, scope)));
-            if links.is_empty() {
+            if links.is_empty() && !super::eks_updates::do_duties(account, cluster) {
                 return;
             }
             links.into_iter().for_each(|link| apply(link, account, cluster));

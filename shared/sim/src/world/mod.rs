@@ -3,6 +3,7 @@
 //! the `run` methods.
 
 mod bridge;
+mod eks_updates;
 mod functions;
 mod run;
 

@@ -29,7 +29,7 @@ checks! {
     Budget: LeaseIsHeld, CauseIsReal, SwitchesAreOpen, RollWantsIt, StageIsOver, BudgetHasRoom, NodeIsAdmitted,
         CordonIsPrompt, DriftAsksForRoll;
     NothingTwice: ResizeIsByOne, RaiseIsIntended, ShrinkNamesInstance, OnlyRaiseIsReturned, TerminatedOnce,
-        RebootsAreCounted, OneExtraReplica;
+        RebootsAreCounted, OneExtraReplica, UpdateStartsOnce;
     ExactUndo: OnlyOurMarksGo, RefusalIsRetried, ActiveRecordStays, NodeIsRestored, ReplicaIsReturned,
         PodIsReattached, CapacityIsReturned;
     NoMessageLost: GoodMessageIsTaken, NoticeIsStored;

@@ -9,6 +9,7 @@ mod duties;
 mod harm;
 mod messages;
 mod node_changes;
+mod node_group_updates;
 mod progress;
 mod races;
 mod rulebook;
@@ -207,6 +208,7 @@ impl Referee {
             Write::TerminateInstance(id) => self.terminate_through_ec2(id, process, truth),
             Write::Reboot(id) => self.reboot(id, process, truth),
             Write::PutParameter(name, image) => self.check_promotion(name, image, truth),
+            Write::StartUpdate(request) => self.start_update(request, process, truth),
             Write::CreateRoll(spec) => self.check_new_roll(spec, truth),
             Write::StoreRoll(roll) => self.check_roll(roll, truth),
             Write::StoreLease(lease)

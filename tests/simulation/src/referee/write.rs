@@ -4,7 +4,7 @@ use std::fmt;
 
 use offramp_core::{
     InstanceId, SignedDuration,
-    aws::HookResult,
+    aws::{HookResult, UpdateRequest},
     kubernetes::{Deployment, Event, Lease, Node, Pod, node_changes::CHANGES_ANNOTATION},
     record::{Retirement, wake::WakeUp},
     roll::{Roll, RollSpec},
@@ -38,6 +38,7 @@ pub(crate) enum Write<'a> {
     Reboot(&'a InstanceId),
     /// The parameter and the AMI.
     PutParameter(&'a str, &'a str),
+    StartUpdate(&'a UpdateRequest),
     Wake(&'a WakeUp, SignedDuration),
 }
 
@@ -65,6 +66,7 @@ impl<'a> Write<'a> {
             Self::TerminateInstance(id) => (Api::Cloud, "terminate_instance", id.as_str()),
             Self::Reboot(id) => (Api::Cloud, "reboot", id.as_str()),
             Self::PutParameter(name, _) => (Api::Cloud, "put_image_parameter", name),
+            Self::StartUpdate(request) => (Api::Cloud, "start_update", &request.node_group),
             Self::Wake(wake_up, _) => (Api::Cloud, "wake", wake_up.instance().map_or("", InstanceId::as_str)),
         };
         Request { api, name, subject, batch: &[], is_write: true }

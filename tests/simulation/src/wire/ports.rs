@@ -8,7 +8,8 @@ use offramp_core::{
     InstanceId, SignedDuration,
     aws::{
         Activity, ClusterState, Group, HookResult, Instance, InstanceStatus, Launch, LaunchTemplate,
-        LifecycleHook, Member, Target, ZonalShift, ownership::TagMatch,
+        LifecycleHook, Member, NodeGroup, Target, UpdateRequest, UpdateState, ZonalShift,
+        ownership::TagMatch,
     },
     kubernetes::{
         Deployment, Detached, Event, Lease, Node, NodeClaim, NodeClass, NodePool, ObjectName, OwnerSpec, Pdb,
@@ -363,6 +364,21 @@ impl Cloud for Wire {
     async fn is_node_group_busy(&self, group: &str) -> Result<bool> {
         self.read_cloud("is_node_group_busy", group, async |account| account.is_node_group_busy(group).await)
             .await
+    }
+
+    async fn node_group(&self, name: &str) -> Result<Option<NodeGroup>> {
+        self.read_cloud("node_group", name, async |account| account.node_group(name).await).await
+    }
+
+    async fn start_update(&self, request: &UpdateRequest) -> Result<String> {
+        self.write(Write::StartUpdate(request), || self.exchange.account.start_update(request)).await
+    }
+
+    async fn update_state(&self, node_group: &str, id: &str) -> Result<UpdateState> {
+        self.read_cloud("update_state", node_group, async |account| {
+            account.update_state(node_group, id).await
+        })
+        .await
     }
 
     async fn target_groups(&self) -> Result<Vec<String>> {

@@ -35,7 +35,7 @@ impl Admission<'_> {
     ) -> Option<Decision> {
         let retry_at = records.status(&machine.instance.id).and_then(|it| it.retry_at(cause, self.fleet.now));
         if cause.kind == CauseKind::OtherDrain {
-            return Some(self.judge_other_drain(machine, retry_at));
+            return Some(self.judge_other_drain(machine, cause, retry_at));
         }
         let gave_up =
             |at| Blocker::new(Reason::NotDue).about("the last attempt gave up").then(Step::Start, at);
@@ -228,8 +228,14 @@ impl Admission<'_> {
         self.fleet.readings.pods.as_ref()?.completing(&node.name, &machine.rules, since.unwrap_or(now), now)
     }
 
-    /// Decides on someone else's drain: it is always reported, and assisted only where an enabled remedy fits.
-    fn judge_other_drain(&self, machine: &Machine<'_>, retry_at: Option<Timestamp>) -> Decision {
+    /// Decides on someone else's drain: it is always reported, and assisted where an enabled remedy fits. In an update
+    /// that a Roll has started, successors need no policy, and are tried again at once: EKS does not wait.
+    fn judge_other_drain(
+        &self,
+        machine: &Machine<'_>,
+        cause: &Cause,
+        retry_at: Option<Timestamp>,
+    ) -> Decision {
         let held_pods = self.fleet.readings.held_pods.as_ref().zip(machine.node);
         let Some(held) = held_pods.and_then(|(held, node)| held.get(&node.name)) else {
             return Decision::Unknown;
@@ -240,8 +246,14 @@ impl Admission<'_> {
             Reason::PdbHeldByUnreadyPods => remedies.delete_unready_after.is_some(),
             _ => false,
         };
-        let may_assist =
-            remedies.assist_other_drains && retry_at.is_none() && self.stop_switch(machine).is_none();
-        if may_assist && held.iter().any(has_remedy) { Decision::Start } else { Decision::Wait(held.clone()) }
+        let is_pinned =
+            |blocker: &Blocker| blocker.reason == Reason::PdbNeverAllows && blocker.is_of_deployment();
+        let can_help = (remedies.assist_other_drains && retry_at.is_none() && held.iter().any(has_remedy))
+            || (cause.is_own_update() && held.iter().any(is_pinned));
+        if can_help && self.stop_switch(machine).is_none() {
+            Decision::Start
+        } else {
+            Decision::Wait(held.clone())
+        }
     }
 }

@@ -36,7 +36,7 @@ pub(super) fn tend_extra_replicas(planner: &mut Planner<'_>, node: &Node, terms:
         let verdicts = &planner.cursor.drain.survey.verdicts;
         pods.retain(|pod| {
             surroundings.obstacle(pod, None).is_some_and(|blocker| blocker.reason == Reason::PdbNeverAllows)
-                && (terms.assists() || matches!(verdicts.get(&pod.uid), Some(Verdict::Paced { .. })))
+                && verdicts.get(&pod.uid).map_or(terms.assists(), |it| matches!(it, Verdict::Paced { .. }))
         });
         for pod in pods {
             tended = tended.and(caught(add_extra_replica(planner, pod, terms))?);

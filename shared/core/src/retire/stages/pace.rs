@@ -60,8 +60,11 @@ pub(super) fn take_turns(
         let is_idle = turns.iter().all(|turn| *turn == Turn::Wait)
             && !turns_for(planner, workload, node, &outlooks).has_rivals()
             && !all.iter().any(is_stopping);
-        let helps_until =
-            if terms.may_back_out { None } else { Some(waiting_helps_until(planner, workload, is_idle)?) };
+        let helps_until = if terms.may_back_out || terms.assists() {
+            None
+        } else {
+            Some(waiting_helps_until(planner, workload, is_idle)?)
+        };
         let failure = workload.replicas.failure();
         for (candidate, turn) in workload.candidates.iter().zip(turns) {
             let (pod, now) = (candidate.pod, planner.now);

@@ -57,7 +57,9 @@ pub(super) fn waited_for<'a>(planner: &Planner<'a>, terms: Terms) -> Vec<&'a Pod
         drain.is_some_and(|drain| drain.keeps_returning(pod).is_some()) && !pods.may_have_pdb(pod)
     };
     let to_move = pods.iter().filter(|pod| must_move(planner.seen, pod) && !is_left(pod));
-    to_move.filter(|pod| !terms.assists() || has_remedy_for(planner, pod)).collect()
+    to_move
+        .filter(|pod| !terms.assists() || gets_successor(planner, pod) || has_remedy_for(planner, pod))
+        .collect()
 }
 
 /// Returns until when to wait for stopped pods to be deleted. Only the node's kubelet deletes them at once.
@@ -90,6 +92,21 @@ pub(super) fn pods_to_move<'a>(planner: &Planner<'a>, node: &Node) -> Flow<Vec<&
         .iter()
         .filter(|pod| must_move(planner.seen, pod) && !pod.is_terminating())
         .collect())
+}
+
+/// Whether a PDB pins this Deployment's pod in an update that a Roll has started. A successor on another node opens
+/// the PDB for one eviction only, so a pod that was pinned is waited for until it goes.
+pub(super) fn gets_successor(planner: &Planner<'_>, pod: &Pod) -> bool {
+    let status = planner.status();
+    let is_pinned = || {
+        let obstacle = planner.seen.pods.surroundings(None, &[], planner.now).obstacle(pod, None);
+        obstacle.is_some_and(|blocker| blocker.reason == Reason::PdbNeverAllows)
+    };
+    let was_pinned = status.drain.as_ref().is_some_and(|drain| drain.remaining_pods.contains(&pod.name));
+    status.causes.iter().any(Cause::is_own_update)
+        && pod.deployment().is_some()
+        && !pod.is_terminating()
+        && (pod.detached.is_some() || was_pinned || is_pinned())
 }
 
 /// Whether a remedy that is switched on could free this pod from someone else's drain.

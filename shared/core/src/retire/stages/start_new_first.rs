@@ -11,7 +11,11 @@ use super::pods::{self, WorkloadView};
 use crate::{
     drain::Candidate,
     error::{ApiError, ApiErrorKind},
-    kubernetes::{Detached, OwnerSpec, Pod, PodIndex, node_changes::NodeChange, room},
+    kubernetes::{
+        Detached, OwnerSpec, Pod, PodIndex,
+        node_changes::{self, NodeChange},
+        room,
+    },
     policy::PodAction,
     record::{
         EntryKind, Status,
@@ -57,7 +61,7 @@ pub(super) fn detachment(
     };
     let why = match pod.labels.get(Detached::HASH_LABEL) {
         None => "it has no label pod-template-hash",
-        Some(_) if !planner.seen.known_node().is_some_and(|node| node.unschedulable) => {
+        Some(_) if !planner.seen.known_node().is_some_and(node_changes::is_cordoned) => {
             // The next reconcile tries the cordon again, and the deadline ends that wait.
             let error = planner.cursor.drain.cordon_error.as_ref();
             if error.is_some_and(|error| error.kind != ApiErrorKind::Refused) {

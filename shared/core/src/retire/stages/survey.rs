@@ -36,7 +36,8 @@ const LONGEST_PAUSE: SignedDuration = seconds(8);
 
 /// Returns the pods that are not yet terminating, and the UIDs of those that no rule or annotation holds back.
 fn pods_to_survey<'a>(planner: &Planner<'a>, terms: Terms) -> (Vec<&'a Pod>, BTreeSet<String>) {
-    let mut pods = if terms.moves == Moves::AllPods { pods::waited_for(planner, terms) } else { Vec::new() };
+    let mut pods = if terms.moves == Moves::NoPod { Vec::new() } else { pods::waited_for(planner, terms) };
+    pods.retain(|pod| !terms.assists() || pods::gets_successor(planner, pod));
     let kept = &BTreeMap::new();
     let due = pods::eviction_planner(planner, &pods, terms, |planner| {
         EvictionPlanner { kept, ..planner }

@@ -138,8 +138,7 @@ impl Scene {
     }
 
     pub fn observation(&self) -> Observation {
-        let scope =
-            Scope { cluster: "prod".into(), extra_tags: Vec::new(), hooks: vec![TERMINATE_HOOK.into()] };
+        let scope = Scope { hooks: vec![TERMINATE_HOOK.into()], ..Scope::of("prod") };
         let mut seen = Observation::new(scope, self.caller, NOW + minutes(1));
         let account = AwsView {
             instance: Ok(Some(self.instance.clone())),
