@@ -16,7 +16,7 @@ use crate::{
     aws::Aws,
     hosts::Hosts,
     identity::{ACCOUNT_ID, CLUSTER, Principal},
-    kubernetes::{Api, Audit, ControlPlane, Controllers, Kubelet, Nodes, User},
+    kubernetes::{Api, Audit, ControlPlane, Controllers, Kubelet, Nodes, User, serve_updates},
     lambda::{self, Function, Queue},
     sync::{Task, lock, until},
 };
@@ -110,6 +110,7 @@ impl Sandbox {
         let tasks = vec![
             server,
             nodes.run(),
+            Task::spawn(serve_updates(api.clone(), account.clone())),
             Task::spawn(relay_changes(account.clone(), events.clone(), nodes.clone())),
             lambda::map(sweep_requests.clone(), sweeper.clone(), 2),
             lambda::map(wake_ups.clone(), worker.clone(), concurrency),

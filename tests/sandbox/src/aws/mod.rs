@@ -227,6 +227,7 @@ impl Aws {
                 let value = if body["WithDecryption"] == true { value } else { hex::encode(value) };
                 Ok(json!({"Parameter": {"Type": "SecureString", "Value": value}}))
             }
+            ("ssm", "GetParameters") => Ok(self.account.read(|state| eks::recommended_releases(state, body))),
             ("ssm", "PutParameter") if body["Overwrite"] == true && text("DataType") == "aws:ec2:image" => {
                 self.account.edit(|account| account.put_image_parameter(text("Name"), text("Value")));
                 Ok(json!({"Version": 1, "Tier": "Standard"}))
@@ -274,6 +275,9 @@ async fn handle(State(aws): State<Arc<Aws>>, uri: Uri, headers: HeaderMap, body:
         _ if aws.is_denied(&in_iam) => {
             Err(Refusal::new("AccessDenied", format!("No policy allows {in_iam}"))
                 .with(StatusCode::FORBIDDEN))
+        }
+        (_, "eks", _) if action == "UpdateNodegroupVersion" => {
+            eks::start_update(&aws.account, &path, &json())
         }
         (_, "eks", _) => aws.account.read(|state| eks::answer(state, &aws.plane, &path)),
         (_, "arc-zonal-shift", _) => Ok(aws.account.read(signals::managed_resources)),

@@ -7,6 +7,7 @@ mod certificates;
 mod containers;
 mod control_plane;
 mod distance;
+mod eks_updates;
 mod kubelet;
 mod nodes;
 
@@ -16,5 +17,6 @@ pub use containers::{
     CRASH_AFTER_MS, CRASH_LOOP, HOLD, READY_AFTER_MS, READY_ONLY_ON, STOP_AFTER_MS, UNREADY_AFTER_MS,
 };
 pub use control_plane::{ControlPlane, Controllers, User};
+pub(crate) use eks_updates::serve_updates;
 pub use kubelet::{Delays, Kubelet};
 pub use nodes::{GROUP_LABEL, Nodes, node_name};

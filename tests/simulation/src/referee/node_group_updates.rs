@@ -5,6 +5,7 @@ use offramp_core::{
     aws::UpdateRequest,
     roll::{Roll, RollPhase},
 };
+use offramp_sim::cluster::Damaged;
 
 use super::{Allowance, Check, Referee, Truth};
 
@@ -57,10 +58,6 @@ impl Referee {
     }
 
     fn was_any_roll_damaged(&self, truth: &Truth) -> bool {
-        truth
-            .cluster
-            .damages
-            .iter()
-            .any(|(_, damaged)| matches!(damaged, offramp_sim::cluster::Damaged::Roll(..)))
+        truth.cluster.damages.iter().any(|(_, damaged)| matches!(damaged, Damaged::Roll(..)))
     }
 }
