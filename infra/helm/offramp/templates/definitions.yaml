@@ -1879,6 +1879,55 @@ spec:
                 - parameter
                 - image
                 description: Set once it has succeeded, if it has an AMI for `spec.promoteTo`.
+              update:
+                type: object
+                properties:
+                  request:
+                    type: object
+                    properties:
+                      nodeGroup:
+                        type: string
+                      to:
+                        type: object
+                        properties:
+                          version:
+                            type: string
+                            description: The Kubernetes version.
+                          releaseVersion:
+                            type: string
+                            description: The AMI's release.
+                          launchTemplateId:
+                            type: string
+                          launchTemplateVersion:
+                            type: integer
+                            format: int64
+                            minimum: 0
+                        description: >-
+                          The versions to which an update is pinned. A custom AMI takes only the
+                          template's.
+                      clientToken:
+                        type: string
+                        description: Makes a repeat of the call start no second update.
+                    required:
+                    - nodeGroup
+                    - to
+                    - clientToken
+                    description: Stored before it is sent.
+                  sentAt:
+                    type: string
+                    format: date-time
+                    description: When it was last sent.
+                  id:
+                    type: string
+                    description: The update's id, once EKS has answered.
+                  succeededAt:
+                    type: string
+                    format: date-time
+                    description: When it was first seen to have succeeded.
+                required:
+                - request
+                - sentAt
+                description: Set if EKS replaces the nodes, by its own update of a managed node group.
               total:
                 type: integer
                 format: int64
