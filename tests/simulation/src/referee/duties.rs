@@ -137,14 +137,11 @@ impl Referee {
     pub fn saw_deletion_arrive(&mut self, pod: &Pod, truth: &Truth) {
         if truth.cluster.resident(&pod.name).is_some_and(|it| it.behaviour.deletion_takes >= CALL_LIMIT) {
             self.duties.deletions_hung.insert(pod.uid.clone());
-        }
-    }
-
-    /// The engine cannot take a deletion back, nor know whether one that it got no answer to has arrived.
-    pub fn saw_deletion_sent(&mut self, pod: &Pod, truth: &Truth) {
-        let is_there = truth.cluster.pod(&pod.name).is_some_and(|it| it.uid == pod.uid);
-        if let Some(id) = truth.node_under(pod).and_then(|node| node.instance.clone()).filter(|_| is_there) {
-            self.lately.entry(id).or_default().forced_on = true;
+            if let Some(id) =
+                pod.node.as_ref().and_then(|node| truth.cluster.host(node)?.node.instance.clone())
+            {
+                self.lately.entry(id).or_default().forced_on = true;
+            }
         }
     }
 

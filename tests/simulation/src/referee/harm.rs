@@ -70,12 +70,6 @@ fn host_names<'a>(claim: &ObjectName, truth: &Truth<'a>) -> impl Iterator<Item =
     terms.flat_map(|term| &term.0).flat_map(|requirement| &requirement.values)
 }
 
-/// A local volume is tied to a name that the machine has, perhaps from an earlier holder of its address.
-pub(super) fn is_named_by_a_volume(id: &InstanceId, truth: &Truth) -> bool {
-    let local = truth.cluster.volumes.values().filter(|volume| volume.on_host);
-    local.flat_map(|it| host_names(&it.claim, truth)).any(|name| Some(name) == dns_name(id, truth))
-}
-
 impl Referee {
     /// Chosen work must leave alone the local volumes of this pod, or with none, those of the whole machine.
     pub(super) fn spare_volumes(&mut self, id: &InstanceId, pod: Option<&Pod>, deed: &str, truth: &Truth) {
@@ -103,6 +97,12 @@ impl Referee {
             worst.is_some(),
             format_args!("{deed} {id} by choice, which has the only copy of {claim}"),
         );
+    }
+
+    /// A local volume is tied to a name that the machine has, perhaps from an earlier holder of its address.
+    pub(super) fn is_named_by_a_volume(&self, id: &InstanceId, truth: &Truth) -> bool {
+        let local = truth.cluster.volumes.values().filter(|volume| volume.on_host);
+        local.flat_map(|it| host_names(&it.claim, truth)).any(|name| Some(name) == dns_name(id, truth))
     }
 
     fn harm_to<'a>(&self, removal: &'a Removal, id: &InstanceId, truth: &Truth) -> Option<Harm<'a>> {
@@ -227,7 +227,7 @@ impl Referee {
     /// A forced stop is recorded before it is tried, and a volume's loss before the machine is gone.
     fn require_harm(&mut self, id: &InstanceId, is_harmed: bool, truth: &Truth) {
         let lately = self.lately(id);
-        let was_at_risk = lately.forced_on || lately.had_volume;
+        let was_at_risk = lately.forced_on || lately.had_volume || self.is_named_by_a_volume(id, truth);
         let since = self.harm.closed_at.get(id).copied().unwrap_or(Timestamp::MIN);
         let stop_failed = self.failures_of(id, since).any(|it| matches!(it.call, "evict" | "delete_pod"));
         // The termination of a stopped instance may tell of the pods that died when it stopped.

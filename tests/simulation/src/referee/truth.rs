@@ -18,7 +18,6 @@ use offramp_sim::{
 
 use super::{
     Allowance, Check, FRESH, Referee,
-    harm::is_named_by_a_volume,
     rulebook::{self, Wishes},
 };
 
@@ -106,7 +105,7 @@ pub(super) struct Lately {
     pub near_maintenance: Spell,
     /// Its node has a hold.
     pub held: Spell,
-    /// It has had a local volume, or a name that one is tied to.
+    /// It has had a local volume.
     pub had_volume: bool,
     /// The engine has tried to stop one of its pods by force.
     pub forced_on: bool,
@@ -201,8 +200,7 @@ impl Referee {
             lately.scheduled.note(!machine.scheduled.is_empty(), now);
             lately.near_maintenance.note(machine.scheduled.iter().any(|it| is_near(it.not_before, now)), now);
             lately.held.note(has(&rulebook::has_hold), now);
-            lately.had_volume |=
-                truth.cluster.local_volumes_on(id).next().is_some() || is_named_by_a_volume(id, truth);
+            lately.had_volume |= truth.cluster.local_volumes_on(id).next().is_some();
             lately.dead.note(node.is_none_or(|node| rulebook::readiness(node) == "Unknown"), now);
             lately
                 .troubled

@@ -209,7 +209,6 @@ impl Cluster for Wire {
 
     async fn delete_pod(&self, pod: &Pod, grace: SignedDuration) -> Result<Eviction> {
         let cluster = &self.exchange.cluster;
-        self.exchange.with_truth(|referee, truth| referee.saw_deletion_sent(pod, truth));
         let delete = |admitted| async move { cluster.delete_admitted(pod, grace, admitted) };
         let webhook = async {
             self.exchange.with_truth(|referee, truth| referee.saw_deletion_arrive(pod, truth));
