@@ -1,7 +1,7 @@
 # `make help` lists the targets. Everything here works with macOS's make and bash.
 
 .DEFAULT_GOAL := help
-.PHONY: help test test-unit lint lint-rust
+.PHONY: help test test-unit lint lint-rust lint-go
 
 # Tests and demos talk to loopback only, whatever the caller's environment holds.
 OFFLINE := env -u AWS_PROFILE -u AWS_SESSION_TOKEN AWS_EC2_METADATA_DISABLED=true AWS_ACCESS_KEY_ID=made-up \
@@ -23,7 +23,7 @@ test: test-safeguards ## Run every test, installing what they need into .tools/
 test-unit: ## Run the tests that need only Rust
 	$(OFFLINE) cargo test --locked --workspace --exclude offramp-sandbox --lib --bins $(addprefix --test ,$(RUST_ONLY_TESTS))
 
-lint: lint-rust lint-infra lint-dependencies ## Run every formatter's check, linter and type checker
+lint: lint-rust lint-go lint-infra lint-dependencies ## Run every formatter's check, linter and type checker
 
 lint-rust: ## Run rustfmt and clippy
 	cargo fmt --all --check
@@ -31,6 +31,10 @@ lint-rust: ## Run rustfmt and clippy
 	cargo clippy --locked -p offramp --no-default-features --all-targets -- -D warnings
 	cargo fmt --manifest-path tests/fuzz/Cargo.toml --check
 	cargo clippy --locked --manifest-path tests/fuzz/Cargo.toml --target-dir target -- -D warnings
+
+lint-go: ## Run gofmt and go vet on the tests' Karpenter
+	tests/karpenter/go.sh vet .
+	@unformatted=$$(gofmt -d tests/karpenter) && test -z "$$unformatted" || { echo "$$unformatted" >&2; exit 1; }
 
 # Packages and infrastructure. docs/install.md describes the variables.
 
@@ -121,11 +125,16 @@ fuzz: ## Fuzz each parser for FUZZ_SECONDS (needs a C++ compiler)
 
 # The sandbox. docs/sandbox.md and docs/performance.md describe these.
 
-.PHONY: sandbox test-nodes bench bench-nodes soak soak-sandbox
+.PHONY: sandbox test-karpenter test-nodes bench bench-nodes soak soak-sandbox
 
 sandbox: ## Run the whole system on loopback until Ctrl-C
 	cargo build --locked --workspace
 	target/debug/offramp-sandbox run
+
+test-karpenter: ## Roll NodePools under Karpenter's real controllers (needs Go; ONLY=a_bad picks some)
+	scripts/install-tools.sh karpenter
+	cargo build --locked --workspace
+	$(OFFLINE) cargo test --locked --workspace --test e2e -- --ignored karpenter::$(ONLY)
 
 test-nodes: ## Retire real nodes under traffic (needs root on Linux, with cgroup v1; ONLY=hook picks some)
 	tests/sandbox/hosts/check.sh

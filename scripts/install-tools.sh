@@ -13,6 +13,7 @@
 #   deny     cargo-deny in .tools/deny/bin
 #   syft     in .tools/syft/bin, for the SBOM
 #   hosts    containerd, runc, the CNI plugins and iptables in .tools/hosts, for make test-nodes
+#   karpenter  tests/karpenter, built in .tools/karpenter/bin, with its definitions, for make test-karpenter
 #   package  cargo-lambda, cargo-zigbuild and zig in .tools/package/bin
 #
 # With no argument: python, node and lint.
@@ -130,6 +131,14 @@ install_promtool() {
   rm -rf .tools/promtool/unpacked
 }
 
+build_karpenter() {
+  local out=$PWD/.tools/karpenter module
+  mkdir -p "$out/definitions"
+  tests/karpenter/go.sh build -ldflags='-s -w' -o "$out/bin/karpenter" .
+  module=$(tests/karpenter/go.sh list -m -f '{{.Dir}}' sigs.k8s.io/karpenter)
+  install -m 644 "$module"/pkg/apis/crds/karpenter.sh_node{pools,claims}.yaml tests/karpenter/ec2nodeclasses.yaml "$out/definitions"
+}
+
 [ $# -gt 0 ] || set -- python node lint
 for name in "$@"; do
   case $name in
@@ -145,7 +154,8 @@ for name in "$@"; do
   deny) once .tools/deny "$DENY" install_programs .tools/deny "$DENY" ;;
   syft) once .tools/syft "$SYFT" install_programs .tools/syft "$SYFT" ;;
   hosts) once .tools/hosts "${HOST_PACKAGES[*]}" install_host_programs ;;
+  karpenter) once .tools/karpenter "$(cat tests/karpenter/* | cksum)" build_karpenter ;;
   package) once .tools/package "${PACKAGERS[*]}" make_venv .tools/package "${PACKAGERS[@]}" ;;
-  *) die "unknown set '$name'. Choose from python, node, lint, prometheus, promtool, terraform, helm, helm3, argocd, deny, syft, hosts and package." ;;
+  *) die "unknown set '$name'. Choose from python, node, lint, prometheus, promtool, terraform, helm, helm3, argocd, deny, syft, hosts, karpenter and package." ;;
   esac
 done

@@ -14,6 +14,8 @@ concurrency:
 
 env:
   RUSTUP_TOOLCHAIN: "1.95"
+  # The runner's Go fetches the version that tests/karpenter asks for.
+  GOTOOLCHAIN: auto
 
 jobs:
   linux:
@@ -36,6 +38,7 @@ jobs:
       - run: make lint
       # make test-nodes needs cgroup v1, which these runners lack.
       - run: make test
+      - run: make test-karpenter
 
   macos:
     runs-on: macos-15

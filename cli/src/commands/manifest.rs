@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::{
     exit::Exit,
-    manifest::{access, admission, extra_replica, required, start_new_first, yaml},
+    manifest::{access, admission, extra_replica, node_pools, required, start_new_first, yaml},
     terminal::Terminal,
 };
 
@@ -20,6 +20,10 @@ pub struct Args {
     /// Also let the functions scale Deployments, for the policy's remedies.extraReplica
     #[arg(long)]
     extra_replica: bool,
+
+    /// Also let the functions create and delete Karpenter's NodeClaims, to roll NodePools and replace their nodes first
+    #[arg(long, conflicts_with = "no_admission_policy")]
+    node_pools: bool,
 
     /// Leave out the role that relabels pods, without which a single replica stops before its successor starts
     #[arg(long)]
@@ -44,6 +48,9 @@ pub fn run(args: &Args, terminal: &Terminal) -> Result<Exit> {
     }
     if args.extra_replica {
         objects.extend(extra_replica(!args.no_admission_policy));
+    }
+    if args.node_pools {
+        objects.extend(node_pools());
     }
     if !args.no_start_new_first && !args.no_admission_policy {
         objects.extend(start_new_first());

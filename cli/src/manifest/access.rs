@@ -85,6 +85,10 @@ pub fn start_new_first() -> [Value; 2] {
     for_functions("ClusterRole", "offramp-start-new-first", rbac::START_NEW_FIRST)
 }
 
+pub fn node_pools() -> [Value; 2] {
+    for_functions("ClusterRole", "offramp-node-pools", rbac::NODE_POOLS)
+}
+
 /// Returns a Role and binding that let the functions query this one Service through the API server's proxy.
 pub fn prometheus_service(service: &ServicePort) -> [Value; 2] {
     let name = format!("offramp-gate-{}", service.name_and_port.replace(':', "-"));

@@ -13,8 +13,8 @@ pub const NAME: &str = "offramp-records";
 pub const API: &str = "admissionregistration.k8s.io/v1";
 
 /// The metadata fields that the API server writes on any change.
-const BOOKKEEPING: [&str; 3] = ["generation", "managedFields", "resourceVersion"];
-const IDENTITY: [&str; 4] = ["name", "generateName", "uid", "creationTimestamp"];
+pub(super) const BOOKKEEPING: [&str; 3] = ["generation", "managedFields", "resourceVersion"];
+pub(super) const IDENTITY: [&str; 4] = ["name", "generateName", "uid", "creationTimestamp"];
 const RETIREMENT_SPEC: [&str; 4] = ["requestedAt", "requestedBy", "reason", "cancelledAt"];
 const ROLL_SPEC: [&str; 12] = [
     "group",
@@ -123,7 +123,6 @@ fn narrowing(
     parts: &[MutablePart],
     allowed: &str,
 ) -> [Value; 2] {
-    let is_offramp = format!("'{}' in request.userInfo.?groups.orValue([])", rbac::GROUP);
     bound(
         name,
         json!({
@@ -131,7 +130,7 @@ fn narrowing(
             "matchConstraints": {"resourceRules": [
                 {"apiGroups": [api_group], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": [resource]},
             ]},
-            "matchConditions": [{"name": "by-offramp", "expression": is_offramp}],
+            "matchConditions": [by_offramp()],
             "variables": unlisted_changes(parts),
             "validations": [refusal(
                 "size(variables.unlisted) == 0",
@@ -141,8 +140,13 @@ fn narrowing(
     )
 }
 
+/// Returns the condition that the functions make the request.
+pub(super) fn by_offramp() -> Value {
+    json!({"name": "by-offramp", "expression": format!("'{}' in request.userInfo.?groups.orValue([])", rbac::GROUP)})
+}
+
 /// Returns a policy and its binding.
-fn bound(name: &str, spec: Value) -> [Value; 2] {
+pub(super) fn bound(name: &str, spec: Value) -> [Value; 2] {
     let binding = json!({"spec": {"policyName": name, "validationActions": ["Deny"]}});
     [
         object(API, "ValidatingAdmissionPolicy", name, json!({"spec": spec})),
@@ -153,7 +157,7 @@ fn bound(name: &str, spec: Value) -> [Value; 2] {
 /// The path of a map in the object, and in CEL the list of its keys that may change.
 type MutablePart = (&'static str, String);
 
-fn list(keys: &[&str]) -> String {
+pub(super) fn list(keys: &[&str]) -> String {
     format!("{keys:?}")
 }
 

@@ -3,9 +3,13 @@
 use offramp_core::NAMESPACE;
 use serde_json::{Value, json};
 
-use super::{access, admission, object::object, resources, schema};
+use super::{access, admission, node_claims, object::object, resources, schema};
 
 const HEADER: &str = "{{- /* Generated from the source of `offramp manifest`. */}}\n";
+const NODE_POOLS_NEED_POLICIES: &str = r#"{{- if and .Values.nodePools (not .Values.admissionPolicy) }}
+{{- fail "nodePools needs admissionPolicy, without which its role could launch any machine" }}
+{{- end }}
+"#;
 
 fn documents(objects: impl IntoIterator<Item = Value>) -> String {
     objects.into_iter().map(|object| format!("---\n{}", serde_saphyr::to_string(&object).unwrap())).collect()
@@ -67,6 +71,9 @@ pub fn access() -> String {
         only_if("and .Values.extraReplica .Values.admissionPolicy", admission::extra_replica()),
         only_if("and .Values.startNewFirst .Values.admissionPolicy", admission::start_new_first()),
         roles_if(".Values.startNewFirst .Values.admissionPolicy", access::start_new_first()),
+        NODE_POOLS_NEED_POLICIES.to_owned(),
+        only_if(".Values.nodePools", node_claims::policies()),
+        roles_if(".Values.nodePools", access::node_pools()),
         format!("{{{{- range .Values.prometheusServices }}}}\n{gate}{{{{- end }}}}\n"),
     ]
     .concat()
@@ -85,6 +92,7 @@ pub fn values_schema() -> String {
         "admissionPolicy": flag,
         "extraReplica": flag,
         "startNewFirst": flag,
+        "nodePools": flag,
         "prometheusServices": {"type": "array", "items": {"type": "string", "pattern": "^[a-z0-9-]+/[a-z0-9-]+:[a-z0-9-]+$"}},
         "policy": schema::without_defaults(resources::policy_spec()),
         "exporter": fields(json!({

@@ -4,6 +4,7 @@ pub mod access;
 pub mod admission;
 #[cfg(test)]
 mod chart;
+mod node_claims;
 mod object;
 #[cfg(test)]
 mod reference;
@@ -36,6 +37,11 @@ pub fn start_new_first() -> Vec<Value> {
     [admission::start_new_first(), access::start_new_first()].concat()
 }
 
+/// Returns the role for NodeClaims, always preceded by the policies that narrow it.
+pub fn node_pools() -> Vec<Value> {
+    [node_claims::policies(), access::node_pools().into()].concat()
+}
+
 pub fn yaml(objects: &[Value]) -> Result<String> {
     let documents = objects.iter().map(serde_saphyr::to_string).collect::<Result<Vec<_>, _>>();
     Ok(format!(
@@ -57,6 +63,7 @@ mod tests {
     fn the_shipped_manifests_are_current() {
         assert_current("infra/kubernetes/offramp.yaml", |_| yaml(&usual()).unwrap());
         assert_current("infra/kubernetes/extra-replica.yaml", |_| yaml(&extra_replica(true)).unwrap());
+        assert_current("infra/kubernetes/node-pools.yaml", |_| yaml(&node_pools()).unwrap());
         assert_current("infra/kubernetes/start-new-first.yaml", |_| yaml(&start_new_first()).unwrap());
     }
 

@@ -9,6 +9,8 @@ admissionPolicy: true
 extraReplica: false
 # Lets the functions relabel pods, so that a single replica's successor starts first. Needs admissionPolicy.
 startNewFirst: true
+# Lets the functions create and delete Karpenter's NodeClaims, to roll NodePools. Needs admissionPolicy.
+nodePools: false
 # Services that gates may query, each as NAMESPACE/NAME:PORT.
 prometheusServices: []
 

@@ -145,7 +145,23 @@ impl KubeCluster {
             let fix = format!("{INSTALL} without --no-start-new-first. The role needs Kubernetes 1.30");
             findings.push(PreflightFinding { problem, fix, is_optional });
         }
+        findings.extend(self.lacking_node_claims(shadow).await?);
         Ok(findings)
+    }
+
+    /// A NodePool whose drift is held waits for someone else to replace its outdated nodes.
+    async fn lacking_node_claims(&self, shadow: bool) -> Result<Option<PreflightFinding>> {
+        // A denied list is a finding of its own.
+        let pools = self.node_pools().await.unwrap_or_default();
+        let Some(pool) = pools.iter().find(|pool| pool.holds_drift()) else { return Ok(None) };
+        let denied = self.denied(rbac::NODE_POOLS, None, shadow).await?;
+        let problem = format!(
+            "Karpenter replaces no drifted node of NodePool {}, and nor can Offramp: the functions may not {}",
+            pool.name,
+            some_of(BTreeSet::from_iter(&denied))
+        );
+        let fix = "run `offramp manifest --node-pools | kubectl apply -f -`, with your other flags".into();
+        Ok((!denied.is_empty()).then_some(PreflightFinding { problem, fix, is_optional: true }))
     }
 
     /// Returns each action that is not allowed, such as `create pods/eviction`.

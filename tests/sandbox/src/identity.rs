@@ -12,12 +12,15 @@ pub enum Principal {
     Sweeper,
     /// A person at the CLI, who administers the cluster.
     Operator,
+    /// Karpenter's controller, which has its own way into the cluster.
+    Karpenter,
     /// A valid key with no access entry.
     Stranger,
 }
 
 impl Principal {
-    const ALL: [Self; 5] = [Self::Intake, Self::Worker, Self::Sweeper, Self::Operator, Self::Stranger];
+    const ALL: [Self; 6] =
+        [Self::Intake, Self::Worker, Self::Sweeper, Self::Operator, Self::Karpenter, Self::Stranger];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -25,6 +28,7 @@ impl Principal {
             Self::Worker => "worker",
             Self::Sweeper => "sweeper",
             Self::Operator => "operator",
+            Self::Karpenter => "karpenter",
             Self::Stranger => "stranger",
         }
     }
@@ -49,7 +53,7 @@ impl Principal {
     pub fn kubernetes_group(self) -> Option<&'static str> {
         match self {
             Self::Operator => Some("administrators"),
-            Self::Stranger => None,
+            Self::Karpenter | Self::Stranger => None,
             _ => Some("offramp"),
         }
     }

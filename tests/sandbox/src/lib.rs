@@ -4,6 +4,7 @@
 pub mod aws;
 pub mod hosts;
 pub mod identity;
+pub mod karpenter;
 pub mod kubernetes;
 pub mod lambda;
 pub mod programs;

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use crate::{
     Sandbox,
     hosts::Hosts,
+    karpenter,
     kubernetes::{HOLD, Request, node_name},
     sync::until,
     workloads::{PDBS, PODS, is_ready, is_stopping},
@@ -177,6 +178,9 @@ impl Sandbox {
         let account = last(self.journal.lines().iter().map(ToString::to_string).collect());
         let servers = self.plane.check().err().map(|error| error.to_string()).unwrap_or_default();
         let hosts = self.nodes.hosts.as_ref().map(Hosts::report).unwrap_or_default();
-        format!("--- the account\n{account}\n{}{hosts}{servers}", logs.concat())
+        let karpenter = last(self.plane.log_of(karpenter::PROGRAM));
+        let karpenter =
+            if karpenter.is_empty() { karpenter } else { format!("--- Karpenter\n{karpenter}\n") };
+        format!("--- the account\n{account}\n{}{karpenter}{hosts}{servers}", logs.concat())
     }
 }

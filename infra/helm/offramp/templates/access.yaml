@@ -1054,6 +1054,248 @@ subjects:
   kind: Group
   name: offramp
 {{- end }}
+{{- if and .Values.nodePools (not .Values.admissionPolicy) }}
+{{- fail "nodePools needs admissionPolicy, without which its role could launch any machine" }}
+{{- end }}
+{{- if .Values.nodePools }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: offramp-node-claims
+  labels:
+    app.kubernetes.io/name: offramp
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - karpenter.sh
+      apiVersions:
+      - v1
+      operations:
+      - CREATE
+      - DELETE
+      resources:
+      - nodeclaims
+  matchConditions:
+  - name: by-offramp
+    expression: "'offramp' in request.userInfo.?groups.orValue([])"
+  variables:
+  - name: metadata
+    expression: "(object == null ? dyn(oldObject) : dyn(object)).metadata"
+  - name: labels
+    expression: variables.metadata.?labels.orValue({})
+  - name: owners
+    expression: variables.metadata.?ownerReferences.orValue([])
+  validations:
+  - expression: "'offramp/replaces' in variables.labels"
+    message: Offramp may only create and delete NodeClaims with the label offramp/replaces
+    reason: Forbidden
+  - expression: >-
+      object == null || (size(variables.owners) == 1 &&
+      variables.owners[0].apiVersion == 'karpenter.sh/v1' && variables.owners[0].kind == 'NodePool' &&
+      variables.owners[0].name == variables.labels[?'karpenter.sh/nodepool'].orValue(''))
+    message: Offramp may only create a NodeClaim whose one owner is the NodePool in its label
+    reason: Forbidden
+  - expression: >-
+      object == null || variables.metadata.all(key, key in ["generation",
+      "managedFields", "resourceVersion", "name", "generateName", "uid", "creationTimestamp",
+      "labels", "annotations", "ownerReferences"])
+    message: >-
+      Offramp may only give a NodeClaim's metadata a name, labels, annotations and an
+      owner
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: offramp-node-claims
+  labels:
+    app.kubernetes.io/name: offramp
+spec:
+  policyName: offramp-node-claims
+  validationActions:
+  - Deny
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: offramp-node-pools
+  labels:
+    app.kubernetes.io/name: offramp
+spec:
+  failurePolicy: Fail
+  paramKind:
+    apiVersion: karpenter.sh/v1
+    kind: NodePool
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - karpenter.sh
+      apiVersions:
+      - v1
+      operations:
+      - CREATE
+      resources:
+      - nodeclaims
+    objectSelector:
+      matchExpressions:
+      - key: offramp/replaces
+        operator: Exists
+  matchConditions:
+  - name: by-offramp
+    expression: "'offramp' in request.userInfo.?groups.orValue([])"
+  - name: its-pool
+    expression: >-
+      dyn(object).metadata.?ownerReferences.orValue([]).exists(owner, owner.name ==
+      dyn(params).metadata.name || owner.uid == dyn(params).metadata.uid)
+  variables:
+  - name: owner
+    expression: dyn(object).metadata.ownerReferences[0]
+  - name: labels
+    expression: dyn(object).metadata.labels
+  - name: annotations
+    expression: dyn(object).metadata.?annotations.orValue({})
+  - name: spec
+    expression: dyn(object).spec
+  - name: its_labels
+    expression: dyn(params).spec.template.?metadata.?labels.orValue({})
+  - name: its_annotations
+    expression: dyn(params).spec.template.?metadata.?annotations.orValue({})
+  - name: its_spec
+    expression: dyn(params).spec.template.spec
+  - name: class
+    expression: variables.its_spec.nodeClassRef
+  - name: unlike
+    expression: >-
+      (variables.spec.map(key, string(key)) + variables.its_spec.map(key,
+      string(key))).filter(key, !(key in ['requirements', 'resources']) && variables.spec[?key] !=
+      variables.its_spec[?key])
+  validations:
+  - expression: >-
+      variables.owner.name == dyn(params).metadata.name && variables.owner.uid ==
+      dyn(params).metadata.uid
+    message: >-
+      Offramp may only create a NodeClaim whose owner has the name and the UID of one
+      NodePool
+    reason: Forbidden
+  - expression: size(variables.unlike) == 0
+    messageExpression: "'Offramp may only create a NodeClaim with the ' + variables.unlike[0] + \" of its NodePool's template\""
+    reason: Forbidden
+  - expression: >-
+      variables.its_spec.requirements.all(its, variables.spec.requirements.exists(it,
+      it.key == its.key && it.operator == its.operator && it.?values.orValue([]) ==
+      its.?values.orValue([])))
+    message: >-
+      Offramp may only create a NodeClaim with the requirements of its NodePool's
+      template
+    reason: Forbidden
+  - expression: "variables.its_labels.all(key, variables.labels[?key] == variables.its_labels[?key]) && variables.labels.all(key, key in variables.its_labels || key in [\"karpenter.sh/nodepool\", \"offramp/replaces\"] || (key == variables.class.group + '/' + variables.class.kind.lowerAscii() ? variables.labels[key] == variables.class.name : variables.its_spec.requirements.exists(it, it.key == key) && variables.its_spec.requirements.all(it, it.key != key || it.operator == 'Exists' || (it.operator == 'In' ? variables.labels[key] in it.values : it.operator == 'NotIn' ? !(variables.labels[key] in it.?values.orValue([])) : it.operator != 'DoesNotExist' && (int(variables.labels[key]) == int(it.values[0]) ? it.operator.endsWith('e') : (int(variables.labels[key]) > int(it.values[0])) == it.operator.startsWith('G'))))))"
+    message: Offramp may only create a NodeClaim with the labels of its NodePool's template
+    reason: Forbidden
+  - expression: >-
+      variables.its_annotations.all(key, variables.annotations[?key] ==
+      variables.its_annotations[?key]) && variables.annotations.all(key, key in
+      variables.its_annotations || key in ["karpenter.sh/do-not-disrupt", "offramp/marks"] ||
+      key.startsWith('karpenter.sh/nodepool-hash'))
+    message: >-
+      Offramp may only create a NodeClaim with the annotations of its NodePool's
+      template
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: offramp-node-pools
+  labels:
+    app.kubernetes.io/name: offramp
+spec:
+  policyName: offramp-node-pools
+  validationActions:
+  - Deny
+  paramRef:
+    selector: {}
+    parameterNotFoundAction: Deny
+{{- end }}
+{{- if and .Values.nodePools .Values.shadow }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: offramp-node-pools
+  labels:
+    app.kubernetes.io/name: offramp
+rules:
+- apiGroups:
+  - karpenter.sh
+  resources:
+  - nodeclaims
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - karpenter.k8s.aws
+  resources:
+  - ec2nodeclasses
+  verbs:
+  - get
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: offramp-node-pools
+  labels:
+    app.kubernetes.io/name: offramp
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: offramp-node-pools
+subjects:
+- apiGroup: rbac.authorization.k8s.io
+  kind: Group
+  name: offramp
+{{- end }}
+{{- if and .Values.nodePools (not .Values.shadow) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: offramp-node-pools
+  labels:
+    app.kubernetes.io/name: offramp
+rules:
+- apiGroups:
+  - karpenter.sh
+  resources:
+  - nodeclaims
+  verbs:
+  - get
+  - list
+  - create
+  - delete
+- apiGroups:
+  - karpenter.k8s.aws
+  resources:
+  - ec2nodeclasses
+  verbs:
+  - get
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: offramp-node-pools
+  labels:
+    app.kubernetes.io/name: offramp
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: offramp-node-pools
+subjects:
+- apiGroup: rbac.authorization.k8s.io
+  kind: Group
+  name: offramp
+{{- end }}
 {{- range .Values.prometheusServices }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -12,7 +12,7 @@ use crate::{
         node_changes::{self, NodeChange, NodeChanges},
     },
     minutes,
-    pool::{PoolKind, REPLACES_ANNOTATION},
+    pool::{PoolKind, REPLACES_LABEL},
     record::{Outcome, Record, Status, blocker::Reason},
     roll::{Roll, RollPhase},
 };
@@ -64,7 +64,7 @@ fn protected_instances<'a>(records: &'a Records, rolls: &'a [Roll]) -> BTreeSet<
 
 /// Whether the node comes from a NodeClaim that a retirement still waits for.
 fn is_claimed(node: &Node, records: &Records) -> bool {
-    let status = node.annotations.get(REPLACES_ANNOTATION).and_then(|id| records.status(&id.parse().ok()?));
+    let status = node.labels.get(REPLACES_LABEL).and_then(|id| records.status(&id.parse().ok()?));
     status.is_some_and(Status::awaits_replacement)
 }
 

@@ -60,3 +60,9 @@ pub const EXTRA_REPLICA: &[Grant] =
 
 /// The grants for starting a Deployment's new pod before the old one stops.
 pub const START_NEW_FIRST: &[Grant] = &[grant("", "pods", &["patch"])];
+
+/// The grants for rolling a Karpenter NodePool, and for getting a replacement from one before a drain.
+pub const NODE_POOLS: &[Grant] = &[
+    grant("karpenter.sh", "nodeclaims", &["get", "list", "create", "delete"]),
+    grant("karpenter.k8s.aws", "ec2nodeclasses", &["get"]),
+];

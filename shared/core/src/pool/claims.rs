@@ -13,8 +13,9 @@ use crate::{
     },
 };
 
-/// The annotation of a NodeClaim, and so of its Node, that names the instance which it takes over from.
-pub const REPLACES_ANNOTATION: &str = "offramp/replaces";
+/// The label of a NodeClaim, and so of its Node, that names the instance which it takes over from. The admission
+/// policies know Offramp's claims by it.
+pub const REPLACES_LABEL: &str = "offramp/replaces";
 /// What a replacement has in common with the old node, whatever its pods ask for.
 const ALWAYS_ALIKE: [&str; 3] = [ZONE_LABEL, "kubernetes.io/arch", "karpenter.sh/capacity-type"];
 
@@ -35,6 +36,10 @@ fn is_set_by_provider(key: &str) -> bool {
 impl ClaimRequirement {
     fn admits(&self, value: &String) -> bool {
         let Self { key, operator, values } = self.clone();
+        // Karpenter has two operators that Kubernetes lacks.
+        if let ("Gte" | "Lte", Some(strict)) = (operator.as_str(), operator.strip_suffix('e')) {
+            return values.contains(value) || Self { key, operator: strict.into(), values }.admits(value);
+        }
         let operator = serde_json::from_value::<Operator>(operator.into());
         operator.is_ok_and(|operator| Requirement { key, operator, values }.holds(Some(value)))
     }
@@ -68,13 +73,14 @@ impl NodePool {
         let marked = node_changes::with_changes(&unmarked, &[NodeChange::NoDisruption].into());
         let mut annotations = marked.unwrap_or(unmarked).annotations;
         annotations.extend(self.hashes.clone());
-        annotations.insert(REPLACES_ANNOTATION.into(), instance.to_string());
+        let mut labels = self.claim_labels(old);
+        labels.insert(REPLACES_LABEL.into(), instance.to_string());
         let owner =
             json!({"apiVersion": "karpenter.sh/v1", "kind": "NodePool", "name": self.name, "uid": self.uid});
         json!({
             "apiVersion": "karpenter.sh/v1",
             "kind": "NodeClaim",
-            "metadata": {"name": name, "labels": self.claim_labels(old), "annotations": annotations, "ownerReferences": [owner]},
+            "metadata": {"name": name, "labels": labels, "annotations": annotations, "ownerReferences": [owner]},
             "spec": spec,
         })
     }
@@ -134,6 +140,18 @@ mod tests {
     }
 
     #[test]
+    fn karpenters_inclusive_bounds_admit_the_bound_itself() {
+        let admitted = |operator: &str| {
+            let bound =
+                ClaimRequirement { key: "rack".into(), operator: operator.into(), values: vec!["4".into()] };
+            ["3", "4", "5"].map(|value| bound.admits(&value.to_owned()))
+        };
+        assert_eq!(admitted("Gte"), [false, true, true]);
+        assert_eq!(admitted("Lte"), [true, true, false]);
+        assert_eq!(admitted("Gt"), [false, false, true]);
+    }
+
+    #[test]
     fn a_claim_has_the_pools_template_and_what_the_pods_need_of_the_old_node() {
         let requirements = json!([
             {"key": "karpenter.sh/capacity-type", "operator": "In", "values": ["on-demand"]},
@@ -163,13 +181,16 @@ mod tests {
         let claim = pool.claim_to_replace("apps-1", &id, &old, &[pod("a"), pod("b")]);
         assert_eq!(
             claim["metadata"]["labels"],
-            json!({"example.com/team": "shop", "tier": "web", "karpenter.sh/nodepool": "apps", "karpenter.k8s.aws/ec2nodeclass": "linux"})
+            json!({
+                "example.com/team": "shop", "tier": "web", "karpenter.sh/nodepool": "apps",
+                "karpenter.k8s.aws/ec2nodeclass": "linux", "offramp/replaces": id,
+            })
         );
         assert_eq!(
             claim["metadata"]["annotations"],
             json!({
                 "karpenter.sh/nodepool-hash": "77", "karpenter.sh/nodepool-hash-version": "v3",
-                "karpenter.sh/do-not-disrupt": "true", "offramp/marks": "no-disruption", "offramp/replaces": id,
+                "karpenter.sh/do-not-disrupt": "true", "offramp/marks": "no-disruption",
             })
         );
         // The pool no longer allows spot, and no pod asks for the instance type.

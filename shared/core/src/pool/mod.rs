@@ -12,7 +12,7 @@ pub mod zones;
 
 use std::{borrow::Cow, collections::BTreeMap, fmt};
 
-pub use claims::REPLACES_ANNOTATION;
+pub use claims::REPLACES_LABEL;
 use jiff::Timestamp;
 pub use launcher::{ClaimedPool, Launcher};
 pub use moves::why_no_move;

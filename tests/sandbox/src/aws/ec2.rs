@@ -15,6 +15,7 @@ pub fn answer(account: &Account, action: &str, form: &Form) -> Answer {
         "DescribeInstanceStatus" => account.read(|state| describe_statuses(state, form)),
         "DescribeLaunchTemplates" => account.read(|state| describe_templates(state, form)),
         "DescribeLaunchTemplateVersions" => account.read(|state| describe_template_versions(state, form)),
+        "RunInstances" => account.edit(|state| run_instance(state, form)),
         _ => account.edit(|state| change(state, action, form)).map(|()| json!({"return": true})),
     }
 }
@@ -162,6 +163,18 @@ fn describe_template_versions(state: &AccountState, form: &Form) -> Answer {
     };
     let described = page.into_iter().map(describe).collect::<Result<Value, Refusal>>()?;
     Ok(Value::from_iter([("launchTemplateVersionSet", described), ("nextToken", json!(next))]))
+}
+
+fn run_instance(state: &mut AccountState, form: &Form) -> Answer {
+    let (image, zone) = (form.need("ImageId")?, form.need("Placement.AvailabilityZone")?);
+    let tag = |tag: &Form| Ok((tag.need("Key")?.into(), tag.get("Value").unwrap_or_default().into()));
+    let tags = form.structures("TagSpecification.1.Tag").iter().map(tag).collect::<Result<_, Refusal>>()?;
+    let id = state.unused_id();
+    state.run_instance(&id, zone, tags);
+    state.machines.entry(id.clone()).and_modify(|machine| machine.instance.image = Some(image.into()));
+    Ok(
+        json!({"instancesSet": [{"instanceId": id, "imageId": image, "placement": {"availabilityZone": zone}}]}),
+    )
 }
 
 fn change(state: &mut AccountState, action: &str, form: &Form) -> Result<(), Refusal> {

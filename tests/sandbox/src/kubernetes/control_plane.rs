@@ -3,7 +3,7 @@ use std::{
     fs::{self, File},
     net::TcpStream,
     path::PathBuf,
-    process::Child,
+    process::{Child, Command},
     sync::Mutex,
     time::Duration,
 };
@@ -245,20 +245,31 @@ impl ControlPlane {
 
     /// No argument holds a space, since every file is named from the working folder.
     fn spawn(&self, name: &'static str, arguments: &str) -> Result<()> {
-        let log = File::create(self.file(&format!("{name}.log")))?;
         let mut command = self.janitor.command(programs::kubernetes(name)?);
+        command.args(arguments.split_whitespace());
+        self.run(name, command)
+    }
+
+    /// Runs a server for as long as the control plane lasts.
+    pub(crate) fn run(&self, name: &'static str, mut command: Command) -> Result<()> {
+        let log = File::create(self.file(&format!("{name}.log")))?;
         // Trades memory for processor time, which the control plane shares with what it is testing.
-        command.env("GOGC", "200").args(arguments.split_whitespace()).stdout(log.try_clone()?).stderr(log);
+        command.env("GOGC", "200").stdout(log.try_clone()?).stderr(log);
         lock(&self.servers).insert(name, command.spawn().with_context(|| format!("cannot start {name}"))?);
         Ok(())
+    }
+
+    /// Empty if no such server has run.
+    pub(crate) fn log_of(&self, name: &str) -> Vec<String> {
+        let log = fs::read_to_string(self.file(&format!("{name}.log")));
+        log.unwrap_or_default().lines().map(Into::into).collect()
     }
 
     /// Fails with the end of its log if a server has exited.
     pub fn check(&self) -> Result<()> {
         for (name, server) in lock(&self.servers).iter_mut() {
             if let Some(status) = server.try_wait()? {
-                let log = fs::read_to_string(self.file(&format!("{name}.log")))?;
-                let lines: Vec<_> = log.lines().collect();
+                let lines = self.log_of(name);
                 bail!("{name} ended with {status}:\n{}", lines[lines.len().saturating_sub(15)..].join("\n"));
             }
         }

@@ -12,6 +12,7 @@ use futures::{StreamExt, stream};
 use offramp_core::{
     InstanceId, Timestamp,
     aws::{Instance, InstanceState, ownership::Scope},
+    kubernetes::KARPENTER_POOL,
 };
 use offramp_sim::{Account, account::Machine};
 use serde_json::{Value, json};
@@ -21,6 +22,7 @@ use super::{Api, Kubelet};
 use crate::{
     hosts::Hosts,
     identity::CLUSTER,
+    karpenter::CLAIM_TAG,
     sync::{Task, lock},
     workloads::is_ready,
 };
@@ -178,7 +180,7 @@ pub fn node_name(instance: &Instance) -> &str {
 
 fn node(instance: &Instance, presence: Presence) -> Value {
     let name = node_name(instance);
-    json!({
+    let mut node = json!({
         "apiVersion": "v1",
         "kind": "Node",
         "metadata": {"name": name, "labels": {
@@ -190,7 +192,13 @@ fn node(instance: &Instance, presence: Presence) -> Value {
         }},
         "spec": {"providerID": format!("aws:///{}/{}", instance.zone, instance.id)},
         "status": status(presence),
-    })
+    });
+    // Karpenter's user data has it register so. Karpenter then copies the rest from the NodeClaim.
+    if instance.tags.contains_key(CLAIM_TAG) {
+        node["metadata"]["labels"][KARPENTER_POOL] = json!(instance.karpenter_pool());
+        node["spec"]["taints"] = json!([{"key": "karpenter.sh/unregistered", "effect": "NoExecute"}]);
+    }
+    node
 }
 
 fn status(presence: Presence) -> Value {

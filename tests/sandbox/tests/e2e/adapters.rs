@@ -33,6 +33,7 @@ fn furnish(account: &mut AccountState) -> Vec<InstanceId> {
     odd.refreshing = true;
     odd.group = Group {
         has_mixed_policy: true,
+        has_warm_pool: false,
         name: odd.group.name.clone(),
         min: 1,
         max: 5,

@@ -169,6 +169,26 @@ fn what_argo_cd_renders_has_no_hook_and_each_definition_once() {
     });
 }
 
+#[test]
+fn the_role_for_node_claims_comes_only_on_request_and_with_its_policies() {
+    scenario(async |s| {
+        let chart = format!("template {}", programs::repository().join(CHART).display());
+        let helm = async |flags: &str| s.tool("helm", &format!("{chart} {flags}"), "").await;
+        let manifest = async |flags: &str| s.offramp(&format!("manifest {flags}")).await;
+        for printed in [helm("").await?, manifest("").await?] {
+            assert!(!printed.exiting(0)?.contains("name: offramp-node-"));
+        }
+        for printed in [helm("--set nodePools=true").await?, manifest("--node-pools").await?] {
+            let parts =
+                ["policyName: offramp-node-claims", "policyName: offramp-node-pools", "ec2nodeclasses"];
+            assert_names(&printed.exiting(0)?, &parts);
+        }
+        let refused = helm("--set nodePools=true,admissionPolicy=false").await?;
+        assert_names(&refused.stderr, &["nodePools needs admissionPolicy"]);
+        manifest("--node-pools --no-admission-policy").await?.exiting(2).map(drop)
+    });
+}
+
 /// As the first release defined Retirements, as far as these tests can tell.
 async fn make_definition_older(s: &Sandbox) -> Result<()> {
     let older =

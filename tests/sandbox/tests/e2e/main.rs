@@ -20,6 +20,7 @@ mod holds;
 mod installer;
 mod irreplaceable;
 mod isolation;
+mod karpenter;
 mod limits;
 mod messages;
 mod names;

@@ -43,7 +43,8 @@ fn listed_tests(flags: &[&str]) -> Result<BTreeSet<String>> {
 
 #[test]
 fn every_documented_name_has_a_test_that_runs() -> Result<()> {
-    let tests = &listed_tests(&[])? - &listed_tests(&["--ignored"])?;
+    // `make test-karpenter` runs those that it skips.
+    let tests = &listed_tests(&[])? - &listed_tests(&["--ignored", "--skip", "karpenter::"])?;
     let mut unproved = BTreeSet::from_iter(NAMES.keys());
     for (test, pattern) in proofs() {
         assert!(tests.contains(test), "proofs.txt names {test}, which is no test that runs");
