@@ -51,6 +51,7 @@ functions:
     # Admissions run one at a time, so more sweepers would only wait.
     concurrency: 2
     environment:
+      OFFRAMP_NODE_GROUP_UPDATES: ${NodeGroupUpdates}
       OFFRAMP_NOTIFY_TOPIC_ARN: ${NotifyTopicArn}
       OFFRAMP_WEBHOOK_URL_FROM: ${WebhookUrlFrom}
       OFFRAMP_WEBHOOK_FORMAT: ${WebhookFormat}
@@ -267,7 +268,24 @@ roles:
         Resource: "*"
       - Sid: ReadNodeGroups
         Action: eks:DescribeNodegroup
-        Resource: arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:nodegroup/${ClusterName}/*/*
+        Resource: &nodeGroups arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:nodegroup/${ClusterName}/*/*
+      - Sid: UpdateNodeGroups
+        when: [not Shadow, NodeGroupUpdates]
+        note: Offramp's tag is on the Auto Scaling group and not on the node group, so only the code can check it.
+        Action: [eks:DescribeUpdate, eks:UpdateNodegroupVersion]
+        Resource: *nodeGroups
+      - Sid: LetEksUseTemplates
+        when: [not Shadow, NodeGroupUpdates]
+        note: EKS checks this statement and the next on whoever updates a group that has a launch template.
+        Action: ec2:RunInstances
+        Resource: "*"
+        Condition: *throughService
+      - Sid: LetTemplatesTag
+        when: [not Shadow, NodeGroupUpdates]
+        Action: ec2:CreateTags
+        Resource: "*"
+        Condition:
+          StringEquals: { ec2:CreateAction: RunInstances }
       - Sid: SendWakeUps
         when: [not Shadow]
         Action: sqs:SendMessage

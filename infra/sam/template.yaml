@@ -48,6 +48,11 @@ Parameters:
     Default: ""
     AllowedPattern: "(arn:[a-z-]+:iam::[0-9]{12}:role/[0-9A-Za-z/_+=.@-]+(,arn:[a-z-]+:iam::[0-9]{12}:role/[0-9A-Za-z/_+=.@-]+)*)?"
     ConstraintDescription: must be ARNs of IAM roles, not of instance profiles, with commas between them and no spaces or wildcards
+  NodeGroupUpdates:
+    Type: String
+    Description: Lets a Roll start EKS's own update of a managed node group, which cannot be stopped.
+    Default: "false"
+    AllowedValues: ["true", "false"]
   PrometheusWorkspaceArns:
     Type: String
     Description: The Prometheus workspaces that gates may query, comma-separated. By default, all in this account and region.
@@ -203,6 +208,7 @@ Conditions:
   WithImageParameters: !Not [!Equals [!Ref ImageParameters, ""]]
   WithSharedImageParameterArn: !Not [!Equals [!Ref SharedImageParameterArn, ""]]
   WithoutShadowWithPromoteParameters: !And [!Equals [!Ref Shadow, "false"], !Not [!Equals [!Ref PromoteParameters, ""]]]
+  WithoutShadowWithNodeGroupUpdates: !And [!Equals [!Ref Shadow, "false"], !Not [!Equals [!Ref NodeGroupUpdates, "false"]]]
   WithoutShadowWithNotifyTopicArn: !And [!Equals [!Ref Shadow, "false"], !Not [!Equals [!Ref NotifyTopicArn, ""]]]
   WithoutShadowWithExtraTags: !And [!Equals [!Ref Shadow, "false"], !Not [!Equals [!Ref ExtraTags, ""]]]
   WithAlarmTopicArn: !Not [!Equals [!Ref AlarmTopicArn, ""]]
@@ -605,6 +611,7 @@ Resources:
       Environment:
         Variables:
           OFFRAMP_FUNCTION: sweeper
+          OFFRAMP_NODE_GROUP_UPDATES: !Ref NodeGroupUpdates
           OFFRAMP_NOTIFY_TOPIC_ARN: !Ref NotifyTopicArn
           OFFRAMP_WEBHOOK_URL_FROM: !Ref WebhookUrlFrom
           OFFRAMP_WEBHOOK_FORMAT: !Ref WebhookFormat
@@ -938,6 +945,37 @@ Resources:
                 Effect: Allow
                 Action: eks:DescribeNodegroup
                 Resource: !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:nodegroup/${ClusterName}/*/*
+              - !If
+                - WithoutShadowWithNodeGroupUpdates
+                # Offramp's tag is on the Auto Scaling group and not on the node group, so only the code can check it.
+                - Sid: UpdateNodeGroups
+                  Effect: Allow
+                  Action: [eks:DescribeUpdate, eks:UpdateNodegroupVersion]
+                  Resource: !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:nodegroup/${ClusterName}/*/*
+                - !Ref AWS::NoValue
+              - !If
+                - WithoutShadowWithNodeGroupUpdates
+                # EKS checks this statement and the next on whoever updates a group that has a launch template.
+                - Sid: LetEksUseTemplates
+                  Effect: Allow
+                  Action: ec2:RunInstances
+                  Resource: "*"
+                  Condition:
+                    Bool:
+                      aws:ViaAWSService: "true"
+                    StringEquals:
+                      aws:RequestedRegion: !Ref AWS::Region
+                - !Ref AWS::NoValue
+              - !If
+                - WithoutShadowWithNodeGroupUpdates
+                - Sid: LetTemplatesTag
+                  Effect: Allow
+                  Action: ec2:CreateTags
+                  Resource: "*"
+                  Condition:
+                    StringEquals:
+                      ec2:CreateAction: RunInstances
+                - !Ref AWS::NoValue
               - !If
                 - WithoutShadow
                 - Sid: SendWakeUps

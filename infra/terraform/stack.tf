@@ -40,10 +40,11 @@ locals {
       timeoutSeconds = 55
       concurrency    = 2
       environment = {
-        OFFRAMP_NOTIFY_TOPIC_ARN = var.notify_topic_arn
-        OFFRAMP_WEBHOOK_URL_FROM = local.webhook_url_from
-        OFFRAMP_WEBHOOK_FORMAT   = local.webhook_format
-        OFFRAMP_WEBHOOK_TEMPLATE = local.webhook_template
+        OFFRAMP_NODE_GROUP_UPDATES = var.node_group_updates
+        OFFRAMP_NOTIFY_TOPIC_ARN   = var.notify_topic_arn
+        OFFRAMP_WEBHOOK_URL_FROM   = local.webhook_url_from
+        OFFRAMP_WEBHOOK_FORMAT     = local.webhook_format
+        OFFRAMP_WEBHOOK_TEMPLATE   = local.webhook_template
       }
     }
   }
@@ -737,6 +738,28 @@ locals {
         Action   = "eks:DescribeNodegroup"
         Resource = "arn:${local.partition}:eks:${local.region}:${local.account_id}:nodegroup/${var.cluster_name}/*/*"
       },
+      # Offramp's tag is on the Auto Scaling group and not on the node group, so only the code can check it.
+      !var.shadow && var.node_group_updates ? {
+        Sid      = "UpdateNodeGroups"
+        Effect   = "Allow"
+        Action   = ["eks:DescribeUpdate", "eks:UpdateNodegroupVersion"]
+        Resource = "arn:${local.partition}:eks:${local.region}:${local.account_id}:nodegroup/${var.cluster_name}/*/*"
+      } : null,
+      # EKS checks this statement and the next on whoever updates a group that has a launch template.
+      !var.shadow && var.node_group_updates ? {
+        Sid       = "LetEksUseTemplates"
+        Effect    = "Allow"
+        Action    = "ec2:RunInstances"
+        Resource  = "*"
+        Condition = { Bool = { "aws:ViaAWSService" = "true" }, StringEquals = { "aws:RequestedRegion" = local.region } }
+      } : null,
+      !var.shadow && var.node_group_updates ? {
+        Sid       = "LetTemplatesTag"
+        Effect    = "Allow"
+        Action    = "ec2:CreateTags"
+        Resource  = "*"
+        Condition = { StringEquals = { "ec2:CreateAction" = "RunInstances" } }
+      } : null,
       !var.shadow ? {
         Sid      = "SendWakeUps"
         Effect   = "Allow"

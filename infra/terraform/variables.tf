@@ -117,6 +117,13 @@ variable "node_role_arns" {
   }
 }
 
+variable "node_group_updates" {
+  description = "Lets a Roll start EKS's own update of a managed node group, which cannot be stopped."
+  type        = bool
+  default     = false
+  nullable    = false
+}
+
 variable "prometheus_workspace_arns" {
   description = "The Prometheus workspaces that gates may query. By default, all in the provider's account and region."
   type        = list(string)

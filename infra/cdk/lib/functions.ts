@@ -41,7 +41,7 @@ function addFunction(scope: Construct, id: string, spec: FunctionSpec, inputs: I
   const { props, queues, roles, logGroup } = inputs;
   const name = id.toLowerCase();
   const architecture = props.architecture ?? lambda.Architecture.X86_64;
-  const settings = {
+  const settings: Record<string, string | boolean | undefined> = {
     OFFRAMP_FUNCTION: name,
     OFFRAMP_CLUSTER: props.clusterName,
     OFFRAMP_WAKE_QUEUE_URL: named(queues, "WakeQueue").queueUrl,
@@ -57,7 +57,9 @@ function addFunction(scope: Construct, id: string, spec: FunctionSpec, inputs: I
     role: named(roles, spec.role),
     memorySize: spec.memoryMb,
     timeout: Duration.seconds(spec.timeoutSeconds),
-    environment: Object.fromEntries(Object.entries(settings).flatMap(([key, value]) => (value ? [[key, value]] : []))),
+    environment: Object.fromEntries(
+      Object.entries(settings).flatMap(([key, value = ""]) => (value === "" ? [] : [[key, String(value)]])),
+    ),
     code: lambda.Code.fromAsset(findZip(name, architecture, props.packageDirectory)),
     runtime: lambda.Runtime.PROVIDED_AL2023,
     handler: "bootstrap",

@@ -15,6 +15,7 @@ export function parameters(props: OfframpProps): Values {
     "AWS::AccountId": Aws.ACCOUNT_ID,
     Hooks: props.hooks ?? DEFAULT_HOOKS,
     ZonalLaunch: props.zonalLaunch ?? true,
+    NodeGroupUpdates: props.nodeGroupUpdates ?? false,
     SweeperMemory: props.sweeperMemory ?? 1024,
     NodeRoleArns: props.nodeRoles?.map(({ roleArn }) => roleArn),
     NotifyTopicArn: props.notifyTopic?.topicArn,

@@ -33,6 +33,8 @@ export interface OfframpProps {
   readonly zonalLaunch?: boolean;
   /** The nodes' roles. Lets `LaunchInstances` run instances with them, should AWS refuse it otherwise. */
   readonly nodeRoles?: readonly iam.IRole[];
+  /** Lets a Roll start EKS's own update of a managed node group, which cannot be stopped. */
+  readonly nodeGroupUpdates?: boolean;
   /**
    * The Prometheus workspaces that gates may query.
    * @default all in the stack's account and region

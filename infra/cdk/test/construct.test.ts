@@ -49,6 +49,7 @@ function withEveryOption(overrides: (stack: Stack) => Partial<OfframpProps> = ()
     sharedImageParameterArn: EVERY_OPTION.SharedImageParameterArn,
     promoteParameters: EVERY_OPTION.PromoteParameters,
     nodeRoles: EVERY_OPTION.NodeRoleArns.split(",").map((arn, at) => iam.Role.fromRoleArn(stack, `Node${at}`, arn)),
+    nodeGroupUpdates: true,
     prometheusWorkspaceArns: EVERY_OPTION.PrometheusWorkspaceArns.split(","),
     workerConcurrency: Number(EVERY_OPTION.WorkerConcurrency),
     sweeperMemory: Number(EVERY_OPTION.SweeperMemory),

@@ -1,7 +1,7 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { ACCOUNT, arn, REGION, type Deployed } from "./support/cloudformation";
-import { allows, grantedActions, MANAGED, type Call, type Tags } from "./support/iam";
+import { ACCOUNT, arn, properties, REGION, type Deployed } from "./support/cloudformation";
+import { allows, grantedActions, MANAGED, type Call, type FunctionName, type Tags } from "./support/iam";
 import { FUNCTIONS } from "./support/paths";
 import { CLUSTER, deploySam, EVERY_OPTION, WEBHOOK_SECRET } from "./support/sam";
 
@@ -110,6 +110,39 @@ test("node roles let a group's launch run, tag and pass only those roles, and th
     for (const stack of without) assert.equal(await allows(stack, "worker", action, call), false, action);
   }
   for (const [action, call] of refused) assert.equal(await allows(full, "worker", action, call), false, action);
+});
+
+test("node group updates take four actions, for the sweeper alone, and only when they are switched on", () => {
+  const added = (name: FunctionName, parameters: Record<string, string>): string[] => {
+    const without = grantedActions(deploySam(parameters), name);
+    const actions = grantedActions(deploySam({ ...parameters, NodeGroupUpdates: "true" }), name);
+    return actions.filter((action) => !without.includes(action));
+  };
+  assert.deepEqual(added("sweeper", {}), [
+    "ec2:CreateTags",
+    "ec2:RunInstances",
+    "eks:DescribeUpdate",
+    "eks:UpdateNodegroupVersion",
+  ]);
+  assert.match(JSON.stringify(properties(plain, "SweepRole")), /GetParameters"[^}]*::parameter\/aws\/service\/\*/);
+  assert.deepEqual([added("worker", {}), added("sweeper", { Shadow: "true" })], [[], []]);
+});
+
+test("the sweeper updates only our cluster's node groups, and can itself launch and tag nothing", async () => {
+  const resource = arn("eks", `nodegroup/${CLUSTER}-2/workers/0123`);
+  const cases: [string, Call, boolean][] = [
+    ["eks:UpdateNodegroupVersion", {}, true],
+    ["eks:UpdateNodegroupVersion", { resource }, false],
+    ["eks:DescribeUpdate", {}, true],
+    ["eks:DescribeUpdate", { resource }, false],
+    ["ec2:RunInstances", { context: FORWARDED }, true],
+    ["ec2:RunInstances", {}, false],
+    ["ec2:CreateTags", { context: { "ec2:CreateAction": "RunInstances" } }, true],
+    ["ec2:CreateTags", {}, false],
+  ];
+  for (const [action, call, expected] of cases) {
+    assert.equal(await allows(full, "sweeper", action, call), expected, `${action} ${JSON.stringify(call)}`);
+  }
 });
 
 test("gates query the named Prometheus workspaces, or else those of the stack's account and region", async () => {

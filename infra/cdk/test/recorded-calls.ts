@@ -19,12 +19,23 @@ const USED_BY_LAMBDA = [
 /** AWS checks these on whoever calls `autoscaling:LaunchInstances`. */
 const NEEDED_TO_LAUNCH = ["ec2:CreateFleet", "ec2:DescribeLaunchTemplateVersions"];
 
-/** AWS checks the first two when it resolves or stores an AMI. The last goes only to its own host, which no test can be. */
-const NEVER_RECORDED = ["ssm:GetParameters", "ec2:DescribeImages", "aps:QueryMetrics"];
+/** EKS checks these on whoever updates a node group that has a launch template. */
+const NEEDED_TO_UPDATE = ["ec2:CreateTags", "ec2:RunInstances"];
+
+/** AWS checks the first when it stores an AMI. The second goes only to its own host, which no test can be. */
+const NEVER_RECORDED = ["ec2:DescribeImages", "aps:QueryMetrics"];
 
 // A webhook's URL has one source, so it takes two stacks to hold every permission.
-const { ExtraTags, NotifyTopicArn, PromoteParameters, WebhookUrlFrom } = EVERY_OPTION;
-const main = deploySam({ ExtraTags, NotifyTopicArn, PromoteParameters, WebhookUrlFrom });
+const { ExtraTags, ImageParameters, NodeGroupUpdates, NotifyTopicArn, PromoteParameters, WebhookUrlFrom } =
+  EVERY_OPTION;
+const main = deploySam({
+  ExtraTags,
+  ImageParameters,
+  NodeGroupUpdates,
+  NotifyTopicArn,
+  PromoteParameters,
+  WebhookUrlFrom,
+});
 const stacks = [main, deploySam({ WebhookUrlFrom: WEBHOOK_SECRET })];
 
 interface Call {
@@ -59,7 +70,9 @@ test("no granted action goes unused", () => {
   const granted = FUNCTIONS.flatMap((name) =>
     stacks
       .flatMap((stack) => grantedActions(stack, name))
-      .filter((action) => ![...USED_BY_LAMBDA, ...NEEDED_TO_LAUNCH, ...NEVER_RECORDED].includes(action))
+      .filter(
+        (action) => ![...USED_BY_LAMBDA, ...NEEDED_TO_LAUNCH, ...NEEDED_TO_UPDATE, ...NEVER_RECORDED].includes(action),
+      )
       .map((action) => `${roleOf(main, name)} ${action}`),
   );
   assert.deepEqual([...new Set(granted.filter((grant) => !used.has(grant)))], []);

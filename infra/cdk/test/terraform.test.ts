@@ -41,6 +41,7 @@ const EVERY_VARIABLE = {
   shared_image_parameter_arn: EVERY_OPTION.SharedImageParameterArn,
   promote_parameters: EVERY_OPTION.PromoteParameters,
   node_role_arns: EVERY_OPTION.NodeRoleArns.split(","),
+  node_group_updates: true,
   prometheus_workspace_arns: EVERY_OPTION.PrometheusWorkspaceArns.split(","),
   worker_concurrency: Number(EVERY_OPTION.WorkerConcurrency),
   sweeper_memory: Number(EVERY_OPTION.SweeperMemory),

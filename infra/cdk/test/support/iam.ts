@@ -36,13 +36,18 @@ export function grantedActions(stack: Deployed, name: FunctionName): string[] {
 
 /** What a function aims each action at. */
 function usualResource(action: string): string {
+  const nodeGroup = arn("eks", `nodegroup/${CLUSTER}/workers/0123`);
   const byAction: Record<string, string> = {
     "arc-zonal-shift:ListManagedResources": "*",
     "eks:DescribeCluster": arn("eks", `cluster/${CLUSTER}`),
-    "eks:DescribeNodegroup": arn("eks", `nodegroup/${CLUSTER}/workers/0123`),
+    "eks:DescribeNodegroup": nodeGroup,
+    "eks:DescribeUpdate": nodeGroup,
+    "eks:UpdateNodegroupVersion": nodeGroup,
     "sqs:SendMessage": arn("sqs", "WakeQueue"),
     "sns:Publish": EVERY_OPTION.NotifyTopicArn,
     "ssm:GetParameter": EVERY_OPTION.WebhookUrlFrom,
+    // The simulator takes no public parameter, whose ARN has no account.
+    "ssm:GetParameters": arn("ssm", "parameter/amis/web"),
     "ssm:PutParameter": arn("ssm", "parameter/amis/production/web"),
     "secretsmanager:GetSecretValue": WEBHOOK_SECRET,
   };

@@ -13,6 +13,7 @@ export const EVERY_OPTION = {
   SharedImageParameterArn: "arn:aws:ssm:eu-west-1:444455556666:parameter/amis/production",
   PromoteParameters: "/amis/production/*",
   NodeRoleArns: "arn:aws:iam::111122223333:role/workers,arn:aws:iam::111122223333:role/nodes/batch",
+  NodeGroupUpdates: "true",
   PrometheusWorkspaceArns: "arn:aws:aps:us-east-2:444455556666:workspace/ws-0a1b",
   WorkerConcurrency: "4",
   SweeperMemory: "2048",

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::{Inventory, Machine, Machines, UpdateCheck};
 use crate::{
     CauseKind,
-    aws::{Group, NodeGroup, UpdateRequest, ZonalShift},
+    aws::{Group, NodeGroup, UpdateRequest, UpdateState, ZonalShift},
     policy::{
         Policy, Rules, Window,
         pause::Pause,
@@ -149,7 +149,10 @@ impl<'a> Updates<'a> {
             return None;
         }
         if let Some(switch) = self.switch(roll, switches) {
-            self.hold(roll, &switch.to_string(), false);
+            match wish {
+                UpdateWish::Repeat => self.follow(roll, &UpdateState::InProgress),
+                UpdateWish::Start(_) => self.hold(roll, &switch.to_string(), false),
+            }
             return None;
         }
         if let UpdateWish::Start(outdated) = wish {

@@ -269,8 +269,11 @@ impl AccountState {
         let (old, has_failed) = (self.old_and_new(&name).0, state != UpdateState::Successful);
         if let Some(scaling) = self.groups.get_mut(&name) {
             let group = &mut scaling.group;
-            group.desired = group.desired.saturating_sub(desired).max(group.min);
-            group.max = group.max.saturating_sub(max).max(group.desired);
+            // AWS does not say what sizes a failure leaves. A scale-in here would take the node that could not be drained.
+            if !has_failed {
+                group.desired = group.desired.saturating_sub(desired).max(group.min);
+                group.max = group.max.saturating_sub(max).max(group.desired);
+            }
             scaling.updating = false;
             if has_failed && !self.eks.keeps_failed_versions {
                 (scaling.node_group_settings, group.launch) = before;

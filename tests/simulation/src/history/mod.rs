@@ -2,6 +2,7 @@
 
 mod damage;
 mod happenings;
+mod node_group_updates;
 mod rollback;
 mod stage;
 mod stories;
@@ -106,6 +107,9 @@ pub async fn storm(seed: u64, journal: Journal) -> Simulation {
     if has_upgrades {
         upgrades::set_up(&simulation, &mut random);
     }
+    if seed % 11 == 6 {
+        node_group_updates::set_up(&mut simulation, &mut Rng::with_seed(seed.reverse_bits()));
+    }
     if seed % 9 == 5 {
         upgrades::add_windows(&simulation, &mut Rng::with_seed(!seed));
     }
@@ -150,6 +154,9 @@ pub async fn storm(seed: u64, journal: Journal) -> Simulation {
         // People delete it once they have been told.
         simulation.run_for(minutes(6)).await;
         simulation.cluster.edit(damage::delete_unreadable);
+    }
+    if simulation.scope.node_group_updates {
+        node_group_updates::clear_up(&mut simulation).await;
     }
     simulation
 }

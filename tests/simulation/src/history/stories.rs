@@ -42,7 +42,10 @@ const fn story(name: &'static str, happenings: &'static [(i64, Happening)]) -> S
     Story { name, happenings, full: false, pinned: false, leaves: true, rolls_back: false }
 }
 
-pub static STORIES: [Story; 18] = [
+/// The story that has a world of its own.
+const BY_EKS: &str = "update-by-eks";
+
+pub static STORIES: [Story; 19] = [
     Story { pinned: true, ..story("spot", &[(0, Reclaim(Interruption::Spot))]) },
     story("capacity-reservation", &[(0, Reclaim(Interruption::CapacityReservation))]),
     story("terminate-hook", &[(0, RemoveByName)]),
@@ -62,6 +65,7 @@ pub static STORIES: [Story; 18] = [
         rolls_back: true,
         ..story("rollback", &[(0, CrashingNodes), (0, CanaryRoll), (0, ScaleOut)])
     },
+    story(BY_EKS, &[]),
     story("drift", &[(0, NewImage)]),
     Story { leaves: false, ..story("empty", &[(0, Empty)]) },
     Story { pinned: true, leaves: false, ..story("other-drain", &[(0, Drain)]) },
@@ -79,6 +83,9 @@ impl Story {
     }
 
     pub(super) async fn tell(&self, mut simulation: Simulation) -> Simulation {
+        if self.name == BY_EKS {
+            return super::node_group_updates::tell(simulation).await;
+        }
         let group = ScalingGroup::attached(WORKERS, CLUSTER, 2).limited(1, if self.full { 2 } else { 4 });
         let ids = simulation.add_group(group.with_hook(Hook::new(LAUNCH_HOOK, Transition::Launch)));
         let (id, one) = (&ids[0], Some(Amount::Count(1)));

@@ -17,6 +17,7 @@ mod local_volumes;
 mod lost_work;
 mod neighbours;
 mod node_data;
+mod node_group_updates;
 mod node_pools;
 mod notices;
 mod outcomes;

@@ -146,8 +146,10 @@ pub(in crate::retire) fn eviction_planner<T>(
         is_uncordoned: seen.known_node().is_some_and(|node| !node.unschedulable),
         deadline: planner.deadline(),
         waits_from: status.completion_wait_since.or(status.started_at()).unwrap_or(now),
-        // Someone else's drain has its own rules, and a dead node's pods complete nothing.
-        waits_end_at: match terms.runs_its_pods && !terms.assists() {
+        // Someone else's drain has its own rules, unless a Roll has started it. A dead node's pods complete nothing.
+        waits_end_at: match terms.runs_its_pods
+            && (!terms.assists() || status.causes.iter().any(Cause::is_own_update))
+        {
             true => waits_end_at(planner),
             false => Some(now),
         },
