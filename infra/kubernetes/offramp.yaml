@@ -117,6 +117,7 @@ spec:
                 - Repairing
                 - Replacing
                 - Draining
+                - Kept
                 - Assisting
                 - Terminating
                 - Undoing

@@ -2,18 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use offramp_core::{
-    kubernetes::{KARPENTER_POOL, NODE_GROUP_LABEL, Node},
-    text::some_of,
-};
+use offramp_core::{kubernetes::Node, pool::POOL_LABELS, text::some_of};
 
 use crate::exit::Problem;
 
-const GROUP_LABELS: [&str; 4] =
-    [NODE_GROUP_LABEL, KARPENTER_POOL, "alpha.eksctl.io/nodegroup-name", "kops.k8s.io/instancegroup"];
-
 pub fn names(node: &Node) -> impl Iterator<Item = &str> {
-    GROUP_LABELS.iter().filter_map(|label| node.labels.get(*label)).map(String::as_str)
+    POOL_LABELS.iter().filter_map(|label| node.labels.get(*label)).map(String::as_str)
 }
 
 pub fn labelled<'a>(group: &str, nodes: &'a [Node]) -> Vec<&'a Node> {

@@ -130,7 +130,8 @@ impl GroupInventory {
     }
 }
 
-fn assumed_in_service(
+/// Returns the instance and its membership, as far as its Node shows them.
+pub fn assumed_in_service(
     id: &InstanceId,
     node: Option<&Node>,
     group: Option<&str>,

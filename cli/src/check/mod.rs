@@ -23,6 +23,8 @@ use offramp_core::kubernetes::{Node, live_nodes};
 pub use findings::DrainCheck;
 pub use gaps::unlisted_nodes;
 pub use inventory::GroupInventory;
+#[cfg(feature = "aws")]
+pub use inventory::assumed_in_service;
 pub use report::{Finding, Kind, Report, Risk};
 pub use room::unmodelled_constraints;
 pub use verdicts::{Elsewhere, assumed, key_of};

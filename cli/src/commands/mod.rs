@@ -74,11 +74,11 @@ pub enum Online {
     History(history::Args),
     /// List the empty nodes, and when each goes or why it stays
     Empty(empty::Args),
-    /// Replace one node
+    /// Replace chosen nodes
     Retire(retire::Args),
     /// Cancel a node's retirement and undo what it did
     Cancel(cancel::Args),
-    /// Replace the outdated instances of Auto Scaling groups
+    /// Replace the outdated nodes of groups and NodePools, or move them from one to another
     Roll(roll::Args),
     /// Pause voluntary retirements; spot interruptions and hooks go on
     Pause(pause::Args),
@@ -86,9 +86,9 @@ pub enum Online {
     Resume(pause::ResumeArgs),
     /// Let drains bypass PDBs for a while, to delete a cluster
     Teardown(switches::TeardownArgs),
-    /// Put Auto Scaling groups in Offramp's care: tag them and add the terminate hook
+    /// Put groups and NodePools in Offramp's care: tag them, and add a group's terminate hook
     Attach(attach::AttachArgs),
-    /// Take Offramp's tags and hooks off Auto Scaling groups
+    /// Take Offramp's tags and hooks off groups and NodePools
     Detach(attach::DetachArgs),
     /// Check the installation, partly from inside the functions, and name each problem with its fix
     Doctor(SiteArgs),

@@ -1,5 +1,7 @@
 //! `offramp retire`.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use offramp_core::{
     CauseKind, InstanceId, Timestamp,
@@ -11,10 +13,11 @@ use offramp_core::{
     },
     record::{Outcome, Retirement, RetirementStatus},
     retire::{Forecast, forecast},
-    text::{clip, count},
+    text::{clip, count, some_of},
 };
 use offramp_engine::Cluster;
 use serde::Serialize;
+use serde_json::{Value, json};
 
 use super::consent::Consent;
 use crate::{
@@ -23,7 +26,7 @@ use crate::{
         Connection, NamedInstance, Session, follow, live_check::NodeSurroundings, request_time, sweeps,
     },
     exit::{Exit, Problem},
-    terminal::{Page, Terminal},
+    terminal::{Line, Page, Terminal},
     views::{
         labels::title,
         record::{Commentary, RecordView, has_new_request, waits},
@@ -33,12 +36,16 @@ use crate::{
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Exits 0 after a clean drain, and 1 if pods were forced or lost, or if it ends otherwise. Run it again to follow on."
+    after_help = "Exits 0 after a clean drain of each, and 1 if pods were forced or lost, or if it ends otherwise. Run it again to follow on."
 )]
 pub struct Args {
-    /// A node's name or an instance id
-    #[arg(value_name = "NODE|INSTANCE")]
-    target: String,
+    /// Nodes' names or instance ids
+    #[arg(value_name = "NODE|INSTANCE", required_unless_present = "selector")]
+    targets: Vec<String>,
+
+    /// The nodes with these labels, written as for kubectl
+    #[arg(short = 'l', long, value_name = "SELECTOR", conflicts_with = "targets")]
+    selector: Option<String>,
 
     /// Why, for the timeline
     #[arg(long, value_name = "TEXT")]
@@ -64,44 +71,109 @@ pub struct RetirePlan {
     pub check: Report,
 }
 
+impl Args {
+    /// Returns the JSON for these results. That of one named node stands alone.
+    fn as_json(&self, key: &str, results: &[impl Serialize]) -> Value {
+        match results {
+            [only] if self.targets.len() == 1 => json!(only),
+            _ => json!({key: results}),
+        }
+    }
+
+    /// Finds each instance once. One that cannot be retired fails here, before anything changes.
+    async fn find(&self, session: &Session) -> Result<Vec<(InstanceId, NamedInstance)>> {
+        let mut names = self.targets.clone();
+        if let Some(selector) = &self.selector {
+            // An unset shell variable must not select every node.
+            if selector.trim().is_empty() {
+                return Err(Problem::misuse("the selector is empty", "write one such as tier=batch").into());
+            }
+            names.extend(session.cluster.nodes_matching(selector).await?.into_iter().map(|node| node.name));
+            if names.is_empty() {
+                let fix = "compare it with `kubectl get nodes --show-labels`";
+                return Err(Problem::misuse(format!("no node matches {selector}"), fix).into());
+            }
+        }
+        let (mut seen, mut targets) = (BTreeSet::new(), Vec::new());
+        for name in &names {
+            let target = session.readable_target(name).await?;
+            let instance = retirable(&target)?;
+            targets.extend(seen.insert(instance.clone()).then_some((instance, target)));
+        }
+        Ok(targets)
+    }
+}
+
 pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     let session = args.connection.open().await?;
-    let target = session.readable_target(&args.target).await?;
-    let instance = retirable(&target)?;
+    let (asked_for, new): (Vec<_>, Vec<_>) = args
+        .find(&session)
+        .await?
+        .into_iter()
+        .partition(|(_, it)| it.record.as_ref().is_some_and(is_asked_for));
     sweeps::warn_of_silence(&session, terminal).await?;
-    let is_asked_for = |record: &&Retirement| {
-        let status = &record.status;
-        let is_being_cancelled = record.spec.cancelled_at.is_some() && record.spec != status.observed_spec;
-        has_new_request(record)
-            || (status.outcome.is_none() && status.has(CauseKind::Manual) && !is_being_cancelled)
-    };
-    let (record, news) = match target.record.as_ref().filter(is_asked_for) {
-        Some(record) => (record.clone(), "is already being retired"),
-        None => {
-            let plan = plan(&session, &target, &instance).await?;
-            let question = format!("Retire {}?", target.name());
-            if !args.consent.agrees(terminal, &plan, |page| plan.draw(page), &question)? {
-                return Ok(Exit::Fine);
-            }
-            let reason = args.reason.as_deref().map(|reason| clip(reason, 1000));
-            (
-                session.cluster.request_retirement(&instance, reason.as_deref(), request_time()?).await?,
-                "is queued for retirement",
-            )
+    if !new.is_empty() {
+        let plans = plans(&session, &new).await?;
+        let question = format!("Retire {}?", some_of(new.iter().map(|(_, target)| target.name())));
+        let draw = |page: &mut Page| plans.iter().for_each(|plan| plan.draw(page.gap()));
+        if !args.consent.agrees(terminal, &args.as_json("plans", &plans), draw, &question)? {
+            return Ok(Exit::Fine);
         }
+    }
+    let mut records = Vec::from_iter(asked_for.iter().filter_map(|(_, target)| target.record.clone()));
+    let reason = args.reason.as_deref().map(|reason| clip(reason, 1000));
+    for (instance, _) in &new {
+        records.push(session.cluster.request_retirement(instance, reason.as_deref(), request_time()?).await?);
+    }
+    let sentence = |(targets, state): (&Vec<(InstanceId, NamedInstance)>, &str)| {
+        let (names, verb) =
+            (targets.iter().map(|(_, it)| it.name()), if targets.len() == 1 { "is" } else { "are" });
+        (!targets.is_empty()).then(|| format!("{} {verb} {state}.", some_of(names)))
     };
-    let news = format!("{} {news}.", target.name());
+    let states = [(&asked_for, "already being retired"), (&new, "queued for retirement")];
+    let news = Vec::from_iter(states.into_iter().filter_map(sentence)).join(" ");
+    let (show, cancel) = match &records[..] {
+        [only] => (format!("explain {}", only.instance), format!("cancel {}` cancels it", only.instance)),
+        _ => ("status".to_owned(), "cancel NODE` cancels one".to_owned()),
+    };
     if args.no_wait || args.consent.dry_run {
-        args.consent.report(terminal, &RecordView::from(&record), |page| {
-            page.text(format!("{news} Follow it with `offramp explain {instance}`."));
+        let views = Vec::from_iter(records.iter().map(RecordView::from));
+        args.consent.report(terminal, &args.as_json("retirements", &views), |page| {
+            page.text(format!("{news} Follow it with `offramp {show}`."));
         })?;
         return Ok(Exit::Fine);
     }
     if !terminal.wants_json() {
-        let leaving = format!("{news} Ctrl-C only stops following; `offramp cancel {instance}` cancels it.");
-        terminal.print(terminal.page().text(leaving).gap())?;
+        terminal.print(
+            terminal.page().text(format!("{news} Ctrl-C only stops following; `offramp {cancel}.")).gap(),
+        )?;
     }
-    follow_to_end(&session, record, terminal).await
+    let records = follow_to_end(&session, records, terminal).await?;
+    let views = Vec::from_iter(records.iter().map(RecordView::from));
+    terminal.show(&args.as_json("retirements", &views), |page| draw_ends(page, &views))?;
+    for record in &records {
+        let is_left = record.status.outcome == Some(Outcome::LeftCordoned);
+        if !ended_cleanly(&record.status, is_left && keeps_if_ungrouped(&session, &record.instance).await?) {
+            return Ok(Exit::Finding);
+        }
+    }
+    Ok(Exit::Fine)
+}
+
+fn is_asked_for(record: &Retirement) -> bool {
+    let status = &record.status;
+    let is_being_cancelled = record.spec.cancelled_at.is_some() && record.spec != status.observed_spec;
+    has_new_request(record)
+        || (status.outcome.is_none() && status.has(CauseKind::Manual) && !is_being_cancelled)
+}
+
+fn draw_ends(page: &mut Page, views: &[RecordView]) {
+    for view in views {
+        if views.len() > 1 {
+            page.gap().text(title(view.name(), None, None).join("  ").join(view.result()));
+        }
+        view.harm.draw(page);
+    }
 }
 
 fn retirable(target: &NamedInstance) -> Result<InstanceId, Problem> {
@@ -123,28 +195,34 @@ fn retirable(target: &NamedInstance) -> Result<InstanceId, Problem> {
     }
 }
 
-async fn plan(session: &Session, target: &NamedInstance, instance: &InstanceId) -> Result<RetirePlan> {
+async fn plans(session: &Session, targets: &[(InstanceId, NamedInstance)]) -> Result<Vec<RetirePlan>> {
     let (policy, pauses) = futures::try_join!(session.cluster.policy(), session.cluster.pauses())?;
-    let inventory = session.inventory(std::slice::from_ref(instance)).await.with_records(&target.record);
-    let node = target.node.as_ref();
-    let around = NodeSurroundings::read(session, node.as_slice()).await?;
-    let (mut check, has_read_aws) =
-        (around.report(node.as_slice(), &policy, &inventory), inventory.get(instance).is_some());
-    if !has_read_aws {
-        check
-            .unchecked
-            .push(format!("the instance and its group could not be read: {}", inventory.why_unread));
-    }
-    Ok(RetirePlan {
-        cluster: session.name.clone(),
-        instance: instance.clone(),
-        node: target.node_name().map(str::to_owned),
-        group: target.group().map(str::to_owned),
-        steps: inventory.with_machine(&policy, instance, node, |machine| {
-            steps(&mut around.preview(&policy, &pauses), &machine, has_read_aws, &check)
-        }),
-        check,
-    })
+    let ids = Vec::from_iter(targets.iter().map(|(instance, _)| instance.clone()));
+    let records = targets.iter().filter_map(|(_, target)| target.record.as_ref());
+    let inventory = session.inventory(&ids).await.with_records(records);
+    let nodes = Vec::from_iter(targets.iter().filter_map(|(_, target)| target.node.as_ref()));
+    let around = NodeSurroundings::read(session, &nodes).await?;
+    let mut preview = around.preview(&policy, &pauses);
+    let plan = |(instance, target): &(InstanceId, NamedInstance)| {
+        let (node, has_read_aws) = (target.node.as_ref(), inventory.get(instance).is_some());
+        let mut check = around.report(node.as_slice(), &policy, &inventory);
+        if !has_read_aws {
+            check
+                .unchecked
+                .push(format!("the instance and its group could not be read: {}", inventory.why_unread));
+        }
+        RetirePlan {
+            cluster: session.name.clone(),
+            instance: instance.clone(),
+            node: target.node_name().map(str::to_owned),
+            group: target.group().map(str::to_owned),
+            steps: inventory.with_machine(&policy, instance, node, |machine| {
+                steps(&mut preview, &machine, has_read_aws, &check)
+            }),
+            check,
+        }
+    };
+    Ok(targets.iter().map(plan).collect())
 }
 
 pub fn steps(
@@ -203,6 +281,12 @@ fn wait_step(Prospect { blockers, gates, .. }: &Prospect, now: Timestamp) -> Str
 }
 
 fn scale_up_step(Machine { instance, group, .. }: &Machine<'_>, check: &Report) -> String {
+    if let Some(pool) = instance.karpenter_pool().filter(|_| group.is_none()) {
+        return format!(
+            "Create a NodeClaim in {pool} and wait until its node is Ready, if Offramp has the role for that and the \
+             NodePool has room."
+        );
+    }
     let need = if check.has_claims { ZoneNeed::Volume } else { ZoneNeed::None };
     let placed = group.map(|group| (group.replacement_zone(&instance.id, need, &[]), &instance.zone));
     let aside = match placed {
@@ -228,33 +312,47 @@ impl RetirePlan {
     }
 }
 
-async fn follow_to_end(session: &Session, mut record: Retirement, terminal: &Terminal) -> Result<Exit> {
-    let instance = record.instance.clone();
-    let mut commentary = Commentary::after(&record);
+/// Prints each retirement's news, and returns the records as they ended.
+async fn follow_to_end(
+    session: &Session,
+    records: Vec<Retirement>,
+    terminal: &Terminal,
+) -> Result<Vec<Retirement>> {
+    let mut followed = Vec::from_iter(records.into_iter().map(|record| (Commentary::after(&record), record)));
+    let (has_several, mut last_named) = (followed.len() > 1, None);
     loop {
         let mut page = terminal.page();
-        commentary.draw_news(&mut page, &record);
+        for (commentary, record) in &mut followed {
+            let mut news = terminal.page();
+            commentary.draw_news(&mut news, record);
+            if has_several
+                && !news.is_empty()
+                && last_named.replace(record.instance.clone()).as_ref() != Some(&record.instance)
+            {
+                page.text(title(RecordView::from(&*record).name(), Some(&record.instance), None));
+            }
+            page.nest(&Line::default(), news);
+        }
         if !terminal.wants_json() {
             terminal.print(&page)?;
         }
-        if let Some(unreadable) = Unreadable::retirement(&record) {
+        if let Some(unreadable) = followed.iter().find_map(|(_, record)| Unreadable::retirement(record)) {
             return Err(Problem::from(unreadable).into());
         }
-        if ending(&record).is_some() {
-            let view = RecordView::from(&record);
-            terminal.show(&view, |page| view.harm.draw(page))?;
-            let is_left = view.outcome == Some(Outcome::LeftCordoned);
-            let keeps_ungrouped = is_left && keeps_if_ungrouped(session, &instance).await?;
-            return Ok(if ended_cleanly(&record.status, keeps_ungrouped) {
-                Exit::Fine
-            } else {
-                Exit::Finding
-            });
+        let open =
+            Vec::from_iter(followed.iter_mut().map(|(_, record)| record).filter(|it| ending(it).is_none()));
+        let latest = match &open[..] {
+            [] => return Ok(followed.into_iter().map(|(_, record)| record).collect()),
+            [only] => {
+                Vec::from_iter(follow::next(terminal, async || session.record(&only.instance).await).await?)
+            }
+            _ => follow::next(terminal, async || session.cluster.retirements().await).await?,
+        };
+        for record in open {
+            let deleted =
+                || Problem::failure(format!("the record of {} was deleted", record.instance), "run it again");
+            *record = latest.iter().find(|it| it.instance == record.instance).ok_or_else(deleted)?.clone();
         }
-        let latest = follow::next(terminal, async || session.record(&instance).await).await?;
-        record = latest.ok_or_else(|| {
-            Problem::failure(format!("the record of {instance} was deleted"), "run it again")
-        })?;
     }
 }
 

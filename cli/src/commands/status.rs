@@ -7,6 +7,7 @@ use offramp_core::{
     SignedDuration, Timestamp,
     fleet::summary::{FleetSummary, GroupSummary},
     minutes,
+    pool::PoolKind,
     text::{count, moment, some_of},
 };
 use offramp_engine::Cluster;
@@ -87,7 +88,7 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
 async fn read(session: &Session) -> offramp_engine::Result<StatusReport> {
     let cluster = &session.cluster;
     let (policy, fleet, rolls, records) =
-        futures::try_join!(cluster.policy(), last_sweep(session), cluster.rolls(), cluster.retirements())?;
+        futures::try_join!(cluster.policy(), last_sweep(cluster), cluster.rolls(), cluster.retirements())?;
     let (now, pauses) = (Timestamp::now(), cluster.visible_pauses().await?);
     let windows = policy.all_rules().flat_map(|rules| rules.windows);
     // To the minute, or an open window would change the view at every look.
@@ -114,7 +115,10 @@ impl StatusReport {
         self.draw_fleet(page, now);
         self.unreadable.iter().for_each(|object| object.draw(page));
         let limit = if all { usize::MAX } else { SHOWN };
-        self.fleet.iter().for_each(|fleet| draw_groups(page, &fleet.groups, limit));
+        if let Some(fleet) = &self.fleet {
+            draw_groups(page, &fleet.groups, limit);
+            draw_versions(page, &fleet.groups, limit);
+        }
         let is_shown =
             |finished: Option<Timestamp>| all || finished.is_none_or(|at| now.duration_since(at) <= RECENT);
         for roll in self.rolls.iter().filter(|roll| is_shown(roll.finished_at)) {
@@ -213,7 +217,7 @@ fn draw_groups(page: &mut Page, groups: &[GroupSummary], limit: usize) {
         |tone, number: usize| Line::toned(if number > 0 { tone } else { Tone::Faint }, number.to_string());
     let row = |group: &&GroupSummary| {
         vec![
-            Line::from(&group.name),
+            Line::from(group.argument()),
             group.size.to_string().into(),
             number(Tone::Warning, group.outdated),
             number(Tone::Bad, group.unhealthy),
@@ -227,6 +231,42 @@ fn draw_groups(page: &mut Page, groups: &[GroupSummary], limit: usize) {
             groups.iter().take(limit).map(row),
         );
         left_out(page, groups.len().saturating_sub(limit), "groups");
+    }
+}
+
+/// Draws what each group runs. Those with a kubelet that most nodes do not have come first, and then those with
+/// several AMIs, so that the end of an upgrade shows among many groups.
+fn draw_versions(page: &mut Page, groups: &[GroupSummary], limit: usize) {
+    let mut kubelets = BTreeMap::<String, usize>::new();
+    for (version, nodes) in groups.iter().flat_map(|group| &group.kubelets) {
+        let total = kubelets.entry(version.clone()).or_default();
+        *total = total.saturating_add(*nodes);
+    }
+    let usual = kubelets.iter().max_by_key(|(_, nodes)| **nodes).map(|(version, _)| version);
+    let mut groups = Vec::from_iter(groups.iter().filter(|it| it.kubelets.len() + it.images.len() > 0));
+    groups.sort_by_key(|group| (group.kubelets.keys().all(|it| Some(it) == usual), group.images.len() < 2));
+    let versions = |counts: &BTreeMap<String, usize>| {
+        if counts.len() < 2 {
+            return Line::from(counts.keys().next().map_or("", String::as_str));
+        }
+        let each = Vec::from_iter(counts.iter().map(|(version, nodes)| format!("{version} ({nodes})")));
+        Line::toned(Tone::Warning, each.join(", "))
+    };
+    let row = |group: &&GroupSummary| {
+        let kind = match (group.kind, &group.node_group) {
+            (PoolKind::NodePool, _) => "Karpenter",
+            (PoolKind::AutoScalingGroup, Some(_)) => "managed",
+            (PoolKind::AutoScalingGroup, None) => "self-managed",
+        };
+        vec![Line::from(group.argument()), kind.into(), versions(&group.kubelets), versions(&group.images)]
+    };
+    if groups.is_empty() {
+        return;
+    }
+    page.gap().table(&["GROUP", "KIND", "KUBELET", "IMAGE"], groups.iter().take(limit).map(row));
+    if groups.len() > limit {
+        left_out(page, groups.len() - limit, "groups");
+        page.hang(label("Kubelets"), versions(&kubelets));
     }
 }
 

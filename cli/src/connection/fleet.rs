@@ -94,7 +94,7 @@ pub async fn second_repairer(site: &Site, group: &Group) -> Option<String> {
     }
 }
 
-fn exists(instance: &Instance) -> bool {
+pub fn exists(instance: &Instance) -> bool {
     !matches!(instance.state, InstanceState::ShuttingDown | InstanceState::Terminated)
 }
 

@@ -9,6 +9,7 @@ use offramp_core::{
     fleet::Preview,
     kubernetes::{Node, Pdb, Pod, Volume},
     policy::{Policy, pause::Pause},
+    roll::Roll,
 };
 use offramp_engine::Cluster;
 
@@ -57,6 +58,10 @@ impl NodeSurroundings {
         )?;
         let owners = owners_on(session, nodes, &pods).await?;
         Ok(Self { all_nodes, pods, pdbs: pdbs.items, volumes, owners })
+    }
+
+    pub fn pods(&self) -> &[Pod] {
+        &self.pods
     }
 
     pub fn report(&self, nodes: &[&Node], policy: &Policy, inventory: &GroupInventory) -> Report {
@@ -199,8 +204,8 @@ async fn members_on_record(session: &Session, group: &str) -> Result<BTreeSet<In
         ids.extend(record.status.capacity.and_then(|capacity| capacity.replacement));
         ids.insert(record.instance);
     }
-    let rolled =
-        rolls.into_iter().filter(|roll| roll.spec.group == group).flat_map(|roll| roll.status.instances);
+    let is_its = |roll: &Roll| roll.pool().name == group || roll.spec.pool().name == group;
+    let rolled = rolls.into_iter().filter(is_its).flat_map(|roll| roll.status.instances);
     ids.extend(rolled.map(|instance| instance.id));
     Ok(ids)
 }

@@ -5,6 +5,7 @@ pub mod fleet;
 pub mod follow;
 pub mod installation;
 pub mod live_check;
+pub mod pools;
 mod session;
 mod site;
 pub mod sweeps;

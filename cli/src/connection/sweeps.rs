@@ -14,13 +14,13 @@ use crate::terminal::{Terminal, words::relative};
 /// The age from which the last sweep is overdue. Sweeps run each minute.
 const SWEEP_OVERDUE: SignedDuration = minutes(3);
 
-pub async fn last_sweep(session: &Session) -> offramp_engine::Result<Option<FleetSummary>> {
-    let note = session.cluster.lease(FLEET_LEASE).await?.and_then(|lease| lease.note);
+pub async fn last_sweep(cluster: &impl Cluster) -> offramp_engine::Result<Option<FleetSummary>> {
+    let note = cluster.lease(FLEET_LEASE).await?.and_then(|lease| lease.note);
     Ok(FleetSummary::from_note(note.as_deref()))
 }
 
 pub async fn warn_of_silence(session: &Session, terminal: &Terminal) -> Result<()> {
-    if let Some(silence) = silence(last_sweep(session).await?.as_ref(), Timestamp::now()) {
+    if let Some(silence) = silence(last_sweep(&session.cluster).await?.as_ref(), Timestamp::now()) {
         terminal.warn(silence);
     }
     Ok(())

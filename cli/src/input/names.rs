@@ -9,3 +9,9 @@ pub fn cluster_name(text: &str) -> Result<String, &'static str> {
         Err("give the cluster's name, not its ARN")
     }
 }
+
+#[cfg(feature = "aws")]
+pub fn pool_name(text: &str) -> Result<offramp_core::pool::PoolId<'static>, &'static str> {
+    let pool = offramp_core::pool::PoolId::of_argument(text).into_owned();
+    if pool.name.trim().is_empty() { Err("write a group's name, or nodepool/NAME") } else { Ok(pool) }
+}

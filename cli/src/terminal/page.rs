@@ -21,6 +21,11 @@ impl Page {
         self.width
     }
 
+    #[cfg(feature = "aws")]
+    pub fn is_empty(&self) -> bool {
+        self.lines.is_empty()
+    }
+
     /// Adds a line that is never wrapped, such as a command to copy.
     pub fn line(&mut self, line: impl Into<Line>) -> &mut Self {
         self.lines.push(line.into());

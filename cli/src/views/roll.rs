@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp, minutes,
+    pool::{PoolId, PoolKind, PoolRef},
     roll::{Roll, RollInstance, RollPhase, RollState},
     text::user,
 };
@@ -19,7 +20,11 @@ use crate::terminal::{
 #[serde(rename_all = "camelCase")]
 pub struct RollView {
     pub name: String,
+    /// The group or NodePool whose nodes it replaces.
     pub group: String,
+    pub kind: PoolKind,
+    /// Where a move takes them.
+    pub to: Option<PoolRef>,
     pub requested_by: Option<String>,
     pub for_drift: bool,
     /// Who approved each approved stage, by the stage's number.
@@ -56,7 +61,9 @@ impl From<&Roll> for RollView {
                 .map(|(number, _)| (number, spec.approved_by.get(&number.to_string()).cloned()))
                 .collect(),
             name: roll.name.clone(),
-            group: roll.spec.group.clone(),
+            group: spec.pool().name.into_owned(),
+            kind: spec.pool().kind,
+            to: spec.to.clone(),
             phase,
             message: status.message,
             target: status.target,
@@ -70,14 +77,23 @@ impl From<&Roll> for RollView {
     }
 }
 
+/// Returns a Roll's pools as commands take them, such as `blue to nodepool/apps`.
+pub fn subject(pool: &PoolId<'_>, to: Option<&PoolRef>) -> String {
+    pool.argument() + &to.map(|to| format!(" to {}", to.id().argument())).unwrap_or_default()
+}
+
 impl RollView {
+    fn subject(&self) -> String {
+        subject(&PoolId { name: self.group.as_str().into(), kind: self.kind }, self.to.as_ref())
+    }
+
     pub fn draw(&self, page: &mut Page, now: Timestamp) {
         let origin = match self.requested_by.as_deref() {
             None if self.for_drift => "for drift".to_owned(),
             name => format!("by {}", user(name)),
         };
         page.text(
-            Line::toned(Tone::Strong, format!("Roll of {}", self.group))
+            Line::toned(Tone::Strong, format!("Roll of {}", self.subject()))
                 .and(Tone::Faint, format!("  {}, {origin}", self.name)),
         );
         page.hang("  ", self.progress(now));
@@ -165,7 +181,7 @@ impl RollCommentary {
             page.hang(label(), Line::from(format!("{id} ")).join(news));
         }
         if before != Some(score) {
-            let line = Line::toned(Tone::Strong, format!("{}  ", roll.group)).join(roll.progress(now));
+            let line = Line::toned(Tone::Strong, format!("{}  ", roll.subject())).join(roll.progress(now));
             page.hang(label(), line);
             if !roll.message.is_empty() {
                 page.hang(Line::default().padded(label().width()), Line::toned(Tone::Faint, &roll.message));

@@ -3,7 +3,7 @@
 use http::{Method, StatusCode};
 use offramp_core::{
     InstanceId, Timestamp,
-    kubernetes::{Pod, Volume, json::PersistentVolume},
+    kubernetes::{Node, Pod, Volume, json::PersistentVolume},
     policy::{
         POLICY_NAME, Policy,
         pause::{Pause, PauseSpec},
@@ -85,6 +85,17 @@ impl KubeCluster {
     pub async fn object_at(&self, path: String) -> Result<Option<Value>> {
         let answer = self.api.send(&ApiCall::get(path)).await?;
         if answer.code == StatusCode::NOT_FOUND { Ok(None) } else { answer.parse().map(Some) }
+    }
+
+    /// Lists the nodes that match a label selector, written as for kubectl.
+    pub async fn nodes_matching(&self, selector: &str) -> Result<Vec<Node>> {
+        Ok(self.api.list(ApiCall::get(paths::NODES).with("labelSelector", selector)).await?.items)
+    }
+
+    /// Returns the value that an EC2NodeClass gives this tag of new instances.
+    pub async fn node_class_tag(&self, class: &str, key: &str) -> Result<Option<String>> {
+        let class = self.object_at(paths::named(paths::NODE_CLASSES, class)).await?.unwrap_or_default();
+        Ok(class["spec"]["tags"][key].as_str().map(str::to_owned))
     }
 
     /// Lists all pods, including finished ones, which a PDB may still count.

@@ -38,7 +38,7 @@ use offramp_core::{
 use parking_lot::Mutex;
 pub use ports::*;
 pub use shadow::{Rehearsal, Shadow};
-pub use sweep::{Sweep, read_update_check};
+pub use sweep::{Sweep, node_pools::read_claimed_pools, read_update_check};
 
 pub struct Parts {
     pub cluster: Arc<dyn Cluster>,

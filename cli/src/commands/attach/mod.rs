@@ -1,14 +1,19 @@
 //! `offramp attach` and `offramp detach`.
 
 mod calls;
+mod node_pools;
 mod plan;
+
+use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 pub use calls::propagating_groups;
+use node_pools::NodePoolState;
 use offramp_cluster::KubeCluster;
 use offramp_core::{
     aws::{ClusterState, Group, ownership::Scope},
-    policy::Policy,
+    policy::{Mode, Policy},
+    pool::PoolId,
     record::Retirement,
     text,
 };
@@ -24,14 +29,15 @@ use crate::{
         installation::Installation,
     },
     exit::{Exit, Problem},
+    input::names::pool_name,
     terminal::{Line, Page, Terminal, Tone},
 };
 
 #[derive(clap::Args)]
 struct Selection {
-    /// Auto Scaling groups or managed node groups
-    #[arg(value_name = "GROUP", required_unless_present = "all", conflicts_with = "all")]
-    groups: Vec<String>,
+    /// Auto Scaling groups, managed node groups, or nodepool/NAME
+    #[arg(value_name = "GROUP", required_unless_present = "all", conflicts_with = "all", value_parser = pool_name)]
+    groups: Vec<PoolId<'static>>,
     /// Every group of the cluster
     #[arg(long)]
     all: bool,
@@ -73,7 +79,8 @@ pub async fn attach(args: AttachArgs, terminal: &Terminal) -> Result<Exit> {
     site.describe().await?;
     let (scope, cluster) = (Scope::of(&site.name), site.cluster());
     let states = args.selection.read(&site).await?;
-    if states.is_empty() {
+    let node_pools = read_node_pools(&site, &cluster, args.selection.node_pools()).await?;
+    if states.is_empty() && node_pools.is_empty() {
         let cause = format!("no Auto Scaling group, and no instance of one, has a tag of {}", site.name);
         return Err(Problem::failure(cause, "name the groups in place of --all").into());
     }
@@ -97,6 +104,17 @@ pub async fn attach(args: AttachArgs, terminal: &Terminal) -> Result<Exit> {
             plan.notes.extend(fleet::second_repairer(&site, &state.group).await);
         }
     }
+    for state in &node_pools {
+        let mut plan = state.attach(&scope);
+        let mode = policy.as_ref().map(|policy| match state.instances.first() {
+            Some(instance) => policy.rules_of(Some(instance), None).repair.mode,
+            None => policy.rules_for(&[&plan.group], &[]).repair.mode,
+        });
+        let needs_repair = plan.error.is_none() && mode.is_some_and(|mode| mode != Mode::Act);
+        plan.changes.extend(needs_repair.then_some(GroupChange::SwitchRepairOn));
+        plan.notes.extend(args.launch_hook.then(|| "a NodePool has no lifecycle hooks".to_owned()));
+        plans.push(plan);
+    }
     warn_of_unanswered_hooks(&site, &plans, terminal).await;
     args.selection.carry_out(&site, &cluster, plans, terminal).await
 }
@@ -106,7 +124,10 @@ pub async fn detach(args: DetachArgs, terminal: &Terminal) -> Result<Exit> {
     let site = args.target.open().await?;
     let (scope, cluster) = (Scope::of(&site.name), site.cluster());
     let states = args.selection.read(&site).await?;
-    if states.is_empty() {
+    let names =
+        if args.selection.all { node_pools::attached(&site).await? } else { args.selection.node_pools() };
+    let node_pools = read_node_pools(&site, &cluster, names).await?;
+    if states.is_empty() && node_pools.is_empty() {
         // A mistyped name or region must not pass for a cluster with nothing left to detach.
         site.describe().await.context("no group was found")?;
     }
@@ -118,6 +139,12 @@ pub async fn detach(args: DetachArgs, terminal: &Terminal) -> Result<Exit> {
     let (policy, retirements) = read.unwrap_or_default();
     let mut plans: Vec<_> =
         states.iter().map(|state| plan::detach(state, &scope, &policy, &retirements)).collect();
+    for state in &node_pools {
+        let mut plan = state.detach(&scope);
+        plan.remove_repair_override(&policy);
+        plan.doubt_while_retiring(&retirements);
+        plans.push(plan);
+    }
     if let Some(unread) = unread
         && site.cloud().cluster_state().await != Ok(ClusterState::Gone)
     {
@@ -126,6 +153,18 @@ pub async fn detach(args: DetachArgs, terminal: &Terminal) -> Result<Exit> {
         }
     }
     args.selection.carry_out(&site, &cluster, plans, terminal).await
+}
+
+async fn read_node_pools(
+    site: &Site,
+    cluster: &KubeCluster,
+    names: BTreeSet<String>,
+) -> Result<Vec<NodePoolState>> {
+    let mut states = Vec::new();
+    for name in names {
+        states.push(NodePoolState::read(site, cluster, &name).await?);
+    }
+    Ok(states)
 }
 
 async fn records(cluster: &KubeCluster) -> offramp_engine::Result<(Policy, Vec<Retirement>)> {
@@ -174,13 +213,17 @@ async fn warn_of_unanswered_hooks(site: &Site, plans: &[AttachPlan], terminal: &
 }
 
 impl Selection {
+    fn node_pools(&self) -> BTreeSet<String> {
+        self.groups.iter().filter_map(PoolId::node_pool).map(str::to_owned).collect()
+    }
+
     /// Reads the selected groups. A name that is not found fails here, before anything changes.
     async fn read(&self, site: &Site) -> Result<Vec<GroupState>> {
         let mut groups: Vec<Group> = Vec::new();
         if self.all {
             groups = fleet::survey(site, &Scope::of(&site.name), &[]).await?.0;
         }
-        for name in &self.groups {
+        for name in self.groups.iter().filter_map(PoolId::group) {
             let group = site.account.find_group(name, Some(&site.name)).await?;
             if groups.iter().all(|known| known.name != group.name) {
                 groups.push(group);
@@ -224,7 +267,7 @@ impl Selection {
 fn draw(page: &mut Page, plans: &[AttachPlan], dry_run: bool) {
     let label = |tone, word: &str| Line::toned(tone, format!("  {word:<7}"));
     for plan in plans {
-        page.heading(&plan.group);
+        page.heading(PoolId { name: plan.group.as_str().into(), kind: plan.kind }.argument());
         for change in &plan.changes {
             page.hang(
                 if dry_run { label(Tone::Accent, "would") } else { label(Tone::Good, "done") },
@@ -238,6 +281,9 @@ fn draw(page: &mut Page, plans: &[AttachPlan], dry_run: bool) {
             page.hang(label(Tone::Bad, "error"), error);
         } else if plan.changes.is_empty() {
             page.hang(label(Tone::Good, "ok"), "nothing to change");
+        }
+        if !plan.node_class_lines.is_empty() {
+            plan.node_class_lines.iter().fold(page.gap(), |page, line| page.line(line));
         }
     }
     let changed = text::count(plans.iter().filter(|plan| !plan.changes.is_empty()).count(), "group");

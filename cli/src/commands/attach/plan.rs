@@ -5,11 +5,12 @@ use std::fmt;
 use offramp_core::{
     InstanceId,
     aws::{
-        Group,
+        Group, Instance,
         ownership::{LAUNCH_HOOK, MANAGED_TAG, Scope, TERMINATE_HOOK},
     },
     kubernetes::Node,
     policy::{Mode, Override, Policy},
+    pool::PoolKind,
     record::Retirement,
     text,
 };
@@ -69,8 +70,13 @@ impl fmt::Display for GroupChange {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
 pub struct AttachPlan {
     pub group: String,
+    #[serde(skip_serializing_if = "PoolKind::is_default")]
+    pub kind: PoolKind,
     pub changes: Vec<GroupChange>,
     pub notes: Vec<String>,
+    /// The YAML that a NodePool's owner is to add to its EC2NodeClass.
+    #[serde(rename = "nodeClassLines", skip_serializing_if = "Vec::is_empty")]
+    pub node_class_lines: Vec<String>,
     /// A reason to ask before going ahead.
     pub doubt: Option<String>,
     /// Why the group is not changed, or not fully.
@@ -85,6 +91,34 @@ impl AttachPlan {
             )
         });
         Self { group: state.group.name.clone(), error, ..Self::default() }
+    }
+
+    pub fn tag(&mut self, instances: &[Instance], scope: &Scope) {
+        let instances = instances_where(instances, scope, false);
+        self.changes.extend((!instances.is_empty()).then_some(GroupChange::TagInstances { instances }));
+    }
+
+    pub fn untag(&mut self, instances: &[Instance], scope: &Scope) {
+        let instances = instances_where(instances, scope, true);
+        self.changes.extend((!instances.is_empty()).then_some(GroupChange::UntagInstances { instances }));
+    }
+
+    pub fn remove_repair_override(&mut self, policy: &Policy) {
+        if policy.overrides.contains(&repair_override(&self.group)) {
+            self.changes.push(GroupChange::RemoveRepairOverride);
+        }
+    }
+
+    /// Asks first if the plan changes a pool in which a retirement is under way.
+    pub fn doubt_while_retiring(&mut self, retirements: &[Retirement]) {
+        let retiring = retirements
+            .iter()
+            .filter(|r| r.status.is_active() && r.status.group.as_ref() == Some(&self.group));
+        let retiring = text::some_of(retiring.map(|retirement| &retirement.instance));
+        if !self.changes.is_empty() && !retiring.is_empty() {
+            self.doubt =
+                Some(format!("Offramp is retiring {retiring}, and could no longer finish or undo that"));
+        }
     }
 }
 
@@ -127,8 +161,7 @@ pub fn attach(state: &GroupState, propagates: bool, scope: &Scope, wanted: Wante
         ));
     } else {
         plan.changes.extend((!is_group_tagged || !propagates).then_some(GroupChange::TagGroup));
-        let instances = instances_where(state, scope, false);
-        plan.changes.extend((!instances.is_empty()).then_some(GroupChange::TagInstances { instances }));
+        plan.tag(&state.instances, scope);
     }
 
     let left_to_eks = state.group.node_group().is_some() && !wanted.node_group_hook;
@@ -166,28 +199,22 @@ pub fn detach(state: &GroupState, scope: &Scope, policy: &Policy, retirements: &
     let hooks = [TERMINATE_HOOK, LAUNCH_HOOK].into_iter().filter(|hook| state.hook(hook).is_some());
     plan.changes.extend(hooks.map(|hook| GroupChange::DeleteHook { hook }));
     let has_hooks = !plan.changes.is_empty();
-    if policy.overrides.contains(&repair_override(&plan.group)) {
-        plan.changes.push(GroupChange::RemoveRepairOverride);
-    }
-    let instances = instances_where(state, scope, true);
-    plan.changes.extend((!instances.is_empty()).then_some(GroupChange::UntagInstances { instances }));
+    plan.remove_repair_override(policy);
+    plan.untag(&state.instances, scope);
     plan.changes.extend(is_tagged(&state.group.tags, scope).then_some(GroupChange::UntagGroup));
 
     let waiting = state.group.members.iter().filter(|member| !member.lifecycle.waits_for().is_empty());
     let waiting = text::some_of(waiting.map(|member| &member.id));
-    let retiring =
-        retirements.iter().filter(|r| r.status.is_active() && r.status.group.as_ref() == Some(&plan.group));
-    let retiring = text::some_of(retiring.map(|retirement| &retirement.instance));
     if has_hooks && !waiting.is_empty() {
         plan.doubt = Some(format!("a hook holds {waiting}, which deleting the hook would terminate at once"));
-    } else if !plan.changes.is_empty() && !retiring.is_empty() {
-        plan.doubt = Some(format!("Offramp is retiring {retiring}, and could no longer finish or undo that"));
+    } else {
+        plan.doubt_while_retiring(retirements);
     }
     plan
 }
 
-fn instances_where(state: &GroupState, scope: &Scope, tagged: bool) -> Vec<InstanceId> {
-    let instances = state.instances.iter().filter(|instance| is_tagged(&instance.tags, scope) == tagged);
+fn instances_where(instances: &[Instance], scope: &Scope, tagged: bool) -> Vec<InstanceId> {
+    let instances = instances.iter().filter(|instance| is_tagged(&instance.tags, scope) == tagged);
     instances.map(|instance| instance.id.clone()).collect()
 }
 

@@ -11,6 +11,7 @@ use offramp_core::{
         ownership::{EKS_HOOKS, LAUNCH_HOOK, MANAGED_TAG, Ownership, Scope, TERMINATE_HOOK},
     },
     policy::Mode,
+    pool::PoolId,
     text,
 };
 use offramp_engine::Cluster;
@@ -38,8 +39,12 @@ pub async fn check(site: &Site, found: &Installation) -> Vec<Check> {
         Ok(fleet) => fleet,
         Err(error) => return vec![unread("groups", &error)],
     };
-    let mut checks =
-        [judge_groups(found, &groups), judge_nodes(&found.scope, &groups, &instances, &ids)].concat();
+    let mut checks = [
+        judge_groups(found, &groups),
+        judge_node_pools(&found.scope, &instances),
+        judge_nodes(&found.scope, &groups, &instances, &ids),
+    ]
+    .concat();
     if groups.iter().any(GroupState::has_tags_in_metadata) {
         match propagating_groups(site).await {
             Ok(propagating) => checks.extend(judge_launches(&found.scope, &groups, &propagating)),
@@ -127,6 +132,25 @@ fn judge_groups(found: &Installation, groups: &[GroupState]) -> Vec<Check> {
     }));
     let tags = groups().filter_map(|state| judge_tags(scope, state)).collect();
     [or_passed(tags, "tags", &summary), or_passed(hooks, "hooks", &summary)].concat()
+}
+
+/// Names the NodePools that are attached in part, as they are when their class does not tag new instances.
+fn judge_node_pools(scope: &Scope, instances: &[Instance]) -> Vec<Check> {
+    let attached: BTreeSet<_> = instances
+        .iter()
+        .filter(|it| is_tagged(&it.tags, scope))
+        .filter_map(Instance::karpenter_pool)
+        .collect();
+    let check = |pool: &str| {
+        let members = instances.iter().filter(|it| it.karpenter_pool() == Some(pool));
+        let untagged = members.filter(|it| scope.judge(Some(it), None) == Ownership::Foreign).count();
+        let detail = format!("NodePool {pool} has {} without the tag", text::count(untagged, "instance"));
+        let command = attach(scope, &PoolId::of_node_pool(pool).argument());
+        (untagged > 0).then(|| {
+            Check::warning("tags", detail, format!("{command}, and add its lines to the EC2NodeClass"))
+        })
+    };
+    attached.into_iter().filter_map(check).collect()
 }
 
 fn judge_launches(scope: &Scope, groups: &[GroupState], propagating: &BTreeSet<String>) -> Vec<Check> {

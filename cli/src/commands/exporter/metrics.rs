@@ -98,10 +98,9 @@ impl Reading {
             longest as f64,
         )?;
         let readable = || self.rolls.iter().filter(|roll| roll.unreadable.is_none());
-        // A later roll of a group supersedes an earlier one that halted.
-        let is_latest = |roll: &&Roll| {
-            !readable().any(|it| it.spec.group == roll.spec.group && it.created_at > roll.created_at)
-        };
+        // A later roll of a group supersedes an earlier one that halted, as the way back does a move.
+        let is_latest =
+            |roll: &&Roll| !readable().any(|it| it.concerns(&roll.pool()) && it.created_at > roll.created_at);
         let rolls = readable()
             .filter(|roll| !roll.is_finished() || is_latest(roll))
             .map(|roll| ([word(Some(roll.status.phase))], 1.0));

@@ -87,7 +87,7 @@ async fn scrape(State(session): State<Arc<Mutex<Session>>>) -> Response {
 async fn read(session: &Session) -> offramp_engine::Result<Reading> {
     let cluster = &session.cluster;
     // The totals come before the records, which add whatever is newer.
-    let fleet = last_sweep(session).await?;
+    let fleet = last_sweep(&session.cluster).await?;
     let (records, rolls, pauses, policy) =
         futures::try_join!(cluster.retirements(), cluster.rolls(), cluster.pauses(), cluster.policy())?;
     Ok(Reading { fleet, records, rolls, pauses, policy, now: Timestamp::now() })

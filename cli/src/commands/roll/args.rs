@@ -1,8 +1,8 @@
 //! The options of `offramp roll`.
 
-use offramp_core::{Period, policy::RollStage};
+use offramp_core::{Period, policy::RollStage, pool::PoolId};
 
-use crate::{commands::consent::Consent, connection::Connection};
+use crate::{commands::consent::Consent, connection::Connection, input::names::pool_name};
 
 #[derive(clap::Args)]
 #[command(
@@ -10,9 +10,17 @@ use crate::{commands::consent::Consent, connection::Connection};
                         Exits 0 once every instance is replaced after a clean drain, and 1 if a roll ends otherwise."
 )]
 pub struct Args {
-    /// Auto Scaling groups
-    #[arg(value_name = "GROUP", required = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
-    pub(super) groups: Vec<String>,
+    /// Auto Scaling groups, managed node groups, or nodepool/NAME
+    #[arg(value_name = "GROUP", required_unless_present = "all_groups", value_parser = pool_name)]
+    pub(super) groups: Vec<PoolId<'static>>,
+
+    /// Every group and NodePool that is outdated, one after the other
+    #[arg(long, conflicts_with_all = ["groups", "to", "rollback"])]
+    pub(super) all_groups: bool,
+
+    /// Move every node to this other group, or nodepool/NAME
+    #[arg(long, value_name = "GROUP", value_parser = pool_name, conflicts_with_all = ["all", "older_than", "by_zone", "in_order"])]
+    pub(super) to: Option<PoolId<'static>>,
 
     /// Replace every instance, outdated or not
     #[arg(long, conflicts_with = "control")]
@@ -51,7 +59,8 @@ pub struct Args {
     #[arg(long, group = "control")]
     pub(super) abort: bool,
 
-    /// Set the group back to what it launched before its last roll, with your AWS credentials, and replace the new nodes
+    /// Set the group back to what it launched before its last roll, with your AWS credentials, and replace the new nodes.
+    /// After a move, move the nodes back
     #[arg(long, group = "control")]
     pub(super) rollback: bool,
 

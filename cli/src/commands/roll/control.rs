@@ -1,5 +1,7 @@
 //! `--pause`, `--resume`, `--approve` and `--abort`.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use offramp_core::{
     roll::{Roll, RollPhase},
@@ -9,7 +11,8 @@ use serde_json::{Value, json};
 
 use super::{
     args::Args,
-    output::{draw_all, has_ended, report},
+    names::NamedPool,
+    output::{draw_all, has_ended, how_to_follow, report},
 };
 use crate::{
     connection::Session,
@@ -17,28 +20,46 @@ use crate::{
     terminal::{Page, Terminal},
 };
 
-/// Pauses, resumes, approves or aborts each group's roll. `all` must be sorted oldest first.
+/// Pauses, resumes, approves or aborts each pool's roll, or every roll. `all` must be sorted oldest first.
 pub(super) async fn run(
     session: &Session,
     args: &Args,
-    groups: &[&String],
+    pools: &[NamedPool],
+    to: Option<&NamedPool>,
     all: &[Roll],
     terminal: &Terminal,
 ) -> Result<Exit> {
-    let find = |group: &&String| {
-        let mut its = all.iter().filter(|roll| roll.spec.group == **group);
+    let find = |pool: &NamedPool| {
+        let is_its =
+            |roll: &&Roll| pool.is_changed_by(roll) && to.is_none_or(|to| to.is_destination_of(roll));
+        let mut its = all.iter().filter(is_its);
         let halted =
             its.clone().next_back().filter(|roll| args.resume && roll.status.phase == RollPhase::Halted);
-        let missing = || Problem::failure(format!("no roll of {group} is under way"), "see `offramp status`");
-        its.find(|roll| !has_ended(roll)).or(halted).cloned().ok_or_else(missing)
+        its.find(|roll| !has_ended(roll)).or(halted).cloned()
     };
-    let mut rolls = groups.iter().map(find).collect::<Result<Vec<_>, _>>()?;
+    let missing =
+        |what: String| Problem::failure(format!("no roll {what}is under way"), "see `offramp status`");
+    let mut rolls = Vec::new();
+    for pool in pools {
+        let into = to.map(|to| format!("to {} ", to.id.argument())).unwrap_or_default();
+        rolls.push(find(pool).ok_or_else(|| missing(format!("of {} {into}", pool.id.argument())))?);
+    }
+    if args.all_groups {
+        let readable = all.iter().filter(|roll| roll.unreadable.is_none());
+        rolls.extend(readable.filter_map(|roll| find(&NamedPool::of(roll.pool()))));
+    }
+    let mut seen = BTreeSet::new();
+    rolls.retain(|roll| seen.insert(roll.name.clone()));
+    if rolls.is_empty() {
+        return Err(missing(String::new()).into());
+    }
     if args.approve {
         rolls.retain(|roll| roll.status.phase == RollPhase::AwaitingApproval);
         if rolls.is_empty() {
             return Err(Problem::failure("no stage awaits approval", "see `offramp status`").into());
         }
     }
+    let resumed = format!("Resumed. {}", how_to_follow(&rolls));
     let (verb, news) = match args {
         Args { abort: true, .. } => {
             ("abort", "Aborting. The next sweep starts to undo what was done to the instances that are left.")
@@ -47,7 +68,7 @@ pub(super) async fn run(
             ("pause", "Paused. Instances under way finish, and no other starts until --resume.")
         }
         Args { approve: true, .. } => ("approve", "Approved. The next sweep goes on."),
-        _ => ("resume", "Resumed. Follow it with `offramp roll GROUP` or `offramp status`."),
+        _ => ("resume", resumed.as_str()),
     };
     if args.consent.dry_run {
         return report(args, &rolls, &format!("This would {verb} it."), terminal);

@@ -23,6 +23,12 @@ pub fn report(args: &Args, rolls: &[Roll], news: &str, terminal: &Terminal) -> R
     Ok(Exit::Fine)
 }
 
+/// Returns the sentence that says how to follow these Rolls.
+pub fn how_to_follow(rolls: &[Roll]) -> String {
+    let pools = Vec::from_iter(rolls.iter().map(|roll| roll.spec.pool().argument()));
+    format!("Follow it with `offramp roll {}` or `offramp status`.", pools.join(" "))
+}
+
 pub fn as_json(rolls: &[Roll]) -> serde_json::Value {
     json!({"rolls": rolls.iter().map(RollView::from).collect::<Vec<_>>()})
 }

@@ -1,172 +1,104 @@
-//! `--rollback`: sets each group back to what it launched before, and rolls it.
+//! `--rollback`: the way back from a pool's last Roll, which depends on what that Roll was.
 
-use std::time::Duration;
-
-use anyhow::Result;
-use offramp_aws::AwsCloud;
-use offramp_core::{
-    aws::Group,
-    pool::{LaunchSettings, Revert},
-    roll::{Roll, RollSpec},
-    text::count,
-};
-use offramp_engine::{Cloud, Cluster, Members};
+use anyhow::{Context, Result};
+use offramp_core::roll::{Roll, RollSpec};
 use serde_json::json;
 
-use super::{
-    KEPT_FOR,
-    args::Args,
-    follow_to_end,
-    output::{has_ended, report},
-};
+use super::{args::Args, follow, names::NamedPool, output::has_ended, plan, revert, start};
 use crate::{
-    connection::{Session, follow},
+    connection::Session,
     exit::{Exit, Problem},
     terminal::{Line, Page, Terminal, Tone},
+    views::roll::subject,
 };
 
-/// How often, a second apart, AWS is asked whether the change shows.
-const CHECKS: usize = 60;
-
 /// `all` must be sorted oldest first.
-pub(super) async fn run(
+pub async fn run(
     session: &Session,
     args: &Args,
-    groups: &[&String],
+    pools: &[NamedPool],
+    to: Option<&NamedPool>,
     all: &[Roll],
     terminal: &Terminal,
 ) -> Result<Exit> {
-    let befores = groups.iter().map(|group| launched_before(group, all)).collect::<Result<Vec<_>, _>>()?;
-    let (account, cluster) = session
-        .account()
-        .await
-        .map_err(|_| by_hand(&"there are no working AWS credentials", groups[0], befores[0]))?;
-    let cloud = AwsCloud::new(account.clone(), cluster.unwrap_or_default());
-    let nodes = session.cluster.nodes(None).await?;
-    let mut reverts = Vec::new();
-    for (name, before) in groups.iter().zip(befores) {
-        let (group, revert) =
-            read(&cloud, name, before).await.map_err(|error| by_hand(&error, name, before))?;
-        if group.is_foreign_to(&nodes) {
-            let why = format!("no instance of it in this AWS account is a node of {}", session.name);
-            return Err(by_hand(&why, name, before).into());
-        }
-        if !revert.can_be_made() {
-            let fix = format!("{revert}, and run `offramp roll {name}`");
-            return Err(Problem::failure(format!("{name} has to be set back by hand"), fix).into());
-        }
-        reverts.push(revert);
-    }
-    let is_in_the_way = |roll: &&Roll| groups.contains(&&roll.spec.group) && !has_ended(roll);
-    // One that goes back already is followed, and not begun again.
-    let is_needed = |roll: &Roll| {
-        roll.status.goes_back && reverts.iter().any(|it| it.group == roll.spec.group && it.is_empty())
-    };
-    let under_way = Vec::from_iter(all.iter().filter(is_in_the_way).filter(|roll| !is_needed(roll)));
-    let question = format!("Roll back {} in {}?", count(reverts.len(), "group"), session.name);
-    let plan = json!({"cluster": session.name, "reverts": reverts});
-    if !args.consent.agrees(terminal, &plan, |page| draw(page, &reverts, &under_way), &question)? {
-        return Ok(Exit::Fine);
-    }
-
-    for roll in &under_way {
-        session.cluster.change_roll(&roll.name, json!({"aborted": true})).await?;
-    }
-    for revert in &reverts {
-        account.revert(revert).await.map_err(|error| by_hand(&error, &revert.group, &revert.to))?;
-        await_change(&cloud, revert).await?;
-    }
-    // A group's second Roll is refused while its first is under way.
-    let mut rolls = all.to_vec();
-    if !under_way.is_empty() {
-        terminal.note(terminal.notes().text("The group is set back. Waiting for the aborted roll to end."));
-    }
-    while rolls.iter().filter(is_in_the_way).any(|roll| under_way.iter().any(|it| it.name == roll.name)) {
-        rolls = follow::next(terminal, async || session.cluster.rolls().await).await?;
-    }
-    for ended in rolls.iter().filter(|roll| under_way.iter().any(|it| it.name == roll.name)) {
-        let news =
-            format!("Roll {} has ended, and the old nodes that it had left are back in use.", ended.name);
-        terminal.note(terminal.notes().text(news));
-    }
-    let (requested_by, mut back) = (session.cluster.user_name().await, Vec::new());
-    for group in groups {
-        let spec = RollSpec {
-            group: (*group).clone(),
-            requested_by: requested_by.clone(),
-            ttl_after_finished: Some(KEPT_FOR),
-            ..RollSpec::default()
+    let mut groups = Vec::new();
+    for pool in pools {
+        let counts = |roll: &&Roll| {
+            pool.is_changed_by(roll)
+                && to.is_none_or(|to| to.is_changed_by(roll))
+                && (!roll.status.instances.is_empty() || !has_ended(roll))
         };
-        // Drift may have begun one meanwhile.
-        back.push(match rolls.iter().filter(is_in_the_way).find(|roll| roll.spec.group == **group) {
-            Some(roll) => roll.clone(),
-            None => session.cluster.create_roll(&spec).await?,
-        });
+        let last = all.iter().rfind(counts);
+        let name = pool.id.argument();
+        match (last.filter(|roll| roll.spec.to.is_some()), to) {
+            (Some(_), _) if pools.len() > 1 => {
+                let fix = format!("run `offramp roll {name} --rollback` by itself");
+                return Err(Problem::misuse(format!("the last roll of {name} was a move"), fix).into());
+            }
+            (Some(last), _) if pool.is_source_of(last) => {
+                return move_back(session, args, last, terminal).await;
+            }
+            (Some(last), _) => return Err(has_moved_here(&name, last).into()),
+            (None, Some(to)) => {
+                let fix = format!("run `offramp roll {} --to {name}`", to.id.argument());
+                return Err(Problem::failure(format!("no Roll says that {name} has moved there"), fix).into());
+            }
+            (None, None) => groups.push(pool.id.group().ok_or_else(|| by_its_owner(pool, all))?),
+        }
     }
-    if args.no_wait {
-        return report(args, &back, "Follow it with `offramp roll GROUP` or `offramp status`.", terminal);
-    }
-    follow_to_end(session, back, terminal).await
+    revert::run(session, args, &groups, all, terminal).await
 }
 
-fn launched_before<'a>(group: &str, all: &'a [Roll]) -> Result<&'a LaunchSettings, Problem> {
-    let mut its = all.iter().rev().filter(|roll| roll.spec.group == group);
-    its.find_map(|roll| roll.status.launched_before.as_ref()).ok_or_else(|| {
-        Problem::failure(
-            format!("no Roll says what {group} launched before"),
-            format!("check the group's name, or set its launch template back yourself and run `offramp roll {group}`"),
-        )
-    })
-}
-
-fn by_hand(why: &impl std::fmt::Display, group: &str, before: &LaunchSettings) -> Problem {
+/// A move into a pool may be the way back already or the one to undo, and only a person knows which.
+fn has_moved_here(name: &str, last: &Roll) -> Problem {
+    let (from, command) = (last.spec.pool().argument(), last.command());
+    let follow = if has_ended(last) { String::new() } else { format!("follow it with `{command}`, or ") };
     Problem::failure(
-        format!("cannot set {group} back: {why}"),
-        format!("use credentials that may change it, or set it to {before} and run `offramp roll {group}`"),
+        format!("the last roll of {name} moves the nodes of {from} to it, so nothing was changed"),
+        format!("{follow}undo it with `{command} --rollback`"),
     )
 }
 
-async fn read(cloud: &AwsCloud, name: &str, before: &LaunchSettings) -> Result<(Group, Revert)> {
-    let Some(group) = cloud.groups(&[name.to_owned()], Members::With).await?.pop() else {
-        anyhow::bail!("this AWS account and region have no such group");
+fn by_its_owner(pool: &NamedPool, all: &[Roll]) -> Problem {
+    let name = pool.id.argument();
+    let is_open = all.iter().any(|roll| pool.is_changed_by(roll) && !has_ended(roll));
+    let abort = if is_open { format!("run `offramp roll {name} --abort`, then ") } else { String::new() };
+    Problem::failure(
+        format!("{} has to be set back by hand, as Offramp never writes a NodePool or its class", pool.id),
+        format!(
+            "{abort}revert the change of the NodePool or its EC2NodeClass, such as spec.amiSelectorTerms, where you \
+             define it. The new nodes have then drifted, and `offramp roll {name}` replaces them"
+        ),
+    )
+}
+
+async fn move_back(session: &Session, args: &Args, last: &Roll, terminal: &Terminal) -> Result<Exit> {
+    let from = last.spec.to.as_ref().map_or(last.destination(), |to| to.id());
+    let spec = RollSpec { to: Some(last.spec.pool().into()), ..start::spec_of(args, &from) };
+    if has_ended(last) {
+        let plan = plan::make(session, vec![spec], terminal).await?;
+        plan.require_no_refusal()?;
+        return start::carry_out(session, args, &plan, Vec::new(), terminal).await;
+    }
+    // The abort changes the sizes of both pools, so the way back is planned after it.
+    let title = subject(&from, spec.to.as_ref());
+    let draw = |page: &mut Page| {
+        page.text(Line::toned(Tone::Strong, &title));
+        page.hang("  ", format!("This aborts the roll {}, which undoes what is under way.", last.name));
+        page.hang("  ", format!("A Roll then moves every node of {from} to {}.", last.spec.pool()));
     };
-    // The earlier version may name its AMI by a parameter that has changed too.
-    let mut with_both = group.clone();
-    with_both.launch_overrides.push((None, before.source()));
-    let revert = Revert::of(&group, &cloud.launch_templates(&with_both).await?, before);
-    Ok((group, revert))
-}
-
-/// Waits until reads show the change, since a Roll that began on an earlier one would replace the wrong nodes.
-async fn await_change(cloud: &AwsCloud, revert: &Revert) -> Result<()> {
-    for _ in 0..CHECKS {
-        if read(cloud, &revert.group, &revert.to).await?.1.is_empty() {
-            return Ok(());
-        }
-        tokio::time::sleep(Duration::from_secs(1)).await;
+    let intent = json!({"cluster": session.name, "aborts": last.name, "groups": [spec]});
+    if !args.consent.agrees(terminal, &intent, draw, &format!("Move {title} in {}?", session.name))? {
+        return Ok(Exit::Fine);
     }
-    let why = "AWS took the change and does not show it; the AMI may be deregistered";
-    Err(by_hand(&why, &revert.group, &revert.to).into())
-}
-
-fn draw(page: &mut Page, reverts: &[Revert], under_way: &[&Roll]) {
-    for revert in reverts {
-        page.gap().text(Line::toned(Tone::Strong, &revert.group).join(format!("  back to {}", revert.to)));
-        for roll in under_way.iter().filter(|roll| roll.spec.group == revert.group) {
-            page.hang("  ", format!("This aborts the roll {}.", roll.name));
-        }
-        match revert.is_empty() {
-            true => page.hang("  ", "It launches that already."),
-            false => page.hang("  ", format!("This will {revert}.")),
-        };
-        if let Some(alias) = &revert.stops_following {
-            page.hang("  ", format!("It then ignores newer versions until you set it to {alias} again."));
-        }
-        if revert.parameter.is_some() {
-            page.hang("  ", "That reaches every group whose template names the parameter.");
-        }
-        page.hang("  ", "A Roll then replaces any node that differs.");
+    session.cluster.change_roll(&last.name, json!({"aborted": true})).await?;
+    follow::until_aborted(session, &[last], terminal).await?;
+    let (plan, mut rolls) = (plan::make(session, vec![spec], terminal).await?, Vec::new());
+    plan.require_no_refusal().context("the roll is aborted, and its nodes cannot move back yet")?;
+    start::create(session, &plan, &mut rolls).await?;
+    if rolls.is_empty() {
+        args.consent.report(terminal, &plan, |page| plan.draw(page))?;
+        return Ok(Exit::Fine);
     }
-    let warning = "Make the same change in your Terraform or template, or its next apply will undo this.";
-    page.gap().text(Line::toned(Tone::Warning, warning));
+    follow::as_asked(session, args, rolls, terminal).await
 }

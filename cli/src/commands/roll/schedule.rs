@@ -41,15 +41,14 @@ pub struct RollWork<'a> {
 }
 
 impl Schedule {
-    pub fn of(
+    /// `pauses` are those that hold the roll.
+    pub fn of<'a>(
         spec: &RollSpec,
         work: Option<RollWork<'_>>,
         rules: &Rules,
-        pauses: &[Pause],
-        now: Timestamp,
+        pauses: impl Iterator<Item = &'a Pause>,
     ) -> Self {
         let gates = rules.gates.iter().filter(|gate| gate.causes.contains(&CauseKind::Roll));
-        let pauses = pauses.iter().filter(|pause| pause.holds(CauseKind::Roll, &[&spec.group], now));
         let mut schedule = Self {
             gates: gates.map(|gate| gate.name.clone()).collect(),
             pauses: pauses.map(PauseView::from).collect(),

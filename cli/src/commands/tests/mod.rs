@@ -322,8 +322,7 @@ fn the_plan_of_a_roll_says_which_instances_and_why() {
     let group = |name: &str, preview| GroupPlan {
         spec: RollSpec { group: name.into(), ..RollSpec::default() },
         preview,
-        waits_for: None,
-        schedule: Schedule::default(),
+        ..GroupPlan::default()
     };
     let current = || GroupPreview {
         target: "launch template db version 1".into(),
@@ -338,7 +337,7 @@ fn the_plan_of_a_roll_says_which_instances_and_why() {
     let gate = serde_json::json!({"gates": [{"name": "errors", "cloudWatchAlarm": "api-5xx"}]});
     let rules = offramp_core::policy::Policy::from_spec(&gate).unwrap().rules;
     staged.schedule =
-        Schedule::of(&staged.spec, staged.preview.as_ref().map(GroupPreview::work), &rules, &[], now());
+        Schedule::of(&staged.spec, staged.preview.as_ref().map(GroupPreview::work), &rules, [].iter());
     let groups = vec![
         group(
             "web",
@@ -353,7 +352,7 @@ fn the_plan_of_a_roll_says_which_instances_and_why() {
         staged,
     ];
     assert_eq!(groups.iter().map(GroupPlan::has_work).collect::<Vec<_>>(), [true, false, true, true]);
-    assert_draws("roll-plan.txt", |page| RollPlan { cluster: "prod".into(), groups }.draw(page));
+    assert_draws("roll-plan.txt", |page| RollPlan { groups, ..RollPlan::default() }.draw(page));
 }
 
 #[test]

@@ -114,6 +114,7 @@ spec:
                 - Repairing
                 - Replacing
                 - Draining
+                - Kept
                 - Assisting
                 - Terminating
                 - Undoing

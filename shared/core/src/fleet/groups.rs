@@ -7,6 +7,8 @@ use crate::{CauseKind, fleet::summary::GroupSummary, pool::PoolId, record::block
 
 /// The most groups that the summary lists, since its Lease has limited room.
 const LISTED: usize = 300;
+/// The most kubelet versions, and the most AMIs, that it lists for each.
+const VERSIONS_LISTED: usize = 3;
 
 impl Fleet<'_> {
     /// Returns each group's summary, sorted by name. If there are too many, those with no work are left out first.
@@ -30,7 +32,11 @@ impl Fleet<'_> {
             let is_unhealthy = |machine: &&&Machine<'_>| {
                 machine.in_service() && !self.unhealthy_conditions(machine).is_empty()
             };
+            let serving = || machines.iter().filter(|machine| machine.in_service());
             GroupSummary {
+                node_group: machines.iter().find_map(|it| it.group?.node_group()).map(str::to_owned),
+                kubelets: tally(serving().filter_map(|it| it.node?.kubelet_version.as_deref())),
+                images: tally(serving().filter_map(|it| it.instance.image.as_deref())),
                 name: pool.name.into_owned(),
                 kind: pool.kind,
                 size: usage.nodes,
@@ -50,5 +56,29 @@ impl Fleet<'_> {
         groups.truncate(LISTED);
         groups.sort_by(|a, b| a.name.cmp(&b.name));
         groups
+    }
+}
+
+fn tally<'a>(versions: impl Iterator<Item = &'a str>) -> BTreeMap<String, usize> {
+    let mut counts = BTreeMap::<String, usize>::new();
+    versions.for_each(|version| *counts.entry(clip(version, 30)).or_default() += 1);
+    let mut counts = Vec::from_iter(counts);
+    if counts.len() > VERSIONS_LISTED {
+        counts.sort_by_key(|(_, count)| Reverse(*count));
+        let rest = counts.drain(VERSIONS_LISTED - 1..).map(|(_, count)| count).sum();
+        counts.push(("other".into(), rest));
+    }
+    counts.into_iter().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_rarest_of_many_versions_are_counted_together() {
+        let of = |versions: &str| serde_json::json!(tally(versions.split(' '))).to_string();
+        assert_eq!(of("c a b a"), r#"{"a":2,"b":1,"c":1}"#);
+        assert_eq!(of("d d d a b c c"), r#"{"c":2,"d":3,"other":2}"#);
     }
 }

@@ -8,7 +8,7 @@ use crate::{
         Group, Instance, LaunchTemplate,
         ownership::{Ownership, Scope},
     },
-    kubernetes::{KARPENTER_POOL, Node},
+    kubernetes::Node,
     pool::{self, LaunchSettings, Launcher, PoolId, Revert},
     roll::{self, Precedence, Roll, RollInstance, RollPhase},
     text::{count, printable},
@@ -87,6 +87,7 @@ impl<'a> RollStart<'a> {
         is_refreshing: bool,
     ) -> Result<Vec<RollInstance>, String> {
         let (id, instances) = (roll.pool(), self.inventory.instances.values());
+        id.why_out_of_scope(&self.inventory.nodes).map_or(Ok(()), Err)?;
         let is_ours =
             |it: &&Instance| id.group().is_some() || self.scope.judge(Some(it), None) != Ownership::Foreign;
         let instances = instances.filter(is_ours);
@@ -103,17 +104,10 @@ impl<'a> RollStart<'a> {
                 launcher.unknown_image().filter(|_| outdated.is_empty()).map_or(Ok(outdated), Err)?
             }
         };
-        let is_its = |node: &Node| {
-            id.node_pool().is_some_and(|name| node.labels.get(KARPENTER_POOL).is_some_and(|it| it == name))
-        };
         let is_managed =
             |node: &Node| node.instance.as_ref().is_some_and(|id| self.inventory.instances.contains_key(id));
-        match self.inventory.nodes.iter().find(|node| {
-            is_its(node) && node.is_ready() && !node.deleting && (node.is_out_of_scope() || !is_managed(node))
-        }) {
-            Some(node) if node.is_out_of_scope() => Err(format!(
-                "{id} belongs to EKS Auto Mode, which hides its instances and replaces them itself"
-            )),
+        let mut nodes = self.inventory.nodes.iter().filter(|node| id.is_node_pool_of(node));
+        match nodes.find(|node| node.is_ready() && !node.deleting && !is_managed(node)) {
             Some(node) if outdated.is_empty() => Err(format!(
                 "Offramp does not manage node {} of {id}: run `offramp attach {}` first",
                 node.name,

@@ -95,7 +95,16 @@ pub struct GroupSummary {
     pub name: String,
     #[serde(skip_serializing_if = "PoolKind::is_default")]
     pub kind: PoolKind,
+    /// The managed node group that it backs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node_group: Option<String>,
     pub size: usize,
+    /// How many of its nodes have each kubelet version. The rarest of many count as `other`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub kubelets: BTreeMap<String, usize>,
+    /// The same for AMIs.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub images: BTreeMap<String, usize>,
     pub outdated: usize,
     pub unhealthy: usize,
     pub budget: usize,
@@ -160,6 +169,17 @@ pub struct CircuitBreaker {
     #[serde(default, skip_serializing_if = "PoolKind::is_default")]
     pub scope_kind: PoolKind,
     pub message: String,
+}
+
+impl GroupSummary {
+    pub fn pool(&self) -> PoolId<'_> {
+        PoolId { name: self.name.as_str().into(), kind: self.kind }
+    }
+
+    /// Returns the name by which people know it, as commands take it.
+    pub fn argument(&self) -> String {
+        self.node_group.clone().unwrap_or_else(|| self.pool().argument())
+    }
 }
 
 impl GroupDrift {

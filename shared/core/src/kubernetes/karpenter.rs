@@ -100,6 +100,10 @@ pub struct NodeClass {
 }
 
 impl NodePool {
+    pub fn is_of_auto_mode(&self) -> bool {
+        self.template.spec.node_class_ref.group == "eks.amazonaws.com"
+    }
+
     /// Returns why Karpenter would not launch this many more nodes like this one while this one exists.
     pub fn why_no_launch_beside(&self, node: &Node, count: usize) -> Option<String> {
         let is_short = |(name, left): &(&String, &i64)| {

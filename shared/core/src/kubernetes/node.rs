@@ -26,6 +26,7 @@ pub struct Node {
     pub taints: Vec<Taint>,
     pub conditions: Vec<NodeCondition>,
     pub boot_id: Option<String>,
+    pub kubelet_version: Option<String>,
     pub allocatable: Resources,
 }
 

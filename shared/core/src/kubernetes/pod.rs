@@ -349,6 +349,11 @@ impl Placement {
             && (self.affinity.is_empty() || self.affinity.iter().any(|term| term.matches_node(node)))
     }
 
+    /// Whether the node's labels and taints allow the pod.
+    pub fn is_welcome_on(&self, node: &Node) -> bool {
+        self.selects(node) && node.hard_taints().all(|taint| self.tolerates(taint))
+    }
+
     /// Returns the placement without the extended resources that the pod's own node does not offer. Those come through
     /// Dynamic Resource Allocation, so no Node shows them.
     #[must_use]
@@ -363,8 +368,6 @@ impl Placement {
         let has_room = |(resource, wanted): (&String, &i64)| {
             *wanted <= node.allocatable.get(resource).copied().unwrap_or(0)
         };
-        self.selects(node)
-            && node.hard_taints().all(|taint| self.tolerates(taint))
-            && self.requests.iter().all(has_room)
+        self.is_welcome_on(node) && self.requests.iter().all(has_room)
     }
 }

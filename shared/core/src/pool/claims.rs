@@ -20,7 +20,7 @@ pub const REPLACES_LABEL: &str = "offramp/replaces";
 const ALWAYS_ALIKE: [&str; 3] = [ZONE_LABEL, "kubernetes.io/arch", "karpenter.sh/capacity-type"];
 
 /// Whether the cloud provider gives the label its value. Karpenter gives the others theirs only in its own claims.
-fn is_set_by_provider(key: &str) -> bool {
+pub(super) fn is_set_by_provider(key: &str) -> bool {
     let domain = key.split_once('/').map_or("", |(domain, _)| domain);
     matches!(domain, "karpenter.k8s.aws" | "topology.k8s.aws")
         || ALWAYS_ALIKE.contains(&key)
@@ -97,7 +97,7 @@ impl NodePool {
         old.labels.iter().filter(is_kept).map(|(key, value)| (key.clone(), value.clone())).collect()
     }
 
-    fn claim_labels(&self, old: &Node) -> Labels {
+    pub(super) fn claim_labels(&self, old: &Node) -> Labels {
         let value_for = |requirement: &ClaimRequirement| {
             let mut values = old.labels.get(&requirement.key).into_iter().chain(&requirement.values);
             Some((

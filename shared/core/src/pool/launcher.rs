@@ -117,6 +117,9 @@ impl<'a> Launcher<'a> {
     /// Returns why its members cannot be replaced by its own launches now.
     pub fn why_no_roll(self, is_refreshing: bool) -> Option<String> {
         match (self, self.pool()) {
+            (Self::NodePool(claimed), pool) if claimed.pool.is_of_auto_mode() => {
+                Some(pool.id().auto_mode_refusal())
+            }
             (Self::NodePool(claimed), _) => claimed.pool.why_drift_is_not_held(),
             (_, Pool::ManagedNodeGroup(node_group, group)) => Some(format!(
                 "{} belongs to the EKS managed node group {node_group}, whose new AMIs and templates come through \

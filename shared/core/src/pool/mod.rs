@@ -6,6 +6,7 @@ mod claims;
 mod launch;
 mod launcher;
 mod moves;
+mod new_nodes;
 mod outdated_node_group;
 mod revert;
 pub mod zones;
@@ -16,6 +17,7 @@ pub use claims::REPLACES_LABEL;
 use jiff::Timestamp;
 pub use launcher::{ClaimedPool, Launcher};
 pub use moves::why_no_move;
+pub use new_nodes::{DeclaredNode, NewNodes, POOL_LABELS};
 pub use outdated_node_group::OutdatedNodeGroup;
 pub use revert::{LaunchSettings, Revert};
 use schemars::JsonSchema;
@@ -25,7 +27,7 @@ use serde_with::skip_serializing_none;
 use crate::{
     InstanceId,
     aws::{Group, Instance, Member},
-    kubernetes::node_changes::NodeChange,
+    kubernetes::{KARPENTER_POOL, Node, node_changes::NodeChange},
 };
 
 const NODE_POOL_PREFIX: &str = "nodepool/";
@@ -234,6 +236,21 @@ impl<'a> PoolId<'a> {
     /// Returns the name if it is a NodePool's.
     pub fn node_pool(&self) -> Option<&str> {
         (self.kind == PoolKind::NodePool).then_some(&self.name)
+    }
+
+    /// Whether it is the NodePool that this node's label names.
+    pub fn is_node_pool_of(&self, node: &Node) -> bool {
+        self.node_pool().is_some_and(|name| node.labels.get(KARPENTER_POOL).is_some_and(|it| it == name))
+    }
+
+    /// Returns why Offramp leaves it alone, if one of these nodes shows it to be Auto Mode's.
+    pub fn why_out_of_scope(&self, nodes: &[Node]) -> Option<String> {
+        let is_auto = |node: &Node| node.instance.is_some() && node.is_out_of_scope();
+        nodes.iter().any(|node| self.is_node_pool_of(node) && is_auto(node)).then(|| self.auto_mode_refusal())
+    }
+
+    pub fn auto_mode_refusal(&self) -> String {
+        format!("{self} belongs to EKS Auto Mode, which hides its instances and replaces them itself")
     }
 
     pub fn into_owned(self) -> PoolId<'static> {

@@ -34,6 +34,7 @@ pub fn why_no_move(from: Pool<'_>, zones: &[&str], to: Launcher<'_>) -> Option<S
             let pool = &claimed.pool;
             let lacking = zones.iter().find(|zone| !pool.admits(crate::kubernetes::ZONE_LABEL, zone));
             match pool.replicas {
+                _ if pool.is_of_auto_mode() => Some(to.pool().id().auto_mode_refusal()),
                 Some(_) => {
                     Some(format!("NodePool {} has a fixed number of nodes, so none can be added", pool.name))
                 }

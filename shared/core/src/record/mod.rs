@@ -105,6 +105,8 @@ pub enum Phase {
     Repairing,
     Replacing,
     Draining,
+    // Drained, and staying through a Roll's soak.
+    Kept,
     Assisting,
     Terminating,
     Undoing,

@@ -13,6 +13,7 @@ impl Status {
             _ if self.is_let_go() => Phase::Terminating,
             _ if self.is_blocked_by(Reason::NodeJoining) => Phase::Joining,
             _ if self.is_involuntary() => Phase::Draining,
+            _ if self.is_blocked_by(Reason::KeptForSoak) => Phase::Kept,
             _ if self.has(CauseKind::LaunchHook) => Phase::Joining,
             _ if self.admitted_for() == Some(CauseKind::OtherDrain) => Phase::Assisting,
             _ if self.repair_step.as_ref().is_some_and(|step| step.tried_at.is_some()) => Phase::Repairing,

@@ -1,6 +1,6 @@
 //! One look at the whole fleet: read, plan under the Lease, and write what has changed.
 
-mod node_pools;
+pub(crate) mod node_pools;
 mod read;
 mod reattach;
 mod recover;

@@ -4,25 +4,24 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::pool::ClaimedPool;
 
-use crate::{ApiErrorKind, Engine, Result};
+use crate::{ApiErrorKind, Cluster, Engine, Result};
+
+/// Reads those of these pools that exist. The claims come first, so that none has drifted from a change that its pool
+/// and its class do not show yet.
+pub async fn read_claimed_pools(
+    cluster: &dyn Cluster,
+    names: &BTreeSet<String>,
+) -> Result<BTreeMap<String, ClaimedPool>> {
+    let (claims, mut pools) = (cluster.node_claims().await?, BTreeMap::new());
+    for pool in cluster.node_pools().await?.into_iter().filter(|pool| names.contains(&pool.name)) {
+        let class = &pool.template.spec.node_class_ref;
+        let class = if class.kind == "EC2NodeClass" { cluster.node_class(&class.name).await? } else { None };
+        pools.insert(pool.name.clone(), ClaimedPool::new(pool, class.unwrap_or_default(), &claims));
+    }
+    Ok(pools)
+}
 
 impl Engine {
-    /// Reads those of these pools that exist. The claims come first, so that none has drifted from a change that its
-    /// pool and its class do not show yet.
-    pub(super) async fn read_claimed_pools(
-        &self,
-        names: &BTreeSet<String>,
-    ) -> Result<BTreeMap<String, ClaimedPool>> {
-        let (claims, mut pools) = (self.cluster.node_claims().await?, BTreeMap::new());
-        for pool in self.cluster.node_pools().await?.into_iter().filter(|pool| names.contains(&pool.name)) {
-            let class = &pool.template.spec.node_class_ref;
-            let class =
-                if class.kind == "EC2NodeClass" { self.cluster.node_class(&class.name).await? } else { None };
-            pools.insert(pool.name.clone(), ClaimedPool::new(pool, class.unwrap_or_default(), &claims));
-        }
-        Ok(pools)
-    }
-
     /// Reads the `needed` pools, and those of `drifting` that leave drift to Offramp. Without the optional role it
     /// reads none.
     pub(super) async fn read_pools_in_use(
@@ -36,7 +35,7 @@ impl Engine {
         if names.is_empty() {
             return Ok(BTreeMap::new());
         }
-        match self.read_claimed_pools(&names).await {
+        match read_claimed_pools(&*self.cluster, &names).await {
             Err(error) if error.kind == ApiErrorKind::Refused => Ok(BTreeMap::new()),
             read => read,
         }

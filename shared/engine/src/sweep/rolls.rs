@@ -159,7 +159,10 @@ impl Engine {
             }
             return Ok(roll);
         }
-        match self.read_claimed_pools(&[to.name.to_string()].into()).await.map(|mut it| it.pop_first()) {
+        match super::node_pools::read_claimed_pools(&*self.cluster, &[to.name.to_string()].into())
+            .await
+            .map(|mut it| it.pop_first())
+        {
             Ok(Some((_, claimed))) => start.begin(&mut roll, Launcher::NodePool(&claimed), false),
             Ok(None) => start.refuse(&mut roll, &format!("{to} does not exist")),
             Err(error) if error.kind == ApiErrorKind::Refused => {

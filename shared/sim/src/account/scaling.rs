@@ -130,7 +130,8 @@ impl AccountState {
     pub fn describe_group(&self, name: &str, members: Members) -> Option<Group> {
         let scaling = self.groups.get(name)?;
         let (zones, can_launch_in_zone) = (scaling.zones.clone(), scaling.supports_launch_instances());
-        let mut group = Group { zones, can_launch_in_zone, ..scaling.group.clone() };
+        let has_warm_pool = scaling.reuses_instances;
+        let mut group = Group { zones, can_launch_in_zone, has_warm_pool, ..scaling.group.clone() };
         if members == Members::With {
             let shown = |machine: &&Machine| machine.stage().is_some_and(|s| !s.word().starts_with("Warmed"));
             group.members = self.members_of(name).filter(shown).filter_map(Machine::member).collect();

@@ -71,7 +71,7 @@ fn group(group: Group) -> Value {
         "InstanceLifecyclePolicy": {"RetentionTriggers": {"TerminateHookAbandon": on_abandon}},
         "SuspendedProcesses": Value::from_iter(group.suspended.iter().map(|name| json!({"ProcessName": name}))),
         "AvailabilityZones": group.zones,
-        "WarmPoolConfiguration": (!group.can_launch_in_zone).then(|| json!({"MinSize": 0})),
+        "WarmPoolConfiguration": group.has_warm_pool.then(|| json!({"MinSize": 0})),
         "TargetGroupARNs": group.target_groups,
         "Tags": Value::from_iter(tags(&group)),
     });

@@ -214,6 +214,6 @@ fn status(presence: Presence) -> Value {
         "conditions": ready("True", "KubeletReady"),
         "capacity": room,
         "allocatable": room,
-        "nodeInfo": {"bootID": format!("boot-{boot}")},
+        "nodeInfo": {"bootID": format!("boot-{boot}"), "kubeletVersion": "v1.34.3"},
     })
 }

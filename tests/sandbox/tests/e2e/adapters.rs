@@ -33,7 +33,6 @@ fn furnish(account: &mut AccountState) -> Vec<InstanceId> {
     odd.refreshing = true;
     odd.group = Group {
         has_mixed_policy: true,
-        has_warm_pool: false,
         name: odd.group.name.clone(),
         min: 1,
         max: 5,
@@ -53,6 +52,7 @@ fn furnish(account: &mut AccountState) -> Vec<InstanceId> {
         zonal_shift_enabled: true,
         // The account works these out.
         zones: Vec::new(),
+        has_warm_pool: false,
         can_launch_in_zone: false,
         members: Vec::new(),
     };

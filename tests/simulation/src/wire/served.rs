@@ -130,6 +130,7 @@ fn served_node(node: Node) -> Node {
         taints,
         conditions,
         boot_id,
+        kubelet_version,
         allocatable,
     } = node;
     let conditions = conditions.into_iter().map(|NodeCondition { kind, status, reason, since }| {
@@ -146,7 +147,7 @@ fn served_node(node: Node) -> Node {
         },
         "status": {
             "conditions": Value::from_iter(conditions), "allocatable": quantities(&allocatable),
-            "nodeInfo": {"bootID": boot_id},
+            "nodeInfo": {"bootID": boot_id, "kubeletVersion": kubelet_version},
         },
     }))
 }

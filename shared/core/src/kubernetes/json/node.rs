@@ -38,6 +38,8 @@ struct WireNodeStatus {
 struct NodeInfo {
     #[serde(rename = "bootID")]
     boot_id: Option<String>,
+    #[serde(rename = "kubeletVersion")]
+    kubelet_version: Option<String>,
 }
 
 read_through!(Wire<WireNodeSpec, WireNodeStatus> => Node);
@@ -66,6 +68,7 @@ impl Wire<WireNodeSpec, WireNodeStatus> {
             taints: spec.taints,
             conditions: status.conditions.iter().map(condition).collect(),
             boot_id: status.node_info.boot_id.filter(|id| !id.is_empty()),
+            kubelet_version: status.node_info.kubelet_version.filter(|version| !version.is_empty()),
             allocatable: resources(status.allocatable, i64::MAX),
         })
     }

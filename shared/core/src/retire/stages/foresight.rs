@@ -87,9 +87,7 @@ fn check_move(planner: &mut Planner<'_>, node: &Node) -> Flow {
     let surge = planner.status().surge.as_ref().filter(|_| planner.status().is_move());
     let Some(name) = surge.and_then(|surge| Some(surge.replacement()?.node.clone())) else { return Ok(()) };
     let Some(new) = planner.ask(GetNode { name })? else { return Ok(()) };
-    let is_unwelcome = |pod: &&Pod| {
-        !pod.placement.selects(new) || !new.hard_taints().all(|taint| pod.placement.tolerates(taint))
-    };
+    let is_unwelcome = |pod: &&Pod| !pod.placement.is_welcome_on(new);
     let pods = pods::pods_to_move(planner, node)?;
     let Some(pod) = pods.into_iter().filter(|pod| room::needs_room(pod)).find(is_unwelcome) else {
         return Ok(());

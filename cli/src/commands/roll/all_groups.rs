@@ -1,0 +1,82 @@
+//! `--all-groups`: one Roll for each pool that is outdated, each after the one before.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use offramp_core::{
+    fleet::summary::GroupSummary,
+    kubernetes::{KARPENTER_POOL, Node},
+    pool::PoolId,
+    roll::Roll,
+    text::{count, some_of},
+};
+use offramp_engine::Cluster;
+
+use super::{args::Args, names::NamedPool, output::has_ended, plan, start};
+use crate::{
+    check::groups,
+    connection::{Session, sweeps::last_sweep},
+    exit::{Exit, Problem},
+    terminal::Terminal,
+};
+
+pub async fn run(session: &Session, args: &Args, all: &[Roll], terminal: &Terminal) -> Result<Exit> {
+    let unswept = || {
+        Problem::failure(
+            "no sweep has listed the groups yet",
+            "wait a minute, or run `offramp doctor --cluster NAME`",
+        )
+    };
+    let mut listed = last_sweep(&session.cluster).await?.ok_or_else(unswept)?.groups;
+    // The smallest first, as a bad image does least harm there. EKS's updates cannot be stopped, so they go last.
+    listed.sort_by_key(|group| (group.node_group.is_some(), group.size));
+    let under_way =
+        Vec::from_iter(all.iter().filter(|it| !has_ended(it) && it.unreadable.is_none()).cloned());
+    let is_free = |group: &&GroupSummary| {
+        let names = [group.pool().argument(), group.argument()];
+        let pools = names.each_ref().map(|name| NamedPool::of(PoolId::of_argument(name)));
+        !under_way.iter().any(|roll| pools.iter().any(|pool| pool.is_changed_by(roll)))
+    };
+    let specs = listed.iter().filter(is_free).map(|group| {
+        let mut spec = start::spec_of(args, &PoolId::of_argument(&group.argument()));
+        if group.node_group.is_some() {
+            (spec.stages, spec.by_zone) = (Vec::new(), false);
+        }
+        spec
+    });
+    let mut plan = plan::make(session, specs.collect(), terminal).await?;
+    let planned = Vec::from_iter(plan.groups.iter().map(|it| it.spec.pool().into_owned()));
+    plan.chain(&Vec::from_iter(under_way.iter().map(|roll| roll.spec.pool()).chain(planned)));
+    plan.left_out = left_out(session, &listed, &session.cluster.nodes(None).await?).await;
+    let exit = start::carry_out(session, args, &plan, under_way, terminal).await?;
+    let leaves_work = plan.groups.iter().any(|group| group.refusal.is_some() && group.is_outdated());
+    Ok(if leaves_work && !args.consent.dry_run { Exit::Finding } else { exit })
+}
+
+/// Returns a sentence for each set of nodes that is in none of the listed pools.
+async fn left_out(session: &Session, listed: &[GroupSummary], nodes: &[Node]) -> Vec<String> {
+    let known: BTreeSet<_> = listed.iter().flat_map(|it| [it.pool().argument(), it.argument()]).collect();
+    let in_scope = nodes.iter().filter(|node| !node.is_out_of_scope());
+    let inventory = session.inventory(&Vec::from_iter(in_scope.filter_map(|it| it.instance.clone()))).await;
+    let mut by_reason = BTreeMap::<String, Vec<&str>>::new();
+    for node in nodes {
+        let instance = node.instance.as_ref().and_then(|id| inventory.get(id)).map(|(instance, ..)| instance);
+        let of_node_pool = node.labels.get(KARPENTER_POOL).map(|name| PoolId::of_node_pool(name));
+        let group = instance.and_then(|it| it.group()).or(groups::names(node).next());
+        let pool = of_node_pool.or(group.map(PoolId::of_group));
+        let why = match pool {
+            Some(pool) if node.is_out_of_scope() => pool.auto_mode_refusal(),
+            None if node.is_out_of_scope() => "Fargate and hybrid nodes are not Offramp's".to_owned(),
+            Some(pool) if known.contains(&pool.argument()) => continue,
+            Some(pool) => format!("Offramp does not manage {pool}: run `offramp attach {}`", pool.argument()),
+            None if instance.is_some() => "nothing would replace an instance that is in no group".to_owned(),
+            // Only AWS knows a plain group's nodes.
+            None => continue,
+        };
+        by_reason.entry(why).or_default().push(&node.name);
+    }
+    let sentence = |(why, names): (String, Vec<&str>)| {
+        format!("{} ({}): {why}", count(names.len(), "node"), some_of(names))
+    };
+    by_reason.into_iter().map(sentence).collect()
+}
