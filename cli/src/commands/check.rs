@@ -24,7 +24,7 @@ pub struct Args {
     nodes: Vec<String>,
 
     /// Only the nodes of this Auto Scaling group, managed node group or Karpenter NodePool
-    #[arg(long, conflicts_with = "nodes")]
+    #[arg(long, conflicts_with = "nodes", value_parser = crate::input::names::bare_pool_name)]
     group: Option<String>,
 
     /// Read a dump from `kubectl get` or `kubectl cluster-info dump` in place of a cluster (a file, a directory, or - for standard input)

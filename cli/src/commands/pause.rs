@@ -40,7 +40,7 @@ pub struct Args {
     #[arg(long = "for", value_name = "DURATION", requires = "name", conflicts_with = "until")]
     length: Option<Period>,
     /// Only this group or NodePool; may be repeated
-    #[arg(long, requires = "name")]
+    #[arg(long, requires = "name", value_parser = crate::input::names::bare_pool_name)]
     group: Vec<String>,
     /// Only this cause; may be repeated
     #[arg(long, requires = "name", ignore_case = true, value_parser = causes())]

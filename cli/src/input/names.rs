@@ -1,6 +1,6 @@
 //! Checks of names on the command line.
 
-use offramp_core::aws::ownership::Scope;
+use offramp_core::{aws::ownership::Scope, pool::PoolId};
 
 pub fn cluster_name(text: &str) -> Result<String, &'static str> {
     if Scope::is_cluster_name(text) {
@@ -10,8 +10,12 @@ pub fn cluster_name(text: &str) -> Result<String, &'static str> {
     }
 }
 
-#[cfg(feature = "aws")]
-pub fn pool_name(text: &str) -> Result<offramp_core::pool::PoolId<'static>, &'static str> {
-    let pool = offramp_core::pool::PoolId::of_argument(text).into_owned();
+pub fn pool_name(text: &str) -> Result<PoolId<'static>, &'static str> {
+    let pool = PoolId::of_argument(text).into_owned();
     if pool.name.trim().is_empty() { Err("write a group's name, or nodepool/NAME") } else { Ok(pool) }
+}
+
+/// Reads a pool's name for a filter, which knows groups and NodePools by their names alone.
+pub fn bare_pool_name(text: &str) -> Result<String, &'static str> {
+    pool_name(text).map(|pool| pool.name.into_owned())
 }

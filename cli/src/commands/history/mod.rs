@@ -48,7 +48,7 @@ pub struct Args {
     node: Option<String>,
 
     /// Only this Auto Scaling group or Karpenter NodePool
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = crate::input::names::bare_pool_name)]
     group: Option<String>,
 
     /// From this time [default: 7d, or all that is kept for a pod, workload or node]

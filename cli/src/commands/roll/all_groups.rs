@@ -7,12 +7,18 @@ use offramp_core::{
     fleet::summary::GroupSummary,
     kubernetes::{KARPENTER_POOL, Node},
     pool::PoolId,
-    roll::Roll,
+    roll::{Precedence, Roll, RollPhase, precedence},
     text::{count, some_of},
 };
 use offramp_engine::Cluster;
 
-use super::{args::Args, names::NamedPool, output::has_ended, plan, start};
+use super::{
+    args::Args,
+    names::NamedPool,
+    output::has_ended,
+    plan::{self, GroupPlan},
+    start,
+};
 use crate::{
     check::groups,
     connection::{Session, sweeps::last_sweep},
@@ -40,17 +46,36 @@ pub async fn run(session: &Session, args: &Args, all: &[Roll], terminal: &Termin
     let specs = listed.iter().filter(is_free).map(|group| {
         let mut spec = start::spec_of(args, &PoolId::of_argument(&group.argument()));
         if group.node_group.is_some() {
-            (spec.stages, spec.by_zone) = (Vec::new(), false);
+            (spec.stages, spec.by_zone, spec.older_than) = (Vec::new(), false, None);
         }
         spec
     });
     let mut plan = plan::make(session, specs.collect(), terminal).await?;
+    for group in &mut plan.groups {
+        group.refusal = group.refusal.take().or_else(|| why_halted(group, all));
+        let asked = start::spec_of(args, &group.spec.pool());
+        group.notes.extend(
+            (asked != group.spec)
+                .then(|| "--stage, --by-zone and --older-than do not apply to EKS's update.".to_owned()),
+        );
+    }
+    // One that waits for a person would hold all the others.
+    let ahead = under_way.iter().filter(|roll| !matches!(precedence(roll, all), Precedence::Stalled(_)));
     let planned = Vec::from_iter(plan.groups.iter().map(|it| it.spec.pool().into_owned()));
-    plan.chain(&Vec::from_iter(under_way.iter().map(|roll| roll.spec.pool()).chain(planned)));
+    plan.chain(&Vec::from_iter(ahead.map(|roll| roll.spec.pool()).chain(planned)));
     plan.left_out = left_out(session, &listed, &session.cluster.nodes(None).await?).await;
     let exit = start::carry_out(session, args, &plan, under_way, terminal).await?;
     let leaves_work = plan.groups.iter().any(|group| group.refusal.is_some() && group.is_outdated());
     Ok(if leaves_work && !args.consent.dry_run { Exit::Finding } else { exit })
+}
+
+/// Returns why not to try what has halted the pool's last Roll. Only a person who names the pool asks for that.
+fn why_halted(group: &GroupPlan, all: &[Roll]) -> Option<String> {
+    let pool = NamedPool::of(group.spec.pool());
+    let last = all.iter().rfind(|roll| pool.is_changed_by(roll) && roll.status.started_at.is_some())?;
+    let has_changed = group.preview.as_ref().is_some_and(|it| it.target != *last.present_target());
+    (last.status.phase == RollPhase::Halted && (last.spec.to.is_some() || !has_changed))
+        .then(|| format!("its roll {} has {}", last.name, last.status.message))
 }
 
 /// Returns a sentence for each set of nodes that is in none of the listed pools.

@@ -43,6 +43,12 @@ pub async fn run(
                 let fix = format!("run `offramp roll {} --to {name}`", to.id.argument());
                 return Err(Problem::failure(format!("no Roll says that {name} has moved there"), fix).into());
             }
+            (None, None) if last.is_some_and(|roll| roll.status.update.is_some()) => {
+                let fix = format!(
+                    "move its nodes to a group with the earlier release: `offramp roll {name} --to OTHER`"
+                );
+                return Err(Problem::failure(format!("EKS's update of {name} cannot be undone"), fix).into());
+            }
             (None, None) => groups.push(pool.id.group().ok_or_else(|| by_its_owner(pool, all))?),
         }
     }

@@ -63,6 +63,34 @@ fn all_groups_rolls_what_is_outdated_in_order_and_names_what_it_cannot() {
 }
 
 #[test]
+fn all_groups_leaves_a_halted_group_to_a_person_until_it_launches_something_else() {
+    scenario(async |s| {
+        s.add_attached_group("first", 1).await?;
+        s.add_attached_group("second", 2).await?;
+        s.set_policy(json!({"replace": {"joinTimeout": "2s"}})).await?;
+        s.account.edit(|account| {
+            ["first", "second"].iter().for_each(|group| _ = account.publish_template_version(group));
+            account.groups.get_mut("first").map(|it| it.launch_failure = Some("the AMI is not there".into()))
+        });
+        s.sweep().await?;
+        s.keep_sweeping(SWEEP_PAUSE);
+        assert_names(&s.offramp("roll --all-groups --yes").await?.exiting(1)?, &["which is Halted"]);
+        assert_eq!(s.capacity("second").2, 0);
+        let again = s.offramp("roll --all-groups --yes").await?;
+        assert_names(&again.stderr, &["its roll first-", "has halted"]);
+        assert_eq!((again.code, s.api.list(ROLLS).await?.len()), (Some(1), 2));
+
+        s.account.edit(|account| account.publish_template_version("first"));
+        let plan = s.offramp("roll --all-groups --dry-run -o json").await?.json()?["groups"].take();
+        assert_eq!(
+            json!([plan[0]["group"], plan[0]["refusal"], plan[0]["after"]]),
+            json!(["first", null, null])
+        );
+        Ok(())
+    });
+}
+
+#[test]
 fn status_shows_each_pools_kind_kubelets_and_images() {
     scenario(async |s| {
         let ids = s.add_attached_group("workers", 3).await?;
@@ -208,6 +236,9 @@ fn a_node_pool_is_attached_planned_and_steered_by_its_name() {
             &["nodepool/general replace 1 of 3", ids[0].as_str(), "does not give new instances"],
         );
         s.offramp("roll nodepool/general --pause").await?.exiting(0)?;
+        s.offramp("pause freeze --group nodepool/general").await?.exiting(0)?;
+        let pause = s.api.get("/apis/offramp.internal/v1/pauses/freeze").await?;
+        assert_eq!(pause["spec"]["groups"], json!(["general"]));
         s.offramp("roll general --pause").await?.exiting(1)?;
         let roll = s.api.list(ROLLS).await?.remove(0);
         assert_eq!((&roll["spec"]["nodePool"], &roll["spec"]["paused"]), (&json!("general"), &json!(true)));
