@@ -46,11 +46,14 @@ fn is_replacing(status: &Status) -> bool {
     status.is_active() && status.outcome().is_none()
 }
 
-/// Returns the instances that no autoscaler may remove: replacements, a soak's nodes, and the NodePools' nodes that
-/// pods are about to come back to.
+/// Returns the instances that no autoscaler may remove: replacements, a soak's nodes, and the NodePools' nodes that a
+/// Roll has yet to take, or that pods are about to come back to.
 fn protected_instances<'a>(records: &'a Records, rolls: &'a [Roll]) -> BTreeSet<&'a InstanceId> {
     let mut protected = BTreeSet::new();
     for (id, Record { status, .. }) in &records.all {
+        // Karpenter would consolidate such a node onto a replacement that is still empty, and whose image is unproved.
+        let awaits_roll = status.has(CauseKind::Roll) && !status.is_finished();
+        protected.extend((awaits_roll && status.group_kind == PoolKind::NodePool).then_some(id));
         let Some(surge) = &status.surge else { continue };
         protected.extend(surge.replacement().map(|it| &it.instance).filter(|_| is_replacing(status)));
         let spare = surge.released_by().and_then(|spare| records.status(spare));

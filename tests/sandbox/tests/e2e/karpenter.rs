@@ -27,12 +27,15 @@ use offramp_sandbox::{
     sync::until,
     workloads::{App, DEPLOYMENTS, PODS, is_ready, is_stopping, name_of},
 };
-use offramp_sim::account::ScalingGroup;
+use offramp_sim::account::{ScalingGroup, ZONES};
 use serde_json::{Value, json};
 
 use crate::{
     cases::{create, is_cordoned, running_on},
-    harness::{ROLLS, SWEEP_PAUSE, age_object, assert_names, blocker, request_retirement, spoiling_scenario},
+    harness::{
+        ROLLS, SWEEP_PAUSE, age_object, annotate, assert_names, blocker, request_retirement,
+        spoiling_scenario,
+    },
 };
 
 const OLD: &str = "ami-0a0a0a0a0a0a0a0a0";
@@ -128,6 +131,12 @@ fn app(name: &str, processors: u32) -> App {
 
 fn in_pool(pool: &str, mut app: App) -> App {
     app.template["spec"]["nodeSelector"] = json!({"karpenter.sh/nodepool": pool});
+    app
+}
+
+/// Two pods in different zones are never consolidated onto one node.
+fn in_zone(zone: &str, mut app: App) -> App {
+    app.template["spec"]["nodeSelector"]["topology.kubernetes.io/zone"] = json!(zone);
     app
 }
 
@@ -270,10 +279,9 @@ fn a_drifted_pool_is_rolled_in_stages_and_its_canary_outlasts_consolidation() {
     beside_karpenter(async |s| {
         add_apps(s).await?;
         s.add_node_pool(node_pool("spare"), OLD).await?;
-        // No two of these fit on one node.
         let names = ["cart", "search", "web"];
-        for name in names {
-            s.api.create(in_pool("apps", app(name, 40)).deployment(1)).await?;
+        for (name, zone) in names.into_iter().zip(ZONES) {
+            s.api.create(in_zone(zone, in_pool("apps", app(name, 40))).deployment(1)).await?;
         }
         deploy(s, &in_pool("spare", app("control", 1)), 1).await?;
         let mut serving = BTreeMap::new();
@@ -301,10 +309,23 @@ fn a_drifted_pool_is_rolled_in_stages_and_its_canary_outlasts_consolidation() {
             s.ready_pods(name, 0).await?;
         }
         until_gone(s, &s.launched_by("spare")[0]).await?;
-        assert_eq!(s.node(&canary).await?["metadata"]["annotations"][NO_DISRUPTION], "true");
-        assert!(s.is_running(&canary) && running_in(s, "apps").len() == 3);
+        let spared = running_in(s, "apps");
+        assert!(spared.len() == 3 && spared.contains(&canary));
+        for id in &spared {
+            assert_eq!(s.node(id).await?["metadata"]["annotations"][NO_DISRUPTION], "true");
+        }
 
+        // After its soak the canary is Karpenter's to remove, which is no failure of the Roll.
+        let hold = async |value| -> Result<()> {
+            for id in spared.iter().filter(|id| **id != canary) {
+                annotate(s, id, "hold.offramp/test", value).await?;
+            }
+            Ok(())
+        };
+        hold(Some("drain")).await?;
         age_object(s, &format!("{ROLLS}/apps"), minutes(61)).await?;
+        until_gone(s, &canary).await?;
+        hold(None).await?;
         assert_eq!(roll_in(s, "apps", "Succeeded").await?["replaced"], 3);
         for id in &old {
             until_gone(s, id).await?;
@@ -313,10 +334,8 @@ fn a_drifted_pool_is_rolled_in_stages_and_its_canary_outlasts_consolidation() {
         }
         assert!(serving.values().all(|fewest| fewest.load(Ordering::Relaxed) == 1), "{serving:?}");
 
-        // With the marks off, the node that is too many goes.
         until_unmarked(s).await?;
-        until("consolidation", async || Ok((running_in(s, "apps").len() == 2).then_some(()))).await?;
-        assert_eq!(s.launched_by("apps").len(), 6);
+        assert_eq!((running_in(s, "apps").len(), s.launched_by("apps").len()), (2, 6));
         let claims = Value::from(s.api.list(NODE_CLAIMS).await?).to_string();
         assert!(!claims.contains("Drifted"), "{claims}");
         Ok(())
@@ -423,9 +442,9 @@ fn a_bad_image_halts_the_roll_after_one_node_with_the_service_up() {
         let fewest = fewest_serving(s, "web").await?;
         drift(s, "apps").await?;
 
-        create(s, "Roll", "apps", json!({"nodePool": "apps"})).await?;
         s.keep_sweeping(SWEEP_PAUSE);
-        let status = roll_in(s, "apps", "Halted").await?;
+        s.offramp("roll nodepool/apps --yes --no-wait").await?.exiting(0)?;
+        let status = roll_in(s, name_of(&s.api.list(ROLLS).await?[0]), "Halted").await?;
         assert_eq!(status["replaced"], 0);
         assert_names(&status["message"].to_string(), &["web", "EC2NodeClass"]);
         let launched = s.launched_by("apps");
@@ -448,9 +467,8 @@ fn a_bad_image_halts_the_roll_after_one_node_with_the_service_up() {
 fn a_retired_node_gets_its_replacement_first_once_the_role_is_there() {
     beside_karpenter(async |s| {
         let pool = s.add_node_pool(apps(), OLD).await?;
-        let mut web = app("web", 10);
-        web.template["spec"]["nodeSelector"] =
-            json!({"team": "search", "topology.kubernetes.io/zone": "eu-west-1c"});
+        let mut web = in_zone(ZONES[2], app("web", 10));
+        web.template["spec"]["nodeSelector"]["team"] = json!("search");
         deploy(s, &web, 2).await?;
         let (first, fewest) = (running_in(s, "apps").remove(0), fewest_serving(s, "web").await?);
         s.keep_sweeping(SWEEP_PAUSE);
@@ -482,17 +500,20 @@ fn a_retired_node_gets_its_replacement_first_once_the_role_is_there() {
 fn a_group_moves_to_a_node_pool_and_back() {
     beside_karpenter(async |s| {
         let old = s.add_group(ScalingGroup::attached("workers", CLUSTER, 2).limited(0, 2)).await?;
-        deploy(s, &app("web", 40), 2).await?;
+        let (names, mut serving) = (["cart", "web"], Vec::new());
+        for (name, id) in names.into_iter().zip(&old) {
+            deploy(s, &in_zone(&s.machine(id).instance.zone, app(name, 40)), 1).await?;
+            serving.push(fewest_serving(s, name).await?);
+        }
         add_apps(s).await?;
-        let (pods, fewest) = (pods_by_instance(s, &old).await?, fewest_serving(s, "web").await?);
+        let pods = pods_by_instance(s, &old).await?;
 
         create(s, "Roll", "move", json!({"group": "workers", "to": {"nodePool": "apps"}})).await?;
         s.keep_sweeping(SWEEP_PAUSE);
         assert_eq!(roll_in(s, "move", "Succeeded").await?["replaced"], 2);
-        for id in &old {
+        for (name, id) in names.into_iter().zip(&old) {
             let new = replacement_that_came_first(s, id, &pods[id]).await?;
-            assert_eq!(s.machine(&new).instance.zone, s.machine(id).instance.zone);
-            assert!(!s.is_running(id) && running_on(s, &new).await? == ["web"]);
+            assert!(!s.is_running(id) && running_on(s, &new).await? == [name]);
         }
         until_unmarked(s).await?;
         assert_eq!((s.capacity("workers"), s.launched_by("apps").len()), ((0, 2, 0), 2));
@@ -502,8 +523,7 @@ fn a_group_moves_to_a_node_pool_and_back() {
         for id in s.launched_by("apps") {
             until_gone(s, &id).await?;
         }
-        s.ready_pods("web", 2).await?;
-        assert!(fewest.load(Ordering::Relaxed) >= 1);
+        assert!(serving.iter().all(|fewest| fewest.load(Ordering::Relaxed) == 1), "{serving:?}");
         assert_eq!((s.capacity("workers"), s.launched_by("apps").len()), ((2, 2, 2), 2));
         Ok(())
     });

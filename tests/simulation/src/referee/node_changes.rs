@@ -140,10 +140,12 @@ impl Referee {
                 continue;
             };
             let waits = truth.status(id).is_some_and(|status| !status.is_finished());
+            let awaits_roll = waits && truth.status(id).is_some_and(|status| status.has(CauseKind::Roll));
             let has_failed = self.has_met_failed_image(id, truth);
             let soft = |feature: &str| match feature {
                 "taint offramp/next" => waits,
                 "taint offramp/failed-image" => has_failed,
+                "annotation karpenter.sh/do-not-disrupt" => awaits_roll,
                 "annotation offramp/marks" => waits || has_failed,
                 _ => false,
             };
