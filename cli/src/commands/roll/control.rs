@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use offramp_core::{
     roll::{Roll, RollPhase},
-    text::count,
+    text::{count, some_of},
 };
 use serde_json::{Value, json};
 
@@ -60,7 +60,17 @@ pub(super) async fn run(
         }
     }
     let resumed = format!("Resumed. {}", how_to_follow(&rolls));
+    let mut by_eks = rolls.iter().filter(|roll| roll.is_running() && roll.status.update.is_some()).peekable();
+    let is_all_by_eks = by_eks.clone().count() == rolls.len();
+    if (args.abort || args.pause) && by_eks.peek().is_some() {
+        let groups = some_of(by_eks.map(|roll| &roll.spec.group));
+        terminal.warn(format!("EKS cannot be stopped, so its update of {groups} goes on"));
+    }
     let (verb, news) = match args {
+        Args { abort: true, .. } if is_all_by_eks => {
+            ("abort", "Aborted. No Roll that comes after it will begin.")
+        }
+        Args { pause: true, .. } if is_all_by_eks => ("pause", "Paused, which does not hold EKS's update."),
         Args { abort: true, .. } => {
             ("abort", "Aborting. The next sweep starts to undo what was done to the instances that are left.")
         }

@@ -12,6 +12,7 @@ mod revert;
 mod rollback;
 pub mod schedule;
 mod start;
+mod update;
 
 use std::collections::BTreeSet;
 

@@ -18,6 +18,7 @@ use serde::Serialize;
 use super::{
     moves,
     schedule::{RollWork, Schedule},
+    update::UpdatePlan,
 };
 use crate::{
     check::{GroupInventory, Report},
@@ -48,6 +49,9 @@ pub struct GroupPlan {
     /// What AWS and the cluster show of the pool. Absent if they could not be asked.
     #[serde(flatten)]
     pub preview: Option<GroupPreview>,
+    /// Set, in place of `preview`, if EKS is to update it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub update: Option<UpdatePlan>,
     /// Why no Roll of it can begin.
     pub refusal: Option<String>,
     pub notes: Vec<String>,
@@ -126,7 +130,10 @@ impl Planning<'_> {
             None => (self.policy.rules_for(&[&pool.name], &[]), Vec::new()),
         };
         names.push(&pool.name);
-        if let Some((source, destination)) = source.zip(destination) {
+        plan.update = UpdatePlan::of(self.session, &spec, source, (&self.nodes, &rules), self.terminal).await;
+        if let Some(update) = &plan.update {
+            plan.refusal = plan.refusal.or(update.refusal.clone());
+        } else if let Some((source, destination)) = source.zip(destination) {
             plan.refusal = refusal(&spec, source, destination);
             match source.launcher().unknown_image().filter(|_| to.is_none()) {
                 Some(why) => self.terminal.warn(why),
@@ -220,6 +227,7 @@ impl GroupPlan {
     /// Whether it has instances to replace, or may have.
     pub fn is_outdated(&self) -> bool {
         self.preview.as_ref().is_none_or(|preview| !preview.instances.is_empty())
+            && self.update.as_ref().is_none_or(|update| !update.is_up_to_date)
     }
 
     pub fn has_work(&self) -> bool {
@@ -260,6 +268,7 @@ impl RollPlan {
             }
             match &plan.preview {
                 Some(preview) => preview.draw(page.gap(), name, plan.spec.to.is_some()),
+                None if let Some(update) = &plan.update => update.draw(page.gap(), name),
                 None => {
                     let which = match (plan.spec.all, plan.spec.older_than) {
                         _ if plan.spec.to.is_some() => "every instance".to_owned(),

@@ -103,7 +103,7 @@ impl<'a> Updates<'a> {
                 return None;
             }
         }
-        match roll.spec.why_not_by_eks(name).map_or_else(|| node_group.outdated(group), Err) {
+        match roll.spec.update_of(node_group, group) {
             _ if roll.spec.aborted => {
                 roll.set_phase(RollPhase::Aborted, "aborted before EKS's update began".into(), self.now);
             }
@@ -114,13 +114,6 @@ impl<'a> Updates<'a> {
             }
             Ok(Some(outdated)) => return Some(UpdateWish::Start(outdated)),
             Ok(None) if roll.status.update.is_some() => self.conclude(roll),
-            Ok(None) if roll.spec.all => self.fail(
-                roll,
-                &format!(
-                    "{name} is up to date, so EKS would replace no node. Fix: add a version to its launch template, \
-                     or run `offramp roll {name} --to NEW`"
-                ),
-            ),
             Ok(None) => {
                 roll.status.target = printable(&node_group.versions().to_string());
                 roll.status.started_at = Some(self.now);

@@ -6,7 +6,10 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::{Roll, RollPhase, RollSpec, RollStatus};
-use crate::aws::UpdateRequest;
+use crate::{
+    aws::{Group, NodeGroup, UpdateRequest},
+    pool::OutdatedNodeGroup,
+};
 
 #[skip_serializing_none]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -41,6 +44,22 @@ impl RollSpec {
              have {field}. Fix: leave that out, or move the nodes to a second group with `offramp roll \
              {node_group} --to NEW`"
         ))
+    }
+
+    /// Returns the update that the spec asks of EKS, `None` if none is needed, or why it is refused.
+    pub fn update_of(
+        &self,
+        node_group: &NodeGroup,
+        group: &Group,
+    ) -> Result<Option<OutdatedNodeGroup>, String> {
+        let name = &node_group.name;
+        match self.why_not_by_eks(name).map_or_else(|| node_group.outdated(group), Err)? {
+            None if self.all => Err(format!(
+                "{name} is up to date, so EKS would replace no node. Fix: add a version to its launch template, or \
+                 run `offramp roll {name} --to NEW`"
+            )),
+            outdated => Ok(outdated),
+        }
     }
 }
 

@@ -27,6 +27,7 @@ mod messages;
 mod moves;
 mod names;
 mod neighbours;
+mod node_group_updates;
 mod obstacles;
 mod pdbs;
 mod privileges;
