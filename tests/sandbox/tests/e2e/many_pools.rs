@@ -25,7 +25,7 @@ fn all_groups_rolls_what_is_outdated_in_order_and_names_what_it_cannot() {
         s.add_attached_group("stuck", 1).await?;
         s.add_group(ScalingGroup::plain("loose", 1).tagged("eks:cluster-name", CLUSTER)).await?;
         s.account.edit(|account| {
-            ["large", "small", "stuck"].iter().for_each(|group| _ = account.publish_template_version(group));
+            ["large", "small", "stuck"].iter().for_each(|group| account.publish_template_version(group));
             account.groups.get_mut("stuck").map(|it| it.group.suspended = vec!["Launch".into()])
         });
         s.set_policy(json!({"budget": {"nodes": 3}})).await?;
@@ -63,13 +63,37 @@ fn all_groups_rolls_what_is_outdated_in_order_and_names_what_it_cannot() {
 }
 
 #[test]
+fn all_groups_plans_eks_updates_last_and_without_stages_if_the_stack_allows_them() {
+    scenario(async |s| {
+        s.add_group(ScalingGroup::managed_by_eks("managed", CLUSTER, 1)).await?;
+        s.add_attached_group("workers", 2).await?;
+        s.account.edit(|account| account.publish_template_version("workers"));
+        s.sweep().await?;
+        let command = format!("roll --all-groups --cluster {CLUSTER} --stage 1,soak=1h");
+        let plan = async || s.offramp(&format!("{command} --dry-run")).await?.exiting(0);
+        assert_names(&plan().await?, &["managed up to date"]);
+        s.account.edit(|account| account.upgrade_cluster("1.34"));
+        assert_names(&plan().await?, &["managed cannot be rolled", "NodeGroupUpdates"]);
+
+        s.set("OFFRAMP_NODE_GROUP_UPDATES", "true");
+        let said = s.offramp(&format!("{command} --yes --no-wait")).await?.exiting(0)?;
+        assert_names(&said, &["have EKS replace 1 instance", "do not apply to EKS's update"]);
+        let rolls = s.api.list(ROLLS).await?;
+        let [managed, workers] = &rolls[..] else { panic!("{rolls:?}") };
+        assert_eq!(managed["spec"]["after"], json!([workers["metadata"]["name"]]));
+        assert!(managed["spec"]["stages"].is_null() && workers["spec"]["stages"].is_array());
+        Ok(())
+    });
+}
+
+#[test]
 fn all_groups_leaves_a_halted_group_to_a_person_until_it_launches_something_else() {
     scenario(async |s| {
         s.add_attached_group("first", 1).await?;
         s.add_attached_group("second", 2).await?;
         s.set_policy(json!({"replace": {"joinTimeout": "2s"}})).await?;
         s.account.edit(|account| {
-            ["first", "second"].iter().for_each(|group| _ = account.publish_template_version(group));
+            ["first", "second"].iter().for_each(|group| account.publish_template_version(group));
             account.groups.get_mut("first").map(|it| it.launch_failure = Some("the AMI is not there".into()))
         });
         s.sweep().await?;
