@@ -37,7 +37,10 @@ for file in "$@"; do
   rule=$((10#${name%%-*}))
   apply "$file"
   cargo build --quiet -p offramp-simulation --bin soak 2> "$scratch/build.log" || { cat "$scratch/build.log" >&2; exit 2; }
-  caught=$("$CARGO_TARGET_DIR/debug/soak" --histories 3000 --no-stories --threads 1 --rule "$rule" 2> /dev/null | grep '^FAILED' || true)
+  # A patch for NodePools or moves names the seeds that have them.
+  seeds=$(sed -n 's/^Seeds: //p' "$file")
+  # shellcheck disable=SC2086
+  caught=$("$CARGO_TARGET_DIR/debug/soak" ${seeds:---first-seed 0} --histories 3000 --no-stories --threads 1 --rule "$rule" 2> /dev/null | grep '^FAILED' || true)
   if [ -n "$caught" ]; then
     echo "caught $name: ${caught#FAILED }"
   else

@@ -107,7 +107,7 @@ impl Fleet<'_> {
         !launcher.still_launches(launch)
     }
 
-    fn has_node_pool(&self, id: &PoolId<'_>) -> bool {
+    pub(super) fn has_node_pool(&self, id: &PoolId<'_>) -> bool {
         self.readings.pools.as_ref().is_none_or(|pools| pools.iter().any(|pool| pool.name == id.name))
     }
 

@@ -61,8 +61,8 @@ impl Fleet<'_> {
         }
     }
 
-    /// Adds to a move the nodes that its old pool has launched since it began.
-    fn take_in_newcomers(&self, roll: &mut Roll) {
+    /// Adds to a move the nodes that its old pool has launched since it began, or has started again.
+    fn take_in_newcomers(&self, roll: &mut Roll, records: &Records) {
         if roll.spec.to.is_none() || roll.spec.aborted || roll.status.halted.is_some() {
             return;
         }
@@ -71,15 +71,48 @@ impl Fleet<'_> {
         let mut members = self.inventory.pool(&id).map(|pool| pool.members(instances)).unwrap_or_default();
         let known = BTreeSet::from_iter(roll.status.instances.iter().map(|it| &it.id));
         members.retain(|it| !known.contains(it.id) && self.machines.contains_key(it.id));
-        let newcomers = roll.spec.select(members, self.now).into_iter();
-        roll.status.instances.extend(newcomers.map(|it| RollInstance { zone: None, ..it }));
-        roll.status.total = roll.status.instances.len() as u32;
+        let newcomers = roll.spec.select(members, self.now);
+        let (status, mut has_grown) = (&mut roll.status, !newcomers.is_empty());
+        for instance in status.instances.iter_mut().filter(|it| it.state == RollState::Replaced) {
+            let left_at = records.status(&instance.id).and_then(Status::finished_at).max(status.started_at);
+            let is_back = |it: &Machine<'_>| {
+                it.in_service()
+                    && it.is_ready()
+                    && it.pool_id().as_ref() == Some(&id)
+                    && Some(it.instance.launched_at) > left_at
+            };
+            if self.machines.get(&instance.id).is_some_and(is_back) {
+                (instance.state, has_grown) = (RollState::Waiting, true);
+            }
+        }
+        status.instances.extend(newcomers.into_iter().map(|it| RollInstance { zone: None, ..it }));
+        status.total = status.instances.len() as u32;
+        // Stages that ended for want of an instance have shown nothing.
+        if has_grown && status.canary != Some(Canary::Ready) {
+            status.stages_done = None;
+        }
+    }
+
+    /// Returns why to halt a move whose new pool is gone.
+    fn lost_destination(&self, roll: &Roll) -> Option<String> {
+        let to = roll.spec.to.as_ref().map(|_| roll.destination())?;
+        let is_there = match to.group() {
+            Some(name) => self.inventory.groups.get(name).is_some_and(|group| !group.is_torn_down()),
+            None => self.has_node_pool(&to),
+        };
+        (!is_there).then(|| format!("{to} is deleted, has a maximum size of 0, or is no longer attached"))
+    }
+
+    /// Returns the old group of a move, if that wants instances which it has yet to launch.
+    fn refilling_group(&self, roll: &Roll) -> Option<&str> {
+        let group = self.inventory.groups.get(roll.pool().group()?).filter(|_| roll.spec.to.is_some())?;
+        let staying = roll.status.instances.iter().filter(|it| it.state != RollState::Replaced).count();
+        (group.desired as usize > staying && !group.suspends("Launch")).then_some(&group.name)
     }
 
     fn step_roll(&self, roll: &mut Roll, records: &mut Records) {
         let to = roll.spec.to.as_ref().map(|_| roll.destination().into());
         let cause = Cause { to, ..Cause::new(CauseKind::Roll, &roll.name, self.now) };
-        self.take_in_newcomers(roll);
         let mut instances = std::mem::take(&mut roll.status.instances);
         // With a start in the future, nothing would count as having happened since.
         roll.status.started_at = roll.status.started_at.min(Some(self.now));
@@ -108,7 +141,8 @@ impl Fleet<'_> {
         self.note_target(roll);
         if roll.status.halted.is_none() && !roll.spec.aborted {
             roll.status.halted =
-                (self.outdated_replacement(roll, &new).or_else(|| failure_elsewhere(roll, records)))
+                (self.lost_destination(roll).or_else(|| self.outdated_replacement(roll, &new)))
+                    .or_else(|| failure_elsewhere(roll, records))
                     .or_else(|| self.step_stages(roll, &new, records));
         }
         let instances = &roll.status.instances;
@@ -157,6 +191,8 @@ impl Fleet<'_> {
                 None => {}
             }
         }
+        // Last, so that the Roll is stored with them before any of them starts.
+        self.take_in_newcomers(roll, records);
         self.report(roll, &new, records, is_tidy);
     }
 
@@ -182,8 +218,13 @@ impl Fleet<'_> {
         {
             roll.status.halted = roll.status.halted.take().or(status.recovery.failure.clone());
         }
+        // A move takes an instance again that has been started since it left.
+        let started_at =
+            machine.filter(|it| roll.spec.to.is_some() && it.in_service()).map(|it| it.instance.launched_at);
         let has_left = |status: &Status| {
-            status.outcome().is_some_and(Outcome::left) && status.finished_at().is_some_and(since_start)
+            status.outcome().is_some_and(Outcome::left)
+                && status.finished_at().is_some_and(since_start)
+                && status.finished_at() >= started_at
         };
         let is_hooked = member.is_some_and(|member| {
             member.lifecycle.is_terminating() && !member.lifecycle.waits_for().is_empty()
@@ -323,6 +364,7 @@ impl Fleet<'_> {
         let is_confirmed = (self.launcher(&roll.destination()).is_some()
             && self.readings.pods_on_new_nodes.contains_key(&roll.name))
             || new.is_empty();
+        let refilling = self.refilling_group(roll);
         let status = &mut roll.status;
         let in_state = |state| status.instances.iter().filter(move |instance| instance.state == state);
         let (replaced, set_aside) =
@@ -336,7 +378,8 @@ impl Fleet<'_> {
         if !harmed.is_empty() {
             score += &format!("; not drained cleanly: {harmed}");
         }
-        let is_done = !status.instances.iter().any(RollInstance::is_open) && !has_stages_left && is_confirmed;
+        let is_any_open = status.instances.iter().any(RollInstance::is_open);
+        let is_done = !is_any_open && !has_stages_left && is_confirmed && refilling.is_none();
         let (phase, mut message) = match &status.halted {
             Some(why) if is_tidy => (
                 RollPhase::Halted,
@@ -358,6 +401,12 @@ impl Fleet<'_> {
                     .find(|blocker| !matches!(blocker.reason, Reason::RollStage | Reason::KeptForSoak));
                 match at_stage.or(blocker.map(|blocker| (RollPhase::Running, blocker.problem()))) {
                     Some((phase, what)) => (phase, format!("{score}; {what}")),
+                    None if let Some(group) = refilling.filter(|_| !is_any_open) => (
+                        RollPhase::Running,
+                        format!(
+                            "{score}; waiting for group {group} to launch the rest of its desired capacity"
+                        ),
+                    ),
                     None if status.canary == Some(Canary::UnderWay) && status.has_moved_pods => {
                         (RollPhase::Running, format!("{score}; waiting for a new node to watch"))
                     }

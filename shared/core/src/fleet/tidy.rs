@@ -13,8 +13,8 @@ use crate::{
     },
     minutes,
     pool::{PoolKind, REPLACES_LABEL},
-    record::{Outcome, Record, Status, blocker::Reason},
-    roll::{Roll, RollPhase},
+    record::{Outcome, Record, Status, Surge, blocker::Reason},
+    roll::{Roll, RollPhase, RollState},
 };
 
 const KEPT_FOR: SignedDuration = minutes(24 * 60);
@@ -50,25 +50,34 @@ fn is_replacing(status: &Status) -> bool {
 /// Roll has yet to take, or that pods are about to come back to.
 fn protected_instances<'a>(records: &'a Records, rolls: &'a [Roll]) -> BTreeSet<&'a InstanceId> {
     let mut protected = BTreeSet::new();
-    for (id, Record { status, .. }) in &records.all {
+    for (id, Record { status, .. }) in records.all.iter().filter(|(_, it)| !it.status.is_finished()) {
         // Karpenter would consolidate such a node onto a replacement that is still empty, and whose image is unproved.
-        let awaits_roll = status.has(CauseKind::Roll) && !status.is_finished();
-        protected.extend((awaits_roll && status.group_kind == PoolKind::NodePool).then_some(id));
-        let Some(surge) = &status.surge else { continue };
-        protected.extend(surge.replacement().map(|it| &it.instance).filter(|_| is_replacing(status)));
-        let spare = surge.released_by().and_then(|spare| records.status(spare));
-        let awaits_pods = spare.is_some_and(|it| !it.is_finished() && it.has(CauseKind::Surplus));
-        protected.extend((awaits_pods && status.group_kind == PoolKind::NodePool).then_some(id));
+        protected
+            .extend((status.has(CauseKind::Roll) && status.group_kind == PoolKind::NodePool).then_some(id));
+        let replacement = status.surge.as_ref().and_then(Surge::replacement).filter(|_| is_replacing(status));
+        protected.extend(replacement.map(|it| &it.instance));
+        // The unused replacement's record tells this, since the old node's may have begun another attempt.
+        let old = status.causes.iter().filter_map(|cause| records.all.get_key_value(&cause.launched_for()?));
+        protected.extend(old.filter(|(_, it)| it.status.group_kind == PoolKind::NodePool).map(|(id, _)| id));
     }
     let soaks = rolls.iter().filter(|roll| roll.is_running() && roll.status.halted.is_none());
     protected.extend(soaks.filter_map(|roll| roll.status.soak.as_ref()).flat_map(|soak| &soak.nodes));
     protected
 }
 
-/// Whether the node comes from a NodeClaim that a retirement still waits for.
-fn is_claimed(node: &Node, records: &Records) -> bool {
-    let status = node.labels.get(REPLACES_LABEL).and_then(|id| records.status(&id.parse().ok()?));
-    status.is_some_and(Status::awaits_replacement)
+/// Whether the node comes from a NodeClaim whose retirement is under way, or has yet to be tried in its Roll's soak.
+fn is_claimed(node: &Node, records: &Records, rolls: &[Roll]) -> bool {
+    let Some(old) = node.labels.get(REPLACES_LABEL).and_then(|id| id.parse().ok()) else {
+        return false;
+    };
+    let is_to_soak = |roll: &Roll| {
+        roll.is_running()
+            && roll.status.halted.is_none()
+            && roll.stage().is_some_and(|(_, stage)| stage.soak.is_some() || stage.approve)
+            && roll.status.instances.iter().any(|it| it.id == old && it.state != RollState::SetAside)
+    };
+    records.status(&old).is_some_and(|status| is_replacing(status) && status.surge.is_some())
+        || rolls.iter().any(is_to_soak)
 }
 
 impl Fleet<'_> {
@@ -175,7 +184,7 @@ impl Fleet<'_> {
                     .unwrap_or(NodeChange::FailedImage.is_ours_on(node))
                     .then_some(NodeChange::FailedImage),
                 waits_its_turn.then_some(NodeChange::Next),
-                (protected.contains(id) || is_claimed(node, records)).then_some(kind.protection()),
+                (protected.contains(id) || is_claimed(node, records, rolls)).then_some(kind.protection()),
                 // While the node is cordoned, a worker that has yet to miss its record may detach pods again.
                 node_changes::ours(node)
                     .take(&NodeChange::DetachedPods)

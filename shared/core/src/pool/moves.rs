@@ -1,7 +1,7 @@
 //! Whether one pool's nodes can move to another.
 
 use super::{Launcher, Pool};
-use crate::{aws::Group, text::count};
+use crate::{aws::Group, kubernetes::NodePool, text::count};
 
 impl Group {
     /// Returns why Offramp may not change the group now.
@@ -20,6 +20,19 @@ impl Group {
     pub(super) fn why_no_launch(&self, is_refreshing: bool) -> Option<String> {
         let suspended = || format!("{} cannot launch replacements: resume its Launch process", self.name);
         self.why_no_change(is_refreshing).or_else(|| self.suspends("Launch").then(suspended))
+    }
+}
+
+impl NodePool {
+    /// Returns why a move out of it would never end.
+    pub fn why_no_move_from(&self) -> Option<String> {
+        self.replicas.filter(|replicas| *replicas > 0).map(|_| {
+            format!(
+                "NodePool {} has a fixed number of nodes, so Karpenter would replace each that leaves. Fix: grow the \
+                 new pool, and then lower spec.replicas",
+                self.name
+            )
+        })
     }
 }
 

@@ -92,6 +92,12 @@ impl Cause {
     /// The key prefix of an unused replacement's cause, if pods that were moved there have not settled.
     pub(crate) const BACK_OUT: &str = "back-out:";
 
+    /// Returns the instance that an unused replacement was launched for.
+    pub(crate) fn launched_for(&self) -> Option<crate::InstanceId> {
+        let (id, _) = self.key.split_once('/').filter(|_| self.kind == CauseKind::Surplus)?;
+        id.trim_start_matches(Self::BACK_OUT).parse().ok()
+    }
+
     /// Whether it removes a replacement whose pods have not settled. Pods may be down until then, so it skips waits.
     pub fn is_back_out(&self) -> bool {
         self.kind == CauseKind::Surplus && self.key.starts_with(Self::BACK_OUT)

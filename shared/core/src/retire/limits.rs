@@ -155,9 +155,15 @@ fn retry_refused(planner: &mut Planner<'_>, error: &ApiError) -> Wait {
 /// Ends the retirement as `LeftCordoned`. The replacement runs the node's pods, so it stays.
 fn leave_cordoned(planner: &mut Planner<'_>, why: &str) {
     if planner.status().has_usable_surge() {
-        let command =
-            "aws autoscaling terminate-instance-in-auto-scaling-group --should-decrement-desired-capacity";
-        let fix = format!("once it may go, run `{command} --instance-id {}`", planner.id());
+        let command = match planner.seen.known_node().filter(|_| planner.seen.leaves_by_node_deletion()) {
+            Some(node) => format!("kubectl delete node {}", node.name),
+            None => format!(
+                "aws autoscaling terminate-instance-in-auto-scaling-group --should-decrement-desired-capacity \
+                 --instance-id {}",
+                planner.id()
+            ),
+        };
+        let fix = format!("once it may go, run `{command}`");
         effects::abandon_surge(planner, &format!("the old instance is left running. Fix: {fix}"));
     }
     planner.record.status.conclude(Outcome::LeftCordoned, why, planner.now);

@@ -9,7 +9,7 @@ use offramp_core::{
         Inventory, Machines, NewNodePods, RollStart, Updates, drop_earlier_pods, is_in_doubt, nodes_to_watch,
         roll_news,
     },
-    kubernetes::Pod,
+    kubernetes::{NodePool, Pod},
     pool::{Launcher, PoolId},
     record::notification::Notification,
     retire::Cache,
@@ -146,6 +146,18 @@ impl Engine {
     async fn start_roll(&self, mut roll: Roll, rolls: &[Roll], inventory: &Inventory) -> Result<Roll> {
         let start = RollStart { now: self.now(), scope: &self.scope, inventory, rolls };
         if !start.is_due(&mut roll) {
+            return Ok(roll);
+        }
+        if let Some(name) = roll.spec.node_pool.as_ref().filter(|_| roll.spec.to.is_some())
+            && let Some(why) = self
+                .cluster
+                .node_pools()
+                .await?
+                .iter()
+                .filter(|it| it.name == *name)
+                .find_map(NodePool::why_no_move_from)
+        {
+            start.refuse(&mut roll, &why);
             return Ok(roll);
         }
         let to = roll.destination().into_owned();

@@ -86,7 +86,7 @@ impl AccountState {
                 host % 250
             )),
             tags,
-            image: Some("ami-0a0a0a0a0a0a0a0a0".into()),
+            image: Some(super::FIRST_IMAGE.into()),
             operated_by_aws: false,
             tags_in_metadata: false,
         };

@@ -33,6 +33,8 @@ use crate::{
 
 pub const ACCOUNT_ID: &str = "111122223333";
 pub const REGION: &str = "eu-west-1";
+/// The AMI of an instance for which nothing names another.
+pub const FIRST_IMAGE: &str = "ami-0a0a0a0a0a0a0a0a0";
 pub const ZONES: [&str; 3] = ["eu-west-1a", "eu-west-1b", "eu-west-1c"];
 
 /// The simulated account. It implements [`offramp_engine::Cloud`]; all else goes through `read` and `edit`.

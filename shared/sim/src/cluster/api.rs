@@ -84,6 +84,15 @@ impl Kube {
         })
     }
 
+    /// Counts a call that needs the optional role for NodePools, and refuses it without.
+    fn with_role(&self, call: &'static str) -> Result<&Self> {
+        let refusal = || ApiError::cluster(ApiErrorKind::Refused, "the role for NodePools is not installed");
+        self.called(call)
+            .read(|cluster| cluster.karpenter.is_role_installed)
+            .then_some(self)
+            .ok_or_else(refusal)
+    }
+
     /// Writes a resource that no simulated controller reacts to.
     fn store<T>(&self, call: &'static str, write: impl FnOnce(&mut KubeState) -> T) -> T {
         let result = self.called(call).edit_aside(write);
@@ -246,38 +255,32 @@ impl Cluster for Kube {
     }
 
     async fn node_claims(&self) -> Result<Vec<NodeClaim>> {
-        Err(offramp_engine::ApiError::cluster(
-            offramp_engine::ApiErrorKind::Refused,
-            "the role for NodePools is not installed",
-        ))
+        self.with_role("node_claims")?
+            .read(|cluster| Ok(cluster.karpenter.claims().map(|claim| claim.shown.clone()).collect()))
     }
 
-    async fn node_claim(&self, _: &str) -> Result<Option<NodeClaim>> {
-        Err(offramp_engine::ApiError::cluster(
-            offramp_engine::ApiErrorKind::Refused,
-            "the role for NodePools is not installed",
-        ))
+    async fn node_claim(&self, name: &str) -> Result<Option<NodeClaim>> {
+        self.with_role("node_claim")?
+            .read(|cluster| Ok(cluster.karpenter.claim(name).map(|it| it.shown.clone())))
     }
 
-    async fn create_node_claim(&self, _: &serde_json::Value) -> Result<()> {
-        Err(offramp_engine::ApiError::cluster(
-            offramp_engine::ApiErrorKind::Refused,
-            "the role for NodePools is not installed",
-        ))
+    async fn create_node_claim(&self, manifest: &serde_json::Value) -> Result<()> {
+        self.with_role("create_node_claim")?
+            .edit(|cluster| cluster.create_node_claim(manifest))
+            .map_err(|error| ApiError::cluster(ApiErrorKind::Refused, format!("invalid NodeClaim: {error}")))
     }
 
-    async fn delete_node_claim(&self, _: &NodeClaim) -> Result<()> {
-        Err(offramp_engine::ApiError::cluster(
-            offramp_engine::ApiErrorKind::Refused,
-            "the role for NodePools is not installed",
-        ))
+    async fn delete_node_claim(&self, claim: &NodeClaim) -> Result<()> {
+        self.with_role("delete_node_claim")?.edit(|cluster| {
+            if cluster.karpenter.claim(&claim.name).is_some_and(|it| it.shown.uid == claim.uid) {
+                cluster.delete_node_claim(&claim.name, "Offramp asks for it");
+            }
+        });
+        Ok(())
     }
 
-    async fn node_class(&self, _: &str) -> Result<Option<NodeClass>> {
-        Err(offramp_engine::ApiError::cluster(
-            offramp_engine::ApiErrorKind::Refused,
-            "the role for NodePools is not installed",
-        ))
+    async fn node_class(&self, name: &str) -> Result<Option<NodeClass>> {
+        self.with_role("node_class")?.read(|cluster| Ok(cluster.karpenter.classes.get(name).cloned()))
     }
 
     async fn policy(&self) -> Result<Policy> {

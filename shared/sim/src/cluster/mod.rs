@@ -5,6 +5,7 @@ mod api;
 mod budgets;
 mod cron;
 mod disks;
+mod karpenter;
 mod kubelet;
 mod nodes;
 mod pdb_index;
@@ -20,6 +21,7 @@ use std::{collections::BTreeMap, fmt};
 pub use api::CALL_LIMIT;
 pub use budgets::pdb;
 pub use disks::LostVolume;
+pub use karpenter::{Claim, Karpenter};
 pub(crate) use nodes::others_evict;
 pub use nodes::{Host, Startup, ready_node};
 use offramp_core::{
@@ -54,6 +56,7 @@ impl Kube {
 pub struct KubeState {
     pub policy: Policy,
     pub node_pools: Vec<NodePool>,
+    pub karpenter: Karpenter,
     /// The volumes, by claim.
     pub volumes: BTreeMap<ObjectName, Volume>,
     /// How long a volume stays attached after its pod has gone.
@@ -134,7 +137,7 @@ impl Evolving for KubeState {
         (moved | self.step_workloads() | self.step_scheduler()) || {
             self.step_budgets();
             self.step_attachments();
-            self.step_other_drains()
+            self.step_other_drains() | self.step_karpenter()
         }
     }
 }

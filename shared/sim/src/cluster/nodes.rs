@@ -18,7 +18,7 @@ const BALANCER_LAG: SignedDuration = seconds(5);
 pub(super) const UNSCHEDULABLE_TAINT: &str = "node.kubernetes.io/unschedulable";
 const UNREACHABLE_TAINT: &str = "node.kubernetes.io/unreachable";
 const NOT_READY_TAINT: &str = "node.kubernetes.io/not-ready";
-const KARPENTER_TAINT: &str = "karpenter.sh/disrupted";
+pub(super) const KARPENTER_TAINT: &str = "karpenter.sh/disrupted";
 
 /// A node, and what only the simulation knows of it.
 #[derive(Debug, Clone)]
@@ -110,7 +110,7 @@ pub(crate) fn others_evict(pod: &Pod) -> bool {
     pod.must_leave() && pod.placement.tolerations.iter().all(|toleration| toleration.key.is_some())
 }
 
-fn set_taint(node: &mut Node, key: &str, on: bool) {
+pub(super) fn set_taint(node: &mut Node, key: &str, on: bool) {
     if !on {
         node.taints.retain(|taint| taint.key != key);
     } else if !node.has_taint(key) {

@@ -25,6 +25,14 @@ impl KubeState {
         ["cpu", "memory"].into_iter().filter_map(share).fold(0, i64::saturating_add)
     }
 
+    /// Whether the pod's volumes can be used on this node.
+    pub(super) fn has_volumes_at(&self, pod: &Pod, node: &Node) -> bool {
+        let in_zone = |zones: &[String]| zones.is_empty() || zones.iter().any(|z| Some(&**z) == node.zone());
+        let admits = |terms: &[Selector]| terms.is_empty() || terms.iter().any(|t| t.matches_node(node));
+        let mut volumes = pod.claim_names().filter_map(|claim| self.volumes.get(&claim));
+        volumes.all(|volume| in_zone(&volume.zones) && admits(&volume.node_affinity))
+    }
+
     /// Picks the pod's node: one with no soft taint, then with the fewest pods of the same owner, then the fewest of
     /// all. In an imported cluster, terminating siblings do not count and the least load comes before the fewest pods.
     pub(super) fn best_node(&self, pod: &Pod) -> Option<String> {
@@ -32,7 +40,7 @@ impl KubeState {
         let neighbours = |node: &Node| self.residents.tenants(&node.name).unwrap_or(&vacant);
         let cordon =
             Taint { key: UNSCHEDULABLE_TAINT.into(), effect: "NoSchedule".into(), ..Taint::default() };
-        let volumes: Vec<_> = pod.claim_names().filter_map(|claim| self.volumes.get(&claim)).collect();
+
         let topology = pod.placement.neighbours.as_ref().map(|_| {
             let host_of = |other: &Pod| {
                 Some(&self.hosts.get(other.node.as_ref().filter(|_| !other.is_terminating())?)?.node)
@@ -40,14 +48,10 @@ impl KubeState {
             Topology::around(pod, &PodIndex::of(self.pods_in(&pod.name.namespace)), host_of, || self.nodes())
         });
         let suits = |node: &&Node| {
-            let in_zone =
-                |zones: &[String]| zones.is_empty() || zones.iter().any(|z| Some(&**z) == node.zone());
-            let admits = |terms: &[Selector]| terms.is_empty() || terms.iter().any(|t| t.matches_node(node));
             node.is_ready()
                 && (!node.unschedulable || pod.placement.tolerates(&cordon))
                 && pod.placement.fits(node)
-                && volumes.iter().all(|volume| in_zone(&volume.zones))
-                && volumes.iter().all(|volume| admits(&volume.node_affinity))
+                && self.has_volumes_at(pod, node)
                 && topology.as_ref().is_none_or(|topology| topology.admits(node))
                 && Self::has_room(node, pod, neighbours(node))
         };

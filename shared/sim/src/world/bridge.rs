@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
-    InstanceId, Timestamp,
+    InstanceId, Labels, Timestamp,
     aws::{HookResult, InstanceState, TargetState, ownership::Scope},
     kubernetes::{KARPENTER_POOL, Node, ZONE_LABEL, node_changes},
 };
@@ -13,7 +13,7 @@ use offramp_engine::HookCall;
 use crate::{
     Account, Actor, Kube,
     account::{AccountState, EKS_TERMINATE_HOOK, Machine},
-    cluster::{Host, KubeState, others_evict, ready_node},
+    cluster::{Claim, Host, KubeState, others_evict, ready_node},
 };
 
 #[derive(Debug, Default)]
@@ -30,13 +30,22 @@ pub(super) struct Bridge {
 }
 
 enum Link {
-    Join { node: Box<Node>, fresh: bool },
-    Restart { node: String, boot_id: String },
+    Join {
+        node: Box<Node>,
+        fresh: bool,
+    },
+    Restart {
+        node: String,
+        boot_id: String,
+    },
     PowerOff(String),
     RemoveNode(String),
     LoseVolumes(InstanceId),
     Drain(String, Actor),
     Provision(InstanceId),
+    /// A NodeClaim gets an instance with these tags.
+    Launch(Box<Claim>, Labels),
+    ForgetClaim(String),
     Terminate(InstanceId),
     Release(HookCall),
     Register(String, InstanceId),
@@ -70,13 +79,15 @@ impl Bridge {
                 *live = host;
             }
         }
-        let mut links = Vec::new();
+        let claims = cluster.karpenter.claims();
+        let mut links = Vec::from_iter(claims.filter_map(|claim| claim_link(claim, account, cluster, scope)));
         for (id, machine) in &account.machines {
             let host = hosts.get(id).copied();
-            links.extend(self.kubelet_link(machine, host, scope, account.now()));
+            links.extend(self.kubelet_link(machine, host, scope, cluster));
             links.extend(drain_links(machine, host, cluster));
             let is_draining = |host: &Host| host.node.unschedulable && !host.node.deleting;
             if machine.instance.karpenter_pool().is_some()
+                && cluster.karpenter.claim_of(id).is_none()
                 && host.is_some_and(is_draining)
                 && cluster.pods().any(|pod| pod.unschedulable.is_some())
                 && cluster.removals.iter().any(|removal| removal.instance.as_ref() == Some(id))
@@ -108,7 +119,7 @@ impl Bridge {
         machine: &Machine,
         host: Option<&Host>,
         scope: &Scope,
-        now: Timestamp,
+        cluster: &KubeState,
     ) -> Option<Link> {
         let (id, state) = (&machine.instance.id, (machine.boots, machine.booted));
         let seen = self.kubelets.get(id).copied();
@@ -127,8 +138,10 @@ impl Bridge {
                 (seen.is_some() && machine.joins).then(|| Link::Restart { node, boot_id: boot_id(machine) })
             }
             None if machine.booted && machine.joins && scope.is_of_cluster(&machine.instance.tags) => {
-                let created_at = if seen.is_some() { now } else { machine.instance.launched_at };
-                Some(Link::Join { node: Box::new(self.node_for(machine, created_at)), fresh: seen.is_some() })
+                let created_at = if seen.is_some() { cluster.now() } else { machine.instance.launched_at };
+                let mut node = Box::new(self.node_for(machine, created_at));
+                cluster.karpenter.claim_of(id).into_iter().for_each(|claim| claim.dress(&mut node));
+                Some(Link::Join { node, fresh: seen.is_some() })
             }
             None => None,
         }
@@ -156,6 +169,36 @@ impl Bridge {
     }
 }
 
+pub(super) fn pool_tags(pool: &str, scope: &Scope) -> Labels {
+    crate::labels(&[(KARPENTER_POOL, pool), ("eks:eks-cluster-name", &scope.cluster)])
+}
+
+fn claim_link(claim: &Claim, account: &AccountState, cluster: &KubeState, scope: &Scope) -> Option<Link> {
+    let Some(id) = &claim.shown.instance else {
+        let pool = claim.shown.pool.as_ref().filter(|_| claim.is_due)?;
+        return Some(Link::Launch(Box::new(claim.clone()), pool_tags(pool, scope)));
+    };
+    match account.machines.get(id)?.instance.state {
+        _ if cluster.node_of(id).is_some() => None,
+        InstanceState::Terminated => Some(Link::ForgetClaim(claim.shown.name.clone())),
+        InstanceState::ShuttingDown => None,
+        _ => claim.shown.deleting.then(|| Link::Terminate(id.clone())),
+    }
+}
+
+fn launch(claim: &Claim, tags: Labels, account: &Account, cluster: &Kube) {
+    let (image, joins) = cluster.read(|KubeState { karpenter, .. }| {
+        (karpenter.class_of(&claim.spec).and_then(|it| it.images.first().cloned()), !karpenter.broken_image)
+    });
+    let id = account.edit(|account| {
+        let id = account.unused_id();
+        account.run_instance(&id, claim.zone().unwrap_or_default(), tags);
+        account.machines.entry(id.clone()).and_modify(|it| (it.joins, it.instance.image) = (joins, image));
+        id
+    });
+    cluster.edit(|cluster| cluster.mark_launched(&claim.shown.name, &id));
+}
+
 fn drain_links(machine: &Machine, host: Option<&Host>, cluster: &KubeState) -> Vec<Link> {
     let id = &machine.instance.id;
     let drained = || host.is_none_or(|host| !cluster.pods_on(&host.node.name).any(others_evict));
@@ -171,7 +214,8 @@ fn drain_links(machine: &Machine, host: Option<&Host>, cluster: &KubeState) -> V
     }
     let Some(host) = host.filter(|host| host.node.deleting) else { return Vec::new() };
     if host.drained_by != Some(Actor::Karpenter) {
-        let successor = (!drained()).then(|| Link::Provision(id.clone()));
+        let successor =
+            (!drained() && cluster.karpenter.claim_of(id).is_none()).then(|| Link::Provision(id.clone()));
         return [Link::Drain(host.node.name.clone(), Actor::Karpenter)]
             .into_iter()
             .chain(successor)
@@ -198,6 +242,8 @@ fn apply(link: Link, account: &Account, cluster: &Kube) {
             let (id, model) = (account.unused_id(), account.machines[&like].instance.clone());
             account.run_instance(&id, &model.zone, model.tags);
         }),
+        Link::Launch(claim, tags) => launch(&claim, tags, account, cluster),
+        Link::ForgetClaim(name) => cluster.edit(|cluster| cluster.forget_claim(&name)),
         Link::Terminate(id) => account.edit(|account| account.set_state(&id, InstanceState::ShuttingDown)),
         Link::Release(hook) => drop(account.edit(|account| account.complete(&hook, HookResult::Continue))),
         Link::Register(arn, id) => account.edit(|account| account.register(&arn, &id)),

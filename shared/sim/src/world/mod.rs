@@ -15,7 +15,7 @@ use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
     aws::ownership::{Scope, TagMatch},
     fleet::summary::FleetSummary,
-    kubernetes::{KARPENTER_POOL, Node, NodePool, Pdb},
+    kubernetes::{KARPENTER_POOL, Node, NodeClass, NodeClassRef, NodePool, POOL_HASH, Pdb},
     record::{Retirement, notification::Notification},
 };
 use offramp_engine::{Clock, Cloud, Cluster};
@@ -23,9 +23,8 @@ use serde_json::Value;
 
 use crate::{
     Account, Journal, Kube,
-    account::{ScalingGroup, ZONES},
+    account::{FIRST_IMAGE, ScalingGroup, ZONES},
     cluster::Workload,
-    labels,
 };
 
 /// The cluster's name, unless the scope says otherwise.
@@ -139,21 +138,48 @@ impl World {
         ids
     }
 
-    /// Adds a Karpenter NodePool with its nodes, and lists its tag in the scope.
+    /// Adds a NodePool with a node class of the same name, so that all of Karpenter's controllers run for it, and
+    /// installs Offramp's role for NodeClaims.
+    pub fn add_claimed_pool(&mut self, mut pool: NodePool, size: usize) -> Vec<InstanceId> {
+        let class = NodeClass { hash: Some("1".into()), images: vec![FIRST_IMAGE.into()] };
+        pool.uid = format!("uid-{}", pool.name);
+        pool.hashes.insert(POOL_HASH.into(), "1".into());
+        pool.template.spec.node_class_ref = NodeClassRef {
+            group: "karpenter.k8s.aws".into(),
+            kind: "EC2NodeClass".into(),
+            name: pool.name.clone(),
+        };
+        let ids = self.add_pool_instances(&pool.name, size);
+        self.cluster.edit(|cluster| {
+            cluster.karpenter.is_role_installed = true;
+            cluster.karpenter.classes.insert(pool.name.clone(), class);
+            ids.iter().zip(ZONES.iter().cycle()).for_each(|(id, zone)| cluster.adopt(&pool, id, zone));
+            cluster.node_pools.push(pool);
+        });
+        self.sync();
+        ids
+    }
+
+    /// Adds a NodePool without NodeClaims. Karpenter only ends its deleted Nodes, and launches for drained pods.
     pub fn add_node_pool(&mut self, pool: NodePool, size: usize) -> Vec<InstanceId> {
-        let tags = labels(&[(KARPENTER_POOL, &pool.name), ("eks:eks-cluster-name", &self.scope.cluster)]);
-        self.scope.extra_tags.push(TagMatch { key: KARPENTER_POOL.into(), value: Some(pool.name.clone()) });
+        let ids = self.add_pool_instances(&pool.name, size);
         self.cluster.edit(|cluster| cluster.node_pools.push(pool));
-        let ids = self.account.edit(|account| {
+        self.sync();
+        ids
+    }
+
+    /// Adds a NodePool's instances, and lists its tag in the scope.
+    fn add_pool_instances(&mut self, pool: &str, size: usize) -> Vec<InstanceId> {
+        let tags = bridge::pool_tags(pool, &self.scope);
+        self.scope.extra_tags.push(TagMatch { key: KARPENTER_POOL.into(), value: Some(pool.into()) });
+        self.account.edit(|account| {
             let add = |zone: &&str| {
                 let id = account.unused_id();
                 account.add_instance(&id, zone, tags.clone());
                 id
             };
             ZONES.iter().cycle().take(size).map(add).collect()
-        });
-        self.sync();
-        ids
+        })
     }
 
     /// Adds a workload that is running: its first pods on these instances, the others anywhere.

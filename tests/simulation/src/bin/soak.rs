@@ -12,7 +12,7 @@ use std::{
 };
 
 use clap::Parser;
-use offramp_simulation::history::{Failure, History, STORIES, Tally};
+use offramp_simulation::history::{FIRST_SEED_WITH_POOLS, Failure, History, STORIES, Tally};
 
 /// Fewer histories say too little about the rare checks.
 const ENOUGH_TO_COUNT: usize = 2_000;
@@ -28,8 +28,11 @@ struct Options {
     #[arg(long, default_value_t = 100_000)]
     histories: u64,
     /// A published figure comes from a range that has never been run.
-    #[arg(long, default_value_t = 0)]
+    #[arg(long, default_value_t = FIRST_SEED_WITH_POOLS)]
     first_seed: u64,
+    /// Run only every so many seeds. With 7, all have the same kind of world.
+    #[arg(long, default_value_t = 1)]
+    step: u64,
     /// Leave out the fault at each write.
     #[arg(long)]
     no_stories: bool,
@@ -49,6 +52,12 @@ struct Options {
     /// its number of calls. A change that keeps the hashes has kept the engine's behaviour.
     #[arg(long)]
     digests: bool,
+}
+
+impl Options {
+    fn history(&self, index: u64) -> History {
+        History::Seeded(self.first_seed.wrapping_add(index.wrapping_mul(self.step)))
+    }
 }
 
 fn stories() -> Vec<History> {
@@ -96,7 +105,7 @@ fn show(name: &str) -> ExitCode {
 
 fn print_digests(options: &Options) -> ExitCode {
     let stories = STORIES.iter().filter(|_| !options.no_stories).map(|story| History::Told(story, None));
-    let seeds = (0..options.histories).map(|index| History::Seeded(options.first_seed.wrapping_add(index)));
+    let seeds = (0..options.histories).map(|index| options.history(index));
     let mut code = ExitCode::SUCCESS;
     for history in stories.chain(seeds) {
         let line = match history.run() {
@@ -127,12 +136,13 @@ fn main() -> ExitCode {
         failures = run(stories.len(), |index| stories[index], &options).1;
     }
     if failures.len() < options.failures {
-        let seeded = |index| History::Seeded(options.first_seed.wrapping_add(index as u64));
+        let seeded = |index| options.history(index as u64);
         println!("seeds from {}", options.first_seed);
         let (tally, failed) = run(options.histories as usize, seeded, &options);
         failures.extend(failed);
         let idle = tally.coverage.idle_checks(tally.histories);
-        if failures.is_empty() && tally.histories >= ENOUGH_TO_COUNT && !idle.is_empty() {
+        if failures.is_empty() && tally.histories >= ENOUGH_TO_COUNT && options.step == 1 && !idle.is_empty()
+        {
             println!(
                 "IDLE {idle:?}: these hardly ever judged. Narrow their allowances, or add histories that reach them"
             );

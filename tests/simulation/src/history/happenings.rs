@@ -22,7 +22,7 @@ use offramp_sim::{
 };
 
 use super::{
-    damage,
+    damage, pools,
     stage::{BAD_CONDITION, SHOP, WORKERS, another_name},
     upgrades,
 };
@@ -100,6 +100,7 @@ pub(super) enum Happening {
     OpenGates,
     NamedPause,
     ShiftZone,
+    Pools(pools::Turn),
     /// An earlier event comes once more.
     Echo,
 }
@@ -167,6 +168,9 @@ impl Happening {
         world.account.edit(|account| self.in_account(account, id, group, random));
         world.cluster.edit(|cluster| self.in_cluster(cluster, id, group, random));
         upgrades::befall(self, world, group, random);
+        if let Pools(turn) = self {
+            turn.befall(world, id, random);
+        }
         let earlier = world.receipts.iter().filter(|receipt| receipt.message.body.contains("detail-type"));
         let body = match self {
             Junk => Some("not an event".to_owned()),
@@ -354,6 +358,7 @@ pub(super) fn flapping(world: &World) -> Vec<InstanceId> {
 pub(super) fn clear_up(world: &mut World) {
     world.journal.note(world.now(), Actor::Outside, None, "the storm is over");
     upgrades::clear_up(world);
+    pools::clear_up(world);
     let nodeless: Vec<_> = world.account.read(|account| account.machines.keys().cloned().collect());
     let is_served = |cluster: &KubeState, id| {
         cluster.node_of(id).and_then(|node| cluster.host(&node.name)).is_some_and(|host| host.is_powered())

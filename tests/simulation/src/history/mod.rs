@@ -3,6 +3,7 @@
 mod damage;
 mod happenings;
 mod node_group_updates;
+mod pools;
 mod rollback;
 mod stage;
 mod stories;
@@ -19,6 +20,7 @@ use std::{
 use fastrand::Rng;
 use offramp_core::{minutes, seconds};
 use offramp_sim::{Journal, world::block_on};
+pub use pools::FIRST_SEED_WITH_POOLS;
 pub use stories::{STORIES, Story};
 pub use tally::Tally;
 
@@ -103,7 +105,8 @@ impl History {
 pub async fn storm(seed: u64, journal: Journal) -> Simulation {
     let mut random = Rng::with_seed(seed);
     let mut simulation = Simulation::new(random.u64(..), journal);
-    let (focus, has_upgrades) = (stage::build(&mut simulation, &mut random), seed % 8 == 4);
+    let plot = pools::Plot::of(seed);
+    let (focus, has_upgrades) = (stage::build(&mut simulation, plot, &mut random), seed % 8 == 4);
     if has_upgrades {
         upgrades::set_up(&simulation, &mut random);
     }
@@ -113,7 +116,7 @@ pub async fn storm(seed: u64, journal: Journal) -> Simulation {
     if seed % 9 == 5 {
         upgrades::add_windows(&simulation, &mut Rng::with_seed(!seed));
     }
-    let mut storm = happenings::Storm::new(focus, has_upgrades, random.fork());
+    let mut storm = happenings::Storm::new(focus.clone(), has_upgrades, random.fork());
     // The referee must know the sizes from before the first happening.
     simulation.show_referee();
     let rough = random.u8(..10) != 0;
@@ -121,7 +124,12 @@ pub async fn storm(seed: u64, journal: Journal) -> Simulation {
         weather::set_climate(&mut simulation, &mut random);
     }
     let broken = |simulation: &Simulation| !simulation.violations().is_empty();
+    let mut turns =
+        plot.map(|_| pools::Turns::begin(&mut simulation, &focus, rough, Rng::with_seed(seed.swap_bytes())));
     for _ in 0..random.usize(2..=8) {
+        if let Some(turns) = &mut turns {
+            turns.take(&mut simulation).await;
+        }
         storm.strike(&mut simulation);
         if rough && random.u8(..4) == 0 {
             weather::squall(&mut simulation, &mut random);

@@ -21,7 +21,10 @@ use offramp_sim::{
 };
 use serde_json::{Map, json};
 
-use super::workloads;
+use super::{
+    pools::{self, Plot},
+    workloads,
+};
 
 pub(super) const WORKERS: &str = "workers";
 pub(super) const SHOP: &str = "shop";
@@ -37,7 +40,7 @@ pub(super) fn one_in(random: &mut Rng, count: u8) -> bool {
 }
 
 /// Returns the instance to which most will happen.
-pub(super) fn build(world: &mut World, random: &mut Rng) -> InstanceId {
+pub(super) fn build(world: &mut World, plot: Option<Plot>, random: &mut Rng) -> InstanceId {
     let policy = policy(random);
     world
         .cluster
@@ -46,9 +49,13 @@ pub(super) fn build(world: &mut World, random: &mut Rng) -> InstanceId {
     (world.concurrency, world.batch_size) = (random.usize(2..=5), [1, 10][random.usize(..2)]);
     world.next_sweep = Some(world.now() + seconds(random.i64(0..60)));
 
-    let group = workers(world, random);
-    let workers = world.add_group(group);
-    let others = neighbours(world, random);
+    let (workers, others) = match plot {
+        Some(plot) => (pools::add(world, plot, random), Vec::new()),
+        None => {
+            let group = workers(world, random);
+            (world.add_group(group), neighbours(world, random))
+        }
+    };
     let focus = match others.first() {
         Some(other) if random.bool() => other.clone(),
         _ => workers[0].clone(),
@@ -119,7 +126,7 @@ fn policy(random: &mut Rng) -> Policy {
     policy
 }
 
-fn workers(world: &World, random: &mut Rng) -> ScalingGroup {
+pub(super) fn workers(world: &World, random: &mut Rng) -> ScalingGroup {
     let size = random.u32(1..=4);
     let (min, max) = (if one_in(random, 3) { size } else { 1 }, size + random.u32(0..3));
     let heartbeat_timeout = minutes([5, 5, 30][random.usize(..3)]);

@@ -18,6 +18,7 @@ use offramp_sim::{
 use super::{
     Failure, History,
     happenings::Happening::{self, *},
+    pools::{self, APPS, GREEN, Plot, Turn},
     rollback,
     stage::{SHOP, WORKERS, short_limits},
 };
@@ -36,16 +37,18 @@ pub struct Story {
     leaves: bool,
     /// A Roll halts, and its group is then rolled back.
     rolls_back: bool,
+    /// The instance is of a NodePool, or has a managed node group to move to.
+    plot: Option<Plot>,
 }
 
 const fn story(name: &'static str, happenings: &'static [(i64, Happening)]) -> Story {
-    Story { name, happenings, full: false, pinned: false, leaves: true, rolls_back: false }
+    Story { name, happenings, full: false, pinned: false, leaves: true, rolls_back: false, plot: None }
 }
 
 /// The story that has a world of its own.
 const BY_EKS: &str = "update-by-eks";
 
-pub static STORIES: [Story; 19] = [
+pub static STORIES: [Story; 22] = [
     Story { pinned: true, ..story("spot", &[(0, Reclaim(Interruption::Spot))]) },
     story("capacity-reservation", &[(0, Reclaim(Interruption::CapacityReservation))]),
     story("terminate-hook", &[(0, RemoveByName)]),
@@ -67,6 +70,13 @@ pub static STORIES: [Story; 19] = [
     },
     story(BY_EKS, &[]),
     story("drift", &[(0, NewImage)]),
+    Story { plot: Some(Plot::NodePool), ..story("node-pool", &[(0, Pools(Turn::Canary))]) },
+    Story {
+        plot: Some(Plot::NodePool),
+        leaves: false,
+        ..story("node-pool-back-out", &[(0, BadNodes), (0, Pools(Turn::Canary))])
+    },
+    Story { plot: Some(Plot::Move), ..story("move", &[(0, Pools(Turn::Canary))]) },
     Story { leaves: false, ..story("empty", &[(0, Empty)]) },
     Story { pinned: true, leaves: false, ..story("other-drain", &[(0, Drain)]) },
 ];
@@ -87,10 +97,18 @@ impl Story {
             return super::node_group_updates::tell(simulation).await;
         }
         let group = ScalingGroup::attached(WORKERS, CLUSTER, 2).limited(1, if self.full { 2 } else { 4 });
-        let ids = simulation.add_group(group.with_hook(Hook::new(LAUNCH_HOOK, Transition::Launch)));
+        let ids = match self.plot {
+            Some(Plot::NodePool) => simulation.add_claimed_pool(pools::held_pool(APPS), 1),
+            Some(Plot::Move) => {
+                simulation.add_group(ScalingGroup::managed_by_eks(GREEN, CLUSTER, 0).limited(0, 2));
+                simulation.add_group(group.limited(0, 2))
+            }
+            None => simulation.add_group(group.with_hook(Hook::new(LAUNCH_HOOK, Transition::Launch))),
+        };
         let (id, one) = (&ids[0], Some(Amount::Count(1)));
         simulation.cluster.edit(|cluster| {
             cluster.policy = short_limits();
+            cluster.karpenter.consolidate_after = Some(seconds(30));
             let rules = &mut cluster.policy.rules;
             (rules.repair.mode, rules.remedies.extra_replica, rules.remedies.assist_other_drains) =
                 (Mode::Act, true, true);
@@ -125,7 +143,8 @@ impl Story {
         }
         let state = simulation.account.read(|account| account.machines[id].instance.state);
         let has_left = matches!(state, InstanceState::ShuttingDown | InstanceState::Terminated);
-        let is_short = !ended || (self.leaves && !has_left);
+        // A back-out must keep the node that the pods return to.
+        let is_short = !ended || if self.leaves { !has_left } else { has_left && self.plot.is_some() };
         simulation
             .require_end(is_short.then(|| format!("the story did not reach its end: {id} is {state:?}")));
         super::happenings::clear_up(&mut simulation);

@@ -75,11 +75,12 @@ impl Referee {
             format_args!("admitted {id} for a {kind} that the world does not show"),
         );
         self.require_switches_open(id, kind, process, truth);
-        if held.is_none() {
-            self.require_sound_image(id, kind, truth);
-        }
+        self.forget_move(id);
         if kind == CauseKind::Roll {
             self.require_its_roll(id, process, truth);
+        }
+        if held.is_none() {
+            self.require_sound_image(id, kind, truth);
         }
         let admission = Admission { kind, at: self.now, ended_at: None };
         if admission.holds_a_place() && !held.is_some_and(|held| held.holds_a_place()) {
@@ -112,7 +113,9 @@ impl Referee {
                 CauseKind::Repair => lately.unhealthy.within(SWEEP, self.now),
                 CauseKind::Empty => lately.empty.within(SWEEP, self.now),
                 CauseKind::OtherDrain => lately.closed.within(SWEEP, self.now),
-                CauseKind::Surplus => group.is_some_and(|group| self.capacity.is_raised(group)),
+                CauseKind::Surplus => {
+                    group.is_some_and(|group| self.capacity.is_raised(group)) || self.is_unused_claim(id)
+                }
                 _ => false,
             }
     }
@@ -159,16 +162,16 @@ impl Referee {
             out.len() + 1,
             rulebook::budget(&truth.cluster.policy.rules.budget, ours.len()),
         )];
-        if let Some(group) = truth.account.group_of(id).map(|scaling| &scaling.group.name) {
-            let members: Vec<_> =
-                truth.account.members_of(group).map(|machine| &machine.instance.id).collect();
+        if let Some(pool) = truth.pool_of(id) {
+            let members: Vec<_> = truth.members_of(pool).map(|machine| &machine.instance.id).collect();
             let out = out.iter().filter(|other| members.contains(&&other.id)).count() + 1;
             counts.push(("its group's", out, rulebook::budget(&rules.budget, members.len())));
         }
         let pool = truth.account.machines.get(id).and_then(|machine| rulebook::node_pool(&machine.instance));
         // As in Karpenter, its general budgets hold no request, no repair, and no maintenance that is under an hour away.
+        // A Roll goes by Offramp's own budget, and so does the return of an unused replacement.
         let is_exempt = |id, kind| {
-            matches!(kind, CauseKind::Manual | CauseKind::Repair)
+            matches!(kind, CauseKind::Manual | CauseKind::Repair | CauseKind::Roll | CauseKind::Surplus)
                 || (kind == CauseKind::Health && self.has_near_maintenance(id, truth))
         };
         let pool = pool.filter(|_| !is_exempt(id, kind));

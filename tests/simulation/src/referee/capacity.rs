@@ -28,6 +28,8 @@ pub(super) struct Ledger {
     pub raised_for: Vec<Attempt>,
     pub rebooted: Vec<Attempt>,
     pub terminated: Vec<Attempt>,
+    /// The unused replacements that could not be retired.
+    pub unretirable: Vec<InstanceId>,
     /// The instances whose presence leaves a group one larger, each with its group: those that were rightly left
     /// cordoned, whatever becomes of them later, and those whose record stayed unreadable.
     kept: BTreeMap<InstanceId, String>,
@@ -171,6 +173,7 @@ impl Referee {
             || truth.cluster.node_of(id).is_some_and(rulebook::has_hold)
             || self.failures_of(id, admission.at.max(self.now - SWEEP)).any(is_refused);
         if is_held && status.outcome == Some(Outcome::GaveUp) {
+            self.capacity.unretirable.push(id.clone());
             let book = self.capacity.books.entry(capacity.group.clone()).or_default();
             (book.taken_back, book.room_used) = (book.taken_back + 1, true);
         }
@@ -200,6 +203,7 @@ impl Referee {
             );
         }
         self.require_lease(process, "resized a group", truth);
+        self.require_maximum_kept(name, size.max.is_some_and(|max| max > group.max), truth);
         let max = size.max.unwrap_or(group.max);
         let desired = size.desired.unwrap_or(group.desired.min(max));
         if group.deleting || !(group.min..=max).contains(&desired) {
@@ -272,10 +276,11 @@ impl Referee {
             unspent.is_none(),
             format_args!("raised {group} with no unspent intent stored"),
         );
+        unspent.iter().for_each(|(id, _)| self.note_raise_for(id));
         self.capacity.raised_for.extend(unspent);
     }
 
-    fn is_held_in_place(&self, id: &InstanceId, truth: &Truth) -> bool {
+    pub(super) fn is_held_in_place(&self, id: &InstanceId, truth: &Truth) -> bool {
         let is_marked = |node: &Node| {
             self.is_left_alone(node)
                 || truth

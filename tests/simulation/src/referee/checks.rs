@@ -27,16 +27,17 @@ checks! {
     Identity: PodsNodeIsLeaving, NodeAgentStays;
     PdbsHold: DeletionIsAllowed, GraceIsKept, OutOfServiceIsDown;
     Budget: LeaseIsHeld, CauseIsReal, SwitchesAreOpen, RollWantsIt, StageIsOver, BudgetHasRoom, NodeIsAdmitted,
-        CordonIsPrompt, DriftAsksForRoll;
+        CordonIsPrompt, DriftAsksForRoll, ClaimIsAdmitted, ClaimFitsPool;
     NothingTwice: ResizeIsByOne, RaiseIsIntended, ShrinkNamesInstance, OnlyRaiseIsReturned, TerminatedOnce,
-        RebootsAreCounted, OneExtraReplica, UpdateStartsOnce;
+        RebootsAreCounted, OneExtraReplica, UpdateStartsOnce, ClaimedOnce, MoveKeepsSizes;
     ExactUndo: OnlyOurMarksGo, RefusalIsRetried, ActiveRecordStays, NodeIsRestored, ReplicaIsReturned,
-        PodIsReattached, CapacityIsReturned;
+        PodIsReattached, CapacityIsReturned, ClaimIsReturned;
     NoMessageLost: GoodMessageIsTaken, NoticeIsStored;
     EverythingEnds: WaitHasBlocker, CallsAreBounded, RepairBegins, LastingWaitIsReal, WorldSettles;
     WorkloadsSurvive: LocalVolumeIsSpared, PaceIsKept, LastPodStays, SuccessorComesFirst, LastRunIsKept,
         WorkloadRulesHold, DoNotDisruptHolds, SecondCopyIsSafe,
-        WorkloadRecovers, HoldHolds;
+        WorkloadRecovers, HoldHolds, OldNodeGoesLast,
+        NeededNodeStays;
     TrueRecord: HarmIsInOutcome, HarmIsNamed, ForcedMeansHarm, RollSucceeded;
     Contained: SweepsResume, UnreadableIsReported, UnreadableIsKept, WebhookDelaysOnlyItsPod, NodeAgentReturns;
     StopMeansStop: NothingGoesAfterAStop, FailedImageStaysOut;
@@ -64,6 +65,7 @@ pub enum Allowance {
     WorkloadUpset,
     CapacityRace,
     InstanceStays,
+    KarpenterRemoved,
     LeaseDamaged,
     RollDamaged,
     RecordLost,

@@ -148,7 +148,12 @@ impl Referee {
             self.require_drained(id, "deleted the node of", process, truth);
         }
         self.spare_volumes(id, None, "deleted the node of", truth);
-        self.require_recovered(id, true, truth);
+        if !truth.cluster.node_of(id).is_some_and(|live| live.deleting) {
+            self.lately.entry(id.clone()).or_default().deleted_by_us = true;
+            self.require_replacement(id, "deleted the node of", truth);
+            self.end_move(id, true, truth);
+        }
+        self.require_recovered(id, !self.goes_before_its_claim(id, truth), truth);
         self.forbid(
             Check::NodeIsAdmitted,
             !self.is_on_its_way(id, truth),

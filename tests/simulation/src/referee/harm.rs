@@ -265,6 +265,7 @@ impl Referee {
         if roll.status.phase != RollPhase::Succeeded || stored.is_finished() {
             return;
         }
+        self.require_all_moved(roll, truth);
         for instance in &roll.status.instances {
             let id = &instance.id;
             let unrecorded = || {
@@ -283,9 +284,12 @@ impl Referee {
                 .map(|(_, harm)| harm.clone())
                 .or_else(unrecorded)
                 .map(|harm| format!("on {id} {harm}"));
+            let lately = self.lately(id);
+            let is_karpenters =
+                lately.was_deleting && !lately.deleted_by_us && recorded.is_none() && !is_there;
             let flaw = harm.or(is_there.then(|| format!("{id} is still there")));
             self.forbid(
-                Check::RollSucceeded,
+                Check::RollSucceeded.unless(is_karpenters, Allowance::KarpenterRemoved),
                 flaw.is_some(),
                 format_args!("roll {} succeeded, and {}", roll.name, flaw.unwrap_or_default()),
             );

@@ -8,7 +8,9 @@ mod drains;
 mod duties;
 mod harm;
 mod messages;
+mod moves;
 mod node_changes;
+mod node_claims;
 mod node_group_updates;
 mod progress;
 mod races;
@@ -107,6 +109,8 @@ pub(crate) struct Referee {
     stops: stops::Ledger,
     marks: node_changes::Ledger,
     messages: messages::Ledger,
+    moves: moves::Ledger,
+    node_claims: node_claims::Ledger,
     progress: progress::Ledger,
     upgrades: upgrades::Upgrades,
     workloads: workloads::Ledger,
@@ -137,6 +141,8 @@ impl Referee {
             trouble: Default::default(),
             marks: Default::default(),
             messages: Default::default(),
+            moves: Default::default(),
+            node_claims: Default::default(),
             progress: Default::default(),
             upgrades: Default::default(),
             workloads: Default::default(),
@@ -194,6 +200,8 @@ impl Referee {
         match write {
             Write::ChangeNode(from, to) => self.change_node(from, to, truth),
             Write::DeleteNode(node) => self.delete_node(node, process, truth),
+            Write::CreateNodeClaim(manifest) => self.create_node_claim(manifest, process, truth),
+            Write::DeleteNodeClaim(claim) => self.delete_node_claim(claim, process, truth),
             Write::Evict(pod) => self.evict(pod, truth),
             Write::SetDetached(pod, is_detached) => self.set_detached(pod, is_detached, truth),
             Write::Launch(group, zone, token) => self.launch(group, zone, token, process, truth),
@@ -228,6 +236,8 @@ impl Referee {
         if changed {
             self.note_conditions(truth);
             self.note_sizes(truth);
+            self.watch_claims(truth);
+            self.watch_moves(truth);
             self.watch_removals(truth);
             self.watch_workloads(truth);
         }
@@ -247,5 +257,6 @@ impl Referee {
         self.leftover_changes(truth);
         self.leftover_pods(truth);
         self.leftover_capacity(truth);
+        self.leftover_claims(truth);
     }
 }

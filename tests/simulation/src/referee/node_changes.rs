@@ -29,6 +29,14 @@ impl Ledger {
         self.added.get(&node.uid).is_some_and(|ours| ours.contains(&format!("taint {key}")))
     }
 
+    /// Karpenter has copied these annotations from a claim of ours.
+    pub fn adopt(&mut self, node: &Node, keys: &[&str]) {
+        self.added
+            .entry(node.uid.clone())
+            .or_default()
+            .extend(keys.iter().map(|key| format!("annotation {key}")));
+    }
+
     pub fn closed_at(&self, node: &Node) -> Option<Timestamp> {
         self.closed_at.get(&node.uid).copied()
     }
@@ -48,7 +56,8 @@ fn features(node: &Node) -> BTreeSet<String> {
 impl Referee {
     pub(super) fn change_node(&mut self, from: &Node, to: &Node, truth: &Truth) {
         let Some((node, Some(id))) = truth.current(from).map(|node| (node, &node.instance)) else { return };
-        let (before, after) = (features(node), features(to));
+        // The write is a patch, which leaves alone the annotations that the decoder has dropped.
+        let (before, after) = (features(from), features(to));
         let mut ours = self.marks.added.remove(&node.uid).unwrap_or_default();
         for removed in before.difference(&after) {
             let is_anothers = !ours.contains(removed) && !removed.starts_with("annotation offramp/");
@@ -68,6 +77,9 @@ impl Referee {
                     !self.is_on_its_way(id, truth),
                     format_args!("cordoned {id}, which is neither leaving nor admitted"),
                 );
+            }
+            if added == CORDON {
+                self.require_replacement(id, "cordoned", truth);
             }
             if added == OUT_OF_SERVICE {
                 self.forbid(
@@ -142,11 +154,12 @@ impl Referee {
             let waits = truth.status(id).is_some_and(|status| !status.is_finished());
             let awaits_roll = waits && truth.status(id).is_some_and(|status| status.has(CauseKind::Roll));
             let has_failed = self.has_met_failed_image(id, truth);
+            let awaits_pods = self.awaits_its_pods(id, truth);
             let soft = |feature: &str| match feature {
                 "taint offramp/next" => waits,
                 "taint offramp/failed-image" => has_failed,
-                "annotation karpenter.sh/do-not-disrupt" => awaits_roll,
-                "annotation offramp/marks" => waits || has_failed,
+                "annotation karpenter.sh/do-not-disrupt" => awaits_roll || awaits_pods,
+                "annotation offramp/marks" => waits || has_failed || awaits_pods,
                 _ => false,
             };
             let Some(ours) = self.marks.added.get(&node.uid) else { continue };

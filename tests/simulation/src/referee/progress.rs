@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use offramp_core::{
     CauseKind, InstanceId, SignedDuration, Timestamp,
     aws::InstanceState,
-    kubernetes::annotations::DO_NOT_REPAIR,
+    kubernetes::{PoolBudget, annotations::DO_NOT_REPAIR},
     minutes,
     policy::Mode,
     record::{
@@ -138,8 +138,11 @@ impl Referee {
                         .get(other)
                         .is_some_and(|it| rulebook::node_pool(&it.instance) == pool_name)
                 };
-                let is_shut =
-                    pool.is_none_or(|it| it.budgets.iter().any(|it| it.nodes.trim_end_matches('%') == "0"));
+                let is_shut = pool.is_none_or(|it| {
+                    // The hold on drift is for Karpenter alone.
+                    let is_hold = |it: &PoolBudget| it.schedule.is_none() && it.reasons == ["Drifted"];
+                    it.budgets.iter().any(|it| it.nodes.trim_end_matches('%') == "0" && !is_hold(it))
+                });
                 pool_name.is_some()
                     && (is_shut
                         || others().any(|(other, it)| {

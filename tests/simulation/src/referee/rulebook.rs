@@ -7,6 +7,7 @@ use offramp_core::{
     aws::{Group, Instance},
     kubernetes::{Node, ObjectName, Operator, Pdb, Pod, PodPhase, Taint, WorkloadRef},
     policy::{Budget, Mode, PodAction, Policy, Rules, Window, WorkloadRule},
+    roll::RollSpec,
 };
 use serde_json::Value;
 
@@ -19,6 +20,21 @@ pub(super) fn node_group(group: &Group) -> Option<&String> {
 
 pub(super) fn node_pool(instance: &Instance) -> Option<&String> {
     instance.tags.get(NODE_POOL_TAG)
+}
+
+/// The name of its group or its NodePool. No simulated world that needs this gives both kinds one name.
+pub(super) fn pool(instance: &Instance) -> Option<&str> {
+    instance.group().or(node_pool(instance).map(String::as_str))
+}
+
+/// The pool whose nodes a Roll replaces.
+pub(super) fn source(spec: &RollSpec) -> &str {
+    spec.node_pool.as_ref().unwrap_or(&spec.group)
+}
+
+/// The pool that its new nodes come from.
+pub(super) fn destination(spec: &RollSpec) -> &str {
+    spec.to.as_ref().and_then(|to| to.node_pool.as_deref().or(to.group.as_deref())).unwrap_or(source(spec))
 }
 
 pub(super) fn is_torn_down(group: &Group) -> bool {

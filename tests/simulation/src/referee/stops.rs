@@ -11,7 +11,7 @@ use offramp_core::{
     seconds,
 };
 
-use super::{Allowance, Check, Referee, Truth, admissions::SWEEP, rulebook};
+use super::{Allowance, Check, Referee, Truth, admissions::SWEEP, rulebook, truth::Source};
 
 /// A drain reads the switches again after ten seconds of watching, and that read may be slow or stale.
 const STOPS_WITHIN: SignedDuration = seconds(30);
@@ -23,7 +23,7 @@ pub(super) struct Ledger {
     /// By group, when a retirement last backed out after it had cordoned its node.
     backed_out_at: BTreeMap<String, Timestamp>,
     /// What each instance's group launched when the instance was admitted.
-    launches: BTreeMap<InstanceId, Option<LaunchTemplate>>,
+    launches: BTreeMap<InstanceId, Launch>,
     /// By group.
     failed_images: BTreeMap<String, FailedImage>,
 }
@@ -32,20 +32,22 @@ struct FailedImage {
     at: Timestamp,
     /// Whose pods did not recover.
     instance: InstanceId,
-    launch: Option<LaunchTemplate>,
+    launch: Launch,
 }
 
-fn launch_of<'a>(id: &InstanceId, truth: &Truth<'a>) -> Option<&'a LaunchTemplate> {
-    truth.account.groups.get(pool_of(id, truth)?)?.group.launch_sources().find_map(|source| match source {
+/// A group's template, or what a NodePool launches.
+type Launch = (Option<LaunchTemplate>, Option<(Source, Option<String>)>);
+
+fn launch_of(pool: &str, truth: &Truth) -> Launch {
+    let Some(scaling) = truth.account.groups.get(pool) else {
+        let (source, image) = truth.target_of(pool);
+        return (None, source.map(|source| (source, image)));
+    };
+    let template = scaling.group.launch_sources().find_map(|source| match source {
         LaunchSource::Template { id, .. } => truth.account.templates.get(id),
         _ => None,
-    })
-}
-
-/// Its group or its NodePool.
-fn pool_of<'a>(id: &InstanceId, truth: &Truth<'a>) -> Option<&'a str> {
-    let instance = &truth.account.machines.get(id)?.instance;
-    instance.group().or(rulebook::node_pool(instance).map(String::as_str))
+    });
+    (template.cloned(), None)
 }
 
 impl Referee {
@@ -84,7 +86,7 @@ impl Referee {
         stored: Option<&Retirement>,
         truth: &Truth,
     ) {
-        let Some(pool) = pool_of(id, truth) else { return };
+        let Some(pool) = &self.destination_of(id, truth) else { return };
         let stops = &mut self.stops;
         let has_begun = truth.cluster.node_of(id).is_some_and(|node| self.marks.is_closed(node));
         if has_begun && status.outcome.is_some_and(|it| !Outcome::left(it)) {
@@ -95,7 +97,7 @@ impl Referee {
         };
         let is_undoing = self.admissions.get(id).is_none_or(|it| it.kind == CauseKind::Surplus);
         if has_failed(status) && !stored.is_some_and(|it| has_failed(&it.status)) && !is_undoing {
-            let launch = stops.launches.get(id).cloned().flatten();
+            let launch = stops.launches.get(id).cloned().unwrap_or_default();
             stops
                 .failed_images
                 .insert(pool.into(), FailedImage { at: self.now, instance: id.clone(), launch });
@@ -109,7 +111,8 @@ impl Referee {
     pub(super) fn is_backed_out_of(&self, id: &InstanceId, kind: Option<CauseKind>, truth: &Truth) -> bool {
         let launched_at = truth.account.machines.get(id).map(|it| it.instance.launched_at);
         kind == Some(CauseKind::Surplus)
-            && pool_of(id, truth)
+            && truth
+                .pool_of(id)
                 .and_then(|pool| self.stops.backed_out_at.get(pool))
                 .is_some_and(|at| Some(*at) > launched_at)
     }
@@ -120,38 +123,45 @@ impl Referee {
             && self.is_backed_out_of(id, self.admitted_for(id), truth)
     }
 
-    /// When a recovery failed in the instance's group, unless what that launches has changed or a person has resumed.
-    pub(super) fn image_failed_at(&self, id: &InstanceId, truth: &Truth) -> Option<Timestamp> {
-        let pool = pool_of(id, truth)?;
+    /// When a recovery failed in the pool, unless what that launches has changed or a person has resumed.
+    fn image_failed_at(&self, pool: &str, truth: &Truth) -> Option<Timestamp> {
         let FailedImage { at, instance, launch } = self.stops.failed_images.get(pool)?;
         let since = Some(*at - SWEEP);
         let is_rolled_anew = truth.cluster.rolls().any(|roll| {
-            roll.spec.group == pool
+            rulebook::destination(&roll.spec) == pool
                 && (roll.spec.resumes.is_some() || (!roll.spec.for_drift && Some(roll.created_at) >= since))
         });
         let is_requested = truth.cluster.retirement(instance).is_none_or(|it| it.spec.requested_at >= since);
         let is_lifted = is_rolled_anew
             || is_requested
             || self.record_lost_at(instance) >= since
-            || launch.as_ref() != launch_of(id, truth);
+            || *launch != launch_of(pool, truth);
         (!is_lifted).then_some(*at)
     }
 
     pub(super) fn has_met_failed_image(&self, id: &InstanceId, truth: &Truth) -> bool {
-        let has_halted =
-            |pool| truth.cluster.rolls().any(|it| it.spec.group == pool && it.status.halted.is_some());
-        pool_of(id, truth).is_some_and(|pool| self.stops.failed_images.contains_key(pool) || has_halted(pool))
+        let has_halted = |pool| {
+            truth
+                .cluster
+                .rolls()
+                .any(|it| rulebook::destination(&it.spec) == pool && it.status.halted.is_some())
+        };
+        let destinations = Self::rolls_of(id, truth).map(|roll| rulebook::destination(&roll.spec));
+        destinations
+            .chain(truth.pool_of(id))
+            .any(|pool| self.stops.failed_images.contains_key(pool) || has_halted(pool))
     }
 
     pub(super) fn require_sound_image(&mut self, id: &InstanceId, kind: CauseKind, truth: &Truth) {
-        self.stops.launches.insert(id.clone(), launch_of(id, truth).cloned());
+        let pool = &self.destination_of(id, truth).unwrap_or_default();
+        self.stops.launches.insert(id.clone(), launch_of(pool, truth));
         let launches = match kind {
             CauseKind::Surplus | CauseKind::Empty | CauseKind::OtherDrain => false,
             CauseKind::Repair => truth.rules(id).repair.actions.contains(&RepairAction::Replace),
             _ => true,
         };
         if launches {
-            let failed_at = self.image_failed_at(id, truth);
+            let failed_at = self.image_failed_at(pool, truth);
             let case = Check::FailedImageStaysOut
                 .unless(
                     kind == CauseKind::Health && self.has_near_maintenance(id, truth),

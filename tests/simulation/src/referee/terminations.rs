@@ -75,9 +75,11 @@ impl Referee {
         let is_repeated = self.capacity.terminated.contains(&attempt) && stage != Some(Stage::Retained);
         self.forbid(Check::TerminatedOnce, is_repeated, format_args!("terminated {id} twice"));
         self.capacity.terminated.push(attempt);
+        let is_moved = self.end_move(id, decrement, truth);
         let Some(group) = group.filter(|_| decrement) else { return };
         self.require_lease(process, "decremented a group", truth);
-        let empty = self.admitted_for(id) == Some(CauseKind::Empty);
+        // Neither an empty node nor a moved one gives a raise of this group back.
+        let empty = is_moved || self.admitted_for(id) == Some(CauseKind::Empty);
         let book = self.capacity.books.entry(group.name.clone()).or_default();
         book.size.0 = group.desired - 1;
         book.raised -= i64::from(!empty);

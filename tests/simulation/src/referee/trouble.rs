@@ -70,6 +70,9 @@ fn instances_concerned(request: Request, truth: &Truth) -> Option<Vec<InstanceId
         "record_event" => Some(Vec::new()),
         // One call may ask for several.
         "groups" => None,
+        "node_claim" | "create_node_claim" | "delete_node_claim" => {
+            Some(machines().filter(|it| subject.contains(it.id.as_str())).map(|it| it.id.clone()).collect())
+        }
         // It may give back another member's raise.
         "terminate_member" => named?.group().map(of_group),
         "evict" | "delete_pod" | "set_detached" => {

@@ -4,15 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
     InstanceId, Labels, SignedDuration, Timestamp,
-    aws::{ClusterState, InstanceState, notice::NoticeKind},
-    kubernetes::{Node, Pod, annotations::RETIRE_ANNOTATION},
+    aws::{ClusterState, InstanceState, LaunchSource, notice::NoticeKind},
+    kubernetes::{Node, POOL_HASH, Pod, annotations::RETIRE_ANNOTATION},
     minutes,
     policy::Rules,
     record::RetirementStatus,
     seconds,
 };
 use offramp_sim::{
-    account::{AccountState, Stage},
+    account::{AccountState, Machine, Stage},
     cluster::KubeState,
 };
 
@@ -99,6 +99,10 @@ pub(super) struct Lately {
     /// No pod would have to leave it.
     pub empty: Spell,
     pub annotated: Spell,
+    /// Its Node has waited for Karpenter's finalizer.
+    pub was_deleting: bool,
+    /// The engine has deleted its Node before anyone else did.
+    pub deleted_by_us: bool,
     /// EC2 lists maintenance for it.
     pub scheduled: Spell,
     /// Some of that is under an hour away.
@@ -120,7 +124,49 @@ fn is_near(begins_at: Option<Timestamp>, now: Timestamp) -> bool {
     begins_at.is_some_and(|at| at < now + minutes(61))
 }
 
-impl Truth<'_> {
+/// What an instance is launched from, apart from its AMI.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(super) enum Source {
+    Group(LaunchSource),
+    /// The hashes of the NodePool and of its node class.
+    NodePool(Option<String>, Option<String>),
+}
+
+impl<'a> Truth<'a> {
+    /// The name of the instance's group or NodePool.
+    pub fn pool_of(&self, id: &InstanceId) -> Option<&'a str> {
+        rulebook::pool(&self.account.machines.get(id)?.instance)
+    }
+
+    /// The instances that belong to this group or NodePool now.
+    pub fn members_of<'b>(&'b self, pool: &'b str) -> impl Iterator<Item = &'a Machine> + use<'a, 'b> {
+        self.account.machines.values().filter(move |it| match &it.membership {
+            Some(membership) => membership.group == pool,
+            None => {
+                it.instance.state.is_up() && rulebook::node_pool(&it.instance).is_some_and(|it| it == pool)
+            }
+        })
+    }
+
+    /// What the pool launches now, and the AMI if a parameter or a node class names it.
+    pub(super) fn target_of(&self, pool: &str) -> (Option<Source>, Option<String>) {
+        let node_pool = self.cluster.node_pool(pool);
+        match node_pool.and_then(|it| Some((it, self.cluster.karpenter.class_of(&it.template.spec)?))) {
+            Some((pool, class)) => (
+                Some(Source::NodePool(pool.hashes.get(POOL_HASH).cloned(), class.hash.clone())),
+                class.images.first().cloned(),
+            ),
+            None => (self.account.current_launch(pool).map(Source::Group), self.account.current_image(pool)),
+        }
+    }
+
+    pub(super) fn source_of(&self, machine: &Machine) -> Option<Source> {
+        match self.cluster.karpenter.claim_of(&machine.instance.id) {
+            Some(it) => Some(Source::NodePool(it.annotations.get(POOL_HASH).cloned(), it.class_hash.clone())),
+            None => machine.membership.as_ref()?.launch.clone().map(Source::Group),
+        }
+    }
+
     pub fn rules(&self, id: &InstanceId) -> Rules {
         let instance = self.account.machines.get(id).map(|machine| &machine.instance);
         rulebook::rules_of(
@@ -184,6 +230,7 @@ impl Referee {
             let stays = machine.stage().is_none_or(serves) && !node.is_some_and(|node| node.deleting);
             let has = |test: &dyn Fn(&Node) -> bool| node.is_some_and(test);
             lately.had_node |= node.is_some();
+            lately.was_deleting |= has(&|node| node.deleting);
             lately.unready.note(!has(&|node| rulebook::readiness(node) == "True"), now);
             lately
                 .starting

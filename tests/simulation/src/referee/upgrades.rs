@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use offramp_core::{
     CauseKind, InstanceId, SignedDuration, Timestamp,
-    aws::{Instance, InstanceState, LaunchSource},
+    aws::{Instance, InstanceState},
     kubernetes::{Node, Pod},
     policy::{Gate, Mode},
     roll::{Roll, RollPhase, RollSpec},
@@ -13,7 +13,8 @@ use offramp_core::{
 use offramp_sim::account::Machine;
 
 use super::{
-    Allowance, CLOCK_SKEW, Check, Referee, Truth, admissions::SWEEP, rulebook, workloads::is_skipped,
+    Allowance, CLOCK_SKEW, Check, Referee, Truth, admissions::SWEEP, rulebook, truth::Source,
+    workloads::is_skipped,
 };
 
 /// A read of AWS may be five seconds old, and the reader's clock three seconds behind.
@@ -23,7 +24,7 @@ const ZONAL_SHIFT: &str = "a zonal shift:";
 const POLICY_PAUSE: &str = "the policy's pause";
 
 /// A template version, and the AMI if a parameter names it.
-type Target = (Option<LaunchSource>, Option<String>);
+type Target = (Option<Source>, Option<String>);
 
 #[derive(Default)]
 pub(super) struct Upgrades {
@@ -39,11 +40,11 @@ pub(super) struct Upgrades {
     /// What each group launches, and since when.
     targets: BTreeMap<String, (Target, Timestamp)>,
     /// What each member was launched from.
-    launched: BTreeMap<InstanceId, Option<LaunchSource>>,
+    launched: BTreeMap<InstanceId, Option<Source>>,
 }
 
 /// Why the Roll is to start no further instance.
-fn stop_of(roll: &Roll) -> Option<String> {
+pub(super) fn stop_of(roll: &Roll) -> Option<String> {
     let stops = [
         (roll.unreadable.is_some(), "unreadable"),
         (roll.spec.aborted, "aborted"),
@@ -66,9 +67,9 @@ fn is_closed(gate: &Gate, truth: &Truth) -> bool {
 
 impl Referee {
     /// Those that are closed now: all, or those that concern this kind of work in this group.
-    fn closed_switches(&self, truth: &Truth, of: Option<(CauseKind, Option<&String>)>) -> Vec<String> {
+    fn closed_switches(&self, truth: &Truth, of: Option<(CauseKind, Option<&str>)>) -> Vec<String> {
         let lists = |causes: &[CauseKind]| of.is_none_or(|(kind, _)| causes.contains(&kind));
-        let is_in = |name: &String| of.is_none_or(|(_, group)| group == Some(name));
+        let is_in = |name: &String| of.is_none_or(|(_, group)| group == Some(name.as_str()));
         let gates = truth.cluster.policy.rules.gates.iter();
         let goes_back = of.is_some_and(|(kind, group)| {
             kind == CauseKind::Roll && group.is_some_and(|group| self.is_set_back(group, truth))
@@ -92,17 +93,33 @@ impl Referee {
 
     /// Whether the group launches again what a Roll that has ended was to replace as outdated.
     fn is_set_back(&self, group: &str, truth: &Truth) -> bool {
-        let (launch, image) = (truth.account.current_launch(group), truth.account.current_image(group));
+        let (launch, image) = truth.target_of(group);
         let is_of_target = |id: &InstanceId| {
             let has_image = |it: &Machine| image.is_none() || it.instance.image == image;
             self.upgrades.launched.get(id) == Some(&launch)
                 && truth.account.machines.get(id).is_some_and(has_image)
         };
-        let mut ended = truth.cluster.rolls().filter(|roll| roll.spec.group == group && roll.is_finished());
+        let mut ended =
+            truth.cluster.rolls().filter(|it| rulebook::destination(&it.spec) == group && it.is_finished());
         ended.any(|roll| {
-            !roll.spec.all
-                && roll.spec.older_than.is_none()
-                && roll.status.instances.iter().any(|it| is_of_target(&it.id))
+            let is_its_launch = |id: &InstanceId| {
+                truth
+                    .account
+                    .machines
+                    .get(id)
+                    .is_some_and(|it| it.instance.launched_at + CLOCK_SKEW >= roll.created_at)
+            };
+            // A move, or a NodePool's Roll, goes back if it takes only what a halted one has launched.
+            let undoes_it = |other: &Roll| {
+                rulebook::source(&other.spec) == group
+                    && (other.spec.to.is_some() || other.spec.node_pool.is_some())
+                    && other.created_at > roll.created_at
+                    && other.status.instances.first().is_some_and(|it| is_its_launch(&it.id))
+            };
+            (roll.status.halted.is_some() && truth.cluster.rolls().any(undoes_it))
+                || (!roll.spec.all
+                    && roll.spec.older_than.is_none()
+                    && roll.status.instances.iter().any(|it| is_of_target(&it.id)))
         })
     }
 
@@ -134,8 +151,7 @@ impl Referee {
     }
 
     pub(super) fn is_switched_off(&self, id: &InstanceId, kind: CauseKind, truth: &Truth) -> bool {
-        let group = truth.account.group_of(id).map(|scaling| &scaling.group.name);
-        !self.closed_switches(truth, Some((kind, group))).is_empty()
+        !self.closed_switches(truth, Some((kind, truth.pool_of(id)))).is_empty()
             || self.is_outside_windows(id, kind, self.now, truth)
     }
 
@@ -146,7 +162,7 @@ impl Referee {
         kind: CauseKind,
         truth: &Truth,
     ) -> Vec<(Timestamp, String)> {
-        let mut stops = self.closed_switches(truth, Some((kind, truth.group_name(id))));
+        let mut stops = self.closed_switches(truth, Some((kind, truth.pool_of(id))));
         stops.retain(|switch| !switch.starts_with(ZONAL_SHIFT));
         if kind == CauseKind::Roll {
             let of_rolls: Option<Vec<_>> = Self::rolls_of(id, truth).map(stop_of).collect();
@@ -165,15 +181,16 @@ impl Referee {
         for switch in closed {
             self.upgrades.closed_since.entry(switch).or_insert(self.now);
         }
-        for roll in truth.cluster.rolls() {
-            let name = &roll.spec.group;
-            let target = (truth.account.current_launch(name), truth.account.current_image(name));
+        for name in truth.cluster.rolls().map(|roll| rulebook::destination(&roll.spec)) {
+            let target = truth.target_of(name);
             if self.upgrades.targets.get(name).is_none_or(|(known, _)| *known != target) {
-                self.upgrades.targets.insert(name.clone(), (target, self.now));
+                self.upgrades.targets.insert(name.to_owned(), (target, self.now));
             }
-            for member in truth.account.members_of(name) {
-                let launch = || member.membership.as_ref().and_then(|it| it.launch.clone());
-                self.upgrades.launched.entry(member.instance.id.clone()).or_insert_with(launch);
+            for member in truth.members_of(name) {
+                self.upgrades
+                    .launched
+                    .entry(member.instance.id.clone())
+                    .or_insert_with(|| truth.source_of(member));
             }
         }
         for (id, _) in
@@ -207,7 +224,7 @@ impl Referee {
         if kind == CauseKind::Surplus {
             return;
         }
-        let mut closed = self.closed_switches(truth, Some((kind, truth.group_name(id))));
+        let mut closed = self.closed_switches(truth, Some((kind, truth.pool_of(id))));
         let is_urgent = kind == CauseKind::Health && self.has_near_maintenance(id, truth);
         let is_unbound = is_urgent || kind == CauseKind::OtherDrain;
         closed.retain(|switch| !is_unbound || switch == POLICY_PAUSE);
@@ -259,6 +276,8 @@ impl Referee {
                 format_args!("admitted {id} before roll {name} had succeeded"),
             );
         }
+        self.note_move(id, roll);
+        self.note_canary(id, roll);
         self.require_its_stage(id, roll, process, truth);
     }
 
@@ -298,9 +317,10 @@ impl Referee {
             (others().filter(is_taken).count(), others().filter(is_taken).any(|it| moved_at(it).is_none()));
         let mut moved_at = Vec::from_iter(others().filter_map(moved_at));
         moved_at.sort();
-        let Some(((launch, image), changed_at)) = self.upgrades.targets.get(&roll.spec.group) else { return };
+        let pool = rulebook::destination(&roll.spec);
+        let Some(((launch, image), changed_at)) = self.upgrades.targets.get(pool) else { return };
         let is_of_target = |instance: &&Instance| {
-            instance.group() == Some(&roll.spec.group)
+            rulebook::pool(instance) == Some(pool)
                 && listed().all(|old| *old != instance.id)
                 && self.upgrades.launched.get(&instance.id) == Some(launch)
                 && image.as_ref().is_none_or(|image| instance.image.as_ref() == Some(image))
@@ -353,8 +373,13 @@ impl Referee {
     }
 
     /// When the instance's node was first seen cordoned, with no pod that has to move.
-    fn emptied_at(&self, id: &InstanceId) -> Option<Timestamp> {
+    pub(super) fn emptied_at(&self, id: &InstanceId) -> Option<Timestamp> {
         self.upgrades.emptied_at.get(id).copied()
+    }
+
+    /// Since when the pool has launched what it does now, as far as a Roll has seen.
+    pub(super) fn target_changed_at(&self, pool: &str) -> Option<Timestamp> {
+        self.upgrades.targets.get(pool).map(|(_, since)| *since)
     }
 
     pub(super) fn check_promotion(&mut self, parameter: &str, image: &str, truth: &Truth) {
@@ -377,11 +402,12 @@ impl Referee {
     }
 
     pub(super) fn check_new_roll(&mut self, spec: &RollSpec, truth: &Truth) {
-        let member = truth.account.members_of(&spec.group).map(|it| &it.instance.id).next();
+        let pool = rulebook::source(spec);
+        let member = truth.members_of(pool).map(|it| &it.instance.id).next();
         self.forbid(
             Check::DriftAsksForRoll,
             member.is_some_and(|id| !self.is_ours(id, truth) || truth.rules(id).drift.mode != Mode::Act),
-            format_args!("created a Roll of {} that nothing asks for", spec.group),
+            format_args!("created a Roll of {pool} that nothing asks for"),
         );
     }
 }

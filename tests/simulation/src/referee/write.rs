@@ -5,7 +5,7 @@ use std::fmt;
 use offramp_core::{
     InstanceId, SignedDuration,
     aws::{HookResult, UpdateRequest},
-    kubernetes::{Deployment, Event, Lease, Node, Pod, node_changes::CHANGES_ANNOTATION},
+    kubernetes::{Deployment, Event, Lease, Node, NodeClaim, Pod, node_changes::CHANGES_ANNOTATION},
     record::{Retirement, wake::WakeUp},
     roll::{Roll, RollSpec},
 };
@@ -17,6 +17,8 @@ use crate::faults::Request;
 pub(crate) enum Write<'a> {
     ChangeNode(&'a Node, &'a Node),
     DeleteNode(&'a Node),
+    CreateNodeClaim(&'a serde_json::Value),
+    DeleteNodeClaim(&'a NodeClaim),
     Evict(&'a Pod),
     DeletePod(&'a Pod, SignedDuration),
     SetDetached(&'a Pod, bool),
@@ -47,6 +49,10 @@ impl<'a> Write<'a> {
         let (api, name, subject): (_, _, &str) = match self {
             Self::ChangeNode(node, _) => (Api::Cluster, "change_node", &node.name),
             Self::DeleteNode(node) => (Api::Cluster, "delete_node", &node.name),
+            Self::CreateNodeClaim(manifest) => {
+                (Api::Cluster, "create_node_claim", manifest["metadata"]["name"].as_str().unwrap_or_default())
+            }
+            Self::DeleteNodeClaim(claim) => (Api::Cluster, "delete_node_claim", &claim.name),
             Self::Evict(pod) => (Api::Cluster, "evict", &pod.name.name),
             Self::DeletePod(pod, _) => (Api::Cluster, "delete_pod", &pod.name.name),
             Self::SetDetached(pod, _) => (Api::Cluster, "set_detached", &pod.name.name),
@@ -54,7 +60,7 @@ impl<'a> Write<'a> {
             Self::Scale(deployment, _) => (Api::Cluster, "scale_deployment", &deployment.name.name),
             Self::StoreRetirement(record) => (Api::Cluster, "store_retirement", record.instance.as_str()),
             Self::DeleteRetirement(record) => (Api::Cluster, "delete_retirement", record.instance.as_str()),
-            Self::CreateRoll(spec) => (Api::Cluster, "create_roll", &spec.group),
+            Self::CreateRoll(spec) => (Api::Cluster, "create_roll", super::rulebook::source(spec)),
             Self::StoreRoll(roll) => (Api::Cluster, "store_roll", &roll.name),
             Self::DeleteRoll(roll) => (Api::Cluster, "delete_roll", &roll.name),
             Self::StoreLease(lease) => (Api::Cluster, "store_lease", &lease.name),

@@ -22,6 +22,7 @@ impl Digest {
         let text = match write {
             // Its grace period is the time that is left.
             Write::DeletePod(..) => request.name.to_owned(),
+            Write::CreateNodeClaim(_) | Write::DeleteNodeClaim(_) => request.name.to_owned(),
             Write::ChangeNode(..)
             | Write::DeleteNode(_)
             | Write::Evict(_)
@@ -35,7 +36,9 @@ impl Digest {
             | Write::Reboot(_) => write.to_string(),
             _ => return,
         };
-        let sum = self.0.entry(request.subject.to_owned()).or_default();
+        // A claim's name has the time in it.
+        let subject = if request.name.ends_with("node_claim") { "" } else { request.subject };
+        let sum = self.0.entry(subject.to_owned()).or_default();
         *sum = hash(*sum, &[text.as_bytes()]);
     }
 

@@ -146,23 +146,24 @@ impl Cluster for Wire {
     }
 
     async fn node_claims(&self) -> Result<Vec<NodeClaim>> {
-        self.exchange.cluster.node_claims().await
+        self.read_cluster("node_claims", "", self.exchange.cluster.node_claims()).await
     }
 
     async fn node_claim(&self, name: &str) -> Result<Option<NodeClaim>> {
-        self.exchange.cluster.node_claim(name).await
+        self.read_cluster("node_claim", name, self.exchange.cluster.node_claim(name)).await
     }
 
     async fn create_node_claim(&self, manifest: &serde_json::Value) -> Result<()> {
-        self.exchange.cluster.create_node_claim(manifest).await
+        self.write(Write::CreateNodeClaim(manifest), || self.exchange.cluster.create_node_claim(manifest))
+            .await
     }
 
     async fn delete_node_claim(&self, claim: &NodeClaim) -> Result<()> {
-        self.exchange.cluster.delete_node_claim(claim).await
+        self.write(Write::DeleteNodeClaim(claim), || self.exchange.cluster.delete_node_claim(claim)).await
     }
 
     async fn node_class(&self, name: &str) -> Result<Option<NodeClass>> {
-        self.exchange.cluster.node_class(name).await
+        self.read_cluster("node_class", name, self.exchange.cluster.node_class(name)).await
     }
 
     async fn policy(&self) -> Result<Policy> {

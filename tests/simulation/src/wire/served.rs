@@ -8,8 +8,8 @@ use std::{cell::RefCell, collections::BTreeMap, thread::LocalKey};
 use offramp_core::{
     Labels,
     kubernetes::{
-        Deployment, Lease, Node, NodeCondition, NodePool, ObjectName, OwnerSpec, Pdb, Pod, PoolBudget,
-        Selector, UpdateStrategy, Volume,
+        ClaimTemplate, Deployment, KARPENTER_POOL, Lease, Node, NodeClaim, NodeClass, NodeCondition,
+        NodePool, ObjectName, OwnerSpec, Pdb, Pod, PoolBudget, Selector, UpdateStrategy, Volume,
         json::{Json, PersistentVolume},
     },
     policy::{Policy, pause::Pause},
@@ -263,14 +263,53 @@ impl Served for OwnerSpec {
 
 impl Served for NodePool {
     fn served(self) -> Self {
-        let Self { name, budgets, replicas, headroom, .. } = self;
+        let Self { name, uid, budgets, replicas, headroom, hashes, template } = self;
+        let ClaimTemplate { labels, annotations, spec } = template;
         let budgets = budgets.into_iter().map(|PoolBudget { nodes, reasons, schedule, duration }| {
             let duration = duration.map(|duration| format!("{}m", duration.as_mins()));
             json!({"nodes": nodes, "reasons": reasons, "schedule": schedule, "duration": duration})
         });
         decoded(json!({
-            "metadata": {"name": name},
-            "spec": {"replicas": replicas, "limits": quantities(&headroom), "disruption": {"budgets": Value::from_iter(budgets)}},
+            "metadata": {"name": name, "uid": uid, "annotations": hashes},
+            "spec": {
+                "replicas": replicas, "limits": quantities(&headroom),
+                "disruption": {"budgets": Value::from_iter(budgets)},
+                "template": {"metadata": {"labels": labels, "annotations": annotations}, "spec": spec},
+            },
+        }))
+    }
+}
+
+impl Served for NodeClaim {
+    fn served(self) -> Self {
+        // The decoder words its progress from the conditions.
+        let Self { name, uid, pool, deleting, instance, node, image, initialized, drift, progress: _ } = self;
+        let steps =
+            [("Launched", instance.is_some()), ("Registered", node.is_some()), ("Initialized", initialized)];
+        let conditions = (steps.into_iter())
+            .map(|(kind, is_done)| json!({"type": kind, "status": if is_done { "True" } else { "Unknown" }}))
+            .chain(drift.map(|reason| json!({"type": "Drifted", "status": "True", "reason": reason})));
+        decoded(json!({
+            "metadata": {
+                "name": name, "uid": uid, "deletionTimestamp": deleting.then_some(offramp_sim::world::START),
+                "labels": Labels::from_iter(pool.map(|pool| (KARPENTER_POOL.into(), pool))),
+            },
+            "status": {
+                "providerID": instance.map(|id| format!("aws:///eu-west-1a/{id}")),
+                "imageID": image, "nodeName": node, "conditions": Value::from_iter(conditions),
+            },
+        }))
+    }
+}
+
+impl Served for NodeClass {
+    fn served(self) -> Self {
+        let Self { hash, images } = self;
+        let annotations =
+            Labels::from_iter(hash.map(|it| ("karpenter.k8s.aws/ec2nodeclass-hash".into(), it)));
+        decoded(json!({
+            "metadata": {"name": "class", "annotations": annotations},
+            "status": {"amis": Value::from_iter(images.iter().map(|id| json!({"id": id})))},
         }))
     }
 }

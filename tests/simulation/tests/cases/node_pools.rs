@@ -1,4 +1,4 @@
-//! Karpenter's nodes, for which no replacement can be launched ahead.
+//! Karpenter's nodes, where Offramp may create no NodeClaim.
 
 use offramp_core::kubernetes::NodePool;
 

@@ -147,7 +147,7 @@ async fn replacements_that_fail_to_join_halt_the_roll() {
 async fn a_roll_is_refused_during_an_instance_refresh_and_for_a_managed_group() {
     let groups = [
         (changed(workers(3), |group| group.refreshing = true), "instance refresh"),
-        (ScalingGroup::managed_by_eks(GROUP, CLUSTER, 2), "update-nodegroup-version"),
+        (ScalingGroup::managed_by_eks(GROUP, CLUSTER, 2), "--to NEW"),
     ];
     for (group, words) in groups {
         let mut scene = Scene::of(workers(3));

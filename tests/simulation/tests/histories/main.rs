@@ -6,7 +6,7 @@ mod referee;
 
 use offramp_simulation::{
     Check,
-    history::{History, STORIES, Tally},
+    history::{FIRST_SEED_WITH_POOLS, History, STORIES, Tally},
 };
 
 #[track_caller]
@@ -17,7 +17,8 @@ fn pass(history: History) -> Tally {
 #[test]
 fn no_storm_breaks_a_safety_rule() {
     let mut tally = Tally::default();
-    (0..100).for_each(|seed| tally += pass(History::Seeded(seed)));
+    let with_pools = (FIRST_SEED_WITH_POOLS..).filter(|seed| seed % 7 < 2).take(30);
+    (0..100).chain(with_pools).for_each(|seed| tally += pass(History::Seeded(seed)));
     assert!(tally.faults > 1_000 && tally.causes.len() >= 8, "the storms were too mild: {tally}");
     // The soak has enough histories to ask this of every check.
     let judging = tally.coverage.checks.values().filter(|count| count.judged > count.excused).count();

@@ -25,14 +25,19 @@ use crate::{
 
 /// Is done if the node is to be drained with no replacement. Otherwise it creates the claim, and waits.
 pub(super) fn claim_node(planner: &mut Planner<'_>, pool: &PoolId<'_>) -> Flow {
-    let Some(old) = planner.seen.node()? else { return Ok(()) };
+    let Some(old) = planner.seen.node()? else {
+        return match planner.status().move_to() {
+            Some(_) => capacity_lock::wait_for_capacity(planner, "the old instance has no Node", seconds(10)),
+            None => Ok(()),
+        };
+    };
     let name = claim_name(planner, &pool.name);
     let exists = match caught(planner.ask(GetNodeClaim { name: name.clone() }))? {
         Ok(claim) => claim.is_some(),
         // The role for NodeClaims is optional.
         Err(error) if error.kind == ApiErrorKind::Refused && planner.status().admitting_roll().is_none() => {
-            planner.record.status.surge = None;
-            return Ok(());
+            // A claim that was sent may exist, and has to be waited for.
+            return if planner.status().surge.is_some() { Err(error.into()) } else { Ok(()) };
         }
         Err(error) => return after_refusal(planner, &error),
     };
@@ -78,7 +83,11 @@ fn after_refusal(planner: &mut Planner<'_>, error: &ApiError) -> Flow {
     let why = format!("a NodeClaim could not be created: {error}");
     match (error.kind, planner.status().admitting_roll()) {
         (ApiErrorKind::Refused, Some(_)) => replacement::fail_to_join(planner, &why),
-        (ApiErrorKind::Refused, None) => replacement::drain_first(planner, &why),
+        // As without the role, Karpenter launches a node for the pods that the drain leaves pending.
+        (ApiErrorKind::Refused, None) => {
+            planner.record.status.note_once(EntryKind::Warning, why, planner.now);
+            Ok(())
+        }
         _ => Err(error.clone().into()),
     }
 }
@@ -115,7 +124,10 @@ pub(super) fn give_back(planner: &mut Planner<'_>, surge: &Surge, name: &str) ->
     if let SurgeState::Transferring { to, .. } = &surge.state {
         return transfer::transfer_surge(planner, to, surge).map(|()| None);
     }
-    if status.outcome().is_some_and(Outcome::left) || status.returns_replacement() {
+    // The pods of a node that Karpenter is removing need the replacement all the same.
+    let is_removed =
+        planner.seen.known_node().is_some_and(|node| node.deleting) || planner.seen.is_up() == Some(false);
+    if status.outcome().is_some_and(Outcome::left) || is_removed || status.returns_replacement() {
         planner.change_surge(Surge::close);
         return Ok(None);
     }

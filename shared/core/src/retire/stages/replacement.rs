@@ -112,7 +112,7 @@ pub(super) fn fail_to_join(planner: &mut Planner<'_>, why: &str) -> Flow {
 pub(super) fn await_replacement(planner: &mut Planner<'_>, surge: &Surge) -> Flow {
     let (now, timeout) = (planner.now, planner.seen.limits().replace.join_timeout);
     let Some(group) = capacity_lock::read_group(planner, &surge.group, Members::With)? else {
-        return Wait::Again.end();
+        return fail_to_join(planner, &format!("group {} no longer exists", surge.group));
     };
     let limit = surge.changed_at + timeout.0;
     let new = capacity_lock::new_members(

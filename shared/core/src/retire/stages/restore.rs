@@ -38,11 +38,10 @@ pub(super) fn restore_node(planner: &mut Planner<'_>) -> Flow {
     Ok(())
 }
 
+/// A NodePool's node keeps its mark until a sweep finds that no soak needs it, since Karpenter consolidates in seconds.
 pub(super) fn restore_replacement_node(planner: &Planner<'_>) -> Flow {
-    let Some((surge, new)) = planner.status().surge.as_ref().and_then(|it| Some((it, it.replacement()?)))
-    else {
-        return Ok(());
-    };
+    let of_group = planner.status().surge.as_ref().filter(|surge| surge.node_claim.is_none());
+    let Some(new) = of_group.and_then(|surge| surge.replacement()) else { return Ok(()) };
     let node = WhichNode::Named(new.node.clone(), new.instance.clone());
-    planner.act(PatchNode { node, patch: NodePatch::removing([surge.pool().kind.protection()]) })
+    planner.act(PatchNode { node, patch: NodePatch::removing([NodeChange::NoScaleDown]) })
 }
