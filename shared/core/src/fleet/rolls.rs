@@ -63,7 +63,7 @@ impl Fleet<'_> {
 
     /// Adds to a move the nodes that its old pool has launched since it began, or has started again.
     fn take_in_newcomers(&self, roll: &mut Roll, records: &Records) {
-        if roll.spec.to.is_none() || roll.spec.aborted || roll.status.halted.is_some() {
+        if roll.spec.to.is_none() || roll.status.halted.is_some() {
             return;
         }
         let id = roll.pool().into_owned();

@@ -250,3 +250,16 @@ async fn newcomers_wait_for_an_approval_although_the_first_instance_left_by_itse
     assert_eq!((scene.roll("move").phase, green(&scene).0), (RollPhase::AwaitingApproval, 1));
     scene.assert_safe();
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_aborted_move_has_not_succeeded_while_its_old_group_has_a_newcomer() {
+    let mut scene = move_whose_instance_dies(&[]).await;
+    scene.next_sweep = Some(scene.now() + minutes(15));
+    scene.cluster.edit(|cluster| cluster.edit_roll("move", |spec| spec.aborted = true));
+    scene.run_for(minutes(20)).await;
+    scene.finish().await;
+    assert_eq!(
+        (scene.roll("move").phase, scene.roll("move").total, scene.size().0),
+        (RollPhase::Aborted, 2, 1)
+    );
+}
