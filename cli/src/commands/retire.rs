@@ -7,6 +7,7 @@ use offramp_core::{
     CauseKind, InstanceId, Timestamp,
     fleet::{Machine, Preview, Prospect},
     kubernetes::Node,
+    policy::Strategy,
     pool::{
         Departure,
         zones::{ReplacementZone, ZoneNeed},
@@ -242,6 +243,9 @@ pub fn steps(
         Some(Forecast { surges: false, depends_on_room: true, .. }) => Some(
             "Its managed node group is at its maximum, so it is scaled up first only if room has come free by then.",
         ),
+        Some(Forecast { departure: Some(Departure::DeleteNode), .. }) => {
+            (machine.rules.replace.strategy == Strategy::ReplaceFirst).then_some(scale_up.as_str())
+        }
         Some(forecast) => forecast.surges.then_some(scale_up.as_str()),
         None => Some("Unknown without AWS access: whether its group is scaled up first."),
     };

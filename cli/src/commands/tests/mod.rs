@@ -285,8 +285,13 @@ fn the_plan_of_a_retirement_follows_the_policy_and_the_owner() {
         check: Report::default(),
     };
     assert_draws("retire-plan.txt", |page| plan.draw(page));
-    let drain_first =
-        || json!({"overrides": [{"tags": {"team": "data"}, "replace": {"strategy": "DrainFirst"}}]});
+    let drain_first = || {
+        let replace = json!({"strategy": "DrainFirst"});
+        json!({"overrides": [{"tags": {"team": "data"}, "replace": replace}, {"groups": ["a"], "replace": replace}]})
+    };
+    let in_pool =
+        steps(&GroupInventory::new(vec![instance("karpenter.sh/nodepool", "b")], Vec::new()), drain_first());
+    assert!(in_pool[1].starts_with("Create a NodeClaim in b"), "{in_pool:?}");
     for (inventory, end) in [
         (member, "Terminate the instance, so that its group replaces it."),
         (
