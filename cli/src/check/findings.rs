@@ -163,7 +163,7 @@ impl DrainCheck<'_> {
             // People check such a group before they have EKS update it.
             true if node.labels.contains_key(NODE_GROUP_LABEL) => {
                 let next =
-                    "EKS's update of this node group fails. Offramp's own drains start a new pod first"
+                    "EKS's update of this node group fails, unless a Roll starts it. Offramp starts a new pod first"
                         .into();
                 Finding { next, ..held(&blocker) }
             }

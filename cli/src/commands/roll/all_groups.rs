@@ -73,7 +73,12 @@ pub async fn run(session: &Session, args: &Args, all: &[Roll], terminal: &Termin
 fn why_halted(group: &GroupPlan, all: &[Roll]) -> Option<String> {
     let pool = NamedPool::of(group.spec.pool());
     let last = all.iter().rfind(|roll| pool.is_changed_by(roll) && roll.status.started_at.is_some())?;
-    let has_changed = group.preview.as_ref().is_some_and(|it| it.target != *last.present_target());
+    let target = group
+        .preview
+        .as_ref()
+        .map(|it| &it.target)
+        .or(group.update.as_ref().and_then(|it| it.target.as_ref()));
+    let has_changed = target.is_some_and(|it| it != last.present_target());
     (last.status.phase == RollPhase::Halted && (last.spec.to.is_some() || !has_changed))
         .then(|| format!("its roll {} has {}", last.name, last.status.message))
 }

@@ -9,10 +9,10 @@ use offramp_core::{
     policy::Rules,
     pool::Launcher,
     record::blocker::Blocker,
-    roll::{EksUpdate, RollSpec},
+    roll::{EksUpdate, Roll, RollSpec},
     text::{count, printable, some_of},
 };
-use offramp_engine::{Cloud, read_update_check};
+use offramp_engine::{Cloud, Cluster, read_update_check};
 use serde::Serialize;
 
 use crate::{
@@ -59,8 +59,9 @@ impl UpdatePlan {
             && let Some(cluster) = cluster.or(group.tags.get(MANAGED_TAG).map(String::as_str))
         {
             let site = Site { name: cluster.to_owned(), account };
-            match site.cloud().node_group(name).await {
-                Ok(found) => found.into_iter().for_each(|found| plan.aim(spec, &found, group)),
+            let cloud = site.cloud();
+            match futures::try_join!(cloud.node_group(name), session.cluster.rolls()) {
+                Ok((found, rolls)) => found.iter().for_each(|found| plan.aim(spec, found, group, &rolls)),
                 Err(error) => terminal.warn(format!("cannot ask AWS about the versions of {name}: {error}")),
             }
             if !plan.is_up_to_date && is_switched_off(&site).await {
@@ -84,8 +85,8 @@ impl UpdatePlan {
         Some(plan)
     }
 
-    fn aim(&mut self, spec: &RollSpec, node_group: &NodeGroup, group: &Group) {
-        match spec.update_of(node_group, group) {
+    fn aim(&mut self, spec: &RollSpec, node_group: &NodeGroup, group: &Group, rolls: &[Roll]) {
+        match spec.update_of(node_group, group, rolls) {
             Ok(Some(outdated)) => {
                 (self.target, self.reason) =
                     (Some(printable(&outdated.to.to_string())), Some(outdated.reason));

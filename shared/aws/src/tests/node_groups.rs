@@ -33,7 +33,7 @@ async fn a_node_group_is_read_with_its_cluster_template_and_recommended_release(
         found.versions().to_string(),
         "Kubernetes 1.32, release 1.40.0, launch template lt-1 version 2"
     );
-    let to = found.outdated(&Default::default()).unwrap().unwrap().to;
+    let to = found.outdated(&Default::default(), &Default::default()).unwrap().unwrap().to;
     assert_eq!(to.to_string(), "Kubernetes 1.33, release 1.41.0, launch template lt-1 version 3");
     assert!(found.cluster_is_updating && !found.is_busy);
     assert!(stub.asked().last().unwrap().body.contains("/aws-k8s-1.33/arm64/"));

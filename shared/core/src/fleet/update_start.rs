@@ -89,7 +89,13 @@ impl<'a> Updates<'a> {
     }
 
     /// Returns what to ask of EKS for a Roll that knows no update's id. If `None`, its status says why.
-    pub fn wish(&self, roll: &mut Roll, name: &str, found: Option<&NodeGroup>) -> Option<UpdateWish> {
+    pub fn wish(
+        &self,
+        roll: &mut Roll,
+        name: &str,
+        found: Option<&NodeGroup>,
+        rolls: &[Roll],
+    ) -> Option<UpdateWish> {
         let (Some(node_group), Some(group)) = (found, self.group(roll)) else {
             self.fail(roll, &format!("EKS has no managed node group called {name}"));
             return None;
@@ -103,7 +109,7 @@ impl<'a> Updates<'a> {
                 return None;
             }
         }
-        match roll.spec.update_of(node_group, group) {
+        match roll.spec.update_of(node_group, group, rolls) {
             _ if roll.spec.aborted => {
                 roll.set_phase(RollPhase::Aborted, "aborted before EKS's update began".into(), self.now);
             }
@@ -116,7 +122,7 @@ impl<'a> Updates<'a> {
             Ok(None) if roll.status.update.is_some() => self.conclude(roll),
             Ok(None) => {
                 roll.status.target = printable(&node_group.versions().to_string());
-                roll.status.started_at = Some(self.now);
+                (roll.status.started_at, roll.status.instances) = (Some(self.now), Vec::new());
                 let message = format!("{} is up to date, with {}", printable(name), roll.status.target);
                 roll.set_phase(RollPhase::Succeeded, message, self.now);
             }

@@ -1,5 +1,7 @@
 //! Whether a managed node group is outdated, and what EKS is to update it to.
 
+use std::collections::BTreeSet;
+
 use super::launch;
 use crate::{
     InstanceId,
@@ -17,9 +19,13 @@ pub struct OutdatedNodeGroup {
 }
 
 impl NodeGroup {
-    /// Returns how it is outdated, or `None` if it is not. `group` is its Auto Scaling group, with the members. The
-    /// error says why no update can bring it up to date.
-    pub fn outdated(&self, group: &Group) -> Result<Option<OutdatedNodeGroup>, String> {
+    /// Returns how it is outdated, or `None` if it is not. `group` is its Auto Scaling group, with the members, and
+    /// `left` are the instances that earlier updates were to replace. The error says why no update can help.
+    pub fn outdated(
+        &self,
+        group: &Group,
+        left: &BTreeSet<InstanceId>,
+    ) -> Result<Option<OutdatedNodeGroup>, String> {
         let Self { name, version, release, cluster_version, .. } = self;
         let (mut to, mut reasons) = (self.versions(), Vec::new());
         if !self.has_custom_ami() {
@@ -49,8 +55,11 @@ impl NodeGroup {
         }
         let mut members = Vec::from_iter(group.counted_members());
         if reasons.is_empty() {
-            // After a failed update, EKS may report versions that only some of the nodes have.
-            members.retain(|member| launch::drift(group, member, None, &[]).is_some());
+            // After a failed update, EKS may report versions that only some of the nodes have. EKS's own template
+            // does not prove that by itself, as a change of labels may add a version to it too.
+            members.retain(|member| {
+                left.contains(&member.id) && launch::drift(group, member, None, &[]).is_some()
+            });
             reasons
                 .extend(members.first().map(|_| "has nodes that an unfinished update has left".to_owned()));
         }
@@ -117,7 +126,7 @@ mod tests {
 
     #[test]
     fn any_difference_pins_all_three_versions_and_takes_every_node() {
-        assert_eq!(current().outdated(&behind(&[2, 2])), Ok(None));
+        assert_eq!(current().outdated(&behind(&[2, 2]), &BTreeSet::new()), Ok(None));
         for (node_group, words) in [
             (changed(|it| it.version = "1.31".into()), "has Kubernetes 1.31; the cluster has 1.33"),
             (changed(|it| it.release = "1.33.4-20251201".into()), "AWS recommends 1.33.5-20260110"),
@@ -127,7 +136,7 @@ mod tests {
                 "version 3 of launch template web; the latest is 4",
             ),
         ] {
-            let outdated = node_group.outdated(&behind(&[2, 2])).unwrap().unwrap();
+            let outdated = node_group.outdated(&behind(&[2, 2]), &BTreeSet::new()).unwrap().unwrap();
             assert!(outdated.reason.contains(words), "{outdated:?}");
             assert_eq!((outdated.to, outdated.instances.len()), (current().versions(), 2));
         }
@@ -136,23 +145,30 @@ mod tests {
     #[test]
     fn a_custom_ami_takes_only_a_template_version() {
         let mut custom = NodeGroup { ami_type: "CUSTOM".into(), recommended_release: None, ..current() };
-        assert_eq!(custom.outdated(&behind(&[2])), Ok(None));
+        assert_eq!(custom.outdated(&behind(&[2]), &BTreeSet::new()), Ok(None));
         custom.cluster_version = "1.34".into();
-        assert!(custom.outdated(&behind(&[2])).unwrap_err().contains("add a version with a newer AMI"));
+        assert!(
+            custom
+                .outdated(&behind(&[2]), &BTreeSet::new())
+                .unwrap_err()
+                .contains("add a version with a newer AMI")
+        );
         custom.template.as_mut().unwrap().0.latest_version = 5;
-        let to = custom.outdated(&behind(&[2])).unwrap().unwrap().to;
+        let to = custom.outdated(&behind(&[2]), &BTreeSet::new()).unwrap().unwrap().to;
         assert_eq!(to.to_string(), "launch template lt-1 version 5");
     }
 
     #[test]
     fn an_ami_type_with_no_release_for_the_cluster_needs_a_move() {
         let ended = changed(|it| it.recommended_release = None);
-        assert!(ended.outdated(&behind(&[2])).unwrap_err().contains("--to NEW"));
+        assert!(ended.outdated(&behind(&[2]), &BTreeSet::new()).unwrap_err().contains("--to NEW"));
     }
 
     #[test]
-    fn the_nodes_that_a_failed_update_has_left_are_outdated() {
-        let outdated = current().outdated(&behind(&[1, 2])).unwrap().unwrap();
+    fn an_earlier_version_of_the_template_of_eks_counts_only_after_a_failed_update() {
+        assert_eq!(current().outdated(&behind(&[1, 2]), &BTreeSet::new()), Ok(None));
+        let outdated =
+            current().outdated(&behind(&[1, 2]), &[1, 2].map(InstanceId::numbered).into()).unwrap().unwrap();
         assert_eq!((outdated.to, outdated.instances), (current().versions(), vec![InstanceId::numbered(1)]));
     }
 }

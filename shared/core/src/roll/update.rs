@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{Roll, RollPhase, RollSpec, RollStatus};
+use super::{Roll, RollInstance, RollPhase, RollSpec, RollStatus};
 use crate::{
     aws::{Group, NodeGroup, UpdateRequest},
     pool::OutdatedNodeGroup,
@@ -51,9 +51,12 @@ impl RollSpec {
         &self,
         node_group: &NodeGroup,
         group: &Group,
+        rolls: &[Roll],
     ) -> Result<Option<OutdatedNodeGroup>, String> {
+        let updates = rolls.iter().filter(|roll| roll.status.update.is_some() || roll.awaits_start());
+        let left = updates.flat_map(|roll| &roll.status.instances).map(|it| it.id.clone()).collect();
         let name = &node_group.name;
-        match self.why_not_by_eks(name).map_or_else(|| node_group.outdated(group), Err)? {
+        match self.why_not_by_eks(name).map_or_else(|| node_group.outdated(group, &left), Err)? {
             None if self.all => Err(format!(
                 "{name} is up to date, so EKS would replace no node. Fix: add a version to its launch template, or \
                  run `offramp roll {name} --to NEW`"
@@ -64,16 +67,14 @@ impl RollSpec {
 }
 
 impl Roll {
-    /// Has a halted Roll wait for its start again. Its next update is checked and pinned anew.
+    /// Has a halted Roll wait for its start again. It keeps the instances that are left, and pins its versions anew.
     pub(crate) fn update_anew(&mut self, now: Timestamp) {
-        let conditions = std::mem::take(&mut self.status.conditions);
-        let auto_scaling_group = self.status.auto_scaling_group.take();
-        self.status = RollStatus {
-            conditions,
-            auto_scaling_group,
-            resumes: self.spec.resumes,
-            ..RollStatus::default()
-        };
+        let RollStatus { conditions, auto_scaling_group, mut instances, .. } =
+            std::mem::take(&mut self.status);
+        instances.retain(RollInstance::is_open);
+        let resumes = self.spec.resumes;
+        self.status =
+            RollStatus { conditions, auto_scaling_group, instances, resumes, ..RollStatus::default() };
         self.set_phase(RollPhase::Pending, "resumed".into(), now);
     }
 }

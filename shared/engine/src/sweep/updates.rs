@@ -96,7 +96,10 @@ impl Engine {
         let mut request = None;
         if !roll.awaits_start() || start.is_due(&mut roll) {
             let limit = until.duration_since(self.now());
-            match self.within(Api::Cloud, limit, self.plan_update(&mut roll, name, updates, limit)).await {
+            match self
+                .within(Api::Cloud, limit, self.plan_update(&mut roll, name, rolls, updates, limit))
+                .await
+            {
                 Ok(planned) => request = planned,
                 Err(error) => updates.hold(&mut roll, &error.message, error.kind == ApiErrorKind::Refused),
             }
@@ -117,6 +120,7 @@ impl Engine {
         &self,
         roll: &mut Roll,
         name: &str,
+        rolls: &[Roll],
         updates: &Updates<'_>,
         limit: SignedDuration,
     ) -> Result<Option<(UpdateRequest, bool)>> {
@@ -135,7 +139,7 @@ impl Engine {
             return Ok(None);
         }
         let node_group = self.cloud.node_group(name).await?;
-        let Some(wish) = updates.wish(roll, name, node_group.as_ref()) else { return Ok(None) };
+        let Some(wish) = updates.wish(roll, name, node_group.as_ref(), rolls) else { return Ok(None) };
         let (mut blockers, is_busy) = (Vec::new(), wish == UpdateWish::Repeat);
         if !is_busy {
             let mut check = updates.check(roll);

@@ -77,6 +77,10 @@ fn an_update_that_a_pdb_would_fail_goes_through() {
             &s.offramp("roll general --by-zone --yes --no-wait").await?.stderr,
             &["cannot have byZone"],
         );
+        assert_names(
+            &s.offramp("roll --all-groups --dry-run").await?.exiting(0)?,
+            &["have EKS replace 2 instances"],
+        );
         annotate(s, &old[0], "karpenter.sh/do-not-disrupt", Some("true")).await?;
         let plan = s.offramp("roll general --yes --no-wait").await?.exiting(0)?;
         assert_names(&plan, &["Kubernetes 1.34", "cannot be paused", "default/web-", "do-not-disrupt"]);
