@@ -11,7 +11,7 @@ use offramp_core::{
     minutes,
 };
 
-use super::{NodeGroupSettings, ZONES};
+use super::ZONES;
 
 pub const EKS_TERMINATE_HOOK: &str = "Terminate-LC-Hook";
 
@@ -146,5 +146,22 @@ impl ScalingGroup {
     pub fn limited(mut self, min: u32, max: u32) -> Self {
         (self.group.min, self.group.max) = (min, max);
         self
+    }
+}
+
+/// What `DescribeNodegroup` says of a group's nodes.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct NodeGroupSettings {
+    pub ami_type: String,
+    pub version: String,
+    pub release: String,
+    /// The id and the version of its owner's launch template.
+    pub template: Option<(String, u64)>,
+}
+
+impl Default for NodeGroupSettings {
+    fn default() -> Self {
+        let (ami_type, release) = ("AL2023_x86_64_STANDARD".into(), "1.33.5-20260110".into());
+        Self { ami_type, version: "1.33".into(), release, template: None }
     }
 }

@@ -15,9 +15,9 @@ use std::{collections::BTreeMap, fmt};
 
 pub use balancer::TargetGroup;
 pub use ec2::{Interruption, Machine};
-pub use group::{EKS_TERMINATE_HOOK, Hook, ScalingGroup};
+pub use group::{EKS_TERMINATE_HOOK, Hook, NodeGroupSettings, ScalingGroup};
 pub use membership::{Action, Ending, Membership, Stage};
-pub use node_group::{Eks, EksDuty, NodeGroupSettings, Update};
+pub use node_group::{Eks, EksDuty, Update};
 use offramp_core::{
     InstanceId, SignedDuration, Timestamp,
     aws::{ClusterState, LaunchTemplate, ZonalShift},

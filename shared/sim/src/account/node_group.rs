@@ -7,7 +7,7 @@ use offramp_core::{
     minutes,
 };
 
-use super::{AccountState, AwsError, Machine, ScalingGroup, Stage};
+use super::{AccountState, AwsError, Machine, NodeGroupSettings, ScalingGroup, Stage};
 use crate::Actor;
 
 /// What EKS knows beside the Auto Scaling groups.
@@ -40,23 +40,6 @@ impl Default for Eks {
             forgets_tokens: false,
             updates: Vec::new(),
         }
-    }
-}
-
-/// What `DescribeNodegroup` says of a group's nodes.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct NodeGroupSettings {
-    pub ami_type: String,
-    pub version: String,
-    pub release: String,
-    /// The id and the version of its owner's launch template.
-    pub template: Option<(String, u64)>,
-}
-
-impl Default for NodeGroupSettings {
-    fn default() -> Self {
-        let (ami_type, release) = ("AL2023_x86_64_STANDARD".into(), "1.33.5-20260110".into());
-        Self { ami_type, version: "1.33".into(), release, template: None }
     }
 }
 

@@ -27,7 +27,7 @@ pub(super) fn restore_node(planner: &mut Planner<'_>) -> Flow {
         NodeChange::NoScaleDown => planner.status().admitted_for().is_some(),
         // Karpenter would remove the empty node before the pods are back.
         NodeChange::NoDisruption => {
-            !planner.status().surge.as_ref().is_some_and(|it| it.replacement().is_some())
+            planner.status().surge.as_ref().is_none_or(|it| it.replacement().is_none())
         }
         change => *change != NodeChange::DetachedPods,
     };

@@ -253,6 +253,7 @@ async fn with_a_held_drain() -> (Simulation, InstanceId) {
 }
 
 /// Does what a function does that finds the machine off and can store nothing.
+#[allow(clippy::unwrap_used)]
 fn free_pods(sim: &Simulation, id: &InstanceId) {
     let node = sim.node(id).unwrap();
     let mut marks = node_changes::ours(&node);
