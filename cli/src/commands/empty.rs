@@ -207,6 +207,7 @@ impl EmptyNode {
         let lasting: Vec<_> =
             self.blockers.iter().filter(|view| view.blocker.next.is_none()).map(why).collect();
         match self.phase {
+            Some(Phase::Kept) => EmptyNodeFate::Stays("a Roll keeps it through a soak".into()),
             Some(_) => EmptyNodeFate::Leaves,
             None if lasting.is_empty() => EmptyNodeFate::Due,
             None => EmptyNodeFate::Stays(lasting.join("; ")),

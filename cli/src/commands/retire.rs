@@ -98,6 +98,11 @@ impl Args {
         let (mut seen, mut targets) = (BTreeSet::new(), Vec::new());
         for name in &names {
             let target = session.readable_target(name).await?;
+            // Of several, one may have gone while the others are still followed.
+            if has_left(&target) && names.len() == 1 {
+                let (name, fix) = (target.name(), format!("see `offramp explain {}`", target.name()));
+                return Err(Problem::failure(format!("{name} has already left"), fix).into());
+            }
             let instance = retirable(&target)?;
             targets.extend(seen.insert(instance.clone()).then_some((instance, target)));
         }
@@ -111,7 +116,7 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
         .find(&session)
         .await?
         .into_iter()
-        .partition(|(_, it)| it.record.as_ref().is_some_and(is_asked_for));
+        .partition(|(_, it)| has_left(it) || it.record.as_ref().is_some_and(is_asked_for));
     sweeps::warn_of_silence(&session, terminal).await?;
     if !new.is_empty() {
         let plans = plans(&session, &new).await?;
@@ -177,17 +182,15 @@ fn draw_ends(page: &mut Page, views: &[RecordView]) {
     }
 }
 
+fn has_left(target: &NamedInstance) -> bool {
+    let status = target.record.as_ref().map(|record| &record.status);
+    target.node.is_none()
+        && status.is_some_and(|it| it.is_finished() && it.outcome.is_some_and(Outcome::left))
+}
+
 fn retirable(target: &NamedInstance) -> Result<InstanceId, Problem> {
     let name = target.name();
-    let has_left = target.record.as_ref().is_some_and(|record| {
-        target.node.is_none()
-            && record.status.is_finished()
-            && record.status.outcome.is_some_and(Outcome::left)
-    });
     match &target.instance {
-        _ if has_left => {
-            Err(Problem::failure(format!("{name} has already left"), format!("see `offramp explain {name}`")))
-        }
         Some(instance) if !target.node.as_ref().is_some_and(Node::is_out_of_scope) => Ok(instance.clone()),
         _ => Err(Problem::failure(
             format!("{name} is an Auto Mode, Fargate or hybrid node, or names no EC2 instance"),

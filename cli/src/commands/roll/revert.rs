@@ -54,9 +54,10 @@ pub(super) async fn run(
     }
     let is_in_the_way =
         |roll: &&Roll| groups.iter().any(|it| roll.concerns(&PoolId::of_group(it))) && !has_ended(roll);
-    // One that goes back already is followed, and not begun again.
+    // One that goes back already, or will once it starts, is followed, and not begun again.
     let is_needed = |roll: &Roll| {
-        roll.status.goes_back && reverts.iter().any(|it| it.group == roll.pool().name && it.is_empty())
+        (roll.status.goes_back || (roll.awaits_start() && roll.spec.to.is_none()))
+            && reverts.iter().any(|it| it.group == roll.pool().name && it.is_empty())
     };
     let under_way = Vec::from_iter(all.iter().filter(is_in_the_way).filter(|roll| !is_needed(roll)));
     let question = format!("Roll back {} in {}?", count(reverts.len(), "group"), session.name);

@@ -175,6 +175,11 @@ fn retire_takes_several_nodes_or_a_selector_and_none_if_one_is_wrong() {
             assert_eq!(s.outcome(id).await?, Outcome::Drained);
         }
         assert_eq!((s.is_running(&ids[2]), s.capacity("workers")), (true, (3, 6, 2)));
+        let again = format!("retire {} {} --dry-run", ids[0], ids[1]);
+        until("both to count as retired", async || {
+            Ok(s.offramp(&again).await?.exiting(0)?.contains("are already being retired").then_some(()))
+        })
+        .await?;
         Ok(())
     });
 }

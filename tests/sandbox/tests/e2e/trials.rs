@@ -61,7 +61,8 @@ fn a_gate_fails_a_roll_and_one_command_takes_its_nodes_back() {
             |wanted| matches!(launch(), Some(LaunchSource::Template { version, .. }) if version == wanted);
         assert_names(&s.offramp("roll workers --rollback --dry-run").await?.exiting(0)?, &["Terraform"]);
         assert!(is_version("2"));
-        s.offramp("roll workers --rollback --yes").await?.exiting(0)?;
+        s.offramp("roll workers --rollback --yes --no-wait").await?.exiting(0)?;
+        assert!(!s.offramp("roll workers --rollback --yes").await?.exiting(0)?.contains("This aborts"));
         assert!(
             is_version("1") && s.account.read(|account| account.groups["workers"].group.has_mixed_policy)
         );
