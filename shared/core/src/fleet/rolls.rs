@@ -243,9 +243,7 @@ impl Fleet<'_> {
         if (!is_in_node_pool && member.is_none_or(|member| member.lifecycle.is_terminating()))
             || status.as_deref().is_some_and(has_left)
         {
-            // Karpenter drains what it removes. Any other end leaves a record.
-            (instance.state, instance.harm) =
-                (RollState::Replaced, (!is_of_node_pool).then(|| UNSEEN.into()));
+            (instance.state, instance.harm) = (RollState::Replaced, Some(UNSEEN.into()));
             return;
         }
         instance.state = RollState::Waiting;

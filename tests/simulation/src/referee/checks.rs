@@ -65,7 +65,6 @@ pub enum Allowance {
     WorkloadUpset,
     CapacityRace,
     InstanceStays,
-    KarpenterRemoved,
     LeaseDamaged,
     RollDamaged,
     RecordLost,

@@ -149,7 +149,6 @@ impl Referee {
         }
         self.spare_volumes(id, None, "deleted the node of", truth);
         if !truth.cluster.node_of(id).is_some_and(|live| live.deleting) {
-            self.lately.entry(id.clone()).or_default().deleted_by_us = true;
             self.require_replacement(id, "deleted the node of", truth);
             self.end_move(id, true, truth);
         }

@@ -284,12 +284,9 @@ impl Referee {
                 .map(|(_, harm)| harm.clone())
                 .or_else(unrecorded)
                 .map(|harm| format!("on {id} {harm}"));
-            let lately = self.lately(id);
-            let is_karpenters =
-                lately.was_deleting && !lately.deleted_by_us && recorded.is_none() && !is_there;
             let flaw = harm.or(is_there.then(|| format!("{id} is still there")));
             self.forbid(
-                Check::RollSucceeded.unless(is_karpenters, Allowance::KarpenterRemoved),
+                Check::RollSucceeded,
                 flaw.is_some(),
                 format_args!("roll {} succeeded, and {}", roll.name, flaw.unwrap_or_default()),
             );

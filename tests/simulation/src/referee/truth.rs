@@ -99,10 +99,6 @@ pub(super) struct Lately {
     /// No pod would have to leave it.
     pub empty: Spell,
     pub annotated: Spell,
-    /// Its Node has waited for Karpenter's finalizer.
-    pub was_deleting: bool,
-    /// The engine has deleted its Node before anyone else did.
-    pub deleted_by_us: bool,
     /// EC2 lists maintenance for it.
     pub scheduled: Spell,
     /// Some of that is under an hour away.
@@ -230,7 +226,6 @@ impl Referee {
             let stays = machine.stage().is_none_or(serves) && !node.is_some_and(|node| node.deleting);
             let has = |test: &dyn Fn(&Node) -> bool| node.is_some_and(test);
             lately.had_node |= node.is_some();
-            lately.was_deleting |= has(&|node| node.deleting);
             lately.unready.note(!has(&|node| rulebook::readiness(node) == "True"), now);
             lately
                 .starting
