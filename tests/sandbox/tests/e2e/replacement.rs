@@ -234,7 +234,11 @@ fn with_no_capacity_to_be_had_a_replacement_backs_out_and_says_why() {
             &status.timeline.iter().find(gave_up).unwrap().message,
             &["InsufficientInstanceCapacity"],
         );
-        whole_again(s, 2).await?;
+        // It waits for another try, so the soft taint alone stays.
+        until("only the mark of a node that waits", async || {
+            Ok((s.node(id).await?["metadata"]["annotations"]["offramp/marks"] == "next").then_some(()))
+        })
+        .await?;
         assert_eq!((s.capacity("workers"), s.evictions()?.len()), ((2, 2, 0), 0));
         Ok(())
     });
