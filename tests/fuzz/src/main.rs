@@ -3,7 +3,7 @@
 
 #![no_main]
 // The CLI does not export its readers, so they are compiled in here, and only partly used.
-#![allow(dead_code, unused_imports)]
+#![allow(dead_code, unexpected_cfgs, unused_imports)]
 
 #[path = "../../../cli/src/exit.rs"]
 mod exit;
