@@ -134,7 +134,7 @@ sandbox: ## Run the whole system on loopback until Ctrl-C
 test-karpenter: ## Roll NodePools under Karpenter's real controllers (needs Go; ONLY=a_bad picks some)
 	scripts/install-tools.sh karpenter
 	cargo build --locked --workspace
-	$(OFFLINE) cargo test --locked --workspace --test e2e -- --ignored karpenter::$(ONLY)
+	$(OFFLINE) cargo test --locked --workspace --test e2e -- --ignored --test-threads 4 karpenter::$(ONLY)
 
 test-nodes: ## Retire real nodes under traffic (needs root on Linux, with cgroup v1; ONLY=hook picks some)
 	tests/sandbox/hosts/check.sh
