@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::{Input, objects};
 use crate::{exit::Problem, manifest::validation};
 
-const FIX: &str = "docs/policy.md lists the fields and their values";
+const FIX: &str = "docs/reference/policy.md lists the fields and their values";
 
 pub fn read(input: &Input) -> Result<Policy, Problem> {
     let problem = |cause: &str, fix: &str| Problem::misuse(format!("{}: {cause}", input.name()), fix);

@@ -95,7 +95,7 @@ mod tests {
 
     #[test]
     fn the_policy_reference_is_current() {
-        assert_current("docs/policy.md", |present| {
+        assert_current("docs/reference/policy.md", |present| {
             let (by_hand, _) = present.split_once(reference::MARKER).unwrap();
             format!("{by_hand}{}\n{}", reference::MARKER, reference::markdown(&resources::policy_spec()))
         });

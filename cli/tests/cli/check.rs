@@ -22,8 +22,11 @@ fn a_pinned_pod_in_a_snapshot_fails_the_check_of_its_node_and_group() {
 fn the_manual_shows_the_table_that_check_prints() {
     let said = offramp("check --snapshot shop.yaml node-a").stdout;
     let table = said.split("\n\n").find(|part| part.starts_with("WORKLOAD")).unwrap().trim_end();
-    let manual = include_str!("../../../docs/workloads.md");
-    assert!(manual.contains(&format!("```\n{table}\n```")), "docs/workloads.md should show:\n{table}");
+    let manual = include_str!("../../../docs/reference/workloads.md");
+    assert!(
+        manual.contains(&format!("```\n{table}\n```")),
+        "docs/reference/workloads.md should show:\n{table}"
+    );
 }
 
 #[test]

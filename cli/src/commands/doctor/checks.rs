@@ -7,7 +7,7 @@ pub const REDEPLOY: &str = "deploy the stack again; if that changes nothing, loo
 
 /// Returns a failed check for something that could not be read.
 pub fn unread(name: &str, error: &ApiError) -> Check {
-    let fix = "run it again, as an identity that may make this call; docs/doctor.md lists them all";
+    let fix = "run it again, as an identity that may make this call; docs/reference/doctor.md lists them all";
     Check::failed(name, format!("not checked: {error}"), fix)
 }
 

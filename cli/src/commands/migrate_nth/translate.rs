@@ -247,7 +247,8 @@ impl<'a> Translator<'a> {
 
         // The default of both is a JSON object whose `text` is the message.
         self.out.parameters.insert("WebhookFormat", "slack".into());
-        let by_hand = "Slack's format stands in until you write a WebhookTemplate (docs/notifications.md).";
+        let by_hand =
+            "Slack's format stands in until you write a WebhookTemplate (docs/reference/notifications.md).";
         self.rule(FILE, NoEquivalent, &format!("The template is not in this file. {by_hand}"));
         self.rule(TEMPLATE, NotNeeded, "The template file overrides it.");
         let (variable, go) =

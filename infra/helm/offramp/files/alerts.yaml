@@ -7,7 +7,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: No metrics of Offramp have been scraped for 10 minutes.
-          runbook: docs/prometheus.md
+          runbook: docs/reference/prometheus.md
       - alert: OfframpNeverSwept
         expr: offramp_last_sweep_timestamp_seconds == 0
         for: 10m
@@ -45,7 +45,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: A workload did not recover from a drain.
-          runbook: docs/workloads.md
+          runbook: docs/reference/workloads.md
       - alert: OfframpRollHalted
         expr: offramp_rolls{phase="Halted"} > 0
         labels: { severity: warning }

@@ -103,7 +103,9 @@ impl Template {
         fields.insert("secret".into(), secrets.clone());
         self.0.get_template(NAME).and_then(|template| template.render(&fields)).map_err(|error| {
             let kind = message["kind"].as_str().unwrap_or_default();
-            format!("fails on a {kind} notification: {error}; docs/notifications.md lists the fields")
+            format!(
+                "fails on a {kind} notification: {error}; docs/reference/notifications.md lists the fields"
+            )
         })
     }
 }

@@ -43,7 +43,7 @@ checks! {
     StopMeansStop: NothingGoesAfterAStop, FailedImageStaysOut;
 }
 
-/// Something that no engine could know or prevent, or that the rules permit. `docs/simulation.md` gives each its
+/// Something that no engine could know or prevent, or that the rules permit. `docs/development/simulation.md` gives each its
 /// subject and its end.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Allowance {

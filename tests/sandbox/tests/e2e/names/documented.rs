@@ -16,8 +16,8 @@ pub const KINDS: [(&str, &str); 4] = [
 
 /// Each choice of a field is a name too, unless it is the default or the field treats all alike, as these do.
 const ALIKE: [&str; 2] = ["days", "causes"];
-/// These pages are about the project's own tests.
-const NOT_FOR_USERS: [&str; 3] = ["sandbox.md", "simulation.md", "performance.md"];
+/// These pages are about the sandbox, whose names are not the product's.
+const OF_THE_SANDBOX: [&str; 2] = ["playground.md", "performance.md"];
 /// These look like keys.
 const NO_KEYS: [&str; 2] = ["offramp/demo", "terraform-aws-modules/eks"];
 /// Keys that go on with a name of the user's choice.
@@ -122,12 +122,14 @@ fn is_key(word: &str) -> bool {
 /// The text of each page that users read.
 pub fn pages() -> Result<Vec<String>> {
     let mut paths = vec![programs::repository().join("README.md")];
-    for page in fs::read_dir(programs::repository().join("docs"))? {
-        paths.push(page?.path());
+    for folder in ["docs", "docs/reference"] {
+        for page in fs::read_dir(programs::repository().join(folder))? {
+            paths.push(page?.path());
+        }
     }
     paths.retain(|path| {
         path.extension().is_some_and(|it| it == "md")
-            && !NOT_FOR_USERS.iter().any(|name| path.ends_with(name))
+            && !OF_THE_SANDBOX.iter().any(|name| path.ends_with(name))
     });
     Ok(paths.iter().map(fs::read_to_string).collect::<Result<_, _>>()?)
 }
