@@ -123,7 +123,7 @@ FUZZ_SECONDS ?= 30
 fuzz: ## Fuzz each parser for FUZZ_SECONDS (needs a C++ compiler)
 	scripts/fuzz.sh $(FUZZ_SECONDS)
 
-# The sandbox. docs/development/sandbox.md and docs/reference/performance.md describe these.
+# The sandbox. docs/development/sandbox.md and docs/development/benchmarks.md describe these.
 
 .PHONY: sandbox test-karpenter test-nodes bench bench-nodes soak soak-sandbox
 

@@ -138,7 +138,7 @@ test("every alarm tells the topic, and has a runbook where it says", () => {
 
 test("the docs list every parameter", () => {
   for (const name of Object.keys(samTemplate.Parameters ?? {})) {
-    assert.ok(page("install.md").includes(`| \`${name}\` |`), name);
+    assert.ok(page("reference/stack.md").includes(`| \`${name}\` |`), name);
   }
 });
 

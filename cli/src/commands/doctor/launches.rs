@@ -22,7 +22,7 @@ pub async fn check(site: &Site) -> Check {
         Some((record, entry)) => Check::warning(
             NAME,
             format!("at {}, the retirement of {} {}", moment(entry.at), record.instance, entry.message),
-            "if a permission was missing, name the nodes' roles in the stack's NodeRoleArns; see docs/install.md",
+            "if a permission was missing, name the nodes' roles in the stack's NodeRoleArns; see docs/reference/stack.md",
         ),
     }
 }

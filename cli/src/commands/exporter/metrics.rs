@@ -1,4 +1,4 @@
-//! The metrics of docs/reference/prometheus.md. Each label is a group's name or one of Offramp's own words.
+//! The metrics of docs/reference/metrics.md. Each label is a group's name or one of Offramp's own words.
 
 use std::fmt::Debug;
 

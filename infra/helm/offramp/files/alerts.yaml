@@ -7,7 +7,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: No metrics of Offramp have been scraped for 10 minutes.
-          runbook: docs/reference/prometheus.md
+          runbook: docs/reference/metrics.md
       - alert: OfframpNeverSwept
         expr: offramp_last_sweep_timestamp_seconds == 0
         for: 10m

@@ -55,7 +55,7 @@ pub async fn blocked_hour(s: &Sandbox) -> Result<()> {
     Ok(())
 }
 
-/// The quantities of docs/reference/cost.md.
+/// The quantities of the cost in docs/development/benchmarks.md.
 pub async fn cost(s: &Sandbox) -> Result<()> {
     let ids = fill(s, &App::new("typical").annotated(STOP_AFTER_MS, "5000"), 50, 20).await?;
     // The first starts the process, and reads what later ones have cached.

@@ -1,4 +1,4 @@
-//! The benchmarks of docs/reference/performance.md. A missed target is printed, and is no error.
+//! The benchmarks of docs/development/benchmarks.md. A missed target is printed, and is no error.
 
 mod admission;
 mod bulk;
