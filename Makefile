@@ -127,9 +127,9 @@ fuzz: ## Fuzz each parser for FUZZ_SECONDS (needs a C++ compiler)
 
 .PHONY: sandbox test-karpenter test-nodes bench bench-nodes soak soak-sandbox
 
-sandbox: ## Run the whole system on loopback until Ctrl-C
+sandbox: ## Run the whole system on loopback until Ctrl-C (ARGS=--fresh starts before the install)
 	cargo build --locked --workspace
-	target/debug/offramp-sandbox run
+	target/debug/offramp-sandbox run $(ARGS)
 
 test-karpenter: ## Roll NodePools under Karpenter's real controllers (needs Go; ONLY=a_bad picks some)
 	scripts/install-tools.sh karpenter

@@ -7,6 +7,7 @@ pub mod identity;
 pub mod karpenter;
 pub mod kubernetes;
 pub mod lambda;
+pub mod playground;
 pub mod programs;
 pub mod prometheus;
 pub mod sync;

@@ -1,17 +1,21 @@
 //! Runs a sandbox to play with, the benchmarks or the soak.
 
 mod bench;
-mod playground;
 mod soak;
 mod trial;
 
 use clap::Parser;
+use offramp_sandbox::playground::{self, Start};
 
 /// Offramp's deployed system, on loopback.
 #[derive(Parser)]
 enum Command {
     /// Leave a sandbox running until Ctrl-C
-    Run,
+    Run {
+        /// Start with a cluster in which Offramp is not installed
+        #[arg(long)]
+        fresh: bool,
+    },
     /// Measure the functions beside kubectl drain and a tight loop
     Bench(bench::Options),
     /// Count the requests that fail on real nodes, beside kubectl drain. Needs root on Linux
@@ -28,7 +32,9 @@ fn main() -> anyhow::Result<()> {
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(async {
         match command {
-            Command::Run => playground::run().await,
+            Command::Run { fresh } => {
+                playground::run(if fresh { Start::Fresh } else { Start::Installed }).await
+            }
             Command::Bench(options) => bench::run(options).await,
             Command::BenchNodes(options) => bench::requests::run(options).await,
             Command::Trial { json } => trial::run(serde_json::from_str(&json)?).await,

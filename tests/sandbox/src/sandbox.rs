@@ -111,7 +111,7 @@ impl Sandbox {
             server,
             nodes.run(),
             Task::spawn(serve_updates(api.clone(), account.clone())),
-            Task::spawn(relay_changes(account.clone(), events.clone(), nodes.clone())),
+            Task::spawn(relay_changes(account.clone(), aws.clone(), events.clone(), nodes.clone())),
             lambda::map(sweep_requests.clone(), sweeper.clone(), 2),
             lambda::map(wake_ups.clone(), worker.clone(), concurrency),
         ];
@@ -232,11 +232,12 @@ fn scheduled_event() -> Value {
     json!({"source": "aws.events", "detail-type": "Scheduled Event", "time": jiff::Timestamp::now(), "detail": {}})
 }
 
-/// Does EventBridge's part. It has no rules, so intake also gets the events that they would hold back.
-async fn relay_changes(account: Arc<Account>, events: Arc<Queue>, nodes: Arc<Nodes>) {
+/// Does EventBridge's part. It applies no patterns, so intake also gets the events that they would hold back.
+async fn relay_changes(account: Arc<Account>, aws: Arc<Aws>, events: Arc<Queue>, nodes: Arc<Nodes>) {
     loop {
         account.changed().await;
-        events.send(account.take_events().iter().map(Value::to_string), SignedDuration::ZERO);
+        let delivered = account.take_events().into_iter().filter(|event| aws.stack.delivers(event));
+        events.send(delivered.map(|event| event.to_string()), SignedDuration::ZERO);
         nodes.look_again();
     }
 }

@@ -149,6 +149,13 @@ impl ScalingGroup {
     }
 }
 
+/// The contents of a launch template version.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct LaunchData {
+    pub image: Option<String>,
+    pub user_data: Option<String>,
+}
+
 /// What `DescribeNodegroup` says of a group's nodes.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct NodeGroupSettings {

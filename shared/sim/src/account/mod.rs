@@ -15,7 +15,7 @@ use std::{collections::BTreeMap, fmt};
 
 pub use balancer::TargetGroup;
 pub use ec2::{Interruption, Machine};
-pub use group::{EKS_TERMINATE_HOOK, Hook, NodeGroupSettings, ScalingGroup};
+pub use group::{EKS_TERMINATE_HOOK, Hook, LaunchData, NodeGroupSettings, ScalingGroup};
 pub use membership::{Action, Ending, Membership, Stage};
 pub use node_group::{Eks, EksDuty, Update};
 use offramp_core::{
@@ -50,6 +50,7 @@ impl Account {
             machines: BTreeMap::new(),
             groups: BTreeMap::new(),
             templates: BTreeMap::new(),
+            launch_data: BTreeMap::new(),
             target_groups: BTreeMap::new(),
             parameters: BTreeMap::new(),
             alarms: BTreeMap::new(),
@@ -143,6 +144,8 @@ pub struct AccountState {
     pub groups: BTreeMap<String, ScalingGroup>,
     /// The launch templates, by id.
     pub templates: BTreeMap<String, LaunchTemplate>,
+    /// What some of their versions hold, by id and version.
+    pub launch_data: BTreeMap<(String, u64), LaunchData>,
     /// The SSM parameters that name AMIs.
     pub parameters: BTreeMap<String, String>,
     /// The target groups, by ARN.

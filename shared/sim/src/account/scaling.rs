@@ -10,7 +10,7 @@ use offramp_core::{
 };
 use offramp_engine::{Members, Resize};
 
-use super::{AccountState, AwsError, Machine, Membership, ScalingGroup, Stage, ZONES};
+use super::{AccountState, AwsError, LaunchData, Machine, Membership, ScalingGroup, Stage, ZONES};
 use crate::Actor;
 
 enum Move {
@@ -94,6 +94,21 @@ impl AccountState {
         if let Some(LaunchSource::Template { id, .. }) = self.current_launch(group) {
             self.templates.entry(id).and_modify(|template| template.latest_version += 1);
         }
+    }
+
+    /// Adds a version with these contents to the group's launch template.
+    pub fn publish_launch_data(&mut self, group: &str, data: LaunchData) {
+        self.publish_template_version(group);
+        if let Some(LaunchSource::Template { id, .. }) = self.current_launch(group)
+            && let Some(template) = self.templates.get(&id)
+        {
+            self.launch_data.insert((id, template.latest_version), data);
+        }
+    }
+
+    pub fn data_of(&self, launch: &LaunchSource) -> Option<&LaunchData> {
+        let LaunchSource::Template { id, version, .. } = launch else { return None };
+        self.launch_data.get(&(id.clone(), version.parse().ok()?))
     }
 
     /// Has the group's template name its AMI through the SSM parameter `/amis/GROUP`, and sets that. No version is added.
@@ -270,7 +285,8 @@ impl AccountState {
             let joins = !self.groups[name].broken_image;
             self.run_instance(&id, zone, Default::default());
             self.enrol(name, &id, Stage::Pending);
-            let image = self.current_image(name);
+            let written = || self.data_of(&self.current_launch(name)?)?.image.clone();
+            let image = self.current_image(name).or_else(written);
             self.machines.entry(id.clone()).and_modify(|machine| {
                 machine.joins = joins;
                 machine.instance.image = image.or(machine.instance.image.take());

@@ -9,7 +9,10 @@ use offramp_sim::{
 };
 use serde_json::{Value, json};
 
-use super::wire::{Answer, Form, Refusal, instance_id, passes};
+use super::{
+    SUBNET,
+    wire::{Answer, Form, Refusal, instance_id, passes},
+};
 use crate::identity::arn;
 
 const GROUP: &str = "AutoScalingGroupName";
@@ -76,6 +79,8 @@ fn group(group: Group) -> Value {
         "Tags": Value::from_iter(tags(&group)),
     });
     described["Instances"] = group.members.iter().map(member).collect();
+    described["VPCZoneIdentifier"] =
+        Vec::from_iter(group.zones.iter().map(|zone| format!("{SUBNET}{zone}"))).join(",").into();
     let strategy =
         if group.fills_reservations_first { "reservations-then-balanced" } else { "balanced-best-effort" };
     described["AvailabilityZoneDistribution"] = json!({"CapacityDistributionStrategy": strategy});
@@ -245,6 +250,16 @@ fn change(state: &mut AccountState, action: &str, form: &Form) -> Result<(), Ref
             let decrement = form.need("ShouldDecrementDesiredCapacity")? == "true";
             state.terminate_member(&instance_id(form.need("InstanceId")?)?, decrement)?;
         }
+        "CreateAutoScalingGroup" => create_group(state, form)?,
+        "DeleteAutoScalingGroup" => {
+            let name = named(state, form)?.group.name.clone();
+            if form.get("ForceDelete") != Some("true") && state.members_of(&name).next().is_some() {
+                return Err(Refusal::new("ResourceInUse", "There are instances still in the group"));
+            }
+            state.delete_group(&name);
+        }
+        // Accepted and never run, as no sandbox lasts until one is due.
+        "PutScheduledUpdateGroupAction" => named(state, form).and(form.need("StartTime")).map(drop)?,
         "PutLifecycleHook" => put_hook(named_mut(state, form.need(GROUP)?)?, form)?,
         "DeleteLifecycleHook" => {
             let (hooks, name) =
@@ -268,6 +283,33 @@ fn change(state: &mut AccountState, action: &str, form: &Form) -> Result<(), Ref
         _ => return Err(Refusal::unknown(action)),
     }
     Ok(())
+}
+
+fn create_group(state: &mut AccountState, form: &Form) -> Result<(), Refusal> {
+    let name = form.need(GROUP)?;
+    if state.groups.contains_key(name) {
+        return Err(Refusal::new("AlreadyExists", format!("A group by the name {name} already exists")));
+    }
+    let template = state.templates.get(form.need("LaunchTemplate.LaunchTemplateId")?);
+    let template =
+        template.ok_or_else(|| Refusal::invalid("The specified launch template does not exist"))?;
+    let size = |name: &str| form.number(name).map(Option::unwrap_or_default);
+    let mut group = ScalingGroup::plain(name, 0).limited(size("MinSize")?, size("MaxSize")?);
+    group.group.launch = Some(LaunchSource::Template {
+        id: template.id.clone(),
+        name: template.name.clone(),
+        version: form.need("LaunchTemplate.Version")?.into(),
+    });
+    let subnets = form.need("VPCZoneIdentifier")?.split(',');
+    group.zones = subnets.map(|subnet| subnet.trim_start_matches(SUBNET).into()).collect();
+    for tag in form.structures("Tags.member") {
+        group = group.tagged(tag.need("Key")?, tag.get("Value").unwrap_or_default());
+    }
+    for hook in form.structures("LifecycleHookSpecificationList.member") {
+        put_hook(&mut group, &hook)?;
+    }
+    state.add_group(group);
+    Ok(state.set_desired(name, size("DesiredCapacity")?)?)
 }
 
 fn hook_result(text: &str) -> Result<HookResult, Refusal> {

@@ -1,20 +1,24 @@
-use std::collections::BTreeSet;
-
-use offramp_core::{InstanceId, aws::LaunchTemplate};
+use offramp_core::InstanceId;
 use offramp_sim::{
     Account,
     account::{AccountState, Machine},
 };
 use serde_json::{Value, json};
 
-use super::wire::{Answer, Form, Refusal, instance_id, passes};
+use super::{
+    SUBNET, templates,
+    wire::{Answer, Form, Refusal, instance_id, passes},
+};
 
 pub fn answer(account: &Account, action: &str, form: &Form) -> Answer {
     match action {
         "DescribeInstances" => account.read(|state| describe_instances(state, form)),
         "DescribeInstanceStatus" => account.read(|state| describe_statuses(state, form)),
-        "DescribeLaunchTemplates" => account.read(|state| describe_templates(state, form)),
-        "DescribeLaunchTemplateVersions" => account.read(|state| describe_template_versions(state, form)),
+        "DescribeLaunchTemplates" => account.read(|state| templates::describe(state, form)),
+        "DescribeLaunchTemplateVersions" => account.read(|state| templates::describe_versions(state, form)),
+        "CreateLaunchTemplate" => account.edit(|state| templates::create(state, form)),
+        "DeleteLaunchTemplate" => account.edit(|state| templates::delete(state, form)),
+        "DescribeSubnets" => describe_subnets(form),
         "RunInstances" => account.edit(|state| run_instance(state, form)),
         _ => account.edit(|state| change(state, action, form)).map(|()| json!({"return": true})),
     }
@@ -108,61 +112,10 @@ fn describe_statuses(state: &AccountState, form: &Form) -> Answer {
     Ok(Value::from_iter([("instanceStatusSet", statuses.collect()), ("nextToken", json!(next))]))
 }
 
-fn describe_templates(state: &AccountState, form: &Form) -> Answer {
-    let mut found = Vec::from_iter(state.templates.values());
-    for (filter, names) in form.filters("Filter", "Value")? {
-        if filter != "launch-template-name" {
-            return Err(Refusal::new("InvalidParameterValue", format!("The filter '{filter}' is invalid")));
-        }
-        found.retain(|template| names.contains(&template.name));
-    }
-    let (id, name) = (form.get("LaunchTemplateId.1"), form.get("LaunchTemplateName.1"));
-    if id.or(name).is_some() {
-        found.retain(|template| Some(&*template.id) == id || Some(&*template.name) == name);
-        let code = match id {
-            Some(_) => "InvalidLaunchTemplateId.NotFound",
-            None => "InvalidLaunchTemplateName.NotFoundException",
-        };
-        found.first().ok_or_else(|| Refusal::new(code, "The specified launch template does not exist"))?;
-    }
-    let (page, next) = form.page(found.into_iter(), "MaxResults", 200, 200)?;
-    let templates = page.iter().map(|template| {
-        json!({
-            "launchTemplateId": template.id,
-            "launchTemplateName": template.name,
-            "defaultVersionNumber": template.default_version,
-            "latestVersionNumber": template.latest_version,
-        })
-    });
-    Ok(Value::from_iter([("launchTemplates", templates.collect()), ("nextToken", json!(next))]))
-}
-
-/// Without a template's id, it lists the named versions of every template in the region.
-fn describe_template_versions(state: &AccountState, form: &Form) -> Answer {
-    let (id, versions) = (form.get("LaunchTemplateId"), form.list("LaunchTemplateVersion", 200)?);
-    if id.is_none() && (versions.is_empty() || versions.iter().any(|version| !version.starts_with('$'))) {
-        return Err(Refusal::invalid("Without a launch template, the versions must be $Latest or $Default"));
-    }
-    let templates = state.templates.values().filter(|template| id.is_none_or(|id| template.id == id));
-    let found = templates.flat_map(|template| {
-        let numbers: BTreeSet<_> =
-            versions.iter().filter_map(|version| template.number_of(version)).collect();
-        numbers.into_iter().map(move |number| (template, number))
-    });
-    let (page, next) = form.page(found, "MaxResults", 200, 200)?;
-    let describe = |(template, number): (&LaunchTemplate, u64)| {
-        let parameter = format!("resolve:ssm:{}", template.parameters.get(&number).unwrap_or(&template.id));
-        let image = match template.parameter_images.get(&number) {
-            None => "ami-0a0a0a0a0a0a0a0a0",
-            Some(_) if form.get("ResolveAlias") != Some("true") => &parameter,
-            Some(image) => image.as_ref().map_err(|why| Refusal::new("SsmAccessDenied", why.as_str()))?,
-        };
-        Ok(
-            json!({"launchTemplateId": template.id, "versionNumber": number, "launchTemplateData": {"imageId": image}}),
-        )
-    };
-    let described = page.into_iter().map(describe).collect::<Result<Value, Refusal>>()?;
-    Ok(Value::from_iter([("launchTemplateVersionSet", described), ("nextToken", json!(next))]))
+/// Each zone has one subnet, named after it.
+fn describe_subnets(form: &Form) -> Answer {
+    let subnet = |id: &String| json!({"subnetId": id, "availabilityZone": id.trim_start_matches(SUBNET), "availableIpAddressCount": 200});
+    Ok(json!({"subnetSet": Value::from_iter(form.list("SubnetId", 200)?.iter().map(subnet))}))
 }
 
 fn run_instance(state: &mut AccountState, form: &Form) -> Answer {

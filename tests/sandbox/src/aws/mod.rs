@@ -8,6 +8,8 @@ mod ec2;
 mod eks;
 mod lambda;
 mod signals;
+mod stack;
+mod templates;
 mod wire;
 
 use std::{
@@ -22,6 +24,8 @@ use http::{HeaderMap, StatusCode, Uri};
 use offramp_core::{Timestamp, seconds};
 use offramp_sim::Account;
 use serde_json::{Value, json};
+pub use stack::Stack;
+pub use templates::USER_DATA;
 use wire::{Answer, Form, Protocol, Refusal};
 
 use crate::{
@@ -31,6 +35,8 @@ use crate::{
     sync::{Task, lock, serve},
 };
 
+/// A subnet's id is this and its zone.
+const SUBNET: &str = "subnet-";
 const VPC: &str = "vpc-0123456789abcdef0";
 
 #[derive(Debug, Clone)]
@@ -72,6 +78,7 @@ impl Bucket {
 pub struct Aws {
     account: Arc<Account>,
     plane: Arc<ControlPlane>,
+    pub stack: Stack,
     queues: [Arc<Queue>; 3],
     functions: Mutex<Vec<Arc<Function>>>,
     secrets: Mutex<BTreeMap<String, String>>,
@@ -87,6 +94,7 @@ impl Aws {
         Arc::new(Self {
             account,
             plane,
+            stack: Stack::default(),
             queues,
             functions: Mutex::default(),
             secrets: Mutex::default(),
@@ -222,6 +230,10 @@ impl Aws {
                 self.queue(body)?.delete(text("ReceiptHandle").parse().unwrap_or_default());
                 Ok(json!({}))
             }
+            ("sqs", "GetQueueUrl") => Ok(json!({"QueueUrl": format!("{ACCOUNT_ID}/{}", text("QueueName"))})),
+            ("sqs", "GetQueueAttributes") => stack::queue_attributes(&self.queues, text("QueueUrl")),
+            ("events", "ListRuleNamesByTarget") => Ok(self.stack.rule_names(text("TargetArn"))),
+            ("events", "DescribeRule") => self.stack.describe_rule(text("Name"), &lock(&self.functions)),
             ("ssm", "GetParameter") => {
                 let value = secret("Name", "ParameterNotFound")?;
                 let value = if body["WithDecryption"] == true { value } else { hex::encode(value) };
@@ -268,7 +280,7 @@ async fn handle(State(aws): State<Arc<Aws>>, uri: Uri, headers: HeaderMap, body:
         _ => form.get("Action").unwrap_or_default(),
     };
     let json = || serde_json::from_slice(&body).unwrap_or_default();
-    let functions = lock(&aws.functions).clone();
+    let functions = if aws.stack.is_deployed() { lock(&aws.functions).clone() } else { Vec::new() };
     let in_iam = format!("{}:{action}", if service == "monitoring" { "cloudwatch" } else { service });
     let answer = match (aws.admit(service), service, protocol) {
         (Err(throttled), ..) => Err(throttled),
@@ -282,7 +294,10 @@ async fn handle(State(aws): State<Arc<Aws>>, uri: Uri, headers: HeaderMap, body:
         (_, "eks", _) => aws.account.read(|state| eks::answer(state, &aws.plane, &path)),
         (_, "arc-zonal-shift", _) => Ok(aws.account.read(signals::managed_resources)),
         (_, "monitoring", _) => aws.account.read(|state| signals::alarms(state, &json())),
-        (_, "lambda", _) => lambda::answer(&functions, &path, &json()).await,
+        (_, "lambda", _) => {
+            let query = Form::parse(uri.query().unwrap_or_default().as_bytes());
+            lambda::answer(&functions, &path, &query, &json()).await
+        }
         (_, "sqs", _) if action == "ReceiveMessage" => aws.receive_message(&json()).await,
         (_, _, Protocol::Json) => aws.answer_json(service, action, &json()),
         _ => aws.answer_form(by, service, action, &form),

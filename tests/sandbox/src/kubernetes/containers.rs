@@ -12,6 +12,8 @@ pub const READY_AFTER_MS: &str = "sandbox/ready-after-ms";
 pub const STOP_AFTER_MS: &str = "sandbox/stop-after-ms";
 /// A pod annotation: the pod crashes too soon to be seen Ready.
 pub const CRASH_LOOP: &str = "sandbox/crash-loop";
+/// A pod annotation: the same, but only on nodes whose AMI's id starts with this.
+pub const CRASH_ON_IMAGE: &str = "sandbox/crash-on-image";
 /// A pod annotation: the container crashes this many milliseconds after each start.
 pub const CRASH_AFTER_MS: &str = "sandbox/crash-after-ms";
 /// A pod annotation: after this many milliseconds of being Ready, the pod fails its probe for good.
@@ -92,6 +94,14 @@ impl Pod {
 
     fn duration(&self, annotation: &str) -> Option<Duration> {
         self.metadata.annotations.get(annotation)?.parse().ok().map(Duration::from_millis)
+    }
+
+    /// The pod as it behaves on a node with this AMI.
+    pub fn on_image(mut self, image: &str) -> Self {
+        if self.metadata.annotations.get(CRASH_ON_IMAGE).is_some_and(|start| image.starts_with(start)) {
+            self.metadata.annotations.insert(CRASH_LOOP.into(), String::new());
+        }
+        self
     }
 
     /// From when it is bound until it is deleted. A crash loop has no end.

@@ -64,6 +64,8 @@ pub struct Departure {
 struct State {
     pods: HashMap<String, Pod>,
     begun: HashSet<(String, Step)>,
+    /// Each node's AMI.
+    images: HashMap<String, String>,
     dead_nodes: HashSet<String>,
     removed_nodes: HashSet<String>,
     departures: Vec<Departure>,
@@ -112,6 +114,10 @@ impl Kubelet {
     /// The pods that had not stopped when their node went silent.
     pub fn casualties(&self) -> BTreeSet<String> {
         lock(&self.state).casualties.clone()
+    }
+
+    pub(super) fn set_image(&self, node: &str, image: &str) {
+        lock(&self.state).images.insert(node.into(), image.into());
     }
 
     /// A dead kubelet neither starts pods nor confirms that they have stopped.
@@ -192,7 +198,8 @@ impl Kubelet {
         if let Some(step) = step
             && state.begun.insert((pod.metadata.uid.clone(), step))
         {
-            tokio::spawn(self.clone().take(step, pod));
+            let image = state.images.get(node).map_or("", String::as_str);
+            tokio::spawn(self.clone().take(step, pod.on_image(image)));
         }
     }
 

@@ -14,7 +14,8 @@ mod nodes;
 pub use api::{Api, items};
 pub use audit::{Audit, Request};
 pub use containers::{
-    CRASH_AFTER_MS, CRASH_LOOP, HOLD, READY_AFTER_MS, READY_ONLY_ON, STOP_AFTER_MS, UNREADY_AFTER_MS,
+    CRASH_AFTER_MS, CRASH_LOOP, CRASH_ON_IMAGE, HOLD, READY_AFTER_MS, READY_ONLY_ON, STOP_AFTER_MS,
+    UNREADY_AFTER_MS,
 };
 pub use control_plane::{ControlPlane, Controllers, User};
 pub(crate) use eks_updates::serve_updates;

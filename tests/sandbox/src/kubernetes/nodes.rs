@@ -14,7 +14,10 @@ use offramp_core::{
     aws::{Instance, InstanceState, ownership::Scope},
     kubernetes::KARPENTER_POOL,
 };
-use offramp_sim::{Account, account::Machine};
+use offramp_sim::{
+    Account,
+    account::{AccountState, Machine},
+};
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 
@@ -134,6 +137,7 @@ impl Nodes {
     async fn write(&self, instance: Instance, presence: Presence) -> Result<()> {
         let name = node_name(&instance);
         let path = format!("/api/v1/nodes/{name}");
+        self.kubelet.set_image(name, instance.image.as_deref().unwrap_or_default());
         self.kubelet.set_alive(name, matches!(presence, Presence::Ready { .. }));
         if let Some(hosts) = &self.hosts {
             hosts.cut_power(name).await?;
@@ -159,12 +163,24 @@ impl Nodes {
                 .await?;
             self.api.patch(&format!("{path}/status"), json!({"status": status(presence)})).await?;
         } else if presence != Presence::Silent {
-            self.api.create(node(&instance, presence)).await?;
+            self.api
+                .create(with_kubelet_flags(node(&instance, presence), &self.user_data(&instance.id)))
+                .await?;
         }
         let mut state = lock(&self.state);
         state.unnoticed.remove(&instance.id);
         state.written.insert(instance.id, presence);
         Ok(())
+    }
+
+    fn user_data(&self, id: &InstanceId) -> String {
+        let read = |account: &AccountState| {
+            account
+                .data_of(account.machines.get(id)?.membership.as_ref()?.launch.as_ref()?)?
+                .user_data
+                .clone()
+        };
+        self.account.read(read).unwrap_or_default()
     }
 
     /// Its kubelet has been dead for as long as the node controller takes to see that.
@@ -197,6 +213,24 @@ fn node(instance: &Instance, presence: Presence) -> Value {
     if instance.tags.contains_key(CLAIM_TAG) {
         node["metadata"]["labels"][KARPENTER_POOL] = json!(instance.karpenter_pool());
         node["spec"]["taints"] = json!([{"key": "karpenter.sh/unregistered", "effect": "NoExecute"}]);
+    }
+    node
+}
+
+/// Applies the flags in the user data as a kubelet does: labels add up, and the last list of taints wins.
+fn with_kubelet_flags(mut node: Value, user_data: &str) -> Value {
+    let words = user_data.split(|c: char| c.is_whitespace() || c == '"');
+    for (flag, list) in words.filter_map(|word| word.split_once('=')) {
+        let pairs = list.split(',').filter_map(|pair| pair.split_once('='));
+        match flag {
+            "--node-labels" => pairs.for_each(|(key, value)| node["metadata"]["labels"][key] = value.into()),
+            "--register-with-taints" => {
+                let taints = pairs.filter_map(|(key, rest)| Some((key, rest.split_once(':')?)));
+                let taint = |(key, (value, effect))| json!({"key": key, "value": value, "effect": effect});
+                node["spec"]["taints"] = taints.map(taint).collect();
+            }
+            _ => {}
+        }
     }
     node
 }

@@ -30,6 +30,7 @@ mod neighbours;
 mod node_group_updates;
 mod obstacles;
 mod pdbs;
+mod playground;
 mod privileges;
 mod refusals;
 mod rehearsals;
