@@ -37,7 +37,7 @@ fn retirement() -> Value {
         column("Node", "string", ".status.node"),
         column("Cause", "string", ".status.cause"),
         column("Phase", "string", ".status.phase"),
-        column("Pods", "integer", ".status.drain.remaining"),
+        column("Remaining", "integer", ".status.drain.remaining"),
         column("Blocker", "string", ".status.blockers[0].reason"),
         wide(column("Group", "string", ".status.group")),
         // As a date, kubectl would show a time to come as invalid.
@@ -101,7 +101,7 @@ fn roll() -> Value {
         column("Phase", "string", ".status.phase"),
         column("Replaced", "integer", ".status.replaced"),
         column("Total", "integer", ".status.total"),
-        column("Aside", "integer", ".status.setAside"),
+        column("Skipped", "integer", ".status.setAside"),
         wide(column("Target", "string", ".status.target")),
         age(),
         column("Message", "string", ".status.message"),

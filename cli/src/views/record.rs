@@ -199,7 +199,7 @@ pub fn draw_blocker(page: &mut Page, blocker: &Blocker, others: usize, now: Time
         } else {
             "shortly".to_owned()
         };
-        page.hang(label("Next"), format!("{} {when}", next.step));
+        page.hang(label("Next"), format!("{} {when}", blocker.next_step().unwrap_or_default()));
     }
     if let Some(fix) = blocker.fix() {
         page.hang(label("Fix"), Line::toned(Tone::Accent, fix));

@@ -119,7 +119,7 @@ fn note_waits(world: &World, told: &mut Told) {
                     let text = match (pod, blocker.pdbs.first()) {
                         // Without the PDB's counts, which lag behind the eviction on the line before.
                         (Some(pod), Some(pdb)) if *reason == Reason::PdbProgressing => {
-                            format!("pod {pod} waits its turn under PDB {}", pdb.name)
+                            format!("pod {pod} is evicted as soon as PDB {} allows", pdb.name)
                         }
                         _ => Blocker { owner: None, ..blocker.clone() }.problem(),
                     };

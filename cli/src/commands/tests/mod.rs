@@ -258,7 +258,7 @@ fn following_a_retirement_prints_only_news() {
 
 #[test]
 fn an_involuntary_retirement_cannot_be_cancelled() {
-    assert!(cancel::too_late(&blocked(1).status).unwrap().contains("terminate hook"));
+    assert!(cancel::too_late(&blocked(1).status).unwrap().contains("scale-in"));
     assert_eq!(cancel::too_late(&record(1, CauseKind::Health).status), None);
 }
 

@@ -12,11 +12,11 @@ pub enum CauseKind {
     Spot,
     #[strum(to_string = "capacity reservation interruption")]
     CapacityReservation,
-    #[strum(to_string = "terminate hook")]
+    #[strum(to_string = "scale-in or instance refresh")]
     TerminateHook,
-    #[strum(to_string = "instance going down")]
+    #[strum(to_string = "instance stop or termination")]
     InstanceDown,
-    #[strum(to_string = "surplus replacement")]
+    #[strum(to_string = "unused replacement")]
     Surplus,
     #[strum(to_string = "repair")]
     Repair,
@@ -30,7 +30,7 @@ pub enum CauseKind {
     Roll,
     #[strum(to_string = "empty node")]
     Empty,
-    #[strum(to_string = "launch hook")]
+    #[strum(to_string = "instance launch")]
     LaunchHook,
     #[strum(to_string = "someone else's drain")]
     OtherDrain,

@@ -360,7 +360,10 @@ pub fn extra_replica_objection(
         Amount::Percent(_) => needed.rounded_up(pdb.expected as usize + 1) <= pdb.expected as usize,
     });
     [
-        (!would_open || pdb.sync_failure.is_some(), "one more replica would not open the PDB"),
+        (
+            !would_open || pdb.sync_failure.is_some(),
+            "one more replica would not let the PDB allow an eviction",
+        ),
         (is_autoscaled, "a HorizontalPodAutoscaler owns its replica count"),
         (deployment.rolling_out, "it is paused or in the middle of a rollout"),
         (deployment.extra_replica_note.is_some(), "it has an extra replica for another node already"),

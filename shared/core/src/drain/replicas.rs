@@ -130,10 +130,10 @@ impl<'a> Replicas<'a> {
     pub fn shortfall(&self, warm_up: WarmUp, now: Timestamp) -> String {
         let unsettled = self.attached().filter(|pod| !warm_up.has_settled(pod, now));
         self.failure().unwrap_or_else(|| match unsettled.min_by_key(|pod| (pod.ready, pod.created_at)) {
-            Some(pod) if pod.ready => format!("pod {} is Ready, and has yet to settle", pod.name.name),
+            Some(pod) if pod.ready => format!("pod {} is Ready, but not yet for long enough", pod.name.name),
             Some(Pod { name, node: Some(node), .. }) => format!("pod {} is not Ready on {node}", name.name),
             Some(pod) => format!("pod {} has no node yet", pod.name.name),
-            None => "its controller has made no further pod".to_owned(),
+            None => "its controller has created no new pod".to_owned(),
         })
     }
 

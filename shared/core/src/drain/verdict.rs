@@ -71,7 +71,7 @@ impl PodFacts<'_> {
             None => "it has no controller",
             Some(_) if !pod.is_of_job() => "its controller runs it once",
             Some(_) if self.owner.spare_retries >= self.on_node => return Verdict::Evict,
-            Some(_) => "its Job has no retry to spare",
+            Some(_) => "its Job has no retry left",
         };
         Verdict::NotRunAgain { why, can_finish }
     }

@@ -98,9 +98,10 @@ impl Fleet<'_> {
         Some(if let Some(open) = its().find(|roll| !roll.is_finished()) {
             format!("Roll {} is {:?}", open.name, open.status.phase)
         } else if let Some(failed) = latest.filter(has_failed) {
-            format!("Roll {} is {:?}, and its target is not tried again", failed.name, failed.status.phase)
+            let (name, phase) = (&failed.name, failed.status.phase);
+            format!("The last Roll to replace them, {name}, is {phase:?}; `kubectl get roll {name}` says why")
         } else if mode != Mode::Act {
-            format!("To replace them: offramp roll {}", pool.argument())
+            format!("To replace them, run `offramp roll {}`", pool.argument())
         } else if let Some(refusal) = launcher.why_no_roll(false) {
             format!("No Roll can start: {refusal}")
         } else if self.teardown || self.policy.paused {

@@ -42,7 +42,7 @@ pub(super) fn node_blocker(
     if rules.mode == Mode::Ignore {
         Some(Blocker::new(Reason::SwitchedOff).about("empty.mode"))
     } else if now < due_at && due_at >= old_enough_at {
-        let detail = format!("it must be empty for {}", rules.after);
+        let detail = format!("the node must stay empty for {}", rules.after);
         Some(Blocker::new(Reason::NotDue).about(detail).then(Step::Start, due_at))
     } else if now < old_enough_at {
         Some(Blocker::new(Reason::TooYoung).then(Step::Start, old_enough_at))

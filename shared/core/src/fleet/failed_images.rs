@@ -157,7 +157,8 @@ impl Fleet<'_> {
         let sentence = |(pool, (_, failed)): (&PoolId<'_>, &(_, FailedImage))| {
             let its = rolls.iter().filter(|it| it.destination() == *pool && it.status.halted.is_some());
             let way_back = its.max_by_key(|roll| roll.status.started_at).and_then(|roll| self.way_back(roll));
-            let fix = way_back.unwrap_or_else(|| "Fix: give it another image or template version".into());
+            let fix =
+                way_back.unwrap_or_else(|| "Fix: give it another AMI or launch template version".into());
             let launch =
                 failed.launch.as_deref().map(|it| format!(", {}", clip(it, 200))).unwrap_or_default();
             printable(&format!("{pool} still launches what has failed{launch}: {}. {fix}", failed.why))

@@ -216,7 +216,7 @@ impl Fleet<'_> {
             let why = if unhealthy_conditions.is_empty() {
                 "the node is healthy again"
             } else {
-                "the node has another fault"
+                "the node is now unhealthy in another way"
             };
             status.withdraw(is_repair, Outcome::Recovered, why, self.now);
             return was_a_blip;

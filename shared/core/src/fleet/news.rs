@@ -55,7 +55,7 @@ pub fn fleet_news(summary: &FleetSummary, last: &FleetSummary, rolls: &[Roll]) -
     let detached = detached.map(|(node, why)| {
         finding(&format!(
             "a pod on {node} has no owner, because putting it back in its ReplicaSet was refused: {why}. Fix: allow \
-             that to the group `offramp`, or delete the pod that is annotated {}",
+             that to the Kubernetes group `offramp`, or delete the pod that is annotated {}",
             Detached::ANNOTATION
         ))
     });

@@ -76,8 +76,10 @@ pub fn unhealthy_conditions(
         return Vec::new();
     }
     let Some(node) = node else {
-        let (detail, tolerated_for) =
-            ("it never joined, or its Node was deleted".into(), rules.replace.join_timeout.0);
+        let (detail, tolerated_for) = (
+            "the instance never joined the cluster, or its Node was deleted".into(),
+            rules.replace.join_timeout.0,
+        );
         return vec![UnhealthyCondition {
             key: NO_NODE,
             detail,
@@ -88,7 +90,10 @@ pub fn unhealthy_conditions(
     let repair = &rules.repair;
     let not_ready = node.unready_since().map(|since| UnhealthyCondition {
         key: NOT_READY,
-        detail: format!("Ready is {}", node.condition("Ready").map_or("not reported", |ready| &ready.status)),
+        detail: match node.silent_since() {
+            Some(_) => "NotReady; the kubelet has stopped reporting".into(),
+            None => "NotReady".into(),
+        },
         // A restarted instance's Node has been unready since it stopped, which says nothing of this boot.
         due_at: since.max(instance.launched_at) + repair.after.0,
         tolerated_for: repair.after.0,

@@ -201,7 +201,7 @@ impl<'a> Fleet<'a> {
                 .closed_gates(CauseKind::Roll, roll.status.goes_back, &self.readings.gates)
                 .unwrap_or_default();
             let why = closed.first().map_or("its gates have not been read".into(), |gate| gate.problem());
-            (RollPhase::Soaking, format!("the soak of stage {number} stands still: {why}"))
+            (RollPhase::Soaking, format!("the soak of stage {number} is on hold: {why}"))
         } else if self.now < soak.until {
             (RollPhase::Soaking, format!("stage {number} soaks until {}", moment(soak.until)))
         } else {

@@ -40,7 +40,12 @@ impl Fleet<'_> {
                     .any(|roll| roll.name == cause.key && (roll.is_running() || roll.unreadable.is_some()))
         };
         for record in records.all.values_mut() {
-            record.status.withdraw(has_no_roll, Outcome::Cancelled, "its roll is gone", self.now);
+            record.status.withdraw(
+                has_no_roll,
+                Outcome::Cancelled,
+                "its Roll has ended or was deleted",
+                self.now,
+            );
         }
     }
 
@@ -320,10 +325,13 @@ impl Fleet<'_> {
         roll.status.new_instances = new.iter().map(|machine| machine.instance.id.clone()).collect();
         let mut text = String::new();
         if !new.is_empty() {
-            text += &format!(". Already new: {}", some_of(new.iter().map(|machine| machine.name())));
+            text += &format!(
+                ". New nodes that are still running: {}",
+                some_of(new.iter().map(|machine| machine.name()))
+            );
         }
         text += &self.way_back(roll).map(|way| format!(". {way}")).unwrap_or_default();
-        text + &format!(". To go on, run `{} --resume`", roll.command())
+        text + &format!(". To try again, run `{} --resume`", roll.command())
     }
 
     /// Returns the sentence that says how to have the roll's group launch what it did before, unless it does.
@@ -388,7 +396,7 @@ impl Fleet<'_> {
             }
             None if is_tidy && is_done => {
                 let ids = some_of(in_state(RollState::SetAside).map(|instance| &instance.id));
-                (RollPhase::Incomplete, format!("{score}; set aside: {ids}"))
+                (RollPhase::Incomplete, format!("{score}; skipped: {ids}"))
             }
             None if is_tidy && roll.spec.aborted => (RollPhase::Aborted, format!("aborted with {score}")),
             None if roll.spec.paused && !roll.spec.aborted => (RollPhase::Paused, score),
@@ -405,13 +413,14 @@ impl Fleet<'_> {
                             "{score}; waiting for group {group} to launch the rest of its desired capacity"
                         ),
                     ),
-                    None if status.canary == Some(Canary::UnderWay) && status.has_moved_pods => {
-                        (RollPhase::Running, format!("{score}; waiting for a new node to watch"))
-                    }
+                    None if status.canary == Some(Canary::UnderWay) && status.has_moved_pods => (
+                        RollPhase::Running,
+                        format!("{score}; waiting for a new node to run pods, so that they can be checked"),
+                    ),
                     None => (RollPhase::Running, score),
                 }
             }
-            _ => (RollPhase::Stopping, format!("{score}; undoing the rest")),
+            _ => (RollPhase::Stopping, format!("{score}; putting the other nodes back in service")),
         };
         if let Some(target) = status.changed_target.as_ref().filter(|_| !roll.spec.aborted) {
             message += &format!(". The group has changed to {target} meanwhile; roll again for that");

@@ -35,7 +35,7 @@ impl Fleet<'_> {
     fn by_zonal_shift(&self, machine: &Machine<'_>) -> Option<Decision> {
         let why = match &self.readings.zonal_shifts {
             None => return Some(Decision::Unknown),
-            Some(Err(why)) => format!("one cannot be ruled out: {why}"),
+            Some(Err(why)) => format!("Offramp cannot tell whether one is active: {why}"),
             Some(Ok(shifts)) => {
                 let applies =
                     |group: &Option<String>| group.is_none() || group.as_deref() == machine.instance.group();

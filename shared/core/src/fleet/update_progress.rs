@@ -118,7 +118,7 @@ impl Updates<'_> {
         let harmed =
             some_of(instances.iter().filter_map(|it| Some(format!("{} ({})", it.id, it.harm.as_ref()?))));
         let mut message = format!("{}; EKS has updated the group to {}", tally(roll), roll.status.target);
-        for (what, names) in [("set aside", &left), ("not drained cleanly", &harmed)] {
+        for (what, names) in [("not replaced", &left), ("not drained cleanly", &harmed)] {
             if !names.is_empty() {
                 message += &format!("; {what}: {names}");
             }

@@ -193,7 +193,7 @@ impl<'a> Updates<'a> {
             return Some(Blocker::new(Reason::Teardown));
         }
         let by_shift = match &switches.zonal_shifts {
-            Err(why) => Some(format!("one cannot be ruled out: {why}")),
+            Err(why) => Some(format!("Offramp cannot tell whether one is active: {why}")),
             Ok(shifts) => (shifts.iter())
                 .find(|shift| shift.group.is_none() || shift.group.as_ref() == group.map(|it| &it.name))
                 .map(|shift| format!("away from {}", shift.away_from)),

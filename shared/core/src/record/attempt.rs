@@ -50,7 +50,9 @@ impl Status {
             self.begin_attempt();
         }
         self.causes.retain(|known| !known.is_same(&cause));
-        self.note(EntryKind::CauseAdded, cause.to_string(), now).cause = Some(cause.kind);
+        if !self.expects(cause.kind) {
+            self.note(EntryKind::CauseAdded, cause.to_string(), now).cause = Some(cause.kind);
+        }
         let starts_work = cause.kind.is_involuntary() || cause.hook.is_some();
         // A successor that had to wait for this instance's termination may get a node now.
         if cause.kind.is_involuntary() && !self.is_involuntary() {
@@ -64,6 +66,15 @@ impl Status {
             self.start(now);
         }
         true
+    }
+
+    /// Whether a cause of this kind only confirms a termination that Offramp has asked for or agreed to.
+    fn expects(&self, kind: CauseKind) -> bool {
+        match kind {
+            CauseKind::TerminateHook => self.termination.is_some(),
+            CauseKind::InstanceDown => self.termination.is_some() || self.is_let_go(),
+            _ => false,
+        }
     }
 
     /// Drops the Health cause that is due last if there are too many. One replacement resolves them all.
@@ -108,8 +119,8 @@ impl Status {
     pub fn admit(&mut self, cause: &Cause, now: Timestamp) {
         self.start(now);
         self.state = State::Running(Start { at: now, admitted_for: Some(cause.kind) });
-        let verb = if cause.kind == CauseKind::OtherDrain { "assisting" } else { "retiring" };
-        self.note(EntryKind::Started, format!("{verb}: {cause}"), now);
+        let verb = if cause.kind == CauseKind::OtherDrain { "helping with" } else { "retiring:" };
+        self.note(EntryKind::Started, format!("{verb} {cause}"), now);
     }
 
     /// Clears all that belonged to the finished attempt. Causes that still stand wait in the queue again.
@@ -200,8 +211,12 @@ impl Status {
             || (self.started_at().is_none() && !self.causes.is_empty())
             || (!first.kind.is_involuntary() && self.admitted_for().is_some_and(|kind| self.has(kind)));
         if goes_on {
-            self.note(EntryKind::CauseEnded, format!("{first} no longer applies: {why}"), now).cause =
-                Some(first.kind);
+            self.note(
+                EntryKind::CauseEnded,
+                format!("no longer a reason to retire the node: {first}, because {why}"),
+                now,
+            )
+            .cause = Some(first.kind);
         } else {
             self.conclude(outcome, why, now);
         }

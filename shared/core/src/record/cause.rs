@@ -146,13 +146,15 @@ impl Cause {
 
 impl fmt::Display for Cause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.kind)?;
-        if self.hook.is_some() || self.kind == CauseKind::Roll {
-            write!(f, " {}", self.key)?;
-        }
-        if self.kind == CauseKind::Manual {
-            write!(f, " by {}", crate::text::user(self.by.as_deref()))?;
-        }
+        match self.kind {
+            // A lifecycle action does not say why the group terminates the instance.
+            CauseKind::TerminateHook => {
+                f.write_str("termination by Auto Scaling, such as a scale-in or an instance refresh")
+            }
+            CauseKind::Roll => write!(f, "{} {}", self.kind, self.key),
+            CauseKind::Manual => write!(f, "{} by {}", self.kind, crate::text::user(self.by.as_deref())),
+            kind => write!(f, "{kind}"),
+        }?;
         self.detail.as_ref().map_or(Ok(()), |detail| write!(f, " ({detail})"))
     }
 }

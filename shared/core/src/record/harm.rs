@@ -73,7 +73,7 @@ impl Drain {
     pub(super) fn forced_stops(&self) -> String {
         let deleted = (self.forced > 0).then(|| {
             format!(
-                "; {} had to be deleted past a PDB{}",
+                "; {} had to be deleted despite a PDB{}",
                 count(self.forced as usize, "pod"),
                 named(&self.deleted_pods)
             )

@@ -75,7 +75,7 @@ impl Cause {
         } else if self.at + CLOCK_SLACK < instance.launched_at {
             Some("the instance has been started again since")
         } else if is_interruption && is_running && self.deadline.is_some_and(|at| now > at + OUTLIVED_AFTER) {
-            Some("the instance outlived its interruption notice")
+            Some("the instance is still running after the announced interruption")
         } else if self.kind == CauseKind::InstanceDown && is_running && now > self.at + STATE_LAG {
             Some("the instance is running")
         } else {

@@ -127,7 +127,7 @@ impl Status {
             }
         } else if let Some(blocker) = blockers.iter().take(serious).find(is_new) {
             let others = if serious > 1 {
-                format!(". Also held: {}", count(serious - 1, "pod"))
+                format!(". Also blocked: {}", count(serious - 1, "other pod"))
             } else {
                 String::new()
             };
@@ -143,7 +143,9 @@ impl Status {
     /// Brings the fields that kubectl shows in line with the rest. Call it before storing.
     pub fn summarise(&mut self, now: Timestamp) {
         (self.phase, self.cause) = (self.current_phase(), self.main_cause());
-        self.deadline = self.involuntary_deadline(now).map(|deadline| deadline.at);
+        // The hook that follows Offramp's own termination has a deadline too, but nothing is left to wait for.
+        let is_over = self.is_finished() || (self.termination.is_some() && self.is_let_go());
+        self.deadline = self.involuntary_deadline(now).filter(|_| !is_over).map(|deadline| deadline.at);
         self.message = match (self.blockers.first(), self.outcome_reason()) {
             (Some(blocker), _) => blocker.problem(),
             (None, Some(reason)) => printable(reason),

@@ -55,7 +55,7 @@ fn confirm(planner: &mut Planner<'_>, call: &Call, was_in_time: bool) {
             status.change_surge(now, |surge| surge.max_size.state = MaxSizeRaise::None);
             planner.note(
                 EntryKind::Undone,
-                format!("lowered group {}'s maximum to {} again", group.name, group.max - 1),
+                format!("lowered group {}'s maximum size to {} again", group.name, group.max - 1),
             );
         }
         Call::Terminate(_) | Call::TerminateBatch { .. } => {
@@ -68,7 +68,7 @@ fn confirm(planner: &mut Planner<'_>, call: &Call, was_in_time: bool) {
         Call::AddReplica { deployment, .. } => {
             status.drain.iter_mut().for_each(|drain| drain.advance(now));
             let message = format!(
-                "gave Deployment {} an extra replica, so that its PDB lets a pod go",
+                "gave Deployment {} an extra replica, so that its PDB allows an eviction",
                 deployment.name
             );
             planner.note(EntryKind::Remedy, message);
@@ -108,13 +108,15 @@ pub(super) fn confirm_scale_up(planner: &mut Planner<'_>) {
     planner.change_surge(|surge| {
         surge.confirm();
         let (group, from, to) = (&surge.group, surge.desired_before, surge.desired_before + 1);
-        let and_max = if surge.raises_max_size() { ", and its maximum with it" } else { "" };
+        let and_max = if surge.raises_max_size() { ", and its maximum size with it" } else { "" };
         message = match &surge.zonal_launch {
-            _ if surge.state == SurgeState::RoomMade => format!("raised group {group}'s maximum to {to}"),
-            Some(launch) => {
-                format!("raised group {group} from {from} to {to}, with a launch into {}", launch.zone)
+            _ if surge.state == SurgeState::RoomMade => {
+                format!("raised group {group}'s maximum size to {to}")
             }
-            None => format!("raised group {group} from {from} to {to}{and_max}"),
+            Some(launch) => {
+                format!("scaled group {group} up from {from} to {to}, launching into {}", launch.zone)
+            }
+            None => format!("scaled group {group} up from {from} to {to}{and_max}"),
         };
     });
     planner.note(EntryKind::CapacityRaised, message);
@@ -138,7 +140,7 @@ fn confirm_scale_down(planner: &mut Planner<'_>) {
     planner.change_surge(|surge| {
         surge.release();
         let by = surge.released_by().map(|id| format!(" by terminating {id}")).unwrap_or_default();
-        message = format!("lowered group {} by one again{by}", surge.group);
+        message = format!("scaled group {} back down by one{by}", surge.group);
     });
     planner.note(EntryKind::Undone, message);
 }
@@ -162,7 +164,7 @@ fn confirm_termination(planner: &mut Planner<'_>) {
     status.terminating_at = Some(planner.now);
     let message = match (planner.seen.group(), decrement) {
         (Some(group), true) => {
-            format!("terminating the instance, and lowering group {} by one", group.name)
+            format!("terminating the instance, and scaling group {} down by one", group.name)
         }
         (Some(group), false) => format!("terminating the instance; group {} replaces it", group.name),
         (None, _) if planner.seen.leaves_by_node_deletion() => {
@@ -240,7 +242,7 @@ fn resolve_resize(planner: &mut Planner<'_>, surge: &Surge, group: &Group) {
         }
         SurgeState::Requested => {
             planner.change_surge(|surge| surge.state = SurgeState::Unconfirmed { replacement: None });
-            let why = "the outcome of a scale-up is unknown, as someone else resized the group meanwhile, so it may keep one instance more";
+            let why = "the outcome of a scale-up is unknown, as someone else resized the group meanwhile, so it may keep one instance too many. Fix: check its desired capacity";
             planner.note(EntryKind::Warning, why);
         }
         SurgeState::Releasing { by, .. } => {

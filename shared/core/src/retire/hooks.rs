@@ -114,7 +114,7 @@ pub(super) fn record_heartbeat(
         }
         Ok(HookState::Over) => close_hook(planner, name, hook.result.map(|result| (result, "")), at),
         Err(error) if error.kind == ApiErrorKind::Refused && at > hook.expires_by(cause.at) => {
-            planner.note(EntryKind::Warning, format!("hook {name} has timed out, because {error}"));
+            planner.note(EntryKind::Warning, format!("lifecycle hook {name} has timed out, because {error}"));
             close_hook(planner, name, None, at);
         }
         Err(_) => {}
@@ -139,11 +139,13 @@ pub(super) fn close_hook(
     planner.record.status.change_hook(name, |hook| hook.settled_at = Some(at));
     let word = |result| if result == HookResult::Continue { "CONTINUE" } else { "ABANDON" };
     let (kind, message) = match answer {
-        Some((result, "")) => (EntryKind::HookAnswered, format!("answered {} to hook {name}", word(result))),
-        Some((result, why)) => {
-            (EntryKind::HookAnswered, format!("answered {} to hook {name}: {why}", word(result)))
+        Some((result, "")) => {
+            (EntryKind::HookAnswered, format!("answered {} to lifecycle hook {name}", word(result)))
         }
-        None => (EntryKind::CauseEnded, format!("hook {name} is no longer waiting")),
+        Some((result, why)) => {
+            (EntryKind::HookAnswered, format!("answered {} to lifecycle hook {name}: {why}", word(result)))
+        }
+        None => (EntryKind::CauseEnded, format!("lifecycle hook {name} is no longer waiting")),
     };
     planner.record.status.note(kind, message, at);
 }
@@ -181,7 +183,7 @@ pub(super) fn answer_overdue_hooks(planner: &mut Planner<'_>) -> Flow<bool> {
                 // If the cluster could be read, the Join stage has answered by now.
                 CauseKind::LaunchHook => (
                     hook.result.unwrap_or(HookResult::Continue),
-                    "it could not be seen whether the node joined".to_owned(),
+                    "Offramp could not check whether the node joined".to_owned(),
                 ),
                 _ => final_answer(planner, &hook),
             };
@@ -209,8 +211,8 @@ fn final_answer(planner: &mut Planner<'_>, hook: &Hook) -> (HookResult, String) 
             return (HookResult::Continue, "the instance is down".to_owned());
         }
         _ if is_drained => return (HookResult::Continue, "its deadline has come".to_owned()),
-        pods if pods.is_empty() => "the node could not be seen to be drained".to_owned(),
-        pods => format!("{} left: {pods}", count(left, "pod")),
+        pods if pods.is_empty() => "Offramp could not confirm that the node was drained".to_owned(),
+        pods => format!("the node still had {}: {pods}", count(left, "pod")),
     };
     (
         hook.answer_when_undrained(seen.is_torn_down() || seen.in_teardown(planner.now)),

@@ -145,10 +145,7 @@ fn retry_refused(planner: &mut Planner<'_>, error: &ApiError) -> Wait {
             planner.retry_after(REQUEUE_AFTER),
         );
     }
-    leave_cordoned(
-        planner,
-        &format!("the node is drained, but a call to finish with it was refused: {error}"),
-    );
+    leave_cordoned(planner, &format!("the node is drained, but a call to remove it was refused: {error}"));
     Wait::Again
 }
 
@@ -163,7 +160,7 @@ fn leave_cordoned(planner: &mut Planner<'_>, why: &str) {
                 planner.id()
             ),
         };
-        let fix = format!("once it may go, run `{command}`");
+        let fix = format!("when you no longer need it, run `{command}`");
         effects::abandon_surge(planner, &format!("the old instance is left running. Fix: {fix}"));
     }
     planner.record.status.conclude(Outcome::LeftCordoned, why, planner.now);

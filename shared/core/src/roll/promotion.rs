@@ -48,7 +48,7 @@ impl std::fmt::Display for Promotion {
         let Self { parameter, image, written_at, refusal } = self;
         match (written_at, refusal) {
             (Some(_), _) => write!(f, "The parameter {parameter} is set to {image}"),
-            (None, None) => write!(f, "The next sweep sets the parameter {parameter} to {image}"),
+            (None, None) => write!(f, "Offramp is about to set the parameter {parameter} to {image}"),
             (None, Some(why)) => write!(
                 f,
                 "The parameter {parameter} cannot be set to {image}: {why}. Fix: name it in the stack's PromoteParameters"

@@ -90,7 +90,7 @@ impl Roll {
 
     /// Returns the blocker of an instance that waits for the roll's first new node.
     pub(crate) fn behind_canary(&self) -> Blocker {
-        self.held("begins with one node".into())
+        self.held("tries one node first".into())
     }
 
     fn held(&self, why: String) -> Blocker {

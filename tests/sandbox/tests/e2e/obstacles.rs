@@ -21,7 +21,7 @@ async fn moves_plainly(s: &Sandbox, id: &InstanceId, app: &str, refusal: &str) -
     assert_eq!(s.outcome(id).await?, Outcome::Drained);
     let timeline = s.retirement(id).await?.unwrap_or_default().timeline;
     let told: Vec<_> = timeline.iter().map(|entry| &*entry.message).collect();
-    assert_names(&told.join("\n"), &["a plain eviction follows", refusal]);
+    assert_names(&told.join("\n"), &["the old one is evicted first", refusal]);
     let pod = s.ready_pods(app, 1).await?.remove(0);
     assert_ne!(pod["spec"]["nodeName"], s.node_name(id));
     assert_eq!(pod["metadata"]["ownerReferences"][0]["kind"], "ReplicaSet");

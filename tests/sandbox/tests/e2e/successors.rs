@@ -158,7 +158,7 @@ fn a_viewers_check_goes_by_each_owner() {
         for command in [format!("explain {id}"), format!("retire {id} --dry-run")] {
             assert_names(
                 &s.offramp(&command).await?.exiting(0)?,
-                &["new pod first", "Recreate", "no retry to spare"],
+                &["new pod first", "Recreate", "no retry left"],
             );
         }
         Ok(())

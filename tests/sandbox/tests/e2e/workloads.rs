@@ -216,7 +216,7 @@ fn a_zones_only_node_with_a_zonal_volume_is_replaced_in_that_zone() {
 
         s.keep_sweeping(SWEEP_PAUSE);
         let said = s.offramp(&format!("retire {old} --yes")).await?.exiting(0)?;
-        assert_names(&said, &[&format!("It is launched into {zone}"), &format!("with a launch into {zone}")]);
+        assert_names(&said, &[&format!("It is launched into {zone}"), &format!("launching into {zone}")]);
         let new =
             s.retirement(old).await?.and_then(|status| status.capacity?.replacement).expect("a replacement");
         assert_eq!(s.machine(&new).instance.zone, zone);

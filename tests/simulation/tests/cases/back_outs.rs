@@ -130,7 +130,7 @@ async fn a_group_that_someone_has_set_back_is_not_lowered_again() {
         end(&mut scene);
         scene.finish().await;
         assert_eq!((scene.size(), scene.ready("web")), ((3, 6), 3));
-        assert!(scene.was_told("someone else has lowered group workers to 3"));
+        assert!(scene.was_told("someone else has scaled group workers down to 3"));
     }
 }
 

@@ -51,7 +51,7 @@ async fn a_hold_leaves_half_of_a_deadline_to_the_drain() {
         cause(&mut scene);
         scene.finish().await;
         assert_near(scene.removals("web")[0].at, START + held_for, seconds(3));
-        assert!(scene.was_told("could wait no longer"));
+        assert!(scene.was_told("can wait no longer"));
         assert_eq!(scene.status().outcome, Some(Outcome::Drained));
     }
 }

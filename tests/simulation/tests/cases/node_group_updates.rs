@@ -110,7 +110,7 @@ async fn what_no_successor_can_cure_holds_the_update_by_name() {
         (|it| it.annotate(&it.first, "karpenter.sh/do-not-disrupt"), "do-not-disrupt on ip-"),
         (|it| it.start_pod("debug", "shell", |pod| pod.action = None), "shop/shell would not be run again"),
         (|it| it.put(Workload::local_stateful_set("shop", "db", 1)), "the only copy of the data"),
-        (|it| (it.put(web(1)), it.kill_kubelet(&it.first)).1, "kubelet does not confirm"),
+        (|it| (it.put(web(1)), it.kill_kubelet(&it.first)).1, "kubelet does not respond"),
     ];
     for (obstacle, words) in cases {
         let mut scene = outdated();
@@ -149,7 +149,7 @@ async fn each_switch_holds_the_update_until_it_is_lifted() {
         ),
         (
             |it| it.set_policy(json!({"windows": [{"start": "22:00", "duration": "1h"}]})),
-            "maintenance windows",
+            "maintenance window",
         ),
         (|it| it.set_policy(json!({"paused": true})), "Offramp is paused"),
         (

@@ -229,7 +229,7 @@ async fn a_hook_that_stops_waiting_for_a_successor_names_the_workload() {
         scene.finish().await;
         let warnings = scene.entries(EntryKind::Warning);
         let names_it =
-            |(_, message): &(_, String)| message.contains("no new pod serves for Deployment shop/web");
+            |(_, message): &(_, String)| message.contains("no new pod of Deployment shop/web is Ready");
         assert_eq!(warnings.iter().any(names_it), !can_move, "{warnings:?}");
     }
 }

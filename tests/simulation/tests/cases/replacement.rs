@@ -60,7 +60,7 @@ async fn a_slow_replacement_is_checked_seldom_until_its_node_registers_and_then_
 #[tokio::test(start_paused = true)]
 async fn with_no_replacement_nothing_is_evicted_and_the_reason_is_given() {
     let faults: [(Change<ScalingGroup>, &str); 2] = [
-        (|group| group.broken_image = true, "no Ready, schedulable node"),
+        (|group| group.broken_image = true, "not become a Ready, schedulable node"),
         (
             |group| group.launch_failure = Some("InsufficientInstanceCapacity".into()),
             "InsufficientInstanceCapacity",

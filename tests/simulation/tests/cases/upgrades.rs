@@ -58,7 +58,7 @@ async fn a_canary_that_goes_unready_halts_the_roll_until_it_is_resumed() {
     let told = scene.told(NotificationKind::RollHalted);
     for words in [
         &format!("the new node {name} is not Ready"),
-        &format!("Already new: {name}"),
+        &format!("still running: {name}"),
         "set the group to launch template workers version 1",
     ] {
         assert!(told.len() == 1 && told[0].contains(words), "{told:?}");

@@ -130,7 +130,7 @@ async fn no_second_copy_is_started_where_that_is_unsafe() {
         let mut scene = Scene::running(asking("StartNewFirst", workload));
         scene.request(&scene.first);
         scene.finish().await;
-        assert!(scene.was_told("no new pod can start first") && scene.was_told(why), "{why}");
+        assert!(scene.was_told("cannot start a new pod first") && scene.was_told(why), "{why}");
         assert_eq!((scene.calls("set_detached"), scene.status().outcome), (vec![], Some(Outcome::Drained)));
     }
 }

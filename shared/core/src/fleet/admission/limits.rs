@@ -57,7 +57,7 @@ impl Admission<'_> {
                     && !surge.earlier_members.contains(id)
             }
         };
-        let why = "it may be about to take over another node's pods";
+        let why = "the node is new, and may be about to take another node's pods";
         self.surges.iter().any(counts_on_it).then(|| Blocker::new(Reason::NotDue).about(why))
     }
 

@@ -167,9 +167,12 @@ impl<'a> Admission<'a> {
                     if blockers.iter().any(|blocker| blocker.reason == Reason::ReportOnly) {
                         let finding = match cause.kind {
                             CauseKind::Empty => {
-                                format!("{cause}. To act on it: set empty.mode to Act in the policy")
+                                "the node is empty. To have Offramp remove it, set empty.mode to Act in the policy".to_owned()
                             }
-                            _ => format!("{cause}. To act on it: offramp retire {}", machine.name()),
+                            _ => format!(
+                                "the policy only reports this: {cause}. Fix: run `offramp retire {}`",
+                                machine.name()
+                            ),
                         };
                         records.status_mut(id).note_once(EntryKind::Finding, finding, now);
                     }

@@ -37,8 +37,11 @@ impl Admission<'_> {
         if cause.kind == CauseKind::OtherDrain {
             return Some(self.judge_other_drain(machine, cause, retry_at));
         }
-        let gave_up =
-            |at| Blocker::new(Reason::NotDue).about("the last attempt gave up").then(Step::Start, at);
+        let gave_up = |at| {
+            Blocker::new(Reason::NotDue)
+                .about("the last attempt failed, so the next one waits")
+                .then(Step::Start, at)
+        };
         self.by_cause(records, machine, cause)
             .or_else(|| self.fleet.by_failed_image(&self.failed_images, machine, cause).map(Decision::from))
             .or_else(|| retry_at.map(gave_up).map(Decision::from))
@@ -56,14 +59,14 @@ impl Admission<'_> {
             Mode::Report => Some(Blocker::new(Reason::ReportOnly).about(setting)),
             Mode::Act => None,
         };
-        let not_before = |at: Option<Timestamp>| {
-            at.filter(|at| now < *at).map(|at| Blocker::new(Reason::NotDue).then(Step::Start, at))
+        let not_before = |at: Option<Timestamp>, why: &str| {
+            at.filter(|at| now < *at).map(|at| Blocker::new(Reason::NotDue).about(why).then(Step::Start, at))
         };
         match cause.kind {
             CauseKind::Repair => {
                 let veto = machine.node.filter(|node| annotations::vetoes_repair(node));
                 let veto = veto.map(|_| Blocker::new(Reason::DoNotDisrupt).about(annotations::DO_NOT_REPAIR));
-                not_before(cause.deadline)
+                not_before(cause.deadline, "the node is unhealthy, but may yet recover by itself")
                     .or(by_mode(rules.repair.mode, "repair.mode"))
                     .or(veto)
                     .map(Into::into)
@@ -76,7 +79,9 @@ impl Admission<'_> {
                     false => format!("the mode of {code} in health.events"),
                 };
                 let due_at = cause.deadline.zip(before).map(|(opens, before)| opens - before.0);
-                by_mode(mode, &setting).or(not_before(due_at)).map(Into::into)
+                by_mode(mode, &setting)
+                    .or(not_before(due_at, "the maintenance is still too far ahead"))
+                    .map(Into::into)
             }
             CauseKind::Rebalance => {
                 self.advice_is_only_reported(records, machine, cause).map(Decision::OnlyReport)
@@ -105,7 +110,11 @@ impl Admission<'_> {
         let replaced =
             self.fleet.started_this_hour(records, CauseKind::Rebalance, machine.pool_id().as_ref());
         let why = if rules.mode != Mode::Act {
-            format!("rebalance.mode is {:?}. To act on it: offramp retire {}", rules.mode, machine.name())
+            format!(
+                "rebalance.mode is {:?}. To replace the node, run `offramp retire {}`",
+                rules.mode,
+                machine.name()
+            )
         } else if machine.pool().is_some_and(Pool::rebalances_itself) {
             "the group replaces the instance by itself".to_owned()
         } else if machine.pool().is_none() {

@@ -78,7 +78,9 @@ impl Surroundings<'_> {
         } else if pod.owner_api_version.starts_with("longhorn.io/") {
             Some(waiting("Longhorn removes its PDB once the node is cordoned and its data is safe"))
         } else if pdb.pins_a_role(pod) && self.peers.iter().any(can_take_over) {
-            Some(waiting("its PDB covers one role, which another replica can take over"))
+            Some(waiting(
+                "its PDB protects one role, such as the primary, which another replica can take over",
+            ))
         } else {
             let is_rolled_by_request = pdb.expected > 1 || is_virtual_machine;
             (pdb.owner.is_some() && pod.is_operators() && is_rolled_by_request)
@@ -142,7 +144,7 @@ impl Surroundings<'_> {
         } else if self.is_stuck(pod) {
             held_by_unready(pod)
         } else if pdb.expected == 0 {
-            never(Some("it counts no pods, as their controller has no scale"))
+            never(Some("it counts no pods, as their controller has no scale subresource"))
         } else if pdb.desired_healthy as usize + finished() >= pdb.expected as usize {
             never(None)
         } else if let Some(why) = peers().find_map(|peer| peer.unschedulable.as_ref()) {
@@ -202,8 +204,7 @@ pub(crate) mod tests {
         assert_eq!(
             blocker(&pod("web-1"), &[pdb(1, 1, 1)], &[]).unwrap().to_string(),
             "pod shop/web-1 (Deployment web) is held by PDB web (minAvailable: 1; 1 of 1 healthy, needs 1), which can \
-             never allow an eviction. Fix: run more replicas, give the PDB `maxUnavailable: 1`, or set \
-             remedies.extraReplica in the policy"
+             never allow an eviction. Fix: run more replicas, give the PDB `maxUnavailable: 1`, or set remedies.extraReplica in the policy and apply `offramp manifest --extra-replica`"
         );
     }
 

@@ -108,6 +108,11 @@ impl Reason {
         self <= Self::CallRefused
     }
 
+    /// Whether it is a normal part of a retirement, which passes by itself.
+    fn is_routine(self) -> bool {
+        (Self::PdbProgressing..=Self::InstanceLeaving).contains(&self) && self != Self::Held
+    }
+
     /// Whether the cause waits because its mode is not `Act`.
     pub fn comes_from_mode(self) -> bool {
         matches!(self, Self::SwitchedOff | Self::ReportOnly)

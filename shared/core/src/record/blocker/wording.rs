@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Blocker, Next, PdbFacts, Reason, Step};
+use super::{Blocker, PdbFacts, Reason, Step};
 use crate::{
     kubernetes::{Pdb, Pod},
     text::{moment, printable},
@@ -11,6 +11,8 @@ use crate::{
 // How the detail of `PdbNeverAllows` starts where the PDB is closed on purpose.
 const CLOSED_BY_OWNER: &str = "its owner, ";
 const GUARDS_RESOURCE: &str = "it guards ";
+// How it ends where the remedy for it has been tried.
+const EXTRA_REPLICA_FAILED: &str = "remedies.extraReplica has not helped";
 
 impl Blocker {
     /// The detail of `NoRoom` for a pod that no other node can ever take.
@@ -33,6 +35,18 @@ impl Blocker {
         if parts.is_empty() { self } else { self.about(parts.join("; ")) }
     }
 
+    /// Adds that the policy allows an extra replica already, so that the fix does not ask for that.
+    pub(crate) fn note_extra_replica_failed(&mut self) {
+        if !self.has_extra_replica_failed() {
+            let parts: Vec<_> = self.detail.as_deref().into_iter().chain([EXTRA_REPLICA_FAILED]).collect();
+            self.detail = Some(parts.join("; "));
+        }
+    }
+
+    fn has_extra_replica_failed(&self) -> bool {
+        self.detail.as_ref().is_some_and(|detail| detail.ends_with(EXTRA_REPLICA_FAILED))
+    }
+
     /// Whether an operator keeps the PDB closed to protect something, so that loosening it is no fix.
     pub fn is_closed_on_purpose(&self) -> bool {
         let detail = self.detail.as_deref().unwrap_or_default();
@@ -52,8 +66,8 @@ impl Blocker {
         let detail = self.detail.as_deref().unwrap_or("no detail");
         let aside = self.detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default();
         printable(&match self.reason {
-            Reason::ClusterUnreadable => format!("the cluster cannot be read or changed{aside}"),
-            Reason::CloudUnreadable => format!("AWS cannot be read{aside}"),
+            Reason::ClusterUnreadable => format!("calls to the Kubernetes API fail{aside}"),
+            Reason::CloudUnreadable => format!("calls to AWS fail{aside}"),
             Reason::PdbNeverAllows if self.is_closed_on_purpose() => {
                 format!("{pod} is held by {pdbs}{aside}")
             }
@@ -72,55 +86,55 @@ impl Blocker {
             Reason::EvictionUnanswered => format!("the API server does not answer the eviction of {pod}"),
             Reason::ImageFailed => {
                 let see = self.detail.as_ref().map(|detail| format!(". See {detail}")).unwrap_or_default();
-                format!("pods have failed on what the group launches, so no more is launched{see}")
+                format!("pods have failed on a new node of this group, so Offramp launches no more{see}")
             }
             Reason::LocalVolume if self.names_host_path() => {
                 format!("the node has the only copy of the data in {detail}")
             }
-            Reason::LocalVolume => format!("the node has the only copy of the data of claim {detail}"),
+            Reason::LocalVolume => format!("the node has the only copy of the data of PersistentVolumeClaim {detail}"),
             Reason::PodsKeepReturning => format!("{pod} came to the node during the drain{aside}"),
             Reason::LastReadyPod => {
-                format!("{pod} stays until enough other pods of its workload serve{aside}")
+                format!("{pod} is not evicted while too few other pods of its workload are Ready{aside}")
             }
             Reason::StartNewFirstRefused => {
                 format!("Offramp may not start a new pod before {pod} stops{aside}")
             }
-            Reason::LowerOrderFirst => format!("{pod} goes after the pods of a lower order"),
+            Reason::LowerOrderFirst => format!("{pod} waits until the pods that a rule orders before it have been evicted"),
             Reason::ReplicaStarting => {
-                format!("{pod} waits for other pods of its workload to serve{aside}")
+                format!("{pod} waits for other pods of its workload to be Ready{aside}")
             }
             Reason::NewNodeUnproven => {
                 format!(
-                    "{pod} must stop before its successor starts, so it waits for other moved pods to settle"
+                    "{pod} must stop before its replacement starts, so it waits until other moved pods stay Ready"
                 )
             }
-            Reason::NotRunAgain => format!("{pod} would not be run again: {detail}"),
+            Reason::NotRunAgain => format!("{pod} would not be run again if it were evicted: {detail}"),
             Reason::NoRoom => format!("no other node has room for {pod}{aside}"),
             Reason::NodeNotReady => "the node has stopped being Ready, and may come back".to_owned(),
             Reason::PodCompleting => format!("waiting for {pod} to complete, as {detail}"),
             Reason::WorkloadRecovering => format!("waiting for {detail}"),
             Reason::KeptForSoak => format!(
-                "the drained node stays through the soak of roll {detail}, in case its pods need it back"
+                "the drained node is kept until the soak of roll {detail} is over, so that its pods can return"
             ),
             Reason::Held => format!("the node is held by the annotation {detail}"),
             Reason::Finalizer => format!("{pod} is held by the finalizer {detail}"),
             Reason::KubeletDead => {
-                format!("the node's kubelet does not confirm the end of {pod}")
+                format!("{pod} stays Terminating, because the node's kubelet does not respond")
             }
             Reason::DoNotDisrupt => format!("{pod} is annotated {detail}"),
             Reason::NoNodeInZone => {
                 format!("{pod} has a volume in {detail}, where no other node could run it")
             }
             Reason::LastHealthyTarget => format!("the instance is the last healthy target of {detail}"),
-            Reason::GroupSuspended => format!("the group's {detail} process is suspended"),
-            Reason::CallRefused => format!("a call was refused{aside}"),
-            Reason::PdbProgressing => format!("{pod} waits its turn under {pdbs}"),
+            Reason::GroupSuspended => format!("the Auto Scaling group's {detail} process is suspended"),
+            Reason::CallRefused => format!("an API call was refused{aside}"),
+            Reason::PdbProgressing => format!("{pod} is evicted as soon as {pdbs} allows"),
             Reason::OperatorMoving => format!("{pod} waits for its operator to move it{aside}"),
             Reason::EvictionFailed => format!("the eviction of {pod} failed and will be tried again{aside}"),
             Reason::Throttled => format!("the API server is throttling the eviction of {pod}"),
             Reason::NamespaceTerminating => format!("{pod} goes with its namespace, which is being deleted"),
             Reason::PodStopping => format!("{pod} is stopping"),
-            Reason::CriticalGoesLast => format!("{pod} is critical and goes after the other pods"),
+            Reason::CriticalGoesLast => format!("{pod} is system-critical, so it is evicted last"),
             Reason::NodeJoining => format!("the instance is not a Ready node yet{aside}"),
             Reason::ReplacementJoining => format!("waiting for a replacement node{aside}"),
             Reason::CapacityBusy => format!("waiting to change the group's capacity{aside}"),
@@ -129,23 +143,23 @@ impl Blocker {
             }
             Reason::TargetDraining => format!("waiting for load balancers to deregister the instance{aside}"),
             Reason::VolumeAttached => format!("waiting for volumes to detach{aside}"),
-            Reason::FlushDelay => "giving the node's agents time to flush".to_owned(),
+            Reason::FlushDelay => "giving the node's DaemonSet pods time to send their last logs and metrics".to_owned(),
             Reason::RepairSettling => format!("waiting to see whether the node recovers after {detail}"),
-            Reason::EmptyRecheck => "cordoned, and about to look again that it is empty".to_owned(),
-            Reason::InstanceLeaving => format!("waiting for the instance to go{aside}"),
+            Reason::EmptyRecheck => "the node is cordoned, and Offramp checks once more that it is empty".to_owned(),
+            Reason::InstanceLeaving => format!("waiting for the instance to shut down{aside}"),
             Reason::ReportOnly => format!("only reported, because {detail} is Report"),
             Reason::SwitchedOff => format!("not acted on, because {detail} is Ignore"),
-            Reason::NotDue => format!("not due yet{aside}"),
+            Reason::NotDue => self.detail.as_deref().unwrap_or("it is too early to start").to_owned(),
             Reason::Paused => format!("{detail} is paused"),
-            Reason::Teardown => "voluntary retirements are stopped for teardown".to_owned(),
-            Reason::OutsideWindow => "outside the maintenance windows".to_owned(),
+            Reason::Teardown => "teardown is on, so Offramp replaces no node".to_owned(),
+            Reason::OutsideWindow => "no maintenance window is open".to_owned(),
             Reason::HeldByPause => format!("held by Pause {detail}"),
             Reason::GateClosed => format!("gate {detail}"),
             Reason::ZonalShift => format!("nothing starts during a zonal shift{aside}"),
-            Reason::RollStage => format!("its turn has not come{aside}"),
-            Reason::BudgetFull => format!("the budget of {detail} is in use"),
-            Reason::PoolBudget => format!("the disruption budget of NodePool {detail} allows no more"),
-            Reason::Brake => format!("a circuit breaker is on{aside}"),
+            Reason::RollStage => format!("waiting for its turn{aside}"),
+            Reason::BudgetFull => format!("the budget of {detail} allows no more nodes out of service at once"),
+            Reason::PoolBudget => format!("the disruption budget of NodePool {detail} allows no more nodes out of service"),
+            Reason::Brake => format!("a circuit breaker has tripped{aside}"),
             Reason::GroupUpdating => format!("the group is busy with {detail}"),
             Reason::NotInService => format!("the instance is {detail}, not in service"),
             Reason::MinimumSize => format!("group {detail} would fall below its minimum size"),
@@ -153,7 +167,7 @@ impl Blocker {
             Reason::TooYoung => "the node is younger than empty.minAge".to_owned(),
             Reason::PendingPods => format!("pending {pod} could run here"),
             Reason::SweepLimit => {
-                "this sweep has reached empty.maxPerSweep, or as many as Auto Scaling can take".to_owned()
+                "other empty nodes go first, as empty.maxPerSweep and Auto Scaling limit how many go each minute".to_owned()
             }
             Reason::NoGroup => "the instance is in no group".to_owned(),
         })
@@ -165,16 +179,22 @@ impl Blocker {
         let pod = self.pod.as_ref().map(|pod| format!("-n {} {}", pod.namespace, pod.name));
         let namespace = self.pod.as_ref().map_or("NAMESPACE", |pod| &pod.namespace);
         Some(printable(&match self.reason {
+            _ if self.is_on_dead_node() => return None,
             Reason::ClusterUnreadable
             | Reason::CloudUnreadable
             | Reason::EvictionForbidden
             | Reason::CallRefused => "run `offramp doctor --cluster NAME`".to_owned(),
             Reason::PdbNeverAllows if self.is_closed_on_purpose() => {
-                "leave the PDB as it is, and look at that resource: its health, its size and what it says of \
-                 disruptions"
+                "leave the PDB as it is, and check that resource's health, size and disruption settings"
                     .to_owned()
             }
-            Reason::PdbNeverAllows => self.fix_for_pinned_pod(),
+            Reason::PdbNeverAllows => match pod.filter(|_| self.next.is_some()) {
+                Some(pod) => format!(
+                    "{}. To accept the downtime now, run `kubectl delete pod {pod}`",
+                    self.fix_for_pinned_pod()
+                ),
+                None => self.fix_for_pinned_pod().to_owned(),
+            },
             Reason::PdbsOverlap => "narrow the selectors so that one PDB covers each pod".to_owned(),
             Reason::PdbHeldByUnreadyPods => {
                 "fix the unready pods, set `unhealthyPodEvictionPolicy: AlwaysAllow` on the PDB, or set \
@@ -184,7 +204,7 @@ impl Blocker {
             Reason::ReplacementUnschedulable => {
                 format!("add capacity that the pending pod fits; see `kubectl get pods -n {namespace}`")
             }
-            Reason::WebhookRefuses => "check that the webhook is up, and what it requires".to_owned(),
+            Reason::WebhookRefuses => "check that the webhook is up, and what it requires of an eviction".to_owned(),
             Reason::EvictionUnanswered => {
                 "look for an admission webhook on pods/eviction that hangs".to_owned()
             }
@@ -194,7 +214,7 @@ impl Blocker {
                     Some(("the", of)) => format!("offramp roll {} --resume", of.trim_start_matches("roll of ")),
                     other => format!("kubectl delete retirement {}", other.unwrap_or_default().1),
                 };
-                format!("give the group another image or template version, or resume with `{command}`")
+                format!("give the group another AMI or launch template version, or try again with `{command}`")
             }
             Reason::LocalVolume if self.names_host_path() => {
                 "move the data to a claim, mount the directory read-only, or set drain.localVolumes to Discard in \
@@ -213,7 +233,7 @@ impl Blocker {
                 format!("get its other pods Ready; see `kubectl get pods -n {namespace} -o wide`")
             }
             Reason::StartNewFirstRefused if detail.contains("denied") => {
-                "exempt the group `offramp` from that admission rule".to_owned()
+                "exempt the Kubernetes group `offramp` from that admission rule".to_owned()
             }
             Reason::StartNewFirstRefused => "run `offramp manifest | kubectl apply -f -`".to_owned(),
             Reason::NotRunAgain => format!(
@@ -228,9 +248,12 @@ impl Blocker {
                     .to_owned()
             }
             Reason::Held => {
-                format!("whoever set it removes it, or run `kubectl annotate node NODE {detail}-`")
+                format!("wait for whoever set it to remove it, or run `kubectl annotate node NODE {detail}-`")
             }
             Reason::Finalizer => "check the controller that owns the finalizer".to_owned(),
+            Reason::KubeletDead if self.next.is_some() => {
+                "restart the kubelet, or terminate the instance".to_owned()
+            }
             Reason::KubeletDead => "restart the kubelet, or retire the node with `offramp retire`".to_owned(),
             Reason::DoNotDisrupt => match pod {
                 Some(pod) => format!("let it finish, or run `kubectl annotate pod {pod} {detail}-`"),
@@ -253,13 +276,51 @@ impl Blocker {
             }
             Reason::BudgetFull => "wait, or raise budget.nodes in the policy".to_owned(),
             Reason::Brake => {
-                "find the common cause; `offramp retire NODE` replaces one node by hand".to_owned()
+                "find what the unhealthy nodes have in common; `offramp retire NODE` still replaces one".to_owned()
             }
             Reason::MinimumSize => "lower the group's minimum size".to_owned(),
             Reason::ScaleInProtected => "remove the instance's scale-in protection".to_owned(),
             Reason::NoGroup => "set replace.terminateUngrouped in the policy".to_owned(),
             _ => return None,
         }))
+    }
+
+    /// Describes what happens at the time in `next` if nothing changes. A time can follow the sentence.
+    pub fn next_step(&self) -> Option<String> {
+        let step = self.next?.step;
+        let what = match (step, self.reason) {
+            (Step::GoOn, _) if self.is_on_dead_node() => "Offramp stops waiting and terminates the instance",
+            (Step::GoOn, Reason::TrafficStopping) => "Offramp stops waiting and begins to evict",
+            (Step::GoOn, Reason::TargetDraining | Reason::VolumeAttached) => {
+                "Offramp stops waiting and lets the instance terminate"
+            }
+            (Step::GoOn, Reason::FlushDelay) => "Offramp lets the instance terminate",
+            (Step::GoOn, Reason::EmptyRecheck) => "if it is, Offramp terminates the instance",
+            (Step::GoOn, Reason::RepairSettling) => {
+                "if it does not, Offramp tries the next of repair.actions"
+            }
+            (Step::GoOn, _) => "Offramp stops waiting",
+            (Step::LastCall, _) => "Offramp deletes the pod gracefully despite any PDB",
+            (Step::DeleteUnready, _) => "Offramp deletes the unready pod gracefully",
+            (Step::InstanceGoes, _) => "EC2 takes the instance back",
+            (Step::AnswerHook, _) => "Offramp stops holding the instance in its lifecycle hook",
+            (Step::GiveUp, _) => "Offramp gives up and keeps the node in service",
+            (Step::LeaveCordoned, _) => "Offramp gives up and leaves the node cordoned",
+            (Step::Start, _) => "Offramp can start",
+            (Step::Evict, _) => "Offramp evicts the pod",
+            (Step::ReportUnrecovered, _) => "Offramp stops waiting and reports the workload",
+        };
+        let is_last_resort = matches!(
+            step,
+            Step::LastCall | Step::AnswerHook | Step::GiveUp | Step::LeaveCordoned | Step::ReportUnrecovered
+        );
+        let lead = if is_last_resort && self.reason.is_routine() { "this should pass; if not, " } else { "" };
+        Some(format!("{lead}{what}"))
+    }
+
+    /// Whether its pod is on a dead node, whose pods are waited for only briefly.
+    fn is_on_dead_node(&self) -> bool {
+        self.pod.is_some() && self.next.is_some_and(|next| next.step == Step::GoOn)
     }
 
     /// Whether the detail names a `hostPath`. No claim's name has a colon; see
@@ -269,20 +330,25 @@ impl Blocker {
     }
 
     /// Returns the fix for `PdbNeverAllows`. More replicas help only against a `minAvailable` that they can exceed.
-    fn fix_for_pinned_pod(&self) -> String {
+    fn fix_for_pinned_pod(&self) -> &'static str {
         if self.pdbs.iter().any(|pdb| pdb.sync_failed || pdb.expected == 0) {
-            return "give the PDB a whole number in `minAvailable`, the only rule that needs no scale, or narrow \
-                    its selector"
-                .to_owned();
+            return "give the PDB a whole number in `minAvailable`, which needs no scale subresource, or narrow \
+                    its selector";
         }
         let replicas_help =
             self.pdbs.iter().all(|pdb| pdb.rule.starts_with("minAvailable") && !pdb.rule.ends_with("100%"));
         match (replicas_help, self.is_of_deployment()) {
-            (true, true) => "run more replicas, give the PDB `maxUnavailable: 1`, or set remedies.extraReplica in the policy",
+            (true, true) if self.has_extra_replica_failed() => {
+                "run more replicas, or give the PDB `maxUnavailable: 1`; `offramp explain` says what stopped the \
+                 extra replica"
+            }
+            (true, true) => {
+                "run more replicas, give the PDB `maxUnavailable: 1`, or set remedies.extraReplica in the policy \
+                 and apply `offramp manifest --extra-replica`"
+            }
             (true, false) => "run more replicas, or give the PDB `maxUnavailable: 1`",
             (false, _) => "give the PDB `maxUnavailable: 1`",
         }
-        .to_owned()
     }
 }
 
@@ -290,33 +356,10 @@ impl Blocker {
 impl fmt::Display for Blocker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.problem())?;
-        if let Some(next) = self.next {
-            write!(f, ". Next: {next}")?;
+        if let Some((step, next)) = self.next_step().zip(self.next) {
+            write!(f, ". Next: {step} at {}", moment(next.at))?;
         }
         self.fix().map_or(Ok(()), |fix| write!(f, ". Fix: {fix}"))
-    }
-}
-
-impl fmt::Display for Next {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} at {}", self.step, moment(self.at))
-    }
-}
-
-impl fmt::Display for Step {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::LastCall => "last call deletes the pod gracefully",
-            Self::DeleteUnready => "the unready pod is deleted gracefully",
-            Self::InstanceGoes => "the instance goes",
-            Self::AnswerHook => "the hook gets its final answer",
-            Self::GiveUp => "Offramp gives up and undoes its changes",
-            Self::LeaveCordoned => "Offramp stops trying and leaves the node cordoned",
-            Self::GoOn => "Offramp goes on",
-            Self::Start => "it can start",
-            Self::Evict => "the pod is evicted",
-            Self::ReportUnrecovered => "Offramp stops waiting and reports it",
-        })
     }
 }
 

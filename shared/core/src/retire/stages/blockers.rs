@@ -73,11 +73,12 @@ pub(super) fn set_pod_blockers(
                 .map_or((Reason::PdbProgressing, None), |before| (before.reason, before.detail.clone()));
         }
         // Intake leaves the remedy to the worker, and must not call for a person before that has tried it.
-        if before.is_none_or(|before| before.reason != blocker.reason)
-            && !terms.changes_capacity
-            && extra_replica::tries_extra_replica(planner.seen, planner.now, blocker)
-        {
-            blocker.reason = Reason::PdbProgressing;
+        if extra_replica::tries_extra_replica(planner.seen, planner.now, blocker) {
+            if before.is_none_or(|before| before.reason != blocker.reason) && !terms.changes_capacity {
+                blocker.reason = Reason::PdbProgressing;
+            } else {
+                blocker.note_extra_replica_failed();
+            }
         }
         let comes_first = |(_, at): &(Step, _)| {
             blocker.next.is_none_or(|next| *at < next.at) && blocker.reason != Reason::PodStopping

@@ -227,7 +227,7 @@ pub(super) fn was_lowered_by_another(status: &Status, lock: CapacityLock<'_>, gr
 
 pub(super) fn accept_set_back(planner: &mut Planner<'_>, Group { name, desired, .. }: &Group) {
     let message =
-        format!("someone else has lowered group {name} to {desired}, so Offramp does not lower it too");
+        format!("someone else has scaled group {name} down to {desired}, so Offramp leaves its size alone");
     planner.note(EntryKind::Warning, message);
     planner.change_surge(Surge::release);
 }

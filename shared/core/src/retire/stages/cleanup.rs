@@ -64,7 +64,10 @@ fn keep_trying(
             "Deployment {} may keep an extra replica",
             some_of(std::mem::take(&mut status.extra_replicas))
         ),
-        _ => "a node keeps Offramp's cordon, taints or annotation until a sweep can remove them".to_owned(),
+        _ => {
+            "a node keeps Offramp's cordon, taints or annotation for now, and Offramp tries again each minute"
+                .to_owned()
+        }
     };
     planner.note(EntryKind::Warning, format!("{what}: {error}"));
     None

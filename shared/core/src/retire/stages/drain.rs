@@ -115,7 +115,7 @@ pub(super) fn declare_drained(planner: &mut Planner<'_>, node: &Node, terms: Ter
             let message = match drain.pods as usize {
                 0 => format!("{} has no pods to move", node.name),
                 pods => format!(
-                    "drained {} of {} in {}",
+                    "drained {} ({}) in {}",
                     node.name,
                     count(pods, "pod"),
                     Period(now.duration_since(drain.started_at))
@@ -127,7 +127,7 @@ pub(super) fn declare_drained(planner: &mut Planner<'_>, node: &Node, terms: Ter
         }
         for owner in returning {
             let message = format!(
-                "pods of {owner} keep coming back to the cordoned node, and are left there; narrow their tolerations"
+                "pods of {owner} keep coming back to the cordoned node, and are left there. Fix: narrow their tolerations"
             );
             planner.note(EntryKind::Warning, message);
         }

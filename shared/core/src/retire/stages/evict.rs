@@ -239,7 +239,7 @@ fn give_up_on_dead_nodes_pods(planner: &mut Planner<'_>) -> Option<WatchStep> {
     drain.lose(drain.remaining_pods.clone());
     let (left, names) = (drain.remaining, some_of(&drain.lost_pods));
     let message =
-        format!("the kubelet is dead, so {} cannot be waited for: {names}", count(left as usize, "pod"));
+        format!("the kubelet is dead, so Offramp stops waiting for {}: {names}", count(left as usize, "pod"));
     planner.record.status.note(EntryKind::Forced, message, planner.now).pods = Some(left);
     None
 }

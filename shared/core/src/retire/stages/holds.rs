@@ -35,7 +35,10 @@ pub(super) fn await_holds(planner: &mut Planner<'_>, step: HeldStep, terms: Term
     let limit = by_deadline.into_iter().chain(pods::waits_end_at(planner)).min();
     if limit.is_some_and(|at| now >= at) {
         for blocker in blockers {
-            planner.note(EntryKind::Warning, format!("could wait no longer, although {}", blocker.problem()));
+            planner.note(
+                EntryKind::Warning,
+                format!("Offramp can wait no longer, although {}", blocker.problem()),
+            );
         }
         return Ok(());
     }

@@ -96,7 +96,7 @@ fn ending_while_up(planner: &Planner<'_>) -> Option<(Outcome, String)> {
     match seen.lifecycle().filter(|_| !is_terminating) {
         Some(state) if state.0.ends_with(":Retained") => Some((
             Outcome::LeftCordoned,
-            "the group has retained the instance; terminate it to try again".into(),
+            "Auto Scaling has retained the instance. Fix: terminate it to try again".into(),
         )),
         // Only a look at its Node's pods can tell how it went.
         Some(state) if state.is_pooled() && status.drain.is_none() && seen.known_node().is_some() => None,
@@ -115,9 +115,10 @@ fn ending_while_up(planner: &Planner<'_>) -> Option<(Outcome, String)> {
                 format!("the instance is {} in service", if by_design { "back" } else { "still" }),
             ))
         }
-        _ if now > let_go_at + DEPARTURE_LIMIT => {
-            Some(outcome::outcome_of_leaving(planner, "the instance was let go, and is slow to leave"))
-        }
+        _ if now > let_go_at + DEPARTURE_LIMIT => Some(outcome::outcome_of_leaving(
+            planner,
+            "Offramp stopped waiting for the instance to shut down",
+        )),
         _ => None,
     }
 }
@@ -167,11 +168,12 @@ fn skip_eks_drain_of_dead_node(planner: &mut Planner<'_>) -> Flow {
         match caught(planner.act(TerminateThroughEc2))? {
             Ok(()) => planner.note(
                 EntryKind::Remedy,
-                "terminated the instance through EC2, since EKS's hook cannot drain a dead node",
+                "terminated the instance through EC2, since EKS's lifecycle hook cannot drain a dead node",
             ),
-            Err(error) if error.kind == ApiErrorKind::Refused => {
-                planner.note(EntryKind::Warning, format!("the dead node waits out EKS's hook: {error}"))
-            }
+            Err(error) if error.kind == ApiErrorKind::Refused => planner.note(
+                EntryKind::Warning,
+                format!("EKS's lifecycle hook holds the dead node until it times out: {error}"),
+            ),
             Err(_) => {}
         }
     }
@@ -248,13 +250,13 @@ fn take_out_of_service(planner: &mut Planner<'_>, node: &Node) -> Flow {
     match caught(planner.patch_own_node(NodePatch::adding(changes)))? {
         Ok(()) if needs_taint => planner.note(
             EntryKind::OutOfService,
-            "EC2 confirms that the instance is down: freed its pods and volumes",
+            "EC2 confirms that the instance is down: tainted the node out-of-service, so that its pods and volumes can move",
         ),
         Err(error)
             if error.kind == ApiErrorKind::Refused
                 && now >= planner.record.status.fail(FailingCall::Terminate, now) =>
         {
-            planner.note(EntryKind::Warning, format!("could not free the pods and volumes: {error}"));
+            planner.note(EntryKind::Warning, format!("could not taint the node out-of-service, so its pods and volumes move later: {error}"));
         }
         // With nothing to free, the outcome need not wait for the Node.
         Err(error) if needs_taint || error.kind == ApiErrorKind::Conflict => return Err(error.into()),

@@ -40,7 +40,7 @@ pub(super) fn await_join(planner: &mut Planner<'_>) -> Flow {
         return end_launch(planner);
     };
     if hook.destination == Destination::WarmPool {
-        hooks::release_hooks(planner, CauseKind::LaunchHook, "the instance is only being warmed")?;
+        hooks::release_hooks(planner, CauseKind::LaunchHook, "the instance is launching into the warm pool")?;
         return end_launch(planner);
     }
     if planner.status().is_involuntary() {
@@ -111,6 +111,6 @@ fn end_launch(planner: &mut Planner<'_>) -> Flow {
     } else if planner.seen.node()?.is_some_and(Node::is_ready) {
         planner.conclude(Outcome::Joined, "the node is Ready")
     } else {
-        planner.conclude(Outcome::Cancelled, "the launch hook ended before the node was Ready")
+        planner.conclude(Outcome::Cancelled, "the lifecycle hook ended before the node was Ready")
     }
 }

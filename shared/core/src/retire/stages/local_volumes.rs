@@ -146,7 +146,10 @@ pub(super) fn note_local_volumes(planner: &mut Planner<'_>, pods: &[&Pod]) -> Fl
                 let kind = if names.contains(':') { "" } else { "claim " };
                 planner.note(
                     EntryKind::Warning,
-                    format!("the data of {volumes} will be lost with the instance: {kind}{names}"),
+                    format!(
+                        "the data of {volumes} will be lost with the instance: {kind}{names}. \
+                         Fix: copy what you need while the instance runs"
+                    ),
                 );
             }
             planner

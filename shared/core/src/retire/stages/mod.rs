@@ -90,9 +90,7 @@ pub(super) fn run_stage(planner: &mut Planner<'_>, route: Route, index: usize) -
         Stage::Terminate => terminate::terminate(planner, terms),
         Stage::TerminateIfReplaced => terminate::terminate_if_replaced(planner, terms),
         Stage::AwaitDeparture => involuntary::await_departure(planner),
-        Stage::EndAssist => {
-            planner.withdraw(Outcome::Recovered, "no pod that a remedy could free is held any more")
-        }
+        Stage::EndAssist => planner.withdraw(Outcome::Recovered, "Offramp's help is no longer needed"),
         Stage::FreePods => involuntary::free_pods(planner),
         Stage::SetOutcome => outcome::set_outcome(planner),
         Stage::Cancel => planner.conclude(Outcome::Cancelled, "its cause no longer applies"),

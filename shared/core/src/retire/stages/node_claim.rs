@@ -138,7 +138,7 @@ pub(super) fn give_back(planner: &mut Planner<'_>, surge: &Surge, name: &str) ->
         None => planner.change_surge(Surge::close),
         Some(claim) => match claim.node.as_ref().and(claim.instance.as_ref()) {
             Some(instance) if transfer::is_busy(planner, instance)? => {
-                return Ok(Some("the new instance is on its own way out"));
+                return Ok(Some("the new instance is being terminated anyway"));
             }
             Some(instance) => transfer::begin_transfer(planner, instance),
             None => {

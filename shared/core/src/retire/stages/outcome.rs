@@ -37,7 +37,7 @@ pub(super) fn outcome_of_leaving(planner: &Planner<'_>, how: &str) -> (Outcome, 
             (earlier, format!("{how}; it had gone down earlier without a clean drain, as the timeline says"))
         }
         ((Outcome::Drained, _), None) if !is_pooled && may_have_joined_unseen(planner) => {
-            (Outcome::Undrained, format!("{how}; it could not be seen whether it had joined the cluster"))
+            (Outcome::Undrained, format!("{how}; Offramp could not check whether it had joined the cluster"))
         }
         ((Outcome::Drained, _), None) if !is_pooled && may_have_emptied_unseen(planner) => {
             (Outcome::Undrained, format!("{how}; its pods were gone before they could be recorded"))

@@ -111,7 +111,7 @@ pub(super) fn take_turns(
         let workloads = some_of(out_of_turn);
         planner.note(
             EntryKind::Warning,
-            format!("no new pod serves for {workloads}, and the wait for one is over"),
+            format!("no new pod of {workloads} is Ready, but Offramp can wait no longer"),
         );
     }
     let changes = survey.owners.iter().filter_map(|(workload, owner)| {

@@ -195,7 +195,7 @@ fn shortfalls(
     }
     if short.is_empty() {
         planner.record.status.recovery.settled_at = Some(planner.now);
-        planner.note(EntryKind::WorkloadsReady, "the workloads that were moved have settled");
+        planner.note(EntryKind::WorkloadsReady, "the moved workloads are Ready again");
     }
     Ok(short)
 }
@@ -273,7 +273,7 @@ pub(super) fn await_late_recovery(planner: &mut Planner<'_>, terms: Terms) -> Fl
         Ok(short) => return wait_for_recovery(planner, &short, since, Step::ReportUnrecovered),
         Err(error) if is_overdue => {
             let workloads = planner.status().recovery.workloads.iter().map(|noted| &noted.workload);
-            Some(format!("{} could not be seen to recover: {error}", some_of(workloads)))
+            Some(format!("Offramp could not check whether {} recovered: {error}", some_of(workloads)))
         }
         Err(error) => return Err(error.into()),
     };

@@ -174,7 +174,7 @@ fn scale_down(
     };
     if new.iter().any(|(id, _)| awaits_successor(id)) && !new.iter().any(|(id, _)| assignments.is_free(id)) {
         // The launch that has yet to come is for that one.
-        return Ok(Some("the new instance is being replaced in its turn"));
+        return Ok(Some("the new instance is itself being replaced"));
     }
     new.retain(|(id, _)| assignments.is_free(id));
     // No other retirement is served by a node on which pods fail.
@@ -200,12 +200,12 @@ fn scale_down(
         };
     }
     if !has_left && status.returns_replacement() {
-        effects::abandon_surge(planner, "the surplus replacement could not be retired");
+        effects::abandon_surge(planner, "the unused replacement could not be retired");
         return Ok(None);
     }
     match new.first() {
         // It may stay after all, or be replaced in its turn.
-        None if has_candidates => return Ok(Some("the new instance is on its own way out")),
+        None if has_candidates => return Ok(Some("the new instance is being terminated anyway")),
         // Whoever removed the new instance has shrunk the group by it.
         None => planner.change_surge(Surge::release),
         Some((id, _))
@@ -253,7 +253,7 @@ pub(super) fn lower_max_size(planner: &mut Planner<'_>, lock: CapacityLock<'_>) 
         return Ok(None);
     };
     if group.desired >= group.max {
-        return Ok(Some("the group now uses the room that was added"));
+        return Ok(Some("the group now uses the raised maximum size"));
     }
     let call =
         Call::LowerMaxSize { group: group.clone(), size: Resize { desired: None, max: Some(group.max - 1) } };

@@ -49,8 +49,9 @@ pub(super) fn record_harm(planner: &mut Planner<'_>, round: &Round, terms: Terms
         if pods.iter().any(|pod| !drain.is_latecomer(pod)) {
             drain.advance(now);
         }
-        let (held, names) = (count(pods.len(), "held pod"), some_of(pods.iter().map(|pod| &pod.name)));
-        let message = format!("{}: deleting {held} gracefully: {names}", title(bypass));
+        let (held, names) = (count(pods.len(), "pod"), some_of(pods.iter().map(|pod| &pod.name)));
+        let message =
+            format!("{}, so Offramp deletes {held} gracefully despite any PDB: {names}", title(bypass));
         status.note(EntryKind::Forced, message, now).pods = Some(pods.len() as u32);
     }
     let drain = status.ensure_drain(now);
@@ -137,7 +138,7 @@ fn record_removal(planner: &mut Planner<'_>, removal: &Removal, answer: &Evictio
         }
         (Removal::Delete(Deletion { pod, grace, bypass }), Eviction::Accepted) => {
             let message = format!(
-                "{}: Offramp deleted the pod with a grace period of {}",
+                "{}, so Offramp deleted the pod with a grace period of {}",
                 title(*bypass),
                 Period(*grace)
             );
@@ -148,9 +149,9 @@ fn record_removal(planner: &mut Planner<'_>, removal: &Removal, answer: &Evictio
 
 fn title(bypass: Bypass) -> &'static str {
     match bypass {
-        Bypass::LastCall => "last call",
-        Bypass::Teardown => "teardown",
-        Bypass::Unready => "unready for too long",
-        Bypass::BackOut => "not serving on the node that is being taken back",
+        Bypass::LastCall => "the instance is about to go",
+        Bypass::Teardown => "teardown is on",
+        Bypass::Unready => "remedies.deleteUnreadyAfter has passed",
+        Bypass::BackOut => "the new node is being removed, and has pods that are not Ready",
     }
 }

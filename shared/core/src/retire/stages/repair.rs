@@ -69,7 +69,10 @@ pub(super) fn take_repair_step(planner: &mut Planner<'_>) -> Flow {
         None if action == RepairAction::Notify => {
             let cause =
                 planner.status().cause_of(CauseKind::Repair).map(ToString::to_string).unwrap_or_default();
-            planner.note(EntryKind::Finding, format!("the node needs attention: {cause}"));
+            planner.note(
+                EntryKind::Finding,
+                format!("the node needs a {cause}. Fix: repair it, or replace it with `offramp retire`"),
+            );
             RepairStep { tried_at: Some(planner.now), ..step }
         }
         None => return Ok(()),

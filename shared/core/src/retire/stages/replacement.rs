@@ -155,8 +155,8 @@ pub(super) fn await_replacement(planner: &mut Planner<'_>, surge: &Surge) -> Flo
     is_node_starting |= unfit.is_some();
     let state = match unfit {
         Some(why) => why,
-        None if new.is_empty() => "no instance has launched".to_owned(),
-        None => "an instance has launched, but is no Ready, schedulable node".to_owned(),
+        None if new.is_empty() => "the group shows no new instance yet".to_owned(),
+        None => "the new instance has not become a Ready, schedulable node".to_owned(),
     };
     wait_to_join(planner, surge, &state, is_node_starting)?;
     let activities = caught(planner.ask(DescribeActivities { group: surge.group.clone() }))?;

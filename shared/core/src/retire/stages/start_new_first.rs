@@ -113,7 +113,7 @@ fn why_no_successor(
         return owner
             .creation_failure
             .clone()
-            .or(has_waited.then(|| "its ReplicaSet makes no further pod".into()));
+            .or(has_waited.then(|| "its ReplicaSet creates no new pod".into()));
     }
     let is_in_the_way = room::may_crowd_out_its_successor(pod)
         || (!causes::is_leaving(planner.seen, planner.status())
@@ -139,7 +139,7 @@ fn note_plain_move(planner: &mut Planner<'_>, pod: &Pod, why: &str) {
     let owner = pod.controller().map_or(format!("pod {}", pod.name), |owner| owner.to_string());
     planner.note(
         EntryKind::Warning,
-        format!("no new pod can start first for {owner}, so a plain eviction follows: {why}"),
+        format!("{owner} cannot start a new pod first, so the old one is evicted first: {why}"),
     );
 }
 

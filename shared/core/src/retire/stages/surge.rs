@@ -141,11 +141,11 @@ fn check_room(planner: &mut Planner<'_>, lock: CapacityLock<'_>, group: &Group) 
         {
             return capacity_lock::wait_for_capacity(
                 planner,
-                "another retirement uses the room that was added",
+                "another retirement uses the raised maximum size",
                 REQUEUE_AFTER,
             );
         }
-        effects::abandon_surge(planner, "the group now uses the room that was added");
+        effects::abandon_surge(planner, "the group now uses the raised maximum size");
         planner.record.status.surge = None;
         return Wait::Again.end();
     }

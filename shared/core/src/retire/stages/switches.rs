@@ -29,7 +29,7 @@ fn can_be_held(status: &Status, now: Timestamp) -> bool {
 pub(super) fn check_roll(planner: &mut Planner<'_>) -> Flow {
     let Some(cause) = planner.status().admitting_roll().cloned() else { return Ok(()) };
     let why = match planner.ask(ListRolls)?.iter().find(|roll| roll.name == cause.key) {
-        None => "its roll is gone",
+        None => "its Roll has ended or was deleted",
         Some(roll) if roll.spec.aborted => "the roll was aborted",
         // The sweep that halted it may have ended before it withdrew the causes.
         Some(roll) if roll.status.halted.is_some() && !roll.is_to_resume() => "the roll was halted",

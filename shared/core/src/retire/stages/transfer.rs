@@ -56,6 +56,6 @@ pub(super) fn transfer_surge(planner: &mut Planner<'_>, to: &InstanceId, surge: 
     // Also when an earlier try has stored the record, since the Lease must have it before this surge is closed.
     planner.ask_once(StoreOtherRecord { record })?;
     planner.change_surge(Surge::close);
-    planner.note(EntryKind::Undone, format!("the replacement {to} will be drained and terminated"));
+    planner.note(EntryKind::Undone, format!("the unused replacement {to} will be drained and terminated"));
     Ok(())
 }

@@ -30,7 +30,7 @@ pub(super) fn check_allowed(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     // Retiring an unused replacement is cleanup, which goes on regardless.
     if !terms.cleans_up {
         if seen.in_teardown(planner.now) || seen.is_torn_down() {
-            return planner.conclude(Outcome::Cancelled, "voluntary retirements are stopped for teardown");
+            return planner.conclude(Outcome::Cancelled, "teardown is on, so Offramp replaces no node");
         }
         if seen.policy().is_some_and(|policy| policy.paused) {
             return planner.wait_for(Blocker::new(Reason::Paused).about("Offramp"));
@@ -73,7 +73,7 @@ fn check_circuit_breakers(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     // The sweep that admitted it has judged them too, and may not have stored its summary yet.
     let is_recent = |at: Timestamp| planner.now.duration_since(at).abs() < BREAKERS_HOLD_FOR;
     if !is_recent(summary.swept_at) && !planner.status().started_at().is_some_and(is_recent) {
-        let why = "no recent sweep has ruled out a wider failure";
+        let why = "Offramp has not yet ruled out a wider failure";
         return planner.wait_for(Blocker::new(Reason::Brake).about(why));
     }
     match summary.brakes.iter().find(|breaker| breaker.stops(&instance.zone, planner.status().pool())) {
