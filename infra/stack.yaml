@@ -56,6 +56,7 @@ functions:
       OFFRAMP_WEBHOOK_URL_FROM: ${WebhookUrlFrom}
       OFFRAMP_WEBHOOK_FORMAT: ${WebhookFormat}
       OFFRAMP_WEBHOOK_TEMPLATE: ${WebhookTemplate}
+      OFFRAMP_WEBHOOK_MESSAGES: ${WebhookMessages}
 
 # Each rule sends to the events queue.
 rules:
@@ -341,14 +342,14 @@ extraTagsPolicy:
 #   silence   Fires when something regular has stopped
 alarms:
   DeadLetters:
-    meaning: A message could not be handled and lies in a dead-letter queue.
+    meaning: Offramp could not handle an event, which now lies in a dead-letter queue. Read it there, and see whether its node needs a drain.
     kind: count
     metric: { namespace: AWS/SQS, name: ApproximateNumberOfMessagesVisible, statistic: Maximum, seconds: 300 }
     sumOver:
       events: { QueueName: "${EventsDeadLetters.QueueName}" }
       wake: { QueueName: "${WakeDeadLetters.QueueName}" }
   FunctionErrors:
-    meaning: A function has been crashing or timing out for 10 minutes.
+    meaning: One of Offramp's Lambda functions has been crashing or timing out for 10 minutes. Run `offramp doctor --cluster ${ClusterName}`.
     kind: count
     metric: { namespace: AWS/Lambda, name: Errors, statistic: Sum, seconds: 300 }
     periods: 2
@@ -357,46 +358,46 @@ alarms:
       worker: { FunctionName: "${Worker}" }
       sweeper: { FunctionName: "${Sweeper}" }
   SilentCanary:
-    meaning: No canary came through for 15 minutes, so notices may be going unhandled.
+    meaning: No test event has reached Offramp for 15 minutes, so spot interruptions and scale-ins may go undrained. Run `offramp doctor --cluster ${ClusterName}`.
     kind: silence
     metric: { name: Canary, statistic: Sum, seconds: 300 }
     periods: 3
   SilentSweeper:
-    meaning: No sweep ended for 10 minutes.
+    meaning: Offramp's check of the fleet, due each minute, has not finished for 10 minutes, so repairs, Rolls and notifications have stopped. Run `offramp doctor --cluster ${ClusterName}`.
     kind: silence
     metric: { name: ClusterUnreachable, statistic: SampleCount, seconds: 300 }
     periods: 2
   ClusterUnreachable:
-    meaning: The cluster could not be read for 5 minutes.
+    meaning: Offramp has not reached the Kubernetes API for 5 minutes, so it can drain no node. Run `offramp doctor --cluster ${ClusterName}`.
     kind: gauge
     metric: { name: ClusterUnreachable, statistic: Minimum, seconds: 60 }
     periods: 5
   StuckDrain:
-    meaning: A drain has been blocked for 15 minutes.
+    meaning: A drain has been blocked for 15 minutes. `offramp status` names the pod and the fix.
     kind: gauge
     metric: { name: StuckDrains, statistic: Maximum, seconds: 60 }
   UnrepairedNode:
-    meaning: A node has been due for repair for 30 minutes and nothing is repairing it.
+    meaning: An unhealthy node has been due for repair for 30 minutes, and nothing is repairing it. `offramp status` says why.
     kind: gauge
     metric: { name: UnrepairedNodes, statistic: Maximum, seconds: 60 }
   UndrainedTermination:
-    meaning: An instance went away with pods still on it.
+    meaning: An instance went down with pods still on it. `offramp history` names them.
     kind: count
     metric: { name: UndrainedTerminations, statistic: Sum, seconds: 300 }
   ForcedTermination:
-    meaning: An instance went away after pods were forced off it, or with a local volume.
+    meaning: An instance was terminated after pods were stopped by force, or a local volume was lost with it. `offramp history` names them.
     kind: count
     metric: { name: ForcedTerminations, statistic: Sum, seconds: 300 }
   UnreadableObject:
-    meaning: A Retirement or Roll cannot be decoded, so its work has stopped.
+    meaning: Offramp cannot read a Retirement or Roll, so the work on it has stopped. `offramp status` names it and the fix.
     kind: gauge
     metric: { name: UnreadableObjects, statistic: Maximum, seconds: 60 }
   BrakeTripped:
-    meaning: A circuit breaker has stopped repairs or replacements.
+    meaning: Offramp has stopped repairs, because too many nodes are unhealthy or new ones fail to join. `offramp status` says which.
     kind: gauge
     metric: { name: BrakesTripped, statistic: Maximum, seconds: 60 }
   NotificationFailures:
-    meaning: A notification could not be delivered.
+    meaning: Offramp could not deliver a notification. The sweeper's log has its text and the reason.
     kind: count
     metric: { name: NotificationFailures, statistic: Sum, seconds: 900 }
 

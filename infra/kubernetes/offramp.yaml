@@ -38,7 +38,7 @@ spec:
     - name: Phase
       type: string
       jsonPath: .status.phase
-    - name: Pods
+    - name: Remaining
       type: integer
       jsonPath: .status.drain.remaining
     - name: Blocker
@@ -1484,7 +1484,7 @@ spec:
     - name: Total
       type: integer
       jsonPath: .status.total
-    - name: Aside
+    - name: Skipped
       type: integer
       jsonPath: .status.setAside
     - name: Target

@@ -122,12 +122,21 @@ Parameters:
     Type: String
     Description: The webhook's body, when WebhookFormat is template.
     Default: ""
+  WebhookMessages:
+    Type: String
+    Description: With important, the webhook gets only what someone should look at. By default slack gets those, and other formats get all.
+    Default: ""
+    AllowedValues: ["", important, all]
   AlarmTopicArn:
     Type: String
     Description: An SNS topic that hears when an alarm fires and when it clears.
     Default: ""
     AllowedPattern: "(arn:[a-z-]+:sns:[a-z0-9-]+:[0-9]{12}:[0-9A-Za-z_-]+)?"
     ConstraintDescription: must be the ARN of a standard SNS topic
+  DocsUrl:
+    Type: String
+    Description: Where your team reads Offramp's docs folder, with no slash at the end. Each alarm links to its runbook there.
+    Default: docs
   Dashboard:
     Type: String
     Description: With true, creates a CloudWatch dashboard.
@@ -616,6 +625,7 @@ Resources:
           OFFRAMP_WEBHOOK_URL_FROM: !Ref WebhookUrlFrom
           OFFRAMP_WEBHOOK_FORMAT: !Ref WebhookFormat
           OFFRAMP_WEBHOOK_TEMPLATE: !Ref WebhookTemplate
+          OFFRAMP_WEBHOOK_MESSAGES: !Ref WebhookMessages
 
   SweeperMapping:
     # There is no batching window, because on a quiet queue any window can add 20 s.
@@ -1054,7 +1064,7 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Properties:
       AlarmName: !Sub offramp-${ClusterName}-DeadLetters
-      AlarmDescription: "A message could not be handled and lies in a dead-letter queue. Runbook: docs/alarms.md#deadletters"
+      AlarmDescription: !Sub "Offramp could not handle an event, which now lies in a dead-letter queue. Read it there, and see whether its node needs a drain. Runbook: ${DocsUrl}/alarms.md#deadletters"
       AlarmActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       OKActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       Metrics:
@@ -1092,7 +1102,7 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Properties:
       AlarmName: !Sub offramp-${ClusterName}-FunctionErrors
-      AlarmDescription: "A function has been crashing or timing out for 10 minutes. Runbook: docs/alarms.md#functionerrors"
+      AlarmDescription: !Sub "One of Offramp's Lambda functions has been crashing or timing out for 10 minutes. Run `offramp doctor --cluster ${ClusterName}`. Runbook: ${DocsUrl}/alarms.md#functionerrors"
       AlarmActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       OKActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       Metrics:
@@ -1141,7 +1151,7 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Properties:
       AlarmName: !Sub offramp-${ClusterName}-SilentCanary
-      AlarmDescription: "No canary came through for 15 minutes, so notices may be going unhandled. Runbook: docs/alarms.md#silentcanary"
+      AlarmDescription: !Sub "No test event has reached Offramp for 15 minutes, so spot interruptions and scale-ins may go undrained. Run `offramp doctor --cluster ${ClusterName}`. Runbook: ${DocsUrl}/alarms.md#silentcanary"
       AlarmActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       OKActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       Namespace: Offramp
@@ -1160,7 +1170,7 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Properties:
       AlarmName: !Sub offramp-${ClusterName}-SilentSweeper
-      AlarmDescription: "No sweep ended for 10 minutes. Runbook: docs/alarms.md#silentsweeper"
+      AlarmDescription: !Sub "Offramp's check of the fleet, due each minute, has not finished for 10 minutes, so repairs, Rolls and notifications have stopped. Run `offramp doctor --cluster ${ClusterName}`. Runbook: ${DocsUrl}/alarms.md#silentsweeper"
       AlarmActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       OKActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       Namespace: Offramp
@@ -1179,7 +1189,7 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Properties:
       AlarmName: !Sub offramp-${ClusterName}-ClusterUnreachable
-      AlarmDescription: "The cluster could not be read for 5 minutes. Runbook: docs/alarms.md#clusterunreachable"
+      AlarmDescription: !Sub "Offramp has not reached the Kubernetes API for 5 minutes, so it can drain no node. Run `offramp doctor --cluster ${ClusterName}`. Runbook: ${DocsUrl}/alarms.md#clusterunreachable"
       AlarmActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       OKActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       Namespace: Offramp
@@ -1198,7 +1208,7 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Properties:
       AlarmName: !Sub offramp-${ClusterName}-StuckDrain
-      AlarmDescription: "A drain has been blocked for 15 minutes. Runbook: docs/alarms.md#stuckdrain"
+      AlarmDescription: !Sub "A drain has been blocked for 15 minutes. `offramp status` names the pod and the fix. Runbook: ${DocsUrl}/alarms.md#stuckdrain"
       AlarmActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       OKActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       Namespace: Offramp
@@ -1217,7 +1227,7 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Properties:
       AlarmName: !Sub offramp-${ClusterName}-UnrepairedNode
-      AlarmDescription: "A node has been due for repair for 30 minutes and nothing is repairing it. Runbook: docs/alarms.md#unrepairednode"
+      AlarmDescription: !Sub "An unhealthy node has been due for repair for 30 minutes, and nothing is repairing it. `offramp status` says why. Runbook: ${DocsUrl}/alarms.md#unrepairednode"
       AlarmActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       OKActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       Namespace: Offramp
@@ -1236,7 +1246,7 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Properties:
       AlarmName: !Sub offramp-${ClusterName}-UndrainedTermination
-      AlarmDescription: "An instance went away with pods still on it. Runbook: docs/alarms.md#undrainedtermination"
+      AlarmDescription: !Sub "An instance went down with pods still on it. `offramp history` names them. Runbook: ${DocsUrl}/alarms.md#undrainedtermination"
       AlarmActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       OKActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       Namespace: Offramp
@@ -1255,7 +1265,7 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Properties:
       AlarmName: !Sub offramp-${ClusterName}-ForcedTermination
-      AlarmDescription: "An instance went away after pods were forced off it, or with a local volume. Runbook: docs/alarms.md#forcedtermination"
+      AlarmDescription: !Sub "An instance was terminated after pods were stopped by force, or a local volume was lost with it. `offramp history` names them. Runbook: ${DocsUrl}/alarms.md#forcedtermination"
       AlarmActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       OKActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       Namespace: Offramp
@@ -1274,7 +1284,7 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Properties:
       AlarmName: !Sub offramp-${ClusterName}-UnreadableObject
-      AlarmDescription: "A Retirement or Roll cannot be decoded, so its work has stopped. Runbook: docs/alarms.md#unreadableobject"
+      AlarmDescription: !Sub "Offramp cannot read a Retirement or Roll, so the work on it has stopped. `offramp status` names it and the fix. Runbook: ${DocsUrl}/alarms.md#unreadableobject"
       AlarmActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       OKActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       Namespace: Offramp
@@ -1293,7 +1303,7 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Properties:
       AlarmName: !Sub offramp-${ClusterName}-BrakeTripped
-      AlarmDescription: "A circuit breaker has stopped repairs or replacements. Runbook: docs/alarms.md#braketripped"
+      AlarmDescription: !Sub "Offramp has stopped repairs, because too many nodes are unhealthy or new ones fail to join. `offramp status` says which. Runbook: ${DocsUrl}/alarms.md#braketripped"
       AlarmActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       OKActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       Namespace: Offramp
@@ -1312,7 +1322,7 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Properties:
       AlarmName: !Sub offramp-${ClusterName}-NotificationFailures
-      AlarmDescription: "A notification could not be delivered. Runbook: docs/alarms.md#notificationfailures"
+      AlarmDescription: !Sub "Offramp could not deliver a notification. The sweeper's log has its text and the reason. Runbook: ${DocsUrl}/alarms.md#notificationfailures"
       AlarmActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       OKActions: !If [WithAlarmTopicArn, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
       Namespace: Offramp

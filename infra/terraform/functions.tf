@@ -19,6 +19,7 @@ locals {
   webhook_url_from       = try(var.webhook.url_from, "")
   webhook_template       = try(coalesce(var.webhook.template), "")
   webhook_format         = try(coalesce(var.webhook.format), local.webhook_template == "" ? "json" : "template")
+  webhook_messages       = try(coalesce(var.webhook.messages), "")
   with_webhook_parameter = can(regex("^arn:[^:]+:ssm:", local.webhook_url_from))
   with_webhook_secret    = can(regex("^arn:[^:]+:secretsmanager:", local.webhook_url_from))
 }

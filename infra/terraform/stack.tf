@@ -45,6 +45,7 @@ locals {
         OFFRAMP_WEBHOOK_URL_FROM   = local.webhook_url_from
         OFFRAMP_WEBHOOK_FORMAT     = local.webhook_format
         OFFRAMP_WEBHOOK_TEMPLATE   = local.webhook_template
+        OFFRAMP_WEBHOOK_MESSAGES   = local.webhook_messages
       }
     }
   }
@@ -170,7 +171,7 @@ locals {
 
   alarms = {
     DeadLetters = {
-      description = "A message could not be handled and lies in a dead-letter queue. Runbook: docs/alarms.md#deadletters"
+      description = "Offramp could not handle an event, which now lies in a dead-letter queue. Read it there, and see whether its node needs a drain. Runbook: ${var.docs_url}/alarms.md#deadletters"
       metric      = { namespace = "AWS/SQS", name = "ApproximateNumberOfMessagesVisible", statistic = "Maximum", seconds = 300 }
       dimensions  = null
       sumOver = {
@@ -183,7 +184,7 @@ locals {
       missingData = "notBreaching"
     }
     FunctionErrors = {
-      description = "A function has been crashing or timing out for 10 minutes. Runbook: docs/alarms.md#functionerrors"
+      description = "One of Offramp's Lambda functions has been crashing or timing out for 10 minutes. Run `offramp doctor --cluster ${var.cluster_name}`. Runbook: ${var.docs_url}/alarms.md#functionerrors"
       metric      = { namespace = "AWS/Lambda", name = "Errors", statistic = "Sum", seconds = 300 }
       dimensions  = null
       sumOver = {
@@ -197,7 +198,7 @@ locals {
       missingData = "notBreaching"
     }
     SilentCanary = {
-      description = "No canary came through for 15 minutes, so notices may be going unhandled. Runbook: docs/alarms.md#silentcanary"
+      description = "No test event has reached Offramp for 15 minutes, so spot interruptions and scale-ins may go undrained. Run `offramp doctor --cluster ${var.cluster_name}`. Runbook: ${var.docs_url}/alarms.md#silentcanary"
       metric      = { namespace = "Offramp", name = "Canary", statistic = "Sum", seconds = 300 }
       dimensions  = { Cluster = var.cluster_name }
       sumOver     = null
@@ -207,7 +208,7 @@ locals {
       missingData = "breaching"
     }
     SilentSweeper = {
-      description = "No sweep ended for 10 minutes. Runbook: docs/alarms.md#silentsweeper"
+      description = "Offramp's check of the fleet, due each minute, has not finished for 10 minutes, so repairs, Rolls and notifications have stopped. Run `offramp doctor --cluster ${var.cluster_name}`. Runbook: ${var.docs_url}/alarms.md#silentsweeper"
       metric      = { namespace = "Offramp", name = "ClusterUnreachable", statistic = "SampleCount", seconds = 300 }
       dimensions  = { Cluster = var.cluster_name }
       sumOver     = null
@@ -217,7 +218,7 @@ locals {
       missingData = "breaching"
     }
     ClusterUnreachable = {
-      description = "The cluster could not be read for 5 minutes. Runbook: docs/alarms.md#clusterunreachable"
+      description = "Offramp has not reached the Kubernetes API for 5 minutes, so it can drain no node. Run `offramp doctor --cluster ${var.cluster_name}`. Runbook: ${var.docs_url}/alarms.md#clusterunreachable"
       metric      = { namespace = "Offramp", name = "ClusterUnreachable", statistic = "Minimum", seconds = 60 }
       dimensions  = { Cluster = var.cluster_name }
       sumOver     = null
@@ -227,7 +228,7 @@ locals {
       missingData = "ignore"
     }
     StuckDrain = {
-      description = "A drain has been blocked for 15 minutes. Runbook: docs/alarms.md#stuckdrain"
+      description = "A drain has been blocked for 15 minutes. `offramp status` names the pod and the fix. Runbook: ${var.docs_url}/alarms.md#stuckdrain"
       metric      = { namespace = "Offramp", name = "StuckDrains", statistic = "Maximum", seconds = 60 }
       dimensions  = { Cluster = var.cluster_name }
       sumOver     = null
@@ -237,7 +238,7 @@ locals {
       missingData = "ignore"
     }
     UnrepairedNode = {
-      description = "A node has been due for repair for 30 minutes and nothing is repairing it. Runbook: docs/alarms.md#unrepairednode"
+      description = "An unhealthy node has been due for repair for 30 minutes, and nothing is repairing it. `offramp status` says why. Runbook: ${var.docs_url}/alarms.md#unrepairednode"
       metric      = { namespace = "Offramp", name = "UnrepairedNodes", statistic = "Maximum", seconds = 60 }
       dimensions  = { Cluster = var.cluster_name }
       sumOver     = null
@@ -247,7 +248,7 @@ locals {
       missingData = "ignore"
     }
     UndrainedTermination = {
-      description = "An instance went away with pods still on it. Runbook: docs/alarms.md#undrainedtermination"
+      description = "An instance went down with pods still on it. `offramp history` names them. Runbook: ${var.docs_url}/alarms.md#undrainedtermination"
       metric      = { namespace = "Offramp", name = "UndrainedTerminations", statistic = "Sum", seconds = 300 }
       dimensions  = { Cluster = var.cluster_name }
       sumOver     = null
@@ -257,7 +258,7 @@ locals {
       missingData = "notBreaching"
     }
     ForcedTermination = {
-      description = "An instance went away after pods were forced off it, or with a local volume. Runbook: docs/alarms.md#forcedtermination"
+      description = "An instance was terminated after pods were stopped by force, or a local volume was lost with it. `offramp history` names them. Runbook: ${var.docs_url}/alarms.md#forcedtermination"
       metric      = { namespace = "Offramp", name = "ForcedTerminations", statistic = "Sum", seconds = 300 }
       dimensions  = { Cluster = var.cluster_name }
       sumOver     = null
@@ -267,7 +268,7 @@ locals {
       missingData = "notBreaching"
     }
     UnreadableObject = {
-      description = "A Retirement or Roll cannot be decoded, so its work has stopped. Runbook: docs/alarms.md#unreadableobject"
+      description = "Offramp cannot read a Retirement or Roll, so the work on it has stopped. `offramp status` names it and the fix. Runbook: ${var.docs_url}/alarms.md#unreadableobject"
       metric      = { namespace = "Offramp", name = "UnreadableObjects", statistic = "Maximum", seconds = 60 }
       dimensions  = { Cluster = var.cluster_name }
       sumOver     = null
@@ -277,7 +278,7 @@ locals {
       missingData = "ignore"
     }
     BrakeTripped = {
-      description = "A circuit breaker has stopped repairs or replacements. Runbook: docs/alarms.md#braketripped"
+      description = "Offramp has stopped repairs, because too many nodes are unhealthy or new ones fail to join. `offramp status` says which. Runbook: ${var.docs_url}/alarms.md#braketripped"
       metric      = { namespace = "Offramp", name = "BrakesTripped", statistic = "Maximum", seconds = 60 }
       dimensions  = { Cluster = var.cluster_name }
       sumOver     = null
@@ -287,7 +288,7 @@ locals {
       missingData = "ignore"
     }
     NotificationFailures = {
-      description = "A notification could not be delivered. Runbook: docs/alarms.md#notificationfailures"
+      description = "Offramp could not deliver a notification. The sweeper's log has its text and the reason. Runbook: ${var.docs_url}/alarms.md#notificationfailures"
       metric      = { namespace = "Offramp", name = "NotificationFailures", statistic = "Sum", seconds = 900 }
       dimensions  = { Cluster = var.cluster_name }
       sumOver     = null

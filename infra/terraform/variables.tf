@@ -215,8 +215,8 @@ variable "notify_topic_arn" {
 }
 
 variable "webhook" {
-  description = "The full ARN of the SSM parameter or Secrets Manager secret that holds the URL, and the form of the body: json, slack or template."
-  type        = object({ url_from = string, format = optional(string), template = optional(string) })
+  description = "The full ARN of the SSM parameter or Secrets Manager secret that holds the URL, and the form of the body: json, slack or template. messages is important (the default for slack) or all."
+  type        = object({ url_from = string, format = optional(string), template = optional(string), messages = optional(string) })
   default     = null
 
   validation {
@@ -227,6 +227,11 @@ variable "webhook" {
   validation {
     condition     = try(contains(var.webhook.template == null ? ["json", "slack"] : ["template"], coalesce(var.webhook.format)), true)
     error_message = "webhook.format must be json or slack, or else template together with webhook.template."
+  }
+
+  validation {
+    condition     = try(contains(["important", "all"], coalesce(var.webhook.messages)), true)
+    error_message = "webhook.messages must be important or all."
   }
 }
 
@@ -239,6 +244,13 @@ variable "alarm_topic_arn" {
     condition     = var.alarm_topic_arn == null || can(regex("^arn:[a-z-]+:sns:[a-z0-9-]+:[0-9]{12}:[0-9A-Za-z_-]+$", var.alarm_topic_arn))
     error_message = "alarm_topic_arn must be the ARN of a standard SNS topic."
   }
+}
+
+variable "docs_url" {
+  description = "Where your team reads Offramp's docs folder, with no slash at the end. Each alarm links to its runbook there."
+  type        = string
+  default     = "docs"
+  nullable    = false
 }
 
 variable "dashboard" {

@@ -93,6 +93,7 @@ pub fn values_schema() -> String {
         "extraReplica": flag,
         "startNewFirst": flag,
         "nodePools": flag,
+        "docsUrl": text,
         "prometheusServices": {"type": "array", "items": {"type": "string", "pattern": "^[a-z0-9-]+/[a-z0-9-]+:[a-z0-9-]+$"}},
         "policy": schema::without_defaults(resources::policy_spec()),
         "exporter": fields(json!({

@@ -65,7 +65,7 @@ function policy(spec: PolicySpec): PolicySpec {
 
 function alarm({ meaning, kind, metric, periods = 1, sumOver = null }: Alarm, name: string): AlarmSpec {
   return {
-    description: `${meaning} Runbook: docs/alarms.md#${name.toLowerCase()}`,
+    description: `${meaning} Runbook: \${DocsUrl}/alarms.md#${name.toLowerCase()}`,
     metric: { namespace: NAMESPACE, ...metric },
     dimensions: sumOver ? null : { Cluster: CLUSTER },
     sumOver,

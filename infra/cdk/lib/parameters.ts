@@ -24,6 +24,8 @@ export function parameters(props: OfframpProps): Values {
     WebhookUrlFrom: parameterArn ?? secretArn,
     WebhookFormat: webhook?.format ?? (webhook?.template ? "template" : "json"),
     WebhookTemplate: webhook?.template,
+    WebhookMessages: webhook?.messages,
+    DocsUrl: props.docsUrl ?? "docs",
   };
   const values: Values = new Map();
   for (const [name, value] of Object.entries({ ...props, ...listed })) {

@@ -63,6 +63,8 @@ export interface OfframpProps {
   readonly webhook?: Webhook;
   /** Hears when an alarm fires and when it clears. */
   readonly alarmTopic?: sns.ITopic;
+  /** Where your team reads Offramp's docs folder, with no slash at the end. Each alarm links to its runbook there. */
+  readonly docsUrl?: string;
   /** Creates a CloudWatch dashboard. */
   readonly dashboard?: boolean;
   /** @default "info" */
@@ -85,6 +87,11 @@ export interface Webhook {
   /** @default "template" if a template is given, else "json" */
   readonly format?: "json" | "slack" | "template";
   readonly template?: string;
+  /**
+   * With "important", the webhook gets only what someone should look at.
+   * @default "important" for the format "slack", else "all"
+   */
+  readonly messages?: "important" | "all";
 }
 
 export interface AttachOptions {

@@ -64,7 +64,9 @@ function withEveryOption(overrides: (stack: Stack) => Partial<OfframpProps> = ()
         parameterName: "/offramp/webhook",
       }),
       template: EVERY_OPTION.WebhookTemplate,
+      messages: "important",
     },
+    docsUrl: EVERY_OPTION.DocsUrl,
     alarmTopic: sns.Topic.fromTopicArn(stack, "Alarms", EVERY_OPTION.AlarmTopicArn),
     dashboard: true,
     logLevel: "debug",
@@ -116,7 +118,7 @@ test("in shadow mode the construct creates what the SAM template does", () => {
     shadow: true,
     webhook: { urlFrom: secretsmanager.Secret.fromSecretCompleteArn(scope, "Secret", WEBHOOK_SECRET), format: "slack" },
   }));
-  const webhook = { WebhookUrlFrom: WEBHOOK_SECRET, WebhookFormat: "slack", WebhookTemplate: "" };
+  const webhook = { WebhookUrlFrom: WEBHOOK_SECRET, WebhookFormat: "slack", WebhookTemplate: "", WebhookMessages: "" };
   assertSameResources(stack, { ...EVERY_OPTION, ...webhook, Shadow: "true" });
 });
 

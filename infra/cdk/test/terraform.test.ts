@@ -49,7 +49,8 @@ const EVERY_VARIABLE = {
   hook_topic_arns: ["${aws_sns_topic.hooks.arn}"],
   network: { subnet_ids: ["${aws_default_subnet.this.id}"], security_group_ids: ["${aws_security_group.this.id}"] },
   notify_topic_arn: EVERY_OPTION.NotifyTopicArn,
-  webhook: { url_from: EVERY_OPTION.WebhookUrlFrom, template: EVERY_OPTION.WebhookTemplate },
+  webhook: { url_from: EVERY_OPTION.WebhookUrlFrom, template: EVERY_OPTION.WebhookTemplate, messages: "important" },
+  docs_url: EVERY_OPTION.DocsUrl,
   alarm_topic_arn: EVERY_OPTION.AlarmTopicArn,
   dashboard: true,
   log_level: EVERY_OPTION.LogLevel,
@@ -206,7 +207,7 @@ describe("the Terraform module", { concurrency: true }, () => {
 
   test("equals the stack in shadow mode", async (context) => {
     const variables = { ...EVERY_VARIABLE, shadow: true, webhook: { url_from: WEBHOOK_SECRET, format: "slack" } };
-    const webhook = { WebhookUrlFrom: WEBHOOK_SECRET, WebhookFormat: "slack", WebhookTemplate: "" };
+    const webhook = { WebhookUrlFrom: WEBHOOK_SECRET, WebhookFormat: "slack", WebhookTemplate: "", WebhookMessages: "" };
     // This keeps the module's data sources unknown until the apply.
     const waiting = { depends_on: ["aws_sns_topic.hooks"] };
     const { created } = await apply(context, { ...variables, ...waiting }, TOPIC_AND_NETWORK);

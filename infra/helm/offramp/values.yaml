@@ -13,6 +13,8 @@ startNewFirst: true
 nodePools: false
 # Services that gates may query, each as NAMESPACE/NAME:PORT.
 prometheusServices: []
+# Where your team reads Offramp's docs folder, with no slash at the end. Each alert links to its runbook there.
+docsUrl: docs
 
 exporter:
   enabled: false

@@ -1,7 +1,7 @@
 //! CloudWatch metrics, written to the log in the embedded metric format.
 
 use offramp_core::{
-    Timestamp,
+    CauseKind, Timestamp,
     fleet::summary::FleetSummary,
     record::{Entry, EntryKind, Outcome, Retirement},
 };
@@ -77,8 +77,15 @@ pub fn of_entry(retirement: &Retirement, entry: &Entry) -> Vec<Metric> {
                 .map(|(name, value)| (name, value.unwrap_or_else(|| "None".to_owned())))
                 .into();
             let retirements = Metric { dimensions, ..Metric::count("Retirements", 1) };
+            // A dead node's pods were down before its repair began, so that is no reason for an alarm.
+            let is_plain_repair = entry.cause == Some(CauseKind::Repair)
+                && status.drain.as_ref().is_some_and(|drain| {
+                    drain.dead_node
+                        && drain.forced == 0
+                        && drain.local_volumes.as_ref().is_none_or(Vec::is_empty)
+                });
             let harmed = match entry.outcome {
-                Some(Outcome::Forced) => Some(Metric::count("ForcedTerminations", 1)),
+                Some(Outcome::Forced) if !is_plain_repair => Some(Metric::count("ForcedTerminations", 1)),
                 Some(Outcome::Undrained) => Some(Metric::count("UndrainedTerminations", 1)),
                 _ => None,
             };
@@ -109,7 +116,7 @@ pub fn of_summary(summary: &FleetSummary) -> [Metric; 8] {
 #[cfg(test)]
 mod tests {
     use offramp_core::{
-        CauseKind, InstanceId,
+        InstanceId,
         kubernetes::ObjectName,
         record::{Cause, Drain},
         seconds,
@@ -174,6 +181,21 @@ mod tests {
             [Metric::count("ForcedTerminations", 1), Metric::count("LocalVolumesLost", 2)]
         );
         assert_eq!(besides_the_count(Outcome::Survived), []);
+    }
+
+    #[test]
+    fn the_repair_of_a_dead_node_counts_as_forced_only_if_it_loses_a_local_volume() {
+        let is_counted = |cause, claims: &[&str]| {
+            let mut retirement = Retirement::new(InstanceId::numbered(1));
+            let local_volumes = Some(claims.iter().map(|name| ObjectName::new("shop", *name)).collect());
+            retirement.status.drain = Some(Drain { dead_node: true, local_volumes, ..Drain::default() });
+            let entry =
+                retirement.status.edit(|status| status.note(EntryKind::Finished, "", at(100)).clone());
+            of_entry(&retirement, &Entry { outcome: Some(Outcome::Forced), cause: Some(cause), ..entry })
+                .contains(&Metric::count("ForcedTerminations", 1))
+        };
+        assert!(!is_counted(CauseKind::Repair, &[]));
+        assert!(is_counted(CauseKind::Repair, &["data"]) && is_counted(CauseKind::Spot, &[]));
     }
 
     #[test]

@@ -25,6 +25,8 @@ export const EVERY_OPTION = {
   WebhookUrlFrom: arn("ssm", "parameter/offramp/webhook"),
   WebhookFormat: "template",
   WebhookTemplate: '{"text": "a node leaves"}',
+  WebhookMessages: "important",
+  DocsUrl: "https://git.example/offramp/docs",
   AlarmTopicArn: arn("sns", "alarms"),
   Dashboard: "true",
   LogLevel: "debug",

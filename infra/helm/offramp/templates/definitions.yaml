@@ -35,7 +35,7 @@ spec:
     - name: Phase
       type: string
       jsonPath: .status.phase
-    - name: Pods
+    - name: Remaining
       type: integer
       jsonPath: .status.drain.remaining
     - name: Blocker
@@ -1487,7 +1487,7 @@ spec:
     - name: Total
       type: integer
       jsonPath: .status.total
-    - name: Aside
+    - name: Skipped
       type: integer
       jsonPath: .status.setAside
     - name: Target

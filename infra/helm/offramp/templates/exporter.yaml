@@ -73,7 +73,7 @@ apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 {{ include "offramp.exporter.metadata" (dict "namespace" .Release.Namespace "labels" $exporter.prometheusRule.labels) }}
 spec:
-  {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+  {{- .Files.Get "files/alerts.yaml" | replace "runbook: docs/" (printf "runbook: %s/" (.Values.docsUrl | default "docs")) | nindent 2 }}
 {{- end }}
 {{- if $exporter.grafanaDashboard.enabled }}
 ---

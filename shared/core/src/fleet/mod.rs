@@ -243,6 +243,7 @@ impl Fleet<'_> {
     pub fn follow(&self, plan: &mut FleetPlan, last: Option<&FleetSummary>, records: &[Record]) -> bool {
         self.keep_unread_drift(&mut plan.summary, last);
         self.report_status_checks(&mut plan.summary, last);
+        plan.summary.switches = self.switches(last);
         let has_archive =
             !plan.archived.is_empty() || self.policy.history.keep_for > History::default().keep_for;
         plan.summary.follow(last, records, has_archive)

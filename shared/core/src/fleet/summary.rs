@@ -57,6 +57,8 @@ pub struct FleetSummary {
     pub drift: Vec<GroupDrift>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub groups: Vec<GroupSummary>,
+    #[serde(skip_serializing_if = "Switches::are_off")]
+    pub switches: Switches,
     pub totals: Option<Totals>,
     /// When PastRetirements are next expired. Absent while there have been none.
     pub history_trim_at: Option<Timestamp>,
@@ -85,6 +87,24 @@ impl FleetSummary {
         let is_due = due_at.is_some_and(|at| at <= now || at > now + TRIM_EVERY * 2);
         self.history_trim_at = if is_due { Some(now + TRIM_EVERY) } else { due_at };
         is_due
+    }
+}
+
+/// What people have switched on, so that the next sweep can report a change.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Switches {
+    pub paused: bool,
+    pub teardown: bool,
+    /// The policy's `teardownUntil`, while that is ahead.
+    pub teardown_until: Option<Timestamp>,
+    /// The Pauses in force, by name, each with what it holds, for whom and until when.
+    pub pauses: BTreeMap<String, String>,
+}
+
+impl Switches {
+    fn are_off(&self) -> bool {
+        *self == Self::default()
     }
 }
 

@@ -1,18 +1,48 @@
 //! What holds voluntary retirements from outside: zonal shifts, Pauses and gates.
 
-use super::{Fleet, Machine, admission::Decision};
+use super::{
+    Fleet, Machine,
+    admission::Decision,
+    summary::{FleetSummary, Switches},
+};
 use crate::{
     CauseKind,
+    policy::pause::Pause,
     pool::Pool,
     record::{
         Cause,
         blocker::{Blocker, Reason},
     },
     roll::{self, Roll},
-    text::printable,
+    text::{clip, moment, printable, some_of},
 };
 
+/// The most Pauses that the summary lists, since its Lease has limited room.
+const PAUSES_NAMED: usize = 50;
+
+fn describe(pause: &Pause) -> String {
+    let spec = &pause.spec;
+    let groups = if spec.groups.is_empty() { "every group".to_owned() } else { some_of(&spec.groups) };
+    let causes =
+        if spec.causes.is_empty() { String::new() } else { format!(" (only {})", some_of(&spec.causes)) };
+    let end = spec.until.map_or_else(|| format!("`offramp resume {}`", pause.name), moment);
+    clip(&format!("Pause {pause} holds new retirements in {groups}{causes} until {end}"), 600)
+}
+
 impl Fleet<'_> {
+    /// Returns the switches that are on. Pauses that could not be read stay as the last sweep saw them.
+    pub(super) fn switches(&self, last: Option<&FleetSummary>) -> Switches {
+        let pauses = match &self.readings.pauses {
+            Some(Ok(pauses)) => {
+                let in_force = pauses.iter().filter(|pause| pause.is_in_force(self.now)).take(PAUSES_NAMED);
+                in_force.map(|pause| (pause.name.clone(), describe(pause))).collect()
+            }
+            _ => last.map(|last| last.switches.pauses.clone()).unwrap_or_default(),
+        };
+        let teardown_until = self.policy.teardown_until.filter(|_| self.policy.in_teardown(self.now));
+        Switches { paused: self.policy.paused, teardown: self.teardown, teardown_until, pauses }
+    }
+
     /// Returns the decision of a zonal shift, Pause or gate that holds this cause. None holds urgent maintenance.
     pub(super) fn by_outside_switches(
         &self,

@@ -42,11 +42,14 @@ impl Pause {
         self.spec.until.is_some_and(|until| now >= until)
     }
 
+    pub(crate) fn is_in_force(&self, now: Timestamp) -> bool {
+        self.spec.from.is_none_or(|from| from <= now) && !self.has_ended(now)
+    }
+
     /// Whether the Pause holds this cause now. `names` are the names of the instance's group.
     pub fn holds(&self, cause: CauseKind, names: &[&str], now: Timestamp) -> bool {
-        let PauseSpec { from, groups, causes, .. } = &self.spec;
-        from.is_none_or(|from| from <= now)
-            && !self.has_ended(now)
+        let PauseSpec { groups, causes, .. } = &self.spec;
+        self.is_in_force(now)
             && (groups.is_empty() || groups.iter().any(|group| names.contains(&group.as_str())))
             && (causes.is_empty() || causes.contains(&cause))
     }

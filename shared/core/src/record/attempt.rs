@@ -279,7 +279,9 @@ impl Status {
     /// Records that a workload did not recover after the instance went or was rebooted.
     pub(crate) fn report_unrecovered(&mut self, why: &str, now: Timestamp) {
         self.recovery = Recovery { failure: Some(why.to_owned()), ..Recovery::default() };
-        self.note(EntryKind::Warning, why, now);
+        // The ending of an instance that has left says it again, as harm.
+        let fix = if self.outcome().is_some_and(Outcome::left) { "" } else { ". Fix: check its pods" };
+        self.note(EntryKind::Warning, format!("{why}{fix}"), now);
         self.note_failed_image(now);
         if let State::CleaningUp(_, ending) = &mut self.state {
             let before = ending.reason.take().unwrap_or_default();

@@ -21,6 +21,11 @@ impl Drain {
             && !self.dead_node
     }
 
+    /// Whether no pod and no local volume went down with the machine.
+    pub(super) fn has_lost_nothing(&self) -> bool {
+        !self.dead_node && self.lost_pods.is_empty() && self.local_volumes.as_ref().is_none_or(Vec::is_empty)
+    }
+
     pub fn lose(&mut self, pods: impl IntoIterator<Item = ObjectName>) {
         let room = KEPT_NAMES.saturating_sub(self.lost_pods.len());
         self.lost_pods.extend(pods.into_iter().take(room));

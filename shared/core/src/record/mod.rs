@@ -13,6 +13,7 @@ mod harm;
 pub mod hook;
 pub mod intake;
 mod json;
+mod news;
 pub mod notification;
 mod past;
 mod phase;

@@ -1,23 +1,20 @@
-//! What a record tells people: its timeline, blockers, summary fields and notifications.
+//! What a record tells people: its timeline, blockers and summary fields.
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Condition, Entry, EntryKind, Outcome, Record, Status, attempt::keep_last};
+use super::{Condition, Entry, EntryKind, Outcome, Status, attempt::keep_last};
 use crate::{
     CauseKind,
     basics::time::whole_second,
     minutes,
-    record::{
-        blocker::{Blocker, Reason},
-        notification::{Notification, NotificationKind},
-    },
+    record::blocker::{Blocker, Reason},
     text::{clip, count, printable},
 };
 
 const KEPT_ENTRIES: usize = 60;
 const KEPT_BLOCKERS: usize = 20;
-/// How long an outage is retried before it is reported.
-const OUTAGE_WORTH_TELLING: SignedDuration = minutes(1);
+/// How long an outage, or a blocker that has come back, lasts before it is reported.
+const WORTH_TELLING_AFTER: SignedDuration = minutes(1);
 
 impl Status {
     pub fn note(&mut self, kind: EntryKind, message: impl AsRef<str>, now: Timestamp) -> &mut Entry {
@@ -120,9 +117,11 @@ impl Status {
         blockers.truncate(KEPT_BLOCKERS);
         let since = self.blocked_since.unwrap_or(now);
         self.blocked_since = (serious > 0).then_some(since);
-        let is_new = |blocker: &&Blocker| !self.blockers.iter().any(|old| old.is_same(blocker));
+        let is_outdated = serious > 0 && self.is_blocked_entry_outdated(since, now);
+        let is_new =
+            |blocker: &&Blocker| is_outdated || !self.blockers.iter().any(|old| old.is_same(blocker));
         if let Some(outage) = blockers.first().filter(|blocker| blocker.reason.is_outage()) {
-            if now >= since + OUTAGE_WORTH_TELLING {
+            if now >= since + WORTH_TELLING_AFTER {
                 self.note_once(EntryKind::Blocked, Blocker::new(outage.reason).to_string(), now);
             }
         } else if let Some(blocker) = blockers.iter().take(serious).find(is_new) {
@@ -131,9 +130,23 @@ impl Status {
             } else {
                 String::new()
             };
-            self.note_once(EntryKind::Blocked, format!("{blocker}{others}"), now);
+            if is_outdated {
+                self.note(EntryKind::Blocked, format!("{blocker}{others}"), now);
+            } else {
+                self.note_once(EntryKind::Blocked, format!("{blocker}{others}"), now);
+            }
         }
         self.blockers = blockers;
+    }
+
+    /// Whether the last `Blocked` entry predates the block that began at `since`, or the cause that now sets a deadline.
+    fn is_blocked_entry_outdated(&self, since: Timestamp, now: Timestamp) -> bool {
+        let Some(last) = self.this_attempt().find(|entry| entry.kind == EntryKind::Blocked) else {
+            return false;
+        };
+        let cause = self.main_cause();
+        (last.at < since && now >= since + WORTH_TELLING_AFTER)
+            || (cause != last.cause && cause.is_some_and(CauseKind::is_involuntary))
     }
 
     pub fn is_blocked_by(&self, reason: Reason) -> bool {
@@ -216,64 +229,5 @@ impl Condition {
             }
             None => conditions.push(new),
         }
-    }
-}
-
-impl Entry {
-    /// Whether it reports harm to pods, their data or a workload, or a `GaveUp`. Those are notified at once.
-    pub fn is_harm(&self) -> bool {
-        self.kind == EntryKind::Forced
-            || self.outcome.is_some_and(|it| it.is_harmful() || it == Outcome::GaveUp)
-    }
-
-    fn notification_kind(&self) -> Option<NotificationKind> {
-        match (self.kind, self.outcome) {
-            (EntryKind::Started, _) => Some(NotificationKind::Started),
-            (EntryKind::Blocked, _) => Some(NotificationKind::Blocked),
-            (EntryKind::Forced, _) => Some(NotificationKind::Forced),
-            (EntryKind::Finding | EntryKind::Warning, _) | (_, Some(Outcome::Reported)) => {
-                Some(NotificationKind::Finding)
-            }
-            (_, Some(Outcome::GaveUp | Outcome::NeverJoined)) => Some(NotificationKind::GaveUp),
-            // Every launch would otherwise be announced.
-            (_, Some(Outcome::Joined) | None) => None,
-            (_, Some(Outcome::Survived)) if self.cause == Some(CauseKind::LaunchHook) => None,
-            (_, Some(_)) => Some(NotificationKind::Finished),
-        }
-    }
-}
-
-impl Record {
-    /// Returns a notification for each timeline entry that needs one and has not had it.
-    pub fn untold(&self) -> Vec<Notification> {
-        let status = &self.status;
-        let told = |entry: &Entry| {
-            let kind = entry.notification_kind()?;
-            Some(Notification {
-                kind,
-                at: entry.at,
-                message: entry.message.clone(),
-                instance: Some(self.instance.clone()),
-                node: status.node.clone(),
-                group: status.group.clone(),
-                cause: entry.cause,
-                deadline: status.deadline,
-                outcome: entry.outcome,
-                blockers: if kind == NotificationKind::Blocked {
-                    status.blockers.clone()
-                } else {
-                    Vec::new()
-                },
-            })
-        };
-        // A cancellation or a recovery is notified only if something earlier in its attempt was.
-        let is_news = |(index, entry): &(usize, &Entry)| {
-            let mut attempt =
-                status.timeline[..*index].iter().rev().take_while(|e| e.kind != EntryKind::Finished);
-            !matches!(entry.outcome, Some(Outcome::Cancelled | Outcome::Recovered))
-                || attempt.any(|earlier| earlier.notification_kind().is_some())
-        };
-        let new = status.timeline.iter().enumerate().filter(|(_, entry)| entry.number > status.notified);
-        new.filter(is_news).filter_map(|(_, entry)| told(entry)).collect()
     }
 }

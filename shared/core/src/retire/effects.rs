@@ -15,6 +15,7 @@ use crate::{
     record::{
         Cause, EntryKind, LaunchFallback, MaxSizeRaise, SHOWS_WITHIN, Surge, SurgeState,
         blocker::{Blocker, Reason},
+        notification::names_a_fix,
     },
     seconds,
 };
@@ -265,8 +266,12 @@ fn resolve_resize(planner: &mut Planner<'_>, surge: &Surge, group: &Group) {
 
 pub(super) fn abandon_surge(planner: &mut Planner<'_>, why: &str) {
     let Some(surge) = &planner.status().surge else { return };
+    let fix = |what: &str| {
+        if names_a_fix(why) { String::new() } else { format!(". Fix: {what} if it is not needed") }
+    };
     if let Some(claim) = &surge.node_claim {
-        planner.note(EntryKind::Warning, format!("NodeClaim {claim} stays, because {why}"));
+        planner
+            .note(EntryKind::Warning, format!("NodeClaim {claim} stays, because {why}{}", fix("delete it")));
         return planner.change_surge(Surge::close);
     }
     let what = match (surge.is_standing(), surge.max_size.state) {
@@ -276,7 +281,7 @@ pub(super) fn abandon_surge(planner: &mut Planner<'_>, why: &str) {
     };
     planner.note(
         EntryKind::Warning,
-        format!("group {}'s {what} one higher than before, because {why}", surge.group),
+        format!("group {}'s {what} one higher than before, because {why}{}", surge.group, fix("lower it")),
     );
     planner.change_surge(Surge::close);
 }

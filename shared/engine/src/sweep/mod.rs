@@ -96,7 +96,10 @@ impl Engine {
         let time = until.duration_since(self.now()) / 2;
         let readings = async {
             let instance_statuses = self.read_instance_statuses(&machines, time / 3).await;
-            let needs = Needs::of(reach, &inventory, &machines, &records, &rolls, instance_statuses.as_ref());
+            let mut needs =
+                Needs::of(reach, &inventory, &machines, &records, &rolls, instance_statuses.as_ref());
+            // A Pause is reported even if it holds nothing yet.
+            needs.pauses |= is_whole;
             let rest = self.read_what_is_needed(&inventory, &machines, needs, &rolls, time).await;
             Readings { instance_statuses, ..rest }
         };

@@ -31,6 +31,25 @@ pub fn messages(cluster: &str, notifications: &[Notification]) -> Vec<Value> {
     notifications.iter().map(|notification| single(cluster, notification)).collect()
 }
 
+/// Returns the important notifications. Those about one instance become one, under the headline of the most urgent.
+pub fn important(notifications: &[Notification]) -> Vec<Notification> {
+    let mut merged: Vec<Notification> = Vec::new();
+    for next in notifications.iter().filter(|notification| notification.important) {
+        let Some(earlier) =
+            merged.iter_mut().find(|it| it.instance.is_some() && it.instance == next.instance)
+        else {
+            merged.push(next.clone());
+            continue;
+        };
+        let message = format!("{}. Then: {}", earlier.message, next.message);
+        if urgency(next) < urgency(earlier) {
+            *earlier = next.clone();
+        }
+        earlier.message = message;
+    }
+    merged
+}
+
 fn single(cluster: &str, notification: &Notification) -> Value {
     let mut message = json!({"version": VERSION, "cluster": cluster});
     if let (Some(message), Value::Object(fields)) = (message.as_object_mut(), json!(notification)) {
@@ -92,6 +111,7 @@ fn digest(cluster: &str, all: &[Notification]) -> Value {
         "message": summary,
         "instance": null, "node": null, "group": null, "cause": null, "deadline": null, "outcome": null,
         "blockers": [],
+        "important": all.iter().any(|notification| notification.important),
         "title": format!("{cluster}: {} notifications{harmed}", all.len()),
         "text": lines.join("\n"),
         "counts": counts,
@@ -106,7 +126,10 @@ fn urgency(notification: &Notification) -> u8 {
         _ if left_harmed(notification) => 1,
         NotificationKind::Forced => 2,
         NotificationKind::GaveUp | NotificationKind::Blocked | NotificationKind::ApprovalDue => 3,
-        NotificationKind::Finding | NotificationKind::StageFinished => 4,
+        NotificationKind::Finding
+        | NotificationKind::StageFinished
+        | NotificationKind::RollFinished
+        | NotificationKind::Switch => 4,
         NotificationKind::Started | NotificationKind::Finished => 5,
     }
 }
@@ -119,78 +142,97 @@ fn names_harm(notification: &Notification) -> bool {
     left_harmed(notification) || notification.kind == NotificationKind::Forced
 }
 
+/// Returns what a digest counts the notification as.
 fn word(notification: &Notification) -> &'static str {
     match notification.kind {
         _ if left_harmed(notification) => "not drained cleanly",
         _ if notification.outcome == Some(Outcome::LeftCordoned) => "left cordoned",
         NotificationKind::Started => "started",
         NotificationKind::Blocked => "blocked",
-        NotificationKind::Forced => "forced",
+        NotificationKind::Forced => "with pods stopped by force",
         NotificationKind::Finished => "finished",
-        NotificationKind::GaveUp => "given up",
-        NotificationKind::Finding => "reported",
+        NotificationKind::GaveUp => "not retired",
+        NotificationKind::Finding => "with a warning",
         NotificationKind::Brake => "stopped by a circuit breaker",
-        NotificationKind::StageFinished => "past a stage",
+        NotificationKind::StageFinished => "done with a stage",
         NotificationKind::ApprovalDue => "awaiting approval",
         NotificationKind::RollHalted => "halted",
+        NotificationKind::RollFinished => "done rolling",
+        NotificationKind::Switch => "switched on or off",
     }
 }
 
+/// Returns what happened in a few words. They come before the node's name, since an email's subject is cut short.
 fn headline(notification: &Notification) -> String {
-    let subject = match (&notification.node, &notification.instance) {
-        (Some(node), Some(instance)) => format!("{node} ({instance})"),
-        (None, Some(instance)) => instance.to_string(),
-        _ if notification.kind == NotificationKind::Brake => "repair".to_owned(),
-        _ if notification.cause == Some(CauseKind::Roll) => {
-            format!("the roll of {}", notification.group.as_deref().unwrap_or_default())
-        }
-        _ => "a problem".to_owned(),
+    let node = match (&notification.headline, &notification.node, &notification.instance) {
+        (Some(headline), ..) => return tidy(headline),
+        (None, Some(node), Some(instance)) => format!("{node} ({instance})"),
+        (None, _, instance) => instance.as_ref().map(ToString::to_string).unwrap_or_default(),
     };
-    // An email's subject is cut short, so this comes first.
-    let outcome = notification.outcome.filter(|_| left_harmed(notification));
-    let lead = outcome.map(|outcome| format!("{outcome}: ")).unwrap_or_default();
-    tidy(&format!("{lead}{subject} {}", word(notification)))
+    let interruption = notification.cause.filter(|cause| cause.is_interruption());
+    tidy(&match (notification.kind, notification.outcome) {
+        (NotificationKind::Started, _) => format!("retiring {node}"),
+        (NotificationKind::Blocked, _) => match interruption {
+            Some(cause) => format!("{cause}, and the drain is blocked on {node}"),
+            None => format!("the drain is blocked on {node}"),
+        },
+        (NotificationKind::Forced, _) => format!("pods were stopped by force on {node}"),
+        (_, Some(Outcome::Drained)) => format!("drained and removed {node}"),
+        (_, Some(Outcome::Forced)) if notification.cause == Some(CauseKind::Repair) => {
+            format!("a repair removed the unhealthy node {node}")
+        }
+        (_, Some(Outcome::Forced)) => format!("pods or data came to harm on {node}"),
+        (_, Some(Outcome::Undrained)) => format!("pods went down with {node}"),
+        (_, Some(Outcome::Unrecovered)) => format!("a workload did not recover from the drain of {node}"),
+        (_, Some(Outcome::LeftCordoned)) => format!("cordoned, but could not remove {node}"),
+        (_, Some(Outcome::GaveUp)) => format!("gave up on retiring {node}"),
+        (_, Some(Outcome::NeverJoined)) => format!("a new instance never joined the cluster: {node}"),
+        (_, Some(Outcome::Joined | Outcome::Survived | Outcome::Recovered | Outcome::Cancelled)) => {
+            format!("no longer retiring {node}")
+        }
+        (_, Some(Outcome::Reported) | None) if notification.important => format!("please look at {node}"),
+        (_, Some(Outcome::Reported) | None) => format!("a note on {node}"),
+    })
 }
 
 fn lines(notification: &Notification) -> Vec<String> {
-    let facts = [
-        notification.cause.map(|cause| format!("Cause: {cause}")),
-        notification.group.as_ref().map(|group| format!("Group: {group}")),
-        notification.deadline.map(|deadline| format!("Deadline: {}", text::moment(deadline))),
-        notification.outcome.map(|outcome| format!("Outcome: {outcome}")),
-    ];
     let mut lines = vec![notification.message.clone()];
-    lines.extend(facts.into_iter().flatten());
-    for blocker in notification.blockers.iter().take(BLOCKERS_IN_TEXT) {
-        let problem = blocker.problem();
-        lines.extend((!notification.message.contains(&problem)).then_some(problem));
-        lines.extend(blocker.fix().map(|fix| format!("Fix: {fix}")));
+    let serious: Vec<_> = notification.blockers.iter().filter(|it| it.reason.needs_attention()).collect();
+    for blocker in serious.iter().take(BLOCKERS_IN_TEXT) {
+        for line in
+            [Some(blocker.problem()), blocker.fix().map(|fix| format!("Fix: {fix}"))].into_iter().flatten()
+        {
+            if !lines.iter().any(|earlier| earlier.contains(&line)) {
+                lines.push(line);
+            }
+        }
     }
-    if notification.blockers.len() > BLOCKERS_IN_TEXT {
-        lines.push(format!("and {} more", notification.blockers.len() - BLOCKERS_IN_TEXT));
+    if serious.len() > BLOCKERS_IN_TEXT {
+        lines.push(format!("and {} more", serious.len() - BLOCKERS_IN_TEXT));
+    }
+    // Any other message names its group and its cause itself.
+    if let Some(instance) = &notification.instance {
+        let deadline = notification.deadline.filter(|_| notification.outcome.is_none());
+        let facts = [
+            notification.cause.map(|cause| format!("Cause: {cause}")),
+            notification.group.as_ref().map(|group| format!("Group: {group}")),
+            deadline.map(|deadline| format!("Deadline: {}", text::moment(deadline))),
+            Some(format!("Details: `offramp explain {instance}`")),
+        ];
+        lines.extend(facts.into_iter().flatten());
     }
     lines
 }
 
-/// Makes a line printable, so that outside text cannot add a line, and clips it. A headline and a timeline entry fit.
+/// Makes a line printable, so that outside text cannot add a line, and clips it. A headline and two timeline entries fit.
 fn tidy(line: &str) -> String {
-    text::clip(&text::printable(line), 1_400)
+    text::clip(&text::printable(line), 2_800)
 }
 
 /// Returns one message of each shape that a template must handle.
 pub fn samples() -> Vec<Value> {
-    let breaker = Notification {
-        kind: NotificationKind::Brake,
-        at: Timestamp::UNIX_EPOCH,
-        message: "a \"sample\"".into(),
-        instance: None,
-        node: None,
-        group: None,
-        cause: None,
-        deadline: None,
-        outcome: None,
-        blockers: Vec::new(),
-    };
+    let breaker =
+        Notification::of_fleet(NotificationKind::Brake, "a sample", "a \"sample\"", Timestamp::UNIX_EPOCH);
     let blocked = Notification {
         kind: NotificationKind::Blocked,
         instance: Some(InstanceId::numbered(1)),
@@ -199,6 +241,7 @@ pub fn samples() -> Vec<Value> {
         cause: Some(CauseKind::Spot),
         deadline: Some(breaker.at),
         blockers: vec![Blocker::new(Reason::PdbNeverAllows)],
+        headline: None,
         ..breaker.clone()
     };
     vec![single("sample", &blocked), single("sample", &breaker), digest("sample", &[blocked])]

@@ -39,6 +39,7 @@ pub struct Notifier {
     cluster: String,
     topic: Option<Arn>,
     webhook: Option<Webhook>,
+    only_important: bool,
     sweep_queue: Option<Arc<AwsCloud>>,
 }
 
@@ -75,14 +76,17 @@ impl Notifier {
     ) -> Self {
         let webhook =
             settings.webhook.map(|(source, format)| Webhook { account: account.clone(), source, format });
-        Self { account, cluster: cluster.to_owned(), topic: settings.topic, webhook, sweep_queue }
+        let (topic, only_important) = (settings.topic, settings.only_important);
+        Self { account, cluster: cluster.to_owned(), topic, webhook, only_important, sweep_queue }
     }
 
     /// Sends the notifications on each channel, and returns how many deliveries failed for good.
     pub async fn send(&self, notifications: &[Notification], deadline: InvocationDeadline) -> usize {
-        let (messages, now) = (message::messages(&self.cluster, notifications), Timestamp::now());
-        let sends =
-            [Channel::Sns, Channel::Webhook].map(|channel| self.send_on(channel, &messages, now, deadline));
+        let (all, now) = (message::messages(&self.cluster, notifications), Timestamp::now());
+        let important =
+            self.only_important.then(|| message::messages(&self.cluster, &message::important(notifications)));
+        let sends = [(Channel::Sns, &all), (Channel::Webhook, important.as_ref().unwrap_or(&all))]
+            .map(|(channel, messages)| self.send_on(channel, messages, now, deadline));
         join_all(sends).await.into_iter().sum()
     }
 

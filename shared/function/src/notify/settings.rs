@@ -7,6 +7,8 @@ use crate::settings::{BadSetting, Variables};
 pub struct NotifySettings {
     pub topic: Option<Arn>,
     pub webhook: Option<(UrlSource, MessageFormat)>,
+    /// Whether the webhook gets only the important notifications.
+    pub only_important: bool,
 }
 
 #[derive(Debug)]
@@ -53,7 +55,15 @@ impl NotifySettings {
             )
         })?;
         let format = format(variables)?;
-        Ok(Self { topic, webhook: source.map(|source| (source, format)) })
+        let only_important = variables.optional("OFFRAMP_WEBHOOK_MESSAGES", |text| {
+            match text.to_ascii_lowercase().as_str() {
+                "important" => Ok(true),
+                "all" => Ok(false),
+                _ => Err("is not valid; set it to important or all".into()),
+            }
+        })?;
+        let only_important = only_important.unwrap_or(matches!(format, MessageFormat::Slack));
+        Ok(Self { topic, webhook: source.map(|source| (source, format)), only_important })
     }
 }
 

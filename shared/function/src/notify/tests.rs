@@ -26,6 +26,7 @@ const PARAMETER: (&str, &str) =
 const SECRET: (&str, &str) =
     (PARAMETER.0, "arn:aws:secretsmanager:eu-west-1:111122223333:secret:hook-AbCdEf");
 const FORMAT: &str = "OFFRAMP_WEBHOOK_FORMAT";
+const MESSAGES: &str = "OFFRAMP_WEBHOOK_MESSAGES";
 const TEMPLATE: &str = "OFFRAMP_WEBHOOK_TEMPLATE";
 const HOSTILE: &str = "\"x\"\n\u{1b}[2J <!channel> @here & {{ 7 }}\\";
 
@@ -51,6 +52,8 @@ fn blocked(number: u64) -> Notification {
         deadline: "2026-03-02T10:02:00Z".parse().ok(),
         outcome: None,
         blockers: vec![Blocker { pod: Some(pod), pdbs: vec![pdb], ..Blocker::new(Reason::PdbNeverAllows) }],
+        important: true,
+        headline: None,
     }
 }
 
@@ -139,11 +142,14 @@ async fn both_channels_get_the_same_versioned_json() {
         ["shop/db-0", "minAvailable: 1", "10:02:00", "Fix: "].iter().all(|part| text.contains(part)),
         "{text}"
     );
-    assert!(!text.contains('\u{1b}') && text.lines().nth(1) == Some("Cause: spot interruption"), "{text}");
+    assert!(!text.contains('\u{1b}') && text.lines().nth(3) == Some("Cause: spot interruption"), "{text}");
 
     let [published] = &rig.published()[..] else { panic!("not one publication") };
     assert_eq!(published.field("Message"), message.to_string());
-    assert_eq!(published.field("Subject"), "Offramp demo: node-a (i-00000000000000001) blocked");
+    assert_eq!(
+        published.field("Subject"),
+        "Offramp demo: spot interruption, and the drain is blocked on node-a (i-00000000000000001)"
+    );
     assert!(published.header("authorization").contains("/us-east-2/sns/"));
 }
 
@@ -156,6 +162,36 @@ async fn slack_gets_no_markup_and_no_mention() {
     for text in [&message["text"], &message["blocks"][1]["text"]["text"]] {
         assert!(text.as_str().unwrap().contains("&lt;!channel&gt; @\u{200b}here &amp;"), "{text}");
     }
+}
+
+#[tokio::test]
+async fn by_default_only_slack_is_spared_routine_messages() {
+    let routine = Notification { kind: NotificationKind::Started, important: false, ..blocked(2) };
+    for (settings, posted) in [
+        (&[(FORMAT, "slack")][..], 1),
+        (&[(FORMAT, "slack"), (MESSAGES, "all")], 2),
+        (&[], 2),
+        (&[(TEMPLATE, r#"{"look": {{ important | tojson }}}"#)], 2),
+        (&[(MESSAGES, "important")], 1),
+    ] {
+        let rig = Rig::start(&[&[TOPIC, PARAMETER], settings].concat(), &[]).await;
+        assert_eq!(rig.send(&[routine.clone(), blocked(1)]).await, 0);
+        assert_eq!((rig.posted().len(), rig.published().len()), (posted, 2), "{settings:?}");
+    }
+}
+
+#[tokio::test]
+async fn chat_gets_one_message_for_one_node_and_each_fix_once() {
+    let rig = Rig::start(&[PARAMETER, (FORMAT, "slack")], &[]).await;
+    let held = Notification { message: blocked(1).blockers[0].to_string(), ..blocked(1) };
+    let warning =
+        Notification { kind: NotificationKind::Finding, message: "data is at risk".into(), ..blocked(1) };
+    assert_eq!(rig.send(&[warning, held]).await, 0);
+    let [message] = &rig.posted()[..] else { panic!("not one message") };
+    let text = message["text"].as_str().unwrap();
+    let counts =
+        ["drain is blocked", "data is at risk", "is held by", "Fix: "].map(|it| text.matches(it).count());
+    assert_eq!(counts, [1; 4], "{text}");
 }
 
 #[tokio::test]
@@ -201,9 +237,9 @@ async fn harm_leads_the_subject_and_is_not_called_finished() {
     assert_eq!(
         subjects,
         [
-            "Offramp demo: Forced: node-a (i-00000000000000001) not drained cleanly",
-            "Offramp demo: Undrained: node-a (i-00000000000000001) not drained cleanly",
-            "Offramp demo: node-a (i-00000000000000001) finished",
+            "Offramp demo: pods or data came to harm on node-a (i-00000000000000001)",
+            "Offramp demo: pods went down with node-a (i-00000000000000001)",
+            "Offramp demo: drained and removed node-a (i-00000000000000001)",
         ]
     );
 }
@@ -315,6 +351,7 @@ fn a_bad_setting_is_named_and_its_value_is_not() {
         (&[(PARAMETER.0, "https://hooks.example/s3cret")][..], PARAMETER.0, "set this to its ARN"),
         (&[(TOPIC.0, "arn:aws:sns:eu-west-1:111122223333:a.fifo")], TOPIC.0, "standard SNS topic"),
         (&[(FORMAT, "xml")], FORMAT, "json, slack or template"),
+        (&[(MESSAGES, "some")], MESSAGES, "important or all"),
         (&[(FORMAT, "template")], TEMPLATE, "is not set"),
         (&[(FORMAT, "json"), (TEMPLATE, "x")], TEMPLATE, "would not be used"),
         (&[(TEMPLATE, "s3cret {{ .Kind }}")], TEMPLATE, "syntax error"),

@@ -4,6 +4,7 @@ mod access;
 mod account;
 mod adapters;
 mod admission;
+mod afternoon;
 mod cases;
 mod causes;
 mod chart;

@@ -13,6 +13,8 @@ fn a_webhook_gets_slacks_blocks_or_a_templates_body() {
     scenario(async |s| {
         let webhook = Webhook::start(s, &arn("ssm", "parameter/webhook")).await?;
         let ids = s.add_attached_group("workers", 2).await?;
+        // Slack would otherwise hear nothing of a clean scale-in.
+        s.sweeper.set("OFFRAMP_WEBHOOK_MESSAGES", "all");
         let mut bodies = Vec::new();
         for (id, format, template) in
             [(&ids[0], "slack", ""), (&ids[1], "template", r#"{"about": "{{ instance }}"}"#)]

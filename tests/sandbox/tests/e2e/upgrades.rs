@@ -132,7 +132,10 @@ fn a_bad_canary_halts_the_roll_with_one_node_replaced() {
         s.kubectl("wait rolls --all --for=condition=Stalled --timeout=5s").await?.exiting(0)?;
         s.sweep().await?;
         assert_eq!((s.api.list(ROLLS).await?.len(), s.capacity("workers").2), (1, 1));
-        assert_names(&s.offramp("status").await?.exiting(0)?, &["2 outdated instances", "The last Roll to replace them"]);
+        assert_names(
+            &s.offramp("status").await?.exiting(0)?,
+            &["2 outdated instances", "The last Roll to replace them"],
+        );
 
         s.offramp("roll workers --resume").await?.exiting(0)?;
         until("the roll to be resumed", async || {

@@ -40,6 +40,10 @@ impl Webhook {
         Ok(Self { received, _server: server })
     }
 
+    pub fn bodies(&self) -> Vec<Value> {
+        lock(&self.received).clone()
+    }
+
     pub async fn body_with(&self, text: &str) -> Result<Value> {
         let look =
             async || Ok(lock(&self.received).iter().find(|body| body.to_string().contains(text)).cloned());

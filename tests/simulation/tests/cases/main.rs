@@ -12,6 +12,7 @@ mod history;
 mod holds;
 mod hooks;
 mod idle_sweeps;
+mod important;
 mod latecomers;
 mod local_volumes;
 mod lost_work;

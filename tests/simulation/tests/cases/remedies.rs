@@ -82,6 +82,8 @@ async fn an_extra_replica_is_refused_where_it_is_unsafe() {
         scene.run_for(minutes(5)).await;
         assert_eq!(scene.calls("scale_deployment"), []);
         assert!(scene.entries(EntryKind::Remedy)[0].1.contains(word));
+        let fix = scene.status().blockers[0].fix().unwrap();
+        assert!(fix.contains("what stopped the extra replica") && !fix.contains("set remedies"), "{fix}");
         assert_eq!(scene.reasons(&scene.first), [Reason::PdbNeverAllows]);
     }
 }

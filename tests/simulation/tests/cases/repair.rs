@@ -19,8 +19,10 @@ async fn by_default_a_dead_node_is_only_reported_with_the_command_that_acts() {
     let mut scene = Scene::of(workers(3));
     scene.kill_kubelet(&scene.first);
     scene.run_for(minutes(60)).await;
-    let finding =
-        format!("the policy only reports this: repair (NotReady; the kubelet has stopped reporting). Fix: run `offramp retire {}`", scene.node_name(&scene.first));
+    let finding = format!(
+        "the policy only reports this: repair (NotReady; the kubelet has stopped reporting). Fix: run `offramp retire {}`",
+        scene.node_name(&scene.first)
+    );
     assert_eq!((scene.told(NotificationKind::Finding), scene.still_up()), (vec![finding], 3));
     assert_eq!(scene.summary.as_ref().unwrap().unrepaired_nodes, 1);
 }

@@ -66,7 +66,7 @@ impl Admission<'_> {
             CauseKind::Repair => {
                 let veto = machine.node.filter(|node| annotations::vetoes_repair(node));
                 let veto = veto.map(|_| Blocker::new(Reason::DoNotDisrupt).about(annotations::DO_NOT_REPAIR));
-                not_before(cause.deadline, "the node is unhealthy, but may yet recover by itself")
+                not_before(cause.deadline, "the node may yet recover by itself")
                     .or(by_mode(rules.repair.mode, "repair.mode"))
                     .or(veto)
                     .map(Into::into)

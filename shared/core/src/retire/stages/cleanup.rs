@@ -69,7 +69,7 @@ fn keep_trying(
                 .to_owned()
         }
     };
-    planner.note(EntryKind::Warning, format!("{what}: {error}"));
+    planner.note(EntryKind::Warning, format!("{what}: {error}. Fix: run `offramp doctor --cluster NAME`"));
     None
 }
 

@@ -143,13 +143,13 @@ pub(super) fn note_local_volumes(planner: &mut Planner<'_>, pods: &[&Pod]) -> Fl
                 // The Node may have gone before any drain began.
                 planner.record.status.ensure_drain(planner.now);
                 let (volumes, names) = (count(claims.len(), "local volume"), some_of(&claims));
+                let is_wanted = planner.seen.limits().drain.local_volumes == LocalVolumes::Hold;
+                let can_be_saved = is_wanted && planner.seen.is_up() == Some(true);
+                let fix = if can_be_saved { ". Fix: copy what you need while the instance runs" } else { "" };
                 let kind = if names.contains(':') { "" } else { "claim " };
                 planner.note(
                     EntryKind::Warning,
-                    format!(
-                        "the data of {volumes} will be lost with the instance: {kind}{names}. \
-                         Fix: copy what you need while the instance runs"
-                    ),
+                    format!("the data of {volumes} will be lost with the instance: {kind}{names}{fix}"),
                 );
             }
             planner
