@@ -76,7 +76,7 @@ fn chat_gets_one_message_for_each_matter_that_someone_should_look_at() {
         ]}});
         s.api.create(api.deployment(2)).await?;
         s.ready_pods("api", 2).await?;
-        s.account.edit(|account| account.publish_image("workers", "ami-0b0b0b0b0b0b0b0b0"));
+        s.account.edit(|account| account.publish_template_version("workers"));
         s.offramp("roll workers --yes --no-wait").await?.exiting(0)?;
         chat.body_with("has halted").await?;
         at_rest(s, 2).await?;
