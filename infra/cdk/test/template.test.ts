@@ -130,7 +130,9 @@ test("every alarm tells the topic, and has a runbook where it says", () => {
   const alarms = ofType(full, "AWS::CloudWatch::Alarm");
   const runbooks = [...page("alarms.md").matchAll(/^### (\w+)$/gm)].map(([, name]) => name?.toLowerCase());
   assert.deepEqual(
-    alarms.map(([, { AlarmDescription }]) => (AlarmDescription as string).split(`${EVERY_OPTION.DocsUrl}/alarms.md#`)[1]),
+    alarms.map(
+      ([, { AlarmDescription }]) => (AlarmDescription as string).split(`${EVERY_OPTION.DocsUrl}/alarms.md#`)[1],
+    ),
     runbooks,
   );
   for (const [name, { AlarmActions }] of alarms) assert.deepEqual(AlarmActions, [EVERY_OPTION.AlarmTopicArn], name);

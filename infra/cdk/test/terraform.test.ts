@@ -207,7 +207,12 @@ describe("the Terraform module", { concurrency: true }, () => {
 
   test("equals the stack in shadow mode", async (context) => {
     const variables = { ...EVERY_VARIABLE, shadow: true, webhook: { url_from: WEBHOOK_SECRET, format: "slack" } };
-    const webhook = { WebhookUrlFrom: WEBHOOK_SECRET, WebhookFormat: "slack", WebhookTemplate: "", WebhookMessages: "" };
+    const webhook = {
+      WebhookUrlFrom: WEBHOOK_SECRET,
+      WebhookFormat: "slack",
+      WebhookTemplate: "",
+      WebhookMessages: "",
+    };
     // This keeps the module's data sources unknown until the apply.
     const waiting = { depends_on: ["aws_sns_topic.hooks"] };
     const { created } = await apply(context, { ...variables, ...waiting }, TOPIC_AND_NETWORK);
