@@ -10,6 +10,8 @@ mod consent;
 #[cfg(feature = "aws")]
 mod doctor;
 #[cfg(feature = "aws")]
+mod drill;
+#[cfg(feature = "aws")]
 mod empty;
 #[cfg(feature = "aws")]
 mod explain;
@@ -92,6 +94,8 @@ pub enum Online {
     Detach(attach::DetachArgs),
     /// Check the installation, partly from inside the functions, and name each problem with its fix
     Doctor(SiteArgs),
+    /// Prove that Offramp works in your account, on a temporary copy of a group
+    Drill(drill::Args),
     /// Serve Prometheus metrics from the records
     Exporter(exporter::Args),
 }
@@ -121,6 +125,7 @@ pub fn run(command: Command, definition: fn() -> clap::Command, terminal: &Termi
             Online::Attach(args) => block_on(attach::attach(args, terminal)),
             Online::Detach(args) => block_on(attach::detach(args, terminal)),
             Online::Doctor(args) => block_on(doctor::run(args, terminal)),
+            Online::Drill(args) => block_on(drill::run(args, terminal)),
         },
         Command::MigrateNth(args) => migrate_nth::run(&args, terminal),
         Command::Manifest(args) => manifest::run(&args, terminal),

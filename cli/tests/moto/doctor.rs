@@ -71,7 +71,9 @@ async fn the_doctor_follows_an_installation_and_names_what_breaks() {
     doctor().await.ends(0, &["not deployed", "make deploy CLUSTER=demo"]);
 
     let dead = deploy(&rig).await;
-    doctor().await.ends(1, &["nothing protects 2 nodes of workers", "offramp attach --cluster demo workers"]);
+    doctor()
+        .await
+        .ends(1, &["does not look after 2 nodes of workers", "offramp attach --cluster demo workers"]);
     rig.offramp("attach --cluster demo workers").await.ends(0, &[]);
     doctor().await.ends(0, &["Offramp looks after 2 nodes", "(intake, worker, sweeper)", "0 faults"]);
     let invocations = rig.scripted.asked().into_iter().filter(|asked| asked.path.contains("/invocations"));
@@ -94,7 +96,7 @@ async fn the_doctor_follows_an_installation_and_names_what_breaks() {
         "only 10 functions at once",
         "dead holds 1 message",
         "notices is disabled",
-        "no terminate hook",
+        "no termination lifecycle hook",
         r"evict \u{1b}[2J (worker)",
         "after about 16",
     ];

@@ -138,8 +138,10 @@ async fn gate_checks(cluster: &KubeCluster, engine: &Engine) -> Vec<Check> {
     let gates: BTreeMap<_, _> = gates.filter_map(|gate| Some((gate.signal()?, gate.name))).collect();
     let states = engine.read_gates(gates.keys().cloned().collect(), SignedDuration::MAX).await;
     let check = |(signal, name)| match states.get(&signal) {
-        Some(GateState::Unreadable(why)) => Check::failed(NAME, format!("{name} cannot be read: {why}"), FIX),
-        _ => Check::passed(NAME, format!("{name} can be read")),
+        Some(GateState::Unreadable(why)) => {
+            Check::failed(NAME, format!("the gate {name} cannot be read: {why}"), FIX)
+        }
+        _ => Check::passed(NAME, format!("the gate {name} can be read")),
     };
     gates.into_iter().map(check).collect()
 }
@@ -181,7 +183,7 @@ pub async fn cluster_checks(cluster: &KubeCluster, shadow: bool) -> Vec<Check> {
     if findings.is_empty() {
         return vec![Check::passed(
             NAME,
-            "the endpoint, access entry, resources, policy and RBAC are in order",
+            "the cluster can be reached, and the access entry, CRDs, RetirementPolicy and RBAC are correct",
         )];
     }
     let check = |finding: offramp_cluster::PreflightFinding| match finding.is_optional {

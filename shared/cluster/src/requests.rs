@@ -87,6 +87,20 @@ impl KubeCluster {
         if answer.code == StatusCode::NOT_FOUND { Ok(None) } else { answer.parse().map(Some) }
     }
 
+    pub async fn create_object(&self, collection: String, object: Value) -> Result<()> {
+        self.write(Method::POST, collection, object).await?.succeeded()
+    }
+
+    /// Applies a JSON merge patch to any object.
+    pub async fn patch_object(&self, path: String, patch: Value) -> Result<()> {
+        self.write(Method::PATCH, path, patch).await?.succeeded()
+    }
+
+    /// Deletes any object. It succeeds if there is none.
+    pub async fn delete_object(&self, path: String) -> Result<()> {
+        self.write(Method::DELETE, path, bodies::deletion(json!({}))).await?.deleted()
+    }
+
     /// Lists the nodes that match a label selector, written as for kubectl.
     pub async fn nodes_matching(&self, selector: &str) -> Result<Vec<Node>> {
         Ok(self.api.list(ApiCall::get(paths::NODES).with("labelSelector", selector)).await?.items)

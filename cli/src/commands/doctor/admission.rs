@@ -26,13 +26,14 @@ fn judge(found: Result<(Option<Value>, Option<Value>)>) -> Check {
             .is_some_and(|actions| actions.contains(&"Deny".into()))
     };
     match found {
-        Ok((Some(_), Some(binding))) if denies(&binding) => {
-            Check::passed(NAME, "a requester cannot have a record deleted, or ask in another's name")
-        }
+        Ok((Some(_), Some(binding))) if denies(&binding) => Check::passed(
+            NAME,
+            "the role offramp-requester cannot get a Retirement deleted, or make a request in another user's name",
+        ),
         Ok(_) => Check::warning(
             NAME,
             format!(
-                "the ValidatingAdmissionPolicy {POLICY} is not in force, so offramp-requester can have records deleted and ask in any name"
+                "the ValidatingAdmissionPolicy {POLICY} is not in force, so the role offramp-requester can get Retirements deleted and make requests in any user's name"
             ),
             "run `offramp manifest | kubectl apply -f -`, which needs Kubernetes 1.30 for this",
         ),

@@ -16,7 +16,7 @@ fn access_entries(cluster: &Cluster) -> Check {
     match cluster.access_config().and_then(|access| access.authentication_mode()) {
         None | Some(AuthenticationMode::ConfigMap) => Check::failed(
             NAME,
-            "the cluster takes only the aws-auth ConfigMap, and the stack needs access entries",
+            "the cluster authenticates only through the aws-auth ConfigMap, and Offramp needs EKS access entries",
             format!(
                 "run `aws eks update-cluster-config --name {} --access-config \
                  authenticationMode=API_AND_CONFIG_MAP`; aws-auth keeps working, but this cannot be undone",
@@ -33,12 +33,15 @@ fn endpoint(vpc: &VpcConfigResponse, in_vpc: bool) -> Check {
     let limit = match vpc.endpoint_public_access {
         false => "private",
         true if ranges.is_empty() || ranges.iter().any(|range| range == "0.0.0.0/0") => {
-            return Check::passed(NAME, "it is public");
+            return Check::passed(NAME, "the cluster's API endpoint is public");
         }
         true => "restricted by address",
     };
     if in_vpc {
-        return Check::passed(NAME, format!("it is {limit}, and the functions are in a VPC"));
+        return Check::passed(
+            NAME,
+            format!("the cluster's API endpoint is {limit}, and the functions are in a VPC"),
+        );
     }
     let mut fix = format!(
         "deploy with SubnetIds set to private subnets of {} and SecurityGroupIds={}",
@@ -48,7 +51,11 @@ fn endpoint(vpc: &VpcConfigResponse, in_vpc: bool) -> Check {
     if !vpc.endpoint_private_access {
         fix += ", and switch on the private endpoint or allow those subnets' NAT address";
     }
-    Check::failed(NAME, format!("it is {limit}, so functions outside a VPC cannot reach it"), fix)
+    Check::failed(
+        NAME,
+        format!("the cluster's API endpoint is {limit}, so Lambda functions outside a VPC cannot reach it"),
+        fix,
+    )
 }
 
 #[cfg(test)]

@@ -46,25 +46,31 @@ fn judge(found: &Installation) -> Vec<Check> {
     for role in Role::ALL {
         let names: Vec<_> = found.functions.iter().filter(|f| f.role == role).map(|f| &f.name).collect();
         match names.len() {
-            0 => findings.push(Check::failed(NAME, format!("there is no {}", role.name()), REDEPLOY)),
+            0 => {
+                findings.push(Check::failed(NAME, format!("there is no {} function", role.name()), REDEPLOY))
+            }
             1 => {}
             _ => findings.push(Check::failed(
                 NAME,
-                format!("more than one {} serves this cluster: {}", role.name(), text::some_of(names)),
+                format!(
+                    "more than one {} function serves this cluster: {}",
+                    role.name(),
+                    text::some_of(names)
+                ),
                 "delete all stacks but one",
             )),
         }
     }
     for name in SHARED_SETTINGS {
         if found.functions.windows(2).any(|pair| pair[0].setting(name) != pair[1].setting(name)) {
-            findings.push(Check::failed(NAME, format!("they disagree on {name}"), REDEPLOY));
+            findings.push(Check::failed(NAME, format!("the Lambda functions disagree on {name}"), REDEPLOY));
         }
     }
     if found.shadow {
-        let detail = "they run in shadow mode: they log their plans and protect nothing";
+        let detail = "Offramp is in shadow mode: it logs what it would do, and drains nothing";
         findings.push(Check::warning(NAME, detail, "deploy with Shadow=false when you are ready"));
     }
-    or_passed(findings, NAME, "intake, worker and sweeper are deployed")
+    or_passed(findings, NAME, "intake, worker and sweeper are deployed on Lambda")
 }
 
 async fn recursion(client: &Client, worker: &InstalledFunction) -> Check {
@@ -72,11 +78,11 @@ async fn recursion(client: &Client, worker: &InstalledFunction) -> Check {
     let request = client.get_function_recursion_config().function_name(&worker.name);
     match AwsCall::repeatable("lambda:GetFunctionRecursionConfig").send(|| request.clone().send()).await {
         Ok(answer) if answer.recursive_loop == Some(RecursiveLoop::Allow) => {
-            Check::passed(NAME, "the worker may wake itself")
+            Check::passed(NAME, "Lambda's loop detection is off for the worker, as long drains need")
         }
         Ok(_) => Check::failed(
             NAME,
-            "Lambda will cut a drain's chain of wake-ups after about 16",
+            "Lambda's loop detection is on for the worker, and will stop a long drain after about 16 invocations",
             format!(
                 "run `aws lambda put-function-recursion-config --function-name {} --recursive-loop Allow`",
                 worker.name
@@ -95,10 +101,12 @@ async fn concurrency(client: &Client) -> Check {
     match answer.map(|answer| answer.account_limit.and_then(|limit| limit.unreserved_concurrent_executions)) {
         Ok(Some(limit)) if limit < ENOUGH => Check::warning(
             NAME,
-            format!("the account runs only {limit} functions at once, so drains can hold up a spot notice"),
+            format!(
+                "the account runs only {limit} functions at once, so a spot notice may have to wait for other drains"
+            ),
             "raise Lambda's quota \"Concurrent executions\" in Service Quotas",
         ),
-        Ok(_) => Check::passed(NAME, "the account's limit leaves room for many drains at once"),
+        Ok(_) => Check::passed(NAME, "the account's Lambda concurrency leaves room for many drains at once"),
         Err(failure) => Check { status: CheckStatus::Warning, ..unread(NAME, &failure.error) },
     }
 }
@@ -110,18 +118,22 @@ fn read_report(found: &Installation, payload: &[u8]) -> Vec<Check> {
     if let Some(message) = answer["errorMessage"].as_str() {
         let fix =
             format!("run `aws logs tail /offramp/{}`: a bad setting is named there", found.scope.cluster);
-        return vec![Check::failed(NAME, format!("it did not run: {}", text::clip(message, 300)), fix)];
+        return vec![Check::failed(
+            NAME,
+            format!("the function did not start: {}", text::clip(message, 300)),
+            fix,
+        )];
     }
     let report = serde_json::from_value::<PreflightReport>(answer).ok();
     let Some(PreflightReport { release, mut checks, .. }) =
         report.filter(|report| report.version == preflight::VERSION)
     else {
-        return vec![Check::failed(NAME, "its answer is not one that this command can read", ALIGN)];
+        return vec![Check::failed(NAME, "this command cannot read the function's answer", ALIGN)];
     };
     if release != RELEASE {
         checks.push(Check::warning(
             NAME,
-            format!("it is release {release}, and this command is {RELEASE}"),
+            format!("the function is release {release}, and this command is {RELEASE}"),
             ALIGN,
         ));
     }
@@ -137,7 +149,9 @@ fn merge(reports: Vec<(Role, Vec<Check>)>) -> Vec<Check> {
         for check in checks {
             let check = match check.status {
                 CheckStatus::Passed if check.name == "aws" && !aws_is_fine => continue,
-                CheckStatus::Passed if check.name == "aws" => Check::passed("aws", "every service answers"),
+                CheckStatus::Passed if check.name == "aws" => {
+                    Check::passed("aws", "every AWS service that Offramp needs answers")
+                }
                 _ => check,
             };
             match merged.iter_mut().find(|(known, _)| *known == check) {
@@ -202,6 +216,9 @@ mod tests {
             (Role::Sweeper, vec![fine, Check::passed("aws", "eks answers")]),
         ]);
         let details: Vec<_> = merged.iter().map(|check| &check.detail).collect();
-        assert_eq!(details, ["denied (intake, worker)", "every service answers (sweeper)"]);
+        assert_eq!(
+            details,
+            ["denied (intake, worker)", "every AWS service that Offramp needs answers (sweeper)"]
+        );
     }
 }

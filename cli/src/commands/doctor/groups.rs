@@ -55,7 +55,8 @@ pub async fn check(site: &Site, found: &Installation) -> Vec<Check> {
         checks.extend(check_repairs(site, &found.scope, &groups).await);
     }
     checks.extend(nodes.err().map(|error| {
-        let detail = format!("they were found by their tags alone, as you cannot list them: {error}");
+        let detail =
+            format!("you cannot list the Nodes, so instances were found by their tags alone: {error}");
         Check::warning(
             "nodes",
             detail,
@@ -95,7 +96,9 @@ pub async fn check_undeployed(site: &Site) -> Check {
                 }
                 attached => Check::failed(
                     NAME,
-                    format!("Offramp is not deployed, yet it is attached to {attached}"),
+                    format!(
+                        "Offramp is not deployed, yet it is attached to {attached}, so nothing drains their nodes"
+                    ),
                     deploy,
                 ),
             }
@@ -120,13 +123,13 @@ fn judge_groups(found: &Installation, groups: &[GroupState]) -> Vec<Check> {
     let groups = || groups.iter().filter(|state| !state.group.deleting);
     let summary = match groups().filter(|state| is_ours(scope, state)).count() {
         0 => "no group is attached".to_owned(),
-        ours => format!("in order on {}", text::count(ours, "group")),
+        ours => format!("correct on {}", text::count(ours, "group")),
     };
     let mut hooks: Vec<_> = groups().flat_map(|state| judge_hooks(found, state)).collect();
     hooks.extend(EKS_HOOKS.into_iter().filter(|hook| scope.owns_hook(hook)).map(|hook| {
         Check::failed(
             "hooks",
-            format!("Offramp answers {hook}, and so cuts EKS's own work short"),
+            format!("Offramp answers EKS's lifecycle hook {hook}, and so cuts EKS's own work short"),
             "take it out of the stack's Hooks",
         )
     }));
@@ -144,7 +147,10 @@ fn judge_node_pools(scope: &Scope, instances: &[Instance]) -> Vec<Check> {
     let check = |pool: &str| {
         let members = instances.iter().filter(|it| it.karpenter_pool() == Some(pool));
         let untagged = members.filter(|it| scope.judge(Some(it), None) == Ownership::Foreign).count();
-        let detail = format!("NodePool {pool} has {} without the tag", text::count(untagged, "instance"));
+        let detail = format!(
+            "NodePool {pool} has {} without the tag {MANAGED_TAG}",
+            text::count(untagged, "instance")
+        );
         let command = attach(scope, &PoolId::of_node_pool(pool).argument());
         (untagged > 0).then(|| {
             Check::warning("tags", detail, format!("{command}, and add its lines to the EC2NodeClass"))
@@ -159,7 +165,7 @@ fn judge_launches(scope: &Scope, groups: &[GroupState], propagating: &BTreeSet<S
     let check = |state: &GroupState| {
         let name = &state.group.name;
         let detail = format!(
-            "{name} passes {MANAGED_TAG} on, which fails every launch while tags are in instance metadata"
+            "{name} propagates the tag {MANAGED_TAG}, which fails every launch while tags are in instance metadata"
         );
         Check::failed("tags", detail, attach(scope, name))
     };
@@ -178,14 +184,15 @@ fn judge_tags(scope: &Scope, state: &GroupState) -> Option<Check> {
         && (tags.contains_key(&format!("kubernetes.io/cluster/{}", scope.cluster))
             || tags.get("eks:cluster-name") == Some(&scope.cluster));
     if is_ours(scope, state) && !is_tagged(tags, scope) && !iam_takes_cluster_tag {
-        let detail =
-            format!("{name} lacks a tag that IAM accepts, so its hooks cannot be held or its size changed");
+        let detail = format!(
+            "{name} lacks the tag {MANAGED_TAG}, so IAM does not let Offramp answer its lifecycle hooks or resize it"
+        );
         return Some(Check::failed(NAME, detail, attach(scope, name)));
     }
     let untagged = state.instances.iter().filter(|instance| !is_tagged(&instance.tags, scope)).count();
     (is_tagged(tags, scope) && untagged > 0 && !state.has_tags_in_metadata()).then(|| {
         let detail = format!(
-            "{name} has {} without the tag, which IAM needs for a reboot",
+            "{name} has {} without the tag {MANAGED_TAG}, so IAM does not let Offramp reboot them",
             text::count(untagged, "instance")
         );
         Check::warning(NAME, detail, attach(scope, name))
@@ -198,7 +205,7 @@ fn judge_hooks(found: &Installation, state: &GroupState) -> Vec<Check> {
     let mut findings = Vec::new();
     let is_ours = is_ours(scope, state);
     for hook in [TERMINATE_HOOK, LAUNCH_HOOK].into_iter().filter(|hook| state.hook(hook).is_some()) {
-        let detail = |why| format!("nothing answers {hook} on {group}, as {why}");
+        let detail = |why| format!("nothing answers the lifecycle hook {hook} on {group}, as {why}");
         if !scope.owns_hook(hook) {
             findings.push(Check::failed(
                 NAME,
@@ -216,12 +223,17 @@ fn judge_hooks(found: &Installation, state: &GroupState) -> Vec<Check> {
         || state.hooks.iter().filter(|hook| hook.lifecycle_hook_name().is_some_and(|n| scope.owns_hook(n)));
     let holds_scale_in = answered().any(|hook| hook.lifecycle_transition() == Some(TERMINATING));
     if !holds_scale_in && findings.is_empty() && state.group.node_group().is_none() && !found.shadow {
-        let detail =
-            format!("{group} has no terminate hook that Offramp answers, so a scale-in is not drained");
+        let detail = format!(
+            "{group} has no termination lifecycle hook that Offramp answers, so a scale-in is not drained"
+        );
         findings.push(Check::failed(NAME, detail, attach(scope, group)));
     }
     findings.extend(answered().filter_map(|hook| {
-        let detail = format!("{} on {group} {}", hook.lifecycle_hook_name()?, weakness(hook, state)?);
+        let detail = format!(
+            "the lifecycle hook {} on {group} {}",
+            hook.lifecycle_hook_name()?,
+            weakness(hook, state)?
+        );
         let fix =
             format!("give it a heartbeat timeout of {HEARTBEAT_TIMEOUT} s and the default result CONTINUE");
         Some(Check::warning(NAME, detail, fix))
@@ -233,7 +245,7 @@ fn weakness(hook: &LifecycleHook, state: &GroupState) -> Option<String> {
     let abandons = hook.default_result() == Some("ABANDON");
     Some(match hook.heartbeat_timeout()? {
         short if short < SHORTEST_TIMEOUT => {
-            format!("times out after {short} s, so one crash can end a drain early")
+            format!("times out after {short} s, so one failed Lambda invocation can end a drain early")
         }
         long if long > LONGEST_TIMEOUT => format!("would hold an instance for {long} s if Offramp were down"),
         _ if abandons && hook.lifecycle_transition() == Some(LAUNCHING) => {
@@ -277,12 +289,12 @@ fn judge_nodes(
     let findings = exposed.into_iter().map(|(group, ids)| match group {
         Some(group) => finding(
             NAME,
-            format!("nothing protects {} of {group}", text::count(ids.len(), "node")),
+            format!("Offramp does not look after {} of {group}", text::count(ids.len(), "node")),
             attach(scope, group),
         ),
         None => finding(
             NAME,
-            format!("nothing protects {}, in no group", text::some_of(ids)),
+            format!("Offramp does not look after {}, in no group", text::some_of(ids)),
             format!("tag each instance offramp/managed={}", scope.cluster),
         ),
     });
@@ -345,7 +357,11 @@ mod tests {
     #[test]
     fn missing_unanswered_and_fragile_hooks_are_named() {
         let with = |hooks: &[LifecycleHook]| workers(&[MANAGED], &[MANAGED], hooks);
-        finds(&[], with(&[hook("theirs", TERMINATING, 30, "ABANDON")]), &[(Failed, "no terminate hook")]);
+        finds(
+            &[],
+            with(&[hook("theirs", TERMINATING, 30, "ABANDON")]),
+            &[(Failed, "no termination lifecycle hook")],
+        );
         finds(&[("OFFRAMP_SHADOW", "true")], with(&[]), &[]);
         finds(&[], workers(&[MANAGED, ("eks:nodegroup-name", "apps")], &[MANAGED], &[]), &[]);
         finds(&[], workers(&[OF_DEMO], &[], &sound()), &[(Failed, "not tagged")]);

@@ -13,8 +13,8 @@ pub async fn check(site: &Site) -> Vec<Check> {
         Err(error) => return vec![unread_in_cluster(NAME, &error)],
     };
     if failures.is_empty() {
-        return vec![Check::passed(NAME, "no group launches an image that has failed")];
+        return vec![Check::passed(NAME, "no group launches an AMI on which pods have failed")];
     }
-    let fix = "change what it launches before it next scales out; see docs/upgrades.md";
+    let fix = "give the group a working AMI or launch template version before it next scales out; see docs/upgrades.md";
     failures.into_iter().map(|failure| Check::warning(NAME, failure, fix)).collect()
 }

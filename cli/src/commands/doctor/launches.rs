@@ -18,7 +18,7 @@ pub async fn check(site: &Site) -> Check {
     let refusals =
         entries.filter(|(_, it)| it.kind == EntryKind::Remedy && it.message.contains(LAUNCH_INSTANCES));
     match refusals.max_by_key(|(_, entry)| entry.at) {
-        None => Check::passed(NAME, "no retirement on record had LaunchInstances refused"),
+        None => Check::passed(NAME, "AWS has refused no recent launch into a chosen zone (LaunchInstances)"),
         Some((record, entry)) => Check::warning(
             NAME,
             format!("at {}, the retirement of {} {}", moment(entry.at), record.instance, entry.message),

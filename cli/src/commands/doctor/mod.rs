@@ -20,6 +20,7 @@ use crate::{
     terminal::{Line, Page, Terminal, Tone},
 };
 use checks::unread;
+pub use routes::check_routes;
 
 pub async fn run(args: SiteArgs, terminal: &Terminal) -> Result<Exit> {
     let site = &args.open().await?;
@@ -29,7 +30,7 @@ pub async fn run(args: SiteArgs, terminal: &Terminal) -> Result<Exit> {
             let (functions, admission, routes, groups, launches, images) = futures::join!(
                 functions::check(site, &found),
                 admission::check(site),
-                routes::check(site, &found),
+                check_routes(site, &found),
                 groups::check(site, &found),
                 launches::check(site),
                 images::check(site)

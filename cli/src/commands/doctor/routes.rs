@@ -61,7 +61,7 @@ struct QueueFeed {
     dead_letters: Option<Queue>,
 }
 
-pub async fn check(site: &Site, found: &Installation) -> Vec<Check> {
+pub async fn check_routes(site: &Site, found: &Installation) -> Vec<Check> {
     let feeds_of = async |role| match found.function(role) {
         Some(function) => feeds(site, function).await,
         None => Ok(Vec::new()),
@@ -141,24 +141,33 @@ async fn rules(site: &Site, target: &str) -> Result<Vec<Rule>> {
 fn judge_queues(found: &Installation, events: &[QueueFeed], wake: &[QueueFeed]) -> Vec<Check> {
     let mut faults = Vec::new();
     if events.is_empty() {
-        faults.push("intake reads no queue".to_owned());
+        faults.push("the intake function reads no queue, so no event reaches Offramp".to_owned());
     }
     // In shadow mode nothing is sent to the wake queue, and nothing reads it.
     if !found.shadow
         && !wake.iter().any(|feed| found.wake_queue_url.rsplit('/').next() == Some(feed.queue.name()))
     {
-        faults.push("the worker does not read the queue in OFFRAMP_WAKE_QUEUE_URL".to_owned());
+        faults.push(
+            "the worker function does not read the queue in OFFRAMP_WAKE_QUEUE_URL, so drains stall"
+                .to_owned(),
+        );
     }
     for QueueFeed { mapping, queue, dead_letters } in events.iter().chain(wake) {
         let mut fail =
             |is_so: bool, what: &str| faults.extend(is_so.then(|| format!("{}: {what}", queue.name())));
         let reports_alone =
             mapping.function_response_types().contains(&FunctionResponseType::ReportBatchItemFailures);
-        fail(mapping.state().is_some_and(|state| state.starts_with("Disabl")), "its mapping is disabled");
-        fail(!reports_alone, "its mapping lacks ReportBatchItemFailures, so a message that fails is lost");
+        fail(
+            mapping.state().is_some_and(|state| state.starts_with("Disabl")),
+            "its Lambda event source mapping is disabled",
+        );
+        fail(
+            !reports_alone,
+            "its Lambda event source mapping lacks ReportBatchItemFailures, so a message that fails is lost",
+        );
         fail(
             mapping.maximum_batching_window_in_seconds > Some(0),
-            "its batching window can delay a notice by 20 s",
+            "its batching window can delay a spot notice by 20 s",
         );
         fail(dead_letters.is_none(), "it has no dead-letter queue");
     }
@@ -166,14 +175,18 @@ fn judge_queues(found: &Installation, events: &[QueueFeed], wake: &[QueueFeed]) 
         let mut fail =
             |is_so: bool, what: &str| faults.extend(is_so.then(|| format!("{}: {what}", queue.name())));
         let is_slow = queue.number(&Attribute::VisibilityTimeout) > LONGEST_VISIBILITY;
-        fail(is_slow, "its visibility timeout leaves a spot notice no second try");
+        fail(is_slow, "its visibility timeout is so long that a spot notice gets no second try");
         fail(
             queue.text(&Attribute::KmsMasterKeyId) == "alias/aws/sqs",
-            "EventBridge cannot use its key, alias/aws/sqs",
+            "EventBridge cannot send to it while its key is alias/aws/sqs",
         );
     }
     let findings = faults.into_iter().map(|error| Check::failed("queues", error, REDEPLOY)).collect();
-    or_passed(findings, "queues", "they reach their functions, and a message that fails is tried again alone")
+    or_passed(
+        findings,
+        "queues",
+        "each SQS queue feeds its function, and a message that fails is tried again",
+    )
 }
 
 /// Checks that the sweeper reads the sweep queue, without which no notification is tried again.
@@ -183,8 +196,7 @@ fn judge_sweep_queue(found: &Installation, feeds: &[QueueFeed]) -> Vec<Check> {
         url.rsplit('/').next() == Some(feed.queue.name())
             && !feed.mapping.state().is_some_and(|it| it.starts_with("Disabl"))
     });
-    let detail =
-        "the sweeper does not read the queue in OFFRAMP_SWEEP_QUEUE_URL, so no notification is tried again";
+    let detail = "the sweeper function does not read the queue in OFFRAMP_SWEEP_QUEUE_URL, so commands wait up to a minute and a notification that fails is lost";
     Vec::from_iter(
         (!url.is_empty() && !found.shadow && !is_read).then(|| Check::failed("queues", detail, REDEPLOY)),
     )
@@ -199,7 +211,7 @@ fn judge_rules(found: &Installation, routes: &[(&Queue, Vec<Rule>)], to_sweeper:
     {
         findings.push(Check::failed(
             NAME,
-            format!("{name} is disabled"),
+            format!("the EventBridge rule {name} is disabled"),
             format!("run `aws events enable-rule --name {name}`"),
         ));
     }
@@ -211,26 +223,34 @@ fn judge_rules(found: &Installation, routes: &[(&Queue, Vec<Rule>)], to_sweeper:
     for (queue, rules) in routes {
         let policy = serde_json::from_str(queue.text(&Attribute::Policy)).unwrap_or_default();
         let shut_out = rules.iter().filter(|rule| !admits(&policy, rule.arn().unwrap_or_default()));
-        fail("the queue's policy does not admit", shut_out.flat_map(Rule::name).collect());
+        fail("the SQS queue's policy refuses events from the rule", shut_out.flat_map(Rule::name).collect());
     }
     let patterns: Vec<Value> = all().flat_map(Rule::event_pattern).flat_map(serde_json::from_str).collect();
     let matching =
         |event: &'static str| patterns.iter().filter(move |pattern| lists(&pattern["detail-type"], event));
-    fail("no rule delivers", EVENTS.into_iter().filter(|event| matching(event).next().is_none()).collect());
+    fail(
+        "no EventBridge rule delivers",
+        EVENTS.into_iter().filter(|event| matching(event).next().is_none()).collect(),
+    );
     let hook_lists: Vec<_> =
         matching(EVENTS[5]).map(|pattern| &pattern["detail"]["LifecycleHookName"]).collect();
     let is_lost = |hook: &&str| {
         !hook_lists.is_empty() && !hook_lists.iter().any(|list| list.is_null() || lists(list, hook))
     };
-    fail("no rule delivers the hook", found.scope.hooks.iter().map(String::as_str).filter(is_lost).collect());
-    let is_scheduled = |rule: &Rule| rule.schedule_expression().is_some_and(|schedule| !schedule.is_empty());
-    let schedules =
-        [("the canary", all().any(is_scheduled)), ("the sweep", to_sweeper.iter().any(is_scheduled))];
     fail(
-        "no rule schedules",
+        "no EventBridge rule delivers the events of the lifecycle hook",
+        found.scope.hooks.iter().map(String::as_str).filter(is_lost).collect(),
+    );
+    let is_scheduled = |rule: &Rule| rule.schedule_expression().is_some_and(|schedule| !schedule.is_empty());
+    let schedules = [
+        ("the test event every 5 minutes", all().any(is_scheduled)),
+        ("the sweeper function", to_sweeper.iter().any(is_scheduled)),
+    ];
+    fail(
+        "no EventBridge rule schedules",
         schedules.iter().filter(|(_, exists)| !exists).map(|(what, _)| *what).collect(),
     );
-    or_passed(findings, NAME, "every kind of event, the canary and the sweep have one")
+    or_passed(findings, NAME, "EventBridge has a rule for each event and schedule that Offramp needs")
 }
 
 /// Returns a list's items, or a single value as a list of one. Policies and patterns allow both forms.
@@ -263,9 +283,9 @@ fn judge_dead_letters<'a>(feeds: impl Iterator<Item = &'a QueueFeed>) -> Vec<Che
             "read them with `aws sqs receive-message --queue-url {}`, and see docs/alarms.md on what to do next",
             queue.url
         );
-        (count > 0).then(|| Check::failed(NAME, format!("{} holds {}", queue.name(), text::count(count as usize, "message")), fix))
+        (count > 0).then(|| Check::failed(NAME, format!("the dead-letter queue {} holds {} that Offramp could not handle", queue.name(), text::count(count as usize, "message")), fix))
     });
-    or_passed(findings.collect(), NAME, "there are none")
+    or_passed(findings.collect(), NAME, "the dead-letter queues are empty")
 }
 
 #[cfg(test)]
@@ -336,10 +356,10 @@ mod tests {
             rule("some").state(RuleState::Disabled).event_pattern(pattern(&EVENTS[1..], &["offramp-launch"]));
         let wanted = [
             "enable-rule --name some",
-            "admit some",
+            "the rule some",
             "Spot",
             "hook offramp-terminate",
-            "the canary, the sweep",
+            "5 minutes, the sweeper",
         ];
         let checks = judge_rules(&installation(&[]), &[(&queue, vec![some.build()])], &[]);
         assert_findings(&checks, &wanted.map(|words| (Failed, words)));

@@ -256,6 +256,14 @@ fn change(state: &mut AccountState, action: &str, form: &Form) -> Result<(), Ref
             if form.get("ForceDelete") != Some("true") && state.members_of(&name).next().is_some() {
                 return Err(Refusal::new("ResourceInUse", "There are instances still in the group"));
             }
+            // A forced deletion ends the lifecycle actions too.
+            for action in Vec::from_iter(state.actions().filter(|action| action.group == name).cloned()) {
+                let (instance, group, token) = (action.instance, action.group, Some(action.token));
+                state.complete(
+                    &HookCall { instance, group, name: action.hook.name, token },
+                    HookResult::Continue,
+                );
+            }
             state.delete_group(&name);
         }
         // Accepted and never run, as no sandbox lasts until one is due.

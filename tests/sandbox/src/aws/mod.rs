@@ -25,7 +25,6 @@ use offramp_core::{Timestamp, seconds};
 use offramp_sim::Account;
 use serde_json::{Value, json};
 pub use stack::Stack;
-pub use templates::USER_DATA;
 use wire::{Answer, Form, Protocol, Refusal};
 
 use crate::{

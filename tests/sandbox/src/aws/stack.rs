@@ -42,14 +42,9 @@ impl Stack {
         !self.is_absent.load(Ordering::Relaxed)
     }
 
-    /// Deletes or restores a rule of `infra/stack.yaml`, such as `Lifecycle`.
-    pub fn set_rule(&self, name: &str, exists: bool) {
-        let mut deleted = lock(&self.deleted_rules);
-        if exists {
-            deleted.remove(name)
-        } else {
-            deleted.insert(name.into())
-        };
+    /// Deletes a rule of `infra/stack.yaml`, such as `Lifecycle`.
+    pub fn delete_rule(&self, name: &str) {
+        lock(&self.deleted_rules).insert(name.into());
     }
 
     pub(crate) fn delivers(&self, event: &Value) -> bool {

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::wire::{Answer, Form, Refusal};
 
 /// The user data of a version that was given none: nodeadm's, as on Amazon Linux 2023.
-pub const USER_DATA: &str = "\
+const USER_DATA: &str = "\
 MIME-Version: 1.0
 Content-Type: multipart/mixed; boundary=\"//\"
 

@@ -36,7 +36,7 @@ async fn run_each(s: &Sandbox, flags: &str, reached: impl Fn() -> Result<usize>)
         let (command, address) =
             (name.split(' ').nth(1).unwrap_or_default(), format!("127.0.0.1:{}", free_port()?));
         let line = match command {
-            "explain" | "retire" | "cancel" | "roll" | "attach" | "detach" => {
+            "explain" | "retire" | "cancel" | "roll" | "attach" | "detach" | "drill" => {
                 format!("{command} nothing {flags}")
             }
             "replay" => format!("replay spot-interruption --live {flags}"),

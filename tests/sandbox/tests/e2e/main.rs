@@ -10,6 +10,7 @@ mod causes;
 mod chart;
 mod commands;
 mod drains;
+mod drill;
 mod exporter;
 mod flags;
 mod gitops;

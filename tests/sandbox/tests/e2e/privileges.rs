@@ -217,7 +217,7 @@ fn shadow_mode_plans_and_passes_its_preflight_with_roles_that_only_read() {
 
         s.set("OFFRAMP_SHADOW", "true");
         s.set_policy(json!({"remedies": {"extraReplica": true}})).await?;
-        assert_names(&preflight().await?, &["RBAC are in order"]);
+        assert_names(&preflight().await?, &["RBAC are correct"]);
         let id = &s.add_attached_group("workers", 2).await?[0];
         s.deploy_on(id, App::new("web"), 2).await?;
         scale_in(s, id)?;
