@@ -13,6 +13,7 @@ mod connection;
 mod exit;
 #[cfg(test)]
 mod golden;
+mod help;
 mod input;
 mod manifest;
 mod terminal;
@@ -20,7 +21,7 @@ mod views;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches, Parser};
 
 use commands::Command;
 use exit::Problem;
@@ -29,7 +30,8 @@ use terminal::{Format, Line, Terminal, Tone};
 /// Take EC2 nodes out of an EKS cluster without hurting what runs on them
 #[derive(Parser)]
 #[command(name = "offramp", version, max_term_width = 100)]
-#[command(after_help = "Exit status: 0 fine, 1 a finding or a failure, 2 misuse or unusable input.")]
+#[command(after_help = "`offramp COMMAND --help` describes a command.\n\
+                        Exit status: 0 fine, 1 a failure or a problem found, 2 wrong arguments or input.")]
 struct Cli {
     /// How to print the result
     #[arg(short, long, global = true, value_name = "FORMAT", default_value = "text", display_order = 900)]
@@ -41,7 +43,8 @@ struct Cli {
 
 /// Runs the command that the process's arguments name.
 pub fn run() -> ExitCode {
-    let cli = Cli::parse();
+    let matches = help::with_sections(Cli::command()).get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let terminal = Terminal::new(cli.output);
     commands::run(cli.command, Cli::command, &terminal)
         .map_or_else(|error| report(&error, &terminal), ExitCode::from)
@@ -66,5 +69,18 @@ mod tests {
     #[test]
     fn no_two_commands_or_flags_clash() {
         Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn the_help_lists_every_command_once() {
+        let help = help::with_sections(Cli::command()).render_help().to_string();
+        for command in Cli::command().get_subcommands() {
+            let start = format!("  {} ", command.get_name());
+            assert_eq!(
+                help.lines().filter(|line| line.starts_with(&start)).count(),
+                1,
+                "{start} in:\n{help}"
+            );
+        }
     }
 }

@@ -2127,6 +2127,18 @@ spec:
                 type: boolean
                 description: Stops voluntary retirements. Spot interruptions and lifecycle hooks go on.
                 default: false
+              pausedUntil:
+                type: string
+                format: date-time
+                description: The same as `paused`, until this time.
+                pattern: >-
+                  ^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9:]{8}(\.[0-9]{1,9})?(Z|[+-](0[0-9]|1[0-4]):[0-5][0-9])$
+              pauseNote:
+                type: string
+                description: >-
+                  Who paused, when and why. `offramp pause` writes it, and `offramp status` shows
+                  it.
+                maxLength: 1000
               teardownUntil:
                 type: string
                 format: date-time
@@ -2149,7 +2161,7 @@ spec:
                     description: >-
                       How long a finished Retirement stays, and never less than an hour. After a day
                       it is a PastRetirement.
-                    default: 1d
+                    default: 7d
                 description: What `offramp history` can tell.
                 default: {}
               budget:
@@ -2784,6 +2796,13 @@ spec:
                   Instances that differ from what their Auto Scaling group would launch now, or
                   are too old.
                 default: {}
+              repairGroups:
+                type: array
+                items:
+                  type: string
+                description: >-
+                  Groups and NodePools whose `repair.mode` is `Act`, unless an override sets it.
+                  `offramp attach --repair` writes it.
               overrides:
                 type: array
                 items:

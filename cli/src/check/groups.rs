@@ -1,10 +1,8 @@
 //! What a node's labels say of its group. Kubernetes does not know a plain Auto Scaling group's name.
 
-use std::collections::BTreeSet;
+use offramp_core::{kubernetes::Node, pool::POOL_LABELS};
 
-use offramp_core::{kubernetes::Node, pool::POOL_LABELS, text::some_of};
-
-use crate::exit::Problem;
+use crate::{exit::Problem, input::names::unknown_name};
 
 pub fn names(node: &Node) -> impl Iterator<Item = &str> {
     POOL_LABELS.iter().filter_map(|label| node.labels.get(*label)).map(String::as_str)
@@ -23,11 +21,10 @@ pub fn require_members<'a>(
     if !members.is_empty() {
         return Ok(members);
     }
-    let known: BTreeSet<_> = all.iter().flat_map(names).collect();
-    let hint =
-        if known.is_empty() { String::new() } else { format!("; the nodes' labels name {}", some_of(known)) };
-    Err(Problem::misuse(
-        format!("no node is known to be in group {group}{hint}"),
+    Err(unknown_name(
+        &format!("no node is known to be in group {group}"),
+        group,
+        all.iter().flat_map(names),
         "name the nodes, or leave out --group to check them all",
     ))
 }

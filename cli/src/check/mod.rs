@@ -31,24 +31,18 @@ pub use verdicts::{Elsewhere, assumed, key_of};
 pub use volumes::Storage;
 pub use workloads::{UnderDeadline, WorkloadForecast};
 
-use crate::exit::Problem;
+use crate::{
+    exit::Problem,
+    input::names::{full_node_name, names_of},
+};
 
 /// Returns the nodes with these names or instance ids, or all nodes if none is given.
 pub fn by_name<'a>(names: &[String], nodes: &'a [Node]) -> Result<Vec<&'a Node>, Problem> {
-    let live = live_nodes(nodes);
-    let goes_by = |node: &Node, name: &String| {
+    let in_full = |name: &String| full_node_name(name, nodes.iter().flat_map(names_of));
+    let (names, live) = (names.iter().map(in_full).collect::<Result<Vec<_>, _>>()?, live_nodes(nodes));
+    let goes_by = |node: &Node, name: &str| {
         let serves = |id: &offramp_core::InstanceId| id.as_str() == name && live[id].name == node.name;
-        node.name == *name || node.instance.as_ref().is_some_and(serves)
+        node.name == name || node.instance.as_ref().is_some_and(serves)
     };
-    if let Some(name) = names.iter().find(|name| !nodes.iter().any(|node| goes_by(node, name))) {
-        return Err(no_such_node(name));
-    }
     Ok(nodes.iter().filter(|node| names.is_empty() || names.iter().any(|name| goes_by(node, name))).collect())
-}
-
-pub fn no_such_node(name: &str) -> Problem {
-    Problem::misuse(
-        format!("there is no node {name}"),
-        "give a name from `kubectl get nodes`, or an instance id",
-    )
 }

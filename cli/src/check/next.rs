@@ -44,6 +44,7 @@ pub fn next(reason: Reason, forecast: HoldForecast) -> String {
             format!("a drain waits for it, and a replacement {gives_up}")
         }
         (.., Some(Remedy::Teardown)) => "teardown is on, so a drain deletes the pod gracefully".to_owned(),
+        (.., Some(Remedy::IgnorePdb)) => "it is annotated offramp/ignore-pdb, so a drain deletes it gracefully".to_owned(),
         (.., Some(Remedy::ExtraReplica)) => {
             format!("Offramp tries an extra replica, where that is safe. Failing that, {waits}")
         }

@@ -138,7 +138,7 @@ fn a_misspelt_node_or_group_never_passes() {
     let nodes = [node(1), node(2)];
     let id = nodes[1].instance.as_ref().unwrap().to_string();
     assert_eq!(by_name(&[id.clone(), nodes[1].name.clone()], &nodes).unwrap(), [&nodes[1]]);
-    assert_eq!(by_name(&[id, "typo".into()], &nodes).unwrap_err().cause, "there is no node typo");
+    assert!(by_name(&[id, "typo".into()], &nodes).unwrap_err().cause.starts_with("there is no node typo;"));
     assert!(groups::require_members("typo", &nodes, groups::labelled("typo", &nodes)).is_err());
 }
 

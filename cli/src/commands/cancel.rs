@@ -1,12 +1,18 @@
 //! `offramp cancel`.
 
 use anyhow::Result;
-use offramp_core::record::{Outcome, RetirementStatus};
+use offramp_core::{
+    CauseKind,
+    record::{Outcome, RetirementStatus},
+};
 use serde_json::json;
 
 use super::consent::Consent;
 use crate::{
-    connection::{Connection, request_time, sweeps},
+    connection::{
+        Connection, request_time,
+        sweeps::{self, CommandEffect},
+    },
     exit::{Exit, Problem},
     terminal::{Line, Terminal},
     views::record::has_new_request,
@@ -14,7 +20,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A node's name or an instance id
+    /// A node's name, the part of it before the first dot, or an instance id
     #[arg(value_name = "NODE|INSTANCE")]
     target: String,
 
@@ -27,6 +33,7 @@ pub struct Args {
 pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     let session = args.connection.open().await?;
     let target = session.readable_target(&args.target).await?;
+    session.require_known(&target).await?;
     let (name, dry_run) = (target.name(), args.consent.dry_run);
     let open = target.record.as_ref().filter(|record| {
         has_new_request(record)
@@ -53,12 +60,15 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
             (None, _) => Line::from(format!("{name} is not being retired.")),
             (_, true) => format!("This would cancel the retirement of {name}.").into(),
             _ => format!(
-                "Asked to cancel the retirement of {name}. Unless it is terminated first, Offramp undoes its cordon \
-                 and any extra capacity. If a replacement has joined, it is drained, so pods that went there move once more."
+                "Cancelling the retirement of {name}. Offramp uncordons it, unless its instance is terminated first. \
+                 It drains and removes any replacement, so pods that went there move once more."
             )
             .into(),
         });
     })?;
+    if open.is_some() && !dry_run {
+        sweeps::act_now(&session, CommandEffect::NeedsSweep, terminal).await;
+    }
     Ok(Exit::Fine)
 }
 
@@ -69,5 +79,8 @@ pub fn too_late(status: &RetirementStatus) -> Option<String> {
     let involuntary = status.causes.iter().find(|cause| cause.kind.is_involuntary());
     let terminating =
         status.termination.as_ref().map(|_| "its instance is already being terminated".to_owned());
-    terminating.or(involuntary.map(|cause| format!("its instance goes whatever Offramp does ({cause})")))
+    let unused = "it was launched to replace a node that has stayed, so its group has one instance too many";
+    terminating
+        .or(involuntary.map(|cause| format!("its instance goes whatever Offramp does ({cause})")))
+        .or(status.has(CauseKind::Surplus).then(|| unused.to_owned()))
 }

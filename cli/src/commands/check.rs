@@ -6,7 +6,7 @@ use anyhow::Result;
 use offramp_core::kubernetes::Node;
 
 #[cfg(feature = "aws")]
-use crate::connection::{Connection, live_check};
+use crate::connection::{Connection, known_pools, live_check};
 use crate::{
     check::{DrainCheck, Elsewhere, GroupInventory, Report, Storage, by_name, groups, unlisted_nodes},
     exit::{Exit, Problem},
@@ -54,6 +54,9 @@ pub async fn run_live(args: &Args, terminal: &Terminal) -> Result<Exit> {
     let (selected, partial) = match &args.group {
         Some(group) => {
             let (members, partial) = live_check::members(&session, group, &nodes, terminal).await?;
+            if members.is_empty() {
+                known_pools::require_bare_name(&session, group).await?;
+            }
             (groups::require_members(group, &nodes, members)?, partial)
         }
         None => (by_name(&args.nodes, &nodes)?, false),
@@ -96,7 +99,7 @@ pub fn run(args: &Args, terminal: &Terminal) -> Result<Exit> {
         Some(group) => groups::require_members(group, &nodes, groups::labelled(group, &nodes))?,
         None => by_name(&args.nodes, &nodes)?,
     };
-    unlisted.retain(|name| args.nodes.is_empty() || args.nodes.contains(name));
+    unlisted.retain(|name| args.nodes.is_empty() || selected.iter().any(|node| node.name == **name));
     let policy = dump.policy.clone().unwrap_or_default();
     let check = DrainCheck {
         pods: &dump.pods,

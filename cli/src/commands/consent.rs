@@ -7,7 +7,7 @@ use crate::terminal::{Line, Page, Terminal, Tone};
 
 #[derive(clap::Args)]
 pub struct Consent {
-    /// Go ahead where the command would otherwise ask
+    /// Do not ask for confirmation
     #[arg(short, long)]
     yes: bool,
 

@@ -149,7 +149,7 @@ impl EmptyCheck<'_> {
             (self.records.is_none(), "Offramp is not installed here: deploy its stack, apply `offramp manifest`, and run `offramp attach`.".to_owned()),
             (mode != Mode::Act && mode_holds, format!("empty.mode is {mode:?}: set `spec.empty.mode: Act` in the RetirementPolicy named default.")),
             (mode == Mode::Act && mode_holds, "An override in the RetirementPolicy keeps empty.mode from Act for some groups.".to_owned()),
-            (self.policy.paused, "Offramp is paused: run `offramp resume`.".to_owned()),
+            (self.policy.is_paused(self.preview.now), "Offramp is paused: run `offramp resume`.".to_owned()),
             (self.policy.in_teardown(self.preview.now), "Teardown is on: run `offramp teardown --end`.".to_owned()),
         ];
         switches.into_iter().filter_map(|(off, text)| off.then_some(text)).collect()
@@ -171,18 +171,18 @@ impl Empties {
         for (fate, nodes) in by_fate {
             page.gap().text(match &fate {
                 EmptyNodeFate::Leaves => Line::toned(Tone::Good, "Leaving now"),
-                EmptyNodeFate::Due => Line::toned(Tone::Good, "Going, if still empty"),
+                EmptyNodeFate::Due => Line::toned(Tone::Good, "To be removed, if still empty"),
                 EmptyNodeFate::Stays(why) => Line::toned(Tone::Warning, "Staying: ").join(why),
             });
             page.table(&[], nodes.iter().map(|node| node.row(&fate, now)));
         }
         if self.empty.iter().any(|node| node.since.is_none()) {
-            let note = "Known once a sweep has seen the node empty. Sweeps look at the groups that Offramp manages, \
-                        unless empty.mode is Ignore.";
+            let note = "Offramp has not yet seen the node empty. It checks the attached groups each minute, unless \
+                        empty.mode is Ignore.";
             page.gap().hang("? ", Line::toned(Tone::Faint, note));
         }
         if !self.switches_off.is_empty() {
-            page.heading("Still switched off");
+            page.heading("Before Offramp can remove them");
             for switch in &self.switches_off {
                 page.hang("  - ", switch);
             }
@@ -207,7 +207,7 @@ impl EmptyNode {
         let lasting: Vec<_> =
             self.blockers.iter().filter(|view| view.blocker.next.is_none()).map(why).collect();
         match self.phase {
-            Some(Phase::Kept) => EmptyNodeFate::Stays("a Roll keeps it through a soak".into()),
+            Some(Phase::Kept) => EmptyNodeFate::Stays("a roll keeps it until its soak ends".into()),
             Some(_) => EmptyNodeFate::Leaves,
             None if lasting.is_empty() => EmptyNodeFate::Due,
             None => EmptyNodeFate::Stays(lasting.join("; ")),

@@ -12,7 +12,7 @@ use offramp_engine::Cluster;
 use serde::Serialize;
 
 use crate::{
-    check::{Report, no_such_node},
+    check::Report,
     connection::{Connection, live_check::NodeSurroundings, sweeps},
     exit::Exit,
     terminal::{Line, Page, Terminal, Tone, words::relative},
@@ -25,7 +25,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A node's name or an instance id
+    /// A node's name, the part of it before the first dot, or an instance id
     #[arg(value_name = "NODE|INSTANCE")]
     target: String,
 
@@ -52,9 +52,7 @@ pub struct Explanation {
 pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     let session = args.connection.open().await?;
     let target = session.target(&args.target).await?;
-    if target.node.is_none() && target.record.is_none() {
-        return Err(no_such_node(&args.target).into());
-    }
+    session.require_known(&target).await?;
     let readable = target.record.as_ref().filter(|record| record.unreadable.is_none());
     let mut explanation = Explanation {
         unreadable: Unreadable::among(target.record.as_slice(), &session.cluster.rolls().await?),
@@ -78,7 +76,7 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
                 "Offramp leaves it alone: it is an Auto Mode, Fargate or hybrid node, or names no EC2 instance.".into(),
             ],
             Some(_) if target.record.is_some() && readable.is_none() => {
-                vec!["It gets no voluntary retirement while its record cannot be read.".into()]
+                vec!["Offramp will not replace it while its Retirement cannot be read.".into()]
             }
             Some(id) => inventory.with_machine(&policy, id, Some(node), |machine| {
                 let mut preview = around.preview(&policy, &pauses);
@@ -101,11 +99,11 @@ pub fn reasons_to_stay(node: &Node, findings: &[Prospect], pods: usize, now: Tim
                 format!("It is unhealthy ({})", cause.detail.as_deref().unwrap_or(&cause.key))
             }
             CauseKind::Empty => "It is empty".to_owned(),
-            _ => format!("It has a cause to leave ({cause})"),
+            _ => format!("It is due to be retired ({cause})"),
         };
         let but = if blockers.is_empty() { String::new() } else { format!(", but {}", waits(blockers, now)) };
         let then = match blockers.last().is_none_or(|last| last.next.is_some()) {
-            true => " A sweep takes it up, if Offramp manages its instance (see `offramp doctor`).",
+            true => " Offramp then acts on it, if its group is attached (see `offramp doctor`).",
             false => "",
         };
         format!("{found}{but}.{then}")
@@ -157,11 +155,11 @@ impl Explanation {
             record.draw_blockers(page, usize::MAX, now);
             if record.blockers.is_empty() {
                 let next = if record.started_at.is_some() {
-                    "for nothing: it is moving on"
+                    "Nothing holds it up."
                 } else {
-                    "for the next sweep"
+                    "It starts within a minute."
                 };
-                page.hang(label("Waiting"), next);
+                page.hang("  ", next);
             }
         }
         if !self.stays_because.is_empty() {

@@ -13,7 +13,7 @@ use crate::{
 #[derive(clap::Args)]
 #[command(after_help = "Install or upgrade with: offramp manifest | kubectl apply -f -")]
 pub struct Args {
-    /// Let the functions only read, for shadow mode
+    /// Let Offramp's functions only read, for shadow mode, in which they log what they would do
     #[arg(long)]
     shadow: bool,
 
@@ -25,7 +25,7 @@ pub struct Args {
     #[arg(long, conflicts_with = "no_admission_policy")]
     node_pools: bool,
 
-    /// Leave out the role that relabels pods, without which a single replica stops before its successor starts
+    /// Leave out the role that relabels pods. A single replica then stops before its new pod starts
     #[arg(long)]
     no_start_new_first: bool,
 
@@ -33,7 +33,7 @@ pub struct Args {
     #[arg(long, conflicts_with = "no_start_new_first")]
     start_new_first: bool,
 
-    /// Also let the functions query this Service, for a gate; may be repeated
+    /// Also let the functions query this Prometheus Service, for the policy's gates; may be repeated
     #[arg(long, value_name = "NAMESPACE/NAME:PORT")]
     prometheus_service: Vec<ServicePort>,
     /// Leave out each ValidatingAdmissionPolicy, which Kubernetes 1.29 does not have, and so the role that relabels pods

@@ -44,7 +44,7 @@ use crate::{exit::Exit, terminal::Terminal};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Show what Offramp does with events, on a simulated cluster
+    /// Show what Offramp does with an AWS event, in a simulation
     Replay(replay::Args),
 
     /// Find what would block a drain, before there is one
@@ -54,10 +54,10 @@ pub enum Command {
     #[command(flatten)]
     Online(Online),
 
-    /// Turn aws-node-termination-handler's settings into a policy and stack parameters
+    /// Convert the settings of aws-node-termination-handler
     MigrateNth(migrate_nth::Args),
 
-    /// Print the resources and roles that Offramp needs in a cluster
+    /// Print the CRDs and RBAC roles that Offramp needs
     Manifest(manifest::Args),
 
     /// Print a completion script for a shell
@@ -68,35 +68,35 @@ pub enum Command {
 #[cfg(feature = "aws")]
 #[derive(Subcommand)]
 pub enum Online {
-    /// Show each retirement and roll, and what holds it up
+    /// Show the nodes being retired, what holds them up, and each group
     Status(status::Args),
-    /// Show one node's timeline: what it waits for, or why it stays
+    /// Show what has happened to one node, and what it waits for
     Explain(explain::Args),
-    /// Show past retirements, and why and how a pod was stopped
+    /// Show which nodes were retired, and why a pod was stopped
     History(history::Args),
-    /// List the empty nodes, and when each goes or why it stays
+    /// List the empty nodes, and when each is removed or why it stays
     Empty(empty::Args),
-    /// Replace chosen nodes
+    /// Replace the nodes that you name
     Retire(retire::Args),
-    /// Cancel a node's retirement and undo what it did
+    /// Stop retiring one node, and uncordon it
     Cancel(cancel::Args),
-    /// Replace the outdated nodes of groups and NodePools, or move them from one to another
+    /// Replace a group's outdated nodes, or move them to another group
     Roll(roll::Args),
-    /// Pause voluntary retirements; spot interruptions and hooks go on
+    /// Stop all replacements, repairs and removals, or plan a freeze
     Pause(pause::Args),
-    /// Resume voluntary retirements
+    /// Go on after a pause
     Resume(pause::ResumeArgs),
     /// Let drains bypass PDBs for a while, to delete a cluster
     Teardown(switches::TeardownArgs),
-    /// Put groups and NodePools in Offramp's care: tag them, and add a group's terminate hook
+    /// Tag groups and NodePools for Offramp, and add its lifecycle hook
     Attach(attach::AttachArgs),
     /// Take Offramp's tags and hooks off groups and NodePools
     Detach(attach::DetachArgs),
-    /// Check the installation, partly from inside the functions, and name each problem with its fix
+    /// Check the installation, and give the fix for each problem
     Doctor(SiteArgs),
     /// Prove that Offramp works in your account, on a temporary copy of a group
     Drill(drill::Args),
-    /// Serve Prometheus metrics from the records
+    /// Serve Prometheus metrics
     Exporter(exporter::Args),
 }
 

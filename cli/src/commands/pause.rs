@@ -6,43 +6,53 @@ use jiff::Unit;
 use offramp_core::{
     CauseKind, Period, Timestamp,
     policy::pause::{Pause, PauseSpec},
-    text::some_of,
+    text::{clip, moment, user},
 };
 use offramp_engine::{ApiErrorKind, Cluster};
 use serde_json::json;
 
-use super::{consent::Consent, switches::set_paused};
+use super::{consent::Consent, switches};
 use crate::{
-    connection::Connection,
+    connection::{
+        Connection, Session, known_pools,
+        sweeps::{self, CommandEffect},
+    },
     exit::{Exit, Problem},
+    input::names::{bare_pool_name, new_object_name, unknown_name},
     terminal::Terminal,
     views::pause::PauseView,
 };
 
 #[derive(clap::Args)]
-#[command(
-    after_help = "With a NAME, a retirement that has evicted nothing waits, and one that has finishes.\n\
-                        Without one, everything stops where it is, even in mid-drain."
-)]
+#[command(after_help = "Stop everything now, even drains that are half done:
+  offramp pause --reason 'checkout is down'
+  offramp resume
+
+Or give a NAME to plan a freeze, in which drains that have evicted a pod still finish:
+  offramp pause sale --from 2027-11-26T00:00Z --for 4d --group web
+  offramp resume sale
+
+Either way, Offramp still drains nodes for spot interruptions and scale-ins.")]
 pub struct Args {
-    /// Make a Pause of this name, which only `offramp resume NAME` or its end lifts
+    /// Plan a freeze of this name, as a Pause resource. Without a name, everything stops now
+    #[arg(value_parser = new_object_name)]
     name: Option<String>,
-    /// Why
-    #[arg(long, requires = "name")]
+    /// Why; `offramp status` shows it with your name
+    #[arg(long, value_name = "TEXT")]
     reason: Option<String>,
-    /// When it begins, such as 2027-12-23T17:00+01:00
+    /// End it by itself at this time, such as 2027-12-23T17:00+01:00
+    #[arg(long, value_name = "TIME")]
+    until: Option<Timestamp>,
+    /// End it by itself after this long, such as 4h
+    #[arg(long = "for", value_name = "DURATION", conflicts_with = "until")]
+    length: Option<Period>,
+    /// Begin the freeze at this time; needs a NAME
     #[arg(long, value_name = "TIME", requires = "name")]
     from: Option<Timestamp>,
-    /// When it ends
-    #[arg(long, value_name = "TIME", requires = "name")]
-    until: Option<Timestamp>,
-    /// How long it lasts, such as 4h
-    #[arg(long = "for", value_name = "DURATION", requires = "name", conflicts_with = "until")]
-    length: Option<Period>,
-    /// Only this group or NodePool; may be repeated
-    #[arg(long, requires = "name", value_parser = crate::input::names::bare_pool_name)]
+    /// Freeze only this group or NodePool; may be repeated, and needs a NAME
+    #[arg(long, requires = "name", value_parser = bare_pool_name)]
     group: Vec<String>,
-    /// Only this cause; may be repeated
+    /// Freeze only retirements for this cause; may be repeated, and needs a NAME
     #[arg(long, requires = "name", ignore_case = true, value_parser = causes())]
     cause: Vec<CauseKind>,
     #[command(flatten)]
@@ -53,7 +63,7 @@ pub struct Args {
 
 #[derive(clap::Args)]
 pub struct ResumeArgs {
-    /// Remove the Pause of this name
+    /// End the freeze of this name. Without a name, it undoes a plain `offramp pause`
     name: Option<String>,
     #[command(flatten)]
     consent: Consent,
@@ -72,16 +82,23 @@ fn causes() -> impl TypedValueParser<Value = CauseKind> {
 pub async fn pause(args: Args, terminal: &Terminal) -> Result<Exit> {
     let session = args.connection.open().await?;
     session.require_installed().await?;
-    let Some(name) = args.name else { return set_paused(&session, &args.consent, true, terminal).await };
     let now = Timestamp::now().round(Unit::Second)?;
     let from = args.from.unwrap_or(now);
     let until = args.until.or(args.length.map(|length| from.checked_add(length.0)).transpose()?);
     if until.is_some_and(|until| until <= from.max(now)) {
-        return Err(Problem::failure("this Pause would be over before it begins", "give a later end").into());
+        return Err(Problem::failure("this pause would be over before it begins", "give a later end").into());
     }
     let by = session.cluster.user_name().await;
-    let spec =
-        PauseSpec { reason: args.reason, by, from: args.from, until, groups: args.group, causes: args.cause };
+    let reason = args.reason.map(|reason| clip(&reason, 300));
+    let Some(name) = args.name else {
+        let why = reason.map(|reason| format!(": {reason}")).unwrap_or_default();
+        let note = format!("by {} at {}{why}", clip(user(by.as_deref()), 300), moment(now));
+        return switches::pause(&session, &args.consent, until, &note, terminal).await;
+    };
+    for group in &args.group {
+        known_pools::require_bare_name(&session, group).await?;
+    }
+    let spec = PauseSpec { reason, by, from: args.from, until, groups: args.group, causes: args.cause };
     if !args.consent.dry_run {
         session.cluster.create_pause(&name, &spec).await.map_err(|error| match error.kind {
             ApiErrorKind::Conflict => Problem::failure(
@@ -98,41 +115,59 @@ pub async fn pause(args: Args, terminal: &Terminal) -> Result<Exit> {
         page.gap().text(if args.consent.dry_run {
             "This would make that Pause."
         } else {
-            "Retirements that have evicted a pod finish, and the others wait. Spot interruptions and lifecycle hooks are still handled."
+            "Drains that have evicted a pod finish; `offramp pause` with no name stops those too. Offramp still drains \
+             nodes for spot interruptions and scale-ins."
         });
     })?;
+    if !args.consent.dry_run && from <= now {
+        sweeps::act_now(&session, CommandEffect::StopsWork, terminal).await;
+    }
     Ok(Exit::Fine)
 }
 
 pub async fn resume(args: ResumeArgs, terminal: &Terminal) -> Result<Exit> {
     let session = args.connection.open().await?;
     session.require_installed().await?;
-    let (now, pauses) = (Timestamp::now(), session.cluster.pauses().await);
-    let others =
-        pauses.iter().flatten().filter(|it| Some(&it.name) != args.name.as_ref() && !it.has_ended(now));
-    let others = some_of(others.map(|pause| &pause.name));
-    let exit = match &args.name {
-        None => set_paused(&session, &args.consent, false, terminal).await?,
-        Some(name) if !pauses?.iter().any(|pause| pause.name == *name) => {
-            return Err(
-                Problem::failure(format!("there is no Pause called {name}"), "see `offramp status`").into()
-            );
-        }
-        Some(name) => {
-            if !args.consent.dry_run {
-                session.cluster.delete_pause(name).await?;
-            }
-            let did = if args.consent.dry_run { "This would remove" } else { "Removed" };
-            args.consent.report(terminal, &json!({"cluster": session.name, "removed": name}), |page| {
-                page.text(format!("{did} the Pause {name}."));
-            })?;
-            Exit::Fine
-        }
-    };
-    if !others.is_empty() {
-        terminal.warn(format!("other Pauses stay: {others}"));
+    match &args.name {
+        None => switches::resume(&session, &args.consent, terminal).await?,
+        Some(name) => remove(&session, name, &args.consent, terminal).await?,
     }
-    Ok(exit)
+    other_pauses(&session, args.name.as_deref()).await.into_iter().for_each(|it| terminal.warn(it));
+    Ok(Exit::Fine)
+}
+
+async fn remove(session: &Session, name: &str, consent: &Consent, terminal: &Terminal) -> Result<()> {
+    let names = Vec::from_iter(session.cluster.pauses().await?.into_iter().map(|pause| pause.name));
+    if !names.iter().any(|known| known == name) {
+        let fix = "see `offramp status`. For a paused roll, run `offramp roll GROUP --resume`";
+        return Err(unknown_name(&format!("there is no Pause called {name}"), name, names, fix).into());
+    }
+    if !consent.dry_run {
+        session.cluster.delete_pause(name).await?;
+    }
+    let did = if consent.dry_run { "This would remove" } else { "Removed" };
+    consent.report(terminal, &json!({"cluster": session.name, "removed": name}), |page| {
+        page.text(format!("{did} the Pause {name}."));
+    })?;
+    if !consent.dry_run {
+        sweeps::act_now(session, CommandEffect::NeedsSweep, terminal).await;
+    }
+    Ok(())
+}
+
+/// Names each pause but the one that was lifted, with the command that lifts it, as far as the caller can read them.
+async fn other_pauses(session: &Session, lifted: Option<&str>) -> Vec<String> {
+    let (cluster, now) = (&session.cluster, Timestamp::now());
+    let (policy, pauses, rolls) = futures::join!(cluster.policy(), cluster.pauses(), cluster.rolls());
+    let whole = (lifted.is_some() && policy.is_ok_and(|policy| policy.is_paused(now)))
+        .then(|| "Offramp as a whole is still paused; `offramp resume` ends that".to_owned());
+    let pauses = pauses.iter().flatten().filter(|it| Some(&*it.name) != lifted && !it.has_ended(now));
+    let pauses =
+        pauses.map(|Pause { name, .. }| format!("the Pause {name} stays; `offramp resume {name}` ends it"));
+    let rolls = rolls.iter().flatten().filter(|roll| roll.spec.paused && !roll.is_finished());
+    let rolls = rolls
+        .map(|it| format!("the roll {} is still paused; `{} --resume` ends that", it.name, it.command()));
+    whole.into_iter().chain(pauses).chain(rolls).collect()
 }
 
 #[cfg(test)]

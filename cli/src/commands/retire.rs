@@ -24,7 +24,10 @@ use super::consent::Consent;
 use crate::{
     check::Report,
     connection::{
-        Connection, NamedInstance, Session, follow, live_check::NodeSurroundings, request_time, sweeps,
+        BAD_REQUEST, Connection, NamedInstance, Session, follow,
+        live_check::NodeSurroundings,
+        request_time,
+        sweeps::{self, CommandEffect},
     },
     exit::{Exit, Problem},
     terminal::{Line, Page, Terminal},
@@ -36,11 +39,14 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-#[command(
-    after_help = "Exits 0 after a clean drain of each, and 1 if pods were forced or lost, or if it ends otherwise. Run it again to follow on."
-)]
+#[command(after_help = "Examples:
+  offramp retire ip-10-0-0-11 --reason 'slow disk'
+  offramp retire -l topology.kubernetes.io/zone=eu-west-1a --dry-run
+
+Ctrl-C only stops the output, and the same command shows the progress again.
+Exits 0 if every node was drained cleanly, and otherwise 1.")]
 pub struct Args {
-    /// Nodes' names or instance ids
+    /// Nodes' names, the parts of them before the first dot, or instance ids
     #[arg(value_name = "NODE|INSTANCE", required_unless_present = "selector")]
     targets: Vec<String>,
 
@@ -48,11 +54,11 @@ pub struct Args {
     #[arg(short = 'l', long, value_name = "SELECTOR", conflicts_with = "targets")]
     selector: Option<String>,
 
-    /// Why, for the timeline
+    /// Why; `offramp explain` and `offramp history` show it
     #[arg(long, value_name = "TEXT")]
     reason: Option<String>,
 
-    /// Return once it is requested
+    /// Make the request and exit, without showing the progress
     #[arg(long)]
     no_wait: bool,
 
@@ -89,7 +95,16 @@ impl Args {
             if selector.trim().is_empty() {
                 return Err(Problem::misuse("the selector is empty", "write one such as tier=batch").into());
             }
-            names.extend(session.cluster.nodes_matching(selector).await?.into_iter().map(|node| node.name));
+            let matching =
+                session.cluster.nodes_matching(selector).await.map_err(|error| match error.status {
+                    BAD_REQUEST => {
+                        let fix =
+                            "write it as for kubectl, such as tier=batch,zone!=a or 'tier in (batch, web)'";
+                        Problem::misuse(format!("{selector} is not a valid label selector"), fix).into()
+                    }
+                    _ => anyhow::Error::from(error),
+                })?;
+            names.extend(matching.into_iter().map(|node| node.name));
             if names.is_empty() {
                 let fix = "compare it with `kubectl get nodes --show-labels`";
                 return Err(Problem::misuse(format!("no node matches {selector}"), fix).into());
@@ -104,6 +119,12 @@ impl Args {
                 return Err(Problem::failure(format!("{name} has already left"), fix).into());
             }
             let instance = retirable(&target)?;
+            // Only AWS knows an instance that has never joined.
+            if !target.is_known()
+                && session.inventory(std::slice::from_ref(&instance)).await.get(&instance).is_none()
+            {
+                session.require_known(&target).await?;
+            }
             targets.extend(seen.insert(instance.clone()).then_some((instance, target)));
         }
         Ok(targets)
@@ -131,6 +152,9 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     for (instance, _) in &new {
         records.push(session.cluster.request_retirement(instance, reason.as_deref(), request_time()?).await?);
     }
+    if !new.is_empty() {
+        sweeps::act_now(&session, CommandEffect::NeedsSweep, terminal).await;
+    }
     let sentence = |(targets, state): (&Vec<(InstanceId, NamedInstance)>, &str)| {
         let (names, verb) =
             (targets.iter().map(|(_, it)| it.name()), if targets.len() == 1 { "is" } else { "are" });
@@ -151,7 +175,7 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     }
     if !terminal.wants_json() {
         terminal.print(
-            terminal.page().text(format!("{news} Ctrl-C only stops following; `offramp {cancel}.")).gap(),
+            terminal.page().text(format!("{news} Ctrl-C only stops the output; `offramp {cancel}.")).gap(),
         )?;
     }
     let records = follow_to_end(&session, records, terminal).await?;
@@ -220,13 +244,25 @@ async fn plans(session: &Session, targets: &[(InstanceId, NamedInstance)]) -> Re
             instance: instance.clone(),
             node: target.node_name().map(str::to_owned),
             group: target.group().map(str::to_owned),
-            steps: inventory.with_machine(&policy, instance, node, |machine| {
-                steps(&mut preview, &machine, has_read_aws, &check)
+            steps: target.record.as_ref().and_then(|it| steps_under_way(&it.status)).unwrap_or_else(|| {
+                inventory.with_machine(&policy, instance, node, |machine| {
+                    steps(&mut preview, &machine, has_read_aws, &check)
+                })
             }),
             check,
         }
     };
     Ok(targets.iter().map(plan).collect())
+}
+
+/// Returns the steps for a node that is being retired for another cause, which a request does not begin again.
+pub fn steps_under_way(status: &RetirementStatus) -> Option<Vec<String>> {
+    let cause = status.cause.filter(|_| status.is_active() && status.outcome.is_none())?;
+    let now = status.blockers.first().map(|it| format!(" Now: {}.", it.problem())).unwrap_or_default();
+    Some(vec![
+        format!("Let the retirement that is under way ({cause}) go on.{now}"),
+        "If that ends and the node is still there, retire it for this request.".to_owned(),
+    ])
 }
 
 pub fn steps(
@@ -274,17 +310,20 @@ pub fn steps(
     let goes_first = forecast.is_some_and(|it| it.departure == Some(Departure::Member { decrement: false }));
     let ending = match (awaits_recovery, goes_first) {
         (false, _) => vec![end.to_owned()],
-        (true, false) => vec![format!("{recovery}, or else back out."), end.to_owned()],
-        (true, true) => vec![end.to_owned(), format!("{recovery}, or else report it.")],
+        (true, false) => {
+            vec![format!("{recovery}. If they do not, keep the node and move them back."), end.to_owned()]
+        }
+        (true, true) => vec![end.to_owned(), format!("{recovery}. If they do not, report it.")],
     };
     [wait.as_str()].into_iter().chain(surge).chain([drain]).map(str::to_owned).chain(ending).collect()
 }
 
 fn wait_step(Prospect { blockers, gates, .. }: &Prospect, now: Timestamp) -> String {
-    let gates = gates.iter().map(|gate| format!("gate {gate} to be open and ")).collect::<String>();
-    let Some(last) = blockers.last() else { return format!("Wait for {gates}a place in the budget.") };
+    let gates = gates.iter().map(|gate| format!("gate {gate} is open and ")).collect::<String>();
+    let start = format!("once {gates}the policy's budget allows another retirement");
+    let Some(last) = blockers.last() else { return format!("Start {start}.") };
     let fix = last.fix().map(|fix| format!(" To end that: {fix}.")).unwrap_or_default();
-    format!("Wait, as {}.{fix} Then wait for {gates}a place in the budget.", waits(blockers, now))
+    format!("Wait, as {}.{fix} Then start {start}.", waits(blockers, now))
 }
 
 fn scale_up_step(Machine { instance, group, .. }: &Machine<'_>, check: &Report) -> String {
@@ -299,8 +338,8 @@ fn scale_up_step(Machine { instance, group, .. }: &Machine<'_>, check: &Report) 
     let aside = match placed {
         Some((ReplacementZone::Same, zone)) => format!(" It is launched into {zone}."),
         Some((ReplacementZone::Uncertain, zone)) => format!(
-            " LaunchInstances does not support the group, so it may not go to {zone}. If a volume has no other node \
-             there, the drain comes first."
+            " Auto Scaling chooses its zone, which may not be {zone}. If a volume then has no other node there, the \
+             drain comes first."
         ),
         _ => String::new(),
     };

@@ -8,7 +8,10 @@ use serde_json::{Value, json};
 
 use super::consent::Consent;
 use crate::{
-    connection::{Connection, FORBIDDEN, Session},
+    connection::{
+        Connection, FORBIDDEN, Session,
+        sweeps::{self, CommandEffect},
+    },
     exit::{Exit, Problem},
     terminal::{Line, Page, Terminal, Tone},
 };
@@ -39,60 +42,84 @@ fn length(text: &str) -> Result<Period, String> {
         .ok_or_else(|| "give a time from 1s to 24h; running it again extends it".to_owned())
 }
 
-pub async fn set_paused(
+/// Stops all voluntary work, for good or until a time. It never shortens a pause that is on.
+pub async fn pause(
     session: &Session,
     consent: &Consent,
-    paused: bool,
+    until: Option<Timestamp>,
+    note: &str,
     terminal: &Terminal,
 ) -> Result<Exit> {
-    let name = &session.name;
-    let needed = session.cluster.policy().await?.paused != paused;
-    let sentence = match (paused, needed, consent.dry_run) {
-        (true, false, _) => format!("Offramp is already paused in {name}."),
-        (false, false, _) => format!("Offramp is not paused in {name}."),
-        (true, _, true) => format!("This would pause Offramp in {name}."),
-        (false, _, true) => format!("This would resume Offramp in {name}."),
-        (true, ..) => format!(
-            "Paused Offramp in {name}. It starts no replacement, repair or removal until `offramp resume`. \
-             Those under way stop where they are, cordon and all; `offramp cancel NODE` undoes one. \
-             Spot interruptions and lifecycle hooks are still handled."
+    let (name, policy) = (&session.name, session.cluster.policy().await?);
+    let needed = !policy.paused && (until.is_none() || until > policy.paused_until);
+    let end = until.map_or("`offramp resume`".to_owned(), moment);
+    let sentence = match (needed, consent.dry_run) {
+        (false, _) => format!("Offramp is already paused in {name}."),
+        (_, true) => format!("This would pause Offramp in {name} until {end}."),
+        _ => format!(
+            "Paused Offramp in {name} until {end}. Replacements, repairs and removals stop where they are, and their \
+             nodes stay cordoned; `offramp cancel NODE` undoes one. Offramp still drains nodes for spot interruptions \
+             and scale-ins."
         ),
-        (false, ..) => format!("Resumed Offramp in {name}. The next sweep starts what has been waiting."),
     };
-    switch(session, consent, terminal, json!({"paused": paused}), needed, &sentence).await
+    let change = until.map_or(json!({"paused": true}), |until| json!({"pausedUntil": until}));
+    if switch(session, consent, terminal, change, needed, &sentence).await? {
+        // Written apart, so that nothing about the note can keep the pause from being stored.
+        if let Err(error) = session.cluster.change_policy(json!({"pauseNote": note})).await {
+            terminal.warn(format!("your name and reason were not recorded: {error}"));
+        }
+        sweeps::act_now(session, CommandEffect::StopsWork, terminal).await;
+    }
+    Ok(Exit::Fine)
+}
+
+pub async fn resume(session: &Session, consent: &Consent, terminal: &Terminal) -> Result<()> {
+    let (name, needed) = (&session.name, session.cluster.policy().await?.is_paused(Timestamp::now()));
+    let sentence = match (needed, consent.dry_run) {
+        (false, _) => format!("Offramp as a whole is not paused in {name}."),
+        (_, true) => format!("This would resume Offramp in {name}."),
+        _ => format!("Resumed Offramp in {name}."),
+    };
+    let change = json!({"paused": false, "pausedUntil": null, "pauseNote": null});
+    if switch(session, consent, terminal, change, needed, &sentence).await? {
+        sweeps::act_now(session, CommandEffect::NeedsSweep, terminal).await;
+    }
+    Ok(())
 }
 
 pub async fn teardown(args: TeardownArgs, terminal: &Terminal) -> Result<Exit> {
     let session = args.connection.open().await?;
     session.require_installed().await?;
     let (name, now) = (&session.name, Timestamp::now().round(Unit::Second)?);
-    if args.end {
+    let (change, needed, sentence) = if args.end {
         let needed = session.cluster.policy().await?.in_teardown(now);
         let sentence = match (needed, args.consent.dry_run) {
             (false, _) => format!("Teardown is not on in {name}."),
             (_, true) => format!("This would end teardown in {name}."),
             _ => format!("Ended teardown in {name}. Drains respect PDBs again."),
         };
-        return switch(&session, &args.consent, terminal, json!({"teardownUntil": null}), needed, &sentence)
-            .await;
+        (json!({"teardownUntil": null}), needed, sentence)
+    } else {
+        let until = now + args.length.0;
+        let change = json!({"teardownUntil": until});
+        let draw = |page: &mut Page| draw_teardown(page, name, args.length, until);
+        let question = format!("Bypass every PDB in {name}?");
+        if !args.consent.agrees(terminal, &result(&session, &change), draw, &question)? {
+            return Ok(Exit::Fine);
+        }
+        (
+            change,
+            true,
+            format!("Teardown is on until {}. `offramp teardown --end` ends it sooner.", moment(until)),
+        )
+    };
+    if switch(&session, &args.consent, terminal, change, needed, &sentence).await? {
+        sweeps::act_now(&session, CommandEffect::NeedsSweep, terminal).await;
     }
-    let until = now + args.length.0;
-    let change = json!({"teardownUntil": until});
-    let draw = |page: &mut Page| draw_teardown(page, name, args.length, until);
-    if !args.consent.agrees(
-        terminal,
-        &result(&session, &change),
-        draw,
-        &format!("Bypass every PDB in {name}?"),
-    )? {
-        return Ok(Exit::Fine);
-    }
-    let sentence =
-        format!("Teardown is on until {}. `offramp teardown --end` ends it sooner.", moment(until));
-    switch(&session, &args.consent, terminal, change, true, &sentence).await
+    Ok(Exit::Fine)
 }
 
-/// Changes a switch in the policy. It does not ask first, since the change is easy to undo.
+/// Changes a switch in the policy, and returns whether it did. It does not ask first, since the change is easy to undo.
 async fn switch(
     session: &Session,
     consent: &Consent,
@@ -100,8 +127,9 @@ async fn switch(
     change: Value,
     needed: bool,
     sentence: &str,
-) -> Result<Exit> {
-    if needed && !consent.dry_run {
+) -> Result<bool> {
+    let is_to_change = needed && !consent.dry_run;
+    if is_to_change {
         session.cluster.change_policy(change.clone()).await.map_err(|error| match error.status {
             FORBIDDEN => {
                 Problem::failure(error.message, "ask for a role that may create and patch retirementpolicies")
@@ -113,7 +141,7 @@ async fn switch(
     consent.report(terminal, &result(session, &change), |page| {
         page.text(sentence);
     })?;
-    Ok(Exit::Fine)
+    Ok(is_to_change)
 }
 
 fn result(session: &Session, change: &Value) -> Value {
@@ -129,7 +157,7 @@ fn draw_teardown(page: &mut Page, cluster: &str, length: Period, until: Timestam
         Line::toned(Tone::Warning, "Drains delete pods gracefully, past their PDBs. Services can go down."),
     );
     page.hang("  - ", "No replacement, repair or roll starts.");
-    page.hang("  - ", "Nothing is drained until its group lets the instance go.");
+    page.hang("  - ", "A node is drained only when its group terminates it.");
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@ use offramp_engine::{Api, ApiError, ApiErrorKind};
 
 use crate::exit::Problem;
 
+pub const BAD_REQUEST: Option<u16> = Some(400);
 pub const FORBIDDEN: Option<u16> = Some(403);
 const UNAUTHORIZED: Option<u16> = Some(401);
 

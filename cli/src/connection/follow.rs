@@ -24,7 +24,7 @@ pub async fn next<T>(terminal: &Terminal, read: impl AsyncFn() -> offramp_engine
         if error.kind == ApiErrorKind::Refused
             || failing_since.is_some_and(|since| since.elapsed() > PATIENCE)
         {
-            return Err(error).context("stopped following; the functions go on");
+            return Err(error).context("stopped showing progress; the work itself goes on");
         }
         if failing_since.is_none() {
             terminal.warn(format!("still trying: {error}"));

@@ -16,8 +16,9 @@ use tokio::sync::OnceCell;
 
 use super::errors::FORBIDDEN;
 use crate::{
-    check::{GroupInventory, no_such_node},
+    check::GroupInventory,
     exit::Problem,
+    input::names::{full_node_name, names_of, no_such_node},
     terminal::Terminal,
     views::unreadable::Unreadable,
 };
@@ -124,9 +125,9 @@ impl Session {
         read.await.unwrap_or_else(|error| GroupInventory::unread(error.message))
     }
 
-    /// Reads the nodes' instances and groups from AWS, but only if the policy has overrides to match.
+    /// Reads the nodes' instances and groups from AWS, but only if the policy depends on them.
     pub async fn inventory_for_overrides(&self, policy: &Policy, nodes: &[&Node]) -> GroupInventory {
-        if policy.overrides.is_empty() {
+        if !policy.varies_by_group() {
             return GroupInventory::default();
         }
         self.inventory(&nodes.iter().filter_map(|node| node.instance.clone()).collect::<Vec<_>>()).await
@@ -193,23 +194,20 @@ impl Session {
     /// Finds a node or instance, also one that is gone and has only its record left.
     pub async fn target(&self, name: &str) -> Result<NamedInstance> {
         self.require_installed().await?;
-        let (instance, node) = match (name.parse::<InstanceId>(), self.cluster.node(name).await?) {
-            (_, Some(named)) => match named.instance.clone() {
-                // The instance is what retires, and it may have registered again under another name.
-                Some(instance) => {
-                    let live = self.cluster.find_node(&instance, &[]).await?;
-                    (Some(instance), live.or(Some(named)))
-                }
-                None => (None, Some(named)),
-            },
-            (Ok(instance), None) => (Some(instance.clone()), self.cluster.find_node(&instance, &[]).await?),
-            (Err(_), None) => {
-                let records = self.cluster.retirements().await?.into_iter();
-                let had_it = records.filter(|record| record.status.node.as_deref() == Some(name));
-                let latest =
-                    had_it.max_by_key(|record| record.created_at).ok_or_else(|| no_such_node(name))?;
-                (Some(latest.instance), None)
-            }
+        let (mut instance, mut named) = (name.parse::<InstanceId>().ok(), self.cluster.node(name).await?);
+        if instance.is_none() && named.is_none() {
+            let (nodes, records) = futures::try_join!(self.cluster.nodes(None), self.cluster.retirements())?;
+            let recorded = records.iter().filter_map(|record| record.status.node.as_deref());
+            let name = full_node_name(name, nodes.iter().flat_map(names_of).chain(recorded))?;
+            let had_it = records.iter().filter(|record| record.status.node.as_deref() == Some(name));
+            instance = had_it.max_by_key(|record| record.created_at).map(|record| record.instance.clone());
+            named = nodes.iter().find(|node| node.name == name).cloned();
+        }
+        let instance = named.as_ref().map_or(instance, |node| node.instance.clone());
+        let node = match &instance {
+            // The instance is what retires, and it may have registered again under another name.
+            Some(instance) => self.cluster.find_node(instance, &[]).await?.or(named),
+            None => named,
         };
         let record = match &instance {
             Some(instance) => self.record(instance).await?,
@@ -217,9 +215,21 @@ impl Session {
         };
         Ok(NamedInstance { instance, node, record })
     }
+
+    /// Fails for an instance id that neither a node nor a record has.
+    pub async fn require_known(&self, target: &NamedInstance) -> Result<()> {
+        if target.is_known() {
+            return Ok(());
+        }
+        Err(no_such_node(target.name(), self.cluster.nodes(None).await?.iter().flat_map(names_of)).into())
+    }
 }
 
 impl NamedInstance {
+    pub fn is_known(&self) -> bool {
+        self.node.is_some() || self.record.is_some()
+    }
+
     pub fn node_name(&self) -> Option<&str> {
         let recorded = || self.record.as_ref()?.status.node.as_deref();
         self.node.as_ref().map(|node| node.name.as_str()).or_else(recorded)

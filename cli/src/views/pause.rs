@@ -32,8 +32,10 @@ impl PauseView {
         let PauseSpec { reason, by, from, until, groups, causes } = &self.spec;
         let causes: Vec<_> = causes.iter().map(|cause| format!("{cause:?}")).collect();
         let parts = [
-            by.as_ref().map(|by| format!("by {by}")),
-            Some(if causes.is_empty() { "all causes".to_owned() } else { causes.join(" and ") }),
+            Some(format!("{},", self.name)),
+            by.as_ref().map(|by| format!("by {by},")),
+            Some("holds back planned work".to_owned()),
+            (!causes.is_empty()).then(|| format!("(only {})", causes.join(" and "))),
             (!groups.is_empty()).then(|| format!("in {}", groups.join(" and "))),
             from.filter(|from| now < *from).map(|from| format!("from {}", moment(from))),
             Some(until.map_or(format!("until `offramp resume {}`", self.name), |at| {
@@ -42,9 +44,6 @@ impl PauseView {
         ];
         let parts: Vec<_> = parts.into_iter().flatten().collect();
         let reason = reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
-        page.hang(
-            toned_label(Tone::Warning, "Pause"),
-            format!("{}, {}{reason}", self.name, parts.join(", ")),
-        );
+        page.hang(toned_label(Tone::Warning, "Pause"), parts.join(" ") + &reason);
     }
 }

@@ -6,7 +6,7 @@ use offramp_core::{
     InstanceId, SignedDuration, Timestamp, minutes,
     pool::{PoolId, PoolKind, PoolRef},
     roll::{Roll, RollInstance, RollPhase, RollState},
-    text::user,
+    text::{count, user},
 };
 use serde::Serialize;
 
@@ -50,7 +50,17 @@ impl From<&Roll> for RollView {
             _ if roll.spec.aborted => RollPhase::Stopping,
             RollPhase::Running | RollPhase::Pending if roll.spec.paused => RollPhase::Paused,
             RollPhase::Paused if !roll.spec.paused => RollPhase::Running,
+            RollPhase::AwaitingApproval if roll.spec.approved >= roll.stage().map(|(number, _)| number) => {
+                RollPhase::Running
+            }
             phase => phase,
+        };
+        // The stored message would then ask for what has just been done.
+        let message = match status.started_at {
+            Some(_) if phase != status.phase => {
+                format!("{} of {} replaced", status.replaced, count(status.total as usize, "instance"))
+            }
+            _ => status.message,
         };
         let spec = &roll.spec;
         let approved = (1..=spec.approved.unwrap_or(0)).zip(&spec.stages).filter(|(_, stage)| stage.approve);
@@ -65,7 +75,7 @@ impl From<&Roll> for RollView {
             kind: spec.pool().kind,
             to: spec.to.clone(),
             phase,
-            message: status.message,
+            message,
             target: status.target,
             total: status.total,
             replaced: status.replaced,
@@ -83,13 +93,13 @@ pub fn subject(pool: &PoolId<'_>, to: Option<&PoolRef>) -> String {
 }
 
 impl RollView {
-    fn subject(&self) -> String {
+    pub fn subject(&self) -> String {
         subject(&PoolId { name: self.group.as_str().into(), kind: self.kind }, self.to.as_ref())
     }
 
     pub fn draw(&self, page: &mut Page, now: Timestamp) {
         let origin = match self.requested_by.as_deref() {
-            None if self.for_drift => "for drift".to_owned(),
+            None if self.for_drift => "started by drift.mode".to_owned(),
             name => format!("by {}", user(name)),
         };
         page.text(
@@ -105,7 +115,7 @@ impl RollView {
         }
         for instance in self.instances.iter().filter(|instance| instance.state == RollState::SetAside) {
             let why = instance.blocker.as_deref().unwrap_or("no reason is recorded");
-            page.hang(toned_label(Tone::Bad, "Aside"), format!("{}: {why}", instance.id));
+            page.hang(toned_label(Tone::Bad, "Skipped"), format!("{}: {why}", instance.id));
         }
         for RollInstance { id, harm, .. } in &self.instances {
             if let Some(harm) = harm {
@@ -114,7 +124,7 @@ impl RollView {
         }
     }
 
-    fn progress(&self, now: Timestamp) -> Line {
+    pub fn state(&self) -> Line {
         let tone = match self.phase {
             RollPhase::Pending | RollPhase::Running | RollPhase::Soaking => Tone::Accent,
             RollPhase::Succeeded => Tone::Good,
@@ -123,12 +133,16 @@ impl RollView {
             }
             RollPhase::Incomplete | RollPhase::Halted | RollPhase::Refused => Tone::Bad,
         };
-        let line = Line::toned(tone, format!("{:?}  ", self.phase));
+        Line::toned(tone, format!("{:?}", self.phase))
+    }
+
+    fn progress(&self, now: Timestamp) -> Line {
+        let line = self.state().join("  ");
         let Some(started) = self.started_at else {
             return if self.finished_at.is_some() || !self.message.is_empty() {
                 line
             } else {
-                line.join("waiting for the next sweep")
+                line.join("about to start")
             };
         };
         let time = match (self.finished_at, self.time_left(now)) {
@@ -175,7 +189,7 @@ impl RollCommentary {
                 RollState::Retiring => Line::toned(Tone::Accent, "is being replaced"),
                 RollState::Replaced => Line::toned(Tone::Good, "is replaced"),
                 RollState::SetAside => {
-                    Line::toned(Tone::Bad, "is set aside: ").join(blocker.as_deref().unwrap_or_default())
+                    Line::toned(Tone::Bad, "is skipped: ").join(blocker.as_deref().unwrap_or_default())
                 }
             };
             page.hang(label(), Line::from(format!("{id} ")).join(news));

@@ -31,7 +31,8 @@ pub fn draw(workloads: &[WorkloadForecast], page: &mut Page) {
             Line::from(notes(it).join("; ")),
         ]
     };
-    page.gap().table(&["WORKLOAD", "READY", "DIPS TO", "MOVES"], notable.iter().take(ROWS).map(row));
+    page.gap()
+        .table(&["WORKLOAD", "READY", "FEWEST READY", "HOW IT MOVES"], notable.iter().take(ROWS).map(row));
     if notable.len() > ROWS {
         page.text(format!("and {} more; `-o json` lists all", notable.len() - ROWS));
     }
@@ -66,7 +67,7 @@ fn verdict_in_words(workload: &WorkloadForecast) -> String {
         ("NotRunAgain", ..) => {
             let then = match (workload.under_deadline.is_some(), workload.can_finish) {
                 (false, false) => {
-                    "it blocks a voluntary retirement, such as a Roll; a scale-in or a spot interruption evicts it"
+                    "it blocks a planned replacement, such as a roll; a scale-in or a spot interruption evicts it"
                 }
                 (false, true) => {
                     "it is waited for; a scale-in or a spot interruption evicts it at its deadline"

@@ -13,7 +13,7 @@ fn a_pinned_pod_in_a_snapshot_fails_the_check_of_its_node_and_group() {
         (clear.status, clear.stdout.as_str()),
         (
             0,
-            "WORKLOAD             READY  DIPS TO  MOVES\nDeployment bank/api  2      1        1 at a time\n\nNothing would block a drain. Checked 1 pod on 1 node.\n"
+            "WORKLOAD             READY  FEWEST READY  HOW IT MOVES\nDeployment bank/api  2      1             1 at a time\n\nNothing would block a drain. Checked 1 pod on 1 node.\n"
         )
     );
 }
@@ -32,7 +32,7 @@ fn the_manual_shows_the_table_that_check_prints() {
 #[test]
 fn a_check_that_would_look_at_nothing_is_misuse() {
     let unknown = offramp("check --snapshot snapshot.yaml --group genral");
-    assert!(unknown.status == 2 && unknown.stderr.contains("labels name general"), "{unknown:?}");
+    assert!(unknown.status == 2 && unknown.stderr.contains("the nearest name is general"), "{unknown:?}");
     let podless = run(&mut command("check --snapshot -"), br#"{"kind": "Node", "metadata": {"name": "a"}}"#);
     assert!(podless.status == 2 && podless.stderr.contains("no pods"), "{podless:?}");
 }

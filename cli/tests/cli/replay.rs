@@ -83,7 +83,7 @@ fn the_table_of_verdicts_follows_the_cause() {
         .replace("nodeName: node-b", "nodeName: node-a")
         .replace("db, namespace: shop}\nspec: {", "db, namespace: shop}\nspec: {minReadySeconds: 300, ");
     for (sample, row) in [
-        ("health-retirement", "Pod shop/debug 1 1 it has no controller, so it blocks a voluntary"),
+        ("health-retirement", "Pod shop/debug 1 1 it has no controller, so it blocks a planned"),
         ("spot-interruption", "Pod shop/debug 1 0 it has no controller, so it is evicted for good"),
         ("scale-in", "StatefulSet shop/db 3 2 1 at a time Deployment"),
         ("spot-interruption", "StatefulSet shop/db 3 1 1 at a time; evicted when the wait runs out"),

@@ -13,7 +13,7 @@ use crate::Account;
 
 impl Account {
     /// Returns the Auto Scaling group of this name, or else the one behind the managed node group of this name.
-    pub async fn find_group(&self, name: &str, cluster: Option<&str>) -> Result<Group> {
+    pub async fn look_for_group(&self, name: &str, cluster: Option<&str>) -> Result<Option<Group>> {
         let mut found = self.groups_named(&[name.to_owned()], Members::With).await?;
         if found.is_empty() {
             found = self.groups_behind(name, cluster).await?;
@@ -23,7 +23,12 @@ impl Account {
             let message = format!("{name:?} could mean {names}; give the Auto Scaling group's name");
             return Err(ApiError::cloud(ApiErrorKind::Refused, message));
         }
-        found.pop().ok_or_else(|| {
+        Ok(found.pop())
+    }
+
+    /// The same, for a group that has to exist.
+    pub async fn find_group(&self, name: &str, cluster: Option<&str>) -> Result<Group> {
+        self.look_for_group(name, cluster).await?.ok_or_else(|| {
             let of_cluster = cluster.map(|cluster| format!(" of {cluster}")).unwrap_or_default();
             let message = format!(
                 "{} has no Auto Scaling group and no managed node group{of_cluster} named {name:?}; \

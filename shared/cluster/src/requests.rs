@@ -23,8 +23,8 @@ use crate::{
     transport::ApiCall,
 };
 
-/// How often a change of the overrides is tried. It is enough for as many concurrent commands.
-const OVERRIDE_TRIES: usize = 20;
+/// How often a change of `repairGroups` is tried. It is enough for as many concurrent commands.
+const LIST_TRIES: usize = 20;
 
 impl KubeCluster {
     /// Whether the cluster serves Offramp's resources.
@@ -153,20 +153,25 @@ impl KubeCluster {
         self.set_spec(POLICIES, POLICY_NAME, changes).await?.object()
     }
 
-    /// Replaces the policy's overrides. The list is written whole, so it is read again if the policy has changed.
-    pub async fn change_overrides(&self, change: impl Fn(&Policy) -> Vec<Value>) -> Result<()> {
+    /// Adds a group to the policy's `repairGroups`, or removes it. The list is written whole, so it is read again if the
+    /// policy has changed.
+    pub async fn switch_repair(&self, group: &str, is_on: bool) -> Result<()> {
+        let change = |policy: &Policy| {
+            let others = policy.repair_groups.iter().map(String::as_str).filter(|other| *other != group);
+            json!({"repairGroups": Vec::from_iter(others.chain(is_on.then_some(group)))})
+        };
         let (path, mut tries) = (POLICIES.one(POLICY_NAME), 1);
         loop {
             let read = self.api.send(&ApiCall::get(&path)).await?;
             let written = if read.is_absent() {
-                self.create(POLICIES, POLICY_NAME, json!({"overrides": change(&Policy::default())})).await?
+                self.create(POLICIES, POLICY_NAME, change(&Policy::default())).await?
             } else {
                 let metadata =
                     json!({"resourceVersion": read.parse::<Value>()?["metadata"]["resourceVersion"]});
-                let patch = json!({"metadata": metadata, "spec": {"overrides": change(&read.object()?)}});
+                let patch = json!({"metadata": metadata, "spec": change(&read.object()?)});
                 self.write(Method::PATCH, path.clone(), patch).await?
             };
-            if written.code != StatusCode::CONFLICT || tries == OVERRIDE_TRIES {
+            if written.code != StatusCode::CONFLICT || tries == LIST_TRIES {
                 return written.succeeded();
             }
             tries += 1;

@@ -47,7 +47,7 @@ impl Engine {
     pub async fn take_wake_up(&self, body: &str, until: Timestamp) -> Result<Handled, MessageError> {
         match WakeUp::decode(body).map_err(|reason| MessageError::Malformed(reason.to_string()))? {
             WakeUp::Canary => Ok(Handled::Canary),
-            WakeUp::Admit { .. } | WakeUp::Notify | WakeUp::Undelivered { .. } => {
+            WakeUp::Admit { .. } | WakeUp::Sweep | WakeUp::Notify | WakeUp::Undelivered { .. } => {
                 Err(MessageError::Malformed("it belongs on the sweep queue".into()))
             }
             WakeUp::Events { events } => {

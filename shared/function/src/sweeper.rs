@@ -102,7 +102,12 @@ impl Sweeper {
             Err(error) => return Err(failure("SweepFailed", error.message)),
         };
         // The lines of hundreds of groups, each minute, would be most of the log.
-        let shown = json!(FleetSummary { groups: Vec::new(), totals: None, ..summary.clone() });
+        let shown = json!(FleetSummary {
+            groups: Vec::new(),
+            empty_groups: Vec::new(),
+            totals: None,
+            ..summary.clone()
+        });
         if let Some(plan) = run.plan() {
             tracing::info!(shadow = true, json.summary = %shown, json.plan = %plan, "sweep");
             return Ok(shown);

@@ -8,7 +8,7 @@ use offramp_cluster::KubeCluster;
 use offramp_core::{InstanceId, aws::ownership::MANAGED_TAG};
 use offramp_engine::Result;
 
-use super::plan::{self, DEFAULT_RESULT, GroupChange, HEARTBEAT_TIMEOUT};
+use super::plan::{DEFAULT_RESULT, GroupChange, HEARTBEAT_TIMEOUT};
 use crate::connection::Site;
 
 const INSTANCES_IN_A_CALL: usize = 200;
@@ -74,8 +74,7 @@ pub async fn apply(site: &Site, cluster: &KubeCluster, group: &str, change: &Gro
             AwsCall::patient("autoscaling:DeleteLifecycleHook").send(|| request.clone().send()).await?;
         }
         GroupChange::SwitchRepairOn | GroupChange::RemoveRepairOverride => {
-            let repair = *change == GroupChange::SwitchRepairOn;
-            cluster.change_overrides(|policy| plan::overrides(policy, group, repair)).await?;
+            cluster.switch_repair(group, *change == GroupChange::SwitchRepairOn).await?;
         }
     }
     Ok(())

@@ -12,7 +12,7 @@ use node_pools::NodePoolState;
 use offramp_cluster::KubeCluster;
 use offramp_core::{
     aws::{ClusterState, Group, ownership::Scope},
-    policy::{Mode, Policy},
+    policy::Policy,
     pool::PoolId,
     record::Retirement,
     text,
@@ -27,6 +27,7 @@ use crate::{
         Site, SiteArgs,
         fleet::{self, GroupState},
         installation::Installation,
+        known_pools,
     },
     exit::{Exit, Problem},
     input::names::pool_name,
@@ -44,7 +45,7 @@ struct Selection {
     /// Show what would change, and change nothing
     #[arg(long)]
     dry_run: bool,
-    /// Go ahead where the command would otherwise ask
+    /// Do not ask for confirmation
     #[arg(short, long)]
     yes: bool,
 }
@@ -55,10 +56,10 @@ pub struct AttachArgs {
     target: SiteArgs,
     #[command(flatten)]
     selection: Selection,
-    /// Also hold each new instance out of service until its node is Ready
+    /// Also add a launch hook, which keeps each new instance out of service until its node is Ready
     #[arg(long)]
     launch_hook: bool,
-    /// Add the terminate hook to managed node groups too, which EKS drains for only 15 minutes
+    /// Add the termination hook to managed node groups too, which EKS drains for only 15 minutes
     #[arg(long)]
     node_group_hook: bool,
     /// Replace these groups' unhealthy nodes, which otherwise are only reported
@@ -106,12 +107,13 @@ pub async fn attach(args: AttachArgs, terminal: &Terminal) -> Result<Exit> {
     }
     for state in &node_pools {
         let mut plan = state.attach(&scope);
-        let mode = policy.as_ref().map(|policy| match state.instances.first() {
-            Some(instance) => policy.rules_of(Some(instance), None).repair.mode,
-            None => policy.rules_for(&[&plan.group], &[]).repair.mode,
-        });
-        let needs_repair = plan.error.is_none() && mode.is_some_and(|mode| mode != Mode::Act);
-        plan.changes.extend(needs_repair.then_some(GroupChange::SwitchRepairOn));
+        if let Some(policy) = &policy {
+            let name = plan.group.clone();
+            plan.switch_repair_on(policy, |policy| match state.instances.first() {
+                Some(instance) => policy.rules_of(Some(instance), None),
+                None => policy.rules_for(&[&name], &[]),
+            });
+        }
         plan.notes.extend(args.launch_hook.then(|| "a NodePool has no lifecycle hooks".to_owned()));
         plans.push(plan);
     }
@@ -141,7 +143,7 @@ pub async fn detach(args: DetachArgs, terminal: &Terminal) -> Result<Exit> {
         states.iter().map(|state| plan::detach(state, &scope, &policy, &retirements)).collect();
     for state in &node_pools {
         let mut plan = state.detach(&scope);
-        plan.remove_repair_override(&policy);
+        plan.switch_repair_off(&policy);
         plan.doubt_while_retiring(&retirements);
         plans.push(plan);
     }
@@ -224,7 +226,7 @@ impl Selection {
             groups = fleet::survey(site, &Scope::of(&site.name), &[]).await?.0;
         }
         for name in self.groups.iter().filter_map(PoolId::group) {
-            let group = site.account.find_group(name, Some(&site.name)).await?;
+            let group = known_pools::group_at(site, name).await?;
             if groups.iter().all(|known| known.name != group.name) {
                 groups.push(group);
             }

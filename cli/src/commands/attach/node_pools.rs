@@ -18,7 +18,7 @@ use offramp_engine::{Cloud, Cluster};
 use super::plan::AttachPlan;
 use crate::{
     connection::{Site, fleet},
-    exit::Problem,
+    input::names::unknown_name,
 };
 
 pub struct NodePoolState {
@@ -55,12 +55,15 @@ impl NodePoolState {
         let pools = cluster.node_pools().await;
         let pool = pools.iter().flatten().find(|pool| pool.name == name).cloned();
         if pool.is_none() && instances.is_empty() {
-            let unread = pools.err().map(|error| format!(", and its NodePools cannot be read: {error}"));
-            let cause = match unread {
-                Some(unread) => format!("{} has no instance of a NodePool {name}{unread}", site.name),
-                None => format!("{} has no NodePool {name}", site.name),
+            let cause = match &pools {
+                Err(error) => format!(
+                    "{} has no instance of a NodePool {name}, and its NodePools cannot be read: {error}",
+                    site.name
+                ),
+                Ok(_) => format!("{} has no NodePool {name}", site.name),
             };
-            return Err(Problem::failure(cause, "check the name with `kubectl get nodepools`").into());
+            let known = pools.iter().flatten().map(|pool| PoolId::of_node_pool(&pool.name).argument());
+            return Err(unknown_name(&cause, name, known, "see `kubectl get nodepools`").into());
         }
         let mut state = Self { name: name.into(), pool, tags_launches: None, instances };
         if let Some(class) = state.class() {

@@ -9,13 +9,12 @@ use offramp_core::{
         ownership::{LAUNCH_HOOK, MANAGED_TAG, Scope, TERMINATE_HOOK},
     },
     kubernetes::Node,
-    policy::{Mode, Override, Policy},
+    policy::{Mode, Policy, Rules},
     pool::PoolKind,
     record::Retirement,
     text,
 };
 use serde::Serialize;
-use serde_json::{Value, json};
 
 use crate::connection::fleet::{GroupState, LAUNCHING, TERMINATING, is_tagged};
 
@@ -56,8 +55,8 @@ impl fmt::Display for GroupChange {
             Self::PutHook { hook, .. } => {
                 write!(f, "set the hook {hook} ({HEARTBEAT_TIMEOUT} s, then {DEFAULT_RESULT})")
             }
-            Self::SwitchRepairOn => write!(f, "set repair.mode to Act for it in the policy"),
-            Self::RemoveRepairOverride => write!(f, "remove its repair.mode from the policy"),
+            Self::SwitchRepairOn => write!(f, "switch repair on, by adding it to the policy's repairGroups"),
+            Self::RemoveRepairOverride => write!(f, "take it out of the policy's repairGroups"),
             Self::DeleteHook { hook } => write!(f, "delete the hook {hook}"),
             Self::UntagInstances { instances } => {
                 write!(f, "untag {}", text::count(instances.len(), "instance"))
@@ -103,8 +102,22 @@ impl AttachPlan {
         self.changes.extend((!instances.is_empty()).then_some(GroupChange::UntagInstances { instances }));
     }
 
-    pub fn remove_repair_override(&mut self, policy: &Policy) {
-        if policy.overrides.contains(&repair_override(&self.group)) {
+    /// Has the pool repaired, unless it is already. `rules_in` gives its rules under a policy.
+    pub fn switch_repair_on(&mut self, policy: &Policy, rules_in: impl Fn(&Policy) -> Rules) {
+        let listed = Policy { repair_groups: vec![self.group.clone()], ..policy.clone() };
+        match rules_in(&listed).repair.mode {
+            _ if self.error.is_some() || rules_in(policy).repair.mode == Mode::Act => {}
+            Mode::Act => self.changes.push(GroupChange::SwitchRepairOn),
+            mode => {
+                self.error = Some(format!(
+                    "repair stays off, as an override in the policy sets its repair.mode to {mode:?}; change that override"
+                ));
+            }
+        }
+    }
+
+    pub fn switch_repair_off(&mut self, policy: &Policy) {
+        if policy.repair_groups.contains(&self.group) {
             self.changes.push(GroupChange::RemoveRepairOverride);
         }
     }
@@ -179,9 +192,8 @@ pub fn attach(state: &GroupState, propagates: bool, scope: &Scope, wanted: Wante
         });
         plan.changes.extend((is_wanted && !is_set).then_some(GroupChange::PutHook { hook, transition }));
     }
-    if wanted.repair.is_some_and(|policy| policy.rules_of(None, Some(&state.group)).repair.mode != Mode::Act)
-    {
-        plan.changes.push(GroupChange::SwitchRepairOn);
+    if let Some(policy) = wanted.repair {
+        plan.switch_repair_on(policy, |policy| policy.rules_of(None, Some(&state.group)));
     }
     plan
 }
@@ -199,7 +211,7 @@ pub fn detach(state: &GroupState, scope: &Scope, policy: &Policy, retirements: &
     let hooks = [TERMINATE_HOOK, LAUNCH_HOOK].into_iter().filter(|hook| state.hook(hook).is_some());
     plan.changes.extend(hooks.map(|hook| GroupChange::DeleteHook { hook }));
     let has_hooks = !plan.changes.is_empty();
-    plan.remove_repair_override(policy);
+    plan.switch_repair_off(policy);
     plan.untag(&state.instances, scope);
     plan.changes.extend(is_tagged(&state.group.tags, scope).then_some(GroupChange::UntagGroup));
 
@@ -216,25 +228,6 @@ pub fn detach(state: &GroupState, scope: &Scope, policy: &Policy, retirements: &
 fn instances_where(instances: &[Instance], scope: &Scope, tagged: bool) -> Vec<InstanceId> {
     let instances = instances.iter().filter(|instance| is_tagged(&instance.tags, scope) == tagged);
     instances.map(|instance| instance.id.clone()).collect()
-}
-
-/// Returns the override that turns repair on. Each group has its own, so `detach` can tell it from what people wrote.
-fn repair_override(group: &str) -> Override {
-    let changes = [("repair".to_owned(), json!({"mode": Mode::Act}))].into_iter().collect();
-    Override { groups: vec![group.to_owned()], changes, ..Override::default() }
-}
-
-/// Returns the policy's overrides with this group's repair override added or removed. It goes last, so it wins.
-pub fn overrides(policy: &Policy, group: &str, repair: bool) -> Vec<Value> {
-    let ours = repair_override(group);
-    let others = policy.overrides.iter().filter(|other| **other != ours);
-    // Without the empty fields that reading filled in, so that people's entries stay as they wrote them.
-    let written = |entry: &Override| {
-        let groups = (!entry.groups.is_empty()).then(|| ("groups".to_owned(), json!(entry.groups)));
-        let tags = (!entry.tags.is_empty()).then(|| ("tags".to_owned(), json!(entry.tags)));
-        Value::Object(groups.into_iter().chain(tags).chain(entry.changes.clone()).collect())
-    };
-    others.chain(repair.then_some(&ours)).map(written).collect()
 }
 
 #[cfg(test)]
@@ -322,22 +315,18 @@ mod tests {
     }
 
     #[test]
-    fn repair_is_switched_on_and_off_without_touching_other_overrides() {
+    fn repair_is_switched_on_and_off_unless_an_override_decides_it() {
+        let policy = |spec| Policy::from_spec(&spec).unwrap();
+        let plan =
+            |policy: &Policy| attaching(&attached(), Wanted { repair: Some(policy), ..Wanted::default() });
+        assert_eq!(plan(&Policy::default()).changes, [GroupChange::SwitchRepairOn]);
+        let listed = policy(serde_json::json!({"repairGroups": ["workers"]}));
+        assert_eq!(plan(&listed).changes, []);
+        let detaching = detach(&attached(), &Scope::of("demo"), &listed, &[]);
+        assert!(detaching.changes.contains(&GroupChange::RemoveRepairOverride));
         let theirs =
-            json!({"overrides": [{"groups": ["workers"], "repair": {"mode": "Ignore", "after": "5m"}}]});
-        let before = Policy::from_spec(&theirs).unwrap();
-        let changes =
-            |policy| attaching(&attached(), Wanted { repair: Some(policy), ..Wanted::default() }).changes;
-        assert_eq!(changes(&before), [GroupChange::SwitchRepairOn]);
-        let after = Policy::from_spec(&json!({"overrides": overrides(&before, "workers", true)})).unwrap();
-        assert_eq!(changes(&after), []);
-        assert_eq!(after.rules_for(&["other"], &[]).repair.mode, Mode::Report);
-        assert!(
-            detach(&attached(), &Scope::of("demo"), &after, &[])
-                .changes
-                .contains(&GroupChange::RemoveRepairOverride)
-        );
-        assert_eq!(json!(overrides(&after, "workers", false)), theirs["overrides"]);
+            policy(serde_json::json!({"overrides": [{"groups": ["workers"], "repair": {"mode": "Ignore"}}]}));
+        assert!(plan(&theirs).error.unwrap().contains("repair.mode to Ignore"));
     }
 
     #[test]

@@ -24,6 +24,7 @@ use crate::{
     connection::{
         fleet::{self, GroupState, TERMINATING},
         installation::Installation,
+        known_pools,
         sweeps::{last_sweep, silence},
     },
     exit::Problem,
@@ -46,10 +47,7 @@ impl DrillPlan {
     /// Fails with the reason if a drill could not be safe, or could not pass.
     pub async fn new(ground: &Ground<'_>, installation: &Installation, name: &str) -> Result<Self> {
         let site = ground.site;
-        let group = site.account.find_group(name, Some(&site.name)).await;
-        let group = group.map_err(|error| {
-            Problem::misuse(error.message, "name an Auto Scaling group or a managed node group")
-        })?;
+        let group = known_pools::group_at(site, name).await?;
         let state = fleet::states(site, vec![group]).await?.pop().unwrap_or_default();
         check_switches(ground, installation, &state).await?;
         let copy = GroupCopy::of(site, &state.group, &hooks(installation, &state)?).await?;
@@ -107,7 +105,7 @@ async fn check_switches(ground: &Ground<'_>, installation: &Installation, state:
         return refuse(&silence, "run the drill once the doctor passes");
     }
     let policy = cluster.policy().await?;
-    if policy.paused {
+    if policy.is_paused(now) {
         return refuse(
             "Offramp is paused, so it would replace no node",
             "run the drill after `offramp resume`",

@@ -115,7 +115,8 @@ impl Reading {
         let has_begun = |pause: &&Pause| {
             pause.spec.from.is_none_or(|from| from <= self.now) && !pause.has_ended(self.now)
         };
-        let pauses = self.pauses.iter().filter(has_begun).count() + usize::from(self.policy.paused);
+        let pauses =
+            self.pauses.iter().filter(has_begun).count() + usize::from(self.policy.is_paused(self.now));
         metrics.single("pauses", "Pauses in force, the policy's own included.", pauses as f64)
     }
 

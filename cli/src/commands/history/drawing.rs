@@ -2,7 +2,7 @@
 
 use offramp_core::{
     CauseKind, Period, SignedDuration,
-    record::{Outcome, PodEnd},
+    record::{Outcome, PodEnd, blocker::Reason},
     seconds,
     text::{count, moment},
 };
@@ -12,6 +12,7 @@ use super::{
     summary::Summary,
 };
 use crate::{
+    input::names::first_part,
     terminal::{Line, Page, Tone, words::duration},
     views::labels::{label, title},
 };
@@ -36,12 +37,12 @@ pub fn pods(history: &HistoryTable, kept_for: SignedDuration, page: &mut Page) {
         page.hang(label("Node"), node.join("  ").join(outcome(row.outcome)));
         if let Some(reason) = row.held_by {
             page.hang(
-                label("Held"),
-                format!("for {}, last by {reason:?}", duration(seconds(row.held_seconds))),
+                label("Waited"),
+                format!("{} for {}", duration(seconds(row.held_seconds)), waited_for(reason)),
             );
         }
         if row.workload.is_some() && !matches!(row.how, None | Some(PodEnd::Stayed)) {
-            page.hang(label("Back"), recovery(row));
+            page.hang(label("Recovery"), recovery(row));
         }
     }
     left_out(history.pods.len(), page);
@@ -52,11 +53,38 @@ fn how(row: &PodRow) -> Line {
         None => return "not yet; it is still on the node".into(),
         Some(PodEnd::Evicted) => (Tone::Plain, "evicted"),
         Some(PodEnd::DeletedPastPdb) => (Tone::Warning, "deleted gracefully, past its PDB,"),
-        Some(PodEnd::Left) => (Tone::Plain, "left during the drain, with no eviction on record,"),
+        Some(PodEnd::Left) => (Tone::Plain, "ended during the drain, and not by Offramp,"),
         Some(PodEnd::Lost) => (Tone::Bad, "went down with the machine"),
         Some(PodEnd::Stayed) => (Tone::Plain, "no; the retirement ended without it"),
     };
     Line::toned(tone, words).join(row.at.map(|at| format!(" at {}", moment(at))).unwrap_or_default())
+}
+
+/// Says in a few words what a pod waited for. The record keeps only the reason, and not the blocker's details.
+fn waited_for(reason: Reason) -> &'static str {
+    match reason {
+        Reason::PdbProgressing => "its PDB",
+        Reason::PdbNeverAllows => "a PDB that allows no eviction",
+        Reason::PdbsOverlap => "overlapping PDBs",
+        Reason::PdbHeldByUnreadyPods => "unready pods under its PDB",
+        Reason::ReplacementUnschedulable | Reason::NoRoom | Reason::NoNodeInZone => "room on another node",
+        Reason::WebhookRefuses | Reason::EvictionUnanswered => "an admission webhook",
+        Reason::EvictionForbidden | Reason::StartNewFirstRefused | Reason::CallRefused => {
+            "a missing permission"
+        }
+        Reason::EvictionFailed | Reason::Throttled => "the API server",
+        Reason::Finalizer => "a finalizer",
+        Reason::KubeletDead => "a dead kubelet",
+        Reason::DoNotDisrupt => "its do-not-disrupt annotation",
+        Reason::LastReadyPod | Reason::ReplicaStarting => "other replicas to be Ready",
+        Reason::CriticalGoesLast | Reason::LowerOrderFirst | Reason::NewNodeUnproven => {
+            "other pods to move first"
+        }
+        Reason::NotRunAgain | Reason::PodCompleting => "its work to finish",
+        Reason::OperatorMoving => "its operator",
+        Reason::PodStopping | Reason::NamespaceTerminating => "its containers to stop",
+        _ => "the drain",
+    }
 }
 
 fn recovery(row: &PodRow) -> String {
@@ -72,9 +100,9 @@ fn recovery(row: &PodRow) -> String {
 pub fn retirements(history: &HistoryTable, kept_for: SignedDuration, page: &mut Page) {
     let row = |row: &RetirementRow| {
         let took = row.finished_at.map(|at| duration(at.duration_since(row.started_at))).unwrap_or_default();
-        let node = row.node.as_deref().unwrap_or(row.instance.as_str());
+        let node = row.node.as_deref().map_or(row.instance.as_str(), first_part);
         vec![
-            row.started_at.strftime("%m-%d %H:%M").to_string().into(),
+            row.finished_at.map(|at| at.strftime("%m-%d %H:%M").to_string()).unwrap_or_default().into(),
             node.into(),
             took.into(),
             outcome(row.outcome),
@@ -83,7 +111,7 @@ pub fn retirements(history: &HistoryTable, kept_for: SignedDuration, page: &mut 
     };
     if !history.retirements.is_empty() {
         page.gap().table(
-            &["UTC", "NODE", "TOOK", "OUTCOME", "CAUSE"],
+            &["ENDED (UTC)", "NODE", "TOOK", "OUTCOME", "CAUSE"],
             history.retirements.iter().take(SHOWN).map(row),
         );
         left_out(history.retirements.len(), page);
@@ -108,10 +136,10 @@ pub fn summary(history: &HistoryTable, kept_for: SignedDuration, page: &mut Page
     if !summary.blocked_longest.is_empty() {
         let rows = summary.blocked_longest.iter().map(|it| {
             let workload = format!("{} {}/{}", it.workload.kind, it.namespace, it.workload.name);
-            let reason = it.held_by.map(|reason| format!("{reason:?}")).unwrap_or_default();
+            let reason = it.held_by.map(waited_for).unwrap_or_default().to_owned();
             [workload, duration(seconds(it.seconds)), it.nodes.to_string(), reason].map(Line::from).into()
         });
-        page.gap().table(&["BLOCKED LONGEST", "FOR", "NODES", "BY"], rows);
+        page.gap().table(&["SLOWEST TO MOVE", "WAITED", "NODES", "FOR"], rows);
     }
     if history.until.duration_since(history.since) > kept_for {
         let note =

@@ -9,15 +9,17 @@ mod tests;
 use std::collections::BTreeSet;
 
 use anyhow::Result;
+use futures::future::OptionFuture;
 use jiff::{Zoned, civil, tz::TimeZone};
 use offramp_core::{Period, Timestamp, kubernetes::ObjectName, minutes, record::Retirement};
 use offramp_engine::Cluster;
-use rows::{Filter, HistoryTable};
+use rows::{ANY_NAMESPACE, Filter, HistoryTable, is_meant};
 use summary::Summary;
 
 use crate::{
-    connection::{Connection, Session},
+    connection::{Connection, Session, known_pools, sweeps::last_sweep},
     exit::{Exit, Problem},
+    input::names::{full_node_name, names_of},
     terminal::Terminal,
     views::unreadable::Unreadable,
 };
@@ -35,19 +37,19 @@ Examples:
   offramp history --summary"
 )]
 pub struct Args {
-    /// Only this pod, or the pods that it took over from
-    #[arg(long, value_name = "NAMESPACE/NAME", value_parser = object_name)]
+    /// Only this pod, or the pods that it replaced
+    #[arg(long, value_name = "[NAMESPACE/]NAME", value_parser = object_name)]
     pod: Option<ObjectName>,
 
     /// Only the pods of this Deployment, StatefulSet or other controller
-    #[arg(long, value_name = "NAMESPACE/NAME", value_parser = object_name, conflicts_with = "pod")]
+    #[arg(long, value_name = "[NAMESPACE/]NAME", value_parser = object_name, conflicts_with = "pod")]
     workload: Option<ObjectName>,
 
     /// Only this node, by name or instance id
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
 
-    /// Only this Auto Scaling group or Karpenter NodePool
+    /// Only this group or NodePool
     #[arg(long, value_name = "NAME", value_parser = crate::input::names::bare_pool_name)]
     group: Option<String>,
 
@@ -72,7 +74,8 @@ fn object_name(text: &str) -> Result<ObjectName, &'static str> {
         [namespace, name] if !namespace.is_empty() && !name.is_empty() => {
             Ok(ObjectName::new(namespace, name))
         }
-        _ => Err("write it as NAMESPACE/NAME, such as shop/web"),
+        [name] if !name.is_empty() => Ok(ObjectName::new(ANY_NAMESPACE, name)),
+        _ => Err("write it as NAME or NAMESPACE/NAME, such as shop/web"),
     }
 }
 
@@ -108,6 +111,11 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     records.extend(session.cluster.past_retirements(since).await?.into_iter().map(|past| past.0));
     records.iter().filter_map(Unreadable::retirement).for_each(|it| terminal.warn(it.warning()));
 
+    let node = OptionFuture::from(node.as_deref().map(|name| recorded_node(&session, &records, name)))
+        .await
+        .transpose()?;
+    let group =
+        OptionFuture::from(group.map(|name| recorded_group(&session, &records, name))).await.transpose()?;
     let filter = Filter { pod, workload, node, group, since, until };
     let mut history = HistoryTable::of(&records, &filter, now);
     if history.pods.is_empty()
@@ -136,6 +144,24 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     Ok(Exit::Fine)
 }
 
+/// Returns the node's name as records have it, and fails if neither a record nor the cluster knows it.
+async fn recorded_node(session: &Session, records: &[Retirement], name: &str) -> Result<String> {
+    let nodes = session.cluster.nodes(None).await?;
+    let recorded =
+        records.iter().flat_map(|it| it.status.node.as_deref().into_iter().chain([it.instance.as_str()]));
+    Ok(full_node_name(name, recorded.chain(nodes.iter().flat_map(names_of)))?.to_owned())
+}
+
+/// The same for a group. Records have a managed node group under its Auto Scaling group's name.
+async fn recorded_group(session: &Session, records: &[Retirement], name: String) -> Result<String> {
+    if records.iter().any(|record| record.status.group.as_ref() == Some(&name)) {
+        return Ok(name);
+    }
+    known_pools::require_bare_name(session, &name).await?;
+    let mut groups = last_sweep(&session.cluster).await?.into_iter().flat_map(|fleet| fleet.groups);
+    Ok(groups.find(|group| group.node_group.as_ref() == Some(&name)).map_or(name, |group| group.name))
+}
+
 #[derive(serde::Serialize)]
 struct HistoryReport<'a> {
     #[serde(flatten)]
@@ -151,9 +177,12 @@ async fn predecessors(
     now: Timestamp,
 ) -> Option<HistoryTable> {
     let name = filter.pod.as_ref()?;
-    let pod =
-        session.cluster.pods_in(&name.namespace).await.ok()?.into_iter().find(|pod| pod.name == *name)?;
-    let workload = Some(ObjectName::new(&name.namespace, pod.owner?.name));
+    let pods = match name.namespace.as_str() {
+        ANY_NAMESPACE => session.cluster.all_pods().await,
+        namespace => session.cluster.pods_in(namespace).await,
+    };
+    let pod = pods.ok()?.into_iter().find(|pod| is_meant(name, &pod.name.namespace, &pod.name.name))?;
+    let workload = Some(ObjectName::new(&pod.name.namespace, pod.owner?.name));
     Some(HistoryTable::of(records, &Filter { pod: None, workload, ..filter.clone() }, now))
         .filter(|it| !it.pods.is_empty())
 }

@@ -14,6 +14,13 @@ use serde::Serialize;
 /// How soon after a pod's end another must be created to count as its successor.
 const SUCCEEDS_WITHIN: SignedDuration = minutes(10);
 
+/// The namespace of a name that was given without one.
+pub const ANY_NAMESPACE: &str = "";
+
+pub fn is_meant(wanted: &ObjectName, namespace: &str, name: &str) -> bool {
+    wanted.name == name && [ANY_NAMESPACE, namespace].contains(&wanted.namespace.as_str())
+}
+
 #[derive(Debug, Clone, Default)]
 pub struct Filter {
     pub pod: Option<ObjectName>,
@@ -82,11 +89,11 @@ impl Filter {
     }
 
     fn selects_pod(&self, entry: &PodEntry) -> bool {
-        let is_owner = |name: &ObjectName| {
-            entry.pod.namespace == name.namespace
-                && entry.owner.as_ref().is_some_and(|owner| owner.name == name.name)
+        let ObjectName { namespace, name } = &entry.pod;
+        let is_owner = |wanted: &ObjectName| {
+            entry.owner.as_ref().is_some_and(|owner| is_meant(wanted, namespace, &owner.name))
         };
-        self.pod.as_ref().is_none_or(|pod| *pod == entry.pod)
+        self.pod.as_ref().is_none_or(|wanted| is_meant(wanted, namespace, name))
             && self.workload.as_ref().is_none_or(is_owner)
             && self.overlaps(entry.seen_at, entry.ended_at)
     }
@@ -114,7 +121,7 @@ impl HistoryTable {
             });
             retirements.extend(attempts);
         }
-        retirements.sort_by_key(|row| Reverse(row.started_at));
+        retirements.sort_by_key(|row| Reverse((row.finished_at.unwrap_or(Timestamp::MAX), row.started_at)));
         pods.sort_by(|a, b| (b.at.unwrap_or(now), &a.pod).cmp(&(a.at.unwrap_or(now), &b.pod)));
         Self { since: filter.since, until: filter.until, retirements, pods }
     }

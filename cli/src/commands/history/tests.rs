@@ -71,6 +71,8 @@ fn each_filter_selects_its_own_retirement() {
     for (filter, causes) in [
         (Filter { pod: Some(spot.pod.clone()), ..all() }, &[CauseKind::Spot][..]),
         (Filter { workload: Some(ObjectName::new("shop", "web")), ..all() }, &[CauseKind::Manual]),
+        (Filter { workload: object_name("web").ok(), ..all() }, &[CauseKind::Manual]),
+        (Filter { pod: object_name(&spot.pod.name).ok(), ..all() }, &[CauseKind::Spot]),
         (Filter { workload: Some(ObjectName::new("other", "web")), ..all() }, &[]),
         (Filter { node: spot.node.clone(), ..all() }, &[CauseKind::Spot]),
         (Filter { node: Some(spot.instance.to_string()), ..all() }, &[CauseKind::Spot]),

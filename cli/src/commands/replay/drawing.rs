@@ -142,7 +142,10 @@ fn folded<'a>(timeline: &'a [&'a Moment]) -> impl Iterator<Item = (&'a Moment, S
 fn summary(story: &Story, page: &mut Page) {
     page.table(
         &[],
-        story.instances.iter().map(|fate| vec![Line::from(format!("  {}", fate.instance)), ending(fate)]),
+        story
+            .instances
+            .iter()
+            .map(|fate| vec![Line::from(format!("  {}", fate.instance)), ending(story, fate)]),
     );
     services(&story.services, page);
     let with = |result| story.events.iter().filter(move |event| event.result == result);
@@ -172,7 +175,7 @@ fn services(services: &[SimulatedService], page: &mut Page) {
     page.hang("  ", headline.join(format!(" The fewest Ready pods at any moment were {}.", some_of(lows))));
 }
 
-fn ending(fate: &InstanceResult) -> Line {
+fn ending(story: &Story, fate: &InstanceResult) -> Line {
     let has_backed_out = fate.gave_up && fate.phase == Some(Phase::Queued);
     let (word, tone) = match (fate.outcome, fate.phase) {
         (Some(outcome @ (Outcome::Drained | Outcome::Joined)), _) => (outcome.to_string(), Tone::Good),
@@ -196,8 +199,11 @@ fn ending(fate: &InstanceResult) -> Line {
         ways.iter().filter(|(n, _)| *n > 0).map(|(n, way)| format!("{} {way}", count(*n, "pod"))).collect();
     let took = fate.drain_seconds.filter(|_| fate.outcome == Some(Outcome::Drained));
     let took = took.map(|length| format!(" in {}", words::duration(seconds(length)))).unwrap_or_default();
-    let is_told = fate.outcome == Some(Outcome::Drained) || (has_backed_out && fate.failed_image.is_some());
-    let why = fate.message.clone().filter(|_| ways.is_empty() || !is_told);
+    let own =
+        story.timeline.iter().filter(|it| has_backed_out && it.instance.as_ref() == Some(&fate.instance));
+    let failure = own.rev().find_map(|it| Some(without_domains(it, it.reason_to_give_up()?.to_owned())));
+    let why = failure
+        .or(fate.message.clone().filter(|_| ways.is_empty() || fate.outcome != Some(Outcome::Drained)));
     let facts: Vec<_> = why.into_iter().chain((!ways.is_empty()).then(|| ways.join(", "))).collect();
     let colon = if facts.is_empty() { "" } else { ": " };
     Line::toned(tone, word).join(format!("{took}{colon}{}.", facts.join("; ")))

@@ -36,7 +36,7 @@ pub struct Args {
     /// The EKS cluster
     #[arg(long, value_name = "NAME", value_parser = cluster_name)]
     cluster: Option<String>,
-    /// The worker's queue, if it is not to be looked up
+    /// The stack's wake queue [default: found through the deployed functions]
     #[arg(long, value_name = "URL")]
     wake_queue_url: Option<String>,
     #[command(flatten)]

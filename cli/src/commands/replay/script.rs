@@ -14,7 +14,12 @@ use serde_json::json;
 use crate::{
     check::groups,
     exit::Problem,
-    input::{events::InputEvent, samples::SAMPLES, snapshot::Snapshot},
+    input::{
+        events::InputEvent,
+        names::{full_node_name, names_of},
+        samples::SAMPLES,
+        snapshot::Snapshot,
+    },
 };
 
 /// The group that the samples name.
@@ -100,10 +105,8 @@ impl Script {
         let is_sample = |cue: &Cue| SAMPLES.iter().any(|sample| sample.body == cue.event.body);
         let target = match node {
             Some(name) => {
-                let is_it =
-                    |node: &&Node| node.name == name || node.instance.iter().any(|id| id.as_str() == name);
-                let cause = || format!("the snapshot has no EC2 node {name}");
-                Some(nodes().find(is_it).ok_or_else(|| Problem::misuse(cause(), choices))?)
+                let name = full_node_name(name, nodes().flat_map(names_of))?;
+                nodes().find(|node| names_of(node).any(|own| own == name))
             }
             None if nodes().flat_map(|node| &node.instance).any(|id| named.contains(id)) => None,
             None if self.cues.iter().all(is_sample) => busiest(snapshot),

@@ -13,7 +13,7 @@ use offramp_core::{
 use offramp_engine::Cluster;
 
 use super::{
-    args::Args,
+    command::RollCommand,
     names::NamedPool,
     output::has_ended,
     plan::{self, GroupPlan},
@@ -23,13 +23,13 @@ use crate::{
     check::groups,
     connection::{Session, sweeps::last_sweep},
     exit::{Exit, Problem},
-    terminal::Terminal,
 };
 
-pub async fn run(session: &Session, args: &Args, all: &[Roll], terminal: &Terminal) -> Result<Exit> {
+pub async fn run(command: RollCommand<'_>) -> Result<Exit> {
+    let RollCommand { session, args, all, terminal, .. } = command;
     let unswept = || {
         Problem::failure(
-            "no sweep has listed the groups yet",
+            "Offramp's functions have not listed the groups yet",
             "wait a minute, or run `offramp doctor --cluster NAME`",
         )
     };
@@ -38,12 +38,16 @@ pub async fn run(session: &Session, args: &Args, all: &[Roll], terminal: &Termin
     listed.sort_by_key(|group| (group.node_group.is_some(), group.size));
     let under_way =
         Vec::from_iter(all.iter().filter(|it| !has_ended(it) && it.unreadable.is_none()).cloned());
-    let is_free = |group: &&GroupSummary| {
+    let roll_of = |group: &GroupSummary| {
         let names = [group.pool().argument(), group.argument()];
         let pools = names.each_ref().map(|name| NamedPool::of(PoolId::of_argument(name)));
-        !under_way.iter().any(|roll| pools.iter().any(|pool| pool.is_changed_by(roll)))
+        under_way.iter().find(|roll| pools.iter().any(|pool| pool.is_changed_by(roll)))
     };
-    let specs = listed.iter().filter(is_free).map(|group| {
+    // EKS's updates take no stages.
+    for roll in listed.iter().filter(|group| group.node_group.is_none()).filter_map(roll_of) {
+        start::reattach(args, roll, true)?;
+    }
+    let specs = listed.iter().filter(|group| roll_of(group).is_none()).map(|group| {
         let mut spec = start::spec_of(args, &PoolId::of_argument(&group.argument()));
         if group.node_group.is_some() {
             (spec.stages, spec.by_zone, spec.older_than) = (Vec::new(), false, None);
@@ -64,7 +68,7 @@ pub async fn run(session: &Session, args: &Args, all: &[Roll], terminal: &Termin
     let planned = Vec::from_iter(plan.groups.iter().map(|it| it.spec.pool().into_owned()));
     plan.chain(&Vec::from_iter(ahead.map(|roll| roll.spec.pool()).chain(planned)));
     plan.left_out = left_out(session, &listed, &session.cluster.nodes(None).await?).await;
-    let exit = start::carry_out(session, args, &plan, under_way, terminal).await?;
+    let exit = start::carry_out(command, &plan, under_way).await?;
     let leaves_work = plan.groups.iter().any(|group| group.refusal.is_some() && group.is_outdated());
     Ok(if leaves_work && !args.consent.dry_run { Exit::Finding } else { exit })
 }

@@ -11,24 +11,19 @@ use serde_json::{Value, json};
 
 use super::{
     args::Args,
+    command::RollCommand,
     names::NamedPool,
     output::{draw_all, has_ended, how_to_follow, report},
 };
 use crate::{
-    connection::Session,
+    connection::sweeps::{self, CommandEffect},
     exit::{Exit, Problem},
-    terminal::{Page, Terminal},
+    terminal::Page,
 };
 
-/// Pauses, resumes, approves or aborts each pool's roll, or every roll. `all` must be sorted oldest first.
-pub(super) async fn run(
-    session: &Session,
-    args: &Args,
-    pools: &[NamedPool],
-    to: Option<&NamedPool>,
-    all: &[Roll],
-    terminal: &Terminal,
-) -> Result<Exit> {
+/// Pauses, resumes, approves or aborts each pool's roll, or every roll.
+pub(super) async fn run(command: RollCommand<'_>) -> Result<Exit> {
+    let RollCommand { session, args, pools, to, all, terminal } = command;
     let find = |pool: &NamedPool| {
         let is_its =
             |roll: &&Roll| pool.is_changed_by(roll) && to.is_none_or(|to| to.is_destination_of(roll));
@@ -71,13 +66,14 @@ pub(super) async fn run(
             ("abort", "Aborted. No Roll that comes after it will begin.")
         }
         Args { pause: true, .. } if is_all_by_eks => ("pause", "Paused, which does not hold EKS's update."),
-        Args { abort: true, .. } => {
-            ("abort", "Aborting. The next sweep starts to undo what was done to the instances that are left.")
-        }
+        Args { abort: true, .. } => (
+            "abort",
+            "Aborting. Offramp uncordons the old nodes that are left, and removes their replacements.",
+        ),
         Args { pause: true, .. } => {
-            ("pause", "Paused. Instances under way finish, and no other starts until --resume.")
+            ("pause", "Paused. Drains that have evicted a pod finish, and the rest waits for --resume.")
         }
-        Args { approve: true, .. } => ("approve", "Approved. The next sweep goes on."),
+        Args { approve: true, .. } => ("approve", "Approved."),
         _ => ("resume", resumed.as_str()),
     };
     if args.consent.dry_run {
@@ -91,7 +87,15 @@ pub(super) async fn run(
     for roll in &mut rolls {
         *roll = session.cluster.change_roll(&roll.name, change(args, roll, user.as_deref())).await?;
     }
-    report(args, &rolls, news, terminal)
+    let exit = report(args, &rolls, news, terminal)?;
+    let stops = (args.pause || args.abort) && !is_all_by_eks;
+    sweeps::act_now(
+        session,
+        if stops { CommandEffect::StopsWork } else { CommandEffect::NeedsSweep },
+        terminal,
+    )
+    .await;
+    Ok(exit)
 }
 
 fn change(args: &Args, roll: &Roll, user: Option<&str>) -> Value {

@@ -8,18 +8,22 @@ use offramp_core::{
 use offramp_engine::Cluster;
 
 use super::{
-    args::Args,
+    command::RollCommand,
     output::{as_json, draw_all, has_ended, how_to_follow, report},
 };
 use crate::{
-    connection::{Session, follow},
+    connection::{
+        Session, follow,
+        sweeps::{self, CommandEffect},
+    },
     exit::{Exit, Problem},
     terminal::Terminal,
     views::{roll::RollCommentary, unreadable::Unreadable},
 };
 
 /// Follows the Rolls, or says how to if the command is not to wait.
-pub async fn as_asked(session: &Session, args: &Args, rolls: Vec<Roll>, terminal: &Terminal) -> Result<Exit> {
+pub async fn as_asked(command: RollCommand<'_>, rolls: Vec<Roll>) -> Result<Exit> {
+    let RollCommand { session, args, terminal, .. } = command;
     if args.no_wait || args.consent.dry_run {
         return report(args, &rolls, &how_to_follow(&rolls), terminal);
     }
@@ -27,10 +31,12 @@ pub async fn as_asked(session: &Session, args: &Args, rolls: Vec<Roll>, terminal
 }
 
 /// Waits until these aborted Rolls have ended, as a pool's next Roll is refused until then. Returns all Rolls.
-pub async fn until_aborted(session: &Session, aborted: &[&Roll], terminal: &Terminal) -> Result<Vec<Roll>> {
+pub async fn until_aborted(command: RollCommand<'_>, aborted: &[&Roll]) -> Result<Vec<Roll>> {
+    let RollCommand { session, terminal, .. } = command;
     let is_one = |roll: &&Roll| aborted.iter().any(|it| it.name == roll.name);
     let mut all = session.cluster.rolls().await?;
     if !aborted.is_empty() {
+        sweeps::act_now(session, CommandEffect::StopsWork, terminal).await;
         terminal.note(terminal.notes().text("Waiting for the aborted roll to end."));
     }
     while !all.iter().filter(is_one).all(has_ended) {

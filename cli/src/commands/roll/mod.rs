@@ -2,6 +2,7 @@
 
 mod all_groups;
 mod args;
+mod command;
 mod control;
 mod follow;
 mod moves;
@@ -20,9 +21,9 @@ use anyhow::Result;
 use offramp_engine::Cluster;
 
 pub use self::args::Args;
-use self::names::NamedPool;
+use self::{command::RollCommand, names::NamedPool, output::has_ended};
 use crate::{
-    connection::sweeps,
+    connection::{known_pools, sweeps},
     exit::{Exit, Problem},
     terminal::Terminal,
     views::unreadable::Unreadable,
@@ -46,13 +47,23 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
         Some(id) => Some(NamedPool::find(&session, id, &rolls).await),
         None => None,
     };
-    if args.pause || args.resume || args.abort || args.approve {
-        control::run(&session, &args, &pools, to.as_ref(), &rolls, terminal).await
+    let is_steering = args.pause || args.resume || args.abort || args.approve;
+    for pool in pools.iter().chain(&to) {
+        // A Roll can outlive its group.
+        let mut its = rolls.iter().filter(|roll| pool.is_changed_by(roll));
+        if !its.any(|roll| !has_ended(roll) || (is_steering && roll.status.started_at.is_some())) {
+            known_pools::require(&session, &pool.id).await?;
+        }
+    }
+    let command =
+        RollCommand { session: &session, args: &args, pools: &pools, to: to.as_ref(), all: &rolls, terminal };
+    if is_steering {
+        control::run(command).await
     } else if args.rollback {
-        rollback::run(&session, &args, &pools, to.as_ref(), &rolls, terminal).await
+        rollback::run(command).await
     } else if args.all_groups {
-        all_groups::run(&session, &args, &rolls, terminal).await
+        all_groups::run(command).await
     } else {
-        start::run(&session, &args, &pools, to.as_ref(), &rolls, terminal).await
+        start::run(command).await
     }
 }

@@ -130,6 +130,11 @@ impl Planning<'_> {
             None => (self.policy.rules_for(&[&pool.name], &[]), Vec::new()),
         };
         names.push(&pool.name);
+        if let Some(Launcher::NodePool(claimed)) = source.map(PoolReading::launcher).filter(|_| to.is_some())
+            && let Some(why) = claimed.pool.why_no_move_from()
+        {
+            return Ok(GroupPlan { refusal: Some(why), ..plan });
+        }
         plan.update = UpdatePlan::of(self.session, &spec, source, (&self.nodes, &rules), self.terminal).await;
         if let Some(update) = &plan.update {
             plan.refusal = plan.refusal.or(update.refusal.clone());
@@ -216,7 +221,7 @@ fn refusal(spec: &RollSpec, source: &PoolReading, destination: &PoolReading) -> 
 fn waits_for(policy: &Policy, rules: &Rules, now: Timestamp) -> Option<&'static str> {
     let is_closed = Window::next_for(&rules.windows, CauseKind::Roll, now).is_some_and(|at| now < at);
     let waits = [
-        (policy.paused, "`offramp resume`"),
+        (policy.is_paused(now), "`offramp resume`"),
         (policy.in_teardown(now), "the end of teardown"),
         (is_closed, "a maintenance window"),
     ];
@@ -277,7 +282,7 @@ impl RollPlan {
                         _ => "the instances that differ from what it now launches".to_owned(),
                     };
                     page.gap().text(name.join(format!("replace {which}")));
-                    page.hang("  ", "With your access they cannot be listed here. The functions pick them.");
+                    page.hang("  ", "Your access does not allow listing them here. Offramp picks them when the roll starts.");
                 }
             }
             if plan.has_work() {
@@ -356,7 +361,7 @@ impl GroupPreview {
             );
         }
         if self.chooses_zones {
-            page.hang("  ", "LaunchInstances does not support it, so it chooses each replacement's zone.");
+            page.hang("  ", "Auto Scaling chooses each replacement's zone, as LaunchInstances does not support this group.");
         }
         let mut by_reason = BTreeMap::<_, Vec<_>>::new();
         for instance in &self.instances {

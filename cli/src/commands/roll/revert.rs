@@ -13,24 +13,18 @@ use offramp_core::{
 use offramp_engine::{Cloud, Cluster, Members};
 use serde_json::json;
 
-use super::{args::Args, follow, output::has_ended, start};
+use super::{command::RollCommand, follow, output::has_ended, start};
 use crate::{
-    connection::Session,
+    connection::sweeps::{self, CommandEffect},
     exit::{Exit, Problem},
-    terminal::{Line, Page, Terminal, Tone},
+    terminal::{Line, Page, Tone},
 };
 
 /// How often, a second apart, AWS is asked whether the change shows.
 const CHECKS: usize = 60;
 
-/// `all` must be sorted oldest first.
-pub(super) async fn run(
-    session: &Session,
-    args: &Args,
-    groups: &[&str],
-    all: &[Roll],
-    terminal: &Terminal,
-) -> Result<Exit> {
+pub(super) async fn run(command: RollCommand<'_>, groups: &[&str]) -> Result<Exit> {
+    let RollCommand { session, args, all, terminal, .. } = command;
     let befores = groups.iter().map(|group| launched_before(group, all)).collect::<Result<Vec<_>, _>>()?;
     let (account, cluster) = session
         .account()
@@ -73,7 +67,7 @@ pub(super) async fn run(
         account.revert(revert).await.map_err(|error| by_hand(&error, &revert.group, &revert.to))?;
         await_change(&cloud, revert).await?;
     }
-    let rolls = follow::until_aborted(session, &under_way, terminal).await?;
+    let rolls = follow::until_aborted(command, &under_way).await?;
     let (requested_by, mut back) = (session.cluster.user_name().await, Vec::new());
     for group in groups.iter().map(|name| PoolId::of_group(name)) {
         let spec = RollSpec { requested_by: requested_by.clone(), ..start::spec_of(args, &group) };
@@ -83,7 +77,8 @@ pub(super) async fn run(
             None => session.cluster.create_roll(&spec).await?,
         });
     }
-    follow::as_asked(session, args, back, terminal).await
+    sweeps::act_now(session, CommandEffect::NeedsSweep, terminal).await;
+    follow::as_asked(command, back).await
 }
 
 fn launched_before<'a>(group: &str, all: &'a [Roll]) -> Result<&'a LaunchSettings, Problem> {

@@ -4,23 +4,15 @@ use anyhow::{Context, Result};
 use offramp_core::roll::{Roll, RollSpec};
 use serde_json::json;
 
-use super::{args::Args, follow, names::NamedPool, output::has_ended, plan, revert, start};
+use super::{command::RollCommand, follow, names::NamedPool, output::has_ended, plan, revert, start};
 use crate::{
-    connection::Session,
     exit::{Exit, Problem},
-    terminal::{Line, Page, Terminal, Tone},
+    terminal::{Line, Page, Tone},
     views::roll::subject,
 };
 
-/// `all` must be sorted oldest first.
-pub async fn run(
-    session: &Session,
-    args: &Args,
-    pools: &[NamedPool],
-    to: Option<&NamedPool>,
-    all: &[Roll],
-    terminal: &Terminal,
-) -> Result<Exit> {
+pub async fn run(command: RollCommand<'_>) -> Result<Exit> {
+    let RollCommand { pools, to, all, .. } = command;
     let mut groups = Vec::new();
     for pool in pools {
         let counts = |roll: &&Roll| {
@@ -36,7 +28,7 @@ pub async fn run(
                 return Err(Problem::misuse(format!("the last roll of {name} was a move"), fix).into());
             }
             (Some(last), _) if pool.is_source_of(last) => {
-                return move_back(session, args, last, terminal).await;
+                return move_back(command, last).await;
             }
             (Some(last), _) => return Err(has_moved_here(&name, last).into()),
             (None, Some(to)) => {
@@ -52,7 +44,7 @@ pub async fn run(
             (None, None) => groups.push(pool.id.group().ok_or_else(|| by_its_owner(pool, all))?),
         }
     }
-    revert::run(session, args, &groups, all, terminal).await
+    revert::run(command, &groups).await
 }
 
 /// A move into a pool may be the way back already or the one to undo, and only a person knows which.
@@ -78,13 +70,14 @@ fn by_its_owner(pool: &NamedPool, all: &[Roll]) -> Problem {
     )
 }
 
-async fn move_back(session: &Session, args: &Args, last: &Roll, terminal: &Terminal) -> Result<Exit> {
+async fn move_back(command: RollCommand<'_>, last: &Roll) -> Result<Exit> {
+    let RollCommand { session, args, terminal, .. } = command;
     let from = last.spec.to.as_ref().map_or(last.destination(), |to| to.id());
     let spec = RollSpec { to: Some(last.spec.pool().into()), ..start::spec_of(args, &from) };
     if has_ended(last) {
         let plan = plan::make(session, vec![spec], terminal).await?;
         plan.require_no_refusal()?;
-        return start::carry_out(session, args, &plan, Vec::new(), terminal).await;
+        return start::carry_out(command, &plan, Vec::new()).await;
     }
     // The abort changes the sizes of both pools, so the way back is planned after it.
     let title = subject(&from, spec.to.as_ref());
@@ -98,13 +91,13 @@ async fn move_back(session: &Session, args: &Args, last: &Roll, terminal: &Termi
         return Ok(Exit::Fine);
     }
     session.cluster.change_roll(&last.name, json!({"aborted": true})).await?;
-    follow::until_aborted(session, &[last], terminal).await?;
+    follow::until_aborted(command, &[last]).await?;
     let (plan, mut rolls) = (plan::make(session, vec![spec], terminal).await?, Vec::new());
     plan.require_no_refusal().context("the roll is aborted, and its nodes cannot move back yet")?;
-    start::create(session, &plan, &mut rolls).await?;
+    start::create(command, &plan, &mut rolls).await?;
     if rolls.is_empty() {
         args.consent.report(terminal, &plan, |page| plan.draw(page))?;
         return Ok(Exit::Fine);
     }
-    follow::as_asked(session, args, rolls, terminal).await
+    follow::as_asked(command, rolls).await
 }

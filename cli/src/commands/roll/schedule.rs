@@ -15,7 +15,7 @@ use crate::{
     views::pause::PauseView,
 };
 
-/// An estimate, not a measurement, for one node: a launch, a drain, the workloads' recovery and the wait for a sweep.
+/// An estimate, not a measurement, for one node: a launch, a drain, and the workloads' recovery.
 const A_NODE_TAKES: SignedDuration = minutes(6);
 
 #[derive(Default, Serialize)]

@@ -11,15 +11,14 @@ use offramp_engine::Cluster;
 
 use super::{
     args::Args,
+    command::RollCommand,
     follow,
-    names::NamedPool,
     output::has_ended,
     plan::{self, RollPlan},
 };
 use crate::{
-    connection::Session,
+    connection::sweeps::{self, CommandEffect},
     exit::{Exit, Problem},
-    terminal::Terminal,
     views::roll::subject,
 };
 
@@ -28,14 +27,8 @@ const KEPT_FOR: Period = Period(minutes(24 * 60));
 /// How long a finished Roll of several steps is kept. After a weekend it must still say why it halted.
 const STAGED_KEPT_FOR: Period = Period(minutes(7 * 24 * 60));
 
-pub async fn run(
-    session: &Session,
-    args: &Args,
-    pools: &[NamedPool],
-    to: Option<&NamedPool>,
-    all: &[Roll],
-    terminal: &Terminal,
-) -> Result<Exit> {
+pub async fn run(command: RollCommand<'_>) -> Result<Exit> {
+    let RollCommand { session, args, pools, to, all, terminal } = command;
     let (mut under_way, mut specs, mut order) = (Vec::new(), Vec::new(), Vec::new());
     for pool in pools {
         let is_in_the_way =
@@ -59,7 +52,7 @@ pub async fn run(
     if args.in_order {
         plan.chain(&order);
     }
-    carry_out(session, args, &plan, under_way, terminal).await
+    carry_out(command, &plan, under_way).await
 }
 
 pub fn spec_of(args: &Args, pool: &PoolId<'_>) -> RollSpec {
@@ -75,13 +68,8 @@ pub fn spec_of(args: &Args, pool: &PoolId<'_>) -> RollSpec {
 }
 
 /// Shows the plan and asks. It then creates the plan's Rolls, and follows them with those under way.
-pub async fn carry_out(
-    session: &Session,
-    args: &Args,
-    plan: &RollPlan,
-    mut rolls: Vec<Roll>,
-    terminal: &Terminal,
-) -> Result<Exit> {
+pub async fn carry_out(command: RollCommand<'_>, plan: &RollPlan, mut rolls: Vec<Roll>) -> Result<Exit> {
+    let RollCommand { session, args, terminal, .. } = command;
     let wanted = plan.groups.iter().filter(|group| group.has_work()).count();
     if wanted == 0 && rolls.is_empty() {
         args.consent.report(terminal, plan, |page| plan.draw(page))?;
@@ -93,12 +81,13 @@ pub async fn carry_out(
     } else if !args.consent.agrees(terminal, plan, |page| plan.draw(page), &question)? {
         return Ok(Exit::Fine);
     }
-    create(session, plan, &mut rolls).await?;
-    follow::as_asked(session, args, rolls, terminal).await
+    create(command, plan, &mut rolls).await?;
+    follow::as_asked(command, rolls).await
 }
 
 /// Adds the plan's Rolls to these.
-pub async fn create(session: &Session, plan: &RollPlan, rolls: &mut Vec<Roll>) -> Result<()> {
+pub async fn create(command: RollCommand<'_>, plan: &RollPlan, rolls: &mut Vec<Roll>) -> Result<()> {
+    let RollCommand { session, terminal, .. } = command;
     let user = session.cluster.user_name().await;
     for group in plan.groups.iter().filter(|group| group.has_work()) {
         let earlier = rolls.iter().filter(|roll| group.spec.after.contains(&roll.spec.pool().argument()));
@@ -109,11 +98,14 @@ pub async fn create(session: &Session, plan: &RollPlan, rolls: &mut Vec<Roll>) -
         };
         rolls.push(session.cluster.create_roll(&spec).await?);
     }
+    if plan.groups.iter().any(|group| group.has_work()) {
+        sweeps::act_now(session, CommandEffect::NeedsSweep, terminal).await;
+    }
     Ok(())
 }
 
 /// Checks that the roll under way covers the request. Following a narrower one would report a false success.
-fn reattach(args: &Args, roll: &Roll, has_same_pools: bool) -> Result<(), Problem> {
+pub fn reattach(args: &Args, roll: &Roll, has_same_pools: bool) -> Result<(), Problem> {
     let spec = &roll.spec;
     let covers_age = args.older_than.is_none_or(|asked| spec.older_than.is_some_and(|age| age <= asked));
     let difference = if !has_same_pools {

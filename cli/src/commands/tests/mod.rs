@@ -8,11 +8,11 @@ use offramp_core::{
     aws::Group,
     fleet::{
         self,
-        summary::{CircuitBreaker, CircuitBreakerKind, FleetSummary},
+        summary::{CircuitBreaker, CircuitBreakerKind, FleetSummary, GroupSummary},
     },
     kubernetes::Node,
     minutes,
-    policy::Policy,
+    policy::{Mode, Policy},
     record::{
         Cause, Drain, EntryKind, Outcome, Phase, Record, Retirement,
         blocker::{Blocker, Reason, Step},
@@ -137,6 +137,8 @@ fn status_puts_blocked_drains_first_and_folds_a_queue() {
     let status = StatusReport {
         cluster: "prod".into(),
         paused: true,
+        paused_until: None,
+        pause_note: Some("by dana at 2026-05-12 09:25:00 UTC: checkout is down".into()),
         teardown_until: None,
         pauses: vec![crate::views::pause::PauseView {
             name: "freeze".into(),
@@ -159,6 +161,60 @@ fn status_puts_blocked_drains_first_and_folds_a_queue() {
         unreadable: Vec::new(),
     };
     assert_draws("status-busy.txt", |page| status.draw(page, false, now()));
+}
+
+fn ended_roll(name: &str, phase: RollPhase, minutes_ago: i64) -> Roll {
+    let mut roll = Roll { name: name.into(), ..roll([RollState::Replaced; 4]) };
+    roll.status.started_at = Some(ago(minutes_ago + 5));
+    roll.status.halted = (phase == RollPhase::Halted).then(|| "a crash loop".into());
+    roll.set_phase(phase, "To go on, run `offramp roll batch --resume`".into(), ago(minutes_ago));
+    roll
+}
+
+#[test]
+fn status_fits_a_screen_when_nothing_is_wrong() {
+    let group = |number| GroupSummary {
+        name: format!("workers-{number}"),
+        size: 3,
+        repair: Some(if number == 0 { Mode::Act } else { Mode::Report }),
+        kubelets: [("v1.34.3-eks-3a1b2c4".into(), 3)].into(),
+        images: [("ami-0a0a0a0a0a0a0a0a0".into(), 3)].into(),
+        ..GroupSummary::default()
+    };
+    let rolls =
+        [ended_roll("batch-1", RollPhase::Halted, 30), ended_roll("batch-2", RollPhase::Succeeded, 2)];
+    let status = StatusReport {
+        cluster: "prod".into(),
+        fleet: Some(FleetSummary {
+            swept_at: now() - seconds(20),
+            nodes: 120,
+            budget: 12,
+            groups: (0..40).map(group).collect(),
+            ..FleetSummary::default()
+        }),
+        rolls: rolls.iter().map(RollView::from).collect(),
+        retirements: (3..50).map(|number| RecordView::from(&finished(number, number as i64))).collect(),
+        ..StatusReport::default()
+    };
+    assert_draws("status-quiet.txt", |page| {
+        status.draw(page, false, now());
+        assert!(page.plain().lines().count() <= 24 && !page.plain().contains("--resume"), "{}", page.plain());
+    });
+}
+
+#[test]
+fn a_roll_does_not_ask_for_what_has_just_been_done() {
+    let mut halted = ended_roll("batch-1", RollPhase::Halted, 1);
+    let mut waiting = roll([RollState::Replaced; 4]);
+    waiting.spec.stages = vec!["1,approve".parse().unwrap()];
+    waiting.set_phase(RollPhase::AwaitingApproval, "run `offramp roll batch --approve`".into(), now());
+    assert!(
+        [&halted, &waiting].into_iter().all(|roll| RollView::from(roll).message.contains("offramp roll"))
+    );
+    (halted.spec.resumes, waiting.spec.approved) = (Some(1), Some(1));
+    for view in [&halted, &waiting].map(RollView::from) {
+        assert_eq!((view.phase, &*view.message), (RollPhase::Running, "4 of 4 instances replaced"));
+    }
 }
 
 #[test]
@@ -260,6 +316,13 @@ fn following_a_retirement_prints_only_news() {
 fn an_involuntary_retirement_cannot_be_cancelled() {
     assert!(cancel::too_late(&blocked(1).status).unwrap().contains("scale-in"));
     assert_eq!(cancel::too_late(&record(1, CauseKind::Health).status), None);
+}
+
+#[test]
+fn the_removal_of_an_unused_replacement_cannot_be_cancelled() {
+    assert!(
+        cancel::too_late(&record(1, CauseKind::Surplus).status).unwrap().contains("one instance too many")
+    );
 }
 
 #[test]

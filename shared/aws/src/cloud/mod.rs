@@ -25,6 +25,7 @@ use offramp_core::{
         LaunchTemplate, LifecycleHook, Member, NodeGroup, Target, UpdateRequest, UpdateState, ZonalShift,
         ownership::TagMatch,
     },
+    fleet::summary::SweepQueue,
     record::wake::WakeUp,
 };
 use offramp_engine::{ApiError, ApiErrorKind, Cloud, HookCall, HookState, Members, Resize, Result};
@@ -251,6 +252,10 @@ impl Cloud for AwsCloud {
             Some(url) => self.send_message(url, &body, delay).await,
             None => Ok(()),
         }
+    }
+
+    fn sweep_queue(&self) -> Option<SweepQueue> {
+        Some(SweepQueue { url: self.sweep_queue.clone()?, region: self.account.region().to_owned() })
     }
 }
 

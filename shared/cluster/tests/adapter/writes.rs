@@ -85,19 +85,13 @@ async fn a_policy_change_creates_the_policy_and_survives_a_race_to_do_so() {
 }
 
 #[tokio::test]
-async fn an_override_that_someone_adds_meanwhile_is_kept() {
-    let theirs =
-        json!({"metadata": {"resourceVersion": "5"}, "spec": {"overrides": [{"groups": ["theirs"]}]}});
+async fn a_repair_group_that_someone_adds_meanwhile_is_kept() {
+    let theirs = json!({"metadata": {"resourceVersion": "5"}, "spec": {"repairGroups": ["theirs"]}});
     let (server, cluster) =
         Server::replying([absent(), status(409, "exists", json!({})), ok(theirs), ok(json!({}))]);
-    let add_ours = |policy: &offramp_core::policy::Policy| {
-        let groups = policy.overrides.iter().flat_map(|each| &each.groups).map(String::as_str);
-        groups.chain(["ours"]).map(|group| json!({"groups": [group]})).collect()
-    };
-    cluster.change_overrides(add_ours).await.unwrap();
-    let overrides = json!([{"groups": ["theirs"]}, {"groups": ["ours"]}]);
+    cluster.switch_repair("ours", true).await.unwrap();
     assert_eq!(
         server.requests()[3].body,
-        json!({"metadata": {"resourceVersion": "5"}, "spec": {"overrides": overrides}})
+        json!({"metadata": {"resourceVersion": "5"}, "spec": {"repairGroups": ["theirs", "ours"]}})
     );
 }

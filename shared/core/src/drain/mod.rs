@@ -73,6 +73,7 @@ pub enum Bypass {
     Teardown,
     Unready,
     BackOut,
+    Annotated,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -303,6 +304,7 @@ impl EvictionPlanner<'_> {
                 (Bypass::LastCall, pod.grace.min(seconds(left.as_secs())))
             }
             _ if self.terms.teardown => (Bypass::Teardown, pod.grace),
+            _ if pod.ignores_pdb && (is_held_by_pdb || refusal.is_none()) => (Bypass::Annotated, pod.grace),
             _ if is_held_by_pdb && self.is_stranded(pod) => (Bypass::BackOut, pod.grace),
             _ if is_held_by_pdb && self.delete_unready_at(pod).is_some_and(|at| now >= at) => {
                 (Bypass::Unready, pod.grace)

@@ -57,7 +57,8 @@ impl EvictionPlanner<'_> {
             }
             None => (self.order(pod) > first_order).then(|| Blocker::on(pod, Reason::LowerOrderFirst)),
         };
-        let by_workload = || self.kept.get(&pod.uid).cloned().and_then(until(self.holds_end_at(pod)));
+        let kept = self.kept.get(&pod.uid).filter(|_| !pod.ignores_pdb);
+        let by_workload = || kept.cloned().and_then(until(self.holds_end_at(pod)));
         by_rule.and_then(until(self.rules_end_at(pod))).or_else(by_workload)
     }
 }

@@ -104,7 +104,7 @@ impl Fleet<'_> {
             format!("To replace them, run `offramp roll {}`", pool.argument())
         } else if let Some(refusal) = launcher.why_no_roll(false) {
             format!("No Roll can start: {refusal}")
-        } else if self.teardown || self.policy.paused {
+        } else if self.teardown || self.policy.is_paused(self.now) {
             "No Roll starts while Offramp is paused or in teardown".to_owned()
         } else if rolls.iter().any(|roll| roll.unreadable.is_some()) {
             "No Roll starts while another cannot be read".to_owned()

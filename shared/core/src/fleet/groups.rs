@@ -1,13 +1,20 @@
 //! Each group's line in `offramp status`.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use super::{Fleet, Machine, Records};
-use crate::{CauseKind, fleet::summary::GroupSummary, pool::PoolId, record::blocker::Reason, text::clip};
+use crate::{
+    CauseKind,
+    fleet::summary::{GROUPS_LISTED, GroupSummary},
+    pool::PoolId,
+    record::blocker::Reason,
+    text::clip,
+};
 
-/// The most groups that the summary lists, since its Lease has limited room.
-const LISTED: usize = 300;
-/// The most kubelet versions, and the most AMIs, that it lists for each.
+/// The most kubelet versions, and the most AMIs, that the summary lists for a group.
 const VERSIONS_LISTED: usize = 3;
 
 impl Fleet<'_> {
@@ -33,6 +40,12 @@ impl Fleet<'_> {
                 machine.in_service() && !self.unhealthy_conditions(machine).is_empty()
             };
             let serving = || machines.iter().filter(|machine| machine.in_service());
+            // A Roll may also take instances that are up to date.
+            let is_outdated = |machine: &&&Machine<'_>| {
+                records.status(&machine.instance.id).is_some_and(|it| it.has(CauseKind::Roll))
+                    && self.launcher(&pool).is_some_and(|launcher| machine.drift(launcher).is_some())
+            };
+            let outdated = serving().filter(is_outdated).count();
             GroupSummary {
                 node_group: machines.iter().find_map(|it| it.group?.node_group()).map(str::to_owned),
                 kubelets: tally(serving().filter_map(|it| it.node?.kubelet_version.as_deref())),
@@ -40,7 +53,8 @@ impl Fleet<'_> {
                 name: pool.name.into_owned(),
                 kind: pool.kind,
                 size: usage.nodes,
-                outdated: open().filter(|status| status.has(CauseKind::Roll)).count(),
+                outdated,
+                repair: machines.first().map(|machine| machine.rules.repair.mode),
                 unhealthy: machines.iter().filter(is_unhealthy).count(),
                 budget: machines.first().map_or(0, |machine| machine.rules.budget.of(usage.nodes)),
                 budget_used: usage.retiring + usage.unavailable,
@@ -53,9 +67,20 @@ impl Fleet<'_> {
         groups.sort_by_key(|it| {
             Reverse(it.held_by.is_some() || it.outdated + it.unhealthy + it.budget_used > 0)
         });
-        groups.truncate(LISTED);
+        groups.truncate(GROUPS_LISTED);
         groups.sort_by(|a, b| a.name.cmp(&b.name));
         groups
+    }
+
+    /// Returns the names of the groups and NodePools that have no instance, so that commands can tell them from typos.
+    pub(super) fn empty_groups(&self) -> Vec<String> {
+        let in_use = BTreeSet::from_iter(self.machines.values().filter_map(Machine::pool_id));
+        let groups =
+            self.inventory.groups.values().filter(|it| !in_use.contains(&PoolId::of_group(&it.name)));
+        let groups = groups.flat_map(|it| it.node_group().into_iter().chain([it.name.as_str()]));
+        let node_pools = self.readings.pools.iter().flatten().map(|it| PoolId::of_node_pool(&it.name));
+        let pools = groups.map(PoolId::of_group).chain(node_pools.filter(|it| !in_use.contains(it)));
+        pools.map(|it| it.argument()).take(GROUPS_LISTED).collect()
     }
 }
 

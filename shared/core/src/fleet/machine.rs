@@ -12,7 +12,7 @@ use crate::{
         ownership::{Ownership, Scope},
     },
     kubernetes::{Node, live_nodes},
-    policy::{Policy, Rules},
+    policy::{Policy, RuleChanges, Rules},
     pool::{Launcher, Pool, PoolId},
 };
 
@@ -66,7 +66,7 @@ impl Inventory {
         let unproven = self.nodes.iter().filter(|node| node.instance.is_none() && node.is_ready());
         let unproven: HashSet<_> = unproven.map(|node| &node.name).collect();
         // Merging overrides is slow, and thousands of instances share a few sets of them.
-        let mut rules_by_overrides: HashMap<Vec<usize>, Arc<Rules>> = HashMap::new();
+        let mut rules_by_overrides: HashMap<RuleChanges, Arc<Rules>> = HashMap::new();
         let mut machines = Machines::new();
         for (id, instance) in &self.instances {
             let (group, member) = members.get(id).copied().unzip();
@@ -81,7 +81,7 @@ impl Inventory {
             let is_unproven = node.is_none()
                 && instance.private_dns_name.as_ref().is_some_and(|name| unproven.contains(name));
             if is_ours && !is_unproven && !node.is_some_and(Node::is_out_of_scope) {
-                let rules = rules_by_overrides.entry(policy.overrides_of(Some(instance), group));
+                let rules = rules_by_overrides.entry(policy.changes_of(Some(instance), group));
                 let rules = rules.or_insert_with(|| Arc::new(policy.rules_of(Some(instance), group))).clone();
                 machines.insert(id, Machine { instance, group, member, node, rules });
             }

@@ -212,6 +212,7 @@ impl Fleet<'_> {
         let new_rolls = self.find_drift(&rolls, &mut summary);
 
         summary.groups = self.groups(&records);
+        summary.empty_groups = self.empty_groups();
         records.put_off_new_ones();
         let nodes = self.node_changes(&records, &failures, &rolls);
         let mut plan = FleetPlan { nodes, new_rolls, summary, ..FleetPlan::default() };

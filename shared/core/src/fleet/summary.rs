@@ -8,6 +8,7 @@ use serde_with::skip_serializing_none;
 
 use crate::{
     CauseKind, minutes,
+    policy::Mode,
     pool::{PoolId, PoolKind},
     record::{Entry, EntryKind, Outcome, Record},
 };
@@ -15,6 +16,9 @@ use crate::{
 /// The time within which a sweep has read any timeline entry. It exceeds a worker's run plus a sweep's.
 const STORED_WITHIN: SignedDuration = minutes(2);
 const TRIM_EVERY: SignedDuration = minutes(60);
+
+/// The most groups that each list of the summary has, since its Lease has limited room.
+pub(super) const GROUPS_LISTED: usize = 300;
 
 /// The Lease that is held to admit voluntary retirements and to change a group's capacity.
 pub const FLEET_LEASE: &str = "fleet";
@@ -57,6 +61,10 @@ pub struct FleetSummary {
     pub drift: Vec<GroupDrift>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub groups: Vec<GroupSummary>,
+    /// The names of the groups and NodePools that have no instance, as commands take them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub empty_groups: Vec<String>,
+    pub sweep_queue: Option<SweepQueue>,
     #[serde(skip_serializing_if = "Switches::are_off")]
     pub switches: Switches,
     pub totals: Option<Totals>,
@@ -68,6 +76,17 @@ impl FleetSummary {
     /// Decodes the Lease's note. `None` if there is none, or it cannot be decoded.
     pub fn from_note(note: Option<&str>) -> Option<Self> {
         serde_json::from_str(note?).ok()
+    }
+
+    /// Returns every name of the listed groups and NodePools, as commands take them.
+    pub fn pool_names(&self) -> impl Iterator<Item = String> {
+        let listed = self.groups.iter().flat_map(|group| [group.pool().argument(), group.argument()]);
+        listed.chain(self.empty_groups.iter().cloned())
+    }
+
+    /// Whether no group was left out for lack of room.
+    pub fn lists_every_group(&self) -> bool {
+        self.groups.len().max(self.empty_groups.len()) < GROUPS_LISTED
     }
 
     /// Adds what only earlier sweeps know. Returns whether PastRetirements are to be expired now.
@@ -108,6 +127,13 @@ impl Switches {
     }
 }
 
+/// Where a command can ask for a sweep. With this, it needs no permission but to send there.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SweepQueue {
+    pub url: String,
+    pub region: String,
+}
+
 /// An Auto Scaling group or Karpenter NodePool.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
@@ -127,6 +153,9 @@ pub struct GroupSummary {
     pub images: BTreeMap<String, usize>,
     pub outdated: usize,
     pub unhealthy: usize,
+    /// Its `repair.mode`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub repair: Option<Mode>,
     pub budget: usize,
     pub budget_used: usize,
     /// The worst thing that keeps one of its nodes in the queue, or blocks a drain.

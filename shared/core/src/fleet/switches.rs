@@ -40,7 +40,7 @@ impl Fleet<'_> {
             _ => last.map(|last| last.switches.pauses.clone()).unwrap_or_default(),
         };
         let teardown_until = self.policy.teardown_until.filter(|_| self.policy.in_teardown(self.now));
-        Switches { paused: self.policy.paused, teardown: self.teardown, teardown_until, pauses }
+        Switches { paused: self.policy.is_paused(self.now), teardown: self.teardown, teardown_until, pauses }
     }
 
     /// Returns the decision of a zonal shift, Pause or gate that holds this cause. None holds urgent maintenance.

@@ -212,7 +212,7 @@ impl<'a> Updates<'a> {
                 && (status.admitted_for().is_some_and(CauseKind::is_voluntary) || status.surge.is_some())
         });
         let retiring = retiring.map(|record| format!("the retirement of {}", record.instance));
-        (self.policy.paused.then(|| Blocker::new(Reason::Paused).about("Offramp")))
+        (self.policy.is_paused(self.now).then(|| Blocker::new(Reason::Paused).about("Offramp")))
             .or(roll.spec.aborted.then(|| Blocker::new(Reason::NotDue).about("the roll is aborted")))
             .or(roll.pause())
             .or(by_shift.map(|why| Blocker::new(Reason::ZonalShift).about(why)))

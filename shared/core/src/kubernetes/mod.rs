@@ -28,7 +28,9 @@ pub use neighbours::{Neighbours, PodsInDomain};
 pub use node::{NODE_GROUP_LABEL, Node, NodeCondition, Taint, ZONE_LABEL, live_nodes};
 pub use owner_spec::{OwnerSpec, UpdateStrategy};
 pub use pdb::{Deployment, Pdb};
-pub use pod::{ACTION_ANNOTATION, Owner, Placement, Pod, PodBrief, PodPhase, Toleration};
+pub use pod::{
+    ACTION_ANNOTATION, IGNORE_PDB_ANNOTATION, Owner, Placement, Pod, PodBrief, PodPhase, Toleration,
+};
 pub use pod_index::PodIndex;
 use schemars::JsonSchema;
 pub use selector::{Operator, Requirement, Selector};

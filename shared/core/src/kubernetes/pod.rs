@@ -9,6 +9,8 @@ use crate::Labels;
 
 /// The annotation that says how to move a pod that no rule in the policy selects.
 pub const ACTION_ANNOTATION: &str = "offramp/action";
+/// The annotation with which a person lets a drain delete one pod past its PDB.
+pub const IGNORE_PDB_ANNOTATION: &str = "offramp/ignore-pdb";
 /// Argo Rollouts's counterpart of `pod-template-hash`.
 pub(super) const ROLLOUT_HASH_LABEL: &str = "rollouts-pod-template-hash";
 
@@ -29,6 +31,8 @@ pub struct Pod {
     pub runs_to_completion: bool,
     /// The annotation [`ACTION_ANNOTATION`], as written.
     pub action: Option<String>,
+    /// It is annotated [`IGNORE_PDB_ANNOTATION`].
+    pub ignores_pdb: bool,
     /// No DaemonSet made it, yet it serves this node alone: a mirror pod, or one that is annotated to count as a
     /// DaemonSet's, as a CSI driver's mount pod is.
     pub tied_to_node: bool,

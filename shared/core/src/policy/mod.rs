@@ -40,6 +40,11 @@ pub const POLICY_NAME: &str = "default";
 pub struct Policy {
     /// Stops voluntary retirements. Spot interruptions and lifecycle hooks go on.
     pub paused: bool,
+    /// The same as `paused`, until this time.
+    pub paused_until: Option<Timestamp>,
+    /// Who paused, when and why. `offramp pause` writes it, and `offramp status` shows it.
+    #[schemars(length(max = 1_000))]
+    pub pause_note: Option<String>,
     /// Until this time, voluntary retirements stop and drains delete pods gracefully, past their PDBs.
     pub teardown_until: Option<Timestamp>,
     /// Also sets aws-node-termination-handler's taint keys and uses its Event reasons.
@@ -47,6 +52,9 @@ pub struct Policy {
     pub history: History,
     #[serde(flatten)]
     pub rules: Rules,
+    /// Groups and NodePools whose `repair.mode` is `Act`, unless an override sets it. `offramp attach --repair` writes it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub repair_groups: Vec<String>,
     /// Other rules for some groups. Each changes only the fields that it sets; later ones win.
     pub overrides: Vec<Override>,
 }
@@ -61,7 +69,7 @@ pub struct History {
 
 impl Default for History {
     fn default() -> Self {
-        Self { keep_for: Period(minutes(24 * 60)) }
+        Self { keep_for: Period(minutes(7 * 24 * 60)) }
     }
 }
 
@@ -86,6 +94,13 @@ pub struct Override {
     pub changes: Map<String, Value>,
 }
 
+/// The parts of a policy that change its own rules for some machine.
+#[derive(PartialEq, Eq, Hash)]
+pub(crate) struct RuleChanges {
+    is_in_repair_groups: bool,
+    overrides: Vec<usize>,
+}
+
 impl Policy {
     /// Reads a policy's `spec`. The error names the field that is wrong.
     pub fn from_spec(spec: &Value) -> Result<Self, String> {
@@ -102,26 +117,36 @@ impl Policy {
         Ok(policy)
     }
 
+    pub fn is_paused(&self, now: Timestamp) -> bool {
+        self.paused || self.paused_until.is_some_and(|until| now < until)
+    }
+
+    /// Whether a machine's rules depend on its group or its tags.
+    pub fn varies_by_group(&self) -> bool {
+        !self.overrides.is_empty() || !self.repair_groups.is_empty()
+    }
+
     pub fn in_teardown(&self, now: Timestamp) -> bool {
         self.teardown_until.is_some_and(|until| now < until)
     }
 
     /// Returns the policy's own rules, and the rules that result from each override.
     pub fn all_rules(&self) -> impl Iterator<Item = Rules> {
-        (0..self.overrides.len()).map(|index| self.rules_with(&[index])).chain([self.rules.clone()])
+        let only = |index| RuleChanges { is_in_repair_groups: false, overrides: vec![index] };
+        (0..self.overrides.len()).map(move |index| self.rules_with(&only(index))).chain([self.rules.clone()])
     }
 
     /// Returns the rules for a group that has these names and these sets of tags.
     pub fn rules_for(&self, names: &[&str], tag_sets: &[&Labels]) -> Rules {
-        self.rules_with(&self.overrides_for(names, tag_sets))
+        self.rules_with(&self.changes_for(names, tag_sets))
     }
 
     /// Returns the rules for an instance, given what is known of it and of its group.
     pub fn rules_of(&self, instance: Option<&Instance>, group: Option<&Group>) -> Rules {
-        self.rules_with(&self.overrides_of(instance, group))
+        self.rules_with(&self.changes_of(instance, group))
     }
 
-    pub(crate) fn overrides_of(&self, instance: Option<&Instance>, group: Option<&Group>) -> Vec<usize> {
+    pub(crate) fn changes_of(&self, instance: Option<&Instance>, group: Option<&Group>) -> RuleChanges {
         let names = [
             group.map(|group| group.name.as_str()),
             group.and_then(Group::node_group),
@@ -129,13 +154,13 @@ impl Policy {
             instance.and_then(Instance::karpenter_pool),
         ];
         let tag_sets = [group.map(|group| &group.tags), instance.map(|instance| &instance.tags)];
-        self.overrides_for(
+        self.changes_for(
             &names.into_iter().flatten().collect::<Vec<_>>(),
             &tag_sets.into_iter().flatten().collect::<Vec<_>>(),
         )
     }
 
-    fn overrides_for(&self, names: &[&str], tag_sets: &[&Labels]) -> Vec<usize> {
+    fn changes_for(&self, names: &[&str], tag_sets: &[&Labels]) -> RuleChanges {
         let applies = |changed: &Override| {
             (changed.groups.is_empty() || changed.groups.iter().any(|group| names.contains(&group.as_str())))
                 && changed
@@ -143,11 +168,18 @@ impl Policy {
                     .iter()
                     .all(|(key, value)| tag_sets.iter().any(|tags| tags.get(key) == Some(value)))
         };
-        (0..self.overrides.len()).filter(|index| applies(&self.overrides[*index])).collect()
+        RuleChanges {
+            is_in_repair_groups: self.repair_groups.iter().any(|group| names.contains(&group.as_str())),
+            overrides: (0..self.overrides.len()).filter(|index| applies(&self.overrides[*index])).collect(),
+        }
     }
 
-    fn rules_with(&self, overrides: &[usize]) -> Rules {
-        overrides.iter().fold(self.rules.clone(), |rules, index| {
+    fn rules_with(&self, changes: &RuleChanges) -> Rules {
+        let mut own = self.rules.clone();
+        if changes.is_in_repair_groups {
+            own.repair.mode = Mode::Act;
+        }
+        changes.overrides.iter().fold(own, |rules, index| {
             let merged = serde_json::to_value(&rules).and_then(|mut merged| {
                 merge(&mut merged, &self.overrides[*index].changes);
                 serde_json::from_value(merged)
@@ -200,6 +232,15 @@ mod tests {
         assert_eq!(gpu.budget.nodes, Amount::Percent(10));
         let db = policy.rules_for(&["db"], &[&Labels::from([("team".into(), "db".into())])]);
         assert_eq!((db.repair.mode, db.budget.nodes), (Mode::Report, Amount::Count(2)));
+    }
+
+    #[test]
+    fn a_listed_group_is_repaired_unless_an_override_says_otherwise() {
+        let overrides = json!([{"groups": ["db"], "repair": {"mode": "Ignore"}}, {"groups": ["web"], "repair": {"after": "1m"}}]);
+        let policy =
+            Policy::from_spec(&json!({"repairGroups": ["web", "db"], "overrides": overrides})).unwrap();
+        let modes = ["web", "db", "other"].map(|group| policy.rules_for(&[group], &[]).repair.mode);
+        assert_eq!(modes, [Mode::Act, Mode::Ignore, Mode::Report]);
     }
 
     #[test]

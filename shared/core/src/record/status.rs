@@ -162,10 +162,20 @@ impl Status {
         matches!(self.state, State::Running(_) | State::CleaningUp(..))
     }
 
-    /// Whether an admission could start it, or end a stage of its Roll.
+    /// Whether an admission could start it, or end its Roll or a stage of that.
     pub fn is_worth_an_admission(&self) -> bool {
         let takes_budget = |cause: &Cause| cause.kind.is_voluntary() && cause.kind != CauseKind::Empty;
-        (self.state == State::Queued && self.causes.iter().any(takes_budget)) || self.has(CauseKind::Roll)
+        (self.state == State::Queued && self.causes.iter().any(takes_budget))
+            || self.has(CauseKind::Roll)
+            || self.admitted_for() == Some(CauseKind::Roll)
+    }
+
+    /// Whether it has been under way by choice since before this time, so that a command may stop it or let it go on.
+    pub fn can_be_steered_since(&self, at: Timestamp) -> bool {
+        (self.holds_budget() || self.is_kept())
+            && !self.is_involuntary()
+            && self.outcome().is_none()
+            && self.started_at() < Some(at)
     }
 
     /// Whether its chain of wake-ups seems to have ended before its work has.

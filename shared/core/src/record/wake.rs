@@ -27,6 +27,8 @@ pub enum WakeUp {
     Wave { tokens: BTreeMap<InstanceId, Token> },
     /// A request for an admission: a retirement has been queued, or a place in the budget has come free.
     Admit { at: Timestamp },
+    /// A request for a whole sweep, because a person's command has changed something.
+    Sweep,
     /// A request to send notifications at once, because a record reports harm.
     Notify,
     /// Messages that a channel has not taken yet, in order.
@@ -92,6 +94,6 @@ impl WakeUp {
 
     /// Whether it goes on the sweep queue.
     pub fn is_for_sweeper(&self) -> bool {
-        matches!(self, Self::Admit { .. } | Self::Notify | Self::Undelivered { .. })
+        matches!(self, Self::Admit { .. } | Self::Sweep | Self::Notify | Self::Undelivered { .. })
     }
 }

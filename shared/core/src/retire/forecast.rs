@@ -61,6 +61,7 @@ pub enum Holds {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Remedy {
     Teardown,
+    IgnorePdb,
     ExtraReplica,
     DeleteUnready(Period),
 }
@@ -142,6 +143,7 @@ pub fn forecast_hold(
         pods::eviction_planner(&hooked, &pods, hook_terms, |planner| planner.blockers(&around));
     let remedy = match blockers.first().and_then(|blocker| blocker.next) {
         _ if deletions.iter().any(|deletion| deletion.bypass == Bypass::Teardown) => Some(Remedy::Teardown),
+        _ if deletions.iter().any(|deletion| deletion.bypass == Bypass::Annotated) => Some(Remedy::IgnorePdb),
         _ if extra_replica::tries_extra_replica(&seen, now, blocker) => Some(Remedy::ExtraReplica),
         Some(next) if next.step == Step::DeleteUnready => Some(Remedy::DeleteUnready(after(next.at))),
         _ => None,

@@ -163,7 +163,7 @@ impl Observation {
             .as_ref()
             .map(|policy| policy.rules_of(self.instance(), self.group()))
             .map_err(Clone::clone);
-        let needs_account = self.policy().is_some_and(|policy| !policy.overrides.is_empty());
+        let needs_account = self.policy().is_some_and(Policy::varies_by_group);
         let unread = self.account.instance.as_ref().err().or(self.account.group.as_ref().err());
         let certain =
             unread.filter(|_| needs_account).map_or_else(|| self.rules.clone(), |error| Err(error.clone()));

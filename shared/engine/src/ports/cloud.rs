@@ -8,6 +8,7 @@ use offramp_core::{
         LifecycleHook, Member, NodeGroup, Target, UpdateRequest, UpdateState, ZonalShift,
         ownership::TagMatch,
     },
+    fleet::summary::SweepQueue,
     record::wake::WakeUp,
 };
 
@@ -99,4 +100,9 @@ pub trait Cloud: Send + Sync {
 
     /// Sends a wake-up to the wake queue or the sweep queue, by its kind. The delay is whole seconds, at most 900.
     async fn wake(&self, wake_up: &WakeUp, delay: SignedDuration) -> Result<()>;
+
+    /// Returns where commands can reach the sweep queue, if they can.
+    fn sweep_queue(&self) -> Option<SweepQueue> {
+        None
+    }
 }

@@ -130,6 +130,7 @@ impl Engine {
         };
         let mut plan = fleet.plan(&records, &rolls);
         let last = FleetSummary::from_note(lease.as_ref().and_then(Held::note).as_deref());
+        plan.summary.sweep_queue = self.cloud.sweep_queue();
         let is_to_trim = fleet.follow(&mut plan, last.as_ref(), &records);
         let (summary, note) =
             (plan.summary.clone(), serde_json::to_string(&plan.summary).ok().filter(|_| is_whole));

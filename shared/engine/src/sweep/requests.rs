@@ -1,10 +1,11 @@
-//! Work that the other functions ask of the sweeper, so that it need not wait for the next sweep. That sweep does it
-//! too, so a request that is lost or fails costs only time.
+//! Work that the other functions and commands ask of the sweeper, so that it need not wait for the next sweep. That
+//! sweep does it too, so a request that is lost or fails costs only time.
 
 use jiff::{SignedDuration, Timestamp};
 use offramp_core::{
     fleet::Reach,
     record::{notification::Notification, wake::WakeUp},
+    roll::RollPhase,
     seconds,
 };
 
@@ -26,6 +27,9 @@ impl Engine {
 
     /// Answers a batch from the sweep queue. The notifications are for the caller to send.
     pub async fn take_requests(&self, requests: &[WakeUp], until: Timestamp) -> Vec<Notification> {
+        if requests.contains(&WakeUp::Sweep) {
+            return self.sweep_for_command(until).await;
+        }
         let asked_at = requests
             .iter()
             .filter_map(|it| if let WakeUp::Admit { at } = it { Some(*at) } else { None })
@@ -45,6 +49,25 @@ impl Engine {
         };
         let done: Result<()> = work.await;
         done.unwrap_or_else(|error| tracing::warn!(fault = %error, "a request is left to the next sweep"));
+        notifications
+    }
+
+    /// Sweeps, which covers every other request. It then wakes the retirements that were under way, as they read
+    /// pauses and their Roll for themselves.
+    async fn sweep_for_command(&self, until: Timestamp) -> Vec<Notification> {
+        let (began_at, mut notifications) = (self.now(), Vec::new());
+        let work = async {
+            notifications = self.sweep(until).await?.notifications;
+            let (records, rolls) = futures::try_join!(self.records(), self.cluster.rolls())?;
+            self.wake_records(records.iter().filter(|it| it.status.can_be_steered_since(began_at))).await;
+            // A Roll with nothing to undo ends at the second look, for which no retirement would ask.
+            if rolls.iter().any(|roll| roll.status.phase == RollPhase::Stopping) {
+                notifications.extend(self.admit(until).await?);
+            }
+            Ok(())
+        };
+        let done: Result<()> = work.await;
+        done.unwrap_or_else(|error| tracing::warn!(fault = %error, "a command is left to the next sweep"));
         notifications
     }
 

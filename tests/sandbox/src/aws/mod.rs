@@ -86,6 +86,7 @@ pub struct Aws {
     buckets: Mutex<BTreeMap<String, Bucket>>,
     delay: Mutex<Duration>,
     denied: Mutex<BTreeSet<String>>,
+    denied_to_operator: Mutex<BTreeSet<String>>,
 }
 
 impl Aws {
@@ -102,6 +103,7 @@ impl Aws {
             buckets: Mutex::default(),
             delay: Mutex::default(),
             denied: Mutex::default(),
+            denied_to_operator: Mutex::default(),
         })
     }
 
@@ -144,6 +146,11 @@ impl Aws {
     /// Takes an action, as IAM names it, from every caller.
     pub fn deny(&self, action: &str) {
         lock(&self.denied).insert(action.into());
+    }
+
+    /// Takes an action from the person at the CLI, and leaves it to the functions.
+    pub fn deny_to_operator(&self, action: &str) {
+        lock(&self.denied_to_operator).insert(action.into());
     }
 
     fn is_denied(&self, action: &str) -> bool {
@@ -283,7 +290,9 @@ async fn handle(State(aws): State<Arc<Aws>>, uri: Uri, headers: HeaderMap, body:
     let in_iam = format!("{}:{action}", if service == "monitoring" { "cloudwatch" } else { service });
     let answer = match (aws.admit(service), service, protocol) {
         (Err(throttled), ..) => Err(throttled),
-        _ if aws.is_denied(&in_iam) => {
+        _ if aws.is_denied(&in_iam)
+            || (by == Principal::Operator && lock(&aws.denied_to_operator).contains(&in_iam)) =>
+        {
             Err(Refusal::new("AccessDenied", format!("No policy allows {in_iam}"))
                 .with(StatusCode::FORBIDDEN))
         }

@@ -2,6 +2,7 @@
 
 mod admission;
 mod bulk;
+mod commands;
 mod drainers;
 mod drains;
 mod figures;
@@ -45,6 +46,8 @@ enum Benchmark {
     Blocked,
     /// From a notice, or a free place in the budget, until a replacement is asked for
     Admission,
+    /// From the start of each command that steers until it has its effect
+    Commands,
     /// A roll of 50 nodes
     Roll,
     /// Pods, pdb and continue with 20 ms added to each call, and what a sweep and a drain use
@@ -65,7 +68,7 @@ enum Benchmark {
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The benchmarks to run [default: all]
+    /// The benchmarks to run [default: all but commands]
     names: Vec<Benchmark>,
     /// Runs of each slow measurement. Quick ones get five times as many
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
@@ -79,8 +82,9 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> Result<()> {
-    let mut names =
-        if options.names.is_empty() { Benchmark::value_variants().to_vec() } else { options.names };
+    // `make bench` builds the CLI without its commands for a cluster.
+    let usual = Benchmark::value_variants().iter().copied().filter(|name| *name != Benchmark::Commands);
+    let mut names = if options.names.is_empty() { usual.collect() } else { options.names };
     names.sort();
     names.dedup();
     let (runs, shrink) = (options.runs.into(), options.shrink.into());
@@ -105,6 +109,7 @@ pub async fn run(options: Options) -> Result<()> {
                 Benchmark::Continue => drains::last_pod_to_continue(s, runs * 5).await,
                 Benchmark::Blocked => functions::blocked_hour(s).await,
                 Benchmark::Admission => admission::run(s, runs).await,
+                Benchmark::Commands => commands::run(s, runs).await,
                 Benchmark::Roll => roll::run(s, shrink).await,
                 _ => distant(s, runs).await,
             };

@@ -46,23 +46,31 @@ fn a_live_replay_changes_nothing_without_yes() {
 }
 
 #[test]
-fn attach_switches_repair_on_for_its_groups_and_detach_takes_that_back() {
+fn attach_switches_repair_on_until_detach_whatever_policy_is_applied() {
     scenario(async |s| {
         s.add_attached_group("workers", 1).await?;
-        let theirs = json!({"groups": ["gpu"], "budget": {"nodes": 2}});
-        s.set_policy(json!({"overrides": [theirs]})).await?;
-        let path = "/apis/offramp.internal/v1/retirementpolicies/default";
-        let overrides = async || anyhow::Ok(s.api.get(path).await?["spec"]["overrides"].take());
-
+        s.add_attached_group("gpu", 1).await?;
+        let apply = async |overrides: Value| {
+            let policy = json!({
+                "apiVersion": "offramp.internal/v1", "kind": "RetirementPolicy",
+                "metadata": {"name": "default"}, "spec": {"overrides": overrides},
+            });
+            s.apply_manifest(&policy.to_string()).await
+        };
+        let modes = async || {
+            s.sweep().await?;
+            let groups = s.offramp("status -o json").await?.json()?["fleet"]["groups"].take();
+            anyhow::Ok(json!([groups[0]["repair"], groups[1]["repair"]]))
+        };
+        apply(json!([])).await?;
         for _ in 0..2 {
             s.offramp(&format!("attach --cluster {CLUSTER} workers --repair")).await?.exiting(0)?;
-            assert_eq!(
-                overrides().await?,
-                json!([theirs, {"groups": ["workers"], "repair": {"mode": "Act"}}])
-            );
         }
+        apply(json!([{"groups": ["gpu"], "budget": {"nodes": 2}}])).await?;
+        assert_eq!(modes().await?, json!(["Report", "Act"]));
         s.offramp(&format!("detach --cluster {CLUSTER} workers")).await?.exiting(0)?;
-        assert_eq!(overrides().await?, json!([theirs]));
+        let policy = s.api.get("/apis/offramp.internal/v1/retirementpolicies/default").await?;
+        assert_eq!(policy["spec"]["repairGroups"], json!([]));
         Ok(())
     });
 }

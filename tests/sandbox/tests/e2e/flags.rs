@@ -23,7 +23,8 @@ use serde_json::{Value, json};
 use crate::{
     cases::{hook_waits, leave, stay},
     harness::{
-        SWEEP_PAUSE, age, annotate, as_developer, assert_names, request_retirement, scale_in, scenario,
+        SWEEP_PAUSE, age, annotate, as_developer, assert_names, keep_commands_from_sweeping,
+        request_retirement, scale_in, scenario,
     },
     names::matching,
 };
@@ -85,6 +86,7 @@ fn each_command_signs_in_where_and_as_whom_its_flags_say() {
 #[test]
 fn a_dry_run_changes_nothing_where_yes_does() {
     scenario(async |s| {
+        keep_commands_from_sweeping(s);
         let id = &s.add_attached_group("workers", 1).await?[0];
         s.add_group(ScalingGroup::managed_by_eks("managed", CLUSTER, 1)).await?;
         let writes = || {

@@ -140,6 +140,11 @@ fn record_calls(sandbox: &Sandbox) -> Result<()> {
     Ok(fs::write(folder.join(format!("{test}.jsonl")), lines.collect::<String>())?)
 }
 
+/// For a test in which nothing may happen between a command and the test's own next sweep.
+pub fn keep_commands_from_sweeping(s: &Sandbox) {
+    s.aws.deny_to_operator("sqs:SendMessage");
+}
+
 /// One replica under `minAvailable: 1`, which gets no successor to free it.
 pub async fn pin_on(s: &Sandbox, id: &InstanceId, app: App) -> Result<()> {
     let app = s.deploy_on(id, app.plainly_evicted(), 1).await?;

@@ -5,6 +5,7 @@ mod account;
 mod adapters;
 mod admission;
 mod afternoon;
+mod at_once;
 mod cases;
 mod causes;
 mod chart;

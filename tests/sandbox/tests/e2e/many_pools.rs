@@ -10,7 +10,10 @@ use offramp_sim::{
 use serde_json::{Value, json};
 
 use crate::{
-    harness::{ROLLS, SWEEP_PAUSE, assert_names, patch_node, scenario, spoiling_scenario},
+    harness::{
+        ROLLS, SWEEP_PAUSE, assert_names, keep_commands_from_sweeping, patch_node, scenario,
+        spoiling_scenario,
+    },
     neighbours::add_karpenter_node,
 };
 
@@ -19,6 +22,7 @@ const NEW_IMAGE: &str = "ami-0c0c0c0c0c0c0c0c0";
 #[test]
 fn all_groups_rolls_what_is_outdated_in_order_and_names_what_it_cannot() {
     scenario(async |s| {
+        keep_commands_from_sweeping(s);
         let mut old = s.add_attached_group("large", 2).await?;
         old.extend(s.add_attached_group("small", 1).await?);
         let current = s.add_attached_group("current", 1).await?.remove(0);
@@ -47,6 +51,8 @@ fn all_groups_rolls_what_is_outdated_in_order_and_names_what_it_cannot() {
         let specs = async || {
             anyhow::Ok(Vec::from_iter(s.api.list(ROLLS).await?.into_iter().map(|mut it| it["spec"].take())))
         };
+        let staged = s.offramp("roll --all-groups --stage 1,soak=1h --yes --no-wait").await?;
+        assert_names(&staged.stderr, &["with other stages is under way"]);
         for (flag, paused) in [("--pause", true), ("--resume", false)] {
             s.offramp(&format!("roll --all-groups {flag}")).await?.exiting(0)?;
             assert_eq!(Vec::from_iter(specs().await?.iter().map(|it| it["paused"] == paused)), [true; 2]);
@@ -130,10 +136,10 @@ fn status_shows_each_pools_kind_kubelets_and_images() {
         assert_names(
             &s.offramp("status").await?.exiting(0)?,
             &[
-                "workers self-managed v1.33.7 (1), v1.34.3 (2)",
+                "workers self-managed 3 0 off v1.33.7 (1), v1.34.3 (2)",
                 &format!("{NEW_IMAGE} (1)"),
-                "apps managed v1.34.3",
-                "nodepool/general Karpenter v1.34.3",
+                "apps managed 1 0 off v1.34.3",
+                "nodepool/general Karpenter 1 0 off v1.34.3",
             ],
         );
         let groups = s.offramp("status -o json").await?.json()?["fleet"]["groups"].take();
@@ -152,7 +158,7 @@ fn retire_takes_several_nodes_or_a_selector_and_none_if_one_is_wrong() {
         }
         s.deploy_on(&ids[0], App::new("web"), 2).await?;
         s.set_policy(json!({"budget": {"nodes": 2}})).await?;
-        for wrong in [&format!("{} no-such-node", ids[0]), "-l disk=none", "--selector="] {
+        for wrong in [&format!("{} no-such-node", ids[0]), "-l disk=none", "--selector=", "-l disk=(slow"] {
             s.offramp(&format!("retire {wrong} --yes")).await?.exiting(2)?;
         }
         let plans = s.offramp("retire -l disk=slow --dry-run -o json").await?.json()?["plans"].take();
@@ -268,7 +274,10 @@ fn a_node_pool_is_attached_planned_and_steered_by_its_name() {
         s.offramp("pause freeze --group nodepool/general").await?.exiting(0)?;
         let pause = s.api.get("/apis/offramp.internal/v1/pauses/freeze").await?;
         assert_eq!(pause["spec"]["groups"], json!(["general"]));
-        s.offramp("roll general --pause").await?.exiting(1)?;
+        assert_names(
+            &s.offramp("roll general --pause").await?.stderr,
+            &["the nearest name is nodepool/general"],
+        );
         let roll = s.api.list(ROLLS).await?.remove(0);
         assert_eq!((&roll["spec"]["nodePool"], &roll["spec"]["paused"]), (&json!("general"), &json!(true)));
         let way_back = s.offramp("roll nodepool/general --rollback").await?.stderr;
@@ -276,6 +285,10 @@ fn a_node_pool_is_attached_planned_and_steered_by_its_name() {
 
         s.kubectl("delete rolls --all").await?.exiting(0)?;
         s.add_group(ScalingGroup::attached("workers", CLUSTER, 1)).await?;
+        s.api.patch("/apis/karpenter.sh/v1/nodepools/general", json!({"spec": {"replicas": 3}})).await?;
+        let out_of_static = s.offramp("roll nodepool/general --to workers --dry-run").await?;
+        assert_names(&out_of_static.stderr, &["has a fixed number of nodes"]);
+        s.api.patch("/apis/karpenter.sh/v1/nodepools/general", json!({"spec": {"replicas": null}})).await?;
         s.offramp("roll workers --to nodepool/general --yes --no-wait").await?.exiting(0)?;
         assert_eq!(s.api.list(ROLLS).await?[0]["spec"]["to"], json!({"nodePool": "general"}));
 

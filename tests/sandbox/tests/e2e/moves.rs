@@ -126,10 +126,10 @@ fn a_move_that_a_size_a_zone_or_a_pod_forbids_is_refused() {
             ("blue --to far", "has no subnet in eu-west-1a"),
             ("blue --to warm", "has a warm pool"),
             ("blue --to eks-blue", "cannot move to itself"),
-            ("blue --to nodepool/none", "has no NodePool none"),
         ] {
             assert_names(&refusal(pools).await?, &[why]);
         }
+        s.offramp("roll blue --to nodepool/none --yes").await?.exiting(2)?;
         s.offramp("roll blue floored --to green --yes").await?.exiting(2)?;
 
         label(s, &old[0], "blue").await?;

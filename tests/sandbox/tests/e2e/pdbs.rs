@@ -207,3 +207,22 @@ fn a_marked_pod_defers_a_roll_holds_a_hook_and_yields_to_spot() {
         Ok(())
     });
 }
+
+#[test]
+fn an_annotated_pod_is_deleted_past_its_pdb_on_the_record() {
+    scenario(async |s| {
+        let id = &s.add_attached_group("workers", 2).await?[0];
+        crate::harness::pin_on(s, id, App::new("ledger")).await?;
+        let pod = offramp_sandbox::workloads::name_of(&s.pods_of("ledger").await?[0]).to_owned();
+        scale_in(s, id)?;
+        blocker(s, id, Reason::PdbNeverAllows).await?;
+        s.kubectl(&format!("annotate pod {pod} offramp/ignore-pdb=true")).await?.exiting(0)?;
+        assert_eq!(s.outcome(id).await?, Outcome::Forced);
+        let explained = s.offramp(&format!("explain {id}")).await?.exiting(0)?;
+        crate::harness::assert_names(
+            &explained,
+            &["offramp/ignore-pdb", &format!("past their PDB: default/{pod}")],
+        );
+        Ok(())
+    });
+}

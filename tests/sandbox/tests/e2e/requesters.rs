@@ -142,7 +142,7 @@ fn a_request_and_an_approval_bear_the_callers_name_or_none() {
         let roll = format!("{ROLLS}/{}", name_of(&s.api.list(ROLLS).await?[0]));
         s.api.patch(&roll, json!({"spec": {"approved": 2}})).await?;
         let names = [", by developer", "stage 1 by developer", "stage 2 by an unknown user"];
-        assert_names(&developer("status").await?, &names);
+        assert_names(&developer("status --all").await?, &names);
         Ok(())
     });
 }

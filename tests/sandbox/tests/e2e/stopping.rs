@@ -10,7 +10,10 @@ use serde_json::json;
 
 use crate::{
     cases::is_cordoned,
-    harness::{SWEEP_PAUSE, annotate, assert_names, blocker, request_retirement, scenario, schedule_event},
+    harness::{
+        SWEEP_PAUSE, annotate, assert_names, blocker, keep_commands_from_sweeping, request_retirement,
+        scenario, schedule_event,
+    },
     neighbours::add_karpenter_node,
 };
 
@@ -18,6 +21,7 @@ const HOLD: &str = "hold.offramp/test";
 
 /// A roll has its replacement and stands just before the cordon. No sweep runs from here on.
 async fn roll_about_to_drain(s: &Sandbox) -> Result<InstanceId> {
+    keep_commands_from_sweeping(s);
     let id = s.add_attached_group("workers", 1).await?.remove(0);
     s.deploy_on(&id, App::new("web"), 2).await?;
     annotate(s, &id, HOLD, Some("drain")).await?;

@@ -160,7 +160,7 @@ fn a_shift_two_pauses_and_gates_each_hold_a_retirement_by_themselves() {
         assert_names(&again.stderr, &["offramp resume freeze"]);
         assert_names(
             &s.offramp("status").await?.exiting(0)?,
-            &["incident, by ", "outage", "Manual, in workers"],
+            &["incident, by ", "outage", "(only Manual) in workers"],
         );
         s.account.edit(|it| it.zonal_shifts.push(ZonalShift { group: None, away_from: "euw1-az2".into() }));
         s.keep_sweeping(SWEEP_PAUSE);

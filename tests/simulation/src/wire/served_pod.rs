@@ -3,8 +3,8 @@
 use offramp_core::{
     Labels,
     kubernetes::{
-        ACTION_ANNOTATION, Detached, Neighbours, Placement, Pod, PodBrief, PodsInDomain, Toleration,
-        json::Metadata,
+        ACTION_ANNOTATION, Detached, IGNORE_PDB_ANNOTATION, Neighbours, Placement, Pod, PodBrief,
+        PodsInDomain, Toleration, json::Metadata,
     },
 };
 use serde_json::{Value, json};
@@ -32,6 +32,7 @@ pub(super) fn written(pod: &Pod) -> Value {
         detached: _,
         runs_to_completion,
         action: _,
+        ignores_pdb: _,
         tied_to_node: _,
         phase,
         ready,
@@ -132,6 +133,7 @@ fn annotations(pod: &Pod) -> Labels {
     let all = [
         protection,
         pod.action.clone().map(|action| (ACTION_ANNOTATION, action)),
+        pod.ignores_pdb.then(|| (IGNORE_PDB_ANNOTATION, "true".to_owned())),
         pod.detached.as_ref().map(|detached| (Detached::ANNOTATION, detached.to_string())),
         pod.tied_to_node.then(|| ("kubernetes.io/config.mirror", String::new())),
     ];

@@ -175,7 +175,7 @@ impl Admission<'_> {
         if self.fleet.teardown || machine.group.is_some_and(|group| group.is_torn_down()) {
             Some(Blocker::new(Reason::Teardown))
         } else {
-            self.fleet.policy.paused.then(|| Blocker::new(Reason::Paused).about("Offramp"))
+            self.fleet.policy.is_paused(self.fleet.now).then(|| Blocker::new(Reason::Paused).about("Offramp"))
         }
     }
 

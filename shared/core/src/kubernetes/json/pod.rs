@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     kubernetes::{
-        ACTION_ANNOTATION, Detached, Owner, Pod, PodBrief, PodPhase,
+        ACTION_ANNOTATION, Detached, IGNORE_PDB_ANNOTATION, Owner, Pod, PodBrief, PodPhase,
         pod::{ROLLOUT_HASH_LABEL, do_not_disrupt},
     },
     seconds,
@@ -98,6 +98,7 @@ impl Wire<WirePodSpec, WirePodStatus> {
             detached: metadata.detached(),
             runs_to_completion: matches!(spec.restart_policy.as_deref(), Some("Never" | "OnFailure")),
             action: metadata.annotations.get(ACTION_ANNOTATION).cloned(),
+            ignores_pdb: annotation(IGNORE_PDB_ANNOTATION).eq_ignore_ascii_case("true"),
             tied_to_node: metadata.is_tied_to_node(),
             phase: status.phase,
             started_at: status.start_time.0,

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::{Blocker, PdbFacts, Reason, Step};
 use crate::{
-    kubernetes::{Pdb, Pod},
+    kubernetes::{IGNORE_PDB_ANNOTATION, Pdb, Pod},
     text::{moment, printable},
 };
 
@@ -190,7 +190,7 @@ impl Blocker {
             }
             Reason::PdbNeverAllows => match pod.filter(|_| self.next.is_some()) {
                 Some(pod) => format!(
-                    "{}. To accept the downtime now, run `kubectl delete pod {pod}`",
+                    "{}. To accept the downtime, run `kubectl annotate pod {pod} {IGNORE_PDB_ANNOTATION}=true`",
                     self.fix_for_pinned_pod()
                 ),
                 None => self.fix_for_pinned_pod().to_owned(),

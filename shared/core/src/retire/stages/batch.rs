@@ -164,9 +164,9 @@ fn is_alike(planner: &Planner<'_>, instance: &Instance) -> bool {
     let (seen, group) = (planner.seen, planner.seen.group());
     instance.state.is_up()
         && seen.scope.judge(Some(instance), group) != Ownership::Foreign
-        && seen.policy().is_some_and(|it| {
-            it.overrides_of(Some(instance), group) == it.overrides_of(seen.instance(), group)
-        })
+        && seen
+            .policy()
+            .is_some_and(|it| it.changes_of(Some(instance), group) == it.changes_of(seen.instance(), group))
 }
 
 fn intent(at: Timestamp) -> Termination {

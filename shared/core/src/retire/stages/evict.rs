@@ -15,7 +15,7 @@ use crate::{
         hooks,
         node_pods::Cache,
         planner::{Flow, Planner, REQUEUE_AFTER, RESERVE, caught},
-        requests::{Ask, AwaitPodChanges, FlushWarnings, ObservePods, RemovePods},
+        requests::{Ask, AwaitPodChanges, FlushWarnings, GetRecord, ObservePods, RemovePods},
         sending::Sending,
         terms::Terms,
     },
@@ -25,6 +25,8 @@ use crate::{
 
 /// How long to watch before reading the record, the Node and the account again.
 const WATCH_FOR: SignedDuration = seconds(10);
+/// How long a voluntary drain evicts without another look at its record.
+const TRUSTED_FOR: SignedDuration = seconds(1);
 /// How long without progress before the drain waits in the queue and not in a billed function.
 const IDLE_AFTER: SignedDuration = seconds(20);
 /// How often progress alone is worth a write.
@@ -97,6 +99,7 @@ fn step_watch(
         },
         WatchStep::ListAgain => follow_pods(planner, ObservePods { cache: Cache::Never }, terms)?,
         WatchStep::Await(until) => follow_pods(planner, AwaitPodChanges { until: *until }, terms)?,
+        WatchStep::Prepare(_) if is_overtaken(planner, watch)? => WatchStep::Requeue(Wait::Again),
         WatchStep::Prepare(round) if prepare_round(planner, round, terms)? => {
             WatchStep::StoreHarm(round.clone())
         }
@@ -124,6 +127,16 @@ fn step_watch(
         }
     };
     Ok(Some(next))
+}
+
+/// Whether someone has written a voluntary drain's record while it watched, as a cancel or a pause does. No further pod
+/// may go on what was read before that.
+fn is_overtaken(planner: &Planner<'_>, watch: &Watch) -> Flow<bool> {
+    if planner.status().is_involuntary() || planner.now < watch.started_at + TRUSTED_FOR {
+        return Ok(false);
+    }
+    let stored = caught(planner.ask(GetRecord { instance: planner.id().clone() }))?;
+    Ok(matches!(stored, Ok(Some(stored)) if stored.version != planner.record.version))
 }
 
 fn after_survey(planner: &Planner<'_>) -> WatchStep {

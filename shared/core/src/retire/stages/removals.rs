@@ -36,7 +36,7 @@ pub(super) fn record_harm(planner: &mut Planner<'_>, round: &Round, terms: Terms
     let (status, now) = (&mut planner.record.status, planner.now);
     let first_deletions = &mut planner.cursor.drain.first_deletions;
     first_deletions.clear();
-    for bypass in [Bypass::LastCall, Bypass::Teardown, Bypass::Unready, Bypass::BackOut] {
+    for bypass in [Bypass::LastCall, Bypass::Teardown, Bypass::Unready, Bypass::BackOut, Bypass::Annotated] {
         let drain = status.ensure_drain(now);
         let pods =
             round.deletions.iter().filter(|deletion| deletion.bypass == bypass).map(|deletion| &deletion.pod);
@@ -153,5 +153,6 @@ fn title(bypass: Bypass) -> &'static str {
         Bypass::Teardown => "teardown is on",
         Bypass::Unready => "remedies.deleteUnreadyAfter has passed",
         Bypass::BackOut => "the new node is being removed, and has pods that are not Ready",
+        Bypass::Annotated => "someone has set the annotation offramp/ignore-pdb",
     }
 }

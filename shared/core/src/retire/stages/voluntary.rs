@@ -32,7 +32,7 @@ pub(super) fn check_allowed(planner: &mut Planner<'_>, terms: Terms) -> Flow {
         if seen.in_teardown(planner.now) || seen.is_torn_down() {
             return planner.conclude(Outcome::Cancelled, "teardown is on, so Offramp replaces no node");
         }
-        if seen.policy().is_some_and(|policy| policy.paused) {
+        if seen.policy().is_some_and(|policy| policy.is_paused(planner.now)) {
             return planner.wait_for(Blocker::new(Reason::Paused).about("Offramp"));
         }
     }
