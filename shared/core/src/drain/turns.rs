@@ -193,7 +193,10 @@ impl<'a> Turns<'a> {
         if pdb.expected == self.size {
             spare = spare.min(serving.saturating_sub(pdb.desired_healthy));
         }
-        pdb.allowed == 0 || self.replicas.iter().count() as u32 == serving || going + self.ahead() < spare
+        // Another drain's eviction can be on its way for longer than a successor takes to be Ready.
+        let is_steady =
+            self.replicas.iter().count() as u32 == serving && (self.is_hurried || self.ahead() == 0);
+        pdb.allowed == 0 || is_steady || going + self.ahead() < spare
     }
 
     /// Whether a settled pod will stay longer than this one, or the workload is too small to need one.
@@ -353,7 +356,7 @@ mod tests {
     #[test]
     fn a_pdb_is_not_trusted_with_two_drains_while_a_successor_could_reopen_it() {
         for (pods, expected) in
-            [("a m o", "Go"), ("a m o o-", "Wait"), ("m z o o-", "Go"), ("m z o?", "Wait")]
+            [("m z o", "Go"), ("a m o", "Wait"), ("a m o o-", "Wait"), ("m z o o-", "Go"), ("m z o?", "Wait")]
         {
             assert_eq!(turns(pods, 3, BY_PDB, 15, false), expected, "{pods}");
         }

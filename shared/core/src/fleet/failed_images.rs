@@ -98,6 +98,8 @@ impl Fleet<'_> {
             return *failed.launch.get_or_insert_with(|| image.clone()) != image
                 && newest.launched_at > failed.at;
         };
+        // That is only an AMI if the NodeClaims could not be read at the time.
+        failed.launch.take_if(|it| id.node_pool().is_some() && !it.starts_with(&id.to_string()));
         let Some(launch) = &failed.launch else {
             failed.launch = Some(launcher.target());
             // It may have been changed while the pods were failing.

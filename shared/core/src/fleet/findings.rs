@@ -116,7 +116,8 @@ impl Fleet<'_> {
             _ => {
                 let is_past =
                     |at| cause.is_done_by_reboot(self.now) || self.now > at + MAINTENANCE_OVER_AFTER;
-                causes.is_empty() && cause.window_opens_at().is_some_and(is_past)
+                let is_any_open = causes.iter().any(|listed| listed.deadline <= Some(self.now));
+                !is_any_open && cause.window_opens_at().is_some_and(is_past)
             }
         };
         status.withdraw(is_over, Outcome::Cancelled, "EC2 no longer lists the scheduled event", self.now);

@@ -31,9 +31,12 @@ impl<'a> Fleet<'a> {
     ) -> Option<String> {
         let trial = self.trial(roll, new, records);
         let statuses = Vec::from_iter(roll.status.instances.iter().filter_map(|it| records.status(&it.id)));
-        let is_its = |status: &&Status| status.admitting_roll().is_some_and(|cause| cause.key == roll.name);
+        // One that has been cancelled has lost its cause, and still counts.
+        let is_its = |status: &&Status| {
+            (status.admitted_for() == Some(CauseKind::Roll) && status.started_at() >= roll.status.started_at)
+                || status.admitting_roll().is_some_and(|cause| cause.key == roll.name)
+        };
         let its = Vec::from_iter(statuses.iter().copied().filter(is_its));
-        // One that is being undone has lost its cause, and still counts.
         let is_busy =
             statuses.iter().any(|it| it.holds_budget() && it.admitted_for() == Some(CauseKind::Roll));
         roll.status.has_moved_pods |= roll.status.soak.is_some()
@@ -69,9 +72,10 @@ impl<'a> Fleet<'a> {
             Canary::Wanted
         };
         roll.status.canary = Some(canary);
-        roll.status
-            .soak
-            .take_if(|soak| !live.iter().any(|machine| soak.nodes.contains(&machine.instance.id)));
+        // A stage that has lost one of its instances takes another, and then soaks anew.
+        let has_room = count(roll, |it| it.state == RollState::Waiting) > 0 && roll.room_in_stage() > 0;
+        let is_live = |id| live.iter().any(|machine| machine.instance.id == id);
+        roll.status.soak.take_if(|soak| has_room || !soak.nodes.iter().cloned().any(is_live));
         let has_nothing_to_try =
             canary == Canary::Wanted && count(roll, |it| it.state == RollState::Waiting) == 0;
         if has_nothing_to_try && count(roll, |it| roll.is_keeping(it)) > 0 {

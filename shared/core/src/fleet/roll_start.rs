@@ -55,9 +55,9 @@ impl<'a> RollStart<'a> {
         Ok(Some(group.name.clone()).filter(|own| own != name))
     }
 
-    /// Lists the instances, or refuses the Roll. `launcher` is its destination, and `is_refreshing` is of its own group.
-    pub fn begin(&self, roll: &mut Roll, launcher: Launcher<'_>, is_refreshing: bool) {
-        let mut outdated = match self.choose(roll, launcher, is_refreshing) {
+    /// Lists the instances, or refuses the Roll. `launcher` is its destination, which has no instance refresh.
+    pub fn begin(&self, roll: &mut Roll, launcher: Launcher<'_>) {
+        let mut outdated = match self.choose(roll, launcher) {
             Ok(outdated) => outdated,
             Err(why) => return self.refuse(roll, &why),
         };
@@ -80,12 +80,7 @@ impl<'a> RollStart<'a> {
     }
 
     /// Returns the instances to replace, or why the Roll is refused.
-    fn choose(
-        &self,
-        roll: &Roll,
-        launcher: Launcher<'_>,
-        is_refreshing: bool,
-    ) -> Result<Vec<RollInstance>, String> {
+    fn choose(&self, roll: &Roll, launcher: Launcher<'_>) -> Result<Vec<RollInstance>, String> {
         let (id, instances) = (roll.pool(), self.inventory.instances.values());
         id.why_out_of_scope(&self.inventory.nodes).map_or(Ok(()), Err)?;
         let is_ours =
@@ -99,7 +94,7 @@ impl<'a> RollStart<'a> {
                 roll.spec.select(members, self.now)
             }
             None => {
-                launcher.why_no_roll(is_refreshing).map_or(Ok(()), Err)?;
+                launcher.why_no_roll(false).map_or(Ok(()), Err)?;
                 let outdated = roll.spec.select(launcher.members(instances), self.now);
                 launcher.unknown_image().filter(|_| outdated.is_empty()).map_or(Ok(outdated), Err)?
             }

@@ -56,6 +56,10 @@ fn protected_instances<'a>(records: &'a Records, rolls: &'a [Roll]) -> BTreeSet<
             .extend((status.has(CauseKind::Roll) && status.group_kind == PoolKind::NodePool).then_some(id));
         let replacement = status.surge.as_ref().and_then(Surge::replacement).filter(|_| is_replacing(status));
         protected.extend(replacement.map(|it| &it.instance));
+        if status.is_blocked_by(Reason::LocalVolume) || status.is_blocked_by(Reason::DoNotDisrupt) {
+            // No pod comes back from a replacement that has to stay.
+            continue;
+        }
         // The unused replacement's record tells this, since the old node's may have begun another attempt.
         let old = status.causes.iter().filter_map(|cause| records.all.get_key_value(&cause.launched_for()?));
         protected.extend(old.filter(|(_, it)| it.status.group_kind == PoolKind::NodePool).map(|(id, _)| id));

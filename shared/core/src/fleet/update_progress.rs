@@ -91,8 +91,9 @@ impl Updates<'_> {
         for instance in &mut status.instances {
             let member = group.and_then(|group| group.members.iter().find(|member| member.id == instance.id));
             let record = self.records.iter().find(|it| it.instance == instance.id).map(|it| &it.status);
-            if member.is_none_or(|member| member.lifecycle.is_terminating()) && instance.is_open() {
-                let is_leaving = record.is_some_and(|it| it.is_active() && it.is_involuntary());
+            // Its record may begin only after the group has let it go.
+            let is_leaving = record.is_some_and(|it| it.is_active() && it.is_involuntary());
+            if member.is_none_or(|it| it.lifecycle.is_terminating()) && (instance.is_open() || is_leaving) {
                 instance.state = if is_leaving { RollState::Retiring } else { RollState::Replaced };
             }
             let harm = record.filter(|it| it.finished_at() >= status.started_at).and_then(harm_in);

@@ -11,6 +11,7 @@ use crate::{InstanceId, Labels};
 pub const KARPENTER_POOL: &str = "karpenter.sh/nodepool";
 /// The annotation of a NodePool and its NodeClaims that changes with the pool's template.
 pub const POOL_HASH: &str = "karpenter.sh/nodepool-hash";
+const POOL_HASH_VERSION: &str = "karpenter.sh/nodepool-hash-version";
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct NodePool {
@@ -83,6 +84,8 @@ pub struct NodeClaim {
     /// Its Node's name, once that has registered.
     pub node: Option<String>,
     pub image: Option<String>,
+    /// The pool's [`NodePool::hashes`] when it was made.
+    pub hashes: Labels,
     /// Its Node is Ready, has lost its startup taints and offers the resources that were requested.
     pub initialized: bool,
     /// The reason of its condition `Drifted`, if that is true.
@@ -116,5 +119,17 @@ impl NodePool {
             (Some(_), _) => Some(format!("NodePool {} has a fixed number of nodes", self.name)),
             (None, short) => Some(format!("NodePool {} is at its limit of {}", self.name, short?.0)),
         }
+    }
+}
+
+impl NodePool {
+    /// Whether the claim is of an earlier template. Hashes of different versions cannot be compared.
+    pub(crate) fn has_changed_since(&self, claim: &NodeClaim) -> bool {
+        self.hashes.get(POOL_HASH_VERSION) == claim.hashes.get(POOL_HASH_VERSION)
+            && self
+                .hashes
+                .get(POOL_HASH)
+                .zip(claim.hashes.get(POOL_HASH))
+                .is_some_and(|(now, then)| now != then)
     }
 }

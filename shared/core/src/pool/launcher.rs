@@ -40,13 +40,15 @@ impl ClaimedPool {
         }
     }
 
-    /// Karpenter judges drift up to five minutes late, so the node class decides about the AMI.
+    /// Karpenter judges drift up to five minutes late, so the node class decides about the AMI, and the hashes about
+    /// the pool's template.
     fn drift(&self, id: &InstanceId) -> Option<String> {
         let (claim, images) = (self.claims.get(id)?, &self.class.images);
         match (claim.image.as_ref().filter(|_| !images.is_empty()), claim.drift.as_deref()) {
             (Some(image), _) if !images.contains(image) => {
                 Some(format!("has the AMI {image}, which its node class no longer selects"))
             }
+            _ if self.pool.has_changed_since(claim) => Some("has drifted (NodePoolDrifted)".into()),
             (Some(_), Some("AMIDrift")) | (_, None) => None,
             (_, Some(reason)) => Some(format!("has drifted ({reason})")),
         }

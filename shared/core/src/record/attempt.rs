@@ -207,6 +207,7 @@ impl Status {
         }
         let goes_on = self.is_involuntary()
             || self.termination.is_some()
+            || (self.terminating_at.is_some() && !first.kind.is_involuntary())
             || self.causes.iter().any(|cause| cause.open_hook().is_some())
             || (self.started_at().is_none() && !self.causes.is_empty())
             || (!first.kind.is_involuntary() && self.admitted_for().is_some_and(|kind| self.has(kind)));

@@ -95,7 +95,10 @@ impl Status {
     /// Applies an accepted notice to the causes. Returns `false` for a late copy of one that has been dealt with.
     pub fn take_notice(&mut self, notice: &Notice, cause: &Cause, now: Timestamp) -> bool {
         if !matches!(notice.kind, NoticeKind::Health { closed: true, .. }) {
-            return self.add_cause(cause.clone(), now);
+            // Maintenance that is heard of only after its window has opened may be long over, so it is not urgent.
+            let is_new = self.closed(cause.kind, &cause.key).is_none();
+            let at = cause.window_opens_at().filter(|opens| is_new && *opens <= now).unwrap_or(cause.at);
+            return self.add_cause(Cause { at, ..cause.clone() }, now);
         }
         // A closure may arrive before the notice that it closes, so it is remembered even if nothing is open.
         let (why, was_blank) = ("AWS has closed the Health event", self.is_blank());

@@ -46,6 +46,11 @@ impl Status {
         self.pods.iter().any(|entry| entry.seen_at >= whole_second(at))
     }
 
+    /// Whether a drain has seen a pod of this name on the node.
+    pub(crate) fn has_seen(&self, pod: &crate::kubernetes::ObjectName) -> bool {
+        self.pods.iter().any(|entry| entry.pod == *pod)
+    }
+
     pub(crate) fn has_evicted(&self, pod: &Pod) -> bool {
         self.pods.iter().any(|entry| entry.is_of(&pod.uid) && entry.how == Some(PodEnd::Evicted))
     }

@@ -78,8 +78,9 @@ pub(super) fn is_down(planner: &Planner<'_>) -> bool {
 /// Whether the instance will leave whatever Offramp does.
 pub(super) fn is_leaving(seen: &Observation, status: &Status) -> bool {
     let is_back = status.has_open_hook(CauseKind::LaunchHook) && status.has_only_ended_hooks();
-    let is_taken_by_others =
-        seen.lifecycle().is_some_and(Lifecycle::is_terminating) || seen.is_up() == Some(false);
+    let is_taken_by_others = seen.lifecycle().is_some_and(Lifecycle::is_terminating)
+        || seen.is_up() == Some(false)
+        || (status.terminating_at.is_some() && seen.account().error().is_some());
     (status.is_involuntary() && !is_back)
         || status.termination.as_ref().is_some_and(|termination| termination.confirmed)
         || (is_taken_by_others && status.admitted_for().is_some())

@@ -93,6 +93,8 @@ pub(super) struct Watch {
     pub store_at: Timestamp,
     pub has_noted_volumes: bool,
     pub has_tended_replicas: bool,
+    /// The pods come from a consistent list, and not from a cache of any age.
+    pub is_consistent: bool,
     /// The UIDs of the node's pods when the watch began.
     pub pods_at_start: Arc<BTreeSet<String>>,
     pub step: WatchStep,

@@ -168,7 +168,7 @@ fn confirm_termination(planner: &mut Planner<'_>) {
             format!("terminating the instance, and scaling group {} down by one", group.name)
         }
         (Some(group), false) => format!("terminating the instance; group {} replaces it", group.name),
-        (None, _) if planner.seen.leaves_by_node_deletion() => {
+        (None, _) if planner.seen.leaves_by_node_deletion() && planner.status().node.is_some() => {
             "deleted the Node; Karpenter terminates the instance".to_owned()
         }
         (None, _) => "terminating the instance".to_owned(),
@@ -205,7 +205,8 @@ fn resolve_termination(planner: &mut Planner<'_>) {
     let was_applied = match seen.lifecycle() {
         Some(state) => state.is_terminating() || status.causes.iter().any(is_on_the_way_out),
         None if seen.leaves_by_node_deletion() => {
-            seen.node().is_ok_and(|node| node.is_none_or(|node| node.deleting))
+            // Karpenter's finalizer keeps the Node until the instance is down.
+            seen.is_up() != Some(true) || seen.known_node().is_some_and(|node| node.deleting)
         }
         None => seen.instance().is_none_or(|instance| !instance.state.is_up() || instance.group().is_some()),
     };

@@ -72,6 +72,13 @@ impl Roll {
         stage_ends(&self.spec.stages, total).get(index).copied().unwrap_or(total)
     }
 
+    /// Returns how many more instances the present stage may begin.
+    pub(crate) fn room_in_stage(&self) -> usize {
+        let has_begun = |it: &&RollInstance| matches!(it.state, RollState::Retiring | RollState::Replaced);
+        let end = self.stage().map_or(0, |(number, _)| self.end_of_stage(number));
+        end.saturating_sub(self.status.instances.iter().filter(has_begun).count())
+    }
+
     /// Whether this instance's node is to stay once it is drained: its stage keeps old nodes, and has yet to pass.
     pub fn keeps(&self, id: &InstanceId) -> bool {
         self.status.instances.iter().any(|instance| instance.id == *id && self.would_keep(instance))
@@ -101,7 +108,6 @@ impl Roll {
     /// Any instance may be the canary, so admission limits that to one.
     pub fn held_back(&self) -> BTreeMap<&InstanceId, Blocker> {
         let instances = &self.status.instances;
-        let has_begun = |it: &&RollInstance| matches!(it.state, RollState::Retiring | RollState::Replaced);
         let (mut room, by_stage) = match (self.status.canary, self.stage()) {
             (None | Some(Canary::UnderWay), _) => (0, self.behind_canary()),
             (Some(Canary::Wanted), _) | (_, None) => (usize::MAX, self.behind_canary()),
@@ -110,10 +116,7 @@ impl Roll {
                     (0, self.held(format!("awaits the approval of stage {number}")))
                 }
                 _ if self.status.soak.is_some() => (0, self.held(format!("soaks after stage {number}"))),
-                _ => (
-                    self.end_of_stage(number).saturating_sub(instances.iter().filter(has_begun).count()),
-                    self.held(format!("is in stage {number}")),
-                ),
+                _ => (self.room_in_stage(), self.held(format!("is in stage {number}"))),
             },
         };
         let zone =

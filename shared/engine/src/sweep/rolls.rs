@@ -167,7 +167,7 @@ impl Engine {
             // A Roll that is refused in any case needs no templates.
             match Launcher::Group(group, &[]).why_no_roll(is_refreshing?).filter(|_| roll.spec.to.is_none()) {
                 Some(why) => start.refuse(&mut roll, &why),
-                None => start.begin(&mut roll, Launcher::Group(group, &templates?), false),
+                None => start.begin(&mut roll, Launcher::Group(group, &templates?)),
             }
             return Ok(roll);
         }
@@ -175,7 +175,7 @@ impl Engine {
             .await
             .map(|mut it| it.pop_first())
         {
-            Ok(Some((_, claimed))) => start.begin(&mut roll, Launcher::NodePool(&claimed), false),
+            Ok(Some((_, claimed))) => start.begin(&mut roll, Launcher::NodePool(&claimed)),
             Ok(None) => start.refuse(&mut roll, &format!("{to} does not exist")),
             Err(error) if error.kind == ApiErrorKind::Refused => {
                 let fix = "Fix: install Karpenter 1.0 or later, and apply `offramp manifest --node-pools`";

@@ -170,6 +170,12 @@ impl KubeState {
             uid: self.next_uid(),
             pool: claim.labels.get(KARPENTER_POOL).cloned(),
             progress: Some("it is not launched".into()),
+            hashes: claim
+                .annotations
+                .clone()
+                .into_iter()
+                .filter(|(key, _)| key.starts_with(POOL_HASH))
+                .collect(),
             ..NodeClaim::default()
         };
         self.karpenter.claims.insert(name, claim);

@@ -119,6 +119,7 @@ impl Referee {
         if self.may_stay_cordoned(id, truth) || is_needed_surplus {
             self.note_kept(id, truth);
         }
+        self.capacity.unretirable.extend(is_needed_surplus.then(|| id.clone()));
         let is_known = truth.account.machines.contains_key(id) && self.is_ours(id, truth);
         if !status.outcome.is_some_and(Outcome::left) {
             self.progress.backed_out_at.insert(id.clone(), self.now);

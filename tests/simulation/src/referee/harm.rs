@@ -280,13 +280,18 @@ impl Referee {
                 .get(id)
                 .filter(|(at, _)| *at >= began_at && self.record_lost_at(id).is_none());
             let is_there = instance.state != RollState::Replaced || !self.lately(id).leaving.ever();
+            // EKS drains these itself, so only a notice can have Offramp look at their pods.
+            let is_unseen = roll.status.update.is_some()
+                && !is_there
+                && recorded.is_none()
+                && !truth.status(id).is_some_and(|it| it.is_active() && !self.is_recent(it.started_at));
             let harm = recorded
                 .map(|(_, harm)| harm.clone())
                 .or_else(unrecorded)
                 .map(|harm| format!("on {id} {harm}"));
             let flaw = harm.or(is_there.then(|| format!("{id} is still there")));
             self.forbid(
-                Check::RollSucceeded,
+                Check::RollSucceeded.unless(is_unseen, Allowance::UnseenPod),
                 flaw.is_some(),
                 format_args!("roll {} succeeded, and {}", roll.name, flaw.unwrap_or_default()),
             );

@@ -67,7 +67,7 @@ impl Referee {
         for (id, its) in self.moves.iter_mut().filter(|(_, it)| it.is_raised && !it.has_ended) {
             its.has_ended = truth.cluster.karpenter.claim_of(id).is_some()
                 && self.lately.get(id).is_some_and(|it| it.off.holds())
-                && self.admissions.get(id).is_some_and(|it| it.ended_at.is_none());
+                && truth.status(id).is_some_and(|it| !it.is_finished() && it.capacity.is_some());
             if let Some(book) = self.capacity.books.get_mut(&its.to).filter(|_| its.has_ended) {
                 book.taken_back += 1;
             }

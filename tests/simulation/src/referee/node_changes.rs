@@ -91,7 +91,8 @@ impl Referee {
             ours.insert(added.clone());
         }
         ours.retain(|feature| after.contains(feature));
-        if to.unschedulable {
+        // A soft mark on a node that someone else has cordoned begins no drain.
+        if to.unschedulable && (ours.contains(CORDON) || self.is_on_its_way(id, truth)) {
             self.lately.entry(id.clone()).or_default().attended = true;
             self.marks.closed_at.entry(node.uid.clone()).or_insert(self.now);
         } else {

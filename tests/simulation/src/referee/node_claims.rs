@@ -280,7 +280,8 @@ impl Referee {
         if may_back_out && is_closed && self.is_under_way(id, truth) {
             return Some((id.clone(), "which a back-out would need"));
         }
-        if self.awaits_its_pods(id, truth) {
+        let mut replacements = self.claims_for(id).filter_map(|(_, it)| it.instance.as_ref());
+        if self.awaits_its_pods(id, truth) && !replacements.any(|new| self.is_held_in_place(new, truth)) {
             return Some((id.clone(), "to which pods were about to come back"));
         }
         let made = self.node_claims.made.values().find(|it| it.instance.as_ref() == Some(id))?;

@@ -88,7 +88,9 @@ impl Referee {
     ) {
         let Some(pool) = &self.destination_of(id, truth) else { return };
         let stops = &mut self.stops;
-        let has_begun = truth.cluster.node_of(id).is_some_and(|node| self.marks.is_closed(node));
+        // Its Node may have registered again since the cordon.
+        let has_begun = stops.have_evicted.contains(id)
+            || truth.cluster.node_of(id).is_some_and(|node| self.marks.is_closed(node));
         if has_begun && status.outcome.is_some_and(|it| !Outcome::left(it)) {
             stops.backed_out_at.insert(pool.into(), self.now);
         }

@@ -75,7 +75,7 @@ impl Referee {
         let is_repeated = self.capacity.terminated.contains(&attempt) && stage != Some(Stage::Retained);
         self.forbid(Check::TerminatedOnce, is_repeated, format_args!("terminated {id} twice"));
         self.capacity.terminated.push(attempt);
-        let is_moved = self.end_move(id, decrement, truth);
+        let is_moved = self.end_move(id, decrement || group.is_none(), truth);
         let Some(group) = group.filter(|_| decrement) else { return };
         self.require_lease(process, "decremented a group", truth);
         // Neither an empty node nor a moved one gives a raise of this group back.

@@ -105,6 +105,8 @@ pub(super) struct Lately {
     pub near_maintenance: Spell,
     /// Its node has a hold.
     pub held: Spell,
+    /// Its group wants no instance.
+    pub group_at_zero: Spell,
     /// It has had a local volume.
     pub had_volume: bool,
     /// The engine has tried to stop one of its pods by force.
@@ -242,6 +244,9 @@ impl Referee {
             lately.scheduled.note(!machine.scheduled.is_empty(), now);
             lately.near_maintenance.note(machine.scheduled.iter().any(|it| is_near(it.not_before, now)), now);
             lately.held.note(has(&rulebook::has_hold), now);
+            lately
+                .group_at_zero
+                .note(truth.account.group_of(id).is_some_and(|it| it.group.desired == 0), now);
             lately.had_volume |= truth.cluster.local_volumes_on(id).next().is_some();
             lately.dead.note(node.is_none_or(|node| rulebook::readiness(node) == "Unknown"), now);
             lately

@@ -256,7 +256,8 @@ impl Referee {
 
     pub(super) fn require_its_roll(&mut self, id: &InstanceId, process: &str, truth: &Truth) {
         let is_seen = |stop: &String| !self.closed_unseen(stop, process);
-        let roll = Self::rolls_of(id, truth).min_by_key(|roll| stop_of(roll).map(|stop| is_seen(&stop)));
+        let roll = Self::rolls_of(id, truth)
+            .min_by_key(|roll| (stop_of(roll).map(|stop| is_seen(&stop)), roll.status.finished_at));
         let stop = roll.map_or(Some("no roll".into()), stop_of);
         self.forbid(
             Check::RollWantsIt.unless(
@@ -307,7 +308,9 @@ impl Referee {
                 .machines
                 .get(*other)
                 .is_some_and(|it| it.instance.state == InstanceState::Terminated);
-            admission_of(other).is_some_and(|it| it.ended_at.is_none() || is_gone)
+            let backed_out_at = self.progress.backed_out_at.get(*other).copied();
+            admission_of(other)
+                .is_some_and(|it| it.ended_at.is_none() || (is_gone && backed_out_at < Some(it.at)))
         };
         let moved_at = |other: &InstanceId| {
             let emptied_at = self.emptied_at(other).filter(|_| admission_of(other).is_some());
@@ -349,7 +352,10 @@ impl Referee {
         };
         // With no new node to go by, one more may go whatever the stage.
         let is_canary = !is_any_unmoved && (taken == 0 || !new.iter().any(lasts));
+        let is_forgotten =
+            |other| admission_of(other).is_some_and(|it| self.record_lost_at(other) > Some(it.at));
         let case = Check::StageIsOver
+            .unless(taken == 1 && others().any(is_forgotten), Allowance::RecordLost)
             .unless(self.roll_damaged_at(&roll.name).is_some(), Allowance::RollDamaged)
             .unless(*changed_at >= self.looked_at(process) && taken > 0, Allowance::JustChanged);
         self.forbid(

@@ -283,7 +283,19 @@ impl Served for NodePool {
 impl Served for NodeClaim {
     fn served(self) -> Self {
         // The decoder words its progress from the conditions.
-        let Self { name, uid, pool, deleting, instance, node, image, initialized, drift, progress: _ } = self;
+        let Self {
+            name,
+            uid,
+            pool,
+            deleting,
+            instance,
+            node,
+            image,
+            initialized,
+            drift,
+            hashes,
+            progress: _,
+        } = self;
         let steps =
             [("Launched", instance.is_some()), ("Registered", node.is_some()), ("Initialized", initialized)];
         let conditions = (steps.into_iter())
@@ -292,7 +304,7 @@ impl Served for NodeClaim {
         decoded(json!({
             "metadata": {
                 "name": name, "uid": uid, "deletionTimestamp": deleting.then_some(offramp_sim::world::START),
-                "labels": Labels::from_iter(pool.map(|pool| (KARPENTER_POOL.into(), pool))),
+                "labels": Labels::from_iter(pool.map(|pool| (KARPENTER_POOL.into(), pool))), "annotations": hashes,
             },
             "status": {
                 "providerID": instance.map(|id| format!("aws:///eu-west-1a/{id}")),

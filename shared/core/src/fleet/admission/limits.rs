@@ -45,8 +45,10 @@ impl Admission<'_> {
     pub(super) fn by_other_retirements(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Blocker> {
         let id = &machine.instance.id;
         let cannot_wait = cause.kind == CauseKind::Repair || cause.is_urgent(self.fleet.now);
-        let counts_on_it = |surge: &Surge| match (&surge.state, surge.replacement()) {
+        let counts_on_it = |(surge, is_kept): &(Surge, bool)| match (&surge.state, surge.replacement()) {
             _ if cause.kind == CauseKind::Surplus => false,
+            // The replacement is outdated itself, and the soak waits for it to go.
+            _ if cause.kind == CauseKind::Roll && *is_kept => false,
             (SurgeState::Releasing { by, .. }, _) => by.as_ref() == Some(id),
             _ if cannot_wait => false,
             (_, Some(replacement)) => replacement.instance == *id,

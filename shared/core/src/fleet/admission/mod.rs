@@ -51,8 +51,8 @@ struct Admission<'a> {
     history_breakers: Vec<CircuitBreaker>,
     /// The pending pods. Each keeps one empty node, and is then taken off this list.
     pending_pods: Option<Vec<&'a Pod>>,
-    /// The surges of the retirements under way.
-    surges: Vec<Surge>,
+    /// The surges of the retirements under way, each with whether its old node is only kept for a soak.
+    surges: Vec<(Surge, bool)>,
     emptied: u32,
 }
 
@@ -128,7 +128,7 @@ impl<'a> Admission<'a> {
             failed_images: records.failed_images(rolls),
             history_breakers: Vec::new(),
             pending_pods: fleet.readings.pending_pods.as_ref().map(Vec::from_iter),
-            surges: active.filter_map(|status| status.surge.clone()).collect(),
+            surges: active.filter_map(|status| Some((status.surge.clone()?, status.is_kept()))).collect(),
             emptied: 0,
         }
     }

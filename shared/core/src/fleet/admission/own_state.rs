@@ -26,6 +26,11 @@ fn is_first_try_to_back_out(records: &Records, machine: &Machine<'_>, cause: &Ca
     cause.is_back_out() && !attempts.any(|attempt| attempt.admitted_for == Some(CauseKind::Surplus))
 }
 
+fn by_lifecycle(machine: &Machine<'_>) -> Option<Blocker> {
+    let state = machine.member.map_or("not running in its group", |member| &member.lifecycle.0);
+    (!machine.in_service()).then(|| Blocker::new(Reason::NotInService).about(state))
+}
+
 impl Admission<'_> {
     pub(super) fn by_own_state(
         &mut self,
@@ -131,9 +136,8 @@ impl Admission<'_> {
 
     fn by_switches(&self, machine: &Machine<'_>, cause: &Cause) -> Option<Blocker> {
         let fleet = self.fleet;
-        if !machine.in_service() {
-            let state = machine.member.map_or("not running in its group", |member| &member.lifecycle.0);
-            return Some(Blocker::new(Reason::NotInService).about(state));
+        if let Some(blocker) = by_lifecycle(machine) {
+            return Some(blocker);
         }
         // Taking back an unused replacement is undoing, which neither a pause nor a window holds up.
         if cause.kind == CauseKind::Surplus {
@@ -247,7 +251,7 @@ impl Admission<'_> {
     ) -> Decision {
         let held_pods = self.fleet.readings.held_pods.as_ref().zip(machine.node);
         let Some(held) = held_pods.and_then(|(held, node)| held.get(&node.name)) else {
-            return Decision::Unknown;
+            return by_lifecycle(machine).map_or(Decision::Unknown, Into::into);
         };
         let remedies = &machine.rules.remedies;
         let has_remedy = |blocker: &Blocker| match blocker.reason {

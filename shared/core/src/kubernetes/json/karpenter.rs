@@ -61,6 +61,10 @@ struct WireBudget {
     duration: Option<String>,
 }
 
+fn hashes(annotations: crate::Labels) -> crate::Labels {
+    annotations.into_iter().filter(|(key, _)| key.starts_with(POOL_HASH)).collect()
+}
+
 read_through!(WirePool => NodePool);
 
 impl WirePool {
@@ -86,12 +90,7 @@ impl WirePool {
         let WireTemplate { metadata: Metadata { labels, annotations, .. }, spec } = self.spec.template;
         Ok(NodePool {
             uid: self.metadata.uid,
-            hashes: self
-                .metadata
-                .annotations
-                .into_iter()
-                .filter(|(key, _)| key.starts_with(POOL_HASH))
-                .collect(),
+            hashes: hashes(self.metadata.annotations),
             template: ClaimTemplate { labels, annotations, spec },
             headroom,
             name: self.metadata.name,
@@ -145,6 +144,7 @@ impl Wire<Unused, ClaimStatus> {
             deleting: metadata.deletion_timestamp.is_some(),
             name: metadata.name,
             uid: metadata.uid,
+            hashes: hashes(metadata.annotations),
             instance: status.provider_id.as_deref().and_then(InstanceId::from_provider_id),
             initialized: holding("Initialized").is_some(),
             drift: holding("Drifted").map(|condition| condition.reason.clone()),

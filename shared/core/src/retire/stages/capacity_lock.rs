@@ -29,6 +29,8 @@ const CLOCK_SKEW: SignedDuration = seconds(6);
 #[derive(Clone, Copy)]
 pub(super) struct CapacityLock<'a> {
     pub others: &'a [Record],
+    /// This instance, if it is an unused replacement and so has taken another record's surge over.
+    unused: Option<&'a InstanceId>,
 }
 
 impl<'a> CapacityLock<'a> {
@@ -39,9 +41,8 @@ impl<'a> CapacityLock<'a> {
     /// Returns the other records' outstanding surges. One that is being transferred counts once.
     pub fn outstanding(self) -> impl Iterator<Item = (&'a Status, &'a Surge)> {
         let is_transferred = move |surge: &Surge| {
-            self.others.iter().any(|other| {
-                surge.released_by() == Some(&other.instance) && other.status.has(CauseKind::Surplus)
-            })
+            let unused = self.others.iter().filter(|other| other.status.has(CauseKind::Surplus));
+            unused.map(|other| &other.instance).chain(self.unused).any(|id| surge.released_by() == Some(id))
         };
         let all =
             self.others.iter().filter_map(|other| Some((&other.status, other.status.outstanding_surge()?)));
@@ -114,7 +115,11 @@ pub(super) fn lock<'a>(planner: &mut Planner<'a>, pool: &PoolId<'_>) -> Flow<Cap
         Lock::NoTime => Wait::Again.end(),
         Lock::Busy => planner.block(Blocker::new(Reason::CapacityBusy), seconds(4)).end(),
         lock if lock.is_held_up() => wait_for_others_write(planner),
-        Lock::Held(others) => Ok(CapacityLock { others }),
+        Lock::Held(others) => {
+            let mut receivers = others.iter().filter_map(|other| other.status.surge.as_ref()?.released_by());
+            let unused = receivers.find(|id| *id == planner.id() && planner.status().has(CauseKind::Surplus));
+            Ok(CapacityLock { others, unused })
+        }
     }
 }
 

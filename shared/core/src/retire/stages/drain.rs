@@ -29,6 +29,8 @@ pub(super) fn list_pods(planner: &mut Planner<'_>, node: &Node, terms: Terms) ->
     let cache = match (terms.moves, planner.status().is_drained()) {
         // What this list shows is recorded as lost, and a cached one may show pods that left long ago.
         (Moves::AllPods, false) if is_failing && has_lost_none => Cache::Never,
+        // A back-out spares no pod that the list shows as unready.
+        (Moves::AllPods, false) if planner.status().is_back_out() => Cache::Never,
         (Moves::AllPods, false) => Cache::IfOccupied,
         (Moves::AllPods, true) if only_waits => Cache::IfVacant,
         (Moves::NoPod, _) => Cache::IfVacant,

@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{blockers, drain, extra_replica, local_volumes, pods, removals, start_new_first, survey};
 use crate::{
-    drain::{EvictionPlanner, FailedEviction, Round},
+    drain::{Bypass, EvictionPlanner, FailedEviction, Round},
     kubernetes::Node,
     record::EntryKind,
     retire::{
@@ -46,6 +46,7 @@ pub(super) fn evict(planner: &mut Planner<'_>, node: &Node, terms: Terms) -> Flo
         has_noted_volumes: false,
         pods_at_start: Arc::new(planner.seen.pods.iter().map(|pod| pod.uid.clone()).collect()),
         has_tended_replicas: false,
+        is_consistent: planner.seen.pods.is_fresh,
         step: WatchStep::Plan,
     });
     loop {
@@ -88,6 +89,9 @@ fn step_watch(
                     round if round.lanes.is_empty() && round.deletions.is_empty() => {
                         WatchStep::Review(Some(Lull(round.replan_at)))
                     }
+                    round if !watch.is_consistent && needs_present_state(planner, &round) => {
+                        WatchStep::ListAgain
+                    }
                     round => WatchStep::Prepare(round),
                 }
             }
@@ -97,7 +101,10 @@ fn step_watch(
             _ if planner.seen.pods.is_fresh => return Ok(None),
             _ => WatchStep::ListAgain,
         },
-        WatchStep::ListAgain => follow_pods(planner, ObservePods { cache: Cache::Never }, terms)?,
+        WatchStep::ListAgain => {
+            watch.is_consistent = true;
+            follow_pods(planner, ObservePods { cache: Cache::Never }, terms)?
+        }
         WatchStep::Await(until) => follow_pods(planner, AwaitPodChanges { until: *until }, terms)?,
         WatchStep::Prepare(_) if is_overtaken(planner, watch)? => WatchStep::Requeue(Wait::Again),
         WatchStep::Prepare(round) if prepare_round(planner, round, terms)? => {
@@ -137,6 +144,12 @@ fn is_overtaken(planner: &Planner<'_>, watch: &Watch) -> Flow<bool> {
     }
     let stored = caught(planner.ask(GetRecord { instance: planner.id().clone() }))?;
     Ok(matches!(stored, Ok(Some(stored)) if stored.version != planner.record.version))
+}
+
+/// Whether the round harms a pod for a state that may be long past: that it has not finished, or is not Ready.
+fn needs_present_state(planner: &Planner<'_>, round: &Round) -> bool {
+    round.lanes.iter().flatten().any(|pod| pod.runs_to_completion && pods::is_lost_if_stopped(planner, pod))
+        || round.deletions.iter().any(|deletion| deletion.bypass == Bypass::Unready)
 }
 
 fn after_survey(planner: &Planner<'_>) -> WatchStep {

@@ -223,7 +223,7 @@ fn take_out_of_service(planner: &mut Planner<'_>, node: &Node) -> Flow {
     let drain = planner.status().drain.as_ref();
     let is_freed = |node: &Node| NodeChange::OutOfService.is_ours_on(node);
     // It may have come between the reads of the Node and of its pods.
-    let misses_pods = drain.is_some_and(|drain| drain.remaining as usize > stranded.len());
+    let misses_pods = drain.map_or(1, |drain| drain.remaining as usize) > stranded.len();
     let was_freed_unrecorded = drain.is_none_or(is_open)
         && outcome::earlier_departure(planner.seen, planner.status()).is_none()
         && (is_freed(node) || (misses_pods && read_node(planner, &node.name)?.is_some_and(is_freed)));

@@ -55,8 +55,12 @@ pub(super) fn take_turns(
     for (workload, turns) in workloads.iter().zip(all_turns) {
         // Beside another drain a turn comes by itself, and so does the successor of a pod that is stopping.
         let its = workload.candidates.first().and_then(|it| it.pod.workload());
-        let is_stopping =
-            |pod: &Pod| pod.stops_by > Some(planner.now) && its.as_ref().is_some_and(|it| it.owns(pod));
+        let is_in_flight =
+            |pod: &Pod| planner.seen.failed_evictions.get(&pod.uid).is_some_and(|it| it.in_flight);
+        let is_stopping = |pod: &Pod| {
+            (pod.stops_by > Some(planner.now) || is_in_flight(pod))
+                && its.as_ref().is_some_and(|it| it.owns(pod))
+        };
         let is_idle = turns.iter().all(|turn| *turn == Turn::Wait)
             && !turns_for(planner, workload, node, &outlooks).has_rivals()
             && !all.iter().any(is_stopping);
@@ -243,7 +247,7 @@ fn waiting_helps_until(
     let drain = pods::drain_so_far(planner.status(), planner.now);
     let unsettled = || replicas.attached().filter(|pod| !warm_up.has_settled(pod, planner.now));
     // However long something else has held the drain up, a successor that is only now due gets its time.
-    let idle_since = if is_idle { drain.progress_at } else { planner.now };
+    let idle_since = if is_idle { drain.progress_at.max(drain.started_at) } else { planner.now };
     let since = unsettled().map(|pod| pod.created_at.max(drain.started_at)).min().unwrap_or(idle_since);
     let is_scaled_to_zero = planner.seen.group().is_some_and(|group| group.desired == 0)
         && unsettled().any(|pod| pod.unschedulable.is_some())

@@ -86,13 +86,13 @@ pub(super) fn track_recovery(
         } else {
             // A workload that was short when its first pod went may have become whole since.
             if leaving.iter().any(|pod| noted.workload.owns(pod)) {
-                let owner = owners.get(&noted.workload).cloned().unwrap_or_default();
-                let warm_up = WarmUp::of(&owner, planner.seen.limits());
-                let settled = || replicas.iter().filter(|pod| warm_up.has_settled(pod, planner.now));
+                // A pod between two crashes does not count.
+                let since = planner.now - planner.seen.limits().drain.settle_time.0;
+                let sound = || replicas.ready().filter(|pod| pod.restarted_at <= Some(since));
                 let began_at = planner.status().started_at().unwrap_or(drain.started_at);
-                let attached = settled().filter(|pod| pod.detached.is_none());
+                let attached = sound().filter(|pod| pod.detached.is_none());
                 // A detached pod counts until its successor does.
-                let old = settled()
+                let old = sound()
                     .filter(|pod| !pod.is_made_since(began_at) && (pod.detached.is_none() || is_here(pod)));
                 noted.ready = noted.ready.max(attached.count().max(old.count()) as u32);
             }
@@ -127,6 +127,10 @@ fn shortfall(
     let warm_up = WarmUp::of(&owner, planner.seen.limits());
     let began_at = planner.status().drain.as_ref().map_or(ended_at, |drain| drain.started_at);
     let due_at = ended_at + recovery_timeout(planner.seen);
+    // A StatefulSet makes a successor, under the same name, only once the old pod's object has gone.
+    let is_namesake = |pod: &&Pod| planner.status().has_seen(&pod.name);
+    let ended_at =
+        replicas.iter().filter(is_namesake).map(|pod| pod.created_at).fold(ended_at, Timestamp::max);
     if replicas.have_recovered(
         noted,
         owner.replicas,

@@ -2,7 +2,6 @@
 
 use offramp_core::{
     Amount, SignedDuration, Timestamp,
-    aws::Group,
     kubernetes::{Pod, UpdateStrategy, WorkloadRef},
     minutes,
     policy::PodAction,
@@ -129,12 +128,11 @@ impl Referee {
         let since = waiting_since(self.now - FRESH).min(waiting_since(self.now));
         let patience =
             Some(truth.rules(id).drain.recovery_timeout.0).filter(|it| !it.is_zero()).unwrap_or(minutes(10));
-        let is_at_zero = |group: &Group| group.desired == 0;
         let is_shut =
             |id| self.lately(id).closed.is_recent(self.now) || self.lately(id).unready.is_recent(self.now);
         pods_of(service.name, truth).any(|it| it.node == pod.node && self.is_latecomer(it, truth))
             || self.now + ROUNDING >= since + patience + service.warm_up.settle_time
-            || (truth.account.group_of(id).is_some_and(|it| is_at_zero(&it.group))
+            || (self.lately(id).group_at_zero.is_recent(self.now)
                 && truth.cluster.nodes().filter_map(|node| node.instance.as_ref()).all(is_shut))
     }
 

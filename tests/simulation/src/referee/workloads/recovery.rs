@@ -4,6 +4,7 @@ use offramp_core::{
     InstanceId, Timestamp,
     kubernetes::{Pod, WorkloadRef},
     record::{Outcome, Retirement},
+    seconds,
 };
 
 use super::{Cause, desired, evictions::Eviction, pace::HOLD_MARGIN, pods_of, ready};
@@ -24,7 +25,12 @@ pub(super) struct Debt {
 
 impl Referee {
     pub(super) fn note_debt(&mut self, Eviction { id, pod, is_by_choice }: Eviction, truth: &Truth) {
-        let Some(workload) = rulebook::workload_of(pod).filter(|_| rulebook::is_ready(pod)) else { return };
+        let Some(workload) = rulebook::workload_of(pod) else { return };
+        if !rulebook::is_ready(pod) {
+            // It may be another retirement's successor.
+            let upset = (self.now, Cause::Drain(id.clone()));
+            return self.workloads.courses.entry(workload).or_default().upsets.push(upset);
+        }
         if self.release(id, truth).is_some() || self.is_out_of_time(id, pod, HOLD_MARGIN, truth) {
             return;
         }
@@ -40,7 +46,8 @@ impl Referee {
             let began_at = self.admissions.get(id).map_or(now, |admission| admission.at);
             let count = |test: &dyn Fn(&Pod) -> bool| ready(&workload, truth).filter(|it| test(it)).count();
             // A pod and the copy that was started for it count once, and one between two crashes not at all.
-            let copies = count(&|it| it.detached.is_some()).min(count(&|it| it.created_at > began_at));
+            let copies =
+                count(&|it| it.detached.is_some()).min(count(&|it| it.created_at + seconds(1) > began_at));
             let settle_time = truth.rules(id).drain.settle_time.0;
             let sound = count(&|it| it.restarted_at.is_none_or(|at| at + settle_time <= now));
             let debt = Debt {
