@@ -92,7 +92,7 @@ impl Updates<'_> {
             let member = group.and_then(|group| group.members.iter().find(|member| member.id == instance.id));
             let record = self.records.iter().find(|it| it.instance == instance.id).map(|it| &it.status);
             // Its record may begin only after the group has let it go.
-            let is_leaving = record.is_some_and(|it| it.is_active() && it.is_involuntary());
+            let is_leaving = record.is_some_and(|it| it.is_active());
             if member.is_none_or(|it| it.lifecycle.is_terminating()) && (instance.is_open() || is_leaving) {
                 instance.state = if is_leaving { RollState::Retiring } else { RollState::Replaced };
             }

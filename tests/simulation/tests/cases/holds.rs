@@ -55,3 +55,14 @@ async fn a_hold_leaves_half_of_a_deadline_to_the_drain() {
         assert_eq!(scene.status().outcome, Some(Outcome::Drained));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn pods_keep_their_pace_after_a_long_hold_on_a_node_that_cannot_be_cordoned() {
+    let mut scene = Scene::running(web(2));
+    scene.edit_node(&scene.first, |node| drop(node.annotations.insert(KEY.into(), "drain".into())));
+    scene.inject(refusing("change_node").lasting(minutes(17)));
+    scene.scale_in();
+    scene.run_for(minutes(15)).await;
+    scene.edit_node(&scene.first, |node| drop(node.annotations.remove(KEY)));
+    assert_eq!(scene.fewest_ready("web").await, 1);
+}

@@ -263,3 +263,51 @@ async fn an_aborted_move_has_not_succeeded_while_its_old_group_has_a_newcomer() 
         (RollPhase::Aborted, 2, 1)
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_stage_that_loses_its_node_in_the_soak_takes_another_and_soaks_anew() {
+    let mut scene = pair_of(workers(2));
+    scene.add_claimed_pool(held_pool(), 0);
+    start_move(&scene, "move", GROUP, APPS, &["1,soak=10m"]);
+    run_to_roll(&mut scene, "move", RollPhase::Soaking).await;
+    let kept = scene.ids.iter().find(|id| scene.is_cordoned(id)).unwrap().clone();
+    scene.cluster.edit(|cluster| cluster.remove_retirement(&kept));
+    scene.finish().await;
+    assert_eq!((scene.roll("move").phase, scene.size().0, scene.ready("web")), (RollPhase::Succeeded, 0, 4));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cancel_that_comes_after_the_termination_does_not_skip_the_approval() {
+    let mut scene = moving(&["1,approve"]);
+    assert!(
+        scene
+            .run_until(minutes(30), |world| world.account.read(|it| it.groups[GROUP].group.desired) == 1)
+            .await
+    );
+    let gone = scene.ids.iter().find(|id| scene.is_cordoned(id)).unwrap().clone();
+    scene.cancel(&gone);
+    scene.run_for(minutes(20)).await;
+    scene.assert_safe();
+    assert_eq!((scene.roll("move").phase, scene.still_up()), (RollPhase::AwaitingApproval, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cancel_does_not_reopen_a_node_that_its_group_is_terminating() {
+    let mut scene = pair_of(ScalingGroup::managed_by_eks(GROUP, CLUSTER, 2));
+    scene.add_claimed_pool(held_pool(), 0);
+    let refuse = |scene: &Scene, refusal: Option<Refusal>| {
+        scene.cluster.edit(|it| it.edit_workload(&shop("web"), |web| web.behaviour.refusal = refusal));
+    };
+    refuse(&scene, Some(Refusal::Webhook("no".into())));
+    start_move(&scene, "move", GROUP, APPS, &["1,approve"]);
+    scene.run_to_phase(Phase::Draining).await;
+    let new = scene.replacement();
+    scene.scale_in();
+    scene.run_for(minutes(3)).await;
+    scene.cancel(&scene.first);
+    scene.run_for(minutes(3)).await;
+    refuse(&scene, None);
+    scene.run_for(minutes(10)).await;
+    scene.assert_safe();
+    assert!(scene.status().outcome.is_some_and(Outcome::left) && scene.retirement(&new).is_none());
+}

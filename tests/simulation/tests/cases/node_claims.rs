@@ -269,3 +269,31 @@ async fn a_claim_whose_answer_was_lost_is_waited_for_through_a_refused_read() {
     assert!(scene.node(&scene.replacement()).unwrap().is_ready());
     scene.finish().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_image_stays_out_although_the_claims_were_unreadable_when_it_failed() {
+    let mut scene = claimed(held_pool(), 2);
+    scene.spoil_image("CrashLoopBackOff");
+    scene.inject(Rule::new(InjectedFault::Fail(ApiErrorKind::Busy)).calls(&["node_claims"]));
+    scene.request(&scene.first);
+    scene.run_for(minutes(20)).await;
+    scene.clear_faults();
+    let other = scene.ids[1].clone();
+    scene.request(&other);
+    scene.finish().await;
+    assert_eq!((scene.reasons(&other), claims_made(&scene)), (vec![Reason::ImageFailed], 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_template_is_rolled_before_karpenter_has_judged_it() {
+    let mut scene = claimed(held_pool(), 2);
+    scene
+        .cluster
+        .edit(|it| it.edit_pool_template(POOL, |it| drop(it.labels.insert("tier".into(), "b".into()))));
+    roll_pool(&scene, "roll", &[]);
+    scene.finish().await;
+    assert_eq!(
+        (scene.roll("roll").phase, scene.still_up(), scene.ready("web")),
+        (RollPhase::Succeeded, 0, 4)
+    );
+}

@@ -147,3 +147,16 @@ async fn a_roll_whose_instance_left_with_harm_does_not_succeed() {
         assert!(harmed.len() == 1 && harmed[0].harm.as_ref().unwrap().contains(&pod), "{harmed:?}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_pod_that_has_finished_is_not_called_lost_because_a_cache_still_shows_it_running() {
+    let job = Workload::new("Job", "shop", "report", 1).with(|job| {
+        (job.retries, job.behaviour.runs_for) = (0, Some(minutes(5)));
+    });
+    let mut scene = Scene::running(job);
+    scene.scale_in();
+    scene.run_for(minutes(2)).await;
+    scene.inject(Rule::new(InjectedFault::Stale(seconds(5))).calls(&["cached_pods_on"]));
+    scene.finish().await;
+    assert_eq!(scene.status().outcome, Some(Outcome::Drained), "{}", scene.status().message);
+}
