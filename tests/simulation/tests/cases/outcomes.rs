@@ -157,6 +157,7 @@ async fn a_pod_that_has_finished_is_not_called_lost_because_a_cache_still_shows_
     scene.scale_in();
     scene.run_for(minutes(2)).await;
     scene.inject(Rule::new(InjectedFault::Stale(seconds(5))).calls(&["cached_pods_on"]));
+    scene.run_for(minutes(70)).await;
     scene.finish().await;
     assert_eq!(scene.status().outcome, Some(Outcome::Drained), "{}", scene.status().message);
 }
