@@ -139,10 +139,12 @@ impl Referee {
                     || (!self.was_shown_since(pod, *at)
                         && (self.was_unrecordable(id, *at + FRESH)
                             || failures().any(|it| it.api == Api::Cluster)));
+                // The record that named it is lost, and the list that showed it again could not be stored.
+                let is_forgotten =
+                    self.record_lost_at(id) > shown_at && self.last_shown_at(pod).is_some_and(is_unstored);
                 let unnamed = match shown_at.filter(|_| self.lately(id).attended) {
-                    Some(shown_at) => {
-                        (is_unstored(shown_at) || is_unlisted).then_some(Allowance::CallsFailed)
-                    }
+                    Some(shown_at) => (is_unstored(shown_at) || is_unlisted || is_forgotten)
+                        .then_some(Allowance::CallsFailed),
                     None => Some(Allowance::UnseenPod),
                 };
                 ("died with the machine", unknown, unnamed)

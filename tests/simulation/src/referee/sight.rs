@@ -54,6 +54,10 @@ impl Referee {
         self.sight.shown.get(&pod.uid).map(|(first, _)| *first)
     }
 
+    pub(super) fn last_shown_at(&self, pod: &Pod) -> Option<Timestamp> {
+        self.sight.shown.get(&pod.uid).map(|(_, last)| *last)
+    }
+
     pub(super) fn was_shown_since(&self, pod: &Pod, since: Timestamp) -> bool {
         self.sight.shown.get(&pod.uid).is_some_and(|(_, last)| *last >= since)
     }

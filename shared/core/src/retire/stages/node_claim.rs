@@ -6,7 +6,6 @@ use super::{
     transfer::{self, Obstacle},
 };
 use crate::{
-    aws::Lifecycle,
     error::{ApiError, ApiErrorKind},
     kubernetes::{Node, NodePool},
     pool::PoolId,
@@ -122,18 +121,21 @@ pub(super) fn await_node(planner: &mut Planner<'_>, surge: &Surge, name: &str) -
 /// Gives back a claim that has not taken over. One with a Node gets a retirement of its own.
 pub(super) fn give_back(planner: &mut Planner<'_>, surge: &Surge, name: &str) -> Flow<Obstacle> {
     let status = planner.status();
-    if let SurgeState::Transferring { to, .. } = &surge.state {
-        return transfer::transfer_surge(planner, to, surge).map(|()| None);
-    }
     // The pods of a node that something else is removing need the replacement all the same.
     let is_removed = planner.seen.known_node().is_some_and(|node| node.deleting)
         || planner.seen.is_up() == Some(false)
-        || planner.seen.lifecycle().is_some_and(Lifecycle::is_terminating);
+        || planner
+            .seen
+            .lifecycle()
+            .is_some_and(|it| it.is_terminating() || it.0.starts_with("ReplacingRootVolume"));
     if status.outcome().is_some_and(Outcome::left) || is_removed || status.returns_replacement() {
         planner.change_surge(Surge::close);
         return Ok(None);
     }
     planner.seen.account().error().cloned().map_or(Ok(()), Err)?;
+    if let SurgeState::Transferring { to, .. } = &surge.state {
+        return transfer::transfer_surge(planner, to, surge).map(|()| None);
+    }
     match planner.ask(GetNodeClaim { name: name.to_owned() })?.as_ref().filter(|claim| !claim.deleting) {
         None if surge.state == SurgeState::Requested && planner.now < surge.changed_at + SHOWS_WITHIN => {
             return Ok(Some("its NodeClaim may be on its way"));

@@ -16,9 +16,9 @@ use offramp_core::{
     policy::PodAction,
 };
 
-use offramp_sim::cluster::{CALL_LIMIT, Workload};
+use offramp_sim::cluster::{CALL_LIMIT, Removal, Way, Workload};
 
-use super::{Check, Referee, Truth, rulebook, truth::Spell};
+use super::{Check, FRESH, Referee, Truth, rulebook, truth::Spell};
 
 #[derive(Default)]
 pub(super) struct Ledger {
@@ -132,9 +132,13 @@ impl Referee {
             for (uid, _) in course.ready.iter().filter(|it| !ready.contains(it)) {
                 let is_on_ready_node =
                     |pod: &Pod| truth.node_under(pod).is_some_and(|it| rulebook::readiness(it) == "True");
+                // A Node stays Ready through a quick reboot.
+                let has_died =
+                    |it: &Removal| it.pod.uid == *uid && it.way == Way::Killed && it.at + FRESH > now;
                 let crashed = pods
                     .iter()
-                    .find(|pod| pod.uid == *uid && !rulebook::is_stopping(pod) && is_on_ready_node(pod));
+                    .find(|pod| pod.uid == *uid && !rulebook::is_stopping(pod) && is_on_ready_node(pod))
+                    .filter(|_| !truth.cluster.removals.iter().any(has_died));
                 course.upsets.push((now, crashed.map_or(Cause::Other, |pod| Cause::Crash(pod.created_at))));
             }
             course.at_quota.note(found.quota.is_some_and(|most| most <= pods.len()), now);
