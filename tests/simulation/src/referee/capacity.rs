@@ -100,14 +100,14 @@ impl Referee {
             None => self.capacity.intents.remove(id),
         };
         let before = stored.map(|stored| &stored.status);
-        self.require_patience(
-            id,
-            status.outcome == Some(Outcome::GaveUp) && before.is_some_and(|it| it.outcome.is_none()),
-            truth,
-        );
+        let gives_up =
+            status.outcome == Some(Outcome::GaveUp) && before.is_some_and(|it| it.outcome.is_none());
+        self.require_patience(id, gives_up, truth);
         let finishes = status.is_finished() && !before.is_some_and(RetirementStatus::is_finished);
         if finishes {
             self.check_recovery_reported(record, truth);
+        }
+        if finishes || gives_up {
             self.note_unretirable_surplus(record, truth);
         }
         self.note_admission(record, process, truth);
@@ -173,7 +173,7 @@ impl Referee {
         let is_held = !self.lately(id).empty.has_lasted(minutes(5), self.now)
             || truth.cluster.node_of(id).is_some_and(rulebook::has_hold)
             || self.failures_of(id, admission.at.max(self.now - SWEEP)).any(is_refused);
-        if is_held && status.outcome == Some(Outcome::GaveUp) {
+        if is_held && status.outcome == Some(Outcome::GaveUp) && !self.capacity.unretirable.contains(id) {
             self.capacity.unretirable.push(id.clone());
             let book = self.capacity.books.entry(capacity.group.clone()).or_default();
             (book.taken_back, book.room_used) = (book.taken_back + 1, true);

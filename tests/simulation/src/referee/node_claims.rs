@@ -184,6 +184,7 @@ impl Referee {
             && rules.repair.actions.first() == Some(&RepairAction::Reboot);
         let asks_for_one = rules.replace.strategy == Strategy::ReplaceFirst
             && !reboots
+            && !self.is_unused_claim(id)
             && truth.cluster.karpenter.is_role_installed
             && !matches!(admission.kind, CauseKind::Empty | CauseKind::Surplus | CauseKind::OtherDrain)
             && !self.goes_before_its_claim(id, truth);

@@ -79,9 +79,12 @@ pub(super) fn release_surge(planner: &mut Planner<'_>, terms: Terms) -> Flow {
         Ok(Some(obstacle)) => {
             let status = planner.status();
             let ended_at = status.state.ending().and_then(|ending| ending.at).max(status.terminating_at);
-            // Another retirement that has since used the room gives it back.
-            let others = lock.active().filter_map(Status::outstanding_surge).filter(|it| it.is_standing());
-            let used_at = others.filter(|_| !surge.is_standing()).map(|it| it.changed_at).max();
+            // Another retirement that uses the room gives it back. One that is kept may be waiting for this one.
+            let uses_room = |other: &Status| {
+                let surge = other.outstanding_surge().filter(|it| it.is_standing())?;
+                Some(if other.is_kept() { surge.changed_at } else { planner.now })
+            };
+            let used_at = lock.active().filter(|_| !surge.is_standing()).filter_map(uses_room).max();
             let limit = surge.changed_at.max(ended_at.max(used_at).unwrap_or_default())
                 + if surge.is_standing() { PATIENCE } else { PATIENCE_FOR_MAX_SIZE };
             if planner.now < limit {
