@@ -444,6 +444,15 @@ mod tests {
     }
 
     #[test]
+    fn a_warning_after_a_false_alarm_has_its_own_deadline() {
+        for seconds in [[0, 400], [400, 0]] {
+            let mut status = Status::default();
+            seconds.into_iter().for_each(|second| _ = status.add_cause(spot(second), at(401)));
+            assert_eq!(status.causes, [spot(400)]);
+        }
+    }
+
+    #[test]
     fn a_late_copy_is_dropped_and_a_new_notice_begins_a_new_attempt() {
         let mut status = Status::default();
         status.add_cause(spot(0), at(0));

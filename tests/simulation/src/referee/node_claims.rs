@@ -39,6 +39,8 @@ struct Made {
     has_initialized: bool,
     /// The engine went on to cordon the old node.
     was_drained_onto: bool,
+    /// It was called unused while the old instance still stayed.
+    was_spare: bool,
 }
 
 fn is_full(pool: &NodePool, since: Timestamp, truth: &Truth) -> bool {
@@ -84,7 +86,8 @@ impl Referee {
             let admission = self.admissions.get(&it.old).filter(|admission| admission.at == it.admitted_at);
             let ended_at = admission.map_or(it.at, |admission| admission.ended_at.unwrap_or(self.now));
             let since_then = self.now.duration_since(ended_at) + SWEEP * 2;
-            it.instance.as_ref() == Some(id) && !self.lately(&it.old).leaving.has_lasted(since_then, self.now)
+            it.instance.as_ref() == Some(id)
+                && (it.was_spare || !self.lately(&it.old).leaving.has_lasted(since_then, self.now))
         })
     }
 
@@ -146,6 +149,7 @@ impl Referee {
             has_registered: false,
             has_initialized: false,
             was_drained_onto: false,
+            was_spare: false,
         };
         self.node_claims.made.insert(name.to_owned(), made);
     }
@@ -237,6 +241,9 @@ impl Referee {
         for (name, made) in &mut ledger.made {
             let Some(claim) = karpenter.claim(name).map(|it| &it.shown) else { continue };
             made.instance.clone_from(&claim.instance);
+            let status = claim.instance.as_ref().and_then(|id| truth.status(id));
+            made.was_spare |= status.is_some_and(|it| it.has(CauseKind::Surplus))
+                && self.lately.get(&made.old).is_some_and(|it| !it.leaving.holds());
             made.has_initialized |= claim.initialized;
             let host = claim.node.as_ref().and_then(|node| truth.cluster.host(node));
             if let Some(host) = host.filter(|_| !std::mem::replace(&mut made.has_registered, true)) {

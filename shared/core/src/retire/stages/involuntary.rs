@@ -94,6 +94,8 @@ fn ending_while_up(planner: &Planner<'_>) -> Option<(Outcome, String)> {
     let is_terminating = seen.instance().is_some_and(|it| it.state == InstanceState::ShuttingDown);
     // An instance that EC2 is terminating stays nowhere, whatever its group says.
     match seen.lifecycle().filter(|_| !is_terminating) {
+        // The pods that it still has are to be told before it is taken.
+        Some(state) if state.0.ends_with(":Retained") && status.is_interrupted() => None,
         Some(state) if state.0.ends_with(":Retained") => Some((
             Outcome::LeftCordoned,
             "Auto Scaling has retained the instance. Fix: terminate it to try again".into(),

@@ -48,6 +48,8 @@ struct Course {
     at_quota: Spell,
     /// A webhook refuses the evictions of its pods, or does not answer.
     guarded: Spell,
+    /// The instance whose drain last had nothing to wait for, and when.
+    waited_in_vain: Option<(InstanceId, Timestamp)>,
     /// When a pod last became Ready.
     gained_at: Option<Timestamp>,
 }

@@ -84,6 +84,10 @@ impl Referee {
             warm_up: WarmUp { min_ready: spec.min_ready, settle_time: truth.rules(id).drain.settle_time.0 },
             others: ready(name, truth).filter(|other| other.uid != pod.uid).collect(),
         };
+        if self.is_waiting_in_vain(eviction, service, truth) {
+            self.workloads.courses.entry(name.clone()).or_default().waited_in_vain =
+                Some((id.clone(), self.now));
+        }
         self.require_enough_serving(eviction, service, truth);
         self.require_another_settled(eviction, service, truth);
     }
@@ -91,10 +95,13 @@ impl Referee {
     fn case_of_need(
         &self,
         check: Check,
-        eviction @ Eviction { id, pod, .. }: Eviction,
+        Eviction { id, pod, .. }: Eviction,
         service: &Service,
         truth: &Truth,
     ) -> Case {
+        // One round's evictions are decided together, and its first may take the successor that had failed.
+        let in_vain = self.workloads.courses.get(service.name).and_then(|it| it.waited_in_vain.as_ref());
+        let is_in_vain = in_vain.is_some_and(|(of, at)| of == id && self.now < *at + seconds(1));
         // No read can rule out what happens just before the write.
         let is_surprise = self.is_recent(pod.ready_changed_at)
             || self.is_recent(self.duties.pdb_deleted_at)
@@ -104,7 +111,7 @@ impl Referee {
             .unless(self.is_out_of_time(id, pod, HOLD_MARGIN, truth), Allowance::OutOfTime)
             .excused_by(self.release(id, truth))
             .unless(is_surprise, Allowance::JustChanged)
-            .unless(self.is_waiting_in_vain(eviction, service, truth), Allowance::WaitCannotHelp)
+            .unless(is_in_vain, Allowance::WaitCannotHelp)
     }
 
     /// A drain that cannot back out has given a successor its whole time, or successors have only its own node or none.
