@@ -128,6 +128,10 @@ async fn a_retaining_group_gets_abandon_and_no_last_call() {
     scene.finish().await;
     assert_eq!((scene.ways("web"), scene.answer().0), (vec![], HookResult::Abandon));
     assert_eq!(scene.status().outcome, Some(Outcome::LeftCordoned));
+
+    scene.interrupt(&scene.first);
+    scene.finish().await;
+    assert!(matches!(scene.ways("web")[..], [Way::Deleted(_), ..]), "{:?}", scene.ways("web"));
 }
 
 #[tokio::test(start_paused = true)]
