@@ -132,11 +132,7 @@ fn a_roll_waits_is_refused_or_lists_its_instances() {
         roll.spec.after.extend(world.rolls.iter().filter(|it| it.awaits_start()).map(|it| it.name.clone()));
         let start = RollStart { now: NOW, scope, inventory: &world.inventory, rolls: &world.rolls };
         if start.is_due(&mut roll) {
-            start.begin(
-                &mut roll,
-                crate::pool::Launcher::Group(&world.inventory.groups["workers"], &[]),
-                false,
-            );
+            start.begin(&mut roll, crate::pool::Launcher::Group(&world.inventory.groups["workers"], &[]));
         }
         format!("{:?}: {}", roll.status.phase, roll.status.message)
     });

@@ -21,7 +21,7 @@ pub struct ClaimedPool {
     pub pool: NodePool,
     pub class: NodeClass,
     claims: BTreeMap<InstanceId, NodeClaim>,
-    /// One of its NodeClaims is not initialized yet.
+    /// One of its NodeClaims has no Node yet. Karpenter deletes such a claim in time, but not one that has registered.
     pub is_launching: bool,
 }
 
@@ -30,7 +30,7 @@ impl ClaimedPool {
     pub fn new(pool: NodePool, class: NodeClass, claims: &[NodeClaim]) -> Self {
         let own = Vec::from_iter(claims.iter().filter(|claim| claim.pool.as_ref() == Some(&pool.name)));
         Self {
-            is_launching: own.iter().any(|claim| !claim.initialized && !claim.deleting),
+            is_launching: own.iter().any(|claim| claim.node.is_none() && !claim.deleting),
             claims: own
                 .into_iter()
                 .filter_map(|claim| Some((claim.instance.clone()?, claim.clone())))

@@ -43,7 +43,11 @@ impl Status {
             return true;
         }
         let is_late = self.closed(cause.kind, &cause.key).is_some_and(|closed| cause.at <= closed.closed_at);
-        if cause.hook.is_none() && (is_late || self.retry_at(&cause, now).is_some()) {
+        // A real warning may have been on its way while a false alarm was closed.
+        let is_due = self.outcome() == Some(Outcome::Survived)
+            && cause.kind.is_interruption()
+            && cause.deadline > Some(now);
+        if cause.hook.is_none() && ((is_late && !is_due) || self.retry_at(&cause, now).is_some()) {
             return false;
         }
         if self.is_finished() {
@@ -444,12 +448,12 @@ mod tests {
     }
 
     #[test]
-    fn a_warning_after_a_false_alarm_has_its_own_deadline() {
-        for seconds in [[0, 400], [400, 0]] {
-            let mut status = Status::default();
-            seconds.into_iter().for_each(|second| _ = status.add_cause(spot(second), at(401)));
-            assert_eq!(status.causes, [spot(400)]);
-        }
+    fn a_warning_that_was_on_its_way_as_a_false_alarm_ended_is_taken() {
+        let mut status = Status::default();
+        status.add_cause(spot(0), at(0));
+        status.withdraw(|_| true, Outcome::Survived, "outlived", at(500));
+        status.finish(at(501));
+        assert!(status.add_cause(spot(498), at(502)) && status.is_active());
     }
 
     #[test]

@@ -122,11 +122,6 @@ impl Cause {
                 }
                 return is_same_action;
             }
-            // A warning that comes after another's deadline is a new one, and the earlier was a false alarm.
-            _ if self.kind.is_interruption() && self.deadline.is_some_and(|at| at < other.at) => {
-                self.clone_from(other);
-            }
-            _ if self.kind.is_interruption() && other.deadline.is_some_and(|at| at < self.at) => {}
             // Maintenance can be rescheduled, so the latest notice wins.
             _ if self.kind == CauseKind::Health => {
                 if other.at > self.at && other.deadline != self.deadline {

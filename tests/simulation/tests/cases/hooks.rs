@@ -115,7 +115,7 @@ async fn without_last_call_the_hook_is_abandoned_once_at_a_deadline_counted_from
     scene.run_for(minutes(70)).await;
     assert_eq!((scene.answer().0, scene.calls("complete").len()), (HookResult::Abandon, 1));
     assert_near(scene.answer().1, START + minutes(64), seconds(3));
-    assert!(scene.entries(EntryKind::HookAnswered)[0].1.contains("1 pod left: shop/web-"));
+    assert!(scene.entries(EntryKind::HookAnswered)[0].1.contains("still had 1 pod: shop/web-"));
     assert_eq!(scene.status().outcome, Some(Outcome::Undrained));
     scene.assert_safe();
 }

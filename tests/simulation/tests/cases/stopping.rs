@@ -143,7 +143,9 @@ async fn a_failed_image_is_not_launched_again_until_it_changes_or_a_person_resum
     ];
     for go_on in ways_on {
         let mut scene = after_a_failed_recovery("ReplaceFirst").await;
-        assert!(scene.was_told(&format!("resume with `offramp retire {}`", scene.node_name(&scene.first))));
+        assert!(
+            scene.was_told(&format!("try again with `offramp retire {}`", scene.node_name(&scene.first)))
+        );
         scene.cluster.edit(|cluster| cluster.startup.fails_pods = None);
         go_on(&mut scene);
         scene.finish().await;
@@ -154,7 +156,7 @@ async fn a_failed_image_is_not_launched_again_until_it_changes_or_a_person_resum
 #[tokio::test(start_paused = true)]
 async fn a_failed_image_holds_also_once_its_node_has_gone_but_not_into_the_last_hour() {
     let mut scene = after_a_failed_recovery("DrainFirst").await;
-    assert!(scene.was_told(&format!("resume with `kubectl delete retirement {}`", scene.first)));
+    assert!(scene.was_told(&format!("try again with `kubectl delete retirement {}`", scene.first)));
     scene.run_for(DAY * 2 - minutes(130)).await;
     assert!(!scene.is_up(&scene.ids[1]));
 }

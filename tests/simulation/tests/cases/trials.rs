@@ -168,7 +168,7 @@ async fn a_soak_stands_still_behind_a_closed_gate_and_an_unreadable_one_fails_no
         scene.run_for(minutes(10)).await;
         set_alarm(&scene, state);
         scene.run_for(minutes(60)).await;
-        assert!(scene.roll("roll").message.contains("stands still: gate errors is closed"));
+        assert!(scene.roll("roll").message.contains("is on hold: gate errors is closed"));
         set_alarm(&scene, "OK");
         scene.run_for(minutes(18)).await;
         assert_eq!((scene.roll("roll").phase, scene.still_up()), (RollPhase::Soaking, 2));

@@ -338,7 +338,7 @@ async fn pods_that_a_kubelet_stops_on_its_return_are_not_lost_whatever_ec2_says(
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_second_eviction_of_a_pod_whose_first_spent_its_jobs_last_retry_is_no_harm() {
+async fn a_stale_list_of_a_pod_whose_eviction_spent_its_jobs_last_retry_leads_to_no_harm() {
     let mut sim = Simulation::default();
     let id = sim.add_group(workers()).remove(0);
     let mut job = Workload::job("shop", "batch", minutes(20)).with(|it| it.retries = 1);
@@ -347,8 +347,7 @@ async fn a_second_eviction_of_a_pod_whose_first_spent_its_jobs_last_retry_is_no_
     sim.inject(Rule::new(InjectedFault::Stale(seconds(5))).calls(&["cached_pods_on"]).skip(1));
     sim.account.edit(|account| account.interrupt(&id, Interruption::Spot));
     assert!(sim.run_until(minutes(5), |world| outcome(world, &id).is_some()).await);
-    assert!(sim.calls("evict").len() > 1);
-    assert_eq!(outcome(&sim, &id), Some(Outcome::Drained));
+    assert_eq!((sim.calls("evict").len(), outcome(&sim, &id)), (1, Some(Outcome::Drained)));
 }
 
 #[tokio::test(start_paused = true)]
