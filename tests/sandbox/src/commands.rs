@@ -54,6 +54,10 @@ impl Sandbox {
         self.run(&programs::kubernetes("kubectl")?, User::Administrator, arguments, "").await
     }
 
+    pub async fn shell(&self, script: &str) -> Result<Output> {
+        self.run(Path::new("/bin/bash"), User::Administrator, "-e -o pipefail", script).await
+    }
+
     /// One of [`programs::tool`].
     pub async fn tool(&self, name: &str, arguments: &str, input: &str) -> Result<Output> {
         self.run(&programs::tool(name)?, User::Administrator, arguments, input).await

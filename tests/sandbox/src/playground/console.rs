@@ -45,8 +45,8 @@ pub async fn run(start: Start) -> Result<()> {
     }
 }
 
-/// Returns the file's path.
-fn write_settings(sandbox: &Sandbox) -> Result<String> {
+/// Writes the file that points a shell's `kubectl` and `offramp` at the sandbox. Returns its path.
+pub fn write_settings(sandbox: &Sandbox) -> Result<String> {
     let folders = [programs::built("offramp")?, programs::kubernetes("kubectl")?];
     let folders = std::env::join_paths(folders.iter().filter_map(|program| program.parent()))?;
     let kubeconfig = sandbox.plane.kubeconfig(User::Administrator);

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use axum::{Json, Router, routing::post};
-pub use console::run;
+pub use console::{run, write_settings};
 use offramp_core::{InstanceId, SignedDuration, Timestamp, seconds};
 use offramp_sim::account::{Interruption, LaunchData, ScalingGroup};
 use serde_json::{Value, json};

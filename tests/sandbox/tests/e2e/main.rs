@@ -25,6 +25,7 @@ mod irreplaceable;
 mod isolation;
 mod karpenter;
 mod limits;
+mod manual;
 mod many_pools;
 mod messages;
 mod moves;
