@@ -17,7 +17,7 @@ test: test-safeguards ## Run every test, installing what they need into .tools/
 	scripts/install-tools.sh python node
 	cargo build --locked --workspace
 	rm -rf target/sandbox-calls
-	$(OFFLINE) cargo test --locked --workspace --no-fail-fast
+	$(OFFLINE) cargo test --locked --workspace --no-fail-fast -- --test-threads 4
 	$(MAKE) test-infra test-iam
 
 test-unit: ## Run the tests that need only Rust

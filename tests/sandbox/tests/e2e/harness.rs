@@ -32,8 +32,8 @@ use crate::names::Witness;
 pub const ROLLS: &str = "/apis/offramp.internal/v1/rolls";
 pub const SWEEP_PAUSE: Duration = Duration::from_millis(700);
 
-/// However many tests cargo starts at once.
-static PLANES_AT_ONCE: Semaphore = Semaphore::const_new(2);
+/// However many tests cargo starts at once. A test mostly waits, so two cores do for these.
+static PLANES_AT_ONCE: Semaphore = Semaphore::const_new(4);
 static IDLE_PLANES: Mutex<Vec<Arc<ControlPlane>>> = Mutex::new(Vec::new());
 
 /// Pods are trusted as soon as they are Ready, which spares each drain half a minute.

@@ -139,6 +139,9 @@ fn scale_down(
     // A scale-in that took the old instance and brought the group back to its size has undone the surge.
     let was_scaled_in =
         has_left && status.cause == Some(CauseKind::TerminateHook) && lock.shows_taken_back(status, group, 0);
+    if group.desired <= group.min && surge.replacement().is_none() && now < surge.changed_at + READ_LAG {
+        return Ok(Some("the raised desired capacity does not show yet"));
+    }
     if group.desired <= group.min || was_scaled_in {
         planner.change_surge(Surge::release);
         return Ok(None);
