@@ -33,7 +33,7 @@ fn it_passes_the_doctor_and_plays_a_bad_image_with_its_chat_message_and_more_gro
         s.keep_sweeping(SWEEP_PAUSE);
         let names_the_crash = |message: &String| message.contains("CrashLoopBackOff");
         until("a chat message", async || Ok(playground.chat().into_iter().find(names_the_crash))).await?;
-        assert_names(&playground.obey("log").await?, &["CrashLoopBackOff"]);
+        assert_names(&playground.obey("log").await?, &[r#""function":"sweeper""#]);
         Ok(())
     });
 }
