@@ -192,7 +192,9 @@ pub(super) fn waits_end_at(planner: &Planner<'_>) -> Option<Timestamp> {
     let (seen, status, now) = (planner.seen, planner.status(), planner.now);
     let has_no_time = causes::is_leaving(planner.seen, planner.status())
         && planner.deadline().is_none()
-        && !planner.cursor.expects_hook;
+        && !planner.cursor.expects_hook
+        // Only AWS can tell whether a hook will hold an instance that someone else terminates.
+        && (status.is_involuntary() || seen.account().error().is_none());
     if has_no_time || seen.in_teardown(now) || seen.is_torn_down() || seen.is_up() == Some(false) {
         return Some(now);
     }

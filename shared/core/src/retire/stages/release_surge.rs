@@ -17,7 +17,7 @@ use crate::{
     error::ApiErrorKind,
     minutes,
     record::{
-        Cause, FailingCall, LAUNCH_TIME_ERROR, MaxSizeRaise, Outcome, Status, Surge, SurgeState,
+        Cause, FailingCall, LAUNCH_TIME_ERROR, MaxSizeRaise, Outcome, Surge, SurgeState,
         blocker::{Blocker, Reason, Step},
     },
     retire::{
@@ -80,11 +80,14 @@ pub(super) fn release_surge(planner: &mut Planner<'_>, terms: Terms) -> Flow {
             let status = planner.status();
             let ended_at = status.state.ending().and_then(|ending| ending.at).max(status.terminating_at);
             // Another retirement that uses the room gives it back. One that is kept may be waiting for this one.
-            let uses_room = |other: &Status| {
-                let surge = other.outstanding_surge().filter(|it| it.is_standing())?;
-                Some(if other.is_kept() { surge.changed_at } else { planner.now })
-            };
-            let used_at = lock.active().filter(|_| !surge.is_standing()).filter_map(uses_room).max();
+            let using = lock.outstanding().filter(|(_, it)| it.is_standing() && !surge.is_standing());
+            let used_at = using
+                .map(
+                    |(other, it)| {
+                        if other.is_active() && !other.is_kept() { planner.now } else { it.changed_at }
+                    },
+                )
+                .max();
             let limit = surge.changed_at.max(ended_at.max(used_at).unwrap_or_default())
                 + if surge.is_standing() { PATIENCE } else { PATIENCE_FOR_MAX_SIZE };
             if planner.now < limit {
