@@ -262,12 +262,17 @@ fn draw_groups(page: &mut Page, groups: &[GroupSummary], limit: usize) {
             (PoolKind::AutoScalingGroup, None) => "self-managed",
         };
         let unhealthy = (group.unhealthy > 0).then(|| format!(" ({} unhealthy)", group.unhealthy));
-        let outdated = if group.outdated > 0 { Tone::Warning } else { Tone::Faint };
+        let outdated = match group.outdated {
+            // Only EKS knows a managed node group's next release.
+            0 if group.node_group.is_some() => Line::toned(Tone::Faint, "unknown"),
+            0 => Line::toned(Tone::Faint, "0"),
+            count => Line::toned(Tone::Warning, count.to_string()),
+        };
         let cells = [
             Line::from(group.argument()),
             kind.into(),
             Line::from(group.size.to_string()).and(Tone::Bad, unhealthy.unwrap_or_default()),
-            Line::toned(outdated, group.outdated.to_string()),
+            outdated,
             group.repair.map_or("", |mode| if mode == Mode::Act { "on" } else { "off" }).into(),
             versions(&group.kubelets),
         ];

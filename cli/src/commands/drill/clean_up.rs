@@ -21,6 +21,8 @@ use crate::connection::fleet::exists;
 /// How long the test pods get to stop. Those on a dead node never do.
 const PODS_STOP_WITHIN: SignedDuration = minutes(1);
 const GONE_WITHIN: SignedDuration = minutes(15);
+/// How long after a Retirement's end one of its wake-ups may still be in the queue, and bring it back.
+const LAST_WAKE_UP_WITHIN: SignedDuration = seconds(20);
 const SWEEP_EVERY: SignedDuration = seconds(10);
 
 /// The pods go before their nodes, so that Offramp has no lost pod to report. A failure in the cluster does not keep
@@ -118,7 +120,12 @@ async fn remove_records(ground: &Ground<'_>) -> Result<()> {
         let records = records(ground).await?;
         let notes = ground.cluster.lease(FLEET_LEASE).await?.and_then(|lease| lease.surges);
         let notes = SurgeBackups::decode(notes.as_deref());
-        for record in records.iter().filter(|record| !record.status.is_active()) {
+        let is_at_rest = |record: &&Retirement| {
+            let has_just_ended =
+                |at: Timestamp| Timestamp::now().duration_since(at).abs() < LAST_WAKE_UP_WITHIN;
+            !record.status.is_active() && !record.status.finished_at.is_some_and(has_just_ended)
+        };
+        for record in records.iter().filter(is_at_rest) {
             if !notes.awaits_restoring(&Record::blank(record.instance.clone())) {
                 ground.cluster.delete_retirement(record).await?;
             } else if Timestamp::now() > swept_at + SWEEP_EVERY {

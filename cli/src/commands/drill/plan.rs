@@ -74,7 +74,7 @@ impl DrillPlan {
             ),
             format!("It runs {REPLICAS} test pods on them under a PDB, in the namespace {NAMESPACE}."),
             "Offramp replaces one node, which launches a third instance. Meanwhile that counts against the policy's budget.".into(),
-            "The drill scales in another. Offramp gets the lifecycle hook's event, drains the node and answers.".into(),
+            "The drill has Auto Scaling terminate a second node, as in a scale-in. Offramp gets the lifecycle hook's event, drains the node and answers.".into(),
             format!(
                 "It removes all of this, also after Ctrl-C. If it is killed, the copy scales to zero after {}.",
                 duration(EXPIRES_AFTER)

@@ -99,7 +99,9 @@ pub fn basis(new: Option<&NewNodes<'_>>, to: &PoolId<'_>) -> String {
         Some(NewNodes::Like(_)) => format!("Every pod could run on the nodes that {to} has"),
         Some(NewNodes::OfNodePool(_)) => format!("The template of {to} rules no pod out"),
         Some(NewNodes::Declared(_)) => {
-            format!("No node of {to} is there to look at, and what is known of it rules no pod out")
+            format!(
+                "There is no node of {to} to check the pods against yet, and nothing suggests that they cannot run there"
+            )
         }
         None => format!("Whether the pods could run in {to} is not known"),
     };

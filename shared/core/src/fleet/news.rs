@@ -14,9 +14,13 @@ use crate::{
 /// Returns the notifications to send once `after` has been stored in place of `before`.
 pub fn roll_news(before: &Roll, after: &Roll, now: Timestamp) -> Vec<Notification> {
     let (group, message) = (after.spec.pool().name.into_owned(), &after.status.message);
+    let subject = match &after.spec.to {
+        Some(to) => format!("the move of {group} to {}", to.id().name),
+        None if after.status.goes_back => format!("the rollback of {group}"),
+        None => format!("the roll of {group}"),
+    };
     let notification = |kind, what: &str, message: &str| {
-        let (headline, message) =
-            (format!("the roll of {group} {what}"), format!("roll {}: {message}", after.name));
+        let (headline, message) = (format!("{subject} {what}"), format!("roll {}: {message}", after.name));
         Notification {
             group: Some(group.clone()),
             cause: Some(CauseKind::Roll),
@@ -26,6 +30,9 @@ pub fn roll_news(before: &Roll, after: &Roll, now: Timestamp) -> Vec<Notificatio
     let change = change_of(before, after).map(|(kind, what)| notification(kind, what, message));
     let stage = after.status.stages_done.filter(|_| after.status.stages_done > before.status.stages_done);
     let stage = stage.map(|number| {
+        // They do not count as replaced yet.
+        let has_kept_nodes = after.status.instances.iter().any(|it| it.kept_in == Some(number));
+        let message = if has_kept_nodes { "its old nodes can now be terminated" } else { message };
         let (what, message) =
             (format!("has finished stage {number}"), format!("stage {number} is over; {message}"));
         Notification {
@@ -101,8 +108,12 @@ fn switch_news(present: &Switches, last: &Switches, now: Timestamp) -> Vec<Notif
     match (last.paused, present.paused) {
         (false, true) => tell(
             "Offramp is paused",
-            "Rolls, repairs and requested retirements have stopped where they are. Spot interruptions and scale-ins \
-             are still drained. To go on, run `offramp resume`",
+            format!(
+                "Rolls, repairs and requested retirements have stopped where they are. Spot interruptions and scale-ins \
+                 are still drained. To go on, run `offramp resume`. {}",
+                present.pause_note
+            )
+            .trim_end_matches(['.', ' ']),
         ),
         (true, false) => tell("Offramp has resumed", "Rolls, repairs and requested retirements can go on"),
         _ => {}

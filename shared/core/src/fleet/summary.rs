@@ -114,6 +114,9 @@ impl FleetSummary {
 #[serde(rename_all = "camelCase", default)]
 pub struct Switches {
     pub paused: bool,
+    /// Who has paused Offramp, why and until when.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub pause_note: String,
     pub teardown: bool,
     /// The policy's `teardownUntil`, while that is ahead.
     pub teardown_until: Option<Timestamp>,

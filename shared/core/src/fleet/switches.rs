@@ -40,7 +40,14 @@ impl Fleet<'_> {
             _ => last.map(|last| last.switches.pauses.clone()).unwrap_or_default(),
         };
         let teardown_until = self.policy.teardown_until.filter(|_| self.policy.in_teardown(self.now));
-        Switches { paused: self.policy.is_paused(self.now), teardown: self.teardown, teardown_until, pauses }
+        let (policy, paused) = (self.policy, self.policy.is_paused(self.now));
+        let until = policy
+            .paused_until
+            .filter(|_| !policy.paused)
+            .map(|at| format!("It ends at {}", crate::text::moment(at)));
+        let pause_note =
+            Vec::from_iter(policy.pause_note.clone().into_iter().chain(until).filter(|_| paused)).join(". ");
+        Switches { paused, pause_note, teardown: self.teardown, teardown_until, pauses }
     }
 
     /// Returns the decision of a zonal shift, Pause or gate that holds this cause. None holds urgent maintenance.
