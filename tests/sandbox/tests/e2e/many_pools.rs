@@ -138,7 +138,7 @@ fn status_shows_each_pools_kind_kubelets_and_images() {
             &[
                 "workers self-managed 3 0 off v1.33.7 (1), v1.34.3 (2)",
                 &format!("{NEW_IMAGE} (1)"),
-                "apps managed 1 0 off v1.34.3",
+                "apps managed 1 unknown off v1.34.3",
                 "nodepool/general Karpenter 1 0 off v1.34.3",
             ],
         );
