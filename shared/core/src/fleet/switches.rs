@@ -45,8 +45,10 @@ impl Fleet<'_> {
             .paused_until
             .filter(|_| !policy.paused)
             .map(|at| format!("It ends at {}", crate::text::moment(at)));
-        let pause_note =
-            Vec::from_iter(policy.pause_note.clone().into_iter().chain(until).filter(|_| paused)).join(". ");
+        let pause_note = Vec::from_iter(
+            policy.pause_note.iter().map(|it| format!("Paused {it}")).chain(until).filter(|_| paused),
+        )
+        .join(". ");
         Switches { paused, pause_note, teardown: self.teardown, teardown_until, pauses }
     }
 
