@@ -5,6 +5,7 @@ mod backup;
 pub mod blocker;
 mod capacity;
 mod cause;
+mod cause_set;
 mod convert;
 mod copy;
 mod correction;

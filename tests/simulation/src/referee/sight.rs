@@ -59,7 +59,7 @@ impl Referee {
     }
 
     pub(super) fn was_shown_since(&self, pod: &Pod, since: Timestamp) -> bool {
-        self.sight.shown.get(&pod.uid).is_some_and(|(_, last)| *last >= since)
+        self.last_shown_at(pod) >= Some(since)
     }
 
     pub(super) fn found_drained_at(&self, id: &InstanceId) -> Option<Timestamp> {
