@@ -46,7 +46,7 @@ pub async fn run(trial: Trial) -> Result<()> {
         let s = &Sandbox::start(plane, Pace::Real).await?;
         measure(s, &trial).await.inspect_err(|_| eprintln!("{}", s.report()))?
     } else {
-        trial.run()?
+        tokio::task::spawn_blocking(move || trial.run()).await??
     };
     println!("{}", serde_json::to_string(&findings)?);
     Ok(())

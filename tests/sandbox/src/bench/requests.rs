@@ -52,7 +52,7 @@ pub async fn run(options: Options) -> Result<()> {
         }
     }
     let runs = usize::from(options.runs);
-    println!("{} trials, {BEDS_AT_ONCE} at a time. Each takes two or three minutes.", trials.len() * runs);
+    println!("{} trials, a few at a time. Each takes two or three minutes.", trials.len() * runs);
     let results: Vec<(Trial, Findings)> = stream::iter(std::iter::repeat_n(trials, runs).flatten())
         .map(|trial| tokio::task::spawn_blocking(move || trial.run().map(|findings| (trial, findings))))
         .map(async |running| running.await.context("a trial panicked")?)

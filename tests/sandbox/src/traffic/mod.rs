@@ -12,12 +12,22 @@ use clap::ValueEnum;
 pub use client::{Client, Tally};
 use offramp_core::record::Outcome;
 use serde::{Deserialize, Serialize};
+use tokio::sync::{Semaphore, SemaphorePermit};
 pub use workload::{RETIRING_GROUP, Workload};
 
 use crate::{hosts::run_in_bed, programs};
 
-/// A bed mostly waits, so two cores carry this many.
+/// Two cores carry this many beds that mostly wait. Beyond that, servers fail requests for want of a processor.
 pub const BEDS_AT_ONCE: usize = 4;
+/// A bed with more workloads than this keeps most of a core busy, and counts twice.
+const FEW_WORKLOADS: usize = 2;
+
+/// Blocks until the machine has room for a bed with this many workloads.
+pub fn room_for_bed(workloads: usize) -> Result<SemaphorePermit<'static>> {
+    static BEDS: Semaphore = Semaphore::const_new(BEDS_AT_ONCE);
+    let room = BEDS.acquire_many(if workloads > FEW_WORKLOADS { 2 } else { 1 });
+    Ok(tokio::runtime::Builder::new_current_thread().build()?.block_on(room)?)
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
 pub enum Cause {
@@ -107,8 +117,9 @@ pub struct Service {
 }
 
 impl Trial {
-    /// Runs it in a bed of its own.
+    /// Runs it in a bed of its own, and blocks until that has ended.
     pub fn run(&self) -> Result<Findings> {
+        let _room = room_for_bed(self.workloads.len())?;
         let printed =
             run_in_bed(&programs::built("offramp-sandbox")?, &["trial", &serde_json::to_string(self)?]);
         Ok(serde_json::from_str(&printed.with_context(|| format!("{self:?}"))?)?)

@@ -87,6 +87,8 @@ impl Workload {
         }
         let mut container = json!({
             "name": "main", "image": IMAGE, "imagePullPolicy": "Never",
+            // With no request it gets the least share there is, and the kubelet beside it starves it on a busy machine.
+            "resources": {"requests": {"cpu": "50m"}},
             "env": [{"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}],
         });
         if has_probe {

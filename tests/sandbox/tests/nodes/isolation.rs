@@ -12,10 +12,8 @@ use offramp_sandbox::{
     hosts::own_cgroups,
     programs,
     sync::until,
-    traffic::{Drainer, Trial, Workload},
+    traffic::{Drainer, Trial, Workload, room_for_bed},
 };
-
-use crate::retirements::turn;
 
 const CHECK: &str = include_str!("../../hosts/check.sh");
 
@@ -46,7 +44,7 @@ fn processes_of(bed: &str) -> Vec<String> {
 #[test]
 #[ignore = "needs root: make test-nodes"]
 fn a_bed_changes_nothing_outside_and_is_gone_after_a_sigkill() -> Result<()> {
-    let _turn = turn()?;
+    let _room = room_for_bed(1)?;
     tokio::runtime::Runtime::new()?.block_on(async {
         let (parents, before, scratch) = (own_cgroups()?, machine_state()?, tempfile::tempdir()?);
         let trial =

@@ -1,21 +1,12 @@
 //! One trial for each cause and set of workloads, judged by the table of cases.
 
-use anyhow::Result;
 use offramp_core::record::Outcome;
-use offramp_sandbox::traffic::{BEDS_AT_ONCE, Cause, Drainer, Findings, Service, Trial, Workload};
-use tokio::sync::{Semaphore, SemaphorePermit};
+use offramp_sandbox::traffic::{Cause, Drainer, Findings, Service, Trial, Workload};
 
 use crate::cases::CASES;
 
-/// Waits for room for one more bed, however many tests cargo starts at once.
-pub fn turn() -> Result<SemaphorePermit<'static>> {
-    static BEDS: Semaphore = Semaphore::const_new(BEDS_AT_ONCE);
-    Ok(tokio::runtime::Builder::new_current_thread().build()?.block_on(BEDS.acquire())?)
-}
-
 fn run(drainer: Drainer, workloads: &[Workload]) -> Findings {
-    let findings = turn().and_then(|_turn| Trial { drainer, workloads: workloads.into() }.run());
-    findings.unwrap_or_else(|error| panic!("{error:#}"))
+    Trial { drainer, workloads: workloads.into() }.run().unwrap_or_else(|error| panic!("{error:#}"))
 }
 
 fn service(findings: &Findings, workload: Workload) -> &Service {
