@@ -46,6 +46,8 @@ pub struct EvictionTerms {
     pub waits_from: Timestamp,
     /// When rules stop holding pods back.
     pub waits_end_at: Option<Timestamp>,
+    /// Until when a failed read of the rules or the workloads is tried again. Only last call does not wait for that.
+    pub retries_until: Option<Timestamp>,
     pub teardown: bool,
     /// The node is a replacement on which moved pods have not settled.
     pub backs_out: bool,
@@ -391,6 +393,7 @@ mod tests {
             }),
             waits_from: NOW,
             waits_end_at: None,
+            retries_until: None,
             teardown: false,
             backs_out: false,
             honours_do_not_disrupt: false,

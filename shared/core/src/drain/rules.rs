@@ -40,7 +40,8 @@ impl EvictionPlanner<'_> {
         let by_deadline = self.latest_eviction_at(pod).map(|at| at + LAST_CALL_MARGIN * 2);
         // While the rules are unknown the pod may be one to skip, which only a deadline overrides.
         let early = self.terms.waits_end_at.filter(|_| self.rules.is_some() || by_deadline.is_none());
-        by_deadline.into_iter().chain(early).min()
+        let ends_at = by_deadline.into_iter().chain(early).min()?;
+        Some(ends_at).max(self.terms.retries_until)
     }
 
     pub(super) fn held_by_rules(&self, pod: &Pod, first_order: Option<i32>) -> Option<Blocker> {

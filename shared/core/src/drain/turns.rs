@@ -17,7 +17,7 @@ use crate::{
 
 /// How soon an eviction is visible, even behind an admission webhook that takes its default timeout of 10 s.
 const EVICTION_SHOWS_WITHIN: SignedDuration = seconds(12);
-/// The same under a short notice, which has no time for such webhooks.
+/// The same under a short notice, for a pod whose successor can start only once it has stopped.
 const EVICTION_SHOWS_IN_A_HURRY: SignedDuration = seconds(4);
 /// How long a drain has to use its turn. That is more than it sleeps, so one that takes longer is blocked.
 const TURN_USED_FOR: SignedDuration = seconds(16);
@@ -143,10 +143,10 @@ impl<'a> Turns<'a> {
     }
 
     /// Whether any eviction elsewhere that was decided on before this node's cordon is visible by now.
-    fn is_cordon_known(&self) -> bool {
+    fn is_cordon_known(&self, verdict: Verdict) -> bool {
+        let loses_time = self.is_hurried && verdict.stops_first().is_some();
         self.now
-            >= self.cordoned_at
-                + if self.is_hurried { EVICTION_SHOWS_IN_A_HURRY } else { EVICTION_SHOWS_WITHIN }
+            >= self.cordoned_at + if loses_time { EVICTION_SHOWS_IN_A_HURRY } else { EVICTION_SHOWS_WITHIN }
     }
 
     /// Returns when a pod last began to serve, or the time of the cordon if that is later.
@@ -180,7 +180,7 @@ impl<'a> Turns<'a> {
         // A workload that was short already is to be left no shorter.
         let floor = pod.detached.as_ref().map_or(floor, |was| floor.min(was.ready_before));
         let may_be_unseen =
-            (self.has_rivals() || self.node.0 == Outlook::Unmarked) && !self.is_cordon_known();
+            (self.has_rivals() || self.node.0 == Outlook::Unmarked) && !self.is_cordon_known(verdict);
         floor == 0 || (!may_be_unseen && self.serving() > floor + going + self.ahead())
     }
 
@@ -207,7 +207,7 @@ impl<'a> Turns<'a> {
                 (Outlook::Lasting, _) => true,
                 (Outlook::Contested | Outlook::Uncertain, _) => false,
                 rank if rank == self.node => other.uid != pod.uid && !going.contains(other.uid.as_str()),
-                rank => rank > self.node && self.is_cordon_known(),
+                rank => rank > self.node && self.is_cordon_known(verdict),
             };
             lasts && settles_at(other) <= self.now.max(settles_at(pod))
         };
@@ -367,6 +367,8 @@ mod tests {
         assert_eq!(turns("m m m", 3, ONE, 0, true), "Go StartSuccessor StartSuccessor");
         assert_eq!(turns("m m m", 3, BY_PDB, 0, true), "Go StartSuccessor StartSuccessor");
         assert_eq!(turns("m m m", 3, STATEFUL, 0, true), "Go Wait Wait");
+        assert_eq!([3, 4].map(|second| turns("m z", 2, STATEFUL, second, true)), ["Wait", "Go"]);
+        assert_eq!([11, 12].map(|second| turns("md z o-", 2, ONE, second, true)), ["Wait", "Go"]);
         for pods in ["m x x", "m o o!"] {
             assert_eq!([25, 30].map(|second| turns(pods, 3, ONE, second, false)), ["Wait", "StartSuccessor"]);
         }

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use jiff::Timestamp;
+
 use super::{Fleet, Machine, Records, new_machines};
 use crate::{
     CauseKind,
@@ -133,12 +135,11 @@ impl Fleet<'_> {
         }
         // The record of an instance that something else took may come after the group has let it go.
         for instance in instances.iter_mut().filter(|instance| instance.state == RollState::Replaced) {
-            let status =
-                records.status(&instance.id).filter(|status| status.finished_at() >= roll.status.started_at);
-            if status.is_some_and(|status| status.outcome().is_some_and(Outcome::left)) {
+            let (status, since) = (records.status(&instance.id), roll.status.started_at);
+            if status.is_some_and(|it| it.finished_at() >= since && it.outcome().is_some_and(Outcome::left)) {
                 instance.harm.take_if(|harm| harm == UNSEEN);
             }
-            instance.harm = instance.harm.take().or_else(|| status.and_then(harm_in));
+            instance.harm = instance.harm.take().or_else(|| harm_since(status?, since));
         }
         roll.status.instances = instances;
         let new = new_machines(roll, self.machines);
@@ -449,7 +450,12 @@ fn failure_elsewhere(roll: &Roll, records: &Records) -> Option<String> {
         .map(|failed| failed.why.clone())
 }
 
-pub(super) fn harm_in(status: &Status) -> Option<String> {
-    let outcome = status.outcome().filter(|outcome| !outcome.stays() && *outcome != Outcome::Drained)?;
-    Some(clip(&format!("{outcome}: {}", status.message), 400))
+/// Returns the harm of the attempts that have ended since then. An instance that was stopped may have left twice.
+pub(super) fn harm_since(status: &Status, since: Option<Timestamp>) -> Option<String> {
+    let outcome = status.outcome().filter(|outcome| !outcome.stays() && *outcome != Outcome::Drained);
+    if let Some(outcome) = outcome.filter(|_| status.finished_at() >= since) {
+        return Some(clip(&format!("{outcome}: {}", status.message), 400));
+    }
+    let mut outcomes = status.attempts().filter(|it| it.finished_at >= since).filter_map(|it| it.outcome);
+    outcomes.find(|it| it.is_harmful()).map(|outcome| format!("{outcome}, before it was started again"))
 }

@@ -2,7 +2,7 @@
 
 use jiff::SignedDuration;
 
-use super::{Updates, rolls::harm_in};
+use super::{Updates, rolls::harm_since};
 use crate::{
     aws::{NodeGroup, UpdateState},
     error::{ApiError, ApiErrorKind},
@@ -96,7 +96,7 @@ impl Updates<'_> {
             if member.is_none_or(|it| it.lifecycle.is_terminating()) && (instance.is_open() || is_leaving) {
                 instance.state = if is_leaving { RollState::Retiring } else { RollState::Replaced };
             }
-            let harm = record.filter(|it| it.finished_at() >= status.started_at).and_then(harm_in);
+            let harm = record.and_then(|it| harm_since(it, status.started_at));
             instance.harm = instance.harm.take().or(harm);
         }
         status.replaced = status.instances.iter().filter(|it| it.state == RollState::Replaced).count() as u32;

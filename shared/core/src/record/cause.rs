@@ -10,6 +10,7 @@ use crate::{
     aws::{HookResult, notice::Destination},
     minutes,
     pool::PoolRef,
+    record::intake::STATE_LAG,
 };
 
 /// How long before its maintenance window a Health cause overrides do-not-disrupt and windows.
@@ -114,6 +115,8 @@ impl Cause {
             (Some(known), Some(new)) => {
                 let is_same_action = match (&known.token, &new.token) {
                     (Some(known), Some(new)) => known == new,
+                    // An action that began after this one was found is the next, whether or not its end was seen.
+                    (None, Some(_)) if other.at > self.at + STATE_LAG => false,
                     _ => known.settled_at.is_none(),
                 };
                 if is_same_action && known.token.is_none() && new.token.is_some() {
@@ -170,4 +173,31 @@ pub struct ClosedCause {
     /// Sweeps do not raise it again before this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub retry_at: Option<Timestamp>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::seconds;
+
+    fn hook_at(second: i64, token: Option<&str>) -> Cause {
+        let hook = Hook {
+            group: "workers".into(),
+            token: token.map(Into::into),
+            destination: Destination::Ec2,
+            seen_at: None,
+            terms: None,
+            heartbeat_at: None,
+            result: None,
+            settled_at: None,
+        };
+        let at = Timestamp::UNIX_EPOCH + seconds(second);
+        Cause { hook: Some(hook), ..Cause::new(CauseKind::TerminateHook, "drain", at) }
+    }
+
+    #[test]
+    fn a_hook_that_a_sweep_found_does_not_lend_its_deadline_to_a_later_one() {
+        let is_merged = |second| hook_at(100, None).merge(&hook_at(second, Some("token")));
+        assert_eq!([0, 105, 600].map(is_merged), [true, true, false]);
+    }
 }

@@ -37,12 +37,15 @@ impl Status {
         let (unstored, started_at): (Vec<_>, _) =
             (unstored.iter().map(Notice::cause).collect(), copy.started_at());
         let mut is_behind = false;
+        // A hook that has been answered leaves nothing to do, unless no record tells of its harm.
+        let has_untold_harm =
+            self.is_blank() && !was_deleted && copy.drain.as_ref().is_some_and(|it| !it.is_clean());
         for cause in copy.causes {
             // Deleting a record does not stop the machine from going.
             let is_missing =
                 (was_deleted && is_recent) || unstored.iter().any(|notice| notice.is_same(&cause));
             let is_over = cause.hook.is_some() && cause.open_hook().is_none();
-            if is_missing && !is_over {
+            if is_missing && (!is_over || has_untold_harm) {
                 is_behind |= self.add_cause(cause, now);
             }
         }

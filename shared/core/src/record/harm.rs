@@ -1,6 +1,6 @@
 //! What a retirement cost the pods and their data, and the outcome that says so.
 
-use super::{Drain, Outcome, Status};
+use super::{Drain, Outcome, Status, intake::STATE_LAG};
 use crate::{
     CauseKind,
     kubernetes::ObjectName,
@@ -66,7 +66,12 @@ impl Drain {
             self.delete_past_pdb(pod);
         }
         self.disrupted_pods.extend(other.disrupted_pods.iter().cloned());
-        self.lose(other.lost_pods.iter().cloned());
+        // Pods that were only given up on a dead kubelet may have been stopped by it since.
+        let has_drained_since =
+            self.pods > 0 && self.drained_at > other.drained_at.or(Some(other.progress_at));
+        if other.cut_short || !has_drained_since {
+            self.lose(other.lost_pods.iter().cloned());
+        }
         self.host_paths.extend(other.host_paths.iter().cloned());
         self.cut_short |= other.cut_short;
         self.node_changed |= other.node_changed;
@@ -112,8 +117,12 @@ impl Status {
         };
         let lost =
             if drain.lost_pods.is_empty() { named(&drain.remaining_pods) } else { named(&drain.lost_pods) };
-        let is_undrained = drain.cut_short || drain.drained_at.is_none();
-        let (outcome, why) = if drain.dead_node || !(is_undrained || drain.lost_pods.is_empty()) {
+        // While EC2 cannot be asked, a machine that is off looks like a dead kubelet.
+        let down_at = self.cause_of(CauseKind::InstanceDown).map(|cause| cause.at + STATE_LAG);
+        let was_off = drain.dead_node && down_at.is_some_and(|at| Some(at) < drain.drained_at);
+        let is_undrained = drain.cut_short || drain.drained_at.is_none() || was_off;
+        let (outcome, why) = if (drain.dead_node && !was_off) || !(is_undrained || drain.lost_pods.is_empty())
+        {
             (Outcome::Forced, format!("{how}; its kubelet was dead, and its pods were lost{lost}"))
         } else if is_undrained {
             let left = drain.lost_pods.len().max(drain.remaining as usize);

@@ -36,6 +36,10 @@ pub(super) fn review_causes(planner: &mut Planner<'_>) {
         (drain.node_changed, drain.cut_short) = (true, true);
         drain.lose(drain.remaining_pods.clone());
     }
+    // The cordon stayed on the old Node, so the new one's pods are no latecomers.
+    if has_new_name && seen.known_node().is_some_and(Node::is_ready) {
+        status.drain.iter_mut().for_each(|drain| drain.left_schedulable = true);
+    }
     // Whoever freed the pods may not have been able to store that, and their absence would look like a drain.
     if seen.known_node().is_some_and(|node| NodeChange::OutOfService.is_ours_on(node)) {
         status.drain.iter_mut().filter(|drain| drain.remaining > 0).for_each(Drain::lose_remaining);

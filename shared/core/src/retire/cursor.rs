@@ -24,6 +24,8 @@ pub struct Cursor {
     pub(super) drain: DrainProgress,
     /// A terminate hook of ours may hold the instance, or be about to, although no cause says so.
     pub(super) expects_hook: bool,
+    /// Since when surveys have failed. It alone lasts from one reconcile to the next of the same invocation.
+    pub(super) unsurveyed_since: Option<Timestamp>,
     /// The undos that have failed in this reconcile.
     pub(super) failing_undos: Vec<Blocker>,
 }
@@ -81,6 +83,8 @@ pub(super) struct DrainProgress {
     pub first_deletions: BTreeSet<ObjectName>,
     /// Likewise the pods that this round is the first to stop although they should keep running.
     pub first_disruptions: BTreeSet<ObjectName>,
+    /// This reconcile is the first to find that some pods have gone down with the machine.
+    pub has_new_losses: bool,
     /// An earlier reconcile found the node drained too.
     pub was_drained: bool,
 }
@@ -130,6 +134,8 @@ pub(super) type OwnerSpecs = BTreeMap<WorkloadRef, OwnerSpec>;
 #[derive(Debug, Clone, Default)]
 pub(super) struct Survey {
     pub due_at: Timestamp,
+    /// The rules or the workloads could not be read.
+    pub has_failed: bool,
     /// When a pod that is waited for begins to serve or settles.
     pub changes_at: Option<Timestamp>,
     /// The pods that stay for now.

@@ -70,6 +70,8 @@ pub struct Observation {
     pub failed_evictions: BTreeMap<String, FailedEviction>,
     /// When a cordon last got no answer.
     pub slow_cordon: Option<(Timestamp, ApiError)>,
+    /// How many reconciles have begun.
+    pub(super) reconciles: u32,
 
     // What this reconcile has asked for.
     pub(super) cursor: Cursor,
@@ -130,6 +132,7 @@ impl Observation {
             is_in_a_storm: false,
             failed_evictions: BTreeMap::new(),
             slow_cordon: None,
+            reconciles: 0,
             cursor: Cursor::default(),
             answers: Vec::new(),
             node_before: None,
@@ -175,7 +178,9 @@ impl Observation {
 
     /// Forgets what the last reconcile asked for.
     pub fn begin_reconcile(&mut self) {
-        self.follow(Cursor { moves: self.cursor.moves.wrapping_add(1), ..Cursor::default() });
+        self.reconciles += 1;
+        let Cursor { moves, unsurveyed_since, .. } = self.cursor;
+        self.follow(Cursor { moves: moves.wrapping_add(1), unsurveyed_since, ..Cursor::default() });
     }
 
     /// Takes over a plan's cursor, and marks all answers so far as processed.

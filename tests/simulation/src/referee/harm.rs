@@ -57,8 +57,14 @@ fn names(status: &RetirementStatus, name: &ObjectName) -> bool {
 
 /// Something still ties the volume to the machine: its Node, or the name that the machine is known by.
 fn is_traceable(claim: &ObjectName, id: &InstanceId, truth: &Truth) -> bool {
-    host_names(claim, truth)
-        .any(|name| Some(name) == dns_name(id, truth) || truth.cluster.host(name).is_some())
+    let is_its_node = |name| truth.cluster.host(name).is_some_and(|it| it.node.instance.as_ref() == Some(id));
+    host_names(claim, truth).any(|name| Some(name) == dns_name(id, truth) || is_its_node(name))
+}
+
+/// A local volume is tied to a name that the machine has, perhaps from an earlier holder of its address.
+pub(super) fn is_named_by_a_volume(id: &InstanceId, truth: &Truth) -> bool {
+    let local = truth.cluster.volumes.values().filter(|volume| volume.on_host);
+    local.flat_map(|it| host_names(&it.claim, truth)).any(|name| Some(name) == dns_name(id, truth))
 }
 
 fn dns_name<'a>(id: &InstanceId, truth: &Truth<'a>) -> Option<&'a String> {
@@ -97,12 +103,6 @@ impl Referee {
             worst.is_some(),
             format_args!("{deed} {id} by choice, which has the only copy of {claim}"),
         );
-    }
-
-    /// A local volume is tied to a name that the machine has, perhaps from an earlier holder of its address.
-    pub(super) fn is_named_by_a_volume(&self, id: &InstanceId, truth: &Truth) -> bool {
-        let local = truth.cluster.volumes.values().filter(|volume| volume.on_host);
-        local.flat_map(|it| host_names(&it.claim, truth)).any(|name| Some(name) == dns_name(id, truth))
     }
 
     fn harm_to<'a>(&self, removal: &'a Removal, id: &InstanceId, truth: &Truth) -> Option<Harm<'a>> {
@@ -229,7 +229,7 @@ impl Referee {
     /// A forced stop is recorded before it is tried, and a volume's loss before the machine is gone.
     fn require_harm(&mut self, id: &InstanceId, is_harmed: bool, truth: &Truth) {
         let lately = self.lately(id);
-        let was_at_risk = lately.forced_on || lately.had_volume || self.is_named_by_a_volume(id, truth);
+        let was_at_risk = lately.forced_on || lately.had_volume;
         let since = self.harm.closed_at.get(id).copied().unwrap_or(Timestamp::MIN);
         let stop_failed = self.failures_of(id, since).any(|it| matches!(it.call, "evict" | "delete_pod"));
         // The termination of a stopped instance may tell of the pods that died when it stopped.

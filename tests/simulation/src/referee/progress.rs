@@ -175,7 +175,8 @@ impl Referee {
             }),
             Reason::GroupSuspended => group.is_some_and(|it| !it.suspended.is_empty()),
             Reason::LocalVolume => {
-                truth.cluster.local_volumes_on(id).next().is_some() || self.is_named_by_a_volume(id, truth)
+                truth.cluster.local_volumes_on(id).next().is_some()
+                    || super::harm::is_named_by_a_volume(id, truth)
             }
             _ => return None,
         })

@@ -90,7 +90,10 @@ impl Referee {
         let stops = &mut self.stops;
         // Its Node may have registered again since the cordon.
         let has_begun = stops.have_evicted.contains(id)
-            || truth.cluster.node_of(id).is_some_and(|node| self.marks.is_closed(node));
+            || truth
+                .cluster
+                .nodes()
+                .any(|node| node.instance.as_ref() == Some(id) && self.marks.is_closed(node));
         if has_begun && status.outcome.is_some_and(|it| !Outcome::left(it)) {
             stops.backed_out_at.insert(pool.into(), self.now);
         }

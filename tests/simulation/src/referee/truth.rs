@@ -18,6 +18,7 @@ use offramp_sim::{
 
 use super::{
     Allowance, Check, FRESH, Referee,
+    harm::is_named_by_a_volume,
     rulebook::{self, Wishes},
 };
 
@@ -107,7 +108,7 @@ pub(super) struct Lately {
     pub held: Spell,
     /// Its group wants no instance.
     pub group_at_zero: Spell,
-    /// It has had a local volume.
+    /// It has had a local volume, or the name that one is tied to.
     pub had_volume: bool,
     /// The engine has tried to stop one of its pods by force.
     pub forced_on: bool,
@@ -247,7 +248,9 @@ impl Referee {
             lately
                 .group_at_zero
                 .note(truth.account.group_of(id).is_some_and(|it| it.group.desired == 0), now);
-            lately.had_volume |= truth.cluster.local_volumes_on(id).next().is_some();
+            lately.had_volume = lately.had_volume
+                || truth.cluster.local_volumes_on(id).next().is_some()
+                || is_named_by_a_volume(id, truth);
             lately.dead.note(node.is_none_or(|node| rulebook::readiness(node) == "Unknown"), now);
             lately
                 .troubled

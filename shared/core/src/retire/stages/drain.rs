@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{extra_replica, local_volumes, pods, waits};
+use super::{extra_replica, local_volumes, outcome, pods, waits};
 use crate::{
     Period,
     kubernetes::Node,
@@ -22,15 +22,22 @@ use crate::{
 
 /// Is done once the pods are listed and evictions may begin.
 pub(super) fn list_pods(planner: &mut Planner<'_>, node: &Node, terms: Terms) -> Flow {
-    planner.record.status.ensure_drain(planner.now);
+    let was_freed = planner.seen.is_up() == Some(false) && outcome::was_freed(planner, node);
+    let drain = planner.record.status.ensure_drain(planner.now);
+    if was_freed {
+        drain.lose_remaining();
+    }
     let only_waits = !terms.holds_instance && !planner.status().has_usable_surge();
     let is_failing = planner.seen.is_up() == Some(false) || node.silent_since().is_some();
     let has_lost_none = planner.status().drain.as_ref().is_some_and(|drain| drain.lost_pods.is_empty());
+    let has_order = planner.seen.limits().workloads.iter().any(|rule| rule.order.is_some());
     let cache = match (terms.moves, planner.status().is_drained()) {
         // What this list shows is recorded as lost, and a cached one may show pods that left long ago.
         (Moves::AllPods, false) if is_failing && has_lost_none => Cache::Never,
         // A back-out spares no pod that the list shows as unready.
         (Moves::AllPods, false) if planner.status().is_back_out() => Cache::Never,
+        // A cached list may lack a pod that is to go first.
+        (Moves::AllPods, false) if has_order => Cache::Never,
         (Moves::AllPods, false) => Cache::IfOccupied,
         (Moves::AllPods, true) if only_waits => Cache::IfVacant,
         (Moves::NoPod, _) => Cache::IfVacant,
@@ -107,6 +114,7 @@ pub(super) fn declare_drained(planner: &mut Planner<'_>, node: &Node, terms: Ter
         // A kubelet that has come back has stopped its pods after all, unless the machine's end did that first.
         let is_alive = node.silent_since().is_none() && (seen.is_up() == Some(true) || !drain.cut_short);
         if drain.remaining == 0 && is_alive && !drain.node_changed && !drain.shut_down {
+            drain.drained_at.take_if(|_| drain.dead_node);
             (drain.cut_short, drain.dead_node, drain.lost_pods) = (false, false, BTreeSet::new());
         }
         drain.cut_short |= !returning.is_empty();

@@ -37,9 +37,11 @@ pub(super) fn evict(planner: &mut Planner<'_>, node: &Node, terms: Terms) -> Flo
     if !planner.cursor.drain.has_pods_to_move {
         return Ok(());
     }
+    // Only the next reconcile reads the rules again.
+    let rereads_rules = planner.seen.certain_rules().is_none() && planner.cursor.unsurveyed_since.is_none();
     let mut watch = planner.cursor.drain.watch.take().unwrap_or_else(|| Watch {
         started_at: planner.now,
-        ends_at: (planner.now + WATCH_FOR)
+        ends_at: (planner.now + if rereads_rules { STORE_EVERY } else { WATCH_FOR })
             .min(planner.seen.until - RESERVE - seconds(3))
             .min(hooks::next_hook_duty(planner.status(), planner.now)),
         store_at: planner.now + STORE_EVERY,
@@ -146,10 +148,10 @@ fn is_overtaken(planner: &Planner<'_>, watch: &Watch) -> Flow<bool> {
     Ok(matches!(stored, Ok(Some(stored)) if stored.version != planner.record.version))
 }
 
-/// Whether the round harms a pod for a state that may be long past: that it has not finished, or is not Ready.
+/// Whether the round harms a pod that may have finished, become Ready or left long ago. Last call has no time to check.
 fn needs_present_state(planner: &Planner<'_>, round: &Round) -> bool {
     round.lanes.iter().flatten().any(|pod| pod.runs_to_completion && pods::is_lost_if_stopped(planner, pod))
-        || round.deletions.iter().any(|deletion| deletion.bypass == Bypass::Unready)
+        || round.deletions.iter().any(|deletion| deletion.bypass != Bypass::LastCall)
 }
 
 fn after_survey(planner: &Planner<'_>) -> WatchStep {

@@ -16,6 +16,7 @@ use crate::{
     },
     retire::{
         calls::Store,
+        cursor::Wait,
         hooks,
         planner::{Flow, Planner, caught},
         requests::{GetNodes, ListPodsOn, NodePatch, TerminateThroughEc2},
@@ -223,11 +224,10 @@ fn take_out_of_service(planner: &mut Planner<'_>, node: &Node) -> Flow {
     // The taint has removed pods while no record could be stored.
     let is_open = |drain: &Drain| drain.drained_at.is_none() && !drain.cut_short;
     let drain = planner.status().drain.as_ref();
-    let is_freed = |node: &Node| NodeChange::OutOfService.is_ours_on(node);
+    let is_freed = |node: &Node| outcome::was_freed(planner, node);
     // It may have come between the reads of the Node and of its pods.
     let misses_pods = drain.map_or(1, |drain| drain.remaining as usize) > stranded.len();
     let was_freed_unrecorded = drain.is_none_or(is_open)
-        && outcome::earlier_departure(planner.seen, planner.status()).is_none()
         && (is_freed(node) || (misses_pods && read_node(planner, &node.name)?.is_some_and(is_freed)));
     let (status, now) = (&mut planner.record.status, planner.now);
     if !status.is_involuntary() && status.termination.is_none() {
@@ -243,9 +243,15 @@ fn take_out_of_service(planner: &mut Planner<'_>, node: &Node) -> Flow {
     drain.cut_short |= !stranded.is_empty();
     drain.left_schedulable = false;
     drain.drained_at = drain.drained_at.or(Some(now)).filter(|_| stranded.is_empty());
+    let named = drain.lost_pods.len();
     drain.lose(stranded);
     drain.note_shutdown(shut_down);
+    planner.cursor.drain.has_new_losses |= drain.lost_pods.len() > named;
     planner.store(Store::BestEffort)?;
+    // The taint leaves no trace of the pods, so their names get a second chance to be stored.
+    if planner.cursor.drain.has_new_losses && planner.seen.storage.is_err() && planner.seen.reconciles == 1 {
+        return Wait::Again.end();
+    }
     let changes = [NodeChange::Cordon, NodeChange::Retiring, NodeChange::Excluded]
         .into_iter()
         .chain(needs_taint.then_some(NodeChange::OutOfService));

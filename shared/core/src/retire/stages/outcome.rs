@@ -4,7 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::{
     aws::InstanceState,
-    kubernetes::node_changes::NodeChange,
+    kubernetes::{Node, node_changes::NodeChange},
     minutes,
     record::{Cause, Outcome, Status},
     retire::{
@@ -79,8 +79,13 @@ fn may_have_joined_unseen(planner: &Planner<'_>) -> bool {
         && nodeless_at.is_none_or(|at| went_at > at + QUICKEST_JOIN)
 }
 
+/// Whether our taint has removed the node's pods, and no earlier attempt has accounted for them.
+pub(super) fn was_freed(planner: &Planner<'_>, node: &Node) -> bool {
+    NodeChange::OutOfService.is_ours_on(node) && earlier_departure(planner.seen, planner.status()).is_none()
+}
+
 /// Returns how the instance left in an earlier attempt, if it has not been started since.
-pub(super) fn earlier_departure(seen: &Observation, status: &Status) -> Option<Outcome> {
+fn earlier_departure(seen: &Observation, status: &Status) -> Option<Outcome> {
     let launched_at = seen.instance().map(|instance| instance.launched_at);
     let attempts = status.earlier_attempts.iter().filter(|attempt| attempt.finished_at >= launched_at);
     attempts.filter_map(|attempt| attempt.outcome).find(|outcome| outcome.left())

@@ -22,6 +22,8 @@ use crate::{
 
 /// The time from notice to deadline below which successors may not have time to start one after another.
 const SHORT_NOTICE: SignedDuration = minutes(5);
+/// How long a failed survey is tried again before pods that have no time left go without one.
+const SURVEY_RETRIED_FOR: SignedDuration = seconds(5);
 
 /// One workload of the node's pods.
 pub(super) struct WorkloadView<'a> {
@@ -153,6 +155,7 @@ pub(in crate::retire) fn eviction_planner<T>(
             true => waits_end_at(planner),
             false => Some(now),
         },
+        retries_until: planner.cursor.unsurveyed_since.map(|at| at + SURVEY_RETRIED_FOR),
         teardown: seen.in_teardown(now) && !terms.assists(),
         backs_out: status.is_back_out(),
         honours_do_not_disrupt: terms.honours_do_not_disrupt,

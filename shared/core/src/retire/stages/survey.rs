@@ -76,6 +76,8 @@ pub(super) fn survey(
     survey.due_at = survey.changes_at.map_or(by_pace, |at| at.clamp(now + seconds(1) / 5, by_pace));
     survey.pdb_versions =
         planner.seen.pods.pdbs().iter().map(|pdb| (pdb.name.clone(), pdb.version.clone())).collect();
+    planner.cursor.unsurveyed_since =
+        planner.cursor.unsurveyed_since.or(Some(now)).filter(|_| survey.has_failed);
     planner.cursor.drain.survey = Arc::new(survey);
     let before = std::mem::replace(&mut planner.record.status.recovery, recovery);
     Ok(terms.may_back_out
@@ -93,6 +95,7 @@ fn look_at_workloads(planner: &mut Planner<'_>, node: &Node, terms: Terms) -> Fl
             let unknown = |pod: &&Pod| Blocker { pod: Some(pod.name.clone()), ..Blocker::by_error(&error) };
             survey.kept = pods.iter().map(|pod| (pod.uid.clone(), unknown(pod))).collect();
             survey.detachments.clear();
+            survey.has_failed = true;
             Ok((survey, planner.status().recovery.clone()))
         }
     }

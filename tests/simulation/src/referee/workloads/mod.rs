@@ -18,7 +18,7 @@ use offramp_core::{
 
 use offramp_sim::cluster::{CALL_LIMIT, Removal, Way, Workload};
 
-use super::{Check, FRESH, Referee, Truth, rulebook, truth::Spell};
+use super::{Check, Referee, Truth, rulebook, truth::Spell};
 
 #[derive(Default)]
 pub(super) struct Ledger {
@@ -131,12 +131,12 @@ impl Referee {
             if course.spec != spec || pods.iter().any(is_orphaned) {
                 course.upsets.push((now, Cause::Other));
             }
-            for (uid, _) in course.ready.iter().filter(|it| !ready.contains(it)) {
+            for (uid, since) in course.ready.iter().filter(|it| !ready.contains(it)) {
                 let is_on_ready_node =
                     |pod: &Pod| truth.node_under(pod).is_some_and(|it| rulebook::readiness(it) == "True");
-                // A Node stays Ready through a quick reboot.
+                // A Node and its pods stay Ready through a quick reboot, until the kubelet is back.
                 let has_died =
-                    |it: &Removal| it.pod.uid == *uid && it.way == Way::Killed && it.at + FRESH > now;
+                    |it: &Removal| it.pod.uid == *uid && it.way == Way::Killed && Some(it.at) >= *since;
                 let crashed = pods
                     .iter()
                     .find(|pod| pod.uid == *uid && !rulebook::is_stopping(pod) && is_on_ready_node(pod))

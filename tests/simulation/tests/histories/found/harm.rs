@@ -238,10 +238,6 @@ async fn a_last_call_for_a_pod_that_has_left_by_itself_is_no_harm() {
     assert_eq!(sim.retirement(&id).unwrap().status.outcome, Some(Outcome::Drained));
 }
 
-fn failing(calls: &[&'static str]) -> Rule {
-    Rule::new(InjectedFault::Fail(ApiErrorKind::Unknown)).calls(calls)
-}
-
 /// Its drain waits for a pod that a PDB holds.
 async fn with_a_held_drain() -> (Simulation, InstanceId) {
     let (mut sim, ids) = with(Simulation::default(), workers());
@@ -366,4 +362,133 @@ async fn a_last_call_that_is_not_sent_because_its_record_had_changed_is_no_harm(
     sim.run_for(minutes(3)).await;
     assert_eq!(sim.calls("delete_pod"), []);
     assert_eq!(outcome(&sim, &id), Some(Outcome::Drained));
+}
+
+fn reason(world: &World, id: &InstanceId) -> String {
+    world.retirement(id).and_then(|record| record.status.outcome_reason).unwrap_or_default()
+}
+
+#[tokio::test(start_paused = true)]
+async fn pods_are_not_freed_before_a_second_try_to_record_their_names() {
+    let mut sim = Simulation::default();
+    let id = &sim.add_group(workers())[0];
+    sim.add_workload(Workload::stateful_set("shop", "db", 1), &[id]);
+    sim.account.edit(|account| account.timings.health_check = minutes(10));
+    sim.next_sweep = None;
+    sim.inject(failing(&["retirement"]).lasting(seconds(61)));
+    sim.inject(failing(&["find_node", "node"]).lasting(seconds(50)));
+    sim.account.edit(|account| account.stop_instance(id)).unwrap();
+    let listed_at = |sim: &Simulation| sim.calls("pods_on").first().map(|call| call.at);
+    while listed_at(&sim).is_none() {
+        sim.run_for(seconds(1) / 10).await;
+    }
+    sim.clear_faults();
+    let is_tainted = |node: Node| node.has_taint(OUT_OF_SERVICE_TAINT);
+    assert!(sim.run_until(seconds(5), |world| world.node(id).is_some_and(is_tainted)).await);
+    let drain = sim.retirement(id).and_then(|record| record.status.drain).unwrap();
+    assert_eq!(drain.lost_pods, [ObjectName::new("shop", "db-0")].into());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_drain_that_begins_on_a_node_whose_pods_were_freed_is_not_clean_once_the_node_has_gone() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    let (id, node) = (&ids[0], sim.node(&ids[0]).unwrap().name);
+    sim.account.edit(|account| account.groups.get_mut("workers").unwrap().hooks.clear());
+    sim.account.edit(|account| account.timings.health_check = minutes(10));
+    sim.next_sweep = None;
+    sim.account.edit(|account| account.stop_instance(id)).unwrap();
+    sim.inject(failing(&["retirement"]).lasting(seconds(100)));
+    sim.cluster.edit(|cluster| cluster.set_condition(&node, "Ready", "Unknown"));
+    free_pods(&sim, id);
+    sim.run_for(seconds(10)).await;
+    assert_eq!((sim.cluster.read(|cluster| cluster.pods_on(&node).count()), sim.calls("evict")), (0, vec![]));
+    sim.cluster.edit(|cluster| cluster.remove_node(&node));
+    assert!(sim.run_until(minutes(5), |world| outcome(world, id).is_some()).await);
+    assert_eq!(outcome(&sim, id), Some(Outcome::Undrained));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_job_is_not_called_lost_because_it_was_slow_to_be_read() {
+    let mut sim = Simulation::default();
+    let id = sim.add_group(workers()).remove(0);
+    let mut job = Workload::job("shop", "batch", minutes(20)).with(|it| it.retries = 3);
+    job.template.grace = seconds(105);
+    sim.add_workload(job, &[&id]);
+    sim.inject(Rule::new(InjectedFault::Slow(seconds(4))).calls(&["owner"]).times(1));
+    sim.account.edit(|account| account.interrupt(&id, Interruption::Spot));
+    assert!(sim.run_until(minutes(5), |world| outcome(world, &id).is_some()).await);
+    assert_eq!(outcome(&sim, &id), Some(Outcome::Drained));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_teardown_deletes_no_pod_that_only_a_stale_list_still_shows() {
+    let mut sim = Simulation::default();
+    let id = sim.add_group(workers()).remove(0);
+    sim.add_workload(Workload::stateful_set("shop", "db", 1), &[&id]);
+    forbid_evictions(&mut sim, "db");
+    sim.account.edit(|account| account.terminate_member(&id, true)).unwrap();
+    sim.run_for(seconds(50)).await;
+    sim.inject(Rule::new(InjectedFault::Stale(minutes(1))).calls(&["cached_pods_on"]));
+    let (pod, until) = (ObjectName::new("shop", "db-0"), sim.now() + minutes(30));
+    sim.cluster.edit(|cluster| {
+        cluster.remove_pod(&pod, seconds(0), offramp_sim::cluster::Way::ByAnother);
+        cluster.policy.teardown_until = Some(until);
+    });
+    assert!(sim.run_until(minutes(5), |world| outcome(world, &id).is_some()).await);
+    assert_eq!((sim.calls("delete_pod"), outcome(&sim, &id)), (vec![], Some(Outcome::Drained)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_repeated_wake_up_does_not_bring_back_losses_that_a_returning_kubelet_has_disproved() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    let (id, node) = (&ids[0], sim.node(&ids[0]).unwrap().name);
+    sim.cluster.edit(|cluster| cluster.stop_kubelet(&node));
+    sim.inject(failing(&["complete"]).lasting(minutes(6)));
+    sim.account.edit(|account| account.terminate_member(id, true)).unwrap();
+    sim.run_for(minutes(4)).await;
+    assert!(sim.retirement(id).unwrap().status.drain.unwrap().dead_node);
+    // The worker dies, so its wake-up comes again with the copy that it had.
+    sim.cluster.edit(|cluster| cluster.start_kubelet(&node));
+    sim.inject(Rule::new(InjectedFault::CrashBefore).calls(&["wake"]).lasting(minutes(2)));
+    assert!(sim.run_until(minutes(10), |world| outcome(world, id).is_some()).await);
+    assert_eq!(outcome(&sim, id), Some(Outcome::Drained));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_machine_that_stopped_while_ec2_could_not_be_asked_is_not_said_to_have_a_dead_kubelet() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    sim.inject(failing(&["instances"]).lasting(minutes(5)));
+    sim.account.edit(|account| account.stop_instance(&ids[0])).unwrap();
+    assert!(sim.run_until(minutes(10), |world| outcome(world, &ids[0]).is_some()).await);
+    assert!(sim.retirement(&ids[0]).unwrap().status.drain.unwrap().dead_node);
+    assert_eq!(outcome(&sim, &ids[0]), Some(Outcome::Undrained), "{}", reason(&sim, &ids[0]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_roll_tells_of_pods_that_an_instance_lost_before_it_was_started_again_and_drained() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    sim.cluster.edit(|cluster| cluster.policy.rules.budget.nodes = Amount::Count(1));
+    sim.account.edit(|account| account.timings.health_check = minutes(30));
+    sim.cluster
+        .edit(|cluster| cluster.edit_roll("all", |spec| (spec.group, spec.all) = ("workers".into(), true)));
+    let is_waiting =
+        |world: &World, id| world.retirement(id).is_some_and(|it| it.status.started_at.is_none());
+    assert!(sim.run_until(minutes(3), |world| ids.iter().all(|id| world.retirement(id).is_some())).await);
+    sim.run_for(seconds(5)).await;
+    let id = ids.iter().find(|id| is_waiting(&sim, id)).unwrap();
+    // No sweep sees the first attempt's outcome.
+    sim.inject(failing(&["rolls"]).lasting(minutes(8)));
+    sim.account.edit(|account| account.stop_instance(id)).unwrap();
+    sim.run_for(minutes(1)).await;
+    assert_eq!(outcome(&sim, id), Some(Outcome::Undrained));
+    sim.account.edit(|account| account.start_instance(id)).unwrap();
+    let restored = node_changes::with_changes(&sim.node(id).unwrap(), &[].into()).unwrap();
+    sim.cluster.edit(|cluster| cluster.edit_node(&restored.name.clone(), |node| *node = restored));
+    sim.run_for(minutes(3)).await;
+    sim.account.edit(|account| account.terminate_member(id, false)).unwrap();
+    sim.settle().await;
+    sim.assert_safe();
+    assert_eq!(outcome(&sim, id), Some(Outcome::Drained));
+    let phase = sim.cluster.read(|cluster| cluster.rolls().next().unwrap().status.phase);
+    assert_eq!(phase, offramp_core::roll::RollPhase::Incomplete);
 }

@@ -87,3 +87,7 @@ async fn leave_unused_replacement(sim: &mut Simulation, id: &InstanceId) -> Inst
 fn forbid_evictions(sim: &mut Simulation, name: &str) {
     sim.add_pdb(pdb("shop", name, None, Some(Amount::Count(0))));
 }
+
+fn failing(calls: &[&'static str]) -> Rule {
+    Rule::new(InjectedFault::Fail(ApiErrorKind::Unknown)).calls(calls)
+}

@@ -74,10 +74,8 @@ async fn a_scale_in_during_a_retirement_keeps_the_pace_although_its_event_is_los
     sim.inject(
         Rule::new(InjectedFault::Fail(ApiErrorKind::Unknown)).calls(&["groups_tagged"]).lasting(minutes(5)),
     );
-    sim.account.edit(|account| {
-        account.terminate_member(&id, true).unwrap();
-        account.event_queue.messages.clear();
-    });
+    sim.courier = Box::new(|_| Vec::new());
+    sim.account.edit(|account| account.terminate_member(&id, true)).unwrap();
     sim.run_for(minutes(5)).await;
     sim.assert_safe();
     assert_eq!(ready_at_evictions(&sim), [2, 2, 2]);
@@ -208,4 +206,97 @@ async fn a_workload_that_becomes_whole_beside_a_detached_pod_is_whole_at_the_dra
         |world: &World| world.retirement(&ids[0]).is_some_and(|it| it.status.termination.is_some());
     assert!(sim.run_until(minutes(10), has_gone).await);
     assert!(sim.now() >= detached_at + seconds(25 + 30));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_scale_in_during_a_retirement_keeps_the_pace_while_aws_cannot_say_whether_a_hook_holds_it() {
+    let mut sim = Simulation::default();
+    let id = sim.add_group(workers()).remove(0);
+    let db = Workload::new("StatefulSet", "shop", "db", 3).with(|it| it.behaviour.starts_in = seconds(40));
+    sim.add_workload(db, &[&id; 3]);
+    sim.account
+        .edit(|account| account.groups.get_mut("workers").unwrap().launch_failure = Some("full".into()));
+    retire(&sim, &id);
+    sim.run_for(minutes(2)).await;
+    sim.inject(failing(&["groups_tagged", "hooks"]).lasting(minutes(2)));
+    sim.courier = Box::new(|_| Vec::new());
+    sim.account.edit(|account| account.terminate_member(&id, true)).unwrap();
+    assert!(sim.run_until(minutes(1), |world| !ready_at_evictions(world).is_empty()).await);
+    sim.inject(failing(&["members"]).lasting(seconds(30)));
+    sim.run_for(seconds(30)).await;
+    assert!(!sim.retirement(&id).unwrap().status.has(CauseKind::TerminateHook));
+    sim.run_for(minutes(8)).await;
+    sim.assert_safe();
+    assert_eq!(ready_at_evictions(&sim), [2, 2, 2]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_interrupted_node_waits_for_another_drains_slow_eviction_to_show() {
+    let mut sim = Simulation::default();
+    let ids = sim.add_group(ScalingGroup::attached("workers", CLUSTER, 3).limited(1, 6));
+    let api = Workload::deployment("shop", "api", 2)
+        .with(|it| (it.behaviour.eviction_takes, it.behaviour.starts_in) = (seconds(9), seconds(20)));
+    sim.add_workload(api, &[&ids[0], &ids[1]]);
+    sim.account.edit(|account| account.terminate_member(&ids[0], true)).unwrap();
+    sim.run_for(seconds(2)).await;
+    sim.account.edit(|account| account.interrupt(&ids[1], Interruption::Spot));
+    sim.run_for(minutes(2)).await;
+    sim.assert_safe();
+    assert!(matches!(ready_at_evictions(&sim)[..], [(1..), (1..)]), "{:?}", ready_at_evictions(&sim));
+}
+
+#[tokio::test(start_paused = true)]
+async fn pods_of_a_node_that_has_registered_again_keep_their_pace_although_its_cordon_is_not_recorded() {
+    let (mut sim, id) = with_api(0);
+    sim.add_workload(Workload::job("shop", "batch", minutes(10)).with(|it| it.retries = 0), &[&id]);
+    sim.account.edit(|account| account.terminate_member(&id, true)).unwrap();
+    sim.run_for(minutes(2)).await;
+    sim.inject(failing(&["find_node"]).lasting(seconds(70)));
+    sim.run_for(seconds(20)).await;
+    sim.register_again(&id, "z-second");
+    let db = Workload::new("StatefulSet", "shop", "db", 3).with(|it| it.behaviour.starts_in = seconds(40));
+    sim.add_workload(db, &[&id; 3]);
+    let db = sim.cluster.read(|it| Vec::from_iter(it.pods_on("z-second").map(|pod| pod.name.clone())));
+    let now = sim.now();
+    db.iter().for_each(|pod| sim.cluster.edit(|it| it.edit_pod(pod, |it| it.pod.created_at = now)));
+    sim.inject(failing(&["store_retirement"]).lasting(seconds(100)));
+    sim.run_for(minutes(8)).await;
+    assert_eq!(ready_at_evictions(&sim), [2, 2, 2]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pod_to_skip_is_not_evicted_because_aws_is_slow_to_say_which_rules_apply() {
+    for slow_reads in 1..=2 {
+        let mut sim = Simulation::default();
+        let id = sim.add_group(workers()).remove(0);
+        sim.add_workload(
+            Workload::deployment("shop", "api", 1).with(|it| it.template.grace = minutes(5)),
+            &[&id],
+        );
+        let policy = json!({
+            "workloads": [{"name": "all", "namespaces": ["shop"], "action": "Skip"}],
+            "overrides": [{"groups": ["other"], "drain": {"localVolumes": "Discard"}}],
+        });
+        sim.cluster.edit(|cluster| cluster.policy = Policy::from_spec(&policy).unwrap());
+        sim.next_sweep = None;
+        sim.inject(Rule::new(InjectedFault::Slow(seconds(3))).calls(&["groups"]).times(slow_reads));
+        sim.account.edit(|account| account.interrupt(&id, Interruption::Spot));
+        sim.run_for(minutes(2)).await;
+        assert_eq!(sim.calls("evict"), [], "{slow_reads}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pod_that_the_cached_list_lacks_still_goes_before_those_of_a_higher_order() {
+    let (mut sim, id) = with_api(2);
+    let policy = json!({"workloads": [{"name": "first", "namespaces": ["early"], "order": -1}]});
+    sim.cluster.edit(|cluster| cluster.policy = Policy::from_spec(&policy).unwrap());
+    // A drain that fails at once has the cache filled.
+    sim.inject(Rule::new(InjectedFault::Stale(minutes(1))).calls(&["cached_pods_on"]).skip(1));
+    sim.inject(failing(&["pods_of"]).lasting(seconds(40)));
+    sim.account.edit(|account| account.terminate_member(&id, true)).unwrap();
+    sim.run_for(seconds(25)).await;
+    sim.add_workload(Workload::new("StatefulSet", "early", "db", 1), &[&id]);
+    sim.run_for(minutes(5)).await;
+    assert_eq!(sim.cluster.read(|cluster| cluster.removals[0].pod.name.namespace.clone()), "early");
 }
