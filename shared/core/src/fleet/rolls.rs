@@ -81,7 +81,7 @@ impl Fleet<'_> {
         let newcomers = roll.spec.select(members, self.now);
         let (status, mut has_grown) = (&mut roll.status, !newcomers.is_empty());
         for instance in status.instances.iter_mut().filter(|it| it.state == RollState::Replaced) {
-            let left_at = records.status(&instance.id).and_then(Status::finished_at).max(status.started_at);
+            let left_at = records.status(&instance.id).and_then(Status::left_at).max(status.started_at);
             let is_back = |it: &Machine<'_>| {
                 it.in_service()
                     && it.is_ready()
@@ -90,6 +90,13 @@ impl Fleet<'_> {
             };
             if self.machines.get(&instance.id).is_some_and(is_back) {
                 (instance.state, has_grown) = (RollState::Waiting, true);
+                // Its record has begun another attempt, or is about to.
+                if instance.harm.take_if(|harm| harm == UNSEEN).is_some() {
+                    let attempts = records.status(&instance.id).into_iter().flat_map(Status::attempts);
+                    let outcome = attempts.filter_map(|it| it.outcome).filter(|it| it.left()).last();
+                    let harmful = Some(outcome.unwrap_or(Outcome::Undrained)).filter(|it| it.is_harmful());
+                    instance.harm = harmful.map(|it| format!("{it}, before it was started again"));
+                }
             }
         }
         status.instances.extend(newcomers.into_iter().map(|it| RollInstance { zone: None, ..it }));
@@ -230,7 +237,7 @@ impl Fleet<'_> {
         let has_left = |status: &Status| {
             status.outcome().is_some_and(Outcome::left)
                 && status.finished_at().is_some_and(since_start)
-                && status.finished_at() >= started_at
+                && status.left_at() >= started_at
         };
         let is_hooked = member.is_some_and(|member| {
             member.lifecycle.is_terminating() && !member.lifecycle.waits_for().is_empty()
@@ -249,7 +256,9 @@ impl Fleet<'_> {
         if (!is_in_node_pool && member.is_none_or(|member| member.lifecycle.is_terminating()))
             || status.as_deref().is_some_and(has_left)
         {
-            (instance.state, instance.harm) = (RollState::Replaced, Some(UNSEEN.into()));
+            instance.state = RollState::Replaced;
+            // One that a move has taken again keeps the harm of its first exit.
+            instance.harm.get_or_insert_with(|| UNSEEN.into());
             return;
         }
         instance.state = RollState::Waiting;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use crate::{
-    CauseKind, InstanceId,
+    InstanceId,
     aws::{CLASSIC_PREFIX, Target, TargetState},
     record::Record,
     seconds,
@@ -54,8 +54,9 @@ impl TrafficReading {
     pub fn begin(asking: &InstanceId, active: &[Record], at: Timestamp) -> (Self, BTreeSet<InstanceId>) {
         let is_leaving = |it: &&Record| it.status.is_involuntary() || it.status.admitted_for().is_some();
         // An unused replacement yields, or it and the node that needs it would wait for each other.
+        // So does a move that has yet to launch, since an unused replacement may have the room that it waits for.
         let yields = |Record { status, .. }: &&Record| {
-            status.admitted_for() == Some(CauseKind::Surplus)
+            (status.returns_replacement() || (status.move_to().is_some() && !status.has_surge()))
                 && !status.is_involuntary()
                 && !status.is_draining()
         };

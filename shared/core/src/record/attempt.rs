@@ -100,6 +100,14 @@ impl Status {
         self.earlier_attempts.iter().cloned().chain([self.attempt()])
     }
 
+    /// Returns when the instance last left service. A warm pool may have started it again since.
+    pub(crate) fn left_at(&self) -> Option<Timestamp> {
+        let earlier = self.earlier_attempts.iter().filter(|it| it.outcome.is_some_and(Outcome::left));
+        let latest =
+            self.state.ending().filter(|it| it.outcome.left()).and_then(|it| it.at.or(self.finished_at()));
+        earlier.filter_map(|it| it.finished_at).chain(latest).max()
+    }
+
     /// Ends all voluntary work as `GaveUp`, with a retry time. Health, repair and other-drain causes stay, and wait.
     pub fn give_up(&mut self, why: &str, now: Timestamp) {
         // Each attempt launches a node and moves the other pods, so the pause between attempts grows.

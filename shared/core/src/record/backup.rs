@@ -7,8 +7,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Capacity, Cause, Drain, EntryKind, LAUNCH_TIME_ERROR, Outcome, Raise, Record, SHOWS_WITHIN, Surge,
-    SurgeState, Termination,
+    Capacity, Cause, Drain, EntryKind, LAUNCH_TIME_ERROR, Outcome, Raise, Record, RetirementStatus,
+    SHOWS_WITHIN, Surge, SurgeState, Termination,
 };
 use crate::{
     CauseKind, InstanceId,
@@ -68,6 +68,20 @@ impl SurgeBackups {
             }
         }
         orphaned.into_iter().collect()
+    }
+
+    /// Returns an inactive record for each surge whose own record is unreadable or has yet to be restored. The group is
+    /// larger by it all the same. One that a termination may have used is left out.
+    pub fn stand_ins(&self, records: &[Record], now: Timestamp) -> Vec<Record> {
+        let is_on_record =
+            |id: &InstanceId| records.iter().any(|it| it.instance == *id && it.status.has_surge());
+        let lost = self.0.iter().filter(|(id, backup)| backup.termination.is_none() && !is_on_record(id));
+        lost.map(|(id, backup)| {
+            let mut status = RetirementStatus { capacity: backup.capacity.clone(), ..Default::default() };
+            status.correct(now);
+            Record { status: status.into(), ..Record::blank(id.clone()) }
+        })
+        .collect()
     }
 
     /// Returns the unreadable Retirements whose scale-up has an unknown outcome, each with its group.
@@ -144,9 +158,10 @@ impl SurgeBackup {
         status.group = status.group.take().or(group.map(|group| group.name.clone()));
         status.add_extra_replicas(self.extra_replicas);
         status.note(EntryKind::Warning, WHY, now);
-        if self.is_surplus && self.termination.is_none() {
+        if self.is_surplus {
             status.add_cause(Cause::new(CauseKind::Surplus, now.as_millisecond().to_string(), now), now);
-        } else if !status.is_active() {
+        }
+        if !status.is_active() && (!self.is_surplus || self.termination.is_some()) {
             status.start_unadmitted(now);
             match &self.termination {
                 // Only a drained node is terminated.
@@ -158,7 +173,7 @@ impl SurgeBackup {
         }
         status.termination = status.termination.take().or(self.termination);
         // The Lease's annotation can be edited by hand too.
-        let mut stored = super::RetirementStatus::from(std::mem::take(status));
+        let mut stored = RetirementStatus::from(std::mem::take(status));
         stored.correct(now);
         *status = stored.into();
         status.summarise(now);

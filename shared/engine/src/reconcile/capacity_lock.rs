@@ -35,6 +35,8 @@ impl Reconciler<'_> {
         let patience = only_at.unwrap_or(latest_start.min(engine.now() + PATIENCE));
         let taken = engine.lease_and_records(patience, Urgency::Reconcile).await?;
         let Some((lease, mut others)) = taken else { return Ok(Lock::Busy) };
+        let stand_ins = lease.surges().stand_ins(&others, engine.now());
+        others.extend(stand_ins);
         others.retain(|other| other.instance != self.store.record.instance);
         self.lock = Some(lease);
         Ok(Lock::Held(others.into_iter().filter_map(|other| other.as_seen_from(pool)).collect()))

@@ -154,7 +154,10 @@ impl KubeState {
                     (it.runs_since, it.crashed_at) = (now, None);
                     (it.pod.restarts, it.pod.waiting_reason) = (it.pod.restarts + 1, None);
                 }),
-                Turn::Succeeds => self.edit_pod(&name, |it| finish(&mut it.pod, PodPhase::Succeeded)),
+                Turn::Succeeds => {
+                    self.count_success(&name);
+                    self.edit_pod(&name, |it| finish(&mut it.pod, PodPhase::Succeeded));
+                }
                 Turn::Stops { is_killed } => self.edit_pod(&name, |it| {
                     finish(&mut it.pod, if is_killed { PodPhase::Failed } else { PodPhase::Succeeded });
                     (it.stopped_at, it.pod.was_killed, it.pod.waiting_reason) = (Some(now), is_killed, None);

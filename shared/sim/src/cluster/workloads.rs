@@ -35,6 +35,8 @@ pub struct Workload {
     pub strategy: UpdateStrategy,
     /// A ResourceQuota allows it only this many pods, detached ones included.
     pub quota: Option<usize>,
+    /// How many of a Job's pods have run to their end. The Job remembers that after they are gone.
+    pub succeeded: usize,
     /// A Job's `backoffLimit`, less the pods that have been taken from it. Below zero it has failed.
     pub retries: i64,
     /// The `nodeName` of its template. No scheduler sees its pods, so no cordon stops them.
@@ -71,6 +73,7 @@ impl Workload {
             min_ready: SignedDuration::ZERO,
             strategy: UpdateStrategy::default(),
             quota: None,
+            succeeded: 0,
             retries: 6,
             node_name: None,
             rolling_out: false,
@@ -210,6 +213,15 @@ impl KubeState {
         if let Some(job) = key.and_then(|owner| self.workloads.get_mut(&(pod.name.namespace.clone(), owner)))
         {
             job.retries -= 1;
+        }
+    }
+
+    /// Counts a pod that has run to its end as a success of its Job, if it has one.
+    pub(super) fn count_success(&mut self, name: &ObjectName) {
+        let pod = self.pod(name).filter(|pod| pod.is_of_job() && !pod.is_terminating());
+        let key = pod.and_then(|pod| Some((name.namespace.clone(), pod.owner.clone()?)));
+        if let Some(job) = key.and_then(|key| self.workloads.get_mut(&key)) {
+            job.succeeded += 1;
         }
     }
 
@@ -386,7 +398,9 @@ impl KubeState {
         let rank = |pod: &&&Pod| (may_step && is_old(pod), pod.node.is_none(), !pod.ready, pod.created_at);
         match surplus.max_by_key(rank) {
             Some(pod) => vec![Want::Fewer(pod.name.clone())],
-            None if workload.retries < 0 || self.is_at_quota(workload) => Vec::new(),
+            None if workload.retries < 0 || workload.succeeded >= replicas || self.is_at_quota(workload) => {
+                Vec::new()
+            }
             None => (count..replicas).map(|_| Want::Any { node: None }).collect(),
         }
     }

@@ -75,9 +75,10 @@ impl Referee {
             format_args!("admitted {id} for a {kind} that the world does not show"),
         );
         self.require_switches_open(id, kind, process, truth);
-        self.forget_move(id);
         if kind == CauseKind::Roll {
             self.require_its_roll(id, process, truth);
+        } else {
+            self.forget_move(id);
         }
         if held.is_none() {
             self.require_sound_image(id, kind, truth);

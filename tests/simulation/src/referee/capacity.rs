@@ -171,6 +171,7 @@ impl Referee {
         let is_refused =
             |it: &super::trouble::Trouble| it.fault == InjectedFault::Fail(ApiErrorKind::Refused);
         let is_held = !self.lately(id).empty.has_lasted(minutes(5), self.now)
+            || self.has_debt(id, truth)
             || truth.cluster.node_of(id).is_some_and(rulebook::has_hold)
             || self.failures_of(id, admission.at.max(self.now - SWEEP)).any(is_refused);
         if is_held && status.outcome == Some(Outcome::GaveUp) && !self.capacity.unretirable.contains(id) {

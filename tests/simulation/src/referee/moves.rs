@@ -19,9 +19,12 @@ pub(super) struct Move {
 
 impl Referee {
     pub(super) fn note_move(&mut self, id: &InstanceId, roll: &Roll) {
+        let earlier = self.moves.remove(id).filter(|_| self.awaits_restore(id));
         if roll.spec.to.is_some() {
             let to = rulebook::destination(&roll.spec).to_owned();
-            self.moves.insert(id.clone(), Move { to, is_raised: false, has_ended: false });
+            // The raise that a lost record made for this very move still stands.
+            let is_raised = earlier.is_some_and(|it| it.to == to && it.is_raised && !it.has_ended);
+            self.moves.insert(id.clone(), Move { to, is_raised, has_ended: false });
         }
     }
 

@@ -89,7 +89,9 @@ impl Referee {
             truth.account.machines.get(meant).is_none_or(|it| !it.stage().is_some_and(Stage::is_capacity))
                 && !self.capacity.terminated.iter().any(|(ended, _)| ended == meant)
         });
-        if (is_mistaken || was_taken) && self.has_failed_since(id, opened_at - FRESH) {
+        // In a move, the call that failed is about a member of the other group.
+        let has_failed = meant.into_iter().chain([id]).any(|it| self.has_failed_since(it, opened_at - FRESH));
+        if (is_mistaken || was_taken) && has_failed {
             self.capacity.books.entry(capacity.group.clone()).or_default().doubt.add(1, self.now);
         }
     }

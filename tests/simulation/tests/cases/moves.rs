@@ -1,6 +1,6 @@
 //! Rolls that move every node from one pool to another.
 
-use offramp_core::pool::PoolId;
+use offramp_core::{aws::ownership::LAUNCH_HOOK, pool::PoolId};
 
 use crate::{
     node_claims::{POOL, claimed, edit_karpenter, held_pool, images},
@@ -201,20 +201,23 @@ async fn a_move_halts_if_the_new_group_is_deleted_before_or_in_its_soak() {
 
 #[tokio::test(start_paused = true)]
 async fn a_move_takes_an_instance_again_that_comes_back_from_the_warm_pool() {
-    let mut scene = pair_of(changed(workers(2), |group| group.reuses_instances = true));
-    start_move(&scene, "move", GROUP, GREEN, &["1,soak=30m"]);
-    run_to_roll(&mut scene, "move", RollPhase::Soaking).await;
-    let first = scene.first.clone();
-    scene.account.edit(|account| {
-        account.machines.get_mut(&first).unwrap().membership.as_mut().unwrap().protected = true
-    });
-    for desired in [1, 2] {
-        scene.account.edit(|account| account.set_desired(GROUP, desired)).unwrap();
-        scene.run_for(minutes(8)).await;
+    let reusing = changed(workers(2), |group| group.reuses_instances = true);
+    for group in [reusing.clone(), reusing.with_hook(Hook::new(LAUNCH_HOOK, Transition::Launch))] {
+        let mut scene = pair_of(group);
+        start_move(&scene, "move", GROUP, GREEN, &["1,soak=30m"]);
+        run_to_roll(&mut scene, "move", RollPhase::Soaking).await;
+        let first = scene.first.clone();
+        scene.account.edit(|account| {
+            account.machines.get_mut(&first).unwrap().membership.as_mut().unwrap().protected = true
+        });
+        for desired in [1, 2] {
+            scene.account.edit(|account| account.set_desired(GROUP, desired)).unwrap();
+            scene.run_for(minutes(8)).await;
+        }
+        assert!(scene.is_up(&scene.ids[1]));
+        scene.finish().await;
+        assert_eq!((scene.roll("move").phase, scene.size().0, green(&scene).0), (RollPhase::Succeeded, 0, 2));
     }
-    assert!(scene.is_up(&scene.ids[1]));
-    scene.finish().await;
-    assert_eq!((scene.roll("move").phase, scene.size().0, green(&scene).0), (RollPhase::Succeeded, 0, 2));
 }
 
 /// The old group's only instance dies before its turn, and the group takes ten minutes to notice.
@@ -310,4 +313,25 @@ async fn a_cancel_does_not_reopen_a_node_that_its_group_is_terminating() {
     scene.run_for(minutes(10)).await;
     scene.assert_safe();
     assert!(scene.status().outcome.is_some_and(Outcome::left) && scene.retirement(&new).is_none());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_move_that_waits_for_room_lets_the_unused_replacement_go_that_has_it() {
+    let mut scene = Scene::of(workers(1).limited(0, 1));
+    scene.set_policy(json!({"budget": {"nodes": 2}}));
+    scene.put(web(2));
+    scene.add_load_balancer("web", seconds(30));
+    add_green(&mut scene, 1);
+    start_move(&scene, "move", GROUP, GREEN, &[]);
+    let first = scene.first.clone();
+    let has_replacement = |world: &World| {
+        world
+            .retirement(&first)
+            .is_some_and(|it| it.status.capacity.is_some_and(|it| it.replacement.is_some()))
+    };
+    assert!(scene.run_until(minutes(5), has_replacement).await);
+    // The Roll begins this instance anew while the first attempt's replacement is still there.
+    scene.cluster.edit(|cluster| cluster.remove_retirement(&scene.first));
+    scene.finish().await;
+    assert_eq!((scene.roll("move").phase, scene.size().0, green(&scene)), (RollPhase::Succeeded, 0, (1, 1)));
 }

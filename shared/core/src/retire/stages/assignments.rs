@@ -28,7 +28,9 @@ impl<'a> ReplacementAssignments<'a> {
             assigned.extend(
                 theirs.launched().filter(|_| status.is_active() && theirs.state == SurgeState::Launching),
             );
-            let Some(replacement) = theirs.replacement().map(|replacement| &replacement.instance) else {
+            // One that the surge was handed to has taken over from no instance.
+            let replacement = theirs.replacement().map(|replacement| &replacement.instance);
+            let Some(replacement) = replacement.filter(|id| theirs.released_by() != Some(*id)) else {
                 continue;
             };
             let has_left =

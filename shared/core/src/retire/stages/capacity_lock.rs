@@ -49,7 +49,7 @@ impl<'a> CapacityLock<'a> {
         all.filter(move |(_, surge)| !is_transferred(surge))
     }
 
-    fn standing(self) -> impl Iterator<Item = (&'a Status, &'a Surge)> {
+    pub fn standing(self) -> impl Iterator<Item = (&'a Status, &'a Surge)> {
         self.outstanding().filter(|(_, surge)| surge.is_standing())
     }
 
@@ -173,13 +173,15 @@ pub(super) fn read_current_group<'a>(
     let Some(group) = read_group(planner, name, members)? else { return Ok(None) };
     // A call that is not on record as confirmed may have been sent just now.
     let sent_at = |call: &Termination| if call.confirmed { call.at } else { planner.now };
-    let own_surges = planner.status().surge.iter().filter(|surge| surge.is_standing()).count() as u32;
-    let without_surges = lock.desired_without_surges(group).saturating_sub(own_surges);
+    let surges =
+        lock.standing().count() + planner.status().surge.iter().filter(|it| it.is_standing()).count();
+    let adds_up =
+        |surge: &Surge| surge.desired_without_surges.map(|it| it + surges as u32) == Some(group.desired);
     let unseen_write = |record @ Record { status, .. }: &Record| match &status.surge {
         _ if members == Members::With && lock.shows_decrement_of(record, group) => None,
         Some(surge) if surge.is_standing() && group.desired > surge.desired_before => None,
         // Later decrements can hide a raise. The number is right all the same if it is what the records add up to.
-        Some(surge) if surge.is_standing() && surge.desired_without_surges == Some(without_surges) => None,
+        Some(surge) if surge.is_standing() && adds_up(surge) => None,
         Some(surge) if surge.is_standing() => Some(surge.changed_at + CLOCK_SKEW),
         // Once the room has been given back, a maximum that shows it is out of date.
         Some(surge) if surge.has_unused_room() && group.max > surge.desired_before => None,

@@ -9,7 +9,7 @@ use super::{
     assignments::ReplacementAssignments,
     capacity_lock::{self, CapacityLock},
     node_claim,
-    transfer::{Obstacle, begin_transfer, has_unsettled_pods, transfer_surge},
+    transfer::{Obstacle, begin_transfer, has_unsettled_pods, transfer_max_size, transfer_surge},
 };
 use crate::{
     CauseKind, InstanceId,
@@ -79,17 +79,10 @@ pub(super) fn release_surge(planner: &mut Planner<'_>, terms: Terms) -> Flow {
         Ok(Some(obstacle)) => {
             let status = planner.status();
             let ended_at = status.state.ending().and_then(|ending| ending.at).max(status.terminating_at);
-            // Another retirement that uses the room gives it back. One that is kept may be waiting for this one.
-            let using = lock.outstanding().filter(|(_, it)| it.is_standing() && !surge.is_standing());
-            let used_at = using
-                .map(
-                    |(other, it)| {
-                        if other.is_active() && !other.is_kept() { planner.now } else { it.changed_at }
-                    },
-                )
-                .max();
-            let limit = surge.changed_at.max(ended_at.max(used_at).unwrap_or_default())
-                + if surge.is_standing() { PATIENCE } else { PATIENCE_FOR_MAX_SIZE };
+            // The room comes free when a surge that could not take the raise over is released.
+            let has_surges = surge.is_standing() || lock.standing().next().is_some();
+            let limit = surge.changed_at.max(ended_at.unwrap_or_default())
+                + if has_surges { PATIENCE } else { PATIENCE_FOR_MAX_SIZE };
             if planner.now < limit {
                 return planner
                     .wait_for(Blocker::new(Reason::CapacityBusy).about(obstacle).then(Step::GoOn, limit));
@@ -262,7 +255,9 @@ pub(super) fn lower_max_size(planner: &mut Planner<'_>, lock: CapacityLock<'_>) 
         return Ok(None);
     };
     if group.desired >= group.max {
-        return Ok(Some("the group now uses the raised maximum size"));
+        return Ok(
+            (!transfer_max_size(planner, lock)?).then_some("the group now uses the raised maximum size")
+        );
     }
     let call =
         Call::LowerMaxSize { group: group.clone(), size: Resize { desired: None, max: Some(group.max - 1) } };

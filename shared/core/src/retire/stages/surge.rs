@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{
     capacity_lock::{self, CapacityLock},
-    node_claim, replacement, zones,
+    node_claim, replacement, transfer, zones,
 };
 use crate::{
     aws::{Group, Launch, Members, Resize},
@@ -135,17 +135,13 @@ fn check_room(planner: &mut Planner<'_>, lock: CapacityLock<'_>, group: &Group) 
             );
         }
     } else if group.desired >= group.max {
-        if lock
-            .outstanding()
-            .any(|(_, other)| other.is_standing() && other.max_size.state == MaxSizeRaise::None)
-        {
-            return capacity_lock::wait_for_capacity(
-                planner,
-                "another retirement uses the raised maximum size",
-                REQUEUE_AFTER,
-            );
+        if !transfer::transfer_max_size(planner, lock)? {
+            if lock.standing().any(|(_, other)| other.max_size.state == MaxSizeRaise::None) {
+                let why = "another retirement uses the raised maximum size";
+                return capacity_lock::wait_for_capacity(planner, why, REQUEUE_AFTER);
+            }
+            effects::abandon_surge(planner, "the group now uses the raised maximum size");
         }
-        effects::abandon_surge(planner, "the group now uses the raised maximum size");
         planner.record.status.surge = None;
         return Wait::Again.end();
     }

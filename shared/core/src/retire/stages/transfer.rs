@@ -1,8 +1,10 @@
-//! Hands a surge to its unused replacement, whose own retirement then gives it back.
+//! Hands what is to be given back to the retirement that can do so: a surge to its unused replacement, and a raised
+//! `MaxSize` to the retirement that uses the room.
 
+use super::capacity_lock::CapacityLock;
 use crate::{
     CauseKind, InstanceId,
-    record::{Cause, EntryKind, Outcome, Record, Status, Surge, SurgeState},
+    record::{Cause, EntryKind, MaxSizeRaise, Outcome, Record, Status, Surge, SurgeState},
     retire::{
         planner::{Flow, Planner},
         requests::{GetRecord, StoreOtherRecord},
@@ -58,4 +60,29 @@ pub(super) fn transfer_surge(planner: &mut Planner<'_>, to: &InstanceId, surge: 
     planner.change_surge(Surge::close);
     planner.note(EntryKind::Undone, format!("the unused replacement {to} will be drained and terminated"));
     Ok(())
+}
+
+/// Hands a raised `MaxSize` to another member's retirement whose surge uses the room, and returns whether there is one.
+/// To wait for the room instead could hold up that very retirement.
+pub(super) fn transfer_max_size(planner: &mut Planner<'_>, lock: CapacityLock<'_>) -> Flow<bool> {
+    let Some(own) = &planner.status().surge else { return Ok(false) };
+    let uses_room = |Record { status, .. }: &&Record| {
+        status.pool() == Some(own.pool())
+            && status.termination.is_none()
+            && status
+                .outstanding_surge()
+                .is_some_and(|it| it.is_usable() && it.max_size.state == MaxSizeRaise::None)
+    };
+    let Some(mut record) = lock.others.iter().find(uses_room).cloned() else { return Ok(false) };
+    if let Some(surge) = &mut record.status.surge {
+        surge.max_size = own.max_size;
+    }
+    let message = format!(
+        "the retirement of {} uses group {}'s raised maximum size, and will lower it",
+        record.instance, own.group
+    );
+    planner.ask_once(StoreOtherRecord { record })?;
+    planner.change_surge(|surge| surge.max_size.state = MaxSizeRaise::None);
+    planner.note(EntryKind::Undone, message);
+    Ok(true)
 }

@@ -71,6 +71,14 @@ impl Referee {
         settled.count() >= debt.ready.min(desired(workload, truth))
     }
 
+    /// Something that this retirement has evicted has not settled elsewhere.
+    pub(in crate::referee) fn has_debt(&self, id: &InstanceId, truth: &Truth) -> bool {
+        self.workloads
+            .debts
+            .iter()
+            .any(|((of, workload), debt)| of == id && !self.is_paid(id, workload, debt, truth))
+    }
+
     /// Requires that all that this retirement has evicted has settled, unless something else is to blame.
     fn require_no_debt(&mut self, id: &InstanceId, allowance: Option<Allowance>, deed: &str, truth: &Truth) {
         let Some(since) = self.admissions.get(id).map(|it| it.at).max(self.record_lost_at(id)) else {

@@ -1,6 +1,7 @@
 //! Capacity that was given back twice, or never.
 
-use offramp_core::SignedDuration;
+use offramp_core::{SignedDuration, record::Phase};
+use offramp_simulation::history::History;
 
 use super::*;
 
@@ -461,4 +462,55 @@ async fn a_pod_that_is_detached_again_as_a_sweep_undoes_its_deleted_retirement_i
     sim.settle().await;
     sim.assert_safe();
     assert_eq!(detached_pod(&sim), None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_raised_maximum_is_lowered_by_the_kept_node_that_uses_its_room() {
+    let (mut sim, ids) = with(Simulation::default(), workers().limited(1, 2));
+    pin_a_pod_to(&mut sim, "first", &ids[0]);
+    sim.add_workload(Workload::deployment("shop", "api", 2), &[&ids[1], &ids[1]]);
+    replacement_of(&mut sim, &ids[0]).await;
+    sim.run_for(minutes(2)).await;
+    sim.account.edit(|account| account.terminate_member(&ids[0], true)).unwrap();
+    let stages = vec!["1,soak=90m".parse().unwrap()];
+    sim.cluster.edit(|cluster| {
+        cluster
+            .edit_roll("roll", |spec| (spec.group, spec.all, spec.stages) = ("workers".into(), true, stages));
+    });
+    let is_kept = |world: &World| world.retirement(&ids[1]).is_some_and(|it| it.status.phase == Phase::Kept);
+    assert!(sim.run_until(minutes(30), is_kept).await);
+    sim.settle().await;
+    assert_eq!(sim.account.read(|account| account.groups["workers"].group.max), 2);
+    ends_at_its_old_size(sim).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_raise_of_an_unreadable_record_is_not_taken_for_the_groups_own_size() {
+    let (mut sim, ids) = with(Simulation::default(), workers());
+    refuse_evictions(&sim, true);
+    replacement_of(&mut sim, &ids[0]).await;
+    sim.cluster
+        .edit(|cluster| cluster.damage_retirement(&ids[0], |it| it.unreadable = Some("edited".into())));
+    retire(&sim, &ids[1]);
+    assert!(sim.run_until(minutes(3), |world| desired(world) == 4).await);
+    sim.run_for(minutes(2)).await;
+    // The unused replacement waits for the budget, so the restored raise stands while the other retirement ends.
+    sim.cluster.edit(|cluster| {
+        cluster.policy.rules.budget.nodes = Amount::Count(1);
+        cluster.remove_retirement(&ids[0]);
+    });
+    sim.run_for(minutes(2)).await;
+    refuse_evictions(&sim, false);
+    ends_at_its_old_size(sim).await;
+}
+
+#[test]
+fn the_histories_that_left_a_wrong_size_or_never_ended_pass() {
+    let lost_records = [97_004_321, 97_041_442, 97_064_178, 98_007_149, 98_015_667, 98_027_796, 98_046_271];
+    let raised_maximums = [97_056_612, 98_034_996];
+    let moves = [95_110_212, 95_148_593, 97_026_266, 97_034_820, 97_058_179, 97_074_874, 98_008_247];
+    let finished_jobs = [97_036_436];
+    for seed in [&lost_records[..], &raised_maximums, &moves, &finished_jobs].concat() {
+        History::Seeded(seed).run().unwrap_or_else(|failure| panic!("{failure}"));
+    }
 }
