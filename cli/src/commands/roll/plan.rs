@@ -17,7 +17,7 @@ use serde::Serialize;
 
 use super::{
     moves,
-    schedule::{RollWork, Schedule},
+    schedule::{RollWork, Schedule, steps},
     update::UpdatePlan,
 };
 use crate::{
@@ -67,6 +67,8 @@ pub struct GroupPreview {
     pub target: String,
     pub size: usize,
     pub at_once: usize,
+    /// The most instances that run beyond the pool's size.
+    pub extra_instances: usize,
     /// The group's maximum, if the roll has to raise it.
     #[serde(rename = "liftsMaximum")]
     pub raises_maximum: Option<u32>,
@@ -317,12 +319,19 @@ impl GroupPreview {
         let adds_first = is_move
             || (rules.replace.strategy == Strategy::ReplaceFirst
                 && destination.pool().arrival() == Arrival::BySurge);
+        let adds_claims = rules.replace.strategy == Strategy::ReplaceFirst
+            && destination.pool().arrival() == Arrival::ForPendingPods;
         let surging = destination.pool().group().filter(|_| adds_first);
-        let extra = at_once.min(outdated.len());
+        let extra = match adds_first || adds_claims {
+            true => (at_once + rules.replace.ahead(at_once))
+                .min(steps(spec, outdated.len(), &zones).into_iter().max().unwrap_or(0)),
+            false => 0,
+        };
         Self {
             target: destination.target(),
             size,
             at_once,
+            extra_instances: extra,
             raises_maximum: surging
                 .filter(|group| !is_move && group.desired as usize + extra > group.max as usize)
                 .map(|group| group.max),
@@ -337,7 +346,12 @@ impl GroupPreview {
     }
 
     pub fn work(&self) -> RollWork<'_> {
-        RollWork { instances: self.instances.len(), at_once: self.at_once, zones: &self.zones }
+        RollWork {
+            instances: self.instances.len(),
+            at_once: self.at_once,
+            under_way: self.extra_instances.max(self.at_once),
+            zones: &self.zones,
+        }
     }
 
     fn draw(&self, page: &mut Page, name: Line, is_move: bool) {
@@ -354,6 +368,17 @@ impl GroupPreview {
             self.instances.len(),
             self.at_once
         )));
+        if self.extra_instances > 0 {
+            let ahead = if self.extra_instances > self.at_once {
+                ", since replacements boot ahead. To run fewer, set replace.ahead"
+            } else {
+                ""
+            };
+            page.hang(
+                "  ",
+                format!("It runs up to {}{ahead}.", count(self.extra_instances, "extra instance")),
+            );
+        }
         if let Some(max) = self.raises_maximum {
             page.hang(
                 "  ",

@@ -17,6 +17,8 @@ use crate::{
 
 /// An estimate, not a measurement, for one node: a launch, a drain, and the workloads' recovery.
 const A_NODE_TAKES: SignedDuration = minutes(6);
+/// The part of that for which it holds a place in the budget, if its replacement boots ahead.
+const A_DRAIN_TAKES: SignedDuration = minutes(2);
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -36,8 +38,21 @@ pub struct Schedule {
 pub struct RollWork<'a> {
     pub instances: usize,
     pub at_once: usize,
+    /// How many may be under way, with those that boot ahead.
+    pub under_way: usize,
     /// How many of the instances each zone has.
     pub zones: &'a BTreeMap<String, usize>,
+}
+
+/// Returns how many instances go between one wait for all of them and the next: the canary, a stage or a zone.
+pub fn steps(spec: &RollSpec, instances: usize, zones: &BTreeMap<String, usize>) -> Vec<usize> {
+    let zone_ends = zones.values().filter(|_| spec.by_zone).scan(0, |end, size| {
+        *end += size;
+        Some(*end)
+    });
+    let ends = stage_ends(&spec.stages, instances).into_iter().chain(zone_ends);
+    let ends = BTreeSet::from_iter(ends.chain([0, instances.min(1), instances]));
+    ends.iter().zip(ends.iter().skip(1)).map(|(from, to)| to - from).collect()
 }
 
 impl Schedule {
@@ -54,21 +69,23 @@ impl Schedule {
             pauses: pauses.map(PauseView::from).collect(),
             ..Self::default()
         };
-        let Some(RollWork { instances, at_once, zones }) = work else { return schedule };
+        let Some(RollWork { instances, at_once, under_way, zones }) = work else { return schedule };
         schedule.stage_ends = stage_ends(&spec.stages, instances);
-        let mut breaks: BTreeSet<_> =
-            schedule.stage_ends.iter().copied().chain([instances.min(1), instances]).collect();
-        for (zone, size) in zones.iter().filter(|_| spec.by_zone) {
-            let before: usize = schedule.zones.iter().filter_map(|zone| zones.get(zone)).sum();
-            breaks.insert(before + size);
-            schedule.zones.push(zone.clone());
-        }
-        let parts = [0].iter().chain(&breaks).zip(&breaks);
-        let rounds: usize = parts.map(|(from, to)| (to - from).div_ceil(at_once.max(1))).sum();
+        schedule.zones.extend(zones.keys().filter(|_| spec.by_zone).cloned());
+        let times = |time: SignedDuration, count: usize| {
+            time.saturating_mul(i32::try_from(count).unwrap_or(i32::MAX))
+        };
+        let time_of = |step: usize| {
+            let drains = times(A_DRAIN_TAKES, step.div_ceil(at_once.max(1)) - 1).saturating_add(A_NODE_TAKES);
+            drains.max(times(A_NODE_TAKES, step.div_ceil(under_way.max(1))))
+        };
+        let work = steps(spec, instances, zones)
+            .into_iter()
+            .map(time_of)
+            .fold(SignedDuration::ZERO, SignedDuration::saturating_add);
         let ends = [0].iter().chain(&schedule.stage_ends).zip(&schedule.stage_ends);
         let soaks =
             spec.stages.iter().zip(ends).filter(|(_, (from, to))| to > from).filter_map(|(it, _)| it.soak);
-        let work = A_NODE_TAKES.saturating_mul(i32::try_from(rounds).unwrap_or(i32::MAX));
         schedule.estimate = Some(Period(soaks.fold(work, |sum, soak| sum.saturating_add(soak.0))));
         schedule
     }

@@ -7,10 +7,10 @@ use crate::{
     CauseKind,
     fleet::repair,
     minutes,
-    policy::Strategy,
+    policy::{Rules, Strategy},
     pool::{Arrival, PoolId},
     record::{
-        Outcome, Record, Status, Surge,
+        BudgetPlace, Outcome, Record, Status, Surge,
         blocker::{Blocker, Reason},
     },
     text::count,
@@ -19,17 +19,42 @@ use crate::{
 #[derive(Debug, Default, Clone, Copy)]
 pub(super) struct Usage {
     pub nodes: usize,
-    /// Voluntary retirements under way.
+    /// Voluntary retirements that hold a place.
     pub retiring: usize,
+    /// Those among them that are a Roll's, and have yet to launch.
+    pub about_to_launch: usize,
     /// Those among them whose node is not Ready, and that are not stuck.
     retiring_unready: usize,
     /// Those among them whose instance has left, and that have only the group's maximum to lower.
     lowering_max_size: usize,
+    /// A Roll's retirements that boot ahead, or have passed their place on.
+    placeless: usize,
+    /// The instances that such retirements have added here.
+    added: usize,
     /// Other nodes that are not Ready, are left cordoned or, in a group's count, are leaving involuntarily.
     pub unavailable: usize,
     booting: usize,
+    launching: usize,
     /// Empty nodes on their way out, whose group has not shrunk yet.
     pub emptying: usize,
+}
+
+impl Usage {
+    /// Returns the budget. What boots ahead must not raise it.
+    pub fn limit(self, rules: &Rules) -> usize {
+        rules.budget.of(self.nodes.saturating_sub(self.added.saturating_sub(self.launching)))
+    }
+
+    /// Returns the nodes that are out of service, or have a replacement running beside them.
+    pub fn in_use(self) -> usize {
+        self.retiring + self.unavailable + self.placeless
+    }
+
+    fn take_place(&mut self, machine: &Machine<'_>) {
+        self.retiring += 1;
+        self.retiring_unready += usize::from(!machine.is_ready());
+        self.unavailable = self.unavailable.saturating_sub(usize::from(!machine.is_ready()));
+    }
 }
 
 #[derive(Debug, Default)]
@@ -55,12 +80,20 @@ impl Fleet<'_> {
                     && !status.blockers.iter().any(|blocker| blocker.reason.is_outage());
             let is_lowering_max_size = status.outcome().is_some_and(Outcome::left)
                 && status.outstanding_surge().is_some_and(Surge::is_released);
+            if let Some(surge) =
+                status.surge.as_ref().filter(|it| it.is_usable() && status.runs_beyond_budget())
+            {
+                ledger.pools.entry(surge.pool().into_owned()).or_default().added += 1;
+                ledger.cluster.added += 1;
+            }
             let pool = status.pool().filter(|_| status.is_active());
             let pool = pool.map(|pool| ledger.pools.entry(pool.into_owned()).or_default());
             for usage in pool.into_iter().chain([&mut ledger.cluster]) {
                 usage.retiring += usize::from(status.holds_budget());
                 usage.retiring_unready += usize::from(status.holds_budget() && is_unready && !is_stuck);
                 usage.lowering_max_size += usize::from(status.holds_budget() && is_lowering_max_size);
+                usage.about_to_launch += usize::from(status.is_about_to_launch());
+                usage.placeless += usize::from(status.runs_beyond_budget());
                 usage.emptying += usize::from(is_emptying && status.termination.is_none());
             }
         }
@@ -70,18 +103,21 @@ impl Fleet<'_> {
                 continue;
             }
             let status = records.status(id).filter(|status| status.is_active());
-            let is_counted =
-                status.is_some_and(|status| status.admitted_for().is_some_and(CauseKind::is_voluntary));
+            let is_counted = status
+                .filter(|status| status.budget_place != Some(BudgetPlace::Awaited))
+                .is_some_and(|status| status.admitted_for().is_some_and(CauseKind::is_voluntary));
             let is_leaving = status.is_some_and(|status| status.is_involuntary());
             let is_booting =
                 is_launching || repair::is_booting(machine.instance, machine.node, &machine.rules, self.now);
             let is_out = !machine.is_ready() || is_stranded(machine, records);
             let is_unready = !is_counted && !is_booting && !is_leaving && is_out;
             ledger.cluster.nodes += usize::from(!is_launching);
+            ledger.cluster.launching += usize::from(is_launching);
             ledger.cluster.unavailable += usize::from(is_unready);
             if let Some(pool) = machine.pool_id() {
                 let usage = ledger.pools.entry(pool.into_owned()).or_default();
                 usage.nodes += usize::from(!is_launching);
+                usage.launching += usize::from(is_launching);
                 usage.unavailable += usize::from(is_unready || (is_leaving && !is_counted));
                 usage.booting += usize::from(is_booting && !is_leaving);
             }
@@ -108,7 +144,7 @@ impl Fleet<'_> {
         };
         if let Some(pool) = machine.pool() {
             let usage = ledger.of(machine);
-            let limit = machine.rules.budget.of(usage.nodes);
+            let limit = usage.limit(&machine.rules);
             // Where the replacement comes after the drain, the place is free only once it has joined.
             let drains_first = machine.rules.replace.strategy == Strategy::DrainFirst
                 || pool.arrival() == Arrival::AfterDeparture;
@@ -120,7 +156,7 @@ impl Fleet<'_> {
                 return Some(full(&pool.id().to_string(), limit));
             }
         }
-        let limit = self.policy.rules.budget.of(ledger.cluster.nodes);
+        let limit = ledger.cluster.limit(&self.policy.rules);
         (used(ledger.cluster, 0) >= limit).then(|| full("the cluster", limit))
     }
 }
@@ -142,16 +178,30 @@ impl Ledger {
         machine.pool_id().and_then(|pool| self.pools.get(&pool.into_owned()).copied()).unwrap_or_default()
     }
 
-    pub fn admit(&mut self, machine: &Machine<'_>, kind: CauseKind) {
+    fn usages_of(&mut self, machine: &Machine<'_>) -> impl Iterator<Item = &mut Usage> {
         let pool = machine.pool_id().map(|pool| self.pools.entry(pool.into_owned()).or_default());
-        for usage in pool.into_iter().chain([&mut self.cluster]) {
+        pool.into_iter().chain([&mut self.cluster])
+    }
+
+    pub fn admit(&mut self, machine: &Machine<'_>, kind: CauseKind) {
+        for usage in self.usages_of(machine) {
             if kind == CauseKind::Empty {
                 usage.emptying += 1;
             } else if kind.is_voluntary() {
-                usage.retiring += 1;
-                usage.retiring_unready += usize::from(!machine.is_ready());
-                usage.unavailable = usage.unavailable.saturating_sub(usize::from(!machine.is_ready()));
+                usage.take_place(machine);
+                usage.about_to_launch += usize::from(kind == CauseKind::Roll);
             }
+        }
+    }
+
+    pub fn admit_ahead(&mut self, machine: &Machine<'_>) {
+        self.usages_of(machine).for_each(|usage| usage.placeless += 1);
+    }
+
+    pub fn give_place(&mut self, machine: &Machine<'_>) {
+        for usage in self.usages_of(machine) {
+            usage.take_place(machine);
+            usage.placeless = usage.placeless.saturating_sub(1);
         }
     }
 }

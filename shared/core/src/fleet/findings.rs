@@ -4,13 +4,13 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{Fleet, Machine, Records};
 use crate::{
-    CauseKind,
+    CauseKind, InstanceId,
     aws::ScheduledEvent,
     fleet::repair::{self, NO_NODE, STATUS_CHECK, UnhealthyCondition},
     kubernetes::{annotations::RETIRE_ANNOTATION, node_changes::NodeChange},
     minutes,
     policy::Mode,
-    pool::Pool,
+    pool::{Pool, PoolKind},
     record::{Cause, Outcome, Status},
     roll::Roll,
 };
@@ -26,6 +26,7 @@ const SWEEP_GAP: SignedDuration = minutes(3);
 
 impl Fleet<'_> {
     pub(super) fn find_causes(&self, records: &mut Records, rolls: &[Roll]) {
+        self.keep_needed_claims(records);
         for record in records.all.values_mut() {
             self.review(&mut record.status, self.machines.get(&record.instance));
         }
@@ -51,6 +52,25 @@ impl Fleet<'_> {
             if records.all.get(*id).is_some_and(|r| r.version.is_none() && r.status.is_blank()) {
                 records.all.remove(*id);
             }
+        }
+    }
+
+    /// Keeps a NodePool's unused replacement if the node that it was for leaves after all. Nothing else makes up for that.
+    fn keep_needed_claims(&self, records: &mut Records) {
+        let stays = |id: &InstanceId| {
+            self.machines.get(id).is_some_and(Machine::in_service)
+                && !records.status(id).is_some_and(|it| it.is_active() && it.is_involuntary())
+        };
+        let is_needed = |status: &Status| {
+            status.group_kind == PoolKind::NodePool
+                && !status.is_active()
+                && status.causes.iter().filter_map(Cause::launched_for).any(|old| !stays(&old))
+        };
+        let needed = records.all.iter().filter(|(_, it)| is_needed(&it.status));
+        for id in Vec::from_iter(needed.map(|(id, _)| id.clone())) {
+            let (status, why) = (records.status_mut(&id), "the node that it was to replace has left");
+            status.surge = None;
+            status.withdraw(|cause| cause.kind == CauseKind::Surplus, Outcome::Cancelled, why, self.now);
         }
     }
 

@@ -2,14 +2,20 @@
 
 use std::collections::BTreeSet;
 
+use jiff::SignedDuration;
+
 use super::{Fleet, Machine, Records, roll_watch::Trial};
 use crate::{
     CauseKind,
     pool::Launcher,
     record::{FailedImage, Outcome, Status},
     roll::{Canary, Promotion, Roll, RollInstance, RollPhase, RollState, Soak},
+    seconds,
     text::{clip, moment, printable},
 };
+
+/// How far a worker's clock may be ahead. A later time is a damaged one.
+const CLOCK_SKEW: SignedDuration = seconds(10);
 
 impl<'a> Fleet<'a> {
     /// Notes a change of what the group launches. Nothing has been shown of that, so the stages begin again.
@@ -38,9 +44,15 @@ impl<'a> Fleet<'a> {
         };
         let its = Vec::from_iter(statuses.iter().copied().filter(is_its));
         let is_busy =
-            statuses.iter().any(|it| it.holds_budget() && it.admitted_for() == Some(CauseKind::Roll));
+            statuses.iter().any(|it| it.is_under_way() && it.admitted_for() == Some(CauseKind::Roll));
         roll.status.has_moved_pods |= roll.status.soak.is_some()
-            || its.iter().any(|it| it.is_kept() || it.outcome().is_some_and(Outcome::left));
+            || its.iter().any(|it| it.is_kept() || it.outcome().is_some_and(Outcome::left))
+            // A hook that follows the instance's end begins another attempt.
+            || statuses.iter().flat_map(|it| &it.earlier_attempts).any(|it| {
+                it.admitted_for == Some(CauseKind::Roll)
+                    && it.started_at >= roll.status.started_at
+                    && it.outcome.is_some_and(Outcome::left)
+            });
         trial.note_moved_workloads(roll, statuses.iter().flat_map(|status| &status.recovery.workloads));
         if let Some(why) = trial.failure(roll).filter(|_| roll.status.has_moved_pods) {
             let stage = roll.stage().map(|(number, _)| format!("in stage {number}, ")).unwrap_or_default();
@@ -59,7 +71,8 @@ impl<'a> Fleet<'a> {
             && self.awaits_node(roll, new, &trial, records);
         // The records are read last, so they may tell of pods that have moved since the new nodes were read.
         let mut settled_at = its.iter().filter_map(|status| status.recovery.settled_at);
-        let is_behind = trial.read.is_some_and(|read| settled_at.any(|at| read.at < at && at <= self.now));
+        let is_behind =
+            trial.read.is_some_and(|read| settled_at.any(|at| read.at < at && at <= self.now + CLOCK_SKEW));
         let canary = if has_moved_pods
             && !live.is_empty()
             && !awaits_node

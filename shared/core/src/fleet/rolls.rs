@@ -201,6 +201,11 @@ impl Fleet<'_> {
                         record.status.withdraw(|other| other.is_same(&cause), Outcome::GaveUp, why, self.now);
                     }
                 }
+                None if roll.status.canary != Some(Canary::Ready) => {
+                    let record = records.all.get_mut(&instance.id).filter(|it| it.status.is_ahead());
+                    let why = "the roll tries one node first again";
+                    record.into_iter().for_each(|it| it.status.conclude(Outcome::Cancelled, why, self.now));
+                }
                 None => {}
             }
         }
@@ -412,7 +417,9 @@ impl Fleet<'_> {
             None if roll.spec.paused && !roll.spec.aborted => (RollPhase::Paused, score),
             None if !roll.spec.aborted => {
                 let next = in_state(RollState::Retiring).chain(in_state(RollState::Waiting));
-                let mut blockers = next.filter_map(|instance| records.status(&instance.id)?.blockers.first());
+                let mut next = Vec::from_iter(next.filter_map(|instance| records.status(&instance.id)));
+                next.sort_by_key(|status| !status.holds_budget());
+                let mut blockers = next.iter().filter_map(|status| status.blockers.first());
                 let blocker = blockers
                     .find(|blocker| !matches!(blocker.reason, Reason::RollStage | Reason::KeptForSoak));
                 match at_stage.or(blocker.map(|blocker| (RollPhase::Running, blocker.problem()))) {

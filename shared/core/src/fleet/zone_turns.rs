@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use super::{Machine, Machines, Records};
-use crate::{pool::PoolId, record::Status};
+use crate::pool::PoolId;
 
 /// The number of retirements and of instances in each zone of each group.
 #[derive(Default)]
@@ -21,7 +21,8 @@ impl<'a> ZoneTurns<'a> {
         let mut turns = Self::default();
         for (id, machine) in machines {
             let zone = turns.zone_of(machine);
-            zone.turns += usize::from(records.status(id).is_some_and(Status::holds_budget));
+            zone.turns +=
+                usize::from(records.status(id).is_some_and(|it| it.is_under_way() && !it.awaits_place()));
             zone.instances += usize::from(machine.in_service());
         }
         turns

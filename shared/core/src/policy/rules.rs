@@ -176,6 +176,17 @@ pub struct ReplaceRules {
     pub join_timeout: Period,
     /// Terminate a drained instance that is in no group. Otherwise it is left running and cordoned.
     pub terminate_ungrouped: bool,
+    /// How many replacements a Roll may run beyond its budget, booting ahead or while moved pods settle. Unset: three
+    /// times the budget.
+    #[schemars(range(max = 1_000_000))]
+    pub ahead: Option<u32>,
+}
+
+impl ReplaceRules {
+    /// Returns how many replacements a Roll may run beyond this budget.
+    pub fn ahead(&self, budget: usize) -> usize {
+        self.ahead.map_or(budget * 3, |count| count as usize)
+    }
 }
 
 impl Default for ReplaceRules {
@@ -184,6 +195,7 @@ impl Default for ReplaceRules {
             strategy: Strategy::ReplaceFirst,
             join_timeout: Period(minutes(15)),
             terminate_ungrouped: false,
+            ahead: None,
         }
     }
 }

@@ -232,18 +232,6 @@ impl Status {
             && self.closed_causes.is_empty()
             && self.earlier_attempts.is_empty()
     }
-
-    /// Whether its drained node waits for a Roll's soak.
-    pub fn is_kept(&self) -> bool {
-        self.recovery.kept && self.is_active() && self.outcome().is_none() && !self.is_involuntary()
-    }
-
-    /// Whether it counts against the budget. A kept node's pods have settled elsewhere, so it holds up nothing.
-    pub fn holds_budget(&self) -> bool {
-        self.is_active()
-            && !self.is_kept()
-            && self.admitted_for().is_some_and(|kind| kind.is_voluntary() && kind != CauseKind::Empty)
-    }
 }
 
 impl Outcome {

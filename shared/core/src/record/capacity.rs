@@ -61,7 +61,7 @@ impl Status {
 
     pub(crate) fn awaits_replacement(&self) -> bool {
         self.surge.as_ref().is_some_and(|surge| surge.is_standing() && surge.replacement().is_none())
-            && self.holds_budget()
+            && self.is_under_way()
             && self.outcome().is_none()
             && !self.returns_replacement()
     }

@@ -3,6 +3,7 @@
 mod attempt;
 mod backup;
 pub mod blocker;
+mod budget;
 mod capacity;
 mod cause;
 mod cause_set;
@@ -35,8 +36,8 @@ use jiff::Timestamp;
 pub use past::PastRetirement;
 pub use pod_entry::{PodEnd, PodEntry};
 pub use progress::{
-    Drain, EvictedWorkload, FailedImage, Failing, FailingCall, LaunchFallback, Recovery, RepairStep,
-    Termination, Token, ZonalLaunch,
+    BudgetPlace, Drain, EvictedWorkload, FailedImage, Failing, FailingCall, LaunchFallback, Recovery,
+    RepairStep, Termination, Token, ZonalLaunch,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

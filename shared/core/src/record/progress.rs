@@ -153,6 +153,14 @@ pub struct ZonalLaunch {
     pub instance: Option<InstanceId>,
 }
 
+/// Why a Roll's retirement that is under way holds no place in the budget.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum BudgetPlace {
+    // Its replacement boots ahead; its node is drained, and the moved pods serve.
+    Awaited,
+    PassedOn,
+}
+
 /// What is done instead, after a way to launch the replacement has failed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum LaunchFallback {

@@ -3,8 +3,8 @@
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    Attempt, Cause, ClosedCause, Condition, Drain, Entry, FailedImage, Failing, FailingCall, LaunchFallback,
-    Outcome, Phase, Recovery, RepairStep, RetirementSpec, Surge, Termination, Token,
+    Attempt, BudgetPlace, Cause, ClosedCause, Condition, Drain, Entry, FailedImage, Failing, FailingCall,
+    LaunchFallback, Outcome, Phase, Recovery, RepairStep, RetirementSpec, Surge, Termination, Token,
 };
 use crate::{
     CauseKind,
@@ -33,6 +33,7 @@ pub struct Status {
     pub(crate) boot_id: Option<String>,
 
     // What this attempt has done.
+    pub(crate) budget_place: Option<BudgetPlace>,
     pub(crate) surge: Option<Surge>,
     pub(crate) repair_step: Option<RepairStep>,
     pub(crate) drain: Option<Drain>,
@@ -172,7 +173,7 @@ impl Status {
 
     /// Whether it has been under way by choice since before this time, so that a command may stop it or let it go on.
     pub fn can_be_steered_since(&self, at: Timestamp) -> bool {
-        (self.holds_budget() || self.is_kept())
+        (self.is_under_way() || self.is_kept())
             && !self.is_involuntary()
             && self.outcome().is_none()
             && self.started_at() < Some(at)

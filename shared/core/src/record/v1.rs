@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::{
-    Attempt, Cause, ClosedCause, Condition, Drain, Entry, FailedImage, Failing, LaunchFallback, Outcome,
-    Phase, PodEntry, Recovery, RepairStep, RetirementSpec, Termination, Token, ZonalLaunch,
+    Attempt, BudgetPlace, Cause, ClosedCause, Condition, Drain, Entry, FailedImage, Failing, LaunchFallback,
+    Outcome, Phase, PodEntry, Recovery, RepairStep, RetirementSpec, Termination, Token, ZonalLaunch,
 };
 use crate::{
     CauseKind, InstanceId,
@@ -47,6 +47,9 @@ pub struct RetirementStatus {
     pub started_at: Option<Timestamp>,
     /// The voluntary cause for which a sweep admitted it. While set and unfinished, it holds a place in the budget.
     pub admitted_for: Option<CauseKind>,
+    /// Set while it holds none all the same: `Awaited` while its replacement boots ahead, and `PassedOn` once the
+    /// moved pods serve.
+    pub budget_place: Option<BudgetPlace>,
     pub capacity: Option<Capacity>,
     pub rung: Option<RepairStep>,
     pub drain: Option<Drain>,

@@ -86,6 +86,7 @@ pub(super) fn limit_voluntary_wait(
     let is_held_back = status.blockers.iter().any(|it| it.reason.is_a_stop() || it.reason == Reason::Held);
     let is_stuck = status.outcome().is_none()
         && status.termination.is_none()
+        && (is_held_back || !status.awaits_place())
         && !status.blockers.iter().any(|blocker| blocker.reason.limits_itself())
         && (is_held_back || !stays_drained(planner.status(), terms));
     let keeps_cordon = status.drain.is_some() && terms.repairs_working_node;
@@ -113,6 +114,7 @@ pub(super) fn limit_voluntary_wait(
             Reason::Paused | Reason::HeldByPause | Reason::GateClosed => {
                 planner.record.status.conclude(Outcome::Cancelled, &why, now)
             }
+            _ if planner.status().is_ahead() => planner.record.status.conclude(Outcome::Cancelled, &why, now),
             // `GaveUp` would leave the group one instance larger.
             reason
                 if terms.cleans_up

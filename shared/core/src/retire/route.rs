@@ -42,6 +42,7 @@ pub enum Stage {
     CheckHostPaths,
     CheckPods,
     Surge,
+    AwaitPlace,
     CheckRoom,
     Preflight,
     DrainHolds,
@@ -77,7 +78,7 @@ impl Route {
         use Stage::*;
         match self {
             Self::Replace =>           &[CheckAllowed, StayKept,
-                                         CheckHostPaths, CheckPods, Surge, CheckSwitches, Preflight, CheckRoom, DrainHolds,
+                                         CheckHostPaths, CheckPods, Surge, CheckSwitches, AwaitPlace, Preflight, CheckRoom, DrainHolds,
                                          Cordon, ListPods, Evict, Drained, Detach,
                                          Recovery, Keep, TerminateHolds, ConfirmNode, Terminate],
             Self::ReturnReplacement => &[CheckAllowed, CheckSpare, CheckHostPaths, Preflight, DrainHolds,

@@ -16,8 +16,8 @@ pub(super) struct RecordStore<'e> {
     pub record: Record,
     /// Kubernetes Events that have yet to be written.
     pub events: Vec<Event>,
-    /// Since the sweeper was last asked, a place in the budget has come free, or harm has been stored.
-    freed_a_place: bool,
+    /// Since the sweeper was last asked, there is work for an admission, or harm has been stored.
+    calls_for_admission: bool,
     stored_harm: bool,
     /// The status as the API server last had it.
     stored: Status,
@@ -31,12 +31,13 @@ pub(super) struct RecordStore<'e> {
 
 impl<'e> RecordStore<'e> {
     pub fn new(engine: &'e Engine, instance: InstanceId) -> Self {
-        let (events, freed_a_place, stored_harm, stored, token, unstored, reported) = Default::default();
+        let (events, calls_for_admission, stored_harm, stored, token, unstored, reported) =
+            Default::default();
         Self {
             engine,
             record: Record::blank(instance),
             events,
-            freed_a_place,
+            calls_for_admission,
             stored_harm,
             stored,
             token,
@@ -163,7 +164,7 @@ impl<'e> RecordStore<'e> {
             stored => stored,
         };
         let stored = stored?;
-        self.freed_a_place |= self.stored.holds_budget() && !stored.status.holds_budget();
+        self.calls_for_admission |= stored.status.calls_for_admission(&self.stored);
         self.stored_harm |= stored.status.entries_after(self.stored.last_entry()).any(Entry::is_harm);
         self.set_stored(stored, seen);
         self.unstored.clear();
@@ -210,7 +211,7 @@ impl<'e> RecordStore<'e> {
         if std::mem::take(&mut self.stored_harm) {
             self.engine.ask_sweeper(WakeUp::Notify).await;
         }
-        if std::mem::take(&mut self.freed_a_place) {
+        if std::mem::take(&mut self.calls_for_admission) {
             self.engine.ask_sweeper(WakeUp::Admit { at: self.engine.now() }).await;
         }
     }

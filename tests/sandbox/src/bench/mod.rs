@@ -12,6 +12,7 @@ pub mod nth;
 mod profile;
 pub mod requests;
 pub mod roll;
+mod roll_loop;
 mod snapshots;
 mod storm;
 mod sweeps;
@@ -48,12 +49,12 @@ enum Benchmark {
     Admission,
     /// From the start of each command that steers until it has its effect
     Commands,
-    /// A roll of 50 nodes
-    Roll,
     /// Pods, pdb and continue with 20 ms added to each call, and what a sweep and a drain use
     Distant,
     /// 200 spot notices at once, beside 50 blocked drains
     Storm,
+    /// Rolls of 50 nodes, beside a tight loop and Karpenter's own drift (needs Go)
+    Roll,
     /// From the message to the first eviction, among 3,000 nodes
     FirstEviction,
     /// 500 empty nodes among 3,000, under throttling
@@ -110,11 +111,13 @@ pub async fn run(options: Options) -> Result<()> {
                 Benchmark::Blocked => functions::blocked_hour(s).await,
                 Benchmark::Admission => admission::run(s, runs).await,
                 Benchmark::Commands => commands::run(s, runs).await,
-                Benchmark::Roll => roll::run(s, shrink).await,
                 _ => distant(s, runs).await,
             };
             result.inspect_err(|_| println!("{}", s.report()))?;
         }
+    }
+    if large.contains(&Benchmark::Roll) {
+        roll::run(shrink).await?;
     }
     if large.contains(&Benchmark::Storm) {
         storm::storms(nth, runs, shrink).await?;

@@ -1,87 +1,185 @@
-//! A roll of one group, beside a tight loop that does the same.
+//! A Roll of a group beside a tight loop, and of a NodePool beside Karpenter's own drift.
+//!
+//! No wait is scaled, since Offramp's and Karpenter's own pauses cannot be. The four run side by side instead.
 
 use std::{
-    collections::BTreeSet,
-    sync::Mutex,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::{Result, ensure};
-use futures::{StreamExt, TryStreamExt, stream};
-use offramp_core::{InstanceId, Timestamp, aws::InstanceState, seconds};
+use futures::future::try_join_all;
+use offramp_core::{InstanceId, seconds};
 use offramp_sandbox::{
     Sandbox,
     identity::CLUSTER,
-    kubernetes::READY_AFTER_MS,
-    sync::{lock, until},
-    workloads::{App, DEPLOYMENTS, PODS, is_ready},
+    karpenter::{NODE_CLAIMS, NODE_POOLS, node_pool},
+    kubernetes::{ControlPlane, Controllers, READY_AFTER_MS},
+    sync::until,
+    traffic::Census,
+    workloads::App,
 };
 use offramp_sim::account::ScalingGroup;
 use serde_json::{Value, json};
 
 use super::{
-    drainers::{Drainer, Notice, Race},
-    figures::{at_most, heading, seconds_between, show},
+    figures::{at_least, at_most, heading, seconds_between, show},
+    installed,
     profile::show_calls,
+    roll_loop,
 };
 
 pub const ROLLS: &str = "/apis/offramp.internal/v1/rolls";
-const BUDGET: usize = 5;
-const PODS_A_NODE: usize = 2;
-const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
+pub const POOL: &str = "rolled";
+/// What the default policy gives 50 nodes.
+pub const BUDGET: usize = 5;
+/// The replicas of the Deployments that fill ten nodes.
+const REPLICAS: [usize; 5] = [10, 4, 3, 2, 1];
+const LIMIT: Duration = Duration::from_secs(3600);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Contender {
+    Group,
+    TightLoop,
+    NodePool,
+    Karpenter,
+}
+
+impl Contender {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Group => "Offramp, a group",
+            Self::TightLoop => "tight loop",
+            Self::NodePool => "Offramp, a NodePool",
+            Self::Karpenter => "Karpenter's own drift",
+        }
+    }
+
+    fn has_node_pool(self) -> bool {
+        matches!(self, Self::NodePool | Self::Karpenter)
+    }
+}
+
+struct Figures {
+    nodes_an_hour: f64,
+    moves_a_pod: f64,
+    workloads_at_zero: f64,
+}
 
 pub fn roll_of(group: &str) -> Value {
     json!({"apiVersion": "offramp.internal/v1", "kind": "Roll", "metadata": {"name": group}, "spec": {"group": group}})
 }
 
-async fn with_workload(s: &Sandbox, group: ScalingGroup) -> Result<Vec<InstanceId>> {
-    let name = group.group.name.clone();
-    let ids = s.add_group(group).await?;
-    let app = App::new(&name).only_in(&name).annotated(READY_AFTER_MS, "1000");
-    s.api.create(app.deployment(ids.len() * PODS_A_NODE)).await?;
-    s.ready_pods(&name, ids.len() * PODS_A_NODE).await?;
-    Ok(ids)
+pub async fn run(shrink: usize) -> Result<()> {
+    let nodes = (5 / shrink).max(1) * 10;
+    heading(&format!(
+        "roll: {nodes} nodes, budget {BUDGET}; nodes boot in 60 s, pods start in 10 s; waits scaled by 1"
+    ));
+    let contenders = [Contender::Group, Contender::TightLoop, Contender::NodePool, Contender::Karpenter];
+    let figures = try_join_all(contenders.map(async |contender| {
+        let s = &installed(Arc::new(ControlPlane::start(Controllers::On).await?)).await?;
+        race(s, contender, nodes).await.inspect_err(|_| println!("{}", s.report()))
+    }));
+    if let [group, tight_loop, node_pool, karpenter] = &figures.await?[..] {
+        at_least("times the tight loop's nodes an hour", group.nodes_an_hour / tight_loop.nodes_an_hour, 2.0);
+        at_least("times Karpenter's nodes an hour", node_pool.nodes_an_hour / karpenter.nodes_an_hour, 1.0);
+        at_most("workloads at zero", group.workloads_at_zero + node_pool.workloads_at_zero, 0.0);
+        at_most("moves of each pod", group.moves_a_pod.max(node_pool.moves_a_pod), 1.1);
+    }
+    Ok(())
 }
 
-fn is_terminated(s: &Sandbox, id: &InstanceId) -> bool {
-    s.account.read(|account| account.machines[id].instance.state == InstanceState::Terminated)
+/// Returns the nodes, once they are outdated and each workload serves.
+async fn set_up(s: &Sandbox, contender: Contender, nodes: usize) -> Result<Vec<InstanceId>> {
+    let mut old = Vec::new();
+    if contender.has_node_pool() {
+        s.start_karpenter().await?;
+        s.add_node_pool(node_pool(POOL), "ami-0a0a0a0a0a0a0a0a0").await?;
+        s.install("--node-pools").await?;
+    } else {
+        let size = u32::try_from(nodes)?;
+        old = s
+            .add_group(match contender {
+                Contender::Group => ScalingGroup::attached(POOL, CLUSTER, size),
+                _ => ScalingGroup::plain(POOL, size)
+                    .tagged(&format!("kubernetes.io/cluster/{CLUSTER}"), "owned"),
+            })
+            .await?;
+    }
+    let sizes = Vec::from_iter(REPLICAS.repeat(nodes / 10).into_iter().enumerate());
+    for (number, replicas) in &sizes {
+        let mut app = App::new(&format!("web{number}")).annotated(READY_AFTER_MS, "10000");
+        let container = &mut app.template["spec"]["containers"][0];
+        container["readinessProbe"] = json!({"tcpSocket": {"port": 80}});
+        // Karpenter would pack the pods of a NodePool together. A group's old nodes have room, so a pod could hop.
+        container["resources"] =
+            json!({"requests": {"cpu": if contender.has_node_pool() { "25" } else { "1" }}});
+        s.api.create(app.deployment(*replicas)).await?;
+    }
+    for (number, replicas) in sizes {
+        s.ready_pods(&format!("web{number}"), replicas).await?;
+    }
+    if !contender.has_node_pool() {
+        s.account.edit(|account| account.publish_template_version(POOL));
+        return Ok(old);
+    }
+    s.select_image(POOL, "ami-0b0b0b0b0b0b0b0b0").await?;
+    until("every node to have drifted", async || {
+        let claims = s.api.list(NODE_CLAIMS).await?;
+        let has_drifted = |claim: &Value| claim["status"]["conditions"].to_string().contains("AMIDrift");
+        Ok(claims.iter().all(has_drifted).then_some(()))
+    })
+    .await?;
+    Ok(s.launched_by(POOL).into_iter().filter(|id| s.is_running(id)).collect())
 }
 
-pub async fn run(s: &Sandbox, shrink: usize) -> Result<()> {
-    let nodes = (50 / shrink).max(BUDGET) as u32;
-    heading(&format!("roll: {nodes} nodes, budget {BUDGET}, nodes Ready after 10 s, pods after 1 s"));
-    s.account.edit(|account| {
-        account.timings.boot = seconds(10) - account.timings.pending - account.timings.reaction
-    });
-    let unmanaged =
-        ScalingGroup::plain("floor", nodes).tagged(&format!("kubernetes.io/cluster/{CLUSTER}"), "owned");
-    let floor = tight_loop(s, &with_workload(s, unmanaged.limited(0, nodes * 2)).await?).await?;
-    s.api.delete(DEPLOYMENTS).await?;
+async fn race(s: &Sandbox, contender: Contender, nodes: usize) -> Result<Figures> {
+    let is_offramp = matches!(contender, Contender::Group | Contender::NodePool);
+    s.switch_intake(is_offramp);
+    s.set_policy(if nodes == BUDGET * 10 { json!({}) } else { json!({"budget": {"nodes": BUDGET}}) }).await?;
+    let old = set_up(s, contender, nodes).await?;
+    s.account.edit(|it| it.timings.boot = seconds(60) - it.timings.pending - it.timings.reaction);
+    // Pods that have only just started would have to settle before any other may go.
+    tokio::time::sleep(roll_loop::SETTLED_AFTER).await;
 
-    let old =
-        with_workload(s, ScalingGroup::attached("rolled", CLUSTER, nodes).limited(0, nodes * 2)).await?;
-    s.set_policy(json!({"budget": {"nodes": BUDGET}})).await?;
-    s.account.edit(|account| account.publish_template_version("rolled"));
-    s.api.create(roll_of("rolled")).await?;
-    let (start, calls) = (Instant::now(), s.aws.calls().len());
-    let is_done = || old.iter().all(|id| is_terminated(s, id));
-    for sweep in 1..=20 {
-        s.sweep().await?;
-        until("the next sweep", async || {
-            Ok((is_done() || start.elapsed() >= SWEEP_INTERVAL * sweep).then_some(()))
-        })
-        .await?;
-        if is_done() {
-            break;
+    let census = Census::start(s.api.clone()).await?;
+    let (start, calls, departures) = (Instant::now(), s.aws.calls().len(), s.kubelet.departures().len());
+    match contender {
+        Contender::TightLoop => roll_loop::replace_all(s, &old).await?,
+        Contender::Karpenter => {
+            let budgets = json!({"spec": {"disruption": {"budgets": [{"nodes": BUDGET.to_string()}]}}});
+            s.api.patch(&format!("{NODE_POOLS}/{POOL}"), budgets).await?;
+        }
+        Contender::Group | Contender::NodePool => {
+            let kind = if contender.has_node_pool() { "nodepool/" } else { "" };
+            s.offramp(&format!("roll {kind}{POOL} --yes --no-wait")).await?.exiting(0)?;
+            s.keep_sweeping(Duration::from_secs(60));
         }
     }
-    ensure!(is_done(), "the roll did not end");
-    let offramp = show("Offramp, from the Roll's first sweep", "s", [start.elapsed().as_secs_f64()]);
-    show("tight loop", "s", [floor]);
-    show_calls(&s.aws.calls()[calls..]);
-    show_stages(s, &old).await?;
-    at_most("times the floor", offramp / floor, 1.15);
-    Ok(())
+    while old.iter().any(|id| s.is_running(id)) {
+        ensure!(start.elapsed() < LIMIT, "{} did not end within an hour", contender.name());
+        tokio::time::sleep(Duration::from_millis(250)).await;
+    }
+    let (time, fewest) = (start.elapsed().as_secs_f64(), census.fewest_by_app());
+    let moves = (s.kubelet.departures().len() - departures) as f64;
+    let figures = Figures {
+        nodes_an_hour: old.len() as f64 * 3600.0 / time,
+        moves_a_pod: moves / (nodes * 2) as f64,
+        workloads_at_zero: fewest.values().filter(|it| **it == 0).count() as f64,
+    };
+    println!("  {}: {} nodes in {time:.0} s", contender.name(), old.len());
+    show("  nodes an hour", "", [figures.nodes_an_hour]);
+    show("  moves of each pod", "", [figures.moves_a_pod]);
+    for (index, replicas) in REPLICAS.into_iter().enumerate() {
+        let alike =
+            (index..fewest.len()).step_by(REPLICAS.len()).filter_map(|it| fewest.get(&format!("web{it}")));
+        show(&format!("  fewest serving pods, of {replicas}"), "", alike.min().map(|it| *it as f64));
+    }
+    if is_offramp {
+        show_calls(&s.aws.calls()[calls..]);
+        show_stages(s, &old).await?;
+    }
+    Ok(figures)
 }
 
 /// How long a retirement took to each kind of timeline entry.
@@ -89,7 +187,7 @@ async fn show_stages(s: &Sandbox, ids: &[InstanceId]) -> Result<()> {
     let mut stages: Vec<(String, Vec<f64>)> = Vec::new();
     for id in ids {
         let Some(status) = s.retirement(id).await? else { continue };
-        let started_at = status.started_at.unwrap_or(Timestamp::MAX);
+        let Some(started_at) = status.started_at else { continue };
         for entry in status.timeline.iter().filter(|entry| entry.at > started_at) {
             let (kind, after) = (format!("  until {:?}", entry.kind), seconds_between(started_at, entry.at));
             match stages.iter_mut().find(|(known, _)| *known == kind) {
@@ -102,41 +200,4 @@ async fn show_stages(s: &Sandbox, ids: &[InstanceId]) -> Result<()> {
         show(&kind, "s", times);
     }
     Ok(())
-}
-
-/// Launches, drains, waits until all pods are Ready again, and terminates.
-async fn tight_loop(s: &Sandbox, old: &[InstanceId]) -> Result<f64> {
-    let (race, start) = (Race::new(s, Notice::TerminateHook)?, Instant::now());
-    let taken = Mutex::new(BTreeSet::from_iter(old.iter().cloned()));
-    let ready_pods = async || {
-        let pods = s.api.list(&format!("{PODS}?resourceVersion=0")).await?;
-        anyhow::Ok(
-            pods.iter().filter(|pod| is_ready(pod) && pod["metadata"]["deletionTimestamp"].is_null()).count(),
-        )
-    };
-    let replace = async |id: &InstanceId| {
-        s.account.edit(|account| account.set_desired("floor", account.groups["floor"].group.desired + 1))?;
-        until("a new node", async || {
-            let mut taken = lock(&taken);
-            let is_new = |id: &InstanceId| !taken.contains(id);
-            let new = s.account.read(|it| {
-                it.members_of("floor").filter(|it| it.booted).map(|it| it.instance.id.clone()).find(is_new)
-            });
-            Ok(new.map(|id| taken.insert(id)))
-        })
-        .await?;
-        s.nodes_settled().await?;
-        race.start(Drainer::TightLoop, std::slice::from_ref(id)).await?;
-        let has_recovered = async || {
-            Ok((s.pods_on(id).await?.is_empty() && ready_pods().await? >= old.len() * PODS_A_NODE)
-                .then_some(()))
-        };
-        until("the pods to be Ready again", has_recovered).await?;
-        s.account.edit(|account| account.terminate_member(id, true))?;
-        until("the instance's end", async || Ok(is_terminated(s, id).then_some(()))).await
-    };
-    // A Roll begins with one node.
-    replace(&old[0]).await?;
-    stream::iter(&old[1..]).map(Ok).try_for_each_concurrent(BUDGET, replace).await?;
-    Ok(start.elapsed().as_secs_f64())
 }

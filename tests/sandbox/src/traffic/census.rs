@@ -95,6 +95,11 @@ impl Census {
         lock(&self.state).fewest.get(&workload.name()).copied().unwrap_or_default()
     }
 
+    /// The fewest pods of each application that have served at one time.
+    pub fn fewest_by_app(&self) -> BTreeMap<String, usize> {
+        lock(&self.state).fewest.clone()
+    }
+
     /// How many pods that were on this node at the start still serve.
     pub fn stayed_on(&self, workload: Workload, node: &str) -> usize {
         let state = lock(&self.state);

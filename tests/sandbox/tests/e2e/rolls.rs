@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use offramp_sandbox::{Sandbox, identity::CLUSTER, sync::until, workloads::App};
+use offramp_sandbox::{
+    RETIREMENTS, Sandbox, identity::CLUSTER, kubernetes::HOLD, sync::until, workloads::App,
+};
 use offramp_sim::account::ScalingGroup;
 use serde_json::json;
 
@@ -96,6 +98,47 @@ fn a_roll_is_paused_resumed_and_aborted_from_the_command_line() {
             .await?;
         }
         assert_eq!((s.capacity("workers"), s.marked_nodes().await?.len()), ((2, 2, 0), 0));
+        Ok(())
+    });
+}
+
+#[test]
+fn replacements_boot_ahead_of_a_drain_as_far_as_the_policy_lets_them_and_an_abort_gives_them_back() {
+    scenario(async |s| {
+        let old = s.add_group(ScalingGroup::attached("workers", CLUSTER, 6)).await?;
+        let held = App::new("held").annotated(HOLD, "true").with_grace(600).plainly_evicted();
+        for id in &old[1..] {
+            s.api.create(held.pod(id.as_str(), &s.node_name(id))).await?;
+        }
+        s.ready_pods("held", 5).await?;
+        s.set_policy(json!({"replace": {"ahead": 1}})).await?;
+        s.keep_sweeping(SWEEP_PAUSE);
+        let plan = s.offramp("roll workers --all --yes --no-wait").await?.exiting(0)?;
+        assert_names(&plan, &["2 extra instances"]);
+
+        // The canary has no pod. The next drain does not end, so no other gets its place.
+        let until_extra = async |extra: usize| {
+            until("the replacements to be Ready", async || {
+                let records = s.api.list(RETIREMENTS).await?;
+                let open = || records.iter().map(|it| &it["status"]).filter(|it| it["phase"] != "Finished");
+                let is_draining = open().any(|it| it["drain"]["firstEvictionAt"].is_string());
+                let ready = open().filter(|it| it["capacity"]["replacement"].is_string()).count();
+                Ok((is_draining && ready >= extra).then_some(()))
+            })
+            .await?;
+            s.sweep().await?;
+            let nodes = s.api.list("/api/v1/nodes").await?;
+            let cordoned = nodes.iter().filter(|node| node["spec"]["unschedulable"] == true).count();
+            assert_eq!((s.capacity("workers").0 as usize, cordoned), (6 + extra, 1));
+            anyhow::Ok(())
+        };
+        until_extra(2).await?;
+        s.set_policy(json!({"replace": {"ahead": null}})).await?;
+        until_extra(4).await?;
+
+        s.offramp("roll workers --abort --yes --no-wait").await?.exiting(0)?;
+        until("the spare nodes to go", async || Ok((s.capacity("workers").0 == 6).then_some(()))).await?;
+        assert_eq!(old.iter().filter(|id| s.is_running(id)).count(), 5);
         Ok(())
     });
 }

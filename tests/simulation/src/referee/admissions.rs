@@ -7,7 +7,7 @@ use offramp_core::{
     aws::{InstanceState, notice::NoticeKind},
     fleet::summary::FLEET_LEASE,
     kubernetes::annotations::RETIRE_ANNOTATION,
-    record::Retirement,
+    record::{BudgetPlace, Retirement},
     seconds,
 };
 use offramp_sim::account::Stage;
@@ -22,6 +22,9 @@ pub(super) struct Admission {
     pub kind: CauseKind,
     pub at: Timestamp,
     pub ended_at: Option<Timestamp>,
+    /// Why it has no place in the budget, and since when that is as it is.
+    place: Option<BudgetPlace>,
+    placed_at: Timestamp,
 }
 
 /// The latest of each instance.
@@ -29,7 +32,13 @@ pub(super) type Ledger = BTreeMap<InstanceId, Admission>;
 
 impl Admission {
     fn holds_a_place(&self) -> bool {
-        self.ended_at.is_none() && !matches!(self.kind, CauseKind::Empty | CauseKind::OtherDrain)
+        self.ended_at.is_none()
+            && self.place.is_none()
+            && !matches!(self.kind, CauseKind::Empty | CauseKind::OtherDrain)
+    }
+
+    pub fn is_ahead(&self) -> bool {
+        self.place == Some(BudgetPlace::Awaited)
     }
 }
 
@@ -64,8 +73,11 @@ impl Referee {
             return self.end_admission(id);
         };
         let held = self.admissions.get(id).filter(|admission| admission.ended_at.is_none()).copied();
-        if status.outcome.is_some() || held.is_some_and(|held| held.kind == kind) {
+        if status.outcome.is_some() {
             return;
+        }
+        if let Some(held) = held.filter(|held| held.kind == kind) {
+            return self.note_place(id, held, status.budget_place, process, truth);
         }
         self.require_ours(id, "admitted", truth);
         self.require_lease(process, "admitted a retirement", truth);
@@ -83,11 +95,66 @@ impl Referee {
         if held.is_none() {
             self.require_sound_image(id, kind, truth);
         }
-        let admission = Admission { kind, at: self.now, ended_at: None };
+        let admission =
+            Admission { kind, at: self.now, ended_at: None, place: status.budget_place, placed_at: self.now };
+        if admission.place.is_some() {
+            self.require_room_ahead(id, admission, truth);
+        }
         if admission.holds_a_place() && !held.is_some_and(|held| held.holds_a_place()) {
             self.require_room(id, kind, truth);
         }
         self.admissions.insert(id.clone(), admission);
+    }
+
+    /// A place is given as an admission is, and passed on only once the node is empty and its pods are Ready elsewhere.
+    fn note_place(
+        &mut self,
+        id: &InstanceId,
+        held: Admission,
+        place: Option<BudgetPlace>,
+        process: &str,
+        truth: &Truth,
+    ) {
+        if place == held.place {
+            return;
+        }
+        if place.is_none() {
+            let kind = if self.has_near_maintenance(id, truth) { CauseKind::Health } else { held.kind };
+            self.require_lease(process, "gave a place in the budget", truth);
+            self.require_switches_open(id, kind, process, truth);
+            self.require_room(id, held.kind, truth);
+        } else {
+            self.forbid(
+                Check::BudgetHasRoom,
+                held.kind != CauseKind::Roll || place != Some(BudgetPlace::PassedOn),
+                format_args!("took {id} out of the budget"),
+            );
+            self.require_ready_again(id, truth);
+        }
+        self.admissions.insert(id.clone(), Admission { place, placed_at: self.now, ..held });
+    }
+
+    /// Only a Roll boots ahead, after another of its nodes has been emptied, and no further than the policy allows.
+    fn require_room_ahead(&mut self, id: &InstanceId, admission: Admission, truth: &Truth) {
+        let members = Vec::from_iter(truth.pool_of(id).into_iter().flat_map(|pool| truth.members_of(pool)));
+        let is_replaced = |other: &InstanceId| {
+            self.admissions.get(other).is_some_and(|it| it.kind == CauseKind::Roll && it.ended_at.is_none())
+                && !self.may_be_kept(other, truth)
+                && !self.lately(other).leaving.ever()
+        };
+        let under_way = members.iter().filter(|it| is_replaced(&it.instance.id)).count() + 1;
+        // The sweep may have counted nodes that have left since.
+        let ever =
+            truth.account.machines.values().filter(|it| rulebook::pool(&it.instance) == truth.pool_of(id));
+        let most = rulebook::replacements_at_once(&truth.rules(id), ever.count().max(members.len()));
+        let mut listed = Self::rolls_of(id, truth).flat_map(|roll| &roll.status.instances);
+        let has_canary =
+            listed.any(|it| self.emptied_at(&it.id).is_some() || self.lately(&it.id).leaving.ever());
+        self.forbid(
+            Check::RoomIsAhead,
+            admission.kind != CauseKind::Roll || !admission.is_ahead() || !has_canary || under_way > most,
+            format_args!("let the replacement of {id} boot ahead, as number {under_way} of at most {most}"),
+        );
     }
 
     fn has_grounds(&self, id: &InstanceId, kind: CauseKind, truth: &Truth) -> bool {
@@ -143,12 +210,13 @@ impl Referee {
             let has_joined = now > machine.instance.launched_at + rules.replace.join_timeout.0 + SWEEP;
             // One sweep's writes land in any order, and an unready node or a back-out may have been admitted last.
             let may_be_later = |admission: &Admission| {
-                self.is_recent(Some(admission.at))
+                self.is_recent(Some(admission.placed_at))
                     && ((!is_down(id) && self.lately(other).unready.within(SWEEP, now))
                         || self.is_backed_out_of(other, Some(admission.kind), truth))
             };
+            let counts = |it: &&Admission| it.ended_at.is_none() && !it.is_ahead() && !may_be_later(it);
             stays(other)
-                && match self.admissions.get(other).filter(|it| it.ended_at.is_none() && !may_be_later(it)) {
+                && match self.admissions.get(other).filter(counts) {
                     Some(admission) => {
                         admission.holds_a_place()
                             && !self.may_be_kept(other, truth)

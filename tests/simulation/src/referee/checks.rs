@@ -26,8 +26,8 @@ checks! {
     DrainedBeforeRelease: NodeIsDrained, PodIsToldToStop, HookIsKeptAlive;
     Identity: PodsNodeIsLeaving, NodeAgentStays;
     PdbsHold: DeletionIsAllowed, GraceIsKept, OutOfServiceIsDown;
-    Budget: LeaseIsHeld, CauseIsReal, SwitchesAreOpen, RollWantsIt, StageIsOver, BudgetHasRoom, NodeIsAdmitted,
-        CordonIsPrompt, DriftAsksForRoll, ClaimIsAdmitted, ClaimFitsPool;
+    Budget: LeaseIsHeld, CauseIsReal, SwitchesAreOpen, RollWantsIt, StageIsOver, BudgetHasRoom, RoomIsAhead,
+        NodeIsAdmitted, CordonIsPrompt, DriftAsksForRoll, ClaimIsAdmitted, ClaimFitsPool;
     NothingTwice: ResizeIsByOne, RaiseIsIntended, ShrinkNamesInstance, OnlyRaiseIsReturned, TerminatedOnce,
         RebootsAreCounted, OneExtraReplica, UpdateStartsOnce, ClaimedOnce, MoveKeepsSizes;
     ExactUndo: OnlyOurMarksGo, RefusalIsRetried, ActiveRecordStays, NodeIsRestored, ReplicaIsReturned,

@@ -72,7 +72,8 @@ impl Referee {
 
     /// Whether the instance is going anyway, or holds a place in the budget.
     pub(super) fn is_on_its_way(&self, id: &InstanceId, truth: &Truth) -> bool {
-        self.admitted_for(id).is_some() || self.is_forced_out(id, truth)
+        let is_ahead = self.admissions.get(id).is_some_and(|it| it.is_ahead());
+        (self.admitted_for(id).is_some() && !is_ahead) || self.is_forced_out(id, truth)
     }
 
     /// Checks that the pod may be touched at all, and returns its instance.

@@ -246,6 +246,12 @@ pub(super) fn budget(budget: &Budget, nodes: usize) -> usize {
     share(budget.nodes, nodes).min(budget.max_nodes as usize).max(1)
 }
 
+/// How many of a pool's nodes a Roll may be replacing at once.
+pub(super) fn replacements_at_once(rules: &Rules, nodes: usize) -> usize {
+    let budget = budget(&rules.budget, nodes);
+    rules.replace.ahead.map_or(budget * 4, |ahead| budget + ahead as usize)
+}
+
 /// How many of a Roll's instances have gone when the stage ends.
 pub(super) fn end_of_stage(up_to: Amount, instances: usize) -> usize {
     match up_to {

@@ -363,9 +363,12 @@ impl Referee {
             !is_canary && canary_at.is_none(),
             format_args!("admitted {id} before a canary was Ready"),
         );
+        // A move takes the nodes that its old pool has gained, which the stored Roll may not list yet.
+        let members = truth.members_of(rulebook::source(&roll.spec)).filter(|_| roll.spec.to.is_some());
+        let total = listed().count() + members.filter(|it| listed().all(|id| *id != it.instance.id)).count();
         let mut before = 0;
         for (stage, number) in roll.spec.stages.iter().zip(1..).filter(|_| !is_canary) {
-            let end = rulebook::end_of_stage(stage.up_to, roll.status.instances.len());
+            let end = rulebook::end_of_stage(stage.up_to, total);
             let soak = stage.soak.filter(|_| end > before).map(|soak| soak.0).unwrap_or_default();
             let has_soaked = |since: Timestamp| self.now + CLOCK_SKEW * 2 >= since + soak;
             let is_over = moved_at.get(end.saturating_sub(1)).is_some_and(|at| has_soaked(*at))

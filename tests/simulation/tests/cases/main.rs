@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod back_outs;
+mod booting_ahead;
 mod damaged_records;
 mod earlier_releases;
 mod empty_nodes;

@@ -1,5 +1,6 @@
 //! Decides which queued retirements start, and gives each of the others its reason.
 
+mod ahead;
 mod limits;
 mod own_state;
 
@@ -19,7 +20,7 @@ use crate::{
     },
     kubernetes::Pod,
     record::{
-        Cause, EntryKind, Outcome, Status, Surge,
+        BudgetPlace, Cause, EntryKind, Outcome, Record, Status, Surge,
         blocker::{Blocker, Reason},
     },
     roll::{Canary, Roll},
@@ -27,6 +28,8 @@ use crate::{
 
 pub(super) enum Decision {
     Start,
+    /// It starts with no place in the budget, and only launches its replacement.
+    BootAhead,
     Wait(Vec<Blocker>),
     /// Something that the decision needs could not be read.
     Unknown,
@@ -62,11 +65,18 @@ impl Fleet<'_> {
         let suspects: BTreeSet<_> = instances.filter(|it| it.suspect).map(|it| &it.id).collect();
         let mut round = Admission::new(self, records, rolls);
         let mut queue: Vec<_> = (records.all.iter())
-            .filter(|(_, record)| !record.status.is_finished() && !record.status.is_active())
-            .filter_map(|(id, record)| {
-                let first = record.status.causes.iter().map(|cause| self.rank(cause)).min()?;
+            .filter(|(_, it)| {
+                (!it.status.is_finished() && !it.status.is_active()) || it.status.awaits_place()
+            })
+            .filter_map(|(id, Record { status, .. })| {
+                let (is_routine, kind, at) = status.causes.iter().map(|cause| self.rank(cause)).min()?;
                 let machine = self.machines.get(id)?;
-                Some((first, machine.instance.launched_at, id.clone(), machine))
+                Some((
+                    (is_routine, kind, !status.is_active(), at),
+                    machine.instance.launched_at,
+                    id.clone(),
+                    machine,
+                ))
             })
             .collect();
         queue.sort_by(|a, b| (a.0, a.1, &a.2).cmp(&(b.0, b.1, &b.2)));
@@ -78,14 +88,17 @@ impl Fleet<'_> {
             .collect();
         queue.sort_by_key(|(rank, turn, id, _)| (*rank, !suspects.contains(id), *turn));
         for (_, _, id, machine) in queue {
-            round.consider(records, &id, machine);
+            match records.status(&id).is_some_and(Status::is_active) {
+                true => round.consider_for_place(records, machine),
+                false => round.consider(records, &id, machine),
+            }
         }
 
         let Admission { ledger: Ledger { cluster, .. }, health, history_breakers, .. } = round;
         FleetSummary {
             swept_at: self.now,
             nodes: cluster.nodes,
-            budget: self.policy.rules.budget.of(cluster.nodes),
+            budget: cluster.limit(&self.policy.rules),
             budget_used: cluster.retiring + cluster.unavailable,
             unhealthy_nodes: health.unhealthy,
             brakes: health
@@ -141,13 +154,18 @@ impl<'a> Admission<'a> {
         let mut waits: Option<(Cause, Vec<Blocker>)> = None;
         for cause in causes {
             match self.judge(records, machine, &cause) {
-                Decision::Start => {
-                    self.ledger.admit(machine, cause.kind);
+                start @ (Decision::Start | Decision::BootAhead) => {
+                    let is_ahead = matches!(start, Decision::BootAhead);
+                    match is_ahead {
+                        true => self.ledger.admit_ahead(machine),
+                        false => self.ledger.admit(machine, cause.kind),
+                    }
                     self.hold_behind_canary(&cause);
                     self.emptied += u32::from(cause.kind == CauseKind::Empty);
                     let status = records.status_mut(id);
                     status.identify(Some(machine.instance), machine.node);
                     status.admit(&cause, now);
+                    status.budget_place = is_ahead.then_some(BudgetPlace::Awaited);
                     status.join_failed = cause.kind == CauseKind::Repair && cause.key == NO_NODE;
                     records.admitted.insert(id.clone());
                     return;
@@ -204,13 +222,17 @@ impl<'a> Admission<'a> {
     }
 
     fn judge(&mut self, records: &Records, machine: &Machine<'_>, cause: &Cause) -> Decision {
-        self.by_own_state(records, machine, cause)
+        let decision = self
+            .by_own_state(records, machine, cause)
             .or_else(|| self.by_circuit_breakers(records, machine, cause).map(Decision::from))
             .or_else(|| self.by_other_retirements(machine, cause).map(Decision::from))
-            .or_else(|| self.by_limits(machine, cause))
-            .or_else(|| self.by_completions(records, machine, cause).map(Decision::from))
+            .unwrap_or_else(|| self.by_limits_and_room_ahead(records, machine, cause));
+        if !matches!(decision, Decision::Start | Decision::BootAhead) {
+            return decision;
+        }
+        (self.by_completions(records, machine, cause).map(Decision::from))
             .or_else(|| self.is_group_activity_unread(machine, cause).then_some(Decision::Unknown))
-            .unwrap_or(Decision::Start)
+            .unwrap_or(decision)
     }
 
     /// Whether this sweep has not read what else is replacing the group's instances. The cause then waits a sweep.

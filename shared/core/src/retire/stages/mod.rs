@@ -4,6 +4,7 @@ mod agents;
 mod assignments;
 mod batch;
 pub(super) mod blockers;
+mod budget_place;
 pub(super) mod capacity_lock;
 pub(super) mod cleanup;
 mod cordon;
@@ -73,6 +74,7 @@ pub(super) fn run_stage(planner: &mut Planner<'_>, route: Route, index: usize) -
         Stage::CheckPods => on_node(foresight::check_pods),
         Stage::CheckRoom => on_node(foresight::check_room_for_pods),
         Stage::Surge => surge::surge(planner, terms),
+        Stage::AwaitPlace => budget_place::await_place(planner),
         Stage::Preflight => on_node(preflight::preflight),
         Stage::DrainHolds => holds::await_holds(planner, HeldStep::Drain, terms),
         Stage::Cordon => on_node(cordon::cordon),

@@ -2,7 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::verdicts;
+use super::{budget_place, verdicts};
 use crate::{
     drain::replicas::{Evictions, Replicas, WarmUp},
     kubernetes::{Node, Pod},
@@ -29,6 +29,8 @@ struct Shortfall {
     limit: Timestamp,
     /// A new pod has plainly failed, so there is no wait.
     has_failed: bool,
+    /// Its pods serve, and have only to settle.
+    serves: bool,
     /// When one of its pods next settles.
     changes_at: Option<Timestamp>,
 }
@@ -131,13 +133,9 @@ fn shortfall(
     let is_namesake = |pod: &&Pod| planner.status().has_seen(&pod.name);
     let ended_at =
         replicas.iter().filter(is_namesake).map(|pod| pod.created_at).fold(ended_at, Timestamp::max);
-    if replicas.have_recovered(
-        noted,
-        owner.replicas,
-        Evictions { began_at, ended_at, due_at, pods },
-        warm_up,
-        now,
-    ) {
+    let evictions = Evictions { began_at, ended_at, due_at, pods };
+    let have_recovered_by = |at| replicas.have_recovered(noted, owner.replicas, evictions, warm_up, at);
+    if have_recovered_by(now) {
         return None;
     }
     let ready = replicas.attached().filter(|pod| pod.ready).count() as u32;
@@ -148,6 +146,7 @@ fn shortfall(
     Some(Shortfall {
         noted: noted.clone(),
         has_failed: failure.is_some(),
+        serves: have_recovered_by(now + warm_up.settle_time),
         state: format!(
             "{ready} of {wanted} Ready; {}",
             failure.unwrap_or_else(|| replicas.shortfall(warm_up, now))
@@ -257,6 +256,9 @@ pub(super) fn await_recovery(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     let since = planner.status().recovery.settled_at.map_or(drained_at, |at| at.max(drained_at));
     let short = shortfalls(planner, planner.seen.known_node(), since, terms)?;
     back_out_if_failed(planner, &short)?;
+    if short.iter().all(|it| it.serves) {
+        budget_place::pass_place_on(planner)?;
+    }
     wait_for_recovery(planner, &short, since, Step::GiveUp)
 }
 

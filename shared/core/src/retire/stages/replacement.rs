@@ -2,7 +2,7 @@
 
 use jiff::SignedDuration;
 
-use super::{agents, assignments::ReplacementAssignments, capacity_lock, restore};
+use super::{agents, assignments::ReplacementAssignments, budget_place, capacity_lock, restore};
 use crate::{
     InstanceId,
     aws::Members,
@@ -44,6 +44,7 @@ pub(super) fn protect_old_node(planner: &mut Planner<'_>) -> Flow {
 }
 
 pub(super) fn drain_first<T>(planner: &mut Planner<'_>, why: &str) -> Flow<T> {
+    budget_place::unless_ahead(planner, why)?;
     planner.record.status.launch_fallback = Some(LaunchFallback::DrainFirst);
     planner.note(
         EntryKind::Warning,
@@ -105,6 +106,7 @@ pub(super) fn wait_to_join(
 
 /// Gives up for want of a replacement, which also halts a Roll.
 pub(super) fn fail_to_join(planner: &mut Planner<'_>, why: &str) -> Flow {
+    budget_place::unless_ahead(planner, why)?;
     planner.record.status.join_failed = true;
     planner.give_up(why)
 }

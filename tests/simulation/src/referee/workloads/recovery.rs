@@ -1,7 +1,7 @@
 //! What a voluntary retirement owes the workloads that it has evicted, and the holds on its end.
 
 use offramp_core::{
-    InstanceId, Timestamp,
+    InstanceId, SignedDuration, Timestamp,
     kubernetes::{Pod, WorkloadRef},
     record::{Outcome, Retirement},
     seconds,
@@ -61,9 +61,16 @@ impl Referee {
     }
 
     /// As many pods have settled on other nodes as were Ready before, or as the workload now wants.
-    fn is_paid(&self, id: &InstanceId, workload: &WorkloadRef, debt: &Debt, truth: &Truth) -> bool {
+    fn is_paid(
+        &self,
+        id: &InstanceId,
+        workload: &WorkloadRef,
+        debt: &Debt,
+        settle_time: SignedDuration,
+        truth: &Truth,
+    ) -> bool {
         let Some(spec) = truth.cluster.workload(workload) else { return true };
-        let warm_up = WarmUp { min_ready: spec.min_ready, settle_time: truth.rules(id).drain.settle_time.0 };
+        let warm_up = WarmUp { min_ready: spec.min_ready, settle_time };
         let node = truth.cluster.node_of(id).filter(|node| node.unschedulable).map(|node| &node.name);
         let lasting = ready(workload, truth).filter(|pod| node.is_none() || pod.node.as_ref() != node);
         let settled =
@@ -81,6 +88,26 @@ impl Referee {
 
     /// Requires that all that this retirement has evicted has settled, unless something else is to blame.
     fn require_no_debt(&mut self, id: &InstanceId, allowance: Option<Allowance>, deed: &str, truth: &Truth) {
+        self.require_paid(id, truth.rules(id).drain.settle_time.0, allowance, deed, truth);
+    }
+
+    /// The retirement passes its place in the budget on.
+    pub(in crate::referee) fn require_ready_again(&mut self, id: &InstanceId, truth: &Truth) {
+        let deed = format!("passed the place of {id} on");
+        let is_occupied = self.emptied_at(id).is_none() && self.is_by_choice(id, truth);
+        let case = Check::BudgetHasRoom.case().excused_by(self.release(id, truth));
+        self.forbid(case, is_occupied, format_args!("{deed} before its node was empty"));
+        self.require_paid(id, SignedDuration::ZERO, self.release(id, truth), &deed, truth);
+    }
+
+    fn require_paid(
+        &mut self,
+        id: &InstanceId,
+        settle_time: SignedDuration,
+        allowance: Option<Allowance>,
+        deed: &str,
+        truth: &Truth,
+    ) {
         let Some(since) = self.admissions.get(id).map(|it| it.at).max(self.record_lost_at(id)) else {
             return;
         };
@@ -110,8 +137,9 @@ impl Referee {
                 workload.to_string(),
             )
         };
-        let unpaid =
-            debts.into_iter().filter(|((_, workload), debt)| !self.is_paid(id, workload, debt, truth));
+        let unpaid = debts
+            .into_iter()
+            .filter(|((_, workload), debt)| !self.is_paid(id, workload, debt, settle_time, truth));
         let debt = unpaid.map(with_blame).min();
         let (is_upset, workload) = debt.clone().unwrap_or_default();
         self.forbid(
