@@ -69,14 +69,14 @@ impl Group {
     ) -> ReplacementZone {
         let zone = self.zone_of(id).filter(|zone| self.zones.iter().any(|own| own == zone));
         let Some(zone) = zone.filter(|_| self.zones.len() > 1) else { return ReplacementZone::Any };
-        let emptiest = self.emptiest_zones(&[]);
-        let keeps_balance = emptiest.contains(&zone) || self.emptiest_zones(replaced).contains(&zone);
+        let keeps_balance = [&[], replaced].iter().any(|except| self.emptiest_zones(except).contains(&zone));
         match need {
             // A launch that the group has yet to make will change which zone is the emptiest.
             _ if self.can_launch_in_zone && self.desired as usize > self.counted_members().count() => {
                 ReplacementZone::Same
             }
-            ZoneNeed::None if emptiest == [zone] || !keeps_balance => ReplacementZone::Any,
+            ZoneNeed::None if !keeps_balance => ReplacementZone::Any,
+            // Even into the emptiest zone, which the next retirement's launch may fill before the group acts.
             _ if self.can_launch_in_zone => ReplacementZone::Same,
             _ if self.surely_launches_in(zone, &[]) => ReplacementZone::Any,
             ZoneNeed::OnlyNode if self.refills_zone_of(id) => ReplacementZone::AfterDrain,
@@ -117,7 +117,7 @@ mod tests {
     fn a_replacement_stays_in_its_zone_for_a_volume_or_for_balance() {
         assert_eq!(place("aabbcc", ZoneNeed::None, true), Same);
         assert_eq!(place("aabc", ZoneNeed::None, true), Any);
-        assert_eq!(place("abbcc", ZoneNeed::None, true), Any);
+        assert_eq!(place("abbcc", ZoneNeed::None, true), Same);
         assert_eq!(place("aabc", Volume, true), Same);
     }
 
