@@ -80,10 +80,9 @@ impl Referee {
 
     /// Something that this retirement has evicted has not settled elsewhere.
     pub(in crate::referee) fn has_debt(&self, id: &InstanceId, truth: &Truth) -> bool {
-        self.workloads
-            .debts
-            .iter()
-            .any(|((of, workload), debt)| of == id && !self.is_paid(id, workload, debt, truth))
+        self.workloads.debts.iter().any(|((of, workload), debt)| {
+            of == id && !self.is_paid(id, workload, debt, truth.rules(id).drain.settle_time.0, truth)
+        })
     }
 
     /// Requires that all that this retirement has evicted has settled, unless something else is to blame.
