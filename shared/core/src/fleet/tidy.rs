@@ -69,19 +69,19 @@ fn protected_instances<'a>(records: &'a Records, rolls: &'a [Roll]) -> BTreeSet<
     protected
 }
 
-/// Whether the node comes from a NodeClaim whose retirement is under way, or has yet to be tried in its Roll's soak.
+/// Whether the node comes from a NodeClaim whose retirement or Roll is under way. A Roll's drains share their replacements,
+/// so one that is still empty is the room that a later drain needs.
 fn is_claimed(node: &Node, records: &Records, rolls: &[Roll]) -> bool {
     let Some(old) = node.labels.get(REPLACES_LABEL).and_then(|id| id.parse().ok()) else {
         return false;
     };
-    let is_to_soak = |roll: &Roll| {
+    let is_its_roll = |roll: &Roll| {
         roll.is_running()
             && roll.status.halted.is_none()
-            && roll.stage().is_some_and(|(_, stage)| stage.soak.is_some() || stage.approve)
             && roll.status.instances.iter().any(|it| it.id == old && it.state != RollState::SetAside)
     };
     records.status(&old).is_some_and(|status| is_replacing(status) && status.surge.is_some())
-        || rolls.iter().any(is_to_soak)
+        || rolls.iter().any(is_its_roll)
 }
 
 impl Fleet<'_> {

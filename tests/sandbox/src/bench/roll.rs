@@ -136,7 +136,8 @@ async fn set_up(s: &Sandbox, contender: Contender, nodes: usize) -> Result<Vec<I
 async fn race(s: &Sandbox, contender: Contender, nodes: usize) -> Result<Figures> {
     let is_offramp = matches!(contender, Contender::Group | Contender::NodePool);
     s.switch_intake(is_offramp);
-    s.set_policy(if nodes == BUDGET * 10 { json!({}) } else { json!({"budget": {"nodes": BUDGET}}) }).await?;
+    let budget = (nodes != BUDGET * 10).then(|| json!({"nodes": BUDGET}));
+    s.set_policy(json!({"budget": budget, "drain": null})).await?;
     let old = set_up(s, contender, nodes).await?;
     s.account.edit(|it| it.timings.boot = seconds(60) - it.timings.pending - it.timings.reaction);
     // Pods that have only just started would have to settle before any other may go.

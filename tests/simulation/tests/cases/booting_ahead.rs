@@ -183,3 +183,25 @@ async fn what_boots_ahead_does_not_raise_a_budget_that_is_a_share_of_the_nodes()
     assert_eq!(watch_to_the_end(&mut scene).await, Peaks { extra_instances: 4, draining: 1 });
     scene.finish().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn karpenter_consolidates_none_of_a_rolls_replacements_before_the_roll_ends() {
+    let mut scene = claimed(held_pool(), 8);
+    scene.cluster.edit(|cluster| cluster.karpenter.consolidate_after = Some(seconds(1)));
+    let spec = RollSpec { all: true, ..RollSpec::of(&PoolId::of_node_pool(POOL)) };
+    scene.cluster.edit(|cluster| cluster.edit_roll("roll", |new| *new = spec));
+    let old = scene.ids.clone();
+    let has_ended = scene.run_until(minutes(60), |world| {
+        world.cluster.read(|cluster| {
+            let has_ended = cluster.rolls().all(|roll| roll.is_finished());
+            let mut new =
+                cluster.nodes().filter(|node| node.instance.as_ref().is_some_and(|id| !old.contains(id)));
+            assert!(
+                has_ended || new.all(|node| node.annotations.contains_key("karpenter.sh/do-not-disrupt"))
+            );
+            has_ended
+        })
+    });
+    assert!(has_ended.await);
+    scene.finish().await;
+}

@@ -38,7 +38,7 @@ pub(super) fn restore_node(planner: &mut Planner<'_>) -> Flow {
     Ok(())
 }
 
-/// A NodePool's node keeps its mark until a sweep finds that no soak needs it, since Karpenter consolidates in seconds.
+/// A NodePool's node keeps its mark until a sweep finds that no Roll needs it, since Karpenter consolidates in seconds.
 pub(super) fn restore_replacement_node(planner: &Planner<'_>) -> Flow {
     let of_group = planner.status().surge.as_ref().filter(|surge| surge.node_claim.is_none());
     let Some(new) = of_group.and_then(|surge| surge.replacement()) else { return Ok(()) };
