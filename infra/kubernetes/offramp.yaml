@@ -493,6 +493,12 @@ spec:
                 description: >-
                   The voluntary cause for which a sweep admitted it. While set and unfinished, it
                   holds a place in the budget.
+              budgetPlace:
+                type: string
+                enum:
+                - Awaited
+                - PassedOn
+                description: "Set while it holds none all the same: `Awaited` while its replacement boots ahead, and `PassedOn` once the moved pods serve."
               capacity:
                 type: object
                 properties:
@@ -2553,6 +2559,12 @@ spec:
                       Terminate a drained instance that is in no group. Otherwise it is left running
                       and cordoned.
                     default: false
+                  ahead:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                    description: "How many replacements a Roll may run beyond its budget, booting ahead or while moved pods settle. Unset: three times the budget."
+                    maximum: 1000000
                 description: How a node that Offramp chose to retire is replaced.
                 default: {}
               health:
@@ -3168,6 +3180,12 @@ spec:
                             Terminate a drained instance that is in no group. Otherwise it is left running
                             and cordoned.
                           type: boolean
+                        ahead:
+                          description: "How many replacements a Roll may run beyond its budget, booting ahead or while moved pods settle. Unset: three times the budget."
+                          type: integer
+                          format: int64
+                          minimum: 0
+                          maximum: 1000000
                     health:
                       description: Scheduled maintenance and degraded hardware.
                       type: object
