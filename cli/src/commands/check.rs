@@ -47,19 +47,17 @@ impl Args {
 
 #[cfg(feature = "aws")]
 pub async fn run_live(args: &Args, terminal: &Terminal) -> Result<Exit> {
-    use offramp_engine::Cluster;
-
     let session = args.connection.open().await?;
-    let nodes = session.cluster.nodes(None).await?;
+    let nodes = session.nodes().await?;
     let (selected, partial) = match &args.group {
         Some(group) => {
-            let (members, partial) = live_check::members(&session, group, &nodes, terminal).await?;
+            let (members, partial) = live_check::members(&session, group, nodes, terminal).await?;
             if members.is_empty() {
                 known_pools::require_bare_name(&session, group).await?;
             }
-            (groups::require_members(group, &nodes, members)?, partial)
+            (groups::require_members(group, nodes, members)?, partial)
         }
-        None => (by_name(&args.nodes, &nodes)?, false),
+        None => (by_name(&args.nodes, nodes)?, false),
     };
     let visible = session.visible_policy(terminal).await?;
     let policy = visible.clone().unwrap_or_default();

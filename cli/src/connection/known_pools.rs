@@ -42,8 +42,8 @@ async fn require_any(session: &Session, pool: &PoolId<'_>, meanings: &[String]) 
     if meanings.iter().any(|name| known.contains(name)) {
         return Ok(());
     }
-    let (nodes, node_pools) = futures::join!(session.cluster.nodes(None), session.cluster.node_pools());
-    known.extend(nodes.iter().flatten().flat_map(labelled_pools));
+    let (nodes, node_pools) = futures::join!(session.nodes(), session.cluster.node_pools());
+    known.extend(nodes.into_iter().flatten().flat_map(labelled_pools));
     known.extend(node_pools.iter().flatten().map(|it| PoolId::of_node_pool(&it.name).argument()));
     if meanings.iter().any(|name| known.contains(name)) {
         return Ok(());

@@ -1,6 +1,9 @@
 //! Reads from a cluster what a check of its nodes needs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use anyhow::Result;
 use futures::future::try_join_all;
@@ -30,9 +33,9 @@ pub const VOLUMES_UNCHECKED: &str = "volumes could not be checked, as you may no
                                      `offramp manifest | kubectl apply -f -` adds that to offramp-viewer";
 
 /// What is read for a check of some nodes.
-pub struct NodeSurroundings {
-    all_nodes: Vec<Node>,
-    pods: Vec<Pod>,
+pub struct NodeSurroundings<'s> {
+    all_nodes: &'s [Node],
+    pods: Cow<'s, [Pod]>,
     pdbs: Vec<Pdb>,
     /// The bound volumes. `None` if the caller may not list them.
     volumes: Option<Vec<Volume>>,
@@ -48,9 +51,9 @@ pub async fn report(
     Ok(NodeSurroundings::read(session, nodes).await?.report(nodes, policy, inventory))
 }
 
-impl NodeSurroundings {
-    pub async fn read(session: &Session, nodes: &[&Node]) -> Result<Self> {
-        let all_nodes = session.cluster.nodes(None).await?;
+impl<'s> NodeSurroundings<'s> {
+    pub async fn read(session: &'s Session, nodes: &[&Node]) -> Result<Self> {
+        let all_nodes = session.nodes().await?;
         let (pods, pdbs, volumes) = futures::try_join!(
             pods_around(session, nodes, all_nodes.len()),
             session.cluster.pdbs(None),
@@ -69,8 +72,8 @@ impl NodeSurroundings {
         let check = DrainCheck {
             pods: &self.pods,
             pdbs: &self.pdbs,
-            storage: Storage::new(volumes, &self.all_nodes),
-            elsewhere: Elsewhere { nodes: &self.all_nodes, owners: Some(&self.owners), volumes },
+            storage: Storage::new(volumes, self.all_nodes),
+            elsewhere: Elsewhere { nodes: self.all_nodes, owners: Some(&self.owners), volumes },
             policy,
             inventory,
             now: Timestamp::now(),
@@ -90,7 +93,7 @@ impl NodeSurroundings {
     /// Returns a preview, which is valid only for the machines whose nodes were among those to check.
     pub fn preview<'a>(&self, policy: &'a Policy, pauses: &[Pause]) -> Preview<'a> {
         let volumes = self.volumes.as_deref().unwrap_or_default();
-        Preview::new(Timestamp::now(), policy, &self.all_nodes, &self.pods, volumes, pauses)
+        Preview::new(Timestamp::now(), policy, self.all_nodes, &self.pods, volumes, pauses)
     }
 }
 
@@ -133,7 +136,11 @@ async fn parts(
         true => vec![None],
         false => namespaces.iter().copied().map(Some).collect(),
     };
-    let read = |object| Part::of(kind, &object).ok().flatten();
+    let read = |mut object: serde_json::Value| {
+        // In the API's own lists, only the list has a kind.
+        object.as_object_mut()?.insert("kind".into(), kind.into());
+        Part::of(kind, &object).ok().flatten()
+    };
     let lists =
         scopes.into_iter().map(|namespace| session.cluster.visible_objects(version, kind, namespace, read));
     Ok(try_join_all(lists).await?.into_iter().flatten().collect())
@@ -148,14 +155,14 @@ pub async fn bound_volumes(session: &Session) -> offramp_engine::Result<Option<V
 }
 
 /// Lists at least the pods on these nodes, the unscheduled ones, and all of each namespace that has a pod to move.
-async fn pods_around(
-    session: &Session,
+async fn pods_around<'s>(
+    session: &'s Session,
     nodes: &[&Node],
     cluster_size: usize,
-) -> offramp_engine::Result<Vec<Pod>> {
+) -> offramp_engine::Result<Cow<'s, [Pod]>> {
     let cluster = &session.cluster;
     if nodes.len() > FEW_NODES || cluster_size <= SMALL_CLUSTER {
-        return cluster.all_pods().await;
+        return session.pods().await.map(Cow::Borrowed);
     }
     let on_nodes = try_join_all(nodes.iter().map(|node| cluster.pods_on(&node.name)));
     let (on_nodes, mut pods) = futures::try_join!(on_nodes, cluster.pending_pods())?;

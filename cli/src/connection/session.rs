@@ -7,7 +7,7 @@ use futures::TryFutureExt;
 use offramp_cluster::{KubeCluster, KubeconfigConnector};
 use offramp_core::{
     InstanceId,
-    kubernetes::Node,
+    kubernetes::{Node, Pod, live_nodes},
     policy::{Policy, pause::Pause},
     record::Retirement,
 };
@@ -54,6 +54,8 @@ pub struct Session {
     connection: Connection,
     /// The AWS account. Signing in may prompt the user, so it happens once.
     account: OnceCell<offramp_engine::Result<Arc<offramp_aws::Account>>>,
+    nodes: OnceCell<Vec<Node>>,
+    pods: OnceCell<Vec<Pod>>,
 }
 
 /// What a person named on the command line.
@@ -90,11 +92,23 @@ impl Connection {
             name,
             connection: self.clone(),
             account: OnceCell::new(),
+            nodes: OnceCell::new(),
+            pods: OnceCell::new(),
         }
     }
 }
 
 impl Session {
+    /// Returns the nodes as this command first listed them. A large cluster takes seconds to list.
+    pub async fn nodes(&self) -> offramp_engine::Result<&[Node]> {
+        Ok(self.nodes.get_or_try_init(|| self.cluster.nodes(None)).await?)
+    }
+
+    /// The same for all pods.
+    pub async fn pods(&self) -> offramp_engine::Result<&[Pod]> {
+        Ok(self.pods.get_or_try_init(|| self.cluster.all_pods()).await?)
+    }
+
     /// Returns the AWS account and, where it is known, the cluster's name in EKS.
     pub async fn account(&self) -> offramp_engine::Result<(Arc<offramp_aws::Account>, Option<&str>)> {
         // `aws eks update-kubeconfig` names a context after the cluster's ARN.
@@ -196,7 +210,7 @@ impl Session {
         self.require_installed().await?;
         let (mut instance, mut named) = (name.parse::<InstanceId>().ok(), self.cluster.node(name).await?);
         if instance.is_none() && named.is_none() {
-            let (nodes, records) = futures::try_join!(self.cluster.nodes(None), self.cluster.retirements())?;
+            let (nodes, records) = futures::try_join!(self.nodes(), self.cluster.retirements())?;
             let recorded = records.iter().filter_map(|record| record.status.node.as_deref());
             let name = full_node_name(name, nodes.iter().flat_map(names_of).chain(recorded))?;
             let had_it = records.iter().filter(|record| record.status.node.as_deref() == Some(name));
@@ -206,7 +220,7 @@ impl Session {
         let instance = named.as_ref().map_or(instance, |node| node.instance.clone());
         let node = match &instance {
             // The instance is what retires, and it may have registered again under another name.
-            Some(instance) => self.cluster.find_node(instance, &[]).await?.or(named),
+            Some(instance) => live_nodes(self.nodes().await?).remove(instance).cloned().or(named),
             None => named,
         };
         let record = match &instance {
@@ -221,7 +235,7 @@ impl Session {
         if target.is_known() {
             return Ok(());
         }
-        Err(no_such_node(target.name(), self.cluster.nodes(None).await?.iter().flat_map(names_of)).into())
+        Err(no_such_node(target.name(), self.nodes().await?.iter().flat_map(names_of)).into())
     }
 }
 

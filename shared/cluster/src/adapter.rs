@@ -49,7 +49,8 @@ impl Cluster for KubeCluster {
     }
 
     async fn cordoned_nodes(&self) -> Result<Vec<Node>> {
-        Ok(self.api.list(ApiCall::get(NODES).with("fieldSelector", "spec.unschedulable=true")).await?.items)
+        let call = ApiCall::get(NODES).with("fieldSelector", "spec.unschedulable=true");
+        self.cordoned.fresh(async { Ok(self.api.list(call).await?.items) }).await
     }
 
     async fn change_node(&self, from: &Node, to: &Node) -> Result<Node> {

@@ -10,6 +10,7 @@ mod owners;
 mod paths;
 mod preflight;
 mod requests;
+mod shared_list;
 mod transport;
 mod watch;
 
@@ -21,11 +22,14 @@ pub use preflight::PreflightFinding;
 pub struct KubeCluster {
     api: transport::Transport,
     index: node_index::NodeIndex,
+    /// In a storm, each drain asks for hundreds of cordoned nodes every few seconds.
+    cordoned: shared_list::SharedList<Vec<offramp_core::kubernetes::Node>>,
 }
 
 impl KubeCluster {
     /// Creates the adapter. Keep one per process: it holds the limits on concurrency and the index of nodes.
     pub fn new(connector: Arc<dyn Connector>) -> Self {
-        Self { api: transport::Transport::new(connector), index: node_index::NodeIndex::default() }
+        let (index, cordoned) = Default::default();
+        Self { api: transport::Transport::new(connector), index, cordoned }
     }
 }

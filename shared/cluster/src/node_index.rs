@@ -3,20 +3,18 @@
 use std::{
     collections::HashMap,
     sync::{Mutex, MutexGuard, PoisonError},
-    time::Instant,
 };
 
 use offramp_core::{InstanceId, kubernetes::Node};
 use offramp_engine::{Cluster, Result};
 
-use crate::{KubeCluster, paths, transport::ApiCall};
+use crate::{KubeCluster, paths, shared_list::SharedList, transport::ApiCall};
 
 #[derive(Default)]
 pub struct NodeIndex {
     /// Each instance's node name. It is only a guess, as names recur when an address is reused.
     names: Mutex<HashMap<InstanceId, String>>,
-    /// When the last list of nodes began, and how it ended. It is locked while a search lists the nodes.
-    last_search: tokio::sync::Mutex<Option<(Instant, Result<()>)>>,
+    searches: SharedList<()>,
 }
 
 /// A Node's liveness, name and instance. If two Nodes name one instance, the live one sorts last and wins.
@@ -65,17 +63,9 @@ impl KubeCluster {
         Ok(self.node(name).await?.filter(|node| node.instance.as_ref() == Some(instance)))
     }
 
-    /// Lists the nodes into the index. Concurrent searches share one list, as long as it began after they did.
+    /// Lists the nodes into the index.
     async fn refresh_index(&self) -> Result<()> {
-        let asked_at = Instant::now();
-        let mut last = self.index.last_search.lock().await;
-        if let Some((_, result)) = last.as_ref().filter(|(began, _)| *began > asked_at) {
-            return result.clone();
-        }
-        let began = Instant::now();
-        let seen = self.api.list_some(ApiCall::get(paths::NODES), |node: Node| sighting(&node)).await;
-        let result = seen.map(|seen| self.index.learn(seen.items));
-        *last = Some((began, result.clone()));
-        result
+        let seen = self.api.list_some(ApiCall::get(paths::NODES), |node: Node| sighting(&node));
+        self.index.searches.fresh(async { seen.await.map(|seen| self.index.learn(seen.items)) }).await
     }
 }

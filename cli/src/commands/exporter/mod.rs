@@ -2,7 +2,7 @@
 
 mod metrics;
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc, time::Instant};
 
 use anyhow::{Context, Result};
 use axum::{
@@ -12,6 +12,7 @@ use axum::{
     response::{IntoResponse, Response},
     routing::get,
 };
+use futures::TryFutureExt;
 use metrics::Reading;
 use offramp_core::Timestamp;
 use offramp_engine::Cluster;
@@ -65,22 +66,42 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
     let routes = Router::new().route("/metrics", get(scrape)).route("/healthz", get(|| async { "ok\n" }));
     // As a container's first process, it would otherwise ignore the signal.
     let mut stop = signal(SignalKind::terminate())?;
-    axum::serve(listener, routes.with_state(Arc::new(Mutex::new(session))))
+    axum::serve(listener, routes.with_state(Arc::new((session, Scrapes::default()))))
         .with_graceful_shutdown(async move { _ = stop.recv().await })
         .await
         .context("cannot serve")?;
     Ok(Exit::Fine)
 }
 
-/// Answers a scrape, one at a time so that they cannot pile up on the API server. A failed read fails the scrape, since
-/// zeros would look healthy.
-async fn scrape(State(session): State<Arc<Mutex<Session>>>) -> Response {
-    let text = async { anyhow::Ok(read(&*session.lock().await).await?.encode()?) };
-    match text.await {
-        Ok(text) => ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response(),
-        Err(error) => {
-            (StatusCode::SERVICE_UNAVAILABLE, format!("cannot read the cluster: {error:#}\n")).into_response()
+/// The metrics as text, or why the cluster could not be read.
+type Answer = Result<String, String>;
+
+/// The last answer, and when it was ready. It is locked during a read, so scrapes cannot pile up on the API server.
+#[derive(Default)]
+struct Scrapes(Mutex<Option<(Instant, Answer)>>);
+
+impl Scrapes {
+    /// Returns the answer of the read that is under way, or else of `read`.
+    async fn share(&self, read: impl Future<Output = Answer>) -> Answer {
+        let (asked_at, mut last) = (Instant::now(), self.0.lock().await);
+        match &*last {
+            Some((ready_at, answer)) if *ready_at > asked_at => answer.clone(),
+            _ => {
+                let answer = read.await;
+                *last = Some((Instant::now(), answer.clone()));
+                answer
+            }
         }
+    }
+}
+
+/// Answers a scrape. A failed read fails it, since zeros would look healthy.
+async fn scrape(State(state): State<Arc<(Session, Scrapes)>>) -> Response {
+    let (session, scrapes) = &*state;
+    let text = async { anyhow::Ok(read(session).await?.encode()?) };
+    match scrapes.share(text.map_err(|error| format!("cannot read the cluster: {error:#}\n"))).await {
+        Ok(text) => ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response(),
+        Err(why) => (StatusCode::SERVICE_UNAVAILABLE, why).into_response(),
     }
 }
 
@@ -96,6 +117,19 @@ async fn read(session: &Session) -> offramp_engine::Result<Reading> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn scrapes_at_once_share_a_read_and_a_later_one_reads_again() {
+        let scrapes = &Scrapes::default();
+        let scrape = |number: usize| {
+            scrapes.share(async move {
+                tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+                if number == 0 { Err("down".to_owned()) } else { Ok(number.to_string()) }
+            })
+        };
+        assert_eq!(futures::future::join_all((0..30).map(scrape)).await, vec![Err("down".to_owned()); 30]);
+        assert_eq!(futures::future::join_all((1..31).map(scrape)).await, vec![Ok("1".to_owned()); 30]);
+    }
 
     #[test]
     fn a_bare_port_is_every_interface_of_both_families() {

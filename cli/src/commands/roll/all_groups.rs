@@ -10,7 +10,6 @@ use offramp_core::{
     roll::{Precedence, Roll, RollPhase, precedence},
     text::{count, some_of},
 };
-use offramp_engine::Cluster;
 
 use super::{
     command::RollCommand,
@@ -67,7 +66,7 @@ pub async fn run(command: RollCommand<'_>) -> Result<Exit> {
     let ahead = under_way.iter().filter(|roll| !matches!(precedence(roll, all), Precedence::Stalled(_)));
     let planned = Vec::from_iter(plan.groups.iter().map(|it| it.spec.pool().into_owned()));
     plan.chain(&Vec::from_iter(ahead.map(|roll| roll.spec.pool()).chain(planned)));
-    plan.left_out = left_out(session, &listed, &session.cluster.nodes(None).await?).await;
+    plan.left_out = left_out(session, &listed, session.nodes().await?).await;
     let exit = start::carry_out(command, &plan, under_way).await?;
     let leaves_work = plan.groups.iter().any(|group| group.refusal.is_some() && group.is_outdated());
     Ok(if leaves_work && !args.consent.dry_run { Exit::Finding } else { exit })

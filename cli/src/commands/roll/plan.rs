@@ -93,7 +93,7 @@ struct Planning<'a> {
     session: &'a Session,
     terminal: &'a Terminal,
     policy: Policy,
-    nodes: Vec<Node>,
+    nodes: &'a [Node],
     pauses: Vec<Pause>,
 }
 
@@ -104,7 +104,7 @@ pub async fn make(session: &Session, specs: Vec<RollSpec>, terminal: &Terminal) 
     }
     let cluster = &session.cluster;
     let (policy, nodes, pauses) =
-        futures::try_join!(cluster.policy(), cluster.nodes(None), session.pauses_or_none(terminal))?;
+        futures::try_join!(cluster.policy(), session.nodes(), session.pauses_or_none(terminal))?;
     let planning = Planning { session, terminal, policy, nodes, pauses };
     for spec in specs {
         plan.groups.push(planning.plan(spec).await?);
@@ -137,7 +137,7 @@ impl Planning<'_> {
         {
             return Ok(GroupPlan { refusal: Some(why), ..plan });
         }
-        plan.update = UpdatePlan::of(self.session, &spec, source, (&self.nodes, &rules), self.terminal).await;
+        plan.update = UpdatePlan::of(self.session, &spec, source, (self.nodes, &rules), self.terminal).await;
         if let Some(update) = &plan.update {
             plan.refusal = plan.refusal.or(update.refusal.clone());
         } else if let Some((source, destination)) = source.zip(destination) {
@@ -152,14 +152,14 @@ impl Planning<'_> {
             return Ok(plan);
         }
 
-        let (live, mut leaving) = (live_nodes(&self.nodes), Vec::new());
+        let (live, mut leaving) = (live_nodes(self.nodes), Vec::new());
         for instance in plan.preview.iter_mut().flat_map(|preview| &mut preview.instances) {
             let node = live.get(&instance.id).copied();
             instance.node = node.map(|node| node.name.clone());
             leaving.extend(node);
         }
         if to.is_some() {
-            leaving = nodes_of(&pool, source, &self.nodes);
+            leaving = nodes_of(&pool, source, self.nodes);
         }
         if !leaving.is_empty() {
             let around = NodeSurroundings::read(self.session, &leaving).await?;
@@ -168,7 +168,7 @@ impl Planning<'_> {
                 preview.check = around.report(&leaving, &self.policy, &inventory);
             }
             if let Some(to) = &to {
-                let new = moves::new_nodes(self.session, source, (to, destination), &self.nodes).await;
+                let new = moves::new_nodes(self.session, source, (to, destination), self.nodes).await;
                 plan.refusal = new
                     .as_ref()
                     .and_then(|new| moves::why_pods_cannot_move(around.pods(), &leaving, new, to));
@@ -184,7 +184,7 @@ impl Planning<'_> {
 
     /// Reads a pool if it can. A Roll needs no access of the caller's, so a lack of it is only a warning.
     async fn read(&self, id: &PoolId<'_>, plan: &mut GroupPlan) -> Option<PoolReading> {
-        match PoolReading::read(self.session, id, &self.nodes).await {
+        match PoolReading::read(self.session, id, self.nodes).await {
             Ok(reading) => return Some(reading),
             Err(UnreadPool::Unseen(why)) => self.terminal.warn(why),
             Err(UnreadPool::Unusable(why)) => plan.refusal = Some(why),

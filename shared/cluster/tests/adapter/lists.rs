@@ -81,6 +81,16 @@ async fn searches_at_once_share_a_list_and_its_failure() {
 }
 
 #[tokio::test]
+async fn drains_at_once_share_a_list_of_cordoned_nodes_that_began_after_they_asked() {
+    let (server, cluster) = Server::replying([page(json!([]), ""), page(json!([node("a", 1)]), "")]);
+    let found = join_all((0..10).map(|_| cluster.cordoned_nodes())).await;
+    let counts = Vec::from_iter(found.into_iter().map(|nodes| nodes.unwrap().len()));
+    assert_eq!((counts, server.requests().len()), (vec![0, 1, 1, 1, 1, 1, 1, 1, 1, 1], 2));
+    cluster.cordoned_nodes().await.unwrap();
+    assert_eq!(server.requests().len(), 3);
+}
+
+#[tokio::test]
 async fn a_survey_finds_the_node_column_by_name_or_fails() {
     let owners = json!([{"kind": "DaemonSet", "name": "agent", "controller": true}]);
     let table = |column| {

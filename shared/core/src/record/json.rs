@@ -1,9 +1,12 @@
 //! Reads a Retirement and a PastRetirement from the API server's JSON.
 
 use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::Value;
+use serde_json::{Value, value::RawValue};
 
-use super::{Entry, PastRetirement, PodEntry, Requester, Retirement, RetirementSpec, blocker::Blocker};
+use super::{
+    Entry, PastRetirement, PodEntry, Requester, Retirement, RetirementSpec, RetirementStatus,
+    blocker::Blocker,
+};
 use crate::kubernetes::json::{Metadata, Time, nullable, part, read_through};
 
 #[derive(Deserialize)]
@@ -11,8 +14,7 @@ struct WireRetirement {
     metadata: Metadata,
     #[serde(default, deserialize_with = "nullable")]
     spec: WireRequest,
-    #[serde(default)]
-    status: Value,
+    status: Option<Box<RawValue>>,
 }
 
 /// A Retirement's spec. People write it, so a time that Kubernetes accepts and we cannot read counts as unset.
@@ -30,12 +32,10 @@ read_through!(WireRetirement => Option<Retirement>);
 impl WireRetirement {
     /// Converts the resource. An unreadable status is flagged, not taken for empty: it may hold a hook or a surge.
     fn read(self) -> Result<Option<Retirement>, String> {
-        let Self { metadata, spec, mut status } = self;
+        let Self { metadata, spec, status } = self;
         let Ok(instance) = metadata.name.parse() else { return Ok(None) };
-        keep_readable::<Blocker>(&mut status, "blockers");
-        keep_readable::<Entry>(&mut status, "timeline");
-        keep_readable::<PodEntry>(&mut status, "pods");
-        let status = part(status, "status");
+        let text = status.as_deref().map_or("{}", RawValue::get);
+        let status = serde_json::from_str(text).or_else(|_| salvage(text));
         Ok(Some(Retirement {
             instance,
             version: metadata.version(),
@@ -60,8 +60,7 @@ struct WirePastRetirement {
 #[derive(Deserialize)]
 struct ArchivedRetirement {
     instance: String,
-    #[serde(default)]
-    status: Value,
+    status: Option<Box<RawValue>>,
 }
 
 read_through!(WirePastRetirement => PastRetirement);
@@ -75,6 +74,15 @@ impl WirePastRetirement {
             .map(PastRetirement)
             .ok_or_else(|| "a PastRetirement's spec.instance is no instance id".into())
     }
+}
+
+/// Reads a status that does not decode as it stands, or names the field at fault. It is several times slower.
+fn salvage(text: &str) -> Result<RetirementStatus, String> {
+    let mut status = serde_json::from_str(text).map_err(|error| format!("status: {error}"))?;
+    keep_readable::<Blocker>(&mut status, "blockers");
+    keep_readable::<Entry>(&mut status, "timeline");
+    keep_readable::<PodEntry>(&mut status, "pods");
+    part(status, "status")
 }
 
 /// Drops the items of a status list that cannot be decoded. A newer version may write them, and they only inform.

@@ -47,6 +47,30 @@ fn check_names_a_pinned_replica_and_a_crash_loop_and_changes_nothing() {
 }
 
 #[test]
+fn a_command_lists_the_nodes_and_the_pods_once_however_many_it_is_given() {
+    scenario(async |s| {
+        let (first, second) =
+            (s.add_attached_group("first", 1).await?, s.add_attached_group("second", 1).await?);
+        for command in [
+            "check".to_owned(),
+            format!("explain {}", first[0]),
+            format!("retire {} {} --dry-run", first[0], second[0]),
+            "roll first second --all --dry-run".to_owned(),
+        ] {
+            let audit = s.plane.audit();
+            s.offramp(&command).await?.exiting(0)?;
+            let lists = until("the audit log", async || {
+                let requests = audit.requests()?;
+                let count = |path| requests.iter().filter(|request| request.uri.starts_with(path)).count();
+                Ok(Some(["/api/v1/nodes?", "/api/v1/pods?"].map(count)).filter(|lists| !lists.contains(&0)))
+            });
+            assert_eq!(lists.await?, [1, 1], "{command}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_requester_with_only_a_kubeconfig_can_retire_and_cancel() {
     scenario(async |s| {
         let ids = s.add_attached_group("workers", 2).await?;
