@@ -125,7 +125,7 @@ fuzz: ## Fuzz each parser for FUZZ_SECONDS (needs a C++ compiler)
 
 # The sandbox. docs/development/sandbox.md and docs/development/benchmarks.md describe these.
 
-.PHONY: sandbox test-karpenter test-nodes bench bench-commands bench-nodes soak soak-sandbox
+.PHONY: sandbox test-karpenter test-nodes bench bench-nodes soak soak-sandbox
 
 sandbox: ## Run the whole system on loopback until Ctrl-C (ARGS=--fresh starts before the install)
 	cargo build --locked --workspace
@@ -146,13 +146,10 @@ bench-nodes: ## Count failed requests beside kubectl drain (needs what test-node
 	cargo build --locked --workspace
 	$(OFFLINE) target/debug/offramp-sandbox bench-nodes $(if $(NTH),--nth $(NTH)) $(BENCH)
 
-bench-commands: ## Time each command until its effect, with debug binaries, as only those have the whole CLI
-	cargo build --locked --workspace
-	$(OFFLINE) target/debug/offramp-sandbox bench commands
-
-bench: package ## Measure the packaged functions (BENCH='pods pdb' picks some, NTH=PATH compares with that binary)
-	cargo build --locked --release --no-default-features -p offramp-sandbox -p offramp
-	OFFRAMP_FUNCTIONS_DIR=target/lambda target/release/offramp-sandbox bench $(if $(NTH),--nth $(NTH)) $(BENCH)
+# scripts/package.sh says why the functions are built without jitter entropy.
+bench: ## Measure release builds (some need root on Linux, with cgroup v1; BENCH='pods pdb' picks some, NTH=PATH adds that binary)
+	AWS_LC_SYS_NO_JITTER_ENTROPY=1 cargo build --locked --release --workspace
+	$(OFFLINE) target/release/offramp-sandbox bench $(if $(NTH),--nth $(NTH)) $(BENCH)
 
 soak: soak-simulation soak-sandbox ## Run both soaks
 

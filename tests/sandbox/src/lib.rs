@@ -10,6 +10,7 @@ pub mod lambda;
 pub mod playground;
 pub mod programs;
 pub mod prometheus;
+pub mod real_size;
 pub mod sync;
 pub mod traffic;
 pub mod workloads;

@@ -154,6 +154,12 @@ impl Sandbox {
         self.set("SSL_CERT_FILE", &self.plane.janitor.folder().join("server.crt").display().to_string());
     }
 
+    /// From now on, new Nodes and EC2's instances have all the fields that they have on AWS.
+    pub fn use_real_sizes(&self) {
+        self.nodes.use_real_sizes();
+        self.aws.use_real_sizes();
+    }
+
     pub fn functions(&self) -> [&Arc<Function>; 3] {
         [&self.intake, &self.worker, &self.sweeper]
     }

@@ -1,4 +1,4 @@
-use offramp_core::InstanceId;
+use offramp_core::{InstanceId, aws::Instance};
 use offramp_sim::{
     Account,
     account::{AccountState, Machine},
@@ -9,10 +9,11 @@ use super::{
     SUBNET, templates,
     wire::{Answer, Form, Refusal, instance_id, passes},
 };
+use crate::real_size;
 
-pub fn answer(account: &Account, action: &str, form: &Form) -> Answer {
+pub fn answer(account: &Account, action: &str, form: &Form, has_real_sizes: bool) -> Answer {
     match action {
-        "DescribeInstances" => account.read(|state| describe_instances(state, form)),
+        "DescribeInstances" => account.read(|state| describe_instances(state, form, has_real_sizes)),
         "DescribeInstanceStatus" => account.read(|state| describe_statuses(state, form)),
         "DescribeLaunchTemplates" => account.read(|state| templates::describe(state, form)),
         "DescribeLaunchTemplateVersions" => account.read(|state| templates::describe_versions(state, form)),
@@ -64,24 +65,30 @@ fn select<'a>(state: &'a AccountState, form: &Form) -> Result<(Vec<&'a Machine>,
     form.page(machines.into_iter(), "MaxResults", 1000, 1000)
 }
 
-fn describe_instances(state: &AccountState, form: &Form) -> Answer {
+fn describe_instances(state: &AccountState, form: &Form, has_real_sizes: bool) -> Answer {
     let (page, next) = select(state, form)?;
-    let reservations = page.iter().map(|Machine { instance, .. }| {
-        let tags = instance.tags.iter().map(|(key, value)| json!({"key": key, "value": value}));
-        json!({"instancesSet": [{
-            "instanceId": instance.id,
-            "instanceState": {"name": instance.state},
-            "instanceType": "m7i.large",
-            "imageId": instance.image,
-            "launchTime": instance.launched_at,
-            "placement": {"availabilityZone": instance.zone},
-            "privateDnsName": instance.private_dns_name.as_deref().filter(|_| instance.state.is_up()).unwrap_or_default(),
-            "metadataOptions": {"instanceMetadataTags": if instance.tags_in_metadata { "enabled" } else { "disabled" }},
-            "operator": {"managed": instance.operated_by_aws},
-            "tagSet": Value::from_iter(tags),
-        }]})
-    });
+    let reservations = page.iter().map(|machine| reservation(&machine.instance, has_real_sizes));
     Ok(Value::from_iter([("reservationSet", reservations.collect()), ("nextToken", json!(next))]))
+}
+
+pub fn reservation(instance: &Instance, has_real_size: bool) -> Value {
+    let tags = instance.tags.iter().map(|(key, value)| json!({"key": key, "value": value}));
+    let mut described = json!({
+        "instanceId": instance.id,
+        "instanceState": {"name": instance.state},
+        "instanceType": "m7i.large",
+        "imageId": instance.image,
+        "launchTime": instance.launched_at,
+        "placement": {"availabilityZone": instance.zone},
+        "privateDnsName": instance.private_dns_name.as_deref().filter(|_| instance.state.is_up()).unwrap_or_default(),
+        "metadataOptions": {"instanceMetadataTags": if instance.tags_in_metadata { "enabled" } else { "disabled" }},
+        "operator": {"managed": instance.operated_by_aws},
+        "tagSet": Value::from_iter(tags),
+    });
+    if has_real_size {
+        real_size::fill_instance(&mut described, instance);
+    }
+    Value::from_iter([("instancesSet", vec![described])])
 }
 
 fn status_of(machine: &Machine, check: &str) -> &'static str {

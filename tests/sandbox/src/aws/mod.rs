@@ -14,14 +14,17 @@ mod wire;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
 use axum::{Router, body::Bytes, extract::State, response::Response};
 use http::{HeaderMap, StatusCode, Uri};
-use offramp_core::{Timestamp, seconds};
+use offramp_core::{InstanceId, Timestamp, seconds};
 use offramp_sim::Account;
 use serde_json::{Value, json};
 pub use stack::Stack;
@@ -87,6 +90,7 @@ pub struct Aws {
     delay: Mutex<Duration>,
     denied: Mutex<BTreeSet<String>>,
     denied_to_operator: Mutex<BTreeSet<String>>,
+    has_real_sizes: AtomicBool,
 }
 
 impl Aws {
@@ -104,6 +108,7 @@ impl Aws {
             delay: Mutex::default(),
             denied: Mutex::default(),
             denied_to_operator: Mutex::default(),
+            has_real_sizes: AtomicBool::default(),
         })
     }
 
@@ -115,6 +120,22 @@ impl Aws {
 
     pub(crate) fn deploy(&self, function: Arc<Function>) {
         lock(&self.functions).push(function);
+    }
+
+    pub(crate) fn use_real_sizes(&self) {
+        self.has_real_sizes.store(true, Ordering::Relaxed);
+    }
+
+    fn has_real_sizes(&self) -> bool {
+        self.has_real_sizes.load(Ordering::Relaxed)
+    }
+
+    /// The bytes that an instance takes in an answer to DescribeInstances.
+    pub fn size_of_instance(&self, id: &InstanceId) -> usize {
+        let item = self.account.read(|it| ec2::reservation(&it.machines[id].instance, self.has_real_sizes()));
+        let mut xml = String::new();
+        Protocol::Ec2.write_element(&mut xml, "item", &item);
+        xml.len()
     }
 
     pub fn calls(&self) -> Vec<Call> {
@@ -194,7 +215,7 @@ impl Aws {
                 ]}))
             }
             ("autoscaling", _) => autoscaling::answer(&self.account, action, form),
-            ("ec2", _) => ec2::answer(&self.account, action, form),
+            ("ec2", _) => ec2::answer(&self.account, action, form, self.has_real_sizes()),
             ("elasticloadbalancing", _) => self.account.read(|state| balancing::answer(state, action, form)),
             ("sns", "Publish") => {
                 let fits = |subject: &str| subject.len() < 100 && !subject.contains(char::is_control);

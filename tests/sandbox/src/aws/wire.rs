@@ -81,7 +81,7 @@ impl Protocol {
         (status, [("content-type", "text/xml")], xml).into_response()
     }
 
-    fn write_element(self, xml: &mut String, name: &str, value: &Value) {
+    pub fn write_element(self, xml: &mut String, name: &str, value: &Value) {
         if value.is_null() {
             return;
         }

@@ -16,6 +16,9 @@ const LOOKS: usize = 3;
 
 pub async fn start(s: &Sandbox, runs: usize) -> Result<()> {
     heading("start: from a process's start until it asks for work");
+    if programs::package_folder("intake").is_none() {
+        println!("    The zips are left out: make package, and set OFFRAMP_FUNCTIONS_DIR=target/lambda");
+    }
     for function in s.functions() {
         for _ in 0..runs {
             function.go_cold();

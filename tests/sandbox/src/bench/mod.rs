@@ -3,13 +3,18 @@
 mod admission;
 mod bulk;
 mod commands;
+mod copies;
+mod demo;
 mod drainers;
 mod drains;
 mod figures;
 mod fleet;
 mod functions;
 pub mod nth;
+mod objects;
+mod production;
 mod profile;
+mod readers;
 pub mod requests;
 pub mod roll;
 mod roll_loop;
@@ -19,9 +24,10 @@ mod sweeps;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::ValueEnum;
 use futures::{StreamExt, TryStreamExt, stream};
+use offramp_core::InstanceId;
 use offramp_sandbox::{
     Pace, Sandbox,
     kubernetes::{ControlPlane, Controllers, Delays},
@@ -51,7 +57,7 @@ enum Benchmark {
     Commands,
     /// Pods, pdb and continue with 20 ms added to each call, and what a sweep and a drain use
     Distant,
-    /// 200 spot notices at once, beside 50 blocked drains
+    /// 200 spot notices at once, with objects of real size, on each function's share of a core
     Storm,
     /// Rolls of 50 nodes, beside a tight loop and Karpenter's own drift (needs Go)
     Roll,
@@ -61,15 +67,23 @@ enum Benchmark {
     Empty,
     /// One Health event that names 500 instances
     Health,
-    /// Sweeps of 500 and of 5,000 nodes, with 20,000 past retirements, and with 200 Rolls
+    /// Sweeps of 5,000 nodes and 50,000 pods of real size, without and with 1,000 finished records
     Sweep,
+    /// 30 scrapes at once, on that cluster
+    Exporter,
+    /// check, status, history, explain and roll --dry-run on that cluster, beside kubectl get
+    Reads,
+    /// A sweep that starts 200 Rolls on that cluster
+    ManyRolls,
     /// check and replay on 5,000 and 50,000 pods
     Snapshots,
+    /// make demo, from an empty target folder
+    Demo,
 }
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The benchmarks to run [default: all but commands]
+    /// The benchmarks to run [default: all]
     names: Vec<Benchmark>,
     /// Runs of each slow measurement. Quick ones get five times as many
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
@@ -83,11 +97,16 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> Result<()> {
-    // `make bench` builds the CLI without its commands for a cluster.
-    let usual = Benchmark::value_variants().iter().copied().filter(|name| *name != Benchmark::Commands);
-    let mut names = if options.names.is_empty() { usual.collect() } else { options.names };
+    let mut names =
+        if options.names.is_empty() { Benchmark::value_variants().to_vec() } else { options.names };
     names.sort();
     names.dedup();
+    let needs_5000 = names.iter().any(|name| (Benchmark::Sweep..=Benchmark::ManyRolls).contains(name));
+    if needs_5000 || names.contains(&Benchmark::Storm) {
+        production::core_shares().context(
+            "storm, sweep, exporter, reads and many-rolls cannot run here. Name others, as in BENCH='pods pdb'",
+        )?;
+    }
     let (runs, shrink) = (options.runs.into(), options.shrink.into());
     let nth = options.nth.map(nth::find).transpose()?;
     let nth = nth.as_deref();
@@ -120,20 +139,22 @@ pub async fn run(options: Options) -> Result<()> {
         roll::run(shrink).await?;
     }
     if large.contains(&Benchmark::Storm) {
-        storm::storms(nth, runs, shrink).await?;
+        storm::storms(runs, shrink).await?;
     }
-    let without_controllers =
-        async || installed(Arc::new(ControlPlane::start(Controllers::Off).await?)).await;
     if large.iter().any(|name| (Benchmark::FirstEviction..=Benchmark::Health).contains(name)) {
-        let s = &without_controllers().await?;
+        let s = &installed(Arc::new(ControlPlane::start(Controllers::Off).await?)).await?;
         among_3000(s, large, nth, runs, shrink).await.inspect_err(|_| println!("{}", s.report()))?;
     }
-    if large.contains(&Benchmark::Sweep) {
-        let s = &without_controllers().await?;
-        sweeps::run(s, runs, shrink).await.inspect_err(|_| println!("{}", s.report()))?;
+    if needs_5000 {
+        figures::heading("A large cluster, with objects of real size");
+        let (s, ids) = &production::start(5000 / shrink).await?;
+        among_5000(s, &ids[0], large, runs, shrink).await.inspect_err(|_| println!("{}", s.report()))?;
     }
     if large.contains(&Benchmark::Snapshots) {
         snapshots::run(runs, shrink)?;
+    }
+    if large.contains(&Benchmark::Demo) {
+        demo::run()?;
     }
     Ok(())
 }
@@ -174,16 +195,37 @@ async fn among_3000(
     Ok(())
 }
 
+async fn among_5000(
+    s: &Sandbox,
+    id: &InstanceId,
+    names: &[Benchmark],
+    runs: usize,
+    shrink: usize,
+) -> Result<()> {
+    // The commands and the exporter show what a sweep has found.
+    s.sweep().await?;
+    let without_records =
+        if names.contains(&Benchmark::Sweep) { Some(sweeps::plain(s, runs).await?) } else { None };
+    sweeps::add_records(s, 1000 / shrink).await?;
+    if let Some(without_records) = without_records {
+        sweeps::with_records(s, runs, &without_records).await?;
+    }
+    if names.contains(&Benchmark::Exporter) {
+        readers::exporter(s, runs).await?;
+    }
+    if names.contains(&Benchmark::Reads) {
+        readers::commands(s, &s.node_name(id), runs).await?;
+    }
+    if names.contains(&Benchmark::ManyRolls) {
+        sweeps::with_rolls(s).await?;
+    }
+    Ok(())
+}
+
 async fn installed(plane: Arc<ControlPlane>) -> Result<Sandbox> {
     let sandbox = Sandbox::start(plane, Pace::Real).await?;
     sandbox.kubelet.set_delays(Delays::NONE);
-    // What `offramp manifest` prints, without a release build of the command.
-    let mut objects: Vec<_> =
-        include_str!("../../../../infra/kubernetes/offramp.yaml").split("\n---\n").collect();
-    if !sandbox.has_admission_policies().await? {
-        objects.retain(|object| !object.contains("\nkind: ValidatingAdmissionPolicy"));
-    }
-    sandbox.apply_manifest(&objects.join("\n---\n")).await?;
+    sandbox.install("").await?;
     // The benchmarks time Offramp's own work, so no pod is given time to settle.
     sandbox.set_policy(json!({"drain": {"settleTime": "0s"}})).await?;
     Ok(sandbox)

@@ -1,105 +1,89 @@
-//! Many spot notices at once, beside drains that are blocked.
+//! Spot notices for half of a cluster at once.
 
-use std::{collections::BTreeMap, path::Path, sync::Arc};
+use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use offramp_core::InstanceId;
-use offramp_sandbox::{
-    Sandbox,
-    kubernetes::{ControlPlane, Controllers},
-    workloads::App,
-};
-use serde_json::json;
+use offramp_sandbox::{Sandbox, kubernetes::Request};
 
 use super::{
-    drainers::{Drainer, Notice, Race, Run},
-    drains::{calm_down, fill, show_memory},
-    figures::{at_least, at_most, heading, seconds_between, show},
-    installed,
-    profile::Meter,
+    drainers::{Drainer, Notice, Race},
+    drains::show_memory,
+    figures::{at_most, heading, seconds_between, show},
+    production::{self, PODS_TO_MOVE},
+    profile::{Meter, show_requests},
 };
 
+/// In seconds from the notices, but for the count of pods.
 struct Round {
-    floor: Run,
-    offramp: Run,
-    all_evicting_after: f64,
+    all_cordoned: f64,
+    half_moving: f64,
+    all_moving: f64,
+    last_pod_gone: f64,
+    pods_left: f64,
 }
 
-pub async fn storms(nth: Option<&Path>, runs: usize, shrink: usize) -> Result<()> {
-    let (nodes, blocked) = (200 / shrink, 50 / shrink);
-    heading(&format!(
-        "storm: {nodes} spot notices at once, 10 pods each, while {blocked} drains are blocked"
-    ));
+pub async fn storms(runs: usize, shrink: usize) -> Result<()> {
+    heading("storm: spot notices at once for half of the nodes, with no successor for any pod");
     let mut rounds = Vec::new();
     for _ in 0..runs {
-        // A storm's wake-ups and deferred Events would load the next round, its floor included.
-        let s = &installed(Arc::new(ControlPlane::start(Controllers::On).await?)).await?;
-        rounds.push(round(s, nodes, blocked).await.inspect_err(|_| println!("{}", s.report()))?);
+        let (s, ids) = &production::start(400 / shrink).await?;
+        rounds.push(round(s, &ids[..ids.len() / 2]).await.inspect_err(|_| println!("{}", s.report()))?);
     }
     let of_each = |figure: fn(&Round) -> f64| rounds.iter().map(figure);
-    let begun =
-        show("Offramp, every node cordoned and evicting", "s", of_each(|round| round.all_evicting_after));
-    let drained = show("Offramp, all drained", "s", of_each(|round| round.offramp.seconds));
-    let fastest = show("tight loop, all drained", "s", of_each(|round| round.floor.seconds));
-    show("Offramp", "requests", of_each(|round| round.offramp.requests.len() as f64));
-    show("tight loop", "requests", of_each(|round| round.floor.requests.len() as f64));
-    at_most("seconds until all are evicting", begun, 10.0);
-    at_most("times the floor", drained / fastest, 1.3);
-    // NTH is spared the blocked drains, each of which would keep one of its workers.
-    for drainer in Drainer::offramp_and_floor(nth).into_iter().filter(|it| matches!(it, Drainer::Nth(..))) {
-        let s = &installed(Arc::new(ControlPlane::start(Controllers::On).await?)).await?;
-        let (race, ids) = (Race::new(s, Notice::Spot)?, fill(s, &App::new("spot"), nodes, 10).await?);
-        let _running = race.ready(drainer).await?;
-        let run = race.run(drainer, &ids, nodes * 10).await?;
-        show(
-            drainer.name(),
-            &format!("s, with {} of {} pods left", run.pods_left, nodes * 10),
-            [run.seconds],
-        );
-        if drainer.is_tuned_nth() {
-            at_least("times faster than tuned NTH", run.seconds / drained, 1.0);
-        }
-    }
+    let cordoned = show("every node is cordoned", "s", of_each(|round| round.all_cordoned));
+    show("half are moving a pod", "s", of_each(|round| round.half_moving));
+    let moving = show("every node is moving a pod", "s", of_each(|round| round.all_moving));
+    show("the last pod is gone, after its PDB held it", "s", of_each(|round| round.last_pod_gone));
+    at_most("seconds until all are cordoned and moving", cordoned.max(moving), 10.0);
+    at_most("pods that outlived their deadline", of_each(|round| round.pods_left).sum(), 0.0);
     Ok(())
 }
 
-async fn round(s: &Sandbox, nodes: usize, blocked: usize) -> Result<Round> {
-    let (race, pinned) = (Race::new(s, Notice::Spot)?, App::new("pinned"));
-    let held = fill(s, &pinned, blocked, 1).await?;
-    s.add_pdb(pinned.pdb(json!({"minAvailable": blocked})), blocked).await?;
-    Race::new(s, Notice::TerminateHook)?.start(Drainer::Offramp, &held).await?;
-    for id in &held {
-        s.retirement_where(id, "a blocker", |status| status.blocked_since.is_some()).await?;
+async fn round(s: &Sandbox, ids: &[InstanceId]) -> Result<Round> {
+    let _kubelet = s.kubelet.run();
+    let mut node_of_pod = BTreeMap::new();
+    for pod in s.api.list("/api/v1/pods?resourceVersion=0").await? {
+        let text = |pointer| pod.pointer(pointer).and_then(|it| it.as_str()).unwrap_or_default().to_owned();
+        node_of_pod.insert(text("/metadata/name"), text("/spec/nodeName"));
     }
-
-    let measure = async |drainer, name: &str| {
-        let ids = fill(s, &App::new(name), nodes, 10).await?;
-        calm_down().await;
-        let meter = Meter::start(s);
-        let run = race.run(drainer, &ids, nodes * 10).await?;
-        ensure!(run.pods_left == 0, "{name} left {} pods", run.pods_left);
-        meter.show(s, &format!("{name} in {:.1} s", run.seconds), &run.requests);
-        anyhow::Ok((run, ids))
-    };
-    let (floor, _) = measure(Drainer::TightLoop, "floor").await?;
-    let (offramp, ids) = measure(Drainer::Offramp, "spot").await?;
+    let (race, meter) = (Race::new(s, Notice::Spot)?, Meter::start(s));
+    let run = race.run(Drainer::Offramp, ids, ids.len() * PODS_TO_MOVE).await?;
+    meter.show(s, "until the last pod is gone", &run.requests);
     show_memory(s);
     ensure!(
         s.events.dead_letters().is_empty() && s.wake_ups.dead_letters().is_empty(),
         "a message was dead-lettered"
     );
-    Ok(Round { all_evicting_after: all_evicting_after(&offramp, &ids)?, floor, offramp })
-}
 
-/// A node is cordoned before its first eviction, so this covers both.
-fn all_evicting_after(run: &Run, ids: &[InstanceId]) -> Result<f64> {
-    let mut first = BTreeMap::new();
-    for request in run.requests.iter().filter(|request| request.code() != 429) {
-        if let Some((instance, _)) = request.evicts().and_then(|pod| pod.rsplit_once('-')) {
-            first.entry(instance).or_insert(request.at);
+    // By node, when the first such request had succeeded, from the soonest to the latest.
+    let firsts = |node_of: &dyn Fn(&Request) -> Option<String>| {
+        let mut first = BTreeMap::new();
+        for request in run.requests.iter().filter(|request| request.code() < 300) {
+            if let Some(node) = node_of(request) {
+                first.entry(node).or_insert(seconds_between(run.started_at, request.answered_at));
+            }
         }
-    }
-    let times: Option<Vec<_>> = ids.iter().map(|id| first.get(id.as_str())).collect();
-    let latest = times.and_then(|times| times.into_iter().max()).context("a node had no eviction")?;
-    Ok(seconds_between(run.started_at, *latest))
+        let mut times =
+            Vec::from_iter(ids.iter().map(|id| *first.get(&s.node_name(id)).unwrap_or(&f64::INFINITY)));
+        times.sort_by(f64::total_cmp);
+        times
+    };
+    let cordons =
+        firsts(&|it| Some(it.uri.strip_prefix("/api/v1/nodes/").filter(|_| it.is_write())?.to_owned()));
+    // A pod is moving once it is evicted, or detached so that its successor starts.
+    let moves = firsts(&|it| {
+        let (_, pod) = it.uri.split_once("/pods/").filter(|_| it.is_write())?;
+        node_of_pod.get(pod.split(['/', '?']).next()?).cloned()
+    });
+    let (last, all_moving) = (ids.len() - 1, moves[ids.len() - 1]);
+    let until_then = run.requests.partition_point(|it| seconds_between(run.started_at, it.at) <= all_moving);
+    show_requests("until all are moving", &run.requests[..until_then]);
+    Ok(Round {
+        all_cordoned: cordons[last],
+        half_moving: moves[last / 2],
+        all_moving,
+        last_pod_gone: run.seconds,
+        pods_left: run.pods_left as f64,
+    })
 }

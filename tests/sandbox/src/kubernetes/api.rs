@@ -15,6 +15,16 @@ pub fn items(mut list: Value) -> Vec<Value> {
     list["items"].as_array_mut().map(std::mem::take).unwrap_or_default()
 }
 
+/// The path that an object's type and namespace imply.
+pub fn collection_of(object: &Value) -> Result<String> {
+    let version = object["apiVersion"].as_str().context("no apiVersion")?;
+    let root = if version == "v1" { "api" } else { "apis" };
+    let namespace = object["metadata"]["namespace"].as_str().map(|name| format!("namespaces/{name}/"));
+    let kind = object["kind"].as_str().context("no kind")?.to_lowercase();
+    let plural = kind.strip_suffix('y').map_or(format!("{kind}s"), |stem| format!("{stem}ies"));
+    Ok(format!("/{root}/{version}/{}{plural}", namespace.unwrap_or_default()))
+}
+
 impl Api {
     pub(super) fn new(client: kube::Client) -> Self {
         Self(client)
@@ -51,14 +61,8 @@ impl Api {
         self.send(Method::POST, path, Some(object)).await?.with_context(|| format!("{path} does not exist"))
     }
 
-    /// Creates an object at the path that its type and namespace imply.
     pub async fn create(&self, object: Value) -> Result<Value> {
-        let version = object["apiVersion"].as_str().context("no apiVersion")?;
-        let root = if version == "v1" { "api" } else { "apis" };
-        let namespace = object["metadata"]["namespace"].as_str().map(|name| format!("namespaces/{name}/"));
-        let kind = object["kind"].as_str().context("no kind")?.to_lowercase();
-        let plural = kind.strip_suffix('y').map_or(format!("{kind}s"), |stem| format!("{stem}ies"));
-        self.post(&format!("/{root}/{version}/{}{plural}", namespace.unwrap_or_default()), &object).await
+        self.post(&collection_of(&object)?, &object).await
     }
 
     /// A JSON merge patch.

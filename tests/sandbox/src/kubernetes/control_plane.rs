@@ -23,6 +23,8 @@ use crate::{
 };
 
 const API_SERVER: &str = "kube-apiserver";
+/// etcd takes 1.5 MiB in one request.
+const PUTS_A_TRANSACTION: usize = 32;
 
 /// What `reset` empties, owners first.
 const COLLECTIONS: &[&str] = &[
@@ -147,13 +149,30 @@ impl ControlPlane {
 
     /// Stores an object that the API server would refuse.
     pub async fn put_in_etcd(&self, key: &str, object: &Value) -> Result<()> {
-        let [key, value] = [key, &object.to_string()].map(|text| BASE64_STANDARD.encode(text));
-        let put = reqwest::Client::builder()
-            .no_proxy()
-            .build()?
-            .post(format!("http://127.0.0.1:{}/v3/kv/put", self.etcd_port));
-        put.json(&json!({"key": key, "value": value})).send().await?.error_for_status()?;
+        self.write_etcd([(key.into(), object.to_string().into())]).await
+    }
+
+    /// Stores keys and their values behind the API server's back.
+    pub async fn write_etcd(&self, pairs: impl IntoIterator<Item = (Vec<u8>, Vec<u8>)>) -> Result<()> {
+        let put = |(key, value)| json!({"requestPut": {"key": BASE64_STANDARD.encode(key), "value": BASE64_STANDARD.encode(value)}});
+        let (client, mut puts) = (etcd_client()?, pairs.into_iter().map(put).peekable());
+        while puts.peek().is_some() {
+            let some = Value::from_iter(puts.by_ref().take(PUTS_A_TRANSACTION));
+            self.ask_etcd(&client, "txn", json!({"success": some})).await?;
+        }
         Ok(())
+    }
+
+    pub async fn read_etcd(&self, key: &str) -> Result<Vec<u8>> {
+        let found =
+            self.ask_etcd(&etcd_client()?, "range", json!({"key": BASE64_STANDARD.encode(key)})).await?;
+        let value = found["kvs"][0]["value"].as_str().with_context(|| format!("etcd has no {key}"))?;
+        Ok(BASE64_STANDARD.decode(value)?)
+    }
+
+    async fn ask_etcd(&self, client: &reqwest::Client, method: &str, body: Value) -> Result<Value> {
+        let request = client.post(format!("http://127.0.0.1:{}/v3/kv/{method}", self.etcd_port));
+        Ok(request.json(&body).send().await?.error_for_status()?.json().await?)
     }
 
     pub fn port(&self) -> u16 {
@@ -359,6 +378,10 @@ impl ControlPlane {
         })
         .await
     }
+}
+
+fn etcd_client() -> reqwest::Result<reqwest::Client> {
+    reqwest::Client::builder().no_proxy().build()
 }
 
 impl Drop for ControlPlane {

@@ -11,7 +11,7 @@ mod eks_updates;
 mod kubelet;
 mod nodes;
 
-pub use api::{Api, items};
+pub use api::{Api, collection_of, items};
 pub use audit::{Audit, Request};
 pub use containers::{
     CRASH_AFTER_MS, CRASH_LOOP, CRASH_ON_IMAGE, HOLD, READY_AFTER_MS, READY_ONLY_ON, STOP_AFTER_MS,

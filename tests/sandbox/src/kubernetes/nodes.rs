@@ -26,6 +26,7 @@ use crate::{
     hosts::Hosts,
     identity::CLUSTER,
     karpenter::CLAIM_TAG,
+    real_size,
     sync::{Task, lock},
     workloads::is_ready,
 };
@@ -50,6 +51,7 @@ struct State {
     crashed: BTreeMap<InstanceId, u32>,
     /// Since when each of these has been dead, while its Node still says Ready.
     unnoticed: BTreeMap<InstanceId, Instant>,
+    has_real_sizes: bool,
 }
 
 pub struct Nodes {
@@ -88,6 +90,10 @@ impl Nodes {
 
     pub(crate) fn look_again(&self) {
         self.changed.notify_one();
+    }
+
+    pub(crate) fn use_real_sizes(&self) {
+        lock(&self.state).has_real_sizes = true;
     }
 
     /// Its node turns `Ready=Unknown` until the instance reboots.
@@ -163,9 +169,11 @@ impl Nodes {
                 .await?;
             self.api.patch(&format!("{path}/status"), json!({"status": status(presence)})).await?;
         } else if presence != Presence::Silent {
-            self.api
-                .create(with_kubelet_flags(node(&instance, presence), &self.user_data(&instance.id)))
-                .await?;
+            let mut node = with_kubelet_flags(node(&instance, presence), &self.user_data(&instance.id));
+            if lock(&self.state).has_real_sizes {
+                real_size::fill_node(&mut node, &instance);
+            }
+            self.api.create(node).await?;
         }
         let mut state = lock(&self.state);
         state.unnoticed.remove(&instance.id);

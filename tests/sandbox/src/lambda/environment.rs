@@ -104,6 +104,10 @@ impl Environment {
         }
     }
 
+    pub fn process_id(&self) -> Option<u32> {
+        self.process.id()
+    }
+
     /// The most memory that the process has had resident, in bytes. Only Linux tells.
     pub fn peak_memory(&self) -> Option<u64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id()?)).ok()?;

@@ -1,7 +1,7 @@
 use std::{
     collections::BTreeMap,
     path::PathBuf,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
     time::{Duration, Instant},
 };
 
@@ -9,7 +9,10 @@ use anyhow::{Context, Result, anyhow};
 use serde_json::Value;
 use tokio::sync::Notify;
 
-use super::environment::{Environment, Log};
+use super::{
+    CoreShare,
+    environment::{Environment, Log},
+};
 use crate::{
     identity::Principal,
     kubernetes::ControlPlane,
@@ -42,6 +45,8 @@ pub struct Function {
     usage: Mutex<Usage>,
     log: Log,
     kill: Notify,
+    /// After `idle`, since its cgroups can go only once their processes have.
+    share: OnceLock<CoreShare>,
 }
 
 impl Function {
@@ -61,6 +66,7 @@ impl Function {
             usage: Mutex::default(),
             log: Log::default(),
             kill: Notify::new(),
+            share: OnceLock::new(),
         }))
     }
 
@@ -76,6 +82,16 @@ impl Function {
     pub fn set(&self, name: &str, value: &str) {
         lock(&self.variables).insert(name.into(), value.into());
         self.go_cold();
+    }
+
+    /// Holds each process to this share from its first invocation on. A function has one share for life.
+    pub fn limit_to(&self, share: CoreShare) {
+        self.share.get_or_init(|| share);
+        self.go_cold();
+    }
+
+    pub fn share(&self) -> Option<&CoreShare> {
+        self.share.get()
     }
 
     pub fn go_cold(&self) {
@@ -147,6 +163,9 @@ impl Function {
             tokio::time::timeout(PATIENCE, Environment::start(&name, command.into(), &self.log));
         let environment = environment.await??;
         lock(&self.usage).starts.push(start.elapsed());
+        if let Some(share) = self.share() {
+            share.confine(environment.process_id().context("it has ended")?)?;
+        }
         Ok(environment)
     }
 }

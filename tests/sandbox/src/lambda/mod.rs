@@ -4,7 +4,9 @@ mod environment;
 mod function;
 mod mapping;
 mod queue;
+mod share;
 
 pub use function::{Function, Usage};
 pub use mapping::map;
 pub use queue::Queue;
+pub use share::CoreShare;
