@@ -371,7 +371,19 @@ impl Referee {
             let end = rulebook::end_of_stage(stage.up_to, total);
             let soak = stage.soak.filter(|_| end > before).map(|soak| soak.0).unwrap_or_default();
             let has_soaked = |since: Timestamp| self.now + CLOCK_SKEW * 2 >= since + soak;
-            let is_over = moved_at.get(end.saturating_sub(1)).is_some_and(|at| has_soaked(*at))
+            // Nodes that the pool gains after a stage has ended do not open it again.
+            let has_ended_with = |(index, at): (usize, &Timestamp)| {
+                let is_later = |id: &&InstanceId| {
+                    truth
+                        .account
+                        .machines
+                        .get(*id)
+                        .is_some_and(|it| it.instance.launched_at + SWEEP > *at + soak)
+                };
+                let later = listed().filter(is_later).filter(|_| roll.spec.to.is_some()).count();
+                has_soaked(*at) && index + 1 >= rulebook::end_of_stage(stage.up_to, total - later)
+            };
+            let is_over = moved_at.iter().enumerate().any(has_ended_with)
                 && canary_at.is_some_and(has_soaked)
                 && (!stage.approve || roll.spec.approved >= Some(number));
             if taken >= end {

@@ -1,6 +1,7 @@
 //! NodePools for which Offramp may create NodeClaims, beside a Karpenter that drifts and consolidates.
 
 use offramp_core::{
+    aws::ZonalShift,
     kubernetes::{NodePool, PoolBudget},
     pool::PoolId,
 };
@@ -296,4 +297,21 @@ async fn a_new_template_is_rolled_before_karpenter_has_judged_it() {
         (scene.roll("roll").phase, scene.still_up(), scene.ready("web")),
         (RollPhase::Succeeded, 0, 4)
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unused_replacement_stays_if_its_old_node_is_interrupted_before_its_turn() {
+    let mut scene = claimed(held_pool(), 1);
+    scene.request(&scene.first);
+    let new = scene.run_to_new_node().await;
+    // A zonal shift holds the unused replacement in the queue.
+    let shift = ZonalShift { group: None, away_from: "euw1-az1".into() };
+    scene.account.edit(|account| account.zonal_shifts.push(shift));
+    scene.cancel(&scene.first);
+    scene.run_to(&new, minutes(5), |status| status.has(CauseKind::Surplus)).await;
+    scene.interrupt(&scene.first);
+    scene.run_for(minutes(5)).await;
+    scene.account.edit(|account| account.zonal_shifts.clear());
+    scene.finish().await;
+    assert_eq!((scene.is_up(&new), scene.ready("web"), scene.status_of(&new).started_at), (true, 2, None));
 }
