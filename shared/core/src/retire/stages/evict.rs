@@ -148,9 +148,11 @@ fn is_overtaken(planner: &Planner<'_>, watch: &Watch) -> Flow<bool> {
     Ok(matches!(stored, Ok(Some(stored)) if stored.version != planner.record.version))
 }
 
-/// Whether the round harms a pod that may have finished, become Ready or left long ago. Last call has no time to check.
+/// Whether the round harms a pod that may have finished, become Ready or left long ago, or takes one that is to go last.
+/// Last call has no time to check.
 fn needs_present_state(planner: &Planner<'_>, round: &Round) -> bool {
-    round.lanes.iter().flatten().any(|pod| pod.runs_to_completion && pods::is_lost_if_stopped(planner, pod))
+    let mut evicted = round.lanes.iter().flatten();
+    evicted.any(|pod| pod.is_critical() || (pod.runs_to_completion && pods::is_lost_if_stopped(planner, pod)))
         || round.deletions.iter().any(|deletion| deletion.bypass != Bypass::LastCall)
 }
 
