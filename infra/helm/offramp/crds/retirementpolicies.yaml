@@ -481,6 +481,12 @@ spec:
                       Terminate a drained instance that is in no group. Otherwise it is left running
                       and cordoned.
                     default: false
+                  ahead:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                    description: "How many replacements a Roll may run beyond its budget, booting ahead or while moved pods settle. Unset: three times the budget."
+                    maximum: 1000000
                 description: How a node that Offramp chose to retire is replaced.
                 default: {}
               health:
@@ -1096,6 +1102,12 @@ spec:
                             Terminate a drained instance that is in no group. Otherwise it is left running
                             and cordoned.
                           type: boolean
+                        ahead:
+                          description: "How many replacements a Roll may run beyond its budget, booting ahead or while moved pods settle. Unset: three times the budget."
+                          type: integer
+                          format: int64
+                          minimum: 0
+                          maximum: 1000000
                     health:
                       description: Scheduled maintenance and degraded hardware.
                       type: object

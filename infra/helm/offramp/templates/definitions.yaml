@@ -490,6 +490,12 @@ spec:
                 description: >-
                   The voluntary cause for which a sweep admitted it. While set and unfinished, it
                   holds a place in the budget.
+              budgetPlace:
+                type: string
+                enum:
+                - Awaited
+                - PassedOn
+                description: "Set while it holds none all the same: `Awaited` while its replacement boots ahead, and `PassedOn` once the moved pods serve."
               capacity:
                 type: object
                 properties:
