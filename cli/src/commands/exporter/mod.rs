@@ -74,15 +74,15 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Exit> {
 }
 
 /// The metrics as text, or why the cluster could not be read.
-type Answer = Result<String, String>;
+type Scrape = Result<String, String>;
 
 /// The last answer, and when it was ready. It is locked during a read, so scrapes cannot pile up on the API server.
 #[derive(Default)]
-struct Scrapes(Mutex<Option<(Instant, Answer)>>);
+struct Scrapes(Mutex<Option<(Instant, Scrape)>>);
 
 impl Scrapes {
     /// Returns the answer of the read that is under way, or else of `read`.
-    async fn share(&self, read: impl Future<Output = Answer>) -> Answer {
+    async fn share(&self, read: impl Future<Output = Scrape>) -> Scrape {
         let (asked_at, mut last) = (Instant::now(), self.0.lock().await);
         match &*last {
             Some((ready_at, answer)) if *ready_at > asked_at => answer.clone(),

@@ -10,11 +10,12 @@ use crate::{
     aws::{HookResult, notice::Destination},
     minutes,
     pool::PoolRef,
-    record::intake::STATE_LAG,
 };
 
 /// How long before its maintenance window a Health cause overrides do-not-disrupt and windows.
 pub(crate) const URGENT_FOR: SignedDuration = minutes(60);
+/// How long EC2 may still say `running` after it has announced another state.
+pub(crate) const STATE_LAG: SignedDuration = minutes(1);
 
 /// A reason for an instance to leave.
 #[skip_serializing_none]

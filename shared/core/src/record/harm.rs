@@ -1,6 +1,6 @@
 //! What a retirement cost the pods and their data, and the outcome that says so.
 
-use super::{Drain, Outcome, Status, intake::STATE_LAG};
+use super::{Drain, Outcome, STATE_LAG, Status};
 use crate::{
     CauseKind,
     kubernetes::ObjectName,

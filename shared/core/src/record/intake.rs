@@ -11,7 +11,7 @@ use crate::{
     kubernetes::Node,
     minutes,
     pool::{Pool, PoolId},
-    record::{Cause, Hook, Outcome, Status},
+    record::{Cause, Hook, Outcome, STATE_LAG, Status},
     seconds,
 };
 
@@ -19,8 +19,6 @@ use crate::{
 const OUTLIVED_AFTER: SignedDuration = minutes(5);
 /// The tolerance between an event's time and a launch time, which different clocks round to the second.
 const CLOCK_SLACK: SignedDuration = seconds(2);
-/// How long EC2 may still say `running` after it has announced another state.
-pub const STATE_LAG: SignedDuration = minutes(1);
 
 impl Notice {
     /// Whether it is for a hook that a sweep found waiting, whose token is therefore unknown.

@@ -30,8 +30,8 @@ mod v1;
 pub mod wake;
 
 pub use backup::{SurgeBackup, SurgeBackups};
-pub(crate) use cause::URGENT_FOR;
 pub use cause::{Cause, ClosedCause, Hook, HookTerms};
+pub(crate) use cause::{STATE_LAG, URGENT_FOR};
 use jiff::Timestamp;
 pub use past::PastRetirement;
 pub use pod_entry::{PodEnd, PodEntry};

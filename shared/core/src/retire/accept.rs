@@ -22,7 +22,7 @@ use crate::{
     minutes,
     policy::Mode,
     pool::Pool,
-    record::{Cause, Outcome, Record, Status, hook::SHORTEST_BEAT, intake::STATE_LAG},
+    record::{Cause, Outcome, Record, STATE_LAG, Status, hook::SHORTEST_BEAT},
 };
 
 /// How long EC2 and Auto Scaling may not know a new instance, or its tags.
