@@ -222,17 +222,17 @@ impl<'a> Admission<'a> {
     }
 
     fn judge(&mut self, records: &Records, machine: &Machine<'_>, cause: &Cause) -> Decision {
-        let decision = self
-            .by_own_state(records, machine, cause)
+        self.by_own_state(records, machine, cause)
             .or_else(|| self.by_circuit_breakers(records, machine, cause).map(Decision::from))
             .or_else(|| self.by_other_retirements(machine, cause).map(Decision::from))
-            .unwrap_or_else(|| self.by_limits_and_room_ahead(records, machine, cause));
-        if !matches!(decision, Decision::Start | Decision::BootAhead) {
-            return decision;
-        }
-        (self.by_completions(records, machine, cause).map(Decision::from))
-            .or_else(|| self.is_group_activity_unread(machine, cause).then_some(Decision::Unknown))
-            .unwrap_or(decision)
+            .unwrap_or_else(|| match self.by_limits_and_room_ahead(records, machine, cause) {
+                start @ (Decision::Start | Decision::BootAhead) => (self
+                    .by_completions(records, machine, cause)
+                    .map(Decision::from))
+                .or_else(|| self.is_group_activity_unread(machine, cause).then_some(Decision::Unknown))
+                .unwrap_or(start),
+                other => other,
+            })
     }
 
     /// Whether this sweep has not read what else is replacing the group's instances. The cause then waits a sweep.
