@@ -35,10 +35,7 @@ use serde_json::{Value, json};
 
 use crate::{
     cases::{create, is_cordoned, running_on},
-    harness::{
-        ROLLS, SWEEP_PAUSE, age_object, annotate, assert_names, blocker, request_retirement,
-        spoiling_scenario,
-    },
+    harness::{ROLLS, SWEEP_PAUSE, age_object, assert_names, blocker, request_retirement, spoiling_scenario},
 };
 
 use setup::*;
@@ -113,18 +110,10 @@ fn a_drifted_pool_is_rolled_in_stages_and_its_canary_outlasts_consolidation() {
             assert_eq!(s.node(id).await?["metadata"]["annotations"][NO_DISRUPTION], "true");
         }
 
-        // After its soak the canary is Karpenter's to remove, which is no failure of the Roll.
-        let hold = async |value| -> Result<()> {
-            for id in spared.iter().filter(|id| **id != canary) {
-                annotate(s, id, "hold.offramp/test", value).await?;
-            }
-            Ok(())
-        };
-        hold(Some("drain")).await?;
         age_object(s, &format!("{ROLLS}/apps"), minutes(61)).await?;
-        until_gone(s, &canary).await?;
-        hold(None).await?;
         assert_eq!(roll_in(s, "apps", "Succeeded").await?["replaced"], 3);
+        // Once the Roll has ended, the empty canary is Karpenter's to remove.
+        until_gone(s, &canary).await?;
         for id in &old {
             until_gone(s, id).await?;
             let new = replacement_that_came_first(s, id, &pods[id]).await?;

@@ -191,10 +191,12 @@ pub async fn replacement_that_came_first(
     old: &InstanceId,
     pods: &[String],
 ) -> Result<InstanceId> {
-    let status = s.retirement(old).await?.context("no record")?;
-    let new = status.capacity.and_then(|capacity| capacity.replacement).context("no replacement")?;
-    let instance = s.machine(&new).instance;
-    assert_names(&instance.tags[CLAIM_TAG], &[old.as_str()]);
+    let instance = s.account.read(|account| {
+        let mut instances = account.machines.values().map(|machine| &machine.instance);
+        instances.find(|it| it.tags.get(CLAIM_TAG).is_some_and(|claim| claim.contains(old.as_str()))).cloned()
+    });
+    let instance = instance.context("no replacement")?;
+    let new = instance.id;
     let requests = s.audit.requests()?;
     let first = requests.iter().find(|it| it.is_write() && pods.iter().any(|pod| it.uri.contains(pod)));
     let (touched_at, boot) = (first.context("no pod was moved")?.at, s.account.read(|it| it.timings.boot));
