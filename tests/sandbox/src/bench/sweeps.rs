@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use offramp_core::InstanceId;
 use offramp_sandbox::Sandbox;
 use serde_json::json;
@@ -71,8 +71,11 @@ async fn each_kind(s: &Sandbox, runs: usize) -> Result<Times> {
         }
         // A sweep that gives up on a read would look fast.
         let complaint = s.sweeper.log().split_off(logged).into_iter().find(|line| line.contains("\"fault\""));
-        ensure!(complaint.is_none(), "a sweep was not whole: {}", complaint.unwrap_or_default());
         *median = show(what, "s", times);
+        if let Some(complaint) = complaint {
+            println!("    It was not whole, and counts as never ending: {complaint}");
+            *median = f64::INFINITY;
+        }
         show(&format!("{what}, peak resident"), "MiB", [s.sweeper.usage().latest_memory as f64 / MIB]);
         meter.show(s, &format!("{runs} sweeps"), &audit.requests()?);
         show_calls(&s.aws.calls()[calls..]);
