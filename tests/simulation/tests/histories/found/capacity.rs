@@ -1,7 +1,6 @@
 //! Capacity that was given back twice, or never.
 
 use offramp_core::{SignedDuration, record::Phase};
-use offramp_simulation::history::History;
 
 use super::*;
 
@@ -502,22 +501,4 @@ async fn the_raise_of_an_unreadable_record_is_not_taken_for_the_groups_own_size(
     sim.run_for(minutes(2)).await;
     refuse_evictions(&sim, false);
     ends_at_its_old_size(sim).await;
-}
-
-#[test]
-fn the_histories_that_left_a_wrong_size_or_never_ended_pass() {
-    let lost_records = [97_004_321, 97_041_442, 97_064_178, 98_007_149, 98_015_667, 98_027_796, 98_046_271];
-    let raised_maximums = [97_056_612, 98_034_996];
-    let moves = [95_110_212, 95_148_593, 97_026_266, 97_034_820, 97_058_179, 97_074_874, 98_008_247];
-    let finished_jobs = [97_036_436];
-    for seed in [&lost_records[..], &raised_maximums, &moves, &finished_jobs].concat() {
-        History::Seeded(seed).run().unwrap_or_else(|failure| panic!("{failure}"));
-    }
-}
-
-#[test]
-fn the_histories_that_began_ahead_of_a_stage_or_gave_a_needed_node_back_pass() {
-    for seed in [97_014_421, 97_060_664, 97_077_002, 98_016_017, 99_008_694] {
-        History::Seeded(seed).run().unwrap_or_else(|failure| panic!("{failure}"));
-    }
 }

@@ -4,6 +4,7 @@ mod capacity;
 mod harm;
 mod messages;
 mod pace;
+mod seeds;
 mod unused_replacements;
 
 use offramp_core::{

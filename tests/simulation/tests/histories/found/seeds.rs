@@ -1,0 +1,23 @@
+//! Seeded histories that once broke a rule, replayed as they are.
+
+use offramp_simulation::history::History;
+
+fn replay(seeds: &[u64]) {
+    for &seed in seeds {
+        History::Seeded(seed).run().unwrap_or_else(|failure| panic!("{failure}"));
+    }
+}
+
+#[test]
+fn the_histories_that_left_a_wrong_size_or_never_ended_pass() {
+    let lost_records = [97_004_321, 97_041_442, 97_064_178, 98_007_149, 98_015_667, 98_027_796, 98_046_271];
+    let raised_maximums = [97_056_612, 98_034_996];
+    let moves = [95_110_212, 95_148_593, 97_026_266, 97_034_820, 97_058_179, 97_074_874, 98_008_247];
+    let finished_jobs = [97_036_436];
+    replay(&[&lost_records[..], &raised_maximums, &moves, &finished_jobs].concat());
+}
+
+#[test]
+fn the_histories_that_began_ahead_of_a_stage_or_gave_a_needed_node_back_pass() {
+    replay(&[97_014_421, 97_060_664, 97_077_002, 98_016_017, 99_008_694]);
+}
