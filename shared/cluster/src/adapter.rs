@@ -98,11 +98,8 @@ impl Cluster for KubeCluster {
     }
 
     async fn pending_pods(&self) -> Result<Vec<Pod>> {
-        Ok(self
-            .api
-            .list(ApiCall::get(PODS).with("fieldSelector", format!("spec.nodeName=,{UNFINISHED}")))
-            .await?
-            .items)
+        let call = ApiCall::get(PODS).with("fieldSelector", format!("spec.nodeName=,{UNFINISHED}"));
+        Ok(self.api.list(call.with("resourceVersion", "0")).await?.items)
     }
 
     async fn survey_pods(&self, visit: &mut (dyn FnMut(PodBrief) + Send)) -> Result<()> {
@@ -110,7 +107,8 @@ impl Cluster for KubeCluster {
     }
 
     async fn pdbs(&self, namespace: Option<&str>) -> Result<Listing<Pdb>> {
-        self.api.list(ApiCall::get(paths::pdbs(namespace))).await
+        let list = self.api.list(ApiCall::get(paths::pdbs(namespace)));
+        if namespace.is_some() { list.await } else { self.all_pdbs.fresh(list).await }
     }
 
     async fn watch(&self, feed: Feed) -> Result<BoxStream<'static, Result<Change>>> {

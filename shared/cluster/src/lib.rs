@@ -17,19 +17,23 @@ mod watch;
 use std::sync::Arc;
 
 pub use connect::{Connector, KubeconfigConnector, Stale, client_for};
+use offramp_core::kubernetes::{Node, Pdb};
+use offramp_engine::Listing;
 pub use preflight::PreflightFinding;
+use shared_list::SharedList;
 
 pub struct KubeCluster {
     api: transport::Transport,
     index: node_index::NodeIndex,
-    /// In a storm, each drain asks for hundreds of cordoned nodes every few seconds.
-    cordoned: shared_list::SharedList<Vec<offramp_core::kubernetes::Node>>,
+    // In a storm, each drain asks for these every few seconds.
+    cordoned: SharedList<Vec<Node>>,
+    all_pdbs: SharedList<Listing<Pdb>>,
 }
 
 impl KubeCluster {
     /// Creates the adapter. Keep one per process: it holds the limits on concurrency and the index of nodes.
     pub fn new(connector: Arc<dyn Connector>) -> Self {
-        let (index, cordoned) = Default::default();
-        Self { api: transport::Transport::new(connector), index, cordoned }
+        let (index, cordoned, all_pdbs) = Default::default();
+        Self { api: transport::Transport::new(connector), index, cordoned, all_pdbs }
     }
 }

@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use super::{requests::Unlock, route::Route};
 use crate::{
@@ -134,6 +134,7 @@ pub(super) type OwnerSpecs = BTreeMap<WorkloadRef, OwnerSpec>;
 #[derive(Debug, Clone, Default)]
 pub(super) struct Survey {
     pub due_at: Timestamp,
+    pub took: SignedDuration,
     /// The rules or the workloads could not be read.
     pub has_failed: bool,
     /// When a pod that is waited for begins to serve or settles.

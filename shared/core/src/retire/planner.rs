@@ -65,6 +65,16 @@ impl From<ApiError> for Halt {
     }
 }
 
+impl Halt {
+    /// Gives a request this time limit.
+    pub fn within(self, limit: Option<TimeLimit>) -> Self {
+        match self {
+            Self::Ask(request, _) => Self::Ask(request, limit),
+            halt => halt,
+        }
+    }
+}
+
 impl Wait {
     pub fn end<T>(self) -> Flow<T> {
         Err(Halt::Wait(self))

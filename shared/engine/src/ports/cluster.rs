@@ -34,7 +34,7 @@ pub enum Change {
     PdbGone(ObjectName),
 }
 
-/// The Kubernetes API. Reads are consistent, not served from a stale cache. A write that is given an object
+/// The Kubernetes API. Reads are consistent unless they say otherwise. A write that is given an object
 /// succeeds only while that object's version is current, and otherwise fails with a conflict.
 #[async_trait]
 pub trait Cluster: Send + Sync {
@@ -58,7 +58,7 @@ pub trait Cluster: Send + Sync {
     async fn pods_on(&self, node: &str) -> Result<Listing<Pod>>;
 
     /// Lists the node's pods from the API server's cache, since a consistent list may have to read every pod from etcd.
-    /// This is the one read that may be stale, so no instance is released or terminated because of it.
+    /// It may be stale, so no instance is released or terminated because of it.
     async fn cached_pods_on(&self, node: &str) -> Result<Listing<Pod>>;
 
     async fn pods_in(&self, namespace: &str) -> Result<Vec<Pod>>;
@@ -74,7 +74,7 @@ pub trait Cluster: Send + Sync {
     /// Returns as much of a pod's owner as may be read.
     async fn owner(&self, owner: &WorkloadRef) -> Result<OwnerSpec>;
 
-    /// Lists the unfinished pods that have no node.
+    /// Lists the unfinished pods that have no node, from the API server's cache: a pod may come at any moment anyway.
     async fn pending_pods(&self) -> Result<Vec<Pod>>;
 
     /// Streams every unfinished pod that has a node, a page at a time. A pod may be seen twice.

@@ -35,9 +35,7 @@ impl Reconciler<'_> {
             }
 
             Request::GetNode(it) => it.answer(cluster.node(&it.name).await?),
-            Request::GetNodes(it) => it.answer(
-                self.briefly(Api::Cluster, workloads::nodes(engine, &it.names, it.with_cordoned)).await?,
-            ),
+            Request::GetNodes(it) => it.answer(workloads::nodes(engine, &it.names, it.with_cordoned).await?),
             Request::ListNodes(it) => it.answer(reads.nodes().await?),
             Request::ListNodesInZone(it) => it.answer(cluster.nodes(Some(&it.zone)).await?),
             Request::FindNodeOf(it) => {

@@ -62,6 +62,10 @@ impl<'e> Removals<'e> {
         Self { engine, line: engine.pacer.line(), slow_pods: BTreeSet::new(), in_flight: Mutex::default() }
     }
 
+    pub fn has_much_company(&self) -> bool {
+        self.line.is_in_a_storm()
+    }
+
     pub fn drop_calls_in_flight(&mut self, seen: &mut Observation) {
         self.in_flight.get_mut().clear();
         seen.failed_evictions.clear();
@@ -69,7 +73,6 @@ impl<'e> Removals<'e> {
 
     /// Sends a round. It stops early at the first call that turns slow, so that the plan is made again.
     pub async fn send(&mut self, round: Round, sending: Sending, seen: &mut Observation) {
-        seen.is_in_a_storm |= round.lanes.len() > 1 && self.line.is_in_a_storm();
         let (engine, line, slow_pods) = (self.engine, &self.line, &self.slow_pods);
         let stops = &AtomicBool::new(false);
         let until = sending.last_start;

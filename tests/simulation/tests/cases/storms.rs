@@ -85,3 +85,21 @@ async fn a_hook_is_answered_without_delay_however_slow_the_api_server() {
     scene.run_for(minutes(1)).await;
     assert_near(scene.answer().1, stopped_at, seconds(4));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_look_at_the_workloads_is_waited_for_and_not_made_again() {
+    let mut scene = Scene::running(web(4));
+    scene.inject(Rule::new(InjectedFault::Slow(seconds(8))).calls(&["pods_of"]));
+    scene.interrupt(&scene.first);
+    scene.run_for(seconds(15)).await;
+    assert!(!scene.ways("web").is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn pods_that_have_no_time_left_go_without_a_look_at_their_replicas() {
+    let mut scene = Scene::running(web(4));
+    scene.courier = Box::new(|_| vec![seconds(75)]);
+    scene.interrupt(&scene.first);
+    scene.run_for(seconds(77)).await;
+    assert_eq!((scene.ways("web").len(), scene.calls("pods_of").len()), (4, 0));
+}

@@ -31,6 +31,7 @@ const TRUSTED_FOR: SignedDuration = seconds(1);
 const IDLE_AFTER: SignedDuration = seconds(20);
 /// How often progress alone is worth a write.
 const STORE_EVERY: SignedDuration = seconds(2);
+const SLOW_SURVEY: SignedDuration = seconds(2);
 
 /// Is done once a consistent list shows no pod left to wait for.
 pub(super) fn evict(planner: &mut Planner<'_>, node: &Node, terms: Terms) -> Flow {
@@ -192,10 +193,14 @@ fn review_watch(
         && !terms.holds_instance
         && pods::waited_for(planner, terms).iter().all(|pod| pod.is_terminating());
     let throttled_until = seen.failed_evictions.values().filter_map(FailedEviction::throttled_until).max();
-    let rests_until = throttled_until.filter(|at| *at > now).or(can_wait.then_some(now + REQUEUE_AFTER));
-    let is_idle = lull.is_some()
-        && !is_moving(planner, terms)
-        && !seen.failed_evictions.values().any(|call| call.in_flight);
+    let has_nothing_to_send = lull.is_some() && !seen.failed_evictions.values().any(|call| call.in_flight);
+    // A slow survey shows an API server that is behind, and the next reconcile would read it all again at once.
+    let took = planner.cursor.drain.survey.took;
+    let eases_off = seen.is_in_a_storm && has_nothing_to_send && took > SLOW_SURVEY;
+    let rests_until = (throttled_until.filter(|at| *at > now))
+        .or(can_wait.then_some(now + REQUEUE_AFTER))
+        .or(eases_off.then(|| now + (took * 4).min(REQUEUE_AFTER)));
+    let is_idle = has_nothing_to_send && !is_moving(planner, terms);
     Ok(Some(match rests_until {
         Some(at) => WatchStep::Requeue(Wait::Until(at)),
         None if is_idle && terms.watches => WatchStep::Requeue(Wait::Until(now + REQUEUE_AFTER)),

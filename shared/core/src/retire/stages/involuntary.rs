@@ -213,7 +213,12 @@ fn orphaned_pods(planner: &Planner<'_>) -> Flow<Vec<ObjectName>> {
 }
 
 fn read_node<'a>(planner: &Planner<'a>, name: &str) -> Flow<Option<&'a Node>> {
-    Ok(planner.ask(GetNodes { names: [name.to_owned()].into(), with_cordoned: false })?.first())
+    Ok(planner
+        .ask_within(
+            planner.briefly(Api::Cluster),
+            GetNodes { names: [name.to_owned()].into(), with_cordoned: false },
+        )?
+        .first())
 }
 
 fn take_out_of_service(planner: &mut Planner<'_>, node: &Node) -> Flow {

@@ -27,7 +27,7 @@ use crate::{
     text::some_of,
 };
 
-/// The most nodes of a workload that are read by name. Beyond that, only the cordoned ones are looked up.
+/// The most nodes of a workload that are read by name. Of the rest, only the cordoned ones are looked up.
 const NODES_READ_BY_NAME: usize = 8;
 
 pub(super) fn take_turns(
@@ -167,12 +167,15 @@ fn read_outlooks(
                 .filter_map(|pod| pod.node.clone())
                 .filter(|name| *name != node.name)
                 .collect();
-            with_cordoned |= others.len() > NODES_READ_BY_NAME;
-            names.extend(others.into_iter().take(NODES_READ_BY_NAME));
+            let is_widespread = others.len() > NODES_READ_BY_NAME;
+            with_cordoned |= is_widespread;
+            if !(is_widespread && planner.seen.is_in_a_storm) {
+                names.extend(others.into_iter().take(NODES_READ_BY_NAME));
+            }
         }
     }
     names.extend(takes_unready.then(|| node.name.clone()));
-    if names.is_empty() {
+    if names.is_empty() && !with_cordoned {
         return Ok(BTreeMap::new());
     }
     let nodes = planner.ask(GetNodes { names: names.clone(), with_cordoned })?;

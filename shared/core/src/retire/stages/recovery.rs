@@ -170,21 +170,15 @@ fn note_ready_again(planner: &mut Planner<'_>, noted: &EvictedWorkload, replicas
 
 /// Returns the workloads that have not recovered after the drain. All are checked each time, since they must serve
 /// together. Pods on `drained` are about to go, and do not count.
-fn shortfalls(
-    planner: &mut Planner<'_>,
-    drained: Option<&Node>,
-    since: Timestamp,
-    terms: Terms,
-) -> Flow<Vec<Shortfall>> {
+fn shortfalls(planner: &mut Planner<'_>, drained: Option<&Node>, since: Timestamp) -> Flow<Vec<Shortfall>> {
     let (noted, owners) = (
         planner.status().recovery.workloads.clone(),
-        verdicts::read_owners(planner, &[], OwnerSpecs::new(), terms)?,
+        verdicts::read_owners(planner, &[], OwnerSpecs::new())?,
     );
     let all = verdicts::read_replicas(
         planner,
         noted.iter().map(|noted| noted.workload.clone()).collect(),
         &owners,
-        terms,
     )?;
     let mut short = Vec::new();
     for noted in &noted {
@@ -254,7 +248,7 @@ pub(super) fn await_recovery(planner: &mut Planner<'_>, terms: Terms) -> Flow {
     let Some(drained_at) = planner.status().drained_at().filter(|_| applies) else { return Ok(()) };
     // While something else holds the instance, a workload that falls short again gets its whole time.
     let since = planner.status().recovery.settled_at.map_or(drained_at, |at| at.max(drained_at));
-    let short = shortfalls(planner, planner.seen.known_node(), since, terms)?;
+    let short = shortfalls(planner, planner.seen.known_node(), since)?;
     back_out_if_failed(planner, &short)?;
     if short.iter().all(|it| it.serves) {
         budget_place::pass_place_on(planner)?;
@@ -274,7 +268,7 @@ pub(super) fn await_late_recovery(planner: &mut Planner<'_>, terms: Terms) -> Fl
     }
     let since = *planner.record.status.recovery.waiting_since.get_or_insert(planner.now);
     let is_overdue = planner.now >= since + recovery_timeout(planner.seen);
-    let failure = match caught(shortfalls(planner, None, since, terms))? {
+    let failure = match caught(shortfalls(planner, None, since))? {
         Ok(short) if let Some(why) = failure(planner.seen, planner.now, &short) => Some(why),
         Ok(short) => return wait_for_recovery(planner, &short, since, Step::ReportUnrecovered),
         Err(error) if is_overdue => {

@@ -17,6 +17,7 @@ use crate::{
         Candidate, EvictionPlanner, Pace, Verdict,
         replicas::{Replicas, WarmUp},
     },
+    error::Api,
     kubernetes::{Node, OwnerSpec, Pod, WorkloadRef},
     record::{
         Recovery,
@@ -25,6 +26,7 @@ use crate::{
     retire::{
         cursor::Survey,
         planner::{Flow, Planner, caught},
+        requests::TimeLimit,
         terms::{Moves, Terms},
     },
     seconds,
@@ -33,6 +35,7 @@ use crate::{
 const SURVEY_EVERY: SignedDuration = seconds(2);
 /// The longest pause between surveys, which come less often where pods are slow to list.
 const LONGEST_PAUSE: SignedDuration = seconds(8);
+const SHORTEST_READ: SignedDuration = seconds(3);
 
 /// Returns the pods that are not yet terminating, and the UIDs of those that no rule or annotation holds back.
 fn pods_to_survey<'a>(planner: &Planner<'a>, terms: Terms) -> (Vec<&'a Pod>, BTreeSet<String>) {
@@ -67,12 +70,14 @@ pub(super) fn survey(
     terms: Terms,
     began_at: Timestamp,
 ) -> Flow<bool> {
+    let limit = time_limit(planner, terms);
     // The same answers must fit each time that this is run again, so `now` is fixed meanwhile.
     let now = std::mem::replace(&mut planner.now, began_at);
     let found = look_at_workloads(planner, node, terms);
     planner.now = now;
-    let (mut survey, recovery) = found?;
-    let by_pace = now + (now.duration_since(began_at) * 4).clamp(SURVEY_EVERY, LONGEST_PAUSE);
+    let (mut survey, recovery) = found.map_err(|halt| halt.within(limit))?;
+    survey.took = now.duration_since(began_at);
+    let by_pace = now + (survey.took * 4).clamp(SURVEY_EVERY, LONGEST_PAUSE);
     survey.due_at = survey.changes_at.map_or(by_pace, |at| at.clamp(now + seconds(1) / 5, by_pace));
     survey.pdb_versions =
         planner.seen.pods.pdbs().iter().map(|pdb| (pdb.name.clone(), pdb.version.clone())).collect();
@@ -82,6 +87,28 @@ pub(super) fn survey(
     let before = std::mem::replace(&mut planner.record.status.recovery, recovery);
     Ok(terms.may_back_out
         && planner.status().recovery.workloads.iter().any(|noted| !before.workloads.contains(noted)))
+}
+
+/// Returns the time limit for each read of a survey. Intake leaves a slow read to the worker. Under a short notice the
+/// worker waits until a pod has to go regardless: a read that is given up and made again only adds to the load.
+fn time_limit(planner: &Planner<'_>, terms: Terms) -> Option<TimeLimit> {
+    let time = if terms.watches {
+        let pods = pods_to_survey(planner, terms).0;
+        let first_goes_at = pods.iter().filter_map(|pod| holds_end_at(planner, pod, terms)).min();
+        first_goes_at.filter(|_| pods::is_hurried(planner))?.duration_since(planner.now)
+    } else {
+        SignedDuration::ZERO
+    };
+    Some(TimeLimit { api: Api::Cluster, time: time.max(SHORTEST_READ) })
+}
+
+fn holds_end_at(planner: &Planner<'_>, pod: &Pod, terms: Terms) -> Option<Timestamp> {
+    pods::eviction_planner(planner, &[], terms, |it| it.holds_end_at(pod))
+}
+
+/// Whether the pod goes whatever becomes of its workload.
+fn has_no_time(planner: &Planner<'_>, pod: &Pod, terms: Terms) -> bool {
+    holds_end_at(planner, pod, terms).is_some_and(|at| planner.now >= at)
 }
 
 fn look_at_workloads(planner: &mut Planner<'_>, node: &Node, terms: Terms) -> Flow<(Survey, Recovery)> {
@@ -112,7 +139,7 @@ fn judge_pods(
     let rules = planner.seen.rules_for_pods()?;
     let mut known = planner.cursor.drain.survey.owners.clone();
     known.retain(|owner, _| owner.kind != "Job");
-    let owners = verdicts::read_owners(planner, pods, known, terms)?;
+    let owners = verdicts::read_owners(planner, pods, known)?;
     survey.owners.clone_from(&owners);
     // Only a Deployment's volumes have a part in a verdict.
     let volumes = verdicts::read_lasting_volumes(
@@ -135,19 +162,21 @@ fn judge_pods(
 
     let unknown = OwnerSpec::default();
     let owner_of = |workload: &WorkloadRef| owners.get(workload).unwrap_or(&unknown);
-    // If a workload needs no pacing, its other pods need not be read.
+    // If a workload needs no pacing, or there is no time for it, its other pods need not be read.
     here.retain(|workload, its| {
         let goes_freely = |pod: &&Pod| {
             let Some(size) = owner_of(workload).replicas else { return false };
             let verdict = verdicts::verdict(planner.seen, planner.status(), pod, &[], &owners, size, volumes);
-            matches!(verdict, Verdict::Paced { pace: Pace::AtMost(down), .. } if down >= size)
+            let needs_no_pacing = matches!(verdict, Verdict::Paced { pace: Pace::AtMost(down), .. } if down >= size)
                 && (size < 2 || rules.drain.settle_time.0.is_zero())
-                && pod.detached.is_none()
+                && pod.detached.is_none();
+            needs_no_pacing
+                || (has_no_time(planner, pod, terms) && !matches!(verdict, Verdict::NotRunAgain { .. }))
         };
         terms.may_back_out || !its.iter().all(goes_freely)
     });
     let moved = recovery.workloads.iter().filter(|_| terms.may_back_out).map(|noted| &noted.workload);
-    let all = verdicts::read_replicas(planner, here.keys().chain(moved).cloned().collect(), &owners, terms)?;
+    let all = verdicts::read_replicas(planner, here.keys().chain(moved).cloned().collect(), &owners)?;
     let mut workloads = Vec::new();
     for (workload, its) in &here {
         let (owner, noted) =
@@ -180,9 +209,7 @@ fn can_count_on(planner: &Planner<'_>, pod: &Pod, node: &Node, terms: Terms) -> 
         || (pods::must_move(planner.seen, pod)
             && !planner.status().drain.as_ref().is_some_and(|drain| drain.is_latecomer(pod))
             && !planner.seen.failed_evictions.get(&pod.uid).is_some_and(|call| call.in_flight)
-            && pods::eviction_planner(planner, &[], terms, |it| {
-                it.holds_end_at(pod).is_none_or(|at| planner.now < at)
-            }))
+            && !has_no_time(planner, pod, terms))
 }
 
 /// Holds the pods that nothing would run again. A drain that cannot back out holds only those that can finish and are

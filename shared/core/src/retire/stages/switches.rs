@@ -89,12 +89,11 @@ fn look_at_moved_pods(planner: &mut Planner<'_>, terms: Terms) -> Flow {
         return recovery::await_recovery(planner, terms);
     };
     let (leaving, mut recovery) = (pods::pods_to_move(planner, node)?, planner.status().recovery.clone());
-    let owners = verdicts::read_owners(planner, &[], OwnerSpecs::new(), terms)?;
+    let owners = verdicts::read_owners(planner, &[], OwnerSpecs::new())?;
     let all = verdicts::read_replicas(
         planner,
         recovery.workloads.iter().map(|it| it.workload.clone()).collect(),
         &owners,
-        terms,
     )?;
     recovery::track_recovery(planner, &mut recovery, &leaving, all, &owners, terms)
 }

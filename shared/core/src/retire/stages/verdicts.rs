@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::pods;
 use crate::{
     drain::{Pace, PodFacts, Verdict},
-    error::Api,
     kubernetes::{Pod, Volume, WorkloadRef},
     policy::PodAction,
     record::Status,
@@ -13,25 +12,18 @@ use crate::{
         cursor::OwnerSpecs,
         observation::Observation,
         planner::{Flow, Planner},
-        requests::{GetOwners, GetVolumes, ListPodsOf, TimeLimit},
-        terms::Terms,
+        requests::{GetOwners, GetVolumes, ListPodsOf},
     },
-    seconds,
 };
 
 /// Returns `known`, with the owners of these pods and of the moved workloads added.
-pub(super) fn read_owners(
-    planner: &Planner<'_>,
-    pods: &[&Pod],
-    mut known: OwnerSpecs,
-    terms: Terms,
-) -> Flow<OwnerSpecs> {
+pub(super) fn read_owners(planner: &Planner<'_>, pods: &[&Pod], mut known: OwnerSpecs) -> Flow<OwnerSpecs> {
     let of_pods =
         pods.iter().filter_map(|pod| pod.controller().filter(|_| pod.is_of_job()).or_else(|| pod.workload()));
     let moved = planner.status().recovery.workloads.iter().map(|noted| noted.workload.clone());
     let owners: BTreeSet<_> = of_pods.chain(moved).filter(|owner| !known.contains_key(owner)).collect();
     if !owners.is_empty() {
-        known.extend(planner.ask_within(limit_for_workloads(planner, terms), GetOwners { owners })?.clone());
+        known.extend(planner.ask(GetOwners { owners })?.clone());
     }
     Ok(known)
 }
@@ -41,7 +33,6 @@ pub(super) fn read_replicas<'a>(
     planner: &Planner<'a>,
     workloads: BTreeSet<WorkloadRef>,
     owners: &OwnerSpecs,
-    terms: Terms,
 ) -> Flow<&'a [Pod]> {
     let with_selector = |workload: WorkloadRef| {
         let selector = owners.get(&workload).map(|owner| owner.selector.clone()).unwrap_or_default();
@@ -51,14 +42,7 @@ pub(super) fn read_replicas<'a>(
     if workloads.is_empty() {
         return Ok(&[]);
     }
-    Ok(planner.ask_within(limit_for_workloads(planner, terms), ListPodsOf { workloads })?)
-}
-
-/// Returns the time limit for reading workloads. Intake leaves a slow read to the worker, and a short notice cannot
-/// wait for one.
-fn limit_for_workloads(planner: &Planner<'_>, terms: Terms) -> Option<TimeLimit> {
-    let time = if terms.watches { pods::is_hurried(planner).then_some(seconds(6))? } else { seconds(3) };
-    Some(TimeLimit { api: Api::Cluster, time })
+    Ok(planner.ask(ListPodsOf { workloads })?)
 }
 
 /// Reads the volumes that outlast these pods.
