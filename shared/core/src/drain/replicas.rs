@@ -169,7 +169,9 @@ impl<'a> Replicas<'a> {
         let wanted = before.ready.min(desired.unwrap_or(u32::MAX)) as usize;
         // Other drains may keep a large workload short for ever, although this one's pods are all back.
         let is_short_by_others = || {
-            let new = settled.iter().filter(|pod| pod.is_made_since(evictions.began_at));
+            let new = self
+                .iter()
+                .filter(|pod| pod.is_made_since(evictions.began_at) && warm_up.has_settled(pod, now));
             new.count() as u32 >= evictions.pods
                 && settled.len() + unsettled.len() >= wanted
                 && unsettled.iter().all(|pod| pod.created_at > evictions.ended_at + REPLACED_WITHIN)

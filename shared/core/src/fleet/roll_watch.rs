@@ -121,10 +121,13 @@ impl<'a> Trial<'a> {
         add_new(&mut status.moved_revisions, revisions.cloned(), WATCHED_REVISIONS);
     }
 
-    /// Whether pods have been moved, and these nodes run none of their workloads. `None` if no pods could be read.
+    /// Whether pods have been moved, and these nodes run no pod of their workloads nor a Ready one of any other.
+    /// `None` if no pods could be read.
     pub fn carry_nothing(&self, machines: &[&Machine<'_>], roll: &Roll) -> Option<bool> {
         let (read, moved) = (self.read?, &roll.status.moved);
-        let is_moved = |pod: &&Pod| pod.must_leave() && pod.workload().is_some_and(|it| moved.contains(&it));
+        let is_moved = |pod: &&Pod| {
+            pod.must_leave() && pod.workload().is_some_and(|it| pod.ready || moved.contains(&it))
+        };
         let carrying =
             BTreeSet::from_iter(self.pods().filter(is_moved).filter_map(|pod| pod.node.as_deref()));
         let is_idle = |machine: &&Machine<'_>| {

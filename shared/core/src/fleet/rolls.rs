@@ -223,7 +223,8 @@ impl Fleet<'_> {
         let member = machine
             .and_then(|machine| machine.member)
             .or_else(|| group?.members.iter().find(|m| m.id == instance.id));
-        if records.unreadable.contains(&instance.id) {
+        let is_gone = !is_in_node_pool && member.is_none_or(|member| member.lifecycle.is_terminating());
+        if records.unreadable.contains(&instance.id) && !is_gone {
             (instance.state, instance.blocker) =
                 (RollState::SetAside, Some("its Retirement cannot be read".into()));
             return;
@@ -258,9 +259,7 @@ impl Fleet<'_> {
             instance.state = RollState::Retiring;
             return;
         }
-        if (!is_in_node_pool && member.is_none_or(|member| member.lifecycle.is_terminating()))
-            || status.as_deref().is_some_and(has_left)
-        {
+        if is_gone || status.as_deref().is_some_and(has_left) {
             instance.state = RollState::Replaced;
             // One that a move has taken again keeps the harm of its first exit.
             instance.harm.get_or_insert_with(|| UNSEEN.into());

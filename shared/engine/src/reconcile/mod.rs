@@ -27,6 +27,8 @@ use crate::{Api, ApiErrorKind, Engine, Result, lease::Held};
 /// The least time in which a reconcile is worth starting.
 const SHORTEST_RECONCILE: SignedDuration = seconds(8);
 const MAX_CONFLICTS: u32 = 8;
+/// The seconds before each try to read the record of a wake-up.
+const READS_AFTER: [i64; 3] = [0, 5, 5];
 
 pub(crate) struct Reconciler<'e> {
     engine: &'e Engine,
@@ -68,8 +70,18 @@ impl<'e> Reconciler<'e> {
     ) -> Result<()> {
         let store = RecordStore::new(engine, instance).with_wake_up(token, copy, unstored);
         let mut reconciler = Self::new(store, engine, Caller::Worker, until);
-        // Without a record or a copy there is nothing to go on, and a sweep will revive it.
-        if reconciler.observe().await { reconciler.run().await } else { Ok(()) }
+        // Without a record or a copy there is nothing to go on. A sweep revives it, but may be too late for a deadline.
+        for pause in READS_AFTER.map(seconds) {
+            engine.clock.sleep_until(engine.now() + pause).await;
+            if reconciler.observe().await {
+                return reconciler.run().await;
+            }
+            let may_pass = reconciler.seen.storage.as_ref().is_err_and(|it| it.kind != ApiErrorKind::Refused);
+            if !may_pass || engine.now() + SHORTEST_RECONCILE * 2 + RESERVE > until {
+                break;
+            }
+        }
+        Ok(())
     }
 
     /// Judges a notice, and adds its cause if it is taken. An error means that it cannot be judged or stored yet.
