@@ -115,7 +115,8 @@ impl Referee {
             return;
         }
         self.check_outcome(record, truth);
-        let is_needed_surplus = status.outcome == Some(Outcome::GaveUp) && is_last_healthy_target(id, truth);
+        let is_needed_surplus =
+            status.outcome == Some(Outcome::GaveUp) && self.is_last_healthy_target(id, truth);
         if self.may_stay_cordoned(id, truth) || is_needed_surplus {
             self.note_kept(id, truth);
         }
@@ -133,7 +134,7 @@ impl Referee {
     }
 
     pub(super) fn note_kept(&mut self, id: &InstanceId, truth: &Truth) {
-        self.capacity.kept.extend(truth.account.group_of(id).map(|it| (id.clone(), it.group.name.clone())));
+        self.capacity.kept.extend(self.destination_of(id, truth).map(|pool| (id.clone(), pool)));
     }
 
     /// Its termination, or the deletion of its Node, has been refused for as long as the engine tries.
@@ -342,11 +343,14 @@ impl Referee {
             );
         }
     }
-}
 
-fn is_last_healthy_target(id: &InstanceId, truth: &Truth) -> bool {
-    truth.account.target_groups.values().any(|group| {
-        let healthy = group.targets().into_iter().filter(|target| target.state == TargetState::Healthy);
-        healthy.map(|target| target.instance).eq([id.clone()])
-    })
+    /// Whether a target group has no other healthy target that stays.
+    fn is_last_healthy_target(&self, id: &InstanceId, truth: &Truth) -> bool {
+        truth.account.target_groups.values().any(|group| {
+            let healthy = group.targets().into_iter().filter(|target| target.state == TargetState::Healthy);
+            let staying =
+                healthy.map(|it| it.instance).filter(|it| it == id || self.admitted_for(it).is_none());
+            staying.eq([id.clone()])
+        })
+    }
 }

@@ -9,7 +9,6 @@ use offramp_core::{
     record::{Outcome, PodEnd, Retirement, RetirementStatus},
     roll::{Roll, RollPhase, RollState},
 };
-use offramp_engine::Api;
 use offramp_sim::cluster::{Removal, Way};
 
 use super::{Allowance, Check, FRESH, Referee, Truth, rulebook, workloads::is_skipped};
@@ -134,14 +133,16 @@ impl Referee {
                 };
                 // Until the machine goes, a record has only the first few names.
                 // The engine must both list the pods and learn from EC2 that they are dead.
-                let failures = || self.failures_of(id, *at).filter(|it| it.at <= *at + FRESH);
-                let is_unlisted = failures().any(|it| it.call == "instances")
-                    || (!self.was_shown_since(pod, *at)
-                        && (self.was_unrecordable(id, *at + FRESH)
-                            || failures().any(|it| it.api == Api::Cluster)));
-                // The record that named it is lost, and the list that showed it again could not be stored.
-                let is_forgotten =
-                    self.record_lost_at(id) > shown_at && self.last_shown_at(pod).is_some_and(is_unstored);
+                let lists = self.times_shown_since(pod, *at);
+                let is_unlisted =
+                    self.failures_of(id, *at).any(|it| it.at <= *at + FRESH && it.call == "instances")
+                        || (lists.is_empty() && self.was_set_back_between(id, *at, *at + FRESH));
+                // No list since its death could be stored, or none since the record that named it was lost.
+                let lists = match self.record_lost_at(id).filter(|lost_at| Some(*lost_at) > shown_at) {
+                    Some(lost_at) => self.times_shown_since(pod, lost_at),
+                    None => lists,
+                };
+                let is_forgotten = !lists.is_empty() && lists.into_iter().all(is_unstored);
                 let unnamed = match shown_at.filter(|_| self.lately(id).attended) {
                     Some(shown_at) => (is_unstored(shown_at) || is_unlisted || is_forgotten)
                         .then_some(Allowance::CallsFailed),

@@ -202,10 +202,15 @@ impl Referee {
             && self.failures_of(id, admission.at).any(|it| {
                 it.call.ends_with("node_claim") && it.fault == InjectedFault::Fail(ApiErrorKind::Refused)
             });
+        // Karpenter may delete a claim before the engine has learnt that it exists.
+        let is_unconfirmed = self.failures_of(id, admission.at).any(|it| {
+            it.call == "create_node_claim"
+                && matches!(it.fault, InjectedFault::CrashAfter | InjectedFault::LostReply)
+        });
         let was_unready = admission.kind == CauseKind::Repair
             && self.lately(id).unready.within(self.now.duration_since(admission.at) + SWEEP, self.now);
         let case = Check::OldNodeGoesLast
-            .unless(was_refused && !is_claimed, Allowance::CallsFailed)
+            .unless(was_refused && (!is_claimed || is_unconfirmed), Allowance::CallsFailed)
             .unless(was_unready, Allowance::NodeUnready)
             .unless(self.has_near_maintenance(id, truth), Allowance::NearMaintenance);
         self.forbid(case, !is_replaced, format_args!("{deed} {id} before a NodeClaim had taken over"));
@@ -335,7 +340,10 @@ impl Referee {
             let case = Check::ClaimIsReturned
                 .unless(lost_at >= Some(made.admitted_at), Allowance::RecordLost)
                 .unless(is_refused, Allowance::LastingRefusal)
-                .unless(new.is_some_and(|id| self.lately(id).off.ever()), Allowance::InstanceStays);
+                .unless(
+                    is_there && new.is_some_and(|id| self.lately(id).off.ever()),
+                    Allowance::InstanceStays,
+                );
             (case, is_there && !is_held && !self.may_stay_cordoned(&made.old, truth), name.clone())
         };
         for (case, is_left, name) in Vec::from_iter(unused.map(judge)) {

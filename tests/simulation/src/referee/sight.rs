@@ -10,8 +10,8 @@ use super::{Referee, Truth, rulebook};
 pub(super) struct Ledger {
     /// The latest consistent list of each node.
     lists: BTreeMap<String, List>,
-    /// When each pod was first and last in a list of its node, by UID.
-    shown: BTreeMap<String, (Timestamp, Timestamp)>,
+    /// When each pod was in a list of its node, by UID.
+    shown: BTreeMap<String, Vec<Timestamp>>,
     /// When each instance's node was first listed, consistently, while cordoned and with no pod to leave.
     found_drained: BTreeMap<InstanceId, Timestamp>,
 }
@@ -27,7 +27,7 @@ impl Referee {
         let (now, sight) = (truth.account.now(), &mut self.sight);
         let must_leave = || pods.iter().filter(|pod| rulebook::must_leave(pod));
         for pod in must_leave() {
-            sight.shown.entry(pod.uid.clone()).or_insert((now, now)).1 = now;
+            sight.shown.entry(pod.uid.clone()).or_default().push(now);
         }
         let Some(node) = truth.cluster.host(node).map(|host| &host.node).filter(|_| is_consistent) else {
             return;
@@ -51,15 +51,11 @@ impl Referee {
     }
 
     pub(super) fn shown_at(&self, pod: &Pod) -> Option<Timestamp> {
-        self.sight.shown.get(&pod.uid).map(|(first, _)| *first)
+        self.sight.shown.get(&pod.uid)?.first().copied()
     }
 
-    pub(super) fn last_shown_at(&self, pod: &Pod) -> Option<Timestamp> {
-        self.sight.shown.get(&pod.uid).map(|(_, last)| *last)
-    }
-
-    pub(super) fn was_shown_since(&self, pod: &Pod, since: Timestamp) -> bool {
-        self.last_shown_at(pod) >= Some(since)
+    pub(super) fn times_shown_since(&self, pod: &Pod, since: Timestamp) -> Vec<Timestamp> {
+        self.sight.shown.get(&pod.uid).into_iter().flatten().copied().filter(|at| *at >= since).collect()
     }
 
     pub(super) fn found_drained_at(&self, id: &InstanceId) -> Option<Timestamp> {

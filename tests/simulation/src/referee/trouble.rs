@@ -42,7 +42,10 @@ impl Trouble {
     }
 
     fn may_strand_lease(&self) -> bool {
-        self.fault.is_crash() || self.call == "store_lease"
+        // The Lease is left to run out while a change of size may still be on its way.
+        let may_still_apply = matches!(self.call, "resize" | "launch" | "terminate_member")
+            && !matches!(self.fault, InjectedFault::Fail(ApiErrorKind::Refused | ApiErrorKind::Busy));
+        self.fault.is_crash() || self.call == "store_lease" || may_still_apply
     }
 
     /// By when the work that it held up has been taken up again.
@@ -154,7 +157,11 @@ impl Referee {
 
     /// A failure has kept intake or a worker from this instance at some time since then.
     pub(super) fn was_set_back_since(&self, id: &InstanceId, since: Timestamp) -> bool {
-        self.failures_of(id, since - LONGEST_AFTERMATH).any(|it| it.until() >= since)
+        self.was_set_back_between(id, since, self.now)
+    }
+
+    pub(super) fn was_set_back_between(&self, id: &InstanceId, from: Timestamp, to: Timestamp) -> bool {
+        self.failures_of(id, from - LONGEST_AFTERMATH).any(|it| it.until() >= from && it.at <= to)
     }
 
     pub(super) fn was_sweep_held_up_since(&self, since: Timestamp) -> bool {

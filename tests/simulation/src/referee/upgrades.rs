@@ -1,6 +1,6 @@
 //! Nothing starts past a closed gate or window, a pause, a zonal shift, or a Roll's halt, soak, approval or predecessor.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
     CauseKind, InstanceId, SignedDuration, Timestamp,
@@ -41,6 +41,8 @@ pub(super) struct Upgrades {
     targets: BTreeMap<String, (Target, Timestamp)>,
     /// What each member was launched from.
     launched: BTreeMap<InstanceId, Option<Source>>,
+    /// The stages that were seen to be over, by Roll, number, and when their target was set.
+    stages_over: BTreeSet<(String, u32, Timestamp)>,
 }
 
 /// Why the Roll is to start no further instance.
@@ -321,7 +323,7 @@ impl Referee {
         let mut moved_at = Vec::from_iter(others().filter_map(moved_at));
         moved_at.sort();
         let pool = rulebook::destination(&roll.spec);
-        let Some(((launch, image), changed_at)) = self.upgrades.targets.get(pool) else { return };
+        let Some(&((ref launch, ref image), changed_at)) = self.upgrades.targets.get(pool) else { return };
         let is_of_target = |instance: &&Instance| {
             rulebook::pool(instance) == Some(pool)
                 && listed().all(|old| *old != instance.id)
@@ -357,7 +359,7 @@ impl Referee {
         let case = Check::StageIsOver
             .unless(taken == 1 && others().any(is_forgotten), Allowance::RecordLost)
             .unless(self.roll_damaged_at(&roll.name).is_some(), Allowance::RollDamaged)
-            .unless(*changed_at >= self.looked_at(process) && taken > 0, Allowance::JustChanged);
+            .unless(changed_at >= self.looked_at(process) && taken > 0, Allowance::JustChanged);
         self.forbid(
             case,
             !is_canary && canary_at.is_none(),
@@ -367,7 +369,7 @@ impl Referee {
         let members = truth.members_of(rulebook::source(&roll.spec)).filter(|_| roll.spec.to.is_some());
         let total = listed().count() + members.filter(|it| listed().all(|id| *id != it.instance.id)).count();
         let mut before = 0;
-        for (stage, number) in roll.spec.stages.iter().zip(1..).filter(|_| !is_canary) {
+        for (stage, number) in roll.spec.stages.iter().zip(1..) {
             let end = rulebook::end_of_stage(stage.up_to, total);
             let soak = stage.soak.filter(|_| end > before).map(|soak| soak.0).unwrap_or_default();
             let has_soaked = |since: Timestamp| self.now + CLOCK_SKEW * 2 >= since + soak;
@@ -386,8 +388,12 @@ impl Referee {
             let is_over = moved_at.iter().enumerate().any(has_ended_with)
                 && canary_at.is_some_and(has_soaked)
                 && (!stage.approve || roll.spec.approved >= Some(number));
-            if taken >= end {
-                self.forbid(case, !is_over, format_args!("admitted {id} before stage {number} was over"));
+            // It stays over, also if the instance that ended it comes back.
+            let key = (roll.name.clone(), number, changed_at);
+            self.upgrades.stages_over.extend(is_over.then(|| key.clone()));
+            if taken >= end && !is_canary {
+                let is_open = !self.upgrades.stages_over.contains(&key);
+                self.forbid(case, is_open, format_args!("admitted {id} before stage {number} was over"));
             }
             before = before.max(end);
         }

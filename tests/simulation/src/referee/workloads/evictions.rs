@@ -120,9 +120,12 @@ impl Referee {
         }
     }
 
-    /// It came to its node after the engine had cordoned that.
+    /// It came to its node after the engine had cordoned that, or found it cordoned with a deadline announced.
     pub(in crate::referee) fn is_latecomer(&self, pod: &Pod, truth: &Truth) -> bool {
-        let closed_at = truth.node_under(pod).and_then(|node| self.marks.closed_at(node));
+        let closed_at = truth.node_under(pod).and_then(|node| {
+            let announced = || self.drain_began_at(node.instance.as_ref()?, pod, truth);
+            self.marks.closed_at(node).or_else(|| announced().filter(|_| node.unschedulable))
+        });
         closed_at.zip(truth.cluster.resident(&pod.name)).is_some_and(|(at, it)| it.started_at >= at)
     }
 }

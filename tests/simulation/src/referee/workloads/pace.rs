@@ -132,7 +132,7 @@ impl Referee {
             let since = pods_of(service.name, truth).filter(is_unsettled).map(|it| it.created_at).min();
             since.map_or(began_at, |at| at.max(began_at))
         };
-        let since = waiting_since(self.now - FRESH).min(waiting_since(self.now));
+        let since = waiting_since(self.now - FRESH).min(waiting_since(self.now + CLOCK_SKEW));
         let patience =
             Some(truth.rules(id).drain.recovery_timeout.0).filter(|it| !it.is_zero()).unwrap_or(minutes(10));
         let is_shut =

@@ -21,3 +21,17 @@ fn the_histories_that_left_a_wrong_size_or_never_ended_pass() {
 fn the_histories_that_began_ahead_of_a_stage_or_gave_a_needed_node_back_pass() {
     replay(&[97_014_421, 97_060_664, 97_077_002, 98_016_017, 99_008_694]);
 }
+
+#[test]
+fn the_histories_that_met_a_second_drain_or_an_unreadable_record_pass() {
+    replay(&[98_046_243, 100_029_434, 100_043_287, 100_064_616]);
+}
+
+#[test]
+fn the_histories_that_the_referee_misjudged_pass() {
+    let stages = [100_037_267, 100_054_473];
+    let sizes = [100_002_561, 100_057_784];
+    let names = [95_147_326, 99_100_687, 100_020_465, 100_050_399, 100_097_440];
+    let others = [100_006_754, 100_045_107, 100_052_710, 100_097_327];
+    replay(&[&stages[..], &sizes, &names, &others].concat());
+}
