@@ -7,8 +7,8 @@ use offramp_core::{
     CauseKind, InstanceId, Timestamp,
     aws::ownership::MANAGED_TAG,
     kubernetes::{Node, live_nodes},
-    policy::{Policy, Rules, Strategy, Window, pause::Pause},
-    pool::{self, Arrival, Launcher, Pool, PoolId, PoolRef},
+    policy::{Policy, Rules, Window, pause::Pause},
+    pool::{self, Launcher, Pool, PoolId, PoolRef},
     roll::RollSpec,
     text::count,
 };
@@ -316,13 +316,9 @@ impl GroupPreview {
             .iter()
             .filter_map(|it| it.zone.clone())
             .for_each(|zone| *zones.entry(zone).or_default() += 1);
-        let adds_first = is_move
-            || (rules.replace.strategy == Strategy::ReplaceFirst
-                && destination.pool().arrival() == Arrival::BySurge);
-        let adds_claims = rules.replace.strategy == Strategy::ReplaceFirst
-            && destination.pool().arrival() == Arrival::ForPendingPods;
+        let adds_first = is_move || rules.replace.adds_first(destination.pool().arrival());
         let surging = destination.pool().group().filter(|_| adds_first);
-        let extra = match adds_first || adds_claims {
+        let extra = match adds_first {
             true => (at_once + rules.replace.ahead(at_once))
                 .min(steps(spec, outdated.len(), &zones).into_iter().max().unwrap_or(0)),
             false => 0,

@@ -7,8 +7,8 @@ use crate::{
     CauseKind,
     fleet::repair,
     minutes,
-    policy::{Rules, Strategy},
-    pool::{Arrival, PoolId},
+    policy::Rules,
+    pool::PoolId,
     record::{
         BudgetPlace, Outcome, Record, Status, Surge,
         blocker::{Blocker, Reason},
@@ -146,8 +146,7 @@ impl Fleet<'_> {
             let usage = ledger.of(machine);
             let limit = usage.limit(&machine.rules);
             // Where the replacement comes after the drain, the place is free only once it has joined.
-            let drains_first = machine.rules.replace.strategy == Strategy::DrainFirst
-                || pool.arrival() == Arrival::AfterDeparture;
+            let drains_first = !machine.rules.replace.adds_first(pool.arrival());
             let unlaunched = machine
                 .group
                 .filter(|group| !group.weighted)

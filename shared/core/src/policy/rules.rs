@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Gate, Window, WorkloadRule};
-use crate::{Amount, Period, minutes, policy::RollStage, seconds};
+use crate::{Amount, Period, minutes, policy::RollStage, pool::Arrival, seconds};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
@@ -183,6 +183,11 @@ pub struct ReplaceRules {
 }
 
 impl ReplaceRules {
+    /// Whether a pool whose nodes arrive in this way gets the new one before the old one is drained.
+    pub fn adds_first(&self, arrival: Arrival) -> bool {
+        self.strategy == Strategy::ReplaceFirst && arrival != Arrival::AfterDeparture
+    }
+
     /// Returns how many replacements a Roll may run beyond this budget.
     pub fn ahead(&self, budget: usize) -> usize {
         self.ahead.map_or(budget * 3, |count| count as usize)

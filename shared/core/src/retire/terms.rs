@@ -14,8 +14,8 @@ use crate::{
         Node,
         node_changes::{NodeChange, NodeChanges},
     },
-    policy::{RepairAction, Strategy},
-    pool::{Arrival, Pool},
+    policy::RepairAction,
+    pool::Pool,
     record::{Cause, LaunchFallback, Status},
 };
 
@@ -93,8 +93,7 @@ impl Terms {
         // There is no going back to a node that is about to be stopped for maintenance.
         let can_stay = runs_its_pods && !is_urgent;
         let takes_any_pod = status.involuntary_causes().any(|it| it.kind != TerminateHook) || is_urgent;
-        let wants_surge = seen.limits().replace.strategy == Strategy::ReplaceFirst
-            && matches!(seen.arrival(), Some(Arrival::BySurge | Arrival::ForPendingPods))
+        let wants_surge = seen.arrival().is_some_and(|it| seen.limits().replace.adds_first(it))
             && (is_ready || cause != Some(Repair));
         Self {
             moves,

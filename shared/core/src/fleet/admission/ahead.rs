@@ -7,8 +7,7 @@ use crate::{
     CauseKind,
     fleet::{Machine, Records, budget::Usage},
     minutes,
-    policy::{Rules, Strategy},
-    pool::{Arrival, Pool},
+    policy::Rules,
     record::{
         Cause, Outcome, Status,
         blocker::{Blocker, Reason},
@@ -63,8 +62,7 @@ impl Admission<'_> {
     }
 
     fn may_boot_ahead(&self, records: &Records, machine: &Machine<'_>, cause: &Cause) -> bool {
-        let replaces_first = machine.rules.replace.strategy == Strategy::ReplaceFirst
-            && matches!(machine.pool().map(Pool::arrival), Some(Arrival::BySurge | Arrival::ForPendingPods));
+        let replaces_first = machine.pool().is_some_and(|it| machine.rules.replace.adds_first(it.arrival()));
         let has_given_back = |roll: &Roll| {
             let since = roll.attempt_began_at().max(Some(self.fleet.now - PAUSE_AFTER_GIVING_BACK));
             let statuses = roll.status.instances.iter().filter_map(|it| records.status(&it.id));
