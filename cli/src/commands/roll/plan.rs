@@ -17,7 +17,7 @@ use serde::Serialize;
 
 use super::{
     moves,
-    schedule::{RollWork, Schedule, steps},
+    schedule::{RollWork, Schedule, extra_instances, steps},
     update::UpdatePlan,
 };
 use crate::{
@@ -69,6 +69,9 @@ pub struct GroupPreview {
     pub at_once: usize,
     /// The most instances that run beyond the pool's size.
     pub extra_instances: usize,
+    /// The most replacements that run beside their old nodes, without those of kept nodes.
+    #[serde(skip)]
+    replacing: usize,
     /// The group's maximum, if the roll has to raise it.
     #[serde(rename = "liftsMaximum")]
     pub raises_maximum: Option<u32>,
@@ -318,16 +321,18 @@ impl GroupPreview {
             .for_each(|zone| *zones.entry(zone).or_default() += 1);
         let adds_first = is_move || rules.replace.adds_first(destination.pool().arrival());
         let surging = destination.pool().group().filter(|_| adds_first);
-        let extra = match adds_first {
+        let replacing = match adds_first {
             true => (at_once + rules.replace.ahead(at_once))
                 .min(steps(spec, outdated.len(), &zones).into_iter().max().unwrap_or(0)),
             false => 0,
         };
+        let extra = if adds_first { extra_instances(&spec.stages, outdated.len(), replacing) } else { 0 };
         Self {
             target: destination.target(),
             size,
             at_once,
             extra_instances: extra,
+            replacing,
             raises_maximum: surging
                 .filter(|group| !is_move && group.desired as usize + extra > group.max as usize)
                 .map(|group| group.max),
@@ -345,7 +350,7 @@ impl GroupPreview {
         RollWork {
             instances: self.instances.len(),
             at_once: self.at_once,
-            under_way: self.extra_instances.max(self.at_once),
+            under_way: self.replacing.max(self.at_once),
             zones: &self.zones,
         }
     }
@@ -365,14 +370,15 @@ impl GroupPreview {
             self.at_once
         )));
         if self.extra_instances > 0 {
-            let ahead = if self.extra_instances > self.at_once {
+            let kept = if self.extra_instances > self.replacing { ", kept nodes included" } else { "" };
+            let ahead = if self.replacing > self.at_once {
                 ", since replacements boot ahead. To run fewer, set replace.ahead"
             } else {
                 ""
             };
             page.hang(
                 "  ",
-                format!("It runs up to {}{ahead}.", count(self.extra_instances, "extra instance")),
+                format!("It runs up to {}{kept}{ahead}.", count(self.extra_instances, "extra instance")),
             );
         }
         if let Some(max) = self.raises_maximum {

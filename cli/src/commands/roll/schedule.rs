@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_core::{
     CauseKind, Period, SignedDuration, Timestamp, minutes,
-    policy::{Rules, pause::Pause},
+    policy::{RollStage, Rules, pause::Pause},
     roll::{RollSpec, stage_ends},
     text::count,
 };
@@ -53,6 +53,19 @@ pub fn steps(spec: &RollSpec, instances: usize, zones: &BTreeMap<String, usize>)
     let ends = stage_ends(&spec.stages, instances).into_iter().chain(zone_ends);
     let ends = BTreeSet::from_iter(ends.chain([0, instances.min(1), instances]));
     ends.iter().zip(ends.iter().skip(1)).map(|(from, to)| to - from).collect()
+}
+
+/// Returns the most instances that run beyond the pool's size, if `under_way` replacements do at once. The nodes that
+/// a stage has kept are still there when the next begins.
+pub fn extra_instances(stages: &[RollStage], instances: usize, under_way: usize) -> usize {
+    let (mut most, mut done, mut kept_before) = (0, 0, 0);
+    for (end, index) in stage_ends(stages, instances).into_iter().chain([instances]).zip(0..) {
+        let keeps = stages.get(index).is_some_and(|stage| stage.keeps_old(index as u32 + 1));
+        let kept = if keeps { end - done } else { 0 };
+        most = most.max(kept_before + kept.max(under_way.min(end - done)));
+        (done, kept_before) = (end, kept);
+    }
+    most
 }
 
 impl Schedule {
@@ -123,5 +136,22 @@ impl Schedule {
             page.hang(Line::toned(Tone::Faint, format!("  {name:<6}")), text);
         }
         self.pauses.iter().for_each(|pause| pause.draw(page, now));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kept_nodes_count_among_the_extra_instances() {
+        let extra = |stages: &[&str]| {
+            extra_instances(&Vec::from_iter(stages.iter().map(|it| it.parse().unwrap())), 100, 4)
+        };
+        assert_eq!(extra(&[]), 4);
+        assert_eq!(extra(&["1,soak=1m"]), 5);
+        assert_eq!(extra(&["25%,soak=1m"]), 29);
+        assert_eq!(extra(&["25%,soak=1m,keep-old=false"]), 4);
+        assert_eq!(extra(&["100%,soak=1m"]), 100);
     }
 }
