@@ -56,7 +56,7 @@ fn confirm(planner: &mut Planner<'_>, call: &Call, was_in_time: bool) {
             status.change_surge(now, |surge| surge.max_size.state = MaxSizeRaise::None);
             planner.note(
                 EntryKind::Undone,
-                format!("lowered group {}'s maximum size to {} again", group.name, group.max - 1),
+                format!("lowered the maximum size of group {} to {} again", group.name, group.max - 1),
             );
         }
         Call::Terminate(_) | Call::TerminateBatch { .. } => {
@@ -112,7 +112,7 @@ pub(super) fn confirm_scale_up(planner: &mut Planner<'_>) {
         let and_max = if surge.raises_max_size() { ", and its maximum size with it" } else { "" };
         message = match &surge.zonal_launch {
             _ if surge.state == SurgeState::RoomMade => {
-                format!("raised group {group}'s maximum size to {to}")
+                format!("raised the maximum size of group {group} to {to}")
             }
             Some(launch) => {
                 format!("scaled group {group} up from {from} to {to}, launching into {}", launch.zone)

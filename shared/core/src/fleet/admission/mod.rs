@@ -166,6 +166,11 @@ impl<'a> Admission<'a> {
                     status.identify(Some(machine.instance), machine.node);
                     status.admit(&cause, now);
                     status.budget_place = is_ahead.then_some(BudgetPlace::Awaited);
+                    if is_ahead {
+                        let why =
+                            "the replacement boots ahead, and the drain waits for a place in the budget";
+                        status.note(EntryKind::Waiting, why, now);
+                    }
                     status.join_failed = cause.kind == CauseKind::Repair && cause.key == NO_NODE;
                     records.admitted.insert(id.clone());
                     return;

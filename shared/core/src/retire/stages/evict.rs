@@ -190,6 +190,7 @@ fn review_watch(
         || pods::waited_for(planner, terms).iter().any(|pod| !watch.pods_at_start.contains(&pod.uid));
     // Where nothing waits for the drain's end, it is not worth watching at other nodes' expense.
     let can_wait = seen.is_in_a_storm
+        && node.unschedulable
         && !terms.holds_instance
         && pods::waited_for(planner, terms).iter().all(|pod| pod.is_terminating());
     let throttled_until = seen.failed_evictions.values().filter_map(FailedEviction::throttled_until).max();

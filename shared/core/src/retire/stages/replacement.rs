@@ -148,7 +148,10 @@ pub(super) fn await_replacement(planner: &mut Planner<'_>, surge: &Surge) -> Flo
         let has_own = fit.iter().any(|(id, _)| surge.launched() == Some(*id));
         if !has_own && now < limit && (1..=lock.waiting_before(surge)).contains(&fit.len()) {
             fit.clear();
-            unfit = Some("the new node goes to a retirement that has waited longer".to_owned());
+            unfit = Some(
+                "the new node replaces another that has waited longer, and the next is for this one"
+                    .to_owned(),
+            );
         }
         if let Some((id, node)) = fit.into_iter().min_by_key(|(id, _)| surge.launched() != Some(*id)) {
             return accept(planner, Replacement { instance: id.clone(), node: node.name.clone() });
