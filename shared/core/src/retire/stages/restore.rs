@@ -23,11 +23,12 @@ pub(super) fn put_pods_back(planner: &Planner<'_>) -> Flow {
 /// and the protection of a node that is another's replacement, or that pods are to come back to.
 pub(super) fn restore_node(planner: &mut Planner<'_>) -> Flow {
     let was_out = planner.node_at_start()?.is_some_and(|node| NodeChange::Retiring.is_ours_on(node));
+    let was_admitted = planner.status().admitted_for().is_some();
     let is_own = |change: &NodeChange| match change {
-        NodeChange::NoScaleDown => planner.status().admitted_for().is_some(),
+        NodeChange::NoScaleDown => was_admitted,
         // Karpenter would remove the empty node before the pods are back.
         NodeChange::NoDisruption => {
-            planner.status().surge.as_ref().is_none_or(|it| it.replacement().is_none())
+            was_admitted && planner.status().surge.as_ref().is_none_or(|it| it.replacement().is_none())
         }
         change => *change != NodeChange::DetachedPods,
     };
