@@ -201,6 +201,13 @@ impl Fleet<'_> {
                         record.status.withdraw(|other| other.is_same(&cause), Outcome::GaveUp, why, self.now);
                     }
                 }
+                // Its group has let it go, and may retain it for good.
+                None if instance.state == RollState::Replaced
+                    && status.is_some_and(|it| it.is_blocked_by(Reason::NotInService)) =>
+                {
+                    let (status, why) = (records.status_mut(&instance.id), "the instance has left its group");
+                    status.withdraw(|other| other.is_same(&cause), Outcome::Cancelled, why, self.now);
+                }
                 None if roll.status.canary != Some(Canary::Ready) => {
                     let record = records.all.get_mut(&instance.id).filter(|it| it.status.is_ahead());
                     let why = "the roll tries one node first again";

@@ -109,7 +109,7 @@ fn step_watch(
             follow_pods(planner, ObservePods { cache: Cache::Never }, terms)?
         }
         WatchStep::Await(until) => follow_pods(planner, AwaitPodChanges { until: *until }, terms)?,
-        WatchStep::Prepare(_) if is_overtaken(planner, watch)? => WatchStep::Requeue(Wait::Again),
+        WatchStep::Prepare(round) if is_overtaken(planner, watch, round)? => WatchStep::Requeue(Wait::Again),
         WatchStep::Prepare(round) if prepare_round(planner, round, terms)? => {
             WatchStep::StoreHarm(round.clone())
         }
@@ -141,8 +141,11 @@ fn step_watch(
 
 /// Whether someone has written a voluntary drain's record while it watched, as a cancel or a pause does. No further pod
 /// may go on what was read before that.
-fn is_overtaken(planner: &Planner<'_>, watch: &Watch) -> Flow<bool> {
-    if planner.status().is_involuntary() || planner.now < watch.started_at + TRUSTED_FOR {
+fn is_overtaken(planner: &Planner<'_>, watch: &Watch, round: &Round) -> Flow<bool> {
+    // A pod that has come since suggests that the node is back in service.
+    let is_trusted = planner.now < watch.started_at + TRUSTED_FOR
+        && round.lanes.iter().flatten().all(|pod| watch.pods_at_start.contains(&pod.uid));
+    if planner.status().is_involuntary() || is_trusted {
         return Ok(false);
     }
     let stored = caught(planner.ask(GetRecord { instance: planner.id().clone() }))?;

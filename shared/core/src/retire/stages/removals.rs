@@ -103,6 +103,7 @@ fn harm_of_evicting(planner: &Planner<'_>, pod: &Pod, terms: Terms) -> Option<St
 
 fn record_removal(planner: &mut Planner<'_>, removal: &Removal, answer: &Eviction) {
     let (seen, now) = (planner.seen, planner.now);
+    let was_evicted = planner.status().has_evicted(removal.pod());
     if *answer == Eviction::Accepted {
         let how = if matches!(removal, Removal::Evict(_)) { PodEnd::Evicted } else { PodEnd::DeletedPastPdb };
         planner.record.status.note_pod_end(removal.pod(), how, now);
@@ -122,7 +123,7 @@ fn record_removal(planner: &mut Planner<'_>, removal: &Removal, answer: &Evictio
         | (Removal::Delete(_), Eviction::Refused(_)) => {}
         (Removal::Evict(pod), Eviction::Refused(_)) => {
             // Unless an earlier call has stopped it, the pod may yet finish in its own time.
-            if seen.pods.iter().any(|known| known.uid == pod.uid && !known.is_terminating()) {
+            if !was_evicted && seen.pods.iter().any(|known| known.uid == pod.uid && !known.is_terminating()) {
                 drain.disrupted_pods.remove(&pod.name);
             }
         }

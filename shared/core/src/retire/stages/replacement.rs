@@ -86,6 +86,8 @@ pub(super) fn accept(planner: &mut Planner<'_>, replacement: Replacement) -> Flo
     let message = format!("the replacement {} ({}) is Ready", replacement.node, replacement.instance);
     planner.change_surge(|surge| surge.set_replacement(Some(replacement)));
     planner.note(EntryKind::ReplacementReady, message);
+    // A successor that found no node before may have one now.
+    planner.record.status.drain.iter_mut().for_each(|drain| drain.without_overlap.clear());
     Wait::Again.end()
 }
 
