@@ -212,7 +212,11 @@ impl Referee {
             let may_be_later = |admission: &Admission| {
                 self.is_recent(Some(admission.placed_at))
                     && ((!is_down(id) && self.lately(other).unready.within(SWEEP, now))
-                        || self.is_backed_out_of(other, Some(admission.kind), truth))
+                        || self.is_backed_out_of(other, Some(admission.kind), truth)
+                        // An unused replacement does not wait for unready nodes.
+                        || (admission.kind == CauseKind::Surplus
+                            && kind != CauseKind::Surplus
+                            && ours.iter().any(|it| is_down(&it.instance.id))))
             };
             let counts = |it: &&Admission| it.ended_at.is_none() && !it.is_ahead() && !may_be_later(it);
             stays(other)

@@ -12,6 +12,7 @@ use offramp_core::{
 use offramp_sim::cluster::{Removal, Way};
 
 use super::{Allowance, Check, FRESH, Referee, Truth, rulebook, workloads::is_skipped};
+use crate::InjectedFault;
 
 #[derive(Default)]
 pub(super) struct Ledger {
@@ -232,7 +233,10 @@ impl Referee {
         let lately = self.lately(id);
         let was_at_risk = lately.forced_on || lately.had_volume;
         let since = self.harm.closed_at.get(id).copied().unwrap_or(Timestamp::MIN);
-        let stop_failed = self.failures_of(id, since).any(|it| matches!(it.call, "evict" | "delete_pod"));
+        let stop_failed = self.failures_of(id, since).any(|it| {
+            matches!(it.call, "evict" | "delete_pod")
+                || (it.call == "store_retirement" && it.fault == InjectedFault::CrashAfter)
+        });
         // The termination of a stopped instance may tell of the pods that died when it stopped.
         let died_with_it = |it: &Removal| {
             it.way == Way::Killed
@@ -242,8 +246,13 @@ impl Referee {
         };
         let had_lost_pods =
             self.harm.left_with.contains_key(id) || truth.cluster.removals.iter().any(died_with_it);
+        // No kubelet says whether a pod that was bound to a machine that is off has ever run.
+        let had_stray_pod = truth.cluster.removals.iter().any(|it| {
+            it.instance.as_ref() == Some(id)
+                && lately.off.has_lasted(self.now.duration_since(it.bound_at), self.now)
+        });
         let case = Check::ForcedMeansHarm
-            .unless(lately.went_off_dead, Allowance::NodeUnready)
+            .unless(lately.went_off_dead || had_stray_pod, Allowance::NodeUnready)
             .unless(stop_failed || lately.stopped_blindly, Allowance::CallsFailed);
         self.forbid(
             case,

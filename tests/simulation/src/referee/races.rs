@@ -9,7 +9,7 @@ use offramp_core::{
 };
 use offramp_sim::account::Stage;
 
-use super::{FRESH, Referee, Truth};
+use super::{FRESH, Referee, Truth, admissions::SWEEP};
 
 /// After the last failure, the engine has learnt the fate of a write within this.
 const LEARNT_WITHIN: SignedDuration = minutes(1);
@@ -98,13 +98,17 @@ impl Referee {
 
     /// Once no retirement has a part in the group's size, what a race has left becomes the size that is judged.
     pub(super) fn end_doubts(&mut self, truth: &Truth) {
+        // An unreadable record that is deleted comes back with the next sweep.
+        let is_any_unreadable = truth.cluster.retirements().any(|record| record.unreadable.is_some());
         let has_a_part = |record: &Retirement, group: &String| {
             let status = &record.status;
-            record.unreadable.is_some()
-                || (status.capacity.as_ref().is_some_and(|it| it.group == *group)
-                    && (!status.is_finished() || status.has(CauseKind::Surplus)))
+            status.capacity.as_ref().is_some_and(|it| it.group == *group)
+                && (!status.is_finished() || status.has(CauseKind::Surplus))
         };
         for (name, book) in self.capacity.books.iter_mut().filter(|(_, book)| book.doubt.instances > 0) {
+            if is_any_unreadable {
+                book.doubt.raced_at = book.doubt.raced_at.max(Some(self.now - DOUBT_LASTS + SWEEP * 2));
+            }
             if book.doubt.raced_at < Some(self.now - DOUBT_LASTS)
                 && !truth.cluster.retirements().any(|record| has_a_part(record, name))
             {

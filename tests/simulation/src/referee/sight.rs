@@ -12,7 +12,7 @@ pub(super) struct Ledger {
     lists: BTreeMap<String, List>,
     /// When each pod was in a list of its node, by UID.
     shown: BTreeMap<String, Vec<Timestamp>>,
-    /// When each instance's node was first listed, consistently, while cordoned and with no pod to leave.
+    /// When each instance's node was first listed while cordoned and with no pod to leave.
     found_drained: BTreeMap<InstanceId, Timestamp>,
 }
 
@@ -29,9 +29,7 @@ impl Referee {
         for pod in must_leave() {
             sight.shown.entry(pod.uid.clone()).or_default().push(now);
         }
-        let Some(node) = truth.cluster.host(node).map(|host| &host.node).filter(|_| is_consistent) else {
-            return;
-        };
+        let Some(node) = truth.cluster.host(node).map(|host| &host.node) else { return };
         if !node.unschedulable {
             sight.lists.remove(&node.name);
             node.instance.iter().for_each(|id| _ = sight.found_drained.remove(id));
@@ -41,7 +39,14 @@ impl Referee {
         if let Some(id) = node.instance.as_ref().filter(|_| uids.is_empty()) {
             sight.found_drained.entry(id.clone()).or_insert(now);
         }
-        sight.lists.entry(node.name.clone()).or_default().by_process.insert(process.to_owned(), (now, uids));
+        if is_consistent {
+            sight
+                .lists
+                .entry(node.name.clone())
+                .or_default()
+                .by_process
+                .insert(process.to_owned(), (now, uids));
+        }
     }
 
     /// It came after this process's last list, which was fresh, consistent and of a cordoned node.

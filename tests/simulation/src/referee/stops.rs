@@ -47,7 +47,7 @@ fn launch_of(pool: &str, truth: &Truth) -> Launch {
         LaunchSource::Template { id, .. } => truth.account.templates.get(id),
         _ => None,
     });
-    (template.cloned(), None)
+    (template.cloned(), truth.target_of(pool).0.map(|source| (source, None)))
 }
 
 impl Referee {

@@ -283,7 +283,18 @@ impl Referee {
                 && told.arrives_at <= self.now
                 && is_near(told.notice.cause().deadline, told.arrives_at)
         });
-        told.map(|told| told.arrives_at).chain(listed_at).chain(self.lately(id).near_maintenance.last).max()
+        // A notice stands until its window opens if its closure is lost, or overtakes it while calls fail.
+        let is_closed = self.notices_of(id).any(|told| {
+            matches!(told.notice.kind, NoticeKind::Health { closed: true, .. })
+                && told.arrives_at <= self.now
+                && !self.was_set_back_between(id, told.arrives_at, told.arrives_at)
+        });
+        let stands_until =
+            |told: &super::Told| told.notice.cause().deadline.filter(|_| !is_closed).min(Some(self.now));
+        told.filter_map(|told| stands_until(told).max(Some(told.arrives_at)))
+            .chain(listed_at)
+            .chain(self.lately(id).near_maintenance.last)
+            .max()
     }
 
     /// While AWS cannot be asked, nobody can tell that an instance has come back or outlived its notice.

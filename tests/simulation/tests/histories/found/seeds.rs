@@ -28,10 +28,21 @@ fn the_histories_that_met_a_second_drain_or_an_unreadable_record_pass() {
 }
 
 #[test]
+fn the_histories_that_lost_a_mark_or_a_name_or_evicted_too_soon_pass() {
+    replay(&[101_006_934, 101_050_388, 101_057_874, 101_078_631]);
+}
+
+#[test]
+fn a_roll_ends_although_its_group_retains_an_instance() {
+    replay(&[101_087_456]);
+}
+
+#[test]
 fn the_histories_that_the_referee_misjudged_pass() {
     let stages = [100_037_267, 100_054_473];
-    let sizes = [100_002_561, 100_057_784];
+    let sizes = [100_002_561, 100_057_784, 101_096_073];
     let names = [95_147_326, 99_100_687, 100_020_465, 100_050_399, 100_097_440];
-    let others = [100_006_754, 100_045_107, 100_052_710, 100_097_327];
-    replay(&[&stages[..], &sizes, &names, &others].concat());
+    let outcomes = [101_013_091, 101_031_561, 101_048_967, 101_071_003];
+    let others = [100_006_754, 100_045_107, 100_052_710, 100_097_327, 101_020_781, 101_076_397, 101_095_460];
+    replay(&[&stages[..], &sizes, &names, &outcomes, &others].concat());
 }
