@@ -21,6 +21,8 @@ pub(super) struct Doubt {
     /// By how many instances the engine may be wrong about what it has added.
     pub instances: i64,
     raced_at: Option<Timestamp>,
+    /// A record was unreadable at the last look.
+    awaits_record: bool,
     /// When others have resized the group, and by how much.
     resizes: Vec<(Timestamp, i64)>,
     /// When the engine stored that it is about to change the size for each instance, until it stores the result.
@@ -106,7 +108,7 @@ impl Referee {
                 && (!status.is_finished() || status.has(CauseKind::Surplus))
         };
         for (name, book) in self.capacity.books.iter_mut().filter(|(_, book)| book.doubt.instances > 0) {
-            if is_any_unreadable {
+            if std::mem::replace(&mut book.doubt.awaits_record, is_any_unreadable) || is_any_unreadable {
                 book.doubt.raced_at = book.doubt.raced_at.max(Some(self.now - DOUBT_LASTS + SWEEP * 2));
             }
             if book.doubt.raced_at < Some(self.now - DOUBT_LASTS)
