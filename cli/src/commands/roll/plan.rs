@@ -71,7 +71,7 @@ pub struct GroupPreview {
     pub extra_instances: usize,
     /// The most replacements that run beside their old nodes, without those of kept nodes.
     #[serde(skip)]
-    replacing: usize,
+    pub replacing: usize,
     /// The group's maximum, if the roll has to raise it.
     #[serde(rename = "liftsMaximum")]
     pub raises_maximum: Option<u32>,

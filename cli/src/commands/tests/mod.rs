@@ -412,6 +412,7 @@ fn the_plan_of_a_roll_says_which_instances_and_why() {
             Some(GroupPreview {
                 instances: [1, 2].map(outdated).into(),
                 extra_instances: 2,
+                replacing: 2,
                 raises_maximum: Some(5),
                 ..current()
             }),
