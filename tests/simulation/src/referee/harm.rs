@@ -12,7 +12,6 @@ use offramp_core::{
 use offramp_sim::cluster::{Removal, Way};
 
 use super::{Allowance, Check, FRESH, Referee, Truth, rulebook, workloads::is_skipped};
-use crate::InjectedFault;
 
 #[derive(Default)]
 pub(super) struct Ledger {
@@ -233,10 +232,7 @@ impl Referee {
         let lately = self.lately(id);
         let was_at_risk = lately.forced_on || lately.had_volume;
         let since = self.harm.closed_at.get(id).copied().unwrap_or(Timestamp::MIN);
-        let stop_failed = self.failures_of(id, since).any(|it| {
-            matches!(it.call, "evict" | "delete_pod")
-                || (it.call == "store_retirement" && it.fault == InjectedFault::CrashAfter)
-        });
+        let stop_failed = self.failures_of(id, since).any(|it| matches!(it.call, "evict" | "delete_pod"));
         // The termination of a stopped instance may tell of the pods that died when it stopped.
         let died_with_it = |it: &Removal| {
             it.way == Way::Killed
@@ -251,9 +247,17 @@ impl Referee {
             it.instance.as_ref() == Some(id)
                 && lately.off.has_lasted(self.now.duration_since(it.bound_at), self.now)
         });
+        // A crash prevented a stop that was on record, and the eviction that showed this could not be stored.
+        let stores = || self.failures_of(id, since).filter(|it| it.call == "store_retirement");
+        let is_unstored = |it: &Removal| {
+            (it.way == Way::Evicted && it.instance.as_ref() == Some(id))
+                && stores().any(|store| store.fault.is_crash() && store.at < it.at)
+                && stores().any(|store| (it.at..=it.at + FRESH).contains(&store.at))
+        };
+        let is_uncorrected = truth.cluster.removals.iter().any(is_unstored);
         let case = Check::ForcedMeansHarm
             .unless(lately.went_off_dead || had_stray_pod, Allowance::NodeUnready)
-            .unless(stop_failed || lately.stopped_blindly, Allowance::CallsFailed);
+            .unless(stop_failed || is_uncorrected || lately.stopped_blindly, Allowance::CallsFailed);
         self.forbid(
             case,
             !(is_harmed || was_at_risk || had_lost_pods),
