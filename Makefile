@@ -105,8 +105,8 @@ sbom: ## List the locked crates in dist/offramp-sbom.cdx.json
 test-safeguards: ## Check that each patch that removes a safeguard still applies
 	tests/simulation/safeguards.sh --check
 
-soak-simulation: ## Check the safety rules on seeded histories, then the checks (HISTORIES=100000 FIRST_SEED=0)
-	cargo run --locked --profile soak -p offramp-simulation -- --histories $(or $(HISTORIES),100000) --first-seed $(or $(FIRST_SEED),94000000)
+soak-simulation: ## Check the safety rules on seeded histories, then the checks (HISTORIES=100000 FIRST_SEED=101000000)
+	cargo run --locked --profile soak -p offramp-simulation -- --histories $(or $(HISTORIES),100000) --first-seed $(or $(FIRST_SEED),101000000)
 	tests/simulation/safeguards.sh
 
 .PHONY: demo fuzz
