@@ -106,24 +106,6 @@ impl Status {
         keep_last(&mut self.pods, KEPT_PODS);
     }
 
-    /// Whether the record names this very pod as deleted. It does so before the call, which may then never be made.
-    pub(crate) fn names_as_deleted(&self, pod: &Pod) -> bool {
-        self.drain
-            .as_ref()
-            .is_some_and(|drain| drain.deleted_pods.contains(&pod.name) && !drain.is_latecomer(pod))
-    }
-
-    /// Takes back the deletions of pods that were evicted after all.
-    pub(super) fn forget_needless_deletions(&mut self) {
-        let Some(drain) = &mut self.drain else { return };
-        for name in drain.deleted_pods.clone() {
-            let mut entries = self.pods.iter().filter(|entry| entry.pod == name).peekable();
-            if entries.peek().is_some() && entries.all(|entry| entry.how == Some(PodEnd::Evicted)) {
-                drain.forget_deletion(&name);
-            }
-        }
-    }
-
     /// Brings this attempt's entries in line with its outcome and the harm that its drain has recorded.
     pub(super) fn close_pods(&mut self, outcome: Outcome, at: Timestamp) {
         let (cause, Some(drain)) = (self.main_cause(), &self.drain) else { return };

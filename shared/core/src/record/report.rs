@@ -155,9 +155,6 @@ impl Status {
 
     /// Brings the fields that kubectl shows in line with the rest. Call it before storing.
     pub fn summarise(&mut self, now: Timestamp) {
-        if self.outcome().is_none() {
-            self.forget_needless_deletions();
-        }
         (self.phase, self.cause) = (self.current_phase(), self.main_cause());
         // The hook that follows Offramp's own termination has a deadline too, but nothing is left to wait for.
         let is_over = self.is_finished() || (self.termination.is_some() && self.is_let_go());

@@ -247,17 +247,9 @@ impl Referee {
             it.instance.as_ref() == Some(id)
                 && lately.off.has_lasted(self.now.duration_since(it.bound_at), self.now)
         });
-        // A crash prevented a stop that was on record, and the eviction that showed this could not be stored.
-        let stores = || self.failures_of(id, since).filter(|it| it.call == "store_retirement");
-        let is_unstored = |it: &Removal| {
-            (it.way == Way::Evicted && it.instance.as_ref() == Some(id))
-                && stores().any(|store| store.fault.is_crash() && store.at < it.at)
-                && stores().any(|store| (it.at..=it.at + FRESH).contains(&store.at))
-        };
-        let is_uncorrected = truth.cluster.removals.iter().any(is_unstored);
         let case = Check::ForcedMeansHarm
             .unless(lately.went_off_dead || had_stray_pod, Allowance::NodeUnready)
-            .unless(stop_failed || is_uncorrected || lately.stopped_blindly, Allowance::CallsFailed);
+            .unless(stop_failed || lately.stopped_blindly, Allowance::CallsFailed);
         self.forbid(
             case,
             !(is_harmed || was_at_risk || had_lost_pods),

@@ -110,7 +110,7 @@ fn step_watch(
         }
         WatchStep::Await(until) => follow_pods(planner, AwaitPodChanges { until: *until }, terms)?,
         WatchStep::Prepare(round) if is_overtaken(planner, watch, round)? => WatchStep::Requeue(Wait::Again),
-        WatchStep::Prepare(round) if prepare_round(planner, round, watch.is_consistent, terms)? => {
+        WatchStep::Prepare(round) if prepare_round(planner, round, terms)? => {
             WatchStep::StoreHarm(round.clone())
         }
         WatchStep::Prepare(round) => WatchStep::Send(round.clone()),
@@ -156,12 +156,8 @@ fn is_overtaken(planner: &Planner<'_>, watch: &Watch, round: &Round) -> Flow<boo
 /// Last call has no time to check.
 fn needs_present_state(planner: &Planner<'_>, round: &Round) -> bool {
     let mut evicted = round.lanes.iter().flatten();
-    let has_time = planner.deadline().is_none_or(|it| !it.is_fatal || planner.now >= it.at);
-    evicted.any(|pod| {
-        pod.is_critical()
-            || (pod.runs_to_completion && pods::is_lost_if_stopped(planner, pod))
-            || (has_time && planner.status().names_as_deleted(pod))
-    }) || round.deletions.iter().any(|deletion| deletion.bypass != Bypass::LastCall)
+    evicted.any(|pod| pod.is_critical() || (pod.runs_to_completion && pods::is_lost_if_stopped(planner, pod)))
+        || round.deletions.iter().any(|deletion| deletion.bypass != Bypass::LastCall)
 }
 
 fn after_survey(planner: &Planner<'_>) -> WatchStep {
@@ -238,10 +234,7 @@ fn await_lull(
 
 /// Prepares a round, and returns whether the record has to be stored first. Once a pod is gone, only the record says
 /// which volumes to wait for and what was done to the pod.
-fn prepare_round(planner: &mut Planner<'_>, round: &Round, is_consistent: bool, terms: Terms) -> Flow<bool> {
-    let spared =
-        round.lanes.iter().flatten().filter(|pod| is_consistent && planner.status().names_as_deleted(pod));
-    planner.cursor.drain.never_deleted = spared.map(|pod| pod.name.clone()).collect();
+fn prepare_round(planner: &mut Planner<'_>, round: &Round, terms: Terms) -> Flow<bool> {
     if !terms.assists() {
         local_volumes::back_out_for_claims_of(planner, &pods::waited_for(planner, terms))?;
     }

@@ -105,11 +105,7 @@ fn record_removal(planner: &mut Planner<'_>, removal: &Removal, answer: &Evictio
     let (seen, now) = (planner.seen, planner.now);
     let was_evicted = planner.status().has_evicted(removal.pod());
     if *answer == Eviction::Accepted {
-        // The eviction of a pod that has been deleted is accepted too.
-        let may_be_deleted = planner.status().names_as_deleted(removal.pod())
-            && !planner.cursor.drain.never_deleted.contains(&removal.pod().name);
-        let is_eviction = matches!(removal, Removal::Evict(_)) && !may_be_deleted;
-        let how = if is_eviction { PodEnd::Evicted } else { PodEnd::DeletedPastPdb };
+        let how = if matches!(removal, Removal::Evict(_)) { PodEnd::Evicted } else { PodEnd::DeletedPastPdb };
         planner.record.status.note_pod_end(removal.pod(), how, now);
     }
     let Some(drain) = &mut planner.record.status.drain else { return };
