@@ -114,7 +114,7 @@ impl<'e> Reconciler<'e> {
         while self.store.has_work() {
             self.seen.begin_reconcile();
             self.seen.is_in_a_storm |=
-                self.removals.has_much_company() && self.store.record.status.is_involuntary();
+                self.removals.is_in_a_storm() && self.store.record.status.is_involuntary();
             let requeue = match self.follow_plans(retire::plan).await {
                 Ok(requeue) => requeue,
                 Err(_conflict) => {

@@ -62,7 +62,7 @@ impl<'e> Removals<'e> {
         Self { engine, line: engine.pacer.line(), slow_pods: BTreeSet::new(), in_flight: Mutex::default() }
     }
 
-    pub fn has_much_company(&self) -> bool {
+    pub fn is_in_a_storm(&self) -> bool {
         self.line.is_in_a_storm()
     }
 

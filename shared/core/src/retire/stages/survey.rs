@@ -92,14 +92,16 @@ pub(super) fn survey(
 /// Returns the time limit for each read of a survey. Intake leaves a slow read to the worker. Under a short notice the
 /// worker waits until a pod has to go regardless: a read that is given up and made again only adds to the load.
 fn time_limit(planner: &Planner<'_>, terms: Terms) -> Option<TimeLimit> {
-    let time = if terms.watches {
+    let time = if !terms.watches {
+        SHORTEST_READ
+    } else if pods::is_hurried(planner) {
         let pods = pods_to_survey(planner, terms).0;
-        let first_goes_at = pods.iter().filter_map(|pod| holds_end_at(planner, pod, terms)).min();
-        first_goes_at.filter(|_| pods::is_hurried(planner))?.duration_since(planner.now)
+        let first_goes_at = pods.iter().filter_map(|pod| holds_end_at(planner, pod, terms)).min()?;
+        first_goes_at.duration_since(planner.now).max(SHORTEST_READ)
     } else {
-        SignedDuration::ZERO
+        return None;
     };
-    Some(TimeLimit { api: Api::Cluster, time: time.max(SHORTEST_READ) })
+    Some(TimeLimit { api: Api::Cluster, time })
 }
 
 fn holds_end_at(planner: &Planner<'_>, pod: &Pod, terms: Terms) -> Option<Timestamp> {
