@@ -227,11 +227,7 @@ impl Cluster for KubeCluster {
     }
 
     async fn retirements(&self) -> Result<Vec<Retirement>> {
-        Ok(self
-            .api
-            .list_some(ApiCall::get(RETIREMENTS.all()), |record: Option<Retirement>| record)
-            .await?
-            .items)
+        self.retirements.read(&self.api).await
     }
 
     async fn store_retirement(&self, retirement: &Retirement) -> Result<Retirement> {

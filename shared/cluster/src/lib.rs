@@ -10,6 +10,7 @@ mod owners;
 mod paths;
 mod preflight;
 mod requests;
+mod retirement_list;
 mod shared_list;
 mod transport;
 mod watch;
@@ -25,15 +26,16 @@ use shared_list::SharedList;
 pub struct KubeCluster {
     api: transport::Transport,
     index: node_index::NodeIndex,
+    retirements: retirement_list::RetirementList,
     // In a storm, each drain asks for these every few seconds.
     cordoned: SharedList<Vec<Node>>,
     all_pdbs: SharedList<Listing<Pdb>>,
 }
 
 impl KubeCluster {
-    /// Creates the adapter. Keep one per process: it holds the limits on concurrency and the index of nodes.
+    /// Creates the adapter. Keep one per process: it holds the limits on concurrency, and what lists have shown.
     pub fn new(connector: Arc<dyn Connector>) -> Self {
-        let (index, cordoned, all_pdbs) = Default::default();
-        Self { api: transport::Transport::new(connector), index, cordoned, all_pdbs }
+        let (index, retirements, cordoned, all_pdbs) = Default::default();
+        Self { api: transport::Transport::new(connector), index, retirements, cordoned, all_pdbs }
     }
 }

@@ -55,6 +55,18 @@ struct RowObject {
     metadata: Metadata,
 }
 
+#[derive(Deserialize)]
+struct Versioned {
+    metadata: NameAndVersion,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct NameAndVersion {
+    name: String,
+    resource_version: String,
+}
+
 impl crate::KubeCluster {
     /// Lists a kind through `pick`. Returns nothing if the kind is not installed, or the caller may not list it.
     pub async fn visible_objects<T: Send>(
@@ -111,6 +123,21 @@ impl Transport {
         })
         .await?;
         Ok(listing)
+    }
+
+    /// Lists the name and the resource version of each object.
+    pub async fn versions(&self, path: String) -> Result<Vec<(String, String)>> {
+        let (call, mut versions) = (ApiCall::get(path).into_metadata_list(), Vec::new());
+        self.pages(call.with("limit", ROWS_A_PAGE), |page: ListPage<Versioned>, first| {
+            if first {
+                versions.clear();
+            }
+            versions
+                .extend(page.items.into_iter().map(|it| (it.metadata.name, it.metadata.resource_version)));
+            Ok(())
+        })
+        .await?;
+        Ok(versions)
     }
 
     /// Visits each unfinished pod on a node. It asks for a Table, which leaves out the bulk of each pod.

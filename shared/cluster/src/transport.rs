@@ -59,6 +59,11 @@ impl ApiCall {
             .with("includeObject", "Metadata")
     }
 
+    #[must_use]
+    pub fn into_metadata_list(self) -> Self {
+        Self { accept: "application/json;as=PartialObjectMetadataList;v=v1;g=meta.k8s.io", ..self }
+    }
+
     fn name(&self) -> String {
         format!("{} {}", self.method, self.path)
     }

@@ -50,6 +50,17 @@ async fn a_page_is_followed_and_read_to_its_end_wherever_its_metadata_stands() {
 }
 
 #[tokio::test]
+async fn a_retirement_that_changes_again_while_it_is_read_has_all_listed_anew() {
+    let record = |number, version: &str| json!({"metadata": {"name": InstanceId::numbered(number), "resourceVersion": version}});
+    let all = |first| page((0..100).map(|it| record(it, if it == 0 { first } else { "1" })).collect(), "");
+    let (server, cluster) =
+        Server::replying([all("1"), all("2"), page(json!([record(0, "3")]), ""), all("4")]);
+    cluster.retirements().await.unwrap();
+    let records = cluster.retirements().await.unwrap();
+    assert_eq!((records.len(), records[0].version.as_deref(), server.lines().len()), (100, Some("4"), 4));
+}
+
+#[tokio::test]
 async fn a_guessed_name_counts_only_if_its_provider_id_agrees() {
     let (server, cluster) = Server::answering(|request| match request.line.as_str() {
         "GET /api/v1/nodes/reused" => ok(node("reused", 2)),

@@ -1,14 +1,55 @@
 //! `offramp exporter`, scraped by a real Prometheus that has the shipped rules.
 
+use std::sync::Arc;
+
 use anyhow::Result;
-use offramp_core::{minutes, record::blocker::Reason};
-use offramp_sandbox::{free_port, kubernetes::User, programs, prometheus::Prometheus, workloads::App};
-use serde_json::Value;
+use offramp_cluster::{KubeCluster, KubeconfigConnector};
+use offramp_core::{InstanceId, minutes, record::blocker::Reason};
+use offramp_engine::Cluster;
+use offramp_sandbox::{
+    free_port, kubernetes::User, programs, prometheus::Prometheus, sync::until, workloads::App,
+};
+use serde_json::{Value, json};
 
 use crate::harness::{SWEEP_PAUSE, age, blocker, pin_on, scale_in, spoiling_scenario};
 
 fn shipped(file: &str) -> Result<String> {
     Ok(std::fs::read_to_string(programs::repository().join("infra/helm/offramp/files").join(file))?)
+}
+
+#[test]
+fn its_own_role_follows_a_long_list_of_retirements_by_reading_only_the_changes() {
+    spoiling_scenario(async |s| {
+        s.kubectl("create clusterrolebinding exporter --clusterrole=offramp-exporter --user=developer")
+            .await?
+            .exiting(0)?;
+        let cluster = async |user| {
+            let connector = KubeconfigConnector::load(Some(&s.plane.kubeconfig(user)), None).await?;
+            anyhow::Ok(KubeCluster::new(Arc::new(connector)))
+        };
+        let create = async |number| {
+            let metadata = json!({"name": InstanceId::numbered(number)});
+            let record = json!({"apiVersion": "offramp.internal/v1", "kind": "Retirement", "metadata": metadata, "spec": {}});
+            s.api.create(record).await
+        };
+        for number in 1..=120 {
+            create(number).await?;
+        }
+        let exporter = cluster(User::Developer).await?;
+        until("the role", async || Ok(exporter.retirements().await.ok())).await?;
+
+        let path = |number| format!("/apis/offramp.internal/v1/retirements/{}", InstanceId::numbered(number));
+        s.api.patch(&format!("{}/status", path(7)), json!({"status": {"node": "changed"}})).await?;
+        s.api.delete(&path(8)).await?;
+        create(121).await?;
+        let audit = s.plane.audit();
+        let followed = exporter.retirements().await?;
+        assert_eq!(followed, cluster(User::Administrator).await?.retirements().await?);
+        assert_eq!((followed.len(), followed[6].status.node.as_deref()), (120, Some("changed")));
+        let by_name = audit.requests()?.into_iter().filter(|it| it.uri.contains("retirements?fieldSelector"));
+        assert_eq!(by_name.count(), 2);
+        Ok(())
+    });
 }
 
 #[test]
