@@ -18,12 +18,14 @@ use crate::{
     },
     drain::{FailedEviction, Removal, sole_pdb},
     error::{ApiError, ApiErrorKind, ApiResult},
-    kubernetes::{Eviction, Node, Refusal},
+    kubernetes::{Eviction, Node, Refusal, node_changes::Outlook},
     policy::{Policy, Rules},
     pool::{Arrival, Departure, Pool},
     record::{Cause, Record, events::Dialect},
     seconds,
 };
+
+const INTERRUPTED_IN_A_STORM: usize = 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Caller {
@@ -190,6 +192,12 @@ impl Observation {
         }
         (self.cursor, self.is_just_answered, self.timed_out) = (cursor, false, None);
         self.removals.clear();
+    }
+
+    /// Takes many interrupted nodes for a storm. A worker's own batch may be too small to show one.
+    pub fn note_cordoned_nodes(&mut self, nodes: &[Node]) {
+        let interrupted = nodes.iter().filter(|node| Outlook::of(node) == Outlook::Interrupted);
+        self.is_in_a_storm |= interrupted.count() >= INTERRUPTED_IN_A_STORM;
     }
 
     pub fn note_answer(&mut self, request: Request, answer: ApiResult<Answer>) {

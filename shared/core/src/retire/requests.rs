@@ -98,9 +98,10 @@ requests! {
     AwaitPodChanges { until: Timestamp } -> ();
 
     GetNode { name: String } -> Option<Node>;
-    /// Gets those of these Nodes that exist, and every cordoned one if asked.
-    GetNodes { names: BTreeSet<String>, with_cordoned: bool } -> Vec<Node>;
+    /// Gets those of these Nodes that exist.
+    GetNodes { names: BTreeSet<String> } -> Vec<Node>;
     ListNodes -> Arc<Vec<Node>>;
+    ListCordonedNodes -> Arc<Vec<Node>>;
     ListNodesInZone { zone: String } -> Vec<Node>;
     FindNodeOf { instance: Instance } -> Option<Node>;
     /// Finds each instance's Node. Without `may_list`, one that has an unusual name is missed.

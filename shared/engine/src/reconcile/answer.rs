@@ -35,8 +35,15 @@ impl Reconciler<'_> {
             }
 
             Request::GetNode(it) => it.answer(cluster.node(&it.name).await?),
-            Request::GetNodes(it) => it.answer(workloads::nodes(engine, &it.names, it.with_cordoned).await?),
+            Request::GetNodes(it) => it.answer(workloads::nodes(engine, &it.names).await?),
             Request::ListNodes(it) => it.answer(reads.nodes().await?),
+            Request::ListCordonedNodes(it) => {
+                let nodes = reads.cordoned_nodes().await?;
+                if self.store.record.status.is_involuntary() {
+                    self.seen.note_cordoned_nodes(&nodes);
+                }
+                it.answer(nodes)
+            }
             Request::ListNodesInZone(it) => it.answer(cluster.nodes(Some(&it.zone)).await?),
             Request::FindNodeOf(it) => {
                 let id = &it.instance.id;

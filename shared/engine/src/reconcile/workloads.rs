@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use futures::{StreamExt, TryFutureExt, TryStreamExt, future::try_join_all, stream, try_join};
+use futures::{StreamExt, TryFutureExt, TryStreamExt, future::try_join_all, stream};
 use offramp_core::{
     Labels,
     kubernetes::{Node, OwnerSpec, Pod, Requirement, WorkloadRef},
@@ -46,15 +46,8 @@ where
     stream::iter(lists).buffered(LISTS_AT_ONCE).try_concat().await
 }
 
-pub(super) async fn nodes(
-    engine: &Engine,
-    names: &BTreeSet<String>,
-    with_cordoned: bool,
-) -> Result<Vec<Node>> {
+pub(super) async fn nodes(engine: &Engine, names: &BTreeSet<String>) -> Result<Vec<Node>> {
     let reads: Vec<_> = names.iter().map(|name| engine.cluster.node(name)).collect();
-    let named = stream::iter(reads).buffered(NODES_AT_ONCE).try_collect::<Vec<_>>();
-    let cordoned =
-        async { if with_cordoned { engine.reads.cordoned_nodes().await } else { Ok(Default::default()) } };
-    let (named, cordoned) = try_join!(named, cordoned)?;
-    Ok(named.into_iter().flatten().chain(cordoned.iter().cloned()).collect())
+    let nodes: Vec<_> = stream::iter(reads).buffered(NODES_AT_ONCE).try_collect().await?;
+    Ok(nodes.into_iter().flatten().collect())
 }

@@ -75,6 +75,24 @@ async fn only_a_storm_drops_its_routine_events() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_lone_drain_learns_of_a_storm_from_the_other_nodes() {
+    for (earlier, is_storm) in [(5, false), (25, true)] {
+        let mut scene = Scene::of(workers(40).limited(1, 40));
+        let ids = scene.ids.clone();
+        let hosts = Vec::from_iter(&ids[28..]);
+        scene.add_workload(Workload::deployment("shop", "web", 12), &hosts);
+        scene.trust_ready_pods();
+        ids[..earlier].iter().for_each(|id| scene.interrupt(id));
+        scene.run_for(seconds(20)).await;
+        scene.interrupt(hosts[0]);
+        scene.run_for(seconds(5)).await;
+        let peers = Vec::from_iter(hosts[1..].iter().map(|id| scene.node_name(id)));
+        assert_eq!(scene.ways("web"), [Way::Evicted]);
+        assert_eq!(scene.calls("node").iter().any(|call| peers.contains(&call.subject)), !is_storm);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_hook_is_answered_without_delay_however_slow_the_api_server() {
     let mut scene = Scene::running(web(2));
     scene.inject(Rule::new(InjectedFault::Slow(seconds(1))).calls(&["store_retirement", "cached_pods_on"]));

@@ -97,10 +97,7 @@ fn take_along<'a>(
         .take_while(|(index, _)| *index < begun || planner.now < until);
     for (_, some) in in_time {
         let names = some.iter().filter_map(|other| other.status.node.clone());
-        let nodes = planner.ask_within(
-            planner.briefly(Api::Cluster),
-            GetNodes { names: names.collect(), with_cordoned: false },
-        )?;
+        let nodes = planner.ask_within(planner.briefly(Api::Cluster), GetNodes { names: names.collect() })?;
         let pods = planner.ask(ListPodsOn { nodes: nodes.iter().map(|node| node.name.clone()).collect() })?;
         let is_empty =
             |node: &Node| !pods.iter().any(|pod| pod.must_leave() && pod.node.as_ref() == Some(&node.name));

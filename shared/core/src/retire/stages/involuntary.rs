@@ -214,10 +214,7 @@ fn orphaned_pods(planner: &Planner<'_>) -> Flow<Vec<ObjectName>> {
 
 fn read_node<'a>(planner: &Planner<'a>, name: &str) -> Flow<Option<&'a Node>> {
     Ok(planner
-        .ask_within(
-            planner.briefly(Api::Cluster),
-            GetNodes { names: [name.to_owned()].into(), with_cordoned: false },
-        )?
+        .ask_within(planner.briefly(Api::Cluster), GetNodes { names: [name.to_owned()].into() })?
         .first())
 }
 

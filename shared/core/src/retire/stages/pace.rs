@@ -21,7 +21,7 @@ use crate::{
     retire::{
         cursor::{OwnerSpecs, Survey, Wait},
         planner::{Flow, Planner, caught},
-        requests::{GetNodes, GetRecord, ListNodes},
+        requests::{GetNodes, GetRecord, ListCordonedNodes, ListNodes},
         terms::Terms,
     },
     text::some_of,
@@ -155,7 +155,7 @@ fn read_outlooks(
     node: &Node,
     terms: Terms,
 ) -> Flow<BTreeMap<String, Outlook>> {
-    let (mut names, mut with_cordoned, mut takes_unready) = (BTreeSet::new(), false, false);
+    let (mut names, mut cordoned, mut takes_unready) = (BTreeSet::new(), &[][..], false);
     for workload in workloads {
         let turns = turns_for(planner, workload, node, &BTreeMap::new()).of(&workload.candidates);
         let going = || workload.candidates.iter().zip(&turns).filter(|(_, turn)| **turn == Turn::Go);
@@ -168,17 +168,20 @@ fn read_outlooks(
                 .filter(|name| *name != node.name)
                 .collect();
             let is_widespread = others.len() > NODES_READ_BY_NAME;
-            with_cordoned |= is_widespread;
+            if is_widespread {
+                cordoned = planner.ask(ListCordonedNodes)?;
+            }
             if !(is_widespread && planner.seen.is_in_a_storm) {
                 names.extend(others.into_iter().take(NODES_READ_BY_NAME));
             }
         }
     }
     names.extend(takes_unready.then(|| node.name.clone()));
-    if names.is_empty() && !with_cordoned {
-        return Ok(BTreeMap::new());
+    names.retain(|name| cordoned.iter().all(|node| node.name != *name));
+    let mut nodes = Vec::from_iter(cordoned);
+    if !names.is_empty() {
+        nodes.extend(planner.ask(GetNodes { names: names.clone() })?);
     }
-    let nodes = planner.ask(GetNodes { names: names.clone(), with_cordoned })?;
     // Its pods are unready only because the node is, which the next reconcile will see.
     if node.is_ready() && nodes.iter().any(|fresh| fresh.name == node.name && !fresh.is_ready()) {
         return Wait::Again.end();
