@@ -670,6 +670,20 @@ spec:
                       - namespace
                       - name
                     description: The pods that were deleted past their PDB.
+                  sparedPods:
+                    type: array
+                    items:
+                      description: The name of a namespaced object.
+                      type: object
+                      properties:
+                        namespace:
+                          type: string
+                        name:
+                          type: string
+                      required:
+                      - namespace
+                      - name
+                    description: The pods that were to be deleted past their PDB, and were evicted after all.
                   disruptedPods:
                     type: array
                     items:

@@ -90,7 +90,7 @@ mod tests {
     fn a_new_field_or_value_comes_with_a_new_schema_revision() {
         let definitions = json!(resources::definitions());
         let size = (definitions.to_string().matches(r#""type":""#).count(), enum_values(&definitions));
-        assert_eq!((offramp_core::SCHEMA_REVISION, size), (3, (627, 472)), "after a release, raise both");
+        assert_eq!((offramp_core::SCHEMA_REVISION, size), (3, (631, 472)), "after a release, raise both");
     }
 
     #[test]

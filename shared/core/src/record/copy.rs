@@ -55,14 +55,17 @@ impl Status {
         }
         let Some(copied) = copy.drain else { return };
         let missed_its_departure = is_behind && self.is_involuntary();
-        let has_harm = !copied.is_clean() && (is_behind || self.started_at() == started_at);
+        let is_current = is_behind || self.started_at() == started_at;
+        let has_harm = is_current && !copied.is_clean();
         match &mut self.drain {
             // The copy has seen pods that the record never had.
             Some(drain) if missed_its_departure && drain.pods < copied.pods => {
                 let stored = std::mem::replace(drain, copied);
                 drain.keep_harm(&stored);
             }
-            Some(drain) if has_harm => drain.keep_harm(&copied),
+            Some(drain) if has_harm || (is_current && !copied.spared_pods.is_empty()) => {
+                drain.keep_harm(&copied)
+            }
             None if has_harm || missed_its_departure => self.drain = Some(copied),
             _ => {}
         }

@@ -60,10 +60,21 @@ impl Drain {
         self.forced -= u32::from(self.deleted_pods.remove(pod));
     }
 
+    /// Takes back the deletion of a pod that was evicted after all. Only the first under a name can be taken back, so
+    /// that a merge can tell which copy is the later.
+    pub(crate) fn spare(&mut self, pod: &ObjectName) {
+        if self.spared_pods.insert(pod.clone()) {
+            self.forget_deletion(pod);
+        }
+    }
+
     /// Merges in the harm that another copy of this drain has recorded, which no later reconcile could infer.
     pub fn keep_harm(&mut self, other: &Self) {
+        other.spared_pods.iter().for_each(|pod| self.spare(pod));
         for pod in &other.deleted_pods {
-            self.delete_past_pdb(pod);
+            if other.spared_pods.contains(pod) || !self.spared_pods.contains(pod) {
+                self.delete_past_pdb(pod);
+            }
         }
         self.disrupted_pods.extend(other.disrupted_pods.iter().cloned());
         // Pods that were only given up on a dead kubelet may have been stopped by it since.
@@ -157,6 +168,30 @@ impl Status {
                 if outcome == Outcome::Drained { Outcome::Forced } else { outcome },
                 format!("{why}; {} went down with it{}", count(claims.len(), "local volume"), named(claims)),
             ),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_merge_keeps_the_latest_of_a_deletion_its_taking_back_and_a_second_deletion() {
+        let (pod, mut drain) = (ObjectName::new("shop", "db-0"), Drain::default());
+        drain.delete_past_pdb(&pod);
+        let deleted = drain.clone();
+        drain.spare(&pod);
+        let spared = drain.clone();
+        drain.delete_past_pdb(&pod);
+        let steps = [Drain::default(), deleted, spared, drain];
+        assert_eq!(steps.each_ref().map(Drain::is_clean), [true, false, true, false]);
+        for (one, ours) in steps.iter().enumerate() {
+            for (other, theirs) in steps.iter().enumerate() {
+                let mut merged = ours.clone();
+                merged.keep_harm(theirs);
+                assert_eq!(merged, steps[one.max(other)], "{one} and {other}");
+            }
         }
     }
 }

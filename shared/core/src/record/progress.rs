@@ -39,6 +39,10 @@ pub struct Drain {
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     #[schemars(with = "Vec<ObjectName>")]
     pub deleted_pods: BTreeSet<ObjectName>,
+    /// The pods that were to be deleted past their PDB, and were evicted after all.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    #[schemars(with = "Vec<ObjectName>")]
+    pub spared_pods: BTreeSet<ObjectName>,
     /// The pods that were stopped although they are annotated do-not-disrupt, were waited for to complete, or
     /// would not be run again.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]

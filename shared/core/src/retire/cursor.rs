@@ -83,6 +83,8 @@ pub(super) struct DrainProgress {
     pub first_deletions: BTreeSet<ObjectName>,
     /// Likewise the pods that this round is the first to stop although they should keep running.
     pub first_disruptions: BTreeSet<ObjectName>,
+    /// The pods that are recorded as deleted, and that a consistent list has shown running since.
+    pub never_deleted: BTreeSet<ObjectName>,
     /// This reconcile is the first to find that some pods have gone down with the machine.
     pub has_new_losses: bool,
     /// An earlier reconcile found the node drained too.

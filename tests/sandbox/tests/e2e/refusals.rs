@@ -4,18 +4,18 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Context, Result};
 use offramp_cluster::{KubeCluster, KubeconfigConnector};
-use offramp_core::record::blocker::Reason;
+use offramp_core::record::{Outcome, blocker::Reason};
 use offramp_engine::{Cluster, Eviction};
 use offramp_sandbox::{
     Sandbox,
     kubernetes::User,
     sync::until,
-    workloads::{App, PODS, is_ready, is_stopping},
+    workloads::{App, PODS, is_ready, is_stopping, name_of},
 };
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
-use crate::harness::{scale_in, scenario, spoiling_scenario};
+use crate::harness::{assert_names, pin_on, scale_in, scenario, spoiling_scenario};
 
 #[test]
 fn a_stale_uid_evicts_and_deletes_nothing() {
@@ -33,6 +33,32 @@ fn a_stale_uid_evicts_and_deletes_nothing() {
         assert_eq!(cluster.evict(&stale).await?, Eviction::Gone);
         assert_eq!(cluster.delete_pod(&stale, offramp_core::seconds(30)).await?, Eviction::Gone);
         assert!(!is_stopping(&s.api.get(&format!("{PODS}/db-0")).await?));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_deletion_that_failed_is_taken_back_once_the_pod_is_evicted() {
+    spoiling_scenario(async |s| {
+        let id = &s.add_attached_group("workers", 2).await?[0];
+        pin_on(s, id, App::new("ledger")).await?;
+        let pod = name_of(&s.pods_of("ledger").await?[0]).to_owned();
+        let _socket = add_silent_webhook(s, "default", ("DELETE", "pods"), 1).await?;
+        let path = format!("{PODS}/{pod}");
+        let trial = async || Ok(s.api.delete_with(&path, json!({"dryRun": ["All"]})).await.err());
+        until("the webhook", trial).await?;
+
+        scale_in(s, id)?;
+        s.kubectl(&format!("annotate pod {pod} offramp/ignore-pdb=true")).await?.exiting(0)?;
+        let deleting =
+            async || Ok(s.retirement(id).await?.and_then(|it| it.drain).filter(|it| it.forced == 1));
+        until("the deletion to be recorded", deleting).await?;
+        s.kubectl(&format!("annotate pod {pod} offramp/ignore-pdb-")).await?.exiting(0)?;
+        s.kubectl("delete pdb ledger").await?.exiting(0)?;
+
+        assert_eq!(s.outcome(id).await?, Outcome::Drained);
+        let explained = s.offramp(&format!("explain {id}")).await?.exiting(0)?;
+        assert_names(&explained, &["evicted after all"]);
         Ok(())
     });
 }

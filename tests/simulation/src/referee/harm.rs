@@ -233,6 +233,8 @@ impl Referee {
         let was_at_risk = lately.forced_on || lately.had_volume;
         let since = self.harm.closed_at.get(id).copied().unwrap_or(Timestamp::MIN);
         let stop_failed = self.failures_of(id, since).any(|it| matches!(it.call, "evict" | "delete_pod"));
+        // A slow deletion was sent all the same, even if an earlier eviction has overtaken it.
+        let sent_deletion = self.troubles_of(id, since).any(|it| it.call == "delete_pod");
         // The termination of a stopped instance may tell of the pods that died when it stopped.
         let died_with_it = |it: &Removal| {
             it.way == Way::Killed
@@ -249,7 +251,7 @@ impl Referee {
         });
         let case = Check::ForcedMeansHarm
             .unless(lately.went_off_dead || had_stray_pod, Allowance::NodeUnready)
-            .unless(stop_failed || lately.stopped_blindly, Allowance::CallsFailed);
+            .unless(stop_failed || sent_deletion || lately.stopped_blindly, Allowance::CallsFailed);
         self.forbid(
             case,
             !(is_harmed || was_at_risk || had_lost_pods),

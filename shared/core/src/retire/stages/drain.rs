@@ -79,6 +79,10 @@ pub(super) fn count_pods(planner: &mut Planner<'_>, terms: Terms) {
     let Some(drain) = &mut planner.record.status.drain else { return };
     drain.count(&pods, planner.now);
     drain.note_shutdown(shut_down);
+    if planner.seen.pods.is_fresh {
+        let running = pods.iter().filter(|pod| drain.names_as_deleted(pod) && !pod.is_terminating());
+        planner.cursor.drain.never_deleted = running.map(|pod| pod.name.clone()).collect();
+    }
     if machine_is_going || kubelet_is_dead {
         drain.lose(at_stake.iter().map(|pod| pod.name.clone()));
     }

@@ -95,6 +95,7 @@ fn step_watch(
                     round if !watch.is_consistent && needs_present_state(planner, &round) => {
                         WatchStep::ListAgain
                     }
+                    round if removals::doubts_a_deletion(planner, &round) => WatchStep::ListAgain,
                     round => WatchStep::Prepare(round),
                 }
             }

@@ -33,6 +33,9 @@ pub(super) fn record_harm(planner: &mut Planner<'_>, round: &Round, terms: Terms
         || !cut_short.is_empty()
         || !lost.is_empty()
         || round.lanes.iter().flatten().any(|pod| pod.protected_by(planner.now).is_some());
+    for deletion in &round.deletions {
+        planner.cursor.drain.never_deleted.remove(&deletion.pod.name);
+    }
     let (status, now) = (&mut planner.record.status, planner.now);
     let first_deletions = &mut planner.cursor.drain.first_deletions;
     first_deletions.clear();
@@ -82,9 +85,9 @@ pub(in crate::retire) fn record_removals(
     for (removal, answer) in removals {
         let is_repeat = planner.status().has_evicted(removal.pod());
         record_removal(planner, removal, answer);
-        if let (Removal::Evict(pod), Eviction::Accepted) = (removal, answer)
-            && let Some(harm) = harm_of_evicting(planner, pod, terms).filter(|_| !is_repeat)
-        {
+        let (Removal::Evict(pod), Eviction::Accepted) = (removal, answer) else { continue };
+        take_back_deletion(planner, pod);
+        if let Some(harm) = harm_of_evicting(planner, pod, terms).filter(|_| !is_repeat) {
             harmed.entry(harm).or_default().push(&pod.name);
         }
     }
@@ -145,6 +148,26 @@ fn record_removal(planner: &mut Planner<'_>, removal: &Removal, answer: &Evictio
             );
             planner.events.push(events::deleted(pod, message, now));
         }
+    }
+}
+
+/// Whether the round evicts a pod that is recorded as deleted, and only a consistent list can tell if it was. A round
+/// with deletions has no time for that.
+pub(super) fn doubts_a_deletion(planner: &Planner<'_>, round: &Round) -> bool {
+    let is_in_doubt = |pod: &Pod| {
+        planner.status().drain.as_ref().is_some_and(|drain| drain.names_as_deleted(pod))
+            && !planner.cursor.drain.never_deleted.contains(&pod.name)
+    };
+    round.deletions.is_empty() && round.lanes.iter().flatten().any(is_in_doubt)
+}
+
+/// Corrects the record if a crash or a refusal kept the pod's deletion from being made. An accepted eviction alone
+/// proves nothing, since that of a deleted pod is accepted too.
+fn take_back_deletion(planner: &mut Planner<'_>, evicted: &Pod) {
+    if planner.cursor.drain.never_deleted.remove(&evicted.name) {
+        planner.record.status.ensure_drain(planner.now).spare(&evicted.name);
+        planner
+            .note(EntryKind::Warning, format!("pod {} was evicted after all, and not deleted", evicted.name));
     }
 }
 

@@ -33,6 +33,16 @@ fn the_histories_that_lost_a_mark_or_a_name_or_evicted_too_soon_pass() {
 }
 
 #[test]
+fn a_deletion_that_a_crash_prevented_is_no_harm() {
+    replay(&[101_031_561, 101_071_003]);
+}
+
+#[test]
+fn a_deletion_that_was_made_stays_harm_although_an_eviction_follows() {
+    replay(&[101_017_218, 101_052_036, 101_056_816, 101_081_880, 101_087_983]);
+}
+
+#[test]
 fn a_roll_ends_although_its_group_retains_an_instance() {
     replay(&[101_087_456]);
 }
@@ -42,7 +52,7 @@ fn the_histories_that_the_referee_misjudged_pass() {
     let stages = [100_037_267, 100_054_473];
     let sizes = [100_002_561, 100_057_784, 101_096_073];
     let names = [95_147_326, 99_100_687, 100_020_465, 100_050_399, 100_097_440];
-    let outcomes = [101_013_091, 101_048_967];
+    let outcomes = [92_069_307, 101_013_091, 101_048_967];
     let others = [100_006_754, 100_045_107, 100_052_710, 100_097_327, 101_020_781, 101_076_397, 101_095_460];
     replay(&[&stages[..], &sizes, &names, &outcomes, &others].concat());
 }
