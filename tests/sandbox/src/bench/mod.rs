@@ -22,7 +22,7 @@ mod snapshots;
 mod storm;
 mod sweeps;
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{path::PathBuf, process::Command, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
@@ -31,6 +31,7 @@ use offramp_core::InstanceId;
 use offramp_sandbox::{
     Pace, Sandbox,
     kubernetes::{ControlPlane, Controllers, Delays},
+    programs,
 };
 use serde_json::{Value, json};
 
@@ -112,6 +113,9 @@ pub async fn run(options: Options) -> Result<()> {
     let nth = nth.as_deref();
     let (small, large) = names.split_at(names.partition_point(|name| *name < Benchmark::Storm));
     println!("Medians, with the lowest and the highest value and the number of runs.");
+    // An old etcd has the API server decode every object for each consistent list.
+    let etcd = Command::new(programs::kubernetes("etcd")?).arg("--version").output()?.stdout;
+    println!("{}", String::from_utf8_lossy(&etcd).lines().next().unwrap_or_default());
     if nth.is_none() {
         println!("NTH is left out. To compare with it, give the path of its binary: make bench NTH=PATH");
     }
