@@ -38,7 +38,7 @@ pub async fn start(s: &Sandbox, runs: usize) -> Result<()> {
 pub async fn blocked_hour(s: &Sandbox) -> Result<()> {
     heading("blocked: billed time of a drain that is blocked for an hour");
     let id = &s.add_attached_group("workers", 2).await?[0];
-    let app = s.deploy_on(id, App::new("pinned"), 1).await?;
+    let app = s.deploy_on(id, App::new("pinned").plainly_evicted(), 1).await?;
     s.add_pdb(app.pdb(json!({"minAvailable": 1})), 1).await?;
 
     let start = Instant::now();
