@@ -40,11 +40,6 @@ impl Drain {
         !self.left_schedulable && pod.created_at > closed_at
     }
 
-    /// Whether this very pod is recorded as deleted, and no later one of its name. The call may not have been made.
-    pub(crate) fn names_as_deleted(&self, pod: &Pod) -> bool {
-        self.deleted_pods.contains(&pod.name) && pod.created_at < self.started_at
-    }
-
     fn returning_owner(&self, pod: &Pod) -> Option<String> {
         let owner = pod.owner.as_ref().filter(|_| self.is_latecomer(pod))?;
         Some(format!("{owner} in {}", pod.name.namespace))

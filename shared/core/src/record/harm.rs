@@ -61,16 +61,18 @@ impl Drain {
     }
 
     /// Takes back the deletion of a pod that was evicted after all. Only the first under a name can be taken back, so
-    /// that a merge can tell which copy is the later.
-    pub(crate) fn spare(&mut self, pod: &ObjectName) {
-        if self.spared_pods.insert(pod.clone()) {
+    /// that a merge can tell which copy is the later. Returns whether it was the first.
+    pub(crate) fn spare(&mut self, pod: &ObjectName) -> bool {
+        let is_first = self.spared_pods.insert(pod.clone());
+        if is_first {
             self.forget_deletion(pod);
         }
+        is_first
     }
 
     /// Merges in the harm that another copy of this drain has recorded, which no later reconcile could infer.
     pub fn keep_harm(&mut self, other: &Self) {
-        other.spared_pods.iter().for_each(|pod| self.spare(pod));
+        other.spared_pods.iter().for_each(|pod| _ = self.spare(pod));
         for pod in &other.deleted_pods {
             if other.spared_pods.contains(pod) || !self.spared_pods.contains(pod) {
                 self.delete_past_pdb(pod);

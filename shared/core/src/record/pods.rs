@@ -55,6 +55,14 @@ impl Status {
         self.pods.iter().any(|entry| entry.is_of(&pod.uid) && entry.how == Some(PodEnd::Evicted))
     }
 
+    /// Whether this very pod is recorded as deleted, and not another of its name. The call may not have been made.
+    pub(crate) fn names_as_deleted(&self, pod: &Pod) -> bool {
+        let Some(drain) = &self.drain else { return false };
+        drain.deleted_pods.contains(&pod.name)
+            && pod.created_at < drain.started_at
+            && self.pods.iter().all(|entry| entry.pod != pod.name || entry.uid == pod.uid)
+    }
+
     pub(crate) fn note_pod_end(&mut self, pod: &Pod, how: PodEnd, now: Timestamp) {
         let cause = self.main_cause();
         self.pods
@@ -122,5 +130,21 @@ impl Status {
             entry.end(how, cause, at);
         }
         self.pods.retain(|entry| entry.how != Some(PodEnd::Stayed) || entry.held_by.is_some());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{kubernetes::ObjectName, minutes};
+
+    #[test]
+    fn a_later_pod_of_a_deleted_ones_name_is_not_taken_for_it() {
+        let (mut status, now) = (Status::default(), Timestamp::UNIX_EPOCH + minutes(1));
+        let first = Pod { name: ObjectName::new("shop", "db-0"), uid: "first".into(), ..Pod::default() };
+        status.note_pods(&[&first], now);
+        status.ensure_drain(now).delete_past_pdb(&first.name);
+        assert!(status.names_as_deleted(&first));
+        assert!(!status.names_as_deleted(&Pod { uid: "second".into(), ..first }));
     }
 }

@@ -116,6 +116,7 @@ pub(super) enum WatchStep {
     StoreSurvey,
     Detach,
     ListAgain,
+    CheckDeletions(Round),
     Prepare(Round),
     StoreHarm(Round),
     Send(Round),

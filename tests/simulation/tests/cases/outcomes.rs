@@ -24,6 +24,35 @@ async fn a_clean_drain_says_so_and_names_no_pod() {
     assert!(drain.deleted_pods.is_empty() && drain.disrupted_pods.is_empty() && drain.lost_pods.is_empty());
 }
 
+/// A spot notice whose last call has been refused its deletion, and whose PDB has just gone.
+async fn freed_after_a_refused_deletion() -> Scene {
+    let mut scene = Scene::pinned();
+    scene.inject(refusing("delete_pod"));
+    scene.interrupt(&scene.first);
+    while scene.calls("delete_pod").is_empty() && scene.now() < START + minutes(2) {
+        scene.run_for(seconds(1)).await;
+    }
+    assert_eq!(scene.status().drain.unwrap().forced, 1);
+    scene.cluster.edit(|cluster| cluster.delete_pdb(&shop("web")));
+    scene
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refused_deletion_is_no_harm_once_the_pod_is_evicted() {
+    let mut scene = freed_after_a_refused_deletion().await;
+    scene.run_for(seconds(20)).await;
+    let drain = scene.status().drain.unwrap();
+    assert_eq!((scene.ways("web"), drain.forced, drain.spared_pods.len()), (vec![Way::Evicted], 0, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pod_with_no_time_is_evicted_although_its_deletion_cannot_be_checked() {
+    let mut scene = freed_after_a_refused_deletion().await;
+    scene.inject(refusing("pods_on"));
+    scene.run_for(seconds(20)).await;
+    assert_eq!((scene.ways("web"), scene.status().drain.unwrap().forced), (vec![Way::Evicted], 1));
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_marked_job_that_is_stopped_for_a_hooks_deadline_is_no_clean_drain() {
     let (mut scene, pod) = with_long_job(json!({"drain": {"hookDeadline": "30s"}}));

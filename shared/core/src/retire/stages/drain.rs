@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{extra_replica, local_volumes, outcome, pods, waits};
+use super::{extra_replica, local_volumes, outcome, pods, unmade_deletions, waits};
 use crate::{
     Period,
     kubernetes::Node,
@@ -75,14 +75,11 @@ pub(super) fn count_pods(planner: &mut Planner<'_>, terms: Terms) {
         let message = format!("pod {} did not stop within its grace period, and was killed", pod.name);
         planner.note(EntryKind::Warning, message);
     }
+    unmade_deletions::note_running_pods(planner);
     let shut_down = pods::shut_down(planner, planner.seen.pods.iter());
     let Some(drain) = &mut planner.record.status.drain else { return };
     drain.count(&pods, planner.now);
     drain.note_shutdown(shut_down);
-    if planner.seen.pods.is_fresh {
-        let running = pods.iter().filter(|pod| drain.names_as_deleted(pod) && !pod.is_terminating());
-        planner.cursor.drain.never_deleted = running.map(|pod| pod.name.clone()).collect();
-    }
     if machine_is_going || kubelet_is_dead {
         drain.lose(at_stake.iter().map(|pod| pod.name.clone()));
     }

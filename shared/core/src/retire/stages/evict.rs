@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{blockers, drain, extra_replica, local_volumes, pods, removals, start_new_first, survey};
+use super::{
+    blockers, drain, extra_replica, local_volumes, pods, removals, start_new_first, survey, unmade_deletions,
+};
 use crate::{
     drain::{Bypass, EvictionPlanner, FailedEviction, Round},
     kubernetes::Node,
@@ -95,7 +97,9 @@ fn step_watch(
                     round if !watch.is_consistent && needs_present_state(planner, &round) => {
                         WatchStep::ListAgain
                     }
-                    round if removals::doubts_a_deletion(planner, &round) => WatchStep::ListAgain,
+                    round if unmade_deletions::is_in_doubt(planner, &round) => {
+                        WatchStep::CheckDeletions(round)
+                    }
                     round => WatchStep::Prepare(round),
                 }
             }
@@ -109,6 +113,11 @@ fn step_watch(
             watch.is_consistent = true;
             follow_pods(planner, ObservePods { cache: Cache::Never }, terms)?
         }
+        WatchStep::CheckDeletions(round) if unmade_deletions::list_pods(planner, round, terms)? => {
+            drain::count_pods(planner, terms);
+            WatchStep::Plan
+        }
+        WatchStep::CheckDeletions(round) => WatchStep::Prepare(round.clone()),
         WatchStep::Await(until) => follow_pods(planner, AwaitPodChanges { until: *until }, terms)?,
         WatchStep::Prepare(round) if is_overtaken(planner, watch, round)? => WatchStep::Requeue(Wait::Again),
         WatchStep::Prepare(round) if prepare_round(planner, round, terms)? => {

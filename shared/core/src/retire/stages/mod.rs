@@ -35,6 +35,7 @@ mod survey;
 mod switches;
 pub(super) mod terminate;
 mod transfer;
+mod unmade_deletions;
 mod verdicts;
 mod voluntary;
 mod waits;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::pods;
+use super::{pods, unmade_deletions};
 use crate::{
     Period,
     drain::{Bypass, Deletion, Removal, Round},
@@ -85,9 +85,9 @@ pub(in crate::retire) fn record_removals(
     for (removal, answer) in removals {
         let is_repeat = planner.status().has_evicted(removal.pod());
         record_removal(planner, removal, answer);
-        let (Removal::Evict(pod), Eviction::Accepted) = (removal, answer) else { continue };
-        take_back_deletion(planner, pod);
-        if let Some(harm) = harm_of_evicting(planner, pod, terms).filter(|_| !is_repeat) {
+        if let (Removal::Evict(pod), Eviction::Accepted) = (removal, answer)
+            && let Some(harm) = harm_of_evicting(planner, pod, terms).filter(|_| !is_repeat)
+        {
             harmed.entry(harm).or_default().push(&pod.name);
         }
     }
@@ -108,6 +108,7 @@ fn record_removal(planner: &mut Planner<'_>, removal: &Removal, answer: &Evictio
     let (seen, now) = (planner.seen, planner.now);
     let was_evicted = planner.status().has_evicted(removal.pod());
     if *answer == Eviction::Accepted {
+        unmade_deletions::take_back(planner, removal);
         let how = if matches!(removal, Removal::Evict(_)) { PodEnd::Evicted } else { PodEnd::DeletedPastPdb };
         planner.record.status.note_pod_end(removal.pod(), how, now);
     }
@@ -148,26 +149,6 @@ fn record_removal(planner: &mut Planner<'_>, removal: &Removal, answer: &Evictio
             );
             planner.events.push(events::deleted(pod, message, now));
         }
-    }
-}
-
-/// Whether the round evicts a pod that is recorded as deleted, and only a consistent list can tell if it was. A round
-/// with deletions has no time for that.
-pub(super) fn doubts_a_deletion(planner: &Planner<'_>, round: &Round) -> bool {
-    let is_in_doubt = |pod: &Pod| {
-        planner.status().drain.as_ref().is_some_and(|drain| drain.names_as_deleted(pod))
-            && !planner.cursor.drain.never_deleted.contains(&pod.name)
-    };
-    round.deletions.is_empty() && round.lanes.iter().flatten().any(is_in_doubt)
-}
-
-/// Corrects the record if a crash or a refusal kept the pod's deletion from being made. An accepted eviction alone
-/// proves nothing, since that of a deleted pod is accepted too.
-fn take_back_deletion(planner: &mut Planner<'_>, evicted: &Pod) {
-    if planner.cursor.drain.never_deleted.remove(&evicted.name) {
-        planner.record.status.ensure_drain(planner.now).spare(&evicted.name);
-        planner
-            .note(EntryKind::Warning, format!("pod {} was evicted after all, and not deleted", evicted.name));
     }
 }
 

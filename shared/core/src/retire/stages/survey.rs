@@ -109,7 +109,7 @@ fn holds_end_at(planner: &Planner<'_>, pod: &Pod, terms: Terms) -> Option<Timest
 }
 
 /// Whether the pod goes whatever becomes of its workload.
-fn has_no_time(planner: &Planner<'_>, pod: &Pod, terms: Terms) -> bool {
+pub(super) fn has_no_time(planner: &Planner<'_>, pod: &Pod, terms: Terms) -> bool {
     holds_end_at(planner, pod, terms).is_some_and(|at| planner.now >= at)
 }
 
