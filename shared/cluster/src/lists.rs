@@ -56,7 +56,7 @@ struct RowObject {
 }
 
 #[derive(Deserialize)]
-struct Versioned {
+struct PartialObject {
     metadata: NameAndVersion,
 }
 
@@ -128,7 +128,7 @@ impl Transport {
     /// Lists the name and the resource version of each object.
     pub async fn versions(&self, path: String) -> Result<Vec<(String, String)>> {
         let (call, mut versions) = (ApiCall::get(path).into_metadata_list(), Vec::new());
-        self.pages(call.with("limit", ROWS_A_PAGE), |page: ListPage<Versioned>, first| {
+        self.pages(call.with("limit", ROWS_A_PAGE), |page: ListPage<PartialObject>, first| {
             if first {
                 versions.clear();
             }
