@@ -113,31 +113,32 @@ impl Transport {
     where
         Json<T>: DeserializeOwned,
     {
-        let mut listing = Listing { items: Vec::new(), version: String::new() };
-        self.pages(call.with("limit", OBJECTS_A_PAGE), |page: ListPage<Json<T>>, first| {
-            if first {
-                listing = Listing { items: Vec::new(), version: page.metadata.resource_version };
-            }
-            listing.items.extend(page.items.into_iter().filter_map(|Json(item)| pick(item)));
-            Ok(())
-        })
-        .await?;
-        Ok(listing)
+        self.gather(call.with("limit", OBJECTS_A_PAGE), |Json(item)| pick(item)).await
     }
 
     /// Lists the name and the resource version of each object.
     pub async fn versions(&self, path: String) -> Result<Vec<(String, String)>> {
-        let (call, mut versions) = (ApiCall::get(path).into_metadata_list(), Vec::new());
-        self.pages(call.with("limit", ROWS_A_PAGE), |page: ListPage<PartialObject>, first| {
+        let call = ApiCall::get(path).into_metadata_list().with("limit", ROWS_A_PAGE);
+        let pick = |PartialObject { metadata }| Some((metadata.name, metadata.resource_version));
+        Ok(self.gather(call, pick).await?.items)
+    }
+
+    /// Gathers what `pick` makes of the items of all pages.
+    async fn gather<T: DeserializeOwned + Send + 'static, U: Send>(
+        &self,
+        call: ApiCall,
+        mut pick: impl FnMut(T) -> Option<U> + Send,
+    ) -> Result<Listing<U>> {
+        let mut listing = Listing { items: Vec::new(), version: String::new() };
+        self.pages(call, |page: ListPage<T>, first| {
             if first {
-                versions.clear();
+                listing = Listing { items: Vec::new(), version: page.metadata.resource_version };
             }
-            versions
-                .extend(page.items.into_iter().map(|it| (it.metadata.name, it.metadata.resource_version)));
+            listing.items.extend(page.items.into_iter().filter_map(&mut pick));
             Ok(())
         })
         .await?;
-        Ok(versions)
+        Ok(listing)
     }
 
     /// Visits each unfinished pod on a node. It asks for a Table, which leaves out the bulk of each pod.
